@@ -1,0 +1,3 @@
+"""HTTP routes, wire formats and metrics."""
+
+__all__: list[str] = []

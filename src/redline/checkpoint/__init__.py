@@ -1,0 +1,3 @@
+"""Reading and writing safetensors and quantization formats."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Causal attention over the paged cache."""
+
+__all__: list[str] = []

@@ -1,0 +1,76 @@
+"""The tensors that describe a step to the kernels. All are on the kernels' device.
+
+A CUDA graph fixes addresses and sizes, so on a GPU these are padded and a count says how much
+is real. On a CPU nothing is padded, and a count equals the length that it counts.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Tables:
+    """What lasts from step to step, besides keys and values. All int32."""
+
+    pages: Tensor  # [rows, pages per row]; position p is in page pages[row, p // PAGE_TOKENS]
+    history: Tensor  # [pages, PAGE_TOKENS] the token at each cached position
+    last_tokens: Tensor  # [rows] the token last sampled
+
+
+@dataclass(frozen=True)
+class AttentionWork:
+    """The GPU attention kernels' work lists; see `attention/work.py`."""
+
+    decode: Tensor
+    decode_count: Tensor
+    prefill: Tensor | None  # None in a step without prompt tokens
+    prefill_count: Tensor
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A step's tokens. All int32."""
+
+    count: Tensor  # [1]
+    token_ids: Tensor  # [tokens], or FEEDBACK
+    rows: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
+    slots: Tensor  # [tokens] page * PAGE_TOKENS + offset: where the token is cached
+    tables: Tables
+    work: AttentionWork | None = None
+
+
+@dataclass(frozen=True)
+class Reads:
+    """The tokens whose logits are wanted. All int32."""
+
+    count: Tensor  # [1]
+    tokens: Tensor  # [reads] index into the batch
+    rows: Tensor  # [reads]
+    positions: Tensor  # [reads] of the token read; the token drawn will sit one later
+    targets: Tensor  # [reads] the token to score, or SAMPLE
+
+
+class KvPages(NamedTuple):
+    """One layer's cache: [pages, kv heads, PAGE_TOKENS, head dim] in fp32, bf16 or e4m3.
+
+    e4m3 stores x / scale, clamped to ±448. The other types ignore the scales.
+    """
+
+    keys: Tensor
+    values: Tensor
+    key_scale: float = 1.0
+    value_scale: float = 1.0
+
+
+class Branch(NamedTuple):
+    """A block's output, not yet added to the residual.
+
+    With `weights` [tokens, k], `values` is [tokens * k, hidden] and a token's output is the
+    weighted sum of its k rows, in order. Without, `values` is [tokens, hidden].
+    """
+
+    values: Tensor
+    weights: Tensor | None = None

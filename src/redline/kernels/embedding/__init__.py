@@ -1,0 +1,3 @@
+"""A step's tokens to their embeddings."""
+
+__all__: list[str] = []

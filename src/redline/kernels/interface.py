@@ -1,0 +1,96 @@
+"""The operations that layers are built from. `cpu.py` and `gpu.py` each provide all of them.
+
+Every operation gives a token the same bits whatever else is in the batch. Activations are
+contiguous [tokens, width]: fp32 on a CPU, bf16 on a GPU. The residual is fp32 on both. Rows
+from `count` on are padding: a kernel neither reads nor writes them.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from redline.kernels.batch import Batch, Branch, KvPages, Reads, Tables
+from redline.kernels.formats import Matrix
+from redline.kernels.sampling.rows import Samples
+
+Packed = Any  # weights in the layout of the device that packed them; has `nbytes`
+Routing = Any  # has `ids` (int32) and `weights` (fp32), both [tokens, k], best expert first
+
+
+class Kernels(Protocol):
+    device: torch.device
+
+    def pack(self, parts: Sequence[Matrix], *, gated: bool = False) -> Packed:
+        """Repack matrices of one format and width, from any device; they stay quantized.
+
+        The product's output holds the parts side by side. With `gated` the parts are gate and
+        up, and the output is silu(gate x) * up x. Each part keeps its own scales.
+        """
+
+    def embed(self, table: Tensor, multiplier: float, batch: Batch) -> Tensor:
+        """A new residual from `table` (bf16, or fp32 on a CPU).
+
+        FEEDBACK tokens come from `tables.last_tokens`. Every token is noted in `tables.history`.
+        """
+
+    def add_norm(
+        self,
+        residual: Tensor,
+        branch: Branch | None,
+        multiplier: float,
+        weight: Tensor,
+        eps: float,
+        count: Tensor,
+    ) -> Tensor:
+        """Add multiplier * branch to `residual` in place; return its RMS norm times fp32 weight."""
+
+    def gather(self, x: Tensor, reads: Reads) -> Tensor:
+        """The rows `reads.tokens` of activations."""
+
+    def matmul(self, x: Tensor, weights: Packed, count: Tensor, *, fp32: bool = False) -> Tensor:
+        """x Wᵀ. With `fp32` the result is not rounded to the activations' type."""
+
+    def route(self, logits: Tensor, k: int, renormalize: bool, count: Tensor) -> Routing:
+        """The k largest fp32 logits, ties to the lower index, weighted by their softmax.
+
+        The softmax is over the chosen experts if `renormalize`, and over all of them otherwise.
+        """
+
+    def experts(self, x: Tensor, up: Packed, down: Packed, routing: Routing) -> Branch:
+        """down(up(x)) for each of a token's experts, where `up` is gated."""
+
+    def rope_and_store(
+        self,
+        qkv: Tensor,
+        norms: tuple[Tensor, Tensor] | None,
+        eps: float,
+        rotations: Tensor,
+        cache: KvPages,
+        batch: Batch,
+    ) -> Tensor:
+        """Cache the keys and values of [queries, keys, values], and return the queries.
+
+        Each query and key head is first RMS-normed, if `norms` (fp32 [head dim], for queries and
+        keys) is given, and then rotated by halves. `rotations` is fp32 [positions, head dim]:
+        the cosines, then the sines.
+        """
+
+    def attend(self, queries: Tensor, cache: KvPages, scale: float, batch: Batch) -> Tensor:
+        """Each token attends to its row's cached positions, up to and including its own."""
+
+    def sample(
+        self,
+        logits: Tensor,
+        divisor: float,
+        rows: Tensor,
+        reads: Reads,
+        tables: Tables,
+        out: Samples,
+    ) -> None:
+        """Score or draw one token per read, from fp32 logits / divisor.
+
+        `rows` is int32 [rows, ROW_WORDS]. A drawn token also goes to `tables.last_tokens`. If a
+        logit is not finite, the result is NOT_FINITE and `last_tokens` gets 0.
+        """

@@ -1,0 +1,3 @@
+"""The residual sum, fused with the RMS norm that follows it."""
+
+__all__: list[str] = []

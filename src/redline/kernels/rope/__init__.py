@@ -1,0 +1,3 @@
+"""Per-head norm and rotation of queries and keys, fused with the cache write."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Choosing each token's experts."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Logits to tokens and logprobs."""
+
+__all__: list[str] = []

@@ -1,0 +1,64 @@
+"""Each row's sampling parameters and each read's results, as the sampling kernels see them."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from redline.spec.sampling import MAX_LOGIT_BIASES, MAX_PROBES, MAX_STOP_IDS, Sampling
+
+# `struct Row` in sample.cu has the same fields in the same order.
+ROW = np.dtype(
+    [
+        ("seed_low", np.uint32),
+        ("seed_high", np.uint32),
+        ("prompt_length", np.int32),
+        ("min_new_tokens", np.int32),
+        ("temperature", np.float32),
+        ("top_k", np.int32),
+        ("top_p", np.float32),
+        ("min_p", np.float32),
+        ("repetition_penalty", np.float32),
+        ("frequency_penalty", np.float32),
+        ("presence_penalty", np.float32),
+        ("top_logprobs", np.int32),
+        ("probe_count", np.int32),
+        ("stop_count", np.int32),
+        ("bias_count", np.int32),
+        ("probe_ids", np.int32, MAX_PROBES),
+        ("stop_ids", np.int32, MAX_STOP_IDS),
+        ("bias_ids", np.int32, MAX_LOGIT_BIASES),
+        ("bias_values", np.float32, MAX_LOGIT_BIASES),
+    ]
+)
+ROW_WORDS = ROW.itemsize // 4
+
+
+class Samples(NamedTuple):
+    """Output buffers, one entry per read; the fields are those of `StepResult`."""
+
+    tokens: Tensor  # int32 [reads]
+    logprobs: Tensor  # fp32 [reads]
+    top_ids: Tensor  # int32 [reads, MAX_TOP_LOGPROBS]
+    top_logprobs: Tensor  # fp32 [reads, MAX_TOP_LOGPROBS]
+    probe_logprobs: Tensor  # fp32 [reads, MAX_PROBES]
+
+
+def encode_row(sampling: Sampling, prompt_length: int) -> NDArray[np.int32]:
+    """One ROW record, as ROW_WORDS words."""
+    record = np.zeros(1, ROW)
+    record["seed_high"], record["seed_low"] = divmod(sampling.seed, 2**32)
+    record["prompt_length"] = prompt_length
+    for name in ROW.fields or ():
+        if name in Sampling.__struct_fields__ and not name.endswith("_ids"):
+            record[name] = getattr(sampling, name)
+    for name, values in (
+        ("probe_ids", sampling.probe_ids),
+        ("stop_ids", sampling.stop_ids),
+        ("bias_ids", [token for token, _ in sampling.logit_bias]),
+        ("bias_values", [bias for _, bias in sampling.logit_bias]),
+    ):
+        record[name][0, : len(values)] = values
+        record[name.split("_")[0] + "_count"] = len(values)
+    return record.view(np.int32)

@@ -1,0 +1,3 @@
+"""Weights and the kernels that apply them."""
+
+__all__: list[str] = []

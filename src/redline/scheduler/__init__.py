@@ -1,0 +1,3 @@
+"""Requests, admission, pages and the prefix cache."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Plain data shared by every layer: settings, messages, model shapes and hardware."""
+
+__all__: list[str] = []

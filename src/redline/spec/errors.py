@@ -1,0 +1,26 @@
+"""Errors that a user can fix. Each message is one line that names the cause and the remedy."""
+
+
+class RedlineError(Exception):
+    """Base of every error that is shown without a traceback."""
+
+
+class SettingError(RedlineError):
+    """A setting is invalid, or cannot work with this model or hardware."""
+
+
+class CheckpointError(RedlineError):
+    """A model's files are missing, damaged or not supported."""
+
+
+class RequestError(RedlineError, ValueError):
+    """One request is invalid. `field` is the name that the client used for the bad value."""
+
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(f"{field}: {problem}")
+        self.field = field
+        self.problem = problem
+
+
+class EngineError(RedlineError):
+    """The engine has stopped, or could not start."""

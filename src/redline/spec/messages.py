@@ -1,0 +1,110 @@
+"""What crosses between the front end (HTTP, text) and the core (scheduler, worker).
+
+Each message is MessagePack behind its length as four little-endian bytes. Nothing is pickled.
+"""
+
+from typing import Literal
+
+import msgspec
+
+from redline.spec.sampling import Sampling
+
+
+class Submit(msgspec.Struct, tag=True):
+    request: int  # chosen by the front end, never reused
+    prompt: bytes  # int32 token ids
+    sampling: Sampling
+
+
+class Abort(msgspec.Struct, tag=True):
+    """The front end has forgotten this request, and ignores anything more about it."""
+
+    request: int
+
+
+class Flush(msgspec.Struct, tag=True):
+    """Empty the prefix cache, unless requests remain. Answered by `Flushed`."""
+
+
+class Ready(msgspec.Struct, tag=True):
+    """The model is loaded and every kernel is compiled. Sizes are in bytes."""
+
+    weight_bytes: int
+    cache_bytes: int
+    graph_bytes: int
+    graph_buckets: tuple[int, ...]
+
+
+class Failed(msgspec.Struct, tag=True):
+    """The core's last message. `bad_input` blames a setting or the checkpoint."""
+
+    message: str
+    bad_input: bool = False
+
+
+class Flushed(msgspec.Struct, tag=True):
+    done: bool
+
+
+class Started(msgspec.Struct, array_like=True):
+    """A request was admitted for the first time."""
+
+    request: int
+    cached_tokens: int
+    queue_seconds: float
+
+
+class Scores(msgspec.Struct, array_like=True):
+    """What was asked for beyond the logprob, at one position."""
+
+    top_ids: list[int]
+    top_logprobs: list[float]
+    probe_logprobs: list[float]
+
+
+class PromptLogprobs(msgspec.Struct, array_like=True):
+    """Consecutive prompt positions. Each position is reported once, in order."""
+
+    request: int
+    logprobs: list[float]
+    scores: list[Scores] | None
+
+
+class Finished(msgspec.Struct, array_like=True):
+    """With "stop", the last token sent is the stop token."""
+
+    request: int
+    reason: Literal["stop", "length", "error"]
+    preemptions: int = 0
+    message: str = ""
+
+
+class Load(msgspec.Struct, array_like=True):
+    running: int = 0
+    queued: int = 0
+    used_tokens: int = 0  # in pages that requests hold; evictable prefixes do not count
+    preemptions: int = 0  # since the start, like the two below
+    steps: int = 0
+    graphed_steps: int = 0
+    tokens_per_s: float = 0.0  # over the last decode log interval
+
+
+class Progress(msgspec.Struct, tag=True):
+    """One step's news, to be applied in field order. Also sent when only the load has changed.
+
+    `requests`, `tokens` and `logprobs` are parallel int64, int32 and fp32 arrays. A request may
+    appear several times; its tokens are then in order.
+    """
+
+    started: list[Started] = []
+    prompt_logprobs: list[PromptLogprobs] = []
+    requests: bytes = b""
+    tokens: bytes = b""
+    logprobs: bytes = b""
+    scores: dict[int, Scores] = {}  # by index into those arrays, where asked for
+    finished: list[Finished] = []
+    load: Load = msgspec.field(default_factory=Load)
+
+
+ToCore = Submit | Abort | Flush
+FromCore = Ready | Failed | Flushed | Progress

@@ -1,0 +1,66 @@
+"""What the scheduler asks of a worker in one step, and what comes back."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+from numpy.typing import NDArray
+
+from redline.spec.sampling import Sampling
+
+Ints = NDArray[np.int32]
+Floats = NDArray[np.float32]
+
+PAGE_TOKENS = 64  # also the grid on which prompts are cut into chunks
+FEEDBACK = -1  # as an input token: the one last sampled for this row, which the device holds
+SAMPLE = -1  # as a read's target: draw a token rather than score a given one
+NOT_FINITE = -1  # as a result token: the logits held NaN or infinity
+
+
+class SpanKind(IntEnum):
+    """Chooses the arithmetic, which depends on what a token is and never on the batch."""
+
+    DECODE = 0  # the newest generated token
+    REPLAY = 1  # generated tokens computed again after preemption, with decode's arithmetic
+    PREFILL = 2  # prompt tokens; starts at a multiple of PAGE_TOKENS
+
+
+@dataclass(frozen=True, slots=True)
+class Admission:
+    """A request takes a row, for the first time or after preemption."""
+
+    row: int
+    prompt_length: int
+    sampling: Sampling
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """Spans of consecutive positions, laid end to end, with the PREFILL spans last.
+
+    A row may have one PREFILL span and one other. Every span's keys and values are stored before
+    any span attends. The worker applies `admissions` and `new_pages` before it runs the step.
+    """
+
+    rows: Ints  # [spans]
+    starts: Ints  # [spans] first position
+    lengths: Ints  # [spans]
+    kinds: Ints  # [spans] SpanKind
+    token_ids: Ints  # [tokens], or FEEDBACK
+    # A read computes the logits that follow one of the step's tokens.
+    read_tokens: Ints  # [reads] index into token_ids
+    read_targets: Ints  # [reads] the token to score, or SAMPLE
+    new_pages: Ints  # [n, 3] row, index in the row's page table, page
+    admissions: tuple[Admission, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class StepResult:
+    """One entry per read. The wide arrays are None when no row of the step asked for them."""
+
+    tokens: Ints  # [reads] the sampled token or the target, or NOT_FINITE
+    logprobs: Floats  # [reads]
+    top_ids: Ints | None = None  # [reads, MAX_TOP_LOGPROBS]; a row's first top_logprobs are set
+    top_logprobs: Floats | None = None
+    probe_logprobs: Floats | None = None  # [reads, MAX_PROBES]
+    graphed: bool = False  # the step ran as a CUDA graph

@@ -1,0 +1,3 @@
+"""Tokenizer, chat templates and stop strings."""
+
+__all__: list[str] = []

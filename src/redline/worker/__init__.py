@@ -1,0 +1,3 @@
+"""Runs one step on one device: buffers, graphs and sampling."""
+
+__all__: list[str] = []

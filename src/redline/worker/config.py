@@ -1,0 +1,24 @@
+"""The resolved settings that a worker needs."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from redline.spec.shape import ModelShape
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerConfig:
+    folder: Path
+    shape: ModelShape
+    device: str  # "cpu", or "cuda:N"
+    dtype: Literal["float32", "bfloat16"]
+    cache_dtype: Literal["float32", "bfloat16", "fp8_e4m3"]
+    rows: int  # running requests
+    pages: int
+    context: int  # positions per row
+    step_tokens: int  # the most tokens in one step
+    graph_tokens: int = 0  # steps without prefill run as graphs up to this many tokens
+    prefill_graphs: bool = False
+    dummy_weights: bool = False
+    seed: int = 0  # of dummy weights
