@@ -1,0 +1,16 @@
+"""The embedding lookup in plain PyTorch."""
+
+import torch
+from torch import Tensor
+
+from redline.kernels.batch import Batch
+from redline.spec.step import FEEDBACK
+
+
+def embed(table: Tensor, multiplier: float, batch: Batch) -> Tensor:
+    """As `Kernels.embed`, for the batch's real tokens."""
+    count = int(batch.count)
+    given = batch.token_ids[:count]
+    tokens = torch.where(given == FEEDBACK, batch.tables.last_tokens[batch.rows[:count]], given)
+    batch.tables.history.view(-1)[batch.slots[:count]] = tokens
+    return table[tokens].float() * multiplier

@@ -1,0 +1,23 @@
+"""The residual update and RMS norm in plain PyTorch: fp64 arithmetic, fp32 results."""
+
+from torch import Tensor
+
+from redline.kernels.batch import Branch
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    x = x.double()
+    return (x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * weight).float()
+
+
+def add_norm(
+    residual: Tensor, branch: Branch | None, multiplier: float, weight: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    """The new residual and its norm. The arguments are left as they are."""
+    total = residual.double()
+    if branch is not None:
+        values = branch.values.double()
+        if branch.weights is not None:
+            values = (values.view(*branch.weights.shape, -1) * branch.weights[..., None]).sum(1)
+        total = total + multiplier * values
+    return total.float(), rms_norm(total, weight, eps)
