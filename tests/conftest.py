@@ -1,0 +1,84 @@
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+
+import pytest
+
+MAKE_TINY = Path(__file__).with_name("make_tiny.py")
+
+
+@cache
+def has_cuda():
+    import torch
+
+    return torch.cuda.is_available()
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not has_cuda():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+def pytest_itemcollected(item):
+    if {"granite", "smollm"} & set(getattr(item, "fixturenames", ())):
+        item.add_marker(pytest.mark.hub)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def tiny_model(pytestconfig, tmp_path_factory):
+    """Gives a family's tiny checkpoint. It outlives the run, so copy it before changing it."""
+    key = hashlib.sha256(MAKE_TINY.read_bytes() + version("transformers").encode()).hexdigest()
+    if hasattr(pytestconfig, "cache"):
+        root = pytestconfig.cache.mkdir(f"tiny-{key[:12]}")
+    else:
+        root = tmp_path_factory.mktemp("tiny")
+
+    def folder_of(family):
+        folder = root / family
+        if not folder.exists():
+            draft = tempfile.mkdtemp(dir=root)
+            try:
+                subprocess.run([sys.executable, MAKE_TINY, family, draft], check=True)
+                os.rename(draft, folder)
+            except OSError:
+                if not folder.exists():  # otherwise a parallel run finished first
+                    raise
+            finally:
+                shutil.rmtree(draft, ignore_errors=True)
+        return folder
+
+    return folder_of
+
+
+@pytest.fixture(scope="session")
+def granite():
+    from redline.checkpoint.hub import locate
+
+    return locate("ibm-granite/granite-3.1-1b-a400m-instruct")
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    from redline.checkpoint.hub import locate
+
+    return locate("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture(scope="session")
+def shared_configs(pytestconfig):
+    folder = pytestconfig.rootpath.parent / "shared" / "configs"
+    if not folder.is_dir():
+        pytest.skip("the published configs are not in ../shared/configs")
+    return folder
