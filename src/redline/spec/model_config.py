@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -96,7 +96,7 @@ class _Scheme(msgspec.Struct):
 
 
 class _SchemeGroup(msgspec.Struct):
-    targets: list[str] = ["Linear"]
+    targets: tuple[str, ...] = ("Linear",)
     weights: _Scheme | None = None
 
 
@@ -396,7 +396,7 @@ def _scheme_format(scheme: _Scheme) -> WeightFormat:
     )
 
 
-def _matcher(patterns: list[str]) -> Callable[[str], bool]:
+def _matcher(patterns: Sequence[str]) -> Callable[[str], bool]:
     """Patterns are `re:` expressions, globs, or whole parts of a module's dotted name."""
     try:
         expressions = [re.compile(p[3:]) for p in patterns if p.startswith("re:")]
