@@ -30,6 +30,7 @@ class StoredTensor:
     path: Path
     dtype: str  # as safetensors spells it
     shape: tuple[int, ...]
+    offset: int  # from the start of the file
     nbytes: int
 
 
@@ -114,5 +115,6 @@ def _read_header(path: Path) -> dict[str, StoredTensor]:
         item_bytes = _ITEM_BYTES.get(entry.dtype)
         if item_bytes and nbytes != item_bytes * math.prod(entry.shape):
             raise CheckpointError(f"{path} has a damaged header: {name} has the wrong size")
-        tensors[name] = StoredTensor(path, entry.dtype, entry.shape, nbytes)
+        offset = 8 + length + entry.data_offsets[0]
+        tensors[name] = StoredTensor(path, entry.dtype, entry.shape, offset, nbytes)
     return tensors

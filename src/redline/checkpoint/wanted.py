@@ -1,0 +1,60 @@
+"""What a model asks of a checkpoint, in the checkpoint's own names."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+Role = Literal["attention", "mlp", "experts", "router", "head"]
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """A tensor that is never quantized."""
+
+    name: str
+    shape: tuple[int, ...]
+    role: Literal["norm", "embedding"]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+class Stack(NamedTuple):
+    """A tensor [experts, parts * rows, columns] that holds a matrix of every expert."""
+
+    name: str
+    part: int = 0
+    parts: int = 1
+
+
+@dataclass(frozen=True)
+class MatrixSpec:
+    """A linear layer, or the same projection of several experts, in whatever format."""
+
+    modules: tuple[str, ...]  # one for each expert
+    rows: int
+    columns: int
+    role: Role
+    stack: Stack | None = None  # where to look if the experts are not stored singly
+
+    @property
+    def size(self) -> int:
+        return len(self.modules) * self.rows * self.columns
+
+
+@dataclass
+class Wanted:
+    """Everything that one model reads."""
+
+    tensors: list[TensorSpec] = field(default_factory=list)
+    products: list[tuple[MatrixSpec, ...]] = field(default_factory=list)  # each shares its input
+    caches: list[str] = field(default_factory=list)  # modules that may carry cache scales
+
+    @property
+    def matrices(self) -> list[MatrixSpec]:
+        return [spec for product in self.products for spec in product]
+
+    @property
+    def size(self) -> int:
+        return sum(spec.size for spec in self.tensors) + sum(spec.size for spec in self.matrices)

@@ -1,0 +1,46 @@
+from torch import Tensor
+
+from redline.checkpoint.wanted import MatrixSpec, Stack
+from redline.kernels.batch import Branch
+from redline.kernels.interface import Kernels
+from redline.layers.linear import Linear
+from redline.layers.loader import Loader
+from redline.spec.shape import ModelShape
+
+
+class Experts:
+    """A softmax router and its experts, each down(silu(gate x) * up x).
+
+    Experts are stored singly, as `experts.E.gate_proj` and so on, or as the two tensors
+    `stacked`: gate above up, and down. `router` and `stacked` are relative to `name`.
+    """
+
+    def __init__(
+        self,
+        loader: Loader,
+        name: str,
+        shape: ModelShape,
+        *,
+        router: str,
+        stacked: tuple[str, str] = ("experts.gate_up_proj", "experts.down_proj"),
+    ) -> None:
+        def spec(projection: str, rows: int, columns: int, stack: Stack) -> MatrixSpec:
+            modules = tuple(f"{name}.experts.{e}.{projection}" for e in range(shape.experts))
+            return MatrixSpec(modules, rows, columns, "experts", stack)
+
+        hidden, width = shape.hidden, shape.expert_width
+        gate_up, down = (f"{name}.{tensor}" for tensor in stacked)
+        self._router = Linear(loader, {f"{name}.{router}": shape.experts}, hidden, "router")
+        (self._up,) = loader.pack(
+            spec("gate_proj", width, hidden, Stack(gate_up, part=0, parts=2)),
+            spec("up_proj", width, hidden, Stack(gate_up, part=1, parts=2)),
+            gated=True,
+        )
+        (self._down,) = loader.pack(spec("down_proj", hidden, width, Stack(down)))
+        self._chosen = shape.experts_per_token
+        self._renormalize = shape.renormalize_routing
+
+    def __call__(self, kernels: Kernels, x: Tensor, count: Tensor) -> Branch:
+        logits = self._router(kernels, x, count, fp32=True)
+        routing = kernels.route(logits, self._chosen, self._renormalize, count)
+        return kernels.experts(x, self._up, self._down, routing)

@@ -1,0 +1,28 @@
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from redline.checkpoint.wanted import MatrixSpec, Role
+from redline.kernels.interface import Kernels
+from redline.layers.loader import Loader
+
+
+class Linear:
+    """Products of one input with the modules of `rows`, side by side, or silu(gate) * up."""
+
+    def __init__(
+        self,
+        loader: Loader,
+        rows: Mapping[str, int],
+        columns: int,
+        role: Role,
+        *,
+        gated: bool = False,
+    ) -> None:
+        specs = [MatrixSpec((module,), count, columns, role) for module, count in rows.items()]
+        self._packs = loader.pack(*specs, gated=gated)
+
+    def __call__(self, kernels: Kernels, x: Tensor, count: Tensor, *, fp32: bool = False) -> Tensor:
+        outputs = [kernels.matmul(x, pack, count, fp32=fp32) for pack in self._packs]
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)

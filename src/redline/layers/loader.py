@@ -1,0 +1,94 @@
+"""How a layer gets its weights. A model is built twice: to list them, and then to load them."""
+
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from redline.checkpoint.wanted import MatrixSpec, TensorSpec, Wanted
+from redline.kernels.formats import Matrix
+from redline.kernels.interface import Kernels, Packed
+from redline.spec.errors import CheckpointError
+
+
+class Loader(Protocol):
+    def tensor(self, spec: TensorSpec) -> Tensor:
+        """In the type that the kernels take for the spec's role."""
+
+    def pack(self, *specs: MatrixSpec, gated: bool = False) -> list[Packed]:
+        """One pack for each run of matrices that share a format. A gated pair is always one."""
+
+    def cache_scales(self, attention: str) -> tuple[float, float]: ...
+
+
+class Weights(Protocol):
+    """A checkpoint, or random numbers."""
+
+    def tensor(self, spec: TensorSpec) -> Tensor: ...
+
+    def matrix(self, spec: MatrixSpec) -> Matrix: ...
+
+    def cache_scales(self, attention: str) -> tuple[float, float]: ...
+
+
+class Survey:
+    """Notes what is asked for and hands out nothing, so the layers built with it cannot run."""
+
+    def __init__(self) -> None:
+        self.wanted = Wanted()
+
+    def tensor(self, spec: TensorSpec) -> Tensor:
+        self.wanted.tensors.append(spec)
+        return torch.empty(0)
+
+    def pack(self, *specs: MatrixSpec, gated: bool = False) -> list[Packed]:
+        self.wanted.products.append(specs)
+        return [None]
+
+    def cache_scales(self, attention: str) -> tuple[float, float]:
+        self.wanted.caches.append(attention)
+        return 1.0, 1.0
+
+
+class DeviceLoader:
+    """Packs each matrix as soon as it is read, so only one product is ever held twice."""
+
+    def __init__(self, weights: Weights, kernels: Kernels, advance: Callable[[int], None]) -> None:
+        self._weights = weights
+        self._kernels = kernels
+        self._advance = advance
+        self.nbytes = 0
+
+    def tensor(self, spec: TensorSpec) -> Tensor:
+        tensor = self._weights.tensor(spec)
+        if spec.role == "norm":
+            tensor = tensor.float()
+        elif tensor.dtype != torch.bfloat16:
+            tensor = tensor.float() if tensor.is_cpu else tensor.bfloat16()
+        self.nbytes += tensor.nbytes
+        self._advance(spec.size)
+        return tensor
+
+    def pack(self, *specs: MatrixSpec, gated: bool = False) -> list[Packed]:
+        matrices = [self._weights.matrix(spec) for spec in specs]
+        if gated:
+            _check_same_format(specs, matrices)
+        runs = groupby(matrices, key=lambda matrix: matrix.format)
+        packs = [self._kernels.pack(list(run), gated=gated) for _, run in runs]
+        self.nbytes += sum(pack.nbytes for pack in packs)
+        self._advance(sum(spec.size for spec in specs))
+        return packs
+
+    def cache_scales(self, attention: str) -> tuple[float, float]:
+        return self._weights.cache_scales(attention)
+
+
+def _check_same_format(specs: Sequence[MatrixSpec], matrices: Sequence[Matrix]) -> None:
+    gate, up = matrices
+    if gate.format != up.format:
+        raise CheckpointError(
+            f"{specs[0].modules[0]} is {gate.format}, but {specs[1].modules[0]} is {up.format}; "
+            "gate and up must share one format"
+        )

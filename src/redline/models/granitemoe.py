@@ -1,0 +1,18 @@
+"""Granite MoE: attention and experts in every layer. Its four multipliers are in the shape."""
+
+from redline.layers.attention import Attention
+from redline.layers.experts import Experts
+from redline.layers.loader import Loader
+from redline.spec.shape import ModelShape
+
+
+def block(loader: Loader, name: str, layer: int, shape: ModelShape) -> tuple[Attention, Experts]:
+    attention = Attention(loader, f"{name}.self_attn", shape)
+    experts = Experts(
+        loader,
+        f"{name}.block_sparse_moe",
+        shape,
+        router="router.layer",
+        stacked=("input_linear.weight", "output_linear.weight"),
+    )
+    return attention, experts
