@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 Role = Literal["attention", "mlp", "experts", "router", "head"]
+Encoding = Literal["fp8", "modelopt", "compressed-tensors"]  # block FP8, or a layout of NVFP4
 
 
 @dataclass(frozen=True)

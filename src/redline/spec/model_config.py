@@ -14,6 +14,8 @@ import msgspec
 from redline.spec.errors import CheckpointError
 from redline.spec.shape import Llama3Scaling, ModelShape, WeightFormat
 
+FORMAT_VERSION = 1  # of the checkpoints that we write; config.json holds it under "redline"
+
 _T = TypeVar("_T")
 _Size = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
 _Positive = Annotated[float, msgspec.Meta(gt=0, le=1e30)]
@@ -37,6 +39,10 @@ class _Rope(msgspec.Struct):
     low_freq_factor: _Positive | None = None
     high_freq_factor: _Positive | None = None
     original_max_position_embeddings: _Size | None = None
+
+
+class _Stamp(msgspec.Struct):
+    format_version: int
 
 
 class _Config(msgspec.Struct, kw_only=True):
@@ -82,6 +88,7 @@ class _Config(msgspec.Struct, kw_only=True):
     logits_scaling: _Positive = 1.0
 
     quantization_config: dict[str, Any] | None = None
+    redline: _Stamp | None = None
 
 
 class _Generation(msgspec.Struct):
@@ -214,6 +221,9 @@ def _family(document: Mapping[str, Any]) -> str:
 
 
 def _refuse_unsupported(family: str, config: _Config) -> None:
+    if config.redline and config.redline.format_version > FORMAT_VERSION:
+        version = config.redline.format_version
+        raise CheckpointError(f"format_version {version} is from a newer Redline; upgrade")
     # Qwen's configs carry a window that only use_sliding_window turns on.
     windowed = config.use_sliding_window
     if windowed is None:

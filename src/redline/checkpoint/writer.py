@@ -1,0 +1,101 @@
+"""Writes a checkpoint's folder so that it never looks whole before it is."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from redline.checkpoint.shards import INDEX, SINGLE
+from redline.spec.errors import CheckpointError
+
+
+def refuse_occupied(out: Path) -> None:
+    try:
+        if not os.listdir(out):
+            return
+    except FileNotFoundError:
+        return
+    except OSError as error:
+        raise CheckpointError(f"cannot write {out}: {error.strerror}") from None
+    raise CheckpointError(f"{out} is not empty; give a new or empty folder, or remove it")
+
+
+@contextmanager
+def new_checkpoint(out: Path) -> Iterator[Path]:
+    """Yields a draft folder. On success its files move into `out`, with config.json last."""
+    draft = out / "incomplete"
+    try:
+        refuse_occupied(out)
+        existed = out.exists()
+        draft.mkdir(parents=True)
+        try:
+            yield draft
+            for path in sorted(draft.iterdir(), key=lambda path: path.name == "config.json"):
+                with path.open("rb") as file:
+                    os.fsync(file.fileno())
+                path.rename(out / path.name)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+            if not existed:
+                with suppress(OSError):  # it stays if it holds anything
+                    out.rmdir()
+    except (OSError, SafetensorError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise CheckpointError(f"cannot write {out}: {cause}") from None
+
+
+def write_json(path: Path, document: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(document, indent=2) + "\n")
+
+
+class ShardWriter:
+    """Holds at most about `shard_bytes` of tensors in memory."""
+
+    def __init__(self, folder: Path, shard_bytes: int) -> None:
+        self._folder = folder
+        self._shard_bytes = shard_bytes
+        self._pending: dict[str, Tensor] = {}
+        self._pending_bytes = 0
+        self._shards: list[list[str]] = []
+        self.nbytes = 0
+
+    def add(self, tensors: Mapping[str, Tensor]) -> None:
+        """These stay in one shard, since some readers want a weight beside its scales."""
+        nbytes = sum(tensor.nbytes for tensor in tensors.values())
+        if self._pending and self._pending_bytes + nbytes > self._shard_bytes:
+            self._flush()
+        self._pending.update(tensors)
+        self._pending_bytes += nbytes
+        self.nbytes += nbytes
+
+    def finish(self) -> None:
+        self._flush()
+        count = len(self._shards)
+        if count == 1:
+            self._draft(0).rename(self._folder / SINGLE)
+            return
+        weight_map = {}
+        for number, names in enumerate(self._shards):
+            shard = f"model-{number + 1:05}-of-{count:05}.safetensors"
+            self._draft(number).rename(self._folder / shard)
+            weight_map.update(dict.fromkeys(names, shard))
+        index = {"metadata": {"total_size": self.nbytes}, "weight_map": weight_map}
+        write_json(self._folder / INDEX, index)
+
+    def _draft(self, number: int) -> Path:
+        return self._folder / f"shard-{number}"
+
+    def _flush(self) -> None:
+        path = self._draft(len(self._shards))
+        save_file(self._pending, path, metadata={"format": "pt"})
+        # safetensors makes its files private, which would lock out a server run as another user.
+        path.chmod(self._folder.stat().st_mode & 0o666)
+        self._shards.append(list(self._pending))
+        self._pending, self._pending_bytes = {}, 0

@@ -1,0 +1,87 @@
+"""`redline quantize`: write a model again in block FP8 or NVFP4."""
+
+import argparse
+import json
+import shlex
+from pathlib import Path
+
+from rich.filesize import decimal
+
+from redline.checkpoint.wanted import Encoding, Role
+from redline.spec.errors import SettingError
+from redline.spec.model_config import FORMAT_VERSION, read_shape
+
+_LAYERS: dict[str, tuple[Role, ...]] = {
+    "experts": ("experts",),
+    "mlp": ("experts", "mlp"),
+    "all": ("experts", "mlp", "attention"),
+}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="redline quantize", description="Write a model again in block FP8 or NVFP4."
+    )
+    parser.add_argument("model", metavar="MODEL", help="a hub name or a folder")
+    parser.add_argument("out", metavar="OUT", type=Path, help="a new or empty folder")
+    parser.add_argument("--format", required=True, type=str.lower, choices=["nvfp4", "fp8"])
+    parser.add_argument(
+        "--layers",
+        choices=_LAYERS,
+        help="experts; mlp adds dense MLPs (the default for nvfp4); all adds attention (the "
+        "default for fp8). Routers, embeddings and the head are never quantized",
+    )
+    parser.add_argument(
+        "--layout",
+        choices=["modelopt", "compressed-tensors"],
+        help="how NVFP4 tensors are named and scaled (default: modelopt)",
+    )
+    parser.add_argument("--revision", help="a branch, tag or commit on the hub")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    return parser
+
+
+def main(argv: list[str]) -> int:
+    args = _parser().parse_args(argv)
+    if args.layout and args.format == "fp8":
+        raise SettingError("--layout applies only to --format nvfp4")
+    layers = args.layers or ("all" if args.format == "fp8" else "mlp")
+    encoding: Encoding = "fp8" if args.format == "fp8" else args.layout or "modelopt"
+    out = args.out.expanduser()
+
+    # Imported late, so that --help and a mistyped flag do not wait for torch.
+    from redline.checkpoint.hub import locate
+    from redline.checkpoint.layout import Layout
+    from redline.checkpoint.quantize import quantize_checkpoint
+    from redline.checkpoint.shards import list_tensors
+    from redline.checkpoint.writer import refuse_occupied
+    from redline.models.load import match_weights
+
+    refuse_occupied(out)
+    shape = read_shape(locate(args.model, weights=False, revision=args.revision))
+    folder = locate(args.model, revision=args.revision)
+    layout = Layout(list_tensors(folder))
+    wanted = match_weights(shape, layout)
+    written = quantize_checkpoint(folder, layout, wanted, out, encoding, _LAYERS[layers])
+
+    source_bytes = sum(tensor.nbytes for tensor in layout.tensors.values())
+    if args.json:
+        result = {
+            "format_version": FORMAT_VERSION,
+            "model": args.model,
+            "out": str(out),
+            "format": args.format,
+            "layout": None if encoding == "fp8" else encoding,
+            "layers": layers,
+            "quantized_matrices": written.matrices,
+            "source_bytes": source_bytes,
+            "weight_bytes": written.weight_bytes,
+        }
+        print(json.dumps(result, indent=2))
+    else:
+        print(
+            f"Wrote {out}: {written.matrices:,} matrices in {args.format.upper()}, "
+            f"{decimal(source_bytes)} -> {decimal(written.weight_bytes)}.\n"
+            f"Serve it with: redline serve {shlex.quote(str(out))}"
+        )
+    return 0
