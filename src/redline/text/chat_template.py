@@ -1,0 +1,156 @@
+"""Renders a conversation with a model's Jinja template, in the dialect of transformers."""
+
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import meta, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from redline.spec.errors import CheckpointError, RequestError, SettingError
+from redline.text.tokenizer import Tokenizer
+
+Message = dict[str, Any]
+
+# Ends a message that is to be continued. Its space shows whether the template trims messages.
+_CONTINUE_HERE = "REDLINE_CONTINUES_HERE "
+
+
+class ChatTemplate:
+    def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
+        self._template = _sandbox().from_string(source)
+        self._variables = {"tools": None, "documents": None, **named_tokens}
+        self._knows_developer = "developer" in source
+
+    def render(
+        self,
+        messages: list[Message],
+        *,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
+        """Each message's content is a string. The result holds its own special tokens."""
+        if not self._knows_developer:  # many templates drop a role that they do not know
+            messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+        if continue_final_message:
+            *earlier, last = messages
+            messages = [*earlier, last | {"content": last["content"] + _CONTINUE_HERE}]
+            add_generation_prompt = False
+        context = {
+            **self._variables,
+            "add_generation_prompt": add_generation_prompt,
+            **(variables or {}),
+            "messages": messages,
+        }
+        try:
+            text = self._template.render(context)
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise RequestError("messages", f"the chat template failed on them: {error}") from None
+        return _cut_at_mark(text) if continue_final_message else text
+
+
+def load_chat_template(
+    folder: Path, tokenizer: Tokenizer, choice: str | None = None
+) -> ChatTemplate | None:
+    """`choice` is --chat-template: a file, or the name of one of the checkpoint's templates."""
+    named = _checkpoint_templates(folder, tokenizer.config)
+    if choice is None:
+        if "default" not in named:
+            return None
+        try:
+            return ChatTemplate(named["default"], tokenizer.named_tokens)
+        except jinja2.TemplateSyntaxError as error:
+            raise CheckpointError(
+                f"the chat template in {folder} is not valid Jinja (line {error.lineno}: "
+                f"{error.message}); give another with --chat-template"
+            ) from None
+    try:
+        source = named.get(choice) or _read_template(Path(choice).expanduser())
+        if "messages" not in meta.find_undeclared_variables(_sandbox().parse(source)):
+            raise SettingError(f"--chat-template {choice} never uses `messages`; give a Jinja file")
+        return ChatTemplate(source, tokenizer.named_tokens)
+    except OSError as error:
+        names = f", or one of the model's templates: {', '.join(named)}" if named else ""
+        raise SettingError(
+            f"--chat-template {choice}: {error.strerror}; give a Jinja file{names}"
+        ) from None
+    except UnicodeError:
+        raise SettingError(f"--chat-template {choice} is not UTF-8; save it as UTF-8") from None
+    except jinja2.TemplateSyntaxError as error:
+        raise SettingError(
+            f"--chat-template {choice} is not valid Jinja (line {error.lineno}: {error.message})"
+        ) from None
+
+
+def _checkpoint_templates(folder: Path, config: Mapping[str, Any]) -> dict[str, str]:
+    entry = config.get("chat_template") or []
+    files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
+    if (folder / "chat_template.jinja").is_file():
+        files["default"] = folder / "chat_template.jinja"
+    try:
+        if isinstance(entry, str):
+            named = {"default": entry}
+        elif isinstance(entry, dict):
+            named = dict(entry)
+        else:
+            named = {item["name"]: item["template"] for item in entry}
+        return named | {name: _read_template(path) for name, path in files.items()}
+    except (OSError, UnicodeError, KeyError, TypeError) as error:
+        raise CheckpointError(f"the chat template in {folder} cannot be read: {error}") from None
+
+
+def _read_template(path: Path) -> str:
+    """Jinja itself turns CRLF into LF."""
+    data = path.read_bytes()
+    return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+
+
+def _cut_at_mark(text: str) -> str:
+    before, mark, after = text.rpartition(_CONTINUE_HERE.rstrip())
+    if not mark:
+        raise RequestError("continue_final_message", "the chat template drops the last message")
+    return before if after.startswith(" ") else before.rstrip()
+
+
+class _GenerationBlocks(Extension):
+    """`{% generation %}` marks the assistant's words for training, and changes no text."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.Scope(body, lineno=line)
+
+
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | str | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _sandbox() -> jinja2.Environment:
+    sandbox = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationBlocks]
+    )
+    sandbox.filters["tojson"] = _to_json
+    sandbox.globals["raise_exception"] = _raise_exception
+    sandbox.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    return sandbox

@@ -1,0 +1,90 @@
+"""A checkpoint's tokenizer: text to ids, and each id to the bytes that it stands for."""
+
+import re
+from codecs import BOM_UTF8
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from redline.spec.errors import CheckpointError
+from redline.spec.model_config import read_json, refuse_lfs_pointer
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+# Byte-level vocabularies spell a printable byte as itself, and number the rest from U+0100.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + rank): byte for rank, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
+}
+
+
+class Tokenizer:
+    """Reads tokenizer.json and its config files. Safe to share between threads."""
+
+    def __init__(self, folder: Path) -> None:
+        path = folder / "tokenizer.json"
+        try:
+            data = path.read_bytes().removeprefix(BOM_UTF8)
+            refuse_lfs_pointer(path, data)
+            self._backend = tokenizers.Tokenizer.from_buffer(data)
+        except (OSError, ValueError) as error:
+            raise CheckpointError(f"{path} cannot be read as a tokenizer: {error}") from None
+        self._backend.no_truncation()
+        self._backend.no_padding()
+
+        self.config: dict[str, Any] = {}
+        for name in ("special_tokens_map.json", "tokenizer_config.json"):
+            if (folder / name).is_file():
+                self.config |= read_json(folder / name)
+        self.named_tokens = _named_tokens(self.config)
+        eos = self.named_tokens.get("eos_token")
+        self.eos_id: int | None = self._backend.token_to_id(eos) if eos else None
+        added = self._backend.get_added_tokens_decoder()
+        self.special_ids = frozenset(id_ for id_, token in added.items() if token.special)
+        self.longest_token = max(map(len, self._backend.get_vocab()), default=1)
+
+        self._byte_level = "ByteLevel" in repr(self._backend.decoder)
+        self._byte_fallback = "ByteFallback" in repr(self._backend.decoder)
+        self.token_bytes: Callable[[int], bytes] = cache(self._spell)
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        # Only the batch calls release the GIL.
+        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return encoding.ids
+
+    def decode(self, ids: list[int], *, skip_special_tokens: bool = True) -> str:
+        return self._backend.decode(ids, skip_special_tokens=skip_special_tokens)
+
+    def token_text(self, token: int) -> str:
+        return self.token_bytes(token).decode(errors="replace")
+
+    def _spell(self, token: int) -> bytes:
+        """What the token adds in the middle of a text."""
+        name = self._backend.id_to_token(token)
+        if name is None:  # models pad their vocabulary beyond the tokenizer's
+            return b""
+        if self._byte_level:
+            if all(letter in _BYTE_OF_LETTER for letter in name):
+                return bytes(_BYTE_OF_LETTER[letter] for letter in name)
+            return name.encode()
+        if self._byte_fallback and (byte := _BYTE_TOKEN.fullmatch(name)):
+            return bytes.fromhex(byte[1])
+        if self._backend.decoder is None:
+            return f" {name}".encode()
+        # Decoders strip the space from a text's first token, so another token goes first.
+        return self._backend.decoder.decode(["a", name]).removeprefix("a").encode()
+
+
+def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
+    """`bos_token`, `eos_token` and the like, which chat templates use as variables."""
+    extra = config.get("extra_special_tokens")
+    entries = {name: value for name, value in config.items() if name.endswith("_token")}
+    entries |= extra if isinstance(extra, dict) else {}
+    spelled = {
+        name: value.get("content") if isinstance(value, dict) else value
+        for name, value in entries.items()
+    }
+    return {name: value for name, value in spelled.items() if isinstance(value, str)}
