@@ -1,0 +1,209 @@
+"""The front end's side of the socket to the core. Everything here runs on one event loop."""
+
+import asyncio
+import itertools
+import socket
+import time
+from array import array
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+
+from redline.engine.framing import Decoder, encode
+from redline.engine.generation import Finish, Generation
+from redline.engine.traffic import Traffic
+from redline.spec.errors import CheckpointError, EngineError, RedlineError, SettingError
+from redline.spec.messages import (
+    Abort,
+    Failed,
+    Flush,
+    Flushed,
+    FromCore,
+    Load,
+    Progress,
+    Ready,
+    Submit,
+)
+
+Listener = Callable[[Generation], None]
+
+
+class LaunchRefusedError(SettingError, CheckpointError):
+    """The core blames a setting or the checkpoint, and only its message says which."""
+
+
+class CoreClient(asyncio.Protocol):
+    """Applies each step's news to the live sequences, and calls their listeners on the spot."""
+
+    def __init__(self, stream_interval: int) -> None:
+        self.ready: Ready | None = None
+        self.failure: RedlineError | None = None
+        self.load = Load()
+        self.traffic = Traffic()
+        self.heard_at = time.monotonic()
+        self.stopped = asyncio.Event()
+        self.settled = asyncio.Event()
+        self._stream_interval = stream_interval
+        self._decoder = Decoder(FromCore)
+        self._numbers = itertools.count()
+        self._live: dict[int, Generation] = {}
+        self._flushes: deque[asyncio.Future[bool]] = deque()
+
+    async def connect(self, core: socket.socket) -> None:
+        """Works on a duplicate, so the core's handle still owns and closes its socket."""
+        await asyncio.get_running_loop().create_unix_connection(lambda: self, sock=core.dup())
+
+    async def wait_ready(self) -> None:
+        await self.settled.wait()
+        self._check()
+
+    def submit(self, generations: Sequence[Generation], listener: Listener) -> None:
+        """`listener` hears of a sequence's new tokens, and exactly once that it has ended."""
+        self._check()
+        now = time.monotonic()
+        messages = []
+        for generation in generations:
+            generation.number = next(self._numbers)
+            generation.listener = listener
+            generation.submitted_at = generation.updated_at = now
+            self._live[generation.number] = generation
+            prompt = array("i", generation.prompt).tobytes()
+            messages.append(encode(Submit(generation.number, prompt, generation.sampling)))
+        self._transport.write(b"".join(messages))
+
+    async def complete(self, generations: Sequence[Generation]) -> None:
+        """Runs them to their ends. If one fails or the caller is cancelled, none runs on."""
+        ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        remaining = len(generations)
+
+        def on_news(generation: Generation) -> None:
+            nonlocal remaining
+            if generation.finish is None or ended.done():
+                return
+            remaining -= 1
+            if generation.finish.reason == "error":
+                ended.set_exception(EngineError(generation.finish.message))
+            elif not remaining:
+                ended.set_result(None)
+
+        try:
+            self.submit(generations, on_news)
+            await ended
+        finally:
+            self.abort(generations)
+
+    def abort(self, generations: Iterable[Generation]) -> None:
+        """Ends those that still run."""
+        for generation in generations:
+            if generation.number in self._live:
+                self.traffic.aborted += 1
+                self._end(generation, Finish("abort", message="Aborted"))
+
+    def abort_by_rid(self, prefix: str) -> None:
+        self.abort([live for live in self._live.values() if live.rid.startswith(prefix)])
+
+    async def flush_cache(self) -> bool:
+        """False if requests remain, in which case the cache is left alone."""
+        self._check()
+        answer = asyncio.get_running_loop().create_future()
+        self._flushes.append(answer)
+        self._transport.write(encode(Flush()))
+        return await answer
+
+    def close(self, failure: RedlineError) -> None:
+        """Ends every sequence with this error, and refuses new ones with it."""
+        if self.failure:
+            return
+        self.failure = failure
+        self._transport.abort()
+        while self._live:
+            self._end(next(reversed(self._live.values())), Finish("error", message=str(failure)))
+        for answer in self._flushes:
+            if not answer.done():
+                answer.set_exception(failure)
+        self.settled.set()
+        self.stopped.set()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport: asyncio.Transport = transport  # type: ignore[assignment]
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        cause = f": {exc}" if exc and not isinstance(exc, OSError) else "; was it out of memory?"
+        self.close(EngineError(f"the engine stopped unexpectedly{cause}"))
+
+    def data_received(self, data: bytes) -> None:
+        self.heard_at = time.monotonic()
+        for message in self._decoder.feed(data):
+            match message:
+                case Progress():
+                    self._apply(message, self.heard_at)
+                case Ready():
+                    self.ready = message
+                    self.settled.set()
+                case Flushed(done=done):
+                    if not (answer := self._flushes.popleft()).done():
+                        answer.set_result(done)
+                case Failed(message=text, bad_input=bad_input):
+                    self.close(LaunchRefusedError(text) if bad_input else EngineError(text))
+
+    def _check(self) -> None:
+        if self.failure:
+            raise type(self.failure)(str(self.failure))
+
+    def _apply(self, progress: Progress, now: float) -> None:
+        live, traffic = self._live, self.traffic
+        self.load = progress.load
+        for start in progress.started:
+            if generation := live.get(start.request):
+                generation.cached_tokens = start.cached_tokens
+                traffic.prompt_tokens += len(generation.prompt)
+                traffic.cached_tokens += start.cached_tokens
+                traffic.queue_time.add(start.queue_seconds)
+        for scored in progress.prompt_logprobs:
+            if generation := live.get(scored.request):
+                generation.prompt_logprobs += scored.logprobs
+                generation.prompt_scores += scored.scores or ()
+
+        touched: dict[int, Generation] = {}
+        scores = progress.scores
+        columns = zip(
+            array("q", progress.requests),
+            array("i", progress.tokens),
+            array("f", progress.logprobs),
+            strict=True,
+        )
+        for at, (number, token, logprob) in enumerate(columns):
+            if generation := live.get(number):
+                generation.add(token, logprob, scores.get(at))
+                touched[number] = generation
+        for finished in progress.finished:
+            if generation := live.pop(finished.request, None):
+                generation.preemptions = finished.preemptions
+                generation.end(Finish(finished.reason, message=finished.message))
+                touched[finished.request] = generation
+
+        for generation in touched.values():
+            count = len(generation.tokens)
+            if new := count - generation.counted:
+                traffic.generated_tokens += new
+                if generation.counted:
+                    traffic.inter_token_time.add(now - generation.updated_at, new)
+                else:
+                    traffic.first_token_time.add(now - generation.submitted_at)
+                generation.counted, generation.updated_at = count, now
+            if generation.finish:
+                self._end(generation, generation.finish)
+            elif count >= generation.due and generation.listener:
+                generation.due = count + self._stream_interval
+                generation.listener(generation)
+
+    def _end(self, generation: Generation, finish: Finish) -> None:
+        # Still live means that the core does not know of the end: a stop string, or an abort.
+        if self._live.pop(generation.number, None) and not self._transport.is_closing():
+            self._transport.write(encode(Abort(generation.number)))
+        listener, generation.listener = generation.listener, None
+        if listener:
+            generation.end(finish)
+            generation.updated_at = time.monotonic()
+            self.traffic.requests += 1
+            self.traffic.request_time.add(generation.updated_at - generation.submitted_at)
+            listener(generation)

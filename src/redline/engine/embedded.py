@@ -1,0 +1,158 @@
+"""`redline.Engine`: the server's engine inside the caller's process, without HTTP."""
+
+import asyncio
+import atexit
+import logging
+import os
+import queue
+import sys
+import threading
+from collections.abc import Coroutine, Iterator
+from typing import Any, Self, TypeVar
+
+from redline.engine.client import CoreClient
+from redline.engine.generation import Call, Generation
+from redline.engine.info import server_info
+from redline.engine.intake import Intake
+from redline.engine.launch import prepare
+from redline.engine.native import NativeCall
+from redline.engine.process import start_core
+from redline.spec.errors import EngineError
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_SHUT_DOWN = "the engine has been shut down"
+
+
+class Engine:
+    """Takes the server's settings as keywords. Calls from several threads share one batch."""
+
+    def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
+        self._launch = prepare({"model": model and os.fspath(model), **settings})
+        for line in self._launch.settings.differences():
+            logger.warning("%s", line)
+        self._intake = Intake(self._launch)
+        self._handle = start_core(self._launch, in_process=True)
+        self._core = CoreClient(self._launch.settings.stream_interval)
+        # A loop of its own, so that callers may block from a thread that already runs one.
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(
+            target=self._loop.run_forever, name="redline-front-end", daemon=True
+        )
+        self._thread.start()
+        self._lock = threading.RLock()
+        self._open = True
+        atexit.register(self.shutdown)
+        try:
+            self._run(self._core.connect(self._handle.socket))
+            self._run(self._core.wait_ready())
+        except BaseException:
+            self.shutdown()
+            raise
+
+    def generate(
+        self,
+        prompt: str | list[str] | None = None,
+        sampling_params: dict[str, Any] | list[dict[str, Any]] | None = None,
+        input_ids: list[int] | list[list[int]] | None = None,
+        return_logprob: bool | list[bool] = False,
+        logprob_start_len: int | list[int] | None = None,
+        top_logprobs_num: int | list[int] | None = None,
+        token_ids_logprob: list[int] | list[list[int]] | None = None,
+        stream: bool = False,
+        **fields: Any,
+    ) -> Any:
+        """The reply of /generate, whose other fields are taken as keywords.
+
+        That is a dict for one sequence, a list for several, or with `stream` an iterator of dicts.
+        Raises RequestError before anything runs, or EngineError.
+        """
+        body = {
+            "prompt": prompt,
+            "sampling_params": sampling_params,
+            "input_ids": input_ids,
+            "return_logprob": return_logprob,
+            "logprob_start_len": logprob_start_len,
+            "top_logprobs_num": top_logprobs_num,
+            "token_ids_logprob": token_ids_logprob,
+            "stream": stream,
+            **fields,
+        }
+        incremental = self._launch.settings.incremental_streaming_output
+        call = NativeCall(
+            body, self._intake, incremental=incremental, max_sequences=sys.maxsize, text="prompt"
+        )
+        if call.stream:
+            return self._stream(call)
+        self._run(self._core.complete(call.generations))
+        return call.reply()
+
+    def flush_cache(self) -> bool:
+        """Empties the prefix cache. Returns False, and leaves it alone, while requests remain."""
+        return self._run(self._core.flush_cache())
+
+    def get_server_info(self) -> dict[str, Any]:
+        return server_info(self._launch, self._core)
+
+    def shutdown(self) -> None:
+        """Frees the model. Calls in progress raise EngineError."""
+        with self._lock:
+            if not self._open:
+                return
+            self._open = False
+        atexit.unregister(self.shutdown)
+        asyncio.run_coroutine_threadsafe(self._close(), self._loop).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+        self._handle.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.shutdown()
+
+    def _run(self, work: Coroutine[Any, Any, T]) -> T:
+        with self._lock:
+            if not self._open:
+                work.close()
+                raise EngineError(_SHUT_DOWN)
+            result = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            return result.result()
+        except KeyboardInterrupt:
+            result.cancel()
+            raise
+
+    async def _close(self) -> None:
+        self._core.close(EngineError(_SHUT_DOWN))
+        await asyncio.gather(
+            *asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True
+        )
+
+    def _stream(self, call: Call) -> Iterator[Any]:
+        """Starts at the first `next`. Closing the iterator aborts what still runs."""
+        news: queue.SimpleQueue[tuple[Any, list[Any]]] = queue.SimpleQueue()
+
+        def on_news(generation: Generation) -> None:
+            news.put((generation.finish, call.events(generation)))
+
+        async def submit() -> None:
+            self._core.submit(call.generations, on_news)
+
+        remaining = len(call.generations)
+        try:
+            self._run(submit())
+            while remaining:
+                finish, events = news.get()
+                if finish and finish.reason == "error":
+                    raise EngineError(finish.message)
+                remaining -= finish is not None
+                yield from events
+        finally:
+            with self._lock:
+                if self._open:
+                    self._loop.call_soon_threadsafe(self._core.abort, call.generations)

@@ -1,0 +1,123 @@
+"""One sequence as the front end sees it: what was asked for, and what has come back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import inf
+from typing import Any, Literal, Protocol
+
+from redline.spec.messages import Scores
+from redline.spec.sampling import Sampling
+from redline.text.detokenizer import Detokenizer
+from redline.text.stops import StopFinder
+from redline.text.tokenizer import Tokenizer
+
+_LOGPROB_OF_NEVER = -9999.0  # OpenAI's stand-in, since JSON has no infinities
+
+
+@dataclass(frozen=True, slots=True)
+class TextRules:
+    stops: tuple[str, ...] = ()
+    keep_stop: bool = False
+    skip_special_tokens: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Finish:
+    reason: Literal["stop", "length", "abort", "error"]
+    matched: int | str | None = None  # the stop token or string
+    message: str = ""
+
+
+class Generation:
+    """Every list only grows, so a reader needs no more than its own place in each."""
+
+    def __init__(
+        self,
+        rid: str,
+        index: int,
+        prompt: list[int],
+        sampling: Sampling,
+        rules: TextRules,
+        tokenizer: Tokenizer | None,
+    ) -> None:
+        self.rid = rid
+        self.index = index  # among the sequences of its call
+        self.prompt = prompt
+        self.sampling = sampling
+        self.rules = rules
+
+        self.tokens: list[int] = []
+        self.pieces: list[str] = []  # the text that is safe to show; none is empty
+        self.logprobs: list[float] = []  # one for each token, if asked for; `scores` likewise
+        self.scores: list[Scores] = []
+        self.prompt_logprobs: list[float] = []  # from `sampling.prompt_logprobs_from` on
+        self.prompt_scores: list[Scores] = []
+        self.cached_tokens = 0
+        self.preemptions = 0
+        self.finish: Finish | None = None
+
+        # Kept by the client of the core.
+        self.number = -1
+        self.listener: Callable[[Generation], None] | None = None
+        self.submitted_at = 0.0
+        self.updated_at = 0.0
+        self.counted = 0  # tokens that the metrics hold
+        self.due = 1  # the number of tokens at which the listener is next called
+
+        self._detokenizer = tokenizer and Detokenizer(
+            tokenizer, skip_special_tokens=rules.skip_special_tokens
+        )
+        self._stops = StopFinder(rules.stops, keep_stop=rules.keep_stop) if rules.stops else None
+
+    def add(self, token: int, logprob: float, scores: Scores | None) -> None:
+        """Tokens that arrive after the one that completed a stop are dropped."""
+        if self.finish:
+            return
+        self.tokens.append(token)
+        if self.sampling.logprobs:
+            self.logprobs.append(logprob)
+            if scores:
+                self.scores.append(scores)
+        is_stop = token in self.sampling.stop_ids
+        if self._detokenizer and (not is_stop or self.rules.keep_stop):
+            self._show(self._detokenizer.add(token))
+        if is_stop:
+            self.end(Finish("stop", token))
+
+    def end(self, finish: Finish) -> None:
+        """Releases the text that was held back. The first ending stands."""
+        if self._detokenizer and not self.finish:
+            self._show(self._detokenizer.finish())
+        if self.finish:
+            return
+        if self._stops and (held := self._stops.finish()):
+            self.pieces.append(held)
+        self.finish = finish
+
+    def _show(self, piece: str) -> None:
+        if self._stops and piece:
+            piece = self._stops.add(piece)
+            if self._stops.matched is not None:
+                self.finish = Finish("stop", self._stops.matched)
+        if piece:
+            self.pieces.append(piece)
+
+
+class Call(Protocol):
+    """One request in some wire format, which may hold many sequences."""
+
+    generations: list[Generation]
+    stream: bool
+
+    def events(self, generation: Generation) -> list[Any]:
+        """What to stream for all that is new in this sequence since it was last asked."""
+
+    def closing_events(self) -> list[Any]:
+        """What to stream once every sequence has ended."""
+
+    def reply(self) -> Any:
+        """The answer without streaming, once every sequence has ended."""
+
+
+def finite(logprob: float) -> float:
+    return _LOGPROB_OF_NEVER if logprob == -inf else logprob

@@ -1,0 +1,54 @@
+"""What a running engine says about itself, under SGLang's keys."""
+
+from typing import Any
+
+from redline import __version__
+from redline.engine.client import CoreClient
+from redline.engine.launch import Launch
+from redline.spec.settings import TABLE, Settings
+
+_GIB = 2**30
+
+
+def server_args(settings: Settings) -> dict[str, Any]:
+    return {name: getattr(settings, name) for name in TABLE}
+
+
+def server_info(launch: Launch, core: CoreClient) -> dict[str, Any]:
+    settings, ready = launch.settings, core.ready
+    assert ready is not None
+    state = {
+        "last_gen_throughput": core.load.tokens_per_s,
+        "effective_max_running_requests_per_dp": settings.max_running_requests,
+        "memory_usage": {
+            "weight": round(ready.weight_bytes / _GIB, 3),
+            "kvcache": round(ready.cache_bytes / _GIB, 3),
+            "token_capacity": settings.max_total_tokens,
+            "graph": round(ready.graph_bytes / _GIB, 3),
+        },
+    }
+    values = {"disaggregation_mode": "null", **server_args(settings)}
+    return values | {
+        "version": __version__,
+        "status": "ready",
+        "max_total_num_tokens": settings.max_total_tokens,
+        "max_req_input_len": min(settings.context_length, settings.max_total_tokens) - 1,
+        "internal_states": [values | state],
+        "settings": settings.explain(),
+        "graph_buckets": list(ready.graph_buckets),
+        "exact": True,
+    }
+
+
+def model_info(launch: Launch) -> dict[str, Any]:
+    return {
+        "model_path": launch.settings.model_path,
+        "tokenizer_path": launch.settings.tokenizer_path,
+        "is_generation": True,
+        "model_type": launch.shape.family,
+        "architectures": [launch.shape.architecture],
+        "weight_version": "default",
+        "preferred_sampling_params": None,
+        "has_image_understanding": False,
+        "has_audio_understanding": False,
+    }
