@@ -1,0 +1,67 @@
+"""Turns OpenAI's messages into those that chat templates expect."""
+
+import json
+from typing import Any
+
+from redline.engine import fields
+from redline.engine.fields import Fields
+from redline.spec.errors import RequestError
+from redline.text.chat_template import Message
+
+MAX_MESSAGES = 16384  # also of the parts and of the tool calls in one message
+_ROLES = ("system", "developer", "user", "assistant", "tool", "function")
+
+
+def read_messages(value: Any) -> list[Message]:
+    """Content becomes one string, tool arguments an object, and null fields are dropped."""
+    listed = fields.sequence("messages", value, MAX_MESSAGES)
+    if not listed:
+        raise RequestError("messages", "is empty")
+    return [_message(Fields(entry, f"messages[{at}]")) for at, entry in enumerate(listed)]
+
+
+def _message(given: Fields) -> Message:
+    if given.get("role") not in _ROLES:
+        raise fields.mismatch(given.path("role"), f"one of {', '.join(_ROLES)}", given.get("role"))
+    message = {name: value for name, value in given.values.items() if value is not None}
+    message["content"] = _content(given.path("content"), given.get("content"))
+    field = given.path("tool_calls")
+    if calls := fields.sequence(field, message.pop("tool_calls", []), MAX_MESSAGES):
+        message["tool_calls"] = [
+            _tool_call(Fields(call, f"{field}[{at}]")) for at, call in enumerate(calls)
+        ]
+    return message
+
+
+def _content(field: str, value: Any) -> str:
+    if value is None:
+        return ""
+    if not isinstance(value, list):
+        return fields.string(field, value)
+    parts = fields.sequence(field, value, MAX_MESSAGES)
+    return "".join(_part_text(f"{field}[{at}]", part) for at, part in enumerate(parts))
+
+
+def _part_text(field: str, value: Any) -> str:
+    if isinstance(value, str):
+        return fields.string(field, value)
+    part = Fields(value, field)
+    kind = part.string("type", "text")
+    if kind not in ("text", "input_text", "output_text", "refusal"):
+        raise RequestError(field, f"only text is supported, not {kind[:40]!r}")
+    name = "refusal" if kind == "refusal" else "text"
+    return fields.string(part.path(name), part.get(name))
+
+
+def _tool_call(call: Fields) -> dict[str, Any]:
+    function = call.object("function")
+    fields.string(function.path("name"), function.get("name"))
+    field, arguments = function.path("arguments"), function.get("arguments")
+    if isinstance(arguments, str):
+        try:
+            arguments = json.loads(arguments.strip() or "null")
+        except (ValueError, RecursionError):
+            raise RequestError(field, "is not valid JSON") from None
+    if not isinstance(arguments, dict | None):
+        raise fields.mismatch(field, "a JSON object", arguments)
+    return {**call.values, "function": {**function.values, "arguments": arguments or {}}}

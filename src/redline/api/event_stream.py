@@ -1,0 +1,97 @@
+"""Server-sent events, written straight to the transport as each step's tokens arrive."""
+
+import asyncio
+from typing import Any
+
+import msgspec
+from aiohttp import hdrs, web
+
+from redline.api.bodies import error_document
+from redline.engine.client import CoreClient
+from redline.engine.generation import Call, Generation
+
+_BACKLOG_BYTES = 64 * 1024
+
+_encode = msgspec.json.Encoder().encode
+
+
+class EventStream:
+    """The handler's task sleeps while the reader keeps up.
+
+    Once a reader is `_BACKLOG_BYTES` behind, its sequences are only marked. When it has caught
+    up, each gets one event with all that it missed, so a slow reader costs bounded memory.
+    """
+
+    def __init__(self, request: web.Request, call: Call, core: CoreClient) -> None:
+        self._request = request
+        self._call = call
+        self._core = core
+        self._unfinished = len(call.generations)
+        self._behind: dict[int, Generation] = {}
+        self._error: str | None = None
+        self._wake = asyncio.Event()
+
+    async def run(self) -> web.StreamResponse:
+        response = web.StreamResponse(
+            headers={
+                hdrs.CONTENT_TYPE: "text/event-stream; charset=utf-8",
+                hdrs.CACHE_CONTROL: "no-cache",
+                "X-Accel-Buffering": "no",
+            }
+        )
+        transport = self._request.transport
+        if transport is None:
+            return response
+        self._transport = transport
+        transport.set_write_buffer_limits(high=_BACKLOG_BYTES)  # makes `drain` wait just then
+        try:
+            await response.prepare(self._request)
+            self._chunked = hdrs.TRANSFER_ENCODING in response.headers  # not with HTTP/1.0
+            if self._core.failure:
+                self._error = str(self._core.failure)
+            else:
+                self._core.submit(self._call.generations, self._on_news)
+            await self._keep_up()
+            error = self._error
+            last = self._call.closing_events() if error is None else [error_document(500, error)]
+            await response.write_eof(_frames(last) + b"data: [DONE]\n\n")
+        except ConnectionError:
+            pass  # the reader has left
+        finally:
+            self._core.abort(self._call.generations)
+        return response
+
+    async def _keep_up(self) -> None:
+        while self._error is None:
+            if self._behind:
+                await self._request.writer.drain()
+                self._write(self._behind.pop(next(iter(self._behind))))
+            elif self._unfinished:
+                self._wake.clear()
+                await self._wake.wait()
+            else:
+                return
+
+    def _on_news(self, generation: Generation) -> None:
+        if finish := generation.finish:
+            self._unfinished -= 1
+            self._wake.set()
+            if finish.reason == "error":
+                self._error = finish.message
+        if self._error is not None:
+            return
+        if self._behind or self._transport.get_write_buffer_size() > _BACKLOG_BYTES:
+            self._behind[generation.index] = generation
+            self._wake.set()
+        else:
+            self._write(generation)
+
+    def _write(self, generation: Generation) -> None:
+        if self._error is not None or self._transport.is_closing():
+            return
+        if data := _frames(self._call.events(generation)):
+            self._transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
+
+
+def _frames(events: list[Any]) -> bytes:
+    return b"".join([b"data: %b\n\n" % _encode(event) for event in events])

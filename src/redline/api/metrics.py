@@ -1,0 +1,80 @@
+"""Prometheus metrics under SGLang's names, read from the running totals when scraped."""
+
+from collections.abc import Iterator
+from itertools import accumulate
+
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector
+
+from redline.engine.client import CoreClient
+from redline.spec.settings import Settings
+
+_LABELS = ["model_name"]
+
+
+class EngineMetrics(Collector):
+    def __init__(self, core: CoreClient, settings: Settings) -> None:
+        self._core = core
+        self._capacity = settings.max_total_tokens
+        self._labels = [settings.served_model_name]
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._gauges()
+        yield from self._counters()
+        yield from self._histograms()
+
+    def _gauges(self) -> Iterator[Metric]:
+        load, traffic = self._core.load, self._core.traffic
+        hit_rate = traffic.cached_tokens / max(traffic.prompt_tokens, 1)
+        for name, text, value in (
+            ("num_running_reqs", "Requests in the batch.", load.running),
+            ("num_queue_reqs", "Requests that wait.", load.queued),
+            ("num_used_tokens", "Cache tokens that requests hold.", load.used_tokens),
+            ("token_usage", "The share of the cache in use.", load.used_tokens / self._capacity),
+            ("max_total_num_tokens", "The cache's capacity.", self._capacity),
+            ("gen_throughput", "Generated tokens a second.", load.tokens_per_s),
+            ("cache_hit_rate", "The share of all prompt tokens found in the cache.", hit_rate),
+            ("num_retracted_reqs", "Preemptions since the start.", load.preemptions),
+        ):
+            gauge = GaugeMetricFamily(f"sglang:{name}", text, labels=_LABELS)
+            gauge.add_metric(self._labels, value)
+            yield gauge
+
+    def _counters(self) -> Iterator[Metric]:
+        load, traffic = self._core.load, self._core.traffic
+        for name, text, value in (
+            ("prompt_tokens", "Prompt tokens admitted.", traffic.prompt_tokens),
+            ("generation_tokens", "Tokens generated.", traffic.generated_tokens),
+            ("cached_tokens", "Prompt tokens found in the cache.", traffic.cached_tokens),
+            ("num_requests", "Sequences that have ended, in any way.", traffic.requests),
+            ("num_aborted_requests", "Sequences aborted or abandoned.", traffic.aborted),
+            ("num_retracted_requests", "Preemptions.", load.preemptions),
+        ):
+            counter = CounterMetricFamily(f"sglang:{name}", text, labels=_LABELS)
+            counter.add_metric(self._labels, value)
+            yield counter
+        passes = CounterMetricFamily(
+            "sglang:cuda_graph_passes", "Steps, with and without graphs.", labels=[*_LABELS, "mode"]
+        )
+        passes.add_metric([*self._labels, "decode_cuda_graph"], load.graphed_steps)
+        passes.add_metric([*self._labels, "decode_none"], load.steps - load.graphed_steps)
+        yield passes
+
+    def _histograms(self) -> Iterator[Metric]:
+        traffic = self._core.traffic
+        for name, text, times in (
+            ("time_to_first_token", "From submission to a first token.", traffic.first_token_time),
+            ("inter_token_latency", "Between two tokens.", traffic.inter_token_time),
+            ("e2e_request_latency", "From submission to the end.", traffic.request_time),
+            ("queue_time", "From submission to admission.", traffic.queue_time),
+        ):
+            histogram = HistogramMetricFamily(f"sglang:{name}_seconds", text, labels=_LABELS)
+            bounds = [*map(str, times.bounds), "+Inf"]
+            buckets = list(zip(bounds, accumulate(times.counts), strict=True))
+            histogram.add_metric(self._labels, buckets, times.total)
+            yield histogram

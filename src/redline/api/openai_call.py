@@ -1,0 +1,104 @@
+"""What OpenAI's two formats share: choices, usage, and the envelope of replies and chunks."""
+
+import time
+import uuid
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+from redline.api.bodies import MAX_SEQUENCES
+from redline.engine.fields import Fields
+from redline.engine.generation import Generation
+from redline.engine.intake import Intake, Params, request_id
+from redline.spec.errors import RequestError
+from redline.spec.settings import Settings
+
+Json = dict[str, Any]
+
+
+class OpenAICall(ABC):
+    id_prefix: ClassVar[str]
+    reply_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, given: Fields, intake: Intake, settings: Settings) -> None:
+        self._intake = intake
+        self._report_cache = settings.enable_cache_report
+        self.stream = given.flag("stream")
+        options = given.object("stream_options")
+        self._closing_usage = options.flag("include_usage")
+        self._running_usage = options.flag("continuous_usage_stats")
+
+        self._model = given.string("model") or settings.served_model_name
+        if self._model.startswith(f"{settings.served_model_name}:"):
+            raise RequestError("model", "names a LoRA adapter, and LoRA is not supported")
+        if given.object("response_format").string("type", "text") != "text":
+            raise RequestError("response_format", "structured output is not supported")
+        rid = given.get("rid")
+        self._id = self.id_prefix + uuid.uuid4().hex if rid is None else request_id("rid", rid)
+        self._created = int(time.time())
+
+        self.generations: list[Generation] = []
+        self._first_choices: list[Generation] = []  # a prompt is counted once, whatever `n`
+        self._sent: dict[int, tuple[int, int]] = {}  # tokens and pieces, by choice
+
+    def events(self, generation: Generation) -> list[Any]:
+        sent = self._sent.get(generation.index)
+        first_token, first_piece = sent or (0, 0)
+        self._sent[generation.index] = len(generation.tokens), len(generation.pieces)
+        text = "".join(generation.pieces[first_piece:])
+        usage = self._usage([generation], [generation]) if self._running_usage else None
+        return [
+            self._envelope(self.chunk_object, [choice], usage)
+            for choice in self._deltas(generation, text, first_token, opening=sent is None)
+        ]
+
+    def closing_events(self) -> list[Any]:
+        if not self._closing_usage:
+            return []
+        usage = self._usage(self._first_choices, self.generations)
+        return [self._envelope(self.chunk_object, [], usage)]
+
+    def reply(self) -> Json:
+        choices = [self._choice(each, "".join(each.pieces)) for each in self.generations]
+        usage = self._usage(self._first_choices, self.generations)
+        return self._envelope(self.reply_object, choices, usage)
+
+    @abstractmethod
+    def _choice(self, generation: Generation, text: str) -> Json:
+        """A finished sequence, whole."""
+
+    @abstractmethod
+    def _deltas(
+        self, generation: Generation, text: str, first_token: int, *, opening: bool
+    ) -> list[Json]:
+        """One streamed choice for each chunk that the new text and tokens make."""
+
+    def _add_prompt(self, prompt: list[int], params: Params, **scoring: Any) -> None:
+        first = len(self.generations)
+        if first + params.choices > MAX_SEQUENCES:
+            raise RequestError("n", f"a request may hold {MAX_SEQUENCES} sequences in all")
+        rids = [self._id] * params.choices
+        self.generations += self._intake.generations(rids, first, prompt, params, **scoring)
+        self._first_choices.append(self.generations[first])
+
+    def _envelope(self, kind: str, choices: list[Json], usage: Json | None) -> Json:
+        return {
+            "id": self._id,
+            "object": kind,
+            "created": self._created,
+            "model": self._model,
+            "choices": choices,
+            "usage": usage,
+        }
+
+    def _usage(self, prompts: list[Generation], outputs: list[Generation]) -> Json:
+        prompt_tokens = sum(len(each.prompt) for each in prompts)
+        completion_tokens = sum(len(each.tokens) for each in outputs)
+        cached = {"cached_tokens": sum(each.cached_tokens for each in prompts)}
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": cached if self._report_cache else None,
+            "reasoning_tokens": 0,
+        }

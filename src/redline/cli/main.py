@@ -1,0 +1,47 @@
+"""The `redline` command: picks a subcommand, and turns its errors into one line and a status."""
+
+import difflib
+import importlib
+import sys
+
+from redline import __version__
+from redline.spec.errors import EngineError, RedlineError
+
+# Each is a module of this package with `main(argv: list[str]) -> int`, imported only when run.
+_COMMANDS = {
+    "serve": "Serve a model over HTTP, with SGLang's flags.",
+    "quantize": "Write a copy of a checkpoint in FP8 or NVFP4.",
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    command, *rest = (sys.argv[1:] if argv is None else argv) or [""]
+    if command in ("-h", "--help", "help"):
+        print(_usage())
+        return 0
+    if command == "--version":
+        print(f"redline {__version__}")
+        return 0
+    if not command:
+        print(_usage(), file=sys.stderr)
+        return 2
+    if command not in _COMMANDS:
+        nearest = difflib.get_close_matches(command, _COMMANDS, n=1)
+        hint = f"did you mean {nearest[0]}?" if nearest else "see `redline --help`"
+        print(f"redline: unknown command {command!r}; {hint}", file=sys.stderr)
+        return 2
+    try:
+        return importlib.import_module(f"redline.cli.{command}").main(rest)
+    except RedlineError as error:
+        print(f"redline {command}: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        return 1 if isinstance(error, EngineError) else 2
+    except KeyboardInterrupt:
+        return 130
+
+
+def _usage() -> str:
+    commands = "\n".join(f"  {name:<10}{summary}" for name, summary in _COMMANDS.items())
+    return (
+        f"usage: redline COMMAND [arguments]\n\ncommands:\n{commands}\n\n"
+        "`redline COMMAND --help` describes a command; `redline --version` prints the version."
+    )
