@@ -1,0 +1,41 @@
+"""Everything that is settled before the core starts: the model's files, shape and settings."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from redline.checkpoint.hub import locate
+from redline.checkpoint.sizes import stored_weight_bytes
+from redline.engine.probe import probe_hardware
+from redline.spec.draft import Draft
+from redline.spec.model_config import read_shape
+from redline.spec.resolve import resolve
+from redline.spec.settings import Settings
+from redline.spec.shape import ModelShape
+
+
+@dataclass(frozen=True)
+class Launch:
+    folder: Path
+    shape: ModelShape
+    settings: Settings
+
+
+def prepare(requested: Mapping[str, object]) -> Launch:
+    """Downloads the model if need be. Raises SettingError or CheckpointError."""
+    asked = Draft(requested)
+    model, revision = asked["model_path"], asked["revision"]
+    hardware = probe_hardware(gpus=asked["device"] != "cpu")
+    local = Path(model).expanduser().is_dir()
+    folder = locate(model, weights=False, revision=revision)
+    shape = read_shape(folder, json.loads(asked["json_model_override_args"]))
+    # The configs alone show most mistakes, and should do so before a long download.
+    settings, loaded_shape = resolve(requested, shape, hardware, local=local)
+    if settings.load_format != "dummy":
+        folder = locate(model, weights=True, revision=revision)
+        stored = stored_weight_bytes(folder)
+        settings, loaded_shape = resolve(
+            requested, shape, hardware, stored_bytes=stored, local=local
+        )
+    return Launch(folder, loaded_shape, settings)

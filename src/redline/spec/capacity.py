@@ -1,0 +1,114 @@
+"""Divides a device's memory, and from that settles the cache, the context and the batch."""
+
+from redline.spec import memory
+from redline.spec.draft import Draft
+from redline.spec.errors import SettingError
+from redline.spec.memory import GIB, pages_for
+from redline.spec.shape import ModelShape
+from redline.spec.step import PAGE_TOKENS
+
+_CPU_CACHE_BYTES = 4 * GIB
+_GPU_SPARE_SHARE = 0.02  # for the allocator's rounding and fragments
+_TOKEN_ID_BYTES = 4  # kept beside each cached position, for penalties
+_USEFUL_CONTEXTS = 256  # a default cache stops here, which only a tiny model reaches
+
+
+def settle_capacity(draft: Draft, shape: ModelShape, free: int, stored_bytes: int) -> None:
+    _check_context(draft, shape)
+    rows, context = draft["max_running_requests"], draft["context_length"]
+    weights = memory.loaded_weight_bytes(shape, stored_bytes)
+    workspace = memory.workspace_bytes(
+        shape,
+        draft["device"],
+        step_tokens=draft["chunked_prefill_size"] + rows,
+        rows=rows,
+        context=context,
+    )
+    if draft["device"] == "cuda":
+        workspace += int(free * _GPU_SPARE_SHARE)
+    token_bytes = memory.cache_bytes_per_token(shape, draft["kv_cache_dtype"]) + _TOKEN_ID_BYTES
+    page_bytes = token_bytes * PAGE_TOKENS
+    if weights + workspace + page_bytes > free:
+        raise SettingError(
+            f"the model does not fit: weights take {_size(weights)} and a step "
+            f"{_size(workspace)}, but {_size(free)} is free on the {draft['device']} device; "
+            "use a quantized checkpoint, free some memory or lower --chunked-prefill-size"
+        )
+
+    static, remedies = _static_bytes(draft, free, weights, workspace, page_bytes)
+    pages = (static - weights) // page_bytes
+    if pages < 1:
+        raise SettingError(
+            f"--mem-fraction-static {draft['mem_fraction_static']} leaves no cache: it allows "
+            f"{_size(static)} of {_size(free)} free, and the weights take {_size(weights)}"
+        )
+    if draft["kv_cache_dtype"] != "fp8_e4m3":
+        remedies += " or use --kv-cache-dtype fp8_e4m3"
+    arithmetic = (
+        f"{_size(static)} of {_size(free)} free, less {_size(weights)} of weights, holds "
+        f"{pages * PAGE_TOKENS} tokens of {token_bytes} bytes; {remedies}"
+    )
+    _settle_cache(draft, pages, arithmetic)
+
+
+def _check_context(draft: Draft, shape: ModelShape) -> None:
+    draft.derive("context_length", shape.context, "the model's limit")
+    if draft["context_length"] > shape.context:
+        raise SettingError(
+            f"--context-length {draft['context_length']} is more than the model's {shape.context}; "
+            "to go beyond it, set max_position_embeddings in --json-model-override-args"
+        )
+
+
+def _static_bytes(
+    draft: Draft, free: int, weights: int, workspace: int, page_bytes: int
+) -> tuple[int, str]:
+    """The memory for weights and cache, and how the user could get more."""
+    name, most = "mem_fraction_static", free - workspace
+    step_reason = f"the largest step needs {_size(workspace)} of the {_size(free)} free"
+    at_most = "free some memory, lower --chunked-prefill-size"
+    if name in draft.requested:
+        if draft[name] * free <= most:
+            return int(draft[name] * free), "raise --mem-fraction-static"
+        draft.limit(name, _share(most, free), f"{step_reason}; lower --chunked-prefill-size")
+        return most, at_most
+    if draft["device"] == "cpu":
+        # Other programs need the host's memory, so more is taken only for a stated need.
+        needed = max(draft.requested.get(n, 1) for n in ("max_total_tokens", "context_length"))
+        cache = max(min(_CPU_CACHE_BYTES, (most - weights) // 2), pages_for(needed) * page_bytes)
+        if weights + cache < most:
+            reason = f"{_size(weights)} of weights and up to {_size(cache)} of cache"
+            draft.derive(name, _share(weights + cache, free), reason)
+            return weights + cache, "for more, set --context-length or --max-total-tokens"
+    draft.derive(name, _share(most, free), step_reason)
+    return most, at_most
+
+
+def _settle_cache(draft: Draft, affordable_pages: int, arithmetic: str) -> None:
+    name, affordable = "max_total_tokens", affordable_pages * PAGE_TOKENS
+    contexts = max(draft["max_running_requests"], _USEFUL_CONTEXTS)
+    useful = contexts * pages_for(draft["context_length"]) * PAGE_TOKENS
+    if useful < affordable:
+        draft.derive(name, useful, f"enough for {contexts} requests of full length")
+    draft.derive(name, affordable, arithmetic)
+    if draft[name] > affordable:
+        draft.limit(name, affordable, arithmetic)
+    pages = draft[name] // PAGE_TOKENS
+    draft.limit(name, pages * PAGE_TOKENS, f"the cache holds whole pages of {PAGE_TOKENS} tokens")
+
+    tokens = draft[name]
+    cause = arithmetic if tokens == affordable else f"--max-total-tokens is {tokens}"
+    if draft["context_length"] > tokens:
+        reason = f"a request of {draft['context_length']} tokens would not fit the cache: {cause}"
+        draft.limit("context_length", tokens, reason)
+    if draft["max_running_requests"] > pages:
+        reason = f"each request needs a page of {PAGE_TOKENS} tokens, and there are {pages}"
+        draft.limit("max_running_requests", pages, f"{reason}: {cause}")
+
+
+def _share(part: int, whole: int) -> float:
+    return max(1000 * part // whole, 1) / 1000
+
+
+def _size(count: int) -> str:
+    return f"{count / GIB:.2f} GiB" if count >= GIB // 10 else f"{count / 2**20:.1f} MiB"

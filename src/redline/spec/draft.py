@@ -1,0 +1,42 @@
+"""Settings on their way from requested to resolved."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from redline.spec.settings import TABLE, Origin, Settings, validate
+
+
+class Draft:
+    """Each setting starts as the user's value or the table's default. Changes carry a reason."""
+
+    def __init__(self, requested: Mapping[str, object]) -> None:
+        self.requested = validate(requested)
+        self._values = {name: entry.default for name, entry in TABLE.items()} | self.requested
+        self._origins = {
+            name: Origin(self.requested.get(name), "user" if name in self.requested else "default")
+            for name in TABLE
+        }
+
+    def __getitem__(self, name: str) -> Any:
+        return self._values[name]
+
+    def derive(self, name: str, value: object, reason: str) -> None:
+        """Gives a value to a setting that was left open."""
+        if self[name] in (None, "auto"):
+            self._values[name] = value
+            self._origins[name] = Origin(self.requested.get(name), "derived", reason)
+
+    def limit(self, name: str, value: object, reason: str) -> None:
+        if self[name] != value:
+            self._values[name] = value
+            self._origins[name] = Origin(self.requested.get(name), "limited", reason)
+
+    def fix(self, name: str, value: object, reason: str) -> None:
+        """Sets a value in which the user has no say."""
+        if self[name] != value:
+            self._values[name] = value
+            asked = self.requested.get(name)
+            self._origins[name] = Origin(asked, "derived" if asked is None else "ignored", reason)
+
+    def freeze(self) -> Settings:
+        return Settings(**self._values, origins=dict(self._origins))

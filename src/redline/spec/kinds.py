@@ -1,0 +1,75 @@
+"""The kinds of value that a setting takes. `check` returns the value in its standard form."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Switch:
+    def check(self, value: object) -> bool:
+        if not isinstance(value, bool):
+            raise ValueError("True or False")
+        return value
+
+
+@dataclass(frozen=True)
+class Text:
+    def check(self, value: object) -> str:
+        text = value.__fspath__() if hasattr(value, "__fspath__") else value
+        if not isinstance(text, str) or not text:
+            raise ValueError("a non-empty string")
+        return text
+
+
+@dataclass(frozen=True)
+class Integer:
+    low: int = 1
+    high: int = 2**31 - 1
+    special: int | None = None  # allowed although it is out of range
+
+    def check(self, value: object) -> int:
+        if hasattr(value, "__index__") and not isinstance(value, bool):
+            number: int = value.__index__()
+            if self.low <= number <= self.high or number == self.special:
+                return number
+        other = "" if self.special is None else f"{self.special} or "
+        raise ValueError(f"{other}an integer from {self.low} to {self.high}")
+
+
+@dataclass(frozen=True)
+class Share:
+    def check(self, value: object) -> float:
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= 1:
+            raise ValueError("a number above 0 and at most 1")
+        return float(value)
+
+
+@dataclass(frozen=True)
+class Choice:
+    names: tuple[str, ...]
+    synonyms: Mapping[str, str] = field(default_factory=dict)
+
+    def check(self, value: object) -> str:
+        name = str(value).lower()
+        name = self.synonyms.get(name, name)
+        if name not in self.names:
+            raise ValueError("one of " + ", ".join(self.names))
+        return name
+
+
+@dataclass(frozen=True)
+class JsonObject:
+    """Given as text or as a mapping, and kept as text."""
+
+    def check(self, value: object) -> str:
+        try:
+            text = value if isinstance(value, str) else json.dumps(value)
+            if isinstance(json.loads(text), dict):
+                return text
+        except (TypeError, ValueError, RecursionError):
+            pass
+        raise ValueError("a JSON object")
+
+
+Kind = Switch | Text | Integer | Share | Choice | JsonObject

@@ -1,0 +1,158 @@
+"""Turns what the user asked for into the settings in effect. Reads no file and no device."""
+
+from collections.abc import Mapping
+
+import msgspec
+
+from redline.spec.capacity import settle_capacity
+from redline.spec.draft import Draft
+from redline.spec.errors import SettingError
+from redline.spec.hardware import MIN_CAPABILITY, Hardware
+from redline.spec.memory import declared_weight_bytes
+from redline.spec.settings import Settings
+from redline.spec.shape import ModelShape, WeightFormat
+from redline.spec.step import PAGE_TOKENS
+
+_RUNNING_REQUESTS = {"cuda": 256, "cpu": 128}
+_CHUNK_TOKENS = {"cuda": 8192, "cpu": 256}  # every stream waits while a chunk is computed
+_PREFILL_TOKENS = 16384
+# The names that are absent stand for a layout on disk, which may hold either format.
+_FORMATS: dict[str, WeightFormat] = {"fp8": "fp8", "modelopt_fp4": "nvfp4", "nvfp4": "nvfp4"}
+_CONSTANTS = (
+    ("trust_remote_code", False, "a checkpoint's code is never run"),
+    ("page_size", PAGE_TOKENS, f"pages always hold {PAGE_TOKENS} tokens"),
+    ("enable_mixed_chunk", True, "steps always mix prompts with decoding"),
+    ("enable_deterministic_inference", True, "results never depend on the batch"),
+    ("enable_metrics", True, "/metrics is always served"),
+)
+
+
+def resolve(
+    requested: Mapping[str, object],
+    shape: ModelShape,
+    hardware: Hardware,
+    *,
+    stored_bytes: int | None = None,
+    local: bool = False,
+) -> tuple[Settings, ModelShape]:
+    """Returns the shape too, because `quantization` sets the formats of dummy weights.
+
+    `stored_bytes` is the size of the checkpoint's tensors; without it, the shape gives the size.
+    `local` says that the model is a folder rather than a Hugging Face name.
+    """
+    draft = Draft(requested)
+    for name, value, reason in _CONSTANTS:
+        draft.fix(name, value, reason)
+    _settle_files(draft, local)
+    shape = _settle_formats(draft, shape)
+    free = _settle_device(draft, hardware)
+    _settle_step(draft)
+    settle_capacity(draft, shape, free, stored_bytes or declared_weight_bytes(shape))
+    _settle_graphs(draft)
+    return draft.freeze(), shape
+
+
+def _settle_files(draft: Draft, local: bool) -> None:
+    if local:
+        draft.fix("revision", None, "the model is a local folder")
+    for name in ("tokenizer_path", "served_model_name"):
+        draft.derive(name, draft["model_path"], "the model's name")
+    if draft["skip_tokenizer_init"]:
+        draft.fix("tokenizer_path", draft["model_path"], "--skip-tokenizer-init is set")
+        draft.fix("chat_template", None, "--skip-tokenizer-init is set")
+    draft.derive("load_format", "safetensors", "the checkpoint's own weights")
+
+
+def _settle_formats(draft: Draft, shape: ModelShape) -> ModelShape:
+    draft.derive("dtype", "bfloat16", "the type that the fast kernels use")
+    cache_dtype = "float32" if draft["dtype"] == "float32" else "bf16"
+    draft.derive("kv_cache_dtype", cache_dtype, "follows --dtype")
+
+    formats = {shape.attention_format, shape.mlp_format, shape.expert_format}
+    declared = [name for name in ("modelopt_fp4", "fp8") if _FORMATS[name] in formats]
+    asked = draft["quantization"]
+    if asked is None:
+        if declared:
+            draft.derive("quantization", declared[0], "the checkpoint declares it")
+        return shape
+    wanted = _FORMATS.get(asked)
+    if wanted in formats or (wanted is None and declared):
+        return shape
+    if wanted and draft["load_format"] == "dummy":
+        return msgspec.structs.replace(
+            shape, attention_format=wanted, mlp_format=wanted, expert_format=wanted
+        )
+    found = declared[0] if declared else "not quantized"
+    raise SettingError(
+        f"--quantization is {asked}, but the checkpoint is {found}; "
+        "leave the flag out, or convert the checkpoint with `redline quantize`"
+    )
+
+
+def _settle_device(draft: Draft, hardware: Hardware) -> int:
+    """Returns the chosen device's free memory."""
+    index = draft["base_gpu_id"]
+    if draft["dtype"] == "float32":
+        if draft["device"] == "cuda":
+            raise SettingError("--dtype float32 runs only on the CPU; leave out --device cuda")
+        draft.derive("device", "cpu", "--dtype float32 runs only on the CPU")
+    if not hardware.gpus:
+        draft.derive("device", "cpu", "no GPU is visible")
+
+    if draft["device"] != "cpu":
+        obstacle = _gpu_obstacle(hardware, index)
+        if obstacle is None:
+            draft.derive("device", "cuda", f"found {hardware.gpus[index].name}")
+            return hardware.gpus[index].free_memory
+        if draft["device"] == "cuda":
+            raise SettingError(f"--device cuda cannot be used: {obstacle}")
+        draft.limit("device", "cpu", obstacle)
+    draft.fix("base_gpu_id", 0, "the model runs on the CPU")
+    return hardware.free_memory
+
+
+def _gpu_obstacle(hardware: Hardware, index: int) -> str | None:
+    if not hardware.gpus:
+        return "no GPU is visible; check the NVIDIA driver and CUDA_VISIBLE_DEVICES"
+    if index >= len(hardware.gpus):
+        last = len(hardware.gpus) - 1
+        raise SettingError(f"--base-gpu-id is {index}, but the last visible GPU is number {last}")
+    gpu = hardware.gpus[index]
+    if gpu.capability < MIN_CAPABILITY:
+        has, needs = ("{}.{}".format(*pair) for pair in (gpu.capability, MIN_CAPABILITY))
+        return f"{gpu.name} has compute capability {has}, and the kernels need {needs} or later"
+    if not hardware.torch_has_cuda:
+        return f"torch was built without CUDA; install a CUDA build to use {gpu.name}"
+    return None
+
+
+def _settle_step(draft: Draft) -> None:
+    device, chunk = draft["device"], "chunked_prefill_size"
+    usual = f"the default for {device}"
+    draft.derive("max_running_requests", _RUNNING_REQUESTS[device], usual)
+    draft.derive(chunk, _CHUNK_TOKENS[device], usual)
+    draft.derive(
+        "max_prefill_tokens",
+        max(_PREFILL_TOKENS, draft[chunk]),
+        f"the larger of {_PREFILL_TOKENS} and --chunked-prefill-size",
+    )
+    ceiling = draft["max_prefill_tokens"]
+    if not 0 < draft[chunk] <= ceiling:
+        reason = f"a step holds at most --max-prefill-tokens ({ceiling}) prompt tokens"
+        draft.limit(chunk, ceiling // PAGE_TOKENS * PAGE_TOKENS, reason)
+    whole_pages = max(draft[chunk] // PAGE_TOKENS, 1) * PAGE_TOKENS
+    draft.limit(chunk, whole_pages, f"prompts are cut only at multiples of {PAGE_TOKENS}")
+
+
+def _settle_graphs(draft: Draft) -> None:
+    on_cpu = draft["device"] == "cpu"
+    if on_cpu or draft["disable_cuda_graph"]:
+        reason = "the model runs on the CPU" if on_cpu else "--disable-cuda-graph is set"
+        draft.fix("disable_cuda_graph", True, reason)
+        draft.fix("disable_piecewise_cuda_graph", True, reason)
+        draft.fix("cuda_graph_max_bs", 0, reason)
+        return
+    rows = draft["max_running_requests"]
+    draft.derive("cuda_graph_max_bs", rows, "follows --max-running-requests")
+    if draft["cuda_graph_max_bs"] > rows:
+        draft.limit("cuda_graph_max_bs", rows, f"at most {rows} requests run at once")

@@ -1,0 +1,268 @@
+"""The table of settings. The flags, the docs page and `/server_info` all come from it."""
+
+import difflib
+import reprlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
+
+from redline.spec.errors import SettingError
+from redline.spec.kinds import Choice, Integer, JsonObject, Kind, Share, Switch, Text
+from redline.spec.step import PAGE_TOKENS
+
+Source = Literal["default", "user", "derived", "limited", "ignored"]
+
+
+@dataclass(frozen=True)
+class Declaration:
+    section: str
+    kind: Kind
+    default: Any  # None: unset, or derived as `help` says
+    help: str
+    aliases: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Origin:
+    requested: Any  # None where the user gave nothing
+    source: Source
+    reason: str = ""
+
+
+def _declare(section: str, kind: Kind, default: object, help: str, *aliases: str) -> Any:
+    return field(metadata={"declaration": Declaration(section, kind, default, help, aliases)})
+
+
+_MODEL, _DEVICE, _MEMORY = "Model", "Device", "Memory and capacity"
+_SCHEDULING, _GRAPHS, _SERVER = "Scheduling", "CUDA graphs", "Server"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The values in effect. `resolve` makes them."""
+
+    model_path: str = _declare(
+        _MODEL,
+        Text(),
+        "ibm-granite/granite-3.1-1b-a400m-instruct",
+        "A Hugging Face name or a folder.",
+        "model",
+    )
+    revision: str | None = _declare(
+        _MODEL, Text(), None, "The branch, tag or commit of a Hugging Face model."
+    )
+    tokenizer_path: str = _declare(
+        _MODEL, Text(), None, "A Hugging Face name or a folder. Default: the model."
+    )
+    skip_tokenizer_init: bool = _declare(
+        _MODEL, Switch(), False, "Load no tokenizer: requests and replies hold token ids only."
+    )
+    chat_template: str | None = _declare(
+        _MODEL, Text(), None, "A Jinja file to use in place of the model's chat template."
+    )
+    dtype: Literal["bfloat16", "float32"] = _declare(
+        _MODEL,
+        Choice(("auto", "bfloat16", "float32"), {"bf16": "bfloat16", "float": "float32"}),
+        "auto",
+        "The type of activations; auto is bfloat16. float32 is the reference mode, on the CPU.",
+    )
+    quantization: str | None = _declare(
+        _MODEL,
+        Choice(("fp8", "modelopt_fp4", "nvfp4", "modelopt", "compressed-tensors")),
+        None,
+        "Checked against the checkpoint, which decides. With dummy weights, it sets their format.",
+    )
+    load_format: Literal["safetensors", "dummy"] = _declare(
+        _MODEL,
+        Choice(("auto", "safetensors", "dummy")),
+        "auto",
+        "dummy makes random weights from the config files alone.",
+    )
+    json_model_override_args: str = _declare(
+        _MODEL, JsonObject(), "{}", "Keys that replace those of the model's config.json."
+    )
+    trust_remote_code: bool = _declare(
+        _MODEL, Switch(), False, "No effect: a checkpoint's code is never run."
+    )
+
+    device: Literal["cpu", "cuda"] = _declare(
+        _DEVICE,
+        Choice(("auto", "cpu", "cuda")),
+        "auto",
+        "auto takes a GPU of compute capability 9.0 or later, or else the CPU.",
+    )
+    base_gpu_id: int = _declare(_DEVICE, Integer(0), 0, "Which of the visible GPUs to use.")
+    tp_size: int = _declare(
+        _DEVICE, Integer(), 1, "Tensor-parallel ranks. Only 1 is supported.", "tensor_parallel_size"
+    )
+    pp_size: int = _declare(
+        _DEVICE, Integer(), 1, "Pipeline stages. Only 1 is supported.", "pipeline_parallel_size"
+    )
+    dp_size: int = _declare(
+        _DEVICE, Integer(), 1, "Replicas. Only 1 is supported.", "data_parallel_size"
+    )
+
+    kv_cache_dtype: Literal["float32", "bf16", "fp8_e4m3"] = _declare(
+        _MEMORY,
+        Choice(("auto", "bf16", "fp8_e4m3"), {"bfloat16": "bf16", "fp8": "fp8_e4m3"}),
+        "auto",
+        "The type of cached keys and values; auto follows --dtype.",
+    )
+    mem_fraction_static: float = _declare(
+        _MEMORY,
+        Share(),
+        None,
+        "The share of free memory for weights and cache. Default: on a GPU, what the largest "
+        "step leaves; on a CPU, the weights and up to 4 GiB of cache.",
+    )
+    max_total_tokens: int = _declare(
+        _MEMORY, Integer(PAGE_TOKENS), None, "The cache's capacity. Default: what memory allows."
+    )
+    context_length: int = _declare(
+        _MEMORY,
+        Integer(2),
+        None,
+        "The most tokens in a request, prompt and output together. Default: the model's limit, "
+        "or the cache's capacity if that is less.",
+    )
+    max_running_requests: int = _declare(
+        _MEMORY,
+        Integer(1, 65536),
+        None,
+        "Requests served at once; the rest wait. Default: 256 on a GPU, 128 on a CPU.",
+    )
+    page_size: int = _declare(
+        _MEMORY, Integer(), PAGE_TOKENS, f"Tokens in a cache page. Always {PAGE_TOKENS}."
+    )
+    disable_radix_cache: bool = _declare(
+        _MEMORY, Switch(), False, "Reuse no prefixes between requests."
+    )
+
+    chunked_prefill_size: int = _declare(
+        _SCHEDULING,
+        Integer(special=-1),
+        None,
+        f"The most prompt tokens in a step, a multiple of {PAGE_TOKENS}; -1 leaves the limit to "
+        "--max-prefill-tokens. Default: 8192 on a GPU, 256 on a CPU.",
+    )
+    max_prefill_tokens: int = _declare(
+        _SCHEDULING,
+        Integer(PAGE_TOKENS),
+        None,
+        "A ceiling on --chunked-prefill-size. Default: 16384, or the chunk if that is larger.",
+    )
+    disable_overlap_schedule: bool = _declare(
+        _SCHEDULING, Switch(), False, "Plan each step only after the one before has finished."
+    )
+    enable_mixed_chunk: bool = _declare(
+        _SCHEDULING, Switch(), True, "Always on: decoding goes on in steps that hold prompts."
+    )
+    enable_deterministic_inference: bool = _declare(
+        _SCHEDULING, Switch(), True, "Always on: a request's bits do not depend on its batch."
+    )
+    random_seed: int | None = _declare(
+        _SCHEDULING,
+        Integer(0, 2**63 - 1),
+        None,
+        "Seeds dummy weights, and the seeds drawn for requests that give none.",
+    )
+
+    cuda_graph_max_bs: int = _declare(
+        _GRAPHS,
+        Integer(),
+        None,
+        "The largest decode batch that runs as a graph. Default: --max-running-requests.",
+    )
+    disable_cuda_graph: bool = _declare(_GRAPHS, Switch(), False, "Run no step as a graph.")
+    disable_piecewise_cuda_graph: bool = _declare(
+        _GRAPHS, Switch(), False, "Run no step that holds prompt tokens as a graph."
+    )
+
+    host: str = _declare(_SERVER, Text(), "127.0.0.1", "The address to listen on.")
+    port: int = _declare(_SERVER, Integer(0, 65535), 30000, "The port to listen on.")
+    served_model_name: str = _declare(
+        _SERVER, Text(), None, "The name that clients see. Default: --model-path."
+    )
+    stream_interval: int = _declare(_SERVER, Integer(), 1, "Tokens in each streamed event.")
+    incremental_streaming_output: bool = _declare(
+        _SERVER, Switch(), False, "/generate streams only what is new, not all output so far."
+    )
+    enable_cache_report: bool = _declare(
+        _SERVER, Switch(), False, "Report cached prompt tokens in the usage of /v1 replies."
+    )
+    enable_metrics: bool = _declare(_SERVER, Switch(), True, "Always on: /metrics is served.")
+    log_level: str = _declare(
+        _SERVER,
+        Choice(("debug", "info", "warning", "error", "critical"), {"warn": "warning"}),
+        "info",
+        "The least severe messages to log.",
+    )
+    decode_log_interval: int = _declare(
+        _SERVER, Integer(), 40, "Decode steps between two log lines."
+    )
+
+    origins: Mapping[str, Origin] = field(repr=False)
+
+    def explain(self) -> dict[str, dict[str, Any]]:
+        return {
+            name: {
+                "value": getattr(self, name),
+                "requested": origin.requested,
+                "source": origin.source,
+                "reason": origin.reason,
+            }
+            for name, origin in self.origins.items()
+        }
+
+    def differences(self) -> list[str]:
+        """One line for each setting that was limited or has no effect."""
+        lines = []
+        for name, origin in self.origins.items():
+            if origin.source == "ignored":
+                asked = "" if origin.requested is True else f" {origin.requested}"
+                lines.append(f"{flag(name)}{asked} has no effect: {origin.reason}")
+            elif origin.source == "limited":
+                asked = "" if origin.requested is None else f", not {origin.requested}"
+                lines.append(f"{flag(name)} is {getattr(self, name)}{asked}: {origin.reason}")
+        return lines
+
+
+TABLE: Mapping[str, Declaration] = {
+    entry.name: entry.metadata["declaration"] for entry in fields(Settings) if entry.metadata
+}
+_NAMES = {alias: name for name, entry in TABLE.items() for alias in (name, *entry.aliases)}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def nearest_name(unknown: str) -> str | None:
+    return next(iter(difflib.get_close_matches(unknown, _NAMES, n=1, cutoff=0.7)), None)
+
+
+def validate(requested: Mapping[str, object]) -> dict[str, Any]:
+    """The requested values under their main names. None counts as not given."""
+    checked: dict[str, Any] = {}
+    for alias, value in requested.items():
+        if alias not in _NAMES:
+            nearest = nearest_name(alias)
+            hint = f"; did you mean {nearest}?" if nearest else ""
+            raise SettingError(f"unknown setting {alias!r}{hint}")
+        if value is None:
+            continue
+        name = _NAMES[alias]
+        try:
+            value = TABLE[name].kind.check(value)
+        except ValueError as wanted:
+            raise SettingError(
+                f"{flag(name)} must be {wanted}, not {reprlib.repr(value)}"
+            ) from None
+        if checked.setdefault(name, value) != value:
+            raise SettingError(f"{flag(name)} is given twice: {checked[name]!r} and {value!r}")
+    for name in ("tp_size", "pp_size", "dp_size"):
+        if checked.get(name, 1) > 1:
+            raise SettingError(
+                f"{flag(name)} {checked[name]} is not supported: a server runs on one device"
+            )
+    return checked
