@@ -1,0 +1,98 @@
+"""Every operation on the CPU. Nothing is padded here, so the counts go unread."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from redline.kernels.attention import cpu as attention
+from redline.kernels.batch import Batch, Branch, KvPages, Reads, Tables
+from redline.kernels.cpu_threads import ThreadTeam
+from redline.kernels.embedding import cpu as embedding
+from redline.kernels.formats import Matrix
+from redline.kernels.matmul import cpu as matmul
+from redline.kernels.matmul.cpu_pack import Panels, pack
+from redline.kernels.norm import cpu as norm
+from redline.kernels.rope import cpu as rope
+from redline.kernels.routing import cpu as routing
+from redline.kernels.routing.cpu import Routing
+from redline.kernels.sampling import cpu as sampling
+from redline.kernels.sampling.rows import Samples
+
+
+class CpuKernels:
+    """`threads` defaults to torch's count, which follows OMP_NUM_THREADS. It changes no bit.
+
+    Kernels are compiled here and, for each weight format, in `pack`: never during a step.
+    """
+
+    def __init__(self, threads: int | None = None) -> None:
+        self.device = torch.device("cpu")
+        self._team = ThreadTeam(torch.get_num_threads() if threads is None else threads)
+        for kernel in (
+            embedding.embed_kernel,
+            norm.norm_kernel,
+            routing.route_kernel,
+            matmul.group_kernel,
+            rope.rope_kernel,
+            attention.attention_kernel,
+            sampling.sample_kernel,
+        ):
+            kernel.compile()
+
+    def pack(self, parts: Sequence[Matrix], *, gated: bool = False) -> Panels:
+        panels = pack(parts, gated)
+        matmul.product_kernel(panels.format).compile()
+        return panels
+
+    def embed(self, table: Tensor, multiplier: float, batch: Batch) -> Tensor:
+        return embedding.embed(self._team, table, multiplier, batch)
+
+    def add_norm(
+        self,
+        residual: Tensor,
+        branch: Branch | None,
+        multiplier: float,
+        weight: Tensor,
+        eps: float,
+        count: Tensor,
+    ) -> Tensor:
+        return norm.add_norm(self._team, residual, branch, multiplier, weight, eps)
+
+    def gather(self, x: Tensor, reads: Reads) -> Tensor:
+        # NumPy, so as not to wake torch's threads, which would then spin against ours.
+        return torch.from_numpy(x.numpy()[reads.tokens.numpy()])
+
+    def matmul(self, x: Tensor, weights: Panels, count: Tensor, *, fp32: bool = False) -> Tensor:
+        return matmul.matmul(self._team, x, weights)
+
+    def route(self, logits: Tensor, k: int, renormalize: bool, count: Tensor) -> Routing:
+        return routing.route(self._team, logits, k, renormalize)
+
+    def experts(self, x: Tensor, up: Panels, down: Panels, routing: Routing) -> Branch:
+        return Branch(matmul.experts(self._team, x, up, down, routing.ids), routing.weights)
+
+    def rope_and_store(
+        self,
+        qkv: Tensor,
+        norms: tuple[Tensor, Tensor] | None,
+        eps: float,
+        rotations: Tensor,
+        cache: KvPages,
+        batch: Batch,
+    ) -> Tensor:
+        return rope.rope_and_store(self._team, qkv, norms, eps, rotations, cache, batch)
+
+    def attend(self, queries: Tensor, cache: KvPages, scale: float, batch: Batch) -> Tensor:
+        return attention.attend(self._team, queries, cache, scale, batch)
+
+    def sample(
+        self,
+        logits: Tensor,
+        divisor: float,
+        rows: Tensor,
+        reads: Reads,
+        tables: Tables,
+        out: Samples,
+    ) -> None:
+        sampling.sample(self._team, logits, divisor, rows, reads, tables, out)

@@ -1,0 +1,128 @@
+"""Rotary embedding and the cache write on the CPU."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from redline.kernels.batch import Batch, KvPages
+from redline.kernels.cpu_jit import Bytes, Floats, Ints, at, cast, given, kernel, subroutine
+from redline.kernels.cpu_simd import BF16, FP32, STORAGE, copy, rms_norm
+from redline.kernels.cpu_threads import ThreadTeam
+from redline.spec.step import PAGE_TOKENS
+
+_E4M3_MAX = 448.0
+_E4M3_LEAST_NORMAL = 2.0**-6
+
+
+class _Rope(NamedTuple):
+    queries: Floats
+    qkv: Floats
+    query_gain: Floats
+    key_gain: Floats
+    eps: float
+    rotations: Floats
+    keys: Bytes
+    values: Bytes
+    storage: int
+    key_scale: float
+    value_scale: float
+    heads: int
+    kv_heads: int
+    head_dim: int
+    positions: Ints
+    slots: Ints
+
+
+@subroutine
+def _drop_bits(bits: int, count: int) -> int:
+    """Rounds to nearest, ties to even."""
+    return (bits + (1 << count - 1) - 1 + (bits >> count & 1)) >> count
+
+
+@subroutine
+def _store(pool: Any, first: int, x: Any, count: int, storage: int, scale: float) -> None:
+    """Uses `x` as scratch."""
+    bits = cast(x, np.int32)
+    if storage == FP32:
+        copy(at(cast(pool, np.float32), first), x, count)
+    elif storage == BF16:
+        halves = at(cast(pool, np.int16), first)
+        for i in range(count):
+            halves[i] = _drop_bits(bits[i], 16) if x[i] == x[i] else 0x7FC0
+    else:
+        for i in range(count):
+            sign = 0x80 if bits[i] < 0 else 0
+            x[i] = abs(x[i] / np.float32(scale))
+            if x[i] < _E4M3_LEAST_NORMAL:
+                x[i] += np.float32(2**14)  # fp32's spacing here is that of e4m3's subnormals
+                code = bits[i] & 0xF
+            elif x[i] < _E4M3_MAX:
+                code = _drop_bits(bits[i], 20) - (127 - 7 << 3)
+            else:
+                code = 0x7E if x[i] == x[i] else 0x7F
+            pool[first + i] = sign | code
+
+
+@kernel(_Rope)
+def rope_kernel(jobs: Any, token: int, x: Any) -> None:
+    job = jobs[0]
+    dim, half, rotated = job.head_dim, job.head_dim // 2, job.heads + job.kv_heads
+    cos = at(job.rotations, job.positions[token] * dim)
+    sin = at(cos, half)
+    page, offset = job.slots[token] // PAGE_TOKENS, job.slots[token] % PAGE_TOKENS
+    for head in range(rotated + job.kv_heads):
+        copy(x, at(job.qkv, (token * (rotated + job.kv_heads) + head) * dim), dim)
+        if head < rotated:
+            if given(job.query_gain):
+                rms_norm(x, x, job.query_gain if head < job.heads else job.key_gain, dim, job.eps)
+            for i in range(half):
+                first, second = x[i], x[half + i]
+                x[i] = first * cos[i] - second * sin[i]
+                x[half + i] = second * cos[i] + first * sin[i]
+        if head < job.heads:
+            copy(at(job.queries, (token * job.heads + head) * dim), x, dim)
+        else:
+            kv_head = (head - job.heads) % job.kv_heads
+            start = ((page * job.kv_heads + kv_head) * PAGE_TOKENS + offset) * dim
+            pool = job.keys if head < rotated else job.values
+            scale = job.key_scale if head < rotated else job.value_scale
+            _store(pool, start, x, dim, job.storage, scale)
+
+
+def rope_and_store(
+    team: ThreadTeam,
+    qkv: Tensor,
+    norms: tuple[Tensor, Tensor] | None,
+    eps: float,
+    rotations: Tensor,
+    cache: KvPages,
+    batch: Batch,
+) -> Tensor:
+    (tokens, width), (_, kv_heads, _, head_dim) = qkv.shape, cache.keys.shape
+    heads = width // head_dim - 2 * kv_heads
+    if width % head_dim or heads < 1 or rotations.shape[1] != head_dim:
+        raise ValueError(f"qkv and rotations must match {kv_heads} cached heads of {head_dim}")
+    queries = torch.empty(tokens, heads * head_dim, dtype=torch.float32)
+    query_gain, key_gain = norms or (None, None)
+    job = _Rope(
+        queries,
+        qkv,
+        query_gain,
+        key_gain,
+        eps,
+        rotations,
+        cache.keys,
+        cache.values,
+        STORAGE[cache.keys.dtype],
+        cache.key_scale,
+        cache.value_scale,
+        heads,
+        kv_heads,
+        head_dim,
+        batch.positions,
+        batch.slots,
+    )
+    team.run(rope_kernel, job, tokens, head_dim)
+    return queries

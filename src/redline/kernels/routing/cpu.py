@@ -1,0 +1,56 @@
+"""Top-k routing on the CPU."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from redline.kernels.cpu_jit import Floats, Ints, at, kernel
+from redline.kernels.cpu_threads import ThreadTeam
+
+
+class Routing(NamedTuple):
+    ids: Tensor
+    weights: Tensor
+
+
+class _Choice(NamedTuple):
+    ids: Ints
+    weights: Floats
+    logits: Floats
+    experts: int
+    k: int
+    renormalize: int
+
+
+@kernel(_Choice)
+def route_kernel(jobs: Any, token: int, scratch: Any) -> None:
+    job = jobs[0]
+    logits, ids = at(job.logits, token * job.experts), at(job.ids, token * job.k)
+    # An insertion sort, which gives k distinct experts even when logits are NaN.
+    for expert in range(job.experts):
+        place = min(expert, job.k)
+        while place > 0 and logits[expert] > logits[ids[place - 1]]:
+            if place < job.k:
+                ids[place] = ids[place - 1]
+            place -= 1
+        if place < job.k:
+            ids[place] = expert
+    best = np.float64(logits[ids[0]])
+    mass = 0.0
+    for i in range(job.k if job.renormalize else job.experts):
+        mass += math.exp(logits[ids[i] if job.renormalize else i] - best)
+    for i in range(job.k):
+        job.weights[token * job.k + i] = math.exp(logits[ids[i]] - best) / mass
+
+
+def route(team: ThreadTeam, logits: Tensor, k: int, renormalize: bool) -> Routing:
+    tokens, experts = logits.shape
+    if not 1 <= k <= experts:
+        raise ValueError(f"cannot choose {k} of {experts} experts")
+    ids = torch.empty(tokens, k, dtype=torch.int32)
+    weights = torch.empty(tokens, k, dtype=torch.float32)
+    team.run(route_kernel, _Choice(ids, weights, logits, experts, k, renormalize), tokens)
+    return Routing(ids, weights)
