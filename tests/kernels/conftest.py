@@ -1,0 +1,8 @@
+import pytest
+
+from redline.kernels.cpu import CpuKernels
+
+
+@pytest.fixture(scope="session")
+def kernels():
+    return CpuKernels()
