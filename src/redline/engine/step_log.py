@@ -1,0 +1,102 @@
+"""The core's log lines, in SGLang's formats so that tools written for those read ours."""
+
+import logging
+import sys
+import time
+
+from redline.scheduler.plan import Plan
+from redline.spec.memory import GIB
+from redline.spec.messages import Load
+from redline.spec.settings import Settings
+
+_log = logging.getLogger(__name__)
+_TORCH_NAMES = {"float32": "float32", "bf16": "bfloat16", "fp8_e4m3": "float8_e4m3fn"}
+
+
+class _StandardError(logging.Handler):
+    """Looks `sys.stderr` up each time, because progress bars and notebooks replace it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            sys.stderr.write(self.format(record) + "\n")
+            sys.stderr.flush()
+        except (OSError, ValueError):
+            self.handleError(record)
+
+
+def configure_logging(level: str) -> None:
+    """Sends the package's log to standard error. Other loggers are left alone."""
+    logger = logging.getLogger("redline")
+    logger.setLevel(level.upper())
+    logger.propagate = False
+    if not any(isinstance(handler, _StandardError) for handler in logger.handlers):
+        handler = _StandardError()
+        handler.setFormatter(logging.Formatter("[%(asctime)s] %(message)s", "%Y-%m-%d %H:%M:%S"))
+        logger.addHandler(handler)
+
+
+class StepLog:
+    """Its rates leave out the time in which the core had nothing to do."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.tokens_per_s = 0.0
+        self._settings = settings
+        self._decode_steps = 0
+        self._generated = 0  # tokens and seconds since the last decode line
+        self._seconds = 0.0
+        self._clock = time.perf_counter()
+
+    def started(self, cache_bytes: int, free_bytes: int) -> None:
+        settings, half = self._settings, cache_bytes / 2 / GIB
+        _log.info(
+            f"KV Cache is allocated. dtype: torch.{_TORCH_NAMES[settings.kv_cache_dtype]}, "
+            f"#tokens: {settings.max_total_tokens}, K size: {half:.2f} GB, V size: {half:.2f} GB"
+        )
+        _log.info(
+            f"max_total_num_tokens={settings.max_total_tokens}, "
+            f"chunked_prefill_size={settings.chunked_prefill_size}, "
+            f"max_prefill_tokens={settings.max_prefill_tokens}, "
+            f"max_running_requests={settings.max_running_requests}, "
+            f"context_len={settings.context_length}, "
+            f"available_{'gpu' if settings.device == 'cuda' else 'cpu'}_mem="
+            f"{free_bytes / GIB:.2f} GB"
+        )
+
+    def woke(self) -> None:
+        self._clock = time.perf_counter()
+
+    def committed(
+        self, plan: Plan, load: Load, *, generated: int, pending_tokens: int, graphed: bool
+    ) -> None:
+        """`load` is the one under which the step ran, with the requests that it ended."""
+        before, self._clock = self._clock, time.perf_counter()
+        seconds = max(self._clock - before, 1e-9)
+        self._generated += generated
+        self._seconds += seconds
+        usage = load.used_tokens / self._settings.max_total_tokens
+        if retraction := plan.retraction:
+            _log.warning(
+                f"KV cache pool is full. Retract requests. #retracted_reqs: {retraction.requests}, "
+                f"#new_tokens_gained: {retraction.tokens_gained}, "
+                f"#new_token_ratio: {retraction.old_ratio:.4f} -> {retraction.new_ratio:.4f}"
+            )
+        if plan.fills:
+            tokens = len(plan.step.token_ids) - len(plan.decoded)
+            _log.info(
+                f"Prefill batch, #new-seq: {len(plan.fills)}, #new-token: {tokens}, "
+                f"#cached-token: {plan.cached_tokens}, token usage: {usage:.2f}, "
+                f"#running-req: {len(plan.decoded)}, #queue-req: {load.queued}, "
+                f"#pending-token: {pending_tokens}, cuda graph: {graphed}, "
+                f"input throughput (token/s): {tokens / seconds:.2f}"
+            )
+        if not len(plan.decoded):
+            return
+        self._decode_steps += 1
+        if self._decode_steps % self._settings.decode_log_interval == 0:
+            self.tokens_per_s = self._generated / self._seconds
+            self._generated, self._seconds = 0, 0.0
+            _log.info(
+                f"Decode batch, #running-req: {len(plan.decoded)}, #token: {load.used_tokens}, "
+                f"token usage: {usage:.2f}, cuda graph: {graphed}, "
+                f"gen throughput (token/s): {self.tokens_per_s:.2f}, #queue-req: {load.queued}"
+            )

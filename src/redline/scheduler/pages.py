@@ -1,0 +1,96 @@
+"""The cache's pages, and the prefix cache that lives in those that no request holds."""
+
+import hashlib
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from redline.spec.step import PAGE_TOKENS, Ints
+
+
+def prefix_keys(tokens: Ints, known: Sequence[bytes] = ()) -> list[bytes]:
+    """A key for each whole page, which names every token up to that page's end.
+
+    `known` holds the first keys, where they have been computed before.
+    """
+    keys = list(known)
+    for index in range(len(keys), len(tokens) // PAGE_TOKENS):
+        page = tokens[index * PAGE_TOKENS : (index + 1) * PAGE_TOKENS].tobytes()
+        keys.append(hashlib.blake2b((keys[-1] if keys else b"") + page, digest_size=20).digest())
+    return keys
+
+
+class PagePool:
+    """A page is free, held by requests, or idle: held by none but still found by its key."""
+
+    def __init__(self, pages: int) -> None:
+        self.size = pages
+        self.holders = np.zeros(pages, np.int32)
+        self._free = list(range(pages - 1, -1, -1))  # a stack, so that few pages are touched
+        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._page_of: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
+
+    @property
+    def available(self) -> int:
+        return len(self._free) + len(self._idle)
+
+    def take(self, count: int) -> Ints:
+        """Evicts idle pages where the free ones are too few."""
+        pages = [self._free.pop() if self._free else self._evict() for _ in range(count)]
+        self.holders[pages] = 1
+        return np.array(pages, np.int32)
+
+    def match(self, keys: Iterable[bytes]) -> list[int]:
+        """The pages of the longest cached prefix."""
+        pages = []
+        for key in keys:
+            page = self._page_of.get(key)
+            if page is None:
+                break
+            pages.append(page)
+        return pages
+
+    def count_idle(self, pages: list[int]) -> int:
+        return len(pages) - int(np.count_nonzero(self.holders[pages]))
+
+    def share(self, pages: list[int]) -> None:
+        for page in pages:
+            self._idle.pop(page, None)
+        self.holders[pages] += 1
+
+    def release(self, pages: Ints) -> None:
+        """Takes one request's pages in order. Its last are evicted first, so prefixes survive."""
+        self.holders[pages] -= 1
+        for page in reversed(pages[self.holders[pages] == 0].tolist()):
+            if page in self._key_of:
+                self._idle[page] = None
+            else:
+                self._free.append(page)
+
+    def publish(self, keys: Sequence[bytes], pages: Ints) -> None:
+        """Makes held pages findable. Of two pages with the same key, a held one is kept."""
+        for key, page in zip(keys, pages.tolist(), strict=True):
+            if self._page_of.get(key) in self._idle:
+                self.withdraw([key])
+            if key not in self._page_of:
+                self._page_of[key] = page
+                self._key_of[page] = key
+
+    def withdraw(self, keys: Iterable[bytes]) -> None:
+        for key in keys:
+            page = self._page_of.pop(key, None)
+            if page is not None:
+                del self._key_of[page]
+                if page in self._idle:
+                    del self._idle[page]
+                    self._free.append(page)
+
+    def withdraw_all(self) -> None:
+        self.withdraw(list(self._page_of))
+
+    def _evict(self) -> int:
+        page, _ = self._idle.popitem(last=False)
+        del self._page_of[self._key_of.pop(page)]
+        return page

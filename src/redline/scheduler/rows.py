@@ -1,0 +1,92 @@
+"""The running requests as columns, so that a step costs no Python per request."""
+
+import numpy as np
+
+from redline.scheduler.request import Request
+from redline.spec.memory import pages_for
+from redline.spec.step import PAGE_TOKENS, Ints
+
+
+class Rows:
+    def __init__(self, rows: int, pages: int, context: int, vocab: int) -> None:
+        self.requests: dict[int, Request] = {}  # by row, oldest first
+        self._vacant = list(range(rows - 1, -1, -1))
+
+        self.ids = np.zeros(rows, np.int64)
+        self.epoch = np.zeros(rows, np.int64)  # rises when a request leaves the row
+        self.last_step = np.zeros(rows, np.int64)  # the number of the last step with this row
+        self.planned = np.zeros(rows, np.int32)  # positions cached once every step has run
+        self.known = np.zeros(rows, np.int32)  # tokens that the host has seen, prompt included
+        self.limit = np.zeros(rows, np.int32)  # Request.limit
+        self.decoding = np.zeros(rows, np.bool_)  # the next input is the device's last sample
+        self.wants_scores = np.zeros(rows, np.bool_)
+        self.page_count = np.zeros(rows, np.int32)
+        self.table = np.zeros((rows, pages_for(context)), np.int32)
+
+        # The token sampled after each cached position. Filing it under the position before its
+        # own means that it always has a page, and one that no other request writes.
+        self._followers = np.zeros((pages, PAGE_TOKENS), np.int32)
+        # By token, how many running requests it stops.
+        self._stoppers = np.zeros(vocab, np.int32)
+
+    @property
+    def full(self) -> bool:
+        return not self._vacant
+
+    def enter(self, request: Request, pages: Ints, cached: int) -> None:
+        row = request.row = self._vacant.pop()
+        self.requests[row] = request
+        self.ids[row] = request.id
+        self.planned[row] = cached
+        self.known[row] = len(request.tokens)
+        self.limit[row] = request.limit
+        self.wants_scores[row] = request.wants_scores
+        self.page_count[row] = len(pages)
+        self.table[row, : len(pages)] = pages
+        self._count_stops(request, 1)
+
+    def leave(self, request: Request) -> Ints:
+        """Returns the row's pages."""
+        row, request.row = request.row, -1
+        pages = self.table[row, : self.page_count[row]].copy()
+        del self.requests[row]
+        self._vacant.append(row)
+        self.epoch[row] += 1
+        self.decoding[row] = False
+        self.limit[row] = self.page_count[row] = 0
+        self._count_stops(request, -1)
+        return pages
+
+    def append_pages(self, rows: Ints, pages: Ints) -> Ints:
+        """One page for each row. Returns them as `Step.new_pages`."""
+        indices = self.page_count[rows]
+        self.table[rows, indices] = pages
+        self.page_count[rows] = indices + 1
+        return np.stack([rows, indices, pages], axis=1)
+
+    def pages_wanted(self, lookahead: int) -> int:
+        """The new pages needed if every request generates up to `lookahead` more tokens."""
+        reach = np.minimum(np.maximum(self.planned, self.known) + lookahead, self.limit)
+        return int(np.maximum(-(-reach // PAGE_TOKENS) - self.page_count, 0).sum())
+
+    def record(self, rows: Ints, positions: Ints, tokens: Ints) -> None:
+        """`tokens` were sampled after `positions`."""
+        indices, offsets = np.divmod(positions, PAGE_TOKENS)
+        self._followers[self.table[rows, indices], offsets] = tokens
+        self.known[rows] = positions + 2
+
+    def tokens_of(self, request: Request) -> Ints:
+        """The prompt and all that has been generated."""
+        positions = np.arange(len(request.tokens) - 1, self.known[request.row] - 1)
+        indices, offsets = np.divmod(positions, PAGE_TOKENS)
+        generated = self._followers[self.table[request.row, indices], offsets]
+        return np.concatenate([request.tokens, generated])
+
+    def may_stop(self, tokens: Ints) -> np.ndarray:
+        """Which tokens would stop some running request, though perhaps not their own."""
+        return self._stoppers[tokens] > 0
+
+    def _count_stops(self, request: Request, change: int) -> None:
+        for token in request.sampling.stop_ids:
+            if 0 <= token < len(self._stoppers):
+                self._stoppers[token] += change

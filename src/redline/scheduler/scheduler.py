@@ -1,0 +1,352 @@
+"""Decides what each step computes, and turns its results into news for the front end."""
+
+import time
+from collections import OrderedDict, deque
+from dataclasses import dataclass
+from itertools import islice
+from typing import Literal
+
+import numpy as np
+
+from redline.scheduler.pages import PagePool, prefix_keys
+from redline.scheduler.plan import Fill, Plan, Retraction
+from redline.scheduler.request import Request
+from redline.scheduler.rows import Rows
+from redline.spec.errors import RequestError
+from redline.spec.memory import pages_for
+from redline.spec.messages import Finished, Load, Progress, PromptLogprobs, Scores, Started
+from redline.spec.sampling import Sampling
+from redline.spec.step import NOT_FINITE, PAGE_TOKENS, Admission, Ints, StepResult
+
+# Admission leaves room for every running request to generate this many more tokens. The figure
+# doubles when the cache fills all the same, and falls by one with each step.
+_LEAST_LOOKAHEAD = PAGE_TOKENS
+_MOST_LOOKAHEAD = 4096
+_NOT_FINITE_MESSAGE = "the model's logits held NaN or infinity"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SchedulerConfig:
+    rows: int
+    pages: int  # at least enough for one request of `context` tokens
+    context: int
+    vocab: int
+    chunk_tokens: int  # prompt and replayed tokens in a step; decoding comes on top
+    # What the prefix cache keeps. Generated tokens may be kept only where decode's arithmetic
+    # gives the same bits as prefill's.
+    reuse: Literal["nothing", "prompts", "everything"]
+
+
+class Scheduler:
+    """Serves requests in order of arrival. Steps must run, and be committed, in planned order."""
+
+    def __init__(self, config: SchedulerConfig) -> None:
+        self._config = config
+        self._pool = PagePool(config.pages)
+        self._rows = Rows(config.rows, config.pages, config.context, config.vocab)
+        self._requests: dict[int, Request] = {}
+        self._queue: OrderedDict[int, Request] = OrderedDict()
+        self._queued_tokens = 0
+        self._filling: Request | None = None  # holds a row, with known tokens still to plan
+        self._in_flight: deque[Plan] = deque()
+        self._planned_steps = 0
+        self._lookahead = _LEAST_LOOKAHEAD
+        self._preemptions = 0
+        self._graphed_steps = 0
+        self._news = Progress()
+
+    @property
+    def in_flight(self) -> int:
+        return len(self._in_flight)
+
+    @property
+    def idle(self) -> bool:
+        return not self._requests and not self._in_flight
+
+    @property
+    def pending_tokens(self) -> int:
+        """Known tokens that no step has taken yet, before any prefix hit."""
+        request = self._filling
+        unplanned = len(request.tokens) - int(self._rows.planned[request.row]) if request else 0
+        return self._queued_tokens + unplanned
+
+    def load(self) -> Load:
+        return Load(
+            running=len(self._rows.requests),
+            queued=len(self._queue),
+            used_tokens=(self._pool.size - self._pool.available) * PAGE_TOKENS,
+            preemptions=self._preemptions,
+            steps=self._planned_steps - len(self._in_flight),
+            graphed_steps=self._graphed_steps,
+        )
+
+    def submit(self, id: int, prompt: Ints, sampling: Sampling) -> None:
+        """Raises RequestError for a request that could never finish."""
+        length = len(prompt)
+        unscored = min(sampling.prompt_logprobs_from or length, length)
+        request = Request(id, prompt, length, sampling, [], unscored, time.monotonic())
+        if not length:
+            raise RequestError("prompt", "is empty")
+        if request.limit > self._config.context:
+            raise RequestError(
+                "max_new_tokens",
+                f"{sampling.max_new_tokens} after a prompt of {length} tokens "
+                f"exceeds the context length of {self._config.context}",
+            )
+        if self._config.reuse != "nothing":
+            request.keys = prefix_keys(prompt)
+        self._requests[id] = request
+        self._enqueue(request)
+
+    def abort(self, id: int) -> None:
+        request = self._requests.pop(id, None)
+        if request is None:
+            return
+        if request.row < 0:
+            self._dequeue(request)
+        else:
+            self._keep_output(request)
+            self._vacate(request)
+
+    def flush(self) -> bool:
+        """Empties the prefix cache, unless requests remain."""
+        if not self._requests:
+            self._pool.withdraw_all()
+        return not self._requests
+
+    def plan(self) -> Plan | None:
+        """The next step, or None if there is nothing to do before the next commit or request."""
+        rows = self._rows
+        decoded, growing = self._decoding_rows()
+        retraction = None
+        if len(growing) > self._pool.available:
+            # The steps in flight may free pages. Once they are in, a preempted request loses no
+            # token and its pages can be used at once.
+            if self._in_flight:
+                return None
+            retraction = self._make_room()
+            decoded, growing = self._decoding_rows()
+
+        plan = Plan(self._planned_steps, decoded, rows.planned[decoded], retraction=retraction)
+        if len(growing):
+            plan.new_pages.append(rows.append_pages(growing, self._pool.take(len(growing))))
+        rows.planned[decoded] += 1
+        rows.last_step[decoded] = plan.number
+        self._plan_fills(plan)
+        if not len(decoded) and not plan.fills:
+            return None
+        plan.seal(rows.epoch)
+        self._in_flight.append(plan)
+        self._planned_steps += 1
+        self._lookahead = max(self._lookahead - 1, _LEAST_LOOKAHEAD)
+        return plan
+
+    def commit(self, result: StepResult) -> Progress:
+        """Takes the result of the oldest step in flight."""
+        plan = self._in_flight.popleft()
+        self._graphed_steps += result.graphed
+        for pages in plan.releases:
+            self._pool.release(pages)
+        self._commit_fills(plan, result)
+        reads = np.flatnonzero(self._rows.epoch[plan.sampled] == plan.epochs)
+        self._accept(plan.sampled[reads], plan.sampled_at[reads], reads, result)
+        news, self._news = self._news, Progress()
+        news.load = self.load()
+        return news
+
+    def _enqueue(self, request: Request) -> None:
+        self._queue[request.id] = request
+        self._queued_tokens += len(request.tokens)
+
+    def _dequeue(self, request: Request) -> None:
+        del self._queue[request.id]
+        self._queued_tokens -= len(request.tokens)
+
+    def _decoding_rows(self) -> tuple[Ints, Ints]:
+        """The rows that decode in the next step, and those of them that need a page for it."""
+        rows = self._rows
+        decoded = np.flatnonzero(rows.decoding & (rows.planned < rows.limit)).astype(np.int32)
+        return decoded, decoded[rows.planned[decoded] >= rows.page_count[decoded] * PAGE_TOKENS]
+
+    def _make_room(self) -> Retraction:
+        """Preempts the newest requests. The oldest fits the cache alone, so it always goes on."""
+        available, preemptions = self._pool.available, self._preemptions
+        while len(self._decoding_rows()[1]) > self._pool.available:
+            request = next(reversed(self._rows.requests.values()))
+            request.tokens = self._rows.tokens_of(request)
+            request.preemptions += 1
+            self._preemptions += 1
+            self._keep_output(request)
+            self._vacate(request)
+            self._enqueue(request)
+            self._queue.move_to_end(request.id, last=False)
+        before, self._lookahead = self._lookahead, min(2 * self._lookahead, _MOST_LOOKAHEAD)
+        possible = max(self._rows.pages_wanted(self._config.context), 1)
+        return Retraction(
+            self._preemptions - preemptions,
+            (self._pool.available - available) * PAGE_TOKENS,
+            self._rows.pages_wanted(before) / possible,
+            self._rows.pages_wanted(self._lookahead) / possible,
+        )
+
+    def _plan_fills(self, plan: Plan) -> None:
+        """Spends the step's budget. It ends at the first request that does not fit whole."""
+        budget = self._config.chunk_tokens
+        if self._filling:
+            budget -= self._fill(plan, self._filling, budget)
+        if self._filling or not self._queue or self._rows.full:
+            return
+        reserved = self._rows.pages_wanted(self._lookahead)
+        while budget and self._queue and not self._filling and not self._rows.full:
+            request = next(iter(self._queue.values()))
+            hit = self._pool.match(islice(request.keys, request.reusable_tokens // PAGE_TOKENS))
+            cached = len(hit) * PAGE_TOKENS
+            reach = pages_for(min(len(request.tokens) + self._lookahead, request.limit))
+            needed = reach - len(hit) + self._pool.count_idle(hit)
+            if reserved + needed > self._pool.available or _cut(request, cached, budget) == cached:
+                return
+            reserved += reach - pages_for(len(request.tokens))
+            self._admit(plan, request, hit)
+            budget -= self._fill(plan, request, budget)
+
+    def _admit(self, plan: Plan, request: Request, hit: list[int]) -> None:
+        """Takes the pages of every known token now, so that only decoding can run short."""
+        self._dequeue(request)
+        self._pool.share(hit)
+        count, cached = pages_for(len(request.tokens)), len(hit) * PAGE_TOKENS
+        entries = np.empty((count, 3), np.int32)
+        entries[:, 2] = [*hit, *self._pool.take(count - len(hit)).tolist()]
+        self._rows.enter(request, entries[:, 2], cached)
+        entries[:, 0], entries[:, 1] = request.row, np.arange(count)
+        plan.new_pages.append(entries)
+        plan.admissions.append(Admission(request.row, request.prompt_length, request.sampling))
+        plan.cached_tokens += cached
+        if not request.preemptions:
+            waited = time.monotonic() - request.arrived
+            self._news.started.append(Started(request.id, cached, waited))
+
+    def _fill(self, plan: Plan, request: Request, budget: int) -> int:
+        """Plans as many of the request's known tokens as the budget allows; returns how many."""
+        rows, row = self._rows, request.row
+        start = int(rows.planned[row])
+        end = _cut(request, start, budget)
+        whole = end == len(request.tokens)
+        samples = whole and request.sampling.max_new_tokens > 0
+        scored = range(max(start, request.unscored - 1), min(end, request.prompt_length - 1))
+        plan.fills.append(Fill(request, row, start, end, scored, samples))
+        rows.planned[row], rows.last_step[row], rows.decoding[row] = end, plan.number, samples
+        self._filling = None if whole else request
+        # These pages are written before anything that is planned from now on attends, even in
+        # this same step. So requests that arrive together compute their common prefix once.
+        self._publish(request, start // PAGE_TOKENS, end // PAGE_TOKENS)
+        return end - start
+
+    def _publish(self, request: Request, first: int, stop: int) -> None:
+        if keys := request.keys[first:stop]:
+            self._pool.publish(keys, self._rows.table[request.row, first : first + len(keys)])
+
+    def _keep_output(self, request: Request) -> None:
+        """Offers the prefix cache the pages of generated tokens whose results have come back."""
+        if self._config.reuse != "everything":
+            return
+        rows, row = self._rows, request.row
+        stop = int(min(rows.planned[row], rows.known[row] - 1)) // PAGE_TOKENS
+        first = len(request.keys)
+        if stop > first:
+            tokens = rows.tokens_of(request)[: stop * PAGE_TOKENS]
+            request.keys = prefix_keys(tokens, request.keys)
+            self._publish(request, first, stop)
+
+    def _vacate(self, request: Request) -> None:
+        oldest = self._planned_steps - len(self._in_flight)
+        place = int(self._rows.last_step[request.row]) - oldest
+        pages = self._rows.leave(request)
+        if place < 0:
+            self._pool.release(pages)
+        else:
+            self._in_flight[place].releases.append(pages)
+        if self._filling is request:
+            self._filling = None
+
+    def _finish(self, request: Request, reason: Literal["stop", "length"]) -> None:
+        self.abort(request.id)
+        self._news.finished.append(Finished(request.id, reason, request.preemptions))
+
+    def _fail(self, request: Request) -> None:
+        """Nobody knows which position went wrong, so the request's whole prefix is withdrawn."""
+        self._pool.withdraw(request.keys)
+        if request.row >= 0:
+            del self._requests[request.id]
+            self._vacate(request)
+            failure = Finished(request.id, "error", request.preemptions, _NOT_FINITE_MESSAGE)
+            self._news.finished.append(failure)
+
+    def _commit_fills(self, plan: Plan, result: StepResult) -> None:
+        # No request is preempted while a step is in flight: one without a row has ended.
+        sample, first = len(plan.decoded), len(plan.sampled)
+        for fill in plan.fills:
+            request, count = fill.request, len(fill.scored)
+            reads = slice(first, first + count)
+            if (fill.samples and result.tokens[sample] == NOT_FINITE) or (
+                count and NOT_FINITE in result.tokens[reads]
+            ):
+                self._fail(request)
+            sample, first = sample + fill.samples, first + count
+            if request.row < 0:
+                continue
+            if count:
+                request.unscored += count
+                scores = None
+                if request.wants_scores:
+                    scores = [_scores(request, result, i) for i in range(reads.start, reads.stop)]
+                logprobs = PromptLogprobs(request.id, result.logprobs[reads].tolist(), scores)
+                self._news.prompt_logprobs.append(logprobs)
+            if not request.sampling.max_new_tokens and fill.end == request.prompt_length:
+                self._finish(request, "length")
+
+    def _accept(self, rows: Ints, positions: Ints, reads: np.ndarray, result: StepResult) -> None:
+        """Reports sampled tokens and ends the requests that they end.
+
+        The arrays have an entry per token, not per request, and Python sees only the entries
+        that may end a request or that carry scores.
+        """
+        columns, news = self._rows, self._news
+        tokens = result.tokens[reads]
+        failed = tokens == NOT_FINITE
+        if failed.any():
+            for row in rows[failed].tolist():
+                self._fail(columns.requests[row])
+            rows, positions, reads, tokens = (a[~failed] for a in (rows, positions, reads, tokens))
+
+        columns.record(rows, positions, tokens)
+        news.requests = columns.ids[rows].tobytes()
+        news.tokens = tokens.tobytes()
+        news.logprobs = result.logprobs[reads].tobytes()
+        for entry in np.flatnonzero(columns.wants_scores[rows]).tolist():
+            news.scores[entry] = _scores(columns.requests[rows[entry]], result, reads[entry])
+
+        exhausted = positions + 1 == columns.limit[rows]
+        for entry in np.flatnonzero(exhausted | columns.may_stop(tokens)).tolist():
+            request = columns.requests[rows[entry]]
+            if int(tokens[entry]) in request.sampling.stop_ids:
+                self._finish(request, "stop")
+            elif exhausted[entry]:
+                self._finish(request, "length")
+
+
+def _cut(request: Request, start: int, budget: int) -> int:
+    """Where a fill ends. Inside the prompt, that is at a page boundary."""
+    end = min(start + budget, len(request.tokens))
+    return end if end >= request.prompt_length else end // PAGE_TOKENS * PAGE_TOKENS
+
+
+def _scores(request: Request, result: StepResult, read: int) -> Scores:
+    def head(values: np.ndarray | None, count: int) -> list:
+        return [] if values is None else values[read, :count].tolist()
+
+    top, probes = request.sampling.top_logprobs, len(request.sampling.probe_ids)
+    return Scores(
+        head(result.top_ids, top),
+        head(result.top_logprobs, top),
+        head(result.probe_logprobs, probes),
+    )
