@@ -29,7 +29,7 @@ class ChatCall(OpenAICall):
         if top and not scored:
             raise RequestError("top_logprobs", "needs logprobs to be true")
         prompt = intake.text_prompt("messages", _render(given, intake), add_special_tokens=False)
-        self._add_prompt(prompt, params, logprobs=scored, top_logprobs=top)
+        self._add_prompt("messages", prompt, params, logprobs=scored, top_logprobs=top)
 
     def _choice(self, generation: Generation, text: str) -> Json:
         finish = generation.finish

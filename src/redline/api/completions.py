@@ -48,7 +48,7 @@ class CompletionCall(OpenAICall):
                     echo = self._tokenizer.decode(ids, skip_special_tokens=skip)
             start = 1 if scored and self._echo and len(ids) > 1 else None
             self._add_prompt(
-                ids, params, logprobs=scored, top_logprobs=top, prompt_logprobs_from=start
+                field, ids, params, logprobs=scored, top_logprobs=top, prompt_logprobs_from=start
             )
             self._echoes += [echo if self._echo else ""] * params.choices
         self._places: dict[int, tuple[Detokenizer, int]] = {}  # how far each choice's offsets are

@@ -73,12 +73,12 @@ class OpenAICall(ABC):
     ) -> list[Json]:
         """One streamed choice for each chunk that the new text and tokens make."""
 
-    def _add_prompt(self, prompt: list[int], params: Params, **scoring: Any) -> None:
+    def _add_prompt(self, field: str, prompt: list[int], params: Params, **scoring: Any) -> None:
         first = len(self.generations)
         if first + params.choices > MAX_SEQUENCES:
             raise RequestError("n", f"a request may hold {MAX_SEQUENCES} sequences in all")
         rids = [self._id] * params.choices
-        self.generations += self._intake.generations(rids, first, prompt, params, **scoring)
+        self.generations += self._intake.generations(rids, first, field, prompt, params, **scoring)
         self._first_choices.append(self.generations[first])
 
     def _envelope(self, kind: str, choices: list[Json], usage: Json | None) -> Json:

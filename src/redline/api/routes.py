@@ -37,9 +37,10 @@ _INLINE_SCORES = 2048
 
 _SILENCE_SECONDS = 20.0
 _FLUSH_POLL_SECONDS = 0.05
+_GOODBYE_SECONDS = 2.0  # at shutdown, for readers to take their last event
 
 
-def build_app(launch: Launch, intake: Intake, core: CoreClient) -> web.Application:
+def build_runner(launch: Launch, intake: Intake, core: CoreClient) -> web.AppRunner:
     routes = _Routes(launch, intake, core)
     settings = launch.settings
     native = partial(
@@ -71,7 +72,9 @@ def build_app(launch: Launch, intake: Intake, core: CoreClient) -> web.Applicati
             web.get("/metrics", routes.metrics),
         ]
     )
-    return app
+    return web.AppRunner(
+        app, handler_cancellation=True, access_log=None, shutdown_timeout=_GOODBYE_SECONDS
+    )
 
 
 class _Routes:
@@ -145,9 +148,10 @@ class _Routes:
     async def health_generate(self, request: web.Request) -> web.Response:
         """A busy engine is healthy too, even if this token is still in its queue."""
         params = self._intake.params(Fields({"temperature": 0, "seed": 0}), default_limit=1)
+        probe = self._intake.generations(["health"], 0, "input_ids", [0], params)
         try:
             async with asyncio.timeout(_SILENCE_SECONDS):
-                await self._core.complete(self._intake.generations(["health"], 0, [0], params))
+                await self._core.complete(probe)
         except TimeoutError:
             if time.monotonic() - self._core.heard_at >= _SILENCE_SECONDS:
                 return error_response(503, f"the engine made no step in {_SILENCE_SECONDS:g} s")

@@ -17,7 +17,7 @@ import uvloop
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from redline.api.routes import build_app
+from redline.api.routes import build_runner
 from redline.engine.client import CoreClient
 from redline.engine.info import server_args
 from redline.engine.intake import Intake
@@ -32,7 +32,6 @@ logger = logging.getLogger(__name__)
 
 _BACKLOG = 8192  # a load generator opens all its connections at once
 _OPEN_FILES = 65536
-_GOODBYE_SECONDS = 2.0  # for readers to take their last event
 
 
 def serve(requested: Mapping[str, object]) -> None:
@@ -65,12 +64,7 @@ async def _run(launch: Launch, intake: Intake, listener: socket.socket) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signalled.set)
     logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
-    runner = web.AppRunner(
-        build_app(launch, intake, core),
-        handler_cancellation=True,
-        access_log=None,
-        shutdown_timeout=_GOODBYE_SECONDS,
-    )
+    runner = build_runner(launch, intake, core)
     await runner.setup()
     with contextlib.closing(start_core(launch, in_process=False)) as handle:
         await core.connect(handle.socket)

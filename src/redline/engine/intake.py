@@ -54,7 +54,8 @@ class Params:
     rules: TextRules
     choices: int
     seeded: bool
-    limit_field: str | None  # where the client gave the limit on new tokens, if it did
+    needed: int  # new tokens that must fit; a default limit shrinks instead
+    needed_by: str | None  # the field that asked for them
 
 
 class Intake:
@@ -149,28 +150,29 @@ class Intake:
             rules,
             choices=given.integer("n", 1, 1, MAX_CHOICES),
             seeded=given.get(seed) is not None,
-            limit_field=given.path(limit) if limited else None,
+            needed=most if limited else max(least, 1),
+            needed_by=given.path(limit if limited else least_field) if limited or least else None,
         )
 
     def generations(
         self,
         rids: Sequence[str],
         first_index: int,
+        field: str,
         prompt: list[int],
         params: Params,
         **scoring: Any,
     ) -> list[Generation]:
-        """One for each choice. `scoring` sets the logprob fields of `Sampling`."""
+        """One for each choice. `field` names the prompt; `scoring` goes into `Sampling`."""
         room = self.max_length - len(prompt)
-        most, least = params.sampling.max_new_tokens, params.sampling.min_new_tokens
-        needed = most if params.limit_field else max(least, 1)
-        if needed > room:
+        if params.needed > room:
             raise RequestError(
-                params.limit_field or "prompt",
-                f"{len(prompt)} prompt tokens and {needed} new ones do not fit: {self._room}",
+                params.needed_by or field,
+                f"{len(prompt)} prompt tokens and {params.needed} new do not fit: {self._room}",
             )
         seed = params.sampling.seed if params.seeded else self._seeds.getrandbits(64)
-        sampling = replace(params.sampling, max_new_tokens=min(most, room), **scoring)
+        most = min(params.sampling.max_new_tokens, room)
+        sampling = replace(params.sampling, max_new_tokens=most, **scoring)
         return [
             Generation(
                 rid,

@@ -52,15 +52,17 @@ class NativeCall:
             pick = _Member(given, member, size)
             field, prompt = (f"{name}[{member}]", value[member]) if batched else (name, value)
             ids = intake.text_prompt(field, prompt) if is_text else intake.id_prompt(field, prompt)
-            field, values = pick("sampling_params", {})
-            params = shared_params or intake.params(Fields(values, field), _DEFAULT_NEW_TOKENS)
-            shared_params = params if field == "sampling_params" else None
+            params_field, values = pick("sampling_params", {})
+            params = shared_params or intake.params(
+                Fields(values, params_field), _DEFAULT_NEW_TOKENS
+            )
+            shared_params = params if params_field == "sampling_params" else None
             if len(self.generations) + params.choices > max_sequences:
                 raise RequestError("n", f"a request may hold {max_sequences} sequences in all")
             start, scoring = _scoring(pick, len(ids), intake.vocab)
             self._scored_from += [start] * params.choices
             self.generations += intake.generations(
-                _rids(pick, params.choices), len(self.generations), ids, params, **scoring
+                _rids(pick, params.choices), len(self.generations), field, ids, params, **scoring
             )
         self._single = not batched and len(self.generations) == 1
         self._sent = [(0, 0)] * len(self.generations)  # tokens and pieces

@@ -1,0 +1,77 @@
+"""How `redline serve` starts and ends."""
+
+import os
+import shutil
+import signal
+import socket
+
+import psutil
+import pytest
+from safetensors.torch import load_file, save_file
+
+from redline.cli.main import main
+from tests.api.scripted import event
+from tests.api.served import Served
+
+ENDLESS = {
+    "input_ids": [1, 2],
+    "stream": True,
+    "sampling_params": {"max_new_tokens": 4000, "ignore_eos": True},
+}
+
+
+def last_event_after(served, blow):
+    with served.http.stream("POST", "/generate", json=ENDLESS) as response:
+        lines = filter(None, response.iter_lines())
+        next(lines)
+        blow()
+        *_, last, done = lines
+    assert done == "data: [DONE]"
+    return event(last)
+
+
+def test_a_taken_port_is_reported_before_the_model_is_looked_at(capsys, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert main(["serve", str(tmp_path), "--port", str(port)]) == 2
+    assert f"port {port} on 127.0.0.1 is already in use" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("send", "number"), [(os.kill, signal.SIGTERM), (os.killpg, signal.SIGINT)], ids=["term", "^C"]
+)
+def test_a_signal_ends_the_streams_and_leaves_no_process(tiny_model, send, number):
+    with Served(tiny_model("llama")) as served:
+        children = psutil.Process(served.process.pid).children(recursive=True)
+        last = last_event_after(served, lambda: send(served.process.pid, number))
+        assert "shutting down" in last["error"]["message"]
+        assert served.wait() == 0
+    assert children
+    assert not psutil.wait_procs(children, timeout=30)[1]
+    assert "Traceback" not in served.log
+
+
+def test_a_server_of_dummy_weights_serves_ids_and_dies_with_its_core(tiny_model, tmp_path):
+    shutil.copy(tiny_model("llama") / "config.json", tmp_path)
+    flags = ["--model-path", tmp_path, "--load-format", "dummy"]
+    with Served(*flags, module=["redline.launch_server"]) as served:
+        assert "Serving token ids only" in served.log
+        children = psutil.Process(served.process.pid).children()
+        last = last_event_after(served, lambda: [child.kill() for child in children])
+        assert "stopped unexpectedly" in last["error"]["message"]
+        assert served.wait() == 1
+    assert served.log.splitlines()[-1].startswith("redline serve: the engine stopped")
+
+
+def test_a_checkpoint_that_the_core_refuses_is_bad_input(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model("llama"), tmp_path / "model")
+    tensors = load_file(tiny_model("llama") / "model.safetensors")
+    del tensors["model.norm.weight"]
+    save_file(tensors, folder / "model.safetensors")
+    served = Served(folder)
+    try:
+        assert served.wait() == 2
+    finally:
+        served.stop()
+    assert "model.norm.weight" in served.log.splitlines()[-1]
+    assert "Traceback" not in served.log
