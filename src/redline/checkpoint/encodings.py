@@ -42,6 +42,7 @@ def quantization_config(encoding: Encoding, excluded: list[str]) -> dict[str, An
         return {
             "quant_method": "modelopt",
             "quant_algo": _MODELOPT_ALGORITHM,
+            "group_size": NVFP4_GROUP,
             "producer": _PRODUCER,
             "config_groups": {"group_0": {"targets": ["Linear"], "weights": _NVFP4_WEIGHTS}},
             "ignore": excluded,

@@ -7,7 +7,7 @@ import httpx
 from huggingface_hub import errors, list_repo_files, snapshot_download, try_to_load_from_cache
 from huggingface_hub.utils import validate_repo_id
 
-from redline.checkpoint.shards import INDEX, SINGLE, indexed_shards, no_weights, shard_paths
+from redline.checkpoint.shards import INDEX, SINGLE, indexed_shards, no_weights
 from redline.spec.errors import CheckpointError
 
 # Everything but the weights that serving reads, or that another reader of the tokenizer needs.
@@ -49,14 +49,12 @@ def _cached(model: str, weights: bool, revision: str | None) -> Path | None:
     if not isinstance(config, str):
         return None
     folder = Path(config).parent
-    if not all((folder / name).exists() for name in ("tokenizer.json", "tokenizer_config.json")):
-        return None
-    if weights:
-        try:
-            shard_paths(folder)
-        except CheckpointError:
-            return None
-    return folder
+    needed = ["tokenizer.json", "tokenizer_config.json", *(_shards(folder) if weights else [])]
+    return folder if all((folder / name).exists() for name in needed) else None
+
+
+def _shards(folder: Path) -> list[str]:
+    return indexed_shards(folder / INDEX) if (folder / INDEX).exists() else [SINGLE]
 
 
 def _download(model: str, weights: bool, revision: str | None) -> Path:
@@ -68,9 +66,8 @@ def _download(model: str, weights: bool, revision: str | None) -> Path:
         if not (folder / "config.json").exists():
             raise CheckpointError(f"{model} has no config.json, so it is not a model that we read")
         if weights:
-            indexed = (folder / INDEX).exists()
-            folder = fetch(indexed_shards(folder / INDEX) if indexed else [SINGLE])
-            if not indexed and not (folder / SINGLE).exists():
+            folder = fetch(_shards(folder))
+            if not (folder / INDEX).exists() and not (folder / SINGLE).exists():
                 raise no_weights(model, list_repo_files(model, revision=revision))
         return folder
     except errors.GatedRepoError:

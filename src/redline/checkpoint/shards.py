@@ -36,7 +36,7 @@ class StoredTensor:
 
 def list_tensors(folder: Path) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
-    for path in shard_paths(folder):
+    for path in _shard_paths(folder):
         for name, tensor in _read_header(path).items():
             if name in tensors:
                 raise CheckpointError(
@@ -46,7 +46,7 @@ def list_tensors(folder: Path) -> dict[str, StoredTensor]:
     return tensors
 
 
-def shard_paths(folder: Path) -> list[Path]:
+def _shard_paths(folder: Path) -> list[Path]:
     if (folder / INDEX).exists():
         paths = [folder / name for name in indexed_shards(folder / INDEX)]
         for path in paths:

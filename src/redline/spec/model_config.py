@@ -255,6 +255,8 @@ def _rope(config: _Config, theta_overridden: bool) -> tuple[float, Llama3Scaling
     if rope.partial_rotary_factor not in (None, 1.0):
         raise CheckpointError("a partial_rotary_factor other than 1 is not supported")
     kind = rope.rope_type or rope.type or "default"
+    if rope.factor not in (None, 1.0) and not (rope.rope_type or rope.type):
+        raise CheckpointError("rope has a scaling factor but no rope_type")
     if kind == "default":
         return theta, None
     if kind != "llama3":

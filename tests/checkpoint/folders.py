@@ -1,0 +1,41 @@
+"""Reads and rewrites the folders of small checkpoints."""
+
+import json
+import shutil
+
+from safetensors.torch import load_file, save_file
+
+from redline.checkpoint.layout import Layout
+from redline.checkpoint.quantize import quantize_checkpoint
+from redline.checkpoint.shards import list_tensors
+from redline.models.load import match_weights
+from redline.spec.model_config import read_shape
+
+FAMILIES = ["llama", "granitemoe", "qwen3_moe"]
+ENCODINGS = ["fp8", "modelopt", "compressed-tensors"]
+
+
+def read_tensors(folder):
+    shards = sorted(folder.glob("*.safetensors"))
+    return {name: t.clone() for shard in shards for name, t in load_file(shard).items()}
+
+
+def read_config(folder):
+    return json.loads((folder / "config.json").read_text())
+
+
+def rewrite(folder, out, tensors=None, **config):
+    """A copy of `folder` with other tensors, or other values in its config."""
+    shutil.copytree(folder, out, ignore=shutil.ignore_patterns("model*.safetensors*"))
+    tensors = read_tensors(folder) if tensors is None else tensors
+    tensors = {name: t.contiguous().clone() for name, t in tensors.items()}
+    save_file(tensors, out / "model.safetensors", metadata={"format": "pt"})
+    (out / "config.json").write_text(json.dumps(read_config(folder) | config))
+    return out
+
+
+def quantize(folder, out, encoding, roles=("experts", "mlp", "attention"), **options):
+    layout = Layout(list_tensors(folder))
+    wanted = match_weights(read_shape(folder), layout)
+    quantize_checkpoint(folder, layout, wanted, out, encoding, roles, **options)
+    return out

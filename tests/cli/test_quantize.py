@@ -1,0 +1,154 @@
+import errno
+import json
+
+import pytest
+import torch
+
+from redline.checkpoint import writer
+from redline.checkpoint.sizes import stored_weight_bytes
+from redline.cli.quantize import main
+from redline.spec.errors import CheckpointError, SettingError
+from redline.spec.model_config import read_shape
+from tests.checkpoint.folders import read_config, read_tensors, rewrite
+
+
+@pytest.fixture(scope="module")
+def source(tiny_model, tmp_path_factory):
+    """Has a dense layer and a layer of experts."""
+    mlp = "model.layers.0.mlp."
+    tensors = {n: t for n, t in read_tensors(tiny_model("qwen3_moe")).items() if mlp not in n}
+    tensors |= {n: t for n, t in read_tensors(tiny_model("llama")).items() if mlp in n}
+    out = tmp_path_factory.mktemp("source") / "m"
+    return rewrite(tiny_model("qwen3_moe"), out, tensors, mlp_only_layers=[0])
+
+
+def run(source, out, flags):
+    assert main([str(source), str(out), *flags.split()]) == 0
+    return out
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--format fp8", ("fp8", "fp8", "fp8")),
+        ("--format fp8 --layers experts", ("bf16", "bf16", "fp8")),
+        ("--format nvfp4", ("bf16", "nvfp4", "nvfp4")),
+        ("--format NVFP4 --layers all", ("nvfp4", "nvfp4", "nvfp4")),
+        ("--format nvfp4 --layout compressed-tensors", ("bf16", "nvfp4", "nvfp4")),
+    ],
+)
+def test_the_config_and_the_tensors_agree_with_the_flags(source, tmp_path, flags, expected):
+    out = run(source, tmp_path / "new" / "out", flags)
+    shape, tensors = read_shape(out), read_tensors(out)
+    assert (shape.attention_format, shape.mlp_format, shape.expert_format) == expected
+    dtypes = {"bf16": torch.bfloat16, "fp8": torch.float8_e4m3fn, "nvfp4": torch.uint8}
+    modules = ("0.self_attn.o_proj", "0.mlp.down_proj", "1.mlp.experts.7.gate_proj")
+    for module, format in zip(modules, expected, strict=True):
+        name = f"model.layers.{module}.weight"
+        assert tensors.get(name, tensors.get(f"{name}_packed")).dtype == dtypes[format]
+    for name, tensor in read_tensors(source).items():
+        if "_proj" not in name:
+            assert torch.equal(tensors[name], tensor)
+
+
+def test_json_describes_what_was_written(source, tmp_path, capsys):
+    run(source, tmp_path, "--format nvfp4 --json")
+    result = json.loads(capsys.readouterr().out)
+    assert (result["layout"], result["quantized_matrices"]) == ("modelopt", 3 + 8 * 3)
+    assert result["weight_bytes"] == stored_weight_bytes(tmp_path) < result["source_bytes"]
+    assert result["format_version"] == read_config(tmp_path)["redline"]["format_version"] == 1
+
+
+def test_the_tokenizer_is_copied_and_the_weights_are_as_readable_as_it(source, tmp_path):
+    out = run(source, tmp_path / "out", "--format fp8")
+    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
+        assert (out / name).read_bytes() == (source / name).read_bytes()
+    assert len({path.stat().st_mode for path in out.iterdir()}) == 1
+
+
+def test_projections_that_engines_fuse_share_a_global_scale(source, tmp_path):
+    tensors = read_tensors(run(source, tmp_path, "--format nvfp4 --layers all"))
+
+    def scales(*modules):
+        return {float(tensors[f"model.layers.1.{m}_proj.weight_scale_2"]) for m in modules}
+
+    assert len(scales("self_attn.q", "self_attn.k", "self_attn.v")) == 1
+    assert len(scales("mlp.experts.0.gate", "mlp.experts.0.up")) == 1
+    assert len(scales(*(f"mlp.experts.{expert}.gate" for expert in range(8)))) > 1
+
+
+def test_modelopt_derives_our_config_entry_from_our_quant_config(source, tmp_path):
+    from modelopt.torch.export.convert_hf_config import convert_hf_quant_config_format
+
+    out = run(source, tmp_path, "--format nvfp4")
+    derived = convert_hf_quant_config_format(json.loads((out / "hf_quant_config.json").read_text()))
+    assert derived == read_config(out)["quantization_config"]
+
+
+def test_transformers_loads_the_compressed_tensors_layout(tiny_model, tmp_path):
+    from transformers import AutoModelForCausalLM, CompressedTensorsConfig
+
+    from tests.checkpoint.libraries import decode_modules
+
+    out = run(tiny_model("llama"), tmp_path, "--format nvfp4 --layout compressed-tensors")
+    unpacked = CompressedTensorsConfig(run_compressed=False)
+    model = AutoModelForCausalLM.from_pretrained(out, quantization_config=unpacked)
+    for name, expected in decode_modules(read_tensors(out)).items():
+        torch.testing.assert_close(model.get_parameter(name).float(), expected, rtol=0.01, atol=0)
+
+
+def test_nothing_is_overwritten(source, tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    for out in (tmp_path, tmp_path / "notes.txt", source):
+        with pytest.raises(CheckpointError, match=r"not empty|Not a directory"):
+            run(source, out, "--format fp8")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "raised"),
+    [
+        (OSError(errno.ENOSPC, "No space left on device"), CheckpointError),
+        (KeyboardInterrupt(), KeyboardInterrupt),
+    ],
+)
+def test_a_failed_run_leaves_nothing(source, tmp_path, monkeypatch, fault, raised):
+    def fail(tensors, path, metadata):
+        path.write_bytes(b"half")
+        assert not list(tmp_path.rglob("config.json"))  # as a killed run would leave it
+        raise fault
+
+    monkeypatch.setattr(writer, "save_file", fail)
+    with pytest.raises(raised):
+        run(source, tmp_path / "out", "--format fp8")
+    assert not list(tmp_path.iterdir())
+
+
+def test_weights_that_are_not_finite_are_named(source, tmp_path):
+    tensors = read_tensors(source)
+    tensors["model.layers.1.mlp.experts.3.up_proj.weight"][5, 5] = torch.nan
+    with pytest.raises(CheckpointError, match=r"experts\.3\.up_proj"):
+        run(rewrite(source, tmp_path / "bad", tensors), tmp_path / "out", "--format nvfp4")
+
+
+def test_impossible_requests_are_refused(source, tiny_model, tmp_path):
+    with pytest.raises(SettingError, match="--layout"):
+        run(source, tmp_path / "out", "--format fp8 --layout modelopt")
+    with pytest.raises(CheckpointError, match="has no experts"):
+        run(tiny_model("llama"), tmp_path / "out", "--format fp8 --layers experts")
+    with pytest.raises(CheckpointError, match="already quantized"):
+        run(run(source, tmp_path / "fp8", "--format fp8"), tmp_path / "out", "--format nvfp4")
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(("format", "limit"), [("fp8", 0.05), ("nvfp4", 0.5)])
+def test_real_smollm_keeps_its_predictions(smollm, tmp_path, format, limit):
+    from tokenizers import Tokenizer
+
+    from tests.models.scoring import logprobs
+
+    text = "The tide came in slowly, and by noon the boats in the harbour were afloat again."
+    prompt = Tokenizer.from_file(str(smollm / "tokenizer.json")).encode(text).ids
+    exact = logprobs(smollm, prompt)
+    rounded = logprobs(run(smollm, tmp_path, f"--format {format} --layers all"), prompt)
+    assert 0 < (exact.exp() * (exact - rounded)).sum(-1).mean() < limit

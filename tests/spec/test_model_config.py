@@ -1,0 +1,199 @@
+import json
+import re
+
+import pytest
+
+from redline.spec.errors import CheckpointError
+from redline.spec.model_config import read_json, read_shape
+from redline.spec.shape import Llama3Scaling
+
+LLAMA = {
+    "model_type": "llama",
+    "vocab_size": 100,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 2048,
+}
+QWEN = LLAMA | {
+    "model_type": "qwen3_moe",
+    "num_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "mlp_only_layers": [0],
+}
+LLAMA3 = {
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 512,
+}
+FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+MODELOPT = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+FP4_WEIGHTS = {"num_bits": 4, "type": "float", "group_size": 16}
+FP8_WEIGHTS = {"num_bits": 8, "type": "float", "block_structure": [128, 128]}
+
+
+def compressed(*groups, **rest):
+    named = {f"group_{i}": {"targets": [t], "weights": w} for i, (t, w) in enumerate(groups)}
+    return {"quant_method": "compressed-tensors", "config_groups": named, **rest}
+
+
+def formats(shape):
+    return shape.attention_format, shape.mlp_format, shape.expert_format
+
+
+@pytest.fixture
+def shape_of(tmp_path):
+    def read(config, overrides=None, **others):
+        for name, document in (others | {"config": config}).items():
+            (tmp_path / f"{name}.json").write_text(json.dumps(document))
+        return read_shape(tmp_path, overrides)
+
+    return read
+
+
+def test_absent_keys_take_transformers_defaults(shape_of):
+    shape = shape_of(LLAMA | {"head_dim": None, "rope_scaling": None})
+    assert (shape.kv_heads, shape.head_dim, shape.attention_scale) == (4, 16, 0.25)
+    assert (shape.rope_theta, shape.norm_eps, shape.tied_head) == (10000, 1e-6, False)
+    assert not shape_of(QWEN).renormalize_routing
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_theta": 500000, "rope_scaling": LLAMA3 | {"type": "llama3"}},
+        {"rope_theta": 5e5, "rope_scaling": LLAMA3 | {"rope_type": "llama3"}},
+        {"rope_parameters": LLAMA3 | {"rope_type": "llama3", "rope_theta": 5e5}},
+    ],
+)
+def test_every_spelling_of_rope_is_read(shape_of, rope):
+    shape = shape_of(LLAMA | rope)
+    assert (shape.rope_theta, shape.rope_scaling) == (5e5, Llama3Scaling(8, 1, 4, 512))
+
+
+def test_overrides_win(shape_of):
+    config = LLAMA | {"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}}
+    shape = shape_of(config, {"num_hidden_layers": 2, "rope_theta": 7.0})
+    assert (shape.layers, shape.rope_theta) == (2, 7.0)
+    shape = shape_of(config, {"rope_scaling": LLAMA3 | {"type": "llama3"}})
+    assert (shape.rope_theta, shape.rope_scaling.factor) == (5e5, 8)
+    with pytest.raises(CheckpointError, match=r"with overrides.*hidden_size"):
+        shape_of(config, {"hidden_size": "wide"})
+
+
+def test_eos_ids_are_the_union_of_both_configs(shape_of):
+    shape = shape_of(LLAMA | {"eos_token_id": 0}, generation_config={"eos_token_id": [7, 0, 100]})
+    assert shape.eos_ids == (0, 7)
+
+
+def test_qwen3_says_which_layers_have_experts(shape_of):
+    shape = shape_of(QWEN | {"decoder_sparse_step": 2, "mlp_only_layers": [3]})
+    assert (shape.expert_layers, shape.expert_width, shape.mlp_width) == ((1,), 32, 96)
+
+
+def test_a_window_that_is_off_or_never_reached_is_no_fault(shape_of):
+    assert shape_of(QWEN | {"sliding_window": 16, "use_sliding_window": False}) == shape_of(QWEN)
+    assert shape_of(LLAMA | {"sliding_window": 2048}) == shape_of(LLAMA)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"model_type": "gpt2"}, "'gpt2' is not supported; use one of granitemoe, llama"),
+        ({"model_type": None}, "`model_type` is missing"),
+        ({"model_type": ["llama"]}, "model_type"),
+        ({"architectures": ["Qwen3MoeForSequenceClassification"]}, "architectures"),
+        ({"attention_bias": True}, "attention_bias"),
+        ({"mlp_bias": True}, "mlp_bias"),
+        ({"hidden_act": "gelu"}, "gelu"),
+        ({"sliding_window": 16, "use_sliding_window": True}, "sliding_window"),
+        ({"layer_types": ["sliding_attention"] * 4}, "layer_types"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "yarn"),
+        ({"rope_scaling": {"factor": 4}}, "rope_type"),
+        ({"rope_scaling": {"rope_type": "llama3"}}, "factor"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ({"rope_interleaved": True}, "rope_interleaved"),
+        ({"hidden_size": 0}, "hidden_size"),
+        ({"vocab_size": 1.5}, "vocab_size"),
+        ({"rms_norm_eps": float("nan")}, "rms_norm_eps"),
+        ({"num_key_value_heads": 3}, "num_key_value_heads"),
+        ({"head_dim": 15}, "head_dim"),
+        ({"num_experts_per_tok": 9}, "num_experts_per_tok"),
+        ({"moe_intermediate_size": None}, "moe_intermediate_size"),
+        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "weight_block_size"),
+        ({"quantization_config": MODELOPT | {"quant_algo": "W4A8_AWQ"}}, "W4A8_AWQ"),
+        ({"quantization_config": MODELOPT | {"ignore": ["re:("]}}, "pattern"),
+        ({"quantization_config": compressed(("Linear", {"num_bits": 4}))}, "4-bit int"),
+        ({"redline": {"format_version": 2}}, "newer Redline"),
+    ],
+)
+def test_what_we_would_compute_wrongly_is_refused(shape_of, change, cause):
+    with pytest.raises(CheckpointError, match=rf"config\.json: .*{re.escape(cause)}"):
+        shape_of(QWEN | change)
+
+
+@pytest.mark.parametrize(
+    ("declared", "expected"),
+    [
+        (None, ("bf16", "bf16", "bf16")),
+        (FP8 | {"modules_to_not_convert": ["model.layers.1.mlp.gate"]}, ("fp8", "fp8", "fp8")),
+        (FP8 | {"ignored_layers": ["self_attn"]}, ("bf16", "fp8", "fp8")),
+        (MODELOPT | {"ignore": ["*.self_attn*", "model.layers.0*"]}, ("bf16", "bf16", "nvfp4")),
+        (MODELOPT | {"ignore": ["*.mlp.gate"]}, ("nvfp4", "nvfp4", "nvfp4")),
+        (
+            FP8 | {"quantized_layers": {"mlp.experts": {"quant_algo": "NVFP4"}}},
+            ("fp8", "fp8", "nvfp4"),
+        ),
+        (compressed(("Linear", FP4_WEIGHTS), ignore=["re:.*attn"]), ("bf16", "nvfp4", "nvfp4")),
+        (
+            compressed(("Linear", FP8_WEIGHTS), ("re:.*experts", FP4_WEIGHTS)),
+            ("fp8", "fp8", "nvfp4"),
+        ),
+    ],
+)
+def test_declared_formats(shape_of, declared, expected):
+    assert formats(shape_of(QWEN | {"quantization_config": declared})) == expected
+
+
+def test_modelopts_own_file_may_be_the_only_declaration(shape_of):
+    declared = {"quantization": {"quant_algo": "NVFP4", "exclude_modules": ["*self_attn*"]}}
+    assert formats(shape_of(QWEN, hf_quant_config=declared)) == ("bf16", "nvfp4", "nvfp4")
+    assert formats(shape_of(QWEN, {"quantization_config": None})) == ("bf16", "bf16", "bf16")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_files_saved_on_windows_are_read(tmp_path, encoding):
+    path = tmp_path / "config.json"
+    path.write_text('{\n"name": "é"\n}\n', encoding=encoding, newline="\r\n")
+    assert read_json(path) == {"name": "é"}
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (None, "is missing"),
+        (b"", "not valid JSON"),
+        (b'{\n"a": 1,\n}', "line [23]"),
+        (b'{"a": "\xe9"}', "not valid JSON"),
+        (b"[" * 100_000, "not valid JSON"),
+        (b"[]", "JSON object"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+    ],
+    ids=["absent", "empty", "comma", "latin-1", "deep", "list", "lfs"],
+)
+def test_a_bad_file_is_named(tmp_path, content, cause):
+    if content is not None:
+        (tmp_path / "config.json").write_bytes(content)
+    with pytest.raises(CheckpointError, match=rf"config\.json .*{cause}"):
+        read_shape(tmp_path)
+
+
+def test_granites_multipliers_are_read(shared_configs):
+    shape = read_shape(shared_configs / "granite-3.1-1b-a400m-instruct")
+    assert (shape.embedding_multiplier, shape.attention_scale) == (12, 1 / 64)
+    assert (shape.residual_multiplier, shape.logits_divisor) == (0.22, 6)
+    assert (shape.experts, shape.experts_per_token, shape.expert_width) == (32, 8, 512)
