@@ -62,6 +62,18 @@ def emit_load(b: Any, pointer: Any, element: Any, count: int) -> Any:
     return b.load(b.bitcast(pointer, ir.VectorType(element, count).as_pointer()), align=1)
 
 
+def volatile(load: Any) -> Any:
+    """Keeps a load where it is written. llvmlite has no flag for this."""
+    describe = load.descr
+
+    def describe_volatile(text: list[str]) -> None:
+        describe(text)
+        text[-1] = text[-1].replace("load ", "load volatile ", 1)
+
+    load.descr = describe_volatile
+    return load
+
+
 def emit_store(b: Any, pointer: Any, vector: Any) -> None:
     b.store(vector, b.bitcast(pointer, vector.type.as_pointer()), align=1)
 
@@ -109,26 +121,29 @@ def emit_exp(b: Any, x: Any) -> Any:
     return b.select(vanishes, like(x, 0.0), result)
 
 
-def emit_minifloat(b: Any, words: Any, exponent_bits: int, mantissa_bits: int) -> Any:
-    """The small float at the top of each 16-bit word, read with fp16's exponent bias.
+def emit_halves(b: Any, words: Any, exponent_bits: int, mantissa_bits: int) -> Any:
+    """The small float at the top of each 16-bit word, as fp16 bits with the exponent unchanged.
 
     Going through fp16 handles subnormals without fp32's slow path for them.
     """
     gap, bits = 5 - exponent_bits, exponent_bits + mantissa_bits
     mask = 0x8000 | ((1 << bits) - 1) << (10 - mantissa_bits)
-    halves = b.and_(b.ashr(words, like(words, gap)), like(words, mask))
+    return b.and_(b.ashr(words, like(words, gap)), like(words, mask))
+
+
+def emit_from_halves(b: Any, halves: Any) -> Any:
     if _HAS_HALF:
-        return b.fpext(b.bitcast(halves, _retyped(words, ir.HalfType())), _retyped(words, F32))
-    wide = b.sext(halves, _retyped(words, I32))
+        return b.fpext(b.bitcast(halves, _retyped(halves, ir.HalfType())), _retyped(halves, F32))
+    wide = b.sext(halves, _retyped(halves, I32))
     wide = b.and_(b.shl(wide, like(wide, 13)), like(wide, 0x8FFFE000))
-    tiny = b.bitcast(wide, _retyped(words, F32))
+    tiny = b.bitcast(wide, _retyped(halves, F32))
     return b.fmul(tiny, like(tiny, 2.0**112))
 
 
 def emit_e4m3(b: Any, pointer: Any, count: int) -> Any:
     """Stored values over E4M3_UNIT."""
     words = b.zext(emit_load(b, pointer, I8, count), ir.VectorType(I16, count))
-    return emit_minifloat(b, b.shl(words, like(words, 8)), 4, 3)
+    return emit_from_halves(b, emit_halves(b, b.shl(words, like(words, 8)), 4, 3))
 
 
 def _emit_fold(b: Any, vector: Any, combine: Any) -> Any:

@@ -40,7 +40,6 @@ class _Attention(NamedTuple):
     keys: Bytes
     values: Bytes
     storage: int
-    item_bytes: int
     key_scale: float
     value_scale: float
     scale: float
@@ -185,7 +184,6 @@ def attend(team: ThreadTeam, queries: Tensor, cache: KvPages, scale: float, batc
         cache.keys,
         cache.values,
         STORAGE[cache.keys.dtype],
-        cache.keys.itemsize,
         cache.key_scale,
         cache.value_scale,
         scale,

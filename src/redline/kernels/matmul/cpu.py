@@ -16,7 +16,6 @@ from redline.kernels.cpu_simd import copy
 from redline.kernels.cpu_threads import ThreadTeam
 from redline.kernels.matmul.cpu_pack import GROUP, PANEL, WEIGHT_BITS, Panels
 from redline.kernels.matmul.cpu_tile import (
-    STEP,
     TILE_TOKENS,
     apply_gate,
     expand_pair,
@@ -26,7 +25,6 @@ from redline.kernels.matmul.cpu_tile import (
 _BLOCK_TOKENS = 96  # a block's tiles should stay in the L2 cache
 _TASKS_PER_THREAD = 6  # evens out threads that run at different speeds
 _STREAM_AHEAD = 1024  # bytes prefetched ahead of a tile that is the only reader of its panels
-_EXPAND_ABOVE = 8  # tokens; beyond this, decoding a quantized pair once beats decoding per tile
 _FP32_TILE_TOKENS = TILE_TOKENS["fp32"]
 
 
@@ -80,7 +78,7 @@ def _write_sums(sums: Any, job: Any, first: int, tokens: int, pair: int) -> None
 
 @functools.cache
 def product_kernel(form: str) -> Kernel:
-    step_bytes = STEP * PANEL * WEIGHT_BITS[form] // 8
+    group_bytes = GROUP * PANEL * WEIGHT_BITS[form] // 8
     quantized = WEIGHT_BITS[form] < 16
     tile_tokens = TILE_TOKENS[form]
 
@@ -96,17 +94,17 @@ def product_kernel(form: str) -> Kernel:
             tokens = (block + 1) * job.rows // job.block_count - first
         groups = (job.inputs + GROUP - 1) // GROUP
         depth = groups * GROUP
-        side_bytes = depth // STEP * step_bytes
+        side_bytes = groups * group_bytes
         sums, expanded = scratch, at(scratch, _FP32_TILE_TOKENS * 2 * PANEL)
         x = at(expanded, 2 * PANEL * depth)
 
-        expands = quantized and tokens > _EXPAND_ABOVE
+        expands = quantized and tokens > tile_tokens  # decode each pair once, not once per tile
         tiles = (tokens - 1) // (_FP32_TILE_TOKENS if expands else tile_tokens) + 1
         for tile in range(tiles):
             start, end = tile * tokens // tiles, (tile + 1) * tokens // tiles
             _fill_tile(at(x, start * depth), job, first + start, end - start)
 
-        pace = (step_bytes + tiles - 1) // tiles
+        pace = (group_bytes + tiles - 1) // tiles
         for pair in range(first_pair, min(first_pair + job.task_pairs, job.pairs)):
             index = expert * job.pairs + pair
             values = at(job.values, index * 2 * side_bytes)

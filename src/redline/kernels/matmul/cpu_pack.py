@@ -18,6 +18,7 @@ from redline.spec.shape import WeightFormat
 
 PANEL = 2 * LANES
 GROUP = NVFP4_GROUP  # K is padded with zeros to a multiple of this, in every format
+DECODE_AHEAD = 8  # columns that a kernel reads, and ignores, past the end of a quantized panel
 WEIGHT_BITS = {"fp32": 32, "bf16": 16, "fp8": 8, "nvfp4": 4}
 WORD_BITS = {"fp32": 32, "bf16": 32, "fp8": 16, "nvfp4": 16}
 
@@ -97,6 +98,6 @@ def _split_rows(x: Tensor, size: int) -> Tensor:
 def _allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """Through NumPy, which asks for huge pages: weights stream faster from them."""
     size = int(np.prod(shape)) * dtype.itemsize
-    memory = np.empty(size + 64, np.uint8)
+    memory = np.empty(size + 64 + DECODE_AHEAD * PANEL, np.uint8)
     start = -memory.ctypes.data % 64
     return torch.from_numpy(memory[start : start + size]).view(dtype).view(shape)
