@@ -10,6 +10,9 @@ import pytest
 
 from tests.api.served import READY, Served
 
+# The client marks /v1/completions as deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
 HI = [{"role": "user", "content": "Hi"}]
 ENDLESS = {"ignore_eos": True}
 

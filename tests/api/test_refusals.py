@@ -81,6 +81,7 @@ BAD_BODIES = [
     (CHAT, {"messages": []}, "messages"),
     (CHAT, {"messages": ["hi"]}, "messages[0]"),
     (CHAT, said("hi", "robot"), "messages[0].role"),
+    (CHAT, {"messages": [{"role": "user", "text": "hi"}]}, "messages[0].content"),
     (CHAT, said(5), "messages[0].content"),
     (CHAT, said("\ud83d"), "messages[0].content"),
     (CHAT, said("x" * 5000), "messages"),
@@ -141,6 +142,12 @@ def test_a_body_that_is_no_json_object_is_refused(server, route):
 
 def test_a_body_past_the_limit_is_refused(server):
     assert refused_field(server, NATIVE, b" " * (MAX_BODY_BYTES + 1), 413) == "body"
+
+
+def test_choices_cannot_multiply_a_small_body_into_a_huge_one(start):
+    server = start(json_model_override_args='{"max_position_embeddings": 16384}')
+    body = json.dumps({"prompt": [[1] * 8200] * 32, "n": 128})
+    assert refused_field(server, TEXT, body) == "n"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from redline.api.chat import ChatCall
 from redline.spec.messages import Failed
 from tests.api.scripted import PATIENCE, event, events
 
@@ -125,6 +126,14 @@ def test_one_failed_sequence_fails_its_call_and_no_other(server):
     assert server.http.post("/generate", json={"text": "hi"}).status_code == 500
     server.play("a")
     assert server.post("/generate", text="hi")["text"] == "a"
+
+
+def test_a_fault_in_formatting_ends_only_its_own_stream(server, monkeypatch):
+    monkeypatch.setattr(ChatCall, "events", lambda call, generation: [object()])
+    server.play("a", "b")
+    [chunk] = server.post("/v1/chat/completions", stream=True, **BODIES["/v1/chat/completions"])
+    assert chunk["error"]["code"] == 500
+    assert server.post("/generate", text="hi")["text"] == "ab"
 
 
 def test_stream_interval_groups_tokens_after_the_first(start):

@@ -73,6 +73,14 @@ def test_a_bad_member_leaves_nothing_running(engine):
     assert engine.flush_cache()
 
 
+def test_a_keyword_that_would_be_lost_is_refused(engine):
+    with pytest.raises(RequestError, match=r"temperature: .*sampling_params"):
+        engine.generate("one", temperature=0)
+    with pytest.raises(RequestError, match="LoRA"):
+        engine.generate("one", lora_path="adapter")
+    assert engine.generate("one", SEEDED, lora_path=None, rid="mine")["meta_info"]["id"] == "mine"
+
+
 def test_a_misspelt_setting_gets_a_suggestion(tiny_model):
     with pytest.raises(SettingError, match="did you mean context_length"):
         redline.Engine(tiny_model("llama"), context_lenght=64)

@@ -109,6 +109,8 @@ def test_null_content_and_null_arguments_render_as_empty(shared_configs, oracle,
 
 def test_the_jinja_file_wins_over_the_config(folder):
     assert load(folder) is None
+    (folder / "chat_template.json").write_text('{"chat_template": "older"}')
+    assert load(folder).render(HELLO) == "older"
     assert load(folder, chat_template="config").render(HELLO) == "config"
     (folder / "chat_template.jinja").write_text("file")
     assert load(folder, chat_template="config").render(HELLO) == "file"

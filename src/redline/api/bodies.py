@@ -10,6 +10,7 @@ from redline.spec.errors import RequestError
 
 MAX_BODY_BYTES = 32 * 2**20
 MAX_SEQUENCES = 4096  # in one request: its prompts times their choices
+MAX_PROMPT_TOKENS = 2**25  # in one request, with each prompt counted once for every choice
 
 
 def parse_json(data: bytes) -> Any:

@@ -11,6 +11,13 @@ from redline.spec.errors import RequestError
 from redline.spec.sampling import MAX_TOP_LOGPROBS
 from redline.spec.settings import Settings
 
+_UNSUPPORTED = {
+    "audio": "audio output",
+    "chat_template": "a template in the request",
+    "input_ids": "replacing the messages with token ids",
+    "web_search_options": "searching the web",
+}
+
 
 class ChatCall(OpenAICall):
     id_prefix = "chatcmpl-"
@@ -22,7 +29,7 @@ class ChatCall(OpenAICall):
         super().__init__(given, intake, settings)
         self._tokenizer = intake.need_tokenizer("messages")
         _refuse_tools(given)
-        given.refuse({"audio": "audio output", "chat_template": "a template in the request"})
+        given.refuse(_UNSUPPORTED)
         params = intake.params(given, None)
         scored = given.flag("logprobs")
         top = given.integer("top_logprobs", 0, 0, min(MAX_TOP_LOGPROBS, intake.vocab))

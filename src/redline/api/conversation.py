@@ -23,6 +23,8 @@ def read_messages(value: Any) -> list[Message]:
 def _message(given: Fields) -> Message:
     if given.get("role") not in _ROLES:
         raise fields.mismatch(given.path("role"), f"one of {', '.join(_ROLES)}", given.get("role"))
+    if "content" not in given.values and given.get("role") != "assistant":
+        raise RequestError(given.path("content"), "is missing")
     message = {name: value for name, value in given.values.items() if value is not None}
     message["content"] = _content(given.path("content"), given.get("content"))
     field = given.path("tool_calls")

@@ -1,6 +1,7 @@
 """Server-sent events, written straight to the transport as each step's tokens arrive."""
 
 import asyncio
+import logging
 from typing import Any
 
 import msgspec
@@ -9,6 +10,8 @@ from aiohttp import hdrs, web
 from redline.api.bodies import error_document
 from redline.engine.client import CoreClient
 from redline.engine.generation import Call, Generation
+
+logger = logging.getLogger(__name__)
 
 _BACKLOG_BYTES = 64 * 1024
 
@@ -89,7 +92,14 @@ class EventStream:
     def _write(self, generation: Generation) -> None:
         if self._error is not None or self._transport.is_closing():
             return
-        if data := _frames(self._call.events(generation)):
+        try:
+            data = _frames(self._call.events(generation))
+        except Exception:  # it would otherwise close the core's socket, and end every stream
+            logger.exception("A stream's event could not be made")
+            self._error = "the server could not format this reply"
+            self._wake.set()
+            return
+        if data:
             self._transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
 
 

@@ -13,6 +13,7 @@ from prometheus_client.exposition import choose_encoder
 
 from redline.api.bodies import (
     MAX_BODY_BYTES,
+    MAX_PROMPT_TOKENS,
     MAX_SEQUENCES,
     error_response,
     json_response,
@@ -120,7 +121,10 @@ class _Routes:
         """aiohttp cancels the handler when its client disconnects, which aborts the call."""
 
         def read(data: bytes) -> Call:
-            return read_call(parse_json(data))
+            call = read_call(parse_json(data))
+            if sum(len(each.prompt) for each in call.generations) > MAX_PROMPT_TOKENS:
+                raise RequestError("n", f"a request may hold {MAX_PROMPT_TOKENS} prompt tokens")
+            return call
 
         async def generate(request: web.Request) -> web.StreamResponse:
             data = await request.read()

@@ -61,13 +61,15 @@ class CoreClient(asyncio.Protocol):
         self._check()
         now = time.monotonic()
         messages = []
+        prompt, packed = None, b""
         for generation in generations:
             generation.number = next(self._numbers)
             generation.listener = listener
             generation.submitted_at = generation.updated_at = now
             self._live[generation.number] = generation
-            prompt = array("i", generation.prompt).tobytes()
-            messages.append(encode(Submit(generation.number, prompt, generation.sampling)))
+            if generation.prompt is not prompt:  # a prompt's choices share it
+                prompt, packed = generation.prompt, array("i", generation.prompt).tobytes()
+            messages.append(encode(Submit(generation.number, packed, generation.sampling)))
         self._transport.write(b"".join(messages))
 
     async def complete(self, generations: Sequence[Generation]) -> None:

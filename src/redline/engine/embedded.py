@@ -11,13 +11,15 @@ from collections.abc import Coroutine, Iterator
 from typing import Any, Self, TypeVar
 
 from redline.engine.client import CoreClient
+from redline.engine.fields import Fields
 from redline.engine.generation import Call, Generation
 from redline.engine.info import server_info
-from redline.engine.intake import Intake
+from redline.engine.intake import UNSUPPORTED, Intake
 from redline.engine.launch import prepare
 from redline.engine.native import NativeCall
 from redline.engine.process import start_core
-from redline.spec.errors import EngineError
+from redline.engine.step_log import configure_logging
+from redline.spec.errors import EngineError, RequestError
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +33,8 @@ class Engine:
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
         self._launch = prepare({"model": model and os.fspath(model), **settings})
+        if settings.get("log_level"):  # otherwise logging is the calling program's business
+            configure_logging(self._launch.settings.log_level)
         for line in self._launch.settings.differences():
             logger.warning("%s", line)
         self._intake = Intake(self._launch)
@@ -62,13 +66,20 @@ class Engine:
         top_logprobs_num: int | list[int] | None = None,
         token_ids_logprob: list[int] | list[list[int]] | None = None,
         stream: bool = False,
+        *,
+        rid: str | list[str] | None = None,
+        return_text_in_logprobs: bool = False,
         **fields: Any,
     ) -> Any:
-        """The reply of /generate, whose other fields are taken as keywords.
+        """A dict for one sequence, a list for several, or with `stream` an iterator of dicts.
 
-        That is a dict for one sequence, a list for several, or with `stream` an iterator of dicts.
-        Raises RequestError before anything runs, or EngineError.
+        SGLang's other keywords are taken only while unset. Raises RequestError before anything
+        runs, or EngineError.
         """
+        Fields(fields).refuse(UNSUPPORTED)
+        for name, value in fields.items():
+            if value is not None and name not in UNSUPPORTED:
+                raise RequestError(name, "is not an argument; does it belong in sampling_params?")
         body = {
             "prompt": prompt,
             "sampling_params": sampling_params,
@@ -78,7 +89,8 @@ class Engine:
             "top_logprobs_num": top_logprobs_num,
             "token_ids_logprob": token_ids_logprob,
             "stream": stream,
-            **fields,
+            "rid": rid,
+            "return_text_in_logprobs": return_text_in_logprobs,
         }
         incremental = self._launch.settings.incremental_streaming_output
         call = NativeCall(

@@ -43,6 +43,9 @@ UNSUPPORTED = {
     "return_hidden_states": "returning hidden states",
     "return_routed_experts": "returning the routed experts",
     "use_beam_search": "beam search",
+    "bad_words": "banning words",
+    "allowed_token_ids": "restricting the vocabulary",
+    "truncate_prompt_tokens": "cutting the prompt",
 }
 
 

@@ -13,6 +13,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from redline.spec.errors import CheckpointError, RequestError, SettingError
+from redline.spec.model_config import read_json
 from redline.text.tokenizer import Tokenizer
 
 Message = dict[str, Any]
@@ -89,6 +90,8 @@ def load_chat_template(
 
 
 def _checkpoint_templates(folder: Path, config: Mapping[str, Any]) -> dict[str, str]:
+    if not config.get("chat_template") and (folder / "chat_template.json").is_file():
+        config = read_json(folder / "chat_template.json")
     entry = config.get("chat_template") or []
     files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
     if (folder / "chat_template.jinja").is_file():
