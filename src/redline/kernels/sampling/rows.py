@@ -3,10 +3,17 @@
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from redline.spec.sampling import MAX_LOGIT_BIASES, MAX_PROBES, MAX_STOP_IDS, Sampling
+from redline.spec.sampling import (
+    MAX_LOGIT_BIASES,
+    MAX_PROBES,
+    MAX_STOP_IDS,
+    MAX_TOP_LOGPROBS,
+    Sampling,
+)
 
 # `struct Row` in sample.cu has the same fields in the same order.
 ROW = np.dtype(
@@ -43,6 +50,19 @@ class Samples(NamedTuple):
     top_ids: Tensor  # int32 [reads, MAX_TOP_LOGPROBS]
     top_logprobs: Tensor  # fp32 [reads, MAX_TOP_LOGPROBS]
     probe_logprobs: Tensor  # fp32 [reads, MAX_PROBES]
+
+    @classmethod
+    def empty(cls, reads: int, device: torch.device, pinned: bool = False) -> "Samples":
+        def empty(dtype: torch.dtype, *width: int) -> Tensor:
+            return torch.empty((reads, *width), dtype=dtype, device=device, pin_memory=pinned)
+
+        return cls(
+            empty(torch.int32),
+            empty(torch.float32),
+            empty(torch.int32, MAX_TOP_LOGPROBS),
+            empty(torch.float32, MAX_TOP_LOGPROBS),
+            empty(torch.float32, MAX_PROBES),
+        )
 
 
 def encode_row(sampling: Sampling, prompt_length: int) -> NDArray[np.int32]:

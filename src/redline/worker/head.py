@@ -1,0 +1,24 @@
+"""From hidden states to results: the output head and sampling."""
+
+from torch import Tensor
+
+from redline.kernels.batch import Reads
+from redline.kernels.interface import Kernels
+from redline.kernels.sampling.rows import Samples
+from redline.models.load import Model
+from redline.spec.step import StepResult
+from redline.worker.state import DeviceState
+
+
+def draw_tokens(
+    model: Model, kernels: Kernels, state: DeviceState, hidden: Tensor, reads: Reads, out: Samples
+) -> None:
+    logits = model.logits(kernels.gather(hidden, reads), reads.count)
+    kernels.sample(logits, state.logits_divisor, state.sampling, reads, state.tables, out)
+
+
+def to_result(samples: Samples, scored: bool, graphed: bool) -> StepResult:
+    tokens, logprobs, top_ids, top_logprobs, probes = (tensor.numpy() for tensor in samples)
+    if not scored:
+        return StepResult(tokens, logprobs, graphed=graphed)
+    return StepResult(tokens, logprobs, top_ids, top_logprobs, probes, graphed)

@@ -1,0 +1,66 @@
+"""What a worker keeps on its device between steps: the cache and the rows."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from redline.kernels.batch import KvPages, Tables
+from redline.kernels.sampling.rows import ROW_WORDS, encode_row
+from redline.spec.step import PAGE_TOKENS, Ints, Step
+from redline.worker.config import WorkerConfig
+
+_CACHE_DTYPES = {
+    "float32": torch.float32,
+    "bfloat16": torch.bfloat16,
+    "fp8_e4m3": torch.float8_e4m3fn,
+}
+
+
+class DeviceState:
+    def __init__(
+        self, config: WorkerConfig, device: torch.device, scales: list[tuple[float, float]]
+    ) -> None:
+        shape = config.shape
+        self._device = device
+        self.logits_divisor = shape.logits_divisor
+        # One allocation holds every pool. No kernel reads a position before it is written.
+        self.arena = torch.empty(
+            (shape.layers, 2, config.pages, shape.kv_heads, PAGE_TOKENS, shape.head_dim),
+            dtype=_CACHE_DTYPES[config.cache_dtype],
+            device=device,
+        )
+        self.caches = [
+            KvPages(keys, values, *scale)
+            for (keys, values), scale in zip(self.arena, scales, strict=True)
+        ]
+
+        def zeros(*size: int) -> Tensor:
+            return torch.zeros(size, dtype=torch.int32, device=device)
+
+        self.pages = np.zeros((config.rows, -(-config.context // PAGE_TOKENS)), np.int32)
+        self.tables = Tables(
+            pages=zeros(*self.pages.shape),
+            history=zeros(config.pages, PAGE_TOKENS),
+            last_tokens=zeros(config.rows),
+        )
+        self.sampling = zeros(config.rows, ROW_WORDS)
+        self.scored = np.zeros(config.rows, np.bool_)  # the row wants top logprobs or probes
+
+    def update(self, step: Step) -> None:
+        """Apply a step's admissions and new pages, in stream order and without waiting."""
+        if step.admissions:
+            rows = np.array([admission.row for admission in step.admissions], np.int32)
+            records = [encode_row(a.sampling, a.prompt_length) for a in step.admissions]
+            self.sampling[self._upload(rows)] = self._upload(np.stack(records))
+            self.scored[rows] = [
+                bool(a.sampling.top_logprobs or a.sampling.probe_ids) for a in step.admissions
+            ]
+        if len(step.new_pages):
+            rows, indices, pages = step.new_pages.T
+            self.pages[rows, indices] = pages
+            places, values = self._upload(np.stack([rows * self.pages.shape[1] + indices, pages]))
+            self.tables.pages.view(-1)[places] = values
+
+    def _upload(self, array: Ints) -> Tensor:
+        host = torch.from_numpy(array)
+        return host.pin_memory().to(self._device, non_blocking=True) if self.arena.is_cuda else host

@@ -1,0 +1,91 @@
+"""One model on one device."""
+
+import gc
+from typing import Protocol
+
+import torch
+
+from redline.kernels.interface import Kernels
+from redline.models.load import Model, load_model
+from redline.spec.errors import SettingError
+from redline.spec.step import Step, StepResult
+from redline.worker.config import WorkerConfig
+from redline.worker.state import DeviceState
+
+
+class _Steps(Protocol):
+    graph_bytes: int
+    graph_buckets: tuple[int, ...]
+
+    def submit(self, step: Step) -> None: ...
+
+    def collect(self) -> StepResult: ...
+
+
+class Worker:
+    """Use it from the thread that made it. Steps run strictly in the order of their submission."""
+
+    def __init__(self, config: WorkerConfig) -> None:
+        self._device = torch.device(config.device)
+        try:
+            self._steps: _Steps = (
+                self._open_cpu(config) if config.device == "cpu" else self._open_gpu(config)
+            )
+        except torch.OutOfMemoryError as error:
+            raise SettingError(
+                f"{config.device} ran out of memory at start-up; free it, or lower "
+                "--mem-fraction-static, --chunked-prefill-size or --max-total-tokens"
+            ) from error
+        self.graph_bytes = self._steps.graph_bytes
+        self.graph_buckets = self._steps.graph_buckets
+
+    def submit(self, step: Step) -> None:
+        """Queue a step without waiting for it."""
+        self._steps.submit(step)
+
+    def collect(self) -> StepResult:
+        """Wait for the oldest step."""
+        return self._steps.collect()
+
+    def close(self) -> None:
+        """Give the memory back."""
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+        del self._steps
+        if self._device.type == "cuda":
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    # Each device's kernels are imported only when used: they need Numba or CUDA, not both.
+
+    def _open_cpu(self, config: WorkerConfig) -> _Steps:
+        from redline.kernels.cpu import CpuKernels
+        from redline.worker.cpu_steps import CpuSteps
+
+        kernels = CpuKernels()
+        model, state = self._load(config, kernels)
+        return CpuSteps(model, kernels, state)
+
+    def _open_gpu(self, config: WorkerConfig) -> _Steps:
+        from redline.kernels.cuda.runtime import Runtime
+        from redline.kernels.gpu import GpuKernels
+        from redline.worker.gpu_steps import GpuSteps
+
+        kernels = GpuKernels(Runtime.open(self._device))
+        model, state = self._load(config, kernels)
+        return GpuSteps(config, model, kernels, state)
+
+    def _load(self, config: WorkerConfig, kernels: Kernels) -> tuple[Model, DeviceState]:
+        model = load_model(
+            config.folder,
+            config.shape,
+            kernels,
+            context=config.context,
+            dummy=config.dummy_weights,
+            seed=config.seed,
+        )
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()  # what repacking used, before the cache takes the rest
+        state = DeviceState(config, kernels.device, model.cache_scales)
+        self.weight_bytes, self.cache_bytes = model.weight_bytes, state.arena.nbytes
+        return model, state
