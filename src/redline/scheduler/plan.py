@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from redline.scheduler.request import Request
+from redline.scheduler.rows import Indices
 from redline.spec.step import FEEDBACK, SAMPLE, Admission, Ints, SpanKind, Step
 
 
@@ -36,7 +37,7 @@ class Plan:
     """The step's reads are the decoded rows, then the fills that sample, then the prompt scores."""
 
     number: int
-    decoded: Ints  # rows
+    decoded: Indices  # rows
     decoded_at: Ints  # their positions
     new_pages: list[Ints] = field(default_factory=list)
     fills: list[Fill] = field(default_factory=list)
@@ -48,7 +49,7 @@ class Plan:
 
     # Set by `seal`. The last three have an entry for each read that samples.
     step: Step = field(init=False)
-    sampled: Ints = field(init=False)
+    sampled: Indices = field(init=False)
     sampled_at: Ints = field(init=False)
     epochs: NDArray[np.int64] = field(init=False)
 

@@ -1,10 +1,13 @@
 """The running requests as columns, so that a step costs no Python per request."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from redline.scheduler.request import Request
 from redline.spec.memory import pages_for
 from redline.spec.step import PAGE_TOKENS, Ints
+
+Indices = NDArray[np.intp]  # NumPy converts any other type each time that it indexes
 
 
 class Rows:
@@ -25,7 +28,7 @@ class Rows:
 
         # The token sampled after each cached position. Filing it under the position before its
         # own means that it always has a page, and one that no other request writes.
-        self._followers = np.zeros((pages, PAGE_TOKENS), np.int32)
+        self._followers = np.zeros(pages * PAGE_TOKENS, np.int32)
         # By token, how many running requests it stops.
         self._stoppers = np.zeros(vocab, np.int32)
 
@@ -57,34 +60,37 @@ class Rows:
         self._count_stops(request, -1)
         return pages
 
-    def append_pages(self, rows: Ints, pages: Ints) -> Ints:
+    def append_pages(self, rows: Indices, pages: Ints) -> Ints:
         """One page for each row. Returns them as `Step.new_pages`."""
         indices = self.page_count[rows]
         self.table[rows, indices] = pages
         self.page_count[rows] = indices + 1
-        return np.stack([rows, indices, pages], axis=1)
+        return np.stack([rows, indices, pages], axis=1, dtype=np.int32)
 
     def pages_wanted(self, lookahead: int) -> int:
         """The new pages needed if every request generates up to `lookahead` more tokens."""
         reach = np.minimum(np.maximum(self.planned, self.known) + lookahead, self.limit)
         return int(np.maximum(-(-reach // PAGE_TOKENS) - self.page_count, 0).sum())
 
-    def record(self, rows: Ints, positions: Ints, tokens: Ints) -> None:
+    def record(self, rows: Indices, positions: Ints, tokens: Ints) -> None:
         """`tokens` were sampled after `positions`."""
-        indices, offsets = np.divmod(positions, PAGE_TOKENS)
-        self._followers[self.table[rows, indices], offsets] = tokens
+        self._followers[self._slots(rows, positions)] = tokens
         self.known[rows] = positions + 2
 
     def tokens_of(self, request: Request) -> Ints:
         """The prompt and all that has been generated."""
         positions = np.arange(len(request.tokens) - 1, self.known[request.row] - 1)
-        indices, offsets = np.divmod(positions, PAGE_TOKENS)
-        generated = self._followers[self.table[request.row, indices], offsets]
+        generated = self._followers.take(self._slots(request.row, positions))
         return np.concatenate([request.tokens, generated])
 
-    def may_stop(self, tokens: Ints) -> np.ndarray:
+    def may_stop(self, tokens: Ints) -> NDArray[np.bool_]:
         """Which tokens would stop some running request, though perhaps not their own."""
-        return self._stoppers[tokens] > 0
+        return self._stoppers.take(tokens) > 0
+
+    def _slots(self, rows: Indices | int, positions: Ints) -> Indices:
+        indices = positions // PAGE_TOKENS
+        pages = self.table.take(rows * self.table.shape[1] + indices)
+        return (pages - indices).astype(np.intp) * PAGE_TOKENS + positions
 
     def _count_stops(self, request: Request, change: int) -> None:
         for token in request.sampling.stop_ids:

@@ -11,7 +11,7 @@ import numpy as np
 from redline.scheduler.pages import PagePool, prefix_keys
 from redline.scheduler.plan import Fill, Plan, Retraction
 from redline.scheduler.request import Request
-from redline.scheduler.rows import Rows
+from redline.scheduler.rows import Indices, Rows
 from redline.spec.errors import RequestError
 from redline.spec.memory import pages_for
 from redline.spec.messages import Finished, Load, Progress, PromptLogprobs, Scores, Started
@@ -142,7 +142,7 @@ class Scheduler:
         return plan
 
     def commit(self, result: StepResult) -> Progress:
-        """Takes the result of the oldest step in flight."""
+        """Takes the result of the oldest step in flight. The caller adds the load."""
         plan = self._in_flight.popleft()
         self._graphed_steps += result.graphed
         for pages in plan.releases:
@@ -151,7 +151,6 @@ class Scheduler:
         reads = np.flatnonzero(self._rows.epoch[plan.sampled] == plan.epochs)
         self._accept(plan.sampled[reads], plan.sampled_at[reads], reads, result)
         news, self._news = self._news, Progress()
-        news.load = self.load()
         return news
 
     def _enqueue(self, request: Request) -> None:
@@ -162,10 +161,10 @@ class Scheduler:
         del self._queue[request.id]
         self._queued_tokens -= len(request.tokens)
 
-    def _decoding_rows(self) -> tuple[Ints, Ints]:
+    def _decoding_rows(self) -> tuple[Indices, Indices]:
         """The rows that decode in the next step, and those of them that need a page for it."""
         rows = self._rows
-        decoded = np.flatnonzero(rows.decoding & (rows.planned < rows.limit)).astype(np.int32)
+        decoded = np.flatnonzero(rows.decoding & (rows.planned < rows.limit))
         return decoded, decoded[rows.planned[decoded] >= rows.page_count[decoded] * PAGE_TOKENS]
 
     def _make_room(self) -> Retraction:
@@ -304,7 +303,7 @@ class Scheduler:
             if not request.sampling.max_new_tokens and fill.end == request.prompt_length:
                 self._finish(request, "length")
 
-    def _accept(self, rows: Ints, positions: Ints, reads: np.ndarray, result: StepResult) -> None:
+    def _accept(self, rows: Indices, positions: Ints, reads: Indices, result: StepResult) -> None:
         """Reports sampled tokens and ends the requests that they end.
 
         The arrays have an entry per token, not per request, and Python sees only the entries
@@ -316,7 +315,8 @@ class Scheduler:
         if failed.any():
             for row in rows[failed].tolist():
                 self._fail(columns.requests[row])
-            rows, positions, reads, tokens = (a[~failed] for a in (rows, positions, reads, tokens))
+            rows, positions = rows[~failed], positions[~failed]
+            reads, tokens = reads[~failed], tokens[~failed]
 
         columns.record(rows, positions, tokens)
         news.requests = columns.ids[rows].tobytes()

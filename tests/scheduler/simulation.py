@@ -1,0 +1,210 @@
+"""A toy model whose every output hashes all that came before, computed in two ways.
+
+`FakeWorker` keeps its state in pages, as a real worker does, so a wrong page, position, token or
+kind of arithmetic changes what it samples. `plain_answer` has no pages, steps or batches.
+"""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from redline.spec.sampling import MAX_PROBES, MAX_TOP_LOGPROBS
+from redline.spec.step import FEEDBACK, NOT_FINITE, PAGE_TOKENS, SAMPLE, SpanKind, StepResult
+
+VOCAB = 200
+POISON = VOCAB - 1  # never sampled; in a prompt, it makes all later logits non-finite
+PRIME = 2**31 - 1
+
+
+def embed(tokens, positions, generated):
+    cells = ((np.int64(7919) * tokens + generated + 1) * (31 * positions + 17)) ** 2 % PRIME
+    return np.where(tokens == POISON, -1, cells)
+
+
+def attend(cells):
+    """One value per position, from the cells up to it. Negative stands for NaN."""
+    mixed = (np.cumsum(cells) % PRIME) ** 2 % PRIME
+    return np.where(np.minimum.accumulate(cells) < 0, -1, mixed)
+
+
+def read(state, target, sampling):
+    """The token, its logprob, and the three lists of scores."""
+    if state < 0:
+        return NOT_FINITE, 0.0, ([], [], [])
+    token = (state + sampling.seed) % POISON if target == SAMPLE else target
+    top = range(sampling.top_logprobs)
+    scores = (
+        [(state + rank) % VOCAB for rank in top],
+        [-float(state % 97 + rank) for rank in top],
+        [-float((state + probe) % 89) for probe in sampling.probe_ids],
+    )
+    return token, -float((state + token) % 65521), scores
+
+
+@dataclass
+class Answer:
+    prompt_logprobs: list = field(default_factory=list)
+    prompt_scores: list = field(default_factory=list)
+    tokens: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    scores: list = field(default_factory=list)
+    reason: str | None = None
+
+
+def plain_answer(prompt, sampling, same_arithmetic=False):
+    def states(tokens):
+        positions = np.arange(len(tokens))
+        generated = (positions >= len(prompt)) & (not same_arithmetic)
+        return attend(attend(embed(np.array(tokens), positions, generated))).tolist()
+
+    answer, wide = Answer(reason="length"), bool(sampling.top_logprobs or sampling.probe_ids)
+    prompt_states = states(prompt)
+    for position in range(sampling.prompt_logprobs_from or len(prompt), len(prompt)):
+        token, logprob, scores = read(prompt_states[position - 1], prompt[position], sampling)
+        if token == NOT_FINITE:
+            answer.reason = "error"
+            return answer
+        answer.prompt_logprobs.append(logprob)
+        answer.prompt_scores += [scores] * wide
+    while len(answer.tokens) < sampling.max_new_tokens and answer.reason == "length":
+        token, logprob, scores = read(states([*prompt, *answer.tokens])[-1], SAMPLE, sampling)
+        if token == NOT_FINITE:
+            answer.reason = "error"
+            break
+        answer.tokens.append(token)
+        answer.logprobs.append(logprob)
+        answer.scores += [scores] * wide
+        if token in sampling.stop_ids:
+            answer.reason = "stop"
+    return answer
+
+
+class Transcript:
+    """Applies the core's news as a front end would."""
+
+    def __init__(self):
+        self.answers, self.cached, self.preemptions, self.aborted = {}, {}, {}, set()
+
+    def apply(self, progress):
+        def flat(scores):
+            return scores.top_ids, scores.top_logprobs, scores.probe_logprobs
+
+        for started in progress.started:
+            assert started.request not in self.answers
+            self.answers[started.request] = Answer()
+            self.cached[started.request] = started.cached_tokens
+        for part in progress.prompt_logprobs:
+            answer = self._open(part.request)
+            assert not answer.tokens
+            answer.prompt_logprobs += part.logprobs
+            answer.prompt_scores += map(flat, part.scores or [])
+        columns = zip(
+            np.frombuffer(progress.requests, np.int64).tolist(),
+            np.frombuffer(progress.tokens, np.int32).tolist(),
+            np.frombuffer(progress.logprobs, np.float32).tolist(),
+            strict=True,
+        )
+        for index, (request, token, logprob) in enumerate(columns):
+            answer = self._open(request)
+            answer.tokens.append(token)
+            answer.logprobs.append(logprob)
+            if index in progress.scores:
+                answer.scores.append(flat(progress.scores[index]))
+        for finished in progress.finished:
+            self._open(finished.request).reason = finished.reason
+            self.preemptions[finished.request] = finished.preemptions
+
+    def _open(self, request):
+        assert request not in self.aborted and self.answers[request].reason is None
+        return self.answers[request]
+
+
+class FakeWorker:
+    weight_bytes, cache_bytes, graph_bytes, graph_buckets = 1, 2, 3, (4,)
+
+    def __init__(self, *, rows, pages, context, step_tokens, same_arithmetic=False):
+        self.step_tokens, self.context, self.same_arithmetic = step_tokens, context, same_arithmetic
+        self.layers = np.full((2, pages, PAGE_TOKENS), 12345, np.int64)
+        self.table = np.full((rows, -(-context // PAGE_TOKENS)), pages)  # out of range
+        self.last_tokens = np.zeros(rows, np.int64)
+        self.admissions = {}
+        self.queue = deque()
+        self.steps = []
+        self.closed = False
+
+    def submit(self, step):
+        self.queue.append(step)
+        self.steps.append(step)
+        assert len(self.queue) <= 2
+
+    def close(self):
+        self.closed = True
+
+    def collect(self):
+        step = self.queue.popleft()
+        for admission in step.admissions:
+            self.admissions[admission.row] = admission
+            self.table[admission.row] = self.layers.shape[1]
+        self.table[step.new_pages[:, 0], step.new_pages[:, 1]] = step.new_pages[:, 2]
+        self._check(step)
+
+        rows = np.repeat(step.rows, step.lengths)
+        spans = list(zip(step.rows, step.starts, step.starts + step.lengths, strict=True))
+        positions = np.concatenate([np.arange(start, end) for _, start, end in spans])
+        slots = self.table[rows, positions // PAGE_TOKENS], positions % PAGE_TOKENS
+        tokens = np.where(step.token_ids == FEEDBACK, self.last_tokens[rows], step.token_ids)
+        generated = np.repeat(step.kinds != SpanKind.PREFILL, step.lengths)
+        values = embed(tokens, positions, generated & (not self.same_arithmetic))
+        for layer in self.layers:
+            layer[slots] = values
+            values = np.concatenate(
+                [
+                    attend(layer[self.table[row, : -(-end // PAGE_TOKENS)]].ravel())[start:end]
+                    for row, start, end in spans
+                ]
+            )
+        return self._read(step, rows, values)
+
+    def _read(self, step, rows, states):
+        count = len(step.read_tokens)
+        result = StepResult(
+            np.empty(count, np.int32),
+            np.empty(count, np.float32),
+            np.zeros((count, MAX_TOP_LOGPROBS), np.int32),
+            np.zeros((count, MAX_TOP_LOGPROBS), np.float32),
+            np.zeros((count, MAX_PROBES), np.float32),
+        )
+        wide = result.top_ids, result.top_logprobs, result.probe_logprobs
+        for index, (place, target) in enumerate(
+            zip(step.read_tokens.tolist(), step.read_targets.tolist(), strict=True)
+        ):
+            sampling = self.admissions[rows[place]].sampling
+            token, result.logprobs[index], scores = read(int(states[place]), target, sampling)
+            result.tokens[index] = token
+            for array, values in zip(wide, scores, strict=True):
+                array[index, : len(values)] = values
+            if target == SAMPLE:
+                self.last_tokens[rows[place]] = max(token, 0)
+        return result
+
+    def _check(self, step):
+        """What `Step` promises."""
+        arrays = step.rows, step.starts, step.lengths, step.kinds, step.token_ids, step.new_pages
+        assert all(a.dtype == np.int32 for a in (*arrays, step.read_tokens, step.read_targets))
+        assert len(step.read_tokens) <= step.lengths.sum() == len(step.token_ids)
+        assert 0 < len(step.token_ids) <= self.step_tokens
+        prefill = (step.kinds == SpanKind.PREFILL).tolist()
+        assert prefill == sorted(prefill)
+        assert len(set(zip(step.rows.tolist(), prefill, strict=True))) == len(prefill)
+        for row, start, length, kind in zip(*(a.tolist() for a in arrays[:4]), strict=True):
+            prompt, end = self.admissions[row].prompt_length, start + length
+            assert start < end <= self.context
+            if kind == SpanKind.PREFILL:
+                assert start % PAGE_TOKENS == 0
+                assert end == prompt or (end < prompt and end % PAGE_TOKENS == 0)
+            else:
+                assert (
+                    prompt <= start and end < prompt + self.admissions[row].sampling.max_new_tokens
+                )
+                assert kind == SpanKind.REPLAY or length == 1

@@ -1,0 +1,89 @@
+"""Seeded random traffic: every request gets its plain answer, and no page is ever lost."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from redline.spec.step import PAGE_TOKENS, SpanKind
+from tests.scheduler.driver import Driver, random_prompt
+from tests.scheduler.simulation import POISON
+
+
+def random_request(rng, driver, context):
+    if rng.random() < 0.4:  # small at admission and large at its end, so that the cache fills
+        prompt = random_prompt(rng.choice([1, 30, 64, 70]), seed=rng.randrange(4))
+        return prompt, {"max_new_tokens": rng.randint(130, 180), "seed": rng.randrange(3)}
+    edges = [1, 63, 64, 65, 128, 129, 192, context - 1, context]
+    prompt = random_prompt(context, seed=rng.randrange(2))
+    if driver.answers and rng.random() < 0.25:  # the next turn of a conversation
+        earlier = rng.choice(list(driver.answers))
+        prompt = [*driver.submitted[earlier][0], *driver.answers[earlier].tokens, 1][:context]
+    else:
+        prompt = prompt[: rng.choice([rng.choice(edges), rng.randint(1, context // 2)])]
+    if rng.random() < 0.4:
+        prompt[rng.randrange(len(prompt))] = rng.choice([POISON, *range(5)])
+    room = context - len(prompt)
+    sampling = {
+        "max_new_tokens": min(rng.choice([0, 1, 2, rng.randint(3, 80), room, room]), room),
+        "seed": rng.randrange(3),
+        "stop_ids": tuple(rng.sample(range(POISON), rng.choice([0, 0, 1, 20]))),
+    }
+    if rng.random() < 0.25:
+        sampling["prompt_logprobs_from"] = rng.randint(1, len(prompt))
+    if rng.random() < 0.25:
+        sampling |= {"top_logprobs": rng.randrange(3), "probe_ids": (7, 9)[: rng.randrange(3)]}
+    return prompt, sampling
+
+
+def run_traffic(seed, reuse, depth):
+    """Returns how often each hard case came up."""
+    rng = random.Random(seed)
+    context = rng.choice([256, 300, 400])
+    driver = Driver(
+        rows=rng.choice([3, 5, 8]),
+        pages=-(-context // PAGE_TOKENS) + rng.choice([0, 2, 4]),
+        context=context,
+        chunk=rng.choice([64, 128, 512]),
+        reuse=reuse,
+        depth=depth,
+    )
+    seen = Counter()
+    for _ in range(20):
+        action = rng.random()
+        if action < 0.6:
+            prompt, sampling = random_request(rng, driver, context)
+            for _ in range(rng.choice([1, 1, 1, 3])):
+                driver.submit(prompt, **sampling)
+        elif action < 0.85 and driver.submitted:
+            running = [request.id for request in driver.scheduler._rows.requests.values()]
+            driver.abort(rng.choice([*running, rng.randrange(len(driver.submitted))]))
+        elif action < 0.9:
+            load = driver.scheduler.load()
+            assert driver.scheduler.flush() == (load.running + load.queued == 0)
+        elif action < 0.95:
+            driver.run()
+            assert driver.scheduler.flush()
+        for _ in range(rng.choice([0, 1, 2, 3, 10, 150])):
+            driver.move()
+    driver.check()
+    seen.update(answer.reason or "aborted" for answer in driver.answers.values())
+    seen["hit"] = sum(map(bool, driver.cached.values()))
+    seen["preempted"] = driver.scheduler.load().preemptions
+    seen["replayed"] = sum(SpanKind.REPLAY in step.kinds for step in driver.worker.steps)
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("reuse", "depth"), [("prompts", 2), ("everything", 2), ("everything", 1), ("nothing", 2)]
+)
+def test_random_traffic_gets_the_plain_answers(reuse, depth):
+    seen = sum((run_traffic(seed, reuse, depth) for seed in range(4)), Counter())
+    cases = {"stop", "length", "error", "aborted", "preempted", "replayed", "hit"}
+    assert set(seen) == cases - ({"hit"} if reuse == "nothing" else set())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(100, 250))
+def test_much_more_random_traffic(seed):
+    assert run_traffic(seed, ("prompts", "everything", "nothing")[seed % 3], 1 + (seed % 5 > 0))
