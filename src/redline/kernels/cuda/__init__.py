@@ -1,0 +1,3 @@
+"""Compiling and launching CUDA C++, and the headers that every kernel shares."""
+
+__all__: list[str] = []

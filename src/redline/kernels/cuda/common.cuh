@@ -1,0 +1,96 @@
+// What most kernels need beyond single instructions.
+//
+// Kernels are compiled without implicit fused multiply-adds, so their source fixes every rounding.
+//
+// Launches overlap. Until pdl_wait(), a kernel writes nothing to global memory, and reads only
+// weights and the step's own description. At least one of its blocks always waits, so a kernel
+// that has ended vouches for all before it.
+#pragma once
+#include "ptx.cuh"
+
+constexpr int PAGE_TOKENS = 64;
+constexpr u32 ALL_LANES = ~0u;
+constexpr float LOG2_E = 1.44269504f;
+
+DEVICE float minus_infinity() { return __uint_as_float(0xff800000); }
+DEVICE float low_bf16(u32 pair) { return __uint_as_float(pair << 16); }
+DEVICE float high_bf16(u32 pair) { return __uint_as_float(pair & 0xffff0000); }
+DEVICE int divide_up(int a, int b) { return (a + b - 1) / b; }
+
+// The warp's index, in a form that the compiler knows to be the same in all its lanes.
+DEVICE int warp_index() { return __shfl_sync(ALL_LANES, (int)threadIdx.x / 32, 0); }
+
+DEVICE int load_fresh(const int* p) { return load_fresh((const u32*)p); }
+DEVICE float load_fresh(const float* p) { return __uint_as_float(load_fresh((const u32*)p)); }
+
+// COUNT adjacent values, a multiple of four.
+template <int COUNT>
+DEVICE void load_floats(float* to, const float* from) {
+#pragma unroll
+  for (int i = 0; i < COUNT; i += 4) {
+    const uint4 v = load_fresh((const uint4*)(from + i));
+    to[i] = __uint_as_float(v.x), to[i + 1] = __uint_as_float(v.y);
+    to[i + 2] = __uint_as_float(v.z), to[i + 3] = __uint_as_float(v.w);
+  }
+}
+
+template <int COUNT>
+DEVICE void store_floats(float* to, const float* from) {
+#pragma unroll
+  for (int i = 0; i < COUNT; i += 4)
+    *(float4*)(to + i) = make_float4(from[i], from[i + 1], from[i + 2], from[i + 3]);
+}
+
+DEVICE void unpack_bf16x8(float* to, uint4 v) {
+  const u32 words[4] = {v.x, v.y, v.z, v.w};
+#pragma unroll
+  for (int i = 0; i < 4; i++) to[2 * i] = low_bf16(words[i]), to[2 * i + 1] = high_bf16(words[i]);
+}
+
+DEVICE uint4 pack_bf16x8(const float* v) {
+  return make_uint4(to_bf16x2(v[0], v[1]), to_bf16x2(v[2], v[3]), to_bf16x2(v[4], v[5]),
+                    to_bf16x2(v[6], v[7]));
+}
+
+// Butterflies over the lane bits from FIRST up to END; every lane gets the same bits.
+template <int FIRST = 1, int END = 32>
+DEVICE float lanes_sum(float v) {
+#pragma unroll
+  for (int bit = FIRST; bit < END; bit *= 2) v += __shfl_xor_sync(ALL_LANES, v, bit);
+  return v;
+}
+
+template <int FIRST = 1, int END = 32>
+DEVICE float lanes_max(float v) {
+#pragma unroll
+  for (int bit = FIRST; bit < END; bit *= 2) v = fmaxf(v, __shfl_xor_sync(ALL_LANES, v, bit));
+  return v;
+}
+
+// The sum over a block of COUNT warps, in a fixed order.
+template <int COUNT>
+DEVICE float block_sum(float v) {
+  __shared__ float sums[COUNT];
+  const int lane = threadIdx.x % 32;
+  v = lanes_sum(v);
+  if (lane == 0) sums[threadIdx.x / 32] = v;
+  __syncthreads();
+  v = lanes_sum(lane < COUNT ? sums[lane] : 0.f);
+  __syncthreads();
+  return v;
+}
+
+// True in the last of `blocks` blocks to get here, which then sees what the others wrote.
+// Leaves `arrivals` at zero for the next launch.
+DEVICE bool arrive_last(int* arrivals, int blocks) {
+  __shared__ bool last;
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    __threadfence();
+    last = atomicAdd(arrivals, 1) == blocks - 1;
+    if (last) *arrivals = 0;
+    __threadfence();
+  }
+  __syncthreads();
+  return last;
+}

@@ -1,0 +1,105 @@
+"""CUDA C++ to machine code, through NVRTC and a cache on disk. Needs no GPU."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import tempfile
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from cuda.bindings import nvrtc
+
+from redline.kernels.cuda.wgmma import wgmma_header
+from redline.spec.errors import EngineError
+
+SOURCES = Path(__file__).parent.parent
+
+
+class Kernel(NamedTuple):
+    """One build of a source file, whose entry point has the file's name."""
+
+    source: str  # under kernels/
+    defines: tuple[tuple[str, int], ...]
+    threads: int
+
+    @property
+    def name(self) -> str:
+        return Path(self.source).stem
+
+
+def kernel(source: str, threads: int, **defines: int) -> Kernel:
+    return Kernel(source, tuple((name, int(value)) for name, value in defines.items()), threads)
+
+
+def checked(result: tuple[Any, ...]) -> Any:
+    """The value of a cuda.bindings call, which returns its status first."""
+    status, *values = result
+    if int(status):
+        raise EngineError(f"a CUDA call failed: {status!r}")
+    return values[0] if len(values) == 1 else values
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "redline"
+
+
+def compile_all(kernels: Iterable[Kernel], capability: tuple[int, int]) -> list[bytes]:
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return list(pool.map(lambda kernel: compile_cached(kernel, capability), kernels))
+
+
+def compile_cached(kernel: Kernel, capability: tuple[int, int]) -> bytes:
+    inputs = kernel, capability, _OPTIONS, checked(nvrtc.nvrtcVersion()), _text(kernel.source)
+    digest = hashlib.sha256(repr((inputs, _headers())).encode()).hexdigest()[:32]
+    path = cache_folder() / "kernels" / f"{kernel.name}-{digest}.cubin"
+    with contextlib.suppress(OSError):
+        return path.read_bytes()
+    cubin, _ = compile_kernel(kernel, capability)
+    with contextlib.suppress(OSError):  # without a cache, the next start is only slower
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+            file.write(cubin)
+        os.replace(file.name, path)
+    return cubin
+
+
+_OPTIONS = ("-std=c++17", "--fmad=false", "--ptxas-options=-v", "-default-device")
+
+
+def compile_kernel(kernel: Kernel, capability: tuple[int, int]) -> tuple[bytes, str]:
+    """The machine code, and the compiler's report on registers and memory."""
+    major, minor = capability
+    options = [f"-arch=sm_{major}{minor}" + ("a" if major == 9 else ""), *_OPTIONS]
+    options += [f"-D{name}={value}" for name, value in kernel.defines]
+    names, texts = map(list, zip(*_headers(), strict=True))
+    program = checked(
+        nvrtc.nvrtcCreateProgram(
+            _text(kernel.source), kernel.source.encode(), len(names), texts, names
+        )
+    )
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
+        log = bytearray(checked(nvrtc.nvrtcGetProgramLogSize(program)))
+        checked(nvrtc.nvrtcGetProgramLog(program, log))
+        report = log.decode().rstrip("\0")
+        if int(status):
+            raise EngineError(f"could not compile {kernel}:\n{report}")
+        cubin = bytearray(checked(nvrtc.nvrtcGetCUBINSize(program)))
+        checked(nvrtc.nvrtcGetCUBIN(program, cubin))
+        return bytes(cubin), report
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+@functools.cache
+def _text(source: str) -> bytes:
+    return (SOURCES / source).read_bytes()
+
+
+@functools.cache
+def _headers() -> tuple[tuple[bytes, bytes], ...]:
+    files = [(path.name.encode(), path.read_bytes()) for path in sorted(SOURCES.rglob("*.cuh"))]
+    return (*files, (b"wgmma.cuh", wgmma_header().encode()))

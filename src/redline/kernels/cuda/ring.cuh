@@ -1,0 +1,53 @@
+// A ring of shared-memory stages between loading warps and computing warps, and the layout in
+// which both tensor-core instructions read bf16 rows from a stage.
+#pragma once
+#include "common.cuh"
+
+// Each thread keeps its own copy, and advances it once per stage.
+struct Ring {
+  u64* barriers;  // per stage: full, then empty
+  int stages, stage = 0, lap = 0;
+
+  DEVICE Ring(void* barriers, int stages) : barriers((u64*)barriers), stages(stages) {}
+
+  // Called by the whole block.
+  DEVICE void init(int fillers, int readers) {
+    if (threadIdx.x < 2 * stages) barrier_init(barriers + threadIdx.x, threadIdx.x % 2 ? readers : fillers);
+    fence_async();
+    __syncthreads();
+  }
+
+  DEVICE u64* full() const { return barriers + 2 * stage; }
+  DEVICE u64* empty() const { return barriers + 2 * stage + 1; }
+  DEVICE void wait_full() const { barrier_wait(full(), lap); }
+  DEVICE void wait_empty() const { barrier_wait(empty(), lap ^ 1); }
+
+  DEVICE void advance() {
+    if (++stage == stages) stage = 0, lap ^= 1;
+  }
+};
+
+// One arrival for a warp that has finished with a stage.
+DEVICE void release_stage(u64* empty) {
+  __syncwarp();
+  barrier_arrive(empty, threadIdx.x % 32 == 0);
+}
+
+// ROWS rows are stored as slabs of 64 columns. A row's eight 16-byte chunks are permuted within
+// its 128 bytes, so that the same chunk of eight rows covers all banks.
+template <int ROWS>
+DEVICE int swizzled(int row, int chunk) {
+  return (chunk / 8 * ROWS + row) * 128 + ((chunk ^ row) & 7) * 16;
+}
+
+// Describes such slabs to wgmma: 128-byte swizzle, 1024 bytes between groups of eight rows.
+template <int ROWS>
+DEVICE u64 describe(const void* slabs) {
+  return 1ull << 62 | 64ull << 32 | (u64)(ROWS * 8) << 16 | (shared_address(slabs) & 0x3ffff) >> 4;
+}
+
+template <int COUNT, typename T>
+DEVICE void pin_all(T* registers) {
+#pragma unroll
+  for (int i = 0; i < COUNT; i++) pin(registers[i]);
+}

@@ -1,0 +1,116 @@
+"""Loads kernels onto a GPU and launches them on torch's current stream."""
+
+import contextlib
+import ctypes
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from cuda.bindings import driver
+from torch import Tensor
+
+from redline.kernels.cuda.compiler import Kernel, checked, compile_all
+from redline.spec.errors import EngineError
+
+Argument = Tensor | int | float | None  # a pointer, a 32-bit number or a null pointer
+
+
+class Card(NamedTuple):
+    """What tile choices may depend on."""
+
+    name: str
+    capability: tuple[int, int]
+    processors: int
+    shared_bytes: int  # the most that one block can have
+    has_wgmma: bool
+
+
+class Runtime:
+    """Compiles a kernel at its first launch, or many at once after a `rehearsal`."""
+
+    def __init__(self, device: torch.device, card: Card) -> None:
+        self.device = device
+        self.card = card
+        self._functions: dict[Kernel, Any] = {}
+        self._rehearsed: dict[Kernel, None] | None = None
+        self._sealed = False
+
+    @classmethod
+    def open(cls, device: torch.device) -> "Runtime":
+        torch.cuda.set_device(device)
+        torch.zeros(1, device=device)  # makes the context current in this thread
+        found = torch.cuda.get_device_properties(device)
+        capability = found.major, found.minor
+        limits = found.multi_processor_count, found.shared_memory_per_block_optin
+        return cls(device, Card(found.name, capability, *limits, found.major == 9))
+
+    @contextlib.contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        """Launches inside only note their kernels, which are then compiled in parallel."""
+        self._rehearsed = wanted = {}
+        try:
+            yield
+        finally:
+            self._rehearsed = None
+        self._load([kernel for kernel in wanted if kernel not in self._functions])
+
+    def seal(self) -> None:
+        """From now on, a kernel that is not compiled yet is a fault rather than a stall."""
+        self._sealed = True
+
+    def launch(self, kernel: Kernel, blocks: int, *arguments: Argument, shared: int = 0) -> None:
+        if self._rehearsed is not None:
+            self._rehearsed[kernel] = None
+            return
+        if kernel not in self._functions:
+            if self._sealed:
+                raise EngineError(f"{kernel} was not compiled at start-up")
+            self._load([kernel])
+        self._start(self._functions[kernel], blocks, kernel.threads, shared, _convert(arguments))
+
+    def _load(self, kernels: list[Kernel]) -> None:
+        attributes = driver.CUfunction_attribute
+        for kernel, cubin in zip(kernels, compile_all(kernels, self.card.capability), strict=True):
+            module = checked(driver.cuModuleLoadData(cubin))
+            function = checked(driver.cuModuleGetFunction(module, kernel.name.encode()))
+            static = checked(
+                driver.cuFuncGetAttribute(attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
+            )
+            # Kernels can only share a processor if they split its memory with L1 the same way.
+            for attribute, value in (
+                (attributes.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100),
+                (
+                    attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                    self.card.shared_bytes - static,
+                ),
+            ):
+                checked(driver.cuFuncSetAttribute(function, attribute, value))
+            self._functions[kernel] = function
+
+    def _start(
+        self, function: Any, blocks: int, threads: int, shared: int, values: list[Any]
+    ) -> None:
+        overlap = driver.CUlaunchAttribute()
+        overlap.id = (
+            driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        )
+        overlap.value.programmaticStreamSerializationAllowed = 1
+        config = driver.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+        config.sharedMemBytes = shared
+        config.hStream = driver.CUstream(torch.cuda.current_stream().cuda_stream)
+        config.attrs, config.numAttrs = [overlap], 1
+        addresses = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+        checked(driver.cuLaunchKernelEx(config, function, ctypes.addressof(addresses), 0))
+
+
+def _convert(arguments: tuple[Argument, ...]) -> list[Any]:
+    return [
+        ctypes.c_int(value)
+        if isinstance(value, int)
+        else ctypes.c_float(value)
+        if isinstance(value, float)
+        else ctypes.c_void_p(None if value is None else value.data_ptr())
+        for value in arguments
+    ]

@@ -1,0 +1,45 @@
+"""The `Kernels` of a GPU."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from torch import Tensor
+
+from redline.kernels.attention.gpu import PagedAttention
+from redline.kernels.cuda.runtime import Runtime
+from redline.kernels.embedding import gpu as embedding
+from redline.kernels.formats import Matrix
+from redline.kernels.matmul.gpu import Products
+from redline.kernels.matmul.packing import Tiled, pack
+from redline.kernels.matmul.table import load_tiles
+from redline.kernels.matmul.tiles import group_size
+from redline.kernels.norm.gpu import add_norm
+from redline.kernels.rope.gpu import rope_and_store
+from redline.kernels.routing.gpu import Groups, Router
+from redline.kernels.sampling.gpu import sample
+
+
+class GpuKernels:
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+        self.device = runtime.device
+        self.products = Products(runtime, load_tiles(runtime.card))
+        self.router = Router(runtime)
+
+        self.embed = partial(embedding.embed, runtime)
+        self.gather = partial(embedding.gather, runtime)
+        self.add_norm = partial(add_norm, runtime)
+        self.experts = self.products.experts
+        self.rope_and_store = partial(rope_and_store, runtime)
+        self.attend = PagedAttention(runtime)
+        self.sample = partial(sample, runtime)
+
+    def pack(self, parts: Sequence[Matrix], *, gated: bool = False) -> Tiled:
+        return pack(parts, gated, self.device)
+
+    def matmul(self, x: Tensor, weights: Tiled, count: Tensor, *, fp32: bool = False) -> Tensor:
+        return self.products.dense(x, weights, count, fp32)
+
+    def route(self, logits: Tensor, k: int, renormalize: bool, count: Tensor) -> Groups:
+        size = group_size(len(logits), k, logits.shape[1], self.runtime.card)
+        return self.router.route(logits, k, renormalize, count, size)

@@ -1,0 +1,157 @@
+"""Repack weights, once at load, into the order in which matmul.cu reads them.
+
+A matrix is cut into tiles of 16 rows, and each tile is stored as consecutive pieces of 32
+columns. A piece holds two tensor-core operands (`mma` in ptx.cuh gives their lane order):
+
+    bf16   1024 bytes  [operand, lane, 4 registers]
+    fp8     512 bytes  [lane, operand, 2 words], each word two registers' worth
+    nvfp4   288 bytes  [lane, operand] words, then scale bytes [row % 8, row // 8, operand]
+
+The bits of a word are arranged so that shifts and masks turn them into bf16 numbers (weights.cuh).
+A gated tile has gate rows on top and the same up rows below. One layout serves every tile choice.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from redline.kernels.formats import FP8_BLOCK, Matrix
+from redline.spec.errors import CheckpointError
+from redline.spec.shape import WeightFormat
+
+PIECE_BYTES: dict[WeightFormat, int] = {"bf16": 1024, "fp8": 512, "nvfp4": 288}
+_WEIGHTS_AT_ONCE = 2**26  # bounds the temporary memory
+_FP8_GAIN = 2.0**120  # the kernel reads an e4m3 number this many times too small
+_NVFP4_GAIN = 2.0**8  # and a scaled e2m1 number this many
+
+
+@dataclass(frozen=True)
+class Tiled:
+    format: WeightFormat
+    pieces: Tensor  # uint8 [experts, tiles, K / 32, PIECE_BYTES]
+    # For the top and the bottom rows of each tile. fp8: bf16 [experts, tiles, ⌈K / 128⌉, 2].
+    # nvfp4: fp32 [experts, tiles, 2].
+    scales: Tensor | None
+    outputs: int
+    gated: bool
+
+    @property
+    def experts(self) -> int:
+        return self.pieces.shape[0]
+
+    @property
+    def tiles(self) -> int:
+        return self.pieces.shape[1]
+
+    @property
+    def k(self) -> int:
+        return self.pieces.shape[2] * 32
+
+    @property
+    def nbytes(self) -> int:
+        return self.pieces.nbytes + (0 if self.scales is None else self.scales.nbytes)
+
+
+def pack(parts: Sequence[Matrix], gated: bool, device: torch.device) -> Tiled:
+    experts, _, k = parts[0].shape
+    heights = [part.shape[1] for part in parts]
+    if k % 64 or any(height % 32 for height in heights[:-1]):
+        raise CheckpointError(
+            f"the GPU kernels need layer widths that are multiples of 64, but this model has a "
+            f"matrix of {heights[0]} by {k}; serve it with --device cpu"
+        )
+    weight_format: WeightFormat = "bf16" if parts[0].format == "fp32" else parts[0].format
+    order = _row_order(sum(heights), gated).to(device)
+    shape = experts, len(order) // 16, k // 32, PIECE_BYTES[weight_format]
+    pieces = torch.empty(shape, dtype=torch.uint8, device=device)
+    scales = []
+    at_once = max(1, _WEIGHTS_AT_ONCE // (len(order) * k))
+    for first in range(0, experts, at_once):
+        chosen = slice(first, first + at_once)
+        pieces[chosen], tile_scales = _PACKERS[weight_format](
+            [part.select(chosen).to(device) for part in parts], order
+        )
+        if tile_scales is not None:
+            scales.append(tile_scales)
+    outputs = heights[0] if gated else sum(heights)
+    return Tiled(weight_format, pieces, torch.cat(scales) if scales else None, outputs, gated)
+
+
+def _row_order(rows: int, gated: bool) -> Tensor:
+    """The source of each packed row; padding repeats the last one.
+
+    Within a pair of tiles, a lane ends up with rows 2t and 2t + 1 of each half of each tile.
+    This order makes those adjacent outputs.
+    """
+    if gated:
+        order = torch.arange(rows).view(2, -1, 4, 2, 2).permute(1, 3, 0, 2, 4)
+    else:
+        order = torch.arange(-(-rows // 32) * 32).view(-1, 4, 2, 2, 2).permute(0, 2, 3, 1, 4)
+    return order.flatten().clamp(max=rows - 1)
+
+
+def _ordered(parts: list[Tensor], order: Tensor) -> Tensor:
+    """[experts, tiles, top or bottom, 8 rows, ...]"""
+    return torch.cat(parts, 1).index_select(1, order).unflatten(1, (-1, 2, 8))
+
+
+def _operands(pairs: Tensor) -> Tensor:
+    """Ordered rows of column pairs to [experts, tiles, pieces, lane, operand, register]."""
+    split = pairs.unflatten(-1, (-1, 2, 2, 4))  # piece, operand, left or right, t
+    return split.permute(0, 1, 4, 3, 7, 5, 6, 2).flatten(6).flatten(3, 4)
+
+
+def _bytes(words: Tensor) -> Tensor:
+    return words.flatten(3).contiguous().view(torch.uint8)
+
+
+def _pack_bf16(parts: list[Matrix], order: Tensor) -> tuple[Tensor, Tensor | None]:
+    pairs = [part.values.bfloat16().contiguous().view(torch.int32) for part in parts]
+    return _bytes(_operands(_ordered(pairs, order)).transpose(3, 4)), None
+
+
+def _pack_fp8(parts: list[Matrix], order: Tensor) -> tuple[Tensor, Tensor | None]:
+    pairs = [part.values.contiguous().view(torch.int16) for part in parts]
+    registers = _operands(_ordered(pairs, order)).contiguous().view(torch.uint8)
+    top, bottom = registers.unflatten(-1, (2, 2, 2)).unbind(-2)
+    low = top << 4 | bottom & 0x0F
+    high = top & 0x80 | top >> 4 & 0x07 | bottom & 0x70 | bottom >> 4 & 0x08
+
+    rows = [
+        part.scales.repeat_interleave(FP8_BLOCK, 1)[:, : part.shape[1]]
+        for part in parts
+        if part.scales is not None
+    ]
+    scales = (_ordered(rows, order)[:, :, :, 0].transpose(2, 3) * _FP8_GAIN).bfloat16()
+    if not scales.isfinite().all():
+        raise CheckpointError("an FP8 block scale is NaN or above 255, which no real model has")
+    return _bytes(torch.stack([low, high], -1)), scales.contiguous()
+
+
+def _pack_nvfp4(parts: list[Matrix], order: Tensor) -> tuple[Tensor, Tensor | None]:
+    codes = _ordered([part.values for part in parts], order)
+    e4m3 = _ordered([p.scales.view(torch.uint8) for p in parts if p.scales is not None], order)
+    # A scale is stored with five exponent bits, which makes every nonzero e4m3 number normal.
+    # Zero is not among them, so such a group's codes are cleared instead.
+    scales = e4m3.view(torch.float8_e4m3fn).bfloat16() * 2.0**118
+    codes = (codes.unflatten(-1, (-1, 8)) * (scales != 0)[..., None]).flatten(-2)
+    scale_bytes = (scales.view(torch.int16) >> 4 & 0xFF).to(torch.uint8)
+    scale_bytes = scale_bytes.unflatten(-1, (-1, 2)).permute(0, 1, 4, 3, 2, 5).flatten(3)
+
+    a, b, c, d = torch.stack([_operands(codes & 15), _operands(codes >> 4)], -1).unbind(-2)
+    c_sign = (c & 8).flip(-1)  # the kernel's rotation carries it into the other half
+    low = a << 6 | c_sign << 2 | (b & 7) << 2 | d & 3
+    high = (a & 8) << 4 | (c & 7) << 4 | b & 8 | d & 4 | (d & 8) >> 2 | (a & 4) >> 2
+
+    rows = [
+        part.global_scales[:, None].expand(-1, part.shape[1])
+        for part in parts
+        if part.global_scales is not None
+    ]
+    pieces = torch.cat([_bytes(torch.stack([low, high], -1)), scale_bytes], -1)
+    return pieces, (_ordered(rows, order)[..., 0] * _NVFP4_GAIN).contiguous()
+
+
+_PACKERS = {"bf16": _pack_bf16, "fp8": _pack_fp8, "nvfp4": _pack_nvfp4}

@@ -1,0 +1,92 @@
+"""Tuning tables: the tiles that were fastest on a card. Some ship; `redline tune` writes more."""
+
+import json
+import logging
+import os
+import re
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+import msgspec
+
+from redline.kernels.cuda.runtime import Card
+from redline.kernels.matmul.tiles import Product, Tile
+from redline.spec.errors import SettingError
+
+FORMAT_VERSION = 1
+SHIPPED = Path(__file__).with_name("tables")
+_MAX_BYTES = 2**24
+_log = logging.getLogger(__name__)
+
+
+class _Header(msgspec.Struct):
+    format_version: int
+
+
+class _Table(_Header):
+    card: str
+    tiles: list[tuple[Product, Tile]]
+
+
+def file_name(card: Card) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", card.name.lower()).strip("-") + ".json"
+
+
+def user_table(card: Card) -> Path:
+    data = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share")
+    return data / "redline" / "tiles" / file_name(card)
+
+
+def load_tiles(card: Card) -> dict[Product, Tile]:
+    """The user's choices over the shipped ones. A bad table costs speed, so it only warns."""
+    tiles: dict[Product, Tile] = {}
+    for path in SHIPPED / file_name(card), user_table(card):
+        try:
+            stored = read_table(path)
+        except SettingError as error:
+            _log.warning("%s; not using it", error)
+            continue
+        usable = {product: tile for product, tile in stored.items() if tile.fits(product, card)}
+        if len(usable) < len(stored):
+            _log.warning("%s: %d tiles cannot run on this card", path, len(stored) - len(usable))
+        tiles |= usable
+    return tiles
+
+
+def read_table(path: Path) -> dict[Product, Tile]:
+    """Empty if there is no such file."""
+    try:
+        if path.stat().st_size > _MAX_BYTES:
+            raise SettingError(f"{path} is over {_MAX_BYTES >> 20} MiB, so it is no tuning table")
+        data = path.read_bytes()
+        text = data.decode(json.detect_encoding(data))
+        version = msgspec.json.decode(text, type=_Header).format_version
+        if version != FORMAT_VERSION:
+            raise SettingError(
+                f"{path} is a tuning table of version {version}; this release reads {FORMAT_VERSION}"
+            )
+        return dict(msgspec.json.decode(text, type=_Table).tiles)
+    except FileNotFoundError:
+        return {}
+    except (OSError, UnicodeError, RecursionError, msgspec.DecodeError) as error:
+        raise SettingError(f"{path} is not a readable tuning table: {error}") from error
+
+
+def update_table(path: Path, card: Card, tiles: Mapping[Product, Tile]) -> None:
+    """Adds to what the file holds, and replaces it in one step."""
+    rows = (json.dumps(entry) for entry in sorted((read_table(path) | dict(tiles)).items()))
+    header = {
+        "format_version": FORMAT_VERSION,
+        "card": card.name,
+        "columns": [Product._fields, Tile._fields],
+    }
+    text = json.dumps(header)[:-1] + ', "tiles": [\n' + ",\n".join(rows) + "\n]}\n"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder, path.name)
+            draft.write_text(text)
+            draft.replace(path)
+    except OSError as error:
+        raise SettingError(f"could not write {path}: {error.strerror}") from error

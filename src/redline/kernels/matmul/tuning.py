@@ -1,0 +1,84 @@
+"""Finds the fastest tile for each product that some workloads launch."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from redline.kernels.cuda.timing import Stopwatch
+from redline.kernels.gpu import GpuKernels
+from redline.kernels.matmul.tiles import Product, Tile, candidate_tiles
+
+Workload = Callable[[], object]
+
+# Up to this many tokens a product overlaps with its neighbours enough to be timed among them.
+_IN_CONTEXT_TOKENS = 16
+_FINALISTS = 3
+
+
+class Choice(NamedTuple):
+    product: Product
+    tile: Tile
+    before_us: float  # of what was timed: the product's launches, or the whole workload
+    after_us: float
+    trials: dict[Tile, float]
+
+
+def compile_candidates(kernels: GpuKernels, workloads: Sequence[Workload]) -> list[Product]:
+    """Returns the products that `tune` will go through."""
+    runtime, products = kernels.runtime, []
+    with runtime.rehearsal():
+        for workload in workloads:
+            products += _launches(kernels, workload)
+        for product in products:
+            for tile in candidate_tiles(product, runtime.card):
+                runtime.launch(tile.build(product), 0)
+    return products
+
+
+def tune(kernels: GpuKernels, workloads: Sequence[Workload]) -> Iterator[Choice]:
+    """Each choice takes effect at once. A workload should read well more weights than L2 holds."""
+    stopwatch, tiles = Stopwatch(), kernels.products.tiles
+    for workload in workloads:
+        for product, launches in _launches(kernels, workload).items():
+            in_context = product.tokens <= _IN_CONTEXT_TOKENS
+            timed = workload if in_context else partial(_run_all, launches)
+            trial = partial(_trial, stopwatch, tiles, product, timed)
+            before = tiles[product]
+            trials = {
+                tile: trial(tile, 2) for tile in set(candidate_tiles(product, kernels.runtime.card))
+            }
+            # One run can be lucky, and a card slows as it warms: the best take turns again.
+            finalists = [before, *sorted(trials, key=trials.__getitem__)[:_FINALISTS]]
+            rounds = [[trial(tile, 3) for tile in finalists] for _ in range(2)]
+            times = [sum(each) / len(each) for each in zip(*rounds, strict=True)]
+            tiles[product] = finalists[times.index(min(times))]
+            yield Choice(product, tiles[product], times[0], min(times), trials)
+
+
+def _trial(
+    stopwatch: Stopwatch,
+    tiles: dict[Product, Tile],
+    product: Product,
+    timed: Workload,
+    tile: Tile,
+    replays: int,
+) -> float:
+    tiles[product] = tile
+    return stopwatch.microseconds(timed, replays)
+
+
+def _launches(kernels: GpuKernels, workload: Workload) -> dict[Product, list[Workload]]:
+    kernels.products.trace = trace = []
+    try:
+        workload()
+    finally:
+        kernels.products.trace = None
+    launches: dict[Product, list[Workload]] = {}
+    for product, launch in trace:
+        launches.setdefault(product, []).append(launch)
+    return launches
+
+
+def _run_all(launches: list[Workload]) -> None:
+    for launch in launches:
+        launch()

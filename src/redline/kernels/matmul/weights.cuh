@@ -1,0 +1,63 @@
+// Turns packed weights into bf16 tensor-core operands. packing.py describes the layout.
+#pragma once
+#include "common.cuh"
+
+enum { BF16, FP8, NVFP4 };
+// A piece is 16 rows by 32 columns: two operands.
+constexpr int PIECE_BYTES = FORMAT == BF16 ? 1024 : FORMAT == FP8 ? 512 : 288;
+
+// The low half of `scales` is for an operand's top eight rows, the high half for the others.
+DEVICE void scale_operand(u32* a, u32 scales) {
+#pragma unroll
+  for (int i = 0; i < 4; i += 2)
+    a[i] = mul_bf16x2_by<0>(a[i], scales), a[i + 1] = mul_bf16x2_by<1>(a[i + 1], scales);
+}
+
+// Four e4m3 numbers to two pairs of bf16 numbers, 2^120 times too small.
+DEVICE void spread_e4m3(u32* a, u32 v) {
+  a[0] = v & 0x87f087f0;
+  a[1] = (v << 4 & 0x80f080f0) | (v >> 4 & 0x07000700);
+}
+
+// Eight e2m1 numbers to four pairs of bf16 numbers, 2^126 times too small.
+DEVICE void spread_e2m1(u32* a, u32 v) {
+  a[0] = v & 0x81c081c0;
+  a[1] = v << 4 & 0x81c081c0;
+  a[2] = __funnelshift_r(v, v, 6) & 0x81c081c0;
+  a[3] = (v << 6 & 0x80c080c0) | (v >> 2 & 0x01000100);
+}
+
+// One lane's share of a piece.
+struct Piece {
+  u32 words[FORMAT == BF16 ? 8 : FORMAT == FP8 ? 4 : 2], scales;
+
+  // `block_scales` is read only for FP8; the other formats carry what they need in the piece.
+  DEVICE void load(const u8* piece, const u32* block_scales) {
+    const int lane = threadIdx.x % 32;
+    if constexpr (FORMAT == NVFP4) {
+      const uint2 v = ((const uint2*)piece)[lane];
+      words[0] = v.x, words[1] = v.y, scales = ((const u32*)(piece + 256))[lane / 4];
+    } else {
+#pragma unroll
+      for (int i = 0; i < PIECE_BYTES / 128; i += 4) {
+        const uint4 v = ((const uint4*)piece)[8 * i + lane];
+        words[i] = v.x, words[i + 1] = v.y, words[i + 2] = v.z, words[i + 3] = v.w;
+      }
+      if constexpr (FORMAT == FP8) scales = *block_scales;
+    }
+  }
+
+  // The operand for the first or the second 16 columns.
+  DEVICE void decode(u32* a, int half) const {
+    if constexpr (FORMAT == BF16) {
+#pragma unroll
+      for (int i = 0; i < 4; i++) a[i] = words[4 * half + i];
+    } else if constexpr (FORMAT == FP8) {
+      spread_e4m3(a, words[2 * half]), spread_e4m3(a + 2, words[2 * half + 1]);
+      scale_operand(a, scales);
+    } else {
+      spread_e2m1(a, words[half]);
+      scale_operand(a, mask_or(half ? scales >> 4 : scales << 4, 0x0ff00ff0, 0x70007000));
+    }
+  }
+};

@@ -1,0 +1,120 @@
+// Chooses each token's experts, and sorts the choices into groups for matmul.cu.
+//
+// A slot is token * TOP_K + choice. `slots` [EXPERTS, capacity] lists each expert's slots. A group
+// is (expert, offset in `slots`, tokens, first row), where rows number all slots by expert.
+// Atomics decide where a slot sits in its list, which changes nothing in its result.
+//
+//   EXPERTS, TOP_K
+//   THREADS  at least EXPERTS; a warp takes one token at a time
+//   GIVEN    `ids` is an input, and only the groups are made
+#include "common.cuh"
+
+constexpr int WARPS = THREADS / 32, PER_LANE = (EXPERTS + 31) / 32;
+constexpr int COUNTER_PITCH = 32;  // a line each, so that atomics on different experts overlap
+
+// Orders floats as unsigned integers, keeping 0 for "taken".
+DEVICE u32 sort_key(float v) {
+  const u32 bits = __float_as_uint(v + 0.f);  // -0 ties with +0
+  return max(bits >> 31 ? ~bits : bits | 0x80000000, 1u);
+}
+
+DEVICE float from_sort_key(u32 key) { return __uint_as_float(key >> 31 ? key & 0x7fffffff : ~key); }
+
+// Lane j < TOP_K gets the j-th best expert and its weight.
+DEVICE void choose(int& id, float& weight, const float* logits, bool renormalize) {
+  const int lane = threadIdx.x % 32;
+  float values[PER_LANE];
+  u32 keys[PER_LANE], mine = 0;
+#pragma unroll
+  for (int i = 0; i < PER_LANE; i++)
+    values[i] = i * 32 + lane < EXPERTS ? load_fresh(logits + i * 32 + lane) : minus_infinity();
+#pragma unroll
+  for (int i = 0; i < PER_LANE; i++) keys[i] = i * 32 + lane < EXPERTS ? sort_key(values[i]) : 0;
+#pragma unroll
+  for (int choice = 0; choice < TOP_K; choice++) {
+    u32 key = keys[0], index = lane;
+#pragma unroll
+    for (int i = 1; i < PER_LANE; i++)
+      if (keys[i] > key) key = keys[i], index = i * 32 + lane;
+    const u32 best = __reduce_max_sync(ALL_LANES, key);
+    index = __reduce_min_sync(ALL_LANES, key == best ? index : ~0u);
+#pragma unroll
+    for (int i = 0; i < PER_LANE; i++)
+      if (index == i * 32 + lane) keys[i] = 0;
+    if (lane == choice) id = index, mine = best;
+  }
+  const float top = from_sort_key(__shfl_sync(ALL_LANES, mine, 0));
+  weight = lane < TOP_K ? fast_exp2((from_sort_key(mine) - top) * LOG2_E) : 0.f;
+  float total = renormalize ? weight : 0.f;
+#pragma unroll
+  for (int i = 0; i < PER_LANE; i++)
+    if (!renormalize) total += fast_exp2((values[i] - top) * LOG2_E);
+  weight *= fast_reciprocal(lanes_sum(total));
+}
+
+// Thread e holds expert e's tokens. Its groups are cut evenly, at multiples of eight.
+DEVICE void make_groups(uint4* groups, int* group_count, int tokens, int size, int capacity) {
+  constexpr int USED_WARPS = (EXPERTS + 31) / 32;
+  __shared__ int warp_groups[USED_WARPS], warp_rows[USED_WARPS];
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, needed = divide_up(tokens, size);
+  int group = needed, row = tokens;
+  if (warp < USED_WARPS) {
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+      const int groups_below = __shfl_up_sync(ALL_LANES, group, distance);
+      const int rows_below = __shfl_up_sync(ALL_LANES, row, distance);
+      if (lane >= distance) group += groups_below, row += rows_below;
+    }
+    if (lane == 31) warp_groups[warp] = group, warp_rows[warp] = row;
+  }
+  __syncthreads();
+  if (threadIdx.x >= EXPERTS) return;
+#pragma unroll
+  for (int w = 0; w < USED_WARPS; w++)
+    if (w < warp) group += warp_groups[w], row += warp_rows[w];
+  if (threadIdx.x == EXPERTS - 1) *group_count = group;
+  for (int left = needed, done = 0; left > 0; left--) {
+    const int even = left == 1 ? tokens - done : divide_up(tokens - done, left * 8) * 8;
+    const int taken = min(size, even);
+    groups[group - left] =
+        make_uint4(threadIdx.x, threadIdx.x * capacity + done, taken, row - tokens + done);
+    done += taken;
+  }
+}
+
+KERNEL(THREADS, 1)
+route(const float* logits, const int* count, int* ids, float* weights, int* slots, uint4* groups,
+      int* group_count, int* counters, int logits_pitch, int renormalize, int group_size,
+      int capacity) {
+  __shared__ int tokens_of[EXPERTS];
+  pdl_release();
+  const int lane = threadIdx.x % 32, tokens = load_fresh(count);
+  const bool alone = gridDim.x == 1;
+  if (threadIdx.x < EXPERTS) tokens_of[threadIdx.x] = 0;
+  __syncthreads();
+  pdl_wait();
+
+  for (int token = blockIdx.x * WARPS + warp_index(); token < tokens; token += gridDim.x * WARPS) {
+    const int slot = token * TOP_K + lane;
+    int id = 0;
+    float weight;
+    if constexpr (!GIVEN) choose(id, weight, logits + (size_t)token * logits_pitch, renormalize);
+    if (lane < TOP_K) {
+      if constexpr (GIVEN) id = load_fresh(ids + slot);
+      else ids[slot] = id, weights[slot] = weight;
+      const int rank =
+          alone ? atomicAdd(tokens_of + id, 1) : atomicAdd(counters + (id + 1) * COUNTER_PITCH, 1);
+      slots[id * capacity + rank] = slot;
+    }
+  }
+
+  if (alone) __syncthreads();
+  else if (!arrive_last(counters, gridDim.x)) return;
+  int mine = 0;
+  if (threadIdx.x < EXPERTS) {
+    int* counter = counters + (threadIdx.x + 1) * COUNTER_PITCH;
+    mine = alone ? tokens_of[threadIdx.x] : load_fresh(counter);
+    if (!alone) *counter = 0;
+  }
+  make_groups(groups, group_count, mine, group_size, capacity);
+}

@@ -1,0 +1,38 @@
+from torch import Tensor
+
+from redline.kernels.batch import Reads, Tables
+from redline.kernels.cuda.compiler import kernel
+from redline.kernels.cuda.runtime import Runtime
+from redline.kernels.sampling.rows import Samples
+from redline.spec.sampling import MAX_LOGIT_BIASES, MAX_PROBES, MAX_STOP_IDS, MAX_TOP_LOGPROBS
+
+_SAMPLE = kernel(
+    "sampling/sample.cu",
+    1024,
+    MAX_TOP_LOGPROBS=MAX_TOP_LOGPROBS,
+    MAX_PROBES=MAX_PROBES,
+    MAX_STOP_IDS=MAX_STOP_IDS,
+    MAX_LOGIT_BIASES=MAX_LOGIT_BIASES,
+)
+
+
+def sample(
+    runtime: Runtime,
+    logits: Tensor,
+    divisor: float,
+    rows: Tensor,
+    reads: Reads,
+    tables: Tables,
+    out: Samples,
+) -> None:
+    """The rows of `logits` must be padded to a multiple of four, as `matmul` leaves them."""
+    (count, vocab), pitch = logits.shape, logits.stride(0)
+    assert pitch % 4 == 0
+    runtime.launch(
+        _SAMPLE,
+        count,
+        *(logits, logits.new_empty(count, pitch), rows),
+        *(reads.count, reads.rows, reads.positions, reads.targets),
+        *(tables.pages, tables.history, tables.last_tokens, *out),
+        *(vocab, pitch, tables.pages.shape[1], 1 / divisor),
+    )

@@ -1,0 +1,225 @@
+// One block per read: logprobs, penalties and the draw. spec/sampling.py states the rules.
+//
+// Nothing is sorted. The draw is the token with the largest logit / temperature + noise. If the
+// tokens ranked above it show that top-k or top-p excludes it, they exclude all below it too, and
+// the draw is repeated among those above with the same noise. That ends at the allowed token with
+// the largest noisy logit, usually in the first round.
+//
+//   MAX_TOP_LOGPROBS, MAX_PROBES, MAX_STOP_IDS, MAX_LOGIT_BIASES
+#include "common.cuh"
+
+constexpr int THREADS = 1024, NO_TOKEN = 0x7fffffff, NOT_FINITE = -1;
+
+struct Row {  // rows.py
+  u32 seed_low, seed_high;
+  int prompt_length, min_new_tokens;
+  float temperature;
+  int top_k;
+  float top_p, min_p, repetition_penalty, frequency_penalty, presence_penalty;
+  int top_logprobs, probe_count, stop_count, bias_count;
+  int probe_ids[MAX_PROBES], stop_ids[MAX_STOP_IDS], bias_ids[MAX_LOGIT_BIASES];
+  float bias_values[MAX_LOGIT_BIASES];
+};
+
+// Tokens rank by falling value, then by rising id.
+struct Ranked {
+  float value;
+  int id;
+
+  static DEVICE Ranked last() { return {minus_infinity(), NO_TOKEN}; }
+  DEVICE bool before(Ranked other) const {
+    return value > other.value || (value == other.value && id < other.id);
+  }
+  DEVICE void keep_first(Ranked other) {
+    if (other.before(*this)) *this = other;
+  }
+};
+
+DEVICE Ranked lanes_first(Ranked r) {
+#pragma unroll
+  for (int bit = 1; bit < 32; bit *= 2)
+    r.keep_first({__shfl_xor_sync(ALL_LANES, r.value, bit), __shfl_xor_sync(ALL_LANES, r.id, bit)});
+  return r;
+}
+
+DEVICE Ranked block_first(Ranked r) {
+  __shared__ Ranked firsts[THREADS / 32];
+  r = lanes_first(r);
+  if (threadIdx.x % 32 == 0) firsts[threadIdx.x / 32] = r;
+  __syncthreads();
+  r = lanes_first(firsts[threadIdx.x % 32]);
+  __syncthreads();
+  return r;
+}
+
+// A row of logits, padded to a multiple of four. A thread owns every THREADS-th run of four.
+struct Logits {
+  const float* values;
+  int vocab;
+  float factor;
+
+  DEVICE float at(int id) const { return load_fresh(values + id) * factor; }
+
+  template <typename Visit>
+  DEVICE void visit(Visit run, int first = threadIdx.x, int stride = THREADS) const {
+    constexpr int AT_ONCE = 4;  // loads in flight
+    for (int base = first * 4; base < vocab; base += AT_ONCE * stride * 4) {
+      float v[AT_ONCE][4];
+#pragma unroll
+      for (int i = 0; i < AT_ONCE; i++)
+        if (base + i * stride * 4 < vocab) load_floats<4>(v[i], values + base + i * stride * 4);
+#pragma unroll
+      for (int i = 0; i < AT_ONCE * 4; i++) {
+        const int id = base + i / 4 * stride * 4 + i % 4;
+        if (id < vocab) run(Ranked{v[i / 4][i % 4] * factor, id});
+      }
+    }
+  }
+
+  // This thread's first token.
+  DEVICE Ranked first() const {
+    Ranked best = Ranked::last();
+    visit([&](Ranked r) { best.keep_first(r); });
+    return best;
+  }
+};
+
+DEVICE u64 mix(u64 z) {  // noise.py
+  z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9ull;
+  z = (z ^ z >> 27) * 0x94D049BB133111EBull;
+  return z ^ z >> 31;
+}
+
+constexpr u64 GOLDEN = 0x9E3779B97F4A7C15ull;
+
+DEVICE float uniform_noise(u64 stream, int id) {
+  return fminf(((float)(u32)(mix(stream + (id + 1) * GOLDEN) >> 32) + 0.5f) * 0x1p-32f, 1.f - 0x1p-24f);
+}
+
+DEVICE int draw(const Logits& logits, Ranked best, const Row& row, int position) {
+  if (row.temperature == 0.f || row.top_k == 1) return best.id;
+  const u64 seed = (u64)row.seed_high << 32 | row.seed_low;
+  const u64 stream = mix(mix(seed + GOLDEN) + position * GOLDEN);
+  const float cooling = fminf(1.f / row.temperature, 1e30f), min_p = row.min_p;
+  const int top_k = row.top_k > 0 ? row.top_k : logits.vocab;
+
+  for (Ranked excluded = Ranked::last();;) {
+    // The largest logit + Gumbel noise is the largest weight / exponential noise.
+    Ranked winner = {0.f, best.id};
+    logits.visit([&](Ranked r) {
+      const float weight = fast_exp2((r.value - best.value) * cooling * LOG2_E);
+      if (!r.before(excluded) || weight < min_p) return;
+      const float uniform = uniform_noise(stream, r.id);
+      // The exponential noise exceeds its uniform number, which rules out most tokens cheaply.
+      if (weight > 0.99f * winner.value * uniform)
+        winner.keep_first({weight / -log1pf(-uniform), r.id});
+    });
+    winner = block_first(winner);
+    if (winner.id == best.id || (top_k >= logits.vocab && row.top_p >= 1.f)) return winner.id;
+
+    excluded = {logits.at(winner.id), winner.id};
+    float above = 0.f, mass_above = 0.f, mass = 0.f;
+    logits.visit([&](Ranked r) {
+      const float weight = fast_exp2((r.value - best.value) * cooling * LOG2_E);
+      mass += weight;
+      if (r.before(excluded)) above += 1.f, mass_above += weight;
+    });
+    above = block_sum<THREADS / 32>(above);
+    mass_above = block_sum<THREADS / 32>(mass_above), mass = block_sum<THREADS / 32>(mass);
+    if (above < top_k && (row.top_p >= 1.f || mass_above < row.top_p * mass)) return winner.id;
+  }
+}
+
+// Writes the logits to `scratch` with the row's penalties, biases and bans applied.
+DEVICE void adjust(float* scratch, const Logits& logits, const Row& row, int position, bool banned,
+                   const int* pages, const int* history) {
+  int* counts = (int*)scratch;
+  for (int id = threadIdx.x; id < logits.vocab; id += THREADS) counts[id] = 0;
+  __syncthreads();
+  for (int p = row.prompt_length + threadIdx.x; p < position; p += THREADS) {
+    const int slot = load_fresh(pages + p / PAGE_TOKENS) * PAGE_TOKENS + p % PAGE_TOKENS;
+    atomicAdd(counts + load_fresh(history + slot), 1);
+  }
+  __syncthreads();
+  logits.visit([&](Ranked r) {
+    if (const int count = load_fresh(counts + r.id)) {
+      r.value = r.value > 0.f ? r.value / row.repetition_penalty : r.value * row.repetition_penalty;
+      r.value -= fmaf(count, row.frequency_penalty, row.presence_penalty);
+    }
+    scratch[r.id] = fminf(r.value, 3e38f);
+  });
+  __syncthreads();
+  for (int i = threadIdx.x; i < row.bias_count; i += THREADS)
+    scratch[row.bias_ids[i]] = load_fresh(scratch + row.bias_ids[i]) + row.bias_values[i];
+  __syncthreads();
+  for (int i = threadIdx.x; banned && i < row.stop_count; i += THREADS)
+    scratch[row.stop_ids[i]] = minus_infinity();
+  __syncthreads();
+}
+
+KERNEL(THREADS, 1)
+sample(const float* all_logits, float* all_scratch, const Row* rows, const int* count,
+       const int* read_rows, const int* positions, const int* targets, const int* page_table,
+       const int* history, int* last_tokens, int* tokens, float* logprobs, int* top_ids,
+       float* top_logprobs, float* probe_logprobs, int vocab, int pitch, int pages_per_row,
+       float factor) {
+  pdl_wait();
+  const int read = blockIdx.x;
+  if (read >= load_fresh(count)) return;
+  const int row_index = load_fresh(read_rows + read), position = load_fresh(positions + read) + 1;
+  const int target = load_fresh(targets + read);
+  const Row& row = rows[row_index];
+  const Logits raw = {all_logits + (size_t)read * pitch, vocab, factor};
+
+  Ranked mine = raw.first();
+  const Ranked best = block_first(mine);
+  float total = 0.f;
+  raw.visit([&](Ranked r) {  // the second term turns any infinity into NaN
+    total += fmaf(r.value, 0.f, fast_exp2((r.value - best.value) * LOG2_E));
+  });
+  const float log_total = logf(block_sum<THREADS / 32>(total));
+  auto logprob = [&](float logit) { return logit - best.value - log_total; };
+  if (log_total != log_total) {
+    if (threadIdx.x > 0) return;
+    tokens[read] = NOT_FINITE, logprobs[read] = log_total;
+    if (target < 0) last_tokens[row_index] = 0;
+    return;
+  }
+
+  if (threadIdx.x < row.probe_count)
+    probe_logprobs[read * MAX_PROBES + threadIdx.x] = logprob(raw.at(row.probe_ids[threadIdx.x]));
+  for (int rank = 0; rank < min(row.top_logprobs, vocab); rank++) {
+    const Ranked taken = block_first(mine);
+    if (threadIdx.x == 0) {
+      top_ids[read * MAX_TOP_LOGPROBS + rank] = taken.id;
+      top_logprobs[read * MAX_TOP_LOGPROBS + rank] = logprob(taken.value);
+    }
+    // Only its owner needs a new candidate, and that thread's warp finds it together.
+    const int owner = taken.id / 4 % THREADS;
+    if (threadIdx.x / 32 != owner / 32) continue;
+    Ranked next = Ranked::last();
+    raw.visit([&](Ranked r) { if (taken.before(r)) next.keep_first(r); },
+              owner + threadIdx.x % 32 * THREADS, 32 * THREADS);
+    next = lanes_first(next);
+    if (threadIdx.x == owner) mine = next;
+  }
+
+  int token = target;
+  if (target < 0) {
+    const bool banned = row.stop_count && position - row.prompt_length < row.min_new_tokens;
+    if (banned || row.bias_count || row.repetition_penalty != 1.f ||
+        row.frequency_penalty != 0.f || row.presence_penalty != 0.f) {
+      float* scratch = all_scratch + (size_t)read * pitch;
+      adjust(scratch, raw, row, position, banned, page_table + (size_t)row_index * pages_per_row,
+             history);
+      const Logits adjusted = {scratch, vocab, 1.f};
+      token = draw(adjusted, block_first(adjusted.first()), row, position);
+    } else {
+      token = draw(raw, best, row, position);
+    }
+  }
+  if (threadIdx.x == 0) {
+    tokens[read] = token, logprobs[read] = logprob(raw.at(token));
+    if (target < 0) last_tokens[row_index] = token;
+  }
+}

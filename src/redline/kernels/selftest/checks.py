@@ -1,0 +1,300 @@
+"""The checks. Each yields its kernel's error and whether a token's bits depend on its batch."""
+
+import itertools
+import random
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from redline.kernels.attention import reference as attention
+from redline.kernels.batch import Branch, Reads
+from redline.kernels.embedding import reference as embedding
+from redline.kernels.gpu import GpuKernels
+from redline.kernels.matmul import reference as matmul
+from redline.kernels.matmul.packing import PIECE_BYTES
+from redline.kernels.norm import reference as norm
+from redline.kernels.rope import reference as rope
+from redline.kernels.routing import reference as routing
+from redline.kernels.sampling import reference as sampling
+from redline.kernels.sampling.rows import Samples, encode_row
+from redline.kernels.selftest.inputs import Inputs, Span
+from redline.spec.sampling import Sampling
+from redline.spec.step import FEEDBACK, SAMPLE
+
+# Of a row's norm. Rounding to bf16 costs about 0.002 each time, and to e4m3 about 0.03.
+_BF16_ERROR, _E4M3_ERROR, _FP32_ERROR = 0.01, 0.05, 1e-5
+_CACHE_TYPES = torch.bfloat16, torch.float8_e4m3fn
+
+
+class Sizes(NamedTuple):
+    batches: tuple[int, ...]  # the last is compared with the reference, the others with the last
+    hidden: int
+    width: int
+    experts: int
+    choices: int
+    heads: tuple[tuple[int, int, int], ...]  # query heads, key heads, head size
+    context: int
+    vocab: int
+
+
+SHORT = Sizes((1, 7, 40, 300), 576, 256, 16, 4, ((8, 2, 128),), 700, 5003)
+FULL = Sizes(
+    (1, 2, 3, 8, 13, 32, 64, 100, 256, 700, 2100),
+    *(2048, 768, 128, 8, ((32, 4, 128), (9, 3, 64), (32, 2, 256)), 9000, 151_936),
+)
+
+
+class Result(NamedTuple):
+    name: str
+    error: float  # of the worst row, relative to its norm
+    limit: float
+    same_bits: bool
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.limit and self.same_bits
+
+
+def worst_error(actual: Tensor, expected: Tensor) -> float:
+    actual, expected = actual.double().flatten(1), expected.double().flatten(1)
+    return float(((actual - expected).norm(dim=1) / expected.norm(dim=1).clamp(1e-30)).max())
+
+
+def same_bits(a: Tensor, b: Tensor) -> bool:
+    return torch.equal(a.contiguous().view(torch.uint8), b.contiguous().view(torch.uint8))
+
+
+def _across_batches(
+    name: str,
+    run: Callable[..., Tensor],
+    columns: Sequence[Tensor],
+    expected: Tensor,
+    sizes: Sizes,
+    limit: float = _BF16_ERROR,
+) -> Result:
+    """`run` takes a count and per-token tensors. Smaller batches are the last tokens, padded."""
+
+    def last(tokens: int, padding: int) -> Tensor:
+        parts = [torch.cat([each[-tokens:], each[:padding]]) for each in columns]
+        return run(torch.tensor([tokens], dtype=torch.int32, device=expected.device), *parts)[
+            :tokens
+        ]
+
+    whole = last(len(expected), 0)
+    same = [same_bits(last(size, size // 8), whole[-size:]) for size in sizes.batches[:-1]]
+    return Result(name, worst_error(whole, expected), limit, all(same))
+
+
+def check_dense(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
+    x = inputs.normal(sizes.batches[-1], sizes.hidden)
+    for form, kind in itertools.product(PIECE_BYTES, ("plain", "gated", "fp32")):
+        gated = kind == "gated"
+        heights = sizes.width, sizes.width if gated else 35
+        parts = [inputs.matrix(form, height, sizes.hidden) for height in heights]
+        weights = kernels.pack(parts, gated=gated)
+
+        def run(count: Tensor, x: Tensor) -> Tensor:
+            return kernels.matmul(x, weights, count, fp32=kind == "fp32")  # noqa: B023
+
+        expected = matmul.matmul(x, parts, gated=gated)
+        yield _across_batches(f"dense {form} {kind}", run, [x], expected, sizes)
+
+
+def check_experts(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
+    tokens, hidden, width, k = sizes.batches[-1], sizes.hidden, sizes.width, sizes.choices
+    x = inputs.normal(tokens, hidden)
+    popularity = inputs.normal(sizes.experts, dtype=torch.float32)
+    logits = inputs.normal(tokens, sizes.experts, dtype=torch.float32) + popularity
+    ids, _ = routing.route(logits, k, True)
+    for form in PIECE_BYTES:
+        gate, up = (inputs.matrix(form, width, hidden, sizes.experts) for _ in range(2))
+        down = inputs.matrix(form, hidden, width, sizes.experts)
+        packed = kernels.pack([gate, up], gated=True), kernels.pack([down])
+
+        def run(count: Tensor, x: Tensor, logits: Tensor) -> Tensor:
+            chosen = kernels.route(logits, k, True, count)
+            return kernels.experts(x, *packed, chosen).values.view(len(x), -1)  # noqa: B023
+
+        expected = matmul.experts(x, gate, up, down, ids).view(tokens, -1)
+        yield _across_batches(f"experts {form}", run, [x, logits], expected, sizes)
+
+
+def check_routing(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
+    logits = inputs.normal(sizes.batches[-1], sizes.experts).mul(8).round().float() / 4  # with ties
+    for renormalize in False, True:
+
+        def run(count: Tensor, logits: Tensor) -> Tensor:
+            chosen = kernels.route(logits, sizes.choices, renormalize, count)  # noqa: B023
+            return torch.cat([chosen.ids / sizes.experts, chosen.weights], 1)
+
+        ids, weights = routing.route(logits, sizes.choices, renormalize)
+        expected = torch.cat([ids / sizes.experts, weights], 1)
+        name = "routing, renormalized" if renormalize else "routing"
+        yield _across_batches(name, run, [logits], expected, sizes, _FP32_ERROR)
+
+
+def check_norm(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
+    tokens, hidden = sizes.batches[-1], sizes.hidden
+    residual, weight = inputs.normal(tokens, hidden, dtype=torch.float32), inputs.around_one(hidden)
+    for parts in 0, 1, sizes.choices:
+        columns = residual, inputs.normal(tokens, parts, hidden), inputs.around_one(tokens, parts)
+
+        def branch(values: Tensor, shares: Tensor) -> Branch | None:
+            parts = shares.shape[1]
+            return Branch(values.flatten(0, 1), shares if parts > 1 else None) if parts else None
+
+        def run(count: Tensor, residual: Tensor, values: Tensor, shares: Tensor) -> Tensor:
+            y = kernels.add_norm(residual, branch(values, shares), 0.7, weight, 1e-6, count)
+            return torch.cat([residual, y.float()], 1)
+
+        expected = torch.cat(norm.add_norm(residual, branch(*columns[1:]), 0.7, weight, 1e-6), 1)
+        yield _across_batches(f"norm of {parts} rows", run, columns, expected, sizes)
+
+
+def check_embedding(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
+    table, tables = inputs.normal(100, sizes.hidden), inputs.tables(2, 128)
+    tables.last_tokens.fill_(7)
+    batch = inputs.batch(tables, [(1, 70, 1)], [(0, 0, 80)], 1)
+    batch.token_ids.copy_(inputs.below(100, 81))[0] = FEEDBACK
+    actual, history = kernels.embed(table, 12.0, batch), tables.history.clone()
+    error = worst_error(actual, embedding.embed(table, 12.0, batch))
+    yield Result("embedding", error, 0.0, same_bits(history, tables.history))
+    tokens = inputs.below(100, 9)
+    rows = kernels.gather(table, Reads(inputs.ints([9]), tokens, tokens, tokens, tokens))
+    yield Result("gather", worst_error(rows, table[tokens]), 0.0, True)
+
+
+def check_rope(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
+    tables, spans = inputs.tables(2, 192), [(0, 130, 1), (1, 64, 70)]
+    for (heads, kv_heads, dim), dtype in itertools.product(sizes.heads, _CACHE_TYPES):
+        qkv = inputs.normal(71, (heads + 2 * kv_heads) * dim)
+        norms = (inputs.around_one(dim), inputs.around_one(dim)) if dim > 64 else None
+        angles = inputs.around_one(192, dim // 2) * 7
+        shared = norms, 1e-6, torch.cat([angles.cos(), angles.sin()], 1)
+        ours = inputs.cache(tables, kv_heads, dim, dtype)
+        theirs = ours._replace(keys=ours.keys.clone(), values=ours.values.clone())
+        batch = inputs.batch(tables, spans, [], 1)
+        queries = kernels.rope_and_store(qkv, *shared, ours, batch)
+        pairs = [(queries, rope.rope_and_store(qkv, *shared, theirs, batch))]
+        pairs += [(ours[i].flatten(0, 2), theirs[i].flatten(0, 2)) for i in (0, 1)]
+        alone = kernels.rope_and_store(
+            qkv[:1], *shared, ours, inputs.batch(tables, spans[:1], [], 1)
+        )
+        yield Result(
+            f"rope {heads}/{kv_heads} x {dim} {_short(dtype)}",
+            max(worst_error(*pair) for pair in pairs),
+            _BF16_ERROR if dtype == torch.bfloat16 else _E4M3_ERROR,
+            same_bits(alone, queries[:1]),
+        )
+
+
+def check_attention(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
+    tables, end = inputs.tables(4, sizes.context), sizes.context
+    start = (end - 140) // 64 * 64
+    generated = [(0, 0, 1), (1, 255, 2), (2, end - sizes.batches[-2] // 2, sizes.batches[-2] // 2)]
+    prompts = [(0, 64, 5), (3, 0, 70), (3, start, end - start)]
+    cuts = [*prompts[:2], (3, start, 64), (3, start + 64, 64), (3, start + 128, end - start - 128)]
+    for (heads, kv_heads, dim), dtype in itertools.product(sizes.heads, _CACHE_TYPES):
+        cache, group = inputs.cache(tables, kv_heads, dim, dtype), heads // kv_heads
+        batch = inputs.batch(tables, generated, prompts, group)
+        queries = inputs.normal(len(batch.rows), heads * dim)
+        whole = kernels.attend(queries, cache, 2 * dim**-0.5, batch)
+        expected = attention.attend(queries, cache, 2 * dim**-0.5, batch)
+
+        # The same tokens alone, and the prompts in chunks.
+        first_prompt = sum(length for _, _, length in generated)
+        pieces: list[tuple[int, list[Span], list[Span]]] = [(0, generated[:1], [])]
+        pieces += [(2, [(1, 256, 1)], []), (first_prompt - 1, [(2, end - 1, 1)], [])]
+        firsts = itertools.accumulate((length for _, _, length in cuts), initial=first_prompt)
+        pieces += [(first, [], [cut]) for first, cut in zip(firsts, cuts, strict=False)]
+        same = []
+        for first, *spans in pieces:
+            piece = inputs.batch(tables, spans[0], spans[1], group)
+            place = slice(first, first + len(piece.rows))
+            alone = kernels.attend(queries[place], cache, 2 * dim**-0.5, piece)
+            same.append(same_bits(alone, whole[place]))
+        name = f"attention {heads}/{kv_heads} x {dim} {_short(dtype)}"
+        for kind, place, kept in (
+            ("decode", slice(first_prompt), same[:3]),
+            ("prefill", slice(first_prompt, None), same[3:]),
+        ):
+            error = worst_error(whole[place], expected[place])
+            yield Result(f"{name} {kind}", error, _BF16_ERROR, all(kept))
+
+
+def check_sampling(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
+    reads, prompt, rng = sizes.batches[-2] // 8 + 6, 60, random.Random(0)
+    logits = inputs.normal(reads, -(-sizes.vocab // 4) * 4, dtype=torch.float32).mul(8)
+    logits = logits[:, : sizes.vocab]
+    likely = logits.topk(10).indices.tolist()
+    pasts = [rng.choices(tokens, k=8) for tokens in likely]
+    requests = [_random_sampling(rng, tokens) for tokens in likely]
+    tables = inputs.tables(reads, 128)
+    past = inputs.batch(tables, [(row, prompt, 8) for row in range(reads)], [], 1)
+    tables.history.view(-1)[past.slots] = inputs.ints(pasts).flatten()
+    rows = inputs.ints(np.stack([encode_row(request, prompt) for request in requests]))
+
+    def run(first: int) -> Samples:
+        chosen = inputs.ints(range(first, reads))
+        positions, targets = (torch.full_like(chosen, value) for value in (prompt + 7, SAMPLE))
+        out = Samples(*(tensor.zero_() for tensor in Samples.empty(len(chosen), inputs.device)))
+        batch = Reads(inputs.ints([len(chosen)]), chosen, chosen, positions, targets)
+        kernels.sample(logits[first:], 2.0, rows, batch, tables, out)
+        return out
+
+    whole, alone = run(0), run(reads - 1)
+    same = all(same_bits(a, b[-1:]) for a, b in zip(alone, whole, strict=True))
+    tokens = [
+        sampling.draw(row / 2, request, before, prompt + 8)
+        for row, request, before in zip(logits, requests, pasts, strict=True)
+    ]
+    wrong = whole.tokens.tolist() != tokens or tables.last_tokens.tolist() != tokens
+    yield Result(
+        "sampling, tokens", float(wrong or whole.top_ids[:, :10].tolist() != likely), 0, same
+    )
+    ids = [
+        [token, *top, *r.probe_ids] for token, top, r in zip(tokens, likely, requests, strict=True)
+    ]
+    expected = (logits.double() / 2).log_softmax(1).gather(1, inputs.ints(ids).long())
+    actual = whole.logprobs[:, None], whole.top_logprobs[:, :10], whole.probe_logprobs[:, :2]
+    yield Result(
+        "sampling, logprobs", worst_error(torch.cat(actual, 1), expected), _FP32_ERROR, same
+    )
+
+
+def _random_sampling(rng: random.Random, likely: list[int]) -> Sampling:
+    plain = rng.random() < 0.4
+    return Sampling(
+        temperature=rng.choice([0, 0.5, 1, 3]),
+        top_k=rng.choice([0, 0, 3, 50]),
+        top_p=rng.choice([1, 0.9, 0.3]),
+        min_p=rng.choice([0, 0, 0.05]),
+        repetition_penalty=1 if plain else rng.choice([1, 1.5]),
+        frequency_penalty=0 if plain else 0.5,
+        presence_penalty=0 if plain else -0.25,
+        logit_bias=() if plain else ((likely[0], -100), (likely[5], 2)),
+        min_new_tokens=8 if plain else 9,
+        stop_ids=tuple(likely[1:3]),
+        seed=rng.getrandbits(64),
+        top_logprobs=10,
+        probe_ids=(0, likely[3]),
+    )
+
+
+def _short(dtype: torch.dtype) -> str:
+    return "bf16" if dtype == torch.bfloat16 else "fp8"
+
+
+CHECKS = (
+    check_dense,
+    check_experts,
+    check_routing,
+    check_norm,
+    check_embedding,
+    check_rope,
+    check_attention,
+    check_sampling,
+)

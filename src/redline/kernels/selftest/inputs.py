@@ -1,0 +1,82 @@
+"""Seeded random inputs for checking and timing kernels."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from redline.kernels.attention import work
+from redline.kernels.batch import AttentionWork, Batch, KvPages, Tables
+from redline.kernels.formats import FP8_BLOCK, NVFP4_GROUP, Matrix
+from redline.spec.shape import WeightFormat
+from redline.spec.step import PAGE_TOKENS
+
+Span = tuple[int, int, int]  # row, start, length
+
+
+class Inputs:
+    def __init__(self, device: torch.device, seed: int = 0) -> None:
+        self.device = device
+        self._generator = torch.Generator(device).manual_seed(seed)
+
+    def normal(self, *shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+        return torch.randn(shape, dtype=dtype, device=self.device, generator=self._generator)
+
+    def around_one(self, *shape: int) -> Tensor:
+        return torch.rand(shape, device=self.device, generator=self._generator) + 0.5
+
+    def below(self, limit: int, *shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
+        return torch.randint(
+            limit, shape, dtype=dtype, device=self.device, generator=self._generator
+        )
+
+    def ints(self, values: ArrayLike) -> Tensor:
+        return torch.from_numpy(np.array(values, np.int32)).to(self.device)
+
+    def matrix(self, weight_format: WeightFormat, rows: int, k: int, experts: int = 1) -> Matrix:
+        """Gives outputs of about unit size, with a different scale in every block."""
+        size = k**-0.5
+        if weight_format == "nvfp4":
+            codes = self.below(256, experts, rows, k // 2, dtype=torch.uint8)
+            scales = (self.around_one(experts, rows, k // NVFP4_GROUP) * 100).to(
+                torch.float8_e4m3fn
+            )
+            return Matrix("nvfp4", codes, scales, self.around_one(experts) * size / 300)
+        values = self.normal(experts, rows, k)
+        if weight_format == "fp8":
+            scales = self.around_one(experts, -(-rows // FP8_BLOCK), -(-k // FP8_BLOCK))
+            return Matrix("fp8", values.mul_(64).to(torch.float8_e4m3fn), scales * size / 64)
+        return Matrix("bf16", values.mul_(size))
+
+    def tables(self, rows: int, context: int) -> Tables:
+        """Each row's pages are scattered through the pool."""
+        per_row = -(-context // PAGE_TOKENS)
+        pages = self.around_one(rows * per_row).argsort().int().view(rows, per_row)
+        return Tables(pages, pages.new_zeros(rows * per_row, PAGE_TOKENS), pages.new_zeros(rows))
+
+    def cache(self, tables: Tables, kv_heads: int, head_dim: int, dtype: torch.dtype) -> KvPages:
+        shape = len(tables.history), kv_heads, PAGE_TOKENS, head_dim
+        return KvPages(self.normal(*shape).to(dtype), self.normal(*shape).to(dtype), 0.75, 1.5)
+
+    def batch(
+        self, tables: Tables, generated: Sequence[Span], prompts: Sequence[Span], group: int
+    ) -> Batch:
+        """`group` is the number of query heads per key head."""
+        spans = np.array([*generated, *prompts], np.int32)
+        owners, offsets = work.runs(spans[:, 2])
+        rows, positions = spans[owners, 0], spans[owners, 1] + offsets
+        first_prompt = sum(length for _, _, length in generated)
+        decode = work.decode_items(rows[:first_prompt], positions[:first_prompt])
+        prefill = work.prefill_items(first_prompt, *spans[len(generated) :].T, group)
+        lists = AttentionWork(
+            self.ints(np.resize(decode, (work.max_decode_items(len(rows)), work.DECODE_WORDS))),
+            self.ints([len(decode)]),
+            self.ints(prefill) if prompts else None,
+            self.ints([len(prefill)]),
+        )
+        row_ids, places = self.ints(rows), self.ints(positions)
+        slots = tables.pages[row_ids, places // PAGE_TOKENS] * PAGE_TOKENS + places % PAGE_TOKENS
+        count = self.ints([len(rows)])
+        return Batch(count, torch.zeros_like(places), row_ids, places, slots, tables, lists)

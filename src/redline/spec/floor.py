@@ -1,0 +1,89 @@
+"""The least time that an operation can take on a card."""
+
+from typing import NamedTuple
+
+from redline.spec.shape import ModelShape, WeightFormat
+
+# With the scales: one byte per 16 weights, or four per block of 128 by 128.
+WEIGHT_BYTES: dict[WeightFormat, float] = {
+    "fp32": 4,
+    "bf16": 2,
+    "fp8": 1 + 4 / 128**2,
+    "nvfp4": 9 / 16,
+}
+
+
+class Ceilings(NamedTuple):
+    bytes_per_s: float
+    bf16_flops: float
+    fp8_flops: float
+
+
+class Cost(NamedTuple):
+    """What an operation must read and compute. FP8 weights are held to the FP8 rate."""
+
+    bytes: float
+    flops: float
+    fp8: bool = False
+
+    def seconds(self, ceilings: Ceilings) -> float:
+        rate = ceilings.fp8_flops if self.fp8 else ceilings.bf16_flops
+        return max(self.bytes / ceilings.bytes_per_s, self.flops / rate)
+
+
+def product_cost(
+    weight_format: WeightFormat, rows: int, k: int, tokens: int, matrices: float = 1
+) -> Cost:
+    """`tokens` in all, spread over this many distinct matrices."""
+    size = rows * k
+    return Cost(
+        matrices * size * WEIGHT_BYTES[weight_format], 2 * tokens * size, weight_format == "fp8"
+    )
+
+
+def attention_cost(
+    heads: int, kv_heads: int, head_dim: int, cached: int, pairs: float, value_bytes: int = 2
+) -> Cost:
+    """`cached` positions are read, and `pairs` of a query and a key are scored."""
+    return Cost(2 * cached * kv_heads * head_dim * value_bytes, 4 * pairs * heads * head_dim)
+
+
+def uniform_experts(experts: int, choices: int, tokens: int) -> float:
+    """The distinct experts that uniform routing touches, on average."""
+    return experts * (1 - (1 - choices / experts) ** tokens)
+
+
+def step_costs(
+    shape: ModelShape, requests: int, tokens: int, context: int, touched: float | None = None
+) -> dict[str, Cost]:
+    """By operation, over all layers. Each request adds `tokens` and then has `context`.
+
+    `touched` is the number of distinct experts in a layer, where it was counted.
+    """
+    total, queries = requests * tokens, shape.heads * shape.head_dim
+    sparse = len(shape.expert_layers)
+    if touched is None and sparse:
+        touched = uniform_experts(shape.experts, shape.experts_per_token, total)
+    slots, hidden = total * shape.experts_per_token, shape.hidden
+    pairs = total * (context - (tokens - 1) / 2)
+    qkv_rows = queries + 2 * shape.kv_heads * shape.head_dim
+    heads = shape.heads, shape.kv_heads, shape.head_dim
+    expert, width = shape.expert_format, shape.expert_width
+    each = {
+        "qkv": (shape.layers, product_cost(shape.attention_format, qkv_rows, hidden, total)),
+        "attention": (shape.layers, attention_cost(*heads, requests * context, pairs)),
+        "output": (shape.layers, product_cost(shape.attention_format, hidden, queries, total)),
+        "mlp": (
+            shape.layers - sparse,
+            product_cost(shape.mlp_format, 3 * shape.mlp_width, hidden, total),
+        ),
+        "router": (sparse, product_cost("bf16", shape.experts, hidden, total)),
+        "experts up": (sparse, product_cost(expert, 2 * width, hidden, slots, touched or 0)),
+        "experts down": (sparse, product_cost(expert, hidden, width, slots, touched or 0)),
+        "head": (1, product_cost("bf16", shape.vocab, hidden, requests)),
+    }
+    return {
+        name: Cost(times * cost.bytes, times * cost.flops, cost.fp8)
+        for name, (times, cost) in each.items()
+        if times
+    }

@@ -1,0 +1,150 @@
+// Stands in for kernels/cuda/ptx.cuh: each instruction as the PTX manual describes it.
+// Copies land at once, so this finds wrong indices and deadlocks, but not every race.
+#pragma once
+#include "threads.h"
+
+inline void pdl_wait() {}
+inline void pdl_release() {}
+inline void fence_async() {}
+inline void prefetch_l2(const void*, int bytes) { emulator::require(bytes % 16 == 0, "odd prefetch"); }
+inline u64 streaming_policy() { return 0; }
+inline u64 normal_policy() { return 0; }
+inline void wgmma_begin() {}
+inline void wgmma_commit() {}
+template <int> void wgmma_wait() { __syncwarp(); }
+template <int> void shrink_registers() {}
+template <int> void grow_registers() {}
+template <typename T> void pin(T&) {}
+
+inline float bf16_half(u32 pair, int half) { return __uint_as_float(pair >> 16 * half << 16); }
+
+inline u32 round_to_bf16(float v) {
+  const u32 bits = __float_as_uint(v);
+  return v != v ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+inline u32 to_bf16x2(float low, float high) { return round_to_bf16(low) | round_to_bf16(high) << 16; }
+
+inline u32 mul_bf16x2(u32 a, u32 b) {
+  return to_bf16x2(bf16_half(a, 0) * bf16_half(b, 0), bf16_half(a, 1) * bf16_half(b, 1));
+}
+
+template <int HALF>
+u32 mul_bf16x2_by(u32 a, u32 b) { return mul_bf16x2(a, __byte_perm(b, 0, HALF ? 0x3232 : 0x1010)); }
+
+inline u32 mask_or(u32 a, u32 mask, u32 b) { return (a & mask) | b; }
+
+inline u32 round_to_e4m3(float v) {
+  if (v != v) return 0x7f;
+  const float size = fminf(fabsf(v), 448.f);
+  const int exponent = size < 0x1p-6f ? -6 : ilogbf(size);
+  return std::signbit(v) << 7 | (exponent + 6) * 8 + (int)nearbyintf(ldexpf(size, 3 - exponent));
+}
+
+inline u32 to_e4m3x2(float low, float high) { return round_to_e4m3(low) | round_to_e4m3(high) << 8; }
+inline float fast_exp2(float x) { return x < -126.f ? 0.f : exp2f(x); }
+inline float fast_reciprocal(float x) { return 1.f / x; }
+
+inline void require_aligned(const void* p, int bytes) {
+  emulator::require((size_t)p % bytes == 0, "misaligned address");
+}
+
+template <typename T>
+T load_fresh(const T* p) {
+  require_aligned(p, sizeof(T));
+  return *p;
+}
+
+struct Barrier { int bytes : 28, phase : 4; short expected, pending; };
+
+inline void barrier_update(u64* p, int arrivals, int bytes) {
+  Barrier& b = *(Barrier*)p;
+  b.pending -= arrivals, b.bytes += bytes, emulator::events++;
+  emulator::require(b.pending >= 0, "too many arrivals at a barrier");
+  if (!b.pending && !b.bytes) b.pending = b.expected, b.phase ^= 1;
+}
+
+inline void barrier_init(u64* p, short arrivals) {
+  require_aligned(p, 8);
+  *(Barrier*)p = {0, 0, arrivals, arrivals};
+}
+
+inline void barrier_arrive(u64* p, bool condition = true) {
+  if (condition) barrier_update(p, 1, 0);
+}
+
+inline void barrier_arrive_after_copies(u64* p) { barrier_update(p, 1, 0); }
+inline void barrier_expect(u64* p, int bytes) { barrier_update(p, 1, bytes); }
+
+inline void barrier_wait(u64* p, int parity) {
+  while (((Barrier*)p)->phase == parity) emulator::give_way();
+}
+
+inline void copy_aligned(void* to, const void* from, int bytes, int alignment) {
+  require_aligned(to, alignment), require_aligned(from, alignment);
+  memcpy(to, from, bytes);
+}
+
+inline void copy_async_4(void* to, const void* from) { copy_aligned(to, from, 4, 4); }
+inline void copy_async_16(void* to, const void* from) { copy_aligned(to, from, 16, 16); }
+
+inline void copy_bulk(void* to, const void* from, int bytes, u64* barrier, u64) {
+  emulator::require(bytes % 16 == 0, "odd bulk copy");
+  copy_aligned(to, from, bytes, 16);
+  barrier_update(barrier, 0, -bytes);
+}
+
+inline u32 shared_address(const void* p) { return (const u8*)p - dynamic_shared; }
+
+inline void load_matrices(u32* r, const void* row) {
+  const uint4* rows = emulator::exchange(load_fresh((const uint4*)row));
+  const int lane = threadIdx.x % 32;
+  for (int m = 0; m < 4; m++) r[m] = ((const u32*)&rows[8 * m + lane / 4])[lane % 4];
+}
+
+inline void load_matrices_transposed(u32* r, const void* row) {
+  const uint4* rows = emulator::exchange(load_fresh((const uint4*)row));
+  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  for (int m = 0; m < 4; m++)
+    r[m] = ((const u16*)&rows[8 * m + 2 * t])[g] | ((const u16*)&rows[8 * m + 2 * t + 1])[g] << 16;
+}
+
+inline u32 transpose_matrix(u32 v) {
+  const u16* matrix = (const u16*)emulator::exchange(v);
+  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  return matrix[16 * t + g] | matrix[16 * t + 8 + g] << 16;
+}
+
+struct Operands { u32 a[4], b[2]; };
+
+// Adds one product to this lane's four sums; b(k, column) gives the right operand.
+template <typename B>
+void multiply_lane(float* c, const Operands* lanes, B b) {
+  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  for (int i = 0; i < 4; i++) {
+    double sum = c[i];
+    for (int k = 0; k < 16; k++)
+      sum += (double)bf16_half(lanes[4 * g + k % 8 / 2].a[k / 8 * 2 + i / 2], k % 2) * b(k, 2 * t + i % 2);
+    c[i] = sum;
+  }
+}
+
+inline void mma(float* c, const u32* a, u32 b0, u32 b1) {
+  const Operands* lanes = emulator::exchange(Operands{{a[0], a[1], a[2], a[3]}, {b0, b1}});
+  multiply_lane(c, lanes, [&](int k, int n) { return bf16_half(lanes[4 * n + k % 8 / 2].b[k / 8], k % 2); });
+}
+
+template <int N, int TRANSPOSED>
+void wgmma(float* c, const u32* a, u64 b, bool add) {
+  const Operands* lanes = emulator::exchange(Operands{{a[0], a[1], a[2], a[3]}, {}});
+  const int start = (b & 0x3fff) * 16, leading = (b >> 16 & 0x3fff) * 16, stride = (b >> 32 & 0x3fff) * 16;
+  emulator::require(b >> 62 == 1, "only the 128-byte swizzle is emulated");
+  if (!add) std::fill(c, c + N / 2, 0.f);
+  for (int first = 0; first < N; first += 8)
+    multiply_lane(c + first / 2, lanes, [&](int k, int column) {
+      const int n = first + column;
+      const int at = start + (TRANSPOSED ? n / 64 * leading + k / 8 * stride + k % 8 * 128 + n % 64 * 2
+                                         : n / 8 * stride + n % 8 * 128 + k * 2);
+      return bf16_half(*(const u16*)(dynamic_shared + (at ^ (at >> 7 & 7) << 4)), 0);
+    });
+}

@@ -1,0 +1,166 @@
+// CUDA's threads, blocks and built-in functions on a CPU. Blocks run one after another. A block's
+// threads are coroutines that give way at every barrier and every exchange within a warp.
+#pragma once
+#include <setjmp.h>
+#include <ucontext.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <functional>
+#include <utility>
+#include <vector>
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned u32;
+typedef unsigned long long u64;
+#define DEVICE inline
+#define KERNEL(threads, blocks) static void
+#define __shared__ static
+#define __align__(n) alignas(n)
+#define DYNAMIC_SHARED(name) u8* name = dynamic_shared
+
+struct alignas(8) uint2 { u32 x, y; };
+struct alignas(16) uint4 { u32 x, y, z, w; };
+struct float4 { float x, y, z, w; };
+inline uint2 make_uint2(u32 x, u32 y) { return {x, y}; }
+inline uint4 make_uint4(u32 x, u32 y, u32 z, u32 w) { return {x, y, z, w}; }
+inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
+static struct { u32 x; } threadIdx, blockIdx, gridDim;
+
+namespace emulator {
+
+constexpr int STACK_BYTES = 1 << 17;
+struct Thread { jmp_buf resume; bool started, ended; };
+struct Meeting { int waiting, round; };
+static Thread threads[1024];
+static Meeting warps[32], block;
+static jmp_buf scheduler;
+static std::function<void()> body;
+static int alive;
+static u64 events;  // grows whenever a waiting thread might be able to go on
+static const char* fault;
+
+inline void give_way() {
+  if (!_setjmp(threads[threadIdx.x].resume)) _longjmp(scheduler, 1);
+}
+
+inline void require(bool condition, const char* message) {
+  if (condition) return;
+  fault = message;
+  _longjmp(scheduler, 1);
+}
+
+inline void meet(Meeting& meeting, const int& expected) {
+  const int round = meeting.round;
+  meeting.waiting++, events++;
+  while (meeting.round == round)
+    if (meeting.waiting >= expected) meeting.waiting = 0, meeting.round++;
+    else give_way();
+}
+
+// Every lane of the warp offers a value, and sees all 32.
+template <typename T>
+const T* exchange(const T& mine) {
+  static T offers[32][2][32];
+  Meeting& warp = warps[threadIdx.x / 32];
+  T* all = offers[threadIdx.x / 32][warp.round % 2];
+  all[threadIdx.x % 32] = mine;
+  meet(warp, 32);
+  return all;
+}
+
+inline void run_thread() {
+  body();
+  threads[threadIdx.x].ended = true, alive--, events++;
+  _longjmp(scheduler, 1);
+}
+
+inline void resume(int index) {
+  static char* stacks = (char*)malloc(1024 * STACK_BYTES);
+  threadIdx.x = index;
+  if (_setjmp(scheduler)) return;
+  if (threads[index].started) _longjmp(threads[index].resume, 1);
+  threads[index].started = true;
+  ucontext_t context;
+  getcontext(&context);
+  context.uc_stack.ss_sp = stacks + index * STACK_BYTES, context.uc_stack.ss_size = STACK_BYTES;
+  makecontext(&context, run_thread, 0);
+  setcontext(&context);
+}
+
+inline void run_block(int count) {
+  alive = count, block = {};
+  for (int i = 0; i < count; i++) threads[i].started = threads[i].ended = false, warps[i / 32] = {};
+  while (alive && !fault) {
+    const u64 before = events;
+    for (int i = 0; i < count && !fault; i++) {
+      const int index = blockIdx.x % 2 ? count - 1 - i : i;  // neither order may matter
+      if (!threads[index].ended) resume(index);
+    }
+    if (events == before && !fault) fault = "deadlock";
+  }
+}
+
+template <typename... Args, size_t... I>
+void call(void (*kernel)(Args...), void** values, std::index_sequence<I...>) {
+  kernel(*(Args*)values[I]...);
+}
+
+}  // namespace emulator
+
+alignas(1024) static u8 dynamic_shared[256 * 1024];
+
+template <typename... Args>
+const char* launch(void (*kernel)(Args...), int blocks, int count, int shared, void** values, int given) {
+  using namespace emulator;
+  if (given != sizeof...(Args)) return "wrong number of arguments";
+  body = [=] { call(kernel, values, std::index_sequence_for<Args...>{}); };
+  fault = nullptr, gridDim.x = blocks;
+  for (int i = 0; i < blocks && !fault; i++) {
+    blockIdx.x = i;
+    memset(dynamic_shared, 0xff, shared + 1024);  // NaN in every type
+    run_block(count);
+    if (std::count(dynamic_shared + shared, dynamic_shared + shared + 1024, 0xff) < 1024)
+      fault = "wrote past the end of shared memory";
+  }
+  return fault;
+}
+
+using std::max;
+using std::min;
+inline void __syncthreads() { emulator::meet(emulator::block, emulator::alive); }
+inline void __syncwarp() { emulator::exchange(0); }
+inline void __threadfence() {}
+inline int atomicAdd(int* p, int v) { return (*p += v) - v; }
+inline float rsqrtf(float x) { return 1.f / sqrtf(x); }
+inline u32 __funnelshift_r(u32 low, u32 high, int n) { return ((u64)high << 32 | low) >> n; }
+
+inline float __uint_as_float(u32 v) { return __builtin_bit_cast(float, v); }
+inline u32 __float_as_uint(float v) { return __builtin_bit_cast(u32, v); }
+
+inline u32 __byte_perm(u32 a, u32 b, u32 selector) {
+  u32 r = 0;
+  for (int i = 0; i < 4; i++) r |= (((u64)b << 32 | a) >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
+  return r;
+}
+
+template <typename T>
+T __shfl_sync(u32, T v, int lane) { return emulator::exchange(v)[lane % 32]; }
+template <typename T>
+T __shfl_xor_sync(u32, T v, int bits) { return emulator::exchange(v)[threadIdx.x % 32 ^ bits]; }
+template <typename T>
+T __shfl_up_sync(u32, T v, int distance) {
+  const int lane = threadIdx.x % 32;
+  return emulator::exchange(v)[lane < distance ? lane : lane - distance];
+}
+
+inline u32 __reduce_max_sync(u32, u32 v) {
+  const u32* all = emulator::exchange(v);
+  return *std::max_element(all, all + 32);
+}
+
+inline u32 __reduce_min_sync(u32 mask, u32 v) { return ~__reduce_max_sync(mask, ~v); }
