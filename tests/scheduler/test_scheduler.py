@@ -85,6 +85,13 @@ def test_what_the_next_turn_reuses(reuse, hit):
     assert cached_after(driver, [*prompt, *driver.answers[0].tokens, 3]) == hit
 
 
+@pytest.mark.parametrize(("generated", "hit"), [(28, 64), (29, 128)])
+def test_a_page_is_not_kept_until_its_last_token_has_been_fed_back(generated, hit):
+    driver, prompt = Driver(reuse="everything"), random_prompt(100)
+    cached_after(driver, prompt, max_new_tokens=generated)
+    assert cached_after(driver, [*prompt, *driver.answers[0].tokens, 3]) == hit
+
+
 @pytest.mark.parametrize("chunk", [64, 1024])
 def test_copies_that_arrive_together_compute_their_prefix_once(chunk):
     driver = Driver(chunk=chunk)

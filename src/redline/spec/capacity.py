@@ -79,7 +79,7 @@ def _static_bytes(
         if weights + cache < most:
             reason = f"{_size(weights)} of weights and up to {_size(cache)} of cache"
             draft.derive(name, _share(weights + cache, free), reason)
-            return weights + cache, "for more, set --context-length or --max-total-tokens"
+            return weights + cache, "to take more of the host's memory, set --context-length"
     draft.derive(name, _share(most, free), step_reason)
     return most, at_most
 
