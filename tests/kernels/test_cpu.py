@@ -14,6 +14,7 @@ from numba.core import event
 
 from redline.kernels.attention import reference
 from redline.kernels.cpu import CpuKernels
+from redline.kernels.cpu_threads import default_threads
 from redline.kernels.formats import Matrix
 from redline.kernels.routing.cpu import Routing
 from redline.kernels.sampling.rows import encode_row
@@ -78,6 +79,16 @@ def test_threads_end_with_their_kernels():
     del cpu
     gc.collect()
     assert [thread.is_alive() for thread in started] == [False] * 3
+
+
+@pytest.mark.parametrize(
+    ("quota", "threads"), [(None, 8), ("max 100000", 8), ("250000 100000", 3), ("900 10", 8)]
+)
+def test_the_default_thread_count_respects_a_cpu_quota(monkeypatch, tmp_path, quota, threads):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 8)
+    if quota:
+        (tmp_path / "cpu.max").write_text(quota)
+    assert default_threads(tmp_path / "cpu.max") == threads
 
 
 def test_nothing_compiles_after_packing(cpu):
@@ -165,6 +176,7 @@ def test_inputs_that_would_be_misread_are_refused(cpu):
 def test_the_kernels_are_right_on_a_cpu_without_extensions(tmp_path, pytestconfig):
     environment = {**os.environ, "NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-m", "pytest", "-q", "tests/kernels", "-m", "not slow and not gpu"]
+    command.append("--ignore-glob=*/test_gpu*")
     result = subprocess.run(
         command, cwd=pytestconfig.rootpath, env=environment, capture_output=True, text=True
     )

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from redline.kernels.attention import cpu as attention
 from redline.kernels.batch import Batch, Branch, KvPages, Reads, Tables
-from redline.kernels.cpu_threads import ThreadTeam
+from redline.kernels.cpu_threads import ThreadTeam, default_threads
 from redline.kernels.embedding import cpu as embedding
 from redline.kernels.formats import Matrix
 from redline.kernels.matmul import cpu as matmul
@@ -28,7 +28,7 @@ class CpuKernels:
 
     def __init__(self, threads: int | None = None) -> None:
         self.device = torch.device("cpu")
-        self._team = ThreadTeam(torch.get_num_threads() if threads is None else threads)
+        self._team = ThreadTeam(default_threads() if threads is None else threads)
         for kernel in (
             embedding.embed_kernel,
             norm.norm_kernel,

@@ -7,8 +7,10 @@ Numba's own pools are not used: the portable one aborts when two threads call it
 """
 
 import functools
+import math
 import threading
 import weakref
+from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
@@ -93,6 +95,15 @@ def _dismiss(bells: list[Any], threads: list[threading.Thread]) -> None:
     for thread in threads:
         if thread is not threading.current_thread():
             thread.join()
+
+
+def default_threads(quota_file: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
+    """torch's count, within a container's CPU quota, which polling threads would use up."""
+    try:
+        quota, period = map(int, quota_file.read_text().split())
+    except (OSError, ValueError):  # no such file, or "max"
+        return torch.get_num_threads()
+    return min(torch.get_num_threads(), math.ceil(quota / period))
 
 
 class ThreadTeam:
