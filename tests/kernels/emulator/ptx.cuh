@@ -129,13 +129,13 @@ void multiply_lane(float* c, const Operands* lanes, B b) {
   }
 }
 
-inline void mma(float* c, const u32* a, u32 b0, u32 b1) {
+__attribute__((noinline)) inline void mma(float* c, const u32* a, u32 b0, u32 b1) {
   const Operands* lanes = emulator::exchange(Operands{{a[0], a[1], a[2], a[3]}, {b0, b1}});
   multiply_lane(c, lanes, [&](int k, int n) { return bf16_half(lanes[4 * n + k % 8 / 2].b[k / 8], k % 2); });
 }
 
 template <int N, int TRANSPOSED>
-void wgmma(float* c, const u32* a, u64 b, bool add) {
+__attribute__((noinline)) void wgmma(float* c, const u32* a, u64 b, bool add) {
   const Operands* lanes = emulator::exchange(Operands{{a[0], a[1], a[2], a[3]}, {}});
   const int start = (b & 0x3fff) * 16, leading = (b >> 16 & 0x3fff) * 16, stride = (b >> 32 & 0x3fff) * 16;
   emulator::require(b >> 62 == 1, "only the 128-byte swizzle is emulated");

@@ -44,11 +44,11 @@ static int alive;
 static u64 events;  // grows whenever a waiting thread might be able to go on
 static const char* fault;
 
-inline void give_way() {
+__attribute__((noinline)) inline void give_way() {
   if (!_setjmp(threads[threadIdx.x].resume)) _longjmp(scheduler, 1);
 }
 
-inline void require(bool condition, const char* message) {
+__attribute__((noinline)) inline void require(bool condition, const char* message) {
   if (condition) return;
   fault = message;
   _longjmp(scheduler, 1);
@@ -64,7 +64,7 @@ inline void meet(Meeting& meeting, const int& expected) {
 
 // Every lane of the warp offers a value, and sees all 32.
 template <typename T>
-const T* exchange(const T& mine) {
+__attribute__((noinline)) const T* exchange(const T& mine) {
   static T offers[32][2][32];
   Meeting& warp = warps[threadIdx.x / 32];
   T* all = offers[threadIdx.x / 32][warp.round % 2];

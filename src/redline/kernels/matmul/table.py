@@ -64,7 +64,7 @@ def read_table(path: Path) -> dict[Product, Tile]:
         version = msgspec.json.decode(text, type=_Header).format_version
         if version != FORMAT_VERSION:
             raise SettingError(
-                f"{path} is a tuning table of version {version}; this release reads {FORMAT_VERSION}"
+                f"{path} has format version {version}; this release reads {FORMAT_VERSION}"
             )
         return dict(msgspec.json.decode(text, type=_Table).tiles)
     except FileNotFoundError:

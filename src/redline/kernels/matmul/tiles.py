@@ -1,7 +1,6 @@
 """How a product is cut up among blocks and warps. A tile changes the speed, never a bit."""
 
 import itertools
-from collections.abc import Iterator
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -114,78 +113,82 @@ def group_size(tokens: int, choices: int, experts: int, card: Card) -> int:
 
 def default_tile(product: Product, card: Card) -> Tile:
     """The rule for products that no table covers: the largest tile that keeps the card busy."""
-    sizes = [product.group] if product.experts else _dense_sizes(product)
     shapes = [
-        (size, warps, tiles)
-        for size in sizes
-        for warps, tiles in ((8, 2), (8, 1), (4, 1), (2, 1), (1, 1))
-        if (warps, tiles) != (8, 2) or size > 32
-        if (warps, tiles) != (8, 1) or size > 16
-        if warps >= 4 or size <= 32
+        tile
+        for tile in _shapes(product, card)
+        if tile.wgmma == (card.has_wgmma and tile.warps >= 4 and tile.tokens > 16)
+        and tile.rows <= (64 if tile.tokens <= 16 else 128 if tile.tokens <= 32 else 256)
+        and (tile.warps, tile.tiles) != (4, 2)
+    ]
+    busy = [tile for tile in shapes if _items(tile, product) >= 0.7 * card.processors]
+    if busy:
+        tile = min(busy, key=lambda tile: _traffic(tile, product))
+    else:
+        tile = max(shapes, key=lambda tile: _items(tile, product))
+    blocks = 1 if tile.tokens > 32 or _items(tile, product) <= card.processors else 2
+    shares = (4, 2, 1) if tile.tokens <= 16 else (blocks, 1)  # with room for the next kernel
+    return next(
+        filled
+        for share in shares[blocks == 1 and tile.tokens <= 16 :]
+        for filled in _filled(tile._replace(blocks=min(blocks, share)), product, card, share)
+    )
+
+
+def candidate_tiles(product: Product, card: Card) -> set[Tile]:
+    """The tiles worth timing."""
+    shapes = _shapes(product, card)
+    most = max(_items(tile, product) for tile in shapes)
+    busy = [tile for tile in shapes if _items(tile, product) >= min(most, 0.45 * card.processors)]
+    least = min(_traffic(tile, product) for tile in busy)
+    return {
+        filled
+        for tile in busy
+        if _traffic(tile, product) <= (1.6 if tile.tokens > 32 else 2.5) * least
+        for blocks, share in ((1, 1), (1, 2), (2, 2), (2, 4), (3, 3), (4, 4))
+        if blocks < _items(tile, product) / card.processors + 1
+        and (share == 1 or tile.tiles * tile.tokens <= 64)
+        for filled in _filled(tile._replace(blocks=blocks), product, card, share)[:2]
+    }
+
+
+def _shapes(product: Product, card: Card) -> list[Tile]:
+    sizes = [product.group] if product.experts else _dense_sizes(product)
+    tiles = (
+        Tile(wgmma, *shape, size, _BLOCK_KS[0], stages=2, blocks=1)
+        for size, shape, wgmma in itertools.product(sizes, _SHAPES, (False, True))
+    )
+    return [
+        tile
+        for tile in tiles
+        if tile.fits(product, card)
+        and (tile.tokens <= 32 or (tile.wgmma == card.has_wgmma and tile.warps >= 4))
     ]
 
-    def items(size: int, warps: int, tiles: int) -> float:
-        return product.groups(size) * product.rows / (16 * warps * tiles)
 
-    def traffic(size: int, warps: int, tiles: int) -> float:
-        return items(size, warps, tiles) * (size + 16 * warps * tiles)
-
-    busy = [shape for shape in shapes if items(*shape) >= 0.7 * card.processors]
-    size, warps, tiles = (
-        min(busy, key=lambda shape: traffic(*shape))
-        if busy
-        else max(shapes, key=lambda s: items(*s))
-    )
-    wgmma = card.has_wgmma and warps >= 4 and size > 16
-    blocks = 1 if size > 32 or items(size, warps, tiles) <= card.processors else 2
-    share = blocks if size > 32 else 2 * blocks  # small steps leave room for the next kernel
-    options = (
-        _fill(Tile(wgmma, warps, tiles, size, block_k, 0, blocks), product, card, share)
-        for block_k in reversed(_BLOCK_KS)
-        if product.k % block_k == 0
-    )
-    return max(
-        options, key=lambda tile: min(tile.stages * tile.block_k / product.k, tile.stages / 4, 1)
-    )
+def _items(tile: Tile, product: Product) -> float:
+    return product.groups(tile.tokens) * -(-product.rows // tile.rows)
 
 
-def candidate_tiles(product: Product, card: Card) -> Iterator[Tile]:
-    """The tiles worth timing."""
-    sizes = [product.group] if product.experts else _dense_sizes(product)
-    for size, (warps, tiles), wgmma in itertools.product(sizes, _SHAPES, (False, True)):
-        if not wgmma and size > 32 and (card.has_wgmma or warps < 4):
-            continue
-        items = product.groups(size) * product.rows / (16 * warps * tiles) / card.processors
-        crowded = items > 4 * warps**2 and warps * tiles < 16
-        if crowded or (items < 0.45 and (warps > 1 or size > 8)):
-            continue
-        for block_k in _BLOCK_KS:
-            tile = Tile(wgmma, warps, tiles, size, block_k, 0, 1)
-            too_small = tile.stage_bytes(product.format) < 4096 and block_k < min(512, product.k)
-            if product.k % block_k or too_small:
-                continue
-            for blocks, share in (1, 1), (1, 2), (2, 2), (2, 4), (3, 3), (4, 4):
-                filled = _fill(tile._replace(blocks=blocks), product, card, share)
-                deep = filled.stages >= min(3, product.k // block_k)
-                if (
-                    deep
-                    and filled.fits(product, card)
-                    and blocks < items + 1
-                    and (blocks == 1 or tiles * size <= 64)
-                ):
-                    yield filled
+def _traffic(tile: Tile, product: Product) -> float:
+    """In proportion to what all blocks together read from L2."""
+    return _items(tile, product) * (tile.tokens + tile.rows)
+
+
+def _filled(tile: Tile, product: Product, card: Card, share: int) -> list[Tile]:
+    """For each stage size, largest first: as deep a ring as fits in 1 / share of a processor."""
+    budget = (card.shared_bytes + _RESERVED_BYTES) // share - _RESERVED_BYTES
+    single_item = _items(tile, product) <= tile.blocks * card.processors
+    tiles = []
+    for block_k in reversed(_BLOCK_KS):
+        sized, steps = tile._replace(block_k=block_k), max(2, product.k // block_k)
+        stages = min(budget // sized.stage_bytes(product.format), _MAX_STAGES)
+        sized = sized._replace(stages=min(stages, steps) if single_item else stages)
+        deep = sized.stages >= min(3, steps) or (share == 1 and block_k == _BLOCK_KS[0])
+        if deep and sized.fits(product, card):
+            tiles.append(sized)
+    return tiles
 
 
 def _dense_sizes(product: Product) -> list[int]:
     whole = min(128, product.tokens)
     return [size for size in (128, 64, 32, 16, 8) if size < whole] + [whole]
-
-
-def _fill(tile: Tile, product: Product, card: Card, share: int) -> Tile:
-    """With as many stages as fit when `share` blocks divide a processor's shared memory."""
-    budget = (card.shared_bytes + _RESERVED_BYTES) // share - _RESERVED_BYTES
-    stages = min(_MAX_STAGES, budget // tile.stage_bytes(product.format))
-    items = product.groups(tile.tokens) * -(-product.rows // tile.rows)
-    if items <= tile.blocks * card.processors:  # one item each: more would never be filled
-        stages = min(stages, max(2, product.k // tile.block_k))
-    return tile._replace(stages=stages)

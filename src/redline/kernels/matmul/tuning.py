@@ -45,7 +45,7 @@ def tune(kernels: GpuKernels, workloads: Sequence[Workload]) -> Iterator[Choice]
             trial = partial(_trial, stopwatch, tiles, product, timed)
             before = tiles[product]
             trials = {
-                tile: trial(tile, 2) for tile in set(candidate_tiles(product, kernels.runtime.card))
+                tile: trial(tile, 2) for tile in candidate_tiles(product, kernels.runtime.card)
             }
             # One run can be lucky, and a card slows as it warms: the best take turns again.
             finalists = [before, *sorted(trials, key=trials.__getitem__)[:_FINALISTS]]

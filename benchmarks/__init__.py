@@ -1,0 +1,1 @@
+"""Kernels and whole servers, timed beside their peers and the hardware floor."""

@@ -1,0 +1,84 @@
+"""Paged attention with Qwen3-30B-A3B's heads, beside FlashInfer and the floor.
+
+python -m benchmarks.attention
+"""
+
+import dataclasses
+from functools import partial
+
+import torch
+
+from benchmarks.contest import OURS, Contenders, Contest, parser
+from redline.kernels.attention import reference
+from redline.kernels.batch import Batch
+from redline.kernels.selftest.inputs import Inputs
+from redline.spec.floor import attention_cost
+from redline.spec.step import PAGE_TOKENS
+
+HEADS, KV_HEADS, HEAD_DIM = 32, 4, 128
+SCALE = HEAD_DIM**-0.5
+# Requests, new tokens each, and context.
+CASES = [
+    *((requests, 1, 1152) for requests in (1, 8, 64, 256)),
+    *((requests, 1, 32768) for requests in (1, 8)),
+    (8, 1024, 1024),
+    (1, 8192, 8192),
+    (1, 2048, 32768),
+]
+_PAST_L2_BYTES = 200e6
+
+
+def flashinfer_variant(backend: str, batch: Batch, requests: int, tokens: int, context: int):
+    """On the same pages. Its planning, which a server does once a step, is not timed."""
+    import flashinfer
+
+    workspace = torch.zeros(2**29, dtype=torch.uint8, device="cuda")
+    steps, pages = torch.arange(requests + 1, dtype=torch.int32, device="cuda"), batch.tables.pages
+    paging = steps * pages.shape[1], pages.flatten(), steps[1:] * 0 + PAGE_TOKENS
+    sizes = HEADS, KV_HEADS, HEAD_DIM, PAGE_TOKENS
+    types = {"q_data_type": torch.bfloat16, "kv_data_type": torch.bfloat16, "sm_scale": SCALE}
+    if tokens == 1:
+        wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
+            workspace, "HND", use_tensor_cores=True, backend=backend
+        )
+        wrapper.plan(*paging, *sizes, **types)
+    else:
+        wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, "HND", backend=backend)
+        wrapper.plan(steps * tokens, *paging, *sizes, causal=True, **types)
+    return lambda queries, cache: wrapper.run(queries.unflatten(1, (HEADS, -1)), cache[:2])
+
+
+def main() -> None:
+    options = parser(__doc__).parse_args()
+    contest = Contest(options)
+    kernels, inputs = contest.kernels, Inputs(contest.kernels.device)
+    for requests, tokens, context in CASES:
+        tables = inputs.tables(requests, context)
+        spans = [(row, context - tokens, tokens) for row in range(requests)]
+        batch = inputs.batch(
+            tables, *((spans, []) if tokens == 1 else ([], spans)), HEADS // KV_HEADS
+        )
+        pairs = requests * tokens * (context - (tokens - 1) / 2)
+        cost = attention_cost(HEADS, KV_HEADS, HEAD_DIM, requests * context, pairs)
+        calls = [
+            (
+                inputs.normal(requests * tokens, HEADS * HEAD_DIM),
+                inputs.cache(tables, KV_HEADS, HEAD_DIM, torch.bfloat16),
+            )
+            for _ in range(max(2, int(_PAST_L2_BYTES / cost.bytes)) if tokens == 1 else 2)
+        ]
+        contenders: Contenders = {OURS: partial(kernels.attend, scale=SCALE, batch=batch)}
+        for backend in () if options.no_peers else ("fa2", "fa3"):
+            with contest.peer(name := f"FlashInfer: {backend}"):
+                contenders[name] = flashinfer_variant(backend, batch, requests, tokens, context)
+
+        last = {name: getattr(batch, name)[-4:] for name in ("rows", "positions")}
+        checked = dataclasses.replace(batch, count=inputs.ints([len(last["rows"])]), **last)
+        expected = reference.attend(calls[0][0][-4:], calls[0][1], SCALE, checked)
+        case = {"requests": requests, "tokens": tokens, "context": context}
+        contest.race(case, contenders, calls, expected, cost.seconds(contest.ceilings))
+    contest.finish()
+
+
+if __name__ == "__main__":
+    main()

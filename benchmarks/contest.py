@@ -1,0 +1,122 @@
+"""What the kernel benchmarks share: check every contender, time them in turns, print a row."""
+
+import argparse
+import json
+import statistics
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks.ceilings import measure_ceilings
+from redline.kernels.cuda.runtime import Runtime
+from redline.kernels.cuda.timing import Stopwatch
+from redline.kernels.gpu import GpuKernels
+from redline.kernels.matmul.table import update_table
+from redline.kernels.matmul.tuning import compile_candidates, tune
+from redline.kernels.selftest.checks import worst_error
+
+OURS = "redline"
+# Of the worst row. Peers round activations to FP8, or add in bf16.
+_OUR_ERROR, _PEER_ERROR = 0.01, 0.1
+_ROUNDS = 3
+
+# Takes one call's arguments. A peer's variants are named "peer: variant".
+Contenders = dict[str, Callable[..., Tensor]]
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    result = argparse.ArgumentParser(description=description)
+    result.add_argument("--no-peers", action="store_true")
+    result.add_argument("--json", action="store_true", help="print one JSON document instead")
+    return result
+
+
+def run_all(run: Callable[..., Tensor], calls: Sequence[tuple]) -> None:
+    for call in calls:
+        run(*call)
+
+
+class Contest:
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.kernels = GpuKernels(Runtime.open(torch.device("cuda:0")))
+        self.ceilings = measure_ceilings()
+        self._options = options
+        self._stopwatch = Stopwatch()
+        self._rows: list[dict[str, Any]] = []
+        self._absent: dict[str, str] = {}
+        read, bf16, fp8 = self.ceilings
+        self._say(
+            f"{self.kernels.runtime.card.name}: reads {read / 1e9:,.0f} GB/s, multiplies "
+            f"{bf16 / 1e12:,.0f} TFLOP/s in bf16 and {fp8 / 1e12:,.0f} in FP8. Weights are random."
+        )
+
+    @contextmanager
+    def peer(self, name: str) -> Iterator[None]:
+        """A peer that is missing or fails is reported, and the run goes on without it."""
+        try:
+            yield
+        except Exception as error:
+            if name not in self._absent:
+                self._absent[name] = f"{type(error).__name__}: {str(error)[:300]}"
+                self._say(f"{name} did not run: {self._absent[name]}")
+
+    def tune(self, table: Path, run: Callable[..., Tensor], batches: list[list[tuple]]) -> None:
+        workloads = [partial(run_all, run, calls) for calls in batches]
+        compile_candidates(self.kernels, workloads)
+        tiles = {choice.product: choice.tile for choice in tune(self.kernels, workloads)}
+        update_table(table, self.kernels.runtime.card, tiles)
+
+    def race(
+        self,
+        case: dict[str, Any],
+        contenders: Contenders,
+        calls: Sequence[tuple],
+        expected: Tensor,
+        floor_seconds: float,
+    ) -> None:
+        """`expected` is the last rows of the first call's result."""
+
+        def check(name: str, limit: float) -> None:
+            error = worst_error(contenders[name](*calls[0])[-len(expected) :], expected)
+            if not error <= limit:
+                raise ArithmeticError(f"{name} is off by {error:.3f} at {case}")
+
+        def time(name: str) -> float:
+            run = partial(run_all, contenders[name], calls)
+            return self._stopwatch.microseconds(run) / len(calls)
+
+        check(OURS, _OUR_ERROR)
+        fastest: dict[str, tuple[float, str]] = {}  # each peer's best variant
+        for name in sorted(contenders.keys() - {OURS}):
+            with self.peer(name):
+                check(name, _PEER_ERROR)
+                peer, entry = name.partition(":")[0], (time(name), name)
+                fastest[peer] = min(entry, fastest.get(peer, entry))
+        names = {OURS: OURS} | {peer: name for peer, (_, name) in fastest.items()}
+        # In turns, because a card slows down under sustained load.
+        rounds = [[time(name) for name in names.values()] for _ in range(_ROUNDS)]
+        times = dict(zip(names, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+
+        ours, floor = times.pop(OURS), floor_seconds * 1e6
+        ratio = min(times.values()) / ours if times else None
+        self._rows.append(
+            case | {"us": ours, "floor_us": floor, "peers_us": times, "ratio_to_best_peer": ratio}
+        )
+        label = " ".join(f"{value:>6}" for value in case.values())
+        peers = ", ".join(f"{peer} {us:.1f}" for peer, us in times.items())
+        lead = f"  {ratio:.2f} x the best peer ({peers})" if ratio else ""
+        self._say(f"{label} {ours:9.1f} us  {floor / ours:4.0%} of the floor{lead}")
+
+    def finish(self) -> None:
+        if self._options.json:
+            card = {"card": self.kernels.runtime.card.name, "ceilings": self.ceilings._asdict()}
+            print(json.dumps(card | {"rows": self._rows, "absent_peers": self._absent}))
+
+    def _say(self, line: str) -> None:
+        print(line, file=sys.stderr if self._options.json else sys.stdout, flush=True)

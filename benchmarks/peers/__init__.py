@@ -1,0 +1,1 @@
+"""Adapters that run other engines, where they are installed, on our inputs."""

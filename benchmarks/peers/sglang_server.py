@@ -1,0 +1,46 @@
+"""SGLang's server, with random weights that give token-dependent, nearly uniform routing.
+
+Its own dummy loader leaves integer weights uninitialised. The replacement is installed at import,
+because SGLang's worker processes import this file again.
+"""
+
+import sys
+
+import sglang.srt.model_loader.loader as loader
+import torch
+
+
+@torch.no_grad()
+def randomize(model, *args, **kwargs) -> None:
+    for name, parameter in model.named_parameters():
+        p = parameter.data
+        if p.dtype == torch.uint8:
+            p.random_(0, 256)
+        elif p.dtype == torch.float8_e4m3fn and "scale" in name:
+            p.view(torch.uint8).random_(0x60, 0x7F)
+        elif p.dtype == torch.float8_e4m3fn:
+            for part in p.split(16 if p.dim() == 3 else 1 << 20):
+                part.copy_(torch.randn(part.shape, device=p.device, dtype=torch.bfloat16).mul_(60))
+        elif not p.is_floating_point():
+            continue
+        elif "scale" in name:
+            p.fill_(2e-6 if "scale_2" in name else 2e-5 if "scale_inv" in name else 1.0)
+        elif (
+            "embed_tokens" in name
+        ):  # large beside the layers' outputs: the token picks the experts
+            p.normal_(0, 1)
+        elif name.endswith("mlp.gate.weight") or "lm_head" in name:
+            p.normal_(0, 0.02)
+        elif "norm" in name:
+            p.fill_(1.0)
+        else:
+            p.normal_(0, 1e-3)
+
+
+loader.initialize_dummy_weights = randomize
+
+if __name__ == "__main__":
+    from sglang.srt.entrypoints.http_server import launch_server
+    from sglang.srt.server_args import prepare_server_args
+
+    launch_server(prepare_server_args(sys.argv[1:]))

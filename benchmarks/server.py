@@ -1,0 +1,122 @@
+"""Qwen3-30B-A3B with random weights over HTTP: Redline, then SGLang, beside the floor.
+
+    python -m benchmarks.server [--weights fp8] [--sglang-flags "..."]
+
+One client drives both. Decode follows 1,024-token prompts, and is the difference between runs of
+272 and 16 output tokens, which cancels prefill and HTTP.
+"""
+
+import importlib.util
+import json
+import random
+import shlex
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+import torch
+
+from benchmarks.ceilings import measure_ceilings
+from benchmarks.contest import parser
+from benchmarks.launch import serving
+from benchmarks.model import FORMATS, write_config
+from benchmarks.step import experts_touched
+from redline.kernels.cuda.runtime import Runtime
+from redline.kernels.gpu import GpuKernels
+from redline.spec.floor import step_costs
+from redline.spec.model_config import read_shape
+from redline.worker.trial import TrialModel
+
+BATCHES = 1, 8, 64
+PROMPT, SHORT, LONG, PREFILL = 1024, 16, 272, 8192
+_BOTH = """--disable-radix-cache --context-length 9000 --max-running-requests 64
+    --max-total-tokens 90000 --chunked-prefill-size 8192"""
+_SGLANG = """--grammar-backend none --sampling-backend pytorch --attention-backend flashinfer
+    --cuda-graph-bs-decode 1 8 64 --disable-prefill-cuda-graph --skip-server-warmup
+    --mem-fraction-static 0.95 --mm-feature-transport cpu"""
+
+
+def generate(client: httpx.Client, batch: int, prompt: int, new: int) -> tuple[float, int]:
+    """The seconds taken, and how many different last tokens came back."""
+    body = {
+        "input_ids": [random.choices(range(1000, 100_000), k=prompt) for _ in range(batch)],
+        "sampling_params": {"temperature": 0, "max_new_tokens": new, "ignore_eos": True},
+    }
+    content, start = json.dumps(body), time.perf_counter()
+    response = client.post(
+        "/generate", content=content, headers={"content-type": "application/json"}
+    )
+    seconds = time.perf_counter() - start
+    replies = response.raise_for_status().json()
+    if any(reply["meta_info"]["completion_tokens"] != new for reply in replies):
+        raise RuntimeError("a request ended early")
+    return seconds, len({reply["output_ids"][-1] for reply in replies})
+
+
+def measure(client: httpx.Client) -> dict[str, dict]:
+    random.seed(0)
+    for batch, prompt in *((batch, PROMPT) for batch in BATCHES), (1, PREFILL):
+        generate(client, batch, prompt, 8)  # SGLang compiles kernels at their first use
+    results = {}
+    for batch in BATCHES:
+        short, _ = generate(client, batch, PROMPT, SHORT)
+        long, distinct = generate(client, batch, PROMPT, LONG)
+        rate = batch * (LONG - SHORT) / (long - short)
+        # Far fewer distinct tokens than requests would mean that routing had collapsed.
+        results[f"batch {batch}"] = {"tokens_per_s": rate, "distinct_last_tokens": distinct}
+    seconds = statistics.median(generate(client, 1, PREFILL, 1)[0] for _ in range(3))
+    return results | {"prefill": {"tokens_per_s": PREFILL / seconds}}
+
+
+def floors(folder: Path) -> dict[str, float]:
+    """Tokens a second, with the experts that a few layers of these random weights really touch."""
+    shape, ceilings = read_shape(folder), measure_ceilings()
+    kernels = GpuKernels(Runtime.open(torch.device("cuda:0")))
+    trial, rates = TrialModel(kernels, shape, 6), {}
+    cases = {f"batch {batch}": (batch, 1, PROMPT + (SHORT + LONG) // 2) for batch in BATCHES}
+    for name, (requests, tokens, context) in (cases | {"prefill": (1, PREFILL, PREFILL)}).items():
+        touched = experts_touched(kernels, trial.forward(requests * tokens))
+        costs = step_costs(shape, requests, tokens, context, touched).values()
+        rates[name] = requests * tokens / sum(cost.seconds(ceilings) for cost in costs)
+    return rates
+
+
+def main() -> None:
+    arguments = parser(__doc__)
+    arguments.add_argument("--weights", choices=FORMATS, default="fp8")
+    arguments.add_argument("--flags", default="", help="more flags for Redline")
+    arguments.add_argument("--sglang-flags", default="", help="more flags for SGLang")
+    options = arguments.parse_args()
+    servers = {"redline": ("redline.launch_server", f"{_BOTH} {options.flags}")}
+    if not options.no_peers and importlib.util.find_spec("sglang"):
+        experts = "--moe-runner-backend marlin" if options.weights == "nvfp4" else ""
+        flags = f"{_BOTH} {_SGLANG} {experts} {options.sglang_flags}"
+        servers["sglang"] = "benchmarks.peers.sglang_server", flags
+
+    results = {}
+    with tempfile.TemporaryDirectory() as name:
+        write_config(folder := Path(name), options.weights)
+        for server, (module, flags) in servers.items():
+            with serving(module, folder, shlex.split(flags)) as client:
+                results[server] = measure(client)
+        limits = floors(folder)
+
+    card = torch.cuda.get_device_name()
+    if options.json:
+        print(json.dumps({"card": card, "weights": options.weights, "floors": limits, **results}))
+        return
+    print(f"{card}, random {options.weights} weights, tokens a second")
+    for case, floor in limits.items():
+        ours = results["redline"][case]["tokens_per_s"]
+        line = f"{case:9}{ours:9,.0f}  {ours / floor:4.0%} of the floor"
+        if "sglang" in results:
+            theirs = results["sglang"][case]["tokens_per_s"]
+            line += f"  {ours / theirs:.2f} x SGLang's {theirs:,.0f}"
+        distinct = [each[case].get("distinct_last_tokens") for each in results.values()]
+        print(line + (f"  distinct last tokens {distinct}" if all(distinct) else ""))
+
+
+if __name__ == "__main__":
+    main()
