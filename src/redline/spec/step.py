@@ -64,3 +64,4 @@ class StepResult:
     top_logprobs: Floats | None = None
     probe_logprobs: Floats | None = None  # [reads, MAX_PROBES]
     graphed: bool = False  # the step ran as a CUDA graph
+    busy_seconds: float = 0.0  # that the device spent on it

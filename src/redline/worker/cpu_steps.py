@@ -1,5 +1,6 @@
 """Runs steps on the CPU."""
 
+import time
 from collections import deque
 
 import torch
@@ -29,6 +30,7 @@ class CpuSteps:
 
     def collect(self) -> StepResult:
         step, state = self._queue.popleft(), self._state
+        start = time.perf_counter()
         state.update(step)
         inputs = StepInputs.of(step, state.pages)
         ids, rows, positions, slots = torch.from_numpy(inputs.tokens)
@@ -40,7 +42,8 @@ class CpuSteps:
             reads = Reads(_count(tile.shape[1]), *torch.from_numpy(tile))
             out = Samples(*(tensor[place] for tensor in samples))
             draw_tokens(self._model, self._kernels, state, hidden, reads, out)
-        return to_result(samples, bool(state.scored[inputs.reads[1]].any()), graphed=False)
+        scored = bool(state.scored[inputs.reads[1]].any())
+        return to_result(samples, scored, False, time.perf_counter() - start)
 
 
 def _count(count: int) -> torch.Tensor:

@@ -23,6 +23,7 @@ _SMALLEST_PREFILL_BUCKET = 16
 
 
 class _InFlight(NamedTuple):
+    began: torch.cuda.Event | None
     done: torch.cuda.Event | None
     samples: Samples
     scored: bool
@@ -83,6 +84,7 @@ class GpuSteps:
         write_reads(staging.numpy(), inputs.reads[:, :READ_TILE])
         used = layout.write(staging.numpy(), step, inputs)
         self._buffer[:used].copy_(staging[:used], non_blocking=True)
+        began = self._mark()
         self._passes[layout]()
 
         scored = bool(self._state.scored[inputs.reads[1]].any())
@@ -98,14 +100,21 @@ class GpuSteps:
                 samples if scored else samples[:2], self._samples, strict=False
             ):
                 host[place].copy_(device[:count], non_blocking=True)
-        done = torch.cuda.current_stream().record_event() if self._on_gpu else None
-        self._in_flight.append(_InFlight(done, samples, scored, layout in self._graphed))
+        graphed = layout in self._graphed
+        self._in_flight.append(_InFlight(began, self._mark(), samples, scored, graphed))
 
     def collect(self) -> StepResult:
-        done, samples, scored, graphed = self._in_flight.popleft()
-        if done is not None:
+        began, done, samples, scored, graphed = self._in_flight.popleft()
+        seconds = 0.0
+        if began is not None and done is not None:
             done.synchronize()
-        return to_result(samples, scored, graphed)
+            seconds = began.elapsed_time(done) / 1e3
+        return to_result(samples, scored, graphed, seconds)
+
+    def _mark(self) -> torch.cuda.Event | None:
+        if not self._on_gpu:
+            return None
+        return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
 
     def _forward(self, layout: BatchLayout) -> None:
         batch = layout.view(self._buffer, self._state.tables)

@@ -17,8 +17,8 @@ def draw_tokens(
     kernels.sample(logits, state.logits_divisor, state.sampling, reads, state.tables, out)
 
 
-def to_result(samples: Samples, scored: bool, graphed: bool) -> StepResult:
+def to_result(samples: Samples, scored: bool, graphed: bool, seconds: float) -> StepResult:
     tokens, logprobs, top_ids, top_logprobs, probes = (tensor.numpy() for tensor in samples)
     if not scored:
-        return StepResult(tokens, logprobs, graphed=graphed)
-    return StepResult(tokens, logprobs, top_ids, top_logprobs, probes, graphed)
+        return StepResult(tokens, logprobs, graphed=graphed, busy_seconds=seconds)
+    return StepResult(tokens, logprobs, top_ids, top_logprobs, probes, graphed, seconds)
