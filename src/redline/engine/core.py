@@ -2,6 +2,7 @@
 
 import logging
 import socket
+import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import closing, suppress
@@ -96,10 +97,11 @@ class _Core:
             idle = scheduler.idle
             if idle and self._load() != self._reported:
                 self._report(Progress())
-            for message in self._link.receive(wait=idle):
-                self._handle(message)
+            messages = self._link.receive(wait=idle)
             if idle:
                 self._step_log.woke()
+            for message in messages:
+                self._handle(message)
             if len(self._plans) < self._depth and (plan := scheduler.plan()):
                 worker.submit(plan.step)
                 self._plans.append(plan)
@@ -123,20 +125,23 @@ class _Core:
         progress = self._scheduler.commit(result)
         self._step_log.committed(
             plan,
+            result,
             load,
             generated=len(progress.tokens) // 4,
             pending_tokens=self._scheduler.pending_tokens,
-            graphed=result.graphed,
         )
         self._report(progress)
 
     def _load(self) -> Load:
         load = self._scheduler.load()
         load.tokens_per_s = self._step_log.tokens_per_s
+        load.busy_seconds = self._step_log.busy_seconds
+        load.active_seconds = self._step_log.active_seconds
         return load
 
     def _report(self, progress: Progress) -> None:
         progress.load = self._reported = self._load()
+        progress.sent_at = time.monotonic()
         self._link.send(progress)
 
 
@@ -156,6 +161,7 @@ def _worker_config(launch: Launch) -> WorkerConfig:
         prefill_graphs=not settings.disable_piecewise_cuda_graph,
         dummy_weights=settings.load_format == "dummy",
         seed=settings.random_seed or 0,
+        oea_baseline=settings.oea_baseline,
     )
 
 
@@ -163,7 +169,7 @@ def _scheduler_config(launch: Launch) -> SchedulerConfig:
     settings = launch.settings
     # Only the CPU's kernels give a token the same bits in decode as in prefill.
     reuse: Literal["everything", "prompts"] = (
-        "everything" if settings.device == "cpu" else "prompts"
+        "everything" if settings.device == "cpu" and not settings.oea_baseline else "prompts"
     )
     return SchedulerConfig(
         rows=settings.max_running_requests,

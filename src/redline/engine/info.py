@@ -36,7 +36,7 @@ def server_info(launch: Launch, core: CoreClient) -> dict[str, Any]:
         "internal_states": [values | state],
         "settings": settings.explain(),
         "graph_buckets": list(ready.graph_buckets),
-        "exact": True,
+        "exact": settings.enable_deterministic_inference,
     }
 
 

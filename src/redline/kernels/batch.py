@@ -31,7 +31,7 @@ class AttentionWork:
 
 @dataclass(frozen=True)
 class Batch:
-    """A step's tokens. All int32."""
+    """A step's tokens. All tensors are int32."""
 
     count: Tensor  # [1]
     token_ids: Tensor  # [tokens], or FEEDBACK
@@ -40,6 +40,7 @@ class Batch:
     slots: Tensor  # [tokens] page * PAGE_TOKENS + offset: where the token is cached
     tables: Tables
     work: AttentionWork | None = None
+    decoding: bool = False  # the step holds no prompt tokens
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,8 @@ class Branch(NamedTuple):
     """A block's output, not yet added to the residual.
 
     With `weights` [tokens, k], `values` is [tokens * k, hidden] and a token's output is the
-    weighted sum of its k rows, in order. Without, `values` is [tokens, hidden].
+    weighted sum of its k rows, in order; a row of weight 0 may hold anything, and is skipped.
+    Without, `values` is [tokens, hidden].
     """
 
     values: Tensor

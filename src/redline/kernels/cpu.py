@@ -66,8 +66,10 @@ class CpuKernels:
     def matmul(self, x: Tensor, weights: Panels, count: Tensor, *, fp32: bool = False) -> Tensor:
         return matmul.matmul(self._team, x, weights)
 
-    def route(self, logits: Tensor, k: int, renormalize: bool, count: Tensor) -> Routing:
-        return routing.route(self._team, logits, k, renormalize)
+    def route(
+        self, logits: Tensor, k: int, renormalize: bool, count: Tensor, baseline: int = 0
+    ) -> Routing:
+        return routing.route(self._team, logits, k, renormalize, baseline)
 
     def experts(self, x: Tensor, up: Panels, down: Panels, routing: Routing) -> Branch:
         return Branch(matmul.experts(self._team, x, up, down, routing.ids), routing.weights)

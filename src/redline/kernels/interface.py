@@ -52,14 +52,20 @@ class Kernels(Protocol):
     def matmul(self, x: Tensor, weights: Packed, count: Tensor, *, fp32: bool = False) -> Tensor:
         """x Wᵀ. With `fp32` the result is not rounded to the activations' type."""
 
-    def route(self, logits: Tensor, k: int, renormalize: bool, count: Tensor) -> Routing:
+    def route(
+        self, logits: Tensor, k: int, renormalize: bool, count: Tensor, baseline: int = 0
+    ) -> Routing:
         """The k largest fp32 logits, ties to the lower index, weighted by their softmax.
 
         The softmax is over the chosen experts if `renormalize`, and over all of them otherwise.
+
+        A `baseline` asks for Opportunistic Expert Activation, the one result that depends on the
+        batch: tokens choose only among the experts that are one of some token's `baseline` best.
+        If there are fewer than k such experts, the remaining choices have id -1 and weight 0.
         """
 
     def experts(self, x: Tensor, up: Packed, down: Packed, routing: Routing) -> Branch:
-        """down(up(x)) for each of a token's experts, where `up` is gated."""
+        """down(up(x)) for each of a token's experts, where `up` is gated. Id -1 runs nothing."""
 
     def rope_and_store(
         self,

@@ -1,7 +1,7 @@
 from torch import Tensor
 
 from redline.checkpoint.wanted import MatrixSpec, Stack
-from redline.kernels.batch import Branch
+from redline.kernels.batch import Batch, Branch
 from redline.kernels.interface import Kernels
 from redline.layers.linear import Linear
 from redline.layers.loader import Loader
@@ -39,8 +39,10 @@ class Experts:
         (self._down,) = loader.pack(spec("down_proj", hidden, width, Stack(down)))
         self._chosen = shape.experts_per_token
         self._renormalize = shape.renormalize_routing
+        self._oea_baseline = shape.oea_baseline
 
-    def __call__(self, kernels: Kernels, x: Tensor, count: Tensor) -> Branch:
-        logits = self._router(kernels, x, count, fp32=True)
-        routing = kernels.route(logits, self._chosen, self._renormalize, count)
+    def __call__(self, kernels: Kernels, x: Tensor, batch: Batch) -> Branch:
+        logits = self._router(kernels, x, batch.count, fp32=True)
+        baseline = self._oea_baseline if batch.decoding else 0
+        routing = kernels.route(logits, self._chosen, self._renormalize, batch.count, baseline)
         return kernels.experts(x, self._up, self._down, routing)

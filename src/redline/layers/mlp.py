@@ -1,6 +1,6 @@
 from torch import Tensor
 
-from redline.kernels.batch import Branch
+from redline.kernels.batch import Batch, Branch
 from redline.kernels.interface import Kernels
 from redline.layers.linear import Linear
 from redline.layers.loader import Loader
@@ -14,5 +14,5 @@ class Mlp:
         self._up = Linear(loader, rows, hidden, "mlp", gated=True)
         self._down = Linear(loader, {f"{name}.down_proj": hidden}, width, "mlp")
 
-    def __call__(self, kernels: Kernels, x: Tensor, count: Tensor) -> Branch:
-        return Branch(self._down(kernels, self._up(kernels, x, count), count))
+    def __call__(self, kernels: Kernels, x: Tensor, batch: Batch) -> Branch:
+        return Branch(self._down(kernels, self._up(kernels, x, batch.count), batch.count))

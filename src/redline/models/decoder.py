@@ -13,7 +13,7 @@ from redline.layers.loader import Loader
 from redline.layers.norm import AddNorm
 from redline.spec.shape import ModelShape
 
-FeedForward = Callable[[Kernels, Tensor, Tensor], Branch]
+FeedForward = Callable[[Kernels, Tensor, Batch], Branch]
 Family = Callable[[Loader, str, int, ModelShape], tuple[Attention, FeedForward]]
 
 HEAD = "lm_head"
@@ -49,5 +49,5 @@ class Decoder:
             x = block.attention_norm(kernels, residual, branch, batch.count)
             branch = block.attention(kernels, x, rotations, cache, batch)
             x = block.feed_forward_norm(kernels, residual, branch, batch.count)
-            branch = block.feed_forward(kernels, x, batch.count)
+            branch = block.feed_forward(kernels, x, batch)
         return self._norm(kernels, residual, branch, batch.count)

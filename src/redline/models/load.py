@@ -56,7 +56,9 @@ def load_model(
     context: int,
     dummy: bool = False,
     seed: int = 0,
+    oea_baseline: int = 0,
 ) -> Model:
+    shape = msgspec.structs.replace(shape, oea_baseline=oea_baseline)
     weights: Weights
     if dummy:
         wanted = _survey(shape)

@@ -1,6 +1,7 @@
 """Settings on their way from requested to resolved."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from redline.spec.settings import TABLE, Origin, Settings, validate
@@ -37,6 +38,10 @@ class Draft:
             self._values[name] = value
             asked = self.requested.get(name)
             self._origins[name] = Origin(asked, "derived" if asked is None else "ignored", reason)
+
+    def remark(self, name: str, reason: str) -> None:
+        """Says what follows from a value that stands as it is."""
+        self._origins[name] = replace(self._origins[name], reason=reason)
 
     def freeze(self) -> Settings:
         return Settings(**self._values, origins=dict(self._origins))

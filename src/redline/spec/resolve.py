@@ -22,7 +22,7 @@ _CONSTANTS = (
     ("trust_remote_code", False, "a checkpoint's code is never run"),
     ("page_size", PAGE_TOKENS, f"pages always hold {PAGE_TOKENS} tokens"),
     ("enable_mixed_chunk", True, "steps always mix prompts with decoding"),
-    ("enable_deterministic_inference", True, "results never depend on the batch"),
+    ("enable_fused_moe_sum_all_reduce", True, "the experts' sum is always fused with the norm"),
     ("enable_metrics", True, "/metrics is always served"),
 )
 
@@ -45,6 +45,7 @@ def resolve(
         draft.fix(name, value, reason)
     _settle_files(draft, local)
     shape = _settle_formats(draft, shape)
+    _settle_routing(draft, shape)
     free = _settle_device(draft, hardware)
     _settle_step(draft)
     settle_capacity(draft, shape, free, stored_bytes or declared_weight_bytes(shape))
@@ -87,6 +88,22 @@ def _settle_formats(draft: Draft, shape: ModelShape) -> ModelShape:
         f"--quantization is {asked}, but the checkpoint is {found}; "
         "leave the flag out, or convert the checkpoint with `redline quantize`"
     )
+
+
+def _settle_routing(draft: Draft, shape: ModelShape) -> None:
+    if not shape.expert_layers:
+        draft.fix("oea_baseline", 0, "the model has no experts")
+    baseline = draft["oea_baseline"]
+    if not baseline:
+        return
+    if baseline >= shape.experts_per_token:
+        raise SettingError(
+            f"--oea-baseline must be below the model's {shape.experts_per_token} experts per "
+            f"token, not {baseline}; 0 turns it off"
+        )
+    reason = "gives up exactness: a request's output depends on its batch"
+    draft.remark("oea_baseline", reason)
+    draft.fix("enable_deterministic_inference", False, f"--oea-baseline {reason}")
 
 
 def _settle_device(draft: Draft, hardware: Hardware) -> int:

@@ -34,7 +34,7 @@ def _declare(section: str, kind: Kind, default: object, help: str, *aliases: str
 
 
 _MODEL, _DEVICE, _MEMORY = "Model", "Device", "Memory and capacity"
-_SCHEDULING, _GRAPHS, _SERVER = "Scheduling", "CUDA graphs", "Server"
+_SCHEDULING, _EXPERTS, _GRAPHS, _SERVER = "Scheduling", "Experts", "CUDA graphs", "Server"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,13 +158,31 @@ class Settings:
         _SCHEDULING, Switch(), True, "Always on: decoding goes on in steps that hold prompts."
     )
     enable_deterministic_inference: bool = _declare(
-        _SCHEDULING, Switch(), True, "Always on: a request's bits do not depend on its batch."
+        _SCHEDULING,
+        Switch(),
+        True,
+        "On unless --oea-baseline is set: a request's bits do not depend on its batch.",
     )
     random_seed: int | None = _declare(
         _SCHEDULING,
         Integer(0, 2**63 - 1),
         None,
         "Seeds dummy weights, and the seeds drawn for requests that give none.",
+    )
+
+    oea_baseline: int = _declare(
+        _EXPERTS,
+        Integer(0),
+        0,
+        "Opportunistic Expert Activation; 0 is off. A step without prompt tokens runs only the "
+        "experts that are among some token's N best. Faster, but it gives up exactness: a "
+        "request's output then depends on its batch.",
+    )
+    enable_fused_moe_sum_all_reduce: bool = _declare(
+        _EXPERTS,
+        Switch(),
+        True,
+        "Always on: the experts' weighted sum is fused with the next norm.",
     )
 
     cuda_graph_max_bs: int = _declare(

@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-WeightFormat = Literal["fp32", "bf16", "fp8", "nvfp4"]
+WeightFormat = Literal["fp32", "bf16", "fp8", "nvfp4", "mxfp4"]
 
 
 class Llama3Scaling(msgspec.Struct, frozen=True):
@@ -39,6 +39,7 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
     expert_width: int = 0
     expert_layers: tuple[int, ...] = ()
     renormalize_routing: bool = True
+    oea_baseline: int = 0  # in no config: `load_model` sets it; see `Kernels.route`
 
     embedding_multiplier: float = 1.0
     residual_multiplier: float = 1.0

@@ -22,3 +22,4 @@ class WorkerConfig:
     prefill_graphs: bool = False
     dummy_weights: bool = False
     seed: int = 0  # of dummy weights
+    oea_baseline: int = 0

@@ -9,7 +9,7 @@ from redline.kernels.batch import Batch, Reads
 from redline.kernels.interface import Kernels
 from redline.kernels.sampling.rows import Samples
 from redline.models.load import Model
-from redline.spec.step import Step, StepResult
+from redline.spec.step import SpanKind, Step, StepResult
 from redline.worker.head import draw_tokens, to_result
 from redline.worker.inputs import StepInputs
 from redline.worker.state import DeviceState
@@ -34,7 +34,8 @@ class CpuSteps:
         state.update(step)
         inputs = StepInputs.of(step, state.pages)
         ids, rows, positions, slots = torch.from_numpy(inputs.tokens)
-        batch = Batch(_count(len(ids)), ids, rows, positions, slots, state.tables)
+        decoding = SpanKind.PREFILL not in step.kinds
+        batch = Batch(_count(len(ids)), ids, rows, positions, slots, state.tables, None, decoding)
         hidden = self._model.forward(batch, state.caches)
 
         samples = Samples.empty(inputs.reads.shape[1], self._kernels.device)

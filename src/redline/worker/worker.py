@@ -83,6 +83,7 @@ class Worker:
             context=config.context,
             dummy=config.dummy_weights,
             seed=config.seed,
+            oea_baseline=config.oea_baseline,
         )
         if self._device.type == "cuda":
             torch.cuda.empty_cache()  # what repacking used, before the cache takes the rest

@@ -162,16 +162,17 @@ class _Grouping(NamedTuple):
 
 @kernel(_Grouping)
 def group_kernel(jobs: Any, task: int, scratch: Any) -> None:
-    """A counting sort by expert. The count of blocks is -1 if an id is out of range."""
+    """A counting sort by expert that drops id -1. Any other stray id makes the count -1."""
     job = jobs[0]
     cursors = cast(scratch, np.int32)
     for expert in range(job.experts):
         cursors[expert] = 0
     for row in range(job.rows):
-        if not 0 <= job.ids[row] < job.experts:
+        if not -1 <= job.ids[row] < job.experts:
             job.blocks[3 * job.capacity] = -1
             return
-        cursors[job.ids[row]] += 1
+        if job.ids[row] >= 0:
+            cursors[job.ids[row]] += 1
     count = first = 0
     for expert in range(job.experts):
         tokens, cursors[expert] = cursors[expert], first
@@ -184,8 +185,9 @@ def group_kernel(jobs: Any, task: int, scratch: Any) -> None:
         first += tokens
     job.blocks[3 * job.capacity] = count
     for row in range(job.rows):
-        job.order[cursors[job.ids[row]]] = row
-        cursors[job.ids[row]] += 1
+        if job.ids[row] >= 0:
+            job.order[cursors[job.ids[row]]] = row
+            cursors[job.ids[row]] += 1
 
 
 def matmul(team: ThreadTeam, x: Tensor, weights: Panels) -> Tensor:
@@ -203,7 +205,7 @@ def experts(team: ThreadTeam, x: Tensor, up: Panels, down: Panels, ids: Tensor) 
     team.run(group_kernel, job, 1, expert_count)
     block_count = int(blocks.numpy()[capacity, 0])
     if block_count < 0:
-        raise ValueError(f"expert ids must be from 0 to {expert_count - 1}")
+        raise ValueError(f"expert ids must be from 0 to {expert_count - 1}, or -1 for none")
     hidden = _multiply(team, x, up, blocks, order, block_count, k)
     return _multiply(team, hidden, down, blocks, order, block_count, 1)
 

@@ -20,8 +20,8 @@ def matmul(x: Tensor, parts: Sequence[Matrix], *, gated: bool = False, expert: i
 
 def experts(x: Tensor, gate: Matrix, up: Matrix, down: Matrix, ids: Tensor) -> Tensor:
     """[tokens * k, hidden]: row t * k + j is expert ids[t, j] on token t, not yet weighted."""
-    out = torch.empty(*ids.shape, down.shape[1], device=x.device)
-    for expert in ids.unique().tolist():
+    out = torch.zeros(*ids.shape, down.shape[1], device=x.device)
+    for expert in ids[ids >= 0].unique().tolist():
         tokens, choices = torch.where(ids == expert)
         hidden = matmul(x[tokens], [gate, up], gated=True, expert=expert)
         out[tokens, choices] = matmul(hidden, [down], expert=expert)

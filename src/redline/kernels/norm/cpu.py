@@ -33,6 +33,8 @@ def norm_kernel(jobs: Any, token: int, scratch: Any) -> None:
             scratch[i] = 0
         for row in range(token * job.k, (token + 1) * job.k):
             weight = job.weights[row] if given(job.weights) else np.float32(1)
+            if weight == 0:
+                continue
             values = at(job.values, row * job.width)
             for i in range(job.width):
                 scratch[i] += weight * values[i]

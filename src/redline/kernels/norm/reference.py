@@ -18,6 +18,7 @@ def add_norm(
     if branch is not None:
         values = branch.values.double()
         if branch.weights is not None:
-            values = (values.view(*branch.weights.shape, -1) * branch.weights[..., None]).sum(1)
+            shares = branch.weights[..., None]
+            values = (values.view(*branch.weights.shape, -1) * shares).where(shares != 0, 0).sum(1)
         total = total + multiplier * values
     return total.float(), rms_norm(total, weight, eps)
