@@ -7,7 +7,7 @@ from torch import Tensor
 def route(logits: Tensor, k: int, renormalize: bool, baseline: int = 0) -> tuple[Tensor, Tensor]:
     """The ids (int32) and weights (fp32) that `Kernels.route` gives."""
     ordered, ranking = logits.double().sort(dim=1, descending=True, stable=True)
-    allowed = torch.isin(ranking, ranking[:, : baseline or k])
+    allowed = torch.isin(ranking, ranking[:, : baseline or k].unique())
     places = allowed.byte().argsort(dim=1, descending=True, stable=True)[:, :k]
     chosen = allowed.gather(1, places)
     if renormalize:
