@@ -70,9 +70,9 @@ def test_the_probe_agrees_with_torch(device):
     import torch
 
     hardware = probe_hardware(gpus=device == "cuda")
-    assert hardware.torch_has_cuda == (torch.version.cuda is not None)
     assert len(hardware.gpus) == (torch.cuda.device_count() if device == "cuda" else 0)
     if device == "cuda":
+        assert hardware.gpu_obstacle(0) is None
         free, _ = torch.cuda.mem_get_info(0)
         gpu = probe_hardware(gpus=True).gpus[0]
         assert gpu.name == torch.cuda.get_device_name(0)

@@ -5,7 +5,7 @@ import pytest
 
 from redline.spec import memory
 from redline.spec.errors import SettingError
-from redline.spec.hardware import Gpu, Hardware
+from redline.spec.hardware import CudaSoftware, Gpu, Hardware
 from redline.spec.memory import GIB
 from redline.spec.resolve import resolve
 from redline.spec.settings import TABLE
@@ -23,8 +23,13 @@ SMALL = msgspec.structs.replace(LARGE, layers=24, experts=8, context=131072, exp
 LAPTOP = Hardware(24 * GIB)
 
 
-def machine(free=79 * GIB, capability=(9, 0), **more):
-    return Hardware(64 * GIB, (Gpu("a card", capability, free),), **more)
+def machine(free=79 * GIB, capability=(9, 0), **software):
+    usual = {"driver": (13, 0), "torch": (12, 8), "nvrtc": (12, 8), "targets": ((9, 0), (12, 0))}
+    return Hardware(64 * GIB, (Gpu("a card", capability, free),), CudaSoftware(**usual | software))
+
+
+def spark(free):
+    return Hardware(free, (Gpu("NVIDIA GB10", (12, 1), free, shares_host_memory=True),))
 
 
 def settle(shape=SMALL, hardware=None, **requested):
@@ -134,7 +139,12 @@ def test_the_chunk_is_whole_pages_under_the_prefill_ceiling(requested, chunk):
     ("hardware", "reason"),
     [
         (machine(capability=(8, 6)), "compute capability 8.6"),
-        (machine(torch_has_cuda=False), "without CUDA"),
+        (machine(torch=None), "without CUDA"),
+        (machine(nvrtc=None), "NVRTC cannot be loaded through cuda-bindings"),
+        (machine(nvrtc=(12, 6)), "need 12.8 or later"),
+        (machine(capability=(12, 1)), "NVRTC 12.8 cannot compile for a card"),
+        (machine(driver=(12, 8), torch=(13, 0)), "torch is built for CUDA 13"),
+        (machine(driver=(12, 8), nvrtc=(13, 0)), "cuda-bindings is built for CUDA 13"),
     ],
 )
 def test_an_unusable_gpu_is_refused_or_passed_over_with_the_reason(hardware, reason):
@@ -142,6 +152,37 @@ def test_an_unusable_gpu_is_refused_or_passed_over_with_the_reason(hardware, rea
     assert settings.device == "cpu" and reason in settings.differences()[0]
     with pytest.raises(SettingError, match=reason):
         settle(hardware=hardware, device="cuda")
+
+
+def test_a_gpu_that_shares_the_hosts_memory_leaves_the_host_room():
+    settings = settle(LARGE_FP8, spark(115 * GIB))
+    assert (settings.device, settings.context_length, settings.differences()) == ("cuda", 40960, [])
+    assert 60 * GIB < bytes_needed(settings, LARGE_FP8) < 75 * GIB
+    for greedy in {"mem_fraction_static": 1}, {"max_total_tokens": 10**9}:
+        settings = settle(LARGE_FP8, spark(115 * GIB), **greedy)
+        assert 100 * GIB < bytes_needed(settings, LARGE_FP8) <= 109 * GIB
+
+
+@pytest.mark.parametrize("free", [0, 36 * GIB])
+def test_a_model_that_would_starve_the_host_is_refused(free):
+    with pytest.raises(SettingError, match=r"does not fit.*left to the host"):
+        settle(LARGE_FP8, spark(free))
+
+
+def test_opportunistic_routing_gives_up_exactness_and_says_so():
+    assert settle().enable_deterministic_inference
+    settings = settle(oea_baseline=3)
+    assert (settings.oea_baseline, settings.enable_deterministic_inference) == (3, False)
+    assert "gives up exactness" in settings.explain()["oea_baseline"]["reason"]
+    [line] = settle(oea_baseline=3, enable_deterministic_inference=True).differences()
+    assert line.startswith("--enable-deterministic-inference has no effect: --oea-baseline")
+
+
+def test_a_model_without_experts_ignores_opportunistic_routing():
+    dense = msgspec.structs.replace(SMALL, experts=0, experts_per_token=0, expert_layers=())
+    settings = settle(dense, oea_baseline=3)
+    assert (settings.oea_baseline, settings.enable_deterministic_inference) == (0, True)
+    assert settings.differences() == ["--oea-baseline 3 has no effect: the model has no experts"]
 
 
 def test_float32_chooses_the_cpu():
@@ -155,6 +196,8 @@ def test_float32_chooses_the_cpu():
         ("trust_remote_code", True, {}),
         ("page_size", 1, {}),
         ("enable_mixed_chunk", False, {}),
+        ("enable_deterministic_inference", False, {}),
+        ("enable_fused_moe_sum_all_reduce", False, {}),
         ("revision", "main", {}),
         ("cuda_graph_max_bs", 8, {"disable_cuda_graph": True}),
         ("cuda_graph_max_bs", 8, {"device": "cpu"}),
@@ -193,6 +236,7 @@ def test_quantization_sets_the_formats_of_dummy_weights_only():
         ({"tensor_parallel_size": 2}, "--tp-size 2 is not supported"),
         ({"dtype": "float32", "device": "cuda"}, "only on the CPU"),
         ({"base_gpu_id": 1}, "last visible GPU is number 0"),
+        ({"oea_baseline": 8}, "below the model's 8 experts per token"),
         ({"context_length": 40961}, "more than the model's 40960"),
         ({"quantization": "nvfp4"}, "the checkpoint is fp8"),
         ({"hardware": LAPTOP, "device": "cuda"}, "no GPU is visible"),

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from redline.spec.hardware import Gpu, Hardware
+from redline.spec.hardware import CudaSoftware, Gpu, Hardware, Version
 
 # From the driver's CUdevice_attribute.
 _INTEGRATED, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 18, 75, 76
@@ -25,8 +25,12 @@ _CGROUP_V1 = (
 
 def probe_hardware(*, gpus: bool) -> Hardware:
     free = min([psutil.virtual_memory().available, *cgroup_headroom(Path("/"))])
-    found = _visible_gpus(free) if gpus else ()
-    return Hardware(free, found, _torch_has_cuda())
+    driver = _open_driver() if gpus else None
+    count = ctypes.c_int()
+    if driver is None or driver.cuDeviceGetCount(ctypes.byref(count)):
+        return Hardware(free)
+    found = tuple(_describe_gpu(driver, index, free) for index in range(count.value))
+    return Hardware(free, found, CudaSoftware(_driver_version(driver), _torch_cuda(), *_nvrtc()))
 
 
 def cgroup_headroom(root: Path) -> Iterator[int]:
@@ -51,22 +55,41 @@ def cgroup_headroom(root: Path) -> Iterator[int]:
             yield max(left + sum(int(stats.get(key, 0)) for key in reclaimable), 0)
 
 
-def _torch_has_cuda() -> bool:
-    spec = importlib.util.find_spec("torch")
-    if spec is None or spec.origin is None:
-        return False
-    return runpy.run_path(str(Path(spec.origin).with_name("version.py"))).get("cuda") is not None
-
-
-def _visible_gpus(host_free: int) -> tuple[Gpu, ...]:
+def _open_driver() -> ctypes.CDLL | None:
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
-        return ()
-    count = ctypes.c_int()
-    if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
-        return ()
-    return tuple(_describe_gpu(driver, index, host_free) for index in range(count.value))
+        return None
+    return None if driver.cuInit(0) else driver
+
+
+def _driver_version(driver: ctypes.CDLL) -> Version:
+    version = ctypes.c_int()
+    driver.cuDriverGetVersion(ctypes.byref(version))
+    return version.value // 1000, version.value % 1000 // 10
+
+
+def _torch_cuda() -> Version | None:
+    spec = importlib.util.find_spec("torch")
+    if spec is None or spec.origin is None:
+        return None
+    version = runpy.run_path(str(Path(spec.origin).with_name("version.py"))).get("cuda")
+    if version is None:
+        return None
+    major, minor, *_ = map(int, version.split("."))
+    return major, minor
+
+
+def _nvrtc() -> tuple[Version | None, tuple[Version, ...]]:
+    """Its version, and the capabilities that it compiles for."""
+    try:
+        from cuda.bindings import nvrtc
+
+        _, major, minor = nvrtc.nvrtcVersion()
+        _, targets = nvrtc.nvrtcGetSupportedArchs()
+    except (ImportError, OSError, RuntimeError):  # no bindings, or no library behind them
+        return None, ()
+    return (major, minor), tuple(divmod(target, 10) for target in targets)
 
 
 def _describe_gpu(driver: ctypes.CDLL, index: int, host_free: int) -> Gpu:
@@ -75,18 +98,21 @@ def _describe_gpu(driver: ctypes.CDLL, index: int, host_free: int) -> Gpu:
     driver.cuDeviceGet(ctypes.byref(device), index)
     driver.cuDeviceGetName(name, len(name), device)
     driver.cuDeviceTotalMem_v2(ctypes.byref(total), device)
-    driver.cuDeviceGetUuid_v2(identity, device)
+    # A driver from before CUDA 11.4 has only the first form, which cannot name a MIG slice.
+    getattr(driver, "cuDeviceGetUuid_v2", driver.cuDeviceGetUuid)(identity, device)
 
     def attribute(which: int) -> int:
         value = ctypes.c_int()
         driver.cuDeviceGetAttribute(ctypes.byref(value), which, device)
         return value.value
 
-    free = host_free if attribute(_INTEGRATED) else _free_memory(uuid.UUID(bytes=identity.raw))
+    integrated = bool(attribute(_INTEGRATED))  # NVML has no figures for these
+    free = host_free if integrated else _free_memory(uuid.UUID(bytes=identity.raw))
     return Gpu(
         name.value.decode(),
         (attribute(_CAPABILITY_MAJOR), attribute(_CAPABILITY_MINOR)),
         total.value if free is None else min(free, total.value),
+        integrated,
     )
 
 

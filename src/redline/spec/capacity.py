@@ -3,18 +3,29 @@
 from redline.spec import memory
 from redline.spec.draft import Draft
 from redline.spec.errors import SettingError
+from redline.spec.hardware import Gpu, Hardware
 from redline.spec.memory import GIB, pages_for
 from redline.spec.shape import ModelShape
 from redline.spec.step import PAGE_TOKENS
 
 _CPU_CACHE_BYTES = 4 * GIB
+_HOST_RESERVE_BYTES = 6 * GIB  # never taken by a GPU that shares the host's memory
 _GPU_SPARE_SHARE = 0.02  # for the allocator's rounding and fragments
 _TOKEN_ID_BYTES = 4  # kept beside each cached position, for penalties
 _USEFUL_CONTEXTS = 256  # a default cache stops here, which only a tiny model reaches
 
 
-def settle_capacity(draft: Draft, shape: ModelShape, free: int, stored_bytes: int) -> None:
+def settle_capacity(
+    draft: Draft, shape: ModelShape, device: Gpu | Hardware, stored_bytes: int
+) -> None:
     _check_context(draft, shape)
+    free, usual_cache = device.free_memory, None
+    where = f"on the {draft['device']} device"
+    if isinstance(device, Hardware):
+        usual_cache = _CPU_CACHE_BYTES
+    elif device.shares_host_memory:
+        free = usual_cache = max(free - _HOST_RESERVE_BYTES, 0)
+        where += f", besides {_size(_HOST_RESERVE_BYTES)} left to the host"
     rows, context = draft["max_running_requests"], draft["context_length"]
     weights = memory.loaded_weight_bytes(shape, stored_bytes)
     workspace = memory.workspace_bytes(
@@ -31,11 +42,11 @@ def settle_capacity(draft: Draft, shape: ModelShape, free: int, stored_bytes: in
     if weights + workspace + page_bytes > free:
         raise SettingError(
             f"the model does not fit: weights take {_size(weights)} and a step "
-            f"{_size(workspace)}, but {_size(free)} is free on the {draft['device']} device; "
+            f"{_size(workspace)}, but {_size(free)} is free {where}; "
             "use a quantized checkpoint, free some memory or lower --chunked-prefill-size"
         )
 
-    static, remedies = _static_bytes(draft, free, weights, workspace, page_bytes)
+    static, remedies = _static_bytes(draft, free, weights, workspace, page_bytes, usual_cache)
     pages = (static - weights) // page_bytes
     if pages < 1:
         raise SettingError(
@@ -61,9 +72,12 @@ def _check_context(draft: Draft, shape: ModelShape) -> None:
 
 
 def _static_bytes(
-    draft: Draft, free: int, weights: int, workspace: int, page_bytes: int
+    draft: Draft, free: int, weights: int, workspace: int, page_bytes: int, usual_cache: int | None
 ) -> tuple[int, str]:
-    """The memory for weights and cache, and how the user could get more."""
+    """The memory for weights and cache, and how the user could get more.
+
+    `usual_cache` caps the default cache where the memory is the host's, and is None elsewhere.
+    """
     name, most = "mem_fraction_static", free - workspace
     step_reason = f"the largest step needs {_size(workspace)} of the {_size(free)} free"
     at_most = "free some memory, lower --chunked-prefill-size"
@@ -72,10 +86,10 @@ def _static_bytes(
             return int(draft[name] * free), "raise --mem-fraction-static"
         draft.limit(name, _share(most, free), f"{step_reason}; lower --chunked-prefill-size")
         return most, at_most
-    if draft["device"] == "cpu":
+    if usual_cache is not None:
         # Other programs need the host's memory, so more is taken only for a stated need.
         needed = max(draft.requested.get(n, 1) for n in ("max_total_tokens", "context_length"))
-        cache = max(min(_CPU_CACHE_BYTES, (most - weights) // 2), pages_for(needed) * page_bytes)
+        cache = max(min(usual_cache, (most - weights) // 2), pages_for(needed) * page_bytes)
         if weights + cache < most:
             reason = f"{_size(weights)} of weights and up to {_size(cache)} of cache"
             draft.derive(name, _share(weights + cache, free), reason)

@@ -7,7 +7,7 @@ import msgspec
 from redline.spec.capacity import settle_capacity
 from redline.spec.draft import Draft
 from redline.spec.errors import SettingError
-from redline.spec.hardware import MIN_CAPABILITY, Hardware
+from redline.spec.hardware import Gpu, Hardware
 from redline.spec.memory import declared_weight_bytes
 from redline.spec.settings import Settings
 from redline.spec.shape import ModelShape, WeightFormat
@@ -46,11 +46,16 @@ def resolve(
     _settle_files(draft, local)
     shape = _settle_formats(draft, shape)
     _settle_routing(draft, shape)
-    free = _settle_device(draft, hardware)
+    device = _settle_device(draft, hardware)
     _settle_step(draft)
-    settle_capacity(draft, shape, free, stored_bytes or declared_weight_bytes(shape))
+    settle_capacity(draft, shape, device, stored_bytes or declared_weight_bytes(shape))
     _settle_graphs(draft)
     return draft.freeze(), shape
+
+
+def shape_with_formats(shape: ModelShape, quantization: str | None) -> ModelShape:
+    """The shape that dummy weights get under this `quantization`."""
+    return _settle_formats(Draft({"quantization": quantization, "load_format": "dummy"}), shape)
 
 
 def _settle_files(draft: Draft, local: bool) -> None:
@@ -95,6 +100,7 @@ def _settle_routing(draft: Draft, shape: ModelShape) -> None:
         draft.fix("oea_baseline", 0, "the model has no experts")
     baseline = draft["oea_baseline"]
     if not baseline:
+        draft.fix("enable_deterministic_inference", True, "results never depend on the batch")
         return
     if baseline >= shape.experts_per_token:
         raise SettingError(
@@ -106,8 +112,8 @@ def _settle_routing(draft: Draft, shape: ModelShape) -> None:
     draft.fix("enable_deterministic_inference", False, f"--oea-baseline {reason}")
 
 
-def _settle_device(draft: Draft, hardware: Hardware) -> int:
-    """Returns the chosen device's free memory."""
+def _settle_device(draft: Draft, hardware: Hardware) -> Gpu | Hardware:
+    """Returns whichever's memory will hold the model."""
     index = draft["base_gpu_id"]
     if draft["dtype"] == "float32":
         if draft["device"] == "cuda":
@@ -117,30 +123,15 @@ def _settle_device(draft: Draft, hardware: Hardware) -> int:
         draft.derive("device", "cpu", "no GPU is visible")
 
     if draft["device"] != "cpu":
-        obstacle = _gpu_obstacle(hardware, index)
+        obstacle = hardware.gpu_obstacle(index)
         if obstacle is None:
             draft.derive("device", "cuda", f"found {hardware.gpus[index].name}")
-            return hardware.gpus[index].free_memory
+            return hardware.gpus[index]
         if draft["device"] == "cuda":
             raise SettingError(f"--device cuda cannot be used: {obstacle}")
         draft.limit("device", "cpu", obstacle)
     draft.fix("base_gpu_id", 0, "the model runs on the CPU")
-    return hardware.free_memory
-
-
-def _gpu_obstacle(hardware: Hardware, index: int) -> str | None:
-    if not hardware.gpus:
-        return "no GPU is visible; check the NVIDIA driver and CUDA_VISIBLE_DEVICES"
-    if index >= len(hardware.gpus):
-        last = len(hardware.gpus) - 1
-        raise SettingError(f"--base-gpu-id is {index}, but the last visible GPU is number {last}")
-    gpu = hardware.gpus[index]
-    if gpu.capability < MIN_CAPABILITY:
-        has, needs = ("{}.{}".format(*pair) for pair in (gpu.capability, MIN_CAPABILITY))
-        return f"{gpu.name} has compute capability {has}, and the kernels need {needs} or later"
-    if not hardware.torch_has_cuda:
-        return f"torch was built without CUDA; install a CUDA build to use {gpu.name}"
-    return None
+    return hardware
 
 
 def _settle_step(draft: Draft) -> None:

@@ -113,7 +113,8 @@ class Settings:
         Share(),
         None,
         "The share of free memory for weights and cache. Default: on a GPU, what the largest "
-        "step leaves; on a CPU, the weights and up to 4 GiB of cache.",
+        "step leaves, or half of that for the cache if the GPU shares the host's memory; on a CPU, "
+        "the weights and up to 4 GiB of cache.",
     )
     max_total_tokens: int = _declare(
         _MEMORY, Integer(PAGE_TOKENS), None, "The cache's capacity. Default: what memory allows."
