@@ -111,9 +111,9 @@ class ScriptedServer:
             )
         )
 
-    def tell(self, message):
+    def tell(self, *news):
         with self._sending:
-            self._socket.sendall(encode(message))
+            self._socket.sendall(b"".join(map(encode, news)))
 
     def die(self):
         self._socket.shutdown(socket.SHUT_RDWR)

@@ -66,7 +66,11 @@ def test_metrics_count_tokens_rather_than_steps_and_escape_their_label(start):
     server = start(served_model_name=name, max_total_tokens=1024)
     server.play("a", "bcd", "eSTOPx")
     server.post("/generate", text="hello", sampling_params={"stop": "STOP"})
-    server.tell(Progress(load=Load(running=3, queued=2, used_tokens=256)))
+    server.tell(
+        Progress(
+            load=Load(running=3, queued=2, used_tokens=256, busy_seconds=1.5, active_seconds=2)
+        )
+    )
     server.settle()
     families = text_string_to_metric_families(server.http.get("/metrics").text)
     samples = [sample for family in families for sample in family.samples]
@@ -85,5 +89,7 @@ def test_metrics_count_tokens_rather_than_steps_and_escape_their_label(start):
         "inter_token_latency_seconds_count": 8,
         "e2e_request_latency_seconds_count": 1,
         "queue_time_seconds_sum": 0.25,
+        "redline:device_busy_seconds_total": 1.5,
+        "redline:engine_active_seconds_total": 2,
     }
     assert {key: values[key] for key in expected} == expected

@@ -3,12 +3,13 @@
 import http.client
 import json
 import socket
+from array import array
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from redline.api.chat import ChatCall
-from redline.spec.messages import Failed
+from redline.spec.messages import Failed, Finished, Progress
 from tests.api.scripted import PATIENCE, event, events
 
 BODIES = {
@@ -64,11 +65,37 @@ def test_a_slow_reader_gets_fewer_events_and_loses_nothing(server):
         submit = server.submitted()
         for step in range(steps):
             server.send(submit, server.ids("a"), "length" if step == steps - 1 else None)
+            if step % 10 == 0:  # so that only the reader is behind
+                server.settle()
         server.settle()
         received = read_events(connection)
     assert len(received) < steps / 2
     assert received[-1]["text"] == "a" * steps
     assert sum(bool(chunk["meta_info"]["finish_reason"]) for chunk in received) == 1
+
+
+def steps_of(submit, tokens):
+    request = array("q", [submit.request]).tobytes()
+    return [
+        Progress(requests=request, tokens=array("i", [token]).tobytes(), logprobs=bytes(4))
+        for token in tokens
+    ]
+
+
+@pytest.mark.parametrize("stop", [None, "99 "])
+def test_steps_that_pile_up_are_sent_together_and_lose_nothing(server, stop):
+    text = "".join(f"é{number} " for number in range(120))
+    body = {"prompt": "hi", "max_tokens": 1000, "stop": stop, "stream": True}
+    with open_request(server, "/v1/completions", body) as connection:
+        submit = server.submitted()
+        steps = steps_of(submit, server.ids(text))
+        server.tell(*steps, Progress(finished=[Finished(submit.request, "length")]))
+        choices = [chunk["choices"][0] for chunk in read_events(connection)]
+    assert len(choices) < len(steps) / 10
+    assert "".join(choice["text"] for choice in choices) == text.partition(stop or "\0")[0]
+    assert choices[-1]["finish_reason"] == ("stop" if stop else "length")
+    server.play("a")
+    assert server.post("/generate", text="hi")["text"] == "a"
 
 
 def test_an_http_1_0_proxy_gets_a_stream_without_chunks(server):

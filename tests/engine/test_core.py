@@ -1,15 +1,18 @@
 """The step loop over its socket, with a fake worker."""
 
+import dataclasses
 import queue
 import re
 import select
 from contextlib import ExitStack, closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import msgspec
 import numpy as np
 import pytest
 
+from redline.engine import step_log
 from redline.engine.framing import Decoder, encode
 from redline.engine.launch import Launch
 from redline.engine.process import start_core
@@ -97,6 +100,23 @@ def test_an_abort_returns_the_load_to_idle_and_then_the_core_is_silent(start):
     assert (front.load.running, front.load.steps) == (0, len(front.worker.steps))
     front.send(Abort(0), Flush())
     assert front.receive() == Flushed(True)
+
+
+def test_active_time_holds_the_hosts_share_of_a_step_and_no_wait_for_requests(start, monkeypatch):
+    clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
+    monkeypatch.setattr(step_log, "time", clock)
+
+    class Slow(FakeWorker):
+        def collect(self):
+            clock.now += 4
+            return dataclasses.replace(super().collect(), busy_seconds=3)
+
+    front = start(Slow)
+    for request in range(2):
+        clock.now += 1000
+        front.send(submit(request, [1, 2], max_new_tokens=5))
+        front.finish(request + 1)
+    assert (front.load.steps, front.load.busy_seconds, front.load.active_seconds) == (10, 30, 40)
 
 
 def test_an_idle_core_blocks_with_no_timeout(start, monkeypatch):

@@ -1,4 +1,4 @@
-"""Prometheus metrics under SGLang's names, read from the running totals when scraped."""
+"""Prometheus metrics under SGLang's names and our own, read from running totals when scraped."""
 
 from collections.abc import Iterator
 from itertools import accumulate
@@ -12,6 +12,7 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from redline.engine.client import CoreClient
+from redline.engine.traffic import Histogram
 from redline.spec.settings import Settings
 
 _LABELS = ["model_name"]
@@ -27,6 +28,7 @@ class EngineMetrics(Collector):
         yield from self._gauges()
         yield from self._counters()
         yield from self._histograms()
+        yield from self._pace()
 
     def _gauges(self) -> Iterator[Metric]:
         load, traffic = self._core.load, self._core.traffic
@@ -73,8 +75,27 @@ class EngineMetrics(Collector):
             ("e2e_request_latency", "From submission to the end.", traffic.request_time),
             ("queue_time", "From submission to admission.", traffic.queue_time),
         ):
-            histogram = HistogramMetricFamily(f"sglang:{name}_seconds", text, labels=_LABELS)
-            bounds = [*map(str, times.bounds), "+Inf"]
-            buckets = list(zip(bounds, accumulate(times.counts), strict=True))
-            histogram.add_metric(self._labels, buckets, times.total)
-            yield histogram
+            yield self._histogram(f"sglang:{name}_seconds", text, times)
+
+    def _pace(self) -> Iterator[Metric]:
+        """Whether the host keeps the device fed, and the front end keeps up with both."""
+        load = self._core.load
+        for name, text, value in (
+            ("device_busy", "Time that the device spent on steps.", load.busy_seconds),
+            ("engine_active", "Time in which the scheduler had work.", load.active_seconds),
+        ):
+            counter = CounterMetricFamily(f"redline:{name}_seconds", text, labels=_LABELS)
+            counter.add_metric(self._labels, value)
+            yield counter
+        yield self._histogram(
+            "redline:delivery_lag_seconds",
+            "From the end of a step until its tokens have been passed on.",
+            self._core.traffic.delivery_time,
+        )
+
+    def _histogram(self, name: str, text: str, times: Histogram) -> Metric:
+        histogram = HistogramMetricFamily(name, text, labels=_LABELS)
+        bounds = [*map(str, times.bounds), "+Inf"]
+        buckets = list(zip(bounds, accumulate(times.counts), strict=True))
+        histogram.add_metric(self._labels, buckets, times.total)
+        return histogram

@@ -26,13 +26,20 @@ from redline.spec.messages import (
 
 Listener = Callable[[Generation], None]
 
+_BACKLOG_BYTES = 8192  # of unread steps, or about 500 tokens
+_REST_SHARE = 0.25  # of the time that a backlog took to pass on
+
 
 class LaunchRefusedError(SettingError, CheckpointError):
     """The core blames a setting or the checkpoint, and only its message says which."""
 
 
 class CoreClient(asyncio.Protocol):
-    """Applies each step's news to the live sequences, and calls their listeners on the spot."""
+    """Applies each step's news to the live sequences, and calls their listeners on the spot.
+
+    A listener's call costs several times what a token does. So once steps have piled up, they are
+    applied together and each listener is called once: the further behind, the faster it goes.
+    """
 
     def __init__(self, stream_interval: int) -> None:
         self.ready: Ready | None = None
@@ -46,11 +53,13 @@ class CoreClient(asyncio.Protocol):
         self._decoder = Decoder(FromCore)
         self._numbers = itertools.count()
         self._live: dict[int, Generation] = {}
+        self._touched: dict[int, Generation] = {}  # since their listeners were last called
         self._flushes: deque[asyncio.Future[bool]] = deque()
 
     async def connect(self, core: socket.socket) -> None:
         """Works on a duplicate, so the core's handle still owns and closes its socket."""
-        await asyncio.get_running_loop().create_unix_connection(lambda: self, sock=core.dup())
+        self._loop = asyncio.get_running_loop()
+        await self._loop.create_unix_connection(lambda: self, sock=core.dup())
 
     async def wait_ready(self) -> None:
         await self.settled.wait()
@@ -133,11 +142,16 @@ class CoreClient(asyncio.Protocol):
         self.close(EngineError(f"the engine stopped unexpectedly{cause}"))
 
     def data_received(self, data: bytes) -> None:
-        self.heard_at = time.monotonic()
+        now = self.heard_at = time.monotonic()
+        backlog = len(data) > _BACKLOG_BYTES
+        steps = []
         for message in self._decoder.feed(data):
             match message:
                 case Progress():
-                    self._apply(message, self.heard_at)
+                    steps.append(message.sent_at or now)
+                    self._apply(message)
+                    if not backlog:
+                        self._announce(now)
                 case Ready():
                     self.ready = message
                     self.settled.set()
@@ -145,14 +159,32 @@ class CoreClient(asyncio.Protocol):
                     if not (answer := self._flushes.popleft()).done():
                         answer.set_result(done)
                 case Failed(message=text, bad_input=bad_input):
+                    self._announce(now)
                     self.close(LaunchRefusedError(text) if bad_input else EngineError(text))
+        self._announce(now)
+        # uvloop holds the listeners' writes back until this turn of the loop ends.
+        self._loop.call_soon(self._delivered, steps, now, backlog and len(steps) > 1)
+
+    def _delivered(self, steps: list[float], began: float, behind: bool) -> None:
+        """`steps` holds the time at which each was sent."""
+        now = time.monotonic()
+        for sent_at in steps:
+            self.traffic.delivery_time.add(now - sent_at)
+        # uvloop accepts one connection a turn, so new clients need turns without a step in them.
+        if behind and not self._transport.is_closing():
+            self._transport.pause_reading()
+            self._loop.call_later((now - began) * _REST_SHARE, self._resume)
+
+    def _resume(self) -> None:
+        if not self._transport.is_closing():
+            self._transport.resume_reading()
 
     def _check(self) -> None:
         if self.failure:
             raise type(self.failure)(str(self.failure))
 
-    def _apply(self, progress: Progress, now: float) -> None:
-        live, traffic = self._live, self.traffic
+    def _apply(self, progress: Progress) -> None:
+        live, touched, traffic = self._live, self._touched, self.traffic
         self.load = progress.load
         for start in progress.started:
             if generation := live.get(start.request):
@@ -165,7 +197,6 @@ class CoreClient(asyncio.Protocol):
                 generation.prompt_logprobs += scored.logprobs
                 generation.prompt_scores += scored.scores or ()
 
-        touched: dict[int, Generation] = {}
         scores = progress.scores
         columns = zip(
             array("q", progress.requests),
@@ -183,6 +214,8 @@ class CoreClient(asyncio.Protocol):
                 generation.end(Finish(finished.reason, message=finished.message))
                 touched[finished.request] = generation
 
+    def _announce(self, now: float) -> None:
+        touched, self._touched, traffic = self._touched, {}, self.traffic
         for generation in touched.values():
             count = len(generation.tokens)
             if new := count - generation.counted:

@@ -8,6 +8,7 @@ from redline.scheduler.plan import Plan
 from redline.spec.memory import GIB
 from redline.spec.messages import Load
 from redline.spec.settings import Settings
+from redline.spec.step import StepResult
 
 _log = logging.getLogger(__name__)
 _TORCH_NAMES = {"float32": "float32", "bf16": "bfloat16", "fp8_e4m3": "float8_e4m3fn"}
@@ -36,10 +37,12 @@ def configure_logging(level: str) -> None:
 
 
 class StepLog:
-    """Its rates leave out the time in which the core had nothing to do."""
+    """Its rates and totals leave out the time in which the core had nothing to do."""
 
     def __init__(self, settings: Settings) -> None:
         self.tokens_per_s = 0.0
+        self.busy_seconds = 0.0
+        self.active_seconds = 0.0
         self._settings = settings
         self._decode_steps = 0
         self._generated = 0  # tokens and seconds since the last decode line
@@ -66,13 +69,15 @@ class StepLog:
         self._clock = time.perf_counter()
 
     def committed(
-        self, plan: Plan, load: Load, *, generated: int, pending_tokens: int, graphed: bool
+        self, plan: Plan, result: StepResult, load: Load, *, generated: int, pending_tokens: int
     ) -> None:
         """`load` is the one under which the step ran, with the requests that it ended."""
         before, self._clock = self._clock, time.perf_counter()
         seconds = max(self._clock - before, 1e-9)
         self._generated += generated
         self._seconds += seconds
+        self.active_seconds += seconds
+        self.busy_seconds += result.busy_seconds
         usage = load.used_tokens / self._settings.max_total_tokens
         if retraction := plan.retraction:
             _log.warning(
@@ -86,7 +91,7 @@ class StepLog:
                 f"Prefill batch, #new-seq: {len(plan.fills)}, #new-token: {tokens}, "
                 f"#cached-token: {plan.cached_tokens}, token usage: {usage:.2f}, "
                 f"#running-req: {len(plan.decoded)}, #queue-req: {load.queued}, "
-                f"#pending-token: {pending_tokens}, cuda graph: {graphed}, "
+                f"#pending-token: {pending_tokens}, cuda graph: {result.graphed}, "
                 f"input throughput (token/s): {tokens / seconds:.2f}"
             )
         if not len(plan.decoded):
@@ -97,6 +102,6 @@ class StepLog:
             self._generated, self._seconds = 0, 0.0
             _log.info(
                 f"Decode batch, #running-req: {len(plan.decoded)}, #token: {load.used_tokens}, "
-                f"token usage: {usage:.2f}, cuda graph: {graphed}, "
+                f"token usage: {usage:.2f}, cuda graph: {result.graphed}, "
                 f"gen throughput (token/s): {self.tokens_per_s:.2f}, #queue-req: {load.queued}"
             )

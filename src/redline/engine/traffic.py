@@ -33,4 +33,5 @@ class Traffic:
     queue_time: Histogram = field(default_factory=Histogram)
     first_token_time: Histogram = field(default_factory=Histogram)
     inter_token_time: Histogram = field(default_factory=Histogram)
+    delivery_time: Histogram = field(default_factory=Histogram)
     request_time: Histogram = field(default_factory=Histogram)

@@ -87,6 +87,8 @@ class Load(msgspec.Struct, array_like=True):
     steps: int = 0
     graphed_steps: int = 0
     tokens_per_s: float = 0.0  # over the last decode log interval
+    busy_seconds: float = 0.0  # that the device has spent on steps, since the start
+    active_seconds: float = 0.0  # in which the scheduler has had work, up to the same step
 
 
 class Progress(msgspec.Struct, tag=True):
@@ -104,6 +106,7 @@ class Progress(msgspec.Struct, tag=True):
     scores: dict[int, Scores] = {}  # by index into those arrays, where asked for
     finished: list[Finished] = []
     load: Load = msgspec.field(default_factory=Load)
+    sent_at: float | None = None  # `time.monotonic`, which a machine's processes share
 
 
 ToCore = Submit | Abort | Flush

@@ -67,9 +67,10 @@ class Tokenizer:
         if name is None:  # models pad their vocabulary beyond the tokenizer's
             return b""
         if self._byte_level:
-            if all(letter in _BYTE_OF_LETTER for letter in name):
-                return bytes(_BYTE_OF_LETTER[letter] for letter in name)
-            return name.encode()
+            try:
+                return bytes([_BYTE_OF_LETTER[letter] for letter in name])
+            except KeyError:  # an added token, which is spelled plainly
+                return name.encode()
         if self._byte_fallback and (byte := _BYTE_TOKEN.fullmatch(name)):
             return bytes.fromhex(byte[1])
         if self._backend.decoder is None:
