@@ -15,12 +15,15 @@ _START_SECONDS = 900  # SGLang compiles for minutes at its first start
 
 
 @contextlib.contextmanager
-def serving(module: str, folder: Path, flags: Sequence[str]) -> Iterator[httpx.Client]:
+def serving(
+    module: str, folder: Path, flags: Sequence[str], *, tokenizer: bool = False
+) -> Iterator[httpx.Client]:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", module, "--model-path", str(folder), "--load-format", "dummy"]
-    command += ["--skip-tokenizer-init", "--host", "127.0.0.1", "--port", str(port), *flags]
+    command += [] if tokenizer else ["--skip-tokenizer-init"]
+    command += ["--host", "127.0.0.1", "--port", str(port), *flags]
     server = subprocess.Popen(command, stdout=sys.stderr)
     try:
         url = f"http://127.0.0.1:{port}"

@@ -1,0 +1,209 @@
+"""Thousands of streams at once: how long the device idles, and whether HTTP keeps up.
+
+    python -m benchmarks.streams [--requests 2048] [--route /generate] [--flags "..."]
+
+Serves Qwen3-30B-A3B with random weights and a made-up tokenizer of its size. Every request opens
+its own connection at the same moment. The device's time is that between CUDA events around each
+step, read from /metrics.
+"""
+
+import argparse
+import itertools
+import json
+import math
+import multiprocessing
+import re
+import shlex
+import shutil
+import string
+import tempfile
+from concurrent.futures import ProcessPoolExecutor, wait
+from pathlib import Path
+from typing import Any
+
+import httpx
+import psutil
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from benchmarks.launch import serving
+from benchmarks.model import FORMATS, write_config
+from benchmarks.stream_clients import ROUTES, Outcome, Workload, prepare, run_streams
+from redline.spec.model_config import read_shape
+
+_SERVER = "redline.launch_server"
+_POLL_SECONDS = 0.1
+_SAMPLE = re.compile(r'^\w+:(\w+)\{(?:(?:le|mode)="([^"]*)"|[^}])*\} (\S+)$', re.MULTILINE)
+_BUSY, _ACTIVE = "device_busy_seconds_total", "engine_active_seconds_total"
+_RUNNING, _LAG = "num_running_reqs", "delivery_lag_seconds"
+
+Metrics = dict[str, float]  # by name, then a space and the bucket or mode if it has one
+
+
+def write_tokenizer(folder: Path, vocab: int) -> None:
+    """Byte-level BPE: the bytes, then a space before ever longer runs of letters."""
+    space = "\u0120"
+    runs = (itertools.product(string.ascii_lowercase, repeat=n) for n in itertools.count(1))
+    letters = itertools.islice(itertools.chain.from_iterable(runs), vocab - 256)
+    words = [space + "".join(each) for each in letters]
+    pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *words]
+    merges = [(word[:-1], word[-1]) for word in words]
+    tokenizer = Tokenizer(models.BPE({piece: at for at, piece in enumerate(pieces)}, merges))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
+
+
+def scrape(client: httpx.Client) -> Metrics:
+    samples = _SAMPLE.findall(client.get("/metrics").raise_for_status().text)
+    return {f"{name} {label}".strip(): float(value) for name, label, value in samples}
+
+
+def measure(client: httpx.Client, workload: Workload, requests: int, clients: int) -> dict:
+    [server] = [each for each in psutil.Process().children() if _SERVER in each.cmdline()]
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(clients, context, prepare, (context.Barrier(clients),)) as pool:
+
+        def start(seeds: range) -> list:
+            return [pool.submit(run_streams, workload, seeds[n::clients]) for n in range(clients)]
+
+        for warm_up in start(range(requests, requests + clients)):
+            warm_up.result()
+        samples, cpu = [scrape(client)], sum(server.cpu_times()[:2])
+        runs = start(range(requests))
+        while wait(runs, _POLL_SECONDS).not_done:
+            samples.append(scrape(client))
+        outcomes = [run.result() for run in runs]
+        cpu = sum(server.cpu_times()[:2]) - cpu
+        samples.append(scrape(client))
+    since_start = [
+        {name: value - samples[0][name] for name, value in each.items()} for each in samples
+    ]
+    return summarize(since_start, outcomes, cpu, requests, requests * workload.new)
+
+
+def summarize(
+    samples: list[Metrics], outcomes: list[Outcome], cpu: float, requests: int, tokens: int
+) -> dict[str, Any]:
+    total = samples[-1]
+    if total["generation_tokens_total"] != tokens:
+        raise RuntimeError(f"the server made {total['generation_tokens_total']} of {tokens} tokens")
+    seconds = max(each.ended for each in outcomes) - min(each.began for each in outcomes)
+    lag_bounds = [
+        float(name.split()[1])
+        for name, steps in total.items()
+        if name.startswith(f"{_LAG}_bucket") and steps == total[f"{_LAG}_count"]
+    ]
+    return {
+        "requests": requests,
+        "seconds": seconds,
+        "tokens_per_s": tokens / seconds,
+        "peak_running": int(max(each[_RUNNING] for each in samples)),
+        "preemptions": int(total["num_retracted_requests_total"]),
+        "steps": int(_steps(total)),
+        "eager_steps": int(total["cuda_graph_passes_total decode_none"]),
+        "idle_share_of_run": 1 - total[_BUSY] / seconds,
+        "idle_share_while_active": 1 - total[_BUSY] / total[_ACTIVE],
+        "all_decoding": _all_decoding(samples, requests),
+        "http_cpu_share": cpu / seconds,
+        "http_us_per_token": cpu / tokens * 1e6,
+        "tokens_per_chunk": tokens / sum(each.chunks for each in outcomes),
+        "mean_lag_ms": total[f"{_LAG}_sum"] / total[f"{_LAG}_count"] * 1e3,
+        "every_lag_below_ms": bound * 1e3 if (bound := min(lag_bounds)) < math.inf else None,
+        "outside_engine_ms": (seconds - total[_ACTIVE]) * 1e3,
+        "busiest_client_cpu_share": max(each.cpu_seconds for each in outcomes) / seconds,
+        # Far fewer than there are requests would mean that routing had collapsed.
+        "distinct_endings": len(set().union(*(each.last_texts for each in outcomes))),
+        "timeline": [
+            {"active_s": each[_ACTIVE], "busy_s": each[_BUSY], "running": int(each[_RUNNING])}
+            for each in samples
+        ],
+    }
+
+
+def _steps(sample: Metrics) -> float:
+    return sum(value for name, value in sample.items() if name.startswith("cuda_graph_passes"))
+
+
+def _all_decoding(samples: list[Metrics], requests: int) -> dict[str, float] | None:
+    """Between the last request's first token and the first one's end, if that can be seen."""
+    full = [
+        each
+        for each in samples
+        if each[_RUNNING] == each["time_to_first_token_seconds_count"] == requests
+    ]
+    if not full or not (steps := _steps(full[-1]) - _steps(full[0])):
+        return None
+    busy, active = (full[-1][name] - full[0][name] for name in (_BUSY, _ACTIVE))
+    return {
+        "steps": int(steps),
+        "step_ms": active / steps * 1e3,
+        "tokens_per_s": requests * steps / active,
+        "idle_share": 1 - busy / active,
+    }
+
+
+def report(result: dict[str, Any]) -> str:
+    decoding = "never seen: the requests did not all run together for long enough"
+    if result["all_decoding"]:
+        decoding = (
+            "{idle_share:.2%} idle over {steps} steps of {step_ms:.1f} ms, "
+            "{tokens_per_s:,.0f} tokens a second"
+        ).format(**result["all_decoding"])
+    bound = result["every_lag_below_ms"]
+    worst = f"at most {bound:g} ms" if bound else "at worst beyond the histogram"
+    return """\
+{device}: {requests:,} streams of {route}, {prompt} tokens in and {new} out, all whole
+throughput    {tokens_per_s:,.0f} tokens a second over {seconds:.2f} s
+running       {peak_running:,} at the peak, {preemptions} preempted, \
+{distinct_endings:,} distinct endings
+steps         {steps}, of which {eager_steps} without a graph
+device idle   {idle_share_of_run:.2%} from the first connection to the last byte, \
+{idle_share_while_active:.2%} while the engine had work
+all decoding  {decoding}
+HTTP process  {http_cpu_share:.0%} of a core, {http_us_per_token:.1f} us a token with intake, \
+{tokens_per_chunk:.2f} tokens a chunk
+lag           {mean_lag_ms:.1f} ms from a step's end to its last write, {worst}
+              {outside_engine_ms:.0f} ms before the first step and after the last, together
+clients       {busiest_client_cpu_share:.0%} of a core for the busiest\
+""".format(**result, decoding=decoding, worst=worst)
+
+
+def main() -> None:
+    arguments = argparse.ArgumentParser(description=__doc__)
+    arguments.add_argument("--requests", type=int, default=2048)
+    arguments.add_argument("--prompt", type=int, default=128, help="tokens in")
+    arguments.add_argument("--new", type=int, default=128, help="tokens out")
+    arguments.add_argument("--route", choices=ROUTES, default=ROUTES[0])
+    arguments.add_argument("--clients", type=int, default=4, help="processes that make the load")
+    arguments.add_argument("--patience", type=float, default=60, help="seconds for the run")
+    arguments.add_argument("--weights", choices=FORMATS, default="fp8")
+    arguments.add_argument("--model", type=Path, help="a folder whose config.json to serve instead")
+    arguments.add_argument("--flags", default="", help="more flags for the server")
+    arguments.add_argument("--json", action="store_true", help="print one JSON document instead")
+    options = arguments.parse_args()
+    flags = ["--max-running-requests", str(options.requests)]
+    flags += ["--context-length", str(options.prompt + options.new), *shlex.split(options.flags)]
+
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        if options.model:
+            shutil.copy(options.model / "config.json", folder)
+        else:
+            write_config(folder, options.weights)
+        vocab = read_shape(folder).vocab
+        write_tokenizer(folder, vocab)
+        with serving(_SERVER, folder, flags, tokenizer=True) as client:
+            device = client.get("/server_info").json()["settings"]["device"]
+            sizes = {"route": options.route, "prompt": options.prompt, "new": options.new}
+            workload = Workload(
+                client.base_url.port, vocab=vocab, patience=options.patience, **sizes
+            )
+            result = measure(client, workload, options.requests, options.clients)
+    on_gpu = device["value"] == "cuda"
+    card = device["reason"].removeprefix("found ") if on_gpu else ""
+    result = {"device": card or device["value"], **sizes, **result}
+    print(json.dumps(result) if options.json else report(result))
+
+
+if __name__ == "__main__":
+    main()
