@@ -10,6 +10,7 @@ import torch
 
 from benchmarks.contest import OURS, Contenders, Contest, parser
 from redline.kernels.attention import reference
+from redline.kernels.attention.work import decode_width
 from redline.kernels.batch import Batch
 from redline.kernels.selftest.inputs import Inputs
 from redline.spec.floor import attention_cost
@@ -52,12 +53,12 @@ def main() -> None:
     options = parser(__doc__).parse_args()
     contest = Contest(options)
     kernels, inputs = contest.kernels, Inputs(contest.kernels.device)
+    width = decode_width(kernels.runtime.card.processors, KV_HEADS)
     for requests, tokens, context in CASES:
         tables = inputs.tables(requests, context)
         spans = [(row, context - tokens, tokens) for row in range(requests)]
-        batch = inputs.batch(
-            tables, *((spans, []) if tokens == 1 else ([], spans)), HEADS // KV_HEADS
-        )
+        kinds = (spans, []) if tokens == 1 else ([], spans)
+        batch = inputs.batch(tables, *kinds, HEADS // KV_HEADS, width)
         pairs = requests * tokens * (context - (tokens - 1) / 2)
         cost = attention_cost(HEADS, KV_HEADS, HEAD_DIM, requests * context, pairs)
         calls = [

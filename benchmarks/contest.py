@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from time import sleep
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ OURS = "redline"
 # Of the worst row. Peers round activations to FP8, or add in bf16.
 _OUR_ERROR, _PEER_ERROR = 0.01, 0.1
 _ROUNDS = 3
+_REST_SECONDS = 0.2  # a large case leaves the card throttled for the next one
 
 # Takes one call's arguments. A peer's variants are named "peer: variant".
 Contenders = dict[str, Callable[..., Tensor]]
@@ -91,6 +93,7 @@ class Contest:
             run = partial(run_all, contenders[name], calls)
             return self._stopwatch.microseconds(run) / len(calls)
 
+        sleep(_REST_SECONDS)
         check(OURS, _OUR_ERROR)
         fastest: dict[str, tuple[float, str]] = {}  # each peer's best variant
         for name in sorted(contenders.keys() - {OURS}):

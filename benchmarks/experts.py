@@ -16,7 +16,6 @@ from benchmarks.peers.experts import PEERS, Layer
 from redline.kernels.gpu import GpuKernels
 from redline.kernels.matmul import reference
 from redline.kernels.matmul.packing import PIECE_BYTES, Tiled
-from redline.kernels.matmul.tiles import group_size
 from redline.kernels.norm.gpu import sum_branch
 from redline.kernels.selftest.inputs import Inputs
 from redline.spec.floor import product_cost
@@ -50,8 +49,7 @@ def our_layer(
     ids: Tensor,
     count: Tensor,
 ) -> Tensor:
-    size = group_size(len(x), CHOICES, EXPERTS, kernels.runtime.card)
-    routing = kernels.router.group(ids, weights, EXPERTS, count, size)
+    routing = kernels.router.group(ids, weights, EXPERTS, count)
     return sum_branch(kernels.runtime, kernels.experts(x, up, down, routing), count)
 
 

@@ -33,9 +33,9 @@ def experts_touched(kernels: GpuKernels, forward) -> float:
     """The distinct experts in a layer, on average."""
     route, counts = kernels.route, []
 
-    def counting(*arguments):
-        routing = route(*arguments)
-        counts.append(routing.ids.unique().numel())
+    def counting(*arguments, **options):
+        routing = route(*arguments, **options)
+        counts.append(int((routing.ids.unique() >= 0).sum()))
         return routing
 
     kernels.route = counting

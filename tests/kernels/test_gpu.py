@@ -1,6 +1,10 @@
 import pytest
+import torch
 
-from redline.kernels.selftest.checks import CHECKS, FULL, Sizes
+from redline.kernels.formats import Matrix
+from redline.kernels.matmul.gpu import dense_product, expert_product
+from redline.kernels.matmul.tiles import Tile, candidate_tiles
+from redline.kernels.selftest.checks import CHECKS, FULL, Sizes, same_bits, worst_error
 from redline.kernels.selftest.inputs import Inputs
 from tests.kernels.gpu_kernels import EMULATED, REAL, open_kernels
 
@@ -18,3 +22,59 @@ def test_kernels_match_their_references_with_the_same_bits_in_any_batch(gpu, che
     results = list(check(gpu, Inputs(gpu.device), sizes))
     assert results
     assert [result for result in results if not result.passed] == []
+
+
+def layer_with_tiles(gpu, form, tokens, hidden, width, experts):
+    """A dense product and an expert layer, and the products that they launch."""
+    inputs = Inputs(gpu.device)
+    dense = gpu.pack([inputs.matrix(form, 5 * 32, hidden)])
+    up = gpu.pack([inputs.matrix(form, width, hidden, experts) for _ in range(2)], gated=True)
+    down = gpu.pack([inputs.matrix(form, hidden, width, experts)])
+    x, count = inputs.normal(tokens, hidden), inputs.ints([tokens])
+    routing = gpu.route(inputs.normal(tokens, experts).float(), 2, True, count)
+    runs = {dense_product(dense, tokens): lambda: gpu.matmul(x, dense, count)}
+    for weights in up, down:
+        runs[expert_product(weights, routing)] = lambda: gpu.experts(x, up, down, routing).values
+    return runs
+
+
+@pytest.mark.parametrize(("form", "tokens"), [("fp8", 1), ("nvfp4", 13), ("bf16", 40)])
+def test_no_tile_changes_a_bit(gpu, form, tokens, monkeypatch):
+    real = gpu.device.type == "cuda"
+    if not real and not gpu.runtime.card.has_wgmma:
+        pytest.skip("the other emulated card has all these tiles")
+    runs = layer_with_tiles(gpu, form, tokens, *((2048, 768, 64) if real else (256, 128, 3)))
+    for product, run in runs.items():
+        expected = run()
+        kinds = {
+            (tile.wgmma, tile.turns, tile.tiles, real and tile.warps): tile
+            for tile in sorted(candidate_tiles(product, gpu.runtime.card))
+        }
+        for tile in kinds.values():
+            monkeypatch.setitem(gpu.products.tiles, product, tile)
+            assert same_bits(run(), expected), (product, tile)
+
+
+def test_free_order_is_close_but_not_exact(gpu, monkeypatch):
+    inputs = Inputs(gpu.device)
+    weights, x = gpu.pack([inputs.matrix("fp8", 64, 512)]), inputs.normal(2, 512)
+    tile = Tile(False, 1, 1, 2, 64, stages=4, blocks=1, turns=2)
+    monkeypatch.setitem(gpu.products.tiles, dense_product(weights, 2, fp32=True), tile)
+    exact = gpu.matmul(x, weights, inputs.ints([2]), fp32=True)
+    monkeypatch.setattr(gpu.products, "free_order", True)
+    assert 0 < worst_error(gpu.matmul(x, weights, inputs.ints([2]), fp32=True), exact) < 1e-5
+
+
+@pytest.mark.parametrize("form", ["fp8", "nvfp4", "mxfp4"])
+def test_every_code_and_scale_is_decoded_exactly(gpu, form):
+    codes = torch.arange(256, dtype=torch.uint8)
+    numbers = torch.where(codes & 0x7F == 0x7F, 0, codes).view(torch.float8_e4m3fn)
+    nibbles = (codes[:32] * 9 + codes[:128, None])[None]
+    matrix = {
+        "fp8": Matrix(form, numbers.view(1, 4, 64), torch.tensor([[[2.0**-9]]])),
+        "nvfp4": Matrix(form, nibbles, numbers[:128, None].expand(1, -1, 4), torch.tensor([0.25])),
+        "mxfp4": Matrix(form, nibbles, (codes[:128, None] // 2 + 90).expand(1, -1, 2)),
+    }[form].to(gpu.device)
+    x, count = torch.eye(64, device=gpu.device).bfloat16(), Inputs(gpu.device).ints([64])
+    actual = gpu.matmul(x, gpu.pack([matrix]), count, fp32=True)
+    assert torch.equal(actual, matrix.dequantize()[0].T)

@@ -8,7 +8,7 @@ from torch import Tensor
 from redline.spec.shape import WeightFormat
 
 FP8_BLOCK = 128
-NVFP4_GROUP = 16
+NVFP4_GROUP, MXFP4_GROUP = 16, 32
 E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # bit 3 of a code is its sign
 
 
@@ -20,8 +20,9 @@ class Matrix:
     | fp32, bf16 | [E, N, K]         |                               |               |
     | fp8        | e4m3 [E, N, K]    | fp32 [E, ⌈N / 128⌉, ⌈K / 128⌉] |               |
     | nvfp4      | uint8 [E, N, K/2] | e4m3 [E, N, K / 16]           | fp32 [E]      |
+    | mxfp4      | uint8 [E, N, K/2] | uint8 [E, N, K / 32]          |               |
 
-    Every scale multiplies. NVFP4 keeps the even column in the low nibble.
+    Every scale multiplies; MXFP4's is 2^(byte - 127). The even column is in the low nibble.
     """
 
     format: WeightFormat
@@ -32,7 +33,7 @@ class Matrix:
     @property
     def shape(self) -> tuple[int, int, int]:
         count, rows, columns = self.values.shape
-        return count, rows, columns * 2 if self.format == "nvfp4" else columns
+        return count, rows, columns * 2 if self.format in ("nvfp4", "mxfp4") else columns
 
     def select(self, experts: slice) -> "Matrix":
         scales, global_scales = (
@@ -51,11 +52,13 @@ class Matrix:
         _, rows, columns = self.shape
         if self.scales is None:
             return self.values.float()
-        if self.global_scales is None:
+        if self.format == "fp8":
             scales = self.scales.repeat_interleave(FP8_BLOCK, 1).repeat_interleave(FP8_BLOCK, 2)
             return self.values.float() * scales[:, :rows, :columns]
         magnitudes = torch.tensor(E2M1_VALUES, device=self.values.device)
         values = torch.cat([magnitudes, -magnitudes])[unpack_nibbles(self.values).int()]
+        if self.global_scales is None:
+            return values * (self.scales - 127.0).exp2().repeat_interleave(MXFP4_GROUP, 2)
         scales = self.scales.float() * self.global_scales[:, None, None]
         return values * scales.repeat_interleave(NVFP4_GROUP, 2)
 

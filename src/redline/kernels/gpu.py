@@ -12,7 +12,6 @@ from redline.kernels.formats import Matrix
 from redline.kernels.matmul.gpu import Products
 from redline.kernels.matmul.packing import Tiled, pack
 from redline.kernels.matmul.table import load_tiles
-from redline.kernels.matmul.tiles import group_size
 from redline.kernels.norm.gpu import add_norm
 from redline.kernels.rope.gpu import rope_and_store
 from redline.kernels.routing.gpu import Groups, Router
@@ -40,6 +39,7 @@ class GpuKernels:
     def matmul(self, x: Tensor, weights: Tiled, count: Tensor, *, fp32: bool = False) -> Tensor:
         return self.products.dense(x, weights, count, fp32)
 
-    def route(self, logits: Tensor, k: int, renormalize: bool, count: Tensor) -> Groups:
-        size = group_size(len(logits), k, logits.shape[1], self.runtime.card)
-        return self.router.route(logits, k, renormalize, count, size)
+    def route(
+        self, logits: Tensor, k: int, renormalize: bool, count: Tensor, baseline: int = 0
+    ) -> Groups:
+        return self.router.route(logits, k, renormalize, count, baseline)

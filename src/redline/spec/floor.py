@@ -4,12 +4,13 @@ from typing import NamedTuple
 
 from redline.spec.shape import ModelShape, WeightFormat
 
-# With the scales: one byte per 16 weights, or four per block of 128 by 128.
+# With the scales: one byte per 16 or 32 weights, or four per block of 128 by 128.
 WEIGHT_BYTES: dict[WeightFormat, float] = {
     "fp32": 4,
     "bf16": 2,
     "fp8": 1 + 4 / 128**2,
     "nvfp4": 9 / 16,
+    "mxfp4": 17 / 32,
 }
 
 

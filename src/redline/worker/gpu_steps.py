@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from redline.kernels.attention import work
 from redline.kernels.gpu import GpuKernels
 from redline.kernels.sampling.rows import Samples
 from redline.models.load import Model
@@ -46,7 +47,9 @@ class GpuSteps:
         self._on_gpu = kernels.device.type == "cuda"  # tests run the kernels on an emulator
         self._in_flight: deque[_InFlight] = deque()
         shape, device = config.shape, kernels.device
-        layout = partial(BatchLayout, rows=config.rows, group=shape.heads // shape.kv_heads)
+        group = shape.heads // shape.kv_heads
+        width = work.decode_width(kernels.runtime.card.processors, shape.kv_heads)
+        layout = partial(BatchLayout, rows=config.rows, group=group, width=width)
         self._layouts = {
             prefill: [layout(size, prefill) for size in buckets(config.step_tokens, smallest)]
             for prefill, smallest in ((False, 1), (True, _SMALLEST_PREFILL_BUCKET))

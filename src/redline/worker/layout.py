@@ -35,6 +35,7 @@ class BatchLayout:
     prefill: bool
     rows: int
     group: int  # query heads per key head
+    width: int  # attention items that the card runs at a time
 
     @cached_property
     def _starts(self) -> list[int]:
@@ -56,7 +57,7 @@ class BatchLayout:
             counts[2:3],
         )
         ids, rows, positions, slots = columns.view(4, -1)
-        return Batch(counts[:1], ids, rows, positions, slots, tables, lists)
+        return Batch(counts[:1], ids, rows, positions, slots, tables, lists, not self.prefill)
 
     def write(self, words: Ints, step: Step, inputs: StepInputs) -> int:
         """Returns how many words must be copied."""
@@ -64,7 +65,12 @@ class BatchLayout:
         _, rows, positions, _ = inputs.tokens
         prompts = step.kinds == SpanKind.PREFILL
         generated = len(rows) - int(step.lengths[prompts].sum())
-        decode = work.decode_items(rows[:generated], positions[:generated])
+        # A replayed token may read what this very step writes, for its own row or a shared prefix.
+        decoding = np.repeat(step.kinds == SpanKind.DECODE, step.lengths)
+        settled = np.where(decoding, np.repeat(step.starts, step.lengths), 0)
+        decode = work.decode_items(
+            rows[:generated], positions[:generated], settled[:generated], self.width
+        )
         counts[:3] = len(rows), len(decode), 0
         columns.reshape(4, -1)[:, : len(rows)] = inputs.tokens
         decode_words[: decode.size] = decode.ravel()

@@ -6,6 +6,7 @@ from pathlib import Path
 import msgspec
 import torch
 
+from redline.kernels.attention.work import decode_width
 from redline.kernels.batch import Batch
 from redline.kernels.gpu import GpuKernels
 from redline.kernels.matmul.tiles import MAX_NOMINAL_TOKENS
@@ -31,6 +32,7 @@ class TrialModel:
         )
         self._inputs = inputs = Inputs(kernels.device)
         self.model = load_model(Path(), shape, kernels, context=MAX_NOMINAL_TOKENS, dummy=True)
+        self._width = decode_width(kernels.runtime.card.processors, shape.kv_heads)
         self._rows = inputs.tables(_DECODE_ROWS, _CONTEXT)
         self._prompt = inputs.tables(1, MAX_NOMINAL_TOKENS)
         self.caches = [
@@ -42,7 +44,7 @@ class TrialModel:
         group = self.shape.heads // self.shape.kv_heads
         if tokens <= _DECODE_ROWS:
             spans = [(row, _CONTEXT - 1, 1) for row in range(tokens)]
-            batch = self._inputs.batch(self._rows, spans, [], group)
+            batch = self._inputs.batch(self._rows, spans, [], group, self._width)
         else:
             batch = self._inputs.batch(self._prompt, [], [(0, 0, tokens)], group)
         batch.token_ids.copy_(self._inputs.below(self.shape.vocab, tokens))

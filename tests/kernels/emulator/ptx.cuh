@@ -15,6 +15,8 @@ template <int> void wgmma_wait() { __syncwarp(); }
 template <int> void shrink_registers() {}
 template <int> void grow_registers() {}
 template <typename T> void pin(T&) {}
+template <int COUNT> void sync_first() { emulator::meet(emulator::first_threads, COUNT); }
+inline int add_and_publish(int* p, int amount) { return atomicAdd(p, amount); }
 
 inline float bf16_half(u32 pair, int half) { return __uint_as_float(pair >> 16 * half << 16); }
 

@@ -37,7 +37,7 @@ constexpr int STACK_BYTES = 1 << 17;
 struct Thread { jmp_buf resume; bool started, ended; };
 struct Meeting { int waiting, round; };
 static Thread threads[1024];
-static Meeting warps[32], block;
+static Meeting warps[32], block, first_threads;
 static jmp_buf scheduler;
 static std::function<void()> body;
 static int alive;
@@ -93,7 +93,7 @@ inline void resume(int index) {
 }
 
 inline void run_block(int count) {
-  alive = count, block = {};
+  alive = count, block = first_threads = {};
   for (int i = 0; i < count; i++) threads[i].started = threads[i].ended = false, warps[i / 32] = {};
   while (alive && !fault) {
     const u64 before = events;
@@ -134,7 +134,6 @@ using std::max;
 using std::min;
 inline void __syncthreads() { emulator::meet(emulator::block, emulator::alive); }
 inline void __syncwarp() { emulator::exchange(0); }
-inline void __threadfence() {}
 inline int atomicAdd(int* p, int v) { return (*p += v) - v; }
 inline float rsqrtf(float x) { return 1.f / sqrtf(x); }
 inline u32 __funnelshift_r(u32 low, u32 high, int n) { return ((u64)high << 32 | low) >> n; }

@@ -38,3 +38,14 @@ DEVICE void from_cached(u32* pairs, Cached v) {
   pairs[0] = v.x, pairs[1] = v.y, pairs[2] = v.z, pairs[3] = v.w;
 #endif
 }
+
+// Calls `run` with this block's entries of a work list, and a key head. The list is sorted by
+// falling cost, and the blocks go through it back and forth to even that out.
+template <typename Work, typename Run>
+DEVICE void walk(const Work* list, int entries, Run run) {
+  const int items = entries * KV_HEADS;
+  for (int first = 0, round = 0; first < items; first += gridDim.x, round++) {
+    const int item = first + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+    if (item < items) run(list[item / KV_HEADS], item % KV_HEADS);
+  }
+}

@@ -21,15 +21,6 @@ struct __align__(16) Work {
   int token, row, position, tokens;  // the first two of each are those of the first token
 };
 
-// The list is sorted by falling cost, and the blocks go through it back and forth to even that out.
-template <typename Run>
-DEVICE void walk(const Work* list, int items, Run run) {
-  for (int first = 0, round = 0; first < items; first += gridDim.x, round++) {
-    const int item = first + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
-    if (item < items) run(list[item / KV_HEADS], item % KV_HEADS);
-  }
-}
-
 // Keys past `end` repeat the last one, so that a page's stale contents are never read.
 DEVICE void load_stage(Ring& ring, u8* stages, const Cached* cache, const int* pages, int kv_head,
                        int first, int end) {
@@ -101,8 +92,8 @@ DEVICE void multiply_stage(float* c, u32 (*a)[4], Ring& ring, const u8* stages) 
   ring.advance();
 }
 
-DEVICE void attend(const Work& work, int kv_head, Ring& ring, const u8* stages, const u16* queries,
-                   u16* out, float scale, float value_scale) {
+DEVICE void attend(const Work& work, int kv_head, Ring& ring, const u8* stages, uint4* parked,
+                   const u16* queries, u16* out, float scale, float value_scale) {
   const int lane = threadIdx.x % 32, t = lane % 4;
   // This lane's two rows. Spare rows repeat the last token and are not written.
   int position[2];
@@ -120,9 +111,19 @@ DEVICE void attend(const Work& work, int kv_head, Ring& ring, const u8* stages, 
     for (int k = 0; k < HEAD_DIM / 16; k++)
       q[k][r] = load_fresh(from + 8 * k), q[k][r + 2] = load_fresh(from + 8 * k + 4);
   }
+  // The assembler of CUDA 13.0 lets a loop overwrite a wgmma operand that its next round needs.
+  // So the queries wait in shared memory, which also frees their registers for the weights.
+#pragma unroll
+  for (int k = 0; k < (WGMMA ? HEAD_DIM / 16 : 0); k++)
+    parked[k * WARPS * 32 + threadIdx.x] = make_uint4(q[k][0], q[k][1], q[k][2], q[k][3]);
 
   float acc[HEAD_DIM / 2] = {}, s[KEYS / 2] = {}, top[2] = {-1e30f, -1e30f}, total[2] = {};
   for (int first = 0; first < work.position + work.tokens; first += KEYS) {
+#pragma unroll
+    for (int k = 0; k < (WGMMA ? HEAD_DIM / 16 : 0); k++) {
+      const uint4 v = parked[k * WARPS * 32 + threadIdx.x];
+      q[k][0] = v.x, q[k][1] = v.y, q[k][2] = v.z, q[k][3] = v.w;
+    }
     multiply_stage<KEYS, HEAD_DIM, false>(s, q, ring, stages);
     if (first + KEYS - 1 > work.position)
 #pragma unroll
@@ -166,14 +167,15 @@ prefill(const u16* queries, const Cached* keys, const Cached* values, const int*
         const Work* list, const int* count, u16* out, int pages_per_row, float scale,
         float value_scale, int stage_count) {
   DYNAMIC_SHARED(stages);
-  Ring ring(stages + stage_count * STAGE_BYTES, stage_count);
+  uint4* parked = (uint4*)(stages + stage_count * STAGE_BYTES);
+  Ring ring(parked + (WGMMA ? WARPS * 16 * CHUNKS : 0), stage_count);
   ring.init(LOADERS, WARPS);
-  const int items = load_fresh(count) * KV_HEADS;
+  const int entries = load_fresh(count);
   pdl_wait();
   pdl_release();
   if (warp_index() >= WARPS) {
     if constexpr (WGMMA) shrink_registers<56>();
-    walk(list, items, [&](const Work work, int kv_head) {
+    walk(list, entries, [&](const Work work, int kv_head) {
       const int* pages = page_table + (size_t)work.row * pages_per_row;
       const int end = work.position + work.tokens;
       for (int first = 0; first < end; first += KEYS) {
@@ -183,8 +185,8 @@ prefill(const u16* queries, const Cached* keys, const Cached* values, const int*
     });
   } else {
     if constexpr (WGMMA) grow_registers<224>();
-    walk(list, items, [&](const Work work, int kv_head) {
-      attend(work, kv_head, ring, stages, queries, out, scale * LOG2_E, value_scale);
+    walk(list, entries, [&](const Work work, int kv_head) {
+      attend(work, kv_head, ring, stages, parked, queries, out, scale * LOG2_E, value_scale);
     });
   }
 }

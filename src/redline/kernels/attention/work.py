@@ -7,9 +7,14 @@ from redline.spec.step import PAGE_TOKENS, Ints
 DECODE_WORDS, PREFILL_WORDS = 8, 4
 PREFILL_ROWS = 128  # tokens times query heads per key head
 # These two fix the order of decode's sums, and depend on nothing but a token's position.
-MIN_SPLIT_TOKENS, MAX_SPLITS = 256, 32
+MIN_SPLIT_TOKENS, MAX_SPLITS = 128, 32
 # Splits whose results the workspace holds. Tokens beyond it are each left to a single block.
-PARTIALS = 2048
+PARTIALS = 1024
+_LONG_SHARE = 1024  # keys; above this, two rounds of items even out better than one
+
+
+def decode_width(processors: int, kv_heads: int) -> int:
+    return max(1, processors // kv_heads)
 
 
 def max_decode_items(tokens: int) -> int:
@@ -27,23 +32,30 @@ def runs(lengths: Ints) -> tuple[Ints, Ints]:
     return owners, np.arange(len(owners), dtype=np.int32) - firsts[owners]
 
 
-def decode_items(rows: Ints, positions: Ints) -> Ints:
-    """For the step's first tokens, which are the generated ones."""
+def decode_items(rows: Ints, positions: Ints, settled: Ints, width: int) -> Ints:
+    """For the step's first tokens, which are the generated ones.
+
+    `settled` counts each token's positions that earlier steps cached. The card runs `width` items
+    at a time; a token's splits are shared among as many items as it takes to keep it busy.
+    """
     tokens = np.argsort(-positions).astype(np.int32)  # the longest gain most from the workspace
-    rows, positions = rows[tokens], positions[tokens]
+    rows, positions, settled = rows[tokens], positions[tokens], settled[tokens]
     pages_per_split = positions // (PAGE_TOKENS * MAX_SPLITS) + 1
     split_tokens = np.maximum(MIN_SPLIT_TOKENS, pages_per_split * PAGE_TOKENS)
     splits = positions // split_tokens + 1
-    ends = np.cumsum(splits, dtype=np.int32)
-    spread = ends <= PARTIALS
-    owners, first = runs(np.where(spread, splits, 1))
-    items = np.stack(
-        [tokens, rows, positions, split_tokens, splits, splits, splits, ends - splits], 1
-    )[owners]
-    items[:, 4] = first
-    items[:, 5] = np.where(spread[owners], first + 1, items[:, 6])
-    work = np.minimum(items[:, 2] + 1, items[:, 5] * items[:, 3]) - first * items[:, 3]
-    return items[np.argsort(-work, kind="stable")]
+
+    share = (int(positions.sum()) + len(positions)) / width
+    if share > _LONG_SHARE:
+        share /= 2
+    pieces = np.clip((positions + 1) // max(share, 1), 1, splits).astype(np.int32)
+    ends = np.cumsum(np.where(pieces > 1, splits, 0), dtype=np.int32)
+    pieces[ends > PARTIALS] = 1
+    owners, piece = runs(pieces)
+    columns = tokens, rows, positions, split_tokens, splits, splits, ends - splits, settled
+    items = np.stack(columns, 1)[owners]
+    items[:, 4:6] = items[:, 4:6] * (piece[:, None] + (0, 1)) // pieces[owners, None]
+    keys = np.minimum(items[:, 2] + 1, items[:, 5] * items[:, 3]) - items[:, 4] * items[:, 3]
+    return items[np.argsort(-keys, kind="stable")]
 
 
 def prefill_items(first_token: int, rows: Ints, starts: Ints, lengths: Ints, group: int) -> Ints:

@@ -80,17 +80,15 @@ DEVICE float block_sum(float v) {
   return v;
 }
 
-// True in the last of `blocks` blocks to get here, which then sees what the others wrote.
-// Leaves `arrivals` at zero for the next launch.
-DEVICE bool arrive_last(int* arrivals, int blocks) {
+// Blocks each bring a `share` of `total`. True in the last to arrive, which then sees what the
+// others wrote. Called by a block's first COUNT threads, after a barrier. Leaves `arrivals` at 0.
+template <int COUNT>
+DEVICE bool arrive_last(int* arrivals, int share, int total) {
   __shared__ bool last;
-  __syncthreads();
   if (threadIdx.x == 0) {
-    __threadfence();
-    last = atomicAdd(arrivals, 1) == blocks - 1;
+    last = add_and_publish(arrivals, share) + share == total;
     if (last) *arrivals = 0;
-    __threadfence();
   }
-  __syncthreads();
+  sync_first<COUNT>();
   return last;
 }

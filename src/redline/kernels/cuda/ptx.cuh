@@ -91,6 +91,22 @@ DEVICE void prefetch_l2(const void* p, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(p), "r"(bytes));
 }
 
+// Adds, publishing what the block wrote before and receiving what earlier callers published.
+DEVICE int add_and_publish(int* p, int amount) {
+  int before;
+  asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], %2;"
+               : "=r"(before)
+               : "l"(p), "r"(amount)
+               : "memory");
+  return before;
+}
+
+// __syncthreads() for the first COUNT threads.
+template <int COUNT>
+DEVICE void sync_first() {
+  asm volatile("bar.sync 1, %0;" ::"n"(COUNT) : "memory");
+}
+
 // ---- Shared memory: barriers, and copies that complete on them
 
 DEVICE u32 shared_address(const void* p) { return __cvta_generic_to_shared(p); }

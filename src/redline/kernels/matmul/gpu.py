@@ -12,6 +12,10 @@ from redline.kernels.matmul.packing import Tiled
 from redline.kernels.matmul.tiles import Output, Product, Tile, default_tile, nominal
 from redline.kernels.routing.gpu import Groups
 
+_STREAM, _KEEP, _PREFETCH = range(3)  # as in matmul.cu
+# A small step's dense weights are fetched while the kernels before it run, if L2 can hold them.
+_PREFETCH_TOKENS, _PREFETCH_BYTES = 128, 16 * 2**20
+
 
 def dense_product(weights: Tiled, tokens: int, fp32: bool = False) -> Product:
     output = Output.GATED if weights.gated else Output.FLOAT if fp32 else Output.PLAIN
@@ -29,6 +33,7 @@ class Products:
     def __init__(self, runtime: Runtime, tuned: Mapping[Product, Tile]) -> None:
         self._runtime = runtime
         self.tiles = dict(tuned)  # grows by the default rule's choices
+        self.free_order = False  # only for measuring what exactness costs; see relay.cuh
         # While tuning: each launch, as a function that repeats it on the same inputs.
         self.trace: list[tuple[Product, Callable[[], Tensor]]] | None = None
 
@@ -56,15 +61,21 @@ class Products:
             (rows, product.rows // (2 if weights.gated else 1)),
             dtype=torch.float32 if product.output == Output.FLOAT else x.dtype,
         )
-        groups = -(-rows // tile.tokens) if routing is None else len(routing.groups)
-        reused = rows > tile.tokens * max(1, product.experts)
+        lists: tuple[Tensor | None, ...] = None, None, None
+        if routing is None:
+            groups = -(-rows // tile.tokens)
+        elif routing.lists is None:
+            groups, lists = rows, (None, None, routing.ids)
+        else:
+            groups, lists = len(routing.lists[0]), (*routing.lists, None)
+        reuse = _KEEP if rows > tile.tokens * max(1, product.experts) else _STREAM
+        if routing is None and rows <= _PREFETCH_TOKENS and weights.nbytes <= _PREFETCH_BYTES:
+            reuse = _PREFETCH
         self._runtime.launch(
-            tile.build(product),
+            tile.build(product, self.free_order),
             min(groups * -(-product.rows // tile.rows), tile.blocks * card.processors),
-            *(weights.pieces, weights.scales, x, y, count),
-            *((None, None) if routing is None else (routing.groups, routing.slots)),
-            *(weights.tiles, product.k, product.choices if routing and weights.gated else 0),
-            *(reused, tile.stages),
-            shared=tile.stages * tile.stage_bytes(product.format),
+            *(weights.pieces, weights.scales, x, y, count, *lists),
+            *(weights.tiles, product.k, product.choices, reuse, tile.stages),
+            shared=tile.shared_bytes(product.format),
         )
         return y if y.shape[1] == weights.outputs else y[:, : weights.outputs]

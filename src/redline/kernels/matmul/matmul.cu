@@ -10,10 +10,12 @@
 //   FORMAT      see weights.cuh
 //   OUTPUT      PLAIN, GATED or FLOAT
 //   TILES       16-row tiles per warp
-//   TOKENS      the most tokens in a group: 1, 2, 4 or a multiple of TOKEN_STEP
-//   TOKEN_STEP  a smaller group is computed at the next multiple of this
+//   TOKENS      the most tokens in a group
+//   TOKEN_STEP  a smaller group is computed at the next multiple of this, or of 16 above 96
 //   BLOCK_K     columns per stage, a multiple of 64
 //   WGMMA       use Hopper's warp-group instruction
+//   TURNS       warps that share a tile; see relay.cuh
+#include "relay.cuh"
 #include "ring.cuh"
 #include "weights.cuh"
 #if WGMMA
@@ -21,7 +23,7 @@
 #endif
 
 enum { PLAIN, GATED, FLOAT };
-constexpr int THREADS = (WARPS + 1 + LOADERS) * 32;
+constexpr int WORKERS = WARPS * TURNS, THREADS = (WORKERS + 1 + LOADERS) * 32;
 constexpr int BLOCK_TILES = WARPS * TILES, PIECES = BLOCK_K / 32, SLABS = BLOCK_K / 64;
 constexpr int X_BYTES = TOKENS * BLOCK_K * 2, TILE_BYTES = PIECES * PIECE_BYTES;
 constexpr int SCALE_WORDS = FORMAT == FP8 ? BLOCK_TILES * SLABS : 0;
@@ -34,13 +36,21 @@ struct Problem {
   const u32* scales;
   const u16* x;
   void* y;
-  const int* count;     // groups for experts, tokens for a dense layer
-  const uint4* groups;  // null for a dense layer; see routing/route.cu
-  const int* slots;
-  int tiles, k;
-  int gather;  // above 0: row slot / gather of x is read. Otherwise row `slot` of y is written
-  bool reused;  // other blocks will want these weights soon
+  const int* count;  // of groups if there are any, and otherwise of tokens
+  // Experts have groups and slots (routing/route.cu), or ids, which make each slot its own group.
+  const uint4* groups;
+  const int *slots, *ids;
+  int tiles, k, choices;
+  int reuse;
+
+  // The experts' first product reads x by token and writes rows sorted by group. Their second
+  // reads those, and writes y by slot.
+  DEVICE bool gathers() const { return OUTPUT == GATED && (groups || ids); }
+  DEVICE bool scatters() const { return OUTPUT != GATED && groups; }
 };
+
+// How the weights should use L2: not stay, stay for other blocks, or all be fetched at the start.
+enum { STREAM, KEEP, PREFETCH };
 
 struct Item {
   int expert, first_slot, tokens, first_row, tile;
@@ -52,13 +62,18 @@ DEVICE void walk(const Problem& p, Run run) {
   const int row_blocks = divide_up(p.tiles, BLOCK_TILES);
   uint4 next;
   if (p.groups) next = load_fresh(p.groups + blockIdx.x / row_blocks);
-  const int count = load_fresh(p.count), groups = p.groups ? count : divide_up(count, TOKENS);
+  if (p.ids) next.x = load_fresh(p.ids + blockIdx.x / row_blocks);
+  const int count = load_fresh(p.count);
+  const int groups = p.groups ? count : p.ids ? count * p.choices : divide_up(count, TOKENS);
   for (int i = blockIdx.x; i < groups * row_blocks; i += gridDim.x) {
+    const int ahead = (i + gridDim.x) / row_blocks;
     Item item;
     if (p.groups) {
       item = {(int)next.x, (int)next.y, (int)next.z, (int)next.w, i % row_blocks * BLOCK_TILES};
-      const int ahead = (i + gridDim.x) / row_blocks;
       if (ahead < groups) next = load_fresh(p.groups + ahead);
+    } else if (p.ids) {
+      item = {(int)next.x, i / row_blocks, 1, i / row_blocks, i % row_blocks * BLOCK_TILES};
+      if (ahead < groups) next.x = load_fresh(p.ids + ahead);
     } else {
       // In bands of 16 groups, so that the blocks running together share both operands in L2.
       const int band = i / (16 * row_blocks) * 16, within = i % (16 * row_blocks);
@@ -71,12 +86,15 @@ DEVICE void walk(const Problem& p, Run run) {
 
 DEVICE void load_weights(const Problem& p, Ring ring, u8* stages) {
   const int lane = threadIdx.x % 32, scale_blocks = divide_up(p.k, 128);
-  const u64 policy = p.reused ? normal_policy() : streaming_policy();
+  const u64 policy = p.reuse == KEEP ? normal_policy() : streaming_policy();
   walk(p, [&](const Item& item) {
     const int tiles = min(BLOCK_TILES, p.tiles - item.tile);
     const size_t first = (size_t)item.expert * p.tiles + item.tile;
     const u8* from = p.weights + (first + lane) * (p.k / 32 * PIECE_BYTES);
     const u32* scales = p.scales + first * scale_blocks;
+    const int beyond_ring = p.k / 32 * PIECE_BYTES - ring.stages * TILE_BYTES;
+    if (p.reuse == PREFETCH && item.first_row == 0 && beyond_ring > 0 && lane < tiles)
+      prefetch_l2(from + ring.stages * TILE_BYTES, beyond_ring);
     for (int column = 0; column < p.k; column += BLOCK_K, from += TILE_BYTES, ring.advance()) {
       u8* to = stages + ring.stage * W_BYTES;
       ring.wait_empty();
@@ -99,58 +117,77 @@ DEVICE void load_weights(const Problem& p, Ring ring, u8* stages) {
 // absent tokens keep whatever the stage held: no other token's output depends on them.
 DEVICE void load_tokens(const Problem& p, Ring ring, u8* stages, int loader) {
   constexpr int AT_ONCE = TOKENS < 4 ? TOKENS : 4, LANES = 32 / AT_ONCE;
-  constexpr int PASSES = (TOKENS + AT_ONCE * LOADERS - 1) / (AT_ONCE * LOADERS);
-  const int lane = threadIdx.x % 32, first_token = loader * AT_ONCE + lane / LANES;
+  // Loaders take turns of eight tokens, the period of the swizzle, which saves registers.
+  constexpr int PASSES = TOKENS < 8 ? 1 : (TOKENS / 8 + LOADERS - 1) / LOADERS * 2;
+  const int lane = threadIdx.x % 32, first_token = loader * 8 + lane / LANES;
+  auto later = [](int pass) { return pass / 2 * 8 * LOADERS + pass % 2 * 4; };
   walk(p, [&](const Item& item) {
     u32 rows[PASSES];  // in 16-byte chunks
 #pragma unroll
     for (int pass = 0; pass < PASSES; pass++) {
-      const int token = min(first_token + pass * AT_ONCE * LOADERS, item.tokens - 1);
-      rows[pass] = p.gather ? load_fresh(p.slots + item.first_slot + token) : item.first_row + token;
+      const int token = min(first_token + later(pass), item.tokens - 1);
+      rows[pass] = p.gathers() && p.groups ? load_fresh(p.slots + item.first_slot + token)
+                                           : item.first_row + token;
     }
 #pragma unroll
     for (int pass = 0; pass < PASSES; pass++)
-      rows[pass] = (p.gather ? rows[pass] / p.gather : rows[pass]) * (p.k / 8);
-    const uint4* from = (const uint4*)p.x + lane % LANES;
-    for (int column = 0; column < p.k; column += BLOCK_K, from += BLOCK_K / 8, ring.advance()) {
+      rows[pass] = (p.gathers() ? rows[pass] / p.choices : rows[pass]) * (p.k / 8) + lane % LANES;
+    const int tokens_left = item.tokens - first_token;
+    pdl_wait();  // every write of y comes after this, since it needs these tokens
+    pdl_release();
+    for (int column = 0; column < p.k; column += BLOCK_K, ring.advance()) {
       u8* to = stages + ring.stage * X_BYTES;
       ring.wait_empty();
 #pragma unroll
       for (int pass = 0; pass < PASSES; pass++) {
-        const int token = first_token + pass * AT_ONCE * LOADERS;
+        const int place = swizzled<TOKENS>(first_token + later(pass % 2), lane % LANES);
+        pin(rows[pass]);  // or the compiler keeps a whole pointer for each
+        const uint4* from = (const uint4*)p.x + rows[pass];
+        rows[pass] += BLOCK_K / 8;
 #pragma unroll
         for (int chunk = 0; chunk < BLOCK_K / 8; chunk += LANES)
-          if (token < item.tokens && chunk + lane % LANES < BLOCK_K / 8)
-            copy_async_16(to + swizzled<TOKENS>(token, chunk + lane % LANES),
-                          from + rows[pass] + chunk);
+          if (later(pass) < tokens_left && chunk + lane % LANES < BLOCK_K / 8)
+            copy_async_16(to + place + (later(pass / 2 * 2) + chunk / 8 * TOKENS) * 128, from + chunk);
       }
       barrier_arrive_after_copies(ring.full());
     }
   });
 }
 
-template <int WIDTH>
-DEVICE void accumulate(float (*acc)[WIDTH / 2], int k, Ring& ring, const u8* x_stages,
-                       const u8* w_stages, int warp) {
+// One warp's view of a stage.
+struct Stage {
+  const u8 *x, *w;
+  int warp;
+
+  DEVICE Piece weights(int piece, int r) const {
+    const int tile = warp * TILES + r;
+    const u32* scales = (const u32*)(w + BLOCK_TILES * TILE_BYTES) + tile * SLABS + piece / 2;
+    Piece loaded;
+    loaded.load(w + tile * TILE_BYTES + piece * PIECE_BYTES, scales);
+    return loaded;
+  }
+
+  // For load_matrices: tokens 8n to 8n + 7.
+  DEVICE const u8* tokens(int piece, int n) const {
+    const int lane = threadIdx.x % 32;
+    return x + swizzled<TOKENS>((n * 8 + lane % 8) % TOKENS, piece * 4 + lane / 8);
+  }
+};
+
+template <int WIDTH, typename StageOf>
+DEVICE void accumulate(float (*acc)[WIDTH / 2], int k, Ring& ring, StageOf stage_of) {
   constexpr int AHEAD = WGMMA ? FORMAT != BF16 : TILES == 1 ? 2 : 1;
-  const int lane = threadIdx.x % 32;
   [[maybe_unused]] u64* previous = ring.empty();
   for (int column = 0; column < k; column += BLOCK_K, ring.advance()) {
-    const u8 *x = x_stages + ring.stage * X_BYTES, *w = w_stages + ring.stage * W_BYTES;
-    const u32* scales = (const u32*)(w + BLOCK_TILES * TILE_BYTES) + warp * TILES * SLABS;
-    w += warp * TILES * TILE_BYTES;
+    const Stage stage = stage_of();
     ring.wait_full();
     // Shared memory is read AHEAD pieces early, since a block may have only one warp to hide it.
     Piece pieces[PIECES][TILES];
     [[maybe_unused]] u32 first_tokens[PIECES][4];
-    auto tokens_at = [&](int piece, int n) {
-      return x + swizzled<TOKENS>((n * 8 + lane % 8) % TOKENS, piece * 4 + lane / 8);
-    };
     auto load = [&](int piece) {
 #pragma unroll
-      for (int r = 0; r < TILES; r++)
-        pieces[piece][r].load(w + r * TILE_BYTES + piece * PIECE_BYTES, scales + r * SLABS + piece / 2);
-      if constexpr (!WGMMA) load_matrices(first_tokens[piece], tokens_at(piece, 0));
+      for (int r = 0; r < TILES; r++) pieces[piece][r] = stage.weights(piece, r);
+      if constexpr (!WGMMA) load_matrices(first_tokens[piece], stage.tokens(piece, 0));
     };
 #pragma unroll
     for (int piece = 0; piece < AHEAD; piece++) load(piece);
@@ -170,16 +207,16 @@ DEVICE void accumulate(float (*acc)[WIDTH / 2], int k, Ring& ring, const u8* x_s
         wgmma_begin();
 #pragma unroll
         for (int r = 0; r < TILES; r++)
-          wgmma<WIDTH, 0>(acc[r], a[half][r], describe<TOKENS>(x) + offset / 16, true);
+          wgmma<WIDTH, 0>(acc[r], a[half][r], describe<TOKENS>(stage.x) + offset / 16, true);
         wgmma_commit();
         wgmma_wait<1>();
-        if (piece == 0 && half == 0) barrier_arrive(previous, lane == 0 && column > 0);
+        if (piece == 0 && half == 0) barrier_arrive(previous, threadIdx.x % 32 == 0 && column > 0);
 #endif
       }
 #pragma unroll
       for (int n = 0; n < (WGMMA ? 0 : WIDTH / 8); n++) {
         u32* b = first_tokens[piece];
-        if (n) load_matrices(b, tokens_at(piece, n));
+        if (n) load_matrices(b, stage.tokens(piece, n));
 #pragma unroll
         for (int half = 0; half < 2; half++)
 #pragma unroll
@@ -234,12 +271,12 @@ DEVICE void store_words(u32* to, const u32* v) {
 }
 
 // Computes WIDTH tokens, or as many more steps of them as the item needs.
-template <int WIDTH>
-DEVICE void multiply(const Problem& p, const Item& item, Ring& ring, const u8* x_stages,
-                     const u8* w_stages, int warp) {
+template <int WIDTH, typename StageOf>
+DEVICE void multiply(const Problem& p, const Item& item, int warp, Ring& ring, Runner& runner,
+                     StageOf stage_of) {
   if constexpr (WIDTH < TOKENS)
     if (item.tokens > WIDTH)
-      return multiply<WIDTH + TOKEN_STEP>(p, item, ring, x_stages, w_stages, warp);
+      return multiply<WIDTH + (WIDTH < 96 ? TOKEN_STEP : 16)>(p, item, warp, ring, runner, stage_of);
 
   // Fetch what the output will need, so that its latency passes during the products.
   const int lane = threadIdx.x % 32, tile = item.tile + warp * TILES;
@@ -247,19 +284,19 @@ DEVICE void multiply(const Problem& p, const Item& item, Ring& ring, const u8* x
 #pragma unroll
   for (int i = 0; i * 32 < WIDTH; i++) {
     const int token = min(i * 32 + lane, item.tokens - 1);
-    rows[i] = p.groups && !p.gather ? load_fresh(p.slots + item.first_slot + token)
-                                    : item.first_row + token;
+    rows[i] = p.scatters() ? load_fresh(p.slots + item.first_slot + token) : item.first_row + token;
   }
   float top = 1.f, bottom = 1.f;  // the same for a pair of tiles
-  if constexpr (FORMAT == NVFP4) {
+  if constexpr (FOUR_BITS) {
     const uint2 both =
         load_fresh((const uint2*)p.scales + item.expert * p.tiles + min(tile, p.tiles - 1));
     top = __uint_as_float(both.x), bottom = __uint_as_float(both.y);
   }
 
   float acc[TILES][WIDTH / 2] = {};
-  accumulate<WIDTH>(acc, p.k, ring, x_stages, w_stages, warp);
-  if (tile >= p.tiles) return;
+  if constexpr (TURNS > 1) runner.accumulate<WIDTH>(acc[0], p.k, ring, stage_of);
+  else accumulate<WIDTH>(acc, p.k, ring, stage_of);
+  if (tile >= p.tiles || runner.turn < TURNS - 1) return;
 
   u32* y = (u32*)p.y + (tile / 2 * 8 + lane % 4 * 2 + tile % 2) * WORDS;
 #pragma unroll
@@ -268,7 +305,7 @@ DEVICE void multiply(const Problem& p, const Item& item, Ring& ring, const u8* x
 #pragma unroll
     for (int r = 0; r < TILES; r++) {
       float* c = acc[r] + 4 * n;
-      if constexpr (FORMAT == NVFP4) c[0] *= top, c[1] *= top, c[2] *= bottom, c[3] *= bottom;
+      if constexpr (FOUR_BITS) c[0] *= top, c[1] *= top, c[2] *= bottom, c[3] *= bottom;
       finish_outputs(out + r * WORDS, c);
     }
     const int row = __shfl_sync(ALL_LANES, rows[n / 4], n % 4 * 8 + lane / 4);
@@ -279,28 +316,36 @@ DEVICE void multiply(const Problem& p, const Item& item, Ring& ring, const u8* x
 
 KERNEL(THREADS, 1)
 matmul(const u8* weights, const u32* scales, const u16* x, void* y, const int* count,
-       const uint4* groups, const int* slots, int tiles, int k, int gather, int reused,
-       int stages) {
-  static_assert(TILES <= 2 && BLOCK_TILES <= 32, "a warp writes at most a pair of tiles");
+       const uint4* groups, const int* slots, const int* ids, int tiles, int k, int choices,
+       int reuse, int stages) {
+  static_assert(TILES <= (TURNS > 1 ? 1 : 2) && BLOCK_TILES <= 32, "no such tile");
   DYNAMIC_SHARED(x_stages);
   u8* w_stages = x_stages + stages * X_BYTES;
-  const Problem p = {weights, scales, x, y, count, groups, slots, tiles, k, gather, reused != 0};
+  const Problem p = {weights, scales, x, y, count, groups, slots, ids, tiles, k, choices, reuse};
   Ring ring(w_stages + stages * W_BYTES, stages);
+  Batons* batons = (Batons*)(ring.barriers + 2 * stages);
+  const int warp = warp_index();
+  if (TURNS > 1 && warp < WORKERS && threadIdx.x % 32 == 0)
+    barrier_init(batons[warp / TURNS].ready + warp % TURNS, 32);
   ring.init(1 + (FORMAT == FP8 ? 32 : 0) + LOADERS * 32, WARPS);
 
-  const int warp = warp_index();
-  if (warp >= WARPS) {
+  if (warp >= WORKERS) {
     if constexpr (SHIFT_REGISTERS) shrink_registers<56>();
     // Weights start flowing while the previous kernel runs, unless that kernel is choosing the
     // experts. The experts' first product releases only after its wait, so their second may
     // read the groups at once.
-    if (warp > WARPS || gather) pdl_wait();
-    if (warp == WARPS) load_weights(p, ring, w_stages);
-    else load_tokens(p, ring, x_stages, warp - WARPS - 1);
+    if (p.gathers()) pdl_wait();
+    if (warp == WORKERS) load_weights(p, ring, w_stages);
+    else load_tokens(p, ring, x_stages, warp - WORKERS - 1), pdl_wait();
   } else {
     if constexpr (SHIFT_REGISTERS) grow_registers<224>();
-    pdl_wait();
-    pdl_release();
-    walk(p, [&](const Item& item) { multiply<TOKEN_STEP>(p, item, ring, x_stages, w_stages, warp); });
+    Runner runner = {batons[warp / TURNS], warp % TURNS};
+    auto stage_of = [&] {
+      return Stage{x_stages + ring.stage * X_BYTES, w_stages + ring.stage * W_BYTES, warp / TURNS};
+    };
+    if (p.gathers()) pdl_wait(), pdl_release();
+    walk(p, [&](const Item& item) {
+      multiply<TOKEN_STEP>(p, item, warp / TURNS, ring, runner, stage_of);
+    });
   }
 }

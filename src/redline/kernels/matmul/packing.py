@@ -6,6 +6,7 @@ columns. A piece holds two tensor-core operands (`mma` in ptx.cuh gives their la
     bf16   1024 bytes  [operand, lane, 4 registers]
     fp8     512 bytes  [lane, operand, 2 words], each word two registers' worth
     nvfp4   288 bytes  [lane, operand] words, then scale bytes [row % 8, row // 8, operand]
+    mxfp4   272 bytes  [lane, operand] words, then scale bytes [row % 8, row // 8]
 
 The bits of a word are arranged so that shifts and masks turn them into bf16 numbers (weights.cuh).
 A gated tile has gate rows on top and the same up rows below. One layout serves every tile choice.
@@ -21,10 +22,10 @@ from redline.kernels.formats import FP8_BLOCK, Matrix
 from redline.spec.errors import CheckpointError
 from redline.spec.shape import WeightFormat
 
-PIECE_BYTES: dict[WeightFormat, int] = {"bf16": 1024, "fp8": 512, "nvfp4": 288}
+PIECE_BYTES: dict[WeightFormat, int] = {"bf16": 1024, "fp8": 512, "nvfp4": 288, "mxfp4": 272}
 _WEIGHTS_AT_ONCE = 2**26  # bounds the temporary memory
 _FP8_GAIN = 2.0**120  # the kernel reads an e4m3 number this many times too small
-_NVFP4_GAIN = 2.0**8  # and a scaled e2m1 number this many
+_FP4_GAIN = 2.0**8  # and a scaled e2m1 number this many
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Tiled:
     format: WeightFormat
     pieces: Tensor  # uint8 [experts, tiles, K / 32, PIECE_BYTES]
     # For the top and the bottom rows of each tile. fp8: bf16 [experts, tiles, ⌈K / 128⌉, 2].
-    # nvfp4: fp32 [experts, tiles, 2].
+    # nvfp4 and mxfp4: fp32 [experts, tiles, 2].
     scales: Tensor | None
     outputs: int
     gated: bool
@@ -130,6 +131,14 @@ def _pack_fp8(parts: list[Matrix], order: Tensor) -> tuple[Tensor, Tensor | None
     return _bytes(torch.stack([low, high], -1)), scales.contiguous()
 
 
+def _pack_e2m1(codes: Tensor) -> Tensor:
+    a, b, c, d = torch.stack([_operands(codes & 15), _operands(codes >> 4)], -1).unbind(-2)
+    c_sign = (c & 8).flip(-1)  # the kernel's rotation carries it into the other half
+    low = a << 6 | c_sign << 2 | (b & 7) << 2 | d & 3
+    high = (a & 8) << 4 | (c & 7) << 4 | b & 8 | d & 4 | (d & 8) >> 2 | (a & 4) >> 2
+    return _bytes(torch.stack([low, high], -1))
+
+
 def _pack_nvfp4(parts: list[Matrix], order: Tensor) -> tuple[Tensor, Tensor | None]:
     codes = _ordered([part.values for part in parts], order)
     e4m3 = _ordered([p.scales.view(torch.uint8) for p in parts if p.scales is not None], order)
@@ -140,18 +149,24 @@ def _pack_nvfp4(parts: list[Matrix], order: Tensor) -> tuple[Tensor, Tensor | No
     scale_bytes = (scales.view(torch.int16) >> 4 & 0xFF).to(torch.uint8)
     scale_bytes = scale_bytes.unflatten(-1, (-1, 2)).permute(0, 1, 4, 3, 2, 5).flatten(3)
 
-    a, b, c, d = torch.stack([_operands(codes & 15), _operands(codes >> 4)], -1).unbind(-2)
-    c_sign = (c & 8).flip(-1)  # the kernel's rotation carries it into the other half
-    low = a << 6 | c_sign << 2 | (b & 7) << 2 | d & 3
-    high = (a & 8) << 4 | (c & 7) << 4 | b & 8 | d & 4 | (d & 8) >> 2 | (a & 4) >> 2
-
     rows = [
         part.global_scales[:, None].expand(-1, part.shape[1])
         for part in parts
         if part.global_scales is not None
     ]
-    pieces = torch.cat([_bytes(torch.stack([low, high], -1)), scale_bytes], -1)
-    return pieces, (_ordered(rows, order)[..., 0] * _NVFP4_GAIN).contiguous()
+    pieces = torch.cat([_pack_e2m1(codes), scale_bytes], -1)
+    return pieces, (_ordered(rows, order)[..., 0] * _FP4_GAIN).contiguous()
 
 
-_PACKERS = {"bf16": _pack_bf16, "fp8": _pack_fp8, "nvfp4": _pack_nvfp4}
+def _pack_mxfp4(parts: list[Matrix], order: Tensor) -> tuple[Tensor, Tensor | None]:
+    # A scale is stored as a bf16 exponent, with the largest of its matrix at 2^118.
+    exponents = [part.scales.short() for part in parts if part.scales is not None]
+    largest = [each.amax((1, 2), keepdim=True).expand(-1, each.shape[1], 1) for each in exponents]
+    tops = _ordered(largest, order)
+    fields = (_ordered(exponents, order) - tops + 127 + 118).clamp(min=0).to(torch.uint8)
+    codes = _pack_e2m1(_ordered([part.values for part in parts], order))
+    pieces = torch.cat([codes, fields.permute(0, 1, 4, 3, 2).flatten(3)], -1)
+    return pieces, ((tops[..., 0, 0] - 127.0).exp2() * _FP4_GAIN).contiguous()
+
+
+_PACKERS = {"bf16": _pack_bf16, "fp8": _pack_fp8, "nvfp4": _pack_nvfp4, "mxfp4": _pack_mxfp4}

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from redline.kernels.cuda.compiler import Kernel, kernel
 from redline.kernels.cuda.runtime import Card
 from redline.kernels.matmul.packing import PIECE_BYTES
+from redline.spec.floor import uniform_experts
 from redline.spec.shape import WeightFormat
 
 MAX_NOMINAL_TOKENS = 8192
@@ -38,7 +39,7 @@ class Product(NamedTuple):
         """How many groups of tokens to expect."""
         if not self.experts:
             return -(-self.tokens // size)
-        touched = self.experts * (1 - (1 - self.choices / self.experts) ** self.tokens)
+        touched = uniform_experts(self.experts, self.choices, self.tokens)
         return max(touched, self.tokens * self.choices / size)
 
 
@@ -52,6 +53,7 @@ class Tile(NamedTuple):
     block_k: int
     stages: int
     blocks: int  # per processor
+    turns: int = 1
 
     @property
     def rows(self) -> int:
@@ -61,6 +63,10 @@ class Tile(NamedTuple):
         weights = self.rows // 16 * self.block_k // 32 * PIECE_BYTES[weight_format]
         scales = self.rows // 16 * self.block_k // 64 if weight_format == "fp8" else 0
         return self.tokens * self.block_k * 2 + weights + -(-scales // 4) * 16 + 16
+
+    def shared_bytes(self, weight_format: WeightFormat) -> int:
+        batons = self.warps * self.turns * (-(-self.tokens // 8) * 512 + 8) if self.turns > 1 else 0
+        return self.stages * self.stage_bytes(weight_format) + batons
 
     def fits(self, product: Product, card: Card) -> bool:
         """Whether matmul.cu can run this way at all."""
@@ -72,16 +78,29 @@ class Tile(NamedTuple):
             and product.k % self.block_k == 0
             and (not self.wgmma or (card.has_wgmma and self.warps >= 4 and self.tokens >= 16))
             and 2 <= self.stages <= _MAX_STAGES
-            and self.stages * self.stage_bytes(product.format) <= card.shared_bytes
+            and self.shared_bytes(product.format) <= card.shared_bytes
+            and (self.turns == 1 or self._can_relay(product))
             and self.blocks >= 1
         )
 
-    def build(self, product: Product) -> Kernel:
+    def _can_relay(self, product: Product) -> bool:
+        return (
+            self.turns in (2, 4)
+            and not self.wgmma
+            and self.tiles == 1
+            and self.tokens <= 16
+            and self.warps * self.turns <= 8
+            and self.stages % self.turns == 0
+            and product.k // self.block_k % self.turns == 0
+        )
+
+    def build(self, product: Product, free_order: bool = False) -> Kernel:
         loaders = 3 if self.tokens > 32 else 1
-        step = 8 if self.tokens <= 32 else 16
+        # Too many wide variants in one kernel make the assembler serialize its wgmmas.
+        step = 8 if self.tokens <= 32 else 16 if self.tokens <= 96 else 48
         return kernel(
             "matmul/matmul.cu",
-            (self.warps + 1 + loaders) * 32,
+            (self.warps * self.turns + 1 + loaders) * 32,
             FORMAT=list(PIECE_BYTES).index(product.format),
             OUTPUT=product.output,
             WGMMA=self.wgmma,
@@ -91,6 +110,8 @@ class Tile(NamedTuple):
             TOKENS=self.tokens,
             TOKEN_STEP=step if product.experts else max(8, self.tokens),
             BLOCK_K=self.block_k,
+            TURNS=self.turns,
+            FREE_ORDER=free_order and self.turns > 1,
         )
 
 
@@ -104,11 +125,11 @@ def group_size(tokens: int, choices: int, experts: int, card: Card) -> int:
     tokens = nominal(tokens)
     mean = tokens * choices / experts
     if tokens <= 8:
-        return tokens
+        return tokens if tokens > 2 else 1  # two tokens seldom share an expert
     for limit, size in (2, 8), (8, 16), (16, 32), (32, 64), (64, 96):
         if mean <= limit:
             return size
-    return 128 if card.has_wgmma else 96
+    return 144 if card.has_wgmma else 96
 
 
 def default_tile(product: Product, card: Card) -> Tile:
@@ -147,7 +168,10 @@ def candidate_tiles(product: Product, card: Card) -> set[Tile]:
         for blocks, share in ((1, 1), (1, 2), (2, 2), (2, 4), (3, 3), (4, 4))
         if blocks < _items(tile, product) / card.processors + 1
         and (share == 1 or tile.tiles * tile.tokens <= 64)
-        for filled in _filled(tile._replace(blocks=blocks), product, card, share)[:2]
+        for turns in (
+            (1, 2, 4) if _items(tile, product) * tile.warps <= 8 * card.processors else (1,)
+        )
+        for filled in _filled(tile._replace(blocks=blocks, turns=turns), product, card, share)[:2]
     }
 
 
@@ -177,12 +201,14 @@ def _traffic(tile: Tile, product: Product) -> float:
 def _filled(tile: Tile, product: Product, card: Card, share: int) -> list[Tile]:
     """For each stage size, largest first: as deep a ring as fits in 1 / share of a processor."""
     budget = (card.shared_bytes + _RESERVED_BYTES) // share - _RESERVED_BYTES
+    budget -= tile._replace(stages=0).shared_bytes(product.format)
     single_item = _items(tile, product) <= tile.blocks * card.processors
     tiles = []
     for block_k in reversed(_BLOCK_KS):
         sized, steps = tile._replace(block_k=block_k), max(2, product.k // block_k)
         stages = min(budget // sized.stage_bytes(product.format), _MAX_STAGES)
-        sized = sized._replace(stages=min(stages, steps) if single_item else stages)
+        stages = min(stages, steps) if single_item else stages
+        sized = sized._replace(stages=stages - stages % tile.turns)
         deep = sized.stages >= min(3, steps) or (share == 1 and block_k == _BLOCK_KS[0])
         if deep and sized.fits(product, card):
             tiles.append(sized)

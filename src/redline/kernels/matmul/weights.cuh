@@ -2,9 +2,10 @@
 #pragma once
 #include "common.cuh"
 
-enum { BF16, FP8, NVFP4 };
+enum { BF16, FP8, NVFP4, MXFP4 };
+constexpr bool FOUR_BITS = FORMAT >= NVFP4;
 // A piece is 16 rows by 32 columns: two operands.
-constexpr int PIECE_BYTES = FORMAT == BF16 ? 1024 : FORMAT == FP8 ? 512 : 288;
+constexpr int PIECE_BYTES = FORMAT == BF16 ? 1024 : FORMAT == FP8 ? 512 : FORMAT == NVFP4 ? 288 : 272;
 
 // The low half of `scales` is for an operand's top eight rows, the high half for the others.
 DEVICE void scale_operand(u32* a, u32 scales) {
@@ -34,9 +35,11 @@ struct Piece {
   // `block_scales` is read only for FP8; the other formats carry what they need in the piece.
   DEVICE void load(const u8* piece, const u32* block_scales) {
     const int lane = threadIdx.x % 32;
-    if constexpr (FORMAT == NVFP4) {
+    if constexpr (FOUR_BITS) {
       const uint2 v = ((const uint2*)piece)[lane];
-      words[0] = v.x, words[1] = v.y, scales = ((const u32*)(piece + 256))[lane / 4];
+      words[0] = v.x, words[1] = v.y;
+      if constexpr (FORMAT == NVFP4) scales = ((const u32*)(piece + 256))[lane / 4];
+      else scales = __byte_perm(((const u16*)(piece + 256))[lane / 4], 0, 0x4140) << 7;
     } else {
 #pragma unroll
       for (int i = 0; i < PIECE_BYTES / 128; i += 4) {
@@ -57,7 +60,8 @@ struct Piece {
       scale_operand(a, scales);
     } else {
       spread_e2m1(a, words[half]);
-      scale_operand(a, mask_or(half ? scales >> 4 : scales << 4, 0x0ff00ff0, 0x70007000));
+      if constexpr (FORMAT == MXFP4) scale_operand(a, scales);
+      else scale_operand(a, mask_or(half ? scales >> 4 : scales << 4, 0x0ff00ff0, 0x70007000));
     }
   }
 };

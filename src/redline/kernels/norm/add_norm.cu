@@ -43,7 +43,8 @@ add_norm(float* residual, const u16* values, const float* part_weights, const fl
       float part[8];
       unpack_bf16x8(part, parts[j]);
 #pragma unroll
-      for (int i = 0; i < 8; i++) sum[i] = fmaf(shares[j], part[i], sum[i]);
+      for (int i = 0; i < 8; i++)  // a row without weight may never have been written
+        if (shares[j] != 0.f) sum[i] = fmaf(shares[j], part[i], sum[i]);
     }
     if (!NORM) {
       *(uint4*)(y + token * HIDDEN + column) = pack_bf16x8(sum);

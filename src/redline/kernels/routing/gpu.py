@@ -1,27 +1,34 @@
 from dataclasses import dataclass
+from enum import IntEnum
 
 import torch
 from torch import Tensor
 
 from redline.kernels.cuda.compiler import kernel
 from redline.kernels.cuda.runtime import Runtime
+from redline.kernels.matmul.tiles import group_size
 from redline.spec.errors import CheckpointError
 
 _MAX_EXPERTS, _MAX_CHOICES = 1024, 32
 _COUNTER_PITCH = 32
-_ONE_BLOCK_TOKENS = 64  # up to here, one block is quicker than a meeting of several
+_ONE_BLOCK_TOKENS = 32  # up to here, one block is quicker than a meeting of several
+
+
+class Shared(IntEnum):
+    """A shared expert is packed after the routed ones, and is every token's last choice."""
+
+    NONE = 0
+    PLAIN = 1
+    GATED = 2  # weighted by the sigmoid of a last column of logits
 
 
 @dataclass(frozen=True)
 class Groups:
-    """Tokens sorted by expert; route.cu describes the lists."""
-
     ids: Tensor
     weights: Tensor
-    slots: Tensor
-    groups: Tensor
-    count: Tensor
     size: int  # the most tokens in a group
+    count: Tensor  # of groups, or of tokens where there are no lists
+    lists: tuple[Tensor, Tensor] | None  # groups and slots, as in route.cu; or each slot is a group
 
 
 class Router:
@@ -33,40 +40,73 @@ class Router:
             (_MAX_EXPERTS + 1) * _COUNTER_PITCH, dtype=torch.int32, device=runtime.device
         )
 
-    def route(self, logits: Tensor, k: int, renormalize: bool, count: Tensor, size: int) -> Groups:
-        tokens, experts = logits.shape
-        ids, weights = count.new_empty(tokens, k), logits.new_empty(tokens, k)
-        return self._launch(logits, renormalize, ids, weights, experts, count, size)
+    def route(
+        self,
+        logits: Tensor,
+        k: int,
+        renormalize: bool,
+        count: Tensor,
+        baseline: int = 0,
+        shared: Shared = Shared.NONE,
+    ) -> Groups:
+        tokens, choices = len(logits), k + bool(shared)
+        experts = logits.shape[1] + (shared == Shared.PLAIN)
+        ids, weights = count.new_empty(tokens, choices), logits.new_empty(tokens, choices)
+        groups = self._allocate(ids, weights, experts, count, needs_lists=baseline > 0)
+        self._launch(groups, experts, count, logits, renormalize, baseline, shared)
+        return groups
 
-    def group(self, ids: Tensor, weights: Tensor, experts: int, count: Tensor, size: int) -> Groups:
+    def group(self, ids: Tensor, weights: Tensor, experts: int, count: Tensor) -> Groups:
         """For choices made elsewhere. A token's experts must be distinct."""
-        return self._launch(None, False, ids, weights, experts, count, size)
+        groups = self._allocate(ids, weights, experts, count, needs_lists=False)
+        if groups.lists is not None:
+            self._launch(groups, experts, count, None, False, 0, Shared.NONE)
+        return groups
+
+    def _allocate(
+        self, ids: Tensor, weights: Tensor, experts: int, count: Tensor, needs_lists: bool
+    ) -> Groups:
+        tokens, choices = ids.shape
+        if experts > _MAX_EXPERTS or choices > _MAX_CHOICES:
+            raise CheckpointError(
+                f"the GPU router picks up to {_MAX_CHOICES} of {_MAX_EXPERTS} experts, not "
+                f"{choices} of {experts}; serve this model with --device cpu"
+            )
+        size = group_size(tokens, choices, experts, self._runtime.card)
+        if size == 1 and not needs_lists:
+            return Groups(ids, weights, size, count, None)
+        most_groups = min(ids.numel(), experts + ids.numel() // size)
+        lists = ids.new_empty(most_groups, 4), ids.new_empty(experts, tokens)
+        return Groups(ids, weights, size, ids.new_empty(1), lists)
 
     def _launch(
         self,
-        logits: Tensor | None,
-        renormalize: bool,
-        ids: Tensor,
-        weights: Tensor,
+        out: Groups,
         experts: int,
         count: Tensor,
-        size: int,
-    ) -> Groups:
-        tokens, k = ids.shape
-        if experts > _MAX_EXPERTS or k > _MAX_CHOICES:
-            raise CheckpointError(
-                f"the GPU router picks up to {_MAX_CHOICES} of {_MAX_EXPERTS} experts, not {k} of "
-                f"{experts}; serve this model with --device cpu"
-            )
-        most_groups = min(tokens * k, experts + tokens * k // size)
-        lists = ids.new_empty(experts, tokens), ids.new_empty(most_groups, 4), ids.new_empty(1)
-        one_block = tokens <= _ONE_BLOCK_TOKENS
+        logits: Tensor | None,
+        renormalize: bool,
+        baseline: int,
+        shared: Shared,
+    ) -> None:
+        tokens, choices = out.ids.shape
+        one_block = baseline > 0 or tokens <= _ONE_BLOCK_TOKENS * (2 if logits is None else 1)
         warps = max(32 if one_block and tokens > 8 else 8, -(-experts // 32))
-        defines = {"EXPERTS": experts, "TOP_K": k, "THREADS": warps * 32, "GIVEN": logits is None}
-        self._runtime.launch(
-            kernel("routing/route.cu", warps * 32, **defines),
-            1 if one_block else min(-(-tokens // warps), 4 * self._runtime.card.processors),
-            *(logits, count, ids, weights, *lists, self._counters),
-            *(0 if logits is None else logits.stride(0), renormalize, size, tokens),
+        build = kernel(
+            "routing/route.cu",
+            warps * 32,
+            EXPERTS=experts - bool(shared),
+            TOP_K=choices - bool(shared),
+            THREADS=warps * 32,
+            GIVEN=logits is None,
+            GROUPS=out.lists is not None,
+            SHARED=shared,
+            BASELINE=baseline,
         )
-        return Groups(ids, weights, *lists, size)
+        groups, slots = out.lists or (None, None)
+        self._runtime.launch(
+            build,
+            1 if one_block else min(-(-tokens // warps), 4 * self._runtime.card.processors),
+            *(logits, count, out.ids, out.weights, slots, groups, out.count, self._counters),
+            *(0 if logits is None else logits.stride(0), renormalize, out.size, tokens),
+        )

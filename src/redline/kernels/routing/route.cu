@@ -1,15 +1,21 @@
 // Chooses each token's experts, and sorts the choices into groups for matmul.cu.
 //
-// A slot is token * TOP_K + choice. `slots` [EXPERTS, capacity] lists each expert's slots. A group
+// A slot is token * CHOICES + choice. `slots` [ALL_EXPERTS, capacity] lists each expert's slots. A group
 // is (expert, offset in `slots`, tokens, first row), where rows number all slots by expert.
 // Atomics decide where a slot sits in its list, which changes nothing in its result.
 //
 //   EXPERTS, TOP_K
-//   THREADS  at least EXPERTS; a warp takes one token at a time
-//   GIVEN    `ids` is an input, and only the groups are made
+//   THREADS   at least ALL_EXPERTS; a warp takes one token at a time
+//   GIVEN     `ids` is an input, and only the groups are made
+//   GROUPS    0 makes none
+//   SHARED    1 adds expert number EXPERTS to every token, with weight 1; 2 weights it by the
+//             sigmoid of the logit after the routed experts'
+//   BASELINE  above 0: choose only among the experts that are in some token's best BASELINE.
+//             Needs a single block
 #include "common.cuh"
 
 constexpr int WARPS = THREADS / 32, PER_LANE = (EXPERTS + 31) / 32;
+constexpr int ALL_EXPERTS = EXPERTS + (SHARED > 0), CHOICES = TOP_K + (SHARED > 0);
 constexpr int COUNTER_PITCH = 32;  // a line each, so that atomics on different experts overlap
 
 // Orders floats as unsigned integers, keeping 0 for "taken".
@@ -20,8 +26,10 @@ DEVICE u32 sort_key(float v) {
 
 DEVICE float from_sort_key(u32 key) { return __uint_as_float(key >> 31 ? key & 0x7fffffff : ~key); }
 
-// Lane j < TOP_K gets the j-th best expert and its weight.
-DEVICE void choose(int& id, float& weight, const float* logits, bool renormalize) {
+// Lane j < COUNT gets the j-th best expert and its weight, or -1 and 0 if too few are allowed.
+template <int COUNT>
+DEVICE void choose(int& id, float& weight, const float* logits, bool renormalize,
+                   const int* allowed = nullptr) {
   const int lane = threadIdx.x % 32;
   float values[PER_LANE];
   u32 keys[PER_LANE], mine = 0;
@@ -29,9 +37,10 @@ DEVICE void choose(int& id, float& weight, const float* logits, bool renormalize
   for (int i = 0; i < PER_LANE; i++)
     values[i] = i * 32 + lane < EXPERTS ? load_fresh(logits + i * 32 + lane) : minus_infinity();
 #pragma unroll
-  for (int i = 0; i < PER_LANE; i++) keys[i] = i * 32 + lane < EXPERTS ? sort_key(values[i]) : 0;
+  for (int i = 0; i < PER_LANE; i++)
+    keys[i] = i * 32 + lane < EXPERTS && (!allowed || allowed[i * 32 + lane]) ? sort_key(values[i]) : 0;
 #pragma unroll
-  for (int choice = 0; choice < TOP_K; choice++) {
+  for (int choice = 0; choice < COUNT; choice++) {
     u32 key = keys[0], index = lane;
 #pragma unroll
     for (int i = 1; i < PER_LANE; i++)
@@ -41,10 +50,10 @@ DEVICE void choose(int& id, float& weight, const float* logits, bool renormalize
 #pragma unroll
     for (int i = 0; i < PER_LANE; i++)
       if (index == i * 32 + lane) keys[i] = 0;
-    if (lane == choice) id = index, mine = best;
+    if (lane == choice) id = best ? (int)index : -1, mine = best;
   }
   const float top = from_sort_key(__shfl_sync(ALL_LANES, mine, 0));
-  weight = lane < TOP_K ? fast_exp2((from_sort_key(mine) - top) * LOG2_E) : 0.f;
+  weight = mine ? fast_exp2((from_sort_key(mine) - top) * LOG2_E) : 0.f;
   float total = renormalize ? weight : 0.f;
 #pragma unroll
   for (int i = 0; i < PER_LANE; i++)
@@ -52,9 +61,9 @@ DEVICE void choose(int& id, float& weight, const float* logits, bool renormalize
   weight *= fast_reciprocal(lanes_sum(total));
 }
 
-// Thread e holds expert e's tokens. Its groups are cut evenly, at multiples of eight.
+// Thread e holds expert e's tokens. Its groups are cut evenly, at multiples of a tile's step.
 DEVICE void make_groups(uint4* groups, int* group_count, int tokens, int size, int capacity) {
-  constexpr int USED_WARPS = (EXPERTS + 31) / 32;
+  constexpr int USED_WARPS = (ALL_EXPERTS + 31) / 32;
   __shared__ int warp_groups[USED_WARPS], warp_rows[USED_WARPS];
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, needed = divide_up(tokens, size);
   int group = needed, row = tokens;
@@ -68,13 +77,14 @@ DEVICE void make_groups(uint4* groups, int* group_count, int tokens, int size, i
     if (lane == 31) warp_groups[warp] = group, warp_rows[warp] = row;
   }
   __syncthreads();
-  if (threadIdx.x >= EXPERTS) return;
+  if (threadIdx.x >= ALL_EXPERTS) return;
 #pragma unroll
   for (int w = 0; w < USED_WARPS; w++)
     if (w < warp) group += warp_groups[w], row += warp_rows[w];
-  if (threadIdx.x == EXPERTS - 1) *group_count = group;
+  if (threadIdx.x == ALL_EXPERTS - 1) *group_count = group;
   for (int left = needed, done = 0; left > 0; left--) {
-    const int even = left == 1 ? tokens - done : divide_up(tokens - done, left * 8) * 8;
+    const int step = size > 32 ? 16 : 8;
+    const int even = left == 1 ? tokens - done : divide_up(tokens - done, left * step) * step;
     const int taken = min(size, even);
     groups[group - left] =
         make_uint4(threadIdx.x, threadIdx.x * capacity + done, taken, row - tokens + done);
@@ -86,32 +96,50 @@ KERNEL(THREADS, 1)
 route(const float* logits, const int* count, int* ids, float* weights, int* slots, uint4* groups,
       int* group_count, int* counters, int logits_pitch, int renormalize, int group_size,
       int capacity) {
-  __shared__ int tokens_of[EXPERTS];
+  __shared__ int tokens_of[ALL_EXPERTS], wanted[EXPERTS];
   pdl_release();
   const int lane = threadIdx.x % 32, tokens = load_fresh(count);
+  const int first_token = blockIdx.x * WARPS + warp_index();
   const bool alone = gridDim.x == 1;
-  if (threadIdx.x < EXPERTS) tokens_of[threadIdx.x] = 0;
+  if (threadIdx.x < ALL_EXPERTS) tokens_of[threadIdx.x] = 0;
+  if (threadIdx.x < EXPERTS) wanted[threadIdx.x] = 0;
   __syncthreads();
   pdl_wait();
 
-  for (int token = blockIdx.x * WARPS + warp_index(); token < tokens; token += gridDim.x * WARPS) {
-    const int slot = token * TOP_K + lane;
-    int id = 0;
-    float weight;
-    if constexpr (!GIVEN) choose(id, weight, logits + (size_t)token * logits_pitch, renormalize);
-    if (lane < TOP_K) {
-      if constexpr (GIVEN) id = load_fresh(ids + slot);
-      else ids[slot] = id, weights[slot] = weight;
+  int id = -1;
+  float weight;
+  if constexpr (BASELINE > 0) {
+    for (int token = first_token; token < tokens; token += WARPS) {
+      choose<BASELINE>(id, weight, logits + (size_t)token * logits_pitch, true);
+      if (lane < BASELINE) wanted[id] = 1;
+    }
+    __syncthreads();
+  }
+
+  for (int token = first_token; token < tokens; token += gridDim.x * WARPS) {
+    const int slot = token * CHOICES + lane;
+    if constexpr (GIVEN) {
+      if (lane < CHOICES) id = load_fresh(ids + slot);
+    } else {
+      const float* row = logits + (size_t)token * logits_pitch;
+      const float gate = SHARED == 2 ? load_fresh(row + EXPERTS) : 0.f;
+      choose<TOP_K>(id, weight, row, renormalize, BASELINE ? wanted : nullptr);
+      if (SHARED && lane == TOP_K)
+        id = EXPERTS, weight = SHARED == 2 ? fast_reciprocal(1.f + fast_exp2(gate * -LOG2_E)) : 1.f;
+      if (lane < CHOICES) ids[slot] = id, weights[slot] = weight;
+    }
+    if (GROUPS && lane < CHOICES && id >= 0) {
       const int rank =
           alone ? atomicAdd(tokens_of + id, 1) : atomicAdd(counters + (id + 1) * COUNTER_PITCH, 1);
       slots[id * capacity + rank] = slot;
     }
   }
+  if (!GROUPS) return;
 
-  if (alone) __syncthreads();
-  else if (!arrive_last(counters, gridDim.x)) return;
+  __syncthreads();
+  if (!alone && !arrive_last<THREADS>(counters, 1, gridDim.x)) return;
   int mine = 0;
-  if (threadIdx.x < EXPERTS) {
+  if (threadIdx.x < ALL_EXPERTS) {
     int* counter = counters + (threadIdx.x + 1) * COUNTER_PITCH;
     mine = alone ? tokens_of[threadIdx.x] : load_fresh(counter);
     if (!alone) *counter = 0;

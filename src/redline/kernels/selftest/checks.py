@@ -3,6 +3,7 @@
 import itertools
 import random
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,8 +17,10 @@ from redline.kernels.gpu import GpuKernels
 from redline.kernels.matmul import reference as matmul
 from redline.kernels.matmul.packing import PIECE_BYTES
 from redline.kernels.norm import reference as norm
+from redline.kernels.norm.gpu import sum_branch
 from redline.kernels.rope import reference as rope
 from redline.kernels.routing import reference as routing
+from redline.kernels.routing.gpu import Shared
 from redline.kernels.sampling import reference as sampling
 from redline.kernels.sampling.rows import Samples, encode_row
 from redline.kernels.selftest.inputs import Inputs, Span
@@ -42,7 +45,7 @@ class Sizes(NamedTuple):
 
 SHORT = Sizes((1, 7, 40, 300), 576, 256, 16, 4, ((8, 2, 128),), 700, 5003)
 FULL = Sizes(
-    (1, 2, 3, 8, 13, 32, 64, 100, 256, 700, 2100),
+    (1, 3, 13, 2, 8, 32, 64, 100, 256, 700, 2100),
     *(2048, 768, 128, 8, ((32, 4, 128), (9, 3, 64), (32, 2, 256)), 9000, 151_936),
 )
 
@@ -136,6 +139,45 @@ def check_routing(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator
         yield _across_batches(name, run, [logits], expected, sizes, _FP32_ERROR)
 
 
+def check_special_routing(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
+    """Whole layers with a shared expert, and with opportunistic activation."""
+    hidden, width, experts, k = sizes.hidden, sizes.width, sizes.experts, sizes.choices
+    gate, up = (inputs.matrix("nvfp4", width, hidden, experts + 1) for _ in range(2))
+    down = inputs.matrix("nvfp4", hidden, width, experts + 1)
+    packed = kernels.pack([gate, up], gated=True), kernels.pack([down])
+    x = inputs.normal(sizes.batches[2], hidden)
+    logits = inputs.normal(len(x), experts + 1, dtype=torch.float32)
+
+    def run(count: Tensor, x: Tensor, logits: Tensor, baseline: int, shared: Shared) -> Tensor:
+        columns = logits if shared == Shared.GATED else logits[:, :experts]
+        chosen = kernels.router.route(columns, k, True, count, baseline, shared)
+        return sum_branch(kernels.runtime, kernels.experts(x, *packed, chosen), count)
+
+    def layer(ids: Tensor, weights: Tensor) -> Tensor:
+        values = matmul.experts(x[: len(ids)], gate, up, down, ids.clamp(min=0))
+        return (values.unflatten(0, ids.shape) * weights[..., None]).sum(1)
+
+    ids, weights = routing.route(logits[:, :experts], k, True)
+    ids = torch.cat([ids, torch.full_like(ids[:, :1], experts)], 1)
+    for shared, weight in (
+        (Shared.PLAIN, logits[:, -1:] ** 0),
+        (Shared.GATED, logits[:, -1:].sigmoid()),
+    ):
+        yield _across_batches(
+            f"{shared.name.lower()} shared expert",
+            partial(run, baseline=0, shared=shared),
+            [x, logits],
+            layer(ids, torch.cat([weights, weight], 1)),
+            sizes._replace(batches=sizes.batches[:3]),
+        )
+    for tokens in 1, 3, len(x):  # here a token's result depends on the batch by design
+        actual = run(inputs.ints([tokens]), x[:tokens], logits[:tokens], 1, Shared.NONE)
+        expected = layer(*routing.route(logits[:tokens, :experts], k, True, baseline=1))
+        yield Result(
+            f"opportunistic experts, {tokens}", worst_error(actual, expected), _BF16_ERROR, True
+        )
+
+
 def check_norm(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
     tokens, hidden = sizes.batches[-1], sizes.hidden
     residual, weight = inputs.normal(tokens, hidden, dtype=torch.float32), inputs.around_one(hidden)
@@ -199,7 +241,7 @@ def check_attention(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterat
     cuts = [*prompts[:2], (3, start, 64), (3, start + 64, 64), (3, start + 128, end - start - 128)]
     for (heads, kv_heads, dim), dtype in itertools.product(sizes.heads, _CACHE_TYPES):
         cache, group = inputs.cache(tables, kv_heads, dim, dtype), heads // kv_heads
-        batch = inputs.batch(tables, generated, prompts, group)
+        batch = inputs.batch(tables, generated, prompts, group, width=12)
         queries = inputs.normal(len(batch.rows), heads * dim)
         whole = kernels.attend(queries, cache, 2 * dim**-0.5, batch)
         expected = attention.attend(queries, cache, 2 * dim**-0.5, batch)
@@ -212,7 +254,7 @@ def check_attention(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterat
         pieces += [(first, [], [cut]) for first, cut in zip(firsts, cuts, strict=False)]
         same = []
         for first, *spans in pieces:
-            piece = inputs.batch(tables, spans[0], spans[1], group)
+            piece = inputs.batch(tables, spans[0], spans[1], group, width=32)
             place = slice(first, first + len(piece.rows))
             alone = kernels.attend(queries[place], cache, 2 * dim**-0.5, piece)
             same.append(same_bits(alone, whole[place]))
@@ -292,6 +334,7 @@ CHECKS = (
     check_dense,
     check_experts,
     check_routing,
+    check_special_routing,
     check_norm,
     check_embedding,
     check_rope,

@@ -1,5 +1,6 @@
 """Seeded random inputs for checking and timing kernels."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from redline.kernels.attention import work
 from redline.kernels.batch import AttentionWork, Batch, KvPages, Tables
-from redline.kernels.formats import FP8_BLOCK, NVFP4_GROUP, Matrix
+from redline.kernels.formats import FP8_BLOCK, MXFP4_GROUP, NVFP4_GROUP, Matrix
 from redline.spec.shape import WeightFormat
 from redline.spec.step import PAGE_TOKENS
 
@@ -44,6 +45,10 @@ class Inputs:
                 torch.float8_e4m3fn
             )
             return Matrix("nvfp4", codes, scales, self.around_one(experts) * size / 300)
+        if weight_format == "mxfp4":
+            codes = self.below(256, experts, rows, k // 2, dtype=torch.uint8)
+            exponents = self.below(3, experts, rows, k // MXFP4_GROUP, dtype=torch.uint8)
+            return Matrix("mxfp4", codes, exponents + round(124 + math.log2(size)))
         values = self.normal(experts, rows, k)
         if weight_format == "fp8":
             scales = self.around_one(experts, -(-rows // FP8_BLOCK), -(-k // FP8_BLOCK))
@@ -61,14 +66,20 @@ class Inputs:
         return KvPages(self.normal(*shape).to(dtype), self.normal(*shape).to(dtype), 0.75, 1.5)
 
     def batch(
-        self, tables: Tables, generated: Sequence[Span], prompts: Sequence[Span], group: int
+        self,
+        tables: Tables,
+        generated: Sequence[Span],
+        prompts: Sequence[Span],
+        group: int = 1,
+        width: int = 1,
     ) -> Batch:
-        """`group` is the number of query heads per key head."""
+        """`group` and `width` shape attention's work lists; see `attention/work.py`."""
         spans = np.array([*generated, *prompts], np.int32)
         owners, offsets = work.runs(spans[:, 2])
         rows, positions = spans[owners, 0], spans[owners, 1] + offsets
         first_prompt = sum(length for _, _, length in generated)
-        decode = work.decode_items(rows[:first_prompt], positions[:first_prompt])
+        settled = spans[owners[:first_prompt], 1]
+        decode = work.decode_items(rows[:first_prompt], positions[:first_prompt], settled, width)
         prefill = work.prefill_items(first_prompt, *spans[len(generated) :].T, group)
         lists = AttentionWork(
             self.ints(np.resize(decode, (work.max_decode_items(len(rows)), work.DECODE_WORDS))),
@@ -79,4 +90,6 @@ class Inputs:
         row_ids, places = self.ints(rows), self.ints(positions)
         slots = tables.pages[row_ids, places // PAGE_TOKENS] * PAGE_TOKENS + places % PAGE_TOKENS
         count = self.ints([len(rows)])
-        return Batch(count, torch.zeros_like(places), row_ids, places, slots, tables, lists)
+        return Batch(
+            count, torch.zeros_like(places), row_ids, places, slots, tables, lists, not prompts
+        )

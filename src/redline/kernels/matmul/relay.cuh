@@ -1,0 +1,84 @@
+// The same sum as one warp's, for products with too few rows to fill a card. A lone warp spends
+// longer decoding than its chain of mma instructions takes. Here TURNS warps decode different
+// stages at once, and hand one accumulator from each to the next like a baton.
+//
+// FREE_ORDER gives each warp a sum of its own instead. That breaks exactness, and is only built
+// to measure what exactness costs.
+#pragma once
+#include "ring.cuh"
+#include "weights.cuh"
+
+// For one tile of rows: what each of its warps is handed.
+struct Batons {
+  float4 sums[TURNS][(TOKENS + 7) / 8][32];
+  u64 ready[TURNS];
+};
+
+struct Runner {
+  Batons& batons;
+  int turn, lap = 0;
+
+  template <int WIDTH>
+  DEVICE void hand_on(const float* acc) {
+    const int next = (turn + 1) % TURNS;
+#pragma unroll
+    for (int n = 0; n < WIDTH / 8; n++)
+      batons.sums[next][n][threadIdx.x % 32] =
+          make_float4(acc[4 * n], acc[4 * n + 1], acc[4 * n + 2], acc[4 * n + 3]);
+    barrier_arrive(batons.ready + next);
+  }
+
+  template <int WIDTH>
+  DEVICE void receive(float* acc, u32 zero = 0) {
+    barrier_wait(batons.ready + turn, lap ^ zero), lap ^= 1;
+#pragma unroll
+    for (int n = 0; n < WIDTH / 8; n++) {
+      const float4 v = batons.sums[turn][n][threadIdx.x % 32];
+      const float parts[4] = {v.x, v.y, v.z, v.w};
+#pragma unroll
+      for (int i = 0; i < 4; i++) acc[4 * n + i] = FREE_ORDER ? acc[4 * n + i] + parts[i] : parts[i];
+    }
+  }
+
+  // The last turn ends with the result. The ring's length and k / BLOCK_K are multiples of TURNS,
+  // so a stage is always the same warp's. `stage_of` gives the current Stage.
+  template <int WIDTH, typename StageOf>
+  DEVICE void accumulate(float* acc, int k, Ring& ring, StageOf stage_of) {
+    constexpr int PIECES = BLOCK_K / 32;
+    if (turn == TURNS - 1) hand_on<WIDTH>(acc);  // zeros, and word that the last item is over
+    for (int step = 0; step < k / BLOCK_K; step++, ring.advance()) {
+      if (step % TURNS != turn) continue;
+      const auto stage = stage_of();
+      u32 a[PIECES][2][4], b[PIECES][WIDTH / 8][4];
+      u32 decoded = 0;
+      ring.wait_full();
+#pragma unroll
+      for (int piece = 0; piece < PIECES; piece++) {
+        const Piece raw = stage.weights(piece, 0);
+        raw.decode(a[piece][0], 0), raw.decode(a[piece][1], 1);
+#pragma unroll
+        for (int i = 0; i < 8; i++) decoded ^= a[piece][i / 4][i % 4];
+      }
+      const bool hands_over = !FREE_ORDER || step + TURNS >= k / BLOCK_K;
+      auto load_tokens = [&](int piece) {
+#pragma unroll
+        for (int n = 0; n < WIDTH / 8; n++) load_matrices(b[piece][n], stage.tokens(piece, n));
+      };
+      load_tokens(0), load_tokens(1);
+      // The assembler would put off the decoding until after the wait, unless the wait needs it.
+      if (!FREE_ORDER) receive<WIDTH>(acc, decoded & ring.stages >> 31);
+#pragma unroll
+      for (int piece = 0; piece < PIECES; piece++) {
+        if (piece + 2 < PIECES) load_tokens(piece + 2);
+#pragma unroll
+        for (int half = 0; half < 2; half++)
+#pragma unroll
+          for (int n = 0; n < WIDTH / 8; n++)
+            mma(acc + 4 * n, a[piece][half], b[piece][n][2 * half], b[piece][n][2 * half + 1]);
+      }
+      if (FREE_ORDER && hands_over) receive<WIDTH>(acc);
+      if (hands_over && step + 1 < k / BLOCK_K) hand_on<WIDTH>(acc);
+      release_stage(ring.empty());
+    }
+  }
+};
