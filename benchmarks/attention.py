@@ -7,11 +7,14 @@ import dataclasses
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from benchmarks.contest import OURS, Contenders, Contest, parser
 from redline.kernels.attention import reference
 from redline.kernels.attention.work import decode_width
-from redline.kernels.batch import Batch
+from redline.kernels.batch import Batch, KvPages, Rope
+from redline.kernels.gpu import GpuKernels
+from redline.kernels.rope.reference import rope_and_store
 from redline.kernels.selftest.inputs import Inputs
 from redline.spec.floor import attention_cost
 from redline.spec.step import PAGE_TOKENS
@@ -46,7 +49,16 @@ def flashinfer_variant(backend: str, batch: Batch, requests: int, tokens: int, c
     else:
         wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, "HND", backend=backend)
         wrapper.plan(steps * tokens, *paging, *sizes, causal=True, **types)
-    return lambda queries, cache: wrapper.run(queries.unflatten(1, (HEADS, -1)), cache[:2])
+    return lambda queries, cache, _: wrapper.run(queries.unflatten(1, (HEADS, -1)), cache[:2])
+
+
+def ours(kernels: GpuKernels, rope: Rope, batch: Batch, queries: Tensor, cache: KvPages, qkv: Tensor):
+    """Our decode kernel also norms, rotates and caches the new token, which the peer is spared."""
+    if batch.decoding:
+        return kernels.self_attend(qkv, rope, cache, SCALE, batch)
+    out = torch.empty_like(queries)
+    kernels.self_attend.prefill(out, queries, cache, SCALE, batch)
+    return out
 
 
 def main() -> None:
@@ -61,14 +73,13 @@ def main() -> None:
         batch = inputs.batch(tables, *kinds, HEADS // KV_HEADS, width)
         pairs = requests * tokens * (context - (tokens - 1) / 2)
         cost = attention_cost(HEADS, KV_HEADS, HEAD_DIM, requests * context, pairs)
-        calls = [
-            (
-                inputs.normal(requests * tokens, HEADS * HEAD_DIM),
-                inputs.cache(tables, KV_HEADS, HEAD_DIM, torch.bfloat16),
-            )
-            for _ in range(max(2, int(_PAST_L2_BYTES / cost.bytes)) if tokens == 1 else 2)
-        ]
-        contenders: Contenders = {OURS: partial(kernels.attend, scale=SCALE, batch=batch)}
+        rope, calls = inputs.rope(context, HEAD_DIM, normed=True), []
+        for _ in range(max(2, int(_PAST_L2_BYTES / cost.bytes)) if tokens == 1 else 2):
+            qkv = inputs.normal(requests * tokens, (HEADS + 2 * KV_HEADS) * HEAD_DIM)
+            cache = inputs.cache(tables, KV_HEADS, HEAD_DIM, torch.bfloat16)
+            queries = rope_and_store(qkv, rope.norms, rope.eps, rope.rotations, cache, batch)
+            calls.append((queries.bfloat16(), cache, qkv))
+        contenders: Contenders = {OURS: partial(ours, kernels, rope, batch)}
         for backend in () if options.no_peers else ("fa2", "fa3"):
             with contest.peer(name := f"FlashInfer: {backend}"):
                 contenders[name] = flashinfer_variant(backend, batch, requests, tokens, context)

@@ -19,6 +19,9 @@ def gpu(request):
 @pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__)
 def test_kernels_match_their_references_with_the_same_bits_in_any_batch(gpu, check):
     sizes = FULL if gpu.device.type == "cuda" else TINY
+    if gpu.device.type == "cuda":
+        with gpu.runtime.rehearsal():  # compiles in parallel
+            list(check(gpu, Inputs(gpu.device), sizes))
     results = list(check(gpu, Inputs(gpu.device), sizes))
     assert results
     assert [result for result in results if not result.passed] == []
@@ -50,6 +53,9 @@ def test_no_tile_changes_a_bit(gpu, form, tokens, monkeypatch):
             (tile.wgmma, tile.turns, tile.tiles, real and tile.warps): tile
             for tile in sorted(candidate_tiles(product, gpu.runtime.card))
         }
+        with gpu.runtime.rehearsal():
+            for tile in kinds.values():
+                gpu.runtime.launch(tile.build(product), 0)
         for tile in kinds.values():
             monkeypatch.setitem(gpu.products.tiles, product, tile)
             assert same_bits(run(), expected), (product, tile)

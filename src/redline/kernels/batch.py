@@ -25,7 +25,7 @@ class AttentionWork:
 
     decode: Tensor
     decode_count: Tensor
-    prefill: Tensor | None  # None in a step without prompt tokens
+    prefill: Tensor | None  # None where every token is its row's only one, and a generated one
     prefill_count: Tensor
 
 
@@ -64,6 +64,14 @@ class KvPages(NamedTuple):
     values: Tensor
     key_scale: float = 1.0
     value_scale: float = 1.0
+
+
+class Rope(NamedTuple):
+    """Each query and key head is RMS-normed, if there are `norms`, and then rotated by halves."""
+
+    rotations: Tensor  # fp32 [positions, head dim]: the cosines, then the sines
+    norms: tuple[Tensor, Tensor] | None  # fp32 [head dim], for queries and for keys
+    eps: float
 
 
 class Branch(NamedTuple):

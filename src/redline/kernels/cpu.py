@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from redline.kernels.attention import cpu as attention
-from redline.kernels.batch import Batch, Branch, KvPages, Reads, Tables
+from redline.kernels.batch import Batch, Branch, KvPages, Reads, Rope, Tables
 from redline.kernels.cpu_threads import ThreadTeam, default_threads
 from redline.kernels.embedding import cpu as embedding
 from redline.kernels.formats import Matrix
@@ -73,6 +73,12 @@ class CpuKernels:
 
     def experts(self, x: Tensor, up: Panels, down: Panels, routing: Routing) -> Branch:
         return Branch(matmul.experts(self._team, x, up, down, routing.ids), routing.weights)
+
+    def self_attend(
+        self, qkv: Tensor, rope: Rope, cache: KvPages, scale: float, batch: Batch
+    ) -> Tensor:
+        queries = self.rope_and_store(qkv, rope.norms, rope.eps, rope.rotations, cache, batch)
+        return self.attend(queries, cache, scale, batch)
 
     def rope_and_store(
         self,

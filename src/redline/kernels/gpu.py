@@ -13,7 +13,6 @@ from redline.kernels.matmul.gpu import Products
 from redline.kernels.matmul.packing import Tiled, pack
 from redline.kernels.matmul.table import load_tiles
 from redline.kernels.norm.gpu import add_norm
-from redline.kernels.rope.gpu import rope_and_store
 from redline.kernels.routing.gpu import Groups, Router
 from redline.kernels.sampling.gpu import sample
 
@@ -29,8 +28,7 @@ class GpuKernels:
         self.gather = partial(embedding.gather, runtime)
         self.add_norm = partial(add_norm, runtime)
         self.experts = self.products.experts
-        self.rope_and_store = partial(rope_and_store, runtime)
-        self.attend = PagedAttention(runtime)
+        self.self_attend = PagedAttention(runtime)
         self.sample = partial(sample, runtime)
 
     def pack(self, parts: Sequence[Matrix], *, gated: bool = False) -> Tiled:

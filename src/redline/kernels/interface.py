@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from redline.kernels.batch import Batch, Branch, KvPages, Reads, Tables
+from redline.kernels.batch import Batch, Branch, KvPages, Reads, Rope, Tables
 from redline.kernels.formats import Matrix
 from redline.kernels.sampling.rows import Samples
 
@@ -67,24 +67,13 @@ class Kernels(Protocol):
     def experts(self, x: Tensor, up: Packed, down: Packed, routing: Routing) -> Branch:
         """down(up(x)) for each of a token's experts, where `up` is gated. Id -1 runs nothing."""
 
-    def rope_and_store(
-        self,
-        qkv: Tensor,
-        norms: tuple[Tensor, Tensor] | None,
-        eps: float,
-        rotations: Tensor,
-        cache: KvPages,
-        batch: Batch,
+    def self_attend(
+        self, qkv: Tensor, rope: Rope, cache: KvPages, scale: float, batch: Batch
     ) -> Tensor:
-        """Cache the keys and values of [queries, keys, values], and return the queries.
+        """Rotate [queries, keys, values], cache the last two, and attend.
 
-        Each query and key head is first RMS-normed, if `norms` (fp32 [head dim], for queries and
-        keys) is given, and then rotated by halves. `rotations` is fp32 [positions, head dim]:
-        the cosines, then the sines.
+        Each token attends to its row's cached positions, up to and including its own.
         """
-
-    def attend(self, queries: Tensor, cache: KvPages, scale: float, batch: Batch) -> Tensor:
-        """Each token attends to its row's cached positions, up to and including its own."""
 
     def sample(
         self,

@@ -1,7 +1,7 @@
 from torch import Tensor
 
 from redline.checkpoint.wanted import TensorSpec
-from redline.kernels.batch import Batch, Branch, KvPages
+from redline.kernels.batch import Batch, Branch, KvPages, Rope
 from redline.kernels.interface import Kernels
 from redline.layers.linear import Linear
 from redline.layers.loader import Loader
@@ -31,6 +31,6 @@ class Attention:
         self, kernels: Kernels, x: Tensor, rotations: Tensor, cache: KvPages, batch: Batch
     ) -> Branch:
         qkv = self._qkv(kernels, x, batch.count)
-        queries = kernels.rope_and_store(qkv, self._norms, self._eps, rotations, cache, batch)
-        mixed = kernels.attend(queries, cache, self._scale, batch)
+        rope = Rope(rotations, self._norms, self._eps)
+        mixed = kernels.self_attend(qkv, rope, cache, self._scale, batch)
         return Branch(self._out(kernels, mixed, batch.count))

@@ -82,7 +82,7 @@ class GpuSteps:
     def submit(self, step: Step) -> None:
         self._state.update(step)
         inputs = StepInputs.of(step, self._state.pages)
-        layout = self._layout(len(step.token_ids), step.kinds[-1] == SpanKind.PREFILL)
+        layout = self._layout(len(step.token_ids), bool((step.kinds != SpanKind.DECODE).any()))
         staging = self._staging(layout.words)
         write_reads(staging.numpy(), inputs.reads[:, :READ_TILE])
         used = layout.write(staging.numpy(), step, inputs)

@@ -32,7 +32,7 @@ class BatchLayout:
     """
 
     tokens: int  # the bucket
-    prefill: bool
+    prefill: bool  # the step may hold prompt or replayed tokens
     rows: int
     group: int  # query heads per key head
     width: int  # attention items that the card runs at a time

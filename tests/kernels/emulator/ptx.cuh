@@ -9,6 +9,8 @@ inline void fence_async() {}
 inline void prefetch_l2(const void*, int bytes) { emulator::require(bytes % 16 == 0, "odd prefetch"); }
 inline u64 streaming_policy() { return 0; }
 inline u64 normal_policy() { return 0; }
+inline void wait_for_turn(int) {}
+inline void give_turn(int) {}
 inline void wgmma_begin() {}
 inline void wgmma_commit() {}
 template <int> void wgmma_wait() { __syncwarp(); }
@@ -136,17 +138,32 @@ __attribute__((noinline)) inline void mma(float* c, const u32* a, u32 b0, u32 b1
   multiply_lane(c, lanes, [&](int k, int n) { return bf16_half(lanes[4 * n + k % 8 / 2].b[k / 8], k % 2); });
 }
 
+// The bf16 number at `index` along m or n, and at `k`, of the operand that `descriptor` describes.
+inline u32 described(u64 descriptor, bool transposed, int index, int k) {
+  const int start = (descriptor & 0x3fff) * 16;
+  const int leading = (descriptor >> 16 & 0x3fff) * 16, stride = (descriptor >> 32 & 0x3fff) * 16;
+  const int at = start + (transposed ? index / 64 * leading + k / 8 * stride + k % 8 * 128 + index % 64 * 2
+                                     : index / 8 * stride + index % 8 * 128 + k * 2);
+  return *(const u16*)(dynamic_shared + (at ^ (at >> 7 & 7) << 4));
+}
+
 template <int N, int TRANSPOSED>
-__attribute__((noinline)) void wgmma(float* c, const u32* a, u64 b, bool add) {
+__attribute__((noinline)) void wgmma(float* c, const u32* a, u64 b) {
   const Operands* lanes = emulator::exchange(Operands{{a[0], a[1], a[2], a[3]}, {}});
-  const int start = (b & 0x3fff) * 16, leading = (b >> 16 & 0x3fff) * 16, stride = (b >> 32 & 0x3fff) * 16;
   emulator::require(b >> 62 == 1, "only the 128-byte swizzle is emulated");
-  if (!add) std::fill(c, c + N / 2, 0.f);
   for (int first = 0; first < N; first += 8)
-    multiply_lane(c + first / 2, lanes, [&](int k, int column) {
-      const int n = first + column;
-      const int at = start + (TRANSPOSED ? n / 64 * leading + k / 8 * stride + k % 8 * 128 + n % 64 * 2
-                                         : n / 8 * stride + n % 8 * 128 + k * 2);
-      return bf16_half(*(const u16*)(dynamic_shared + (at ^ (at >> 7 & 7) << 4)), 0);
-    });
+    multiply_lane(c + first / 2, lanes,
+                  [&](int k, int n) { return bf16_half(described(b, TRANSPOSED, first + n, k), 0); });
+}
+
+template <int N>
+void wgmma_shared(float* c, u64 a, u64 b, bool add) {
+  u32 registers[4];
+  for (int i = 0; i < 4; i++) {
+    const int row = threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4 + i % 2 * 8;
+    const int k = threadIdx.x % 4 * 2 + i / 2 * 8;
+    registers[i] = described(a, false, row, k) | described(a, false, row, k + 1) << 16;
+  }
+  if (!add) std::fill(c, c + N / 2, 0.f);
+  wgmma<N, 0>(c, registers, b);
 }

@@ -1,14 +1,15 @@
 // Attention for generated tokens. One warp streams pages into a ring. Four warps take 16 keys of
 // each page as the tensor cores' wide operand; the query heads that share them are the narrow one.
+// They rotate the token's own queries, key and value themselves, and cache the last two.
 //
 // The order of the sums depends only on the query's position, which fixes the splits (work.py).
 // In a split each warp keeps its own sums; the warps are merged in order, and then the splits are
 // folded in order. It makes no difference whether one block computes all the splits, or several
 // do and the last to finish folds them.
 //
-//   HEADS, KV_HEADS, HEAD_DIM, FP8_CACHE
-#include "cache.cuh"
+//   HEADS, KV_HEADS, HEAD_DIM, FP8_CACHE, NORM
 #include "ring.cuh"
+#include "rope.cuh"
 
 constexpr int WARPS = 4, THREADS = WARPS * 32;  // that compute
 constexpr int GROUP = HEADS / KV_HEADS, HEAD_TILES = (GROUP + 7) / 8;
@@ -26,6 +27,12 @@ struct __align__(16) Work {
 
   DEVICE int splits() const { return position / split_tokens + 1; }
   DEVICE int end_of(int split) const { return min(position + 1, (split + 1) * split_tokens); }
+};
+
+// The token's own heads, rotated.
+struct Fresh {
+  uint4 queries[GROUP][CHUNKS];
+  Cached key[CHUNKS], value[CHUNKS];
 };
 
 // An unnormalized softmax average. Scores are in powers of two.
@@ -51,7 +58,7 @@ DEVICE void load_pages(const Work& work, int kv_head, Ring& ring, u8* stages, co
   for (int first = begin, i = 0; first < end; first += PAGE_TOKENS, i++) {
     if (i % 32 == 0) upcoming = pages[min(first / PAGE_TOKENS + lane, (end - 1) / PAGE_TOKENS)];
     const size_t at = cache_index(__shfl_sync(ALL_LANES, upcoming, i % 32), kv_head, 16 * lane);
-    const int rows = min(PAGE_TOKENS, end - first), mine = min(16, rows - 16 * lane);
+    const int rows = min(PAGE_TOKENS, work.position - first), mine = min(16, rows - 16 * lane);
     if (first + rows > work.settled) pdl_wait();
 #pragma unroll
     for (int is_value = 0; is_value < 2; is_value++, ring.advance()) {
@@ -73,16 +80,17 @@ DEVICE int key_in_row(int r) {
 
 // One warp's share of the keys from `begin` to `end`, written to `out` as [head][PITCH].
 DEVICE void attend_split(float* out, const u32 (*q)[HEAD_DIM / 32][4], Ring& ring, const u8* stages,
-                         int begin, int end, float scale) {
+                         const Fresh& fresh, int begin, int end, int position, float scale) {
   const int lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
   float acc[HEAD_TILES][HEAD_DIM / 16][4] = {}, top[HEAD_TILES][2], total[HEAD_TILES][2] = {};
 #pragma unroll
   for (int h = 0; h < HEAD_TILES; h++) top[h][0] = top[h][1] = Partial::none().top;
 
   for (int first = begin; first < end; first += PAGE_TOKENS) {
-    // Keys past the end repeat the last one, and get no weight.
-    auto row = [&](int r) {
-      const int key = min(key_in_row(r), end - 1 - first);
+    // Keys past the token's own repeat that one, and get no weight.
+    auto row = [&](int r, const Cached* own) {
+      const int key = key_in_row(r);
+      if (first + key >= position) return own;
       return (const Cached*)(stages + ring.stage * STAGE_BYTES + key / 16 * QUARTER_BYTES +
                              key % 16 * ROW_BYTES);
     };
@@ -91,7 +99,8 @@ DEVICE void attend_split(float* out, const u32 (*q)[HEAD_DIM / 32][4], Ring& rin
 #pragma unroll
     for (int c = 0; c < HEAD_DIM / 32; c++) {
       u32 upper[4], lower[4];
-      from_cached(upper, row(g)[4 * c + t]), from_cached(lower, row(g + 8)[4 * c + t]);
+      from_cached(upper, row(g, fresh.key)[4 * c + t]);
+      from_cached(lower, row(g + 8, fresh.key)[4 * c + t]);
 #pragma unroll
       for (int i = 0; i < 4; i += 2) {
         const u32 a[4] = {upper[i], lower[i], upper[i + 1], lower[i + 1]};
@@ -128,7 +137,8 @@ DEVICE void attend_split(float* out, const u32 (*q)[HEAD_DIM / 32][4], Ring& rin
     for (int c = 0; c < HEAD_DIM / 64; c++) {
       u32 v[4][4];
 #pragma unroll
-      for (int r = 0; r < 4; r++) from_cached(v[r], row(2 * t + r % 2 + r / 2 * 8)[8 * c + g]);
+      for (int r = 0; r < 4; r++)
+        from_cached(v[r], row(2 * t + r % 2 + r / 2 * 8, fresh.value)[8 * c + g]);
 #pragma unroll
       for (int i = 0; i < 4; i++) {
         const u32 a[4] = {__byte_perm(v[0][i], v[1][i], 0x5410), __byte_perm(v[0][i], v[1][i], 0x7632),
@@ -183,12 +193,15 @@ DEVICE void fold_stored(Partial& result, const float* first, int dimension, int 
 }
 
 KERNEL(THREADS + 32, 1)
-decode(const u16* queries, const Cached* keys, const Cached* values, const int* page_table,
-       const Work* list, const int* count, float* partials, int* arrivals, u16* out,
-       int pages_per_row, float scale, float value_scale, int stage_count) {
+decode(const u16* qkv, const float* query_norm, const float* key_norm, const float* rotations,
+       float eps, float inverse_key_scale, float inverse_value_scale, Cached* keys, Cached* values,
+       const int* page_table, const Work* list, const int* count, float* partials, int* arrivals,
+       u16* out, int pages_per_row, float scale, float value_scale, int stage_count) {
+  const Rope rope = {qkv, query_norm, key_norm, rotations, eps, inverse_key_scale, inverse_value_scale};
   DYNAMIC_SHARED(stages);
   float* by_warp = (float*)(stages + stage_count * STAGE_BYTES);  // [WARPS][GROUP][PITCH]
-  Ring ring(by_warp + WARPS * GROUP * PITCH, stage_count);
+  Fresh& fresh = *(Fresh*)(by_warp + WARPS * GROUP * PITCH);
+  Ring ring(&fresh + 1, stage_count);
   pdl_release();
   const int lane = threadIdx.x % 32, entries = load_fresh(count);
   if (blockIdx.x >= entries * KV_HEADS) {
@@ -206,22 +219,34 @@ decode(const u16* queries, const Cached* keys, const Cached* values, const int* 
     const size_t first_head = (size_t)work.token * HEADS + kv_head * GROUP;
     const int splits = work.splits(), mine = work.end_split - work.first_split;
     float* stored = partials + ((size_t)work.first_partial * HEADS + kv_head * GROUP) * PITCH;
-    pdl_wait();
+    const int page = page_table[(size_t)work.row * pages_per_row + work.position / PAGE_TOKENS];
+    const size_t own = cache_index(page, kv_head, work.position % PAGE_TOKENS);
+    for (int first = 0; first < GROUP + 2; first += THREADS / LANES) {
+      const int i = first + threadIdx.x / LANES;
+      const int head = i < GROUP ? kv_head * GROUP + i : HEADS + (i > GROUP) * KV_HEADS + kv_head;
+      const RotatedHead rotated(rope, work.token, work.position, head);
+      if (i < GROUP) {
+        rotated.store_query(fresh.queries[i]);
+      } else if (i < GROUP + 2) {
+        rotated.store_cached(rope, rotated.is_value() ? fresh.value : fresh.key);
+        if (work.end_split == splits) rotated.store_cached(rope, (rotated.is_value() ? values : keys) + own);
+      }
+    }
+    sync_first<THREADS>();
     u32 q[HEAD_TILES][HEAD_DIM / 32][4];
 #pragma unroll
     for (int h = 0; h < HEAD_TILES; h++)
 #pragma unroll
       for (int c = 0; c < HEAD_DIM / 32; c++) {
-        const size_t head = first_head + min(8 * h + lane / 4, GROUP - 1);
-        const uint4 v = load_fresh((const uint4*)queries + head * CHUNKS + 4 * c + lane % 4);
+        const uint4 v = fresh.queries[min(8 * h + lane / 4, GROUP - 1)][4 * c + lane % 4];
         q[h][c][0] = v.x, q[h][c][1] = v.y, q[h][c][2] = v.z, q[h][c][3] = v.w;
       }
 
     Partial result[PASSES];
     for_my_outputs([&](int pass, int, int) { result[pass] = Partial::none(); });
     for (int split = work.first_split; split < work.end_split; split++) {
-      attend_split(by_warp + threadIdx.x / 32 * GROUP * PITCH, q, ring, stages,
-                   split * work.split_tokens, work.end_of(split), scale * LOG2_E);
+      attend_split(by_warp + threadIdx.x / 32 * GROUP * PITCH, q, ring, stages, fresh,
+                   split * work.split_tokens, work.end_of(split), work.position, scale * LOG2_E);
       sync_first<THREADS>();
       for_my_outputs([&](int pass, int head, int dimension) {
         Partial merged = Partial::none();

@@ -1,31 +1,22 @@
+"""Launches rope and the two attention kernels."""
+
 import torch
 from torch import Tensor
 
 from redline.kernels.attention.work import PARTIALS, PREFILL_ROWS
-from redline.kernels.batch import Batch, KvPages
+from redline.kernels.batch import Batch, KvPages, Rope
 from redline.kernels.cuda.compiler import kernel
-from redline.kernels.cuda.runtime import Runtime
+from redline.kernels.cuda.runtime import Argument, Runtime
 from redline.spec.errors import CheckpointError
 from redline.spec.step import PAGE_TOKENS
 
 _HEAD_DIMS = 64, 128, 256
 _MAX_GROUP = 16
+_ROPE_THREADS = 128
 _DECODE_WARPS = 4
 _DECODE_RING_BYTES = 100_000  # leaves room for the next kernel's weights to arrive early
 _MAX_STAGES, _BARRIER_BYTES = 16, 16
 _STATIC_BYTES = 1024  # one flag, but the ring is aligned to this
-
-
-def cache_defines(heads: int, cache: KvPages) -> dict[str, int]:
-    _, kv_heads, _, head_dim = cache.keys.shape
-    if head_dim not in _HEAD_DIMS or heads // kv_heads > _MAX_GROUP:
-        raise CheckpointError(
-            f"the GPU attention kernels take heads of size {_HEAD_DIMS} and up to {_MAX_GROUP} "
-            f"query heads per key head, not size {head_dim} with {heads // kv_heads}; serve this "
-            "model with --device cpu"
-        )
-    fp8 = cache.keys.dtype == torch.float8_e4m3fn
-    return {"HEADS": heads, "KV_HEADS": kv_heads, "HEAD_DIM": head_dim, "FP8_CACHE": fp8}
 
 
 class PagedAttention:
@@ -34,50 +25,101 @@ class PagedAttention:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._arrivals: dict[int, Tensor] = {}  # by key heads; zero between launches
+        self.pingpong = 3
 
-    def __call__(self, queries: Tensor, cache: KvPages, scale: float, batch: Batch) -> Tensor:
+    def __call__(
+        self, qkv: Tensor, rope: Rope, cache: KvPages, scale: float, batch: Batch
+    ) -> Tensor:
+        """Generated tokens rotate and cache themselves, so a decode step is a single launch."""
         assert batch.work is not None
-        runtime, card, work, pages = (
-            self._runtime,
-            self._runtime.card,
-            batch.work,
-            batch.tables.pages,
-        )
         _, kv_heads, _, head_dim = cache.keys.shape
-        heads = queries.shape[1] // head_dim
-        defines = cache_defines(heads, cache)
-        key_scale, value_scale = cache[2:] if defines["FP8_CACHE"] else (1.0, 1.0)
-        inputs = queries, cache.keys, cache.values, pages
-        numbers = pages.shape[1], float(scale * key_scale), float(value_scale)
-        out = torch.empty_like(queries)
+        out = qkv.new_empty(len(qkv), qkv.shape[1] - 2 * kv_heads * head_dim)
+        if batch.work.prefill is None:
+            self._decode(out, qkv, rope, cache, scale, batch)
+            return out
+        queries = torch.empty_like(out)
+        self._runtime.launch(
+            kernel("rope/rope.cu", _ROPE_THREADS, NORM=bool(rope.norms), **_defines(out, cache)),
+            -(-qkv.numel() // (16 * _ROPE_THREADS)),
+            *_rope_arguments(qkv, rope, cache),
+            *(batch.count, batch.positions, batch.slots, queries, cache.keys, cache.values),
+        )
+        self._decode(out, qkv, rope, cache, scale, batch)
+        self.prefill(out, queries, cache, scale, batch)
+        return out
 
+    def prefill(
+        self, out: Tensor, queries: Tensor, cache: KvPages, scale: float, batch: Batch
+    ) -> None:
+        """For the batch's prompt tokens, once they are rotated and cached."""
+        assert batch.work is not None and batch.work.prefill is not None
+        card, (_, kv_heads, _, head_dim) = self._runtime.card, cache.keys.shape
+        fixed = PREFILL_ROWS * head_dim * 2 + _BARRIER_BYTES
+        for keys in (128, 64, 32)[0 if card.has_wgmma and head_dim <= 128 else 1 :]:
+            stage_bytes = 2 * (keys * head_dim * 2 + _BARRIER_BYTES)
+            if stages := min(3, (card.shared_bytes - fixed) // stage_bytes):
+                break
+        defines = {"KEYS": keys, "WGMMA": card.has_wgmma, "PINGPONG": self.pingpong, **_defines(out, cache)}
+        self._runtime.launch(
+            kernel("attention/prefill.cu", 384, **defines),
+            min(len(batch.work.prefill) * kv_heads, card.processors),
+            *(queries, cache.keys, cache.values, batch.tables.pages),
+            *(batch.work.prefill, batch.work.prefill_count, out),
+            *(batch.tables.pages.shape[1], *_scales(scale, cache), stages),
+            shared=fixed + stages * stage_bytes,
+        )
+
+    def _decode(
+        self, out: Tensor, qkv: Tensor, rope: Rope, cache: KvPages, scale: float, batch: Batch
+    ) -> None:
+        assert batch.work is not None
+        card, work, pages = self._runtime.card, batch.work, batch.tables.pages
+        _, kv_heads, _, head_dim = cache.keys.shape
+        heads, pitch = out.shape[1] // head_dim, head_dim + 4
         if kv_heads not in self._arrivals:
             self._arrivals[kv_heads] = pages.new_zeros(PARTIALS * kv_heads)
-        pitch = head_dim + 4
-        partials = out.new_empty(
-            (min(PARTIALS, len(work.decode)), heads, pitch), dtype=torch.float32
-        )
-        merging = _DECODE_WARPS * heads // kv_heads * pitch * 4
-        stage_bytes = PAGE_TOKENS * head_dim * cache.keys.element_size() + 4 * 32 + _BARRIER_BYTES
-        room = min(_DECODE_RING_BYTES, card.shared_bytes - merging - _STATIC_BYTES)
-        stages = min(_MAX_STAGES, room // stage_bytes)
-        runtime.launch(
+        partials = out.new_empty(min(PARTIALS, len(work.decode)), heads, pitch, dtype=torch.float32)
+
+        row_bytes, group = head_dim * cache.keys.element_size(), heads // kv_heads
+        fixed = group * (_DECODE_WARPS * pitch * 4 + head_dim * 2) + 2 * row_bytes
+        stage_bytes = PAGE_TOKENS * row_bytes + 4 * 32 + _BARRIER_BYTES
+        defines = {"NORM": bool(rope.norms), **_defines(out, cache)}
+        room = min(_DECODE_RING_BYTES, card.shared_bytes - fixed - _STATIC_BYTES)
+        stages = max(1, min(_MAX_STAGES, room // stage_bytes))
+        self._runtime.launch(
             kernel("attention/decode.cu", (_DECODE_WARPS + 1) * 32, **defines),
             min(len(work.decode) * kv_heads, card.processors),
-            *(*inputs, work.decode, work.decode_count),
-            *(partials, self._arrivals[kv_heads], out, *numbers, stages),
-            shared=stages * stage_bytes + merging,
+            *_rope_arguments(qkv, rope, cache),
+            *(cache.keys, cache.values, pages, work.decode, work.decode_count),
+            *(partials, self._arrivals[kv_heads], out),
+            *(pages.shape[1], *_scales(scale, cache), stages),
+            shared=fixed + stages * stage_bytes,
         )
 
-        if work.prefill is not None:
-            keys = 128 if card.has_wgmma and head_dim <= 128 else 64
-            parked = PREFILL_ROWS * head_dim * 2 if card.has_wgmma else 0
-            stage_bytes = keys * head_dim * 2 + _BARRIER_BYTES
-            stages = min(6, (card.shared_bytes - parked) // stage_bytes)
-            runtime.launch(
-                kernel("attention/prefill.cu", 384, KEYS=keys, WGMMA=card.has_wgmma, **defines),
-                min(len(work.prefill) * kv_heads, card.processors),
-                *(*inputs, work.prefill, work.prefill_count, out, *numbers, stages),
-                shared=stages * stage_bytes + parked,
-            )
-        return out
+
+def _defines(out: Tensor, cache: KvPages) -> dict[str, int]:
+    _, kv_heads, _, head_dim = cache.keys.shape
+    heads = out.shape[1] // head_dim
+    if head_dim not in _HEAD_DIMS or heads // kv_heads > _MAX_GROUP:
+        raise CheckpointError(
+            f"the GPU attention kernels take heads of size {_HEAD_DIMS} and up to {_MAX_GROUP} "
+            f"query heads per key head, not size {head_dim} with {heads // kv_heads}; serve this "
+            "model with --device cpu"
+        )
+    return {"HEADS": heads, "KV_HEADS": kv_heads, "HEAD_DIM": head_dim, "FP8_CACHE": _is_fp8(cache)}
+
+
+def _is_fp8(cache: KvPages) -> bool:
+    return cache.keys.dtype == torch.float8_e4m3fn
+
+
+def _scales(scale: float, cache: KvPages) -> tuple[float, float]:
+    """For the scores and for the result."""
+    key_scale, value_scale = cache[2:] if _is_fp8(cache) else (1.0, 1.0)
+    return float(scale * key_scale), float(value_scale)
+
+
+def _rope_arguments(qkv: Tensor, rope: Rope, cache: KvPages) -> tuple[Argument, ...]:
+    """The fields of `struct Rope`."""
+    norms = rope.norms or (None, None)
+    return qkv, *norms, rope.rotations, float(rope.eps), 1 / cache.key_scale, 1 / cache.value_scale

@@ -1,12 +1,12 @@
 // Attention for prompt tokens. An item of work is up to 128 query rows that share a key head:
-// a few adjacent tokens, each with all its heads. Four warps copy keys and values from the cache
-// into a ring, as bf16, and eight warps run the online softmax on 16 rows each.
+// a few adjacent tokens, each with all its heads. Four warps copy queries, keys and values into
+// shared memory, as bf16, and eight warps run the online softmax on 16 rows each.
 //
 // Keys are taken in blocks of KEYS at absolute positions, and a key that a row cannot see adds
 // exactly nothing to it. So a row's bits do not depend on where its prompt was cut.
 //
 //   HEADS, KV_HEADS, HEAD_DIM, FP8_CACHE
-//   KEYS   64 or 128; fixed per card and head size, since it sets the order of the sums
+//   KEYS   32, 64 or 128; fixed per card and head size, since it sets the order of the sums
 //   WGMMA  use Hopper's warp-group instruction
 #include "cache.cuh"
 #include "ring.cuh"
@@ -14,179 +14,273 @@
 #include "wgmma.cuh"
 #endif
 
-constexpr int WARPS = 8, LOADERS = 128, THREADS = WARPS * 32 + LOADERS;
-constexpr int GROUP = HEADS / KV_HEADS, STAGE_BYTES = KEYS * HEAD_DIM * 2;
+constexpr int WARPS = 8, ROWS = WARPS * 16, LOADERS = 128, THREADS = WARPS * 32 + LOADERS;
+constexpr int GROUP = HEADS / KV_HEADS;
+constexpr int QUERY_BYTES = ROWS * HEAD_DIM * 2, STAGE_BYTES = KEYS * HEAD_DIM * 2;
 
 struct __align__(16) Work {
-  int token, row, position, tokens;  // the first two of each are those of the first token
+  int token, row, position, tokens;  // token and position are the first token's
+
+  // A query row's head among all the step's. Spare rows repeat the last token.
+  DEVICE u32 head_of(int query_row, int kv_head) const {
+    return (token + min(query_row / GROUP, tokens - 1)) * HEADS + kv_head * GROUP + query_row % GROUP;
+  }
 };
 
-// Keys past `end` repeat the last one, so that a page's stale contents are never read.
-DEVICE void load_stage(Ring& ring, u8* stages, const Cached* cache, const int* pages, int kv_head,
-                       int first, int end) {
-  constexpr int AT_ONCE = LOADERS / CHUNKS, PASSES = PAGE_TOKENS / AT_ONCE;
+struct Buffers {
+  u8* stages;
+  Ring ring;
+
+  DEVICE u8* current() const { return stages + ring.stage * STAGE_BYTES; }
+  DEVICE void release() { barrier_arrive(ring.empty(), threadIdx.x % 32 == 0), ring.advance(); }
+};
+
+constexpr int AT_ONCE = LOADERS / CHUNKS;  // rows that the loaders copy together
+
+DEVICE void load_queries(Buffers& to, const u16* queries, const Work& work, int kv_head) {
   const int thread = threadIdx.x - WARPS * 32, chunk = thread % CHUNKS;
-  u8* stage = stages + ring.stage * STAGE_BYTES;
-  ring.wait_empty();
-#pragma unroll
-  for (int base = 0; base < KEYS; base += PAGE_TOKENS) {
-    const int page = min(first + base, end - 1) / PAGE_TOKENS, last = end - 1 - page * PAGE_TOKENS;
-    const Cached* from = cache + cache_index(pages[page], kv_head, 0) + chunk;
+  to.ring.wait_empty();
+#pragma unroll 4
+  for (int row = thread / CHUNKS; row < ROWS; row += AT_ONCE)
+    copy_async_16(to.stages + swizzled<ROWS>(row, chunk),
+                  (const uint4*)queries + (size_t)work.head_of(row, kv_head) * CHUNKS + chunk);
+  barrier_arrive_after_copies(to.ring.full());
+  to.ring.advance();
+}
+
+// Keys past `end` repeat the last one, so that a page's stale contents are never read.
+DEVICE void load_stage(Buffers& to, const Cached* cache, const int* pages, int kv_head, int first,
+                       int end) {
+  constexpr int RUN = KEYS < PAGE_TOKENS ? KEYS : PAGE_TOKENS, PASSES = RUN / AT_ONCE;
+  const int thread = threadIdx.x - WARPS * 32, chunk = thread % CHUNKS;
+  to.ring.wait_empty();
+#pragma unroll 1
+  for (int base = 0; base < KEYS; base += RUN) {
+    const int start = min(first + base, end - 1), last = end - 1 - start;
+    const Cached* from = cache + cache_index(pages[start / PAGE_TOKENS], kv_head, start % PAGE_TOKENS);
+    u8* stage = to.current() + base * 128;
     [[maybe_unused]] Cached held[PASSES];
 #pragma unroll
     for (int pass = 0; pass < PASSES; pass++) {
       const int key = pass * AT_ONCE + thread / CHUNKS;
-      const Cached* source = from + min(key, last) * CHUNKS;
+      const Cached* source = from + min(key, last) * CHUNKS + chunk;
       if constexpr (FP8_CACHE) held[pass] = load_fresh(source);
-      else copy_async_16(stage + swizzled<KEYS>(base + key, chunk), source);
+      else copy_async_16(stage + swizzled<KEYS>(key, chunk), source);
     }
 #if FP8_CACHE
 #pragma unroll
     for (int pass = 0; pass < PASSES; pass++) {
       u32 v[4];
       from_cached(v, held[pass]);
-      *(uint4*)(stage + swizzled<KEYS>(base + pass * AT_ONCE + thread / CHUNKS, chunk)) =
+      *(uint4*)(stage + swizzled<KEYS>(pass * AT_ONCE + thread / CHUNKS, chunk)) =
           make_uint4(v[0], v[1], v[2], v[3]);
     }
 #endif
   }
-  if constexpr (FP8_CACHE) fence_async(), barrier_arrive(ring.full());
-  else barrier_arrive_after_copies(ring.full());
-  ring.advance();
+  if constexpr (FP8_CACHE) fence_async(), barrier_arrive(to.ring.full());
+  else barrier_arrive_after_copies(to.ring.full());
+  to.ring.advance();
 }
 
-// c[16 x N] = a[16 x K] b, or += for VALUES, where b is the next stage: keys as [N][K], or
-// values as [K][N].
-template <int N, int K, bool VALUES>
-DEVICE void multiply_stage(float* c, u32 (*a)[4], Ring& ring, const u8* stages) {
-  const u8* b = stages + ring.stage * STAGE_BYTES;
-  ring.wait_full();
+// The two products only start here. `finish<N>` returns once all but the last N have ended.
+template <int PENDING>
+DEVICE void finish() {
+  if constexpr (WGMMA) wgmma_wait<PENDING>();
+  else __syncwarp();
+}
+
+DEVICE void start_scores(float* s, const u8* queries, const u8* keys, int warp) {
 #if WGMMA
-  pin_all<N / 2>(c), pin_all<K / 4>(a[0]);
   wgmma_begin();
 #pragma unroll
-  for (int k = 0; k < K / 16; k++) {
-    const int offset = VALUES ? k * 16 * 128 : k / 4 * KEYS * 128 + k % 4 * 32;
-    wgmma<N, VALUES>(c, a[k], describe<KEYS>(b) + offset / 16, VALUES || k > 0);
-  }
+  for (int k = 0; k < HEAD_DIM / 16; k++)
+    wgmma_shared<KEYS>(s, describe<ROWS>(queries + warp / 4 * 64 * 128) + k / 4 * ROWS * 8 + k % 4 * 2,
+                       describe<KEYS>(keys) + k / 4 * KEYS * 8 + k % 4 * 2, k > 0);
   wgmma_commit();
-  wgmma_wait<0>();
-  pin_all<N / 2>(c);
 #else
   const int lane = threadIdx.x % 32;
 #pragma unroll
-  for (int i = 0; i < N / 2; i++) c[i] = VALUES ? c[i] : 0.f;
+  for (int i = 0; i < KEYS / 2; i++) s[i] = 0.f;
 #pragma unroll
-  for (int k = 0; k < K / 16; k++)
+  for (int k = 0; k < HEAD_DIM / 16; k++) {
+    u32 a[4], b[4];
+    load_matrices(a, queries + swizzled<ROWS>(warp * 16 + lane % 16, 2 * k + lane / 16));
 #pragma unroll
-    for (int n = 0; n < N / 8; n += 2) {
-      u32 r[4];
-      if constexpr (VALUES)
-        load_matrices_transposed(r, b + swizzled<KEYS>(k * 16 + lane % 16, n + lane / 16));
-      else
-        load_matrices(r, b + swizzled<KEYS>((n + lane / 16) * 8 + lane % 8, 2 * k + lane / 8 % 2));
-      mma(c + 4 * n, a[k], r[0], r[1]), mma(c + 4 * n + 4, a[k], r[2], r[3]);
+    for (int n = 0; n < KEYS / 8; n += 2) {
+      load_matrices(b, keys + swizzled<KEYS>((n + lane / 16) * 8 + lane % 8, 2 * k + lane / 8 % 2));
+      mma(s + 4 * n, a, b[0], b[1]), mma(s + 4 * n + 4, a, b[2], b[3]);
     }
+  }
 #endif
-  release_stage(ring.empty());
-  ring.advance();
 }
 
-DEVICE void attend(const Work& work, int kv_head, Ring& ring, const u8* stages, uint4* parked,
-                   const u16* queries, u16* out, float scale, float value_scale) {
-  const int lane = threadIdx.x % 32, t = lane % 4;
-  // This lane's two rows. Spare rows repeat the last token and are not written.
-  int position[2];
-  u32 head[2];
-  bool real[2];
-  u32 q[HEAD_DIM / 16][4];
+DEVICE void start_values(float* acc, const u32 (*weights)[4], const u8* values) {
+#if WGMMA
+  wgmma_begin();
 #pragma unroll
-  for (int r = 0; r < 2; r++) {
-    const int row = threadIdx.x / 32 * 16 + lane / 4 + 8 * r;
-    const int token = min(row / GROUP, work.tokens - 1);
-    real[r] = row / GROUP < work.tokens, position[r] = work.position + token;
-    head[r] = (work.token + token) * HEADS + kv_head * GROUP + row % GROUP;
-    const u32* from = (const u32*)queries + (size_t)head[r] * (HEAD_DIM / 2) + t;
+  for (int k = 0; k < KEYS / 16; k++)
+    wgmma<HEAD_DIM, 1>(acc, weights[k], describe<KEYS>(values) + k * 128);
+  wgmma_commit();
+#else
+  const int lane = threadIdx.x % 32;
 #pragma unroll
-    for (int k = 0; k < HEAD_DIM / 16; k++)
-      q[k][r] = load_fresh(from + 8 * k), q[k][r + 2] = load_fresh(from + 8 * k + 4);
-  }
-  // The assembler of CUDA 13.0 lets a loop overwrite a wgmma operand that its next round needs.
-  // So the queries wait in shared memory, which also frees their registers for the weights.
+  for (int k = 0; k < KEYS / 16; k++)
 #pragma unroll
-  for (int k = 0; k < (WGMMA ? HEAD_DIM / 16 : 0); k++)
-    parked[k * WARPS * 32 + threadIdx.x] = make_uint4(q[k][0], q[k][1], q[k][2], q[k][3]);
-
-  float acc[HEAD_DIM / 2] = {}, s[KEYS / 2] = {}, top[2] = {-1e30f, -1e30f}, total[2] = {};
-  for (int first = 0; first < work.position + work.tokens; first += KEYS) {
-#pragma unroll
-    for (int k = 0; k < (WGMMA ? HEAD_DIM / 16 : 0); k++) {
-      const uint4 v = parked[k * WARPS * 32 + threadIdx.x];
-      q[k][0] = v.x, q[k][1] = v.y, q[k][2] = v.z, q[k][3] = v.w;
+    for (int n = 0; n < HEAD_DIM / 8; n += 2) {
+      u32 b[4];
+      load_matrices_transposed(b, values + swizzled<KEYS>(k * 16 + lane % 16, n + lane / 16));
+      mma(acc + 4 * n, weights[k], b[0], b[1]), mma(acc + 4 * n + 4, weights[k], b[2], b[3]);
     }
-    multiply_stage<KEYS, HEAD_DIM, false>(s, q, ring, stages);
-    if (first + KEYS - 1 > work.position)
-#pragma unroll
-      for (int i = 0; i < KEYS / 2; i++)
-        if (i / 4 * 8 + i % 2 > position[i / 2 % 2] - first - 2 * t) s[i] = minus_infinity();
+#endif
+}
 
-    u32 weights[KEYS / 16][4];
+// The running softmax of this lane's two rows.
+struct Softmax {
+  float top[2] = {-1e30f, -1e30f}, total[2] = {}, kept[2];
+
+  // Turns scores into weights. `visible` is the last key of the block that each row may see.
+  template <bool MASKED>
+  DEVICE void weigh(float* s, const int* visible, float scale) {
+    pin_all<KEYS / 2>(s);
 #pragma unroll
     for (int r = 0; r < 2; r++) {
       float largest = minus_infinity(), sum = 0.f;
 #pragma unroll
-      for (int i = 2 * r; i < KEYS / 2; i += 4) largest = fmaxf(largest, fmaxf(s[i], s[i + 1]));
-      const float new_top = fmaxf(top[r], lanes_max<1, 4>(largest) * scale);
-      const float kept = fast_exp2(top[r] - new_top);
-#pragma unroll
-      for (int n = 0; n < KEYS / 8; n++) {
-        const float a = fast_exp2(fmaf(s[4 * n + 2 * r], scale, -new_top));
-        const float b = fast_exp2(fmaf(s[4 * n + 2 * r + 1], scale, -new_top));
-        weights[n / 2][n % 2 * 2 + r] = to_bf16x2(a, b);
-        sum += a + b;
+      for (int i = 0; i < KEYS / 4; i++) {
+        float& score = s[i / 2 * 4 + 2 * r + i % 2];
+        if (MASKED && i / 2 * 8 + i % 2 > visible[r] - 2 * (int)(threadIdx.x % 4)) score = minus_infinity();
+        largest = fmaxf(largest, score);
       }
-      top[r] = new_top, total[r] = fmaf(total[r], kept, sum);
+      const float new_top = fmaxf(top[r], lanes_max<1, 4>(largest) * scale);
 #pragma unroll
-      for (int i = 2 * r; i < HEAD_DIM / 2; i += 4) acc[i] *= kept, acc[i + 1] *= kept;
+      for (int i = 2 * r; i < KEYS / 2; i += 4) {
+        s[i] = fast_exp2(fmaf(s[i], scale, -new_top));
+        s[i + 1] = fast_exp2(fmaf(s[i + 1], scale, -new_top));
+        sum += s[i] + s[i + 1];
+      }
+      kept[r] = fast_exp2(top[r] - new_top);
+      top[r] = new_top, total[r] = fmaf(total[r], kept[r], sum);
     }
-    multiply_stage<HEAD_DIM, KEYS, true>(acc, weights, ring, stages);
   }
+};
+
+// Lane t of each four gives words[j] to lane j, and gets words[t] from each.
+DEVICE void transpose_fours(u32* words) {
+#pragma unroll
+  for (int bit = 1; bit < 4; bit *= 2)
+#pragma unroll
+    for (int j = 0; j < 4; j++) {
+      if (j & bit) continue;
+      const bool upper = threadIdx.x & bit;
+      const u32 got = __shfl_xor_sync(ALL_LANES, upper ? words[j] : words[j | bit], bit);
+      words[j] = upper ? got : words[j], words[j | bit] = upper ? words[j | bit] : got;
+    }
+}
+
+template <bool VALUE>
+struct Flag {
+  static constexpr bool value = VALUE;
+};
+
+// A block's softmax runs while the previous block's values are being multiplied, and the two warp
+// groups take turns to start their products, so that one's softmax hides behind the other's.
+DEVICE void attend(const Work& work, int kv_head, Buffers& queries, Buffers& keys, Buffers& values,
+                   u16* out, float scale, float value_scale, int warp) {
+  const int lane = threadIdx.x % 32, row = warp * 16 + lane / 4, end = work.position + work.tokens;
+  int visible[2];
+#pragma unroll
+  for (int r = 0; r < 2; r++) visible[r] = work.position + min((row + 8 * r) / GROUP, work.tokens - 1);
+  float acc[HEAD_DIM / 2] = {}, s[KEYS / 2];
+  u32 weights[KEYS / 16][4];
+  Softmax softmax;
+
+  auto take_block = [&](auto is_first, auto masked) {
+    keys.ring.wait_full();
+    if constexpr (!is_first.value) values.ring.wait_full();
+    if constexpr (WGMMA && PINGPONG & 1) wait_for_turn(warp / 4);
+    start_scores(s, queries.stages, keys.current(), warp);
+    if constexpr (!is_first.value) start_values(acc, weights, values.current());
+    if constexpr (WGMMA && PINGPONG & 1) give_turn(1 - warp / 4);
+    finish<!is_first.value>();
+    keys.release();
+    softmax.weigh<masked.value>(s, visible, scale);
+    visible[0] -= KEYS, visible[1] -= KEYS;
+    if constexpr (!is_first.value) {
+      // A wait that passes at once but needs the softmax, or the assembler finishes first.
+      const u32 zero = __float_as_uint(softmax.total[0] + softmax.total[1]) & values.ring.stages >> 31;
+      if constexpr (WGMMA && PINGPONG & 2) barrier_wait(values.ring.full(), values.ring.lap ^ zero);
+      finish<0>();
+      values.release();
+      pin_all<HEAD_DIM / 2>(acc);
+#pragma unroll
+      for (int i = 0; i < HEAD_DIM / 2; i++) acc[i] *= softmax.kept[i / 2 % 2];
+    }
+#pragma unroll
+    for (int i = 0; i < KEYS / 4; i++) weights[i / 4][i % 4] = to_bf16x2(s[2 * i], s[2 * i + 1]);
+    pin_all<HEAD_DIM / 2>(acc), pin_all<KEYS / 4>(weights[0]);
+  };
+
+  queries.ring.wait_full();
+  take_block(Flag<true>(), Flag<true>());
+  int first = KEYS;
+  for (; first + KEYS - 1 <= work.position; first += KEYS) take_block(Flag<false>(), Flag<false>());
+#pragma unroll 1
+  for (; first < end; first += KEYS) take_block(Flag<false>(), Flag<true>());
+  queries.release();
+  values.ring.wait_full();
+  start_values(acc, weights, values.current());
+  finish<0>();
+  values.release();
+  pin_all<HEAD_DIM / 2>(acc);
 
 #pragma unroll
   for (int r = 0; r < 2; r++) {
-    const float factor = value_scale * fast_reciprocal(lanes_sum<1, 4>(total[r]));
-    u32* to = (u32*)out + (size_t)head[r] * (HEAD_DIM / 2) + t;
+    const float factor = value_scale * fast_reciprocal(lanes_sum<1, 4>(softmax.total[r]));
+    uint4* to = (uint4*)out + (size_t)work.head_of(row + 8 * r, kv_head) * CHUNKS + lane % 4;
 #pragma unroll
-    for (int n = 0; n < HEAD_DIM / 8; n++)
-      if (real[r]) to[4 * n] = to_bf16x2(acc[4 * n + 2 * r] * factor, acc[4 * n + 2 * r + 1] * factor);
+    for (int chunk = 0; chunk < CHUNKS; chunk += 4) {
+      u32 words[4];
+#pragma unroll
+      for (int j = 0; j < 4; j++) {
+        const float* pair = acc + 4 * (chunk + j) + 2 * r;
+        words[j] = to_bf16x2(pair[0] * factor, pair[1] * factor);
+      }
+      transpose_fours(words);
+      if ((row + 8 * r) / GROUP < work.tokens) to[chunk] = make_uint4(words[0], words[1], words[2], words[3]);
+    }
   }
 }
 
 KERNEL(THREADS, 1)
-prefill(const u16* queries, const Cached* keys, const Cached* values, const int* page_table,
-        const Work* list, const int* count, u16* out, int pages_per_row, float scale,
-        float value_scale, int stage_count) {
-  DYNAMIC_SHARED(stages);
-  uint4* parked = (uint4*)(stages + stage_count * STAGE_BYTES);
-  Ring ring(parked + (WGMMA ? WARPS * 16 * CHUNKS : 0), stage_count);
-  ring.init(LOADERS, WARPS);
-  const int entries = load_fresh(count);
+prefill(const u16* all_queries, const Cached* all_keys, const Cached* all_values,
+        const int* page_table, const Work* list, const int* count, u16* out, int pages_per_row,
+        float scale, float value_scale, int stages) {
+  DYNAMIC_SHARED(shared);
+  u64* barriers = (u64*)(shared + QUERY_BYTES + 2 * stages * STAGE_BYTES);
+  Buffers queries = {shared, Ring(barriers, 1)};
+  Buffers keys = {shared + QUERY_BYTES, Ring(barriers + 2, stages)};
+  Buffers values = {keys.stages + stages * STAGE_BYTES, Ring(barriers + 2 + 2 * stages, stages)};
+  Ring(barriers, 1 + 2 * stages).init(LOADERS, WARPS);
+  const int entries = load_fresh(count), warp = warp_index();
   pdl_wait();
   pdl_release();
-  if (warp_index() >= WARPS) {
+  if (warp >= WARPS) {
     if constexpr (WGMMA) shrink_registers<56>();
     walk(list, entries, [&](const Work work, int kv_head) {
       const int* pages = page_table + (size_t)work.row * pages_per_row;
       const int end = work.position + work.tokens;
       for (int first = 0; first < end; first += KEYS) {
-        load_stage(ring, stages, keys, pages, kv_head, first, end);
-        load_stage(ring, stages, values, pages, kv_head, first, end);
+        load_stage(keys, all_keys, pages, kv_head, first, end);
+        if (first == 0) load_queries(queries, all_queries, work, kv_head);
+        load_stage(values, all_values, pages, kv_head, first, end);
       }
     });
   } else {
     if constexpr (WGMMA) grow_registers<224>();
+    if (WGMMA && PINGPONG & 1 && warp >= 4) give_turn(0);
     walk(list, entries, [&](const Work work, int kv_head) {
-      attend(work, kv_head, ring, stages, parked, queries, out, scale * LOG2_E, value_scale);
+      attend(work, kv_head, queries, keys, values, out, scale * LOG2_E, value_scale, warp);
     });
+    if (WGMMA && PINGPONG & 1 && warp < 4) wait_for_turn(0);
   }
 }

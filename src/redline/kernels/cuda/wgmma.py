@@ -1,29 +1,44 @@
 """The text of wgmma.cuh. The instruction names each of its registers, so it is generated."""
 
-_WIDTHS = range(8, 257, 8)
-
-_DECLARATION = """\
-// c[64 x N] (+)= a[64 x 16] b[16 x N] by four warps. Each warp holds 16 rows of a and of c, laid
-// out as for mma(); `b` describes shared memory, whose rows run along k unless TRANSPOSED.
-#pragma once
+_FROM_REGISTERS = """
+// c[64 x N] += a[64 x 16] b[16 x N] by four warps. Each warp holds 16 rows of a and of c, laid out
+// as for mma(); `b` describes shared memory, whose rows run along k unless TRANSPOSED.
+// Never let a loop reuse `a`: the assembler of CUDA 13.0 may overwrite it after the first round.
 template <int N, int TRANSPOSED>
-DEVICE void wgmma(float* c, const u32* a, u64 b, bool add) {
+DEVICE void wgmma(float* c, const u32* a, u64 b) {
+"""
+_FROM_SHARED = """
+// The same with `a` in shared memory too. Without `add`, c's old value is ignored.
+template <int N>
+DEVICE void wgmma_shared(float* c, u64 a, u64 b, bool add) {
 """
 
 
 def wgmma_header() -> str:
-    return _DECLARATION + "".join(_instruction(width) for width in _WIDTHS) + "}\n"
+    registers = (
+        _instruction(
+            width,
+            "{{{1}, {2}, {3}, {4}}}, {5}, add, 1, 1, {6}",
+            '"r"(1), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(TRANSPOSED)',
+        )
+        for width in range(8, 257, 8)
+    )
+    shared = (
+        _instruction(width, "{1}, {2}, add, 1, 1, 0, 0", '"r"((int)add), "l"(a), "l"(b)')
+        for width in (32, 64, 128)
+    )
+    return "".join(["#pragma once", _FROM_REGISTERS, *registers, "}", _FROM_SHARED, *shared, "}"])
 
 
-def _instruction(width: int) -> str:
+def _instruction(width: int, operands: str, inputs: str) -> str:
+    """`operands` refers to `inputs` by number; the first input says whether to add."""
     count = width // 2
-    c = ", ".join(f"%{i}" for i in range(count))
-    a = ", ".join(f"%{count + i}" for i in range(4))
+    sums = ", ".join(f"%{i}" for i in range(count))
     outputs = ", ".join(f'"+f"(c[{i}])' for i in range(count))
+    rest = operands.format(*(f"%{count + i}" for i in range(7)))
     return (
         f"  if constexpr (N == {width}) asm volatile("
-        f'"{{.reg .pred add; setp.ne.b32 add, %{count + 5}, 0; '
-        f"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.bf16.bf16 "
-        f'{{{c}}}, {{{a}}}, %{count + 4}, add, 1, 1, %{count + 6};}}" : {outputs} : '
-        '"r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"((int)add), "n"(TRANSPOSED));\n'
+        f'"{{.reg .pred add; setp.ne.b32 add, %{count}, 0; '
+        f'wgmma.mma_async.sync.aligned.m64n{width}k16.f32.bf16.bf16 {{{sums}}}, {rest};}}"'
+        f" : {outputs} : {inputs});\n"
     )

@@ -207,7 +207,7 @@ DEVICE void accumulate(float (*acc)[WIDTH / 2], int k, Ring& ring, StageOf stage
         wgmma_begin();
 #pragma unroll
         for (int r = 0; r < TILES; r++)
-          wgmma<WIDTH, 0>(acc[r], a[half][r], describe<TOKENS>(stage.x) + offset / 16, true);
+          wgmma<WIDTH, 0>(acc[r], a[half][r], describe<TOKENS>(stage.x) + offset / 16);
         wgmma_commit();
         wgmma_wait<1>();
         if (piece == 0 && half == 0) barrier_arrive(previous, threadIdx.x % 32 == 0 && column > 0);

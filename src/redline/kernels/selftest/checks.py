@@ -25,7 +25,7 @@ from redline.kernels.sampling import reference as sampling
 from redline.kernels.sampling.rows import Samples, encode_row
 from redline.kernels.selftest.inputs import Inputs, Span
 from redline.spec.sampling import Sampling
-from redline.spec.step import FEEDBACK, SAMPLE
+from redline.spec.step import FEEDBACK, PAGE_TOKENS, SAMPLE
 
 # Of a row's norm. Rounding to bf16 costs about 0.002 each time, and to e4m3 about 0.03.
 _BF16_ERROR, _E4M3_ERROR, _FP32_ERROR = 0.01, 0.05, 1e-5
@@ -209,62 +209,55 @@ def check_embedding(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterat
     yield Result("gather", worst_error(rows, table[tokens]), 0.0, True)
 
 
-def check_rope(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
-    tables, spans = inputs.tables(2, 192), [(0, 130, 1), (1, 64, 70)]
-    for (heads, kv_heads, dim), dtype in itertools.product(sizes.heads, _CACHE_TYPES):
-        qkv = inputs.normal(71, (heads + 2 * kv_heads) * dim)
-        norms = (inputs.around_one(dim), inputs.around_one(dim)) if dim > 64 else None
-        angles = inputs.around_one(192, dim // 2) * 7
-        shared = norms, 1e-6, torch.cat([angles.cos(), angles.sin()], 1)
-        ours = inputs.cache(tables, kv_heads, dim, dtype)
-        theirs = ours._replace(keys=ours.keys.clone(), values=ours.values.clone())
-        batch = inputs.batch(tables, spans, [], 1)
-        queries = kernels.rope_and_store(qkv, *shared, ours, batch)
-        pairs = [(queries, rope.rope_and_store(qkv, *shared, theirs, batch))]
-        pairs += [(ours[i].flatten(0, 2), theirs[i].flatten(0, 2)) for i in (0, 1)]
-        alone = kernels.rope_and_store(
-            qkv[:1], *shared, ours, inputs.batch(tables, spans[:1], [], 1)
-        )
-        yield Result(
-            f"rope {heads}/{kv_heads} x {dim} {_short(dtype)}",
-            max(worst_error(*pair) for pair in pairs),
-            _BF16_ERROR if dtype == torch.bfloat16 else _E4M3_ERROR,
-            same_bits(alone, queries[:1]),
-        )
-
-
 def check_attention(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
-    tables, end = inputs.tables(4, sizes.context), sizes.context
+    tables, end, replayed = inputs.tables(5, sizes.context), sizes.context, sizes.batches[-2] // 2
     start = (end - 140) // 64 * 64
-    generated = [(0, 0, 1), (1, 255, 2), (2, end - sizes.batches[-2] // 2, sizes.batches[-2] // 2)]
-    prompts = [(0, 64, 5), (3, 0, 70), (3, start, end - start)]
-    cuts = [*prompts[:2], (3, start, 64), (3, start + 64, 64), (3, start + 128, end - start - 128)]
+    generated = [(0, 0, 1), (1, 255, 2), (2, end - replayed, replayed)]
+    prompts = [(4, 128, 5), (4, 0, 70), (3, start, end - start)]
+    first_prompt = 3 + replayed
+    # The same tokens alone, and the long prompt in chunks: (first token, generated, prompts).
+    pieces: list[tuple[int, list[Span], list[Span]]] = [
+        (0, [(0, 0, 1)], []),
+        (2, [(1, 256, 1)], []),
+        (first_prompt - 1, [(2, end - 1, 1)], []),
+        (first_prompt, [], prompts[:1]),
+        *((first_prompt + 75 + i, [], [(3, start + i, 64)]) for i in (0, 64)),
+        (first_prompt + 75 + 128, [], [(3, start + 128, end - start - 128)]),
+    ]
     for (heads, kv_heads, dim), dtype in itertools.product(sizes.heads, _CACHE_TYPES):
         cache, group = inputs.cache(tables, kv_heads, dim, dtype), heads // kv_heads
+        turn, scale = inputs.rope(end, dim, normed=dim > 64), dim**-0.5
         batch = inputs.batch(tables, generated, prompts, group, width=12)
-        queries = inputs.normal(len(batch.rows), heads * dim)
-        whole = kernels.attend(queries, cache, 2 * dim**-0.5, batch)
-        expected = attention.attend(queries, cache, 2 * dim**-0.5, batch)
+        qkv = inputs.normal(len(batch.rows), (heads + 2 * kv_heads) * dim)
+        theirs = cache._replace(keys=cache.keys.clone(), values=cache.values.clone())
+        whole = kernels.self_attend(qkv, turn, cache, scale, batch)
+        queries = rope.rope_and_store(qkv, turn.norms, turn.eps, turn.rotations, theirs, batch)
+        expected = attention.attend(queries, cache, scale, batch)
+        stored = torch.stack([pool.view(torch.uint8) for pool in cache[:2]])
 
-        # The same tokens alone, and the prompts in chunks.
-        first_prompt = sum(length for _, _, length in generated)
-        pieces: list[tuple[int, list[Span], list[Span]]] = [(0, generated[:1], [])]
-        pieces += [(2, [(1, 256, 1)], []), (first_prompt - 1, [(2, end - 1, 1)], [])]
-        firsts = itertools.accumulate((length for _, _, length in cuts), initial=first_prompt)
-        pieces += [(first, [], [cut]) for first, cut in zip(firsts, cuts, strict=False)]
         same = []
         for first, *spans in pieces:
             piece = inputs.batch(tables, spans[0], spans[1], group, width=32)
+            pages, offsets = piece.slots // PAGE_TOKENS, piece.slots % PAGE_TOKENS
+            for pool in cache[:2]:  # NaN, so each piece must cache its own tokens again
+                pool.view(torch.uint8)[pages, :, offsets] = 255
             place = slice(first, first + len(piece.rows))
-            alone = kernels.attend(queries[place], cache, 2 * dim**-0.5, piece)
+            alone = kernels.self_attend(qkv[place], turn, cache, scale, piece)
             same.append(same_bits(alone, whole[place]))
-        name = f"attention {heads}/{kv_heads} x {dim} {_short(dtype)}"
+
+        name = f"{heads}/{kv_heads} x {dim} {'bf16' if dtype == torch.bfloat16 else 'fp8'}"
+        yield Result(
+            f"rope and cache {name}",
+            max(worst_error(cache[i].flatten(0, 2), theirs[i].flatten(0, 2)) for i in (0, 1)),
+            _BF16_ERROR if dtype == torch.bfloat16 else _E4M3_ERROR,
+            all(same_bits(cache[i], stored[i]) for i in (0, 1)),
+        )
         for kind, place, kept in (
             ("decode", slice(first_prompt), same[:3]),
             ("prefill", slice(first_prompt, None), same[3:]),
         ):
             error = worst_error(whole[place], expected[place])
-            yield Result(f"{name} {kind}", error, _BF16_ERROR, all(kept))
+            yield Result(f"{kind} attention {name}", error, _BF16_ERROR, all(kept))
 
 
 def check_sampling(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
@@ -326,10 +319,6 @@ def _random_sampling(rng: random.Random, likely: list[int]) -> Sampling:
     )
 
 
-def _short(dtype: torch.dtype) -> str:
-    return "bf16" if dtype == torch.bfloat16 else "fp8"
-
-
 CHECKS = (
     check_dense,
     check_experts,
@@ -337,7 +326,6 @@ CHECKS = (
     check_special_routing,
     check_norm,
     check_embedding,
-    check_rope,
     check_attention,
     check_sampling,
 )

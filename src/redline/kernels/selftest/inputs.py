@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from redline.kernels.attention import work
-from redline.kernels.batch import AttentionWork, Batch, KvPages, Tables
+from redline.kernels.batch import AttentionWork, Batch, KvPages, Rope, Tables
 from redline.kernels.formats import FP8_BLOCK, MXFP4_GROUP, NVFP4_GROUP, Matrix
 from redline.spec.shape import WeightFormat
 from redline.spec.step import PAGE_TOKENS
@@ -65,6 +65,11 @@ class Inputs:
         shape = len(tables.history), kv_heads, PAGE_TOKENS, head_dim
         return KvPages(self.normal(*shape).to(dtype), self.normal(*shape).to(dtype), 0.75, 1.5)
 
+    def rope(self, context: int, head_dim: int, normed: bool) -> Rope:
+        angles = self.around_one(context, head_dim // 2) * 7
+        norms = (self.around_one(head_dim), self.around_one(head_dim)) if normed else None
+        return Rope(torch.cat([angles.cos(), angles.sin()], 1), norms, 1e-6)
+
     def batch(
         self,
         tables: Tables,
@@ -81,15 +86,15 @@ class Inputs:
         settled = spans[owners[:first_prompt], 1]
         decode = work.decode_items(rows[:first_prompt], positions[:first_prompt], settled, width)
         prefill = work.prefill_items(first_prompt, *spans[len(generated) :].T, group)
+        decoding = not prompts and len(rows) == len(generated)
         lists = AttentionWork(
             self.ints(np.resize(decode, (work.max_decode_items(len(rows)), work.DECODE_WORDS))),
             self.ints([len(decode)]),
-            self.ints(prefill) if prompts else None,
+            None if decoding else self.ints(np.resize(prefill, (len(prefill) + 1, 4))),
             self.ints([len(prefill)]),
         )
         row_ids, places = self.ints(rows), self.ints(positions)
         slots = tables.pages[row_ids, places // PAGE_TOKENS] * PAGE_TOKENS + places % PAGE_TOKENS
         count = self.ints([len(rows)])
         return Batch(
-            count, torch.zeros_like(places), row_ids, places, slots, tables, lists, not prompts
-        )
+            count, torch.zeros_like(places), row_ids, places, slots, tables, lists, decoding)
