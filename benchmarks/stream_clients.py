@@ -16,6 +16,8 @@ import uvloop
 
 ROUTES = "/v1/completions", "/generate"
 _START_SECONDS = 60
+_CONNECTS_AT_ONCE = 64
+_OPEN_FILES = 65536
 
 _barrier: Barrier
 
@@ -46,7 +48,8 @@ def prepare(barrier: Barrier) -> None:
     _barrier = barrier
     gc.disable()
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    soft = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
 
 
 def run_streams(workload: Workload, seeds: range) -> Outcome:
@@ -100,13 +103,16 @@ def _request(workload: Workload, seed: int) -> bytes:
 
 
 async def _exchange(workload: Workload, requests: list[bytes]) -> list[list[bytes]]:
-    loop, streams = asyncio.get_running_loop(), []
+    streams: list[_Stream] = []
+
+    async def connect(request: bytes) -> None:
+        streams.append(stream := _Stream(request))
+        loop = asyncio.get_running_loop()
+        await loop.create_connection(lambda: stream, "127.0.0.1", workload.port)
+
     async with asyncio.timeout(workload.patience):
-        for request in requests:
-            _, stream = await loop.create_connection(
-                lambda request=request: _Stream(request), "127.0.0.1", workload.port
-            )
-            streams.append(stream)
+        for first in range(0, len(requests), _CONNECTS_AT_ONCE):
+            await asyncio.gather(*map(connect, requests[first : first + _CONNECTS_AT_ONCE]))
         return [await stream.reply for stream in streams]
 
 

@@ -35,6 +35,12 @@ _POLL_SECONDS = 0.1
 _SAMPLE = re.compile(r'^\w+:(\w+)\{(?:(?:le|mode)="([^"]*)"|[^}])*\} (\S+)$', re.MULTILINE)
 _BUSY, _ACTIVE = "device_busy_seconds_total", "engine_active_seconds_total"
 _RUNNING, _LAG = "num_running_reqs", "delivery_lag_seconds"
+_STARTED = "time_to_first_token_seconds_count"
+# The whole page takes the HTTP process milliseconds, which would count against its tokens.
+_POLLED = (
+    *(f"redline:{name}" for name in (_BUSY, _ACTIVE)),
+    *(f"sglang:{name}" for name in (_RUNNING, _STARTED, "cuda_graph_passes_total")),
+)
 
 Metrics = dict[str, float]  # by name, then a space and the bucket or mode if it has one
 
@@ -53,8 +59,9 @@ def write_tokenizer(folder: Path, vocab: int) -> None:
     tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
 
 
-def scrape(client: httpx.Client) -> Metrics:
-    samples = _SAMPLE.findall(client.get("/metrics").raise_for_status().text)
+def scrape(client: httpx.Client, *names: str) -> Metrics:
+    response = client.get("/metrics", params={"name[]": names})
+    samples = _SAMPLE.findall(response.raise_for_status().text)
     return {f"{name} {label}".strip(): float(value) for name, label, value in samples}
 
 
@@ -71,7 +78,7 @@ def measure(client: httpx.Client, workload: Workload, requests: int, clients: in
         samples, cpu = [scrape(client)], sum(server.cpu_times()[:2])
         runs = start(range(requests))
         while wait(runs, _POLL_SECONDS).not_done:
-            samples.append(scrape(client))
+            samples.append(scrape(client, *_POLLED))
         outcomes = [run.result() for run in runs]
         cpu = sum(server.cpu_times()[:2]) - cpu
         samples.append(scrape(client))
@@ -126,11 +133,7 @@ def _steps(sample: Metrics) -> float:
 
 def _all_decoding(samples: list[Metrics], requests: int) -> dict[str, float] | None:
     """Between the last request's first token and the first one's end, if that can be seen."""
-    full = [
-        each
-        for each in samples
-        if each[_RUNNING] == each["time_to_first_token_seconds_count"] == requests
-    ]
+    full = [each for each in samples if each[_RUNNING] == each[_STARTED] == requests]
     if not full or not (steps := _steps(full[-1]) - _steps(full[0])):
         return None
     busy, active = (full[-1][name] - full[0][name] for name in (_BUSY, _ACTIVE))

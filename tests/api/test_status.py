@@ -61,6 +61,14 @@ def test_unknown_routes_and_methods_get_json_errors(server):
     assert (response.json()["error"]["code"], response.headers["Allow"]) == (405, "POST")
 
 
+def test_metrics_can_be_asked_for_by_name(server):
+    names = ["sglang:num_running_reqs", "redline:delivery_lag_seconds_count"]
+    families = text_string_to_metric_families(
+        server.http.get("/metrics", params={"name[]": names}).text
+    )
+    assert [sample.name for family in families for sample in family.samples] == names
+
+
 def test_metrics_count_tokens_rather_than_steps_and_escape_their_label(start):
     name = 'a "quoted" \\ name} 1'
     server = start(served_model_name=name, max_total_tokens=1024)

@@ -74,6 +74,16 @@ def test_a_slow_reader_gets_fewer_events_and_loses_nothing(server):
     assert sum(bool(chunk["meta_info"]["finish_reason"]) for chunk in received) == 1
 
 
+@pytest.mark.parametrize("route", ["/v1/completions", "/v1/chat/completions"])
+def test_chunks_of_text_alone_equal_those_that_are_built_in_full(server, route):
+    server.play("a", '"\\\n', "\0", "é%b", "z")
+    body = BODIES[route] | {"stream": True, "model": "\0", "rid": "\0", "n": 2}
+    plain = server.post(route, **body)
+    full = server.post(route, **body, stream_options={"continuous_usage_stats": True})
+    assert len(plain) >= 10
+    assert plain == [chunk | {"usage": None, "created": plain[0]["created"]} for chunk in full]
+
+
 def steps_of(submit, tokens):
     request = array("q", [submit.request]).tobytes()
     return [

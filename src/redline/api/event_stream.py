@@ -104,4 +104,6 @@ class EventStream:
 
 
 def _frames(events: list[Any]) -> bytes:
+    if len(events) == 1:  # nearly always
+        return b"data: %b\n\n" % _encode(events[0])
     return b"".join([b"data: %b\n\n" % _encode(event) for event in events])

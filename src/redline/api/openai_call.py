@@ -3,7 +3,10 @@
 import time
 import uuid
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from typing import Any, ClassVar
+
+import msgspec
 
 from redline.api.bodies import MAX_SEQUENCES
 from redline.engine.fields import Fields
@@ -14,6 +17,20 @@ from redline.spec.settings import Settings
 
 Json = dict[str, Any]
 
+_encode = msgspec.json.Encoder().encode
+_GAP = "\0"
+
+
+@dataclass(slots=True)
+class _Sent:
+    """How far one choice has been streamed."""
+
+    tokens: int = 0
+    pieces: int = 0
+    # Where its chunks differ only in their text: the JSON before that, and after.
+    head: bytes = b""
+    tail: bytes = b""
+
 
 class OpenAICall(ABC):
     id_prefix: ClassVar[str]
@@ -22,6 +39,7 @@ class OpenAICall(ABC):
 
     def __init__(self, given: Fields, intake: Intake, settings: Settings) -> None:
         self._intake = intake
+        self._with_ids = False
         self._report_cache = settings.enable_cache_report
         self.stream = given.flag("stream")
         options = given.object("stream_options")
@@ -39,17 +57,22 @@ class OpenAICall(ABC):
 
         self.generations: list[Generation] = []
         self._first_choices: list[Generation] = []  # a prompt is counted once, whatever `n`
-        self._sent: dict[int, tuple[int, int]] = {}  # tokens and pieces, by choice
+        self._sent: dict[int, _Sent] = {}
 
     def events(self, generation: Generation) -> list[Any]:
         sent = self._sent.get(generation.index)
-        first_token, first_piece = sent or (0, 0)
-        self._sent[generation.index] = len(generation.tokens), len(generation.pieces)
-        text = "".join(generation.pieces[first_piece:])
+        opening = sent is None
+        if sent is None:
+            sent = self._sent[generation.index] = self._nothing_sent(generation)
+        pieces, first_token = generation.pieces, sent.tokens
+        text = "".join(pieces[sent.pieces :])
+        sent.tokens, sent.pieces = len(generation.tokens), len(pieces)
+        if sent.head and not (opening or generation.finish):
+            return [msgspec.Raw(sent.head + _encode(text) + sent.tail)] if text else []
         usage = self._usage([generation], [generation]) if self._running_usage else None
         return [
             self._envelope(self.chunk_object, [choice], usage)
-            for choice in self._deltas(generation, text, first_token, opening=sent is None)
+            for choice in self._deltas(generation, text, first_token, opening=opening)
         ]
 
     def closing_events(self) -> list[Any]:
@@ -72,6 +95,15 @@ class OpenAICall(ABC):
         self, generation: Generation, text: str, first_token: int, *, opening: bool
     ) -> list[Json]:
         """One streamed choice for each chunk that the new text and tokens make."""
+
+    def _nothing_sent(self, generation: Generation) -> _Sent:
+        more_than_text = self._running_usage or self._with_ids or generation.sampling.logprobs
+        if more_than_text or generation.finish:
+            return _Sent()
+        choices = self._deltas(generation, _GAP, 0, opening=False)
+        chunk = _encode(self._envelope(self.chunk_object, choices, None))
+        head, _, tail = chunk.rpartition(_encode(_GAP))  # the client's own strings come before
+        return _Sent(head=head, tail=tail)
 
     def _add_prompt(self, field: str, prompt: list[int], params: Params, **scoring: Any) -> None:
         first = len(self.generations)

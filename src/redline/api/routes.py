@@ -83,7 +83,7 @@ class _Routes:
         self._launch = launch
         self._intake = intake
         self._core = core
-        self._registry = CollectorRegistry()
+        self._registry = CollectorRegistry(auto_describe=True)
         self._registry.register(EngineMetrics(core, launch.settings))
         self._card = {
             "id": launch.settings.served_model_name,
@@ -187,7 +187,9 @@ class _Routes:
 
     async def metrics(self, request: web.Request) -> web.Response:
         encode, content_type = choose_encoder(request.headers.get(hdrs.ACCEPT, ""))
-        return web.Response(body=encode(self._registry), headers={hdrs.CONTENT_TYPE: content_type})
+        names = request.query.getall("name[]", [])
+        registry = self._registry.restricted_registry(names) if names else self._registry
+        return web.Response(body=encode(registry), headers={hdrs.CONTENT_TYPE: content_type})
 
 
 def _scores_in(call: Call) -> int:

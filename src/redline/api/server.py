@@ -32,6 +32,11 @@ logger = logging.getLogger(__name__)
 
 _BACKLOG = 8192  # a load generator opens all its connections at once
 _OPEN_FILES = 65536
+# uvloop accepts one connection from a descriptor in each turn of its loop, and a turn that writes
+# to thousands of streams takes tens of milliseconds. So it gets the listener many times over.
+_ACCEPTS_PER_TURN = 32
+# With Python's defaults, a burst of requests sets off full collections, which stall every stream.
+_GC_THRESHOLDS = 2000, 10, 50
 
 
 def serve(requested: Mapping[str, object]) -> None:
@@ -71,12 +76,14 @@ async def _run(launch: Launch, intake: Intake, listener: socket.socket) -> None:
         life = asyncio.create_task(_live(core, launch.settings, intake))
         stop = asyncio.create_task(signalled.wait())
         try:
-            await web.SockSite(runner, listener, backlog=_BACKLOG).start()
+            for _ in range(_ACCEPTS_PER_TURN):
+                await web.SockSite(runner, listener.dup(), backlog=_BACKLOG).start()
             await asyncio.wait([life, stop], return_when=asyncio.FIRST_COMPLETED)
         finally:
             life.cancel()
             stop.cancel()
             core.close(EngineError("the server is shutting down"))
+            listener.close()
             await runner.cleanup()
     # A signal sent to the whole process group may reach the core first.
     if core.failure and not signalled.is_set():
@@ -89,6 +96,7 @@ async def _live(core: CoreClient, settings: Settings, intake: Intake) -> None:
     await core.settled.wait()
     if not core.failure:
         gc.freeze()  # a full collection would otherwise walk every module between two tokens
+        gc.set_threshold(*_GC_THRESHOLDS)
         url = _url(settings)
         logger.info("Serving on %s", url)
         logger.info("The server is fired up and ready to roll!")

@@ -27,7 +27,6 @@ from redline.spec.messages import (
 Listener = Callable[[Generation], None]
 
 _BACKLOG_BYTES = 8192  # of unread steps, or about 500 tokens
-_REST_SHARE = 0.25  # of the time that a backlog took to pass on
 
 
 class LaunchRefusedError(SettingError, CheckpointError):
@@ -53,7 +52,9 @@ class CoreClient(asyncio.Protocol):
         self._decoder = Decoder(FromCore)
         self._numbers = itertools.count()
         self._live: dict[int, Generation] = {}
-        self._touched: dict[int, Generation] = {}  # since their listeners were last called
+        # The sequences and the steps that have been applied, and not yet announced.
+        self._touched: dict[int, Generation] = {}
+        self._sent_at: list[float] = []
         self._flushes: deque[asyncio.Future[bool]] = deque()
 
     async def connect(self, core: socket.socket) -> None:
@@ -142,16 +143,14 @@ class CoreClient(asyncio.Protocol):
         self.close(EngineError(f"the engine stopped unexpectedly{cause}"))
 
     def data_received(self, data: bytes) -> None:
-        now = self.heard_at = time.monotonic()
+        self.heard_at = time.monotonic()
         backlog = len(data) > _BACKLOG_BYTES
-        steps = []
         for message in self._decoder.feed(data):
             match message:
                 case Progress():
-                    steps.append(message.sent_at or now)
                     self._apply(message)
                     if not backlog:
-                        self._announce(now)
+                        self._announce()
                 case Ready():
                     self.ready = message
                     self.settled.set()
@@ -159,25 +158,9 @@ class CoreClient(asyncio.Protocol):
                     if not (answer := self._flushes.popleft()).done():
                         answer.set_result(done)
                 case Failed(message=text, bad_input=bad_input):
-                    self._announce(now)
                     self.close(LaunchRefusedError(text) if bad_input else EngineError(text))
-        self._announce(now)
-        # uvloop holds the listeners' writes back until this turn of the loop ends.
-        self._loop.call_soon(self._delivered, steps, now, backlog and len(steps) > 1)
-
-    def _delivered(self, steps: list[float], began: float, behind: bool) -> None:
-        """`steps` holds the time at which each was sent."""
-        now = time.monotonic()
-        for sent_at in steps:
-            self.traffic.delivery_time.add(now - sent_at)
-        # uvloop accepts one connection a turn, so new clients need turns without a step in them.
-        if behind and not self._transport.is_closing():
-            self._transport.pause_reading()
-            self._loop.call_later((now - began) * _REST_SHARE, self._resume)
-
-    def _resume(self) -> None:
-        if not self._transport.is_closing():
-            self._transport.resume_reading()
+        if self._sent_at:  # the loop first reads whatever else the socket holds
+            self._loop.call_soon(self._announce)
 
     def _check(self) -> None:
         if self.failure:
@@ -186,6 +169,7 @@ class CoreClient(asyncio.Protocol):
     def _apply(self, progress: Progress) -> None:
         live, touched, traffic = self._live, self._touched, self.traffic
         self.load = progress.load
+        self._sent_at.append(progress.sent_at or self.heard_at)
         for start in progress.started:
             if generation := live.get(start.request):
                 generation.cached_tokens = start.cached_tokens
@@ -214,8 +198,10 @@ class CoreClient(asyncio.Protocol):
                 generation.end(Finish(finished.reason, message=finished.message))
                 touched[finished.request] = generation
 
-    def _announce(self, now: float) -> None:
-        touched, self._touched, traffic = self._touched, {}, self.traffic
+    def _announce(self) -> None:
+        now, traffic = self.heard_at, self.traffic
+        touched, self._touched = self._touched, {}
+        sent_at, self._sent_at = self._sent_at, []
         for generation in touched.values():
             count = len(generation.tokens)
             if new := count - generation.counted:
@@ -230,6 +216,13 @@ class CoreClient(asyncio.Protocol):
             elif count >= generation.due and generation.listener:
                 generation.due = count + self._stream_interval
                 generation.listener(generation)
+        # uvloop may hold the listeners' writes back until this turn of the loop ends.
+        self._loop.call_soon(self._record_lag, sent_at)
+
+    def _record_lag(self, sent_at: list[float]) -> None:
+        now = time.monotonic()
+        for moment in sent_at:
+            self.traffic.delivery_time.add(now - moment)
 
     def _end(self, generation: Generation, finish: Finish) -> None:
         # Still live means that the core does not know of the end: a stop string, or an abort.

@@ -14,7 +14,7 @@ class Fields:
     """An object from a client. Null means absent, and fields that nobody reads are tolerated."""
 
     def __init__(self, values: Any, path: str = "") -> None:
-        if not isinstance(values, Mapping):
+        if not isinstance(values, (dict, Mapping)):  # an abstract class is slow to check
             raise mismatch(path or "body", "an object", values)
         self.values: Mapping[str, Any] = values
         self._prefix = f"{path}." if path else ""
@@ -27,7 +27,10 @@ class Fields:
 
     def spelling(self, *names: str) -> str:
         """The first of these names for one field that the client used."""
-        return next((name for name in names if self.values.get(name) is not None), names[0])
+        for name in names:
+            if self.values.get(name) is not None:
+                return name
+        return names[0]
 
     def flag(self, name: str, default: bool = False) -> bool:
         value = self.values.get(name)
@@ -68,14 +71,14 @@ def flag(field: str, value: Any) -> bool:
 
 
 def integer(field: str, value: Any, low: int, high: int) -> int:
-    whole = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
+    whole = isinstance(value, (int, Integral)) or (isinstance(value, float) and value.is_integer())
     if not whole or isinstance(value, bool) or not low <= int(value) <= high:
         raise mismatch(field, f"an integer from {low} to {high}", value)
     return int(value)
 
 
 def number(field: str, value: Any, low: float, high: float) -> float:
-    real = isinstance(value, Real) and not isinstance(value, bool)
+    real = isinstance(value, (float, int, Real)) and not isinstance(value, bool)
     if not real or not low <= value <= high:  # NaN fails the comparison too
         raise mismatch(field, f"a number from {low:g} to {high:g}", value)
     return float(value)

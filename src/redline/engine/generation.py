@@ -74,11 +74,12 @@ class Generation:
         if self.finish:
             return
         self.tokens.append(token)
-        if self.sampling.logprobs:
+        sampling = self.sampling
+        if sampling.logprobs:
             self.logprobs.append(logprob)
             if scores:
                 self.scores.append(scores)
-        is_stop = token in self.sampling.stop_ids
+        is_stop = token in sampling.stop_ids
         if self._detokenizer and (not is_stop or self.rules.keep_stop):
             self._show(self._detokenizer.add(token))
         if is_stop:

@@ -66,23 +66,29 @@ class NativeCall:
             )
         self._single = not batched and len(self.generations) == 1
         self._sent = [(0, 0)] * len(self.generations)  # tokens and pieces
+        self._texts = [""] * len(self.generations)  # streamed so far, unless incremental
 
     def events(self, generation: Generation) -> list[Any]:
-        event = self._output(generation, *self._sent[generation.index])
-        if self._incremental:
-            self._sent[generation.index] = len(generation.tokens), len(generation.pieces)
+        index = generation.index
+        first_token, first_piece = self._sent[index]
+        self._sent[index] = len(generation.tokens), len(generation.pieces)
+        text = "".join(generation.pieces[first_piece:])
+        if not self._incremental:
+            self._texts[index] += text
+            text, first_token = self._texts[index], 0
+        event = self._output(generation, text, first_token)
         if not self._single:
-            event["index"] = generation.index
+            event["index"] = index
         return [event]
 
     def closing_events(self) -> list[Any]:
         return []
 
     def reply(self) -> Any:
-        outputs = [self._output(generation, 0, 0) for generation in self.generations]
+        outputs = [self._output(each, "".join(each.pieces), 0) for each in self.generations]
         return outputs[0] if self._single else outputs
 
-    def _output(self, generation: Generation, first_token: int, first_piece: int) -> dict[str, Any]:
+    def _output(self, generation: Generation, text: str, first_token: int) -> dict[str, Any]:
         meta: dict[str, Any] = {
             "id": generation.rid,
             "finish_reason": generation.finish and _finish_reason(generation),
@@ -98,7 +104,7 @@ class NativeCall:
         if generation.sampling.logprobs:
             meta |= self._logprobs(generation, first_token)
         return {
-            "text": "".join(generation.pieces[first_piece:]),
+            "text": text,
             "output_ids": generation.tokens[first_token:],
             "meta_info": meta,
         }
