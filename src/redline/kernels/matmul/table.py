@@ -4,13 +4,16 @@ import json
 import logging
 import os
 import re
+import stat
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
 
 from redline.kernels.cuda.runtime import Card
+from redline.kernels.matmul.packing import PIECE_BYTES
 from redline.kernels.matmul.tiles import Product, Tile
 from redline.spec.errors import SettingError
 
@@ -47,46 +50,70 @@ def load_tiles(card: Card) -> dict[Product, Tile]:
         except SettingError as error:
             _log.warning("%s; not using it", error)
             continue
-        usable = {product: tile for product, tile in stored.items() if tile.fits(product, card)}
+        usable = {
+            product: tile
+            for product, tile in stored.items()
+            if product.format in PIECE_BYTES and tile.fits(product, card)
+        }
         if len(usable) < len(stored):
             _log.warning("%s: %d tiles cannot run on this card", path, len(stored) - len(usable))
         tiles |= usable
     return tiles
 
 
-def read_table(path: Path) -> dict[Product, Tile]:
-    """Empty if there is no such file."""
+def read_table(path: Path, card: Card | None = None) -> dict[Product, Tile]:
+    """Empty if the file is missing or empty. With `card`, another card's table is refused."""
     try:
-        if path.stat().st_size > _MAX_BYTES:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise SettingError(f"{path} is not a file")
+        if status.st_size > _MAX_BYTES:
             raise SettingError(f"{path} is over {_MAX_BYTES >> 20} MiB, so it is no tuning table")
         data = path.read_bytes()
+        if not data:
+            return {}
         text = data.decode(json.detect_encoding(data))
         version = msgspec.json.decode(text, type=_Header).format_version
         if version != FORMAT_VERSION:
             raise SettingError(
                 f"{path} has format version {version}; this release reads {FORMAT_VERSION}"
             )
-        return dict(msgspec.json.decode(text, type=_Table).tiles)
-    except FileNotFoundError:
+        table = msgspec.json.decode(text, type=_Table)
+    except (FileNotFoundError, NotADirectoryError):
         return {}
     except (OSError, UnicodeError, RecursionError, msgspec.DecodeError) as error:
         raise SettingError(f"{path} is not a readable tuning table: {error}") from error
+    if card is not None and table.card != card.name:
+        raise SettingError(f"{path} is the table of {table.card!r}, not of {card.name!r}")
+    return dict(table.tiles)
+
+
+def check_updatable(path: Path, card: Card) -> None:
+    """Raises what `update_table` would, and leaves the file as it is."""
+    read_table(path, card)
+    with _draft_beside(path) as draft:
+        draft.touch()
 
 
 def update_table(path: Path, card: Card, tiles: Mapping[Product, Tile]) -> None:
     """Adds to what the file holds, and replaces it in one step."""
-    rows = (json.dumps(entry) for entry in sorted((read_table(path) | dict(tiles)).items()))
+    rows = (json.dumps(entry) for entry in sorted((read_table(path, card) | dict(tiles)).items()))
     header = {
         "format_version": FORMAT_VERSION,
         "card": card.name,
         "columns": [Product._fields, Tile._fields],
     }
-    text = json.dumps(header)[:-1] + ', "tiles": [\n' + ",\n".join(rows) + "\n]}\n"
+    with _draft_beside(path) as draft:
+        draft.write_text(json.dumps(header)[:-1] + ', "tiles": [\n' + ",\n".join(rows) + "\n]}\n")
+        draft.replace(path.resolve())
+
+
+@contextmanager
+def _draft_beside(path: Path) -> Iterator[Path]:
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder, path.name)
-            draft.write_text(text)
-            draft.replace(path)
+        parent = path.resolve().parent  # a link to the table stays a link
+        parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=parent) as folder:
+            yield Path(folder, path.name)
     except OSError as error:
         raise SettingError(f"could not write {path}: {error.strerror}") from error
