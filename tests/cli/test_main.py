@@ -11,7 +11,7 @@ from redline.spec.errors import CheckpointError, EngineError
 
 def test_help_lists_the_commands(capsys):
     assert main(["--help"]) == 0
-    assert {"serve", "quantize"} <= set(capsys.readouterr().out.split())
+    assert {"serve", "quantize", "tune", "selftest"} <= set(capsys.readouterr().out.split())
 
 
 def test_the_version_is_printed(capsys):

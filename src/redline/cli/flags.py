@@ -9,7 +9,7 @@ from redline.spec.kinds import Choice, Integer, JsonObject, Kind, Share, Switch
 from redline.spec.settings import TABLE, flag, nearest_name, validate
 
 
-class _Parser(argparse.ArgumentParser):
+class OneLineParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise SettingError(message)
 
@@ -28,8 +28,8 @@ def parse_settings(argv: Sequence[str], prog: str) -> dict[str, object]:
     return validate(vars(given))
 
 
-def _parser(prog: str) -> _Parser:
-    parser = _Parser(prog=prog, usage="%(prog)s [MODEL] [flags]")
+def _parser(prog: str) -> OneLineParser:
+    parser = OneLineParser(prog=prog, usage="%(prog)s [MODEL] [flags]")
     parser.add_argument("model", nargs="?", metavar="MODEL", help="The same as --model-path.")
     sections = dict.fromkeys(entry.section for entry in TABLE.values())
     groups = {section: parser.add_argument_group(section) for section in sections}

@@ -11,6 +11,8 @@ from redline.spec.errors import EngineError, RedlineError
 _COMMANDS = {
     "serve": "Serve a model over HTTP, with SGLang's flags.",
     "quantize": "Write a copy of a checkpoint in FP8 or NVFP4.",
+    "tune": "Time a model's kernel tiles on this GPU, and store the fastest.",
+    "selftest": "Check every kernel on this GPU against its reference.",
 }
 
 

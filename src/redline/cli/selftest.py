@@ -1,0 +1,81 @@
+"""`redline selftest`: check every kernel on this GPU."""
+
+import json
+import math
+from typing import TYPE_CHECKING, Any
+
+from rich.console import Console
+from rich.text import Text
+
+from redline import __version__
+from redline.cli.flags import OneLineParser
+from redline.cli.gpu import open_gpu
+from redline.spec.model_config import FORMAT_VERSION
+
+if TYPE_CHECKING:
+    from redline.kernels.selftest.checks import Result
+
+_COLUMNS = "{:<38}{:>9}{:>9}  {:<19}"
+
+
+def _parser() -> OneLineParser:
+    parser = OneLineParser(
+        prog="redline selftest",
+        description="Check each GPU kernel against its reference, and that a token's bits do not "
+        "depend on its batch. Exits with 1 if a check fails.",
+    )
+    parser.add_argument("--short", action="store_true", help="small sizes, as at a first start")
+    parser.add_argument("--base-gpu-id", type=int, default=0, metavar="N", help="which GPU")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    return parser
+
+
+def main(argv: list[str]) -> int:
+    args = _parser().parse_args(argv)
+    console = Console(stderr=args.json, highlight=False, markup=False, soft_wrap=True)
+    results = []
+    with open_gpu(args.base_gpu_id) as kernels:
+        from redline.kernels.selftest.checks import FULL, SHORT
+        from redline.kernels.selftest.run import compile_checks, run_checks
+
+        card, sizes = kernels.runtime.card, SHORT if args.short else FULL
+        capability = "{}.{}".format(*card.capability)
+        console.print(f"{card.name}, compute capability {capability}")
+        with console.status("Compiling the kernels") as status:
+            compile_checks(kernels, sizes)
+            status.update("Checking")
+            header = _COLUMNS.format("Kernel", "Error", "Limit", "Bits across batches")
+            console.print(header, style="bold")
+            for result in run_checks(kernels, sizes):
+                results.append(result)
+                console.print(_row(result))
+
+    failed = sum(not result.passed for result in results)
+    console.print(
+        f"{failed} of {len(results)} checks failed."
+        if failed
+        else f"All {len(results)} checks passed."
+    )
+    if args.json:
+        document = {
+            "format_version": FORMAT_VERSION,
+            "version": __version__,
+            "card": card.name,
+            "capability": capability,
+            "short": args.short,
+            "passed": not failed,
+            "checks": [_entry(result) for result in results],
+        }
+        print(json.dumps(document, indent=2))
+    return 1 if failed else 0
+
+
+def _row(result: "Result") -> Text:
+    bits = "same" if result.same_bits else "differ"
+    figures = _COLUMNS.format(result.name, f"{result.error:.1e}", f"{result.limit:.0e}", bits)
+    return Text.assemble(figures, ("  ok", "green") if result.passed else ("  FAILED", "bold red"))
+
+
+def _entry(result: "Result") -> dict[str, Any]:
+    error = result.error if math.isfinite(result.error) else None  # JSON has no NaN
+    return result._asdict() | {"error": error, "passed": result.passed}

@@ -1,0 +1,111 @@
+"""`redline tune`: time the tiles of a model's matrix products on this GPU, and keep the best."""
+
+import json
+import os
+import statistics
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rich.console import Console
+from rich.table import Column, Table
+
+from redline.checkpoint.hub import locate
+from redline.checkpoint.progress import show_progress
+from redline.cli.flags import OneLineParser
+from redline.cli.gpu import open_gpu
+from redline.spec.model_config import FORMAT_VERSION, read_shape
+from redline.spec.resolve import shape_with_formats
+from redline.spec.settings import validate
+
+if TYPE_CHECKING:
+    from redline.kernels.matmul.tuning import Choice
+
+
+def _parser() -> OneLineParser:
+    parser = OneLineParser(
+        prog="redline tune",
+        description="Time the tiles of a model's matrix products on this GPU, and store the "
+        "fastest. Only the model's config files are read. A tile never changes a result.",
+    )
+    parser.add_argument("model", metavar="MODEL", help="a hub name or a folder")
+    parser.add_argument(
+        "--quantization", metavar="FORMAT", help="tune for fp8 or nvfp4, whatever the model's own"
+    )
+    parser.add_argument(
+        "--json-model-override-args",
+        default="{}",
+        metavar="JSON",
+        help="keys that replace those of config.json",
+    )
+    parser.add_argument(
+        "--output", metavar="FILE", help="the table to add to (default: the one that serving reads)"
+    )
+    parser.add_argument("--base-gpu-id", type=int, default=0, metavar="N", help="which GPU")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    return parser
+
+
+def main(argv: list[str]) -> int:
+    args = _parser().parse_args(argv)
+    validate({name: vars(args)[name] for name in ("quantization", "json_model_override_args")})
+    with open_gpu(args.base_gpu_id) as kernels:
+        from redline.kernels.matmul.table import check_updatable, update_table, user_table
+        from redline.kernels.matmul.tuning import compile_candidates, tune
+        from redline.worker.trial import tuning_workloads
+
+        card = kernels.runtime.card
+        path = user_table(card) if args.output is None else Path(os.path.expanduser(args.output))
+        check_updatable(path, card)
+        overrides = json.loads(args.json_model_override_args)
+        shape = read_shape(locate(args.model, weights=False), overrides)
+        workloads = tuning_workloads(kernels, shape_with_formats(shape, args.quantization))
+        print(f"Compiling the candidates for {card.name}; this takes minutes.", file=sys.stderr)
+        products = compile_candidates(kernels, workloads)
+        choices = []
+        with show_progress("Timing tiles", len(products)) as advance:
+            for choice in tune(kernels, workloads):
+                # Stored one by one, so that an interrupted run keeps what it found.
+                update_table(path, card, {choice.product: choice.tile})
+                choices.append(choice)
+                advance(1)
+
+    if args.json:
+        document = {
+            "format_version": FORMAT_VERSION,
+            "model": args.model,
+            "card": card.name,
+            "table": str(path),
+            "mean_gain": statistics.mean(map(_gain, choices)),
+            "choices": [_entry(choice) for choice in choices],
+        }
+        print(json.dumps(document, indent=2))
+        return 0
+    Console().print(_summary(choices))
+    print(f"Wrote {len(choices)} tiles to {path}.")
+    if path.resolve() != user_table(card).resolve():
+        print(f"Serving reads {user_table(card)}; copy the table there to use it.")
+    return 0
+
+
+def _gain(choice: "Choice") -> float:
+    return 1 - choice.after_us / choice.before_us
+
+
+def _entry(choice: "Choice") -> dict[str, Any]:
+    return {
+        "product": choice.product._asdict(),
+        "tile": choice.tile._asdict(),
+        "before_us": choice.before_us,
+        "after_us": choice.after_us,
+    }
+
+
+def _summary(choices: list["Choice"]) -> Table:
+    names = "Tokens", "Products", "Now faster", "Mean time saved", "Most time saved"
+    table = Table(*(Column(name, justify="right") for name in names))
+    for tokens in sorted({choice.product.tokens for choice in choices}):
+        gains = [_gain(choice) for choice in choices if choice.product.tokens == tokens]
+        counts = tokens, len(gains), sum(gain > 0 for gain in gains)
+        table.add_row(*map(str, counts), f"{statistics.mean(gains):.1%}", f"{max(gains):.1%}")
+    return table

@@ -1,0 +1,49 @@
+"""The short self-test, at the first start on a card that the kernels have not been run on."""
+
+import hashlib
+import logging
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from redline.kernels.cuda.compiler import SOURCES, cache_folder
+from redline.kernels.cuda.runtime import Card
+from redline.kernels.gpu import GpuKernels
+from redline.kernels.selftest.checks import SHORT
+from redline.kernels.selftest.run import compile_checks, run_checks
+from redline.spec.errors import EngineError
+
+_PROVEN_CAPABILITY, _PROVEN_NAMES = (9, 0), re.compile(r"\bH[12]00\b")
+_NAMED_FAILURES = 3
+_log = logging.getLogger(__name__)
+
+
+def check_new_card(kernels: GpuKernels) -> None:
+    """Raises EngineError if a kernel is wrong. A pass holds until the kernels' sources change."""
+    card = kernels.runtime.card
+    if card.capability == _PROVEN_CAPABILITY and _PROVEN_NAMES.search(card.name):
+        return
+    record = _record(card)
+    with suppress(OSError):
+        if record.exists():
+            return
+    _log.info("Checking the kernels on %s. This is done once.", card.name)
+    compile_checks(kernels, SHORT)
+    failed = [result.name for result in run_checks(kernels, SHORT) if not result.passed]
+    if failed:
+        more = f" and {len(failed) - _NAMED_FAILURES} more" if failed[_NAMED_FAILURES:] else ""
+        raise EngineError(
+            f"the self-test failed on {card.name}: {'; '.join(failed[:_NAMED_FAILURES])}{more}; "
+            "see `redline selftest`, or serve with --device cpu"
+        )
+    with suppress(OSError):  # without the record, the next start only checks again
+        record.parent.mkdir(parents=True, exist_ok=True)
+        record.write_text(f"{card.name}\n")
+
+
+def _record(card: Card) -> Path:
+    digest = hashlib.sha256(card.name.encode())
+    for path in sorted(SOURCES.rglob("*")):
+        if path.suffix in (".cu", ".cuh", ".py"):  # the Python picks variants and packs weights
+            digest.update(path.read_bytes())
+    return cache_folder() / "selftest" / f"passed-{digest.hexdigest()[:32]}"

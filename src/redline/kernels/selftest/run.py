@@ -1,0 +1,36 @@
+"""Runs the checks, so that one that breaks does not hide the others."""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+
+import torch
+
+from redline.kernels.gpu import GpuKernels
+from redline.kernels.selftest.checks import CHECKS, Result, Sizes
+from redline.kernels.selftest.inputs import Inputs
+from redline.spec.errors import EngineError
+
+
+def compile_checks(kernels: GpuKernels, sizes: Sizes) -> None:
+    """Compiles in parallel what `run_checks` would compile one kernel at a time.
+
+    Outputs are garbage in a rehearsal. A real fault comes up again in the check that it hits.
+    """
+    with suppress(EngineError), kernels.runtime.rehearsal():
+        for check in CHECKS:
+            with suppress(Exception):
+                list(check(kernels, Inputs(kernels.device), sizes))
+
+
+def run_checks(kernels: GpuKernels, sizes: Sizes) -> Iterator[Result]:
+    """A check that raises gives one more result, which fails and has the cause in its name."""
+    for check in CHECKS:
+        try:
+            yield from check(kernels, Inputs(kernels.device), sizes)
+        except torch.OutOfMemoryError:
+            raise  # says nothing about the kernel
+        except Exception as error:
+            cause = " ".join(str(error).strip().splitlines()[:2])
+            name = f"{check.__name__.removeprefix('check_')} ({type(error).__name__}: {cause})"
+            yield Result(name, math.nan, 0.0, False)
