@@ -1,0 +1,161 @@
+"""Compiles, without a GPU, the kernels that serving Qwen3-30B-A3B launches on each card.
+
+Each card has about 200 variants. The quick test compiles a sample, and the slow one them all.
+"""
+
+import functools
+import itertools
+import os
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import msgspec
+import pytest
+import torch
+
+from redline.kernels.cuda.compiler import SOURCES, compile_kernel
+from redline.kernels.cuda.runtime import Runtime
+from redline.kernels.gpu import GpuKernels
+from redline.kernels.matmul.packing import PIECE_BYTES, Tiled
+from redline.models import qwen3_moe
+from redline.models.decoder import Decoder
+from redline.models.load import Model
+from redline.spec.shape import ModelShape
+from redline.worker.config import WorkerConfig
+from redline.worker.gpu_steps import GpuSteps
+from redline.worker.state import DeviceState
+from tests.kernels.cards import ARCHITECTURES
+
+META = torch.device("meta")
+REGISTERS = 65536  # of one processor, on every card here
+SHAPE = ModelShape(
+    family="qwen3_moe", architecture="Qwen3MoeForCausalLM", vocab=151936, hidden=2048, layers=1,
+    context=40960, norm_eps=1e-6, tied_head=False, heads=32, kv_heads=4, head_dim=128,
+    attention_scale=128**-0.5, rope_theta=1e6, experts=128, experts_per_token=8, expert_width=768,
+    expert_layers=(0,),
+)  # fmt: skip
+each_card = pytest.mark.parametrize("card", ARCHITECTURES.values(), ids=ARCHITECTURES)
+
+
+class Recorder(Runtime):
+    def __init__(self, card):
+        super().__init__(META, card)
+        self.shared = {}  # the most dynamic shared memory that each kernel is launched with
+
+    def launch(self, kernel, blocks, *arguments, shared=0):
+        self.shared[kernel] = max(shared, self.shared.get(kernel, 0))
+
+
+class HollowLoader:
+    """Weights that have sizes and no values."""
+
+    def __init__(self, weight_format):
+        self._format = weight_format
+
+    def tensor(self, spec):
+        dtype = torch.float32 if spec.role == "norm" else torch.bfloat16
+        return torch.empty(spec.shape, dtype=dtype, device=META)
+
+    def pack(self, *specs, gated=False):
+        first, rows = specs[0], sum(spec.rows for spec in specs)
+        form = "bf16" if first.role in ("router", "head") else self._format
+        size = len(first.modules), rows // 16, first.columns // 32, PIECE_BYTES[form]
+        pieces = torch.empty(size, dtype=torch.uint8, device=META)
+        return [Tiled(form, pieces, None, first.rows if gated else rows, gated)]
+
+    def cache_scales(self, attention):
+        return 1.0, 1.0
+
+
+def serve(kernels, shape, weight_format, cache_dtype, oea_baseline=0):
+    """Start-up rehearses every step that can occur."""
+    config = WorkerConfig(
+        folder=Path(),
+        shape=shape,
+        device="meta",
+        dtype="bfloat16",
+        cache_dtype=cache_dtype,
+        rows=256,
+        pages=640,
+        context=shape.context,
+        step_tokens=8192 + 256,
+    )
+    shape = msgspec.structs.replace(shape, oea_baseline=oea_baseline)
+    decoder = Decoder(HollowLoader(weight_format), shape, qwen3_moe.block)
+    model = Model(kernels, decoder, torch.empty(shape.context, shape.head_dim, device=META), 0)
+    GpuSteps(config, model, kernels, DeviceState(config, META, model.cache_scales))
+
+
+@functools.cache
+def launches(card):
+    runtime = Recorder(card)
+    kernels = GpuKernels(runtime)
+    for weight_format in PIECE_BYTES:
+        serve(kernels, SHAPE, weight_format, "bfloat16")
+    for head_dim, cache_dtype in itertools.product((64, 128, 256), ("bfloat16", "fp8_e4m3")):
+        heads = {"head_dim": head_dim, "heads": 4096 // head_dim, "kv_heads": 512 // head_dim}
+        serve(kernels, msgspec.structs.replace(SHAPE, **heads), "fp8", cache_dtype)
+    serve(kernels, SHAPE, "fp8", "bfloat16", oea_baseline=3)
+    return runtime.shared
+
+
+def sample(kernels):
+    """Few kernels that hold every pair of values that the defines of one source take together."""
+    wanted = {
+        kernel: {(kernel.source, *pair) for pair in itertools.combinations((0, *kernel.defines), 2)}
+        | {kernel.source}
+        for kernel in kernels
+    }
+    chosen = []
+    while any(wanted.values()):
+        chosen.append(max(wanted, key=lambda kernel: len(wanted[kernel])))
+        covered = wanted[chosen[-1]]
+        wanted = {kernel: pairs - covered for kernel, pairs in wanted.items()}
+    return chosen
+
+
+@functools.cache
+def report(kernel, capability):
+    return compile_kernel(kernel, capability)[1]
+
+
+def faults(card, kernels):
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        reports = list(pool.map(report, kernels, itertools.repeat(card.capability)))
+    static = {}  # the most of any compiled variant, which then stands for the others too
+    for kernel, text in zip(kernels, reports, strict=True):
+        size = max(map(int, re.findall(r"(\d+) bytes smem", text)), default=0)
+        static[kernel.source] = max(size, static.get(kernel.source, 0))
+        registers = int(re.search(r"Used (\d+) registers", text)[1])
+        # A thread's registers come in eights, and a warp's from one quarter of the processor.
+        if -(-registers // 8) * 8 * -(-kernel.threads // 128) * 128 > REGISTERS:
+            yield kernel, f"{registers} registers a thread"
+        serialized = re.search("Potential Performance Loss.*", text)
+        if serialized and dict(kernel.defines).get("HEAD_DIM", 0) <= 128:
+            yield kernel, serialized[0]
+    for kernel, dynamic in launches(card).items():
+        if dynamic + static[kernel.source] > card.shared_bytes:
+            yield kernel, f"{dynamic} + {static[kernel.source]} bytes of shared memory"
+
+
+def assert_sound(card, kernels):
+    lines = [f"{kernel}: {fault}" for kernel, fault in faults(card, kernels)]
+    assert not lines, "\n".join(lines)
+
+
+@each_card
+def test_serving_launches_every_source(card):
+    sources = {str(path.relative_to(SOURCES)) for path in SOURCES.rglob("*.cu")}
+    assert {kernel.source for kernel in launches(card)} == sources
+
+
+@each_card
+def test_a_sample_of_the_variants_compiles_and_fits_the_card(card):
+    assert_sound(card, sample(launches(card)))
+
+
+@pytest.mark.slow
+@each_card
+def test_every_variant_compiles_and_fits_the_card(card):
+    assert_sound(card, list(launches(card)))
