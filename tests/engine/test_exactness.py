@@ -2,12 +2,17 @@
 
 Each model answers the same probes in three engines, and every bit is compared with the first:
 one request at a time with no feature on; the defaults, in a crowd; and a cache too small.
+On a GPU, the first must run without graphs, and the others with them.
 """
+
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
 
 import redline
+from redline.engine.step_log import StepLog
+from redline.spec.step import SpanKind
 
 MODELS = {
     "llama": ("llama", {}),
@@ -64,13 +69,31 @@ def references():
     return {}
 
 
+@pytest.fixture
+def graphed(monkeypatch):
+    """Whether each step ran as a graph. A replay may outgrow the graphs, and is left out."""
+    steps, committed = [], StepLog.committed
+
+    def record(log, plan, result, *arguments, **keywords):
+        if SpanKind.REPLAY not in plan.step.kinds:
+            steps.append(result.graphed)
+        committed(log, plan, result, *arguments, **keywords)
+
+    monkeypatch.setattr(StepLog, "committed", record)
+    return steps
+
+
 @pytest.fixture(params=MODELS)
-def start(request, tiny_model, device):
+def start(request, tiny_model, device, graphed):
     family, model_settings = MODELS[request.param]
 
+    @contextmanager
     def start(**settings):
         common = {"device": device, "max_total_tokens": 16384, "context_length": 640}
-        return redline.Engine(tiny_model(family), **(common | model_settings | settings))
+        graphed.clear()
+        with redline.Engine(tiny_model(family), **(common | model_settings | settings)) as engine:
+            yield engine
+        assert set(graphed) == {device == "cuda" and not settings.get("disable_cuda_graph")}
 
     start.key = request.param, device
     return start
