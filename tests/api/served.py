@@ -1,6 +1,7 @@
 """A real `redline serve` in its own process."""
 
 import contextlib
+import functools
 import os
 import queue
 import re
@@ -10,7 +11,6 @@ import sys
 import threading
 
 import httpx
-import openai
 
 READY = "The server is fired up and ready to roll!"
 PATIENCE = 500  # a first start compiles the CPU kernels
@@ -27,6 +27,7 @@ class Served:
             start_new_session=True,
         )
         self.log = ""
+        self._closing = contextlib.ExitStack()
         self._lines = queue.Queue()
         threading.Thread(target=self._read, daemon=True).start()
 
@@ -38,13 +39,20 @@ class Served:
             raise
         self.url = re.search(r"Serving on (\S+)", self.log)[1]
         self.http = httpx.Client(base_url=self.url, timeout=PATIENCE, trust_env=False)
-        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
         return self
 
     def __exit__(self, *exception):
         self.http.close()
-        self.openai.close()
+        self._closing.close()
         self.stop()
+
+    @functools.cached_property
+    def openai(self):
+        import openai
+
+        return self._closing.enter_context(
+            openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+        )
 
     def read_until(self, text):
         while text not in self.log:
