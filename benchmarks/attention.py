@@ -52,7 +52,9 @@ def flashinfer_variant(backend: str, batch: Batch, requests: int, tokens: int, c
     return lambda queries, cache, _: wrapper.run(queries.unflatten(1, (HEADS, -1)), cache[:2])
 
 
-def ours(kernels: GpuKernels, rope: Rope, batch: Batch, queries: Tensor, cache: KvPages, qkv: Tensor):
+def ours(
+    kernels: GpuKernels, rope: Rope, batch: Batch, queries: Tensor, cache: KvPages, qkv: Tensor
+):
     """Our decode kernel also norms, rotates and caches the new token, which the peer is spared."""
     if batch.decoding:
         return kernels.self_attend(qkv, rope, cache, SCALE, batch)

@@ -6,18 +6,29 @@
 inline void pdl_wait() {}
 inline void pdl_release() {}
 inline void fence_async() {}
-inline void prefetch_l2(const void*, int bytes) { emulator::require(bytes % 16 == 0, "odd prefetch"); }
+inline void prefetch_l2(const void*, int bytes) {
+  emulator::require(bytes % 16 == 0, "odd prefetch");
+}
 inline u64 streaming_policy() { return 0; }
 inline u64 normal_policy() { return 0; }
 inline void wait_for_turn(int) {}
 inline void give_turn(int) {}
 inline void wgmma_begin() {}
 inline void wgmma_commit() {}
-template <int> void wgmma_wait() { __syncwarp(); }
-template <int> void shrink_registers() {}
-template <int> void grow_registers() {}
-template <typename T> void pin(T&) {}
-template <int COUNT> void sync_first() { emulator::meet(emulator::first_threads, COUNT); }
+template <int>
+void wgmma_wait() {
+  __syncwarp();
+}
+template <int>
+void shrink_registers() {}
+template <int>
+void grow_registers() {}
+template <typename T>
+void pin(T&) {}
+template <int COUNT>
+void sync_first() {
+  emulator::meet(emulator::first_threads, COUNT);
+}
 inline int add_and_publish(int* p, int amount) { return atomicAdd(p, amount); }
 
 inline float bf16_half(u32 pair, int half) { return __uint_as_float(pair >> 16 * half << 16); }
@@ -27,14 +38,18 @@ inline u32 round_to_bf16(float v) {
   return v != v ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
-inline u32 to_bf16x2(float low, float high) { return round_to_bf16(low) | round_to_bf16(high) << 16; }
+inline u32 to_bf16x2(float low, float high) {
+  return round_to_bf16(low) | round_to_bf16(high) << 16;
+}
 
 inline u32 mul_bf16x2(u32 a, u32 b) {
   return to_bf16x2(bf16_half(a, 0) * bf16_half(b, 0), bf16_half(a, 1) * bf16_half(b, 1));
 }
 
 template <int HALF>
-u32 mul_bf16x2_by(u32 a, u32 b) { return mul_bf16x2(a, __byte_perm(b, 0, HALF ? 0x3232 : 0x1010)); }
+u32 mul_bf16x2_by(u32 a, u32 b) {
+  return mul_bf16x2(a, __byte_perm(b, 0, HALF ? 0x3232 : 0x1010));
+}
 
 inline u32 mask_or(u32 a, u32 mask, u32 b) { return (a & mask) | b; }
 
@@ -45,7 +60,9 @@ inline u32 round_to_e4m3(float v) {
   return std::signbit(v) << 7 | (exponent + 6) * 8 + (int)nearbyintf(ldexpf(size, 3 - exponent));
 }
 
-inline u32 to_e4m3x2(float low, float high) { return round_to_e4m3(low) | round_to_e4m3(high) << 8; }
+inline u32 to_e4m3x2(float low, float high) {
+  return round_to_e4m3(low) | round_to_e4m3(high) << 8;
+}
 inline float fast_exp2(float x) { return x < -126.f ? 0.f : exp2f(x); }
 inline float fast_reciprocal(float x) { return 1.f / x; }
 
@@ -59,7 +76,10 @@ T load_fresh(const T* p) {
   return *p;
 }
 
-struct Barrier { int bytes : 28, phase : 4; short expected, pending; };
+struct Barrier {
+  int bytes : 28, phase : 4;
+  short expected, pending;
+};
 
 inline void barrier_update(u64* p, int arrivals, int bytes) {
   Barrier& b = *(Barrier*)p;
@@ -119,7 +139,9 @@ inline u32 transpose_matrix(u32 v) {
   return matrix[16 * t + g] | matrix[16 * t + 8 + g] << 16;
 }
 
-struct Operands { u32 a[4], b[2]; };
+struct Operands {
+  u32 a[4], b[2];
+};
 
 // Adds one product to this lane's four sums; b(k, column) gives the right operand.
 template <typename B>
@@ -128,22 +150,25 @@ void multiply_lane(float* c, const Operands* lanes, B b) {
   for (int i = 0; i < 4; i++) {
     double sum = c[i];
     for (int k = 0; k < 16; k++)
-      sum += (double)bf16_half(lanes[4 * g + k % 8 / 2].a[k / 8 * 2 + i / 2], k % 2) * b(k, 2 * t + i % 2);
+      sum += (double)bf16_half(lanes[4 * g + k % 8 / 2].a[k / 8 * 2 + i / 2], k % 2) *
+             b(k, 2 * t + i % 2);
     c[i] = sum;
   }
 }
 
 __attribute__((noinline)) inline void mma(float* c, const u32* a, u32 b0, u32 b1) {
   const Operands* lanes = emulator::exchange(Operands{{a[0], a[1], a[2], a[3]}, {b0, b1}});
-  multiply_lane(c, lanes, [&](int k, int n) { return bf16_half(lanes[4 * n + k % 8 / 2].b[k / 8], k % 2); });
+  multiply_lane(c, lanes,
+                [&](int k, int n) { return bf16_half(lanes[4 * n + k % 8 / 2].b[k / 8], k % 2); });
 }
 
 // The bf16 number at `index` along m or n, and at `k`, of the operand that `descriptor` describes.
 inline u32 described(u64 descriptor, bool transposed, int index, int k) {
   const int start = (descriptor & 0x3fff) * 16;
   const int leading = (descriptor >> 16 & 0x3fff) * 16, stride = (descriptor >> 32 & 0x3fff) * 16;
-  const int at = start + (transposed ? index / 64 * leading + k / 8 * stride + k % 8 * 128 + index % 64 * 2
-                                     : index / 8 * stride + index % 8 * 128 + k * 2);
+  const int at =
+      start + (transposed ? index / 64 * leading + k / 8 * stride + k % 8 * 128 + index % 64 * 2
+                          : index / 8 * stride + index % 8 * 128 + k * 2);
   return *(const u16*)(dynamic_shared + (at ^ (at >> 7 & 7) << 4));
 }
 
@@ -152,8 +177,9 @@ __attribute__((noinline)) void wgmma(float* c, const u32* a, u64 b) {
   const Operands* lanes = emulator::exchange(Operands{{a[0], a[1], a[2], a[3]}, {}});
   emulator::require(b >> 62 == 1, "only the 128-byte swizzle is emulated");
   for (int first = 0; first < N; first += 8)
-    multiply_lane(c + first / 2, lanes,
-                  [&](int k, int n) { return bf16_half(described(b, TRANSPOSED, first + n, k), 0); });
+    multiply_lane(c + first / 2, lanes, [&](int k, int n) {
+      return bf16_half(described(b, TRANSPOSED, first + n, k), 0);
+    });
 }
 
 template <int N>

@@ -23,19 +23,32 @@ typedef unsigned long long u64;
 #define __align__(n) alignas(n)
 #define DYNAMIC_SHARED(name) u8* name = dynamic_shared
 
-struct alignas(8) uint2 { u32 x, y; };
-struct alignas(16) uint4 { u32 x, y, z, w; };
-struct float4 { float x, y, z, w; };
+struct alignas(8) uint2 {
+  u32 x, y;
+};
+struct alignas(16) uint4 {
+  u32 x, y, z, w;
+};
+struct float4 {
+  float x, y, z, w;
+};
 inline uint2 make_uint2(u32 x, u32 y) { return {x, y}; }
 inline uint4 make_uint4(u32 x, u32 y, u32 z, u32 w) { return {x, y, z, w}; }
 inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
-static struct { u32 x; } threadIdx, blockIdx, gridDim;
+static struct {
+  u32 x;
+} threadIdx, blockIdx, gridDim;
 
 namespace emulator {
 
 constexpr int STACK_BYTES = 1 << 17;
-struct Thread { jmp_buf resume; bool started, ended; };
-struct Meeting { int waiting, round; };
+struct Thread {
+  jmp_buf resume;
+  bool started, ended;
+};
+struct Meeting {
+  int waiting, round;
+};
 static Thread threads[1024];
 static Meeting warps[32], block, first_threads;
 static jmp_buf scheduler;
@@ -58,8 +71,10 @@ inline void meet(Meeting& meeting, const int& expected) {
   const int round = meeting.round;
   meeting.waiting++, events++;
   while (meeting.round == round)
-    if (meeting.waiting >= expected) meeting.waiting = 0, meeting.round++;
-    else give_way();
+    if (meeting.waiting >= expected)
+      meeting.waiting = 0, meeting.round++;
+    else
+      give_way();
 }
 
 // Every lane of the warp offers a value, and sees all 32.
@@ -115,7 +130,8 @@ void call(void (*kernel)(Args...), void** values, std::index_sequence<I...>) {
 alignas(1024) static u8 dynamic_shared[256 * 1024];
 
 template <typename... Args>
-const char* launch(void (*kernel)(Args...), int blocks, int count, int shared, void** values, int given) {
+const char* launch(void (*kernel)(Args...), int blocks, int count, int shared, void** values,
+                   int given) {
   using namespace emulator;
   if (given != sizeof...(Args)) return "wrong number of arguments";
   body = [=] { call(kernel, values, std::index_sequence_for<Args...>{}); };
@@ -135,6 +151,7 @@ using std::min;
 inline void __syncthreads() { emulator::meet(emulator::block, emulator::alive); }
 inline void __syncwarp() { emulator::exchange(0); }
 inline int atomicAdd(int* p, int v) { return (*p += v) - v; }
+inline u32 atomicInc(u32* p, u32 last) { return std::exchange(*p, *p >= last ? 0 : *p + 1); }
 inline float rsqrtf(float x) { return 1.f / sqrtf(x); }
 inline u32 __funnelshift_r(u32 low, u32 high, int n) { return ((u64)high << 32 | low) >> n; }
 
@@ -143,14 +160,19 @@ inline u32 __float_as_uint(float v) { return __builtin_bit_cast(u32, v); }
 
 inline u32 __byte_perm(u32 a, u32 b, u32 selector) {
   u32 r = 0;
-  for (int i = 0; i < 4; i++) r |= (((u64)b << 32 | a) >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
+  for (int i = 0; i < 4; i++)
+    r |= (((u64)b << 32 | a) >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
   return r;
 }
 
 template <typename T>
-T __shfl_sync(u32, T v, int lane) { return emulator::exchange(v)[lane % 32]; }
+T __shfl_sync(u32, T v, int lane) {
+  return emulator::exchange(v)[lane % 32];
+}
 template <typename T>
-T __shfl_xor_sync(u32, T v, int bits) { return emulator::exchange(v)[threadIdx.x % 32 ^ bits]; }
+T __shfl_xor_sync(u32, T v, int bits) {
+  return emulator::exchange(v)[threadIdx.x % 32 ^ bits];
+}
 template <typename T>
 T __shfl_up_sync(u32, T v, int distance) {
   const int lane = threadIdx.x % 32;

@@ -67,7 +67,8 @@ DEVICE void load_pages(const Work& work, int kv_head, Ring& ring, u8* stages, co
       __syncwarp();
       if (mine > 0)
         copy_bulk(stages + ring.stage * STAGE_BYTES + lane * QUARTER_BYTES,
-                  (is_value ? values : keys) + at, mine * ROW_BYTES, ring.full(), streaming_policy());
+                  (is_value ? values : keys) + at, mine * ROW_BYTES, ring.full(),
+                  streaming_policy());
     }
   }
 }
@@ -141,10 +142,12 @@ DEVICE void attend_split(float* out, const u32 (*q)[HEAD_DIM / 32][4], Ring& rin
         from_cached(v[r], row(2 * t + r % 2 + r / 2 * 8, fresh.value)[8 * c + g]);
 #pragma unroll
       for (int i = 0; i < 4; i++) {
-        const u32 a[4] = {__byte_perm(v[0][i], v[1][i], 0x5410), __byte_perm(v[0][i], v[1][i], 0x7632),
-                          __byte_perm(v[2][i], v[3][i], 0x5410), __byte_perm(v[2][i], v[3][i], 0x7632)};
+        const u32 a[4] = {
+            __byte_perm(v[0][i], v[1][i], 0x5410), __byte_perm(v[0][i], v[1][i], 0x7632),
+            __byte_perm(v[2][i], v[3][i], 0x5410), __byte_perm(v[2][i], v[3][i], 0x7632)};
 #pragma unroll
-        for (int h = 0; h < HEAD_TILES; h++) mma(acc[h][4 * c + i], a, weights[h][0], weights[h][1]);
+        for (int h = 0; h < HEAD_TILES; h++)
+          mma(acc[h][4 * c + i], a, weights[h][0], weights[h][1]);
       }
     }
     release_stage(ring.empty()), ring.advance();
@@ -197,7 +200,8 @@ decode(const u16* qkv, const float* query_norm, const float* key_norm, const flo
        float eps, float inverse_key_scale, float inverse_value_scale, Cached* keys, Cached* values,
        const int* page_table, const Work* list, const int* count, float* partials, int* arrivals,
        u16* out, int pages_per_row, float scale, float value_scale, int stage_count) {
-  const Rope rope = {qkv, query_norm, key_norm, rotations, eps, inverse_key_scale, inverse_value_scale};
+  const Rope rope = {qkv, query_norm,        key_norm,           rotations,
+                     eps, inverse_key_scale, inverse_value_scale};
   DYNAMIC_SHARED(stages);
   float* by_warp = (float*)(stages + stage_count * STAGE_BYTES);  // [WARPS][GROUP][PITCH]
   Fresh& fresh = *(Fresh*)(by_warp + WARPS * GROUP * PITCH);
@@ -229,7 +233,8 @@ decode(const u16* qkv, const float* query_norm, const float* key_norm, const flo
         rotated.store_query(fresh.queries[i]);
       } else if (i < GROUP + 2) {
         rotated.store_cached(rope, rotated.is_value() ? fresh.value : fresh.key);
-        if (work.end_split == splits) rotated.store_cached(rope, (rotated.is_value() ? values : keys) + own);
+        if (work.end_split == splits)
+          rotated.store_cached(rope, (rotated.is_value() ? values : keys) + own);
       }
     }
     sync_first<THREADS>();
@@ -253,8 +258,10 @@ decode(const u16* qkv, const float* query_norm, const float* key_norm, const flo
 #pragma unroll
         for (int warp = 0; warp < WARPS; warp++) {
           const float* from = by_warp + (warp * GROUP + head) * PITCH;
-          const float4 a = *(const float4*)(from + dimension), b = *(const float4*)(from + dimension + 4);
-          merged.fold({{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}, from[HEAD_DIM], from[HEAD_DIM + 1]});
+          const float4 a = *(const float4*)(from + dimension),
+                       b = *(const float4*)(from + dimension + 4);
+          merged.fold(
+              {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}, from[HEAD_DIM], from[HEAD_DIM + 1]});
         }
         if (mine == splits) return result[pass].fold(merged);
         float* to = stored + (split * HEADS + head) * PITCH;

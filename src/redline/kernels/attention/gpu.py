@@ -25,7 +25,6 @@ class PagedAttention:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._arrivals: dict[int, Tensor] = {}  # by key heads; zero between launches
-        self.pingpong = 3
 
     def __call__(
         self, qkv: Tensor, rope: Rope, cache: KvPages, scale: float, batch: Batch
@@ -59,7 +58,7 @@ class PagedAttention:
             stage_bytes = 2 * (keys * head_dim * 2 + _BARRIER_BYTES)
             if stages := min(3, (card.shared_bytes - fixed) // stage_bytes):
                 break
-        defines = {"KEYS": keys, "WGMMA": card.has_wgmma, "PINGPONG": self.pingpong, **_defines(out, cache)}
+        defines = {"KEYS": keys, "WGMMA": card.has_wgmma, **_defines(out, cache)}
         self._runtime.launch(
             kernel("attention/prefill.cu", 384, **defines),
             min(len(batch.work.prefill) * kv_heads, card.processors),

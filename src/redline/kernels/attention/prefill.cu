@@ -23,7 +23,8 @@ struct __align__(16) Work {
 
   // A query row's head among all the step's. Spare rows repeat the last token.
   DEVICE u32 head_of(int query_row, int kv_head) const {
-    return (token + min(query_row / GROUP, tokens - 1)) * HEADS + kv_head * GROUP + query_row % GROUP;
+    return (token + min(query_row / GROUP, tokens - 1)) * HEADS + kv_head * GROUP +
+           query_row % GROUP;
   }
 };
 
@@ -57,15 +58,18 @@ DEVICE void load_stage(Buffers& to, const Cached* cache, const int* pages, int k
 #pragma unroll 1
   for (int base = 0; base < KEYS; base += RUN) {
     const int start = min(first + base, end - 1), last = end - 1 - start;
-    const Cached* from = cache + cache_index(pages[start / PAGE_TOKENS], kv_head, start % PAGE_TOKENS);
+    const Cached* from =
+        cache + cache_index(pages[start / PAGE_TOKENS], kv_head, start % PAGE_TOKENS);
     u8* stage = to.current() + base * 128;
     [[maybe_unused]] Cached held[PASSES];
 #pragma unroll
     for (int pass = 0; pass < PASSES; pass++) {
       const int key = pass * AT_ONCE + thread / CHUNKS;
       const Cached* source = from + min(key, last) * CHUNKS + chunk;
-      if constexpr (FP8_CACHE) held[pass] = load_fresh(source);
-      else copy_async_16(stage + swizzled<KEYS>(key, chunk), source);
+      if constexpr (FP8_CACHE)
+        held[pass] = load_fresh(source);
+      else
+        copy_async_16(stage + swizzled<KEYS>(key, chunk), source);
     }
 #if FP8_CACHE
 #pragma unroll
@@ -77,16 +81,20 @@ DEVICE void load_stage(Buffers& to, const Cached* cache, const int* pages, int k
     }
 #endif
   }
-  if constexpr (FP8_CACHE) fence_async(), barrier_arrive(to.ring.full());
-  else barrier_arrive_after_copies(to.ring.full());
+  if constexpr (FP8_CACHE)
+    fence_async(), barrier_arrive(to.ring.full());
+  else
+    barrier_arrive_after_copies(to.ring.full());
   to.ring.advance();
 }
 
 // The two products only start here. `finish<N>` returns once all but the last N have ended.
 template <int PENDING>
 DEVICE void finish() {
-  if constexpr (WGMMA) wgmma_wait<PENDING>();
-  else __syncwarp();
+  if constexpr (WGMMA)
+    wgmma_wait<PENDING>();
+  else
+    __syncwarp();
 }
 
 DEVICE void start_scores(float* s, const u8* queries, const u8* keys, int warp) {
@@ -94,7 +102,8 @@ DEVICE void start_scores(float* s, const u8* queries, const u8* keys, int warp) 
   wgmma_begin();
 #pragma unroll
   for (int k = 0; k < HEAD_DIM / 16; k++)
-    wgmma_shared<KEYS>(s, describe<ROWS>(queries + warp / 4 * 64 * 128) + k / 4 * ROWS * 8 + k % 4 * 2,
+    wgmma_shared<KEYS>(s,
+                       describe<ROWS>(queries + warp / 4 * 64 * 128) + k / 4 * ROWS * 8 + k % 4 * 2,
                        describe<KEYS>(keys) + k / 4 * KEYS * 8 + k % 4 * 2, k > 0);
   wgmma_commit();
 #else
@@ -148,7 +157,8 @@ struct Softmax {
 #pragma unroll
       for (int i = 0; i < KEYS / 4; i++) {
         float& score = s[i / 2 * 4 + 2 * r + i % 2];
-        if (MASKED && i / 2 * 8 + i % 2 > visible[r] - 2 * (int)(threadIdx.x % 4)) score = minus_infinity();
+        if (MASKED && i / 2 * 8 + i % 2 > visible[r] - 2 * (int)(threadIdx.x % 4))
+          score = minus_infinity();
         largest = fmaxf(largest, score);
       }
       const float new_top = fmaxf(top[r], lanes_max<1, 4>(largest) * scale);
@@ -182,14 +192,15 @@ struct Flag {
   static constexpr bool value = VALUE;
 };
 
-// A block's softmax runs while the previous block's values are being multiplied, and the two warp
-// groups take turns to start their products, so that one's softmax hides behind the other's.
+// A block's scores and the previous block's values are multiplied together. The two warp groups
+// take turns to start their products, so that one's softmax hides behind the other's.
 DEVICE void attend(const Work& work, int kv_head, Buffers& queries, Buffers& keys, Buffers& values,
                    u16* out, float scale, float value_scale, int warp) {
   const int lane = threadIdx.x % 32, row = warp * 16 + lane / 4, end = work.position + work.tokens;
   int visible[2];
 #pragma unroll
-  for (int r = 0; r < 2; r++) visible[r] = work.position + min((row + 8 * r) / GROUP, work.tokens - 1);
+  for (int r = 0; r < 2; r++)
+    visible[r] = work.position + min((row + 8 * r) / GROUP, work.tokens - 1);
   float acc[HEAD_DIM / 2] = {}, s[KEYS / 2];
   u32 weights[KEYS / 16][4];
   Softmax softmax;
@@ -197,18 +208,15 @@ DEVICE void attend(const Work& work, int kv_head, Buffers& queries, Buffers& key
   auto take_block = [&](auto is_first, auto masked) {
     keys.ring.wait_full();
     if constexpr (!is_first.value) values.ring.wait_full();
-    if constexpr (WGMMA && PINGPONG & 1) wait_for_turn(warp / 4);
+    if constexpr (WGMMA) wait_for_turn(warp / 4);
     start_scores(s, queries.stages, keys.current(), warp);
     if constexpr (!is_first.value) start_values(acc, weights, values.current());
-    if constexpr (WGMMA && PINGPONG & 1) give_turn(1 - warp / 4);
+    if constexpr (WGMMA) give_turn(1 - warp / 4);
     finish<!is_first.value>();
     keys.release();
     softmax.weigh<masked.value>(s, visible, scale);
     visible[0] -= KEYS, visible[1] -= KEYS;
     if constexpr (!is_first.value) {
-      // A wait that passes at once but needs the softmax, or the assembler finishes first.
-      const u32 zero = __float_as_uint(softmax.total[0] + softmax.total[1]) & values.ring.stages >> 31;
-      if constexpr (WGMMA && PINGPONG & 2) barrier_wait(values.ring.full(), values.ring.lap ^ zero);
       finish<0>();
       values.release();
       pin_all<HEAD_DIM / 2>(acc);
@@ -246,7 +254,8 @@ DEVICE void attend(const Work& work, int kv_head, Buffers& queries, Buffers& key
         words[j] = to_bf16x2(pair[0] * factor, pair[1] * factor);
       }
       transpose_fours(words);
-      if ((row + 8 * r) / GROUP < work.tokens) to[chunk] = make_uint4(words[0], words[1], words[2], words[3]);
+      if ((row + 8 * r) / GROUP < work.tokens)
+        to[chunk] = make_uint4(words[0], words[1], words[2], words[3]);
     }
   }
 }
@@ -277,10 +286,10 @@ prefill(const u16* all_queries, const Cached* all_keys, const Cached* all_values
     });
   } else {
     if constexpr (WGMMA) grow_registers<224>();
-    if (WGMMA && PINGPONG & 1 && warp >= 4) give_turn(0);
+    if (WGMMA && warp >= 4) give_turn(0);
     walk(list, entries, [&](const Work work, int kv_head) {
       attend(work, kv_head, queries, keys, values, out, scale * LOG2_E, value_scale, warp);
     });
-    if (WGMMA && PINGPONG & 1 && warp < 4) wait_for_turn(0);
+    if (WGMMA && warp < 4) wait_for_turn(0);
   }
 }

@@ -118,10 +118,11 @@ DEVICE void barrier_init(u64* barrier, int arrivals) {
 
 // Takes the condition itself, because a branch among wgmmas makes each wait for the one before.
 DEVICE void barrier_arrive(u64* barrier, bool condition = true) {
-  asm volatile("{.reg .pred go; setp.ne.b32 go, %1, 0; @go mbarrier.arrive.shared.b64 _, [%0];}" ::
-                   "r"(shared_address(barrier)),
-               "r"((int)condition)
-               : "memory");
+  asm volatile(
+      "{.reg .pred go; setp.ne.b32 go, %1, 0; @go mbarrier.arrive.shared.b64 _, [%0];}" ::"r"(
+          shared_address(barrier)),
+      "r"((int)condition)
+      : "memory");
 }
 
 // Arrives, and holds the phase open until bulk copies have delivered `bytes`.
@@ -216,8 +217,12 @@ DEVICE void mma(float* c, const u32* a, u32 b0, u32 b1) {
 // ---- Hopper only
 
 // Two warp groups pass a turn between them.
-DEVICE void wait_for_turn(int group) { asm volatile("bar.sync %0, 256;" ::"r"(2 + group) : "memory"); }
-DEVICE void give_turn(int group) { asm volatile("bar.arrive %0, 256;" ::"r"(2 + group) : "memory"); }
+DEVICE void wait_for_turn(int group) {
+  asm volatile("bar.sync %0, 256;" ::"r"(2 + group) : "memory");
+}
+DEVICE void give_turn(int group) {
+  asm volatile("bar.arrive %0, 256;" ::"r"(2 + group) : "memory");
+}
 
 DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

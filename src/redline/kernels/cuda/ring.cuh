@@ -12,7 +12,8 @@ struct Ring {
 
   // Called by the whole block.
   DEVICE void init(int fillers, int readers) {
-    if (threadIdx.x < 2 * stages) barrier_init(barriers + threadIdx.x, threadIdx.x % 2 ? readers : fillers);
+    if (threadIdx.x < 2 * stages)
+      barrier_init(barriers + threadIdx.x, threadIdx.x % 2 ? readers : fillers);
     fence_async();
     __syncthreads();
   }

@@ -1,5 +1,6 @@
 """Launches matmul.cu for dense layers and for experts."""
 
+import itertools
 from collections.abc import Callable, Mapping
 from functools import partial
 
@@ -33,6 +34,9 @@ class Products:
     def __init__(self, runtime: Runtime, tuned: Mapping[Product, Tile]) -> None:
         self._runtime = runtime
         self.tiles = dict(tuned)  # grows by the default rule's choices
+        # At most two products overlap, so two counters of items can take turns. A line each.
+        counters = torch.zeros(2, 32, dtype=torch.int32, device=runtime.device)
+        self._counters = itertools.cycle(counters.unbind())
         self.free_order = False  # only for measuring what exactness costs; see relay.cuh
         # While tuning: each launch, as a function that repeats it on the same inputs.
         self.trace: list[tuple[Product, Callable[[], Tensor]]] | None = None
@@ -74,7 +78,7 @@ class Products:
         self._runtime.launch(
             tile.build(product, self.free_order),
             min(groups * -(-product.rows // tile.rows), tile.blocks * card.processors),
-            *(weights.pieces, weights.scales, x, y, count, *lists),
+            *(weights.pieces, weights.scales, x, y, count, *lists, next(self._counters)),
             *(weights.tiles, product.k, product.choices, reuse, tile.stages),
             shared=tile.shared_bytes(product.format),
         )

@@ -4,8 +4,8 @@
 // mma.sync and wgmma round such a chain alike. So only FORMAT and OUTPUT decide a bit.
 //
 // Weights are the tensor cores' wide operand, decoded in registers; tokens are the narrow one.
-// A block walks over items of work: one group of tokens by WARPS * TILES tiles of 16 rows. One
-// warp streams weights into a ring, LOADERS warps add the tokens, and WARPS warps multiply.
+// A block works through items (items.cuh): one warp streams their weights into a ring, LOADERS
+// warps add the tokens, and WARPS warps multiply.
 //
 //   FORMAT      see weights.cuh
 //   OUTPUT      PLAIN, GATED or FLOAT
@@ -15,79 +15,25 @@
 //   BLOCK_K     columns per stage, a multiple of 64
 //   WGMMA       use Hopper's warp-group instruction
 //   TURNS       warps that share a tile; see relay.cuh
+#include "items.cuh"
 #include "relay.cuh"
-#include "ring.cuh"
 #include "weights.cuh"
 #if WGMMA
 #include "wgmma.cuh"
 #endif
 
-enum { PLAIN, GATED, FLOAT };
 constexpr int WORKERS = WARPS * TURNS, THREADS = (WORKERS + 1 + LOADERS) * 32;
-constexpr int BLOCK_TILES = WARPS * TILES, PIECES = BLOCK_K / 32, SLABS = BLOCK_K / 64;
+constexpr int PIECES = BLOCK_K / 32, SLABS = BLOCK_K / 64;
 constexpr int X_BYTES = TOKENS * BLOCK_K * 2, TILE_BYTES = PIECES * PIECE_BYTES;
 constexpr int SCALE_WORDS = FORMAT == FP8 ? BLOCK_TILES * SLABS : 0;
 constexpr int W_BYTES = BLOCK_TILES * TILE_BYTES + (SCALE_WORDS + 3) / 4 * 16;
 // Three warp groups get 168 registers each, unless the loading one gives up its share.
 constexpr bool SHIFT_REGISTERS = WGMMA && THREADS == 384;
 
-struct Problem {
-  const u8* weights;
-  const u32* scales;
-  const u16* x;
-  void* y;
-  const int* count;  // of groups if there are any, and otherwise of tokens
-  // Experts have groups and slots (routing/route.cu), or ids, which make each slot its own group.
-  const uint4* groups;
-  const int *slots, *ids;
-  int tiles, k, choices;
-  int reuse;
-
-  // The experts' first product reads x by token and writes rows sorted by group. Their second
-  // reads those, and writes y by slot.
-  DEVICE bool gathers() const { return OUTPUT == GATED && (groups || ids); }
-  DEVICE bool scatters() const { return OUTPUT != GATED && groups; }
-};
-
-// How the weights should use L2: not stay, stay for other blocks, or all be fetched at the start.
-enum { STREAM, KEEP, PREFETCH };
-
-struct Item {
-  int expert, first_slot, tokens, first_row, tile;
-};
-
-// Calls `run` with each of this block's items, fetching the next while one runs.
-template <typename Run>
-DEVICE void walk(const Problem& p, Run run) {
-  const int row_blocks = divide_up(p.tiles, BLOCK_TILES);
-  uint4 next;
-  if (p.groups) next = load_fresh(p.groups + blockIdx.x / row_blocks);
-  if (p.ids) next.x = load_fresh(p.ids + blockIdx.x / row_blocks);
-  const int count = load_fresh(p.count);
-  const int groups = p.groups ? count : p.ids ? count * p.choices : divide_up(count, TOKENS);
-  for (int i = blockIdx.x; i < groups * row_blocks; i += gridDim.x) {
-    const int ahead = (i + gridDim.x) / row_blocks;
-    Item item;
-    if (p.groups) {
-      item = {(int)next.x, (int)next.y, (int)next.z, (int)next.w, i % row_blocks * BLOCK_TILES};
-      if (ahead < groups) next = load_fresh(p.groups + ahead);
-    } else if (p.ids) {
-      item = {(int)next.x, i / row_blocks, 1, i / row_blocks, i % row_blocks * BLOCK_TILES};
-      if (ahead < groups) next.x = load_fresh(p.ids + ahead);
-    } else {
-      // In bands of 16 groups, so that the blocks running together share both operands in L2.
-      const int band = i / (16 * row_blocks) * 16, within = i % (16 * row_blocks);
-      const int height = min(16, groups - band), first = (band + within % height) * TOKENS;
-      item = {0, 0, min(TOKENS, count - first), first, within / height * BLOCK_TILES};
-    }
-    run(item);
-  }
-}
-
-DEVICE void load_weights(const Problem& p, Ring ring, u8* stages) {
+DEVICE void load_weights(const Problem& p, Queue& queue, Ring ring, u8* stages) {
   const int lane = threadIdx.x % 32, scale_blocks = divide_up(p.k, 128);
   const u64 policy = p.reuse == KEEP ? normal_policy() : streaming_policy();
-  walk(p, [&](const Item& item) {
+  queue.lead(p, [&](const Item& item, auto nearly_done) {
     const int tiles = min(BLOCK_TILES, p.tiles - item.tile);
     const size_t first = (size_t)item.expert * p.tiles + item.tile;
     const u8* from = p.weights + (first + lane) * (p.k / 32 * PIECE_BYTES);
@@ -97,6 +43,7 @@ DEVICE void load_weights(const Problem& p, Ring ring, u8* stages) {
       prefetch_l2(from + ring.stages * TILE_BYTES, beyond_ring);
     for (int column = 0; column < p.k; column += BLOCK_K, from += TILE_BYTES, ring.advance()) {
       u8* to = stages + ring.stage * W_BYTES;
+      if (column == max(0, p.k - 2 * BLOCK_K)) nearly_done();
       ring.wait_empty();
       if (lane == 0) barrier_expect(ring.full(), tiles * TILE_BYTES);
       __syncwarp();
@@ -115,13 +62,13 @@ DEVICE void load_weights(const Problem& p, Ring ring, u8* stages) {
 
 // A warp copies one slab of four tokens at a time, or several slabs of fewer. The columns of
 // absent tokens keep whatever the stage held: no other token's output depends on them.
-DEVICE void load_tokens(const Problem& p, Ring ring, u8* stages, int loader) {
+DEVICE void load_tokens(const Problem& p, Queue& queue, Ring ring, u8* stages, int loader) {
   constexpr int AT_ONCE = TOKENS < 4 ? TOKENS : 4, LANES = 32 / AT_ONCE;
   // Loaders take turns of eight tokens, the period of the swizzle, which saves registers.
   constexpr int PASSES = TOKENS < 8 ? 1 : (TOKENS / 8 + LOADERS - 1) / LOADERS * 2;
   const int lane = threadIdx.x % 32, first_token = loader * 8 + lane / LANES;
   auto later = [](int pass) { return pass / 2 * 8 * LOADERS + pass % 2 * 4; };
-  walk(p, [&](const Item& item) {
+  queue.follow([&](const Item& item) {
     u32 rows[PASSES];  // in 16-byte chunks
 #pragma unroll
     for (int pass = 0; pass < PASSES; pass++) {
@@ -147,7 +94,8 @@ DEVICE void load_tokens(const Problem& p, Ring ring, u8* stages, int loader) {
 #pragma unroll
         for (int chunk = 0; chunk < BLOCK_K / 8; chunk += LANES)
           if (later(pass) < tokens_left && chunk + lane % LANES < BLOCK_K / 8)
-            copy_async_16(to + place + (later(pass / 2 * 2) + chunk / 8 * TOKENS) * 128, from + chunk);
+            copy_async_16(to + place + (later(pass / 2 * 2) + chunk / 8 * TOKENS) * 128,
+                          from + chunk);
       }
       barrier_arrive_after_copies(ring.full());
     }
@@ -176,7 +124,7 @@ struct Stage {
 
 template <int WIDTH, typename StageOf>
 DEVICE void accumulate(float (*acc)[WIDTH / 2], int k, Ring& ring, StageOf stage_of) {
-  constexpr int AHEAD = WGMMA ? FORMAT != BF16 : TILES == 1 ? 2 : 1;
+  constexpr int AHEAD = !WGMMA && TILES == 1 ? 2 : 1;
   [[maybe_unused]] u64* previous = ring.empty();
   for (int column = 0; column < k; column += BLOCK_K, ring.advance()) {
     const Stage stage = stage_of();
@@ -220,11 +168,14 @@ DEVICE void accumulate(float (*acc)[WIDTH / 2], int k, Ring& ring, StageOf stage
 #pragma unroll
         for (int half = 0; half < 2; half++)
 #pragma unroll
-          for (int r = 0; r < TILES; r++) mma(acc[r] + 4 * n, a[half][r], b[2 * half], b[2 * half + 1]);
+          for (int r = 0; r < TILES; r++)
+            mma(acc[r] + 4 * n, a[half][r], b[2 * half], b[2 * half + 1]);
       }
     }
-    if constexpr (WGMMA) previous = ring.empty();
-    else release_stage(ring.empty());
+    if constexpr (WGMMA)
+      previous = ring.empty();
+    else
+      release_stage(ring.empty());
   }
 #if WGMMA
   wgmma_wait<0>();
@@ -267,7 +218,8 @@ DEVICE void store_words(u32* to, const u32* v) {
   if constexpr (COUNT == 1) *to = v[0];
   if constexpr (COUNT == 2) *(uint2*)to = make_uint2(v[0], v[1]);
 #pragma unroll
-  for (int i = 0; i + 4 <= COUNT; i += 4) *(uint4*)(to + i) = make_uint4(v[i], v[i + 1], v[i + 2], v[i + 3]);
+  for (int i = 0; i + 4 <= COUNT; i += 4)
+    *(uint4*)(to + i) = make_uint4(v[i], v[i + 1], v[i + 2], v[i + 3]);
 }
 
 // Computes WIDTH tokens, or as many more steps of them as the item needs.
@@ -276,7 +228,8 @@ DEVICE void multiply(const Problem& p, const Item& item, int warp, Ring& ring, R
                      StageOf stage_of) {
   if constexpr (WIDTH < TOKENS)
     if (item.tokens > WIDTH)
-      return multiply<WIDTH + (WIDTH < 96 ? TOKEN_STEP : 16)>(p, item, warp, ring, runner, stage_of);
+      return multiply<WIDTH + (WIDTH < 96 ? TOKEN_STEP : 16)>(p, item, warp, ring, runner,
+                                                              stage_of);
 
   // Fetch what the output will need, so that its latency passes during the products.
   const int lane = threadIdx.x % 32, tile = item.tile + warp * TILES;
@@ -294,8 +247,10 @@ DEVICE void multiply(const Problem& p, const Item& item, int warp, Ring& ring, R
   }
 
   float acc[TILES][WIDTH / 2] = {};
-  if constexpr (TURNS > 1) runner.accumulate<WIDTH>(acc[0], p.k, ring, stage_of);
-  else accumulate<WIDTH>(acc, p.k, ring, stage_of);
+  if constexpr (TURNS > 1)
+    runner.accumulate<WIDTH>(acc[0], p.k, ring, stage_of);
+  else
+    accumulate<WIDTH>(acc, p.k, ring, stage_of);
   if (tile >= p.tiles || runner.turn < TURNS - 1) return;
 
   u32* y = (u32*)p.y + (tile / 2 * 8 + lane % 4 * 2 + tile % 2) * WORDS;
@@ -316,17 +271,21 @@ DEVICE void multiply(const Problem& p, const Item& item, int warp, Ring& ring, R
 
 KERNEL(THREADS, 1)
 matmul(const u8* weights, const u32* scales, const u16* x, void* y, const int* count,
-       const uint4* groups, const int* slots, const int* ids, int tiles, int k, int choices,
-       int reuse, int stages) {
+       const uint4* groups, const int* slots, const int* ids, u32* taken, int tiles, int k,
+       int choices, int reuse, int stages) {
   static_assert(TILES <= (TURNS > 1 ? 1 : 2) && BLOCK_TILES <= 32, "no such tile");
   DYNAMIC_SHARED(x_stages);
   u8* w_stages = x_stages + stages * X_BYTES;
-  const Problem p = {weights, scales, x, y, count, groups, slots, ids, tiles, k, choices, reuse};
+  const Problem p = {weights, scales, x,     y, count,   groups, slots,
+                     ids,     taken,  tiles, k, choices, reuse};
   Ring ring(w_stages + stages * W_BYTES, stages);
-  Batons* batons = (Batons*)(ring.barriers + 2 * stages);
+  Queue& queue = *(Queue*)(ring.barriers + 2 * stages);
+  Batons* batons = (Batons*)(&queue + 1);
   const int warp = warp_index();
   if (TURNS > 1 && warp < WORKERS && threadIdx.x % 32 == 0)
     barrier_init(batons[warp / TURNS].ready + warp % TURNS, 32);
+  if (warp == 1 && threadIdx.x % 32 < 2 * QUEUED)
+    barrier_init(queue.barriers + threadIdx.x % 32, threadIdx.x % 2 ? WORKERS + LOADERS : 1);
   ring.init(1 + (FORMAT == FP8 ? 32 : 0) + LOADERS * 32, WARPS);
 
   if (warp >= WORKERS) {
@@ -334,17 +293,18 @@ matmul(const u8* weights, const u32* scales, const u16* x, void* y, const int* c
     // Weights start flowing while the previous kernel runs, unless that kernel is choosing the
     // experts. The experts' first product releases only after its wait, so their second may
     // read the groups at once.
-    if (p.gathers()) pdl_wait();
-    if (warp == WORKERS) load_weights(p, ring, w_stages);
-    else load_tokens(p, ring, x_stages, warp - WORKERS - 1), pdl_wait();
+    if (p.gathers()) pdl_wait(), pdl_release();
+    if (warp == WORKERS)
+      load_weights(p, queue, ring, w_stages);
+    else
+      load_tokens(p, queue, ring, x_stages, warp - WORKERS - 1), pdl_wait();
   } else {
     if constexpr (SHIFT_REGISTERS) grow_registers<224>();
     Runner runner = {batons[warp / TURNS], warp % TURNS};
     auto stage_of = [&] {
       return Stage{x_stages + ring.stage * X_BYTES, w_stages + ring.stage * W_BYTES, warp / TURNS};
     };
-    if (p.gathers()) pdl_wait(), pdl_release();
-    walk(p, [&](const Item& item) {
+    queue.follow([&](const Item& item) {
       multiply<TOKEN_STEP>(p, item, warp / TURNS, ring, runner, stage_of);
     });
   }

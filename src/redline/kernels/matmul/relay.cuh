@@ -36,7 +36,8 @@ struct Runner {
       const float4 v = batons.sums[turn][n][threadIdx.x % 32];
       const float parts[4] = {v.x, v.y, v.z, v.w};
 #pragma unroll
-      for (int i = 0; i < 4; i++) acc[4 * n + i] = FREE_ORDER ? acc[4 * n + i] + parts[i] : parts[i];
+      for (int i = 0; i < 4; i++)
+        acc[4 * n + i] = FREE_ORDER ? acc[4 * n + i] + parts[i] : parts[i];
     }
   }
 

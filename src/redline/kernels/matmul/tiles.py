@@ -14,6 +14,7 @@ MAX_NOMINAL_TOKENS = 8192
 _MAX_STAGES = 16
 _SHAPES = (1, 1), (2, 1), (4, 1), (4, 2), (8, 1), (8, 2)  # warps, tiles
 _BLOCK_KS = 64, 128, 256, 512
+_QUEUE_BYTES = 192  # struct Queue
 _RESERVED_BYTES = 1024  # of shared memory, by the driver, for each block
 
 
@@ -66,7 +67,7 @@ class Tile(NamedTuple):
 
     def shared_bytes(self, weight_format: WeightFormat) -> int:
         batons = self.warps * self.turns * (-(-self.tokens // 8) * 512 + 8) if self.turns > 1 else 0
-        return self.stages * self.stage_bytes(weight_format) + batons
+        return self.stages * self.stage_bytes(weight_format) + _QUEUE_BYTES + batons
 
     def fits(self, product: Product, card: Card) -> bool:
         """Whether matmul.cu can run this way at all."""

@@ -5,7 +5,10 @@
 enum { BF16, FP8, NVFP4, MXFP4 };
 constexpr bool FOUR_BITS = FORMAT >= NVFP4;
 // A piece is 16 rows by 32 columns: two operands.
-constexpr int PIECE_BYTES = FORMAT == BF16 ? 1024 : FORMAT == FP8 ? 512 : FORMAT == NVFP4 ? 288 : 272;
+constexpr int PIECE_BYTES = FORMAT == BF16    ? 1024
+                            : FORMAT == FP8   ? 512
+                            : FORMAT == NVFP4 ? 288
+                                              : 272;
 
 // The low half of `scales` is for an operand's top eight rows, the high half for the others.
 DEVICE void scale_operand(u32* a, u32 scales) {
@@ -30,7 +33,8 @@ DEVICE void spread_e2m1(u32* a, u32 v) {
 
 // One lane's share of a piece.
 struct Piece {
-  u32 words[FORMAT == BF16 ? 8 : FORMAT == FP8 ? 4 : 2], scales;
+  u32 words[4], scales;
+  const uint4* operands;  // bf16 needs no decoding, and would hold twice the registers
 
   // `block_scales` is read only for FP8; the other formats carry what they need in the piece.
   DEVICE void load(const u8* piece, const u32* block_scales) {
@@ -38,30 +42,32 @@ struct Piece {
     if constexpr (FOUR_BITS) {
       const uint2 v = ((const uint2*)piece)[lane];
       words[0] = v.x, words[1] = v.y;
-      if constexpr (FORMAT == NVFP4) scales = ((const u32*)(piece + 256))[lane / 4];
-      else scales = __byte_perm(((const u16*)(piece + 256))[lane / 4], 0, 0x4140) << 7;
+      if constexpr (FORMAT == NVFP4)
+        scales = ((const u32*)(piece + 256))[lane / 4];
+      else
+        scales = __byte_perm(((const u16*)(piece + 256))[lane / 4], 0, 0x4140) << 7;
+    } else if constexpr (FORMAT == FP8) {
+      const uint4 v = ((const uint4*)piece)[lane];
+      words[0] = v.x, words[1] = v.y, words[2] = v.z, words[3] = v.w, scales = *block_scales;
     } else {
-#pragma unroll
-      for (int i = 0; i < PIECE_BYTES / 128; i += 4) {
-        const uint4 v = ((const uint4*)piece)[8 * i + lane];
-        words[i] = v.x, words[i + 1] = v.y, words[i + 2] = v.z, words[i + 3] = v.w;
-      }
-      if constexpr (FORMAT == FP8) scales = *block_scales;
+      operands = (const uint4*)piece + lane;
     }
   }
 
   // The operand for the first or the second 16 columns.
   DEVICE void decode(u32* a, int half) const {
     if constexpr (FORMAT == BF16) {
-#pragma unroll
-      for (int i = 0; i < 4; i++) a[i] = words[4 * half + i];
+      const uint4 v = operands[32 * half];
+      a[0] = v.x, a[1] = v.y, a[2] = v.z, a[3] = v.w;
     } else if constexpr (FORMAT == FP8) {
       spread_e4m3(a, words[2 * half]), spread_e4m3(a + 2, words[2 * half + 1]);
       scale_operand(a, scales);
     } else {
       spread_e2m1(a, words[half]);
-      if constexpr (FORMAT == MXFP4) scale_operand(a, scales);
-      else scale_operand(a, mask_or(half ? scales >> 4 : scales << 4, 0x0ff00ff0, 0x70007000));
+      if constexpr (FORMAT == MXFP4)
+        scale_operand(a, scales);
+      else
+        scale_operand(a, mask_or(half ? scales >> 4 : scales << 4, 0x0ff00ff0, 0x70007000));
     }
   }
 };

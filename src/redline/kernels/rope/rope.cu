@@ -8,7 +8,8 @@ rope(const u16* qkv, const float* query_norm, const float* key_norm, const float
      float eps, float inverse_key_scale, float inverse_value_scale, const int* count,
      const int* positions, const int* slots, uint4* queries, Cached* keys, Cached* values) {
   pdl_release();
-  const Rope inputs = {qkv, query_norm, key_norm, rotations, eps, inverse_key_scale, inverse_value_scale};
+  const Rope inputs = {qkv, query_norm,        key_norm,           rotations,
+                       eps, inverse_key_scale, inverse_value_scale};
   const int tokens = load_fresh(count), first = blockIdx.x * (THREADS / LANES);
   if (first >= tokens * ALL_HEADS) return blockIdx.x ? void() : pdl_wait();
   const int index = first + threadIdx.x / LANES, head = index % ALL_HEADS;

@@ -31,7 +31,8 @@ struct RotatedHead {
       if (NORM) *(float4*)&weight[i / 8][i % 8] = *(const float4*)(norm + dimension);
     }
     pdl_wait();
-    const uint4* from = (const uint4*)rope.qkv + ((size_t)token * ALL_HEADS + head) * CHUNKS + chunk;
+    const uint4* from =
+        (const uint4*)rope.qkv + ((size_t)token * ALL_HEADS + head) * CHUNKS + chunk;
     const uint4 first = load_fresh(from), second = load_fresh(from + LANES);
     unpack_bf16x8(v[0], first), unpack_bf16x8(v[1], second);
 
@@ -57,7 +58,8 @@ struct RotatedHead {
 
   DEVICE void store_query(uint4* row) const {
 #pragma unroll
-    for (int half = 0; half < 2; half++) row[half * LANES + threadIdx.x % LANES] = pack_bf16x8(v[half]);
+    for (int half = 0; half < 2; half++)
+      row[half * LANES + threadIdx.x % LANES] = pack_bf16x8(v[half]);
   }
 
   DEVICE void store_cached(const Rope& rope, Cached* row) const {

@@ -1,7 +1,7 @@
 // Chooses each token's experts, and sorts the choices into groups for matmul.cu.
 //
-// A slot is token * CHOICES + choice. `slots` [ALL_EXPERTS, capacity] lists each expert's slots. A group
-// is (expert, offset in `slots`, tokens, first row), where rows number all slots by expert.
+// A slot is token * CHOICES + choice. `slots` [ALL_EXPERTS, capacity] lists each expert's slots. A
+// group is (expert, offset in `slots`, tokens, first row), where rows number all slots by expert.
 // Atomics decide where a slot sits in its list, which changes nothing in its result.
 //
 //   EXPERTS, TOP_K
@@ -38,7 +38,8 @@ DEVICE void choose(int& id, float& weight, const float* logits, bool renormalize
     values[i] = i * 32 + lane < EXPERTS ? load_fresh(logits + i * 32 + lane) : minus_infinity();
 #pragma unroll
   for (int i = 0; i < PER_LANE; i++)
-    keys[i] = i * 32 + lane < EXPERTS && (!allowed || allowed[i * 32 + lane]) ? sort_key(values[i]) : 0;
+    keys[i] =
+        i * 32 + lane < EXPERTS && (!allowed || allowed[i * 32 + lane]) ? sort_key(values[i]) : 0;
 #pragma unroll
   for (int choice = 0; choice < COUNT; choice++) {
     u32 key = keys[0], index = lane;

@@ -93,7 +93,8 @@ DEVICE u64 mix(u64 z) {  // noise.py
 constexpr u64 GOLDEN = 0x9E3779B97F4A7C15ull;
 
 DEVICE float uniform_noise(u64 stream, int id) {
-  return fminf(((float)(u32)(mix(stream + (id + 1) * GOLDEN) >> 32) + 0.5f) * 0x1p-32f, 1.f - 0x1p-24f);
+  return fminf(((float)(u32)(mix(stream + (id + 1) * GOLDEN) >> 32) + 0.5f) * 0x1p-32f,
+               1.f - 0x1p-24f);
 }
 
 DEVICE int draw(const Logits& logits, Ranked best, const Row& row, int position) {
@@ -198,8 +199,11 @@ sample(const float* all_logits, float* all_scratch, const Row* rows, const int* 
     const int owner = taken.id / 4 % THREADS;
     if (threadIdx.x / 32 != owner / 32) continue;
     Ranked next = Ranked::last();
-    raw.visit([&](Ranked r) { if (taken.before(r)) next.keep_first(r); },
-              owner + threadIdx.x % 32 * THREADS, 32 * THREADS);
+    raw.visit(
+        [&](Ranked r) {
+          if (taken.before(r)) next.keep_first(r);
+        },
+        owner + threadIdx.x % 32 * THREADS, 32 * THREADS);
     next = lanes_first(next);
     if (threadIdx.x == owner) mine = next;
   }
@@ -207,8 +211,8 @@ sample(const float* all_logits, float* all_scratch, const Row* rows, const int* 
   int token = target;
   if (target < 0) {
     const bool banned = row.stop_count && position - row.prompt_length < row.min_new_tokens;
-    if (banned || row.bias_count || row.repetition_penalty != 1.f ||
-        row.frequency_penalty != 0.f || row.presence_penalty != 0.f) {
+    if (banned || row.bias_count || row.repetition_penalty != 1.f || row.frequency_penalty != 0.f ||
+        row.presence_penalty != 0.f) {
       float* scratch = all_scratch + (size_t)read * pitch;
       adjust(scratch, raw, row, position, banned, page_table + (size_t)row_index * pages_per_row,
              history);

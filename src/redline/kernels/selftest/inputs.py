@@ -97,4 +97,5 @@ class Inputs:
         slots = tables.pages[row_ids, places // PAGE_TOKENS] * PAGE_TOKENS + places % PAGE_TOKENS
         count = self.ints([len(rows)])
         return Batch(
-            count, torch.zeros_like(places), row_ids, places, slots, tables, lists, decoding)
+            count, torch.zeros_like(places), row_ids, places, slots, tables, lists, decoding
+        )
