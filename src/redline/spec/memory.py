@@ -1,13 +1,12 @@
 """How many bytes a model takes, from its shape alone."""
 
+from redline.spec.floor import WEIGHT_BYTES
 from redline.spec.shape import ModelShape, WeightFormat
 from redline.spec.step import PAGE_TOKENS
 
 GIB = 2**30
 
 _CACHE_ITEM_BYTES = {"float32": 4, "bf16": 2, "fp8_e4m3": 1}
-# Scales included: FP8 has an fp32 one per 128 x 128 block, NVFP4 an 8-bit one per 16 weights.
-_WEIGHT_BYTES = {"fp32": 4, "bf16": 2, "fp8": 1 + 4 / 128**2, "nvfp4": 1 / 2 + 1 / 16}
 # On a GPU: the CUDA context, graphs, logits tiles and attention partials.
 _FIXED_WORKSPACE = {"cuda": 3 * GIB // 2, "cpu": GIB // 2}
 _ROW_BYTES = 10_000  # sampling parameters
@@ -33,7 +32,7 @@ def declared_weight_bytes(shape: ModelShape) -> int:
         (shape.mlp_format, (shape.layers - sparse_layers) * 3 * shape.mlp_width),
         (shape.expert_format, sparse_layers * shape.experts * 3 * shape.expert_width),
     ]
-    return round(shape.hidden * sum(_WEIGHT_BYTES[format] * count for format, count in rows))
+    return round(shape.hidden * sum(WEIGHT_BYTES[format] * count for format, count in rows))
 
 
 def loaded_weight_bytes(shape: ModelShape, stored_bytes: int) -> int:
