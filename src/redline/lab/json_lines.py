@@ -1,0 +1,109 @@
+"""Reads a user's file of JSON values: one a line, spread over lines, or in one array."""
+
+import codecs
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from redline.lab.errors import FileError
+
+__all__ = ["Entry", "parse_entries", "read_text"]
+
+_MAX_BYTES = 2**30
+_MAX_DAMAGED = 100
+_GAP = re.compile(r"[\s\ufeff]*")  # files that were joined have a BOM in the middle
+_ARRAY_GAP = re.compile(r"[\s,]*")
+_NEXT_OBJECT = re.compile(r"[\r\n]\ufeff?(?=\{)")
+_decode = json.JSONDecoder().raw_decode  # takes the bare Infinity that bench_serving writes
+
+
+class Entry(NamedTuple):
+    line: int
+    value: Any
+
+
+def read_text(path: Path) -> str:
+    """A character that the end of the file cuts in half is dropped."""
+    too_large = FileError(f"{path} is larger than the limit of {_MAX_BYTES >> 30} GiB")
+    try:
+        if path.stat().st_size > _MAX_BYTES:
+            raise too_large
+        with path.open("rb") as file:
+            data = file.read(_MAX_BYTES + 1)  # a pipe has no size
+        if len(data) > _MAX_BYTES:
+            raise too_large
+        return codecs.getincrementaldecoder(json.detect_encoding(data))().decode(data)
+    except OSError as error:
+        raise FileError(f"{path} cannot be read: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise FileError(f"{path}, line {line}: not UTF-8 text; save it as UTF-8") from None
+
+
+def parse_entries(text: str, name: str, *, appended: bool = False) -> tuple[list[Entry], list[str]]:
+    """The values, and a warning for each one that was cut short and left out.
+
+    Only the last may be cut, unless the file is `appended` to: then a crash can cut any.
+    """
+    entries, warnings = [], []
+    line, counted = 1, 0
+    newline = "\n" if "\n" in text else "\r"
+    for position, value in _scan(text, appended):
+        line += text.count(newline, counted, position)
+        counted = position
+        if not isinstance(value, _Damage):
+            entries.append(Entry(line, value))
+        elif value.cut and len(warnings) < _MAX_DAMAGED:
+            warnings.append(f"{name}, line {line}: cut short, so it was left out")
+        else:
+            raise FileError(f"{name}, line {line}: {value.problem}")
+    return entries, warnings
+
+
+class _Damage(NamedTuple):
+    problem: str
+    cut: bool
+
+
+def _scan(text: str, appended: bool) -> Iterator[tuple[int, Any]]:
+    position = _skip(_GAP, text, 0)
+    in_array = text.startswith("[", position)
+    position += in_array
+    while (position := _skip(_ARRAY_GAP if in_array else _GAP, text, position)) < len(text):
+        if in_array and text[position] == "]":
+            in_array, position = False, position + 1
+            continue
+        try:
+            value, end = _decode(text, position)
+        except RecursionError:
+            yield position, _Damage("nested too deeply", False)
+            return
+        except ValueError as error:
+            following = None if in_array else _NEXT_OBJECT.search(text, position)
+            end = following.end() if following else len(text)
+            cut = (appended or not following) and _is_cut(text[position:end].rstrip())
+            value = _Damage(f"not JSON ({getattr(error, 'msg', 'a number is too long')})", cut)
+            in_array = False
+        yield position, value
+        position = end
+    if in_array:
+        yield position, _Damage("the array has no end", True)
+
+
+def _is_cut(fragment: str) -> bool:
+    """Whether this is the start of an object, with nothing wrong before its end."""
+    try:
+        _decode(fragment)
+    except json.JSONDecodeError as error:
+        unfinished = re.fullmatch(r"[\w.+\\-]{0,12}", fragment[error.pos :])
+        return fragment[0] == "{" and bool(unfinished or error.msg.startswith("Unterminated"))
+    except (ValueError, RecursionError):
+        pass
+    return False
+
+
+def _skip(gap: re.Pattern[str], text: str, position: int) -> int:
+    match = gap.match(text, position)
+    return match.end() if match else position

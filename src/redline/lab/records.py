@@ -1,0 +1,223 @@
+"""The record of one run, and the JSON Lines file that records are appended to.
+
+A record is one flat object, so that whatever reads bench_serving's files reads ours. Within a
+format version keys are only ever added: a reader ignores those that it does not know, and takes
+a missing one as null. Null always means "not measured" or "no limit", never zero.
+"""
+
+import fcntl
+import os
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from redline.lab.errors import FileError
+from redline.lab.json_lines import parse_entries, read_text
+from redline.lab.redaction import redact
+
+__all__ = [
+    "FORMAT_VERSION",
+    "GpuUse",
+    "RunRecord",
+    "RunWarning",
+    "append_record",
+    "check_appendable",
+    "parse_records",
+    "read_records",
+    "to_record",
+]
+
+FORMAT_VERSION = 1
+
+
+class RunWarning(msgspec.Struct, frozen=True):
+    code: str
+    message: str
+    evidence: dict[str, Any] = {}
+    command: str | None = None  # what to run instead
+
+
+class GpuUse(msgspec.Struct, frozen=True, kw_only=True):
+    index: int
+    name: str
+    mean_power_w: float | None = None
+    peak_power_w: float | None = None
+    peak_memory_bytes: int | None = None
+    total_memory_bytes: int | None = None
+
+
+class RunRecord(msgspec.Struct, frozen=True, kw_only=True):
+    format_version: int = FORMAT_VERSION
+    run_id: str | None = None
+    started_at: str | None = None  # ISO 8601, in UTC
+    client_version: str | None = None  # null in a record that bench_serving wrote
+
+    # What was asked, under bench_serving's names.
+    tag: str | None = None
+    backend: str | None = None
+    dataset_name: str | None = None
+    request_rate: float | None = None  # null: no limit
+    max_concurrency: int | None = None
+    sharegpt_output_len: int | None = None
+    random_input_len: int | None = None
+    random_output_len: int | None = None
+    random_range_ratio: float | None = None
+    # Every setting that shaped the traffic, by its flag's name in snake case.
+    workload: dict[str, Any] = {}
+    seed: int | None = None
+    salt: int | None = None
+    cache_flushed: bool | None = None
+    comparison: dict[str, Any] = {}  # the run's place in a `redline compare`
+
+    # Who answered.
+    base_url: str | None = None
+    model: str | None = None
+    server_version: str | None = None
+    server_settings: dict[str, Any] = {}  # name to the value in effect
+
+    # bench_serving's metrics. Only successful requests count.
+    duration: float | None = None
+    completed: int | None = None
+    total_input_tokens: int | None = None
+    total_input_text_tokens: int | None = None
+    total_input_vision_tokens: int | None = None
+    total_output_tokens: int | None = None
+    total_output_tokens_retokenized: int | None = None
+    request_throughput: float | None = None
+    input_throughput: float | None = None
+    output_throughput: float | None = None
+    total_throughput: float | None = None
+    mean_e2e_latency_ms: float | None = None
+    median_e2e_latency_ms: float | None = None
+    std_e2e_latency_ms: float | None = None
+    p90_e2e_latency_ms: float | None = None
+    p99_e2e_latency_ms: float | None = None
+    mean_ttft_ms: float | None = None
+    median_ttft_ms: float | None = None
+    std_ttft_ms: float | None = None
+    p99_ttft_ms: float | None = None
+    mean_tpot_ms: float | None = None
+    median_tpot_ms: float | None = None
+    std_tpot_ms: float | None = None
+    p99_tpot_ms: float | None = None
+    mean_itl_ms: float | None = None
+    median_itl_ms: float | None = None
+    std_itl_ms: float | None = None
+    p95_itl_ms: float | None = None
+    p99_itl_ms: float | None = None
+    max_itl_ms: float | None = None
+    concurrency: float | None = None
+    accept_length: float | None = None
+    max_output_tokens_per_s: float | None = None
+    max_concurrent_requests: int | None = None
+
+    # Our own metrics.
+    failed: int | None = None
+    failures: dict[str, int] = {}  # the commonest messages, and how often each came
+    p90_ttft_ms: float | None = None
+    p90_tpot_ms: float | None = None
+    peak_in_flight: int | None = None
+    steady_output_throughput: float | None = None
+    steady_duration: float | None = None
+    per_user_throughput: float | None = None  # output tokens over time in flight
+    per_user_decode_throughput: float | None = None  # the same, after the first token
+    request_goodput: float | None = None
+    output_goodput: float | None = None
+    goodput_share: float | None = None  # of all requests, failed ones too
+    total_cached_tokens: int | None = None
+    token_count_source: str | None = None  # server, tokenizer or chunks
+    output_timeline: list[float] = []  # output tokens in each second
+    gpus: list[GpuUse] = []
+    gpu_power_w: float | None = None
+    gpu_memory_bytes: int | None = None
+    output_tokens_per_joule: float | None = None
+    floor_card: str | None = None
+    floor_tpot_ms: float | None = None
+    floor_share: float | None = None
+    client_processes: int | None = None
+    client_cpu_seconds: float | None = None
+
+    warnings: list[RunWarning] = []
+    server_info: dict[str, Any] | None = None  # as the server gave it, less its secrets
+
+    # With --output-details: one entry for each request, and times in seconds.
+    input_lens: list[int] | None = None
+    output_lens: list[int] | None = None
+    ttfts: list[float] | None = None
+    itls: list[list[float]] | None = None
+    generated_texts: list[str] | None = None
+    errors: list[str] | None = None
+
+
+def check_appendable(path: Path) -> None:
+    """Raises now what `append_record` would raise after the run. Creates nothing."""
+    try:
+        if path.is_file():
+            with path.open("r+b") as file:
+                start = file.read(4096)
+            first = start.removeprefix(b"\xef\xbb\xbf").lstrip()
+            if b"\0" in start or (first and not first.startswith(b'{"')):
+                raise FileError(f"{path} is not a UTF-8 JSON Lines file; name another file")
+        elif path.is_dir():
+            raise FileError(f"{path} is a folder; name a file")
+        elif not path.parent.is_dir():
+            raise FileError(f"{path} cannot be written: there is no folder {path.parent}")
+        elif not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise FileError(f"{path} cannot be written: Permission denied")
+    except OSError as error:
+        raise FileError(f"{path} cannot be written: {error.strerror}") from None
+
+
+def append_record(path: Path, record: RunRecord) -> None:
+    """Adds one whole line, also after a cut one, and beside other writers."""
+    line = msgspec.json.encode(record) + b"\n"
+    try:
+        if path.exists() and not path.is_file():  # such as /dev/null
+            path.write_bytes(line)
+            return
+        with path.open("a+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            size = file.seek(0, os.SEEK_END)
+            whole = not size or os.pread(file.fileno(), 1, size - 1) == b"\n"
+            file.write(line if whole else b"\n" + line)
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:
+        raise FileError(f"{path} cannot be written: {error.strerror}") from None
+
+
+def read_records(path: Path) -> tuple[list[RunRecord], list[str]]:
+    """The records in order, and a warning for each line that was cut short."""
+    return parse_records(read_text(path), str(path))
+
+
+def parse_records(text: str, name: str) -> tuple[list[RunRecord], list[str]]:
+    """Takes our lines, bench_serving's, and what `redline bench --json` prints."""
+    entries, warnings = parse_entries(text, name, appended=True)
+    records = []
+    for line, value in entries:
+        runs = value.get("runs") if isinstance(value, dict) else None
+        for run in runs if isinstance(runs, list) else [value]:
+            records.append(to_record(run, f"{name}, line {line}"))
+    return records, warnings
+
+
+def to_record(document: Any, where: str) -> RunRecord:
+    """From one of our objects or bench_serving's. `where` names it in errors."""
+    if not isinstance(document, dict) or not {"completed", "format_version"} & document.keys():
+        raise FileError(f"{where}: not the record of a run")
+    version = document.get("format_version", FORMAT_VERSION)
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise FileError(
+            f"{where}: format version {version} is newer than {FORMAT_VERSION}; upgrade redline"
+        )
+    given = {name: value for name, value in redact(document).items() if value is not None}
+    if given.get("request_rate") in ("inf", "Infinity", "trace"):
+        del given["request_rate"]
+    if "completed" not in given:
+        raise FileError(f"{where}: not the record of a run")
+    try:
+        return msgspec.convert(given, RunRecord, strict=False)
+    except msgspec.ValidationError as error:
+        raise FileError(f"{where}: {error}") from None

@@ -1,0 +1,84 @@
+"""Keeps secrets out of records, and control codes out of terminals."""
+
+import json
+import math
+import re
+from collections.abc import Iterable
+from typing import Any
+
+__all__ = ["HIDDEN", "is_secret_name", "printable", "redact", "redact_text"]
+
+HIDDEN = "[hidden]"
+_MAX_DEPTH = 32
+_SHORTEST_SECRET = 6  # replacing a key like "1" or "none" would only garble the text
+
+_SECRET_NAME = re.compile(
+    r"(?:^|_)(?:(?:api|access|secret|private|license)_?keys?|secrets?|password|passwd|passphrase"
+    r"|credentials?|authorization|cookies?)(?:_|$)|(?:^|_)(?:auth|key|token)$"
+)
+_VOCABULARY_TOKEN = re.compile(r"(?:^|_)(?:bos|eos|pad|unk|sep|mask|stop|start|end|per)_token$")
+_URL_LOGIN = re.compile(r"(?<=://)[^/\s\"']{1,512}@")
+_URL_PARAMETER = re.compile(r"(?i)([?&][\w-]{0,32}(?:key|token|secret|sig|signature)=)[^&\s\"']+")
+_BEARER = re.compile(r"(?i)\b(Bearer )[\w.~+/=-]{8,}")
+# C0 and C1 controls, line separators, bidirectional overrides and lone surrogates.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def is_secret_name(name: str) -> bool:
+    """For a key, a flag, a header or an environment variable."""
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])|[-.]", "_", name).lower()
+    return bool(_SECRET_NAME.search(name)) and not _VOCABULARY_TOKEN.search(name)
+
+
+def redact(value: Any, secrets: Iterable[str] = ()) -> Any:
+    """A copy that is safe to store: strict JSON, of bounded depth, without secrets."""
+    return _redact(value, tuple(secrets), _MAX_DEPTH, False)
+
+
+def redact_text(text: str, secrets: Iterable[str] = ()) -> str:
+    """Hides these secrets, bearer tokens, and the logins and keys in URLs."""
+    for secret in sorted(secrets, key=len, reverse=True):
+        if len(secret) >= _SHORTEST_SECRET:
+            text = text.replace(secret, HIDDEN)
+    text = _URL_PARAMETER.sub(rf"\1{HIDDEN}", _URL_LOGIN.sub("", text))
+    return _BEARER.sub(rf"\1{HIDDEN}", text).encode(errors="replace").decode()
+
+
+def printable(text: object) -> str:
+    """One line, with whatever a terminal would act on spelled out as an escape."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def _redact(value: Any, secrets: tuple[str, ...], depth: int, secret: bool) -> Any:
+    if isinstance(value, dict | list | tuple) and not depth:
+        return "[nested too deeply]"
+    if isinstance(value, dict):
+        # Below a secret's name, these two say where a setting came from.
+        return {
+            redact_text(str(name), secrets): _redact(
+                item,
+                secrets,
+                depth - 1,
+                (secret and name not in ("source", "reason")) or is_secret_name(str(name)),
+            )
+            for name, item in value.items()
+        }
+    if isinstance(value, list | tuple):
+        return [_redact(item, secrets, depth - 1, secret) for item in value]
+    if isinstance(value, str):
+        return HIDDEN if secret and value else _redact_string(value, secrets, depth)
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
+
+
+def _redact_string(text: str, secrets: tuple[str, ...], depth: int) -> str:
+    """Some settings are JSON inside a string."""
+    if text.startswith("{") and depth:
+        try:
+            inner = json.loads(text)
+        except (ValueError, RecursionError):
+            return redact_text(text, secrets)
+        if (cleaned := _redact(inner, secrets, depth - 1, False)) != inner:
+            return json.dumps(cleaned)
+    return redact_text(text, secrets)
