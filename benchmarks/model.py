@@ -1,7 +1,11 @@
 """Qwen3-30B-A3B's shape, as a config that both Redline and SGLang fill with random weights."""
 
 import json
+import tempfile
 from pathlib import Path
+
+from redline.spec.model_config import read_shape
+from redline.spec.shape import ModelShape
 
 FORMATS = "fp8", "nvfp4", "bf16"
 _LAYERS = 48
@@ -54,3 +58,9 @@ def write_config(folder: Path, weights: str) -> None:
             "ignore": ["lm_head", "*self_attn*", "*.mlp.gate"],
         }
     (folder / "config.json").write_text(json.dumps(config))
+
+
+def random_shape(weights: str) -> ModelShape:
+    with tempfile.TemporaryDirectory() as folder:
+        write_config(Path(folder), weights)
+        return read_shape(Path(folder))

@@ -8,8 +8,6 @@ tokens are decoding requests with 1,152 tokens of context; more are one prompt.
 
 import json
 import statistics
-import tempfile
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,12 +16,11 @@ from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.ceilings import measure_ceilings
 from benchmarks.contest import parser
-from benchmarks.model import FORMATS, write_config
+from benchmarks.model import FORMATS, random_shape
 from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.cuda.timing import Stopwatch
 from redline.kernels.gpu import GpuKernels
 from redline.spec.floor import Ceilings, step_costs
-from redline.spec.model_config import read_shape
 from redline.worker.trial import TrialModel
 
 _PRODUCTS = "qkv", "output", "router", "experts up", "experts down"
@@ -101,9 +98,7 @@ def main() -> None:
     arguments.add_argument("--layers", type=int, default=12)
     options = arguments.parse_args()
     kernels, ceilings = GpuKernels(Runtime.open(torch.device("cuda:0"))), measure_ceilings()
-    with tempfile.TemporaryDirectory() as folder:
-        write_config(Path(folder), options.weights)
-        trial = TrialModel(kernels, read_shape(Path(folder)), options.layers)
+    trial = TrialModel(kernels, random_shape(options.weights), options.layers)
     steps = [profile_step(kernels, trial, tokens, ceilings) for tokens in options.tokens]
     card = kernels.runtime.card.name
     if options.json:

@@ -22,7 +22,9 @@ _TUNING_LAYERS = 6  # enough that a layer's weights have left L2 by its next tur
 
 
 class TrialModel:
-    def __init__(self, kernels: GpuKernels, shape: ModelShape, layers: int) -> None:
+    def __init__(
+        self, kernels: GpuKernels, shape: ModelShape, layers: int, oea_baseline: int = 0
+    ) -> None:
         first = max(0, min(shape.expert_layers, default=0) - 1)  # keeps at most one dense layer
         chosen = range(first, min(shape.layers, first + layers))
         self.shape = shape = msgspec.structs.replace(
@@ -31,7 +33,14 @@ class TrialModel:
             expert_layers=tuple(i for i, at in enumerate(chosen) if at in shape.expert_layers),
         )
         self._inputs = inputs = Inputs(kernels.device)
-        self.model = load_model(Path(), shape, kernels, context=MAX_NOMINAL_TOKENS, dummy=True)
+        self.model = load_model(
+            Path(),
+            shape,
+            kernels,
+            context=MAX_NOMINAL_TOKENS,
+            dummy=True,
+            oea_baseline=oea_baseline,
+        )
         self._width = decode_width(kernels.runtime.card.processors, shape.kv_heads)
         self._rows = inputs.tables(_DECODE_ROWS, _CONTEXT)
         self._prompt = inputs.tables(1, MAX_NOMINAL_TOKENS)

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from torch import Tensor
+
 from redline.kernels.cuda.timing import Stopwatch
 from redline.kernels.gpu import GpuKernels
 from redline.kernels.matmul.tiles import Product, Tile, candidate_tiles
@@ -25,13 +27,14 @@ class Choice(NamedTuple):
 
 def compile_candidates(kernels: GpuKernels, workloads: Sequence[Workload]) -> list[Product]:
     """Returns the products that `tune` will go through."""
-    runtime, products = kernels.runtime, []
+    runtime = kernels.runtime
+    products: list[Product] = []
     with runtime.rehearsal():
         for workload in workloads:
             products += _launches(kernels, workload)
         for product in products:
             for tile in candidate_tiles(product, runtime.card):
-                runtime.launch(tile.build(product), 0)
+                runtime.launch(tile.build(product, kernels.products.free_order), 0)
     return products
 
 
@@ -68,7 +71,8 @@ def _trial(
 
 
 def _launches(kernels: GpuKernels, workload: Workload) -> dict[Product, list[Workload]]:
-    kernels.products.trace = trace = []
+    trace: list[tuple[Product, Callable[[], Tensor]]] = []
+    kernels.products.trace = trace
     try:
         workload()
     finally:
