@@ -39,7 +39,7 @@ class Runtime:
     def open(cls, device: torch.device) -> "Runtime":
         torch.cuda.set_device(device)
         torch.zeros(1, device=device)  # makes the context current in this thread
-        found = torch.cuda.get_device_properties(device)
+        found: Any = torch.cuda.get_device_properties(device)  # its stub lacks some fields
         capability = found.major, found.minor
         limits = found.multi_processor_count, found.shared_memory_per_block_optin
         return cls(device, Card(found.name, capability, *limits, found.major == 9))
@@ -47,7 +47,8 @@ class Runtime:
     @contextlib.contextmanager
     def rehearsal(self) -> Iterator[None]:
         """Launches inside only note their kernels, which are then compiled in parallel."""
-        self._rehearsed = wanted = {}
+        wanted: dict[Kernel, None] = {}
+        self._rehearsed = wanted
         try:
             yield
         finally:

@@ -246,11 +246,12 @@ def check_attention(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterat
             same.append(same_bits(alone, whole[place]))
 
         name = f"{heads}/{kv_heads} x {dim} {'bf16' if dtype == torch.bfloat16 else 'fp8'}"
+        pools = zip(cache[:2], theirs[:2], strict=True)
         yield Result(
             f"rope and cache {name}",
-            max(worst_error(cache[i].flatten(0, 2), theirs[i].flatten(0, 2)) for i in (0, 1)),
+            max(worst_error(a.flatten(0, 2), b.flatten(0, 2)) for a, b in pools),
             _BF16_ERROR if dtype == torch.bfloat16 else _E4M3_ERROR,
-            all(same_bits(cache[i], stored[i]) for i in (0, 1)),
+            all(map(same_bits, cache[:2], stored[:2])),
         )
         for kind, place, kept in (
             ("decode", slice(first_prompt), same[:3]),

@@ -85,7 +85,8 @@ class Inputs:
         first_prompt = sum(length for _, _, length in generated)
         settled = spans[owners[:first_prompt], 1]
         decode = work.decode_items(rows[:first_prompt], positions[:first_prompt], settled, width)
-        prefill = work.prefill_items(first_prompt, *spans[len(generated) :].T, group)
+        prompt_rows, starts, lengths = spans[len(generated) :].T
+        prefill = work.prefill_items(first_prompt, prompt_rows, starts, lengths, group)
         decoding = not prompts and len(rows) == len(generated)
         lists = AttentionWork(
             self.ints(np.resize(decode, (work.max_decode_items(len(rows)), work.DECODE_WORDS))),
