@@ -17,8 +17,8 @@ PATIENCE = 500  # a first start compiles the CPU kernels
 
 
 class Served:
-    def __init__(self, *arguments, module=("redline", "serve")):
-        command = [sys.executable, "-m", *module, *map(str, arguments), "--port", "0"]
+    def __init__(self, *arguments, program=(sys.executable, "-m", "redline", "serve")):
+        command = [*program, *map(str, arguments), "--port", "0"]
         self.process = subprocess.Popen(
             command,
             stdout=subprocess.PIPE,

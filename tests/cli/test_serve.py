@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import socket
+import sys
 
 import psutil
 import pytest
@@ -54,7 +55,7 @@ def test_a_signal_ends_the_streams_and_leaves_no_process(tiny_model, send, numbe
 def test_a_server_of_dummy_weights_serves_ids_and_dies_with_its_core(tiny_model, tmp_path):
     shutil.copy(tiny_model("llama") / "config.json", tmp_path)
     flags = ["--model-path", tmp_path, "--load-format", "dummy"]
-    with Served(*flags, module=["redline.launch_server"]) as served:
+    with Served(*flags, program=[sys.executable, "-m", "redline.launch_server"]) as served:
         assert "Serving token ids only" in served.log
         children = psutil.Process(served.process.pid).children()
         last = last_event_after(served, lambda: [child.kill() for child in children])
