@@ -5,6 +5,8 @@ import importlib
 import sys
 
 from redline import __version__
+from redline.lab.errors import UnreachableError
+from redline.lab.redaction import printable
 from redline.spec.errors import EngineError, RedlineError
 
 # Each is a module of this package with `main(argv: list[str]) -> int`, imported only when run.
@@ -13,6 +15,9 @@ _COMMANDS = {
     "quantize": "Write a copy of a checkpoint in FP8 or NVFP4.",
     "tune": "Time a model's kernel tiles on this GPU, and store the fastest.",
     "selftest": "Check every kernel on this GPU against its reference.",
+    "bench": "Measure any OpenAI or SGLang server, with bench_serving's flags.",
+    "compare": "Compare two servers, record files or launch commands, with intervals.",
+    "report": "Write runs as one HTML page, CSV or Markdown.",
 }
 
 
@@ -35,7 +40,10 @@ def main(argv: list[str] | None = None) -> int:
     try:
         return importlib.import_module(f"redline.cli.{command}").main(rest)
     except RedlineError as error:
-        print(f"redline {command}: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        message = printable(" ".join(str(error).splitlines()))
+        print(f"redline {command}: {message}", file=sys.stderr)
+        if isinstance(error, UnreachableError):
+            return 3
         return 1 if isinstance(error, EngineError) else 2
     except KeyboardInterrupt:
         return 130
