@@ -135,11 +135,12 @@ def group_size(tokens: int, choices: int, experts: int, card: Card) -> int:
 
 def default_tile(product: Product, card: Card) -> Tile:
     """The rule for products that no table covers: the largest tile that keeps the card busy."""
+    few_rows = 64 if product.k > 512 else 128  # a short sum needs more rows to be worth an item
     shapes = [
         tile
         for tile in _shapes(product, card)
         if tile.wgmma == (card.has_wgmma and tile.warps >= 4 and tile.tokens > 16)
-        and tile.rows <= (64 if tile.tokens <= 16 else 128 if tile.tokens <= 32 else 256)
+        and tile.rows <= (few_rows if tile.tokens <= 16 else 128 if tile.tokens <= 32 else 256)
         and (tile.warps, tile.tiles) != (4, 2)
     ]
     busy = [tile for tile in shapes if _items(tile, product) >= 0.7 * card.processors]
