@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 from redline.lab.errors import FileError
 
-__all__ = ["Entry", "parse_entries", "read_text"]
+__all__ = ["MAX_NESTING", "Entry", "nesting", "parse_entries", "read_text"]
 
+MAX_NESTING = 64  # of what is sent to a server
 _MAX_BYTES = 2**30
 _MAX_DAMAGED = 100
 _GAP = re.compile(r"[\s\ufeff]*")  # files that were joined have a BOM in the middle
@@ -47,7 +48,8 @@ def parse_entries(text: str, name: str, *, appended: bool = False) -> tuple[list
 
     Only the last may be cut, unless the file is `appended` to: then a crash can cut any.
     """
-    entries, warnings = [], []
+    entries: list[Entry] = []
+    warnings: list[str] = []
     line, counted = 1, 0
     newline = "\n" if "\n" in text else "\r"
     for position, value in _scan(text, appended):
@@ -60,6 +62,14 @@ def parse_entries(text: str, name: str, *, appended: bool = False) -> tuple[list
         else:
             raise FileError(f"{name}, line {line}: {value.problem}")
     return entries, warnings
+
+
+def nesting(value: Any) -> int:
+    depth, level = 0, [value]
+    while level := [each for each in level if isinstance(each, dict | list)]:
+        depth += 1
+        level = [x for each in level for x in (each.values() if isinstance(each, dict) else each)]
+    return depth
 
 
 class _Damage(NamedTuple):

@@ -1,0 +1,193 @@
+"""`redline bench`: measure any OpenAI or SGLang server."""
+
+import argparse
+import sys
+from pathlib import Path
+
+import msgspec
+
+from redline.cli.load_flags import LabParser, add_load_flags, parse_flags, read_request, read_target
+from redline.lab.knee import find_knee
+from redline.lab.profiling import Profile
+from redline.lab.records import FORMAT_VERSION, RunRecord, append_record, check_appendable
+from redline.lab.redaction import printable
+from redline.lab.run_text import describe_run, describe_sweep, describe_warning, plot_throughput
+from redline.lab.sweep import Request, plan_sweep
+from redline.lab.target import Target
+from redline.lab.workload import Workload, flag
+from redline.spec.errors import SettingError
+
+_PORTS = {"vllm": 8000, "openai": 8000, "lmdeploy": 23333}
+_PROFILE_OPTIONS = {
+    "profile_activities": "activities",
+    "profile_num_steps": "num_steps",
+    "profile_by_stage": "profile_by_stage",
+    "profile_stages": "profile_stages",
+    "profile_output_dir": "output_dir",
+    "profile_prefix": "profile_prefix",
+}
+_PROFILE_URLS = ("profile_prefill_url", "profile_decode_url")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = LabParser(
+        prog="redline bench",
+        usage="%(prog)s [URL] [flags]",
+        description="Measure any OpenAI or SGLang server, with bench_serving's flags. With only "
+        "an address, it finds the model and the back end, and picks a sweep that suits them.",
+    )
+    add = parser.add_argument_group("server").add_argument
+    add("url", nargs="?", metavar="URL", help="the same as --base-url")
+    add("--base-url", metavar="URL", help="default: from --host and --port")
+    add("--host", help="default: 127.0.0.1")
+    add("--port", type=int, help="default: 30000, or the back end's usual one")
+    add_load_flags(parser)
+
+    add = parser.add_argument_group("output").add_argument
+    add(
+        "--output-file",
+        "-o",
+        type=Path,
+        default=Path("redline-runs.jsonl"),
+        metavar="FILE",
+        help="each run is appended to it (default: %(default)s)",
+    )
+    add("--output-details", action="store_true", help="also store each request's times and text")
+    add("--tag", help="stored with each run")
+    add("--json", action="store_true", help="print the runs as one JSON document")
+    add("--plot-throughput", action="store_true", help="draw the output rate over time")
+    add("--disable-tqdm", action="store_true", help="show no progress")
+
+    add = parser.add_argument_group("SGLang's profiler").add_argument
+    add("--profile", action="store_true", help="call /start_profile and /stop_profile around a run")
+    add("--profile-activities", nargs="+", metavar="NAME")
+    add("--profile-num-steps", type=int, metavar="N")
+    add("--profile-by-stage", action="store_true", default=None)
+    add("--profile-stages", nargs="+", metavar="NAME")
+    add("--profile-output-dir", metavar="FOLDER")
+    add("--profile-prefix", metavar="TEXT")
+    for name in _PROFILE_URLS:
+        add(flag(name), nargs="*", metavar="URL")
+    return parser
+
+
+def main(argv: list[str]) -> int:
+    args = parse_flags(_parser(), argv)
+    target, request = read_target(args, _url(args)), read_request(args)
+    args.output_file = args.output_file.expanduser()
+    check_appendable(args.output_file)
+    for note in (*request.notes, *_unused_flags(args)):
+        print(printable(note), file=sys.stderr)
+    records: list[RunRecord] = []
+    try:
+        _sweep(args, target, request, records)
+    except BaseException as error:
+        if records or isinstance(error, KeyboardInterrupt):
+            _conclude(args, records, complete=False)
+        raise
+    _conclude(args, records, complete=True)
+    return 1 if any(record.failed for record in records) else 0
+
+
+def _sweep(
+    args: argparse.Namespace, target: Target, request: Request, records: list[RunRecord]
+) -> None:
+    """Each run is on disk, and in `records`, before the next begins."""
+    # Imported late, so that --help and a mistyped flag do not wait for them.
+    from redline.cli.live import live_progress
+    from redline.lab.bench import run_benchmark
+    from redline.lab.dataset_file import read_dataset
+
+    said: set[str] = set()
+    with live_progress("bench", not args.disable_tqdm, said) as report:
+        if (first := request.workloads()[0]).from_file:
+            read_dataset(first.dataset_path or "")  # a bad file is named before a server is asked
+        workloads = plan_sweep(target, request, report)
+    for number, workload in enumerate(workloads):
+        label = _label(workload, number, len(workloads))
+        with live_progress(label, not args.disable_tqdm, said) as report:
+            record = run_benchmark(
+                target,
+                workload,
+                salt=args.salt and args.salt + number,
+                processes=args.processes,
+                tag=args.tag,
+                details=args.output_details,
+                profile=_profile(args),
+                report=report,
+            )
+        try:
+            append_record(args.output_file, record)
+            records.append(record)
+        finally:  # a full disk must not lose the figures too
+            _show(args, record, stored=bool(records) and records[-1] is record)
+
+
+def _show(args: argparse.Namespace, record: RunRecord, stored: bool) -> None:
+    out = sys.stderr if args.json else sys.stdout
+    if args.json and stored:
+        lines = list(map(describe_warning, record.warnings))
+    else:
+        lines = [describe_run(record), ""]
+    if args.plot_throughput:
+        lines += [plot_throughput(record) or "--plot-throughput has no effect: no token was timed."]
+    encoding = out.encoding or "utf-8"
+    for line in lines:
+        print(line.encode(encoding, "backslashreplace").decode(encoding), file=out, flush=True)
+
+
+def _conclude(args: argparse.Namespace, records: list[RunRecord], complete: bool) -> None:
+    if args.json:
+        knee = find_knee(records)
+        document = {
+            "format_version": FORMAT_VERSION,
+            "runs": records,
+            "knee": knee and knee._asdict(),
+            "complete": complete,
+        }
+        sys.stdout.flush()
+        sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(document)) + b"\n")
+    elif len(records) > 1:
+        print(describe_sweep(records))
+    sys.stdout.flush()
+    count = f"{len(records)} run" + "s" * (len(records) != 1)
+    stored = f"Added {count} to {args.output_file}." if records else "No run had finished."
+    print(printable(stored if complete else f"Stopped early. {stored}"), file=sys.stderr)
+
+
+def _url(args: argparse.Namespace) -> str:
+    if args.url and args.base_url:
+        raise SettingError("give the address once: as URL or as --base-url")
+    if (url := args.url or args.base_url) is not None:
+        return url
+    host = "127.0.0.1" if args.host in (None, "0.0.0.0") else args.host
+    host = f"[{host}]" if host.count(":") > 1 and "[" not in host else host
+    usual = _PORTS.get((args.backend or "").removesuffix("-chat"), 30000)
+    return f"{host}:{usual if args.port is None else args.port}"
+
+
+def _unused_flags(args: argparse.Namespace) -> list[str]:
+    groups = [
+        (("host", "port"), args.url or args.base_url, "beside a URL"),
+        ((*_PROFILE_OPTIONS, *_PROFILE_URLS), not args.profile, "without --profile"),
+    ]
+    return [
+        f"{flag(name)} has no effect {reason}."
+        for names, unused, reason in groups
+        for name in names
+        if unused and getattr(args, name) is not None
+    ]
+
+
+def _profile(args: argparse.Namespace) -> Profile | None:
+    given = {key: getattr(args, name) for name, key in _PROFILE_OPTIONS.items()}
+    options = {"activities": ["CPU", "GPU"]} | {k: v for k, v in given.items() if v is not None}
+    urls = tuple(url for name in _PROFILE_URLS for url in getattr(args, name) or ())
+    return Profile(options, urls) if args.profile else None
+
+
+def _label(workload: Workload, number: int, runs: int) -> str:
+    limit = f"concurrency {workload.max_concurrency}" if workload.max_concurrency else ""
+    rate = f"rate {workload.request_rate:g}" if workload.request_rate else ""
+    place = f"[{number + 1}/{runs}]" if runs > 1 else ""
+    return " ".join(filter(None, (place, limit, rate))) or "all at once"

@@ -1,0 +1,77 @@
+"""Shows a run's progress on standard error: a bar in a terminal, a line now and then in a log."""
+
+import contextlib
+import sys
+from collections import deque
+from collections.abc import Iterator
+from time import monotonic
+
+from rich import progress as bars
+from rich.console import Console
+
+from redline.lab.progress import Progress, Report
+from redline.lab.redaction import printable
+
+__all__ = ["live_progress"]
+
+_LOG_SECONDS = 10
+_RATE_SECONDS = 3
+
+
+@contextlib.contextmanager
+def live_progress(
+    label: str, enabled: bool = True, said: set[str] | None = None
+) -> Iterator[Report]:
+    """Notes are shown even if it is not `enabled`, but none that is already in `said`."""
+    console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    drawn = enabled and console.is_terminal and not console.is_dumb_terminal
+    bar = bars.Progress(
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(bar_width=16),
+        bars.TextColumn("{task.fields[status]}", markup=False),
+        bars.TimeElapsedColumn(),
+        console=console,
+        transient=True,
+        refresh_per_second=4,
+        redirect_stdout=False,
+    )
+    label = printable(label)
+    task = bar.add_task(label, total=None, status="")
+    notes = set() if said is None else said
+    recent: deque[tuple[float, int]] = deque()
+    logged = monotonic()
+
+    def report(progress: Progress) -> None:
+        nonlocal logged
+        if progress.note:
+            if progress.note not in notes:
+                notes.add(progress.note)
+                console.print(printable(progress.note))
+            return
+        status = _status(progress, recent)
+        if drawn:
+            # A task that reaches its total stops its clock, and the warm-up would do that.
+            total = progress.total + 1e-6 if progress.total else None
+            bar.update(task, total=total, completed=progress.done, status=status)
+        elif enabled and monotonic() - logged >= _LOG_SECONDS:
+            logged = monotonic()
+            print(f"{label}: {status}", file=sys.stderr, flush=True)
+
+    with bar if drawn else contextlib.nullcontext():
+        yield report
+
+
+def _status(progress: Progress, recent: deque[tuple[float, int]]) -> str:
+    if progress.stage != "running":
+        recent.clear()
+        return progress.stage
+    now = monotonic()
+    while len(recent) > 1 and now - recent[0][0] > _RATE_SECONDS:
+        recent.popleft()
+    parts = [f"{progress.done}/{progress.total}", f"{progress.in_flight} in flight"]
+    if recent and now > recent[0][0]:
+        parts.append(f"{max(progress.tokens - recent[0][1], 0) / (now - recent[0][0]):,.0f} tok/s")
+    if progress.failed:
+        parts.append(f"{progress.failed} failed")
+    recent.append((now, progress.tokens))
+    return ", ".join(parts)

@@ -1,0 +1,293 @@
+"""The flags that describe a benchmark's traffic, under bench_serving's names."""
+
+import argparse
+import dataclasses
+import difflib
+import json
+import math
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, TypeVar
+
+from redline.lab.json_lines import MAX_NESTING, nesting
+from redline.lab.redaction import redact
+from redline.lab.sweep import Request
+from redline.lab.target import BACKENDS, Target
+from redline.lab.workload import DATASETS, Workload, flag
+from redline.spec.cards import parse_card
+from redline.spec.errors import SettingError
+
+__all__ = ["LabParser", "add_load_flags", "parse_flags", "read_request", "read_target"]
+
+_T = TypeVar("_T")
+
+_SWEPT = ("max_concurrency", "request_rate", "num_prompts")
+# bench_serving's flags that do nothing here: whether each takes a value, and why.
+_INERT = {
+    "gsp_fast_prepare": (False, "prompts are always made quickly"),
+    "pd_separated": (False, "a router's workers are found without it"),
+    "print_requests": (False, "--output-details stores every reply"),
+    "random_image_count": (False, "there is no image dataset"),
+    **dict.fromkeys(
+        ("image_count", "image_resolution", "image_format", "image_content"),
+        (True, "there is no image dataset"),
+    ),
+    "use_trace_timestamps": (False, "there is no mooncake dataset"),
+    **dict.fromkeys(
+        ("mooncake_slowdown_factor", "mooncake_num_rounds", "mooncake_workload"),
+        (True, "there is no mooncake dataset"),
+    ),
+}
+
+
+class LabParser(argparse.ArgumentParser):
+    """Raises its errors. Unlike the parser of `serve`, it does not wait for the settings table."""
+
+    def error(self, message: str) -> NoReturn:
+        raise SettingError(redact(message))
+
+
+def add_load_flags(parser: argparse.ArgumentParser) -> None:
+    _add_client(parser.add_argument_group("client"))
+    _add_load(parser.add_argument_group("load (a list, like 1,8,64, makes a sweep)"))
+    _add_prompts(parser)
+    _add_requests(parser.add_argument_group("requests"))
+    for name, (valued, _) in _INERT.items():
+        form: dict[str, Any] = {} if valued else {"action": "store_true", "default": None}
+        parser.add_argument(flag(name), help=argparse.SUPPRESS, **form)
+
+
+def parse_flags(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:
+    """An unknown flag's value is not repeated, since it may be a key."""
+    args, unknown = parser.parse_known_args(argv)
+    if not unknown:
+        return args
+    word = next((word.partition("=")[0] for word in unknown if word.startswith("-")), None)
+    if word is None:
+        raise SettingError(f"unexpected argument {redact(unknown[0])!r}")
+    known = re.findall(r"--[a-z][\w-]+", parser.format_help())
+    nearest = difflib.get_close_matches(word, known, n=1, cutoff=0.7)
+    hint = f"did you mean {nearest[0]}?" if nearest else f"see `{parser.prog} --help`"
+    raise SettingError(f"unknown flag {word}; {hint}")
+
+
+def read_target(args: argparse.Namespace, url: str) -> Target:
+    headers = {}
+    for header in args.header or ():
+        if not (match := re.fullmatch(r"([^=:]+)[=:](.*)", header, re.DOTALL)):
+            raise SettingError("--header takes NAME=VALUE")
+        headers[match[1]] = match[2]
+    if args.gpu:
+        parse_card(args.gpu)
+    return Target(
+        url.strip(),
+        args.backend,
+        args.model,
+        args.served_model_name,
+        args.tokenizer,
+        args.gpu,
+        headers,
+    )
+
+
+def read_request(args: argparse.Namespace) -> Request:
+    """Raises for any bad value, without asking a server."""
+    names = [field.name for field in dataclasses.fields(Workload) if field.name not in _SWEPT]
+    given = {name: value for name in names if (value := getattr(args, name)) is not None}
+    if "goodput" in given:
+        given["goodput"] = dict(pair for pairs in given["goodput"] for pair in pairs)
+    if "lora_name" in given:
+        given["lora_name"] = tuple(given["lora_name"])
+    if "dataset_name" not in given:
+        if given.get("dataset_path"):
+            given["dataset_name"] = "sharegpt"
+        elif any(name.startswith("gsp_") for name in given):
+            given["dataset_name"] = "generated-shared-prefix"
+    if args.salt is not None and not 0 <= args.salt <= 2**53:
+        raise SettingError(f"--salt must be from 0 to {2**53:,}, not {args.salt}")
+    request = Request(
+        given, args.max_concurrency or (), args.request_rate or (), args.num_prompts or ()
+    )
+    workload = request.workloads()[0]
+    notes = [
+        f"{flag(name)} has no effect: {why}."
+        for name, (_, why) in _INERT.items()
+        if getattr(args, name) is not None
+    ]
+    notes += [
+        f"{flag(name)} has no effect "
+        + (
+            "with these LoRA flags."
+            if "lora" in name
+            else f"on the {workload.dataset_name} dataset."
+        )
+        for name in given
+        if not workload.reads(name)
+    ]
+    return dataclasses.replace(request, notes=tuple(notes))
+
+
+def _add_client(group: Any) -> None:
+    add = group.add_argument
+    add("--backend", metavar="NAME", help=f"{', '.join(BACKENDS)} (default: one that works)")
+    add("--model", metavar="NAME", help="default: the first of /v1/models")
+    add("--served-model-name", metavar="NAME", help="the name to send, if it is not --model")
+    add(
+        "--tokenizer",
+        metavar="NAME",
+        help="a folder or hub name (default: the server's if it is here; none is needed)",
+    )
+    add(
+        "--header",
+        nargs="+",
+        action="extend",
+        metavar="NAME=VALUE",
+        help="never stored; OPENAI_API_KEY and API_KEY are read too",
+    )
+    add(
+        "--gpu",
+        metavar="CARD",
+        help="for the floor: a name, or GB/s,BF16_TFLOPS,FP8_TFLOPS (default: ask NVML)",
+    )
+    add(
+        "--processes", type=int, metavar="N", help="that send requests (default: as many as needed)"
+    )
+
+
+def _add_load(group: Any) -> None:
+    add = group.add_argument
+    add("--max-concurrency", type=_listed(int), metavar="N", help="the most requests in flight")
+    add(
+        "--request-rate",
+        type=_listed(_rate),
+        metavar="R",
+        help="Poisson arrivals a second (default: inf)",
+    )
+    add(
+        "--num-prompts",
+        type=_listed(int),
+        metavar="N",
+        help="default: 4 for each slot, or 30 s of arrivals, and at least 16",
+    )
+    add("--warmup-requests", type=int, metavar="N", help="default: one for each slot, up to 32")
+    add("--flush-cache", action="store_true", default=None, help="after the warm-up")
+    add("--request-timeout", type=float, metavar="SECONDS", help="fail a request that takes longer")
+    add(
+        "--goodput",
+        nargs="+",
+        action="extend",
+        type=_listed(_limit),
+        metavar="NAME:MS",
+        help="latency limits on ttft, tpot and e2el, like ttft:500 tpot:50",
+    )
+
+
+def _add_prompts(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("prompts").add_argument
+    add("--dataset-name", metavar="NAME", help=f"{', '.join(DATASETS)} (default: random)")
+    add(
+        "--num-turns",
+        "--gsp-num-turns",
+        type=int,
+        metavar="N",
+        help="in each conversation (default: 1; 4 for multi-turn)",
+    )
+    _add_field(add, "seed", "of lengths, order and arrival times")
+    add(
+        "--salt",
+        type=int,
+        metavar="N",
+        help="of the words (default: new for each run, so that no cache holds them)",
+    )
+
+    add = parser.add_argument_group("random and multi-turn prompts").add_argument
+    _add_field(add, "random_input_len", "tokens in each prompt or turn")
+    _add_field(add, "random_output_len", "tokens in each reply")
+    _add_field(
+        add, "random_range_ratio", "lengths are drawn from this share of their value, up to it"
+    )
+    _add_field(add, "tokenize_prompt", "send token ids, not text")
+
+    add = parser.add_argument_group("generated-shared-prefix prompts").add_argument
+    _add_field(add, "gsp_num_groups", "distinct prefixes")
+    _add_field(add, "gsp_prompts_per_group", "prompts with each prefix")
+    _add_field(add, "gsp_system_prompt_len", "tokens in a prefix")
+    _add_field(add, "gsp_question_len", "tokens after it")
+    _add_field(add, "gsp_output_len", "tokens in each reply")
+    _add_field(add, "gsp_range_ratio", "as --random-range-ratio")
+    _add_field(add, "gsp_ordered", "send each group's prompts together")
+    _add_field(add, "gsp_send_routing_key", "name the group in X-SMG-Routing-Key")
+
+    add = parser.add_argument_group("prompts from a file").add_argument
+    add("--dataset-path", metavar="FILE", help="ShareGPT's JSON, or JSON Lines")
+    add(
+        "--sharegpt-output-len",
+        type=int,
+        metavar="N",
+        help="default: the length of the file's reply",
+    )
+    add("--sharegpt-context-len", type=int, metavar="N", help="leave out longer rows")
+    add("--prompt-suffix", metavar="TEXT", help="added to each prompt")
+    _add_field(add, "apply_chat_template", "render messages here, for a back end without chat")
+
+
+def _add_requests(group: Any) -> None:
+    add = group.add_argument
+    _add_field(add, "disable_stream", "measure whole replies only")
+    _add_field(add, "disable_ignore_eos", "let replies stop early")
+    _add_field(add, "return_logprob", "ask for logprobs")
+    _add_field(add, "return_routed_experts", "ask for the routed experts")
+    add("--extra-request-body", type=_body, metavar="JSON", help="added to each request")
+    add("--lora-name", nargs="*", metavar="NAME", help="adapters to spread the requests over")
+    add("--lora-request-distribution", choices=["uniform", "distinct", "skewed"])
+    _add_field(
+        add,
+        "lora_zipf_alpha",
+        "when skewed, each adapter gets this many times the next one's requests",
+    )
+
+
+def _add_field(add: Callable[..., Any], name: str, text: str) -> None:
+    """The flag's own default is None, so that what the user gave can be told."""
+    default = getattr(Workload, name)
+    if isinstance(default, bool):
+        add(flag(name), action="store_true", default=None, help=text)
+    else:
+        metavar = "N" if isinstance(default, int) else "X"
+        add(flag(name), type=type(default), metavar=metavar, help=f"{text} (default: {default:g})")
+
+
+def _listed(parse: Callable[[str], _T]) -> Callable[[str], tuple[_T, ...]]:
+    def parse_list(text: str) -> tuple[_T, ...]:
+        parts = text.replace(",", " ").split()
+        if re.search(r",0\d", text):
+            raise argparse.ArgumentTypeError(f"a comma separates values; write {text!r} without")
+        try:
+            return tuple(map(parse, parts or [""]))
+        except ValueError:
+            example = "ttft:500" if parse is _limit else "8 or 1,8,64"
+            raise argparse.ArgumentTypeError(f"takes values like {example}, not {text!r}") from None
+
+    return parse_list
+
+
+def _rate(text: str) -> float | None:
+    return None if float(text) == math.inf else float(text)
+
+
+def _limit(text: str) -> tuple[str, float]:
+    name, limit = re.split("[:=]", text.lower())
+    return "e2el" if name == "e2e" else name, float(limit.removesuffix("ms"))
+
+
+def _body(text: str) -> dict[str, Any]:
+    try:
+        body = json.loads(text)
+        json.dumps(body, allow_nan=False, ensure_ascii=False).encode()
+    except (ValueError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"is not JSON: {error}") from None
+    if not isinstance(body, dict) or not isinstance(body.get("sampling_params", {}), dict):
+        raise argparse.ArgumentTypeError("must be a JSON object, and so must its sampling_params")
+    if nesting(body) > MAX_NESTING:
+        raise argparse.ArgumentTypeError(f"is nested more than {MAX_NESTING} deep")
+    return body

@@ -1,0 +1,65 @@
+"""The requests that are not measured: status pages, the cache flush and the profiler."""
+
+import ssl
+from time import monotonic
+from typing import Any, NamedTuple, Self
+
+import httpx
+
+from redline.lab.errors import UnreachableError
+from redline.lab.redaction import redact_text
+from redline.lab.target import Target
+
+__all__ = ["Answer", "Control"]
+
+_MAX_BYTES = 16 * 2**20
+_CONNECT_SECONDS = 5
+
+
+class Answer(NamedTuple):
+    status: int
+    body: bytes
+
+
+class Control:
+    """Like the measured requests, these pass no proxy and follow no redirect."""
+
+    def __init__(self, target: Target) -> None:
+        self.base_url = target.base_url
+        self._secrets = target.secrets
+        secure = self.base_url.startswith("https:")
+        # Loading the certificates takes longer than all of a run's requests here.
+        context = (
+            ssl.create_default_context() if secure else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        )
+        headers = {**target.request_headers, "Accept-Encoding": "identity", "Connection": "close"}
+        self._client = httpx.Client(headers=headers, verify=context, trust_env=False)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._client.close()
+
+    def call(self, method: str, route: str, json: Any = None, seconds: float = 30) -> Answer:
+        url, deadline = self.base_url + route, monotonic() + seconds
+        timeout = httpx.Timeout(seconds, connect=min(seconds, _CONNECT_SECONDS))
+        body = bytearray()
+        try:
+            with self._client.stream(method, url, json=json, timeout=timeout) as response:
+                for data in response.iter_raw():
+                    body += data
+                    if len(body) > _MAX_BYTES or monotonic() > deadline:
+                        limits = f"{_MAX_BYTES >> 20} MiB or {seconds:g} s"
+                        raise UnreachableError(f"the answer of {url} did not end within {limits}")
+                return Answer(response.status_code, bytes(body))
+        except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
+            cause = redact_text(str(error), self._secrets) or type(error).__name__
+            raise UnreachableError(f"{self.base_url} does not answer: {cause}") from None
+
+    def attempt(self, method: str, route: str, json: Any = None, seconds: float = 30) -> Answer:
+        """For what a run can do without. The status is 0 if there was no answer."""
+        try:
+            return self.call(method, route, json, seconds)
+        except UnreachableError as error:
+            return Answer(0, str(error).encode())

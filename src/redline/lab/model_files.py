@@ -1,0 +1,34 @@
+"""Finds a served model's small files on this machine. Only --tokenizer may download."""
+
+import contextlib
+import os
+from pathlib import Path
+
+__all__ = ["fetch_tokenizer", "local_folder"]
+
+
+def local_folder(file: str, *names: object) -> Path | None:
+    """The first of these folders or cached hub models that has the file."""
+    for name in names:
+        if not isinstance(name, str) or not name:
+            continue
+        if os.path.isfile(os.path.join(name, file)):
+            return Path(name)
+        if name.count("/") == 1:
+            from huggingface_hub import try_to_load_from_cache
+
+            with contextlib.suppress(ValueError, OSError):
+                if isinstance(path := try_to_load_from_cache(name, file), str):
+                    return Path(path).parent
+    return None
+
+
+def fetch_tokenizer(name: str) -> Path:
+    path = Path(os.path.expanduser(name))
+    if path.name == "tokenizer.json":
+        return path.parent
+    if os.path.isdir(path):
+        return path
+    from redline.checkpoint.hub import locate
+
+    return locate(name, weights=False)

@@ -1,0 +1,285 @@
+"""Reads one reply as its bytes arrive: when tokens came, how many, and whether it was whole."""
+
+import re
+from typing import Any
+
+import msgspec
+
+__all__ = ["Reply", "error_message"]
+
+_MAX_EVENT_BYTES = 64 * 2**20
+_MAX_MESSAGE = 500
+_SSE_FIELDS = (b":", b"event:", b"id:", b"retry:")
+# Inside a JSON string the quotes would be escaped, so generated text cannot match.
+_COUNT_KEY = b'"completion_tokens":'
+_COUNT = re.compile(rb" *(\d{1,9})\b")
+
+
+class _Details(msgspec.Struct, gc=False):
+    cached_tokens: int | None = None
+
+
+class _Usage(msgspec.Struct, gc=False):
+    """OpenAI's `usage` and SGLang's `meta_info`."""
+
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    cached_tokens: int | None = None
+    prompt_tokens_details: _Details | None = None
+    finish_reason: Any = None
+
+
+class _Delta(msgspec.Struct, gc=False):
+    content: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: Any = None
+
+
+class _Choice(msgspec.Struct, gc=False):
+    text: str | None = None
+    delta: _Delta | None = None
+    message: _Delta | None = None
+    token_ids: list[int] | None = None
+    finish_reason: Any = None
+
+
+class _Event(msgspec.Struct, gc=False):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    text: str | None = None
+    output_ids: list[int] | None = None
+    meta_info: _Usage | None = None
+    error: Any = None
+    object: str | None = None
+    message: Any = None
+
+
+_decode = msgspec.json.Decoder(_Event).decode
+
+
+class Reply:
+    """Takes server-sent events or one JSON document, of either API."""
+
+    __slots__ = (
+        "_chunks",
+        "_cumulative",
+        "_finished",
+        "_last",
+        "_partial",
+        "_pieces",
+        "_plain",
+        "_rest",
+        "arrivals",
+        "chunk_counts",
+        "counted",
+        "done",
+        "ended",
+        "error",
+        "ids",
+        "token_counts",
+        "tokens",
+        "usage",
+    )
+
+    def __init__(self) -> None:
+        # For each read that brought tokens: its time, and the chunks and tokens so far.
+        self.arrivals: list[float] = []
+        self.chunk_counts: list[int] = []
+        self.token_counts: list[int] = []
+        self.counted = True  # every chunk so far carried the server's count
+        self.tokens = 0  # the server's latest count
+        self.usage = _Usage()
+        self.ids: list[int] = []
+        self.ended = 0.0  # when the last event came
+        self.error: str | None = None
+        self.done = False  # nothing more is needed from the connection
+        self._chunks = 0
+        self._pieces: list[str] = []
+        self._finished = False
+        self._cumulative = False
+        self._last: bytes | None = None  # a cumulative event of which only the count was read
+        self._rest = bytearray()  # of a line
+        self._partial = b""  # of an event that spans lines
+        self._plain = bytearray()  # what was no event
+
+    @property
+    def text(self) -> str:
+        return "".join(self._pieces)
+
+    @property
+    def cached_tokens(self) -> int | None:
+        details = self.usage.prompt_tokens_details
+        return details.cached_tokens if details else self.usage.cached_tokens
+
+    def feed(self, data: bytes, now: float) -> None:
+        lines = data.split(b"\n")
+        rest = lines.pop()
+        if self._rest and lines:
+            lines[0] = bytes(self._rest) + lines[0]
+            self._rest.clear()
+        for line in lines:
+            if self.done:
+                return
+            if line.startswith(b"data:"):
+                self._take(line[5:], now)
+            elif line or self._partial:
+                self._take_other(line)
+        if rest:
+            self._rest += rest
+            self._bound(len(self._rest))
+
+    def close(self, now: float) -> None:
+        """The body has ended as HTTP says that it should."""
+        if self._rest and not self.done:
+            self.feed(b"\n", now)
+        if self._plain and not self.done and not self.arrivals:
+            self._partial, self._finished = b"", True
+            self._take(bytes(self._plain), now)
+            if self._partial:
+                self.fail(f"the reply is not JSON: {error_message(bytes(self._plain))}")
+        self._conclude(now, whole=not self._partial and self._finished)
+
+    def fail(self, message: str) -> None:
+        if not self.done:
+            self.error, self.done = message[:_MAX_MESSAGE], True
+
+    def _take(self, data: bytes, now: float) -> None:
+        self.ended = now
+        if self._cumulative and not self._partial and self._take_count(data, now):
+            return
+        if self._partial:
+            data, self._partial = self._partial + b"\n" + data, b""
+        try:
+            event = _decode(data)
+        except (ValueError, RecursionError) as error:
+            if data.strip() == b"[DONE]":
+                self._conclude(now, whole=True)
+            elif isinstance(error, msgspec.ValidationError):
+                self.fail(f"the reply has an unknown form: {error}")
+            else:
+                self._partial = data.strip()
+                self._bound(len(data))
+        else:
+            if event.error or event.object == "error":
+                self.fail(_describe(event.error or event.message))
+            elif event.choices is None and (event.meta_info or event.text):
+                self._take_native(event, event.meta_info or _Usage(), now)
+            else:
+                self._take_choices(event, now)
+
+    def _take_count(self, data: bytes, now: float) -> bool:
+        """Decoding events that repeat all output so far would cost the square of its length."""
+        at = data.rfind(_COUNT_KEY)
+        match = _COUNT.match(data, at + len(_COUNT_KEY)) if at >= 0 else None
+        if not match or not data.endswith((b"}", b"}\r")):
+            return False
+        self._last = data
+        if (count := int(match[1])) > self.tokens:
+            self._arrive(count, now)
+        return True
+
+    def _take_other(self, line: bytes) -> None:
+        if self._partial and not line.strip():
+            self.fail(f"an event is not JSON: {error_message(self._partial)}")
+        elif line.strip() and not line.startswith(_SSE_FIELDS):
+            self._plain += line
+            self._bound(len(self._plain))
+
+    def _take_native(self, event: _Event, meta: _Usage, now: float) -> None:
+        count, text, ids = meta.completion_tokens or 0, event.text or "", event.output_ids or []
+        if not self._cumulative and self.arrivals:
+            earlier = self.text
+            grew = bool(earlier) and len(text) > len(earlier) and text.startswith(earlier)
+            whole = len(ids) == count if ids else grew
+            self._cumulative = whole and count > self.tokens
+            if whole or (not ids and text == earlier and count == self.tokens):
+                self._pieces, self.ids = [], []
+        elif self._cumulative:
+            self._pieces, self.ids, self._last = [], [], None
+        self._pieces.append(text)
+        self.ids += ids
+        self.usage = meta
+        if count > self.tokens or (text and not count):
+            self._arrive(count, now)
+        if meta.finish_reason:
+            self._finish(meta.finish_reason)
+
+    def _take_choices(self, event: _Event, now: float) -> None:
+        count = 0
+        if event.usage is not None:
+            self.usage = event.usage
+            count = event.usage.completion_tokens or 0
+        for choice in event.choices or ():
+            text, other = choice.text, choice.token_ids
+            if delta := choice.delta or choice.message:
+                text = (delta.reasoning_content or delta.reasoning or "") + (delta.content or "")
+                other = other or delta.tool_calls
+            if text:
+                self._pieces.append(text)
+            # A token may have no text, such as half a character.
+            if text or other or (self.counted and count > self.tokens):
+                self._arrive(count, now)
+            if choice.finish_reason:
+                self._finish(choice.finish_reason)
+        if count > self.tokens:
+            self.tokens = count
+
+    def _arrive(self, count: int, now: float) -> None:
+        self._chunks += 1
+        if count > self.tokens:
+            self.tokens = count
+        elif not count:
+            self.counted = False
+        if self.arrivals and self.arrivals[-1] == now:
+            self.chunk_counts[-1], self.token_counts[-1] = self._chunks, self.tokens
+        else:
+            self.arrivals.append(now)
+            self.chunk_counts.append(self._chunks)
+            self.token_counts.append(self.tokens)
+
+    def _finish(self, reason: Any) -> None:
+        self._finished = True
+        kind = reason.get("type") if isinstance(reason, dict) else reason
+        if kind in ("abort", "error"):
+            message = reason.get("message") if isinstance(reason, dict) else None
+            self.fail(f"the server ended it with {kind}" + (f": {message}" if message else ""))
+
+    def _conclude(self, now: float, whole: bool) -> None:
+        if self._last is not None and not self.done:
+            try:
+                event = _decode(self._last)
+                self._take_native(event, event.meta_info or self.usage, now)
+            except (ValueError, RecursionError):
+                self.fail("the last event is not JSON")
+            whole = whole or (self._finished and not self._partial)
+        if self._plain and self.arrivals and b'"error"' in self._plain and not self._finished:
+            self.fail(error_message(bytes(self._plain)))
+        if not whole:
+            self.fail("the stream was cut short")
+        elif not self.arrivals and self.tokens:
+            self._arrive(self.tokens, now)
+        elif not self.arrivals:
+            self.fail("the reply held no tokens")
+        self.done = True
+
+    def _bound(self, size: int) -> None:
+        if size > _MAX_EVENT_BYTES:
+            self.fail(f"an event is larger than {_MAX_EVENT_BYTES >> 20} MiB")
+
+
+def error_message(body: bytes) -> str:
+    """What an error's body says, in any of the usual forms."""
+    try:
+        return _describe(msgspec.json.decode(body))
+    except (ValueError, RecursionError):
+        return " ".join(body[: 4 * _MAX_MESSAGE].decode(errors="replace").split())[:_MAX_MESSAGE]
+
+
+def _describe(error: Any) -> str:
+    while isinstance(error, dict):
+        inner = error.get("error") or error.get("message") or error.get("detail")
+        if not inner:
+            break
+        error = inner
+    return str(error or "the server reported an error")[:_MAX_MESSAGE]
