@@ -1,0 +1,290 @@
+"""`redline compare`: whether B is better than A, and how sure that is."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from redline.cli.flags import OneLineParser
+from redline.cli.load_flags import add_load_flags, parse_flags, read_request, read_target
+from redline.lab.compare.criteria import DEFAULT_METRICS, METRICS, Criteria
+from redline.lab.errors import UnreachableError
+from redline.lab.records import (
+    FORMAT_VERSION,
+    RunRecord,
+    RunWarning,
+    append_record,
+    check_appendable,
+)
+from redline.lab.redaction import printable
+from redline.lab.sweep import Request, plan_sweep
+from redline.lab.target import Target
+from redline.lab.workload import Workload, flag
+from redline.spec.errors import RedlineError, SettingError
+
+# The modules that bring SciPy and the client are imported late, so that --help does not wait.
+if TYPE_CHECKING:
+    from redline.lab.compare.comparison import Comparison
+    from redline.lab.compare.rounds import Rounds
+    from redline.lab.compare.sides import Side
+
+_STATUS = {"better": 0, "same": 0, "worse": 1, "inconclusive": 3}
+_RECORDS = Path("redline-runs.jsonl")
+_LAUNCH_SECONDS = 1800
+_MAX_ROUNDS = 1000
+_FOR_FILES_TOO = ("sides", "vary", "metric", "margin", "confidence", "json")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = OneLineParser(
+        prog="redline compare",
+        usage="%(prog)s A B [C ...] [flags]\n"
+        "       %(prog)s 'LAUNCH COMMAND' --vary FLAG=a,b,c [flags]\n"
+        "       %(prog)s FILE [flags]",
+        description="Compare each side with A. Live sides run in turns on the same prompts. "
+        "Exits with 0 for better or same, 1 if a row is worse, and 3 if inconclusive.",
+    )
+    parser.add_argument(
+        "sides",
+        nargs="*",
+        metavar="SIDE",
+        help="a URL; a launch command in quotes; or a file of runs, ours or bench_serving's, "
+        "with FILE#TAG for part of it",
+    )
+    add = parser.add_argument_group("verdicts").add_argument
+    add(
+        "--metric",
+        action="append",
+        metavar="NAMES",
+        help=f"a list, or all; the first decides (default: {', '.join(DEFAULT_METRICS)})",
+    )
+    add(
+        "--margin", type=_share, metavar="P", help="the widest change that is 'same' (default: 2%%)"
+    )
+    add("--confidence", type=_share, metavar="P", help="of all intervals at once (default: 95%%)")
+    add("--json", action="store_true", help="print the result as JSON")
+
+    add = parser.add_argument_group("live sides").add_argument
+    add(
+        "--rounds",
+        "--repeats",
+        type=int,
+        metavar="N",
+        help="runs of each side (default: 4, then 8 or 16 while inconclusive)",
+    )
+    add(
+        "--vary",
+        action="append",
+        metavar="FLAG=a,b,c",
+        help="run one launch command with each value; FLAG=off,on for a switch, and upper case "
+        "for an environment variable",
+    )
+    add("--port", type=int, metavar="N", help="where launched servers listen, if they do not say")
+    add(
+        "--launch-timeout",
+        type=float,
+        metavar="SECONDS",
+        help=f"for a launched server to be ready (default: {_LAUNCH_SECONDS})",
+    )
+    add(
+        "--output-file",
+        "-o",
+        type=Path,
+        metavar="FILE",
+        help=f"each run is appended to it (default: {_RECORDS})",
+    )
+    add("--tag", help="stored with each run")
+    add("--disable-tqdm", action="store_true", default=None, help="show no progress")
+    add_load_flags(parser)
+    return parser
+
+
+def main(argv: list[str]) -> int:
+    args = _parse(argv)
+    request, asked = read_request(args), _criteria(args, Criteria())
+
+    from redline.lab.compare.comparison import compare
+    from redline.lab.compare.series import Series
+    from redline.lab.compare.sides import Launch, read_sides
+
+    sides, warnings, recorded = read_sides(args.sides, args.vary and args.vary[0])
+    files = [side for side in sides if isinstance(side, Series)]
+    if len(files) == len(sides):
+        _say_unused(args, set(vars(args)) - set(_FOR_FILES_TOO), "every side is a file")
+        comparison = compare(files, _criteria(args, recorded))
+        if not comparison.rows:
+            reasons = [one.message for one in comparison.warnings if one.code == "unmatched-runs"]
+            raise SettingError(f"the sides have no load in common. {' '.join(reasons[:2])}")
+        return _conclude(args, comparison, warnings, None)
+
+    if not any(isinstance(side, Launch) for side in sides):
+        _say_unused(args, {"port", "launch_timeout"}, "no side is a launch command")
+    for note in request.notes:
+        _say(note)
+    return _compare_live(args, sides, request, asked, warnings)
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    words = list(argv)
+    for index in reversed(range(len(words) - 1)):  # argparse would take --FLAG=a,b for a flag
+        if words[index] == "--vary" and "=" in words[index + 1]:
+            words[index : index + 2] = [f"--vary={words[index + 1]}"]
+    args = parse_flags(_parser(), words)
+    if not args.sides:
+        raise SettingError("name two sides, as in `redline compare URL URL`; see --help")
+    if args.vary and len(args.vary) > 1:
+        raise SettingError("--vary changes one flag, so that the change has one cause")
+    for name, low, high in (("rounds", 1, _MAX_ROUNDS), ("port", 1, 65535)):
+        if (value := getattr(args, name)) is not None and not low <= value <= high:
+            raise SettingError(f"{flag(name)} must be from {low} to {high:,}, not {value}")
+    if args.launch_timeout is not None and not args.launch_timeout > 0:
+        raise SettingError(f"--launch-timeout must be above 0, not {args.launch_timeout}")
+    return args
+
+
+def _share(text: str) -> float:
+    """5%, 5 and 0.05 are the same."""
+    try:
+        number = float(text.strip().removesuffix("%"))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"takes a percentage like 5%, not {text!r}") from None
+    return number / 100 if "%" in text or number >= 1 else number
+
+
+def _criteria(args: argparse.Namespace, base: Criteria) -> Criteria:
+    names = " ".join(args.metric or ()).replace(",", " ").split()
+    names = [each for name in names for each in (METRICS if name == "all" else [name])]
+    return Criteria(
+        metrics=tuple(dict.fromkeys(names)) or base.metrics,
+        margin=base.margin if args.margin is None else args.margin,
+        confidence=base.confidence if args.confidence is None else args.confidence,
+        looks=base.looks,
+    )
+
+
+def _compare_live(
+    args: argparse.Namespace,
+    sides: Sequence["Side"],
+    request: Request,
+    criteria: Criteria,
+    warnings: list[RunWarning],
+) -> int:
+    """Whatever stops it, the runs that finished are in the file, and their verdicts are shown."""
+    from redline.lab.compare.comparison import compare
+    from redline.lab.compare.rounds import DEFAULT_STOPS
+
+    path = (args.output_file or _RECORDS).expanduser()
+    check_appendable(path)
+    stops = (args.rounds,) if args.rounds else DEFAULT_STOPS
+    criteria = msgspec.structs.replace(criteria, looks=len(stops))
+    rounds = _rounds(args, sides, request, criteria, path)
+    stopped: BaseException | None = None
+    try:
+        rounds.run(stops)
+    except (KeyboardInterrupt, RedlineError) as error:
+        stopped = error
+    comparison = compare(rounds.series, criteria)
+    warnings = warnings + rounds.warnings
+    if stopped:
+        cause = str(stopped) or "Interrupted"
+        warnings.append(RunWarning("stopped-early", f"{cause}. These are the runs that finished."))
+    if comparison.rows or not stopped:
+        status = _conclude(args, comparison, warnings, path)
+    if rounds.kept:
+        _say(f"Added {rounds.kept} run{'s' * (rounds.kept != 1)} to {path}.")
+    if stopped:
+        raise stopped
+    if rounds.warnings and not status:
+        raise UnreachableError(rounds.warnings[0].message)
+    return status
+
+
+def _rounds(
+    args: argparse.Namespace,
+    sides: Sequence["Side"],
+    request: Request,
+    criteria: Criteria,
+    path: Path,
+) -> "Rounds":
+    from redline.cli.live import live_progress
+    from redline.lab.bench import draw_salt, run_benchmark
+    from redline.lab.compare.replay import replay
+    from redline.lab.compare.rounds import Rounds
+    from redline.lab.compare.series import Series
+    from redline.lab.compare.servers import Servers
+    from redline.lab.compare.wording import run_line
+    from redline.lab.dataset_file import read_dataset
+
+    progress = partial(live_progress, enabled=not args.disable_tqdm, said=set())
+    recorded = next((side for side in sides if isinstance(side, Series)), None)
+    known = replay(recorded, request) if recorded else request.workloads()
+    read_target(args, "127.0.0.1")  # bad client flags and files are named before a long start
+    for name in {workload.dataset_path for workload in known if workload.from_file}:
+        read_dataset(name or "")
+    if recorded:
+        _say(f"Repeating the workload of {recorded.label}.")
+
+    def plan(target: Target) -> list[Workload]:
+        with progress("compare") as report:
+            return known if recorded else plan_sweep(target, request, report)
+
+    def measure(target: Target, workload: Workload, salt: int, title: str) -> RunRecord:
+        with progress(title) as report:
+            return run_benchmark(
+                target, workload, salt=salt, processes=args.processes, tag=args.tag, report=report
+            )
+
+    def keep(title: str, run: RunRecord) -> None:
+        if not args.disable_tqdm:
+            _say(f"{title}, {run_line(run)}")
+        append_record(path, run)
+
+    timeout = args.launch_timeout or _LAUNCH_SECONDS
+    prepared = Servers(partial(read_target, args), progress, args.port, timeout).prepare(
+        sides, known[0]
+    )
+    first_salt = draw_salt() if args.salt is None else args.salt
+    return Rounds(prepared, criteria, plan, measure, keep, first_salt)
+
+
+def _conclude(
+    args: argparse.Namespace,
+    comparison: "Comparison",
+    warnings: list[RunWarning],
+    path: Path | None,
+) -> int:
+    from rich.console import Console
+
+    from redline.lab.compare.cautions import about_runs
+    from redline.lab.compare.terminal import print_comparison
+
+    of_runs = about_runs(list(comparison.sides.items()))
+    comparison = replace(comparison, warnings=[*warnings, *comparison.warnings, *of_runs])
+    if args.json:
+        document = {
+            "format_version": FORMAT_VERSION,
+            **comparison.document(),
+            "output_file": path and printable(path),
+            "runs": comparison.stamped_runs(),
+        }
+        sys.stdout.flush()
+        sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(document)) + b"\n")
+    else:
+        print_comparison(comparison, Console(highlight=False))
+    sys.stdout.flush()
+    return _STATUS[comparison.verdict]
+
+
+def _say_unused(args: argparse.Namespace, names: set[str], reason: str) -> None:
+    for name in sorted(names):
+        if getattr(args, name) is not None:
+            _say(f"{flag(name)} has no effect: {reason}.")
+
+
+def _say(message: str) -> None:
+    print(printable(message), file=sys.stderr, flush=True)

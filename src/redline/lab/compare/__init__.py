@@ -1,0 +1,3 @@
+"""Whether one server is faster than another, and how sure that is."""
+
+__all__: list[str] = []

@@ -1,0 +1,157 @@
+"""Sorts runs into cases: only runs of the same traffic at the same load are repeats."""
+
+import math
+import statistics
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from redline.lab.records import RunRecord
+
+__all__ = ["Case", "Load", "match_cases", "mean_lengths", "measure", "split_cases", "traffic_of"]
+
+# These do not change what the server is sent while the clock runs.
+_NOT_TRAFFIC = (
+    "max_concurrency",
+    "request_rate",
+    "flush_cache",
+    "request_timeout",
+    "warmup_requests",
+)
+_RANDOM = ("random_input_len", "random_output_len", "random_range_ratio")
+_ALIKE = 1.25  # mean lengths of one workload, drawn with other seeds
+
+
+class Load(NamedTuple):
+    concurrency: int | None
+    request_rate: float | None
+
+    def __str__(self) -> str:
+        limits = []
+        if self.concurrency:
+            limits.append(f"{self.concurrency:,} user{'s' * (self.concurrency != 1)}")
+        if self.request_rate:
+            limits.append(f"{self.request_rate:g} req/s")
+        return ", ".join(limits) or "all at once"
+
+
+@dataclass(frozen=True)
+class Case:
+    load: Load
+    traffic: dict[str, Any]
+    runs: list[RunRecord]
+
+    def values(self, metric: str) -> list[float]:
+        return [value for run in self.runs if (value := measure(run, metric))]
+
+    def typical(self, metric: str) -> float | None:
+        values = self.values(metric)
+        return statistics.geometric_mean(values) if values else None
+
+    @property
+    def lengths(self) -> tuple[float, float] | None:
+        return mean_lengths(self.runs)
+
+    @property
+    def summary(self) -> str:
+        """The dataset, and the lengths that were really served."""
+        lengths = self.lengths and "{:,.0f} in / {:,.0f} out".format(*self.lengths)
+        return ", ".join(filter(None, (self.runs[0].dataset_name, lengths))) or "unknown"
+
+    def continues(self, other: "Case") -> bool:
+        """Whether both belong to one sweep, in which the number of requests follows the load."""
+        mine, theirs = ({**case.traffic, "num_prompts": None} for case in (self, other))
+        return self.load != other.load and mine == theirs and _alike(self, other)
+
+
+def measure(run: RunRecord, metric: str) -> float | None:
+    """None if it was not measured. bench_serving writes 0 for that."""
+    value = getattr(run, metric)
+    if value is None and metric == "per_user_throughput":
+        tokens, count, latency = (
+            measure(run, name)
+            for name in ("total_output_tokens", "completed", "mean_e2e_latency_ms")
+        )
+        value = tokens / count / latency * 1000 if tokens and count and latency else None
+    return value if value is not None and 1e-9 < value < 1e15 else None
+
+
+def mean_lengths(runs: Iterable[RunRecord]) -> tuple[float, float] | None:
+    """Prompt and output tokens of an average request."""
+    names = ("completed", "total_input_tokens", "total_output_tokens")
+    rows = [[measure(run, name) or 0 for name in names] for run in runs]
+    count, read, written = (sum(row[column] for row in rows if all(row)) for column in range(3))
+    return (read / count, written / count) if count else None
+
+
+def traffic_of(run: RunRecord) -> dict[str, Any]:
+    """What the record says was asked for, apart from the load."""
+    if run.workload:
+        asked = {name: value for name, value in run.workload.items() if name not in _NOT_TRAFFIC}
+    else:  # bench_serving writes every dataset's settings, whichever it used
+        names = _RANDOM if (run.dataset_name or "").startswith("random") else ()
+        asked = {name: getattr(run, name) for name in ("dataset_name", *names)}
+        asked = {name: value for name, value in asked.items() if value is not None}
+        if run.dataset_name == "sharegpt":
+            asked["sharegpt_output_len"] = run.sharegpt_output_len
+    return asked | ({"backend": run.backend} if run.backend else {})
+
+
+def split_cases(runs: Iterable[RunRecord]) -> list[Case]:
+    """In order of load."""
+    by_load: dict[Load, list[Case]] = {}
+    for run in runs:
+        limit = run.max_concurrency if measure(run, "max_concurrency") else None
+        load = Load(limit, measure(run, "request_rate"))
+        new = Case(load, traffic_of(run), [run])
+        known = by_load.setdefault(load, [])
+        if same := next((c for c in known if c.traffic == new.traffic and _alike(c, new)), None):
+            same.runs.append(run)
+        else:
+            known.append(new)
+    order = sorted(by_load, key=lambda load: [limit or math.inf for limit in load])
+    return [case for load in order for case in by_load[load]]
+
+
+def match_cases(
+    first: Sequence[Case], second: Sequence[Case]
+) -> tuple[list[tuple[Case, Case]], list[Case], list[Case]]:
+    """The cases to compare, and those of each side that have no partner.
+
+    Cases with different traffic are partners where there is no other choice.
+    """
+    if len(first) == len(second) == 1:
+        return [(first[0], second[0])], [], []
+    partners: dict[int, int] = {}
+
+    def free(cases: Sequence[Case], taken: Iterable[int], load: Load) -> list[int]:
+        return [i for i, case in enumerate(cases) if case.load == load and i not in taken]
+
+    for i, case in enumerate(first):
+        for j in free(second, partners.values(), case.load):
+            if _agree(case.traffic, second[j].traffic) and _alike(case, second[j]):
+                partners[i] = j
+                break
+    for load in {case.load for case in first}:
+        mine, theirs = free(first, partners, load), free(second, partners.values(), load)
+        if len(mine) == len(theirs) == 1:
+            partners[mine[0]] = theirs[0]
+    return (
+        [(first[i], second[j]) for i, j in sorted(partners.items())],
+        [case for i, case in enumerate(first) if i not in partners],
+        [case for j, case in enumerate(second) if j not in partners.values()],
+    )
+
+
+def _agree(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    return all(first[name] == second[name] for name in first.keys() & second.keys() - {"backend"})
+
+
+def _alike(first: Case, second: Case) -> bool:
+    """A printout may not name its workload, so that only its totals tell."""
+    if "dataset_name" in first.traffic and "dataset_name" in second.traffic:
+        return True
+    mine, theirs = mean_lengths(first.runs[:1]), mean_lengths(second.runs[:1])
+    if not mine or not theirs:
+        return True
+    return all(1 / _ALIKE < a / b < _ALIKE for a, b in zip(mine, theirs, strict=True))

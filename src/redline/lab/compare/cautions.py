@@ -1,0 +1,104 @@
+"""What a reader must know before trusting a comparison."""
+
+from collections.abc import Iterator, Sequence
+
+from redline.lab.compare.cases import Case, split_cases
+from redline.lab.compare.differences import Difference
+from redline.lab.compare.rows import Row
+from redline.lab.compare.series import Series
+from redline.lab.records import RunWarning
+
+__all__ = ["about_differences", "about_rows", "about_runs", "about_unmatched"]
+
+
+def about_differences(
+    side: str, a: Series, b: Series, differences: Sequence[Difference]
+) -> Iterator[RunWarning]:
+    causes = [one for one in differences if one.cause]
+    if len(causes) > 1:
+        names = [f"{one.name} version" if one.kind == "version" else one.name for one in causes]
+        yield RunWarning(
+            "several-differences",
+            f"A and {side} differ in {len(causes)} ways ({_few(names)}), so a change cannot be "
+            "credited to any one of them.",
+            {"side": side, "names": names},
+        )
+    if names := [one.name for one in causes if one.kind == "workload"]:
+        yield RunWarning(
+            "workloads-differ",
+            f"A and {side} did not get the same work ({_few(names)}), so the verdicts are not "
+            "about the servers alone." + " --backend gives both one route." * ("backend" in names),
+            {"side": side, "names": names},
+        )
+    for one in differences:
+        if one.no_effect:
+            yield RunWarning(
+                "no-effect",
+                f"A and {side} differ in {one.name}, but that has no effect: {one.note}.",
+                {"side": side, "names": [one.name]},
+            )
+    silent = [name for name, one in (("A", a), (side, b)) if not one.runs[-1].server_settings]
+    if silent and not (a.launch and b.launch):
+        yield RunWarning(
+            "settings-unknown",
+            f"The settings of {' and '.join(silent)} are not known, so more may differ than is "
+            "listed.",
+            {"side": side},
+        )
+
+
+def about_rows(side: str, rows: Sequence[Row]) -> Iterator[RunWarning]:
+    measured = [row for row in rows if row.change is not None]
+    if any(row.low is None for row in measured):
+        yield RunWarning(
+            "one-run",
+            f"One run each of A and {side} cannot tell a change from noise. Repeat the runs, or "
+            "give compare the servers' URLs or launch commands.",
+            {"side": side},
+        )
+    elif any(min(row.runs_a, row.runs_b) == 1 for row in measured):
+        yield RunWarning(
+            "one-run",
+            f"A or {side} has a single run, which is taken to be as noisy as the other side's.",
+            {"side": side},
+        )
+    if any(row.low is not None and not row.paired for row in measured):
+        yield RunWarning(
+            "not-interleaved",
+            f"A and {side} were not run in turns by one comparison. If the machine changed in "
+            "between, that shows as a difference between the servers.",
+            {"side": side},
+        )
+
+
+def about_unmatched(
+    side: str, only_a: Sequence[Case], only_b: Sequence[Case]
+) -> Iterator[RunWarning]:
+    for name, cases in (("A", only_a), (side, only_b)):
+        if described := [f"{case.load} ({case.summary})" for case in cases]:
+            message = f"Only {name} was run at {_few(described)}, so these are not compared."
+            yield RunWarning("unmatched-runs", message, {"side": side})
+
+
+def about_runs(named: Sequence[tuple[str, Series]]) -> Iterator[RunWarning]:
+    """The runs' own warnings, once for each code, with where they arose."""
+    places: dict[str, list[str]] = {}
+    latest: dict[str, tuple[str, RunWarning]] = {}
+    for name, series in named:
+        for case in split_cases(series.runs):
+            warnings = [warning for run in case.runs for warning in run.warnings]
+            codes = [warning.code for warning in warnings]
+            for code, warning in dict(zip(codes, warnings, strict=True)).items():
+                place = f"{name} at {case.load}"
+                share = f" ({codes.count(code)} of {len(case.runs)} runs)" * (len(case.runs) > 1)
+                places.setdefault(code, []).append(place + share)
+                latest[code] = place, warning
+    for code, (place, warning) in latest.items():
+        example = f" For {place}:" if len(places[code]) > 1 else ""
+        message = f"{_few(places[code], '; ')}.{example} {warning.message}"
+        yield RunWarning(code, message, {"where": places[code]}, warning.command)
+
+
+def _few(items: Sequence[str], separator: str = ", ", most: int = 6) -> str:
+    rest = f" and {len(items) - most} more" if len(items) > most else ""
+    return separator.join(items[:most]) + rest

@@ -1,0 +1,159 @@
+"""A command that starts a server, and its variants under `--vary`."""
+
+import re
+import shlex
+from dataclasses import dataclass, replace
+
+from redline.lab.compare.criteria import MAX_SIDES
+from redline.lab.redaction import HIDDEN, is_secret_name, redact
+from redline.spec.errors import SettingError
+
+__all__ = ["PORT_MARK", "Command", "vary"]
+
+PORT_MARK = "{port}"
+
+_ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
+_VARIABLE = re.compile(r"[A-Z][A-Z0-9_]*")
+_FLAG = re.compile(r"--?[A-Za-z][\w.-]*(?==|$)")
+_OPERATOR = re.compile(r"&&?|\|\|?|;|\d?>.*|<|&>.*")
+_SWITCH = {"on": True, "true": True, "off": False, "false": False}
+_NAMED_VALUE = re.compile(r"(?<![\w-])(?=([\w.-]+)(?:=|(?<=\w) +(?!-))['\"]?([^\s'\";]+))")
+_BARE = re.compile(r"\"[^\"]*\"|[\[\]{},]")
+
+
+@dataclass(frozen=True)
+class Command:
+    words: tuple[str, ...]
+    variables: tuple[tuple[str, str], ...] = ()
+
+    @classmethod
+    def parse(cls, text: str) -> "Command":
+        """Reads words as a shell does, with leading NAME=VALUE, but expands nothing."""
+        try:
+            words = shlex.split(re.sub(r"\\\r?\n", "", text))
+        except ValueError as error:
+            raise SettingError(f"cannot read a launch command: {str(error).lower()}") from None
+        if operator := next(filter(_OPERATOR.fullmatch, words), None):
+            raise SettingError(
+                f"a launch command runs without a shell, so {operator!r} would not work; "
+                "leave it out, or wrap the command in bash -c '...'"
+            )
+        variables = {}
+        while words and _ASSIGNMENT.match(words[0]):
+            name, _, value = words.pop(0).partition("=")
+            variables[name] = value
+        if not words:
+            raise SettingError("a launch command names no program")
+        return cls(tuple(words), tuple(variables.items()))
+
+    def value_of(self, flag: str) -> str | None:
+        """The flag's last value, also inside a quoted script."""
+        found = re.findall(rf"(?<!\S){re.escape(flag)}[=\s]+(\S+)", " ".join(self.words))
+        return found[-1].strip("'\";") if found else None
+
+    @property
+    def secrets(self) -> list[str]:
+        found = _NAMED_VALUE.findall(" ".join(self.words)) + list(self.variables)
+        return [value for name, value in found if is_secret_name(name)]
+
+    @property
+    def shown(self) -> str:
+        """As it would be typed, without its secrets."""
+        hidden = self._hidden()
+        assignments = [f"{name}={shlex.quote(value)}" for name, value in hidden.variables]
+        return " ".join([*assignments, shlex.join(hidden.words)])
+
+    @property
+    def parts(self) -> dict[str, str | bool]:
+        """Variables, flags, and all before the first flag as `program`; without secrets."""
+        hidden = self._hidden()
+        values = {name: [value] for name, value in hidden.variables}
+        for flag, words in hidden._groups():  # a flag such as docker's -e may come many times
+            values.setdefault(flag or "program", []).extend(_values(flag, words))
+        return {name: " ".join(words) if words else True for name, words in values.items()}
+
+    def _hidden(self) -> "Command":
+        secrets = self.secrets
+
+        def hide(word: str) -> str:
+            for secret in filter(None, secrets):
+                word = re.sub(rf"(?<![^\s='\"]){re.escape(secret)}(?![^\s'\";])", HIDDEN, word)
+            return redact(word, secrets)
+
+        words = list(map(hide, self.words))
+        for index, word in enumerate(self.words[:-1]):  # the value may hold spaces
+            if _FLAG.fullmatch(word) and is_secret_name(word) and self.words[index + 1][:2] != "--":
+                words[index + 1] = HIDDEN
+        return Command(tuple(words), tuple((name, hide(value)) for name, value in self.variables))
+
+    def _groups(self) -> list[tuple[str, list[str]]]:
+        """The words, cut before each flag. The first group has no flag."""
+        groups = [("", [self.words[0]])]
+        for word in self.words[1:]:
+            # `python -m package` names the program.
+            if (flag := _FLAG.match(word)) and (word != "-m" or len(groups) > 1):
+                groups.append((flag[0], []))
+            groups[-1][1].append(word)
+        return groups
+
+
+def vary(command: Command, specification: str) -> dict[str, Command]:
+    """One command for each value of FLAG=a,b,c, under a label that names the value."""
+    name, _, listed = specification.partition("=")
+    values = _split_values(listed)
+    if not _FLAG.fullmatch(flag := name if name.startswith("-") else f"--{name}") or "" in values:
+        raise SettingError("--vary takes FLAG=a,b,c, such as --vary max-running-requests=8,32")
+    if not 2 <= len(values) <= MAX_SIDES:
+        raise SettingError(f"--vary takes 2 to {MAX_SIDES} values, not {len(values)}")
+    if len(set(values)) < len(values):
+        raise SettingError("--vary names a value twice")
+    if is_secret_name(name):
+        raise SettingError(f"--vary would show the values of {name}, which is a secret")
+    if _VARIABLE.fullmatch(name):
+        return {
+            f"{name}={redact(value)}": replace(
+                command, variables=tuple((dict(command.variables) | {name: value}).items())
+            )
+            for value in values
+        }
+    groups = command._groups()
+    if not name.startswith("-") and flag not in dict(groups):
+        flag = flag.replace("_", "-")
+    takes_value = bool(_values(flag, dict(groups).get(flag, [])))
+    is_switch = not takes_value and all(value.lower() in _SWITCH for value in values)
+    return {
+        f"{flag}={redact(value)}": _with_flag(
+            command, flag, _SWITCH[value.lower()] if is_switch else value
+        )
+        for value in values
+    }
+
+
+def _with_flag(command: Command, flag: str, value: str | bool) -> Command:
+    words: list[str] = []
+    for name, group in command._groups():
+        if name != flag:
+            words += group
+        else:  # what follows the flag's own value may be the model's name
+            words += group[1 if "=" in group[0] else 2 :]
+    if value:
+        words += [flag] if value is True else [flag, value]
+    return replace(command, words=tuple(words))
+
+
+def _values(flag: str, group: list[str]) -> list[str]:
+    if not flag or not group:
+        return group
+    _, equals, attached = group[0].partition("=")
+    return [attached, *group[1:]] if equals else group[1:]
+
+
+def _split_values(listed: str) -> list[str]:
+    """Cuts at commas, except inside JSON."""
+    values, start, depth = [], 0, 0
+    for mark in _BARE.finditer(listed):
+        depth += (mark[0] in ("[", "{")) - (mark[0] in ("]", "}"))
+        if mark[0] == "," and depth == 0:
+            values.append(listed[start : mark.start()].strip())
+            start = mark.end()
+    return [*values, listed[start:].strip()]

@@ -1,0 +1,130 @@
+"""Compares each side with the first."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
+from string import ascii_uppercase
+from typing import Any
+
+import msgspec
+
+from redline.lab.compare import cautions
+from redline.lab.compare.cases import match_cases, split_cases
+from redline.lab.compare.criteria import MAX_SIDES, Criteria
+from redline.lab.compare.differences import Difference, find_differences
+from redline.lab.compare.intervals import Verdict
+from redline.lab.compare.rows import Match, Row, judge_matches
+from redline.lab.compare.series import Series
+from redline.lab.compare.stamp import Stamp, new_id, stamp_of, stamped
+from redline.lab.records import RunRecord, RunWarning
+from redline.spec.errors import SettingError
+
+__all__ = ["Comparison", "compare", "letter", "recorded_comparisons"]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    sides: dict[str, Series]  # by letter
+    criteria: Criteria
+    rows: list[Row]
+    differences: dict[str, list[Difference]]  # from A, for each other side
+    warnings: list[RunWarning]  # about the comparison; the runs hold their own
+
+    def rows_of(self, side: str) -> list[Row]:
+        return [row for row in self.rows if row.side == side]
+
+    def verdict_of(self, side: str) -> Verdict:
+        """One worse row is enough, so that a gain in one metric hides no loss in another."""
+        rows = self.rows_of(side)
+        if not rows:
+            return "inconclusive"
+        return _gravest(row.verdict for row in rows if row.decides or row.verdict != "inconclusive")
+
+    @property
+    def verdict(self) -> Verdict:
+        return _gravest(map(self.verdict_of, self.differences))
+
+    @property
+    def settled(self) -> bool:
+        """Whether more runs have nothing to add to the deciding rows."""
+        return all(row.verdict != "inconclusive" or row.reason for row in self.rows if row.decides)
+
+    def stamped_runs(self) -> list[RunRecord]:
+        """Every side's runs, marked so that a report of them shows this comparison."""
+        earlier = {(stamp := one.stamp) and stamp.id for one in self.sides.values()}
+        name = (len(earlier) == 1 and earlier.pop()) or new_id()
+        runs = []
+        for side, series in self.sides.items():
+            place = Stamp(id=name, side=ascii_uppercase.index(side), label=series.label)
+            for run in series.runs:
+                old = stamp_of(run) or place
+                kept = {"round": old.round, "launch": old.launch, "criteria": self.criteria}
+                runs.append(stamped(run, msgspec.structs.replace(place, **kept)))
+        return runs
+
+    def document(self) -> dict[str, Any]:
+        return {
+            "verdict": self.verdict,
+            "margin": self.criteria.margin,
+            "confidence": self.criteria.confidence,
+            "sides": [
+                {
+                    "side": side,
+                    "label": series.label,
+                    "runs": len(series.runs),
+                    "server_version": series.runs[-1].server_version,
+                    "verdict": self.verdict_of(side) if side in self.differences else None,
+                }
+                for side, series in self.sides.items()
+            ],
+            "rows": [asdict(row) for row in self.rows],
+            "differences": [
+                {"side": side, **asdict(difference)}
+                for side, differences in self.differences.items()
+                for difference in differences
+            ],
+            "warnings": msgspec.to_builtins(self.warnings),
+        }
+
+
+def letter(index: int) -> str:
+    return ascii_uppercase[index]
+
+
+def compare(sides: Sequence[Series], criteria: Criteria) -> Comparison:
+    """A side without runs keeps its letter, and is left out."""
+    if len(sides) > MAX_SIDES:
+        raise SettingError(f"a comparison takes at most {MAX_SIDES} sides, not {len(sides)}")
+    named = {letter(index): series for index, series in enumerate(sides) if series.runs}
+    baseline = split_cases(sides[0].runs)
+    matches: list[Match] = []
+    warnings: list[RunWarning] = []
+    differences = {}
+    for side, series in list(named.items())[1:] if baseline else ():
+        pairs, only_a, only_b = match_cases(baseline, split_cases(series.runs))
+        matches += [Match(side, *pair) for pair in pairs]
+        differences[side] = find_differences(sides[0], series, pairs)
+        warnings += cautions.about_differences(side, sides[0], series, differences[side])
+        warnings += cautions.about_unmatched(side, only_a, only_b)
+    rows = judge_matches(matches, criteria)
+    for side in differences:
+        warnings += cautions.about_rows(side, [row for row in rows if row.side == side])
+    return Comparison(named, criteria, rows, differences, warnings)
+
+
+def recorded_comparisons(series: Iterable[Series]) -> list[tuple[list[Series], Criteria]]:
+    """The sides and criteria of each comparison whose runs are among these, oldest first."""
+    found: dict[str, tuple[dict[int, Series], Criteria]] = {}
+    for one in series:
+        if stamp := one.stamp:
+            sides, _ = found.setdefault(stamp.id, ({}, stamp.criteria))
+            sides[stamp.side] = Series(stamp.label, one.runs)
+    return [
+        ([sides.get(index, Series("")) for index in range(min(sides), max(sides) + 1)], criteria)
+        for sides, criteria in found.values()
+        if len(sides) > 1
+    ]
+
+
+def _gravest(verdicts: Iterable[Verdict]) -> Verdict:
+    order: tuple[Verdict, ...] = ("worse", "inconclusive", "better", "same")
+    return min(verdicts, key=order.index, default="inconclusive")

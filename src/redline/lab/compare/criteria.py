@@ -1,0 +1,74 @@
+"""What a comparison judges, and how strictly."""
+
+import difflib
+from typing import NamedTuple
+
+import msgspec
+
+from redline.spec.errors import SettingError
+
+__all__ = ["DEFAULT_METRICS", "MAX_SIDES", "METRICS", "Criteria", "Metric"]
+
+MAX_SIDES = 16
+
+
+class Metric(NamedTuple):
+    title: str
+    unit: str
+    higher_is_better: bool = True
+    follows_arrivals: bool = False  # equals the request rate while the server keeps up
+
+
+_LATENCIES = {
+    "ttft": ("TTFT", "mean median p90 p99"),
+    "tpot": ("TPOT", "mean median p90 p99"),
+    "itl": ("ITL", "mean median p95 p99 max"),
+    "e2e_latency": ("E2E latency", "mean median p90 p99"),
+}
+METRICS = {
+    "output_throughput": Metric("Output throughput", "tok/s", follows_arrivals=True),
+    "steady_output_throughput": Metric("Steady throughput", "tok/s", follows_arrivals=True),
+    "input_throughput": Metric("Input throughput", "tok/s", follows_arrivals=True),
+    "total_throughput": Metric("Total throughput", "tok/s", follows_arrivals=True),
+    "request_throughput": Metric("Request throughput", "req/s", follows_arrivals=True),
+    "output_goodput": Metric("Output goodput", "tok/s"),
+    "request_goodput": Metric("Request goodput", "req/s"),
+    "per_user_throughput": Metric("Speed per user", "tok/s"),
+    "per_user_decode_throughput": Metric("Decode speed per user", "tok/s"),
+    "output_tokens_per_joule": Metric("Energy efficiency", "tok/J"),
+} | {
+    f"{statistic}_{name}_ms": Metric(f"{statistic.capitalize()} {title}", "ms", False)
+    for name, (title, statistics) in _LATENCIES.items()
+    for statistic in statistics.split()
+}
+DEFAULT_METRICS = (
+    "output_throughput",
+    "mean_ttft_ms",
+    "p99_ttft_ms",
+    "mean_tpot_ms",
+    "median_itl_ms",
+    "p99_itl_ms",
+    "mean_e2e_latency_ms",
+)
+
+
+class Criteria(msgspec.Struct, frozen=True, kw_only=True):
+    metrics: tuple[str, ...] = ()  # the first one decides; empty for the defaults
+    margin: float = 0.02
+    confidence: float = 0.95  # that every interval of the comparison holds at once
+    looks: int = 1  # chances to stop early; each is a chance to be fooled, so they share the risk
+
+    def __post_init__(self) -> None:
+        for name in self.metrics:
+            if name not in METRICS:
+                nearest = difflib.get_close_matches(name, METRICS, n=1)
+                hint = f"did you mean {nearest[0]}?" if nearest else f"use {', '.join(METRICS)}"
+                raise SettingError(f"--metric {name!r} is unknown; {hint}")
+        if not 0 <= self.margin <= 0.5:
+            raise SettingError(f"--margin must be from 0% to 50%, not {self.margin * 100:g}%")
+        if not 0.5 <= self.confidence <= 0.9999:
+            raise SettingError(
+                f"--confidence must be from 50% to 99.99%, not {self.confidence * 100:g}%"
+            )
+        if not 1 <= self.looks <= 100:
+            raise SettingError(f"a comparison has 1 to 100 looks, not {self.looks}")

@@ -1,0 +1,77 @@
+"""The change from A to B with its confidence interval, and the verdict that follows.
+
+A machine's noise multiplies its speed, so the statistics are those of logarithms. The unit is the
+run: the requests of one run share its luck, and their spread says nothing about the next run.
+"""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from scipy.special import stdtrit
+
+__all__ = ["Change", "Verdict", "judge", "paired_change", "unpaired_change"]
+
+Verdict = Literal["better", "worse", "same", "inconclusive"]
+
+_WIDEST_LOG = 50.0  # two wild runs can give a bound that overflows a float
+
+
+@dataclass(frozen=True)
+class Change:
+    """B / A - 1. The bounds are None where the runs cannot show their noise."""
+
+    estimate: float
+    low: float | None = None
+    high: float | None = None
+
+
+def paired_change(a: Sequence[float], b: Sequence[float], risk: float) -> Change:
+    """For values measured side by side, so that slow drift cancels within each pair."""
+    ratios = [math.log(second) - math.log(first) for first, second in zip(a, b, strict=True)]
+    count, centre = len(ratios), statistics.fmean(ratios)
+    if count < 2:
+        return Change(_from_log(centre))
+    return _bounded(centre, _variance(ratios) / count, count - 1, risk)
+
+
+def unpaired_change(a: Sequence[float], b: Sequence[float], risk: float) -> Change:
+    """Welch's interval. A side with one value is taken to be as noisy as the other."""
+    first, second = [math.log(value) for value in a], [math.log(value) for value in b]
+    centre = statistics.fmean(second) - statistics.fmean(first)
+    few, many = sorted((first, second), key=len)
+    if len(many) < 2:
+        return Change(_from_log(centre))
+    if len(few) < 2:
+        return _bounded(centre, _variance(many) * (1 + 1 / len(many)), len(many) - 1, risk)
+    parts = [(_variance(side) / len(side), len(side) - 1) for side in (few, many)]
+    variance = sum(part for part, _ in parts)
+    spread = sum(part**2 / freedom for part, freedom in parts)
+    return _bounded(centre, variance, variance**2 / spread if spread else 1, risk)
+
+
+def judge(change: Change, margin: float, *, higher_is_better: bool) -> Verdict:
+    """A difference must be both certain and large enough to matter."""
+    if change.low is None or change.high is None:
+        return "inconclusive"
+    if -margin <= change.low and change.high <= margin:
+        return "same"
+    if change.low <= 0 <= change.high or abs(change.estimate) <= margin:
+        return "inconclusive"
+    return "better" if (change.estimate > 0) == higher_is_better else "worse"
+
+
+def _variance(values: Sequence[float]) -> float:
+    return float(np.var(values, ddof=1))
+
+
+def _bounded(centre: float, variance: float, freedom: float, risk: float) -> Change:
+    half = -float(stdtrit(freedom, risk / 2)) * math.sqrt(variance)
+    return Change(_from_log(centre), _from_log(centre - half), _from_log(centre + half))
+
+
+def _from_log(ratio: float) -> float:
+    return math.expm1(min(ratio, _WIDEST_LOG))

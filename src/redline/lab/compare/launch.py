@@ -1,0 +1,177 @@
+"""Starts a server from its command, waits until it answers, and leaves no process behind."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from typing import IO
+
+import httpx
+import psutil
+
+from redline.lab.compare.command import PORT_MARK, Command
+from redline.lab.errors import UnreachableError
+from redline.lab.redaction import printable, redact_text
+from redline.spec.errors import SettingError
+
+__all__ = ["launched", "listening_address"]
+
+_POLL_SECONDS = 0.05
+_ANSWER_SECONDS = 25  # SGLang's /health generates a token, and gives up after 20 s
+_GRACE_SECONDS = 30
+_LOG_TAIL = 4096
+_LOG_LINES = 3
+
+
+def listening_address(command: Command, port: int | None) -> tuple[str, int | None]:
+    """Where the command's server will listen. None: at any free port that it is given."""
+    host = (command.value_of("--host") or "0.0.0.0").strip("[]")
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    if any(PORT_MARK in word for word in (*command.words, *dict(command.variables).values())):
+        return host, port
+    if (named := command.value_of("--port")) is None:
+        return host, port
+    if not (named.isdecimal() and len(named) < 6 and 0 < int(named) < 2**16):
+        raise SettingError(
+            f"a launch command has --port {named}; give a number from 1 to 65535, or leave it out"
+        )
+    return host, port or int(named)
+
+
+@contextlib.contextmanager
+def launched(
+    command: Command, port: int | None, timeout: float, waiting: Callable[[str], None]
+) -> Iterator[str]:
+    """Yields the server's URL. While it starts, `waiting` is told that and its latest output."""
+    host, known = listening_address(command, port)
+    port = known or _free_port()
+    if _in_use(host, port):
+        raise SettingError(
+            f"something already listens on port {port}, and would be measured in place of the "
+            "launch command; stop it, or use another port"
+        )
+    words = [word.replace(PORT_MARK, str(port)) for word in command.words]
+    variables = {name: value.replace(PORT_MARK, str(port)) for name, value in command.variables}
+    if not known and Command(tuple(words), tuple(variables.items())) == command:
+        words += ["--port", str(port)]
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+    with tempfile.TemporaryFile() as log:
+        try:
+            server = subprocess.Popen(
+                [os.path.expanduser(word) for word in words],
+                env={**os.environ, "PYTHONUNBUFFERED": "1", **variables},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,  # a group of its own, which Ctrl-C does not reach
+            )
+        except OSError as error:
+            raise SettingError(f"cannot run {printable(words[0])}: {error.strerror}") from None
+
+        def output(lines: int) -> str:
+            return _tail(log, lines, command.secrets)
+
+        try:
+            _wait_until_ready(server, url, timeout, lambda: waiting(f"{url}: {output(1)[:80]}"))
+            yield url
+        except UnreachableError as error:
+            ending = output(_LOG_LINES)
+            raise UnreachableError(
+                f"{error}; its output ends: {ending}" if ending else str(error)
+            ) from None
+        finally:
+            _stop(server)
+
+
+def _wait_until_ready(
+    server: subprocess.Popen[bytes], url: str, timeout: float, waiting: Callable[[], None]
+) -> None:
+    deadline = time.monotonic() + timeout
+    patience = min(timeout, _ANSWER_SECONDS)
+    with httpx.Client(base_url=url, timeout=patience, trust_env=False, verify=False) as client:
+        while not _ready(client):
+            if (status := server.poll()) is not None and (status or not _family(server)):
+                ended = f"exited with status {status}" if status >= 0 else f"got signal {-status}"
+                raise UnreachableError(f"the command {ended} before {url} answered")
+            if time.monotonic() > deadline:
+                raise UnreachableError(
+                    f"{url} was not ready after {timeout:g} s; raise --launch-timeout, or say "
+                    "with --port where the server listens"
+                )
+            waiting()
+            time.sleep(_POLL_SECONDS)
+
+
+def _ready(client: httpx.Client) -> bool:
+    """SGLang lists its models before it has warmed up, so /health has the first word."""
+    try:
+        answer = client.get("/health")
+        return answer.is_success or (
+            answer.is_client_error and not client.get("/v1/models").is_server_error
+        )
+    except httpx.HTTPError:
+        return False
+
+
+def _stop(server: subprocess.Popen[bytes]) -> None:
+    """Returns when all its processes have ended, so that the next server has the memory."""
+    family = _family(server)
+    try:
+        _end(family, signal.SIGTERM)
+    finally:  # also on a second Ctrl-C
+        _end(family + _family(server), signal.SIGKILL)
+        server.poll()
+
+
+def _end(family: list[psutil.Process], number: int) -> None:
+    for process in family:
+        with contextlib.suppress(psutil.Error):
+            process.send_signal(number)
+    deadline = time.monotonic() + _GRACE_SECONDS
+    while any(map(_alive, family)) and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS / 5)
+
+
+def _family(server: subprocess.Popen[bytes]) -> list[psutil.Process]:
+    """Its session, which keeps orphans, and the descendants that left the session."""
+    family: dict[int, psutil.Process] = {}
+    for pid in psutil.pids():
+        with contextlib.suppress(OSError, psutil.Error):
+            if os.getsid(pid) == server.pid and pid not in family:
+                member = psutil.Process(pid)
+                family |= {one.pid: one for one in (member, *member.children(recursive=True))}
+    return list(filter(_alive, family.values()))
+
+
+def _alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _in_use(host: str, port: int) -> bool:
+    try:
+        socket.create_connection((host, port), timeout=2).close()
+    except (OSError, UnicodeError):
+        return False
+    return True
+
+
+def _tail(log: IO[bytes], count: int, secrets: list[str]) -> str:
+    start = max(os.fstat(log.fileno()).st_size - _LOG_TAIL, 0)
+    text = os.pread(log.fileno(), _LOG_TAIL, start).decode(errors="replace")
+    # The first line may begin in the middle of a secret.
+    lines = [line.strip() for line in redact_text(text, secrets).splitlines()[bool(start) :]]
+    return printable(" | ".join(line[:300] for line in list(filter(None, lines))[-count:]))

@@ -1,0 +1,132 @@
+"""Runs the live sides in turns, until the comparison is settled."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+from redline.lab.compare.comparison import compare, letter
+from redline.lab.compare.criteria import Criteria
+from redline.lab.compare.series import Series
+from redline.lab.compare.stamp import Stamp, new_id, stamped
+from redline.lab.errors import UnreachableError
+from redline.lab.records import RunRecord, RunWarning
+from redline.lab.target import Target
+from redline.lab.workload import Workload
+from redline.spec.errors import SettingError
+
+__all__ = ["DEFAULT_STOPS", "LiveSide", "Rounds"]
+
+# Even, so that each side goes first as often as last, and steady drift cancels.
+DEFAULT_STOPS = (4, 8, 16)
+
+
+@dataclass(frozen=True)
+class LiveSide:
+    label: str
+    open: Callable[[], AbstractContextManager[Target]]
+    launch: dict[str, str | bool] = field(default_factory=dict)  # empty for a running server
+
+
+class Measure(Protocol):
+    def __call__(self, target: Target, workload: Workload, salt: int, title: str) -> RunRecord: ...
+
+
+@dataclass
+class Rounds:
+    """`series` holds every finished run, also after an error or Ctrl-C.
+
+    A launch command is started afresh in each round, and alone. The sides may need the same GPU,
+    and a start has luck of its own that would otherwise count as a difference between them.
+    """
+
+    sides: Sequence[LiveSide | Series]
+    criteria: Criteria
+    plan: Callable[[Target], list[Workload]]  # asked once, of the first live side
+    measure: Measure
+    keep: Callable[[str, RunRecord], None]
+    first_salt: int
+
+    def __post_init__(self) -> None:
+        self.id = new_id()
+        self.kept = 0
+        self.series = [
+            side if isinstance(side, Series) else Series(side.label) for side in self.sides
+        ]
+        self.warnings: list[RunWarning] = []
+        self._live = {i: side for i, side in enumerate(self.sides) if isinstance(side, LiveSide)}
+        self._workloads: list[Workload] = []
+        self._salts: dict[tuple[int, int], int] = {}
+        self._unused_salts = itertools.count(self.first_salt)
+        self._sent: set[tuple[str, int]] = set()
+
+    def run(self, stops: Sequence[int]) -> None:
+        """May end after each of these numbers of rounds, and does end after the last."""
+        for number in range(1, stops[-1] + 1):
+            goal = next(stop for stop in stops if stop >= number)
+            self._round(number, f"round {number}/{goal}")
+            if number == goal and compare(self.series, self.criteria).settled:
+                return
+
+    def _round(self, number: int, title: str) -> None:
+        order = sorted(self._live, reverse=number % 2 == 0)
+        if any(side.launch for side in self._live.values()):
+            for index in order:
+                self._turn(index, number, title, None)
+            return
+        # Running servers take turns at each load, so that the runs of a pair are closest in time.
+        point = 0
+        while point < max(len(self._workloads), 1):
+            for index in order:
+                self._turn(index, number, title, point)
+            point += 1
+
+    def _turn(self, index: int, number: int, title: str, only: int | None) -> None:
+        if not (side := self._live.get(index)):
+            return
+        stamp = Stamp(
+            id=self.id,
+            side=index,
+            label=side.label,
+            round=f"{self.id}-{number}",
+            launch=side.launch,
+            criteria=self.criteria,
+        )
+        title = f"{letter(index)}, {title}"
+        try:
+            with side.open() as target:
+                if not self._workloads:
+                    planned = self.plan(target)
+                    self._workloads = [w for i, w in enumerate(planned) if w not in planned[:i]]
+                for point in range(len(self._workloads)) if only is None else [only]:
+                    salt = self._salt(number, point, None if side.launch else target.base_url)
+                    workload = replace(self._workloads[point], flush_cache=True)
+                    run = stamped(self.measure(target, workload, salt, title), stamp)
+                    self.series[index].runs.append(run)
+                    self.keep(title, run)
+                    self.kept += 1
+                    if not run.completed:
+                        cause = next(iter(run.failures), "no cause was given")
+                        raise UnreachableError(f"every request failed: {cause}")
+        except (UnreachableError, SettingError) as error:
+            self._drop(index, error)
+
+    def _salt(self, number: int, point: int, address: str | None) -> int:
+        """The same for all sides of a round, and never one whose prompts this server has seen."""
+        if (number, point) not in self._salts:
+            self._salts[number, point] = next(self._unused_salts)
+        salt = self._salts[number, point]
+        if address:
+            if (address, salt) in self._sent:
+                return next(self._unused_salts)
+            self._sent.add((address, salt))
+        return salt
+
+    def _drop(self, index: int, error: UnreachableError | SettingError) -> None:
+        """One bad value of --vary must not cost the runs of the others."""
+        side = self._live.pop(index)
+        message = f"{letter(index)} ({side.label}): {error}"
+        if index == 0 or not self._live or len(self.sides) - len(self.warnings) <= 2:
+            raise type(error)(message) from None
+        self.warnings.append(RunWarning("side-failed", message, {"side": letter(index)}))

@@ -1,0 +1,144 @@
+"""One verdict for each metric at each load."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from redline.lab.compare.cases import Case, measure
+from redline.lab.compare.criteria import DEFAULT_METRICS, METRICS, Criteria
+from redline.lab.compare.intervals import Verdict, judge, paired_change, unpaired_change
+from redline.lab.compare.stamp import stamp_of
+from redline.lab.records import RunRecord
+
+__all__ = ["Match", "Row", "judge_matches"]
+
+_TOLERATED_FAILURES = 0.01
+
+
+@dataclass(frozen=True)
+class Match:
+    side: str
+    a: Case
+    b: Case
+
+    @cached_property
+    def rounds(self) -> list[tuple[RunRecord, RunRecord]]:
+        """Empty unless the runs took turns. Only an interrupted round may lack its partner."""
+        first, second = (
+            {(stamp.round if (stamp := stamp_of(run)) else None): run for run in case.runs}
+            for case in (self.a, self.b)
+        )
+        pairs = [(run, second[key]) for key, run in first.items() if key and key in second]
+        whole = len(pairs) >= max(len(self.a.runs), len(self.b.runs)) - 1
+        return pairs if whole else []
+
+    @cached_property
+    def failing(self) -> bool:
+        return max(_failed_share(self.a), _failed_share(self.b)) > _TOLERATED_FAILURES
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    side: str  # what is compared with A, and what the verdict is about
+    concurrency: int | None
+    request_rate: float | None
+    workload: str
+    metric: str
+    a: float | None  # geometric means
+    b: float | None
+    runs_a: int
+    runs_b: int
+    paired: bool
+    change: float | None  # b / a - 1
+    low: float | None
+    high: float | None
+    verdict: Verdict
+    decides: bool  # the overall verdict waits for these rows
+    reason: str | None  # why more of the same runs would give no verdict
+
+
+def judge_matches(matches: Sequence[Match], criteria: Criteria) -> list[Row]:
+    """The intervals share one risk: half for the deciding rows, and half for all the others."""
+    planned = [
+        (match, metric, not position)
+        for match in matches
+        for position, metric in enumerate(_metrics(match, criteria))
+    ]
+    deciding = sum(decides for _, _, decides in planned)
+    counts = {True: deciding, False: len(planned) - deciding}
+    risk = (1 - criteria.confidence) / criteria.looks / (2 if counts[False] else 1)
+    return [
+        _row(match, metric, decides, risk / counts[decides], criteria.margin)
+        for match, metric, decides in planned
+    ]
+
+
+def _failed_share(case: Case) -> float:
+    failed = sum(measure(run, "failed") or 0 for run in case.runs)
+    sent = failed + sum(measure(run, "completed") or 0 for run in case.runs)
+    empty = sum(not run.completed for run in case.runs)  # bench_serving does not count failures
+    return max(failed / sent if sent else 0, empty / len(case.runs))
+
+
+def _metrics(match: Match, criteria: Criteria) -> list[str]:
+    def known(name: str) -> bool:
+        return bool(match.a.values(name) and match.b.values(name))
+
+    if criteria.metrics:
+        return [name for i, name in enumerate(criteria.metrics) if not i or known(name)]
+    # Old versions of bench_serving kept only some medians.
+    names = [name if known(name) else name.replace("mean", "median") for name in DEFAULT_METRICS]
+    names = list(filter(known, names)) or [DEFAULT_METRICS[0]]
+    if _both_warn(match, "rate-limited"):  # then latency is what tells the servers apart
+        names.sort(key=lambda name: (METRICS[name].follows_arrivals, "e2e" not in name))
+    return names
+
+
+def _row(match: Match, metric: str, decides: bool, risk: float, margin: float) -> Row:
+    measured = ((measure(one, metric), measure(other, metric)) for one, other in match.rounds)
+    pairs = [(one, other) for one, other in measured if one and other]
+    a, b = match.a.values(metric), match.b.values(metric)
+    if pairs:
+        a, b = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+    change = (paired_change if pairs else unpaired_change)(a, b, risk) if a and b else None
+    verdict: Verdict = "inconclusive"
+    if change:
+        verdict = judge(change, margin, higher_is_better=METRICS[metric].higher_is_better)
+    reason = _obstacle(match, metric, verdict) or (None if change else "not measured")
+    return Row(
+        side=match.side,
+        concurrency=match.b.load.concurrency,
+        request_rate=match.b.load.request_rate,
+        workload=match.b.summary,
+        metric=metric,
+        a=statistics.geometric_mean(a) if a else None,
+        b=statistics.geometric_mean(b) if b else None,
+        runs_a=len(a),
+        runs_b=len(b),
+        paired=bool(pairs),
+        change=change.estimate if change else None,
+        low=change.low if change else None,
+        high=change.high if change else None,
+        verdict="inconclusive" if reason else verdict,
+        decides=decides,
+        reason=reason,
+    )
+
+
+def _obstacle(match: Match, metric: str, verdict: Verdict) -> str | None:
+    if match.failing:
+        return "requests failed"
+    if METRICS[metric].follows_arrivals and _both_warn(match, "rate-limited"):
+        return "set by the request rate"
+    if verdict == "same" and _both_warn(match, "client-bound"):
+        return "set by the client"
+    return None
+
+
+def _both_warn(match: Match, code: str) -> bool:
+    return all(
+        2 * sum(any(warning.code == code for warning in run.warnings) for run in case.runs)
+        > len(case.runs)
+        for case in (match.a, match.b)
+    )

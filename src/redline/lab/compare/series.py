@@ -1,0 +1,97 @@
+"""A series is the runs of one server in one configuration."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from redline.lab.compare.stamp import Stamp, stamp_of
+from redline.lab.records import RunRecord
+
+__all__ = ["INCIDENTAL", "Series", "configuration", "origin", "setting_role", "split_series"]
+
+INCIDENTAL = "differs from one start to the next"
+_DERIVED = "follows from other settings"
+
+_PER_START = {
+    "host",
+    "port",
+    "random_seed",
+    "dist_init_addr",
+    "status",
+    "api_key",
+    "admin_api_key",
+    "instance_id",
+}
+# SGLang does not say where a value came from. It works these out from the free memory.
+_FROM_MEMORY = {"max_total_num_tokens", "max_req_input_len"}
+
+
+@dataclass(frozen=True)
+class Series:
+    label: str
+    runs: list[RunRecord] = field(default_factory=list)
+
+    @property
+    def stamp(self) -> Stamp | None:
+        return stamp_of(self.runs[-1])
+
+    @property
+    def launch(self) -> dict[str, str | bool]:
+        return stamp.launch if (stamp := self.stamp) else {}
+
+
+class Origin(NamedTuple):
+    asked: Any
+    explained: bool = False  # then `asked` is None for a setting that was left alone
+    ignored: bool = False
+    limit: str | None = None  # why the value is not the one asked for
+
+
+def origin(run: RunRecord, name: str) -> Origin:
+    """Redline explains each setting. SGLang has what was asked at the top of its document."""
+    info, value = run.server_info or {}, run.server_settings.get(name)
+    entry = info["settings"].get(name) if isinstance(info.get("settings"), dict) else None
+    if isinstance(entry, dict) and (source := entry.get("source")):
+        limit = str(entry.get("reason")) if source in ("limited", "ignored") else None
+        return Origin(entry.get("requested"), True, source == "ignored", limit)
+    asked = info.get(name, value)
+    limit = None if asked in (None, value) else f"the server turned {asked} into {value}"
+    return Origin(asked, limit=limit)
+
+
+def setting_role(name: str) -> str | None:
+    """Why a change in this setting is nobody's choice, or None if it may be."""
+    if name in _PER_START or name.endswith(("_port", "_ports")):
+        return INCIDENTAL
+    return _DERIVED if name in _FROM_MEMORY else None
+
+
+def configuration(run: RunRecord) -> str:
+    """Equal for the runs of servers that were set up alike, also across restarts."""
+    stamp = stamp_of(run)
+    chosen = {
+        name: origin(run, name).asked for name in run.server_settings if not setting_role(name)
+    }
+    launch = {k: v for k, v in (stamp.launch if stamp else {}).items() if k != "--port"}
+    address = None if chosen or launch else run.base_url
+    return json.dumps([run.server_version, run.model, address, chosen, launch], sort_keys=True)
+
+
+def split_series(runs: Iterable[RunRecord], source: str) -> list[Series]:
+    """One for each side of a comparison, and for each tag and configuration of the other runs."""
+    groups: dict[tuple[object, ...], list[RunRecord]] = {}
+    for run in runs:
+        stamp = stamp_of(run)
+        key = (stamp.id, stamp.side) if stamp else (run.tag, configuration(run))
+        groups.setdefault(key, []).append(run)
+    names = [
+        stamp.label if (stamp := stamp_of(group[0])) else group[0].tag or source
+        for group in groups.values()
+    ]
+    counts = Counter(names)
+    return [
+        Series(f"{name}#{number}" if counts[name] > 1 else name, group)
+        for number, (name, group) in enumerate(zip(names, groups.values(), strict=True), 1)
+    ]

@@ -1,0 +1,93 @@
+"""Makes running servers and launch commands ready to take turns."""
+
+import contextlib
+import signal
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from functools import partial
+
+from redline.lab.compare.comparison import letter
+from redline.lab.compare.launch import launched, listening_address
+from redline.lab.compare.rounds import LiveSide
+from redline.lab.compare.series import Series
+from redline.lab.compare.sides import Address, Launch, Side
+from redline.lab.control import Control
+from redline.lab.handshake import shake_hands
+from redline.lab.lexicon import find_lexicon
+from redline.lab.progress import Progress, Report, unheard
+from redline.lab.server_facts import ask_server
+from redline.lab.target import BACKENDS, Target
+from redline.lab.workload import Workload
+
+__all__ = ["Servers"]
+
+
+@dataclass(frozen=True)
+class Servers:
+    target_at: Callable[[str], Target]  # a URL with the user's client flags
+    progress: Callable[[str], AbstractContextManager[Report]]
+    port: int | None
+    launch_timeout: float
+
+    def prepare(self, sides: Sequence[Side], workload: Workload) -> list[LiveSide | Series]:
+        """Asks every running server now, so that a wrong address costs no run."""
+        backend = self._common_backend(sides, workload)
+        prepared: list[LiveSide | Series] = []
+        for index, side in enumerate(sides):
+            if isinstance(side, Address):
+                target = self._target(side.url, backend)
+                prepared.append(LiveSide(target.base_url, partial(_running, target)))
+            elif isinstance(side, Launch):
+                listening_address(side.command, self.port)
+                start = partial(self._start, side, letter(index), backend)
+                prepared.append(LiveSide(side.label, start, side.command.parts))
+            else:
+                prepared.append(side)
+        return prepared
+
+    def _common_backend(self, sides: Sequence[Side], workload: Workload) -> str | None:
+        """Left alone, each server would get its best route, and the routes would be compared."""
+        backend = None
+        for side in sides:
+            if isinstance(side, Address):
+                target = self.target_at(side.url)
+                with Control(target) as control:
+                    facts = ask_server(control, target)
+                if facts.info is None and not backend and not target.backend:
+                    lexicon = find_lexicon(target, facts)
+                    backend = shake_hands(target, facts, workload, lexicon, unheard).backend
+        recorded = [side.runs[-1].backend or "" for side in sides if isinstance(side, Series)]
+        portable = (name for name in recorded if BACKENDS.get(name, "generate") != "generate")
+        return next(portable, backend)
+
+    def _target(self, url: str, backend: str | None) -> Target:
+        target = self.target_at(url)
+        return replace(target, backend=target.backend or backend)
+
+    @contextlib.contextmanager
+    def _start(self, side: Launch, name: str, backend: str | None) -> Iterator[Target]:
+        with contextlib.ExitStack() as stack:
+            for number in (signal.SIGTERM, signal.SIGHUP):  # by default they would skip the stop
+                if signal.getsignal(number) == signal.SIG_DFL:
+                    signal.signal(number, signal.default_int_handler)
+                    stack.callback(signal.signal, number, signal.SIG_DFL)
+            with self.progress(f"{name}, starting") as report:
+                url = stack.enter_context(
+                    launched(
+                        side.command,
+                        self.port,
+                        self.launch_timeout,
+                        lambda state: report(Progress(state)),
+                    )
+                )
+            target = self._target(url, backend)
+            if key := side.command.value_of("--api-key"):
+                target = replace(
+                    target, headers={"Authorization": f"Bearer {key}"} | target.headers
+                )
+            yield target
+
+
+def _running(target: Target) -> AbstractContextManager[Target]:
+    return contextlib.nullcontext(target)

@@ -1,0 +1,117 @@
+"""What the user named as the sides of a comparison."""
+
+import os
+import re
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from redline.lab.compare.command import Command, vary
+from redline.lab.compare.comparison import letter, recorded_comparisons
+from redline.lab.compare.criteria import MAX_SIDES, Criteria
+from redline.lab.compare.files import find_file, read_file
+from redline.lab.compare.series import Series
+from redline.lab.records import RunWarning
+from redline.spec.errors import SettingError
+
+__all__ = ["Address", "Launch", "Side", "Sides", "read_sides"]
+
+_ADDRESS = re.compile(r"[A-Za-z]+://\S*|(\S+@)?([\w.-]+|\[[\w:]+\]):\d+(/\S*)?")
+_PROGRAM_STARTS = (b"#!", b"\x7fELF")
+
+
+class Address(NamedTuple):
+    url: str
+
+
+class Launch(NamedTuple):
+    label: str
+    command: Command
+
+
+Side = Address | Launch | Series
+
+
+class Sides(NamedTuple):
+    sides: Sequence[Side]
+    warnings: list[RunWarning]
+    criteria: Criteria = Criteria()  # as recorded, if the sides are those of an earlier comparison
+
+
+def read_sides(texts: Sequence[str], varied: str | None) -> Sides:
+    """Reads files and checks commands, but starts and contacts nothing."""
+    if len(texts) > MAX_SIDES:
+        raise SettingError(f"a comparison takes at most {MAX_SIDES} sides, not {len(texts)}")
+    named = [_classify(text, letter(index)) for index, text in enumerate(texts)]
+    if varied is not None:
+        if len(named) != 1 or not isinstance(named[0], Command):
+            raise SettingError("--vary takes one launch command, in quotes, and no other side")
+        return Sides([Launch(*variant) for variant in vary(named[0], varied).items()], [])
+    if len(named) == 1:
+        if not isinstance(named[0], str):
+            raise SettingError("name a second side, or give a launch command with --vary")
+        return _within_file(named[0])
+    commands = [one for one in named if isinstance(one, Command)]
+    sides: list[Side] = []
+    warnings = []
+    for one in named:
+        if isinstance(one, str):
+            series, found = read_file(one).as_side()
+            sides.append(series)
+            warnings += [warning for warning in found if warning not in warnings]
+        else:
+            sides.append(Launch(_label(one, commands), one) if isinstance(one, Command) else one)
+    return Sides(sides, warnings)
+
+
+def _classify(text: str, side: str) -> str | Address | Command:
+    """A file stays the text that names it."""
+    if found := find_file(text):
+        return Command((os.path.abspath(found[0]),)) if _is_program(found[0]) else text
+    if _ADDRESS.fullmatch(text.strip()):
+        return Address(text)
+    if len(text.split()) < 2:  # never run a mistyped file name that happens to be a program
+        raise SettingError(
+            f"{side}: there is no file {text!r}, nor is it a URL or a quoted launch command"
+        )
+    command = Command.parse(text)
+    path = dict(command.variables).get("PATH")
+    if not shutil.which(os.path.expanduser(command.words[0]), path=path):
+        raise SettingError(
+            f"{side} is not a file or a URL, and there is no program {command.words[0]!r} to launch"
+        )
+    return command
+
+
+def _is_program(path: Path) -> bool:
+    if not path.is_file() or not os.access(path, os.R_OK | os.X_OK):
+        return False
+    with path.open("rb") as file:
+        return file.read(4).startswith(_PROGRAM_STARTS)
+
+
+def _label(command: Command, commands: Sequence[Command]) -> str:
+    """Real commands are long, so each is known by what sets it apart."""
+    every, mine = [one.parts for one in commands], command.parts
+    names = dict.fromkeys(name for parts in every for name in parts if name != "--port")
+    words = []
+    for name in names:
+        value = mine.get(name)
+        if any(parts.get(name) != value for parts in every):
+            plain = str(value) if name == "program" else f"{name}={value}"
+            words.append(f"no {name}" if value is None else name if value is True else plain)
+    return " ".join(words) or command.shown
+
+
+def _within_file(text: str) -> Sides:
+    """The comparison that was recorded last, or else the file's tags and servers."""
+    file = read_file(text)
+    if recorded := recorded_comparisons(file.series) if file.series[-1].stamp else []:
+        sides, criteria = recorded[-1]
+        return Sides(sides, file.warnings, criteria)
+    plain = [series for series in file.series if not series.stamp]
+    candidates = plain if len(plain) > 1 else file.series
+    if len(candidates) < 2:
+        raise SettingError(f"{text} holds the runs of one server only; name a second side")
+    return Sides(candidates, file.warnings)

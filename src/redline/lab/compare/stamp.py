@@ -1,0 +1,37 @@
+"""A run's place in a comparison, kept in its record so that the verdict can be worked out again."""
+
+import uuid
+from typing import Annotated
+
+import msgspec
+
+from redline.lab.compare.criteria import MAX_SIDES, Criteria
+from redline.lab.errors import FileError
+from redline.lab.records import RunRecord
+from redline.spec.errors import SettingError
+
+__all__ = ["Stamp", "new_id", "stamp_of", "stamped"]
+
+
+class Stamp(msgspec.Struct, frozen=True, kw_only=True):
+    id: str
+    side: Annotated[int, msgspec.Meta(ge=0, lt=MAX_SIDES)]  # 0 is A
+    label: str
+    round: str | None = None  # runs of one round were made back to back, on the same prompts
+    launch: dict[str, str | bool] = {}  # the parts of the command that started the server
+    criteria: Criteria = Criteria()
+
+
+def new_id() -> str:
+    return uuid.uuid4().hex[:12]
+
+
+def stamped(run: RunRecord, stamp: Stamp) -> RunRecord:
+    return msgspec.structs.replace(run, comparison=msgspec.to_builtins(stamp))
+
+
+def stamp_of(run: RunRecord) -> Stamp | None:
+    try:
+        return msgspec.convert(run.comparison, Stamp) if run.comparison else None
+    except (msgspec.ValidationError, SettingError) as error:
+        raise FileError(f"a run's `comparison` is damaged: {error}") from None

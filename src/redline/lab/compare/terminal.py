@@ -1,0 +1,71 @@
+"""Prints a comparison."""
+
+from collections.abc import Sequence
+
+from rich.console import Console
+from rich.text import Text
+
+from redline.lab.compare import wording
+from redline.lab.compare.comparison import Comparison
+from redline.lab.compare.differences import ONE_SIDED
+from redline.lab.redaction import printable
+
+__all__ = ["print_comparison"]
+
+_STYLES = {"better": "green", "worse": "red", "same": "", "inconclusive": "yellow"}
+_MOST_ONE_SIDED = 8  # two engines differ in hundreds
+_WIDEST_PADDING = 40
+
+
+def print_comparison(comparison: Comparison, console: Console) -> None:
+    def show(text: str = "", style: str = "") -> None:
+        console.print(Text(printable(text), style), soft_wrap=True)
+
+    for side, series in comparison.sides.items():
+        version = series.runs[-1].server_version
+        show(f"{side}: {series.label}" + (f" (version {version})" if version else ""), "bold")
+    for side, differences in comparison.differences.items():
+        every = wording.rows_grid(side, comparison.rows_of(side))
+        header, *lines = _lines(every)
+        remaining = iter(lines)
+        for title, rows in wording.row_groups(comparison, side):
+            show()
+            show(title, "bold")
+            show(header, "dim")
+            for row in rows:
+                show(next(remaining), _STYLES[row.verdict])
+        show()
+        listed = [one for one in differences if one.note != ONE_SIDED]
+        if (one_sided := len(differences) - len(listed)) <= _MOST_ONE_SIDED:
+            listed, one_sided = differences, 0
+        if listed:
+            header, *lines = _lines(wording.differences_grid(side, listed))
+            show(header, "dim")
+            for one, line in zip(listed, lines, strict=True):
+                show(line, "" if one.matters else "dim")
+        if one_sided:
+            show(f"{one_sided} more settings exist on one side only; --json lists them.", "dim")
+        if not differences:
+            show(f"No setting, version or workload is known to differ between A and {side}.")
+    for warning in comparison.warnings:
+        show()
+        show(f"warning [{warning.code}]: {warning.message}", "yellow")
+        if warning.command:
+            show(f"  try: {warning.command}")
+    show()
+    show(wording.method(comparison), "dim")
+    for side in comparison.differences:
+        show(wording.conclusion(comparison, side), f"bold {_STYLES[comparison.verdict_of(side)]}")
+
+
+def _lines(grid: wording.Grid) -> list[str]:
+    """Never cut to the terminal's width: a figure with a digit missing would mislead."""
+    table: Sequence[list[str]] = [list(map(printable, row)) for row in (grid.header, *grid.rows)]
+    widths = [min(max(map(len, column)), _WIDEST_PADDING) for column in zip(*table, strict=True)]
+    return [
+        "  ".join(
+            cell.rjust(width) if column in grid.numeric else cell.ljust(width)
+            for column, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ).rstrip()
+        for row in table
+    ]

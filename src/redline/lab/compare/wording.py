@@ -1,0 +1,136 @@
+"""A comparison in words and cells, the same in a terminal, on a page and in Markdown."""
+
+import itertools
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from redline.lab.compare.cases import Load
+from redline.lab.compare.comparison import Comparison
+from redline.lab.compare.criteria import METRICS
+from redline.lab.compare.differences import Difference
+from redline.lab.compare.rows import Row
+from redline.lab.records import RunRecord
+
+__all__ = [
+    "Grid",
+    "conclusion",
+    "differences_grid",
+    "figure",
+    "method",
+    "percent",
+    "row_groups",
+    "rows_grid",
+    "run_line",
+]
+
+_LONGEST_VALUE = 200
+
+
+class Grid(NamedTuple):
+    header: list[str]
+    rows: list[list[str]]
+    numeric: frozenset[int] = frozenset()  # the columns to align to the right
+
+
+def figure(value: float | None) -> str:
+    if value is None:
+        return "-"
+    if 0 < value < 1:
+        return f"{value:.3g}"
+    return f"{value:,.{0 if value >= 1000 else 1 if value >= 10 else 2}f}"
+
+
+def percent(change: float | None) -> str:
+    if change is None:
+        return "-"
+    if change >= 100:
+        return ">+9,999%"
+    return f"{change:+,.0%}" if change >= 1 else f"{change:+z.1%}"
+
+
+def run_line(run: RunRecord) -> str:
+    failed = f", {run.failed} failed" if run.failed else ""
+    return (
+        f"{Load(run.max_concurrency, run.request_rate)}: {figure(run.output_throughput)} tok/s, "
+        f"mean TTFT {figure(run.mean_ttft_ms)} ms{failed}"
+    )
+
+
+def row_groups(comparison: Comparison, side: str) -> list[tuple[str, list[Row]]]:
+    """The rows of each case, under its heading."""
+    groups: list[tuple[str, list[Row]]] = []
+    for row in comparison.rows_of(side):
+        if row.decides:
+            runs = (
+                f"{row.runs_a} round{'s' * (row.runs_a != 1)}"
+                if row.paired
+                else f"runs: {row.runs_a} of A, {row.runs_b} of {side}"
+            )
+            groups.append(
+                (f"{Load(row.concurrency, row.request_rate)}; {row.workload}; {runs}", [])
+            )
+        groups[-1][1].append(row)
+    return groups
+
+
+def rows_grid(side: str, rows: Sequence[Row]) -> Grid:
+    cells = [
+        [
+            f"{METRICS[row.metric].title} ({METRICS[row.metric].unit})",
+            figure(row.a),
+            figure(row.b),
+            percent(row.change),
+            "-" if row.low is None else f"{percent(row.low)} to {percent(row.high)}",
+            f"{row.verdict} ({row.reason})" if row.reason else row.verdict,
+        ]
+        for row in rows
+    ]
+    header = ["Metric", "A", side, "Change", "Interval", "Verdict"]
+    return Grid(header, cells, frozenset({1, 2, 3, 4}))
+
+
+def differences_grid(side: str, differences: Sequence[Difference]) -> Grid:
+    cells = [
+        [
+            f"{one.kind}: {one.name}",
+            _value(one.a),
+            _value(one.b),
+            f"no effect: {one.note}" if one.no_effect else one.note or "",
+        ]
+        for one in differences
+    ]
+    return Grid(["Differs", "A", side, "Note"], cells)
+
+
+def conclusion(comparison: Comparison, side: str) -> str:
+    rows = comparison.rows_of(side)
+    counts = [
+        f"{len(list(group))} {verdict}"
+        for verdict, group in itertools.groupby(sorted(row.verdict for row in rows))
+    ]
+    verdict = comparison.verdict_of(side)
+    if verdict == "worse" and any(row.verdict == "better" for row in rows):
+        claim = f"{side} is worse than A in some rows, and better in others"
+    elif verdict == "same":
+        claim = f"{side} is the same as A, within {comparison.criteria.margin * 100:g}%"
+    elif verdict == "inconclusive":
+        claim = f"{side} against A is inconclusive"
+    else:
+        claim = f"{side} is {verdict} than A"
+    return f"{claim} ({', '.join(counts) or 'no load in common'})."
+
+
+def method(comparison: Comparison) -> str:
+    criteria = comparison.criteria
+    return (
+        f"The intervals hold together with {criteria.confidence * 100:g}% confidence. "
+        f"'same' means within {criteria.margin * 100:g}%."
+    )
+
+
+def _value(value: Any) -> str:
+    if value is None:
+        return "not set"
+    text = value if isinstance(value, str) and value else json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}..."
