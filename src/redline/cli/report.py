@@ -1,0 +1,110 @@
+"""`redline report`: runs as one HTML page, CSV or Markdown."""
+
+import json
+import sys
+from pathlib import Path
+
+from redline.cli.flags import OneLineParser
+from redline.lab.errors import FileError
+from redline.lab.redaction import printable
+from redline.spec.errors import SettingError
+
+_FORMATS = {".html": "html", ".htm": "html", ".csv": "csv", ".md": "md", ".markdown": "md"}
+
+
+def _parser() -> OneLineParser:
+    parser = OneLineParser(
+        prog="redline report",
+        description="Write runs as one self-contained HTML page, CSV or Markdown: throughput "
+        "against speed per user, latency percentiles, comparisons and warnings.",
+    )
+    parser.add_argument(
+        "runs",
+        nargs="+",
+        metavar="RUNS",
+        help="record files, or bench_serving's JSONL or printouts; FILE#TAG takes part of a file",
+    )
+    parser.add_argument(
+        "-o",
+        "--output",
+        action="append",
+        default=[],
+        type=Path,
+        metavar="FILE",
+        help="a .html, .csv or .md file; may be repeated (default: Markdown on standard output)",
+    )
+    parser.add_argument(
+        "--format",
+        type=lambda name: name.lower().replace("markdown", "md"),
+        choices=["html", "csv", "md"],
+        help="for standard output, or a file with another ending",
+    )
+    parser.add_argument(
+        "--table",
+        choices=["runs", "comparisons"],
+        help="what a CSV holds: a row for each run (the default), or for each verdict",
+    )
+    parser.add_argument("--title", help="the heading of the page or the Markdown")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    return parser
+
+
+def main(argv: list[str]) -> int:
+    args = _parser().parse_intermixed_args(argv)
+    paths = [path.expanduser() for path in args.output if str(path) != "-"]
+    outputs: dict[Path | None, str] = {path: _format_of(path, args.format) for path in paths}
+    if len(paths) < len(args.output) or (not paths and (args.format or not args.json)):
+        if args.json:
+            raise SettingError("with --json, the report itself needs a file; name one with -o")
+        outputs[None] = args.format or "md"
+    if args.table and "csv" not in outputs.values():
+        _say("--table has no effect: only a CSV is one table")
+    if args.title and set(outputs.values()) == {"csv"}:
+        _say("--title has no effect: a CSV has no heading")
+
+    # Imported late, so that --help and a mistyped flag do not wait for SciPy.
+    from redline.lab.compare.files import find_file, read_file
+    from redline.lab.report.contents import build_report
+    from redline.lab.report.markdown import render_markdown
+    from redline.lab.report.output import write_whole
+    from redline.lab.report.page import render_page
+    from redline.lab.report.spreadsheet import render_comparisons_csv, render_runs_csv
+
+    for source, _ in filter(None, map(find_file, args.runs)):
+        if any(path.is_file() and path.samefile(source) for path in paths):
+            raise FileError(f"{source} holds the runs; write the report to another file")
+    files = [read_file(text) for text in args.runs]
+    for warning in (warning for file in files for warning in file.warnings):
+        _say(warning.message)
+    report = build_report(files, args.title or "Benchmark report")
+    if args.table == "comparisons" and "csv" in outputs.values() and not report.comparisons:
+        raise SettingError("--table comparisons needs two servers or tags with a load in common")
+
+    render_csv = render_comparisons_csv if args.table == "comparisons" else render_runs_csv
+    render = {"html": render_page, "csv": render_csv, "md": render_markdown}
+    for path, kind in outputs.items():
+        if path is None:
+            sys.stdout.write(render[kind](report))
+        else:
+            write_whole(path, render[kind](report))
+            print(printable(f"Wrote {path}: {report.summary}"), file=sys.stderr)
+    if args.json:
+        print(json.dumps(report.document() | {"outputs": list(map(str, paths))}, indent=2))
+    return 0
+
+
+def _format_of(path: Path, asked: str | None) -> str:
+    by_name = _FORMATS.get(path.suffix.lower())
+    if by_name and asked and by_name != asked:
+        raise SettingError(f"--format {asked} contradicts the ending of {path}")
+    if path.suffix.lower() in (".jsonl", ".json"):
+        raise SettingError(f"-o names the report to write, and {path} looks like a file of runs")
+    if not (kind := by_name or asked):
+        raise SettingError(f"{path} must end in .html, .csv or .md, or else give --format")
+    if not path.parent.is_dir():
+        raise FileError(f"{path} cannot be written: there is no folder {path.parent}")
+    return kind
+
+
+def _say(message: str) -> None:
+    print(f"redline report: {printable(message)}", file=sys.stderr)

@@ -1,0 +1,186 @@
+"""Lays out the charts. The page's template only draws what is computed here."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from redline.lab.compare.cases import Case
+from redline.lab.compare.rows import Row
+from redline.lab.compare.wording import figure
+from redline.lab.report.axes import Axis, from_zero, logarithmic
+from redline.lab.report.contents import Sweep
+
+__all__ = ["Chart", "Whisker", "latency_charts", "throughput_chart", "whiskers"]
+
+_LEFT, _RIGHT, _TOP, _BOTTOM = 66, 24, 18, 46
+_LABEL_WIDTH, _LABEL_HEIGHT = 62, 14
+_LATENCIES = {
+    "ttft": "Time to first token",
+    "tpot": "Time per output token",
+    "itl": "Gap between tokens",
+    "e2e_latency": "Whole request",
+}
+_PERCENTILES = ("median", "p90", "p95", "p99")
+
+
+class Point(NamedTuple):
+    x: float
+    y: float
+    tooltip: str
+    label: str = ""
+    doubtful: bool = False  # a run behind it has a warning
+
+
+class Line(NamedTuple):
+    sweep: int
+    style: str
+    points: list[Point]
+
+
+@dataclass(frozen=True)
+class Chart:
+    """Positions are in pixels from the top left."""
+
+    title: str
+    x_title: str
+    y_title: str
+    width: int
+    height: int
+    box: tuple[int, int, int, int]  # left, top, right and bottom of the plot
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+    lines: list[Line]
+
+
+class Whisker(NamedTuple):
+    """Percentages of a cell's width. A bound that lies outside is None."""
+
+    centre: float | None
+    low: float | None
+    high: float | None
+    bounded: bool
+    margin: float
+
+
+def throughput_chart(sweeps: Sequence[Sweep]) -> Chart | None:
+    lines = []
+    for index, sweep in enumerate(sweeps):
+        points = []
+        for case in sweep.cases:
+            each, total = case.typical("per_user_throughput"), case.typical("output_throughput")
+            if each and total:
+                tooltip = f"{sweep.label}, {case.load}: {figure(total)} tok/s, {figure(each)} each"
+                points.append(Point(each, total, tooltip, str(case.load), _doubtful(case)))
+        lines.append(Line(index, "median", points))
+    titles = "Throughput against speed per user", "Tokens a second per user", "Output tok/s"
+    return _lay_out(titles, (1040, 420), lines, from_zero, from_zero)
+
+
+def latency_charts(sweeps: Sequence[Sweep]) -> list[Chart]:
+    """Against the request rate for the sweeps that vary it, and otherwise against users."""
+    charts = []
+    for by_rate in (False, True):
+        for name, title in _LATENCIES.items():
+            lines = [
+                Line(index, percentile, _latencies(sweep, percentile, name, by_rate))
+                for index, sweep in enumerate(sweeps)
+                if _varies_rate(sweep) == by_rate
+                for percentile in _PERCENTILES
+            ]
+            titles = title, "Requests a second" if by_rate else "Concurrent users", "ms"
+            charts.append(_lay_out(titles, (510, 290), lines, _loads, logarithmic))
+    return [chart for chart in charts if chart]
+
+
+def whiskers(rows: Sequence[Row], margin: float) -> list[Whisker]:
+    """On one scale, which a single very wide interval does not stretch."""
+    changes = [abs(row.change) for row in rows if row.change is not None]
+    reach = min(max(0.1, 3 * margin, 1.4 * max(changes, default=0)), max(1, 3 * margin))
+
+    def place(change: float | None) -> float | None:
+        inside = change is not None and abs(change) <= reach
+        return round(50 + 48 * (change or 0) / reach, 2) if inside else None
+
+    def clamped(change: float | None) -> float | None:
+        return None if change is None else place(max(-reach, min(change, reach)))
+
+    return [
+        Whisker(
+            clamped(row.change),
+            place(row.low) if (row.low or 0) < reach else clamped(row.low),
+            place(row.high) if (row.high or 0) > -reach else clamped(row.high),
+            row.low is not None,
+            round(48 * margin / reach, 2),
+        )
+        for row in rows
+    ]
+
+
+def _varies_rate(sweep: Sweep) -> bool:
+    loads = [case.load for case in sweep.cases]
+    users = {load.concurrency for load in loads}
+    return len(users) == 1 and any(load.request_rate for load in loads)
+
+
+def _latencies(sweep: Sweep, percentile: str, name: str, by_rate: bool) -> list[Point]:
+    metric = f"{percentile}_{name}_ms"
+    points = []
+    for case in sweep.cases:
+        users = case.load.concurrency or case.typical("concurrency") or case.typical("completed")
+        load = case.load.request_rate if by_rate else users
+        if load and hasattr(case.runs[0], metric) and (value := case.typical(metric)):
+            tooltip = f"{sweep.label}, {case.load}: {percentile} {figure(value)} ms"
+            points.append(Point(load, value, tooltip, doubtful=_doubtful(case)))
+    return sorted(points)
+
+
+def _doubtful(case: Case) -> bool:
+    return any(run.warnings for run in case.runs)
+
+
+def _loads(values: list[float]) -> Axis:
+    return logarithmic(values, mark_values=True)
+
+
+def _lay_out(
+    titles: tuple[str, str, str],
+    size: tuple[int, int],
+    lines: list[Line],
+    x_axis: Callable[[list[float]], Axis],
+    y_axis: Callable[[list[float]], Axis],
+) -> Chart | None:
+    if not (points := [point for line in lines for point in line.points]):
+        return None
+    across, up = x_axis([point.x for point in points]), y_axis([point.y for point in points])
+    right, bottom = size[0] - _RIGHT, size[1] - _BOTTOM
+    labelled: list[tuple[float, float]] = []
+
+    def x_of(value: float) -> float:
+        return round(_LEFT + across.share(value) * (right - _LEFT), 1)
+
+    def y_of(value: float) -> float:
+        return round(bottom - up.share(value) * (bottom - _TOP), 1)
+
+    def placed(point: Point) -> Point:
+        x, y = x_of(point.x), y_of(point.y)
+        if not point.label or any(
+            abs(x - u) < _LABEL_WIDTH and abs(y - v) < _LABEL_HEIGHT for u, v in labelled
+        ):
+            return point._replace(x=x, y=y, label="")
+        labelled.append((x, y))
+        return point._replace(x=x, y=y)
+
+    return Chart(
+        *titles,
+        *size,
+        box=(_LEFT, _TOP, right, bottom),
+        x_ticks=[(x_of(tick), _tick(tick)) for tick in across.ticks],
+        y_ticks=[(y_of(tick), _tick(tick)) for tick in up.ticks],
+        lines=[
+            line._replace(points=list(map(placed, line.points))) for line in lines if line.points
+        ],
+    )
+
+
+def _tick(value: float) -> str:
+    return f"{value:,.0f}" if value >= 1000 else f"{value:.3g}"

@@ -1,0 +1,35 @@
+"""The report as one HTML file, with no script and nothing to fetch."""
+
+from functools import cache
+from importlib.resources import files
+
+import jinja2
+
+from redline import __version__
+from redline.lab.compare import wording
+from redline.lab.redaction import printable
+from redline.lab.report import charts
+from redline.lab.report.contents import Report
+
+__all__ = ["render_page"]
+
+
+def render_page(report: Report) -> str:
+    return (
+        _template()
+        .render(report=report, wording=wording, charts=charts, version=__version__)
+        .lstrip()
+    )
+
+
+@cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+    )
+    template = files(__package__).joinpath("page.html.jinja").read_text(encoding="utf-8")
+    return environment.from_string(template)

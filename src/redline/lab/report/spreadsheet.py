@@ -1,0 +1,74 @@
+"""The report as CSV: one row for each run, or for each verdict."""
+
+import csv
+import io
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, fields
+from typing import Any
+
+import msgspec
+
+from redline.lab.compare.cases import measure
+from redline.lab.compare.rows import Row
+from redline.lab.records import RunRecord
+from redline.lab.redaction import printable
+from redline.lab.report.contents import Report
+
+__all__ = ["render_comparisons_csv", "render_runs_csv"]
+
+_SCALARS = [
+    field.name
+    for field in msgspec.structs.fields(RunRecord)
+    if field.type in (str | None, int | None, float | None, bool | None)
+]
+_FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
+
+
+def render_runs_csv(report: Report) -> str:
+    rows = (
+        {name: getattr(run, name) for name in _SCALARS}
+        | {
+            "series": series.label,
+            "per_user_throughput": measure(run, "per_user_throughput"),
+            "warnings": " ".join(warning.code for warning in run.warnings),
+            "failures": " | ".join(f"{count} x {text}" for text, count in run.failures.items()),
+        }
+        for series in report.series
+        for run in series.runs
+    )
+    return _render(["series", *_SCALARS, "warnings", "failures"], rows)
+
+
+def render_comparisons_csv(report: Report) -> str:
+    columns = ["label_a", "label_b", *(field.name for field in fields(Row))]
+    return _render([*columns, "margin", "confidence", "warnings"], _verdicts(report))
+
+
+def _verdicts(report: Report) -> Iterator[dict[str, Any]]:
+    for comparison in report.comparisons:
+        for row in comparison.rows:
+            codes = (one.code for one in comparison.warnings if one.evidence["side"] == row.side)
+            yield asdict(row) | {
+                "label_a": comparison.sides["A"].label,
+                "label_b": comparison.sides[row.side].label,
+                "margin": comparison.criteria.margin,
+                "confidence": comparison.criteria.confidence,
+                "warnings": " ".join(dict.fromkeys(codes)),
+            }
+
+
+def _render(columns: list[str], rows: Iterable[dict[str, Any]]) -> str:
+    out = io.StringIO()
+    # Quoted, so that a spreadsheet that also splits at semicolons keeps a text in one cell.
+    writer = csv.writer(out, quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerow(columns)
+    writer.writerows([_cell(row[name]) for name in columns] for row in rows)
+    return out.getvalue()
+
+
+def _cell(value: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula; the apostrophe stops that."""
+    if not isinstance(value, str):
+        return value
+    text = printable(value)
+    return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text
