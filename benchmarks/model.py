@@ -8,6 +8,7 @@ from redline.spec.model_config import read_shape
 from redline.spec.shape import ModelShape
 
 FORMATS = "fp8", "nvfp4", "bf16"
+PREFILL = 8192  # tokens in the timed prompt
 _LAYERS = 48
 
 

@@ -21,7 +21,7 @@ import torch
 from benchmarks.ceilings import measure_ceilings
 from benchmarks.contest import parser
 from benchmarks.launch import serving
-from benchmarks.model import FORMATS, write_config
+from benchmarks.model import FORMATS, PREFILL, write_config
 from benchmarks.step import experts_touched
 from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.gpu import GpuKernels
@@ -30,7 +30,7 @@ from redline.spec.model_config import read_shape
 from redline.worker.trial import TrialModel
 
 BATCHES = 1, 8, 64
-PROMPT, SHORT, LONG, PREFILL = 1024, 16, 272, 8192
+PROMPT, SHORT, LONG = 1024, 16, 272
 _BOTH = """--disable-radix-cache --context-length 9000 --max-running-requests 64
     --max-total-tokens 90000 --chunked-prefill-size 8192"""
 _SGLANG = """--grammar-backend none --sampling-backend pytorch --attention-backend flashinfer
