@@ -38,6 +38,7 @@ class Script:
     refuses: tuple[str, ...] = ()  # fields that get a 422
     api_key: str | None = None
     context: int = 32768
+    models: tuple[str, ...] = (MODEL,)
     info: dict = field(default_factory=dict)
     eager: bool = False  # what /metrics says of its steps
     # By a request's number: a status, or error, late error, cut, unfinished, stall or abort.
@@ -105,7 +106,8 @@ class ScriptedServer:
         if route in script.routes and (script.sglang or route != "/generate"):
             return await self._generate(request)
         if route == "/v1/models":
-            return web.json_response({"data": [{"id": MODEL, "max_model_len": script.context}]})
+            cards = [{"id": name, "max_model_len": script.context} for name in script.models]
+            return web.json_response({"data": cards})
         if route == "/health":
             return web.Response()
         if not script.sglang:

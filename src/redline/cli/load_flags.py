@@ -13,7 +13,7 @@ from redline.lab.json_lines import MAX_NESTING, nesting
 from redline.lab.redaction import redact
 from redline.lab.sweep import Request
 from redline.lab.target import BACKENDS, Target
-from redline.lab.workload import DATASETS, Workload, flag
+from redline.lab.workload import DATASETS, MAX_PROCESSES, Workload, flag
 from redline.spec.cards import parse_card
 from redline.spec.errors import SettingError
 
@@ -103,8 +103,9 @@ def read_request(args: argparse.Namespace) -> Request:
             given["dataset_name"] = "sharegpt"
         elif any(name.startswith("gsp_") for name in given):
             given["dataset_name"] = "generated-shared-prefix"
-    if args.salt is not None and not 0 <= args.salt <= 2**53:
-        raise SettingError(f"--salt must be from 0 to {2**53:,}, not {args.salt}")
+    for name, low, high in ("salt", 0, 2**53), ("processes", 1, MAX_PROCESSES):
+        if (value := getattr(args, name)) is not None and not low <= value <= high:
+            raise SettingError(f"{flag(name)} must be from {low} to {high:,}, not {value}")
     request = Request(
         given, args.max_concurrency or (), args.request_rate or (), args.num_prompts or ()
     )

@@ -56,7 +56,7 @@ def _token_seconds(
 
 def _shape(target: Target, facts: ServerFacts) -> ModelShape | None:
     settings = facts.settings
-    folder = local_folder("config.json", facts.model_path, target.model, *facts.models[:1])
+    folder = local_folder("config.json", *facts.model_names(target))
     try:
         overrides = json.loads(settings.get("json_model_override_args") or "{}")
         shape = read_shape(folder, overrides) if folder else None

@@ -56,6 +56,11 @@ def shake_hands(
     refusals = []
     for offer in offers:
         offer, outcome = _adapt(offer, workload, lexicon)
+        # transformers lists every model on its disk, and names the one that it serves in a refusal.
+        named = [m for m in facts.models[1:] if m in (outcome.error or "")]
+        if named and is_refusal(outcome) and not (target.model or target.served_model_name):
+            offer = offer._replace(dialect=replace(offer.dialect, model=max(named, key=len)))
+            offer, outcome = _adapt(offer, workload, lexicon)
         if not is_refusal(outcome):
             break
         refusals.append(f"{ROUTES[offer.dialect.api]} gives {outcome.error}")

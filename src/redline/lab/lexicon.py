@@ -113,7 +113,7 @@ class Lexicon:
 def find_lexicon(target: Target, facts: ServerFacts) -> Lexicon:
     if target.tokenizer:
         return _lexicon_in(fetch_tokenizer(target.tokenizer))
-    names = facts.settings.get("tokenizer_path"), facts.model_path, target.model, *facts.models[:1]
+    names = facts.settings.get("tokenizer_path"), *facts.model_names(target)
     try:
         if folder := local_folder("tokenizer.json", *names):
             return _lexicon_in(folder)

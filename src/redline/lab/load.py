@@ -136,8 +136,8 @@ class Load:
                 prompt_tokens=reply.usage.prompt_tokens,
                 output_tokens=reply.tokens or None,
                 cached_tokens=reply.cached_tokens,
-                arrivals=array("d", reply.arrivals),
-                counts=array("d", reply.token_counts if reply.counted else reply.chunk_counts),
+                arrivals=reply.arrivals,
+                counts=reply.counts,
                 text=reply.text,
             )
             self._keep(outcome, _tokens_in(exchange))
@@ -200,8 +200,7 @@ class Load:
 
 
 def _tokens_in(exchange: Exchange) -> int:
-    reply = exchange.reply
-    return reply.tokens or (reply.chunk_counts[-1] if reply.chunk_counts else 0)
+    return exchange.reply.tokens or exchange.reply.progress
 
 
 def _timed_out(timeout: float) -> str:

@@ -111,7 +111,7 @@ def _token_times(timeline: Timeline) -> dict[str, Any]:
 
 
 def _steady_state(timeline: Timeline) -> dict[str, Any]:
-    """From the end of the ramp, until a request ends and none is left to take its place.
+    """From the end of the ramp, until the drain.
 
     The ramp ends when the first wave is all decoding and, if more follow, one request has ended.
     Requests of equal length move in waves, and the window then holds a whole number of them.
@@ -120,8 +120,7 @@ def _steady_state(timeline: Timeline) -> dict[str, Any]:
     start = timeline.first[wave].max(initial=0)
     if not wave.all():
         start = max(start, timeline.ended.min())
-    after = timeline.ended[timeline.ended > timeline.outcomes[-1].sent - timeline.outcomes[0].sent]
-    end = after.min(initial=timeline.ended.max())
+    end = _drain_start(timeline)
     if end - start < _LEAST_STEADY_SHARE * timeline.duration:
         return {}
     before, until = timeline.tokens_by(np.array([start, end]))
@@ -129,6 +128,16 @@ def _steady_state(timeline: Timeline) -> dict[str, Any]:
         "steady_output_throughput": float((until - before) / (end - start)),
         "steady_duration": float(end - start),
     }
+
+
+def _drain_start(timeline: Timeline) -> float:
+    """When a conversation first ends and none is left to take its place."""
+    outcomes = timeline.outcomes
+    ends = np.sort(list({each.conversation: each.ended for each in outcomes}.values()))
+    starts = np.array([each.sent for each in outcomes if each.turn == 0])
+    slots = max(int((starts < ends[0]).sum()), 1)
+    after_last = ends[ends > starts.max()].min(initial=ends[-1])
+    return float(min(ends[-slots], after_last)) - outcomes[0].sent
 
 
 def _goodput(timeline: Timeline, limits: Mapping[str, float]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Reads one reply as its bytes arrive: when tokens came, how many, and whether it was whole."""
 
 import re
+from array import array
 from typing import Any
 
 import msgspec
@@ -12,7 +13,7 @@ _MAX_MESSAGE = 500
 _SSE_FIELDS = (b":", b"event:", b"id:", b"retry:")
 # Inside a JSON string the quotes would be escaped, so generated text cannot match.
 _COUNT_KEY = b'"completion_tokens":'
-_COUNT = re.compile(rb" *(\d{1,9})\b")
+_COUNT_TO_END = re.compile(rb'"completion_tokens": ?(\d{1,9})\b.*\}\r?\n\r?\n').fullmatch
 
 
 class _Details(msgspec.Struct, gc=False):
@@ -55,50 +56,54 @@ class _Event(msgspec.Struct, gc=False):
     message: Any = None
 
 
+class _PlainDelta(msgspec.Struct, gc=False):
+    content: str
+    reasoning_content: None = None
+    reasoning: None = None
+
+
+class _PlainChoice(msgspec.Struct, gc=False):
+    text: str | None = None
+    delta: _PlainDelta | None = None
+    finish_reason: None = None
+
+
+class _PlainEvent(msgspec.Struct, gc=False):
+    choices: tuple[_PlainChoice]
+    usage: _Usage | None = None
+    error: None = None
+
+
 _decode = msgspec.json.Decoder(_Event).decode
+_decode_plain = msgspec.json.Decoder(_PlainEvent).decode
 
 
 class Reply:
     """Takes server-sent events or one JSON document, of either API."""
 
     __slots__ = (
-        "_chunks",
-        "_cumulative",
-        "_finished",
-        "_last",
-        "_partial",
-        "_pieces",
-        "_plain",
-        "_rest",
-        "arrivals",
-        "chunk_counts",
-        "counted",
-        "done",
-        "ended",
-        "error",
-        "ids",
-        "token_counts",
-        "tokens",
-        "usage",
+        *("arrivals", "counts", "progress", "tokens", "usage", "ids", "ended", "error", "done"),
+        *("_arrived", "_counted", "_pieces", "_finished", "_cumulative", "_last"),
+        *("_rest", "_partial", "_plain"),
     )
 
     def __init__(self) -> None:
-        # For each read that brought tokens: its time, and the chunks and tokens so far.
-        self.arrivals: list[float] = []
-        self.chunk_counts: list[int] = []
-        self.token_counts: list[int] = []
-        self.counted = True  # every chunk so far carried the server's count
+        # For each read that brought tokens: its time, and the progress by then.
+        self.arrivals = array("d")
+        self.counts = array("d")
+        self.progress = 0  # tokens while every chunk carries their count, and otherwise chunks
         self.tokens = 0  # the server's latest count
         self.usage = _Usage()
         self.ids: list[int] = []
         self.ended = 0.0  # when the last event came
         self.error: str | None = None
         self.done = False  # nothing more is needed from the connection
-        self._chunks = 0
+        self._arrived: float | None = None
+        self._counted = True
         self._pieces: list[str] = []
         self._finished = False
         self._cumulative = False
-        self._last: bytes | None = None  # a cumulative event of which only the count was read
+        self._last: bytes | None = None  # cumulative events of which only a count was read
         self._rest = bytearray()  # of a line
         self._partial = b""  # of an event that spans lines
         self._plain = bytearray()  # what was no event
@@ -113,6 +118,36 @@ class Reply:
         return details.cached_tokens if details else self.usage.cached_tokens
 
     def feed(self, data: bytes, now: float) -> None:
+        # These two cases are nearly every chunk of a run, and set what the client costs.
+        if not (self._rest or self._partial or self.done) and data[:6] == b"data: ":
+            if self._cumulative:
+                # Decoding events that repeat all output would cost the square of its length.
+                if match := _COUNT_TO_END(data, data.rfind(_COUNT_KEY)):
+                    self._last, self.ended = data, now
+                    if (count := int(match[1])) > self.tokens:
+                        self._arrive(count, now)
+                    return
+            elif data[-2:] == b"\n\n" and self._take_plain_chunk(data[6:], now):
+                return
+        self._feed_lines(data, now)
+
+    def _take_plain_chunk(self, data: bytes, now: float) -> bool:
+        """False, with nothing changed, unless it is one event of OpenAI's that only adds text."""
+        try:
+            event = _decode_plain(data)
+        except (ValueError, RecursionError):
+            return False
+        [choice] = event.choices
+        if not (text := choice.delta.content if choice.delta else choice.text):
+            return False
+        self._pieces.append(text)
+        self.ended = now
+        if usage := event.usage:
+            self.usage = usage
+        self._arrive((usage and usage.completion_tokens) or 0, now)
+        return True
+
+    def _feed_lines(self, data: bytes, now: float) -> None:
         lines = data.split(b"\n")
         rest = lines.pop()
         if self._rest and lines:
@@ -146,8 +181,6 @@ class Reply:
 
     def _take(self, data: bytes, now: float) -> None:
         self.ended = now
-        if self._cumulative and not self._partial and self._take_count(data, now):
-            return
         if self._partial:
             data, self._partial = self._partial + b"\n" + data, b""
         try:
@@ -167,17 +200,6 @@ class Reply:
                 self._take_native(event, event.meta_info or _Usage(), now)
             else:
                 self._take_choices(event, now)
-
-    def _take_count(self, data: bytes, now: float) -> bool:
-        """Decoding events that repeat all output so far would cost the square of its length."""
-        at = data.rfind(_COUNT_KEY)
-        match = _COUNT.match(data, at + len(_COUNT_KEY)) if at >= 0 else None
-        if not match or not data.endswith((b"}", b"}\r")):
-            return False
-        self._last = data
-        if (count := int(match[1])) > self.tokens:
-            self._arrive(count, now)
-        return True
 
     def _take_other(self, line: bytes) -> None:
         if self._partial and not line.strip():
@@ -218,7 +240,7 @@ class Reply:
             if text:
                 self._pieces.append(text)
             # A token may have no text, such as half a character.
-            if text or other or (self.counted and count > self.tokens):
+            if text or other or (self._counted and count > self.tokens):
                 self._arrive(count, now)
             if choice.finish_reason:
                 self._finish(choice.finish_reason)
@@ -226,17 +248,17 @@ class Reply:
             self.tokens = count
 
     def _arrive(self, count: int, now: float) -> None:
-        self._chunks += 1
         if count > self.tokens:
             self.tokens = count
         elif not count:
-            self.counted = False
-        if self.arrivals and self.arrivals[-1] == now:
-            self.chunk_counts[-1], self.token_counts[-1] = self._chunks, self.tokens
+            self._counted = False
+        self.progress = progress = self.tokens if self._counted else self.progress + 1
+        if now == self._arrived:
+            self.counts[-1] = progress
         else:
+            self._arrived = now
             self.arrivals.append(now)
-            self.chunk_counts.append(self._chunks)
-            self.token_counts.append(self.tokens)
+            self.counts.append(progress)
 
     def _finish(self, reason: Any) -> None:
         self._finished = True
@@ -248,7 +270,7 @@ class Reply:
     def _conclude(self, now: float, whole: bool) -> None:
         if self._last is not None and not self.done:
             try:
-                event = _decode(self._last)
+                event = _decode(self._last.rstrip().rpartition(b"\n")[2].removeprefix(b"data:"))
                 self._take_native(event, event.meta_info or self.usage, now)
             except (ValueError, RecursionError):
                 self.fail("the last event is not JSON")

@@ -12,7 +12,7 @@ from redline.lab.server_facts import ServerFacts
 from redline.lab.server_watch import ServerActivity
 from redline.lab.target import BACKENDS, Target
 from redline.lab.timeline import Timeline, most_at_once
-from redline.lab.workload import MAX_STREAMS, Workload, bench_command
+from redline.lab.workload import MAX_PROCESSES, MAX_STREAMS, Workload, bench_command
 from redline.spec.errors import SettingError
 
 __all__ = ["BUSY_SHARE", "Evidence", "find_warnings", "warnings_from_totals"]
@@ -167,7 +167,7 @@ def _client_bound(record: RunRecord, run: Evidence) -> _Finding | None:
         f"and replies waited about {run.lag * 1000:.0f} ms to be read. The server may be faster "
         "than it seems. Give the client more cores, or a machine of its own.",
         {"busy_share": run.busy_share, "lag_ms": run.lag * 1000, "processes": processes},
-        {"processes": min(2 * processes, 256)},
+        {"processes": min(2 * processes, MAX_PROCESSES)},
     )
 
 
@@ -318,7 +318,7 @@ def _tokens_estimated(record: RunRecord, run: Evidence) -> _Finding | None:
         how, instead = "their text was tokenized again, which is only close", {}
     else:
         how = "each chunk was taken for one token, which may be far too few"
-        instead = {"tokenizer": run.target.model or record.model}
+        instead = {"tokenizer": run.target.model or record.model or "NAME"}
     if BACKENDS[record.backend or "sglang"] != "generate" and run.facts.info is not None:
         instead = {"backend": "sglang"}
     message = f"{missing} replies came without a count of their tokens, so {how}."

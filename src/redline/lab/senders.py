@@ -20,12 +20,12 @@ import uvloop
 from redline.lab.errors import UnreachableError
 from redline.lab.load import Job, Load, Result
 from redline.lab.progress import Progress, Report
+from redline.lab.workload import MAX_PROCESSES
 from redline.spec.errors import EngineError, SettingError
 
 __all__ = ["choose_processes", "run_here", "run_in_processes", "send", "usable_cores"]
 
 _STREAMS_PER_PROCESS = 512
-_MAX_PROCESSES = 256
 _SPARE_FILES = 64
 _OPEN_FILES = 65536
 
@@ -36,11 +36,9 @@ def usable_cores() -> int:
 
 def choose_processes(streams: int, asked: int | None) -> int:
     """Half of the cores are left for a server on the same machine."""
-    if asked is not None and not 1 <= asked <= _MAX_PROCESSES:
-        raise SettingError(f"--processes must be from 1 to {_MAX_PROCESSES}, not {asked}")
     files = _raise_file_limit()
     needed = math.ceil(streams / max(files - _SPARE_FILES, 1))
-    if needed > (asked or _MAX_PROCESSES):
+    if needed > (asked or MAX_PROCESSES):
         raise SettingError(
             f"{streams:,} streams need {needed} processes, since each may open only {files} "
             "files; raise `ulimit -n` or --processes"

@@ -28,6 +28,11 @@ class ServerFacts(NamedTuple):
     def number(self, name: str) -> int | None:
         return _positive(self.settings.get(name))
 
+    def model_names(self, target: Target) -> list[str]:
+        """Under which the served model's files may be found on this machine."""
+        only = self.models if len(self.models) == 1 else ()
+        return [name for name in (self.model_path, target.model, *only) if name]
+
     @property
     def replicas(self) -> int:
         return self.number("dp_size") or 1

@@ -16,7 +16,7 @@ _MAX_RUNS = 256
 _FAST_TOKEN_SECONDS = 1 / 80
 _LENGTHS = {True: (1024, 256), False: (128, 32)}  # by whether the server is fast
 _CONCURRENCIES = {True: (1, 8, 64, 256), False: (1, 4, 16)}
-_RUN_SECONDS = 4
+_RUN_SECONDS = 3
 
 
 @dataclass(frozen=True)

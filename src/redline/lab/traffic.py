@@ -147,7 +147,7 @@ class _Source:
                     chat = self._agreement.dialect.api == "chat"
                     yield Conversation(turns, fields=sample.fields if chat else {})
                 else:
-                    long = f"{seen - len(fitting)} rows of over {limit} tokens were left out"
+                    long = f"rows of over {limit} tokens were left out ({seen - len(fitting)})"
                     self.skipped = [*dataset.warnings, f"{path}: {long}"]
             samples = fitting
         raise SettingError(f"no row of {path} fits in {limit} tokens; lower --sharegpt-output-len")

@@ -10,7 +10,7 @@ from redline.lab.redaction import redact
 from redline.lab.target import Target
 from redline.spec.errors import SettingError
 
-__all__ = ["DATASETS", "MAX_STREAMS", "Workload", "bench_command", "flag"]
+__all__ = ["DATASETS", "MAX_PROCESSES", "MAX_STREAMS", "Workload", "bench_command", "flag"]
 
 _RANDOM = ("random_input_len", "random_output_len", "random_range_ratio", "tokenize_prompt")
 _FILE = (
@@ -43,6 +43,7 @@ DATASETS: dict[str, tuple[str, ...]] = {
 }
 
 MAX_STREAMS = 60_000  # a client has no more ports for one address
+MAX_PROCESSES = 256
 _MAX_REQUESTS = 1_000_000
 _MAX_LENGTH = 2**24
 _MAX_TOKENS = 2**30
