@@ -106,12 +106,13 @@ def test_a_live_side_repeats_the_work_of_a_file(compare, tmp_path):
 
 
 def test_vary_starts_each_value_and_goes_on_past_one_that_fails(compare, tmp_path):
-    flags = f"--vary --tpot-ms=1,oops,2 {SHORT} --rounds 1 -o runs.jsonl"
+    flags = f"--vary --tpot-ms=1,oops,2 {SHORT} --rounds 1 -o runs.jsonl --server-log log"
     status, result, err = compare(f"{SCRIPTED} --api-key sesame-1234", flags=flags)
     assert status == 3
     assert [side["label"] for side in result["sides"]] == ["--tpot-ms=1", "--tpot-ms=2"]
     assert [(one["side"], one["name"]) for one in result["differences"]] == [("C", "tpot_ms")]
     assert "B (--tpot-ms=oops): the command exited with status 2" in err
+    assert "Serving on" not in err and (tmp_path / "log").read_text().count("Serving on") == 2
     assert "sesame" not in f"{result} {err} {(tmp_path / 'runs.jsonl').read_text()}"
     assert not [one for one in psutil.Process().children() if "tests.lab.scripted" in one.cmdline()]
 
@@ -164,6 +165,8 @@ def test_an_unreachable_side_costs_no_run(compare):
         ("a a --round-trip 1", "unknown flag --round-trip"),
         ("a 'sh -c true' -o nowhere/runs.jsonl", "no folder nowhere"),
         ("a 'sh -c true --port 0'", "--port 0"),
+        ("a 'sh -c true'", "put --port {port} into"),
+        ("'sh -c true' --vary x=1,2", "put {value} in it"),
     ],
 )
 def test_bad_input_gets_one_line_and_status_2(compare, tmp_path, words, cause):

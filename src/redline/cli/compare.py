@@ -13,7 +13,6 @@ import msgspec
 from redline.cli.flags import OneLineParser
 from redline.cli.load_flags import add_load_flags, parse_flags, read_request, read_target
 from redline.lab.compare.criteria import DEFAULT_METRICS, METRICS, Criteria
-from redline.lab.errors import UnreachableError
 from redline.lab.records import (
     FORMAT_VERSION,
     RunRecord,
@@ -91,6 +90,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="SECONDS",
         help=f"for a launched server to be ready (default: {_LAUNCH_SECONDS})",
     )
+    add("--server-log", type=Path, metavar="FILE", help="launched servers append their output")
     add(
         "--output-file",
         "-o",
@@ -123,7 +123,7 @@ def main(argv: list[str]) -> int:
         return _conclude(args, comparison, warnings, None)
 
     if not any(isinstance(side, Launch) for side in sides):
-        _say_unused(args, {"port", "launch_timeout"}, "no side is a launch command")
+        _say_unused(args, {"port", "launch_timeout", "server_log"}, "no side is a launch command")
     for note in request.notes:
         _say(note)
     return _compare_live(args, sides, request, asked, warnings)
@@ -199,9 +199,7 @@ def _compare_live(
         _say(f"Added {rounds.kept} run{'s' * (rounds.kept != 1)} to {path}.")
     if stopped:
         raise stopped
-    if rounds.warnings and not status:
-        raise UnreachableError(rounds.warnings[0].message)
-    return status
+    return status or (_STATUS["inconclusive"] if rounds.warnings else 0)
 
 
 def _rounds(
@@ -245,11 +243,13 @@ def _rounds(
         append_record(path, run)
 
     timeout = args.launch_timeout or _LAUNCH_SECONDS
-    prepared = Servers(partial(read_target, args), progress, args.port, timeout).prepare(
-        sides, known[0]
-    )
+    log = args.server_log and args.server_log.expanduser()
+    if log and log.resolve() == path.resolve():
+        raise SettingError("--server-log and --output-file name the same file")
+    servers = Servers(partial(read_target, args), progress, args.port, timeout, log)
+    prepared = servers.prepare(sides, known[0])
     first_salt = draw_salt() if args.salt is None else args.salt
-    return Rounds(prepared, criteria, plan, measure, keep, first_salt)
+    return Rounds(prepared, criteria, plan, measure, keep, _say, first_salt)
 
 
 def _conclude(

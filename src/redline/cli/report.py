@@ -63,7 +63,7 @@ def main(argv: list[str]) -> int:
         _say("--title has no effect: a CSV has no heading")
 
     # Imported late, so that --help and a mistyped flag do not wait for SciPy.
-    from redline.lab.compare.files import find_file, read_file
+    from redline.lab.compare.files import find_file, read_files
     from redline.lab.report.contents import build_report
     from redline.lab.report.markdown import render_markdown
     from redline.lab.report.output import write_whole
@@ -73,7 +73,7 @@ def main(argv: list[str]) -> int:
     for source, _ in filter(None, map(find_file, args.runs)):
         if any(path.is_file() and path.samefile(source) for path in paths):
             raise FileError(f"{source} holds the runs; write the report to another file")
-    files = [read_file(text) for text in args.runs]
+    files = read_files(args.runs)
     for warning in (warning for file in files for warning in file.warnings):
         _say(warning.message)
     report = build_report(files, args.title or "Benchmark report")

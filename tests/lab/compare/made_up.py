@@ -132,5 +132,6 @@ def rounds_of(measure, hosts="ab", *, users=(8,), launched=False, stops=DEFAULT_
         plan=lambda target: [Workload(max_concurrency=count) for count in users],
         measure=lambda target, workload, salt, title: measure(target.url[7], workload, salt),
         keep=lambda title, run: None,
+        say=lambda message: None,
         first_salt=100,
     )

@@ -19,6 +19,7 @@ from redline.spec.errors import SettingError
         ("serve --fast auto", "fast=off,on", ["serve --fast off", "serve --fast on"]),
         ("A=0 B=1 serve", "A=1,2", ["A=1 B=1 serve", "A=2 B=1 serve"]),
         ("s", 'j={"a":1,"b":"]"},{}', ["""s --j '{"a":1,"b":"]"}'""", "s --j '{}'"]),
+        ("sh -c 's -x {value}'", "x=1,2", ["sh -c 's -x 1'", "sh -c 's -x 2'"]),
         ("serve \\\n  m", "x=$(id),b", ["serve m --x '$(id)'", "serve m --x b"]),
     ],
 )

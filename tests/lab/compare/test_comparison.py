@@ -64,7 +64,7 @@ def test_a_server_that_drops_requests_is_not_better():
     assert {(row.verdict, row.reason) for row in comparison.rows} == {
         ("inconclusive", "requests failed")
     }
-    assert comparison.settled
+    assert comparison.undecided("B") == []
 
 
 def test_at_a_fixed_request_rate_latency_decides():

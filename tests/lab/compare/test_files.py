@@ -109,6 +109,13 @@ def test_bench_servings_server_info_gives_settings_and_no_secret(read):
     assert "sesame" not in repr(run)
 
 
+def test_lengths_that_bench_serving_drew_are_pointed_out(read):
+    line = bench_serving_line(random_range_ratio=0.0, total_output_tokens=320 * 64)
+    (fixed, drawn), _ = read(bench_serving_line() + line)
+    assert fixed.warnings == []
+    assert "averaged 64 tokens, not 128" in drawn.warnings[0].message
+
+
 def test_restarts_of_one_server_are_repeats(read):
     def line(start):
         state = {"effective_max_running_requests_per_dp": 4000 + start}

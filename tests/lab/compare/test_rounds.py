@@ -53,6 +53,24 @@ def test_rounds_end_at_the_first_stop_with_a_verdict():
     assert (len(clear), len(unclear)) == (8, 32)
 
 
+@pytest.mark.parametrize("launched", [False, True])
+def test_only_undecided_sides_and_loads_get_more_rounds(launched):
+    noise = itertools.cycle([1, 1.3, 0.8])
+
+    def measure(host, workload, salt):
+        users = workload.max_concurrency
+        return record(next(noise) if (host, users) == ("c", 8) else 1, users)
+
+    rounds = rounds_of(measure, "abc", users=(1, 8), launched=launched)
+    rounds.run((4, 8))
+    rows = [row for row in compare(rounds.series, rounds.criteria).rows if row.decides]
+    assert [len(series.runs) for series in rounds.series] == [12, 8, 12]
+    assert [(row.paired, row.runs_a, row.verdict) for row in rows] == [
+        *[(True, 4, "same")] * 3,
+        (True, 8, "inconclusive"),
+    ]
+
+
 def test_a_side_that_fails_is_left_out_and_the_others_go_on():
     def speed(host):
         if host == "b":

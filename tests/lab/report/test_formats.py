@@ -71,7 +71,7 @@ def test_text_in_markdown_stays_text(hostile_report, active_text):
 def test_files_are_compared_with_the_first_and_a_run_counts_once(report_of):
     before = repeats()
     report = report_of(before=before, again=before, after=repeats(0.8))
-    assert [len(series.runs) for series in report.series] == [5, 5]
+    assert [(one.label, len(one.runs)) for one in report.series] == [("before", 5), ("after", 5)]
     assert [comparison.verdict for comparison in report.comparisons] == ["worse"]
 
 
@@ -96,7 +96,7 @@ def absurd_run(rng):
 def test_runs_with_missing_or_absurd_figures_still_make_a_report(seed):
     rng = random.Random(seed)
     runs = [absurd_run(rng) for _ in range(1 + seed)]
-    report = build_report([RunFile("runs", split_series(runs, "runs"), [])], "Report")
+    report = build_report([RunFile("runs", None, split_series(runs, "runs"), [])], "Report")
     assert not re.search(r"\b(nan|inf|None)\b", render_page(report) + render_markdown(report))
     assert 1 <= len(rows_of(render_runs_csv(report))) <= len(runs)
 

@@ -68,7 +68,7 @@ def test_the_page_draws_what_was_measured(show, tuning_report):
     assert not port.is_visible()
     page.click("summary")
     assert port.is_visible()
-    assert "b at 64 users (4 of 4 runs). 32 waited." in page.inner_text("#warnings")
+    assert "b at 64 users (4 of 12 runs). 32 waited." in page.inner_text("#warnings")
 
     page.set_viewport_size({"width": 375, "height": 700})
     assert page.evaluate("document.documentElement.scrollWidth") <= 375

@@ -1,12 +1,14 @@
 """What a reader must know before trusting a comparison."""
 
+import re
 from collections.abc import Iterator, Sequence
 
 from redline.lab.compare.cases import Case, split_cases
 from redline.lab.compare.differences import Difference
 from redline.lab.compare.rows import Row
 from redline.lab.compare.series import Series
-from redline.lab.records import RunWarning
+from redline.lab.compare.stamp import stamp_of
+from redline.lab.records import RunRecord, RunWarning
 
 __all__ = ["about_differences", "about_rows", "about_runs", "about_unmatched"]
 
@@ -83,20 +85,27 @@ def about_unmatched(
 def about_runs(named: Sequence[tuple[str, Series]]) -> Iterator[RunWarning]:
     """The runs' own warnings, once for each code, with where they arose."""
     places: dict[str, list[str]] = {}
-    latest: dict[str, tuple[str, RunWarning]] = {}
+    examples: dict[str, list[tuple[str, RunRecord, RunWarning]]] = {}
     for name, series in named:
+        loads: dict[str, list[str]] = {}
         for case in split_cases(series.runs):
-            warnings = [warning for run in case.runs for warning in run.warnings]
-            codes = [warning.code for warning in warnings]
-            for code, warning in dict(zip(codes, warnings, strict=True)).items():
-                place = f"{name} at {case.load}"
-                share = f" ({codes.count(code)} of {len(case.runs)} runs)" * (len(case.runs) > 1)
-                places.setdefault(code, []).append(place + share)
-                latest[code] = place, warning
-    for code, (place, warning) in latest.items():
-        example = f" For {place}:" if len(places[code]) > 1 else ""
-        message = f"{_few(places[code], '; ')}.{example} {warning.message}"
-        yield RunWarning(code, message, {"where": places[code]}, warning.command)
+            for run in case.runs:
+                for warning in run.warnings:
+                    loads.setdefault(warning.code, []).append(str(case.load))
+                    example = f"{name} at {case.load}", run, warning
+                    examples.setdefault(warning.code, []).append(example)
+        for code, found in loads.items():
+            share = f" ({len(found)} of {len(series.runs)} runs)" * (len(series.runs) > 1)
+            distinct = list(dict.fromkeys(found))
+            places.setdefault(code, []).append(f"{name} at {_few(distinct)}{share}")
+    for code, where in places.items():
+        place, run, warning = examples[code][-1]
+        several = any(other != place for other, _, _ in examples[code])
+        message = f"{_few(where, '; ')}.{f' For {place}:' * several} {warning.message}"
+        command = warning.command
+        if command and (stamp := stamp_of(run)) and stamp.launch:  # its address is gone
+            command = re.sub(r"^redline bench --base-url \S+", "redline compare ...", command)
+        yield RunWarning(code, message, {"where": where}, command)
 
 
 def _few(items: Sequence[str], separator: str = ", ", most: int = 6) -> str:

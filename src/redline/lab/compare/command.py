@@ -11,6 +11,7 @@ from redline.spec.errors import SettingError
 __all__ = ["PORT_MARK", "Command", "vary"]
 
 PORT_MARK = "{port}"
+_VALUE_MARK = "{value}"
 
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _VARIABLE = re.compile(r"[A-Z][A-Z0-9_]*")
@@ -50,6 +51,20 @@ class Command:
         """The flag's last value, also inside a quoted script."""
         found = re.findall(rf"(?<!\S){re.escape(flag)}[=\s]+(\S+)", " ".join(self.words))
         return found[-1].strip("'\";") if found else None
+
+    def holds(self, mark: str) -> bool:
+        return any(mark in word for word in (*self.words, *dict(self.variables).values()))
+
+    def filled(self, mark: str, value: str) -> "Command":
+        return Command(
+            tuple(word.replace(mark, value) for word in self.words),
+            tuple((name, text.replace(mark, value)) for name, text in self.variables),
+        )
+
+    @property
+    def takes_flags(self) -> bool:
+        """A shell would swallow a flag that is added after its script."""
+        return not re.fullmatch(r"(\S*/)?(ba|da|z)?sh -\w*c", " ".join(self.words[-3:-1]))
 
     @property
     def secrets(self) -> list[str]:
@@ -109,6 +124,8 @@ def vary(command: Command, specification: str) -> dict[str, Command]:
         raise SettingError("--vary names a value twice")
     if is_secret_name(name):
         raise SettingError(f"--vary would show the values of {name}, which is a secret")
+    if command.holds(_VALUE_MARK):
+        return {f"{name}={redact(value)}": command.filled(_VALUE_MARK, value) for value in values}
     if _VARIABLE.fullmatch(name):
         return {
             f"{name}={redact(value)}": replace(
@@ -116,6 +133,8 @@ def vary(command: Command, specification: str) -> dict[str, Command]:
             )
             for value in values
         }
+    if not command.takes_flags:
+        raise SettingError(f"--vary cannot add a flag to a shell's script; put {_VALUE_MARK} in it")
     groups = command._groups()
     if not name.startswith("-") and flag not in dict(groups):
         flag = flag.replace("_", "-")

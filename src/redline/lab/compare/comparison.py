@@ -43,10 +43,12 @@ class Comparison:
     def verdict(self) -> Verdict:
         return _gravest(map(self.verdict_of, self.differences))
 
-    @property
-    def settled(self) -> bool:
-        """Whether more runs have nothing to add to the deciding rows."""
-        return all(row.verdict != "inconclusive" or row.reason for row in self.rows if row.decides)
+    def undecided(self, side: str) -> list[Row]:
+        """The deciding rows to which more runs could give a verdict."""
+        rows = self.rows_of(side)
+        return [
+            row for row in rows if row.decides and row.verdict == "inconclusive" and not row.reason
+        ]
 
     def stamped_runs(self) -> list[RunRecord]:
         """Every side's runs, marked so that a report of them shows this comparison."""

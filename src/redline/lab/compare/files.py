@@ -1,11 +1,14 @@
 """Reads the runs in a user's file, whichever tool wrote it."""
 
+import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
+from redline.lab.compare.cases import mean_lengths, measure, traffic_of
 from redline.lab.compare.printout import HEADING, read_printouts
 from redline.lab.compare.series import Series, configuration, split_series
 from redline.lab.compare.stamp import stamp_of
@@ -15,9 +18,9 @@ from redline.lab.records import RunRecord, RunWarning, parse_records, to_record
 from redline.lab.run_warnings import warnings_from_totals
 from redline.lab.server_facts import effective_settings
 
-__all__ = ["RunFile", "find_file", "read_file"]
+__all__ = ["RunFile", "find_file", "read_file", "read_files"]
 
-MAX_RUNS = 5_000
+_MAX_RUNS = 5_000
 _JSON = re.compile(r"[\s\ufeff]*(\[\s*)?\{")
 _DETAILS = ("input_lens", "output_lens", "ttfts", "itls", "generated_texts", "errors")
 _NAMED = 8
@@ -26,6 +29,7 @@ _NAMED = 8
 @dataclass(frozen=True)
 class RunFile:
     name: str
+    part: str | None
     series: list[Series]
     warnings: list[RunWarning]
 
@@ -33,13 +37,14 @@ class RunFile:
         """The runs of the server that was measured last, and what to say about the others."""
         newest = configuration(self.series[-1].runs[-1])
         kept = [series for series in self.series if configuration(series.runs[-1]) == newest]
-        side = Series(self.name, [run for series in kept for run in series.runs])
-        path = self.name.rpartition("#")[0] or self.name
-        choice = f"choose with {path}#TAG or {path}#NUMBER: {_listing(self.series)}"
+        label = f"{self.name}#{self.part}" if self.part else self.name
+        side = Series(label, [run for series in kept for run in series.runs])
+        choice = f"choose with {self.name}#TAG or {self.name}#NUMBER"
+        choice += "" if self.part else f": {_listing(self.series)}"
         if len(kept) < len(self.series):
-            message = f"{self.name} holds runs of servers that differ, and only the last counts"
+            message = f"{label} holds runs of servers that differ, and only the last counts"
         elif len({series.runs[0].tag for series in kept}) > 1:
-            message = f"{self.name} holds several tags, and all count as one server"
+            message = f"{label} holds several tags, and all count as one server"
         else:
             return side, self.warnings
         return side, [*self.warnings, RunWarning("mixed-runs", f"{message}; {choice}")]
@@ -57,24 +62,38 @@ def find_file(text: str) -> tuple[Path, str | None] | None:
     return None
 
 
-def read_file(text: str) -> RunFile:
-    """`text` is a path, or PATH#PART for the series with that tag, label or number."""
+def read_file(text: str, name: str | None = None) -> RunFile:
+    """`text` is a path, or PATH#PART for the series with that tag, label or number.
+
+    Results call the file `name`, if there is one. Errors give its path.
+    """
     path, part = find_file(text) or (Path(text), None)
+    shown = name or str(path)
     runs, problems = _parse(read_text(path), str(path))
     if not runs:
         raise FileError(f"{path} holds no finished run" + "".join(f"; {p}" for p in problems[:1]))
-    if len(runs) > MAX_RUNS:
-        raise FileError(f"{path} holds {len(runs):,} runs, and the limit is {MAX_RUNS:,}")
-    warnings = [RunWarning("damaged-file", problem) for problem in problems]
+    if len(runs) > _MAX_RUNS:
+        raise FileError(f"{path} holds {len(runs):,} runs, and the limit is {_MAX_RUNS:,}")
+    warnings = [
+        RunWarning("damaged-file", problem.replace(str(path), shown, 1)) for problem in problems
+    ]
     distinct = {msgspec.json.encode(run): run for run in map(_complete, runs)}
     if copies := len(runs) - len(distinct):
-        message = f"{path}: left out {copies} exact copies of runs, which would hide the noise"
+        message = f"{shown}: left out {copies} exact copies of runs, which would hide the noise"
         warnings.append(RunWarning("copied-runs", message))
     try:
-        series = split_series(distinct.values(), str(path))
+        series = split_series(distinct.values(), shown)
     except FileError as error:
         raise FileError(f"{path}: {error}") from None
-    return RunFile(text, _select(series, part, path) if part else series, warnings)
+    return RunFile(shown, part, _select(series, part, path) if part else series, warnings)
+
+
+def read_files(texts: Sequence[str]) -> list[RunFile]:
+    """Named from their common folder down, since a report is read on other machines."""
+    paths = [os.path.abspath((find_file(text) or (text,))[0]) for text in texts]
+    folder = os.path.commonpath(list(map(os.path.dirname, paths)))
+    names = [os.path.relpath(path, folder) for path in paths]
+    return list(map(read_file, texts, names))
 
 
 def _parse(text: str, name: str) -> tuple[list[RunRecord], list[str]]:
@@ -97,12 +116,24 @@ def _complete(run: RunRecord) -> RunRecord:
     if run.failed is None and run.errors:
         run = msgspec.structs.replace(run, failed=sum(map(bool, run.errors)))
     if run.client_version is None and not run.warnings:
-        changes["warnings"] = warnings_from_totals(run)
+        changes["warnings"] = warnings_from_totals(run) + _drawn_lengths(run)
     if run.server_info and not run.server_settings:
         version = run.server_info.get("version")
         changes["server_settings"] = effective_settings(run.server_info)
         changes["server_version"] = run.server_version or (version and str(version)) or None
     return msgspec.structs.replace(run, **changes)
+
+
+def _drawn_lengths(run: RunRecord) -> list[RunWarning]:
+    """bench_serving's default turns "128 in, 128 out" into about 64 and 64."""
+    asked, lengths = measure(run, "random_output_len"), mean_lengths([run])
+    if traffic_of(run).get("random_range_ratio") != 0 or not asked or not lengths:
+        return []
+    message = (
+        f"Replies averaged {lengths[1]:,.0f} tokens, not {asked:,}: bench_serving draws each "
+        "length from 1 up to the one given, unless it has --random-range-ratio 1."
+    )
+    return [RunWarning("short-outputs", message)] if lengths[1] < 0.9 * asked else []
 
 
 def _select(series: list[Series], part: str, path: Path) -> list[Series]:

@@ -8,13 +8,14 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import IO
 
 import httpx
 import psutil
 
 from redline.lab.compare.command import PORT_MARK, Command
-from redline.lab.errors import UnreachableError
+from redline.lab.errors import FileError, UnreachableError
 from redline.lab.redaction import printable, redact_text
 from redline.spec.errors import SettingError
 
@@ -31,9 +32,11 @@ def listening_address(command: Command, port: int | None) -> tuple[str, int | No
     """Where the command's server will listen. None: at any free port that it is given."""
     host = (command.value_of("--host") or "0.0.0.0").strip("[]")
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    if any(PORT_MARK in word for word in (*command.words, *dict(command.variables).values())):
+    if command.holds(PORT_MARK):
         return host, port
     if (named := command.value_of("--port")) is None:
+        if not port and not command.takes_flags:
+            raise SettingError(f"put --port {PORT_MARK} into the shell's script, or give --port")
         return host, port
     if not (named.isdecimal() and len(named) < 6 and 0 < int(named) < 2**16):
         raise SettingError(
@@ -44,7 +47,11 @@ def listening_address(command: Command, port: int | None) -> tuple[str, int | No
 
 @contextlib.contextmanager
 def launched(
-    command: Command, port: int | None, timeout: float, waiting: Callable[[str], None]
+    command: Command,
+    port: int | None,
+    timeout: float,
+    waiting: Callable[[str], None],
+    log_path: Path | None = None,
 ) -> Iterator[str]:
     """Yields the server's URL. While it starts, `waiting` is told that and its latest output."""
     host, known = listening_address(command, port)
@@ -54,17 +61,16 @@ def launched(
             f"something already listens on port {port}, and would be measured in place of the "
             "launch command; stop it, or use another port"
         )
-    words = [word.replace(PORT_MARK, str(port)) for word in command.words]
-    variables = {name: value.replace(PORT_MARK, str(port)) for name, value in command.variables}
-    if not known and Command(tuple(words), tuple(variables.items())) == command:
-        words += ["--port", str(port)]
+    filled = command.filled(PORT_MARK, str(port))
+    words = [*filled.words, *([] if known or filled != command else ["--port", str(port)])]
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
-    with tempfile.TemporaryFile() as log:
+    with _open_log(log_path) as log:
+        begin = os.fstat(log.fileno()).st_size
         try:
             server = subprocess.Popen(
                 [os.path.expanduser(word) for word in words],
-                env={**os.environ, "PYTHONUNBUFFERED": "1", **variables},
+                env={**os.environ, "PYTHONUNBUFFERED": "1", **dict(filled.variables)},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -74,7 +80,7 @@ def launched(
             raise SettingError(f"cannot run {printable(words[0])}: {error.strerror}") from None
 
         def output(lines: int) -> str:
-            return _tail(log, lines, command.secrets)
+            return _tail(log, begin, lines, command.secrets)
 
         try:
             _wait_until_ready(server, url, timeout, lambda: waiting(f"{url}: {output(1)[:80]}"))
@@ -169,9 +175,20 @@ def _in_use(host: str, port: int) -> bool:
     return True
 
 
-def _tail(log: IO[bytes], count: int, secrets: list[str]) -> str:
-    start = max(os.fstat(log.fileno()).st_size - _LOG_TAIL, 0)
+def _open_log(path: Path | None) -> IO[bytes]:
+    if path is None:
+        return tempfile.TemporaryFile()
+    try:
+        if path.exists() and not path.is_file():
+            raise FileError(f"--server-log takes a plain file, and {path} is none")
+        return path.open("a+b")
+    except OSError as error:
+        raise FileError(f"{path} cannot be written: {error.strerror}") from None
+
+
+def _tail(log: IO[bytes], begin: int, count: int, secrets: list[str]) -> str:
+    start = max(os.fstat(log.fileno()).st_size - _LOG_TAIL, begin)
     text = os.pread(log.fileno(), _LOG_TAIL, start).decode(errors="replace")
     # The first line may begin in the middle of a secret.
-    lines = [line.strip() for line in redact_text(text, secrets).splitlines()[bool(start) :]]
+    lines = [line.strip() for line in redact_text(text, secrets).splitlines()[start > begin :]]
     return printable(" | ".join(line[:300] for line in list(filter(None, lines))[-count:]))

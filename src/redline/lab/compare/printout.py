@@ -60,7 +60,8 @@ def read_printouts(text: str) -> tuple[list[tuple[int, dict[str, Any]]], list[st
     arguments: dict[str, Any] = {}
     table: dict[str, Any] | None = None
     start = 0
-    for number, raw in enumerate(re.split(r"\r*\n" if "\n" in text else "\r", text), 1):
+    lines = re.split(r"\r?\n" if "\n" in text else "\r", text.rstrip())
+    for number, raw in enumerate(lines, 1):
         line = " ".join(_COLOUR.sub("", raw[-_MAX_LINE:]).split())
         if HEADING.search(line):
             if table is not None:
@@ -73,7 +74,7 @@ def read_printouts(text: str) -> tuple[list[tuple[int, dict[str, Any]]], list[st
         elif _END.search(line):
             runs.append((start, _with_failures(table)))
             table = None
-        elif row := _ROW.search(line.lower()):
+        elif number < len(lines) and (row := _ROW.search(line.lower())):
             try:
                 table[_KEYS[row[1]]] = _value(_KEYS[row[1]], row[2])
             except _BadValue:

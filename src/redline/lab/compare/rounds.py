@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
+from redline.lab.compare.cases import Load
 from redline.lab.compare.comparison import compare, letter
 from redline.lab.compare.criteria import Criteria
 from redline.lab.compare.series import Series
@@ -46,6 +47,7 @@ class Rounds:
     plan: Callable[[Target], list[Workload]]  # asked once, of the first live side
     measure: Measure
     keep: Callable[[str, RunRecord], None]
+    say: Callable[[str], None]
     first_salt: int
 
     def __post_init__(self) -> None:
@@ -57,17 +59,39 @@ class Rounds:
         self.warnings: list[RunWarning] = []
         self._live = {i: side for i, side in enumerate(self.sides) if isinstance(side, LiveSide)}
         self._workloads: list[Workload] = []
+        self._undecided: dict[int, set[Load]] | None = None  # by side; None before the first stop
+        self._failed: set[int] = set()
         self._salts: dict[tuple[int, int], int] = {}
         self._unused_salts = itertools.count(self.first_salt)
         self._sent: set[tuple[str, int]] = set()
 
     def run(self, stops: Sequence[int]) -> None:
-        """May end after each of these numbers of rounds, and does end after the last."""
+        """After each of these numbers of rounds, only what is still undecided goes on."""
         for number in range(1, stops[-1] + 1):
             goal = next(stop for stop in stops if stop >= number)
             self._round(number, f"round {number}/{goal}")
-            if number == goal and compare(self.series, self.criteria).settled:
-                return
+            if number == goal:
+                self._undecided = self._still_undecided()
+                if not any(map(self._points, self._live)):
+                    return
+
+    def _still_undecided(self) -> dict[int, set[Load]]:
+        comparison = compare(self.series, self.criteria)
+        loads = {
+            index: {row.load for row in comparison.undecided(letter(index))}
+            for index in range(1, len(self.sides))
+        }
+        return loads | {
+            0: {load for index in loads for load in loads[index] if index not in self._failed}
+        }
+
+    def _points(self, index: int) -> list[int]:
+        return [
+            point
+            for point, one in enumerate(self._workloads)
+            if self._undecided is None
+            or (one.max_concurrency, one.request_rate) in self._undecided[index]
+        ]
 
     def _round(self, number: int, title: str) -> None:
         order = sorted(self._live, reverse=number % 2 == 0)
@@ -83,8 +107,12 @@ class Rounds:
             point += 1
 
     def _turn(self, index: int, number: int, title: str, only: int | None) -> None:
-        if not (side := self._live.get(index)):
+        def points() -> list[int]:
+            return [point for point in self._points(index) if only in (None, point)]
+
+        if index in self._failed or (self._workloads and not points()):
             return
+        side = self._live[index]
         stamp = Stamp(
             id=self.id,
             side=index,
@@ -99,7 +127,7 @@ class Rounds:
                 if not self._workloads:
                     planned = self.plan(target)
                     self._workloads = [w for i, w in enumerate(planned) if w not in planned[:i]]
-                for point in range(len(self._workloads)) if only is None else [only]:
+                for point in points():
                     salt = self._salt(number, point, None if side.launch else target.base_url)
                     workload = replace(self._workloads[point], flush_cache=True)
                     run = stamped(self.measure(target, workload, salt, title), stamp)
@@ -125,8 +153,13 @@ class Rounds:
 
     def _drop(self, index: int, error: UnreachableError | SettingError) -> None:
         """One bad value of --vary must not cost the runs of the others."""
-        side = self._live.pop(index)
-        message = f"{letter(index)} ({side.label}): {error}"
-        if index == 0 or not self._live or len(self.sides) - len(self.warnings) <= 2:
+        self._failed.add(index)
+        message = f"{letter(index)} ({self._live[index].label}): {error}"
+        if (
+            index == 0
+            or self._failed == self._live.keys()
+            or len(self._failed) == len(self.sides) - 1
+        ):
             raise type(error)(message) from None
+        self.say(f"Going on without {message}")
         self.warnings.append(RunWarning("side-failed", message, {"side": letter(index)}))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from redline.lab.compare.cases import Case, measure
+from redline.lab.compare.cases import Case, Load, measure
 from redline.lab.compare.criteria import DEFAULT_METRICS, METRICS, Criteria
 from redline.lab.compare.intervals import Verdict, judge, paired_change, unpaired_change
 from redline.lab.compare.stamp import stamp_of
@@ -24,13 +24,13 @@ class Match:
 
     @cached_property
     def rounds(self) -> list[tuple[RunRecord, RunRecord]]:
-        """Empty unless the runs took turns. Only an interrupted round may lack its partner."""
+        """Empty unless the runs took turns. One side may have gone on for longer."""
         first, second = (
             {(stamp.round if (stamp := stamp_of(run)) else None): run for run in case.runs}
             for case in (self.a, self.b)
         )
         pairs = [(run, second[key]) for key, run in first.items() if key and key in second]
-        whole = len(pairs) >= max(len(self.a.runs), len(self.b.runs)) - 1
+        whole = len(pairs) >= min(len(self.a.runs), len(self.b.runs)) - 1
         return pairs if whole else []
 
     @cached_property
@@ -56,6 +56,14 @@ class Row:
     verdict: Verdict
     decides: bool  # the overall verdict waits for these rows
     reason: str | None  # why more of the same runs would give no verdict
+
+    @property
+    def title(self) -> str:
+        return METRICS[self.metric].title
+
+    @property
+    def load(self) -> Load:
+        return Load(self.concurrency, self.request_rate)
 
 
 def judge_matches(matches: Sequence[Match], criteria: Criteria) -> list[Row]:

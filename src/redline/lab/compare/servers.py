@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 from redline.lab.compare.comparison import letter
 from redline.lab.compare.launch import launched, listening_address
@@ -29,6 +30,7 @@ class Servers:
     progress: Callable[[str], AbstractContextManager[Report]]
     port: int | None
     launch_timeout: float
+    log: Path | None
 
     def prepare(self, sides: Sequence[Side], workload: Workload) -> list[LiveSide | Series]:
         """Asks every running server now, so that a wrong address costs no run."""
@@ -79,6 +81,7 @@ class Servers:
                         self.port,
                         self.launch_timeout,
                         lambda state: report(Progress(state)),
+                        self.log,
                     )
                 )
             target = self._target(url, backend)

@@ -67,9 +67,7 @@ def row_groups(comparison: Comparison, side: str) -> list[tuple[str, list[Row]]]
                 if row.paired
                 else f"runs: {row.runs_a} of A, {row.runs_b} of {side}"
             )
-            groups.append(
-                (f"{Load(row.concurrency, row.request_rate)}; {row.workload}; {runs}", [])
-            )
+            groups.append((f"{row.load}; {row.workload}; {runs}", []))
         groups[-1][1].append(row)
     return groups
 
@@ -77,7 +75,7 @@ def row_groups(comparison: Comparison, side: str) -> list[tuple[str, list[Row]]]
 def rows_grid(side: str, rows: Sequence[Row]) -> Grid:
     cells = [
         [
-            f"{METRICS[row.metric].title} ({METRICS[row.metric].unit})",
+            f"{row.title} ({METRICS[row.metric].unit})",
             figure(row.a),
             figure(row.b),
             percent(row.change),
@@ -115,7 +113,11 @@ def conclusion(comparison: Comparison, side: str) -> str:
     elif verdict == "same":
         claim = f"{side} is the same as A, within {comparison.criteria.margin * 100:g}%"
     elif verdict == "inconclusive":
-        claim = f"{side} against A is inconclusive"
+        waiting = [row for row in rows if row.decides and row.verdict == "inconclusive"]
+        claim = f"{side} against A is inconclusive" + "".join(
+            f" in {row.title} at {row.load}" for row in waiting[:1]
+        )
+        claim += f" and at {len(waiting) - 1} more" * (len(waiting) > 1)
     else:
         claim = f"{side} is {verdict} than A"
     return f"{claim} ({', '.join(counts) or 'no load in common'})."

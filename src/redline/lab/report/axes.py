@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 __all__ = ["Axis", "from_zero", "logarithmic"]
 
-_STEPS = 5
+_STEPS = 8
 _MAX_TICKS = 9
 
 
