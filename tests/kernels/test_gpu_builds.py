@@ -94,7 +94,7 @@ def launches(card):
     for weight_format in PIECE_BYTES:
         serve(kernels, SHAPE, weight_format, "bfloat16")
     for head_dim, cache_dtype in itertools.product((64, 128, 256), ("bfloat16", "fp8_e4m3")):
-        heads = {"head_dim": head_dim, "heads": 4096 // head_dim, "kv_heads": 512 // head_dim}
+        heads = {"head_dim": head_dim, "heads": 32, "kv_heads": 2}  # the most that share a key
         serve(kernels, msgspec.structs.replace(SHAPE, **heads), "fp8", cache_dtype)
     serve(kernels, SHAPE, "fp8", "bfloat16", oea_baseline=3)
     return runtime.shared

@@ -13,6 +13,7 @@
 
 constexpr int WARPS = 4, THREADS = WARPS * 32;  // that compute
 constexpr int GROUP = HEADS / KV_HEADS, HEAD_TILES = (GROUP + 7) / 8;
+constexpr int TILE_HEADS = GROUP < 8 ? GROUP : 8;
 constexpr int PITCH = HEAD_DIM + 4;  // a head's sums, then its largest score and its total weight
 // After the warps are merged, a thread owns eight dimensions of one head, PASSES times.
 constexpr int PASSES = (GROUP * CHUNKS + THREADS - 1) / THREADS;
@@ -79,9 +80,12 @@ DEVICE int key_in_row(int r) {
   return 16 * (r % 8 / 2 ^ r % 2 * 2) + 4 * (threadIdx.x / 32) + r / 8 * 2 + r % 2;
 }
 
-// One warp's share of the keys from `begin` to `end`, written to `out` as [head][PITCH].
+// One warp's share of the keys from `begin` to `end`. Each tile of eight heads in turn is written
+// to `out` as [head][PITCH] and given to `merge`: sixteen wide heads at once would not fit 99 KB.
+template <typename Merge>
 DEVICE void attend_split(float* out, const u32 (*q)[HEAD_DIM / 32][4], Ring& ring, const u8* stages,
-                         const Fresh& fresh, int begin, int end, int position, float scale) {
+                         const Fresh& fresh, int begin, int end, int position, float scale,
+                         Merge merge) {
   const int lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
   float acc[HEAD_TILES][HEAD_DIM / 16][4] = {}, top[HEAD_TILES][2], total[HEAD_TILES][2] = {};
 #pragma unroll
@@ -154,18 +158,22 @@ DEVICE void attend_split(float* out, const u32 (*q)[HEAD_DIM / 32][4], Ring& rin
   }
 
 #pragma unroll
-  for (int h = 0; h < HEAD_TILES; h++)
+  for (int h = 0; h < HEAD_TILES; h++) {
 #pragma unroll
     for (int j = 0; j < 2; j++) {
-      const int head = 8 * h + 2 * t + j;
+      const int head = 2 * t + j;
       const float sum = lanes_sum<4>(total[h][j]);
-      if (head >= GROUP) continue;
+      if (8 * h + head >= GROUP) continue;
 #pragma unroll
       for (int d = 0; d < HEAD_DIM / 16; d += 2)
         *(float4*)(out + head * PITCH + d / 4 * 64 + 8 * g + d % 4 * 2) =
             make_float4(acc[h][d][j], acc[h][d][j + 2], acc[h][d + 1][j], acc[h][d + 1][j + 2]);
       if (g == 0) out[head * PITCH + HEAD_DIM] = top[h][j], out[head * PITCH + HEAD_DIM + 1] = sum;
     }
+    sync_first<THREADS>();
+    merge(h);
+    sync_first<THREADS>();
+  }
 }
 
 // Calls `run` with a pass, a head and a first dimension.
@@ -203,8 +211,8 @@ decode(const u16* qkv, const float* query_norm, const float* key_norm, const flo
   const Rope rope = {qkv, query_norm,        key_norm,           rotations,
                      eps, inverse_key_scale, inverse_value_scale};
   DYNAMIC_SHARED(stages);
-  float* by_warp = (float*)(stages + stage_count * STAGE_BYTES);  // [WARPS][GROUP][PITCH]
-  Fresh& fresh = *(Fresh*)(by_warp + WARPS * GROUP * PITCH);
+  float* by_warp = (float*)(stages + stage_count * STAGE_BYTES);  // [WARPS][TILE_HEADS][PITCH]
+  Fresh& fresh = *(Fresh*)(by_warp + WARPS * TILE_HEADS * PITCH);
   Ring ring(&fresh + 1, stage_count);
   pdl_release();
   const int lane = threadIdx.x % 32, entries = load_fresh(count);
@@ -250,25 +258,27 @@ decode(const u16* qkv, const float* query_norm, const float* key_norm, const flo
     Partial result[PASSES];
     for_my_outputs([&](int pass, int, int) { result[pass] = Partial::none(); });
     for (int split = work.first_split; split < work.end_split; split++) {
-      attend_split(by_warp + threadIdx.x / 32 * GROUP * PITCH, q, ring, stages, fresh,
-                   split * work.split_tokens, work.end_of(split), work.position, scale * LOG2_E);
-      sync_first<THREADS>();
-      for_my_outputs([&](int pass, int head, int dimension) {
-        Partial merged = Partial::none();
+      auto merge = [&](int tile) {
+        for_my_outputs([&](int pass, int head, int dimension) {
+          if (HEAD_TILES > 1 && head / 8 != tile) return;
+          Partial merged = Partial::none();
 #pragma unroll
-        for (int warp = 0; warp < WARPS; warp++) {
-          const float* from = by_warp + (warp * GROUP + head) * PITCH;
-          const float4 a = *(const float4*)(from + dimension),
-                       b = *(const float4*)(from + dimension + 4);
-          merged.fold(
-              {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}, from[HEAD_DIM], from[HEAD_DIM + 1]});
-        }
-        if (mine == splits) return result[pass].fold(merged);
-        float* to = stored + (split * HEADS + head) * PITCH;
-        store_floats<8>(to + dimension, merged.sums);
-        if (dimension == 0) to[HEAD_DIM] = merged.top, to[HEAD_DIM + 1] = merged.total;
-      });
-      sync_first<THREADS>();
+          for (int warp = 0; warp < WARPS; warp++) {
+            const float* from = by_warp + (warp * TILE_HEADS + head - 8 * tile) * PITCH;
+            const float4 a = *(const float4*)(from + dimension),
+                         b = *(const float4*)(from + dimension + 4);
+            merged.fold(
+                {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}, from[HEAD_DIM], from[HEAD_DIM + 1]});
+          }
+          if (mine == splits) return result[pass].fold(merged);
+          float* to = stored + (split * HEADS + head) * PITCH;
+          store_floats<8>(to + dimension, merged.sums);
+          if (dimension == 0) to[HEAD_DIM] = merged.top, to[HEAD_DIM + 1] = merged.total;
+        });
+      };
+      attend_split(by_warp + threadIdx.x / 32 * TILE_HEADS * PITCH, q, ring, stages, fresh,
+                   split * work.split_tokens, work.end_of(split), work.position, scale * LOG2_E,
+                   merge);
     }
 
     int* arrived = arrivals + work.first_partial * KV_HEADS + kv_head;

@@ -80,7 +80,7 @@ class PagedAttention:
         partials = out.new_empty(min(PARTIALS, len(work.decode)), heads, pitch, dtype=torch.float32)
 
         row_bytes, group = head_dim * cache.keys.element_size(), heads // kv_heads
-        fixed = group * (_DECODE_WARPS * pitch * 4 + head_dim * 2) + 2 * row_bytes
+        fixed = min(group, 8) * _DECODE_WARPS * pitch * 4 + group * head_dim * 2 + 2 * row_bytes
         stage_bytes = PAGE_TOKENS * row_bytes + 4 * 32 + _BARRIER_BYTES
         defines = {"NORM": bool(rope.norms), **_defines(out, cache)}
         room = min(_DECODE_RING_BYTES, card.shared_bytes - fixed - _STATIC_BYTES)
