@@ -2,8 +2,8 @@
 
     python -m benchmarks.exactness [--weights fp8] [--tokens 1 8 64] [--baselines 3 6]
 
-"Free order" lets warps split each sum between them, with tiles tuned afresh for that. The others
-are Opportunistic Expert Activation. The variants are timed in turns.
+"Free order" lets warps split each sum between them; tiles are tuned afresh for it and for the
+exact step. The others are Opportunistic Expert Activation. The variants are timed in turns.
 """
 
 import argparse
@@ -40,8 +40,9 @@ def main() -> None:
     rows = []
     for tokens in options.tokens:
         forwards = {name: trial.forward(tokens) for name, trial in trials.items()}
-        compile_candidates(free, [forwards["free order"]])
-        list(tune(free, [forwards["free order"]]))
+        for kernels, name in (exact, "exact"), (free, "free order"):
+            compile_candidates(kernels, [forwards[name]])
+            list(tune(kernels, [forwards[name]]))
         with runtime.rehearsal():
             for forward in forwards.values():
                 forward()

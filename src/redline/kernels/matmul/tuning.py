@@ -8,32 +8,33 @@ from torch import Tensor
 
 from redline.kernels.cuda.timing import Stopwatch
 from redline.kernels.gpu import GpuKernels
-from redline.kernels.matmul.tiles import Product, Tile, candidate_tiles
+from redline.kernels.matmul.tiles import Product, Tile, candidate_tiles, default_tile
 
 Workload = Callable[[], object]
 
-# Up to this many tokens a product overlaps with its neighbours enough to be timed among them.
+# Up to this many tokens a product overlaps with its neighbours enough for even the first trials
+# to be run among them.
 _IN_CONTEXT_TOKENS = 16
-_FINALISTS = 3
+_FINALISTS = 5
 
 
 class Choice(NamedTuple):
     product: Product
     tile: Tile
-    before_us: float  # of what was timed: the product's launches, or the whole workload
+    before_us: float  # of the whole workload
     after_us: float
     trials: dict[Tile, float]
 
 
 def compile_candidates(kernels: GpuKernels, workloads: Sequence[Workload]) -> list[Product]:
     """Returns the products that `tune` will go through."""
-    runtime = kernels.runtime
+    runtime, card = kernels.runtime, kernels.runtime.card
     products: list[Product] = []
     with runtime.rehearsal():
         for workload in workloads:
             products += _launches(kernels, workload)
         for product in products:
-            for tile in candidate_tiles(product, runtime.card):
+            for tile in default_tile(product, card), *candidate_tiles(product, card):
                 runtime.launch(tile.build(product, kernels.products.free_order), 0)
     return products
 
@@ -43,16 +44,16 @@ def tune(kernels: GpuKernels, workloads: Sequence[Workload]) -> Iterator[Choice]
     stopwatch, tiles = Stopwatch(), kernels.products.tiles
     for workload in workloads:
         for product, launches in _launches(kernels, workload).items():
-            in_context = product.tokens <= _IN_CONTEXT_TOKENS
-            timed = workload if in_context else partial(_run_all, launches)
-            trial = partial(_trial, stopwatch, tiles, product, timed)
-            before = tiles[product]
-            trials = {
-                tile: trial(tile, 2) for tile in candidate_tiles(product, kernels.runtime.card)
-            }
-            # One run can be lucky, and a card slows as it warms: the best take turns again.
-            finalists = [before, *sorted(trials, key=trials.__getitem__)[:_FINALISTS]]
-            rounds = [[trial(tile, 3) for tile in finalists] for _ in range(2)]
+            card, before = kernels.runtime.card, tiles[product]
+            trial = partial(_trial, stopwatch, tiles, product)
+            small = product.tokens <= _IN_CONTEXT_TOKENS
+            heat = workload if small else partial(_run_all, launches)
+            trials = {tile: trial(heat, tile, 2) for tile in candidate_tiles(product, card)}
+            # The best take turns again: one run can be lucky, and a card slows as it warms. This
+            # time it is among their neighbours, which decide where a tile's blocks are placed.
+            best = sorted(trials, key=trials.__getitem__)[:_FINALISTS]
+            finalists = list(dict.fromkeys([before, default_tile(product, card), *best]))
+            rounds = [[trial(workload, tile, 3) for tile in finalists] for _ in range(2)]
             times = [sum(each) / len(each) for each in zip(*rounds, strict=True)]
             tiles[product] = finalists[times.index(min(times))]
             yield Choice(product, tiles[product], times[0], min(times), trials)
