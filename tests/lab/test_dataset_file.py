@@ -70,6 +70,12 @@ def test_a_request_keeps_its_history_length_and_sampling(read):
     assert (sample.max_tokens, sample.fields) == (7, {"top_p": 0.5})
 
 
+def test_rows_without_a_prompt_are_counted(read):
+    samples, [warning] = read(["Why?", " ", {"conversations": []}])
+    assert len(samples) == 1
+    assert warning.endswith("rows without a prompt were left out (2)")
+
+
 def test_half_a_surrogate_pair_does_not_stop_a_run(read):
     [sample], _ = read(b'{"prompt": "a\\ud83d"}')
     assert sample.exchanges[0].messages[0]["content"] == "a?"
@@ -84,6 +90,8 @@ def test_half_a_surrogate_pair_does_not_stop_a_run(read):
         (b'{"prompt": "a", "max_tokens": 0}', "line 1: the output length must be from 1"),
         (b'{"messages": "hi"}', "line 1: a conversation must be a list"),
         (b'{"messages": [{"content": ' + b"[" * 99 + b"]" * 99 + b"}]}", "nested more than 64"),
+        (b'{"conversations": [{"from": "usr", "value": "a"}]}', "line 1: the role 'usr' is not"),
+        (b'{"messages": [], "top_p": "0.5"}', "line 1: top_p must be a number, not '0.5'"),
         (b"What is a token?\n", "line 1: not JSON"),
     ],
 )

@@ -22,7 +22,7 @@ from redline.lab.metrics import measure, request_details
 from redline.lab.profiling import Profile, profiled
 from redline.lab.progress import Progress, Report, unheard
 from redline.lab.records import GpuUse, RunRecord
-from redline.lab.redaction import redact_text
+from redline.lab.redaction import redact, redact_text
 from redline.lab.run_warnings import BUSY_SHARE, Evidence, find_warnings
 from redline.lab.senders import choose_processes, run_here, run_in_processes, usable_cores
 from redline.lab.server_facts import ServerFacts, ask_server, read_server_info
@@ -189,7 +189,7 @@ class _Bench:
         return self.facts._replace(info=info or self.facts.info)
 
     def _settings(self, facts: ServerFacts) -> dict[str, Any]:
-        described = self.workload.describe()
+        described = redact(self.workload.describe(), self.target.secrets)
         shown = ("dataset_name", "request_rate", "max_concurrency", "sharegpt_output_len")
         lengths = ("random_input_len", "random_output_len", "random_range_ratio")
         return {name: described.get(name) for name in shown + lengths} | {
@@ -198,7 +198,7 @@ class _Bench:
             "workload": described,
             "seed": self.workload.seed,
             "base_url": self.target.base_url,
-            "model": self.agreement.dialect.model,
+            "model": redact(self.agreement.dialect.model, self.target.secrets),
             "server_version": facts.version,
             "server_settings": facts.settings,
             "server_info": facts.info,

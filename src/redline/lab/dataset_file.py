@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 import os
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,16 +17,22 @@ Message = dict[str, Any]
 _PROMPT_KEYS = ("prompt", "text", "question", "instruction", "input")
 _REPLY_KEYS = ("completion", "output", "response", "answer")
 _LENGTH_KEYS = ("max_completion_tokens", "max_tokens", "max_new_tokens", "output_len")
-_ROLES = {"human": "user", **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "bot"), "assistant")}
+_ROLES = {
+    **{role: role for role in ("system", "developer", "user", "assistant", "tool", "function")},
+    **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "bot", "model"), "assistant"),
+    "human": "user",
+    "function_call": "assistant",
+    "observation": "tool",
+}
 # Of an OpenAI request. Other keys of a row are taken for the dataset's own, and are not sent.
-_PASSED_ON = frozenset(
-    {
-        *("temperature", "top_p", "top_k", "min_p", "seed", "stop", "logit_bias", "ignore_eos"),
-        *("frequency_penalty", "presence_penalty", "repetition_penalty", "logprobs"),
-        *("top_logprobs", "tools", "tool_choice", "parallel_tool_calls", "response_format"),
-        *("reasoning_effort", "chat_template_kwargs"),
-    }
+_NUMBERS = frozenset(
+    {"temperature", "top_p", "top_k", "min_p", "seed", "top_logprobs"}
+    | {"frequency_penalty", "presence_penalty", "repetition_penalty"}
 )
+_PASSED_ON = _NUMBERS | {
+    *("stop", "logit_bias", "ignore_eos", "logprobs", "response_format", "reasoning_effort"),
+    *("tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs"),
+}
 _MAX_LENGTH = 2**24
 
 
@@ -83,6 +90,8 @@ def _read(path: Path, version: object) -> Dataset:
             samples.append(sample)
     if not samples:
         raise FileError(f"{path} holds no prompt" + "".join(f"; {each}" for each in warnings))
+    if empty := len(entries) - len(samples):
+        warnings.append(f"{path}: rows without a prompt were left out ({empty})")
     return Dataset(samples, warnings)
 
 
@@ -106,6 +115,10 @@ def _sample(row: Any) -> Sample:
         raise ValueError("a conversation must be a list of objects")
     is_request = row.get("messages") is not None
     fields = {name: row[name] for name in row if name in _PASSED_ON} if is_request else {}
+    for name in _NUMBERS & fields.keys():
+        value = fields[name]
+        if value is not None and not (type(value) in (int, float) and abs(value) < math.inf):
+            raise ValueError(f"{name} must be a number, not {value!r:.40}")
     messages = [_message(turn, place) for place, turn in enumerate(turns)]
     return Sample(_exchanges(messages, is_request), is_request, length, _sendable(fields))
 
@@ -129,8 +142,9 @@ def _message(turn: dict[str, Any], place: int) -> Message:
     if content is None and not {"content", "value", "tool_calls"} & turn.keys():
         raise ValueError("a message needs content or a value")
     calls = {name: turn[name] for name in turn if name in ("name", "tool_calls", "tool_call_id")}
-    role = role.strip().lower()
-    return _sendable({"role": _ROLES.get(role, role), "content": content, **calls})
+    if (known := _ROLES.get(role.strip().lower())) is None:
+        raise ValueError(f"the role {role!r:.40} is not system, user, assistant or tool")
+    return _sendable({"role": known, "content": content, **calls})
 
 
 def _exchanges(messages: list[Message], is_request: bool) -> list[Exchange]:

@@ -1,6 +1,7 @@
 """What a server says about itself."""
 
 import json
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from redline.lab.control import Answer, Control
@@ -57,7 +58,7 @@ def ask_server(control: Control, target: Target) -> ServerFacts:
         )
     if listing.status in (502, 503, 504):
         raise UnreachableError(f"{control.base_url} is not ready: it answers {listing.status}")
-    data = (_document(listing, target) or {}).get("data")
+    data = (_document(listing) or {}).get("data")
     cards = [
         card
         for card in (data if isinstance(data, list) else [])
@@ -69,7 +70,9 @@ def ask_server(control: Control, target: Target) -> ServerFacts:
     info = read_server_info(control, target)
     settings = effective_settings(info)
     if info is None:  # vLLM has this route
-        version = (_document(control.attempt("GET", "/version"), target) or {}).get("version")
+        version = (_document(control.attempt("GET", "/version"), target.secrets) or {}).get(
+            "version"
+        )
     else:
         version = _worker(info).get("version")
     path = settings.get("model_path") or card.get("root")
@@ -86,7 +89,7 @@ def ask_server(control: Control, target: Target) -> ServerFacts:
 
 def read_server_info(control: Control, target: Target) -> dict[str, Any] | None:
     for route in ("/server_info", "/get_server_info"):
-        if document := _document(control.attempt("GET", route), target):
+        if document := _document(control.attempt("GET", route), target.secrets):
             return document
     return None
 
@@ -117,9 +120,9 @@ def _positive(value: Any) -> int | None:
     return value if type(value) is int and 0 < value < 2**53 else None
 
 
-def _document(answer: Answer, target: Target) -> dict[str, Any] | None:
+def _document(answer: Answer, secrets: Sequence[str] = ()) -> dict[str, Any] | None:
     try:
         document = json.loads(answer.body) if answer.status == 200 else None
     except (ValueError, RecursionError):
         return None
-    return redact(document, target.secrets) if isinstance(document, dict) else None
+    return redact(document, secrets) if isinstance(document, dict) else None
