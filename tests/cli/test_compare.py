@@ -106,6 +106,7 @@ def test_a_live_side_repeats_the_work_of_a_file(compare, tmp_path):
 
 
 def test_vary_starts_each_value_and_goes_on_past_one_that_fails(compare, tmp_path):
+    before = set(psutil.Process().children())
     flags = f"--vary --tpot-ms=1,oops,2 {SHORT} --rounds 1 -o runs.jsonl --server-log log"
     status, result, err = compare(f"{SCRIPTED} --api-key sesame-1234", flags=flags)
     assert status == 3
@@ -114,31 +115,25 @@ def test_vary_starts_each_value_and_goes_on_past_one_that_fails(compare, tmp_pat
     assert "B (--tpot-ms=oops): the command exited with status 2" in err
     assert "Serving on" not in err and (tmp_path / "log").read_text().count("Serving on") == 2
     assert "sesame" not in f"{result} {err} {(tmp_path / 'runs.jsonl').read_text()}"
-    assert not [one for one in psutil.Process().children() if "tests.lab.scripted" in one.cmdline()]
+    assert set(psutil.Process().children()) <= before
 
 
 def test_a_signal_stops_the_server_and_keeps_the_finished_runs(tmp_path):
-    words = [SCRIPTED, "--vary", "ttft-ms=1,3600000", *SHORT.split()]
+    (log := tmp_path / "log").touch()
+    words = [SCRIPTED, "--vary", "ttft-ms=1,3600000", "--server-log", "log", *SHORT.split()]
     command = [sys.executable, "-m", "redline", "compare", *words]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as client:
         try:
-            next(line for line in client.stderr if "tok/s, mean TTFT" in line)
-            while not (servers := serving(psutil.Process(client.pid), "3600000")):
+            while log.read_text().count("Serving on") < 2:
                 with pytest.raises(subprocess.TimeoutExpired):
                     client.wait(0.05)
+            servers = psutil.Process(client.pid).children()
         finally:
             client.send_signal(signal.SIGTERM)
         assert "Added 1 run to" in client.stderr.read()
     assert client.returncode == 130
-    assert not any(server.is_running() for server in servers)
+    assert servers and not any(server.is_running() for server in servers)
     assert len(read_records(tmp_path / "redline-runs.jsonl")[0]) == 1
-
-
-def serving(parent, word):
-    try:
-        return [one for one in parent.children() if word in one.cmdline() and one.net_connections()]
-    except psutil.Error:  # one has just ended
-        return []
 
 
 def test_an_unreachable_side_costs_no_run(compare):

@@ -1,4 +1,5 @@
 import shlex
+import signal
 import socket
 import sys
 
@@ -49,7 +50,7 @@ def ended(pid):
 
 @pytest.mark.parametrize("variables", ["", "LISTEN={port}"])
 def test_a_server_is_used_once_healthy_and_leaves_no_process(monkeypatch, variables):
-    monkeypatch.setattr(launch, "_GRACE_SECONDS", 0.05)
+    monkeypatch.setattr(launch, "_GRACE_SECONDS", {signal.SIGTERM: 0.05, signal.SIGKILL: 120})
     with pytest.raises(KeyboardInterrupt), start(python(SERVER, "", variables)) as url:
         *pids, checks = map(int, httpx.get(url, trust_env=False, timeout=60).text.split())
         assert checks == 4
@@ -74,12 +75,13 @@ def test_a_crash_is_reported_with_its_last_output_as_plain_text():
 
 
 def test_a_server_that_never_answers_is_given_up():
+    before = set(psutil.Process().children())
     with (
         pytest.raises(UnreachableError, match="raise --launch-timeout"),
         start(python("import time; time.sleep(120)"), timeout=0.1),
     ):
         pass
-    assert not [one for one in psutil.Process().children() if "sleep(120)" in str(one.cmdline())]
+    assert set(psutil.Process().children()) <= before
 
 
 def test_a_missing_program_is_named():

@@ -23,7 +23,7 @@ __all__ = ["launched", "listening_address"]
 
 _POLL_SECONDS = 0.05
 _ANSWER_SECONDS = 25  # SGLang's /health generates a token, and gives up after 20 s
-_GRACE_SECONDS = 30
+_GRACE_SECONDS = {signal.SIGTERM: 30, signal.SIGKILL: 60}
 _LOG_TAIL = 4096
 _LOG_LINES = 3
 
@@ -134,11 +134,11 @@ def _stop(server: subprocess.Popen[bytes]) -> None:
         server.poll()
 
 
-def _end(family: list[psutil.Process], number: int) -> None:
+def _end(family: list[psutil.Process], number: signal.Signals) -> None:
     for process in family:
         with contextlib.suppress(psutil.Error):
             process.send_signal(number)
-    deadline = time.monotonic() + _GRACE_SECONDS
+    deadline = time.monotonic() + _GRACE_SECONDS[number]
     while any(map(_alive, family)) and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS / 5)
 
@@ -155,8 +155,11 @@ def _family(server: subprocess.Popen[bytes]) -> list[psutil.Process]:
 
 
 def _alive(process: psutil.Process) -> bool:
+    """A process looks dead once its first thread is, while the others still hold its memory."""
     try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        return process.is_running() and (
+            process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+        )
     except psutil.Error:
         return False
 
