@@ -120,6 +120,7 @@ def test_a_cut_dataset_runs_with_a_warning(server, folder, capsys):
         ("--dataset-path nowhere", "nowhere cannot be read: No such file"),
         ("--goodput ttfb:5", "--goodput takes ttft, tpot, e2el"),
         ("--extra-request-body [1]", "must be a JSON object"),
+        ('--extra-request-body {"n":2}', "may not set n"),
         ("--header nothing", "--header takes NAME=VALUE"),
         ("--gpu abacus", "--gpu abacus is not known"),
         ("--processes 0", "--processes must be from 1"),

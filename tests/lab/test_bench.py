@@ -1,5 +1,6 @@
 """Whole runs against the scripted server. Times are checked only in ways that load cannot upset."""
 
+import contextlib
 import json
 import shutil
 import ssl
@@ -22,6 +23,7 @@ from redline.lab.sweep import Request, plan_sweep
 from redline.lab.target import Target
 from redline.lab.workload import Workload
 from redline.spec.errors import SettingError
+from tests.api.scripted import ScriptedServer as RealRoutes
 from tests.lab.scripted import MODEL, Script, ScriptedServer
 
 SMALL = Workload(num_prompts=6, max_concurrency=2, random_input_len=40, random_output_len=8)
@@ -83,10 +85,27 @@ def test_a_failed_cut_or_aborted_request_is_never_a_success(server, in_process, 
     assert "failed-requests" in codes(record)
 
 
+@pytest.mark.parametrize("backend", ["sglang", "sglang-oai", "sglang-oai-chat"])
+def test_our_own_routes_are_read(tiny_model, in_process, backend):
+    with contextlib.closing(RealRoutes(tiny_model("llama"), max_running_requests=1)) as server:
+        server.play("Hi", " é", "!")
+        target = Target("{}:{}".format(*server.address), backend)
+        record = run_benchmark(target, replace(SMALL, random_input_len=100), details=True)
+    assert (record.input_lens, record.output_lens) == ([100] * 6, [6] * 6)
+    assert (record.generated_texts, record.total_output_tokens_retokenized) == (["Hi é!"] * 6, 36)
+    assert {"server-queueing", "short-outputs"} <= codes(record)
+
+
 def test_a_stalled_request_times_out(server, in_process):
     workload = replace(COLD, num_prompts=2, request_timeout=0.05)
     record = run(server, workload, script=Script(fault=lambda number: "stall"))
     assert (record.completed, record.failures) == (0, {"timed out after 0.05 s": 2})
+
+
+def test_a_reply_far_beyond_its_limit_fails(server, in_process, monkeypatch):
+    monkeypatch.setattr(load, "_MAX_EXTRA_TOKENS", 5)
+    record = run(server, replace(COLD, extra_request_body={"max_tokens": 14}), "vllm")
+    assert record.failures == {"the reply ran more than 5 tokens past its limit": 6}
 
 
 def test_a_silent_server_ends_the_run(server, monkeypatch):

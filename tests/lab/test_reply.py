@@ -72,6 +72,7 @@ def test_an_error_inside_a_stream_fails_it(before, make, error):
         ([chunk("a"), chunk("", finish="abort"), DONE], "the server ended it with abort"),
         ([chunk("a"), b"data: {oops\n\n", DONE], "an event is not JSON: {oops"),
         ([b"<html>Sign in</html>"], "the reply is not JSON: <html>Sign in</html>"),
+        ([chunk("a", 10**30)], "the reply has an unknown form"),
         ([frame({"choices": 3})], "the reply has an unknown form"),
         ([b'data: {"a":' + b"[" * 10**5 + b"\n\n"], "an event is not JSON"),
         ([b'{"error": {"message": "x"}}'], "x"),
@@ -86,6 +87,12 @@ def test_an_abort_at_the_end_of_a_cumulative_stream_fails_it():
     events = [native("a" * n, [1] * n, n) for n in range(1, 5)]
     last = native("aaaa", [1] * 4, 4, {"type": "abort", "message": "gone"})
     assert read(*events, last, DONE).error == "the server ended it with abort: gone"
+
+
+@pytest.mark.parametrize("ids", [[7], []])
+def test_text_that_repeats_is_known_whatever_the_ids_do(ids):
+    reply = read(*(native("abcd"[:n], ids, n) for n in range(1, 5)), DONE)
+    assert (reply.text, reply.ids, reply.tokens) == ("abcd", ids * 4, 4)
 
 
 def test_a_stream_needs_a_finish_reason_or_done_but_not_both():

@@ -289,6 +289,8 @@ def _body(text: str) -> dict[str, Any]:
         raise argparse.ArgumentTypeError(f"is not JSON: {error}") from None
     if not isinstance(body, dict) or not isinstance(body.get("sampling_params", {}), dict):
         raise argparse.ArgumentTypeError("must be a JSON object, and so must its sampling_params")
+    if any(each.get("n") not in (None, 1) for each in (body, body.get("sampling_params", {}))):
+        raise argparse.ArgumentTypeError("may not set n: each request is timed as one stream")
     if nesting(body) > MAX_NESTING:
         raise argparse.ArgumentTypeError(f"is nested more than {MAX_NESTING} deep")
     return body

@@ -18,6 +18,7 @@ _OPENS_AT_ONCE = 16  # between two looks at the sockets, so that a burst delays 
 _PULSE_SECONDS = 0.02
 _REPORT_SECONDS = 0.25
 _SILENCE_SECONDS = 600
+_MAX_EXTRA_TOKENS = 65536
 _NOT_SENT = "not sent: "
 
 
@@ -68,7 +69,7 @@ class Load:
         self._endpoint = Endpoint(job.dialect)
         self._total = sum(len(each.turns) for each in job.conversations.values())
         self._outcomes: list[Outcome] = []
-        self._in_flight: dict[Exchange, float] = {}  # and when each was sent
+        self._in_flight: dict[Exchange, tuple[float, int]] = {}  # when sent, and tokens asked
         self._waiting: deque[asyncio.Future[None]] = deque()
         self._opened = 0
         self._failed = 0
@@ -119,7 +120,7 @@ class Load:
                 cause = "the server fell silent" if self._given_up else "an earlier turn failed"
                 exchange.abandon(_NOT_SENT + cause)
             else:
-                self._in_flight[exchange] = sent
+                self._in_flight[exchange] = sent, turn.max_tokens
                 await self._endpoint.complete(exchange)
                 del self._in_flight[exchange]
             reply = exchange.reply
@@ -144,9 +145,9 @@ class Load:
             due, estimate = outcome.ended, estimate + _tokens_in(exchange)
 
     def _keep(self, outcome: Outcome, tokens: int) -> None:
-        timeout = self._job.timeout
-        if timeout and not outcome.error and outcome.ended - outcome.sent > timeout:
-            outcome.error = _timed_out(timeout)  # it ended between two looks at the clock
+        # It may have ended between two pulses.
+        seconds = outcome.ended - outcome.sent
+        outcome.error = outcome.error or self._excess(seconds, tokens, outcome.max_tokens)
         self._outcomes.append(outcome)
         self._failed += outcome.error is not None
         self._tokens += tokens
@@ -184,14 +185,21 @@ class Load:
 
     def _expire(self, now: float) -> None:
         """Without a timeout, a request may queue for any time while others make progress."""
-        if timeout := self._job.timeout:
-            for exchange, sent in self._in_flight.items():
-                if now - sent > timeout:
-                    exchange.abandon(_timed_out(timeout))
-        elif now - max((each.heard for each in self._in_flight), default=now) > _SILENCE_SECONDS:
+        for exchange, (sent, asked) in self._in_flight.items():
+            if problem := self._excess(now - sent, _tokens_in(exchange), asked):
+                exchange.abandon(problem)
+        heard = max((each.heard for each in self._in_flight), default=now)
+        if not self._job.timeout and now - heard > _SILENCE_SECONDS:
             self._given_up = True
             for exchange in self._in_flight:
                 exchange.abandon(f"timed out: the server was silent for {_SILENCE_SECONDS:g} s")
+
+    def _excess(self, seconds: float, tokens: int, asked: int) -> str | None:
+        if self._job.timeout and seconds > self._job.timeout:
+            return f"timed out after {self._job.timeout:g} s"
+        if tokens > asked + _MAX_EXTRA_TOKENS:
+            return f"the reply ran more than {_MAX_EXTRA_TOKENS:,} tokens past its limit"
+        return None
 
     def _progress(self) -> Progress:
         tokens = self._tokens + sum(map(_tokens_in, self._in_flight))
@@ -201,7 +209,3 @@ class Load:
 
 def _tokens_in(exchange: Exchange) -> int:
     return exchange.reply.tokens or exchange.reply.progress
-
-
-def _timed_out(timeout: float) -> str:
-    return f"timed out after {timeout:g} s"

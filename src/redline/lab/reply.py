@@ -2,7 +2,7 @@
 
 import re
 from array import array
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -15,17 +15,19 @@ _SSE_FIELDS = (b":", b"event:", b"id:", b"retry:")
 _COUNT_KEY = b'"completion_tokens":'
 _COUNT_TO_END = re.compile(rb'"completion_tokens": ?(\d{1,9})\b.*\}\r?\n\r?\n').fullmatch
 
+_Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+
 
 class _Details(msgspec.Struct, gc=False):
-    cached_tokens: int | None = None
+    cached_tokens: _Count | None = None
 
 
 class _Usage(msgspec.Struct, gc=False):
     """OpenAI's `usage` and SGLang's `meta_info`."""
 
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
-    cached_tokens: int | None = None
+    prompt_tokens: _Count | None = None
+    completion_tokens: _Count | None = None
+    cached_tokens: _Count | None = None
     prompt_tokens_details: _Details | None = None
     finish_reason: Any = None
 
@@ -84,7 +86,7 @@ class Reply:
     __slots__ = (
         *("arrivals", "counts", "progress", "tokens", "usage", "ids", "ended", "error", "done"),
         *("_arrived", "_counted", "_pieces", "_finished", "_cumulative", "_last"),
-        *("_rest", "_partial", "_plain"),
+        *("_text_repeats", "_rest", "_partial", "_plain"),
     )
 
     def __init__(self) -> None:
@@ -102,7 +104,8 @@ class Reply:
         self._counted = True
         self._pieces: list[str] = []
         self._finished = False
-        self._cumulative = False
+        self._text_repeats = False
+        self._cumulative = False  # the last event alone holds everything
         self._last: bytes | None = None  # cumulative events of which only a count was read
         self._rest = bytearray()  # of a line
         self._partial = b""  # of an event that spans lines
@@ -210,17 +213,20 @@ class Reply:
 
     def _take_native(self, event: _Event, meta: _Usage, now: float) -> None:
         count, text, ids = meta.completion_tokens or 0, event.text or "", event.output_ids or []
-        if not self._cumulative and self.arrivals:
-            earlier = self.text
-            grew = bool(earlier) and len(text) > len(earlier) and text.startswith(earlier)
-            whole = len(ids) == count if ids else grew
-            self._cumulative = whole and count > self.tokens
-            if whole or (not ids and text == earlier and count == self.tokens):
-                self._pieces, self.ids = [], []
-        elif self._cumulative:
-            self._pieces, self.ids, self._last = [], [], None
-        self._pieces.append(text)
+        # SGLang sends all output so far or only what is new, and some releases mix the two.
+        all_ids = 0 < self.tokens < count == len(ids)
+        if len(self._pieces) == 1 and len(text) > len(self._pieces[0]):
+            self._text_repeats |= text.startswith(self._pieces[0])
+        self._text_repeats |= all_ids
+        self._cumulative |= all_ids or (self._text_repeats and count > 0 and not ids)
+        if self._text_repeats:
+            self._pieces.clear()
+        if text:
+            self._pieces.append(text)
+        if self._cumulative:
+            self.ids.clear()
         self.ids += ids
+        self._last = None
         self.usage = meta
         if count > self.tokens or (text and not count):
             self._arrive(count, now)

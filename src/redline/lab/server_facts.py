@@ -56,6 +56,8 @@ def ask_server(control: Control, target: Target) -> ServerFacts:
         raise SettingError(
             f"{control.base_url} answers {listing.status}; set OPENAI_API_KEY, or give --header"
         )
+    if 300 <= listing.status < 400:
+        raise SettingError(f"{control.base_url} redirects; give the final address, perhaps https")
     if listing.status in (502, 503, 504):
         raise UnreachableError(f"{control.base_url} is not ready: it answers {listing.status}")
     data = (_document(listing) or {}).get("data")
