@@ -84,7 +84,7 @@ def main(argv: list[str]) -> int:
     render = {"html": render_page, "csv": render_csv, "md": render_markdown}
     for path, kind in outputs.items():
         if path is None:
-            sys.stdout.write(render[kind](report))
+            sys.stdout.buffer.write(render[kind](report).encode())  # UTF-8 in any locale
         else:
             write_whole(path, render[kind](report))
             print(printable(f"Wrote {path}: {report.summary}"), file=sys.stderr)

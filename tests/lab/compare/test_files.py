@@ -143,6 +143,7 @@ def test_runs_of_an_older_build_are_not_pooled_with_the_new(tmp_path):
         ("\n", "is empty"),
         ("Decode batch, #running-req: 1", "neither JSON Lines"),
         ('{"prompt": "hi"}', "line 1: not the record of a run"),
+        ("# my runs\n" + bench_serving_line(), "line 1: not JSON"),
         (printout()[:200], "no finished run; .* cut short"),
         (json.dumps({"completed": 1, "comparison": {"side": 10**9}}), "damaged"),
     ],

@@ -3,6 +3,7 @@ import itertools
 import pytest
 
 from redline.lab.compare.comparison import compare
+from redline.lab.compare.wording import conclusion
 from redline.lab.errors import UnreachableError
 from tests.lab.compare.made_up import record, rounds_of
 
@@ -69,6 +70,21 @@ def test_only_undecided_sides_and_loads_get_more_rounds(launched):
         *[(True, 4, "same")] * 3,
         (True, 8, "inconclusive"),
     ]
+
+
+def test_a_likely_loss_in_another_metric_gets_more_rounds():
+    slowdowns = itertools.cycle([2.2, 3, 4.1, 2.9])
+
+    def measure(host, workload, salt):
+        return record(2, mean_tpot_ms=10 * next(slowdowns)) if host == "b" else record()
+
+    results = []
+    for stops in ((4,), (4, 8, 16)):
+        rounds = rounds_of(measure)
+        rounds.run(stops)
+        results.append(compare(rounds.series, rounds.criteria))
+    assert conclusion(results[0], "B").endswith("1 inconclusive). Mean TPOT may be worse.")
+    assert (results[1].verdict, results[1].rows[0].runs_b) == ("worse", 8)
 
 
 def test_a_side_that_fails_is_left_out_and_the_others_go_on():

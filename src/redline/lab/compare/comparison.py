@@ -43,12 +43,15 @@ class Comparison:
     def verdict(self) -> Verdict:
         return _gravest(map(self.verdict_of, self.differences))
 
+    def suspects(self, side: str) -> list[Row]:
+        """Other than the deciding rows: losses that matter, and are likely but not certain."""
+        rows = [row for row in self.rows_of(side) if row.suspect and not row.decides]
+        return [row for row in rows if abs(row.change or 0) > self.criteria.margin]
+
     def undecided(self, side: str) -> list[Row]:
-        """The deciding rows to which more runs could give a verdict."""
-        rows = self.rows_of(side)
-        return [
-            row for row in rows if row.decides and row.verdict == "inconclusive" and not row.reason
-        ]
+        """The rows that are worth more runs."""
+        deciding = [row for row in self.rows_of(side) if row.decides and not row.reason]
+        return [row for row in deciding if row.verdict == "inconclusive"] + self.suspects(side)
 
     def stamped_runs(self) -> list[RunRecord]:
         """Every side's runs, marked so that a report of them shows this comparison."""

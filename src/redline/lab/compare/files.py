@@ -102,6 +102,8 @@ def _parse(text: str, name: str) -> tuple[list[RunRecord], list[str]]:
     if not HEADING.search(text):
         if not text.strip():
             raise FileError(f"{name} is empty")
+        if '"completed"' in text:  # the JSON reader names the line that is in the way
+            return parse_records(text, name)
         raise FileError(
             f"{name} is neither JSON Lines of runs nor a printout with a 'Serving Benchmark Result'"
         )

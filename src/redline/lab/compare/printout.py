@@ -45,7 +45,7 @@ _LABELS = "|".join(map(re.escape, _KEYS))
 _ROW = re.compile(rf"(?:^|[^a-z ]|\dz) ?({_LABELS}) ?: ?(.*)$")
 _ARGUMENT = re.compile(
     r"\b(dataset_name|random_input_len|random_output_len|random_range_ratio|sharegpt_output_len"
-    r"|num_prompts|tag)=('[\w .+-]*'|\d{1,12}(?:\.\d+)?)(?=[,)])"
+    r"|num_prompts|tag)=('[\w .+-]*'|(?:0|[1-9][0-9]{0,11})(?:\.[0-9]+)?)(?=[,)])"
 )
 
 
@@ -98,8 +98,9 @@ def _value(key: str, text: str) -> str | float | None:
 
 
 def _with_failures(table: dict[str, Any]) -> dict[str, Any]:
-    """bench_serving prints only the successes."""
+    """bench_serving prints only the successes. Some datasets ignore --num-prompts."""
     sent, completed = table.get("num_prompts"), table.get("completed")
-    if isinstance(sent, int) and isinstance(completed, int):
+    obeyed = table.get("dataset_name") in ("random", "random-ids", "sharegpt")
+    if obeyed and isinstance(sent, int) and isinstance(completed, int):
         table.setdefault("failed", max(sent - completed, 0))
     return table

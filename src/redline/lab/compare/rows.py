@@ -1,5 +1,6 @@
 """One verdict for each metric at each load."""
 
+import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -60,6 +61,17 @@ class Row:
     @property
     def title(self) -> str:
         return METRICS[self.metric].title
+
+    @property
+    def suspect(self) -> bool:
+        """Inconclusive, but it would be a loss with half the interval."""
+        if self.verdict != "inconclusive" or self.reason or self.change is None:
+            return False
+        if self.high is None or self.change <= -1:
+            return False
+        centre = math.log1p(self.change)
+        loss = -centre if METRICS[self.metric].higher_is_better else centre
+        return loss > (math.log1p(self.high) - centre) / 2
 
     @property
     def load(self) -> Load:

@@ -32,6 +32,6 @@ def stamped(run: RunRecord, stamp: Stamp) -> RunRecord:
 
 def stamp_of(run: RunRecord) -> Stamp | None:
     try:
-        return msgspec.convert(run.comparison, Stamp) if run.comparison else None
+        return msgspec.convert(run.comparison, Stamp, strict=False) if run.comparison else None
     except (msgspec.ValidationError, SettingError) as error:
         raise FileError(f"a run's `comparison` is damaged: {error}") from None

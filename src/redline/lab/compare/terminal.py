@@ -19,7 +19,8 @@ _WIDEST_PADDING = 40
 
 def print_comparison(comparison: Comparison, console: Console) -> None:
     def show(text: str = "", style: str = "") -> None:
-        console.print(Text(printable(text), style), soft_wrap=True)
+        shown = printable(text).encode(console.encoding, "backslashreplace")
+        console.print(Text(shown.decode(console.encoding), style), soft_wrap=True)
 
     for side, series in comparison.sides.items():
         version = series.runs[-1].server_version

@@ -120,7 +120,10 @@ def conclusion(comparison: Comparison, side: str) -> str:
         claim += f" and at {len(waiting) - 1} more" * (len(waiting) > 1)
     else:
         claim = f"{side} is {verdict} than A"
-    return f"{claim} ({', '.join(counts) or 'no load in common'})."
+    claim += f" ({', '.join(counts) or 'no load in common'})."
+    if verdict != "worse" and (suspects := comparison.suspects(side)):
+        claim += f" {', '.join(dict.fromkeys(row.title for row in suspects))} may be worse."
+    return claim
 
 
 def method(comparison: Comparison) -> str:
