@@ -67,7 +67,7 @@ def main() -> None:
     parser.add_argument("--streams", type=int, default=2048)
     parser.add_argument("--waves", type=int, default=1, help="requests for each stream")
     parser.add_argument("--prompt", type=int, default=128)
-    parser.add_argument("--tokens", type=int, default=512, help="in each reply; more than 32")
+    parser.add_argument("--tokens", type=int, default=1024, help="in each reply; more than 32")
     parser.add_argument("--ttft-ms", type=float, default=500)
     parser.add_argument("--step-ms", type=float, default=50)
     parser.add_argument(
