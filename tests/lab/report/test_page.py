@@ -49,6 +49,7 @@ def centres(page, selector):
 
 def test_the_page_draws_what_was_measured(show, tuning_report):
     page = show(tuning_report)
+    assert page.inner_text(".finding").startswith("b against a: better in Output throughput, Mean")
     a, b = (centres(page, f"#throughput .chart .sweep{index} .mark") for index in (0, 1))
     assert len(a) == len(b) == 3
     assert a[0][0] > a[1][0] > a[2][0] and a[0][1] > a[1][1] > a[2][1]  # slower each, more in all

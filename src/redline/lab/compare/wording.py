@@ -17,6 +17,7 @@ __all__ = [
     "conclusion",
     "differences_grid",
     "figure",
+    "findings",
     "method",
     "percent",
     "row_groups",
@@ -124,6 +125,15 @@ def conclusion(comparison: Comparison, side: str) -> str:
     if verdict != "worse" and (suspects := comparison.suspects(side)):
         claim += f" {', '.join(dict.fromkeys(row.title for row in suspects))} may be worse."
     return claim
+
+
+def findings(comparison: Comparison, side: str) -> dict[str, str]:
+    """For each verdict that a reader must not miss, the metrics that got it at some load."""
+    titles: dict[str, dict[str, None]] = {}
+    for row in comparison.rows_of(side):
+        if row.decides or row.verdict in ("better", "worse"):
+            titles.setdefault(row.verdict, {})[row.title] = None
+    return {verdict: ", ".join(names) for verdict, names in titles.items()}
 
 
 def method(comparison: Comparison) -> str:

@@ -1,5 +1,6 @@
 """Lays out the charts. The page's template only draws what is computed here."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -93,25 +94,22 @@ def latency_charts(sweeps: Sequence[Sweep]) -> list[Chart]:
 
 
 def whiskers(rows: Sequence[Row], margin: float) -> list[Whisker]:
-    """On one scale, which a single very wide interval does not stretch."""
-    changes = [abs(row.change) for row in rows if row.change is not None]
-    reach = min(max(0.1, 3 * margin, 1.4 * max(changes, default=0)), max(1, 3 * margin))
+    """On one scale of ratios that holds every change. A very wide interval does not stretch it."""
+
+    def ratio(change: float) -> float:
+        return math.log(max(1 + change, 1e-30))
+
+    changes = [abs(ratio(row.change)) for row in rows if row.change is not None]
+    reach = max(0.1, 3 * margin, 1.4 * max(changes, default=0))
 
     def place(change: float | None) -> float | None:
-        inside = change is not None and abs(change) <= reach
-        return round(50 + 48 * (change or 0) / reach, 2) if inside else None
+        if change is None or abs(ratio(change)) > reach:
+            return None
+        return round(50 + 48 * ratio(change) / reach, 2)
 
-    def clamped(change: float | None) -> float | None:
-        return None if change is None else place(max(-reach, min(change, reach)))
-
+    band = round(48 * ratio(margin) / reach, 2)
     return [
-        Whisker(
-            clamped(row.change),
-            place(row.low) if (row.low or 0) < reach else clamped(row.low),
-            place(row.high) if (row.high or 0) > -reach else clamped(row.high),
-            row.low is not None,
-            round(48 * margin / reach, 2),
-        )
+        Whisker(place(row.change), place(row.low), place(row.high), row.low is not None, band)
         for row in rows
     ]
 
