@@ -1,13 +1,16 @@
 """The published checkpoints' listings hold exactly the tensors that the models read."""
 
+import math
 import re
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from redline.checkpoint.layout import Layout
 from redline.checkpoint.shards import StoredTensor, list_tensors
 from redline.models.load import match_weights
+from redline.spec.memory import declared_weight_bytes
 from redline.spec.model_config import read_shape
 
 
@@ -15,10 +18,10 @@ def expand(pattern):
     braces = re.search(r"\{([^{}]*)\}", pattern)
     if not braces:
         return [pattern]
-    choices = braces[1].split(",")
-    if ".." in braces[1]:
-        first, last = map(int, braces[1].split(".."))
-        choices = range(first, last + 1)
+    choices = []
+    for part in braces[1].split(","):
+        first, *rest = part.split("..")
+        choices += range(int(first), int(rest[0]) + 1, *map(int, rest[1:])) if rest else [part]
     ends = expand(pattern[braces.end() :])
     return [f"{pattern[: braces.start()]}{choice}{end}" for choice in choices for end in ends]
 
@@ -46,6 +49,35 @@ def test_qwen3_30b_is_read_whole_in_the_declared_formats(shared_configs, name, c
     formats = {(spec.role, layout.matrices(spec)[0].format) for spec in wanted.matrices}
     plain = {("router", "bf16"), ("head", "bf16")}
     assert formats == plain | {("attention", format), ("experts", format)}
+
+
+@pytest.mark.parametrize("drafting", [False, True])
+@pytest.mark.parametrize(
+    ("name", "billions", "dense", "experts"),
+    [
+        ("Qwen3.5-35B-A3B", 34.7, "bf16", "bf16"),
+        ("Qwen3.5-122B-A10B", 122.1, "bf16", "bf16"),
+        ("Qwen3.5-122B-A10B-FP8", 122.1, "fp8", "fp8"),
+        ("Qwen3.5-122B-A10B-NVFP4", 122.1, "bf16", "nvfp4"),
+    ],
+)
+def test_qwen3_5_is_read_or_skipped_whole(shared_configs, name, billions, dense, experts, drafting):
+    [listing] = (shared_configs / name).glob("tensors*.tsv")
+    layout = Layout(read_listing(listing))
+    shape = msgspec.structs.replace(read_shape(shared_configs / name), uses_draft_head=drafting)
+    wanted = match_weights(shape, layout)
+    assert drafting or round(wanted.size / 1e9, 1) == billions
+    declared = {"attention": shape.attention_format, "mlp": shape.mlp_format}
+    declared["experts"] = shape.expert_format
+    assert list(declared.values()) == [dense, dense, experts]
+    for spec in wanted.matrices:
+        in_head = spec.modules[0].startswith("mtp.") and spec.role in declared
+        expected = shape.draft_format if in_head else declared.get(spec.role, "bf16")
+        assert layout.matrices(spec)[0].format == expected, spec.modules[0]
+    item_bytes = {"F32": 4, "BF16": 2, "F8_E4M3": 1, "U8": 1}
+    loaded = (t for n, t in layout.tensors.items() if not n.startswith(shape.unread_prefixes))
+    stored = sum(math.prod(tensor.shape) * item_bytes[tensor.dtype] for tensor in loaded)
+    assert declared_weight_bytes(shape) == pytest.approx(stored, rel=1e-3)
 
 
 def test_real_granite_is_read_whole(granite):

@@ -15,15 +15,28 @@ def random_prompt(length, seed=0):
 
 
 class Driver(Transcript):
-    def __init__(self, *, rows=8, pages=64, context=None, chunk=128, reuse="prompts", depth=2):
+    def __init__(
+        self,
+        *,
+        rows=8,
+        pages=64,
+        context=None,
+        chunk=128,
+        reuse="prompts",
+        depth=2,
+        state=0,
+        drafts=0,
+    ):
         super().__init__()
-        context = context or pages * PAGE_TOKENS
+        context = context or (pages - state) * PAGE_TOKENS
         sizes = {"rows": rows, "pages": pages, "context": context}
-        config = SchedulerConfig(**sizes, vocab=VOCAB, chunk_tokens=chunk, reuse=reuse)
+        config = SchedulerConfig(
+            **sizes, vocab=VOCAB, chunk_tokens=chunk, reuse=reuse, state_pages=state, drafts=drafts
+        )
         self.scheduler = Scheduler(config)
         self.same_arithmetic = reuse == "everything"
         self.worker = FakeWorker(
-            **sizes, step_tokens=chunk + rows, same_arithmetic=self.same_arithmetic
+            **sizes, step_tokens=chunk + rows * (1 + drafts), same_arithmetic=self.same_arithmetic
         )
         self.depth, self.submitted, self.pages_in_flight = depth, [], deque()
 
@@ -86,4 +99,7 @@ class Driver(Transcript):
 
     def _pages_of(self, rows):
         columns = self.scheduler._rows
-        return [p for row in rows for p in columns.table[row, : columns.page_count[row]].tolist()]
+        tables = (
+            [*columns.table[row, : columns.page_count[row]], *columns.state[row]] for row in rows
+        )
+        return [int(page) for table in tables for page in table]

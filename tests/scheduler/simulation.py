@@ -1,16 +1,27 @@
 """A toy model whose every output hashes all that came before, computed in two ways.
 
 `FakeWorker` keeps its state in pages, as a real worker does, so a wrong page, position, token or
-kind of arithmetic changes what it samples. `plain_answer` has no pages, steps or batches.
+kind of arithmetic changes what it samples. Its recurrent state is a checksum of a row's past, and
+its drafts are right or wrong as `script` says. `plain_answer` has no pages, steps or batches.
 """
 
+import random
 from collections import deque
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from redline.spec.sampling import MAX_PROBES, MAX_TOP_LOGPROBS
-from redline.spec.step import FEEDBACK, NOT_FINITE, PAGE_TOKENS, SAMPLE, SpanKind, StepResult
+from redline.spec.step import (
+    FEEDBACK,
+    NOT_FINITE,
+    PAGE_TOKENS,
+    REJECTED,
+    SAMPLE,
+    UNDRAFTED,
+    SpanKind,
+    StepResult,
+)
 
 VOCAB = 200
 POISON = VOCAB - 1  # never sampled; in a prompt, it makes all later logits non-finite
@@ -132,6 +143,13 @@ class FakeWorker:
         self.queue = deque()
         self.steps = []
         self.closed = False
+        self.positions = np.zeros(rows, np.int64)  # of the last sampled token
+        self.rng = random.Random(0)
+
+    def script(self, room):
+        """How many drafts are made, and how many of them are right."""
+        made = self.rng.choice([room, room, self.rng.randint(0, room)])
+        return made, self.rng.choice([made, self.rng.randint(0, made)])
 
     def submit(self, step):
         self.queue.append(step)
@@ -146,47 +164,82 @@ class FakeWorker:
         for admission in step.admissions:
             self.admissions[admission.row] = admission
             self.table[admission.row] = self.layers.shape[1]
+            if len(admission.restored):
+                self.layers[:, admission.state_pages] = self.layers[:, admission.restored]
         self.table[step.new_pages[:, 0], step.new_pages[:, 1]] = step.new_pages[:, 2]
         self._check(step)
-
-        rows = np.repeat(step.rows, step.lengths)
-        spans = list(zip(step.rows, step.starts, step.starts + step.lengths, strict=True))
-        positions = np.concatenate([np.arange(start, end) for _, start, end in spans])
-        slots = self.table[rows, positions // PAGE_TOKENS], positions % PAGE_TOKENS
-        tokens = np.where(step.token_ids == FEEDBACK, self.last_tokens[rows], step.token_ids)
-        generated = np.repeat(step.kinds != SpanKind.PREFILL, step.lengths)
-        values = embed(tokens, positions, generated & (not self.same_arithmetic))
-        for layer in self.layers:
-            layer[slots] = values
-            values = np.concatenate(
-                [
-                    attend(layer[self.table[row, : -(-end // PAGE_TOKENS)]].ravel())[start:end]
-                    for row, start, end in spans
-                ]
-            )
-        return self._read(step, rows, values)
-
-    def _read(self, step, rows, states):
         count = len(step.read_tokens)
         result = StepResult(
-            np.empty(count, np.int32),
+            np.full(count, UNDRAFTED, np.int32),
             np.empty(count, np.float32),
             np.zeros((count, MAX_TOP_LOGPROBS), np.int32),
             np.zeros((count, MAX_TOP_LOGPROBS), np.float32),
             np.zeros((count, MAX_PROBES), np.float32),
+            busy_seconds=1 + count / 1000,
         )
-        wide = result.top_ids, result.top_logprobs, result.probe_logprobs
-        for index, (place, target) in enumerate(
-            zip(step.read_tokens.tolist(), step.read_targets.tolist(), strict=True)
-        ):
-            sampling = self.admissions[rows[place]].sampling
-            token, result.logprobs[index], scores = read(int(states[place]), target, sampling)
-            result.tokens[index] = token
-            for array, values in zip(wide, scores, strict=True):
-                array[index, : len(values)] = values
-            if target == SAMPLE:
-                self.last_tokens[rows[place]] = max(token, 0)
+        decoded = np.count_nonzero(step.kinds == SpanKind.DECODE)
+        first = 0
+        for row, bound, length in zip(step.rows[:decoded], step.starts, step.lengths, strict=False):
+            assert self.positions[row] <= bound
+            self._decode(row, length - 1, first, result)
+            first += length
+        if decoded < len(step.rows):
+            self._fill(step, decoded, first, result)
+        for snapshot in step.snapshots:
+            assert snapshot.row in step.rows[decoded:]
+            self.layers[:, snapshot.pages] = self._checksum(snapshot.row, snapshot.tokens)
         return result
+
+    def _decode(self, row, room, first, result):
+        made, right = self.script(room)
+        for index in range(first, first + 1 + right):
+            start = self.positions[row]
+            [state] = self._forward([(row, start, start + 1)], self.last_tokens[[row]], True)
+            self._read(result, index, row, start, state, SAMPLE)
+        result.tokens[first + 1 + right : first + 1 + made] = REJECTED
+        wasted = self.positions[row] + np.arange(made - right)
+        self.layers[:, self.table[row, wasted // PAGE_TOKENS], wasted % PAGE_TOKENS] = 54321
+
+    def _fill(self, step, decoded, first, result):
+        rows, starts, lengths = (a[decoded:] for a in (step.rows, step.starts, step.lengths))
+        spans = list(zip(rows, starts, starts + lengths, strict=True))
+        generated = np.repeat(step.kinds[decoded:] == SpanKind.REPLAY, lengths)
+        states = self._forward(spans, step.token_ids[first:], generated)
+        places = [(row, at) for row, start, end in spans for at in range(start, end)]
+        for index in range(first, len(step.read_tokens)):
+            token = step.read_tokens[index] - first
+            self._read(result, index, *places[token], states[token], step.read_targets[index])
+
+    def _forward(self, spans, tokens, generated):
+        rows = np.concatenate([np.full(end - start, row) for row, start, end in spans])
+        positions = np.concatenate([np.arange(start, end) for _, start, end in spans])
+        slots = self.table[rows, positions // PAGE_TOKENS], positions % PAGE_TOKENS
+        values = embed(tokens, positions, generated & (not self.same_arithmetic))
+        for layer in self.layers:
+            layer[slots] = values
+            values = np.concatenate(
+                [attend(self._cells(layer, row, end))[start:] for row, start, end in spans]
+            )
+        for row, start, end in sorted(spans):
+            if len(pages := self.admissions[row].state_pages):
+                assert not start or (self.layers[:, pages] == self._checksum(row, start)).all()
+                self.layers[:, pages] = self._checksum(row, end)
+        return values
+
+    def _cells(self, layer, row, end):
+        return layer[self.table[row, : -(-end // PAGE_TOKENS)]].ravel()[:end]
+
+    def _checksum(self, row, end):
+        return self._cells(self.layers[0], row, end).sum()
+
+    def _read(self, result, index, row, position, state, target):
+        token, logprob, scores = read(int(state), int(target), self.admissions[row].sampling)
+        result.tokens[index], result.logprobs[index] = token, logprob
+        wide = result.top_ids, result.top_logprobs, result.probe_logprobs
+        for array, values in zip(wide, scores, strict=True):
+            array[index, : len(values)] = values
+        if target == SAMPLE:
+            self.last_tokens[row], self.positions[row] = max(token, 0), position + 1
 
     def _check(self, step):
         """What `Step` promises."""
@@ -207,4 +260,8 @@ class FakeWorker:
                 assert (
                     prompt <= start and end < prompt + self.admissions[row].sampling.max_new_tokens
                 )
-                assert kind == SpanKind.REPLAY or length == 1
+        decoded = int(step.lengths[step.kinds == SpanKind.DECODE].sum())
+        assert step.read_tokens[:decoded].tolist() == list(range(decoded))
+        assert (step.token_ids == FEEDBACK).tolist() == [
+            index < decoded for index in range(len(step.token_ids))
+        ]

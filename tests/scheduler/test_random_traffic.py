@@ -36,17 +36,19 @@ def random_request(rng, driver, context):
     return prompt, sampling
 
 
-def run_traffic(seed, reuse, depth):
+def run_traffic(seed, reuse, depth, state=0, drafts=0):
     """Returns how often each hard case came up."""
     rng = random.Random(seed)
     context = rng.choice([256, 300, 400])
     driver = Driver(
         rows=rng.choice([3, 5, 8]),
-        pages=-(-context // PAGE_TOKENS) + rng.choice([0, 2, 4]),
+        pages=-(-context // PAGE_TOKENS) + rng.choice([0, 2, 4]) + state * rng.choice([1, 3, 5]),
         context=context,
         chunk=rng.choice([64, 128, 512]),
         reuse=reuse,
         depth=depth,
+        state=state,
+        drafts=drafts,
     )
     seen = Counter()
     for _ in range(20):
@@ -75,10 +77,18 @@ def run_traffic(seed, reuse, depth):
 
 
 @pytest.mark.parametrize(
-    ("reuse", "depth"), [("prompts", 2), ("everything", 2), ("everything", 1), ("nothing", 2)]
+    ("reuse", "depth", "state", "drafts"),
+    [
+        ("prompts", 2, 0, 0),
+        ("everything", 1, 0, 0),
+        ("nothing", 2, 0, 0),
+        ("everything", 2, 0, 8),
+        ("prompts", 2, 2, 3),
+    ],
 )
-def test_random_traffic_gets_the_plain_answers(reuse, depth):
-    seen = sum((run_traffic(seed, reuse, depth) for seed in range(4)), Counter())
+def test_random_traffic_gets_the_plain_answers(reuse, depth, state, drafts):
+    seeds = range(6 if state else 4)
+    seen = sum((run_traffic(seed, reuse, depth, state, drafts) for seed in seeds), Counter())
     cases = {"stop", "length", "error", "aborted", "preempted", "replayed", "hit"}
     assert set(seen) == cases - ({"hit"} if reuse == "nothing" else set())
 
@@ -86,4 +96,5 @@ def test_random_traffic_gets_the_plain_answers(reuse, depth):
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(100, 250))
 def test_much_more_random_traffic(seed):
-    assert run_traffic(seed, ("prompts", "everything", "nothing")[seed % 3], 1 + (seed % 5 > 0))
+    reuse, depth = ("prompts", "everything", "nothing")[seed % 3], 1 + (seed % 5 > 0)
+    assert run_traffic(seed, reuse, depth, (0, 1, 0, 3)[seed % 4], (0, 1, 3, 16, 0, 5, 0)[seed % 7])

@@ -36,7 +36,7 @@ Memory goes first to the weights and to the workspace of the largest step, which
 `--chunked-prefill-size` prompt tokens and one token for each running request. The cache takes
 what `--mem-fraction-static` leaves. If it is then too small for one request of full length,
 `--context-length` is lowered, so every accepted request can finish. `--max-running-requests` is
-lowered only if the cache has fewer pages than that.
+lowered only if the cache cannot give each request one page, and its recurrent state if it has any.
 """
 
 FORMS = {Switch: "", Integer: "integer", Share: "0 to 1", JsonObject: "JSON", Text: "text"}

@@ -42,6 +42,8 @@ class EngineMetrics(Collector):
             ("gen_throughput", "Generated tokens a second.", load.tokens_per_s),
             ("cache_hit_rate", "The share of all prompt tokens found in the cache.", hit_rate),
             ("num_retracted_reqs", "Preemptions since the start.", load.preemptions),
+            ("spec_accept_length", "Tokens a step, with drafts.", traffic.acceptance.length),
+            ("spec_accept_rate", "The share of drafts accepted.", traffic.acceptance.rate),
         ):
             gauge = GaugeMetricFamily(f"sglang:{name}", text, labels=_LABELS)
             gauge.add_metric(self._labels, value)

@@ -17,6 +17,7 @@ from redline.spec.errors import CheckpointError
 from redline.spec.shape import ModelShape, WeightFormat
 
 _LOGIT_SPREAD = 2.0
+_OFFSET_SPREAD = 0.2
 # Random e4m3 bytes, as (bits kept, bits set). Neither range reaches NaN.
 _FP8_VALUES = (0x9F, 0x40)  # 2 to 30, of either sign
 _NVFP4_SCALES = (0x07, 0x70)  # 128 to 240
@@ -36,6 +37,8 @@ class DummyWeights:
     def tensor(self, spec: TensorSpec) -> Tensor:
         if spec.role == "norm":
             return torch.ones(spec.shape, device=self._device)
+        if spec.role == "offset":
+            return _normal(spec.shape, _OFFSET_SPREAD, self._generator(spec.name))
         shape = self._shape
         spread = math.sqrt(2 * shape.layers) * shape.residual_multiplier
         return _normal(spec.shape, spread / shape.embedding_multiplier, self._generator(spec.name))
@@ -44,6 +47,8 @@ class DummyWeights:
         """A tied head is drawn apart from the embedding, or it would echo its input for ever."""
         generator = self._generator(f"{spec.role} {spec.modules[0]}")
         format = self._formats.get(spec.role, "bf16")
+        if spec.role in self._formats and spec.modules[0].startswith("mtp."):
+            format = self._shape.draft_format
         count, rows, columns = len(spec.modules), spec.rows, spec.columns
         spread = columns**-0.5
         if spec.role == "head":

@@ -54,6 +54,7 @@ class Layout:
             used.update(name for stored in self.matrices(spec) for name in stored.names)
         for module in wanted.caches:
             used.update(name for name in self.cache_scales(module) if name)
+        used.update(name for name in self.tensors if name.startswith(wanted.unread_prefixes))
         unused = sorted(n for n in self.tensors if n not in used and not _SKIPPED.search(n))
         if unused:
             others = f" (and {len(unused) - 1} more)" if len(unused) > 1 else ""

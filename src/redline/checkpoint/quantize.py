@@ -56,6 +56,9 @@ def quantize_checkpoint(
     kept += [stored.values.name for spec in others for stored in layout.matrices(spec)]
     kept += [name for module in wanted.caches for name in layout.cache_scales(module) if name]
     excluded = ["lm_head" if s.role == "head" else module for s in others for module in s.modules]
+    unread = [name for name in layout.tensors if name.startswith(wanted.unread_prefixes)]
+    kept += unread
+    excluded += [n.removesuffix(".weight") for n in unread if len(layout.tensors[n].shape) > 1]
 
     with new_checkpoint(out) as draft, show_progress("Quantizing", wanted.size) as advance:
         shards = ShardWriter(draft, shard_bytes)

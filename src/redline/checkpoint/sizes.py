@@ -5,5 +5,6 @@ from pathlib import Path
 from redline.checkpoint.shards import list_tensors
 
 
-def stored_weight_bytes(folder: Path) -> int:
-    return sum(tensor.nbytes for tensor in list_tensors(folder).values())
+def stored_weight_bytes(folder: Path, unread_prefixes: tuple[str, ...] = ()) -> int:
+    tensors = list_tensors(folder).items()
+    return sum(tensor.nbytes for name, tensor in tensors if not name.startswith(unread_prefixes))

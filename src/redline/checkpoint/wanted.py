@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-Role = Literal["attention", "mlp", "experts", "router", "head"]
+# `redline quantize` leaves the last three alone; "plain" is any other small matrix.
+Role = Literal["attention", "mlp", "experts", "router", "head", "plain"]
 Encoding = Literal["fp8", "modelopt", "compressed-tensors"]  # block FP8, or a layout of NVFP4
 
 
@@ -14,7 +15,7 @@ class TensorSpec:
 
     name: str
     shape: tuple[int, ...]
-    role: Literal["norm", "embedding"]
+    role: Literal["norm", "offset", "embedding"]  # a norm lies about one, an offset about zero
 
     @property
     def size(self) -> int:
@@ -51,6 +52,7 @@ class Wanted:
     tensors: list[TensorSpec] = field(default_factory=list)
     products: list[tuple[MatrixSpec, ...]] = field(default_factory=list)  # each shares its input
     caches: list[str] = field(default_factory=list)  # modules that may carry cache scales
+    unread_prefixes: tuple[str, ...] = ()  # of tensors that are skipped on purpose
 
     @property
     def matrices(self) -> list[MatrixSpec]:

@@ -14,6 +14,7 @@ from redline.checkpoint.hub import locate
 from redline.checkpoint.progress import show_progress
 from redline.cli.flags import OneLineParser
 from redline.cli.gpu import open_gpu
+from redline.spec.errors import SettingError
 from redline.spec.model_config import FORMAT_VERSION, read_shape
 from redline.spec.resolve import shape_with_formats
 from redline.spec.settings import validate
@@ -59,6 +60,8 @@ def main(argv: list[str]) -> int:
         check_updatable(path, card)
         overrides = json.loads(args.json_model_override_args)
         shape = read_shape(locate(args.model, weights=False), overrides)
+        if shape.gpu_obstacle:
+            raise SettingError(f"there is nothing to tune: {shape.gpu_obstacle}")
         workloads = tuning_workloads(kernels, shape_with_formats(shape, args.quantization))
         print(f"Compiling the candidates for {card.name}; this takes minutes.", file=sys.stderr)
         products = compile_candidates(kernels, workloads)

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import socket
+import struct
 import time
 from array import array
 from collections import deque
@@ -192,6 +193,10 @@ class CoreClient(asyncio.Protocol):
             if generation := live.get(number):
                 generation.add(token, logprob, scores.get(at))
                 touched[number] = generation
+        for number, drafted, accepted in struct.iter_unpack("3q", progress.verified):
+            traffic.acceptance.add(drafted, accepted)
+            if generation := live.get(number):
+                generation.acceptance.add(drafted, accepted)
         for finished in progress.finished:
             if generation := live.pop(finished.request, None):
                 generation.preemptions = finished.preemptions

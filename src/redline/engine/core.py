@@ -17,6 +17,7 @@ from redline.engine.step_log import StepLog
 from redline.scheduler.plan import Plan
 from redline.scheduler.scheduler import Scheduler, SchedulerConfig
 from redline.spec.errors import CheckpointError, RedlineError, RequestError, SettingError
+from redline.spec.memory import state_pages
 from redline.spec.messages import (
     Abort,
     Failed,
@@ -128,6 +129,7 @@ class _Core:
             result,
             load,
             generated=len(progress.tokens) // 4,
+            verified=progress.verified,
             pending_tokens=self._scheduler.pending_tokens,
         )
         self._report(progress)
@@ -147,6 +149,7 @@ class _Core:
 
 def _worker_config(launch: Launch) -> WorkerConfig:
     settings, cache_dtype = launch.settings, launch.settings.kv_cache_dtype
+    decoded_tokens = settings.max_running_requests * (1 + launch.shape.drafts)
     return WorkerConfig(
         folder=launch.folder,
         shape=launch.shape,
@@ -156,12 +159,13 @@ def _worker_config(launch: Launch) -> WorkerConfig:
         rows=settings.max_running_requests,
         pages=settings.max_total_tokens // PAGE_TOKENS,
         context=settings.context_length,
-        step_tokens=settings.chunked_prefill_size + settings.max_running_requests,
+        step_tokens=settings.chunked_prefill_size + decoded_tokens,
         graph_tokens=settings.cuda_graph_max_bs,
         prefill_graphs=not settings.disable_piecewise_cuda_graph,
         dummy_weights=settings.load_format == "dummy",
         seed=settings.random_seed or 0,
         oea_baseline=settings.oea_baseline,
+        state_pages=state_pages(launch.shape, cache_dtype),
     )
 
 
@@ -178,6 +182,8 @@ def _scheduler_config(launch: Launch) -> SchedulerConfig:
         vocab=launch.shape.vocab,
         chunk_tokens=settings.chunked_prefill_size,
         reuse="nothing" if settings.disable_radix_cache else reuse,
+        state_pages=state_pages(launch.shape, settings.kv_cache_dtype),
+        drafts=launch.shape.drafts,
     )
 
 

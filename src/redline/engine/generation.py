@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from math import inf
 from typing import Any, Literal, Protocol
 
+from redline.engine.acceptance import Acceptance
 from redline.spec.messages import Scores
 from redline.spec.sampling import Sampling
 from redline.text.detokenizer import Detokenizer
@@ -54,6 +55,7 @@ class Generation:
         self.prompt_scores: list[Scores] = []
         self.cached_tokens = 0
         self.preemptions = 0
+        self.acceptance = Acceptance()
         self.finish: Finish | None = None
 
         # Kept by the client of the core.

@@ -27,6 +27,8 @@ def server_info(launch: Launch, core: CoreClient) -> dict[str, Any]:
             "graph": round(ready.graph_bytes / _GIB, 3),
         },
     }
+    if core.traffic.acceptance.steps:
+        state["avg_spec_accept_length"] = core.traffic.acceptance.length
     values = {"disaggregation_mode": "null", **server_args(settings)}
     return values | {
         "version": __version__,

@@ -34,7 +34,7 @@ def prepare(requested: Mapping[str, object]) -> Launch:
     settings, loaded_shape = resolve(requested, shape, hardware, local=local)
     if settings.load_format != "dummy":
         folder = locate(model, weights=True, revision=revision)
-        stored = stored_weight_bytes(folder)
+        stored = stored_weight_bytes(folder, loaded_shape.unread_prefixes)
         settings, loaded_shape = resolve(
             requested, shape, hardware, stored_bytes=stored, local=local
         )

@@ -101,6 +101,10 @@ class NativeCall:
         }
         if generation.finish:
             meta["e2e_latency"] = generation.updated_at - generation.submitted_at
+            if (acceptance := generation.acceptance).steps:
+                meta["spec_verify_ct"] = acceptance.steps
+                meta["spec_accept_length"] = acceptance.length
+                meta["spec_accept_rate"] = acceptance.rate
         if generation.sampling.logprobs:
             meta |= self._logprobs(generation, first_token)
         return {

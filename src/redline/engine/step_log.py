@@ -4,6 +4,9 @@ import logging
 import sys
 import time
 
+import numpy as np
+
+from redline.engine.acceptance import Acceptance
 from redline.scheduler.plan import Plan
 from redline.spec.memory import GIB
 from redline.spec.messages import Load
@@ -47,6 +50,7 @@ class StepLog:
         self._decode_steps = 0
         self._generated = 0  # tokens and seconds since the last decode line
         self._seconds = 0.0
+        self._acceptance = Acceptance()
         self._clock = time.perf_counter()
 
     def started(self, cache_bytes: int, free_bytes: int) -> None:
@@ -69,7 +73,14 @@ class StepLog:
         self._clock = time.perf_counter()
 
     def committed(
-        self, plan: Plan, result: StepResult, load: Load, *, generated: int, pending_tokens: int
+        self,
+        plan: Plan,
+        result: StepResult,
+        load: Load,
+        *,
+        generated: int,
+        verified: bytes,
+        pending_tokens: int,
     ) -> None:
         """`load` is the one under which the step ran, with the requests that it ended."""
         before, self._clock = self._clock, time.perf_counter()
@@ -86,7 +97,7 @@ class StepLog:
                 f"#new_token_ratio: {retraction.old_ratio:.4f} -> {retraction.new_ratio:.4f}"
             )
         if plan.fills:
-            tokens = len(plan.step.token_ids) - len(plan.decoded)
+            tokens = len(plan.step.token_ids) - plan.decoded_tokens
             _log.info(
                 f"Prefill batch, #new-seq: {len(plan.fills)}, #new-token: {tokens}, "
                 f"#cached-token: {plan.cached_tokens}, token usage: {usage:.2f}, "
@@ -97,11 +108,18 @@ class StepLog:
         if not len(plan.decoded):
             return
         self._decode_steps += 1
+        if verified:
+            counts = np.frombuffer(verified, np.int64).reshape(-1, 3)
+            _, drafted, accepted = counts.sum(0).tolist()
+            self._acceptance.add(drafted, accepted, len(counts))
         if self._decode_steps % self._settings.decode_log_interval == 0:
             self.tokens_per_s = self._generated / self._seconds
+            seen, self._acceptance = self._acceptance, Acceptance()
+            drafts = f"accept len: {seen.length:.2f}, accept rate: {seen.rate:.2f}, "
             self._generated, self._seconds = 0, 0.0
             _log.info(
                 f"Decode batch, #running-req: {len(plan.decoded)}, #token: {load.used_tokens}, "
-                f"token usage: {usage:.2f}, cuda graph: {result.graphed}, "
+                f"token usage: {usage:.2f}, {drafts if seen.steps else ''}"
+                f"cuda graph: {result.graphed}, "
                 f"gen throughput (token/s): {self.tokens_per_s:.2f}, #queue-req: {load.queued}"
             )

@@ -3,6 +3,8 @@
 from bisect import bisect_left
 from dataclasses import dataclass, field
 
+from redline.engine.acceptance import Acceptance
+
 _SECONDS = tuple(
     round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2, 3, 4, 6, 8)
 )
@@ -30,6 +32,7 @@ class Traffic:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generated_tokens: int = 0
+    acceptance: Acceptance = field(default_factory=Acceptance)
     queue_time: Histogram = field(default_factory=Histogram)
     first_token_time: Histogram = field(default_factory=Histogram)
     inter_token_time: Histogram = field(default_factory=Histogram)

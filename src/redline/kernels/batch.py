@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from redline.spec.shape import DeltaShape
+
 
 @dataclass(frozen=True)
 class Tables:
@@ -30,6 +32,24 @@ class AttentionWork:
 
 
 @dataclass(frozen=True)
+class StateWork:
+    """Where recurrent state lives, and the order in which a step's tokens advance it.
+
+    A state is a run of floats spread over a table of pages: a page's chunks, then the next page's.
+    A row's unsettled tokens are drafts. They leave its state alone, and only their inputs are
+    kept; the next step first replays those that were accepted.
+    """
+
+    arena: Tensor  # fp32 [chunks per page, pages, floats per chunk]: the cache's own memory
+    drafts: int  # the inputs that a state has room for
+    # The rest are int32.
+    tables: Tensor  # [runs + snapshots, pages per state]
+    runs: Tensor  # [runs, 5] place in `order`, tokens, settled tokens, inputs to replay, position
+    order: Tensor  # [tokens] by row, then by position
+    saves: Tensor  # [tokens] the table that gets a copy of the state after this token, or -1
+
+
+@dataclass(frozen=True)
 class Batch:
     """A step's tokens. All tensors are int32."""
 
@@ -41,6 +61,7 @@ class Batch:
     tables: Tables
     work: AttentionWork | None = None
     decoding: bool = False  # the step holds no prompt tokens
+    state: StateWork | None = None
 
 
 @dataclass(frozen=True)
@@ -69,8 +90,19 @@ class KvPages(NamedTuple):
 class Rope(NamedTuple):
     """Each query and key head is RMS-normed, if there are `norms`, and then rotated by halves."""
 
-    rotations: Tensor  # fp32 [positions, head dim]: the cosines, then the sines
+    rotations: Tensor  # fp32 [positions, dims]: cosines, then sines, for a head's first dims
     norms: tuple[Tensor, Tensor] | None  # fp32 [head dim], for queries and for keys
+    eps: float
+
+
+class DeltaWeights(NamedTuple):
+    """A delta-net layer's small weights, in fp32."""
+
+    shape: DeltaShape
+    conv: Tensor  # [channels, 1, width], the newest input last
+    log_rates: Tensor  # [value heads]
+    rate_biases: Tensor  # [value heads]
+    gain: Tensor  # [value dim]
     eps: float
 
 

@@ -2,14 +2,26 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from redline.kernels.attention import cpu as attention
-from redline.kernels.batch import Batch, Branch, KvPages, Reads, Rope, Tables
+from redline.kernels.batch import (
+    Batch,
+    Branch,
+    DeltaWeights,
+    KvPages,
+    Reads,
+    Rope,
+    StateWork,
+    Tables,
+)
 from redline.kernels.cpu_threads import ThreadTeam, default_threads
+from redline.kernels.delta import cpu as delta
 from redline.kernels.embedding import cpu as embedding
 from redline.kernels.formats import Matrix
+from redline.kernels.gate import cpu as gate
 from redline.kernels.matmul import cpu as matmul
 from redline.kernels.matmul.cpu_pack import Panels, pack
 from redline.kernels.norm import cpu as norm
@@ -24,9 +36,10 @@ class CpuKernels:
     """`threads` defaults to torch's count, which follows OMP_NUM_THREADS. It changes no bit.
 
     Kernels are compiled here and, for each weight format, in `pack`: never during a step.
+    `hybrid` also compiles those of `HybridKernels`.
     """
 
-    def __init__(self, threads: int | None = None) -> None:
+    def __init__(self, threads: int | None = None, *, hybrid: bool = False) -> None:
         self.device = torch.device("cpu")
         self._team = ThreadTeam(default_threads() if threads is None else threads)
         for kernel in (
@@ -37,6 +50,7 @@ class CpuKernels:
             rope.rope_kernel,
             attention.attention_kernel,
             sampling.sample_kernel,
+            *((delta.delta_kernel, gate.gate_kernel) if hybrid else ()),
         ):
             kernel.compile()
 
@@ -104,3 +118,32 @@ class CpuKernels:
         out: Samples,
     ) -> None:
         sampling.sample(self._team, logits, divisor, rows, reads, tables, out)
+
+    def delta_net(
+        self, inputs: Tensor, gates: Tensor, weights: DeltaWeights, layer: int, state: StateWork
+    ) -> Tensor:
+        return delta.delta_net(self._team, inputs, gates, weights, layer, state)
+
+    def gated_attend(
+        self, qkv: Tensor, rope: Rope, cache: KvPages, scale: float, batch: Batch
+    ) -> Tensor:
+        _, kv_heads, _, head_dim = cache.keys.shape
+        heads = qkv.numpy().reshape(len(qkv), -1, head_dim)
+        paired, rest = heads[:, : -2 * kv_heads], heads[:, -2 * kv_heads :]
+        mixed = self.self_attend(
+            _joined(paired[:, 0::2], rest).flatten(1), rope, cache, scale, batch
+        )
+        return gate.apply_gate(self._team, mixed, _joined(paired[:, 1::2]).flatten(1))
+
+    def add_gated(self, branch: Branch, values: Tensor, logits: Tensor) -> Branch:
+        assert branch.weights is not None
+        tokens, width = values.shape
+        gated = gate.apply_gate(self._team, values, logits).numpy()[:, None]
+        rows = _joined(branch.values.numpy().reshape(tokens, -1, width), gated)
+        weights = _joined(branch.weights.numpy(), np.ones((tokens, 1), np.float32))
+        return Branch(rows.flatten(0, 1), weights)
+
+
+def _joined(*parts: np.ndarray) -> Tensor:
+    """Side by side, and contiguous. In NumPy, for the same reason as `gather`."""
+    return torch.from_numpy(np.concatenate(parts, axis=1))

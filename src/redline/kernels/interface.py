@@ -1,4 +1,4 @@
-"""The operations that layers are built from. `cpu.py` and `gpu.py` each provide all of them.
+"""The operations that layers are built from. `cpu.py` and `gpu.py` each provide `Kernels`.
 
 Every operation gives a token the same bits whatever else is in the batch. Activations are
 contiguous [tokens, width]: fp32 on a CPU, bf16 on a GPU. The residual is fp32 on both. Rows
@@ -11,7 +11,16 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from redline.kernels.batch import Batch, Branch, KvPages, Reads, Rope, Tables
+from redline.kernels.batch import (
+    Batch,
+    Branch,
+    DeltaWeights,
+    KvPages,
+    Reads,
+    Rope,
+    StateWork,
+    Tables,
+)
 from redline.kernels.formats import Matrix
 from redline.kernels.sampling.rows import Samples
 
@@ -89,3 +98,23 @@ class Kernels(Protocol):
         `rows` is int32 [rows, ROW_WORDS]. A drawn token also goes to `tables.last_tokens`. If a
         logit is not finite, the result is NOT_FINITE and `last_tokens` gets 0.
         """
+
+
+class HybridKernels(Kernels, Protocol):
+    """What Qwen3.5 needs besides. Only the CPU has these; see `ModelShape.gpu_obstacle`."""
+
+    def delta_net(
+        self, inputs: Tensor, gates: Tensor, weights: DeltaWeights, layer: int, state: StateWork
+    ) -> Tensor:
+        """`inputs` is [queries, keys, values, output gates], and `gates` is [decay, write].
+
+        `layer` counts delta-net layers only. A row's state is zero before position 0.
+        """
+
+    def gated_attend(
+        self, qkv: Tensor, rope: Rope, cache: KvPages, scale: float, batch: Batch
+    ) -> Tensor:
+        """`self_attend` times the sigmoid of a gate, which follows each query head in `qkv`."""
+
+    def add_gated(self, branch: Branch, values: Tensor, logits: Tensor) -> Branch:
+        """A weighted branch with one more row a token: `values` times the sigmoid of its logit."""

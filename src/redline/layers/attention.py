@@ -1,10 +1,12 @@
+from typing import cast
+
 from torch import Tensor
 
-from redline.checkpoint.wanted import TensorSpec
 from redline.kernels.batch import Batch, Branch, KvPages, Rope
-from redline.kernels.interface import Kernels
+from redline.kernels.interface import HybridKernels, Kernels
 from redline.layers.linear import Linear
 from redline.layers.loader import Loader
+from redline.layers.norm import load_gain
 from redline.spec.shape import ModelShape
 
 
@@ -15,12 +17,14 @@ class Attention:
         self, loader: Loader, name: str, shape: ModelShape, *, head_norms: bool = False
     ) -> None:
         queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
-        rows = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
+        self._gated = shape.gated_attention  # each query head is followed by its gate
+        widths = {"q": (1 + self._gated) * queries, "k": keys, "v": keys}
+        rows = {f"{name}.{kind}_proj": width for kind, width in widths.items()}
         self._qkv = Linear(loader, rows, shape.hidden, "attention")
         self._out = Linear(loader, {f"{name}.o_proj": shape.hidden}, queries, "attention")
 
         def norm(kind: str) -> Tensor:
-            return loader.tensor(TensorSpec(f"{name}.{kind}.weight", (shape.head_dim,), "norm"))
+            return load_gain(loader, f"{name}.{kind}", shape.head_dim, shape)
 
         self._norms = (norm("q_norm"), norm("k_norm")) if head_norms else None
         self._eps = shape.norm_eps
@@ -32,5 +36,6 @@ class Attention:
     ) -> Branch:
         qkv = self._qkv(kernels, x, batch.count)
         rope = Rope(rotations, self._norms, self._eps)
-        mixed = kernels.self_attend(qkv, rope, cache, self._scale, batch)
+        attend = cast(HybridKernels, kernels).gated_attend if self._gated else kernels.self_attend
+        mixed = attend(qkv, rope, cache, self._scale, batch)
         return Branch(self._out(kernels, mixed, batch.count))

@@ -1,10 +1,13 @@
+from typing import cast
+
 from torch import Tensor
 
 from redline.checkpoint.wanted import MatrixSpec, Stack
 from redline.kernels.batch import Batch, Branch
-from redline.kernels.interface import Kernels
+from redline.kernels.interface import HybridKernels, Kernels
 from redline.layers.linear import Linear
 from redline.layers.loader import Loader
+from redline.layers.mlp import Mlp
 from redline.spec.shape import ModelShape
 
 
@@ -46,3 +49,19 @@ class Experts:
         baseline = self._oea_baseline if batch.decoding else 0
         routing = kernels.route(logits, self._chosen, self._renormalize, batch.count, baseline)
         return kernels.experts(x, self._up, self._down, routing)
+
+
+class SharedExperts:
+    """Routed experts, and one more that every token gets, times a sigmoid gate."""
+
+    def __init__(self, loader: Loader, name: str, shape: ModelShape) -> None:
+        self._routed = Experts(loader, name, shape, router="gate")
+        self._shared = Mlp(loader, f"{name}.shared_expert", shape.hidden, shape.shared_width)
+        self._gate = Linear(loader, {f"{name}.shared_expert_gate": 1}, shape.hidden, "plain")
+
+    def __call__(self, kernels: Kernels, x: Tensor, batch: Batch) -> Branch:
+        return cast(HybridKernels, kernels).add_gated(
+            self._routed(kernels, x, batch),
+            self._shared(kernels, x, batch).values,
+            self._gate(kernels, x, batch.count, fp32=True),
+        )

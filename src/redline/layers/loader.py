@@ -63,7 +63,7 @@ class DeviceLoader:
 
     def tensor(self, spec: TensorSpec) -> Tensor:
         tensor = self._weights.tensor(spec)
-        if spec.role == "norm":
+        if spec.role != "embedding":
             tensor = tensor.float()
         elif tensor.dtype != torch.bfloat16:
             tensor = tensor.float() if tensor.is_cpu else tensor.bfloat16()

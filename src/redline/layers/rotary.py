@@ -7,12 +7,13 @@ from redline.spec.shape import Llama3Scaling, ModelShape
 
 
 def rotation_table(shape: ModelShape, positions: int) -> Tensor:
-    """fp32 [positions, head dim]: the cosines, then the sines.
+    """fp32 [positions, rotated dims]: the cosines, then the sines.
 
     Frequencies and angles are rounded to fp32, as they were in training. Exact angles would
     differ from those by up to 0.01 radians at position 100,000.
     """
-    exponents = torch.arange(0, shape.head_dim, 2, dtype=torch.float32) / shape.head_dim
+    dims = shape.head_dim - shape.unrotated_dims
+    exponents = torch.arange(0, dims, 2, dtype=torch.float32) / dims
     frequencies = 1.0 / shape.rope_theta**exponents
     if shape.rope_scaling:
         frequencies = _stretch(frequencies, shape.rope_scaling)

@@ -16,7 +16,7 @@ from redline.kernels.batch import Batch, KvPages
 from redline.kernels.interface import Kernels
 from redline.layers.loader import DeviceLoader, Survey, Weights
 from redline.layers.rotary import rotation_table
-from redline.models import granitemoe, llama, qwen3_moe
+from redline.models import granitemoe, llama, qwen3_5_moe, qwen3_moe
 from redline.models.decoder import HEAD, Decoder, Family
 from redline.spec.shape import ModelShape
 
@@ -24,6 +24,7 @@ _FAMILIES: dict[str, Family] = {
     "granitemoe": granitemoe.block,
     "llama": llama.block,
     "qwen3_moe": qwen3_moe.block,
+    "qwen3_5_moe": qwen3_5_moe.block,
 }
 
 
@@ -42,6 +43,13 @@ class Model:
     def forward(self, batch: Batch, caches: Sequence[KvPages]) -> Tensor:
         """The hidden state after the final norm: [tokens, hidden]."""
         return self._decoder(self._kernels, self._rotations, batch, caches)
+
+    def draft(self, hidden: Tensor, batch: Batch, caches: Sequence[KvPages]) -> Tensor:
+        """The MTP head's hidden state, whose logits guess the token after next.
+
+        `batch` has the positions of `hidden`, and the ids of the tokens that followed them.
+        """
+        return self._decoder.draft(self._kernels, self._rotations, hidden, batch, caches[-1])
 
     def logits(self, hidden: Tensor, count: Tensor) -> Tensor:
         """fp32 [rows, vocab], maybe not contiguous, and not yet divided by `logits_divisor`."""
@@ -92,4 +100,5 @@ def _as_stored(shape: ModelShape, layout: Layout) -> ModelShape:
 def _survey(shape: ModelShape) -> Wanted:
     survey = Survey()
     Decoder(survey, shape, _FAMILIES[shape.family])
+    survey.wanted.unread_prefixes = shape.unread_prefixes
     return survey.wanted

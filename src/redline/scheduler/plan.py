@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from redline.scheduler.request import Request
 from redline.scheduler.rows import Indices
-from redline.spec.step import FEEDBACK, SAMPLE, Admission, Ints, SpanKind, Step
+from redline.spec.step import FEEDBACK, SAMPLE, Admission, Ints, Snapshot, SpanKind, Step
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,36 +34,50 @@ class Retraction:
 
 @dataclass(slots=True)
 class Plan:
-    """The step's reads are the decoded rows, then the fills that sample, then the prompt scores."""
+    """The step's reads are the decoded tokens, the fills that sample, then the prompt scores."""
 
     number: int
     decoded: Indices  # rows
-    decoded_at: Ints  # their positions
+    decoded_at: Ints  # their positions, if every draft in flight is accepted
+    decoded_lengths: Ints  # one, and the room for drafts
     new_pages: list[Ints] = field(default_factory=list)
     fills: list[Fill] = field(default_factory=list)
     admissions: list[Admission] = field(default_factory=list)
+    snapshots: list[Snapshot] = field(default_factory=list)
     cached_tokens: int = 0
     retraction: Retraction | None = None
-    # Pages whose request has ended, and that no later step uses.
+    # Pages whose request has ended, and that no later step uses; and those of `snapshots`.
     releases: list[Ints] = field(default_factory=list)
 
     # Set by `seal`. The last three have an entry for each read that samples.
     step: Step = field(init=False)
     sampled: Indices = field(init=False)
-    sampled_at: Ints = field(init=False)
+    depths: Ints = field(init=False)  # the drafts that come before the read
     epochs: NDArray[np.int64] = field(init=False)
 
+    @property
+    def decoded_tokens(self) -> int:
+        return int(self.decoded_lengths.sum())
+
     def seal(self, epoch: NDArray[np.int64]) -> None:
-        count = len(self.decoded)
+        lengths, count = self.decoded_lengths, self.decoded_tokens
         # Columns of the spans: row, start, length, kind.
-        spans = np.empty((4, count), np.int32)
-        spans[0], spans[1], spans[2], spans[3] = self.decoded, self.decoded_at, 1, SpanKind.DECODE
+        spans = np.empty((4, len(lengths)), np.int32)
+        spans[0], spans[1], spans[2] = self.decoded, self.decoded_at, lengths
+        spans[3] = SpanKind.DECODE
         tokens = [np.full(count, FEEDBACK, np.int32)]
         reads = [np.arange(count, dtype=np.int32)]
         targets = [np.full(count, SAMPLE, np.int32)]
-        self.sampled, self.sampled_at = self.decoded, self.decoded_at
+        followers: list[int] = []
+        self.sampled, self.depths = self.decoded, np.zeros(count, np.int32)
+        if count > len(lengths):
+            self.sampled = np.repeat(self.decoded, lengths)
+            self.depths = reads[0] - np.repeat(
+                np.cumsum(lengths, dtype=np.int32) - lengths, lengths
+            )
         if self.fills:
-            spans = np.concatenate([spans, self._lay_fills(tokens, reads, targets)], axis=1)
+            fills = self._lay_fills(tokens, reads, targets, followers)
+            spans = np.concatenate([spans, fills], axis=1)
         self.epochs = epoch[self.sampled]
         self.step = Step(
             rows=spans[0],
@@ -75,11 +89,15 @@ class Plan:
             read_targets=np.concatenate(targets),
             new_pages=np.concatenate([np.empty((0, 3), np.int32), *self.new_pages]),
             admissions=tuple(self.admissions),
+            snapshots=tuple(self.snapshots),
+            followers=np.array(followers, np.int32),
         )
 
-    def _lay_fills(self, tokens: list[Ints], reads: list[Ints], targets: list[Ints]) -> Ints:
-        """Extends the three lists, and returns the columns of the fills' spans."""
-        spans, offset = [], len(self.decoded)
+    def _lay_fills(
+        self, tokens: list[Ints], reads: list[Ints], targets: list[Ints], followers: list[int]
+    ) -> Ints:
+        """Extends the four lists, and returns the columns of the fills' spans."""
+        spans, offset = [], self.decoded_tokens
         index_of_zero = {}  # by row and kind: add a position to get its index in the step
         for kind in (SpanKind.REPLAY, SpanKind.PREFILL):
             for fill in self.fills:
@@ -91,6 +109,7 @@ class Plan:
                 if start < end:
                     spans.append((fill.row, start, end - start, kind))
                     tokens.append(fill.request.tokens[start:end])
+                    followers.append(int(fill.request.tokens[end : end + 1].sum()))
                     index_of_zero[fill.row, kind] = offset - start
                     offset += end - start
 
@@ -98,10 +117,10 @@ class Plan:
             kind = SpanKind.PREFILL if position < fill.request.prompt_length else SpanKind.REPLAY
             return index_of_zero[fill.row, kind] + position
 
-        last = [(f.row, f.end - 1, index(f, f.end - 1)) for f in self.fills if f.samples]
-        rows, positions, indices = np.array(last, np.int32).reshape(-1, 3).T
-        self.sampled = np.concatenate([self.decoded, rows])
-        self.sampled_at = np.concatenate([self.decoded_at, positions])
+        last = [(f.row, index(f, f.end - 1)) for f in self.fills if f.samples]
+        rows, indices = np.array(last, np.int32).reshape(-1, 2).T
+        self.sampled = np.concatenate([self.sampled, rows])
+        self.depths = np.concatenate([self.depths, np.zeros_like(rows)])
         reads.append(indices)
         targets.append(np.full(len(last), SAMPLE, np.int32))
         for fill in self.fills:

@@ -17,6 +17,8 @@ class Request:
     arrived: float
     row: int = -1
     preemptions: int = 0
+    snapshots_due: tuple[int, ...] = ()  # lengths at which its state is worth keeping
+    snapshots_seen: tuple[int, ...] = ()  # at which it has ever saved or restored one
 
     @property
     def limit(self) -> int:

@@ -11,20 +11,21 @@ Indices = NDArray[np.intp]  # NumPy converts any other type each time that it in
 
 
 class Rows:
-    def __init__(self, rows: int, pages: int, context: int, vocab: int) -> None:
+    def __init__(self, rows: int, pages: int, context: int, vocab: int, state: int) -> None:
         self.requests: dict[int, Request] = {}  # by row, oldest first
         self._vacant = list(range(rows - 1, -1, -1))
 
         self.ids = np.zeros(rows, np.int64)
         self.epoch = np.zeros(rows, np.int64)  # rises when a request leaves the row
         self.last_step = np.zeros(rows, np.int64)  # the number of the last step with this row
-        self.planned = np.zeros(rows, np.int32)  # positions cached once every step has run
+        self.planned = np.zeros(rows, np.int32)  # the most positions cached after every step
         self.known = np.zeros(rows, np.int32)  # tokens that the host has seen, prompt included
         self.limit = np.zeros(rows, np.int32)  # Request.limit
         self.decoding = np.zeros(rows, np.bool_)  # the next input is the device's last sample
         self.wants_scores = np.zeros(rows, np.bool_)
         self.page_count = np.zeros(rows, np.int32)
         self.table = np.zeros((rows, pages_for(context)), np.int32)
+        self.state = np.zeros((rows, state), np.int32)  # the pages of each row's recurrent state
 
         # The token sampled after each cached position. Filing it under the position before its
         # own means that it always has a page, and one that no other request writes.
@@ -36,7 +37,7 @@ class Rows:
     def full(self) -> bool:
         return not self._vacant
 
-    def enter(self, request: Request, pages: Ints, cached: int) -> None:
+    def enter(self, request: Request, pages: Ints, state: Ints, cached: int) -> None:
         row = request.row = self._vacant.pop()
         self.requests[row] = request
         self.ids[row] = request.id
@@ -46,12 +47,13 @@ class Rows:
         self.wants_scores[row] = request.wants_scores
         self.page_count[row] = len(pages)
         self.table[row, : len(pages)] = pages
+        self.state[row] = state
         self._count_stops(request, 1)
 
     def leave(self, request: Request) -> Ints:
         """Returns the row's pages."""
         row, request.row = request.row, -1
-        pages = self.table[row, : self.page_count[row]].copy()
+        pages = np.concatenate([self.table[row, : self.page_count[row]], self.state[row]])
         del self.requests[row]
         self._vacant.append(row)
         self.epoch[row] += 1
@@ -73,7 +75,7 @@ class Rows:
         return int(np.maximum(-(-reach // PAGE_TOKENS) - self.page_count, 0).sum())
 
     def record(self, rows: Indices, positions: Ints, tokens: Ints) -> None:
-        """`tokens` were sampled after `positions`."""
+        """`tokens` were sampled after `positions`, which rise within a row."""
         self._followers[self._slots(rows, positions)] = tokens
         self.known[rows] = positions + 2
 

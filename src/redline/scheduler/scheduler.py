@@ -8,15 +8,25 @@ from typing import Literal
 
 import numpy as np
 
+from redline.scheduler.depth import DraftDepth
 from redline.scheduler.pages import PagePool, prefix_keys
 from redline.scheduler.plan import Fill, Plan, Retraction
 from redline.scheduler.request import Request
 from redline.scheduler.rows import Indices, Rows
+from redline.scheduler.snapshots import Snapshots
 from redline.spec.errors import RequestError
 from redline.spec.memory import pages_for
 from redline.spec.messages import Finished, Load, Progress, PromptLogprobs, Scores, Started
 from redline.spec.sampling import Sampling
-from redline.spec.step import NOT_FINITE, PAGE_TOKENS, Admission, Ints, StepResult
+from redline.spec.step import (
+    NOT_FINITE,
+    PAGE_TOKENS,
+    REJECTED,
+    Admission,
+    Ints,
+    Snapshot,
+    StepResult,
+)
 
 # Admission leaves room for every running request to generate this many more tokens. The figure
 # doubles when the cache fills all the same, and falls by one with each step.
@@ -28,13 +38,15 @@ _NOT_FINITE_MESSAGE = "the model's logits held NaN or infinity"
 @dataclass(frozen=True, kw_only=True)
 class SchedulerConfig:
     rows: int
-    pages: int  # at least enough for one request of `context` tokens
+    pages: int  # at least enough for one request of `context` tokens, and its state
     context: int
     vocab: int
     chunk_tokens: int  # prompt and replayed tokens in a step; decoding comes on top
     # What the prefix cache keeps. Generated tokens may be kept only where decode's arithmetic
     # gives the same bits as prefill's.
     reuse: Literal["nothing", "prompts", "everything"]
+    state_pages: int = 0  # that each request holds for its recurrent state
+    drafts: int = 0  # the most that a request verifies in a step
 
 
 class Scheduler:
@@ -43,7 +55,10 @@ class Scheduler:
     def __init__(self, config: SchedulerConfig) -> None:
         self._config = config
         self._pool = PagePool(config.pages)
-        self._rows = Rows(config.rows, config.pages, config.context, config.vocab)
+        state = config.state_pages
+        self._rows = Rows(config.rows, config.pages, config.context, config.vocab, state)
+        self._snapshots = Snapshots(self._pool, state)
+        self._depth = DraftDepth(config.drafts) if config.drafts else None
         self._requests: dict[int, Request] = {}
         self._queue: OrderedDict[int, Request] = OrderedDict()
         self._queued_tokens = 0
@@ -117,20 +132,23 @@ class Scheduler:
     def plan(self) -> Plan | None:
         """The next step, or None if there is nothing to do before the next commit or request."""
         rows = self._rows
-        decoded, growing = self._decoding_rows()
+        decoded, lengths, growing = self._decoding_rows(drafting=True)
         retraction = None
+        if len(growing) > self._pool.available:  # drafts are never worth a preemption
+            decoded, lengths, growing = self._decoding_rows()
         if len(growing) > self._pool.available:
             # The steps in flight may free pages. Once they are in, a preempted request loses no
             # token and its pages can be used at once.
             if self._in_flight:
                 return None
             retraction = self._make_room()
-            decoded, growing = self._decoding_rows()
+            decoded, lengths, growing = self._decoding_rows()
 
-        plan = Plan(self._planned_steps, decoded, rows.planned[decoded], retraction=retraction)
+        plan = Plan(self._planned_steps, decoded, rows.planned[decoded], lengths)
+        plan.retraction = retraction
         if len(growing):
             plan.new_pages.append(rows.append_pages(growing, self._pool.take(len(growing))))
-        rows.planned[decoded] += 1
+        rows.planned[decoded] += lengths
         rows.last_step[decoded] = plan.number
         self._plan_fills(plan)
         if not len(decoded) and not plan.fills:
@@ -148,8 +166,13 @@ class Scheduler:
         for pages in plan.releases:
             self._pool.release(pages)
         self._commit_fills(plan, result)
-        reads = np.flatnonzero(self._rows.epoch[plan.sampled] == plan.epochs)
-        self._accept(plan.sampled[reads], plan.sampled_at[reads], reads, result)
+        live = self._rows.epoch[plan.sampled] == plan.epochs
+        if self._depth and len(plan.decoded):
+            self._settle_drafts(self._depth, plan, result, live)
+            live &= result.tokens[: len(live)] > REJECTED
+        reads = np.flatnonzero(live)
+        rows = plan.sampled[reads]
+        self._accept(rows, self._rows.known[rows] - 1 + plan.depths[reads], reads, result)
         news, self._news = self._news, Progress()
         return news
 
@@ -161,16 +184,21 @@ class Scheduler:
         del self._queue[request.id]
         self._queued_tokens -= len(request.tokens)
 
-    def _decoding_rows(self) -> tuple[Indices, Indices]:
-        """The rows that decode in the next step, and those of them that need a page for it."""
+    def _decoding_rows(self, *, drafting: bool = False) -> tuple[Indices, Ints, Indices]:
+        """The rows that decode in the next step, their tokens, and the rows that need a page."""
         rows = self._rows
         decoded = np.flatnonzero(rows.decoding & (rows.planned < rows.limit))
-        return decoded, decoded[rows.planned[decoded] >= rows.page_count[decoded] * PAGE_TOKENS]
+        drafts = (
+            self._depth.choose(len(decoded)) if drafting and self._depth and len(decoded) else 0
+        )
+        planned = rows.planned[decoded]
+        lengths = np.minimum(rows.limit[decoded] - planned, 1 + drafts)
+        return decoded, lengths, decoded[planned + lengths > rows.page_count[decoded] * PAGE_TOKENS]
 
     def _make_room(self) -> Retraction:
         """Preempts the newest requests. The oldest fits the cache alone, so it always goes on."""
         available, preemptions = self._pool.available, self._preemptions
-        while len(self._decoding_rows()[1]) > self._pool.available:
+        while len(self._decoding_rows()[2]) > self._pool.available:
             request = next(reversed(self._rows.requests.values()))
             request.tokens = self._rows.tokens_of(request)
             request.preemptions += 1
@@ -190,41 +218,56 @@ class Scheduler:
 
     def _plan_fills(self, plan: Plan) -> None:
         """Spends the step's budget. It ends at the first request that does not fit whole."""
-        budget = self._config.chunk_tokens
-        if self._filling:
-            budget -= self._fill(plan, self._filling, budget)
-        if self._filling or not self._queue or self._rows.full:
+        if not self._filling and (not self._queue or self._rows.full):
             return
-        reserved = self._rows.pages_wanted(self._lookahead)
+        budget, reserved = self._config.chunk_tokens, self._rows.pages_wanted(self._lookahead)
+        if self._filling:
+            budget -= self._fill(plan, self._filling, budget, reserved)
         while budget and self._queue and not self._filling and not self._rows.full:
             request = next(iter(self._queue.values()))
             hit = self._pool.match(islice(request.keys, request.reusable_tokens // PAGE_TOKENS))
-            cached = len(hit) * PAGE_TOKENS
+            cached = matched = len(hit) * PAGE_TOKENS
+            restored: list[int] = []
+            if self._snapshots.size:
+                cached, restored = self._snapshots.deepest(request, matched)
+                del hit[cached // PAGE_TOKENS :]
+                if any(np.isin(each.pages, restored).any() for each in plan.snapshots):
+                    return  # this step writes it, so the next can restore it
+                # Where it leaves a cached prefix, and the last place at which another could.
+                last = (request.prompt_length - 1) // PAGE_TOKENS * PAGE_TOKENS
+                request.snapshots_due = tuple({matched, last}) if request.keys else ()
             reach = pages_for(min(len(request.tokens) + self._lookahead, request.limit))
-            needed = reach - len(hit) + self._pool.count_idle(hit)
+            needed = reach - len(hit) + self._pool.count_idle(hit) + self._snapshots.size
             if reserved + needed > self._pool.available or _cut(request, cached, budget) == cached:
                 return
             reserved += reach - pages_for(len(request.tokens))
-            self._admit(plan, request, hit)
-            budget -= self._fill(plan, request, budget)
+            self._admit(plan, request, hit, np.array(restored, np.int32))
+            budget -= self._fill(plan, request, budget, reserved)
 
-    def _admit(self, plan: Plan, request: Request, hit: list[int]) -> None:
+    def _admit(self, plan: Plan, request: Request, hit: list[int], restored: Ints) -> None:
         """Takes the pages of every known token now, so that only decoding can run short."""
         self._dequeue(request)
         self._pool.share(hit)
         count, cached = pages_for(len(request.tokens)), len(hit) * PAGE_TOKENS
+        if len(restored):
+            self._pool.share(restored.tolist())
+            self._pool.release(restored)  # now the last to be evicted
+            request.snapshots_seen += (cached,)
         entries = np.empty((count, 3), np.int32)
         entries[:, 2] = [*hit, *self._pool.take(count - len(hit)).tolist()]
-        self._rows.enter(request, entries[:, 2], cached)
+        state = self._pool.take(self._snapshots.size)
+        self._rows.enter(request, entries[:, 2], state, cached)
         entries[:, 0], entries[:, 1] = request.row, np.arange(count)
         plan.new_pages.append(entries)
-        plan.admissions.append(Admission(request.row, request.prompt_length, request.sampling))
+        plan.admissions.append(
+            Admission(request.row, request.prompt_length, request.sampling, state, restored)
+        )
         plan.cached_tokens += cached
         if not request.preemptions:
             waited = time.monotonic() - request.arrived
             self._news.started.append(Started(request.id, cached, waited))
 
-    def _fill(self, plan: Plan, request: Request, budget: int) -> int:
+    def _fill(self, plan: Plan, request: Request, budget: int, reserved: int) -> int:
         """Plans as many of the request's known tokens as the budget allows; returns how many."""
         rows, row = self._rows, request.row
         start = int(rows.planned[row])
@@ -238,6 +281,12 @@ class Scheduler:
         # These pages are written before anything that is planned from now on attends, even in
         # this same step. So requests that arrive together compute their common prefix once.
         self._publish(request, start // PAGE_TOKENS, end // PAGE_TOKENS)
+        for tokens in request.snapshots_due:
+            affordable = reserved + self._snapshots.size <= self._pool.available
+            if start < tokens <= end and affordable and not self._snapshots.find(request, tokens):
+                pages = self._snapshots.take(request, tokens)
+                plan.snapshots.append(Snapshot(row, tokens, pages))
+                plan.releases.append(pages)
         return end - start
 
     def _publish(self, request: Request, first: int, stop: int) -> None:
@@ -246,7 +295,7 @@ class Scheduler:
 
     def _keep_output(self, request: Request) -> None:
         """Offers the prefix cache the pages of generated tokens whose results have come back."""
-        if self._config.reuse != "everything":
+        if self._config.reuse != "everything" or self._snapshots.size:
             return
         rows, row = self._rows, request.row
         stop = int(min(rows.planned[row], rows.known[row] - 1)) // PAGE_TOKENS
@@ -274,6 +323,7 @@ class Scheduler:
     def _fail(self, request: Request) -> None:
         """Nobody knows which position went wrong, so the request's whole prefix is withdrawn."""
         self._pool.withdraw(request.keys)
+        self._snapshots.withdraw(request)
         if request.row >= 0:
             del self._requests[request.id]
             self._vacate(request)
@@ -282,7 +332,7 @@ class Scheduler:
 
     def _commit_fills(self, plan: Plan, result: StepResult) -> None:
         # No request is preempted while a step is in flight: one without a row has ended.
-        sample, first = len(plan.decoded), len(plan.sampled)
+        sample, first = plan.decoded_tokens, len(plan.sampled)
         for fill in plan.fills:
             request, count = fill.request, len(fill.scored)
             reads = slice(first, first + count)
@@ -303,20 +353,41 @@ class Scheduler:
             if not request.sampling.max_new_tokens and fill.end == request.prompt_length:
                 self._finish(request, "length")
 
+    def _settle_drafts(
+        self, depth: DraftDepth, plan: Plan, result: StepResult, live: np.ndarray
+    ) -> None:
+        """Gives back the positions that were reserved for drafts and not taken."""
+        lengths, tokens = plan.decoded_lengths, result.tokens[: plan.decoded_tokens]
+        firsts = np.cumsum(lengths) - lengths
+        drafted = np.add.reduceat(tokens >= REJECTED, firsts, dtype=np.int32) - 1
+        accepted = np.add.reduceat(tokens > REJECTED, firsts, dtype=np.int32) - 1
+        depth.observe(drafted, accepted, None if plan.fills else result.busy_seconds)
+        running = live[firsts]
+        rows = plan.decoded[running]
+        self._rows.planned[rows] -= (lengths - 1 - accepted)[running]
+        columns = self._rows.ids[rows], drafted[running], accepted[running]
+        self._news.verified = np.stack(columns, axis=1, dtype=np.int64).tobytes()
+
     def _accept(self, rows: Indices, positions: Ints, reads: Indices, result: StepResult) -> None:
         """Reports sampled tokens and ends the requests that they end.
 
-        The arrays have an entry per token, not per request, and Python sees only the entries
-        that may end a request or that carry scores.
+        The arrays have an entry per token, with each row's together and in order. Python sees
+        only the entries that may end a request or that carry scores.
         """
         columns, news = self._rows, self._news
         tokens = result.tokens[reads]
-        failed = tokens == NOT_FINITE
-        if failed.any():
-            for row in rows[failed].tolist():
-                self._fail(columns.requests[row])
-            rows, positions = rows[~failed], positions[~failed]
-            reads, tokens = reads[~failed], tokens[~failed]
+        failed, exhausted = tokens == NOT_FINITE, positions + 1 == columns.limit[rows]
+        endings: dict[Request, Literal["stop", "length", "error"]] = {}
+        kept = ~failed
+        for entry in np.flatnonzero(failed | exhausted | columns.may_stop(tokens)).tolist():
+            request = columns.requests[rows[entry]]
+            stops = int(tokens[entry]) in request.sampling.stop_ids
+            if request not in endings and (failed[entry] or stops or exhausted[entry]):
+                endings[request] = "error" if failed[entry] else "stop" if stops else "length"
+                later = slice(entry + 1, entry + 1 + self._config.drafts)
+                kept[later] &= rows[later] != request.row
+        if endings:
+            rows, positions, reads, tokens = rows[kept], positions[kept], reads[kept], tokens[kept]
 
         columns.record(rows, positions, tokens)
         news.requests = columns.ids[rows].tobytes()
@@ -324,14 +395,11 @@ class Scheduler:
         news.logprobs = result.logprobs[reads].tobytes()
         for entry in np.flatnonzero(columns.wants_scores[rows]).tolist():
             news.scores[entry] = _scores(columns.requests[rows[entry]], result, reads[entry])
-
-        exhausted = positions + 1 == columns.limit[rows]
-        for entry in np.flatnonzero(exhausted | columns.may_stop(tokens)).tolist():
-            request = columns.requests[rows[entry]]
-            if int(tokens[entry]) in request.sampling.stop_ids:
-                self._finish(request, "stop")
-            elif exhausted[entry]:
-                self._finish(request, "length")
+        for request, reason in endings.items():
+            if reason == "error":
+                self._fail(request)
+            else:
+                self._finish(request, reason)
 
 
 def _cut(request: Request, start: int, budget: int) -> int:

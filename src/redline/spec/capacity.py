@@ -31,7 +31,7 @@ def settle_capacity(
     workspace = memory.workspace_bytes(
         shape,
         draft["device"],
-        step_tokens=draft["chunked_prefill_size"] + rows,
+        step_tokens=draft["chunked_prefill_size"] + rows * (1 + shape.drafts),
         rows=rows,
         context=context,
     )
@@ -39,16 +39,19 @@ def settle_capacity(
         workspace += int(free * _GPU_SPARE_SHARE)
     token_bytes = memory.cache_bytes_per_token(shape, draft["kv_cache_dtype"]) + _TOKEN_ID_BYTES
     page_bytes = token_bytes * PAGE_TOKENS
-    if weights + workspace + page_bytes > free:
+    state = memory.state_pages(shape, draft["kv_cache_dtype"])
+    if weights + workspace + (1 + state) * page_bytes > free:
         raise SettingError(
             f"the model does not fit: weights take {_size(weights)} and a step "
             f"{_size(workspace)}, but {_size(free)} is free {where}; "
             "use a quantized checkpoint, free some memory or lower --chunked-prefill-size"
         )
 
-    static, remedies = _static_bytes(draft, free, weights, workspace, page_bytes, usual_cache)
+    static, remedies = _static_bytes(
+        draft, free, weights, workspace, page_bytes, state, usual_cache
+    )
     pages = (static - weights) // page_bytes
-    if pages < 1:
+    if pages <= state:
         raise SettingError(
             f"--mem-fraction-static {draft['mem_fraction_static']} leaves no cache: it allows "
             f"{_size(static)} of {_size(free)} free, and the weights take {_size(weights)}"
@@ -59,7 +62,7 @@ def settle_capacity(
         f"{_size(static)} of {_size(free)} free, less {_size(weights)} of weights, holds "
         f"{pages * PAGE_TOKENS} tokens of {token_bytes} bytes; {remedies}"
     )
-    _settle_cache(draft, pages, arithmetic)
+    _settle_cache(draft, pages, arithmetic, state, memory.state_bytes(shape))
 
 
 def _check_context(draft: Draft, shape: ModelShape) -> None:
@@ -72,7 +75,13 @@ def _check_context(draft: Draft, shape: ModelShape) -> None:
 
 
 def _static_bytes(
-    draft: Draft, free: int, weights: int, workspace: int, page_bytes: int, usual_cache: int | None
+    draft: Draft,
+    free: int,
+    weights: int,
+    workspace: int,
+    page_bytes: int,
+    state: int,
+    usual_cache: int | None,
 ) -> tuple[int, str]:
     """The memory for weights and cache, and how the user could get more.
 
@@ -89,7 +98,9 @@ def _static_bytes(
     if usual_cache is not None:
         # Other programs need the host's memory, so more is taken only for a stated need.
         needed = max(draft.requested.get(n, 1) for n in ("max_total_tokens", "context_length"))
-        cache = max(min(usual_cache, (most - weights) // 2), pages_for(needed) * page_bytes)
+        cache = max(
+            min(usual_cache, (most - weights) // 2), (pages_for(needed) + state) * page_bytes
+        )
         if weights + cache < most:
             reason = f"{_size(weights)} of weights and up to {_size(cache)} of cache"
             draft.derive(name, _share(weights + cache, free), reason)
@@ -98,10 +109,13 @@ def _static_bytes(
     return most, at_most
 
 
-def _settle_cache(draft: Draft, affordable_pages: int, arithmetic: str) -> None:
+def _settle_cache(
+    draft: Draft, affordable_pages: int, arithmetic: str, state: int, state_bytes: int
+) -> None:
+    """`state` is the pages that each request holds besides those of its tokens."""
     name, affordable = "max_total_tokens", affordable_pages * PAGE_TOKENS
     contexts = max(draft["max_running_requests"], _USEFUL_CONTEXTS)
-    useful = contexts * pages_for(draft["context_length"]) * PAGE_TOKENS
+    useful = contexts * (pages_for(draft["context_length"]) + state) * PAGE_TOKENS
     if useful < affordable:
         draft.derive(name, useful, f"enough for {contexts} requests of full length")
     draft.derive(name, affordable, arithmetic)
@@ -112,12 +126,19 @@ def _settle_cache(draft: Draft, affordable_pages: int, arithmetic: str) -> None:
 
     tokens = draft[name]
     cause = arithmetic if tokens == affordable else f"--max-total-tokens is {tokens}"
-    if draft["context_length"] > tokens:
-        reason = f"a request of {draft['context_length']} tokens would not fit the cache: {cause}"
-        draft.limit("context_length", tokens, reason)
-    if draft["max_running_requests"] > pages:
-        reason = f"each request needs a page of {PAGE_TOKENS} tokens, and there are {pages}"
-        draft.limit("max_running_requests", pages, f"{reason}: {cause}")
+    holding = f"{state} pages for its {_size(state_bytes)} of recurrent state"
+    if pages <= state:
+        raise SettingError(
+            f"{cause}, but a request takes {holding}; give at least {(state + 1) * PAGE_TOKENS}"
+        )
+    longest = tokens - state * PAGE_TOKENS
+    if draft["context_length"] > longest:
+        request = f"a request of {draft['context_length']} tokens" + bool(state) * f" and {holding}"
+        draft.limit("context_length", longest, f"{request} would not fit the cache: {cause}")
+    if draft["max_running_requests"] > (most := pages // (1 + state)):
+        needs = f"a page of {PAGE_TOKENS} tokens" + bool(state) * f" and {holding}"
+        reason = f"each request needs {needs}, and there are {pages}"
+        draft.limit("max_running_requests", most, f"{reason}: {cause}")
 
 
 def _share(part: int, whole: int) -> float:

@@ -67,13 +67,14 @@ def step_costs(
         touched = uniform_experts(shape.experts, shape.experts_per_token, total)
     slots, hidden = total * shape.experts_per_token, shape.hidden
     pairs = total * (context - (tokens - 1) / 2)
-    qkv_rows = queries + 2 * shape.kv_heads * shape.head_dim
+    attending = shape.layers - len(shape.delta_layers)
+    qkv_rows = (1 + shape.gated_attention) * queries + 2 * shape.kv_heads * shape.head_dim
     heads = shape.heads, shape.kv_heads, shape.head_dim
     expert, width = shape.expert_format, shape.expert_width
     each = {
-        "qkv": (shape.layers, product_cost(shape.attention_format, qkv_rows, hidden, total)),
-        "attention": (shape.layers, attention_cost(*heads, requests * context, pairs)),
-        "output": (shape.layers, product_cost(shape.attention_format, hidden, queries, total)),
+        "qkv": (attending, product_cost(shape.attention_format, qkv_rows, hidden, total)),
+        "attention": (attending, attention_cost(*heads, requests * context, pairs)),
+        "output": (attending, product_cost(shape.attention_format, hidden, queries, total)),
         "mlp": (
             shape.layers - sparse,
             product_cost(shape.mlp_format, 3 * shape.mlp_width, hidden, total),
@@ -81,8 +82,18 @@ def step_costs(
         "router": (sparse, product_cost("bf16", shape.experts, hidden, total)),
         "experts up": (sparse, product_cost(expert, 2 * width, hidden, slots, touched or 0)),
         "experts down": (sparse, product_cost(expert, hidden, width, slots, touched or 0)),
+        "shared expert": (
+            sparse if shape.shared_width else 0,
+            product_cost(shape.mlp_format, 3 * shape.shared_width, hidden, total),
+        ),
         "head": (1, product_cost("bf16", shape.vocab, hidden, requests)),
     }
+    if delta := shape.delta:
+        rows, cells = delta.channels + 2 * delta.values, delta.values * delta.key_dim
+        products = product_cost(shape.attention_format, rows, hidden, total)
+        each["delta products"] = len(delta.layers), products
+        # The fp32 state is read and written once; a token takes three products with it.
+        each["delta state"] = len(delta.layers), Cost(8 * requests * cells, 6 * total * cells)
     return {
         name: Cost(times * cost.bytes, times * cost.flops, cost.fp8)
         for name, (times, cost) in each.items()

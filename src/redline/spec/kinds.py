@@ -52,10 +52,10 @@ class Choice:
 
     def check(self, value: object) -> str:
         name = str(value).lower()
-        name = self.synonyms.get(name, name)
-        if name not in self.names:
+        known = {each.lower(): each for each in self.names} | dict(self.synonyms)
+        if name not in known:
             raise ValueError("one of " + ", ".join(self.names))
-        return name
+        return known[name]
 
 
 @dataclass(frozen=True)

@@ -17,21 +17,41 @@ def pages_for(tokens: int) -> int:
 
 
 def cache_bytes_per_token(shape: ModelShape, kv_cache_dtype: str) -> int:
-    return 2 * shape.layers * shape.kv_heads * shape.head_dim * _CACHE_ITEM_BYTES[kv_cache_dtype]
+    values = 2 * shape.cached_layers * shape.kv_heads * shape.head_dim
+    return values * _CACHE_ITEM_BYTES[kv_cache_dtype]
+
+
+def state_bytes(shape: ModelShape) -> int:
+    """What a request's delta-net layers keep, whatever its length."""
+    delta = shape.delta
+    return 4 * len(delta.layers) * delta.state_floats(shape.drafts) if delta else 0
+
+
+def state_pages(shape: ModelShape, kv_cache_dtype: str) -> int:
+    """State is kept in the cache's own pages, so the two share one budget."""
+    return -(-state_bytes(shape) // (PAGE_TOKENS * cache_bytes_per_token(shape, kv_cache_dtype)))
 
 
 def declared_weight_bytes(shape: ModelShape) -> int:
-    """The size of a checkpoint in the formats that its configs declare."""
-    sparse_layers = len(shape.expert_layers)
-    attention = 2 * (shape.heads + shape.kv_heads) * shape.head_dim
+    """The size of what is loaded, in the formats that the configs declare."""
+    sparse_layers, delta_layers = len(shape.expert_layers), len(shape.delta_layers)
+    attention = ((2 + shape.gated_attention) * shape.heads + 2 * shape.kv_heads) * shape.head_dim
+    experts, shared = 3 * shape.experts * shape.expert_width, 3 * shape.shared_width
     # Each weight has `hidden` as one of its dimensions; these count the other.
     rows: list[tuple[WeightFormat, int]] = [
         ("bf16", shape.vocab * (1 if shape.tied_head else 2)),
         ("bf16", 2 * shape.layers + 1 + sparse_layers * shape.experts),  # norms and routers
-        (shape.attention_format, shape.layers * attention),
+        (shape.attention_format, (shape.layers - delta_layers) * attention),
         (shape.mlp_format, (shape.layers - sparse_layers) * 3 * shape.mlp_width),
-        (shape.expert_format, sparse_layers * shape.experts * 3 * shape.expert_width),
+        (shape.mlp_format, sparse_layers * shared),
+        (shape.expert_format, sparse_layers * experts),
     ]
+    if delta := shape.delta:
+        rows.append((shape.attention_format, delta_layers * (delta.channels + 2 * delta.values)))
+        rows.append(("bf16", delta_layers * 2 * delta.value_heads))
+    if shape.uses_draft_head:
+        rows.append((shape.draft_format, attention + experts + shared))
+        rows.append(("bf16", 2 * shape.hidden + shape.experts))
     return round(shape.hidden * sum(WEIGHT_BYTES[format] * count for format, count in rows))
 
 
@@ -48,7 +68,8 @@ def workspace_bytes(
         4 * shape.experts_per_token * (shape.hidden + shape.expert_width)
         + 16 * shape.hidden
         + 8 * (shape.heads + shape.kv_heads) * shape.head_dim
-        + 4 * shape.mlp_width
+        + 4 * (shape.mlp_width + shape.shared_width)
+        + (4 * (shape.delta.channels + 2 * shape.delta.values) if shape.delta else 0)
     )
     if device == "cpu":
         per_token *= 2  # its kernels work in fp32

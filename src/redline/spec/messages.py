@@ -104,6 +104,7 @@ class Progress(msgspec.Struct, tag=True):
     tokens: bytes = b""
     logprobs: bytes = b""
     scores: dict[int, Scores] = {}  # by index into those arrays, where asked for
+    verified: bytes = b""  # with speculation, int64 triples: request, drafts made, drafts accepted
     finished: list[Finished] = []
     load: Load = msgspec.field(default_factory=Load)
     sent_at: float | None = None  # `time.monotonic`, which a machine's processes share

@@ -2,17 +2,15 @@
 
 import json
 import math
-import re
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from fnmatch import fnmatchcase
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 
+from redline.spec.declared_formats import Quantization, with_formats
 from redline.spec.errors import CheckpointError
-from redline.spec.shape import Llama3Scaling, ModelShape, WeightFormat
+from redline.spec.shape import DeltaShape, Llama3Scaling, ModelShape
 
 FORMAT_VERSION = 1  # of the checkpoints that we write; config.json holds it under "redline"
 
@@ -25,9 +23,9 @@ _ARCHITECTURES = {
     "granitemoe": "GraniteMoeForCausalLM",
     "llama": "LlamaForCausalLM",
     "qwen3_moe": "Qwen3MoeForCausalLM",
+    "qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration",
 }
 _LFS_POINTER = b"version https://git-lfs"
-_FORMATS_HINT = "use a bf16, block FP8 or NVFP4 checkpoint"
 
 
 class _Rope(msgspec.Struct):
@@ -82,6 +80,17 @@ class _Config(msgspec.Struct, kw_only=True):
     decoder_sparse_step: _Size = 1
     mlp_only_layers: list[int] | None = None
 
+    full_attention_interval: _Size = 4
+    attn_output_gate: bool = True
+    linear_num_key_heads: _Size | None = None
+    linear_num_value_heads: _Size | None = None
+    linear_key_head_dim: _Size | None = None
+    linear_value_head_dim: _Size | None = None
+    linear_conv_kernel_dim: _Size = 4
+    shared_expert_intermediate_size: _Size | None = None
+    mtp_num_hidden_layers: int = 0
+    mtp_use_dedicated_embeddings: bool = False
+
     embedding_multiplier: _Positive = 1.0
     attention_multiplier: _Positive = 1.0
     residual_multiplier: _Positive = 1.0
@@ -93,36 +102,6 @@ class _Config(msgspec.Struct, kw_only=True):
 
 class _Generation(msgspec.Struct):
     eos_token_id: _TokenId | list[_TokenId] | None = None
-
-
-class _Scheme(msgspec.Struct):
-    num_bits: int = 8
-    type: str = "int"
-    group_size: int | None = None
-    block_structure: list[int] | None = None
-
-
-class _SchemeGroup(msgspec.Struct):
-    targets: tuple[str, ...] = ("Linear",)
-    weights: _Scheme | None = None
-
-
-class _LayerAlgorithm(msgspec.Struct):
-    quant_algo: str
-
-
-class _Quantization(msgspec.Struct):
-    """The union of what transformers, ModelOpt and compressed-tensors write."""
-
-    quant_method: str | None = None
-    quant_algo: str | None = None
-    weight_block_size: list[int] | None = None
-    config_groups: dict[str, _SchemeGroup] = {}
-    quantized_layers: dict[str, _LayerAlgorithm] = {}
-    ignore: list[str] | None = None
-    exclude_modules: list[str] | None = None
-    ignored_layers: list[str] | None = None
-    modules_to_not_convert: list[str] | None = None
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -149,27 +128,39 @@ def refuse_lfs_pointer(path: Path, start: bytes) -> None:
 
 
 def read_shape(folder: Path, overrides: Mapping[str, Any] | None = None) -> ModelShape:
-    """`overrides` replaces top-level keys of config.json."""
+    """`overrides` replaces keys of config.json, and those of its `text_config`."""
     path = folder / "config.json"
     overrides = overrides or {}
-    document = read_json(path) | dict(overrides)
+    stored = read_json(path)
+    document = stored | dict(overrides)
     source = f"{path} (with overrides)" if overrides else str(path)
     eos_ids = _generation_eos_ids(folder)
     modelopt = _modelopt_quantization(folder)
     try:
         family = _family(document)
+        if family == "qwen3_5_moe":
+            document = _flatten_text_config(stored, overrides)
         config = msgspec.convert(document, _Config, strict=False)
         _refuse_unsupported(family, config)
         shape = _shape(family, config, _rope(config, "rope_theta" in overrides), eos_ids)
         if config.quantization_config:
-            return _with_formats(shape, _quantization(config.quantization_config))
+            return with_formats(shape, _quantization(config.quantization_config))
         # An override of null asks for no quantization at all.
         if modelopt and "quantization_config" not in overrides:
             source = str(folder / "hf_quant_config.json")
-            return _with_formats(shape, modelopt)
+            return with_formats(shape, modelopt)
         return shape
     except (msgspec.ValidationError, CheckpointError) as error:
         raise CheckpointError(f"{source}: {error}") from None
+
+
+def _flatten_text_config(stored: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """The outer keys win, as in transformers, where they decide whether the head is tied."""
+    flat: dict[str, Any] = {}
+    for document in stored, overrides:
+        flat |= _convert(document.get("text_config", {}), dict[str, Any], "text_config")
+        flat |= document
+    return flat
 
 
 def _generation_eos_ids(folder: Path) -> list[int]:
@@ -179,20 +170,20 @@ def _generation_eos_ids(folder: Path) -> list[int]:
     return _listed(_convert(read_json(path), _Generation, str(path)).eos_token_id)
 
 
-def _modelopt_quantization(folder: Path) -> _Quantization | None:
+def _modelopt_quantization(folder: Path) -> Quantization | None:
     path = folder / "hf_quant_config.json"
     if not path.exists():
         return None
     document = read_json(path)
-    declared = _convert(document.get("quantization", document), _Quantization, str(path))
+    declared = _convert(document.get("quantization", document), Quantization, str(path))
     return msgspec.structs.replace(declared, quant_method="modelopt")
 
 
-def _quantization(document: dict[str, Any]) -> _Quantization:
+def _quantization(document: dict[str, Any]) -> Quantization:
     if "quantization" in document:  # hf_quant_config.json, pasted whole
-        declared = _convert(document["quantization"], _Quantization, "quantization_config")
+        declared = _convert(document["quantization"], Quantization, "quantization_config")
         return msgspec.structs.replace(declared, quant_method="modelopt")
-    return _convert(document, _Quantization, "quantization_config")
+    return _convert(document, Quantization, "quantization_config")
 
 
 def _convert(document: object, kind: type[_T], source: str) -> _T:
@@ -227,18 +218,21 @@ def _refuse_unsupported(family: str, config: _Config) -> None:
     # Qwen's configs carry a window that only use_sliding_window turns on.
     windowed = config.use_sliding_window
     if windowed is None:
-        windowed = family != "qwen3_moe"
+        windowed = not family.startswith("qwen")
     window = config.sliding_window if windowed else None
     architectures = config.architectures or [_ARCHITECTURES[family]]
+    hybrid = family == "qwen3_5_moe"
+    kinds = ("full_attention", "linear_attention") if hybrid else ("full_attention",)
     unsupported = {
         "architectures": _ARCHITECTURES[family] not in architectures,
         "hidden_act": config.hidden_act not in ("silu", "swish"),
         "attention_bias": config.attention_bias,
         "mlp_bias": config.mlp_bias,
         "rope_interleaved": config.rope_interleaved,
-        "partial_rotary_factor": config.partial_rotary_factor not in (None, 1.0),
+        "attn_output_gate": hybrid and not config.attn_output_gate,
+        "mlp_only_layers": hybrid and bool(config.mlp_only_layers),
         "sliding_window": window is not None and window < config.max_position_embeddings,
-        "layer_types": any(kind != "full_attention" for kind in config.layer_types or ()),
+        "layer_types": any(kind not in kinds for kind in config.layer_types or ()),
     }
     for key, refused in unsupported.items():
         if refused:
@@ -252,8 +246,6 @@ def _rope(config: _Config, theta_overridden: bool) -> tuple[float, Llama3Scaling
     thetas = [older.rope_theta, newer.rope_theta]
     thetas.insert(0 if theta_overridden else 2, config.rope_theta)
     theta = next((theta for theta in thetas if theta), 10000.0)
-    if rope.partial_rotary_factor not in (None, 1.0):
-        raise CheckpointError("a partial_rotary_factor other than 1 is not supported")
     kind = rope.rope_type or rope.type or "default"
     if rope.factor not in (None, 1.0) and not (rope.rope_type or rope.type):
         raise CheckpointError("rope has a scaling factor but no rope_type")
@@ -287,6 +279,8 @@ def _shape(
         fields |= _granite_fields(config)
     elif family == "qwen3_moe":
         fields |= _qwen3_fields(config)
+    elif family == "qwen3_5_moe":
+        fields |= _qwen3_5_fields(config)
     if len(fields.get("expert_layers", ())) < config.num_hidden_layers:
         fields["mlp_width"] = _required(config.intermediate_size, "intermediate_size")
     # An id outside the vocabulary can never be drawn; small test models often keep one.
@@ -305,9 +299,22 @@ def _shape(
         head_dim=head_dim,
         rope_theta=rope[0],
         rope_scaling=rope[1],
+        unrotated_dims=_unrotated_dims(family, config, head_dim),
         eos_ids=tuple(dict.fromkeys(eos_ids)),
         **fields,
     )
+
+
+def _unrotated_dims(family: str, config: _Config, head_dim: int) -> int:
+    places = config.rope_scaling, config.rope_parameters, config
+    shares = [each.partial_rotary_factor for each in places if each]
+    usual = 0.25 if family == "qwen3_5_moe" else 1.0
+    share = next((share for share in shares if share is not None), usual)
+    if family != "qwen3_5_moe" and any(each not in (None, 1.0) for each in shares):
+        raise CheckpointError(f"a partial_rotary_factor other than 1 is not supported for {family}")
+    if not 0 < share <= 1 or int(head_dim * share) % 2 or int(head_dim * share) < 2:
+        raise CheckpointError(f"partial_rotary_factor {share} must leave an even part of each head")
+    return head_dim - int(head_dim * share)
 
 
 def _expert_counts(config: _Config) -> dict[str, Any]:
@@ -340,91 +347,36 @@ def _qwen3_fields(config: _Config) -> dict[str, Any]:
     }
 
 
-def _with_formats(shape: ModelShape, declared: _Quantization) -> ModelShape:
-    """Gives each group of layers the format that the config declares for most of them."""
-    rules = _format_rules(declared)
-    excluded = _matcher(
-        (declared.ignore or [])
-        + (declared.exclude_modules or [])
-        + (declared.ignored_layers or [])
-        + (declared.modules_to_not_convert or [])
+def _qwen3_5_fields(config: _Config) -> dict[str, Any]:
+    layers = range(config.num_hidden_layers)
+    if config.layer_types is None:
+        linear = [i for i in layers if (i + 1) % config.full_attention_interval]
+    elif len(config.layer_types) < len(layers):
+        raise CheckpointError(f"layer_types lists fewer than the {len(layers)} layers")
+    else:
+        linear = [i for i in layers if config.layer_types[i] == "linear_attention"]
+    if len(linear) == len(layers):
+        raise CheckpointError(f"none of the {len(layers)} layers has full_attention; one must")
+    delta = DeltaShape(
+        layers=tuple(linear),
+        key_heads=_required(config.linear_num_key_heads, "linear_num_key_heads"),
+        value_heads=_required(config.linear_num_value_heads, "linear_num_value_heads"),
+        key_dim=_required(config.linear_key_head_dim, "linear_key_head_dim"),
+        value_dim=_required(config.linear_value_head_dim, "linear_value_head_dim"),
+        conv_width=config.linear_conv_kernel_dim,
     )
-
-    def format_of(module: str) -> WeightFormat:
-        if excluded(module):
-            return "bf16"
-        return next((format for applies, format in rules if applies(module)), "bf16")
-
-    def commonest(layers: Iterable[int], module: str) -> WeightFormat:
-        counts = Counter(format_of(f"model.layers.{layer}.{module}") for layer in layers)
-        return counts.most_common(1)[0][0] if counts else "bf16"
-
-    block = "block_sparse_moe" if shape.family == "granitemoe" else "mlp"
-    layers = range(shape.layers)
-    return msgspec.structs.replace(
-        shape,
-        attention_format=commonest(layers, "self_attn.q_proj"),
-        mlp_format=commonest((i for i in layers if i not in shape.expert_layers), "mlp.up_proj"),
-        expert_format=commonest(shape.expert_layers, f"{block}.experts.0.up_proj"),
-    )
-
-
-def _format_rules(declared: _Quantization) -> list[tuple[Callable[[str], bool], WeightFormat]]:
-    """Which modules have which format; the first rule that applies holds."""
-    method = declared.quant_method or "modelopt"
-    everything = _matcher(["Linear"])
-    rules = [
-        (_matcher([module]), _modelopt_format(layer.quant_algo))
-        for module, layer in declared.quantized_layers.items()
-    ]
-    if method == "fp8":
-        if declared.weight_block_size != [128, 128]:
-            blocks = json.dumps(declared.weight_block_size)
-            raise CheckpointError(f"FP8 needs weight_block_size [128, 128], not {blocks}")
-        return [*rules, (everything, "fp8")]
-    if method.startswith("modelopt"):
-        if rules or declared.quant_algo is None:  # mixed, or only the cache is quantized
-            return rules
-        return [(everything, _modelopt_format(declared.quant_algo))]
-    if method == "compressed-tensors":
-        groups = sorted(declared.config_groups.values(), key=lambda g: "Linear" in g.targets)
-        return [(_matcher(g.targets), _scheme_format(g.weights)) for g in groups if g.weights]
-    raise CheckpointError(f"quant_method {method!r} is not supported; {_FORMATS_HINT}")
-
-
-def _modelopt_format(algorithm: str) -> WeightFormat:
-    if algorithm.upper() in ("NVFP4", "W4A16_NVFP4"):
-        return "nvfp4"
-    raise CheckpointError(f"quant_algo {algorithm!r} is not supported; {_FORMATS_HINT}")
-
-
-def _scheme_format(scheme: _Scheme) -> WeightFormat:
-    if (scheme.type, scheme.num_bits, scheme.group_size) == ("float", 4, 16):
-        return "nvfp4"
-    if (scheme.type, scheme.num_bits, scheme.block_structure) == ("float", 8, [128, 128]):
-        return "fp8"
-    raise CheckpointError(
-        f"this {scheme.num_bits}-bit {scheme.type} scheme is not supported; {_FORMATS_HINT}"
-    )
-
-
-def _matcher(patterns: Sequence[str]) -> Callable[[str], bool]:
-    """Patterns are `re:` expressions, globs, or whole parts of a module's dotted name."""
-    try:
-        expressions = [re.compile(p[3:]) for p in patterns if p.startswith("re:")]
-    except re.error as error:
-        raise CheckpointError(f"bad module pattern {error.pattern!r}: {error}") from None
-    globs = [p for p in patterns if "*" in p and not p.startswith("re:")]
-    names = set(patterns)
-
-    def matches(module: str) -> bool:
-        parts = module.split(".")
-        ends = range(1, len(parts) + 1)
-        return (
-            "Linear" in names
-            or any(".".join(parts[start:end]) in names for end in ends for start in range(end))
-            or any(fnmatchcase(".".join(parts[:end]), glob) for glob in globs for end in ends)
-            or any(expression.match(module) for expression in expressions)
-        )
-
-    return matches
+    if delta.value_heads % delta.key_heads:
+        raise CheckpointError("linear_num_key_heads does not divide linear_num_value_heads")
+    shared = _required(config.shared_expert_intermediate_size, "shared_expert_intermediate_size")
+    return _expert_counts(config) | {
+        "body": "model.language_model",
+        "centred_norms": True,
+        "gated_attention": True,
+        "delta": delta,
+        "expert_width": _required(config.moe_intermediate_size, "moe_intermediate_size"),
+        "expert_layers": tuple(layers),
+        "shared_width": shared,
+        "has_draft_head": (
+            config.mtp_num_hidden_layers == 1 and not config.mtp_use_dedicated_embeddings
+        ),
+    }

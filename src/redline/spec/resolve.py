@@ -16,6 +16,7 @@ from redline.spec.step import PAGE_TOKENS
 _RUNNING_REQUESTS = {"cuda": 256, "cpu": 128}
 _CHUNK_TOKENS = {"cuda": 8192, "cpu": 256}  # every stream waits while a chunk is computed
 _PREFILL_TOKENS = 16384
+_DRAFTS = {"NEXTN": 3, "NGRAM": 8}
 # The names that are absent stand for a layout on disk, which may hold either format.
 _FORMATS: dict[str, WeightFormat] = {"fp8": "fp8", "modelopt_fp4": "nvfp4", "nvfp4": "nvfp4"}
 _CONSTANTS = (
@@ -35,9 +36,9 @@ def resolve(
     stored_bytes: int | None = None,
     local: bool = False,
 ) -> tuple[Settings, ModelShape]:
-    """Returns the shape too, because `quantization` sets the formats of dummy weights.
+    """Returns the shape too, which speculation and the formats of dummy weights change.
 
-    `stored_bytes` is the size of the checkpoint's tensors; without it, the shape gives the size.
+    `stored_bytes` is the size of the tensors to load; without it, the shape gives the size.
     `local` says that the model is a folder rather than a Hugging Face name.
     """
     draft = Draft(requested)
@@ -46,7 +47,8 @@ def resolve(
     _settle_files(draft, local)
     shape = _settle_formats(draft, shape)
     _settle_routing(draft, shape)
-    device = _settle_device(draft, hardware)
+    device = _settle_device(draft, hardware, shape)
+    shape = _settle_speculation(draft, shape)
     _settle_step(draft)
     settle_capacity(draft, shape, device, stored_bytes or declared_weight_bytes(shape))
     _settle_graphs(draft)
@@ -112,7 +114,7 @@ def _settle_routing(draft: Draft, shape: ModelShape) -> None:
     draft.fix("enable_deterministic_inference", False, f"--oea-baseline {reason}")
 
 
-def _settle_device(draft: Draft, hardware: Hardware) -> Gpu | Hardware:
+def _settle_device(draft: Draft, hardware: Hardware, shape: ModelShape) -> Gpu | Hardware:
     """Returns whichever's memory will hold the model."""
     index = draft["base_gpu_id"]
     if draft["dtype"] == "float32":
@@ -123,7 +125,7 @@ def _settle_device(draft: Draft, hardware: Hardware) -> Gpu | Hardware:
         draft.derive("device", "cpu", "no GPU is visible")
 
     if draft["device"] != "cpu":
-        obstacle = hardware.gpu_obstacle(index)
+        obstacle = hardware.gpu_obstacle(index) or shape.gpu_obstacle
         if obstacle is None:
             draft.derive("device", "cuda", f"found {hardware.gpus[index].name}")
             return hardware.gpus[index]
@@ -132,6 +134,21 @@ def _settle_device(draft: Draft, hardware: Hardware) -> Gpu | Hardware:
         draft.limit("device", "cpu", obstacle)
     draft.fix("base_gpu_id", 0, "the model runs on the CPU")
     return hardware
+
+
+def _settle_speculation(draft: Draft, shape: ModelShape) -> ModelShape:
+    name, steps = "speculative_algorithm", "speculative_num_steps"
+    if draft["device"] == "cuda":
+        draft.fix(name, None, "speculation runs only on the CPU")
+    if draft[name] == "NEXTN" and not shape.has_draft_head:
+        draft.fix(name, None, "the model has no MTP head; NGRAM needs none")
+    if draft[name] is None:
+        draft.fix(steps, 0, "speculation is off")
+        return shape
+    draft.derive(steps, _DRAFTS[draft[name]], f"the default for {draft[name]}")
+    return msgspec.structs.replace(
+        shape, drafts=draft[steps], uses_draft_head=draft[name] == "NEXTN"
+    )
 
 
 def _settle_step(draft: Draft) -> None:

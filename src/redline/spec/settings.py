@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from redline.spec.errors import SettingError
 from redline.spec.kinds import Choice, Integer, JsonObject, Kind, Share, Switch, Text
-from redline.spec.step import PAGE_TOKENS
+from redline.spec.step import MAX_DRAFTS, PAGE_TOKENS
 
 Source = Literal["default", "user", "derived", "limited", "ignored"]
 
@@ -35,6 +35,7 @@ def _declare(section: str, kind: Kind, default: object, help: str, *aliases: str
 
 _MODEL, _DEVICE, _MEMORY = "Model", "Device", "Memory and capacity"
 _SCHEDULING, _EXPERTS, _GRAPHS, _SERVER = "Scheduling", "Experts", "CUDA graphs", "Server"
+_SPECULATION = "Speculation"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,7 +118,10 @@ class Settings:
         "the weights and up to 4 GiB of cache.",
     )
     max_total_tokens: int = _declare(
-        _MEMORY, Integer(PAGE_TOKENS), None, "The cache's capacity. Default: what memory allows."
+        _MEMORY,
+        Integer(PAGE_TOKENS),
+        None,
+        "The cache's capacity, recurrent state included. Default: what memory allows.",
     )
     context_length: int = _declare(
         _MEMORY,
@@ -169,6 +173,22 @@ class Settings:
         Integer(0, 2**63 - 1),
         None,
         "Seeds dummy weights, and the seeds drawn for requests that give none.",
+    )
+
+    speculative_algorithm: Literal["NEXTN", "NGRAM"] | None = _declare(
+        _SPECULATION,
+        Choice(("NEXTN", "NGRAM"), {"eagle": "NEXTN"}),
+        None,
+        "Drafts tokens and verifies them in one step, which changes no bit. NEXTN (or EAGLE) uses "
+        "the checkpoint's MTP head; NGRAM repeats what followed the same words earlier in the "
+        "request. On the CPU only.",
+    )
+    speculative_num_steps: int = _declare(
+        _SPECULATION,
+        Integer(1, MAX_DRAFTS),
+        None,
+        "The most drafts for a request in a step; fewer are made where they do not pay. "
+        "Default: 3 for NEXTN, 8 for NGRAM.",
     )
 
     oea_baseline: int = _declare(

@@ -16,6 +16,31 @@ class Llama3Scaling(msgspec.Struct, frozen=True):
     original_context: int
 
 
+class DeltaShape(msgspec.Struct, frozen=True, kw_only=True):
+    """The gated delta-net layers, which keep a fixed state instead of keys and values."""
+
+    layers: tuple[int, ...]
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_width: int
+
+    @property
+    def values(self) -> int:
+        return self.value_heads * self.value_dim
+
+    @property
+    def channels(self) -> int:
+        """The queries, keys and values, which pass through the convolution."""
+        return 2 * self.key_heads * self.key_dim + self.values
+
+    def state_floats(self, drafts: int) -> int:
+        """Of one layer: its matrices, the convolution's past inputs, and the drafts' inputs."""
+        past = (self.conv_width - 1) * self.channels
+        return self.values * self.key_dim + past + drafts * (self.channels + 2 * self.value_heads)
+
+
 class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
     family: str  # the config's model_type
     architecture: str
@@ -25,6 +50,8 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
     context: int  # the most positions that the model was trained for
     norm_eps: float
     tied_head: bool
+    body: str = "model"  # the module that holds the embedding and the layers
+    centred_norms: bool = False  # an RMS norm multiplies by one plus its weight
 
     heads: int
     kv_heads: int
@@ -32,14 +59,23 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
     attention_scale: float
     rope_theta: float
     rope_scaling: Llama3Scaling | None = None
+    unrotated_dims: int = 0  # at the end of each head
+    gated_attention: bool = False
+    delta: DeltaShape | None = None
 
     mlp_width: int = 0  # of the layers without experts
     experts: int = 0
     experts_per_token: int = 0
     expert_width: int = 0
     expert_layers: tuple[int, ...] = ()
+    shared_width: int = 0  # of the expert that every token gets, in `mlp_format`
     renormalize_routing: bool = True
     oea_baseline: int = 0  # in no config: `load_model` sets it; see `Kernels.route`
+
+    has_draft_head: bool = False  # the config declares an MTP head
+    # In no config: `resolve` sets them.
+    uses_draft_head: bool = False
+    drafts: int = 0  # the most that a request verifies in one step
 
     embedding_multiplier: float = 1.0
     residual_multiplier: float = 1.0
@@ -50,5 +86,26 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
     attention_format: WeightFormat = "bf16"
     mlp_format: WeightFormat = "bf16"
     expert_format: WeightFormat = "bf16"
+    draft_format: WeightFormat = "bf16"  # of the MTP head's layer
 
     eos_ids: tuple[int, ...] = ()  # from config.json and generation_config.json
+
+    @property
+    def delta_layers(self) -> tuple[int, ...]:
+        return self.delta.layers if self.delta else ()
+
+    @property
+    def cached_layers(self) -> int:
+        """Those that keep keys and values, the MTP head's included."""
+        return self.layers - len(self.delta_layers) + self.uses_draft_head
+
+    @property
+    def unread_prefixes(self) -> tuple[str, ...]:
+        """Of the checkpoint's tensors that are skipped on purpose."""
+        if self.family != "qwen3_5_moe":
+            return ()
+        return ("model.visual.",) if self.uses_draft_head else ("model.visual.", "mtp.")
+
+    @property
+    def gpu_obstacle(self) -> str | None:
+        return f"{self.family} has no GPU kernels for its delta-net layers" if self.delta else None

@@ -1,6 +1,6 @@
 """What the scheduler asks of a worker in one step, and what comes back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 
 import numpy as np
@@ -15,12 +15,19 @@ PAGE_TOKENS = 64  # also the grid on which prompts are cut into chunks
 FEEDBACK = -1  # as an input token: the one last sampled for this row, which the device holds
 SAMPLE = -1  # as a read's target: draw a token rather than score a given one
 NOT_FINITE = -1  # as a result token: the logits held NaN or infinity
+REJECTED = -2  # as a result token: this read followed a wrong draft
+UNDRAFTED = -3  # as a result token: the worker had no draft for this place
+MAX_DRAFTS = 16
+
+
+def no_ints() -> Ints:
+    return np.empty(0, np.int32)
 
 
 class SpanKind(IntEnum):
     """Chooses the arithmetic, which depends on what a token is and never on the batch."""
 
-    DECODE = 0  # the newest generated token
+    DECODE = 0  # the newest generated token, and any drafts after it
     REPLAY = 1  # generated tokens computed again after preemption, with decode's arithmetic
     PREFILL = 2  # prompt tokens; starts at a multiple of PAGE_TOKENS
 
@@ -32,6 +39,19 @@ class Admission:
     row: int
     prompt_length: int
     sampling: Sampling
+    state_pages: Ints = field(default_factory=no_ints)  # for its recurrent state
+    # The pages of a snapshot to copy into those. Admissions are applied in order, and before the
+    # step writes anything, so these may belong to anyone by then, even to this row.
+    restored: Ints = field(default_factory=no_ints)
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    """The pages that get a copy of a row's state, as it is after its first `tokens`."""
+
+    row: int
+    tokens: int
+    pages: Ints
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +60,10 @@ class Step:
 
     A row may have one PREFILL span and one other. Every span's keys and values are stored before
     any span attends. The worker applies `admissions` and `new_pages` before it runs the step.
+
+    A DECODE span longer than one leaves room for drafts, which the worker makes and verifies.
+    Only the worker knows how many of the last step's were accepted, so with speculation a DECODE
+    span's start is an upper bound. DECODE spans come first, and so do their reads, one a token.
     """
 
     rows: Ints  # [spans]
@@ -52,13 +76,16 @@ class Step:
     read_targets: Ints  # [reads] the token to score, or SAMPLE
     new_pages: Ints  # [n, 3] row, index in the row's page table, page
     admissions: tuple[Admission, ...] = ()
+    snapshots: tuple[Snapshot, ...] = ()
+    # [spans that are not DECODE] the known token after each, or 0. An MTP head reads it.
+    followers: Ints = field(default_factory=no_ints)
 
 
 @dataclass(frozen=True, slots=True)
 class StepResult:
     """One entry per read. The wide arrays are None when no row of the step asked for them."""
 
-    tokens: Ints  # [reads] the sampled token or the target, or NOT_FINITE
+    tokens: Ints  # [reads] the sampled token or the target; or NOT_FINITE, REJECTED or UNDRAFTED
     logprobs: Floats  # [reads]
     top_ids: Ints | None = None  # [reads, MAX_TOP_LOGPROBS]; a row's first top_logprobs are set
     top_logprobs: Floats | None = None

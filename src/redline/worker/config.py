@@ -23,3 +23,4 @@ class WorkerConfig:
     dummy_weights: bool = False
     seed: int = 0  # of dummy weights
     oea_baseline: int = 0
+    state_pages: int = 0  # of each row

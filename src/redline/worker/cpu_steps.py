@@ -1,17 +1,23 @@
 """Runs steps on the CPU."""
 
+import dataclasses
 import time
 from collections import deque
 
+import numpy as np
 import torch
 
 from redline.kernels.batch import Batch, Reads
 from redline.kernels.interface import Kernels
 from redline.kernels.sampling.rows import Samples
 from redline.models.load import Model
+from redline.spec.shape import ModelShape
 from redline.spec.step import SpanKind, Step, StepResult
+from redline.worker.drafters import HeadDrafter, NgramDrafter
 from redline.worker.head import draw_tokens, to_result
 from redline.worker.inputs import StepInputs
+from redline.worker.recurrence import state_work
+from redline.worker.speculation import Speculation
 from redline.worker.state import DeviceState
 
 
@@ -21,30 +27,49 @@ class CpuSteps:
     graph_bytes = 0
     graph_buckets: tuple[int, ...] = ()
 
-    def __init__(self, model: Model, kernels: Kernels, state: DeviceState) -> None:
-        self._model, self._kernels, self._state = model, kernels, state
+    def __init__(
+        self, shape: ModelShape, model: Model, kernels: Kernels, state: DeviceState
+    ) -> None:
+        self._shape, self._model, self._kernels, self._state = shape, model, kernels, state
         self._queue: deque[Step] = deque()
+        self._speculation = None
+        self._accepted = np.zeros(len(state.pages), np.int32)
+        if shape.drafts:
+            drafter = (
+                HeadDrafter(model, state, shape.hidden)
+                if shape.uses_draft_head
+                else NgramDrafter(state)
+            )
+            self._speculation = Speculation(drafter, state.tables.last_tokens.numpy())
+            self._accepted = self._speculation.accepted
 
     def submit(self, step: Step) -> None:
         self._queue.append(step)
 
     def collect(self) -> StepResult:
-        step, state = self._queue.popleft(), self._state
+        planned, state, speculation = self._queue.popleft(), self._state, self._speculation
         start = time.perf_counter()
-        state.update(step)
+        state.update(planned)
+        step = speculation.draft(planned) if speculation else planned
         inputs = StepInputs.of(step, state.pages)
-        ids, rows, positions, slots = torch.from_numpy(inputs.tokens)
-        decoding = SpanKind.PREFILL not in step.kinds
-        batch = Batch(_count(len(ids)), ids, rows, positions, slots, state.tables, None, decoding)
-        hidden = self._model.forward(batch, state.caches)
+        hidden = self._model.forward(self._batch(step, inputs), state.caches)
 
         samples = Samples.empty(inputs.reads.shape[1], self._kernels.device)
         for place, tile in inputs.read_tiles():
             reads = Reads(_count(tile.shape[1]), *torch.from_numpy(tile))
             out = Samples(*(tensor[place] for tensor in samples))
             draw_tokens(self._model, self._kernels, state, hidden, reads, out)
-        scored = bool(state.scored[inputs.reads[1]].any())
-        return to_result(samples, scored, False, time.perf_counter() - start)
+        result = to_result(samples, bool(state.scored[inputs.reads[1]].any()), False, 0.0)
+        if speculation:
+            result = speculation.verify(planned, step, inputs, hidden, result)
+        return dataclasses.replace(result, busy_seconds=time.perf_counter() - start)
+
+    def _batch(self, step: Step, inputs: StepInputs) -> Batch:
+        ids, rows, positions, slots = torch.from_numpy(inputs.tokens)
+        decoding, tables, work = SpanKind.PREFILL not in step.kinds, self._state.tables, None
+        if self._shape.delta_layers:
+            work = state_work(step, inputs, self._state, self._shape.drafts, self._accepted)
+        return Batch(_count(len(ids)), ids, rows, positions, slots, tables, None, decoding, work)
 
 
 def _count(count: int) -> torch.Tensor:

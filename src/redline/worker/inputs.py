@@ -12,6 +12,10 @@ from redline.spec.step import PAGE_TOKENS, Ints, Step
 READ_TILE = 256
 
 
+def slots_of(pages: Ints, rows: Ints, positions: Ints) -> Ints:
+    return pages[rows, positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
+
+
 @dataclass(frozen=True)
 class StepInputs:
     tokens: Ints  # [4, tokens] id, row, position, slot: as in `Batch`
@@ -21,8 +25,7 @@ class StepInputs:
     def of(cls, step: Step, pages: Ints) -> "StepInputs":
         spans, offsets = runs(step.lengths)
         rows, positions = step.rows[spans], step.starts[spans] + offsets
-        slots = pages[rows, positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
-        read = step.read_tokens
+        slots, read = slots_of(pages, rows, positions), step.read_tokens
         return cls(
             np.stack([step.token_ids, rows, positions, slots], dtype=np.int32),
             np.stack([read, rows[read], positions[read], step.read_targets], dtype=np.int32),

@@ -25,10 +25,11 @@ class DeviceState:
         self.logits_divisor = shape.logits_divisor
         # One allocation holds every pool. No kernel reads a position before it is written.
         self.arena = torch.empty(
-            (shape.layers, 2, config.pages, shape.kv_heads, PAGE_TOKENS, shape.head_dim),
+            (shape.cached_layers, 2, config.pages, shape.kv_heads, PAGE_TOKENS, shape.head_dim),
             dtype=_CACHE_DTYPES[config.cache_dtype],
             device=device,
         )
+        self.chunks = self.arena.flatten(0, 1).flatten(2).view(torch.float32)  # for `StateWork`
         self.caches = [
             KvPages(keys, values, *scale)
             for (keys, values), scale in zip(self.arena, scales, strict=True)
@@ -43,6 +44,7 @@ class DeviceState:
             history=zeros(config.pages, PAGE_TOKENS),
             last_tokens=zeros(config.rows),
         )
+        self.state_pages = np.zeros((config.rows, config.state_pages), np.int32)
         self.sampling = zeros(config.rows, ROW_WORDS)
         self.scored = np.zeros(config.rows, np.bool_)  # the row wants top logprobs or probes
 
@@ -55,6 +57,11 @@ class DeviceState:
             self.scored[rows] = [
                 bool(a.sampling.top_logprobs or a.sampling.probe_ids) for a in step.admissions
             ]
+        for admission in step.admissions if self.state_pages.size else ():
+            self.state_pages[admission.row] = admission.state_pages
+            if len(admission.restored):
+                target, source = self._upload(np.stack([admission.state_pages, admission.restored]))
+                self.chunks[:, target] = self.chunks[:, source]
         if len(step.new_pages):
             rows, indices, pages = step.new_pages.T
             self.pages[rows, indices] = pages

@@ -62,9 +62,9 @@ class Worker:
         from redline.kernels.cpu import CpuKernels
         from redline.worker.cpu_steps import CpuSteps
 
-        kernels = CpuKernels()
+        kernels = CpuKernels(hybrid=config.shape.delta is not None)
         model, state = self._load(config, kernels)
-        return CpuSteps(model, kernels, state)
+        return CpuSteps(config.shape, model, kernels, state)
 
     def _open_gpu(self, config: WorkerConfig) -> _Steps:
         from redline.kernels.cuda.runtime import Runtime

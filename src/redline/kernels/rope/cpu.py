@@ -31,6 +31,7 @@ class _Rope(NamedTuple):
     heads: int
     kv_heads: int
     head_dim: int
+    rotated_dims: int
     positions: Ints
     slots: Ints
 
@@ -68,8 +69,8 @@ def _store(pool: Any, first: int, x: Any, count: int, storage: int, scale: float
 @kernel(_Rope)
 def rope_kernel(jobs: Any, token: int, x: Any) -> None:
     job = jobs[0]
-    dim, half, rotated = job.head_dim, job.head_dim // 2, job.heads + job.kv_heads
-    cos = at(job.rotations, job.positions[token] * dim)
+    dim, half, rotated = job.head_dim, job.rotated_dims // 2, job.heads + job.kv_heads
+    cos = at(job.rotations, job.positions[token] * job.rotated_dims)
     sin = at(cos, half)
     page, offset = job.slots[token] // PAGE_TOKENS, job.slots[token] % PAGE_TOKENS
     for head in range(rotated + job.kv_heads):
@@ -102,7 +103,7 @@ def rope_and_store(
 ) -> Tensor:
     (tokens, width), (_, kv_heads, _, head_dim) = qkv.shape, cache.keys.shape
     heads = width // head_dim - 2 * kv_heads
-    if width % head_dim or heads < 1 or rotations.shape[1] != head_dim:
+    if width % head_dim or heads < 1 or rotations.shape[1] > head_dim:
         raise ValueError(f"qkv and rotations must match {kv_heads} cached heads of {head_dim}")
     queries = torch.empty(tokens, heads * head_dim, dtype=torch.float32)
     query_gain, key_gain = norms or (None, None)
@@ -121,6 +122,7 @@ def rope_and_store(
         heads,
         kv_heads,
         head_dim,
+        rotations.shape[1],
         batch.positions,
         batch.slots,
     )

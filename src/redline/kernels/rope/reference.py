@@ -31,9 +31,10 @@ def rope_and_store(
 
 
 def _rotate(x: Tensor, angles: Tensor) -> Tensor:
-    first, second = x.double().chunk(2, -1)
+    first, second = x[..., : angles.shape[-1]].double().chunk(2, -1)
     cos, sin = angles.chunk(2, -1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).float()
+    rest = x[..., angles.shape[-1] :]
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1).float()
 
 
 def _store(pool: Tensor, pages: Tensor, offsets: Tensor, x: Tensor, scale: float) -> None:

@@ -1,0 +1,3 @@
+"""The gated delta rule, with its convolution and output norm."""
+
+__all__: list[str] = []

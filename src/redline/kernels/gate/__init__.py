@@ -1,0 +1,3 @@
+"""Multiplication by a sigmoid."""
+
+__all__: list[str] = []

@@ -1,0 +1,138 @@
+"""The weight formats that a model's quantization config declares."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from fnmatch import fnmatchcase
+
+import msgspec
+
+from redline.spec.errors import CheckpointError
+from redline.spec.shape import ModelShape, WeightFormat
+
+_FORMATS_HINT = "use a bf16, block FP8 or NVFP4 checkpoint"
+
+
+class _Scheme(msgspec.Struct):
+    num_bits: int = 8
+    type: str = "int"
+    group_size: int | None = None
+    block_structure: list[int] | None = None
+
+
+class _SchemeGroup(msgspec.Struct):
+    targets: tuple[str, ...] = ("Linear",)
+    weights: _Scheme | None = None
+
+
+class _LayerAlgorithm(msgspec.Struct):
+    quant_algo: str
+
+
+class Quantization(msgspec.Struct):
+    """The union of what transformers, ModelOpt and compressed-tensors write."""
+
+    quant_method: str | None = None
+    quant_algo: str | None = None
+    weight_block_size: list[int] | None = None
+    config_groups: dict[str, _SchemeGroup] = {}
+    quantized_layers: dict[str, _LayerAlgorithm] = {}
+    ignore: list[str] | None = None
+    exclude_modules: list[str] | None = None
+    ignored_layers: list[str] | None = None
+    modules_to_not_convert: list[str] | None = None
+
+
+def with_formats(shape: ModelShape, declared: Quantization) -> ModelShape:
+    """Gives each group of layers the format that the config declares for most of them."""
+    rules = _format_rules(declared)
+    excluded = _matcher(
+        (declared.ignore or [])
+        + (declared.exclude_modules or [])
+        + (declared.ignored_layers or [])
+        + (declared.modules_to_not_convert or [])
+    )
+
+    def format_of(module: str) -> WeightFormat:
+        if excluded(module):
+            return "bf16"
+        return next((format for applies, format in rules if applies(module)), "bf16")
+
+    def commonest(layers: Iterable[int], module: str) -> WeightFormat:
+        counts = Counter(format_of(f"{shape.body}.layers.{layer}.{module}") for layer in layers)
+        return counts.most_common(1)[0][0] if counts else "bf16"
+
+    block = "block_sparse_moe" if shape.family == "granitemoe" else "mlp"
+    attending = [i for i in range(shape.layers) if i not in shape.delta_layers]
+    dense = [i for i in range(shape.layers) if i not in shape.expert_layers]
+    mlp = (shape.expert_layers, "mlp.shared_expert") if shape.shared_width else (dense, "mlp")
+    draft = "mtp.layers.0.mlp.experts.0.up_proj"
+    return msgspec.structs.replace(
+        shape,
+        attention_format=commonest(attending, "self_attn.q_proj"),
+        mlp_format=commonest(mlp[0], f"{mlp[1]}.up_proj"),
+        draft_format=format_of(draft) if shape.has_draft_head else "bf16",
+        expert_format=commonest(shape.expert_layers, f"{block}.experts.0.up_proj"),
+    )
+
+
+def _format_rules(declared: Quantization) -> list[tuple[Callable[[str], bool], WeightFormat]]:
+    """Which modules have which format; the first rule that applies holds."""
+    method = declared.quant_method or "modelopt"
+    everything = _matcher(["Linear"])
+    rules = [
+        (_matcher([module]), _modelopt_format(layer.quant_algo))
+        for module, layer in declared.quantized_layers.items()
+    ]
+    if method == "fp8":
+        if declared.weight_block_size != [128, 128]:
+            blocks = json.dumps(declared.weight_block_size)
+            raise CheckpointError(f"FP8 needs weight_block_size [128, 128], not {blocks}")
+        return [*rules, (everything, "fp8")]
+    if method.startswith("modelopt"):
+        if rules or declared.quant_algo is None:  # mixed, or only the cache is quantized
+            return rules
+        return [(everything, _modelopt_format(declared.quant_algo))]
+    if method == "compressed-tensors":
+        groups = sorted(declared.config_groups.values(), key=lambda g: "Linear" in g.targets)
+        return [(_matcher(g.targets), _scheme_format(g.weights)) for g in groups if g.weights]
+    raise CheckpointError(f"quant_method {method!r} is not supported; {_FORMATS_HINT}")
+
+
+def _modelopt_format(algorithm: str) -> WeightFormat:
+    if algorithm.upper() in ("NVFP4", "W4A16_NVFP4"):
+        return "nvfp4"
+    raise CheckpointError(f"quant_algo {algorithm!r} is not supported; {_FORMATS_HINT}")
+
+
+def _scheme_format(scheme: _Scheme) -> WeightFormat:
+    if (scheme.type, scheme.num_bits, scheme.group_size) == ("float", 4, 16):
+        return "nvfp4"
+    if (scheme.type, scheme.num_bits, scheme.block_structure) == ("float", 8, [128, 128]):
+        return "fp8"
+    raise CheckpointError(
+        f"this {scheme.num_bits}-bit {scheme.type} scheme is not supported; {_FORMATS_HINT}"
+    )
+
+
+def _matcher(patterns: Sequence[str]) -> Callable[[str], bool]:
+    """Patterns are `re:` expressions, globs, or whole parts of a module's dotted name."""
+    try:
+        expressions = [re.compile(p[3:]) for p in patterns if p.startswith("re:")]
+    except re.error as error:
+        raise CheckpointError(f"bad module pattern {error.pattern!r}: {error}") from None
+    globs = [p for p in patterns if "*" in p and not p.startswith("re:")]
+    names = set(patterns)
+
+    def matches(module: str) -> bool:
+        parts = module.split(".")
+        ends = range(1, len(parts) + 1)
+        return (
+            "Linear" in names
+            or any(".".join(parts[start:end]) in names for end in ends for start in range(end))
+            or any(fnmatchcase(".".join(parts[:end]), glob) for glob in globs for end in ends)
+            or any(expression.match(module) for expression in expressions)
+        )
+
+    return matches

@@ -1,0 +1,106 @@
+"""Guesses at a request's next tokens. A wrong guess costs time, and never changes a result."""
+
+import dataclasses
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from redline.kernels.batch import Batch
+from redline.models.load import Model
+from redline.spec.step import PAGE_TOKENS, UNDRAFTED, Ints
+from redline.worker.inputs import slots_of
+from redline.worker.state import DeviceState
+
+# A shorter repeat is mostly chance, and a longer one makes the next token no surer.
+_SHORTEST_MATCH, _LONGEST_MATCH = 2, 12
+
+
+class Drafter(Protocol):
+    def propose(self, rows: Ints, positions: Ints, counts: Ints) -> Ints:
+        """[rows, largest count]: up to `counts` drafts each, then UNDRAFTED.
+
+        They follow the row's last sampled token, which is at `positions` and not cached yet.
+        """
+
+    def observe(self, hidden: Tensor, rows: Ints, positions: Ints, followers: Ints) -> None:
+        """Takes the hidden states of a step's settled tokens, and the token after each."""
+
+
+class NgramDrafter:
+    """Finds the longest earlier repeat of a request's last tokens, and offers what came next."""
+
+    def __init__(self, state: DeviceState) -> None:
+        self._pages = state.pages
+        self._history = state.tables.history.numpy()
+        self._last_tokens = state.tables.last_tokens.numpy()
+
+    def propose(self, rows: Ints, positions: Ints, counts: Ints) -> Ints:
+        drafts = np.full((len(rows), counts.max()), UNDRAFTED, np.int32)
+        for out, row, position, count in zip(drafts, rows, positions, counts, strict=True):
+            cached = self._history[self._pages[row, : -(-position // PAGE_TOKENS)]].ravel()
+            found = continuation(np.append(cached[:position], self._last_tokens[row]), count)
+            out[: len(found)] = found
+        return drafts
+
+    def observe(self, hidden: Tensor, rows: Ints, positions: Ints, followers: Ints) -> None:
+        """The embedding kernel already keeps the history."""
+
+
+def continuation(tokens: Ints, most: int) -> Ints:
+    """What followed the latest of the longest repeats; the longer the repeat, the more of it."""
+    ends, length = np.arange(len(tokens) - 1), 0
+    while length < min(_LONGEST_MATCH, len(tokens)):
+        longer = ends[(ends >= length) & (tokens[ends - length] == tokens[-1 - length])]
+        if not len(longer):
+            break
+        ends, length = longer, length + 1
+    if length < _SHORTEST_MATCH:
+        return tokens[:0]
+    count = min(most, 2 * length - 3)
+    return np.resize(tokens[ends[-1] + 1 :][:count], count)  # a short loop goes round again
+
+
+class HeadDrafter:
+    """Runs the checkpoint's MTP head, again and again on its own output.
+
+    The head caches a position under that position's page, though it also read the next token.
+    So the last position of a shared page may have seen another request's: that can spoil a draft.
+    """
+
+    def __init__(self, model: Model, state: DeviceState, width: int) -> None:
+        self._model, self._state = model, state
+        # The head embeds each token one position early, which must not reach the real history.
+        history = torch.empty_like(state.tables.history)
+        self._tables = dataclasses.replace(state.tables, history=history)
+        self._latest = np.zeros((len(state.pages), width), np.float32)  # its output, by row
+
+    def propose(self, rows: Ints, positions: Ints, counts: Ints) -> Ints:
+        drafts = np.full((len(rows), counts.max()), UNDRAFTED, np.int32)
+        hidden = self._latest[rows]
+        for depth in range(drafts.shape[1]):
+            going = counts > depth
+            x = torch.from_numpy(hidden[going])
+            if depth:
+                x = self._run(
+                    x, rows[going], positions[going] + depth - 1, drafts[going, depth - 1]
+                )
+                hidden[going] = x.numpy()
+            drafts[going, depth] = self._model.logits(x, _ints([len(x)])).numpy().argmax(1)
+        return drafts
+
+    def observe(self, hidden: Tensor, rows: Ints, positions: Ints, followers: Ints) -> None:
+        order = np.argsort(positions, kind="stable")  # so that each row's last is stored last
+        self._latest[rows[order]] = self._run(hidden, rows, positions, followers).numpy()[order]
+
+    def _run(self, hidden: Tensor, rows: Ints, positions: Ints, followers: Ints) -> Tensor:
+        slots = slots_of(self._state.pages, rows, positions)
+        arrays = [len(rows)], followers, rows, positions, slots
+        count, ids, row_ids, places, slot_ids = map(_ints, arrays)
+        batch = Batch(count, ids, row_ids, places, slot_ids, self._tables)
+        return self._model.draft(hidden, batch, self._state.caches)
+
+
+def _ints(values: object) -> Tensor:
+    return torch.from_numpy(np.array(values, np.int32))

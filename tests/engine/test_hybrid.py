@@ -1,0 +1,223 @@
+"""Qwen3.5 and speculation, through the whole engine on the CPU."""
+
+import json
+import random
+from itertools import pairwise
+
+import numpy as np
+import pytest
+import torch
+
+import redline
+from redline.engine.launch import prepare
+from redline.scheduler.depth import DraftDepth
+from redline.spec.memory import state_pages
+from redline.worker.drafters import HeadDrafter, continuation
+from tests.checkpoint.folders import ENCODINGS, quantize, read_tensors, rewrite
+from tests.engine.test_exactness import CROWD, GREEDY, PROBES, assert_same_bits, generate
+
+HYBRID = "qwen3_5_moe"
+COMMON = {"device": "cpu", "context_length": 640, "max_total_tokens": 65536}
+
+
+def cases_of(folder):
+    return json.loads((folder / "expected.json").read_text())["cases"]
+
+
+def answer(engine, case):
+    [reply] = generate(
+        engine,
+        [(case["prompt_ids"], GREEDY | {"max_new_tokens": 12, "ignore_eos": True})],
+        score_prompts=False,
+    )
+    return [list(column) for column in zip(*reply["output_token_logprobs"], strict=True)][:2]
+
+
+@pytest.fixture
+def full_depth(monkeypatch):
+    """The real depth follows the clock."""
+    monkeypatch.setattr(DraftDepth, "choose", lambda self, batch: self._most)
+
+
+@pytest.mark.parametrize("layout", ["stacked", "single"])
+def test_tokens_and_logprobs_are_transformers(tiny_model, tmp_path, layout):
+    folder = tiny_model(HYBRID)
+    if layout == "single":
+        tensors = read_tensors(folder)
+        for name in [name for name in tensors if name.endswith("_proj")]:
+            experts, _, kind = name.rpartition(".")
+            kinds = kind.removesuffix("_proj").split("_")
+            for expert, stack in enumerate(tensors.pop(name)):
+                for kind, weight in zip(kinds, stack.chunk(len(kinds)), strict=True):
+                    tensors[f"{experts}.{expert}.{kind}_proj.weight"] = weight
+        folder = rewrite(folder, tmp_path / "single", tensors)
+    with redline.Engine(folder, dtype="float32", **COMMON) as engine:
+        for case in cases_of(folder):
+            logprobs, tokens = answer(engine, case)
+            assert tokens == case["output_ids"]
+            assert logprobs == pytest.approx(case["logprobs"], abs=1e-3)
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_a_quantized_copy_keeps_its_other_parts_and_stays_close(tiny_model, tmp_path, encoding):
+    source = tiny_model(HYBRID)
+    folder = quantize(source, tmp_path / "out", encoding, roles=("experts", "mlp"))
+    before, after = read_tensors(source), read_tensors(folder)
+    unread = [name for name in before if name.startswith(("mtp.", "model.visual."))]
+    assert unread and all(torch.equal(before[name], after[name]) for name in unread)
+    case = cases_of(source)[1]
+    with redline.Engine(folder, speculative_algorithm="NEXTN", **COMMON) as engine:
+        scored = case["prompt_ids"] + case["output_ids"], {"max_new_tokens": 2}
+        [reply] = generate(engine, [scored], score_prompts=True)
+    logprobs = [entry[0] for entry in reply["input_token_logprobs"][-12:]]
+    assert 0 < np.abs(np.subtract(logprobs, case["logprobs"])).mean() < 0.6
+
+
+def test_the_mtp_heads_drafts_are_the_references(tiny_model, monkeypatch, full_depth):
+    seen, propose = {}, HeadDrafter.propose
+
+    def record(self, rows, positions, counts):
+        drafts = propose(self, rows, positions, counts)
+        if counts[0]:
+            seen[int(positions[0])] = int(drafts[0, 0])
+        return drafts
+
+    monkeypatch.setattr(HeadDrafter, "propose", record)
+    folder = tiny_model(HYBRID)
+    settings = {"speculative_algorithm": "EAGLE", "disable_overlap_schedule": True}
+    with redline.Engine(
+        folder, dtype="float32", chunked_prefill_size=64, **settings, **COMMON
+    ) as engine:
+        for case in cases_of(folder):
+            seen.clear()
+            assert answer(engine, case)[1] == case["output_ids"]
+            start = len(case["prompt_ids"])
+            assert len(seen) >= 8
+            assert seen == {position: case["mtp_ids"][position - start] for position in seen}
+
+
+def test_a_deeper_draft_continues_from_the_heads_own_output(tiny_model, monkeypatch, full_depth):
+    """The first draft of a step is checked above; here the head's inputs are, for the others."""
+    calls, run = [], HeadDrafter._run
+
+    def record(self, hidden, rows, positions, followers):
+        out = run(self, hidden, rows, positions, followers)
+        guess = int(self._model.logits(out[-1:], torch.tensor([1]).int()).argmax())
+        calls.append(
+            (hidden[-1].clone(), int(positions[-1]), followers[-1], out[-1].clone(), guess)
+        )
+        return out
+
+    monkeypatch.setattr(HeadDrafter, "_run", record)
+    folder = tiny_model(HYBRID)
+    with redline.Engine(folder, speculative_algorithm="NEXTN", **COMMON) as engine:
+        answer(engine, cases_of(folder)[0])
+    for (_, before, _, out, guess), (hidden, position, token, _, _) in pairwise(calls[:3]):
+        assert torch.equal(hidden, out) and (position, token) == (before + 1, guess)
+
+
+@pytest.fixture(scope="module")
+def plain(tiny_model):
+    """By family: the probes' replies, one at a time and with no feature on."""
+    replies = {}
+
+    def of(family):
+        if family not in replies:
+            off = {"disable_radix_cache": True, "disable_overlap_schedule": True}
+            with redline.Engine(
+                tiny_model(family), max_running_requests=1, **off, **COMMON
+            ) as engine:
+                replies[family] = generate(engine, PROBES, score_prompts=True)
+        return replies[family]
+
+    return of
+
+
+def script_drafts(monkeypatch, replies):
+    """Drafts from the known answers, of which one token in four is made wrong."""
+    rng = random.Random(0)
+    texts = [
+        prompt + [entry[1] for entry in reply["output_token_logprobs"]]
+        for (prompt, _), reply in zip(PROBES, replies, strict=True)
+    ]
+
+    def scripted(tokens, most):
+        known = next((t for t in texts if t[: len(tokens)] == tokens.tolist()), [])
+        drafts = known[len(tokens) :][: rng.choice([most, most, most // 2])]
+        return np.array(
+            [t if rng.random() < 0.75 else rng.randrange(256) for t in drafts], np.int32
+        )
+
+    monkeypatch.setattr("redline.worker.drafters.continuation", scripted)
+
+
+@pytest.mark.parametrize(
+    ("family", "algorithm"),
+    [(HYBRID, None), (HYBRID, "NGRAM"), (HYBRID, "NEXTN"), ("granitemoe", "NGRAM")],
+)
+def test_crowds_hits_preemption_and_drafts_change_no_bit(
+    tiny_model, plain, monkeypatch, full_depth, family, algorithm
+):
+    alone, folder = plain(family), tiny_model(family)
+    script_drafts(monkeypatch, alone)
+    settings = COMMON | {"speculative_algorithm": algorithm, "speculative_num_steps": 4}
+    with redline.Engine(folder, max_running_requests=40, **settings) as engine:
+        abandoned = engine.generate(
+            input_ids=PROBES[0][0], sampling_params=PROBES[0][1], stream=True
+        )
+        next(abandoned), next(abandoned)
+        abandoned.close()
+        replies = generate(engine, [*CROWD[:12], *PROBES, *CROWD[12:24]], score_prompts=True)[
+            12:-12
+        ]
+        assert_same_bits(replies, alone)
+        warm = generate(engine, PROBES[-2:], score_prompts=False)
+        assert [reply["cached_tokens"] for reply in warm] == [64, 512]
+        assert_same_bits(warm, alone[-2:], ["output"])
+        state = engine.get_server_info()["internal_states"][0]
+    assert ("avg_spec_accept_length" in state) == bool(algorithm)
+    if algorithm == "NGRAM":
+        for reply in replies[:3]:
+            assert 0.2 < reply["spec_accept_rate"] < 0.8
+            assert reply["spec_accept_length"] * reply["spec_verify_ct"] == pytest.approx(149)
+
+    launch = prepare({"model_path": str(folder), **settings})
+    tight = 64 * (10 + 3 * state_pages(launch.shape, launch.settings.kv_cache_dtype))
+    settings |= {"max_total_tokens": tight, "chunked_prefill_size": 64}
+    with redline.Engine(folder, **settings) as engine:
+        replies = generate(engine, PROBES, score_prompts=True)
+    assert sum(reply["num_retractions"] for reply in replies) > 0
+    assert_same_bits(replies, alone)
+
+
+def test_a_stop_string_inside_accepted_drafts_ends_the_text_there(
+    tiny_model, plain, monkeypatch, full_depth
+):
+    script_drafts(monkeypatch, plain("granitemoe"))
+    prompt, sampling = PROBES[1]
+
+    def replies(**settings):
+        with redline.Engine(tiny_model("granitemoe"), **settings, **COMMON) as engine:
+            text = engine.generate(input_ids=prompt, sampling_params=sampling)["text"]
+            for start in range(20, 32):
+                stopping = sampling | {"stop": [text[start : start + 3]]}
+                reply = engine.generate(input_ids=prompt, sampling_params=stopping)
+                meta = reply["meta_info"]
+                yield reply["text"], reply["output_ids"], meta["completion_tokens"]
+
+    assert list(replies(speculative_algorithm="NGRAM")) == list(replies())
+
+
+@pytest.mark.parametrize(
+    ("tokens", "expected"),
+    [
+        ([1], []),
+        ([1, 2, 3, 1], []),
+        ([1, 2, 3, 4, 1, 2], [3]),
+        ([0, 1, 2, 3, 4, 5, 9, 1, 2, 7, 0, 1, 2], [3, 4, 5]),
+        ([1, 2, 3, 1, 2, 4, 9, 1, 2], [4]),
+        ([5, 6] * 5, [5, 6, 5, 6]),
+    ],
+)
+def test_ngram_offers_what_followed_the_latest_longest_repeat(tokens, expected):
+    assert continuation(np.array(tokens, np.int32), 4).tolist() == expected

@@ -1,0 +1,114 @@
+"""Qwen3.5's config, its recurrent state in the memory budget, and the settings of speculation."""
+
+import json
+
+import pytest
+
+from redline.spec import memory
+from redline.spec.errors import CheckpointError, SettingError
+from redline.spec.floor import step_costs
+from redline.spec.hardware import Hardware
+from redline.spec.memory import GIB
+from redline.spec.model_config import read_shape
+from redline.spec.resolve import resolve
+from tests.spec.test_resolve import SMALL, machine
+
+# The sizes of Qwen3.5-122B-A10B.
+TEXT = {
+    "vocab_size": 248320, "hidden_size": 3072, "num_hidden_layers": 48,
+    "max_position_embeddings": 262144, "num_attention_heads": 32, "num_key_value_heads": 2,
+    "head_dim": 256, "num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 1024,
+    "shared_expert_intermediate_size": 1024, "linear_num_key_heads": 16,
+    "linear_num_value_heads": 64, "linear_key_head_dim": 128, "linear_value_head_dim": 128,
+    "mtp_num_hidden_layers": 1, "rope_parameters": {"partial_rotary_factor": 0.25},
+}  # fmt: skip
+NVFP4 = {"quant_algo": "NVFP4", "ignore": ["*_attn*", "*shared_expert*", "mtp*"]}
+HOST = Hardware(128 * GIB)
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(overrides=None, **text):
+        config = {"model_type": "qwen3_5_moe", "text_config": TEXT | text}
+        (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": NVFP4}))
+        return read_shape(tmp_path, overrides)
+
+    return read
+
+
+def test_the_sizes_follow_from_the_config(read):
+    shape = read()
+    assert (len(shape.delta_layers), shape.cached_layers, shape.unrotated_dims) == (36, 12, 192)
+    assert memory.cache_bytes_per_token(shape, "bf16") == 24576
+    assert memory.state_bytes(shape) == 36 * 4 * (64 * 128 * 128 + 3 * 12288)
+    assert memory.declared_weight_bytes(shape) == pytest.approx(77.5e9, rel=0.005)
+    costs = step_costs(shape, 1, 1, 1)
+    # 9.8 billion active weights, less the embedding table, which is not multiplied.
+    assert sum(cost.flops for cost in costs.values()) / 2 == pytest.approx(9.8e9 - 0.76e9, rel=0.02)
+    assert costs["delta state"].bytes == 2 * 36 * 4 * 64 * 128 * 128
+
+
+@pytest.mark.parametrize(
+    "overrides", [{"num_hidden_layers": 8}, {"text_config": {"num_hidden_layers": 8}}]
+)
+def test_an_override_reaches_the_text_config(read, overrides):
+    kinds = ["linear_attention", "full_attention"] * 24
+    assert read(overrides, layer_types=kinds).delta_layers == (0, 2, 4, 6)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ({"layer_types": ["full_attention"]}, "fewer than the 48"),
+        ({"layer_types": ["sliding_attention"] * 48}, "layer_types"),
+        ({"num_hidden_layers": 3}, "full_attention"),
+        ({"linear_num_key_heads": 5}, "does not divide"),
+        ({"linear_key_head_dim": None}, "linear_key_head_dim"),
+        ({"rope_parameters": {"partial_rotary_factor": 1.5}}, "partial_rotary_factor"),
+        ({"attn_output_gate": False}, "attn_output_gate"),
+    ],
+)
+def test_a_config_that_would_be_computed_wrongly_is_refused(read, text, cause):
+    with pytest.raises(CheckpointError, match=cause):
+        read(**text)
+
+
+def test_state_that_lowers_the_running_requests_shows_both_numbers_and_the_sum(read):
+    asked = {"max_running_requests": 48, "max_total_tokens": 26 * 101 * 64}
+    settings, _ = resolve(asked, read(), HOST)
+    assert settings.context_length == (26 * 101 - 100) * 64
+    [line] = [line for line in settings.differences() if "--max-running-requests" in line]
+    assert line.startswith("--max-running-requests is 26, not 48")
+    assert "100 pages for its 0.15 GiB of recurrent state, and there are 2626" in line
+    assert "--max-total-tokens" in line
+    with pytest.raises(SettingError, match="give at least 6464"):
+        resolve({"max_total_tokens": 6400}, read(), HOST)
+
+
+def test_speculation_costs_under_a_tenth_of_the_running_requests(read):
+    def capacity(**asked):
+        """How many requests of 1,280 tokens a GiB of cache holds."""
+        _, shape = resolve(asked, read(), HOST)
+        pages = memory.state_pages(shape, "bf16") + memory.pages_for(1280)
+        return GIB / (pages * 64 * memory.cache_bytes_per_token(shape, "bf16"))
+
+    for algorithm in "NEXTN", "NGRAM":
+        assert 0.9 < capacity(speculative_algorithm=algorithm) / capacity() < 1
+
+
+def test_a_gpu_is_refused_with_the_reason(read):
+    shape = read({"num_hidden_layers": 4})
+    settings, _ = resolve({}, shape, machine())
+    assert settings.device == "cpu" and "no GPU kernels" in settings.origins["device"].reason
+    with pytest.raises(SettingError, match="no GPU kernels"):
+        resolve({"device": "cuda"}, shape, machine())
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "hardware", "reason"),
+    [("ngram", machine(), "only on the CPU"), ("EAGLE", HOST, "no MTP head")],
+)
+def test_speculation_that_cannot_run_says_that_it_has_no_effect(algorithm, hardware, reason):
+    settings, shape = resolve({"speculative_algorithm": algorithm}, SMALL, hardware)
+    assert (settings.speculative_algorithm, shape.drafts) == (None, 0)
+    assert any("has no effect" in line and reason in line for line in settings.differences())
