@@ -45,9 +45,9 @@ def test_an_installed_copy_is_whole_and_serves(
     subprocess.run([pip, "uninstall", "-qy", "redline"], check=True)
     subprocess.run([pip, "install", "-q", requirement], check=True)
     [package] = environment.glob("lib/*/site-packages/redline")
-    kernels = files_of(ROOT / "src" / "redline" / "kernels")
-    assert {path.suffix for path in kernels} >= {".cu", ".cuh", ".json"}
-    assert files_of(package / "kernels") == kernels
+    sources = files_of(ROOT / "src" / "redline")
+    assert {path.suffix for path in sources} >= {".cu", ".cuh", ".json", ".jinja"}
+    assert files_of(package) == sources
 
     model = tiny_model("qwen3_moe")
     monkeypatch.chdir(tmp_path)

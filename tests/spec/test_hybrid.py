@@ -81,6 +81,8 @@ def test_state_that_lowers_the_running_requests_shows_both_numbers_and_the_sum(r
     assert line.startswith("--max-running-requests is 26, not 48")
     assert "100 pages for its 0.15 GiB of recurrent state, and there are 2626" in line
     assert "--max-total-tokens" in line
+    reason = resolve({}, read(), HOST)[0].origins["max_running_requests"].reason
+    assert "--max-total-tokens" in reason and "fp8" not in reason
     with pytest.raises(SettingError, match="give at least 6464"):
         resolve({"max_total_tokens": 6400}, read(), HOST)
 

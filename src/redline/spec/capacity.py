@@ -12,6 +12,7 @@ _CPU_CACHE_BYTES = 4 * GIB
 _HOST_RESERVE_BYTES = 6 * GIB  # never taken by a GPU that shares the host's memory
 _GPU_SPARE_SHARE = 0.02  # for the allocator's rounding and fragments
 _TOKEN_ID_BYTES = 4  # kept beside each cached position, for penalties
+_FP8_REMEDY = ", or use --kv-cache-dtype fp8_e4m3"
 _USEFUL_CONTEXTS = 256  # a default cache stops here, which only a tiny model reaches
 
 
@@ -57,7 +58,7 @@ def settle_capacity(
             f"{_size(static)} of {_size(free)} free, and the weights take {_size(weights)}"
         )
     if draft["kv_cache_dtype"] != "fp8_e4m3":
-        remedies += " or use --kv-cache-dtype fp8_e4m3"
+        remedies += _FP8_REMEDY
     arithmetic = (
         f"{_size(static)} of {_size(free)} free, less {_size(weights)} of weights, holds "
         f"{pages * PAGE_TOKENS} tokens of {token_bytes} bytes; {remedies}"
@@ -104,7 +105,8 @@ def _static_bytes(
         if weights + cache < most:
             reason = f"{_size(weights)} of weights and up to {_size(cache)} of cache"
             draft.derive(name, _share(weights + cache, free), reason)
-            return weights + cache, "to take more of the host's memory, set --context-length"
+            remedy = "to take more of the host's memory, set --context-length or --max-total-tokens"
+            return weights + cache, remedy
     draft.derive(name, _share(most, free), step_reason)
     return most, at_most
 
@@ -138,6 +140,7 @@ def _settle_cache(
     if draft["max_running_requests"] > (most := pages // (1 + state)):
         needs = f"a page of {PAGE_TOKENS} tokens" + bool(state) * f" and {holding}"
         reason = f"each request needs {needs}, and there are {pages}"
+        cause = cause.removesuffix(_FP8_REMEDY) if state else cause  # state stays in fp32
         draft.limit("max_running_requests", most, f"{reason}: {cause}")
 
 
