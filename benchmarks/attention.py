@@ -67,8 +67,8 @@ def main() -> None:
     options = parser(__doc__).parse_args()
     contest = Contest(options)
     kernels, inputs = contest.kernels, Inputs(contest.kernels.device)
-    width = decode_width(kernels.runtime.card.processors, KV_HEADS)
     for requests, tokens, context in CASES:
+        width = decode_width(kernels.runtime.card.processors, requests, HEADS, KV_HEADS, HEAD_DIM)
         tables = inputs.tables(requests, context)
         spans = [(row, context - tokens, tokens) for row in range(requests)]
         kinds = (spans, []) if tokens == 1 else ([], spans)

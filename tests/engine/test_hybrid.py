@@ -10,11 +10,11 @@ import torch
 
 import redline
 from redline.engine.launch import prepare
-from redline.scheduler.depth import DraftDepth
+from redline.models.load import Model
 from redline.spec.memory import state_pages
 from redline.worker.drafters import HeadDrafter, continuation
 from tests.checkpoint.folders import ENCODINGS, quantize, read_tensors, rewrite
-from tests.engine.test_exactness import CROWD, GREEDY, PROBES, assert_same_bits, generate
+from tests.engine.test_exactness import CROWD, GREEDY, PROBES, assert_same_bits, generate, request
 
 HYBRID = "qwen3_5_moe"
 COMMON = {"device": "cpu", "context_length": 640, "max_total_tokens": 65536}
@@ -31,12 +31,6 @@ def answer(engine, case):
         score_prompts=False,
     )
     return [list(column) for column in zip(*reply["output_token_logprobs"], strict=True)][:2]
-
-
-@pytest.fixture
-def full_depth(monkeypatch):
-    """The real depth follows the clock."""
-    monkeypatch.setattr(DraftDepth, "choose", lambda self, batch: self._most)
 
 
 @pytest.mark.parametrize("layout", ["stacked", "single"])
@@ -98,22 +92,27 @@ def test_the_mtp_heads_drafts_are_the_references(tiny_model, monkeypatch, full_d
 
 def test_a_deeper_draft_continues_from_the_heads_own_output(tiny_model, monkeypatch, full_depth):
     """The first draft of a step is checked above; here the head's inputs are, for the others."""
-    calls, run = [], HeadDrafter._run
+    calls, draft = [], Model.draft
 
-    def record(self, hidden, rows, positions, followers):
-        out = run(self, hidden, rows, positions, followers)
-        guess = int(self._model.logits(out[-1:], torch.tensor([1]).int()).argmax())
-        calls.append(
-            (hidden[-1].clone(), int(positions[-1]), followers[-1], out[-1].clone(), guess)
-        )
+    def record(self, hidden, batch, caches):
+        out = draft(self, hidden, batch, caches)
+        guess = int(self.logits(out, batch.count).argmax())
+        calls.append((hidden.clone(), int(batch.positions), int(batch.token_ids), out, guess))
         return out
 
-    monkeypatch.setattr(HeadDrafter, "_run", record)
+    monkeypatch.setattr(Model, "draft", record)
     folder = tiny_model(HYBRID)
     with redline.Engine(folder, speculative_algorithm="NEXTN", **COMMON) as engine:
         answer(engine, cases_of(folder)[0])
     for (_, before, _, out, guess), (hidden, position, token, _, _) in pairwise(calls[:3]):
         assert torch.equal(hidden, out) and (position, token) == (before + 1, guess)
+
+
+def test_the_head_drafts_with_the_noise_that_verifies(tiny_model, full_depth):
+    """So hot, noise decides nearly every token, and a greedy draft would be right once in 384."""
+    with redline.Engine(tiny_model(HYBRID), speculative_algorithm="NEXTN", **COMMON) as engine:
+        [reply] = generate(engine, [request(5, 60, {"temperature": 50}, 0)], score_prompts=False)
+    assert reply["spec_accept_rate"] > 0.7
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ from redline.kernels.selftest.checks import CHECKS, FULL, Sizes, same_bits, wors
 from redline.kernels.selftest.inputs import Inputs
 from tests.kernels.gpu_kernels import EMULATED, REAL, open_kernels
 
-TINY = Sizes((1, 9, 70), 192, 64, 5, 2, ((10, 1, 64), (4, 2, 128)), 330, 4101)
+TINY = Sizes((1, 9, 70), 192, 64, 5, 2, ((10, 1, 64), (4, 2, 128)), 330, 4101, ((2, 4),))
 
 
 @pytest.fixture(scope="module", params=[*EMULATED, *REAL])

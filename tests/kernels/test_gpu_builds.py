@@ -1,4 +1,4 @@
-"""Compiles, without a GPU, the kernels that serving Qwen3-30B-A3B launches on each card.
+"""Compiles, without a GPU, the kernels that serving Qwen3 and Qwen3.5 launches on each card.
 
 Each card has about 200 variants. The quick test compiles a sample, and the slow one them all.
 """
@@ -18,10 +18,10 @@ from redline.kernels.cuda.compiler import SOURCES, compile_kernel
 from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.gpu import GpuKernels
 from redline.kernels.matmul.packing import PIECE_BYTES, Tiled
-from redline.models import qwen3_moe
+from redline.models import qwen3_5_moe, qwen3_moe
 from redline.models.decoder import Decoder
 from redline.models.load import Model
-from redline.spec.shape import ModelShape
+from redline.spec.shape import DeltaShape, ModelShape
 from redline.worker.config import WorkerConfig
 from redline.worker.gpu_steps import GpuSteps
 from redline.worker.state import DeviceState
@@ -34,6 +34,13 @@ SHAPE = ModelShape(
     context=40960, norm_eps=1e-6, tied_head=False, heads=32, kv_heads=4, head_dim=128,
     attention_scale=128**-0.5, rope_theta=1e6, experts=128, experts_per_token=8, expert_width=768,
     expert_layers=(0,),
+)  # fmt: skip
+HYBRID = msgspec.structs.replace(
+    SHAPE, family="qwen3_5_moe", layers=2, expert_layers=(0, 1), kv_heads=2, head_dim=256,
+    unrotated_dims=192, gated_attention=True, shared_width=768, drafts=3,
+    delta=DeltaShape(
+        layers=(0,), key_heads=16, value_heads=64, key_dim=128, value_dim=128, conv_width=4
+    ),
 )  # fmt: skip
 each_card = pytest.mark.parametrize("card", ARCHITECTURES.values(), ids=ARCHITECTURES)
 
@@ -54,13 +61,13 @@ class HollowLoader:
         self._format = weight_format
 
     def tensor(self, spec):
-        dtype = torch.float32 if spec.role == "norm" else torch.bfloat16
+        dtype = torch.float32 if spec.role != "embedding" else torch.bfloat16
         return torch.empty(spec.shape, dtype=dtype, device=META)
 
     def pack(self, *specs, gated=False):
         first, rows = specs[0], sum(spec.rows for spec in specs)
         form = "bf16" if first.role in ("router", "head") else self._format
-        size = len(first.modules), rows // 16, first.columns // 32, PIECE_BYTES[form]
+        size = len(first.modules), -(-rows // 32) * 2, first.columns // 32, PIECE_BYTES[form]
         pieces = torch.empty(size, dtype=torch.uint8, device=META)
         return [Tiled(form, pieces, None, first.rows if gated else rows, gated)]
 
@@ -82,8 +89,10 @@ def serve(kernels, shape, weight_format, cache_dtype, oea_baseline=0):
         step_tokens=8192 + 256,
     )
     shape = msgspec.structs.replace(shape, oea_baseline=oea_baseline)
-    decoder = Decoder(HollowLoader(weight_format), shape, qwen3_moe.block)
-    model = Model(kernels, decoder, torch.empty(shape.context, shape.head_dim, device=META), 0)
+    family = qwen3_5_moe if shape.delta else qwen3_moe
+    decoder = Decoder(HollowLoader(weight_format), shape, family.block)
+    rotations = torch.empty(shape.context, shape.head_dim - shape.unrotated_dims, device=META)
+    model = Model(kernels, decoder, rotations, 0)
     GpuSteps(config, model, kernels, DeviceState(config, META, model.cache_scales))
 
 
@@ -97,6 +106,10 @@ def launches(card):
         heads = {"head_dim": head_dim, "heads": 32, "kv_heads": 2}  # the most that share a key
         serve(kernels, msgspec.structs.replace(SHAPE, **heads), "fp8", cache_dtype)
     serve(kernels, SHAPE, "fp8", "bfloat16", oea_baseline=3)
+    for has_head in False, True:
+        serve(
+            kernels, msgspec.structs.replace(HYBRID, uses_draft_head=has_head), "bf16", "bfloat16"
+        )
     return runtime.shared
 
 

@@ -98,19 +98,22 @@ def test_speculation_costs_under_a_tenth_of_the_running_requests(read):
         assert 0.9 < capacity(speculative_algorithm=algorithm) / capacity() < 1
 
 
-def test_a_gpu_is_refused_with_the_reason(read):
-    shape = read({"num_hidden_layers": 4})
+def test_a_gpu_serves_it_with_speculation(read):
+    settings, shape = resolve(
+        {"speculative_algorithm": "EAGLE"}, read({"num_hidden_layers": 4}), machine()
+    )
+    assert (settings.device, shape.drafts, shape.uses_draft_head) == ("cuda", 3, True)
+
+
+def test_a_gpu_is_refused_for_other_sizes_with_the_reason(read):
+    shape = read({"num_hidden_layers": 4, "linear_key_head_dim": 64})
     settings, _ = resolve({}, shape, machine())
-    assert settings.device == "cpu" and "no GPU kernels" in settings.origins["device"].reason
-    with pytest.raises(SettingError, match="no GPU kernels"):
+    assert settings.device == "cpu" and "heads of size 128" in settings.origins["device"].reason
+    with pytest.raises(SettingError, match="heads of size 128"):
         resolve({"device": "cuda"}, shape, machine())
 
 
-@pytest.mark.parametrize(
-    ("algorithm", "hardware", "reason"),
-    [("ngram", machine(), "only on the CPU"), ("EAGLE", HOST, "no MTP head")],
-)
-def test_speculation_that_cannot_run_says_that_it_has_no_effect(algorithm, hardware, reason):
-    settings, shape = resolve({"speculative_algorithm": algorithm}, SMALL, hardware)
+def test_speculation_that_cannot_run_says_that_it_has_no_effect():
+    settings, shape = resolve({"speculative_algorithm": "EAGLE"}, SMALL, HOST)
     assert (settings.speculative_algorithm, shape.drafts) == (None, 0)
-    assert any("has no effect" in line and reason in line for line in settings.differences())
+    assert any("has no effect" in line and "no MTP head" in line for line in settings.differences())

@@ -9,7 +9,8 @@ from redline.spec.model_config import read_shape
 from redline.spec.sampling import Sampling
 from redline.spec.step import FEEDBACK, SAMPLE, Admission, SpanKind, Step
 from redline.worker.config import WorkerConfig
-from redline.worker.gpu_steps import GpuSteps, buckets
+from redline.worker.gpu_graphs import buckets
+from redline.worker.gpu_steps import GpuSteps
 from redline.worker.state import DeviceState
 from tests.kernels.gpu_kernels import REAL, open_kernels
 
@@ -30,7 +31,7 @@ def open_steps(name, folder, pytestconfig):
         pages=5,
         context=128,
         step_tokens=70,
-        graph_tokens=3 if graphs else 0,
+        graph_rows=3 if graphs else 0,
         prefill_graphs=graphs,
     )
     model = load_model(folder, shape, kernels, context=config.context)

@@ -50,7 +50,8 @@ def quantize_checkpoint(
     """
     _refuse_unfit(folder, layout, wanted, encoding, roles)
     weights = StoredWeights(layout, torch.device("cpu"))
-    products = [specs for specs in wanted.products if specs[0].role in roles]
+    chosen = ([spec for spec in specs if spec.role in roles] for specs in wanted.products)
+    products = [specs for specs in chosen if specs]
     others = [spec for spec in wanted.matrices if spec.role not in roles]
     kept = [spec.name for spec in wanted.tensors]
     kept += [stored.values.name for spec in others for stored in layout.matrices(spec)]

@@ -160,7 +160,7 @@ def _worker_config(launch: Launch) -> WorkerConfig:
         pages=settings.max_total_tokens // PAGE_TOKENS,
         context=settings.context_length,
         step_tokens=settings.chunked_prefill_size + decoded_tokens,
-        graph_tokens=settings.cuda_graph_max_bs,
+        graph_rows=settings.cuda_graph_max_bs,
         prefill_graphs=not settings.disable_piecewise_cuda_graph,
         dummy_weights=settings.load_format == "dummy",
         seed=settings.random_seed or 0,

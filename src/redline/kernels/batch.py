@@ -5,7 +5,7 @@ is real. On a CPU nothing is padded, and a count equals the length that it count
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -27,8 +27,9 @@ class AttentionWork:
 
     decode: Tensor
     decode_count: Tensor
-    prefill: Tensor | None  # None where every token is its row's only one, and a generated one
+    prefill: Tensor | None  # None where the step cannot hold prompt tokens
     prefill_count: Tensor
+    chained: bool  # tokens may attend to others of the same step
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,21 @@ class StateWork:
 
 
 @dataclass(frozen=True)
+class StateLists:
+    """`StateWork` as the GPU's kernels take it; see `delta/work.py`."""
+
+    arena: Tensor
+    drafts: int
+    tables: Tensor  # [rows + snapshots, pages per state]
+    runs: Tensor
+    run_count: Tensor
+    chunks: Tensor | None  # None, like `prompts`, where the step cannot hold prompt tokens
+    chunk_count: Tensor
+    prompts: Tensor | None
+    prompt_count: Tensor
+
+
+@dataclass(frozen=True)
 class Batch:
     """A step's tokens. All tensors are int32."""
 
@@ -61,7 +77,7 @@ class Batch:
     tables: Tables
     work: AttentionWork | None = None
     decoding: bool = False  # the step holds no prompt tokens
-    state: StateWork | None = None
+    state: StateWork | StateLists | None = None
 
 
 @dataclass(frozen=True)
@@ -93,6 +109,7 @@ class Rope(NamedTuple):
     rotations: Tensor  # fp32 [positions, dims]: cosines, then sines, for a head's first dims
     norms: tuple[Tensor, Tensor] | None  # fp32 [head dim], for queries and for keys
     eps: float
+    gated: bool = False  # a gate follows each query head; the head's result takes its sigmoid
 
 
 class DeltaWeights(NamedTuple):
@@ -111,8 +128,18 @@ class Branch(NamedTuple):
 
     With `weights` [tokens, k], `values` is [tokens * k, hidden] and a token's output is the
     weighted sum of its k rows, in order; a row of weight 0 may hold anything, and is skipped.
-    Without, `values` is [tokens, hidden].
+    Without, `values` is [tokens, hidden]. On a GPU, a shared expert's row may follow apart.
     """
 
     values: Tensor
     weights: Tensor | None = None
+    shared: Tensor | None = None  # [tokens, hidden]
+    shared_logits: Tensor | None = None  # fp32 [tokens, 1]; their sigmoid is its weight
+
+
+class SharedExpert(NamedTuple):
+    """The expert that every token gets, weighted by the sigmoid of the token's logit."""
+
+    up: Any  # packed, and gated
+    down: Any
+    logits: Tensor  # fp32 [tokens, 1]

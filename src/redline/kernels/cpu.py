@@ -14,6 +14,7 @@ from redline.kernels.batch import (
     KvPages,
     Reads,
     Rope,
+    SharedExpert,
     StateWork,
     Tables,
 )
@@ -36,7 +37,7 @@ class CpuKernels:
     """`threads` defaults to torch's count, which follows OMP_NUM_THREADS. It changes no bit.
 
     Kernels are compiled here and, for each weight format, in `pack`: never during a step.
-    `hybrid` also compiles those of `HybridKernels`.
+    `hybrid` also compiles those that only Qwen3.5 needs.
     """
 
     def __init__(self, threads: int | None = None, *, hybrid: bool = False) -> None:
@@ -83,16 +84,38 @@ class CpuKernels:
     def route(
         self, logits: Tensor, k: int, renormalize: bool, count: Tensor, baseline: int = 0
     ) -> Routing:
-        return routing.route(self._team, logits, k, renormalize, baseline)
+        return routing.route(self._team, _joined(logits.numpy()), k, renormalize, baseline)
 
     def experts(self, x: Tensor, up: Panels, down: Panels, routing: Routing) -> Branch:
         return Branch(matmul.experts(self._team, x, up, down, routing.ids), routing.weights)
 
+    def shared_experts(
+        self,
+        x: Tensor,
+        up: Panels,
+        down: Panels,
+        routing: Routing,
+        shared: SharedExpert,
+        count: Tensor,
+    ) -> Branch:
+        values = self.matmul(self.matmul(x, shared.up, count), shared.down, count)
+        gated = gate.apply_gate(self._team, values, _joined(shared.logits.numpy())).numpy()
+        routed = self.experts(x, up, down, routing).values.numpy()
+        rows = _joined(routed.reshape(len(x), -1, x.shape[1]), gated[:, None])
+        weights = _joined(routing.weights.numpy(), np.ones((len(x), 1), np.float32))
+        return Branch(rows.flatten(0, 1), weights)
+
     def self_attend(
         self, qkv: Tensor, rope: Rope, cache: KvPages, scale: float, batch: Batch
     ) -> Tensor:
+        qkv, gates = _without_gates(qkv, cache) if rope.gated else (qkv, None)
         queries = self.rope_and_store(qkv, rope.norms, rope.eps, rope.rotations, cache, batch)
-        return self.attend(queries, cache, scale, batch)
+        mixed = self.attend(queries, cache, scale, batch)
+        return mixed if gates is None else gate.apply_gate(self._team, mixed, gates)
+
+    def store_keys(self, qkv: Tensor, rope: Rope, cache: KvPages, batch: Batch) -> None:
+        qkv = _without_gates(qkv, cache)[0] if rope.gated else qkv
+        self.rope_and_store(qkv, rope.norms, rope.eps, rope.rotations, cache, batch)
 
     def rope_and_store(
         self,
@@ -122,26 +145,16 @@ class CpuKernels:
     def delta_net(
         self, inputs: Tensor, gates: Tensor, weights: DeltaWeights, layer: int, state: StateWork
     ) -> Tensor:
+        inputs, gates = _joined(inputs.numpy()), _joined(gates.numpy())
         return delta.delta_net(self._team, inputs, gates, weights, layer, state)
 
-    def gated_attend(
-        self, qkv: Tensor, rope: Rope, cache: KvPages, scale: float, batch: Batch
-    ) -> Tensor:
-        _, kv_heads, _, head_dim = cache.keys.shape
-        heads = qkv.numpy().reshape(len(qkv), -1, head_dim)
-        paired, rest = heads[:, : -2 * kv_heads], heads[:, -2 * kv_heads :]
-        mixed = self.self_attend(
-            _joined(paired[:, 0::2], rest).flatten(1), rope, cache, scale, batch
-        )
-        return gate.apply_gate(self._team, mixed, _joined(paired[:, 1::2]).flatten(1))
 
-    def add_gated(self, branch: Branch, values: Tensor, logits: Tensor) -> Branch:
-        assert branch.weights is not None
-        tokens, width = values.shape
-        gated = gate.apply_gate(self._team, values, logits).numpy()[:, None]
-        rows = _joined(branch.values.numpy().reshape(tokens, -1, width), gated)
-        weights = _joined(branch.weights.numpy(), np.ones((tokens, 1), np.float32))
-        return Branch(rows.flatten(0, 1), weights)
+def _without_gates(qkv: Tensor, cache: KvPages) -> tuple[Tensor, Tensor]:
+    """And the gates."""
+    _, kv_heads, _, head_dim = cache.keys.shape
+    heads = qkv.numpy().reshape(len(qkv), -1, head_dim)
+    paired, rest = heads[:, : -2 * kv_heads], heads[:, -2 * kv_heads :]
+    return _joined(paired[:, 0::2], rest).flatten(1), _joined(paired[:, 1::2]).flatten(1)
 
 
 def _joined(*parts: np.ndarray) -> Tensor:

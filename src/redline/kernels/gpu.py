@@ -7,6 +7,7 @@ from torch import Tensor
 
 from redline.kernels.attention.gpu import PagedAttention
 from redline.kernels.cuda.runtime import Runtime
+from redline.kernels.delta.gpu import DeltaRule
 from redline.kernels.embedding import gpu as embedding
 from redline.kernels.formats import Matrix
 from redline.kernels.matmul.gpu import Products
@@ -28,7 +29,10 @@ class GpuKernels:
         self.gather = partial(embedding.gather, runtime)
         self.add_norm = partial(add_norm, runtime)
         self.experts = self.products.experts
+        self.shared_experts = self.products.shared_experts
         self.self_attend = PagedAttention(runtime)
+        self.store_keys = self.self_attend.store
+        self.delta_net = DeltaRule(runtime)
         self.sample = partial(sample, runtime)
 
     def pack(self, parts: Sequence[Matrix], *, gated: bool = False) -> Tiled:

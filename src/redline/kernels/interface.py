@@ -18,7 +18,7 @@ from redline.kernels.batch import (
     KvPages,
     Reads,
     Rope,
-    StateWork,
+    SharedExpert,
     Tables,
 )
 from redline.kernels.formats import Matrix
@@ -76,12 +76,38 @@ class Kernels(Protocol):
     def experts(self, x: Tensor, up: Packed, down: Packed, routing: Routing) -> Branch:
         """down(up(x)) for each of a token's experts, where `up` is gated. Id -1 runs nothing."""
 
+    def shared_experts(
+        self,
+        x: Tensor,
+        up: Packed,
+        down: Packed,
+        routing: Routing,
+        shared: SharedExpert,
+        count: Tensor,
+    ) -> Branch:
+        """`experts`, and then a shared one, which may have another format.
+
+        Call it straight after `route`, and that straight after a product that read `x`.
+        """
+
     def self_attend(
         self, qkv: Tensor, rope: Rope, cache: KvPages, scale: float, batch: Batch
     ) -> Tensor:
         """Rotate [queries, keys, values], cache the last two, and attend.
 
         Each token attends to its row's cached positions, up to and including its own.
+        """
+
+    def store_keys(self, qkv: Tensor, rope: Rope, cache: KvPages, batch: Batch) -> None:
+        """Only the caching of `self_attend`."""
+
+    def delta_net(
+        self, inputs: Tensor, gates: Tensor, weights: DeltaWeights, layer: int, state: Any
+    ) -> Tensor:
+        """`inputs` is [queries, keys, values, output gates], and `gates` is [decay, write].
+
+        Both may be columns of a wider tensor. `layer` counts delta-net layers only, and `state` is
+        the batch's. A row's state is zero before position 0.
         """
 
     def sample(
@@ -98,23 +124,3 @@ class Kernels(Protocol):
         `rows` is int32 [rows, ROW_WORDS]. A drawn token also goes to `tables.last_tokens`. If a
         logit is not finite, the result is NOT_FINITE and `last_tokens` gets 0.
         """
-
-
-class HybridKernels(Kernels, Protocol):
-    """What Qwen3.5 needs besides. Only the CPU has these; see `ModelShape.gpu_obstacle`."""
-
-    def delta_net(
-        self, inputs: Tensor, gates: Tensor, weights: DeltaWeights, layer: int, state: StateWork
-    ) -> Tensor:
-        """`inputs` is [queries, keys, values, output gates], and `gates` is [decay, write].
-
-        `layer` counts delta-net layers only. A row's state is zero before position 0.
-        """
-
-    def gated_attend(
-        self, qkv: Tensor, rope: Rope, cache: KvPages, scale: float, batch: Batch
-    ) -> Tensor:
-        """`self_attend` times the sigmoid of a gate, which follows each query head in `qkv`."""
-
-    def add_gated(self, branch: Branch, values: Tensor, logits: Tensor) -> Branch:
-        """A weighted branch with one more row a token: `values` times the sigmoid of its logit."""

@@ -1,9 +1,7 @@
-from typing import cast
-
 from torch import Tensor
 
 from redline.kernels.batch import Batch, Branch, KvPages, Rope
-from redline.kernels.interface import HybridKernels, Kernels
+from redline.kernels.interface import Kernels
 from redline.layers.linear import Linear
 from redline.layers.loader import Loader
 from redline.layers.norm import load_gain
@@ -35,7 +33,14 @@ class Attention:
         self, kernels: Kernels, x: Tensor, rotations: Tensor, cache: KvPages, batch: Batch
     ) -> Branch:
         qkv = self._qkv(kernels, x, batch.count)
-        rope = Rope(rotations, self._norms, self._eps)
-        attend = cast(HybridKernels, kernels).gated_attend if self._gated else kernels.self_attend
-        mixed = attend(qkv, rope, cache, self._scale, batch)
+        mixed = kernels.self_attend(qkv, self._rope(rotations), cache, self._scale, batch)
         return Branch(self._out(kernels, mixed, batch.count))
+
+    def store(
+        self, kernels: Kernels, x: Tensor, rotations: Tensor, cache: KvPages, batch: Batch
+    ) -> None:
+        """Caches the tokens without attending."""
+        kernels.store_keys(self._qkv(kernels, x, batch.count), self._rope(rotations), cache, batch)
+
+    def _rope(self, rotations: Tensor) -> Rope:
+        return Rope(rotations, self._norms, self._eps, self._gated)

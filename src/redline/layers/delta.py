@@ -1,10 +1,9 @@
-from typing import cast
-
+import torch
 from torch import Tensor
 
-from redline.checkpoint.wanted import TensorSpec
+from redline.checkpoint.wanted import MatrixSpec, Role, TensorSpec
 from redline.kernels.batch import Batch, Branch, DeltaWeights
-from redline.kernels.interface import HybridKernels, Kernels
+from redline.kernels.interface import Kernels
 from redline.layers.linear import Linear
 from redline.layers.loader import Loader
 from redline.spec.shape import ModelShape
@@ -17,10 +16,19 @@ class DeltaNet:
         delta = shape.delta
         assert delta is not None
         heads = delta.value_heads
-        inputs = {f"{name}.in_proj_qkv": delta.channels, f"{name}.in_proj_z": delta.values}
-        gates = {f"{name}.in_proj_a": heads, f"{name}.in_proj_b": heads}
-        self._in = Linear(loader, inputs, shape.hidden, "attention")
-        self._gates = Linear(loader, gates, shape.hidden, "plain")
+        parts: dict[str, tuple[int, Role]] = {
+            "qkv": (delta.channels, "attention"),
+            "z": (delta.values, "attention"),
+            "a": (heads, "plain"),
+            "b": (heads, "plain"),
+        }
+        self._packs = loader.pack(
+            *(
+                MatrixSpec((f"{name}.in_proj_{part}",), rows, shape.hidden, role)
+                for part, (rows, role) in parts.items()
+            )
+        )
+        self._widths = [delta.channels + delta.values, 2 * heads]
         self._out = Linear(loader, {f"{name}.out_proj": shape.hidden}, delta.values, "attention")
 
         def offset(tensor: str, *size: int) -> Tensor:
@@ -38,8 +46,11 @@ class DeltaNet:
 
     def __call__(self, kernels: Kernels, x: Tensor, batch: Batch) -> Branch:
         assert batch.state is not None
-        inputs, gates = self._in(kernels, x, batch.count), self._gates(kernels, x, batch.count)
-        mixed = cast(HybridKernels, kernels).delta_net(
-            inputs, gates, self._weights, self._number, batch.state
-        )
+        # One product in bf16; two where the gates alone were left unquantized.
+        parts = [kernels.matmul(x, pack, batch.count) for pack in self._packs]
+        if [part.shape[1] for part in parts] != self._widths:
+            whole = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+            parts = list(whole.split(self._widths, dim=1))
+        inputs, gates = parts
+        mixed = kernels.delta_net(inputs, gates, self._weights, self._number, batch.state)
         return Branch(self._out(kernels, mixed, batch.count))

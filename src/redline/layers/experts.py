@@ -1,13 +1,11 @@
-from typing import cast
-
 from torch import Tensor
 
 from redline.checkpoint.wanted import MatrixSpec, Stack
-from redline.kernels.batch import Batch, Branch
-from redline.kernels.interface import HybridKernels, Kernels
+from redline.kernels.batch import Batch, Branch, SharedExpert
+from redline.kernels.interface import Kernels
 from redline.layers.linear import Linear
 from redline.layers.loader import Loader
-from redline.layers.mlp import Mlp
+from redline.layers.mlp import load_mlp
 from redline.spec.shape import ModelShape
 
 
@@ -16,6 +14,8 @@ class Experts:
 
     Experts are stored singly, as `experts.E.gate_proj` and so on, or as the two tensors
     `stacked`: gate above up, and down. `router` and `stacked` are relative to `name`.
+
+    Where the shape has a shared expert, every token gets that too, times a sigmoid gate.
     """
 
     def __init__(
@@ -33,7 +33,13 @@ class Experts:
 
         hidden, width = shape.hidden, shape.expert_width
         gate_up, down = (f"{name}.{tensor}" for tensor in stacked)
-        self._router = Linear(loader, {f"{name}.{router}": shape.experts}, hidden, "router")
+        logits = {f"{name}.{router}": shape.experts}
+        self._shared = None
+        if shape.shared_width:
+            logits[f"{name}.shared_expert_gate"] = 1
+            self._shared = load_mlp(loader, f"{name}.shared_expert", hidden, shape.shared_width)
+        self._router = Linear(loader, logits, hidden, "router")
+        self._experts = shape.experts
         (self._up,) = loader.pack(
             spec("gate_proj", width, hidden, Stack(gate_up, part=0, parts=2)),
             spec("up_proj", width, hidden, Stack(gate_up, part=1, parts=2)),
@@ -45,23 +51,11 @@ class Experts:
         self._oea_baseline = shape.oea_baseline
 
     def __call__(self, kernels: Kernels, x: Tensor, batch: Batch) -> Branch:
-        logits = self._router(kernels, x, batch.count, fp32=True)
+        logits, count = self._router(kernels, x, batch.count, fp32=True), batch.count
+        scores, gate = logits[:, : self._experts], logits[:, self._experts :]
         baseline = self._oea_baseline if batch.decoding else 0
-        routing = kernels.route(logits, self._chosen, self._renormalize, batch.count, baseline)
-        return kernels.experts(x, self._up, self._down, routing)
-
-
-class SharedExperts:
-    """Routed experts, and one more that every token gets, times a sigmoid gate."""
-
-    def __init__(self, loader: Loader, name: str, shape: ModelShape) -> None:
-        self._routed = Experts(loader, name, shape, router="gate")
-        self._shared = Mlp(loader, f"{name}.shared_expert", shape.hidden, shape.shared_width)
-        self._gate = Linear(loader, {f"{name}.shared_expert_gate": 1}, shape.hidden, "plain")
-
-    def __call__(self, kernels: Kernels, x: Tensor, batch: Batch) -> Branch:
-        return cast(HybridKernels, kernels).add_gated(
-            self._routed(kernels, x, batch),
-            self._shared(kernels, x, batch).values,
-            self._gate(kernels, x, batch.count, fp32=True),
-        )
+        routing = kernels.route(scores, self._chosen, self._renormalize, count, baseline)
+        if self._shared is None:
+            return kernels.experts(x, self._up, self._down, routing)
+        shared = SharedExpert(*self._shared, gate)
+        return kernels.shared_experts(x, self._up, self._down, routing, shared, count)

@@ -9,19 +9,11 @@ from redline.layers.loader import Loader
 
 
 class Linear:
-    """Products of one input with the modules of `rows`, side by side, or silu(gate) * up."""
+    """Products of one input with the modules of `rows`, side by side."""
 
-    def __init__(
-        self,
-        loader: Loader,
-        rows: Mapping[str, int],
-        columns: int,
-        role: Role,
-        *,
-        gated: bool = False,
-    ) -> None:
+    def __init__(self, loader: Loader, rows: Mapping[str, int], columns: int, role: Role) -> None:
         specs = [MatrixSpec((module,), count, columns, role) for module, count in rows.items()]
-        self._packs = loader.pack(*specs, gated=gated)
+        self._packs = loader.pack(*specs)
 
     def __call__(self, kernels: Kernels, x: Tensor, count: Tensor, *, fp32: bool = False) -> Tensor:
         outputs = [kernels.matmul(x, pack, count, fp32=fp32) for pack in self._packs]

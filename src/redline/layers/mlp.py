@@ -1,18 +1,28 @@
 from torch import Tensor
 
+from redline.checkpoint.wanted import MatrixSpec
 from redline.kernels.batch import Batch, Branch
-from redline.kernels.interface import Kernels
-from redline.layers.linear import Linear
+from redline.kernels.interface import Kernels, Packed
 from redline.layers.loader import Loader
+
+
+def load_mlp(loader: Loader, name: str, hidden: int, width: int) -> tuple[Packed, Packed]:
+    """Gate with up, and down."""
+
+    def spec(projection: str, rows: int, columns: int) -> MatrixSpec:
+        return MatrixSpec((f"{name}.{projection}_proj",), rows, columns, "mlp")
+
+    (up,) = loader.pack(spec("gate", width, hidden), spec("up", width, hidden), gated=True)
+    (down,) = loader.pack(spec("down", hidden, width))
+    return up, down
 
 
 class Mlp:
     """down(silu(gate x) * up x)."""
 
     def __init__(self, loader: Loader, name: str, hidden: int, width: int) -> None:
-        rows = {f"{name}.gate_proj": width, f"{name}.up_proj": width}
-        self._up = Linear(loader, rows, hidden, "mlp", gated=True)
-        self._down = Linear(loader, {f"{name}.down_proj": hidden}, width, "mlp")
+        self._up, self._down = load_mlp(loader, name, hidden, width)
 
     def __call__(self, kernels: Kernels, x: Tensor, batch: Batch) -> Branch:
-        return Branch(self._down(kernels, self._up(kernels, x, batch.count), batch.count))
+        inner = kernels.matmul(x, self._up, batch.count)
+        return Branch(kernels.matmul(inner, self._down, batch.count))

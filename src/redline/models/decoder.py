@@ -64,6 +64,15 @@ class _Stack:
             branch = block.feed_forward(kernels, x, batch)
         return self._norm(kernels, residual, branch, batch.count)
 
+    def store(
+        self, kernels: Kernels, residual: Tensor, rotations: Tensor, batch: Batch, cache: KvPages
+    ) -> None:
+        """All that later tokens need of a single block: what it caches."""
+        (block,) = self._blocks
+        assert isinstance(block.mixer, Attention)
+        x = block.mixer_norm(kernels, residual, None, batch.count)
+        block.mixer.store(kernels, x, rotations, cache, batch)
+
 
 class _DraftHead:
     """Multi-token prediction: one more block, on a hidden state and the token that followed it."""
@@ -101,10 +110,19 @@ class Decoder:
     def draft(
         self, kernels: Kernels, rotations: Tensor, hidden: Tensor, batch: Batch, cache: KvPages
     ) -> Tensor:
+        stack, residual = self._enter_head(kernels, hidden, batch)
+        return stack(kernels, residual, rotations, batch, [cache])
+
+    def remember(
+        self, kernels: Kernels, rotations: Tensor, hidden: Tensor, batch: Batch, cache: KvPages
+    ) -> None:
+        stack, residual = self._enter_head(kernels, hidden, batch)
+        stack.store(kernels, residual, rotations, batch, cache)
+
+    def _enter_head(self, kernels: Kernels, hidden: Tensor, batch: Batch) -> tuple[_Stack, Tensor]:
         head = self._draft_head
         assert head is not None
-        inputs = kernels.embed(self._table, self._multiplier, batch), hidden
+        inputs = kernels.embed(self._table, self._multiplier, batch), hidden.float()
         pairs = zip(head.norms, inputs, strict=True)
         both = torch.cat([norm(kernels, x, None, batch.count) for norm, x in pairs], dim=1)
-        residual = head.join(kernels, both, batch.count, fp32=True)
-        return head.stack(kernels, residual, rotations, batch, [cache])
+        return head.stack, head.join(kernels, both, batch.count, fp32=True)

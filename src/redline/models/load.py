@@ -51,6 +51,10 @@ class Model:
         """
         return self._decoder.draft(self._kernels, self._rotations, hidden, batch, caches[-1])
 
+    def remember(self, hidden: Tensor, batch: Batch, caches: Sequence[KvPages]) -> None:
+        """Only the caching of `draft`, for positions from which nothing is drafted."""
+        self._decoder.remember(self._kernels, self._rotations, hidden, batch, caches[-1])
+
     def logits(self, hidden: Tensor, count: Tensor) -> Tensor:
         """fp32 [rows, vocab], maybe not contiguous, and not yet divided by `logits_divisor`."""
         return self._decoder.head(self._kernels, hidden, count, fp32=True)

@@ -2,17 +2,17 @@
 
 from redline.layers.attention import Attention
 from redline.layers.delta import DeltaNet
-from redline.layers.experts import SharedExperts
+from redline.layers.experts import Experts
 from redline.layers.loader import Loader
 from redline.spec.shape import ModelShape
 
 
 def block(
     loader: Loader, name: str, layer: int, shape: ModelShape
-) -> tuple[Attention | DeltaNet, SharedExperts]:
+) -> tuple[Attention | DeltaNet, Experts]:
     mixer = (
         DeltaNet(loader, f"{name}.linear_attn", layer, shape)
         if layer in shape.delta_layers
         else Attention(loader, f"{name}.self_attn", shape, head_norms=True)
     )
-    return mixer, SharedExperts(loader, f"{name}.mlp", shape)
+    return mixer, Experts(loader, f"{name}.mlp", shape, router="gate")

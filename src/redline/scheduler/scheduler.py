@@ -19,6 +19,7 @@ from redline.spec.memory import pages_for
 from redline.spec.messages import Finished, Load, Progress, PromptLogprobs, Scores, Started
 from redline.spec.sampling import Sampling
 from redline.spec.step import (
+    MAX_DRAFTING_ROWS,
     NOT_FINITE,
     PAGE_TOKENS,
     REJECTED,
@@ -188,9 +189,8 @@ class Scheduler:
         """The rows that decode in the next step, their tokens, and the rows that need a page."""
         rows = self._rows
         decoded = np.flatnonzero(rows.decoding & (rows.planned < rows.limit))
-        drafts = (
-            self._depth.choose(len(decoded)) if drafting and self._depth and len(decoded) else 0
-        )
+        drafting &= 0 < len(decoded) <= MAX_DRAFTING_ROWS
+        drafts = self._depth.choose(len(decoded)) if drafting and self._depth else 0
         planned = rows.planned[decoded]
         lengths = np.minimum(rows.limit[decoded] - planned, 1 + drafts)
         return decoded, lengths, decoded[planned + lengths > rows.page_count[decoded] * PAGE_TOKENS]

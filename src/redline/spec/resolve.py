@@ -138,8 +138,6 @@ def _settle_device(draft: Draft, hardware: Hardware, shape: ModelShape) -> Gpu |
 
 def _settle_speculation(draft: Draft, shape: ModelShape) -> ModelShape:
     name, steps = "speculative_algorithm", "speculative_num_steps"
-    if draft["device"] == "cuda":
-        draft.fix(name, None, "speculation runs only on the CPU")
     if draft[name] == "NEXTN" and not shape.has_draft_head:
         draft.fix(name, None, "the model has no MTP head; NGRAM needs none")
     if draft[name] is None:

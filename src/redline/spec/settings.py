@@ -181,7 +181,7 @@ class Settings:
         None,
         "Drafts tokens and verifies them in one step, which changes no bit. NEXTN (or EAGLE) uses "
         "the checkpoint's MTP head; NGRAM repeats what followed the same words earlier in the "
-        "request. On the CPU only.",
+        "request.",
     )
     speculative_num_steps: int = _declare(
         _SPECULATION,

@@ -108,4 +108,15 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def gpu_obstacle(self) -> str | None:
-        return f"{self.family} has no GPU kernels for its delta-net layers" if self.delta else None
+        """Why the GPU's kernels cannot run this model."""
+        delta = self.delta
+        if delta is None or (
+            (delta.key_dim, delta.value_dim, delta.conv_width) == (128, 128, 4)
+            and delta.value_heads <= 4 * delta.key_heads
+            and self.kv_heads * self.head_dim % 128 == 0
+        ):
+            return None
+        return (
+            "the GPU's delta-net kernels take heads of size 128, up to 4 value heads per key head, "
+            "a convolution of width 4, and attention keys of a multiple of 128 values a token"
+        )

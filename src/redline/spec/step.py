@@ -18,6 +18,9 @@ NOT_FINITE = -1  # as a result token: the logits held NaN or infinity
 REJECTED = -2  # as a result token: this read followed a wrong draft
 UNDRAFTED = -3  # as a result token: the worker had no draft for this place
 MAX_DRAFTS = 16
+MAX_DRAFTING_ROWS = 256  # a larger batch is bound by arithmetic, where drafts cannot pay
+# For NGRAM. A shorter repeat is mostly chance, and a longer one makes the next token no surer.
+SHORTEST_MATCH, LONGEST_MATCH = 2, 12
 
 
 def no_ints() -> Ints:

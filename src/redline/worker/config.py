@@ -18,7 +18,7 @@ class WorkerConfig:
     pages: int
     context: int  # positions per row
     step_tokens: int  # the most tokens in one step
-    graph_tokens: int = 0  # steps without prefill run as graphs up to this many tokens
+    graph_rows: int = 0  # steps without prefill run as graphs up to this many requests
     prefill_graphs: bool = False
     dummy_weights: bool = False
     seed: int = 0  # of dummy weights

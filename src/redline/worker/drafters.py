@@ -1,20 +1,19 @@
 """Guesses at a request's next tokens. A wrong guess costs time, and never changes a result."""
 
-import dataclasses
 from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from redline.kernels.batch import Batch
+from redline.kernels.batch import Batch, Reads
+from redline.kernels.interface import Kernels
+from redline.kernels.sampling.rows import Samples
 from redline.models.load import Model
-from redline.spec.step import PAGE_TOKENS, UNDRAFTED, Ints
+from redline.spec.step import LONGEST_MATCH, PAGE_TOKENS, SAMPLE, SHORTEST_MATCH, UNDRAFTED, Ints
+from redline.worker.head import draw_tokens
 from redline.worker.inputs import slots_of
 from redline.worker.state import DeviceState
-
-# A shorter repeat is mostly chance, and a longer one makes the next token no surer.
-_SHORTEST_MATCH, _LONGEST_MATCH = 2, 12
 
 
 class Drafter(Protocol):
@@ -51,12 +50,12 @@ class NgramDrafter:
 def continuation(tokens: Ints, most: int) -> Ints:
     """What followed the latest of the longest repeats; the longer the repeat, the more of it."""
     ends, length = np.arange(len(tokens) - 1), 0
-    while length < min(_LONGEST_MATCH, len(tokens)):
+    while length < min(LONGEST_MATCH, len(tokens)):
         longer = ends[(ends >= length) & (tokens[ends - length] == tokens[-1 - length])]
         if not len(longer):
             break
         ends, length = longer, length + 1
-    if length < _SHORTEST_MATCH:
+    if length < SHORTEST_MATCH:
         return tokens[:0]
     count = min(most, 2 * length - 3)
     return np.resize(tokens[ends[-1] + 1 :][:count], count)  # a short loop goes round again
@@ -69,37 +68,36 @@ class HeadDrafter:
     So the last position of a shared page may have seen another request's: that can spoil a draft.
     """
 
-    def __init__(self, model: Model, state: DeviceState, width: int) -> None:
-        self._model, self._state = model, state
-        # The head embeds each token one position early, which must not reach the real history.
-        history = torch.empty_like(state.tables.history)
-        self._tables = dataclasses.replace(state.tables, history=history)
-        self._latest = np.zeros((len(state.pages), width), np.float32)  # its output, by row
+    def __init__(self, model: Model, kernels: Kernels, state: DeviceState, width: int) -> None:
+        self._model, self._kernels, self._state = model, kernels, state
+        # By row: the hidden state of its last cached token.
+        self._latest = np.zeros((len(state.pages), width), np.float32)
 
     def propose(self, rows: Ints, positions: Ints, counts: Ints) -> Ints:
         drafts = np.full((len(rows), counts.max()), UNDRAFTED, np.int32)
-        hidden = self._latest[rows]
+        hidden, tokens = self._latest[rows], self._state.tables.last_tokens.numpy()[rows]
         for depth in range(drafts.shape[1]):
             going = counts > depth
-            x = torch.from_numpy(hidden[going])
-            if depth:
-                x = self._run(
-                    x, rows[going], positions[going] + depth - 1, drafts[going, depth - 1]
-                )
-                hidden[going] = x.numpy()
-            drafts[going, depth] = self._model.logits(x, _ints([len(x)])).numpy().argmax(1)
+            batch = self._batch(rows[going], positions[going] + depth - 1, tokens[going])
+            x = self._model.draft(torch.from_numpy(hidden[going]), batch, self._state.caches)
+            columns = range(len(x)), rows[going], positions[going] + depth, [SAMPLE] * len(x)
+            reads, out = Reads(batch.count, *map(_ints, columns)), Samples.empty(len(x), x.device)
+            draw_tokens(self._model, self._kernels, self._state, x, reads, out, drafting=True)
+            hidden[going] = x.numpy()
+            drafts[going, depth] = tokens[going] = np.maximum(out.tokens.numpy(), 0)
         return drafts
 
     def observe(self, hidden: Tensor, rows: Ints, positions: Ints, followers: Ints) -> None:
+        self._model.remember(hidden, self._batch(rows, positions, followers), self._state.caches)
         order = np.argsort(positions, kind="stable")  # so that each row's last is stored last
-        self._latest[rows[order]] = self._run(hidden, rows, positions, followers).numpy()[order]
+        self._latest[rows[order]] = hidden.numpy()[order]
 
-    def _run(self, hidden: Tensor, rows: Ints, positions: Ints, followers: Ints) -> Tensor:
+    def _batch(self, rows: Ints, positions: Ints, followers: Ints) -> Batch:
         slots = slots_of(self._state.pages, rows, positions)
-        arrays = [len(rows)], followers, rows, positions, slots
-        count, ids, row_ids, places, slot_ids = map(_ints, arrays)
-        batch = Batch(count, ids, row_ids, places, slot_ids, self._tables)
-        return self._model.draft(hidden, batch, self._state.caches)
+        count, ids, row_ids, places, slot_ids = map(
+            _ints, ([len(rows)], followers, rows, positions, slots)
+        )
+        return Batch(count, ids, row_ids, places, slot_ids, self._state.head_tables)
 
 
 def _ints(values: object) -> Tensor:

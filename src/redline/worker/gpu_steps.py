@@ -1,26 +1,36 @@
-"""Runs steps on a GPU: one copy in, the forward graph, the sampling graph, one copy out."""
+"""Runs steps on a GPU: one copy in, the forward graph, the sampling graph, one copy out.
 
-import bisect
+Speculation adds graphs that draft before those, and one that verifies after.
+"""
+
 from collections import deque
-from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from redline.kernels.attention import work
+from redline.kernels.batch import Batch
 from redline.kernels.gpu import GpuKernels
 from redline.kernels.sampling.rows import Samples
 from redline.models.load import Model
-from redline.spec.step import SpanKind, Step, StepResult
+from redline.spec.step import MAX_DRAFTING_ROWS, Ints, Step, StepResult
 from redline.worker.config import WorkerConfig
+from redline.worker.gpu_graphs import Bucketed, Pass, buckets, capture
+from redline.worker.gpu_speculation import GpuSpeculation, mark_drafts
 from redline.worker.head import draw_tokens, to_result
 from redline.worker.inputs import READ_TILE, StepInputs
-from redline.worker.layout import READ_WORDS, BatchLayout, view_reads, write_reads
+from redline.worker.layout import (
+    READ_WORDS,
+    BatchLayout,
+    Holds,
+    decoded_last,
+    view_reads,
+    write_reads,
+)
 from redline.worker.state import DeviceState
 
-_SMALLEST_PREFILL_BUCKET = 16
+_SMALLEST_BUCKETS = {Holds.ONE_EACH: 1, Holds.DRAFTS: 2, Holds.PROMPTS: 16}
 
 
 class _InFlight(NamedTuple):
@@ -29,12 +39,7 @@ class _InFlight(NamedTuple):
     samples: Samples
     scored: bool
     graphed: bool
-
-
-def buckets(largest: int, smallest: int = 1) -> list[int]:
-    """Coarse ones do: kernels skip the padding, so a bucket only chooses tiles and buffers."""
-    sizes = [1 << bits for bits in range(largest.bit_length())]
-    return [size for size in sizes if smallest <= size < largest] + [largest]
+    drafts: tuple[Ints, Tensor] | None  # the DECODE spans' lengths, and their verdicts
 
 
 class GpuSteps:
@@ -46,51 +51,54 @@ class GpuSteps:
         self._model, self._kernels, self._state = model, kernels, state
         self._on_gpu = kernels.device.type == "cuda"  # tests run the kernels on an emulator
         self._in_flight: deque[_InFlight] = deque()
-        shape, device = config.shape, kernels.device
-        group = shape.heads // shape.kv_heads
-        width = work.decode_width(kernels.runtime.card.processors, shape.kv_heads)
-        layout = partial(BatchLayout, rows=config.rows, group=group, width=width)
-        self._layouts = {
-            prefill: [layout(size, prefill) for size in buckets(config.step_tokens, smallest)]
-            for prefill, smallest in ((False, 1), (True, _SMALLEST_PREFILL_BUCKET))
+        shape, device, card = config.shape, kernels.device, kernels.runtime.card
+        self._speculation = GpuSpeculation(config, model, kernels, state) if shape.drafts else None
+        sizes = {
+            holds: _token_buckets(config, holds, most)
+            for holds, most in _most_tokens(config, config.rows, True).items()
         }
-        self._read_buckets = buckets(min(READ_TILE, config.step_tokens))
+        self._layouts = {
+            (holds, size): BatchLayout(size, holds, config.rows, shape, card.processors)
+            for holds in Holds
+            for size in sizes[holds]
+        }
+        self._forwards = {h: Bucketed(sizes[h], partial(self._forward, h)) for h in Holds}
+        self._verifying = {
+            h: Bucketed(sizes[h] if shape.drafts else (), partial(self._verify, h)) for h in Holds
+        }
+        self._draws = Bucketed(buckets(min(READ_TILE, config.step_tokens)), self._draw)
 
         # What the graphs share lives outside their pool.
-        self._buffer = state.sampling.new_zeros(self._layouts[True][-1].words)
+        self._buffer = state.sampling.new_zeros(max(each.words for each in self._layouts.values()))
         self._hidden = torch.empty(
             (config.step_tokens, shape.hidden), dtype=torch.bfloat16, device=device
         )
         self._samples = Samples.empty(READ_TILE, device)
 
-        layouts = self._layouts[False] + self._layouts[True]
-        self._passes: dict[BatchLayout | int, Callable[[], None]] = {
-            **{each: partial(self._forward, each) for each in layouts},
-            **{size: partial(self._draw, size) for size in self._read_buckets},
-        }
         with kernels.runtime.rehearsal():
-            for run in self._passes.values():
-                run()
+            for each in self._passes(_most_tokens(config, config.rows, True)):
+                each.run()
         kernels.runtime.seal()
 
-        graphed = [each for each in layouts if self._wants_graph(each, config)]
-        self._graphed = set(graphed)
-        self.graph_buckets = tuple(each.tokens for each in graphed if not each.prefill)
-        graphed.sort(key=lambda each: -each.tokens)  # smaller graphs reuse the larger ones' memory
-        self.graph_bytes = self._capture([*graphed, *self._read_buckets[::-1]]) if graphed else 0
+        graphed = _most_tokens(config, config.graph_rows, config.prefill_graphs)
+        self.graph_bytes = capture(self._passes(graphed)) if any(graphed.values()) else 0
+        self.graph_buckets = tuple(p.size for p in self._forwards[Holds.ONE_EACH] if p.graphed)
 
     def submit(self, step: Step) -> None:
-        self._state.update(step)
-        inputs = StepInputs.of(step, self._state.pages)
-        layout = self._layout(len(step.token_ids), bool((step.kinds != SpanKind.DECODE).any()))
+        state, speculation, holds = self._state, self._speculation, Holds.of(step)
+        state.update(step)
+        inputs, firsts = decoded_last(step, StepInputs.of(step, state.pages))
+        forward = self._forwards[holds].holding(len(step.token_ids))
+        layout = self._layouts[holds, forward.size]
         staging = self._staging(layout.words)
         write_reads(staging.numpy(), inputs.reads[:, :READ_TILE])
-        used = layout.write(staging.numpy(), step, inputs)
+        used = layout.write(staging.numpy(), step, inputs, firsts, state.snapshot_tables(step))
         self._buffer[:used].copy_(staging[:used], non_blocking=True)
         began = self._mark()
-        self._passes[layout]()
+        rooms = speculation.draft(step) if speculation else None
+        forward.run()
 
-        scored = bool(self._state.scored[inputs.reads[1]].any())
+        scored = bool(state.scored[inputs.reads[1]].any())
         samples = Samples.empty(inputs.reads.shape[1], torch.device("cpu"), pinned=self._on_gpu)
         for place, tile in inputs.read_tiles():
             if place.start:
@@ -98,62 +106,82 @@ class GpuSteps:
                 write_reads(staging.numpy(), tile)
                 self._buffer[:READ_WORDS].copy_(staging, non_blocking=True)
             count = tile.shape[1]
-            self._passes[self._read_buckets[bisect.bisect_left(self._read_buckets, count)]]()
+            self._draws.holding(count).run()
             for host, device in zip(
                 samples if scored else samples[:2], self._samples, strict=False
             ):
                 host[place].copy_(device[:count], non_blocking=True)
-        graphed = layout in self._graphed
-        self._in_flight.append(_InFlight(began, self._mark(), samples, scored, graphed))
+
+        drafts = None
+        if speculation and rooms is not None:
+            self._verifying[holds].holding(forward.size).run()
+            if rooms.max(initial=1) > 1:
+                verdicts = self._staging(2 * len(rooms)).view(-1, 2)
+                verdicts.copy_(speculation.drafts.verdicts[: len(rooms)], non_blocking=True)
+                drafts = rooms, verdicts
+        done = self._mark()
+        self._in_flight.append(_InFlight(began, done, samples, scored, forward.graphed, drafts))
 
     def collect(self) -> StepResult:
-        began, done, samples, scored, graphed = self._in_flight.popleft()
+        began, done, samples, scored, graphed, drafts = self._in_flight.popleft()
         seconds = 0.0
         if began is not None and done is not None:
             done.synchronize()
             seconds = began.elapsed_time(done) / 1e3
+        if drafts:
+            mark_drafts(samples.tokens.numpy(), *drafts)
         return to_result(samples, scored, graphed, seconds)
+
+    def _passes(self, most_tokens: dict[Holds, int]) -> list[Pass]:
+        """Those that steps of up to these sizes run."""
+        passes = [*self._draws, *(self._speculation.drafting if self._speculation else ())]
+        for holds, most in most_tokens.items():
+            passes += self._forwards[holds].up_to(most) + self._verifying[holds].up_to(most)
+        return passes
 
     def _mark(self) -> torch.cuda.Event | None:
         if not self._on_gpu:
             return None
         return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
 
-    def _forward(self, layout: BatchLayout) -> None:
-        batch = layout.view(self._buffer, self._state.tables)
-        self._hidden[: layout.tokens] = self._model.forward(batch, self._state.caches)
+    def _batch(self, holds: Holds, size: int) -> Batch:
+        state = self._state
+        layout = self._layouts[holds, size]
+        return layout.view(self._buffer, state.tables, state.chunks, state.state_tables)
+
+    def _forward(self, holds: Holds, size: int) -> None:
+        batch = self._batch(holds, size)
+        if self._speculation:
+            self._speculation.drafts.lay_out(batch)
+        self._hidden[:size] = self._model.forward(batch, self._state.caches)
 
     def _draw(self, size: int) -> None:
         reads = view_reads(self._buffer, size)
+        if self._speculation:
+            self._speculation.drafts.aim_reads(reads)
         draw_tokens(self._model, self._kernels, self._state, self._hidden, reads, self._samples)
+        if self._speculation:
+            self._speculation.drafts.keep_draws(reads, self._samples.tokens, self._hidden)
 
-    def _layout(self, tokens: int, prefill: bool) -> BatchLayout:
-        return next(layout for layout in self._layouts[prefill] if layout.tokens >= tokens)
-
-    def _wants_graph(self, layout: BatchLayout, config: WorkerConfig) -> bool:
-        if layout.prefill:
-            return config.prefill_graphs
-        limit = min(config.graph_tokens, config.step_tokens)
-        return limit > 0 and layout.tokens <= self._layout(limit, False).tokens
+    def _verify(self, holds: Holds, size: int) -> None:
+        assert self._speculation is not None
+        spans = self._layouts[holds, size].spans
+        self._speculation.verify(self._batch(holds, size), spans, self._hidden[:size])
 
     def _staging(self, words: int) -> Tensor:
         # torch keeps a pinned block from being reused until the copies out of it have finished.
         return torch.empty(words, dtype=torch.int32, pin_memory=self._on_gpu)
 
-    def _capture(self, keys: list[BatchLayout | int]) -> int:
-        """Replace these passes by graphs that share one pool, and return the memory they took."""
-        torch.cuda.synchronize()
-        torch.cuda.empty_cache()
-        free, _ = torch.cuda.mem_get_info()
-        pool = torch.cuda.graph_pool_handle()
-        with torch.cuda.stream(torch.cuda.Stream()):
-            for key in keys:
-                graph = torch.cuda.CUDAGraph()
-                graph.capture_begin(pool, capture_error_mode="thread_local")
-                self._passes[key]()
-                graph.capture_end()
-                self._passes[key] = graph.replay
-        for key in keys:  # a first replay uploads the graph; with every count zero, it does no work
-            self._passes[key]()
-        torch.cuda.synchronize()
-        return max(0, free - torch.cuda.mem_get_info()[0])
+
+def _most_tokens(config: WorkerConfig, rows: int, prompts: bool) -> dict[Holds, int]:
+    drafts = config.shape.drafts
+    return {
+        Holds.ONE_EACH: rows,
+        Holds.DRAFTS: min(rows, MAX_DRAFTING_ROWS) * (1 + drafts) if drafts else 0,
+        Holds.PROMPTS: config.step_tokens if prompts else 0,
+    }
+
+
+def _token_buckets(config: WorkerConfig, holds: Holds, most: int) -> list[int]:
+    sizes = buckets(config.step_tokens, _SMALLEST_BUCKETS[holds])
+    return sizes[: sum(size < most for size in sizes) + 1] if most else []

@@ -11,10 +11,19 @@ from redline.worker.state import DeviceState
 
 
 def draw_tokens(
-    model: Model, kernels: Kernels, state: DeviceState, hidden: Tensor, reads: Reads, out: Samples
+    model: Model,
+    kernels: Kernels,
+    state: DeviceState,
+    hidden: Tensor,
+    reads: Reads,
+    out: Samples,
+    *,
+    drafting: bool = False,
 ) -> None:
+    """A draft is drawn with the very noise that will verify it, which makes the two agree more."""
     logits = model.logits(kernels.gather(hidden, reads), reads.count)
-    kernels.sample(logits, state.logits_divisor, state.sampling, reads, state.tables, out)
+    tables = state.draft_tables if drafting else state.tables
+    kernels.sample(logits, state.logits_divisor, state.sampling, reads, tables, out)
 
 
 def to_result(samples: Samples, scored: bool, graphed: bool, seconds: float) -> StepResult:

@@ -25,7 +25,7 @@ def state_work(
     saves = np.full(len(rows), -1)
     for number, snapshot in enumerate(step.snapshots, len(owners)):
         saves[(rows == snapshot.row) & (positions == snapshot.tokens - 1)] = number
-    tables = np.vstack([state.state_pages[owners], *(each.pages for each in step.snapshots)])
+    tables = np.vstack([state.state_tables.numpy()[owners], *(s.pages for s in step.snapshots)])
     arrays = tables, np.stack(columns, axis=1), order, saves
     return StateWork(
         state.chunks, drafts, *(torch.from_numpy(array.astype(np.int32)) for array in arrays)

@@ -1,5 +1,7 @@
 """What a worker keeps on its device between steps: the cache and the rows."""
 
+import dataclasses
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -44,7 +46,16 @@ class DeviceState:
             history=zeros(config.pages, PAGE_TOKENS),
             last_tokens=zeros(config.rows),
         )
-        self.state_pages = np.zeros((config.rows, config.state_pages), np.int32)
+        if shape.uses_draft_head:
+            # The head embeds each token one position early, which must not reach the real history;
+            # nor may its draws reach the real last tokens.
+            history, last_tokens = zeros(config.pages, PAGE_TOKENS), zeros(config.rows)
+            self.head_tables = dataclasses.replace(self.tables, history=history)
+            self.draft_tables = dataclasses.replace(self.tables, last_tokens=last_tokens)
+        # The rows' pages of state, and then those of the current step's snapshots.
+        self.state_tables = zeros(
+            config.rows + config.step_tokens // PAGE_TOKENS, config.state_pages
+        )
         self.sampling = zeros(config.rows, ROW_WORDS)
         self.scored = np.zeros(config.rows, np.bool_)  # the row wants top logprobs or probes
 
@@ -57,17 +68,36 @@ class DeviceState:
             self.scored[rows] = [
                 bool(a.sampling.top_logprobs or a.sampling.probe_ids) for a in step.admissions
             ]
-        for admission in step.admissions if self.state_pages.size else ():
-            self.state_pages[admission.row] = admission.state_pages
-            if len(admission.restored):
-                target, source = self._upload(np.stack([admission.state_pages, admission.restored]))
-                self.chunks[:, target] = self.chunks[:, source]
+        if self.state_tables.numel() and (step.admissions or step.snapshots):
+            self._update_state(step)
         if len(step.new_pages):
             rows, indices, pages = step.new_pages.T
             self.pages[rows, indices] = pages
             places, values = self._upload(np.stack([rows * self.pages.shape[1] + indices, pages]))
             self.tables.pages.view(-1)[places] = values
 
+    def snapshot_tables(self, step: Step) -> list[tuple[int, int, int]]:
+        """For each snapshot: its row, the tokens before it, and its place in `state_tables`."""
+        numbered = enumerate(step.snapshots, len(self.pages))
+        return [(snapshot.row, snapshot.tokens, table) for table, snapshot in numbered]
+
+    def _update_state(self, step: Step) -> None:
+        tables = [each.row for each in step.admissions]
+        tables += [table for _, _, table in self.snapshot_tables(step)]
+        pages = [each.state_pages for each in step.admissions]
+        pages += [each.pages for each in step.snapshots]
+        self.state_tables[self._upload(np.array(tables, np.int32))] = self._upload(np.stack(pages))
+        for admission in step.admissions:
+            if len(admission.restored):
+                target, source = self._upload(np.stack([admission.state_pages, admission.restored]))
+                self.chunks[:, target] = self.chunks[:, source]
+
     def _upload(self, array: Ints) -> Tensor:
+        return self._host(array).to(self._device, non_blocking=True)
+
+    def upload_into(self, buffer: Tensor, array: Ints) -> None:
+        buffer[: len(array)].copy_(self._host(array), non_blocking=True)
+
+    def _host(self, array: Ints) -> Tensor:
         host = torch.from_numpy(array)
-        return host.pin_memory().to(self._device, non_blocking=True) if self.arena.is_cuda else host
+        return host.pin_memory() if self.arena.is_cuda else host

@@ -1,5 +1,6 @@
 """A model with random weights and steps made up for it, for tuning and profiling."""
 
+import dataclasses
 from collections.abc import Callable
 from pathlib import Path
 
@@ -13,12 +14,13 @@ from redline.kernels.matmul.tiles import MAX_NOMINAL_TOKENS
 from redline.kernels.selftest.inputs import Inputs
 from redline.models.load import load_model
 from redline.spec.shape import ModelShape
-from redline.worker.gpu_steps import buckets
+from redline.spec.step import PAGE_TOKENS
+from redline.worker.gpu_graphs import buckets
 from redline.worker.inputs import READ_TILE
 
 _CONTEXT = 1152  # of each decoding request
 _DECODE_ROWS = 256
-_TUNING_LAYERS = 6  # enough that a layer's weights have left L2 by its next turn
+_TUNING_LAYERS = 8  # enough that a layer's weights have left L2 by its next turn
 
 
 class TrialModel:
@@ -27,10 +29,16 @@ class TrialModel:
     ) -> None:
         first = max(0, min(shape.expert_layers, default=0) - 1)  # keeps at most one dense layer
         chosen = range(first, min(shape.layers, first + layers))
+
+        def kept(numbers: tuple[int, ...]) -> tuple[int, ...]:
+            return tuple(i for i, number in enumerate(chosen) if number in numbers)
+
         self.shape = shape = msgspec.structs.replace(
             shape,
             layers=len(chosen),
-            expert_layers=tuple(i for i, at in enumerate(chosen) if at in shape.expert_layers),
+            expert_layers=kept(shape.expert_layers),
+            delta=shape.delta
+            and msgspec.structs.replace(shape.delta, layers=kept(shape.delta_layers)),
         )
         self._inputs = inputs = Inputs(kernels.device)
         self.model = load_model(
@@ -41,21 +49,29 @@ class TrialModel:
             dummy=True,
             oea_baseline=oea_baseline,
         )
-        self._width = decode_width(kernels.runtime.card.processors, shape.kv_heads)
+        self._processors = kernels.runtime.card.processors
         self._rows = inputs.tables(_DECODE_ROWS, _CONTEXT)
         self._prompt = inputs.tables(1, MAX_NOMINAL_TOKENS)
         self.caches = [
-            inputs.cache(self._rows, shape.kv_heads, shape.head_dim, torch.bfloat16) for _ in chosen
+            inputs.cache(self._rows, shape.kv_heads, shape.head_dim, torch.bfloat16)
+            for _ in range(shape.cached_layers)
         ]
+        self._states = None
+        if shape.delta:
+            chunks = 2 * shape.cached_layers, shape.kv_heads * PAGE_TOKENS * shape.head_dim // 2
+            self._states = inputs.states(shape.delta, _DECODE_ROWS, 0, chunks)
+            self._states[0].zero_()
 
     def batch(self, tokens: int) -> Batch:
         """Decoding requests, or one prompt where there would be too many of them."""
-        group = self.shape.heads // self.shape.kv_heads
-        if tokens <= _DECODE_ROWS:
-            spans = [(row, _CONTEXT - 1, 1) for row in range(tokens)]
-            batch = self._inputs.batch(self._rows, spans, [], group, self._width)
-        else:
-            batch = self._inputs.batch(self._prompt, [], [(0, 0, tokens)], group)
+        shape, decoding = self.shape, tokens <= _DECODE_ROWS
+        generated = [(row, _CONTEXT - 1, 1) for row in range(tokens if decoding else 0)]
+        prompts, tables = ([], self._rows) if decoding else ([(0, 0, tokens)], self._prompt)
+        width = decode_width(self._processors, tokens, shape.heads, shape.kv_heads, shape.head_dim)
+        batch = self._inputs.batch(tables, generated, prompts, shape.heads // shape.kv_heads, width)
+        if self._states:
+            state = self._inputs.state_lists(self._states, 0, generated, prompts)
+            batch = dataclasses.replace(batch, state=state)
         batch.token_ids.copy_(self._inputs.below(self.shape.vocab, tokens))
         return batch
 
@@ -70,7 +86,8 @@ class TrialModel:
 
 def tuning_workloads(kernels: GpuKernels, shape: ModelShape) -> list[Callable[[], object]]:
     """Together they launch every product that serving this model can."""
-    deep, shallow = (TrialModel(kernels, shape, layers) for layers in (_TUNING_LAYERS, 2))
+    fewest = 1 + max(1, next(i for i in range(shape.layers) if i not in shape.delta_layers))
+    deep, shallow = (TrialModel(kernels, shape, layers) for layers in (_TUNING_LAYERS, fewest))
     return [
         *((deep if size <= 128 else shallow).forward(size) for size in buckets(MAX_NOMINAL_TOKENS)),
         *(shallow.head(reads) for reads in buckets(READ_TILE)),

@@ -14,6 +14,26 @@ DEVICE size_t cache_index(int page, int head, int offset) {
   return (((size_t)page * KV_HEADS + head) * PAGE_TOKENS + offset) * CHUNKS;
 }
 
+// A head of the QKV product: queries, keys, then values. With GATED, a gate follows each query.
+DEVICE const uint4* projected(const u16* qkv, size_t token, int head) {
+  constexpr int ROW = (1 + GATED) * HEADS + 2 * KV_HEADS;
+  return (const uint4*)qkv + (token * ROW + head + GATED * min(head, HEADS)) * CHUNKS;
+}
+
+DEVICE uint4 load_gate(const u16* qkv, size_t token, int head, int chunk) {
+  return GATED ? load_fresh(projected(qkv, token, head) + CHUNKS + chunk) : uint4{};
+}
+
+// Eight outputs, rounded to bf16, times the sigmoid of their gates.
+DEVICE uint4 apply_gate(uint4 outputs, uint4 gates) {
+  if (!GATED) return outputs;
+  float v[8], logits[8];
+  unpack_bf16x8(v, outputs), unpack_bf16x8(logits, gates);
+#pragma unroll
+  for (int i = 0; i < 8; i++) v[i] *= fast_sigmoid(logits[i]);
+  return pack_bf16x8(v);
+}
+
 DEVICE Cached to_cached(const float* v, float inverse_scale) {
 #if FP8_CACHE
   u32 pairs[4];
@@ -39,13 +59,13 @@ DEVICE void from_cached(u32* pairs, Cached v) {
 #endif
 }
 
-// Calls `run` with this block's entries of a work list, and a key head. The list is sorted by
-// falling cost, and the blocks go through it back and forth to even that out.
-template <typename Work, typename Run>
+// Calls `run` with this block's entries of a work list, and one of their PARTS. The list is sorted
+// by falling cost, and the blocks go through it back and forth to even that out.
+template <int PARTS, typename Work, typename Run>
 DEVICE void walk(const Work* list, int entries, Run run) {
-  const int items = entries * KV_HEADS;
+  const int items = entries * PARTS;
   for (int first = 0, round = 0; first < items; first += gridDim.x, round++) {
     const int item = first + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
-    if (item < items) run(list[item / KV_HEADS], item % KV_HEADS);
+    if (item < items) run(list[item / PARTS], item % PARTS);
   }
 }

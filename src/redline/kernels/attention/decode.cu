@@ -7,12 +7,14 @@
 // folded in order. It makes no difference whether one block computes all the splits, or several
 // do and the last to finish folds them.
 //
-//   HEADS, KV_HEADS, HEAD_DIM, FP8_CACHE, NORM
+//   HEADS, KV_HEADS, HEAD_DIM, FP8_CACHE, GATED, NORM, ROTATED
+//   SHARES  blocks that divide a key head's query heads among them, which changes no bit
 #include "ring.cuh"
 #include "rope.cuh"
+#include "work.cuh"
 
 constexpr int WARPS = 4, THREADS = WARPS * 32;  // that compute
-constexpr int GROUP = HEADS / KV_HEADS, HEAD_TILES = (GROUP + 7) / 8;
+constexpr int PARTS = KV_HEADS * SHARES, GROUP = HEADS / PARTS, HEAD_TILES = (GROUP + 7) / 8;
 constexpr int TILE_HEADS = GROUP < 8 ? GROUP : 8;
 constexpr int PITCH = HEAD_DIM + 4;  // a head's sums, then its largest score and its total weight
 // After the warps are merged, a thread owns eight dimensions of one head, PASSES times.
@@ -21,19 +23,20 @@ constexpr int PASSES = (GROUP * CHUNKS + THREADS - 1) / THREADS;
 constexpr int ROW_BYTES = CHUNKS * sizeof(Cached), QUARTER_BYTES = 16 * ROW_BYTES + 32;
 constexpr int STAGE_BYTES = 4 * QUARTER_BYTES;
 
-struct __align__(16) Work {
-  int token, row, position, split_tokens;
-  int first_split, end_split, first_partial;
-  int settled;  // positions that were cached before this step
-
-  DEVICE int splits() const { return position / split_tokens + 1; }
-  DEVICE int end_of(int split) const { return min(position + 1, (split + 1) * split_tokens); }
-};
+// Sixteen wide heads leave no registers for their queries, which then stay in shared memory.
+constexpr bool HOLD_QUERIES = HEAD_TILES * HEAD_DIM <= 256;
+typedef DecodeWork Work;
 
 // The token's own heads, rotated.
 struct Fresh {
-  uint4 queries[GROUP][CHUNKS];
+  uint4 queries[GROUP][CHUNKS + 4];  // padded, to spread them over the banks
   Cached key[CHUNKS], value[CHUNKS];
+
+  // This lane's right operands for a tile of heads and 32 dimensions.
+  DEVICE uint4 operands(int tile, int c) const {
+    const int lane = threadIdx.x % 32;
+    return queries[min(8 * tile + lane / 4, GROUP - 1)][4 * c + lane % 4];
+  }
 };
 
 // An unnormalized softmax average. Scores are in powers of two.
@@ -83,9 +86,9 @@ DEVICE int key_in_row(int r) {
 // One warp's share of the keys from `begin` to `end`. Each tile of eight heads in turn is written
 // to `out` as [head][PITCH] and given to `merge`: sixteen wide heads at once would not fit 99 KB.
 template <typename Merge>
-DEVICE void attend_split(float* out, const u32 (*q)[HEAD_DIM / 32][4], Ring& ring, const u8* stages,
-                         const Fresh& fresh, int begin, int end, int position, float scale,
-                         Merge merge) {
+DEVICE void attend_split(float* out, const uint4 (*held)[HEAD_DIM / 32], Ring& ring,
+                         const u8* stages, const Fresh& fresh, int begin, int end, int position,
+                         float scale, Merge merge) {
   const int lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
   float acc[HEAD_TILES][HEAD_DIM / 16][4] = {}, top[HEAD_TILES][2], total[HEAD_TILES][2] = {};
 #pragma unroll
@@ -106,11 +109,12 @@ DEVICE void attend_split(float* out, const u32 (*q)[HEAD_DIM / 32][4], Ring& rin
       u32 upper[4], lower[4];
       from_cached(upper, row(g, fresh.key)[4 * c + t]);
       from_cached(lower, row(g + 8, fresh.key)[4 * c + t]);
+      const u32 a[2][4] = {{upper[0], lower[0], upper[1], lower[1]},
+                           {upper[2], lower[2], upper[3], lower[3]}};
 #pragma unroll
-      for (int i = 0; i < 4; i += 2) {
-        const u32 a[4] = {upper[i], lower[i], upper[i + 1], lower[i + 1]};
-#pragma unroll
-        for (int h = 0; h < HEAD_TILES; h++) mma(halves[i / 2][h], a, q[h][c][i], q[h][c][i + 1]);
+      for (int h = 0; h < HEAD_TILES; h++) {
+        const uint4 q = HOLD_QUERIES ? held[h][c] : fresh.operands(h, c);
+        mma(halves[0][h], a[0], q.x, q.y), mma(halves[1][h], a[1], q.z, q.w);
       }
     }
     release_stage(ring.empty()), ring.advance();
@@ -187,7 +191,7 @@ DEVICE void for_my_outputs(Run run) {
 }
 
 DEVICE void fold_stored(Partial& result, const float* first, int dimension, int splits) {
-  constexpr int AT_ONCE = PASSES == 1 ? 12 : 4;  // loads in flight
+  constexpr int AT_ONCE = PASSES <= 2 ? 12 : 8;  // loads in flight
   for (int split = 0; split < splits; split += AT_ONCE) {
     Partial parts[AT_ONCE];
 #pragma unroll
@@ -215,45 +219,43 @@ decode(const u16* qkv, const float* query_norm, const float* key_norm, const flo
   Fresh& fresh = *(Fresh*)(by_warp + WARPS * TILE_HEADS * PITCH);
   Ring ring(&fresh + 1, stage_count);
   pdl_release();
-  const int lane = threadIdx.x % 32, entries = load_fresh(count);
-  if (blockIdx.x >= entries * KV_HEADS) {
+  const int entries = load_fresh(count);
+  if (blockIdx.x >= entries * PARTS) {
     if (blockIdx.x == 0) pdl_wait();
     return;
   }
   ring.init(1, WARPS);
+  if (blockIdx.x == 0 && warp_index() == 0 && list[0].empty()) pdl_wait();
   if (warp_index() == WARPS)
-    return walk(list, entries, [&](const Work work, int kv_head) {
+    return walk<PARTS>(list, entries, [&](const Work work, int part) {
       const int* pages = page_table + (size_t)work.row * pages_per_row;
-      load_pages(work, kv_head, ring, stages, keys, values, pages);
+      if (!work.empty()) load_pages(work, part / SHARES, ring, stages, keys, values, pages);
     });
 
-  walk(list, entries, [&](const Work work, int kv_head) {
-    const size_t first_head = (size_t)work.token * HEADS + kv_head * GROUP;
+  walk<PARTS>(list, entries, [&](const Work work, int part) {
+    if (work.empty()) return;
+    const int kv_head = part / SHARES, first_head = part * GROUP;
     const int splits = work.splits(), mine = work.end_split - work.first_split;
-    float* stored = partials + ((size_t)work.first_partial * HEADS + kv_head * GROUP) * PITCH;
+    float* stored = partials + ((size_t)work.first_partial * HEADS + first_head) * PITCH;
     const int page = page_table[(size_t)work.row * pages_per_row + work.position / PAGE_TOKENS];
     const size_t own = cache_index(page, kv_head, work.position % PAGE_TOKENS);
     for (int first = 0; first < GROUP + 2; first += THREADS / LANES) {
       const int i = first + threadIdx.x / LANES;
-      const int head = i < GROUP ? kv_head * GROUP + i : HEADS + (i > GROUP) * KV_HEADS + kv_head;
+      const int head = i < GROUP ? first_head + i : HEADS + (i > GROUP) * KV_HEADS + kv_head;
       const RotatedHead rotated(rope, work.token, work.position, head);
       if (i < GROUP) {
         rotated.store_query(fresh.queries[i]);
       } else if (i < GROUP + 2) {
         rotated.store_cached(rope, rotated.is_value() ? fresh.value : fresh.key);
-        if (work.end_split == splits)
+        if (work.end_split == splits && part % SHARES == 0)
           rotated.store_cached(rope, (rotated.is_value() ? values : keys) + own);
       }
     }
     sync_first<THREADS>();
-    u32 q[HEAD_TILES][HEAD_DIM / 32][4];
+    uint4 held[HEAD_TILES][HEAD_DIM / 32];
 #pragma unroll
-    for (int h = 0; h < HEAD_TILES; h++)
-#pragma unroll
-      for (int c = 0; c < HEAD_DIM / 32; c++) {
-        const uint4 v = fresh.queries[min(8 * h + lane / 4, GROUP - 1)][4 * c + lane % 4];
-        q[h][c][0] = v.x, q[h][c][1] = v.y, q[h][c][2] = v.z, q[h][c][3] = v.w;
-      }
+    for (int i = 0; i < HOLD_QUERIES * HEAD_TILES * HEAD_DIM / 32; i++)
+      held[i % HEAD_TILES][i / HEAD_TILES] = fresh.operands(i % HEAD_TILES, i / HEAD_TILES);
 
     Partial result[PASSES];
     for_my_outputs([&](int pass, int, int) { result[pass] = Partial::none(); });
@@ -276,19 +278,21 @@ decode(const u16* qkv, const float* query_norm, const float* key_norm, const flo
           if (dimension == 0) to[HEAD_DIM] = merged.top, to[HEAD_DIM + 1] = merged.total;
         });
       };
-      attend_split(by_warp + threadIdx.x / 32 * TILE_HEADS * PITCH, q, ring, stages, fresh,
+      attend_split(by_warp + threadIdx.x / 32 * TILE_HEADS * PITCH, held, ring, stages, fresh,
                    split * work.split_tokens, work.end_of(split), work.position, scale * LOG2_E,
                    merge);
     }
 
-    int* arrived = arrivals + work.first_partial * KV_HEADS + kv_head;
+    int* arrived = arrivals + work.first_partial * PARTS + part;
     if (mine < splits && !arrive_last<THREADS>(arrived, mine, splits)) return;
     for_my_outputs([&](int pass, int head, int dimension) {
+      const uint4 gates = load_gate(qkv, work.token, first_head + head, dimension / 8);
       if (mine < splits) fold_stored(result[pass], stored + head * PITCH, dimension, splits);
       const float factor = value_scale * fast_reciprocal(result[pass].total);
 #pragma unroll
       for (int i = 0; i < 8; i++) result[pass].sums[i] *= factor;
-      *(uint4*)(out + (first_head + head) * HEAD_DIM + dimension) = pack_bf16x8(result[pass].sums);
+      *(uint4*)(out + ((size_t)work.token * HEADS + first_head + head) * HEAD_DIM + dimension) =
+          apply_gate(pack_bf16x8(result[pass].sums), gates);
     });
   });
 }

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from redline.kernels.attention.work import PARTIALS, PREFILL_ROWS
+from redline.kernels.attention.work import PARTIALS, PREFILL_ROWS, head_shares
 from redline.kernels.batch import Batch, KvPages, Rope
 from redline.kernels.cuda.compiler import kernel
 from redline.kernels.cuda.runtime import Argument, Runtime
@@ -24,31 +24,42 @@ class PagedAttention:
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._arrivals: dict[int, Tensor] = {}  # by key heads; zero between launches
+        self._arrivals: dict[int, Tensor] = {}  # by parts of a token; zero between launches
 
     def __call__(
         self, qkv: Tensor, rope: Rope, cache: KvPages, scale: float, batch: Batch
     ) -> Tensor:
-        """Generated tokens rotate and cache themselves, so a decode step is a single launch."""
+        """Generated tokens rotate and cache themselves, so a plain decode step is one launch."""
         assert batch.work is not None
-        _, kv_heads, _, head_dim = cache.keys.shape
-        out = qkv.new_empty(len(qkv), qkv.shape[1] - 2 * kv_heads * head_dim)
-        if batch.work.prefill is None:
-            self._decode(out, qkv, rope, cache, scale, batch)
-            return out
-        queries = torch.empty_like(out)
+        out = qkv.new_empty(len(qkv), _heads(qkv, rope, cache) * cache.keys.shape[3])
+        queries = None if batch.work.prefill is None else torch.empty_like(out)
+        if batch.work.chained:
+            self.store(qkv, rope, cache, batch, queries)
+        self._decode(out, qkv, rope, cache, scale, batch)
+        if queries is not None:
+            self.prefill(out, queries, cache, scale, batch, qkv if rope.gated else None)
+        return out
+
+    def store(
+        self, qkv: Tensor, rope: Rope, cache: KvPages, batch: Batch, queries: Tensor | None = None
+    ) -> None:
+        defines = _rope_defines(qkv, rope, cache)
+        values = len(qkv) * (defines["HEADS"] + 2 * defines["KV_HEADS"]) * defines["HEAD_DIM"]
         self._runtime.launch(
-            kernel("rope/rope.cu", _ROPE_THREADS, NORM=bool(rope.norms), **_defines(out, cache)),
-            -(-qkv.numel() // (16 * _ROPE_THREADS)),
+            kernel("rope/rope.cu", _ROPE_THREADS, **defines),
+            -(-values // (16 * _ROPE_THREADS)),
             *_rope_arguments(qkv, rope, cache),
             *(batch.count, batch.positions, batch.slots, queries, cache.keys, cache.values),
         )
-        self._decode(out, qkv, rope, cache, scale, batch)
-        self.prefill(out, queries, cache, scale, batch)
-        return out
 
     def prefill(
-        self, out: Tensor, queries: Tensor, cache: KvPages, scale: float, batch: Batch
+        self,
+        out: Tensor,
+        queries: Tensor,
+        cache: KvPages,
+        scale: float,
+        batch: Batch,
+        gated_qkv: Tensor | None = None,
     ) -> None:
         """For the batch's prompt tokens, once they are rotated and cached."""
         assert batch.work is not None and batch.work.prefill is not None
@@ -58,11 +69,11 @@ class PagedAttention:
             stage_bytes = 2 * (keys * head_dim * 2 + _BARRIER_BYTES)
             if stages := min(3, (card.shared_bytes - fixed) // stage_bytes):
                 break
-        defines = {"KEYS": keys, "WGMMA": card.has_wgmma, **_defines(out, cache)}
+        defines = _defines(out.shape[1] // head_dim, cache, gated_qkv is not None)
         self._runtime.launch(
-            kernel("attention/prefill.cu", 384, **defines),
+            kernel("attention/prefill.cu", 384, KEYS=keys, WGMMA=card.has_wgmma, **defines),
             min(len(batch.work.prefill) * kv_heads, card.processors),
-            *(queries, cache.keys, cache.values, batch.tables.pages),
+            *(queries, gated_qkv, cache.keys, cache.values, batch.tables.pages),
             *(batch.work.prefill, batch.work.prefill_count, out),
             *(batch.tables.pages.shape[1], *_scales(scale, cache), stages),
             shared=fixed + stages * stage_bytes,
@@ -75,37 +86,54 @@ class PagedAttention:
         card, work, pages = self._runtime.card, batch.work, batch.tables.pages
         _, kv_heads, _, head_dim = cache.keys.shape
         heads, pitch = out.shape[1] // head_dim, head_dim + 4
-        if kv_heads not in self._arrivals:
-            self._arrivals[kv_heads] = pages.new_zeros(PARTIALS * kv_heads)
+        shares = head_shares(len(qkv), heads, kv_heads, head_dim)
+        if (parts := kv_heads * shares) not in self._arrivals:
+            self._arrivals[parts] = pages.new_zeros(PARTIALS * parts)
         partials = out.new_empty(min(PARTIALS, len(work.decode)), heads, pitch, dtype=torch.float32)
 
-        row_bytes, group = head_dim * cache.keys.element_size(), heads // kv_heads
-        fixed = min(group, 8) * _DECODE_WARPS * pitch * 4 + group * head_dim * 2 + 2 * row_bytes
+        row_bytes, group = head_dim * cache.keys.element_size(), heads // parts
+        fresh = group * (head_dim * 2 + 64) + 2 * row_bytes
+        fixed = min(group, 8) * _DECODE_WARPS * pitch * 4 + fresh
         stage_bytes = PAGE_TOKENS * row_bytes + 4 * 32 + _BARRIER_BYTES
-        defines = {"NORM": bool(rope.norms), **_defines(out, cache)}
+        defines = {"SHARES": shares, **_rope_defines(qkv, rope, cache)}
         room = min(_DECODE_RING_BYTES, card.shared_bytes - fixed - _STATIC_BYTES)
         stages = max(1, min(_MAX_STAGES, room // stage_bytes))
         self._runtime.launch(
             kernel("attention/decode.cu", (_DECODE_WARPS + 1) * 32, **defines),
-            min(len(work.decode) * kv_heads, card.processors),
+            min(len(work.decode) * parts, card.processors),
             *_rope_arguments(qkv, rope, cache),
             *(cache.keys, cache.values, pages, work.decode, work.decode_count),
-            *(partials, self._arrivals[kv_heads], out),
+            *(partials, self._arrivals[parts], out),
             *(pages.shape[1], *_scales(scale, cache), stages),
             shared=fixed + stages * stage_bytes,
         )
 
 
-def _defines(out: Tensor, cache: KvPages) -> dict[str, int]:
+def _heads(qkv: Tensor, rope: Rope, cache: KvPages) -> int:
     _, kv_heads, _, head_dim = cache.keys.shape
-    heads = out.shape[1] // head_dim
+    return (qkv.shape[1] // head_dim - 2 * kv_heads) // (1 + rope.gated)
+
+
+def _rope_defines(qkv: Tensor, rope: Rope, cache: KvPages) -> dict[str, int]:
+    if (rotated := rope.rotations.shape[1]) % 16:
+        raise CheckpointError(
+            f"the GPU attention kernels rotate a multiple of 16 dimensions, not {rotated}; serve "
+            "this model with --device cpu"
+        )
+    defines = _defines(_heads(qkv, rope, cache), cache, rope.gated)
+    return {"NORM": bool(rope.norms), "ROTATED": rotated, **defines}
+
+
+def _defines(heads: int, cache: KvPages, gated: bool) -> dict[str, int]:
+    _, kv_heads, _, head_dim = cache.keys.shape
     if head_dim not in _HEAD_DIMS or heads // kv_heads > _MAX_GROUP:
         raise CheckpointError(
             f"the GPU attention kernels take heads of size {_HEAD_DIMS} and up to {_MAX_GROUP} "
             f"query heads per key head, not size {head_dim} with {heads // kv_heads}; serve this "
             "model with --device cpu"
         )
-    return {"HEADS": heads, "KV_HEADS": kv_heads, "HEAD_DIM": head_dim, "FP8_CACHE": _is_fp8(cache)}
+    sizes = {"HEADS": heads, "KV_HEADS": kv_heads, "HEAD_DIM": head_dim}
+    return {**sizes, "FP8_CACHE": _is_fp8(cache), "GATED": gated}
 
 
 def _is_fp8(cache: KvPages) -> bool:

@@ -5,7 +5,7 @@
 // Keys are taken in blocks of KEYS at absolute positions, and a key that a row cannot see adds
 // exactly nothing to it. So a row's bits do not depend on where its prompt was cut.
 //
-//   HEADS, KV_HEADS, HEAD_DIM, FP8_CACHE
+//   HEADS, KV_HEADS, HEAD_DIM, FP8_CACHE, GATED
 //   KEYS   32, 64 or 128; fixed per card and head size, since it sets the order of the sums
 //   WGMMA  use Hopper's warp-group instruction
 #include "cache.cuh"
@@ -195,7 +195,7 @@ struct Flag {
 // A block's scores and the previous block's values are multiplied together. The two warp groups
 // take turns to start their products, so that one's softmax hides behind the other's.
 DEVICE void attend(const Work& work, int kv_head, Buffers& queries, Buffers& keys, Buffers& values,
-                   u16* out, float scale, float value_scale, int warp) {
+                   const u16* qkv, u16* out, float scale, float value_scale, int warp) {
   const int lane = threadIdx.x % 32, row = warp * 16 + lane / 4, end = work.position + work.tokens;
   int visible[2];
 #pragma unroll
@@ -244,7 +244,11 @@ DEVICE void attend(const Work& work, int kv_head, Buffers& queries, Buffers& key
 #pragma unroll
   for (int r = 0; r < 2; r++) {
     const float factor = value_scale * fast_reciprocal(lanes_sum<1, 4>(softmax.total[r]));
-    uint4* to = (uint4*)out + (size_t)work.head_of(row + 8 * r, kv_head) * CHUNKS + lane % 4;
+    const u32 head = work.head_of(row + 8 * r, kv_head);
+    uint4 *to = (uint4*)out + (size_t)head * CHUNKS + lane % 4, gates[CHUNKS / 4];
+#pragma unroll
+    for (int chunk = 0; chunk < CHUNKS; chunk += 4)
+      gates[chunk / 4] = load_gate(qkv, head / HEADS, head % HEADS, chunk + lane % 4);
 #pragma unroll
     for (int chunk = 0; chunk < CHUNKS; chunk += 4) {
       u32 words[4];
@@ -255,13 +259,14 @@ DEVICE void attend(const Work& work, int kv_head, Buffers& queries, Buffers& key
       }
       transpose_fours(words);
       if ((row + 8 * r) / GROUP < work.tokens)
-        to[chunk] = make_uint4(words[0], words[1], words[2], words[3]);
+        to[chunk] =
+            apply_gate(make_uint4(words[0], words[1], words[2], words[3]), gates[chunk / 4]);
     }
   }
 }
 
 KERNEL(THREADS, 1)
-prefill(const u16* all_queries, const Cached* all_keys, const Cached* all_values,
+prefill(const u16* all_queries, const u16* qkv, const Cached* all_keys, const Cached* all_values,
         const int* page_table, const Work* list, const int* count, u16* out, int pages_per_row,
         float scale, float value_scale, int stages) {
   DYNAMIC_SHARED(shared);
@@ -275,7 +280,7 @@ prefill(const u16* all_queries, const Cached* all_keys, const Cached* all_values
   pdl_release();
   if (warp >= WARPS) {
     if constexpr (WGMMA) shrink_registers<56>();
-    walk(list, entries, [&](const Work work, int kv_head) {
+    walk<KV_HEADS>(list, entries, [&](const Work work, int kv_head) {
       const int* pages = page_table + (size_t)work.row * pages_per_row;
       const int end = work.position + work.tokens;
       for (int first = 0; first < end; first += KEYS) {
@@ -287,8 +292,8 @@ prefill(const u16* all_queries, const Cached* all_keys, const Cached* all_values
   } else {
     if constexpr (WGMMA) grow_registers<224>();
     if (WGMMA && warp >= 4) give_turn(0);
-    walk(list, entries, [&](const Work work, int kv_head) {
-      attend(work, kv_head, queries, keys, values, out, scale * LOG2_E, value_scale, warp);
+    walk<KV_HEADS>(list, entries, [&](const Work work, int kv_head) {
+      attend(work, kv_head, queries, keys, values, qkv, out, scale * LOG2_E, value_scale, warp);
     });
     if (WGMMA && warp < 4) wait_for_turn(0);
   }

@@ -1,4 +1,4 @@
-"""The work lists that the GPU attention kernels walk; rows match `struct Work` in each."""
+"""The work lists that the GPU attention kernels walk; rows match the structs in each."""
 
 import numpy as np
 
@@ -13,8 +13,15 @@ PARTIALS = 1024
 _LONG_SHARE = 1024  # keys; above this, two rounds of items even out better than one
 
 
-def decode_width(processors: int, kv_heads: int) -> int:
-    return max(1, processors // kv_heads)
+def head_shares(tokens: int, heads: int, kv_heads: int, head_dim: int) -> int:
+    """The blocks that divide a key head's queries. With few tokens, one is too slow at many."""
+    group = heads // kv_heads
+    return 2 if tokens <= 16 and group % 2 == 0 and group * head_dim > 2048 else 1
+
+
+def decode_width(processors: int, tokens: int, heads: int, kv_heads: int, head_dim: int) -> int:
+    """The items that a card runs at a time, in a step with room for `tokens`."""
+    return max(1, processors // (kv_heads * head_shares(tokens, heads, kv_heads, head_dim)))
 
 
 def max_decode_items(tokens: int) -> int:
@@ -32,14 +39,14 @@ def runs(lengths: Ints) -> tuple[Ints, Ints]:
     return owners, np.arange(len(owners), dtype=np.int32) - firsts[owners]
 
 
-def decode_items(rows: Ints, positions: Ints, settled: Ints, width: int) -> Ints:
-    """For the step's first tokens, which are the generated ones.
+def decode_items(tokens: Ints, rows: Ints, positions: Ints, settled: Ints, width: int) -> Ints:
+    """For generated tokens, each with its index in the step.
 
     `settled` counts each token's positions that earlier steps cached. The card runs `width` items
     at a time; a token's splits are shared among as many items as it takes to keep it busy.
     """
-    tokens = np.argsort(-positions).astype(np.int32)  # the longest gain most from the workspace
-    rows, positions, settled = rows[tokens], positions[tokens], settled[tokens]
+    order = np.argsort(-positions)  # the longest gain most from the workspace
+    tokens, rows, positions, settled = tokens[order], rows[order], positions[order], settled[order]
     pages_per_split = positions // (PAGE_TOKENS * MAX_SPLITS) + 1
     split_tokens = np.maximum(MIN_SPLIT_TOKENS, pages_per_split * PAGE_TOKENS)
     splits = positions // split_tokens + 1
@@ -48,22 +55,23 @@ def decode_items(rows: Ints, positions: Ints, settled: Ints, width: int) -> Ints
     if share > _LONG_SHARE:
         share /= 2
     pieces = np.clip((positions + 1) // max(share, 1), 1, splits).astype(np.int32)
-    ends = np.cumsum(np.where(pieces > 1, splits, 0), dtype=np.int32)
+    room = np.minimum(positions // MIN_SPLIT_TOKENS + 1, MAX_SPLITS)  # at any earlier position too
+    ends = np.cumsum(np.where(pieces > 1, room, 0), dtype=np.int32)
     pieces[ends > PARTIALS] = 1
     owners, piece = runs(pieces)
-    columns = tokens, rows, positions, split_tokens, splits, splits, ends - splits, settled
+    columns = tokens, rows, positions, split_tokens, splits, splits, ends - room, settled
     items = np.stack(columns, 1)[owners]
     items[:, 4:6] = items[:, 4:6] * (piece[:, None] + (0, 1)) // pieces[owners, None]
     keys = np.minimum(items[:, 2] + 1, items[:, 5] * items[:, 3]) - items[:, 4] * items[:, 3]
     return items[np.argsort(-keys, kind="stable")]
 
 
-def prefill_items(first_token: int, rows: Ints, starts: Ints, lengths: Ints, group: int) -> Ints:
-    """For the prompt spans, which begin at `first_token`."""
+def prefill_items(firsts: Ints, rows: Ints, starts: Ints, lengths: Ints, group: int) -> Ints:
+    """For the prompt spans, which begin at the tokens `firsts`."""
     size = PREFILL_ROWS // group
     spans, index = runs(-(-lengths // size))
     offsets = index * size
-    tokens = (first_token + np.cumsum(lengths, dtype=np.int32) - lengths)[spans] + offsets
+    tokens = firsts[spans] + offsets
     counts = np.minimum(size, lengths[spans] - offsets)
     items = np.stack([tokens, rows[spans], starts[spans] + offsets, counts], 1)
     return items[np.argsort(-items[:, 2], kind="stable")]

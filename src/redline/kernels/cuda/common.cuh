@@ -4,7 +4,7 @@
 //
 // Launches overlap. Until pdl_wait(), a kernel writes nothing to global memory, and reads only
 // weights and the step's own description. At least one of its blocks always waits, so a kernel
-// that has ended vouches for all before it.
+// that has ended vouches for all before it. matmul.cu has the one exception: a product `aside`.
 #pragma once
 #include "ptx.cuh"
 
@@ -16,6 +16,7 @@ DEVICE float minus_infinity() { return __uint_as_float(0xff800000); }
 DEVICE float low_bf16(u32 pair) { return __uint_as_float(pair << 16); }
 DEVICE float high_bf16(u32 pair) { return __uint_as_float(pair & 0xffff0000); }
 DEVICE int divide_up(int a, int b) { return (a + b - 1) / b; }
+DEVICE float fast_sigmoid(float x) { return fast_reciprocal(1.f + fast_exp2(x * -LOG2_E)); }
 
 // The warp's index, in a form that the compiler knows to be the same in all its lanes.
 DEVICE int warp_index() { return __shfl_sync(ALL_LANES, (int)threadIdx.x / 32, 0); }

@@ -9,7 +9,7 @@ from redline.kernels.norm.reference import rms_norm
 
 
 def delta_net(inputs: Tensor, gates: Tensor, weights: DeltaWeights) -> Tensor:
-    """As `HybridKernels.delta_net`, for one row from position 0."""
+    """As `Kernels.delta_net`, for one row from position 0."""
     shape = weights.shape
     mixed, z = inputs.double().split([shape.channels, shape.values], 1)
     padded = functional.pad(mixed.T, (shape.conv_width - 1, 0))

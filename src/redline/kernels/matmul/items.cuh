@@ -7,8 +7,6 @@
 #include "ring.cuh"
 
 enum { PLAIN, GATED, FLOAT };
-// How the weights should use L2: not stay, stay for other blocks, or all be fetched at the start.
-enum { STREAM, KEEP, PREFETCH };
 constexpr int BLOCK_TILES = WARPS * TILES;
 
 struct Problem {
@@ -21,7 +19,12 @@ struct Problem {
   const uint4* groups;
   const int *slots, *ids;
   u32* taken;  // counts items; zero between launches, and not shared with an overlapping one
-  int tiles, k, choices, reuse;
+  int tiles, k, choices;
+  int keep;   // the weights should stay in L2, for other blocks
+  int ahead;  // bytes of each of a block's first tiles that go to L2 at once, past the ring
+  // x was complete before the last product let others start. So this one runs beside the kernels
+  // before it, and waits for them only at its end. They must not be using y's memory.
+  int aside;
 
   // The experts' first product reads x by token and writes rows sorted by group. Their second
   // reads those, and writes y by slot.

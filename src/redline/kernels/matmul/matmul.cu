@@ -32,15 +32,13 @@ constexpr bool SHIFT_REGISTERS = WGMMA && THREADS == 384;
 
 DEVICE void load_weights(const Problem& p, Queue& queue, Ring ring, u8* stages) {
   const int lane = threadIdx.x % 32, scale_blocks = divide_up(p.k, 128);
-  const u64 policy = p.reuse == KEEP ? normal_policy() : streaming_policy();
+  const u64 policy = p.keep ? normal_policy() : streaming_policy();
+  int ahead = min(p.ahead, p.k / 32 * PIECE_BYTES - ring.stages * TILE_BYTES);
   queue.lead(p, [&](const Item& item, auto nearly_done) {
     const int tiles = min(BLOCK_TILES, p.tiles - item.tile);
     const size_t first = (size_t)item.expert * p.tiles + item.tile;
     const u8* from = p.weights + (first + lane) * (p.k / 32 * PIECE_BYTES);
     const u32* scales = p.scales + first * scale_blocks;
-    const int beyond_ring = p.k / 32 * PIECE_BYTES - ring.stages * TILE_BYTES;
-    if (p.reuse == PREFETCH && item.first_row == 0 && beyond_ring > 0 && lane < tiles)
-      prefetch_l2(from + ring.stages * TILE_BYTES, beyond_ring);
     for (int column = 0; column < p.k; column += BLOCK_K, from += TILE_BYTES, ring.advance()) {
       u8* to = stages + ring.stage * W_BYTES;
       if (column == max(0, p.k - 2 * BLOCK_K)) nearly_done();
@@ -48,6 +46,10 @@ DEVICE void load_weights(const Problem& p, Queue& queue, Ring ring, u8* stages) 
       if (lane == 0) barrier_expect(ring.full(), tiles * TILE_BYTES);
       __syncwarp();
       if (lane < tiles) copy_bulk(to + lane * TILE_BYTES, from, TILE_BYTES, ring.full(), policy);
+      if (ahead > 0 && ring.stage == ring.stages - 1) {
+        if (item.first_row == 0 && lane < tiles) prefetch_l2(from + TILE_BYTES, ahead);
+        ahead = 0;
+      }
       if constexpr (FORMAT == FP8) {
 #pragma unroll
         for (int i = lane; i < lane + SCALE_WORDS; i += 32)
@@ -80,7 +82,7 @@ DEVICE void load_tokens(const Problem& p, Queue& queue, Ring ring, u8* stages, i
     for (int pass = 0; pass < PASSES; pass++)
       rows[pass] = (p.gathers() ? rows[pass] / p.choices : rows[pass]) * (p.k / 8) + lane % LANES;
     const int tokens_left = item.tokens - first_token;
-    pdl_wait();  // every write of y comes after this, since it needs these tokens
+    if (!p.aside) pdl_wait();  // every write of y comes after this, since it needs these tokens
     pdl_release();
     for (int column = 0; column < p.k; column += BLOCK_K, ring.advance()) {
       u8* to = stages + ring.stage * X_BYTES;
@@ -185,9 +187,7 @@ DEVICE void accumulate(float (*acc)[WIDTH / 2], int k, Ring& ring, StageOf stage
 #endif
 }
 
-DEVICE float silu_mul(float gate, float up) {
-  return gate * fast_reciprocal(1.f + fast_exp2(gate * -LOG2_E)) * up;
-}
+DEVICE float silu_mul(float gate, float up) { return gate * fast_sigmoid(gate) * up; }
 
 // What one lane writes for one tile and eight tokens. Transposing gives it a single token, and
 // packing.py has ordered the rows so that its columns are adjacent, and those of the next tile too.
@@ -272,12 +272,12 @@ DEVICE void multiply(const Problem& p, const Item& item, int warp, Ring& ring, R
 KERNEL(THREADS, 1)
 matmul(const u8* weights, const u32* scales, const u16* x, void* y, const int* count,
        const uint4* groups, const int* slots, const int* ids, u32* taken, int tiles, int k,
-       int choices, int reuse, int stages) {
+       int choices, int keep, int ahead, int aside, int stages) {
   static_assert(TILES <= (TURNS > 1 ? 1 : 2) && BLOCK_TILES <= 32, "no such tile");
   DYNAMIC_SHARED(x_stages);
   u8* w_stages = x_stages + stages * X_BYTES;
-  const Problem p = {weights, scales, x,     y, count,   groups, slots,
-                     ids,     taken,  tiles, k, choices, reuse};
+  const Problem p = {weights, scales, x, y,       count, groups, slots, ids,
+                     taken,   tiles,  k, choices, keep,  ahead,  aside};
   Ring ring(w_stages + stages * W_BYTES, stages);
   Queue& queue = *(Queue*)(ring.barriers + 2 * stages);
   Batons* batons = (Batons*)(&queue + 1);

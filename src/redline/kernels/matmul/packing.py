@@ -58,7 +58,8 @@ class Tiled:
 def pack(parts: Sequence[Matrix], gated: bool, device: torch.device) -> Tiled:
     experts, _, k = parts[0].shape
     heights = [part.shape[1] for part in parts]
-    if k % 64 or any(height % 32 for height in heights[:-1]):
+    scaled = parts[0].scales is not None  # a tile's half has one scale, so it must be of one part
+    if k % 64 or (scaled and any(height % 32 for height in heights[:-1])):
         raise CheckpointError(
             f"the GPU kernels need layer widths that are multiples of 64, but this model has a "
             f"matrix of {heights[0]} by {k}; serve it with --device cpu"

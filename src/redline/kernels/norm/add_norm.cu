@@ -4,14 +4,16 @@
 //   THREADS   fixed by HIDDEN, since it sets the order of the sum of squares
 //   PARTS     rows of the branch per token; 0 without a branch
 //   WEIGHTED  the rows have weights
+//   SHARED    one more row follows, weighted by the sigmoid of a logit
 //   NORM      0 writes the branch's sum instead, and needs no residual
 #include "common.cuh"
 
 constexpr int PASSES = (HIDDEN + THREADS * 8 - 1) / (THREADS * 8);
 
 KERNEL(THREADS, 1)
-add_norm(float* residual, const u16* values, const float* part_weights, const float* weight,
-         const int* count, u16* y, float multiplier, float eps) {
+add_norm(float* residual, const u16* values, const float* part_weights, const u16* shared_values,
+         const float* shared_logits, const float* weight, const int* count, u16* y,
+         int logits_pitch, float multiplier, float eps) {
   pdl_release();
   const size_t token = blockIdx.x;
   const bool real = token < load_fresh(count);
@@ -31,15 +33,19 @@ add_norm(float* residual, const u16* values, const float* part_weights, const fl
     if (column >= HIDDEN) break;
     if (NORM) load_floats<8>(v[pass], residual + token * HIDDEN + column);
 #if PARTS
-    uint4 parts[PARTS];
-    float shares[PARTS], sum[8] = {};
+    uint4 parts[PARTS + SHARED];
+    float shares[PARTS + SHARED], sum[8] = {};
 #pragma unroll
     for (int j = 0; j < PARTS; j++) {
       parts[j] = load_fresh((const uint4*)(values + (token * PARTS + j) * HIDDEN + column));
       shares[j] = WEIGHTED ? load_fresh(part_weights + token * PARTS + j) : 1.f;
     }
+#if SHARED
+    parts[PARTS] = load_fresh((const uint4*)(shared_values + token * HIDDEN + column));
+    shares[PARTS] = fast_sigmoid(load_fresh(shared_logits + token * logits_pitch));
+#endif
 #pragma unroll
-    for (int j = 0; j < PARTS; j++) {
+    for (int j = 0; j < PARTS + SHARED; j++) {
       float part[8];
       unpack_bf16x8(part, parts[j]);
 #pragma unroll

@@ -52,7 +52,7 @@ def add_norm(
     eps: float,
 ) -> Tensor:
     tokens, width = residual.shape
-    values, weights = branch or (None, None)
+    values, weights = branch[:2] if branch else (None, None)
     k = 1 if weights is None else weights.shape[1]
     if gain.shape != (width,) or (values is not None and values.shape != (tokens * k, width)):
         raise ValueError(f"the branch and the weight must match a residual of {tokens} x {width}")

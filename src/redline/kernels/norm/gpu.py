@@ -2,7 +2,7 @@ import torch
 from torch import Tensor
 
 from redline.kernels.batch import Branch
-from redline.kernels.cuda.compiler import Kernel, kernel
+from redline.kernels.cuda.compiler import kernel
 from redline.kernels.cuda.runtime import Runtime
 
 
@@ -16,8 +16,7 @@ def add_norm(
     count: Tensor,
 ) -> Tensor:
     y = torch.empty_like(residual, dtype=torch.bfloat16)
-    tensors = residual, *(branch or (None, None)), weight, count, y
-    runtime.launch(_build(y, branch, norm=True), len(y), *tensors, float(multiplier), float(eps))
+    _launch(runtime, residual, branch, weight, count, y, float(multiplier), float(eps))
     return y
 
 
@@ -25,19 +24,31 @@ def sum_branch(runtime: Runtime, branch: Branch, count: Tensor) -> Tensor:
     """The weighted sum alone: where other engines' expert layers end."""
     assert branch.weights is not None
     y = branch.values.new_empty(len(branch.weights), branch.values.shape[1])
-    runtime.launch(_build(y, branch, norm=False), len(y), None, *branch, None, count, y, 1.0, 0.0)
+    _launch(runtime, None, branch, None, count, y, 1.0, 0.0)
     return y
 
 
-def _build(y: Tensor, branch: Branch | None, norm: bool) -> Kernel:
+def _launch(
+    runtime: Runtime,
+    residual: Tensor | None,
+    branch: Branch | None,
+    weight: Tensor | None,
+    count: Tensor,
+    y: Tensor,
+    *numbers: float,
+) -> None:
     tokens, hidden = y.shape
     threads = min(768, -(-hidden // 256) * 32)
-    return kernel(
+    values, shares, shared, logits = branch or (None, None, None, None)
+    build = kernel(
         "norm/add_norm.cu",
         threads,
         HIDDEN=hidden,
         THREADS=threads,
-        PARTS=0 if branch is None else len(branch.values) // tokens,
-        WEIGHTED=branch is not None and branch.weights is not None,
-        NORM=norm,
+        PARTS=0 if values is None else len(values) // tokens,
+        WEIGHTED=shares is not None,
+        SHARED=shared is not None,
+        NORM=residual is not None,
     )
+    tensors = residual, values, shares, shared, logits, weight, count, y
+    runtime.launch(build, tokens, *tensors, 0 if logits is None else logits.stride(0), *numbers)

@@ -1,4 +1,5 @@
-// For steps in which tokens attend to each other: rotates the queries, and caches keys and values.
+// For steps in which tokens attend to each other: caches keys and values, and rotates the queries
+// if they have somewhere to go.
 #include "rope.cuh"
 
 constexpr int THREADS = 128;
@@ -16,7 +17,8 @@ rope(const u16* qkv, const float* query_norm, const float* key_norm, const float
   const int token = min(index / ALL_HEADS, tokens - 1), slot = load_fresh(slots + token);
   const RotatedHead mine(inputs, token, load_fresh(positions + token), head);
   if (index >= tokens * ALL_HEADS) return;
-  if (mine.is_query()) return mine.store_query(queries + ((size_t)token * HEADS + head) * CHUNKS);
+  if (mine.is_query())
+    return queries ? mine.store_query(queries + ((size_t)token * HEADS + head) * CHUNKS) : void();
   const size_t at = cache_index(slot / PAGE_TOKENS, (head - HEADS) % KV_HEADS, slot % PAGE_TOKENS);
   mine.store_cached(inputs, (mine.is_value() ? values : keys) + at);
 }

@@ -1,15 +1,16 @@
 // Norms and rotates one head of one token. LANES adjacent threads share the head, and each holds
-// eight dimensions from either half.
+// two chunks of eight dimensions: one from either half of the rotated ones, or two unrotated.
 //
 //   HEADS, KV_HEADS, HEAD_DIM
-//   NORM  queries and keys have a norm
+//   NORM     queries and keys have a norm
+//   ROTATED  a head's first dimensions that turn; a multiple of 16
 #pragma once
 #include "cache.cuh"
 
 constexpr int LANES = HEAD_DIM / 16, ALL_HEADS = HEADS + 2 * KV_HEADS;
 
 struct Rope {
-  const u16* qkv;  // [tokens, ALL_HEADS, HEAD_DIM]: queries, keys, values
+  const u16* qkv;  // as `projected` reads it
   const float *query_norm, *key_norm, *rotations;
   float eps, inverse_key_scale, inverse_value_scale;
 };
@@ -18,22 +19,28 @@ struct RotatedHead {
   int head;  // among ALL_HEADS
   float v[2][8];
 
+  static DEVICE bool turns() { return threadIdx.x % LANES < ROTATED / 16; }
+  static DEVICE int chunk(int half) {
+    const int lane = threadIdx.x % LANES;
+    return turns() ? lane + half * (ROTATED / 16) : 2 * lane + half;
+  }
+
   // Called by whole warps, and waits for the previous kernel once the constants are on their way.
   DEVICE RotatedHead(const Rope& rope, int token, int position, int head) : head(head) {
-    const int chunk = threadIdx.x % LANES;
-    const float* angles = rope.rotations + (size_t)position * HEAD_DIM;
+    const float* angles = rope.rotations + (size_t)position * ROTATED;
     const float* norm = head < HEADS ? rope.query_norm : rope.key_norm;
     float turn[2][8], weight[2][8];
 #pragma unroll
     for (int i = 0; i < 16; i += 4) {  // every head reads these, so through L1
-      const int dimension = i / 8 * (HEAD_DIM / 2) + chunk * 8 + i % 8;
-      *(float4*)&turn[i / 8][i % 8] = *(const float4*)(angles + dimension);
+      const int dimension = chunk(i / 8) * 8 + i % 8;
+      const float still = i < 8;
+      *(float4*)&turn[i / 8][i % 8] =
+          turns() ? *(const float4*)(angles + dimension) : make_float4(still, still, still, still);
       if (NORM) *(float4*)&weight[i / 8][i % 8] = *(const float4*)(norm + dimension);
     }
     pdl_wait();
-    const uint4* from =
-        (const uint4*)rope.qkv + ((size_t)token * ALL_HEADS + head) * CHUNKS + chunk;
-    const uint4 first = load_fresh(from), second = load_fresh(from + LANES);
+    const uint4* from = projected(rope.qkv, token, head);
+    const uint4 first = load_fresh(from + chunk(0)), second = load_fresh(from + chunk(1));
     unpack_bf16x8(v[0], first), unpack_bf16x8(v[1], second);
 
     float squares = 0.f;
@@ -58,14 +65,12 @@ struct RotatedHead {
 
   DEVICE void store_query(uint4* row) const {
 #pragma unroll
-    for (int half = 0; half < 2; half++)
-      row[half * LANES + threadIdx.x % LANES] = pack_bf16x8(v[half]);
+    for (int half = 0; half < 2; half++) row[chunk(half)] = pack_bf16x8(v[half]);
   }
 
   DEVICE void store_cached(const Rope& rope, Cached* row) const {
     const float inverse = is_value() ? rope.inverse_value_scale : rope.inverse_key_scale;
 #pragma unroll
-    for (int half = 0; half < 2; half++)
-      row[half * LANES + threadIdx.x % LANES] = to_cached(v[half], inverse);
+    for (int half = 0; half < 2; half++) row[chunk(half)] = to_cached(v[half], inverse);
   }
 };

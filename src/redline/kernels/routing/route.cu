@@ -125,8 +125,7 @@ route(const float* logits, const int* count, int* ids, float* weights, int* slot
       const float* row = logits + (size_t)token * logits_pitch;
       const float gate = SHARED == 2 ? load_fresh(row + EXPERTS) : 0.f;
       choose<TOP_K>(id, weight, row, renormalize, BASELINE ? wanted : nullptr);
-      if (SHARED && lane == TOP_K)
-        id = EXPERTS, weight = SHARED == 2 ? fast_reciprocal(1.f + fast_exp2(gate * -LOG2_E)) : 1.f;
+      if (SHARED && lane == TOP_K) id = EXPERTS, weight = SHARED == 2 ? fast_sigmoid(gate) : 1.f;
       if (lane < CHOICES) ids[slot] = id, weights[slot] = weight;
     }
     if (GROUPS && lane < CHOICES && id >= 0) {

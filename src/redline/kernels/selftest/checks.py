@@ -4,14 +4,15 @@ import itertools
 import random
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from redline.kernels.attention import reference as attention
-from redline.kernels.batch import Branch, Reads
+from redline.kernels.batch import Branch, Reads, SharedExpert
+from redline.kernels.delta import reference as delta
 from redline.kernels.embedding import reference as embedding
 from redline.kernels.gpu import GpuKernels
 from redline.kernels.matmul import reference as matmul
@@ -25,10 +26,12 @@ from redline.kernels.sampling import reference as sampling
 from redline.kernels.sampling.rows import Samples, encode_row
 from redline.kernels.selftest.inputs import Inputs, Span
 from redline.spec.sampling import Sampling
+from redline.spec.shape import DeltaShape, WeightFormat
 from redline.spec.step import FEEDBACK, PAGE_TOKENS, SAMPLE
 
 # Of a row's norm. Rounding to bf16 costs about 0.002 each time, and to e4m3 about 0.03.
 _BF16_ERROR, _E4M3_ERROR, _FP32_ERROR = 0.01, 0.05, 1e-5
+_CHUNKED_ERROR = 0.02  # the chunked delta rule rounds half a dozen times
 _CACHE_TYPES = torch.bfloat16, torch.float8_e4m3fn
 
 
@@ -41,12 +44,14 @@ class Sizes(NamedTuple):
     heads: tuple[tuple[int, int, int], ...]  # query heads, key heads, head size
     context: int
     vocab: int
+    delta_heads: tuple[tuple[int, int], ...]  # key heads, value heads
 
 
-SHORT = Sizes((1, 7, 40, 300), 576, 256, 16, 4, ((8, 2, 128),), 700, 5003)
+SHORT = Sizes((1, 7, 40, 300), 576, 256, 16, 4, ((8, 2, 128), (16, 1, 256)), 700, 5003, ((1, 4),))
 FULL = Sizes(
     (1, 3, 13, 2, 8, 32, 64, 100, 256, 700, 2100),
     *(2048, 768, 128, 8, ((32, 4, 128), (9, 3, 64), (32, 2, 256)), 9000, 151_936),
+    ((16, 64), (2, 4)),
 )
 
 
@@ -178,6 +183,39 @@ def check_special_routing(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> 
         )
 
 
+def check_shared_expert(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
+    """In another format than the routed ones, and running beside them."""
+    hidden, width, experts, k = sizes.hidden, sizes.width, sizes.experts, sizes.choices
+    matrices, packed = [], []
+    counts: dict[WeightFormat, int] = {"nvfp4": experts, "bf16": 1}
+    for form, count in counts.items():
+        gate, up = (inputs.matrix(form, width, hidden, count) for _ in range(2))
+        down = inputs.matrix(form, hidden, width, count)
+        matrices.append((gate, up, down))
+        packed += [kernels.pack([gate, up], gated=True), kernels.pack([down])]
+    router = kernels.pack([inputs.matrix("bf16", rows, hidden) for rows in (experts, 1)])
+    residual, gain = inputs.normal(sizes.batches[-1], hidden).float(), inputs.around_one(hidden)
+
+    def front(count: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        x = kernels.add_norm(residual, None, 1.0, gain, 1e-6, count)
+        return x, kernels.matmul(x, router, count, fp32=True)
+
+    def run(count: Tensor, residual: Tensor) -> Tensor:
+        x, logits = front(count, residual)
+        chosen = kernels.route(logits[:, :experts], k, True, count)
+        shared = SharedExpert(packed[2], packed[3], logits[:, experts:])
+        branch = kernels.shared_experts(x, packed[0], packed[1], chosen, shared, count)
+        return sum_branch(kernels.runtime, branch, count)
+
+    x, logits = front(inputs.ints([len(residual)]), residual)
+    ids, weights = routing.route(logits[:, :experts], k, True)
+    values = matmul.experts(x, *matrices[0], ids)
+    shared = matmul.experts(x, *matrices[1], torch.zeros_like(ids[:, :1]))
+    branch = Branch(values, weights, shared, logits[:, experts:])
+    expected, _ = norm.add_norm(torch.zeros_like(residual), branch, 1.0, gain, 1e-6)
+    yield _across_batches("shared expert of its own", run, [residual], expected, sizes)
+
+
 def check_norm(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
     tokens, hidden = sizes.batches[-1], sizes.hidden
     residual, weight = inputs.normal(tokens, hidden, dtype=torch.float32), inputs.around_one(hidden)
@@ -226,13 +264,19 @@ def check_attention(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterat
     ]
     for (heads, kv_heads, dim), dtype in itertools.product(sizes.heads, _CACHE_TYPES):
         cache, group = inputs.cache(tables, kv_heads, dim, dtype), heads // kv_heads
-        turn, scale = inputs.rope(end, dim, normed=dim > 64), dim**-0.5
+        gated = group > 8
+        turn, scale = inputs.rope(end, dim, normed=dim > 64, gated=gated), dim**-0.5
         batch = inputs.batch(tables, generated, prompts, group, width=12)
-        qkv = inputs.normal(len(batch.rows), (heads + 2 * kv_heads) * dim)
+        qkv = plain = inputs.normal(len(batch.rows), (heads + 2 * kv_heads) * dim)
+        gates = inputs.normal(len(qkv), heads, dim)
+        if gated:
+            paired = torch.stack([plain[:, : heads * dim].view_as(gates), gates], 2)
+            qkv = torch.cat([paired.flatten(1), plain[:, heads * dim :]], 1)
         theirs = cache._replace(keys=cache.keys.clone(), values=cache.values.clone())
         whole = kernels.self_attend(qkv, turn, cache, scale, batch)
-        queries = rope.rope_and_store(qkv, turn.norms, turn.eps, turn.rotations, theirs, batch)
+        queries = rope.rope_and_store(plain, turn.norms, turn.eps, turn.rotations, theirs, batch)
         expected = attention.attend(queries, cache, scale, batch)
+        expected *= gates.float().sigmoid().flatten(1) if gated else 1
         stored = torch.stack([pool.view(torch.uint8) for pool in cache[:2]])
 
         same = []
@@ -246,6 +290,7 @@ def check_attention(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterat
             same.append(same_bits(alone, whole[place]))
 
         name = f"{heads}/{kv_heads} x {dim} {'bf16' if dtype == torch.bfloat16 else 'fp8'}"
+        name += ", gated" if gated else ""
         pools = zip(cache[:2], theirs[:2], strict=True)
         yield Result(
             f"rope and cache {name}",
@@ -259,6 +304,48 @@ def check_attention(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterat
         ):
             error = worst_error(whole[place], expected[place])
             yield Result(f"{kind} attention {name}", error, _BF16_ERROR, all(kept))
+
+
+def check_delta_net(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
+    """One request, whole and then in pieces. Its prompt ends two tokens into a chunk."""
+    prompt, drafts = min(sizes.context, 1100) // 128 * 64 + 2, 9
+    verified = (3, 0), (0, 3), (9, 0), (1, 2), (0, 0), (2, 1)  # right drafts, and then wrong ones
+    total = prompt + sum(1 + right for right, _ in verified)
+    for key_heads, value_heads in sizes.delta_heads:
+        heads = {"key_heads": key_heads, "value_heads": value_heads}
+        shape = DeltaShape(layers=(0, 1), **heads, key_dim=128, value_dim=128, conv_width=4)
+        weights, states = inputs.delta_weights(shape), inputs.states(shape, 3, drafts)
+        widths = [shape.channels + shape.values, 2 * value_heads]
+        x = inputs.normal(total, sum(widths) + -sum(widths) % 8)
+
+        def run(tokens: Tensor, generated: list[Span], prompts: list[Span], **more: Any) -> Tensor:
+            lists = inputs.state_lists(states, drafts, generated, prompts, **more)  # noqa: B023
+            both = tokens[:, : sum(widths)].split(widths, 1)  # noqa: B023
+            return kernels.delta_net(both[0], both[1], weights, 1, lists)  # noqa: B023
+
+        # As after a preemption, beside another request, and with a snapshot into table 2.
+        rolled = torch.cat([x[prompt:], x[:prompt], x[:1]])
+        spans = [(0, prompt, total - prompt)], [(0, 0, prompt), (1, 0, 1)]
+        whole = run(rolled, *spans, snapshots=[(0, 64, 2)])[:total].roll(prompt, 0)
+        cuts = 0, 64, prompt - 2, prompt
+        pieces = [run(x[a:b], [], [(1, a, b - a)]) for a, b in itertools.pairwise(cuts)]
+        resumed = run(x[64:prompt], [], [(2, 64, prompt - 64)])
+        start, replayed = prompt, 0
+        for right, wrong in verified:
+            tokens = torch.cat([x[start : start + 1 + right], x[:wrong]])
+            out = run(tokens, [(1, start, len(tokens))], [], replayed=replayed)
+            pieces.append(out[: 1 + right])
+            start, replayed = start + 1 + right, right
+
+        expected = delta.delta_net(x[:, : widths[0]], x[:, widths[0] : sum(widths)], weights)
+        stepped, kept = torch.cat(pieces), same_bits(resumed, whole[64:prompt])
+        for kind, place in ("prefill", slice(prompt)), ("decode", slice(prompt, None)):
+            error, same = (
+                worst_error(whole[place], expected[place]),
+                same_bits(stepped[place], whole[place]),
+            )
+            name = f"{kind} delta net {value_heads}/{key_heads}"
+            yield Result(name, error, _CHUNKED_ERROR, same and kept)
 
 
 def check_sampling(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
@@ -325,8 +412,10 @@ CHECKS = (
     check_experts,
     check_routing,
     check_special_routing,
+    check_shared_expert,
     check_norm,
     check_embedding,
     check_attention,
+    check_delta_net,
     check_sampling,
 )

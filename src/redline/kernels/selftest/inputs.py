@@ -9,9 +9,18 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from redline.kernels.attention import work
-from redline.kernels.batch import AttentionWork, Batch, KvPages, Rope, Tables
+from redline.kernels.batch import (
+    AttentionWork,
+    Batch,
+    DeltaWeights,
+    KvPages,
+    Rope,
+    StateLists,
+    Tables,
+)
+from redline.kernels.delta import work as delta_work
 from redline.kernels.formats import FP8_BLOCK, MXFP4_GROUP, NVFP4_GROUP, Matrix
-from redline.spec.shape import WeightFormat
+from redline.spec.shape import DeltaShape, WeightFormat
 from redline.spec.step import PAGE_TOKENS
 
 Span = tuple[int, int, int]  # row, start, length
@@ -65,10 +74,50 @@ class Inputs:
         shape = len(tables.history), kv_heads, PAGE_TOKENS, head_dim
         return KvPages(self.normal(*shape).to(dtype), self.normal(*shape).to(dtype), 0.75, 1.5)
 
-    def rope(self, context: int, head_dim: int, normed: bool) -> Rope:
-        angles = self.around_one(context, head_dim // 2) * 7
+    def rope(self, context: int, head_dim: int, normed: bool, gated: bool = False) -> Rope:
+        """With gates, only a quarter of a head is rotated, as in Qwen3.5."""
+        angles = self.around_one(context, head_dim // (8 if gated else 2)) * 7
         norms = (self.around_one(head_dim), self.around_one(head_dim)) if normed else None
-        return Rope(torch.cat([angles.cos(), angles.sin()], 1), norms, 1e-6)
+        return Rope(torch.cat([angles.cos(), angles.sin()], 1), norms, 1e-6, gated)
+
+    def delta_weights(self, shape: DeltaShape) -> DeltaWeights:
+        """Some heads forget within a token, and some keep a thousand."""
+        conv = self.normal(shape.channels, 1, shape.conv_width, dtype=torch.float32)
+        log_rates = torch.linspace(-7, 2, shape.value_heads, device=self.device)
+        biases, gain = self.around_one(shape.value_heads) - 1, self.around_one(shape.value_dim)
+        return DeltaWeights(shape, conv, log_rates, biases, gain, 1e-6)
+
+    def states(
+        self, shape: DeltaShape, count: int, drafts: int, chunks: tuple[int, int] = (3, 4096)
+    ) -> tuple[Tensor, Tensor]:
+        """An arena of NaN with pages of these `chunks`, and tables scattered through it."""
+        pages = -(-len(shape.layers) * shape.state_floats(drafts) // math.prod(chunks))
+        arena = torch.full((chunks[0], count * pages, chunks[1]), torch.nan, device=self.device)
+        return arena, self.tables(count, pages * PAGE_TOKENS).pages
+
+    def state_lists(
+        self,
+        states: tuple[Tensor, Tensor],
+        drafts: int,
+        generated: Sequence[Span],
+        prompts: Sequence[Span],
+        *,
+        replayed: int | None = None,
+        snapshots: Sequence[tuple[int, int, int]] = (),
+    ) -> StateLists:
+        """For the tokens of `batch`. With `replayed`, generated spans hold drafts."""
+        rows, starts, lengths = np.array([*generated, *prompts], np.int32).T
+        firsts, count = np.cumsum(lengths, dtype=np.int32) - lengths, len(generated)
+        settled = lengths if replayed is None else np.ones_like(lengths)
+        runs = delta_work.run_items(firsts, rows, lengths, settled)
+        runs[:, 4] = replayed or 0
+        spans = firsts[count:], rows[count:], starts[count:], lengths[count:]
+        chunks, owners = delta_work.chunk_items(*spans, snapshots)
+        return StateLists(
+            *(states[0], drafts, states[1], self.ints(runs), self.ints([count])),
+            *(self.ints(chunks) if prompts else None, self.ints([len(chunks)])),
+            *(self.ints(owners) if prompts else None, self.ints([len(owners)])),
+        )
 
     def batch(
         self,
@@ -84,15 +133,18 @@ class Inputs:
         rows, positions = spans[owners, 0], spans[owners, 1] + offsets
         first_prompt = sum(length for _, _, length in generated)
         settled = spans[owners[:first_prompt], 1]
-        decode = work.decode_items(rows[:first_prompt], positions[:first_prompt], settled, width)
+        tokens = np.arange(first_prompt, dtype=np.int32)
+        decode = work.decode_items(tokens, rows[tokens], positions[tokens], settled, width)
         prompt_rows, starts, lengths = spans[len(generated) :].T
-        prefill = work.prefill_items(first_prompt, prompt_rows, starts, lengths, group)
+        firsts = first_prompt + np.cumsum(lengths, dtype=np.int32) - lengths
+        prefill = work.prefill_items(firsts, prompt_rows, starts, lengths, group)
         decoding = not prompts and len(rows) == len(generated)
         lists = AttentionWork(
             self.ints(np.resize(decode, (work.max_decode_items(len(rows)), work.DECODE_WORDS))),
             self.ints([len(decode)]),
-            None if decoding else self.ints(np.resize(prefill, (len(prefill) + 1, 4))),
+            self.ints(prefill) if prompts else None,
             self.ints([len(prefill)]),
+            chained=not decoding,
         )
         row_ids, places = self.ints(rows), self.ints(positions)
         slots = tables.pages[row_ids, places // PAGE_TOKENS] * PAGE_TOKENS + places % PAGE_TOKENS

@@ -1,0 +1,37 @@
+"""The work lists that the GPU delta-net kernels walk; rows match the structs in runs.cuh."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from redline.kernels.attention.work import runs
+from redline.spec.step import PAGE_TOKENS, Ints
+
+RUN_WORDS, CHUNK_WORDS, PROMPT_WORDS = 8, 8, 2
+
+
+def max_chunks(tokens: int, spans: int) -> int:
+    return min(tokens, spans) + tokens // PAGE_TOKENS
+
+
+def run_items(firsts: Ints, rows: Ints, lengths: Ints, settled: Ints) -> Ints:
+    """For the spans of generated tokens. With speculation, the device adds what to replay."""
+    items = np.zeros((len(rows), RUN_WORDS), np.int32)
+    items[:, 0], items[:, 1], items[:, 2], items[:, 3] = firsts, lengths, rows, settled
+    return items
+
+
+def chunk_items(
+    firsts: Ints, rows: Ints, starts: Ints, lengths: Ints, snapshots: Iterable[tuple[int, int, int]]
+) -> tuple[Ints, Ints]:
+    """The chunks and the prompts. A snapshot is a row, the tokens before it, and its table."""
+    counts = -(-lengths // PAGE_TOKENS)
+    spans, index = runs(counts)
+    earlier = index * PAGE_TOKENS
+    sizes, positions = np.minimum(PAGE_TOKENS, lengths[spans] - earlier), starts[spans] + earlier
+    chunks = np.full((len(spans), CHUNK_WORDS), -1, np.int32)
+    chunks[:, :5] = np.stack([firsts[spans] + earlier, sizes, rows[spans], positions, earlier], 1)
+    for row, tokens, table in snapshots:
+        chunks[(rows[spans] == row) & (positions + sizes == tokens), 5] = table
+    prompts = np.stack([np.cumsum(counts) - counts, counts], 1, dtype=np.int32)
+    return chunks, prompts[np.argsort(-counts, kind="stable")]

@@ -1,0 +1,3 @@
+"""Speculation on a GPU: the bookkeeping that keeps drafting and verifying inside the graphs."""
+
+__all__: list[str] = []

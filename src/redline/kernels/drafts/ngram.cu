@@ -1,0 +1,45 @@
+// A block per span drafts what followed the latest of the longest repeats of the row's last tokens,
+// by the rule of `continuation` in worker/drafters.py.
+//
+//   SHORTEST_MATCH, LONGEST_MATCH
+#include "drafts.cuh"
+
+constexpr int THREADS = 1024, END_BITS = 27;
+
+KERNEL(THREADS, 1)
+ngram(const Header* header, const Span* spans, RowState* rows, const int* page_table,
+      const int* history, const int* last_tokens, int pages_per_row) {
+  __shared__ int newest[LONGEST_MATCH];
+  __shared__ u32 bests[THREADS / 32];
+  pdl_wait();
+  pdl_release();
+  if (blockIdx.x >= load_fresh(&header->spans)) return;
+  const Span span = load_record(spans + blockIdx.x);
+  const int position = load_fresh(&rows[span.row].position);
+  auto token_at = [&](int p) {
+    return load_fresh(p == position
+                          ? last_tokens + span.row
+                          : history + slot_of(page_table + (size_t)span.row * pages_per_row, p));
+  };
+  if (threadIdx.x < LONGEST_MATCH)
+    newest[threadIdx.x] = (int)threadIdx.x <= position ? token_at(position - threadIdx.x) : -1;
+  __syncthreads();
+
+  u32 best = 0;  // a match's length, then its end
+  for (int end = threadIdx.x; end < position; end += THREADS) {
+    int length = 0;
+    while (length < min(LONGEST_MATCH, end + 1) && token_at(end - length) == newest[length])
+      length++;
+    best = max(best, (u32)length << END_BITS | end);
+  }
+  best = __reduce_max_sync(ALL_LANES, best);
+  if (threadIdx.x % 32 == 0) bests[threadIdx.x / 32] = best;
+  __syncthreads();
+  best = __reduce_max_sync(ALL_LANES, bests[threadIdx.x % 32]);
+
+  const int length = best >> END_BITS, end = best % (1u << END_BITS);
+  const int count = length < SHORTEST_MATCH ? 0 : min(span.room - 1, 2 * length - 3);
+  if (threadIdx.x == 0) rows[span.row].drafted = count;
+  if ((int)threadIdx.x < count)  // a short loop goes round again
+    rows[span.row].drafts[threadIdx.x] = token_at(end + 1 + threadIdx.x % (position - end));
+}

@@ -1,0 +1,57 @@
+"""The parts of a step that run as CUDA graphs."""
+
+import bisect
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+
+import torch
+
+
+def buckets(largest: int, smallest: int = 1) -> list[int]:
+    """Coarse ones do: kernels skip the padding, so a bucket only chooses tiles and buffers."""
+    sizes = [1 << bits for bits in range(largest.bit_length())]
+    return [size for size in sizes if smallest <= size < largest] + [largest]
+
+
+class Pass:
+    """Launches kernels for up to `size` tokens or rows: one by one, until it is captured."""
+
+    def __init__(self, size: int, launch: Callable[[], None]) -> None:
+        self.size, self.run, self.graphed = size, launch, False
+
+
+class Bucketed:
+    """A pass for each bucket. `launch` is given the bucket's size."""
+
+    def __init__(self, sizes: Iterable[int], launch: Callable[[int], None]) -> None:
+        self._sizes = list(sizes)
+        self._passes = [Pass(size, partial(launch, size)) for size in self._sizes]
+
+    def __iter__(self) -> Iterator[Pass]:
+        return iter(self._passes)
+
+    def holding(self, count: int) -> Pass:
+        return self._passes[bisect.bisect_left(self._sizes, count)]
+
+    def up_to(self, count: int) -> list[Pass]:
+        """Those that serve every count from one to this."""
+        return self._passes[: bisect.bisect_left(self._sizes, count) + 1] if count else []
+
+
+def capture(passes: Sequence[Pass]) -> int:
+    """Turns the passes into graphs that share one pool, and returns the memory that they took."""
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    free, _ = torch.cuda.mem_get_info()
+    pool = torch.cuda.graph_pool_handle()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for each in sorted(passes, key=lambda each: -each.size):  # the smaller reuse the memory
+            graph = torch.cuda.CUDAGraph()
+            graph.capture_begin(pool, capture_error_mode="thread_local")
+            each.run()
+            graph.capture_end()
+            each.run, each.graphed = graph.replay, True
+    for each in passes:  # a first replay uploads the graph; with every count zero, it does no work
+        each.run()
+    torch.cuda.synchronize()
+    return max(0, free - torch.cuda.mem_get_info()[0])
