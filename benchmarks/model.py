@@ -1,5 +1,6 @@
-"""Qwen3-30B-A3B's shape, as a config that both Redline and SGLang fill with random weights."""
+"""Models' shapes, as configs that both Redline and SGLang fill with random weights."""
 
+import argparse
 import json
 import tempfile
 from pathlib import Path
@@ -9,59 +10,108 @@ from redline.spec.shape import ModelShape
 
 FORMATS = "fp8", "nvfp4", "bf16"
 PREFILL = 8192  # tokens in the timed prompt
+SMALL, HYBRID = "Qwen3-30B-A3B", "Qwen3.5-122B-A10B"
 _LAYERS = 48
-
-
-def write_config(folder: Path, weights: str) -> None:
-    config = {
+_COMMON = {
+    "torch_dtype": "bfloat16",
+    "num_attention_heads": 32,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+    "mlp_only_layers": [],
+    "hidden_act": "silu",
+    "rms_norm_eps": 1e-6,
+    "tie_word_embeddings": False,
+    "attention_bias": False,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+_MODELS = {
+    SMALL: {
         "architectures": ["Qwen3MoeForCausalLM"],
         "model_type": "qwen3_moe",
-        "torch_dtype": "bfloat16",
         "vocab_size": 151936,
         "hidden_size": 2048,
-        "num_hidden_layers": _LAYERS,
-        "num_attention_heads": 32,
         "num_key_value_heads": 4,
         "head_dim": 128,
         "intermediate_size": 6144,
         "moe_intermediate_size": 768,
         "num_experts": 128,
-        "num_experts_per_tok": 8,
-        "norm_topk_prob": True,
         "decoder_sparse_step": 1,
-        "mlp_only_layers": [],
-        "hidden_act": "silu",
-        "rms_norm_eps": 1e-6,
         "rope_theta": 1e6,
         "max_position_embeddings": 40960,
-        "tie_word_embeddings": False,
-        "attention_bias": False,
-        "bos_token_id": 1,
-        "eos_token_id": 2,
-    }
+    },
+    HYBRID: {
+        "architectures": ["Qwen3_5MoeForConditionalGeneration"],
+        "model_type": "qwen3_5_moe",
+        "vocab_size": 248320,
+        "hidden_size": 3072,
+        "num_key_value_heads": 2,
+        "head_dim": 256,
+        "attn_output_gate": True,
+        "full_attention_interval": 4,
+        "linear_conv_kernel_dim": 4,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 64,
+        "mamba_ssm_dtype": "float32",
+        "moe_intermediate_size": 1024,
+        "shared_expert_intermediate_size": 1024,
+        "num_experts": 256,
+        "mtp_num_hidden_layers": 1,
+        "rope_parameters": {
+            "rope_type": "default",
+            "rope_theta": 1e7,
+            "partial_rotary_factor": 0.25,
+        },
+        "max_position_embeddings": 262144,
+    },
+}
+
+
+def add_model_options(arguments: argparse.ArgumentParser) -> None:
+    arguments.add_argument("--model", choices=_MODELS, default=SMALL)
+    arguments.add_argument("--weights", choices=FORMATS, default="fp8")
+
+
+def write_config(
+    folder: Path, weights: str, model: str = SMALL, layers: int = _LAYERS, *, peer: bool = False
+) -> None:
+    """What is quantized follows the published checkpoints."""
+    config = {**_COMMON, **_MODELS[model], "num_hidden_layers": layers}
+    small = ["mlp.gate"]
+    if model == HYBRID:
+        kinds = 3 * ["linear_attention"] + ["full_attention"]
+        config["layer_types"] = [kinds[layer % 4] for layer in range(layers)]
+        if peer:  # spare it the vision tower
+            config |= {"architectures": ["Qwen3_5MoeForCausalLM"], "model_type": "qwen3_5_moe_text"}
+        small += ["mlp.shared_expert_gate"]
+        small += [f"linear_attn.{name}" for name in ("conv1d", "in_proj_a", "in_proj_b")]
     if weights == "fp8":
-        routers = [f"model.layers.{layer}.mlp.gate" for layer in range(_LAYERS)]
+        kept = [f"model.layers.{layer}.{name}" for layer in range(layers) for name in small]
         config["quantization_config"] = {
             "quant_method": "fp8",
             "activation_scheme": "dynamic",
             "fmt": "e4m3",
             "weight_block_size": [128, 128],
-            "modules_to_not_convert": ["lm_head", *routers],
+            "modules_to_not_convert": ["lm_head", *kept],
         }
-    elif weights == "nvfp4":  # the experts only
+    elif weights == "nvfp4":  # the routed experts only
         fp4 = {"dynamic": False, "num_bits": 4, "type": "float", "group_size": 16}
         group = {"weights": fp4, "input_activations": fp4, "targets": ["Linear"]}
+        kept = ["self_attn", "linear_attn", "shared_expert", "mtp"]
         config["quantization_config"] = {
             "quant_method": "modelopt",
             "quant_algo": "NVFP4",
             "group_size": 16,
             "config_groups": {"group_0": group},
-            "ignore": ["lm_head", "*self_attn*", "*.mlp.gate"],
+            # SGLang reads these as globs for Marlin, and as substrings for Humming.
+            "ignore": ["lm_head", "*.mlp.gate", "mlp.gate", *kept, *(f"*{k}*" for k in kept)],
         }
     (folder / "config.json").write_text(json.dumps(config))
 
 
-def random_shape(weights: str) -> ModelShape:
+def random_shape(weights: str, model: str = SMALL) -> ModelShape:
     with tempfile.TemporaryDirectory() as folder:
-        write_config(Path(folder), weights)
+        write_config(Path(folder), weights, model)
         return read_shape(Path(folder))

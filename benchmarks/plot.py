@@ -40,7 +40,7 @@ def draw_server(axes, result: dict) -> None:
             shares = [rates[case]["tokens_per_s"] / floor for case, floor in floors.items()]
             axes.plot(sizes[:-1], shares[:-1], "o-", color=color, label=name)
             axes.plot(sizes[-1], shares[-1], "o", color=color)  # a prompt, not a decoding batch
-    label(axes, f"Qwen3-30B-A3B {result['weights'].upper()} over HTTP", sizes)
+    label(axes, f"{result['model']} {result['weights'].upper()} over HTTP", sizes)
 
 
 def label(axes, title: str, sizes: list[int]) -> None:

@@ -1,11 +1,12 @@
-"""Qwen3-30B-A3B with random weights over HTTP: Redline, then SGLang, beside the floor.
+"""A model with random weights over HTTP: Redline, then SGLang, beside the floor.
 
-    python -m benchmarks.server [--weights fp8] [--sglang-flags "..."]
+    python -m benchmarks.server [--model Qwen3.5-122B-A10B] [--weights fp8] [--sglang-flags "..."]
 
 One client drives both. Decode follows 1,024-token prompts, and is the difference between runs of
 272 and 16 output tokens, which cancels prefill and HTTP.
 """
 
+import argparse
 import importlib.util
 import json
 import random
@@ -13,6 +14,7 @@ import shlex
 import statistics
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -21,21 +23,25 @@ import torch
 from benchmarks.ceilings import measure_ceilings
 from benchmarks.contest import parser
 from benchmarks.launch import serving
-from benchmarks.model import FORMATS, PREFILL, write_config
+from benchmarks.model import HYBRID, PREFILL, add_model_options, write_config
 from benchmarks.step import experts_touched
 from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.gpu import GpuKernels
 from redline.spec.floor import step_costs
+from redline.spec.memory import state_pages
 from redline.spec.model_config import read_shape
+from redline.spec.shape import ModelShape
+from redline.spec.step import PAGE_TOKENS
 from redline.worker.trial import TrialModel
 
 BATCHES = 1, 8, 64
 PROMPT, SHORT, LONG = 1024, 16, 272
 _BOTH = """--disable-radix-cache --context-length 9000 --max-running-requests 64
-    --max-total-tokens 90000 --chunked-prefill-size 8192"""
+    --chunked-prefill-size 8192"""
+_TOKENS = 90_000  # of keys and values
 _SGLANG = """--grammar-backend none --sampling-backend pytorch --attention-backend flashinfer
     --cuda-graph-bs-decode 1 8 64 --disable-prefill-cuda-graph --skip-server-warmup
-    --mem-fraction-static 0.95 --mm-feature-transport cpu"""
+    --mem-fraction-static 0.97 --mm-feature-transport cpu"""
 
 
 def generate(client: httpx.Client, batch: int, prompt: int, new: int) -> tuple[float, int]:
@@ -70,11 +76,11 @@ def measure(client: httpx.Client) -> dict[str, dict]:
     return results | {"prefill": {"tokens_per_s": PREFILL / seconds}}
 
 
-def floors(folder: Path) -> dict[str, float]:
+def floors(shape: ModelShape) -> dict[str, float]:
     """Tokens a second, with the experts that a few layers of these random weights really touch."""
-    shape, ceilings = read_shape(folder), measure_ceilings()
+    ceilings = measure_ceilings()
     kernels = GpuKernels(Runtime.open(torch.device("cuda:0")))
-    trial, rates = TrialModel(kernels, shape, 6), {}
+    trial, rates = TrialModel(kernels, shape, 4), {}
     cases = {f"batch {batch}": (batch, 1, PROMPT + (SHORT + LONG) // 2) for batch in BATCHES}
     for name, (requests, tokens, context) in (cases | {"prefill": (1, PREFILL, PREFILL)}).items():
         touched = experts_touched(kernels, trial.forward(requests * tokens))
@@ -83,34 +89,49 @@ def floors(folder: Path) -> dict[str, float]:
     return rates
 
 
+def sglang_flags(options: argparse.Namespace) -> str:
+    experts = "--moe-runner-backend marlin" if options.weights == "nvfp4" else ""
+    state = f"--max-mamba-cache-size {max(BATCHES)}" if options.model == HYBRID else ""
+    return (
+        f"{_BOTH} {_SGLANG} --max-total-tokens {_TOKENS} {experts} {state} {options.sglang_flags}"
+    )
+
+
 def main() -> None:
     arguments = parser(__doc__)
-    arguments.add_argument("--weights", choices=FORMATS, default="fp8")
+    add_model_options(arguments)
+    arguments.add_argument("--layers", type=int, default=48)
     arguments.add_argument("--flags", default="", help="more flags for Redline")
     arguments.add_argument("--sglang-flags", default="", help="more flags for SGLang")
     options = arguments.parse_args()
-    servers = {"redline": ("redline.launch_server", f"{_BOTH} {options.flags}")}
-    if not options.no_peers and importlib.util.find_spec("sglang"):
-        experts = "--moe-runner-backend marlin" if options.weights == "nvfp4" else ""
-        flags = f"{_BOTH} {_SGLANG} {experts} {options.sglang_flags}"
-        servers["sglang"] = "benchmarks.peers.sglang_server", flags
 
     results = {}
     with tempfile.TemporaryDirectory() as name:
-        write_config(folder := Path(name), options.weights)
+        folder = Path(name)
+        configure = partial(write_config, folder, options.weights, options.model, options.layers)
+        configure()
+        shape = read_shape(folder)
+        # Our cache holds recurrent state too; SGLang has a pool for that.
+        tokens = _TOKENS + max(BATCHES) * PAGE_TOKENS * state_pages(shape, "bf16")
+        flags = f"{_BOTH} --max-total-tokens {tokens} {options.flags}"
+        servers = {"redline": ("redline.launch_server", flags)}
+        if not options.no_peers and importlib.util.find_spec("sglang"):
+            servers["sglang"] = "benchmarks.peers.sglang_server", sglang_flags(options)
         for server, (module, flags) in servers.items():
+            configure(peer=server == "sglang")
             with serving(module, folder, shlex.split(flags)) as client:
                 results[server] = measure(client)
-        limits = floors(folder)
+    limits = floors(shape)
 
     card = torch.cuda.get_device_name()
     if options.json:
-        print(json.dumps({"card": card, "weights": options.weights, "floors": limits, **results}))
+        what = {"model": options.model, "layers": options.layers, "weights": options.weights}
+        print(json.dumps({"card": card, **what, "floors": limits, **results}))
         return
-    print(f"{card}, random {options.weights} weights, tokens a second")
+    print(f"{card}, {options.layers} layers of {options.model}, random {options.weights} weights")
     for case, floor in limits.items():
         ours = results["redline"][case]["tokens_per_s"]
-        line = f"{case:9}{ours:9,.0f}  {ours / floor:4.0%} of the floor"
+        line = f"{case:9}{ours:9,.0f} tokens/s  {ours / floor:4.0%} of the floor"
         if "sglang" in results:
             theirs = results["sglang"][case]["tokens_per_s"]
             line += f"  {ours / theirs:.2f} x SGLang's {theirs:,.0f}"

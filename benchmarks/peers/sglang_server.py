@@ -12,6 +12,7 @@ import torch
 
 @torch.no_grad()
 def randomize(model, *args, **kwargs) -> None:
+    centred_norms = "Qwen3_5" in type(model).__name__
     for name, parameter in model.named_parameters():
         p = parameter.data
         if p.dtype == torch.uint8:
@@ -32,7 +33,7 @@ def randomize(model, *args, **kwargs) -> None:
         elif name.endswith("mlp.gate.weight") or "lm_head" in name:
             p.normal_(0, 0.02)
         elif "norm" in name:
-            p.fill_(1.0)
+            p.fill_(0.0 if centred_norms and "linear_attn" not in name else 1.0)
         else:
             p.normal_(0, 1e-3)
 

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import msgspec
+
 from redline.spec.shape import ModelShape, WeightFormat
 
 # With the scales: one byte per 16 or 32 weights, or four per block of 128 by 128.
@@ -99,3 +101,13 @@ def step_costs(
         for name, (times, cost) in each.items()
         if times
     }
+
+
+def draft_costs(
+    shape: ModelShape, requests: int, context: int, touched: float | None = None
+) -> dict[str, Cost]:
+    """One pass of the MTP head, with its logits."""
+    formats = dict.fromkeys(("attention_format", "mlp_format", "expert_format"), shape.draft_format)
+    layer = msgspec.structs.replace(shape, layers=1, expert_layers=(0,), delta=None, **formats)
+    join = product_cost("bf16", shape.hidden, 2 * shape.hidden, requests)
+    return {"join": join, **step_costs(layer, requests, 1, context, touched)}

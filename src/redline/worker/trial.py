@@ -79,6 +79,10 @@ class TrialModel:
         batch = self.batch(tokens)
         return lambda: self.model.forward(batch, self.caches)
 
+    def draft(self, rows: int) -> Callable[[], object]:
+        batch, hidden = self.batch(rows), self._inputs.normal(rows, self.shape.hidden)
+        return lambda: self.model.draft(hidden, batch, self.caches)
+
     def head(self, reads: int) -> Callable[[], object]:
         hidden, count = self._inputs.normal(reads, self.shape.hidden), self._inputs.ints([reads])
         return lambda: self.model.logits(hidden, count)
@@ -86,9 +90,15 @@ class TrialModel:
 
 def tuning_workloads(kernels: GpuKernels, shape: ModelShape) -> list[Callable[[], object]]:
     """Together they launch every product that serving this model can."""
-    fewest = 1 + max(1, next(i for i in range(shape.layers) if i not in shape.delta_layers))
-    deep, shallow = (TrialModel(kernels, shape, layers) for layers in (_TUNING_LAYERS, fewest))
+    attending = (i for i in range(shape.layers) if i not in shape.delta_layers)
+    fewest = max(2, 1 + next(attending, 0))  # that hold every kind of layer
+    drafting = msgspec.structs.replace(shape, uses_draft_head=shape.has_draft_head)
+    deep, shallow = (
+        TrialModel(kernels, shape, _TUNING_LAYERS),
+        TrialModel(kernels, drafting, fewest),
+    )
     return [
         *((deep if size <= 128 else shallow).forward(size) for size in buckets(MAX_NOMINAL_TOKENS)),
         *(shallow.head(reads) for reads in buckets(READ_TILE)),
+        *(shallow.draft(rows) for rows in buckets(_DECODE_ROWS) if shape.has_draft_head),
     ]

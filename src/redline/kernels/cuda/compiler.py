@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import os
+import re
 import tempfile
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -52,8 +53,8 @@ def compile_all(kernels: Iterable[Kernel], capability: tuple[int, int]) -> list[
 
 
 def compile_cached(kernel: Kernel, capability: tuple[int, int]) -> bytes:
-    inputs = kernel, capability, _OPTIONS, checked(nvrtc.nvrtcVersion()), _text(kernel.source)
-    digest = hashlib.sha256(repr((inputs, _headers())).encode()).hexdigest()[:32]
+    inputs = kernel, capability, _OPTIONS, checked(nvrtc.nvrtcVersion()), _digest(kernel.source)
+    digest = hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]
     path = cache_folder() / "kernels" / f"{kernel.name}-{digest}.cubin"
     with contextlib.suppress(OSError):
         return path.read_bytes()
@@ -97,6 +98,15 @@ def compile_kernel(kernel: Kernel, capability: tuple[int, int]) -> tuple[bytes, 
 @functools.cache
 def _text(source: str) -> bytes:
     return (SOURCES / source).read_bytes()
+
+
+@functools.cache
+def _digest(source: str) -> str:
+    """Of a source and all that it includes."""
+    headers, texts = dict(_headers()), [_text(source)]
+    for text in texts:
+        texts += [headers.pop(n) for n in re.findall(rb'#include "(.+)"', text) if n in headers]
+    return hashlib.sha256(b"".join(texts)).hexdigest()
 
 
 @functools.cache

@@ -32,7 +32,7 @@ def compile_candidates(kernels: GpuKernels, workloads: Sequence[Workload]) -> li
     products: list[Product] = []
     with runtime.rehearsal():
         for workload in workloads:
-            products += _launches(kernels, workload)
+            products += [each for each in _launches(kernels, workload) if each not in products]
         for product in products:
             for tile in default_tile(product, card), *candidate_tiles(product, card):
                 runtime.launch(tile.build(product, kernels.products.free_order), 0)
@@ -42,8 +42,12 @@ def compile_candidates(kernels: GpuKernels, workloads: Sequence[Workload]) -> li
 def tune(kernels: GpuKernels, workloads: Sequence[Workload]) -> Iterator[Choice]:
     """Each choice takes effect at once. A workload should read well more weights than L2 holds."""
     stopwatch, tiles = Stopwatch(), kernels.products.tiles
+    done: set[Product] = set()
     for workload in workloads:
         for product, launches in _launches(kernels, workload).items():
+            if product in done:
+                continue
+            done.add(product)
             card, before = kernels.runtime.card, tiles[product]
             trial = partial(_trial, stopwatch, tiles, product)
             small = product.tokens <= _IN_CONTEXT_TOKENS

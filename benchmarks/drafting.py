@@ -1,0 +1,130 @@
+"""A step that drafts with Qwen3.5's MTP head and verifies, beside a plain step and their floors.
+
+    python -m benchmarks.drafting [--batches 1 8 64] [--drafts 3]
+
+The whole model runs with random weights, through the worker, with two steps in flight. It samples
+so hot that noise decides the tokens. The head shares that noise, so nearly every draft is accepted
+and must be replayed, which is the slowest case for a step. It says nothing of real acceptance.
+"""
+
+import json
+import time
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import torch
+
+from benchmarks.ceilings import measure_ceilings
+from benchmarks.contest import parser
+from benchmarks.model import FORMATS, HYBRID, random_shape
+from benchmarks.step import experts_touched
+from redline.kernels.cuda.runtime import Runtime
+from redline.kernels.gpu import GpuKernels
+from redline.spec.floor import draft_costs, step_costs
+from redline.spec.memory import state_pages
+from redline.spec.sampling import Sampling
+from redline.spec.shape import ModelShape
+from redline.spec.step import FEEDBACK, PAGE_TOKENS, REJECTED, SAMPLE, Admission, SpanKind, Step
+from redline.worker.config import WorkerConfig
+from redline.worker.trial import TrialModel
+from redline.worker.worker import Worker
+
+PROMPT, CONTEXT, STEPS = 1024, 1536, 40
+_TEMPERATURE = 100.0
+
+
+def ints(values) -> np.ndarray:
+    return np.array(values, np.int32)
+
+
+def admit(worker: Worker, config: WorkerConfig, row: int) -> None:
+    pages = np.arange(config.pages, dtype=np.int32).reshape(config.rows, -1)[row]
+    table = [(row, index, page) for index, page in enumerate(pages[config.state_pages :])]
+    sampling = Sampling(temperature=_TEMPERATURE, seed=row)
+    admission = Admission(row, PROMPT, sampling, pages[: config.state_pages])
+    prompt = np.random.default_rng(row).integers(config.shape.vocab, size=PROMPT)
+    columns = [row], [0], [PROMPT], [SpanKind.PREFILL], prompt, [PROMPT - 1], [SAMPLE], table
+    worker.submit(Step(*map(ints, columns), (admission,), followers=ints([0])))
+    worker.collect()
+
+
+def time_steps(worker: Worker, batch: int, start: int, length: int) -> tuple[float, float]:
+    """Seconds a step, and tokens a step for each request."""
+    tokens, made = batch * length, 0
+    for number in range(STEPS + 1):
+        if number < STEPS:
+            spans = [start + number * length], [length], [SpanKind.DECODE]
+            reads = [FEEDBACK] * tokens, range(tokens), [SAMPLE] * tokens, np.empty((0, 3))
+            worker.submit(Step(*map(ints, (range(batch), *(c * batch for c in spans), *reads))))
+        if number:
+            made += np.count_nonzero(worker.collect().tokens > REJECTED)
+        if number == 1:
+            began = time.perf_counter()
+    return (time.perf_counter() - began) / (STEPS - 1), made / STEPS / batch
+
+
+def measure(shape: ModelShape, batches: list[int]) -> list[dict]:
+    rows, state = max(batches), state_pages(shape, "bf16")
+    config = WorkerConfig(
+        folder=Path(),
+        shape=shape,
+        device="cuda:0",
+        dtype="bfloat16",
+        cache_dtype="bfloat16",
+        rows=rows,
+        pages=rows * (state + CONTEXT // PAGE_TOKENS),
+        context=CONTEXT,
+        step_tokens=max(PROMPT, rows * (1 + shape.drafts)),
+        graph_rows=rows,
+        dummy_weights=True,
+        state_pages=state,
+    )
+    worker, results = Worker(config), []
+    for batch in batches:
+        for row in range(batch):
+            admit(worker, config, row)
+        for start, length in (PROMPT, 1), (PROMPT + STEPS, 1 + shape.drafts):
+            seconds, tokens = time_steps(worker, batch, start, length)
+            step = {"step_ms": seconds * 1e3, "tokens_a_step": tokens}
+            results.append({"batch": batch, "drafts": length - 1, **step})
+    worker.close()
+    return results
+
+
+def add_floors(shape: ModelShape, results: list[dict]) -> None:
+    ceilings, kernels = measure_ceilings(), GpuKernels(Runtime.open(torch.device("cuda:0")))
+    trial = TrialModel(kernels, shape, 4)
+    for result in results:
+        batch, drafts = result["batch"], result["drafts"]
+        touched = [experts_touched(kernels, trial.forward(batch * n)) for n in (1 + drafts, 1)]
+        costs = [*step_costs(shape, batch, 1 + drafts, PROMPT + STEPS, touched[0]).values()]
+        costs += drafts * [*draft_costs(shape, batch, PROMPT + STEPS, touched[1]).values()]
+        result["floor_ms"] = sum(cost.seconds(ceilings) for cost in costs) * 1e3
+
+
+def main() -> None:
+    arguments = parser(__doc__)
+    arguments.add_argument("--weights", choices=FORMATS, default="nvfp4")
+    arguments.add_argument("--batches", nargs="+", type=int, default=[1, 8, 64])
+    arguments.add_argument("--drafts", type=int, choices=range(1, 9), default=3)
+    options = arguments.parse_args()
+    shape = random_shape(options.weights, HYBRID)
+    speculating = msgspec.structs.replace(shape, uses_draft_head=True, drafts=options.drafts)
+    results = measure(speculating, options.batches)
+    add_floors(shape, results)
+    card = torch.cuda.get_device_name()
+    if options.json:
+        print(json.dumps({"card": card, "weights": options.weights, "steps": results}))
+        return
+    print(f"{card}, {HYBRID}, random {options.weights} weights; noise forces the acceptance")
+    for each in results:
+        print(
+            f"batch {each['batch']:3}, {each['drafts']} drafts: {each['step_ms']:6.2f} ms a step, "
+            f"{each['floor_ms'] / each['step_ms']:.0%} of its floor of {each['floor_ms']:.2f}; "
+            f"{each['tokens_a_step']:.2f} tokens a step"
+        )
+
+
+if __name__ == "__main__":
+    main()
