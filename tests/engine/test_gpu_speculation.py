@@ -29,9 +29,9 @@ from tests.worker.test_gpu_steps import BF16_LOGPROB_ERROR
 FEW = {"logit_bias": {"7": 100, "70": 100, "170": 100}}
 HOT = {"temperature": 6.0}
 PROBES = [
-    request(60, 150, SEEDED | FEW, 1),
-    request(70, 150, GREEDY | FEW, 2),
-    request(65, 150, HOT, 3),
+    request(60, 280, SEEDED | FEW, 1),
+    request(70, 280, GREEDY | FEW, 2),
+    request(65, 280, HOT, 3),
     request(1, 8, GREEDY, 6),
     request(128, 6, HOT | FEW, 4),
     request(555, 12, SEEDED | FEW, 5),
@@ -145,8 +145,8 @@ def test_crowds_hits_aborts_preemption_and_drafts_change_no_bit(
     settings |= {"max_total_tokens": tight, "chunked_prefill_size": 64}
     with redline.Engine(folder, **settings) as engine:
         replies = generate(engine, PROBES, score_prompts=True)
-    assert sum(reply["num_retractions"] for reply in replies) > 0
     assert_same_bits(replies, alone)
+    assert sum(reply["num_retractions"] for reply in replies) > 0
 
 
 @pytest.mark.gpu

@@ -65,14 +65,15 @@ def main(argv: list[str]) -> int:
         workloads = tuning_workloads(kernels, shape_with_formats(shape, args.quantization))
         print(f"Compiling the candidates for {card.name}; this takes minutes.", file=sys.stderr)
         products = compile_candidates(kernels, workloads)
-        choices = []
+        latest = {}
         with show_progress("Timing tiles", len(products)) as advance:
             for choice in tune(kernels, workloads):
                 # Stored one by one, so that an interrupted run keeps what it found.
                 update_table(path, card, {choice.product: choice.tile})
-                choices.append(choice)
+                latest[choice.product] = choice
                 advance(1)
 
+    choices = list(latest.values())
     if args.json:
         document = {
             "format_version": FORMAT_VERSION,

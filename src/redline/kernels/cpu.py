@@ -81,6 +81,9 @@ class CpuKernels:
     def matmul(self, x: Tensor, weights: Panels, count: Tensor, *, fp32: bool = False) -> Tensor:
         return matmul.matmul(self._team, x, weights)
 
+    def score(self, x: Tensor, weights: Panels, count: Tensor) -> Tensor:
+        return matmul.matmul(self._team, x, weights)
+
     def route(
         self, logits: Tensor, k: int, renormalize: bool, count: Tensor, baseline: int = 0
     ) -> Routing:

@@ -17,6 +17,10 @@ from redline.kernels.norm.gpu import add_norm
 from redline.kernels.routing.gpu import Groups, Router
 from redline.kernels.sampling.gpu import sample
 
+# A sum is one chain of dependent instructions, which takes 19 ns for every 16 columns. A router has
+# so few weights that the chain is all its time, so from this length it is cut into fixed slices.
+_LONG_ROUTER, _ROUTER_SLICES = 3072, 4
+
 
 class GpuKernels:
     def __init__(self, runtime: Runtime) -> None:
@@ -40,6 +44,11 @@ class GpuKernels:
 
     def matmul(self, x: Tensor, weights: Tiled, count: Tensor, *, fp32: bool = False) -> Tensor:
         return self.products.dense(x, weights, count, fp32)
+
+    def score(self, x: Tensor, weights: Tiled, count: Tensor) -> Tensor:
+        slices = _ROUTER_SLICES if weights.k >= _LONG_ROUTER and weights.k % 256 == 0 else 1
+        logits = self.products.dense(x, weights, count, True, slices)
+        return logits.unflatten(0, (-1, slices)).transpose(1, 2)
 
     def route(
         self, logits: Tensor, k: int, renormalize: bool, count: Tensor, baseline: int = 0

@@ -61,6 +61,11 @@ class Kernels(Protocol):
     def matmul(self, x: Tensor, weights: Packed, count: Tensor, *, fp32: bool = False) -> Tensor:
         """x Wᵀ. With `fp32` the result is not rounded to the activations' type."""
 
+    def score(self, x: Tensor, weights: Packed, count: Tensor) -> Tensor:
+        """A router's fp32 logits. On a GPU they have a last dimension of slices, whose number only
+        the weights' shape decides, and the kernels that take them add those in order.
+        """
+
     def route(
         self, logits: Tensor, k: int, renormalize: bool, count: Tensor, baseline: int = 0
     ) -> Routing:

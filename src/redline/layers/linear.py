@@ -14,7 +14,10 @@ class Linear:
     def __init__(self, loader: Loader, rows: Mapping[str, int], columns: int, role: Role) -> None:
         specs = [MatrixSpec((module,), count, columns, role) for module, count in rows.items()]
         self._packs = loader.pack(*specs)
+        self._scores = role == "router" and len(self._packs) == 1
 
     def __call__(self, kernels: Kernels, x: Tensor, count: Tensor, *, fp32: bool = False) -> Tensor:
+        if self._scores:
+            return kernels.score(x, self._packs[0], count)
         outputs = [kernels.matmul(x, pack, count, fp32=fp32) for pack in self._packs]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)

@@ -20,7 +20,7 @@ from redline.worker.inputs import READ_TILE
 
 _CONTEXT = 1152  # of each decoding request
 _DECODE_ROWS = 256
-_TUNING_LAYERS = 8  # enough that a layer's weights have left L2 by its next turn
+_TUNING_LAYERS = 4  # enough that a layer's weights have left L2 by its next turn
 
 
 class TrialModel:

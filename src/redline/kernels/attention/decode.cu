@@ -9,12 +9,14 @@
 //
 //   HEADS, KV_HEADS, HEAD_DIM, FP8_CACHE, GATED, NORM, ROTATED
 //   SHARES  blocks that divide a key head's query heads among them, which changes no bit
+//   TEAMS   2 gives each tile of eight heads four warps of its own, which changes none either
 #include "ring.cuh"
 #include "rope.cuh"
 #include "work.cuh"
 
-constexpr int WARPS = 4, THREADS = WARPS * 32;  // that compute
-constexpr int PARTS = KV_HEADS * SHARES, GROUP = HEADS / PARTS, HEAD_TILES = (GROUP + 7) / 8;
+constexpr int WARPS = 4, THREADS = TEAMS * WARPS * 32;  // that compute
+constexpr int PARTS = KV_HEADS * SHARES, GROUP = HEADS / PARTS,
+              HEAD_TILES = (GROUP + 7) / 8 / TEAMS;  // of a warp
 constexpr int TILE_HEADS = GROUP < 8 ? GROUP : 8;
 constexpr int PITCH = HEAD_DIM + 4;  // a head's sums, then its largest score and its total weight
 // After the warps are merged, a thread owns eight dimensions of one head, PASSES times.
@@ -24,8 +26,10 @@ constexpr int ROW_BYTES = CHUNKS * sizeof(Cached), QUARTER_BYTES = 16 * ROW_BYTE
 constexpr int STAGE_BYTES = 4 * QUARTER_BYTES;
 
 // Sixteen wide heads leave no registers for their queries, which then stay in shared memory.
-constexpr bool HOLD_QUERIES = HEAD_TILES * HEAD_DIM <= 256;
+constexpr bool HOLD_QUERIES = TEAMS * HEAD_TILES * HEAD_DIM <= 256;
 typedef DecodeWork Work;
+
+DEVICE int team() { return TEAMS > 1 ? threadIdx.x / 32 / WARPS : 0; }
 
 // The token's own heads, rotated.
 struct Fresh {
@@ -35,7 +39,7 @@ struct Fresh {
   // This lane's right operands for a tile of heads and 32 dimensions.
   DEVICE uint4 operands(int tile, int c) const {
     const int lane = threadIdx.x % 32;
-    return queries[min(8 * tile + lane / 4, GROUP - 1)][4 * c + lane % 4];
+    return queries[min(8 * (tile + team()) + lane / 4, GROUP - 1)][4 * c + lane % 4];
   }
 };
 
@@ -80,7 +84,7 @@ DEVICE void load_pages(const Work& work, int kv_head, Ring& ring, u8* stages, co
 // The key of a page that this warp puts in row `r` of its products. Lanes that read together get
 // different quarters.
 DEVICE int key_in_row(int r) {
-  return 16 * (r % 8 / 2 ^ r % 2 * 2) + 4 * (threadIdx.x / 32) + r / 8 * 2 + r % 2;
+  return 16 * (r % 8 / 2 ^ r % 2 * 2) + 4 * (threadIdx.x / 32 % WARPS) + r / 8 * 2 + r % 2;
 }
 
 // One warp's share of the keys from `begin` to `end`. Each tile of eight heads in turn is written
@@ -167,7 +171,7 @@ DEVICE void attend_split(float* out, const uint4 (*held)[HEAD_DIM / 32], Ring& r
     for (int j = 0; j < 2; j++) {
       const int head = 2 * t + j;
       const float sum = lanes_sum<4>(total[h][j]);
-      if (8 * h + head >= GROUP) continue;
+      if (8 * (h + team()) + head >= GROUP) continue;
 #pragma unroll
       for (int d = 0; d < HEAD_DIM / 16; d += 2)
         *(float4*)(out + head * PITCH + d / 4 * 64 + 8 * g + d % 4 * 2) =
@@ -191,7 +195,7 @@ DEVICE void for_my_outputs(Run run) {
 }
 
 DEVICE void fold_stored(Partial& result, const float* first, int dimension, int splits) {
-  constexpr int AT_ONCE = PASSES <= 2 ? 12 : 8;  // loads in flight
+  constexpr int AT_ONCE = TEAMS == 1 && PASSES <= 2 ? 12 : 9;  // loads in flight
   for (int split = 0; split < splits; split += AT_ONCE) {
     Partial parts[AT_ONCE];
 #pragma unroll
@@ -215,8 +219,8 @@ decode(const u16* qkv, const float* query_norm, const float* key_norm, const flo
   const Rope rope = {qkv, query_norm,        key_norm,           rotations,
                      eps, inverse_key_scale, inverse_value_scale};
   DYNAMIC_SHARED(stages);
-  float* by_warp = (float*)(stages + stage_count * STAGE_BYTES);  // [WARPS][TILE_HEADS][PITCH]
-  Fresh& fresh = *(Fresh*)(by_warp + WARPS * TILE_HEADS * PITCH);
+  float* by_warp = (float*)(stages + stage_count * STAGE_BYTES);  // [warp][TILE_HEADS][PITCH]
+  Fresh& fresh = *(Fresh*)(by_warp + TEAMS * WARPS * TILE_HEADS * PITCH);
   Ring ring(&fresh + 1, stage_count);
   pdl_release();
   const int entries = load_fresh(count);
@@ -224,9 +228,9 @@ decode(const u16* qkv, const float* query_norm, const float* key_norm, const flo
     if (blockIdx.x == 0) pdl_wait();
     return;
   }
-  ring.init(1, WARPS);
+  ring.init(1, TEAMS * WARPS);
   if (blockIdx.x == 0 && warp_index() == 0 && list[0].empty()) pdl_wait();
-  if (warp_index() == WARPS)
+  if (warp_index() == TEAMS * WARPS)
     return walk<PARTS>(list, entries, [&](const Work work, int part) {
       const int* pages = page_table + (size_t)work.row * pages_per_row;
       if (!work.empty()) load_pages(work, part / SHARES, ring, stages, keys, values, pages);
@@ -266,7 +270,8 @@ decode(const u16* qkv, const float* query_norm, const float* key_norm, const flo
           Partial merged = Partial::none();
 #pragma unroll
           for (int warp = 0; warp < WARPS; warp++) {
-            const float* from = by_warp + (warp * TILE_HEADS + head - 8 * tile) * PITCH;
+            const int owner = (TEAMS > 1 ? head / 8 * WARPS : 0) + warp;
+            const float* from = by_warp + (owner * TILE_HEADS + head % 8) * PITCH;
             const float4 a = *(const float4*)(from + dimension),
                          b = *(const float4*)(from + dimension + 4);
             merged.fold(

@@ -15,6 +15,7 @@ _MAX_GROUP = 16
 _ROPE_THREADS = 128
 _DECODE_WARPS = 4
 _DECODE_RING_BYTES = 100_000  # leaves room for the next kernel's weights to arrive early
+_TWO_TEAMS_BYTES = 200_000  # of shared memory
 _MAX_STAGES, _BARRIER_BYTES = 16, 16
 _STATIC_BYTES = 1024  # one flag, but the ring is aligned to this
 
@@ -93,13 +94,14 @@ class PagedAttention:
 
         row_bytes, group = head_dim * cache.keys.element_size(), heads // parts
         fresh = group * (head_dim * 2 + 64) + 2 * row_bytes
-        fixed = min(group, 8) * _DECODE_WARPS * pitch * 4 + fresh
+        teams = 2 if group > 8 and card.shared_bytes >= _TWO_TEAMS_BYTES else 1
+        fixed = min(group, 8) * teams * _DECODE_WARPS * pitch * 4 + fresh
         stage_bytes = PAGE_TOKENS * row_bytes + 4 * 32 + _BARRIER_BYTES
-        defines = {"SHARES": shares, **_rope_defines(qkv, rope, cache)}
-        room = min(_DECODE_RING_BYTES, card.shared_bytes - fixed - _STATIC_BYTES)
+        defines = {"SHARES": shares, "TEAMS": teams, **_rope_defines(qkv, rope, cache)}
+        room = min(teams * _DECODE_RING_BYTES, card.shared_bytes - fixed - _STATIC_BYTES)
         stages = max(1, min(_MAX_STAGES, room // stage_bytes))
         self._runtime.launch(
-            kernel("attention/decode.cu", (_DECODE_WARPS + 1) * 32, **defines),
+            kernel("attention/decode.cu", (teams * _DECODE_WARPS + 1) * 32, **defines),
             min(len(work.decode) * parts, card.processors),
             *_rope_arguments(qkv, rope, cache),
             *(cache.keys, cache.values, pages, work.decode, work.decode_count),

@@ -24,7 +24,6 @@ class DeltaRule:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._zeros = torch.zeros(_STAGE_BYTES, dtype=torch.uint8, device=runtime.device)
-        self.ahead = 1
 
     def __call__(
         self, inputs: Tensor, gates: Tensor, weights: DeltaWeights, layer: int, state: StateLists
@@ -58,10 +57,13 @@ class DeltaRule:
                 *(keys, values, self._zeros, *back, len(inputs), 2 * depth, depth),
                 shared=depth * depth_bytes,
             )
+        at_once = min(len(state.runs), max(1, 2 * processors // shape.value_heads))  # rows
+        ahead = len(state.runs) > 2 * at_once
         runtime.launch(
-            kernel("delta/recur.cu", 256, AHEAD=self.ahead, **defines),
-            min(len(state.runs) * shape.value_heads, 2 * processors),
+            kernel("delta/recur.cu", 256, AHEAD=ahead, **defines),
+            at_once * shape.value_heads,
             *(*front, state.runs, state.run_count, *back, state.chunks is not None),
+            shared=ahead * 4 * _DIM * _DIM,
         )
         return out
 

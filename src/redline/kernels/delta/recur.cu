@@ -4,14 +4,18 @@
 //
 // Drafts change only that copy. Their inputs are kept, and the next step replays the accepted ones
 // with the same arithmetic, while the product before it is still running.
+//
+//   AHEAD  a block has several rows, and brings the next one's matrix to shared memory meanwhile
 #include "state.cuh"
 
-constexpr int WARPS = 8, THREADS = WARPS * 32, AT_ONCE = WARPS;  // tokens between two barriers
+constexpr int WARPS = 8, THREADS = WARPS * 32, AT_ONCE = 4;  // tokens between two barriers
+constexpr int SHARE_BYTES = 16 * DIM * 4;                    // of a warp
 
 struct Staged {
-  float4 weights[PIECES][5];  // padded, to spread them over the banks
+  float4 weights[4][PIECES], gain[32];
   float mixed[AT_ONCE][3][DIM], outputs[AT_ONCE][DIM], kept[AT_ONCE], beta[AT_ONCE];
   uint2 inputs[TAPS + AT_ONCE][INPUT_PIECES];
+  u64 arrived[WARPS];
 };
 
 // Queries and keys are staged so that lane t finds its cells' next four at every 16th float.
@@ -71,35 +75,58 @@ recur(const uint2* inputs, const u16* gates, const float4* conv, const float* lo
   __shared__ Staged staged;
   const States states = {arena,       tables,       pages,      page_chunks,
                          table_pages, first_matrix, first_tail, tail_floats};
-  const int lane = threadIdx.x % 32, warp = warp_index(), items = load_fresh(count) * VALUE_HEADS;
+  const int lane = threadIdx.x % 32, warp = warp_index(), rows = load_fresh(count);
+  const int head = blockIdx.x % VALUE_HEADS, stride = gridDim.x / VALUE_HEADS;
+  int index = blockIdx.x / VALUE_HEADS;
   pdl_release();
-  if (after_prompts || (blockIdx.x == 0 && !items)) pdl_wait();  // those may write the same state
+  if (after_prompts || (blockIdx.x == 0 && !rows)) pdl_wait();  // those may write the same state
+  if (index >= rows) return;
 
-  for (int item = blockIdx.x; item < items; item += gridDim.x) {
-    const Run run = runs[item / VALUE_HEADS];
-    const int head = item % VALUE_HEADS;
-    float* share = states.matrix(run.table, head);
-    uint2* past[TAPS];
-#pragma unroll
-    for (int tap = 0; tap < TAPS; tap++)
-      past[tap] = states.past(run.table, head, tap, threadIdx.x % PIECES);
+  DYNAMIC_SHARED(shared);
+  float* waiting = (float*)(shared + warp * SHARE_BYTES);
+  float* upcoming = states.matrix(runs[index].table, head);
+  auto fetch = [&] {
+    __syncwarp(), fence_async();
+    if (lane > 0) return;
+    barrier_expect(staged.arrived + warp, SHARE_BYTES);
+    copy_bulk(waiting, upcoming, SHARE_BYTES, staged.arrived + warp, normal_policy());
+  };
+  if (AHEAD && lane == 0) barrier_init(staged.arrived + warp, 1);
+  if (AHEAD) fetch();
+  const float log_rate = log_rates[head], rate_bias = rate_biases[head];
+  // The warps that take no entry see to the convolution's past.
+  const int own_piece = threadIdx.x - AT_ONCE * 32;
+  const bool keeps_past = own_piece >= 0 && own_piece < PIECES;
+
+  for (int lap = 0; index < rows; index += stride, lap++) {
+    const Run run = runs[index];
+    float* share = upcoming;
     Matrix matrix;
-    matrix.load(share);
-    if (threadIdx.x < PIECES) {
+    if (!AHEAD) matrix.load(share);
+    if (index + stride < rows) upcoming = states.matrix(runs[index + stride].table, head);
+    uint2* past[TAPS];
+    if (keeps_past) {
+      uint2 old[TAPS];
 #pragma unroll
-      for (int tap = 0; tap < TAPS; tap++) staged.inputs[tap][threadIdx.x] = load_fresh(past[tap]);
-    } else if (threadIdx.x < 2 * PIECES) {
-      const int piece = threadIdx.x - PIECES;
+      for (int tap = 0; tap < TAPS; tap++) past[tap] = states.past(run.table, head, tap, own_piece);
 #pragma unroll
-      for (int i = 0; i < 4; i++) staged.weights[piece][i] = conv[layer_piece(head, piece) * 4 + i];
+      for (int tap = 0; tap < TAPS; tap++) old[tap] = load_fresh(past[tap]);
+#pragma unroll
+      for (int tap = 0; tap < TAPS; tap++) staged.inputs[tap][own_piece] = old[tap];
+    } else if (lap == 0 && threadIdx.x < PIECES) {
+#pragma unroll
+      for (int i = 0; i < 4; i++)
+        staged.weights[i][threadIdx.x] = conv[layer_piece(head, threadIdx.x) * 4 + i];
+    } else if (lap == 0 && warp == WARPS - 1) {
+      staged.gain[lane] = gain[lane];
     }
-    const float log_rate = log_rates[head], rate_bias = rate_biases[head];
-#if AHEAD
-    if (item + gridDim.x < items && lane == 0) {
-      const int next = item + gridDim.x;
-      prefetch_l2(states.matrix(runs[next / VALUE_HEADS].table, next % VALUE_HEADS), 16 * DIM * 4);
+    if (AHEAD) {
+      barrier_wait(staged.arrived + warp, lap % 2);
+#pragma unroll
+      for (int n = 0; n < DIM / 8; n++)
+        *(float4*)matrix.cells[n] = ((const float4*)waiting)[n * 32 + lane];
+      if (index + stride < rows) fetch();
     }
-#endif
 
     // Entries below zero are replayed. A warp fetches, and later finishes, one entry.
     for (int first = -run.replayed, entries; first < run.tokens; first += entries) {
@@ -140,11 +167,14 @@ recur(const uint2* inputs, const u16* gates, const float4* conv, const float* lo
           continue;
         }
         uint2 window[TAPS + 1];
+        float4 weights[4];
         float mixed[4];
+#pragma unroll
+        for (int i = 0; i < 4; i++) weights[i] = staged.weights[i][part * 32 + lane];
 #pragma unroll
         for (int tap = 0; tap <= TAPS; tap++)
           window[tap] = staged.inputs[entry + tap][part * 32 + lane];
-        convolve(mixed, window, staged.weights[part * 32 + lane], part);
+        convolve(mixed, window, weights, part);
         stage_mixed(staged.mixed[entry][part], mixed, part);
       }
       if (warp < entries && mine >= run.settled)
@@ -154,24 +184,24 @@ recur(const uint2* inputs, const u16* gates, const float4* conv, const float* lo
       __syncthreads();
 
       const int last_settled = run.settled - 1 - first;
-      if (threadIdx.x < PIECES) {
+      if (keeps_past) {
 #pragma unroll
         for (int tap = 0; tap < TAPS; tap++)
           if (last_settled >= 0 && last_settled < entries)
-            *past[tap] = staged.inputs[last_settled + 1 + tap][threadIdx.x];
+            *past[tap] = staged.inputs[last_settled + 1 + tap][own_piece];
 #pragma unroll
         for (int tap = 0; tap < TAPS; tap++)
-          staged.inputs[tap][threadIdx.x] = staged.inputs[entries + tap][threadIdx.x];
+          staged.inputs[tap][own_piece] = staged.inputs[entries + tap][own_piece];
       }
 #pragma unroll 1
       for (int entry = 0; entry < entries; entry++) {
         advance(matrix, staged, entry, first >= 0);
         if (entry == last_settled) matrix.store(share);
       }
-      const float4 gains = gain[lane];
       __syncthreads();
 
       if (first < 0 || warp >= entries) continue;
+      const float4 gains = staged.gain[lane];
       float4 result = ((const float4*)staged.outputs[warp])[lane];
       float gate[4];
       unpack_piece(gate, z);

@@ -49,7 +49,7 @@ struct States {
 
 // A head's matrix, transposed, as the accumulators of eight warps. Lane 4 g + t of warp w has, in
 // cells[n][i], value 16 w + g + 8 (i / 2) and key 8 n + 2 t + i % 2.
-struct Matrix {
+struct __align__(16) Matrix {
   float cells[DIM / 8][4];
 
   DEVICE void load(const float* share) {

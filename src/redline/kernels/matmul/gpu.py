@@ -1,14 +1,16 @@
 """Launches matmul.cu for dense layers and for experts."""
 
 import itertools
+import weakref
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from redline.kernels.batch import Branch, SharedExpert
-from redline.kernels.cuda.runtime import Runtime
+from redline.kernels.cuda.runtime import Argument, Runtime
 from redline.kernels.matmul.packing import Tiled
 from redline.kernels.matmul.tiles import Output, Product, Tile, default_tile, nominal
 from redline.kernels.routing.gpu import Groups
@@ -18,9 +20,18 @@ _PREFETCH_TOKENS, _PREFETCH_BYTES = 128, 16 * 2**20
 _COUNTERS = 8  # of items; more than the products that can overlap
 
 
-def dense_product(weights: Tiled, tokens: int, fp32: bool = False) -> Product:
+class _Later(NamedTuple):
+    """Weights that a product starts for L2 as it ends."""
+
+    weights: weakref.ref[Tiled]
+    slices: int = 1
+
+
+def dense_product(weights: Tiled, tokens: int, fp32: bool = False, slices: int = 1) -> Product:
+    """Slices fill a card as so many more rows would."""
     output = Output.GATED if weights.gated else Output.FLOAT if fp32 else Output.PLAIN
-    return Product(weights.format, output, weights.tiles * 16, weights.k, nominal(tokens))
+    rows, k = weights.tiles * 16 * slices, weights.k // slices
+    return Product(weights.format, output, rows, k, nominal(tokens))
 
 
 def expert_product(weights: Tiled, routing: Groups) -> Product:
@@ -35,20 +46,27 @@ class Products:
         self._runtime = runtime
         self.tiles = dict(tuned)  # grows by the default rule's choices
         counters = torch.zeros(_COUNTERS, 32, dtype=torch.int32, device=runtime.device)
-        self.prefetch, self.order = _PREFETCH_BYTES, 1
+        self.prefetch, self.send = 0, 2**23
+        # Learned from the order of launches, which start-up rehearses. It affects only speed.
+        self._followers: weakref.WeakKeyDictionary[Tiled, _Later] = weakref.WeakKeyDictionary()
+        self._last: Callable[[], Tiled | None] = lambda: None
         self._counters = itertools.cycle(counters.unbind())
         self.free_order = False  # only for measuring what exactness costs; see relay.cuh
         # While tuning: each launch, as a function that repeats it on the same inputs.
         self.trace: list[tuple[Product, Callable[[], Tensor]]] | None = None
 
     def dense(
-        self, x: Tensor, weights: Tiled, count: Tensor, fp32: bool, *, aside: bool = False
+        self, x: Tensor, weights: Tiled, count: Tensor, fp32: bool, slices: int = 1
     ) -> Tensor:
-        return self._launch(dense_product(weights, len(x), fp32), x, weights, count, None, aside)
+        """Each slice of the columns gives a token a row of its own."""
+        self._follow(weights, slices)
+        product = dense_product(weights, len(x), fp32, slices)
+        return self._launch(product, x, weights, count, None, self._lead(weights))
 
     def experts(self, x: Tensor, up: Tiled, down: Tiled, routing: Groups) -> Branch:
         # The first product leaves its rows sorted by expert; the second puts them back.
-        return Branch(self._routed(self._routed(x, up, routing), down, routing), routing.weights)
+        inner = self._routed(x, up, routing, None)
+        return Branch(self._routed(inner, down, routing, self._lead(down)), routing.weights)
 
     def shared_experts(
         self,
@@ -59,21 +77,40 @@ class Products:
         shared: SharedExpert,
         count: Tensor,
     ) -> Branch:
-        """The shared expert's products run beside the router and the experts' first product.
+        """The shared expert's products run beside the router's and the routed experts'.
 
         Nothing that those use is freed before this returns, so the outputs cannot land on it.
         """
-        shared_inner = self.dense(x, shared.up, count, False, aside=self.order > 0)
-        inner = self._routed(x, up, routing)
-        if self.order == 2:
-            values = self._routed(inner, down, routing)
-        shared_values = self.dense(shared_inner, shared.down, count, False, aside=self.order > 0)
-        if self.order != 2:
-            values = self._routed(inner, down, routing)
+
+        def aside(x: Tensor, weights: Tiled, later: _Later | None) -> Tensor:
+            return self._launch(
+                dense_product(weights, len(x)), x, weights, count, None, later, True
+            )
+
+        self._follow(shared.up, 1)
+        if routing.lists is None:  # so few tokens that the experts leave the card half idle
+            inner = self._routed(x, up, routing, None)
+            shared_inner = aside(x, shared.up, None)
+            values = self._routed(inner, down, routing, self._lead(down))
+            shared_values = aside(shared_inner, shared.down, None)
+        else:
+            shared_inner = aside(x, shared.up, _Later(weakref.ref(shared.down)))
+            inner = self._routed(x, up, routing, None)
+            shared_values = aside(shared_inner, shared.down, None)
+            values = self._routed(inner, down, routing, self._lead(down))
         return Branch(values, routing.weights, shared_values, shared.logits)
 
-    def _routed(self, x: Tensor, weights: Tiled, routing: Groups) -> Tensor:
-        return self._launch(expert_product(weights, routing), x, weights, routing.count, routing)
+    def _follow(self, weights: Tiled, slices: int) -> None:
+        if (last := self._last()) is not None and last is not weights:
+            self._followers.setdefault(last, _Later(weakref.ref(weights), slices))
+
+    def _lead(self, weights: Tiled) -> _Later | None:
+        self._last = weakref.ref(weights)
+        return self._followers.get(weights)
+
+    def _routed(self, x: Tensor, weights: Tiled, routing: Groups, later: _Later | None) -> Tensor:
+        product = expert_product(weights, routing)
+        return self._launch(product, x, weights, routing.count, routing, later)
 
     def _launch(
         self,
@@ -82,18 +119,20 @@ class Products:
         weights: Tiled,
         count: Tensor,
         routing: Groups | None,
+        later: _Later | None,
         aside: bool = False,
     ) -> Tensor:
-        assert x.is_contiguous() and x.dtype == torch.bfloat16 and x.shape[1] == product.k
-        card = self._runtime.card
+        assert x.is_contiguous() and x.dtype == torch.bfloat16 and x.shape[1] == weights.k
+        card, slices = self._runtime.card, weights.k // product.k
         if product not in self.tiles:
             self.tiles[product] = default_tile(product, card)
         tile = self.tiles[product]
         if self.trace is not None:
-            self.trace.append((product, partial(self._launch, product, x, weights, count, routing)))
+            again = partial(self._launch, product, x, weights, count, routing, None)
+            self.trace.append((product, again))
         rows = len(x) if routing is None else routing.ids.numel()
         y = x.new_empty(
-            (rows, product.rows // (2 if weights.gated else 1)),
+            (rows * slices, weights.tiles * (8 if weights.gated else 16)),
             dtype=torch.float32 if product.output == Output.FLOAT else x.dtype,
         )
         lists: tuple[Tensor | None, ...] = None, None, None
@@ -103,15 +142,28 @@ class Products:
             groups, lists = rows, (None, None, routing.ids)
         else:
             groups, lists = len(routing.lists[0]), (*routing.lists, None)
-        blocks = min(groups * -(-product.rows // tile.rows), tile.blocks * card.processors)
+        row_blocks = -(-weights.tiles * 16 // tile.rows) * slices
+        blocks = min(groups * row_blocks, tile.blocks * card.processors)
         keep, ahead = rows > tile.tokens * max(1, product.experts), 0
         if routing is None and rows <= _PREFETCH_TOKENS:
-            ahead = self.prefetch // min(weights.tiles, blocks * tile.rows // 16) // 16 * 16
+            ahead = (
+                self.prefetch // min(weights.tiles * slices, blocks * tile.rows // 16) // 16 * 16
+            )
         self._runtime.launch(
             tile.build(product, self.free_order),
             blocks,
             *(weights.pieces, weights.scales, x, y, count, *lists, next(self._counters)),
-            *(weights.tiles, product.k, product.choices, keep, ahead, aside, tile.stages),
+            *(weights.tiles, product.k, product.choices, slices, keep, ahead, aside, tile.stages),
+            *_later_arguments(later if product.tokens <= _PREFETCH_TOKENS else None, self.send),
             shared=tile.shared_bytes(product.format),
         )
         return y if y.shape[1] == weights.outputs else y[:, : weights.outputs]
+
+
+def _later_arguments(later: _Later | None, budget: int) -> tuple[Argument, ...]:
+    """The arguments of `send_ahead`, for at most `budget` bytes."""
+    if later is None or (weights := later.weights()) is None:
+        return None, 0, 0, 0
+    strips = weights.tiles * later.slices
+    pitch = weights.pieces.stride(1) // later.slices
+    return weights.pieces, strips, pitch, min(pitch, budget // strips // 128 * 128)

@@ -20,8 +20,9 @@ struct Problem {
   const int *slots, *ids;
   u32* taken;  // counts items; zero between launches, and not shared with an overlapping one
   int tiles, k, choices;
-  int keep;   // the weights should stay in L2, for other blocks
-  int ahead;  // bytes of each of a block's first tiles that go to L2 at once, past the ring
+  int slices;  // a dense product may be this many of k columns each, with a row of y for each
+  int keep;    // the weights should stay in L2, for other blocks
+  int ahead;   // bytes of each of a block's first tiles that go to L2 at once, past the ring
   // x was complete before the last product let others start. So this one runs beside the kernels
   // before it, and waits for them only at its end. They must not be using y's memory.
   int aside;
@@ -34,7 +35,7 @@ struct Problem {
 
 // One group of tokens by BLOCK_TILES tiles of 16 rows. No tokens means no more work.
 struct __align__(16) Item {
-  int expert, first_slot, tokens, first_row, tile;
+  int expert, first_slot, tokens, first_row, tile, slice;
 };
 
 // From the warp that takes items to the rest of its block.
@@ -57,7 +58,7 @@ struct Queue {
   // `run` gets an item and a function to call shortly before it wants the next.
   template <typename Run>
   DEVICE void lead(const Problem& p, Run run) {
-    const int row_blocks = divide_up(p.tiles, BLOCK_TILES), lane = threadIdx.x % 32;
+    const int row_blocks = divide_up(p.tiles, BLOCK_TILES) * p.slices, lane = threadIdx.x % 32;
     auto look_up = [&](int group) {
       if (p.groups) return load_fresh(p.groups + group);
       return make_uint4(p.ids ? load_fresh(p.ids + group) : 0, group, 1, group);
@@ -77,7 +78,9 @@ struct Queue {
         // In bands of 16 groups, so that the blocks running together share both operands in L2.
         const int band = i / (16 * row_blocks) * 16, within = i % (16 * row_blocks);
         const int height = min(16, groups - band), first = (band + within % height) * TOKENS;
-        item = {0, 0, min(TOKENS, count - first), first, within / height * BLOCK_TILES};
+        const int block = within / height / p.slices, slice = within / height % p.slices;
+        item = {0,    0, min(TOKENS, count - first), first * p.slices + slice, block * BLOCK_TILES,
+                slice};
       }
       ring.wait_empty();
       if (lane == 0) items[ring.stage] = item;

@@ -30,14 +30,24 @@ constexpr int W_BYTES = BLOCK_TILES * TILE_BYTES + (SCALE_WORDS + 3) / 4 * 16;
 // Three warp groups get 168 registers each, unless the loading one gives up its share.
 constexpr bool SHIFT_REGISTERS = WGMMA && THREADS == 384;
 
+// Between two products, memory would idle for as long as it takes to read a small layer. So a block
+// that has asked for all its own weights sends some of the next product's to L2: the first `bytes`
+// of each of its strips.
+DEVICE void send_ahead(const u8* weights, int strips, int pitch, int bytes) {
+  pdl_wait();  // or these would hold up what the kernel before still needs
+  for (int i = blockIdx.x + threadIdx.x % 32 * gridDim.x; i < strips; i += 32 * gridDim.x)
+    prefetch_l2(weights + (size_t)i * pitch, bytes);
+}
+
 DEVICE void load_weights(const Problem& p, Queue& queue, Ring ring, u8* stages) {
-  const int lane = threadIdx.x % 32, scale_blocks = divide_up(p.k, 128);
+  const int lane = threadIdx.x % 32, scale_blocks = divide_up(p.k * p.slices, 128);
   const u64 policy = p.keep ? normal_policy() : streaming_policy();
   int ahead = min(p.ahead, p.k / 32 * PIECE_BYTES - ring.stages * TILE_BYTES);
   queue.lead(p, [&](const Item& item, auto nearly_done) {
     const int tiles = min(BLOCK_TILES, p.tiles - item.tile);
     const size_t first = (size_t)item.expert * p.tiles + item.tile;
-    const u8* from = p.weights + (first + lane) * (p.k / 32 * PIECE_BYTES);
+    const u8* from =
+        p.weights + ((first + lane) * p.slices + item.slice) * (p.k / 32 * PIECE_BYTES);
     const u32* scales = p.scales + first * scale_blocks;
     for (int column = 0; column < p.k; column += BLOCK_K, from += TILE_BYTES, ring.advance()) {
       u8* to = stages + ring.stage * W_BYTES;
@@ -47,7 +57,7 @@ DEVICE void load_weights(const Problem& p, Queue& queue, Ring ring, u8* stages) 
       __syncwarp();
       if (lane < tiles) copy_bulk(to + lane * TILE_BYTES, from, TILE_BYTES, ring.full(), policy);
       if (ahead > 0 && ring.stage == ring.stages - 1) {
-        if (item.first_row == 0 && lane < tiles) prefetch_l2(from + TILE_BYTES, ahead);
+        if (item.first_row < p.slices && lane < tiles) prefetch_l2(from + TILE_BYTES, ahead);
         ahead = 0;
       }
       if constexpr (FORMAT == FP8) {
@@ -55,7 +65,8 @@ DEVICE void load_weights(const Problem& p, Queue& queue, Ring ring, u8* stages) 
         for (int i = lane; i < lane + SCALE_WORDS; i += 32)
           if (i < tiles * SLABS)
             copy_async_4(to + BLOCK_TILES * TILE_BYTES + 4 * i,
-                         scales + i / SLABS * scale_blocks + (column + i % SLABS * 64) / 128);
+                         scales + i / SLABS * scale_blocks +
+                             (item.slice * p.k + column + i % SLABS * 64) / 128);
         barrier_arrive_after_copies(ring.full());
       }
     }
@@ -76,7 +87,7 @@ DEVICE void load_tokens(const Problem& p, Queue& queue, Ring ring, u8* stages, i
     for (int pass = 0; pass < PASSES; pass++) {
       const int token = min(first_token + later(pass), item.tokens - 1);
       rows[pass] = p.gathers() && p.groups ? load_fresh(p.slots + item.first_slot + token)
-                                           : item.first_row + token;
+                                           : item.first_row + token * p.slices;
     }
 #pragma unroll
     for (int pass = 0; pass < PASSES; pass++)
@@ -237,7 +248,8 @@ DEVICE void multiply(const Problem& p, const Item& item, int warp, Ring& ring, R
 #pragma unroll
   for (int i = 0; i * 32 < WIDTH; i++) {
     const int token = min(i * 32 + lane, item.tokens - 1);
-    rows[i] = p.scatters() ? load_fresh(p.slots + item.first_slot + token) : item.first_row + token;
+    rows[i] = p.scatters() ? load_fresh(p.slots + item.first_slot + token)
+                           : item.first_row + token * p.slices;
   }
   float top = 1.f, bottom = 1.f;  // the same for a pair of tiles
   if constexpr (FOUR_BITS) {
@@ -272,12 +284,13 @@ DEVICE void multiply(const Problem& p, const Item& item, int warp, Ring& ring, R
 KERNEL(THREADS, 1)
 matmul(const u8* weights, const u32* scales, const u16* x, void* y, const int* count,
        const uint4* groups, const int* slots, const int* ids, u32* taken, int tiles, int k,
-       int choices, int keep, int ahead, int aside, int stages) {
+       int choices, int slices, int keep, int ahead, int aside, int stages, const u8* later_weights,
+       int later_strips, int later_pitch, int later_bytes) {
   static_assert(TILES <= (TURNS > 1 ? 1 : 2) && BLOCK_TILES <= 32, "no such tile");
   DYNAMIC_SHARED(x_stages);
   u8* w_stages = x_stages + stages * X_BYTES;
-  const Problem p = {weights, scales, x, y,       count, groups, slots, ids,
-                     taken,   tiles,  k, choices, keep,  ahead,  aside};
+  const Problem p = {weights, scales, x, y,       count,  groups, slots, ids,
+                     taken,   tiles,  k, choices, slices, keep,   ahead, aside};
   Ring ring(w_stages + stages * W_BYTES, stages);
   Queue& queue = *(Queue*)(ring.barriers + 2 * stages);
   Batons* batons = (Batons*)(&queue + 1);
@@ -294,10 +307,12 @@ matmul(const u8* weights, const u32* scales, const u16* x, void* y, const int* c
     // experts. The experts' first product releases only after its wait, so their second may
     // read the groups at once.
     if (p.gathers()) pdl_wait(), pdl_release();
-    if (warp == WORKERS)
+    if (warp == WORKERS) {
       load_weights(p, queue, ring, w_stages);
-    else
+      if (later_bytes) send_ahead(later_weights, later_strips, later_pitch, later_bytes);
+    } else {
       load_tokens(p, queue, ring, x_stages, warp - WORKERS - 1), pdl_wait();
+    }
   } else {
     if constexpr (SHIFT_REGISTERS) grow_registers<224>();
     Runner runner = {batons[warp / TURNS], warp % TURNS};

@@ -28,7 +28,7 @@ _FP8_GAIN = 2.0**120  # the kernel reads an e4m3 number this many times too smal
 _FP4_GAIN = 2.0**8  # and a scaled e2m1 number this many
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Tiled:
     format: WeightFormat
     pieces: Tensor  # uint8 [experts, tiles, K / 32, PIECE_BYTES]

@@ -177,6 +177,17 @@ def candidate_tiles(product: Product, card: Card) -> set[Tile]:
     }
 
 
+def other_depths(tile: Tile, product: Product, card: Card) -> set[Tile]:
+    """A shorter ring lets the neighbouring kernels start sooner. These need no new compile."""
+    depths = (
+        tile.stages + tile.turns,
+        tile.stages - tile.turns,
+        tile.stages * 3 // 4,
+        tile.stages // 2,
+    )
+    return {other for n in depths if (other := tile._replace(stages=n)).fits(product, card)}
+
+
 def _shapes(product: Product, card: Card) -> list[Tile]:
     sizes = [product.group] if product.experts else _dense_sizes(product)
     tiles = (

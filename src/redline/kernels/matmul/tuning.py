@@ -1,6 +1,6 @@
 """Finds the fastest tile for each product that some workloads launch."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -8,13 +8,16 @@ from torch import Tensor
 
 from redline.kernels.cuda.timing import Stopwatch
 from redline.kernels.gpu import GpuKernels
-from redline.kernels.matmul.tiles import Product, Tile, candidate_tiles, default_tile
+from redline.kernels.matmul.tiles import Product, Tile, candidate_tiles, default_tile, other_depths
 
 Workload = Callable[[], object]
 
 # Up to this many tokens a product overlaps with its neighbours enough for even the first trials
 # to be run among them.
-_IN_CONTEXT_TOKENS = 16
+_IN_CONTEXT_TOKENS = 64
+_TWICE_TOKENS = (
+    8  # up to here, the best tile depends so much on the neighbours' that each gets two goes
+)
 _FINALISTS = 5
 
 
@@ -27,7 +30,7 @@ class Choice(NamedTuple):
 
 
 def compile_candidates(kernels: GpuKernels, workloads: Sequence[Workload]) -> list[Product]:
-    """Returns the products that `tune` will go through."""
+    """Returns the products that `tune` will go through, some of them twice."""
     runtime, card = kernels.runtime, kernels.runtime.card
     products: list[Product] = []
     with runtime.rehearsal():
@@ -36,31 +39,54 @@ def compile_candidates(kernels: GpuKernels, workloads: Sequence[Workload]) -> li
         for product in products:
             for tile in default_tile(product, card), *candidate_tiles(product, card):
                 runtime.launch(tile.build(product, kernels.products.free_order), 0)
-    return products
+    return _turns(products)
 
 
 def tune(kernels: GpuKernels, workloads: Sequence[Workload]) -> Iterator[Choice]:
-    """Each choice takes effect at once. A workload should read well more weights than L2 holds."""
-    stopwatch, tiles = Stopwatch(), kernels.products.tiles
-    done: set[Product] = set()
+    """Each choice takes effect at once, and a product's second counts the gain of its first.
+
+    A workload should read well more weights than L2 holds.
+    """
+    stopwatch, done = Stopwatch(), set[Product]()
     for workload in workloads:
-        for product, launches in _launches(kernels, workload).items():
-            if product in done:
-                continue
-            done.add(product)
-            card, before = kernels.runtime.card, tiles[product]
-            trial = partial(_trial, stopwatch, tiles, product)
-            small = product.tokens <= _IN_CONTEXT_TOKENS
-            heat = workload if small else partial(_run_all, launches)
-            trials = {tile: trial(heat, tile, 2) for tile in candidate_tiles(product, card)}
-            # The best take turns again: one run can be lucky, and a card slows as it warms. This
-            # time it is among their neighbours, which decide where a tile's blocks are placed.
-            best = sorted(trials, key=trials.__getitem__)[:_FINALISTS]
-            finalists = list(dict.fromkeys([before, default_tile(product, card), *best]))
-            rounds = [[trial(workload, tile, 3) for tile in finalists] for _ in range(2)]
-            times = [sum(each) / len(each) for each in zip(*rounds, strict=True)]
-            tiles[product] = finalists[times.index(min(times))]
-            yield Choice(product, tiles[product], times[0], min(times), trials)
+        launches = {p: each for p, each in _launches(kernels, workload).items() if p not in done}
+        done.update(launches)
+        first: dict[Product, Choice] = {}
+        for product in _turns(launches):
+            choice = _choose(kernels, stopwatch, workload, product, launches[product])
+            if (earlier := first.setdefault(product, choice)) is not choice:
+                before_us = choice.before_us * earlier.before_us / earlier.after_us
+                choice = choice._replace(before_us=before_us)
+            yield choice
+
+
+def _turns(products: Collection[Product]) -> list[Product]:
+    return [*(each for each in products if each.tokens <= _TWICE_TOKENS), *products]
+
+
+def _choose(
+    kernels: GpuKernels,
+    stopwatch: Stopwatch,
+    workload: Workload,
+    product: Product,
+    launches: list[Workload],
+) -> Choice:
+    tiles, card = kernels.products.tiles, kernels.runtime.card
+    before, trial = tiles[product], partial(_trial, stopwatch, tiles, product)
+    small = product.tokens <= _IN_CONTEXT_TOKENS
+    heat = workload if small else partial(_run_all, launches)
+    trials = {tile: trial(heat, tile, 2) for tile in candidate_tiles(product, card)}
+    for tile in sorted(trials, key=trials.__getitem__)[: 3 * small]:
+        others = other_depths(tile, product, card) - trials.keys()
+        trials |= {other: trial(heat, other, 2) for other in others}
+    # The best take turns again: one run can be lucky, and a card slows as it warms. This time it
+    # is among their neighbours, which decide where a tile's blocks are placed.
+    best = sorted(trials, key=trials.__getitem__)[:_FINALISTS]
+    finalists = list(dict.fromkeys([before, default_tile(product, card), *best]))
+    rounds = [[trial(workload, tile, 3) for tile in finalists] for _ in range(2)]
+    times = [sum(each) / len(each) for each in zip(*rounds, strict=True)]
+    tiles[product] = finalists[times.index(min(times))]
+    return Choice(product, tiles[product], times[0], min(times), trials)
 
 
 def _trial(

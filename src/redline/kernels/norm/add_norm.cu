@@ -4,7 +4,7 @@
 //   THREADS   fixed by HIDDEN, since it sets the order of the sum of squares
 //   PARTS     rows of the branch per token; 0 without a branch
 //   WEIGHTED  the rows have weights
-//   SHARED    one more row follows, weighted by the sigmoid of a logit
+//   SHARED    above 0: one more row follows, weighted by the sigmoid of a logit in this many slices
 //   NORM      0 writes the branch's sum instead, and needs no residual
 #include "common.cuh"
 
@@ -33,8 +33,8 @@ add_norm(float* residual, const u16* values, const float* part_weights, const u1
     if (column >= HIDDEN) break;
     if (NORM) load_floats<8>(v[pass], residual + token * HIDDEN + column);
 #if PARTS
-    uint4 parts[PARTS + SHARED];
-    float shares[PARTS + SHARED], sum[8] = {};
+    uint4 parts[PARTS + (SHARED > 0)];
+    float shares[PARTS + (SHARED > 0)], sum[8] = {};
 #pragma unroll
     for (int j = 0; j < PARTS; j++) {
       parts[j] = load_fresh((const uint4*)(values + (token * PARTS + j) * HIDDEN + column));
@@ -42,10 +42,14 @@ add_norm(float* residual, const u16* values, const float* part_weights, const u1
     }
 #if SHARED
     parts[PARTS] = load_fresh((const uint4*)(shared_values + token * HIDDEN + column));
-    shares[PARTS] = fast_sigmoid(load_fresh(shared_logits + token * logits_pitch));
+    float logit = 0.f;
+#pragma unroll
+    for (int j = 0; j < SHARED; j++)
+      logit += load_fresh(shared_logits + (token * SHARED + j) * logits_pitch);
+    shares[PARTS] = fast_sigmoid(logit);
 #endif
 #pragma unroll
-    for (int j = 0; j < PARTS + SHARED; j++) {
+    for (int j = 0; j < PARTS + (SHARED > 0); j++) {
       float part[8];
       unpack_bf16x8(part, parts[j]);
 #pragma unroll

@@ -4,6 +4,7 @@ from torch import Tensor
 from redline.kernels.batch import Branch
 from redline.kernels.cuda.compiler import kernel
 from redline.kernels.cuda.runtime import Runtime
+from redline.kernels.routing.gpu import logit_slices
 
 
 def add_norm(
@@ -40,6 +41,7 @@ def _launch(
     tokens, hidden = y.shape
     threads = min(768, -(-hidden // 256) * 32)
     values, shares, shared, logits = branch or (None, None, None, None)
+    slices, pitch = logit_slices(logits)
     build = kernel(
         "norm/add_norm.cu",
         threads,
@@ -47,8 +49,8 @@ def _launch(
         THREADS=threads,
         PARTS=0 if values is None else len(values) // tokens,
         WEIGHTED=shares is not None,
-        SHARED=shared is not None,
+        SHARED=0 if shared is None else slices,
         NORM=residual is not None,
     )
     tensors = residual, values, shares, shared, logits, weight, count, y
-    runtime.launch(build, tokens, *tensors, 0 if logits is None else logits.stride(0), *numbers)
+    runtime.launch(build, tokens, *tensors, pitch, *numbers)

@@ -31,6 +31,14 @@ class Groups:
     lists: tuple[Tensor, Tensor] | None  # groups and slots, as in route.cu; or each slot is a group
 
 
+def logit_slices(logits: Tensor | None) -> tuple[int, int]:
+    """Of logits [tokens, experts], or [tokens, experts, slices]: the slices, and a row's pitch."""
+    if logits is None:
+        return 1, 0
+    slices = logits.shape[2] if logits.dim() == 3 else 1
+    return slices, logits.stride(0) // slices
+
+
 class Router:
     """Owns the counters that blocks share, which are zero between launches."""
 
@@ -92,12 +100,14 @@ class Router:
         tokens, choices = out.ids.shape
         one_block = baseline > 0 or tokens <= _ONE_BLOCK_TOKENS * (2 if logits is None else 1)
         warps = max(32 if one_block and tokens > 8 else 8, -(-experts // 32))
+        slices, pitch = logit_slices(logits)
         build = kernel(
             "routing/route.cu",
             warps * 32,
             EXPERTS=experts - bool(shared),
             TOP_K=choices - bool(shared),
             THREADS=warps * 32,
+            SLICES=slices,
             GIVEN=logits is None,
             GROUPS=out.lists is not None,
             SHARED=shared,
@@ -108,5 +118,5 @@ class Router:
             build,
             1 if one_block else min(-(-tokens // warps), 4 * self._runtime.card.processors),
             *(logits, count, out.ids, out.weights, slots, groups, out.count, self._counters),
-            *(0 if logits is None else logits.stride(0), renormalize, out.size, tokens),
+            *(pitch, renormalize, out.size, tokens),
         )

@@ -6,6 +6,7 @@
 //
 //   EXPERTS, TOP_K
 //   THREADS   at least ALL_EXPERTS; a warp takes one token at a time
+//   SLICES    rows of logits that a token has, which are summed in order
 //   GIVEN     `ids` is an input, and only the groups are made
 //   GROUPS    0 makes none
 //   SHARED    1 adds expert number EXPERTS to every token, with weight 1; 2 weights it by the
@@ -26,16 +27,24 @@ DEVICE u32 sort_key(float v) {
 
 DEVICE float from_sort_key(u32 key) { return __uint_as_float(key >> 31 ? key & 0x7fffffff : ~key); }
 
+DEVICE float load_logit(const float* logits, int pitch) {
+  float sum = load_fresh(logits);
+#pragma unroll
+  for (int slice = 1; slice < SLICES; slice++) sum += load_fresh(logits + slice * pitch);
+  return sum;
+}
+
 // Lane j < COUNT gets the j-th best expert and its weight, or -1 and 0 if too few are allowed.
 template <int COUNT>
-DEVICE void choose(int& id, float& weight, const float* logits, bool renormalize,
+DEVICE void choose(int& id, float& weight, const float* logits, int pitch, bool renormalize,
                    const int* allowed = nullptr) {
   const int lane = threadIdx.x % 32;
   float values[PER_LANE];
   u32 keys[PER_LANE], mine = 0;
 #pragma unroll
   for (int i = 0; i < PER_LANE; i++)
-    values[i] = i * 32 + lane < EXPERTS ? load_fresh(logits + i * 32 + lane) : minus_infinity();
+    values[i] =
+        i * 32 + lane < EXPERTS ? load_logit(logits + i * 32 + lane, pitch) : minus_infinity();
 #pragma unroll
   for (int i = 0; i < PER_LANE; i++)
     keys[i] =
@@ -111,7 +120,8 @@ route(const float* logits, const int* count, int* ids, float* weights, int* slot
   float weight;
   if constexpr (BASELINE > 0) {
     for (int token = first_token; token < tokens; token += WARPS) {
-      choose<BASELINE>(id, weight, logits + (size_t)token * logits_pitch, true);
+      choose<BASELINE>(id, weight, logits + (size_t)token * SLICES * logits_pitch, logits_pitch,
+                       true);
       if (lane < BASELINE) wanted[id] = 1;
     }
     __syncthreads();
@@ -122,9 +132,9 @@ route(const float* logits, const int* count, int* ids, float* weights, int* slot
     if constexpr (GIVEN) {
       if (lane < CHOICES) id = load_fresh(ids + slot);
     } else {
-      const float* row = logits + (size_t)token * logits_pitch;
-      const float gate = SHARED == 2 ? load_fresh(row + EXPERTS) : 0.f;
-      choose<TOP_K>(id, weight, row, renormalize, BASELINE ? wanted : nullptr);
+      const float* row = logits + (size_t)token * SLICES * logits_pitch;
+      const float gate = SHARED == 2 ? load_logit(row + EXPERTS, logits_pitch) : 0.f;
+      choose<TOP_K>(id, weight, row, logits_pitch, renormalize, BASELINE ? wanted : nullptr);
       if (SHARED && lane == TOP_K) id = EXPERTS, weight = SHARED == 2 ? fast_sigmoid(gate) : 1.f;
       if (lane < CHOICES) ids[slot] = id, weights[slot] = weight;
     }

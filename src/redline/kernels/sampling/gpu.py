@@ -6,14 +6,15 @@ from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.sampling.rows import Samples
 from redline.spec.sampling import MAX_LOGIT_BIASES, MAX_PROBES, MAX_STOP_IDS, MAX_TOP_LOGPROBS
 
-_SAMPLE = kernel(
-    "sampling/sample.cu",
-    1024,
-    MAX_TOP_LOGPROBS=MAX_TOP_LOGPROBS,
-    MAX_PROBES=MAX_PROBES,
-    MAX_STOP_IDS=MAX_STOP_IDS,
-    MAX_LOGIT_BIASES=MAX_LOGIT_BIASES,
-)
+_SEGMENT = 4096  # fixes the order of a logprob's sum
+_DEFINES = {
+    "MAX_PROBES": MAX_PROBES,
+    "MAX_STOP_IDS": MAX_STOP_IDS,
+    "MAX_LOGIT_BIASES": MAX_LOGIT_BIASES,
+    "SEGMENT": _SEGMENT,
+}
+_SURVEY = kernel("sampling/survey.cu", 256, **_DEFINES)
+_SAMPLE = kernel("sampling/sample.cu", 1024, MAX_TOP_LOGPROBS=MAX_TOP_LOGPROBS, **_DEFINES)
 
 
 def sample(
@@ -28,11 +29,13 @@ def sample(
     """The rows of `logits` must be padded to a multiple of four, as `matmul` leaves them."""
     (count, vocab), pitch = logits.shape, logits.stride(0)
     assert pitch % 4 == 0
+    summaries = logits.new_empty(count * -(-vocab // _SEGMENT), 4)
+    step = rows, reads.count, reads.rows, reads.positions, reads.targets
+    runtime.launch(_SURVEY, len(summaries), logits, *step, summaries, vocab, pitch, 1 / divisor)
     runtime.launch(
         _SAMPLE,
         count,
-        *(logits, logits.new_empty(count, pitch), rows),
-        *(reads.count, reads.rows, reads.positions, reads.targets),
+        *(logits, summaries, logits.new_empty(count, pitch), *step),
         *(tables.pages, tables.history, tables.last_tokens, *out),
         *(vocab, pitch, tables.pages.shape[1], 1 / divisor),
     )

@@ -5,52 +5,12 @@
 // the draw is repeated among those above with the same noise. That ends at the allowed token with
 // the largest noisy logit, usually in the first round.
 //
-//   MAX_TOP_LOGPROBS, MAX_PROBES, MAX_STOP_IDS, MAX_LOGIT_BIASES
-#include "common.cuh"
+// survey.cu has done the first round for each segment of the logits, unless they need adjusting.
+//
+//   MAX_TOP_LOGPROBS
+#include "ranking.cuh"
 
-constexpr int THREADS = 1024, NO_TOKEN = 0x7fffffff, NOT_FINITE = -1;
-
-struct Row {  // rows.py
-  u32 seed_low, seed_high;
-  int prompt_length, min_new_tokens;
-  float temperature;
-  int top_k;
-  float top_p, min_p, repetition_penalty, frequency_penalty, presence_penalty;
-  int top_logprobs, probe_count, stop_count, bias_count;
-  int probe_ids[MAX_PROBES], stop_ids[MAX_STOP_IDS], bias_ids[MAX_LOGIT_BIASES];
-  float bias_values[MAX_LOGIT_BIASES];
-};
-
-// Tokens rank by falling value, then by rising id.
-struct Ranked {
-  float value;
-  int id;
-
-  static DEVICE Ranked last() { return {minus_infinity(), NO_TOKEN}; }
-  DEVICE bool before(Ranked other) const {
-    return value > other.value || (value == other.value && id < other.id);
-  }
-  DEVICE void keep_first(Ranked other) {
-    if (other.before(*this)) *this = other;
-  }
-};
-
-DEVICE Ranked lanes_first(Ranked r) {
-#pragma unroll
-  for (int bit = 1; bit < 32; bit *= 2)
-    r.keep_first({__shfl_xor_sync(ALL_LANES, r.value, bit), __shfl_xor_sync(ALL_LANES, r.id, bit)});
-  return r;
-}
-
-DEVICE Ranked block_first(Ranked r) {
-  __shared__ Ranked firsts[THREADS / 32];
-  r = lanes_first(r);
-  if (threadIdx.x % 32 == 0) firsts[threadIdx.x / 32] = r;
-  __syncthreads();
-  r = lanes_first(firsts[threadIdx.x % 32]);
-  __syncthreads();
-  return r;
-}
+constexpr int THREADS = 1024, NOT_FINITE = -1;
 
 // A row of logits, padded to a multiple of four. A thread owns every THREADS-th run of four.
 struct Logits {
@@ -84,44 +44,35 @@ struct Logits {
   }
 };
 
-DEVICE u64 mix(u64 z) {  // noise.py
-  z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9ull;
-  z = (z ^ z >> 27) * 0x94D049BB133111EBull;
-  return z ^ z >> 31;
-}
-
-constexpr u64 GOLDEN = 0x9E3779B97F4A7C15ull;
-
-DEVICE float uniform_noise(u64 stream, int id) {
-  return fminf(((float)(u32)(mix(stream + (id + 1) * GOLDEN) >> 32) + 0.5f) * 0x1p-32f,
-               1.f - 0x1p-24f);
-}
-
-DEVICE int draw(const Logits& logits, Ranked best, const Row& row, int position) {
-  if (row.temperature == 0.f || row.top_k == 1) return best.id;
-  const u64 seed = (u64)row.seed_high << 32 | row.seed_low;
-  const u64 stream = mix(mix(seed + GOLDEN) + position * GOLDEN);
-  const float cooling = fminf(1.f / row.temperature, 1e30f), min_p = row.min_p;
+// `summaries` is null where they are not those of these logits.
+DEVICE int draw(const Logits& logits, Ranked best, const Row& row, int position,
+                const Summary* summaries) {
+  if (row.greedy()) return best.id;
+  const Noise noise(row, position);
+  const float min_p = row.min_p;
   const int top_k = row.top_k > 0 ? row.top_k : logits.vocab;
 
-  for (Ranked excluded = Ranked::last();;) {
-    // The largest logit + Gumbel noise is the largest weight / exponential noise.
+  for (Ranked excluded = Ranked::last();; summaries = nullptr) {
     Ranked winner = {0.f, best.id};
-    logits.visit([&](Ranked r) {
-      const float weight = fast_exp2((r.value - best.value) * cooling * LOG2_E);
-      if (!r.before(excluded) || weight < min_p) return;
-      const float uniform = uniform_noise(stream, r.id);
-      // The exponential noise exceeds its uniform number, which rules out most tokens cheaply.
-      if (weight > 0.99f * winner.value * uniform)
-        winner.keep_first({weight / -log1pf(-uniform), r.id});
-    });
-    winner = block_first(winner);
+    auto enter = [&](Ranked r) {
+      const float weight = noise.weight(r, best);
+      if (r.before(excluded) && weight >= min_p) noise.race(winner, r.id, weight);
+    };
+    if (summaries && min_p == 0.f) {
+      for (int i = threadIdx.x; i * SEGMENT < logits.vocab; i += THREADS) {
+        const int id = load_fresh(&summaries[i].winner);
+        enter({logits.at(id), id});
+      }
+    } else {
+      logits.visit(enter);
+    }
+    winner = block_first<THREADS>(winner);
     if (winner.id == best.id || (top_k >= logits.vocab && row.top_p >= 1.f)) return winner.id;
 
     excluded = {logits.at(winner.id), winner.id};
     float above = 0.f, mass_above = 0.f, mass = 0.f;
     logits.visit([&](Ranked r) {
-      const float weight = fast_exp2((r.value - best.value) * cooling * LOG2_E);
+      const float weight = noise.weight(r, best);
       mass += weight;
       if (r.before(excluded)) above += 1.f, mass_above += weight;
     });
@@ -159,12 +110,13 @@ DEVICE void adjust(float* scratch, const Logits& logits, const Row& row, int pos
 }
 
 KERNEL(THREADS, 1)
-sample(const float* all_logits, float* all_scratch, const Row* rows, const int* count,
-       const int* read_rows, const int* positions, const int* targets, const int* page_table,
-       const int* history, int* last_tokens, int* tokens, float* logprobs, int* top_ids,
-       float* top_logprobs, float* probe_logprobs, int vocab, int pitch, int pages_per_row,
-       float factor) {
+sample(const float* all_logits, const Summary* all_summaries, float* all_scratch, const Row* rows,
+       const int* count, const int* read_rows, const int* positions, const int* targets,
+       const int* page_table, const int* history, int* last_tokens, int* tokens, float* logprobs,
+       int* top_ids, float* top_logprobs, float* probe_logprobs, int vocab, int pitch,
+       int pages_per_row, float factor) {
   pdl_wait();
+  pdl_release();
   const int read = blockIdx.x;
   if (read >= load_fresh(count)) return;
   const int row_index = load_fresh(read_rows + read), position = load_fresh(positions + read) + 1;
@@ -172,12 +124,17 @@ sample(const float* all_logits, float* all_scratch, const Row* rows, const int* 
   const Row& row = rows[row_index];
   const Logits raw = {all_logits + (size_t)read * pitch, vocab, factor};
 
-  Ranked mine = raw.first();
-  const Ranked best = block_first(mine);
+  const int segments = divide_up(vocab, SEGMENT);
+  const Summary* summaries = all_summaries + read * segments;
+  auto best_of = [&](int i) {
+    return Ranked{load_fresh(&summaries[i].best.value), load_fresh(&summaries[i].best.id)};
+  };
+  Ranked best = Ranked::last();
+  for (int i = threadIdx.x; i < segments; i += THREADS) best.keep_first(best_of(i));
+  best = block_first<THREADS>(best);
   float total = 0.f;
-  raw.visit([&](Ranked r) {  // the second term turns any infinity into NaN
-    total += fmaf(r.value, 0.f, fast_exp2((r.value - best.value) * LOG2_E));
-  });
+  for (int i = threadIdx.x; i < segments; i += THREADS)
+    total += load_fresh(&summaries[i].total) * fast_exp2((best_of(i).value - best.value) * LOG2_E);
   const float log_total = logf(block_sum<THREADS / 32>(total));
   auto logprob = [&](float logit) { return logit - best.value - log_total; };
   if (log_total != log_total) {
@@ -189,8 +146,9 @@ sample(const float* all_logits, float* all_scratch, const Row* rows, const int* 
 
   if (threadIdx.x < row.probe_count)
     probe_logprobs[read * MAX_PROBES + threadIdx.x] = logprob(raw.at(row.probe_ids[threadIdx.x]));
+  Ranked mine = row.top_logprobs ? raw.first() : best;
   for (int rank = 0; rank < min(row.top_logprobs, vocab); rank++) {
-    const Ranked taken = block_first(mine);
+    const Ranked taken = block_first<THREADS>(mine);
     if (threadIdx.x == 0) {
       top_ids[read * MAX_TOP_LOGPROBS + rank] = taken.id;
       top_logprobs[read * MAX_TOP_LOGPROBS + rank] = logprob(taken.value);
@@ -217,9 +175,9 @@ sample(const float* all_logits, float* all_scratch, const Row* rows, const int* 
       adjust(scratch, raw, row, position, banned, page_table + (size_t)row_index * pages_per_row,
              history);
       const Logits adjusted = {scratch, vocab, 1.f};
-      token = draw(adjusted, block_first(adjusted.first()), row, position);
+      token = draw(adjusted, block_first<THREADS>(adjusted.first()), row, position, nullptr);
     } else {
-      token = draw(raw, best, row, position);
+      token = draw(raw, best, row, position, summaries);
     }
   }
   if (threadIdx.x == 0) {

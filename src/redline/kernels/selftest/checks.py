@@ -111,6 +111,21 @@ def check_dense(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[R
         yield _across_batches(f"dense {form} {kind}", run, [x], expected, sizes)
 
 
+def check_long_router(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
+    """Its sums are left in slices, for the routing to add."""
+    x, k = inputs.normal(sizes.batches[-1], 3072), sizes.choices
+    for form in list(PIECE_BYTES)[:2]:
+        matrix = inputs.matrix(form, sizes.experts, x.shape[1])
+        weights = kernels.pack([matrix])
+
+        def run(count: Tensor, x: Tensor) -> Tensor:
+            logits = kernels.score(x, weights, count)  # noqa: B023
+            return kernels.route(logits, k, True, count).weights
+
+        _, expected = routing.route(matmul.matmul(x, [matrix]), k, True)
+        yield _across_batches(f"long router {form}", run, [x], expected, sizes)
+
+
 def check_experts(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
     tokens, hidden, width, k = sizes.batches[-1], sizes.hidden, sizes.width, sizes.choices
     x = inputs.normal(tokens, hidden)
@@ -184,8 +199,13 @@ def check_special_routing(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> 
 
 
 def check_shared_expert(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
-    """In another format than the routed ones, and running beside them."""
-    hidden, width, experts, k = sizes.hidden, sizes.width, sizes.experts, sizes.choices
+    """In another format than the routed ones, and running beside them. Wider, for a long router."""
+    hidden, width, experts, k = (
+        sizes.hidden * 3 // 2 // 64 * 64,
+        sizes.width,
+        sizes.experts,
+        sizes.choices,
+    )
     matrices, packed = [], []
     counts: dict[WeightFormat, int] = {"nvfp4": experts, "bf16": 1}
     for form, count in counts.items():
@@ -198,7 +218,7 @@ def check_shared_expert(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> It
 
     def front(count: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         x = kernels.add_norm(residual, None, 1.0, gain, 1e-6, count)
-        return x, kernels.matmul(x, router, count, fp32=True)
+        return x, kernels.score(x, router, count)
 
     def run(count: Tensor, residual: Tensor) -> Tensor:
         x, logits = front(count, residual)
@@ -208,6 +228,7 @@ def check_shared_expert(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> It
         return sum_branch(kernels.runtime, branch, count)
 
     x, logits = front(inputs.ints([len(residual)]), residual)
+    logits = logits.cumsum(2)[..., -1]
     ids, weights = routing.route(logits[:, :experts], k, True)
     values = matmul.experts(x, *matrices[0], ids)
     shared = matmul.experts(x, *matrices[1], torch.zeros_like(ids[:, :1]))
@@ -409,6 +430,7 @@ def _random_sampling(rng: random.Random, likely: list[int]) -> Sampling:
 
 CHECKS = (
     check_dense,
+    check_long_router,
     check_experts,
     check_routing,
     check_special_routing,

@@ -1,0 +1,91 @@
+// How tokens rank, and the noise that draws one. spec/sampling.py states the rules.
+//
+//   MAX_PROBES, MAX_STOP_IDS, MAX_LOGIT_BIASES
+//   SEGMENT  tokens that one block of survey.cu takes
+#pragma once
+#include "common.cuh"
+
+constexpr int NO_TOKEN = 0x7fffffff;
+
+struct Row {  // rows.py
+  u32 seed_low, seed_high;
+  int prompt_length, min_new_tokens;
+  float temperature;
+  int top_k;
+  float top_p, min_p, repetition_penalty, frequency_penalty, presence_penalty;
+  int top_logprobs, probe_count, stop_count, bias_count;
+  int probe_ids[MAX_PROBES], stop_ids[MAX_STOP_IDS], bias_ids[MAX_LOGIT_BIASES];
+  float bias_values[MAX_LOGIT_BIASES];
+
+  DEVICE bool greedy() const { return temperature == 0.f || top_k == 1; }
+};
+
+// Tokens rank by falling value, then by rising id.
+struct Ranked {
+  float value;
+  int id;
+
+  static DEVICE Ranked last() { return {minus_infinity(), NO_TOKEN}; }
+  DEVICE bool before(Ranked other) const {
+    return value > other.value || (value == other.value && id < other.id);
+  }
+  DEVICE void keep_first(Ranked other) {
+    if (other.before(*this)) *this = other;
+  }
+};
+
+DEVICE Ranked lanes_first(Ranked r) {
+#pragma unroll
+  for (int bit = 1; bit < 32; bit *= 2)
+    r.keep_first({__shfl_xor_sync(ALL_LANES, r.value, bit), __shfl_xor_sync(ALL_LANES, r.id, bit)});
+  return r;
+}
+
+template <int THREADS>
+DEVICE Ranked block_first(Ranked r) {
+  __shared__ Ranked firsts[THREADS / 32];
+  r = lanes_first(r);
+  if (threadIdx.x % 32 == 0) firsts[threadIdx.x / 32] = r;
+  __syncthreads();
+  r = lanes_first(firsts[threadIdx.x % (THREADS / 32)]);
+  __syncthreads();
+  return r;
+}
+
+DEVICE u64 mix(u64 z) {  // noise.py
+  z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9ull;
+  z = (z ^ z >> 27) * 0x94D049BB133111EBull;
+  return z ^ z >> 31;
+}
+
+constexpr u64 GOLDEN = 0x9E3779B97F4A7C15ull;
+
+// A row's noise at one position. The largest logit / temperature + Gumbel noise is the largest
+// weight / exponential noise.
+struct Noise {
+  u64 stream;
+  float cooling;
+
+  DEVICE Noise(const Row& row, int position)
+      : stream(mix(mix(((u64)row.seed_high << 32 | row.seed_low) + GOLDEN) + position * GOLDEN)),
+        cooling(fminf(1.f / row.temperature, 1e30f)) {}
+
+  DEVICE float weight(Ranked r, Ranked best) const {
+    return fast_exp2((r.value - best.value) * cooling * LOG2_E);
+  }
+
+  DEVICE void race(Ranked& winner, int id, float weight) const {
+    const u32 bits = mix(stream + (id + 1) * GOLDEN) >> 32;
+    const float uniform = fminf(((float)bits + 0.5f) * 0x1p-32f, 1.f - 0x1p-24f);
+    // The exponential noise exceeds its uniform number, which rules out most tokens cheaply.
+    if (weight > 0.99f * winner.value * uniform)
+      winner.keep_first({weight / -log1pf(-uniform), id});
+  }
+};
+
+// Of one segment of a read's logits.
+struct __align__(16) Summary {
+  Ranked best;
+  float total;  // of exp(logit - best)
+  int winner;   // of the draw among them all
+};

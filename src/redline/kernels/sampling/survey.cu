@@ -1,0 +1,43 @@
+// A first look at the logits, by many blocks a read, so that sample.cu seldom has to walk them.
+#include "ranking.cuh"
+
+constexpr int THREADS = 256, EACH = SEGMENT / THREADS;
+
+KERNEL(THREADS, 1)
+survey(const float* all_logits, const Row* rows, const int* count, const int* read_rows,
+       const int* positions, const int* targets, Summary* summaries, int vocab, int pitch,
+       float factor) {
+  pdl_release();
+  const int segments = divide_up(vocab, SEGMENT), read = blockIdx.x / segments;
+  pdl_wait();
+  if (read >= load_fresh(count)) return;
+  const int first = blockIdx.x % segments * SEGMENT + threadIdx.x * 4;
+  auto id_of = [&](int i) { return first + i / 4 * THREADS * 4 + i % 4; };
+  float values[EACH];
+#pragma unroll
+  for (int i = 0; i < EACH; i += 4)
+    if (id_of(i) < vocab) load_floats<4>(values + i, all_logits + (size_t)read * pitch + id_of(i));
+  const Row& row = rows[load_fresh(read_rows + read)];
+  const bool draws = load_fresh(targets + read) < 0 && !row.greedy();
+  const Noise noise(row, load_fresh(positions + read) + 1);
+  auto visit = [&](auto run) {
+#pragma unroll
+    for (int i = 0; i < EACH; i++)
+      if (id_of(i) < vocab) run(Ranked{values[i] * factor, id_of(i)});
+  };
+
+  Ranked best = Ranked::last();
+  visit([&](Ranked r) { best.keep_first(r); });
+  best = block_first<THREADS>(best);
+  float total = 0.f;
+  visit([&](Ranked r) {  // the second term turns any infinity into NaN
+    total += fmaf(r.value, 0.f, fast_exp2((r.value - best.value) * LOG2_E));
+  });
+  total = block_sum<THREADS / 32>(total);
+  Ranked winner = {0.f, best.id};
+  if (draws) {
+    visit([&](Ranked r) { noise.race(winner, r.id, noise.weight(r, best)); });
+    winner = block_first<THREADS>(winner);
+  }
+  if (threadIdx.x == 0) summaries[blockIdx.x] = {best, total, winner.id};
+}
