@@ -9,6 +9,7 @@ from redline.kernels.cpu import CpuKernels
 from redline.models.load import load_model
 from redline.spec.model_config import read_shape
 from redline.spec.step import PAGE_TOKENS
+from tests.checkpoint.folders import read_config
 
 PROMPT = torch.randint(256, (70,), generator=torch.Generator().manual_seed(0)).tolist()
 
@@ -50,16 +51,9 @@ def logprobs(folder, prompt=PROMPT):
 
 
 def reference_logprobs(folder, prompt=PROMPT):
-    from transformers import AutoModelForCausalLM
+    from tests.make_tiny import load_reference
 
-    model, info = AutoModelForCausalLM.from_pretrained(
-        folder,
-        dtype=torch.float32,
-        attn_implementation="eager",
-        experts_implementation="eager",
-        output_loading_info=True,
-    )
-    assert not any(info.values()), info
+    model = load_reference(read_config(folder)["model_type"], folder)
     with torch.no_grad():
         return model(torch.tensor([prompt])).logits[0].log_softmax(-1)
 

@@ -99,7 +99,9 @@ def _refuse_tools(given: Fields) -> None:
 
 
 def _render(given: Fields, intake: Intake) -> str:
-    messages = read_messages(given.get("messages"))
+    messages = read_messages(
+        given.get("messages"), intake.template.roles if intake.template else ()
+    )
     if intake.template is None:
         raise RequestError(
             "messages",

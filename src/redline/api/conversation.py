@@ -1,6 +1,7 @@
 """Turns OpenAI's messages into those that chat templates expect."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from redline.engine import fields
@@ -12,17 +13,18 @@ MAX_MESSAGES = 16384  # also of the parts and of the tool calls in one message
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 
 
-def read_messages(value: Any) -> list[Message]:
+def read_messages(value: Any, more_roles: Sequence[str] = ()) -> list[Message]:
     """Content becomes one string, tool arguments an object, and null fields are dropped."""
     listed = fields.sequence("messages", value, MAX_MESSAGES)
     if not listed:
         raise RequestError("messages", "is empty")
-    return [_message(Fields(entry, f"messages[{at}]")) for at, entry in enumerate(listed)]
+    roles = tuple(dict.fromkeys([*_ROLES, *more_roles]))
+    return [_message(Fields(entry, f"messages[{at}]"), roles) for at, entry in enumerate(listed)]
 
 
-def _message(given: Fields) -> Message:
-    if given.get("role") not in _ROLES:
-        raise fields.mismatch(given.path("role"), f"one of {', '.join(_ROLES)}", given.get("role"))
+def _message(given: Fields, roles: Sequence[str]) -> Message:
+    if given.get("role") not in roles:
+        raise fields.mismatch(given.path("role"), f"one of {', '.join(roles)}", given.get("role"))
     if "content" not in given.values and given.get("role") != "assistant":
         raise RequestError(given.path("content"), "is missing")
     message = {name: value for name, value in given.values.items() if value is not None}

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from redline.checkpoint.wanted import MatrixSpec, TensorSpec
-from redline.kernels.formats import E2M1_VALUES, FP8_BLOCK, NVFP4_GROUP, Matrix
+from redline.kernels.formats import E2M1_VALUES, FP8_BLOCK, MXFP4_GROUP, NVFP4_GROUP, Matrix
 from redline.spec.errors import CheckpointError
 from redline.spec.shape import ModelShape, WeightFormat
 
@@ -39,6 +39,12 @@ class DummyWeights:
             return torch.ones(spec.shape, device=self._device)
         if spec.role == "offset":
             return _normal(spec.shape, _OFFSET_SPREAD, self._generator(spec.name))
+        if spec.role == "projection":
+            return _normal(spec.shape, spec.shape[1] ** -0.5, self._generator(spec.name))
+        if spec.role == "ids":  # distinct within a row
+            size, generator = (spec.shape[0], spec.bound), self._generator(spec.name)
+            ranks = torch.rand(size, generator=generator, device=self._device)
+            return ranks.topk(spec.shape[1]).indices
         shape = self._shape
         spread = math.sqrt(2 * shape.layers) * shape.residual_multiplier
         return _normal(spec.shape, spread / shape.embedding_multiplier, self._generator(spec.name))
@@ -47,8 +53,9 @@ class DummyWeights:
         """A tied head is drawn apart from the embedding, or it would echo its input for ever."""
         generator = self._generator(f"{spec.role} {spec.modules[0]}")
         format = self._formats.get(spec.role, "bf16")
-        if spec.role in self._formats and spec.modules[0].startswith("mtp."):
-            format = self._shape.draft_format
+        if spec.role in self._formats and spec.modules[0].startswith(self._shape.draft_prefix):
+            routed = spec.role == "experts"
+            format = self._shape.draft_format if routed else self._shape.draft_dense_format
         count, rows, columns = len(spec.modules), spec.rows, spec.columns
         spread = columns**-0.5
         if spec.role == "head":
@@ -62,13 +69,17 @@ class DummyWeights:
             )
             scales *= spread / _e4m3_rms(*_FP8_VALUES)
             return Matrix(format, values, scales.bfloat16().float())
-        if format == "nvfp4":
-            if columns % NVFP4_GROUP:
+        if group := {"nvfp4": NVFP4_GROUP, "mxfp4": MXFP4_GROUP}.get(format):
+            if columns % group:
                 raise CheckpointError(
-                    f"{spec.modules[0]} cannot be NVFP4: {columns} columns are no multiple of 16"
+                    f"{spec.modules[0]} cannot be {format.upper()}: "
+                    f"{columns} columns are no multiple of {group}"
                 )
             values = _random_bytes((count, rows, columns // 2), generator)
-            scales = _random_bytes((count, rows, columns // NVFP4_GROUP), generator)
+            scales = _random_bytes((count, rows, columns // group), generator)
+            if format == "mxfp4":
+                size = spread / _rms(torch.tensor(E2M1_VALUES))
+                return Matrix(format, values, _powers_about(size, scales))
             rms = _rms(torch.tensor(E2M1_VALUES)) * _e4m3_rms(*_NVFP4_SCALES)
             factors = torch.full((count,), spread / rms, device=self._device)
             return Matrix(format, values, _e4m3(scales, *_NVFP4_SCALES), factors)
@@ -97,6 +108,13 @@ def _random_bytes(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
 
 def _e4m3(data: Tensor, kept: int, added: int) -> Tensor:
     return data.bitwise_and_(kept).bitwise_or_(added).view(torch.float8_e4m3fn)
+
+
+def _powers_about(size: float, data: Tensor) -> Tensor:
+    """E8M0 bytes: the powers of two on either side of `size`, mixed to have it as their RMS."""
+    below = math.floor(math.log2(size))
+    share_above = ((size / 2**below) ** 2 - 1) / 3
+    return (data < int(256 * share_above)).to(torch.uint8) + (127 + below)
 
 
 def _e4m3_rms(kept: int, added: int) -> float:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from redline.checkpoint.shards import StoredTensor
 from redline.checkpoint.wanted import MatrixSpec, Stack, TensorSpec, Wanted
-from redline.kernels.formats import FP8_BLOCK, NVFP4_GROUP
+from redline.kernels.formats import FP8_BLOCK, MXFP4_GROUP, NVFP4_GROUP
 from redline.spec.errors import CheckpointError
 from redline.spec.shape import WeightFormat
 
@@ -63,7 +63,7 @@ class Layout:
             )
 
     def tensor(self, spec: TensorSpec) -> str:
-        self._expect(spec.name, _FLOATS, spec.shape)
+        self._expect(spec.name, ("I64", "I32") if spec.role == "ids" else _FLOATS, spec.shape)
         return spec.name
 
     def matrices(self, spec: MatrixSpec) -> list[StoredMatrix]:
@@ -126,6 +126,17 @@ class Layout:
         packed = f"{weight}_packed" in self.tensors
         values = f"{weight}_packed" if packed else weight
         dtype = self._find(values).dtype
+        sibling = f"{weight.removesuffix('.weight')}.scale"  # DeepSeek's name for any scales
+        if dtype in ("I8", "U8") and (dtype == "I8" or sibling in self.tensors):
+            if columns % MXFP4_GROUP:
+                raise CheckpointError(
+                    f"tensor {values} is MXFP4, but its {columns} columns are no multiple of 32"
+                )
+            return StoredMatrix(
+                "mxfp4",
+                self._expect(values, (dtype,), (*stack, rows, columns // 2)),
+                self._expect(sibling, ("F8_E8M0",), (*stack, rows, columns // MXFP4_GROUP)),
+            )
         if packed or dtype == "U8":
             if columns % NVFP4_GROUP:
                 raise CheckpointError(
@@ -145,7 +156,8 @@ class Layout:
         piece = self._expect(values, (*_FLOATS, "F8_E4M3"), (*stack, rows, columns))
         if dtype != "F8_E4M3":
             return StoredMatrix("bf16" if dtype == "BF16" else "fp32", piece)
-        scales = f"{weight}_scale" if f"{weight}_scale" in self.tensors else f"{weight}_scale_inv"
+        spellings = (name for name in (f"{weight}_scale", sibling) if name in self.tensors)
+        scales = next(spellings, f"{weight}_scale_inv")
         blocks = (*stack, math.ceil(rows / FP8_BLOCK), math.ceil(columns / FP8_BLOCK))
         return StoredMatrix("fp8", piece, self._expect(scales, (*_FLOATS, "F8_E8M0"), blocks))
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from redline.checkpoint.layout import Layout, Piece
 from redline.checkpoint.wanted import MatrixSpec, TensorSpec
-from redline.kernels.formats import FP8_BLOCK, NVFP4_GROUP, Matrix
+from redline.kernels.formats import FP8_BLOCK, MXFP4_GROUP, NVFP4_GROUP, Matrix
 from redline.spec.errors import CheckpointError
 
 _DTYPES = {
@@ -18,8 +18,12 @@ _DTYPES = {
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E8M0": torch.float8_e8m0fnu,
     "U8": torch.uint8,
+    "I8": torch.uint8,  # only ever holds packed codes
+    "I32": torch.int32,
+    "I64": torch.int64,
 }
 _E4M3_NAN = 0x7F  # every byte above it is negative
+_E8M0_NAN = 0xFF
 
 
 class StoredWeights:
@@ -30,7 +34,10 @@ class StoredWeights:
         self._device = device
 
     def tensor(self, spec: TensorSpec) -> Tensor:
-        return self.whole(self._layout.tensor(spec)).to(self._device)
+        tensor = self.whole(self._layout.tensor(spec))
+        if spec.role == "ids" and not 0 <= tensor.min() <= tensor.max() < spec.bound:
+            raise CheckpointError(f"tensor {spec.name} holds an id outside 0 to {spec.bound - 1}")
+        return tensor.to(self._device)
 
     def matrix(self, spec: MatrixSpec) -> Matrix:
         stored = self._layout.matrices(spec)
@@ -47,6 +54,12 @@ class StoredWeights:
             _check_scales(pieces, scales.isfinite() & (scales >= 0))
             return Matrix(format, self._stack(values, torch.float8_e4m3fn, rows, columns), scales)
 
+        codes = self._stack(values, torch.uint8, rows, columns // 2)
+        if format == "mxfp4":
+            scales = self._stack(pieces, torch.float8_e8m0fnu, rows, columns // MXFP4_GROUP)
+            _check_scales(pieces, scales.view(torch.uint8) != _E8M0_NAN)
+            return Matrix(format, codes, scales.view(torch.uint8))
+
         scales = self._stack(pieces, torch.float8_e4m3fn, rows, columns // NVFP4_GROUP)
         _check_scales(pieces, scales.view(torch.uint8) < _E4M3_NAN)
         pieces = [matrix.global_scale for matrix in stored if matrix.global_scale]
@@ -54,7 +67,6 @@ class StoredWeights:
         divides = torch.tensor([matrix.global_divides for matrix in stored])
         factors = torch.where(divides, 1 / written, written)
         _check_scales(pieces, factors.isfinite() & (factors >= 0))
-        codes = self._stack(values, torch.uint8, rows, columns // 2)
         return Matrix(format, codes, scales, factors.to(self._device))
 
     def cache_scales(self, attention: str) -> tuple[float, float]:

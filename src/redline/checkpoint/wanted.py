@@ -15,7 +15,9 @@ class TensorSpec:
 
     name: str
     shape: tuple[int, ...]
-    role: Literal["norm", "offset", "embedding"]  # a norm lies about one, an offset about zero
+    # A norm lies about one and an offset about zero. A projection is a matrix that stays fp32.
+    role: Literal["norm", "offset", "embedding", "projection", "ids"]
+    bound: int = 0  # that the ids stay below
 
     @property
     def size(self) -> int:

@@ -75,7 +75,9 @@ class Intake:
             self.why_no_tokenizer = f"{folder} has no tokenizer.json"
             if (folder / "tokenizer.json").exists():
                 self.tokenizer = Tokenizer(folder)
-                self.template = load_chat_template(folder, self.tokenizer, settings.chat_template)
+                self.template = load_chat_template(
+                    folder, self.tokenizer, settings.chat_template, launch.shape.family
+                )
             elif settings.load_format != "dummy":
                 raise CheckpointError(
                     f"{self.why_no_tokenizer}; give --tokenizer-path, or --skip-tokenizer-init "

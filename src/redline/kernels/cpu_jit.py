@@ -7,9 +7,10 @@ in which each tensor has become a pointer. `task` says which share of the work t
 
 import functools
 import hashlib
+import re
 import struct
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -18,7 +19,8 @@ import torch
 from numba import types
 from numba.extending import intrinsic, register_jitable
 
-# The types of a job's fields, besides int and float. A tensor field may also be None.
+# The types of a job's fields, besides int, float and NamedTuples of the same.
+# A tensor field may also be None.
 Floats = Annotated[Any, torch.float32]
 Ints = Annotated[Any, torch.int32]
 Bytes = Annotated[Any, None]  # a tensor of any type
@@ -27,8 +29,9 @@ INT, FLOAT = types.int64, types.float32
 FLOATS, INTS, BYTES = (types.CPointer(t) for t in (types.float32, types.int32, types.uint8))
 _FIELD_TYPES = {int: INT, float: types.float64, Floats: FLOATS, Ints: INTS, Bytes: BYTES}
 
-# What kernels inline from outside their own folder.
+# What every kernel may inline.
 _SHARED_SOURCES = ("cpu_jit.py", "cpu_simd.py", "../spec/step.py", "../spec/sampling.py")
+_BORROWED = re.compile(r"^from redline\.kernels\.((?:\w+\.)?cpu\w*) import", re.MULTILINE)
 _compiling = threading.Lock()
 
 
@@ -86,13 +89,23 @@ def given(context: Any, pointer: Any) -> Any:
     return types.boolean(pointer), generate
 
 
+def _sources(own: Path) -> list[Path]:
+    """The files whose code a kernel may inline."""
+    root = Path(__file__).parent
+    found = [own]
+    if own.parent != root:
+        found = sorted([*own.parent.glob("cpu*.py"), *own.parent.glob("rows.py")])
+    for path in found:  # grows as it goes
+        for module in _BORROWED.findall(path.read_text("utf-8")):
+            if (borrowed := root / f"{module.replace('.', '/')}.py") not in found:
+                found.append(borrowed)
+    return [root / name for name in _SHARED_SOURCES] + found
+
+
 def compile_function(function: Any, signature: Any, variant: str = "") -> Any:
     """A C function, from the disk cache where possible."""
     # Numba notices edits only to the function's own file, so its name carries the others.
-    folder = Path(function.__code__.co_filename).parent
-    sources = [Path(__file__).parent / name for name in _SHARED_SOURCES]
-    if folder != Path(__file__).parent:
-        sources += sorted([*folder.glob("cpu*.py"), *folder.glob("rows.py")])
+    sources = _sources(Path(function.__code__.co_filename))
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
     name = f"{function.__name__}_{variant}_{digest}"
     function.__qualname__ = name
@@ -105,11 +118,26 @@ def compile_function(function: Any, signature: Any, variant: str = "") -> Any:
         return numba.cfunc(signature, error_model="numpy")(function)  # no folder is writable
 
 
+def _numba_type(kind: Any) -> Any:
+    if kind in _FIELD_TYPES:
+        return _FIELD_TYPES[kind]
+    return types.NamedTuple([_numba_type(each) for each in kind.__annotations__.values()], kind)
+
+
+def _fields(job: Any) -> Iterator[tuple[str, Any]]:
+    for name, kind in job.__annotations__.items():
+        yield from [(name, kind)] if kind in _FIELD_TYPES else _fields(kind)
+
+
+def _words(job: Any) -> list[Any]:
+    return [w for value in job for w in (_words(value) if isinstance(value, tuple) else [value])]
+
+
 class Kernel:
     def __init__(self, job: Any, function: Callable[..., None], variant: str = "") -> None:
         self._job, self._function, self._variant = job, function, variant
-        kinds = list(job.__annotations__.values())
-        self._types = [_FIELD_TYPES[kind] for kind in kinds]
+        self._names, kinds = zip(*_fields(job), strict=True)
+        self._flatten: Any = list if len(kinds) == len(job._fields) else _words
         self._layout = struct.Struct("".join("d" if kind is float else "q" for kind in kinds))
         self._tensors = [
             (index, kind.__metadata__[0])
@@ -122,25 +150,25 @@ class Kernel:
     def compile(self) -> None:
         with _compiling:
             if self._compiled is None:
-                jobs = types.CPointer(types.NamedTuple(self._types, self._job))
+                jobs = types.CPointer(_numba_type(self._job))
                 signature = types.void(jobs, INT, FLOATS)
                 self._compiled = compile_function(self._function, signature, self._variant)
                 self.address = self._compiled.address
 
     def encode(self, job: Any) -> bytes:
         """The job as the compiled function reads it. Its tensors must outlive the call."""
-        words = list(job)
+        words = self._flatten(job)
         for index, dtype in self._tensors:
             tensor = words[index]
             if tensor is None:
                 words[index] = 0
             elif (dtype is None or tensor.dtype is dtype) and tensor.is_cpu:
                 if not tensor.is_contiguous():
-                    raise ValueError(f"{job._fields[index]} must be contiguous")
+                    raise ValueError(f"{self._names[index]} must be contiguous")
                 words[index] = tensor.data_ptr()
             else:
                 raise TypeError(
-                    f"{job._fields[index]} must be {dtype or 'a tensor'} on the CPU, "
+                    f"{self._names[index]} must be {dtype or 'a tensor'} on the CPU, "
                     f"not {tensor.dtype} on {tensor.device}"
                 )
         return self._layout.pack(*words)

@@ -1,6 +1,7 @@
 """Weight matrices in their standard formats, before a device repacks them."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +11,14 @@ from redline.spec.shape import WeightFormat
 FP8_BLOCK = 128
 NVFP4_GROUP, MXFP4_GROUP = 16, 32
 E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # bit 3 of a code is its sign
+
+
+class Groups(NamedTuple):
+    """Cuts a matrix's rows into a `number` of equal groups, and takes `rows` of each."""
+
+    number: int
+    rows: slice = slice(None)
+    transposed: bool = False
 
 
 @dataclass(frozen=True)
@@ -47,8 +56,24 @@ class Matrix:
         )
         return Matrix(self.format, self.values.to(device), scales, global_scales)
 
+    def grouped(self, groups: Groups) -> "Matrix":
+        """One matrix as a stack. It becomes fp32 where the cut would cross its scales' blocks."""
+        whole = groups == Groups(groups.number)
+        aligned = self.format != "fp8" or self.shape[1] // groups.number % FP8_BLOCK == 0
+        source = self
+        if self.scales is not None and not (whole and aligned):
+            source = Matrix("fp32", self.dequantize())
+        values = source.values[0].unflatten(0, (groups.number, -1))[:, groups.rows]
+        scales, factors = source.scales, source.global_scales
+        return Matrix(
+            source.format,
+            (values.transpose(1, 2) if groups.transposed else values).contiguous(),
+            None if scales is None else scales[0].unflatten(0, (groups.number, -1)),
+            None if factors is None else factors.repeat(groups.number),
+        )
+
     def dequantize(self) -> Tensor:
-        """fp32 [E, N, K]. For references and converters: serving never does this."""
+        """fp32 [E, N, K]. No step does this."""
         _, rows, columns = self.shape
         if self.scales is None:
             return self.values.float()

@@ -1,15 +1,17 @@
 """How a layer gets its weights. A model is built twice: to list them, and then to load them."""
 
+import math
 from collections.abc import Callable, Sequence
 from itertools import groupby
-from typing import Protocol
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor
 
 from redline.checkpoint.wanted import MatrixSpec, TensorSpec, Wanted
-from redline.kernels.formats import Matrix
+from redline.kernels.formats import Groups, Matrix
 from redline.kernels.interface import Kernels, Packed
+from redline.kernels.sparse import SparseKernels
 from redline.spec.errors import CheckpointError
 
 
@@ -17,8 +19,16 @@ class Loader(Protocol):
     def tensor(self, spec: TensorSpec) -> Tensor:
         """In the type that the kernels take for the spec's role."""
 
-    def pack(self, *specs: MatrixSpec, gated: bool = False) -> list[Packed]:
-        """One pack for each run of matrices that share a format. A gated pair is always one."""
+    def pack(
+        self, *specs: MatrixSpec, gated: bool = False, limit: float = math.inf
+    ) -> list[Packed]:
+        """One pack for each run of matrices that share a format. A gated pair is always one.
+
+        A `limit` is that of `SparseKernels.limit_gate`.
+        """
+
+    def pack_groups(self, spec: MatrixSpec, *cuts: Groups) -> list[Packed]:
+        """A stack for each way to cut one matrix."""
 
     def cache_scales(self, attention: str) -> tuple[float, float]: ...
 
@@ -43,9 +53,14 @@ class Survey:
         self.wanted.tensors.append(spec)
         return torch.empty(0)
 
-    def pack(self, *specs: MatrixSpec, gated: bool = False) -> list[Packed]:
+    def pack(
+        self, *specs: MatrixSpec, gated: bool = False, limit: float = math.inf
+    ) -> list[Packed]:
         self.wanted.products.append(specs)
         return [None]
+
+    def pack_groups(self, spec: MatrixSpec, *cuts: Groups) -> list[Packed]:
+        return self.pack(spec) * len(cuts)
 
     def cache_scales(self, attention: str) -> tuple[float, float]:
         self.wanted.caches.append(attention)
@@ -63,7 +78,9 @@ class DeviceLoader:
 
     def tensor(self, spec: TensorSpec) -> Tensor:
         tensor = self._weights.tensor(spec)
-        if spec.role != "embedding":
+        if spec.role == "ids":
+            tensor = tensor.int()
+        elif spec.role != "embedding":
             tensor = tensor.float()
         elif tensor.dtype != torch.bfloat16:
             tensor = tensor.float() if tensor.is_cpu else tensor.bfloat16()
@@ -71,12 +88,23 @@ class DeviceLoader:
         self._advance(spec.size)
         return tensor
 
-    def pack(self, *specs: MatrixSpec, gated: bool = False) -> list[Packed]:
+    def pack(
+        self, *specs: MatrixSpec, gated: bool = False, limit: float = math.inf
+    ) -> list[Packed]:
         matrices = [self._weights.matrix(spec) for spec in specs]
         if gated:
             _check_same_format(specs, matrices)
         runs = groupby(matrices, key=lambda matrix: matrix.format)
         packs = [self._kernels.pack(list(run), gated=gated) for _, run in runs]
+        if limit < math.inf:
+            packs = [cast(SparseKernels, self._kernels).limit_gate(packs[0], limit)]
+        return self._counted(specs, packs)
+
+    def pack_groups(self, spec: MatrixSpec, *cuts: Groups) -> list[Packed]:
+        matrix = self._weights.matrix(spec)
+        return self._counted([spec], [self._kernels.pack([matrix.grouped(cut)]) for cut in cuts])
+
+    def _counted(self, specs: Sequence[MatrixSpec], packs: list[Packed]) -> list[Packed]:
         self.nbytes += sum(pack.nbytes for pack in packs)
         self._advance(sum(spec.size for spec in specs))
         return packs

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
+from typing import NamedTuple
 
 import msgspec
 
@@ -12,6 +13,24 @@ from redline.spec.errors import CheckpointError
 from redline.spec.shape import ModelShape, WeightFormat
 
 _FORMATS_HINT = "use a bf16, block FP8 or NVFP4 checkpoint"
+
+
+class _Modules(NamedTuple):
+    """In a layer, the module that stands for each group."""
+
+    query: str = "self_attn.q_proj"
+    expert: str = "mlp.experts.0.up_proj"
+    shared: str = "mlp.shared_expert.up_proj"
+    draft_layer: str = "layers.0."  # follows the MTP head's prefix
+
+
+_MODULES = {
+    "granitemoe": _Modules(expert="block_sparse_moe.experts.0.up_proj"),
+    "glm_moe_dsa": _Modules(
+        query="self_attn.q_b_proj", shared="mlp.shared_experts.up_proj", draft_layer=""
+    ),
+    "deepseek_v4": _Modules("attn.wq_b", "ffn.experts.0.w3", "ffn.shared_experts.w3", "0."),
+}
 
 
 class _Scheme(msgspec.Struct):
@@ -35,6 +54,7 @@ class Quantization(msgspec.Struct):
 
     quant_method: str | None = None
     quant_algo: str | None = None
+    moe_quant_algo: str | None = None
     weight_block_size: list[int] | None = None
     config_groups: dict[str, _SchemeGroup] = {}
     quantized_layers: dict[str, _LayerAlgorithm] = {}
@@ -44,8 +64,13 @@ class Quantization(msgspec.Struct):
     modules_to_not_convert: list[str] | None = None
 
 
-def with_formats(shape: ModelShape, declared: Quantization) -> ModelShape:
-    """Gives each group of layers the format that the config declares for most of them."""
+def with_formats(
+    shape: ModelShape, declared: Quantization, *, fp4_experts: bool = False
+) -> ModelShape:
+    """Gives each group of layers the format that the config declares for most of them.
+
+    `fp4_experts` is DeepSeek-V4's way to say that routed experts are MXFP4 rather than FP8.
+    """
     rules = _format_rules(declared)
     excluded = _matcher(
         (declared.ignore or [])
@@ -53,27 +78,31 @@ def with_formats(shape: ModelShape, declared: Quantization) -> ModelShape:
         + (declared.ignored_layers or [])
         + (declared.modules_to_not_convert or [])
     )
+    # ModelOpt excludes what it leaves as it was, which in an FP8 source is not bf16.
+    untouched: WeightFormat = "fp8" if declared.moe_quant_algo else "bf16"
 
     def format_of(module: str) -> WeightFormat:
-        if excluded(module):
-            return "bf16"
-        return next((format for applies, format in rules if applies(module)), "bf16")
+        found = untouched
+        if not excluded(module):
+            found = next((format for applies, format in rules if applies(module)), "bf16")
+        return "mxfp4" if found == "fp8" and fp4_experts and ".experts." in module else found
 
     def commonest(layers: Iterable[int], module: str) -> WeightFormat:
-        counts = Counter(format_of(f"{shape.body}.layers.{layer}.{module}") for layer in layers)
+        names = (f"{shape.body}.layers.{layer}.{module}".lstrip(".") for layer in layers)
+        counts = Counter(map(format_of, names))
         return counts.most_common(1)[0][0] if counts else "bf16"
 
-    block = "block_sparse_moe" if shape.family == "granitemoe" else "mlp"
+    names = _MODULES.get(shape.family, _Modules())
     attending = [i for i in range(shape.layers) if i not in shape.delta_layers]
     dense = [i for i in range(shape.layers) if i not in shape.expert_layers]
-    mlp = (shape.expert_layers, "mlp.shared_expert") if shape.shared_width else (dense, "mlp")
-    draft = "mtp.layers.0.mlp.experts.0.up_proj"
+    mlp = (shape.expert_layers, names.shared) if shape.shared_width else (dense, "mlp.up_proj")
+    draft = f"{shape.draft_prefix}{names.draft_layer}{names.expert}"
     return msgspec.structs.replace(
         shape,
-        attention_format=commonest(attending, "self_attn.q_proj"),
-        mlp_format=commonest(mlp[0], f"{mlp[1]}.up_proj"),
+        attention_format=commonest(attending, names.query),
+        mlp_format=commonest(*mlp),
         draft_format=format_of(draft) if shape.has_draft_head else "bf16",
-        expert_format=commonest(shape.expert_layers, f"{block}.experts.0.up_proj"),
+        expert_format=commonest(shape.expert_layers, names.expert),
     )
 
 

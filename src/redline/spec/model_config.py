@@ -11,6 +11,7 @@ import msgspec
 from redline.spec.declared_formats import Quantization, with_formats
 from redline.spec.errors import CheckpointError
 from redline.spec.shape import DeltaShape, Llama3Scaling, ModelShape
+from redline.spec.sparse_config import SPARSE_FAMILIES, sparse_fields
 
 FORMAT_VERSION = 1  # of the checkpoints that we write; config.json holds it under "redline"
 
@@ -24,6 +25,13 @@ _ARCHITECTURES = {
     "llama": "LlamaForCausalLM",
     "qwen3_moe": "Qwen3MoeForCausalLM",
     "qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration",
+    "glm_moe_dsa": "GlmMoeDsaForCausalLM",
+    "deepseek_v4": "DeepseekV4ForCausalLM",
+}
+_LAYER_TYPES = {
+    "qwen3_5_moe": ("full_attention", "linear_attention"),
+    "glm_moe_dsa": ("deepseek_sparse_attention",),
+    "deepseek_v4": (),  # its `compress_ratios` say it
 }
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -97,6 +105,7 @@ class _Config(msgspec.Struct, kw_only=True):
     logits_scaling: _Positive = 1.0
 
     quantization_config: dict[str, Any] | None = None
+    expert_dtype: str | None = None
     redline: _Stamp | None = None
 
 
@@ -142,9 +151,13 @@ def read_shape(folder: Path, overrides: Mapping[str, Any] | None = None) -> Mode
             document = _flatten_text_config(stored, overrides)
         config = msgspec.convert(document, _Config, strict=False)
         _refuse_unsupported(family, config)
-        shape = _shape(family, config, _rope(config, "rope_theta" in overrides), eos_ids)
+        fields = sparse_fields(family, document) if family in SPARSE_FAMILIES else {}
+        if "rope_theta" not in fields:
+            fields["rope_theta"], fields["rope_scaling"] = _rope(config, "rope_theta" in overrides)
+        shape = _shape(family, config, fields, eos_ids)
         if config.quantization_config:
-            return with_formats(shape, _quantization(config.quantization_config))
+            declared = _quantization(config.quantization_config)
+            return with_formats(shape, declared, fp4_experts=config.expert_dtype == "fp4")
         # An override of null asks for no quantization at all.
         if modelopt and "quantization_config" not in overrides:
             source = str(folder / "hf_quant_config.json")
@@ -218,11 +231,11 @@ def _refuse_unsupported(family: str, config: _Config) -> None:
     # Qwen's configs carry a window that only use_sliding_window turns on.
     windowed = config.use_sliding_window
     if windowed is None:
-        windowed = not family.startswith("qwen")
+        windowed = not family.startswith("qwen") and family != "deepseek_v4"
     window = config.sliding_window if windowed else None
     architectures = config.architectures or [_ARCHITECTURES[family]]
     hybrid = family == "qwen3_5_moe"
-    kinds = ("full_attention", "linear_attention") if hybrid else ("full_attention",)
+    kinds = _LAYER_TYPES.get(family, ("full_attention",))
     unsupported = {
         "architectures": _ARCHITECTURES[family] not in architectures,
         "hidden_act": config.hidden_act not in ("silu", "swish"),
@@ -264,9 +277,7 @@ def _rope(config: _Config, theta_overridden: bool) -> tuple[float, Llama3Scaling
     return theta, scaling
 
 
-def _shape(
-    family: str, config: _Config, rope: tuple[float, Llama3Scaling | None], eos_ids: list[int]
-) -> ModelShape:
+def _head_fields(family: str, config: _Config) -> dict[str, Any]:
     heads = config.num_attention_heads
     kv_heads = config.num_key_value_heads or heads
     head_dim = config.head_dim or config.hidden_size // heads
@@ -274,7 +285,18 @@ def _shape(
         raise CheckpointError(f"num_key_value_heads {kv_heads} does not divide the {heads} heads")
     if head_dim == 0 or head_dim % 2:
         raise CheckpointError(f"head_dim must be even and positive, not {head_dim}")
-    fields: dict[str, Any] = {"attention_scale": 1 / math.sqrt(head_dim)}
+    return {
+        "kv_heads": kv_heads,
+        "head_dim": head_dim,
+        "unrotated_dims": _unrotated_dims(family, config, head_dim),
+    }
+
+
+def _shape(family: str, config: _Config, fields: dict[str, Any], eos_ids: list[int]) -> ModelShape:
+    if family not in SPARSE_FAMILIES:
+        fields |= _head_fields(family, config)
+    fields.setdefault("norm_eps", config.rms_norm_eps)
+    fields["attention_scale"] = 1 / math.sqrt(fields["head_dim"])
     if family == "granitemoe":
         fields |= _granite_fields(config)
     elif family == "qwen3_moe":
@@ -292,14 +314,8 @@ def _shape(
         hidden=config.hidden_size,
         layers=config.num_hidden_layers,
         context=config.max_position_embeddings,
-        norm_eps=config.rms_norm_eps,
         tied_head=config.tie_word_embeddings,
-        heads=heads,
-        kv_heads=kv_heads,
-        head_dim=head_dim,
-        rope_theta=rope[0],
-        rope_scaling=rope[1],
-        unrotated_dims=_unrotated_dims(family, config, head_dim),
+        heads=config.num_attention_heads,
         eos_ids=tuple(dict.fromkeys(eos_ids)),
         **fields,
     )

@@ -1,10 +1,12 @@
 """A model's architecture, as far as its config files tell it."""
 
+import math
 from typing import Literal
 
 import msgspec
 
 WeightFormat = Literal["fp32", "bf16", "fp8", "nvfp4", "mxfp4"]
+Scoring = Literal["softmax", "sigmoid", "sqrtsoftplus"]
 
 
 class Llama3Scaling(msgspec.Struct, frozen=True):
@@ -13,6 +15,15 @@ class Llama3Scaling(msgspec.Struct, frozen=True):
     factor: float
     low_freq_factor: float
     high_freq_factor: float
+    original_context: int
+
+
+class YarnScaling(msgspec.Struct, frozen=True):
+    """Stretches the frequencies that turn less than `slow_turns` in the original context."""
+
+    factor: float
+    fast_turns: float
+    slow_turns: float
     original_context: int
 
 
@@ -41,6 +52,43 @@ class DeltaShape(msgspec.Struct, frozen=True, kw_only=True):
         return self.values * self.key_dim + past + drafts * (self.channels + 2 * self.value_heads)
 
 
+class IndexerShape(msgspec.Struct, frozen=True, kw_only=True):
+    """A small attention that only scores, and so picks the cached entries that a token sees."""
+
+    layers: tuple[int, ...]  # that own one; an MTP head's layer comes after the model's last
+    heads: int
+    dim: int
+    picks: int
+
+
+class LatentShape(msgspec.Struct, frozen=True, kw_only=True):
+    """GLM-5's attention. A token caches one latent, from which every head's key and value come."""
+
+    query_rank: int
+    rank: int
+    value_dim: int
+
+
+class WindowShape(msgspec.Struct, frozen=True, kw_only=True):
+    """DeepSeek-V4's attention, over the latest tokens and entries that each compress several."""
+
+    query_rank: int
+    tokens: int
+    ratios: tuple[int, ...]  # tokens per entry, or 0 for none; by layer, and last the MTP head's
+    output_groups: int
+    output_rank: int  # of each group
+    compressed_theta: float  # the rope of the layers that have entries
+    compressed_scaling: YarnScaling | None
+
+
+class StreamShape(msgspec.Struct, frozen=True, kw_only=True):
+    """Hyper-connections: the residual is several streams, which are mixed around each branch."""
+
+    count: int
+    rounds: int  # of Sinkhorn's normalization
+    eps: float
+
+
 class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
     family: str  # the config's model_type
     architecture: str
@@ -59,9 +107,13 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
     attention_scale: float
     rope_theta: float
     rope_scaling: Llama3Scaling | None = None
-    unrotated_dims: int = 0  # at the end of each head
+    unrotated_dims: int = 0  # at the end of each head; at its start where there is an indexer
     gated_attention: bool = False
     delta: DeltaShape | None = None
+    indexer: IndexerShape | None = None  # with one of the next two
+    latent: LatentShape | None = None
+    window: WindowShape | None = None
+    streams: StreamShape | None = None
 
     mlp_width: int = 0  # of the layers without experts
     experts: int = 0
@@ -70,6 +122,10 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
     expert_layers: tuple[int, ...] = ()
     shared_width: int = 0  # of the expert that every token gets, in `mlp_format`
     renormalize_routing: bool = True
+    scoring: Scoring = "softmax"
+    routing_scale: float = 1.0
+    hashed_layers: int = 0  # the first layers, which look a token's experts up by its id
+    swiglu_limit: float = math.inf  # caps the gate, and clamps up on both sides
     oea_baseline: int = 0  # in no config: `load_model` sets it; see `Kernels.route`
 
     has_draft_head: bool = False  # the config declares an MTP head
@@ -100,15 +156,36 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
         return self.layers - len(self.delta_layers) + self.uses_draft_head
 
     @property
+    def rope_dims(self) -> int:
+        return self.head_dim - self.unrotated_dims
+
+    @property
+    def residual_width(self) -> int:
+        return self.hidden * (self.streams.count if self.streams else 1)
+
+    @property
+    def draft_prefix(self) -> str:
+        """Of the names of the MTP head's tensors."""
+        return f"{self.body}.layers.{self.layers}." if self.latent else "mtp."
+
+    @property
+    def draft_dense_format(self) -> WeightFormat:
+        """Of the MTP head's attention and shared expert."""
+        return self.attention_format if self.window else self.draft_format
+
+    @property
     def unread_prefixes(self) -> tuple[str, ...]:
         """Of the checkpoint's tensors that are skipped on purpose."""
-        if self.family != "qwen3_5_moe":
-            return ()
-        return ("model.visual.",) if self.uses_draft_head else ("model.visual.", "mtp.")
+        head = () if self.uses_draft_head else (self.draft_prefix,)
+        if self.family == "qwen3_5_moe":
+            return ("model.visual.", *head)
+        return head if self.indexer else ()
 
     @property
     def gpu_obstacle(self) -> str | None:
         """Why the GPU's kernels cannot run this model."""
+        if self.indexer:
+            return f"{self.family} has no GPU kernels for its sparse attention"
         delta = self.delta
         if delta is None or (
             (delta.key_dim, delta.value_dim, delta.conv_width) == (128, 128, 4)

@@ -1,7 +1,7 @@
 """Renders a conversation with a model's Jinja template, in the dialect of transformers."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -14,19 +14,27 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from redline.spec.errors import CheckpointError, RequestError, SettingError
 from redline.spec.model_config import read_json
+from redline.text.deepseek_v4 import encode_chat
 from redline.text.tokenizer import Tokenizer
 
 Message = dict[str, Any]
+_Encoder = Callable[[Mapping[str, Any]], str]
+
+_ENCODERS: dict[str, _Encoder] = {"deepseek_v4": encode_chat}
+_RARE_ROLES = ("developer", "latest_reminder")
 
 # Ends a message that is to be continued. Its space shows whether the template trims messages.
 _CONTINUE_HERE = "REDLINE_CONTINUES_HERE "
 
 
 class ChatTemplate:
-    def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
-        self._template = _sandbox().from_string(source)
+    """`source` is Jinja, or the encoder of a family that has no template."""
+
+    def __init__(self, source: str | _Encoder, named_tokens: Mapping[str, str]) -> None:
+        self._render = _sandbox().from_string(source).render if isinstance(source, str) else source
         self._variables = {"tools": None, "documents": None, **named_tokens}
-        self._knows_developer = "developer" in source
+        # Of the roles that not every model has, those that this one knows.
+        self.roles = [role for role in _RARE_ROLES if not isinstance(source, str) or role in source]
 
     def render(
         self,
@@ -37,7 +45,7 @@ class ChatTemplate:
         variables: Mapping[str, Any] | None = None,
     ) -> str:
         """Each message's content is a string. The result holds its own special tokens."""
-        if not self._knows_developer:  # many templates drop a role that they do not know
+        if "developer" not in self.roles:  # many templates drop a role that they do not know
             messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
         if continue_final_message:
             *earlier, last = messages
@@ -50,20 +58,28 @@ class ChatTemplate:
             "messages": messages,
         }
         try:
-            text = self._template.render(context)
+            text = self._render(context)
+        except RequestError:
+            raise
         except Exception as error:  # a template is a program, and can fail in any way
             raise RequestError("messages", f"the chat template failed on them: {error}") from None
         return _cut_at_mark(text) if continue_final_message else text
 
 
 def load_chat_template(
-    folder: Path, tokenizer: Tokenizer, choice: str | None = None
+    folder: Path, tokenizer: Tokenizer, choice: str | None = None, family: str | None = None
 ) -> ChatTemplate | None:
-    """`choice` is --chat-template: a file, or the name of one of the checkpoint's templates."""
+    """`choice` is --chat-template: a file, or the name of one of the checkpoint's templates.
+
+    `family` is the model's, for when `folder` holds only a tokenizer.
+    """
     named = _checkpoint_templates(folder, tokenizer.config)
     if choice is None:
         if "default" not in named:
-            return None
+            if family is None and (folder / "config.json").is_file():
+                family = str(read_json(folder / "config.json").get("model_type"))
+            encoder = _ENCODERS.get(family or "")
+            return ChatTemplate(encoder, tokenizer.named_tokens) if encoder else None
         try:
             return ChatTemplate(named["default"], tokenizer.named_tokens)
         except jinja2.TemplateSyntaxError as error:

@@ -81,12 +81,18 @@ def _score(b: Any, scores: Any, query: Any, keys: Any, dim: Any) -> None:
 
 
 @subroutine
-def _fold_page(
+def score_page(scores: Any, query: Any, keys: Any, count: int, dim: int) -> None:
+    """May also score a few keys past `count`."""
+    for first in range(0, count, _DOTS):
+        _score(at(scores, first), query, at(keys, first * dim), dim)
+
+
+@subroutine
+def fold_page(
     state: Any, query: Any, keys: Any, values: Any, count: int, dim: int, scores: Any
 ) -> None:
     """`state` is the weighted sum of values [dim], then the largest score and the total weight."""
-    for first in range(0, count, _DOTS):
-        _score(at(scores, first), query, at(keys, first * dim), dim)
+    score_page(scores, query, keys, count, dim)
     logits = simd.head(simd.load(scores), count, -np.inf)  # PAGE_TOKENS is WIDTH
     peak = max(state[dim], simd.largest(logits))
     weights = simd.exp(simd.subtract(logits, simd.splat(peak)))
@@ -141,7 +147,7 @@ def _attend_run(job: Any, first: int, tokens: int, head: int, scratch: Any) -> N
             seen = min(PAGE_TOKENS, position + q // job.group + 1 - base)
             if seen > 0:
                 slot = at(slots, q * stride)
-                _fold_page(at(slot, dim), slot, keys, values, seen, dim, scores)
+                fold_page(at(slot, dim), slot, keys, values, seen, dim, scores)
 
     for q in range(tokens * job.group):
         start = (

@@ -39,9 +39,11 @@ class _Product(NamedTuple):
     fanout: int  # row r of `out` comes from row r // fanout of `x`
     rows: int
     block_count: int
+    stride: int  # of `x`
     inputs: int
     outputs: int
     gated: int
+    limit: float
     pairs: int
     task_pairs: int
     scale_bytes: int  # per pair
@@ -56,7 +58,7 @@ def _out_row(order: Any, index: int) -> int:
 def _fill_tile(tile: Any, job: Any, first: int, tokens: int) -> None:
     whole, rest = job.inputs // GROUP, job.inputs % GROUP
     for token in range(tokens):
-        row = at(job.x, _out_row(job.order, first + token) // job.fanout * job.inputs)
+        row = at(job.x, _out_row(job.order, first + token) // job.fanout * job.stride)
         for group in range(whole):
             copy(at(tile, (group * tokens + token) * GROUP), at(row, group * GROUP), GROUP)
         if rest:
@@ -71,7 +73,7 @@ def _write_sums(sums: Any, job: Any, first: int, tokens: int, pair: int) -> None
     for token in range(tokens):
         source = at(sums, token * 2 * PANEL)
         if job.gated:
-            apply_gate(source)
+            apply_gate(source, job.limit)
         target = at(job.out, _out_row(job.order, first + token) * job.outputs + pair * width)
         copy(target, source, min(width, job.outputs - pair * width))
 
@@ -210,6 +212,23 @@ def experts(team: ThreadTeam, x: Tensor, up: Panels, down: Panels, ids: Tensor) 
     return _multiply(team, hidden, down, blocks, order, block_count, 1)
 
 
+def grouped(team: ThreadTeam, x: Tensor, weights: Panels) -> Tensor:
+    """As experts, where row r of the cut input always goes to expert r % groups."""
+    (tokens, width), groups = x.shape, weights.values.shape[0]
+    if width % groups or width // groups < weights.inputs:
+        raise ValueError(
+            f"the weights take {groups} groups of {weights.inputs}, not {width} inputs"
+        )
+    starts = np.arange(0, tokens, _BLOCK_TOKENS, dtype=np.int32)
+    numbers = np.arange(groups, dtype=np.int32)[:, None]
+    columns = numbers, numbers * tokens + starts, np.minimum(tokens - starts, _BLOCK_TOKENS)
+    blocks = torch.from_numpy(np.stack(np.broadcast_arrays(*columns), axis=2))
+    order = torch.from_numpy(numbers + np.arange(tokens, dtype=np.int32) * groups)
+    parts = x.view(tokens * groups, width // groups)
+    out = _multiply(team, parts, weights, blocks, order, groups * len(starts), 1, wider=True)
+    return out.view(tokens, groups * weights.outputs)
+
+
 def _multiply(
     team: ThreadTeam,
     x: Tensor,
@@ -218,10 +237,12 @@ def _multiply(
     order: Tensor | None,
     block_count: int,
     fanout: int,
+    *,
+    wider: bool = False,
 ) -> Tensor:
-    tokens, inputs = x.shape
-    if inputs != weights.inputs:
-        raise ValueError(f"the weights take {weights.inputs} inputs, not {inputs}")
+    (tokens, stride), inputs = x.shape, weights.inputs
+    if stride != inputs and not wider:
+        raise ValueError(f"the weights take {inputs} inputs, not {stride}")
     rows, pairs = tokens * fanout, weights.values.shape[1]
     out = torch.empty(rows, weights.outputs, dtype=torch.float32)
     runs = -(-team.size * _TASKS_PER_THREAD // max(block_count, 1))
@@ -238,9 +259,11 @@ def _multiply(
         fanout,
         rows,
         block_count,
+        stride,
         inputs,
         weights.outputs,
         weights.gated,
+        weights.limit,
         pairs,
         task_pairs,
         0 if scales is None else scales.stride(1) * scales.itemsize,

@@ -5,6 +5,7 @@ so one vector load serves every output. Panels come in pairs: neighbouring outpu
 gated matrix, the gate and up rows of the same outputs.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -19,8 +20,8 @@ from redline.spec.shape import WeightFormat
 PANEL = 2 * LANES
 GROUP = NVFP4_GROUP  # K is padded with zeros to a multiple of this, in every format
 DECODE_AHEAD = 8  # columns that a kernel reads, and ignores, past the end of a quantized panel
-WEIGHT_BITS = {"fp32": 32, "bf16": 16, "fp8": 8, "nvfp4": 4}
-WORD_BITS = {"fp32": 32, "bf16": 32, "fp8": 16, "nvfp4": 16}
+WEIGHT_BITS = {"fp32": 32, "bf16": 16, "fp8": 8, "nvfp4": 4, "mxfp4": 4}
+WORD_BITS = {"fp32": 32, "bf16": 32, "fp8": 16, "nvfp4": 16, "mxfp4": 16}
 
 
 @dataclass(frozen=True)
@@ -30,8 +31,9 @@ class Panels:
     outputs: int
     inputs: int
     values: Tensor  # [experts, pairs, 2, words, PANEL]
-    scales: Tensor | None  # [experts, pairs, 2, blocks along K, PANEL]; fp32, or e4m3 bytes
+    scales: Tensor | None  # [experts, pairs, 2, blocks along K, PANEL]; fp32, or bytes
     global_scales: Tensor | None  # [experts, pairs, 2, 1, PANEL]
+    limit: float = math.inf  # of a gated matrix; see `SparseKernels.limit_gate`
 
     @property
     def nbytes(self) -> int:
@@ -50,7 +52,8 @@ def pack(parts: Sequence[Matrix], gated: bool) -> Panels:
     columns = zip(*(_per_output(part) for part in parts), strict=True)
     values, *scales = (_interleave(tensors, gated) for tensors in columns)
     outputs = rows if gated else sum(part.shape[1] for part in parts)
-    return Panels(form, gated, outputs, inputs, values, *(*scales, None, None)[:2])
+    block_scales, global_scales = (*scales, None, None)[:2]
+    return Panels(form, gated, outputs, inputs, values, block_scales, global_scales)
 
 
 def _per_output(part: Matrix) -> list[Tensor]:
@@ -64,6 +67,8 @@ def _per_output(part: Matrix) -> list[Tensor]:
     words = data.view(torch.int32 if WORD_BITS[part.format] == 32 else torch.int16)
     if part.scales is None:
         return [words]
+    if part.format == "mxfp4":
+        return [words, part.scales]
     if part.global_scales is None:
         scales = part.scales.float().repeat_interleave(FP8_BLOCK, 1)[:, :rows]
         return [words, _carry_nan(data, scales)]

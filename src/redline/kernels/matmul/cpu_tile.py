@@ -10,11 +10,13 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from redline.kernels.cpu_jit import BYTES, FLOATS, INT, primitive
+from redline.kernels.cpu_jit import BYTES, FLOAT, FLOATS, INT, primitive
 from redline.kernels.cpu_simd import (
     E4M3_UNIT,
     F32,
+    I8,
     I16,
+    I32,
     I64,
     LANES,
     emit_e4m3,
@@ -30,15 +32,16 @@ from redline.kernels.cpu_simd import (
     like,
     volatile,
 )
-from redline.kernels.formats import FP8_BLOCK
+from redline.kernels.formats import FP8_BLOCK, MXFP4_GROUP
 from redline.kernels.matmul.cpu_pack import DECODE_AHEAD, GROUP, PANEL, WEIGHT_BITS, WORD_BITS
 
 # Tokens per tile. Six tokens on one panel fill 12 of AVX2's 16 registers with sums; the quantized
 # formats need more registers for decoding.
-TILE_TOKENS = {"fp32": 6, "bf16": 6, "fp8": 4, "nvfp4": 4}
+TILE_TOKENS = {"fp32": 6, "bf16": 6, "fp8": 4, "nvfp4": 4, "mxfp4": 4}
 _PAIRED_TOKENS = 2  # up to here one panel has too few sums to hide latency, so both run at once
-_E2M1_UNIT = 2.0**14  # what `emit_halves` leaves out of an NVFP4 code
-_MINIFLOATS = {"fp8": (4, 3), "nvfp4": (2, 1)}  # exponent and mantissa bits
+_E2M1_UNIT = 2.0**14  # what `emit_halves` leaves out of a 4-bit code
+_MINIFLOATS = {"fp8": (4, 3), "nvfp4": (2, 1), "mxfp4": (2, 1)}  # exponent and mantissa bits
+_SCALE_BLOCKS = {"fp8": (FP8_BLOCK, 4), "mxfp4": (MXFP4_GROUP, 1)}  # columns and bytes of a scale
 _SUMS = ir.VectorType(F32, PANEL)
 _CACHE_LINE = 64
 _SCALES_AHEAD = 512  # bytes
@@ -81,9 +84,9 @@ class _QuantizedPanel(_Panel):
         super().__init__(b, form, pair, side)
         _, scales, global_scales, groups = pair
         self._form = form
-        if form == "fp8":
+        if form in _SCALE_BLOCKS:
             blocks = b.add(self._block(b.sub(groups, I64(1))), I64(1))
-            self._scales = _offset(b, scales, b.mul(side, blocks), PANEL * 4)
+            self._scales = _offset(b, scales, b.mul(side, blocks), PANEL * _SCALE_BLOCKS[form][1])
         else:
             self._scales = _offset(b, scales, b.mul(side, groups), PANEL)
             factor = emit_load(b, _offset(b, global_scales, side, PANEL * 4), F32, PANEL)
@@ -93,7 +96,7 @@ class _QuantizedPanel(_Panel):
             self._stage(I64(0), k)
 
     def _block(self, group: Any) -> Any:
-        return self._b.udiv(group, I64(FP8_BLOCK // GROUP))
+        return self._b.udiv(group, I64(_SCALE_BLOCKS[self._form][0] // GROUP))
 
     def _stage(self, group: Any, k: int) -> None:
         halves = emit_halves(self._b, self._shifted(group, k), *_MINIFLOATS[self._form])
@@ -105,6 +108,11 @@ class _QuantizedPanel(_Panel):
             address = _offset(b, self._scales, self._block(group), PANEL * 4)
             scale = emit_load(b, address, F32, PANEL)
             scale = b.fmul(scale, like(scale, E4M3_UNIT))
+        elif self._form == "mxfp4":
+            address = _offset(b, self._scales, self._block(group), PANEL)
+            exponents = b.zext(emit_load(b, address, I8, PANEL), ir.VectorType(I32, PANEL))
+            scale = b.bitcast(b.shl(exponents, like(exponents, 23)), _SUMS)
+            scale = b.fmul(scale, like(scale, _E2M1_UNIT))
         else:
             address = _offset(b, self._scales, group, PANEL)
             scale = b.fmul(emit_e4m3(b, address, PANEL), self._global)
@@ -204,9 +212,12 @@ def expand_pair(
                 emit_store(b, address, panel.weights(group.index, k))
 
 
-@primitive(None, FLOATS)
-def apply_gate(b: Any, sums: Any) -> None:
-    """Replace the first panel's sums by silu(first) * second."""
+@primitive(None, FLOATS, FLOAT)
+def apply_gate(b: Any, sums: Any, limit: Any) -> None:
+    """Replace the first panel's sums by silu(first) * second, within the limit. NaN stays NaN."""
     gate, up = (emit_load(b, b.gep(sums, [I64(start)]), F32, PANEL) for start in (0, PANEL))
+    high = emit_splat(b, limit, PANEL)
+    gate, up = (b.select(b.fcmp_ordered(">", x, high), high, x) for x in (gate, up))
+    up = b.select(b.fcmp_ordered("<", up, b.fneg(high)), b.fneg(high), up)
     silu = b.fdiv(gate, b.fadd(like(gate, 1.0), emit_exp(b, b.fneg(gate))))
     emit_store(b, sums, b.fmul(silu, up))

@@ -43,8 +43,8 @@ def _drop_bits(bits: int, count: int) -> int:
 
 
 @subroutine
-def _store(pool: Any, first: int, x: Any, count: int, storage: int, scale: float) -> None:
-    """Uses `x` as scratch."""
+def narrow(pool: Any, first: int, x: Any, count: int, storage: int, scale: float) -> None:
+    """The inverse of `widen`. Uses `x` as scratch."""
     bits = cast(x, np.int32)
     if storage == FP32:
         copy(at(cast(pool, np.float32), first), x, count)
@@ -89,7 +89,7 @@ def rope_kernel(jobs: Any, token: int, x: Any) -> None:
             start = ((page * job.kv_heads + kv_head) * PAGE_TOKENS + offset) * dim
             pool = job.keys if head < rotated else job.values
             scale = job.key_scale if head < rotated else job.value_scale
-            _store(pool, start, x, dim, job.storage, scale)
+            narrow(pool, start, x, dim, job.storage, scale)
 
 
 def rope_and_store(

@@ -2,6 +2,9 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional
+
+from redline.kernels.sparse import Router
 
 
 def route(logits: Tensor, k: int, renormalize: bool, baseline: int = 0) -> tuple[Tensor, Tensor]:
@@ -15,3 +18,20 @@ def route(logits: Tensor, k: int, renormalize: bool, baseline: int = 0) -> tuple
     else:
         weights = ordered.softmax(1).gather(1, places).where(chosen, 0)
     return ranking.gather(1, places).where(chosen, -1).int(), weights.float()
+
+
+def route_scored(
+    logits: Tensor, router: Router, token_ids: Tensor, baseline: int = 0
+) -> tuple[Tensor, Tensor]:
+    """As `route`, for `SparseKernels.route_scored`."""
+    logits = logits.double()
+    scores = logits.sigmoid() if router.scoring == "sigmoid" else functional.softplus(logits).sqrt()
+    if router.table is not None:
+        ids = router.table[token_ids]
+    else:
+        assert router.bias is not None
+        ids, _ = route(scores + router.bias, router.k, True, baseline)
+    weights = scores.gather(1, ids.clamp(min=0).long()).where(ids >= 0, 0)
+    if router.renormalize:
+        weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+    return ids, (weights * router.scale).float()

@@ -1,0 +1,3 @@
+"""Pools blocks of tokens into cached entries."""
+
+__all__: list[str] = []

@@ -1,0 +1,81 @@
+from torch import Tensor
+
+from redline.checkpoint.wanted import MatrixSpec, TensorSpec
+from redline.kernels.batch import Batch, Branch
+from redline.kernels.formats import Groups
+from redline.kernels.sparse import LatentNorms, SparseCache, SparseKernels
+from redline.layers.indexer import Indexer
+from redline.layers.linear import Linear
+from redline.layers.loader import Loader
+from redline.layers.norm import load_gain
+from redline.spec.shape import ModelShape
+
+_LATENT_EPS = 1e-6  # as in transformers, whatever the config gives the other norms
+
+
+class LatentAttention:
+    """Multi-head latent attention over the tokens that an indexer picks.
+
+    Keys and values are never expanded: each head's query is taken into the latent's space, and
+    its result back out of it.
+    """
+
+    def __init__(self, loader: Loader, name: str, layer: int, shape: ModelShape) -> None:
+        latent, indexer, heads = shape.latent, shape.indexer, shape.heads
+        assert latent is not None and indexer is not None
+        rows = {
+            f"{name}.q_a_proj": latent.query_rank,
+            f"{name}.kv_a_proj_with_mqa": latent.rank + shape.rope_dims,
+        }
+        self._norms = LatentNorms(
+            load_gain(loader, f"{name}.q_a_layernorm", latent.query_rank, shape),
+            load_gain(loader, f"{name}.kv_a_layernorm", latent.rank, shape),
+            _LATENT_EPS,
+        )
+        self._indexer = None
+        if layer in indexer.layers:
+            self._indexer = Indexer(loader, f"{name}.indexer", latent.query_rank, shape)
+            rows[f"{name}.indexer.wk"] = indexer.dim
+            bias = TensorSpec(f"{name}.indexer.k_norm.bias", (indexer.dim,), "offset")
+            self._norms = self._norms._replace(
+                key_gain=load_gain(loader, f"{name}.indexer.k_norm", indexer.dim, shape),
+                key_bias=loader.tensor(bias),
+            )
+        self._down = Linear(loader, rows, shape.hidden, "attention")
+        queries, values = heads * shape.head_dim, heads * latent.value_dim
+        self._queries = Linear(
+            loader, {f"{name}.q_b_proj": queries}, latent.query_rank, "attention"
+        )
+        keys = shape.unrotated_dims
+        self._absorb, self._expand = loader.pack_groups(
+            MatrixSpec((f"{name}.kv_b_proj",), heads * keys + values, latent.rank, "attention"),
+            Groups(heads, slice(keys), transposed=True),
+            Groups(heads, slice(keys, None)),
+        )
+        self._out = Linear(loader, {f"{name}.o_proj": shape.hidden}, values, "attention")
+        self._scale = shape.attention_scale
+        loader.cache_scales(name)  # skipped on purpose: an FP8 row carries its own
+
+    def __call__(
+        self,
+        kernels: SparseKernels,
+        x: Tensor,
+        rotations: Tensor,
+        cache: SparseCache,
+        batch: Batch,
+        picks: Tensor | None,
+    ) -> tuple[Branch, Tensor]:
+        """Takes the picks of the layer before, for want of an indexer, and returns those used."""
+        count = batch.count
+        down = self._down(kernels, x, count)
+        latent, _ = kernels.store_latents(down, self._norms, rotations, cache, batch)
+        if self._indexer:
+            picks = self._indexer(kernels, x, latent, rotations, cache, batch)
+        assert picks is not None
+        queries = self._queries(kernels, latent, count)
+        absorbed = kernels.grouped_matmul(queries, self._absorb, count)
+        mixed = kernels.latent_attend(
+            absorbed, queries, picks, self._scale, rotations, cache, batch
+        )
+        values = kernels.grouped_matmul(mixed, self._expand, count)
+        return Branch(self._out(kernels, values, count)), picks

@@ -1,0 +1,92 @@
+from torch import Tensor
+
+from redline.checkpoint.wanted import MatrixSpec, TensorSpec
+from redline.kernels.batch import Batch, Branch
+from redline.kernels.formats import Groups
+from redline.kernels.sparse import Compression, LatentNorms, SparseCache, SparseKernels
+from redline.layers.indexer import Indexer
+from redline.layers.linear import Linear
+from redline.layers.loader import Loader
+from redline.layers.norm import load_gain
+from redline.spec.shape import ModelShape
+from redline.spec.sparse_cache import overlaps
+
+
+class _Compressor:
+    def __init__(
+        self, loader: Loader, name: str, width: int, ratio: int, shape: ModelShape
+    ) -> None:
+        values = (1 + overlaps(ratio)) * width
+        rows = {f"{name}.wkv": values, f"{name}.wgate": values}
+        self.inputs = Linear(loader, rows, shape.hidden, "plain")
+        self.weights = Compression(
+            loader.tensor(TensorSpec(f"{name}.ape", (ratio, values), "offset")),
+            load_gain(loader, f"{name}.norm", width, shape),
+            shape.norm_eps,
+        )
+
+
+class WindowAttention:
+    """Attention over the latest tokens and, in most layers, over compressed entries.
+
+    Where the entries are many, an indexer picks among them by compressed keys of its own.
+    """
+
+    def __init__(self, loader: Loader, name: str, layer: int, shape: ModelShape) -> None:
+        window, indexer = shape.window, shape.indexer
+        assert window is not None and indexer is not None
+        rank, dim, ratio = window.query_rank, shape.head_dim, window.ratios[layer]
+        rows = {f"{name}.wq_a": rank, f"{name}.wkv": dim}
+        self._down = Linear(loader, rows, shape.hidden, "attention")
+        self._norms = LatentNorms(
+            load_gain(loader, f"{name}.q_norm", rank, shape),
+            load_gain(loader, f"{name}.kv_norm", dim, shape),
+            shape.norm_eps,
+        )
+        self._queries = Linear(loader, {f"{name}.wq_b": shape.heads * dim}, rank, "attention")
+        self._sinks = loader.tensor(TensorSpec(f"{name}.attn_sink", (shape.heads,), "offset"))
+        groups, outputs = window.output_groups, window.output_groups * window.output_rank
+        grouped = MatrixSpec((f"{name}.wo_a",), outputs, shape.heads * dim // groups, "attention")
+        (self._grouped,) = loader.pack_groups(grouped, Groups(groups))
+        self._out = Linear(loader, {f"{name}.wo_b": shape.hidden}, outputs, "attention")
+
+        widths = {f"{name}.compressor": dim} if ratio else {}
+        self._indexer = None
+        if layer in indexer.layers:
+            widths[f"{name}.indexer.compressor"] = indexer.dim
+            self._indexer = Indexer(loader, f"{name}.indexer", rank, shape)
+        self._compressors = [_Compressor(loader, *each, ratio, shape) for each in widths.items()]
+        self._constants = window.tokens, shape.norm_eps, shape.attention_scale
+
+    def __call__(
+        self,
+        kernels: SparseKernels,
+        x: Tensor,
+        rotations: Tensor,
+        cache: SparseCache,
+        places: Tensor,
+        batch: Batch,
+    ) -> Branch:
+        """`rotations` holds two tables: for layers without entries, and with."""
+        count, (arena, layer) = batch.count, cache
+        rotations = rotations[1 if self._compressors else 0]
+        down = self._down(kernels, x, count)
+        latent, rows = kernels.store_latents(down, self._norms, rotations, cache, batch)
+        assert rows is not None
+        targets = (layer.tail, layer.entries), (layer.key_tail, layer.keys)
+        for compressor, (tail, pool) in zip(self._compressors, targets, strict=False):
+            assert tail is not None and pool is not None
+            inputs = compressor.inputs(kernels, x, count, fp32=True)
+            kernels.compress(
+                inputs, compressor.weights, rotations, arena, tail, pool, places, batch
+            )
+        picks = (
+            self._indexer(kernels, x, latent, rotations, cache, batch) if self._indexer else None
+        )
+        queries = self._queries(kernels, latent, count)
+        mixed = kernels.window_attend(
+            queries, rows, picks, self._sinks, *self._constants, rotations, cache, places, batch
+        )
+        return Branch(
+            self._out(kernels, kernels.grouped_matmul(mixed, self._grouped, count), count)
+        )
