@@ -65,7 +65,7 @@ class Layer:
         arena = Arena(
             torch.full((pages + 3 * state, layout.page_bytes), 255, dtype=torch.uint8),
             pages + cases.permutation(1, 3 * state).int().view(3, state),
-            torch.zeros(1, 2 + state, dtype=torch.int32),
+            torch.tensor([[0, 128, 1]], dtype=torch.int32),
             torch.zeros(1, dtype=torch.int32),
         )
         self.cache = SparseCache(arena, layout.layers[1])
@@ -96,7 +96,7 @@ class Layer:
         self.inputs = {name: torch.randn(CONTEXT, size) for name, size in widths.items()}
 
     def run(self, *spans, wrong_from=CONTEXT):
-        """`spans` are (row, start, length). From `wrong_from` on, the tokens are rejected drafts."""
+        """`spans` are (row, start, length). Those from `wrong_from` on are rejected drafts."""
         kernels, cache, rotations = self.kernels, self.cache, self.rotations
         batch = cases.batch(kernels, self.tables, spans)
         signs = torch.where(batch.positions >= wrong_from, -1, 1)[:, None]
@@ -113,6 +113,8 @@ class Layer:
         else:
             given = x["queries"], rows, picks, self.sinks, self.window, EPS, SCALE
             out = kernels.window_attend(*given, rotations, cache, places, batch)
+            tails = [(tail, x[name]) for name, (_, tail, _) in self.compressors.items()]
+            kernels.keep([(cache.layer.window, rows), *tails], cache.arena, places, batch)
         return SimpleNamespace(latent=latent, rows=rows, picks=picks, out=out)
 
     def stored(self, pool):
@@ -229,9 +231,7 @@ def test_rejected_drafts_leave_no_trace(sizes):
 @pytest.mark.parametrize("cut", [0, 64, 127])
 def test_a_snapshot_taken_inside_a_span_resumes_with_the_same_bits(sizes, cut):
     layer = Layer(sizes, "fp8_e4m3")
-    arena = layer.cache.arena
-    arena.snapshots[0, :2], arena.snapshots[0, 2:] = torch.tensor([0, 128]), arena.state_pages[1]
-    arena.snapshot_count[0] = 1
+    layer.cache.arena.snapshot_count[0] = 1  # of row 0 after 128 tokens, into row 1's pages
     whole = torch.cat([layer.run((0, a, b - a)).out for a, b in pairwise([0, cut, 260, TOKENS])])
     layer.tables.pages[1, :2] = layer.tables.pages[0, :2]
     cases.assert_same_bits(layer.run((1, 128, TOKENS - 128)).out, whole[128:])

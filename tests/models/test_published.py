@@ -35,6 +35,12 @@ def read_listing(path):
     }
 
 
+def loaded_bytes(layout, shape):
+    item_bytes = {"I64": 8, "F32": 4, "BF16": 2, "F8_E4M3": 1, "F8_E8M0": 1, "U8": 1, "I8": 1}
+    loaded = (t for n, t in layout.tensors.items() if not n.startswith(shape.unread_prefixes))
+    return sum(math.prod(tensor.shape) * item_bytes[tensor.dtype] for tensor in loaded)
+
+
 @pytest.mark.parametrize(
     ("name", "count", "format"),
     [("Qwen3-30B-A3B", 18867, "bf16"), ("Qwen3-30B-A3B-FP8", 37491, "fp8")],
@@ -74,10 +80,38 @@ def test_qwen3_5_is_read_or_skipped_whole(shared_configs, name, billions, dense,
         in_head = spec.modules[0].startswith("mtp.") and spec.role in declared
         expected = shape.draft_format if in_head else declared.get(spec.role, "bf16")
         assert layout.matrices(spec)[0].format == expected, spec.modules[0]
-    item_bytes = {"F32": 4, "BF16": 2, "F8_E4M3": 1, "U8": 1}
-    loaded = (t for n, t in layout.tensors.items() if not n.startswith(shape.unread_prefixes))
-    stored = sum(math.prod(tensor.shape) * item_bytes[tensor.dtype] for tensor in loaded)
-    assert declared_weight_bytes(shape) == pytest.approx(stored, rel=1e-3)
+    assert declared_weight_bytes(shape) == pytest.approx(loaded_bytes(layout, shape), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "billions", "formats", "drafting"),
+    [
+        ("GLM-5", 743.9, "bf16 bf16 bf16 bf16", False),
+        ("GLM-5-FP8", 743.9, "fp8 fp8 fp8 fp8", True),
+        ("GLM-5-NVFP4", 743.9, "bf16 nvfp4 nvfp4 bf16", True),
+        ("DeepSeek-V4-Flash", 284.3, "fp8 fp8 mxfp4 mxfp4", False),
+        ("DeepSeek-V4-Flash-NVFP4", 284.3, "fp8 fp8 nvfp4 mxfp4", True),
+    ],
+)
+def test_glm_and_deepseek_are_read_or_skipped_whole(
+    shared_configs, name, billions, formats, drafting
+):
+    [listing] = (shared_configs / name).glob("tensors*.tsv")
+    layout = Layout(read_listing(listing))
+    shape = msgspec.structs.replace(read_shape(shared_configs / name), uses_draft_head=drafting)
+    wanted = match_weights(shape, layout)
+    assert drafting or round(wanted.size / 1e9, 1) == billions
+    assert shape.unread_prefixes == (() if drafting else (shape.draft_prefix,))
+    main = shape.attention_format, shape.mlp_format, shape.expert_format
+    assert [*main, shape.draft_format] == formats.split()
+    head = shape.draft_dense_format, shape.draft_dense_format, shape.draft_format
+    for spec in wanted.matrices:
+        in_head = spec.modules[0].startswith(shape.draft_prefix)
+        declared = dict(
+            zip(("attention", "mlp", "experts"), head if in_head else main, strict=True)
+        )
+        assert layout.matrices(spec)[0].format == declared.get(spec.role, "bf16"), spec.modules[0]
+    assert declared_weight_bytes(shape) == pytest.approx(loaded_bytes(layout, shape), rel=2e-4)
 
 
 def test_real_granite_is_read_whole(granite):

@@ -26,12 +26,19 @@ class Driver(Transcript):
         depth=2,
         state=0,
         drafts=0,
+        group=1,
     ):
         super().__init__()
         context = context or (pages - state) * PAGE_TOKENS
         sizes = {"rows": rows, "pages": pages, "context": context}
         config = SchedulerConfig(
-            **sizes, vocab=VOCAB, chunk_tokens=chunk, reuse=reuse, state_pages=state, drafts=drafts
+            **sizes,
+            vocab=VOCAB,
+            chunk_tokens=chunk,
+            reuse=reuse,
+            state_pages=state,
+            page_group=group,
+            drafts=drafts,
         )
         self.scheduler = Scheduler(config)
         self.same_arithmetic = reuse == "everything"

@@ -23,6 +23,22 @@ def test_a_next_turn_starts_from_the_prompts_last_boundary(length, cached):
     assert cached_tokens(driver, SHARED) == cached
 
 
+@pytest.mark.parametrize(("length", "cached"), [(128, 0), (129, 128), (256, 128), (257, 256)])
+def test_pages_that_go_in_pairs_are_reused_only_in_pairs(length, cached):
+    driver = Driver(state=3, group=2, chunk=192)
+    assert cached_tokens(driver, SHARED[:length]) == 0
+    assert cached_tokens(driver, SHARED) == cached
+
+
+def test_half_a_pair_is_never_offered():
+    driver = Driver(state=3, group=2, chunk=192)
+    request = driver.submit(SHARED)
+    driver.move()
+    driver.abort(request)
+    driver.check()
+    assert len(driver.scheduler._pool._page_of) == 2
+
+
 def test_a_fork_gets_a_snapshot_once_it_has_been_seen():
     driver = Driver(state=3)
     forks = [SHARED[:200] + random_prompt(100, seed) for seed in (1, 2, 3)]

@@ -39,6 +39,8 @@ class DummyWeights:
             return torch.ones(spec.shape, device=self._device)
         if spec.role == "offset":
             return _normal(spec.shape, _OFFSET_SPREAD, self._generator(spec.name))
+        if spec.role == "bias":
+            return torch.zeros(spec.shape, device=self._device)
         if spec.role == "projection":
             return _normal(spec.shape, spec.shape[1] ** -0.5, self._generator(spec.name))
         if spec.role == "ids":  # distinct within a row

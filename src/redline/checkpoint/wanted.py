@@ -15,8 +15,9 @@ class TensorSpec:
 
     name: str
     shape: tuple[int, ...]
-    # A norm lies about one and an offset about zero. A projection is a matrix that stays fp32.
-    role: Literal["norm", "offset", "embedding", "projection", "ids"]
+    # A norm lies about one and an offset about zero. A bias evens out routing, and a projection
+    # is a matrix that stays fp32.
+    role: Literal["norm", "offset", "bias", "embedding", "projection", "ids"]
     bound: int = 0  # that the ids stay below
 
     @property

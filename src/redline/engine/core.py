@@ -31,6 +31,7 @@ from redline.spec.messages import (
     ToCore,
 )
 from redline.spec.settings import Settings
+from redline.spec.sparse_cache import pages_shared_together
 from redline.spec.step import PAGE_TOKENS, Step, StepResult
 from redline.worker.config import WorkerConfig
 
@@ -183,6 +184,7 @@ def _scheduler_config(launch: Launch) -> SchedulerConfig:
         chunk_tokens=settings.chunked_prefill_size,
         reuse="nothing" if settings.disable_radix_cache else reuse,
         state_pages=state_pages(launch.shape, settings.kv_cache_dtype),
+        page_group=pages_shared_together(launch.shape),
         drafts=launch.shape.drafts,
     )
 

@@ -142,4 +142,4 @@ class SharedExpert(NamedTuple):
 
     up: Any  # packed, and gated
     down: Any
-    logits: Tensor  # fp32 [tokens, 1]
+    logits: Tensor | None  # fp32 [tokens, 1]; without them the weight is one

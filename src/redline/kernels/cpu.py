@@ -102,9 +102,10 @@ class CpuKernels:
         count: Tensor,
     ) -> Branch:
         values = self.matmul(self.matmul(x, shared.up, count), shared.down, count)
-        gated = gate.apply_gate(self._team, values, _joined(shared.logits.numpy())).numpy()
+        if shared.logits is not None:
+            values = gate.apply_gate(self._team, values, _joined(shared.logits.numpy()))
         routed = self.experts(x, up, down, routing).values.numpy()
-        rows = _joined(routed.reshape(len(x), -1, x.shape[1]), gated[:, None])
+        rows = _joined(routed.reshape(len(x), -1, x.shape[1]), values.numpy()[:, None])
         weights = _joined(routing.weights.numpy(), np.ones((len(x), 1), np.float32))
         return Branch(rows.flatten(0, 1), weights)
 

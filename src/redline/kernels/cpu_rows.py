@@ -1,6 +1,7 @@
 """How CPU kernels find, write and read the rows of `spec/sparse_cache.py`."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -89,7 +90,7 @@ def ring_rows(arena: Arena, ring: Ring | None, fresh: Tensor | None) -> RingRows
     row, first, slots = ring or Ring(_NO_ROWS, 0, 0)
     if fresh is not None and fresh.shape[1] * fresh.itemsize != row.nbytes:
         raise ValueError(f"the ring takes rows of {row.nbytes} bytes")
-    data, tables = arena.data, arena.state_pages
+    data, tables = arena.data, arena.state_tables
     return RingRows(
         format_of(row), data, data.shape[1], tables, tables.shape[1], first, slots, fresh
     )
@@ -208,8 +209,8 @@ def _copy_row(target: Any, source: Any, ring: Any) -> None:
 def keep_kernel(jobs: Any, task: int, scratch: Any) -> None:
     ring, tokens, snapshots = jobs[0]
     if given(snapshots):
-        words = at(snapshots, task * (2 + ring.table_pages))
-        row, end, table = words[0], words[1], at(words, 2)
+        words = at(snapshots, 3 * task)
+        row, end, table = words[0], words[1], at(ring.tables, words[2] * ring.table_pages)
         if _token_at(tokens, row, end - 1) >= 0:
             for position in range(max(end - ring.slots, 0), end):
                 source = recent_row(ring, tokens, row, position)
@@ -221,8 +222,15 @@ def keep_kernel(jobs: Any, task: int, scratch: Any) -> None:
         _copy_row(target, at(ring.fresh, task * ring.format.nbytes), ring)
 
 
-def keep(team: ThreadTeam, arena: Arena, ring: RingRows, tokens: Tokens) -> None:
-    """Moves the step's rows into the ring. Nothing may read the ring after this, in this step."""
-    if snapshots := int(arena.snapshot_count):
-        team.run(keep_kernel, _Keeping(ring, tokens, arena.snapshots), snapshots)
-    team.run(keep_kernel, _Keeping(ring, tokens, None), tokens.size)
+def keep(
+    team: ThreadTeam,
+    rings: Sequence[tuple[Ring, Tensor]],
+    arena: Arena,
+    places: Tensor,
+    batch: Batch,
+) -> None:
+    tokens, snapshots = tokens_of(batch, places), int(arena.snapshot_count)
+    for ring, fresh in rings:
+        rows = ring_rows(arena, ring, fresh)
+        team.run(keep_kernel, _Keeping(rows, tokens, arena.snapshots), snapshots)
+        team.run(keep_kernel, _Keeping(rows, tokens, None), tokens.size)

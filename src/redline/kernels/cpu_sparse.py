@@ -3,7 +3,6 @@
 import dataclasses
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -38,6 +37,7 @@ class CpuSparseKernels(CpuKernels):
         self.locate = cpu_rows.locate
         self.store_latents = partial(cpu_store.store_latents, self._team)
         self.compress = partial(compressor.compress, self._team)
+        self.keep = partial(cpu_rows.keep, self._team)
         self.pick = partial(indexer.pick, self._team)
         self.latent_attend = partial(latent.latent_attend, self._team)
         self.window_attend = partial(latent.window_attend, self._team)
@@ -52,13 +52,6 @@ class CpuSparseKernels(CpuKernels):
         self, logits: Tensor, router: Router, batch: Batch, baseline: int = 0
     ) -> Routing:
         return cpu_scored.route_scored(self._team, logits, router, batch, baseline)
-
-    def add_shared(self, branch: Branch, values: Tensor, count: Tensor) -> Branch:
-        assert branch.weights is not None
-        (tokens, k), width = branch.weights.shape, values.shape[1]
-        rows = np.hstack([branch.values.numpy().reshape(tokens, k * width), values.numpy()])
-        weights = np.hstack([branch.weights.numpy(), np.ones((tokens, 1), np.float32)])
-        return Branch(torch.from_numpy(rows.reshape(-1, width)), torch.from_numpy(weights))
 
     def spread(self, x: Tensor, streams: int, base: Tensor | None, count: Tensor) -> Tensor:
         return hyper.spread(x, streams, base)

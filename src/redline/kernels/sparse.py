@@ -5,6 +5,7 @@ the tokens' rows and positions, and the page tables. Rope turns adjacent pairs t
 `rotations` [positions, dims]: cosines, then sines. Small weights are fp32.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -19,9 +20,9 @@ class Arena(NamedTuple):
     """The memory that `spec/sparse_cache.py` lays out. The tables are int32."""
 
     data: Tensor  # uint8 [pages, page bytes]
-    state_pages: Tensor  # [rows, pages per state]
-    # [room, 2 + pages per state] a row, a number of tokens, and the pages that get a copy of the
-    # row's rings as they are after that many. It is made by the step that holds the last of them.
+    state_tables: Tensor  # [rows + snapshots, pages per state]
+    # [room, 3] a row, a number of tokens, and the table that gets a copy of the row's rings as
+    # they are after that many. It is made by a batch that holds the last of those tokens.
     snapshots: Tensor
     snapshot_count: Tensor  # [1]
 
@@ -82,9 +83,6 @@ class SparseKernels(Kernels, Protocol):
     ) -> Routing:
         """As `route`, but a weight is the expert's own score, without the bias, times the scale."""
 
-    def add_shared(self, branch: Branch, values: Tensor, count: Tensor) -> Branch:
-        """A weighted branch with one more row a token: `values`, with weight one."""
-
     def locate(self, batch: Batch) -> Tensor:
         """int32 [slots]: at each token's slot, its index in the batch; elsewhere, anything.
 
@@ -111,7 +109,7 @@ class SparseKernels(Kernels, Protocol):
         places: Tensor,
         batch: Batch,
     ) -> None:
-        """Stores an entry for each token that ends a block, and then keeps `x` in `tail`.
+        """Stores an entry for each token that ends a block. Earlier inputs are in `tail`.
 
         `x` is fp32 [values, logits]. `compressor/reference.py` has the maths.
         """
@@ -164,7 +162,15 @@ class SparseKernels(Kernels, Protocol):
         """One softmax over a head's sink, the window, and the picked or else all visible entries.
 
         A query is RMS-normed and its end rotated, a row is both key and value, and the result's
-        end is rotated back. Then `rows`, from `store_latents`, are kept in the window's ring.
+        end is rotated back. `rows` are the step's own, from `store_latents`.
+        """
+
+    def keep(
+        self, rings: Sequence[tuple[Ring, Tensor]], arena: Arena, places: Tensor, batch: Batch
+    ) -> None:
+        """Makes any snapshots, and then moves the step's rows into their rings.
+
+        It comes after everything that reads those rings in this step.
         """
 
     def spread(self, x: Tensor, streams: int, base: Tensor | None, count: Tensor) -> Tensor:

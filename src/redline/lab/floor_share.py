@@ -47,9 +47,8 @@ def _token_seconds(
     """Ranks are taken to share the work perfectly, and to exchange nothing."""
     replicas = 1 if facts.settings.get("enable_dp_attention") else facts.replicas
     ranks = (facts.number("tp_size") or max(seen, 1)) * (facts.number("pp_size") or 1)
-    costs = step_costs(shape, max(round(batch / replicas), 1), 1, context)
-    if str(facts.settings.get("kv_cache_dtype")).startswith("fp8"):
-        costs["attention"] = costs["attention"]._replace(bytes=costs["attention"].bytes / 2)
+    fp8_cache = str(facts.settings.get("kv_cache_dtype")).startswith("fp8")
+    costs = step_costs(shape, max(round(batch / replicas), 1), 1, context, fp8_cache=fp8_cache)
     step = sum(cost.seconds(ceilings) for cost in costs.values()) / ranks
     return step / (facts.accept_length or 1)
 

@@ -1,21 +1,35 @@
+from typing import cast
+
 from torch import Tensor
 
-from redline.checkpoint.wanted import MatrixSpec, Stack
+from redline.checkpoint.wanted import MatrixSpec, Stack, TensorSpec
 from redline.kernels.batch import Batch, Branch, SharedExpert
 from redline.kernels.interface import Kernels
+from redline.kernels.sparse import Router, SparseKernels
 from redline.layers.linear import Linear
 from redline.layers.loader import Loader
-from redline.layers.mlp import load_mlp
+from redline.layers.mlp import PROJECTIONS, load_mlp
 from redline.spec.shape import ModelShape
 
 
+def load_router(loader: Loader, tensor: str, shape: ModelShape, *, hashed: bool = False) -> Router:
+    """`tensor` is the experts' bias or, if `hashed`, each token's experts."""
+    k = shape.experts_per_token
+    router = Router(k, shape.scoring, shape.renormalize_routing, shape.routing_scale)
+    if hashed:
+        table = TensorSpec(tensor, (shape.vocab, k), "ids", bound=shape.experts)
+        return router._replace(table=loader.tensor(table))
+    return router._replace(bias=loader.tensor(TensorSpec(tensor, (shape.experts,), "bias")))
+
+
 class Experts:
-    """A softmax router and its experts, each down(silu(gate x) * up x).
+    """A router and its experts, each down(silu(gate x) * up x).
 
     Experts are stored singly, as `experts.E.gate_proj` and so on, or as the two tensors
     `stacked`: gate above up, and down. `router` and `stacked` are relative to `name`.
 
-    Where the shape has a shared expert, every token gets that too, times a sigmoid gate.
+    Where the shape has a shared expert, every token gets that too. The router is a softmax, and
+    then the shared expert has a sigmoid gate; or it is `scored`, and then the expert has none.
     """
 
     def __init__(
@@ -26,26 +40,32 @@ class Experts:
         *,
         router: str,
         stacked: tuple[str, str] = ("experts.gate_up_proj", "experts.down_proj"),
+        scored: Router | None = None,
+        names: tuple[str, str, str] = PROJECTIONS,
     ) -> None:
         def spec(projection: str, rows: int, columns: int, stack: Stack) -> MatrixSpec:
             modules = tuple(f"{name}.experts.{e}.{projection}" for e in range(shape.experts))
             return MatrixSpec(modules, rows, columns, "experts", stack)
 
-        hidden, width = shape.hidden, shape.expert_width
+        hidden, width, limit = shape.hidden, shape.expert_width, shape.swiglu_limit
         gate_up, down = (f"{name}.{tensor}" for tensor in stacked)
         logits = {f"{name}.{router}": shape.experts}
         self._shared = None
         if shape.shared_width:
-            logits[f"{name}.shared_expert_gate"] = 1
-            self._shared = load_mlp(loader, f"{name}.shared_expert", hidden, shape.shared_width)
+            if scored is None:
+                logits[f"{name}.shared_expert_gate"] = 1
+            shared = f"{name}.shared_experts" if scored else f"{name}.shared_expert"
+            self._shared = load_mlp(loader, shared, hidden, shape.shared_width, names, limit)
+        self._scored = scored
         self._router = Linear(loader, logits, hidden, "router")
         self._experts = shape.experts
         (self._up,) = loader.pack(
-            spec("gate_proj", width, hidden, Stack(gate_up, part=0, parts=2)),
-            spec("up_proj", width, hidden, Stack(gate_up, part=1, parts=2)),
+            spec(names[0], width, hidden, Stack(gate_up, part=0, parts=2)),
+            spec(names[1], width, hidden, Stack(gate_up, part=1, parts=2)),
             gated=True,
+            limit=limit,
         )
-        (self._down,) = loader.pack(spec("down_proj", hidden, width, Stack(down)))
+        (self._down,) = loader.pack(spec(names[2], hidden, width, Stack(down)))
         self._chosen = shape.experts_per_token
         self._renormalize = shape.renormalize_routing
         self._oea_baseline = shape.oea_baseline
@@ -54,8 +74,12 @@ class Experts:
         logits, count = self._router(kernels, x, batch.count, fp32=True), batch.count
         scores, gate = logits[:, : self._experts], logits[:, self._experts :]
         baseline = self._oea_baseline if batch.decoding else 0
-        routing = kernels.route(scores, self._chosen, self._renormalize, count, baseline)
+        if self._scored:
+            kernels = cast(SparseKernels, kernels)
+            routing = kernels.route_scored(logits, self._scored, batch, baseline)
+        else:
+            routing = kernels.route(scores, self._chosen, self._renormalize, count, baseline)
         if self._shared is None:
             return kernels.experts(x, self._up, self._down, routing)
-        shared = SharedExpert(*self._shared, gate)
+        shared = SharedExpert(*self._shared, None if self._scored else gate)
         return kernels.shared_experts(x, self._up, self._down, routing, shared, count)

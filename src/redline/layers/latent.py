@@ -66,9 +66,7 @@ class LatentAttention:
         picks: Tensor | None,
     ) -> tuple[Branch, Tensor]:
         """Takes the picks of the layer before, for want of an indexer, and returns those used."""
-        count = batch.count
-        down = self._down(kernels, x, count)
-        latent, _ = kernels.store_latents(down, self._norms, rotations, cache, batch)
+        latent, count = self.store(kernels, x, rotations, cache, batch), batch.count
         if self._indexer:
             picks = self._indexer(kernels, x, latent, rotations, cache, batch)
         assert picks is not None
@@ -79,3 +77,10 @@ class LatentAttention:
         )
         values = kernels.grouped_matmul(mixed, self._expand, count)
         return Branch(self._out(kernels, values, count)), picks
+
+    def store(
+        self, kernels: SparseKernels, x: Tensor, rotations: Tensor, cache: SparseCache, batch: Batch
+    ) -> Tensor:
+        """Only the caching. Returns the queries' latent."""
+        down = self._down(kernels, x, batch.count)
+        return kernels.store_latents(down, self._norms, rotations, cache, batch)[0]

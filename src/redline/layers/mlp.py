@@ -1,3 +1,5 @@
+import math
+
 from torch import Tensor
 
 from redline.checkpoint.wanted import MatrixSpec
@@ -5,16 +7,24 @@ from redline.kernels.batch import Batch, Branch
 from redline.kernels.interface import Kernels, Packed
 from redline.layers.loader import Loader
 
+PROJECTIONS = "gate_proj", "up_proj", "down_proj"
 
-def load_mlp(loader: Loader, name: str, hidden: int, width: int) -> tuple[Packed, Packed]:
+
+def load_mlp(
+    loader: Loader,
+    name: str,
+    hidden: int,
+    width: int,
+    names: tuple[str, str, str] = PROJECTIONS,
+    limit: float = math.inf,
+) -> tuple[Packed, Packed]:
     """Gate with up, and down."""
-
-    def spec(projection: str, rows: int, columns: int) -> MatrixSpec:
-        return MatrixSpec((f"{name}.{projection}_proj",), rows, columns, "mlp")
-
-    (up,) = loader.pack(spec("gate", width, hidden), spec("up", width, hidden), gated=True)
-    (down,) = loader.pack(spec("down", hidden, width))
-    return up, down
+    sizes = (width, hidden), (width, hidden), (hidden, width)
+    gate, up, down = (
+        MatrixSpec((f"{name}.{projection}",), *size, "mlp")
+        for projection, size in zip(names, sizes, strict=True)
+    )
+    return loader.pack(gate, up, gated=True, limit=limit)[0], loader.pack(down)[0]
 
 
 class Mlp:

@@ -70,23 +70,38 @@ class WindowAttention:
         """`rotations` holds two tables: for layers without entries, and with."""
         count, (arena, layer) = batch.count, cache
         rotations = rotations[1 if self._compressors else 0]
-        down = self._down(kernels, x, count)
-        latent, rows = kernels.store_latents(down, self._norms, rotations, cache, batch)
-        assert rows is not None
+        latent, rows = self._latents(kernels, x, rotations, cache, batch)
+        assert layer.window is not None
+        kept = [(layer.window, rows)]
         targets = (layer.tail, layer.entries), (layer.key_tail, layer.keys)
         for compressor, (tail, pool) in zip(self._compressors, targets, strict=False):
             assert tail is not None and pool is not None
-            inputs = compressor.inputs(kernels, x, count, fp32=True)
-            kernels.compress(
-                inputs, compressor.weights, rotations, arena, tail, pool, places, batch
-            )
-        picks = (
-            self._indexer(kernels, x, latent, rotations, cache, batch) if self._indexer else None
-        )
+            inputs, weights = compressor.inputs(kernels, x, count, fp32=True), compressor.weights
+            kernels.compress(inputs, weights, rotations, arena, tail, pool, places, batch)
+            kept.append((tail, inputs))
+        picks = None
+        if self._indexer:
+            picks = self._indexer(kernels, x, latent, rotations, cache, batch)
         queries = self._queries(kernels, latent, count)
         mixed = kernels.window_attend(
             queries, rows, picks, self._sinks, *self._constants, rotations, cache, places, batch
         )
-        return Branch(
-            self._out(kernels, kernels.grouped_matmul(mixed, self._grouped, count), count)
-        )
+        kernels.keep(kept, arena, places, batch)
+        grouped = kernels.grouped_matmul(mixed, self._grouped, count)
+        return Branch(self._out(kernels, grouped, count))
+
+    def store(
+        self, kernels: SparseKernels, x: Tensor, rotations: Tensor, cache: SparseCache, batch: Batch
+    ) -> None:
+        """Only the caching, in a layer without entries."""
+        assert cache.layer.window is not None and not self._compressors
+        _, rows = self._latents(kernels, x, rotations[0], cache, batch)
+        kernels.keep([(cache.layer.window, rows)], cache.arena, kernels.locate(batch), batch)
+
+    def _latents(
+        self, kernels: SparseKernels, x: Tensor, rotations: Tensor, cache: SparseCache, batch: Batch
+    ) -> tuple[Tensor, Tensor]:
+        down = self._down(kernels, x, batch.count)
+        latent, rows = kernels.store_latents(down, self._norms, rotations, cache, batch)
+        assert rows is not None
+        return latent, rows

@@ -1,24 +1,59 @@
 """The pre-norm transformer that the families share. A family says what each block holds."""
 
 from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor
 
 from redline.checkpoint.wanted import TensorSpec
-from redline.kernels.batch import Batch, Branch, KvPages
+from redline.kernels.batch import Batch, Branch
 from redline.kernels.interface import Kernels
+from redline.kernels.sparse import SparseKernels
 from redline.layers.attention import Attention
 from redline.layers.delta import DeltaNet
+from redline.layers.latent import LatentAttention
 from redline.layers.linear import Linear
 from redline.layers.loader import Loader
 from redline.layers.norm import AddNorm
 from redline.spec.shape import ModelShape
 
 FeedForward = Callable[[Kernels, Tensor, Batch], Branch]
-Family = Callable[[Loader, str, int, ModelShape], tuple[Attention | DeltaNet, FeedForward]]
+Mixer = Attention | DeltaNet | LatentAttention
+Family = Callable[[Loader, str, int, ModelShape], tuple[Mixer, FeedForward]]
+Cache = Any  # a layer's `KvPages` or `SparseCache`
 
 HEAD = "lm_head"
+
+
+class DraftNames(NamedTuple):
+    """An MTP head's modules, after `ModelShape.draft_prefix`."""
+
+    embedding_norm: str
+    hidden_norm: str
+    join: str
+    block: str
+    norm: str
+
+
+class Network(Protocol):
+    """What `Model` runs. Takes a cache for each attention layer, and last the MTP head's."""
+
+    cache_scales: list[tuple[float, float]]
+
+    def __call__(
+        self, kernels: Kernels, rotations: Tensor, batch: Batch, caches: Sequence[Cache]
+    ) -> Tensor: ...
+
+    def logits(self, kernels: Kernels, hidden: Tensor, count: Tensor, drafted: bool) -> Tensor: ...
+
+    def draft(
+        self, kernels: Kernels, rotations: Tensor, hidden: Tensor, batch: Batch, cache: Cache
+    ) -> Tensor: ...
+
+    def remember(
+        self, kernels: Kernels, rotations: Tensor, hidden: Tensor, batch: Batch, cache: Cache
+    ) -> None: ...
 
 
 class _Block:
@@ -31,16 +66,13 @@ class _Block:
 
 
 class _Stack:
-    """Blocks, and the norm after them."""
+    """Blocks, given as names by layer, and the norm after them."""
 
     def __init__(
-        self, loader: Loader, name: str, layers: range, shape: ModelShape, family: Family
+        self, loader: Loader, blocks: dict[int, str], norm: str, shape: ModelShape, family: Family
     ) -> None:
-        self._blocks = [
-            _Block(loader, f"{name}.layers.{number}", layer, shape, family)
-            for number, layer in enumerate(layers)
-        ]
-        self._norm = AddNorm(loader, f"{name}.norm", shape)
+        self._blocks = [_Block(loader, name, i, shape, family) for i, name in blocks.items()]
+        self._norm = AddNorm(loader, norm, shape)
         mixers = (block.mixer for block in self._blocks)
         self.cache_scales = [each.cache_scales for each in mixers if isinstance(each, Attention)]
 
@@ -50,14 +82,17 @@ class _Stack:
         residual: Tensor,
         rotations: Tensor,
         batch: Batch,
-        caches: Sequence[KvPages],
+        caches: Sequence[Cache],
     ) -> Tensor:
-        unused = iter(caches)
+        unused, picks = iter(caches), None
         branch = None  # each norm first adds the branch before it to the residual
         for block in self._blocks:
             x = block.mixer_norm(kernels, residual, branch, batch.count)
             if isinstance(block.mixer, Attention):
                 branch = block.mixer(kernels, x, rotations, next(unused), batch)
+            elif isinstance(block.mixer, LatentAttention):
+                sparse = cast(SparseKernels, kernels)
+                branch, picks = block.mixer(sparse, x, rotations, next(unused), batch, picks)
             else:
                 branch = block.mixer(kernels, x, batch)
             x = block.feed_forward_norm(kernels, residual, branch, batch.count)
@@ -65,56 +100,63 @@ class _Stack:
         return self._norm(kernels, residual, branch, batch.count)
 
     def store(
-        self, kernels: Kernels, residual: Tensor, rotations: Tensor, batch: Batch, cache: KvPages
+        self, kernels: Kernels, residual: Tensor, rotations: Tensor, batch: Batch, cache: Cache
     ) -> None:
         """All that later tokens need of a single block: what it caches."""
         (block,) = self._blocks
-        assert isinstance(block.mixer, Attention)
+        assert not isinstance(block.mixer, DeltaNet)
         x = block.mixer_norm(kernels, residual, None, batch.count)
-        block.mixer.store(kernels, x, rotations, cache, batch)
+        block.mixer.store(cast(SparseKernels, kernels), x, rotations, cache, batch)
 
 
 class _DraftHead:
     """Multi-token prediction: one more block, on a hidden state and the token that followed it."""
 
-    def __init__(self, loader: Loader, shape: ModelShape, family: Family) -> None:
-        self.norms = [
-            AddNorm(loader, f"mtp.pre_fc_norm_{kind}", shape) for kind in ("embedding", "hidden")
-        ]
-        self.join = Linear(loader, {"mtp.fc": shape.hidden}, 2 * shape.hidden, "plain")
-        self.stack = _Stack(loader, "mtp", range(shape.layers, shape.layers + 1), shape, family)
+    def __init__(
+        self, loader: Loader, shape: ModelShape, family: Family, names: DraftNames
+    ) -> None:
+        *norms, join, block, norm = ((shape.draft_prefix + name).rstrip(".") for name in names)
+        self.norms = [AddNorm(loader, name, shape) for name in norms]
+        self.join = Linear(loader, {join: shape.hidden}, 2 * shape.hidden, "plain")
+        self.stack = _Stack(loader, {shape.layers: block}, norm, shape, family)
 
 
 class Decoder:
-    """Takes a cache for each attention layer, in order, and last the MTP head's."""
-
-    def __init__(self, loader: Loader, shape: ModelShape, family: Family) -> None:
+    def __init__(
+        self, loader: Loader, shape: ModelShape, family: Family, draft: DraftNames | None = None
+    ) -> None:
         embedding = f"{shape.body}.embed_tokens"
         table = TensorSpec(f"{embedding}.weight", (shape.vocab, shape.hidden), "embedding")
         self._table = loader.tensor(table)
         self._multiplier = shape.embedding_multiplier
         # The head's repacking needs the most room, so it comes while the device is still empty.
         head = embedding if shape.tied_head else HEAD
-        self.head = Linear(loader, {head: shape.vocab}, shape.hidden, "head")
-        self._stack = _Stack(loader, shape.body, range(shape.layers), shape, family)
-        self._draft_head = _DraftHead(loader, shape, family) if shape.uses_draft_head else None
+        self._head = Linear(loader, {head: shape.vocab}, shape.hidden, "head")
+        blocks = {i: f"{shape.body}.layers.{i}" for i in range(shape.layers)}
+        self._stack = _Stack(loader, blocks, f"{shape.body}.norm", shape, family)
+        self._draft_head = None
+        if draft and shape.uses_draft_head:
+            self._draft_head = _DraftHead(loader, shape, family, draft)
         drafting = self._draft_head.stack.cache_scales if self._draft_head else []
         self.cache_scales = self._stack.cache_scales + drafting
 
     def __call__(
-        self, kernels: Kernels, rotations: Tensor, batch: Batch, caches: Sequence[KvPages]
+        self, kernels: Kernels, rotations: Tensor, batch: Batch, caches: Sequence[Cache]
     ) -> Tensor:
         residual = kernels.embed(self._table, self._multiplier, batch)
         return self._stack(kernels, residual, rotations, batch, caches)
 
+    def logits(self, kernels: Kernels, hidden: Tensor, count: Tensor, drafted: bool) -> Tensor:
+        return self._head(kernels, hidden, count, fp32=True)
+
     def draft(
-        self, kernels: Kernels, rotations: Tensor, hidden: Tensor, batch: Batch, cache: KvPages
+        self, kernels: Kernels, rotations: Tensor, hidden: Tensor, batch: Batch, cache: Cache
     ) -> Tensor:
         stack, residual = self._enter_head(kernels, hidden, batch)
         return stack(kernels, residual, rotations, batch, [cache])
 
     def remember(
-        self, kernels: Kernels, rotations: Tensor, hidden: Tensor, batch: Batch, cache: KvPages
+        self, kernels: Kernels, rotations: Tensor, hidden: Tensor, batch: Batch, cache: Cache
     ) -> None:
         stack, residual = self._enter_head(kernels, hidden, batch)
         stack.store(kernels, residual, rotations, batch, cache)

@@ -1,6 +1,7 @@
 """Builds a model on a device, from a checkpoint or from random weights."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -12,19 +13,21 @@ from redline.checkpoint.progress import show_progress
 from redline.checkpoint.shards import list_tensors
 from redline.checkpoint.stored import StoredWeights
 from redline.checkpoint.wanted import Wanted
-from redline.kernels.batch import Batch, KvPages
+from redline.kernels.batch import Batch
 from redline.kernels.interface import Kernels
-from redline.layers.loader import DeviceLoader, Survey, Weights
+from redline.layers.loader import DeviceLoader, Loader, Survey, Weights
 from redline.layers.rotary import rotation_table
-from redline.models import granitemoe, llama, qwen3_5_moe, qwen3_moe
-from redline.models.decoder import HEAD, Decoder, Family
+from redline.models import deepseek_v4, glm_moe_dsa, granitemoe, llama, qwen3_5_moe, qwen3_moe
+from redline.models.decoder import HEAD, Cache, Decoder, Network
 from redline.spec.shape import ModelShape
 
-_FAMILIES: dict[str, Family] = {
-    "granitemoe": granitemoe.block,
-    "llama": llama.block,
-    "qwen3_moe": qwen3_moe.block,
-    "qwen3_5_moe": qwen3_5_moe.block,
+_FAMILIES: dict[str, Callable[[Loader, ModelShape], Network]] = {
+    "granitemoe": partial(Decoder, family=granitemoe.block),
+    "llama": partial(Decoder, family=llama.block),
+    "qwen3_moe": partial(Decoder, family=qwen3_moe.block),
+    "qwen3_5_moe": partial(Decoder, family=qwen3_5_moe.block, draft=qwen3_5_moe.DRAFT_NAMES),
+    "glm_moe_dsa": partial(Decoder, family=glm_moe_dsa.block, draft=glm_moe_dsa.DRAFT_NAMES),
+    "deepseek_v4": deepseek_v4.StreamDecoder,
 }
 
 
@@ -32,7 +35,7 @@ class Model:
     """Only launches kernels and never waits for the device, so a CUDA graph can capture it."""
 
     def __init__(
-        self, kernels: Kernels, decoder: Decoder, rotations: Tensor, weight_bytes: int
+        self, kernels: Kernels, decoder: Network, rotations: Tensor, weight_bytes: int
     ) -> None:
         self._kernels = kernels
         self._decoder = decoder
@@ -40,24 +43,27 @@ class Model:
         self.weight_bytes = weight_bytes
         self.cache_scales = decoder.cache_scales  # of each layer's keys and values
 
-    def forward(self, batch: Batch, caches: Sequence[KvPages]) -> Tensor:
-        """The hidden state after the final norm: [tokens, hidden]."""
+    def forward(self, batch: Batch, caches: Sequence[Cache]) -> Tensor:
+        """[tokens, residual width]: the hidden state after the final norm, or all its streams."""
         return self._decoder(self._kernels, self._rotations, batch, caches)
 
-    def draft(self, hidden: Tensor, batch: Batch, caches: Sequence[KvPages]) -> Tensor:
+    def draft(self, hidden: Tensor, batch: Batch, caches: Sequence[Cache]) -> Tensor:
         """The MTP head's hidden state, whose logits guess the token after next.
 
         `batch` has the positions of `hidden`, and the ids of the tokens that followed them.
         """
         return self._decoder.draft(self._kernels, self._rotations, hidden, batch, caches[-1])
 
-    def remember(self, hidden: Tensor, batch: Batch, caches: Sequence[KvPages]) -> None:
+    def remember(self, hidden: Tensor, batch: Batch, caches: Sequence[Cache]) -> None:
         """Only the caching of `draft`, for positions from which nothing is drafted."""
         self._decoder.remember(self._kernels, self._rotations, hidden, batch, caches[-1])
 
-    def logits(self, hidden: Tensor, count: Tensor) -> Tensor:
-        """fp32 [rows, vocab], maybe not contiguous, and not yet divided by `logits_divisor`."""
-        return self._decoder.head(self._kernels, hidden, count, fp32=True)
+    def logits(self, hidden: Tensor, count: Tensor, *, drafted: bool = False) -> Tensor:
+        """fp32 [rows, vocab], maybe not contiguous, and not yet divided by `logits_divisor`.
+
+        `drafted` says that `hidden` came from `draft`.
+        """
+        return self._decoder.logits(self._kernels, hidden, count, drafted)
 
 
 def load_model(
@@ -82,7 +88,7 @@ def load_model(
         weights = StoredWeights(layout, kernels.device)
     with show_progress("Loading weights", wanted.size) as advance:
         loader = DeviceLoader(weights, kernels, advance)
-        decoder = Decoder(loader, shape, _FAMILIES[shape.family])
+        decoder = _FAMILIES[shape.family](loader, shape)
     rotations = rotation_table(shape, context).to(kernels.device)
     return Model(kernels, decoder, rotations, loader.nbytes)
 
@@ -103,6 +109,6 @@ def _as_stored(shape: ModelShape, layout: Layout) -> ModelShape:
 
 def _survey(shape: ModelShape) -> Wanted:
     survey = Survey()
-    Decoder(survey, shape, _FAMILIES[shape.family])
+    _FAMILIES[shape.family](survey, shape)
     survey.wanted.unread_prefixes = shape.unread_prefixes
     return survey.wanted

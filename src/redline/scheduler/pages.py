@@ -21,6 +21,13 @@ def prefix_keys(tokens: Ints, known: Sequence[bytes] = ()) -> list[bytes]:
     return keys
 
 
+def grouped_keys(keys: Sequence[bytes], size: int) -> list[bytes]:
+    """For whole groups of `size` pages, in which each page depends on all the group's tokens."""
+    if size == 1:
+        return list(keys)
+    return [key + bytes([place]) for key in keys[size - 1 :: size] for place in range(size)]
+
+
 class PagePool:
     """A page is free, held by requests, or idle: held by none but still found by its key."""
 

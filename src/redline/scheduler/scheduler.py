@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 
 from redline.scheduler.depth import DraftDepth
-from redline.scheduler.pages import PagePool, prefix_keys
+from redline.scheduler.pages import PagePool, grouped_keys, prefix_keys
 from redline.scheduler.plan import Fill, Plan, Retraction
 from redline.scheduler.request import Request
 from redline.scheduler.rows import Indices, Rows
@@ -47,6 +47,7 @@ class SchedulerConfig:
     # gives the same bits as prefill's.
     reuse: Literal["nothing", "prompts", "everything"]
     state_pages: int = 0  # that each request holds for its recurrent state
+    page_group: int = 1  # pages that are complete, and shared, only together; needs state
     drafts: int = 0  # the most that a request verifies in a step
 
 
@@ -110,7 +111,7 @@ class Scheduler:
                 f"exceeds the context length of {self._config.context}",
             )
         if self._config.reuse != "nothing":
-            request.keys = prefix_keys(prompt)
+            request.keys = grouped_keys(prefix_keys(prompt), self._config.page_group)
         self._requests[id] = request
         self._enqueue(request)
 
@@ -234,8 +235,9 @@ class Scheduler:
                 if any(np.isin(each.pages, restored).any() for each in plan.snapshots):
                     return  # this step writes it, so the next can restore it
                 # Where it leaves a cached prefix, and the last place at which another could.
-                last = (request.prompt_length - 1) // PAGE_TOKENS * PAGE_TOKENS
-                request.snapshots_due = tuple({matched, last}) if request.keys else ()
+                grid = self._config.page_group * PAGE_TOKENS
+                due = {tokens // grid * grid for tokens in (matched, request.prompt_length - 1)}
+                request.snapshots_due = tuple(due) if request.keys else ()
             reach = pages_for(min(len(request.tokens) + self._lookahead, request.limit))
             needed = reach - len(hit) + self._pool.count_idle(hit) + self._snapshots.size
             if reserved + needed > self._pool.available or _cut(request, cached, budget) == cached:
@@ -290,6 +292,8 @@ class Scheduler:
         return end - start
 
     def _publish(self, request: Request, first: int, stop: int) -> None:
+        group = self._config.page_group
+        first, stop = first - first % group, stop - stop % group
         if keys := request.keys[first:stop]:
             self._pool.publish(keys, self._rows.table[request.row, first : first + len(keys)])
 

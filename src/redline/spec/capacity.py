@@ -38,8 +38,7 @@ def settle_capacity(
     )
     if draft["device"] == "cuda":
         workspace += int(free * _GPU_SPARE_SHARE)
-    token_bytes = memory.cache_bytes_per_token(shape, draft["kv_cache_dtype"]) + _TOKEN_ID_BYTES
-    page_bytes = token_bytes * PAGE_TOKENS
+    page_bytes = memory.page_bytes(shape, draft["kv_cache_dtype"]) + PAGE_TOKENS * _TOKEN_ID_BYTES
     state = memory.state_pages(shape, draft["kv_cache_dtype"])
     if weights + workspace + (1 + state) * page_bytes > free:
         raise SettingError(
@@ -61,9 +60,11 @@ def settle_capacity(
         remedies += _FP8_REMEDY
     arithmetic = (
         f"{_size(static)} of {_size(free)} free, less {_size(weights)} of weights, holds "
-        f"{pages * PAGE_TOKENS} tokens of {token_bytes} bytes; {remedies}"
+        f"{pages * PAGE_TOKENS} tokens of {page_bytes // PAGE_TOKENS} bytes; {remedies}"
     )
-    _settle_cache(draft, pages, arithmetic, state, memory.state_bytes(shape))
+    _settle_cache(
+        draft, pages, arithmetic, state, memory.state_bytes(shape, draft["kv_cache_dtype"])
+    )
 
 
 def _check_context(draft: Draft, shape: ModelShape) -> None:

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import msgspec
 
 from redline.spec.shape import ModelShape, WeightFormat
+from redline.spec.sparse_cache import cache_layout
+from redline.spec.sparse_sizes import attention_weights, connection_weights, rows_seen
 
 # With the scales: one byte per 16 or 32 weights, or four per block of 128 by 128.
 WEIGHT_BYTES: dict[WeightFormat, float] = {
@@ -14,6 +16,7 @@ WEIGHT_BYTES: dict[WeightFormat, float] = {
     "nvfp4": 9 / 16,
     "mxfp4": 17 / 32,
 }
+_SAMPLED_TOKENS = 64  # of a long span, to count what its tokens attend to
 
 
 class Ceilings(NamedTuple):
@@ -56,8 +59,47 @@ def uniform_experts(experts: int, choices: int, tokens: int) -> float:
     return experts * (1 - (1 - choices / experts) ** tokens)
 
 
+def _sparse_costs(
+    shape: ModelShape, requests: int, tokens: int, context: int, fp8_cache: bool
+) -> dict[str, Cost]:
+    """Over all layers. A request's tokens are taken to read the same rows as its last one."""
+    indexer, layers, total = shape.indexer, range(shape.layers), requests * tokens
+    assert indexer is not None
+    places = cache_layout(shape, "fp8_e4m3" if fp8_cache else "bf16").layers
+    row = next(each.format for each in (places[0].window, places[0].entries) if each)
+    key_bytes = max(each.keys.format.nbytes if each.keys else 0 for each in places)
+
+    def seen(length: int) -> list[int]:
+        return [*map(sum, zip(*(rows_seen(shape, i, length) for i in layers), strict=True))]
+
+    keys, rows = seen(context)
+    lengths = range(context, context - tokens, -max(tokens // _SAMPLED_TOKENS, 1))
+    scored, attended = (total * sum(n) / len(n) for n in zip(*map(seen, lengths), strict=True))
+    inputs, output, plain = map(
+        sum, zip(*(attention_weights(shape, i) for i in layers), strict=True)
+    )
+    value_dim = shape.latent.rank if shape.latent else row.width
+    mixing = shape.layers * connection_weights(shape)
+    return {
+        "qkv": product_cost(shape.attention_format, inputs, 1, total),
+        "output": product_cost(shape.attention_format, output, 1, total),
+        "index weights and compressors": product_cost("bf16", plain, 1, total),
+        "indexer": Cost(requests * keys * key_bytes, 2 * scored * indexer.heads * indexer.dim),
+        "attention": Cost(
+            requests * rows * row.nbytes, 2 * attended * shape.heads * (row.width + value_dim)
+        ),
+        "hyper-connections": product_cost("fp32", mixing, 1, total),
+    }
+
+
 def step_costs(
-    shape: ModelShape, requests: int, tokens: int, context: int, touched: float | None = None
+    shape: ModelShape,
+    requests: int,
+    tokens: int,
+    context: int,
+    touched: float | None = None,
+    *,
+    fp8_cache: bool = False,
 ) -> dict[str, Cost]:
     """By operation, over all layers. Each request adds `tokens` and then has `context`.
 
@@ -75,7 +117,7 @@ def step_costs(
     expert, width = shape.expert_format, shape.expert_width
     each = {
         "qkv": (attending, product_cost(shape.attention_format, qkv_rows, hidden, total)),
-        "attention": (attending, attention_cost(*heads, requests * context, pairs)),
+        "attention": (attending, attention_cost(*heads, requests * context, pairs, 2 - fp8_cache)),
         "output": (attending, product_cost(shape.attention_format, hidden, queries, total)),
         "mlp": (
             shape.layers - sparse,
@@ -90,6 +132,9 @@ def step_costs(
         ),
         "head": (1, product_cost("bf16", shape.vocab, hidden, requests)),
     }
+    if shape.indexer:
+        costs = _sparse_costs(shape, requests, tokens, context, fp8_cache)
+        each |= {name: (int(cost.bytes > 0), cost) for name, cost in costs.items()}
     if delta := shape.delta:
         rows, cells = delta.channels + 2 * delta.values, delta.values * delta.key_dim
         products = product_cost(shape.attention_format, rows, hidden, total)

@@ -82,6 +82,7 @@ class _DeepSeek(_Sparse, kw_only=True):
     scoring_func: Literal["sqrtsoftplus", "sigmoid"] = "sqrtsoftplus"
     routed_scaling_factor: _Positive = 1.5
     swiglu_limit: _Positive = 10.0
+    tie_word_embeddings: bool = False
     # What transformers writes in place of the published keys.
     mlp_layer_types: None = None
     compress_rates: None = None
@@ -170,6 +171,8 @@ def _deepseek_fields(config: _DeepSeek) -> dict[str, Any]:
         raise CheckpointError("qk_rope_head_dim must not exceed head_dim")
     if not config.norm_topk_prob:
         raise CheckpointError("norm_topk_prob = false is not supported for deepseek_v4")
+    if config.tie_word_embeddings:
+        raise CheckpointError("tie_word_embeddings = true is not supported for deepseek_v4")
     ratios = _by_layer("compress_ratios", config.compress_ratios, layers)
     scaling = None
     if yarn := config.rope_scaling or config.rope_parameters:

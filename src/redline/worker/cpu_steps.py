@@ -36,7 +36,7 @@ class CpuSteps:
         self._accepted = np.zeros(len(state.pages), np.int32)
         if shape.drafts:
             drafter = (
-                HeadDrafter(model, kernels, state, shape.hidden)
+                HeadDrafter(model, kernels, state, shape.residual_width)
                 if shape.uses_draft_head
                 else NgramDrafter(state)
             )

@@ -21,7 +21,7 @@ def draw_tokens(
     drafting: bool = False,
 ) -> None:
     """A draft is drawn with the very noise that will verify it, which makes the two agree more."""
-    logits = model.logits(kernels.gather(hidden, reads), reads.count)
+    logits = model.logits(kernels.gather(hidden, reads), reads.count, drafted=drafting)
     tables = state.draft_tables if drafting else state.tables
     kernels.sample(logits, state.logits_divisor, state.sampling, reads, tables, out)
 

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from redline.kernels.batch import KvPages, Tables
 from redline.kernels.sampling.rows import ROW_WORDS, encode_row
+from redline.kernels.sparse import Arena, SparseCache
+from redline.spec.sparse_cache import cache_layout
 from redline.spec.step import PAGE_TOKENS, Ints, Step
 from redline.worker.config import WorkerConfig
 
@@ -25,17 +27,6 @@ class DeviceState:
         shape = config.shape
         self._device = device
         self.logits_divisor = shape.logits_divisor
-        # One allocation holds every pool. No kernel reads a position before it is written.
-        self.arena = torch.empty(
-            (shape.cached_layers, 2, config.pages, shape.kv_heads, PAGE_TOKENS, shape.head_dim),
-            dtype=_CACHE_DTYPES[config.cache_dtype],
-            device=device,
-        )
-        self.chunks = self.arena.flatten(0, 1).flatten(2).view(torch.float32)  # for `StateWork`
-        self.caches = [
-            KvPages(keys, values, *scale)
-            for (keys, values), scale in zip(self.arena, scales, strict=True)
-        ]
 
         def zeros(*size: int) -> Tensor:
             return torch.zeros(size, dtype=torch.int32, device=device)
@@ -59,6 +50,29 @@ class DeviceState:
         self.sampling = zeros(config.rows, ROW_WORDS)
         self.scored = np.zeros(config.rows, np.bool_)  # the row wants top logprobs or probes
 
+        # One allocation holds every pool. No kernel reads a position before it is written.
+        self._sparse: Arena | None = None
+        self.caches: list[KvPages] | list[SparseCache]
+        if shape.indexer:
+            layout = cache_layout(shape, config.cache_dtype)
+            size = config.pages, layout.page_bytes
+            self.arena = torch.empty(size, dtype=torch.uint8, device=device)
+            self.chunks = self.arena[None].view(torch.float32)
+            snapshots = zeros(len(self.state_tables) - config.rows, 3)
+            self._sparse = Arena(self.arena, self.state_tables, snapshots, zeros(1))
+            self.caches = [SparseCache(self._sparse, layer) for layer in layout.layers]
+            return
+        self.arena = torch.empty(
+            (shape.cached_layers, 2, config.pages, shape.kv_heads, PAGE_TOKENS, shape.head_dim),
+            dtype=_CACHE_DTYPES[config.cache_dtype],
+            device=device,
+        )
+        self.chunks = self.arena.flatten(0, 1).flatten(2).view(torch.float32)  # for `StateWork`
+        self.caches = [
+            KvPages(keys, values, *scale)
+            for (keys, values), scale in zip(self.arena, scales, strict=True)
+        ]
+
     def update(self, step: Step) -> None:
         """Apply a step's admissions and new pages, in stream order and without waiting."""
         if step.admissions:
@@ -70,6 +84,10 @@ class DeviceState:
             ]
         if self.state_tables.numel() and (step.admissions or step.snapshots):
             self._update_state(step)
+        if self._sparse and self.state_tables.numel():
+            due = np.array(self.snapshot_tables(step), np.int32).reshape(-1, 3)
+            self.upload_into(self._sparse.snapshots, due)
+            self.upload_into(self._sparse.snapshot_count, np.array([len(due)], np.int32))
         if len(step.new_pages):
             rows, indices, pages = step.new_pages.T
             self.pages[rows, indices] = pages

@@ -60,11 +60,17 @@ class Worker:
 
     def _open_cpu(self, config: WorkerConfig) -> _Steps:
         from redline.kernels.cpu import CpuKernels
+        from redline.kernels.cpu_sparse import CpuSparseKernels
         from redline.worker.cpu_steps import CpuSteps
 
-        kernels = CpuKernels(hybrid=config.shape.delta is not None)
+        shape = config.shape
+        kernels = (
+            CpuSparseKernels(windows=shape.window is not None)
+            if shape.indexer
+            else CpuKernels(hybrid=shape.delta is not None)
+        )
         model, state = self._load(config, kernels)
-        return CpuSteps(config.shape, model, kernels, state)
+        return CpuSteps(shape, model, kernels, state)
 
     def _open_gpu(self, config: WorkerConfig) -> _Steps:
         from redline.kernels.cuda.runtime import Runtime

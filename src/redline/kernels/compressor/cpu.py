@@ -14,7 +14,6 @@ from redline.kernels.cpu_rows import (
     Rotations,
     Tokens,
     entry_row,
-    keep,
     pool_rows,
     recent_row,
     ring_rows,
@@ -87,4 +86,3 @@ def compress(
         raise ValueError(f"the offsets must match blocks of {pool.ratio} tokens")
     job = _Compression(*weights, ring, pool_rows(arena, pool), rotations_of(rotations), tokens)
     team.run(compress_kernel, job, tokens.size, 3 * pool.format.width)
-    keep(team, arena, ring, tokens)

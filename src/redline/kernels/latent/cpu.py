@@ -20,7 +20,6 @@ from redline.kernels.cpu_rows import (
     Rotations,
     Tokens,
     entry_row,
-    keep,
     pool_rows,
     read_row,
     recent_row,
@@ -172,9 +171,7 @@ def window_attend(
     if queries.shape[1] != len(sinks) * width or window > ring.slots:
         raise ValueError(f"the queries and the window must match {ring.slots} rows of {width}")
     heads = _Heads(len(sinks), width, queries, width, None, sinks, eps, scale)
-    out = _attend(team, heads, width, picks, window, ring, rotations, cache, tokens)
-    keep(team, cache.arena, ring, tokens)
-    return out
+    return _attend(team, heads, width, picks, window, ring, rotations, cache, tokens)
 
 
 def _attend(

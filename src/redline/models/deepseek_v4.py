@@ -1,0 +1,118 @@
+"""DeepSeek-V4: window attention and experts, each between hyper-connections.
+
+Its hidden state is all the streams, because the MTP head reads those. `logits` collapses them.
+"""
+
+from collections.abc import Sequence
+from typing import cast
+
+from torch import Tensor
+
+from redline.checkpoint.wanted import TensorSpec
+from redline.kernels.batch import Batch
+from redline.kernels.interface import Kernels
+from redline.kernels.sparse import SparseCache, SparseKernels
+from redline.layers.experts import Experts, load_router
+from redline.layers.linear import Linear
+from redline.layers.loader import Loader
+from redline.layers.norm import AddNorm, load_gain
+from redline.layers.streams import load_connection
+from redline.layers.window import WindowAttention
+from redline.spec.shape import ModelShape
+
+
+class _Block:
+    def __init__(self, loader: Loader, name: str, layer: int, shape: ModelShape) -> None:
+        self.before_attention = load_connection(
+            loader, f"{name}.hc_attn", f"{name}.attn_norm", shape
+        )
+        self.attention = WindowAttention(loader, f"{name}.attn", layer, shape)
+        self.before_experts = load_connection(loader, f"{name}.hc_ffn", f"{name}.ffn_norm", shape)
+        hashed = layer < shape.hashed_layers
+        scored = load_router(
+            loader, f"{name}.ffn.gate.{'tid2eid' if hashed else 'bias'}", shape, hashed=hashed
+        )
+        self.experts = Experts(
+            loader, f"{name}.ffn", shape, router="gate", scored=scored, names=("w1", "w3", "w2")
+        )
+
+
+def _run(
+    kernels: SparseKernels,
+    blocks: Sequence[_Block],
+    streams: Tensor,
+    rotations: Tensor,
+    batch: Batch,
+    caches: Sequence[SparseCache],
+) -> Tensor:
+    places, written = kernels.locate(batch), None
+    for block, cache in zip(blocks, caches, strict=False):
+        x, shares = kernels.mix_streams(streams, written, block.before_attention, batch.count)
+        written = block.attention(kernels, x, rotations, cache, places, batch), shares
+        x, shares = kernels.mix_streams(streams, written, block.before_experts, batch.count)
+        written = block.experts(kernels, x, batch), shares
+    kernels.mix_streams(streams, written, None, batch.count)
+    return streams
+
+
+class _DraftHead:
+    def __init__(self, loader: Loader, name: str, shape: ModelShape) -> None:
+        hidden = shape.hidden
+        self.token_norm = AddNorm(loader, f"{name}.enorm", shape)
+        self.from_token = Linear(loader, {f"{name}.e_proj": hidden}, hidden, "attention")
+        self.stream_gain = load_gain(loader, f"{name}.hnorm", hidden, shape)
+        self.from_stream = Linear(loader, {f"{name}.h_proj": hidden}, hidden, "attention")
+        self.block = _Block(loader, name, shape.layers, shape)
+        self.end = load_connection(loader, f"{name}.hc_head", f"{name}.norm", shape, last=True)
+
+
+class StreamDecoder:
+    def __init__(self, loader: Loader, shape: ModelShape) -> None:
+        self._table = loader.tensor(
+            TensorSpec("embed.weight", (shape.vocab, shape.hidden), "embedding")
+        )
+        self._head = Linear(loader, {"head": shape.vocab}, shape.hidden, "head")
+        self._blocks = [_Block(loader, f"layers.{i}", i, shape) for i in range(shape.layers)]
+        self._end = load_connection(loader, "hc_head", "norm", shape, last=True)
+        if shape.uses_draft_head:
+            self._draft_head = _DraftHead(loader, "mtp.0", shape)
+        self._streams, self._eps = self._end.shape.count, shape.norm_eps
+        self.cache_scales: list[tuple[float, float]] = []
+
+    def __call__(
+        self, kernels: Kernels, rotations: Tensor, batch: Batch, caches: Sequence[SparseCache]
+    ) -> Tensor:
+        kernels = cast(SparseKernels, kernels)
+        streams = kernels.spread(
+            kernels.embed(self._table, 1.0, batch), self._streams, None, batch.count
+        )
+        return _run(kernels, self._blocks, streams, rotations, batch, caches)
+
+    def logits(self, kernels: Kernels, hidden: Tensor, count: Tensor, drafted: bool) -> Tensor:
+        end = self._draft_head.end if drafted else self._end
+        x, _ = cast(SparseKernels, kernels).mix_streams(hidden, None, end, count)
+        return self._head(kernels, x, count, fp32=True)
+
+    def draft(
+        self, kernels: Kernels, rotations: Tensor, hidden: Tensor, batch: Batch, cache: SparseCache
+    ) -> Tensor:
+        kernels = cast(SparseKernels, kernels)
+        streams = self._enter_head(kernels, hidden, batch)
+        return _run(kernels, [self._draft_head.block], streams, rotations, batch, [cache])
+
+    def remember(
+        self, kernels: Kernels, rotations: Tensor, hidden: Tensor, batch: Batch, cache: SparseCache
+    ) -> None:
+        kernels, block = cast(SparseKernels, kernels), self._draft_head.block
+        streams = self._enter_head(kernels, hidden, batch)
+        x, _ = kernels.mix_streams(streams, None, block.before_attention, batch.count)
+        block.attention.store(kernels, x, rotations, cache, batch)
+
+    def _enter_head(self, kernels: SparseKernels, hidden: Tensor, batch: Batch) -> Tensor:
+        head, count = self._draft_head, batch.count
+        token = head.token_norm(kernels, kernels.embed(self._table, 1.0, batch), None, count)
+        normed, rows = kernels.norm_streams(hidden, head.stream_gain, self._eps, count)
+        base = head.from_stream(kernels, normed, rows, fp32=True)
+        return kernels.spread(
+            head.from_token(kernels, token, count, fp32=True), self._streams, base, count
+        )
