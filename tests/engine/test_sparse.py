@@ -69,7 +69,7 @@ def test_crowds_chunks_hits_preemption_and_drafts_change_no_bit(
     with redline.Engine(folder, chunked_prefill_size=640, **OFF, **settings) as engine:
         alone = generate(engine, PROBES, score_prompts=True)
     script_drafts(monkeypatch, alone)
-    settings |= {"speculative_algorithm": algorithm, "speculative_num_steps": 3}
+    settings |= {"speculative_algorithm": algorithm, "speculative_num_steps": 2}
     with redline.Engine(folder, **settings) as engine:
         replies = generate(engine, [*CROWD[:8], *PROBES, *CROWD[8:16]], score_prompts=True)[8:-8]
         assert_same_bits(replies, alone)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import redline
-from redline.spec.errors import CheckpointError, EngineError
+from redline.spec.errors import CheckpointError
 from tests.checkpoint.folders import quantize, read_tensors, rewrite
 from tests.checkpoint.libraries import decode, encode
 from tests.engine.test_exactness import generate
@@ -119,5 +119,5 @@ def test_random_weights_take_the_declared_formats(tiny_model, family):
 def test_a_hash_table_that_names_no_expert_is_refused(tiny_model, tmp_path):
     tensors = read_tensors(tiny_model(DEEPSEEK))
     tensors["layers.1.ffn.gate.tid2eid"][5, 0] = 8
-    with pytest.raises((CheckpointError, EngineError), match="tid2eid holds an id outside 0 to 7"):
+    with pytest.raises(CheckpointError, match="tid2eid holds an id outside 0 to 7"):
         scores(rewrite(tiny_model(DEEPSEEK), tmp_path / "m", tensors))

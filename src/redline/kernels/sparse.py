@@ -2,7 +2,7 @@
 
 Only the CPU has them; see `ModelShape.gpu_obstacle`. None is told about spans: each works from
 the tokens' rows and positions, and the page tables. Rope turns adjacent pairs throughout, by
-`rotations` [positions, dims]: cosines, then sines. Small weights are fp32.
+`rotations` [positions, dims]: cosines, then sines. Small weights and streams are fp32.
 """
 
 from collections.abc import Sequence

@@ -18,7 +18,7 @@ _INDEXED_RATIO = 4
 
 
 class _Sparse(msgspec.Struct, kw_only=True):
-    """Sizes are required. The other keys have transformers' defaults."""
+    """Sizes are required. The other keys have transformers' defaults, where it reads them."""
 
     num_hidden_layers: _Size
     num_attention_heads: _Size
