@@ -62,7 +62,7 @@ def uniform_experts(experts: int, choices: int, tokens: int) -> float:
 def _sparse_costs(
     shape: ModelShape, requests: int, tokens: int, context: int, fp8_cache: bool
 ) -> dict[str, Cost]:
-    """Over all layers. A request's tokens are taken to read the same rows as its last one."""
+    """Over all layers. At best, a request's tokens read only the rows that its last one does."""
     indexer, layers, total = shape.indexer, range(shape.layers), requests * tokens
     assert indexer is not None
     places = cache_layout(shape, "fp8_e4m3" if fp8_cache else "bf16").layers
