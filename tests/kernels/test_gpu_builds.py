@@ -64,7 +64,7 @@ class HollowLoader:
         dtype = torch.float32 if spec.role != "embedding" else torch.bfloat16
         return torch.empty(spec.shape, dtype=dtype, device=META)
 
-    def pack(self, *specs, gated=False):
+    def pack(self, *specs, gated=False, limit=None):
         first, rows = specs[0], sum(spec.rows for spec in specs)
         form = "bf16" if first.role in ("router", "head") else self._format
         size = len(first.modules), -(-rows // 32) * 2, first.columns // 32, PIECE_BYTES[form]

@@ -127,7 +127,8 @@ class Layout:
         values = f"{weight}_packed" if packed else weight
         dtype = self._find(values).dtype
         sibling = f"{weight.removesuffix('.weight')}.scale"  # DeepSeek's name for any scales
-        if dtype in ("I8", "U8") and (dtype == "I8" or sibling in self.tensors):
+        halved = dtype == "I8" and self.tensors[values].shape[-1:] == (columns // 2,)
+        if halved or (dtype in ("I8", "U8") and sibling in self.tensors):
             if columns % MXFP4_GROUP:
                 raise CheckpointError(
                     f"tensor {values} is MXFP4, but its {columns} columns are no multiple of 32"

@@ -15,7 +15,8 @@ from redline.kernels.cpu_simd import BF16, E4M3, FP32
 from redline.kernels.cpu_threads import ThreadTeam
 from redline.kernels.rope.cpu import narrow
 from redline.kernels.sparse import Arena
-from redline.spec.sparse_cache import Pool, Ring, RowFormat
+from redline.spec.sparse_cache import Pool, Ring
+from redline.spec.sparse_sizes import RowFormat
 from redline.spec.step import PAGE_TOKENS
 
 _STORAGE = {4: FP32, 2: BF16, 1: E4M3}

@@ -9,7 +9,7 @@ from redline.layers.linear import Linear
 from redline.layers.loader import Loader
 from redline.layers.norm import load_gain
 from redline.spec.shape import ModelShape
-from redline.spec.sparse_cache import overlaps
+from redline.spec.sparse_sizes import overlaps
 
 
 class _Compressor:

@@ -36,6 +36,9 @@ class DraftNames(NamedTuple):
     norm: str
 
 
+_USUAL_NAMES = DraftNames("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "layers.0", "norm")
+
+
 class Network(Protocol):
     """What `Model` runs. Takes a cache for each attention layer, and last the MTP head's."""
 
@@ -123,7 +126,7 @@ class _DraftHead:
 
 class Decoder:
     def __init__(
-        self, loader: Loader, shape: ModelShape, family: Family, draft: DraftNames | None = None
+        self, loader: Loader, shape: ModelShape, family: Family, draft: DraftNames = _USUAL_NAMES
     ) -> None:
         embedding = f"{shape.body}.embed_tokens"
         table = TensorSpec(f"{embedding}.weight", (shape.vocab, shape.hidden), "embedding")
@@ -135,7 +138,7 @@ class Decoder:
         blocks = {i: f"{shape.body}.layers.{i}" for i in range(shape.layers)}
         self._stack = _Stack(loader, blocks, f"{shape.body}.norm", shape, family)
         self._draft_head = None
-        if draft and shape.uses_draft_head:
+        if shape.uses_draft_head:
             self._draft_head = _DraftHead(loader, shape, family, draft)
         drafting = self._draft_head.stack.cache_scales if self._draft_head else []
         self.cache_scales = self._stack.cache_scales + drafting

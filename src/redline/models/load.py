@@ -25,7 +25,7 @@ _FAMILIES: dict[str, Callable[[Loader, ModelShape], Network]] = {
     "granitemoe": partial(Decoder, family=granitemoe.block),
     "llama": partial(Decoder, family=llama.block),
     "qwen3_moe": partial(Decoder, family=qwen3_moe.block),
-    "qwen3_5_moe": partial(Decoder, family=qwen3_5_moe.block, draft=qwen3_5_moe.DRAFT_NAMES),
+    "qwen3_5_moe": partial(Decoder, family=qwen3_5_moe.block),
     "glm_moe_dsa": partial(Decoder, family=glm_moe_dsa.block, draft=glm_moe_dsa.DRAFT_NAMES),
     "deepseek_v4": deepseek_v4.StreamDecoder,
 }

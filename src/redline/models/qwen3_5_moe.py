@@ -4,10 +4,7 @@ from redline.layers.attention import Attention
 from redline.layers.delta import DeltaNet
 from redline.layers.experts import Experts
 from redline.layers.loader import Loader
-from redline.models.decoder import DraftNames
 from redline.spec.shape import ModelShape
-
-DRAFT_NAMES = DraftNames("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "layers.0", "norm")
 
 
 def block(

@@ -5,8 +5,7 @@ from typing import NamedTuple
 import msgspec
 
 from redline.spec.shape import ModelShape, WeightFormat
-from redline.spec.sparse_cache import cache_layout
-from redline.spec.sparse_sizes import attention_weights, connection_weights, rows_seen
+from redline.spec.sparse_sizes import attention_weights, connection_weights, row_formats, rows_seen
 
 # With the scales: one byte per 16 or 32 weights, or four per block of 128 by 128.
 WEIGHT_BYTES: dict[WeightFormat, float] = {
@@ -65,9 +64,7 @@ def _sparse_costs(
     """Over all layers. At best, a request's tokens read only the rows that its last one does."""
     indexer, layers, total = shape.indexer, range(shape.layers), requests * tokens
     assert indexer is not None
-    places = cache_layout(shape, "fp8_e4m3" if fp8_cache else "bf16").layers
-    row = next(each.format for each in (places[0].window, places[0].entries) if each)
-    key_bytes = max(each.keys.format.nbytes if each.keys else 0 for each in places)
+    row, key = row_formats(shape, "fp8_e4m3" if fp8_cache else "bf16")
 
     def seen(length: int) -> list[int]:
         return [*map(sum, zip(*(rows_seen(shape, i, length) for i in layers), strict=True))]
@@ -84,7 +81,7 @@ def _sparse_costs(
         "qkv": product_cost(shape.attention_format, inputs, 1, total),
         "output": product_cost(shape.attention_format, output, 1, total),
         "index weights and compressors": product_cost("bf16", plain, 1, total),
-        "indexer": Cost(requests * keys * key_bytes, 2 * scored * indexer.heads * indexer.dim),
+        "indexer": Cost(requests * keys * key.nbytes, 2 * scored * indexer.heads * indexer.dim),
         "attention": Cost(
             requests * rows * row.nbytes, 2 * attended * shape.heads * (row.width + value_dim)
         ),

@@ -7,36 +7,11 @@ request's state holds rows of its `Ring`s.
 from typing import NamedTuple
 
 from redline.spec.shape import ModelShape
+from redline.spec.sparse_sizes import RowFormat, overlaps, row_formats
 from redline.spec.step import PAGE_TOKENS
 
-_ITEM_BYTES = {"float32": 4, "bf16": 2, "bfloat16": 2, "fp8_e4m3": 1}
 _PAGE_ALIGNMENT = 16
 _LEAST_WINDOW_ROWS = 16  # in a page
-
-
-class RowFormat(NamedTuple):
-    """`width` values in fp32, bf16 or e4m3. The last three fields matter only to e4m3.
-
-    An e4m3 row is the codes of its first `coded` values, a scale for each `block` of them, padding
-    to four bytes, and the other values in bf16. A scale brings its block's largest value to 448,
-    in fp32; or just below, as a power of two in one byte (E8M0).
-    """
-
-    item_bytes: int
-    width: int
-    coded: int = 0
-    block: int = 1
-    scale_bytes: int = 4
-
-    @property
-    def uncoded_at(self) -> int:
-        return _round_up(self.coded + -(-self.coded // self.block) * self.scale_bytes, 4)
-
-    @property
-    def nbytes(self) -> int:
-        if self.item_bytes == 1:
-            return self.uncoded_at + 2 * (self.width - self.coded)
-        return self.item_bytes * self.width
 
 
 class Pool(NamedTuple):
@@ -83,19 +58,9 @@ def pages_shared_together(shape: ModelShape) -> int:
     return max(1, max(shape.window.ratios) // PAGE_TOKENS) if shape.window else 1
 
 
-def overlaps(ratio: int) -> bool:
-    """Whether an entry also pools the block before its own."""
-    return ratio == 4
-
-
 def cache_layout(shape: ModelShape, cache_dtype: str) -> CacheLayout:
-    indexer, item_bytes = shape.indexer, _ITEM_BYTES[cache_dtype]
+    indexer, (row, key) = shape.indexer, row_formats(shape, cache_dtype)
     assert indexer is not None
-    key = RowFormat(item_bytes, indexer.dim, indexer.dim, 128)
-    if shape.latent:
-        row = RowFormat(item_bytes, shape.latent.rank + shape.rope_dims, shape.latent.rank, 128)
-    else:
-        row = RowFormat(item_bytes, shape.head_dim, shape.unrotated_dims, 64, 1)
     page, layers = _Page(), []
     for layer in range(shape.cached_layers):
         ratio = shape.window.ratios[layer] if shape.window else 1
@@ -109,7 +74,7 @@ def cache_layout(shape: ModelShape, cache_dtype: str) -> CacheLayout:
     # Pages must hold the rings' rows, also in a model that has few entries or none.
     tails = [_tail_format(p).nbytes for each in layers for p in (each.entries, each.keys) if p]
     page_bytes = max(page.used, _LEAST_WINDOW_ROWS * row.nbytes, *tails)
-    state = _State(_round_up(page_bytes, _PAGE_ALIGNMENT), shape.drafts)
+    state = _State(page_bytes + -page_bytes % _PAGE_ALIGNMENT, shape.drafts)
     layers = [
         each._replace(
             window=state.ring(row, shape.window.tokens),
@@ -156,7 +121,3 @@ class _State:
 
     def tail(self, pool: Pool | None) -> Ring | None:
         return pool and self.ring(_tail_format(pool), (1 + overlaps(pool.ratio)) * pool.ratio)
-
-
-def _round_up(count: int, unit: int) -> int:
-    return -(-count // unit) * unit

@@ -1,15 +1,57 @@
-"""How many weights a layer of sparse attention has, and how many cached rows a token reads."""
+"""The sizes of sparse attention: its weights, its cached rows, and how many a token reads."""
 
 from typing import NamedTuple
 
 from redline.spec.shape import ModelShape
-from redline.spec.sparse_cache import overlaps
+
+_ITEM_BYTES = {"float32": 4, "bf16": 2, "bfloat16": 2, "fp8_e4m3": 1}
+
+
+class RowFormat(NamedTuple):
+    """`width` values in fp32, bf16 or e4m3. The last three fields matter only to e4m3.
+
+    An e4m3 row is the codes of its first `coded` values, a scale for each `block` of them, padding
+    to four bytes, and the other values in bf16. A scale brings its block's largest value to 448,
+    in fp32; or just below, as a power of two in one byte (E8M0).
+    """
+
+    item_bytes: int
+    width: int
+    coded: int = 0
+    block: int = 1
+    scale_bytes: int = 4
+
+    @property
+    def uncoded_at(self) -> int:
+        end = self.coded + -(-self.coded // self.block) * self.scale_bytes
+        return end + -end % 4
+
+    @property
+    def nbytes(self) -> int:
+        if self.item_bytes == 1:
+            return self.uncoded_at + 2 * (self.width - self.coded)
+        return self.item_bytes * self.width
 
 
 class AttentionWeights(NamedTuple):
     inputs: int  # these two are in the attention's format
     output: int
     plain: int  # the compressors' and the indexer's head weights, in bf16
+
+
+def row_formats(shape: ModelShape, cache_dtype: str) -> tuple[RowFormat, RowFormat]:
+    """Of what attention reads, and of an index key."""
+    indexer, item_bytes = shape.indexer, _ITEM_BYTES[cache_dtype]
+    assert indexer is not None
+    key = RowFormat(item_bytes, indexer.dim, indexer.dim, 128)
+    if latent := shape.latent:
+        return RowFormat(item_bytes, latent.rank + shape.rope_dims, latent.rank, 128), key
+    return RowFormat(item_bytes, shape.head_dim, shape.unrotated_dims, 64, 1), key
+
+
+def overlaps(ratio: int) -> bool:
+    """Whether an entry also pools the block before its own."""
+    return ratio == 4
 
 
 def attention_weights(shape: ModelShape, layer: int) -> AttentionWeights:

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from redline.kernels.norm.reference import rms_norm
 from redline.kernels.sparse import LatentNorms
-from redline.spec.sparse_cache import RowFormat
+from redline.spec.sparse_sizes import RowFormat
 
 
 def rotate_end(x: Tensor, angles: Tensor, direction: int = 1) -> Tensor:
