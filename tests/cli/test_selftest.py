@@ -27,7 +27,7 @@ def gpu(pytestconfig, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(selftest, "open_gpu", lambda index: nullcontext(kernels))
     monkeypatch.setattr(run, "CHECKS", (checks.check_norm, checks.check_embedding))
-    for module in checks, first_start:
+    for module in results, first_start:
         monkeypatch.setattr(module, "SHORT", TINY)
     return kernels
 

@@ -10,9 +10,10 @@ import torch
 
 import redline
 from redline.engine.launch import prepare
+from redline.kernels.drafts.reference import continuation
 from redline.models.load import Model
 from redline.spec.memory import state_pages
-from redline.worker.drafters import HeadDrafter, continuation
+from redline.worker.drafters import HeadDrafter
 from tests.checkpoint.folders import ENCODINGS, quantize, read_tensors, rewrite
 from tests.engine.test_exactness import CROWD, GREEDY, PROBES, assert_same_bits, generate, request
 
@@ -187,6 +188,22 @@ def test_crowds_hits_preemption_and_drafts_change_no_bit(
         replies = generate(engine, PROBES, score_prompts=True)
     assert sum(reply["num_retractions"] for reply in replies) > 0
     assert_same_bits(replies, alone)
+
+
+def test_prefixes_that_end_around_a_page_boundary_restore_the_right_state(
+    tiny_model, full_depth, device
+):
+    stem, sampling = request(129, 8, {"temperature": 4}, 9)
+    prompts = [[*stem[:n], end, end, end] for n in (127, 128, 129) for end in (300, 301, 302)]
+    settings = COMMON | {"device": device, "speculative_algorithm": "NEXTN"}
+
+    def replies(**more):
+        with redline.Engine(tiny_model(HYBRID), **more, **settings) as engine:
+            return [generate(engine, [(p, sampling)], score_prompts=False)[0] for p in prompts]
+
+    warm = replies(chunked_prefill_size=100)
+    assert [reply["cached_tokens"] for reply in warm] == [0, 0, 64, 64, *[128] * 5]
+    assert_same_bits(warm, replies(disable_radix_cache=True), ["output"])
 
 
 def test_a_stop_string_inside_accepted_drafts_ends_the_text_there(

@@ -4,8 +4,9 @@ import torch
 from redline.kernels.formats import Matrix
 from redline.kernels.matmul.gpu import dense_product, expert_product
 from redline.kernels.matmul.tiles import Tile, candidate_tiles
-from redline.kernels.selftest.checks import CHECKS, FULL, Sizes, same_bits, worst_error
+from redline.kernels.selftest.checks import CHECKS
 from redline.kernels.selftest.inputs import Inputs
+from redline.kernels.selftest.results import FULL, Sizes, same_bits, worst_error
 from tests.kernels.gpu_kernels import EMULATED, REAL, open_kernels
 
 TINY = Sizes((1, 9, 70), 192, 64, 5, 2, ((10, 1, 64), (4, 2, 128)), 330, 4101, ((2, 4),))

@@ -51,6 +51,13 @@ def test_the_depth_comes_close_to_the_best_fixed_one(batch, chance, draft_cost):
     assert run(depth, batch, chance, draft_cost, seed=1) > 0.93 * best(chance, draft_cost, 8)
 
 
+@pytest.mark.parametrize("batch", [1, 64])
+def test_drafts_that_are_never_accepted_cost_next_to_nothing(batch):
+    depth = DraftDepth(8)
+    run(depth, batch, 0.0, 0.3, steps=400)
+    assert run(depth, batch, 0.0, 0.3, steps=2000) > 0.995
+
+
 def test_the_depth_follows_the_batch_and_a_change_of_text():
     depth = DraftDepth(4)
     for batch, draft_cost in (1, 0.05), (64, 1.0):

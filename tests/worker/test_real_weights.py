@@ -4,7 +4,7 @@ import torch
 from redline.kernels.formats import Matrix
 from redline.kernels.matmul import reference
 from redline.kernels.norm.gpu import sum_branch
-from redline.kernels.selftest.checks import worst_error
+from redline.kernels.selftest.results import worst_error
 from tests import real_weights
 from tests.api.served import Served
 from tests.kernels.gpu_kernels import open_kernels

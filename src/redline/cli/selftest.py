@@ -13,7 +13,7 @@ from redline.cli.gpu import open_gpu
 from redline.spec.model_config import FORMAT_VERSION
 
 if TYPE_CHECKING:
-    from redline.kernels.selftest.checks import Result
+    from redline.kernels.selftest.results import Result
 
 _COLUMNS = "{:<38}{:>9}{:>9}  {:<19}"
 
@@ -35,7 +35,7 @@ def main(argv: list[str]) -> int:
     console = Console(stderr=args.json, highlight=False, markup=False, soft_wrap=True)
     results = []
     with open_gpu(args.base_gpu_id) as kernels:
-        from redline.kernels.selftest.checks import FULL, SHORT
+        from redline.kernels.selftest.results import FULL, SHORT
         from redline.kernels.selftest.run import compile_checks, run_checks
 
         card, sizes = kernels.runtime.card, SHORT if args.short else FULL

@@ -9,7 +9,9 @@ from redline.spec.step import Ints
 
 _RATE = 0.1  # the weight of one observation in a running mean
 _PLAIN_EVERY = 64  # steps between two without drafts, which measure what drafts add
-_DEEPER_EVERY = 16  # steps between two tries of one draft more than seems to pay
+# Steps between two tries of one draft more than seems to pay. While none pays, each failed
+# try doubles them.
+_SHORTEST_WAIT, _LONGEST_WAIT = 16, 128
 
 
 @dataclass
@@ -30,6 +32,7 @@ class DraftDepth:
         self._accepted = np.ones(most)  # the chance that the n-th draft is, if it is made
         self._costs: dict[int, _Cost] = {}
         self._since_deeper = 0
+        self._wait = _SHORTEST_WAIT
         self._paying = 0
 
     def choose(self, batch: int) -> int:
@@ -40,11 +43,14 @@ class DraftDepth:
         tokens = 1 + np.cumsum([0, *np.minimum.accumulate(self._accepted)])
         seconds = cost.plain + max(each, 0.0) * np.arange(self._most + 1)
         self._paying = int(np.argmax(tokens / seconds))
-        return min(self._paying + (self._since_deeper >= _DEEPER_EVERY), self._most)
+        return min(self._paying + (self._since_deeper >= self._wait), self._most)
 
     def observe(self, drafted: Ints, accepted: Ints, seconds: float | None) -> None:
         """The counts have an entry for each row. `seconds` is None if the step held other work."""
         deepest = int(drafted.max())
+        if deepest > self._paying:
+            failed = not self._paying and not accepted.any()
+            self._wait = min(2 * self._wait, _LONGEST_WAIT) if failed else _SHORTEST_WAIT
         self._since_deeper = 0 if deepest > self._paying else self._since_deeper + 1
         for depth in range(deepest):
             made = np.count_nonzero(drafted > depth)

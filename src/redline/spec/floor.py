@@ -149,7 +149,8 @@ def draft_costs(
     shape: ModelShape, requests: int, context: int, touched: float | None = None
 ) -> dict[str, Cost]:
     """One pass of the MTP head, with its logits."""
-    formats = dict.fromkeys(("attention_format", "mlp_format", "expert_format"), shape.draft_format)
+    dense = shape.draft_dense_format
+    formats = {"attention_format": dense, "mlp_format": dense, "expert_format": shape.draft_format}
     layer = msgspec.structs.replace(shape, layers=1, expert_layers=(0,), delta=None, **formats)
     join = product_cost("bf16", shape.hidden, 2 * shape.hidden, requests)
     return {"join": join, **step_costs(layer, requests, 1, context, touched)}

@@ -46,10 +46,14 @@ class DeltaShape(msgspec.Struct, frozen=True, kw_only=True):
         """The queries, keys and values, which pass through the convolution."""
         return 2 * self.key_heads * self.key_dim + self.values
 
+    def input_slots(self, drafts: int) -> int:
+        """For drafts. A GPU also keeps other tokens in them, to write its matrices less often."""
+        return max(drafts, 3)
+
     def state_floats(self, drafts: int) -> int:
-        """Of one layer: its matrices, the convolution's past inputs, and the drafts' inputs."""
-        past = (self.conv_width - 1) * self.channels
-        return self.values * self.key_dim + past + drafts * (self.channels + 2 * self.value_heads)
+        """Of one layer: its matrices, the convolution's past inputs, and the slots."""
+        past, slot = (self.conv_width - 1) * self.channels, self.channels + 2 * self.value_heads
+        return self.values * self.key_dim + past + self.input_slots(drafts) * slot
 
 
 class IndexerShape(msgspec.Struct, frozen=True, kw_only=True):
@@ -189,11 +193,11 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
         delta = self.delta
         if delta is None or (
             (delta.key_dim, delta.value_dim, delta.conv_width) == (128, 128, 4)
-            and delta.value_heads <= 4 * delta.key_heads
-            and self.kv_heads * self.head_dim % 128 == 0
+            and delta.value_heads in range(0, 4 * delta.key_heads + 1, 4)
+            and self.kv_heads * self.head_dim % 256 == 0
         ):
             return None
         return (
-            "the GPU's delta-net kernels take heads of size 128, up to 4 value heads per key head, "
-            "a convolution of width 4, and attention keys of a multiple of 128 values a token"
+            "the GPU's delta-net kernels take heads of size 128, value heads in fours and up to 4 "
+            "per key head, a convolution of width 4, and keys of a multiple of 256 values a token"
         )

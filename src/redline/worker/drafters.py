@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from redline.kernels.batch import Batch, Reads
+from redline.kernels.drafts.reference import continuation
 from redline.kernels.interface import Kernels
 from redline.kernels.sampling.rows import Samples
 from redline.models.load import Model
-from redline.spec.step import LONGEST_MATCH, PAGE_TOKENS, SAMPLE, SHORTEST_MATCH, UNDRAFTED, Ints
+from redline.spec.step import PAGE_TOKENS, SAMPLE, UNDRAFTED, Ints
 from redline.worker.head import draw_tokens
 from redline.worker.inputs import slots_of
 from redline.worker.state import DeviceState
@@ -45,20 +46,6 @@ class NgramDrafter:
 
     def observe(self, hidden: Tensor, rows: Ints, positions: Ints, followers: Ints) -> None:
         """The embedding kernel already keeps the history."""
-
-
-def continuation(tokens: Ints, most: int) -> Ints:
-    """What followed the latest of the longest repeats; the longer the repeat, the more of it."""
-    ends, length = np.arange(len(tokens) - 1), 0
-    while length < min(LONGEST_MATCH, len(tokens)):
-        longer = ends[(ends >= length) & (tokens[ends - length] == tokens[-1 - length])]
-        if not len(longer):
-            break
-        ends, length = longer, length + 1
-    if length < SHORTEST_MATCH:
-        return tokens[:0]
-    count = min(most, 2 * length - 3)
-    return np.resize(tokens[ends[-1] + 1 :][:count], count)  # a short loop goes round again
 
 
 class HeadDrafter:

@@ -6,6 +6,7 @@
 inline void pdl_wait() {}
 inline void pdl_release() {}
 inline void fence_async() {}
+inline void wait_for_copies() {}
 inline void prefetch_l2(const void*, int bytes) {
   emulator::require(bytes % 16 == 0, "odd prefetch");
 }

@@ -66,6 +66,6 @@ DEVICE void walk(const Work* list, int entries, Run run) {
   const int items = entries * PARTS;
   for (int first = 0, round = 0; first < items; first += gridDim.x, round++) {
     const int item = first + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
-    if (item < items) run(list[item / PARTS], item % PARTS);
+    if (item < items) run(load_record(list + item / PARTS), item % PARTS);
   }
 }

@@ -229,7 +229,6 @@ decode(const u16* qkv, const float* query_norm, const float* key_norm, const flo
     return;
   }
   ring.init(1, TEAMS * WARPS);
-  if (blockIdx.x == 0 && warp_index() == 0 && list[0].empty()) pdl_wait();
   if (warp_index() == TEAMS * WARPS)
     return walk<PARTS>(list, entries, [&](const Work work, int part) {
       const int* pages = page_table + (size_t)work.row * pages_per_row;
@@ -237,7 +236,7 @@ decode(const u16* qkv, const float* query_norm, const float* key_norm, const flo
     });
 
   walk<PARTS>(list, entries, [&](const Work work, int part) {
-    if (work.empty()) return;
+    if (work.empty()) return pdl_wait();
     const int kv_head = part / SHARES, first_head = part * GROUP;
     const int splits = work.splits(), mine = work.end_split - work.first_split;
     float* stored = partials + ((size_t)work.first_partial * HEADS + first_head) * PITCH;

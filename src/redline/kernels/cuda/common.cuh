@@ -24,6 +24,21 @@ DEVICE int warp_index() { return __shfl_sync(ALL_LANES, (int)threadIdx.x / 32, 0
 DEVICE int load_fresh(const int* p) { return load_fresh((const u32*)p); }
 DEVICE float load_fresh(const float* p) { return __uint_as_float(load_fresh((const u32*)p)); }
 
+// A struct of 32-bit fields.
+template <typename T>
+DEVICE T load_record(const T* from) {
+  T record;
+  if constexpr (alignof(T) % 16 == 0) {
+#pragma unroll
+    for (int i = 0; i < sizeof(T) / 16; i++)
+      ((uint4*)&record)[i] = load_fresh((const uint4*)from + i);
+  } else {
+#pragma unroll
+    for (int i = 0; i < sizeof(T) / 4; i++) ((int*)&record)[i] = load_fresh((const int*)from + i);
+  }
+  return record;
+}
+
 // COUNT adjacent values, a multiple of four.
 template <int COUNT>
 DEVICE void load_floats(float* to, const float* from) {

@@ -180,6 +180,9 @@ DEVICE void copy_async_16(void* to, const void* from) {
                : "memory");
 }
 
+// Returns once this thread's copy_async calls have landed.
+DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 // ---- Tensor cores
 
 // Four 8 x 8 matrices; lane i gives the address of row i % 8 of matrix i / 8.

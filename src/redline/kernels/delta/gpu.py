@@ -11,7 +11,7 @@ from redline.spec.step import PAGE_TOKENS
 
 # As in state.cuh and the kernels. `ModelShape.gpu_obstacle` keeps other sizes away.
 _DIM, _MAX_GROUP = 128, 4
-_PAST_FLOATS, _DRAFT_FLOATS = 576, 194
+_INPUT_FLOATS = 192
 _RECORD_BYTES, _BARRIER_BYTES = 528, 16
 _STAGE_BYTES = PAGE_TOKENS * _RECORD_BYTES
 _OUTPUT_BYTES = PAGE_TOKENS * (2 * _DIM + 16)
@@ -24,6 +24,7 @@ class DeltaRule:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._zeros = torch.zeros(_STAGE_BYTES, dtype=torch.uint8, device=runtime.device)
+        self.after, self.lazy = 2, 16
 
     def __call__(
         self, inputs: Tensor, gates: Tensor, weights: DeltaWeights, layer: int, state: StateLists
@@ -58,11 +59,12 @@ class DeltaRule:
                 shared=depth * depth_bytes,
             )
         at_once = min(len(state.runs), max(1, 2 * processors // shape.value_heads))  # rows
-        ahead = len(state.runs) > 2 * at_once
+        ahead = len(state.runs) > self.after * at_once
         runtime.launch(
-            kernel("delta/recur.cu", 256, AHEAD=ahead, **defines),
+            kernel("delta/recur.cu", 256, AHEAD=ahead, LAZY=self.lazy, **defines),
             at_once * shape.value_heads,
-            *(*front, state.runs, state.run_count, *back, state.chunks is not None),
+            *(*front, state.runs, state.run_count, *back),
+            *(shape.input_slots(state.drafts), state.chunks is not None),
             shared=ahead * 4 * _DIM * _DIM,
         )
         return out
@@ -70,8 +72,8 @@ class DeltaRule:
 
 def _state_arguments(shape: DeltaShape, layer: int, state: StateLists) -> tuple[Argument, ...]:
     """The fields of `struct States`. In bf16 the tails fit the room that a CPU's take in fp32."""
-    page_chunks, pages, _ = state.arena.shape
-    matrices, tail = shape.values * _DIM, _PAST_FLOATS + state.drafts * _DRAFT_FLOATS
+    (page_chunks, pages, _), slots = state.arena.shape, shape.input_slots(state.drafts)
+    matrices, tail = shape.values * _DIM, (3 + slots) * _INPUT_FLOATS + slots // 2 * 4
     first_tail = len(shape.layers) * matrices + layer * shape.value_heads * tail
     sizes = pages, page_chunks, state.tables.shape[1], layer * matrices, first_tail, tail
     return state.arena, state.tables, *sizes

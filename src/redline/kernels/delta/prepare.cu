@@ -91,44 +91,61 @@ prepare(const uint2* inputs, const u16* gates, const float4* conv, const float* 
     KeyRecord* keys = key_records + (size_t)key_head * capacity + chunk.token;
     auto values = [&](int head) { return value_records + (size_t)head * capacity + chunk.token; };
 
-    // Tokens past the chunk's end keep all of the state and add nothing.
-    const bool solves = member < GROUP && column < chunk.tokens;
-    if (member < GROUP) {
-      const int head = first_head + member;
-      const size_t token = chunk.token + min(column, chunk.tokens - 1);
-      const u32 pair = load_gates(gates + token * gate_pitch, head);
-      staged.steps[member][column] =
-          solves ? log2_kept(pair, log_rates[head], rate_biases[head]) : 0.f;
-      staged.betas[member][column] = solves ? fast_sigmoid(high_bf16(pair)) : 0.f;
-    }
+    // A part is the queries, the keys, or a head's values. Each is fetched one part early.
+    uint2 upcoming[TAPS + STRIP];
+    auto fetch = [&](int part) {
+      const int head = first_head + max(part - 2, 0), piece = min(part, 2) * 32 + lane;
+#pragma unroll
+      for (int i = 0; i < TAPS + STRIP; i++) {
+        const int offset = min(warp * STRIP + i - TAPS, chunk.tokens - 1);
+        const uint2* from =
+            inputs + (long long)(chunk.token + offset) * input_pitch + layer_piece(head, piece);
+        const bool before = i < TAPS && offset + chunk.earlier < 0;
+        if (before) from = states.past(chunk.table, head, TAPS + offset, piece);
+        upcoming[i] = before && !chunk.position ? make_uint2(0, 0) : load_fresh(from);
+      }
+    };
+    fetch(0);
+    const int own_head = first_head + min(member, GROUP - 1);
+    u32 gate_words[2];
+    load_gates(gate_words,
+               gates + (size_t)(chunk.token + min(column, chunk.tokens - 1)) * gate_pitch,
+               own_head);
 
 #pragma unroll 1
     for (int part = 0; part < 2 + GROUP; part++) {
       const int head = first_head + max(part - 2, 0), piece = min(part, 2) * 32 + lane;
-      const int place = layer_piece(head, piece);
-      uint2 window[TAPS + STRIP];
       float4 weights[4];
 #pragma unroll
-      for (int i = 0; i < TAPS + STRIP; i++) {
-        const int offset = min(warp * STRIP + i - TAPS, chunk.tokens - 1);
-        const uint2* from = inputs + (long long)(chunk.token + offset) * input_pitch + place;
-        const bool before = i < TAPS && offset + chunk.earlier < 0;
-        if (before) from = states.past(chunk.table, head, TAPS + offset, piece);
-        window[i] = before && !chunk.position ? make_uint2(0, 0) : load_fresh(from);
-      }
+      for (int i = 0; i < 4; i++) weights[i] = conv[layer_piece(head, piece) * 4 + i];
+      uint2 window[TAPS + STRIP];
 #pragma unroll
-      for (int i = 0; i < 4; i++) weights[i] = conv[place * 4 + i];
+      for (int i = 0; i < TAPS + STRIP; i++) window[i] = upcoming[i];
+      if (part + 1 < 2 + GROUP) fetch(part + 1);
+      float mixed[STRIP][4];
 #pragma unroll
-      for (int i = 0; i < STRIP; i++) {
-        const int token = warp * STRIP + i;
-        float mixed[4];
-        convolve(mixed, window + i, weights, part);
-        const uint2 packed = pack_piece(mixed);
-        if (part < 2) ((uint2*)(staged.records + token))[piece] = packed;
-        uint2* to =
-            part < 2 ? (uint2*)(keys + token) + piece : (uint2*)values(head)[token].value + lane;
-        if (token < chunk.tokens) *to = packed;
+      for (int i = 0; i < STRIP; i++) convolve(mixed[i], window + i, weights);
+      if (part < 2) {
+#pragma unroll
+        for (int i = 0; i < STRIP; i++) {
+          to_unit(mixed[i], part);
+          ((uint2*)(staged.records + warp * STRIP + i))[piece] = pack_piece(mixed[i]);
+        }
       }
+      uint2* to = part < 2 ? (uint2*)keys + piece : (uint2*)values(head)->value + lane;
+#pragma unroll
+      for (int i = 0; i < STRIP; i++)
+        if (warp * STRIP + i < chunk.tokens)
+          to[(warp * STRIP + i) * (RECORD_BYTES / 8)] = pack_piece(mixed[i]);
+    }
+
+    // Tokens past the chunk's end keep all of the state and add nothing.
+    const bool solves = member < GROUP && column < chunk.tokens;
+    if (member < GROUP) {
+      const u32 pair = pair_gates(gate_words, own_head);
+      staged.steps[member][column] =
+          solves ? log2_kept(pair, log_rates[own_head], rate_biases[own_head]) : 0.f;
+      staged.betas[member][column] = solves ? fast_sigmoid(high_bf16(pair)) : 0.f;
     }
     __syncthreads();
 

@@ -1,20 +1,43 @@
 // The gated delta rule for generated tokens, one after another, with the convolution before it and
 // the gated norm after. A block holds one head's matrix of one row in registers, so the state is
-// read once and written once however many tokens there are.
+// read once however many tokens there are.
 //
-// Drafts change only that copy. Their inputs are kept, and the next step replays the accepted ones
-// with the same arithmetic, while the product before it is still running.
+// It is not always written back. A token's input is 85 times smaller, so while the tail has slots
+// for them, a step only keeps its inputs, and later steps replay them with the same arithmetic.
+// Drafts are always kept so, and only the accepted ones are replayed.
 //
-//   AHEAD  a block has several rows, and brings the next one's matrix to shared memory meanwhile
+//   AHEAD  a block has many rows, and fetches each one's state while it computes the one before
 #include "state.cuh"
 
-constexpr int WARPS = 8, THREADS = WARPS * 32, AT_ONCE = 4;  // tokens between two barriers
-constexpr int SHARE_BYTES = 16 * DIM * 4;                    // of a warp
+constexpr int WARPS = 8, THREADS = WARPS * 32, SHARE_BYTES = 16 * DIM * 4;
+constexpr int AT_ONCE = 4;             // entries in a pass: replayed inputs, and then tokens
+constexpr int ITEMS = AHEAD ? 32 : 2;  // rows whose addresses are looked up together
+constexpr int UNITS = PIECES / 2;      // of 16 bytes, in an input
+constexpr int HEADER = TAPS * UNITS;   // where it lies in a tail
+constexpr int WRITTEN = 1 << 16;       // in the header's count: a step has written the matrix
+
+struct Item {
+  float* shares[WARPS];
+  uint4*
+      tail[2];  // for the units before `split`, and the others: a tail may cross into a new chunk
+  int split, token, tokens, settled;
+  int pending;  // inputs to replay
+  int count;    // the header's, after this step
+  bool writes;  // the matrix
+
+  DEVICE uint4* unit(int index) const { return tail[index >= split] + index; }
+  DEVICE u32* header(int word) const { return (u32*)unit(HEADER + word / 4) + word % 4; }
+};
+
+struct Pass {
+  int item, first, entries;  // entries below zero are replayed
+};
 
 struct Staged {
   float4 weights[4][PIECES], gain[32];
   float mixed[AT_ONCE][3][DIM], outputs[AT_ONCE][DIM], kept[AT_ONCE], beta[AT_ONCE];
-  uint2 inputs[TAPS + AT_ONCE][INPUT_PIECES];
+  uint4 inputs[1 + AHEAD][TAPS + AT_ONCE][UNITS + 16];  // each followed by its output gate
+  Item items[ITEMS];
   u64 arrived[WARPS];
 };
 
@@ -66,147 +89,178 @@ DEVICE void advance(Matrix& matrix, Staged& staged, int entry, bool wants_output
     staged.outputs[entry][row] = found[0], staged.outputs[entry][row + 8] = found[1];
 }
 
+// By eight threads, one for each warp's share.
+DEVICE void look_up(Item& item, const Run& run, int head, const States& states, int slots) {
+  const int share = threadIdx.x % WARPS;
+  float* matrix = states.matrix(run.table, head, share);
+  const int first = states.first_tail + head * states.tail_floats;
+  const int split = min(CHUNK_FLOATS - first % CHUNK_FLOATS, states.tail_floats) / 4;
+  const int anchor = share == 1 ? states.tail_floats / 4 - 1 : share == 2 ? HEADER : 0;
+  uint4* unit = (uint4*)states.at(run.table, first + 4 * anchor);
+  item.shares[share] = matrix;
+  if (share < 2) item.tail[share] = unit - anchor;
+  if (share != 2) return;
+  // The first write comes early for some, so that every step has the same share of them.
+  const int count = load_fresh((const int*)unit), pending = count % WRITTEN + run.replayed;
+  const int room = count & WRITTEN ? slots : slots - (head + run.table + run.table / 4) % 4;
+  item.split = split, item.token = run.token, item.tokens = run.tokens, item.settled = run.settled;
+  item.pending = pending, item.writes = pending + run.tokens > min(room, LAZY);
+  item.count = item.writes ? WRITTEN : (count & WRITTEN) + pending + run.settled;
+}
+
+// Without AHEAD, replays get passes of their own, which need not wait for the kernel before.
+DEVICE Pass pass_at(const Item* items, int item, int first) {
+  return {item, first, min(AT_ONCE, !AHEAD && first < 0 ? -first : items[item].tokens - first)};
+}
+
 KERNEL(THREADS, 2)
 recur(const uint2* inputs, const u16* gates, const float4* conv, const float* log_rates,
       const float* rate_biases, int input_pitch, int gate_pitch, float* arena, const int* tables,
       int pages, int page_chunks, int table_pages, int first_matrix, int first_tail,
       int tail_floats, const Run* runs, const int* count, const float4* gain, uint2* out, float eps,
-      int after_prompts) {
+      int slots, int after_prompts) {
   __shared__ Staged staged;
+  DYNAMIC_SHARED(shared);
   const States states = {arena,       tables,       pages,      page_chunks,
                          table_pages, first_matrix, first_tail, tail_floats};
   const int lane = threadIdx.x % 32, warp = warp_index(), rows = load_fresh(count);
   const int head = blockIdx.x % VALUE_HEADS, stride = gridDim.x / VALUE_HEADS;
-  int index = blockIdx.x / VALUE_HEADS;
+  const int entry = warp / 2, unit = threadIdx.x % 64;  // two warps see to each entry
+  const int first_slot = HEADER + slots / 2;
   pdl_release();
   if (after_prompts || (blockIdx.x == 0 && !rows)) pdl_wait();  // those may write the same state
-  if (index >= rows) return;
+  if (blockIdx.x / VALUE_HEADS >= rows) return;
 
-  DYNAMIC_SHARED(shared);
+  for (int i = threadIdx.x; i < 4 * PIECES; i += THREADS)
+    copy_async_16(&staged.weights[i % 4][i / 4], conv + layer_piece(head, i / 4) * 4 + i % 4);
+  if (warp == 0) copy_async_16(staged.gain + lane, gain + lane);
+  if (AHEAD && lane == 0) barrier_init(staged.arrived + warp, 1);
+  const float log_rate = log_rates[head], rate_bias = rate_biases[head];
+
   float* waiting = (float*)(shared + warp * SHARE_BYTES);
-  float* upcoming = states.matrix(runs[index].table, head);
-  auto fetch = [&] {
+  auto fetch_matrix = [&](const Item& item) {
     __syncwarp(), fence_async();
     if (lane > 0) return;
     barrier_expect(staged.arrived + warp, SHARE_BYTES);
-    copy_bulk(waiting, upcoming, SHARE_BYTES, staged.arrived + warp, normal_policy());
+    copy_bulk(waiting, item.shares[warp], SHARE_BYTES, staged.arrived + warp, normal_policy());
   };
-  if (AHEAD && lane == 0) barrier_init(staged.arrived + warp, 1);
-  if (AHEAD) fetch();
-  const float log_rate = log_rates[head], rate_bias = rate_biases[head];
-  // The warps that take no entry see to the convolution's past.
-  const int own_piece = threadIdx.x - AT_ONCE * 32;
-  const bool keeps_past = own_piece >= 0 && own_piece < PIECES;
 
-  for (int lap = 0; index < rows; index += stride, lap++) {
-    const Run run = runs[index];
-    float* share = upcoming;
-    Matrix matrix;
-    if (!AHEAD) matrix.load(share);
-    if (index + stride < rows) upcoming = states.matrix(runs[index + stride].table, head);
-    uint2* past[TAPS];
-    if (keeps_past) {
-      uint2 old[TAPS];
-#pragma unroll
-      for (int tap = 0; tap < TAPS; tap++) past[tap] = states.past(run.table, head, tap, own_piece);
-#pragma unroll
-      for (int tap = 0; tap < TAPS; tap++) old[tap] = load_fresh(past[tap]);
-#pragma unroll
-      for (int tap = 0; tap < TAPS; tap++) staged.inputs[tap][own_piece] = old[tap];
-    } else if (lap == 0 && threadIdx.x < PIECES) {
-#pragma unroll
-      for (int i = 0; i < 4; i++)
-        staged.weights[i][threadIdx.x] = conv[layer_piece(head, threadIdx.x) * 4 + i];
-    } else if (lap == 0 && warp == WARPS - 1) {
-      staged.gain[lane] = gain[lane];
+  u32 gate_words[2];
+  auto fetch_inputs = [&](const Pass& pass, int buffer) {
+    const Item& item = staged.items[pass.item];
+    const int mine = pass.first + entry, slot = item.pending + mine;
+    uint4* to = staged.inputs[buffer][TAPS + entry] + unit;
+    if (pass.first == -item.pending && threadIdx.x < HEADER)
+      copy_async_16(staged.inputs[buffer][threadIdx.x / UNITS] + threadIdx.x % UNITS,
+                    item.unit(threadIdx.x));
+    if (pass.first + pass.entries > 0) pdl_wait();
+    if (entry >= pass.entries) return;
+    if (mine < 0) {
+      if (unit < UNITS) copy_async_16(to, item.unit(first_slot + slot * UNITS + unit));
+      gate_words[0] = load_fresh(item.header(1 + slot));
+      return;
     }
-    if (AHEAD) {
-      barrier_wait(staged.arrived + warp, lap % 2);
-#pragma unroll
-      for (int n = 0; n < DIM / 8; n++)
-        *(float4*)matrix.cells[n] = ((const float4*)waiting)[n * 32 + lane];
-      if (index + stride < rows) fetch();
-    }
+    const size_t token = item.token + mine;
+    const int piece =
+        unit < UNITS ? layer_piece(head, 2 * unit) : Z_PIECE + head * 32 + 2 * (unit - UNITS);
+    copy_async_16(to, inputs + token * input_pitch + piece);
+    load_gates(gate_words, gates + token * gate_pitch, head);
+  };
 
-    // Entries below zero are replayed. A warp fetches, and later finishes, one entry.
-    for (int first = -run.replayed, entries; first < run.tokens; first += entries) {
-      entries = min(AT_ONCE, first < 0 ? -first : run.tokens - first);
-      const int mine = first + warp;
-      const size_t token = run.token + mine;
-      uint2 given[3], z;
-      u32 both;
-      if (first >= 0) pdl_wait();
-      if (warp < entries) {
-        if (first < 0) {
-          const int draft = mine + run.replayed;
+  int lap = 0, buffer = 0;
+  for (int row = blockIdx.x / VALUE_HEADS; row < rows; row += ITEMS * stride) {
+    const int items = min(ITEMS, divide_up(rows - row, stride)), listed = threadIdx.x / WARPS;
+    if (listed < items)
+      look_up(staged.items[listed], load_record(runs + row + listed * stride), head, states, slots);
+    __syncthreads();
+    Pass pass = pass_at(staged.items, 0, -staged.items[0].pending);
+    if (AHEAD) fetch_matrix(staged.items[0]), fetch_inputs(pass, buffer);
+
+    for (Matrix matrix;;) {
+      const Item& item = staged.items[pass.item];
+      const bool begins = pass.first == -item.pending,
+                 ends = pass.first + pass.entries == item.tokens;
+      const bool more = !ends || pass.item + 1 < items;
+      Pass next = pass;
+      if (more)
+        next = ends ? pass_at(staged.items, pass.item + 1, -staged.items[pass.item + 1].pending)
+                    : pass_at(staged.items, pass.item, pass.first + pass.entries);
+      if (!AHEAD && begins) matrix.load(item.shares[warp]);
+      if (!AHEAD) fetch_inputs(pass, 0);
+      wait_for_copies();
+      __syncthreads();
+      const int mine = pass.first + entry;
+      const u32 both = mine < 0 ? gate_words[0] : pair_gates(gate_words, head);
+      if (AHEAD && more) fetch_inputs(next, buffer ^ 1);
+      if (AHEAD && begins) {
+        barrier_wait(staged.arrived + warp, lap++ % 2);
 #pragma unroll
-          for (int part = 0; part < 3; part++)
-            given[part] = load_fresh(states.draft(run.table, head, draft, part * 32 + lane));
-          both = load_fresh(states.draft(run.table, head, draft, PIECES)).x;
-        } else {
-          const uint2* row = inputs + token * input_pitch;
-#pragma unroll
-          for (int part = 0; part < 3; part++)
-            given[part] = load_fresh(row + layer_piece(head, part * 32 + lane));
-          both = load_gates(gates + token * gate_pitch, head);
-          z = load_fresh(row + Z_PIECE + head * 32 + lane);
-        }
-#pragma unroll
-        for (int part = 0; part < 3; part++)
-          staged.inputs[TAPS + warp][part * 32 + lane] = given[part];
-        if (lane == 0) staged.inputs[TAPS + warp][PIECES] = make_uint2(both, 0);
+        for (int n = 0; n < DIM / 8; n++)
+          *(float4*)matrix.cells[n] = ((const float4*)waiting)[n * 32 + lane];
+        if (pass.item + 1 < items) fetch_matrix(staged.items[pass.item + 1]);
       }
+
+      auto window = staged.inputs[buffer];
+      if (entry < pass.entries) {
+        // The first warp takes the key; the second the value, and the query if there is an output.
+#pragma unroll 1
+        for (int part = warp % 2 ? 2 : 1; part >= (mine < 0); part -= 2) {
+          uint2 pieces[TAPS + 1];
+          float4 weights[4];
+          float mixed[4];
+#pragma unroll
+          for (int i = 0; i < 4; i++) {
+            pieces[i] = ((const uint2*)window[entry + i])[part * 32 + lane];
+            weights[i] = staged.weights[i][part * 32 + lane];
+          }
+          convolve(mixed, pieces, weights);
+          if (part < 2) to_unit(mixed, part);
+          stage_mixed(staged.mixed[entry][part], mixed, part);
+        }
+        if (warp % 2 == 0) {
+          staged.kept[entry] = fast_exp2(log2_kept(both, log_rate, rate_bias));
+          staged.beta[entry] = fast_sigmoid(high_bf16(both));
+        }
+        const int slot = item.writes ? mine - item.settled : item.pending + mine;
+        if (mine >= 0 && slot >= 0) {
+          if (unit < UNITS)
+            *item.unit(first_slot + slot * UNITS + unit) = window[TAPS + entry][unit];
+          if (unit == UNITS) *item.header(1 + slot) = both;
+        }
+      }
+      const uint2 z = ((const uint2*)(window[TAPS + entry] + UNITS))[lane];
       __syncthreads();
 
-      for (int task = warp; task < 4 * entries; task += WARPS) {
-        const int entry = task % entries, part = task / entries;
-        if (part == 3) {
-          const u32 pair = staged.inputs[TAPS + entry][PIECES].x;
-          staged.kept[entry] = fast_exp2(log2_kept(pair, log_rate, rate_bias));
-          staged.beta[entry] = fast_sigmoid(high_bf16(pair));
-          continue;
-        }
-        uint2 window[TAPS + 1];
-        float4 weights[4];
-        float mixed[4];
-#pragma unroll
-        for (int i = 0; i < 4; i++) weights[i] = staged.weights[i][part * 32 + lane];
-#pragma unroll
-        for (int tap = 0; tap <= TAPS; tap++)
-          window[tap] = staged.inputs[entry + tap][part * 32 + lane];
-        convolve(mixed, window, weights, part);
-        stage_mixed(staged.mixed[entry][part], mixed, part);
-      }
-      if (warp < entries && mine >= run.settled)
-        for (int piece = lane; piece < INPUT_PIECES; piece += 32)
-          *states.draft(run.table, head, mine - run.settled, piece) =
-              staged.inputs[TAPS + warp][piece];
-      __syncthreads();
-
-      const int last_settled = run.settled - 1 - first;
-      if (keeps_past) {
+      const int last_settled = item.settled - 1 - pass.first;
+      const bool settles = last_settled >= 0 && last_settled < pass.entries;
+      if (settles && threadIdx.x == THREADS - 1) *item.header(0) = item.count;
+      if (threadIdx.x < UNITS) {
 #pragma unroll
         for (int tap = 0; tap < TAPS; tap++)
-          if (last_settled >= 0 && last_settled < entries)
-            *past[tap] = staged.inputs[last_settled + 1 + tap][own_piece];
+          if (settles && item.writes)
+            *item.unit(tap * UNITS + unit) = window[last_settled + 1 + tap][unit];
 #pragma unroll
         for (int tap = 0; tap < TAPS; tap++)
-          staged.inputs[tap][own_piece] = staged.inputs[entries + tap][own_piece];
+          if (!ends) staged.inputs[buffer ^ AHEAD][tap][unit] = window[pass.entries + tap][unit];
       }
 #pragma unroll 1
-      for (int entry = 0; entry < entries; entry++) {
-        advance(matrix, staged, entry, first >= 0);
-        if (entry == last_settled) matrix.store(share);
+      for (int i = 0; i < pass.entries; i++) {
+        advance(matrix, staged, i, pass.first + i >= 0);
+        if (i == last_settled && item.writes) matrix.store(item.shares[warp]);
       }
+      const size_t token = item.token + mine;
       __syncthreads();
 
-      if (first < 0 || warp >= entries) continue;
-      const float4 gains = staged.gain[lane];
-      float4 result = ((const float4*)staged.outputs[warp])[lane];
-      float gate[4];
-      unpack_piece(gate, z);
-      norm_and_gate<32>(&result.x, gate, &gains.x, eps);
-      out[(token * VALUE_HEADS + head) * 32 + lane] = pack_piece(&result.x);
+      if (warp % 2 && entry < pass.entries && mine >= 0) {
+        float4 result = ((const float4*)staged.outputs[entry])[lane];
+        const float4 gains = staged.gain[lane];
+        float gate[4];
+        unpack_piece(gate, z);
+        norm_and_gate<32>(&result.x, gate, &gains.x, eps);
+        out[(token * VALUE_HEADS + head) * 32 + lane] = pack_piece(&result.x);
+      }
+      buffer ^= AHEAD, pass = next;
+      if (!more) break;
     }
   }
 }

@@ -135,6 +135,7 @@ DEVICE void finish_chunk(const Chunk& chunk, const uint2* z, int input_pitch, ui
 DEVICE void save(const Matrix& state, const Chunk& chunk, int head, int table, const States& states,
                  const uint2* inputs, int input_pitch) {
   state.store(states.matrix(table, head));
+  if (threadIdx.x == PIECES) *states.count(table, head) = 0;
   if (threadIdx.x >= PIECES) return;
   uint2 past[TAPS];
 #pragma unroll

@@ -1,7 +1,8 @@
 // A delta-net layer's inputs and state, as one value head sees them.
 //
 // A state is a run of floats spread over a table of pages (`StateWork`). It holds every layer's
-// matrices, and then a tail for each head: the convolution's past inputs, and the drafts' inputs.
+// matrices, and then a tail for each head: the convolution's past inputs; a header; and slots for
+// inputs that the matrix has yet to take in. The header counts those, and has each one's gates.
 // A head keeps its own copy of the queries and keys that it shares, so no two blocks share a byte.
 //
 //   KEY_HEADS, VALUE_HEADS
@@ -12,7 +13,7 @@
 
 constexpr int DIM = 128, TAPS = 3, GROUP = VALUE_HEADS / KEY_HEADS;
 // A piece is four channels in bf16. A head's input is 32 each of query, key and value pieces.
-constexpr int PIECES = 96, INPUT_PIECES = PIECES + 1;  // a draft's last piece holds its two gates
+constexpr int PIECES = 96;
 constexpr int Z_PIECE = (2 * KEY_HEADS + VALUE_HEADS) * 32;
 
 // Where one of a head's pieces lies among the layer's.
@@ -33,18 +34,15 @@ struct States {
            index % CHUNK_FLOATS;
   }
 
-  // This warp's share.
-  DEVICE float* matrix(int table, int head) const {
-    return at(table, first_matrix + (head * DIM + threadIdx.x / 32 * 16) * DIM);
+  DEVICE float* matrix(int table, int head, int warp = threadIdx.x / 32) const {
+    return at(table, first_matrix + (head * DIM + warp * 16) * DIM);
   }
 
   DEVICE uint2* past(int table, int head, int tap, int piece) const {
     return (uint2*)at(table, first_tail + head * tail_floats + 2 * (tap * PIECES + piece));
   }
 
-  DEVICE uint2* draft(int table, int head, int number, int piece) const {
-    return past(table, head, TAPS, number * INPUT_PIECES + piece);
-  }
+  DEVICE int* count(int table, int head) const { return (int*)past(table, head, TAPS, 0); }
 };
 
 // A head's matrix, transposed, as the accumulators of eight warps. Lane 4 g + t of warp w has, in
@@ -73,28 +71,35 @@ DEVICE uint2 pack_piece(const float* v) {
   return make_uint2(to_bf16x2(v[0], v[1]), to_bf16x2(v[2], v[3]));
 }
 
-// One token's query (part 0), key (1) or value, by a whole warp. `window` has the lane's piece of
-// the last four inputs, and `weights` the taps of its four channels.
-DEVICE void convolve(float* out, const uint2* window, const float4* weights, int part) {
-  float x[TAPS + 1][4], squares = 0.f;
+// `window` has a piece of the last four inputs, and `weights` the taps of its four channels.
+DEVICE void convolve(float* out, const uint2* window, const float4* weights) {
+  float x[TAPS + 1][4];
 #pragma unroll
   for (int tap = 0; tap <= TAPS; tap++) unpack_piece(x[tap], window[tap]);
 #pragma unroll
   for (int i = 0; i < 4; i++) {
     const float4 w = weights[i];
     const float sum = fmaf(w.w, x[3][i], fmaf(w.z, x[2][i], fmaf(w.y, x[1][i], w.x * x[0][i])));
-    out[i] = sum * fast_sigmoid(sum), squares = fmaf(out[i], out[i], squares);
+    out[i] = sum * fast_sigmoid(sum);
   }
-  if (part >= 2) return;
-  const float scale = rsqrtf((lanes_sum(squares) + 1e-6f) * (part == 0 ? DIM : 1));
-#pragma unroll
-  for (int i = 0; i < 4; i++) out[i] *= scale;
 }
 
-// A token's decay gate and write gate, as a pair of bf16.
-DEVICE u32 load_gates(const u16* row, int head) {
-  auto load = [&](int i) { return load_fresh((const u32*)row + i / 2) >> i % 2 * 16; };
-  return (load(head) & 0xffff) | load(VALUE_HEADS + head) << 16;
+// Scales a query (part 0) or a key (1), of which each lane has a piece.
+DEVICE void to_unit(float* v, int part) {
+  const float squares = fmaf(v[3], v[3], fmaf(v[2], v[2], fmaf(v[1], v[1], v[0] * v[0])));
+  const float scale = rsqrtf((lanes_sum(squares) + 1e-6f) * (part == 0 ? DIM : 1));
+#pragma unroll
+  for (int i = 0; i < 4; i++) v[i] *= scale;
+}
+
+// The words that hold a token's decay gate and write gate, and then the two as a pair of bf16.
+DEVICE void load_gates(u32* words, const u16* row, int head) {
+  words[0] = load_fresh((const u32*)row + head / 2);
+  words[1] = load_fresh((const u32*)row + (VALUE_HEADS + head) / 2);
+}
+
+DEVICE u32 pair_gates(const u32* words, int head) {
+  return (words[0] >> head % 2 * 16 & 0xffff) | words[1] >> (VALUE_HEADS + head) % 2 * 16 << 16;
 }
 
 // log2 of the share of its state that a head keeps.

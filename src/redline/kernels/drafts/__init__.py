@@ -1,3 +1,3 @@
-"""Speculation on a GPU: the bookkeeping that keeps drafting and verifying inside the graphs."""
+"""N-gram drafts, and the bookkeeping that keeps a GPU's drafting and verifying in its graphs."""
 
 __all__: list[str] = []

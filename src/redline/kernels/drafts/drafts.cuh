@@ -33,14 +33,6 @@ DEVICE int slot_of(const int* pages, int position) {
   return load_fresh(pages + position / PAGE_TOKENS) * PAGE_TOKENS + position % PAGE_TOKENS;
 }
 
-template <typename T>
-DEVICE T load_record(const T* from) {
-  T record;
-#pragma unroll
-  for (int i = 0; i < sizeof(T) / 4; i++) ((int*)&record)[i] = load_fresh((const int*)from + i);
-  return record;
-}
-
 // Keeps one row of hidden states for the MTP head, if there is one. By a block of THREADS.
 template <int THREADS>
 DEVICE void keep_hidden(uint4* latest, int row, const uint4* hidden, int token, int chunks) {

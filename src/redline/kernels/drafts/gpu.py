@@ -34,7 +34,7 @@ class Drafts:
         self._runtime, self._tables = runtime, tables
         zeros, (rows, self._pages_per_row) = tables.pages.new_zeros, tables.pages.shape
         items = work.max_decode_items(MAX_DRAFTING_ROWS), work.DECODE_WORDS
-        self._first_item = _HEADER_WORDS + rows * _SPAN_WORDS
+        self._first_item = _HEADER_WORDS + -(-rows // 4) * 4 * _SPAN_WORDS  # on 16 bytes
         self.plan = zeros(self._first_item + items[0] * items[1])  # what `describe` returns
         self.followers = zeros(tokens)  # by token: the one after it, known or drawn
         self.verdicts = zeros(rows, 2)  # by span: drafts made, and accepted

@@ -1,5 +1,5 @@
 // A block per span drafts what followed the latest of the longest repeats of the row's last tokens,
-// by the rule of `continuation` in worker/drafters.py.
+// by the rule of reference.py.
 //
 //   SHORTEST_MATCH, LONGEST_MATCH
 #include "drafts.cuh"

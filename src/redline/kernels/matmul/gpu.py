@@ -46,7 +46,7 @@ class Products:
         self._runtime = runtime
         self.tiles = dict(tuned)  # grows by the default rule's choices
         counters = torch.zeros(_COUNTERS, 32, dtype=torch.int32, device=runtime.device)
-        self.prefetch, self.send = 0, 2**23
+        self.least, self.send = 0, 2**23
         # Learned from the order of launches, which start-up rehearses. It affects only speed.
         self._followers: weakref.WeakKeyDictionary[Tiled, _Later] = weakref.WeakKeyDictionary()
         self._last: Callable[[], Tiled | None] = lambda: None
@@ -144,25 +144,23 @@ class Products:
             groups, lists = len(routing.lists[0]), (*routing.lists, None)
         row_blocks = -(-weights.tiles * 16 // tile.rows) * slices
         blocks = min(groups * row_blocks, tile.blocks * card.processors)
-        keep, ahead = rows > tile.tokens * max(1, product.experts), 0
-        if routing is None and rows <= _PREFETCH_TOKENS:
-            ahead = (
-                self.prefetch // min(weights.tiles * slices, blocks * tile.rows // 16) // 16 * 16
-            )
+        keep = rows > tile.tokens * max(1, product.experts)
         self._runtime.launch(
             tile.build(product, self.free_order),
             blocks,
             *(weights.pieces, weights.scales, x, y, count, *lists, next(self._counters)),
-            *(weights.tiles, product.k, product.choices, slices, keep, ahead, aside, tile.stages),
-            *_later_arguments(later if product.tokens <= _PREFETCH_TOKENS else None, self.send),
+            *(weights.tiles, product.k, product.choices, slices, keep, aside, tile.stages),
+            *_later_arguments(
+                later if product.tokens <= _PREFETCH_TOKENS else None, self.send, self.least
+            ),
             shared=tile.shared_bytes(product.format),
         )
         return y if y.shape[1] == weights.outputs else y[:, : weights.outputs]
 
 
-def _later_arguments(later: _Later | None, budget: int) -> tuple[Argument, ...]:
+def _later_arguments(later: _Later | None, budget: int, least: int) -> tuple[Argument, ...]:
     """The arguments of `send_ahead`, for at most `budget` bytes."""
-    if later is None or (weights := later.weights()) is None:
+    if later is None or (weights := later.weights()) is None or weights.nbytes < least:
         return None, 0, 0, 0
     strips = weights.tiles * later.slices
     pitch = weights.pieces.stride(1) // later.slices

@@ -22,7 +22,6 @@ struct Problem {
   int tiles, k, choices;
   int slices;  // a dense product may be this many of k columns each, with a row of y for each
   int keep;    // the weights should stay in L2, for other blocks
-  int ahead;   // bytes of each of a block's first tiles that go to L2 at once, past the ring
   // x was complete before the last product let others start. So this one runs beside the kernels
   // before it, and waits for them only at its end. They must not be using y's memory.
   int aside;

@@ -42,7 +42,6 @@ DEVICE void send_ahead(const u8* weights, int strips, int pitch, int bytes) {
 DEVICE void load_weights(const Problem& p, Queue& queue, Ring ring, u8* stages) {
   const int lane = threadIdx.x % 32, scale_blocks = divide_up(p.k * p.slices, 128);
   const u64 policy = p.keep ? normal_policy() : streaming_policy();
-  int ahead = min(p.ahead, p.k / 32 * PIECE_BYTES - ring.stages * TILE_BYTES);
   queue.lead(p, [&](const Item& item, auto nearly_done) {
     const int tiles = min(BLOCK_TILES, p.tiles - item.tile);
     const size_t first = (size_t)item.expert * p.tiles + item.tile;
@@ -56,10 +55,6 @@ DEVICE void load_weights(const Problem& p, Queue& queue, Ring ring, u8* stages) 
       if (lane == 0) barrier_expect(ring.full(), tiles * TILE_BYTES);
       __syncwarp();
       if (lane < tiles) copy_bulk(to + lane * TILE_BYTES, from, TILE_BYTES, ring.full(), policy);
-      if (ahead > 0 && ring.stage == ring.stages - 1) {
-        if (item.first_row < p.slices && lane < tiles) prefetch_l2(from + TILE_BYTES, ahead);
-        ahead = 0;
-      }
       if constexpr (FORMAT == FP8) {
 #pragma unroll
         for (int i = lane; i < lane + SCALE_WORDS; i += 32)
@@ -284,13 +279,13 @@ DEVICE void multiply(const Problem& p, const Item& item, int warp, Ring& ring, R
 KERNEL(THREADS, 1)
 matmul(const u8* weights, const u32* scales, const u16* x, void* y, const int* count,
        const uint4* groups, const int* slots, const int* ids, u32* taken, int tiles, int k,
-       int choices, int slices, int keep, int ahead, int aside, int stages, const u8* later_weights,
+       int choices, int slices, int keep, int aside, int stages, const u8* later_weights,
        int later_strips, int later_pitch, int later_bytes) {
   static_assert(TILES <= (TURNS > 1 ? 1 : 2) && BLOCK_TILES <= 32, "no such tile");
   DYNAMIC_SHARED(x_stages);
   u8* w_stages = x_stages + stages * X_BYTES;
   const Problem p = {weights, scales, x, y,       count,  groups, slots, ids,
-                     taken,   tiles,  k, choices, slices, keep,   ahead, aside};
+                     taken,   tiles,  k, choices, slices, keep,   aside};
   Ring ring(w_stages + stages * W_BYTES, stages);
   Queue& queue = *(Queue*)(ring.barriers + 2 * stages);
   Batons* batons = (Batons*)(&queue + 1);

@@ -9,7 +9,7 @@ from pathlib import Path
 from redline.kernels.cuda.compiler import SOURCES, cache_folder
 from redline.kernels.cuda.runtime import Card
 from redline.kernels.gpu import GpuKernels
-from redline.kernels.selftest.checks import SHORT
+from redline.kernels.selftest.results import SHORT
 from redline.kernels.selftest.run import compile_checks, run_checks
 from redline.spec.errors import EngineError
 

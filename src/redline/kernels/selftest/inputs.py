@@ -102,7 +102,7 @@ class Inputs:
         generated: Sequence[Span],
         prompts: Sequence[Span],
         *,
-        replayed: int | None = None,
+        replayed: Sequence[int] | None = None,
         snapshots: Sequence[tuple[int, int, int]] = (),
     ) -> StateLists:
         """For the tokens of `batch`. With `replayed`, generated spans hold drafts."""

@@ -7,8 +7,9 @@ from contextlib import suppress
 import torch
 
 from redline.kernels.gpu import GpuKernels
-from redline.kernels.selftest.checks import CHECKS, Result, Sizes
+from redline.kernels.selftest.checks import CHECKS
 from redline.kernels.selftest.inputs import Inputs
+from redline.kernels.selftest.results import Result, Sizes
 from redline.spec.errors import EngineError
 
 

@@ -1,0 +1,135 @@
+"""Checks of attention and the delta net."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from redline.kernels.attention import reference as attention
+from redline.kernels.delta import reference as delta
+from redline.kernels.gpu import GpuKernels
+from redline.kernels.rope import reference as rope
+from redline.kernels.selftest.inputs import Inputs, Span
+from redline.kernels.selftest.results import (
+    BF16_ERROR,
+    E4M3_ERROR,
+    Result,
+    Sizes,
+    same_bits,
+    worst_error,
+)
+from redline.spec.shape import DeltaShape
+from redline.spec.step import PAGE_TOKENS
+
+_CHUNKED_ERROR = 0.02  # the chunked delta rule rounds half a dozen times
+_CACHE_TYPES = torch.bfloat16, torch.float8_e4m3fn
+
+
+def check_attention(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
+    tables, end, replayed = inputs.tables(5, sizes.context), sizes.context, sizes.batches[-2] // 2
+    start = (end - 140) // 64 * 64
+    generated = [(0, 0, 1), (1, 255, 2), (2, end - replayed, replayed)]
+    prompts = [(4, 128, 5), (4, 0, 70), (3, start, end - start)]
+    first_prompt = 3 + replayed
+    # The same tokens alone, and the long prompt in chunks: (first token, generated, prompts).
+    pieces: list[tuple[int, list[Span], list[Span]]] = [
+        (0, [(0, 0, 1)], []),
+        (2, [(1, 256, 1)], []),
+        (first_prompt - 1, [(2, end - 1, 1)], []),
+        (first_prompt, [], prompts[:1]),
+        *((first_prompt + 75 + i, [], [(3, start + i, 64)]) for i in (0, 64)),
+        (first_prompt + 75 + 128, [], [(3, start + 128, end - start - 128)]),
+    ]
+    for (heads, kv_heads, dim), dtype in itertools.product(sizes.heads, _CACHE_TYPES):
+        cache, group = inputs.cache(tables, kv_heads, dim, dtype), heads // kv_heads
+        gated = group > 8
+        turn, scale = inputs.rope(end, dim, normed=dim > 64, gated=gated), dim**-0.5
+        batch = inputs.batch(tables, generated, prompts, group, width=12)
+        qkv = plain = inputs.normal(len(batch.rows), (heads + 2 * kv_heads) * dim)
+        gates = inputs.normal(len(qkv), heads, dim)
+        if gated:
+            paired = torch.stack([plain[:, : heads * dim].view_as(gates), gates], 2)
+            qkv = torch.cat([paired.flatten(1), plain[:, heads * dim :]], 1)
+        theirs = cache._replace(keys=cache.keys.clone(), values=cache.values.clone())
+        whole = kernels.self_attend(qkv, turn, cache, scale, batch)
+        queries = rope.rope_and_store(plain, turn.norms, turn.eps, turn.rotations, theirs, batch)
+        expected = attention.attend(queries, cache, scale, batch)
+        expected *= gates.float().sigmoid().flatten(1) if gated else 1
+        stored = torch.stack([pool.view(torch.uint8) for pool in cache[:2]])
+
+        same = []
+        for first, *spans in pieces:
+            piece = inputs.batch(tables, spans[0], spans[1], group, width=32)
+            pages, offsets = piece.slots // PAGE_TOKENS, piece.slots % PAGE_TOKENS
+            for pool in cache[:2]:  # NaN, so each piece must cache its own tokens again
+                pool.view(torch.uint8)[pages, :, offsets] = 255
+            place = slice(first, first + len(piece.rows))
+            alone = kernels.self_attend(qkv[place], turn, cache, scale, piece)
+            same.append(same_bits(alone, whole[place]))
+
+        name = f"{heads}/{kv_heads} x {dim} {'bf16' if dtype == torch.bfloat16 else 'fp8'}"
+        name += ", gated" if gated else ""
+        pools = zip(cache[:2], theirs[:2], strict=True)
+        yield Result(
+            f"rope and cache {name}",
+            max(worst_error(a.flatten(0, 2), b.flatten(0, 2)) for a, b in pools),
+            BF16_ERROR if dtype == torch.bfloat16 else E4M3_ERROR,
+            all(map(same_bits, cache[:2], stored[:2])),
+        )
+        for kind, place, kept in (
+            ("decode", slice(first_prompt), same[:3]),
+            ("prefill", slice(first_prompt, None), same[3:]),
+        ):
+            error = worst_error(whole[place], expected[place])
+            yield Result(f"{kind} attention {name}", error, BF16_ERROR, all(kept))
+
+
+def check_delta_net(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
+    """One request, whole and then in pieces. Its prompt ends two tokens into a chunk."""
+    prompt, drafts = min(sizes.context, 1100) // 128 * 64 + 2, 9
+    # Right drafts, and then wrong ones. Short steps fill the slots without writing the matrices.
+    verified = (3, 0), (0, 3), (9, 0), (1, 2), (0, 0), (2, 1), *[(0, 0)] * 9
+    crowd = sizes.batches[-2] // 5 + 2  # other requests, in every second step
+    total = prompt + sum(1 + right for right, _ in verified)
+    for key_heads, value_heads in sizes.delta_heads:
+        heads = {"key_heads": key_heads, "value_heads": value_heads}
+        shape = DeltaShape(layers=(0, 1), **heads, key_dim=128, value_dim=128, conv_width=4)
+        weights, states = inputs.delta_weights(shape), inputs.states(shape, 3 + crowd, drafts)
+        widths = [shape.channels + shape.values, 2 * value_heads]
+        x = inputs.normal(total, sum(widths) + -sum(widths) % 8)
+
+        def run(tokens: Tensor, generated: list[Span], prompts: list[Span], **more: Any) -> Tensor:
+            lists = inputs.state_lists(states, drafts, generated, prompts, **more)  # noqa: B023
+            both = tokens[:, : sum(widths)].split(widths, 1)  # noqa: B023
+            return kernels.delta_net(both[0], both[1], weights, 1, lists)  # noqa: B023
+
+        # As after a preemption, beside another request, and with a snapshot into table 2.
+        rolled = torch.cat([x[prompt:], x[:prompt], x[:1]])
+        spans = [(0, prompt, total - prompt)], [(0, 0, prompt), (1, 0, 1)]
+        whole = run(rolled, *spans, snapshots=[(0, 64, 2)])[:total].roll(prompt, 0)
+        cuts = 0, 64, prompt - 2, prompt
+        pieces = [run(x[a:b], [], [(1, a, b - a)]) for a, b in itertools.pairwise(cuts)]
+        resumed = run(x[64:prompt], [], [(2, 64, prompt - 64)])
+        start, replayed = prompt, 0
+        run(x[:1].repeat(crowd, 1), [], [(3 + row, 0, 1) for row in range(crowd)])
+        for step, (right, wrong) in enumerate(verified):
+            others = [(3 + row, 1, 1) for row in range(step % 2 * crowd)]
+            tokens = torch.cat([x[start : start + 1 + right], x[:wrong]])
+            generated, counts = [*others, (1, start, len(tokens))], [0] * len(others) + [replayed]
+            out = run(
+                torch.cat([x[:1].repeat(len(others), 1), tokens]), generated, [], replayed=counts
+            )
+            pieces.append(out[len(others) :][: 1 + right])
+            start, replayed = start + 1 + right, right
+
+        expected = delta.delta_net(x[:, : widths[0]], x[:, widths[0] : sum(widths)], weights)
+        stepped, kept = torch.cat(pieces), same_bits(resumed, whole[64:prompt])
+        for kind, place in ("prefill", slice(prompt)), ("decode", slice(prompt, None)):
+            error, same = (
+                worst_error(whole[place], expected[place]),
+                same_bits(stepped[place], whole[place]),
+            )
+            name = f"{kind} delta net {value_heads}/{key_heads}"
+            yield Result(name, error, _CHUNKED_ERROR, same and kept)

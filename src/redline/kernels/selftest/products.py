@@ -1,0 +1,168 @@
+"""Checks of the matrix products and the routing."""
+
+import itertools
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from redline.kernels.batch import Branch, SharedExpert
+from redline.kernels.gpu import GpuKernels
+from redline.kernels.matmul import reference as matmul
+from redline.kernels.matmul.packing import PIECE_BYTES
+from redline.kernels.norm import reference as norm
+from redline.kernels.norm.gpu import sum_branch
+from redline.kernels.routing import reference as routing
+from redline.kernels.routing.gpu import Shared
+from redline.kernels.selftest.inputs import Inputs
+from redline.kernels.selftest.results import (
+    BF16_ERROR,
+    FP32_ERROR,
+    Result,
+    Sizes,
+    across_batches,
+    worst_error,
+)
+from redline.spec.shape import WeightFormat
+
+
+def check_dense(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
+    x = inputs.normal(sizes.batches[-1], sizes.hidden)
+    for form, kind in itertools.product(PIECE_BYTES, ("plain", "gated", "fp32")):
+        gated = kind == "gated"
+        heights = sizes.width, sizes.width if gated else 35
+        parts = [inputs.matrix(form, height, sizes.hidden) for height in heights]
+        weights = kernels.pack(parts, gated=gated)
+
+        def run(count: Tensor, x: Tensor) -> Tensor:
+            return kernels.matmul(x, weights, count, fp32=kind == "fp32")  # noqa: B023
+
+        expected = matmul.matmul(x, parts, gated=gated)
+        yield across_batches(f"dense {form} {kind}", run, [x], expected, sizes)
+
+
+def check_long_router(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
+    """Its sums are left in slices, for the routing to add."""
+    x, k = inputs.normal(sizes.batches[-1], 3072), sizes.choices
+    for form in list(PIECE_BYTES)[:2]:
+        matrix = inputs.matrix(form, sizes.experts, x.shape[1])
+        weights = kernels.pack([matrix])
+
+        def run(count: Tensor, x: Tensor) -> Tensor:
+            logits = kernels.score(x, weights, count)  # noqa: B023
+            return kernels.route(logits, k, True, count).weights
+
+        _, expected = routing.route(matmul.matmul(x, [matrix]), k, True)
+        yield across_batches(f"long router {form}", run, [x], expected, sizes)
+
+
+def check_experts(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
+    tokens, hidden, width, k = sizes.batches[-1], sizes.hidden, sizes.width, sizes.choices
+    x = inputs.normal(tokens, hidden)
+    popularity = inputs.normal(sizes.experts, dtype=torch.float32)
+    logits = inputs.normal(tokens, sizes.experts, dtype=torch.float32) + popularity
+    ids, _ = routing.route(logits, k, True)
+    for form in PIECE_BYTES:
+        gate, up = (inputs.matrix(form, width, hidden, sizes.experts) for _ in range(2))
+        down = inputs.matrix(form, hidden, width, sizes.experts)
+        packed = kernels.pack([gate, up], gated=True), kernels.pack([down])
+
+        def run(count: Tensor, x: Tensor, logits: Tensor) -> Tensor:
+            chosen = kernels.route(logits, k, True, count)
+            return kernels.experts(x, *packed, chosen).values.view(len(x), -1)  # noqa: B023
+
+        expected = matmul.experts(x, gate, up, down, ids).view(tokens, -1)
+        yield across_batches(f"experts {form}", run, [x, logits], expected, sizes)
+
+
+def check_routing(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
+    logits = inputs.normal(sizes.batches[-1], sizes.experts).mul(8).round().float() / 4  # with ties
+    for renormalize in False, True:
+
+        def run(count: Tensor, logits: Tensor) -> Tensor:
+            chosen = kernels.route(logits, sizes.choices, renormalize, count)  # noqa: B023
+            return torch.cat([chosen.ids / sizes.experts, chosen.weights], 1)
+
+        ids, weights = routing.route(logits, sizes.choices, renormalize)
+        expected = torch.cat([ids / sizes.experts, weights], 1)
+        name = "routing, renormalized" if renormalize else "routing"
+        yield across_batches(name, run, [logits], expected, sizes, FP32_ERROR)
+
+
+def check_special_routing(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
+    """Whole layers with a shared expert, and with opportunistic activation."""
+    hidden, width, experts, k = sizes.hidden, sizes.width, sizes.experts, sizes.choices
+    gate, up = (inputs.matrix("nvfp4", width, hidden, experts + 1) for _ in range(2))
+    down = inputs.matrix("nvfp4", hidden, width, experts + 1)
+    packed = kernels.pack([gate, up], gated=True), kernels.pack([down])
+    x = inputs.normal(sizes.batches[2], hidden)
+    logits = inputs.normal(len(x), experts + 1, dtype=torch.float32)
+
+    def run(count: Tensor, x: Tensor, logits: Tensor, baseline: int, shared: Shared) -> Tensor:
+        columns = logits if shared == Shared.GATED else logits[:, :experts]
+        chosen = kernels.router.route(columns, k, True, count, baseline, shared)
+        return sum_branch(kernels.runtime, kernels.experts(x, *packed, chosen), count)
+
+    def layer(ids: Tensor, weights: Tensor) -> Tensor:
+        values = matmul.experts(x[: len(ids)], gate, up, down, ids.clamp(min=0))
+        return (values.unflatten(0, ids.shape) * weights[..., None]).sum(1)
+
+    ids, weights = routing.route(logits[:, :experts], k, True)
+    ids = torch.cat([ids, torch.full_like(ids[:, :1], experts)], 1)
+    for shared, weight in (
+        (Shared.PLAIN, logits[:, -1:] ** 0),
+        (Shared.GATED, logits[:, -1:].sigmoid()),
+    ):
+        yield across_batches(
+            f"{shared.name.lower()} shared expert",
+            partial(run, baseline=0, shared=shared),
+            [x, logits],
+            layer(ids, torch.cat([weights, weight], 1)),
+            sizes._replace(batches=sizes.batches[:3]),
+        )
+    for tokens in 1, 3, len(x):  # here a token's result depends on the batch by design
+        actual = run(inputs.ints([tokens]), x[:tokens], logits[:tokens], 1, Shared.NONE)
+        expected = layer(*routing.route(logits[:tokens, :experts], k, True, baseline=1))
+        yield Result(
+            f"opportunistic experts, {tokens}", worst_error(actual, expected), BF16_ERROR, True
+        )
+
+
+def check_shared_expert(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
+    """In another format than the routed ones, and running beside them. Wider, for a long router."""
+    hidden, width, experts, k = (
+        sizes.hidden * 3 // 2 // 64 * 64,
+        sizes.width,
+        sizes.experts,
+        sizes.choices,
+    )
+    matrices, packed = [], []
+    counts: dict[WeightFormat, int] = {"nvfp4": experts, "bf16": 1}
+    for form, count in counts.items():
+        gate, up = (inputs.matrix(form, width, hidden, count) for _ in range(2))
+        down = inputs.matrix(form, hidden, width, count)
+        matrices.append((gate, up, down))
+        packed += [kernels.pack([gate, up], gated=True), kernels.pack([down])]
+    router = kernels.pack([inputs.matrix("bf16", rows, hidden) for rows in (experts, 1)])
+    residual, gain = inputs.normal(sizes.batches[-1], hidden).float(), inputs.around_one(hidden)
+
+    def front(count: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        x = kernels.add_norm(residual, None, 1.0, gain, 1e-6, count)
+        return x, kernels.score(x, router, count)
+
+    def run(count: Tensor, residual: Tensor) -> Tensor:
+        x, logits = front(count, residual)
+        chosen = kernels.route(logits[:, :experts], k, True, count)
+        shared = SharedExpert(packed[2], packed[3], logits[:, experts:])
+        branch = kernels.shared_experts(x, packed[0], packed[1], chosen, shared, count)
+        return sum_branch(kernels.runtime, branch, count)
+
+    x, logits = front(inputs.ints([len(residual)]), residual)
+    logits = logits.cumsum(2)[..., -1]
+    ids, weights = routing.route(logits[:, :experts], k, True)
+    values = matmul.experts(x, *matrices[0], ids)
+    shared = matmul.experts(x, *matrices[1], torch.zeros_like(ids[:, :1]))
+    branch = Branch(values, weights, shared, logits[:, experts:])
+    expected, _ = norm.add_norm(torch.zeros_like(residual), branch, 1.0, gain, 1e-6)
+    yield across_batches("shared expert of its own", run, [residual], expected, sizes)

@@ -1,0 +1,71 @@
+"""What the checks share: their sizes, and how an error and a changed bit are measured."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# Of a row's norm. Rounding to bf16 costs about 0.002 each time, and to e4m3 about 0.03.
+BF16_ERROR, E4M3_ERROR, FP32_ERROR = 0.01, 0.05, 1e-5
+
+
+class Sizes(NamedTuple):
+    batches: tuple[int, ...]  # the last is compared with the reference, the others with the last
+    hidden: int
+    width: int
+    experts: int
+    choices: int
+    heads: tuple[tuple[int, int, int], ...]  # query heads, key heads, head size
+    context: int
+    vocab: int
+    delta_heads: tuple[tuple[int, int], ...]  # key heads, value heads
+
+
+SHORT = Sizes((1, 7, 40, 300), 576, 256, 16, 4, ((8, 2, 128), (16, 1, 256)), 700, 5003, ((1, 4),))
+FULL = Sizes(
+    (1, 3, 13, 2, 8, 32, 64, 100, 256, 700, 2100),
+    *(2048, 768, 128, 8, ((32, 4, 128), (9, 3, 64), (32, 2, 256)), 9000, 151_936),
+    ((16, 64), (2, 4)),
+)
+
+
+class Result(NamedTuple):
+    name: str
+    error: float  # of the worst row, relative to its norm
+    limit: float
+    same_bits: bool
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.limit and self.same_bits
+
+
+def worst_error(actual: Tensor, expected: Tensor) -> float:
+    actual, expected = actual.double().flatten(1), expected.double().flatten(1)
+    return float(((actual - expected).norm(dim=1) / expected.norm(dim=1).clamp(1e-30)).max())
+
+
+def same_bits(a: Tensor, b: Tensor) -> bool:
+    return torch.equal(a.contiguous().view(torch.uint8), b.contiguous().view(torch.uint8))
+
+
+def across_batches(
+    name: str,
+    run: Callable[..., Tensor],
+    columns: Sequence[Tensor],
+    expected: Tensor,
+    sizes: Sizes,
+    limit: float = BF16_ERROR,
+) -> Result:
+    """`run` takes a count and per-token tensors. Smaller batches are the last tokens, padded."""
+
+    def last(tokens: int, padding: int) -> Tensor:
+        parts = [torch.cat([each[-tokens:], each[:padding]]) for each in columns]
+        return run(torch.tensor([tokens], dtype=torch.int32, device=expected.device), *parts)[
+            :tokens
+        ]
+
+    whole = last(len(expected), 0)
+    same = [same_bits(last(size, size // 8), whole[-size:]) for size in sizes.batches[:-1]]
+    return Result(name, worst_error(whole, expected), limit, all(same))

@@ -1,0 +1,100 @@
+"""A check of speculation's kernels: a step without its model, against plain Python."""
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from redline.kernels.attention import work
+from redline.kernels.batch import Batch, Reads
+from redline.kernels.drafts.gpu import Drafts
+from redline.kernels.drafts.reference import continuation
+from redline.kernels.gpu import GpuKernels
+from redline.kernels.selftest.inputs import Inputs
+from redline.kernels.selftest.results import Result, Sizes
+from redline.spec.step import PAGE_TOKENS, SAMPLE
+
+_ROWS, _ROOM, _WIDTH = 12, 5, 64
+_SLACK = 7  # how far the planned positions are past the true ones
+
+
+def check_drafts(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
+    """The rows sit just short of where attention takes one more split, or longer ones."""
+    edges = [edge for edge in (6, 128, 256, 4096, 6144) if edge + 2 * _SLACK < sizes.context]
+    positions = np.resize(np.array(edges, np.int32), _ROWS) - np.arange(_ROWS, dtype=np.int32) % 6
+    rows, rooms = np.arange(_ROWS, dtype=np.int32), np.full(_ROWS, _ROOM, np.int32)
+    tables = inputs.tables(_ROWS, sizes.context)
+    for tokens in tables.history, tables.last_tokens:
+        tokens.copy_(inputs.below(2, *tokens.shape))
+    tables.last_tokens[0] = 2  # repeats nothing
+    cached, last = tables.history[tables.pages].flatten(1).tolist(), tables.last_tokens.tolist()
+    spans = [
+        [last[row], *continuation(np.array([*cached[row][:at], last[row]]), _ROOM - 1).tolist()]
+        for row, at in enumerate(positions)
+    ]
+    drafts = Drafts(kernels.runtime, tables, _ROWS * _ROOM, _WIDTH)
+    hidden, drawn = inputs.normal(_ROWS * _ROOM, _WIDTH), inputs.below(2, _ROWS * _ROOM)
+
+    def describe(count: int, known: int) -> None:
+        items = work.decode_items(rows, rows, positions + _SLACK, positions, 1000)
+        words = drafts.describe(rows[:count], rooms[:count], known, items)
+        drafts.plan[: len(words)] = inputs.ints(words)
+
+    def reads_of(*columns: np.ndarray) -> Reads:
+        count = len(columns[0])
+        whole = np.array([count]), np.arange(count), *columns, np.full(count, SAMPLE)
+        return Reads(*map(inputs.ints, whole))
+
+    describe(0, _ROWS)  # the ends of the prompts
+    drafts.keep_draws(reads_of(rows, positions - 1), drawn, hidden)
+    describe(_ROWS, 0)
+    head, _ = drafts.aim_head(_ROWS, tables)
+    right = _is_laid_out(head, last, rows.tolist(), (positions - 1).tolist())
+    yield Result("drafts, the head's tokens", float(not right), 0, True)
+
+    planned = [(row, int(at) + _SLACK, _ROOM) for row, at in enumerate(positions)]
+    batch, reads = (
+        inputs.batch(tables, planned, [], width=1000),
+        reads_of(*[rows.repeat(_ROOM)] * 2),
+    )
+    drafts.ngram(_ROWS)
+    drafts.lay_out(batch)
+    drafts.aim_reads(reads)
+    drafts.keep_draws(reads, drawn, hidden)
+    drafts.verify(_ROWS, hidden)
+    owners, offsets = work.runs(np.array([len(span) for span in spans], np.int32))
+    ids = [token for span in spans for token in span]
+    right = _is_laid_out(batch, ids, owners.tolist(), (positions[owners] + offsets).tolist())
+    yield Result("drafts, a step's tokens", float(not right), 0, True)
+
+    verdicts, newest, kept = [], [], []
+    for row, (span, draws) in enumerate(zip(spans, drawn.view(_ROWS, -1).tolist(), strict=True)):
+        accepted = next(i for i, token in enumerate([*span[1:], None]) if token != draws[i])
+        verdicts.append([len(span) - 1, accepted])
+        newest.append(draws[accepted])
+        kept.append(owners.tolist().index(row) + accepted)
+    assert drafts.latest is not None
+    right = (drafts.verdicts.tolist(), tables.last_tokens.tolist()) == (verdicts, newest)
+    yield Result("drafts, verdicts", float(not right), 0, torch.equal(drafts.latest, hidden[kept]))
+
+
+def _is_laid_out(batch: Batch, ids: list[int], rows: list[int], positions: list[int]) -> bool:
+    """Also whether attention's items share out each token's keys as they would have at first."""
+    assert batch.work is not None
+    pages = batch.tables.pages.tolist()
+    slots = [
+        pages[row][at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS
+        for row, at in zip(rows, positions, strict=True)
+    ]
+    columns = batch.token_ids, batch.rows, batch.positions, batch.slots
+    found = [column[: int(batch.count)].tolist() for column in columns]
+    arrays = np.array([range(len(ids)), rows, positions, positions], np.int32)
+    planned = work.decode_items(arrays[0], arrays[1], arrays[2], arrays[3], 1).tolist()
+    items = batch.work.decode[: int(batch.work.decode_count)].tolist()
+    return found == [ids, rows, positions, slots] and _splits(items) == _splits(planned)
+
+
+def _splits(items: list[list[int]]) -> list[tuple[int, ...]]:
+    each = ([(*item[:4], split) for split in range(item[4], item[5])] for item in items)
+    return sorted(itertools.chain.from_iterable(each))
