@@ -10,7 +10,7 @@ from redline.cli import gpu as cli_gpu
 from redline.cli import selftest
 from redline.cli.main import main
 from redline.kernels.cuda.runtime import Runtime
-from redline.kernels.selftest import checks, first_start, run
+from redline.kernels.selftest import checks, first_start, results, run
 from redline.kernels.selftest.first_start import check_new_card
 from redline.spec.errors import EngineError
 from redline.spec.hardware import Gpu, Hardware

@@ -2,8 +2,8 @@
 // the gated norm after. A block holds one head's matrix of one row in registers, so the state is
 // read once however many tokens there are.
 //
-// It is not always written back. A token's input is 85 times smaller, so while the tail has slots
-// for them, a step only keeps its inputs, and later steps replay them with the same arithmetic.
+// It is not always written back. A token's input is 85 times smaller, so up to DEFERRED of them
+// are only kept in the tail's slots, and later steps replay them with the same arithmetic.
 // Drafts are always kept so, and only the accepted ones are replayed.
 //
 //   AHEAD  a block has many rows, and fetches each one's state while it computes the one before
@@ -90,7 +90,7 @@ DEVICE void advance(Matrix& matrix, Staged& staged, int entry, bool wants_output
 }
 
 // By eight threads, one for each warp's share.
-DEVICE void look_up(Item& item, const Run& run, int head, const States& states, int slots) {
+DEVICE void look_up(Item& item, const Run& run, int head, const States& states) {
   const int share = threadIdx.x % WARPS;
   float* matrix = states.matrix(run.table, head, share);
   const int first = states.first_tail + head * states.tail_floats;
@@ -102,9 +102,9 @@ DEVICE void look_up(Item& item, const Run& run, int head, const States& states, 
   if (share != 2) return;
   // The first write comes early for some, so that every step has the same share of them.
   const int count = load_fresh((const int*)unit), pending = count % WRITTEN + run.replayed;
-  const int room = count & WRITTEN ? slots : slots - (head + run.table + run.table / 4) % 4;
+  const int room = count & WRITTEN ? DEFERRED : (head + run.table + run.table / 4) % (DEFERRED + 1);
   item.split = split, item.token = run.token, item.tokens = run.tokens, item.settled = run.settled;
-  item.pending = pending, item.writes = pending + run.tokens > min(room, LAZY);
+  item.pending = pending, item.writes = pending + run.tokens > room;
   item.count = item.writes ? WRITTEN : (count & WRITTEN) + pending + run.settled;
 }
 
@@ -171,7 +171,7 @@ recur(const uint2* inputs, const u16* gates, const float4* conv, const float* lo
   for (int row = blockIdx.x / VALUE_HEADS; row < rows; row += ITEMS * stride) {
     const int items = min(ITEMS, divide_up(rows - row, stride)), listed = threadIdx.x / WARPS;
     if (listed < items)
-      look_up(staged.items[listed], load_record(runs + row + listed * stride), head, states, slots);
+      look_up(staged.items[listed], load_record(runs + row + listed * stride), head, states);
     __syncthreads();
     Pass pass = pass_at(staged.items, 0, -staged.items[0].pending);
     if (AHEAD) fetch_matrix(staged.items[0]), fetch_inputs(pass, buffer);
