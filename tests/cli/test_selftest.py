@@ -115,7 +115,8 @@ def test_only_cards_that_we_have_run_go_unchecked(gpu):
 
 def test_a_failure_stops_a_worker_before_it_reads_weights(gpu, monkeypatch, tmp_path):
     monkeypatch.setattr(Runtime, "open", lambda device: gpu.runtime)
-    monkeypatch.setattr(checks, "same_bits", lambda a, b: not torch.equal(a, b))
+    for module in checks, results:
+        monkeypatch.setattr(module, "same_bits", lambda a, b: not torch.equal(a, b))
     sizes = {"rows": 1, "pages": 1, "context": 64, "step_tokens": 64}
     config = WorkerConfig(
         folder=tmp_path, shape=None, device="cuda:0", dtype="bfloat16", cache_dtype="bfloat16",
