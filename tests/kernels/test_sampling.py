@@ -3,6 +3,7 @@ import random
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 from transformers.generation import logits_process
 
 from redline.kernels.sampling import reference
@@ -21,7 +22,7 @@ TRUNCATIONS = [
 ]
 
 
-def sample(kernels, logits, samplings, generated=None, targets=None, divisor=1.0):
+def sample(kernels, logits, samplings, generated=None, targets=None, divisor=1.0, masks=None):
     """One read per row, after that row's generated tokens. Every prompt token is 0."""
     generated = generated or [[] for _ in samplings]
     tables = cases.tables(kernels, len(samplings), 128)
@@ -33,7 +34,7 @@ def sample(kernels, logits, samplings, generated=None, targets=None, divisor=1.0
     positions = [PROMPT + len(tokens) - 1 for tokens in generated]
     reads = cases.reads(kernels, range(len(rows)), positions, targets or [SAMPLE] * len(rows))
     out = cases.samples(kernels, len(rows))
-    kernels.sample(logits.to(kernels.device), divisor, rows, reads, tables, out)
+    kernels.sample(logits.to(kernels.device), divisor, rows, reads, tables, out, masks)
     return out._make(tensor.cpu() for tensor in out), tables.last_tokens.tolist()
 
 
@@ -84,6 +85,28 @@ def test_draws_match_the_reference(kernels, count, vocab, tied):
     assert out.tokens.tolist() == last_tokens == expected
     raw = (logits.double() / 2).log_softmax(1)[range(count), expected].float()
     torch.testing.assert_close(out.logprobs, raw)
+
+
+@pytest.mark.parametrize(("count", "vocab"), [(60, 37), (12, 5003)])
+def test_a_masked_draw_is_that_of_logits_with_the_rest_removed(kernels, count, vocab):
+    logits, samplings, generated = random_requests(1, count, vocab, tied=False)
+    rng = np.random.default_rng(vocab)
+    allowed = rng.random((count, -(-vocab // 32) * 32)) < rng.choice([0, 0.02, 0.9], (count, 1))
+    allowed[:, vocab - 1] = True
+    masks = cases.ints(kernels, np.packbits(allowed, 1, bitorder="little").view(np.int32))
+    samplings = [
+        replace(each, grammar="any", min_new_tokens=0) if row % 3 else each
+        for row, each in enumerate(samplings)
+    ]
+    out, _ = sample(kernels, logits, samplings, generated, masks=masks)
+    allowed[::3] = True  # a row without a grammar ignores its mask
+    removed = logits.masked_fill(torch.from_numpy(~allowed[:, :vocab]), -torch.inf)
+    expected = [
+        reference.draw(row, sampling, tokens, PROMPT + len(tokens))
+        for row, sampling, tokens in zip(removed, samplings, generated, strict=True)
+    ]
+    assert out.tokens.tolist() == expected
+    torch.testing.assert_close(out.logprobs, logits.log_softmax(1)[range(count), expected])
 
 
 def test_a_read_gets_the_same_bits_in_any_batch(kernels):

@@ -8,6 +8,7 @@ import time
 from array import array
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from redline.engine.framing import Decoder, encode
 from redline.engine.generation import Finish, Generation
@@ -20,8 +21,11 @@ from redline.spec.messages import (
     Flushed,
     FromCore,
     Load,
+    Profiled,
     Progress,
     Ready,
+    StartProfile,
+    StopProfile,
     Submit,
 )
 
@@ -56,7 +60,7 @@ class CoreClient(asyncio.Protocol):
         # The sequences and the steps that have been applied, and not yet announced.
         self._touched: dict[int, Generation] = {}
         self._sent_at: list[float] = []
-        self._flushes: deque[asyncio.Future[bool]] = deque()
+        self._answers: deque[asyncio.Future[Any]] = deque()  # the core gives them in order
 
     async def connect(self, core: socket.socket) -> None:
         """Works on a duplicate, so the core's handle still owns and closes its socket."""
@@ -116,11 +120,11 @@ class CoreClient(asyncio.Protocol):
 
     async def flush_cache(self) -> bool:
         """False if requests remain, in which case the cache is left alone."""
-        self._check()
-        answer = asyncio.get_running_loop().create_future()
-        self._flushes.append(answer)
-        self._transport.write(encode(Flush()))
-        return await answer
+        return await self._ask(Flush())
+
+    async def profile(self, order: StartProfile | StopProfile) -> str:
+        """Returns why it was refused, or nothing."""
+        return await self._ask(order)
 
     def close(self, failure: RedlineError) -> None:
         """Ends every sequence with this error, and refuses new ones with it."""
@@ -130,7 +134,7 @@ class CoreClient(asyncio.Protocol):
         self._transport.abort()
         while self._live:
             self._end(next(reversed(self._live.values())), Finish("error", message=str(failure)))
-        for answer in self._flushes:
+        for answer in self._answers:
             if not answer.done():
                 answer.set_exception(failure)
         self.settled.set()
@@ -155,13 +159,20 @@ class CoreClient(asyncio.Protocol):
                 case Ready():
                     self.ready = message
                     self.settled.set()
-                case Flushed(done=done):
-                    if not (answer := self._flushes.popleft()).done():
-                        answer.set_result(done)
+                case Flushed(done=outcome) | Profiled(refusal=outcome):
+                    if not (answer := self._answers.popleft()).done():
+                        answer.set_result(outcome)
                 case Failed(message=text, bad_input=bad_input):
                     self.close(LaunchRefusedError(text) if bad_input else EngineError(text))
         if self._sent_at:  # the loop first reads whatever else the socket holds
             self._loop.call_soon(self._announce)
+
+    async def _ask(self, question: Flush | StartProfile | StopProfile) -> Any:
+        self._check()
+        answer = asyncio.get_running_loop().create_future()
+        self._answers.append(answer)
+        self._transport.write(encode(question))
+        return await answer
 
     def _check(self) -> None:
         if self.failure:

@@ -10,6 +10,7 @@ from typing import Literal, Protocol
 
 import numpy as np
 
+from redline.engine.guides import Guides, load_vocabulary
 from redline.engine.launch import Launch
 from redline.engine.link import Link, LinkClosed
 from redline.engine.probe import probe_hardware
@@ -25,15 +26,19 @@ from redline.spec.messages import (
     Flush,
     Flushed,
     Load,
+    Profiled,
     Progress,
     Ready,
+    StartProfile,
+    StopProfile,
     Submit,
     ToCore,
 )
 from redline.spec.settings import Settings
 from redline.spec.sparse_cache import pages_shared_together
-from redline.spec.step import PAGE_TOKENS, Step, StepResult
+from redline.spec.step import PAGE_TOKENS, Ints, Step, StepResult
 from redline.worker.config import WorkerConfig
+from redline.worker.profiler import Profiler
 
 _log = logging.getLogger(__name__)
 
@@ -50,6 +55,8 @@ class StepRunner(Protocol):
     @property
     def graph_buckets(self) -> tuple[int, ...]: ...
     def submit(self, step: Step) -> None: ...
+    def drafts(self) -> Ints: ...
+    def draw(self, masks: Ints) -> None: ...
     def collect(self) -> StepResult: ...
     def close(self) -> None: ...
 
@@ -67,8 +74,11 @@ def run_core(
     with connection:
         link = Link(connection)
         try:
-            with closing(make_worker(_worker_config(launch))) as worker:
-                _Core(launch, link, worker).run()
+            with (
+                closing(make_worker(_worker_config(launch))) as worker,
+                closing(_Core(launch, link, worker)) as core,
+            ):
+                core.run()
         except LinkClosed:
             return True
         except Exception as error:
@@ -89,38 +99,70 @@ class _Core:
         self._depth = 1 if launch.settings.disable_overlap_schedule else 2
         self._plans: deque[Plan] = deque()
         self._reported = Load()
+        vocabulary = load_vocabulary(launch)
+        self._guides = Guides(vocabulary, self._scheduler, self._admit, self._fail)
+        self._profiler = Profiler(launch.settings.device == "cuda")
+
+    def close(self) -> None:
+        self._guides.close()
+        self._profiler.stop()
 
     def run(self) -> None:
-        worker, scheduler = self._worker, self._scheduler
+        worker, scheduler, guides = self._worker, self._scheduler, self._guides
         self._step_log.started(worker.cache_bytes, _free_memory(self._settings))
         buckets = tuple(worker.graph_buckets)
         self._link.send(Ready(worker.weight_bytes, worker.cache_bytes, worker.graph_bytes, buckets))
+        stuck = False  # every request waits for its grammar
         while True:
             idle = scheduler.idle
             if idle and self._load() != self._reported:
                 self._report(Progress())
-            messages = self._link.receive(wait=idle)
+            messages = self._link.receive(wait=idle and not guides.working, milliseconds=stuck)
             if idle:
                 self._step_log.woke()
             for message in messages:
                 self._handle(message)
+            if guides.working:
+                guides.poll()
+            stuck = False
             if len(self._plans) < self._depth and (plan := scheduler.plan()):
                 worker.submit(plan.step)
+                if plan.masked:
+                    while self._plans:
+                        self._commit(self._plans.popleft(), worker.collect())
+                    worker.draw(guides.masks(plan.masked, worker.drafts()))
                 self._plans.append(plan)
             elif self._plans:
                 self._commit(self._plans.popleft(), worker.collect())
+            else:
+                stuck = bool(guides.working)
 
     def _handle(self, message: ToCore) -> None:
         match message:
-            case Submit(request=request, prompt=prompt, sampling=sampling):
-                try:
-                    self._scheduler.submit(request, np.frombuffer(prompt, np.int32), sampling)
-                except RequestError as error:
-                    self._report(Progress(finished=[Finished(request, "error", 0, str(error))]))
+            case Submit(sampling=sampling) if sampling.grammar:
+                self._guides.start(message)
+            case Submit():
+                self._admit(message)
             case Abort(request=request):
                 self._scheduler.abort(request)
+                self._guides.forget(request)
             case Flush():
-                self._link.send(Flushed(self._scheduler.flush()))
+                self._link.send(Flushed(not self._guides.compiling and self._scheduler.flush()))
+            case StartProfile():
+                self._link.send(Profiled(self._profiler.start(message)))
+            case StopProfile():
+                self._link.send(Profiled(self._profiler.stop()))
+
+    def _admit(self, order: Submit) -> None:
+        try:
+            prompt = np.frombuffer(order.prompt, np.int32)
+            self._scheduler.submit(order.request, prompt, order.sampling)
+        except RequestError as error:
+            self._fail(order.request, str(error))
+
+    def _fail(self, request: int, message: str) -> None:
+        self._handle(Abort(request))
+        self._report(Progress(finished=[Finished(request, "error", 0, message)]))
 
     def _commit(self, plan: Plan, result: StepResult) -> None:
         load = self._scheduler.load()
@@ -134,9 +176,14 @@ class _Core:
             pending_tokens=self._scheduler.pending_tokens,
         )
         self._report(progress)
+        if self._guides.requests:
+            self._guides.advance(progress)
+        if self._profiler.order:
+            self._profiler.stepped()
 
     def _load(self) -> Load:
         load = self._scheduler.load()
+        load.queued += self._guides.compiling
         load.tokens_per_s = self._step_log.tokens_per_s
         load.busy_seconds = self._step_log.busy_seconds
         load.active_seconds = self._step_log.active_seconds

@@ -4,16 +4,15 @@ import hashlib
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
-from redline.checkpoint.hub import locate
 from redline.engine import fields
+from redline.engine.constraints import read_constraint
 from redline.engine.fields import Fields
 from redline.engine.generation import Generation, TextRules
-from redline.engine.launch import Launch
+from redline.engine.launch import Launch, end_ids, tokenizer_folder
 from redline.spec.errors import CheckpointError, RequestError
 from redline.spec.sampling import MAX_LOGIT_BIASES, MAX_STOP_IDS, Sampling
 from redline.text.chat_template import ChatTemplate, load_chat_template
@@ -29,7 +28,7 @@ _GREEDY_BELOW = 1e-6  # a smaller temperature or top-p means greedy, and would b
 UNSUPPORTED = {
     **dict.fromkeys(
         (
-            *("json_schema", "regex", "ebnf", "structural_tag", "structured_outputs"),
+            *("structural_tag", "structured_outputs"),
             *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
         ),
         "structured output",
@@ -71,7 +70,7 @@ class Intake:
         self.template: ChatTemplate | None = None
         self.why_no_tokenizer = "--skip-tokenizer-init is set"
         if not settings.skip_tokenizer_init:
-            folder = _tokenizer_folder(launch)
+            folder = tokenizer_folder(launch)
             self.why_no_tokenizer = f"{folder} has no tokenizer.json"
             if (folder / "tokenizer.json").exists():
                 self.tokenizer = Tokenizer(folder)
@@ -84,10 +83,7 @@ class Intake:
                     "to serve token ids"
                 )
 
-        self._eos_ids = set(launch.shape.eos_ids)
-        if self.tokenizer and self.tokenizer.eos_id is not None:
-            self._eos_ids.add(self.tokenizer.eos_id)
-        self._eos_ids = {token for token in self._eos_ids if 0 <= token < self.vocab}
+        self._eos_ids = end_ids(launch, self.tokenizer)
         self.max_length: int = min(settings.context_length, settings.max_total_tokens)
         holder = "context" if self.max_length == settings.context_length else "cache"
         self._room = f"the {holder} length is {self.max_length} tokens"
@@ -145,6 +141,13 @@ class Intake:
             seed=given.integer(seed, 0, -(2**63), 2**64 - 1) % 2**64,
             stop_ids=self._stop_ids(given),
         )
+        if constraint := read_constraint(given):
+            self.need_tokenizer(constraint[0])
+            sampling = replace(
+                sampling,
+                grammar=constraint[1],
+                stop_ids=tuple({*sampling.stop_ids, *self._eos_ids}),
+            )
         rules = TextRules(
             stops=self._stops(given),
             keep_stop=given.flag("no_stop_trim") or given.flag("include_stop_str_in_output"),
@@ -242,13 +245,3 @@ def _choice_seed(seed: int, choice: int) -> int:
     if choice == 0:
         return seed
     return int.from_bytes(hashlib.blake2b(f"{seed} {choice}".encode(), digest_size=8).digest())
-
-
-def _tokenizer_folder(launch: Launch) -> Path:
-    path = launch.settings.tokenizer_path
-    if not path or path == launch.settings.model_path:
-        return launch.folder
-    local = Path(path).expanduser()
-    if local.is_file() and local.name == "tokenizer.json":
-        return local.parent
-    return local if local.is_dir() else locate(path, weights=False)

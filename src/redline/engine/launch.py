@@ -13,6 +13,7 @@ from redline.spec.model_config import read_shape
 from redline.spec.resolve import resolve
 from redline.spec.settings import Settings
 from redline.spec.shape import ModelShape
+from redline.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,22 @@ class Launch:
     folder: Path
     shape: ModelShape
     settings: Settings
+
+
+def tokenizer_folder(launch: Launch) -> Path:
+    path = launch.settings.tokenizer_path
+    if not path or path == launch.settings.model_path:
+        return launch.folder
+    local = Path(path).expanduser()
+    if local.is_file() and local.name == "tokenizer.json":
+        return local.parent
+    return local if local.is_dir() else locate(path, weights=False)
+
+
+def end_ids(launch: Launch, tokenizer: Tokenizer | None) -> list[int]:
+    """The tokens that end a reply."""
+    ids = {*launch.shape.eos_ids, tokenizer.eos_id if tokenizer else None}
+    return sorted(token for token in ids if token is not None and 0 <= token < launch.shape.vocab)
 
 
 def prepare(requested: Mapping[str, object]) -> Launch:

@@ -31,8 +31,9 @@ class Link:
         while len(self._unsent) > _BACKLOG_BYTES:
             self._exchange(wait=True)
 
-    def receive(self, *, wait: bool) -> list[ToCore]:
-        self._exchange(wait=False)
+    def receive(self, *, wait: bool, milliseconds: int = 0) -> list[ToCore]:
+        """Waits for a message; or else for at most `milliseconds`."""
+        self._exchange(wait=False, milliseconds=milliseconds)
         while wait and not self._received:
             self._exchange(wait=True)
         messages, self._received = self._received, []
@@ -42,9 +43,9 @@ class Link:
         while self._unsent:
             self._exchange(wait=True)
 
-    def _exchange(self, *, wait: bool) -> None:
+    def _exchange(self, *, wait: bool, milliseconds: int = 0) -> None:
         self._poll.register(self._socket, select.POLLIN | (select.POLLOUT if self._unsent else 0))
-        for _, events in self._poll.poll(None if wait else 0):
+        for _, events in self._poll.poll(None if wait else milliseconds):
             if events & ~select.POLLOUT:
                 self._read()
             if events & select.POLLOUT:

@@ -143,8 +143,9 @@ class CpuKernels:
         reads: Reads,
         tables: Tables,
         out: Samples,
+        masks: Tensor | None = None,
     ) -> None:
-        sampling.sample(self._team, logits, divisor, rows, reads, tables, out)
+        sampling.sample(self._team, logits, divisor, rows, reads, tables, out, masks)
 
     def delta_net(
         self, inputs: Tensor, gates: Tensor, weights: DeltaWeights, layer: int, state: StateWork

@@ -123,9 +123,13 @@ class Kernels(Protocol):
         reads: Reads,
         tables: Tables,
         out: Samples,
+        masks: Tensor | None = None,
     ) -> None:
         """Score or draw one token per read, from fp32 logits / divisor.
 
         `rows` is int32 [rows, ROW_WORDS]. A drawn token also goes to `tables.last_tokens`. If a
         logit is not finite, the result is NOT_FINITE and `last_tokens` gets 0.
+
+        `masks` is int32 [reads, mask_words(vocab)]. Only the reads of rows with a grammar use
+        theirs, which must allow some token.
         """

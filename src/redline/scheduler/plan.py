@@ -1,6 +1,7 @@
 """A step while it is being put together, and while it is in flight."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,6 +33,14 @@ class Retraction:
     new_ratio: float
 
 
+class MaskedSpan(NamedTuple):
+    """The draws of a request with a grammar. The spans are in the order of `Step.masked_reads`."""
+
+    request: int
+    reads: int
+    span: int  # its place among the DECODE spans; meaningless with one read
+
+
 @dataclass(slots=True)
 class Plan:
     """The step's reads are the decoded tokens, the fills that sample, then the prompt scores."""
@@ -48,6 +57,8 @@ class Plan:
     retraction: Retraction | None = None
     # Pages whose request has ended, and that no later step uses; and those of `snapshots`.
     releases: list[Ints] = field(default_factory=list)
+
+    masked: list[MaskedSpan] = field(default_factory=list)
 
     # Set by `seal`. The last three have an entry for each read that samples.
     step: Step = field(init=False)
@@ -92,6 +103,15 @@ class Plan:
             snapshots=tuple(self.snapshots),
             followers=np.array(followers, np.int32),
         )
+
+    def mark_masked(self, masked: NDArray[np.bool_], ids: NDArray[np.int64]) -> None:
+        """After `seal`. The arguments are by row."""
+        reads = np.flatnonzero(masked[self.sampled]).astype(np.int32)
+        starts = np.flatnonzero(self.depths[reads] == 0)
+        spans = np.cumsum(self.depths == 0)[reads[starts]] - 1
+        columns = ids[self.sampled[reads[starts]]], np.diff(starts, append=len(reads)), spans
+        self.masked = list(map(MaskedSpan, *(column.tolist() for column in columns)))
+        self.step = replace(self.step, masked_reads=reads)
 
     def _lay_fills(
         self, tokens: list[Ints], reads: list[Ints], targets: list[Ints], followers: list[int]

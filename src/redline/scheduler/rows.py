@@ -23,6 +23,9 @@ class Rows:
         self.limit = np.zeros(rows, np.int32)  # Request.limit
         self.decoding = np.zeros(rows, np.bool_)  # the next input is the device's last sample
         self.wants_scores = np.zeros(rows, np.bool_)
+        self.masked = np.zeros(rows, np.bool_)  # the request has a grammar
+        self.masked_count = 0
+        self.paced = np.zeros(rows, np.bool_)  # it has been paused, and gets no drafts
         self.page_count = np.zeros(rows, np.int32)
         self.table = np.zeros((rows, pages_for(context)), np.int32)
         self.state = np.zeros((rows, state), np.int32)  # the pages of each row's recurrent state
@@ -45,6 +48,8 @@ class Rows:
         self.known[row] = len(request.tokens)
         self.limit[row] = request.limit
         self.wants_scores[row] = request.wants_scores
+        self.masked[row] = bool(request.sampling.grammar)
+        self.masked_count += bool(request.sampling.grammar)
         self.page_count[row] = len(pages)
         self.table[row, : len(pages)] = pages
         self.state[row] = state
@@ -57,7 +62,8 @@ class Rows:
         del self.requests[row]
         self._vacant.append(row)
         self.epoch[row] += 1
-        self.decoding[row] = False
+        self.decoding[row] = self.paced[row] = False
+        self.masked_count -= bool(request.sampling.grammar)
         self.limit[row] = self.page_count[row] = 0
         self._count_stops(request, -1)
         return pages

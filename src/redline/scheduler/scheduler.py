@@ -125,6 +125,16 @@ class Scheduler:
             self._keep_output(request)
             self._vacate(request)
 
+    def pause(self, id: int) -> None:
+        """Leaves a request that has just drawn out of the next steps, until it is resumed."""
+        row = self._requests[id].row
+        self._rows.decoding[row], self._rows.paced[row] = False, True
+
+    def resume(self, id: int, *, drafting: bool) -> None:
+        row = self._requests[id].row
+        if row >= 0 and self._rows.paced[row]:  # otherwise it has been preempted since
+            self._rows.decoding[row], self._rows.paced[row] = True, not drafting
+
     def flush(self) -> bool:
         """Empties the prefix cache, unless requests remain."""
         if not self._requests:
@@ -156,6 +166,8 @@ class Scheduler:
         if not len(decoded) and not plan.fills:
             return None
         plan.seal(rows.epoch)
+        if rows.masked_count:
+            plan.mark_masked(rows.masked, rows.ids)
         self._in_flight.append(plan)
         self._planned_steps += 1
         self._lookahead = max(self._lookahead - 1, _LEAST_LOOKAHEAD)
@@ -194,6 +206,8 @@ class Scheduler:
         drafts = self._depth.choose(len(decoded)) if drafting and self._depth else 0
         planned = rows.planned[decoded]
         lengths = np.minimum(rows.limit[decoded] - planned, 1 + drafts)
+        if rows.masked_count:
+            lengths[rows.paced[decoded]] = 1
         return decoded, lengths, decoded[planned + lengths > rows.page_count[decoded] * PAGE_TOKENS]
 
     def _make_room(self) -> Retraction:

@@ -26,6 +26,26 @@ class Flush(msgspec.Struct, tag=True):
     """Empty the prefix cache, unless requests remain. Answered by `Flushed`."""
 
 
+class StartProfile(msgspec.Struct, tag=True):
+    """Answered by `Profiled`, like `StopProfile`."""
+
+    path: str  # of the trace to write
+    skipped_steps: int = 0
+    steps: int = 0  # after which it stops by itself; 0 is never
+    cpu: bool = True
+    gpu: bool = True
+    with_stack: bool = False
+    record_shapes: bool = False
+
+
+class StopProfile(msgspec.Struct, tag=True):
+    pass
+
+
+class Profiled(msgspec.Struct, tag=True):
+    refusal: str = ""
+
+
 class Ready(msgspec.Struct, tag=True):
     """The model is loaded and every kernel is compiled. Sizes are in bytes."""
 
@@ -110,5 +130,5 @@ class Progress(msgspec.Struct, tag=True):
     sent_at: float | None = None  # `time.monotonic`, which a machine's processes share
 
 
-ToCore = Submit | Abort | Flush
-FromCore = Ready | Failed | Flushed | Progress
+ToCore = Submit | Abort | Flush | StartProfile | StopProfile
+FromCore = Ready | Failed | Flushed | Profiled | Progress

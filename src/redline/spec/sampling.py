@@ -12,9 +12,9 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True):
     """Validated before it reaches the scheduler.
 
     Logits are changed in this order: repetition penalty, frequency and presence penalties (all
-    three count generated tokens only), bias, the ban on `stop_ids` before `min_new_tokens`, and
-    temperature. Top-k, top-p and min-p then each judge that same distribution, and a token must
-    pass all three. Logprobs are the model's own, from before any of this.
+    three count generated tokens only), bias, the ban on `stop_ids` before `min_new_tokens`, the
+    grammar's mask, and temperature. Top-k, top-p and min-p then each judge that same distribution,
+    and a token must pass all three. Logprobs are the model's own, from before any of this.
     """
 
     max_new_tokens: int = 128  # 0 only scores the prompt
@@ -29,8 +29,14 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True):
     logit_bias: tuple[tuple[int, float], ...] = ()  # distinct token ids
     seed: int = 0  # 0 to 2**64 - 1; the front end draws one where the user gave none
     stop_ids: tuple[int, ...] = ()  # distinct; holds the EOS ids too, unless they are ignored
+    grammar: str = ""  # in llguidance's form; with one, every draw is masked
 
     logprobs: bool = False  # report the logprob of each generated token
     prompt_logprobs_from: int | None = None  # first prompt position to score; at least 1
     top_logprobs: int = 0
     probe_ids: tuple[int, ...] = ()
+
+
+def mask_words(vocab: int) -> int:
+    """A mask is this many int32 words. Bit `t % 32` of word `t // 32` allows token `t`."""
+    return -(-vocab // 32)

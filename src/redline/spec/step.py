@@ -82,6 +82,9 @@ class Step:
     snapshots: tuple[Snapshot, ...] = ()
     # [spans that are not DECODE] the known token after each, or 0. An MTP head reads it.
     followers: Ints = field(default_factory=no_ints)
+    # The reads that draw for a request with a grammar, rising. Their masks depend on the step
+    # before and on this one's drafts, so the worker is given them while the forward pass runs.
+    masked_reads: Ints = field(default_factory=no_ints)
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,17 +7,18 @@ from collections import deque
 import numpy as np
 import torch
 
+from redline.kernels.attention.work import runs
 from redline.kernels.batch import Batch, Reads
 from redline.kernels.interface import Kernels
 from redline.kernels.sampling.rows import Samples
 from redline.models.load import Model
 from redline.spec.shape import ModelShape
-from redline.spec.step import SpanKind, Step, StepResult
+from redline.spec.step import UNDRAFTED, Ints, SpanKind, Step, StepResult
 from redline.worker.drafters import HeadDrafter, NgramDrafter
 from redline.worker.head import draw_tokens, to_result
 from redline.worker.inputs import StepInputs
 from redline.worker.recurrence import state_work
-from redline.worker.speculation import Speculation
+from redline.worker.speculation import Speculation, reads_kept
 from redline.worker.state import DeviceState
 
 
@@ -32,6 +33,8 @@ class CpuSteps:
     ) -> None:
         self._shape, self._model, self._kernels, self._state = shape, model, kernels, state
         self._queue: deque[Step] = deque()
+        self._drafted: tuple[Step, float] | None = None  # the oldest step, and when it began
+        self._masks: tuple[Ints, Ints] | None = None  # its masked reads, and their masks
         self._speculation = None
         self._accepted = np.zeros(len(state.pages), np.int32)
         if shape.drafts:
@@ -46,11 +49,23 @@ class CpuSteps:
     def submit(self, step: Step) -> None:
         self._queue.append(step)
 
+    def drafts(self) -> Ints:
+        step, _ = self._begin()
+        lengths = step.lengths[step.kinds == SpanKind.DECODE]
+        spans, depths = runs(lengths)
+        tokens = np.full((len(lengths), lengths.max(initial=1)), UNDRAFTED, np.int32)
+        tokens[spans, depths] = step.token_ids[: len(spans)]
+        return tokens[:, 1:]
+
+    def draw(self, masks: Ints) -> None:
+        planned, (step, _) = self._queue[0], self._begin()
+        kept, reads = reads_kept(planned, step), planned.masked_reads
+        self._masks = (np.cumsum(kept, dtype=np.int32) - 1)[reads[kept[reads]]], masks[kept[reads]]
+
     def collect(self) -> StepResult:
+        (step, start), masks = self._begin(), self._masks
         planned, state, speculation = self._queue.popleft(), self._state, self._speculation
-        start = time.perf_counter()
-        state.update(planned)
-        step = speculation.draft(planned) if speculation else planned
+        self._drafted = self._masks = None
         inputs = StepInputs.of(step, state.pages)
         hidden = self._model.forward(self._batch(step, inputs), state.caches)
 
@@ -58,11 +73,20 @@ class CpuSteps:
         for place, tile in inputs.read_tiles():
             reads = Reads(_count(tile.shape[1]), *torch.from_numpy(tile))
             out = Samples(*(tensor[place] for tensor in samples))
+            if masks:
+                state.set_masks(place, *masks)
             draw_tokens(self._model, self._kernels, state, hidden, reads, out)
         result = to_result(samples, bool(state.scored[inputs.reads[1]].any()), False, 0.0)
         if speculation:
             result = speculation.verify(planned, step, inputs, hidden, result)
         return dataclasses.replace(result, busy_seconds=time.perf_counter() - start)
+
+    def _begin(self) -> tuple[Step, float]:
+        if self._drafted is None:
+            step, start = self._queue[0], time.perf_counter()
+            self._state.update(step)
+            self._drafted = self._speculation.draft(step) if self._speculation else step, start
+        return self._drafted
 
     def _batch(self, step: Step, inputs: StepInputs) -> Batch:
         ids, rows, positions, slots = torch.from_numpy(inputs.tokens)

@@ -11,11 +11,26 @@ from redline.kernels.drafts.gpu import Drafts
 from redline.kernels.gpu import GpuKernels
 from redline.kernels.sampling.rows import Samples
 from redline.models.load import Model
-from redline.spec.step import MAX_DRAFTING_ROWS, REJECTED, UNDRAFTED, Ints, SpanKind, Step
+from redline.spec.step import (
+    MAX_DRAFTING_ROWS,
+    MAX_DRAFTS,
+    REJECTED,
+    UNDRAFTED,
+    Ints,
+    SpanKind,
+    Step,
+)
 from redline.worker.config import WorkerConfig
 from redline.worker.gpu_graphs import Bucketed, buckets
 from redline.worker.head import draw_tokens
 from redline.worker.state import DeviceState
+
+
+class _ReadableDrafts(Drafts):
+    @property
+    def row_states(self) -> Tensor:
+        """By row, drafts.cuh's `RowState`. It ends with the number of drafts, and the drafts."""
+        return self._step[2]
 
 
 class GpuSpeculation:
@@ -27,7 +42,7 @@ class GpuSpeculation:
         self._model, self._kernels, self._state, self._shape = model, kernels, state, config.shape
         self._has_head = config.shape.uses_draft_head
         width = config.shape.hidden if self._has_head else 0
-        self.drafts = Drafts(kernels.runtime, state.tables, config.step_tokens, width)
+        self.drafts = _ReadableDrafts(kernels.runtime, state.tables, config.step_tokens, width)
         sizes = buckets(min(config.rows, MAX_DRAFTING_ROWS))
         self.drafting = Bucketed(sizes, self._run_head if self._has_head else self.drafts.ngram)
         self._samples = Samples.empty(sizes[-1], kernels.device)
@@ -71,6 +86,13 @@ class GpuSpeculation:
         hidden = model.draft(latest, batch, state.caches)
         draw_tokens(model, kernels, state, hidden, reads, self._samples, drafting=True)
         self.drafts.keep_drafts(self._samples.tokens, hidden)
+
+
+def read_drafts(row_states: Ints, rows: Ints, rooms: Ints) -> Ints:
+    """Each span's drafts, and then UNDRAFTED."""
+    counts, drafts = row_states[rows, -MAX_DRAFTS - 1], row_states[rows, -MAX_DRAFTS:]
+    drafts[np.arange(MAX_DRAFTS) >= np.minimum(counts, rooms - 1)[:, None]] = UNDRAFTED
+    return drafts
 
 
 def mark_drafts(tokens: Ints, rooms: Ints, verdicts: Tensor) -> None:

@@ -1,12 +1,15 @@
 """Runs steps on a GPU: one copy in, the forward graph, the sampling graph, one copy out.
 
-Speculation adds graphs that draft before those, and one that verifies after.
+Speculation adds graphs that draft before those, and one that verifies after. A step with
+a grammar pauses between the two graphs: the host builds its masks while the forward pass runs.
 """
 
 from collections import deque
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,10 +17,10 @@ from redline.kernels.batch import Batch
 from redline.kernels.gpu import GpuKernels
 from redline.kernels.sampling.rows import Samples
 from redline.models.load import Model
-from redline.spec.step import MAX_DRAFTING_ROWS, Ints, Step, StepResult
+from redline.spec.step import MAX_DRAFTING_ROWS, Ints, SpanKind, Step, StepResult
 from redline.worker.config import WorkerConfig
 from redline.worker.gpu_graphs import Bucketed, Pass, buckets, capture
-from redline.worker.gpu_speculation import GpuSpeculation, mark_drafts
+from redline.worker.gpu_speculation import GpuSpeculation, mark_drafts, read_drafts
 from redline.worker.head import draw_tokens, to_result
 from redline.worker.inputs import READ_TILE, StepInputs
 from redline.worker.layout import (
@@ -42,8 +45,14 @@ class _InFlight(NamedTuple):
     drafts: tuple[Ints, Tensor] | None  # the DECODE spans' lengths, and their verdicts
 
 
+class _Paused(NamedTuple):
+    step: Step
+    row_states: tuple[Tensor, torch.cuda.Event | None] | None  # on their way here, with the drafts
+    finish: Callable[[tuple[Ints, Ints]], None]
+
+
 class GpuSteps:
-    """Compiles every kernel and captures every graph up front. Nothing here waits but `collect`."""
+    """Compiles every kernel and captures every graph up front. Only `drafts` and `collect` wait."""
 
     def __init__(
         self, config: WorkerConfig, model: Model, kernels: GpuKernels, state: DeviceState
@@ -51,6 +60,7 @@ class GpuSteps:
         self._model, self._kernels, self._state = model, kernels, state
         self._on_gpu = kernels.device.type == "cuda"  # tests run the kernels on an emulator
         self._in_flight: deque[_InFlight] = deque()
+        self._paused: _Paused | None = None
         shape, device, card = config.shape, kernels.device, kernels.runtime.card
         self._speculation = GpuSpeculation(config, model, kernels, state) if shape.drafts else None
         sizes = {
@@ -96,8 +106,46 @@ class GpuSteps:
         self._buffer[:used].copy_(staging[:used], non_blocking=True)
         began = self._mark()
         rooms = speculation.draft(step) if speculation else None
+        if not len(step.masked_reads):
+            forward.run()
+            self._finish(inputs, holds, forward, began, rooms, None)
+            return
+        row_states = None
+        if speculation and rooms is not None and rooms.max(initial=1) > 1:
+            source = speculation.drafts.row_states
+            copy = self._staging(source.numel()).view(source.shape)
+            row_states = copy.copy_(source, non_blocking=True), self._mark()
         forward.run()
+        finish = partial(self._finish, inputs, holds, forward, began, rooms)
+        self._paused = _Paused(step, row_states, finish)
 
+    def drafts(self) -> Ints:
+        assert self._paused is not None
+        step, row_states, _ = self._paused
+        count = np.count_nonzero(step.kinds == SpanKind.DECODE)
+        if row_states is None:
+            return np.empty((count, 0), np.int32)
+        copy, arrived = row_states
+        if arrived is not None:
+            arrived.synchronize()
+        return read_drafts(copy.numpy(), step.rows[:count], step.lengths[:count])
+
+    def draw(self, masks: Ints) -> None:
+        assert self._paused is not None
+        paused, self._paused = self._paused, None
+        paused.finish((paused.step.masked_reads, masks))
+
+    def _finish(
+        self,
+        inputs: StepInputs,
+        holds: Holds,
+        forward: Pass,
+        began: torch.cuda.Event | None,
+        rooms: Ints | None,
+        masks: tuple[Ints, Ints] | None,
+    ) -> None:
+        """Queues all that follows the forward pass."""
+        state, speculation = self._state, self._speculation
         scored = bool(state.scored[inputs.reads[1]].any())
         samples = Samples.empty(inputs.reads.shape[1], torch.device("cpu"), pinned=self._on_gpu)
         for place, tile in inputs.read_tiles():
@@ -105,6 +153,8 @@ class GpuSteps:
                 staging = self._staging(READ_WORDS)
                 write_reads(staging.numpy(), tile)
                 self._buffer[:READ_WORDS].copy_(staging, non_blocking=True)
+            if masks:
+                state.set_masks(place, *masks)
             count = tile.shape[1]
             self._draws.holding(count).run()
             for host, device in zip(

@@ -22,8 +22,8 @@ def draw_tokens(
 ) -> None:
     """A draft is drawn with the very noise that will verify it, which makes the two agree more."""
     logits = model.logits(kernels.gather(hidden, reads), reads.count, drafted=drafting)
-    tables = state.draft_tables if drafting else state.tables
-    kernels.sample(logits, state.logits_divisor, state.sampling, reads, tables, out)
+    tables, masks = (state.draft_tables, None) if drafting else (state.tables, state.masks)
+    kernels.sample(logits, state.logits_divisor, state.sampling, reads, tables, out, masks)
 
 
 def to_result(samples: Samples, scored: bool, graphed: bool, seconds: float) -> StepResult:

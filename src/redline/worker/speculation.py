@@ -68,10 +68,15 @@ class Speculation:
         self._drafter.observe(settled, rows[stands], positions[stands], followers[stands])
 
         result.tokens[:decoded][~stands[:decoded]] = REJECTED
-        owners, depths = runs(planned.lengths[:count])
-        ran = np.ones(len(planned.read_tokens), np.bool_)
-        ran[: len(owners)] = depths < step.lengths[owners]
-        return _spread(result, ran)
+        return _spread(result, reads_kept(planned, step))
+
+
+def reads_kept(planned: Step, step: Step) -> np.ndarray:
+    """Which of the planned reads the step still has, now that its drafts are made."""
+    owners, depths = runs(planned.lengths[planned.kinds == SpanKind.DECODE])
+    kept = np.ones(len(planned.read_tokens), np.bool_)
+    kept[: len(owners)] = depths < step.lengths[owners]
+    return kept
 
 
 def _spread(result: StepResult, ran: np.ndarray) -> StepResult:

@@ -9,9 +9,11 @@ from torch import Tensor
 from redline.kernels.batch import KvPages, Tables
 from redline.kernels.sampling.rows import ROW_WORDS, encode_row
 from redline.kernels.sparse import Arena, SparseCache
+from redline.spec.sampling import mask_words
 from redline.spec.sparse_cache import cache_layout
 from redline.spec.step import PAGE_TOKENS, Ints, Step
 from redline.worker.config import WorkerConfig
+from redline.worker.inputs import READ_TILE
 
 _CACHE_DTYPES = {
     "float32": torch.float32,
@@ -48,6 +50,7 @@ class DeviceState:
             config.rows + config.step_tokens // PAGE_TOKENS, config.state_pages
         )
         self.sampling = zeros(config.rows, ROW_WORDS)
+        self.masks = zeros(min(READ_TILE, config.step_tokens), mask_words(shape.vocab))  # by read
         self.scored = np.zeros(config.rows, np.bool_)  # the row wants top logprobs or probes
 
         # One allocation holds every pool. No kernel reads a position before it is written.
@@ -93,6 +96,13 @@ class DeviceState:
             self.pages[rows, indices] = pages
             places, values = self._upload(np.stack([rows * self.pages.shape[1] + indices, pages]))
             self.tables.pages.view(-1)[places] = values
+
+    def set_masks(self, tile: slice, reads: Ints, masks: Ints) -> None:
+        """Of these rising reads and their masks, takes the ones in the tile that is drawn next."""
+        first, stop = np.searchsorted(reads, (tile.start, tile.stop))
+        if first < stop:
+            places = (reads[first:stop] - tile.start).astype(np.int32)
+            self.masks[self._upload(places)] = self._upload(masks[first:stop])
 
     def snapshot_tables(self, step: Step) -> list[tuple[int, int, int]]:
         """For each snapshot: its row, the tokens before it, and its place in `state_tables`."""

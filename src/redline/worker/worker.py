@@ -8,7 +8,7 @@ import torch
 from redline.kernels.interface import Kernels
 from redline.models.load import Model, load_model
 from redline.spec.errors import SettingError
-from redline.spec.step import Step, StepResult
+from redline.spec.step import Ints, Step, StepResult
 from redline.worker.config import WorkerConfig
 from redline.worker.state import DeviceState
 
@@ -18,6 +18,10 @@ class _Steps(Protocol):
     graph_buckets: tuple[int, ...]
 
     def submit(self, step: Step) -> None: ...
+
+    def drafts(self) -> Ints: ...
+
+    def draw(self, masks: Ints) -> None: ...
 
     def collect(self) -> StepResult: ...
 
@@ -40,8 +44,20 @@ class Worker:
         self.graph_buckets = self._steps.graph_buckets
 
     def submit(self, step: Step) -> None:
-        """Queue a step without waiting for it."""
+        """Queue a step without waiting for it.
+
+        One with masked reads stops short of sampling. Collect every step before it, and then call
+        `drafts` and `draw`, before submitting another.
+        """
         self._steps.submit(step)
+
+    def drafts(self) -> Ints:
+        """[DECODE spans, any width]: the drafts of the step that awaits masks, then UNDRAFTED."""
+        return self._steps.drafts()
+
+    def draw(self, masks: Ints) -> None:
+        """Let that step go on, with a mask for each of its masked reads."""
+        self._steps.draw(masks)
 
     def collect(self) -> StepResult:
         """Wait for the oldest step."""

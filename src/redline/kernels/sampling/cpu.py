@@ -15,11 +15,21 @@ from torch import Tensor
 
 from redline.kernels import cpu_simd as simd
 from redline.kernels.batch import Reads, Tables
-from redline.kernels.cpu_jit import INTS, Floats, Ints, at, cast, kernel, primitive, subroutine
+from redline.kernels.cpu_jit import (
+    INTS,
+    Floats,
+    Ints,
+    at,
+    cast,
+    given,
+    kernel,
+    primitive,
+    subroutine,
+)
 from redline.kernels.cpu_simd import I8, WIDTH
 from redline.kernels.cpu_threads import ThreadTeam
 from redline.kernels.sampling.rows import ROW, ROW_WORDS, Samples
-from redline.spec.sampling import MAX_PROBES, MAX_TOP_LOGPROBS
+from redline.spec.sampling import MAX_PROBES, MAX_TOP_LOGPROBS, mask_words
 from redline.spec.step import NOT_FINITE, PAGE_TOKENS, SAMPLE
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
@@ -43,6 +53,8 @@ class _Sample(NamedTuple):
     top_ids: Ints
     top_logprobs: Floats
     probe_logprobs: Floats
+    masks: Ints
+    mask_words: int
 
 
 @primitive(from_dtype(ROW), INTS)
@@ -102,7 +114,7 @@ def _top_tokens(ids: Any, x: Any, vocab: int, count: int) -> None:
 
 @subroutine
 def _adjust(x: Any, counts: Any, job: Any, row: Any, read: int) -> None:
-    """Penalties, bias and the ban on stop ids. Ids outside the vocabulary change nothing."""
+    """Penalties, bias, banned stop ids and the mask. Ids outside the vocabulary change nothing."""
     position = job.positions[read]
     if row.repetition_penalty != 1 or row.frequency_penalty != 0 or row.presence_penalty != 0:
         table = at(job.pages, job.rows[read] * job.pages_per_row)
@@ -126,6 +138,11 @@ def _adjust(x: Any, counts: Any, job: Any, row: Any, read: int) -> None:
         for i in range(row.stop_count):
             if 0 <= row.stop_ids[i] < job.vocab:
                 x[row.stop_ids[i]] = -np.inf
+    if row.masked and given(job.masks):
+        mask = at(job.masks, read * job.mask_words)
+        for token in range(job.vocab):
+            if not mask[token // 32] >> token % 32 & 1:
+                x[token] = -np.inf
 
 
 @subroutine
@@ -228,6 +245,7 @@ def sample(
     reads: Reads,
     tables: Tables,
     out: Samples,
+    masks: Tensor | None = None,
 ) -> None:
     count, vocab = logits.shape
     if min(tensor.shape[0] for tensor in (reads.rows, *out)) < count:
@@ -247,5 +265,7 @@ def sample(
         tables.history,
         tables.last_tokens,
         *out,
+        masks,
+        mask_words(vocab),
     )
     team.run(sample_kernel, job, count, 2 * padded)

@@ -25,6 +25,7 @@ def sample(
     reads: Reads,
     tables: Tables,
     out: Samples,
+    masks: Tensor | None = None,
 ) -> None:
     """The rows of `logits` must be padded to a multiple of four, as `matmul` leaves them."""
     (count, vocab), pitch = logits.shape, logits.stride(0)
@@ -36,6 +37,6 @@ def sample(
         _SAMPLE,
         count,
         *(logits, summaries, logits.new_empty(count, pitch), *step),
-        *(tables.pages, tables.history, tables.last_tokens, *out),
+        *(tables.pages, tables.history, tables.last_tokens, *out, masks),
         *(vocab, pitch, tables.pages.shape[1], 1 / divisor),
     )

@@ -13,7 +13,7 @@ struct Row {  // rows.py
   float temperature;
   int top_k;
   float top_p, min_p, repetition_penalty, frequency_penalty, presence_penalty;
-  int top_logprobs, probe_count, stop_count, bias_count;
+  int top_logprobs, probe_count, stop_count, bias_count, masked;
   int probe_ids[MAX_PROBES], stop_ids[MAX_STOP_IDS], bias_ids[MAX_LOGIT_BIASES];
   float bias_values[MAX_LOGIT_BIASES];
 

@@ -43,9 +43,18 @@ def allowed(scaled: Tensor, sampling: Sampling) -> Tensor:
     return passes[ids.argsort()]
 
 
-def draw(logits: Tensor, sampling: Sampling, generated: Sequence[int], position: int) -> int:
+def draw(
+    logits: Tensor,
+    sampling: Sampling,
+    generated: Sequence[int],
+    position: int,
+    mask: Tensor | None = None,
+) -> int:
     """The token that follows `generated`, and will sit at `position`."""
     x = adjust(logits, sampling, generated)
+    if sampling.grammar and mask is not None:
+        tokens = torch.arange(len(x), device=x.device)
+        x[(mask[tokens // 32] >> tokens % 32) & 1 == 0] = -torch.inf
     if _fp32(sampling.temperature) == 0:
         return int(x.argmax())
     x /= _fp32(sampling.temperature)

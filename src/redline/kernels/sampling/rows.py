@@ -33,6 +33,7 @@ ROW = np.dtype(
         ("probe_count", np.int32),
         ("stop_count", np.int32),
         ("bias_count", np.int32),
+        ("masked", np.int32),
         ("probe_ids", np.int32, MAX_PROBES),
         ("stop_ids", np.int32, MAX_STOP_IDS),
         ("bias_ids", np.int32, MAX_LOGIT_BIASES),
@@ -70,6 +71,7 @@ def encode_row(sampling: Sampling, prompt_length: int) -> NDArray[np.int32]:
     record = np.zeros(1, ROW)
     record["seed_high"], record["seed_low"] = divmod(sampling.seed, 2**32)
     record["prompt_length"] = prompt_length
+    record["masked"] = bool(sampling.grammar)
     for name in ROW.fields or ():
         if name in Sampling.__struct_fields__ and not name.endswith("_ids"):
             record[name] = getattr(sampling, name)

@@ -82,9 +82,9 @@ DEVICE int draw(const Logits& logits, Ranked best, const Row& row, int position,
   }
 }
 
-// Writes the logits to `scratch` with the row's penalties, biases and bans applied.
+// Writes the logits to `scratch` with the row's penalties, biases, bans and any mask applied.
 DEVICE void adjust(float* scratch, const Logits& logits, const Row& row, int position, bool banned,
-                   const int* pages, const int* history) {
+                   const int* pages, const int* history, const u32* mask) {
   int* counts = (int*)scratch;
   for (int id = threadIdx.x; id < logits.vocab; id += THREADS) counts[id] = 0;
   __syncthreads();
@@ -98,7 +98,8 @@ DEVICE void adjust(float* scratch, const Logits& logits, const Row& row, int pos
       r.value = r.value > 0.f ? r.value / row.repetition_penalty : r.value * row.repetition_penalty;
       r.value -= fmaf(count, row.frequency_penalty, row.presence_penalty);
     }
-    scratch[r.id] = fminf(r.value, 3e38f);
+    const bool allowed = !mask || (load_fresh(mask + r.id / 32) >> r.id % 32 & 1);
+    scratch[r.id] = allowed ? fminf(r.value, 3e38f) : minus_infinity();
   });
   __syncthreads();
   for (int i = threadIdx.x; i < row.bias_count; i += THREADS)
@@ -113,8 +114,8 @@ KERNEL(THREADS, 1)
 sample(const float* all_logits, const Summary* all_summaries, float* all_scratch, const Row* rows,
        const int* count, const int* read_rows, const int* positions, const int* targets,
        const int* page_table, const int* history, int* last_tokens, int* tokens, float* logprobs,
-       int* top_ids, float* top_logprobs, float* probe_logprobs, int vocab, int pitch,
-       int pages_per_row, float factor) {
+       int* top_ids, float* top_logprobs, float* probe_logprobs, const u32* masks, int vocab,
+       int pitch, int pages_per_row, float factor) {
   pdl_wait();
   pdl_release();
   const int read = blockIdx.x;
@@ -169,11 +170,12 @@ sample(const float* all_logits, const Summary* all_summaries, float* all_scratch
   int token = target;
   if (target < 0) {
     const bool banned = row.stop_count && position - row.prompt_length < row.min_new_tokens;
-    if (banned || row.bias_count || row.repetition_penalty != 1.f || row.frequency_penalty != 0.f ||
-        row.presence_penalty != 0.f) {
+    const u32* mask = masks && row.masked ? masks + read * divide_up(vocab, 32) : nullptr;
+    if (mask || banned || row.bias_count || row.repetition_penalty != 1.f ||
+        row.frequency_penalty != 0.f || row.presence_penalty != 0.f) {
       float* scratch = all_scratch + (size_t)read * pitch;
       adjust(scratch, raw, row, position, banned, page_table + (size_t)row_index * pages_per_row,
-             history);
+             history, mask);
       const Logits adjusted = {scratch, vocab, 1.f};
       token = draw(adjusted, block_first<THREADS>(adjusted.first()), row, position, nullptr);
     } else {

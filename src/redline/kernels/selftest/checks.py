@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from redline.kernels.batch import Branch, Reads
@@ -23,7 +24,7 @@ from redline.kernels.selftest.results import (
     same_bits,
     worst_error,
 )
-from redline.spec.sampling import Sampling
+from redline.spec.sampling import Sampling, mask_words
 from redline.spec.step import FEEDBACK, SAMPLE
 
 
@@ -65,6 +66,9 @@ def check_sampling(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterato
     likely = logits.topk(10).indices.tolist()
     pasts = [rng.choices(tokens, k=8) for tokens in likely]
     requests = [_random_sampling(rng, tokens) for tokens in likely]
+    requests[1::2] = [replace(request, grammar="any") for request in requests[1::2]]
+    words = np.random.default_rng(0).integers(-(2**31), 2**31, (3, reads, mask_words(sizes.vocab)))
+    masks = inputs.ints(np.bitwise_and.reduce(words).astype(np.int32))  # each allows an eighth
     tables = inputs.tables(reads, 128)
     past = inputs.batch(tables, [(row, prompt, 8) for row in range(reads)], [], 1)
     tables.history.view(-1)[past.slots] = inputs.ints(pasts).flatten()
@@ -75,19 +79,24 @@ def check_sampling(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterato
         positions, targets = (torch.full_like(chosen, value) for value in (prompt + 7, SAMPLE))
         out = Samples(*(tensor.zero_() for tensor in Samples.empty(len(chosen), inputs.device)))
         batch = Reads(inputs.ints([len(chosen)]), chosen, chosen, positions, targets)
-        kernels.sample(logits[first:], 2.0, rows, batch, tables, out)
+        kernels.sample(logits[first:], 2.0, rows, batch, tables, out, masks[first:])
         return out
 
     whole, alone = run(0), run(reads - 1)
     same = all(same_bits(a, b[-1:]) for a, b in zip(alone, whole, strict=True))
     tokens = [
-        sampling.draw(row / 2, request, before, prompt + 8)
-        for row, request, before in zip(logits, requests, pasts, strict=True)
+        sampling.draw(row / 2, request, before, prompt + 8, mask)
+        for row, request, before, mask in zip(logits, requests, pasts, masks, strict=True)
     ]
     wrong = whole.tokens.tolist() != tokens or tables.last_tokens.tolist() != tokens
     yield Result(
         "sampling, tokens", float(wrong or whole.top_ids[:, :10].tolist() != likely), 0, same
     )
+    bits = [
+        int(mask[at // 32]) >> at % 32 & 1
+        for mask, at in zip(masks, whole.tokens.tolist(), strict=True)
+    ]
+    yield Result("sampling, masks", float(not all(bits[1::2])), 0, same)
     ids = [
         [token, *top, *r.probe_ids] for token, top, r in zip(tokens, likely, requests, strict=True)
     ]

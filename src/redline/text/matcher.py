@@ -1,0 +1,74 @@
+"""Follows one reply through its grammar, and says which tokens may come next."""
+
+from codecs import BOM_UTF8
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from redline.spec.errors import RedlineError
+from redline.spec.step import Ints
+
+LIMITS = LLParserLimits(verbose_errors=False)
+
+
+class GrammarError(RedlineError):
+    """A grammar cannot be compiled, or cannot be followed any further."""
+
+
+def read_vocabulary(folder: Path, size: int, eos_ids: Sequence[int]) -> LLTokenizer:
+    try:
+        text = (folder / "tokenizer.json").read_bytes().removeprefix(BOM_UTF8).decode()
+        return LLTokenizer(text, n_vocab=size, eos_token=list(eos_ids))
+    except (OSError, ValueError) as error:
+        raise GrammarError(f"llguidance cannot use this tokenizer: {error}") from None
+
+
+class Matcher:
+    """For one thread at a time. The slow calls release the GIL."""
+
+    def __init__(self, vocabulary: LLTokenizer, grammar: str) -> None:
+        self._matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=LIMITS)
+        self._eos_ids = frozenset(vocabulary.eos_tokens)
+        self._next: Ints | None = None
+        # llguidance cannot take a token back in a grammar that has `stop=` or `max_tokens=`.
+        allowed = np.unpackbits(self.prepare().view(np.uint8), bitorder="little")
+        trial = self._matcher.deep_copy()
+        self._rewinds = trial.consume_token(int(allowed.argmax())) and trial.rollback(1)
+
+    def advance(self, tokens: Sequence[int]) -> None:
+        self._next = None
+        self._matcher.consume_tokens(list(tokens))
+
+    def prepare(self) -> Ints:
+        """The mask of the next token, which is kept until `advance`."""
+        if self._next is None:
+            mask = np.frombuffer(self._matcher.compute_bitmask(), np.int32)
+            _check(self._matcher)
+            self._next = mask
+        return self._next
+
+    def fill(self, masks: Ints, drafts: Sequence[int]) -> None:
+        """The next token's mask, and one after each draft for as long as they could stand."""
+        words = masks.shape[1]
+        masks[0] = self.prepare()[:words]
+        matcher = self._matcher if self._rewinds or not drafts else self._matcher.deep_copy()
+        taken = 0
+        for draft in drafts:
+            if draft < 0 or draft in self._eos_ids:
+                break
+            if not masks[taken, draft // 32] >> draft % 32 & 1:
+                break
+            matcher.consume_token(draft)
+            taken += 1
+            masks[taken] = np.frombuffer(matcher.compute_bitmask(), np.int32, words)
+        if taken and self._rewinds:
+            matcher.rollback(taken)
+        _check(matcher)
+
+
+def _check(matcher: LLMatcher) -> None:
+    if matcher.is_error():
+        cause = matcher.get_error().strip().partition("\n")[0]
+        raise GrammarError(f"the grammar cannot be followed: {cause}")
