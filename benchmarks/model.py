@@ -11,9 +11,10 @@ from redline.spec.shape import ModelShape
 FORMATS = "fp8", "nvfp4", "bf16"
 PREFILL = 8192  # tokens in the timed prompt
 SMALL, HYBRID = "Qwen3-30B-A3B", "Qwen3.5-122B-A10B"
-_LAYERS = 48
+GLM, DEEPSEEK = "GLM-5", "DeepSeek-V4-Flash"
 _COMMON = {
     "torch_dtype": "bfloat16",
+    "num_hidden_layers": 48,
     "num_attention_heads": 32,
     "num_experts_per_tok": 8,
     "norm_topk_prob": True,
@@ -25,7 +26,15 @@ _COMMON = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
-_MODELS = {
+_SPARSE = {
+    "num_attention_heads": 64,
+    "qk_rope_head_dim": 64,
+    "index_head_dim": 128,
+    "n_routed_experts": 256,
+    "moe_intermediate_size": 2048,
+    "num_nextn_predict_layers": 1,
+}
+_MODELS: dict[str, dict] = {
     SMALL: {
         "architectures": ["Qwen3MoeForCausalLM"],
         "model_type": "qwen3_moe",
@@ -66,7 +75,50 @@ _MODELS = {
         },
         "max_position_embeddings": 262144,
     },
+    GLM: {
+        **_SPARSE,
+        "architectures": ["GlmMoeDsaForCausalLM"],
+        "model_type": "glm_moe_dsa",
+        "vocab_size": 154880,
+        "hidden_size": 6144,
+        "num_hidden_layers": 78,
+        "first_k_dense_replace": 3,
+        "intermediate_size": 12288,
+        "q_lora_rank": 2048,
+        "kv_lora_rank": 512,
+        "qk_nope_head_dim": 192,
+        "v_head_dim": 256,
+        "index_n_heads": 32,
+        "index_topk": 2048,
+        "max_position_embeddings": 202752,
+    },
+    DEEPSEEK: {
+        **_SPARSE,
+        "architectures": ["DeepseekV4ForCausalLM"],
+        "model_type": "deepseek_v4",
+        "vocab_size": 129280,
+        "hidden_size": 4096,
+        "num_hidden_layers": 43,
+        "num_experts_per_tok": 6,
+        "head_dim": 512,
+        "q_lora_rank": 1024,
+        "o_groups": 8,
+        "o_lora_rank": 1024,
+        "sliding_window": 128,
+        "compress_ratios": [0, 0, *[4, 128] * 20, 4, 0],
+        "index_n_heads": 64,
+        "index_topk": 512,
+        "max_position_embeddings": 2**20,
+    },
 }
+# What tensor parallelism divides among its ranks.
+_DIVIDED = (
+    "num_attention_heads",
+    "moe_intermediate_size",
+    "intermediate_size",
+    "o_groups",
+    "vocab_size",
+)
 
 
 def add_model_options(arguments: argparse.ArgumentParser) -> None:
@@ -75,10 +127,18 @@ def add_model_options(arguments: argparse.ArgumentParser) -> None:
 
 
 def write_config(
-    folder: Path, weights: str, model: str = SMALL, layers: int = _LAYERS, *, peer: bool = False
+    folder: Path,
+    weights: str,
+    model: str = SMALL,
+    layers: int | None = None,
+    *,
+    peer: bool = False,
+    ranks: int = 1,
 ) -> None:
-    """What is quantized follows the published checkpoints."""
-    config = {**_COMMON, **_MODELS[model], "num_hidden_layers": layers}
+    """What is quantized follows the published checkpoints. `ranks` leaves one rank's share."""
+    config = _COMMON | _MODELS[model]
+    layers = config["num_hidden_layers"] = layers or config["num_hidden_layers"]
+    config |= {key: config[key] // ranks for key in _DIVIDED if key in config}
     small = ["mlp.gate"]
     if model == HYBRID:
         kinds = 3 * ["linear_attention"] + ["full_attention"]
@@ -87,7 +147,7 @@ def write_config(
             config |= {"architectures": ["Qwen3_5MoeForCausalLM"], "model_type": "qwen3_5_moe_text"}
         small += ["mlp.shared_expert_gate"]
         small += [f"linear_attn.{name}" for name in ("conv1d", "in_proj_a", "in_proj_b")]
-    if weights == "fp8":
+    if weights == "fp8" or (weights, model) == ("nvfp4", DEEPSEEK):
         kept = [f"model.layers.{layer}.{name}" for layer in range(layers) for name in small]
         config["quantization_config"] = {
             "quant_method": "fp8",
@@ -96,10 +156,14 @@ def write_config(
             "weight_block_size": [128, 128],
             "modules_to_not_convert": ["lm_head", *kept],
         }
-    elif weights == "nvfp4":  # the routed experts only
+        if weights == "nvfp4":
+            experts = (f"layers.{layer}.ffn.experts" for layer in range(layers))
+            algorithm = {key: {"quant_algo": "NVFP4", "group_size": 16} for key in experts}
+            config["quantization_config"]["quantized_layers"] = algorithm
+    elif weights == "nvfp4":  # the experts, but not a gated shared one
         fp4 = {"dynamic": False, "num_bits": 4, "type": "float", "group_size": 16}
         group = {"weights": fp4, "input_activations": fp4, "targets": ["Linear"]}
-        kept = ["self_attn", "linear_attn", "shared_expert", "mtp"]
+        kept = ["self_attn", "linear_attn", "mtp", *["shared_expert"] * (model != GLM)]
         config["quantization_config"] = {
             "quant_method": "modelopt",
             "quant_algo": "NVFP4",
@@ -111,7 +175,7 @@ def write_config(
     (folder / "config.json").write_text(json.dumps(config))
 
 
-def random_shape(weights: str, model: str = SMALL) -> ModelShape:
+def random_shape(weights: str, model: str = SMALL, ranks: int = 1) -> ModelShape:
     with tempfile.TemporaryDirectory() as folder:
-        write_config(Path(folder), weights, model)
+        write_config(Path(folder), weights, model, ranks=ranks)
         return read_shape(Path(folder))

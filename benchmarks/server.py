@@ -26,7 +26,7 @@ from benchmarks.launch import serving
 from benchmarks.model import HYBRID, PREFILL, add_model_options, write_config
 from benchmarks.step import experts_touched
 from redline.kernels.cuda.runtime import Runtime
-from redline.kernels.gpu import GpuKernels
+from redline.kernels.gpu_sparse import GpuSparseKernels
 from redline.spec.floor import step_costs
 from redline.spec.memory import state_pages
 from redline.spec.model_config import read_shape
@@ -79,7 +79,7 @@ def measure(client: httpx.Client) -> dict[str, dict]:
 def floors(shape: ModelShape) -> dict[str, float]:
     """Tokens a second, with the experts that a few layers of these random weights really touch."""
     ceilings = measure_ceilings()
-    kernels = GpuKernels(Runtime.open(torch.device("cuda:0")))
+    kernels = GpuSparseKernels(Runtime.open(torch.device("cuda:0")))
     trial, rates = TrialModel(kernels, shape, 4), {}
     cases = {f"batch {batch}": (batch, 1, PROMPT + (SHORT + LONG) // 2) for batch in BATCHES}
     for name, (requests, tokens, context) in (cases | {"prefill": (1, PREFILL, PREFILL)}).items():
@@ -100,7 +100,7 @@ def sglang_flags(options: argparse.Namespace) -> str:
 def main() -> None:
     arguments = parser(__doc__)
     add_model_options(arguments)
-    arguments.add_argument("--layers", type=int, default=48)
+    arguments.add_argument("--layers", type=int, help="default: all")
     arguments.add_argument("--flags", default="", help="more flags for Redline")
     arguments.add_argument("--sglang-flags", default="", help="more flags for SGLang")
     options = arguments.parse_args()
@@ -125,10 +125,10 @@ def main() -> None:
 
     card = torch.cuda.get_device_name()
     if options.json:
-        what = {"model": options.model, "layers": options.layers, "weights": options.weights}
+        what = {"model": options.model, "layers": shape.layers, "weights": options.weights}
         print(json.dumps({"card": card, **what, "floors": limits, **results}))
         return
-    print(f"{card}, {options.layers} layers of {options.model}, random {options.weights} weights")
+    print(f"{card}, {shape.layers} layers of {options.model}, random {options.weights} weights")
     for case, floor in limits.items():
         ours = results["redline"][case]["tokens_per_s"]
         line = f"{case:9}{ours:9,.0f} tokens/s  {ours / floor:4.0%} of the floor"

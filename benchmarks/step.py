@@ -3,13 +3,14 @@
     python -m benchmarks.step [--model Qwen3.5-122B-A10B] [--weights fp8] [--tokens 1 8 64 8192]
 
 Launches overlap, so each is charged the time from the previous one's end to its own. Up to 256
-tokens are decoding requests with 1,152 tokens of context; more are one prompt.
+tokens are decoding requests; more are one prompt. One rank's share has no collectives.
 """
 
 import itertools
 import json
 import statistics
 from collections import defaultdict
+from functools import partial
 
 import torch
 from torch.profiler import ProfilerActivity, profile
@@ -20,28 +21,35 @@ from benchmarks.model import add_model_options, random_shape
 from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.cuda.timing import Stopwatch
 from redline.kernels.gpu import GpuKernels
+from redline.kernels.gpu_sparse import GpuSparseKernels
 from redline.kernels.matmul.tiles import Product
 from redline.spec.floor import Ceilings, Cost, product_cost, step_costs
 from redline.worker.trial import TrialModel
 
+_MOST_ROWS = 256
 # The kernels that the floor of an operation is charged to, when decoding and for a prompt.
-_CHARGED = {"attention": ("decode", "prefill"), "delta state": ("recur", "scan")}
+_CHARGED = {
+    "attention": ("decode", "prefill"),
+    "delta state": ("recur", "scan"),
+}
 
 
 def experts_touched(kernels: GpuKernels, forward) -> float:
     """The distinct experts in a layer, on average."""
-    route, counts = kernels.route, []
+    counts = []
 
-    def counting(*arguments, **options):
+    def counting(route, *arguments, **options):
         routing = route(*arguments, **options)
         counts.append(int((routing.ids.unique() >= 0).sum()))
         return routing
 
-    kernels.route = counting
+    router = kernels.router
+    router.route = partial(counting, router.route)
+    router.route_scored = partial(counting, router.route_scored)
     try:
         forward()
     finally:
-        del kernels.route
+        del router.route, router.route_scored
     return statistics.mean(counts)
 
 
@@ -58,8 +66,10 @@ def profile_step(kernels: GpuKernels, trial: TrialModel, tokens: int, ceilings: 
     forward, shape, stopwatch = trial.forward(tokens), trial.shape, Stopwatch()
     with kernels.runtime.rehearsal():
         products = iter(products_of(kernels, forward))
-    touched, prompt = experts_touched(kernels, forward), tokens > 256
-    costs = step_costs(shape, *((1, tokens, tokens) if prompt else (tokens, 1, 1152)), touched)
+    touched, prompt = experts_touched(kernels, forward), tokens > trial.rows
+    costs = step_costs(
+        shape, *((1, tokens, tokens) if prompt else (tokens, 1, trial.context)), touched
+    )
     del costs["head"]
     layer_us = stopwatch.microseconds(forward) / shape.layers
 
@@ -72,7 +82,7 @@ def profile_step(kernels: GpuKernels, trial: TrialModel, tokens: int, ceilings: 
     events = [e for e in trace.events() if e.device_type == torch.autograd.DeviceType.CUDA]
     events.sort(key=lambda event: event.time_range.end)
 
-    times, floors = defaultdict(list), {}
+    times, floors, summing = defaultdict(list), {}, False
     for before, event in itertools.pairwise(events):
         name = event.name
         if name == "matmul":
@@ -80,12 +90,12 @@ def profile_step(kernels: GpuKernels, trial: TrialModel, tokens: int, ceilings: 
             name = f"{'experts' if product.experts else 'dense'} {product.rows} x {product.k}"
             counts = tokens * product.choices, touched if product.experts else 1
             floors[name] = product_cost(product.format, product.rows, product.k, *counts)
-        elif name == "add_norm" and before.name == "matmul" and product.experts:
-            name = "experts' sum and norm"
+            summing |= bool(product.experts)
+        elif name == "add_norm" and summing:
+            name, summing = "experts' sum and norm", False
         times[name].append(event.time_range.end - before.time_range.end)
     for operation, names in _CHARGED.items():
-        if whole := costs.get(operation):
-            count = len(times[names[prompt]])
+        if (whole := costs.get(operation)) and (count := len(times.get(names[prompt], ()))):
             floors[names[prompt]] = Cost(whole.bytes / count, whole.flops / count)
     launches = [
         {
@@ -119,15 +129,20 @@ def main() -> None:
     add_model_options(arguments)
     arguments.add_argument("--tokens", nargs="+", type=int, default=[1, 8, 64, 8192])
     arguments.add_argument("--layers", type=int, default=12)
+    arguments.add_argument("--context", type=int, default=1152, help="of each decoding request")
+    arguments.add_argument("--ranks", type=int, default=1, help="time one rank's share of these")
     options = arguments.parse_args()
-    kernels, ceilings = GpuKernels(Runtime.open(torch.device("cuda:0"))), measure_ceilings()
-    trial = TrialModel(kernels, random_shape(options.weights, options.model), options.layers)
+    kernels, ceilings = GpuSparseKernels(Runtime.open(torch.device("cuda:0"))), measure_ceilings()
+    shape = random_shape(options.weights, options.model, options.ranks)
+    rows = max((tokens for tokens in options.tokens if tokens <= _MOST_ROWS), default=1)
+    trial = TrialModel(kernels, shape, options.layers, rows=rows, context=options.context)
     steps = [profile_step(kernels, trial, tokens, ceilings) for tokens in options.tokens]
     card = kernels.runtime.card.name
+    share = f" (one rank of {options.ranks})" * (options.ranks > 1)
     if options.json:
         print(json.dumps({"card": card, "ceilings": ceilings._asdict(), "steps": steps}))
     else:
-        print(f"{card}, {options.model}, random {options.weights} weights")
+        print(f"{card}, {options.model}{share}, random {options.weights} weights")
         print(*map(describe, steps), sep="\n")
 
 

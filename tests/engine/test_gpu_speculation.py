@@ -7,6 +7,7 @@ random weights guess right about half the time.
 import statistics
 
 import pytest
+import torch
 
 import redline
 from redline.engine.launch import prepare
@@ -60,7 +61,7 @@ def gpu(request, monkeypatch):
 
     def open_emulated(worker, config):
         model, state = worker._load(config, kernels)
-        state.arena.fill_(float("nan"))
+        state.arena.view(torch.uint8).fill_(255)  # NaN
         return GpuSteps(config, model, kernels, state)
 
     kernels = open_kernels(request.param, request.config)

@@ -6,10 +6,16 @@ from redline.kernels.matmul.gpu import dense_product, expert_product
 from redline.kernels.matmul.tiles import Tile, candidate_tiles
 from redline.kernels.selftest.checks import CHECKS
 from redline.kernels.selftest.inputs import Inputs
-from redline.kernels.selftest.results import FULL, Sizes, same_bits, worst_error
+from redline.kernels.selftest.results import FULL, Sizes, SparseCase, same_bits, worst_error
 from tests.kernels.gpu_kernels import EMULATED, REAL, open_kernels
 
-TINY = Sizes((1, 9, 70), 192, 64, 5, 2, ((10, 1, 64), (4, 2, 128)), 330, 4101, ((2, 4),))
+SPARSE = (
+    SparseCase(1, 5, "bf16", 300, 140, tokens=12),
+    SparseCase(1, 17, "fp8_e4m3", 12, 5, tokens=12),
+    SparseCase(4, 9, "fp8_e4m3", 700, 130, tokens=16, window=6),
+    SparseCase(128, 2, "bf16", 130, 0, tokens=130, window=3),
+)
+TINY = Sizes((1, 9, 70), 192, 64, 5, 2, ((10, 1, 64), (4, 2, 128)), 330, 4101, ((2, 4),), SPARSE)
 
 
 @pytest.fixture(scope="module", params=[*EMULATED, *REAL])

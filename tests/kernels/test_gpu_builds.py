@@ -1,4 +1,4 @@
-"""Compiles, without a GPU, the kernels that serving Qwen3 and Qwen3.5 launches on each card.
+"""Compiles, without a GPU, the kernels that serving the published models launches on each card.
 
 Each card has about 200 variants. The quick test compiles a sample, and the slow one them all.
 """
@@ -14,17 +14,20 @@ import msgspec
 import pytest
 import torch
 
+from benchmarks.model import DEEPSEEK, GLM, random_shape
+from redline.checkpoint.wanted import MatrixSpec
 from redline.kernels.cuda.compiler import SOURCES, compile_kernel
 from redline.kernels.cuda.runtime import Runtime
-from redline.kernels.gpu import GpuKernels
+from redline.kernels.formats import Matrix
+from redline.kernels.gpu_sparse import GpuSparseKernels
 from redline.kernels.matmul.packing import PIECE_BYTES, Tiled
-from redline.models import qwen3_5_moe, qwen3_moe
-from redline.models.decoder import Decoder
-from redline.models.load import Model
+from redline.models.load import _FAMILIES, Model
+from redline.spec.memory import state_pages
 from redline.spec.shape import DeltaShape, ModelShape
 from redline.worker.config import WorkerConfig
 from redline.worker.gpu_steps import GpuSteps
 from redline.worker.state import DeviceState
+from redline.worker.trial import some_layers
 from tests.kernels.cards import ARCHITECTURES
 
 META = torch.device("meta")
@@ -69,7 +72,15 @@ class HollowLoader:
         form = "bf16" if first.role in ("router", "head") else self._format
         size = len(first.modules), -(-rows // 32) * 2, first.columns // 32, PIECE_BYTES[form]
         pieces = torch.empty(size, dtype=torch.uint8, device=META)
-        return [Tiled(form, pieces, None, first.rows if gated else rows, gated)]
+        return [Tiled(form, pieces, None, first.rows if gated else rows, gated, limit)]
+
+    def pack_groups(self, spec, *cuts):
+        whole = Matrix("bf16", torch.empty(1, spec.rows, spec.columns, device=META))
+        sizes = [whole.grouped(cut).shape for cut in cuts]
+        return [
+            self.pack(MatrixSpec(("",) * count, rows, columns, spec.role))[0]
+            for count, rows, columns in sizes
+        ]
 
     def cache_scales(self, attention):
         return 1.0, 1.0
@@ -87,11 +98,11 @@ def serve(kernels, shape, weight_format, cache_dtype, oea_baseline=0):
         pages=640,
         context=shape.context,
         step_tokens=8192 + 256,
+        state_pages=state_pages(shape, "bf16"),
     )
     shape = msgspec.structs.replace(shape, oea_baseline=oea_baseline)
-    family = qwen3_5_moe if shape.delta else qwen3_moe
-    decoder = Decoder(HollowLoader(weight_format), shape, family.block)
-    rotations = torch.empty(shape.context, shape.head_dim - shape.unrotated_dims, device=META)
+    decoder = _FAMILIES[shape.family](HollowLoader(weight_format), shape)
+    rotations = torch.empty(*[2] * bool(shape.window), shape.context, shape.rope_dims, device=META)
     model = Model(kernels, decoder, rotations, 0)
     GpuSteps(config, model, kernels, DeviceState(config, META, model.cache_scales))
 
@@ -99,7 +110,7 @@ def serve(kernels, shape, weight_format, cache_dtype, oea_baseline=0):
 @functools.cache
 def launches(card):
     runtime = Recorder(card)
-    kernels = GpuKernels(runtime)
+    kernels = GpuSparseKernels(runtime)
     for weight_format in PIECE_BYTES:
         serve(kernels, SHAPE, weight_format, "bfloat16")
     for head_dim, cache_dtype in itertools.product((64, 128, 256), ("bfloat16", "fp8_e4m3")):
@@ -110,6 +121,8 @@ def launches(card):
         serve(
             kernels, msgspec.structs.replace(HYBRID, uses_draft_head=has_head), "bf16", "bfloat16"
         )
+    for model, cache_dtype in itertools.product((GLM, DEEPSEEK), ("bfloat16", "fp8_e4m3")):
+        serve(kernels, some_layers(random_shape("bf16", model), 4), "bf16", cache_dtype)
     return runtime.shared
 
 

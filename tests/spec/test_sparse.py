@@ -102,11 +102,13 @@ def test_past_the_top_k_only_the_indexer_and_the_coarse_entries_grow(read):
 
 
 @pytest.mark.parametrize("config", [GLM, DEEPSEEK])
-def test_a_gpu_is_refused_with_the_reason(read, config):
-    shape = read(config, num_hidden_layers=1, n_routed_experts=8)
+def test_a_gpu_takes_the_published_widths_and_refuses_others_with_the_reason(read, config):
+    small = {"num_hidden_layers": 1, "n_routed_experts": 8}
+    assert resolve({}, read(config, **small), machine())[0].device == "cuda"
+    shape = read(config, index_head_dim=96, **small)
     settings, _ = resolve({}, shape, machine())
     assert settings.device == "cpu" and "sparse attention" in settings.origins["device"].reason
-    with pytest.raises(SettingError, match="no GPU kernels for its sparse attention"):
+    with pytest.raises(SettingError, match="index keys of 128"):
         resolve({"device": "cuda"}, shape, machine())
 
 

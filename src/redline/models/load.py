@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 import msgspec
+import torch
 from torch import Tensor
 
 from redline.checkpoint.dummy import DummyWeights
@@ -42,6 +43,12 @@ class Model:
         self._rotations = rotations
         self.weight_bytes = weight_bytes
         self.cache_scales = decoder.cache_scales  # of each layer's keys and values
+
+    @property
+    def hidden_dtype(self) -> torch.dtype:
+        """Of what `forward` returns on a GPU."""
+        streams = isinstance(self._decoder, deepseek_v4.StreamDecoder)
+        return torch.float32 if streams else torch.bfloat16
 
     def forward(self, batch: Batch, caches: Sequence[Cache]) -> Tensor:
         """[tokens, residual width]: the hidden state after the final norm, or all its streams."""

@@ -188,8 +188,11 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def gpu_obstacle(self) -> str | None:
         """Why the GPU's kernels cannot run this model."""
-        if self.indexer:
-            return f"{self.family} has no GPU kernels for its sparse attention"
+        if self.indexer and not self._has_published_widths:
+            return (
+                "the GPU's sparse attention takes rows of 512 values, 64 rotated dimensions, index "
+                "keys of 128, entries of 4 or 128 tokens, and four streams of 128 to 7,936 values"
+            )
         delta = self.delta
         if delta is None or (
             (delta.key_dim, delta.value_dim, delta.conv_width) == (128, 128, 4)
@@ -200,4 +203,17 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
         return (
             "the GPU's delta-net kernels take heads of size 128, value heads in fours and up to 4 "
             "per key head, a convolution of width 4, and keys of a multiple of 256 values a token"
+        )
+
+    @property
+    def _has_published_widths(self) -> bool:
+        assert self.indexer is not None
+        row = self.latent.rank if self.latent else self.head_dim
+        return (
+            (row, self.rope_dims, self.indexer.dim) == (512, 64, 128)
+            and (not self.window or set(self.window.ratios) <= {0, 4, 128})
+            and (
+                not self.streams
+                or (self.streams.count == 4 and self.hidden in range(128, 7937, 128))
+            )
         )

@@ -61,13 +61,17 @@ def pages_shared_together(shape: ModelShape) -> int:
 def cache_layout(shape: ModelShape, cache_dtype: str) -> CacheLayout:
     indexer, (row, key) = shape.indexer, row_formats(shape, cache_dtype)
     assert indexer is not None
-    page, layers = _Page(), []
-    for layer in range(shape.cached_layers):
-        ratio = shape.window.ratios[layer] if shape.window else 1
-        entries = page.pool(row, ratio) if ratio else None
-        layers.append(
-            LayerCache(entries, page.pool(key, ratio) if layer in indexer.layers else None)
+    page, numbers = _Page(), range(shape.cached_layers)
+    ratios = [shape.window.ratios[layer] if shape.window else 1 for layer in numbers]
+    # Lone rows come last. Every other pool then starts on 16 bytes, as a GPU's copies need.
+    caches = {
+        layer: LayerCache(
+            page.pool(row, ratios[layer]) if ratios[layer] else None,
+            page.pool(key, ratios[layer]) if layer in indexer.layers else None,
         )
+        for layer in sorted(numbers, key=ratios.__getitem__)
+    }
+    layers = [caches[layer] for layer in numbers]
     if not shape.window:
         return CacheLayout(layers, page.used)
 

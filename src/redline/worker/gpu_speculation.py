@@ -26,13 +26,6 @@ from redline.worker.head import draw_tokens
 from redline.worker.state import DeviceState
 
 
-class _ReadableDrafts(Drafts):
-    @property
-    def row_states(self) -> Tensor:
-        """By row, drafts.cuh's `RowState`. It ends with the number of drafts, and the drafts."""
-        return self._step[2]
-
-
 class GpuSpeculation:
     """The rules are those of `speculation.py` and `drafters.py`."""
 
@@ -41,8 +34,10 @@ class GpuSpeculation:
     ) -> None:
         self._model, self._kernels, self._state, self._shape = model, kernels, state, config.shape
         self._has_head = config.shape.uses_draft_head
-        width = config.shape.hidden if self._has_head else 0
-        self.drafts = _ReadableDrafts(kernels.runtime, state.tables, config.step_tokens, width)
+        width = config.shape.residual_width if self._has_head else 0
+        self.drafts = Drafts(
+            kernels.runtime, state.tables, config.step_tokens, width, model.hidden_dtype
+        )
         sizes = buckets(min(config.rows, MAX_DRAFTING_ROWS))
         self.drafting = Bucketed(sizes, self._run_head if self._has_head else self.drafts.ngram)
         self._samples = Samples.empty(sizes[-1], kernels.device)

@@ -81,7 +81,7 @@ class GpuSteps:
         # What the graphs share lives outside their pool.
         self._buffer = state.sampling.new_zeros(max(each.words for each in self._layouts.values()))
         self._hidden = torch.empty(
-            (config.step_tokens, shape.hidden), dtype=torch.bfloat16, device=device
+            (config.step_tokens, shape.residual_width), dtype=model.hidden_dtype, device=device
         )
         self._samples = Samples.empty(READ_TILE, device)
 

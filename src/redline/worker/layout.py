@@ -66,18 +66,18 @@ class BatchLayout:
     ) -> None:
         self.tokens, self.holds, self.spans = tokens, holds, min(tokens, rows)
         self._group, self._recurrent = shape.heads // shape.kv_heads, bool(shape.delta_layers)
-        self._drafts = shape.drafts
+        self._drafts, self._listed = shape.drafts, not shape.indexer  # sparse attention needs none
         heads = shape.heads, shape.kv_heads, shape.head_dim
         self._width = work.decode_width(processors, tokens, *heads)
         sizes: dict[str, tuple[int, int]] = {}  # of each list: its entries, and their words
         if self._recurrent:
             sizes["runs"] = self.spans, delta.RUN_WORDS
-        if holds == Holds.PROMPTS:
+        if holds == Holds.PROMPTS and self._listed:
             sizes["prefill"] = work.max_prefill_items(tokens, rows, self._group), work.PREFILL_WORDS
             if self._recurrent:
                 sizes["chunks"] = delta.max_chunks(tokens, rows), delta.CHUNK_WORDS
                 sizes["prompts"] = self.spans, delta.PROMPT_WORDS
-        sizes["decode"] = work.max_decode_items(tokens), work.DECODE_WORDS
+        sizes["decode"] = self._listed * work.max_decode_items(tokens), work.DECODE_WORDS
 
         self.words = READ_WORDS + _COUNT_WORDS + 4 * tokens
         self._columns = slice(READ_WORDS + _COUNT_WORDS, self.words)
@@ -119,6 +119,8 @@ class BatchLayout:
         _, rows, positions, _ = inputs.tokens
         words[READ_WORDS] = len(rows)
         words[self._columns].reshape(4, -1)[:, : len(rows)] = inputs.tokens
+        if not self._listed:
+            return self._lists["decode"].write(words, rows[:0])
         count = np.count_nonzero(step.kinds != SpanKind.PREFILL)
         lengths, decoding = step.lengths[:count], step.kinds[:count] == SpanKind.DECODE
         if self._recurrent:

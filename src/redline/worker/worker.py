@@ -91,10 +91,12 @@ class Worker:
     def _open_gpu(self, config: WorkerConfig) -> _Steps:
         from redline.kernels.cuda.runtime import Runtime
         from redline.kernels.gpu import GpuKernels
+        from redline.kernels.gpu_sparse import GpuSparseKernels
         from redline.kernels.selftest.first_start import check_new_card
         from redline.worker.gpu_steps import GpuSteps
 
-        kernels = GpuKernels(Runtime.open(self._device))
+        kind = GpuSparseKernels if config.shape.indexer else GpuKernels
+        kernels = kind(Runtime.open(self._device))
         check_new_card(kernels)
         model, state = self._load(config, kernels)
         return GpuSteps(config, model, kernels, state)

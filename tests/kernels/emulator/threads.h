@@ -151,6 +151,7 @@ using std::min;
 inline void __syncthreads() { emulator::meet(emulator::block, emulator::alive); }
 inline void __syncwarp() { emulator::exchange(0); }
 inline int atomicAdd(int* p, int v) { return (*p += v) - v; }
+inline int atomicMax(int* p, int v) { return std::exchange(*p, max(*p, v)); }
 inline u32 atomicInc(u32* p, u32 last) { return std::exchange(*p, *p >= last ? 0 : *p + 1); }
 inline float rsqrtf(float x) { return 1.f / sqrtf(x); }
 inline u32 __funnelshift_r(u32 low, u32 high, int n) { return ((u64)high << 32 | low) >> n; }

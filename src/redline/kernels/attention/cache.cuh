@@ -49,11 +49,7 @@ DEVICE Cached to_cached(const float* v, float inverse_scale) {
 // To four pairs of bf16, exactly. The cache's scale is left to the caller.
 DEVICE void from_cached(u32* pairs, Cached v) {
 #if FP8_CACHE
-#pragma unroll
-  for (int i = 0; i < 4; i++) {
-    const u32 spread = __byte_perm(i < 2 ? v.x : v.y, 0, i % 2 ? 0x3424 : 0x1404);
-    pairs[i] = mul_bf16x2((spread & 0x80008000) | (spread >> 4 & 0x07f007f0), 0x7b807b80);  // 2^120
-  }
+  widen_e4m3x8(pairs, v);
 #else
   pairs[0] = v.x, pairs[1] = v.y, pairs[2] = v.z, pairs[3] = v.w;
 #endif

@@ -68,6 +68,21 @@ DEVICE uint4 pack_bf16x8(const float* v) {
                     to_bf16x2(v[6], v[7]));
 }
 
+// Eight e4m3 numbers to four pairs of bf16, exactly.
+DEVICE void widen_e4m3x8(u32* pairs, uint2 v) {
+#pragma unroll
+  for (int i = 0; i < 4; i++) {
+    const u32 spread = __byte_perm(i < 2 ? v.x : v.y, 0, i % 2 ? 0x3424 : 0x1404);
+    pairs[i] = mul_bf16x2((spread & 0x80008000) | (spread >> 4 & 0x07f007f0), 0x7b807b80);  // 2^120
+  }
+}
+
+// Orders floats as unsigned integers, and is never 0.
+DEVICE u32 sort_key(float v) {
+  const u32 bits = __float_as_uint(v + 0.f);  // -0 ties with +0
+  return max(bits >> 31 ? ~bits : bits | 0x80000000, 1u);
+}
+
 // Butterflies over the lane bits from FIRST up to END; every lane gets the same bits.
 template <int FIRST = 1, int END = 32>
 DEVICE float lanes_sum(float v) {
@@ -81,6 +96,31 @@ DEVICE float lanes_max(float v) {
 #pragma unroll
   for (int bit = FIRST; bit < END; bit *= 2) v = fmaxf(v, __shfl_xor_sync(ALL_LANES, v, bit));
   return v;
+}
+
+// The sum over the lanes up to this one, and including it.
+DEVICE int lanes_through(int v) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const int below = __shfl_up_sync(ALL_LANES, v, distance);
+    if (threadIdx.x % 32 >= distance) v += below;
+  }
+  return v;
+}
+
+// The sum of `mine` over the threads before this one. `total` grows by that of the whole block.
+template <int COUNT>
+DEVICE int sum_before(int mine, int& total) {
+  __shared__ int by_warp[COUNT / 32];
+  int sum = lanes_through(mine);
+  if (threadIdx.x % 32 == 31) by_warp[threadIdx.x / 32] = sum;
+  __syncthreads();
+  sum += total - mine;
+#pragma unroll
+  for (int w = 0; w < COUNT / 32; w++)
+    sum += w < threadIdx.x / 32 ? by_warp[w] : 0, total += by_warp[w];
+  __syncthreads();
+  return sum;
 }
 
 // The sum over a block of COUNT warps, in a fixed order.

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -12,7 +13,9 @@ from torch import Tensor
 from redline.kernels.cuda.compiler import Kernel, checked, compile_all
 from redline.spec.errors import EngineError
 
-Argument = Tensor | int | float | None  # a pointer, a 32-bit number or a null pointer
+Field = Tensor | int | float | None  # a pointer, a 32-bit number or a null pointer
+Struct = tuple[Field, ...]
+Argument = Field | Struct
 
 
 class Card(NamedTuple):
@@ -67,7 +70,9 @@ class Runtime:
             if self._sealed:
                 raise EngineError(f"{kernel} was not compiled at start-up")
             self._load([kernel])
-        self._start(self._functions[kernel], blocks, kernel.threads, shared, _convert(arguments))
+        self._start(
+            self._functions[kernel], blocks, kernel.threads, shared, [*map(_convert, arguments)]
+        )
 
     def _load(self, kernels: list[Kernel]) -> None:
         attributes = driver.CUfunction_attribute
@@ -106,12 +111,18 @@ class Runtime:
         checked(driver.cuLaunchKernelEx(config, function, ctypes.addressof(addresses), 0))
 
 
-def _convert(arguments: tuple[Argument, ...]) -> list[Any]:
-    return [
-        ctypes.c_int(value)
-        if isinstance(value, int)
-        else ctypes.c_float(value)
-        if isinstance(value, float)
-        else ctypes.c_void_p(None if value is None else value.data_ptr())
-        for value in arguments
-    ]
+def _convert(value: Argument) -> Any:
+    if isinstance(value, tuple):
+        fields = [_convert(field) for field in value]
+        return _struct_of(*map(type, fields))(*fields)
+    if isinstance(value, int):
+        return ctypes.c_int(value)
+    if isinstance(value, float):
+        return ctypes.c_float(value)
+    return ctypes.c_void_p(None if value is None else value.data_ptr())
+
+
+@functools.cache
+def _struct_of(*types: type) -> type:
+    fields = [(f"field{number}", each) for number, each in enumerate(types)]
+    return type("Struct", (ctypes.Structure,), {"_fields_": fields})

@@ -30,7 +30,14 @@ _HEADER_WORDS, _SPAN_WORDS, _ROW_WORDS, _PLACE_WORDS = 4, 3, 5 + MAX_DRAFTS, 4
 class Drafts:
     """`width` is that of the hidden states kept for an MTP head, or 0 without one."""
 
-    def __init__(self, runtime: Runtime, tables: Tables, tokens: int, width: int) -> None:
+    def __init__(
+        self,
+        runtime: Runtime,
+        tables: Tables,
+        tokens: int,
+        width: int,
+        dtype: torch.dtype = torch.bfloat16,
+    ) -> None:
         self._runtime, self._tables = runtime, tables
         zeros, (rows, self._pages_per_row) = tables.pages.new_zeros, tables.pages.shape
         items = work.max_decode_items(MAX_DRAFTING_ROWS), work.DECODE_WORDS
@@ -38,10 +45,11 @@ class Drafts:
         self.plan = zeros(self._first_item + items[0] * items[1])  # what `describe` returns
         self.followers = zeros(tokens)  # by token: the one after it, known or drawn
         self.verdicts = zeros(rows, 2)  # by span: drafts made, and accepted
-        self.latest = zeros(rows, width, dtype=torch.bfloat16) if width else None
-        self._step = self.plan, self.plan[_HEADER_WORDS:], zeros(rows, _ROW_WORDS)
+        self.latest = zeros(rows, width, dtype=dtype) if width else None
+        self.row_states = zeros(rows, _ROW_WORDS)  # each ends with its count of drafts, and those
+        self._step = self.plan, self.plan[_HEADER_WORDS:], self.row_states
         self._places = zeros(tokens, _PLACE_WORDS)
-        self._kept = self.latest, width // 8
+        self._kept = self.latest, width * dtype.itemsize // 16
         self._head_items, self._head_columns = zeros(items), zeros(7, MAX_DRAFTING_ROWS)
         self._head_columns[5] = torch.arange(MAX_DRAFTING_ROWS)
         self._head_columns[6] = SAMPLE

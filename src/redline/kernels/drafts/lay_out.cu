@@ -6,25 +6,6 @@
 
 constexpr int THREADS = 1024;
 
-// The sum of `mine` over the threads before this one. `total` grows by that of the whole block.
-DEVICE int sum_before(int mine, int& total) {
-  __shared__ int by_warp[THREADS / 32];
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  int sum = mine;
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const int below = __shfl_up_sync(ALL_LANES, sum, distance);
-    if (lane >= distance) sum += below;
-  }
-  if (lane == 31) by_warp[warp] = sum;
-  __syncthreads();
-  sum += total - mine;
-#pragma unroll
-  for (int w = 0; w < THREADS / 32; w++) sum += w < warp ? by_warp[w] : 0, total += by_warp[w];
-  __syncthreads();
-  return sum;
-}
-
 KERNEL(THREADS, 1)
 lay_out(const Header* header, const Span* spans, RowState* rows, Place* places,
         const int* page_table, const int* last_tokens, int* count, int* ids, int* token_rows,
@@ -40,7 +21,7 @@ lay_out(const Header* header, const Span* spans, RowState* rows, Place* places,
     RowState& row = rows[span.row];
     const int position = load_fresh(&row.position), accepted = load_fresh(&row.accepted);
     const int length = i < step.spans ? min(span.room, 1 + load_fresh(&row.drafted)) : 0;
-    const int first = sum_before(length, total);
+    const int first = sum_before<THREADS>(length, total);
     if (!length) continue;
     row.first = first, row.length = length;
     if (runs) runs[i] = {first, length, span.row, 1, accepted};

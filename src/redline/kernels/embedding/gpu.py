@@ -20,5 +20,5 @@ def embed(runtime: Runtime, table: Tensor, multiplier: float, batch: Batch) -> T
 
 def gather(runtime: Runtime, x: Tensor, reads: Reads) -> Tensor:
     y = x.new_empty(len(reads.tokens), x.shape[1])
-    runtime.launch(_GATHER, len(y), x, reads.count, reads.tokens, y, x.shape[1] // 8)
+    runtime.launch(_GATHER, len(y), x, reads.count, reads.tokens, y, x.shape[1] * x.itemsize // 16)
     return y

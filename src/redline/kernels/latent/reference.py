@@ -68,8 +68,10 @@ def latents(x: Tensor, norms: LatentNorms, width: int, rotations: Tensor) -> lis
     return [result.float() for result in results]
 
 
-def _picked(picks: Tensor, entries: int) -> Tensor:
-    return (picks[:, :, None] == torch.arange(entries, device=picks.device)).any(1)
+def picked(picks: Tensor, entries: int) -> Tensor:
+    """Whether each token picked each entry."""
+    marks = picks.new_zeros(len(picks), 1 + entries, dtype=torch.bool)
+    return marks.scatter_(1, picks.long() + 1, True)[:, 1:]
 
 
 def latent_attend(
@@ -80,7 +82,7 @@ def latent_attend(
     absorbed = absorbed.double().view(tokens, -1, rows.shape[1] - dims)
     ends = rotate_end(queries.view(tokens, absorbed.shape[1], -1)[..., -dims:], rotations[:tokens])
     scores = torch.cat([absorbed, ends], 2) @ rows.double().T * scale
-    weights = scores.where(_picked(picks, len(rows))[:, None], -torch.inf).softmax(2)
+    weights = scores.where(picked(picks, len(rows))[:, None], -torch.inf).softmax(2)
     return (weights @ rows[:, :-dims].double()).flatten(1).float()
 
 
@@ -100,7 +102,7 @@ def window_attend(
     heads = rms_norm(queries.view(tokens, -1, width), rows.new_ones(width), eps)
     positions = torch.arange(tokens, device=rows.device)
     ages = positions[:, None] - positions
-    seen = torch.cat([(ages >= 0) & (ages < window), _picked(picks, len(entries))], 1)
+    seen = torch.cat([(ages >= 0) & (ages < window), picked(picks, len(entries))], 1)
     keys = torch.cat([rows, entries]).double()
     scores = (rotate_end(heads, angles) @ keys.T * scale).where(seen[:, None], -torch.inf)
     weights = torch.cat([scores, sinks.expand(tokens, -1)[..., None]], 2).softmax(2)[..., :-1]

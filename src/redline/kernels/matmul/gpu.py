@@ -15,8 +15,9 @@ from redline.kernels.matmul.packing import Tiled
 from redline.kernels.matmul.tiles import Output, Product, Tile, default_tile, nominal
 from redline.kernels.routing.gpu import Groups
 
-# A small step's dense weights start for L2 while the kernels before it run, up to what L2 holds.
-_PREFETCH_TOKENS, _PREFETCH_BYTES = 128, 16 * 2**20
+# In a small step, a product that ends starts this much of the next one's weights for L2. That pays
+# only around a matrix too large to wait in shared memory.
+_SEND_TOKENS, _SEND_BYTES, _LARGE_BYTES = 128, 8 * 2**20, 12_000_000
 _COUNTERS = 8  # of items; more than the products that can overlap
 
 
@@ -30,6 +31,7 @@ class _Later(NamedTuple):
 def dense_product(weights: Tiled, tokens: int, fp32: bool = False, slices: int = 1) -> Product:
     """Slices fill a card as so many more rows would."""
     output = Output.GATED if weights.gated else Output.FLOAT if fp32 else Output.PLAIN
+    output = output if weights.limit is None else Output.LIMITED
     rows, k = weights.tiles * 16 * slices, weights.k // slices
     return Product(weights.format, output, rows, k, nominal(tokens))
 
@@ -46,7 +48,6 @@ class Products:
         self._runtime = runtime
         self.tiles = dict(tuned)  # grows by the default rule's choices
         counters = torch.zeros(_COUNTERS, 32, dtype=torch.int32, device=runtime.device)
-        self.least, self.send = 0, 2**23
         # Learned from the order of launches, which start-up rehearses. It affects only speed.
         self._followers: weakref.WeakKeyDictionary[Tiled, _Later] = weakref.WeakKeyDictionary()
         self._last: Callable[[], Tiled | None] = lambda: None
@@ -62,6 +63,14 @@ class Products:
         self._follow(weights, slices)
         product = dense_product(weights, len(x), fp32, slices)
         return self._launch(product, x, weights, count, None, self._lead(weights))
+
+    def grouped(self, x: Tensor, weights: Tiled, count: Tensor) -> Tensor:
+        """Each of the stacked matrices takes the start of its own part of a token."""
+        self._follow(weights, 1)
+        product = dense_product(weights, len(x))
+        product = product._replace(rows=product.rows * weights.experts)
+        y = self._launch(product, x, weights, count, None, self._lead(weights))
+        return y.reshape(len(x), -1)
 
     def experts(self, x: Tensor, up: Tiled, down: Tiled, routing: Groups) -> Branch:
         # The first product leaves its rows sorted by expert; the second puts them back.
@@ -101,7 +110,9 @@ class Products:
         return Branch(values, routing.weights, shared_values, shared.logits)
 
     def _follow(self, weights: Tiled, slices: int) -> None:
-        if (last := self._last()) is not None and last is not weights:
+        if (last := self._last()) is None or last is weights:
+            return
+        if max(each.nbytes // each.experts for each in (last, weights)) > _LARGE_BYTES:
             self._followers.setdefault(last, _Later(weakref.ref(weights), slices))
 
     def _lead(self, weights: Tiled) -> _Later | None:
@@ -122,8 +133,10 @@ class Products:
         later: _Later | None,
         aside: bool = False,
     ) -> Tensor:
-        assert x.is_contiguous() and x.dtype == torch.bfloat16 and x.shape[1] == weights.k
-        card, slices = self._runtime.card, weights.k // product.k
+        card, cuts = self._runtime.card, weights.k // product.k
+        slices = cuts * (weights.experts if routing is None else 1)
+        x_pitch = x.shape[1] // slices
+        assert x.is_contiguous() and x.dtype == torch.bfloat16 and x_pitch >= product.k
         if product not in self.tiles:
             self.tiles[product] = default_tile(product, card)
         tile = self.tiles[product]
@@ -149,19 +162,18 @@ class Products:
             tile.build(product, self.free_order),
             blocks,
             *(weights.pieces, weights.scales, x, y, count, *lists, next(self._counters)),
-            *(weights.tiles, product.k, product.choices, slices, keep, aside, tile.stages),
-            *_later_arguments(
-                later if product.tokens <= _PREFETCH_TOKENS else None, self.send, self.least
-            ),
+            *(weights.tiles, product.k, product.choices, slices, cuts, x_pitch),
+            *(float(weights.limit or 0), keep, aside, tile.stages),
+            *_later_arguments(later if product.tokens <= _SEND_TOKENS else None),
             shared=tile.shared_bytes(product.format),
         )
         return y if y.shape[1] == weights.outputs else y[:, : weights.outputs]
 
 
-def _later_arguments(later: _Later | None, budget: int, least: int) -> tuple[Argument, ...]:
-    """The arguments of `send_ahead`, for at most `budget` bytes."""
-    if later is None or (weights := later.weights()) is None or weights.nbytes < least:
+def _later_arguments(later: _Later | None) -> tuple[Argument, ...]:
+    """The arguments of `send_ahead`."""
+    if later is None or (weights := later.weights()) is None:
         return None, 0, 0, 0
-    strips = weights.tiles * later.slices
+    strips = weights.experts * weights.tiles * later.slices
     pitch = weights.pieces.stride(1) // later.slices
-    return weights.pieces, strips, pitch, min(pitch, budget // strips // 128 * 128)
+    return weights.pieces, strips, pitch, min(pitch, _SEND_BYTES // strips // 128 * 128)

@@ -20,8 +20,11 @@ struct Problem {
   const int *slots, *ids;
   u32* taken;  // counts items; zero between launches, and not shared with an overlapping one
   int tiles, k, choices;
-  int slices;  // a dense product may be this many of k columns each, with a row of y for each
-  int keep;    // the weights should stay in L2, for other blocks
+  // A dense product may have several slices, each with its own row of x and of y for a token. They
+  // are either `cuts` of one matrix's columns, or each a matrix of its own.
+  int slices, cuts, x_pitch;
+  float limit;  // of a gate, and on either side of what it multiplies
+  int keep;     // the weights should stay in L2, for other blocks
   // x was complete before the last product let others start. So this one runs beside the kernels
   // before it, and waits for them only at its end. They must not be using y's memory.
   int aside;
@@ -34,7 +37,7 @@ struct Problem {
 
 // One group of tokens by BLOCK_TILES tiles of 16 rows. No tokens means no more work.
 struct __align__(16) Item {
-  int expert, first_slot, tokens, first_row, tile, slice;
+  int expert, first_slot, tokens, first_row, tile, cut;
 };
 
 // From the warp that takes items to the rest of its block.
@@ -78,8 +81,12 @@ struct Queue {
         const int band = i / (16 * row_blocks) * 16, within = i % (16 * row_blocks);
         const int height = min(16, groups - band), first = (band + within % height) * TOKENS;
         const int block = within / height / p.slices, slice = within / height % p.slices;
-        item = {0,    0, min(TOKENS, count - first), first * p.slices + slice, block * BLOCK_TILES,
-                slice};
+        item = {slice / p.cuts,
+                0,
+                min(TOKENS, count - first),
+                first * p.slices + slice,
+                block * BLOCK_TILES,
+                slice % p.cuts};
       }
       ring.wait_empty();
       if (lane == 0) items[ring.stage] = item;

@@ -9,6 +9,7 @@
 //
 //   FORMAT      see weights.cuh
 //   OUTPUT      PLAIN, GATED or FLOAT
+//   LIMITED     a gated output has a limit
 //   TILES       16-row tiles per warp
 //   TOKENS      the most tokens in a group
 //   TOKEN_STEP  a smaller group is computed at the next multiple of this, or of 16 above 96
@@ -40,13 +41,12 @@ DEVICE void send_ahead(const u8* weights, int strips, int pitch, int bytes) {
 }
 
 DEVICE void load_weights(const Problem& p, Queue& queue, Ring ring, u8* stages) {
-  const int lane = threadIdx.x % 32, scale_blocks = divide_up(p.k * p.slices, 128);
+  const int lane = threadIdx.x % 32, scale_blocks = divide_up(p.k * p.cuts, 128);
   const u64 policy = p.keep ? normal_policy() : streaming_policy();
   queue.lead(p, [&](const Item& item, auto nearly_done) {
     const int tiles = min(BLOCK_TILES, p.tiles - item.tile);
     const size_t first = (size_t)item.expert * p.tiles + item.tile;
-    const u8* from =
-        p.weights + ((first + lane) * p.slices + item.slice) * (p.k / 32 * PIECE_BYTES);
+    const u8* from = p.weights + ((first + lane) * p.cuts + item.cut) * (p.k / 32 * PIECE_BYTES);
     const u32* scales = p.scales + first * scale_blocks;
     for (int column = 0; column < p.k; column += BLOCK_K, from += TILE_BYTES, ring.advance()) {
       u8* to = stages + ring.stage * W_BYTES;
@@ -61,7 +61,7 @@ DEVICE void load_weights(const Problem& p, Queue& queue, Ring ring, u8* stages) 
           if (i < tiles * SLABS)
             copy_async_4(to + BLOCK_TILES * TILE_BYTES + 4 * i,
                          scales + i / SLABS * scale_blocks +
-                             (item.slice * p.k + column + i % SLABS * 64) / 128);
+                             (item.cut * p.k + column + i % SLABS * 64) / 128);
         barrier_arrive_after_copies(ring.full());
       }
     }
@@ -86,7 +86,8 @@ DEVICE void load_tokens(const Problem& p, Queue& queue, Ring ring, u8* stages, i
     }
 #pragma unroll
     for (int pass = 0; pass < PASSES; pass++)
-      rows[pass] = (p.gathers() ? rows[pass] / p.choices : rows[pass]) * (p.k / 8) + lane % LANES;
+      rows[pass] =
+          (p.gathers() ? rows[pass] / p.choices : rows[pass]) * (p.x_pitch / 8) + lane % LANES;
     const int tokens_left = item.tokens - first_token;
     if (!p.aside) pdl_wait();  // every write of y comes after this, since it needs these tokens
     pdl_release();
@@ -193,15 +194,18 @@ DEVICE void accumulate(float (*acc)[WIDTH / 2], int k, Ring& ring, StageOf stage
 #endif
 }
 
-DEVICE float silu_mul(float gate, float up) { return gate * fast_sigmoid(gate) * up; }
+DEVICE float silu_mul(float gate, float up, float limit) {
+  if (LIMITED) gate = fminf(gate, limit), up = fmaxf(-limit, fminf(up, limit));
+  return gate * fast_sigmoid(gate) * up;
+}
 
 // What one lane writes for one tile and eight tokens. Transposing gives it a single token, and
 // packing.py has ordered the rows so that its columns are adjacent, and those of the next tile too.
 constexpr int WORDS = OUTPUT == GATED ? 1 : OUTPUT == PLAIN ? 2 : 4;
 
-DEVICE void finish_outputs(u32* out, const float* c) {
+DEVICE void finish_outputs(u32* out, const float* c, float limit) {
   if constexpr (OUTPUT == GATED) {
-    out[0] = transpose_matrix(to_bf16x2(silu_mul(c[0], c[2]), silu_mul(c[1], c[3])));
+    out[0] = transpose_matrix(to_bf16x2(silu_mul(c[0], c[2], limit), silu_mul(c[1], c[3], limit)));
   } else {
 #pragma unroll
     for (int half = 0; half < 2; half++) {
@@ -268,7 +272,7 @@ DEVICE void multiply(const Problem& p, const Item& item, int warp, Ring& ring, R
     for (int r = 0; r < TILES; r++) {
       float* c = acc[r] + 4 * n;
       if constexpr (FOUR_BITS) c[0] *= top, c[1] *= top, c[2] *= bottom, c[3] *= bottom;
-      finish_outputs(out + r * WORDS, c);
+      finish_outputs(out + r * WORDS, c, p.limit);
     }
     const int row = __shfl_sync(ALL_LANES, rows[n / 4], n % 4 * 8 + lane / 4);
     if (n * 8 + lane / 4 < item.tokens)
@@ -279,13 +283,13 @@ DEVICE void multiply(const Problem& p, const Item& item, int warp, Ring& ring, R
 KERNEL(THREADS, 1)
 matmul(const u8* weights, const u32* scales, const u16* x, void* y, const int* count,
        const uint4* groups, const int* slots, const int* ids, u32* taken, int tiles, int k,
-       int choices, int slices, int keep, int aside, int stages, const u8* later_weights,
-       int later_strips, int later_pitch, int later_bytes) {
+       int choices, int slices, int cuts, int x_pitch, float limit, int keep, int aside, int stages,
+       const u8* later_weights, int later_strips, int later_pitch, int later_bytes) {
   static_assert(TILES <= (TURNS > 1 ? 1 : 2) && BLOCK_TILES <= 32, "no such tile");
   DYNAMIC_SHARED(x_stages);
   u8* w_stages = x_stages + stages * X_BYTES;
-  const Problem p = {weights, scales, x, y,       count,  groups, slots, ids,
-                     taken,   tiles,  k, choices, slices, keep,   aside};
+  const Problem p = {weights, scales, x,       y,      count, groups,  slots, ids,  taken,
+                     tiles,   k,      choices, slices, cuts,  x_pitch, limit, keep, aside};
   Ring ring(w_stages + stages * W_BYTES, stages);
   Queue& queue = *(Queue*)(ring.barriers + 2 * stages);
   Batons* batons = (Batons*)(&queue + 1);

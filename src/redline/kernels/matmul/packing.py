@@ -37,6 +37,7 @@ class Tiled:
     scales: Tensor | None
     outputs: int
     gated: bool
+    limit: float | None = None  # see `SparseKernels.limit_gate`
 
     @property
     def experts(self) -> int:

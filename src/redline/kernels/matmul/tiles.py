@@ -22,6 +22,7 @@ class Output(IntEnum):
     PLAIN = 0
     GATED = 1
     FLOAT = 2
+    LIMITED = 3  # gated, with a limit
 
 
 class Product(NamedTuple):
@@ -103,7 +104,8 @@ class Tile(NamedTuple):
             "matmul/matmul.cu",
             (self.warps * self.turns + 1 + loaders) * 32,
             FORMAT=list(PIECE_BYTES).index(product.format),
-            OUTPUT=product.output,
+            OUTPUT=Output.GATED if product.output == Output.LIMITED else product.output,
+            LIMITED=product.output == Output.LIMITED,
             WGMMA=self.wgmma,
             WARPS=self.warps,
             LOADERS=loaders,

@@ -2,18 +2,14 @@
 //
 //   HIDDEN    a multiple of 8
 //   THREADS   fixed by HIDDEN, since it sets the order of the sum of squares
-//   PARTS     rows of the branch per token; 0 without a branch
-//   WEIGHTED  the rows have weights
-//   SHARED    above 0: one more row follows, weighted by the sigmoid of a logit in this many slices
 //   NORM      0 writes the branch's sum instead, and needs no residual
-#include "common.cuh"
+#include "branch.cuh"
 
 constexpr int PASSES = (HIDDEN + THREADS * 8 - 1) / (THREADS * 8);
 
 KERNEL(THREADS, 1)
-add_norm(float* residual, const u16* values, const float* part_weights, const u16* shared_values,
-         const float* shared_logits, const float* weight, const int* count, u16* y,
-         int logits_pitch, float multiplier, float eps) {
+add_norm(float* residual, Branch branch, const float* weight, const int* count, u16* y,
+         float multiplier, float eps) {
   pdl_release();
   const size_t token = blockIdx.x;
   const bool real = token < load_fresh(count);
@@ -33,29 +29,8 @@ add_norm(float* residual, const u16* values, const float* part_weights, const u1
     if (column >= HIDDEN) break;
     if (NORM) load_floats<8>(v[pass], residual + token * HIDDEN + column);
 #if PARTS
-    uint4 parts[PARTS + (SHARED > 0)];
-    float shares[PARTS + (SHARED > 0)], sum[8] = {};
-#pragma unroll
-    for (int j = 0; j < PARTS; j++) {
-      parts[j] = load_fresh((const uint4*)(values + (token * PARTS + j) * HIDDEN + column));
-      shares[j] = WEIGHTED ? load_fresh(part_weights + token * PARTS + j) : 1.f;
-    }
-#if SHARED
-    parts[PARTS] = load_fresh((const uint4*)(shared_values + token * HIDDEN + column));
-    float logit = 0.f;
-#pragma unroll
-    for (int j = 0; j < SHARED; j++)
-      logit += load_fresh(shared_logits + (token * SHARED + j) * logits_pitch);
-    shares[PARTS] = fast_sigmoid(logit);
-#endif
-#pragma unroll
-    for (int j = 0; j < PARTS + (SHARED > 0); j++) {
-      float part[8];
-      unpack_bf16x8(part, parts[j]);
-#pragma unroll
-      for (int i = 0; i < 8; i++)  // a row without weight may never have been written
-        if (shares[j] != 0.f) sum[i] = fmaf(shares[j], part[i], sum[i]);
-    }
+    float sum[8];
+    branch.sum(sum, token, column);
     if (!NORM) {
       *(uint4*)(y + token * HIDDEN + column) = pack_bf16x8(sum);
       continue;

@@ -3,7 +3,7 @@ from torch import Tensor
 
 from redline.kernels.batch import Branch
 from redline.kernels.cuda.compiler import kernel
-from redline.kernels.cuda.runtime import Runtime
+from redline.kernels.cuda.runtime import Runtime, Struct
 from redline.kernels.routing.gpu import logit_slices
 
 
@@ -40,17 +40,21 @@ def _launch(
 ) -> None:
     tokens, hidden = y.shape
     threads = min(768, -(-hidden // 256) * 32)
+    given, defines = branch_of(branch, tokens, hidden)
+    build = kernel(
+        "norm/add_norm.cu", threads, THREADS=threads, NORM=residual is not None, **defines
+    )
+    runtime.launch(build, tokens, residual, given, weight, count, y, *numbers)
+
+
+def branch_of(branch: Branch | None, tokens: int, hidden: int) -> tuple[Struct, dict[str, int]]:
+    """The struct and the defines of branch.cuh."""
     values, shares, shared, logits = branch or (None, None, None, None)
     slices, pitch = logit_slices(logits)
-    build = kernel(
-        "norm/add_norm.cu",
-        threads,
-        HIDDEN=hidden,
-        THREADS=threads,
-        PARTS=0 if values is None else len(values) // tokens,
-        WEIGHTED=shares is not None,
-        SHARED=0 if shared is None else slices,
-        NORM=residual is not None,
-    )
-    tensors = residual, values, shares, shared, logits, weight, count, y
-    runtime.launch(build, tokens, *tensors, pitch, *numbers)
+    return (values, shares, shared, logits, pitch), {
+        "HIDDEN": hidden,
+        "PARTS": 0 if values is None else len(values) // tokens,
+        "WEIGHTED": shares is not None,
+        "SHARED": shared is not None,
+        "SLICES": 0 if logits is None else slices,
+    }

@@ -1,12 +1,15 @@
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from redline.kernels.batch import Batch
 from redline.kernels.cuda.compiler import kernel
 from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.matmul.tiles import group_size
+from redline.kernels.sparse import Router as Scored
 from redline.spec.errors import CheckpointError
 
 _MAX_EXPERTS, _MAX_CHOICES = 1024, 32
@@ -29,6 +32,15 @@ class Groups:
     size: int  # the most tokens in a group
     count: Tensor  # of groups, or of tokens where there are no lists
     lists: tuple[Tensor, Tensor] | None  # groups and slots, as in route.cu; or each slot is a group
+
+
+class _Rule(NamedTuple):
+    renormalize: bool
+    scale: float = 1.0
+    scoring: int = 0  # as in route.cu
+    bias: Tensor | None = None
+    table: Tensor | None = None
+    tokens_at: tuple[Tensor | None, Tensor | None] = None, None  # the history, and the slots
 
 
 def logit_slices(logits: Tensor | None) -> tuple[int, int]:
@@ -61,14 +73,29 @@ class Router:
         experts = logits.shape[1] + (shared == Shared.PLAIN)
         ids, weights = count.new_empty(tokens, choices), logits.new_empty(tokens, choices)
         groups = self._allocate(ids, weights, experts, count, needs_lists=baseline > 0)
-        self._launch(groups, experts, count, logits, renormalize, baseline, shared)
+        self._launch(groups, experts, count, logits, _Rule(renormalize), baseline, shared)
+        return groups
+
+    def route_scored(self, logits: Tensor, router: Scored, batch: Batch, baseline: int) -> Groups:
+        (tokens, experts), count = logits.shape[:2], batch.count
+        baseline = baseline if router.table is None else 0
+        ids, weights = count.new_empty(tokens, router.k), logits.new_empty(tokens, router.k)
+        groups = self._allocate(ids, weights, experts, count, needs_lists=baseline > 0)
+        scoring, tokens_at = (
+            1 if router.scoring == "sigmoid" else 2,
+            (batch.tables.history, batch.slots),
+        )
+        rule = _Rule(
+            router.renormalize, router.scale, scoring, router.bias, router.table, tokens_at
+        )
+        self._launch(groups, experts, count, logits, rule, baseline, Shared.NONE)
         return groups
 
     def group(self, ids: Tensor, weights: Tensor, experts: int, count: Tensor) -> Groups:
         """For choices made elsewhere. A token's experts must be distinct."""
         groups = self._allocate(ids, weights, experts, count, needs_lists=False)
         if groups.lists is not None:
-            self._launch(groups, experts, count, None, False, 0, Shared.NONE)
+            self._launch(groups, experts, count, None, _Rule(False), 0, Shared.NONE)
         return groups
 
     def _allocate(
@@ -93,7 +120,7 @@ class Router:
         experts: int,
         count: Tensor,
         logits: Tensor | None,
-        renormalize: bool,
+        rule: _Rule,
         baseline: int,
         shared: Shared,
     ) -> None:
@@ -108,6 +135,8 @@ class Router:
             TOP_K=choices - bool(shared),
             THREADS=warps * 32,
             SLICES=slices,
+            SCORING=rule.scoring,
+            HASHED=rule.table is not None,
             GIVEN=logits is None,
             GROUPS=out.lists is not None,
             SHARED=shared,
@@ -118,5 +147,6 @@ class Router:
             build,
             1 if one_block else min(-(-tokens // warps), 4 * self._runtime.card.processors),
             *(logits, count, out.ids, out.weights, slots, groups, out.count, self._counters),
-            *(pitch, renormalize, out.size, tokens),
+            (rule.bias, rule.table, *rule.tokens_at, rule.renormalize, float(rule.scale)),
+            *(pitch, out.size, tokens),
         )

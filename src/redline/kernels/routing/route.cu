@@ -7,6 +7,9 @@
 //   EXPERTS, TOP_K
 //   THREADS   at least ALL_EXPERTS; a warp takes one token at a time
 //   SLICES    rows of logits that a token has, which are summed in order
+//   SCORING   0 weighs by a softmax. 1 and 2 choose by a score plus a bias, and weigh by the score:
+//             a sigmoid, or the root of a softplus
+//   HASHED    a table has each token's experts
 //   GIVEN     `ids` is an input, and only the groups are made
 //   GROUPS    0 makes none
 //   SHARED    1 adds expert number EXPERTS to every token, with weight 1; 2 weights it by the
@@ -19,12 +22,6 @@ constexpr int WARPS = THREADS / 32, PER_LANE = (EXPERTS + 31) / 32;
 constexpr int ALL_EXPERTS = EXPERTS + (SHARED > 0), CHOICES = TOP_K + (SHARED > 0);
 constexpr int COUNTER_PITCH = 32;  // a line each, so that atomics on different experts overlap
 
-// Orders floats as unsigned integers, keeping 0 for "taken".
-DEVICE u32 sort_key(float v) {
-  const u32 bits = __float_as_uint(v + 0.f);  // -0 ties with +0
-  return max(bits >> 31 ? ~bits : bits | 0x80000000, 1u);
-}
-
 DEVICE float from_sort_key(u32 key) { return __uint_as_float(key >> 31 ? key & 0x7fffffff : ~key); }
 
 DEVICE float load_logit(const float* logits, int pitch) {
@@ -34,23 +31,44 @@ DEVICE float load_logit(const float* logits, int pitch) {
   return sum;
 }
 
+struct Rule {
+  const float* bias;
+  const int *table, *history, *slots;
+  int renormalize;
+  float scale;
+};
+
+DEVICE float score_of(float logit) {
+  if (SCORING == 1) return 1.f / (1.f + expf(-logit));
+  return SCORING ? sqrtf(fmaxf(logit, 0.f) + log1pf(expf(-fabsf(logit)))) : logit;
+}
+
 // Lane j < COUNT gets the j-th best expert and its weight, or -1 and 0 if too few are allowed.
 template <int COUNT>
-DEVICE void choose(int& id, float& weight, const float* logits, int pitch, bool renormalize,
-                   const int* allowed = nullptr) {
+DEVICE void choose(int& id, float& weight, const float* all_logits, int pitch, int token,
+                   const Rule& rule, const int* allowed = nullptr) {
   const int lane = threadIdx.x % 32;
-  float values[PER_LANE];
-  u32 keys[PER_LANE], mine = 0;
+  const float* logits = all_logits + (size_t)token * SLICES * pitch;
+  const bool renormalize = rule.renormalize;
+  float values[PER_LANE], biases[PER_LANE];
+  u32 keys[PER_LANE], mine = 0;  // 0 stands for "taken"
 #pragma unroll
-  for (int i = 0; i < PER_LANE; i++)
-    values[i] =
-        i * 32 + lane < EXPERTS ? load_logit(logits + i * 32 + lane, pitch) : minus_infinity();
+  for (int i = 0; i < PER_LANE; i++) {
+    const bool real = i * 32 + lane < EXPERTS;
+    values[i] = real ? load_logit(logits + i * 32 + lane, pitch) : minus_infinity();
+    biases[i] = SCORING && !HASHED && real ? rule.bias[i * 32 + lane] : 0.f;
+  }
 #pragma unroll
-  for (int i = 0; i < PER_LANE; i++)
-    keys[i] =
-        i * 32 + lane < EXPERTS && (!allowed || allowed[i * 32 + lane]) ? sort_key(values[i]) : 0;
+  for (int i = 0; i < PER_LANE; i++) {
+    values[i] = score_of(values[i]);
+    const bool open = i * 32 + lane < EXPERTS && (!allowed || allowed[i * 32 + lane]);
+    keys[i] = open ? sort_key(SCORING ? values[i] + biases[i] : values[i]) : 0;
+  }
+  if (HASHED && lane < COUNT)
+    id = rule.table[(size_t)load_fresh(rule.history + load_fresh(rule.slots + token)) * TOP_K +
+                    lane];
 #pragma unroll
-  for (int choice = 0; choice < COUNT; choice++) {
+  for (int choice = 0; choice < (HASHED ? 0 : COUNT); choice++) {
     u32 key = keys[0], index = lane;
 #pragma unroll
     for (int i = 1; i < PER_LANE; i++)
@@ -61,6 +79,16 @@ DEVICE void choose(int& id, float& weight, const float* logits, int pitch, bool 
     for (int i = 0; i < PER_LANE; i++)
       if (index == i * 32 + lane) keys[i] = 0;
     if (lane == choice) id = best ? (int)index : -1, mine = best;
+  }
+  if constexpr (SCORING > 0) {
+    weight = 0.f;
+#pragma unroll
+    for (int i = 0; i < PER_LANE; i++) {
+      const float score = __shfl_sync(ALL_LANES, values[i], id & 31);
+      if (lane < COUNT && id >> 5 == i) weight = score;
+    }
+    weight *= rule.scale / (renormalize ? lanes_sum(weight) + 1e-20f : 1.f);
+    return;
   }
   const float top = from_sort_key(__shfl_sync(ALL_LANES, mine, 0));
   weight = mine ? fast_exp2((from_sort_key(mine) - top) * LOG2_E) : 0.f;
@@ -104,8 +132,7 @@ DEVICE void make_groups(uint4* groups, int* group_count, int tokens, int size, i
 
 KERNEL(THREADS, 1)
 route(const float* logits, const int* count, int* ids, float* weights, int* slots, uint4* groups,
-      int* group_count, int* counters, int logits_pitch, int renormalize, int group_size,
-      int capacity) {
+      int* group_count, int* counters, Rule rule, int logits_pitch, int group_size, int capacity) {
   __shared__ int tokens_of[ALL_EXPERTS], wanted[EXPERTS];
   pdl_release();
   const int lane = threadIdx.x % 32, tokens = load_fresh(count);
@@ -120,8 +147,7 @@ route(const float* logits, const int* count, int* ids, float* weights, int* slot
   float weight;
   if constexpr (BASELINE > 0) {
     for (int token = first_token; token < tokens; token += WARPS) {
-      choose<BASELINE>(id, weight, logits + (size_t)token * SLICES * logits_pitch, logits_pitch,
-                       true);
+      choose<BASELINE>(id, weight, logits, logits_pitch, token, rule);
       if (lane < BASELINE) wanted[id] = 1;
     }
     __syncthreads();
@@ -134,7 +160,7 @@ route(const float* logits, const int* count, int* ids, float* weights, int* slot
     } else {
       const float* row = logits + (size_t)token * SLICES * logits_pitch;
       const float gate = SHARED == 2 ? load_logit(row + EXPERTS, logits_pitch) : 0.f;
-      choose<TOP_K>(id, weight, row, logits_pitch, renormalize, BASELINE ? wanted : nullptr);
+      choose<TOP_K>(id, weight, logits, logits_pitch, token, rule, BASELINE ? wanted : nullptr);
       if (SHARED && lane == TOP_K) id = EXPERTS, weight = SHARED == 2 ? fast_sigmoid(gate) : 1.f;
       if (lane < CHOICES) ids[slot] = id, weights[slot] = weight;
     }

@@ -14,7 +14,7 @@ from redline.kernels.gpu import GpuKernels
 from redline.kernels.norm import reference as norm
 from redline.kernels.sampling import reference as sampling
 from redline.kernels.sampling.rows import Samples, encode_row
-from redline.kernels.selftest import mixers, products, speculation
+from redline.kernels.selftest import mixers, products, sparse, speculation
 from redline.kernels.selftest.inputs import Inputs
 from redline.kernels.selftest.results import (
     FP32_ERROR,
@@ -139,4 +139,7 @@ CHECKS = (
     mixers.check_delta_net,
     check_sampling,
     speculation.check_drafts,
+    sparse.check_sparse_attention,
+    sparse.check_streams,
+    sparse.check_sparse_products,
 )

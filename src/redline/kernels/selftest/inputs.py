@@ -20,7 +20,9 @@ from redline.kernels.batch import (
 )
 from redline.kernels.delta import work as delta_work
 from redline.kernels.formats import FP8_BLOCK, MXFP4_GROUP, NVFP4_GROUP, Matrix
-from redline.spec.shape import DeltaShape, WeightFormat
+from redline.kernels.sparse import Arena, SparseCache
+from redline.spec.shape import DeltaShape, ModelShape, WeightFormat
+from redline.spec.sparse_cache import cache_layout
 from redline.spec.step import PAGE_TOKENS
 
 Span = tuple[int, int, int]  # row, start, length
@@ -73,6 +75,15 @@ class Inputs:
     def cache(self, tables: Tables, kv_heads: int, head_dim: int, dtype: torch.dtype) -> KvPages:
         shape = len(tables.history), kv_heads, PAGE_TOKENS, head_dim
         return KvPages(self.normal(*shape).to(dtype), self.normal(*shape).to(dtype), 0.75, 1.5)
+
+    def sparse_caches(self, shape: ModelShape, pages: int, rows: int) -> list[SparseCache]:
+        """Full of bf16 numbers, of which any two also make a fair fp32 one."""
+        layout = cache_layout(shape, "bf16")
+        states = rows * layout.state_pages
+        data = self.normal(pages + states, layout.page_bytes // 2).view(torch.uint8)
+        tables = self.ints(range(pages, pages + states)).view(rows, layout.state_pages)
+        arena = Arena(data, tables, self.ints([[0, 0, 0]]), self.ints([0]))
+        return [SparseCache(arena, layer) for layer in layout.layers]
 
     def rope(self, context: int, head_dim: int, normed: bool, gated: bool = False) -> Rope:
         """With gates, only a quarter of a head is rotated, as in Qwen3.5."""

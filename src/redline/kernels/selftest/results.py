@@ -10,6 +10,16 @@ from torch import Tensor
 BF16_ERROR, E4M3_ERROR, FP32_ERROR = 0.01, 0.05, 1e-5
 
 
+class SparseCase(NamedTuple):
+    ratio: int  # tokens an entry; 1 is GLM-5's attention, and 0 a window alone
+    heads: int
+    cache_dtype: str
+    context: int
+    picks: int
+    tokens: int = 160  # the context's last, which are run
+    window: int = 128
+
+
 class Sizes(NamedTuple):
     batches: tuple[int, ...]  # the last is compared with the reference, the others with the last
     hidden: int
@@ -20,13 +30,23 @@ class Sizes(NamedTuple):
     context: int
     vocab: int
     delta_heads: tuple[tuple[int, int], ...]  # key heads, value heads
+    sparse: tuple[SparseCase, ...]
 
 
-SHORT = Sizes((1, 7, 40, 300), 576, 256, 16, 4, ((8, 2, 128), (16, 1, 256)), 700, 5003, ((1, 4),))
+SHORT = Sizes(
+    *((1, 7, 40, 300), 576, 256, 16, 4, ((8, 2, 128), (16, 1, 256)), 700, 5003, ((1, 4),)),
+    (SparseCase(1, 8, "bf16", 700, 300), SparseCase(4, 16, "fp8_e4m3", 2000, 200)),
+)
 FULL = Sizes(
     (1, 3, 13, 2, 8, 32, 64, 100, 256, 700, 2100),
     *(2048, 768, 128, 8, ((32, 4, 128), (9, 3, 64), (32, 2, 256)), 9000, 151_936),
     ((16, 64), (2, 4)),
+    tuple(
+        SparseCase(ratio, heads, dtype, context, picks)
+        for ratio, rank_heads, picks in ((1, 8, 2048), (4, 16, 512), (128, 16, 0), (0, 16, 0))
+        for heads, context in ((64, 160), (64, 1000), (64, 32_000), (rank_heads, 128_000))
+        for dtype in ("bf16", "fp8_e4m3")
+    ),
 )
 
 

@@ -1,0 +1,40 @@
+"""The structs and defines of latent/rows.cuh."""
+
+from torch import Tensor
+
+from redline.kernels.batch import Batch
+from redline.kernels.cuda.runtime import Struct
+from redline.kernels.sparse import Arena
+from redline.spec.sparse_cache import Pool, Ring
+from redline.spec.sparse_sizes import RowFormat
+
+NO_RING: Struct = None, None, None, 0, 0, 0, 0, 0
+
+
+def format_defines(name: str, row: RowFormat | None) -> dict[str, int]:
+    row = row or RowFormat(2, 0)
+    coded = row.coded if row.item_bytes == 1 else 0
+    sizes = {"WIDTH": row.width, "CODED": coded, "BLOCK": row.block, "SCALE_BYTES": row.scale_bytes}
+    return {f"{name}_{size}": value for size, value in sizes.items()}
+
+
+def rotations_of(table: Tensor) -> Struct:
+    return table, table.shape[1]
+
+
+def tokens_of(batch: Batch, places: Tensor | None = None) -> Struct:
+    pages = batch.tables.pages
+    return batch.count, batch.rows, batch.positions, pages, places, pages.shape[1]
+
+
+def pool_of(arena: Arena, pool: Pool | None) -> Struct:
+    if pool is None:
+        return None, 0, 0, 1, 0
+    start = arena.data[0, pool.offset :]
+    return start, arena.data.shape[1], pool.format.nbytes, pool.ratio, pool.shift
+
+
+def ring_of(arena: Arena, ring: Ring, fresh: Tensor) -> Struct:
+    data, tables, size = arena.data, arena.state_tables, ring.format.nbytes
+    assert fresh.stride(0) * fresh.itemsize == size
+    return data, tables, fresh, data.shape[1], size, tables.shape[1], ring.first, ring.slots

@@ -1,0 +1,51 @@
+"""`SparseKernels` on a GPU."""
+
+import dataclasses
+from functools import partial
+
+from torch import Tensor
+
+from redline.kernels.batch import Batch
+from redline.kernels.compressor.gpu import compress
+from redline.kernels.cuda.runtime import Runtime
+from redline.kernels.gpu import GpuKernels
+from redline.kernels.indexer.gpu import pick
+from redline.kernels.latent import gpu as latent
+from redline.kernels.matmul.packing import Tiled
+from redline.kernels.routing.gpu import Groups
+from redline.kernels.sparse import Router
+from redline.kernels.streams.gpu import mix_streams
+
+
+class GpuSparseKernels(GpuKernels):
+    def __init__(self, runtime: Runtime) -> None:
+        super().__init__(runtime)
+        attention = latent.SparseAttention(runtime)
+        self.latent_attend, self.window_attend = attention.latent, attention.window
+        self.locate = partial(latent.locate, runtime)
+        self.store_latents = partial(latent.store_latents, runtime)
+        self.keep = partial(latent.keep, runtime)
+        self.compress = partial(compress, runtime)
+        self.pick = partial(pick, runtime)
+        self.mix_streams = partial(mix_streams, runtime)
+        self.grouped_matmul = self.products.grouped
+
+    def limit_gate(self, weights: Tiled, limit: float) -> Tiled:
+        return dataclasses.replace(weights, limit=limit)
+
+    def route_scored(
+        self, logits: Tensor, router: Router, batch: Batch, baseline: int = 0
+    ) -> Groups:
+        return self.router.route_scored(logits, router, batch, baseline)
+
+    def spread(self, x: Tensor, streams: int, base: Tensor | None, count: Tensor) -> Tensor:
+        if base is None:
+            return x.repeat(1, streams)
+        return base.view(len(x), streams, -1).add_(x[:, None]).flatten(1)
+
+    def norm_streams(
+        self, streams: Tensor, gain: Tensor, eps: float, count: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        count = count * (streams.shape[1] // len(gain))
+        count.clone()  # our kernels read a count early; a plain launch waits until it is written
+        return self.add_norm(streams.view(-1, len(gain)), None, 1.0, gain, eps, count), count

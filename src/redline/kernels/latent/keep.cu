@@ -1,0 +1,35 @@
+// Moves a step's rows into up to three rings: a block for each token and ring.
+//
+//   SNAPSHOTS  a block for each snapshot and ring copies that ring instead
+#include "rows.cuh"
+
+constexpr int THREADS = 256;
+
+DEVICE void copy_row(u8* to, const u8* from, int bytes, int thread, int threads) {
+  for (int i = thread; i < bytes / 8; i += threads)
+    ((uint2*)to)[i] = load_fresh((const uint2*)from + i);
+}
+
+KERNEL(THREADS, 1)
+keep(Tokens tokens, RowRing first, RowRing second, RowRing third, int rings, const int* snapshots,
+     const int* snapshot_count) {
+  pdl_release();
+  const int index = blockIdx.x / rings, kind = blockIdx.x % rings;
+  const RowRing ring = kind == 0 ? first : kind == 1 ? second : third;
+  const bool real = index < load_fresh(SNAPSHOTS ? snapshot_count : tokens.count);
+  pdl_wait();
+  if (!real) return;
+  if (SNAPSHOTS) {
+    const int row = load_fresh(snapshots + 3 * index), end = load_fresh(snapshots + 3 * index + 1);
+    const int table = load_fresh(snapshots + 3 * index + 2);
+    if (tokens.find(row, end - 1) < 0) return;
+    for (int at = max(end - ring.slots, 0) + threadIdx.x / 32; at < end; at += THREADS / 32)
+      copy_row(ring.slot(table, at), ring.recent(tokens, row, at), ring.row_bytes, threadIdx.x % 32,
+               32);
+    return;
+  }
+  const int row = load_fresh(tokens.rows + index), position = load_fresh(tokens.positions + index);
+  u8* to = ring.slot(row, position);
+  if (tokens.find(row, position + ring.slots) < 0)  // the slot's last writer
+    copy_row(to, ring.fresh + (size_t)index * ring.row_bytes, ring.row_bytes, threadIdx.x, THREADS);
+}

@@ -1,0 +1,71 @@
+// A block per token norms its latents, and rotates and stores those that are cached. A thread has
+// one chunk: the first warps take the query's latent, the next the row, and the last an index key.
+//
+//   RANK    of the query's latent
+//   NORMED  values at the row's start
+//   ROW_*, KEY_*  the formats; KEY_WIDTH is 0 without a key
+#include "rows.cuh"
+
+typedef RowFormat<ROW_WIDTH, ROW_CODED, ROW_BLOCK, ROW_SCALE_BYTES> Row;
+typedef RowFormat<KEY_WIDTH, KEY_CODED, KEY_BLOCK, KEY_SCALE_BYTES> Key;
+constexpr int QUERY_WARPS = (RANK + 255) / 256, KEY_WARP = QUERY_WARPS + (ROW_WIDTH + 255) / 256;
+constexpr int THREADS = (KEY_WARP + (KEY_WIDTH > 0)) * 32;
+
+KERNEL(THREADS, 1)
+store(const uint4* x, const float* query_gain, const float* row_gain, const float* key_gain,
+      const float* key_bias, Rotations rotations, Tokens tokens, Pool entries, Pool keys,
+      uint4* queries, u8* fresh, int pitch, float eps) {
+  __shared__ float squares_of[KEY_WARP];
+  pdl_release();
+  const size_t token = blockIdx.x;
+  if (token >= load_fresh(tokens.count)) return token ? void() : pdl_wait();
+  const int warp = warp_index(), kind = (warp >= QUERY_WARPS) + (warp >= KEY_WARP);
+  const int first_warp = kind == 0 ? 0 : kind == 1 ? QUERY_WARPS : KEY_WARP;
+  const int chunk = threadIdx.x - first_warp * 32;
+  const int width = kind == 0 ? RANK : kind == 1 ? ROW_WIDTH : KEY_WIDTH;
+  const int normed = kind == 1 ? NORMED : width;
+  const int row = load_fresh(tokens.rows + token), position = load_fresh(tokens.positions + token);
+  float v[8] = {}, gain[8] = {}, bias[8] = {};
+  if (chunk * 8 < normed)
+    load_floats<8>(gain, (kind == 0 ? query_gain : kind == 1 ? row_gain : key_gain) + chunk * 8);
+  if (kind == 2 && chunk * 8 < width) load_floats<8>(bias, key_bias + chunk * 8);
+  u8* to = nullptr;
+  if (kind == 1) to = fresh ? fresh + token * Row::BYTES : entries.entry(tokens, row, position);
+  if (kind == 2) to = keys.entry(tokens, row, position);
+  pdl_wait();
+  const int first_chunk = (kind > 0) * RANK / 8 + (kind > 1) * Row::CHUNKS;
+  if (chunk * 8 < width) unpack_bf16x8(v, load_fresh(x + token * pitch + first_chunk + chunk));
+
+  float squares = 0.f;
+  if (kind == 2) {
+    float sum = 0.f;
+#pragma unroll
+    for (int i = 0; i < 8; i++) sum += v[i];
+    const float mean = lanes_sum(sum) / width;
+#pragma unroll
+    for (int i = 0; i < 8; i++) v[i] -= mean;
+  }
+#pragma unroll
+  for (int i = 0; i < 8; i++) squares = fmaf(v[i], v[i], squares);
+  squares = lanes_sum(chunk * 8 < normed ? squares : 0.f);
+  if (kind < 2) squares_of[warp] = squares;
+  __syncthreads();
+  if (kind < 2) {
+    squares = 0.f;
+    for (int w = first_warp; w < (kind ? KEY_WARP : QUERY_WARPS); w++) squares += squares_of[w];
+  }
+  const float scale = rsqrtf(squares / normed + eps);
+#pragma unroll
+  for (int i = 0; i < 8; i++)
+    if (chunk * 8 < normed) v[i] = fmaf(v[i] * scale, gain[i], bias[i]);
+
+  if (kind == 0) {
+    if (chunk * 8 < RANK) queries[token * (RANK / 8) + chunk] = pack_bf16x8(v);
+    return;
+  }
+  rotations.turn(v, chunk, kind == 1 ? ROW_WIDTH - rotations.dims : 0, position);
+  if (kind == 1)
+    Row::write(to, chunk, v);
+  else
+    Key::write(to, chunk, v);
+}

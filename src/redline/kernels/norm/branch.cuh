@@ -1,0 +1,46 @@
+// A block's output, as `Branch` holds it.
+//
+//   HIDDEN
+//   PARTS     rows of the branch per token; 0 without a branch
+//   WEIGHTED  the rows have weights
+//   SHARED    one more row follows
+//   SLICES    above 0: that row is weighted by the sigmoid of a logit, which is in this many slices
+#pragma once
+#include "common.cuh"
+
+struct Branch {
+  const u16* values;
+  const float* weights;
+  const u16* shared_values;
+  const float* shared_logits;
+  int logits_pitch;
+
+  // Eight columns of a token's rows, summed in order.
+  DEVICE void sum(float* out, size_t token, int column) const {
+    constexpr int ROWS = PARTS + SHARED;
+    uint4 parts[ROWS + !ROWS];
+    float shares[ROWS + !ROWS], logit = 0.f;
+#pragma unroll
+    for (int j = 0; j < PARTS; j++) {
+      parts[j] = load_fresh((const uint4*)(values + (token * PARTS + j) * HIDDEN + column));
+      shares[j] = WEIGHTED ? load_fresh(weights + token * PARTS + j) : 1.f;
+    }
+    if constexpr (SHARED) {
+      parts[ROWS - 1] = load_fresh((const uint4*)(shared_values + token * HIDDEN + column));
+#pragma unroll
+      for (int j = 0; j < SLICES; j++)
+        logit += load_fresh(shared_logits + (token * SLICES + j) * logits_pitch);
+      shares[ROWS - 1] = SLICES ? fast_sigmoid(logit) : 1.f;
+    }
+#pragma unroll
+    for (int i = 0; i < 8; i++) out[i] = 0.f;
+#pragma unroll
+    for (int j = 0; j < ROWS; j++) {
+      float part[8];
+      unpack_bf16x8(part, parts[j]);
+#pragma unroll
+      for (int i = 0; i < 8; i++)  // a row without weight may never have been written
+        if (shares[j] != 0.f) out[i] = fmaf(shares[j], part[i], out[i]);
+    }
+  }
+};

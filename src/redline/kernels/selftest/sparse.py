@@ -1,0 +1,298 @@
+"""Checks of what GLM-5 and DeepSeek-V4 add, at their published widths."""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from redline.kernels.batch import Branch
+from redline.kernels.compressor import reference as compressor
+from redline.kernels.gpu import GpuKernels
+from redline.kernels.gpu_sparse import GpuSparseKernels
+from redline.kernels.indexer import reference as indexer
+from redline.kernels.latent import reference as latent
+from redline.kernels.matmul import reference as matmul
+from redline.kernels.routing import reference as routing
+from redline.kernels.selftest.inputs import Inputs, Span
+from redline.kernels.selftest.results import (
+    BF16_ERROR,
+    E4M3_ERROR,
+    FP32_ERROR,
+    Result,
+    Sizes,
+    SparseCase,
+    across_batches,
+    same_bits,
+    worst_error,
+)
+from redline.kernels.sparse import (
+    Arena,
+    Compression,
+    LatentNorms,
+    Router,
+    SparseCache,
+    StreamWeights,
+)
+from redline.kernels.streams import reference as streams
+from redline.spec.shape import IndexerShape, LatentShape, ModelShape, StreamShape, WindowShape
+from redline.spec.sparse_cache import Pool, cache_layout
+from redline.spec.step import PAGE_TOKENS
+
+_RANK, _VALUES, _ROPE, _KEY, _QUERY, _EPS = 320, 512, 64, 128, 256, 1e-6
+_SCALE = 0.1
+_ALIGNMENT = 128  # of the first token that is run, so that no block of entries is cut
+
+
+class _Output(NamedTuple):
+    latent: Tensor
+    rows: Tensor | None
+    picks: Tensor | None
+    mixed: Tensor
+
+
+def _shape(case: SparseCase) -> ModelShape:
+    glm, index_heads = case.ratio == 1, 32 if case.ratio == 1 else 64
+    window = WindowShape(
+        query_rank=_RANK,
+        tokens=case.window,
+        ratios=(case.ratio, case.ratio),
+        output_groups=1,
+        output_rank=1,
+        compressed_theta=1,
+        compressed_scaling=None,
+    )
+    layers, head_dim = (0, 1) if case.ratio in (1, 4) else (), _QUERY if glm else _VALUES
+    return ModelShape(
+        **dict.fromkeys(("vocab", "hidden", "kv_heads", "context"), 1),  # type: ignore[arg-type]
+        family="",
+        architecture="",
+        layers=2,
+        norm_eps=_EPS,
+        tied_head=False,
+        heads=case.heads,
+        head_dim=head_dim,
+        unrotated_dims=head_dim - _ROPE,
+        attention_scale=_SCALE,
+        rope_theta=1,
+        indexer=IndexerShape(layers=layers, heads=index_heads, dim=_KEY, picks=case.picks),
+        latent=LatentShape(query_rank=_RANK, rank=_VALUES, value_dim=1) if glm else None,
+        window=None if glm else window,
+    )
+
+
+class _Layer:
+    """Runs a context's last tokens. The earlier entries are random, and shared by all rows."""
+
+    def __init__(self, kernels: GpuSparseKernels, inputs: Inputs, case: SparseCase) -> None:
+        self._kernels, self._inputs, self.case, shape = kernels, inputs, case, _shape(case)
+        assert shape.indexer is not None
+        self.start = max(case.context - case.tokens, 0) // _ALIGNMENT * _ALIGNMENT
+        self.end = self.start + case.tokens
+        layout = cache_layout(shape, case.cache_dtype)
+        self._tables = inputs.tables(3, self.end + _ALIGNMENT)
+        self._tables.pages[1:, : self.start // PAGE_TOKENS] = self._tables.pages[
+            0, : self.start // PAGE_TOKENS
+        ]
+        pages, state = len(self._tables.history), layout.state_pages
+        data = inputs.below(1, pages + 3 * state, layout.page_bytes, dtype=torch.uint8)
+        data[:pages] = 255  # NaN
+        state_tables = pages + inputs.ints(range(3 * state)).flip(0).view(3, state)
+        self.cut = self.start + case.tokens // 2  # row 0's rings are copied to row 2's there
+        arena = Arena(data, state_tables, inputs.ints([[0, self.cut, 2]]), inputs.ints([1]))
+        self.cache, layer = SparseCache(arena, layout.layers[1]), layout.layers[1]
+        for filled in filter(None, (layer.entries, layer.keys)):
+            old = inputs.normal(self.start // filled.ratio, filled.format.width)
+            data[self._places(filled, len(old))] = latent.to_bytes(old, filled.format)
+
+        self.rotations = inputs.rope(self.end, _ROPE, normed=False).rotations
+        self.width, self.sinks = (
+            _VALUES + _ROPE * (case.ratio == 1),
+            inputs.normal(case.heads).float(),
+        )
+        self.norms = LatentNorms(inputs.around_one(_RANK), inputs.around_one(_VALUES), _EPS)
+        if case.ratio == 1:
+            key_norm = {
+                "key_gain": inputs.around_one(_KEY),
+                "key_bias": inputs.around_one(_KEY) - 1,
+            }
+            self.norms = self.norms._replace(**key_norm)  # type: ignore[arg-type]
+        widths = {
+            "down": _RANK + self.width + _KEY * (case.ratio == 1),
+            "index": shape.indexer.heads * _KEY,
+            "queries": case.heads * shape.head_dim,
+            "absorbed": case.heads * _VALUES,
+        }
+        self.x = {name: inputs.normal(case.tokens, width) for name, width in widths.items()}
+        self.x["weights"] = inputs.normal(case.tokens, shape.indexer.heads).float()
+        self.compressors = []
+        for tail, pool in (layer.tail, layer.entries), (layer.key_tail, layer.keys):
+            if tail and pool:
+                offsets = inputs.normal(case.ratio, tail.format.width // 2).float()
+                weights = Compression(offsets, inputs.around_one(pool.format.width), _EPS)
+                x = inputs.normal(case.tokens, tail.format.width).float()
+                self.compressors.append((x, weights, tail, pool))
+
+    def run(self, *spans: Span) -> _Output:
+        kernels, cache, rotations = self._kernels, self.cache, self.rotations
+        alone = len(spans) == 1 and spans[0][2] == 1
+        batch = self._inputs.batch(self._tables, spans if alone else [], [] if alone else spans)
+        own = batch.positions - self.start
+        x = {name: values[own] for name, values in self.x.items()}
+        tails = [(tail, values[own]) for values, _, tail, _ in self.compressors]
+        places, picks = kernels.locate(batch), None
+        query, rows = kernels.store_latents(x["down"], self.norms, rotations, cache, batch)
+        for (tail, values), (_, weights, _, pool) in zip(tails, self.compressors, strict=True):
+            kernels.compress(values, weights, rotations, cache.arena, tail, pool, places, batch)
+        if cache.layer.keys:
+            picks = kernels.pick(x["index"], x["weights"], self.case.picks, rotations, cache, batch)
+        if cache.layer.window is None or rows is None:
+            assert picks is not None
+            given = x["absorbed"], x["queries"], picks, _SCALE, rotations
+            return _Output(query, rows, picks, kernels.latent_attend(*given, cache, batch))
+        constants = self.sinks, self.case.window, _EPS, _SCALE, rotations
+        mixed = kernels.window_attend(x["queries"], rows, picks, *constants, cache, places, batch)
+        kernels.keep([(cache.layer.window, rows), *tails], cache.arena, places, batch)
+        return _Output(query, rows, picks, mixed)
+
+    def cached(self, pool: Pool) -> Tensor:
+        """Row 0's entries."""
+        data = self.cache.arena.data[self._places(pool, self.end // pool.ratio)]
+        return latent.from_bytes(data, pool.format)
+
+    def resume(self) -> Tensor:
+        """From the snapshot, on row 0's pages."""
+        self._tables.pages[2] = self._tables.pages[0]
+        return self.run((2, self.cut, self.end - self.cut)).mixed
+
+    def _places(self, pool: Pool, count: int) -> tuple[Tensor, Tensor]:
+        size, device = pool.format.nbytes, self._inputs.device
+        starts = torch.arange(count, device=device) * pool.ratio
+        pages = self._tables.pages[0, starts // PAGE_TOKENS + pool.shift]
+        offsets = pool.offset + starts % PAGE_TOKENS // pool.ratio * size
+        return pages[:, None], offsets[:, None] + torch.arange(size, device=device)
+
+
+def check_sparse_attention(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
+    sparse = GpuSparseKernels(kernels.runtime)
+    for case in sizes.sparse:
+        layer = _Layer(sparse, inputs, case)
+        start, end, x = layer.start, layer.end, layer.x
+        whole, resumed = layer.run((0, start, case.tokens)), layer.resume()
+        cuts = start, start + 3, end - 6, end - 2, end - 1, end
+        pieces = [layer.run((1, a, b - a)) for a, b in itertools.pairwise(cuts)]
+        same = same_bits(torch.cat([piece.mixed for piece in pieces]), whole.mixed)
+        same &= same_bits(resumed, whole.mixed[layer.cut - start :])
+
+        name = f"{case.heads} heads, ratio {case.ratio}, {case.cache_dtype}, {case.context} tokens"
+        places, angles = layer.cache.layer, layer.rotations[start:]
+        query, *made = latent.latents(x["down"], layer.norms, layer.width, angles)
+        made += [compressor.compress(*each[:2], angles) for each in layer.compressors]
+        pools = [layer.cached(pool) for pool in (places.entries, places.keys) if pool]
+        stored = [pool[start // max(case.ratio, 1) :] for pool in pools]
+        if places.window and whole.rows is not None:
+            stored.insert(0, latent.from_bytes(whole.rows, places.window.format))
+        first = int(case.ratio == 4 and start > 0)  # that entry also pools tokens that never ran
+        pairs = zip([whole.latent, *stored], [query, *made], strict=True)
+        error = max(worst_error(ours[first:], theirs[first:]) for ours, theirs in pairs)
+        limit = BF16_ERROR if case.cache_dtype == "bf16" else E4M3_ERROR
+        yield Result(f"sparse rows, {name}", error, limit, True)
+
+        entries = pools[0] if pools else stored[0][:0]
+        visible = (torch.arange(start, end, device=inputs.device) + 1) // max(case.ratio, 1)
+        numbers = torch.arange(len(entries), device=inputs.device)
+        picks = numbers.where(numbers < visible[:, None], -1)
+        if whole.picks is not None:
+            scores = indexer.scores(x["index"], x["weights"], angles, pools[1], case.ratio)
+            error, picks = _pick_error(whole.picks, scores, picks >= 0), whole.picks
+            alone = torch.cat([piece.picks for piece in pieces if piece.picks is not None])
+            yield Result(f"indexer, {name}", error, 2 * BF16_ERROR, same_bits(alone, picks))
+        if places.window:
+            given = x["queries"], stored[0], picks, layer.sinks, case.window, _EPS, _SCALE
+            expected, first = (
+                latent.window_attend(*given, angles, entries),
+                bool(start) * case.window,
+            )
+        else:
+            given_latent = x["absorbed"], x["queries"], picks, _SCALE
+            expected, first = latent.latent_attend(*given_latent, angles, entries), 0
+        error = worst_error(whole.mixed[first:], expected[first:])
+        yield Result(f"sparse attention, {name}", error, 2 * BF16_ERROR, same)
+
+
+def _pick_error(picks: Tensor, scores: Tensor, visible: Tensor) -> float:
+    """How far the best entry that was left out is above the worst picked, in the scores' spread."""
+    picked = latent.picked(picks, scores.shape[1])
+    in_order = torch.equal(
+        picks, picks.where(picks >= 0, 2**30).sort().values.where(picks >= 0, -1)
+    )
+    complete = torch.equal((picked & visible).sum(1), visible.sum(1).clamp(max=picks.shape[1]))
+    best_left = scores.where(visible & ~picked, -torch.inf).amax(1)
+    gap = (best_left - scores.where(picked, torch.inf).amin(1)).clamp(min=0).max() / scores.std()
+    return float(gap) if in_order and complete else torch.inf
+
+
+def check_streams(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
+    sparse, tokens, hidden = GpuSparseKernels(kernels.runtime), sizes.batches[-1], 2 * sizes.hidden
+    old, shares = inputs.normal(tokens, 4 * hidden).float(), inputs.around_one(tokens, 20)
+    values, parts = inputs.normal(tokens, 3, hidden), inputs.around_one(tokens, 2)
+    written = streams.write(old, (values[:, :2] * parts[..., None]).sum(1) + values[:, 2], shares)
+    for logits in 24, 4:
+        projection = inputs.normal(logits, 4 * hidden).float() * (4 * hidden) ** -0.5
+        small = inputs.normal(logits).float(), inputs.around_one(3), inputs.around_one(hidden)
+        weights = StreamWeights(StreamShape(count=4, rounds=20, eps=1e-6), projection, *small, _EPS)
+
+        def run(
+            count: Tensor, old: Tensor, shares: Tensor, values: Tensor, parts: Tensor
+        ) -> Tensor:
+            branch = Branch(values[:, :2].flatten(0, 1), parts, values[:, 2].contiguous())
+            x, new_shares = sparse.mix_streams(old, (branch, shares), weights, count)  # noqa: B023
+            return torch.cat([old / 100, x.float(), 100 * new_shares], 1)
+
+        x, new_shares = streams.read(written, weights)
+        expected, columns = (
+            torch.cat([written / 100, x, 100 * new_shares], 1),
+            [old, shares, values, parts],
+        )
+        yield across_batches(f"streams, {logits} logits", run, columns, expected, sizes)
+
+
+def check_sparse_products(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
+    sparse, tokens = GpuSparseKernels(kernels.runtime), sizes.batches[-1]
+    x, stacks = inputs.normal(tokens, 3, 256), [inputs.matrix("bf16", 64, 192, 3)]
+    for stack in *stacks, inputs.matrix("fp8", 128, 256, 3):
+        packed, matrices = sparse.pack([stack]), stack.dequantize()
+
+        def grouped(count: Tensor, x: Tensor) -> Tensor:
+            return sparse.grouped_matmul(x.flatten(1), packed, count)  # noqa: B023
+
+        expected = torch.einsum("tgk,gnk->tgn", x[..., : stack.shape[2]].float(), matrices)
+        yield across_batches(f"grouped {stack.format}", grouped, [x], expected, sizes)
+
+    x, parts = inputs.normal(tokens, 128), [inputs.matrix("bf16", 64, 128) for _ in range(2)]
+    limited = sparse.limit_gate(sparse.pack(parts, gated=True), 0.5)
+    gate, up = matmul.matmul(x, parts).chunk(2, 1)
+    expected = torch.nn.functional.silu(gate.clamp(max=0.5)) * up.clamp(-0.5, 0.5)
+    yield across_batches(
+        "limited gate", lambda count, x: sparse.matmul(x, limited, count), [x], expected, sizes
+    )
+
+    logits, ids = inputs.normal(tokens, sizes.experts).float(), inputs.below(50, tokens)
+    table = inputs.normal(50, sizes.experts).argsort()[:, : sizes.choices].int()
+    tables, bias = inputs.tables(1, 2 * tokens), inputs.normal(sizes.experts).float()
+    for name, router in (
+        ("sigmoid", Router(sizes.choices, "sigmoid", True, 2.5, bias)),
+        ("softplus", Router(sizes.choices, "sqrtsoftplus", False, 1.5, bias)),
+        ("hashed", Router(sizes.choices, "sqrtsoftplus", True, 1.5, None, table)),
+    ):
+
+        def route(count: Tensor, logits: Tensor, ids: Tensor) -> Tensor:
+            batch = inputs.batch(tables, [], [(0, 0, len(logits))])
+            tables.history.view(-1)[batch.slots] = ids
+            chosen = sparse.route_scored(logits, router, batch)  # noqa: B023
+            return torch.cat([chosen.ids / sizes.experts, chosen.weights], 1)
+
+        chosen, weights = routing.route_scored(logits, router, ids)
+        expected = torch.cat([chosen / sizes.experts, weights], 1)
+        yield across_batches(f"{name} routing", route, [logits, ids], expected, sizes, FP32_ERROR)
