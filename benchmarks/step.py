@@ -84,7 +84,7 @@ def profile_step(kernels: GpuKernels, trial: TrialModel, tokens: int, ceilings: 
 
     times, floors, summing = defaultdict(list), {}, False
     for before, event in itertools.pairwise(events):
-        name = event.name
+        name = event.name if event.name.isidentifier() else "one of torch's"
         if name == "matmul":
             product = next(products)
             name = f"{'experts' if product.experts else 'dense'} {product.rows} x {product.k}"

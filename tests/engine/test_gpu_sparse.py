@@ -56,7 +56,10 @@ def test_the_heads_drafts_change_no_bit(gpu, tiny_model, family):  # noqa: F811
 def test_graphs_crowds_hits_preemption_and_drafts_change_no_bit(
     tiny_model, family, cache, algorithm
 ):
-    folder, settings = tiny_model(family), COMMON | {"kv_cache_dtype": cache}
+    folder, settings = (
+        tiny_model(family),
+        COMMON | {"kv_cache_dtype": cache, "max_total_tokens": 2**19},
+    )
     with redline.Engine(folder, max_running_requests=1, **OFF, **settings) as engine:
         alone = generate(engine, PROBES, score_prompts=True)
     settings |= {"speculative_algorithm": algorithm, "chunked_prefill_size": 256}

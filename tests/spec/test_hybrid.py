@@ -40,7 +40,7 @@ def test_the_sizes_follow_from_the_config(read):
     shape = read()
     assert (len(shape.delta_layers), shape.cached_layers, shape.unrotated_dims) == (36, 12, 192)
     assert memory.cache_bytes_per_token(shape, "bf16") == 24576
-    assert memory.state_bytes(shape) == 36 * 4 * (64 * 128 * 128 + 3 * 12288 + 3 * (12288 + 128))
+    assert memory.state_bytes(shape) == 36 * 4 * (64 * 128 * 128 + 3 * 12288 + 2 * (12288 + 128))
     assert memory.declared_weight_bytes(shape) == pytest.approx(77.5e9, rel=0.005)
     costs = step_costs(shape, 1, 1, 1)
     # 9.8 billion active weights, less the embedding table, which is not multiplied.
@@ -74,17 +74,17 @@ def test_a_config_that_would_be_computed_wrongly_is_refused(read, text, cause):
 
 
 def test_state_that_lowers_the_running_requests_shows_both_numbers_and_the_sum(read):
-    asked = {"max_running_requests": 48, "max_total_tokens": 26 * 104 * 64}
+    asked = {"max_running_requests": 48, "max_total_tokens": 26 * 103 * 64}
     settings, _ = resolve(asked, read(), HOST)
-    assert settings.context_length == (26 * 104 - 103) * 64
+    assert settings.context_length == (26 * 103 - 102) * 64
     [line] = [line for line in settings.differences() if "--max-running-requests" in line]
     assert line.startswith("--max-running-requests is 26, not 48")
-    assert "103 pages for its 0.15 GiB of recurrent state, and there are 2704" in line
+    assert "102 pages for its 0.15 GiB of recurrent state, and there are 2678" in line
     assert "--max-total-tokens" in line
     reason = resolve({}, read(), HOST)[0].origins["max_running_requests"].reason
     assert "--max-total-tokens" in reason and "fp8" not in reason
-    with pytest.raises(SettingError, match="give at least 6656"):
-        resolve({"max_total_tokens": 6592}, read(), HOST)
+    with pytest.raises(SettingError, match="give at least 6592"):
+        resolve({"max_total_tokens": 6528}, read(), HOST)
 
 
 def test_speculation_costs_under_a_tenth_of_the_running_requests(read):

@@ -1,9 +1,11 @@
 """A race shows as a rare changed bit, so whole layers at full width are replayed many times."""
 
+from functools import partial
+
 import pytest
 import torch
 
-from benchmarks.model import DEEPSEEK, GLM, random_shape
+from benchmarks.model import DEEPSEEK, GLM, HYBRID, random_shape
 from redline.kernels.cuda.timing import Stopwatch
 from redline.worker.gpu_graphs import buckets
 from redline.worker.trial import TrialModel
@@ -12,12 +14,18 @@ from tests.kernels.gpu_kernels import open_kernels
 REPLAYS, ROWS = 1000, 96
 
 
+def from_the_start(trial, batch):
+    if batch.state:
+        batch.state.arena.zero_()
+    return trial.model.forward(batch, trial.caches)
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("model", [GLM, DEEPSEEK])
+@pytest.mark.parametrize("model", [HYBRID, GLM, DEEPSEEK])
 def test_every_replay_of_every_bucket_gives_the_bits_of_eager_launches(model, pytestconfig):
     kernels = open_kernels("cuda", pytestconfig)
     trial = TrialModel(kernels, random_shape("nvfp4", model), 4, rows=ROWS, context=4096)
-    forwards = [trial.forward(rows) for rows in buckets(ROWS)]
+    forwards = [partial(from_the_start, trial, trial.batch(rows)) for rows in buckets(ROWS)]
     with kernels.runtime.rehearsal():
         for forward in forwards:
             forward()

@@ -48,7 +48,7 @@ class DeltaShape(msgspec.Struct, frozen=True, kw_only=True):
 
     def input_slots(self, drafts: int) -> int:
         """For drafts. A GPU also keeps other tokens in them, to write its matrices less often."""
-        return max(drafts, 3)
+        return max(drafts, 2)
 
     def state_floats(self, drafts: int) -> int:
         """Of one layer: its matrices, the convolution's past inputs, and the slots."""

@@ -24,7 +24,6 @@ class DeltaRule:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._zeros = torch.zeros(_STAGE_BYTES, dtype=torch.uint8, device=runtime.device)
-        self.after, self.lazy = 2, 3
 
     def __call__(
         self, inputs: Tensor, gates: Tensor, weights: DeltaWeights, layer: int, state: StateLists
@@ -59,9 +58,9 @@ class DeltaRule:
                 shared=depth * depth_bytes,
             )
         at_once = min(len(state.runs), max(1, 2 * processors // shape.value_heads))  # rows
-        ahead = len(state.runs) > self.after * at_once
+        ahead = len(state.runs) > 2 * at_once
         runtime.launch(
-            kernel("delta/recur.cu", 256, AHEAD=ahead, DEFERRED=self.lazy, **defines),
+            kernel("delta/recur.cu", 256, AHEAD=ahead, **defines),
             at_once * shape.value_heads,
             *(*front, state.runs, state.run_count, *back),
             *(shape.input_slots(state.drafts), state.chunks is not None),

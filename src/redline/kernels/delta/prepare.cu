@@ -91,37 +91,27 @@ prepare(const uint2* inputs, const u16* gates, const float4* conv, const float* 
     KeyRecord* keys = key_records + (size_t)key_head * capacity + chunk.token;
     auto values = [&](int head) { return value_records + (size_t)head * capacity + chunk.token; };
 
-    // A part is the queries, the keys, or a head's values. Each is fetched one part early.
-    uint2 upcoming[TAPS + STRIP];
-    auto fetch = [&](int part) {
+    const int own_head = first_head + min(member, GROUP - 1);
+    const size_t own_token = chunk.token + min(column, chunk.tokens - 1);
+    u32 gate_words[2];
+    load_gates(gate_words, gates + own_token * gate_pitch, own_head);
+
+#pragma unroll 1
+    for (int part = 0; part < 2 + GROUP; part++) {  // queries, keys, and each head's values
       const int head = first_head + max(part - 2, 0), piece = min(part, 2) * 32 + lane;
+      const int place = layer_piece(head, piece);
+      uint2 window[TAPS + STRIP];
+      float4 weights[4];
 #pragma unroll
       for (int i = 0; i < TAPS + STRIP; i++) {
         const int offset = min(warp * STRIP + i - TAPS, chunk.tokens - 1);
-        const uint2* from =
-            inputs + (long long)(chunk.token + offset) * input_pitch + layer_piece(head, piece);
+        const uint2* from = inputs + (long long)(chunk.token + offset) * input_pitch + place;
         const bool before = i < TAPS && offset + chunk.earlier < 0;
         if (before) from = states.past(chunk.table, head, TAPS + offset, piece);
-        upcoming[i] = before && !chunk.position ? make_uint2(0, 0) : load_fresh(from);
+        window[i] = before && !chunk.position ? make_uint2(0, 0) : load_fresh(from);
       }
-    };
-    fetch(0);
-    const int own_head = first_head + min(member, GROUP - 1);
-    u32 gate_words[2];
-    load_gates(gate_words,
-               gates + (size_t)(chunk.token + min(column, chunk.tokens - 1)) * gate_pitch,
-               own_head);
-
-#pragma unroll 1
-    for (int part = 0; part < 2 + GROUP; part++) {
-      const int head = first_head + max(part - 2, 0), piece = min(part, 2) * 32 + lane;
-      float4 weights[4];
 #pragma unroll
-      for (int i = 0; i < 4; i++) weights[i] = conv[layer_piece(head, piece) * 4 + i];
-      uint2 window[TAPS + STRIP];
-#pragma unroll
-      for (int i = 0; i < TAPS + STRIP; i++) window[i] = upcoming[i];
-      if (part + 1 < 2 + GROUP) fetch(part + 1);
+      for (int i = 0; i < 4; i++) weights[i] = conv[place * 4 + i];
       float mixed[STRIP][4];
 #pragma unroll
       for (int i = 0; i < STRIP; i++) convolve(mixed[i], window + i, weights);

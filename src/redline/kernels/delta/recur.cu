@@ -11,6 +11,7 @@
 
 constexpr int WARPS = 8, THREADS = WARPS * 32, SHARE_BYTES = 16 * DIM * 4;
 constexpr int AT_ONCE = 4;             // entries in a pass: replayed inputs, and then tokens
+constexpr int DEFERRED = 2;            // with more, replaying costs what the writes would
 constexpr int ITEMS = AHEAD ? 32 : 2;  // rows whose addresses are looked up together
 constexpr int UNITS = PIECES / 2;      // of 16 bytes, in an input
 constexpr int HEADER = TAPS * UNITS;   // where it lies in a tail

@@ -59,7 +59,7 @@ def from_bytes(data: Tensor, row: RowFormat) -> Tensor:
 def latents(x: Tensor, norms: LatentNorms, width: int, rotations: Tensor) -> list[Tensor]:
     """What `store_latents` makes: the query's latent, the row of `width`, and any index key."""
     angles, rank, normed = rotations[: len(x)], len(norms.query_gain), len(norms.row_gain)
-    query, row, plain, key = x.tensor_split([rank, rank + normed, rank + width], 1)
+    query, row, plain, key = x.float().tensor_split([rank, rank + normed, rank + width], 1)
     row = torch.cat([rms_norm(row, norms.row_gain, norms.eps), plain], 1)
     results = [rms_norm(query, norms.query_gain, norms.eps), rotate_end(row, angles)]
     if norms.key_gain is not None:
