@@ -28,11 +28,14 @@ struct Ring {
   }
 };
 
-// One arrival for a warp that has finished with a stage.
-DEVICE void release_stage(u64* empty) {
+DEVICE void warp_arrive(u64* barrier) {
   __syncwarp();
-  barrier_arrive(empty, threadIdx.x % 32 == 0);
+  barrier_arrive(barrier, threadIdx.x % 32 == 0);
 }
+
+// For a warp that has finished with a stage that bulk copies fill. An arrival can overtake the
+// warp's own reads, and the next copy would not queue behind them.
+DEVICE void release_stage(u64* empty) { fence_async(), warp_arrive(empty); }
 
 // ROWS rows are stored as slabs of 64 columns. A row's eight 16-byte chunks are permuted within
 // its 128 bytes, so that the same chunk of eight rows covers all banks.

@@ -140,7 +140,7 @@ recur(const uint2* inputs, const u16* gates, const float4* conv, const float* lo
 
   float* waiting = (float*)(shared + warp * SHARE_BYTES);
   auto fetch_matrix = [&](const Item& item) {
-    __syncwarp(), fence_async();
+    fence_async(), __syncwarp();
     if (lane > 0) return;
     barrier_expect(staged.arrived + warp, SHARE_BYTES);
     copy_bulk(waiting, item.shares[warp], SHARE_BYTES, staged.arrived + warp, normal_policy());

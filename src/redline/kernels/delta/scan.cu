@@ -94,7 +94,7 @@ DEVICE void take_chunk(Matrix& state, int tokens, Ring& ring, const u8* stages, 
     *(u32*)(to + i / 2 * 8 * OUTPUT_PITCH + i % 2 * 16) =
         transpose_matrix(to_bf16x2(two[0], two[1]));
   }
-  release_stage(handover.full()), handover.advance();
+  warp_arrive(handover.full()), handover.advance();
 
 #pragma unroll
   for (int i = 0; i < DIM / 2; i++) state.cells[i / 4][i % 4] *= kept;
@@ -127,7 +127,7 @@ DEVICE void finish_chunk(const Chunk& chunk, const uint2* z, int input_pitch, ui
     if (token < chunk.tokens)
       out[(size_t)(chunk.token + token) * VALUE_HEADS * 16 + part] = pack_bf16x8(v);
   }
-  release_stage(handover.empty()), handover.advance();
+  warp_arrive(handover.empty()), handover.advance();
 }
 
 // The state after a chunk. A short prompt leaves some of the old past, which each thread reads

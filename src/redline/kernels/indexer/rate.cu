@@ -141,7 +141,7 @@ rate(const uint4* all_queries, const float* head_weights, Rotations rotations, T
             queries.score(scores + (size_t)mine * score_pitch + first_key + key,
                           stages + stage * STAGE_BYTES + 16 * tile * Key::BYTES, own_keys - key);
         }
-        __syncthreads();
+        fence_async(), __syncthreads();
         fetch(step + stage_count);
       }
       used += steps;

@@ -51,7 +51,7 @@ struct Queue {
     for (Ring ring(barriers, QUEUED);; ring.advance()) {
       ring.wait_full();
       const Item item = items[ring.stage];
-      release_stage(ring.empty());
+      warp_arrive(ring.empty());
       if (!item.tokens) return;
       run(item);
     }

@@ -190,7 +190,7 @@ DEVICE void accumulate(float (*acc)[WIDTH / 2], int k, Ring& ring, StageOf stage
   wgmma_wait<0>();
 #pragma unroll
   for (int r = 0; r < TILES; r++) pin_all<WIDTH / 2>(acc[r]);
-  release_stage(previous);
+  warp_arrive(previous);  // the wgmmas have used, and so awaited, every read
 #endif
 }
 
