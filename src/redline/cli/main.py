@@ -15,9 +15,13 @@ _COMMANDS = {
     "quantize": "Write a copy of a checkpoint in FP8 or NVFP4.",
     "tune": "Time a model's kernel tiles on this GPU, and store the fastest.",
     "selftest": "Check every kernel on this GPU against its reference.",
+    "plan": "Show memory, capacity and the speed limit, from a model's config files alone.",
+    "explain": "Show each setting of a server, log or launch command, as asked and in effect.",
+    "diff": "Show what two servers, logs or commands ask differently, and what follows.",
+    "logs": "Sum up a Redline, SGLang or vLLM log, with findings and remedies.",
     "bench": "Measure any OpenAI or SGLang server, with bench_serving's flags.",
     "compare": "Compare two servers, record files or launch commands, with intervals.",
-    "report": "Write runs as one HTML page, CSV or Markdown.",
+    "report": "Write runs and logs as one HTML page, CSV or Markdown.",
 }
 
 

@@ -1,4 +1,4 @@
-"""`redline report`: runs as one HTML page, CSV or Markdown."""
+"""`redline report`: runs and logs as one HTML page, CSV or Markdown."""
 
 import json
 import sys
@@ -16,13 +16,15 @@ def _parser() -> OneLineParser:
     parser = OneLineParser(
         prog="redline report",
         description="Write runs as one self-contained HTML page, CSV or Markdown: throughput "
-        "against speed per user, latency percentiles, comparisons and warnings.",
+        "against speed per user, latency percentiles, comparisons and warnings; and what "
+        "servers' logs show.",
     )
     parser.add_argument(
         "runs",
         nargs="+",
         metavar="RUNS",
-        help="record files, or bench_serving's JSONL or printouts; FILE#TAG takes part of a file",
+        help="record files, bench_serving's JSONL or printouts, or servers' logs; "
+        "FILE#TAG takes part of a file of runs",
     )
     parser.add_argument(
         "-o",
@@ -41,8 +43,8 @@ def _parser() -> OneLineParser:
     )
     parser.add_argument(
         "--table",
-        choices=["runs", "comparisons"],
-        help="what a CSV holds: a row for each run (the default), or for each verdict",
+        choices=["runs", "comparisons", "logs"],
+        help="what a CSV holds: a row for each run (the default), verdict or span of a log",
     )
     parser.add_argument("--title", help="the heading of the page or the Markdown")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
@@ -63,25 +65,39 @@ def main(argv: list[str]) -> int:
         _say("--title has no effect: a CSV has no heading")
 
     # Imported late, so that --help and a mistyped flag do not wait for SciPy.
-    from redline.lab.compare.files import find_file, read_files
+    from redline.lab.compare.files import find_file
     from redline.lab.report.contents import build_report
+    from redline.lab.report.inputs import read_inputs
     from redline.lab.report.markdown import render_markdown
     from redline.lab.report.output import write_whole
     from redline.lab.report.page import render_page
-    from redline.lab.report.spreadsheet import render_comparisons_csv, render_runs_csv
+    from redline.lab.report.spreadsheet import (
+        render_comparisons_csv,
+        render_logs_csv,
+        render_runs_csv,
+    )
 
     for source, _ in filter(None, map(find_file, args.runs)):
         if any(path.is_file() and path.samefile(source) for path in paths):
             raise FileError(f"{source} holds the runs; write the report to another file")
-    files = read_files(args.runs)
+    files, logs = read_inputs(args.runs)
     for warning in (warning for file in files for warning in file.warnings):
         _say(warning.message)
-    report = build_report(files, args.title or "Benchmark report")
+    report = build_report(
+        files, args.title or ("Benchmark report" if files else "Log report"), logs
+    )
     if args.table == "comparisons" and "csv" in outputs.values() and not report.comparisons:
         raise SettingError("--table comparisons needs two servers or tags with a load in common")
+    table = args.table or ("runs" if files else "logs")
+    if "csv" in outputs.values() and not (logs if table == "logs" else files):
+        raise SettingError(f"--table {table} has nothing to show: no file holds {table}")
 
-    render_csv = render_comparisons_csv if args.table == "comparisons" else render_runs_csv
-    render = {"html": render_page, "csv": render_csv, "md": render_markdown}
+    tables = {
+        "runs": render_runs_csv,
+        "comparisons": render_comparisons_csv,
+        "logs": render_logs_csv,
+    }
+    render = {"html": render_page, "csv": tables[table], "md": render_markdown}
     for path, kind in outputs.items():
         if path is None:
             sys.stdout.buffer.write(render[kind](report).encode())  # UTF-8 in any locale

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-__all__ = ["HIDDEN", "is_secret_name", "printable", "redact", "redact_text"]
+__all__ = ["HIDDEN", "is_secret_name", "printable", "redact", "redact_line", "redact_text"]
 
 HIDDEN = "[hidden]"
 _MAX_DEPTH = 32
@@ -20,6 +20,11 @@ _VOCABULARY_TOKEN = re.compile(r"(?:^|_)(?:bos|eos|pad|unk|sep|mask|stop|start|e
 _URL_LOGIN = re.compile(r"(?<=://)[^/\s\"']{1,512}@")
 _URL_PARAMETER = re.compile(r"(?i)([?&][\w-]{0,32}(?:key|token|secret|sig|signature)=)[^&\s\"']+")
 _BEARER = re.compile(r"(?i)\b(Bearer )[\w.~+/=-]{8,}")
+_NAMED = re.compile(
+    r"(?<![\w.-])(?:(--[\w.-]{1,80})[= ]+(?!-)|([\w.-]{1,80})(?:=|['\"]?: ?(?=['\"])))"
+    r"(?=('[^']*'?|\"[^\"]*\"?|[^\s'\",;)]+))"
+)
+_KNOWN_KEY = re.compile(r"(?<![\w/-])(?:sk-[\w-]{16,}|(?:hf|ghp)_[A-Za-z0-9]{20,})")
 # C0 and C1 controls, line separators, bidirectional overrides and lone surrogates.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -42,6 +47,16 @@ def redact_text(text: str, secrets: Iterable[str] = ()) -> str:
             text = text.replace(secret, HIDDEN)
     text = _URL_PARAMETER.sub(rf"\1{HIDDEN}", _URL_LOGIN.sub("", text))
     return _BEARER.sub(rf"\1{HIDDEN}", text).encode(errors="replace").decode()
+
+
+def redact_line(text: str, secrets: Iterable[str] = ()) -> str:
+    """For a line of a log or a script: also hides what follows a secret's name, and known keys."""
+    kept, end = [], 0
+    for match in _NAMED.finditer(text):
+        if match.start() >= end and is_secret_name(match[1] or match[2]) and match[3] != "None":
+            kept += [text[end : match.start(3)], HIDDEN]
+            end = match.end(3)
+    return _KNOWN_KEY.sub(HIDDEN, redact_text("".join(kept) + text[end:], secrets))
 
 
 def printable(text: object) -> str:

@@ -10,7 +10,13 @@ from redline.lab.redaction import redact
 from redline.lab.target import Target
 from redline.spec.errors import SettingError
 
-__all__ = ["ServerFacts", "ask_server", "effective_settings", "read_server_info"]
+__all__ = [
+    "ServerFacts",
+    "ask_server",
+    "effective_settings",
+    "read_architecture",
+    "read_server_info",
+]
 
 # Keys of /server_info that are no settings.
 _STATE = frozenset(
@@ -41,8 +47,17 @@ class ServerFacts(NamedTuple):
     @property
     def capacity(self) -> int | None:
         """The most requests that run at once."""
-        each = _positive(_state(self.info).get("effective_max_running_requests_per_dp"))
+        each = self.capacity_per_rank
         return each * self.replicas if each else self.number("max_running_requests")
+
+    @property
+    def capacity_per_rank(self) -> int | None:
+        return _positive(_state(self.info).get("effective_max_running_requests_per_dp"))
+
+    @property
+    def printed(self) -> dict[str, Any]:
+        """The settings at the top of the document, before the scheduler's limits."""
+        return _printed(self.info)
 
     @property
     def accept_length(self) -> float | None:
@@ -96,13 +111,25 @@ def read_server_info(control: Control, target: Target) -> dict[str, Any] | None:
     return None
 
 
+def read_architecture(control: Control, target: Target) -> str | None:
+    """The served model's type, whatever its folder is called."""
+    for route in ("/model_info", "/get_model_info"):
+        document = _document(control.attempt("GET", route), target.secrets) or {}
+        if isinstance(kind := document.get("model_type"), str):
+            return kind
+    return None
+
+
 def effective_settings(info: dict[str, Any] | None) -> dict[str, Any]:
     """The top of SGLang's document holds what was asked; some limits show only further down."""
-    worker = _worker(info)
-    settings = {name: value for name, value in worker.items() if name not in _STATE}
+    settings = _printed(info)
     if each := _positive(_state(info).get("effective_max_running_requests_per_dp")):
         settings["max_running_requests"] = each * (_positive(settings.get("dp_size")) or 1)
     return settings
+
+
+def _printed(info: dict[str, Any] | None) -> dict[str, Any]:
+    return {name: value for name, value in _worker(info).items() if name not in _STATE}
 
 
 def _worker(info: dict[str, Any] | None) -> dict[str, Any]:

@@ -1,10 +1,13 @@
 """Divides a device's memory, and from that settles the cache, the context and the batch."""
 
+from typing import Any
+
 from redline.spec import memory
 from redline.spec.draft import Draft
 from redline.spec.errors import SettingError
 from redline.spec.hardware import Gpu, Hardware
-from redline.spec.memory import GIB, pages_for
+from redline.spec.memory import GIB, pages_for, size_text
+from redline.spec.settings import Settings
 from redline.spec.shape import ModelShape
 from redline.spec.step import PAGE_TOKENS
 
@@ -14,6 +17,10 @@ _GPU_SPARE_SHARE = 0.02  # for the allocator's rounding and fragments
 _TOKEN_ID_BYTES = 4  # kept beside each cached position, for penalties
 _FP8_REMEDY = ", or use --kv-cache-dtype fp8_e4m3"
 _USEFUL_CONTEXTS = 256  # a default cache stops here, which only a tiny model reaches
+
+
+class NoRoomError(SettingError):
+    """The weights and the smallest cache do not fit the memory."""
 
 
 def settle_capacity(
@@ -26,24 +33,17 @@ def settle_capacity(
         usual_cache = _CPU_CACHE_BYTES
     elif device.shares_host_memory:
         free = usual_cache = max(free - _HOST_RESERVE_BYTES, 0)
-        where += f", besides {_size(_HOST_RESERVE_BYTES)} left to the host"
-    rows, context = draft["max_running_requests"], draft["context_length"]
+        where += f", besides {size_text(_HOST_RESERVE_BYTES)} left to the host"
     weights = memory.loaded_weight_bytes(shape, stored_bytes)
-    workspace = memory.workspace_bytes(
-        shape,
-        draft["device"],
-        step_tokens=draft["chunked_prefill_size"] + rows * (1 + shape.drafts),
-        rows=rows,
-        context=context,
-    )
+    workspace = sum(_step_parts(draft, shape).values())
     if draft["device"] == "cuda":
         workspace += int(free * _GPU_SPARE_SHARE)
-    page_bytes = memory.page_bytes(shape, draft["kv_cache_dtype"]) + PAGE_TOKENS * _TOKEN_ID_BYTES
+    page_bytes = _page_bytes(shape, draft["kv_cache_dtype"])
     state = memory.state_pages(shape, draft["kv_cache_dtype"])
     if weights + workspace + (1 + state) * page_bytes > free:
-        raise SettingError(
-            f"the model does not fit: weights take {_size(weights)} and a step "
-            f"{_size(workspace)}, but {_size(free)} is free {where}; "
+        raise NoRoomError(
+            f"the model does not fit: weights take {size_text(weights)} and a step "
+            f"{size_text(workspace)}, but {size_text(free)} is free {where}; "
             "use a quantized checkpoint, free some memory or lower --chunked-prefill-size"
         )
 
@@ -52,18 +52,49 @@ def settle_capacity(
     )
     pages = (static - weights) // page_bytes
     if pages <= state:
-        raise SettingError(
+        raise NoRoomError(
             f"--mem-fraction-static {draft['mem_fraction_static']} leaves no cache: it allows "
-            f"{_size(static)} of {_size(free)} free, and the weights take {_size(weights)}"
+            f"{size_text(static)} of {size_text(free)} free, "
+            f"and the weights take {size_text(weights)}"
         )
     if draft["kv_cache_dtype"] != "fp8_e4m3":
         remedies += _FP8_REMEDY
     arithmetic = (
-        f"{_size(static)} of {_size(free)} free, less {_size(weights)} of weights, holds "
-        f"{pages * PAGE_TOKENS} tokens of {page_bytes // PAGE_TOKENS} bytes; {remedies}"
+        f"{size_text(static)} of {size_text(free)} free, less {size_text(weights)} of weights, "
+        f"holds {pages * PAGE_TOKENS} tokens of {page_bytes // PAGE_TOKENS} bytes; {remedies}"
     )
     _settle_cache(
         draft, pages, arithmetic, state, memory.state_bytes(shape, draft["kv_cache_dtype"])
+    )
+
+
+def held_bytes(settings: Settings, shape: ModelShape, stored_bytes: int) -> dict[str, int]:
+    """What a server with these settings holds on its device, by use.
+
+    Pages and state share one arena; this is its division when every row is taken.
+    """
+    page_bytes = _page_bytes(shape, settings.kv_cache_dtype)
+    state = settings.max_running_requests * memory.state_pages(shape, settings.kv_cache_dtype)
+    return {
+        "weights": memory.loaded_weight_bytes(shape, stored_bytes),
+        "pages": (settings.max_total_tokens // PAGE_TOKENS - state) * page_bytes,
+        "state": state * page_bytes,
+        **_step_parts(vars(settings), shape),
+    }
+
+
+def _page_bytes(shape: ModelShape, kv_cache_dtype: str) -> int:
+    return memory.page_bytes(shape, kv_cache_dtype) + PAGE_TOKENS * _TOKEN_ID_BYTES
+
+
+def _step_parts(values: Draft | dict[str, Any], shape: ModelShape) -> dict[str, int]:
+    rows = values["max_running_requests"]
+    return memory.workspace_parts(
+        shape,
+        values["device"],
+        step_tokens=values["chunked_prefill_size"] + rows * (1 + shape.drafts),
+        rows=rows,
+        context=values["context_length"],
     )
 
 
@@ -90,7 +121,7 @@ def _static_bytes(
     `usual_cache` caps the default cache where the memory is the host's, and is None elsewhere.
     """
     name, most = "mem_fraction_static", free - workspace
-    step_reason = f"the largest step needs {_size(workspace)} of the {_size(free)} free"
+    step_reason = f"the largest step needs {size_text(workspace)} of the {size_text(free)} free"
     at_most = "free some memory, lower --chunked-prefill-size"
     if name in draft.requested:
         if draft[name] * free <= most:
@@ -104,7 +135,7 @@ def _static_bytes(
             min(usual_cache, (most - weights) // 2), (pages_for(needed) + state) * page_bytes
         )
         if weights + cache < most:
-            reason = f"{_size(weights)} of weights and up to {_size(cache)} of cache"
+            reason = f"{size_text(weights)} of weights and up to {size_text(cache)} of cache"
             draft.derive(name, _share(weights + cache, free), reason)
             remedy = "to take more of the host's memory, set --context-length or --max-total-tokens"
             return weights + cache, remedy
@@ -129,7 +160,7 @@ def _settle_cache(
 
     tokens = draft[name]
     cause = arithmetic if tokens == affordable else f"--max-total-tokens is {tokens}"
-    holding = f"{state} pages for its {_size(state_bytes)} of recurrent state"
+    holding = f"{state} pages for its {size_text(state_bytes)} of recurrent state"
     if pages <= state:
         raise SettingError(
             f"{cause}, but a request takes {holding}; give at least {(state + 1) * PAGE_TOKENS}"
@@ -147,7 +178,3 @@ def _settle_cache(
 
 def _share(part: int, whole: int) -> float:
     return max(1000 * part // whole, 1) / 1000
-
-
-def _size(count: int) -> str:
-    return f"{count / GIB:.2f} GiB" if count >= GIB // 10 else f"{count / 2**20:.1f} MiB"

@@ -9,9 +9,13 @@ from redline.spec.step import PAGE_TOKENS
 GIB = 2**30
 
 _CACHE_ITEM_BYTES = {"float32": 4, "bf16": 2, "fp8_e4m3": 1}
-# On a GPU: the CUDA context, graphs, logits tiles and attention partials.
-_FIXED_WORKSPACE = {"cuda": 3 * GIB // 2, "cpu": GIB // 2}
+_RUNTIME_BYTES = {"cuda": 3 * GIB // 4, "cpu": GIB // 2}  # on a GPU, the context and kernels
+_GRAPH_BYTES = {"cuda": 3 * GIB // 4, "cpu": 0}  # with their logits tiles and attention partials
 _ROW_BYTES = 10_000  # sampling parameters
+
+
+def size_text(count: int) -> str:
+    return f"{count / GIB:.2f} GiB" if count >= GIB // 10 else f"{count / 2**20:.1f} MiB"
 
 
 def pages_for(tokens: int) -> int:
@@ -93,6 +97,13 @@ def workspace_bytes(
     shape: ModelShape, device: str, *, step_tokens: int, rows: int, context: int
 ) -> int:
     """All that the largest step needs besides weights and cache."""
+    parts = workspace_parts(shape, device, step_tokens=step_tokens, rows=rows, context=context)
+    return sum(parts.values())
+
+
+def workspace_parts(
+    shape: ModelShape, device: str, *, step_tokens: int, rows: int, context: int
+) -> dict[str, int]:
     per_token = (
         4 * shape.experts_per_token * (shape.hidden + shape.expert_width)
         + 16 * shape.hidden
@@ -100,7 +111,7 @@ def workspace_bytes(
         + 4 * (shape.mlp_width + shape.shared_width)
         + (4 * (shape.delta.channels + 2 * shape.delta.values) if shape.delta else 0)
     )
-    fixed = _FIXED_WORKSPACE[device]
+    fixed = 0
     if indexer := shape.indexer:
         per_token += 8 * indexer.picks + 2 * indexer.heads * indexer.dim + 8 * shape.residual_width
         per_token += 4 * shape.heads * shape.latent.rank if shape.latent else 0
@@ -108,4 +119,8 @@ def workspace_bytes(
     if device == "cpu":
         per_token *= 2  # its kernels work in fp32
     per_row = _ROW_BYTES + 4 * pages_for(context)
-    return fixed + step_tokens * per_token + rows * per_row
+    return {
+        "graphs": _GRAPH_BYTES[device],
+        "workspace": fixed + step_tokens * per_token + rows * per_row,
+        "runtime": _RUNTIME_BYTES[device],
+    }

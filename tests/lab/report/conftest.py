@@ -1,8 +1,8 @@
 import pytest
 
-from redline.lab.compare.files import read_files
 from redline.lab.records import RunWarning
 from redline.lab.report.contents import build_report
+from redline.lab.report.inputs import read_inputs
 from tests.lab.compare.made_up import record, repeats, rounds_of, write_runs
 
 ACTIVE = (
@@ -15,7 +15,7 @@ ACTIVE = (
 def report_of(tmp_path):
     def report_of(title="Report", **files):
         paths = [write_runs(tmp_path / name, runs) for name, runs in files.items()]
-        return build_report(read_files(paths), title)
+        return build_report(read_inputs(paths)[0], title)
 
     return report_of
 

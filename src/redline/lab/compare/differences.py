@@ -6,15 +6,15 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from redline.lab.compare.cases import Case
-from redline.lab.compare.series import INCIDENTAL, Series, origin, setting_role
+from redline.lab.compare.series import Series, origin
+from redline.lab.explain.sglang_flags import UNREAD
 from redline.lab.records import RunRecord
+from redline.lab.setting_roles import INCIDENTAL, setting_role
 
 __all__ = ["ONE_SIDED", "Difference", "find_differences"]
 
 ONE_SIDED = "only one server has this setting"
 _FOLLOWS = "follows from another difference"
-# SGLang takes these and shows them in /server_info, but never reads them.
-_UNREAD = {"num_continuous_decode_steps"}
 _NAMES_OF_MODEL = {"tokenizer_path", "served_model_name"}
 _LENGTH_TOLERANCE = 1.05
 
@@ -81,7 +81,7 @@ def _settings(a: RunRecord, b: RunRecord) -> Iterator[Difference]:
                 yield _without_effect(replace(difference, a=asked[0], b=asked[1]), note)
         elif role := setting_role(name):
             yield replace(difference, note=role, cause=False)
-        elif name in _UNREAD or any(one.ignored for one in origins):
+        elif name in UNREAD or any(one.ignored for one in origins):
             yield _without_effect(difference, "; ".join(limits) or "the server never reads it")
         elif chosen is False or (new_model and name in _NAMES_OF_MODEL):
             yield replace(difference, note="; ".join(limits) or _FOLLOWS, cause=False)

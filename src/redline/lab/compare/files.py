@@ -18,7 +18,7 @@ from redline.lab.records import RunRecord, RunWarning, parse_records, to_record
 from redline.lab.run_warnings import warnings_from_totals
 from redline.lab.server_facts import effective_settings
 
-__all__ = ["RunFile", "find_file", "read_file", "read_files"]
+__all__ = ["RunFile", "find_file", "read_file", "short_names"]
 
 _MAX_RUNS = 5_000
 _JSON = re.compile(r"[\s\ufeff]*(\[\s*)?\{")
@@ -88,12 +88,11 @@ def read_file(text: str, name: str | None = None) -> RunFile:
     return RunFile(shown, part, _select(series, part, path) if part else series, warnings)
 
 
-def read_files(texts: Sequence[str]) -> list[RunFile]:
-    """Named from their common folder down, since a report is read on other machines."""
+def short_names(texts: Sequence[str]) -> list[str]:
+    """From their common folder down, since a report is read on other machines."""
     paths = [os.path.abspath((find_file(text) or (text,))[0]) for text in texts]
     folder = os.path.commonpath(list(map(os.path.dirname, paths)))
-    names = [os.path.relpath(path, folder) for path in paths]
-    return list(map(read_file, texts, names))
+    return [os.path.relpath(path, folder) for path in paths]
 
 
 def _parse(text: str, name: str) -> tuple[list[RunRecord], list[str]]:

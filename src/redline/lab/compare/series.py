@@ -8,24 +8,9 @@ from typing import Any, NamedTuple
 
 from redline.lab.compare.stamp import Stamp, stamp_of
 from redline.lab.records import RunRecord
+from redline.lab.setting_roles import setting_role
 
-__all__ = ["INCIDENTAL", "Series", "configuration", "origin", "setting_role", "split_series"]
-
-INCIDENTAL = "differs from one start to the next"
-_DERIVED = "follows from other settings"
-
-_PER_START = {
-    "host",
-    "port",
-    "random_seed",
-    "dist_init_addr",
-    "status",
-    "api_key",
-    "admin_api_key",
-    "instance_id",
-}
-# SGLang does not say where a value came from. It works these out from the free memory.
-_FROM_MEMORY = {"max_total_num_tokens", "max_req_input_len"}
+__all__ = ["Series", "configuration", "origin", "split_series"]
 
 
 @dataclass(frozen=True)
@@ -59,13 +44,6 @@ def origin(run: RunRecord, name: str) -> Origin:
     asked = info.get(name, value)
     limit = None if asked in (None, value) else f"the server turned {asked} into {value}"
     return Origin(asked, limit=limit)
-
-
-def setting_role(name: str) -> str | None:
-    """Why a change in this setting is nobody's choice, or None if it may be."""
-    if name in _PER_START or name.endswith(("_port", "_ports")):
-        return INCIDENTAL
-    return _DERIVED if name in _FROM_MEMORY else None
 
 
 def configuration(run: RunRecord) -> str:

@@ -1,20 +1,18 @@
 """Prints a comparison."""
 
-from collections.abc import Sequence
-
 from rich.console import Console
 from rich.text import Text
 
 from redline.lab.compare import wording
 from redline.lab.compare.comparison import Comparison
 from redline.lab.compare.differences import ONE_SIDED
+from redline.lab.grid import grid_lines
 from redline.lab.redaction import printable
 
 __all__ = ["print_comparison"]
 
 _STYLES = {"better": "green", "worse": "red", "same": "", "inconclusive": "yellow"}
 _MOST_ONE_SIDED = 8  # two engines differ in hundreds
-_WIDEST_PADDING = 40
 
 
 def print_comparison(comparison: Comparison, console: Console) -> None:
@@ -27,7 +25,7 @@ def print_comparison(comparison: Comparison, console: Console) -> None:
         show(f"{side}: {series.label}" + (f" (version {version})" if version else ""), "bold")
     for side, differences in comparison.differences.items():
         every = wording.rows_grid(side, comparison.rows_of(side))
-        header, *lines = _lines(every)
+        header, *lines = grid_lines(every)
         remaining = iter(lines)
         for title, rows in wording.row_groups(comparison, side):
             show()
@@ -40,7 +38,7 @@ def print_comparison(comparison: Comparison, console: Console) -> None:
         if (one_sided := len(differences) - len(listed)) <= _MOST_ONE_SIDED:
             listed, one_sided = differences, 0
         if listed:
-            header, *lines = _lines(wording.differences_grid(side, listed))
+            header, *lines = grid_lines(wording.differences_grid(side, listed))
             show(header, "dim")
             for one, line in zip(listed, lines, strict=True):
                 show(line, "" if one.matters else "dim")
@@ -57,16 +55,3 @@ def print_comparison(comparison: Comparison, console: Console) -> None:
     show(wording.method(comparison), "dim")
     for side in comparison.differences:
         show(wording.conclusion(comparison, side), f"bold {_STYLES[comparison.verdict_of(side)]}")
-
-
-def _lines(grid: wording.Grid) -> list[str]:
-    """Never cut to the terminal's width: a figure with a digit missing would mislead."""
-    table: Sequence[list[str]] = [list(map(printable, row)) for row in (grid.header, *grid.rows)]
-    widths = [min(max(map(len, column)), _WIDEST_PADDING) for column in zip(*table, strict=True)]
-    return [
-        "  ".join(
-            cell.rjust(width) if column in grid.numeric else cell.ljust(width)
-            for column, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in table
-    ]

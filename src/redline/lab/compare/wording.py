@@ -3,20 +3,19 @@
 import itertools
 import json
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from redline.lab.compare.cases import Load
 from redline.lab.compare.comparison import Comparison
 from redline.lab.compare.criteria import METRICS
 from redline.lab.compare.differences import Difference
 from redline.lab.compare.rows import Row
+from redline.lab.grid import Grid, figure
 from redline.lab.records import RunRecord
 
 __all__ = [
-    "Grid",
     "conclusion",
     "differences_grid",
-    "figure",
     "findings",
     "method",
     "percent",
@@ -26,20 +25,6 @@ __all__ = [
 ]
 
 _LONGEST_VALUE = 200
-
-
-class Grid(NamedTuple):
-    header: list[str]
-    rows: list[list[str]]
-    numeric: frozenset[int] = frozenset()  # the columns to align to the right
-
-
-def figure(value: float | None) -> str:
-    if value is None:
-        return "-"
-    if 0 < value < 1:
-        return f"{value:.3g}"
-    return f"{value:,.{0 if value >= 1000 else 1 if value >= 10 else 2}f}"
 
 
 def percent(change: float | None) -> str:

@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 from redline.lab.compare.cases import Case
 from redline.lab.compare.rows import Row
-from redline.lab.compare.wording import figure
+from redline.lab.grid import figure
+from redline.lab.logs.summary import LogSummary
 from redline.lab.report.axes import Axis, from_zero, logarithmic
 from redline.lab.report.contents import Sweep
 
-__all__ = ["Chart", "Whisker", "latency_charts", "throughput_chart", "whiskers"]
+__all__ = ["Chart", "Whisker", "latency_charts", "log_charts", "throughput_chart", "whiskers"]
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 66, 24, 18, 46
 _LABEL_WIDTH, _LABEL_HEIGHT = 62, 14
@@ -21,6 +22,13 @@ _LATENCIES = {
     "itl": "Gap between tokens",
     "e2e_latency": "Whole request",
 }
+_OVER_TIME = (
+    ("tokens_per_s", "Output", "tok/s"),
+    ("running", "Running", "requests"),
+    ("peak_queue", "Waiting", "requests"),
+    ("peak_usage", "Cache in use", "of the pool"),
+)
+_LONGEST_GAP = 30  # seconds; vLLM prints a line every ten
 _PERCENTILES = ("median", "p90", "p95", "p99")
 
 
@@ -90,6 +98,23 @@ def latency_charts(sweeps: Sequence[Sweep]) -> list[Chart]:
             ]
             titles = title, "Requests a second" if by_rate else "Concurrent users", "ms"
             charts.append(_lay_out(titles, (510, 290), lines, _loads, logarithmic))
+    return [chart for chart in charts if chart]
+
+
+def log_charts(log: LogSummary) -> list[Chart]:
+    """A line breaks where the server was idle for more than two spans."""
+    spans, charts = log.document["timeline"], []
+    for key, title, unit in _OVER_TIME:
+        lines: list[Line] = []
+        last = -math.inf
+        for span in spans:
+            if span["offset"] - last > max(3 * span["seconds"], _LONGEST_GAP):
+                lines.append(Line(0, "over-time", []))
+            last, tooltip = span["offset"], f"{span['time']}: {figure(span[key])} {unit}"
+            lines[-1].points.append(Point(last / 60, span[key], tooltip))
+        if len(spans) > 1 and any(span[key] for span in spans):
+            titles = title, f"Minutes from {spans[0]['time']}", unit
+            charts.append(_lay_out(titles, (510, 290), lines, from_zero, from_zero))
     return [chart for chart in charts if chart]
 
 

@@ -13,8 +13,9 @@ from redline.lab.compare.comparison import Comparison, compare, recorded_compari
 from redline.lab.compare.criteria import MAX_SIDES, Criteria
 from redline.lab.compare.files import RunFile
 from redline.lab.compare.series import Series
-from redline.lab.compare.wording import Grid, figure
+from redline.lab.grid import Grid, counted, figure
 from redline.lab.knee import find_knee
+from redline.lab.logs.summary import LogSummary
 from redline.lab.records import FORMAT_VERSION, RunRecord, RunWarning
 from redline.spec.errors import SettingError
 
@@ -84,11 +85,13 @@ class Report:
     sweeps: list[Sweep]
     comparisons: list[Comparison]
     warnings: list[RunWarning]  # about the files and the runs; comparisons hold their own
+    logs: Sequence[LogSummary] = ()
 
     @property
     def summary(self) -> str:
         count = sum(len(series.runs) for series in self.series)
-        return f"{count:,} run{'s' * (count != 1)} from {', '.join(self.sources)}."
+        parts = [counted(n, noun) for n, noun in ((count, "run"), (len(self.logs), "log")) if n]
+        return f"{' and '.join(parts)} from {', '.join(self.sources)}."
 
     def document(self) -> dict[str, Any]:
         return {
@@ -109,10 +112,11 @@ class Report:
             ],
             "comparisons": [comparison.document() for comparison in self.comparisons],
             "warnings": msgspec.to_builtins(self.warnings),
+            "logs": [log.document for log in self.logs],
         }
 
 
-def build_report(files: Sequence[RunFile], title: str) -> Report:
+def build_report(files: Sequence[RunFile], title: str, logs: Sequence[LogSummary] = ()) -> Report:
     series = _distinct(files)
     if len(series) > _MAX_SERIES:
         raise SettingError(
@@ -131,11 +135,12 @@ def build_report(files: Sequence[RunFile], title: str) -> Report:
         comparisons.append(compare(others[:MAX_SIDES], Criteria()))
     return Report(
         title=title,
-        sources=list(dict.fromkeys(file.name for file in files)),
+        sources=list(dict.fromkeys([*(f.name for f in files), *(log.name for log in logs)])),
         series=series,
         sweeps=[sweep for one in series for sweep in _sweeps(one)],
         comparisons=[comparison for comparison in comparisons if comparison.rows],
         warnings=[*warnings, *about_runs([(one.label, one) for one in series])],
+        logs=logs,
     )
 
 

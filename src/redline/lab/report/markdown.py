@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from redline.lab.compare import wording
 from redline.lab.compare.comparison import Comparison
+from redline.lab.grid import Grid
 from redline.lab.records import RunWarning
 from redline.lab.redaction import printable
 from redline.lab.report.contents import Report
@@ -17,7 +18,19 @@ _ACTIVE = re.compile(r"[\\`*\[\]<>|&~$@#]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=w
 
 def render_markdown(report: Report) -> str:
     blocks = [f"# {_text(report.title)}", _text(report.summary)]
-    blocks += [
+    if report.series:
+        blocks += _runs(report)
+    if report.logs:
+        blocks.append("## Logs")
+    for log in report.logs:
+        for index, (title, parts) in enumerate(log.sections):
+            if shown := [_table(p) if isinstance(p, Grid) else _text(p.strip()) for p in parts]:
+                blocks += [f"{'####' if index else '###'} {_text(title)}", *shown]
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _runs(report: Report) -> list[str]:
+    blocks = [
         "## Runs",
         "Latencies are in milliseconds. Repeats are joined by their geometric mean.",
     ]
@@ -28,8 +41,7 @@ def render_markdown(report: Report) -> str:
         blocks.append("## Comparisons")
     for comparison in report.comparisons:
         blocks += _comparison(comparison)
-    blocks += ["## Warnings", _warnings(report.warnings) or "No run has a warning."]
-    return "\n\n".join(filter(None, blocks)) + "\n"
+    return [*blocks, "## Warnings", _warnings(report.warnings) or "No run has a warning."]
 
 
 def _comparison(comparison: Comparison) -> Iterator[str]:
@@ -59,7 +71,7 @@ def _warnings(warnings: Iterable[RunWarning]) -> str:
     )
 
 
-def _table(grid: wording.Grid) -> str:
+def _table(grid: Grid) -> str:
     rule = ["--:" if column in grid.numeric else "---" for column in range(len(grid.header))]
     rows = [grid.header, rule, *grid.rows]
     return "\n".join(f"| {' | '.join(map(_text, row))} |" for row in rows)

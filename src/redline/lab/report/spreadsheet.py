@@ -1,4 +1,4 @@
-"""The report as CSV: one row for each run, or for each verdict."""
+"""The report as CSV: one row for each run, each verdict, or each span of a log."""
 
 import csv
 import io
@@ -14,7 +14,7 @@ from redline.lab.records import RunRecord
 from redline.lab.redaction import printable
 from redline.lab.report.contents import Report
 
-__all__ = ["render_comparisons_csv", "render_runs_csv"]
+__all__ = ["render_comparisons_csv", "render_logs_csv", "render_runs_csv"]
 
 _SCALARS = [
     field.name
@@ -42,6 +42,12 @@ def render_runs_csv(report: Report) -> str:
 def render_comparisons_csv(report: Report) -> str:
     columns = ["label_a", "label_b", *(field.name for field in fields(Row))]
     return _render([*columns, "margin", "confidence", "warnings"], _verdicts(report))
+
+
+def render_logs_csv(report: Report) -> str:
+    columns = ["time", "seconds", "tokens_per_s", "running", "peak_queue", "peak_usage"]
+    rows = ({"log": log.name} | span for log in report.logs for span in log.document["timeline"])
+    return _render(["log", *columns], rows)
 
 
 def _verdicts(report: Report) -> Iterator[dict[str, Any]]:

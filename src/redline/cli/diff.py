@@ -1,0 +1,35 @@
+"""`redline diff`: what two servers ask for differently, and what follows from it."""
+
+import json
+
+from redline.cli.flags import OneLineParser
+from redline.cli.source_flags import SOURCE_HELP, add_source_flags, assumptions
+from redline.lab.explain.changes import changes_document, find_changes
+from redline.lab.explain.sources import read_source
+from redline.lab.explain.wording import change_sections
+from redline.lab.grid import print_sections
+
+
+def main(argv: list[str]) -> int:
+    parser = OneLineParser(
+        prog="redline diff",
+        description="Show what two sources ask for differently, and what else changed as a result. "
+        "Nothing in them is run.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("a", metavar="A", help=SOURCE_HELP)
+    parser.add_argument("b", metavar="B", help="the same")
+    add_source_flags(parser)
+    args, extra = parser.parse_known_args(argv)
+    if extra:  # they are not repeated, because one may be a key
+        parser.error("give A, B and the flags in --help; put a launch command in quotes")
+    if all(source.partition("#")[0] == "-" for source in (args.a, args.b)):
+        parser.error("only one side can be standard input")
+    assumed = assumptions(args)
+    a, b = read_source(args.a, assumed), read_source(args.b, assumed)
+    changes = find_changes(a, b)
+    if args.json:
+        print(json.dumps(changes_document(a, b, changes), indent=2))
+    else:
+        print_sections(change_sections(a, b, changes, args.all))
+    return 0

@@ -1,0 +1,29 @@
+"""`redline explain`: each setting as it was asked and as it holds, with the reason."""
+
+import json
+
+from redline.cli.flags import OneLineParser
+from redline.cli.source_flags import SOURCE_HELP, add_source_flags, assumptions
+from redline.lab.explain.sources import read_source
+from redline.lab.explain.wording import account_sections
+from redline.lab.grid import print_sections
+
+
+def main(argv: list[str]) -> int:
+    parser = OneLineParser(
+        prog="redline explain",
+        description="Show each setting of Redline or SGLang as requested and as in effect, with "
+        "the reason. Nothing in the source is run. Exits with 1 if the server would refuse it.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("source", metavar="SOURCE", help=SOURCE_HELP)
+    add_source_flags(parser)
+    args, extra = parser.parse_known_args(argv)
+    if extra:  # they are not repeated, because one may be a key
+        parser.error("give one SOURCE and the flags in --help; put a launch command in quotes")
+    account = read_source(args.source, assumptions(args))
+    if args.json:
+        print(json.dumps(account.document(), indent=2))
+    else:
+        print_sections(account_sections(account, args.all))
+    return int(any(finding.code == "refused" for finding in account.findings))

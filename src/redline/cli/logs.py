@@ -1,0 +1,88 @@
+"""`redline logs`: what a server's log adds up to, and what to change."""
+
+import contextlib
+import json
+import signal
+import sys
+import time
+
+from redline.cli.flags import OneLineParser
+from redline.lab.grid import figure, print_sections
+from redline.lab.logs.findings import find_in_log
+from redline.lab.logs.lines import Lines
+from redline.lab.logs.reader import LogReader
+from redline.lab.logs.summary import summarise
+from redline.lab.redaction import printable
+
+_UPDATE_SECONDS = 2
+
+
+def _parser() -> OneLineParser:
+    parser = OneLineParser(
+        prog="redline logs",
+        description="Sum up a log of Redline, SGLang or vLLM: restarts, batches, graphs, queueing, "
+        "the cache, acceptance and crashes, with remedies. Exits with 1 if the server crashed.",
+    )
+    parser.add_argument("file", metavar="FILE", help="plain or gzip; - is standard input")
+    parser.add_argument(
+        "-f",
+        "--follow",
+        action="store_true",
+        help="go on as the log grows, with updates on standard error; Ctrl-C prints the summary",
+    )
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    return parser
+
+
+def main(argv: list[str]) -> int:
+    args, log = _parser().parse_args(argv), LogReader()
+    if args.follow:
+        updates = _Updates(log)
+        before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        try:
+            with contextlib.suppress(KeyboardInterrupt):
+                log.read(Lines(args.file, updates.tell), updates.tell)
+        finally:
+            signal.signal(signal.SIGTERM, before)
+        log.require_log()
+    else:
+        log.read(Lines(args.file))
+    document, sections = summarise(log)
+    if args.json:
+        print(json.dumps(document, indent=2))
+    else:
+        print_sections(sections)
+    return 1 if document["crashes"] else 0
+
+
+class _Updates:
+    """The latest status, and each finding once for each start."""
+
+    def __init__(self, log: LogReader) -> None:
+        self._log = log
+        self._due = time.monotonic() + _UPDATE_SECONDS / 10
+        self._lines = 0
+        self._status = log.status
+        self._told: dict[tuple[str, str | None], str] = {}
+
+    def tell(self) -> None:
+        log = self._log
+        if log.lines == self._lines or time.monotonic() < self._due:
+            return
+        self._due, self._lines = time.monotonic() + _UPDATE_SECONDS, log.lines
+        if (status := log.status) and status is not self._status:
+            self._status = status
+            _say(
+                f"{log.clock.text(log.time) or f'line {log.lines}'}  {status.running} running, "
+                f"{status.queued} waiting, {figure(status.tokens_per_s)} tok/s, "
+                f"cache {status.usage or 0:.0%} full"
+            )
+        for finding in find_in_log(log):
+            start = finding.message.partition(":")[0] if log.start.number > 1 else "Start 1"
+            if self._told.get(key := (finding.code, finding.setting)) != start:
+                self._told[key] = start
+                _say(f"[{finding.code}] {finding.message} {finding.remedy}")
+
+
+def _say(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)

@@ -1,0 +1,109 @@
+"""`redline plan`: memory, capacity and the speed limit, from a model's config files."""
+
+import json
+import math
+import os
+from pathlib import Path
+
+from redline.cli.flags import OneLineParser
+from redline.cli.plan_flags import (
+    add_gpu_flag,
+    add_layout_flags,
+    count_up_to,
+    machine_for,
+    parse_launch,
+)
+from redline.lab.grid import print_sections
+from redline.lab.plan.machine import with_link
+from redline.lab.plan.model import read_model
+from redline.lab.plan.planner import Question, make_plan
+from redline.lab.plan.wording import plan_sections
+from redline.spec.cards import LINKS
+from redline.spec.errors import SettingError
+from redline.spec.parallel import MAX_GPUS
+
+_MAX_LEVELS = 64
+
+
+def _parser() -> OneLineParser:
+    parser = OneLineParser(
+        prog="redline plan",
+        usage="%(prog)s MODEL [--gpu NAME] [--gpus N] [flags of redline serve]",
+        description="Show what a server would hold, and the least time that its steps can take. "
+        "MODEL is a folder or a hub name; no weights are needed. Exits with 1 if it does not fit.",
+        allow_abbrev=False,
+        add_help=False,
+    )
+    add = parser.add_argument
+    add("-h", "--help", action="store_true", help="show this message")
+    add_gpu_flag(parser)
+    add("--gpus", type=count_up_to(MAX_GPUS), metavar="N", help="rank the layouts on N GPUs")
+    add("--link", type=str.lower, choices=LINKS, help="between GPUs (default: the card's usual)")
+    add(
+        "--concurrency",
+        type=lambda text: tuple(map(count_up_to(2**24), text.split(","))),
+        default=(),
+        metavar="N,N",
+        help="for the floors; layouts are ranked at the largest (default: 64)",
+    )
+    add(
+        "--request-tokens",
+        type=count_up_to(2**31),
+        metavar="N",
+        help="a request's prompt and output, for the floors (default: 1024)",
+    )
+    add("--accept-length", type=float, metavar="X", help="tokens a step, under speculation")
+    add("--json", action="store_true", help="print the result as JSON")
+    return parser
+
+
+def main(argv: list[str]) -> int:
+    parser = _parser()
+    args, rest = parser.parse_known_args(argv)
+    if args.help:
+        add_layout_flags(parser)
+        parser.print_help()
+        return 0
+    requested, layout = parse_launch(rest, "redline plan")
+    if "model_path" not in requested:
+        raise SettingError("name a model: a folder with config.json, or a hub name")
+    if layout and args.gpus not in (None, layout.gpus):
+        raise SettingError(f"--gpus is {args.gpus}, but the layout ({layout}) takes {layout.gpus}")
+    if len(args.concurrency) > _MAX_LEVELS:
+        raise SettingError(f"--concurrency takes up to {_MAX_LEVELS} values")
+    if args.accept_length is not None and not 1 <= args.accept_length < math.inf:
+        raise SettingError("--accept-length must be at least 1")
+    machine = machine_for(args.gpu, requested)
+    if machine.card:
+        machine = machine._replace(card=with_link(machine.card, args.link))
+    elif (layout.gpus if layout else args.gpus or 1) > 1:
+        raise SettingError("no GPU is visible here; name a card with --gpu")
+
+    model = read_model(_folder(requested["model_path"], requested.get("revision")), requested)
+    plan = make_plan(
+        Question(
+            model,
+            requested,
+            machine,
+            layout,
+            args.gpus or 1,
+            args.concurrency,
+            args.request_tokens,
+            args.accept_length,
+        )
+    )
+    if args.json:
+        print(json.dumps(plan, indent=2))
+    else:
+        print_sections(plan_sections(plan))
+    return 0 if plan["fits"] else 1
+
+
+def _folder(name: str, revision: str | None) -> Path:
+    path = os.path.expanduser(name)
+    if os.path.isfile(os.path.join(path, "config.json")):
+        return Path(path)
+    # Imported late: the hub's client takes longer to load than a plan does to make.
+    from redline.checkpoint.hub import locate
+
+    return locate(name, weights=False, revision=revision)

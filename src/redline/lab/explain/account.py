@@ -1,0 +1,123 @@
+"""What is known about one server's settings, with what was seen kept apart from the inferred."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, NamedTuple
+
+from redline.lab.redaction import redact
+from redline.spec.settings import flag
+
+__all__ = [
+    "ENGINES",
+    "FORMAT_VERSION",
+    "Account",
+    "Finding",
+    "Setting",
+    "finding_lines",
+    "findings_of",
+    "value_text",
+]
+
+FORMAT_VERSION = 1
+ENGINES = {"redline": "Redline", "sglang": "SGLang", "vllm": "vLLM"}
+_LONGEST_VALUE = 120
+
+
+class Finding(NamedTuple):
+    code: str
+    message: str
+    remedy: str
+    setting: str | None = None
+
+
+@dataclass(frozen=True)
+class Setting:
+    value: Any
+    requested: Any  # None where nothing was asked, or it is not known
+    source: str  # as in Redline's settings, or "unknown" where a given value looks like any other
+    reason: str = ""
+    seen: tuple[str, ...] = ()  # what the source itself shows, besides the value
+    inferred: bool = False  # the value or the reason is our conclusion, not the source's word
+    remedies: tuple[str, ...] = ()
+
+
+@dataclass
+class Account:
+    label: str
+    kind: str  # "server", "log", "command", "script" or "unit"
+    engine: str
+    version: str | None = None
+    settings: dict[str, Setting] = field(default_factory=dict)
+    environment: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)  # assumptions, and what could not be known
+    findings: list[Finding] = field(default_factory=list)  # besides those that settings make
+
+    @property
+    def observed(self) -> bool:
+        """Whether the values are a running server's, rather than a forecast."""
+        return self.kind in ("server", "log")
+
+    def value(self, name: str, otherwise: Any = None) -> Any:
+        value = self.settings[name].value if name in self.settings else None
+        return otherwise if value is None else value
+
+    def count(self, name: str, otherwise: int = 0) -> int:
+        value = self.value(name)
+        return value if type(value) is int and 0 < value < 2**53 else otherwise
+
+    def change(self, name: str, **changes: Any) -> None:
+        before = self.settings.get(name) or Setting(None, None, "default")
+        self.settings[name] = replace(before, **changes)
+
+    def take_explained(self, entries: Mapping[str, Any], inferred: bool) -> None:
+        """From Redline's own account of its settings."""
+        for name, entry in entries.items():
+            if isinstance(entry, dict):
+                source, reason = str(entry.get("source")), str(entry.get("reason") or "")
+                guessed = inferred and source not in ("user", "default")
+                value, requested = entry.get("value"), entry.get("requested")
+                self.settings[name] = Setting(value, requested, source, reason, inferred=guessed)
+
+    def document(self) -> dict[str, Any]:
+        return {
+            "format_version": FORMAT_VERSION,
+            "source": self.label,
+            "kind": self.kind,
+            "engine": self.engine,
+            "version": self.version,
+            "observed": self.observed,
+            "settings": {name: asdict(setting) for name, setting in self.settings.items()},
+            "environment": redact(self.environment),
+            "notes": self.notes,
+            "findings": [finding._asdict() for finding in findings_of(self)],
+        }
+
+
+def findings_of(account: Account) -> list[Finding]:
+    """With one for each setting that does not hold as it was asked."""
+    found = list(account.findings)
+    for name, one in account.settings.items():
+        remedy = "; ".join(one.remedies)
+        remedy = remedy and f"{remedy[0].upper()}{remedy[1:]}."
+        if one.source == "ignored":
+            asked = "" if one.requested in (True, None) else f" {value_text(one.requested)}"
+            message = f"{flag(name)}{asked} has no effect: {one.reason}."
+            found.append(Finding("no-effect", message, remedy or "Leave the flag out.", name))
+        elif one.source == "limited" and (one.requested is not None or account.engine == "redline"):
+            asked = "" if one.requested is None else f", not {value_text(one.requested)}"
+            message = f"{flag(name)} is {value_text(one.value)}{asked}: {one.reason}."
+            remedy = remedy or "Change what limits it, or leave the flag out."
+            found.append(Finding("limited", message, remedy, name))
+    return found
+
+
+def finding_lines(findings: Iterable[Finding]) -> Iterator[str]:
+    for finding in findings:
+        yield f"[{finding.code}] {finding.message}"
+        yield f"  Remedy: {finding.remedy}"
+
+
+def value_text(value: Any) -> str:
+    text = "-" if value is None else value if isinstance(value, str) else json.dumps(value)
+    return text if len(text) <= _LONGEST_VALUE else f"{text[: _LONGEST_VALUE - 3]}..."

@@ -1,0 +1,135 @@
+"""The settings that a launch command would run with."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from redline.lab.explain.account import Account, Finding, Setting
+from redline.lab.explain.launch import Launch, is_unresolved, typed
+from redline.lab.explain.sglang_flags import DEFAULTS, WORKED_OUT, full_name
+from redline.lab.explain.sglang_rules import Context, apply_rules
+from redline.lab.model_files import local_folder
+from redline.lab.plan.fitting import fit_layout
+from redline.lab.plan.machine import Machine
+from redline.lab.plan.model import read_model
+from redline.lab.plan.planner import obstacles
+from redline.lab.redaction import redact
+from redline.spec.errors import CheckpointError, RedlineError
+from redline.spec.hardware import Gpu
+from redline.spec.model_config import read_json
+from redline.spec.parallel import Layout
+from redline.spec.settings import TABLE, flag
+
+__all__ = ["Assumptions", "account_of_launch"]
+
+
+class Assumptions(NamedTuple):
+    """What a source does not say, and the two things that only the command line's layer can do."""
+
+    gpu: Gpu | None  # if the user named one
+    sglang_version: str | None
+    parse: Callable[[list[str]], tuple[dict[str, Any], Layout | None]]  # `redline serve`'s flags
+    machine: Callable[[dict[str, Any]], Machine]  # on which those settings would run
+
+
+def account_of_launch(label: str, kind: str, launch: Launch, assumed: Assumptions) -> Account:
+    account = Account(label, kind, launch.engine, environment=launch.environment)
+    unknown = [name for name, values in launch.flags if any(map(is_unresolved, values))]
+    if unknown:
+        names = ", ".join(flag(name) if name else "the model" for name in unknown)
+        account.notes.append(f"Nothing is run or looked up, so these are not known: {names}.")
+    if launch.engine == "redline":
+        _forecast_ours(account, launch, unknown, assumed)
+    elif launch.engine == "vllm":
+        _take_flags(account, launch, lambda name: name or "model")
+        account.notes.append("vLLM's overrides are not known; these are the flags as given.")
+    else:
+        _forecast_sglang(account, launch, assumed)
+    return account
+
+
+def _take_flags(account: Account, launch: Launch, name_of: Callable[[str], str]) -> None:
+    for written, words in launch.flags:
+        if written or words:
+            values = list(map(typed, words))
+            name, value = name_of(written), values if values[1:] else values[0] if values else True
+            before = account.settings.get(name)
+            twice = before and before.source == "user" and before.value != value
+            account.settings[name] = Setting(
+                value, value, "user", "the last of two" if twice else ""
+            )
+
+
+def _forecast_sglang(account: Account, launch: Launch, assumed: Assumptions) -> None:
+    account.version = assumed.sglang_version or launch.version
+    for name, default in DEFAULTS.items():
+        reason = "SGLang works it out at start-up" * (name in WORKED_OUT)
+        account.settings[name] = Setting(default, None, "default", reason)
+    _take_flags(account, launch, lambda name: full_name(name or "model"))
+    given = [name for name, one in account.settings.items() if one.source == "user"]
+    if others := [flag(name) for name in given if name not in DEFAULTS]:
+        account.notes.append(
+            f"There is no rule for these, so they stand as given: {' '.join(others)}"
+        )
+    gpu = assumed.gpu
+    if gpu is None and (card := assumed.machine({}).card):
+        gpu = card.gpu
+        account.notes.append(f"This machine's {gpu.name} is assumed; --gpu names another card.")
+    context = Context(gpu, at_least_1="attn_dp_size" in given)
+    if folder := _folder(account.value("model_path")):
+        try:
+            context.facts["architecture"] = str(read_json(folder / "config.json").get("model_type"))
+        except CheckpointError as error:
+            account.notes.append(f"{error}.")
+    apply_rules(account, context)
+
+
+def _forecast_ours(
+    account: Account, launch: Launch, unknown: list[str], assumed: Assumptions
+) -> None:
+    known = [(name, values) for name, values in launch.flags if name not in (*unknown, "help")]
+    words = [word for name, values in known for word in [flag(name)] * bool(name) + values]
+    open_names = {full_name(name or "model") for name in unknown}
+    account.settings = {n: Setting(entry.default, None, "default") for n, entry in TABLE.items()}
+    _take_flags(account, launch, lambda name: full_name(name or "model"))
+    as_written = {name: account.settings[name] for name in open_names}
+    try:
+        requested, layout = assumed.parse(words)
+        for name in set(account.settings) - set(TABLE) - {"ep_size", "enable_dp_attention"}:
+            del account.settings[name]  # a short form, which the parser has now spelt out
+        account.settings |= {n: Setting(v, v, "user") for n, v in redact(requested).items()}
+        if "model_path" not in open_names:
+            _resolve(account, requested, layout or Layout(), assumed)
+    except RedlineError as error:
+        message = f"Redline would refuse to start: {error}."
+        account.findings.append(Finding("refused", message, "Correct the command."))
+    account.settings |= as_written
+
+
+def _resolve(
+    account: Account, requested: dict[str, Any], layout: Layout, assumed: Assumptions
+) -> None:
+    name = requested.get("model_path", TABLE["model_path"].default)
+    if not (folder := _folder(name)):
+        account.notes.append(
+            "The model's config.json is not on this machine, so nothing is derived; "
+            "`redline plan` can download it."
+        )
+        if layout.gpus > 1:
+            message = "Redline would refuse to start: it runs on one device."
+            account.findings.append(Finding("refused", message, "Leave out the parallel sizes."))
+        return
+    machine, model = assumed.machine(requested), read_model(folder, requested)
+    if machine.local:
+        account.notes.append("This machine, as it is now, is assumed; --gpu names a card.")
+    fit = fit_layout(model, requested, machine, layout)
+    account.take_explained(redact(fit.settings(requested)), inferred=True)
+    for problem in filter(None, (fit.refusal, *obstacles(model, fit))):
+        message = f"Redline cannot run this as asked: {problem}."
+        account.findings.append(Finding("refused", message, "`redline plan` shows the choices."))
+
+
+def _folder(name: object) -> Path | None:
+    if not isinstance(name, str) or "\0" in name:
+        return None
+    return local_folder("config.json", name, name.startswith("~/") and str(Path(name).expanduser()))

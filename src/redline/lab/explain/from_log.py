@@ -1,0 +1,75 @@
+"""The settings of one start of a server, from its log."""
+
+from redline.lab.explain.account import Account, Setting
+from redline.lab.explain.launch import typed
+from redline.lab.explain.sglang_rules import Context, apply_rules, take_printed
+from redline.lab.logs.start import Start
+from redline.spec.hardware import Gpu
+from redline.spec.settings import TABLE
+
+__all__ = ["account_of_start", "take_limits"]
+
+_LIMITS = {
+    "max_total_num_tokens": "max_total_tokens",
+    "context_len": "context_length",
+    "chunked_prefill_size": "chunked_prefill_size",
+    "max_prefill_tokens": "max_prefill_tokens",
+}
+# Redline's settings that break the rule that only one without a default is worked out.
+_SET_BY_OTHERS = (
+    "disable_cuda_graph",
+    "disable_piecewise_cuda_graph",
+    "enable_deterministic_inference",
+)
+_ONLY_GIVEN = "revision", "chat_template", "random_seed", "speculative_algorithm"
+
+
+def account_of_start(
+    label: str, start: Start, gpu: Gpu | None = None, sglang_version: str | None = None
+) -> Account:
+    account = Account(label, "log", start.engine or "sglang", start.version)
+    if start.engine == "redline":
+        _take_ours(account, start)
+    elif start.engine == "vllm":
+        account.settings = {n: Setting(v, v, "user") for n, v in start.arguments.items()}
+        take_limits(account, start.limits, "the log")
+        account.notes.append("vLLM's overrides are not known; these are the arguments it printed.")
+    else:
+        account.version = sglang_version
+        if not start.arguments:
+            account.notes.append("The log has no server_args line, so what was asked is not known.")
+        take_printed(account, start.arguments)
+        take_limits(account, start.limits, "the scheduler's line")
+        facts = start.facts | {"hybrid": start.traffic.peak_state_usage > 0}
+        running = start.limits.get("max_running_requests")
+        apply_rules(account, Context(gpu, start.arguments_as_dict, running, facts=facts))
+    return account
+
+
+def take_limits(account: Account, limits: dict[str, int], place: str) -> None:
+    """What the scheduler settled after the arguments were printed."""
+    for key, name in _LIMITS.items():
+        if key not in limits or (asked := account.value(name)) == (value := limits[key]):
+            continue
+        seen = (f"{place} says {value}",)
+        reason = "the model's limit" if name == "context_length" else "what memory allows"
+        if name not in ("context_length", "max_total_tokens"):
+            reason = "the scheduler's choice"
+        source = "derived" if asked is None else "limited"
+        account.settings[name] = Setting(value, asked, source, reason, seen, inferred=True)
+
+
+def _take_ours(account: Account, start: Start) -> None:
+    """Redline prints the values in effect, and then a line for each that is not as asked."""
+    for name, value in start.arguments.items():
+        default = TABLE[name].default if name in TABLE else None
+        if name in start.changes:
+            source, asked, reason = start.changes[name]
+            requested = typed(asked) if asked else True if source == "ignored" else None
+            account.settings[name] = Setting(value, requested, source, reason)
+        elif value == default:
+            account.settings[name] = Setting(value, None, "default")
+        elif name in _SET_BY_OTHERS or (default in (None, "auto") and name not in _ONLY_GIVEN):
+            account.settings[name] = Setting(value, None, "unknown")
+        else:
+            account.settings[name] = Setting(value, value, "user")

@@ -1,0 +1,135 @@
+"""Finds the commands that start a server in a command line, a shell script or a systemd unit."""
+
+import posixpath
+import re
+import shlex
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from redline.lab.explain.shell import read_commands
+from redline.lab.redaction import HIDDEN, is_secret_name, redact, redact_line
+from redline.spec.errors import SettingError
+
+__all__ = ["Launch", "find_launches", "is_unit", "is_unresolved", "typed"]
+
+_MAX_NESTING = 4  # of shells within shells
+_MAX_LAUNCHES = 100
+_MODULES = {
+    "sglang.launch_server": "sglang",
+    "redline.launch_server": "redline",
+    "vllm.entrypoints.openai.api_server": "vllm",
+}
+_PROGRAMS = "redline", "sglang", "vllm"
+_MENTIONS = {"echo", "printf", "pkill", "pgrep", "grep", "kill", "log", ":"}  # these start nothing
+_SHELLS = re.compile(r"(ba|da|z)?sh|su|runuser|ssh|tmux|screen|eval")
+_VARIABLE = re.compile(r"([A-Z_][A-Z0-9_]*)=(.*)", re.DOTALL)
+_IMAGE = re.compile(r"/sglang:v?(\d+\.\d+[\w.]*)")
+_FLAG = re.compile(r"--([A-Za-z][\w.-]*)(?:=(.*))?", re.DOTALL)
+
+
+class Launch(NamedTuple):
+    engine: str
+    flags: list[tuple[str, list[str]]]  # with underscores, and no secrets; first "" and the model
+    environment: dict[str, str]
+    version: str | None  # from a container image's tag
+
+
+def is_unit(text: str) -> bool:
+    return bool(re.search(r"^[ \t]*ExecStart[ \t]*=", text, re.MULTILINE))
+
+
+def is_unresolved(value: object) -> bool:
+    return isinstance(value, str) and bool(re.search(r"\$[\w{(]|(?<!\S)%[a-zA-Z]\b", value))
+
+
+def typed(text: str) -> Any:
+    if re.fullmatch(r"-?\d{1,18}", text):
+        return int(text)
+    return float(text) if re.fullmatch(r"-?\d{0,18}\.\d{1,18}", text) else text
+
+
+def find_launches(text: str) -> list[Launch]:
+    text = re.sub(r"\r\n?", "\n", text).replace("\xa0", " ")
+    text = re.sub(r"\\[ \t]+\n", "\\\n", text)  # as a command is after a copy from a page
+    found = []
+    for launch in _in_unit(text) if is_unit(text) and text[:2] != "#!" else _in_shell(text, {}, 0):
+        found.append(launch)
+        if len(found) > _MAX_LAUNCHES:
+            raise SettingError(f"it starts more than the limit of {_MAX_LAUNCHES} servers")
+    if not found and text[:2] == "#!" and is_unit(text):  # a script that writes a unit
+        return list(_in_unit(text))
+    return found
+
+
+def _in_unit(text: str) -> Iterator[Launch]:
+    lines = [line for line in text.split("\n") if not line.lstrip().startswith(("#", ";"))]
+    variables: dict[str, str] = {}
+    commands: list[str] = []
+    for line in "\n".join(lines).replace("\\\n", " ").split("\n"):
+        key, _, value = map(str.strip, line.partition("="))
+        if key == "ExecStart":  # an empty one forgets those before it
+            commands = [*commands, value.lstrip("-@:+!")] if value else []
+        elif key == "Environment":
+            try:
+                pairs = [word.partition("=") for word in shlex.split(value)]
+            except ValueError:
+                raise SettingError(
+                    "an Environment= line has a quote that is never closed"
+                ) from None
+            variables |= {name: HIDDEN if is_secret_name(name) else v for name, _, v in pairs}
+    for command in commands:
+        yield from _in_shell(command.replace("$$", "$"), variables, 0)
+
+
+def _in_shell(text: str, environment: dict[str, str], depth: int) -> Iterator[Launch]:
+    for words, exported in read_commands(text, environment):
+        if words[0] in _MENTIONS:
+            continue
+        engine, at = _program(words)
+        if engine:
+            own = _assignments(words[:at])
+            image = _IMAGE.search(" ".join(words[:at]))
+            hidden = {name: redact_line(value) for name, value in redact(exported | own).items()}
+            yield Launch(engine, _flags(words[at:]), hidden, image and image[1])
+        elif any(_SHELLS.fullmatch(posixpath.basename(word)) for word in words):
+            image = _IMAGE.search(" ".join(words))
+            scripts = [word for word in words if " " in word and any(p in word for p in _PROGRAMS)]
+            if scripts and depth >= _MAX_NESTING:
+                raise SettingError(f"it nests shells more than {_MAX_NESTING} deep")
+            for script in scripts:
+                own = _assignments([word for word in words if word != script])
+                for launch in _in_shell(script, exported | own, depth + 1):
+                    yield launch._replace(version=launch.version or (image and image[1]))
+
+
+def _assignments(words: list[str]) -> dict[str, str]:
+    """As `env` and `docker run -e` take them."""
+    return {match[1]: match[2] for match in map(_VARIABLE.fullmatch, words) if match}
+
+
+def _program(words: list[str]) -> tuple[str | None, int]:
+    """The engine, and where its own arguments begin."""
+    for at, word in enumerate(words, 1):
+        name = posixpath.basename(word)
+        if engine := _MODULES.get(word.removeprefix("-m")):
+            return engine, at
+        if name in _PROGRAMS and words[at : at + 1] == ["serve"]:
+            return name, at + 1
+    return None, 0
+
+
+def _flags(words: list[str]) -> list[tuple[str, list[str]]]:
+    groups: list[tuple[str, list[str]]] = [("", [])]
+    for word in words:
+        if match := _FLAG.fullmatch(word):
+            groups.append((match[1].replace("-", "_"), [] if match[2] is None else [match[2]]))
+        else:
+            groups[-1][1].append(word)
+    return [
+        (name, [HIDDEN if is_secret_name(name) else _hidden(word) for word in values])
+        for name, values in groups
+    ]
+
+
+def _hidden(word: str) -> str:
+    return redact(word) if word.startswith("{") else redact_line(word)

@@ -1,0 +1,387 @@
+"""What SGLang does to its settings: the flags that it ignores, and the values that it overrides.
+
+For a launch command the rules forecast a value. For a log or a server they only give the reason
+for a value that was seen, and never replace one, except to say that a flag is not read.
+"""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from redline.lab.explain.account import Account, Finding, Setting
+from redline.lab.explain.sglang_flags import (
+    CHECKED,
+    DEFAULTS,
+    GONE_IN_1,
+    NEW_IN_1,
+    UNREAD,
+    WORKED_OUT,
+    Version,
+    parse_version,
+)
+from redline.spec.hardware import Gpu
+from redline.spec.memory import GIB
+from redline.spec.settings import flag
+
+__all__ = ["Context", "apply_rules", "take_printed"]
+
+_USUAL_VERSION = 0, 5, 12
+_SPECULATION_REQUESTS = 48
+_STRATEGIES = "mamba_scheduler_strategy", "mamba_radix_cache_strategy"
+_FAMILIES = {
+    "Qwen3.5": r"qwen3[._]?[56](?!\d*b)",
+    "Qwen3-Next": r"qwen3[_-]?next",
+    "GLM-5": r"glm-?5|glm_?moe_?dsa",
+    "DeepSeek-V4": r"deepseek[_-]?v4",
+    "DeepSeek-V3.2": r"deepseek[_-]?v3\.?2",
+}
+_HYBRIDS = "Qwen3.5", "Qwen3-Next"
+_NO_PIECEWISE = (
+    "enable_dp_attention",
+    "pp_size",
+    "attn_cp_size",
+    "disaggregation_mode",
+    "enable_lora",
+    "lora_paths",
+    "enable_torch_compile",
+    "moe_a2a_backend",
+    "cpu_offload_gb",
+    "enable_hierarchical_cache",
+    "enable_deterministic_inference",
+)
+
+
+@dataclass
+class Context:
+    """What is known besides the settings."""
+
+    gpu: Gpu | None = None
+    at_least_1: bool = False  # the source has the form of 1.0, though it names no version
+    running: int | None = None  # the limit that one scheduler reported
+    running_place: str = "the scheduler's line"
+    facts: dict[str, Any] = field(default_factory=dict)  # as in a log's `Start`
+
+
+def take_printed(account: Account, printed: dict[str, Any]) -> None:
+    """The arguments that a server shows, which it has already changed in places."""
+    for name, value in printed.items():
+        if value is None or (name in DEFAULTS and value == DEFAULTS[name]):
+            account.settings[name] = Setting(value, None, "default")
+        elif name in DEFAULTS and name not in WORKED_OUT:
+            account.settings[name] = Setting(value, value, "user")
+        else:
+            account.settings[name] = Setting(value, None, "unknown")
+
+
+def apply_rules(account: Account, context: Context) -> None:
+    rules = _Rules(account, context)
+    rules.renamed_flags()
+    rules.dead_flags()
+    rules.by_memory()
+    rules.dp_attention()
+    rules.families()
+    rules.hybrid_cache()
+    rules.piecewise_graphs()
+    rules.running_requests()
+    rules.environment()
+
+
+class _Rules:
+    def __init__(self, account: Account, context: Context) -> None:
+        self.account, self.context = account, context
+        self.version = self._version()
+        named = str(context.facts.get("architecture") or account.value("model_path", "")).lower()
+        self.family = next((f for f, pattern in _FAMILIES.items() if re.search(pattern, named)), "")
+        if self.family and "architecture" not in context.facts:
+            account.notes.append(f"The model is taken to be {self.family}, from its name.")
+        self.hybrid = self.family in _HYBRIDS or any(
+            map(context.facts.get, ("state_slots", "hybrid"))
+        )
+        self.speculating = bool(account.value("speculative_algorithm"))
+        self.groups = account.count("attn_dp_size", 1)
+        if account.value("enable_dp_attention"):
+            self.groups = max(self.groups, account.count("dp_size", 1))
+
+    def _version(self) -> Version:
+        account = self.account
+        if version := parse_version(account.version):
+            if not CHECKED[0] <= version <= CHECKED[1]:
+                account.notes.append(
+                    "The rules are those of SGLang 0.5.9 to 1.0.1, and may differ."
+                )
+            return version
+        if self.context.at_least_1:
+            account.notes.append("The source has the form of SGLang 1.0, so 1.0.1's rules apply.")
+            return CHECKED[1]
+        account.notes.append("SGLang 0.5.12 is assumed; --sglang-version names another.")
+        return _USUAL_VERSION
+
+    def _asked(self, name: str) -> bool:
+        return name in self.account.settings and self.account.settings[name].source == "user"
+
+    def _ignore(self, name: str, reason: str) -> None:
+        if self._asked(name):
+            value = DEFAULTS.get(name)
+            self.account.change(name, value=value, source="ignored", reason=reason, inferred=True)
+
+    def _derive(self, name: str, value: Any, reason: str) -> None:
+        """SGLang's choice for a setting that was left open."""
+        account = self.account
+        if not account.observed:
+            if account.value(name, "auto") == "auto":
+                account.change(name, value=value, source="derived", reason=reason, inferred=True)
+        elif name in account.settings and account.value(name) == value:
+            account.change(name, requested=None, source="derived", reason=reason, inferred=True)
+
+    def _force(self, name: str, value: Any, reason: str, *remedies: str) -> None:
+        """SGLang's choice whatever was asked."""
+        account = self.account
+        if account.observed:
+            self._derive(name, value, reason)
+        elif not self._asked(name) or account.value(name) != value:
+            source = "limited" if self._asked(name) else "derived"
+            account.change(
+                name, value=value, source=source, reason=reason, inferred=True, remedies=remedies
+            )
+
+    def _refuse(self, name: str, message: str, remedy: str) -> None:
+        if not self.account.observed:
+            self.account.findings.append(Finding("refused", message, remedy, name))
+
+    def renamed_flags(self) -> None:
+        dotted = ".".join(map(str, self.version))
+        for name in filter(self._asked, list(self.account.settings)):
+            message = f"SGLang {dotted} does not take {flag(name)}."
+            if self.version >= CHECKED[1] and name in GONE_IN_1:
+                self._refuse(name, message, f"Use {GONE_IN_1[name]}.")
+            elif self.account.version and self.version <= _USUAL_VERSION and name in NEW_IN_1:
+                self._refuse(name, message, "Use the older flag, or a later release.")
+
+    def dead_flags(self) -> None:
+        account, gpu = self.account, self.context.gpu
+        for name in UNREAD:
+            warns = ", and warns of it" * (self.version >= CHECKED[1])
+            self._ignore(name, f"SGLang parses it but never reads it{warns}")
+        for name in "enable_flashinfer_allreduce_fusion", "flashinfer_allreduce_fusion_backend":
+            if gpu and gpu.capability != (9, 0) and gpu.capability[0] != 10:
+                architecture = "SM{}{}".format(*gpu.capability)
+                reason = f"the fusion runs only on SM90 and SM10x, and {gpu.name} is {architecture}"
+                self._ignore(name, reason)
+            elif account.value("tp_size", 1) == 1:
+                self._ignore(name, "with one tensor rank there is no all-reduce to fuse")
+            elif not gpu and self._asked(name):
+                reason = "it does nothing outside SM90 and SM10x, so not on SM120; give --gpu"
+                account.change(name, reason=reason, inferred=True)
+        name, runner = (
+            "enable_fused_moe_sum_all_reduce",
+            account.value("moe_runner_backend", "auto"),
+        )
+        if runner not in ("auto", "triton"):
+            self._ignore(name, f"only the Triton runner reads it, and the runner is {runner}")
+        elif runner == "auto" and self._asked(name):
+            reason = "it does nothing unless SGLang picks the Triton runner"
+            account.change(name, reason=reason, inferred=True)
+        name = "enable_deterministic_inference"
+        if not account.value(name) and name in account.settings:
+            account.change(name, reason="so a request's seed is ignored", inferred=True)
+
+    def by_memory(self) -> None:
+        account, gpu = self.account, self.context.gpu
+        if gpu and 60 * GIB <= gpu.free_memory < 160 * GIB:
+            reason = "the default for a GPU of 60 to 160 GiB"
+            self._derive("chunked_prefill_size", 8192, reason)
+            name = "cuda_graph_max_bs" + "_decode" * (self.version >= CHECKED[1])
+            self._derive(name, 512 if account.count("tp_size", 1) >= 4 else 256, reason)
+        if backend := self.context.facts.get("attention_backend"):
+            reason = "the log says that it is SGLang's default"
+            account.change("attention_backend", value=backend, source="derived", reason=reason)
+        dtype = self.context.facts.get("cache_dtype")
+        if dtype and account.value("kv_cache_dtype", "auto") == "auto":
+            reason = "the log says that the cache has this type"
+            account.change("kv_cache_dtype", value=dtype, source="derived", reason=reason)
+
+    def dp_attention(self) -> None:
+        account, groups = self.account, self.groups
+        if groups == 1:
+            self._ignore("enable_dp_attention", "--dp-size is 1")
+            return
+        reason = f"data-parallel attention divides it among {groups} groups"
+        caution, slower = (
+            "schedule_conservativeness",
+            "data-parallel attention multiplies it by 0.3",
+        )
+        if account.observed:
+            if "chunked_prefill_size" in account.settings:
+                account.change("chunked_prefill_size", reason=reason, inferred=True)
+            self._derive(caution, 0.3, slower)
+            return
+        if chunk := account.count("chunked_prefill_size"):
+            remedy = f"ask for {chunk * groups} to give each group {chunk}"
+            self._force("chunked_prefill_size", chunk // groups, reason, remedy)
+        if isinstance(value := account.value(caution, 1.0), int | float):
+            self._force(caution, round(0.3 * value, 6), slower)
+
+    def families(self) -> None:
+        account, gpu = self.account, self.context.gpu
+        if self.family == "GLM-5":
+            self._force("page_size", 64, "GLM-5's sparse attention needs pages of 64")
+            if gpu:
+                blackwell = gpu.capability >= (10, 0)
+                reason = f"GLM-5's default {'on' if blackwell else 'before'} Blackwell"
+                self._derive("kv_cache_dtype", "fp8_e4m3" if blackwell else "bfloat16", reason)
+        if self.family == "DeepSeek-V4":
+            self._force("attention_backend", "dsv4", "DeepSeek-V4 has its own attention")
+            self._force("page_size", 256, "DeepSeek-V4's cache needs pages of 256")
+            self._derive("kv_cache_dtype", "fp8_e4m3", "the default for DeepSeek-V4")
+            self._derive("max_running_requests", 256, "the default for DeepSeek-V4")
+        if account.value("disaggregation_mode") == "decode" and not account.value(
+            "disaggregation_decode_enable_radix_cache"
+        ):
+            self._force("disable_radix_cache", True, "a decode server keeps no prefixes by default")
+        if str(account.value("speculative_algorithm")).upper() == "NEXTN" and not account.observed:
+            reason = "NEXTN is another name for EAGLE"
+            account.change("speculative_algorithm", value="EAGLE", reason=reason, inferred=True)
+
+    @property
+    def _extra_buffer(self) -> bool:
+        return any(self.account.value(name) == "extra_buffer" for name in _STRATEGIES)
+
+    def hybrid_cache(self) -> None:
+        if not self.hybrid or self._extra_buffer or self.account.value("disable_radix_cache"):
+            return
+        if self.version > _USUAL_VERSION and "no_buffer" not in map(
+            self.account.value, _STRATEGIES
+        ):
+            return  # later releases choose the strategy themselves
+        strategy = flag(_STRATEGIES[self.version >= CHECKED[1]])
+        reason = "a hybrid model's no_buffer strategy needs it while prefixes are cached"
+        self._force("page_size", 1, reason, f"give {strategy} extra_buffer")
+        self._force("disable_overlap_schedule", True, reason)
+        if self.speculating:
+            self._refuse(
+                "speculative_algorithm",
+                "SGLang refuses speculation on a hybrid model with no_buffer and the radix cache.",
+                f"Give {strategy} extra_buffer, or --disable-radix-cache.",
+            )
+
+    def piecewise_graphs(self) -> None:
+        account = self.account
+        causes = [f"with {flag(name)}" for name in _NO_PIECEWISE if self._is_on(name)]
+        if self.family:
+            causes.insert(
+                0, f"for {self.family}" + ", a multimodal model" * (self.family == "Qwen3.5")
+            )
+        if not causes or self.version >= CHECKED[1]:
+            return
+        reason = f"SGLang silently turns piecewise graphs off {causes[0]}"
+        if self.version > CHECKED[0]:
+            self._ignore("enable_piecewise_cuda_graph", reason)
+            if account.observed or not self._asked("disable_piecewise_cuda_graph"):
+                self._force("disable_piecewise_cuda_graph", True, reason)
+
+    def _is_on(self, name: str) -> bool:
+        return self.account.value(name, DEFAULTS[name]) not in (DEFAULTS[name], False, [])
+
+    def running_requests(self) -> None:
+        account, context, name = self.account, self.context, "max_running_requests"
+        by_speculation = f"speculation sets it to {_SPECULATION_REQUESTS} when it is not given"
+        if said := context.facts.get("speculation_set_running"):
+            reason = f"the log says that speculation set it to {said}"
+            account.change(name, value=said, requested=None, source="derived", reason=reason)
+        elif self.speculating:
+            self._derive(name, _SPECULATION_REQUESTS, by_speculation)
+        asked, each = account.count(name), context.running
+        if each is None:
+            self._forecast_slots(asked)
+        elif not asked:
+            reason = "it follows from the size of the cache" + " and the state slots" * self.hybrid
+            seen = (f"{context.running_place} says {each}",)
+            account.change(
+                name,
+                value=each * self.groups,
+                source="derived",
+                reason=reason,
+                seen=seen,
+                inferred=True,
+            )
+        elif each < asked // self.groups:
+            self._explain_limit(asked, each)
+
+    def _slots_per_request(self) -> tuple[int, str]:
+        account = self.account
+        if account.value("disable_radix_cache"):
+            return 1, "without the radix cache"
+        if not self._extra_buffer:
+            return 3, "with the radix cache"
+        if account.value("disable_overlap_schedule"):
+            return 4, "with extra_buffer"
+        return 5, "with extra_buffer and overlap scheduling"
+
+    def _slot_remedies(self, slots: int) -> tuple[str, ...]:
+        account = self.account
+        return (
+            f"give --max-mamba-cache-size {slots}",
+            "or raise --mamba-full-memory-ratio or --mem-fraction-static",
+            *["or halve each slot with --mamba-ssm-dtype bfloat16"]
+            * (account.value("mamba_ssm_dtype") != "bfloat16"),
+            *["or give --disable-radix-cache, for one slot a request"]
+            * (not account.value("disable_radix_cache")),
+        )
+
+    def _forecast_slots(self, asked: int) -> None:
+        account, name = self.account, "max_running_requests"
+        if not self.hybrid or not asked:
+            return
+        (each, why), slots = self._slots_per_request(), account.count("max_mamba_cache_size")
+        slots = self.context.facts.get("state_slots") or slots
+        if not slots:
+            before = account.settings[name].reason
+            reason = f"it holds only if memory allows {asked * each} state slots, {each} a request"
+            account.change(name, reason="; ".join(filter(None, (before, reason))), inferred=True)
+        elif slots // each < asked:
+            account.change(
+                name,
+                value=slots // each,
+                requested=asked,
+                source="limited",
+                reason=f"there are {slots} state slots, and a request takes {each} {why}",
+                inferred=True,
+                remedies=self._slot_remedies(asked * each),
+            )
+
+    def _explain_limit(self, asked: int, running: int) -> None:
+        account, context, name = self.account, self.context, "max_running_requests"
+        seen = [f"the arguments say {asked}", f"{context.running_place} says {running}"]
+        (each, why), slots = self._slots_per_request(), context.facts.get("state_slots")
+        if slots:
+            seen.append(f"the Mamba Cache line says {slots} slots")
+        slots = slots or account.count("max_mamba_cache_size") // self.groups
+        fitting = [k for k in (each, 5, 4, 3, 1) if slots // k == running]
+        if fitting and fitting[0] != each:
+            each, why = fitting[0], "by these figures"
+        if self.hybrid and (fitting or not slots):
+            count = slots or f"{running * each} to {running * each + each - 1}"
+            reason = (
+                f"the state slots limit it: there are {count}, and a request takes {each} {why}"
+            )
+            remedies = self._slot_remedies(asked * each)
+            if self.speculating:
+                reason += f"; memory to verify {asked} requests' drafts was set aside first"
+                remedies += ("or set less aside, with fewer draft tokens or a lower limit",)
+        else:
+            reason = "the scheduler lowered it, probably to what the cache can hold"
+            remedies = ("raise --mem-fraction-static", "or lower --context-length")
+        if account.settings[name].source == "derived":
+            reason += f" ({account.settings[name].reason})"
+        account.settings[name] = Setting(
+            running * self.groups, asked, "limited", reason, tuple(seen), True, remedies
+        )
+
+    def environment(self) -> None:
+        variables, findings = self.account.environment, self.account.findings
+        if "SGLANG_ENABLE_SPEC_V2" in variables and self.version >= CHECKED[1]:
+            message = "SGLANG_ENABLE_SPEC_V2 has no effect: SGLang 1.0.1 does not declare it."
+            findings.append(Finding("no-effect", message, "Leave the variable out."))
+        if variables.get("SGLANG_SIMULATE_ACC_LEN", "-1") != "-1":
+            message = "SGLANG_SIMULATE_ACC_LEN forces drafts to be accepted, so answers are wrong."
+            findings.append(Finding("simulated-acceptance", message, "Set it only to benchmark."))

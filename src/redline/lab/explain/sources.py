@@ -1,0 +1,121 @@
+"""Tells what kind of source a user named, and reads its settings."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+
+from redline.lab.errors import FileError
+from redline.lab.explain.account import Account
+from redline.lab.explain.from_launch import Assumptions, account_of_launch
+from redline.lab.explain.from_log import account_of_start
+from redline.lab.explain.launch import find_launches, is_unit
+from redline.lab.grid import counted
+from redline.lab.logs.lines import Lines
+from redline.lab.logs.reader import LogReader, NotALogError
+from redline.lab.redaction import redact_line
+from redline.spec.errors import SettingError
+
+__all__ = ["read_source"]
+
+_MAX_SCRIPT = 2**20  # characters
+_ADDRESS = re.compile(r"[a-z]+://\S+|(?:[\w.-]+|\[[\da-fA-F:]+\]):\d{1,5}(?:/\S*)?")
+_STARTERS = "`redline serve`, `sglang serve` or `python -m sglang.launch_server`"
+
+
+class _Kept(Lines):
+    """Also keeps the start of the text, because a pipe cannot be read again as a script."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__(path)
+        self.kept: list[str] = []
+        self.size = 0
+
+    def __iter__(self) -> Iterator[str]:
+        for line in super().__iter__():
+            self.size += len(line)
+            if self.size <= _MAX_SCRIPT:
+                self.kept.append(line)
+            yield line
+
+
+def read_source(text: str, assumed: Assumptions) -> Account:
+    """A URL, a launch command, or a file. FILE#N is one start of a log, or launch of a script."""
+    path, _, part = text.rpartition("#")
+    if text == "-" or os.path.exists(os.path.expanduser(text)):
+        return _read_file(text, None, assumed)
+    if re.fullmatch(r"\d{1,9}", part) and (path == "-" or os.path.exists(os.path.expanduser(path))):
+        return _read_file(path, int(part), assumed)
+    if _ADDRESS.fullmatch(text):
+        # Imported late, so that only a URL waits for the HTTP client.
+        from redline.lab.explain.from_server import account_of_server
+
+        return account_of_server(text, assumed)
+    if len(text.split()) < 2:
+        raise FileError(f"{redact_line(text)!r} is not a file, a URL or a launch command")
+    if account := _read_launch("the command", "command", text, None, assumed):
+        return account
+    raise SettingError(f"that is not a file, and as a command it has no {_STARTERS}")
+
+
+def _read_file(path: str, number: int | None, assumed: Assumptions) -> Account:
+    lines, log = _Kept(path), LogReader()
+    with contextlib.suppress(NotALogError):
+        log.read(lines)
+    starts = [start for start in log.starts if start.arguments or start.limits]
+    text = "".join(lines.kept)
+    # A script may quote a log in its comments, and a log may echo its command.
+    is_log = any(start.arguments or start.has_served for start in log.starts)
+    if text.startswith("#!") or is_unit(text) or not is_log:
+        if lines.size <= _MAX_SCRIPT:
+            kind = "unit" if is_unit(text) and not text.startswith("#!") else "script"
+            if account := _read_launch(lines.name, kind, text, number, assumed):
+                return account
+        elif not log.start.engine:
+            limit = f"{_MAX_SCRIPT >> 20} MiB"
+            raise FileError(f"{lines.name} is not a server's log, and a script's limit is {limit}")
+    if not starts:
+        if log.start.engine:
+            raise FileError(f"{lines.name} lacks the lines of start-up that hold the settings")
+        raise FileError(
+            f"{lines.name} is neither a server's log nor a script or unit with {_STARTERS}"
+        )
+    chosen = [start for start in starts if number in (None, start.number)]
+    if not chosen:
+        numbers = f"{starts[0].number} to {starts[-1].number}"
+        raise FileError(f"{lines.name} has no settings for start {number}; choose from {numbers}")
+    label = lines.name + (f"#{number}" if number else "")
+    account = account_of_start(label, chosen[-1], assumed.gpu, assumed.sglang_version)
+    if number is None and log.start.number > 1:
+        count = f"start {chosen[-1].number} of {log.start.number}"
+        account.notes.append(f"This is {count}; {path}#N chooses another.")
+    if log.damage:
+        account.notes.append(f"In this file, {log.damage}.")
+    return account
+
+
+def _read_launch(
+    label: str, kind: str, text: str, number: int | None, assumed: Assumptions
+) -> Account | None:
+    if not re.search("redline|sglang|vllm", text):
+        return None
+    try:
+        launches = find_launches(text)
+    except SettingError as error:
+        raise FileError(f"{label} cannot be read as a {kind}: {error}") from None
+    if not launches:
+        return None
+    if number is not None and not 1 <= number <= len(launches):
+        raise FileError(f"{label} starts {counted(len(launches), 'server')}, so has no #{number}")
+    launch = launches[(number or len(launches)) - 1]
+    account = account_of_launch(label + (f"#{number}" if number else ""), kind, launch, assumed)
+    if number is None and len(launches) > 1:
+        choice = f"; {label}#N chooses another" * (kind != "command")
+        account.notes.append(f"This is the last of {len(launches)} launches{choice}.")
+    if re.search(r"^\s*(?:source |\. |EnvironmentFile=)", text, re.MULTILINE):
+        account.notes.append("The files that it takes variables from are not read.")
+    if re.search(r"^\s*(?:if|case|for|while) ", text, re.MULTILINE):
+        account.notes.append(
+            "Conditions are not tested: a variable has the last value given to it."
+        )
+    return account

@@ -1,0 +1,97 @@
+"""An account of settings, and the changes between two, in words and tables."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from redline.lab.explain.account import ENGINES, Account, finding_lines, findings_of, value_text
+from redline.lab.explain.changes import Change
+from redline.lab.explain.sglang_flags import WORKED_OUT
+from redline.lab.grid import Grid, Section, counted
+from redline.spec.settings import TABLE
+
+__all__ = ["account_sections", "change_sections"]
+
+_ROLES = {
+    "asked": "Asked differently",
+    "followed": "Changed as a result",
+    "unexplained": "Different, although nothing was asked differently",
+    "incidental": "Different at every start",
+}
+
+
+def account_sections(account: Account, everything: bool) -> Iterator[Section]:
+    shown = {
+        name: one
+        for name, one in account.settings.items()
+        if everything
+        or (one.source != "default" and (one.source != "unknown" or name in {*TABLE, *WORKED_OUT}))
+    }
+    yield Section(_heading(account), [_basis(account), *account.notes])
+    rows = [
+        [
+            name,
+            value_text(one.requested),
+            value_text(one.value),
+            one.source,
+            "see below"
+            if one.source in ("limited", "ignored") and one.requested is not None
+            else "inferred: " * (one.inferred and bool(one.reason)) + one.reason,
+        ]
+        for name, one in shown.items()
+    ]
+    blocks: list[Grid | str] = [
+        Grid(["Setting", "Requested", "In effect", "Source", "Reason"], rows)
+    ]
+    if any(one.source == "unknown" for one in shown.values()):
+        blocks.append("unknown: the source does not show whether it was given or worked out.")
+    if hidden := len(account.settings) - len(shown):
+        blocks.append(f"--all also lists the other {hidden}.")
+    yield Section("Settings", blocks)
+    variables = [[name, value_text(value)] for name, value in account.environment.items()]
+    yield Section("Environment", [Grid(["", ""], variables)])
+    yield Section("Findings", list(_findings(account)) or ["None: what was asked holds."])
+
+
+def change_sections(
+    a: Account, b: Account, changes: Sequence[Change], everything: bool
+) -> Iterator[Section]:
+    for side, account in ("A", a), ("B", b):
+        refusals = [one.message for one in account.findings if one.code == "refused"]
+        yield Section(f"{side}: {_heading(account)}", [_basis(account), *account.notes, *refusals])
+    roles = _ROLES | ({"one-sided": "Known on one side only"} if everything else {})
+    for role, title in roles.items():
+        rows = [
+            [one.name, _side(one.a, one.requested_a), _side(one.b, one.requested_b), one.note]
+            for one in changes
+            if one.role == role
+        ]
+        blocks: list[Grid | str] = [Grid(["Setting", "A", "B", "Note"], rows)]
+        yield Section(title, blocks if rows or role != "asked" else ["Nothing."])
+    if not everything and (count := sum(one.role == "one-sided" for one in changes)):
+        yield Section("Known on one side only", [f"--all lists {counted(count, 'setting')}."])
+
+
+def _heading(account: Account) -> str:
+    server = " ".join(filter(None, (ENGINES[account.engine], account.version)))
+    return f"{account.label} ({server}, {account.kind})"
+
+
+def _basis(account: Account) -> str:
+    if account.observed:
+        return "The values were seen. A reason marked inferred is not the server's word."
+    return "Only what is requested was seen. What is marked inferred is a forecast."
+
+
+def _findings(account: Account) -> Iterator[str]:
+    for finding in findings_of(account):
+        message, remedy = finding_lines([finding])
+        one = account.settings.get(finding.setting or "")
+        yield message + " (Inferred.)" * bool(one and one.inferred)
+        if one and one.seen:
+            yield f"  Seen: {'; '.join(one.seen)}."
+        yield remedy
+
+
+def _side(value: Any, requested: Any) -> str:
+    asked = "" if requested in (None, value) else f" (asked {value_text(requested)})"
+    return value_text(value) + asked

@@ -1,0 +1,202 @@
+"""What is worth changing about a server, from its log. Each finding has a remedy."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from redline.lab.explain.account import Finding, findings_of
+from redline.lab.explain.from_log import account_of_start
+from redline.lab.grid import counted
+from redline.lab.logs.reader import LogReader
+from redline.lab.logs.start import Start
+from redline.lab.logs.traffic import FULL
+
+__all__ = ["crash_of", "find_in_log"]
+
+_OFTEN = 0.1  # of the decode lines
+_LOW_ACCEPT_LENGTH = 1.3
+_LOW_ACCEPT_RATE = 0.25
+_FEWEST_LINES = 3
+
+
+class _Flags(NamedTuple):
+    running: str
+    memory: str
+    fp8_cache: str
+    drafts: str
+    chunk: str
+
+
+_SGLANG = _Flags(
+    "--max-running-requests",
+    "--mem-fraction-static",
+    "--kv-cache-dtype fp8_e4m3",
+    "--speculative-num-steps or --speculative-num-draft-tokens",
+    "--chunked-prefill-size",
+)
+_FLAGS: dict[str | None, _Flags] = {
+    "redline": _SGLANG._replace(drafts="--speculative-num-steps"),
+    "vllm": _Flags(
+        "--max-num-seqs",
+        "--gpu-memory-utilization",
+        "--kv-cache-dtype fp8",
+        "num_speculative_tokens",
+        "--max-num-batched-tokens",
+    ),
+}
+
+
+def find_in_log(log: LogReader) -> list[Finding]:
+    """Where several starts have the same finding, the latest speaks for them."""
+    latest: dict[tuple[str, str | None], tuple[Finding, list[int]]] = {}
+    for start in log.starts:
+        flags = _FLAGS.get(start.engine, _SGLANG)
+        found = [*_endings(log, start, flags), *_traffic(start, flags), *_graphs(start)]
+        if start.arguments and start.engine != "vllm":
+            found += findings_of(account_of_start(log.name, start))
+        for finding in found:
+            _, numbers = latest.get(key := (finding.code, finding.setting), (finding, []))
+            latest[key] = finding, [*numbers, start.number]
+    findings = []
+    for finding, numbers in latest.values():
+        if log.start.number > 1:
+            earlier = f" and {len(numbers) - 1} earlier" * (len(numbers) > 1)
+            finding = finding._replace(message=f"Start {numbers[-1]}{earlier}: {finding.message}")
+        findings.append(finding)
+    if log.damage:
+        findings.append(Finding("damaged-file", f"In this file, {log.damage}.", "Copy it again."))
+    return sorted(findings, key=lambda finding: finding.code not in ("crash", "out-of-memory"))
+
+
+def crash_of(start: Start) -> tuple[int, str] | None:
+    """Its line and its cause. An exception ends a start that goes no further."""
+    if start.crash:
+        return start.crash.line, start.crash.text
+    if start.error and not (start.has_served or start.stopped or start.limits):
+        return start.error.line, start.error.text
+    return None
+
+
+def _endings(log: LogReader, start: Start, flags: _Flags) -> Iterator[Finding]:
+    if crash := crash_of(start):
+        line, cause = crash
+        when = "crashed" if start.has_served else "failed to start"
+        yield Finding("crash", f"The server {when} at line {line:,}: {cause}", _cure(cause, flags))
+    elif start is not log.start and not start.stopped:
+        yield Finding(
+            "restart",
+            "The server was started again, and had logged neither a stop nor a crash.",
+            "If nobody killed it, look in the kernel's log for the OOM killer or an NVIDIA Xid.",
+        )
+    if start.error and (not crash or start.error.text != crash[1]):
+        yield Finding(
+            "exceptions",
+            f"The server outlived {counted(start.errors, 'exception')}; the last, at line "
+            f"{start.error.line:,}: {start.error.text}",
+            "Read the traceback above that line, and find the request that came just before it.",
+        )
+
+
+def _cure(cause: str, flags: _Flags) -> str:
+    text = cause.lower()
+    if "killed" in text or "status=9/" in text or "code -9" in text:
+        return "Check the kernel's log for the OOM killer, and leave the host more memory."
+    if "out of memory" in text or "outofmemory" in text:
+        return f"Leave a step more room: lower {flags.memory} or {flags.chunk}."
+    if "not enough memory" in text or "does not fit" in text:
+        return "See what fits with `redline plan`."
+    if "watchdog" in text or "nccl" in text:
+        return "A rank hung or died: read the other ranks' last lines, and test the GPUs' links."
+    if "illegal" in text or "device-side assert" in text:
+        return "A kernel failed. Rerun with CUDA_LAUNCH_BLOCKING=1 and no graphs to name it."
+    return "Read the lines above it; the first error is the cause, and the rest follow from it."
+
+
+def _traffic(start: Start, flags: _Flags) -> Iterator[Finding]:
+    traffic, lines = start.traffic, start.traffic.decode_lines
+    more_cache = f"Raise {flags.memory}"
+    if "fp8" not in str(start.arguments.get("kv_cache_dtype")):
+        more_cache += f", use {flags.fp8_cache}"
+    if traffic.retractions:
+        yield Finding(
+            "retractions",
+            f"The cache filled {counted(traffic.retractions, 'time')}, and "
+            f"{counted(traffic.retracted_requests, 'request')} had to be computed again.",
+            f"{more_cache}, or lower {flags.running}.",
+        )
+    if traffic.full_lines > _OFTEN * lines:
+        yield Finding(
+            "cache-pressure",
+            f"The cache was at least {FULL:.0%} full in {traffic.full_lines:,} of {lines:,} lines.",
+            f"{more_cache}, or add GPUs.",
+        )
+    if traffic.full_state_lines > _OFTEN * lines:
+        yield Finding(
+            "state-pressure",
+            f"The state slots were at least {FULL:.0%} taken in {traffic.full_state_lines:,} of "
+            f"{lines:,} lines.",
+            "Raise --max-mamba-cache-size or --mamba-full-memory-ratio.",
+        )
+    if traffic.queued_lines > _OFTEN * lines:
+        yield _queueing(start, flags, more_cache)
+    length, rate = traffic.accept_length, traffic.accept_rate
+    if length and traffic.accept_lines >= _FEWEST_LINES:
+        if length < _LOW_ACCEPT_LENGTH:
+            message = f"Speculation gave only {length:.2f} tokens a step."
+            yield Finding("low-acceptance", message, "Compare the speed with speculation off.")
+        elif rate is not None and rate < _LOW_ACCEPT_RATE:
+            message = (
+                f"Only {rate:.0%} of the drafts were accepted, for {length:.2f} tokens a step."
+            )
+            yield Finding("low-acceptance", message, f"Draft fewer: lower {flags.drafts}.")
+
+
+def _queueing(start: Start, flags: _Flags, more_cache: str) -> Finding:
+    traffic, limit = start.traffic, start.number_of("max_running_requests", "max_num_seqs")
+    message = (
+        f"Requests waited in {traffic.queued_lines:,} of {traffic.decode_lines:,} lines, "
+        f"up to {traffic.peak_queue:,} at once"
+    )
+    at_limit = sum(
+        n for batch, n in traffic.queued_batches.items() if limit and batch >= 0.9 * limit
+    )
+    if 2 * at_limit >= traffic.queued_lines:
+        asked = start.arguments.get("max_running_requests")
+        remedy = f"Raise {flags.running}, if `redline plan` shows room for more."
+        if asked not in (None, limit) or "max_running_requests" in start.changes:
+            remedy = f"That is not what {flags.running} asked for; `redline explain` says why."
+        return Finding("queueing", f"{message}, with the batch at its limit of {limit}.", remedy)
+    if 2 * max(traffic.full_lines, traffic.full_state_lines) >= traffic.queued_lines:
+        return Finding(
+            "queueing", f"{message}, with the cache full.", f"{more_cache}, or add GPUs."
+        )
+    remedy = f"Check {flags.running}; if prompts are long, raise {flags.chunk}."
+    return Finding("queueing", f"{message}.", remedy)
+
+
+def _graphs(start: Start) -> Iterator[Finding]:
+    traffic, arguments = start.traffic, start.arguments
+    if start.facts.get("on_cpu") or arguments.get("device") == "cpu":
+        return
+    if start.facts.get("eager"):
+        yield Finding("eager-steps", "Graphs are turned off.", "Leave out --enforce-eager.")
+    if not traffic.eager_lines:
+        return
+    message = (
+        f"{traffic.eager_lines:,} of {traffic.decode_lines:,} decode lines ran without a graph"
+    )
+    largest = max(traffic.eager_batches)
+    names = "cuda_graph_max_bs_decode", "cuda_graph_max_bs"
+    limit = max(start.buckets, default=None) or start.number_of(*names)
+    name = "--cuda-graph-max-bs" + "-decode" * (names[0] in arguments)
+    if off := [n for n in ("disable_cuda_graph", "disable_decode_cuda_graph") if arguments.get(n)]:
+        remedy = f"Leave out --{off[0].replace('_', '-')}."
+    elif limit and largest > limit:
+        message += f": batches reached {largest:,}, and graphs stop at {limit:,}"
+        remedy = f"Set {name} to at least {largest}."
+    elif start.engine == "redline":
+        remedy = (
+            "Steps that also hold prompts need graphs: leave out --disable-piecewise-cuda-graph."
+        )
+    else:
+        remedy = f"Check that graphs are on, and that {name} is at least {largest}."
+    yield Finding("eager-steps", f"{message}.", remedy)

@@ -1,0 +1,441 @@
+"""Recognises a log's lines, and keeps what they say about each start of the server."""
+
+import re
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from redline.lab.errors import FileError
+from redline.lab.logs.arguments import parse_arguments
+from redline.lab.logs.lines import Lines
+from redline.lab.logs.prefixes import Clock, bare, ranks_of
+from redline.lab.logs.start import Event, Start
+from redline.lab.logs.traffic import Status, Timeline, Traffic
+from redline.lab.redaction import is_secret_name, redact, redact_line
+
+__all__ = ["LogReader", "NotALogError", "read_log"]
+
+_KEPT_STARTS = 50
+_MAX_UNRECOGNISED = 2**27  # characters before the first line of a server's
+_MAX_NAMES = 1024  # of ranks, changed settings or secrets in one start
+_MAX_QUOTE = 300
+_TRACEBACK_LINES = 500
+_NUMBER = r"(\d{1,12}(?:\.\d{1,6})?)"
+_FIELD = re.compile(r"(?:, |\. )([#a-zA-Z][\w #()/-]{0,40}): (\d{1,12}(?:\.\d{1,6})?|True|False)")
+_BATCH = re.compile(r"(Decode|Prefill) batch(?: \[\d+\])?(?=[.,] )")
+_LIMIT = re.compile(r"(\w{1,40})=(-?\d{1,15})(?![\d.])")
+_EXCEPTION = re.compile(
+    r"(?:^|[\]:)|] )((?:[a-z_][\w.]{0,80}\.)?"
+    r"[A-Z]\w{0,60}(?:Error|Exception|Interrupt|Exit)(?::.*)?|Exception: .*)$"
+)
+_FATAL = (
+    "Scheduler hit an exception",
+    "hit an exception: Traceback",
+    "The core failed.",
+    "EngineCore encountered a fatal error",
+    "EngineCore failed to start",
+    "Engine background task failed",
+)
+_REFUSAL = "redline serve: "
+_DEATHS = (
+    "Watchdog timeout",
+    "watchdog timeout",
+    "crashed with exit code",
+    "Received sigquit from a child",
+    "SIGQUIT received",
+    "Segmentation fault",
+    "Fatal Python error",
+    "Main process exited, code=",
+    "killed by the OOM killer",
+    "died unexpectedly",
+    _REFUSAL,
+)
+_STOPS = (
+    "SIGTERM received",
+    "The server has stopped.",
+    "[shutdown]",
+    "Shutting down",
+    "systemd[1]: Stopping ",
+)
+
+
+class NotALogError(FileError):
+    """Nothing in the file is a line of a server that we know."""
+
+
+def read_log(path: str) -> "LogReader":
+    reader = LogReader()
+    reader.read(Lines(path))
+    return reader
+
+
+class LogReader:
+    def __init__(self) -> None:
+        self.name = ""
+        self.damage: str | None = None
+        self.lines = 0
+        self.starts: deque[Start] = deque([Start(1, 1)])  # the latest
+        self.crashes = 0
+        self.holds_results = False  # bench_serving's printout is mixed in
+        self.clock, self.timeline = Clock(), Timeline()
+        self.status: Status | None = None  # of the latest decode line
+        self.time: int | None = None
+        self._dropped = Traffic()  # of the starts that are no longer kept
+        self._secrets: set[str] = set()
+        self._recognised = False
+        self._traceback = 0  # lines left in which its exception is looked for
+        self._fatal = False
+
+    @property
+    def start(self) -> Start:
+        return self.starts[-1]
+
+    @property
+    def traffic(self) -> Traffic:
+        total = Traffic()
+        for part in self._dropped, *(start.traffic for start in self.starts):
+            total.include(part)
+        return total
+
+    def read(self, lines: Lines, after_line: Callable[[], None] | None = None) -> None:
+        self.name, characters, ended, feeds = lines.name, 0, True, False
+        for line in lines:
+            self.lines += ended
+            feeds = feeds or line[-1] == "\n"
+            ended = line[-1] != "\r" or not feeds
+            self.feed(line)
+            if not self._recognised and (characters := characters + len(line)) > _MAX_UNRECOGNISED:
+                break
+            if after_line:
+                after_line()
+        self.damage = lines.damage
+        self.require_log()
+
+    def require_log(self) -> None:
+        if self._recognised:
+            return
+        why = "it has no line of settings, start-up or batches from Redline, SGLang or vLLM"
+        if self.holds_results:
+            why = "it holds a benchmark's results, which `redline report` reads"
+        why = self.damage or (why if self.lines else "it is empty")
+        raise NotALogError(f"{self.name} is not a server's log: {why}")
+
+    def feed(self, line: str) -> None:
+        text = bare(line).rstrip()
+        if not text:
+            self.holds_results |= '"completed"' in line
+        elif "Receive: obj=" in text or "Finish: obj=" in text:
+            pass  # --log-requests quotes prompts
+        elif "#running-req" in text and (batch := _BATCH.search(text)):
+            self._batch(text, batch)
+        elif ' HTTP/1.1" ' in text and "server_args" not in text[:_MAX_QUOTE]:
+            pass  # a client chose the path, so nothing in it is the server's word
+        elif "Avg generation throughput" in text:
+            self._vllm_status(text)
+        else:
+            self._other(text)
+
+    def _batch(self, text: str, batch: re.Match[str]) -> None:
+        values = dict(_FIELD.findall(text, batch.end()))
+        if (running := _number(values, "#running-req")) is None:
+            return
+        replica, ranks = ranks_of(text)
+        if not self._speaks(batch[1], replica, ranks):
+            return
+        time, traffic = self._seen(text, "sglang"), self.start.traffic
+        pools = "token usage", "full token usage", "swa token usage"
+        usages = [usage for name in pools if (usage := _number(values, name)) is not None]
+        status = Status(
+            int(running),
+            int(_number(values, "#queue-req") or 0),
+            max(usages, default=None),
+            _number(values, "mamba usage"),
+            _number(values, "gen throughput (token/s)"),
+            {"True": True, "False": False}.get(values.get("cuda graph", "")),
+        )
+        if batch[1] == "Prefill":
+            traffic.add_load(status)
+            traffic.prefill_lines += 1
+            traffic.eager_prefill_lines += status.graphed is False
+            traffic.prompt_tokens += int(_number(values, "#new-token") or 0)
+            traffic.cached_tokens += int(_number(values, "#cached-token") or 0)
+            return
+        if length := _number(values, "accept len"):
+            traffic.add_acceptance(length, _number(values, "accept rate"))
+        self._decode(time, replica, status)
+
+    def _vllm_status(self, text: str) -> None:
+        values = dict(_FIELD.findall(text))
+        if (running := _number(values, "Running")) is None:
+            return
+        usage = _number(values, "GPU KV cache usage")
+        status = Status(
+            int(running),
+            int(_number(values, "Waiting") or _number(values, "Pending") or 0),
+            usage and round(usage / 100, 4),
+            None,
+            _number(values, "Avg generation throughput"),
+            None,
+        )
+        engine = re.search(r"Engine (\d{1,3}):", text)
+        self._decode(self._seen(text, "vllm"), int(engine[1]) if engine else 0, status)
+        if preempted := int(_number(values, "Preemptions") or 0):
+            self.start.traffic.retractions += 1
+            self.start.traffic.retracted_requests += preempted
+        if (hits := _number(values, "Prefix cache hit rate")) is not None:
+            self.start.facts["cache_hit_rate"] = hits / 100
+
+    def _decode(self, time: int | None, replica: int, status: Status) -> None:
+        self.status = status
+        self.start.traffic.add_decode(status)
+        if time is not None:
+            self.timeline.add(time, replica, status)
+
+    def _speaks(self, kind: str, replica: int, ranks: str) -> bool:
+        """The ranks of one scheduler can each print a line. Only the first to do so counts."""
+        speakers = self.start.speakers
+        if len(speakers) < _MAX_NAMES:
+            speakers.setdefault((kind, replica), ranks)
+        return speakers.get((kind, replica)) == ranks
+
+    def _seen(self, text: str, engine: str | None = None) -> int | None:
+        """Notes a line that is certainly a server's, and returns its time."""
+        start, time = self.start, self.clock.read(text)
+        self._recognised = self._recognised or engine is not None
+        start.engine = start.engine or engine
+        if time is not None:
+            self.time = time
+            start.began = time if start.began is None else start.began
+        return time
+
+    def _event(self, text: str, quoted: str) -> Event:
+        quote = redact_line(quoted[: 4 * _MAX_QUOTE], self._secrets)[:_MAX_QUOTE]
+        return Event(self.lines, self._seen(text), quote)
+
+    def _begin(self, again: bool = False) -> None:
+        """At a line of start-up. `again` says that this start has already had such a line."""
+        if not (again or self.start.has_served or self.start.has_ended):
+            return
+        if self.start.engine is None:  # some other program's trouble, before any server's line
+            self.starts[-1], self.crashes = Start(self.start.number, self.lines), 0
+        else:
+            self.starts.append(Start(self.start.number + 1, self.lines))
+        self._traceback, self._fatal = 0, False
+        if len(self.starts) > _KEPT_STARTS:
+            self._dropped.include(self.starts.popleft().traffic)
+
+    def _other(self, text: str) -> None:
+        for needle, pattern, handle in _RULES:
+            if needle in text and (match := pattern.search(text)):
+                handle(self, text, match)
+                return
+        self._trouble(text)
+
+    def _trouble(self, text: str) -> None:
+        start = self.start
+        if any(mark in text for mark in _FATAL):
+            self._fatal, self._traceback = True, _TRACEBACK_LINES
+            self._crashed(text, text)
+        elif "Traceback (most recent call last)" in text:
+            self._traceback = _TRACEBACK_LINES
+        elif any(mark in text for mark in _STOPS):
+            start.stopped = start.stopped or self._event(text, "")
+        elif mark := next((mark for mark in _DEATHS if mark in text), None):
+            if mark == _REFUSAL and not start.crash:
+                if start.stopped:  # the next start, which got no further
+                    self._begin()
+                self._seen(text, "redline")
+            if "status=0/" not in text:
+                cause = start.error if start.error and self.lines - start.error.line < 10 else None
+                self._crashed(text, cause.text if cause else text[text.index(mark) :])
+        elif text.endswith("Killed") and start.engine:
+            self._crashed(text, "Killed, as the kernel does when the host runs out of memory")
+        elif self._traceback:
+            self._traceback -= 1
+            if match := _EXCEPTION.search(text[: 8 * _MAX_QUOTE]):
+                self._exception(self._event(text, match[1]))
+
+    def _exception(self, event: Event) -> None:
+        start, self._traceback = self.start, 0
+        if event.text.startswith("KeyboardInterrupt"):
+            start.stopped = start.stopped or event
+        elif self._fatal and start.crash:
+            start.crash, self._fatal = start.crash._replace(text=event.text), False
+        elif not start.has_ended:
+            start.error, start.errors = event, start.errors + 1
+
+    def _crashed(self, text: str, quoted: str) -> None:
+        """What follows a stop or a first crash is only the other processes ending."""
+        if self.start.has_ended:
+            self._fatal = False
+        else:
+            self.start.crash = self._event(text, quoted)
+            self.crashes += 1
+
+    def _server_args(self, text: str, match: re.Match[str]) -> None:
+        arguments = parse_arguments(text[match.end() :])
+        if not arguments or (arguments.get("node_rank") and self.start.arguments):
+            return
+        self._begin(bool(self.start.arguments))
+        self._keep(arguments)
+        self.start.arguments_as_dict = match[0].endswith("{")
+        self.start.engine = "redline" if "oea_baseline" in arguments else "sglang"
+        self._seen(text, self.start.engine)
+
+    def _keep(self, arguments: dict[str, Any]) -> None:
+        for name, value in arguments.items():
+            if is_secret_name(name) and len(self._secrets) < _MAX_NAMES:
+                values = value if isinstance(value, list) else [value]
+                self._secrets.update(each for each in values if isinstance(each, str))
+        self.start.arguments = {
+            name: redact_line(value) if isinstance(value, str) and value[:1] != "{" else value
+            for name, value in redact(arguments, self._secrets).items()
+        }
+
+    def _vllm_banner(self, text: str, match: re.Match[str]) -> None:
+        self._begin(self.start.version is not None)
+        self.start.version = match[1]
+        self._seen(text, "vllm")
+
+    def _vllm_arguments(self, text: str, match: re.Match[str]) -> None:
+        self._begin(bool(self.start.arguments))
+        self._keep(parse_arguments(text[match.end() :]))
+        self._seen(text, "vllm")
+
+    def _vllm_engine(self, text: str, match: re.Match[str]) -> None:
+        self._begin()
+        start = self.start
+        start.version = start.version or match[1]
+        if not start.arguments:
+            self._keep({"model": parse_arguments(text[match.end() :] + ")").get("model")})
+        if sizes := re.search(r"capture_sizes['\"]: ?\[([\d, ]{1,4000})\]", text):
+            start.graph_buckets = _sizes(sizes[1])
+        if drafts := re.search(r"num_spec_tokens=(\d{1,3})", text):
+            start.facts["drafts"] = int(drafts[1])
+        start.facts["eager"] = "enforce_eager=True" in text
+        self._seen(text, "vllm")
+
+    def _vllm_capacity(self, text: str, match: re.Match[str]) -> None:
+        self.start.limits["max_total_num_tokens"] = int(match[1].replace(",", ""))
+        self._seen(text, "vllm")
+
+    def _vllm_acceptance(self, text: str, match: re.Match[str]) -> None:
+        rate = re.search(rf"Draft acceptance rate: {_NUMBER}%", text)
+        self.start.traffic.add_acceptance(float(match[1]), float(rate[1]) / 100 if rate else None)
+        self._seen(text, "vllm")
+
+    def _vllm_preemption(self, text: str, match: re.Match[str]) -> None:
+        """It prints one preemption in fifty, with the count so far."""
+        traffic, total = self.start.traffic, re.search(r"cumulative_preemption=(\d{1,12})", text)
+        traffic.retractions += 1
+        traffic.retracted_requests = max(
+            traffic.retracted_requests + 1, int(total[1]) if total else 0
+        )
+        self._seen(text, "vllm")
+
+    def _limits(self, text: str, match: re.Match[str]) -> None:
+        self._begin()
+        found = _LIMIT.findall(text, match.start())[:20]
+        self.start.limits = {name: int(value) for name, value in found}
+        self.start.facts["on_cpu"] = "available_cpu_mem" in text
+        self._seen(text, "sglang")
+
+    def _retraction(self, text: str, match: re.Match[str]) -> None:
+        self._seen(text, "sglang")
+        if self._speaks("Retract", *ranks_of(text)):
+            self.start.traffic.retractions += 1
+            self.start.traffic.retracted_requests += int(match[1])
+
+    def _default_of_speculation(self, text: str, match: re.Match[str]) -> None:
+        self._begin(bool(self.start.arguments))  # it comes before the arguments
+        self.start.facts["speculation_set_running"] = int(match[1])
+        self._seen(text, "sglang")
+
+    def _fact(self, text: str, match: re.Match[str]) -> None:
+        self._begin()
+        for name, value in match.groupdict().items():
+            if value is not None:  # a draft model's lines come second
+                self.start.facts.setdefault(name, int(value) if value.isdecimal() else value)
+        self._seen(text, "sglang")
+
+    def _graphs(self, text: str, match: re.Match[str]) -> None:
+        self.start.graph_buckets = self.start.graph_buckets or _sizes(match[1])
+        self._seen(text, "sglang")
+
+    def _change(self, text: str, match: re.Match[str]) -> None:
+        start, name = self.start, match["flag"].replace("-", "_")
+        if start.engine == "redline" and not start.has_served and name in start.arguments:
+            source = "limited" if "limited" in match.groupdict() else "ignored"
+            reason = redact_line(match["reason"][: 4 * _MAX_QUOTE], self._secrets)
+            asked = match["asked"] and redact({name: match["asked"]}, self._secrets)[name]
+            start.changes[name] = source, asked, reason
+
+    def _ready(self, text: str, match: re.Match[str]) -> None:
+        self._seen(text, "vllm" if "vLLM" in match[0] else "sglang")
+        self.start.ready = self.start.ready or self._event(text, "")
+
+    def _results(self, text: str, match: re.Match[str]) -> None:
+        self.holds_results = True
+
+
+def _number(values: dict[str, str], name: str) -> float | None:
+    text = values.get(name)
+    return float(text) if text and text[0].isdigit() else None
+
+
+def _sizes(text: str) -> list[int]:
+    return sorted({int(size) for size in re.findall(r"\d{1,9}", text)})
+
+
+_VERSION = r"v?(\d[\w.+-]{0,40})"
+_FLAG = r"\] --(?P<flag>[a-z0-9-]{1,80})"
+# A plain word that is quick to look for, the pattern, and what to do. The first match holds.
+_RULES = [
+    (needle, re.compile(pattern), handle)
+    for needle, pattern, handle in (
+        ("server_args=", r"server_args=(?:ServerArgs\(|\{)", LogReader._server_args),
+        ("max_total_num_tokens=", r"max_total_num_tokens=\d", LogReader._limits),
+        ("#retracted_reqs", r"#retracted_reqs: (\d{1,9})", LogReader._retraction),
+        ("Mean acceptance", rf"Mean acceptance length: {_NUMBER}", LogReader._vllm_acceptance),
+        ("is preempted by", r"is preempted by PreemptionMode", LogReader._vllm_preemption),
+        ("version ", rf"(?:vLLM API server|█ ) version {_VERSION}", LogReader._vllm_banner),
+        (" args: ", r"non-default args: \{|\] args: Namespace\(", LogReader._vllm_arguments),
+        ("LLM engine", rf"LLM engine \({_VERSION}\) with config: ", LogReader._vllm_engine),
+        ("GPU KV cache size", r"KV cache size: (\d[\d,]{0,18}) tokens", LogReader._vllm_capacity),
+        (
+            "is reset to",
+            r"requests is reset to (\d{1,9}) for spec",
+            LogReader._default_of_speculation,
+        ),
+        (
+            "Load weight",
+            r"Load weight (?:begin\.|end\..*?type=(?P<architecture>\w{1,80}))",
+            LogReader._fact,
+        ),
+        (
+            "KV Cache is",
+            r"Cache is allocated\. (?:dtype: torch\.(?P<cache_dtype>\w{1,40}))?",
+            LogReader._fact,
+        ),
+        ("Mamba Cache is", r"max_mamba_cache_size: (?P<state_slots>\d{1,9})", LogReader._fact),
+        ("by default", r"Use (?P<attention_backend>\w{1,40}) backend by default", LogReader._fact),
+        (
+            "Capture ",
+            r"(?i)cuda graph (?:bs |begin\.[^[]{0,200} bs=)\[([\d, ]{1,4000})\]",
+            LogReader._graphs,
+        ),
+        (
+            "] --",
+            rf"{_FLAG}(?: (?P<asked>.{{1,300}}?))? has no effect: (?P<reason>.*)",
+            LogReader._change,
+        ),
+        (
+            "] --",
+            rf"{_FLAG} is (?P<limited>\S+?)(?:, not (?P<asked>\S+))?: (?P<reason>.*)",
+            LogReader._change,
+        ),
+        ("fired up", r"The server is fired up and ready to roll", LogReader._ready),
+        ("Starting vLLM", r"Starting vLLM (?:API )?server", LogReader._ready),
+        ("Serving Benchmark Result", r"Serving Benchmark Result", LogReader._results),
+    )
+]

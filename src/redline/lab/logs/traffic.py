@@ -1,0 +1,175 @@
+"""What a log's batch lines add up to. No count here grows with the log."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields
+from typing import NamedTuple
+
+__all__ = ["Status", "Timeline", "Traffic", "median"]
+
+FULL = 0.9  # of a pool
+_LARGEST_BATCH = 2**16
+_MAX_SPANS = 240
+
+
+class Status(NamedTuple):
+    """One decode line, or one of vLLM's status lines. None is a figure that it leaves out."""
+
+    running: int
+    queued: int
+    usage: float | None
+    state_usage: float | None
+    tokens_per_s: float | None
+    graphed: bool | None
+
+
+@dataclass
+class Traffic:
+    decode_lines: int = 0
+    eager_lines: int = 0
+    graphed_lines: int = 0
+    prefill_lines: int = 0
+    eager_prefill_lines: int = 0
+    queued_lines: int = 0
+    full_lines: int = 0
+    full_state_lines: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    retractions: int = 0
+    retracted_requests: int = 0
+    accept_lines: int = 0
+    accept_lengths: float = 0  # summed
+    rate_lines: int = 0
+    accept_rates: float = 0
+    peak_running: int = 0
+    peak_queue: int = 0
+    peak_usage: float = 0
+    peak_state_usage: float = 0
+    peak_tokens_per_s: float = 0
+    # Decode lines by their batch, and by their rate to three digits.
+    batches: Counter[int] = field(default_factory=Counter)
+    eager_batches: Counter[int] = field(default_factory=Counter)
+    queued_batches: Counter[int] = field(default_factory=Counter)
+    rates: Counter[float] = field(default_factory=Counter)
+
+    def add_decode(self, status: Status) -> None:
+        batch = min(status.running, _LARGEST_BATCH)
+        self.decode_lines += 1
+        self.add_load(status)
+        if status.graphed is False:
+            self.eager_lines += 1
+            self.eager_batches[batch] += 1
+        self.graphed_lines += status.graphed is True
+        if batch:
+            self.batches[batch] += 1
+        if status.queued:
+            self.queued_lines += 1
+            self.queued_batches[batch] += 1
+        self.full_lines += (status.usage or 0) >= FULL
+        self.full_state_lines += (status.state_usage or 0) >= FULL
+        if rate := status.tokens_per_s:
+            self.rates[float(f"{rate:.3g}")] += 1
+            self.peak_tokens_per_s = max(self.peak_tokens_per_s, rate)
+
+    def add_load(self, status: Status) -> None:
+        self.peak_running = max(self.peak_running, status.running)
+        self.peak_queue = max(self.peak_queue, status.queued)
+        self.peak_usage = max(self.peak_usage, status.usage or 0)
+        self.peak_state_usage = max(self.peak_state_usage, status.state_usage or 0)
+
+    def add_acceptance(self, length: float, rate: float | None) -> None:
+        self.accept_lines += 1
+        self.accept_lengths += length
+        self.rate_lines += rate is not None
+        self.accept_rates += rate or 0
+
+    def include(self, other: "Traffic") -> None:
+        for name in (entry.name for entry in fields(self)):
+            mine, theirs = getattr(self, name), getattr(other, name)
+            if isinstance(mine, Counter):
+                mine.update(theirs)
+            else:
+                setattr(self, name, max(mine, theirs) if "peak" in name else mine + theirs)
+
+    @property
+    def accept_length(self) -> float | None:
+        return self.accept_lengths / self.accept_lines if self.accept_lines else None
+
+    @property
+    def accept_rate(self) -> float | None:
+        return self.accept_rates / self.rate_lines if self.rate_lines else None
+
+
+def median(counts: Iterable[tuple[float, int]]) -> float | None:
+    """The lower one, of values with their counts."""
+    ordered = sorted(counts)
+    left = sum(count for _, count in ordered) / 2
+    for value, count in ordered:
+        if (left := left - count) <= 0:
+            return value
+    return None
+
+
+@dataclass
+class _Span:
+    """By data-parallel rank: the lines, and the sums of their rates and batches."""
+
+    lines: Counter[int] = field(default_factory=Counter)
+    rates: dict[int, float] = field(default_factory=dict)
+    running: dict[int, float] = field(default_factory=dict)
+    peak_queue: int = 0
+    peak_usage: float = 0
+
+    def add(self, replica: int, lines: int, rate: float, running: float) -> None:
+        self.lines[replica] += lines
+        self.rates[replica] = self.rates.get(replica, 0) + rate
+        self.running[replica] = self.running.get(replica, 0) + running
+
+    def total(self, sums: dict[int, float]) -> float:
+        return sum(sums[replica] / lines for replica, lines in self.lines.items())
+
+
+class Timeline:
+    """Spans of equal length, which double when there are too many. Idle ones are left out."""
+
+    def __init__(self) -> None:
+        self._seconds = 1
+        self._spans: dict[int, _Span] = {}
+
+    def add(self, time: int, replica: int, status: Status) -> None:
+        span = self._spans.get(index := time // self._seconds)
+        if span is None:
+            span = self._spans[index] = _Span()
+        span.add(replica, 1, status.tokens_per_s or 0, status.running)
+        span.peak_queue = max(span.peak_queue, status.queued)
+        span.peak_usage = max(span.peak_usage, status.usage or 0)
+        if len(self._spans) > _MAX_SPANS:
+            self._seconds, self._spans = self._coarser(_MAX_SPANS)
+
+    def rows(self, most: int = _MAX_SPANS) -> list[dict[str, float]]:
+        """Rates and batches are means for each rank, summed over the ranks."""
+        seconds, spans = self._coarser(most)
+        return [
+            {
+                "time": index * seconds,
+                "seconds": seconds,
+                "tokens_per_s": round(span.total(span.rates), 2),
+                "running": round(span.total(span.running), 2),
+                "peak_queue": span.peak_queue,
+                "peak_usage": span.peak_usage,
+            }
+            for index, span in sorted(spans.items())
+        ]
+
+    def _coarser(self, most: int) -> tuple[int, dict[int, _Span]]:
+        factor = 1
+        while len({index // factor for index in self._spans}) > max(most, 2):
+            factor *= 2
+        joined: dict[int, _Span] = {}
+        for index, span in self._spans.items():
+            into = joined.setdefault(index // factor, _Span())
+            for replica, lines in span.lines.items():
+                into.add(replica, lines, span.rates[replica], span.running[replica])
+            into.peak_queue = max(into.peak_queue, span.peak_queue)
+            into.peak_usage = max(into.peak_usage, span.peak_usage)
+        return self._seconds * factor, joined

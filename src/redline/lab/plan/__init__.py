@@ -1,0 +1,3 @@
+"""What a server would hold and how fast it could go, before it is started."""
+
+__all__: list[str] = []

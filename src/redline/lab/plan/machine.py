@@ -1,0 +1,150 @@
+"""The machine to plan for: a named card, a card in a user's file, or the local one."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple
+
+import msgspec
+
+from redline.lab.errors import FileError
+from redline.spec.cards import (
+    CARD_NAMES,
+    LINKS,
+    MIB,
+    Basis,
+    Card,
+    find_card,
+    free_of_total,
+    make_ceilings,
+)
+from redline.spec.errors import SettingError
+from redline.spec.floor import Ceilings
+from redline.spec.hardware import Gpu, Hardware
+from redline.spec.model_config import read_json
+
+__all__ = ["Machine", "local_machine", "named_card", "with_link"]
+
+_MAX_FILE_BYTES = 2**16
+_Figure = Annotated[float, msgspec.Meta(ge=1e-3, le=1e8)]
+_RATES = "bandwidth_gb_s", "bf16_tflops", "fp8_tflops"
+
+
+class Machine(NamedTuple):
+    card: Card | None  # None: there is only a CPU
+    local: Hardware | None = None  # where the plan is for this very machine
+
+    def inputs(self, linked: bool) -> list[dict[str, Any]]:
+        """Each figure that the plan rests on, and where it comes from."""
+        rows: list[tuple[str, float, str, Basis]] = []
+        if card := self.card:
+            rows.append(("free memory", card.gpu.free_memory // MIB, "MiB", card.memory_basis))
+            names = (
+                ("memory bandwidth", 1e9, "GB/s"),
+                ("bf16", 1e12, "TFLOP/s"),
+                ("FP8", 1e12, "TFLOP/s"),
+            )
+            rates = zip(names, card.ceilings or (), card.ceiling_bases, strict=False)
+            rows += [
+                (name, rate / scale, unit, basis) for (name, scale, unit), rate, basis in rates
+            ]
+            if linked:
+                name, rate, latency, rate_basis, latency_basis = card.link
+                rows.append((f"{name} rate", rate / 1e9, "GB/s each way", rate_basis))
+                rows.append((f"{name} latency", round(latency * 1e6, 3), "us", latency_basis))
+        elif self.local:
+            rows.append(("free memory", self.local.free_memory // MIB, "MiB", "measured"))
+        return [dict(zip(("name", "value", "unit", "basis"), row, strict=True)) for row in rows]
+
+
+class _CardFile(msgspec.Struct, forbid_unknown_fields=True):
+    format_version: Literal[1] = 1
+    name: str | None = None
+    like: str | None = None
+    memory_mib: _Figure | None = None
+    free_mib: _Figure | None = None
+    shares_host_memory: bool | None = None
+    compute_capability: Annotated[float, msgspec.Meta(ge=1, le=100)] | None = None
+    bandwidth_gb_s: _Figure | None = None
+    bf16_tflops: _Figure | None = None
+    fp8_tflops: _Figure | None = None
+    link: str | None = None
+    link_gb_s: _Figure | None = None
+    link_latency_us: _Figure | None = None
+    measured: list[str] = []
+
+
+def local_machine(hardware: Hardware, index: int) -> Machine:
+    if index >= len(hardware.gpus):
+        return Machine(None, hardware)
+    gpu = hardware.gpus[index]
+    known = find_card(gpu.name) or Card(gpu, None, LINKS["pcie"])
+    return Machine(replace(known, gpu=gpu, memory_basis="measured"), hardware)
+
+
+def named_card(text: str) -> Card:
+    path = os.path.expanduser(text)
+    if os.path.isfile(path):
+        return _read_card(Path(path))
+    if os.sep in text or text.lower().endswith(".json"):
+        raise FileError(f"--gpu {text}: there is no such file")
+    if card := find_card(text):
+        return card
+    raise SettingError(
+        f"--gpu {text} is not known; give local, a JSON file or one of {', '.join(CARD_NAMES)}"
+    )
+
+
+def with_link(card: Card, name: str | None) -> Card:
+    if name is None or name == card.link.name:
+        return card
+    if name not in LINKS:
+        raise SettingError(f"the link must be one of {', '.join(LINKS)}, not {name!r}")
+    return replace(card, link=LINKS[name])
+
+
+def _read_card(path: Path) -> Card:
+    if path.stat().st_size > _MAX_FILE_BYTES:
+        raise FileError(f"{path} is larger than a card's limit of {_MAX_FILE_BYTES >> 10} KiB")
+    try:
+        return _card_of(msgspec.convert(read_json(path), _CardFile, strict=False), path.stem)
+    except (msgspec.ValidationError, SettingError) as error:
+        raise FileError(f"{path}: {error}") from None
+
+
+def _card_of(file: _CardFile, stem: str) -> Card:
+    given = {key for key, value in msgspec.structs.asdict(file).items() if value is not None}
+    if unknown := sorted(set(file.measured) - given):
+        raise SettingError(f"`measured` lists {unknown[0]!r}, which the file does not give")
+    like = find_card(file.like) if file.like else None
+    if file.like and not like:
+        raise SettingError(f"`like` must be one of {', '.join(CARD_NAMES)}")
+    memory_key = "free_mib" if file.free_mib else "memory_mib"
+    missing = [key for key in (memory_key, "compute_capability", *_RATES) if key not in given]
+    if missing and not like:
+        raise SettingError(f"it lacks {', '.join(missing)}; give them, or name a card in `like`")
+    card = with_link(like or Card(Gpu("", (0, 0), 0), None, LINKS["pcie"]), file.link)
+
+    def basis(key: str, otherwise: Basis) -> Basis:
+        return "measured" if key in file.measured else "given" if key in given else otherwise
+
+    gpu = replace(card.gpu, name=file.name or stem)
+    if file.free_mib:
+        gpu = replace(gpu, free_memory=int(file.free_mib * MIB))
+    elif file.memory_mib:
+        gpu = replace(gpu, free_memory=free_of_total(file.memory_mib))
+    if file.compute_capability:
+        gpu = replace(gpu, capability=divmod(round(10 * file.compute_capability), 10))
+    if file.shares_host_memory is not None:
+        gpu = replace(gpu, shares_host_memory=file.shares_host_memory)
+    ceilings = make_ceilings(*(getattr(file, key) or 0 for key in _RATES))
+    if card.ceilings:
+        ceilings = Ceilings(*(a or b for a, b in zip(ceilings, card.ceilings, strict=True)))
+    link = card.link._replace(
+        bytes_per_s=1e9 * (file.link_gb_s or 0) or card.link.bytes_per_s,
+        latency_s=1e-6 * (file.link_latency_us or 0) or card.link.latency_s,
+        rate_basis=basis("link_gb_s", card.link.rate_basis),
+        latency_basis=basis("link_latency_us", card.link.latency_basis),
+    )
+    bandwidth, bf16, fp8 = map(basis, _RATES, card.ceiling_bases)
+    return Card(gpu, ceilings, link, basis(memory_key, card.memory_basis), (bandwidth, bf16, fp8))

@@ -1,0 +1,71 @@
+"""A model as its config files give it, and the size of its whole checkpoint."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+
+from redline.checkpoint.sizes import stored_weight_bytes
+from redline.spec.errors import CheckpointError
+from redline.spec.memory import declared_weight_bytes
+from redline.spec.model_config import read_json, read_shape
+from redline.spec.shape import ModelShape
+
+__all__ = ["Model", "read_model"]
+
+_Size = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+
+
+class Model(NamedTuple):
+    folder: Path
+    shape: ModelShape
+    local: bool  # named by its folder
+
+    def stored_bytes(self, loaded: ModelShape) -> int | None:
+        """What the server would count, if the weights are at hand."""
+        try:
+            return stored_weight_bytes(self.folder, loaded.unread_prefixes)
+        except CheckpointError:
+            return None
+
+    def checkpoint_bytes(self, loaded: ModelShape) -> dict[str, int]:
+        """By part. The server never loads vision, and the MTP head only to speculate."""
+        text, drafting = (
+            declared_weight_bytes(msgspec.structs.replace(loaded, uses_draft_head=head))
+            for head in (False, loaded.has_draft_head)
+        )
+        parts = {"text": text, "mtp": drafting - text, "vision": _vision_bytes(self.folder)}
+        return parts | {"total": sum(parts.values())}
+
+
+class _Vision(msgspec.Struct):
+    depth: _Size
+    hidden_size: _Size
+    intermediate_size: _Size
+    out_hidden_size: _Size
+    spatial_merge_size: _Size = 2
+    num_position_embeddings: _Size = 0
+    patch_size: _Size = 16
+    temporal_patch_size: _Size = 2
+    in_channels: _Size = 3
+
+
+def read_model(folder: Path, requested: Mapping[str, Any]) -> Model:
+    overrides = json.loads(requested.get("json_model_override_args", "{}"))
+    local = Path(requested.get("model_path", folder)).expanduser() == folder
+    return Model(folder, read_shape(folder, overrides), local and "model_path" in requested)
+
+
+def _vision_bytes(folder: Path) -> int:
+    """Qwen3.5's tower in bf16, without its biases and norms."""
+    try:
+        tower = msgspec.convert(read_json(folder / "config.json").get("vision_config"), _Vision)
+    except msgspec.ValidationError:
+        return 0
+    width, merged = tower.hidden_size, tower.hidden_size * tower.spatial_merge_size**2
+    blocks = tower.depth * width * (4 * width + 2 * tower.intermediate_size)
+    patch = tower.in_channels * tower.temporal_patch_size * tower.patch_size**2
+    inputs = width * (patch + tower.num_position_embeddings)
+    return 2 * (inputs + blocks + merged * (merged + tower.out_hidden_size))

@@ -1,0 +1,226 @@
+"""A plan: the layout, its capacity and floors, and what other choices would give."""
+
+import contextlib
+import shlex
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import msgspec
+
+from redline.lab.plan.fitting import Fit, fit_layout
+from redline.lab.plan.machine import Machine
+from redline.lab.plan.model import Model
+from redline.lab.redaction import redact
+from redline.spec import memory
+from redline.spec.errors import SettingError
+from redline.spec.parallel import Layout, layouts_of
+from redline.spec.parallel_floor import step_floor
+from redline.spec.settings import flag
+
+__all__ = ["Question", "make_plan", "obstacles"]
+
+_FORMAT_VERSION = 1
+_LENGTHS = 256, 1024, 8192, 32768
+_RANKING_CONCURRENCY = 64
+_GPU_COUNTS = 2, 4, 8, 16, 32, 64
+
+
+@dataclass(frozen=True)
+class Question:
+    model: Model
+    requested: Mapping[str, Any]  # the server's settings, without the layout's
+    machine: Machine
+    layout: Layout | None = None  # None: the best one on `gpus`
+    gpus: int = 1
+    concurrency: tuple[int, ...] = ()
+    request_tokens: int | None = None
+    accept_length: float | None = None
+
+    def fit(self, layout: Layout, **changes: Any) -> Fit:
+        return fit_layout(self.model, {**self.requested, **changes}, self.machine, layout)
+
+    def tokens(self, fit: Fit) -> int:
+        return self.request_tokens or min(_LENGTHS[1], fit.resolved.context_length)
+
+
+def make_plan(question: Question) -> dict[str, Any]:
+    """The document that `plan --json` prints. Capacities are summed over all caches."""
+    ranked = [] if question.layout else _rank(question, question.gpus)
+    fit = ranked[0] if ranked else question.fit(question.layout or Layout())
+    _check_question(question, fit)
+    settings, card = fit.resolved, question.machine.card
+    on_gpu = card is not None and settings.device == "cuda"
+    machine = question.machine if on_gpu else question.machine._replace(card=None)
+    lengths = {n for n in _LENGTHS if n < settings.context_length}
+    lengths |= {question.tokens(fit), settings.context_length}
+    return {
+        "format_version": _FORMAT_VERSION,
+        "model": redact(settings.model_path),
+        "family": fit.shape.family,
+        "formats": {
+            "attention": fit.shape.attention_format,
+            "mlp": fit.shape.mlp_format,
+            "experts": fit.shape.expert_format if fit.shape.experts else None,
+            "cache": settings.kv_cache_dtype,
+        },
+        "checkpoint_bytes": question.model.checkpoint_bytes(fit.shape),
+        "gpu": machine.card and machine.card.gpu.name,
+        "gpus": fit.layout.gpus,
+        "link": card.link.name if card and fit.layout.tp * fit.layout.pp > 1 else None,
+        **_summary(question, fit),
+        "reason": fit.refusal or _limit_reason(fit),
+        "weights_from": "tensors" if fit.weights_counted else "configs",
+        "cache_bytes_per_token": memory.cache_bytes_per_token(fit.share, settings.kv_cache_dtype),
+        "state_bytes_per_request": memory.state_bytes(fit.share, settings.kv_cache_dtype),
+        "free_bytes_per_gpu": fit.free_bytes,
+        "total_bytes_per_gpu": sum(fit.memory.values()),
+        "memory": fit.memory,
+        "caches": fit.layout.dp,
+        "requests_held": [
+            {"tokens": n, "room": fit.room_for(n), "running": _at_once(fit, n)}
+            for n in sorted(lengths)
+            if fit.fits
+        ],
+        "request_tokens": question.tokens(fit),
+        "accept_length": question.accept_length,
+        "floors": _floors(question, fit),
+        "layouts": [_summary(question, one) | _speeds(question, one) for one in ranked if one.fits],
+        "alternatives": [
+            {"change": change} | _summary(question, other, **changes)
+            for change, other, changes in _alternatives(question, fit)
+        ],
+        "inputs": machine.inputs(fit.layout.tp * fit.layout.pp > 1),
+        "settings": redact(fit.settings(question.requested)),
+    }
+
+
+def obstacles(model: Model, fit: Fit) -> list[str]:
+    """Why `redline serve` cannot run what was planned."""
+    found = []
+    if fit.layout.gpus > 1:
+        found.append("it runs on one device, and refuses every parallel layout")
+    if fit.resolved.device == "cuda" and model.shape.gpu_obstacle:
+        found.append(f"it runs this model only on the CPU: {model.shape.gpu_obstacle}")
+    return found
+
+
+def _check_question(question: Question, fit: Fit) -> None:
+    if question.tokens(fit) > fit.shape.context:
+        raise SettingError(f"--request-tokens is more than the model's {fit.shape.context}")
+    most = 1 + fit.shape.drafts
+    if question.accept_length and most == 1:
+        raise SettingError("--accept-length needs --speculative-algorithm, and a model that drafts")
+    if (question.accept_length or 1) > most:
+        raise SettingError(f"--accept-length can be at most {most}: the drafts, and one token more")
+
+
+def _summary(question: Question, fit: Fit, **changes: Any) -> dict[str, Any]:
+    words = []
+    requested = {"model_path": fit.resolved.model_path, **question.requested, **changes}
+    for name, value in redact(requested).items():
+        if value is not False:
+            words += [flag(name)] if value is True else [flag(name), str(value)]
+    blocked = obstacles(question.model, fit)
+    return {
+        "layout": asdict(fit.layout) | {"name": str(fit.layout)},
+        "fits": fit.fits,
+        "weight_bytes_per_gpu": fit.memory["weights"],
+        "max_total_tokens": fit.tokens,
+        "max_running_requests": fit.running,
+        "limited_by": fit.limited_by,
+        "launch": shlex.join(["redline", "serve", *words, *fit.layout.flags]) if fit.fits else None,
+        "launchable": fit.fits and not blocked,
+        "obstacles": blocked,
+    }
+
+
+def _limit_reason(fit: Fit) -> str:
+    origin = fit.resolved.origins["max_running_requests"]
+    if origin.source == "limited":
+        return origin.reason
+    return f"--max-running-requests is {origin.reason or 'set'}; memory allows {fit.room_for(1):,}"
+
+
+def _at_once(fit: Fit, tokens: int) -> int:
+    return min(fit.running, fit.room_for(tokens))
+
+
+def _floors(question: Question, fit: Fit) -> list[dict[str, Any]]:
+    most = _at_once(fit, question.tokens(fit))
+    levels = question.concurrency or (*(4**n for n in range(9) if 4**n < most), most)
+    return [floor for level in levels if most and (floor := _floor(question, fit, level))]
+
+
+def _floor(question: Question, fit: Fit, concurrency: int) -> dict[str, Any] | None:
+    """Requests beyond those that run at once only wait."""
+    card, tokens = question.machine.card, question.tokens(fit)
+    running = min(concurrency, _at_once(fit, tokens))
+    if not (card and card.ceilings and running and fit.resolved.device == "cuda"):
+        return None
+    shape = fit.shape
+    if not question.accept_length:
+        shape = msgspec.structs.replace(shape, drafts=0, uses_draft_head=False)
+    floor = step_floor(
+        shape,
+        fit.layout,
+        card.ceilings,
+        card.link,
+        concurrency=running,
+        context=tokens,
+        fp8_cache=fit.resolved.kv_cache_dtype == "fp8_e4m3",
+    )
+    seconds = sum(floor.seconds.values())
+    return {
+        "concurrency": concurrency,
+        "running": running,
+        "step_ms": 1000 * seconds,
+        "tokens_per_s": running * (question.accept_length or 1) / seconds,
+        "experts_touched": floor.experts_touched,
+        "tokens_per_expert": floor.tokens_per_expert,
+        "bound": max(floor.seconds, key=floor.seconds.__getitem__),
+        **{f"{name}_ms": 1000 * part for name, part in floor.seconds.items()},
+    }
+
+
+def _speeds(question: Question, fit: Fit) -> dict[str, Any]:
+    concurrency = max(question.concurrency, default=_RANKING_CONCURRENCY)
+    alone, loaded = (_floor(question, fit, level) or {} for level in (1, concurrency))
+    return {
+        "concurrency": concurrency,
+        "tokens_per_s": loaded.get("tokens_per_s"),
+        "bound": loaded.get("bound"),
+        "single_step_ms": alone.get("step_ms"),
+    }
+
+
+def _rank(question: Question, gpus: int) -> list[Fit]:
+    """The fastest first. Those that do not fit come last, the nearest miss first."""
+    shape = question.fit(Layout()).shape
+    fits = list(map(question.fit, layouts_of(shape, gpus)))
+
+    def merit(fit: Fit) -> tuple[float, ...]:
+        speed = _speeds(question, fit)["tokens_per_s"] or 0
+        return fit.fits, round(speed), fit.tokens, -fit.memory["weights"]
+
+    return sorted(fits, key=merit, reverse=True)
+
+
+def _alternatives(question: Question, fit: Fit) -> Iterator[tuple[str, Fit, dict[str, Any]]]:
+    layout = fit.layout
+    if fit.resolved.device == "cpu":
+        return
+    if not fit.fits:
+        for gpus in dict.fromkeys([layout.gpus, *(n for n in _GPU_COUNTS if n > layout.gpus)]):
+            if (best := _rank(question, gpus)[0]).fits:
+                yield f"{gpus} GPUs: {best.layout}", best, {}
+                break
+        return
+    if fit.resolved.kv_cache_dtype != "fp8_e4m3":
+        changes = {"kv_cache_dtype": "fp8_e4m3"}
+        yield "--kv-cache-dtype fp8_e4m3", question.fit(layout, **changes), changes
+    if layout.tp > 1 and layout.dp == 1:
+        for dp in (n for n in range(2, layout.tp + 1) if layout.tp % n == 0):
+            with contextlib.suppress(SettingError):  # the heads do not divide so
+                other = question.fit(replace(layout, dp=dp, dp_attention=True))
+                yield f"--dp-size {dp} --enable-dp-attention", other, {}
