@@ -89,7 +89,9 @@ def _in_shell(text: str, environment: dict[str, str], depth: int) -> Iterator[La
         if engine:
             own = _assignments(words[:at])
             image = _IMAGE.search(" ".join(words[:at]))
-            hidden = {name: redact_line(value) for name, value in redact(exported | own).items()}
+            hidden = {
+                name: redact_line(value) for name, value in redact({**exported, **own}).items()
+            }
             yield Launch(engine, _flags(words[at:]), hidden, image and image[1])
         elif any(_SHELLS.fullmatch(posixpath.basename(word)) for word in words):
             image = _IMAGE.search(" ".join(words))
@@ -98,7 +100,7 @@ def _in_shell(text: str, environment: dict[str, str], depth: int) -> Iterator[La
                 raise SettingError(f"it nests shells more than {_MAX_NESTING} deep")
             for script in scripts:
                 own = _assignments([word for word in words if word != script])
-                for launch in _in_shell(script, exported | own, depth + 1):
+                for launch in _in_shell(script, {**exported, **own}, depth + 1):
                     yield launch._replace(version=launch.version or (image and image[1]))
 
 

@@ -5,7 +5,8 @@ branch of a condition is read as if it were taken.
 """
 
 import re
-from collections.abc import Iterator
+from collections import ChainMap
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from redline.lab.redaction import HIDDEN, is_secret_name
@@ -27,7 +28,7 @@ _KEYWORDS = {"if", "then", "else", "elif", "do", "while", "until", "!", "{", "ti
 
 class ShellCommand(NamedTuple):
     words: list[str]
-    environment: dict[str, str]  # what was exported, or set in front of it
+    environment: Mapping[str, str]  # what was exported, or set in front of it
 
 
 def read_commands(text: str, variables: dict[str, str] | None = None) -> Iterator[ShellCommand]:
@@ -50,8 +51,7 @@ class _Reader:
                 for name in (*own, *words[1:]) if words[0] == "export" else ():
                     self._exported[name] = " ".join(self._variables.get(name, ()))
             elif words:
-                environment = self._exported | own if own else self._exported
-                yield ShellCommand(words, environment)
+                yield ShellCommand(words, ChainMap(own, self._exported))
 
     def _command(self) -> tuple[list[str], dict[str, str]]:
         words: list[str] = []

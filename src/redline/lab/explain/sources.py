@@ -112,9 +112,9 @@ def _read_launch(
     if number is None and len(launches) > 1:
         choice = f"; {label}#N chooses another" * (kind != "command")
         account.notes.append(f"This is the last of {len(launches)} launches{choice}.")
-    if re.search(r"^\s*(?:source |\. |EnvironmentFile=)", text, re.MULTILINE):
+    if re.search(r"^[ \t]*(?:source |\. |EnvironmentFile=)", text, re.MULTILINE):
         account.notes.append("The files that it takes variables from are not read.")
-    if re.search(r"^\s*(?:if|case|for|while) ", text, re.MULTILINE):
+    if re.search(r"^[ \t]*(?:if|case|for|while) ", text, re.MULTILINE):
         account.notes.append(
             "Conditions are not tested: a variable has the last value given to it."
         )

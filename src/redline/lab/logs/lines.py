@@ -18,6 +18,7 @@ from redline.lab.errors import FileError
 __all__ = ["MAX_LINE", "Lines"]
 
 MAX_LINE = 2**17  # characters; the rest of a longer line is dropped
+_MAX_HOLES = 2**31
 _POLL_SECONDS = 0.2
 _HEAD_BYTES = 6
 _PACKED = {b"PK\x03\x04": "zip", b"\xfd7zXZ": "xz", b"BZh9": "bzip2", b"\x28\xb5\x2f\xfd": "zstd"}
@@ -35,16 +36,22 @@ class Lines:
         """Each has its own ending, which is a bare CR after a progress bar."""
         try:
             with contextlib.closing(self._open()) as file:
-                text, whole = self._decoded(file), True
+                text, whole, holes = self._decoded(file), True, 0
                 while line := text.readline(MAX_LINE):
-                    if whole or line[0] == "\0":  # truncating a log in use leaves a run of NULs
+                    if line[0] == "\0":  # truncating a log in use leaves a run of NULs
+                        holes += len(line)
+                        if holes > _MAX_HOLES:
+                            raise ValueError(f"it has more than {_MAX_HOLES >> 30} GiB of NULs")
+                        if not (line := line.lstrip("\0") if line[-1] != "\0" else ""):
+                            continue
+                    if whole:
                         yield line
-                    whole = line[-1] in "\r\n\0"
+                    whole = line[-1] in "\r\n"
         except (EOFError, zlib.error, gzip.BadGzipFile):
             self.damage = "the gzip data is cut short or damaged, so only its start was read"
         except OSError as error:
             raise FileError(f"{self.name} cannot be read: {error.strerror}") from None
-        except ValueError as error:  # a NUL in the name, or an encoding's own complaint
+        except ValueError as error:  # also a NUL in the name, or an encoding's own complaint
             raise FileError(f"{self.name} cannot be read: {error}") from None
 
     def _open(self) -> io.RawIOBase:

@@ -23,6 +23,7 @@ _STAMPS = tuple(
         ),
     )
 )
+_OWN_STAMPS = 3
 _MONTHS = "JanFebMarAprMayJunJulAugSepOctNovDec"
 _EPOCH = datetime(2000, 1, 1)  # a leap year, which stands in where a stamp has none
 _DAY = 86400
@@ -31,7 +32,7 @@ _PREFIX_LENGTH = 250
 
 def bare(line: str) -> str:
     """Without colours, and out of the JSON of Docker's log files or `journalctl -o json`."""
-    line = line.lstrip("\ufeff\0")
+    line = line.lstrip("\ufeff")
     if line.startswith("{"):
         try:
             record = json.loads(line)
@@ -57,13 +58,16 @@ class Clock:
 
     def __init__(self) -> None:
         self._format = "%H:%M:%S"
+        self._patterns = _STAMPS
         self._stamp: tuple[str, ...] = ()
         self._seconds = 0
         self._wraps = 0  # days, or years, that stamps without them have passed
 
     def read(self, line: str) -> int | None:
-        for pattern in _STAMPS:
+        for pattern in self._patterns:
             if match := pattern.search(line, 0, _PREFIX_LENGTH):
+                if pattern in _STAMPS[:_OWN_STAMPS]:  # a collector's clock may be in another zone
+                    self._patterns = _STAMPS[:_OWN_STAMPS]
                 break
         else:
             return None

@@ -25,7 +25,7 @@ _FIELD = re.compile(r"(?:, |\. )([#a-zA-Z][\w #()/-]{0,40}): (\d{1,12}(?:\.\d{1,
 _BATCH = re.compile(r"(Decode|Prefill) batch(?: \[\d+\])?(?=[.,] )")
 _LIMIT = re.compile(r"(\w{1,40})=(-?\d{1,15})(?![\d.])")
 _EXCEPTION = re.compile(
-    r"(?:^|[\]:)|] )((?:[a-z_][\w.]{0,80}\.)?"
+    r"(?<!\S)(?<!raise )(?<!except )((?:[a-z_][\w.]{0,80}\.)?"
     r"[A-Z]\w{0,60}(?:Error|Exception|Interrupt|Exit)(?::.*)?|Exception: .*)$"
 )
 _FATAL = (
@@ -409,7 +409,7 @@ _RULES = [
         ),
         (
             "Load weight",
-            r"Load weight (?:begin\.|end\..*?type=(?P<architecture>\w{1,80}))",
+            r"Load weight (?:begin\.|end\..{0,200}?type=(?P<architecture>\w{1,80}))",
             LogReader._fact,
         ),
         (

@@ -1,0 +1,181 @@
+import json
+import shlex
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from redline.cli import plan_flags
+from redline.engine import launch
+from redline.lab.plan.fitting import fit_layout
+from redline.lab.plan.machine import Machine, named_card
+from redline.lab.plan.model import read_model
+from redline.spec.capacity import NoRoomError
+from redline.spec.hardware import Gpu, Hardware
+from redline.spec.memory import GIB
+from redline.spec.parallel import Layout
+from redline.spec.resolve import resolve
+
+EIGHT = "--gpu", "rtx-pro-6000", "--mem-fraction-static", 0.92
+PUBLISHED_GB = {
+    "GLM-5": 1507.7, "GLM-5-FP8": 756, "GLM-5-NVFP4": 461, "Qwen3.5-122B-A10B": 250.2,
+    "Qwen3.5-122B-A10B-FP8": 127, "Qwen3.5-122B-A10B-NVFP4": 83.5, "Qwen3.5-35B-A3B": 71.9,
+    "DeepSeek-V4-Flash": 159.6, "DeepSeek-V4-Flash-NVFP4": 168, "Qwen3-30B-A3B": 61,
+    "Qwen3-30B-A3B-FP8": 31, "granite-3.1-1b-a400m-instruct": 2.67,
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", PUBLISHED_GB)
+def test_a_checkpoints_size_is_the_published_one(shared_configs, result, name):
+    plan = result("plan", shared_configs / name, "--gpu", "b200", "--tp", 2, "--pp", 6)
+    assert plan["checkpoint_bytes"]["total"] == pytest.approx(PUBLISHED_GB[name] * 1e9, rel=0.01)
+
+
+def test_glm_on_eight_cards_holds_a_little_more_than_sglang_found(configs, result):
+    plan = result("plan", configs["glm"], *EIGHT, "--tp", 8, "--kv-cache-dtype", "fp8_e4m3")
+    tokens = plan["max_total_tokens"]
+    assert 0.95 <= tokens / 495488 <= 1.25
+    assert plan["cache_bytes_per_token"] == 61464
+    assert plan["requests_held"][0] == {"tokens": 256, "room": tokens // 256, "running": 256}
+    spread = plan["alternatives"][-1]
+    assert spread["change"] == "--dp-size 8 --enable-dp-attention"
+    assert 2 * tokens < spread["max_total_tokens"] < 8 * tokens
+    assert not plan["launchable"] and len(plan["obstacles"]) == 2
+
+
+def test_glm_does_not_fit_four_cards_and_is_told_what_would(configs, result, printed):
+    plan = result("plan", configs["glm"], *EIGHT, "--tp", 4, status=1)
+    assert (plan["fits"], plan["max_total_tokens"], plan["limited_by"]) == (False, 0, "weights")
+    assert plan["alternatives"][0]["change"].startswith("8 GPUs")
+    assert "does not fit on 4 x" in printed("plan", configs["glm"], *EIGHT, "--gpus", 4, status=1)
+
+
+@settings(max_examples=40, derandomize=True, deadline=None)
+@given(
+    card=st.sampled_from(["h100", "h200", "gb10", "rtx-5090"]),
+    name=st.sampled_from(["qwen", "small"]),
+    asked=st.fixed_dictionaries(
+        {},
+        optional={
+            "mem_fraction_static": st.floats(0.3, 1),
+            "max_running_requests": st.integers(1, 4096),
+            "max_total_tokens": st.integers(20000, 10**7),
+            "kv_cache_dtype": st.just("fp8_e4m3"),
+            "speculative_algorithm": st.sampled_from(["NEXTN", "NGRAM"]),
+            "chunked_prefill_size": st.integers(1, 20000),
+        },
+    ),
+)
+def test_on_one_gpu_every_setting_is_the_servers_own(configs, card, name, asked):
+    model, card = read_model(configs[name], asked), named_card(card)
+    fit = fit_layout(model, asked, Machine(card), Layout())
+    try:
+        own, _ = resolve(asked, model.shape, Hardware(0, (card.gpu,)))
+    except NoRoomError as error:
+        assert fit.refusal == str(error)
+    else:
+        assert fit.settings(asked) == own.explain()
+        assert sum(fit.memory.values()) <= card.gpu.free_memory
+
+
+@pytest.mark.parametrize("gpus", [(), (Gpu("Unheard-of 9000", (12, 0), 90 * GIB),)])
+def test_the_local_machine_is_planned_as_the_server_would_start(configs, result, monkeypatch, gpus):
+    for module in launch, plan_flags:
+        monkeypatch.setattr(module, "probe_hardware", lambda **_: Hardware(200 * GIB, gpus))
+    asked = {
+        "model_path": str(configs["qwen"]),
+        "load_format": "dummy",
+        "max_running_requests": 999,
+    }
+    plan = result("plan", configs["qwen"], "--load-format", "dummy", "--max-running-requests", 999)
+    assert plan["settings"] == launch.prepare(asked).settings.explain()
+    assert (plan["limited_by"], plan["floors"], plan["launchable"]) == ("state", [], True)
+    assert plan["inputs"][0]["basis"] == "measured"
+
+
+def test_layouts_are_ranked_and_the_launch_line_gives_the_best_again(configs, result):
+    plan = result("plan", configs["deepseek"], "--gpu", "h200", "--gpus", 8)
+    speeds = [round(one["tokens_per_s"]) for one in plan["layouts"]]
+    assert len(speeds) > 10 and speeds == sorted(speeds, reverse=True)
+    again = result("plan", *shlex.split(plan["launch"])[2:], "--gpu", "h200")
+    assert (again["layout"], again["memory"]) == (plan["layouts"][0]["layout"], plan["memory"])
+
+
+def test_a_step_is_bound_by_bytes_then_arithmetic_and_on_a_slow_link_by_links(configs, result):
+    words = "plan", configs["glm"], "--gpu", "b200", "--tp", 8, "--request-tokens", 64
+    words += "--max-running-requests", 8192, "--concurrency", "1,8192"
+    alone, crowded = result(*words)["floors"]
+    assert (alone["bound"], alone["tokens_per_expert"]) == ("bytes", 1)
+    assert (crowded["bound"], crowded["tokens_per_expert"]) == ("arithmetic", 8192 * 8 / 256)
+    direct, staged = (result(*words, "--link", n)["floors"][1] for n in ("pcie", "pcie-no-p2p"))
+    assert direct["bound"] == "links" and staged["links_ms"] == pytest.approx(
+        2 * direct["links_ms"]
+    )
+
+
+def test_drafts_count_only_with_an_accept_length(configs, result):
+    words = "plan", configs["qwen"], "--gpu", "h200", "--speculative-algorithm", "NEXTN"
+    plain, drafted = result(*words)["floors"][0], result(*words, "--accept-length", 3)["floors"][0]
+    assert plain["step_ms"] < drafted["step_ms"] < 4 * plain["step_ms"]
+    assert drafted["tokens_per_s"] == pytest.approx(3000 / drafted["step_ms"])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_users_card_says_where_each_figure_comes_from(configs, result, saved, encoding):
+    card = {"like": "h100", "free_mib": 50000, "bandwidth_gb_s": 1000, "measured": ["free_mib"]}
+    path = saved(json.dumps(card).encode(encoding), "mine.json")
+    plan = result("plan", configs["qwen"], "--gpu", path, "--tp", 2)
+    assert [(one["value"], one["basis"]) for one in plan["inputs"]] == [
+        (50000, "measured"), (1000, "given"), (797, "measured"), (1463, "measured"),
+        (450, "data sheet"), (5, "estimate"),
+    ]  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("card", "cause"),
+    [
+        ('{"memory_mib": 9000}', "lacks compute_capability, bandwidth_gb_s"),
+        ('{"like": "h100", "memory_gb": 80}', "unknown field `memory_gb`"),
+        ('{"like": "h100", "bf16_tflops": 0}', "bf16_tflops"),
+        ('{"like": "h100", "format_version": 2}', "format_version"),
+        ('{"like": "h100", "compute_capability": 8.6}', "need 9.0 or later"),
+        ("[" * 5000, "not valid JSON"),
+    ],
+    ids=lambda text: text[:30],
+)
+def test_a_bad_card_is_refused_with_the_cause(configs, printed, saved, card, cause):
+    assert cause in printed("plan", configs["small"], "--gpu", saved(card, "c.json"), status=2)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--tp 3", "32 attention heads do not go into 3"),
+        ("--tp 4 --gpus 8", "takes 4"),
+        ("--pp 24", "no attention layer"),
+        ("--tp 4 --dp 3 --enable-dp-attention", "must divide --tp-size 4"),
+        ("--gpus 0", "from 1 to 256"),
+        ("--gpu a1000", "rtx-pro-6000"),
+        ("--accept-length 2", "needs --speculative-algorithm"),
+        ("--max-runing-requests 2", "did you mean --max-running-requests"),
+    ],
+)
+def test_bad_flags_are_refused_with_the_cause(configs, printed, flags, cause):
+    assert cause in printed("plan", configs["qwen"], "--gpu", "h200", *flags.split(), status=2)
+
+
+def test_none_of_the_four_commands_imports_torch(configs, saved):
+    log, serve = saved("Decode batch. #running-req: 1"), f"redline serve {configs['small']}"
+    runs = [
+        ["plan", str(configs["small"])],
+        ["diff", serve, serve],
+        ["explain", serve],
+        ["logs", str(log)],
+    ]
+    code = (
+        f"import sys; from redline.cli.main import main; assert not any(map(main, {runs!r})); "
+        "assert not {'torch', 'scipy'} & set(sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
