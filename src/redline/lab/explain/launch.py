@@ -35,7 +35,7 @@ class Launch(NamedTuple):
 
 
 def is_unit(text: str) -> bool:
-    return bool(re.search(r"^[ \t]*ExecStart[ \t]*=", text, re.MULTILINE))
+    return bool(re.search(r"(?:^|\r)[ \t]*ExecStart[ \t]*=", text, re.MULTILINE))
 
 
 def is_unresolved(value: object) -> bool:

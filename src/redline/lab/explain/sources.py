@@ -64,6 +64,8 @@ def _read_file(path: str, number: int | None, assumed: Assumptions) -> Account:
         log.read(lines)
     starts = [start for start in log.starts if start.arguments or start.limits]
     text = "".join(lines.kept)
+    if not lines.size:
+        raise FileError(f"{lines.name} is empty")
     # A script may quote a log in its comments, and a log may echo its command.
     is_log = any(start.arguments or start.has_served for start in log.starts)
     if text.startswith("#!") or is_unit(text) or not is_log:

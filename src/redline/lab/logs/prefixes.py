@@ -32,7 +32,7 @@ _PREFIX_LENGTH = 250
 
 def bare(line: str) -> str:
     """Without colours, and out of the JSON of Docker's log files or `journalctl -o json`."""
-    line = line.lstrip("\ufeff")
+    line = line.lstrip("\ufeff").replace("\xa0", " ")  # as in a copy from a page
     if line.startswith("{"):
         try:
             record = json.loads(line)
