@@ -1,13 +1,11 @@
 """`redline diff`: what two servers ask for differently, and what follows from it."""
 
-import json
-
 from redline.cli.flags import OneLineParser
 from redline.cli.source_flags import SOURCE_HELP, add_source_flags, assumptions
 from redline.lab.explain.changes import changes_document, find_changes
 from redline.lab.explain.sources import read_source
 from redline.lab.explain.wording import change_sections
-from redline.lab.grid import print_sections
+from redline.lab.grid import print_json, print_sections
 
 
 def main(argv: list[str]) -> int:
@@ -29,7 +27,7 @@ def main(argv: list[str]) -> int:
     a, b = read_source(args.a, assumed), read_source(args.b, assumed)
     changes = find_changes(a, b)
     if args.json:
-        print(json.dumps(changes_document(a, b, changes), indent=2))
+        print_json(changes_document(a, b, changes))
     else:
         print_sections(change_sections(a, b, changes, args.all))
     return 0

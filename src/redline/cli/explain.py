@@ -1,12 +1,10 @@
 """`redline explain`: each setting as it was asked and as it holds, with the reason."""
 
-import json
-
 from redline.cli.flags import OneLineParser
 from redline.cli.source_flags import SOURCE_HELP, add_source_flags, assumptions
 from redline.lab.explain.sources import read_source
 from redline.lab.explain.wording import account_sections
-from redline.lab.grid import print_sections
+from redline.lab.grid import print_json, print_sections
 
 
 def main(argv: list[str]) -> int:
@@ -23,7 +21,7 @@ def main(argv: list[str]) -> int:
         parser.error("give one SOURCE and the flags in --help; put a launch command in quotes")
     account = read_source(args.source, assumptions(args))
     if args.json:
-        print(json.dumps(account.document(), indent=2))
+        print_json(account.document())
     else:
         print_sections(account_sections(account, args.all))
     return int(any(finding.code == "refused" for finding in account.findings))

@@ -1,13 +1,12 @@
 """`redline logs`: what a server's log adds up to, and what to change."""
 
 import contextlib
-import json
 import signal
 import sys
 import time
 
 from redline.cli.flags import OneLineParser
-from redline.lab.grid import figure, print_sections
+from redline.lab.grid import figure, print_json, print_sections
 from redline.lab.logs.findings import find_in_log
 from redline.lab.logs.lines import Lines
 from redline.lab.logs.reader import LogReader
@@ -49,7 +48,7 @@ def main(argv: list[str]) -> int:
         log.read(Lines(args.file))
     document, sections = summarise(log)
     if args.json:
-        print(json.dumps(document, indent=2))
+        print_json(document)
     else:
         print_sections(sections)
     return 1 if document["crashes"] else 0

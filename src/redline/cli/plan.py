@@ -1,6 +1,5 @@
 """`redline plan`: memory, capacity and the speed limit, from a model's config files."""
 
-import json
 import math
 import os
 from pathlib import Path
@@ -13,7 +12,7 @@ from redline.cli.plan_flags import (
     machine_for,
     parse_launch,
 )
-from redline.lab.grid import print_sections
+from redline.lab.grid import print_json, print_sections
 from redline.lab.plan.machine import with_link
 from redline.lab.plan.model import read_model
 from redline.lab.plan.planner import Question, make_plan
@@ -93,7 +92,7 @@ def main(argv: list[str]) -> int:
         )
     )
     if args.json:
-        print(json.dumps(plan, indent=2))
+        print_json(plan)
     else:
         print_sections(plan_sections(plan))
     return 0 if plan["fits"] else 1

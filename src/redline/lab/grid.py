@@ -1,14 +1,16 @@
 """Tables and sections of text, before they go to a terminal, a page or Markdown."""
 
+import json
+import os
 import shutil
 import sys
 import textwrap
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from redline.lab.redaction import printable
 
-__all__ = ["Grid", "Section", "counted", "figure", "grid_lines", "print_sections"]
+__all__ = ["Grid", "Section", "counted", "figure", "grid_lines", "print_json", "print_sections"]
 
 _WIDEST_PADDING = 40
 _WIDEST_TEXT = 110
@@ -60,8 +62,19 @@ def print_sections(sections: Iterable[Section]) -> None:
         lines = [f"  {line}" for block in blocks for line in _block_lines(block, width)]
         if lines:
             texts.append("\n".join([printable(title), *lines]))
+    _print("\n\n".join(texts))
+
+
+def print_json(document: dict[str, Any]) -> None:
+    _print(json.dumps(document, indent=2))
+
+
+def _print(text: str) -> None:
     encoding = sys.stdout.encoding or "utf-8"
-    print("\n\n".join(texts).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    try:
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except BrokenPipeError:  # such as `head` has read enough; the flush at exit must not fail too
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _block_lines(block: Grid | str, width: int) -> list[str]:

@@ -223,6 +223,13 @@ def test_following_outlasts_a_rotation_and_ends_with_the_summary(saved):
         assert json.load(tail.stdout)["decode_lines"] == 2
 
 
+def test_a_reader_that_leaves_early_causes_no_traceback(saved):
+    command = [sys.executable, "-m", "redline", "logs", str(saved(BUSY))]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as logs:
+        logs.stdout.close()
+        assert (logs.stderr.read(), logs.wait()) == (b"", 0)
+
+
 @pytest.mark.slow
 def test_a_gigabyte_on_standard_input_takes_constant_memory():
     code = (
