@@ -42,7 +42,14 @@ def test_glm_on_eight_cards_holds_a_little_more_than_sglang_found(configs, resul
     spread = plan["alternatives"][-1]
     assert spread["change"] == "--dp-size 8 --enable-dp-attention"
     assert 2 * tokens < spread["max_total_tokens"] < 8 * tokens
-    assert not plan["launchable"] and len(plan["obstacles"]) == 2
+    assert not plan["launchable"] and "one device" in plan["obstacles"][0]
+
+
+def test_a_model_without_gpu_kernels_is_planned_and_called_so(configs, result):
+    override = "--json-model-override-args", '{"num_hidden_layers": 4, "kv_lora_rank": 256}'
+    plan = result("plan", configs["glm"], "--gpu", "h200", *override)
+    assert plan["fits"] and plan["floors"] and not plan["launchable"]
+    assert "only on the CPU" in plan["obstacles"][0]
 
 
 def test_glm_does_not_fit_four_cards_and_is_told_what_would(configs, result, printed):
