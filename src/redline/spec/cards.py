@@ -43,7 +43,7 @@ LINKS = {
         Link("ethernet", 25e9, 30e-6),  # 200 Gb/s
     )
 }
-_DRIVER_RESERVE_MIB = 620  # counted in the total that nvidia-smi shows, but never free
+_DRIVER_RESERVE_MIB = 616  # in the total that nvidia-smi shows, but never free; an H200's
 _MEASURED: tuple[Basis, Basis, Basis] = "measured", "measured", "measured"
 _SCALED: tuple[Basis, Basis, Basis] = "data sheet", "estimate", "estimate"
 
@@ -78,6 +78,7 @@ _CARDS = (
         Gpu("H200", (9, 0), free_of_total(143771)),
         make_ceilings(4310, 778, 1425),
         LINKS["nvlink"],
+        memory_basis="measured",
         ceiling_bases=_MEASURED,
     ),
     Card(

@@ -102,6 +102,12 @@ def test_the_local_machine_is_planned_as_the_server_would_start(configs, result,
     assert plan["inputs"][0]["basis"] == "measured"
 
 
+def test_the_total_is_near_what_an_h200_was_seen_to_hold(configs, result):
+    flags = "--max-total-tokens", 507792, "--max-running-requests", 64, "--context-length", 9000
+    plan = result("plan", configs["qwen"], "--gpu", "h200", *flags)
+    assert plan["total_bytes_per_gpu"] == pytest.approx(88939 * 2**20, rel=0.03)
+
+
 def test_layouts_are_ranked_and_the_launch_line_gives_the_best_again(configs, result):
     plan = result("plan", configs["deepseek"], "--gpu", "h200", "--gpus", 8)
     speeds = [round(one["tokens_per_s"]) for one in plan["layouts"]]

@@ -38,6 +38,8 @@ def account_of_launch(label: str, kind: str, launch: Launch, assumed: Assumption
     if unknown:
         names = ", ".join(flag(name) if name else "the model" for name in unknown)
         account.notes.append(f"Nothing is run or looked up, so these are not known: {names}.")
+    if "config" in dict(launch.flags):
+        account.notes.append("The file of --config is not read, so its settings are missing here.")
     if launch.engine == "redline":
         _forecast_ours(account, launch, unknown, assumed)
     elif launch.engine == "vllm":
@@ -87,7 +89,9 @@ def _forecast_sglang(account: Account, launch: Launch, assumed: Assumptions) -> 
 def _forecast_ours(
     account: Account, launch: Launch, unknown: list[str], assumed: Assumptions
 ) -> None:
-    known = [(name, values) for name, values in launch.flags if name not in (*unknown, "help")]
+    # The parser would print its help, or open the file of any prefix of --config.
+    unread = {*unknown, "he", "hel", "help", "conf", "confi", "config"}
+    known = [(name, values) for name, values in launch.flags if name not in unread]
     words = [word for name, values in known for word in [flag(name)] * bool(name) + values]
     open_names = {full_name(name or "model") for name in unknown}
     account.settings = {n: Setting(entry.default, None, "default") for n, entry in TABLE.items()}

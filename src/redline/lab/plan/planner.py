@@ -120,7 +120,8 @@ def _summary(question: Question, fit: Fit, **changes: Any) -> dict[str, Any]:
     requested = {"model_path": fit.resolved.model_path, **question.requested, **changes}
     for name, value in redact(requested).items():
         if value is not False:
-            words += [flag(name)] if value is True else [flag(name), str(value)]
+            values = [] if value is True else value if isinstance(value, list) else [value]
+            words += [flag(name), *map(str, values)]
     blocked = obstacles(question.model, fit)
     return {
         "layout": asdict(fit.layout) | {"name": str(fit.layout)},
