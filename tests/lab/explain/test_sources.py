@@ -110,6 +110,20 @@ def test_a_number_chooses_among_starts_and_launches(result, saved):
         assert (change["name"], change["a"], change["b"]) == ("max_running_requests", 8, 16)
 
 
+def test_our_log_gives_the_servers_own_reasons(result, saved):
+    lines = [
+        "[2026-03-01 00:00:00] server_args={'oea_baseline': 0, 'max_running_requests': 9}",
+        "[2026-03-01 00:00:00] --max-running-requests is 9, not 32: state: too little",
+        "[2026-03-01 00:00:00] --attention-backend fa3 has no effect: there is one kernel",
+    ]
+    settings = result("explain", saved(lines))["settings"]
+    assert [tuple(one.values())[:4] for one in settings.values() if not one["inferred"]] == [
+        (9, 32, "limited", "state: too little"),
+        (None, "fa3", "ignored", "there is one kernel"),
+        (0, None, "default", ""),
+    ]
+
+
 def test_our_own_command_is_resolved_as_the_plan_is(configs, result):
     flags = [str(configs["qwen"]), "--max-running", "4096", "--page-size", "1"]
     explained = result("explain", shlex.join(["redline", "serve", *flags]), "--gpu", "h200")

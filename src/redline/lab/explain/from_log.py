@@ -61,7 +61,7 @@ def take_limits(account: Account, limits: dict[str, int], place: str) -> None:
 
 def _take_ours(account: Account, start: Start) -> None:
     """Redline prints the values in effect, and then a line for each that is not as asked."""
-    for name, value in start.arguments.items():
+    for name, value in (dict.fromkeys(start.changes) | start.arguments).items():
         default = TABLE[name].default if name in TABLE else None
         if name in start.changes:
             source, asked, reason = start.changes[name]

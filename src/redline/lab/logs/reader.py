@@ -364,7 +364,7 @@ class LogReader:
 
     def _change(self, text: str, match: re.Match[str]) -> None:
         start, name = self.start, match["flag"].replace("-", "_")
-        if start.engine == "redline" and not start.has_served and name in start.arguments:
+        if start.engine == "redline" and not start.has_served and len(start.changes) < _MAX_NAMES:
             source = "limited" if "limited" in match.groupdict() else "ignored"
             reason = redact_line(match["reason"][: 4 * _MAX_QUOTE], self._secrets)
             asked = match["asked"] and redact({name: match["asked"]}, self._secrets)[name]

@@ -120,8 +120,7 @@ def _summary(question: Question, fit: Fit, **changes: Any) -> dict[str, Any]:
     requested = {"model_path": fit.resolved.model_path, **question.requested, **changes}
     for name, value in redact(requested).items():
         if value is not False:
-            values = [] if value is True else value if isinstance(value, list) else [value]
-            words += [flag(name), *map(str, values)]
+            words += [flag(name)] if value is True else [flag(name), str(value)]
     blocked = obstacles(question.model, fit)
     return {
         "layout": asdict(fit.layout) | {"name": str(fit.layout)},
