@@ -54,6 +54,14 @@ class Served:
             openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
         )
 
+    @functools.cached_property
+    def anthropic(self):
+        import anthropic
+
+        return self._closing.enter_context(
+            anthropic.Anthropic(base_url=self.url, api_key="none", max_retries=0)
+        )
+
     def read_until(self, text):
         while text not in self.log:
             line = self._lines.get(timeout=PATIENCE)

@@ -32,9 +32,10 @@ BAD_PARAMETERS = {
     "stop_token_ids": [5, [384], [-1], list(range(300))],
     "logit_bias": [[], {"x": 1}, {"384": 1}, {"1": nan}, {"9" * 5000: 1}],
     "ignore_eos": ["yes"],
-    "json_schema": ["{}", {}],
-    "regex": ["a+"],
-    "ebnf": ["root ::= a"],
+    "json_schema": ["{", "[]", {"type": "strin"}, {"$ref": "other.json"}, "[" * 100_000],
+    "regex": ["(a", 5],
+    "ebnf": ["root ::= a", "root ::= ("],
+    "structural_tag": ["[]"],
     "stop_regex": ["a+", ["a+"]],
 }
 
@@ -88,9 +89,11 @@ BAD_BODIES = [
     (CHAT, said([{"type": "image_url"}]), "messages[0].content[0]"),
     (CHAT, called("{"), "messages[0].tool_calls[0].function.arguments"),
     (CHAT, called("[" * 100_000), "messages[0].tool_calls[0].function.arguments"),
-    (CHAT, {"tools": [{"type": "function"}]}, "tools"),
+    (CHAT, {"tools": [{"type": "function"}]}, "tools[0].function.name"),
+    (CHAT, {"tools": [{"function": {"name": "f"}}]}, "tools"),  # this template has none
+    (NATIVE, {"regex": "a"}, "regex"),
     (CHAT, {"tool_choice": "required"}, "tool_choice"),
-    (CHAT, {"response_format": {"type": "json_object"}}, "response_format"),
+    (CHAT, {"response_format": {"type": "xml"}}, "response_format.type"),
     (CHAT, {"top_logprobs": 2}, "top_logprobs"),
     (CHAT, {"chat_template_kwargs": []}, "chat_template_kwargs"),
 ]

@@ -1,5 +1,6 @@
 """How `redline serve` starts and ends."""
 
+import gzip
 import os
 import shutil
 import signal
@@ -76,3 +77,23 @@ def test_a_checkpoint_that_the_core_refuses_is_bad_input(tiny_model, tmp_path):
         served.stop()
     assert "model.norm.weight" in served.log.splitlines()[-1]
     assert "Traceback" not in served.log
+
+
+@pytest.mark.slow
+def test_an_sglang_line_serves_profiles_and_exits_when_its_core_hangs(tiny_model, tmp_path):
+    flags = (
+        f"--attention-backend fa3 --api-key sesame --watchdog-timeout 15 --profile-dir {tmp_path}"
+    )
+    program = [sys.executable, "-m", "redline.launch_server", "--model-path", tiny_model("llama")]
+    with Served(*flags.split(), program=program) as served:
+        served.http.headers["Authorization"] = "Bearer sesame"
+        assert served.http.post("/stop_profile").status_code == 400
+        started = served.http.post("/start_profile", json={"start_step": 1, "num_steps": 2})
+        assert served.http.post("/start_profile").status_code == 400
+        served.http.post("/generate", json=ENDLESS | {"sampling_params": {"min_new_tokens": 128}})
+        [trace] = tmp_path.iterdir()
+        assert str(trace) in started.text and b"traceEvents" in gzip.decompress(trace.read_bytes())
+        [core] = psutil.Process(served.process.pid).children()
+        assert "--watchdog-timeout" in last_event_after(served, core.suspend)["error"]["message"]
+        assert served.wait() == 1
+    assert "--attention-backend fa3 has no effect" in served.log and "sesame" not in served.log

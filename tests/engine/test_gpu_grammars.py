@@ -72,7 +72,7 @@ def test_crowds_overlap_and_pacing_change_no_bit(device, tiny_model, monkeypatch
     folder = tiny_model(HYBRID)
     requests, plain = check_speculation(folder, pattern, count, settings)
     assert_same_bits(answers(folder, requests, pattern, **settings), plain, ["output"])
-    monkeypatch.setattr(guides, "_SLOW_SECONDS", 0)
+    monkeypatch.setattr(guides, "_SECONDS_PER_MASK", -1)
     paced = answers(folder, requests, pattern, speculative_algorithm="NEXTN", **settings)
     assert_same_bits(paced, plain, ["output"])
 

@@ -3,7 +3,7 @@ import pytest
 from redline.cli.flags import parse_settings
 from redline.spec.errors import SettingError
 from redline.spec.settings import TABLE, flag
-from tests.spec.settings_page import PAGE, render
+from tests.spec.settings_page import MIGRATING, PAGE, render, render_migrating
 
 
 def parse(line):
@@ -12,6 +12,7 @@ def parse(line):
 
 def test_the_docs_page_is_current():
     assert PAGE.read_text() == render(), "run `python -m tests.spec.settings_page`"
+    assert MIGRATING.read_text() == render_migrating()
 
 
 def test_flags_give_only_what_the_user_typed():

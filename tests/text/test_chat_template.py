@@ -18,14 +18,25 @@ TALK = [
 ]
 PREFILL = [*HELLO, {"role": "assistant", "content": "The answer is "}]
 TOOLS = [{"type": "function", "function": {"name": "z<é>", "parameters": {"b": 1, "a": 2}}}]
+CALLS = [
+    {"id": "1", "type": "function", "function": {"name": "f", "arguments": {"a": "é", "b": [1]}}},
+    {"id": "2", "type": "function", "function": {"name": "g", "arguments": {}}},
+]
+LOOP = [
+    *TALK,
+    {"role": "assistant", "content": "", "reasoning_content": "Hm.", "tool_calls": CALLS},
+    *({"role": "tool", "tool_call_id": call["id"], "content": "ok"} for call in CALLS),
+]
 CASES = [
+    (LOOP, {"tools": TOOLS}),
+    ([*LOOP, {"role": "assistant", "content": "Done."}, *HELLO], {"tools": TOOLS}),
     (HELLO, {}),
     (TALK, {}),
     (TALK, {"enable_thinking": False}),
     (TALK, {"tools": TOOLS}),
     (PREFILL, {"continue_final_message": True}),
 ]
-PUBLISHED = ["GLM-5", "Qwen3-30B-A3B", "Qwen3.5-122B-A10B"]
+PUBLISHED = ["GLM-5", "Qwen3-30B-A3B", "Qwen3.5-122B-A10B", "Qwen3.5-35B-A3B"]
 
 EVERY_FEATURE = """\
 {{ eos_token }}{{ strftime_now('%Y') | length }}

@@ -4,7 +4,8 @@ import pytest
 
 from redline.api.conversation import read_messages
 from redline.spec.errors import RequestError
-from redline.text.chat_template import load_chat_template
+from redline.text.chat_template import ChatTemplate, load_chat_template
+from redline.text.deepseek_v4 import encode_chat
 from redline.text.tokenizer import Tokenizer
 
 START, END = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"  # noqa: RUF001
@@ -32,6 +33,11 @@ def test_the_published_examples_come_out_to_the_letter(shared_configs, render, n
     given = given if isinstance(given, dict) else {"messages": given}
     text = render(*given["messages"], tools=given.get("tools"), thinking=thinking)
     assert text == (folder / f"test_output_{number}.txt").read_text("utf-8")
+
+
+def test_its_parsers_are_found_without_a_template():
+    template = ChatTemplate(encode_chat, {})
+    assert (template.tool_call_parser, template.reasons) == ("deepseekv4", True)
 
 
 def test_the_prompt_ends_by_opening_or_closing_the_reasoning(render):

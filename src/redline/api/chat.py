@@ -1,8 +1,9 @@
 """/v1/chat/completions."""
 
+import uuid
 from typing import Any
 
-from redline.api.conversation import read_messages
+from redline.api.chat_prompt import read_chat
 from redline.api.openai_call import Json, OpenAICall
 from redline.engine.fields import Fields
 from redline.engine.generation import Generation, finite
@@ -10,13 +11,7 @@ from redline.engine.intake import Intake
 from redline.spec.errors import RequestError
 from redline.spec.sampling import MAX_TOP_LOGPROBS
 from redline.spec.settings import Settings
-
-_UNSUPPORTED = {
-    "audio": "audio output",
-    "chat_template": "a template in the request",
-    "input_ids": "replacing the messages with token ids",
-    "web_search_options": "searching the web",
-}
+from redline.text.reply_parser import Part, ReplyParser, joined
 
 
 class ChatCall(OpenAICall):
@@ -28,31 +23,23 @@ class ChatCall(OpenAICall):
         given = Fields(body)
         super().__init__(given, intake, settings)
         self._tokenizer = intake.need_tokenizer("messages")
-        _refuse_tools(given)
-        given.refuse(_UNSUPPORTED)
-        params = intake.params(given, None)
+        self._stream_reasoning = given.flag("stream_reasoning", True)
+        self._parsed: dict[int, tuple[int, int]] = {}  # by choice: the parts and the calls sent
         scored = given.flag("logprobs")
         top = given.integer("top_logprobs", 0, 0, min(MAX_TOP_LOGPROBS, intake.vocab))
         if top and not scored:
             raise RequestError("top_logprobs", "needs logprobs to be true")
-        prompt = intake.text_prompt("messages", _render(given, intake), add_special_tokens=False)
+        prompt, params = read_chat(given, intake)
         self._add_prompt("messages", prompt, params, logprobs=scored, top_logprobs=top)
 
     def _choice(self, generation: Generation, text: str) -> Json:
-        finish = generation.finish
-        assert finish is not None
-        message = {
-            "role": "assistant",
-            "content": text,
-            "reasoning_content": None,
-            "tool_calls": None,
-        }
+        parser = generation.parser
+        message = _message(joined(parser.parts) if parser else [Part("content", text)])
         return {
             "index": generation.index,
             "message": message,
             "logprobs": self._logprobs(generation, 0) if generation.sampling.logprobs else None,
-            "finish_reason": finish.reason,
-            "matched_stop": finish.matched,
+            **_ending(generation),
         }
 
     def _deltas(
@@ -60,14 +47,33 @@ class ChatCall(OpenAICall):
     ) -> list[Json]:
         index, finish = generation.index, generation.finish
         deltas = [_delta(index, {"role": "assistant", "content": ""})] if opening else []
+        if generation.parser:
+            news = self._news(index, generation.parser)
+        else:
+            news = [{"content": text}] if text else []
         if len(generation.logprobs) > first_token:
-            deltas.append(_delta(index, {"content": text}, self._logprobs(generation, first_token)))
-        elif text:
-            deltas.append(_delta(index, {"content": text}))
+            first, *news = news or [{"content": ""}]
+            deltas.append(_delta(index, first, self._logprobs(generation, first_token)))
+        deltas += [_delta(index, each) for each in news]
         if finish:
-            ending = {"finish_reason": finish.reason, "matched_stop": finish.matched}
-            deltas.append(_delta(index, {}) | ending)
+            deltas.append(_delta(index, {}) | _ending(generation))
         return deltas
+
+    def _news(self, index: int, parser: ReplyParser) -> list[Json]:
+        if parser.thinking and not self._stream_reasoning:
+            return []
+        sent, calls = self._parsed.get(index, (0, 0))
+        news: list[Json] = []
+        for kind, text in joined(parser.parts[sent:]):
+            if kind == "call":
+                news.append({"tool_calls": [_call(text, "") | {"index": calls}]})
+                calls += 1
+            elif kind == "arguments":
+                news.append({"tool_calls": [{"index": calls - 1, "function": {"arguments": text}}]})
+            else:
+                news.append({"content" if kind == "content" else "reasoning_content": text})
+        self._parsed[index] = len(parser.parts), calls
+        return news
 
     def _logprobs(self, generation: Generation, first: int) -> Json:
         content = []
@@ -90,31 +96,33 @@ def _delta(index: int, delta: Json, logprobs: Json | None = None) -> Json:
     return {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": None}
 
 
-def _refuse_tools(given: Fields) -> None:
-    for tools, choice in (("tools", "tool_choice"), ("functions", "function_call")):
-        if given.get(choice) != "none":
-            given.refuse({tools: "calling tools"})
-        if given.get(choice) not in (None, "none", "auto"):
-            raise RequestError(choice, "calling tools is not supported")
+def _call(name: str, arguments: str) -> Json:
+    function = {"name": name, "arguments": arguments}
+    return {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}
 
 
-def _render(given: Fields, intake: Intake) -> str:
-    messages = read_messages(
-        given.get("messages"), intake.template.roles if intake.template else ()
+def _message(parts: list[Part]) -> Json:
+    calls: list[Json] = []
+    for kind, text in parts:
+        if kind == "call":
+            calls.append(_call(text, "") | {"index": len(calls)})
+        elif kind == "arguments":
+            calls[-1]["function"]["arguments"] += text
+    content, reasoning = (
+        "".join(text for kind, text in parts if kind == wanted)
+        for wanted in ("content", "reasoning")
     )
-    if intake.template is None:
-        raise RequestError(
-            "messages",
-            "the model has no chat template; start with --chat-template, or use /v1/completions",
-        )
-    variables = dict(given.object("chat_template_kwargs").values)
-    if effort := given.string("reasoning_effort"):
-        variables.setdefault("reasoning_effort", effort)
-    # As in SGLang, only the assistant's own message is ever continued.
-    continued = given.flag("continue_final_message") and messages[-1]["role"] == "assistant"
-    return intake.template.render(
-        messages,
-        add_generation_prompt=given.flag("add_generation_prompt", True),
-        continue_final_message=continued,
-        variables=variables,
-    )
+    return {
+        "role": "assistant",
+        "content": content if content or not calls else None,
+        "reasoning_content": reasoning or None,
+        "tool_calls": calls or None,
+    }
+
+
+def _ending(generation: Generation) -> Json:
+    finish = generation.finish
+    assert finish is not None
+    if finish.reason == "stop" and generation.parser and generation.parser.calls:
+        return {"finish_reason": "tool_calls", "matched_stop": None}
+    return {"finish_reason": finish.reason, "matched_stop": finish.matched}

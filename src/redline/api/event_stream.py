@@ -2,11 +2,13 @@
 
 import asyncio
 import logging
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import msgspec
 from aiohttp import hdrs, web
 
+from redline.api import anthropic
 from redline.api.bodies import error_document
 from redline.engine.client import CoreClient
 from redline.engine.generation import Call, Generation
@@ -18,6 +20,12 @@ _BACKLOG_BYTES = 64 * 1024
 _encode = msgspec.json.Encoder().encode
 
 
+class Dialect(NamedTuple):
+    frames: Callable[[list[Any]], bytes]
+    error: Callable[[int, str], Any]
+    farewell: bytes
+
+
 class EventStream:
     """The handler's task sleeps while the reader keeps up.
 
@@ -25,13 +33,17 @@ class EventStream:
     up, each gets one event with all that it missed, so a slow reader costs bounded memory.
     """
 
-    def __init__(self, request: web.Request, call: Call, core: CoreClient) -> None:
+    def __init__(
+        self, request: web.Request, call: Call, core: CoreClient, dialect: Dialect
+    ) -> None:
+        self._frames, self._describe_error, self._farewell = dialect
         self._request = request
         self._call = call
         self._core = core
         self._unfinished = len(call.generations)
         self._behind: dict[int, Generation] = {}
         self._error: str | None = None
+        self._status = 500  # of that error
         self._wake = asyncio.Event()
 
     async def run(self) -> web.StreamResponse:
@@ -56,8 +68,12 @@ class EventStream:
                 self._core.submit(self._call.generations, self._on_news)
             await self._keep_up()
             error = self._error
-            last = self._call.closing_events() if error is None else [error_document(500, error)]
-            await response.write_eof(_frames(last) + b"data: [DONE]\n\n")
+            last = (
+                self._call.closing_events()
+                if error is None
+                else [self._describe_error(self._status, error)]
+            )
+            await response.write_eof(self._frames(last) + self._farewell)
         except ConnectionError:
             pass  # the reader has left
         finally:
@@ -80,7 +96,7 @@ class EventStream:
             self._unfinished -= 1
             self._wake.set()
             if finish.reason == "error":
-                self._error = finish.message
+                self._error, self._status = str(finish.error()), 400 if finish.field else 500
         if self._error is not None:
             return
         if self._behind or self._transport.get_write_buffer_size() > _BACKLOG_BYTES:
@@ -93,7 +109,7 @@ class EventStream:
         if self._error is not None or self._transport.is_closing():
             return
         try:
-            data = _frames(self._call.events(generation))
+            data = self._frames(self._call.events(generation))
         except Exception:  # it would otherwise close the core's socket, and end every stream
             logger.exception("A stream's event could not be made")
             self._error = "the server could not format this reply"
@@ -107,3 +123,11 @@ def _frames(events: list[Any]) -> bytes:
     if len(events) == 1:  # nearly always
         return b"data: %b\n\n" % _encode(events[0])
     return b"".join([b"data: %b\n\n" % _encode(event) for event in events])
+
+
+def _named_frames(events: list[Any]) -> bytes:
+    return b"".join([b"event: %b\ndata: %b\n\n" % (e["type"].encode(), _encode(e)) for e in events])
+
+
+OPENAI = Dialect(_frames, error_document, b"data: [DONE]\n\n")
+ANTHROPIC = Dialect(_named_frames, anthropic.error_document, b"")

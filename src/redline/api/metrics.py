@@ -12,16 +12,20 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from redline.engine.client import CoreClient
+from redline.engine.launch import Launch
 from redline.engine.traffic import Histogram
-from redline.spec.settings import Settings
+from redline.spec.memory import state_pages
+from redline.spec.step import PAGE_TOKENS
 
 _LABELS = ["model_name"]
 
 
 class EngineMetrics(Collector):
-    def __init__(self, core: CoreClient, settings: Settings) -> None:
+    def __init__(self, core: CoreClient, launch: Launch) -> None:
+        settings = launch.settings
         self._core = core
         self._capacity = settings.max_total_tokens
+        self._state_tokens = state_pages(launch.shape, settings.kv_cache_dtype) * PAGE_TOKENS
         self._labels = [settings.served_model_name]
 
     def collect(self) -> Iterator[Metric]:
@@ -32,12 +36,14 @@ class EngineMetrics(Collector):
 
     def _gauges(self) -> Iterator[Metric]:
         load, traffic = self._core.load, self._core.traffic
+        state = load.running * self._state_tokens / self._capacity
         hit_rate = traffic.cached_tokens / max(traffic.prompt_tokens, 1)
         for name, text, value in (
             ("num_running_reqs", "Requests in the batch.", load.running),
             ("num_queue_reqs", "Requests that wait.", load.queued),
             ("num_used_tokens", "Cache tokens that requests hold.", load.used_tokens),
             ("token_usage", "The share of the cache in use.", load.used_tokens / self._capacity),
+            ("mamba_usage", "The share of the cache that holds running state.", state),
             ("max_total_num_tokens", "The cache's capacity.", self._capacity),
             ("gen_throughput", "Generated tokens a second.", load.tokens_per_s),
             ("cache_hit_rate", "The share of all prompt tokens found in the cache.", hit_rate),

@@ -49,8 +49,6 @@ class OpenAICall(ABC):
         self._model = given.string("model") or settings.served_model_name
         if self._model.startswith(f"{settings.served_model_name}:"):
             raise RequestError("model", "names a LoRA adapter, and LoRA is not supported")
-        if given.object("response_format").string("type", "text") != "text":
-            raise RequestError("response_format", "structured output is not supported")
         rid = given.get("rid")
         self._id = self.id_prefix + uuid.uuid4().hex if rid is None else request_id("rid", rid)
         self._created = int(time.time())
@@ -98,7 +96,7 @@ class OpenAICall(ABC):
 
     def _nothing_sent(self, generation: Generation) -> _Sent:
         more_than_text = self._running_usage or self._with_ids or generation.sampling.logprobs
-        if more_than_text or generation.finish:
+        if more_than_text or generation.parser or generation.finish:
             return _Sent()
         choices = self._deltas(generation, _GAP, 0, opening=False)
         chunk = _encode(self._envelope(self.chunk_object, choices, None))
@@ -127,10 +125,12 @@ class OpenAICall(ABC):
         prompt_tokens = sum(len(each.prompt) for each in prompts)
         completion_tokens = sum(len(each.tokens) for each in outputs)
         cached = {"cached_tokens": sum(each.cached_tokens for each in prompts)}
+        reasoning = {"reasoning_tokens": sum(each.reasoning_tokens for each in outputs)}
         return {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": completion_tokens,
             "total_tokens": prompt_tokens + completion_tokens,
             "prompt_tokens_details": cached if self._report_cache else None,
-            "reasoning_tokens": 0,
+            "completion_tokens_details": reasoning,
+            **reasoning,  # where SGLang has it
         }

@@ -1,8 +1,10 @@
 """The HTTP routes."""
 
 import asyncio
+import hmac
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -11,6 +13,7 @@ from aiohttp.typedefs import Handler
 from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import choose_encoder
 
+from redline.api import anthropic, tokens
 from redline.api.bodies import (
     MAX_BODY_BYTES,
     MAX_PROMPT_TOKENS,
@@ -21,16 +24,19 @@ from redline.api.bodies import (
 )
 from redline.api.chat import ChatCall
 from redline.api.completions import CompletionCall
-from redline.api.event_stream import EventStream
+from redline.api.event_stream import ANTHROPIC, OPENAI, Dialect, EventStream
 from redline.api.metrics import EngineMetrics
+from redline.api.profiles import read_profile_order
 from redline.engine.client import CoreClient
+from redline.engine.constraints import check_grammars
 from redline.engine.fields import Fields
 from redline.engine.generation import Call
-from redline.engine.info import model_info, server_info
+from redline.engine.info import loads, model_info, server_info
 from redline.engine.intake import Intake, request_id
 from redline.engine.launch import Launch
 from redline.engine.native import NativeCall
 from redline.spec.errors import EngineError, RequestError
+from redline.spec.messages import StartProfile, StopProfile
 
 # Work beyond these sizes takes a few milliseconds, so it goes to a thread and stalls no stream.
 _INLINE_BODY_BYTES = 4096
@@ -39,6 +45,8 @@ _INLINE_SCORES = 2048
 _SILENCE_SECONDS = 20.0
 _FLUSH_POLL_SECONDS = 0.05
 _GOODBYE_SECONDS = 2.0  # at shutdown, for readers to take their last event
+_GRAMMAR_THREADS = 32  # of their own, so that slow grammars keep no long prompt waiting
+_KEYLESS = ("/health", "/health_generate", "/ready", "/metrics")
 
 
 def build_runner(launch: Launch, intake: Intake, core: CoreClient) -> web.AppRunner:
@@ -52,6 +60,7 @@ def build_runner(launch: Launch, intake: Intake, core: CoreClient) -> web.AppRun
     )
     chat = partial(ChatCall, intake=intake, settings=settings)
     completion = partial(CompletionCall, intake=intake, settings=settings)
+    messages = partial(anthropic.MessagesCall, intake=intake, settings=settings)
     app = web.Application(middlewares=[routes.guard], client_max_size=MAX_BODY_BYTES)
     app.add_routes(
         [
@@ -59,6 +68,17 @@ def build_runner(launch: Launch, intake: Intake, core: CoreClient) -> web.AppRun
             web.put("/generate", routes.generator(native)),
             web.post("/v1/chat/completions", routes.generator(chat)),
             web.post("/v1/completions", routes.generator(completion)),
+            web.post("/v1/messages", routes.generator(messages, ANTHROPIC)),
+            web.post("/v1/messages/count_tokens", routes.textual(tokens.count_message_tokens)),
+            *(web.post(f"{v}/tokenize", routes.textual(tokens.tokenize)) for v in ("/v1", "")),
+            *(web.post(f"{v}/detokenize", routes.textual(tokens.detokenize)) for v in ("/v1", "")),
+            web.get("/v1/loads", routes.loads),
+            web.get("/get_load", routes.get_load),
+            web.get("/start_profile", routes.start_profile, allow_head=False),
+            web.post("/start_profile", routes.start_profile),
+            web.get("/stop_profile", routes.stop_profile, allow_head=False),
+            web.post("/stop_profile", routes.stop_profile),
+            web.get("/ready", routes.health),
             web.get("/v1/models", routes.models),
             web.get("/v1/models/{name:.+}", routes.model),
             web.get("/health", routes.health),
@@ -84,7 +104,8 @@ class _Routes:
         self._intake = intake
         self._core = core
         self._registry = CollectorRegistry(auto_describe=True)
-        self._registry.register(EngineMetrics(core, launch.settings))
+        self._registry.register(EngineMetrics(core, launch))
+        self._grammar_threads = ThreadPoolExecutor(_GRAMMAR_THREADS, "redline-grammar")
         self._card = {
             "id": launch.settings.served_model_name,
             "object": "model",
@@ -97,27 +118,49 @@ class _Routes:
 
     @web.middleware
     async def guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        """Answers 503 unless the engine runs, and gives every error the same JSON shape."""
+        """Checks the key, answers 503 unless the engine runs, and gives each error its shape."""
+        refuse = _anthropic_error if request.path.startswith("/v1/messages") else error_response
+        if not self._admits(request):
+            response = refuse(401, "the API key is missing or wrong; send it as a Bearer token")
+            response.headers[hdrs.WWW_AUTHENTICATE] = "Bearer"
+            return response
         if self._core.failure or not self._core.ready:
-            return error_response(503, str(self._core.failure or "the model is still loading"))
+            return refuse(503, str(self._core.failure or "the model is still loading"))
         try:
             return await handler(request)
         except RequestError as error:
-            return error_response(400, str(error), error.field)
+            return refuse(400, str(error), error.field)
         except EngineError as error:
-            return error_response(503 if self._core.failure else 500, str(error))
+            return refuse(503 if self._core.failure else 500, str(error))
         except web.HTTPRequestEntityTooLarge:
-            return error_response(413, f"body: the limit is {MAX_BODY_BYTES} bytes", "body")
+            return refuse(413, f"body: the limit is {MAX_BODY_BYTES} bytes", "body")
         except web.RequestPayloadError:
-            return error_response(400, "body: does not match its headers", "body")
+            return refuse(400, "body: does not match its headers", "body")
         except web.HTTPClientError as error:
             message = f"{request.method} {request.path}: {error.reason}"
-            response = error_response(error.status, message)
+            response = refuse(error.status, message)
             if hdrs.ALLOW in error.headers:
                 response.headers[hdrs.ALLOW] = error.headers[hdrs.ALLOW]
             return response
 
-    def generator(self, read_call: Callable[[Any], Call]) -> Handler:
+    def _admits(self, request: web.Request) -> bool:
+        key = self._launch.settings.api_key
+        if key is None or request.path in _KEYLESS:
+            return True
+        scheme, _, token = request.headers.get(hdrs.AUTHORIZATION, "").partition(" ")
+        offered = token.strip() * (scheme.lower() == "bearer"), request.headers.get("x-api-key", "")
+        return any(each.isascii() and hmac.compare_digest(each, key) for each in offered)
+
+    def textual(self, answer: Callable[[Any, Intake], Any]) -> Handler:
+        async def handle(request: web.Request) -> web.Response:
+            data = await request.read()
+            return json_response(
+                await asyncio.to_thread(lambda: answer(parse_json(data), self._intake))
+            )
+
+        return handle
+
+    def generator(self, read_call: Callable[[Any], Call], dialect: Dialect = OPENAI) -> Handler:
         """aiohttp cancels the handler when its client disconnects, which aborts the call."""
 
         def read(data: bytes) -> Call:
@@ -130,8 +173,11 @@ class _Routes:
             data = await request.read()
             small = len(data) <= _INLINE_BODY_BYTES
             call = read(data) if small else await asyncio.to_thread(read, data)
+            if any(each.sampling.grammar for each in call.generations):
+                loop = asyncio.get_running_loop()
+                await loop.run_in_executor(self._grammar_threads, check_grammars, call.generations)
             if call.stream:
-                return await EventStream(request, call, self._core).run()
+                return await EventStream(request, call, self._core, dialect).run()
             await self._core.complete(call.generations)
             small = _scores_in(call) <= _INLINE_SCORES
             return json_response(call.reply() if small else await asyncio.to_thread(call.reply))
@@ -167,6 +213,28 @@ class _Routes:
     async def model_info(self, request: web.Request) -> web.Response:
         return json_response(model_info(self._launch))
 
+    async def loads(self, request: web.Request) -> web.Response:
+        return json_response(loads(self._launch.settings, self._core))
+
+    async def get_load(self, request: web.Request) -> web.Response:
+        [rank] = loads(self._launch.settings, self._core)["loads"]
+        older = {"num_reqs": rank["num_total_reqs"], "num_tokens": rank["num_total_tokens"]}
+        return json_response(
+            [{"dp_rank": 0, "num_waiting_reqs": rank["num_waiting_reqs"], **older}]
+        )
+
+    async def start_profile(self, request: web.Request) -> web.Response:
+        given = Fields(parse_json(await request.read() or b"{}"))
+        order = read_profile_order(given, self._launch.settings)
+        return await self._profile(order, f"Profiling into {order.path}\n")
+
+    async def stop_profile(self, request: web.Request) -> web.Response:
+        return await self._profile(StopProfile(), "The profile is written.\n")
+
+    async def _profile(self, order: StartProfile | StopProfile, done: str) -> web.Response:
+        refusal = await self._core.profile(order)
+        return error_response(400, refusal) if refusal else web.Response(text=done)
+
     async def flush_cache(self, request: web.Request) -> web.Response:
         try:
             patience = float(request.query.get("timeout", 0))
@@ -190,6 +258,10 @@ class _Routes:
         names = request.query.getall("name[]", [])
         registry = self._registry.restricted_registry(names) if names else self._registry
         return web.Response(body=encode(registry), headers={hdrs.CONTENT_TYPE: content_type})
+
+
+def _anthropic_error(status: int, message: str, field: str | None = None) -> web.Response:
+    return json_response(anthropic.error_document(status, message), status)
 
 
 def _scores_in(call: Call) -> int:

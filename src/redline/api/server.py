@@ -49,10 +49,14 @@ def serve(requested: Mapping[str, object]) -> None:
         launch = dataclasses.replace(
             launch, settings=dataclasses.replace(launch.settings, port=port)
         )
-        logger.info("server_args=%r", server_args(launch.settings))
-        for line in launch.settings.differences():
-            logger.warning("%s", line)
         intake = Intake(launch)
+        settings = launch.settings
+        for name in ("tool_call_parser", "reasoning_parser"):
+            settings = settings.derived(name, getattr(intake, name), "the chat template shows it")
+        launch = dataclasses.replace(launch, settings=settings)
+        logger.info("server_args=%r", server_args(settings))
+        for line in settings.differences():
+            logger.warning("%s", line)
         if intake.tokenizer is None:
             logger.warning("Serving token ids only, because %s.", intake.why_no_tokenizer)
         try:
@@ -100,7 +104,12 @@ async def _live(core: CoreClient, settings: Settings, intake: Intake) -> None:
         url = _url(settings)
         logger.info("Serving on %s", url)
         logger.info("The server is fired up and ready to roll!")
-        logger.info("Try it:\n  %s", _example(url, intake))
+        logger.info("Try it:\n  %s", _example(url, intake, bool(settings.api_key)))
+    while (limit := settings.watchdog_timeout) and not core.failure:
+        if core.silent_seconds() > limit:
+            core.close(EngineError(f"the engine made no step in {limit:g} s (--watchdog-timeout)"))
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(core.stopped.wait(), min(limit, 1))
     await core.stopped.wait()
 
 
@@ -146,7 +155,7 @@ def _url(settings: Settings) -> str:
     return f"http://[{host}]:{settings.port}" if ":" in host else f"http://{host}:{settings.port}"
 
 
-def _example(url: str, intake: Intake) -> str:
+def _example(url: str, intake: Intake, keyed: bool) -> str:
     body: dict[str, object]
     if intake.template:
         message = {"role": "user", "content": "Why is the sky blue?"}
@@ -155,5 +164,5 @@ def _example(url: str, intake: Intake) -> str:
         route, body = "/v1/completions", {"prompt": "The sky is blue because"}
     else:
         route, body = "/generate", {"input_ids": [1, 2, 3]}
-    header = "Content-Type: application/json"
-    return shlex.join(["curl", url + route, "-H", header, "-d", json.dumps(body)])
+    headers = ["-H", "Content-Type: application/json", *["-H", "Authorization: Bearer KEY"] * keyed]
+    return shlex.join(["curl", url + route, *headers, "-d", json.dumps(body)])

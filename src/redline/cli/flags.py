@@ -1,12 +1,22 @@
-"""The settings table as command-line flags."""
+"""The settings table as command-line flags, with SGLang's other flags and its variables."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
+from redline.cli.config_file import read_config
+from redline.spec import foreign
 from redline.spec.errors import SettingError
-from redline.spec.kinds import Choice, Integer, JsonObject, Kind, Share, Switch
-from redline.spec.settings import TABLE, flag, nearest_name, validate
+from redline.spec.kinds import Choice, Integer, JsonObject, Kind, Seconds, Share, Switch
+from redline.spec.settings import NAMES, TABLE, flag, nearest_name, validate
+
+_OWN_FLAGS = {"config": "config", "help": "help"}
+_PROFILE_VARIABLE = "SGLANG_TORCH_PROFILER_DIR"
+_FOREIGN_FORMS: dict[str, dict[str, Any]] = {
+    "nothing": {"action": "store_true"},
+    "value": {},
+    "values": {"nargs": "*"},
+}
 
 
 class OneLineParser(argparse.ArgumentParser):
@@ -16,21 +26,64 @@ class OneLineParser(argparse.ArgumentParser):
 
 def parse_settings(argv: Sequence[str], prog: str) -> dict[str, object]:
     """Only what the user gave. Raises SettingError; `--help` prints and exits."""
-    given, unknown = _parser(prog).parse_known_args(argv)
+    words = [_spelled_out(word, prog) if word.startswith("--") else word for word in argv]
+    given, unknown = _parser(prog).parse_known_args(words)
     if unknown:
         word = next((word for word in unknown if word.startswith("-")), None)
         if word is None:
             raise SettingError(f"unexpected argument {unknown[0]!r}")
-        word = word.partition("=")[0]
-        nearest = nearest_name(word.lstrip("-").replace("-", "_"))
-        hint = f"did you mean {flag(nearest)}?" if nearest else f"see `{prog} --help`"
-        raise SettingError(f"unknown flag {word}; {hint}")
-    return validate(vars(given))
+        raise _unknown_flag(word.partition("=")[0], prog)
+    flags = vars(given)
+    path = flags.pop("config")
+    return ({} if path is None else read_config(path)) | validate(flags)
+
+
+def read_variables(environment: Mapping[str, str]) -> dict[str, object]:
+    """SGLang's, as settings. The value of one that we do not know is left out: it may be a key."""
+    found: dict[str, object] = {}
+    for name, value in sorted(environment.items()):
+        if name == _PROFILE_VARIABLE and value:
+            found["profile_dir"] = value
+        elif name in foreign.VARIABLES and value:
+            found[name] = {"true": "1", "false": "0"}.get(value.lower(), value)
+        elif name.startswith(foreign.VARIABLE_PREFIX) and value:
+            found[name] = True
+    return found
+
+
+def _spelled_out(word: str, prog: str) -> str:
+    """A prefix must fit one flag. Our own settings come before the rest of SGLang's."""
+    written, equals, value = word.partition("=")
+    start, names = written[2:].replace("-", "_"), {**NAMES, **_OWN_FLAGS}
+    if not start or " " in written:
+        return word
+    fitting = {start: start} if start in names else {}
+    fitting = fitting or {name: alias for alias, name in names.items() if alias.startswith(start)}
+    fitting = {name: alias for name, alias in fitting.items() if name in TABLE} or fitting
+    if not fitting:
+        raise _unknown_flag(written, prog)
+    if len(fitting) > 1:
+        raise SettingError(f"{written} is ambiguous: {', '.join(map(flag, fitting.values()))}")
+    return flag(*fitting.values()) + equals + value
+
+
+def _unknown_flag(word: str, prog: str) -> SettingError:
+    nearest = nearest_name(word.lstrip("-").replace("-", "_"))
+    hint = f"did you mean {flag(nearest)}?" if nearest else f"see `{prog} --help`"
+    return SettingError(f"unknown flag {word}; {hint}")
 
 
 def _parser(prog: str) -> OneLineParser:
-    parser = OneLineParser(prog=prog, usage="%(prog)s [MODEL] [flags]")
+    parser = OneLineParser(
+        prog=prog,
+        usage="%(prog)s [MODEL] [flags]",
+        epilog="SGLang's other flags are reported as having no effect, or stop the launch if they "
+        "would change answers. docs/migrating.md lists them.",
+    )
     parser.add_argument("model", nargs="?", metavar="MODEL", help="The same as --model-path.")
+    parser.add_argument(
+        "--config", metavar="FILE", help="Flags as a YAML mapping. The command line overrides them."
+    )
     sections = dict.fromkeys(entry.section for entry in TABLE.values())
     groups = {section: parser.add_argument_group(section) for section in sections}
     for name, entry in TABLE.items():
@@ -41,6 +94,10 @@ def _parser(prog: str) -> OneLineParser:
             help=entry.help if silent else f"{entry.help} Default: {entry.default}.",
             **_argument_form(entry.kind),
         )
+    for alias, name in NAMES.items():
+        if name in foreign.FLAGS:
+            form = _FOREIGN_FORMS[foreign.FLAGS[name].takes]
+            parser.add_argument(flag(alias), default=None, help=argparse.SUPPRESS, **form)
     return parser
 
 
@@ -52,6 +109,8 @@ def _argument_form(kind: Kind) -> dict[str, Any]:
             return {"type": int, "metavar": "N"}
         case Share():
             return {"type": float, "metavar": "SHARE"}
+        case Seconds():
+            return {"type": float, "metavar": "SECONDS"}
         case Choice():
             return {"metavar": "|".join(kind.names)}
         case JsonObject():

@@ -98,7 +98,7 @@ class CoreClient(asyncio.Protocol):
                 return
             remaining -= 1
             if generation.finish.reason == "error":
-                ended.set_exception(EngineError(generation.finish.message))
+                ended.set_exception(generation.finish.error())
             elif not remaining:
                 ended.set_result(None)
 
@@ -114,6 +114,11 @@ class CoreClient(asyncio.Protocol):
             if generation.number in self._live:
                 self.traffic.aborted += 1
                 self._end(generation, Finish("abort", message="Aborted"))
+
+    def silent_seconds(self) -> float:
+        """For how long the core has had work, and has said nothing."""
+        oldest = next(iter(self._live.values()), None)
+        return time.monotonic() - max(self.heard_at, oldest.submitted_at) if oldest else 0.0
 
     def abort_by_rid(self, prefix: str) -> None:
         self.abort([live for live in self._live.values() if live.rid.startswith(prefix)])
@@ -211,7 +216,8 @@ class CoreClient(asyncio.Protocol):
         for finished in progress.finished:
             if generation := live.pop(finished.request, None):
                 generation.preemptions = finished.preemptions
-                generation.end(Finish(finished.reason, message=finished.message))
+                field = generation.rules.grammar_field if finished.bad_grammar else ""
+                generation.end(Finish(finished.reason, message=finished.message, field=field))
                 touched[finished.request] = generation
 
     def _announce(self) -> None:

@@ -158,11 +158,11 @@ class _Core:
             prompt = np.frombuffer(order.prompt, np.int32)
             self._scheduler.submit(order.request, prompt, order.sampling)
         except RequestError as error:
-            self._fail(order.request, str(error))
+            self._fail(order.request, str(error), bad_grammar=False)
 
-    def _fail(self, request: int, message: str) -> None:
+    def _fail(self, request: int, message: str, *, bad_grammar: bool = True) -> None:
         self._handle(Abort(request))
-        self._report(Progress(finished=[Finished(request, "error", 0, message)]))
+        self._report(Progress(finished=[Finished(request, "error", 0, message, bad_grammar)]))
 
     def _commit(self, plan: Plan, result: StepResult) -> None:
         load = self._scheduler.load()

@@ -11,6 +11,7 @@ from collections.abc import Coroutine, Iterator
 from typing import Any, Self, TypeVar
 
 from redline.engine.client import CoreClient
+from redline.engine.constraints import check_grammars
 from redline.engine.fields import Fields
 from redline.engine.generation import Call, Generation
 from redline.engine.info import server_info
@@ -74,7 +75,7 @@ class Engine:
         """A dict for one sequence, a list for several, or with `stream` an iterator of dicts.
 
         SGLang's other keywords are taken only while unset. Raises RequestError before anything
-        runs, or EngineError.
+        runs or for a grammar that proves too complex, or EngineError.
         """
         Fields(fields).refuse(UNSUPPORTED)
         for name, value in fields.items():
@@ -96,6 +97,7 @@ class Engine:
         call = NativeCall(
             body, self._intake, incremental=incremental, max_sequences=sys.maxsize, text="prompt"
         )
+        check_grammars(call.generations)
         if call.stream:
             return self._stream(call)
         self._run(self._core.complete(call.generations))
@@ -161,7 +163,7 @@ class Engine:
             while remaining:
                 finish, events = news.get()
                 if finish and finish.reason == "error":
-                    raise EngineError(finish.message)
+                    raise finish.error()
                 remaining -= finish is not None
                 yield from events
         finally:

@@ -6,9 +6,11 @@ from math import inf
 from typing import Any, Literal, Protocol
 
 from redline.engine.acceptance import Acceptance
+from redline.spec.errors import EngineError, RequestError
 from redline.spec.messages import Scores
 from redline.spec.sampling import Sampling
 from redline.text.detokenizer import Detokenizer
+from redline.text.reply_parser import ReplyForm, ReplyParser
 from redline.text.stops import StopFinder
 from redline.text.tokenizer import Tokenizer
 
@@ -20,6 +22,8 @@ class TextRules:
     stops: tuple[str, ...] = ()
     keep_stop: bool = False
     skip_special_tokens: bool = True
+    form: ReplyForm | None = None  # where the text is to be parsed
+    grammar_field: str = ""  # that asked for the grammar, if there is one
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +31,10 @@ class Finish:
     reason: Literal["stop", "length", "abort", "error"]
     matched: int | str | None = None  # the stop token or string
     message: str = ""
+    field: str = ""  # of the request, where that caused the error
+
+    def error(self) -> RequestError | EngineError:
+        return RequestError(self.field, self.message) if self.field else EngineError(self.message)
 
 
 class Generation:
@@ -53,6 +61,8 @@ class Generation:
         self.scores: list[Scores] = []
         self.prompt_logprobs: list[float] = []  # from `sampling.prompt_logprobs_from` on
         self.prompt_scores: list[Scores] = []
+        self.parser = rules.form and ReplyParser(rules.form)  # is fed the pieces
+        self.reasoning_tokens = 0
         self.cached_tokens = 0
         self.preemptions = 0
         self.acceptance = Acceptance()
@@ -67,7 +77,9 @@ class Generation:
         self.due = 1  # the number of tokens at which the listener is next called
 
         self._detokenizer = tokenizer and Detokenizer(
-            tokenizer, skip_special_tokens=rules.skip_special_tokens
+            tokenizer,
+            skip_special_tokens=rules.skip_special_tokens,
+            keep_markup=bool(rules.form or sampling.grammar),
         )
         self._stops = StopFinder(rules.stops, keep_stop=rules.keep_stop) if rules.stops else None
 
@@ -81,6 +93,8 @@ class Generation:
             self.logprobs.append(logprob)
             if scores:
                 self.scores.append(scores)
+        if self.parser and self.parser.thinking:
+            self.reasoning_tokens = len(self.tokens)
         is_stop = token in sampling.stop_ids
         if self._detokenizer and (not is_stop or self.rules.keep_stop):
             self._show(self._detokenizer.add(token))
@@ -94,16 +108,30 @@ class Generation:
         if self.finish:
             return
         if self._stops and (held := self._stops.finish()):
-            self.pieces.append(held)
-        self.finish = finish
+            self._release(held)
+        self._close(finish)
 
     def _show(self, piece: str) -> None:
         if self._stops and piece:
             piece = self._stops.add(piece)
-            if self._stops.matched is not None:
-                self.finish = Finish("stop", self._stops.matched)
         if piece:
-            self.pieces.append(piece)
+            self._release(piece)
+        if self._stops and self._stops.matched is not None:
+            self._close(Finish("stop", self._stops.matched))
+        elif self.parser and self.parser.done:
+            self._close(Finish("stop"))
+
+    def _release(self, piece: str) -> None:
+        self.pieces.append(piece)
+        if self.parser:
+            self.parser.feed(piece)
+            if self.parser.thinking:
+                self.reasoning_tokens = len(self.tokens)
+
+    def _close(self, finish: Finish) -> None:
+        self.finish = finish
+        if self.parser:  # a stop string, too, may fall in the middle of an argument
+            self.parser.finish(cut=finish.reason != "stop" or isinstance(finish.matched, str))
 
 
 class Call(Protocol):

@@ -1,8 +1,8 @@
 """The grammars of the core's requests, kept from holding up the step loop.
 
 A request joins the queue only once a thread has compiled its grammar. Its masks are then built
-while the forward pass runs. If one proves slow, the request is paced from then on: it sits out the
-steps until a thread has its next mask ready.
+while the forward pass runs. While they are slow, the request is paced: it sits out the steps until
+a thread has its next mask ready.
 """
 
 import os
@@ -26,8 +26,8 @@ from redline.spec.step import Ints
 from redline.text.matcher import GrammarError, Matcher, read_vocabulary
 from redline.text.tokenizer import Tokenizer
 
-_SLOW_SECONDS = 0.005  # of processor time for one mask; JSON's usually take a fiftieth of this
-_QUICK_MASKS = 8  # in a row, after which a paced request rejoins the others
+# Processor time. Most of JSON's masks take tens of microseconds, and a few take milliseconds.
+_SECONDS_PER_MASK, _OVERDRAFT_SECONDS = 0.001, 0.025
 _BACKGROUND_THREADS = 32
 _SPANS_PER_THREAD = 8  # fewer are not worth waking a thread for
 _MASK_THREADS = min(os.cpu_count() or 1, 8)
@@ -45,8 +45,9 @@ def load_vocabulary(launch: Launch) -> Vocabulary:
     folder = None if launch.settings.skip_tokenizer_init else tokenizer_folder(launch)
     if folder is None or not (folder / "tokenizer.json").exists():
         return Vocabulary(size, None, "a grammar needs a tokenizer")
+    tokenizer = Tokenizer(folder)
     try:
-        return Vocabulary(size, read_vocabulary(folder, size, end_ids(launch, Tokenizer(folder))))
+        return Vocabulary(size, read_vocabulary(tokenizer, size, end_ids(launch, tokenizer)))
     except GrammarError as error:
         return Vocabulary(size, None, str(error))
 
@@ -54,16 +55,17 @@ def load_vocabulary(launch: Launch) -> Vocabulary:
 @dataclass(slots=True)
 class _Guide:
     matcher: Matcher
-    paced_for: int = 0  # the quick masks that it still owes
+    paced: bool = False
+    debt: float = 0.0  # the time that its masks have taken beyond their share
 
     def timed(self, work: Callable[[], object], masks: int = 1) -> None:
         start = time.thread_time()
         work()
-        if time.thread_time() - start > _SLOW_SECONDS * masks:
-            self.paced_for = _QUICK_MASKS
+        debt = self.debt + time.thread_time() - start - _SECONDS_PER_MASK * masks
+        self.paced = debt > (0 if self.paced else _OVERDRAFT_SECONDS)
+        self.debt = min(max(debt, 0), _OVERDRAFT_SECONDS)
 
     def catch_up(self, tokens: Sequence[int]) -> None:
-        self.paced_for -= 1
         self.matcher.advance(tokens)
         self.timed(self.matcher.prepare)
 
@@ -126,7 +128,7 @@ class Guides:
         else:
             failures = _fill(jobs)
         for job in jobs:
-            if job.guide.paced_for:
+            if job.guide.paced:
                 self._scheduler.pause(job.request)
         for failure in failures:
             self._fail(*failure)
@@ -142,7 +144,7 @@ class Guides:
                 drawn.setdefault(request, []).append(token)
         for request, tokens in drawn.items():
             guide = self.requests[request]
-            if guide.paced_for:
+            if guide.paced:
                 self.working[request] = self._background.submit(guide.catch_up, tokens)
             else:
                 guide.matcher.advance(tokens)
@@ -161,7 +163,7 @@ class Guides:
             self.requests[request] = _Guide(outcome)
             self._admit(order)
         else:
-            self._scheduler.resume(request, drafting=not self.requests[request].paced_for)
+            self._scheduler.resume(request, drafting=not self.requests[request].paced)
 
 
 class _Job(NamedTuple):

@@ -1,5 +1,6 @@
 """What a running engine says about itself, under SGLang's keys."""
 
+from datetime import UTC, datetime
 from typing import Any
 
 from redline import __version__
@@ -11,7 +12,7 @@ _GIB = 2**30
 
 
 def server_args(settings: Settings) -> dict[str, Any]:
-    return {name: getattr(settings, name) for name in TABLE}
+    return {name: settings.shown(name) for name in TABLE}
 
 
 def server_info(launch: Launch, core: CoreClient) -> dict[str, Any]:
@@ -40,6 +41,36 @@ def server_info(launch: Launch, core: CoreClient) -> dict[str, Any]:
         "graph_buckets": list(ready.graph_buckets),
         "exact": settings.enable_deterministic_inference,
     }
+
+
+def loads(settings: Settings, core: CoreClient) -> dict[str, Any]:
+    load, traffic = core.load, core.traffic
+    tokens = load.used_tokens + load.queued_tokens
+    usage = load.used_tokens / settings.max_total_tokens
+    rank = {
+        "dp_rank": 0,
+        "num_running_reqs": load.running,
+        "num_waiting_reqs": load.queued,
+        "num_total_reqs": load.running + load.queued,
+        "num_used_tokens": load.used_tokens,
+        "num_total_tokens": tokens,
+        "max_total_num_tokens": settings.max_total_tokens,
+        "max_running_requests": settings.max_running_requests,
+        "token_usage": usage,
+        "gen_throughput": load.tokens_per_s,
+        "cache_hit_rate": traffic.cached_tokens / max(traffic.prompt_tokens, 1),
+    }
+    aggregate = {
+        "total_running_reqs": load.running,
+        "total_waiting_reqs": load.queued,
+        "total_reqs": load.running + load.queued,
+        "total_used_tokens": load.used_tokens,
+        "total_tokens": tokens,
+        "avg_token_usage": usage,
+        "avg_throughput": load.tokens_per_s,
+    }
+    stamp = {"timestamp": datetime.now(UTC).isoformat(), "version": __version__}
+    return {**stamp, "dp_rank_count": 1, "loads": [rank], "aggregate": aggregate}
 
 
 def model_info(launch: Launch) -> dict[str, Any]:

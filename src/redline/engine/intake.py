@@ -1,5 +1,6 @@
 """Checks prompts and sampling parameters against the model, for every wire format alike."""
 
+import dataclasses
 import hashlib
 import random
 from collections.abc import Sequence
@@ -13,9 +14,11 @@ from redline.engine.constraints import read_constraint
 from redline.engine.fields import Fields
 from redline.engine.generation import Generation, TextRules
 from redline.engine.launch import Launch, end_ids, tokenizer_folder
-from redline.spec.errors import CheckpointError, RequestError
+from redline.spec.errors import CheckpointError, RequestError, SettingError
 from redline.spec.sampling import MAX_LOGIT_BIASES, MAX_STOP_IDS, Sampling
 from redline.text.chat_template import ChatTemplate, load_chat_template
+from redline.text.grammar import Grammar, Spacing, fault_in
+from redline.text.reply_parser import ReplyForm
 from redline.text.tokenizer import Tokenizer
 
 MAX_CHOICES = 128
@@ -26,13 +29,7 @@ _MAX_INT = 2**63 - 1
 _GREEDY_BELOW = 1e-6  # a smaller temperature or top-p means greedy, and would break fp32
 
 UNSUPPORTED = {
-    **dict.fromkeys(
-        (
-            *("structural_tag", "structured_outputs"),
-            *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
-        ),
-        "structured output",
-    ),
+    "structured_outputs": "this spelling of `response_format`",
     **dict.fromkeys(("image_data", "video_data", "audio_data"), "input other than text"),
     **dict.fromkeys(("input_embeds", "prompt_embeds"), "a prompt of embeddings"),
     **dict.fromkeys(("lora_path", "lora_id"), "LoRA"),
@@ -59,6 +56,10 @@ class Params:
     needed: int  # new tokens that must fit; a default limit shrinks instead
     needed_by: str | None  # the field that asked for them
 
+    def shrinkable(self) -> "Params":
+        """With a limit that shrinks to fit, like a default one."""
+        return dataclasses.replace(self, needed=min(self.needed, 1), needed_by=None)
+
 
 class Intake:
     """Holds the model's tokenizer and limits. Safe to call from several threads."""
@@ -83,6 +84,21 @@ class Intake:
                     "to serve token ids"
                 )
 
+        template = self.template
+        self.tool_call_parser = settings.tool_call_parser or (
+            template.tool_call_parser if template else None
+        )
+        self.reasoning_parser = settings.reasoning_parser or (
+            "think" if template and template.reasons else None
+        )
+        self._spacing = Spacing(
+            settings.constrained_json_whitespace_pattern,
+            settings.constrained_json_disable_any_whitespace,
+        )
+        if self._spacing.pattern:
+            grammar = self.new_grammar()
+            if fault := fault_in(grammar.finish(grammar.json({"type": "object"}))):
+                raise SettingError(f"--constrained-json-whitespace-pattern cannot be used: {fault}")
         self._eos_ids = end_ids(launch, self.tokenizer)
         self.max_length: int = min(settings.context_length, settings.max_total_tokens)
         holder = "context" if self.max_length == settings.context_length else "cache"
@@ -116,6 +132,32 @@ class Intake:
 
     def params(self, given: Fields, default_limit: int | None) -> Params:
         """Takes OpenAI's and SGLang's spellings. With no default limit, the context is one."""
+        params, grammar = self.free_params(given, default_limit), self.new_grammar()
+        if constraint := read_constraint(given, grammar):
+            return self.constrain(params, constraint.field, grammar.finish(constraint.expression))
+        return params
+
+    def new_grammar(self) -> Grammar:
+        return Grammar(self._spacing)
+
+    def constrain(self, params: Params, field: str, grammar: str) -> Params:
+        """A grammar decides when the reply may end, and ends it with EOS."""
+        self.need_tokenizer(field)
+        if params.sampling.min_new_tokens:
+            raise RequestError(field, "cannot be given together with min_new_tokens")
+        stop_ids = tuple(sorted({*params.sampling.stop_ids, *self._eos_ids}))
+        if len(stop_ids) > MAX_STOP_IDS:
+            raise RequestError("stop_token_ids", f"may be {MAX_STOP_IDS}, with the EOS ids")
+        return dataclasses.replace(
+            params,
+            sampling=replace(params.sampling, grammar=grammar, stop_ids=stop_ids),
+            rules=dataclasses.replace(params.rules, grammar_field=field),
+        )
+
+    def free_params(
+        self, given: Fields, default_limit: int | None, form: ReplyForm | None = None
+    ) -> Params:
+        """`params`, but for any grammar."""
         given.refuse(UNSUPPORTED)
         limit = given.spelling("max_new_tokens", "max_completion_tokens", "max_tokens")
         most = given.integer(limit, default_limit or self.max_length, 0, _MAX_INT)
@@ -141,17 +183,11 @@ class Intake:
             seed=given.integer(seed, 0, -(2**63), 2**64 - 1) % 2**64,
             stop_ids=self._stop_ids(given),
         )
-        if constraint := read_constraint(given):
-            self.need_tokenizer(constraint[0])
-            sampling = replace(
-                sampling,
-                grammar=constraint[1],
-                stop_ids=tuple({*sampling.stop_ids, *self._eos_ids}),
-            )
         rules = TextRules(
             stops=self._stops(given),
             keep_stop=given.flag("no_stop_trim") or given.flag("include_stop_str_in_output"),
             skip_special_tokens=given.flag("skip_special_tokens", True),
+            form=form,
         )
         return Params(
             sampling,

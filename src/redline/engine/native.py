@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from redline.engine import fields
+from redline.engine.constraints import refuse_misplaced
 from redline.engine.fields import Fields
 from redline.engine.generation import Generation, finite
 from redline.engine.intake import UNSUPPORTED, Intake, request_id
@@ -32,6 +33,7 @@ class NativeCall:
         """`text` is the caller's name for the field that holds text prompts."""
         given = Fields(body)
         given.refuse(UNSUPPORTED)
+        refuse_misplaced(given)
         self.stream = given.flag("stream")
         self._incremental = incremental
         spelled = given.flag("return_text_in_logprobs")

@@ -95,6 +95,7 @@ class Scheduler:
             preemptions=self._preemptions,
             steps=self._planned_steps - len(self._in_flight),
             graphed_steps=self._graphed_steps,
+            queued_tokens=self._queued_tokens,
         )
 
     def submit(self, id: int, prompt: Ints, sampling: Sampling) -> None:

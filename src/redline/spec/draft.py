@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from redline.spec.settings import TABLE, Origin, Settings, validate
+from redline.spec.foreign import foreign
+from redline.spec.settings import TABLE, Origin, Settings, shown, validate
 
 
 class Draft:
@@ -12,11 +13,16 @@ class Draft:
 
     def __init__(self, requested: Mapping[str, object]) -> None:
         self.requested = validate(requested)
-        self._values = {name: entry.default for name, entry in TABLE.items()} | self.requested
-        self._origins = {
-            name: Origin(self.requested.get(name), "user" if name in self.requested else "default")
-            for name in TABLE
+        self._values = {
+            name: self.requested.get(name, entry.default) for name, entry in TABLE.items()
         }
+        self._origins = dict.fromkeys(TABLE, Origin(None, "default"))
+        for name, value in self.requested.items():
+            entry = foreign(name)
+            if entry and not entry.holds(value):
+                self._origins[name] = Origin(value, "ignored", entry.reason)
+            else:
+                self._origins[name] = Origin(shown(name, value), "user")
 
     def __getitem__(self, name: str) -> Any:
         return self._values[name]
@@ -38,6 +44,11 @@ class Draft:
             self._values[name] = value
             asked = self.requested.get(name)
             self._origins[name] = Origin(asked, "derived" if asked is None else "ignored", reason)
+
+    def reopen(self, name: str) -> None:
+        """`auto` leaves the setting to `Settings.derived`."""
+        if self[name] == "auto":
+            self._values[name] = None
 
     def remark(self, name: str, reason: str) -> None:
         """Says what follows from a value that stands as it is."""

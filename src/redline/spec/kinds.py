@@ -1,6 +1,7 @@
 """The kinds of value that a setting takes. `check` returns the value in its standard form."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -46,6 +47,24 @@ class Share:
 
 
 @dataclass(frozen=True)
+class Seconds:
+    def check(self, value: object) -> float:
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= 1e9:
+            raise ValueError("a number of seconds above 0")
+        return float(value)
+
+
+@dataclass(frozen=True)
+class Secret:
+    """Never shown, not even in an error."""
+
+    def check(self, value: object) -> str:
+        if not isinstance(value, str) or not re.fullmatch(r"[!-~]([ -~]*[!-~])?", value):
+            raise ValueError("printable ASCII, and not empty")
+        return value
+
+
+@dataclass(frozen=True)
 class Choice:
     names: tuple[str, ...]
     synonyms: Mapping[str, str] = field(default_factory=dict)
@@ -72,4 +91,4 @@ class JsonObject:
         raise ValueError("a JSON object")
 
 
-Kind = Switch | Text | Integer | Share | Choice | JsonObject
+Kind = Switch | Text | Integer | Share | Seconds | Secret | Choice | JsonObject

@@ -97,6 +97,7 @@ class Finished(msgspec.Struct, array_like=True):
     reason: Literal["stop", "length", "error"]
     preemptions: int = 0
     message: str = ""
+    bad_grammar: bool = False  # the error is the request's own
 
 
 class Load(msgspec.Struct, array_like=True):
@@ -109,6 +110,7 @@ class Load(msgspec.Struct, array_like=True):
     tokens_per_s: float = 0.0  # over the last decode log interval
     busy_seconds: float = 0.0  # that the device has spent on steps, since the start
     active_seconds: float = 0.0  # in which the scheduler has had work, up to the same step
+    queued_tokens: int = 0
 
 
 class Progress(msgspec.Struct, tag=True):

@@ -9,9 +9,9 @@ from redline.spec.draft import Draft
 from redline.spec.errors import SettingError
 from redline.spec.hardware import Gpu, Hardware
 from redline.spec.memory import declared_weight_bytes
-from redline.spec.settings import Settings
+from redline.spec.settings import DRAFT_MODELS, Settings
 from redline.spec.shape import ModelShape, WeightFormat
-from redline.spec.step import PAGE_TOKENS
+from redline.spec.step import MAX_DRAFTS, PAGE_TOKENS
 
 _RUNNING_REQUESTS = {"cuda": 256, "cpu": 128}
 _CHUNK_TOKENS = {"cuda": 8192, "cpu": 256}  # every stream waits while a chunk is computed
@@ -45,6 +45,7 @@ def resolve(
     for name, value, reason in _CONSTANTS:
         draft.fix(name, value, reason)
     _settle_files(draft, local)
+    _settle_replies(draft)
     shape = _settle_formats(draft, shape)
     _settle_routing(draft, shape)
     device = _settle_device(draft, hardware, shape)
@@ -69,6 +70,16 @@ def _settle_files(draft: Draft, local: bool) -> None:
         draft.fix("tokenizer_path", draft["model_path"], "--skip-tokenizer-init is set")
         draft.fix("chat_template", None, "--skip-tokenizer-init is set")
     draft.derive("load_format", "safetensors", "the checkpoint's own weights")
+
+
+def _settle_replies(draft: Draft) -> None:
+    for name in ("tool_call_parser", "reasoning_parser"):
+        draft.reopen(name)  # the chat template decides, and it is read later
+        if draft["skip_tokenizer_init"]:
+            draft.fix(name, None, "--skip-tokenizer-init is set")
+    if draft["constrained_json_disable_any_whitespace"]:
+        reason = "--constrained-json-disable-any-whitespace is set"
+        draft.fix("constrained_json_whitespace_pattern", None, reason)
 
 
 def _settle_formats(draft: Draft, shape: ModelShape) -> ModelShape:
@@ -138,12 +149,23 @@ def _settle_device(draft: Draft, hardware: Hardware, shape: ModelShape) -> Gpu |
 
 def _settle_speculation(draft: Draft, shape: ModelShape) -> ModelShape:
     name, steps = "speculative_algorithm", "speculative_num_steps"
+    tokens = "speculative_num_draft_tokens"
+    if draft[name] in DRAFT_MODELS:
+        draft.fix(name, None, "no second model can be loaded; NEXTN and NGRAM need none")
     if draft[name] == "NEXTN" and not shape.has_draft_head:
         draft.fix(name, None, "the model has no MTP head; NGRAM needs none")
     if draft[name] is None:
         draft.fix(steps, 0, "speculation is off")
+        draft.fix(tokens, 0, "speculation is off")
         return shape
+    if draft[tokens]:
+        draft.derive(
+            steps, min(draft[tokens] - 1, MAX_DRAFTS), "follows --speculative-num-draft-tokens"
+        )
     draft.derive(steps, _DRAFTS[draft[name]], f"the default for {draft[name]}")
+    draft.fix(
+        tokens, draft[steps] + 1, f"a step verifies one token and up to {draft[steps]} drafts"
+    )
     return msgspec.structs.replace(
         shape, drafts=draft[steps], uses_draft_head=draft[name] == "NEXTN"
     )

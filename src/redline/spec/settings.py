@@ -3,14 +3,29 @@
 import difflib
 import reprlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
 from redline.spec.errors import SettingError
-from redline.spec.kinds import Choice, Integer, JsonObject, Kind, Share, Switch, Text
+from redline.spec.foreign import ALIASES, FLAGS, VARIABLE_PREFIX, foreign
+from redline.spec.kinds import (
+    Choice,
+    Integer,
+    JsonObject,
+    Kind,
+    Seconds,
+    Secret,
+    Share,
+    Switch,
+    Text,
+)
 from redline.spec.step import MAX_DRAFTS, PAGE_TOKENS
 
 Source = Literal["default", "user", "derived", "limited", "ignored"]
+
+_HIDDEN = "[hidden]"
+# SGLang's algorithms that need a second model.
+DRAFT_MODELS = ("EAGLE3", "STANDALONE", "DFLASH")
 
 
 @dataclass(frozen=True)
@@ -30,12 +45,13 @@ class Origin:
 
 
 def _declare(section: str, kind: Kind, default: object, help: str, *aliases: str) -> Any:
-    return field(metadata={"declaration": Declaration(section, kind, default, help, aliases)})
+    declaration = Declaration(section, kind, default, help, aliases)
+    return field(repr=not isinstance(kind, Secret), metadata={"declaration": declaration})
 
 
 _MODEL, _DEVICE, _MEMORY = "Model", "Device", "Memory and capacity"
 _SCHEDULING, _EXPERTS, _GRAPHS, _SERVER = "Scheduling", "Experts", "CUDA graphs", "Server"
-_SPECULATION = "Speculation"
+_SPECULATION, _REPLIES = "Speculation", "Tool calls, reasoning and structured output"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +75,11 @@ class Settings:
         _MODEL, Switch(), False, "Load no tokenizer: requests and replies hold token ids only."
     )
     chat_template: str | None = _declare(
-        _MODEL, Text(), None, "A Jinja file to use in place of the model's chat template."
+        _MODEL,
+        Text(),
+        None,
+        "A Jinja file to use in place of the model's chat template.",
+        "hf_chat_template_name",
     )
     dtype: Literal["bfloat16", "float32"] = _declare(
         _MODEL,
@@ -177,7 +197,9 @@ class Settings:
 
     speculative_algorithm: Literal["NEXTN", "NGRAM"] | None = _declare(
         _SPECULATION,
-        Choice(("NEXTN", "NGRAM"), {"eagle": "NEXTN"}),
+        Choice(
+            ("NEXTN", "NGRAM"), {"eagle": "NEXTN"} | {name.lower(): name for name in DRAFT_MODELS}
+        ),
         None,
         "Drafts tokens and verifies them in one step, which changes no bit. NEXTN (or EAGLE) uses "
         "the checkpoint's MTP head; NGRAM repeats what followed the same words earlier in the "
@@ -189,6 +211,46 @@ class Settings:
         None,
         "The most drafts for a request in a step; fewer are made where they do not pay. "
         "Default: 3 for NEXTN, 8 for NGRAM.",
+    )
+    speculative_num_draft_tokens: int = _declare(
+        _SPECULATION,
+        Integer(2),
+        None,
+        "The most tokens verified for a request in a step: one more than --speculative-num-steps, "
+        "which it sets unless that is given.",
+    )
+
+    tool_call_parser: str | None = _declare(
+        _REPLIES,
+        Choice(
+            ("auto", "glm47", "qwen3_coder", "qwen", "deepseekv4", "granite", "llama3"),
+            {"glm": "glm47", "glm45": "glm47", "qwen25": "qwen", "hermes": "qwen"},
+        ),
+        None,
+        "The syntax of the model's tool calls. Default: the one that its chat template shows.",
+    )
+    reasoning_parser: str | None = _declare(
+        _REPLIES,
+        Choice(
+            ("auto", "think"),
+            dict.fromkeys(
+                ("glm45", "qwen3", "qwen3-thinking", "deepseek-r1", "deepseek-v3", "deepseek-v4"),
+                "think",
+            ),
+        ),
+        None,
+        "think takes reasoning out of the content, and SGLang's glm45, qwen3, deepseek-r1 and "
+        "deepseek-v4 mean the same. Default: on if the chat template has reasoning marks.",
+    )
+    constrained_json_whitespace_pattern: str | None = _declare(
+        _REPLIES,
+        Text(),
+        None,
+        "A regular expression for the whitespace between JSON's tokens in structured output. "
+        "Default: up to 20 characters of it.",
+    )
+    constrained_json_disable_any_whitespace: bool = _declare(
+        _REPLIES, Switch(), False, "Allow no whitespace between JSON's tokens in structured output."
     )
 
     oea_baseline: int = _declare(
@@ -211,20 +273,37 @@ class Settings:
         Integer(),
         None,
         "The largest decode batch that runs as a graph. Default: --max-running-requests.",
+        "cuda_graph_max_bs_decode",
     )
-    disable_cuda_graph: bool = _declare(_GRAPHS, Switch(), False, "Run no step as a graph.")
+    disable_cuda_graph: bool = _declare(
+        _GRAPHS, Switch(), False, "Run no step as a graph.", "disable_decode_cuda_graph"
+    )
     disable_piecewise_cuda_graph: bool = _declare(
-        _GRAPHS, Switch(), False, "Run no step that holds prompt tokens as a graph."
+        _GRAPHS,
+        Switch(),
+        False,
+        "Run no step that holds prompt tokens as a graph.",
+        "disable_prefill_cuda_graph",
     )
 
     host: str = _declare(_SERVER, Text(), "127.0.0.1", "The address to listen on.")
     port: int = _declare(_SERVER, Integer(0, 65535), 30000, "The port to listen on.")
+    api_key: str | None = _declare(
+        _SERVER,
+        Secret(),
+        None,
+        "The key that every route but the health checks and /metrics needs.",
+    )
     served_model_name: str = _declare(
         _SERVER, Text(), None, "The name that clients see. Default: --model-path."
     )
     stream_interval: int = _declare(_SERVER, Integer(), 1, "Tokens in each streamed event.")
     incremental_streaming_output: bool = _declare(
-        _SERVER, Switch(), False, "/generate streams only what is new, not all output so far."
+        _SERVER,
+        Switch(),
+        False,
+        "/generate streams only what is new, not all output so far.",
+        "stream_output",
     )
     enable_cache_report: bool = _declare(
         _SERVER, Switch(), False, "Report cached prompt tokens in the usage of /v1 replies."
@@ -239,13 +318,39 @@ class Settings:
     decode_log_interval: int = _declare(
         _SERVER, Integer(), 40, "Decode steps between two log lines."
     )
+    watchdog_timeout: float | None = _declare(
+        _SERVER,
+        Seconds(),
+        None,
+        "Exit with status 1 if requests wait this long and no step ends. Default: no limit.",
+    )
+    profile_dir: str | None = _declare(
+        _SERVER,
+        Text(),
+        None,
+        "Where /start_profile writes. Default: SGLANG_TORCH_PROFILER_DIR, or the temporary folder.",
+    )
 
+    # Of every setting, and of those of SGLang's other flags and variables that were given.
     origins: Mapping[str, Origin] = field(repr=False)
+
+    def shown(self, name: str) -> Any:
+        """The value in effect, unless it is a secret."""
+        if name in TABLE:
+            return shown(name, getattr(self, name))
+        return self.origins[name].requested if self.origins[name].source == "user" else None
+
+    def derived(self, name: str, value: Any, reason: str) -> "Settings":
+        """With a value for a setting that `resolve` had to leave open."""
+        if value is None or getattr(self, name) is not None:
+            return self
+        origin = Origin(self.origins[name].requested, "derived", reason)
+        return replace(self, **{name: value}, origins={**self.origins, name: origin})
 
     def explain(self) -> dict[str, dict[str, Any]]:
         return {
             name: {
-                "value": getattr(self, name),
+                "value": self.shown(name),
                 "requested": origin.requested,
                 "source": origin.source,
                 "reason": origin.reason,
@@ -259,6 +364,7 @@ class Settings:
         for name, origin in self.origins.items():
             if origin.source == "ignored":
                 asked = "" if origin.requested is True else f" {origin.requested}"
+                asked = asked if asked.isprintable() else ascii(asked)[1:-1]
                 lines.append(f"{flag(name)}{asked} has no effect: {origin.reason}")
             elif origin.source == "limited":
                 asked = "" if origin.requested is None else f", not {origin.requested}"
@@ -269,39 +375,62 @@ class Settings:
 TABLE: Mapping[str, Declaration] = {
     entry.name: entry.metadata["declaration"] for entry in fields(Settings) if entry.metadata
 }
-_NAMES = {alias: name for name, entry in TABLE.items() for alias in (name, *entry.aliases)}
+# Every spelling of a setting, or of another of SGLang's flags, and its main name.
+NAMES: Mapping[str, str] = {
+    **{alias: name for name, entry in TABLE.items() for alias in (name, *entry.aliases)},
+    **{name: name for name in FLAGS},
+    **ALIASES,
+}
 
 
 def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    return name if name.startswith(VARIABLE_PREFIX) else "--" + name.replace("_", "-")
+
+
+def shown(name: str, value: Any) -> Any:
+    secret = name in TABLE and isinstance(TABLE[name].kind, Secret)
+    return _HIDDEN if secret and value is not None else value
 
 
 def nearest_name(unknown: str) -> str | None:
-    return next(iter(difflib.get_close_matches(unknown, _NAMES, n=1, cutoff=0.7)), None)
+    return next(iter(difflib.get_close_matches(unknown, NAMES, n=1, cutoff=0.7)), None)
 
 
 def validate(requested: Mapping[str, object]) -> dict[str, Any]:
     """The requested values under their main names. None counts as not given."""
     checked: dict[str, Any] = {}
     for alias, value in requested.items():
-        if alias not in _NAMES:
+        name = NAMES.get(alias, alias)
+        if name not in TABLE and not foreign(name):
             nearest = nearest_name(alias)
             hint = f"; did you mean {nearest}?" if nearest else ""
             raise SettingError(f"unknown setting {alias!r}{hint}")
         if value is None:
             continue
-        name = _NAMES[alias]
-        try:
-            value = TABLE[name].kind.check(value)
-        except ValueError as wanted:
-            raise SettingError(
-                f"{flag(name)} must be {wanted}, not {reprlib.repr(value)}"
-            ) from None
+        value = _checked(name, value)
         if checked.setdefault(name, value) != value:
-            raise SettingError(f"{flag(name)} is given twice: {checked[name]!r} and {value!r}")
+            first, second = shown(name, checked[name]), shown(name, value)
+            raise SettingError(f"{flag(name)} is given twice: {first!r} and {second!r}")
     for name in ("tp_size", "pp_size", "dp_size"):
         if checked.get(name, 1) > 1:
             raise SettingError(
                 f"{flag(name)} {checked[name]} is not supported: a server runs on one device"
             )
     return checked
+
+
+def _checked(name: str, value: object) -> object:
+    if entry := foreign(name):
+        if entry.takes == "nothing" and not isinstance(value, bool):
+            raise SettingError(f"{flag(name)} must be True or False")
+        if entry.stops and not entry.holds(value):
+            other = f" other than {entry.in_effect}" if entry.in_effect else ""
+            raise SettingError(f"{flag(name)}{other} is not supported: {entry.reason}")
+        if isinstance(value, list | tuple):
+            return " ".join(map(str, value))
+        return value if isinstance(value, bool) else str(value)
+    try:
+        return TABLE[name].kind.check(value)
+    except ValueError as wanted:
+        given = reprlib.repr(shown(name, value))
+        raise SettingError(f"{flag(name)} must be {wanted}, not {given}") from None

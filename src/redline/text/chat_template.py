@@ -15,12 +15,18 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from redline.spec.errors import CheckpointError, RequestError, SettingError
 from redline.spec.model_config import read_json
 from redline.text.deepseek_v4 import encode_chat
+from redline.text.syntaxes import END_THINK, THINK, parser_for
 from redline.text.tokenizer import Tokenizer
 
 Message = dict[str, Any]
 _Encoder = Callable[[Mapping[str, Any]], str]
 
 _ENCODERS: dict[str, _Encoder] = {"deepseek_v4": encode_chat}
+_SAMPLE = {
+    "messages": [{"role": "user", "content": ""}],
+    "tools": [{"function": {}}],
+    "add_generation_prompt": True,
+}
 _RARE_ROLES = ("developer", "latest_reminder")
 
 # Ends a message that is to be continued. Its space shows whether the template trims messages.
@@ -33,6 +39,10 @@ class ChatTemplate:
     def __init__(self, source: str | _Encoder, named_tokens: Mapping[str, str]) -> None:
         self._render = _sandbox().from_string(source).render if isinstance(source, str) else source
         self._variables = {"tools": None, "documents": None, **named_tokens}
+        # An encoder shows its marks in what it writes.
+        shown = source if isinstance(source, str) else source(_SAMPLE)
+        self.tool_call_parser = parser_for(shown)
+        self.reasons = THINK in shown or END_THINK in shown
         # Of the roles that not every model has, those that this one knows.
         self.roles = [role for role in _RARE_ROLES if not isinstance(source, str) or role in source]
 

@@ -10,9 +10,12 @@ class Detokenizer:
 
     __slots__ = ("_pending", "_skipped", "_token_bytes")
 
-    def __init__(self, tokenizer: Tokenizer, *, skip_special_tokens: bool) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, *, skip_special_tokens: bool, keep_markup: bool = False
+    ) -> None:
         self._token_bytes = tokenizer.token_bytes
-        self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
+        special = tokenizer.control_ids if keep_markup else tokenizer.special_ids
+        self._skipped = special if skip_special_tokens else frozenset()
         self._pending = b""
 
     def add(self, token: int) -> str:

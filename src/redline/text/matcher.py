@@ -1,14 +1,13 @@
 """Follows one reply through its grammar, and says which tokens may come next."""
 
-from codecs import BOM_UTF8
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from redline.spec.errors import RedlineError
 from redline.spec.step import Ints
+from redline.text.tokenizer import Tokenizer
 
 LIMITS = LLParserLimits(verbose_errors=False)
 
@@ -17,11 +16,34 @@ class GrammarError(RedlineError):
     """A grammar cannot be compiled, or cannot be followed any further."""
 
 
-def read_vocabulary(folder: Path, size: int, eos_ids: Sequence[int]) -> LLTokenizer:
+class _Spelling:
+    """A tokenizer as llguidance reads one. Markup is plain text here, as it is to the parser."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, size: int, eos_ids: Sequence[int]) -> None:
+        self._tokenizer = tokenizer
+        self._control_ids = tokenizer.control_ids | {*eos_ids}
+        self.eos_token_id = eos_ids[0]
+        self.tokens = [tokenizer.token_bytes(token) for token in range(size)]
+        self.special_token_ids = sorted(token for token in self._control_ids if token < size)
+
+    def __call__(self, text: str) -> list[int]:
+        if not isinstance(text, str):  # how llguidance finds out that it must decode first
+            raise TypeError("takes text")
+        ids = self._tokenizer.encode(text, add_special_tokens=False)
+        if len(text) < 2 or self._control_ids.isdisjoint(ids):
+            return ids
+        return self(text[: len(text) // 2]) + self(text[len(text) // 2 :])
+
+
+def read_vocabulary(tokenizer: Tokenizer, size: int, eos_ids: Sequence[int]) -> LLTokenizer:
+    if not eos_ids:
+        raise GrammarError("a grammar needs a model with an EOS token")
     try:
-        text = (folder / "tokenizer.json").read_bytes().removeprefix(BOM_UTF8).decode()
-        return LLTokenizer(text, n_vocab=size, eos_token=list(eos_ids))
-    except (OSError, ValueError) as error:
+        spelling = TokenizerWrapper(_Spelling(tokenizer, size, eos_ids))
+        return LLTokenizer(spelling, eos_token=list(eos_ids))
+    except ValueError as error:
         raise GrammarError(f"llguidance cannot use this tokenizer: {error}") from None
 
 
@@ -71,4 +93,4 @@ class Matcher:
 def _check(matcher: LLMatcher) -> None:
     if matcher.is_error():
         cause = matcher.get_error().strip().partition("\n")[0]
-        raise GrammarError(f"the grammar cannot be followed: {cause}")
+        raise GrammarError(f"cannot be enforced: {cause}")

@@ -11,6 +11,7 @@ import tokenizers
 
 from redline.spec.errors import CheckpointError
 from redline.spec.model_config import read_json, refuse_lfs_pointer
+from redline.text.syntaxes import MARKUP_TOKENS
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -44,6 +45,8 @@ class Tokenizer:
         self.eos_id: int | None = self._backend.token_to_id(eos) if eos else None
         added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(id_ for id_, token in added.items() if token.special)
+        # The special tokens that are not the marks of reasoning or of tool calls.
+        self.control_ids = self.special_ids - {*map(self._backend.token_to_id, MARKUP_TOKENS)}
         self.longest_token = max(map(len, self._backend.get_vocab()), default=1)
 
         self._byte_level = "ByteLevel" in repr(self._backend.decoder)

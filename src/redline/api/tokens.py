@@ -1,0 +1,61 @@
+"""The routes that only tokenize. Each takes a request's body, and returns the reply's."""
+
+from typing import Any
+
+from redline.api.anthropic_request import as_chat
+from redline.api.bodies import MAX_PROMPT_TOKENS, MAX_SEQUENCES
+from redline.api.chat_prompt import render_chat
+from redline.api.openai_call import Json
+from redline.engine import fields
+from redline.engine.fields import Fields
+from redline.engine.intake import Intake
+from redline.spec.errors import RequestError
+
+MAX_CHARACTERS = 2**23  # the tokenizer needs a hundred bytes or so for each
+
+
+def tokenize(body: Any, intake: Intake) -> Json:
+    given = Fields(body)
+    prompt = given.get("prompt")
+    if (prompt is None) == (given.get("messages") is None):
+        raise RequestError("prompt", "give either prompt or messages")
+    limit = {"max_model_len": intake.max_length}
+    if prompt is None:
+        ids = _chat_ids(given, intake)
+        return {"tokens": ids, "count": len(ids), **limit}
+    batched = fields.is_list(prompt)
+    texts = fields.sequence("prompt", prompt, MAX_SEQUENCES) if batched else [prompt]
+    rows = _encode("prompt", texts, intake, given.flag("add_special_tokens", True))
+    counts = [len(row) for row in rows]
+    if batched:
+        return {"tokens": rows, "count": counts, **limit}
+    return {"tokens": rows[0], "count": counts[0], **limit}
+
+
+def detokenize(body: Any, intake: Intake) -> Json:
+    given, tokenizer = Fields(body), intake.need_tokenizer("tokens")
+    listed = fields.sequence("tokens", given.get("tokens"), MAX_PROMPT_TOKENS)
+    skip = given.flag("skip_special_tokens", True)
+
+    def decode(field: str, value: Any) -> str:
+        ids = fields.token_ids(field, value, intake.vocab, MAX_PROMPT_TOKENS)
+        return tokenizer.decode(ids, skip_special_tokens=skip)
+
+    if listed and fields.is_list(listed[0]):
+        return {"text": [decode(f"tokens[{at}]", row) for at, row in enumerate(listed)]}
+    return {"text": decode("tokens", listed)}
+
+
+def count_message_tokens(body: Any, intake: Intake) -> Json:
+    return {"input_tokens": len(_chat_ids(as_chat(Fields(body)), intake))}
+
+
+def _chat_ids(given: Fields, intake: Intake) -> list[int]:
+    return _encode("messages", [render_chat(given, intake)], intake, False)[0]
+
+
+def _encode(field: str, texts: list[Any], intake: Intake, special: bool) -> list[list[int]]:
+    tokenizer = intake.need_tokenizer(field)
+    if sum(len(fields.string(field, text)) for text in texts) > MAX_CHARACTERS:
+        raise RequestError(field, f"may have {MAX_CHARACTERS} characters in all")
+    return [tokenizer.encode(text, add_special_tokens=special) for text in texts]

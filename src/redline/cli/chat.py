@@ -1,0 +1,184 @@
+"""`redline chat`: talk to any OpenAI-style server in the terminal."""
+
+import argparse
+import contextlib
+import json
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import httpx
+
+from redline.cli.load_flags import LabParser, parse_flags
+from redline.lab.errors import UnreachableError
+from redline.lab.redaction import printable, redact_text
+from redline.lab.target import Target
+from redline.spec.errors import RedlineError
+
+_CONNECT_SECONDS = 5
+_DIM, _PLAIN = "\x1b[2m", "\x1b[0m"
+
+
+class _RefusedError(RedlineError):
+    """The server answered, but with an error."""
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = LabParser(
+        prog="redline chat",
+        description="Talk to a server. Each line is a message; /clear forgets the conversation, "
+        "Ctrl-C stops a reply, and /exit or Ctrl-D leaves.",
+    )
+    add = parser.add_argument
+    add("url", nargs="?", default="127.0.0.1:30000", metavar="URL", help="default: %(default)s")
+    add("--model", metavar="NAME", help="default: the first of /v1/models")
+    add("--system", metavar="TEXT", help="a system message")
+    add("--temperature", type=float, metavar="T")
+    add("--max-tokens", type=int, metavar="N", help="in one reply")
+    add("--api-key", metavar="KEY", help="default: OPENAI_API_KEY")
+    return parser
+
+
+def main(argv: list[str]) -> int:
+    args = parse_flags(_parser(), argv)
+    key = {"Authorization": f"Bearer {args.api_key}"} if args.api_key else {}
+    target = Target(args.url, headers=key)
+    timeout = httpx.Timeout(None, connect=_CONNECT_SECONDS)
+    with httpx.Client(
+        base_url=target.base_url, headers=target.request_headers, timeout=timeout, trust_env=False
+    ) as client:
+        try:
+            return _converse(client, args, target)
+        except httpx.HTTPError as error:
+            cause = redact_text(str(error) or type(error).__name__, target.secrets)
+            raise UnreachableError(f"no answer from {target.base_url}: {cause}") from None
+
+
+def _converse(client: httpx.Client, args: argparse.Namespace, target: Target) -> int:
+    model = args.model or _first_model(client, target)
+    options = {"model": model, "temperature": args.temperature, "max_tokens": args.max_tokens}
+    options = {name: value for name, value in options.items() if value is not None}
+    opening = [{"role": "system", "content": args.system}] if args.system else []
+    messages, status = list(opening), 0
+    _note(f"{model} at {target.base_url}. /clear starts over, /exit leaves.")
+    for line in _lines():
+        if line == "/clear":
+            messages = list(opening)
+            continue
+        asked = [*messages, {"role": "user", "content": line}]
+        try:
+            answer = _answer(client, options | {"messages": asked}, target)
+            messages = [*asked, {"role": "assistant", "content": answer}]
+        except _RefusedError as error:
+            _note(str(error))
+            status = 0 if sys.stdin.isatty() else 1
+    return status
+
+
+def _lines() -> Iterator[str]:
+    if interactive := sys.stdin.isatty():
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401 (gives `input` editing and history)
+    with contextlib.suppress(EOFError):
+        while (line := input("> " if interactive else "").strip()) not in ("/exit", "/quit"):
+            if line:
+                yield line
+
+
+def _first_model(client: httpx.Client, target: Target) -> str:
+    response = client.get("/v1/models", timeout=_CONNECT_SECONDS)
+    if response.is_error:
+        raise UnreachableError(_refusal(response.text, target, response.status_code))
+    try:
+        return str(response.json()["data"][0]["id"])
+    except (ValueError, LookupError, TypeError):
+        raise UnreachableError(f"{target.base_url} lists no model; give --model") from None
+
+
+def _answer(client: httpx.Client, body: dict[str, Any], target: Target) -> str:
+    """Prints the reply as it comes, and then its speed. Ctrl-C keeps what has come."""
+    usage: dict[str, Any] = {}
+    content, times, thinking = [], [], False
+    start = time.perf_counter()
+    try:
+        for delta, counted in _events(client, body, target):
+            usage = counted or usage
+            thought, said = delta.get("reasoning_content"), delta.get("content")
+            if thought:
+                _show(str(thought), dim=True)
+            if said:
+                _show("\n\n" * thinking + str(said))
+                content.append(str(said))
+            if thought or said:
+                times.append(time.perf_counter())
+                thinking = not said
+    except KeyboardInterrupt:
+        usage = {}
+    finally:
+        if times:
+            print(flush=True)
+    if times:
+        _note(_speed(usage, times, start))
+    return "".join(content)
+
+
+def _events(
+    client: httpx.Client, body: dict[str, Any], target: Target
+) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+    """Each event's delta and usage."""
+    body = body | {"stream": True, "stream_options": {"include_usage": True}}
+    headers = {"Content-Type": "application/json"}
+    with client.stream(
+        "POST", "/v1/chat/completions", content=json.dumps(body), headers=headers
+    ) as reply:
+        if reply.is_error:
+            raise _RefusedError(
+                _refusal(reply.read().decode(errors="replace"), target, reply.status_code)
+            )
+        rest = b""
+        for chunk in reply.iter_bytes():  # `iter_lines` would also split at U+2028 in the text
+            *lines, rest = (rest + chunk).split(b"\n")
+            for line in lines:
+                data = line.removeprefix(b"data:").strip().decode(errors="replace")
+                if line.startswith(b"data:") and data != "[DONE]":
+                    yield _event(data, target)
+
+
+def _event(data: str, target: Target) -> tuple[dict[str, Any], dict[str, Any]]:
+    try:
+        event = json.loads(data)
+        choice = (event["choices"] or [{}])[0]
+        return dict(choice.get("delta") or {}), dict(event.get("usage") or {})
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise _RefusedError(_refusal(data, target)) from None
+
+
+def _refusal(text: str, target: Target, status: int | None = None) -> str:
+    with contextlib.suppress(ValueError, LookupError, TypeError):
+        text = str(json.loads(text)["error"]["message"])
+    said = redact_text(text, target.secrets)[:500]
+    return f"the server says {status}: {said}" if status else f"the server says: {said}"
+
+
+def _speed(usage: dict[str, Any], times: list[float], start: float) -> str:
+    tokens = usage.get("completion_tokens")
+    count, unit = (tokens, "tokens") if isinstance(tokens, int) else (len(times), "chunks")
+    figures = [f"{count} {unit}", f"first after {times[0] - start:.2f} s"]
+    if times[-1] > times[0]:
+        figures.insert(1, f"{(count - 1) / (times[-1] - times[0]):.1f} {unit}/s")
+    return ", ".join(figures)
+
+
+def _show(text: str, *, dim: bool = False) -> None:
+    """A model's words must not drive the terminal."""
+    safe = "".join(each if each in "\n\t" else printable(each) for each in text)
+    safe = safe.encode(sys.stdout.encoding or "utf-8", "replace").decode(
+        sys.stdout.encoding or "utf-8"
+    )
+    print(_DIM + safe + _PLAIN if dim and sys.stdout.isatty() else safe, end="", flush=True)
+
+
+def _note(text: str) -> None:
+    line = f"[{printable(text)}]"
+    print(_DIM + line + _PLAIN if sys.stderr.isatty() else line, file=sys.stderr, flush=True)

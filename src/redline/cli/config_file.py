@@ -1,0 +1,91 @@
+"""`--config FILE.yaml`: a mapping of flags, without their dashes, to values."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from redline.spec.errors import SettingError
+from redline.spec.foreign import FLAGS
+from redline.spec.kinds import Integer, JsonObject, Seconds, Share, Switch
+from redline.spec.settings import NAMES, TABLE, validate
+
+MAX_BYTES = 2**20
+_MAX_DEPTH = 32
+_WORDS = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "no", "off"), False)
+
+
+def read_config(path: str) -> dict[str, Any]:
+    """The settings under their main names. Raises SettingError."""
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise SettingError(f"the limit is {MAX_BYTES} bytes")
+        return _settings(data)
+    except OSError as error:
+        problem = error.strerror
+    except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold a key
+        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
+        problem = f"{line}not valid YAML: {error.problem}"
+    except yaml.YAMLError:
+        problem = "not text; save it as UTF-8"
+    except (SettingError, ValueError) as error:
+        problem = str(error)
+    raise SettingError(f"--config {path}: {problem}")
+
+
+def _settings(data: bytes) -> dict[str, Any]:
+    _check_shape(data)
+    loader = yaml.SafeLoader(data)
+    root = loader.get_single_node()
+    if root is None:
+        return {}
+    if not isinstance(root, yaml.MappingNode):
+        raise SettingError("must hold lines like `port: 30000`")
+    found: dict[str, Any] = {}
+    for key, node in root.value:
+        try:
+            name = str(key.value).lstrip("-").replace("-", "_")
+            value = _value(loader, NAMES.get(name, name), node)
+            for main, checked in validate({name: value}).items():
+                if found.setdefault(main, checked) != checked:
+                    raise SettingError(f"{key.value} is given twice")
+        except SettingError as error:
+            raise SettingError(f"line {key.start_mark.line + 1}: {error}") from None
+    return found
+
+
+def _check_shape(data: bytes) -> None:
+    """Before anything is built: a reference to a list or mapping can stand for a vast tree."""
+    depth, collections = 0, set()
+    for event in yaml.parse(data, yaml.SafeLoader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            depth += 1
+            collections.add(event.anchor)
+        depth -= isinstance(event, yaml.CollectionEndEvent)
+        if depth > _MAX_DEPTH:
+            raise SettingError(f"is nested more than {_MAX_DEPTH} deep")
+        if isinstance(event, yaml.AliasEvent) and event.anchor in collections:
+            raise SettingError(f"*{event.anchor} may stand only for a single value")
+
+
+def _value(loader: yaml.SafeLoader, name: str, node: yaml.Node) -> object:
+    """A scalar is read by its setting's kind, so `1.10` can be a name and "8" a number."""
+    kind = TABLE[name].kind if name in TABLE else None
+    if isinstance(node, yaml.SequenceNode):
+        return [str(each.value) for each in node.value]
+    if isinstance(node, yaml.MappingNode):
+        value = loader.construct_object(node, deep=True)
+        return value if isinstance(kind, JsonObject) else str(value)
+    text = node.value
+    if node.tag.endswith(":null"):
+        return None
+    if isinstance(kind, Switch) or (name in FLAGS and FLAGS[name].takes == "nothing"):
+        return _WORDS.get(text.lower(), text)
+    try:
+        if isinstance(kind, Integer | Share | Seconds):
+            return int(text) if isinstance(kind, Integer) else float(text)
+    except ValueError:
+        pass  # `validate` says what was wanted
+    return text

@@ -1,0 +1,159 @@
+"""SGLang's flags and variables that are not settings here, and what becomes of each.
+
+One that cannot change an answer is accepted, and reported as having no effect. Any other stops the
+launch.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+Takes = Literal["nothing", "value", "values"]
+
+
+@dataclass(frozen=True)
+class Foreign:
+    takes: Takes
+    reason: str
+    stops: bool
+    in_effect: str | None  # the one value that holds here anyway, and passes in silence
+
+    def holds(self, value: object) -> bool:
+        return value is False or str(value).lower() == self.in_effect
+
+
+def _entries(names: str, reason: str, stops: bool = False) -> dict[str, Foreign]:
+    """`name=` takes a value, `name=x` too and x is in effect, and `name+` takes several."""
+    entries = {}
+    for word in names.split():
+        name, valued, in_effect = word.removesuffix("+").partition("=")
+        takes: Takes = "values" if word.endswith("+") else "value" if valued else "nothing"
+        entries[name] = Foreign(takes, reason, stops, in_effect or None)
+    return entries
+
+
+_ONE_DEVICE = "a server runs on one device"
+
+_IGNORED = {
+    "scheduling already overlaps the step, so it is not needed": "num_continuous_decode_steps=",
+    "each operation has one kernel here": """
+        attention_backend= prefill_attention_backend= decode_attention_backend= sampling_backend=
+        nsa_prefill_backend= nsa_decode_backend= dsa_prefill_backend= dsa_decode_backend=
+        moe_runner_backend= fp4_gemm_backend= fp8_gemm_backend= mamba_backend=
+        linear_attn_backend= linear_attn_decode_backend= linear_attn_prefill_backend=
+        speculative_attention_mode= speculative_draft_attention_backend=
+        speculative_moe_runner_backend= disable_flashinfer_autotune flashinfer_mla_disable_ragged
+        triton_attention_num_kv_splits= triton_attention_reduce_in_fp32 model_impl=auto""",
+    "the kernels are compiled and fused already": """
+        enable_torch_compile torch_compile_max_bs= piecewise_cuda_graph_compiler=
+        enable_fused_qk_norm_rope""",
+    "a shared expert is always computed the same way": "disable_shared_experts_fusion",
+    "grammars always go through llguidance": """
+        grammar_backend=llguidance disable_outlines_disk_cache""",
+    "graphs are captured in powers of two, with and without prompt tokens": """
+        enable_piecewise_cuda_graph cuda_graph_max_bs_prefill= piecewise_cuda_graph_max_tokens=
+        piecewise_cuda_graph_tokens+ cuda_graph_bs+ cuda_graph_bs_decode+ cuda_graph_bs_prefill+
+        disable_cuda_graph_padding""",
+    f"{_ONE_DEVICE}, so no ranks exchange anything": """
+        enable_dp_attention enable_dp_lm_head disable_custom_all_reduce enable_mscclpp
+        enable_flashinfer_allreduce_fusion flashinfer_allreduce_fusion_backend= enable_nccl_nvls
+        enable_symm_mem enable_torch_symm_mem enable_p2p_check moe_a2a_backend=none deepep_mode=
+        moe_dense_tp_size= enable_eplb ep_num_redundant_experts=0 enable_two_batch_overlap
+        enable_single_batch_overlap load_balance_method= dist_init_addr= nccl_port= dist_timeout=
+        gpu_id_step=1""",
+    "requests are served in order of arrival": """
+        schedule_policy=fcfs enable_priority_scheduling schedule_low_priority_values_first""",
+    "admission grows more careful by itself whenever the cache fills": """
+        schedule_conservativeness=""",
+    "the queue has no limit": "max_queued_requests=",
+    "prefixes are cached on the device only, and the least recently used go first": """
+        enable_hierarchical_cache hicache_ratio= hicache_size= hicache_write_policy=
+        hicache_io_backend= hicache_mem_layout= hicache_storage_backend= enable_lmcache
+        radix_eviction_policy=lru disable_chunked_prefix_cache""",
+    "state and its snapshots share the cache's pages, with overlap and speculation": """
+        mamba_scheduler_strategy= mamba_radix_cache_strategy= max_mamba_cache_size=
+        mamba_full_memory_ratio= mamba_track_interval= swa_full_tokens_ratio=
+        disable_hybrid_swa_memory""",
+    "recurrent state is always float32": "mamba_ssm_dtype=float32",
+    "drafts form one chain, not a tree": "speculative_eagle_topk=1",
+    "drafts come from the checkpoint's own head, or from NGRAM": """
+        speculative_draft_model_path= speculative_draft_model_quantization=
+        speculative_token_map=""",
+    "a draft is accepted only if the model samples that very token": """
+        speculative_accept_threshold_single= speculative_accept_threshold_acc=""",
+    "NGRAM searches the request itself, for repeats of fixed lengths": """
+        speculative_ngram_min_match_window_size= speculative_ngram_max_match_window_size=
+        speculative_ngram_min_bfs_breadth= speculative_ngram_max_bfs_breadth=
+        speculative_ngram_branch_length= speculative_ngram_capacity=""",
+    "there is one loader, which has no options": """
+        model_loader_extra_config= weight_loader_disable_mmap""",
+    "models are kept in Hugging Face's cache; set HF_HUB_CACHE": "download_dir=",
+    "the weights always stay on the device": "cpu_offload_gb=0 enable_memory_saver",
+    "one process tokenizes, from tokenizer.json": """
+        tokenizer_mode=auto tokenizer_worker_num=1 enable_tokenizer_batch_encode""",
+    "an idle server always sleeps": "sleep_on_idle",
+    "start-up compiles every kernel, and sends no warm-up request": "skip_server_warmup warmups=",
+    "logits are always fp32, and always checked": "enable_fp32_lm_head enable_nan_detection",
+    "only text is served; a request with an image gets a 400": """
+        enable_multimodal mm_attention_backend= limit_mm_data_per_request=""",
+    "the log has a line for steps, and none for requests": """
+        log_requests log_requests_level= log_level_http= show_time_cost
+        enable_request_time_stats_logging crash_dump_folder=""",
+    "/metrics has fixed names and buckets": """
+        enable_metrics_for_all_schedulers collect_tokens_histogram bucket_time_to_first_token+
+        bucket_inter_token_latency+ bucket_e2e_request_latency+""",
+    "one server does both prefill and decode": """
+        disaggregation_transfer_backend= disaggregation_bootstrap_port=
+        disaggregation_ib_device=""",
+    "no adapter is loaded": """
+        max_lora_rank= max_loras_per_batch= lora_backend= lora_target_modules+""",
+}
+_REFUSED = {
+    _ONE_DEVICE: "ep_size=1 attn_dp_size=1 attn_cp_size=1 moe_dp_size=1 nnodes=1 node_rank=0",
+    "one server does both prefill and decode": "disaggregation_mode=null",
+    "LoRA adapters cannot be loaded; merge the adapter into the checkpoint": """
+        enable_lora lora_paths+""",
+    "only generation is served": "is_embedding",
+    "requests always start from OpenAI's defaults; send the parameters with each": """
+        preferred_sampling_params= sampling_defaults=openai""",
+    "a prompt that is too long gets a 400, and is never cut": "allow_auto_truncate",
+    "a request cannot bring code, or ask for hidden states or routes": """
+        enable_custom_logit_processor enable_return_hidden_states enable_return_routed_experts""",
+    "weights and scales come from the checkpoint; see `redline quantize`": """
+        torchao_config= quantization_param_path= modelopt_quant=""",
+    "--api-key guards every route alike": "admin_api_key=",
+}
+_IGNORED_VARIABLES = {
+    "a step's kernels overlap on one stream": "SGLANG_OPT_USE_MULTI_STREAM_OVERLAP=",
+    "speculation overlaps unless --disable-overlap-schedule is set": "SGLANG_ENABLE_SPEC_V2=1",
+    "each operation has one kernel here": "SGLANG_ENABLE_JIT_DEEPGEMM=0",
+    "processes are not pinned; use taskset or numactl": "SGLANG_SET_CPU_AFFINITY=0",
+    "/health answers at once; /health_generate makes a token": """
+        SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION=0""",
+}
+_REFUSED_VARIABLES = {"acceptance is never forced": "SGLANG_SIMULATE_ACC_LEN=-1"}
+
+
+def _table(ignored: Mapping[str, str], refused: Mapping[str, str]) -> Mapping[str, Foreign]:
+    groups = [_entries(names, reason) for reason, names in ignored.items()]
+    groups += [_entries(names, reason, stops=True) for reason, names in refused.items()]
+    return {name: entry for group in groups for name, entry in group.items()}
+
+
+FLAGS = _table(_IGNORED, _REFUSED)
+VARIABLES = _table(_IGNORED_VARIABLES, _REFUSED_VARIABLES)
+ALIASES = {
+    "ep": "ep_size",
+    "expert_parallel_size": "ep_size",
+    "attention_context_parallel_size": "attn_cp_size",
+    "moe_data_parallel_size": "moe_dp_size",
+    "nccl_init_addr": "dist_init_addr",
+}
+VARIABLE_PREFIX = "SGLANG_"
+_OTHER_VARIABLE = Foreign("nothing", "only SGLang reads it", False, None)
+
+
+def foreign(name: str) -> Foreign | None:
+    if name.startswith(VARIABLE_PREFIX):
+        return VARIABLES.get(name, _OTHER_VARIABLE)
+    return FLAGS.get(name)

@@ -1,0 +1,110 @@
+"""How each family of models writes its tool calls. The parser and the grammars both read this."""
+
+# DeepSeek's marks are full-width bars.
+# ruff: noqa: RUF001
+
+from dataclasses import dataclass
+
+THINK, END_THINK = "<think>", "</think>"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tags:
+    """A call as tags. The strings are as the model writes them; the parser forgives whitespace."""
+
+    call_open: str = ""
+    name_close: str = ""
+    key_open: str
+    key_close: str
+    value_open: str
+    json_open: str = ""  # in place of `value_open`, where the syntax tells JSON from strings
+    value_close: str
+    call_close: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Syntax:
+    """Calls come in blocks. Without `tags`, a call is a JSON object of a name and arguments."""
+
+    opens: tuple[str, ...]
+    close: str = ""
+    tags: Tags | None = None
+    one_block: bool = False  # holds all the calls; otherwise each has its own
+    between: str = ""  # two blocks
+    before_json: str = ""
+    arguments_key: str = "arguments"
+    bare: str = ""  # a reply that starts with one of these characters may be a block, unopened
+    single: bool = False  # the template takes one call a turn, which has no opening mark
+
+
+_SYNTAXES = {
+    "glm47": Syntax(
+        opens=("<tool_call>",),
+        close="</tool_call>",
+        tags=Tags(
+            key_open="<arg_key>",
+            key_close="</arg_key>",
+            value_open="<arg_value>",
+            value_close="</arg_value>",
+        ),
+    ),
+    "qwen3_coder": Syntax(
+        opens=("<tool_call>",),
+        close="\n</tool_call>",
+        between="\n",
+        tags=Tags(
+            call_open="\n<function=",
+            name_close=">",
+            key_open="\n<parameter=",
+            key_close=">",
+            value_open="\n",
+            value_close="\n</parameter>",
+            call_close="\n</function>",
+        ),
+    ),
+    "qwen": Syntax(opens=("<tool_call>",), close="\n</tool_call>", between="\n", before_json="\n"),
+    "deepseekv4": Syntax(
+        opens=("<｜DSML｜tool_calls>",),
+        close="\n</｜DSML｜tool_calls>",
+        one_block=True,
+        tags=Tags(
+            call_open='\n<｜DSML｜invoke name="',
+            name_close='">',
+            key_open='\n<｜DSML｜parameter name="',
+            key_close='"',
+            value_open=' string="true">',
+            json_open=' string="false">',
+            value_close="</｜DSML｜parameter>",
+            call_close="\n</｜DSML｜invoke>",
+        ),
+    ),
+    # The template asks for the first, and the published weights write the second.
+    "granite": Syntax(opens=("<|tool_call|>", "<tool_call>"), one_block=True, bare="[{"),
+    "llama3": Syntax(opens=("<|python_tag|>",), arguments_key="parameters", bare="{", single=True),
+}
+
+# What gives a template's syntax away, the most telling first.
+_SIGNS = {
+    "<｜DSML｜": "deepseekv4",
+    "<arg_key>": "glm47",
+    "<function=": "qwen3_coder",
+    "<|tool_call|>": "granite",
+    "<tool_call>": "qwen",
+    "<|python_tag|>": "llama3",
+    "ipython": "llama3",
+}
+
+# Tokens that a reply's text must keep, even where the tokenizer calls them special.
+MARKUP_TOKENS = (
+    *(THINK, END_THINK, "<tool_call>", "</tool_call>", "<|tool_call|>", "<|python_tag|>"),
+    *("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", "｜DSML｜"),
+)
+
+
+def syntax_named(name: str) -> Syntax:
+    return _SYNTAXES[name]
+
+
+def parser_for(template: str) -> str | None:
+    """The name of the syntax that a template's text shows."""
+    return next((name for sign, name in _SIGNS.items() if sign in template), None)

@@ -1,0 +1,136 @@
+"""Whatever a grammar lets through is valid, and it lets through what the models write."""
+
+import json
+import random
+
+import jsonschema
+import numpy as np
+import pytest
+import tokenizers
+
+from redline.text.grammar import Grammar, Spacing, fault_in
+from redline.text.matcher import Matcher, read_vocabulary
+from redline.text.syntaxes import MARKUP_TOKENS, syntax_named
+from redline.text.tokenizer import Tokenizer
+from tests.text.replies import SCHEMAS, SYNTAXES, TOOLS, message, parse, written
+
+EOS = 258
+each_syntax = pytest.mark.parametrize("syntax", SYNTAXES)
+
+
+class Speaker:
+    def __init__(self, folder, size):
+        self.tokenizer = Tokenizer(folder)
+        self.vocabulary = read_vocabulary(self.tokenizer, size, [EOS])
+
+    def allowed(self, matcher):
+        return np.flatnonzero(np.unpackbits(matcher.prepare().view(np.uint8), bitorder="little"))
+
+    def accepts(self, grammar, text):
+        matcher = Matcher(self.vocabulary, grammar)
+        for token in [*self.tokenizer.encode(text), EOS]:
+            if token not in self.allowed(matcher):
+                return False
+            matcher.advance([token])
+        return True
+
+    def babble(self, grammar, rng, endings):
+        """At random, but free text soon runs into one of the endings."""
+        matcher, tokens, wish = Matcher(self.vocabulary, grammar), [], []
+        while EOS not in tokens:
+            allowed = self.allowed(matcher).tolist()
+            if not wish and len(allowed) > 100 and rng.random() < 0.4:
+                wish = self.tokenizer.encode(rng.choice(endings))
+            wish = wish if wish and wish[0] in allowed else []
+            tokens.append(wish.pop(0) if wish else rng.choice(allowed))
+            matcher.advance(tokens[-1:])
+        return b"".join(map(self.tokenizer.token_bytes, tokens[:-1])).decode()
+
+
+@pytest.fixture(scope="module")
+def speaker(tiny_model, tmp_path_factory):
+    """Its vocabulary has the marks as special tokens."""
+    backend = tokenizers.Tokenizer.from_file(str(tiny_model("llama") / "tokenizer.json"))
+    backend.add_special_tokens(list(MARKUP_TOKENS))
+    folder = tmp_path_factory.mktemp("marks")
+    backend.save(str(folder / "tokenizer.json"))
+    return Speaker(folder, backend.get_vocab_size() + 5)
+
+
+def calls_grammar(syntax, thinking="off", parallel=True):
+    grammar = Grammar(Spacing())
+    calls = grammar.calls(syntax_named(syntax), [*TOOLS.values()], parallel=parallel)
+    return grammar.finish(calls, thinking)
+
+
+@each_syntax
+def test_a_forced_call_always_fits_its_tool(speaker, syntax):
+    rng, tags = random.Random(syntax), syntax_named(syntax).tags
+    endings = ["</think>", tags.value_close if tags else '"', '"']
+    for _ in range(15):
+        thinking, parallel = rng.choice(["open", "optional", "off"]), rng.random() < 0.5
+        text = speaker.babble(calls_grammar(syntax, thinking, parallel), rng, endings)
+        _, content, calls = message(parse(syntax, [text], thinking=thinking))
+        assert not content and calls and (parallel or len(calls) == 1), text
+        for name, arguments in calls:
+            jsonschema.validate(arguments, SCHEMAS[name])
+
+
+@each_syntax
+def test_the_models_own_way_of_writing_is_allowed(speaker, syntax):
+    arguments = {"text": "a <b>\n", "count": 3, "x": {"a": [1, 2]}, "flag": None, "code": "a/1"}
+    calls = [("run", arguments), ("run_all", {})][: 1 if syntax == "llama3" else 2]
+    text = written(syntax, calls).removeprefix("<|python_tag|>")
+    assert speaker.accepts(calls_grammar(syntax, "open"), f"Hm.\n</think>\n\n{text}")
+    grammar = Grammar(Spacing())
+    free = grammar.finish(grammar.text_or_calls(syntax_named(syntax), [*TOOLS.values()]))
+    assert speaker.accepts(free, text) and speaker.accepts(free, "No <need>.")
+    assert speaker.accepts(free, "Yes. " + written(syntax, calls))
+    for wrong in text.replace("3", "-3"), text.replace("run", "walk"):
+        assert not speaker.accepts(free, wrong)
+
+
+@pytest.mark.parametrize(
+    ("spacing", "most"), [(Spacing(), 20), (Spacing(" {1,2}"), 2), (Spacing(none=True), 0)]
+)
+def test_whitespace_between_json_tokens_is_bounded(speaker, spacing, most):
+    grammar = Grammar(spacing)
+    source = grammar.finish(grammar.json({"x-guidance": {"whitespace_pattern": " +"}}))
+    assert speaker.accepts(source, "[1," + " " * most + "2]")
+    assert not speaker.accepts(source, "[1," + " " * (most + 1) + "2]")
+
+
+def test_drafts_past_the_end_of_reasoning_are_held_to_the_schema(speaker):
+    grammar = Grammar(Spacing())
+    matcher = Matcher(speaker.vocabulary, grammar.finish(grammar.json({"type": "object"}), "open"))
+    drafts, [brace] = speaker.tokenizer.encode("</think>```"), speaker.tokenizer.encode("{")
+    before, masks = matcher.prepare().copy(), np.full((5, len(matcher.prepare())), -1, np.int32)
+    matcher.fill(masks, drafts)
+    bits = np.unpackbits(masks.view(np.uint8), axis=1, bitorder="little")
+    assert bits[0, drafts[0]] and bits[1, brace] and not bits[1, drafts[1]]
+    matcher.advance([])
+    assert (matcher.prepare() == before).all()
+
+
+def test_drafts_work_in_a_grammar_that_cannot_take_tokens_back(speaker):
+    grammar = Grammar(Spacing())
+    source = grammar.finish(grammar.ebnf('start: word "!"\nword[max_tokens=9]: /[a-z]+/'))
+    matcher = Matcher(speaker.vocabulary, source)
+    masks = np.zeros((3, len(matcher.prepare())), np.int32)
+    matcher.fill(masks, speaker.tokenizer.encode("ab"))
+    matcher.advance(speaker.tokenizer.encode("a"))
+    assert (matcher.prepare() == masks[1]).all() and (masks[0] != masks[1]).any()
+
+
+def test_the_spelling_of_a_control_token_is_only_text(speaker):
+    grammar = Grammar(Spacing())
+    source = grammar.finish(grammar.json({"const": "a<|im_end|>b"}))
+    assert json.loads(speaker.babble(source, random.Random(0), [])) == "a<|im_end|>b"
+
+
+def test_what_cannot_be_enforced_is_named_unless_leniency_is_asked_for():
+    def fault(**options):
+        grammar = Grammar(Spacing())
+        return fault_in(grammar.finish(grammar.json({"uniqueItems": True}, **options)))
+
+    assert "uniqueItems" in fault() and not fault(lenient=True)
