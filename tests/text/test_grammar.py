@@ -7,6 +7,7 @@ import jsonschema
 import numpy as np
 import pytest
 import tokenizers
+from tokenizers import decoders, models, normalizers
 
 from redline.text.grammar import Grammar, Spacing, fault_in
 from redline.text.matcher import Matcher, read_vocabulary
@@ -126,6 +127,24 @@ def test_the_spelling_of_a_control_token_is_only_text(speaker):
     grammar = Grammar(Spacing())
     source = grammar.finish(grammar.json({"const": "a<|im_end|>b"}))
     assert json.loads(speaker.babble(source, random.Random(0), [])) == "a<|im_end|>b"
+
+
+def test_forced_text_is_spelled_right_by_a_tokenizer_that_would_change_it(tmp_path):
+    """This one adds a space in front, as SentencePiece does, and composes accents."""
+    pieces = [*(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "</s>", "b", "ab", "▁ab"]
+    vocabulary = {piece: token for token, piece in enumerate(pieces)}
+    merges = [("a", "b"), ("▁", "ab")]
+    backend = tokenizers.Tokenizer(models.BPE(vocabulary, merges, byte_fallback=True))
+    backend.normalizer = normalizers.Sequence(
+        [normalizers.NFC(), normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    backend.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    )
+    backend.save(str(tmp_path / "tokenizer.json"))
+    grammar, text = Grammar(Spacing()), "ab ab e\u0301"
+    source = grammar.finish(grammar.one_of([text]))
+    assert Speaker(tmp_path, len(pieces)).babble(source, random.Random(0), []) == text
 
 
 def test_what_cannot_be_enforced_is_named_unless_leniency_is_asked_for():

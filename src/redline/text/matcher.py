@@ -1,6 +1,7 @@
 """Follows one reply through its grammar, and says which tokens may come next."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -10,6 +11,7 @@ from redline.spec.step import Ints
 from redline.text.tokenizer import Tokenizer
 
 LIMITS = LLParserLimits(verbose_errors=False)
+_LONGEST_GREEDY = 32  # bytes
 
 
 class GrammarError(RedlineError):
@@ -28,13 +30,29 @@ class _Spelling:
         self.tokens = [tokenizer.token_bytes(token) for token in range(size)]
         self.special_token_ids = sorted(token for token in self._control_ids if token < size)
 
-    def __call__(self, text: str) -> list[int]:
-        if not isinstance(text, str):  # how llguidance finds out that it must decode first
-            raise TypeError("takes text")
-        ids = self._tokenizer.encode(text, add_special_tokens=False)
-        if len(text) < 2 or self._control_ids.isdisjoint(ids):
+    def __call__(self, data: bytes) -> list[int]:
+        """Spells text that the grammar forces: as the model would, if that keeps every byte."""
+        ids = self._tokenizer.encode(data.decode(errors="replace"), add_special_tokens=False)
+        spelled = b"".join(self._tokenizer.token_bytes(token) for token in ids)
+        if (
+            spelled == data
+            and max(ids, default=0) < len(self.tokens)
+            and self._control_ids.isdisjoint(ids)
+        ):
             return ids
-        return self(text[: len(text) // 2]) + self(text[len(text) // 2 :])
+        ids, start = [], 0  # it added a space, normalized the text, or saw a control token in it
+        while start < len(data):
+            ends = range(min(start + _LONGEST_GREEDY, len(data)), start, -1)
+            end = next((end for end in ends if data[start:end] in self._by_bytes), None)
+            if end is None:
+                break
+            ids.append(self._by_bytes[data[start:end]])
+            start = end
+        return ids
+
+    @cached_property
+    def _by_bytes(self) -> dict[bytes, int]:
+        return {data: at for at, data in enumerate(self.tokens) if at not in self._control_ids}
 
 
 def read_vocabulary(tokenizer: Tokenizer, size: int, eos_ids: Sequence[int]) -> LLTokenizer:
