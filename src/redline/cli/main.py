@@ -12,6 +12,7 @@ from redline.spec.errors import EngineError, RedlineError
 # Each is a module of this package with `main(argv: list[str]) -> int`, imported only when run.
 _COMMANDS = {
     "serve": "Serve a model over HTTP, with SGLang's flags.",
+    "chat": "Talk to a server in the terminal.",
     "quantize": "Write a copy of a checkpoint in FP8 or NVFP4.",
     "tune": "Time a model's kernel tiles on this GPU, and store the fastest.",
     "selftest": "Check every kernel on this GPU against its reference.",
