@@ -6,9 +6,9 @@ import re
 import pytest
 
 from redline.bench_serving import _with_defaults
-from redline.cli.flags import parse_settings, read_variables
+from redline.cli.flags import parse_settings
 from redline.spec.errors import SettingError
-from redline.spec.foreign import FLAGS, VARIABLES
+from redline.spec.foreign import FLAGS, VARIABLES, read_variables
 from redline.spec.hardware import Hardware
 from redline.spec.model_config import read_shape
 from redline.spec.resolve import resolve

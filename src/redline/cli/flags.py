@@ -1,7 +1,7 @@
-"""The settings table as command-line flags, with SGLang's other flags and its variables."""
+"""The settings table as command-line flags, with SGLang's other flags."""
 
 import argparse
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from redline.cli.config_file import read_config
@@ -11,7 +11,6 @@ from redline.spec.kinds import Choice, Integer, JsonObject, Kind, Seconds, Share
 from redline.spec.settings import NAMES, TABLE, flag, nearest_name, validate
 
 _OWN_FLAGS = {"config": "config", "help": "help"}
-_PROFILE_VARIABLE = "SGLANG_TORCH_PROFILER_DIR"
 _FOREIGN_FORMS: dict[str, dict[str, Any]] = {
     "nothing": {"action": "store_true"},
     "value": {},
@@ -36,19 +35,6 @@ def parse_settings(argv: Sequence[str], prog: str) -> dict[str, object]:
     flags = vars(given)
     path = flags.pop("config")
     return ({} if path is None else read_config(path)) | validate(flags)
-
-
-def read_variables(environment: Mapping[str, str]) -> dict[str, object]:
-    """SGLang's, as settings. The value of one that we do not know is left out: it may be a key."""
-    found: dict[str, object] = {}
-    for name, value in sorted(environment.items()):
-        if name == _PROFILE_VARIABLE and value:
-            found["profile_dir"] = value
-        elif name in foreign.VARIABLES and value:
-            found[name] = {"true": "1", "false": "0"}.get(value.lower(), value)
-        elif name.startswith(foreign.VARIABLE_PREFIX) and value:
-            found[name] = True
-    return found
 
 
 def _spelled_out(word: str, prog: str) -> str:

@@ -3,7 +3,8 @@
 import os
 
 from redline.api.server import serve
-from redline.cli.flags import parse_settings, read_variables
+from redline.cli.flags import parse_settings
+from redline.spec.foreign import read_variables
 
 
 def main(argv: list[str]) -> int:

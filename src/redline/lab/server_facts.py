@@ -69,7 +69,8 @@ def ask_server(control: Control, target: Target) -> ServerFacts:
     listing = control.call("GET", "/v1/models")
     if listing.status in (401, 403):
         raise SettingError(
-            f"{control.base_url} answers {listing.status}; set OPENAI_API_KEY, or give --header"
+            f"{control.base_url} answers {listing.status}; set OPENAI_API_KEY "
+            "(a benchmark also takes --header)"
         )
     if 300 <= listing.status < 400:
         raise SettingError(f"{control.base_url} redirects; give the final address, perhaps https")

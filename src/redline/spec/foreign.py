@@ -150,6 +150,7 @@ ALIASES = {
     "nccl_init_addr": "dist_init_addr",
 }
 VARIABLE_PREFIX = "SGLANG_"
+_PROFILE_VARIABLE = "SGLANG_TORCH_PROFILER_DIR"
 _OTHER_VARIABLE = Foreign("nothing", "only SGLang reads it", False, None)
 
 
@@ -157,3 +158,16 @@ def foreign(name: str) -> Foreign | None:
     if name.startswith(VARIABLE_PREFIX):
         return VARIABLES.get(name, _OTHER_VARIABLE)
     return FLAGS.get(name)
+
+
+def read_variables(environment: Mapping[str, str]) -> dict[str, object]:
+    """SGLang's, as settings. The value of one that we do not know is left out: it may be a key."""
+    found: dict[str, object] = {}
+    for name, value in sorted(environment.items()):
+        if name == _PROFILE_VARIABLE and value:
+            found["profile_dir"] = value
+        elif name in VARIABLES and value:
+            found[name] = {"true": "1", "false": "0"}.get(value.lower(), value)
+        elif name.startswith(VARIABLE_PREFIX) and value:
+            found[name] = True
+    return found

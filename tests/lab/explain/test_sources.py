@@ -140,6 +140,20 @@ def test_a_command_that_we_would_refuse_is_a_finding(configs, printed, flags, ca
     assert cause in printed("explain", command, "--gpu", "rtx-5090", status=1)
 
 
+@pytest.mark.parametrize("model", ["qwen", "absent"])
+def test_what_we_would_ignore_or_refuse_is_known_without_the_model(configs, result, printed, model):
+    serve = f"redline serve {configs.get(model, '/no/model')} --num-continuous-decode-steps 16"
+    variables = "SGLANG_ENABLE_JIT_DEEPGEMM=1 SGLANG_ENABLE_SPEC_V2=1 SGLANG_TORCH_PROFILER_DIR=/p"
+    explained = result("explain", f"{variables} {serve}", "--gpu", "h200")
+    assert explained["settings"]["profile_dir"]["value"] == "/p"
+    assert [one["message"].partition(" has no effect")[0] for one in explained["findings"]] == [
+        "SGLANG_ENABLE_JIT_DEEPGEMM",
+        "--num-continuous-decode-steps 16",
+    ]
+    forced = f"SGLANG_SIMULATE_ACC_LEN=3 {serve}"
+    assert "never forced" in printed("explain", forced, "--gpu", "h200", status=1)
+
+
 def test_a_diff_of_commands_parts_the_asked_from_what_follows(configs, result):
     serve = f"redline serve {configs['qwen']}"
     diff = result("diff", serve, f"{serve} --kv-cache-dtype fp8 --port 1", "--gpu", "h200")

@@ -15,10 +15,11 @@ from redline.lab.plan.model import read_model
 from redline.lab.plan.planner import obstacles
 from redline.lab.redaction import redact
 from redline.spec.errors import CheckpointError, RedlineError
+from redline.spec.foreign import foreign, read_variables
 from redline.spec.hardware import Gpu
 from redline.spec.model_config import read_json
 from redline.spec.parallel import Layout
-from redline.spec.settings import TABLE, flag
+from redline.spec.settings import TABLE, flag, validate
 
 __all__ = ["Assumptions", "account_of_launch"]
 
@@ -99,15 +100,33 @@ def _forecast_ours(
     as_written = {name: account.settings[name] for name in open_names}
     try:
         requested, layout = assumed.parse(words)
+        requested = _take_variables(account) | requested
         for name in set(account.settings) - set(TABLE) - {"ep_size", "enable_dp_attention"}:
             del account.settings[name]  # a short form, which the parser has now spelt out
-        account.settings |= {n: Setting(v, v, "user") for n, v in redact(requested).items()}
+        account.settings |= {n: _as_given(n, v) for n, v in redact(requested).items()}
         if "model_path" not in open_names:
             _resolve(account, requested, layout or Layout(), assumed)
     except RedlineError as error:
         message = f"Redline would refuse to start: {error}."
         account.findings.append(Finding("refused", message, "Correct the command."))
     account.settings |= as_written
+
+
+def _as_given(name: str, value: object) -> Setting:
+    if (entry := foreign(name)) and not entry.holds(value):
+        return Setting(None, value, "ignored", entry.reason, inferred=True)
+    return Setting(value, value, "user")
+
+
+def _take_variables(account: Account) -> dict[str, Any]:
+    """Notes those of SGLang's that do nothing, and returns those that are settings."""
+    known = {name: text for name, text in account.environment.items() if not is_unresolved(text)}
+    variables = validate(read_variables(known))
+    for name, value in variables.items():
+        if (given := _as_given(name, value)).source == "ignored":
+            message = f"{name} has no effect: {given.reason}."
+            account.findings.append(Finding("no-effect", message, "Leave the variable out."))
+    return {name: value for name, value in variables.items() if name in TABLE}
 
 
 def _resolve(
