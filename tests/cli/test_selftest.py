@@ -6,6 +6,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 
+from benchmarks.model import random_shape
 from redline.cli import gpu as cli_gpu
 from redline.cli import selftest
 from redline.cli.main import main
@@ -119,8 +120,8 @@ def test_a_failure_stops_a_worker_before_it_reads_weights(gpu, monkeypatch, tmp_
         monkeypatch.setattr(module, "same_bits", lambda a, b: not torch.equal(a, b))
     sizes = {"rows": 1, "pages": 1, "context": 64, "step_tokens": 64}
     config = WorkerConfig(
-        folder=tmp_path, shape=None, device="cuda:0", dtype="bfloat16", cache_dtype="bfloat16",
-        **sizes,
+        folder=tmp_path, shape=random_shape("fp8"), device="cuda:0", dtype="bfloat16",
+        cache_dtype="bfloat16", **sizes,
     )  # fmt: skip
     with pytest.raises(EngineError, match=r"self-test failed on emulated SM120: norm.* more;"):
         Worker(config)

@@ -5,7 +5,7 @@
 
 inline void pdl_wait() {}
 inline void pdl_release() {}
-inline void fence_async() {}
+inline void fence_async() { emulator::end_reading(); }
 inline void wait_for_copies() {}
 inline void prefetch_l2(const void*, int bytes) {
   emulator::require(bytes % 16 == 0, "odd prefetch");
@@ -18,6 +18,7 @@ inline void wgmma_begin() {}
 inline void wgmma_commit() {}
 template <int>
 void wgmma_wait() {
+  emulator::end_reading();
   __syncwarp();
 }
 template <int>
@@ -103,6 +104,7 @@ inline void barrier_expect(u64* p, int bytes) { barrier_update(p, 1, bytes); }
 
 inline void barrier_wait(u64* p, int parity) {
   while (((Barrier*)p)->phase == parity) emulator::give_way();
+  emulator::start_reading(p);
 }
 
 inline void copy_aligned(void* to, const void* from, int bytes, int alignment) {
@@ -115,6 +117,7 @@ inline void copy_async_16(void* to, const void* from) { copy_aligned(to, from, 1
 
 inline void copy_bulk(void* to, const void* from, int bytes, u64* barrier, u64) {
   emulator::require(bytes % 16 == 0, "odd bulk copy");
+  emulator::require(!emulator::readers[barrier], "a bulk copy can overtake reads with no fence");
   copy_aligned(to, from, bytes, 16);
   barrier_update(barrier, 0, -bytes);
 }

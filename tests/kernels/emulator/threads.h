@@ -10,6 +10,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <functional>
+#include <map>
 #include <utility>
 #include <vector>
 
@@ -45,12 +46,16 @@ constexpr int STACK_BYTES = 1 << 17;
 struct Thread {
   jmp_buf resume;
   bool started, ended;
+  std::vector<int*> unfenced;  // its entries in `readers`
 };
 struct Meeting {
   int waiting, round;
 };
 static Thread threads[1024];
 static Meeting warps[32], block, first_threads;
+// For each barrier that bulk copies complete: the threads that passed it, and have not fenced
+// since.
+static std::map<u64*, int> readers;
 static jmp_buf scheduler;
 static std::function<void()> body;
 static int alive;
@@ -88,6 +93,16 @@ __attribute__((noinline)) const T* exchange(const T& mine) {
   return all;
 }
 
+inline void start_reading(u64* barrier) {
+  if (const auto found = readers.find(barrier); found != readers.end())
+    found->second++, threads[threadIdx.x].unfenced.push_back(&found->second);
+}
+
+inline void end_reading() {
+  for (int* count : threads[threadIdx.x].unfenced) --*count;
+  threads[threadIdx.x].unfenced.clear();
+}
+
 inline void run_thread() {
   body();
   threads[threadIdx.x].ended = true, alive--, events++;
@@ -109,7 +124,8 @@ inline void resume(int index) {
 
 inline void run_block(int count) {
   alive = count, block = first_threads = {};
-  for (int i = 0; i < count; i++) threads[i].started = threads[i].ended = false, warps[i / 32] = {};
+  readers.clear();
+  for (int i = 0; i < count; i++) threads[i] = {}, warps[i / 32] = {};
   while (alive && !fault) {
     const u64 before = events;
     for (int i = 0; i < count && !fault; i++) {
