@@ -58,14 +58,30 @@ def test_a_wrong_kernel_and_a_broken_one_are_both_found(gpu, capsys):
     assert not document["passed"]
 
 
-def test_the_rehearsal_finds_every_kernel_that_the_checks_launch(gpu, monkeypatch):
+def fill_new_memory(monkeypatch, byte):
+    def filled(make):
+        def allocate(*arguments, **options):
+            tensor = make(*arguments, **options)
+            tensor.untyped_storage().fill_(byte)
+            return tensor
+
+        return allocate
+
+    for owner, name in (torch, "empty"), (torch, "empty_like"), (torch.Tensor, "new_empty"):
+        monkeypatch.setattr(owner, name, filled(getattr(owner, name)))
+
+
+@pytest.mark.parametrize("junk", [0, 1, 0x80, 0xFF])
+def test_the_rehearsal_finds_every_kernel_whatever_the_outputs_hold(gpu, monkeypatch, junk):
+    """On a GPU, a check that indexed by such an output would also lose the context."""
     monkeypatch.setattr(run, "CHECKS", checks.CHECKS)
+    fill_new_memory(monkeypatch, junk)
     batches, started = [], set()
     load = gpu.runtime._load
     gpu.runtime._load = lambda kernels: (batches.append(kernels), load(kernels))
     gpu.runtime._start = lambda kernel, *arguments: started.add(kernel)
     run.compile_checks(gpu, TINY)
-    list(run.run_checks(gpu, TINY))
+    assert not [each.name for each in run.run_checks(gpu, TINY) if "Error" in each.name]
     assert started and list(map(set, batches)) == [started]
 
 

@@ -205,7 +205,10 @@ def check_sparse_attention(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) ->
         picks = numbers.where(numbers < visible[:, None], -1)
         if whole.picks is not None:
             scores = indexer.scores(x["index"], x["weights"], angles, pools[1], case.ratio)
-            error, picks = _pick_error(whole.picks, scores, picks >= 0), whole.picks
+            # A wrong pick must fail the check. As an index out of range it would end the process.
+            valid = whole.picks.clamp(-1, len(entries) - 1)
+            in_range = torch.equal(valid, whole.picks)
+            error, picks = _pick_error(valid, scores, picks >= 0) if in_range else torch.inf, valid
             alone = torch.cat([piece.picks for piece in pieces if piece.picks is not None])
             yield Result(f"indexer, {name}", error, 2 * BF16_ERROR, same_bits(alone, picks))
         if places.window:
