@@ -65,7 +65,6 @@ _IGNORED = {
         schedule_policy=fcfs enable_priority_scheduling schedule_low_priority_values_first""",
     "admission grows more careful by itself whenever the cache fills": """
         schedule_conservativeness=""",
-    "the queue has no limit": "max_queued_requests=",
     "prefixes are cached on the device only, and the least recently used go first": """
         enable_hierarchical_cache hicache_ratio= hicache_size= hicache_write_policy=
         hicache_io_backend= hicache_mem_layout= hicache_storage_backend= enable_lmcache

@@ -26,6 +26,10 @@ class Flush(msgspec.Struct, tag=True):
     """Empty the prefix cache, unless requests remain. Answered by `Flushed`."""
 
 
+class Ping(msgspec.Struct, tag=True):
+    """Sent only to a core without requests. Answered by a `Progress` that holds just the load."""
+
+
 class StartProfile(msgspec.Struct, tag=True):
     """Answered by `Profiled`, like `StopProfile`."""
 
@@ -132,5 +136,5 @@ class Progress(msgspec.Struct, tag=True):
     sent_at: float | None = None  # `time.monotonic`, which a machine's processes share
 
 
-ToCore = Submit | Abort | Flush | StartProfile | StopProfile
+ToCore = Submit | Abort | Flush | Ping | StartProfile | StopProfile
 FromCore = Ready | Failed | Flushed | Profiled | Progress

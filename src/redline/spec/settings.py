@@ -156,6 +156,12 @@ class Settings:
         None,
         "Requests served at once; the rest wait. Default: 256 on a GPU, 128 on a CPU.",
     )
+    max_queued_requests: int = _declare(
+        _MEMORY,
+        Integer(0, 2**63 - 1),
+        32768,
+        "An HTTP request that finds this many waiting gets a 503 with Retry-After.",
+    )
     page_size: int = _declare(
         _MEMORY, Integer(), PAGE_TOKENS, f"Tokens in a cache page. Always {PAGE_TOKENS}."
     )
@@ -289,10 +295,10 @@ class Settings:
     host: str = _declare(_SERVER, Text(), "127.0.0.1", "The address to listen on.")
     port: int = _declare(_SERVER, Integer(0, 65535), 30000, "The port to listen on.")
     api_key: str | None = _declare(
-        _SERVER,
-        Secret(),
-        None,
-        "The key that every route but the health checks and /metrics needs.",
+        _SERVER, Secret(), None, "The key that every route but the health checks needs."
+    )
+    public_metrics: bool = _declare(
+        _SERVER, Switch(), False, "Serve /metrics without the key, as SGLang does."
     )
     served_model_name: str = _declare(
         _SERVER, Text(), None, "The name that clients see. Default: --model-path."
@@ -318,11 +324,15 @@ class Settings:
     decode_log_interval: int = _declare(
         _SERVER, Integer(), 40, "Decode steps between two log lines."
     )
-    watchdog_timeout: float | None = _declare(
+    watchdog_timeout: float = _declare(
+        _SERVER, Seconds(), 300.0, "Exit with status 1 if requests wait this long and no step ends."
+    )
+    drain_timeout: int = _declare(
         _SERVER,
-        Seconds(),
-        None,
-        "Exit with status 1 if requests wait this long and no step ends. Default: no limit.",
+        Integer(0),
+        60,
+        "Seconds that accepted requests get to finish after SIGTERM. Ctrl-C or a second signal "
+        "ends them at once.",
     )
     profile_dir: str | None = _declare(
         _SERVER,
