@@ -31,10 +31,11 @@ def test_any_cutting_gives_the_same_text_and_stop(text, stops, keep, cuts):
 
 
 @seeded
-@given(texts, stop_lists)
-def test_only_what_may_still_become_a_stop_is_held(text, stops):
+@given(texts, stop_lists, st.integers(1, 24))
+def test_only_what_may_still_become_a_stop_is_held(text, stops, size):
     finder = StopFinder(stops, keep_stop=False)
-    shown = finder.add(text)
+    pieces = (text[at : at + size] for at in range(0, len(text), size) if not finder.matched)
+    shown = "".join(map(finder.add, pieces))
     if finder.matched is None:
         ends = [text[at:] for at in range(len(text) + 1)]
         longest = next(end for end in ends if any(stop.startswith(end) for stop in stops))
@@ -45,3 +46,15 @@ def test_the_start_of_a_stop_is_not_released_early():
     for last, released in ((":", ""), ("!", "\nUser!")):
         finder = StopFinder(["\nUser:"], keep_stop=False)
         assert [finder.add(piece) for piece in ("A", "\nUser", last)] == ["A", "", released]
+
+
+def test_a_long_held_text_is_not_searched_again_for_each_piece():
+    class Counted(str):
+        def startswith(self, text):
+            tries.append(text)
+            return super().startswith(text)
+
+    tries = []
+    finder = StopFinder(["a" * 1000 + "b", Counted("a" + "c" * 1000)], keep_stop=False)
+    assert "".join(finder.add("a") for _ in range(1500)) == "a" * 500
+    assert len(tries) <= 2 * 1500

@@ -7,6 +7,7 @@ from redline.engine.fields import Fields
 from redline.engine.intake import Intake, Params
 from redline.spec.errors import RequestError
 from redline.text.grammar import Grammar
+from redline.text.matcher import GrammarError
 from redline.text.reply_parser import ReplyForm, Thinking
 from redline.text.syntaxes import END_THINK, THINK, Syntax, syntax_named
 
@@ -39,10 +40,13 @@ def read_chat(given: Fields, intake: Intake) -> tuple[list[int], Params]:
         parallel=choice.parallel if choice else True,
         calls_lead=content is not None,
     )
-    constraint = _with_calls(grammar, syntax, choice, content) if syntax and choice else content
+    try:
+        constraint = _with_calls(grammar, syntax, choice, content) if syntax and choice else content
+        source = grammar.finish(constraint.expression, thinking) if constraint else ""
+    except GrammarError as error:
+        raise RequestError("tools", str(error)) from None
     params = intake.free_params(given, None, form if syntax or thinking != "off" else None)
     if constraint:
-        source = grammar.finish(constraint.expression, thinking)
         params = intake.constrain(params, constraint.field, source)
     return intake.text_prompt("messages", text, add_special_tokens=False), params
 

@@ -5,6 +5,7 @@ while the forward pass runs. While they are slow, the request is paced: it sits 
 a thread has its next mask ready.
 """
 
+import logging
 import os
 import time
 from array import array
@@ -17,6 +18,7 @@ from typing import NamedTuple
 import numpy as np
 from llguidance import LLTokenizer
 
+from redline.engine.faults import log_fault
 from redline.engine.launch import Launch, end_ids, tokenizer_folder
 from redline.scheduler.plan import MaskedSpan
 from redline.scheduler.scheduler import Scheduler
@@ -25,6 +27,8 @@ from redline.spec.sampling import mask_words
 from redline.spec.step import Ints
 from redline.text.matcher import GrammarError, Matcher, read_vocabulary
 from redline.text.tokenizer import Tokenizer
+
+_log = logging.getLogger(__name__)
 
 # Processor time. Most of JSON's masks take tens of microseconds, and a few take milliseconds.
 _SECONDS_PER_MASK, _OVERDRAFT_SECONDS = 0.001, 0.025
@@ -156,8 +160,8 @@ class Guides:
     def _settle(self, request: int) -> None:
         try:
             outcome = self.working.pop(request).result()
-        except GrammarError as error:
-            self._fail(request, str(error))
+        except Exception as error:
+            self._fail(request, _blame(error))
             return
         if order := self._unadmitted.pop(request, None):
             self.requests[request] = _Guide(outcome)
@@ -179,7 +183,15 @@ def _fill(jobs: Sequence[_Job]) -> list[tuple[int, str]]:
     for request, guide, masks, drafts in jobs:
         try:
             guide.timed(partial(guide.matcher.fill, masks, drafts), len(masks))
-        except GrammarError as error:
+        except Exception as error:
             masks[:] = -1
-            failures.append((request, str(error)))
+            failures.append((request, _blame(error)))
     return failures
+
+
+def _blame(error: Exception) -> str:
+    """Whatever goes wrong with one grammar ends its own request, and not the core."""
+    if isinstance(error, GrammarError):
+        return str(error)
+    log_fault(_log, "A grammar could not be followed", error)
+    return "cannot be enforced: the server failed on it"

@@ -4,16 +4,17 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
-from llguidance import LLMatcher, grammar_from
-from llguidance.gbnf_to_lark import any_to_lark
+from llguidance import grammar_from
 
-from redline.text.matcher import LIMITS, GrammarError
+from redline.text.compiling import to_lark, validate
+from redline.text.matcher import GrammarError
 from redline.text.reply_parser import Thinking
 from redline.text.syntaxes import END_THINK, THINK, Syntax, Tags
 from redline.text.tools import Tool, choices_of, types_of
+
+MAX_CHARACTERS = 2**25  # of a whole grammar
 
 _ANY = "/(?s:.*)/"
 _KEY = "/[A-Za-z0-9_.-]{1,64}/"  # of an argument that the schema does not name
@@ -40,6 +41,7 @@ class Grammar:
         self._spacing = spacing
         self._rules: list[str] = []
         self._parts: list[dict[str, Any]] = []
+        self._characters = 0
 
     def finish(self, reply: str, thinking: Thinking = "off") -> str:
         if thinking != "off":
@@ -66,8 +68,8 @@ class Grammar:
     def ebnf(self, text: str) -> str:
         """Takes GBNF, which SGLang calls EBNF, or Lark."""
         try:
-            return self._part(lark_grammar=any_to_lark(text))
-        except Exception as error:  # the converter has no error type of its own
+            return self._part(lark_grammar=to_lark(text))
+        except ValueError as error:
             raise GrammarError(f"is not valid GBNF: {_brief(str(error))}") from None
 
     def one_of(self, texts: Sequence[str]) -> str:
@@ -143,7 +145,8 @@ class Grammar:
         for schema in alternatives:
             types, choices = types_of(schema), choices_of(schema)
             if choices:
-                strings += [_text(c + tags.value_close) for c in choices if isinstance(c, str)]
+                texts = (choice for choice in choices if isinstance(choice, str))
+                strings += [self._count(_text(each + tags.value_close)) for each in texts]
                 if rest := [choice for choice in choices if not isinstance(choice, str)]:
                     others.append({"enum": rest})
                 continue
@@ -183,22 +186,26 @@ class Grammar:
 
     def _rule(self, expression: str, attributes: str = "") -> str:
         name = f"rule_{len(self._rules)}"
-        self._rules.append(f"{name}{attributes}: {expression}")
+        self._rules.append(self._count(f"{name}{attributes}: {expression}"))
         return name
 
     def _part(self, **definition: Any) -> str:
         name = f"part_{len(self._parts)}"
+        self._count(json.dumps(definition))
         self._parts.append({"name": name, **definition})
         return f"@{name}"
 
+    def _count(self, text: str) -> str:
+        """Each argument gets a copy of what it refers to, so a small schema can grow vast."""
+        self._characters += len(text)
+        if self._characters > MAX_CHARACTERS:
+            raise GrammarError(f"would need a grammar of more than {MAX_CHARACTERS} characters")
+        return text
 
-@lru_cache(maxsize=32)  # an agent sends the same tools with every turn
+
 def fault_in(grammar: str) -> str:
     """Why the grammar does not compile, or nothing. It can take seconds, without the GIL."""
-    try:
-        return _brief(LLMatcher.validate_grammar(grammar, limits=LIMITS))
-    except ValueError as error:
-        return _brief(str(error))
+    return _brief(validate(grammar))
 
 
 def _brief(message: str) -> str:

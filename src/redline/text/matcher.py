@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from redline.spec.errors import RedlineError
 from redline.spec.step import Ints
+from redline.text.compiling import LIMITS
 from redline.text.tokenizer import Tokenizer
 
-LIMITS = LLParserLimits(verbose_errors=False)
 _LONGEST_GREEDY = 32  # bytes
 
 

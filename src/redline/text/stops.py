@@ -10,12 +10,13 @@ class StopFinder:
     result does not depend on where the pieces were cut.
     """
 
-    __slots__ = ("_held", "_keep_stop", "_stops", "matched")
+    __slots__ = ("_held", "_keep_stop", "_open", "_stops", "matched")
 
     def __init__(self, stops: Sequence[str], *, keep_stop: bool) -> None:
         self._stops = stops
         self._keep_stop = keep_stop
         self._held = ""
+        self._open = [0] * len(stops)  # for each stop, how much of it the text ends with
         self.matched: str | None = None
 
     def add(self, piece: str) -> str:
@@ -27,7 +28,11 @@ class StopFinder:
             self.matched = text[start:end]
             self._held = ""
             return text[: end if self._keep_stop else start]
-        safe = min((_open_match(text, stop) for stop in self._stops), default=len(text))
+        self._open = [
+            _open_match(text, stop, len(self._held) - length)
+            for stop, length in zip(self._stops, self._open, strict=True)
+        ]
+        safe = len(text) - max(self._open, default=0)
         self._held = text[safe:]
         return text[:safe]
 
@@ -37,9 +42,12 @@ class StopFinder:
         return held
 
 
-def _open_match(text: str, stop: str) -> int:
-    """Where the longest end of `text` that begins `stop` starts."""
-    at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+def _open_match(text: str, stop: str, first: int) -> int:
+    """The length of the longest end of `text` that begins `stop`.
+
+    Places before `first` were ruled out by earlier pieces, so each is given up only once.
+    """
+    at = text.find(stop[0], max(first, len(text) - len(stop) + 1))
     while at >= 0 and not stop.startswith(text[at:]):
         at = text.find(stop[0], at + 1)
-    return len(text) if at < 0 else at
+    return 0 if at < 0 else len(text) - at

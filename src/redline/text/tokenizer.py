@@ -14,6 +14,8 @@ from redline.spec.model_config import read_json, refuse_lfs_pointer
 from redline.text.syntaxes import MARKUP_TOKENS
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_USUAL_CHARACTERS = 8  # in a token, at most
+_SLICE = 2**16  # characters
 
 # Byte-level vocabularies spell a printable byte as itself, and number the rest from U+0100.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -58,8 +60,21 @@ class Tokenizer:
         [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return encoding.ids
 
+    def far_exceeds(self, text: str, tokens: int) -> bool:
+        """Whether the text is sure to have more tokens, found without encoding much more."""
+        if len(text) > tokens * self.longest_token:
+            return True
+        if len(text) <= max(tokens * _USUAL_CHARACTERS, _SLICE):
+            return False
+        count = 0
+        for start in range(0, len(text), _SLICE):
+            count += len(self.encode(text[start : start + _SLICE], add_special_tokens=False))
+            if count > 2 * tokens:  # the cuts add a few
+                return True
+        return False
+
     def decode(self, ids: list[int], *, skip_special_tokens: bool = True) -> str:
-        return self._backend.decode(ids, skip_special_tokens=skip_special_tokens)
+        return self._backend.decode_batch([ids], skip_special_tokens=skip_special_tokens)[0]
 
     def token_text(self, token: int) -> str:
         return self.token_bytes(token).decode(errors="replace")

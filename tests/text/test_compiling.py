@@ -1,0 +1,74 @@
+"""Grammars that would overflow llguidance's stack, or keep it busy for minutes."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from redline.text import compiling, grammar
+from redline.text.grammar import Grammar, Spacing, fault_in
+from redline.text.matcher import GrammarError, Matcher, read_vocabulary
+from redline.text.syntaxes import syntax_named
+from redline.text.tokenizer import Tokenizer
+from redline.text.tools import Tool
+
+
+def references(length):
+    links = {
+        str(at): {"type": "array", "items": {"$ref": f"#/$defs/{at + 1}"}} for at in range(length)
+    }
+    written = Grammar(Spacing())
+    schema = {"$ref": "#/$defs/0", "$defs": links | {str(length): {"type": "null"}}}
+    return written.finish(written.json(schema))
+
+
+def rules(length, name="r"):
+    links = (f"{name}{at}: {'(' * 25}{name}{at + 1}{')' * 25}" for at in range(length))
+    written = Grammar(Spacing())
+    lark = "\n".join([f"start: {name}0", *links, f'{name}{length}: "a"'])
+    return written.finish(written.ebnf(lark))
+
+
+def properties(length):
+    written = Grammar(Spacing())
+    schema = {"type": "object", "properties": {str(at): {"type": "null"} for at in range(length)}}
+    return written.finish(written.json(schema))
+
+
+@pytest.mark.parametrize("chain", [references, rules])
+def test_a_chain_that_would_end_the_process_is_refused(chain):
+    assert fault_in(chain(10000)).endswith("too long a chain")
+
+
+def test_a_large_grammar_is_checked_once_and_its_faults_are_told(monkeypatch):
+    assert fault_in(properties(100)) == ""
+    assert "strin" in fault_in(properties(100).replace('"null"', '"strin"'))
+    monkeypatch.delattr(compiling, "_run_apart")
+    assert fault_in(properties(100)) == ""
+
+
+def test_arguments_that_each_copy_the_definitions_cannot_fill_memory(monkeypatch):
+    monkeypatch.setattr(grammar, "MAX_CHARACTERS", 10**5)
+    named = {f"p{at}": {"type": "integer"} for at in range(200)}
+    tool = Tool("f", {"properties": named, "$defs": {"unused": {"description": "x" * 1000}}})
+    with pytest.raises(GrammarError, match="more than 100000 characters"):
+        Grammar(Spacing()).calls(syntax_named("glm47"), [tool], parallel=False)
+
+
+@pytest.mark.slow
+def test_a_grammar_that_takes_too_long_is_given_up(monkeypatch):
+    monkeypatch.setattr(compiling, "MAX_CPU_SECONDS", 1)
+    links = "".join(f'r{at} ::= "a" r{at + 1}\n' for at in range(30000))
+    with pytest.raises(GrammarError, match="takes more than 1 s"):
+        Grammar(Spacing()).ebnf(f'root ::= r0\n{links}r30000 ::= "a"')
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("chain", [references, rules, lambda length: rules(length, "R")])
+def test_the_longest_chain_that_passes_also_compiles_on_a_thread(tiny_model, chain):
+    low, high = 1, 10000
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (low, middle) if fault_in(chain(middle)) else (middle, high)
+    vocabulary = read_vocabulary(Tokenizer(tiny_model("llama")), 384, [258])
+    with ThreadPoolExecutor() as pool:
+        assert pool.submit(Matcher, vocabulary, chain(low)).result().prepare().any()
