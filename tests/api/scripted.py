@@ -11,6 +11,7 @@ import httpx
 import uvloop
 from aiohttp import web
 
+from redline.api.admission import Admission
 from redline.api.routes import build_runner
 from redline.engine.client import CoreClient
 from redline.engine.framing import Decoder, encode
@@ -53,7 +54,7 @@ class ScriptedServer:
         launch = prepare({"model": str(folder), "device": "cpu", **settings})
         self.intake = Intake(launch)
         self.steps, self.ending = None, "length"
-        self.submits, self.aborts = queue.Queue(), queue.Queue()
+        self.submits, self.aborts, self.pings = queue.Queue(), queue.Queue(), queue.Queue()
         self.flush_answers = []
         self._socket, self._theirs = socket.socketpair()
         self._sending = threading.Lock()
@@ -130,14 +131,18 @@ class ScriptedServer:
         self._loop.close()
         self._socket.close()
 
+    def begin(self, work):
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
+
     def _run(self, work):
-        return asyncio.run_coroutine_threadsafe(work, self._loop).result(PATIENCE)
+        return self.begin(work).result(PATIENCE)
 
     async def _start(self, launch):
         self.client = CoreClient(launch.settings.stream_interval)
         await self.client.connect(self._theirs)
         self._theirs.close()
-        self._runner = build_runner(launch, self.intake, self.client)
+        self.admission = Admission(launch.settings, self.client)
+        self._runner = build_runner(launch, self.intake, self.client, self.admission)
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", 0).start()
         return self._runner.addresses[0]
@@ -152,6 +157,8 @@ class ScriptedServer:
                         self._answer(message)
                 elif isinstance(message, messages.Abort):
                     self.aborts.put(message)
+                elif isinstance(message, messages.Ping):
+                    self.pings.put(message)
                 else:
                     self.tell(messages.Flushed((self.flush_answers or [True]).pop(0)))
 

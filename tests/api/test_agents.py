@@ -226,7 +226,7 @@ def test_the_key_guards_all_but_the_probes_and_is_never_shown(server):
     for header in b"", b"Bearer wrong", b"Basic " + KEY.encode(), "Bearer é".encode():
         for route in "/v1/models", "/server_info", "/flush_cache", "/start_profile", "/healthy":
             assert server.http.get(route, headers={"Authorization": header}).status_code == 401
-    for route in "/health", "/ready", "/metrics":
+    for route in "/health", "/ready":
         assert server.http.get(route, headers={"Authorization": ""}).status_code == 200
     with pytest.raises(anthropic.AuthenticationError):
         server.anthropic.with_options(api_key="wrong").messages.count_tokens(model="m", messages=HI)

@@ -1,19 +1,21 @@
 """How `redline serve` starts and ends."""
 
+import contextlib
 import gzip
 import os
 import shutil
 import signal
 import socket
 import sys
+import tempfile
 
 import psutil
 import pytest
 from safetensors.torch import load_file, save_file
 
 from redline.cli.main import main
-from tests.api.scripted import event
-from tests.api.served import Served
+from tests.api.scripted import event, events
+from tests.api.served import PATIENCE, Served
 
 ENDLESS = {
     "input_ids": [1, 2],
@@ -39,18 +41,65 @@ def test_a_taken_port_is_reported_before_the_model_is_looked_at(capsys, tmp_path
     assert f"port {port} on 127.0.0.1 is already in use" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    ("send", "number"), [(os.kill, signal.SIGTERM), (os.killpg, signal.SIGINT)], ids=["term", "^C"]
-)
-def test_a_signal_ends_the_streams_and_leaves_no_process(tiny_model, send, number):
+@contextlib.contextmanager
+def held_stream(served, tokens):
+    """A stream that is accepted, and cannot end before the core that comes with it is resumed."""
+    [core] = psutil.Process(served.process.pid).children()
+    core.suspend()
+    body = ENDLESS | {"sampling_params": {"max_new_tokens": tokens, "ignore_eos": True}}
+    try:
+        with served.http.stream("POST", "/generate", json=body) as response:
+            yield response, core
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            core.resume()
+
+
+def test_ctrl_c_ends_the_streams_and_leaves_no_process(tiny_model):
     with Served(tiny_model("llama")) as served:
-        children = psutil.Process(served.process.pid).children(recursive=True)
-        last = last_event_after(served, lambda: send(served.process.pid, number))
-        assert "shutting down" in last["error"]["message"]
+        with held_stream(served, 8) as (response, core):
+            os.killpg(served.process.pid, signal.SIGINT)
+            [last] = events(response)
+        assert (last["error"]["code"], last["message"]) == (503, "the server is shutting down")
         assert served.wait() == 0
-    assert children
-    assert not psutil.wait_procs(children, timeout=30)[1]
-    assert "Traceback" not in served.log
+    assert not psutil.wait_procs([core], timeout=30)[1]
+    assert "Traceback" not in served.log and "--api-key" not in served.log
+
+
+def test_sigterm_drains_and_systemd_hears_of_each_stage(tiny_model, monkeypatch):
+    with (
+        tempfile.TemporaryDirectory() as folder,  # a socket's path must be short
+        socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd,
+    ):
+        systemd.bind(f"{folder}/notify")
+        systemd.settimeout(PATIENCE)
+        monkeypatch.setenv("NOTIFY_SOCKET", f"{folder}/notify")
+        with Served(tiny_model("llama"), "--drain-timeout", PATIENCE) as served:
+            assert systemd.recv(4096).decode() == f"READY=1\nSTATUS=Serving on {served.url}"
+            with held_stream(served, 8) as (response, core):
+                served.process.terminate()
+                assert systemd.recv(4096) == b"STOPPING=1"
+                for refused in served.http.get("/health"), served.http.post("/generate"):
+                    assert (refused.status_code, refused.headers["Retry-After"]) == (503, "5")
+                assert served.http.get("/metrics").status_code == 200
+                core.resume()
+                last = events(response)[-1]
+            assert last["meta_info"]["finish_reason"] == {"type": "length", "length": 8}
+            assert served.wait() == 0
+    assert not psutil.wait_procs([core], timeout=30)[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("seconds", "signals"), [(0, 1), (1, 1), (PATIENCE, 2)])
+def test_a_drain_ends_at_its_timeout_or_a_second_signal(tiny_model, seconds, signals):
+    with Served(tiny_model("llama"), "--drain-timeout", seconds) as served:
+        with held_stream(served, 8) as (response, _):
+            served.process.terminate()
+            if signals == 2:
+                served.read_until("Draining 1 request")
+                served.process.terminate()
+            assert [last["message"] for last in events(response)] == ["the server is shutting down"]
+        assert served.wait() == 0
 
 
 def test_a_server_of_dummy_weights_serves_ids_and_dies_with_its_core(tiny_model, tmp_path):

@@ -9,7 +9,7 @@ from redline.api.chat_prompt import read_chat
 from redline.api.openai_call import Json
 from redline.engine.fields import Fields
 from redline.engine.generation import Generation
-from redline.engine.intake import Intake
+from redline.engine.intake import Intake, model_name
 from redline.spec.errors import RequestError
 from redline.spec.settings import Settings
 from redline.text.reply_parser import Part, joined
@@ -27,7 +27,7 @@ class MessagesCall:
     def __init__(self, body: Any, intake: Intake, settings: Settings) -> None:
         given = Fields(body)
         self.stream = given.flag("stream")
-        self._model = given.string("model") or settings.served_model_name
+        self._model = model_name(given, settings.served_model_name)
         self._id = f"msg_{uuid.uuid4().hex}"
         try:
             prompt, params = read_chat(as_chat(given), intake)

@@ -86,7 +86,7 @@ class CompletionCall(OpenAICall):
         offsets = self._output_offsets(generation, tokens)
         if with_prompt:  # nothing predicts its first token
             scored = len(generation.prompt_logprobs)
-            prompt = generation.prompt[: 1 + scored]
+            prompt = list(generation.prompt[: 1 + scored])
             tokens = prompt + tokens
             logprobs = [None, *map(finite, generation.prompt_logprobs), *logprobs]
             tops = [None, *self._tops(generation.prompt_scores, scored), *tops]

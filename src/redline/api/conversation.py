@@ -1,11 +1,11 @@
 """Turns OpenAI's messages into those that chat templates expect."""
 
-import json
 from collections.abc import Sequence
 from typing import Any
 
 from redline.engine import fields
 from redline.engine.fields import Fields
+from redline.engine.json_text import parse_json
 from redline.spec.errors import RequestError
 from redline.text.chat_template import Message
 
@@ -62,10 +62,7 @@ def _tool_call(call: Fields) -> dict[str, Any]:
     fields.string(function.path("name"), function.get("name"))
     field, arguments = function.path("arguments"), function.get("arguments")
     if isinstance(arguments, str):
-        try:
-            arguments = json.loads(arguments.strip() or "null")
-        except (ValueError, RecursionError):
-            raise RequestError(field, "is not valid JSON") from None
+        arguments = parse_json(arguments.strip().encode(errors="surrogatepass") or b"null", field)
     if not isinstance(arguments, dict | None):
         raise fields.mismatch(field, "a JSON object", arguments)
     return {**call.values, "function": {**function.values, "arguments": arguments or {}}}

@@ -11,6 +11,7 @@ from aiohttp import hdrs, web
 from redline.api import anthropic
 from redline.api.bodies import error_document
 from redline.engine.client import CoreClient
+from redline.engine.faults import log_fault
 from redline.engine.generation import Call, Generation
 
 logger = logging.getLogger(__name__)
@@ -63,7 +64,7 @@ class EventStream:
             await response.prepare(self._request)
             self._chunked = hdrs.TRANSFER_ENCODING in response.headers  # not with HTTP/1.0
             if self._core.failure:
-                self._error = str(self._core.failure)
+                self._error, self._status = str(self._core.failure), 503
             else:
                 self._core.submit(self._call.generations, self._on_news)
             await self._keep_up()
@@ -96,7 +97,8 @@ class EventStream:
             self._unfinished -= 1
             self._wake.set()
             if finish.reason == "error":
-                self._error, self._status = str(finish.error()), 400 if finish.field else 500
+                self._error = str(finish.error())
+                self._status = 400 if finish.field else 503 if self._core.failure else 500
         if self._error is not None:
             return
         if self._behind or self._transport.get_write_buffer_size() > _BACKLOG_BYTES:
@@ -110,8 +112,8 @@ class EventStream:
             return
         try:
             data = self._frames(self._call.events(generation))
-        except Exception:  # it would otherwise close the core's socket, and end every stream
-            logger.exception("A stream's event could not be made")
+        except Exception as error:  # it would otherwise close the core's socket, and every stream
+            log_fault(logger, "A stream's event could not be made", error)
             self._error = "the server could not format this reply"
             self._wake.set()
             return

@@ -1,6 +1,6 @@
 """Prometheus metrics under SGLang's names and our own, read from running totals when scraped."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import accumulate
 
 from prometheus_client.core import (
@@ -21,9 +21,10 @@ _LABELS = ["model_name"]
 
 
 class EngineMetrics(Collector):
-    def __init__(self, core: CoreClient, launch: Launch) -> None:
+    def __init__(self, core: CoreClient, launch: Launch, refusals: Mapping[int, int]) -> None:
         settings = launch.settings
         self._core = core
+        self._refusals = refusals
         self._capacity = settings.max_total_tokens
         self._state_tokens = state_pages(launch.shape, settings.kv_cache_dtype) * PAGE_TOKENS
         self._labels = [settings.served_model_name]
@@ -33,6 +34,7 @@ class EngineMetrics(Collector):
         yield from self._counters()
         yield from self._histograms()
         yield from self._pace()
+        yield from self._troubles()
 
     def _gauges(self) -> Iterator[Metric]:
         load, traffic = self._core.load, self._core.traffic
@@ -100,6 +102,26 @@ class EngineMetrics(Collector):
             "From the end of a step until its tokens have been passed on.",
             self._core.traffic.delivery_time,
         )
+
+    def _troubles(self) -> Iterator[Metric]:
+        silence = GaugeMetricFamily(
+            "redline:engine_silent_seconds",
+            "Time that requests have waited for a step.",
+            labels=_LABELS,
+        )
+        silence.add_metric(self._labels, self._core.silent_seconds())
+        yield silence
+        failed = CounterMetricFamily(
+            "redline:failed_requests", "Sequences that the engine could not finish.", labels=_LABELS
+        )
+        failed.add_metric(self._labels, self._core.traffic.failed)
+        yield failed
+        errors = CounterMetricFamily(
+            "redline:http_errors", "Requests answered with an error.", labels=[*_LABELS, "status"]
+        )
+        for status, count in sorted(self._refusals.items()):
+            errors.add_metric([*self._labels, str(status)], count)
+        yield errors
 
     def _histogram(self, name: str, text: str, times: Histogram) -> Metric:
         histogram = HistogramMetricFamily(name, text, labels=_LABELS)

@@ -11,7 +11,7 @@ import msgspec
 from redline.api.bodies import MAX_SEQUENCES
 from redline.engine.fields import Fields
 from redline.engine.generation import Generation
-from redline.engine.intake import Intake, Params, request_id
+from redline.engine.intake import Intake, Params, model_name, request_id
 from redline.spec.errors import RequestError
 from redline.spec.settings import Settings
 
@@ -46,7 +46,7 @@ class OpenAICall(ABC):
         self._closing_usage = options.flag("include_usage")
         self._running_usage = options.flag("continuous_usage_stats")
 
-        self._model = given.string("model") or settings.served_model_name
+        self._model = model_name(given, settings.served_model_name)
         if self._model.startswith(f"{settings.served_model_name}:"):
             raise RequestError("model", "names a LoRA adapter, and LoRA is not supported")
         rid = given.get("rid")

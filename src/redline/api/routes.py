@@ -1,12 +1,12 @@
 """The HTTP routes."""
 
 import asyncio
-import hmac
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from aiohttp import hdrs, web
 from aiohttp.typedefs import Handler
@@ -14,17 +14,12 @@ from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import choose_encoder
 
 from redline.api import anthropic, tokens
-from redline.api.bodies import (
-    MAX_BODY_BYTES,
-    MAX_PROMPT_TOKENS,
-    MAX_SEQUENCES,
-    error_response,
-    json_response,
-    parse_json,
-)
+from redline.api.admission import Admission, BusyError, check_size
+from redline.api.bodies import MAX_SEQUENCES, error_response, json_response
 from redline.api.chat import ChatCall
 from redline.api.completions import CompletionCall
 from redline.api.event_stream import ANTHROPIC, OPENAI, Dialect, EventStream
+from redline.api.guard import Guard
 from redline.api.metrics import EngineMetrics
 from redline.api.profiles import read_profile_order
 from redline.engine.client import CoreClient
@@ -33,25 +28,35 @@ from redline.engine.fields import Fields
 from redline.engine.generation import Call
 from redline.engine.info import loads, model_info, server_info
 from redline.engine.intake import Intake, request_id
+from redline.engine.json_text import parse_json
 from redline.engine.launch import Launch
 from redline.engine.native import NativeCall
-from redline.spec.errors import EngineError, RequestError
+from redline.spec.errors import RequestError
 from redline.spec.messages import StartProfile, StopProfile
+
+T = TypeVar("T")
 
 # Work beyond these sizes takes a few milliseconds, so it goes to a thread and stalls no stream.
 _INLINE_BODY_BYTES = 4096
 _INLINE_SCORES = 2048
+# Larger bodies take seconds and hundreds of megabytes each, so they share a few threads of their
+# own, and keep no ordinary prompt waiting.
+_HUGE_BODY_BYTES = 2**21
+_HUGE_BODY_THREADS = 4
 
-_SILENCE_SECONDS = 20.0
-_FLUSH_POLL_SECONDS = 0.05
+SILENCE_SECONDS = 20.0
+_POLL_SECONDS = 0.05
 _GOODBYE_SECONDS = 2.0  # at shutdown, for readers to take their last event
 _GRAMMAR_THREADS = 32  # of their own, so that slow grammars keep no long prompt waiting
-_KEYLESS = ("/health", "/health_generate", "/ready", "/metrics")
 
 
-def build_runner(launch: Launch, intake: Intake, core: CoreClient) -> web.AppRunner:
-    routes = _Routes(launch, intake, core)
+def build_runner(
+    launch: Launch, intake: Intake, core: CoreClient, admission: Admission | None = None
+) -> web.AppRunner:
     settings = launch.settings
+    admission = admission or Admission(settings, core)
+    guard = Guard(settings, core, admission)
+    routes = _Routes(launch, intake, core, admission, EngineMetrics(core, launch, guard.refusals))
     native = partial(
         NativeCall,
         intake=intake,
@@ -61,7 +66,7 @@ def build_runner(launch: Launch, intake: Intake, core: CoreClient) -> web.AppRun
     chat = partial(ChatCall, intake=intake, settings=settings)
     completion = partial(CompletionCall, intake=intake, settings=settings)
     messages = partial(anthropic.MessagesCall, intake=intake, settings=settings)
-    app = web.Application(middlewares=[routes.guard], client_max_size=MAX_BODY_BYTES)
+    app = web.Application(middlewares=[guard.handle])
     app.add_routes(
         [
             web.post("/generate", routes.generator(native)),
@@ -99,12 +104,21 @@ def build_runner(launch: Launch, intake: Intake, core: CoreClient) -> web.AppRun
 
 
 class _Routes:
-    def __init__(self, launch: Launch, intake: Intake, core: CoreClient) -> None:
+    def __init__(
+        self,
+        launch: Launch,
+        intake: Intake,
+        core: CoreClient,
+        admission: Admission,
+        metrics: EngineMetrics,
+    ) -> None:
         self._launch = launch
         self._intake = intake
         self._core = core
+        self._admission = admission
         self._registry = CollectorRegistry(auto_describe=True)
-        self._registry.register(EngineMetrics(core, launch))
+        self._registry.register(metrics)
+        self._huge_body_threads = ThreadPoolExecutor(_HUGE_BODY_THREADS, "redline-body")
         self._grammar_threads = ThreadPoolExecutor(_GRAMMAR_THREADS, "redline-grammar")
         self._card = {
             "id": launch.settings.served_model_name,
@@ -116,73 +130,54 @@ class _Routes:
             "max_model_len": intake.max_length,
         }
 
-    @web.middleware
-    async def guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        """Checks the key, answers 503 unless the engine runs, and gives each error its shape."""
-        refuse = _anthropic_error if request.path.startswith("/v1/messages") else error_response
-        if not self._admits(request):
-            response = refuse(401, "the API key is missing or wrong; send it as a Bearer token")
-            response.headers[hdrs.WWW_AUTHENTICATE] = "Bearer"
-            return response
-        if self._core.failure or not self._core.ready:
-            return refuse(503, str(self._core.failure or "the model is still loading"))
-        try:
-            return await handler(request)
-        except RequestError as error:
-            return refuse(400, str(error), error.field)
-        except EngineError as error:
-            return refuse(503 if self._core.failure else 500, str(error))
-        except web.HTTPRequestEntityTooLarge:
-            return refuse(413, f"body: the limit is {MAX_BODY_BYTES} bytes", "body")
-        except web.RequestPayloadError:
-            return refuse(400, "body: does not match its headers", "body")
-        except web.HTTPClientError as error:
-            message = f"{request.method} {request.path}: {error.reason}"
-            response = refuse(error.status, message)
-            if hdrs.ALLOW in error.headers:
-                response.headers[hdrs.ALLOW] = error.headers[hdrs.ALLOW]
-            return response
-
-    def _admits(self, request: web.Request) -> bool:
-        key = self._launch.settings.api_key
-        if key is None or request.path in _KEYLESS:
-            return True
-        scheme, _, token = request.headers.get(hdrs.AUTHORIZATION, "").partition(" ")
-        offered = token.strip() * (scheme.lower() == "bearer"), request.headers.get("x-api-key", "")
-        return any(each.isascii() and hmac.compare_digest(each, key) for each in offered)
-
     def textual(self, answer: Callable[[Any, Intake], Any]) -> Handler:
         async def handle(request: web.Request) -> web.Response:
-            data = await request.read()
-            return json_response(
-                await asyncio.to_thread(lambda: answer(parse_json(data), self._intake))
-            )
+            return json_response(await self._read(request, lambda body: answer(body, self._intake)))
 
         return handle
 
     def generator(self, read_call: Callable[[Any], Call], dialect: Dialect = OPENAI) -> Handler:
         """aiohttp cancels the handler when its client disconnects, which aborts the call."""
 
-        def read(data: bytes) -> Call:
-            call = read_call(parse_json(data))
-            if sum(len(each.prompt) for each in call.generations) > MAX_PROMPT_TOKENS:
-                raise RequestError("n", f"a request may hold {MAX_PROMPT_TOKENS} prompt tokens")
+        def read(body: Any) -> Call:
+            call = read_call(body)
+            check_size(call.generations)
             return call
 
         async def generate(request: web.Request) -> web.StreamResponse:
-            data = await request.read()
-            small = len(data) <= _INLINE_BODY_BYTES
-            call = read(data) if small else await asyncio.to_thread(read, data)
-            if any(each.sampling.grammar for each in call.generations):
-                loop = asyncio.get_running_loop()
-                await loop.run_in_executor(self._grammar_threads, check_grammars, call.generations)
-            if call.stream:
-                return await EventStream(request, call, self._core, dialect).run()
-            await self._core.complete(call.generations)
-            small = _scores_in(call) <= _INLINE_SCORES
-            return json_response(call.reply() if small else await asyncio.to_thread(call.reply))
+            with self._admission.call():
+                call = await self._read(request, read)
+                if any(each.sampling.grammar for each in call.generations):
+                    await asyncio.get_running_loop().run_in_executor(
+                        self._grammar_threads, check_grammars, call.generations
+                    )
+                self._admission.check_room()  # again: others have come while this one was read
+                if call.stream:
+                    return await EventStream(request, call, self._core, dialect).run()
+                await self._core.complete(call.generations)
+                small = _scores_in(call) <= _INLINE_SCORES
+                reply = json_response(
+                    call.reply() if small else await asyncio.to_thread(call.reply)
+                )
+                with suppress(ConnectionError):  # written here, so that a drain waits for it
+                    await reply.prepare(request)
+                    await reply.write_eof()
+                return reply
 
         return generate
+
+    async def _read(self, request: web.Request, read: Callable[[Any], T], empty: bytes = b"") -> T:
+        """What `read` makes of the request's JSON. `empty` stands in for a missing body."""
+        with self._admission.body() as data:
+            await self._admission.receive(request, data)
+
+            def work() -> T:
+                return read(parse_json(data or empty))
+
+            if len(data) <= _INLINE_BODY_BYTES:
+                return work()
+            threads = self._huge_body_threads if len(data) > _HUGE_BODY_BYTES else None
+            return await asyncio.get_running_loop().run_in_executor(threads, work)
 
     async def models(self, request: web.Request) -> web.Response:
         return json_response({"object": "list", "data": [self._card]})
@@ -193,19 +188,25 @@ class _Routes:
         return json_response(self._card)
 
     async def health(self, request: web.Request) -> web.Response:
+        self._admission.check_open()
+        if (silence := self._core.silent_seconds()) >= SILENCE_SECONDS:
+            raise BusyError(f"the engine has made no step in {silence:.0f} s")
         return web.Response()
 
     async def health_generate(self, request: web.Request) -> web.Response:
-        """A busy engine is healthy too, even if this token is still in its queue."""
-        params = self._intake.params(Fields({"temperature": 0, "seed": 0}), default_limit=1)
-        probe = self._intake.generations(["health"], 0, "input_ids", [0], params)
-        try:
-            async with asyncio.timeout(_SILENCE_SECONDS):
-                await self._core.complete(probe)
-        except TimeoutError:
-            if time.monotonic() - self._core.heard_at >= _SILENCE_SECONDS:
-                return error_response(503, f"the engine made no step in {_SILENCE_SECONDS:g} s")
-        return web.Response()
+        """Any step will do, so that a long queue does not make a busy engine look dead."""
+        await self.health(request)
+        core, asked_at = self._core, time.monotonic()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(SILENCE_SECONDS + _POLL_SECONDS):
+                while core.live and core.heard_at < asked_at:
+                    await asyncio.sleep(_POLL_SECONDS)
+                if core.heard_at < asked_at:
+                    params = self._intake.params(Fields({"temperature": 0, "seed": 0}), 1)
+                    probe = self._intake.generations(["health"], 0, "input_ids", [0], params)
+                    await core.complete(probe)
+        core.check()
+        return await self.health(request)
 
     async def server_info(self, request: web.Request) -> web.Response:
         return json_response(server_info(self._launch, self._core))
@@ -224,7 +225,7 @@ class _Routes:
         )
 
     async def start_profile(self, request: web.Request) -> web.Response:
-        given = Fields(parse_json(await request.read() or b"{}"))
+        given = await self._read(request, Fields, empty=b"{}")
         order = read_profile_order(given, self._launch.settings)
         return await self._profile(order, f"Profiling into {order.path}\n")
 
@@ -244,11 +245,11 @@ class _Routes:
         while not await self._core.flush_cache():
             if time.monotonic() >= deadline:
                 return web.Response(status=400, text="Cache not flushed: requests remain.\n")
-            await asyncio.sleep(_FLUSH_POLL_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
         return web.Response(text="Cache flushed.\n")
 
     async def abort_request(self, request: web.Request) -> web.Response:
-        given = Fields(parse_json(await request.read()))
+        given = await self._read(request, Fields)
         everything = given.flag("abort_all")
         self._core.abort_by_rid("" if everything else request_id("rid", given.get("rid")))
         return web.Response()
@@ -260,13 +261,8 @@ class _Routes:
         return web.Response(body=encode(registry), headers={hdrs.CONTENT_TYPE: content_type})
 
 
-def _anthropic_error(status: int, message: str, field: str | None = None) -> web.Response:
-    return json_response(anthropic.error_document(status, message), status)
-
-
 def _scores_in(call: Call) -> int:
     return sum(
-        (len(each.logprobs) + len(each.prompt_logprobs))
-        * (1 + each.sampling.top_logprobs + len(each.sampling.probe_ids))
+        (len(each.logprobs) + len(each.prompt_logprobs)) * each.scores_per_position
         for each in call.generations
     )

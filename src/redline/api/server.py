@@ -5,18 +5,22 @@ import contextlib
 import dataclasses
 import errno
 import gc
+import ipaddress
 import json
 import logging
 import resource
 import shlex
 import signal
 import socket
-from collections.abc import Mapping
+from collections.abc import Coroutine, Mapping
+from typing import Any
 
 import uvloop
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
+from redline.api import systemd
+from redline.api.admission import Admission
 from redline.api.routes import build_runner
 from redline.engine.client import CoreClient
 from redline.engine.info import server_args
@@ -37,10 +41,13 @@ _OPEN_FILES = 65536
 _ACCEPTS_PER_TURN = 32
 # With Python's defaults, a burst of requests sets off full collections, which stall every stream.
 _GC_THRESHOLDS = 2000, 10, 50
+# The kernel drops a connection whose peer takes no byte for this long, or answers no probe.
+_DEAF_SECONDS = 600
+_PROBE_SECONDS = 60
 
 
 def serve(requested: Mapping[str, object]) -> None:
-    """Returns after SIGINT or SIGTERM. Raises if the core fails, at start-up or later."""
+    """Returns after SIGINT, or SIGTERM and a drain. Raises if the core fails, at any time."""
     asked = Draft(requested)
     configure_logging(asked["log_level"])
     with _bind(asked["host"], asked["port"]) as listener:
@@ -57,6 +64,8 @@ def serve(requested: Mapping[str, object]) -> None:
         logger.info("server_args=%r", server_args(settings))
         for line in settings.differences():
             logger.warning("%s", line)
+        if warning := exposure(listener.getsockname()[0], settings.api_key):
+            logger.warning("%s", warning)
         if intake.tokenizer is None:
             logger.warning("Serving token ids only, because %s.", intake.why_no_tokenizer)
         try:
@@ -64,53 +73,107 @@ def serve(requested: Mapping[str, object]) -> None:
         except OSError as error:
             raise _cannot_listen(asked["host"], port, error) from None
         _allow_many_connections()
+        drop_deaf_peers(listener, _DEAF_SECONDS)
         uvloop.run(_run(launch, intake, listener))
 
 
 async def _run(launch: Launch, intake: Intake, listener: socket.socket) -> None:
-    core = CoreClient(launch.settings.stream_interval)
-    signalled = asyncio.Event()
+    settings = launch.settings
+    core = CoreClient(settings.stream_interval)
+    admission = Admission(settings, core)
+    signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, signalled.set)
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
     logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
-    runner = build_runner(launch, intake, core)
+    runner = build_runner(launch, intake, core, admission)
     await runner.setup()
     with contextlib.closing(start_core(launch, in_process=False)) as handle:
         await core.connect(handle.socket)
-        life = asyncio.create_task(_live(core, launch.settings, intake))
-        stop = asyncio.create_task(signalled.wait())
+        heartbeat = asyncio.create_task(systemd.feed_watchdog())
         try:
             for _ in range(_ACCEPTS_PER_TURN):
                 await web.SockSite(runner, listener.dup(), backlog=_BACKLOG).start()
-            await asyncio.wait([life, stop], return_when=asyncio.FIRST_COMPLETED)
+            await _first_of(
+                _announce(core, settings, intake),
+                watch(core, settings.watchdog_timeout),
+                _leave(signals, admission, settings.drain_timeout),
+            )
         finally:
-            life.cancel()
-            stop.cancel()
+            failure = core.failure
             core.close(EngineError("the server is shutting down"))
             listener.close()
             await runner.cleanup()
-    # A signal sent to the whole process group may reach the core first.
-    if core.failure and not signalled.is_set():
-        raise core.failure
+            heartbeat.cancel()
+    if failure and not admission.draining and signals.empty():
+        raise failure
+    if failure:  # it was asked to stop, so a restart would be wrong
+        logger.error("The drain was cut short: %s.", failure)
     logger.info("The server has stopped.")
 
 
-async def _live(core: CoreClient, settings: Settings, intake: Intake) -> None:
+async def _first_of(*works: Coroutine[Any, Any, object]) -> None:
+    tasks = [asyncio.create_task(work) for work in works]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in done:
+            task.result()
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+async def _announce(core: CoreClient, settings: Settings, intake: Intake) -> None:
     """Lasts as long as the core does."""
     await core.settled.wait()
     if not core.failure:
         gc.freeze()  # a full collection would otherwise walk every module between two tokens
         gc.set_threshold(*_GC_THRESHOLDS)
         url = _url(settings)
+        systemd.notify("READY=1", f"STATUS=Serving on {url}")
         logger.info("Serving on %s", url)
         logger.info("The server is fired up and ready to roll!")
         logger.info("Try it:\n  %s", _example(url, intake, bool(settings.api_key)))
-    while (limit := settings.watchdog_timeout) and not core.failure:
-        if core.silent_seconds() > limit:
-            core.close(EngineError(f"the engine made no step in {limit:g} s (--watchdog-timeout)"))
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(core.stopped.wait(), min(limit, 1))
     await core.stopped.wait()
+
+
+async def watch(core: CoreClient, limit: float) -> None:
+    """Returns only after it has given up on the core. It wakes once in `limit` seconds."""
+    while True:
+        await asyncio.sleep(limit - core.silent_seconds())
+        if core.silent_seconds() >= limit:
+            await asyncio.sleep(min(limit, 1))  # this process may have been paused as well
+            if core.silent_seconds() >= limit:
+                break
+    core.close(EngineError(f"the engine made no step in {limit:g} s (--watchdog-timeout)"))
+
+
+async def _leave(signals: asyncio.Queue[int], admission: Admission, seconds: int) -> None:
+    """Returns when a signal has come, and the server may stop."""
+    number = await signals.get()
+    admission.draining = True
+    systemd.notify("STOPPING=1")
+    if number == signal.SIGTERM and admission.calls and seconds:
+        logger.info("Draining %d request(s), for at most %d s.", admission.calls, seconds)
+        await _first_of(admission.drain(), asyncio.sleep(seconds), signals.get())
+    if admission.calls:
+        logger.warning("Ending %d request(s) that have not finished.", admission.calls)
+
+
+def exposure(bound_address: str, key: str | None) -> str | None:
+    if key or ipaddress.ip_address(bound_address.removeprefix("::ffff:")).is_loopback:
+        return None
+    return f"Listening on {bound_address} with no --api-key: whoever can connect can use it."
+
+
+def drop_deaf_peers(listener: socket.socket, seconds: int) -> None:
+    """Frees what a client holds if it stops reading, or its machine vanishes without a word."""
+    for name, value in (
+        ("TCP_USER_TIMEOUT", seconds * 1000),
+        ("TCP_KEEPIDLE", _PROBE_SECONDS),
+        ("TCP_KEEPINTVL", _PROBE_SECONDS),
+    ):
+        with contextlib.suppress(AttributeError, OSError):  # not every system has them
+            listener.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
 def _bind(host: str, port: int) -> socket.socket:

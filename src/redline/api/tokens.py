@@ -3,7 +3,7 @@
 from typing import Any
 
 from redline.api.anthropic_request import as_chat
-from redline.api.bodies import MAX_PROMPT_TOKENS, MAX_SEQUENCES
+from redline.api.bodies import MAX_SEQUENCES
 from redline.api.chat_prompt import render_chat
 from redline.api.openai_call import Json
 from redline.engine import fields
@@ -12,6 +12,8 @@ from redline.engine.intake import Intake
 from redline.spec.errors import RequestError
 
 MAX_CHARACTERS = 2**23  # the tokenizer needs a hundred bytes or so for each
+MAX_TOKENS = 2**23
+MAX_TEXT_BYTES = 2**26  # that tokens may stand for
 
 
 def tokenize(body: Any, intake: Intake) -> Json:
@@ -34,16 +36,17 @@ def tokenize(body: Any, intake: Intake) -> Json:
 
 def detokenize(body: Any, intake: Intake) -> Json:
     given, tokenizer = Fields(body), intake.need_tokenizer("tokens")
-    listed = fields.sequence("tokens", given.get("tokens"), MAX_PROMPT_TOKENS)
+    listed = fields.sequence("tokens", given.get("tokens"), MAX_TOKENS)
     skip = given.flag("skip_special_tokens", True)
-
-    def decode(field: str, value: Any) -> str:
-        ids = fields.token_ids(field, value, intake.vocab, MAX_PROMPT_TOKENS)
-        return tokenizer.decode(ids, skip_special_tokens=skip)
-
-    if listed and fields.is_list(listed[0]):
-        return {"text": [decode(f"tokens[{at}]", row) for at, row in enumerate(listed)]}
-    return {"text": decode("tokens", listed)}
+    batched = bool(listed) and fields.is_list(listed[0])
+    rows = [
+        fields.token_ids(f"tokens[{at}]" if batched else "tokens", row, intake.vocab, MAX_TOKENS)
+        for at, row in enumerate(listed if batched else [listed])
+    ]
+    if sum(len(tokenizer.token_bytes(token)) for row in rows for token in row) > MAX_TEXT_BYTES:
+        raise RequestError("tokens", f"may stand for {MAX_TEXT_BYTES} bytes of text")
+    texts = [tokenizer.decode(row, skip_special_tokens=skip) for row in rows]
+    return {"text": texts if batched else texts[0]}
 
 
 def count_message_tokens(body: Any, intake: Intake) -> Json:

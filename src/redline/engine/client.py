@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import logging
 import socket
 import struct
 import time
@@ -10,6 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from redline.engine.faults import log_fault
 from redline.engine.framing import Decoder, encode
 from redline.engine.generation import Finish, Generation
 from redline.engine.traffic import Traffic
@@ -28,6 +30,8 @@ from redline.spec.messages import (
     StopProfile,
     Submit,
 )
+
+logger = logging.getLogger(__name__)
 
 Listener = Callable[[Generation], None]
 
@@ -50,17 +54,25 @@ class CoreClient(asyncio.Protocol):
         self.failure: RedlineError | None = None
         self.load = Load()
         self.traffic = Traffic()
-        self.heard_at = time.monotonic()
+        self.heard_at = time.monotonic()  # of a step, or of a change in the load
+        self.held_bytes = 0  # by the live sequences
         self.stopped = asyncio.Event()
         self.settled = asyncio.Event()
         self._stream_interval = stream_interval
         self._decoder = Decoder(FromCore)
         self._numbers = itertools.count()
         self._live: dict[int, Generation] = {}
+        # Since it was last heard, the core has had work for `_silence`, and again from `_busy_at`.
+        self._silence, self._busy_at = 0.0, self.heard_at
         # The sequences and the steps that have been applied, and not yet announced.
         self._touched: dict[int, Generation] = {}
         self._sent_at: list[float] = []
         self._answers: deque[asyncio.Future[Any]] = deque()  # the core gives them in order
+
+    @property
+    def live(self) -> int:
+        """The sequences that wait or run."""
+        return len(self._live)
 
     async def connect(self, core: socket.socket) -> None:
         """Works on a duplicate, so the core's handle still owns and closes its socket."""
@@ -69,12 +81,19 @@ class CoreClient(asyncio.Protocol):
 
     async def wait_ready(self) -> None:
         await self.settled.wait()
-        self._check()
+        self.check()
+
+    def check(self) -> None:
+        """Raises once the core has stopped."""
+        if self.failure:
+            raise type(self.failure)(str(self.failure))
 
     def submit(self, generations: Sequence[Generation], listener: Listener) -> None:
         """`listener` hears of a sequence's new tokens, and exactly once that it has ended."""
-        self._check()
+        self.check()
         now = time.monotonic()
+        if not self._live:
+            self._busy_at = now
         messages = []
         prompt, packed = None, b""
         for generation in generations:
@@ -82,6 +101,7 @@ class CoreClient(asyncio.Protocol):
             generation.listener = listener
             generation.submitted_at = generation.updated_at = now
             self._live[generation.number] = generation
+            self.held_bytes += generation.held_bytes
             if generation.prompt is not prompt:  # a prompt's choices share it
                 prompt, packed = generation.prompt, array("i", generation.prompt).tobytes()
             messages.append(encode(Submit(generation.number, packed, generation.sampling)))
@@ -116,9 +136,12 @@ class CoreClient(asyncio.Protocol):
                 self._end(generation, Finish("abort", message="Aborted"))
 
     def silent_seconds(self) -> float:
-        """For how long the core has had work, and has said nothing."""
-        oldest = next(iter(self._live.values()), None)
-        return time.monotonic() - max(self.heard_at, oldest.submitted_at) if oldest else 0.0
+        """For how long the core has had work, and has said nothing.
+
+        This carries over from one request to the next, or clients that give up and try again would
+        hide a core that hangs.
+        """
+        return self._silence + (time.monotonic() - self._busy_at if self._live else 0.0)
 
     def abort_by_rid(self, prefix: str) -> None:
         self.abort([live for live in self._live.values() if live.rid.startswith(prefix)])
@@ -153,7 +176,6 @@ class CoreClient(asyncio.Protocol):
         self.close(EngineError(f"the engine stopped unexpectedly{cause}"))
 
     def data_received(self, data: bytes) -> None:
-        self.heard_at = time.monotonic()
         backlog = len(data) > _BACKLOG_BYTES
         for message in self._decoder.feed(data):
             match message:
@@ -173,19 +195,17 @@ class CoreClient(asyncio.Protocol):
             self._loop.call_soon(self._announce)
 
     async def _ask(self, question: Flush | StartProfile | StopProfile) -> Any:
-        self._check()
+        self.check()
         answer = asyncio.get_running_loop().create_future()
         self._answers.append(answer)
         self._transport.write(encode(question))
         return await answer
 
-    def _check(self) -> None:
-        if self.failure:
-            raise type(self.failure)(str(self.failure))
-
     def _apply(self, progress: Progress) -> None:
         live, touched, traffic = self._live, self._touched, self.traffic
         self.load = progress.load
+        self.heard_at = self._busy_at = time.monotonic()
+        self._silence = 0.0
         self._sent_at.append(progress.sent_at or self.heard_at)
         for start in progress.started:
             if generation := live.get(start.request):
@@ -207,17 +227,20 @@ class CoreClient(asyncio.Protocol):
         )
         for at, (number, token, logprob) in enumerate(columns):
             if generation := live.get(number):
-                generation.add(token, logprob, scores.get(at))
+                try:
+                    generation.add(token, logprob, scores.get(at))
+                except Exception as error:
+                    _spoil(generation, error)
                 touched[number] = generation
         for number, drafted, accepted in struct.iter_unpack("3q", progress.verified):
             traffic.acceptance.add(drafted, accepted)
             if generation := live.get(number):
                 generation.acceptance.add(drafted, accepted)
         for finished in progress.finished:
-            if generation := live.pop(finished.request, None):
+            if generation := self._forget(finished.request):
                 generation.preemptions = finished.preemptions
                 field = generation.rules.grammar_field if finished.bad_grammar else ""
-                generation.end(Finish(finished.reason, message=finished.message, field=field))
+                _finish(generation, Finish(finished.reason, message=finished.message, field=field))
                 touched[finished.request] = generation
 
     def _announce(self) -> None:
@@ -248,12 +271,35 @@ class CoreClient(asyncio.Protocol):
 
     def _end(self, generation: Generation, finish: Finish) -> None:
         # Still live means that the core does not know of the end: a stop string, or an abort.
-        if self._live.pop(generation.number, None) and not self._transport.is_closing():
+        if self._forget(generation.number) and not self._transport.is_closing():
             self._transport.write(encode(Abort(generation.number)))
         listener, generation.listener = generation.listener, None
         if listener:
-            generation.end(finish)
+            _finish(generation, finish)
+            if finish.reason == "error" and not (finish.field or self.failure):
+                self.traffic.failed += 1
+                logger.warning("A request failed: %s.", finish.message)
             generation.updated_at = time.monotonic()
             self.traffic.requests += 1
             self.traffic.request_time.add(generation.updated_at - generation.submitted_at)
             listener(generation)
+
+    def _forget(self, number: int) -> Generation | None:
+        if generation := self._live.pop(number, None):
+            self.held_bytes -= generation.held_bytes
+            if not self._live:
+                self._silence += time.monotonic() - self._busy_at
+        return generation
+
+
+def _finish(generation: Generation, finish: Finish) -> None:
+    try:
+        generation.end(finish)
+    except Exception as error:
+        _spoil(generation, error)
+
+
+def _spoil(generation: Generation, error: Exception) -> None:
+    """A fault in reading one reply would otherwise close the core's socket, and end them all."""
+    log_fault(logger, "A reply could not be read", error)
+    generation.finish = Finish("error", message="the server could not read the model's reply")

@@ -1,6 +1,6 @@
 """One sequence as the front end sees it: what was asked for, and what has come back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import inf
 from typing import Any, Literal, Protocol
@@ -44,7 +44,7 @@ class Generation:
         self,
         rid: str,
         index: int,
-        prompt: list[int],
+        prompt: Sequence[int],
         sampling: Sampling,
         rules: TextRules,
         tokenizer: Tokenizer | None,
@@ -83,6 +83,15 @@ class Generation:
         )
         self._stops = StopFinder(rules.stops, keep_stop=rules.keep_stop) if rules.stops else None
 
+    @property
+    def scores_per_position(self) -> int:
+        return 1 + self.sampling.top_logprobs + len(self.sampling.probe_ids)
+
+    @property
+    def held_bytes(self) -> int:
+        """About what the core keeps of it while it waits."""
+        return 4 * len(self.prompt) + len(self.sampling.grammar)
+
     def add(self, token: int, logprob: float, scores: Scores | None) -> None:
         """Tokens that arrive after the one that completed a stop are dropped."""
         if self.finish:
@@ -103,6 +112,9 @@ class Generation:
 
     def end(self, finish: Finish) -> None:
         """Releases the text that was held back. The first ending stands."""
+        if finish.reason == "error":  # no more of it is shown
+            self.finish = self.finish or finish
+            return
         if self._detokenizer and not self.finish:
             self._show(self._detokenizer.finish())
         if self.finish:

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import random
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +26,7 @@ MAX_CHOICES = 128
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_RID_LENGTH = 256
+MAX_NAME_LENGTH = 4096
 _MAX_INT = 2**63 - 1
 _GREEDY_BELOW = 1e-6  # a smaller temperature or top-p means greedy, and would break fp32
 
@@ -115,7 +117,7 @@ class Intake:
     def text_prompt(self, field: str, text: Any, *, add_special_tokens: bool = True) -> list[int]:
         text = fields.string(field, text)
         tokenizer = self.need_tokenizer(field)
-        if len(text) > self.max_length * tokenizer.longest_token:
+        if tokenizer.far_exceeds(text, self.max_length):
             raise RequestError(field, f"has {len(text)} characters, but {self._room}")
         if not text:
             raise RequestError(field, "is empty")
@@ -217,11 +219,12 @@ class Intake:
         seed = params.sampling.seed if params.seeded else self._seeds.getrandbits(64)
         most = min(params.sampling.max_new_tokens, room)
         sampling = replace(params.sampling, max_new_tokens=most, **scoring)
+        packed = array("i", prompt)  # a ninth of a list's size, for as long as the request waits
         return [
             Generation(
                 rid,
                 first_index + choice,
-                prompt,
+                packed,
                 replace(sampling, seed=_choice_seed(seed, choice)),
                 params.rules,
                 self.tokenizer,
@@ -267,6 +270,14 @@ class Intake:
             token = fields.integer(f"{field} key", int(key) if spelled else key, 0, self.vocab - 1)
             biases[token] = fields.number(f"{field}[{token}]", bias, -1e9, 1e9)
         return tuple(biases.items())
+
+
+def model_name(given: Fields, default: str) -> str:
+    """Any name is taken. Each event of a stream repeats it."""
+    name = given.string("model")
+    if len(name) > MAX_NAME_LENGTH:
+        raise RequestError("model", f"may have {MAX_NAME_LENGTH} characters")
+    return name or default
 
 
 def request_id(field: str, value: Any) -> str:

@@ -118,7 +118,7 @@ class NativeCall:
     def _logprobs(self, generation: Generation, first: int) -> dict[str, list[Any]]:
         """As in SGLang, the prompt's entries begin at `logprob_start_len` with a null logprob."""
         prompt = [] if first else generation.prompt[self._scored_from[generation.index] :]
-        sides: dict[str, tuple[list[int], Sequence[float | None], Sequence[Scores | None]]] = {
+        sides: dict[str, tuple[Sequence[int], Sequence[float | None], Sequence[Scores | None]]] = {
             "input": (
                 prompt,
                 [None, *generation.prompt_logprobs] if prompt else [],

@@ -29,6 +29,7 @@ class Histogram:
 class Traffic:
     requests: int = 0
     aborted: int = 0
+    failed: int = 0  # through no fault of their own
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generated_tokens: int = 0

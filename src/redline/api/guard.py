@@ -1,0 +1,96 @@
+"""What every request passes through: the key, the engine's state, and the shape of errors."""
+
+import hmac
+import logging
+from collections import Counter
+
+from aiohttp import hdrs, web
+from aiohttp.http import HttpProcessingError
+from aiohttp.typedefs import Handler
+
+from redline.api import anthropic
+from redline.api.admission import Admission, BusyError
+from redline.api.bodies import MAX_BODY_BYTES, error_response, json_response
+from redline.engine.client import CoreClient
+from redline.engine.faults import log_fault
+from redline.spec.errors import EngineError, RequestError
+from redline.spec.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+HEALTH_ROUTES = ("/health", "/health_generate", "/ready")
+_RETRY_WHEN_BUSY, _RETRY_WHEN_DOWN = "1", "5"  # seconds
+
+
+class Guard:
+    def __init__(self, settings: Settings, core: CoreClient, admission: Admission) -> None:
+        # By status. Those to alert on are there from the start, so that they have a rate.
+        self.refusals = Counter(dict.fromkeys((400, 401, 500, 503), 0))
+        self._core = core
+        self._admission = admission
+        self._key = settings.api_key
+        self._keyless = (*HEALTH_ROUTES, *["/metrics"] * settings.public_metrics)
+
+    @web.middleware
+    async def handle(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if not self._admits(request):
+            problem = "the API key is missing or wrong; send it as a Bearer token"
+            response = self._refuse(request, 401, problem)
+            response.headers[hdrs.WWW_AUTHENTICATE] = "Bearer"
+            return response
+        if self._core.failure or not self._core.ready:
+            problem = str(self._core.failure or "the model is still loading")
+            return self._refuse(request, 503, problem)
+        try:
+            return await handler(request)
+        except Exception as error:
+            response = self._explain(request, error)
+            # Its frames hold the parsed body, in a cycle that only a full collection frees.
+            error.__traceback__ = error.__context__ = None
+            return response
+
+    def _explain(self, request: web.Request, error: Exception) -> web.Response:
+        match error:
+            case RequestError():
+                return self._refuse(request, 400, str(error), error.field)
+            case BusyError():
+                return self._refuse(request, 503, str(error))
+            case EngineError():
+                return self._refuse(request, 503 if self._core.failure else 500, str(error))
+            case web.HTTPRequestEntityTooLarge():
+                problem = f"body: the limit is {MAX_BODY_BYTES} bytes"
+                return self._refuse(request, 413, problem, "body")
+            case web.RequestPayloadError() | HttpProcessingError() | ConnectionError():
+                return self._refuse(request, 400, "body: does not match its headers", "body")
+            case web.HTTPClientError():
+                problem = f"{request.method} {request.path}: {error.reason}"
+                response = self._refuse(request, error.status, problem)
+                if hdrs.ALLOW in error.headers:
+                    response.headers[hdrs.ALLOW] = error.headers[hdrs.ALLOW]
+                return response
+        log_fault(logger, "A request could not be answered", error)
+        return self._refuse(request, 500, "the server failed on this request; its log says where")
+
+    def _refuse(
+        self, request: web.Request, status: int, message: str, field: str | None = None
+    ) -> web.Response:
+        if request.path not in HEALTH_ROUTES:
+            self.refusals[status] += 1
+        if request.path.startswith("/v1/messages"):
+            response = json_response(anthropic.error_document(status, message), status)
+        else:
+            response = error_response(status, message, field)
+        if status == 503:
+            leaving = self._core.failure or self._admission.draining
+            serving = self._core.ready and not leaving
+            response.headers[hdrs.RETRY_AFTER] = _RETRY_WHEN_BUSY if serving else _RETRY_WHEN_DOWN
+            if leaving:
+                response.force_close()  # so that the next try may reach another server
+        return response
+
+    def _admits(self, request: web.Request) -> bool:
+        if self._key is None or request.path in self._keyless:
+            return True
+        scheme, _, token = request.headers.get(hdrs.AUTHORIZATION, "").partition(" ")
+        offered = token.strip() * (scheme.lower() == "bearer"), request.headers.get("x-api-key", "")
+        return any(each.isascii() and hmac.compare_digest(each, self._key) for each in offered)

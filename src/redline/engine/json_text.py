@@ -1,0 +1,62 @@
+"""Reads a client's JSON, once its outline shows that this will be quick.
+
+A parser holds the GIL from start to end, and ten million empty lists take it seconds, in which no
+stream moves. Counting brackets and quotes first takes a small part of that.
+"""
+
+import json
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from redline.spec.errors import RequestError
+
+MAX_DEPTH = 256
+MAX_ITEMS = 2**20  # objects, lists and strings, keys included
+MAX_VALUES = 2**23  # of any kind
+
+_UNMARKED = bytes(set(range(256)) - set(b'"[]{},'))
+_NESTING = np.zeros(256, np.int8)
+_NESTING[[*b"[{"]], _NESTING[[*b"]}"]] = 1, -1
+_SLICE = 2**20
+
+
+def parse_json(data: bytes | bytearray, field: str = "body") -> Any:
+    try:
+        # A BOM and UTF-16 are harmless. Lone surrogates are refused later, by their field.
+        if (encoding := json.detect_encoding(data)) != "utf-8":
+            data = data.decode(encoding, "surrogatepass").encode(errors="surrogatepass")
+        _check_outline(data, field)
+        try:
+            return msgspec.json.decode(data)
+        except (msgspec.MsgspecError, ValueError):  # this one also takes those, and NaN
+            return json.loads(data.decode(errors="surrogatepass"))
+    except RequestError:
+        raise
+    except ValueError as error:
+        raise RequestError(field, f"is not valid JSON: {error}") from None
+
+
+def _check_outline(data: bytes | bytearray, field: str) -> None:
+    if len(data) <= MAX_ITEMS and data.count(b"[") + data.count(b"{") <= MAX_DEPTH:
+        return
+    depth = quotes = containers = commas = start = 0
+    while start < len(data):
+        piece = data[start : start + _SLICE].replace(b"\\\\", b"").replace(b'\\"', b"")
+        # A backslash that is left at the end escapes the next slice's first byte.
+        start += _SLICE + piece.endswith(b"\\")
+        marks = np.frombuffer(piece.translate(None, _UNMARKED), np.uint8)
+        quoting = marks == ord('"')
+        outside = marks[np.logical_xor.accumulate(quoting) == quotes % 2]
+        steps = _NESTING[outside]
+        if depth + steps.cumsum().max(initial=0) > MAX_DEPTH:
+            raise RequestError(field, f"is nested more than {MAX_DEPTH} deep")
+        depth += int(steps.sum())
+        quotes += int(np.count_nonzero(quoting))
+        containers += int(np.count_nonzero(steps > 0))
+        commas += int(np.count_nonzero(outside == ord(",")))
+        if containers + quotes // 2 > MAX_ITEMS:
+            raise RequestError(field, f"may hold {MAX_ITEMS} objects, lists and strings")
+        if commas >= MAX_VALUES:
+            raise RequestError(field, f"may hold {MAX_VALUES} values")
