@@ -11,7 +11,7 @@ import pytest
 
 from redline.engine.launch import Launch, prepare
 from redline.engine.process import start_core
-from redline.spec.messages import Failed, Ready
+from redline.spec.messages import Failed, Ping, Ready
 from tests.engine.front import Front, submit
 
 # No `if __name__` guard: the child must not import it again.
@@ -38,13 +38,16 @@ def start_child(launch):
     return handle, child
 
 
-def test_a_child_serves_through_ctrl_c_and_ends_with_its_socket(launch):
+def test_a_child_serves_through_signals_and_ends_with_its_socket(launch):
     handle, child = start_child(launch)
     with closing(handle):
         front = Front(handle)
         child.send_signal(signal.SIGINT)
         assert isinstance(front.receive(), Ready)
         child.send_signal(signal.SIGINT)
+        child.send_signal(signal.SIGTERM)
+        front.send(Ping())
+        assert front.receive().load.running == 0
         front.send(submit(0, [1, 2, 3], max_new_tokens=5))
         front.finish(1)
         assert len(front.answers[0].tokens) == 5

@@ -26,6 +26,7 @@ from redline.spec.messages import (
     Flush,
     Flushed,
     Load,
+    Ping,
     Profiled,
     Progress,
     Ready,
@@ -148,6 +149,8 @@ class _Core:
                 self._guides.forget(request)
             case Flush():
                 self._link.send(Flushed(not self._guides.compiling and self._scheduler.flush()))
+            case Ping():
+                self._report(Progress())
             case StartProfile():
                 self._link.send(Profiled(self._profiler.start(message)))
             case StopProfile():

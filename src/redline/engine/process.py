@@ -76,8 +76,9 @@ def start_core(
 
 
 def _spawn(launch: Launch, connection: socket.socket) -> subprocess.Popen[bytes]:
-    # The child inherits the mask, so Ctrl-C never reaches it, even while Python is starting.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    # The child inherits the mask, even while Python is starting. So a signal to the whole group,
+    # such as Ctrl-C or systemd's SIGTERM, leaves it running for the parent to drain and stop.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
     try:
         child = subprocess.Popen(
             [sys.executable, "-P", "-m", "redline.engine.child", str(connection.fileno())],
