@@ -54,7 +54,8 @@ class ScriptedServer:
         launch = prepare({"model": str(folder), "device": "cpu", **settings})
         self.intake = Intake(launch)
         self.steps, self.ending = None, "length"
-        self.submits, self.aborts, self.pings = queue.Queue(), queue.Queue(), queue.Queue()
+        self.submits, self.aborts = queue.Queue(), queue.Queue()
+        self.answers_pings = True
         self.flush_answers = []
         self._socket, self._theirs = socket.socketpair()
         self._sending = threading.Lock()
@@ -158,7 +159,7 @@ class ScriptedServer:
                 elif isinstance(message, messages.Abort):
                     self.aborts.put(message)
                 elif isinstance(message, messages.Ping):
-                    self.pings.put(message)
+                    self.tell(*[messages.Progress()] * self.answers_pings)
                 else:
                     self.tell(messages.Flushed((self.flush_answers or [True]).pop(0)))
 

@@ -54,6 +54,15 @@ def test_health_fails_while_requests_wait_for_a_silent_engine(clock, server):
         assert health(server) == [200, 200]
 
 
+@pytest.mark.parametrize(("answers", "status"), [(True, 200), (False, 503)])
+def test_health_notices_an_engine_that_hangs_while_idle(clock, server, answers, status):
+    server.answers_pings = answers
+    assert server.http.get("/health").status_code == 200
+    server.settle()
+    clock.now += 21
+    assert server.http.get("/health").status_code == status
+
+
 def test_clients_that_give_up_and_try_again_do_not_hide_a_hung_engine(clock, server):
     for _ in range(3):
         with open_request(server, "/generate", STREAM):

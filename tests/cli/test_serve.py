@@ -77,7 +77,7 @@ def test_sigterm_drains_and_systemd_hears_of_each_stage(tiny_model, monkeypatch)
         with Served(tiny_model("llama"), "--drain-timeout", PATIENCE) as served:
             assert systemd.recv(4096).decode() == f"READY=1\nSTATUS=Serving on {served.url}"
             with held_stream(served, 8) as (response, core):
-                served.process.terminate()
+                os.killpg(served.process.pid, signal.SIGTERM)
                 assert systemd.recv(4096) == b"STOPPING=1"
                 for refused in served.http.get("/health"), served.http.post("/generate"):
                     assert (refused.status_code, refused.headers["Retry-After"]) == (503, "5")

@@ -189,6 +189,7 @@ class _Routes:
 
     async def health(self, request: web.Request) -> web.Response:
         self._admission.check_open()
+        self._core.ping()
         if (silence := self._core.silent_seconds()) >= SILENCE_SECONDS:
             raise BusyError(f"the engine has made no step in {silence:.0f} s")
         return web.Response()

@@ -23,6 +23,7 @@ from redline.spec.messages import (
     Flushed,
     FromCore,
     Load,
+    Ping,
     Profiled,
     Progress,
     Ready,
@@ -64,6 +65,7 @@ class CoreClient(asyncio.Protocol):
         self._live: dict[int, Generation] = {}
         # Since it was last heard, the core has had work for `_silence`, and again from `_busy_at`.
         self._silence, self._busy_at = 0.0, self.heard_at
+        self._pinged = False
         # The sequences and the steps that have been applied, and not yet announced.
         self._touched: dict[int, Generation] = {}
         self._sent_at: list[float] = []
@@ -92,7 +94,7 @@ class CoreClient(asyncio.Protocol):
         """`listener` hears of a sequence's new tokens, and exactly once that it has ended."""
         self.check()
         now = time.monotonic()
-        if not self._live:
+        if not self._owes_news:
             self._busy_at = now
         messages = []
         prompt, packed = None, b""
@@ -141,7 +143,13 @@ class CoreClient(asyncio.Protocol):
         This carries over from one request to the next, or clients that give up and try again would
         hide a core that hangs.
         """
-        return self._silence + (time.monotonic() - self._busy_at if self._live else 0.0)
+        return self._silence + (time.monotonic() - self._busy_at if self._owes_news else 0.0)
+
+    def ping(self) -> None:
+        """Gives an idle core something to answer, so that it too can fall silent."""
+        if not (self._owes_news or self.failure):
+            self._pinged, self._busy_at = True, time.monotonic()
+            self._transport.write(encode(Ping()))
 
     def abort_by_rid(self, prefix: str) -> None:
         self.abort([live for live in self._live.values() if live.rid.startswith(prefix)])
@@ -194,6 +202,10 @@ class CoreClient(asyncio.Protocol):
         if self._sent_at:  # the loop first reads whatever else the socket holds
             self._loop.call_soon(self._announce)
 
+    @property
+    def _owes_news(self) -> bool:
+        return bool(self._live) or self._pinged
+
     async def _ask(self, question: Flush | StartProfile | StopProfile) -> Any:
         self.check()
         answer = asyncio.get_running_loop().create_future()
@@ -205,7 +217,7 @@ class CoreClient(asyncio.Protocol):
         live, touched, traffic = self._live, self._touched, self.traffic
         self.load = progress.load
         self.heard_at = self._busy_at = time.monotonic()
-        self._silence = 0.0
+        self._silence, self._pinged = 0.0, False
         self._sent_at.append(progress.sent_at or self.heard_at)
         for start in progress.started:
             if generation := live.get(start.request):
@@ -287,7 +299,7 @@ class CoreClient(asyncio.Protocol):
     def _forget(self, number: int) -> Generation | None:
         if generation := self._live.pop(number, None):
             self.held_bytes -= generation.held_bytes
-            if not self._live:
+            if not self._owes_news:
                 self._silence += time.monotonic() - self._busy_at
         return generation
 
