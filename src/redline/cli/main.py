@@ -22,7 +22,8 @@ _COMMANDS = {
     "logs": "Sum up a Redline, SGLang or vLLM log, with findings and remedies.",
     "bench": "Measure any OpenAI or SGLang server, with bench_serving's flags.",
     "compare": "Compare two servers, record files or launch commands, with intervals.",
-    "report": "Write runs and logs as one HTML page, CSV or Markdown.",
+    "verify": "Check that a server does not corrupt its output, at every batch size.",
+    "report": "Write runs, logs and verifications as one HTML page, CSV or Markdown.",
 }
 
 

@@ -26,8 +26,8 @@ _MAX_ERROR_BYTES = 64 * 1024
 
 
 class Exchange(asyncio.Protocol):
-    def __init__(self, request: bytes) -> None:
-        self.reply = Reply()
+    def __init__(self, request: bytes, reply: Reply | None = None) -> None:
+        self.reply = reply or Reply()
         self.status = 0
         self.heard = monotonic()  # when bytes last came
         self.finished: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -117,10 +117,13 @@ class Endpoint:
         lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
         self._head = f"POST {url.path}{ROUTES[dialect.api]} HTTP/1.1\r\n{lines}".encode()
 
-    def prepare(self, body: dict[str, Any], routing_key: str | None) -> Exchange:
+    def prepare(
+        self, body: dict[str, Any], routing_key: str | None, reply: Reply | None = None
+    ) -> Exchange:
         data = msgspec.json.encode(body)
         key = f"X-SMG-Routing-Key: {routing_key}\r\n".encode() if routing_key else b""
-        return Exchange(b"%b%bContent-Length: %d\r\n\r\n%b" % (self._head, key, len(data), data))
+        request = b"%b%bContent-Length: %d\r\n\r\n%b" % (self._head, key, len(data), data)
+        return Exchange(request, reply)
 
     async def complete(self, exchange: Exchange) -> None:
         """Returns when the reply is done, well or badly."""

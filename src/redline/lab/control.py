@@ -1,5 +1,6 @@
 """The requests that are not measured: status pages, the cache flush and the profiler."""
 
+import math
 import ssl
 from time import monotonic
 from typing import Any, NamedTuple, Self
@@ -14,6 +15,8 @@ __all__ = ["Answer", "Control"]
 
 _MAX_BYTES = 16 * 2**20
 _CONNECT_SECONDS = 5
+_FLUSH_SECONDS = 10
+_LEAST_SECONDS = 1
 
 
 class Answer(NamedTuple):
@@ -24,8 +27,10 @@ class Answer(NamedTuple):
 class Control:
     """Like the measured requests, these pass no proxy and follow no redirect."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, deadline: float = math.inf) -> None:
+        """No call waits more than a moment past `deadline`, a time of `monotonic`."""
         self.base_url = target.base_url
+        self._deadline = deadline
         self._secrets = target.secrets
         secure = self.base_url.startswith("https:")
         # Loading the certificates takes longer than all of a run's requests here.
@@ -42,6 +47,7 @@ class Control:
         self._client.close()
 
     def call(self, method: str, route: str, json: Any = None, seconds: float = 30) -> Answer:
+        seconds = min(seconds, max(self._deadline - monotonic(), _LEAST_SECONDS))
         url, deadline = self.base_url + route, monotonic() + seconds
         timeout = httpx.Timeout(seconds, connect=min(seconds, _CONNECT_SECONDS))
         body = bytearray()
@@ -63,3 +69,10 @@ class Control:
             return self.call(method, route, json, seconds)
         except UnreachableError as error:
             return Answer(0, str(error).encode())
+
+    def flush_cache(self) -> int:
+        """Empties the prefix cache. Returns the status, or 0 if there was no answer."""
+        status = self.attempt("POST", f"/flush_cache?timeout={_FLUSH_SECONDS}").status
+        if status == 404:  # vLLM's name for it
+            status = self.attempt("POST", "/reset_prefix_cache").status
+        return status

@@ -6,8 +6,9 @@ from typing import Annotated, Any
 
 import msgspec
 
-__all__ = ["Reply", "error_message"]
+__all__ = ["NO_TOKENS", "Reply", "error_message"]
 
+NO_TOKENS = "the reply held no tokens"
 _MAX_EVENT_BYTES = 64 * 2**20
 _MAX_MESSAGE = 500
 _SSE_FIELDS = (b":", b"event:", b"id:", b"retry:")
@@ -187,7 +188,7 @@ class Reply:
         if self._partial:
             data, self._partial = self._partial + b"\n" + data, b""
         try:
-            event = _decode(data)
+            event = self._parse(data)
         except (ValueError, RecursionError) as error:
             if data.strip() == b"[DONE]":
                 self._conclude(now, whole=True)
@@ -203,6 +204,10 @@ class Reply:
                 self._take_native(event, event.meta_info or _Usage(), now)
             else:
                 self._take_choices(event, now)
+
+    def _parse(self, data: bytes) -> _Event:
+        """A subclass may read more of each event here."""
+        return _decode(data)
 
     def _take_other(self, line: bytes) -> None:
         if self._partial and not line.strip():
@@ -288,7 +293,7 @@ class Reply:
         elif not self.arrivals and self.tokens:
             self._arrive(self.tokens, now)
         elif not self.arrivals:
-            self.fail("the reply held no tokens")
+            self.fail(NO_TOKENS)
         self.done = True
 
     def _bound(self, size: int) -> None:

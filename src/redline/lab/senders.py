@@ -23,7 +23,14 @@ from redline.lab.progress import Progress, Report
 from redline.lab.workload import MAX_PROCESSES
 from redline.spec.errors import EngineError, SettingError
 
-__all__ = ["choose_processes", "run_here", "run_in_processes", "send", "usable_cores"]
+__all__ = [
+    "choose_processes",
+    "raise_file_limit",
+    "run_here",
+    "run_in_processes",
+    "send",
+    "usable_cores",
+]
 
 _STREAMS_PER_PROCESS = 512
 _SPARE_FILES = 64
@@ -36,7 +43,7 @@ def usable_cores() -> int:
 
 def choose_processes(streams: int, asked: int | None) -> int:
     """Half of the cores are left for a server on the same machine."""
-    files = _raise_file_limit()
+    files = raise_file_limit()
     needed = math.ceil(streams / max(files - _SPARE_FILES, 1))
     if needed > (asked or MAX_PROCESSES):
         raise SettingError(
@@ -143,8 +150,8 @@ def _collect(pipes: list[Connection], report: Report) -> list[Result]:
     return list(results.values())
 
 
-def _raise_file_limit() -> int:
-    """Senders inherit it."""
+def raise_file_limit() -> int:
+    """Returns the limit, which senders inherit."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft == resource.RLIM_INFINITY:
         return _OPEN_FILES

@@ -60,6 +60,19 @@ class ServerFacts(NamedTuple):
         return _printed(self.info)
 
     @property
+    def exact(self) -> bool:
+        """Whether it declares that an answer's bits do not depend on the batch."""
+        declared = _worker(self.info).get("exact")
+        if declared is None:
+            declared = self.settings.get("enable_deterministic_inference")
+        return declared is True
+
+    @property
+    def graph_buckets(self) -> Any:
+        """As Redline lists them. None from any other server."""
+        return _worker(self.info).get("graph_buckets")
+
+    @property
     def accept_length(self) -> float | None:
         value = _state(self.info).get("avg_spec_accept_length")
         return float(value) if isinstance(value, int | float) and 0 < value < 1e6 else None

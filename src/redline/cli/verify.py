@@ -1,0 +1,208 @@
+"""`redline verify`: check that a server does not corrupt its output."""
+
+import argparse
+import dataclasses
+import hashlib
+import os
+import re
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import msgspec
+from msgspec.structs import replace
+
+from redline.cli.load_flags import LabParser, _body, _listed, parse_flags, read_target
+from redline.lab.errors import FileError
+from redline.lab.grid import print_json, print_sections
+from redline.lab.redaction import printable, redact
+from redline.lab.target import BACKENDS, Target
+from redline.lab.verify.files import Reference, SavedFinding, encode, load, save
+from redline.lab.verify.options import Options
+from redline.lab.verify.result import Result
+from redline.lab.verify.standard import STANDARDS
+from redline.lab.verify.wording import sections
+from redline.lab.workload import flag
+from redline.spec.errors import SettingError
+
+if TYPE_CHECKING:
+    from redline.lab.verify.run import Outcome
+
+_STATUSES = {"clean": 0, "corrupt": 1, "inconclusive": 3}
+_ADDRESS = re.compile(r"\w+://.*|[^/]+:\d+(/.*)?|localhost|[\d.]+")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = LabParser(
+        prog="redline verify",
+        usage="%(prog)s [URL] [flags]",
+        description="Record an idle server's answers, and ask again with its batch held at each "
+        "graph bucket. Exits with 0 if it is clean, 1 if corrupt and 3 if inconclusive. It empties "
+        "the server's prefix cache, and needs the server to itself.",
+    )
+    parser.set_defaults(tokenizer=None, gpu=None, served_model_name=None)
+    add = parser.add_argument_group("server").add_argument
+    add("url", nargs="?", default="127.0.0.1:30000", metavar="URL", help="default: %(default)s")
+    add("--backend", metavar="NAME", help=f"{', '.join(BACKENDS)} (default: chat, if it works)")
+    add("--model", metavar="NAME", help="default: the first of /v1/models")
+    keys = "never stored; OPENAI_API_KEY and API_KEY are read too"
+    add("--header", nargs="+", action="extend", metavar="NAME=VALUE", help=keys)
+    add("--server-log", metavar="FILE", help="its growing log, for the buckets and the real batch")
+    add("--buckets", type=_listed(int), metavar="N,N", help="default: the server's graph sizes")
+    add("--keep-cache", action="store_true", default=None, help="never flush its prefix cache")
+    add("--extra-request-body", type=_body, metavar="JSON", help="added to each request")
+
+    add = parser.add_argument_group("bounds").add_argument
+    add("--max-concurrency", type=int, metavar="N", help="the most requests in flight")
+    add("--duration", type=_seconds, metavar="SECONDS", help="at most; or 10m, 2h (default: 600)")
+    add("--request-timeout", type=_seconds, metavar="SECONDS", help="default: half that, up to 300")
+    add("--tokens", type=int, metavar="N", help="go on until so many are compared (default: 10000)")
+
+    add = parser.add_argument_group("prompts").add_argument
+    add("--conversations", type=int, metavar="N", help="distinct agent conversations (default: 8)")
+    long = "tokens in a long prompt, or 0 (default: up to 8192, as time allows)"
+    add("--long-context", type=int, metavar="N", help=long)
+    add("--seed", type=int, metavar="N", help="default: new for each run")
+
+    add = parser.add_argument_group("judging").add_argument
+    add("--exact", action="store_true", help="any changed bit is corruption: --standard exact")
+    add("--standard", choices=STANDARDS, help="default: the strictest that the server allows")
+    add("--tolerance", type=float, metavar="NATS", help="of a near tie (default: from the noise)")
+    add("--against", metavar="URL|FILE", help="also compare with another server, or its reference")
+    add("--replay", type=Path, metavar="FILE", help="run a finding again, at its batch")
+
+    add = parser.add_argument_group("output").add_argument
+    add("--save-reference", type=Path, metavar="FILE", help="the idle answers, for --against")
+    where = "where findings are saved (default: %(default)s)"
+    add("--findings", type=Path, default=Path("redline-findings"), metavar="FOLDER", help=where)
+    add("--output-file", "-o", type=Path, metavar="FILE", help="the result, for `redline report`")
+    add("--json", action="store_true", help="print the result as JSON")
+    add("--disable-tqdm", action="store_true", help="show no progress")
+    return parser
+
+
+def main(argv: list[str]) -> int:
+    args = parse_flags(_parser(), argv)
+    for name in "replay", "save_reference", "findings", "output_file":
+        if path := getattr(args, name):
+            setattr(args, name, Path(os.path.expanduser(path)))
+    target, options = read_target(args, args.url), _options(args)
+    if args.replay and args.against is not None:
+        raise SettingError("--replay and --against cannot be combined: a finding has its reference")
+    _check_outputs(args)
+    against = None if args.against is None else _other(args)
+    replay = args.replay and load(args.replay, SavedFinding)
+    for note in _unused_flags(args, saved=bool(replay) or isinstance(against, Reference)):
+        _say(note)
+
+    # Imported late, so that --help and a mistyped flag do not wait for them.
+    from redline.cli.live import live_progress
+    from redline.lab.verify.run import verify
+
+    with live_progress("verify", not args.disable_tqdm) as report:
+        outcome = verify(target, options, against=against, replay=replay, report=report)
+    result, stored = _store(args, outcome)
+    if args.json:
+        print_json(msgspec.to_builtins(result))
+    else:
+        print_sections(sections(result))
+    if outcome.interrupted:
+        return 130
+    return _STATUSES[result.verdict] if stored or result.verdict == "corrupt" else 2
+
+
+def _seconds(text: str) -> float:
+    number, unit = re.split(r"(?=[smh]?$)", text.strip().lower(), maxsplit=1)
+    try:
+        return float(number) * {"": 1, "s": 1, "m": 60, "h": 3600}[unit]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"takes a time like 90, 10m or 2h, not {text!r}") from None
+
+
+def _options(args: argparse.Namespace) -> Options:
+    if args.exact and args.standard not in (None, "exact"):
+        raise SettingError(f"--exact contradicts --standard {args.standard}")
+    args.standard = "exact" if args.exact else args.standard
+    given = {field.name: getattr(args, field.name) for field in dataclasses.fields(Options)}
+    return Options(**{name: value for name, value in given.items() if value is not None})
+
+
+def _other(args: argparse.Namespace) -> Target | Reference:
+    path = Path(os.path.expanduser(args.against))
+    if not args.against.strip():
+        raise SettingError("--against takes an address or a file")
+    if not os.path.exists(path) and _ADDRESS.fullmatch(args.against.strip()):
+        return read_target(args, args.against)
+    if not os.path.exists(path):
+        raise FileError(f"{redact(args.against)} is no file, nor an address like http://host:port")
+    return load(path, Reference)
+
+
+def _check_outputs(args: argparse.Namespace) -> None:
+    """Raises now what would otherwise be raised after the run."""
+    taken = [
+        os.path.expanduser(each) for each in (args.against, args.replay, args.server_log) if each
+    ]
+    for path in filter(None, (args.save_reference, args.output_file)):
+        if os.path.realpath(path) in map(os.path.realpath, taken):
+            raise FileError(f"{path} is named twice, and would be overwritten; name another file")
+        taken.append(path)
+        if os.path.isdir(path):
+            raise FileError(f"{path} is a folder; name a file")
+        if not os.path.isdir(path.parent):
+            raise FileError(f"{path} cannot be written: there is no folder {path.parent}")
+        if not os.access(path if os.path.exists(path) else path.parent, os.W_OK):
+            raise FileError(f"{path} cannot be written: Permission denied")
+    if os.path.exists(args.findings) and not os.path.isdir(args.findings):
+        raise FileError(f"--findings takes a folder, and {args.findings} is a file")
+
+
+def _unused_flags(args: argparse.Namespace, saved: bool) -> list[str]:
+    groups = [
+        (("backend", "conversations", "long_context"), saved, "the file has the prompts"),
+        (("buckets",), args.replay, "the finding has the batch"),
+    ]
+    return [
+        f"{flag(name)} has no effect: {reason}."
+        for names, unused, reason in groups
+        for name in names
+        if unused and getattr(args, name) is not None
+    ]
+
+
+def _store(args: argparse.Namespace, outcome: "Outcome") -> tuple[Result, bool]:
+    """A file that cannot be written must not lose the verdict too."""
+    problems = []
+
+    def stored(path: Path, document: Reference | SavedFinding | Result) -> bool:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            save(path, document)
+            return True
+        except (FileError, OSError) as error:
+            problems.append(
+                f"{path} cannot be written: {error.strerror}"
+                if isinstance(error, OSError)
+                else str(error)
+            )
+            return False
+
+    findings = []
+    for saved in outcome.findings:
+        finding, digest = saved.finding, hashlib.sha256(encode(saved).encode()).hexdigest()
+        path = args.findings / f"{finding.kind}-batch{finding.batch}-{digest[:8]}.json"
+        findings.append(replace(finding, file=str(path)) if stored(path, saved) else finding)
+    result = replace(outcome.result, findings=findings)
+    if args.save_reference and outcome.reference:
+        stored(args.save_reference, outcome.reference)
+    elif args.save_reference:
+        _say("--save-reference has no effect: the idle server finished no answer.")
+    if args.output_file:
+        stored(args.output_file, result)
+    for problem in problems:
+        _say(f"redline verify: {problem}")
+    return result, not problems
+
+
+def _say(message: str) -> None:
+    print(printable(message), file=sys.stderr)

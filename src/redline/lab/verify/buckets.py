@@ -1,0 +1,65 @@
+"""A server's graph buckets, and the batch sizes that cover them."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from redline.lab.server_facts import ServerFacts
+
+__all__ = ["MAX_BATCH", "Buckets", "find_buckets"]
+
+MAX_BATCH = 4096
+_USUAL_BATCH = 64  # the most that is tried where no graph says how far to go
+_SGLANG_SIZES = (1, 2, 4, 8, 12, *range(16, 257, 8), *range(272, 512, 16), *range(512, 4097, 32))
+
+
+class Buckets(NamedTuple):
+    """A bucket serves the batches above the one before it, up to its own size."""
+
+    sizes: list[int]
+    source: str
+    graphs: bool  # otherwise the sizes are only steps on the way up
+
+    def holding(self, batch: int) -> int | None:
+        """None past the last."""
+        at = bisect_left(self.sizes, batch)
+        return self.sizes[at] if at < len(self.sizes) else None
+
+    def batches(self, limit: int) -> list[int]:
+        """Each bucket full and with the most padding, and one past the last."""
+        wanted = {*self.sizes, *(size + 1 for size in self.sizes if self.graphs)}
+        return sorted({min(batch, limit) for batch in wanted})
+
+
+def find_buckets(
+    facts: ServerFacts, asked: Sequence[int], logged: Sequence[int], limit: int | None
+) -> Buckets:
+    """`limit` is the largest batch that the user allows."""
+    settings, graphs = facts.settings, facts.graph_buckets
+    if asked:
+        return Buckets(sorted(set(asked)), "--buckets", True)
+    if sizes := _sizes(graphs):
+        return Buckets(sizes, "/server_info", True)
+    off = any(settings.get(f"disable_{kind}cuda_graph") is True for kind in ("", "decode_"))
+    if graphs is None and not off and settings.get("device") != "cpu":
+        if sizes := _sizes(logged):  # SGLang captures fewer than its settings list
+            return Buckets(sizes, "the log", True)
+        decode = _item(settings.get("cuda_graph_config"), "decode")
+        listed = _item(decode, "bs"), *(settings.get(f"cuda_graph_bs{s}") for s in ("_decode", ""))
+        if sizes := next(filter(None, map(_sizes, listed)), []):
+            return Buckets(sizes, "/server_info", True)
+        if most := facts.number("cuda_graph_max_bs_decode") or facts.number("cuda_graph_max_bs"):
+            sizes = [*(size for size in _SGLANG_SIZES if size < most), most]
+            return Buckets(sizes, "SGLang's usual sizes up to cuda_graph_max_bs", True)
+    most = min(limit or _USUAL_BATCH, facts.capacity_per_rank or facts.capacity or MAX_BATCH)
+    sizes = [*(1 << bits for bits in range((most - 1).bit_length())), most]
+    return Buckets(sizes, "powers of two, since the server names no graphs", False)
+
+
+def _item(value: Any, name: str) -> Any:
+    return value.get(name) if isinstance(value, dict) else None
+
+
+def _sizes(value: Any) -> list[int]:
+    items = value[:MAX_BATCH] if isinstance(value, list | tuple) else []
+    return sorted({item for item in items if type(item) is int and 0 < item < 2**31})

@@ -1,0 +1,186 @@
+"""Asks one server a probe, in the richest form that it takes."""
+
+import asyncio
+import dataclasses
+from collections.abc import Callable
+from time import monotonic
+from typing import Any
+
+from msgspec.structs import replace
+
+from redline.lab.connection import Endpoint, Exchange
+from redline.lab.control import Control
+from redline.lab.handshake import Agreement, shake_hands
+from redline.lab.lexicon import Lexicon, find_lexicon
+from redline.lab.progress import Progress, Report
+from redline.lab.server_facts import ServerFacts, ask_server
+from redline.lab.target import BACKENDS, Api, Target
+from redline.lab.verify.answer import STOPPED, TIMED_OUT, Answer, Transcript
+from redline.lab.verify.options import Options
+from redline.lab.verify.probes import Author, Form, Probe
+from redline.lab.workload import Workload
+from redline.spec.errors import SettingError
+
+__all__ = ["Client", "is_refused"]
+
+_TOP = 5
+_LOGPROBS: dict[Api, dict[str, Any]] = {
+    "chat": {"logprobs": True, "top_logprobs": _TOP},
+    "completions": {"logprobs": _TOP},
+    "generate": {"return_logprob": True, "top_logprobs_num": _TOP},
+}
+_NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}  # it would use up the tokens
+# Chat is what agents use. /generate comes last, since each of its events repeats all before.
+_BACKENDS: dict[Api, str] = {"chat": "openai-chat", "completions": "openai", "generate": "sglang"}
+_TRIES = 3
+_BUSY_SECONDS = 0.2
+
+
+class Client:
+    def __init__(
+        self,
+        target: Target,
+        control: Control,
+        options: Options,
+        deadline: float,
+        report: Report,
+        like: tuple[Api, Form] | None = None,
+    ) -> None:
+        """`like` is how the prompts were put to another server, and must be put to this one."""
+        self.target, self.control, self.deadline = target, control, deadline
+        self.facts = ask_server(control, target)
+        self.timeout = options.timeout
+        self.flushes = not options.keep_cache
+        self.streams = False  # whether any reply has come in parts
+        self._report, self._like = report, like
+        self._secrets = target.secrets
+        self._flushed = False
+        agreement = _agree(target, self.facts, options, report, like)
+        self.dialect, self.scale = agreement.dialect, agreement.scale
+        self._lexicon = find_lexicon(target, self.facts) if agreement.ids else Lexicon()
+        self.form: Form = "ids" if agreement.ids else "chat" if self.api == "chat" else "text"
+        self._endpoint = Endpoint(self.dialect)
+
+    @property
+    def api(self) -> Api:
+        return self.dialect.api
+
+    @property
+    def out_of_time(self) -> bool:
+        return monotonic() >= self.deadline
+
+    def author(self, seed: int) -> Author:
+        return Author(self.form, self._lexicon, seed)
+
+    async def negotiate(self) -> None:
+        """Keeps each of logprobs, short reasoning and tools that the server takes."""
+        sample = self.author(0).write("filler").probes[0]
+        for fields in _LOGPROBS[self.api], *[_NO_THINKING] * (self.api == "chat"):
+            before = self.dialect
+            self.dialect = replace(before, fields=fields | before.fields)
+            if await self._fails(sample):
+                self.dialect = before
+        if self._like:
+            self.form = self._like[1]
+        elif self.api == "chat":
+            self.form = "tools"
+            if problem := await self._fails(self.author(0).write("agent").probes[1]):
+                self.form = "chat"
+                note = f"The server takes no tools ({problem}); the agents call them in words."
+                self._report(Progress("connecting", note=note))
+
+    def prepare(
+        self,
+        probe: Probe,
+        filler: bool = False,
+        tokens: int | None = None,
+        heard: Callable[[Transcript], None] | None = None,
+    ) -> tuple[Exchange, Transcript]:
+        """A filler runs on past its end token, and so does every prompt of ids."""
+        asked = tokens or probe.max_tokens
+        dialect = replace(self.dialect, ignore_eos=filler or self.form == "ids")
+        transcript = Transcript(asked, heard)
+        body = dialect.body(probe.prompt, asked, probe.fields)
+        return self._endpoint.prepare(body, None, transcript), transcript
+
+    async def complete(
+        self, exchange: Exchange, transcript: Transcript, endless: bool = False
+    ) -> Answer:
+        """An `endless` request times out only by silence."""
+        loop, sent = asyncio.get_running_loop(), monotonic()
+        timer: asyncio.TimerHandle
+
+        def check() -> None:
+            nonlocal timer
+            now = monotonic()
+            due = (exchange.heard if endless else sent) + self.timeout
+            if now >= due:
+                exchange.abandon(f"{TIMED_OUT} after {self.timeout:g} s")
+            elif now >= self.deadline:
+                exchange.abandon(STOPPED if endless else f"{TIMED_OUT}: --duration was over")
+            else:
+                timer = loop.call_later(min(due, self.deadline) - now + 0.001, check)
+
+        timer = loop.call_later(0, check)
+        try:
+            await self._endpoint.complete(exchange)
+        finally:
+            timer.cancel()
+        self.streams |= len(transcript.arrivals) > 1
+        return transcript.answer(self._secrets)
+
+    async def flush(self) -> None:
+        """Gives up for good if the first attempts fail."""
+        for _ in range(_TRIES * self.flushes):
+            status = await asyncio.to_thread(self.control.flush_cache)
+            self._flushed |= status == 200
+            if status != 400 or self.out_of_time:  # 400: requests remain
+                break
+            await asyncio.sleep(_BUSY_SECONDS)
+        self.flushes = self._flushed
+
+    async def _fails(self, probe: Probe) -> str | None:
+        """A server may refuse with any status, but it then does so every time."""
+        for _ in range(_TRIES):
+            answer = await self.complete(*self.prepare(probe, tokens=2))
+            if not answer.error or answer.timed_out or answer.nan:
+                return None
+            if is_refused(answer):
+                break
+        return answer.error
+
+
+def is_refused(answer: Answer) -> bool:
+    return (answer.error or "").startswith(("HTTP 400", "HTTP 413", "HTTP 422"))
+
+
+def _agree(
+    target: Target,
+    facts: ServerFacts,
+    options: Options,
+    report: Report,
+    like: tuple[Api, Form] | None,
+) -> Agreement:
+    """A server with no tokenizer does not always say so, so token ids are the last resort."""
+    apis = [BACKENDS[target.backend]] if target.backend else list(_BACKENDS)
+    if not target.backend and facts.info is None and facts.models:
+        apis.remove("generate")
+    offers = [(api, ids) for ids in (False, True) for api in apis if not (ids and api == "chat")]
+    if like:
+        offers = [(like[0], like[1] == "ids")]
+    elif facts.settings.get("skip_tokenizer_init") is True:
+        offers = [offer for offer in offers if offer[1]] or offers
+    refusal = None
+    for api, ids in offers:
+        workload = Workload(
+            tokenize_prompt=ids,
+            request_timeout=min(options.timeout, options.duration / 4),
+            extra_request_body=options.extra_request_body,
+        )
+        chosen = dataclasses.replace(target, backend=_BACKENDS[api])
+        try:
+            return shake_hands(chosen, facts, workload, Lexicon(), report)
+        except SettingError as error:
+            refusal = refusal or error
+    assert refusal is not None
+    raise refusal

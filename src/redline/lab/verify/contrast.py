@@ -1,0 +1,113 @@
+"""How two answers to one prompt differ, before any standard is applied."""
+
+import msgspec
+
+from redline.lab.verify.answer import Answer, Token
+
+__all__ = ["Contrast", "common_length", "contrast"]
+
+_HELD_BACK = 16  # characters that a server may keep until it knows what they start
+_FULL_LIST = 4  # rivals
+
+
+class Contrast(msgspec.Struct, kw_only=True):
+    """Positions count from 0, and logprobs are in nats. Tokens are compared up to the split."""
+
+    tokens: int = 0  # that were compared
+    scored: bool = False  # both show their margins
+    first: int | None = None  # the first token with any changed bit
+    split: int | None = None  # the first other token
+    margin: float = 0.0  # there, the least by which either answer preferred its own token
+    outsider: bool = False  # there, the new token is not among the reference's likeliest
+    shift: float = 0.0  # the largest change in a chosen token's logprob
+    shifted: int = 0  # and where
+    wobble: float | None = None  # the largest change in the lead over the runner-up
+    character: int | None = None  # the first other character
+    reworded: bool = False  # more than white space differs
+
+    @property
+    def same(self) -> bool:
+        return self.first is None and self.character is None
+
+
+def contrast(reference: Answer, answer: Answer) -> Contrast:
+    """Where a limit or the client cut one short, only their common length counts."""
+    whole = reference.asked == answer.asked and bool(reference.finish and answer.finish)
+    found = Contrast(tokens=min(reference.count, answer.count))
+    if reference.tokens and answer.tokens:
+        found.scored = reference.scored and answer.scored
+        _compare_tokens(reference, answer, whole, found)
+    _compare_text(reference, answer, whole, found)
+    return found
+
+
+def common_length(one: str, other: str) -> int:
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((at for at, (a, b) in pairs if a != b), min(len(one), len(other)))
+
+
+def _compare_tokens(reference: Answer, answer: Answer, whole: bool, found: Contrast) -> None:
+    # A repetition penalty or a banned end token lets a greedy answer pass over the likeliest.
+    penalised = any(
+        token.top and token.logprob is not None and token.logprob < token.top[0][1]
+        for token in reference.tokens
+    )
+    for at, (old, new) in enumerate(zip(reference.tokens, answer.tokens, strict=False)):
+        if old != new and found.first is None:
+            found.first = at
+        if old.name != new.name:
+            found.split, found.tokens = at, at + 1
+            if found.scored:
+                before, after = _lead(old, new.name), _lead(new, old.name)
+                found.margin = (before + after) / 2 if penalised else max(before, after)
+                found.outsider = (
+                    not penalised and len(old.top) >= _FULL_LIST and old.rates(new.name) is None
+                )
+            return
+        if old.logprob is not None and new.logprob is not None:
+            _compare_logprobs(old, new, new.logprob - old.logprob, at, found)
+    shorter, longer = sorted((reference, answer), key=lambda each: len(each.tokens))
+    if (at := len(shorter.tokens)) < len(longer.tokens) and (whole or shorter.ended):
+        # An end token that is not listed is at best the runner-up.
+        found.split, found.first = at, at if found.first is None else found.first
+        if found.scored and not penalised:
+            (_, best), (_, second), *_ = longer.tokens[at].top
+            found.margin = best - second
+
+
+def _compare_logprobs(old: Token, new: Token, change: float, at: int, found: Contrast) -> None:
+    if abs(change) > found.shift:
+        found.shift, found.shifted = abs(change), at
+    for rival, before in old.top:
+        if rival != old.name:
+            if (after := new.rates(rival)) is not None:
+                found.wobble = max(found.wobble or 0.0, abs(change - (after - before)))
+            return
+
+
+def _lead(token: Token, rival: str) -> float:
+    """A rival that is not listed is at best as likely as the last that is."""
+    rated = token.rates(rival)
+    own = token.top[0][1] if token.logprob is None else token.logprob
+    return own - (token.top[-1][1] if rated is None else rated)
+
+
+def _compare_text(reference: Answer, answer: Answer, whole: bool, found: Contrast) -> None:
+    shorter, longer = sorted((reference, answer), key=lambda each: len(each.written))
+    one, other = shorter.written, longer.written
+    if whole:
+        parts = [(each.reasoning, each.text, each.calls) for each in (reference, answer)]
+        differs = parts[0] != parts[1] or reference.finish != answer.finish
+    else:
+        if not shorter.ended:
+            one = one[:-_HELD_BACK]
+            other = other[: len(one)]
+        differs = one != other
+    if differs:
+        found.character = common_length(one, other)
+        one, other = "".join(one.split()), "".join(other.split())
+        found.reworded = one != other if whole or shorter.ended else not _agree(one, other)
+
+
+def _agree(one: str, other: str) -> bool:
+    return one.startswith(other) or other.startswith(one)

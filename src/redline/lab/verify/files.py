@@ -1,0 +1,128 @@
+"""Saved references, findings and results: one JSON document each."""
+
+import json
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+
+from redline.lab.errors import FileError
+from redline.lab.json_lines import MAX_NESTING, nesting, read_text
+from redline.lab.report.output import write_whole
+from redline.lab.target import Api
+from redline.lab.verify.answer import Answer
+from redline.lab.verify.probes import Form, Thread
+from redline.lab.verify.result import FORMAT_VERSION, Finding, Result, Server
+from redline.lab.verify.standard import StandardName
+
+__all__ = ["Reference", "SavedFinding", "encode", "holds_kind", "load", "save"]
+
+_MAX_BYTES = 256 * 2**20
+_MAX_THREADS, _MAX_TURNS, _MAX_ANSWER_TOKENS = 4096, 64, 4096
+_KIND = re.compile(r'"kind"\s*:\s*"(verification|reference|finding)"')
+_USES = {
+    "reference": "a reference, for `redline verify --against`",
+    "finding": "a finding, for `redline verify --replay`",
+    "verification": "the result of a verification, for `redline report`",
+}
+
+
+class Reference(msgspec.Struct, frozen=True, kw_only=True):
+    format_version: int = FORMAT_VERSION
+    kind: Literal["reference"] = "reference"
+    server: Server
+    api: Api
+    form: Form
+    extra_request_body: dict[str, Any] = {}  # less its secrets
+    threads: Annotated[list[Thread], msgspec.Meta(max_length=_MAX_THREADS)]
+    answers: list[list[Answer]]  # for each probe of each thread
+
+    def __post_init__(self) -> None:
+        turns = [len(thread.probes) for thread in self.threads]
+        if turns != list(map(len, self.answers)) or not all(0 < n <= _MAX_TURNS for n in turns):
+            raise ValueError(f"each thread needs 1 to {_MAX_TURNS} probes, and an answer to each")
+        if not turns:
+            raise ValueError("it holds no prompt")
+        if (self.api == "chat") != (self.form in ("tools", "chat")):
+            raise ValueError(f"the {self.api} API takes no prompts in the form {self.form!r}")
+        if not isinstance(self.extra_request_body.get("sampling_params", {}), dict):
+            raise ValueError("sampling_params must be an object")
+        if not all(
+            0 < probe.max_tokens <= _MAX_ANSWER_TOKENS and 0 <= thread.size <= 2**24
+            for thread in self.threads
+            for probe in thread.probes
+        ):
+            raise ValueError(f"max_tokens must be from 1 to {_MAX_ANSWER_TOKENS:,}, and size sane")
+
+
+class SavedFinding(msgspec.Struct, frozen=True, kw_only=True):
+    format_version: int = FORMAT_VERSION
+    kind: Literal["finding"] = "finding"
+    finding: Finding
+    standard: StandardName | None = None  # these two, if the user chose them
+    tolerance: Annotated[float, msgspec.Meta(gt=0, le=1000)] | None = None
+    expected: Answer | None
+    got: Answer
+    reference: Reference  # the faulty thread comes first; its neighbours may be the cause
+
+
+_Stored = TypeVar("_Stored", Reference, SavedFinding, Result)
+_KINDS: dict[type, str] = {Reference: "reference", SavedFinding: "finding", Result: "verification"}
+
+
+def encode(document: Reference | SavedFinding | Result) -> str:
+    data = msgspec.json.encode(document)
+    return (msgspec.json.format(data) if isinstance(document, Result) else data).decode() + "\n"
+
+
+def save(path: Path, document: Reference | SavedFinding | Result) -> None:
+    write_whole(path, encode(document))
+
+
+def holds_kind(text: str) -> bool:
+    """Whether a file's text looks like one of these documents."""
+    return text.lstrip("\ufeff \t\r\n").startswith("{") and bool(_KIND.search(text))
+
+
+def load(path: Path, wanted: type[_Stored]) -> _Stored:
+    if path.is_file() and path.stat().st_size > _MAX_BYTES:
+        raise FileError(f"{path} is larger than the limit of {_MAX_BYTES >> 20} MiB")
+    document, name = _document(path), _KINDS[wanted]
+    kind = document.get("kind") if isinstance(document, dict) else None
+    if kind != name:
+        other = (
+            f"it is {_USES[kind]}" if kind in tuple(_USES) else "`redline verify` did not write it"
+        )
+        raise FileError(f"{path} is not a {name}: {other}")
+    version = document.get("format_version")
+    if type(version) is not int or version < 1:
+        raise FileError(f"{path} has no format_version that is a positive integer")
+    if version > FORMAT_VERSION:
+        raise FileError(
+            f"{path}: format version {version} is newer than {FORMAT_VERSION}; upgrade redline"
+        )
+    try:
+        msgspec.json.encode(document)  # half a surrogate pair could be neither sent nor saved
+        return msgspec.convert(document, wanted)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise FileError(f"{path}: {error}") from None
+
+
+def _document(path: Path) -> Any:
+    def refuse(constant: str) -> None:
+        raise FileError(f"{path} is not JSON: it holds {constant}")
+
+    if not (text := read_text(path).lstrip("\ufeff")).strip():
+        raise FileError(f"{path} is empty")
+    try:
+        document = json.loads(text, parse_constant=refuse)
+        if nesting(document) <= MAX_NESTING:
+            return document
+    except RecursionError:
+        pass
+    except json.JSONDecodeError as error:
+        raise FileError(f"{path}, line {error.lineno}: not JSON ({error.msg})") from None
+    except ValueError:
+        raise FileError(f"{path} is not JSON: a number is too long") from None
+    raise FileError(f"{path} is nested more than {MAX_NESTING} deep")

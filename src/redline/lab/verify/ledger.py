@@ -1,0 +1,196 @@
+"""Every answer of a run beside its reference, and which of them are corrupt."""
+
+import math
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from redline.lab.verify.answer import Answer
+from redline.lab.verify.content import defects, kin
+from redline.lab.verify.contrast import Contrast, contrast
+from redline.lab.verify.probes import CODE, Kind, Probe, Thread
+from redline.lab.verify.standard import Standard, measure_noise
+
+__all__ = ["STEADY_ANSWERS", "Case", "Entry", "Fault", "Ledger"]
+
+# Without logprobs, a defect can come from a near tie. These are what it takes to rule that out.
+STEADY_ANSWERS = 8  # idle answers to like prompts, none with such a defect
+_DISTINCT_PROMPTS = 3  # that then show one under load
+_IDENTICAL_ANSWERS = 30  # that show a server not to round differently at all
+_CHANCE = 0.001  # that rounding breaks so many more prompts than it mends
+
+
+@dataclass(eq=False)
+class Case:
+    probe: Probe
+    kind: Kind
+    size: int
+    reference: Answer
+    seconds: float = 0.0  # to its first token, when idle
+    longest: Answer | None = None  # of a filler's answers that agree with the reference
+    confirmed: int = 0  # tokens of the reference that a second answer has borne out
+
+    @property
+    def task(self) -> str:
+        return self.probe.task if self.kind == "agent" else self.kind
+
+
+@dataclass(eq=False, slots=True)
+class Entry:
+    case: Case
+    batch: int  # the requests in flight
+    reference: Answer | None
+    answer: Answer | None  # kept only if it differs
+    contrast: Contrast
+    proof: str | None = None  # a fault under any standard
+    defects: frozenset[str] = frozenset()  # that the reference does not have
+    right_when_idle: bool = False
+    mended: bool = False  # the reference has a defect, and this has none
+    filler: bool = False
+
+
+class Fault(NamedTuple):
+    entry: Entry
+    kind: str
+    token: int | None
+
+
+@dataclass
+class Ledger:
+    standard: Standard = field(default_factory=lambda: Standard("content", "nothing was answered"))
+    scripts: list[list[Case]] = field(default_factory=list)
+    entries: list[Entry] = field(default_factory=list)
+    timeouts: int = 0
+    errors: int = 0
+    finished: int = 0  # probes, idle ones too
+    failures: Counter[str] = field(default_factory=Counter)
+    _codes: set[str] = field(default_factory=set)
+    _idle_defects: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
+
+    @property
+    def cases(self) -> list[Case]:
+        return [case for script in self.scripts for case in script]
+
+    def plant(self, thread: Thread) -> None:
+        self._codes.update(*(probe.codes for probe in thread.probes))
+
+    def add(self, script: list[Case]) -> None:
+        self.scripts.append(script)
+        for case in script:
+            self._idle_defects[case.task] |= defects(case.probe, case.reference)
+
+    def note_reference(self, case: Case) -> None:
+        """No model makes NaN, or knows a code that it was not told, even when idle."""
+        answer = case.reference
+        self.count(answer)
+        if proof := self._proof(case, answer, None):
+            self.entries.append(Entry(case, 1, None, answer, Contrast(tokens=answer.count), proof))
+
+    def count(self, answer: Answer, filler: bool = False) -> None:
+        if answer.error and not answer.nan:
+            self.timeouts += answer.timed_out
+            self.errors += not answer.timed_out
+            self.failures[answer.error] += 1
+        elif not filler:
+            self.finished += 1
+
+    def compare(self, case: Case, answer: Answer, batch: int, filler: bool = False) -> Entry | None:
+        """None if there is nothing to judge: a request that failed is not thereby corrupt."""
+        reference = (filler and case.longest) or case.reference
+        proof = self._proof(case, answer, reference)
+        if not proof and (answer.error or not (answer.count or answer.finish)):
+            return None
+        found = Contrast() if answer.error else contrast(reference, answer)
+        entry = Entry(case, batch, reference, answer, found, proof, filler=filler)
+        if found.same and not proof:
+            entry.reference = entry.answer = None
+            case.confirmed = max(case.confirmed, min(found.tokens, case.reference.count))
+        elif not answer.error:
+            idle = defects(case.probe, case.reference)
+            now = defects(case.probe, answer, len(case.reference.written) + 1 if filler else None)
+            entry.defects, entry.mended = now - idle, bool(idle and not now)
+            entry.right_when_idle = bool(case.probe.facts and not idle)
+        # A filler runs on past its reference, where the others with its prompt vouch for it.
+        if filler and not proof and answer.count > reference.count and answer.tokens:
+            agrees = found.scored and found.split is None and not self.standard.breach(found)
+            if found.same or (agrees and self.standard.name == "margins"):
+                case.longest = answer
+        return entry
+
+    def measure(self) -> None:
+        batches = defaultdict(list)
+        for entry in self.entries:
+            batches[entry.batch].append(entry.contrast)
+        self.standard = self.standard._replace(noise=measure_noise(batches.values()))
+
+    def is_judged(self, entry: Entry) -> bool:
+        """Whether a fault in it would have shown."""
+        return bool(self._by_bits(entry) or entry.contrast.same or entry.right_when_idle)
+
+    def checked_tokens(self, entry: Entry) -> int:
+        if self._by_bits(entry) or entry.proof:
+            return entry.contrast.tokens
+        return entry.contrast.tokens * (self.is_judged(entry) and entry.case.kind != "filler")
+
+    def breach(self, entry: Entry) -> Fault | None:
+        found = entry.contrast
+        if entry.proof:
+            return Fault(entry, entry.proof, found.first if found.split is None else found.split)
+        breach = self.standard.breach(found)
+        return Fault(entry, *breach) if breach else None
+
+    def faults(self) -> list[Fault]:
+        proven = [fault for entry in self.entries if (fault := self.breach(entry))]
+        return proven + [
+            Fault(entry, min(entry.defects), entry.contrast.split) for entry in self._convicted()
+        ]
+
+    def suspects(self) -> list[Entry]:
+        """Answers with a defect that the idle model has not shown in any like prompt."""
+        return [
+            entry
+            for entry in self._spoilt()
+            if entry.defects - kin(frozenset(self._idle_defects[entry.case.task]))
+        ]
+
+    def idle_answers(self) -> Counter[str]:
+        return Counter(case.task for case in self.cases)
+
+    def _by_bits(self, entry: Entry) -> bool:
+        name = self.standard.name
+        return name == "exact" or (name == "margins" and entry.contrast.scored)
+
+    def _spoilt(self) -> list[Entry]:
+        return [e for e in self.entries if e.defects and not e.proof and not self._by_bits(e)]
+
+    def _convicted(self) -> list[Entry]:
+        if not (spoilt := self._spoilt()):
+            return []
+        suspects, idle = self.suspects(), self.idle_answers()
+        broken = [entry for entry in spoilt if entry.right_when_idle]
+        worse = len({entry.case for entry in broken})
+        better = len({e.case for e in self.entries if e.mended and e.case.probe.facts})
+        if _sign_test(worse, better) < _CHANCE:
+            return list(dict.fromkeys(broken + suspects))
+        others = [entry for entry in self.entries if not entry.defects and not entry.proof]
+        if len(others) >= _IDENTICAL_ANSWERS and all(entry.contrast.same for entry in others):
+            return suspects
+        steady = [entry for entry in suspects if idle[entry.case.task] >= STEADY_ANSWERS]
+        return steady if len({entry.case for entry in steady}) >= _DISTINCT_PROMPTS else []
+
+    def _proof(self, case: Case, answer: Answer, reference: Answer | None) -> str | None:
+        # SGLang writes NaN as null.
+        gapless = reference is not None and bool(reference.tokens) and not _has_gaps(reference)
+        if answer.nan or (gapless and _has_gaps(answer)):
+            return "nan"
+        said = self._codes.intersection(CODE.findall(answer.written))
+        return "foreign-fact" if said and said - case.probe.codes else None
+
+
+def _has_gaps(answer: Answer) -> bool:
+    return any(token.logprob is None for token in answer.tokens)
+
+
+def _sign_test(worse: int, better: int) -> float:
+    total = worse + better
+    return sum(math.comb(total, count) for count in range(better + 1)) / 2**total

@@ -1,0 +1,51 @@
+"""What the user asks of a run. Each field is the flag of the same name."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from redline.lab.verify.buckets import MAX_BATCH
+from redline.lab.verify.standard import StandardName
+from redline.lab.workload import flag
+from redline.spec.errors import SettingError
+
+__all__ = ["Options"]
+
+_RANGES: dict[str, tuple[float, float]] = {
+    "max_concurrency": (1, MAX_BATCH),
+    "duration": (1, 10**7),
+    "request_timeout": (0.001, 10**6),
+    "tokens": (1, 10**9),
+    "conversations": (1, 256),
+    "long_context": (0, 2**20),
+    "tolerance": (0.000001, 1000),
+    "seed": (0, 2**53),
+}
+_LONGEST_WAIT = 300
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    max_concurrency: int | None = None
+    duration: float = 600
+    request_timeout: float | None = None
+    tokens: int = 10_000  # a fault in one token of 1,000 then escapes one run in 22,000
+    conversations: int = 8
+    long_context: int | None = None
+    buckets: tuple[int, ...] = ()
+    server_log: str | None = None
+    standard: StandardName | None = None
+    tolerance: float | None = None
+    keep_cache: bool = False
+    seed: int | None = None
+    extra_request_body: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for name, (low, high) in _RANGES.items():
+            if (value := getattr(self, name)) is not None and not low <= value <= high:
+                raise SettingError(f"{flag(name)} must be from {low:g} to {high:,}, not {value}")
+        if not all(1 <= size <= MAX_BATCH for size in self.buckets):
+            raise SettingError(f"--buckets takes sizes from 1 to {MAX_BATCH:,}")
+
+    @property
+    def timeout(self) -> float:
+        return self.request_timeout or min(self.duration / 2, _LONGEST_WAIT)

@@ -1,0 +1,113 @@
+"""Records what a server answers when it has nothing else to do."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from time import monotonic
+
+from redline.lab.verify.answer import Answer
+from redline.lab.verify.client import Client, is_refused
+from redline.lab.verify.ledger import Case, Ledger
+from redline.lab.verify.options import Options
+from redline.lab.verify.probes import Author, Kind, Probe, Thread
+
+__all__ = ["Recorder", "Script"]
+
+Script = list[Case]  # a thread, as far as it has answers
+
+_FILLERS = 12
+_LONG_TOKENS, _SHORTEST_LONG = 8192, 384
+_LONG_SHARE = 0.02  # of the run, that one long prompt may take
+_SPARE_TOKENS = 256
+_FAILURES_IN_A_ROW = 6
+
+
+@dataclass
+class Recorder:
+    client: Client
+    ledger: Ledger
+    refusal: str | None = None  # the first of a probe that had to be left out
+    _failures: int = 0
+
+    async def write_and_record(self, author: Author, options: Options, until: float) -> None:
+        """The most needed come first, since a slow server may not get to the rest."""
+        for kind in _order(options.conversations):
+            if not self._goes_on(until):
+                return
+            if kind != "long":
+                await self.record(author.write(kind), until)
+                continue
+            tokens = self._long_tokens(options)
+            least = min(options.long_context or _SHORTEST_LONG, _SHORTEST_LONG)
+            while tokens >= least and self._goes_on(until):
+                words = math.ceil(tokens / self.client.scale)
+                if await self.record(author.write(kind, words), until):
+                    break
+                tokens //= 2
+
+    async def record(self, thread: Thread, until: float) -> Script:
+        script: Script = []
+        self.ledger.plant(thread)
+        for probe in thread.probes:
+            if not self._goes_on(until) or not (case := await self._record(thread, probe)):
+                break
+            script.append(case)
+        if script:
+            self.ledger.add(script)
+        return script
+
+    async def ask(
+        self, probe: Probe, kind: Kind, tokens: int | None = None
+    ) -> tuple[Answer, float]:
+        """With an empty cache, so that no fault of a prefix hit gets into the reference.
+
+        Also returns the seconds to the first token.
+        """
+        await self.client.flush()
+        exchange, transcript = self.client.prepare(probe, kind == "filler", tokens)
+        sent = monotonic()
+        answer = await self.client.complete(exchange, transcript)
+        return answer, min(transcript.arrivals, default=sent) - sent
+
+    async def _record(self, thread: Thread, probe: Probe) -> Case | None:
+        for _ in range(2):
+            answer, seconds = await self.ask(probe, thread.kind)
+            case = Case(probe, thread.kind, thread.size, answer, seconds)
+            if is_refused(answer) and not answer.nan:  # such as a prompt that is too long
+                self.refusal = self.refusal or f"{probe.task}: {answer.error}"
+                return None
+            self.ledger.note_reference(case)
+            if not (answer.error or answer.nan):
+                self._failures = 0
+                return case
+            self._failures += 1
+            if answer.timed_out:
+                break
+        return None
+
+    def _goes_on(self, until: float) -> bool:
+        return monotonic() < until and self._failures < _FAILURES_IN_A_ROW
+
+    def _long_tokens(self, options: Options) -> int:
+        facts = self.client.facts
+        room = (facts.context or math.inf) * 0.9 - _SPARE_TOKENS
+        if options.long_context is not None:
+            return int(min(options.long_context, room))
+        limits = [_LONG_TOKENS, room, (facts.number("max_total_num_tokens") or math.inf) / 4]
+        timed = [case for case in self.ledger.cases if case.kind == "twins"]
+        if timed and (seconds := min(case.seconds for case in timed)):
+            rate = timed[0].size * self.client.scale / seconds
+            limits.append(rate * options.duration * _LONG_SHARE)
+        return int(min(limits))
+
+
+def _order(conversations: int) -> Iterator[Kind]:
+    yield from ("filler", "agent", "filler", "copy", "twins", "filler", "long")
+    for number in range(1, max(conversations, _FILLERS - 2)):
+        kinds: dict[Kind, bool] = {
+            "filler": number < _FILLERS - 2,
+            "agent": number < conversations,
+            "copy": number < conversations,
+            "twins": number < conversations and number % 3 == 0,
+        }
+        yield from (kind for kind, wanted in kinds.items() if wanted)

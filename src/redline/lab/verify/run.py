@@ -1,0 +1,275 @@
+"""One verification, from the first request to the result."""
+
+import contextlib
+import dataclasses
+import secrets
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from time import monotonic
+
+import uvloop
+from msgspec.structs import replace
+
+from redline import __version__
+from redline.lab.control import Control
+from redline.lab.progress import Progress, Report, unheard
+from redline.lab.redaction import redact
+from redline.lab.senders import raise_file_limit
+from redline.lab.target import Target
+from redline.lab.verify.buckets import MAX_BATCH, find_buckets
+from redline.lab.verify.client import Client
+from redline.lab.verify.files import Reference, SavedFinding
+from redline.lab.verify.findings import findings_of
+from redline.lab.verify.gauge import Gauge, LogTail, tailing
+from redline.lab.verify.ledger import Case, Ledger
+from redline.lab.verify.options import Options
+from redline.lab.verify.probes import Thread
+from redline.lab.verify.reference import Recorder, Script
+from redline.lab.verify.result import Result, Server
+from redline.lab.verify.standard import arithmetic, choose_standard
+from redline.lab.verify.sweep import Sweep
+from redline.lab.verify.verdict import Plan, conclude
+
+__all__ = ["Outcome", "verify"]
+
+# When each stage must end, as a share of the time that is left at its start.
+_LOG_SHARE, _REFERENCE_SHARE, _COVER_SHARE, _CLOSING_SHARE = 0.2, 0.3, 0.85, 0.8
+_SPARE_FILES = 64
+
+
+@dataclass(frozen=True)
+class Outcome:
+    result: Result
+    reference: Reference | None
+    findings: list[SavedFinding]  # in the order of the result's
+    interrupted: bool
+
+
+def verify(
+    target: Target,
+    options: Options,
+    *,
+    against: Target | Reference | None = None,
+    replay: SavedFinding | None = None,
+    report: Report = unheard,
+) -> Outcome:
+    """A replay asks its finding's prompts at that batch, against fresh idle answers."""
+    began, started = monotonic(), datetime.now(UTC).isoformat(timespec="seconds")
+    deadline = began + options.duration
+    saved = replay.reference if replay else against if isinstance(against, Reference) else None
+    options = _completed(options, saved, replay)
+    if replay and replay.finding.across:
+        against = replay.reference
+    with contextlib.ExitStack() as stack:
+        report(Progress("connecting"))
+        log = stack.enter_context(tailing(options.server_log, options.duration * _LOG_SHARE))
+        if log and log.error:
+            report(Progress("connecting", note=f"So far, {log.error}."))
+        control = stack.enter_context(Control(target, deadline))
+        gauge, like = Gauge(control, log), (saved.api, saved.form) if saved else None
+        client = Client(target, control, options, deadline, report, like)
+        other: Client | Reference | None = against if isinstance(against, Reference) else None
+        if isinstance(against, Target):
+            control = stack.enter_context(Control(against, deadline))
+            other = Client(against, control, options, deadline, report, (client.api, client.form))
+        run = _Run(client, gauge, options, _plan(client, options, log, replay), report)
+        try:
+            uvloop.run(run.go(saved, other, replay is not None))
+            interrupted = False
+        except KeyboardInterrupt:
+            interrupted = True
+    outcome = run.outcome(interrupted)
+    result = replace(
+        outcome.result,
+        replayed=replay and replay.finding.kind,
+        started_at=started,
+        seconds=round(monotonic() - began, 3),
+    )
+    return dataclasses.replace(outcome, result=result)
+
+
+def _completed(options: Options, saved: Reference | None, replay: SavedFinding | None) -> Options:
+    return dataclasses.replace(
+        options,
+        seed=secrets.randbelow(2**31) if options.seed is None else options.seed,
+        standard=options.standard or (replay.standard if replay else None),
+        tolerance=options.tolerance or (replay.tolerance if replay else None),
+        extra_request_body=options.extra_request_body
+        or (saved.extra_request_body if saved else {}),
+    )
+
+
+def _plan(
+    client: Client, options: Options, log: LogTail | None, replay: SavedFinding | None
+) -> Plan:
+    facts = client.facts
+    asked = options.max_concurrency and max(options.max_concurrency // facts.replicas, 1)
+    limits = {
+        "the server": facts.capacity_per_rank or facts.capacity,
+        "--max-concurrency": asked,
+        "`ulimit -n`": max((raise_file_limit() - _SPARE_FILES) // facts.replicas, 1),
+        "verify": MAX_BATCH,
+    }
+    limit, limited_by = min(
+        ((value, name) for name, value in limits.items() if value), key=lambda pair: pair[0]
+    )
+    most = asked or (replay.finding.batch if replay else None)
+    buckets = find_buckets(facts, options.buckets, log.buckets if log else (), most)
+    batches = buckets.batches(limit)
+    sizes: list[int | None] = [*buckets.sizes, *[None] * (batches[-1] > buckets.sizes[-1])]
+    if replay:  # only its own batch will do
+        batch = replay.finding.batch
+        buckets = buckets._replace(sizes=[size for size in (batch - 1, batch) if size])
+        batches, sizes = [min(batch, limit)], [batch]
+    graphed = buckets.graphs and facts.graph_buckets != [] and not replay
+    return Plan(buckets, batches, sizes, limit, limited_by, graphed, options.tokens)
+
+
+class _Run:
+    def __init__(
+        self, client: Client, gauge: Gauge, options: Options, plan: Plan, report: Report
+    ) -> None:
+        self._client, self._options, self._plan, self._report = client, options, plan, report
+        self._ledger = Ledger()
+        self._recorder = Recorder(client, self._ledger)
+        replicas = min(client.facts.replicas, options.max_concurrency or MAX_BATCH)
+        self._sweep = Sweep(self._recorder, gauge, replicas, report)
+        self._other: tuple[Ledger, Server] | None = None
+
+    async def go(
+        self, saved: Reference | None, other: Client | Reference | None, replaying: bool
+    ) -> None:
+        client, options, ledger, sweep = self._client, self._options, self._ledger, self._sweep
+        await client.negotiate()
+        self._report(Progress("recording the idle server's answers"))
+        author = client.author(options.seed or 0)
+        until = self._after(_REFERENCE_SHARE)
+        if saved:
+            for thread in saved.threads:
+                ledger.plant(thread)
+            for thread in saved.threads:
+                await self._recorder.record(thread, until)
+        else:
+            await self._recorder.write_and_record(author, options, until)
+        if not ledger.scripts:
+            return
+        scored = any(case.reference.scored for case in ledger.cases)
+        why = "the server does not declare itself exact"
+        standard = choose_standard(options.standard, client.facts.exact, scored, why)
+        ledger.standard = standard._replace(fixed_tolerance=options.tolerance)
+        if other:
+            await self._compare_with(other, scored)
+        if options.tolerance and all(each.standard.name != "margins" for each in self._ledgers):
+            self._note("--tolerance has no effect: the standard is not margins.")
+        sweep.first = ledger.scripts[:1] * replaying
+        await sweep.cover(self._plan.batches, options.tokens, self._after(_COVER_SHARE))
+        await sweep.look_again(client.author(-1 - (options.seed or 0)), self._after(_CLOSING_SHARE))
+        if not replaying:
+            await sweep.narrow(self._after(_CLOSING_SHARE))
+
+    def outcome(self, interrupted: bool) -> Outcome:
+        client, options, server = self._client, self._options, _server(self._client)
+        saved = []
+        for ledger, source in filter(None, [(self._ledger, server), self._other]):
+            for finding, fault in findings_of(ledger.faults(), ledger is not self._ledger):
+                entry = fault.entry
+                assert entry.answer is not None
+                own = [script for script in ledger.scripts if entry.case in script]
+                rest = [script for script in ledger.scripts if entry.case not in script]
+                saved.append(
+                    SavedFinding(
+                        finding=finding,
+                        standard=options.standard,
+                        tolerance=options.tolerance,
+                        expected=entry.reference,
+                        got=entry.answer,
+                        reference=self._reference((own or [[entry.case]]) + rest, source),
+                    )
+                )
+        longest = max((case.size for case in self._ledger.cases if case.kind == "long"), default=0)
+        result = Result(
+            **conclude(self._sweep, self._plan, self._other, interrupted),
+            findings=[each.finding for each in saved],
+            server=server,
+            api=client.api,
+            form=client.form,
+            long_context_tokens=round(longest * client.scale),
+            seed=options.seed,
+            client_version=__version__,
+        )
+        scripts = self._ledger.scripts
+        reference = self._reference(scripts, server) if scripts else None
+        return Outcome(result, reference, saved, interrupted)
+
+    @property
+    def _ledgers(self) -> list[Ledger]:
+        return [self._ledger, *(self._other or ())[:1]]
+
+    async def _compare_with(self, other: Client | Reference, scored: bool) -> None:
+        """Both are idle, so that the builds are compared and not their loads."""
+        theirs = Ledger()
+        if isinstance(other, Client):
+            self._report(Progress("recording the other server's answers"))
+            await other.negotiate()
+            recorder, until = Recorder(other, theirs), self._after(_REFERENCE_SHARE)
+            for script in self._ledger.scripts:
+                await recorder.record(_thread(script), until)
+            server = _server(other)
+            if faults := theirs.faults():
+                self._note(f"The other server has a fault of its own: {faults[0].kind}.")
+            theirs.entries.clear()
+        else:
+            for thread, answers in zip(other.threads, other.answers, strict=True):
+                pairs = zip(thread.probes, answers, strict=True)
+                cases = [Case(p, thread.kind, thread.size, answer) for p, answer in pairs]
+                theirs.add(cases)
+            server = other.server
+        ours = _server(self._client)
+        changed = [n for n, value in ours.arithmetic.items() if server.arithmetic.get(n) != value]
+        exact = ours.exact and server.exact
+        why = f"the two differ in {', '.join(changed)}" if exact else "not both are declared exact"
+        scored = scored and any(case.reference.scored for case in theirs.cases)
+        standard = choose_standard(self._options.standard, exact and not changed, scored, why)
+        if standard.name == "exact" and not self._options.standard:
+            standard = standard._replace(reason="both are declared exact, with equal arithmetic")
+        theirs.standard = standard._replace(fixed_tolerance=self._options.tolerance)
+        mine = {id(case.probe): case.reference for case in self._ledger.cases}
+        for case in theirs.cases:
+            if (answer := mine.get(id(case.probe))) and (entry := theirs.compare(case, answer, 1)):
+                theirs.entries.append(entry)
+        theirs.measure()
+        self._other = theirs, server
+
+    def _reference(self, scripts: list[Script], server: Server) -> Reference:
+        return Reference(
+            server=server,
+            api=self._client.api,
+            form=self._client.form,
+            extra_request_body=redact(
+                self._options.extra_request_body, self._client.target.secrets
+            ),
+            threads=list(map(_thread, scripts)),
+            answers=[[case.reference for case in script] for script in scripts],
+        )
+
+    def _after(self, share: float) -> float:
+        now = monotonic()
+        return now + (self._client.deadline - now) * share
+
+    def _note(self, note: str) -> None:
+        self._report(Progress("running", note=note))
+
+
+def _thread(script: Script) -> Thread:
+    return Thread(script[0].kind, [case.probe for case in script], script[0].size)
+
+
+def _server(client: Client) -> Server:
+    facts = client.facts
+    return Server(
+        base_url=client.target.base_url,
+        model=redact(client.dialect.model, client.target.secrets),
+        version=facts.version,
+        exact=facts.exact,
+        arithmetic=arithmetic(facts.settings, facts.version),
+    )

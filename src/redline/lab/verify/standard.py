@@ -1,0 +1,100 @@
+"""The three standards, and which applies to a server."""
+
+import statistics
+from collections.abc import Iterable
+from typing import Any, Literal, NamedTuple
+
+from redline.lab.verify.contrast import Contrast
+
+__all__ = [
+    "MAX_TOLERANCE",
+    "STANDARDS",
+    "Standard",
+    "StandardName",
+    "arithmetic",
+    "choose_standard",
+    "measure_noise",
+]
+
+StandardName = Literal["exact", "margins", "content"]
+STANDARDS: tuple[StandardName, ...] = "exact", "margins", "content"
+
+# In nats. A bf16 logit near 32 moves in steps of 0.25, so a tie can be two such steps wide.
+_LEAST_TOLERANCE, MAX_TOLERANCE = 0.5, 10.0
+_LEAST_FOR_OUTSIDERS = 0.05
+_TIMES_NOISE = 6  # rounding has long tails, above all where it changes a token's experts
+_FEWEST_REPLIES = 5
+# Settings under which even an exact server gives other bits.
+_ARITHMETIC = (
+    *("model_path", "load_format", "json_model_override_args", "chat_template", "device"),
+    *("dtype", "quantization", "kv_cache_dtype", "attention_backend", "moe_runner_backend"),
+    *("tp_size", "ep_size", "pp_size", "enable_dp_attention"),
+    *("tool_call_parser", "reasoning_parser"),
+)
+
+
+class Standard(NamedTuple):
+    name: StandardName
+    reason: str
+    noise: float | None = None  # None until it is measured
+    fixed_tolerance: float | None = None  # the user's
+
+    @property
+    def tolerance(self) -> float:
+        measured = min(max(_TIMES_NOISE * (self.noise or 0), _LEAST_TOLERANCE), MAX_TOLERANCE)
+        return self.fixed_tolerance or measured
+
+    @property
+    def too_noisy(self) -> bool:
+        """Whether rounding of this size could hide a fault."""
+        return not self.fixed_tolerance and _TIMES_NOISE * (self.noise or 0) > MAX_TOLERANCE
+
+    def breach(self, found: Contrast) -> tuple[str, int | None] | None:
+        """The kind of corruption that the bits alone prove, and its first token."""
+        if found.same or self.name == "content":
+            return None
+        if self.name == "exact":
+            if found.first is None:
+                return "changed-text", None
+            return "changed-token" if found.first == found.split else "changed-logprob", found.first
+        if not found.scored:
+            return None
+        if found.shift > self.tolerance:
+            return "changed-logprob", found.shifted
+        if found.split is None:
+            return ("changed-text", None) if found.reworded else None
+        allowed = self.tolerance
+        if found.outsider and not self.fixed_tolerance:  # a tie is not between the first and sixth
+            allowed = min(max(_TIMES_NOISE * (self.noise or 0), _LEAST_FOR_OUTSIDERS), allowed)
+        return ("changed-token", found.split) if found.margin > allowed else None
+
+
+def choose_standard(
+    asked: StandardName | None, exact: bool, scored: bool, why_not_exact: str
+) -> Standard:
+    if asked:
+        return Standard(asked, "it was asked for")
+    if exact:
+        return Standard("exact", "the server declares that its answers do not depend on the batch")
+    if scored:
+        return Standard("margins", f"{why_not_exact}, and there are logprobs")
+    return Standard("content", f"{why_not_exact}, and there are no top logprobs")
+
+
+def measure_noise(batches: Iterable[list[Contrast]]) -> float | None:
+    """The typical reply's largest change of a margin, at the batch size where that is most.
+
+    Only tokens on which both answers agree count, and medians pass over a few corrupt replies.
+    """
+    groups = [[each.wobble for each in batch if each.wobble is not None] for batch in batches]
+    pooled = [wobble for group in groups for wobble in group]
+    large = [group for group in groups if len(group) >= _FEWEST_REPLIES]
+    return max(map(statistics.median, [pooled, *large])) if pooled else None
+
+
+def arithmetic(settings: dict[str, Any], version: str | None) -> dict[str, str]:
+    """What must be equal for two exact servers to owe each other equal bits."""
+    described = {name: str(settings.get(name)) for name in _ARITHMETIC}
+    if settings.get("load_format") == "dummy":
+        described["random_seed"] = str(settings.get("random_seed"))
+    return {"version": str(version), **described}
