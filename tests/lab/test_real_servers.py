@@ -1,14 +1,9 @@
 """Against real clocks, servers and clients. These need a machine that is not busy."""
 
-import contextlib
 import json
-import os
-import socket
 import subprocess
-import time
 from statistics import median
 
-import httpx
 import pytest
 
 from redline.lab.bench import run_benchmark
@@ -16,6 +11,7 @@ from redline.lab.target import Target
 from redline.lab.workload import Workload
 from tests.api.served import Served
 from tests.api.test_bench_serving import sglang_python  # noqa: F401
+from tests.lab.peer import transformers_serving
 from tests.lab.scripted import Script, ScriptedServer
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
@@ -115,27 +111,8 @@ def test_sglangs_client_gets_the_same_figures_from_our_server(sglang_python, ser
 
 @pytest.fixture
 def transformers_url(smollm):
-    if not (python := os.environ.get("REDLINE_TRANSFORMERS_PYTHON")):
-        pytest.skip("REDLINE_TRANSFORMERS_PYTHON must name a Python with transformers[serving]")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    flags = (
-        "serve HuggingFaceTB/SmolLM2-135M-Instruct --continuous-batching --dtype float32 "
-        "--device cpu --cb-block-size 32 --cb-num-blocks 128 --cb-max-batch-tokens 256 "
-        f"--host 127.0.0.1 --port {port}"
-    )
-    with subprocess.Popen(
-        [python, "-m", "transformers.cli.transformers", *flags.split()]
-    ) as server:
-        try:
-            while server.poll() is None:
-                with contextlib.suppress(httpx.TransportError):
-                    httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False)
-                    break
-                time.sleep(0.5)
-            yield f"http://127.0.0.1:{port}"
-        finally:
-            server.kill()
+    with transformers_serving("float32") as url:
+        yield url
 
 
 def test_transformers_serve_is_measured_from_its_address_alone(transformers_url):

@@ -1,4 +1,4 @@
-"""`redline report`: runs and logs as one HTML page, CSV or Markdown."""
+"""`redline report`: runs, logs and verifications as one HTML page, CSV or Markdown."""
 
 import json
 import sys
@@ -16,14 +16,14 @@ def _parser() -> OneLineParser:
     parser = OneLineParser(
         prog="redline report",
         description="Write runs as one self-contained HTML page, CSV or Markdown: throughput "
-        "against speed per user, latency percentiles, comparisons and warnings; and what "
-        "servers' logs show.",
+        "against speed per user, latency percentiles, comparisons and warnings; what servers' "
+        "logs show; and what `redline verify` covered.",
     )
     parser.add_argument(
         "runs",
         nargs="+",
         metavar="RUNS",
-        help="record files, bench_serving's JSONL or printouts, or servers' logs; "
+        help="record files, bench_serving's JSONL or printouts, servers' logs or verify's results; "
         "FILE#TAG takes part of a file of runs",
     )
     parser.add_argument(
@@ -43,8 +43,9 @@ def _parser() -> OneLineParser:
     )
     parser.add_argument(
         "--table",
-        choices=["runs", "comparisons", "logs"],
-        help="what a CSV holds: a row for each run (the default), verdict or span of a log",
+        choices=["runs", "comparisons", "logs", "coverage"],
+        help="what a CSV holds: a row for each run (the default), verdict, span of a log, "
+        "or batch size of a verification",
     )
     parser.add_argument("--title", help="the heading of the page or the Markdown")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
@@ -73,6 +74,7 @@ def main(argv: list[str]) -> int:
     from redline.lab.report.page import render_page
     from redline.lab.report.spreadsheet import (
         render_comparisons_csv,
+        render_coverage_csv,
         render_logs_csv,
         render_runs_csv,
     )
@@ -80,22 +82,23 @@ def main(argv: list[str]) -> int:
     for source, _ in filter(None, map(find_file, args.runs)):
         if any(path.is_file() and path.samefile(source) for path in paths):
             raise FileError(f"{source} holds the runs; write the report to another file")
-    files, logs = read_inputs(args.runs)
+    files, logs, verifications = read_inputs(args.runs)
     for warning in (warning for file in files for warning in file.warnings):
         _say(warning.message)
-    report = build_report(
-        files, args.title or ("Benchmark report" if files else "Log report"), logs
-    )
+    title = f"{'Benchmark' if files else 'Verification' if verifications else 'Log'} report"
+    report = build_report(files, args.title or title, logs, verifications)
     if args.table == "comparisons" and "csv" in outputs.values() and not report.comparisons:
         raise SettingError("--table comparisons needs two servers or tags with a load in common")
-    table = args.table or ("runs" if files else "logs")
-    if "csv" in outputs.values() and not (logs if table == "logs" else files):
+    table = args.table or ("runs" if files else "coverage" if verifications else "logs")
+    held = {"logs": logs, "coverage": verifications}.get(table, files)
+    if "csv" in outputs.values() and not held:
         raise SettingError(f"--table {table} has nothing to show: no file holds {table}")
 
     tables = {
         "runs": render_runs_csv,
         "comparisons": render_comparisons_csv,
         "logs": render_logs_csv,
+        "coverage": render_coverage_csv,
     }
     render = {"html": render_page, "csv": tables[table], "md": render_markdown}
     for path, kind in outputs.items():

@@ -16,7 +16,7 @@ __all__ = ["Answer", "Control"]
 _MAX_BYTES = 16 * 2**20
 _CONNECT_SECONDS = 5
 _FLUSH_SECONDS = 10
-_LEAST_SECONDS = 1
+_LEAST_SECONDS = 5
 
 
 class Answer(NamedTuple):
@@ -28,7 +28,7 @@ class Control:
     """Like the measured requests, these pass no proxy and follow no redirect."""
 
     def __init__(self, target: Target, deadline: float = math.inf) -> None:
-        """No call waits more than a moment past `deadline`, a time of `monotonic`."""
+        """No call waits more than a few seconds past `deadline`, a time of `monotonic`."""
         self.base_url = target.base_url
         self._deadline = deadline
         self._secrets = target.secrets

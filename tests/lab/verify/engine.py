@@ -34,7 +34,8 @@ class Design:
     slots: int = 10**6
     metrics: bool = True
     graphs_to: int = 10**6  # larger batches are eager
-    step_seconds: float = 0.0005
+    step_seconds: float = 0.001
+    lone_seconds: float = 0.0  # of a step with one request
     log: object = None  # a file for a decode line every few steps
     # Faults. `token` may replace what a row has chosen.
     token: Callable = lambda engine, row, word: word
@@ -158,7 +159,7 @@ class Engine(ScriptedServer):
     async def _run(self):
         design = self.design
         while self.rows or self.queue:
-            await asyncio.sleep(design.step_seconds)
+            await asyncio.sleep(design.step_seconds if self.batch > 1 else design.lone_seconds)
             while self.queue and self.batch < design.slots:
                 self.rows.append(self.queue.popleft())
             self.peak = max(self.peak, self.batch)

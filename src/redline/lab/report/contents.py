@@ -1,8 +1,8 @@
 """What a report holds, whatever its format."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import msgspec
@@ -17,6 +17,7 @@ from redline.lab.grid import Grid, counted, figure
 from redline.lab.knee import find_knee
 from redline.lab.logs.summary import LogSummary
 from redline.lab.records import FORMAT_VERSION, RunRecord, RunWarning
+from redline.lab.verify.result import Result
 from redline.spec.errors import SettingError
 
 __all__ = ["Report", "Sweep", "build_report"]
@@ -86,11 +87,13 @@ class Report:
     comparisons: list[Comparison]
     warnings: list[RunWarning]  # about the files and the runs; comparisons hold their own
     logs: Sequence[LogSummary] = ()
+    verifications: Mapping[str, Result] = field(default_factory=dict)  # by the file's name
 
     @property
     def summary(self) -> str:
         count = sum(len(series.runs) for series in self.series)
-        parts = [counted(n, noun) for n, noun in ((count, "run"), (len(self.logs), "log")) if n]
+        counts = {"run": count, "log": len(self.logs), "verification": len(self.verifications)}
+        parts = [counted(n, noun) for noun, n in counts.items() if n]
         return f"{' and '.join(parts)} from {', '.join(self.sources)}."
 
     def document(self) -> dict[str, Any]:
@@ -113,10 +116,20 @@ class Report:
             "comparisons": [comparison.document() for comparison in self.comparisons],
             "warnings": msgspec.to_builtins(self.warnings),
             "logs": [log.document for log in self.logs],
+            "verifications": [
+                {"source": name, **msgspec.to_builtins(result)}
+                for name, result in self.verifications.items()
+            ],
         }
 
 
-def build_report(files: Sequence[RunFile], title: str, logs: Sequence[LogSummary] = ()) -> Report:
+def build_report(
+    files: Sequence[RunFile],
+    title: str,
+    logs: Sequence[LogSummary] = (),
+    verifications: Mapping[str, Result] | None = None,
+) -> Report:
+    sources = [*(file.name for file in files), *(log.name for log in logs), *(verifications or ())]
     series = _distinct(files)
     if len(series) > _MAX_SERIES:
         raise SettingError(
@@ -135,12 +148,13 @@ def build_report(files: Sequence[RunFile], title: str, logs: Sequence[LogSummary
         comparisons.append(compare(others[:MAX_SIDES], Criteria()))
     return Report(
         title=title,
-        sources=list(dict.fromkeys([*(f.name for f in files), *(log.name for log in logs)])),
+        sources=list(dict.fromkeys(sources)),
         series=series,
         sweeps=[sweep for one in series for sweep in _sweeps(one)],
         comparisons=[comparison for comparison in comparisons if comparison.rows],
         warnings=[*warnings, *about_runs([(one.label, one) for one in series])],
         logs=logs,
+        verifications=verifications or {},
     )
 
 

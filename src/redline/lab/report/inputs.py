@@ -1,23 +1,37 @@
-"""Sorts a report's files into runs and servers' logs. One file may hold both."""
+"""Sorts a report's files into runs, servers' logs and verifications."""
 
 import os
 from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
 
 from redline.lab.compare.files import RunFile, read_file, short_names
 from redline.lab.logs.reader import LogReader, NotALogError, read_log
 from redline.lab.logs.summary import LogSummary, summarise
+from redline.lab.verify.files import is_ours, load
+from redline.lab.verify.result import Result
 
-__all__ = ["read_inputs"]
+__all__ = ["Inputs", "read_inputs"]
 
 
-def read_inputs(texts: Sequence[str]) -> tuple[list[RunFile], list[LogSummary]]:
-    files, logs = [], {}
+class Inputs(NamedTuple):
+    files: list[RunFile]
+    logs: list[LogSummary]
+    verifications: dict[str, Result]  # by the file's name
+
+
+def read_inputs(texts: Sequence[str]) -> Inputs:
+    """One file may hold both runs and a log."""
+    files, logs, verifications = [], {}, {}
     for text, name in zip(texts, short_names(texts), strict=True):
+        if is_ours(path := Path(os.path.expanduser(text))):
+            verifications[name] = load(path, Result)
+            continue
         if log := _log_in(text):
             logs[name] = summarise(log, log.name if text == "-" else name)
         if not log or (log.holds_results and text != "-"):
             files.append(read_file(text, name))
-    return files, list(logs.values())
+    return Inputs(files, list(logs.values()), verifications)
 
 
 def _log_in(text: str) -> LogReader | None:

@@ -5,10 +5,11 @@ from collections.abc import Iterable, Iterator
 
 from redline.lab.compare import wording
 from redline.lab.compare.comparison import Comparison
-from redline.lab.grid import Grid
+from redline.lab.grid import Grid, Section
 from redline.lab.records import RunWarning
 from redline.lab.redaction import printable
 from redline.lab.report.contents import Report
+from redline.lab.verify.wording import sections
 
 __all__ = ["render_markdown"]
 
@@ -23,10 +24,22 @@ def render_markdown(report: Report) -> str:
     if report.logs:
         blocks.append("## Logs")
     for log in report.logs:
-        for index, (title, parts) in enumerate(log.sections):
-            if shown := [_table(p) if isinstance(p, Grid) else _text(p.strip()) for p in parts]:
-                blocks += [f"{'####' if index else '###'} {_text(title)}", *shown]
+        blocks += _sections(log.sections)
+    if report.verifications:
+        blocks.append("## Verifications")
+    for result in report.verifications.values():
+        blocks += _sections(sections(result))
     return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _sections(parts: Iterable[Section]) -> Iterator[str]:
+    for index, (title, blocks) in enumerate(parts):
+        if shown := [_table(b) if isinstance(b, Grid) else _paragraph(b.strip()) for b in blocks]:
+            yield from (f"{'####' if index else '###'} {_text(title)}", *shown)
+
+
+def _paragraph(text: str) -> str:
+    return _code(text[2:]) if text.startswith("$ redline verify ") else _text(text)
 
 
 def _runs(report: Report) -> list[str]:

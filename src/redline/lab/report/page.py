@@ -10,16 +10,15 @@ from redline.lab.compare import wording
 from redline.lab.redaction import printable
 from redline.lab.report import charts
 from redline.lab.report.contents import Report
+from redline.lab.report.coverage import coverage_chart
+from redline.lab.verify.wording import sections
 
 __all__ = ["render_page"]
 
 
 def render_page(report: Report) -> str:
-    return (
-        _template()
-        .render(report=report, wording=wording, charts=charts, version=__version__)
-        .lstrip()
-    )
+    tools = {"wording": wording, "charts": charts, "coverage": coverage_chart, "sections": sections}
+    return _template().render(report=report, version=__version__, **tools).lstrip()
 
 
 @cache

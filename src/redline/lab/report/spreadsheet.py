@@ -1,4 +1,4 @@
-"""The report as CSV: one row for each run, each verdict, or each span of a log."""
+"""The report as CSV: one row for each run, each verdict, each span of a log, or each batch."""
 
 import csv
 import io
@@ -13,8 +13,9 @@ from redline.lab.compare.rows import Row
 from redline.lab.records import RunRecord
 from redline.lab.redaction import printable
 from redline.lab.report.contents import Report
+from redline.lab.verify.result import Level
 
-__all__ = ["render_comparisons_csv", "render_logs_csv", "render_runs_csv"]
+__all__ = ["render_comparisons_csv", "render_coverage_csv", "render_logs_csv", "render_runs_csv"]
 
 _SCALARS = [
     field.name
@@ -48,6 +49,17 @@ def render_logs_csv(report: Report) -> str:
     columns = ["time", "seconds", "tokens_per_s", "running", "peak_queue", "peak_usage"]
     rows = ({"log": log.name} | span for log in report.logs for span in log.document["timeline"])
     return _render(["log", *columns], rows)
+
+
+def render_coverage_csv(report: Report) -> str:
+    about = "verification", "verdict", "standard", "batch_source"
+    rows = (
+        dict(zip(about, (name, result.verdict, result.standard, result.batch_source), strict=True))
+        | msgspec.structs.asdict(level)
+        for name, result in report.verifications.items()
+        for level in result.levels
+    )
+    return _render([*about, *Level.__struct_fields__], rows)
 
 
 def _verdicts(report: Report) -> Iterator[dict[str, Any]]:

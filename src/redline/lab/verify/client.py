@@ -131,7 +131,7 @@ class Client:
 
     async def flush(self) -> None:
         """Gives up for good if the first attempts fail."""
-        for _ in range(_TRIES * self.flushes):
+        for _ in range(_TRIES * (self.flushes and not self.out_of_time)):
             status = await asyncio.to_thread(self.control.flush_cache)
             self._flushed |= status == 200
             if status != 400 or self.out_of_time:  # 400: requests remain

@@ -1,41 +1,28 @@
 """Which batch sizes and buckets a run has really tested."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from redline.lab.verify.buckets import Buckets
-from redline.lab.verify.ledger import Entry, Ledger
 from redline.lab.verify.result import Bucket, Level, State
-from redline.lab.verify.sweep import Stay
+from redline.lab.verify.sweep import Stay, Sweep
 
 __all__ = ["bucket_states", "levels_of", "ran_eagerly"]
 
 _EAGER_SHARE = 0.75  # fewer may be steps with a prompt, or with one request more
 
 
-def levels_of(
-    planned: Sequence[int],
-    stays: Sequence[Stay],
-    ledger: Ledger,
-    buckets: Buckets,
-    corrupt: Collection[Entry],
-    *,
-    confirmed: bool,
-    counted: bool,
-) -> list[Level]:
-    """`confirmed` and `counted` say whether the server reports its batch, and its steps."""
+def levels_of(sweep: Sweep, planned: Sequence[int], buckets: Buckets) -> list[Level]:
+    ledger, counted = sweep.ledger, sweep.gauge.steps is not None
+    corrupt = {fault.entry for fault in ledger.faults()}
     by_target: dict[int, list[Stay]] = defaultdict(list, {target: [] for target in planned})
-    for stay in stays:
+    for stay in sweep.stays:
         by_target[stay.held.target].append(stay)
     levels = []
     for target, own in sorted(by_target.items()):
         judged = [e for stay in own for e in stay.entries if ledger.is_judged(e) or e in corrupt]
         probes = [entry.case.kind for entry in judged if not entry.filler]
-        reached = {
-            stay.held.batch(confirmed)
-            for stay in own
-            if any(ledger.is_judged(entry) and not entry.filler for entry in stay.entries)
-        }
+        reached = set(map(sweep.batch, own))
         corrupted = sum(entry in corrupt for entry in judged)
         levels.append(
             Level(

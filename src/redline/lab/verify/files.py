@@ -16,9 +16,9 @@ from redline.lab.verify.probes import Form, Thread
 from redline.lab.verify.result import FORMAT_VERSION, Finding, Result, Server
 from redline.lab.verify.standard import StandardName
 
-__all__ = ["Reference", "SavedFinding", "encode", "holds_kind", "load", "save"]
+__all__ = ["Reference", "SavedFinding", "encode", "is_ours", "load", "save"]
 
-_MAX_BYTES = 256 * 2**20
+_MAX_BYTES, _HEAD_BYTES = 256 * 2**20, 2**16
 _MAX_THREADS, _MAX_TURNS, _MAX_ANSWER_TOKENS = 4096, 64, 4096
 _KIND = re.compile(r'"kind"\s*:\s*"(verification|reference|finding)"')
 _USES = {
@@ -80,8 +80,16 @@ def save(path: Path, document: Reference | SavedFinding | Result) -> None:
     write_whole(path, encode(document))
 
 
-def holds_kind(text: str) -> bool:
-    """Whether a file's text looks like one of these documents."""
+def is_ours(path: Path) -> bool:
+    """Whether a file looks like one of these documents. A pipe is not read."""
+    try:
+        if not path.is_file():
+            return False
+        with path.open("rb") as file:
+            head = file.read(_HEAD_BYTES)
+    except OSError:
+        return False
+    text = head.decode(json.detect_encoding(head), "replace")
     return text.lstrip("\ufeff \t\r\n").startswith("{") and bool(_KIND.search(text))
 
 

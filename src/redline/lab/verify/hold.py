@@ -25,7 +25,7 @@ __all__ = ["Held", "Hold", "lanes_for"]
 _PULSE_SECONDS, _CONFIRMED_SECONDS, _RETRY_SECONDS = 0.02, 0.25, 0.05
 _FAILURES_IN_A_ROW = 3
 # The server is full once a request has waited so many steps, and the batch has not grown so long.
-_STALL_STEPS, _STALL_SECONDS = 64, 1.0
+_STALL_STEPS, _STALL_PULSES, _STALL_SECONDS = 64, 3, 1.0
 # How long to wait for a server to report the batch. SGLang does so once in 40 steps.
 _PATIENT_STEPS, _PATIENT_READINGS = 400, 40
 _LONGEST_FILLER, _CAUTIOUS_FILLER = 1024, 256
@@ -73,7 +73,7 @@ class Hold:
         self._peak, self._peak_step, self._peak_time = 0, 0.0, monotonic()
         self._seating = 0  # fillers of the first wave that have not begun
         self._surplus = 0  # seats to give up
-        self._lanes = self._readings = 0
+        self._lanes = self._readings = self._stalls = 0
         self._over = False
 
     @property
@@ -212,7 +212,9 @@ class Hold:
         if not self._waiting or not self._client.streams or not 0 < self._peak < self._seats:
             return
         waited = self._steps - max(min(self._waiting.values()), self._peak_step)
-        if waited < _STALL_STEPS or monotonic() - self._peak_time < _STALL_SECONDS:
+        # A client that has fallen behind sees this too, until it has read what has come.
+        self._stalls = self._stalls + 1 if waited >= _STALL_STEPS else 0
+        if self._stalls < _STALL_PULSES or monotonic() - self._peak_time < _STALL_SECONDS:
             return
         surplus, self._seats = self._seats - self._peak, self._peak
         self.held.seats = math.ceil(self._seats / self._replicas)

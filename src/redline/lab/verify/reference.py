@@ -29,9 +29,11 @@ class Recorder:
     refusal: str | None = None  # the first of a probe that had to be left out
     _failures: int = 0
 
-    async def write_and_record(self, author: Author, options: Options, until: float) -> None:
+    async def write_and_record(
+        self, author: Author, options: Options, batch: int, until: float
+    ) -> None:
         """The most needed come first, since a slow server may not get to the rest."""
-        for kind in _order(options.conversations):
+        for kind in _order(options.conversations, min(batch // 2, _FILLERS)):
             if not self._goes_on(until):
                 return
             if kind != "long":
@@ -101,11 +103,11 @@ class Recorder:
         return int(min(limits))
 
 
-def _order(conversations: int) -> Iterator[Kind]:
-    yield from ("filler", "agent", "filler", "copy", "twins", "filler", "long")
-    for number in range(1, max(conversations, _FILLERS - 2)):
+def _order(conversations: int, fillers: int) -> Iterator[Kind]:
+    yield from ("filler", "filler", "agent", "twins", "copy", "long")
+    for number in range(1, max(conversations, fillers)):
         kinds: dict[Kind, bool] = {
-            "filler": number < _FILLERS - 2,
+            "filler": number < fillers - 1,
             "agent": number < conversations,
             "copy": number < conversations,
             "twins": number < conversations and number % 3 == 0,

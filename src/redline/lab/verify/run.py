@@ -150,7 +150,7 @@ class _Run:
             for thread in saved.threads:
                 await self._recorder.record(thread, until)
         else:
-            await self._recorder.write_and_record(author, options, until)
+            await self._recorder.write_and_record(author, options, self._plan.batches[-1], until)
         if not ledger.scripts:
             return
         scored = any(case.reference.scored for case in ledger.cases)

@@ -19,7 +19,7 @@ from redline.lab.verify.reference import Recorder, Script
 __all__ = ["FEWEST_PROBES", "Stay", "Sweep"]
 
 FEWEST_PROBES = 20  # judged under load, for a clean verdict
-_FEWEST_SCRIPTS = 4
+_FEWEST_SCRIPTS, _FEWEST_LANES = 4, 6
 _FIXED_COST = 8  # a hold takes about as long as its batch plus this
 _KINDS: tuple[Kind, ...] = "agent", "long", "twins", "copy"
 _SETTLE_READINGS, _SETTLE_SECONDS = 20, 0.05
@@ -52,12 +52,29 @@ class Sweep:
 
     async def cover(self, batches: Sequence[int], tokens: int, until: float) -> None:
         """One round always. More follow until the sample is large enough, or shows a fault."""
-        size = self.sample()
-        while await self._round(batches, until) and not self.ledger.faults():
-            before, size = size, self.sample()
-            if size == before or (size[0] >= tokens and size[1] >= FEWEST_PROBES):
+        if not await self._round(batches, until):
+            return
+        for batch in (
+            missed := [stay.held.target for stay in self.stays if not self.reached(stay)]
+        ):
+            if self.ledger.faults() or (now := monotonic()) >= until:
                 return
-            batches = sorted({stay.held.seats for stay in self.stays})
+            if (await self._hold(batch, now + (until - now) / len(missed))).held.seats < batch:
+                break
+        before, most = (0, 0), max(stay.held.seats for stay in self.stays)
+        batches = sorted({min(batch, most) for batch in batches})
+        while (size := self.sample()) != before and (size[0] < tokens or size[1] < FEWEST_PROBES):
+            if self.ledger.faults() or not await self._round(batches, until):
+                return
+            before = size
+
+    def batch(self, stay: Stay) -> int:
+        """At which a probe was judged, or 0."""
+        judged = any(self.ledger.is_judged(entry) and not entry.filler for entry in stay.entries)
+        return stay.held.batch(bool(self.gauge.sources)) * judged
+
+    def reached(self, stay: Stay) -> bool:
+        return self.batch(stay) == stay.held.target
 
     async def look_again(self, author: Author, until: float) -> None:
         """Asks like prompts, first idle and then under load, to see if a defect is the model's."""
@@ -114,7 +131,7 @@ class Sweep:
 
     async def _hold(self, batch: int, until: float, scripts: Sequence[Script] = ()) -> Stay:
         ledger = self.ledger
-        self.report(Progress(f"batch {batch}, after {len(ledger.entries):,} replies"))
+        self.report(Progress(f"batch {batch}; answers so far: {len(ledger.entries):,}"))
         await self._settle()
         fillers = [case for case in ledger.cases if case.kind == "filler"] or ledger.cases[:1]
         scripts = scripts or self._choose(batch * self.replicas, until - monotonic())
@@ -153,7 +170,10 @@ class Sweep:
                 chosen.append(script)
                 seconds -= 2 * cost
                 self._turns[script[0].kind] += 1
-        return chosen or self.ledger.scripts[:1]
+        chosen = chosen or self.ledger.scripts[:1]
+        # A slow server has had time for few references, so some lanes run the same script.
+        count = max(len(chosen), min(lanes_for(seats), _FEWEST_LANES))
+        return list(itertools.islice(itertools.cycle(chosen), count))
 
     def _in_turn(self) -> Iterator[Script]:
         columns = []

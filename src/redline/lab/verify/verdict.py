@@ -54,15 +54,7 @@ def conclude(
     ledger, gauge = sweep.ledger, sweep.gauge
     own = _judgement(ledger)
     against = other and Against(server=other[1], **_judgement(other[0]))
-    levels = levels_of(
-        plan.batches,
-        sweep.stays,
-        ledger,
-        plan.buckets,
-        {fault.entry for fault in ledger.faults()},
-        confirmed=bool(gauge.sources),
-        counted=gauge.steps is not None,
-    )
+    levels = levels_of(sweep, plan.batches, plan.buckets)
     buckets = bucket_states(levels, plan.buckets, plan.sizes, plan.graphed)
     if against:
         for name in "compared", "compared_tokens", "identical", "corrupted", "suspects":

@@ -1,0 +1,53 @@
+"""Two builds or configurations, live or saved."""
+
+import json
+
+import pytest
+
+from tests.lab.verify.engine import Design, Engine
+
+BRIEF = "--max-concurrency", 1
+
+
+def renames(engine, row, word):
+    return " was" if word == " is" else word
+
+
+def test_a_saved_reference_finds_a_build_that_is_steadily_wrong(verify, tmp_path):
+    saved = tmp_path / "good.json"
+    with Engine(Design(exact=True)) as good, Engine(Design(exact=True, token=renames)) as bad:
+        assert verify(good, *BRIEF, "--save-reference", saved)["against"] is None
+        document = json.dumps(json.loads(saved.read_text()), indent=2, sort_keys=True)
+        saved.write_text(f"\n{document}\n\n", encoding="utf-8-sig", newline="\r\n")
+        same = verify(good, *BRIEF, "--against", saved, "--seed", 2)
+        other = verify(bad, *BRIEF, "--against", saved)
+        [finding] = other["findings"]
+        again, mended = (verify(each, *BRIEF, "--replay", finding["file"]) for each in (bad, good))
+    assert same["verdict"] == "clean" and "--conversations has no effect" in same["notes"]
+    assert same["against"]["identical"] == same["against"]["compared"] > 10
+    assert other["corrupted"] == other["against"]["corrupted"] > 0
+    assert finding["across"] and "' was', not ' is'" in finding["message"]
+    assert (again["verdict"], mended["verdict"]) == ("corrupt", "clean")
+
+
+@pytest.mark.parametrize(
+    ("info", "standard", "cause"),
+    [({}, "exact", "equal arithmetic"), ({"kv_cache_dtype": "fp8"}, "margins", "kv_cache_dtype")],
+)
+def test_exact_servers_owe_equal_bits_only_under_equal_settings(verify, info, standard, cause):
+    with Engine(Design(exact=True)) as one, Engine(Design(info, exact=True)) as other:
+        result = verify(one, *BRIEF, "--against", other.url)
+    against = result["against"]
+    assert (result["verdict"], result["standard"], against["standard"]) == (
+        "clean",
+        "exact",
+        standard,
+    )
+    assert cause in against["standard_reason"] and other.peak == 1
+
+
+def test_without_logprobs_a_build_that_loses_many_facts_is_found(verify):
+    forgetful = Design(logprobs=False, forgets=lambda prompt: True)
+    with Engine(forgetful) as bad, Engine(Design(logprobs=False)) as good:
+        result = verify(bad, "--max-concurrency", 1, "--conversations", 4, "--against", good.url)
+    assert result["against"]["standard"] == "content" and result["kinds"]["lost-fact"]["across"]
