@@ -4,6 +4,7 @@ On a GPU the three large families have their real width, and as many layers as f
 the same path with tiny ones.
 """
 
+import contextlib
 import json
 import os
 import shutil
@@ -21,7 +22,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 FAMILIES = {"qwen3_5_moe": HYBRID, "glm_moe_dsa": GLM, "deepseek_v4": DEEPSEEK}
 BATCH, BUCKETS = 96, [1, 2, 4, 8, 16, 32, 64, 128]  # the last serves 65 to 96
 LONG = 3000  # tokens: past where either indexer starts to choose
-SERVE = ["--max-running-requests", str(BATCH), "--context-length", "4096"]
+SERVE = ["--max-running-requests", str(BATCH), "--context-length", "4096", "--log-level", "warning"]
 CACHE_TOKENS = 150_000  # beside the requests' state
 
 
@@ -64,7 +65,10 @@ def test_every_bucket_to_96_is_clean(family, device, verify, tiny_model, tmp_pat
         layers = "a few tiny"
         shutil.copy(tiny_model(family) / "config.json", folder)
         flags += ["--buckets", ",".join(map(str, BUCKETS))]  # a CPU has no graphs to name
-    with serving("redline.launch_server", folder, [*SERVE, "--device", device]) as client:
+    server = serving("redline.launch_server", folder, [*SERVE, "--device", device])
+    with contextlib.ExitStack() as stack:
+        with capsys.disabled():  # the server writes to the real standard error
+            client = stack.enter_context(server)
         result = verify(client.base_url, *flags, base=[])
     names = "verdict", "compared", "compared_tokens", "peak_batch", "eager_steps", "seconds"
     with capsys.disabled():
