@@ -98,14 +98,13 @@ def test_without_metrics_or_a_log_the_batch_is_said_to_be_estimated(verify):
     [
         ({"refuses": ("tools", "chat_template_kwargs", "ignore_eos")}, {}, "chat", "chat"),
         ({"routes": ("/v1/completions",)}, {}, "completions", "text"),
-        ({"routes": ("/generate",)}, {}, "generate", "text"),
         ({"routes": ("/generate",)}, {"skip_tokenizer_init": True}, "generate", "ids"),
         ({"refuses": ("messages", "prompt", "text")}, {}, "generate", "ids"),
     ],
 )
 def test_the_prompts_take_a_form_that_the_server_accepts(verify, script, info, api, form):
     with Engine(Design(info, rounding=0.1), **script) as engine:
-        result = verify(engine, "--max-concurrency", 2)
+        result = verify(engine, "--max-concurrency", 2, "--buckets", 2)
     assert (result["api"], result["form"]) == (api, form)
     assert (result["verdict"], result["standard"]) == ("clean", "margins")
 

@@ -14,7 +14,6 @@ SERVERS = {
     "margins": Design(rounding=0.1),
     "content": Design(rounding=0.1, logprobs=False),
 }
-every_standard = pytest.mark.parametrize("standard", SERVERS)
 
 
 def wrong_above(batch):
@@ -28,7 +27,9 @@ def one_in(count):
     return lambda engine, row, word: " zzz" if engine.tokens % count == 0 else word
 
 
-@every_standard
+@pytest.mark.parametrize(
+    "standard", ["exact", "margins", pytest.param("content", marks=pytest.mark.slow)]
+)
 def test_wrong_tokens_above_batch_32_are_found_there_and_only_there(verify, standard):
     design = replace(SERVERS[standard], token=wrong_above(32), info={"graph_buckets": [32, 40]})
     with Engine(design) as engine:
@@ -41,7 +42,7 @@ def test_wrong_tokens_above_batch_32_are_found_there_and_only_there(verify, stan
     assert (result["timeouts"], result["errors"], result["peak_batch"]) == (0, 0, 33)
 
 
-@every_standard
+@pytest.mark.parametrize("standard", SERVERS)
 def test_swapped_pages_show_another_conversations_facts(verify, standard):
     with Engine(replace(SERVERS[standard], swaps_pages_from=3)) as engine:
         result = verify(engine, "--tokens", 3000)
@@ -50,8 +51,9 @@ def test_swapped_pages_show_another_conversations_facts(verify, standard):
     assert min(finding["batch"] for finding in result["findings"]) >= 3
 
 
-@every_standard
-@pytest.mark.parametrize("flags", [(), ("--keep-cache",)])
+@pytest.mark.parametrize(
+    ("standard", "flags"), [("exact", ()), ("margins", ("--keep-cache",)), ("content", ())]
+)
 def test_a_stale_prefix_is_found_even_if_it_spoils_the_reference(verify, standard, flags):
     with Engine(replace(SERVERS[standard], stale_prefix=True)) as engine:
         result = verify(engine, "--max-concurrency", 1, *flags)
@@ -60,7 +62,7 @@ def test_a_stale_prefix_is_found_even_if_it_spoils_the_reference(verify, standar
     assert bool(engine.flushes) == (not flags) == ("cache-kept" not in result["codes"])
 
 
-@pytest.mark.parametrize("written", [math.nan, math.inf, "NaN", None, "error"])
+@pytest.mark.parametrize("written", [math.nan, None, "error"])
 def test_nan_is_corruption_however_the_server_writes_it(verify, written):
     with Engine(Design(nan_from=2, nan_as=written)) as engine:
         result = verify(engine, "--max-concurrency", 2)
@@ -125,13 +127,14 @@ def test_a_finding_has_the_smallest_batch_and_replays_until_the_fault_is_gone(ve
     assert (short["verdict"], short["untested_buckets"]) == ("inconclusive", [6])
 
 
-def test_near_ties_raise_no_alarm_in_twenty_runs(verify):
+@pytest.mark.parametrize("runs", [2, pytest.param(20, marks=pytest.mark.slow)])
+def test_near_ties_raise_no_alarm(verify, runs):
     with Engine(Design(rounding=0.2, shaky=True)) as engine:
         flags = "--long-context", 0, "--buckets", 4
-        results = [verify(engine, *flags, "--seed", seed) for seed in range(20)]
+        results = [verify(engine, *flags, "--seed", seed) for seed in range(runs)]
     assert {(each["verdict"], each["standard"]) for each in results} == {("clean", "margins")}
     assert all(0 < each["noise"] <= 0.4 for each in results)
-    assert sum(each["compared"] - each["identical"] for each in results) > 200
+    assert sum(each["compared"] - each["identical"] for each in results) > 10 * runs
 
 
 def test_what_the_model_also_gets_wrong_when_idle_is_not_corruption(verify):

@@ -182,3 +182,13 @@ def test_a_stream_without_end_is_given_up():
     transcript = Transcript(2)
     transcript.feed(frames(*[chunk({"content": "a"})] * 2000), 0)
     assert "far past its limit" in transcript.answer().error
+
+
+@pytest.mark.parametrize(
+    ("written", "nan"),
+    [("NaN", True), ('"nan"', True), ("Infinity", True), ("-Infinity", False), ("-9999.0", False)],
+)
+def test_only_a_logprob_that_no_probability_has_is_nan(written, nan):
+    transcript = Transcript(2)
+    transcript.feed(frames(chunk({"content": "a"}, "a")).replace(b"-Infinity", written.encode()), 0)
+    assert (transcript.answer().nan, transcript.answer().error) == (nan, None)
