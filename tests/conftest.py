@@ -45,12 +45,12 @@ def tiny_model(pytestconfig, tmp_path_factory):
     else:
         root = tmp_path_factory.mktemp("tiny")
 
-    def folder_of(family):
-        folder = root / family
+    def folder_of(family, *flags):
+        folder = root / "".join([family, *flags])
         if not folder.exists():
             draft = tempfile.mkdtemp(dir=root)
             try:
-                subprocess.run([sys.executable, MAKE_TINY, family, draft], check=True)
+                subprocess.run([sys.executable, MAKE_TINY, family, draft, *flags], check=True)
                 os.rename(draft, folder)
             except OSError:
                 if not folder.exists():  # otherwise a parallel run finished first

@@ -71,9 +71,9 @@ def test_a_quantized_copy_keeps_its_other_parts_and_stays_close(tiny_model, tmp_
 def test_the_mtp_heads_drafts_are_the_references(tiny_model, monkeypatch, full_depth):
     seen, propose = {}, HeadDrafter.propose
 
-    def record(self, rows, positions, counts):
-        drafts = propose(self, rows, positions, counts)
-        if counts[0]:
+    def record(self, rows, positions, counts, passes):
+        drafts = propose(self, rows, positions, counts, passes)
+        if counts.any():
             seen[int(positions[0])] = int(drafts[0, 0])
         return drafts
 

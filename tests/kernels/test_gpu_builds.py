@@ -22,6 +22,7 @@ from redline.kernels.formats import Matrix
 from redline.kernels.gpu_sparse import GpuSparseKernels
 from redline.kernels.matmul.packing import PIECE_BYTES, Tiled
 from redline.models.load import _FAMILIES, Model
+from redline.parallel.ranks import Ranks
 from redline.spec.memory import state_pages
 from redline.spec.shape import DeltaShape, ModelShape
 from redline.worker.config import WorkerConfig
@@ -59,6 +60,8 @@ class Recorder(Runtime):
 
 class HollowLoader:
     """Weights that have sizes and no values."""
+
+    ranks = Ranks()
 
     def __init__(self, weight_format):
         self._format = weight_format

@@ -4,7 +4,17 @@ import re
 from pathlib import Path
 
 from redline.spec import foreign
-from redline.spec.kinds import Choice, Integer, JsonObject, Seconds, Secret, Share, Switch, Text
+from redline.spec.kinds import (
+    Address,
+    Choice,
+    Integer,
+    JsonObject,
+    Seconds,
+    Secret,
+    Share,
+    Switch,
+    Text,
+)
 from redline.spec.settings import TABLE, flag
 
 PAGE = Path(__file__).parents[2] / "docs" / "settings.md"
@@ -44,7 +54,7 @@ lowered only if the cache cannot give each request one page, and its recurrent s
 """
 
 FORMS = {Switch: "", Integer: "integer", Share: "0 to 1", JsonObject: "JSON", Text: "text"}
-FORMS |= {Seconds: "seconds", Secret: "text"}
+FORMS |= {Seconds: "seconds", Secret: "text", Address: "host:port"}
 
 
 def render():

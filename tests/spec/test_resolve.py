@@ -233,7 +233,7 @@ def test_quantization_sets_the_formats_of_dummy_weights_only():
         ({"dtype": "float16"}, "one of auto, bfloat16, float32"),
         ({"json_model_override_args": "[1]"}, "a JSON object"),
         ({"model": "a", "model_path": "b"}, "given twice"),
-        ({"tensor_parallel_size": 2}, "--tp-size 2 is not supported"),
+        ({"tensor_parallel_size": 2}, "2 ranks need GPUs 0 to 1"),
         ({"dtype": "float32", "device": "cuda"}, "only on the CPU"),
         ({"base_gpu_id": 1}, "last visible GPU is number 0"),
         ({"oea_baseline": 8}, "below the model's 8 experts per token"),

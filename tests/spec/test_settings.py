@@ -47,7 +47,7 @@ def test_the_model_can_be_named_in_three_ways(line):
         ("--port 70000", "from 0 to 65535"),
         ("a b", "unexpected argument 'b'"),
         ("a --model-path b", "given twice"),
-        ("--pp-size 2", "not supported"),
+        ("--attn-cp-size 2", "not supported"),
     ],
 )
 def test_a_bad_flag_is_named(line, message):

@@ -11,6 +11,7 @@ import zlib
 import torch
 from torch import Tensor
 
+from redline.checkpoint.cuts import cut_whole
 from redline.checkpoint.wanted import MatrixSpec, TensorSpec
 from redline.kernels.formats import E2M1_VALUES, FP8_BLOCK, MXFP4_GROUP, NVFP4_GROUP, Matrix
 from redline.spec.errors import CheckpointError
@@ -35,6 +36,16 @@ class DummyWeights:
         }
 
     def tensor(self, spec: TensorSpec) -> Tensor:
+        whole = self._whole_tensor(spec)
+        parts = [whole.narrow(spec.axis, span.start, len(span)) for span in spec.kept]
+        return torch.cat(parts, spec.axis) if parts else whole
+
+    def matrix(self, spec: MatrixSpec) -> Matrix:
+        """A rank draws all of it and keeps its share, so every layout has the same model."""
+        whole = self._whole_matrix(spec)
+        return cut_whole(whole, spec.kept) if spec.kept else whole
+
+    def _whole_tensor(self, spec: TensorSpec) -> Tensor:
         if spec.role == "norm":
             return torch.ones(spec.shape, device=self._device)
         if spec.role == "offset":
@@ -51,7 +62,7 @@ class DummyWeights:
         spread = math.sqrt(2 * shape.layers) * shape.residual_multiplier
         return _normal(spec.shape, spread / shape.embedding_multiplier, self._generator(spec.name))
 
-    def matrix(self, spec: MatrixSpec) -> Matrix:
+    def _whole_matrix(self, spec: MatrixSpec) -> Matrix:
         """A tied head is drawn apart from the embedding, or it would echo its input for ever."""
         generator = self._generator(f"{spec.role} {spec.modules[0]}")
         format = self._formats.get(spec.role, "bf16")

@@ -1,7 +1,7 @@
 """What a model asks of a checkpoint, in the checkpoint's own names."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 # `redline quantize` leaves the last three alone; "plain" is any other small matrix.
@@ -19,10 +19,31 @@ class TensorSpec:
     # is a matrix that stays fp32.
     role: Literal["norm", "offset", "bias", "embedding", "projection", "ids"]
     bound: int = 0  # that the ids stay below
+    kept: tuple[range, ...] = ()  # a rank's share, along `axis`; nothing stands for all
+    axis: int = 0
 
     @property
     def size(self) -> int:
-        return math.prod(self.shape)
+        """Of what is kept."""
+        whole = math.prod(self.shape)
+        return whole // self.shape[self.axis] * sum(map(len, self.kept)) if self.kept else whole
+
+    def cut(self, *kept: range, axis: int = 0) -> "TensorSpec":
+        if sum(map(len, kept)) == self.shape[axis]:
+            return self
+        return replace(self, kept=kept, axis=axis)
+
+
+class Cut(NamedTuple):
+    """A rank's share of a stack of matrices."""
+
+    experts: range
+    rows: tuple[range, ...]
+    columns: range
+
+    @property
+    def size(self) -> int:
+        return len(self.experts) * sum(map(len, self.rows)) * len(self.columns)
 
 
 class Stack(NamedTuple):
@@ -42,10 +63,22 @@ class MatrixSpec:
     columns: int
     role: Role
     stack: Stack | None = None  # where to look if the experts are not stored singly
+    kept: Cut | None = None  # None: all of it
 
     @property
     def size(self) -> int:
-        return len(self.modules) * self.rows * self.columns
+        """Of what is kept."""
+        return self.kept.size if self.kept else len(self.modules) * self.rows * self.columns
+
+    def cut(
+        self, *rows: range, columns: range | None = None, experts: range | None = None
+    ) -> "MatrixSpec":
+        kept = Cut(
+            experts or range(len(self.modules)),
+            rows or (range(self.rows),),
+            columns or range(self.columns),
+        )
+        return self if kept.size == self.size else replace(self, kept=kept)
 
 
 @dataclass

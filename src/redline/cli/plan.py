@@ -13,7 +13,7 @@ from redline.cli.plan_flags import (
     parse_launch,
 )
 from redline.lab.grid import print_json, print_sections
-from redline.lab.plan.machine import with_link
+from redline.lab.plan.machine import with_named_link
 from redline.lab.plan.model import read_model
 from redline.lab.plan.planner import Question, make_plan
 from redline.lab.plan.wording import plan_sections
@@ -37,7 +37,12 @@ def _parser() -> OneLineParser:
     add("-h", "--help", action="store_true", help="show this message")
     add_gpu_flag(parser)
     add("--gpus", type=count_up_to(MAX_GPUS), metavar="N", help="rank the layouts on N GPUs")
-    add("--link", type=str.lower, choices=LINKS, help="between GPUs (default: the card's usual)")
+    add(
+        "--link",
+        metavar="NAME",
+        help=f"between GPUs: {', '.join(LINKS)}, or a result of benchmarks.collectives "
+        "(default: the card's usual)",
+    )
     add(
         "--concurrency",
         type=lambda text: tuple(map(count_up_to(2**24), text.split(","))),
@@ -74,8 +79,8 @@ def main(argv: list[str]) -> int:
         raise SettingError("--accept-length must be at least 1")
     machine = machine_for(args.gpu, requested)
     if machine.card:
-        machine = machine._replace(card=with_link(machine.card, args.link))
-    elif (layout.gpus if layout else args.gpus or 1) > 1:
+        machine = machine._replace(card=with_named_link(machine.card, args.link))
+    elif (args.gpus or 1) > 1:
         raise SettingError("no GPU is visible here; name a card with --gpu")
 
     model = read_model(_folder(requested["model_path"], requested.get("revision")), requested)

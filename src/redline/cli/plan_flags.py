@@ -4,13 +4,17 @@ import argparse
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from redline.cli.flags import OneLineParser, parse_settings
+from redline.cli.flags import parse_settings
 from redline.engine.probe import probe_hardware
 from redline.lab.plan.machine import Machine, local_machine, named_card
 from redline.spec.cards import CARD_NAMES
-from redline.spec.parallel import MAX_GPUS, Layout
+from redline.spec.draft import Draft
+from redline.spec.kinds import Switch
+from redline.spec.layout_settings import settle_layout
+from redline.spec.parallel import Layout
+from redline.spec.settings import TABLE, flag
 
-_SIZES = {"tp": "tensor", "pp": "pipeline", "dp": "data", "ep": "expert"}
+_LAYOUT_NAMES = "tp_size", "pp_size", "dp_size", "ep_size", "enable_dp_attention", "attn_dp_size"
 
 
 def count_up_to(most: int) -> Callable[[str], int]:
@@ -34,37 +38,20 @@ def add_gpu_flag(parser: argparse.ArgumentParser) -> None:
 
 def add_layout_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("layout, with SGLang's meanings").add_argument
-    for short, word in _SIZES.items():
-        add(
-            f"--{short}-size",
-            f"--{short}",
-            f"--{word}-parallel-size",
-            f"--{word}-parallel",
-            dest=short,
-            type=count_up_to(MAX_GPUS),
-            metavar="N",
-        )
-    add("--enable-dp-attention", action="store_true", help="--dp-size divides the tensor ranks")
-    add("--attn-dp-size", type=count_up_to(MAX_GPUS), metavar="N", help="both of those in one")
+    for name in _LAYOUT_NAMES:
+        switch = isinstance(TABLE[name].kind, Switch)
+        form: dict[str, Any] = {"action": "store_true"} if switch else {"metavar": "N"}
+        add(flag(name), help=TABLE[name].help, **form)
 
 
 def parse_launch(argv: Sequence[str], prog: str) -> tuple[dict[str, Any], Layout | None]:
     """The server's settings without the layout, and the layout if one is given."""
-    parser = OneLineParser(prog=prog, allow_abbrev=False, add_help=False)
-    add_layout_flags(parser)
-    args, rest = parser.parse_known_args(argv)
-    requested = parse_settings(rest, prog)
-    if args.attn_dp_size:
-        if args.dp not in (None, args.attn_dp_size):
-            parser.error("--attn-dp-size and --dp-size differ; give one of them")
-        args.dp, args.enable_dp_attention = args.attn_dp_size, True
-    sizes = {short: size for short in _SIZES if (size := getattr(args, short))}
-    if args.enable_dp_attention and "dp" not in sizes:
-        parser.error("--enable-dp-attention needs --dp-size")
-    if not sizes:
+    requested = parse_settings(argv, prog)
+    if not requested.keys() & _LAYOUT_NAMES:
         return requested, None
-    requested |= {f"{short}_size": 1 for short in ("tp", "pp", "dp") if sizes.get(short) == 1}
-    return requested, Layout(**sizes, dp_attention=args.enable_dp_attention and args.dp > 1)
+    layout = settle_layout(Draft(requested))
+    moved = _LAYOUT_NAMES if layout.gpus > 1 or layout.ep > 1 else ()
+    return {name: value for name, value in requested.items() if name not in moved}, layout
 
 
 def machine_for(gpu: str, requested: Mapping[str, Any]) -> Machine:

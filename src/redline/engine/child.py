@@ -10,7 +10,8 @@ from pathlib import Path
 
 import msgspec
 
-from redline.engine.core import StepRunner, load_worker, run_core
+from redline.engine.core import load_worker, run_core
+from redline.engine.crew import StepRunner
 from redline.engine.launch import Launch
 from redline.engine.step_log import configure_logging
 from redline.spec.settings import Settings

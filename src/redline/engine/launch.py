@@ -1,5 +1,6 @@
 """Everything that is settled before the core starts: the model's files, shape and settings."""
 
+import importlib.util
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from redline.checkpoint.hub import locate
 from redline.checkpoint.sizes import stored_weight_bytes
 from redline.engine.probe import probe_hardware
 from redline.spec.draft import Draft
+from redline.spec.errors import SettingError
 from redline.spec.model_config import read_shape
 from redline.spec.resolve import resolve
 from redline.spec.settings import Settings
@@ -43,6 +45,8 @@ def prepare(requested: Mapping[str, object]) -> Launch:
     """Downloads the model if need be. Raises SettingError or CheckpointError."""
     asked = Draft(requested)
     model, revision = asked["model_path"], asked["revision"]
+    if asked["disaggregation_mode"] != "null" and not importlib.util.find_spec("nixl"):
+        raise SettingError("--disaggregation-mode needs NIXL; run `pip install nixl`")
     hardware = probe_hardware(gpus=asked["device"] != "cpu")
     local = Path(model).expanduser().is_dir()
     folder = locate(model, weights=False, revision=revision)

@@ -1,71 +1,139 @@
-"""The core's end of the socket to the front end."""
+"""The core's end of a socket: to the front end, to a rank, or to another server."""
 
 import select
 import socket
+from collections.abc import Iterable
+from typing import Any, Protocol
 
-from redline.engine.framing import Decoder, encode
-from redline.spec.messages import FromCore, ToCore
+import msgspec
+
+from redline.engine.framing import Decoder, FramingError, encode
+from redline.spec.messages import ToCore
 
 _READ_BYTES = 1 << 20
-_BACKLOG_BYTES = 64 << 20  # unsent; beyond this, the core waits for its reader
+_BACKLOG_BYTES = 64 << 20  # unsent; beyond this, the core waits for the front end to read
+# A machine that vanishes sends no goodbye. With these, the kernel notices within half a minute.
+_KEEP_ALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3, "TCP_NODELAY": 1}
 
 
 class LinkClosed(Exception):
     """The front end has gone."""
 
 
-class Link:
-    """Reads whenever it waits to write, so two busy writers cannot block each other."""
+class Watched(Protocol):
+    @property
+    def events(self) -> int:
+        """To wait for, as `select.poll` has them."""
 
-    def __init__(self, connection: socket.socket) -> None:
+    def fileno(self) -> int: ...
+
+    def on_events(self, events: int) -> None: ...
+
+
+def exchange(watched: Iterable[Watched], milliseconds: int | None) -> None:
+    """Moves what can be moved, after waiting at most so long for there to be something."""
+    poll, by_number = select.poll(), {each.fileno(): each for each in watched if each.events}
+    for number, each in by_number.items():
+        poll.register(number, each.events)
+    for number, events in poll.poll(milliseconds):
+        by_number[number].on_events(events)
+
+
+def keep_alive(connection: socket.socket) -> socket.socket:
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in _KEEP_ALIVE.items():
+        if hasattr(socket, name):
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    return connection
+
+
+class Channel:
+    """Never blocks and never raises. Once it has a `fault`, nothing more goes either way."""
+
+    def __init__(self, connection: socket.socket, decoder: Decoder) -> None:
         connection.setblocking(False)
-        self._socket = connection
-        self._poll = select.poll()
-        self._decoder = Decoder(ToCore)
-        self._received: list[ToCore] = []
+        self.socket, self.decoder = connection, decoder
+        self.fault = ""
+        self._received: list[Any] = []
         self._unsent = bytearray()
 
-    def send(self, message: FromCore) -> None:
-        self._unsent += encode(message)
-        self._write()
-        while len(self._unsent) > _BACKLOG_BYTES:
-            self._exchange(wait=True)
+    @property
+    def events(self) -> int:
+        return 0 if self.fault else select.POLLIN | (select.POLLOUT if self._unsent else 0)
 
-    def receive(self, *, wait: bool, milliseconds: int = 0) -> list[ToCore]:
-        """Waits for a message; or else for at most `milliseconds`."""
-        self._exchange(wait=False, milliseconds=milliseconds)
-        while wait and not self._received:
-            self._exchange(wait=True)
+    @property
+    def has_news(self) -> bool:
+        return bool(self._received or self.fault)
+
+    def fileno(self) -> int:
+        return self.socket.fileno()
+
+    def on_events(self, events: int) -> None:
+        if events & ~select.POLLOUT:
+            self._read()
+        if events & select.POLLOUT:
+            self._write()
+
+    def send(self, message: msgspec.Struct | bytes) -> None:
+        """Bytes are a message that has been encoded already."""
+        if not self.fault:
+            self._unsent += message if isinstance(message, bytes) else encode(message)
+            self._write()
+
+    def take(self) -> list[Any]:
         messages, self._received = self._received, []
         return messages
 
-    def drain(self) -> None:
-        while self._unsent:
-            self._exchange(wait=True)
-
-    def _exchange(self, *, wait: bool, milliseconds: int = 0) -> None:
-        self._poll.register(self._socket, select.POLLIN | (select.POLLOUT if self._unsent else 0))
-        for _, events in self._poll.poll(None if wait else milliseconds):
-            if events & ~select.POLLOUT:
-                self._read()
-            if events & select.POLLOUT:
-                self._write()
+    def close(self) -> None:
+        self.fault = self.fault or "the connection was closed"
+        self.socket.close()
 
     def _read(self) -> None:
         try:
-            data = self._socket.recv(_READ_BYTES)
+            if data := self.socket.recv(_READ_BYTES):
+                self._received += self.decoder.feed(data)
+            else:
+                self.fault = "the connection was closed"
         except BlockingIOError:
-            return
-        except ConnectionError:
-            raise LinkClosed from None
-        if not data:
-            raise LinkClosed
-        self._received += self._decoder.feed(data)
+            pass
+        except OSError as error:
+            self.fault = error.strerror or str(error)
+        except FramingError as error:
+            self.fault = f"it speaks another protocol: {error}"
 
     def _write(self) -> None:
         try:
-            del self._unsent[: self._socket.send(self._unsent)]
+            del self._unsent[: self.socket.send(self._unsent)]
         except BlockingIOError:
             pass
-        except ConnectionError:
-            raise LinkClosed from None
+        except OSError as error:
+            self._read()  # its last words
+            self.fault = self.fault or error.strerror or str(error)
+
+
+class Link(Channel):
+    """To the front end. Reads whenever it waits to write, so the two cannot block each other."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        super().__init__(connection, Decoder(ToCore))
+
+    def send(self, message: msgspec.Struct | bytes) -> None:
+        super().send(message)
+        self.drain(_BACKLOG_BYTES)
+
+    def receive(self, *, wait: bool, milliseconds: int = 0) -> list[ToCore]:
+        """Waits for a message; or else for at most `milliseconds`."""
+        exchange([self], 0 if self.has_news else milliseconds)
+        while wait and not self.has_news:
+            exchange([self], None)
+        self.check()
+        return self.take()
+
+    def drain(self, left: int = 0) -> None:
+        while len(self._unsent) > left and not self.fault:
+            exchange([self], None)
+        self.check()
+
+    def check(self) -> None:
+        if self.fault:
+            raise LinkClosed

@@ -1,18 +1,16 @@
 """Starts the core, in a child process or a thread, and stops it."""
 
 import os
-import signal
 import socket
 import subprocess
-import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-import msgspec
-
-from redline.engine.core import StepRunner, load_worker, run_core
+from redline.engine.core import load_worker, run_core
+from redline.engine.crew import StepRunner
 from redline.engine.launch import Launch
+from redline.engine.spawn import spawn
 from redline.worker.config import WorkerConfig
 
 _SOCKET_BYTES = 4 << 20  # asked for; the kernel may grant less
@@ -61,7 +59,8 @@ def start_core(
             end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
     if not in_process:
         with theirs:
-            return CoreHandle(ours, _spawn(launch, theirs))
+            given = os.fsencode(launch.folder), launch.shape, launch.settings
+            return CoreHandle(ours, spawn("redline.engine.child", given, theirs.fileno()))
 
     def make_worker(config: WorkerConfig) -> StepRunner:
         if worker is None:
@@ -73,25 +72,3 @@ def start_core(
     )
     thread.start()
     return CoreHandle(ours, thread)
-
-
-def _spawn(launch: Launch, connection: socket.socket) -> subprocess.Popen[bytes]:
-    # The child inherits the mask, even while Python is starting. So a signal to the whole group,
-    # such as Ctrl-C or systemd's SIGTERM, leaves it running for the parent to drain and stop.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
-    try:
-        child = subprocess.Popen(
-            [sys.executable, "-P", "-m", "redline.engine.child", str(connection.fileno())],
-            stdin=subprocess.PIPE,
-            stdout=2,  # standard output is the parent's alone
-            pass_fds=[connection.fileno()],
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-        )
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    assert child.stdin is not None
-    # If the child has died already, the closed socket will tell.
-    with suppress(BrokenPipeError), child.stdin:
-        folder = os.fsencode(launch.folder)
-        child.stdin.write(msgspec.msgpack.encode((folder, launch.shape, launch.settings)))
-    return child

@@ -28,21 +28,24 @@ class _StandardError(logging.Handler):
             self.handleError(record)
 
 
-def configure_logging(level: str) -> None:
+def configure_logging(level: str, rank: str = "") -> None:
     """Sends the package's log to standard error. Other loggers are left alone."""
     logger = logging.getLogger("redline")
     logger.setLevel(level.upper())
     logger.propagate = False
     if not any(isinstance(handler, _StandardError) for handler in logger.handlers):
-        handler = _StandardError()
-        handler.setFormatter(logging.Formatter("[%(asctime)s] %(message)s", "%Y-%m-%d %H:%M:%S"))
+        handler, form = _StandardError(), "[%(asctime)s%(rank)s] %(message)s"
+        handler.setFormatter(
+            logging.Formatter(form, "%Y-%m-%d %H:%M:%S", defaults={"rank": f" {rank}".rstrip()})
+        )
         logger.addHandler(handler)
 
 
 class StepLog:
     """Its rates and totals leave out the time in which the core had nothing to do."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, rank: str = "") -> None:
+        self._log = logging.LoggerAdapter(_log, {"rank": f" {rank}"} if rank else {})
         self.tokens_per_s = 0.0
         self.busy_seconds = 0.0
         self.active_seconds = 0.0
@@ -55,11 +58,11 @@ class StepLog:
 
     def started(self, cache_bytes: int, free_bytes: int) -> None:
         settings, half = self._settings, cache_bytes / 2 / GIB
-        _log.info(
+        self._log.info(
             f"KV Cache is allocated. dtype: torch.{_TORCH_NAMES[settings.kv_cache_dtype]}, "
             f"#tokens: {settings.max_total_tokens}, K size: {half:.2f} GB, V size: {half:.2f} GB"
         )
-        _log.info(
+        self._log.info(
             f"max_total_num_tokens={settings.max_total_tokens}, "
             f"chunked_prefill_size={settings.chunked_prefill_size}, "
             f"max_prefill_tokens={settings.max_prefill_tokens}, "
@@ -91,14 +94,14 @@ class StepLog:
         self.busy_seconds += result.busy_seconds
         usage = load.used_tokens / self._settings.max_total_tokens
         if retraction := plan.retraction:
-            _log.warning(
+            self._log.warning(
                 f"KV cache pool is full. Retract requests. #retracted_reqs: {retraction.requests}, "
                 f"#new_tokens_gained: {retraction.tokens_gained}, "
                 f"#new_token_ratio: {retraction.old_ratio:.4f} -> {retraction.new_ratio:.4f}"
             )
         if plan.fills:
             tokens = len(plan.step.token_ids) - plan.decoded_tokens
-            _log.info(
+            self._log.info(
                 f"Prefill batch, #new-seq: {len(plan.fills)}, #new-token: {tokens}, "
                 f"#cached-token: {plan.cached_tokens}, token usage: {usage:.2f}, "
                 f"#running-req: {len(plan.decoded)}, #queue-req: {load.queued}, "
@@ -117,7 +120,7 @@ class StepLog:
             seen, self._acceptance = self._acceptance, Acceptance()
             drafts = f"accept len: {seen.length:.2f}, accept rate: {seen.rate:.2f}, "
             self._generated, self._seconds = 0, 0.0
-            _log.info(
+            self._log.info(
                 f"Decode batch, #running-req: {len(plan.decoded)}, #token: {load.used_tokens}, "
                 f"token usage: {usage:.2f}, {drafts if seen.steps else ''}"
                 f"cuda graph: {result.graphed}, "

@@ -40,6 +40,8 @@ class CpuKernels:
     `hybrid` also compiles those that only Qwen3.5 needs.
     """
 
+    pads = False
+
     def __init__(self, threads: int | None = None, *, hybrid: bool = False) -> None:
         self.device = torch.device("cpu")
         self._team = ThreadTeam(default_threads() if threads is None else threads)
@@ -72,7 +74,12 @@ class CpuKernels:
         eps: float,
         count: Tensor,
     ) -> Tensor:
+        if branch and branch.ranks > 1:
+            branch = Branch(norm.sum_branch(branch))
         return norm.add_norm(self._team, residual, branch, multiplier, weight, eps)
+
+    def sum_branch(self, branch: Branch, count: Tensor) -> Tensor:
+        return norm.sum_branch(branch)
 
     def gather(self, x: Tensor, reads: Reads) -> Tensor:
         # NumPy, so as not to wake torch's threads, which would then spin against ours.
@@ -85,9 +92,16 @@ class CpuKernels:
         return matmul.matmul(self._team, x, weights)
 
     def route(
-        self, logits: Tensor, k: int, renormalize: bool, count: Tensor, baseline: int = 0
+        self,
+        logits: Tensor,
+        k: int,
+        renormalize: bool,
+        count: Tensor,
+        baseline: int = 0,
+        held: range | None = None,
     ) -> Routing:
-        return routing.route(self._team, _joined(logits.numpy()), k, renormalize, baseline)
+        chosen = routing.route(self._team, _joined(logits.numpy()), k, renormalize, baseline)
+        return chosen.among(held)
 
     def experts(self, x: Tensor, up: Panels, down: Panels, routing: Routing) -> Branch:
         return Branch(matmul.experts(self._team, x, up, down, routing.ids), routing.weights)

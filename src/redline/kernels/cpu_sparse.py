@@ -49,9 +49,14 @@ class CpuSparseKernels(CpuKernels):
         return matmul.grouped(self._team, x, weights)
 
     def route_scored(
-        self, logits: Tensor, router: Router, batch: Batch, baseline: int = 0
+        self,
+        logits: Tensor,
+        router: Router,
+        batch: Batch,
+        baseline: int = 0,
+        held: range | None = None,
     ) -> Routing:
-        return cpu_scored.route_scored(self._team, logits, router, batch, baseline)
+        return cpu_scored.route_scored(self._team, logits, router, batch, baseline).among(held)
 
     def spread(self, x: Tensor, streams: int, base: Tensor | None, count: Tensor) -> Tensor:
         return hyper.spread(x, streams, base)
@@ -63,6 +68,8 @@ class CpuSparseKernels(CpuKernels):
         weights: StreamWeights | None,
         count: Tensor,
     ) -> tuple[Tensor, Tensor]:
+        if written and written[0].ranks > 1:
+            written = Branch(self.sum_branch(written[0], count)), written[1]
         return hyper.mix_streams(self._team, streams, written, weights)
 
     def norm_streams(

@@ -13,7 +13,7 @@ from redline.kernels.formats import Matrix
 from redline.kernels.matmul.gpu import Products
 from redline.kernels.matmul.packing import Tiled, pack
 from redline.kernels.matmul.table import load_tiles
-from redline.kernels.norm.gpu import add_norm
+from redline.kernels.norm.gpu import add_norm, sum_branch
 from redline.kernels.routing.gpu import Groups, Router
 from redline.kernels.sampling.gpu import sample
 
@@ -23,6 +23,8 @@ _LONG_ROUTER, _ROUTER_SLICES = 3072, 4
 
 
 class GpuKernels:
+    pads = True
+
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
         self.device = runtime.device
@@ -32,6 +34,7 @@ class GpuKernels:
         self.embed = partial(embedding.embed, runtime)
         self.gather = partial(embedding.gather, runtime)
         self.add_norm = partial(add_norm, runtime)
+        self.sum_branch = partial(sum_branch, runtime)
         self.experts = self.products.experts
         self.shared_experts = self.products.shared_experts
         self.self_attend = PagedAttention(runtime)
@@ -51,6 +54,12 @@ class GpuKernels:
         return logits.unflatten(0, (-1, slices)).transpose(1, 2)
 
     def route(
-        self, logits: Tensor, k: int, renormalize: bool, count: Tensor, baseline: int = 0
+        self,
+        logits: Tensor,
+        k: int,
+        renormalize: bool,
+        count: Tensor,
+        baseline: int = 0,
+        held: range | None = None,
     ) -> Groups:
-        return self.router.route(logits, k, renormalize, count, baseline)
+        return self.router.route(logits, k, renormalize, count, baseline, held=held)

@@ -34,9 +34,14 @@ class GpuSparseKernels(GpuKernels):
         return dataclasses.replace(weights, limit=limit)
 
     def route_scored(
-        self, logits: Tensor, router: Router, batch: Batch, baseline: int = 0
+        self,
+        logits: Tensor,
+        router: Router,
+        batch: Batch,
+        baseline: int = 0,
+        held: range | None = None,
     ) -> Groups:
-        return self.router.route_scored(logits, router, batch, baseline)
+        return self.router.route_scored(logits, router, batch, baseline, held)
 
     def spread(self, x: Tensor, streams: int, base: Tensor | None, count: Tensor) -> Tensor:
         if base is None:

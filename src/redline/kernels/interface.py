@@ -30,6 +30,7 @@ Routing = Any  # has `ids` (int32) and `weights` (fp32), both [tokens, k], best 
 
 class Kernels(Protocol):
     device: torch.device
+    pads: bool  # tensors may be longer than their counts
 
     def pack(self, parts: Sequence[Matrix], *, gated: bool = False) -> Packed:
         """Repack matrices of one format and width, from any device; they stay quantized.
@@ -55,6 +56,9 @@ class Kernels(Protocol):
     ) -> Tensor:
         """Add multiplier * branch to `residual` in place; return its RMS norm times fp32 weight."""
 
+    def sum_branch(self, branch: Branch, count: Tensor) -> Tensor:
+        """A branch's output as activations."""
+
     def gather(self, x: Tensor, reads: Reads) -> Tensor:
         """The rows `reads.tokens` of activations."""
 
@@ -67,7 +71,13 @@ class Kernels(Protocol):
         """
 
     def route(
-        self, logits: Tensor, k: int, renormalize: bool, count: Tensor, baseline: int = 0
+        self,
+        logits: Tensor,
+        k: int,
+        renormalize: bool,
+        count: Tensor,
+        baseline: int = 0,
+        held: range | None = None,
     ) -> Routing:
         """The k largest fp32 logits, ties to the lower index, weighted by their softmax.
 
@@ -76,6 +86,8 @@ class Kernels(Protocol):
         A `baseline` asks for Opportunistic Expert Activation, the one result that depends on the
         batch: tokens choose only among the experts that are one of some token's `baseline` best.
         If there are fewer than k such experts, the remaining choices have id -1 and weight 0.
+
+        So have the choices outside the experts `held` here. The others count from the first held.
         """
 
     def experts(self, x: Tensor, up: Packed, down: Packed, routing: Routing) -> Branch:

@@ -79,7 +79,12 @@ class SparseKernels(Kernels, Protocol):
         """Cuts a token into one equal part for each stacked matrix, which takes its start."""
 
     def route_scored(
-        self, logits: Tensor, router: Router, batch: Batch, baseline: int = 0
+        self,
+        logits: Tensor,
+        router: Router,
+        batch: Batch,
+        baseline: int = 0,
+        held: range | None = None,
     ) -> Routing:
         """As `route`, but a weight is the expert's own score, without the bias, times the scale."""
 

@@ -2,7 +2,7 @@ from torch import Tensor
 
 from redline.kernels.batch import Batch, Branch, KvPages, Rope
 from redline.kernels.interface import Kernels
-from redline.layers.linear import Linear
+from redline.layers.linear import Linear, output_projection
 from redline.layers.loader import Loader
 from redline.layers.norm import load_gain
 from redline.spec.shape import ModelShape
@@ -14,12 +14,14 @@ class Attention:
     def __init__(
         self, loader: Loader, name: str, shape: ModelShape, *, head_norms: bool = False
     ) -> None:
-        queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
         self._gated = shape.gated_attention  # each query head is followed by its gate
-        widths = {"q": (1 + self._gated) * queries, "k": keys, "v": keys}
-        rows = {f"{name}.{kind}_proj": width for kind, width in widths.items()}
-        self._qkv = Linear(loader, rows, shape.hidden, "attention")
-        self._out = Linear(loader, {f"{name}.o_proj": shape.hidden}, queries, "attention")
+        part, dim = loader.ranks.place.attention, shape.head_dim
+        keys = shape.kv_heads, dim
+        heads = {"q": (shape.heads, (1 + self._gated) * dim), "k": keys, "v": keys}
+        rows = {f"{name}.{kind}_proj": count * width for kind, (count, width) in heads.items()}
+        own = (part.of(*each) for each in heads.values())
+        self._qkv = Linear(loader, rows, shape.hidden, "attention", *own)
+        self._out = output_projection(loader, f"{name}.o_proj", shape.hidden, shape.heads, dim)
 
         def norm(kind: str) -> Tensor:
             return load_gain(loader, f"{name}.{kind}", shape.head_dim, shape)

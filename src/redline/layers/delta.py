@@ -4,8 +4,9 @@ from torch import Tensor
 from redline.checkpoint.wanted import MatrixSpec, Role, TensorSpec
 from redline.kernels.batch import Batch, Branch, DeltaWeights
 from redline.kernels.interface import Kernels
-from redline.layers.linear import Linear
+from redline.layers.linear import output_projection
 from redline.layers.loader import Loader
+from redline.spec.parallel import stage_layers, stage_shares
 from redline.spec.shape import ModelShape
 
 
@@ -15,34 +16,40 @@ class DeltaNet:
     def __init__(self, loader: Loader, name: str, layer: int, shape: ModelShape) -> None:
         delta = shape.delta
         assert delta is not None
-        heads = delta.value_heads
-        parts: dict[str, tuple[int, Role]] = {
-            "qkv": (delta.channels, "attention"),
-            "z": (delta.values, "attention"),
-            "a": (heads, "plain"),
-            "b": (heads, "plain"),
-        }
+        place, heads = loader.ranks.place, delta.value_heads
+        part, keys = place.attention, delta.key_heads * delta.key_dim
+        own = stage_shares(shape, place.layout)[place.stage].delta
+        assert own is not None
+        channels = part.of(keys), part.of(keys, first=keys), part.of(delta.values, first=2 * keys)
+
+        def product(kind: str, rows: int, role: Role) -> MatrixSpec:
+            return MatrixSpec((f"{name}.in_proj_{kind}",), rows, shape.hidden, role)
+
         self._packs = loader.pack(
-            *(
-                MatrixSpec((f"{name}.in_proj_{part}",), rows, shape.hidden, role)
-                for part, (rows, role) in parts.items()
-            )
+            product("qkv", delta.channels, "attention").cut(*channels),
+            product("z", delta.values, "attention").cut(part.of(delta.values)),
+            *(product(kind, heads, "plain").cut(part.of(heads)) for kind in "ab"),
         )
-        self._widths = [delta.channels + delta.values, 2 * heads]
-        self._out = Linear(loader, {f"{name}.out_proj": shape.hidden}, delta.values, "attention")
+        self._widths = [own.channels + own.values, 2 * own.value_heads]
+        self._out = output_projection(
+            loader, f"{name}.out_proj", shape.hidden, heads, delta.value_dim
+        )
 
-        def offset(tensor: str, *size: int) -> Tensor:
-            return loader.tensor(TensorSpec(f"{name}.{tensor}", size, "offset"))
+        def offset(tensor: str, *size: int) -> TensorSpec:
+            return TensorSpec(f"{name}.{tensor}", size, "offset")
 
+        conv = offset("conv1d.weight", delta.channels, 1, delta.conv_width)
         self._weights = DeltaWeights(
-            delta,
-            conv=offset("conv1d.weight", delta.channels, 1, delta.conv_width),
-            log_rates=offset("A_log", heads),
-            rate_biases=offset("dt_bias", heads),
+            own,
+            conv=loader.tensor(conv.cut(*channels)),
+            log_rates=loader.tensor(offset("A_log", heads).cut(part.of(heads))),
+            rate_biases=loader.tensor(offset("dt_bias", heads).cut(part.of(heads))),
             gain=loader.tensor(TensorSpec(f"{name}.norm.weight", (delta.value_dim,), "norm")),
             eps=shape.norm_eps,
         )
-        self._number = delta.layers.index(layer)
+        self._number = own.layers.index(
+            stage_layers(shape, place.layout.pp)[place.stage].index(layer)
+        )
 
     def __call__(self, kernels: Kernels, x: Tensor, batch: Batch) -> Branch:
         assert batch.state is not None

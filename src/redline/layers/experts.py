@@ -30,6 +30,8 @@ class Experts:
 
     Where the shape has a shared expert, every token gets that too. The router is a softmax, and
     then the shared expert has a sigmoid gate; or it is `scored`, and then the expert has none.
+
+    Every rank routes every token, and runs its slice of those experts that it holds.
     """
 
     def __init__(
@@ -48,6 +50,9 @@ class Experts:
             return MatrixSpec(modules, rows, columns, "experts", stack)
 
         hidden, width, limit = shape.hidden, shape.expert_width, shape.swiglu_limit
+        place = loader.ranks.place
+        held, own = place.experts.of(shape.experts), place.expert_slice.of(width)
+        self._held = held if len(held) < shape.experts else None
         gate_up, down = (f"{name}.{tensor}" for tensor in stacked)
         logits = {f"{name}.{router}": shape.experts}
         self._shared = None
@@ -60,12 +65,14 @@ class Experts:
         self._router = Linear(loader, logits, hidden, "router")
         self._experts = shape.experts
         (self._up,) = loader.pack(
-            spec(names[0], width, hidden, Stack(gate_up, part=0, parts=2)),
-            spec(names[1], width, hidden, Stack(gate_up, part=1, parts=2)),
+            spec(names[0], width, hidden, Stack(gate_up, part=0, parts=2)).cut(own, experts=held),
+            spec(names[1], width, hidden, Stack(gate_up, part=1, parts=2)).cut(own, experts=held),
             gated=True,
             limit=limit,
         )
-        (self._down,) = loader.pack(spec(names[2], hidden, width, Stack(down)))
+        (self._down,) = loader.pack(
+            spec(names[2], hidden, width, Stack(down)).cut(columns=own, experts=held)
+        )
         self._chosen = shape.experts_per_token
         self._renormalize = shape.renormalize_routing
         self._oea_baseline = shape.oea_baseline
@@ -76,9 +83,11 @@ class Experts:
         baseline = self._oea_baseline if batch.decoding else 0
         if self._scored:
             kernels = cast(SparseKernels, kernels)
-            routing = kernels.route_scored(logits, self._scored, batch, baseline)
+            routing = kernels.route_scored(logits, self._scored, batch, baseline, self._held)
         else:
-            routing = kernels.route(scores, self._chosen, self._renormalize, count, baseline)
+            routing = kernels.route(
+                scores, self._chosen, self._renormalize, count, baseline, self._held
+            )
         if self._shared is None:
             return kernels.experts(x, self._up, self._down, routing)
         shared = SharedExpert(*self._shared, None if self._scored else gate)

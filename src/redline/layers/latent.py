@@ -5,7 +5,7 @@ from redline.kernels.batch import Batch, Branch
 from redline.kernels.formats import Groups
 from redline.kernels.sparse import LatentNorms, SparseCache, SparseKernels
 from redline.layers.indexer import Indexer
-from redline.layers.linear import Linear
+from redline.layers.linear import Linear, output_projection
 from redline.layers.loader import Loader
 from redline.layers.norm import load_gain
 from redline.spec.shape import ModelShape
@@ -42,17 +42,19 @@ class LatentAttention:
                 key_bias=loader.tensor(bias),
             )
         self._down = Linear(loader, rows, shape.hidden, "attention")
-        queries, values = heads * shape.head_dim, heads * latent.value_dim
-        self._queries = Linear(
-            loader, {f"{name}.q_b_proj": queries}, latent.query_rank, "attention"
-        )
-        keys = shape.unrotated_dims
+        part, keys = loader.ranks.place.attention, shape.unrotated_dims
+        rows, own = {f"{name}.q_b_proj": heads * shape.head_dim}, part.of(heads, shape.head_dim)
+        self._queries = Linear(loader, rows, latent.query_rank, "attention", own)
+        width, own_heads = keys + latent.value_dim, len(part.of(heads))
+        expansion = MatrixSpec((f"{name}.kv_b_proj",), heads * width, latent.rank, "attention")
         self._absorb, self._expand = loader.pack_groups(
-            MatrixSpec((f"{name}.kv_b_proj",), heads * keys + values, latent.rank, "attention"),
-            Groups(heads, slice(keys), transposed=True),
-            Groups(heads, slice(keys, None)),
+            expansion.cut(part.of(heads, width)),
+            Groups(own_heads, slice(keys), transposed=True),
+            Groups(own_heads, slice(keys, None)),
         )
-        self._out = Linear(loader, {f"{name}.o_proj": shape.hidden}, values, "attention")
+        self._out = output_projection(
+            loader, f"{name}.o_proj", shape.hidden, heads, latent.value_dim
+        )
         self._scale = shape.attention_scale
         loader.cache_scales(name)  # skipped on purpose: an FP8 row carries its own
 

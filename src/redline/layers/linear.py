@@ -9,10 +9,26 @@ from redline.layers.loader import Loader
 
 
 class Linear:
-    """Products of one input with the modules of `rows`, side by side."""
+    """Products of one input with the modules of `rows`, side by side.
 
-    def __init__(self, loader: Loader, rows: Mapping[str, int], columns: int, role: Role) -> None:
-        specs = [MatrixSpec((module,), count, columns, role) for module, count in rows.items()]
+    A rank may keep only some rows of each module, or only the columns of its part of the input.
+    """
+
+    def __init__(
+        self,
+        loader: Loader,
+        rows: Mapping[str, int],
+        columns: int,
+        role: Role,
+        *kept_rows: range,
+        kept_columns: range | None = None,
+    ) -> None:
+        specs = [
+            MatrixSpec((module,), count, columns, role).cut(
+                kept_rows[number] if kept_rows else range(count), columns=kept_columns
+            )
+            for number, (module, count) in enumerate(rows.items())
+        ]
         self._packs = loader.pack(*specs)
         self._scores = role == "router" and len(self._packs) == 1
 
@@ -21,3 +37,9 @@ class Linear:
             return kernels.score(x, self._packs[0], count)
         outputs = [kernels.matmul(x, pack, count, fp32=fp32) for pack in self._packs]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
+
+
+def output_projection(loader: Loader, name: str, hidden: int, heads: int, width: int) -> Linear:
+    """Takes this rank's heads, so its result is a part of a sum."""
+    own = loader.ranks.place.attention.of(heads, width)
+    return Linear(loader, {name: hidden}, heads * width, "attention", kept_columns=own)

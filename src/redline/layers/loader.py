@@ -12,10 +12,13 @@ from redline.checkpoint.wanted import MatrixSpec, TensorSpec, Wanted
 from redline.kernels.formats import Groups, Matrix
 from redline.kernels.interface import Kernels, Packed
 from redline.kernels.sparse import SparseKernels
+from redline.parallel.ranks import Ranks
 from redline.spec.errors import CheckpointError
 
 
 class Loader(Protocol):
+    ranks: Ranks  # whose share is loaded
+
     def tensor(self, spec: TensorSpec) -> Tensor:
         """In the type that the kernels take for the spec's role."""
 
@@ -46,7 +49,8 @@ class Weights(Protocol):
 class Survey:
     """Notes what is asked for and hands out nothing, so the layers built with it cannot run."""
 
-    def __init__(self) -> None:
+    def __init__(self, ranks: Ranks | None = None) -> None:
+        self.ranks = ranks or Ranks()
         self.wanted = Wanted()
 
     def tensor(self, spec: TensorSpec) -> Tensor:
@@ -70,7 +74,14 @@ class Survey:
 class DeviceLoader:
     """Packs each matrix as soon as it is read, so only one product is ever held twice."""
 
-    def __init__(self, weights: Weights, kernels: Kernels, advance: Callable[[int], None]) -> None:
+    def __init__(
+        self,
+        weights: Weights,
+        kernels: Kernels,
+        advance: Callable[[int], None],
+        ranks: Ranks | None = None,
+    ) -> None:
+        self.ranks = ranks or Ranks()
         self._weights = weights
         self._kernels = kernels
         self._advance = advance

@@ -18,13 +18,15 @@ def load_mlp(
     names: tuple[str, str, str] = PROJECTIONS,
     limit: float = math.inf,
 ) -> tuple[Packed, Packed]:
-    """Gate with up, and down."""
+    """Gate with up, and down. Each rank has a slice of the width."""
+    own = loader.ranks.place.tensor.of(width)
     sizes = (width, hidden), (width, hidden), (hidden, width)
     gate, up, down = (
         MatrixSpec((f"{name}.{projection}",), *size, "mlp")
         for projection, size in zip(names, sizes, strict=True)
     )
-    return loader.pack(gate, up, gated=True, limit=limit)[0], loader.pack(down)[0]
+    (inner,) = loader.pack(gate.cut(own), up.cut(own), gated=True, limit=limit)
+    return inner, loader.pack(down.cut(columns=own))[0]
 
 
 class Mlp:

@@ -5,7 +5,7 @@ from redline.kernels.batch import Batch, Branch
 from redline.kernels.formats import Groups
 from redline.kernels.sparse import Compression, LatentNorms, SparseCache, SparseKernels
 from redline.layers.indexer import Indexer
-from redline.layers.linear import Linear
+from redline.layers.linear import Linear, output_projection
 from redline.layers.loader import Loader
 from redline.layers.norm import load_gain
 from redline.spec.shape import ModelShape
@@ -43,12 +43,17 @@ class WindowAttention:
             load_gain(loader, f"{name}.kv_norm", dim, shape),
             shape.norm_eps,
         )
-        self._queries = Linear(loader, {f"{name}.wq_b": shape.heads * dim}, rank, "attention")
-        self._sinks = loader.tensor(TensorSpec(f"{name}.attn_sink", (shape.heads,), "offset"))
-        groups, outputs = window.output_groups, window.output_groups * window.output_rank
-        grouped = MatrixSpec((f"{name}.wo_a",), outputs, shape.heads * dim // groups, "attention")
-        (self._grouped,) = loader.pack_groups(grouped, Groups(groups))
-        self._out = Linear(loader, {f"{name}.wo_b": shape.hidden}, outputs, "attention")
+        part, heads, groups = loader.ranks.place.attention, shape.heads, window.output_groups
+        rows = {f"{name}.wq_b": heads * dim}
+        self._queries = Linear(loader, rows, rank, "attention", part.of(heads, dim))
+        sinks = TensorSpec(f"{name}.attn_sink", (heads,), "offset")
+        self._sinks = loader.tensor(sinks.cut(part.of(heads)))
+        width = window.output_rank
+        grouped = MatrixSpec((f"{name}.wo_a",), groups * width, heads * dim // groups, "attention")
+        (self._grouped,) = loader.pack_groups(
+            grouped.cut(part.of(groups, width)), Groups(len(part.of(groups)))
+        )
+        self._out = output_projection(loader, f"{name}.wo_b", shape.hidden, groups, width)
 
         widths = {f"{name}.compressor": dim} if ratio else {}
         self._indexer = None

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, Protocol, cast
 import torch
 from torch import Tensor
 
-from redline.checkpoint.wanted import TensorSpec
 from redline.kernels.batch import Batch, Branch
 from redline.kernels.interface import Kernels
 from redline.kernels.sparse import SparseKernels
@@ -16,9 +15,11 @@ from redline.layers.latent import LatentAttention
 from redline.layers.linear import Linear
 from redline.layers.loader import Loader
 from redline.layers.norm import AddNorm
+from redline.layers.vocabulary import Embedding, Head
+from redline.parallel.sums import FeedForward, Sums
+from redline.spec.parallel import stage_layers
 from redline.spec.shape import ModelShape
 
-FeedForward = Callable[[Kernels, Tensor, Batch], Branch]
 Mixer = Attention | DeltaNet | LatentAttention
 Family = Callable[[Loader, str, int, ModelShape], tuple[Mixer, FeedForward]]
 Cache = Any  # a layer's `KvPages` or `SparseCache`
@@ -75,7 +76,7 @@ class _Stack:
         self, loader: Loader, blocks: dict[int, str], norm: str, shape: ModelShape, family: Family
     ) -> None:
         self._blocks = [_Block(loader, name, i, shape, family) for i, name in blocks.items()]
-        self._norm = AddNorm(loader, norm, shape)
+        self._norm, self._ranks = AddNorm(loader, norm, shape), loader.ranks
         mixers = (block.mixer for block in self._blocks)
         self.cache_scales = [each.cache_scales for each in mixers if isinstance(each, Attention)]
 
@@ -87,19 +88,21 @@ class _Stack:
         batch: Batch,
         caches: Sequence[Cache],
     ) -> Tensor:
-        unused, picks = iter(caches), None
-        branch = None  # each norm first adds the branch before it to the residual
+        unused, picks, sums = iter(caches), None, Sums(self._ranks, kernels, batch)
+        branch: Branch | None = None  # each norm first adds the branch before it to the residual
         for block in self._blocks:
             x = block.mixer_norm(kernels, residual, branch, batch.count)
-            if isinstance(block.mixer, Attention):
+            if not len(x):  # an idle cache's ranks only lend the others their experts
+                branch = Branch(x)
+            elif isinstance(block.mixer, Attention):
                 branch = block.mixer(kernels, x, rotations, next(unused), batch)
             elif isinstance(block.mixer, LatentAttention):
                 sparse = cast(SparseKernels, kernels)
                 branch, picks = block.mixer(sparse, x, rotations, next(unused), batch, picks)
             else:
                 branch = block.mixer(kernels, x, batch)
-            x = block.feed_forward_norm(kernels, residual, branch, batch.count)
-            branch = block.feed_forward(kernels, x, batch)
+            x = block.feed_forward_norm(kernels, residual, sums.attention(branch), batch.count)
+            branch = sums.feed_forward(block.feed_forward, x)
         return self._norm(kernels, residual, branch, batch.count)
 
     def store(
@@ -128,17 +131,20 @@ class Decoder:
     def __init__(
         self, loader: Loader, shape: ModelShape, family: Family, draft: DraftNames = _USUAL_NAMES
     ) -> None:
+        self._ranks, place = loader.ranks, loader.ranks.place
         embedding = f"{shape.body}.embed_tokens"
-        table = TensorSpec(f"{embedding}.weight", (shape.vocab, shape.hidden), "embedding")
-        self._table = loader.tensor(table)
-        self._multiplier = shape.embedding_multiplier
-        # The head's repacking needs the most room, so it comes while the device is still empty.
-        head = embedding if shape.tied_head else HEAD
-        self._head = Linear(loader, {head: shape.vocab}, shape.hidden, "head")
-        blocks = {i: f"{shape.body}.layers.{i}" for i in range(shape.layers)}
-        self._stack = _Stack(loader, blocks, f"{shape.body}.norm", shape, family)
+        self._embedding = Embedding(loader, embedding, shape)
+        layers = stage_layers(shape, place.layout.pp)[place.stage]
+        # A stage adds its last branch with the next one's first norm, and sends the residual on.
+        norm = f"{shape.body}.layers.{layers.stop}.input_layernorm"
+        if place.is_last_stage:
+            # The head's repacking needs the most room, so it comes while the device is still empty.
+            self._head = Head(loader, embedding if shape.tied_head else HEAD, shape)
+            norm = f"{shape.body}.norm"
+        blocks = {i: f"{shape.body}.layers.{i}" for i in layers}
+        self._stack = _Stack(loader, blocks, norm, shape, family)
         self._draft_head = None
-        if shape.uses_draft_head:
+        if shape.uses_draft_head and place.is_last_stage:
             self._draft_head = _DraftHead(loader, shape, family, draft)
         drafting = self._draft_head.stack.cache_scales if self._draft_head else []
         self.cache_scales = self._stack.cache_scales + drafting
@@ -146,11 +152,15 @@ class Decoder:
     def __call__(
         self, kernels: Kernels, rotations: Tensor, batch: Batch, caches: Sequence[Cache]
     ) -> Tensor:
-        residual = kernels.embed(self._table, self._multiplier, batch)
-        return self._stack(kernels, residual, rotations, batch, caches)
+        place, embedding = self._ranks.place, self._embedding
+        residual = embedding.resume(kernels, batch) if place.stage else embedding(kernels, batch)
+        hidden = self._stack(kernels, residual, rotations, batch, caches)
+        if not place.is_last_stage:
+            self._ranks.pipeline.send_on(residual)
+        return hidden
 
     def logits(self, kernels: Kernels, hidden: Tensor, count: Tensor, drafted: bool) -> Tensor:
-        return self._head(kernels, hidden, count, fp32=True)
+        return self._head(kernels, hidden, count)
 
     def draft(
         self, kernels: Kernels, rotations: Tensor, hidden: Tensor, batch: Batch, cache: Cache
@@ -167,7 +177,7 @@ class Decoder:
     def _enter_head(self, kernels: Kernels, hidden: Tensor, batch: Batch) -> tuple[_Stack, Tensor]:
         head = self._draft_head
         assert head is not None
-        inputs = kernels.embed(self._table, self._multiplier, batch), hidden.float()
+        inputs = self._embedding(kernels, batch), hidden.float()
         pairs = zip(head.norms, inputs, strict=True)
         both = torch.cat([norm(kernels, x, None, batch.count) for norm, x in pairs], dim=1)
         return head.stack, head.join(kernels, both, batch.count, fp32=True)

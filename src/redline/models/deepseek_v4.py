@@ -8,8 +8,7 @@ from typing import cast
 
 from torch import Tensor
 
-from redline.checkpoint.wanted import TensorSpec
-from redline.kernels.batch import Batch
+from redline.kernels.batch import Batch, Branch
 from redline.kernels.interface import Kernels
 from redline.kernels.sparse import SparseCache, SparseKernels
 from redline.layers.experts import Experts, load_router
@@ -17,7 +16,11 @@ from redline.layers.linear import Linear
 from redline.layers.loader import Loader
 from redline.layers.norm import AddNorm, load_gain
 from redline.layers.streams import load_connection
+from redline.layers.vocabulary import Embedding, Head
 from redline.layers.window import WindowAttention
+from redline.parallel.ranks import Ranks
+from redline.parallel.sums import Sums
+from redline.spec.parallel import stage_layers
 from redline.spec.shape import ModelShape
 
 
@@ -28,7 +31,7 @@ class _Block:
         )
         self.attention = WindowAttention(loader, f"{name}.attn", layer, shape)
         self.before_experts = load_connection(loader, f"{name}.hc_ffn", f"{name}.ffn_norm", shape)
-        hashed = layer < shape.hashed_layers
+        hashed = self.hashed = layer < shape.hashed_layers
         scored = load_router(
             loader, f"{name}.ffn.gate.{'tid2eid' if hashed else 'bias'}", shape, hashed=hashed
         )
@@ -38,6 +41,7 @@ class _Block:
 
 
 def _run(
+    ranks: Ranks,
     kernels: SparseKernels,
     blocks: Sequence[_Block],
     streams: Tensor,
@@ -46,11 +50,14 @@ def _run(
     caches: Sequence[SparseCache],
 ) -> Tensor:
     places, written = kernels.locate(batch), None
+    sums = Sums(ranks, kernels, batch, with_ids=blocks[0].hashed)
     for block, cache in zip(blocks, caches, strict=False):
         x, shares = kernels.mix_streams(streams, written, block.before_attention, batch.count)
-        written = block.attention(kernels, x, rotations, cache, places, batch), shares
+        # An idle cache's ranks only lend the others their experts.
+        part = block.attention(kernels, x, rotations, cache, places, batch) if len(x) else Branch(x)
+        written = sums.attention(part), shares
         x, shares = kernels.mix_streams(streams, written, block.before_experts, batch.count)
-        written = block.experts(kernels, x, batch), shares
+        written = sums.feed_forward(block.experts, x), shares
     kernels.mix_streams(streams, written, None, batch.count)
     return streams
 
@@ -68,37 +75,47 @@ class _DraftHead:
 
 class StreamDecoder:
     def __init__(self, loader: Loader, shape: ModelShape) -> None:
-        self._table = loader.tensor(
-            TensorSpec("embed.weight", (shape.vocab, shape.hidden), "embedding")
-        )
-        self._head = Linear(loader, {"head": shape.vocab}, shape.hidden, "head")
-        self._blocks = [_Block(loader, f"layers.{i}", i, shape) for i in range(shape.layers)]
-        self._end = load_connection(loader, "hc_head", "norm", shape, last=True)
-        if shape.uses_draft_head:
+        assert shape.streams is not None
+        self._ranks, place = loader.ranks, loader.ranks.place
+        self._embedding = Embedding(loader, "embed", shape)
+        if place.is_last_stage:
+            self._head = Head(loader, "head", shape)
+            self._end = load_connection(loader, "hc_head", "norm", shape, last=True)
+        layers = stage_layers(shape, place.layout.pp)[place.stage]
+        self._blocks = [_Block(loader, f"layers.{i}", i, shape) for i in layers]
+        if shape.uses_draft_head and place.is_last_stage:
             self._draft_head = _DraftHead(loader, "mtp.0", shape)
-        self._streams, self._eps = self._end.shape.count, shape.norm_eps
+        self._streams, self._eps = shape.streams.count, shape.norm_eps
         self.cache_scales: list[tuple[float, float]] = []
 
     def __call__(
         self, kernels: Kernels, rotations: Tensor, batch: Batch, caches: Sequence[SparseCache]
     ) -> Tensor:
         kernels = cast(SparseKernels, kernels)
-        streams = kernels.spread(
-            kernels.embed(self._table, 1.0, batch), self._streams, None, batch.count
-        )
-        return _run(kernels, self._blocks, streams, rotations, batch, caches)
+        if self._ranks.place.stage:
+            streams = self._embedding.resume(kernels, batch)
+        else:
+            streams = kernels.spread(
+                self._embedding(kernels, batch), self._streams, None, batch.count
+            )
+        _run(self._ranks, kernels, self._blocks, streams, rotations, batch, caches)
+        if not self._ranks.place.is_last_stage:
+            self._ranks.pipeline.send_on(streams)
+        return streams
 
     def logits(self, kernels: Kernels, hidden: Tensor, count: Tensor, drafted: bool) -> Tensor:
         end = self._draft_head.end if drafted else self._end
         x, _ = cast(SparseKernels, kernels).mix_streams(hidden, None, end, count)
-        return self._head(kernels, x, count, fp32=True)
+        return self._head(kernels, x, count)
 
     def draft(
         self, kernels: Kernels, rotations: Tensor, hidden: Tensor, batch: Batch, cache: SparseCache
     ) -> Tensor:
         kernels = cast(SparseKernels, kernels)
         streams = self._enter_head(kernels, hidden, batch)
-        return _run(kernels, [self._draft_head.block], streams, rotations, batch, [cache])
+        return _run(
+            self._ranks, kernels, [self._draft_head.block], streams, rotations, batch, [cache]
+        )
 
     def remember(
         self, kernels: Kernels, rotations: Tensor, hidden: Tensor, batch: Batch, cache: SparseCache
@@ -110,7 +127,7 @@ class StreamDecoder:
 
     def _enter_head(self, kernels: SparseKernels, hidden: Tensor, batch: Batch) -> Tensor:
         head, count = self._draft_head, batch.count
-        token = head.token_norm(kernels, kernels.embed(self._table, 1.0, batch), None, count)
+        token = head.token_norm(kernels, self._embedding(kernels, batch), None, count)
         normed, rows = kernels.norm_streams(hidden, head.stream_gain, self._eps, count)
         base = head.from_stream(kernels, normed, rows, fp32=True)
         return kernels.spread(

@@ -1,6 +1,7 @@
 """Builds a model on a device, from a checkpoint or from random weights."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from redline.layers.loader import DeviceLoader, Loader, Survey, Weights
 from redline.layers.rotary import rotation_table
 from redline.models import deepseek_v4, glm_moe_dsa, granitemoe, llama, qwen3_5_moe, qwen3_moe
 from redline.models.decoder import HEAD, Cache, Decoder, Network
+from redline.parallel.ranks import Ranks
 from redline.spec.shape import ModelShape
 
 _FAMILIES: dict[str, Callable[[Loader, ModelShape], Network]] = {
@@ -82,19 +84,21 @@ def load_model(
     dummy: bool = False,
     seed: int = 0,
     oea_baseline: int = 0,
+    ranks: Ranks | None = None,
 ) -> Model:
+    """`shape` is the whole model's. With `ranks`, only that rank's share is read."""
     shape = msgspec.structs.replace(shape, oea_baseline=oea_baseline)
     weights: Weights
     if dummy:
-        wanted = _survey(shape)
         weights = DummyWeights(shape, kernels.device, seed)
     else:
         layout = Layout(list_tensors(folder))
         shape = _as_stored(shape, layout)
-        wanted = match_weights(shape, layout)
+        match_weights(shape, layout)
         weights = StoredWeights(layout, kernels.device)
-    with show_progress("Loading weights", wanted.size) as advance:
-        loader = DeviceLoader(weights, kernels, advance)
+    progress = show_progress("Loading weights", _survey(shape, ranks).size)
+    with nullcontext(lambda size: None) if ranks and ranks.place.rank else progress as advance:
+        loader = DeviceLoader(weights, kernels, advance, ranks)
         decoder = _FAMILIES[shape.family](loader, shape)
     rotations = rotation_table(shape, context).to(kernels.device)
     return Model(kernels, decoder, rotations, loader.nbytes)
@@ -114,8 +118,8 @@ def _as_stored(shape: ModelShape, layout: Layout) -> ModelShape:
     return shape
 
 
-def _survey(shape: ModelShape) -> Wanted:
-    survey = Survey()
+def _survey(shape: ModelShape, ranks: Ranks | None = None) -> Wanted:
+    survey = Survey(ranks)
     _FAMILIES[shape.family](survey, shape)
     survey.wanted.unread_prefixes = shape.unread_prefixes
     return survey.wanted

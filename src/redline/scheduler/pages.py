@@ -34,6 +34,8 @@ class PagePool:
     def __init__(self, pages: int) -> None:
         self.size = pages
         self.holders = np.zeros(pages, np.int32)
+        # The step that is being planned; and by page, the one in which it got its key.
+        self.step, self.published_in = 0, np.zeros(pages, np.int64)
         self._free = list(range(pages - 1, -1, -1))  # a stack, so that few pages are touched
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._page_of: dict[bytes, int] = {}
@@ -84,6 +86,7 @@ class PagePool:
             if key not in self._page_of:
                 self._page_of[key] = page
                 self._key_of[page] = key
+                self.published_in[page] = self.step
 
     def withdraw(self, keys: Iterable[bytes]) -> None:
         for key in keys:

@@ -85,6 +85,10 @@ class Rows:
         self._followers[self._slots(rows, positions)] = tokens
         self.known[rows] = positions + 2
 
+    def newest(self, rows: Indices) -> Ints:
+        """The token that each row sampled last."""
+        return self._followers.take(self._slots(rows, self.known[rows] - 2))
+
     def tokens_of(self, request: Request) -> Ints:
         """The prompt and all that has been generated."""
         positions = np.arange(len(request.tokens) - 1, self.known[request.row] - 1)

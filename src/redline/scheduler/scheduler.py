@@ -4,12 +4,14 @@ import time
 from collections import OrderedDict, deque
 from dataclasses import dataclass
 from itertools import islice
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
+from redline.scheduler.bundles import Bundles
 from redline.scheduler.depth import DraftDepth
 from redline.scheduler.pages import PagePool, grouped_keys, prefix_keys
+from redline.scheduler.pipeline import Pipeline
 from redline.scheduler.plan import Fill, Plan, Retraction
 from redline.scheduler.request import Request
 from redline.scheduler.rows import Indices, Rows
@@ -49,6 +51,16 @@ class SchedulerConfig:
     state_pages: int = 0  # that each request holds for its recurrent state
     page_group: int = 1  # pages that are complete, and shared, only together; needs state
     drafts: int = 0  # the most that a request verifies in a step
+    stages: int = 1  # of the pipeline
+
+
+class _Decoding(NamedTuple):
+    """The rows that decode in the next step."""
+
+    rows: Indices
+    lengths: Ints
+    growing: Indices  # those that need a page
+    drafts: int  # the most to make for one
 
 
 class Scheduler:
@@ -60,7 +72,11 @@ class Scheduler:
         state = config.state_pages
         self._rows = Rows(config.rows, config.pages, config.context, config.vocab, state)
         self._snapshots = Snapshots(self._pool, state)
+        self.bundles = Bundles(self._pool, self._snapshots, config.page_group)
         self._depth = DraftDepth(config.drafts) if config.drafts else None
+        self._pipeline = None
+        if config.stages > 1:
+            self._pipeline = Pipeline(self._rows, config.stages, config.drafts)
         self._requests: dict[int, Request] = {}
         self._queue: OrderedDict[int, Request] = OrderedDict()
         self._queued_tokens = 0
@@ -81,6 +97,14 @@ class Scheduler:
         return not self._requests and not self._in_flight
 
     @property
+    def planned_steps(self) -> int:
+        return self._planned_steps
+
+    @property
+    def committed_steps(self) -> int:
+        return self._planned_steps - len(self._in_flight)
+
+    @property
     def pending_tokens(self) -> int:
         """Known tokens that no step has taken yet, before any prefix hit."""
         request = self._filling
@@ -93,10 +117,16 @@ class Scheduler:
             queued=len(self._queue),
             used_tokens=(self._pool.size - self._pool.available) * PAGE_TOKENS,
             preemptions=self._preemptions,
-            steps=self._planned_steps - len(self._in_flight),
+            steps=self.committed_steps,
             graphed_steps=self._graphed_steps,
             queued_tokens=self._queued_tokens,
         )
+
+    def would_admit(self, requests: int, pages: int) -> bool:
+        """Whether so many more requests, which take so many pages in all, would start at once."""
+        spare = self._pool.available - self._rows.pages_wanted(self._lookahead)
+        rows = self._config.rows - len(self._rows.requests)
+        return not self._queue and requests <= rows and pages <= spare
 
     def submit(self, id: int, prompt: Ints, sampling: Sampling) -> None:
         """Raises RequestError for a request that could never finish."""
@@ -145,17 +175,17 @@ class Scheduler:
     def plan(self) -> Plan | None:
         """The next step, or None if there is nothing to do before the next commit or request."""
         rows = self._rows
-        decoded, lengths, growing = self._decoding_rows(drafting=True)
+        decoded, lengths, growing, drafts = self._decoding_rows(drafting=True)
         retraction = None
         if len(growing) > self._pool.available:  # drafts are never worth a preemption
-            decoded, lengths, growing = self._decoding_rows()
+            decoded, lengths, growing, drafts = self._decoding_rows()
         if len(growing) > self._pool.available:
             # The steps in flight may free pages. Once they are in, a preempted request loses no
             # token and its pages can be used at once.
             if self._in_flight:
                 return None
             retraction = self._make_room()
-            decoded, lengths, growing = self._decoding_rows()
+            decoded, lengths, growing, drafts = self._decoding_rows()
 
         plan = Plan(self._planned_steps, decoded, rows.planned[decoded], lengths)
         plan.retraction = retraction
@@ -167,10 +197,12 @@ class Scheduler:
         if not len(decoded) and not plan.fills:
             return None
         plan.seal(rows.epoch)
+        if self._pipeline:
+            self._pipeline.spell_out(plan, drafts)
         if rows.masked_count:
             plan.mark_masked(rows.masked, rows.ids)
         self._in_flight.append(plan)
-        self._planned_steps += 1
+        self._pool.step = self._planned_steps = plan.number + 1
         self._lookahead = max(self._lookahead - 1, _LEAST_LOOKAHEAD)
         return plan
 
@@ -199,22 +231,29 @@ class Scheduler:
         del self._queue[request.id]
         self._queued_tokens -= len(request.tokens)
 
-    def _decoding_rows(self, *, drafting: bool = False) -> tuple[Indices, Ints, Indices]:
-        """The rows that decode in the next step, their tokens, and the rows that need a page."""
-        rows = self._rows
+    def _decoding_rows(self, *, drafting: bool = False) -> _Decoding:
+        rows, pipeline = self._rows, self._pipeline
         decoded = np.flatnonzero(rows.decoding & (rows.planned < rows.limit))
+        if pipeline:
+            decoded = pipeline.next_batch(decoded, self._in_flight)
         drafting &= 0 < len(decoded) <= MAX_DRAFTING_ROWS
         drafts = self._depth.choose(len(decoded)) if drafting and self._depth else 0
         planned = rows.planned[decoded]
-        lengths = np.minimum(rows.limit[decoded] - planned, 1 + drafts)
+        limits = rows.limit[decoded]
+        made = pipeline.drafted(decoded) if pipeline and drafting else drafts
+        lengths = np.minimum(limits - planned, 1 + made)
         if rows.masked_count:
             lengths[rows.paced[decoded]] = 1
-        return decoded, lengths, decoded[planned + lengths > rows.page_count[decoded] * PAGE_TOKENS]
+        reach = planned + lengths
+        if pipeline and drafts:  # its last stage drafts for the next step at the end of this one
+            reach = np.minimum(reach + 1 + drafts, limits)
+        growing = decoded[reach > rows.page_count[decoded] * PAGE_TOKENS]
+        return _Decoding(decoded, lengths, growing, drafts)
 
     def _make_room(self) -> Retraction:
         """Preempts the newest requests. The oldest fits the cache alone, so it always goes on."""
         available, preemptions = self._pool.available, self._preemptions
-        while len(self._decoding_rows()[2]) > self._pool.available:
+        while len(self._decoding_rows().growing) > self._pool.available:
             request = next(reversed(self._rows.requests.values()))
             request.tokens = self._rows.tokens_of(request)
             request.preemptions += 1
@@ -245,7 +284,7 @@ class Scheduler:
             cached = matched = len(hit) * PAGE_TOKENS
             restored: list[int] = []
             if self._snapshots.size:
-                cached, restored = self._snapshots.deepest(request, matched)
+                cached, restored = self._snapshots.deepest(request.keys, matched)
                 del hit[cached // PAGE_TOKENS :]
                 if any(np.isin(each.pages, restored).any() for each in plan.snapshots):
                     return  # this step writes it, so the next can restore it
@@ -274,6 +313,8 @@ class Scheduler:
         entries[:, 2] = [*hit, *self._pool.take(count - len(hit)).tolist()]
         state = self._pool.take(self._snapshots.size)
         self._rows.enter(request, entries[:, 2], state, cached)
+        if self._pipeline:
+            self._pipeline.enter(request.row)
         entries[:, 0], entries[:, 1] = request.row, np.arange(count)
         plan.new_pages.append(entries)
         plan.admissions.append(
@@ -300,7 +341,11 @@ class Scheduler:
         self._publish(request, start // PAGE_TOKENS, end // PAGE_TOKENS)
         for tokens in request.snapshots_due:
             affordable = reserved + self._snapshots.size <= self._pool.available
-            if start < tokens <= end and affordable and not self._snapshots.find(request, tokens):
+            if (
+                start < tokens <= end
+                and affordable
+                and not self._snapshots.find(request.keys, tokens)
+            ):
                 pages = self._snapshots.take(request, tokens)
                 plan.snapshots.append(Snapshot(row, tokens, pages))
                 plan.releases.append(pages)
@@ -325,8 +370,7 @@ class Scheduler:
             self._publish(request, first, stop)
 
     def _vacate(self, request: Request) -> None:
-        oldest = self._planned_steps - len(self._in_flight)
-        place = int(self._rows.last_step[request.row]) - oldest
+        place = int(self._rows.last_step[request.row]) - self.committed_steps
         pages = self._rows.leave(request)
         if place < 0:
             self._pool.release(pages)
@@ -384,6 +428,8 @@ class Scheduler:
         running = live[firsts]
         rows = plan.decoded[running]
         self._rows.planned[rows] -= (lengths - 1 - accepted)[running]
+        if self._pipeline:
+            self._pipeline.keep(rows, running, accepted, result)
         columns = self._rows.ids[rows], drafted[running], accepted[running]
         self._news.verified = np.stack(columns, axis=1, dtype=np.int64).tobytes()
 

@@ -14,31 +14,31 @@ class Snapshots:
         self._pool = pool
         self.size = size  # in pages
 
-    def deepest(self, request: Request, tokens: int) -> tuple[int, list[int]]:
+    def deepest(self, keys: list[bytes], tokens: int) -> tuple[int, list[int]]:
         """The longest prefix, up to `tokens`, that has a snapshot; and its pages."""
         for length in range(tokens, 0, -PAGE_TOKENS):
-            if pages := self.find(request, length):
+            if pages := self.find(keys, length):
                 return length, pages
         return 0, []
 
-    def find(self, request: Request, tokens: int) -> list[int]:
-        stem = request.keys[tokens // PAGE_TOKENS - 1]
+    def find(self, keys: list[bytes], tokens: int) -> list[int]:
+        stem = keys[tokens // PAGE_TOKENS - 1]
         pages = self._pool.match(_key(stem, index) for index in range(self.size))
         return pages if len(pages) == self.size else []
 
     def take(self, request: Request, tokens: int) -> Ints:
         """Pages for a new snapshot, which the caller holds until they are written."""
         pages = self._pool.take(self.size)
-        self._pool.publish(self._keys(request, tokens), pages)
+        self._pool.publish(self.keys(request.keys, tokens), pages)
         request.snapshots_seen += (tokens,)
         return pages
 
     def withdraw(self, request: Request) -> None:
         for tokens in request.snapshots_seen:
-            self._pool.withdraw(self._keys(request, tokens))
+            self._pool.withdraw(self.keys(request.keys, tokens))
 
-    def _keys(self, request: Request, tokens: int) -> list[bytes]:
-        stem = request.keys[tokens // PAGE_TOKENS - 1]
+    def keys(self, page_keys: list[bytes], tokens: int) -> list[bytes]:
+        stem = page_keys[tokens // PAGE_TOKENS - 1]
         return [_key(stem, index) for index in range(self.size)]
 
 

@@ -1,12 +1,15 @@
 """Divides a device's memory, and from that settles the cache, the context and the batch."""
 
-from typing import Any
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from redline.spec import memory
 from redline.spec.draft import Draft
 from redline.spec.errors import SettingError
 from redline.spec.hardware import Gpu, Hardware
 from redline.spec.memory import GIB, pages_for, size_text
+from redline.spec.parallel import Layout, layout_of, stage_shares
 from redline.spec.settings import Settings
 from redline.spec.shape import ModelShape
 from redline.spec.step import PAGE_TOKENS
@@ -23,6 +26,35 @@ class NoRoomError(SettingError):
     """The weights and the smallest cache do not fit the memory."""
 
 
+class RankLoad(NamedTuple):
+    """What one rank must hold, whatever the size of its cache."""
+
+    share: ModelShape
+    weights: int
+    step: dict[str, int]  # by use
+    page_bytes: int
+
+
+def state_pages(shape: ModelShape, layout: Layout, kv_cache_dtype: str) -> int:
+    """One table of pages serves every stage, so it has the length that the neediest wants."""
+    return max(memory.state_pages(share, kv_cache_dtype) for share in stage_shares(shape, layout))
+
+
+def fullest_rank(values: Any, shape: ModelShape, stored_bytes: int, free: int) -> RankLoad:
+    """The one with room for the fewest pages. `values` are the settings, by name."""
+    layout, loads = layout_of(values), []
+    for stage, share in enumerate(stage_shares(shape, layout)):
+        # The files may be in wider types than the configs declare.
+        declared = _stage_bytes(share, stage, layout.pp)
+        stored = stored_bytes * declared // memory.declared_weight_bytes(shape)
+        weights, step = memory.loaded_weight_bytes(share, stored), _step_parts(values, share)
+        if layout.is_linked:
+            tokens = _step_tokens(values, shape) * layout.attention_groups
+            step["collectives"] = memory.collective_bytes(shape, values["device"], tokens)
+        loads.append(RankLoad(share, weights, step, _page_bytes(share, values["kv_cache_dtype"])))
+    return min(loads, key=lambda of: (free - of.weights - sum(of.step.values())) / of.page_bytes)
+
+
 def settle_capacity(
     draft: Draft, shape: ModelShape, device: Gpu | Hardware, stored_bytes: int
 ) -> None:
@@ -34,12 +66,12 @@ def settle_capacity(
     elif device.shares_host_memory:
         free = usual_cache = max(free - _HOST_RESERVE_BYTES, 0)
         where += f", besides {size_text(_HOST_RESERVE_BYTES)} left to the host"
-    weights = memory.loaded_weight_bytes(shape, stored_bytes)
-    workspace = sum(_step_parts(draft, shape).values())
+    share, weights, step, page_bytes = fullest_rank(draft, shape, stored_bytes, device.free_memory)
+    workspace, layout = sum(step.values()), layout_of(draft)
+    where += " for each rank" * (layout.gpus > 1)
     if draft["device"] == "cuda":
         workspace += int(free * _GPU_SPARE_SHARE)
-    page_bytes = _page_bytes(shape, draft["kv_cache_dtype"])
-    state = memory.state_pages(shape, draft["kv_cache_dtype"])
+    state = state_pages(shape, layout, draft["kv_cache_dtype"])
     if weights + workspace + (1 + state) * page_bytes > free:
         raise NoRoomError(
             f"the model does not fit: weights take {size_text(weights)} and a step "
@@ -64,37 +96,54 @@ def settle_capacity(
         f"holds {pages * PAGE_TOKENS} tokens of {page_bytes // PAGE_TOKENS} bytes; {remedies}"
     )
     _settle_cache(
-        draft, pages, arithmetic, state, memory.state_bytes(shape, draft["kv_cache_dtype"])
+        draft, pages, arithmetic, state, memory.state_bytes(share, draft["kv_cache_dtype"])
     )
 
 
-def held_bytes(settings: Settings, shape: ModelShape, stored_bytes: int) -> dict[str, int]:
-    """What a server with these settings holds on its device, by use.
+def held_bytes(
+    settings: Settings, shape: ModelShape, stored_bytes: int, free: int = 0
+) -> dict[str, int]:
+    """What a server with these settings holds on its fullest device, by use.
 
     Pages and state share one arena; this is its division when every row is taken.
     """
-    page_bytes = _page_bytes(shape, settings.kv_cache_dtype)
-    state = settings.max_running_requests * memory.state_pages(shape, settings.kv_cache_dtype)
+    _, weights, step, page_bytes = fullest_rank(vars(settings), shape, stored_bytes, free)
+    each = state_pages(shape, layout_of(settings), settings.kv_cache_dtype)
+    state = settings.max_running_requests * each
     return {
-        "weights": memory.loaded_weight_bytes(shape, stored_bytes),
+        "weights": weights,
         "pages": (settings.max_total_tokens // PAGE_TOKENS - state) * page_bytes,
         "state": state * page_bytes,
-        **_step_parts(vars(settings), shape),
+        **step,
     }
+
+
+def _stage_bytes(share: ModelShape, stage: int, stages: int) -> int:
+    """The first stage has the embedding, and the last the head. An MTP head needs both."""
+    size = memory.declared_weight_bytes(share)
+    if stages == 1:
+        return size
+    without = memory.declared_weight_bytes(replace(share, vocab=0))
+    tables = (stage == 0) + (stage == stages - 1) + share.uses_draft_head
+    return without + tables * (size - without) // 2
 
 
 def _page_bytes(shape: ModelShape, kv_cache_dtype: str) -> int:
     return memory.page_bytes(shape, kv_cache_dtype) + PAGE_TOKENS * _TOKEN_ID_BYTES
 
 
-def _step_parts(values: Draft | dict[str, Any], shape: ModelShape) -> dict[str, int]:
-    rows = values["max_running_requests"]
+def _step_tokens(values: Any, shape: ModelShape) -> int:
+    return values["chunked_prefill_size"] + values["max_running_requests"] * (1 + shape.drafts)
+
+
+def _step_parts(values: Any, shape: ModelShape) -> dict[str, int]:
     return memory.workspace_parts(
         shape,
         values["device"],
-        step_tokens=values["chunked_prefill_size"] + rows * (1 + shape.drafts),
-        rows=rows,
+        step_tokens=_step_tokens(values, shape),
+        rows=values["max_running_requests"],
         context=values["context_length"],
+        pooled=layout_of(values).attention_groups,
     )
 
 

@@ -38,6 +38,11 @@ class Draft:
             self._values[name] = value
             self._origins[name] = Origin(self.requested.get(name), "limited", reason)
 
+    def divide(self, name: str, share: object, reason: str) -> None:
+        """What was asked of the whole server becomes the share of each part."""
+        self._values[name] = share
+        self._origins[name] = Origin(self.requested.get(name), "derived", reason)
+
     def fix(self, name: str, value: object, reason: str) -> None:
         """Sets a value in which the user has no say."""
         if self[name] != value:

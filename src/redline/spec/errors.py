@@ -24,3 +24,7 @@ class RequestError(RedlineError, ValueError):
 
 class EngineError(RedlineError):
     """The engine has stopped, or could not start."""
+
+
+class PeerError(EngineError):
+    """A rank lost touch with others, so the cause is likely to be with one of those."""

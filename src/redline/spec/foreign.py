@@ -32,8 +32,6 @@ def _entries(names: str, reason: str, stops: bool = False) -> dict[str, Foreign]
     return entries
 
 
-_ONE_DEVICE = "a server runs on one device"
-
 _IGNORED = {
     "scheduling already overlaps the step, so it is not needed": "num_continuous_decode_steps=",
     "each operation has one kernel here": """
@@ -54,13 +52,16 @@ _IGNORED = {
         enable_piecewise_cuda_graph cuda_graph_max_bs_prefill= piecewise_cuda_graph_max_tokens=
         piecewise_cuda_graph_tokens+ cuda_graph_bs+ cuda_graph_bs_decode+ cuda_graph_bs_prefill+
         disable_cuda_graph_padding""",
-    f"{_ONE_DEVICE}, so no ranks exchange anything": """
-        enable_dp_attention enable_dp_lm_head disable_custom_all_reduce enable_mscclpp
-        enable_flashinfer_allreduce_fusion flashinfer_allreduce_fusion_backend= enable_nccl_nvls
-        enable_symm_mem enable_torch_symm_mem enable_p2p_check moe_a2a_backend=none deepep_mode=
-        moe_dense_tp_size= enable_eplb ep_num_redundant_experts=0 enable_two_batch_overlap
-        enable_single_batch_overlap load_balance_method= dist_init_addr= nccl_port= dist_timeout=
-        gpu_id_step=1""",
+    "--collective-backend chooses how ranks exchange, and one kernel sums": """
+        flashinfer_allreduce_fusion_backend= enable_nccl_nvls enable_symm_mem
+        enable_torch_symm_mem moe_a2a_backend=none deepep_mode= enable_two_batch_overlap
+        enable_single_batch_overlap""",
+    "peer-to-peer access is always checked before it is used": "enable_p2p_check",
+    "experts and MLPs are divided evenly, once": """
+        moe_dense_tp_size= enable_eplb ep_num_redundant_experts=0""",
+    "a request goes to the cache that has the least to do for it, prefixes counted": """
+        load_balance_method=""",
+    "the ranks of one machine find each other on a free port": "nccl_port=",
     "requests are served in order of arrival": """
         schedule_policy=fcfs enable_priority_scheduling schedule_low_priority_values_first""",
     "admission grows more careful by itself whenever the cache fills": """
@@ -101,15 +102,12 @@ _IGNORED = {
     "/metrics has fixed names and buckets": """
         enable_metrics_for_all_schedulers collect_tokens_histogram bucket_time_to_first_token+
         bucket_inter_token_latency+ bucket_e2e_request_latency+""",
-    "one server does both prefill and decode": """
-        disaggregation_transfer_backend= disaggregation_bootstrap_port=
-        disaggregation_ib_device=""",
+    "UCX chooses the network; set UCX_NET_DEVICES": "disaggregation_ib_device=",
     "no adapter is loaded": """
         max_lora_rank= max_loras_per_batch= lora_backend= lora_target_modules+""",
 }
 _REFUSED = {
-    _ONE_DEVICE: "ep_size=1 attn_dp_size=1 attn_cp_size=1 moe_dp_size=1 nnodes=1 node_rank=0",
-    "one server does both prefill and decode": "disaggregation_mode=null",
+    "only tensor, expert, pipeline and data parallelism are built": "attn_cp_size=1 moe_dp_size=1",
     "LoRA adapters cannot be loaded; merge the adapter into the checkpoint": """
         enable_lora lora_paths+""",
     "only generation is served": "is_embedding",
@@ -142,11 +140,8 @@ def _table(ignored: Mapping[str, str], refused: Mapping[str, str]) -> Mapping[st
 FLAGS = _table(_IGNORED, _REFUSED)
 VARIABLES = _table(_IGNORED_VARIABLES, _REFUSED_VARIABLES)
 ALIASES = {
-    "ep": "ep_size",
-    "expert_parallel_size": "ep_size",
     "attention_context_parallel_size": "attn_cp_size",
     "moe_data_parallel_size": "moe_dp_size",
-    "nccl_init_addr": "dist_init_addr",
 }
 VARIABLE_PREFIX = "SGLANG_"
 _PROFILE_VARIABLE = "SGLANG_TORCH_PROFILER_DIR"

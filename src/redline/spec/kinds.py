@@ -65,6 +65,20 @@ class Secret:
 
 
 @dataclass(frozen=True)
+class Address:
+    def check(self, value: object) -> str:
+        self.parts(str(value))
+        return str(value).removeprefix("tcp://")
+
+    @staticmethod
+    def parts(text: str) -> tuple[str, int]:
+        found = re.fullmatch(r"(?:tcp://)?(?:\[([\w:.%]+)\]|([\w.-]+)):(\d{1,5})", text, re.ASCII)
+        if not found or not 0 < int(found[3]) < 2**16:
+            raise ValueError("a host and a port, such as 10.0.0.1:20000 or [fd00::1]:20000")
+        return found[1] or found[2], int(found[3])
+
+
+@dataclass(frozen=True)
 class Choice:
     names: tuple[str, ...]
     synonyms: Mapping[str, str] = field(default_factory=dict)
@@ -91,4 +105,4 @@ class JsonObject:
         raise ValueError("a JSON object")
 
 
-Kind = Switch | Text | Integer | Share | Seconds | Secret | Choice | JsonObject
+Kind = Switch | Text | Integer | Share | Seconds | Secret | Address | Choice | JsonObject

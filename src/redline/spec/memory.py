@@ -11,6 +11,7 @@ GIB = 2**30
 _CACHE_ITEM_BYTES = {"float32": 4, "bf16": 2, "fp8_e4m3": 1}
 _RUNTIME_BYTES = {"cuda": 3 * GIB // 4, "cpu": GIB // 2}  # on a GPU, the context and kernels
 _GRAPH_BYTES = {"cuda": 3 * GIB // 4, "cpu": 0}  # with their logits tiles and attention partials
+_COLLECTIVE_BYTES = {"cuda": GIB // 2, "cpu": 0}  # an estimate
 _ROW_BYTES = 10_000  # sampling parameters
 
 
@@ -102,13 +103,14 @@ def workspace_bytes(
 
 
 def workspace_parts(
-    shape: ModelShape, device: str, *, step_tokens: int, rows: int, context: int
+    shape: ModelShape, device: str, *, step_tokens: int, rows: int, context: int, pooled: int = 1
 ) -> dict[str, int]:
+    """The MLPs and experts see the steps of `pooled` caches at once."""
+    experts = 4 * shape.experts_per_token * (shape.hidden + shape.expert_width)
     per_token = (
-        4 * shape.experts_per_token * (shape.hidden + shape.expert_width)
+        pooled * (experts + 4 * (shape.mlp_width + shape.shared_width))
         + 16 * shape.hidden
         + 8 * (shape.heads + shape.kv_heads) * shape.head_dim
-        + 4 * (shape.mlp_width + shape.shared_width)
         + (4 * (shape.delta.channels + 2 * shape.delta.values) if shape.delta else 0)
     )
     fixed = 0
@@ -124,3 +126,8 @@ def workspace_parts(
         "workspace": fixed + step_tokens * per_token + rows * per_row,
         "runtime": _RUNTIME_BYTES[device],
     }
+
+
+def collective_bytes(shape: ModelShape, device: str, step_tokens: int) -> int:
+    """The library's buffers, and a sum on its way: the rank's part, the slices and the result."""
+    return _COLLECTIVE_BYTES[device] + 3 * 2 * step_tokens * shape.hidden

@@ -10,10 +10,19 @@ import msgspec
 from redline.spec.sampling import Sampling
 
 
+class Bootstrap(msgspec.Struct, frozen=True):
+    """How a router pairs a request's two halves: the prefill server, and a number they share."""
+
+    host: str
+    port: int
+    room: int
+
+
 class Submit(msgspec.Struct, tag=True):
     request: int  # chosen by the front end, never reused
     prompt: bytes  # int32 token ids
     sampling: Sampling
+    bootstrap: Bootstrap | None = None
 
 
 class Abort(msgspec.Struct, tag=True):
@@ -57,6 +66,8 @@ class Ready(msgspec.Struct, tag=True):
     cache_bytes: int
     graph_bytes: int
     graph_buckets: tuple[int, ...]
+    collective_backend: str | None = None  # where a probe chose it
+    collective_reason: str = ""
 
 
 class Failed(msgspec.Struct, tag=True):
@@ -115,6 +126,7 @@ class Load(msgspec.Struct, array_like=True):
     busy_seconds: float = 0.0  # that the device has spent on steps, since the start
     active_seconds: float = 0.0  # in which the scheduler has had work, up to the same step
     queued_tokens: int = 0
+    caches: "list[Load]" = []  # where there are several; the fields above are then their sums
 
 
 class Progress(msgspec.Struct, tag=True):

@@ -4,6 +4,7 @@ import math
 from typing import Literal, NamedTuple
 
 from redline.spec.cards import Link
+from redline.spec.collectives import Exchange, step_exchanges
 from redline.spec.floor import Ceilings, Cost, draft_costs, step_costs, uniform_experts
 from redline.spec.parallel import Layout, tensor_share
 from redline.spec.shape import ModelShape
@@ -11,14 +12,14 @@ from redline.spec.shape import ModelShape
 Bound = Literal["bytes", "arithmetic", "links"]
 
 # Under data-parallel attention these see every group's tokens, and the rest only their own.
-_POOLED = {"mlp", "router", "experts up", "experts down", "shared expert", "head"}
-_WIRE_BYTES = 2
+_POOLED = {"mlp", "router", "experts up", "experts down", "shared expert"}
 
 
 class StepFloor(NamedTuple):
     seconds: dict[Bound, float]  # each operation counts under the ceiling that it meets first
     experts_touched: float  # in a layer
     tokens_per_expert: float  # of those touched
+    exchanges: list[Exchange]
 
 
 def step_floor(
@@ -58,15 +59,13 @@ def step_floor(
         cost = shared if name in _POOLED else local
         time = cost.seconds(ceilings)
         seconds["bytes" if time <= cost.bytes / ceilings.bytes_per_s else "arithmetic"] += time
-    seconds["links"] = shape.layers * _layer_links(
-        shape, layout, link, own * tokens, pooled * tokens
+    exchanges = step_exchanges(shape, layout, own, drafts=shape.drafts)
+    seconds["links"] = sum(
+        link.latency_s + each.sent_bytes / link.bytes_per_s for each in exchanges
     )
-    seconds["links"] += (layout.pp - 1) * _send(link, pooled * tokens * shape.residual_width)
-    if shape.uses_draft_head:
-        seconds["links"] += shape.drafts * _layer_links(shape, layout, link, own, pooled)
     experts = touched(pooled * tokens)
     return StepFloor(
-        seconds, experts, experts and pooled * tokens * shape.experts_per_token / experts
+        seconds, experts, experts and pooled * tokens * shape.experts_per_token / experts, exchanges
     )
 
 
@@ -81,24 +80,3 @@ def _busiest(experts: int, touched: float, groups: int) -> float:
         at_most += math.exp(ways + count * math.log(chance) + (each - count) * math.log1p(-chance))
         expected += 1 - min(at_most, 1) ** groups
     return groups * expected
-
-
-def _layer_links(shape: ModelShape, layout: Layout, link: Link, own: int, pooled: int) -> float:
-    """One sum after attention, and one after the experts."""
-    attention = _sum(link, layout.attention_ranks, own * shape.hidden)
-    if not layout.dp_attention:
-        return attention + _sum(link, layout.tp, pooled * shape.hidden)
-    # Tokens go out to the ranks that hold their experts, and the results come back.
-    reached = 1 - (1 - 1 / layout.ep) ** shape.experts_per_token if layout.ep > 1 else 1
-    return attention + 2 * _send(link, (1 - 1 / layout.tp) * reached * pooled * shape.hidden)
-
-
-def _sum(link: Link, ranks: int, values: int) -> float:
-    """The faster of an all-gather, and an all-to-all followed by an all-gather."""
-    if ranks == 1:
-        return 0
-    return min(_send(link, (ranks - 1) * values), 2 * _send(link, (1 - 1 / ranks) * values))
-
-
-def _send(link: Link, values: float) -> float:
-    return link.latency_s + _WIRE_BYTES * values / link.bytes_per_s

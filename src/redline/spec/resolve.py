@@ -1,6 +1,7 @@
 """Turns what the user asked for into the settings in effect. Reads no file and no device."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import msgspec
 
@@ -8,7 +9,9 @@ from redline.spec.capacity import settle_capacity
 from redline.spec.draft import Draft
 from redline.spec.errors import SettingError
 from redline.spec.hardware import Gpu, Hardware
+from redline.spec.layout_settings import gpus_here, settle_collectives, settle_layout
 from redline.spec.memory import declared_weight_bytes
+from redline.spec.parallel import check_layout, layout_of
 from redline.spec.settings import DRAFT_MODELS, Settings
 from redline.spec.shape import ModelShape, WeightFormat
 from redline.spec.step import MAX_DRAFTS, PAGE_TOKENS
@@ -44,12 +47,15 @@ def resolve(
     draft = Draft(requested)
     for name, value, reason in _CONSTANTS:
         draft.fix(name, value, reason)
+    layout = settle_layout(draft)
     _settle_files(draft, local)
     _settle_replies(draft)
     shape = _settle_formats(draft, shape)
     _settle_routing(draft, shape)
     device = _settle_device(draft, hardware, shape)
     shape = _settle_speculation(draft, shape)
+    check_layout(shape, layout, on_gpu=draft["device"] == "cuda")
+    settle_collectives(draft, layout)
     _settle_step(draft)
     settle_capacity(draft, shape, device, stored_bytes or declared_weight_bytes(shape))
     _settle_graphs(draft)
@@ -126,8 +132,9 @@ def _settle_routing(draft: Draft, shape: ModelShape) -> None:
 
 
 def _settle_device(draft: Draft, hardware: Hardware, shape: ModelShape) -> Gpu | Hardware:
-    """Returns whichever's memory will hold the model."""
-    index = draft["base_gpu_id"]
+    """Returns whichever's memory will hold the model: of several ranks, the least that one gets."""
+    indices = gpus_here(draft)
+    index = indices[0]
     if draft["dtype"] == "float32":
         if draft["device"] == "cuda":
             raise SettingError("--dtype float32 runs only on the CPU; leave out --device cuda")
@@ -139,12 +146,25 @@ def _settle_device(draft: Draft, hardware: Hardware, shape: ModelShape) -> Gpu |
         obstacle = hardware.gpu_obstacle(index) or shape.gpu_obstacle
         if obstacle is None:
             draft.derive("device", "cuda", f"found {hardware.gpus[index].name}")
-            return hardware.gpus[index]
+            return _least_gpu(hardware, indices)
         if draft["device"] == "cuda":
             raise SettingError(f"--device cuda cannot be used: {obstacle}")
         draft.limit("device", "cpu", obstacle)
     draft.fix("base_gpu_id", 0, "the model runs on the CPU")
-    return hardware
+    return replace(hardware, free_memory=hardware.free_memory // len(indices))
+
+
+def _least_gpu(hardware: Hardware, indices: list[int]) -> Gpu:
+    if indices[-1] >= len(hardware.gpus):
+        raise SettingError(
+            f"this machine's {len(indices)} ranks need GPUs {indices[0]} to {indices[-1]}, but the "
+            f"last visible one is number {len(hardware.gpus) - 1}; check the layout and "
+            "CUDA_VISIBLE_DEVICES, or use --nnodes"
+        )
+    for obstacle in filter(None, map(hardware.gpu_obstacle, indices)):
+        raise SettingError(f"a rank cannot run: {obstacle}")
+    least = min((hardware.gpus[index] for index in indices), key=lambda gpu: gpu.free_memory)
+    return replace(least, free_memory=least.free_memory // indices.count(indices[0]))
 
 
 def _settle_speculation(draft: Draft, shape: ModelShape) -> ModelShape:
@@ -174,6 +194,12 @@ def _settle_speculation(draft: Draft, shape: ModelShape) -> ModelShape:
 def _settle_step(draft: Draft) -> None:
     device, chunk = draft["device"], "chunked_prefill_size"
     usual = f"the default for {device}"
+    if (groups := layout_of(draft).attention_groups) > 1:
+        each = f"for each of {groups} attention groups"
+        if rows := draft["max_running_requests"]:
+            draft.divide("max_running_requests", max(rows // groups, 1), each)
+        if (tokens := draft[chunk] or _CHUNK_TOKENS[device]) > 0:
+            draft.divide(chunk, max(tokens // groups // PAGE_TOKENS, 1) * PAGE_TOKENS, each)
     draft.derive("max_running_requests", _RUNNING_REQUESTS[device], usual)
     draft.derive(chunk, _CHUNK_TOKENS[device], usual)
     draft.derive(
@@ -190,9 +216,12 @@ def _settle_step(draft: Draft) -> None:
 
 
 def _settle_graphs(draft: Draft) -> None:
-    on_cpu = draft["device"] == "cpu"
-    if on_cpu or draft["disable_cuda_graph"]:
-        reason = "the model runs on the CPU" if on_cpu else "--disable-cuda-graph is set"
+    obstacles = {
+        "the model runs on the CPU": draft["device"] == "cpu",
+        "--disable-cuda-graph is set": draft["disable_cuda_graph"],
+        "gloo's exchanges pass through the host": draft["collective_backend"] == "gloo",
+    }
+    for reason in filter(obstacles.get, obstacles):
         draft.fix("disable_cuda_graph", True, reason)
         draft.fix("disable_piecewise_cuda_graph", True, reason)
         draft.fix("cuda_graph_max_bs", 0, reason)

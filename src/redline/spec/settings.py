@@ -9,6 +9,7 @@ from typing import Any, Literal
 from redline.spec.errors import SettingError
 from redline.spec.foreign import ALIASES, FLAGS, VARIABLE_PREFIX, foreign
 from redline.spec.kinds import (
+    Address,
     Choice,
     Integer,
     JsonObject,
@@ -19,6 +20,7 @@ from redline.spec.kinds import (
     Switch,
     Text,
 )
+from redline.spec.parallel import MAX_GPUS
 from redline.spec.step import MAX_DRAFTS, PAGE_TOKENS
 
 Source = Literal["default", "user", "derived", "limited", "ignored"]
@@ -52,6 +54,7 @@ def _declare(section: str, kind: Kind, default: object, help: str, *aliases: str
 _MODEL, _DEVICE, _MEMORY = "Model", "Device", "Memory and capacity"
 _SCHEDULING, _EXPERTS, _GRAPHS, _SERVER = "Scheduling", "Experts", "CUDA graphs", "Server"
 _SPECULATION, _REPLIES = "Speculation", "Tool calls, reasoning and structured output"
+_LAYOUT, _SPLIT, _RANKS = "Several devices", "Prefill and decode apart", Integer(1, MAX_GPUS)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,15 +115,91 @@ class Settings:
         "auto",
         "auto takes a GPU of compute capability 9.0 or later, or else the CPU.",
     )
-    base_gpu_id: int = _declare(_DEVICE, Integer(0), 0, "Which of the visible GPUs to use.")
+    base_gpu_id: int = _declare(
+        _DEVICE, Integer(0), 0, "Which of the visible GPUs to use, or the first of several."
+    )
+
     tp_size: int = _declare(
-        _DEVICE, Integer(), 1, "Tensor-parallel ranks. Only 1 is supported.", "tensor_parallel_size"
+        _LAYOUT, _RANKS, 1, "Ranks that each hold a slice of every layer.", "tensor_parallel_size"
     )
     pp_size: int = _declare(
-        _DEVICE, Integer(), 1, "Pipeline stages. Only 1 is supported.", "pipeline_parallel_size"
+        _LAYOUT, _RANKS, 1, "Stages that each hold some of the layers.", "pipeline_parallel_size"
+    )
+    ep_size: int = _declare(
+        _LAYOUT,
+        _RANKS,
+        1,
+        "Groups of the --tp-size ranks that each hold different experts.",
+        "ep",
+        "expert_parallel_size",
     )
     dp_size: int = _declare(
-        _DEVICE, Integer(), 1, "Replicas. Only 1 is supported.", "data_parallel_size"
+        _LAYOUT,
+        _RANKS,
+        1,
+        "Caches, each with its own requests: replicas, unless --enable-dp-attention is set.",
+        "data_parallel_size",
+    )
+    enable_dp_attention: bool = _declare(
+        _LAYOUT,
+        Switch(),
+        False,
+        "--dp-size divides the --tp-size ranks into groups that share only MLPs and experts.",
+    )
+    attn_dp_size: int = _declare(
+        _LAYOUT, _RANKS, None, "--dp-size and --enable-dp-attention in one."
+    )
+    enable_dp_lm_head: bool = _declare(
+        _LAYOUT, Switch(), False, "Always on with --enable-dp-attention: each group has a head."
+    )
+    gpu_id_step: int = _declare(
+        _LAYOUT, Integer(0), 1, "From one rank's GPU to the next's. 0 puts all on one, to test."
+    )
+    collective_backend: Literal["symmetric", "nccl", "gloo"] | None = _declare(
+        _LAYOUT,
+        Choice(("auto", "symmetric", "nccl", "gloo")),
+        "auto",
+        "What carries the ranks' exchanges. auto is gloo on CPUs; on GPUs, a probe at start-up "
+        "takes the quicker of symmetric memory and NCCL. The bits are the same with each.",
+    )
+    disable_custom_all_reduce: bool = _declare(
+        _LAYOUT, Switch(), False, "Do not try symmetric memory."
+    )
+    enable_flashinfer_allreduce_fusion: bool = _declare(
+        _LAYOUT,
+        Switch(),
+        False,
+        "Always on with --tp-size, on any card: one kernel adds the ranks' parts in a fixed "
+        "order, adds the residual and takes the norm.",
+    )
+    enable_mscclpp: bool = _declare(
+        _LAYOUT, Switch(), False, "Always on with --tp-size: a small sum takes one exchange."
+    )
+    nnodes: int = _declare(_LAYOUT, _RANKS, 1, "Machines that the ranks are spread over.")
+    node_rank: int = _declare(
+        _LAYOUT, Integer(0, MAX_GPUS - 1), 0, "Which of those this is. Node 0 serves HTTP."
+    )
+    dist_init_addr: str | None = _declare(
+        _LAYOUT, Address(), None, "Where node 0 waits for the others.", "nccl_init_addr"
+    )
+    dist_timeout: float = _declare(
+        _LAYOUT, Seconds(), 1800.0, "How long the nodes wait for each other at start-up."
+    )
+
+    disaggregation_mode: Literal["null", "prefill", "decode"] = _declare(
+        _SPLIT,
+        Choice(("null", "prefill", "decode")),
+        "null",
+        "Which half of a pair this is, behind sglang-router.",
+    )
+    disaggregation_bootstrap_port: int = _declare(
+        _SPLIT, Integer(1, 65535), 8998, "Where a prefill server listens for decode servers."
+    )
+    disaggregation_transfer_backend: str | None = _declare(
+        _SPLIT, Text(), None, "Always nixl, which is what moves the caches."
+    )
+    disaggregation_timeout: float = _declare(
+        _SPLIT, Seconds(), 300.0, "How long a decode server waits for a prompt to be computed."
     )
 
     kv_cache_dtype: Literal["float32", "bf16", "fp8_e4m3"] = _declare(
@@ -421,11 +500,6 @@ def validate(requested: Mapping[str, object]) -> dict[str, Any]:
         if checked.setdefault(name, value) != value:
             first, second = shown(name, checked[name]), shown(name, value)
             raise SettingError(f"{flag(name)} is given twice: {first!r} and {second!r}")
-    for name in ("tp_size", "pp_size", "dp_size"):
-        if checked.get(name, 1) > 1:
-            raise SettingError(
-                f"{flag(name)} {checked[name]} is not supported: a server runs on one device"
-            )
     return checked
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import IntEnum
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -57,6 +58,16 @@ class Snapshot:
     pages: Ints
 
 
+class Pace(NamedTuple):
+    """The most that any cache's step holds. Under data-parallel attention they run as one."""
+
+    tokens: int = 0
+    has_prompts: bool = False  # or replayed tokens
+    has_drafts: bool = False
+    drafting_rows: int = 0
+    draft_depth: int = 0
+
+
 @dataclass(frozen=True, slots=True)
 class Step:
     """Spans of consecutive positions, laid end to end, with the PREFILL spans last.
@@ -85,6 +96,38 @@ class Step:
     # The reads that draw for a request with a grammar, rising. Their masks depend on the step
     # before and on this one's drafts, so the worker is given them while the forward pass runs.
     masked_reads: Ints = field(default_factory=no_ints)
+    # In a pipeline, what the last stage draws reaches the others through the scheduler. DECODE
+    # spans then have their true starts and all their tokens, and drafts are made at the end of the
+    # step before. With speculation, these two have an entry for each such span.
+    accepted: Ints | None = None  # of the row's last drafts
+    next_rooms: Ints | None = None  # its next span's length at the most; those pages are there
+    shared_pace: Pace | None = None
+
+    @classmethod
+    def empty(cls) -> "Step":
+        nothing = no_ints()
+        return cls(*[nothing] * 7, new_pages=nothing.reshape(0, 3))  # type: ignore[arg-type,misc]
+
+    @property
+    def decoded(self) -> int:
+        """How many spans are DECODE."""
+        return int(np.count_nonzero(self.kinds == SpanKind.DECODE))
+
+    @property
+    def pace(self) -> Pace:
+        if self.shared_pace:
+            return self.shared_pace
+        count, tokens = self.decoded, len(self.token_ids)
+        rooms = self.lengths[:count] if self.next_rooms is None else self.next_rooms
+        depth = int(rooms.max(initial=1)) - 1
+        return Pace(tokens, count < len(self.rows), tokens > count, count * bool(depth), depth)
+
+    def known_drafts(self) -> Ints:
+        """[DECODE spans, any width]: the tokens after each span's first, and then UNDRAFTED."""
+        lengths = self.lengths[: self.decoded]
+        tokens = np.full((len(lengths), lengths.max(initial=1)), UNDRAFTED, np.int32)
+        tokens[np.arange(tokens.shape[1]) < lengths[:, None]] = self.token_ids[: lengths.sum()]
+        return tokens[:, 1:]
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,3 +141,8 @@ class StepResult:
     probe_logprobs: Floats | None = None  # [reads, MAX_PROBES]
     graphed: bool = False  # the step ran as a CUDA graph
     busy_seconds: float = 0.0  # that the device spent on it
+    next_drafts: Ints | None = None  # for `Step.next_rooms`, in the form of `Step.known_drafts`
+
+    @classmethod
+    def empty(cls, busy_seconds: float = 0.0) -> "StepResult":
+        return cls(no_ints(), np.empty(0, np.float32), busy_seconds=busy_seconds)

@@ -1,16 +1,20 @@
 """The resolved settings that a worker needs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
+from msgspec.structs import replace
+
+from redline.spec.parallel import Place, stage_shares
 from redline.spec.shape import ModelShape
 
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerConfig:
     folder: Path
-    shape: ModelShape
+    shape: ModelShape  # of the whole model
     device: str  # "cpu", or "cuda:N"
     dtype: Literal["float32", "bfloat16"]
     cache_dtype: Literal["float32", "bfloat16", "fp8_e4m3"]
@@ -24,3 +28,13 @@ class WorkerConfig:
     seed: int = 0  # of dummy weights
     oea_baseline: int = 0
     state_pages: int = 0  # of each row
+    transfers: Literal["loopback", "network"] | None = (
+        None  # where other servers read or lend pages
+    )
+    place: Place = field(default_factory=Place)
+
+    @cached_property
+    def share(self) -> ModelShape:
+        """This rank's layers and heads. It still samples from the whole vocabulary."""
+        share = stage_shares(self.shape, self.place.layout)[self.place.stage]
+        return replace(share, vocab=self.shape.vocab)

@@ -7,13 +7,12 @@ from collections import deque
 import numpy as np
 import torch
 
-from redline.kernels.attention.work import runs
 from redline.kernels.batch import Batch, Reads
 from redline.kernels.interface import Kernels
 from redline.kernels.sampling.rows import Samples
 from redline.models.load import Model
 from redline.spec.shape import ModelShape
-from redline.spec.step import UNDRAFTED, Ints, SpanKind, Step, StepResult
+from redline.spec.step import Ints, SpanKind, Step, StepResult
 from redline.worker.drafters import HeadDrafter, NgramDrafter
 from redline.worker.head import draw_tokens, to_result
 from redline.worker.inputs import StepInputs
@@ -29,8 +28,15 @@ class CpuSteps:
     graph_buckets: tuple[int, ...] = ()
 
     def __init__(
-        self, shape: ModelShape, model: Model, kernels: Kernels, state: DeviceState
+        self,
+        shape: ModelShape,
+        model: Model,
+        kernels: Kernels,
+        state: DeviceState,
+        *,
+        draws: bool = True,
     ) -> None:
+        self._draws = draws
         self._shape, self._model, self._kernels, self._state = shape, model, kernels, state
         self._queue: deque[Step] = deque()
         self._drafted: tuple[Step, float] | None = None  # the oldest step, and when it began
@@ -51,16 +57,15 @@ class CpuSteps:
 
     def drafts(self) -> Ints:
         step, _ = self._begin()
-        lengths = step.lengths[step.kinds == SpanKind.DECODE]
-        spans, depths = runs(lengths)
-        tokens = np.full((len(lengths), lengths.max(initial=1)), UNDRAFTED, np.int32)
-        tokens[spans, depths] = step.token_ids[: len(spans)]
-        return tokens[:, 1:]
+        return step.known_drafts()
 
     def draw(self, masks: Ints) -> None:
         planned, (step, _) = self._queue[0], self._begin()
         kept, reads = reads_kept(planned, step), planned.masked_reads
         self._masks = (np.cumsum(kept, dtype=np.int32) - 1)[reads[kept[reads]]], masks[kept[reads]]
+
+    def is_collectable(self) -> bool:
+        return True
 
     def collect(self) -> StepResult:
         (step, start), masks = self._begin(), self._masks
@@ -68,6 +73,8 @@ class CpuSteps:
         self._drafted = self._masks = None
         inputs = StepInputs.of(step, state.pages)
         hidden = self._model.forward(self._batch(step, inputs), state.caches)
+        if not self._draws:
+            return StepResult.empty(time.perf_counter() - start)
 
         samples = Samples.empty(inputs.reads.shape[1], self._kernels.device)
         for place, tile in inputs.read_tiles():

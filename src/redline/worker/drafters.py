@@ -18,10 +18,11 @@ from redline.worker.state import DeviceState
 
 
 class Drafter(Protocol):
-    def propose(self, rows: Ints, positions: Ints, counts: Ints) -> Ints:
-        """[rows, largest count]: up to `counts` drafts each, then UNDRAFTED.
+    def propose(self, rows: Ints, positions: Ints, counts: Ints, passes: int) -> Ints:
+        """[rows, passes]: up to `counts` drafts each, then UNDRAFTED.
 
         They follow the row's last sampled token, which is at `positions` and not cached yet.
+        `passes` is the largest count, here or in a cache that shares the experts.
         """
 
     def observe(self, hidden: Tensor, rows: Ints, positions: Ints, followers: Ints) -> None:
@@ -36,8 +37,8 @@ class NgramDrafter:
         self._history = state.tables.history.numpy()
         self._last_tokens = state.tables.last_tokens.numpy()
 
-    def propose(self, rows: Ints, positions: Ints, counts: Ints) -> Ints:
-        drafts = np.full((len(rows), counts.max()), UNDRAFTED, np.int32)
+    def propose(self, rows: Ints, positions: Ints, counts: Ints, passes: int) -> Ints:
+        drafts = np.full((len(rows), passes), UNDRAFTED, np.int32)
         for out, row, position, count in zip(drafts, rows, positions, counts, strict=True):
             cached = self._history[self._pages[row, : -(-position // PAGE_TOKENS)]].ravel()
             found = continuation(np.append(cached[:position], self._last_tokens[row]), count)
@@ -60,8 +61,8 @@ class HeadDrafter:
         # By row: the hidden state of its last cached token.
         self._latest = np.zeros((len(state.pages), width), np.float32)
 
-    def propose(self, rows: Ints, positions: Ints, counts: Ints) -> Ints:
-        drafts = np.full((len(rows), counts.max()), UNDRAFTED, np.int32)
+    def propose(self, rows: Ints, positions: Ints, counts: Ints, passes: int) -> Ints:
+        drafts = np.full((len(rows), passes), UNDRAFTED, np.int32)
         hidden, tokens = self._latest[rows], self._state.tables.last_tokens.numpy()[rows]
         for depth in range(drafts.shape[1]):
             going = counts > depth
@@ -75,6 +76,8 @@ class HeadDrafter:
         return drafts
 
     def observe(self, hidden: Tensor, rows: Ints, positions: Ints, followers: Ints) -> None:
+        if not len(rows):
+            return
         self._model.remember(hidden, self._batch(rows, positions, followers), self._state.caches)
         order = np.argsort(positions, kind="stable")  # so that each row's last is stored last
         self._latest[rows[order]] = hidden.numpy()[order]

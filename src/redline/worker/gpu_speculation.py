@@ -7,7 +7,7 @@ from torch import Tensor
 
 from redline.kernels.attention import work
 from redline.kernels.batch import Batch
-from redline.kernels.drafts.gpu import Drafts
+from redline.kernels.drafts.gpu import Drafts, row_states
 from redline.kernels.gpu import GpuKernels
 from redline.kernels.sampling.rows import Samples
 from redline.models.load import Model
@@ -17,7 +17,6 @@ from redline.spec.step import (
     REJECTED,
     UNDRAFTED,
     Ints,
-    SpanKind,
     Step,
 )
 from redline.worker.config import WorkerConfig
@@ -32,8 +31,8 @@ class GpuSpeculation:
     def __init__(
         self, config: WorkerConfig, model: Model, kernels: GpuKernels, state: DeviceState
     ) -> None:
-        self._model, self._kernels, self._state, self._shape = model, kernels, state, config.shape
-        self._has_head = config.shape.uses_draft_head
+        self._model, self._kernels, self._state, self._shape = model, kernels, state, config.share
+        self._has_head = config.share.uses_draft_head
         width = config.shape.residual_width if self._has_head else 0
         self.drafts = Drafts(
             kernels.runtime, state.tables, config.step_tokens, width, model.hidden_dtype
@@ -44,24 +43,55 @@ class GpuSpeculation:
 
     def draft(self, step: Step) -> Ints:
         """Call it before the forward pass. Returns the lengths of the step's DECODE spans."""
-        count = int(np.count_nonzero(step.kinds == SpanKind.DECODE))
+        count = step.decoded
         rows, rooms = step.rows[:count], step.lengths[:count]
-        decoded, depth = int(rooms.sum()), int(rooms.max(initial=1)) - 1
-        known, items = len(step.token_ids) - decoded, None
+        decoded = int(rooms.sum())
+        known = len(step.token_ids) - decoded
         if self._has_head and known:
             followers = np.roll(step.token_ids[decoded:], -1)
             followers[np.cumsum(step.lengths[count:]) - 1] = step.followers
             self._state.upload_into(self.drafts.followers, followers)
-        if self._has_head and depth:
-            shape, size = self._shape, self.drafting.holding(count).size
-            heads = shape.heads, shape.kv_heads, shape.head_dim
-            width = work.decode_width(self._kernels.runtime.card.processors, size, *heads)
-            latest = step.starts[:count] + rooms - 1  # that any pass can reach
-            items = work.decode_items(np.arange(count, dtype=np.int32), rows, latest, latest, width)
-        self._state.upload_into(self.drafts.plan, self.drafts.describe(rows, rooms, known, items))
-        for _ in range(depth if self._has_head else min(depth, 1)):
-            self.drafting.holding(count).run()
+        if step.accepted is not None:
+            self._adopt(step, step.accepted)
+        elif self._run_drafter(step, rooms, step.starts[:count], known):
+            return rooms
+        self._state.upload_into(self.drafts.plan, self.drafts.describe(rows, rooms, known, None))
         return rooms
+
+    def draft_ahead(self, step: Step, rooms: Ints) -> None:
+        """On a pipeline's last stage, after `verify`. The drafts stay in the rows' states."""
+        self._run_drafter(step, rooms, (step.starts + step.lengths)[: len(rooms)], 0)
+
+    def _run_drafter(self, step: Step, rooms: Ints, latest: Ints, known: int) -> bool:
+        """`latest` bounds each row's newest position. True if the plan now describes the spans."""
+        pace, drafts_here = step.pace, bool(rooms.max(initial=1) > 1)
+        passes = pace.draft_depth if self._has_head else int(drafts_here)
+        if not passes:
+            return False
+        count, items = len(rooms) * drafts_here, None  # or it only lends other caches its experts
+        rows, rooms, drafter = (
+            step.rows[:count],
+            rooms[:count],
+            self.drafting.holding(pace.drafting_rows),
+        )
+        if self._has_head:
+            shape, reach = self._shape, latest[:count] + rooms - 1  # of any pass
+            heads = shape.heads, shape.kv_heads, shape.head_dim
+            width = work.decode_width(self._kernels.runtime.card.processors, drafter.size, *heads)
+            items = work.decode_items(np.arange(count, dtype=np.int32), rows, reach, reach, width)
+        self._state.upload_into(self.drafts.plan, self.drafts.describe(rows, rooms, known, items))
+        for _ in range(passes):
+            drafter.run()
+        return drafts_here
+
+    def _adopt(self, step: Step, accepted: Ints) -> None:
+        """Takes the rows' positions, tokens and drafts from the scheduler."""
+        count, drafts = len(accepted), step.known_drafts()
+        rows, lengths = step.rows[:count], step.lengths[:count]
+        states = row_states(step.starts[:count], accepted, lengths - 1, drafts)
+        self._state.upload_rows(self.drafts.row_states, rows, states)
+        newest = step.token_ids[np.cumsum(lengths) - lengths]
+        self._state.upload_rows(self._state.tables.last_tokens, rows, newest)
 
     def verify(self, batch: Batch, spans: int, hidden: Tensor) -> None:
         """After the last draw. The head caches every token; later steps overwrite the rejected."""
@@ -83,9 +113,9 @@ class GpuSpeculation:
         self.drafts.keep_drafts(self._samples.tokens, hidden)
 
 
-def read_drafts(row_states: Ints, rows: Ints, rooms: Ints) -> Ints:
+def read_drafts(states: Ints, rows: Ints, rooms: Ints) -> Ints:
     """Each span's drafts, and then UNDRAFTED."""
-    counts, drafts = row_states[rows, -MAX_DRAFTS - 1], row_states[rows, -MAX_DRAFTS:]
+    counts, drafts = states[rows, -MAX_DRAFTS - 1], states[rows, -MAX_DRAFTS:]
     drafts[np.arange(MAX_DRAFTS) >= np.minimum(counts, rooms - 1)[:, None]] = UNDRAFTED
     return drafts
 

@@ -4,6 +4,7 @@ Speculation adds graphs that draft before those, and one that verifies after. A 
 a grammar pauses between the two graphs: the host builds its masks while the forward pass runs.
 """
 
+import dataclasses
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -17,7 +18,7 @@ from redline.kernels.batch import Batch
 from redline.kernels.gpu import GpuKernels
 from redline.kernels.sampling.rows import Samples
 from redline.models.load import Model
-from redline.spec.step import MAX_DRAFTING_ROWS, Ints, SpanKind, Step, StepResult
+from redline.spec.step import MAX_DRAFTING_ROWS, Ints, Step, StepResult
 from redline.worker.config import WorkerConfig
 from redline.worker.gpu_graphs import Bucketed, Pass, buckets, capture
 from redline.worker.gpu_speculation import GpuSpeculation, mark_drafts, read_drafts
@@ -43,6 +44,7 @@ class _InFlight(NamedTuple):
     scored: bool
     graphed: bool
     drafts: tuple[Ints, Tensor] | None  # the DECODE spans' lengths, and their verdicts
+    ahead: tuple[Tensor, Ints, Ints] | None = None  # the arguments of `read_drafts`
 
 
 class _Paused(NamedTuple):
@@ -61,7 +63,8 @@ class GpuSteps:
         self._on_gpu = kernels.device.type == "cuda"  # tests run the kernels on an emulator
         self._in_flight: deque[_InFlight] = deque()
         self._paused: _Paused | None = None
-        shape, device, card = config.shape, kernels.device, kernels.runtime.card
+        shape, device, card = config.share, kernels.device, kernels.runtime.card
+        self._draws_tokens = config.place.is_last_stage
         self._speculation = GpuSpeculation(config, model, kernels, state) if shape.drafts else None
         sizes = {
             holds: _token_buckets(config, holds, most)
@@ -98,7 +101,7 @@ class GpuSteps:
         state, speculation, holds = self._state, self._speculation, Holds.of(step)
         state.update(step)
         inputs, firsts = decoded_last(step, StepInputs.of(step, state.pages))
-        forward = self._forwards[holds].holding(len(step.token_ids))
+        forward = self._forwards[holds].holding(step.pace.tokens)
         layout = self._layouts[holds, forward.size]
         staging = self._staging(layout.words)
         write_reads(staging.numpy(), inputs.reads[:, :READ_TILE])
@@ -106,23 +109,26 @@ class GpuSteps:
         self._buffer[:used].copy_(staging[:used], non_blocking=True)
         began = self._mark()
         rooms = speculation.draft(step) if speculation else None
+        if not self._draws_tokens:
+            forward.run()
+            nothing = Samples.empty(0, torch.device("cpu"))
+            self._in_flight.append(_InFlight(began, self._mark(), nothing, False, False, None))
+            return
         if not len(step.masked_reads):
             forward.run()
-            self._finish(inputs, holds, forward, began, rooms, None)
+            self._finish(step, inputs, holds, forward, began, rooms, None)
             return
         row_states = None
         if speculation and rooms is not None and rooms.max(initial=1) > 1:
-            source = speculation.drafts.row_states
-            copy = self._staging(source.numel()).view(source.shape)
-            row_states = copy.copy_(source, non_blocking=True), self._mark()
+            row_states = self._fetch(speculation.drafts.row_states), self._mark()
         forward.run()
-        finish = partial(self._finish, inputs, holds, forward, began, rooms)
+        finish = partial(self._finish, step, inputs, holds, forward, began, rooms)
         self._paused = _Paused(step, row_states, finish)
 
     def drafts(self) -> Ints:
         assert self._paused is not None
         step, row_states, _ = self._paused
-        count = np.count_nonzero(step.kinds == SpanKind.DECODE)
+        count = step.decoded
         if row_states is None:
             return np.empty((count, 0), np.int32)
         copy, arrived = row_states
@@ -137,6 +143,7 @@ class GpuSteps:
 
     def _finish(
         self,
+        step: Step,
         inputs: StepInputs,
         holds: Holds,
         forward: Pass,
@@ -162,28 +169,41 @@ class GpuSteps:
             ):
                 host[place].copy_(device[:count], non_blocking=True)
 
-        drafts = None
+        drafts = ahead = None
         if speculation and rooms is not None:
             self._verifying[holds].holding(forward.size).run()
             if rooms.max(initial=1) > 1:
-                verdicts = self._staging(2 * len(rooms)).view(-1, 2)
-                verdicts.copy_(speculation.drafts.verdicts[: len(rooms)], non_blocking=True)
-                drafts = rooms, verdicts
-        done = self._mark()
-        self._in_flight.append(_InFlight(began, done, samples, scored, forward.graphed, drafts))
+                drafts = rooms, self._fetch(speculation.drafts.verdicts[: len(rooms)])
+            if step.next_rooms is not None:
+                speculation.draft_ahead(step, step.next_rooms)
+                states = self._fetch(speculation.drafts.row_states)
+                ahead = states, step.rows[: len(rooms)], step.next_rooms
+        queued = _InFlight(began, self._mark(), samples, scored, forward.graphed, drafts, ahead)
+        self._in_flight.append(queued)
+
+    def is_collectable(self) -> bool:
+        done = self._in_flight[0].done
+        return done is None or done.query()
 
     def collect(self) -> StepResult:
-        began, done, samples, scored, graphed, drafts = self._in_flight.popleft()
+        began, done, samples, scored, graphed, drafts, ahead = self._in_flight.popleft()
         seconds = 0.0
         if began is not None and done is not None:
             done.synchronize()
             seconds = began.elapsed_time(done) / 1e3
         if drafts:
             mark_drafts(samples.tokens.numpy(), *drafts)
-        return to_result(samples, scored, graphed, seconds)
+        result = to_result(samples, scored, graphed, seconds)
+        if ahead is None:
+            return result
+        return dataclasses.replace(result, next_drafts=read_drafts(ahead[0].numpy(), *ahead[1:]))
 
     def _passes(self, most_tokens: dict[Holds, int]) -> list[Pass]:
         """Those that steps of up to these sizes run."""
+        if not self._draws_tokens:
+            return [
+                p for holds, most in most_tokens.items() for p in self._forwards[holds].up_to(most)
+            ]
         passes = [*self._draws, *(self._speculation.drafting if self._speculation else ())]
         for holds, most in most_tokens.items():
             passes += self._forwards[holds].up_to(most) + self._verifying[holds].up_to(most)
@@ -217,6 +237,10 @@ class GpuSteps:
         assert self._speculation is not None
         spans = self._layouts[holds, size].spans
         self._speculation.verify(self._batch(holds, size), spans, self._hidden[:size])
+
+    def _fetch(self, source: Tensor) -> Tensor:
+        """A copy on the host, once the work that is queued now is done."""
+        return self._staging(source.numel()).view(source.shape).copy_(source, non_blocking=True)
 
     def _staging(self, words: int) -> Tensor:
         # torch keeps a pinned block from being reused until the copies out of it have finished.

@@ -50,9 +50,8 @@ class Holds(Enum):
 
     @classmethod
     def of(cls, step: Step) -> "Holds":
-        if (step.kinds != SpanKind.DECODE).any():
-            return cls.PROMPTS
-        return cls.DRAFTS if len(step.token_ids) > len(step.rows) else cls.ONE_EACH
+        pace = step.pace
+        return cls.PROMPTS if pace.has_prompts else cls.DRAFTS if pace.has_drafts else cls.ONE_EACH
 
 
 class BatchLayout:

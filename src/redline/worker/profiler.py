@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from redline.spec.messages import StartProfile
+from redline.spec.messages import StartProfile, StopProfile
 
 _log = logging.getLogger(__name__)
 
@@ -17,6 +17,9 @@ class Profiler:
         self._on_gpu = on_gpu
         self._steps = 0
         self._recording: Any = None
+
+    def obey(self, order: StartProfile | StopProfile) -> str:
+        return self.start(order) if isinstance(order, StartProfile) else self.stop()
 
     def start(self, order: StartProfile) -> str:
         if self.order:

@@ -24,13 +24,14 @@ class Speculation:
     def draft(self, planned: Step) -> Step:
         """The step as it will run: at its true positions, with drafts and without unused room."""
         self.accepted[[admission.row for admission in planned.admissions]] = 0
-        count = np.count_nonzero(planned.kinds == SpanKind.DECODE)
-        if not count:
-            return planned
+        count = planned.decoded
         rows, room = planned.rows[:count], planned.lengths[:count]
+        if planned.accepted is not None:
+            self.accepted[rows] = planned.accepted
+            return planned
         starts, lengths = planned.starts.copy(), planned.lengths.copy()
         starts[:count] = self._positions[rows]
-        drafts = self._drafter.propose(rows, starts[:count], room - 1)
+        drafts = self._propose(planned, room)
         tokens = np.column_stack([self._last_tokens[rows], drafts])
         lengths[:count] = np.count_nonzero(tokens != UNDRAFTED, axis=1)
         ids, reserved = tokens[tokens != UNDRAFTED], int(room.sum())
@@ -49,7 +50,7 @@ class Speculation:
     ) -> StepResult:
         """Returns the result of `step` as that of `planned`."""
         ids, rows, positions, _ = inputs.tokens
-        count = np.count_nonzero(step.kinds == SpanKind.DECODE)
+        count = step.decoded
         spans, offsets = runs(step.lengths[:count])
         decoded, ends = len(spans), np.cumsum(step.lengths)
         wrong = np.cumsum((offsets > 0) & (ids[:decoded] != np.roll(result.tokens[:decoded], 1)))
@@ -68,7 +69,13 @@ class Speculation:
         self._drafter.observe(settled, rows[stands], positions[stands], followers[stands])
 
         result.tokens[:decoded][~stands[:decoded]] = REJECTED
+        if step.next_rooms is not None:
+            return dataclasses.replace(result, next_drafts=self._propose(step, step.next_rooms))
         return _spread(result, reads_kept(planned, step))
+
+    def _propose(self, step: Step, rooms: Ints) -> Ints:
+        rows, counts = step.rows[: len(rooms)], np.maximum(rooms - 1, 0)
+        return self._drafter.propose(rows, self._positions[rows], counts, step.pace.draft_depth)
 
 
 def reads_kept(planned: Step, step: Step) -> np.ndarray:

@@ -26,7 +26,7 @@ class DeviceState:
     def __init__(
         self, config: WorkerConfig, device: torch.device, scales: list[tuple[float, float]]
     ) -> None:
-        shape = config.shape
+        shape = config.share
         self._device = device
         self.logits_divisor = shape.logits_divisor
 
@@ -75,6 +75,11 @@ class DeviceState:
             KvPages(keys, values, *scale)
             for (keys, values), scale in zip(self.arena, scales, strict=True)
         ]
+
+    @property
+    def page_pools(self) -> list[Tensor]:
+        """All that a page stands for. Each is contiguous, and [chunks, pages, any]."""
+        return [self.chunks, self.tables.history[None]]
 
     def update(self, step: Step) -> None:
         """Apply a step's admissions and new pages, in stream order and without waiting."""
@@ -125,6 +130,9 @@ class DeviceState:
 
     def upload_into(self, buffer: Tensor, array: Ints) -> None:
         buffer[: len(array)].copy_(self._host(array), non_blocking=True)
+
+    def upload_rows(self, buffer: Tensor, rows: Ints, array: Ints) -> None:
+        buffer[self._upload(rows)] = self._upload(array)
 
     def _host(self, array: Ints) -> Tensor:
         host = torch.from_numpy(array)

@@ -7,6 +7,8 @@ import torch
 
 from redline.kernels.interface import Kernels
 from redline.models.load import Model, load_model
+from redline.parallel.ranks import Ranks
+from redline.parallel.transfer import Porter
 from redline.spec.errors import SettingError
 from redline.spec.step import Ints, Step, StepResult
 from redline.worker.config import WorkerConfig
@@ -23,13 +25,17 @@ class _Steps(Protocol):
 
     def draw(self, masks: Ints) -> None: ...
 
+    def is_collectable(self) -> bool: ...
+
     def collect(self) -> StepResult: ...
 
 
 class Worker:
     """Use it from the thread that made it. Steps run strictly in the order of their submission."""
 
-    def __init__(self, config: WorkerConfig) -> None:
+    def __init__(self, config: WorkerConfig, ranks: Ranks | None = None) -> None:
+        self._ranks = ranks
+        self.porter: Porter | None = None
         self._device = torch.device(config.device)
         try:
             self._steps: _Steps = (
@@ -59,14 +65,20 @@ class Worker:
         """Let that step go on, with a mask for each of its masked reads."""
         self._steps.draw(masks)
 
+    def is_collectable(self) -> bool:
+        """False while `collect` would only wait for the device."""
+        return self._steps.is_collectable()
+
     def collect(self) -> StepResult:
-        """Wait for the oldest step."""
+        """Wait for the oldest step. Only a pipeline's last stage has results for the reads."""
         return self._steps.collect()
 
     def close(self) -> None:
         """Give the memory back."""
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
+        if self.porter:
+            self.porter.close()
         del self._steps
         if self._device.type == "cuda":
             gc.collect()
@@ -79,14 +91,14 @@ class Worker:
         from redline.kernels.cpu_sparse import CpuSparseKernels
         from redline.worker.cpu_steps import CpuSteps
 
-        shape = config.shape
+        shape = config.share
         kernels = (
             CpuSparseKernels(windows=shape.window is not None)
             if shape.indexer
             else CpuKernels(hybrid=shape.delta is not None)
         )
         model, state = self._load(config, kernels)
-        return CpuSteps(shape, model, kernels, state)
+        return CpuSteps(shape, model, kernels, state, draws=config.place.is_last_stage)
 
     def _open_gpu(self, config: WorkerConfig) -> _Steps:
         from redline.kernels.cuda.runtime import Runtime
@@ -110,9 +122,12 @@ class Worker:
             dummy=config.dummy_weights,
             seed=config.seed,
             oea_baseline=config.oea_baseline,
+            ranks=self._ranks,
         )
         if self._device.type == "cuda":
             torch.cuda.empty_cache()  # what repacking used, before the cache takes the rest
         state = DeviceState(config, kernels.device, model.cache_scales)
         self.weight_bytes, self.cache_bytes = model.weight_bytes, state.arena.nbytes
+        if config.transfers:
+            self.porter = Porter(state.page_pools, loopback=config.transfers == "loopback")
         return model, state

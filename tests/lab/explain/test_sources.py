@@ -133,7 +133,7 @@ def test_our_own_command_is_resolved_as_the_plan_is(configs, result):
 
 
 @pytest.mark.parametrize(
-    ("flags", "cause"), [("--tp 2", "one device"), ("--bogus", "unknown flag"), ("", "not fit")]
+    ("flags", "cause"), [("--tp 3", "cannot divide"), ("--bogus", "unknown flag"), ("", "not fit")]
 )
 def test_a_command_that_we_would_refuse_is_a_finding(configs, printed, flags, cause):
     command = f"redline serve {configs['qwen']} {flags}"

@@ -42,7 +42,7 @@ def test_glm_on_eight_cards_holds_a_little_more_than_sglang_found(configs, resul
     spread = plan["alternatives"][-1]
     assert spread["change"] == "--dp-size 8 --enable-dp-attention"
     assert 2 * tokens < spread["max_total_tokens"] < 8 * tokens
-    assert not plan["launchable"] and "one device" in plan["obstacles"][0]
+    assert plan["launchable"] and spread["launchable"]
 
 
 def test_a_model_without_gpu_kernels_is_planned_and_called_so(configs, result):

@@ -27,6 +27,14 @@ from redline.spec.step import (
 _HEADER_WORDS, _SPAN_WORDS, _ROW_WORDS, _PLACE_WORDS = 4, 3, 5 + MAX_DRAFTS, 4
 
 
+def row_states(positions: Ints, accepted: Ints, counts: Ints, drafts: Ints) -> Ints:
+    """Entries of `Drafts.row_states`, for rows whose drafts were made elsewhere."""
+    states = np.zeros((len(positions), _ROW_WORDS), np.int32)
+    states[:, 0], states[:, 1], states[:, -MAX_DRAFTS - 1] = positions, accepted, counts
+    states[:, -MAX_DRAFTS:][:, : drafts.shape[1]] = drafts
+    return states
+
+
 class Drafts:
     """`width` is that of the hidden states kept for an MTP head, or 0 without one."""
 

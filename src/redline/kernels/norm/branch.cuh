@@ -2,6 +2,7 @@
 //
 //   HIDDEN
 //   PARTS     rows of the branch per token; 0 without a branch
+//   RANKED    the rows are the ranks' parts, a whole rank after another; the sum is rounded to bf16
 //   WEIGHTED  the rows have weights
 //   SHARED    one more row follows
 //   SLICES    above 0: that row is weighted by the sigmoid of a logit, which is in this many slices
@@ -13,7 +14,7 @@ struct Branch {
   const float* weights;
   const u16* shared_values;
   const float* shared_logits;
-  int logits_pitch;
+  int pitch;  // of the logits; if RANKED, the rows of each rank
 
   // Eight columns of a token's rows, summed in order.
   DEVICE void sum(float* out, size_t token, int column) const {
@@ -22,14 +23,15 @@ struct Branch {
     float shares[ROWS + !ROWS], logit = 0.f;
 #pragma unroll
     for (int j = 0; j < PARTS; j++) {
-      parts[j] = load_fresh((const uint4*)(values + (token * PARTS + j) * HIDDEN + column));
+      const size_t row = RANKED ? (size_t)j * pitch + token : token * PARTS + j;
+      parts[j] = load_fresh((const uint4*)(values + row * HIDDEN + column));
       shares[j] = WEIGHTED ? load_fresh(weights + token * PARTS + j) : 1.f;
     }
     if constexpr (SHARED) {
       parts[ROWS - 1] = load_fresh((const uint4*)(shared_values + token * HIDDEN + column));
 #pragma unroll
       for (int j = 0; j < SLICES; j++)
-        logit += load_fresh(shared_logits + (token * SLICES + j) * logits_pitch);
+        logit += load_fresh(shared_logits + (token * SLICES + j) * pitch);
       shares[ROWS - 1] = SLICES ? fast_sigmoid(logit) : 1.f;
     }
 #pragma unroll
@@ -42,5 +44,6 @@ struct Branch {
       for (int i = 0; i < 8; i++)  // a row without weight may never have been written
         if (shares[j] != 0.f) out[i] = fmaf(shares[j], part[i], out[i]);
     }
+    if constexpr (RANKED) unpack_bf16x8(out, pack_bf16x8(out));
   }
 };

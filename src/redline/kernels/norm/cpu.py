@@ -60,3 +60,19 @@ def add_norm(
     job = _Norm(out, residual, values, weights, gain, k, width, multiplier, eps)
     team.run(norm_kernel, job, tokens, width)
     return out
+
+
+@np.errstate(all="ignore")
+def sum_branch(branch: Branch) -> Tensor:
+    """In NumPy, whose sums of whole rows give each value the same bits whatever their number."""
+    values, width = branch.values.numpy(), branch.values.shape[1]
+    if branch.weights is None:
+        parts = values.reshape(branch.ranks, len(values) // branch.ranks, width)
+    else:
+        weights = branch.weights.numpy()[..., None]
+        weighted = weights * values.reshape(*weights.shape[:2], width)
+        parts = np.where(weights == 0, np.float32(0), weighted).swapaxes(0, 1)
+    total = parts[0].copy()
+    for part in parts[1:]:
+        total += part
+    return torch.from_numpy(total)

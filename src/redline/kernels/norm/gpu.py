@@ -22,9 +22,8 @@ def add_norm(
 
 
 def sum_branch(runtime: Runtime, branch: Branch, count: Tensor) -> Tensor:
-    """The weighted sum alone: where other engines' expert layers end."""
-    assert branch.weights is not None
-    y = branch.values.new_empty(len(branch.weights), branch.values.shape[1])
+    tokens = len(branch.values) // branch.ranks if branch.weights is None else len(branch.weights)
+    y = branch.values.new_empty(tokens, branch.values.shape[1])
     _launch(runtime, None, branch, None, count, y, 1.0, 0.0)
     return y
 
@@ -49,9 +48,10 @@ def _launch(
 
 def branch_of(branch: Branch | None, tokens: int, hidden: int) -> tuple[Struct, dict[str, int]]:
     """The struct and the defines of branch.cuh."""
-    values, shares, shared, logits = branch or (None, None, None, None)
+    values, shares, shared, logits, ranks = branch or (None, None, None, None, 1)
     slices, pitch = logit_slices(logits)
-    return (values, shares, shared, logits, pitch), {
+    return (values, shares, shared, logits, tokens if ranks > 1 else pitch), {
+        "RANKED": ranks > 1,
         "HIDDEN": hidden,
         "PARTS": 0 if values is None else len(values) // tokens,
         "WEIGHTED": shares is not None,

@@ -15,6 +15,14 @@ class Routing(NamedTuple):
     ids: Tensor
     weights: Tensor
 
+    def among(self, held: range | None) -> "Routing":
+        if held is not None:
+            ids = self.ids.numpy()
+            ids -= held.start
+            elsewhere = (ids < 0) | (ids >= len(held))
+            ids[elsewhere], self.weights.numpy()[elsewhere] = -1, 0
+        return self
+
 
 class _Choice(NamedTuple):
     ids: Ints

@@ -41,6 +41,7 @@ class _Rule(NamedTuple):
     bias: Tensor | None = None
     table: Tensor | None = None
     tokens_at: tuple[Tensor | None, Tensor | None] = None, None  # the history, and the slots
+    held: range | None = None
 
 
 def logit_slices(logits: Tensor | None) -> tuple[int, int]:
@@ -68,25 +69,29 @@ class Router:
         count: Tensor,
         baseline: int = 0,
         shared: Shared = Shared.NONE,
+        held: range | None = None,
     ) -> Groups:
         tokens, choices = len(logits), k + bool(shared)
         experts = logits.shape[1] + (shared == Shared.PLAIN)
         ids, weights = count.new_empty(tokens, choices), logits.new_empty(tokens, choices)
-        groups = self._allocate(ids, weights, experts, count, needs_lists=baseline > 0)
-        self._launch(groups, experts, count, logits, _Rule(renormalize), baseline, shared)
+        groups = self._allocate(ids, weights, experts, count, needs_lists=bool(baseline or held))
+        rule = _Rule(renormalize, held=held)
+        self._launch(groups, experts, count, logits, rule, baseline, shared)
         return groups
 
-    def route_scored(self, logits: Tensor, router: Scored, batch: Batch, baseline: int) -> Groups:
+    def route_scored(
+        self, logits: Tensor, router: Scored, batch: Batch, baseline: int, held: range | None = None
+    ) -> Groups:
         (tokens, experts), count = logits.shape[:2], batch.count
         baseline = baseline if router.table is None else 0
         ids, weights = count.new_empty(tokens, router.k), logits.new_empty(tokens, router.k)
-        groups = self._allocate(ids, weights, experts, count, needs_lists=baseline > 0)
+        groups = self._allocate(ids, weights, experts, count, needs_lists=bool(baseline or held))
         scoring, tokens_at = (
             1 if router.scoring == "sigmoid" else 2,
             (batch.tables.history, batch.slots),
         )
         rule = _Rule(
-            router.renormalize, router.scale, scoring, router.bias, router.table, tokens_at
+            router.renormalize, router.scale, scoring, router.bias, router.table, tokens_at, held
         )
         self._launch(groups, experts, count, logits, rule, baseline, Shared.NONE)
         return groups
@@ -141,6 +146,8 @@ class Router:
             GROUPS=out.lists is not None,
             SHARED=shared,
             BASELINE=baseline,
+            FIRST_HELD=rule.held.start if rule.held else 0,
+            HELD=len(rule.held or ()),
         )
         groups, slots = out.lists or (None, None)
         self._runtime.launch(

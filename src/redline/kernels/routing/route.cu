@@ -16,6 +16,8 @@
 //             sigmoid of the logit after the routed experts'
 //   BASELINE  above 0: choose only among the experts that are in some token's best BASELINE.
 //             Needs a single block
+//   HELD      above 0: only this many experts are here, from FIRST_HELD on, and ids count from it.
+//             Other choices get id -1 and weight 0. Needs GROUPS, and no SHARED
 #include "common.cuh"
 
 constexpr int WARPS = THREADS / 32, PER_LANE = (EXPERTS + 31) / 32;
@@ -161,6 +163,10 @@ route(const float* logits, const int* count, int* ids, float* weights, int* slot
       const float* row = logits + (size_t)token * SLICES * logits_pitch;
       const float gate = SHARED == 2 ? load_logit(row + EXPERTS, logits_pitch) : 0.f;
       choose<TOP_K>(id, weight, logits, logits_pitch, token, rule, BASELINE ? wanted : nullptr);
+      if constexpr (HELD > 0) {
+        id -= FIRST_HELD;
+        if (id < 0 || id >= HELD) id = -1, weight = 0.f;
+      }
       if (SHARED && lane == TOP_K) id = EXPERTS, weight = SHARED == 2 ? fast_sigmoid(gate) : 1.f;
       if (lane < CHOICES) ids[slot] = id, weights[slot] = weight;
     }

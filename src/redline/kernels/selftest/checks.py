@@ -14,7 +14,7 @@ from redline.kernels.gpu import GpuKernels
 from redline.kernels.norm import reference as norm
 from redline.kernels.sampling import reference as sampling
 from redline.kernels.sampling.rows import Samples, encode_row
-from redline.kernels.selftest import mixers, products, sparse, speculation
+from redline.kernels.selftest import mixers, products, ranks, sparse, speculation
 from redline.kernels.selftest.inputs import Inputs
 from redline.kernels.selftest.results import (
     FP32_ERROR,
@@ -134,6 +134,8 @@ CHECKS = (
     products.check_special_routing,
     products.check_shared_expert,
     check_norm,
+    ranks.check_sums,
+    ranks.check_held_experts,
     check_embedding,
     mixers.check_attention,
     mixers.check_delta_net,

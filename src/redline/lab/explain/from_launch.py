@@ -101,7 +101,7 @@ def _forecast_ours(
     try:
         requested, layout = assumed.parse(words)
         requested = _take_variables(account) | requested
-        for name in set(account.settings) - set(TABLE) - {"ep_size", "enable_dp_attention"}:
+        for name in set(account.settings) - set(TABLE):
             del account.settings[name]  # a short form, which the parser has now spelt out
         account.settings |= {n: _as_given(n, v) for n, v in redact(requested).items()}
         if "model_path" not in open_names:
@@ -138,9 +138,6 @@ def _resolve(
             "The model's config.json is not on this machine, so nothing is derived; "
             "`redline plan` can download it."
         )
-        if layout.gpus > 1:
-            message = "Redline would refuse to start: it runs on one device."
-            account.findings.append(Finding("refused", message, "Leave out the parallel sizes."))
         return
     machine, model = assumed.machine(requested), read_model(folder, requested)
     if machine.local:

@@ -9,10 +9,11 @@ import msgspec
 from redline.lab.plan.machine import Machine
 from redline.lab.plan.model import Model
 from redline.spec import memory
-from redline.spec.capacity import NoRoomError, held_bytes
+from redline.spec.capacity import NoRoomError, fullest_rank, held_bytes, state_pages
 from redline.spec.errors import SettingError
 from redline.spec.hardware import Hardware
-from redline.spec.parallel import Layout, Share, check_layout, stage_shares, tensor_share
+from redline.spec.layout_settings import gpus_here
+from redline.spec.parallel import Layout, Share
 from redline.spec.resolve import resolve
 from redline.spec.settings import Settings, validate
 from redline.spec.shape import ModelShape
@@ -21,7 +22,6 @@ from redline.spec.step import PAGE_TOKENS
 __all__ = ["Fit", "fit_layout"]
 
 _AMPLE_BYTES = 2**56
-_COLLECTIVE_BYTES = memory.GIB // 2  # an estimate of NCCL's buffers
 _FROM_MEMORY = (
     "mem_fraction_static",
     "max_total_tokens",
@@ -73,19 +73,10 @@ class Fit:
 
     @property
     def _state_pages(self) -> int:
-        return memory.state_pages(self.share, self.resolved.kv_cache_dtype)
+        return state_pages(self.shape, self.layout, self.resolved.kv_cache_dtype)
 
     def settings(self, requested: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-        settings, layout = self.resolved.explain(), self.layout
-        if layout.gpus > 1:
-            sizes = {f"{name}_size": getattr(layout, name) for name in ("tp", "pp", "dp", "ep")}
-            for name, value in (sizes | {"enable_dp_attention": layout.dp_attention}).items():
-                if value not in (1, False):
-                    settings[name] = _entry(value, value, "user", "")
-        if layout.dp_attention and (asked := requested.get("max_running_requests")):
-            entry = settings["max_running_requests"]
-            entry["requested"] = asked
-            entry["reason"] = entry["reason"] or f"for each of {layout.dp} attention groups"
+        settings = self.resolved.explain()
         if self.refusal:
             for name in _FROM_MEMORY:
                 asked = requested.get(name)
@@ -95,76 +86,41 @@ class Fit:
 
 def fit_layout(model: Model, requested: Mapping[str, Any], machine: Machine, layout: Layout) -> Fit:
     """Raises SettingError for what the server would refuse however much memory it had."""
-    asked = validate(requested)
-    if layout.dp_attention and "max_running_requests" in asked:
-        asked["max_running_requests"] = max(asked["max_running_requests"] // layout.dp, 1)
-    collectives = _COLLECTIVE_BYTES * (layout.tp * layout.pp > 1)
-    hardware, whole = _hardware(machine, asked, collectives), tensor_share(model.shape, Layout())
+    asked = validate({**requested, **layout.settings})
+    hardware = _hardware(machine, asked, layout)
+    whole = Share(**msgspec.structs.asdict(model.shape))
     ample = replace(
         hardware,
         free_memory=_AMPLE_BYTES,
         gpus=tuple(replace(gpu, free_memory=_AMPLE_BYTES) for gpu in hardware.gpus),
     )
-    base, shape = resolve(asked, whole, ample, local=model.local)
-    if base.device == "cpu" and (layout.gpus > 1 or not machine.local):
-        reason = base.origins["device"].reason or "--device cpu is set"
+    settings, shape = resolve(asked, whole, ample, local=model.local)
+    if settings.device == "cpu" and not machine.local:
+        reason = settings.origins["device"].reason or "--device cpu is set"
         raise SettingError(f"this plan needs a GPU, but {reason}")
-    check_layout(shape, layout)
-    device = hardware if base.device == "cpu" else hardware.gpus[base.base_gpu_id]
-    counted = None
-    if layout.tp * layout.pp == 1 and base.load_format != "dummy":
-        counted = model.stored_bytes(shape)
-
-    fits = []
-    refusal: str | None
-    for stage, share in enumerate(stage_shares(shape, layout)):
-        stored = counted or _stage_bytes(share, stage, layout.pp)
-        try:
-            settled, _ = resolve(
-                _stage_request(asked, share),
-                share,
-                hardware,
-                stored_bytes=stored,
-                local=model.local,
-            )
-        except NoRoomError as error:
-            settings, refusal = base, str(error)
-            held = held_bytes(base, share, stored) | {"pages": 0, "state": 0}
-        else:
-            origins = {**base.origins, **{name: settled.origins[name] for name in _FROM_MEMORY}}
-            values = {name: getattr(settled, name) for name in _FROM_MEMORY}
-            settings, refusal = replace(base, origins=origins, **values), None
-            held = held_bytes(settings, share, stored)
-        held |= {"collectives": collectives} if collectives else {}
-        free = device.free_memory + collectives
-        fits.append(Fit(layout, shape, share, settings, held, free, refusal, bool(counted)))
-    return min(fits, key=lambda fit: (fit.running, fit.tokens, -fit.memory["weights"]))
+    gpus = gpus_here(settings)
+    free = hardware.free_memory // len(gpus)
+    if settings.device == "cuda":
+        free = min(hardware.gpus[index].free_memory for index in gpus) // gpus.count(gpus[0])
+    counted = None if settings.load_format == "dummy" else model.stored_bytes(shape)
+    stored, refusal = counted or memory.declared_weight_bytes(shape), None
+    try:
+        settings, _ = resolve(asked, whole, hardware, stored_bytes=stored, local=model.local)
+    except NoRoomError as error:
+        refusal = str(error)
+    held = held_bytes(settings, shape, stored, free) | ({"pages": 0, "state": 0} if refusal else {})
+    share = fullest_rank(vars(settings), shape, stored, free).share
+    return Fit(layout, shape, share, settings, held, free, refusal, bool(counted))
 
 
-def _hardware(machine: Machine, asked: Mapping[str, Any], taken: int) -> Hardware:
+def _hardware(machine: Machine, asked: Mapping[str, Any], layout: Layout) -> Hardware:
+    """A machine with too few cards is given more of the same."""
     card, hardware = machine
-    if card is None or (hardware and not taken):
+    last = asked.get("base_gpu_id", 0) + asked.get("gpu_id_step", 1) * (layout.gpus - 1)
+    if card is None or (hardware and (layout.gpus == 1 or last < len(hardware.gpus))):
         assert hardware is not None
         return hardware
-    gpu = replace(card.gpu, free_memory=max(card.gpu.free_memory - taken, 0))
-    return Hardware(0, (gpu,) * (1 + min(asked.get("base_gpu_id", 0), 1023)))
-
-
-def _stage_bytes(share: Share, stage: int, stages: int) -> int:
-    """The first stage has the embedding, and the last the head. An MTP head needs both."""
-    size = memory.declared_weight_bytes(share)
-    if stages == 1:
-        return size
-    without = memory.declared_weight_bytes(msgspec.structs.replace(share, vocab=0))
-    tables = (stage == 0) + (stage == stages - 1) + share.uses_draft_head
-    return without + tables * (size - without) // 2
-
-
-def _stage_request(asked: dict[str, Any], share: Share) -> dict[str, Any]:
-    """A stage without the MTP head verifies as many drafts as the one with it."""
-    if share.drafts and not share.uses_draft_head:
-        return asked | {"speculative_algorithm": "NGRAM", "speculative_num_steps": share.drafts}
-    return asked
+    return Hardware(0, (card.gpu,) * (1 + min(last, 1023)))
 
 
 def _entry(value: Any, requested: Any, source: str, reason: str) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 
@@ -14,6 +14,7 @@ from redline.spec.cards import (
     MIB,
     Basis,
     Card,
+    Link,
     find_card,
     free_of_total,
     make_ceilings,
@@ -23,9 +24,10 @@ from redline.spec.floor import Ceilings
 from redline.spec.hardware import Gpu, Hardware
 from redline.spec.model_config import read_json
 
-__all__ = ["Machine", "local_machine", "named_card", "with_link"]
+__all__ = ["Machine", "local_machine", "named_card", "with_link", "with_named_link"]
 
 _MAX_FILE_BYTES = 2**16
+_File = TypeVar("_File")
 _Figure = Annotated[float, msgspec.Meta(ge=1e-3, le=1e8)]
 _RATES = "bandwidth_gb_s", "bf16_tflops", "fp8_tflops"
 
@@ -74,6 +76,16 @@ class _CardFile(msgspec.Struct, forbid_unknown_fields=True):
     measured: list[str] = []
 
 
+class _LinkFile(msgspec.Struct):
+    """What `benchmarks.collectives` writes, without its table."""
+
+    format_version: Literal[1]
+    link_gb_s: _Figure
+    link_latency_us: _Figure
+    ranks: Annotated[int, msgspec.Meta(ge=2)]
+    backend: Literal["symmetric", "nccl", "gloo"]
+
+
 def local_machine(hardware: Hardware, index: int) -> Machine:
     if index >= len(hardware.gpus):
         return Machine(None, hardware)
@@ -103,12 +115,30 @@ def with_link(card: Card, name: str | None) -> Card:
     return replace(card, link=LINKS[name])
 
 
-def _read_card(path: Path) -> Card:
+def with_named_link(card: Card, text: str | None) -> Card:
+    """`text` is a link's name, or a file of measurements."""
+    if text is None or text.lower() in LINKS:
+        return with_link(card, text and text.lower())
+    if not os.path.isfile(path := os.path.expanduser(text)):
+        raise FileError(f"--link {text} is neither a file nor one of {', '.join(LINKS)}")
+    file = _read(Path(path), _LinkFile)
+    name, rate = f"{file.backend} among {file.ranks}", 1e9 * file.link_gb_s
+    return replace(card, link=Link(name, rate, 1e-6 * file.link_latency_us, "measured", "measured"))
+
+
+def _read(path: Path, kind: type[_File]) -> _File:
     if path.stat().st_size > _MAX_FILE_BYTES:
-        raise FileError(f"{path} is larger than a card's limit of {_MAX_FILE_BYTES >> 10} KiB")
+        raise FileError(f"{path} is larger than the limit of {_MAX_FILE_BYTES >> 10} KiB")
     try:
-        return _card_of(msgspec.convert(read_json(path), _CardFile, strict=False), path.stem)
-    except (msgspec.ValidationError, SettingError) as error:
+        return msgspec.convert(read_json(path), kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise FileError(f"{path}: {error}") from None
+
+
+def _read_card(path: Path) -> Card:
+    try:
+        return _card_of(_read(path, _CardFile), path.stem)
+    except SettingError as error:
         raise FileError(f"{path}: {error}") from None
 
 

@@ -14,7 +14,7 @@ from redline.lab.plan.model import Model
 from redline.lab.redaction import redact
 from redline.spec import memory
 from redline.spec.errors import SettingError
-from redline.spec.parallel import Layout, layouts_of
+from redline.spec.parallel import Layout, layout_problems, layouts_of
 from redline.spec.parallel_floor import step_floor
 from redline.spec.settings import flag
 
@@ -67,7 +67,7 @@ def make_plan(question: Question) -> dict[str, Any]:
         "checkpoint_bytes": question.model.checkpoint_bytes(fit.shape),
         "gpu": machine.card and machine.card.gpu.name,
         "gpus": fit.layout.gpus,
-        "link": card.link.name if card and fit.layout.tp * fit.layout.pp > 1 else None,
+        "link": card.link.name if card and fit.layout.is_linked else None,
         **_summary(question, fit),
         "reason": fit.refusal or _limit_reason(fit),
         "weights_from": "tensors" if fit.weights_counted else "configs",
@@ -90,19 +90,18 @@ def make_plan(question: Question) -> dict[str, Any]:
             {"change": change} | _summary(question, other, **changes)
             for change, other, changes in _alternatives(question, fit)
         ],
-        "inputs": machine.inputs(fit.layout.tp * fit.layout.pp > 1),
+        "inputs": machine.inputs(fit.layout.is_linked),
         "settings": redact(fit.settings(question.requested)),
     }
 
 
 def obstacles(model: Model, fit: Fit) -> list[str]:
     """Why `redline serve` cannot run what was planned."""
-    found = []
-    if fit.layout.gpus > 1:
-        found.append("it runs on one device, and refuses every parallel layout")
-    if fit.resolved.device == "cuda" and model.shape.gpu_obstacle:
-        found.append(f"it runs this model only on the CPU: {model.shape.gpu_obstacle}")
-    return found
+    if fit.resolved.device == "cpu":
+        return []
+    if model.shape.gpu_obstacle:
+        return [f"it runs this model only on the CPU: {model.shape.gpu_obstacle}"]
+    return list(layout_problems(model.shape, fit.layout, on_gpu=True))
 
 
 def _check_question(question: Question, fit: Fit) -> None:
@@ -178,6 +177,8 @@ def _floor(question: Question, fit: Fit, concurrency: int) -> dict[str, Any] | N
         "tokens_per_s": running * (question.accept_length or 1) / seconds,
         "experts_touched": floor.experts_touched,
         "tokens_per_expert": floor.tokens_per_expert,
+        "collectives": len(floor.exchanges),
+        "sent_bytes": sum(each.sent_bytes for each in floor.exchanges),
         "bound": max(floor.seconds, key=floor.seconds.__getitem__),
         **{f"{name}_ms": 1000 * part for name, part in floor.seconds.items()},
     }
@@ -197,7 +198,9 @@ def _speeds(question: Question, fit: Fit) -> dict[str, Any]:
 def _rank(question: Question, gpus: int) -> list[Fit]:
     """The fastest first. Those that do not fit come last, the nearest miss first."""
     shape = question.fit(Layout()).shape
-    fits = list(map(question.fit, layouts_of(shape, gpus)))
+    fits = list(
+        map(question.fit, layouts_of(shape, gpus, on_gpu=question.machine.card is not None))
+    )
 
     def merit(fit: Fit) -> tuple[float, ...]:
         speed = _speeds(question, fit)["tokens_per_s"] or 0

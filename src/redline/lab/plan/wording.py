@@ -51,7 +51,7 @@ def _obstacles(plan: _Plan) -> Iterator[str]:
     if plan["obstacles"]:
         yield f"Redline cannot launch this today: {'; '.join(plan['obstacles'])}."
     if plan["gpus"] > 1:
-        yield "The layout's flags mean the same to SGLang, which has overheads of its own."
+        yield "This is a projection: no layout has been timed on several GPUs."
 
 
 def _memory(plan: _Plan) -> Section:

@@ -1,0 +1,39 @@
+"""Starts one of our modules as a child process."""
+
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+
+import msgspec
+
+
+def spawn(module: str, given: object, *descriptors: int) -> subprocess.Popen[bytes]:
+    """It gets `given` as MessagePack on standard input, and the descriptors as its arguments."""
+    # The child inherits the mask, even while Python is starting. So a signal to the whole group,
+    # such as Ctrl-C or systemd's SIGTERM, leaves it running for the parent to drain and stop.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
+    try:
+        child = subprocess.Popen(
+            [sys.executable, "-P", "-m", module, *map(str, descriptors)],
+            stdin=subprocess.PIPE,
+            stdout=2,  # standard output is the parent's alone
+            pass_fds=descriptors,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+        )
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    assert child.stdin is not None
+    # If the child has died already, its closed socket will tell.
+    with suppress(BrokenPipeError), child.stdin:
+        child.stdin.write(msgspec.msgpack.encode(given))
+    return child
+
+
+def describe_end(status: int) -> str:
+    """A child's `returncode`, as the end of a sentence about it."""
+    if status >= 0:
+        return f"exited with status {status}"
+    hint = "; was the machine out of memory?" * (status == -signal.SIGKILL)
+    return f"was ended by {signal.Signals(-status).name}{hint}"

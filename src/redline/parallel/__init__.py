@@ -1,0 +1,3 @@
+"""Process groups, the sums between ranks, and caches on their way between servers."""
+
+__all__: list[str] = []

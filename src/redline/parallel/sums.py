@@ -1,0 +1,109 @@
+"""Adds up the ranks' parts of a branch, in the order of the ranks whatever the size.
+
+A ring all-reduce would add them in an order that depends on the size, and so on the batch.
+"""
+
+import dataclasses
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from redline.kernels.batch import Batch, Branch, Reads
+from redline.kernels.interface import Kernels
+from redline.parallel.group import Group
+from redline.parallel.ranks import Ranks
+from redline.spec.collectives import sums_in_one_round
+
+FeedForward = Callable[[Kernels, Tensor, Batch], Branch]
+
+
+class Sums:
+    """For one pass over a batch. `with_ids` says that some layer routes by token id."""
+
+    def __init__(
+        self, ranks: Ranks, kernels: Kernels, batch: Batch, *, with_ids: bool = False
+    ) -> None:
+        self._ranks, self._kernels, self._batch = ranks, kernels, batch
+        self._pool = None
+        if ranks.across.size > 1:
+            self._pool = _Pool(ranks.across, kernels, batch, with_ids)
+        self._every_row: Tensor | None = None
+
+    def attention(self, part: Branch) -> Branch:
+        """The sum is finished by the kernel that takes the result, with the residual and norm."""
+        group = self._ranks.attention
+        if group.size == 1:
+            return part
+        values = self._values(part, self._batch.count)
+        if sums_in_one_round(group.size, values.nbytes):
+            return Branch(group.all_gather(values).flatten(0, 1), ranks=group.size)
+        return self._in_slices(group, values[None])
+
+    def feed_forward(self, layer: FeedForward, x: Tensor) -> Branch:
+        pool = self._pool
+        if pool is None:
+            return self.attention(layer(self._kernels, x, self._batch))
+        values = self._values(layer(self._kernels, pool.join(x), pool.batch), pool.batch.count)
+        return self._in_slices(self._ranks.tensor, pool.part(values))
+
+    def _in_slices(self, givers: Group, values: Tensor) -> Branch:
+        """`values` is [caches, tokens, hidden]. Each rank sums a slice of its own cache's."""
+        owners, tokens = self._ranks.attention, len(self._batch.rows)
+        _, padded, hidden = values.shape
+        parts = givers.all_to_all(values.view(givers.size, padded, hidden // owners.size))
+        if owners.size == 1:
+            return Branch(parts[:, :tokens].flatten(0, 1), ranks=givers.size)
+        if self._every_row is None:  # a slice is a run of values, whose rows are not tokens
+            self._every_row = _early(self._batch.count.new_full([1], padded))
+        summed = Branch(parts.flatten(0, 1), ranks=givers.size)
+        slices = owners.all_gather(self._kernels.sum_branch(summed, self._every_row))
+        return Branch(slices.view(padded, hidden)[:tokens])
+
+    def _values(self, branch: Branch, count: Tensor) -> Tensor:
+        return branch.values if branch.weights is None else self._kernels.sum_branch(branch, count)
+
+
+class _Pool:
+    """Under data-parallel attention: the tokens of all the caches, end to end.
+
+    They cross in equal lengths. On a GPU, only the device knows how many of them are real.
+    """
+
+    def __init__(self, group: Group, kernels: Kernels, batch: Batch, with_ids: bool) -> None:
+        self._group, self._kernels = group, kernels
+        counts = group.all_gather(batch.count).flatten().clone()
+        self._length, size = len(batch.rows), group.size * len(batch.rows)
+        if not kernels.pads:
+            self._length, size = int(counts.max()), int(counts.sum())
+        ends, device, last = counts.cumsum(0).int(), counts.device, group.size * self._length - 1
+        starts, order = ends - counts, torch.arange(size, dtype=torch.int32, device=device)
+        owners = torch.searchsorted(ends, order, right=True).clamp(max=group.size - 1)
+        sources = (owners * self._length + order - starts[owners]).clamp(max=last).int()
+        targets = (starts[:, None] + order[: self._length]).clamp(max=size - 1).flatten()
+        self._joined = Reads(ends[-1:], *[sources] * 4)
+        self._parted = Reads(_early(counts.new_full([1], len(targets))), *[targets] * 4)
+
+        history = batch.tables.history.view(-1)
+        if with_ids:  # the padding's slots may hold anything
+            ids = history[batch.slots.clamp(0, len(history) - 1)]
+            history = group.all_gather(self._padded(ids)).flatten()[sources]
+        tables = dataclasses.replace(batch.tables, history=history)
+        self.batch = Batch(ends[-1:], order, order, order, order, tables)
+
+    def join(self, x: Tensor) -> Tensor:
+        gathered = self._group.all_gather(self._padded(x))
+        return self._kernels.gather(gathered.flatten(0, 1), self._joined)
+
+    def part(self, values: Tensor) -> Tensor:
+        """[caches, length, hidden]."""
+        return self._kernels.gather(values, self._parted).unflatten(0, (self._group.size, -1))
+
+    def _padded(self, x: Tensor) -> Tensor:
+        missing = self._length - len(x)
+        return torch.cat([x, x.new_zeros(missing, *x.shape[1:])]) if missing else x
+
+
+def _early(count: Tensor) -> Tensor:
+    count.clone()  # a GPU's kernels read a count early; a plain launch waits until it is written
+    return count

@@ -1,0 +1,123 @@
+"""Copies pages out of another server's cache, through NIXL. Its owner takes no part in a read."""
+
+import os
+import uuid
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+from torch import Tensor
+
+from redline.spec.errors import SettingError
+from redline.spec.step import Ints
+
+
+class _Pool(NamedTuple):
+    start: int  # its address
+    chunks: int
+    pages: int
+    chunk_bytes: int  # of one page
+
+
+class _Address(msgspec.Struct):
+    agent: bytes  # NIXL's own description
+    memory: str
+    device: int
+    pools: list[_Pool]
+
+    def pieces(self, pages: Ints) -> np.ndarray:
+        """Rows of address, length and device."""
+        rows = []
+        for start, chunks, count, size in self.pools:
+            if not 0 <= pages.min() <= pages.max() < count:
+                raise ValueError("a page is outside the cache")
+            places = np.arange(chunks, dtype=np.int64)[:, None] * count + pages
+            rows.append(
+                np.stack(np.broadcast_arrays(start + size * places.ravel(), size, self.device), 1)
+            )
+        return np.concatenate(rows).astype(np.uint64)
+
+
+class Porter:
+    """`pools` are as `DeviceState.page_pools`. With `address`, another porter can read them."""
+
+    def __init__(self, pools: Sequence[Tensor], *, loopback: bool) -> None:
+        os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
+        if loopback:
+            os.environ.setdefault("UCX_NET_DEVICES", "lo")
+        device = pools[0].device
+        memory, index = ("VRAM", device.index) if device.type == "cuda" else ("DRAM", 0)
+        try:
+            import nixl
+
+            self._agent = nixl.nixl_agent(f"redline-{uuid.uuid4()}")
+            regions = [(pool.data_ptr(), pool.nbytes, index, "") for pool in pools]
+            self._registered = self._agent.register_memory(regions, memory)
+        except Exception as error:  # its own share no base class
+            raise SettingError(
+                f"NIXL cannot start: {error}; check UCX_TLS and UCX_NET_DEVICES"
+            ) from None
+        described = [_Pool(p.data_ptr(), len(p), p.shape[1], p[0, 0].nbytes) for p in pools]
+        self._own = _Address(self._agent.get_agent_metadata(), memory, index, described)
+        self.address = msgspec.msgpack.encode(self._own)
+        self._peers: dict[bytes, tuple[str, _Address]] = {}
+        self._reads: dict[int, tuple[bytes, Any]] = {}
+        self._ended: dict[int, str] = {}
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._reads or self._ended)
+
+    def pull(self, number: int, address: bytes, sources: Ints, targets: Ints) -> None:
+        """Starts to copy that porter's pages into ours."""
+        agent = self._agent
+        try:
+            if address not in self._peers:
+                peer = msgspec.msgpack.decode(address, type=_Address)
+                self._peers[address] = agent.add_remote_agent(peer.agent), peer
+            name, peer = self._peers[address]
+            ours, theirs = self._own.pieces(targets), peer.pieces(sources)
+            if not np.array_equal(ours[:, 1], theirs[:, 1]):
+                raise ValueError("its pages have another size")
+            lists = (
+                agent.get_xfer_descs(ours, self._own.memory),
+                agent.get_xfer_descs(theirs, peer.memory),
+            )
+            self._reads[number] = address, agent.initialize_xfer("READ", *lists, name)
+            if agent.transfer(self._reads[number][1]) == "ERR":
+                self._end(number, "the read could not start")
+        except Exception as error:
+            self._end(number, str(error))
+
+    def ended(self) -> dict[int, str]:
+        """The pulls that have ended since the last call, each with its error or nothing."""
+        for number, (_, handle) in list(self._reads.items()):
+            try:
+                if (state := self._agent.check_xfer_state(handle)) != "PROC":
+                    self._end(number, "the read failed" * (state != "DONE"))
+            except Exception as error:
+                self._end(number, str(error))
+        ended, self._ended = self._ended, {}
+        return ended
+
+    def forget(self, address: bytes) -> None:
+        """Ends its pulls and the connection, so that nothing more is written."""
+        for number in [number for number, read in self._reads.items() if read[0] == address]:
+            self._end(number, "the read was given up")
+        if peer := self._peers.pop(address, None):
+            with suppress(Exception):  # NIXL drops one that it has lost by itself
+                self._agent.remove_remote_agent(peer[0])
+
+    def close(self) -> None:
+        for address in list(self._peers):
+            self.forget(address)
+        self._agent.deregister_memory(self._registered)
+        del self._agent
+
+    def _end(self, number: int, error: str) -> None:
+        if read := self._reads.pop(number, None):
+            with suppress(Exception):
+                read[1].release()
+        self._ended[number] = error

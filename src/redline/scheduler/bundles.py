@@ -1,0 +1,69 @@
+"""A cached prefix as a thing that can move: its pages, and the snapshot at its end.
+
+A prefill server lends one, and a decode server copies it and then has an ordinary prefix hit. So
+moving a prompt can change no bit, and whatever is lost on the way is only computed again.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from redline.scheduler.pages import PagePool, grouped_keys, prefix_keys
+from redline.scheduler.snapshots import Snapshots
+from redline.spec.step import PAGE_TOKENS, Ints
+
+
+class Bundle(NamedTuple):
+    """Its pages are held until it is released."""
+
+    tokens: int
+    pages: Ints  # of the tokens, and then of the snapshot
+    missing: int = 0  # how many, at the end, are still to be written
+
+
+class Bundles:
+    def __init__(self, pool: PagePool, snapshots: Snapshots, page_group: int) -> None:
+        self._pool, self._snapshots, self._group = pool, snapshots, page_group
+        self.state_pages = snapshots.size
+
+    def keys_of(self, tokens: Ints) -> list[bytes]:
+        return grouped_keys(prefix_keys(tokens), self._group)
+
+    def cached_tokens(self, keys: list[bytes]) -> int:
+        return self._find(keys)[0]
+
+    def lend(self, keys: list[bytes]) -> Bundle:
+        """The longest that is here. See `written_after`."""
+        tokens, pages = self._find(keys)
+        self._pool.share(pages)
+        return Bundle(tokens, np.array(pages, np.int32))
+
+    def written_after(self, bundle: Bundle) -> int:
+        """The steps that must have been committed: a page gets its key as its step is planned."""
+        return int(self._pool.published_in[bundle.pages].max(initial=-1)) + 1
+
+    def reserve(self, keys: list[bytes]) -> Bundle:
+        """Room for a prefix of just these keys. Steps in flight may still read its new pages."""
+        present = self._pool.match(keys)
+        self._pool.share(present)
+        new = self._pool.take(len(keys) - len(present) + self.state_pages)
+        pages = np.concatenate([np.array(present, np.int32), new])
+        return Bundle(len(keys) * PAGE_TOKENS, pages, len(new))
+
+    def publish(self, keys: list[bytes], bundle: Bundle) -> None:
+        """Once a reserved one has been written."""
+        all_keys, first = (
+            keys + self._snapshots.keys(keys, bundle.tokens),
+            len(bundle.pages) - bundle.missing,
+        )
+        self._pool.publish(all_keys[first:], bundle.pages[first:])
+
+    def release(self, bundle: Bundle) -> None:
+        self._pool.release(bundle.pages)
+
+    def _find(self, keys: list[bytes]) -> tuple[int, list[int]]:
+        pages = self._pool.match(keys)
+        if not self.state_pages:
+            return len(pages) * PAGE_TOKENS, pages
+        tokens, state = self._snapshots.deepest(keys, len(pages) * PAGE_TOKENS)
+        return tokens, pages[: tokens // PAGE_TOKENS] + state

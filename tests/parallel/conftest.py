@@ -1,0 +1,30 @@
+import sys
+from contextlib import closing
+
+import pytest
+
+from redline.engine.ranks import nodes
+from tests.engine.conftest import full_depth  # noqa: F401
+from tests.parallel.zygote import Zygote
+
+
+@pytest.fixture(scope="session")
+def shared_zygote():
+    if sys.platform != "linux":
+        pytest.skip("ranks run only on Linux")
+    with closing(Zygote()) as zygote:
+        yield zygote
+
+
+@pytest.fixture
+def zygote(shared_zygote, monkeypatch):
+    """Engines then fork their ranks."""
+    monkeypatch.setattr(nodes, "spawn", shared_zygote.spawn)
+    shared_zygote.prepare, shared_zygote.ranks = None, []
+    return shared_zygote
+
+
+@pytest.fixture(scope="session")
+def divisible(tiny_model):
+    changed = "qwen3_5_moe", "deepseek_v4"
+    return lambda family: tiny_model(family, *["--divisible"] * (family in changed))

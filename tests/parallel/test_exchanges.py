@@ -1,0 +1,106 @@
+"""What crosses between ranks, and that the way it crosses changes nothing."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import pytest
+import torch
+
+import redline
+from redline.engine.launch import prepare
+from redline.engine.ranks.team import Team
+from redline.parallel.group import Group, MappedGroup
+from redline.spec import collectives
+from redline.spec.collectives import step_exchanges
+from redline.spec.parallel import Layout
+from tests.engine.test_exactness import GREEDY, assert_same_bits, generate, request
+from tests.engine.test_hybrid import COMMON
+from tests.parallel.test_layouts import DEEPSEEK, GLM, HYBRID, QWEN
+
+pytestmark = pytest.mark.usefixtures("full_depth")
+
+
+def set_latency(nbytes):
+    collectives._LATENCY_BYTES = nbytes
+
+
+def test_both_ways_to_sum_give_the_same_bits(divisible, zygote):
+    answers = []
+    for nbytes in 0, 2**40:
+        zygote.prepare = partial(set_latency, nbytes)
+        with redline.Engine(divisible(QWEN), tp_size=4, **COMMON) as engine:
+            answers.append(generate(engine, [request(70, 4, GREEDY, 0)], score_prompts=True))
+    assert_same_bits(*answers)
+
+
+@pytest.fixture
+def counted(monkeypatch):
+    """For each step, what its ranks started: one of each stage, all of the first cache."""
+    steps, poll = [], Team.poll
+
+    def poll_and_count(team):
+        patience, (crew, *_) = poll(team), team.crews
+        if all(member.results for member in crew.members):
+            team.ping()
+            team._wait(lambda: not any(member.asked_at for member in team.members))
+            firsts = [each.standing for each in crew.members if not each.place.tensor.number]
+            steps.append([sum(s.collectives for s in firsts), sum(s.sent_bytes for s in firsts)])
+        return patience
+
+    monkeypatch.setattr(Team, "poll", poll_and_count)
+    return steps
+
+
+@pytest.mark.parametrize(
+    ("family", "layout", "algorithm", "latency"),
+    [
+        (HYBRID, Layout(tp=4, ep=2), "NEXTN", 3000),
+        (DEEPSEEK, Layout(4, dp=2, dp_attention=True), "NEXTN", 640_000),
+        (GLM, Layout(tp=2, pp=2), None, 640_000),
+        *(
+            pytest.param(*case, 640_000, marks=pytest.mark.slow)
+            for case in [
+                (QWEN, Layout(tp=2), None),
+                (GLM, Layout(4, dp=4, ep=4, dp_attention=True), "NEXTN"),
+                (DEEPSEEK, Layout(2, pp=2, dp=2, dp_attention=True), None),
+            ]
+        ),
+    ],
+    ids=str,
+)
+def test_a_steps_collectives_and_bytes_are_the_plans(
+    divisible, zygote, counted, monkeypatch, family, layout, algorithm, latency
+):
+    zygote.prepare = partial(set_latency, latency)
+    monkeypatch.setattr(collectives, "_LATENCY_BYTES", latency)
+    settings = COMMON | layout.settings | {"speculative_algorithm": algorithm}
+    with redline.Engine(divisible(family), disable_overlap_schedule=True, **settings) as engine:
+        generate(engine, [request(5, 12, {"logit_bias": {"7": 100}}, 0)], score_prompts=False)
+    shape = prepare({"model": divisible(family), **settings}).shape
+    planned = step_exchanges(shape, layout, 1, drafts=shape.drafts, on_gpu=False)
+    found = [after - before for before, after in zip(*counted[:2], strict=True)]
+    assert found == [len(planned), sum(each.sent_bytes for each in planned)]
+
+
+def test_ranks_that_write_into_each_others_buffers_get_what_collectives_give():
+    """Threads and host memory stand in for GPUs. Nothing else waits, so a missing meeting shows."""
+    size, rounds = 4, 200
+    buffers, meeting = (
+        [torch.zeros(512, dtype=torch.int32) for _ in range(size)],
+        threading.Barrier(size),
+    )
+    given = torch.randn(
+        rounds, size, size, 3, 8, generator=torch.Generator().manual_seed(0)
+    ).bfloat16()
+
+    def run(rank):
+        usual = Group()
+        group = MappedGroup(usual, buffers, partial(meeting.wait, 60))
+        group.rank, group.size = rank, size
+        for parts in given:
+            assert torch.equal(group.all_gather(parts[rank]), parts)
+            assert torch.equal(group.all_to_all(parts[rank]), parts[:, rank])
+
+    with ThreadPoolExecutor(size) as pool:
+        list(pool.map(run, range(size)))

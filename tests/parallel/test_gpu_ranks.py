@@ -1,0 +1,138 @@
+"""Ranks on the GPU's kernels: on the emulator, sharing one card, and on as many as there are.
+
+On a machine with several GPUs, `make test-gpus` runs the last kind.
+"""
+
+import statistics
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import redline
+from redline.engine.listener import listen
+from redline.kernels.batch import Branch
+from redline.kernels.cuda.runtime import Runtime
+from redline.kernels.gpu import GpuKernels
+from redline.kernels.gpu_sparse import GpuSparseKernels
+from redline.parallel.group import Group
+from redline.parallel.ranks import open_store
+from redline.spec import collectives
+from redline.spec.parallel import Layout
+from redline.worker.gpu_steps import GpuSteps
+from redline.worker.worker import Worker
+from tests.engine.test_exactness import CROWD, assert_same_bits, generate, request
+from tests.engine.test_gpu_speculation import FEW, HOT
+from tests.engine.test_hybrid import cases_of
+from tests.kernels import emulator
+from tests.parallel.test_layouts import DEEPSEEK, FAMILIES, GLM, HYBRID, QWEN, speculation
+from tests.worker.test_gpu_steps import BF16_LOGPROB_ERROR
+
+pytestmark = pytest.mark.usefixtures("full_depth")
+
+SMALL = {"context_length": 256, "max_total_tokens": 32768, "chunked_prefill_size": 64}
+PROBES = [request(length, 9, HOT | FEW, length) for length in (3, 20, 5)]
+OF_TWO = [Layout(tp=2), Layout(tp=2, ep=2), Layout(pp=2), Layout(2, dp=2, ep=2, dp_attention=True)]
+OF_FOUR = [Layout(tp=2, pp=2), Layout(4, dp=2, ep=4, dp_attention=True), Layout(tp=2, dp=2)]
+
+
+def emulate(cache, latency_bytes):
+    def open_emulated(worker, config):
+        kernels = GpuSparseKernels(emulator.Emulator(emulator.HOPPER, cache))
+        model, state = worker._load(config, kernels)
+        state.arena.view(torch.uint8).fill_(255)  # NaN
+        return GpuSteps(config, model, kernels, state)
+
+    Worker._open_cpu, collectives._LATENCY_BYTES = open_emulated, latency_bytes
+
+
+def assert_sound(folder, family, settings, crowd=()):
+    """Close to transformers; and the same bits in a batch with drafts as alone without."""
+    case = cases_of(folder)[0]
+    with redline.Engine(folder, **settings) as engine:
+        scored = case["prompt_ids"] + case["output_ids"], {"max_new_tokens": 1}
+        [reply] = generate(engine, [scored], score_prompts=True)
+        alone = [generate(engine, [each], score_prompts=False)[0] for each in PROBES]
+    found = zip(reply["input_token_logprobs"][-12:], case["logprobs"], strict=True)
+    assert statistics.median(abs(a[0] - b) for a, b in found) < BF16_LOGPROB_ERROR
+    with redline.Engine(folder, **settings, **speculation(family)) as engine:
+        together = generate(engine, [*PROBES, *crowd], score_prompts=False)[: len(PROBES)]
+    assert_same_bits(together, alone, ["output"])
+    assert any(0 < reply["spec_accept_rate"] < 1 for reply in together)
+    return alone
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        (QWEN, Layout(tp=4, ep=4)),
+        (HYBRID, Layout(tp=2, pp=2)),
+        (GLM, Layout(4, dp=2, ep=4, dp_attention=True)),
+        (DEEPSEEK, Layout(2, pp=2, dp=2, ep=2, dp_attention=True)),
+    ],
+    ids=str,
+)
+def test_on_the_emulator(divisible, zygote, pytestconfig, family, layout):
+    """Sums of more than two tokens go in slices."""
+    zygote.prepare = partial(emulate, pytestconfig.cache.mkdir("emulator"), 2000)
+    settings = SMALL | layout.settings | {"device": "cpu", "max_running_requests": 4}
+    assert_sound(divisible(family), family, settings)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("family", "layout"), list(zip((HYBRID, QWEN, DEEPSEEK, GLM), OF_TWO, strict=True)), ids=str
+)
+def test_two_ranks_on_one_card_match_one_rank(divisible, family, layout):
+    folder, settings = divisible(family), SMALL | {"device": "cuda", "max_running_requests": 8}
+    ours = assert_sound(folder, family, settings | layout.settings | {"gpu_id_step": 0}, CROWD[:8])
+    with redline.Engine(folder, **settings) as engine:
+        single = generate(engine, PROBES, score_prompts=False)
+    if layout.tp == 1:
+        assert_same_bits(ours, single, ["output"])
+    for a, b in zip(ours, single, strict=True):
+        firsts = (reply["output_top_logprobs"][0][0][0] for reply in (a, b))
+        assert next(firsts) == pytest.approx(next(firsts), abs=BF16_LOGPROB_ERROR)
+
+
+@pytest.mark.gpu
+def test_nccls_calls_capture_in_a_graph_between_our_kernels(monkeypatch):
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    kernels, listener = GpuKernels(Runtime.open(torch.device("cuda:0"))), listen("127.0.0.1", 0, "")
+    store = open_store(listener.host, listener.port, listener.socket.detach())
+    dist.init_process_group("nccl", store=store, rank=0, world_size=1)
+    group, x = Group(dist.group.WORLD), torch.zeros(8, 256, dtype=torch.bfloat16, device="cuda")
+    count, gain = x.new_full([1], 8, dtype=torch.int32), x.new_ones(256, dtype=torch.float32)
+
+    def run():
+        part = kernels.sum_branch(Branch(x), count)
+        total = Branch(group.all_gather(group.all_to_all(part[None])[0])[0])
+        return kernels.add_norm(torch.ones_like(x).float(), total, 1.0, gain, 1e-6, count)
+
+    run()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        replayed = run()
+    for _ in range(3):
+        x.normal_()
+        graph.replay()
+        assert torch.equal(replayed, run()) and replayed.std() > 0.5
+    del graph
+    dist.destroy_process_group()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("layout", OF_TWO + OF_FOUR, ids=str)
+def test_on_several_gpus_every_back_end_gives_the_same_bits(divisible, family, layout):
+    if torch.cuda.device_count() < layout.gpus:
+        pytest.skip(f"needs {layout.gpus} GPUs")
+    settings = SMALL | layout.settings | {"device": "cuda", "max_running_requests": 32}
+    first, *others = (
+        assert_sound(divisible(family), family, settings | {"collective_backend": name}, CROWD[:24])
+        for name in ("gloo", "nccl", "symmetric")
+    )
+    for replies in others:
+        assert_same_bits(replies, first, ["output"])

@@ -1,0 +1,90 @@
+"""A rank's share of a checkpoint: the right values, in their format, and nothing else read."""
+
+import random
+from pathlib import Path
+
+import pytest
+import torch
+
+import redline
+from redline.checkpoint.cuts import cut_whole
+from redline.checkpoint.layout import Layout as Tensors
+from redline.checkpoint.shards import list_tensors
+from redline.checkpoint.stored import StoredWeights
+from redline.checkpoint.wanted import MatrixSpec
+from redline.models.load import load_model
+from redline.parallel.ranks import Ranks
+from redline.spec.model_config import read_shape
+from redline.spec.parallel import Layout, places_of
+from tests.checkpoint.folders import ENCODINGS, quantize
+from tests.engine.test_exactness import generate
+from tests.models.scoring import PROMPT, cpu_kernels
+from tests.models.test_sparse import stored_as
+from tests.parallel.test_layouts import DEEPSEEK, GLM, HYBRID, QWEN
+
+
+@pytest.mark.parametrize("format", ["fp8", "e8m0", "modelopt", "compressed-tensors", "mxfp4"])
+def test_any_cut_of_a_quantized_matrix_is_that_part_of_the_librarys_values(tmp_path, format):
+    from safetensors.torch import save_file
+
+    weight = torch.randn(384, 512, generator=torch.Generator().manual_seed(0))
+    weight *= 2 ** torch.arange(12).view(3, 4).kron(torch.ones(128, 128))  # a wrong scale shows
+    tensors, decoded = stored_as(format, weight.bfloat16())
+    save_file(
+        {f"m.{name}": t.contiguous() for name, t in tensors.items()}, tmp_path / "m.safetensors"
+    )
+    weights, draw = StoredWeights(Tensors(list_tensors(tmp_path)), "cpu"), random.Random(0)
+    spec = MatrixSpec(("m",), 384, 512, "mlp")
+    whole = weights.matrix(spec)
+
+    def span(size, step):
+        return range(*sorted(draw.sample(range(0, size + 1, step), 2)))
+
+    for step in [128, 64, 32, 8, 1] * 12:
+        rows, columns = [span(384, step) for _ in range(draw.randint(1, 3))], span(512, step)
+        if (cut := spec.cut(*rows, columns=columns)).kept is None:
+            continue
+        expected = torch.cat([decoded[list(each)][:, list(columns)] for each in rows]).float()
+        for part in weights.matrix(cut), cut_whole(whole, cut.kept):
+            torch.testing.assert_close(part.dequantize()[0], expected, rtol=1e-6, atol=0)
+            assert part.format == whole.format or step < 128
+
+
+@pytest.mark.parametrize("layout", [Layout(tp=4), Layout(2, pp=2, ep=2)], ids=str)
+def test_a_rank_reads_only_what_it_keeps(divisible, monkeypatch, layout):
+    folder, read, window = divisible(QWEN), [], StoredWeights._read_window
+    monkeypatch.setattr(
+        StoredWeights, "_read_window", lambda *given: read.append(window(*given)) or read[-1]
+    )
+    stored = Path(folder, "model.safetensors").stat().st_size
+    for place in places_of(layout):
+        read.clear()
+        model = load_model(folder, read_shape(folder), cpu_kernels(), context=8, ranks=Ranks(place))
+        assert sum(each.nbytes for each in read) <= model.weight_bytes < 0.3 * stored
+
+
+@pytest.mark.parametrize(
+    ("family", "encoding", "layout"),
+    [
+        (HYBRID, "fp8", Layout(tp=4, ep=4)),
+        (GLM, "modelopt", Layout(tp=2)),
+        *(
+            pytest.param(family, encoding, Layout(tp=2, ep=2), marks=pytest.mark.slow)
+            for family in ("llama", "granitemoe", QWEN, HYBRID, GLM, DEEPSEEK)
+            for encoding in ENCODINGS
+        ),
+    ],
+    ids=str,
+)
+def test_a_quantized_model_computes_the_same_on_several_ranks(
+    divisible, zygote, tmp_path, family, encoding, layout
+):
+    folder = quantize(divisible(family), tmp_path / "out", encoding)
+    ranks = layout.settings | ({"ep_size": 1} if family == "llama" else {})
+
+    def scores(**settings):
+        with redline.Engine(folder, dtype="float32", context_length=128, **settings) as engine:
+            [reply] = generate(engine, [(PROMPT, {"max_new_tokens": 1})], score_prompts=True)
+        return [entry[0] for entry in reply["input_token_logprobs"][1:]]
+
+    assert scores(**ranks) == pytest.approx(scores(), abs=1e-3)

@@ -1,0 +1,167 @@
+"""A prefill core and a decode core, with NIXL between them."""
+
+import os
+import signal
+import socket
+from contextlib import ExitStack, closing
+
+import pytest
+from msgspec.structs import replace
+
+from redline.engine.launch import prepare
+from redline.engine.process import start_core
+from redline.parallel.transfer import Porter
+from redline.spec.messages import Abort, Bootstrap, Failed, Ping, Ready
+from redline.spec.parallel import Layout
+from tests.engine.front import Front, submit
+from tests.engine.test_exactness import request
+from tests.engine.test_hybrid import COMMON
+from tests.parallel.test_layouts import DEEPSEEK, GLM, HYBRID, QWEN, speculation
+
+pytest.importorskip("nixl")
+pytestmark = pytest.mark.usefixtures("full_depth")
+
+FEW = ((7, 100.0), (70, 100.0), (170, 100.0))
+LENGTHS = 300, 129, 64, 5, 257
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        return taken.getsockname()[1]
+
+
+@pytest.fixture
+def start(divisible, zygote):
+    def start(family, **settings):
+        launch = prepare({"model": divisible(family), **COMMON, **settings})
+        front = Front(stack.enter_context(closing(start_core(launch, in_process=True))))
+        front.first = front.receive()
+        return front
+
+    with ExitStack() as stack:
+        yield start
+
+
+@pytest.fixture
+def pair(start):
+    def pair(family, decode_only=None, **settings):
+        port = free_port()
+        prefill = start(
+            family, disaggregation_mode="prefill", disaggregation_bootstrap_port=port, **settings
+        )
+        decode = start(family, disaggregation_mode="decode", **settings | (decode_only or {}))
+        assert isinstance(prefill.first, Ready) and isinstance(decode.first, Ready)
+        return prefill, decode, port
+
+    return pair
+
+
+def order(number, length, port=None, new_tokens=20):
+    prompt, _ = request(length, 0, {}, length)
+    plain = submit(
+        number, prompt, max_new_tokens=new_tokens, seed=number, logit_bias=FEW, logprobs=True
+    )
+    return replace(plain, bootstrap=port and Bootstrap("127.0.0.1", port, 1000 + number))
+
+
+def error_of(front):
+    while not (finished := front.receive().finished):
+        pass
+    assert finished[0].reason == "error"
+    return finished[0].message
+
+
+def assert_nothing_is_held(front):
+    front.send(Ping())
+    while (load := front.receive().load).used_tokens or load.queued or load.running:
+        pass
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        (HYBRID, Layout()),
+        (DEEPSEEK, Layout(tp=2)),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [
+                (QWEN, Layout(dp=2)),
+                (GLM, Layout(2, dp=2, dp_attention=True)),
+                (HYBRID, Layout(tp=2, pp=2)),
+                (DEEPSEEK, Layout()),
+            ]
+        ),
+    ],
+    ids=str,
+)
+def test_a_pair_gives_one_servers_bits(start, pair, family, layout):
+    settings = layout.settings | speculation(family)
+    single = start(family, **settings)
+    single.send(*(order(n, length) for n, length in enumerate(LENGTHS)))
+    single.finish(len(LENGTHS))
+    # Two rows, so that offers have to wait for room.
+    prefill, decode, port = pair(family, {"max_running_requests": 2}, **settings)
+    prefill.send(order(0, LENGTHS[0], port, 1))
+    prefill.finish(1)  # its claim comes late, and the others' early
+    decode.send(*(order(n, length, port) for n, length in enumerate(LENGTHS)))
+    prefill.send(*(order(n, length, port, 1) for n, length in enumerate(LENGTHS) if n))
+    decode.finish(len(LENGTHS))
+    prefill.finish(len(LENGTHS))
+    assert decode.answers == single.answers
+    assert [decode.cached[n] for n in range(len(LENGTHS))] == [256, 128, 0, 0, 256]
+    for front in prefill, decode:
+        assert_nothing_is_held(front)
+
+
+def never_end_a_read():
+    Porter.ended = lambda porter, ended=Porter.ended: {} if porter._reads else ended(porter)
+
+
+@pytest.mark.parametrize("killed", ["prefill", "decode"])
+def test_killing_a_half_during_a_read_leaks_nothing_on_the_other(pair, zygote, killed):
+    zygote.prepare = never_end_a_read
+    prefill, decode, port = pair(HYBRID, dp_size=2)
+    prefill.send(order(0, 300, port, 1))
+    decode.send(order(0, 300, port))
+    prefill.finish(1)
+    for front in prefill, decode:
+        while not front.receive().load.used_tokens:
+            pass
+    os.kill(zygote.ranks[0 if killed == "prefill" else 2].pid, signal.SIGKILL)
+    if killed == "prefill":
+        assert f"the prefill server at 127.0.0.1:{port} " in error_of(decode)
+    survivor = decode if killed == "prefill" else prefill
+    assert_nothing_is_held(survivor)
+    survivor.send(order(1, 300))
+    survivor.finish(1 + (killed == "decode"))
+    assert len(survivor.answers[1].tokens) == 20
+
+
+def test_a_claim_that_cannot_be_met_is_an_error_with_its_cause(start, pair):
+    _, decode, port = pair(QWEN, {"disaggregation_timeout": 0.3})
+    decode.send(order(0, 100, port))
+    assert "did not compute the prompt in 0.3 s" in error_of(decode)
+    other = start(QWEN, disaggregation_mode="decode", kv_cache_dtype="fp8_e4m3")
+    other.send(order(1, 100, port))
+    assert "differs from this server in --kv-cache-dtype: 'bf16', not 'fp8_e4m3'" in error_of(other)
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        other.send(order(2, 100, silent.getsockname()[1]))
+        assert "cannot be reached" in error_of(other)
+    taken = start(QWEN, disaggregation_mode="prefill", disaggregation_bootstrap_port=port).first
+    assert isinstance(taken, Failed) and "--disaggregation-bootstrap-port" in taken.message
+
+
+def test_an_aborted_claim_and_a_stranger_leave_the_pair_working(pair):
+    prefill, decode, port = pair(QWEN)
+    with socket.create_connection(("127.0.0.1", port)) as stranger:
+        stranger.sendall(b"GET /route HTTP/1.1\r\n\r\n")
+        while stranger.recv(1 << 16):
+            pass
+    decode.send(order(0, 200, port), Abort(0), order(1, 100, port))
+    prefill.send(order(0, 200, port, 1), order(1, 100, port, 1))
+    decode.finish(1)
+    prefill.finish(2)
+    assert decode.cached == {1: 64}
+    for front in prefill, decode:
+        assert_nothing_is_held(front)
