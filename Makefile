@@ -9,7 +9,7 @@ ARGS ?=
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check
 
-.PHONY: serve test test-all lint install install-dev
+.PHONY: serve test test-all test-gpus lint install install-dev
 
 serve: install
 	$(BIN)/redline serve $(ARGS)
@@ -19,6 +19,9 @@ test: install-dev
 
 test-all: install-dev
 	$(BIN)/pytest $(ARGS)
+
+test-gpus: install-dev
+	$(BIN)/pytest -m gpu tests/parallel $(ARGS)
 
 lint: install-dev
 	$(BIN)/ruff check .

@@ -49,7 +49,7 @@ def emulate(cache, latency_bytes):
 
 def assert_sound(folder, family, settings, crowd=()):
     """Close to transformers; and the same bits in a batch with drafts as alone without."""
-    case = cases_of(folder)[0]
+    case = cases_of(folder)[1]
     with redline.Engine(folder, **settings) as engine:
         scored = case["prompt_ids"] + case["output_ids"], {"max_new_tokens": 1}
         [reply] = generate(engine, [scored], score_prompts=True)

@@ -1,6 +1,7 @@
 """Runs the CUDA kernels on a CPU, slowly, so that their logic is tested where there is no GPU."""
 
 import ctypes
+import fcntl
 import functools
 import hashlib
 import subprocess
@@ -52,14 +53,16 @@ class Emulator(Runtime):
 @functools.cache
 def build(folder, kernel):
     library = folder / f"{digest(kernel)}.so"
-    if not library.exists():
-        defines = "".join(f"#define {name} {value}\n" for name, value in kernel.defines)
-        program = (
-            f'#include "all.h"\n#include "ptx.cuh"\n{defines}#include "{kernel.name}.cu"\n'
-            'extern "C" const char* run(int blocks, int threads, int shared, void** values, int n)'
-            f"{{ return launch({kernel.name}, blocks, threads, shared, values, n); }}"
-        )
-        compile_text(program, "c++", library)
+    defines = "".join(f"#define {name} {value}\n" for name, value in kernel.defines)
+    program = (
+        f'#include "all.h"\n#include "ptx.cuh"\n{defines}#include "{kernel.name}.cu"\n'
+        'extern "C" const char* run(int blocks, int threads, int shared, void** values, int n)'
+        f"{{ return launch({kernel.name}, blocks, threads, shared, values, n); }}"
+    )
+    with library.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # ranks want the same kernel at the same time
+        if not library.exists():
+            compile_text(program, "c++", library)
     function = ctypes.CDLL(library).run
     function.restype = ctypes.c_char_p
     return function
