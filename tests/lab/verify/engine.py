@@ -36,6 +36,7 @@ class Design:
     graphs_to: int = 10**6  # larger batches are eager
     step_seconds: float = 0.001
     lone_seconds: float = 0.0  # of a step with one request
+    buffers: bool = False  # a reply is sent once it is whole
     log: object = None  # a file for a decode line every few steps
     # Faults. `token` may replace what a row has chosen.
     token: Callable = lambda engine, row, word: word
@@ -85,7 +86,7 @@ def intended(pages, tools):
 class Engine(ScriptedServer):
     def __init__(self, design=None, **script):
         self.design = design = design or Design()
-        info = {"exact": design.exact} | design.info
+        info = {"exact": design.exact, "max_total_num_tokens": 10**6} | design.info
         super().__init__(Script(info=info, **script))
         self.rows, self.queue = [], deque()
         self.random = random.Random(0)
@@ -174,7 +175,7 @@ class Engine(ScriptedServer):
                 )
             pages = [row.pages for row in self.rows]
             if self.batch >= design.swaps_pages_from:
-                pages[-2:] = pages[:-3:-1]
+                pages[0], pages[-1] = pages[-1], pages[0]
             self.rows = [
                 row for row, own in zip(self.rows, pages, strict=True) if self._step(row, own)
             ]
@@ -208,9 +209,8 @@ class Engine(ScriptedServer):
         return not finish
 
     async def _stream(self, response, route, body, events):
-        said, calling, finish = [], False, None
+        said, frames, calling, finish = [], [], False, None
         while not finish:
-            frames = []
             for word, logprob, top, finish in [await events.get(), *_drain(events)]:
                 said.append((word, logprob, top))
                 if logprob == "error":
@@ -218,8 +218,9 @@ class Engine(ScriptedServer):
                     break
                 calling |= word.startswith("@")
                 frames.append(_event(route, body, said, calling, finish))
-            text = "".join(f"data: {json.dumps(frame)}\n\n" for frame in frames)
-            await response.write((text + "data: [DONE]\n\n" * bool(finish)).encode())
+            if finish or not self.design.buffers:
+                text, frames = "".join(f"data: {json.dumps(each)}\n\n" for each in frames), []
+                await response.write((text + "data: [DONE]\n\n" * bool(finish)).encode())
 
 
 def _drain(queue):

@@ -18,14 +18,14 @@ def test_each_bucket_is_held_full_padded_and_exceeded_with_agents_inside(verify)
     seen = set()
 
     def token(engine, row, word):
-        if row.tools:
+        if row.limit <= 64:  # no filler
             seen.add(engine.batch)
         return word
 
     with Engine(Design(BUCKETS, exact=True, graphs_to=8, token=token)) as engine:
         result = verify(engine, *UNBOUNDED)
     sizes = [1, 2, 3, 4, 5, 8, 9]
-    assert reached(result) == dict(zip(sizes, sizes, strict=True)) and seen >= {1, 4, 8}
+    assert reached(result) == dict(zip(sizes, sizes, strict=True)) and seen >= set(sizes)
     assert (result["verdict"], result["batch_source"], result["codes"]) == (
         "clean",
         "metrics",

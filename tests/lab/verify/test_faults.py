@@ -44,11 +44,11 @@ def test_wrong_tokens_above_batch_32_are_found_there_and_only_there(verify, stan
 
 @pytest.mark.parametrize("standard", SERVERS)
 def test_swapped_pages_show_another_conversations_facts(verify, standard):
-    with Engine(replace(SERVERS[standard], swaps_pages_from=3)) as engine:
-        result = verify(engine, "--tokens", 3000)
+    with Engine(replace(SERVERS[standard], swaps_pages_from=2)) as engine:
+        result = verify(engine, "--buckets", "1,4")
     assert result["verdict"] == "corrupt"
     assert "which only another prompt has" in result["kinds"]["foreign-fact"]["message"]
-    assert min(finding["batch"] for finding in result["findings"]) >= 3
+    assert min(finding["batch"] for finding in result["findings"]) >= 2
 
 
 @pytest.mark.parametrize(
@@ -94,13 +94,20 @@ def test_a_fault_in_the_reference_is_counted_once(verify):
     assert "zzz" in finding["got"] and "zzz" not in finding["expected"]
 
 
-def test_a_fault_late_in_a_filler_is_found_by_its_peers(verify):
+def test_a_fault_late_in_the_first_long_filler_is_found_by_a_later_one(verify):
+    hit = []
+
     def token(engine, row, word):
-        return " zzz" if row.endless and row.said == 40 and engine.batch > 2 else word
+        late = row.said == 40 and engine.batch > 1 and row is engine.rows[0]
+        if late and len(hit) < 2:
+            hit.append(row)
+            return f" zz{len(hit)}"
+        return word
 
     with Engine(Design(exact=True, token=token, info={"graph_buckets": [4]})) as engine:
         result = verify(engine, "--tokens", 20_000)
-    assert result["kinds"]["changed-token"]["token"] == 40
+    finding = result["kinds"]["changed-token"]
+    assert finding["token"] == 40 and "token 40 is ' zz" in finding["message"]
 
 
 @pytest.mark.parametrize(("flags", "declared"), [((), True), (("--exact",), False)])
@@ -167,3 +174,9 @@ def test_many_errors_are_counted_apart_and_never_clean(verify):
     assert (result["verdict"], result["corrupted"], result["timeouts"]) == ("inconclusive", 0, 0)
     assert result["failures"] == {"HTTP 500: out of memory": result["errors"]}
     assert any("That is not corruption" in reason for reason in result["reasons"])
+
+
+def test_a_fault_is_found_behind_a_proxy_that_buffers(verify):
+    with Engine(Design(exact=True, buffers=True, token=wrong_above(1))) as engine:
+        result = verify(engine, "--max-concurrency", 2)
+    assert result["kinds"]["changed-token"]["batch"] == 2

@@ -33,6 +33,7 @@ _NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}  # it would 
 # Chat is what agents use. /generate comes last, since each of its events repeats all before.
 _BACKENDS: dict[Api, str] = {"chat": "openai-chat", "completions": "openai", "generate": "sglang"}
 _TRIES = 3
+_STREAMED_SHARE = 0.2
 _BUSY_SECONDS = 0.2
 
 
@@ -51,7 +52,7 @@ class Client:
         self.facts = ask_server(control, target)
         self.timeout = options.timeout
         self.flushes = not options.keep_cache
-        self.streams = False  # whether any reply has come in parts
+        self.streams = False  # whether tokens are seen to come as they are made
         self._report, self._like = report, like
         self._secrets = target.secrets
         self._flushed = False
@@ -126,7 +127,8 @@ class Client:
             await self._endpoint.complete(exchange)
         finally:
             timer.cancel()
-        self.streams |= len(transcript.arrivals) > 1
+        if arrivals := transcript.arrivals:  # a proxy that buffers sends all at the end
+            self.streams |= arrivals[-1] - arrivals[0] > _STREAMED_SHARE * (arrivals[-1] - sent)
         return transcript.answer(self._secrets)
 
     async def flush(self) -> None:

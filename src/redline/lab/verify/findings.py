@@ -13,7 +13,6 @@ __all__ = ["findings_of"]
 
 _BEFORE, _AFTER = 30, 50  # characters
 _MEANINGS = {
-    "changed-text": "the text or the finish reason changed",
     "wrong-fact": "it gives a code that it was never told",
     "lost-fact": "it leaves out or changes what it was told",
     "broken-call": "its tool call is missing or malformed",
@@ -58,6 +57,8 @@ def _message(fault: Fault, answer: Answer) -> str:
     if fault.kind == "foreign-fact":
         codes = sorted(set(CODE.findall(answer.written)) - entry.case.probe.codes)
         return f"it holds {', '.join(codes[:3])}, which only another prompt has"
+    if fault.kind == "changed-text":
+        return f"the text or its ending changed, from character {entry.contrast.character}"
     if fault.kind in _MEANINGS or at is None or entry.reference is None:
         return _MEANINGS.get(fault.kind, fault.kind)
     old, new = (

@@ -88,7 +88,7 @@ class Gauge:
         first = dict(read_metrics(control) or {})
         self._has_metrics = "running" in first or "steps" in first
         self.at_start = int(first.get("running", 0))
-        self.expected = "running" in first or log is not None  # a batch will be reported
+        self.expected = "running" in first or log is not None  # until it has kept silent
         self.sources: set[str] = set()  # that have reported one
         self.steps: int | None = None  # of decoding, so far; lines, if only the log tells
         self.eager_steps = 0

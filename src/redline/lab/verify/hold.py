@@ -27,7 +27,7 @@ _FAILURES_IN_A_ROW = 3
 # The server is full once a request has waited so many steps, and the batch has not grown so long.
 _STALL_STEPS, _STALL_PULSES, _STALL_SECONDS = 64, 3, 1.0
 # How long to wait for a server to report the batch. SGLang does so once in 40 steps.
-_PATIENT_STEPS, _PATIENT_READINGS = 400, 40
+_PATIENT_STEPS, _PATIENT_READINGS = 400, 100
 _LONGEST_FILLER, _CAUTIOUS_FILLER = 1024, 256
 _FILLER_PROMPT = 256  # tokens, at most
 
@@ -110,7 +110,7 @@ class Hold:
 
     @property
     def _reached(self) -> bool:
-        return self.held.batch(self._gauge.expected) == self.held.seats
+        return self.held.batch(self._gauge.expected or bool(self._gauge.sources)) == self.held.seats
 
     async def _lane(
         self, queue: deque[Script], until: float, overtime: float, group: asyncio.TaskGroup
@@ -126,15 +126,14 @@ class Hold:
             group.create_task(self._fill())
             return
         # With one lane, the batch is full in nearly every step.
-        tokens = failures = 0
-        readings = self._readings + _PATIENT_READINGS
+        failures = 0
+        steps, readings = self._steps + _PATIENT_STEPS, self._readings + _PATIENT_READINGS
         while not self._reached and monotonic() < overtime and failures < _FAILURES_IN_A_ROW:
-            if tokens >= _PATIENT_STEPS and self._readings >= readings:
-                self._gauge.expected &= bool(self._gauge.sources)
+            if self._steps >= steps and self._readings >= readings:
+                self._gauge.expected = False
                 break
             answer = await self._ask(self._spare)
-            tokens += max(answer.count, 1)
-            failures = failures + 1 if answer.error else 0
+            failures = failures + 1 if answer.error or not answer.count else 0
 
     async def _fill(self, first_wave: bool = False) -> None:
         failures = 0
@@ -167,7 +166,8 @@ class Hold:
 
     async def _ask(self, case: Case) -> Answer:
         def heard(transcript: Transcript) -> None:
-            self._note_batch(self._heard(transcript) if self._client.streams else self.in_flight)
+            in_flight, decoding = self.in_flight, self._heard(transcript)
+            self._note_batch(decoding if self._client.streams else in_flight)
 
         exchange, transcript = self._client.prepare(case.probe, case.kind == "filler", heard=heard)
         return await self._complete(case, exchange, transcript, filler=False)

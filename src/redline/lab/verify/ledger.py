@@ -5,6 +5,8 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from redline.lab.verify.answer import Answer
 from redline.lab.verify.content import defects, kin
 from redline.lab.verify.contrast import Contrast, contrast
@@ -18,6 +20,7 @@ STEADY_ANSWERS = 8  # idle answers to like prompts, none with such a defect
 _DISTINCT_PROMPTS = 3  # that then show one under load
 _IDENTICAL_ANSWERS = 30  # that show a server not to round differently at all
 _CHANCE = 0.001  # that rounding breaks so many more prompts than it mends
+_TOKENS_AFTER = 16
 
 
 @dataclass(eq=False)
@@ -28,6 +31,7 @@ class Case:
     reference: Answer
     seconds: float = 0.0  # to its first token, when idle
     longest: Answer | None = None  # of a filler's answers that agree with the reference
+    longest_batch: int = 1  # in which that was given
     confirmed: int = 0  # tokens of the reference that a second answer has borne out
 
     @property
@@ -40,7 +44,7 @@ class Entry:
     case: Case
     batch: int  # the requests in flight
     reference: Answer | None
-    answer: Answer | None  # kept only if it differs
+    answer: Answer | None  # these two are kept only for a finding
     contrast: Contrast
     proof: str | None = None  # a fault under any standard
     defects: frozenset[str] = frozenset()  # that the reference does not have
@@ -64,6 +68,7 @@ class Ledger:
     errors: int = 0
     finished: int = 0  # probes, idle ones too
     failures: Counter[str] = field(default_factory=Counter)
+    across: bool = False  # the references are another server's
     _codes: set[str] = field(default_factory=set)
     _idle_defects: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
 
@@ -101,6 +106,8 @@ class Ledger:
         if not proof and (answer.error or not (answer.count or answer.finish)):
             return None
         found = Contrast() if answer.error else contrast(reference, answer)
+        if self.across and found.character is None and reference.written:
+            found.split = None  # two engines may spell one token differently
         entry = Entry(case, batch, reference, answer, found, proof, filler=filler)
         if found.same and not proof:
             entry.reference = entry.answer = None
@@ -114,7 +121,8 @@ class Ledger:
         if filler and not proof and answer.count > reference.count and answer.tokens:
             agrees = found.scored and found.split is None and not self.standard.breach(found)
             if found.same or (agrees and self.standard.name == "margins"):
-                case.longest = answer
+                case.longest, case.longest_batch = answer, batch
+        self._lighten(entry)
         return entry
 
     def measure(self) -> None:
@@ -139,6 +147,9 @@ class Ledger:
         breach = self.standard.breach(found)
         return Fault(entry, *breach) if breach else None
 
+    def differs(self, reference: Answer, answer: Answer) -> bool:
+        return self.standard.breach(contrast(reference, answer)) is not None
+
     def faults(self) -> list[Fault]:
         proven = [fault for entry in self.entries if (fault := self.breach(entry))]
         return proven + [
@@ -155,6 +166,16 @@ class Ledger:
 
     def idle_answers(self) -> Counter[str]:
         return Counter(case.task for case in self.cases)
+
+    def _lighten(self, entry: Entry) -> None:
+        """Keeps only the answers that may yet become a finding, and a filler's up to its fault."""
+        if entry.proof or not (answer := entry.answer):
+            return
+        strictest = self.standard._replace(noise=None)
+        if not (strictest.breach(entry.contrast) if self._by_bits(entry) else entry.defects):
+            entry.reference = entry.answer = None
+        elif entry.filler and len(answer.tokens) > (kept := entry.contrast.tokens + _TOKENS_AFTER):
+            entry.answer = replace(answer, tokens=answer.tokens[:kept], finish=None)
 
     def _by_bits(self, entry: Entry) -> bool:
         name = self.standard.name

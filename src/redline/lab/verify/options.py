@@ -45,6 +45,11 @@ class Options:
                 raise SettingError(f"{flag(name)} must be from {low:g} to {high:,}, not {value}")
         if not all(1 <= size <= MAX_BATCH for size in self.buckets):
             raise SettingError(f"--buckets takes sizes from 1 to {MAX_BATCH:,}")
+        body = self.extra_request_body
+        if body.get("temperature") or body.get("sampling_params", {}).get("temperature"):
+            raise SettingError(
+                "--extra-request-body may set no temperature: answers must be greedy"
+            )
 
     @property
     def timeout(self) -> float:

@@ -135,6 +135,7 @@ class _Run:
         replicas = min(client.facts.replicas, options.max_concurrency or MAX_BATCH)
         self._sweep = Sweep(self._recorder, gauge, replicas, report)
         self._other: tuple[Ledger, Server] | None = None
+        self._doubts: list[str] = []
 
     async def go(
         self, saved: Reference | None, other: Client | Reference | None, replaying: bool
@@ -161,7 +162,10 @@ class _Run:
             await self._compare_with(other, scored)
         if options.tolerance and all(each.standard.name != "margins" for each in self._ledgers):
             self._note("--tolerance has no effect: the standard is not margins.")
-        sweep.first = ledger.scripts[:1] * replaying
+        if replaying and saved:
+            if _thread(ledger.scripts[0]) != saved.threads[0]:
+                self._doubts.append("The idle server did not answer the finding's own prompts.")
+            sweep.first = ledger.scripts[:1]
         await sweep.cover(self._plan.batches, options.tokens, self._after(_COVER_SHARE))
         await sweep.look_again(client.author(-1 - (options.seed or 0)), self._after(_CLOSING_SHARE))
         if not replaying:
@@ -187,8 +191,9 @@ class _Run:
                     )
                 )
         longest = max((case.size for case in self._ledger.cases if case.kind == "long"), default=0)
+        doubts = ["The run was interrupted."] * interrupted + self._doubts
         result = Result(
-            **conclude(self._sweep, self._plan, self._other, interrupted),
+            **conclude(self._sweep, self._plan, self._other, doubts),
             findings=[each.finding for each in saved],
             server=server,
             api=client.api,
@@ -207,7 +212,7 @@ class _Run:
 
     async def _compare_with(self, other: Client | Reference, scored: bool) -> None:
         """Both are idle, so that the builds are compared and not their loads."""
-        theirs = Ledger()
+        theirs = Ledger(across=True)
         if isinstance(other, Client):
             self._report(Progress("recording the other server's answers"))
             await other.negotiate()
@@ -215,6 +220,8 @@ class _Run:
             for script in self._ledger.scripts:
                 await recorder.record(_thread(script), until)
             server = _server(other)
+            if problem := recorder.refusal or next(iter(theirs.failures), None):
+                self._note(f"The other server did not answer every prompt: {problem}")
             if faults := theirs.faults():
                 self._note(f"The other server has a fault of its own: {faults[0].kind}.")
             theirs.entries.clear()

@@ -72,6 +72,8 @@ class Standard(NamedTuple):
 def choose_standard(
     asked: StandardName | None, exact: bool, scored: bool, why_not_exact: str
 ) -> Standard:
+    if asked == "margins" and not scored:
+        return Standard("content", "margins were asked for, but there are no top logprobs")
     if asked:
         return Standard(asked, "it was asked for")
     if exact:

@@ -1,6 +1,7 @@
 """Takes a server through its batch sizes, and looks again at what seems wrong."""
 
 import asyncio
+import dataclasses
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -9,7 +10,6 @@ from time import monotonic
 
 from redline.lab.progress import Progress, Report
 from redline.lab.verify.answer import Answer
-from redline.lab.verify.contrast import contrast
 from redline.lab.verify.gauge import Gauge
 from redline.lab.verify.hold import Held, Hold, lanes_for
 from redline.lab.verify.ledger import STEADY_ANSWERS, Case, Entry
@@ -69,9 +69,9 @@ class Sweep:
             before = size
 
     def batch(self, stay: Stay) -> int:
-        """At which a probe was judged, or 0."""
-        judged = any(self.ledger.is_judged(entry) and not entry.filler for entry in stay.entries)
-        return stay.held.batch(bool(self.gauge.sources)) * judged
+        """At which more probes were judged than requests failed, or 0."""
+        judged = sum(self.ledger.is_judged(entry) and not entry.filler for entry in stay.entries)
+        return stay.held.batch(bool(self.gauge.sources)) * (judged > stay.timeouts + stay.errors)
 
     def reached(self, stay: Stay) -> bool:
         return self.batch(stay) == stay.held.target
@@ -185,34 +185,40 @@ class Sweep:
             yield from filter(None, row)
 
     async def _judge(self, case: Case, given: list[tuple[Answer, bool]], batch: int) -> list[Entry]:
-        """The reference may be the faulty one. So a difference has the idle server asked again."""
-        ledger, before = self.ledger, (case.longest, case.confirmed)
-
         def compare() -> list[Entry]:
-            entries = (ledger.compare(case, answer, batch, filler) for answer, filler in given)
+            entries = (self.ledger.compare(case, each, batch, filler) for each, filler in given)
             return [entry for entry in entries if entry]
 
+        before = dataclasses.replace(case)
         entries = compare()
-        faults = [fault for entry in entries if not entry.proof and (fault := ledger.breach(entry))]
-        reach = max((fault.entry.contrast.tokens for fault in faults), default=0)
-        if reach <= case.confirmed or self.client.out_of_time:
-            return entries
+        changed = [entry for entry in entries if not entry.proof and self.ledger.breach(entry)]
+        reach = max((entry.contrast.tokens for entry in changed), default=0)
+        if reach > case.confirmed and await self._ask_again(case, before, changed, reach):
+            return compare()
+        return entries
+
+    async def _ask_again(self, case: Case, before: Case, changed: list[Entry], reach: int) -> bool:
+        """What an answer was held against may be the faulty one. True if that is now settled."""
+        if self.client.out_of_time:
+            return False
         await self._settle()
-        tokens = max(reach, case.probe.max_tokens) if case.kind == "filler" else None
+        ledger, filler = self.ledger, case.kind == "filler"
+        tokens = max(reach, case.probe.max_tokens) if filler else None
         again, _ = await self.recorder.ask(case.probe, case.kind, tokens)
         ledger.count(again)
         if not (second := ledger.compare(case, again, 1)):
-            return entries
-        if not second.proof and again.count:
-            borne_out = any(contrast(again, fault.entry.answer or again).same for fault in faults)
-            if not ledger.breach(second):
-                case.longest, case.confirmed = again if tokens else before[0], again.count
-            elif borne_out and not before[1]:
-                first, case.reference, case.longest = case.reference, again, None
-                second = ledger.compare(case, first, 1) or second
-                case.confirmed = again.count
-            else:
-                case.longest = before[0]
-            entries = compare()
+            return False
+        if ledger.breach(second):
+            agreed = any(e.answer and not ledger.differs(again, e.answer) for e in changed)
+            if second.proof or before.confirmed or not agreed:
+                ledger.entries.append(second)
+                return False
+            first, case.reference = case.reference, again
+            second = ledger.compare(case, first, 1) or second
         ledger.entries.append(second)
-        return entries
+        case.longest, case.longest_batch = again if filler else None, 1
+        case.confirmed = again.count
+        if before.longest and ledger.differs(again, before.longest):
+            earlier = ledger.compare(case, before.longest, before.longest_batch, filler=True)
+            ledger.entries += filter(None, [earlier])
+        return True

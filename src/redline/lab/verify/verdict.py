@@ -48,7 +48,7 @@ def listed(sizes: Sequence[int | None]) -> str:
 
 
 def conclude(
-    sweep: Sweep, plan: Plan, other: tuple[Ledger, Server] | None, stopped: bool
+    sweep: Sweep, plan: Plan, other: tuple[Ledger, Server] | None, doubts: list[str]
 ) -> dict[str, Any]:
     """The fields of `Result` that follow from the evidence."""
     ledger, gauge = sweep.ledger, sweep.gauge
@@ -59,8 +59,7 @@ def conclude(
     if against:
         for name in "compared", "compared_tokens", "identical", "corrupted", "suspects":
             own[name] += getattr(against, name)
-    reasons = ["The run was interrupted."] * stopped
-    reasons += _doubts(sweep, own["suspects"], other and other[0])
+    reasons = [*doubts, *_doubts(sweep, own["suspects"], other and other[0])]
     reasons += _gaps(plan, levels, buckets, sweep)
     return own | {
         "verdict": "corrupt" if own["corrupted"] else "inconclusive" if reasons else "clean",
@@ -150,6 +149,8 @@ def _gaps(plan: Plan, levels: list[Level], buckets: list[Bucket], sweep: Sweep) 
         cause = "no probe was judged at such a batch"
         if short := [stay.held.seats for stay in sweep.stays if stay.held.seats < stay.held.target]:
             cause = f"the server ran only {max(short)} requests at once"
+        elif any(level.timeouts + level.errors and not level.batch for level in levels):
+            cause = "most requests there timed out or failed"
         elif not {level.target for level in levels} <= {stay.held.target for stay in sweep.stays}:
             cause = "the run ended before it got there"
         yield f"Untested: {listed(missed)}, since {cause}."
