@@ -22,8 +22,9 @@ from redline.kernels.formats import Matrix
 from redline.kernels.gpu_sparse import GpuSparseKernels
 from redline.kernels.matmul.packing import PIECE_BYTES, Tiled
 from redline.models.load import _FAMILIES, Model
-from redline.parallel.ranks import Ranks
-from redline.spec.memory import state_pages
+from redline.parallel.ranks import first_alone
+from redline.spec.capacity import state_pages
+from redline.spec.parallel import Layout, Place
 from redline.spec.shape import DeltaShape, ModelShape
 from redline.worker.config import WorkerConfig
 from redline.worker.gpu_steps import GpuSteps
@@ -31,7 +32,7 @@ from redline.worker.state import DeviceState
 from redline.worker.trial import some_layers
 from tests.kernels.cards import ARCHITECTURES
 
-META = torch.device("meta")
+META, ONE = torch.device("meta"), Layout()
 REGISTERS = 65536  # of one processor, on every card here
 SHAPE = ModelShape(
     family="qwen3_moe", architecture="Qwen3MoeForCausalLM", vocab=151936, hidden=2048, layers=1,
@@ -58,19 +59,28 @@ class Recorder(Runtime):
         self.shared[kernel] = max(shared, self.shared.get(kernel, 0))
 
 
+def as_kept(spec):
+    if not (cut := spec.kept):
+        return spec
+    return MatrixSpec(
+        ("",) * len(cut.experts), sum(map(len, cut.rows)), len(cut.columns), spec.role
+    )
+
+
 class HollowLoader:
     """Weights that have sizes and no values."""
 
-    ranks = Ranks()
-
-    def __init__(self, weight_format):
-        self._format = weight_format
+    def __init__(self, weight_format, layout):
+        self._format, self.ranks = weight_format, first_alone(layout)
 
     def tensor(self, spec):
         dtype = torch.float32 if spec.role != "embedding" else torch.bfloat16
-        return torch.empty(spec.shape, dtype=dtype, device=META)
+        shape = list(spec.shape)
+        shape[spec.axis] = sum(map(len, spec.kept)) or shape[spec.axis]
+        return torch.empty(shape, dtype=dtype, device=META)
 
     def pack(self, *specs, gated=False, limit=None):
+        specs = list(map(as_kept, specs))
         first, rows = specs[0], sum(spec.rows for spec in specs)
         form = "bf16" if first.role in ("router", "head") else self._format
         size = len(first.modules), -(-rows // 32) * 2, first.columns // 32, PIECE_BYTES[form]
@@ -78,6 +88,7 @@ class HollowLoader:
         return [Tiled(form, pieces, None, first.rows if gated else rows, gated, limit)]
 
     def pack_groups(self, spec, *cuts):
+        spec = as_kept(spec)
         whole = Matrix("bf16", torch.empty(1, spec.rows, spec.columns, device=META))
         sizes = [whole.grouped(cut).shape for cut in cuts]
         return [
@@ -89,7 +100,7 @@ class HollowLoader:
         return 1.0, 1.0
 
 
-def serve(kernels, shape, weight_format, cache_dtype, oea_baseline=0):
+def serve(kernels, shape, weight_format, cache_dtype, oea_baseline=0, layout=ONE):
     """Start-up rehearses every step that can occur."""
     config = WorkerConfig(
         folder=Path(),
@@ -101,10 +112,11 @@ def serve(kernels, shape, weight_format, cache_dtype, oea_baseline=0):
         pages=640,
         context=shape.context,
         step_tokens=8192 + 256,
-        state_pages=state_pages(shape, "bf16"),
+        state_pages=state_pages(shape, layout, "bf16"),
+        place=Place(layout),
     )
     shape = msgspec.structs.replace(shape, oea_baseline=oea_baseline)
-    decoder = _FAMILIES[shape.family](HollowLoader(weight_format), shape)
+    decoder = _FAMILIES[shape.family](HollowLoader(weight_format, layout), shape)
     rotations = torch.empty(*[2] * bool(shape.window), shape.context, shape.rope_dims, device=META)
     model = Model(kernels, decoder, rotations, 0)
     GpuSteps(config, model, kernels, DeviceState(config, META, model.cache_scales))
@@ -149,7 +161,7 @@ def report(kernel, capability):
     return compile_kernel(kernel, capability)[1]
 
 
-def faults(card, kernels):
+def faults(card, kernels, launched):
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         reports = list(pool.map(report, kernels, itertools.repeat(card.capability)))
     static = {}  # the most of any compiled variant, which then stands for the others too
@@ -163,13 +175,15 @@ def faults(card, kernels):
         serialized = re.search("Potential Performance Loss.*", text)
         if serialized and dict(kernel.defines).get("HEAD_DIM", 0) <= 128:
             yield kernel, serialized[0]
-    for kernel, dynamic in launches(card).items():
+    for kernel, dynamic in launched.items():
         if dynamic + static[kernel.source] > card.shared_bytes:
             yield kernel, f"{dynamic} + {static[kernel.source]} bytes of shared memory"
 
 
-def assert_sound(card, kernels):
-    lines = [f"{kernel}: {fault}" for kernel, fault in faults(card, kernels)]
+def assert_sound(card, kernels, launched=None):
+    lines = [
+        f"{kernel}: {fault}" for kernel, fault in faults(card, kernels, launched or launches(card))
+    ]
     assert not lines, "\n".join(lines)
 
 
@@ -181,7 +195,29 @@ def test_serving_launches_every_source(card):
 
 @each_card
 def test_a_sample_of_the_variants_compiles_and_fits_the_card(card):
-    assert_sound(card, sample(launches(card)))
+    """Where few of our users' cards are of the kind, the sample has one variant of each source."""
+    kernels = sample(launches(card))
+    if card.capability not in ((9, 0), (12, 0)):
+        kernels = list({kernel.source: kernel for kernel in reversed(kernels)}.values())
+    assert_sound(card, kernels)
+
+
+@pytest.mark.slow
+@each_card
+def test_what_only_several_ranks_launch_compiles_and_fits_the_card(card):
+    runtime, spread = Recorder(card), Layout(8, dp=4, ep=8, dp_attention=True)
+    for model, layouts in {
+        GLM: (Layout(8), Layout(4), spread),
+        DEEPSEEK: (Layout(4), Layout(2, ep=2), spread),
+        "Qwen3.5-122B-A10B": (Layout(2), Layout(8, ep=8)),
+    }.items():
+        for layout in layouts:
+            shape = some_layers(random_shape("nvfp4", model), 4)
+            serve(GpuSparseKernels(runtime), shape, "nvfp4", "fp8_e4m3", layout=layout)
+    new = sample(runtime.shared.keys() - launches(card).keys())
+    assert {"RANKED", "HELD"} <= {name for kernel in new for name, on in kernel.defines if on}
+    known = {kernel.source: kernel for kernel in runtime.shared}  # for each source's static bytes
+    assert_sound(card, [*new, *known.values()], runtime.shared)
 
 
 @pytest.mark.slow

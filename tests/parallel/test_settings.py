@@ -93,6 +93,13 @@ def test_what_cannot_run_is_refused_with_what_can(line, message):
         settle(line)
 
 
+def test_the_probes_choice_and_reason_become_the_settings():
+    lines = "--tp 2", "--tp 2 --collective-backend symmetric"
+    found = [settle(line).probed("collective_backend", "nccl", "why").explain() for line in lines]
+    entries = [tuple(each["collective_backend"].values()) for each in found]
+    assert entries == [("nccl", None, "derived", "why"), ("nccl", "symmetric", "limited", "why")]
+
+
 def test_a_node_takes_its_own_ranks_on_its_own_gpus():
     settings = settle(f"--tp 2 --pp 2 {NODES} --node-rank 1 --base-gpu-id 1 --gpu-id-step 2")
     assert (list(ranks_here(settings)), gpus_here(settings)) == ([2, 3], [1, 3])

@@ -16,6 +16,7 @@ from redline.spec.parallel import Layout
 from tests.engine.front import Front, submit
 from tests.engine.test_exactness import request
 from tests.engine.test_hybrid import COMMON
+from tests.parallel.ports import free_port
 from tests.parallel.test_layouts import DEEPSEEK, GLM, HYBRID, QWEN, speculation
 
 pytest.importorskip("nixl")
@@ -23,11 +24,6 @@ pytestmark = pytest.mark.usefixtures("full_depth")
 
 FEW = ((7, 100.0), (70, 100.0), (170, 100.0))
 LENGTHS = 300, 129, 64, 5, 257
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        return taken.getsockname()[1]
 
 
 @pytest.fixture

@@ -58,7 +58,7 @@ class Admission:
         """A request is taken whole if there is any room, so that none is too large for ever."""
         core, limit = self._core, self._settings.max_queued_requests
         # The core's own count is a step old, so a burst shows only in ours.
-        beyond_batch = core.live - self._settings.max_running_requests
+        beyond_batch = core.live - self._settings.max_running_requests * self._settings.dp_size
         if beyond_batch >= limit or min(core.load.queued, core.live) >= max(limit, 1):
             raise BusyError(f"the queue is full (--max-queued-requests {limit}); try again later")
         if core.held_bytes >= MAX_HELD_BYTES:

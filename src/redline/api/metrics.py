@@ -14,7 +14,8 @@ from prometheus_client.registry import Collector
 from redline.engine.client import CoreClient
 from redline.engine.launch import Launch
 from redline.engine.traffic import Histogram
-from redline.spec.memory import state_pages
+from redline.spec.capacity import state_pages
+from redline.spec.parallel import layout_of
 from redline.spec.step import PAGE_TOKENS
 
 _LABELS = ["model_name"]
@@ -25,8 +26,10 @@ class EngineMetrics(Collector):
         settings = launch.settings
         self._core = core
         self._refusals = refusals
-        self._capacity = settings.max_total_tokens
-        self._state_tokens = state_pages(launch.shape, settings.kv_cache_dtype) * PAGE_TOKENS
+        self._capacity = settings.max_total_tokens * settings.dp_size
+        self._state_tokens = PAGE_TOKENS * state_pages(
+            launch.shape, layout_of(settings), settings.kv_cache_dtype
+        )
         self._labels = [settings.served_model_name]
 
     def collect(self) -> Iterator[Metric]:

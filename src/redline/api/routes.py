@@ -16,6 +16,7 @@ from prometheus_client.exposition import choose_encoder
 from redline.api import anthropic, tokens
 from redline.api.admission import Admission, BusyError, check_size
 from redline.api.bodies import MAX_SEQUENCES, error_response, json_response
+from redline.api.bootstrap import pair_up
 from redline.api.chat import ChatCall
 from redline.api.completions import CompletionCall
 from redline.api.event_stream import ANTHROPIC, OPENAI, Dialect, EventStream
@@ -142,6 +143,7 @@ class _Routes:
         def read(body: Any) -> Call:
             call = read_call(body)
             check_size(call.generations)
+            pair_up(call, body, self._launch.settings)
             return call
 
         async def generate(request: web.Request) -> web.StreamResponse:
@@ -219,11 +221,10 @@ class _Routes:
         return json_response(loads(self._launch.settings, self._core))
 
     async def get_load(self, request: web.Request) -> web.Response:
-        [rank] = loads(self._launch.settings, self._core)["loads"]
-        older = {"num_reqs": rank["num_total_reqs"], "num_tokens": rank["num_total_tokens"]}
-        return json_response(
-            [{"dp_rank": 0, "num_waiting_reqs": rank["num_waiting_reqs"], **older}]
-        )
+        older = {"dp_rank": "dp_rank", "num_waiting_reqs": "num_waiting_reqs"}
+        older |= {"num_reqs": "num_total_reqs", "num_tokens": "num_total_tokens"}
+        ranks = loads(self._launch.settings, self._core)["loads"]
+        return json_response([{old: rank[new] for old, new in older.items()} for rank in ranks])
 
     async def start_profile(self, request: web.Request) -> web.Response:
         given = await self._read(request, Fields, empty=b"{}")

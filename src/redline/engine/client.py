@@ -106,7 +106,9 @@ class CoreClient(asyncio.Protocol):
             self.held_bytes += generation.held_bytes
             if generation.prompt is not prompt:  # a prompt's choices share it
                 prompt, packed = generation.prompt, array("i", generation.prompt).tobytes()
-            messages.append(encode(Submit(generation.number, packed, generation.sampling)))
+            messages.append(
+                encode(Submit(generation.number, packed, generation.sampling, generation.bootstrap))
+            )
         self._transport.write(b"".join(messages))
 
     async def complete(self, generations: Sequence[Generation]) -> None:

@@ -7,7 +7,7 @@ from typing import Any, Literal, Protocol
 
 from redline.engine.acceptance import Acceptance
 from redline.spec.errors import EngineError, RequestError
-from redline.spec.messages import Scores
+from redline.spec.messages import Bootstrap, Scores
 from redline.spec.sampling import Sampling
 from redline.text.detokenizer import Detokenizer
 from redline.text.reply_parser import ReplyForm, ReplyParser
@@ -54,6 +54,7 @@ class Generation:
         self.prompt = prompt
         self.sampling = sampling
         self.rules = rules
+        self.bootstrap: Bootstrap | None = None
 
         self.tokens: list[int] = []
         self.pieces: list[str] = []  # the text that is safe to show; none is empty

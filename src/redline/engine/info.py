@@ -6,6 +6,7 @@ from typing import Any
 from redline import __version__
 from redline.engine.client import CoreClient
 from redline.engine.launch import Launch
+from redline.spec.messages import Load
 from redline.spec.settings import TABLE, Settings
 
 _GIB = 2**30
@@ -18,8 +19,9 @@ def server_args(settings: Settings) -> dict[str, Any]:
 def server_info(launch: Launch, core: CoreClient) -> dict[str, Any]:
     settings, ready = launch.settings, core.ready
     assert ready is not None
+    if chosen := ready.collective_backend:
+        settings = settings.probed("collective_backend", chosen, ready.collective_reason)
     state = {
-        "last_gen_throughput": core.load.tokens_per_s,
         "effective_max_running_requests_per_dp": settings.max_running_requests,
         "memory_usage": {
             "weight": round(ready.weight_bytes / _GIB, 3),
@@ -30,13 +32,16 @@ def server_info(launch: Launch, core: CoreClient) -> dict[str, Any]:
     }
     if core.traffic.acceptance.steps:
         state["avg_spec_accept_length"] = core.traffic.acceptance.length
-    values = {"disaggregation_mode": "null", **server_args(settings)}
+    values = server_args(settings)
     return values | {
         "version": __version__,
         "status": "ready",
         "max_total_num_tokens": settings.max_total_tokens,
         "max_req_input_len": min(settings.context_length, settings.max_total_tokens) - 1,
-        "internal_states": [values | state],
+        "internal_states": [
+            values | state | {"last_gen_throughput": load.tokens_per_s}
+            for load in _by_cache(settings, core)
+        ],
         "settings": settings.explain(),
         "graph_buckets": list(ready.graph_buckets),
         "exact": settings.enable_deterministic_inference,
@@ -46,20 +51,23 @@ def server_info(launch: Launch, core: CoreClient) -> dict[str, Any]:
 def loads(settings: Settings, core: CoreClient) -> dict[str, Any]:
     load, traffic = core.load, core.traffic
     tokens = load.used_tokens + load.queued_tokens
-    usage = load.used_tokens / settings.max_total_tokens
-    rank = {
-        "dp_rank": 0,
-        "num_running_reqs": load.running,
-        "num_waiting_reqs": load.queued,
-        "num_total_reqs": load.running + load.queued,
-        "num_used_tokens": load.used_tokens,
-        "num_total_tokens": tokens,
-        "max_total_num_tokens": settings.max_total_tokens,
-        "max_running_requests": settings.max_running_requests,
-        "token_usage": usage,
-        "gen_throughput": load.tokens_per_s,
-        "cache_hit_rate": traffic.cached_tokens / max(traffic.prompt_tokens, 1),
-    }
+    usage = load.used_tokens / settings.max_total_tokens / settings.dp_size
+    ranks = [
+        {
+            "dp_rank": number,
+            "num_running_reqs": own.running,
+            "num_waiting_reqs": own.queued,
+            "num_total_reqs": own.running + own.queued,
+            "num_used_tokens": own.used_tokens,
+            "num_total_tokens": own.used_tokens + own.queued_tokens,
+            "max_total_num_tokens": settings.max_total_tokens,
+            "max_running_requests": settings.max_running_requests,
+            "token_usage": own.used_tokens / settings.max_total_tokens,
+            "gen_throughput": own.tokens_per_s,
+            "cache_hit_rate": traffic.cached_tokens / max(traffic.prompt_tokens, 1),
+        }
+        for number, own in enumerate(_by_cache(settings, core))
+    ]
     aggregate = {
         "total_running_reqs": load.running,
         "total_waiting_reqs": load.queued,
@@ -67,10 +75,14 @@ def loads(settings: Settings, core: CoreClient) -> dict[str, Any]:
         "total_used_tokens": load.used_tokens,
         "total_tokens": tokens,
         "avg_token_usage": usage,
-        "avg_throughput": load.tokens_per_s,
+        "avg_throughput": load.tokens_per_s / settings.dp_size,
     }
     stamp = {"timestamp": datetime.now(UTC).isoformat(), "version": __version__}
-    return {**stamp, "dp_rank_count": 1, "loads": [rank], "aggregate": aggregate}
+    return {**stamp, "dp_rank_count": len(ranks), "loads": ranks, "aggregate": aggregate}
+
+
+def _by_cache(settings: Settings, core: CoreClient) -> list[Load]:
+    return core.load.caches or [core.load] * settings.dp_size  # all zero, until the first news
 
 
 def model_info(launch: Launch) -> dict[str, Any]:

@@ -4,6 +4,8 @@ import uuid
 from collections.abc import Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from redline.engine import fields
 from redline.engine.constraints import refuse_misplaced
 from redline.engine.fields import Fields
@@ -69,6 +71,11 @@ class NativeCall:
         self._single = not batched and len(self.generations) == 1
         self._sent = [(0, 0)] * len(self.generations)  # tokens and pieces
         self._texts = [""] * len(self.generations)  # streamed so far, unless incremental
+
+    def leave_out_prompt_logprobs(self) -> None:
+        for generation in self.generations:
+            self._scored_from[generation.index] = len(generation.prompt)
+            generation.sampling = replace(generation.sampling, prompt_logprobs_from=None)
 
     def events(self, generation: Generation) -> list[Any]:
         index = generation.index

@@ -130,5 +130,19 @@ class MappedGroup(Group):
         return self._buffers[self.rank][: self.size * length]
 
 
+class LoneGroup(Group):
+    """Stands in for a group whose other ranks are absent, to time or rehearse one rank's work."""
+
+    def __init__(self, rank: int, size: int) -> None:
+        super().__init__()
+        self.rank, self.size = rank, size
+
+    def _gather(self, words: Tensor) -> Tensor:
+        return words.repeat(self.size)
+
+    def _swap(self, words: Tensor) -> Tensor:
+        return words
+
+
 def _words(x: Tensor) -> Tensor:
     return x.contiguous().view(-1).view(torch.int32)

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from redline.parallel.group import Group, Tally
-from redline.spec.parallel import Place, places_of
+from redline.parallel.group import Group, LoneGroup, Tally
+from redline.spec.parallel import Layout, Place, places_of
 
 # The core's watchdog ends a group that hangs, and can say which rank did it.
 _PATIENCE = timedelta(days=7)
@@ -22,6 +22,12 @@ class Ranks:
     attention: Group = field(default_factory=Group)  # those of them that share a cache
     across: Group = field(default_factory=Group)  # one from each cache, with the same heads
     pipeline: Group = field(default_factory=Group)  # one from each stage
+
+
+def first_alone(layout: Layout) -> Ranks:
+    """The first rank of a layout without stages. What it computes is of no use but for its time."""
+    sizes = layout.tp, layout.attention_ranks, layout.attention_groups
+    return Ranks(Place(layout), *(LoneGroup(0, size) for size in sizes))
 
 
 def open_store(host: str, port: int, listener: int | None = None) -> dist.Store:

@@ -436,6 +436,15 @@ class Settings:
         origin = Origin(self.origins[name].requested, "derived", reason)
         return replace(self, **{name: value}, origins={**self.origins, name: origin})
 
+    def probed(self, name: str, value: Any, reason: str) -> "Settings":
+        """With what was found out at start-up, which overrules a request."""
+        asked = self.origins[name].requested
+        source: Source = (
+            "user" if asked == value else "derived" if asked in (None, "auto") else "limited"
+        )
+        origins = {**self.origins, name: Origin(asked, source, reason)}
+        return replace(self, **{name: value}, origins=origins)
+
     def explain(self) -> dict[str, dict[str, Any]]:
         return {
             name: {

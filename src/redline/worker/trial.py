@@ -15,6 +15,8 @@ from redline.kernels.matmul.tiles import MAX_NOMINAL_TOKENS
 from redline.kernels.selftest.inputs import Inputs
 from redline.models.decoder import Cache
 from redline.models.load import load_model
+from redline.parallel.ranks import first_alone
+from redline.spec.parallel import Layout, tensor_share
 from redline.spec.shape import ModelShape
 from redline.spec.step import PAGE_TOKENS
 from redline.worker.gpu_graphs import buckets
@@ -62,16 +64,20 @@ class TrialModel:
         *,
         rows: int | None = None,
         context: int = _CONTEXT,
+        layout: Layout | None = None,
     ) -> None:
-        self.shape = shape = some_layers(shape, layers)
+        """With a `layout`, it is one rank's share, and that rank's exchanges are mere copies."""
+        whole, layout = some_layers(shape, layers), dataclasses.replace(layout or Layout(), pp=1)
+        self.shape = shape = tensor_share(whole, layout)
         self._inputs = inputs = Inputs(kernels.device)
         self.model = load_model(
             Path(),
-            shape,
+            whole,
             kernels,
             context=max(context, MAX_NOMINAL_TOKENS),
             dummy=True,
             oea_baseline=oea_baseline,
+            ranks=first_alone(layout),
         )
         self.rows, self.context = rows or _DECODE_ROWS, context
         self._processors = kernels.runtime.card.processors
@@ -121,13 +127,15 @@ class TrialModel:
         return self._inputs.normal(rows, self.shape.residual_width, dtype=self.model.hidden_dtype)
 
 
-def tuning_workloads(kernels: GpuKernels, shape: ModelShape) -> list[Callable[[], object]]:
+def tuning_workloads(
+    kernels: GpuKernels, shape: ModelShape, layout: Layout | None = None
+) -> list[Callable[[], object]]:
     """Together they launch every product that serving this model can."""
     fewest = _TUNING_LAYERS if shape.delta or shape.window else 2  # that hold every kind of layer
     drafting = msgspec.structs.replace(shape, uses_draft_head=shape.has_draft_head)
     deep, shallow = (
-        TrialModel(kernels, shape, _TUNING_LAYERS),
-        TrialModel(kernels, drafting, fewest),
+        TrialModel(kernels, shape, _TUNING_LAYERS, layout=layout),
+        TrialModel(kernels, drafting, fewest, layout=layout),
     )
     return [
         *((deep if size <= 128 else shallow).forward(size) for size in buckets(MAX_NOMINAL_TOKENS)),

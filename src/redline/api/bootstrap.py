@@ -1,0 +1,56 @@
+"""The fields that a router adds, to pair a request's prefill with its decode."""
+
+from contextlib import suppress
+from typing import Any
+
+from msgspec.structs import replace
+
+from redline.engine import fields
+from redline.engine.fields import Fields
+from redline.engine.generation import Call
+from redline.engine.native import NativeCall
+from redline.spec.errors import RequestError
+from redline.spec.kinds import Address
+from redline.spec.messages import Bootstrap
+from redline.spec.settings import TABLE, Settings
+
+_DEFAULT_PORT = TABLE["disaggregation_bootstrap_port"].default
+_MAX_ROOM = 2**64 - 1
+_MAX_HOST_CHARACTERS = 255
+
+
+def pair_up(call: Call, body: Any, settings: Settings) -> None:
+    """A request without them is served whole, by either half."""
+    given, generations = Fields(body), call.generations
+    if settings.disaggregation_mode == "null" or given.get("bootstrap_room") is None:
+        return
+
+    def own(name: str, index: int) -> Any:
+        """A list has an entry for each prompt or for each sequence."""
+        if not fields.is_list(value := given.get(name)):
+            return value
+        if not value or len(generations) % len(value):
+            raise RequestError(name, f"has {len(value)} entries for {len(generations)} sequences")
+        return value[index * len(value) // len(generations)]
+
+    for index, generation in enumerate(generations):
+        port = own("bootstrap_port", index)
+        generation.bootstrap = Bootstrap(
+            _host(own("bootstrap_host", index)),
+            fields.integer("bootstrap_port", _DEFAULT_PORT if port is None else port, 1, 65535),
+            fields.integer("bootstrap_room", own("bootstrap_room", index), 0, _MAX_ROOM),
+        )
+        if settings.disaggregation_mode == "prefill":  # the router drops its tokens
+            most = min(generation.sampling.max_new_tokens, 1)
+            changes = {"max_new_tokens": most, "min_new_tokens": 0, "grammar": ""}
+            generation.sampling = replace(generation.sampling, **changes)
+    if settings.disaggregation_mode == "decode" and isinstance(call, NativeCall):
+        call.leave_out_prompt_logprobs()  # the router takes them from the prefill server
+
+
+def _host(value: Any) -> str:
+    if isinstance(value, str) and len(value) <= _MAX_HOST_CHARACTERS:
+        bare = value.strip("[]")
+        with suppress(ValueError):
+            return Address.parts(f"[{bare}]:1" if ":" in bare else f"{bare}:1")[0]
+    raise RequestError("bootstrap_host", "must be the prefill server's name or address")

@@ -1,0 +1,84 @@
+"""Ranks of several machines, here all on loopback."""
+
+import socket
+from contextlib import ExitStack, closing
+
+import pytest
+from msgspec.structs import replace
+
+from redline.engine.framing import Decoder, encode
+from redline.engine.launch import prepare
+from redline.engine.process import start_core
+from redline.engine.ranks import nodes
+from redline.engine.ranks.messages import ToRank
+from redline.spec.errors import EngineError
+from redline.spec.messages import Failed, Ready
+from tests.engine.front import Front, submit
+from tests.engine.test_hybrid import COMMON
+from tests.parallel.ports import free_port
+from tests.parallel.test_layouts import QWEN
+
+
+@pytest.fixture
+def group(divisible, zygote):
+    """Starts node 0, and gives its front and node 1's launch."""
+
+    def start(**settings):
+        settings = COMMON | {"model": divisible(QWEN), "tp_size": 2, "nnodes": 2} | settings
+        settings["dist_init_addr"] = f"127.0.0.1:{free_port()}"
+        handle = stack.enter_context(closing(start_core(prepare(settings), in_process=True)))
+        return Front(handle), prepare(settings | {"node_rank": 1})
+
+    with ExitStack() as stack:
+        yield start
+    for rank in zygote.ranks:
+        rank.wait(60)
+
+
+def test_a_node_joins_past_strangers_serves_and_is_named_when_it_goes(group):
+    front, launch = group()
+    with (
+        nodes._reach_node_zero(launch.settings),  # says nothing
+        nodes._reach_node_zero(launch.settings) as stranger,
+        nodes._reach_node_zero(launch.settings) as connection,
+    ):
+        stranger.sendall(b"GET / HTTP/1.1\r\n\r\n")
+        connection.sendall(encode(nodes._join(launch, 1)))
+        rank = nodes.start_rank(launch, 1, "127.0.0.1", connection.fileno())
+        assert isinstance(front.receive(), Ready)
+    front.send(submit(0, [1, 2, 3], max_new_tokens=4))
+    front.finish(1)
+    with socket.socket() as late:
+        assert late.connect_ex(("127.0.0.1", int(launch.settings.dist_init_addr[10:])))
+    rank.kill()
+    while not isinstance(message := front.receive(), Failed):
+        pass
+    assert message.message.startswith("rank 1 (TP1) on node 1 is gone")
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda join: {"version": "0.0"}, "node 1 runs Redline '0.0'"),
+        (lambda join: {"settings": join.settings | {"ep_size": "2"}}, "--ep-size is '2' on node 1"),
+        (lambda join: {"shape": replace(join.shape, layers=3)}, "another model"),
+        (lambda join: {"rank": 0}, "two machines say that they are node 0"),
+        (lambda join: {"cache_tokens": 640}, "give every node --max-total-tokens 640"),
+    ],
+)
+def test_a_node_that_differs_is_refused_on_both_machines(group, change, words):
+    front, launch = group()
+    join, decoder, heard = nodes._join(launch, 1), Decoder(ToRank), []
+    with nodes._reach_node_zero(launch.settings) as connection:
+        connection.settimeout(120)
+        connection.sendall(encode(replace(join, **change(join))))
+        while data := connection.recv(1 << 16):
+            heard += decoder.feed(data)
+    assert heard == [front.receive()] and heard[0].bad_input and words in heard[0].message
+
+
+def test_each_side_gives_up_on_the_other_in_time(group):
+    front, launch = group(dist_timeout=0.2)
+    assert "node 1 did not join" in front.receive().message
+    with pytest.raises(EngineError, match="node 0 could not be reached"):
+        nodes.serve_node(launch)
