@@ -111,6 +111,7 @@ def test_bad_input_is_one_line_before_any_request(stored, monkeypatch, capsys, w
         ('"api":"chat"', '"api":"generate"', "takes no prompts in the form"),
         ('"max_tokens":32', '"max_tokens":-1', "max_tokens must be"),
         ('"answers":[', '"answers":[[],', "an answer to each"),
+        ('"text":"The', '"text":"A', "changed after it was saved"),
         ('"asked":32', '"asked":NaN', "holds NaN"),
         ('"task":"filler"', '"task":"\\ud800"', "surrogates"),
         ('"prompt":[', '"prompt":[' + "[" * 70 + "]" * 70 + ",", "nested more than 64"),

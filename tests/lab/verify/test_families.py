@@ -17,7 +17,7 @@ from benchmarks.launch import serving
 from benchmarks.model import DEEPSEEK, GLM, HYBRID, random_shape, write_config
 from redline.cli.main import main
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(4500)]
 
 FAMILIES = {"qwen3_5_moe": HYBRID, "glm_moe_dsa": GLM, "deepseek_v4": DEEPSEEK}
 BATCH, BUCKETS = 96, [1, 2, 4, 8, 16, 32, 64, 128]  # the last serves 65 to 96
@@ -58,7 +58,7 @@ def test_every_bucket_to_96_is_clean(family, device, verify, tiny_model, tmp_pat
     (folder := tmp_path / "model").mkdir()
     out = Path(os.environ.get("REDLINE_VERIFY_RESULTS", tmp_path))
     flags = ["--conversations", 2, "--long-context", LONG, "--request-timeout", 300]
-    flags += ["--duration", 1500, "-o", out / f"verify-{family}.json", "--findings", out]
+    flags += ["--duration", "1h", "-o", out / f"verify-{family}.json", "--findings", out]
     if device == "cuda":
         layers = fit_layers(folder, FAMILIES[family], "local", capsys)
     else:

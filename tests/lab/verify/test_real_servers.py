@@ -26,14 +26,26 @@ def test_our_server_is_clean_in_twenty_runs(verify, tiny_model, capsys):
         assert result["identical"] == result["compared"]
 
 
-def test_granite_is_clean_as_an_agent(verify, granite, tmp_path, capsys):
-    flags = "--max-concurrency", 8, "--conversations", 1, "--duration", 1800
-    with Served(granite, "--max-total-tokens", 16384) as served:
-        result = verify(served, *flags)
+def test_granite_is_clean_as_an_agent_and_another_cache_format_only_rounds(
+    verify, granite, tmp_path, capsys
+):
+    """An FP8 cache gives a real model's noise, with the long tail of changed experts."""
+    saved, flags = tmp_path / "bf16.json", ["--max-total-tokens", 16384]
+    with Served(granite, *flags) as served:
+        result = verify(served, "--buckets", 3, "--duration", "1h", "--save-reference", saved)
     with capsys.disabled():
         print(shown(result))
     assert (result["verdict"], result["standard"], result["form"]) == ("clean", "exact", "tools")
     assert all(level["agent_turns"] and level["long_contexts"] for level in result["levels"])
+
+    with Served(granite, *flags, "--kv-cache-dtype", "fp8_e4m3") as served:
+        flags = ["--buckets", 4, "--duration", "1h", "--keep-cache", "--against", saved]
+        result = verify(served, *flags)
+    against = result["against"]
+    with capsys.disabled():
+        print(shown(result), against, result["findings"])
+    assert (result["corrupted"], against["standard"]) == (0, "margins")
+    assert against["noise"] > 0 and against["compared"] > against["identical"]
 
 
 def test_transformers_serve_raises_no_alarm_in_three_runs(verify, smollm, capsys):

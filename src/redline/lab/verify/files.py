@@ -1,5 +1,6 @@
 """Saved references, findings and results: one JSON document each."""
 
+import hashlib
 import json
 import re
 from pathlib import Path
@@ -20,6 +21,7 @@ __all__ = ["Reference", "SavedFinding", "encode", "is_ours", "load", "save"]
 
 _MAX_BYTES, _HEAD_BYTES = 256 * 2**20, 2**16
 _MAX_THREADS, _MAX_TURNS, _MAX_ANSWER_TOKENS = 4096, 64, 4096
+_MAX_SIZE = 2**24
 _KIND = re.compile(r'"kind"\s*:\s*"(verification|reference|finding)"')
 _USES = {
     "reference": "a reference, for `redline verify --against`",
@@ -37,6 +39,7 @@ class Reference(msgspec.Struct, frozen=True, kw_only=True):
     extra_request_body: dict[str, Any] = {}  # less its secrets
     threads: Annotated[list[Thread], msgspec.Meta(max_length=_MAX_THREADS)]
     answers: list[list[Answer]]  # for each probe of each thread
+    checksum: str | None = None  # of those two: an edit would be blamed on the server
 
     def __post_init__(self) -> None:
         turns = [len(thread.probes) for thread in self.threads]
@@ -49,11 +52,13 @@ class Reference(msgspec.Struct, frozen=True, kw_only=True):
         if not isinstance(self.extra_request_body.get("sampling_params", {}), dict):
             raise ValueError("sampling_params must be an object")
         if not all(
-            0 < probe.max_tokens <= _MAX_ANSWER_TOKENS and 0 <= thread.size <= 2**24
+            0 < probe.max_tokens <= _MAX_ANSWER_TOKENS and 0 <= thread.size <= _MAX_SIZE
             for thread in self.threads
             for probe in thread.probes
         ):
-            raise ValueError(f"max_tokens must be from 1 to {_MAX_ANSWER_TOKENS:,}, and size sane")
+            raise ValueError(
+                f"max_tokens must be from 1 to {_MAX_ANSWER_TOKENS:,}, and size up to {_MAX_SIZE:,}"
+            )
 
 
 class SavedFinding(msgspec.Struct, frozen=True, kw_only=True):
@@ -77,6 +82,9 @@ def encode(document: Reference | SavedFinding | Result) -> str:
 
 
 def save(path: Path, document: Reference | SavedFinding | Result) -> None:
+    if isinstance(document, Reference):
+        checksum = _checksum(msgspec.json.encode([document.threads, document.answers]))
+        document = msgspec.structs.replace(document, checksum=checksum)
     write_whole(path, encode(document))
 
 
@@ -112,9 +120,23 @@ def load(path: Path, wanted: type[_Stored]) -> _Stored:
         )
     try:
         msgspec.json.encode(document)  # half a surrogate pair could be neither sent nor saved
-        return msgspec.convert(document, wanted)
+        loaded = msgspec.convert(document, wanted)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise FileError(f"{path}: {error}") from None
+    if isinstance(loaded, Reference) and loaded.checksum:
+        content = json.dumps([document["threads"], document["answers"]])
+        if loaded.checksum != _checksum(content):
+            raise FileError(
+                f"{path}: its prompts or answers were changed after it was saved; "
+                "if that is meant, delete its checksum"
+            )
+    return loaded
+
+
+def _checksum(text: str | bytes) -> str:
+    """The same however the JSON is laid out."""
+    values = json.loads(text, parse_int=float, parse_float=lambda number: float(number) + 0.0)
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
 
 
 def _document(path: Path) -> Any:

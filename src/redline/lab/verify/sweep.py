@@ -20,7 +20,7 @@ __all__ = ["FEWEST_PROBES", "Stay", "Sweep"]
 
 FEWEST_PROBES = 20  # judged under load, for a clean verdict
 _FEWEST_SCRIPTS, _FEWEST_LANES = 4, 6
-_FIXED_COST = 8  # a hold takes about as long as its batch plus this
+_FIXED_COST = 24  # a hold takes about as long as its batch plus this
 _KINDS: tuple[Kind, ...] = "agent", "long", "twins", "copy"
 _SETTLE_READINGS, _SETTLE_SECONDS = 20, 0.05
 _MISSES_IN_A_ROW = 2
