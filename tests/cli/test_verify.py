@@ -1,9 +1,11 @@
 import csv
 import io
 import json
+import signal
 import socket
 import subprocess
 import sys
+import threading
 
 import pytest
 
@@ -137,3 +139,17 @@ def test_a_server_that_is_not_there_gives_status_3_and_needs_no_torch():
         )
         done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.stdout == "3 False\n" and "does not answer" in done.stderr
+
+
+@pytest.mark.slow
+def test_ctrl_c_prints_what_was_found_so_far():
+    loaded = threading.Event()
+    design = Design(exact=True, hangs=lambda engine: engine.requests > 30 and not loaded.set())
+    with Engine(design) as engine:
+        command = [sys.executable, "-m", "redline", "verify", engine.url, *SHORT, "--json"]
+        with subprocess.Popen([*command, "--max-concurrency", "2"], stdout=subprocess.PIPE) as run:
+            assert loaded.wait(300)
+            run.send_signal(signal.SIGINT)
+            result = json.loads(run.stdout.read())
+    assert (run.returncode, result["verdict"]) == (130, "inconclusive")
+    assert result["reasons"][0] == "The run was interrupted." and result["compared"] > 0

@@ -14,6 +14,9 @@ SERVERS = {
     "margins": Design(rounding=0.1),
     "content": Design(rounding=0.1, logprobs=False),
 }
+every_standard = pytest.mark.parametrize(
+    "standard", ["exact", "margins", pytest.param("content", marks=pytest.mark.slow)]
+)
 
 
 def wrong_above(batch):
@@ -27,9 +30,7 @@ def one_in(count):
     return lambda engine, row, word: " zzz" if engine.tokens % count == 0 else word
 
 
-@pytest.mark.parametrize(
-    "standard", ["exact", "margins", pytest.param("content", marks=pytest.mark.slow)]
-)
+@every_standard
 def test_wrong_tokens_above_batch_32_are_found_there_and_only_there(verify, standard):
     design = replace(SERVERS[standard], token=wrong_above(32), info={"graph_buckets": [32, 40]})
     with Engine(design) as engine:
@@ -70,12 +71,14 @@ def test_nan_is_corruption_however_the_server_writes_it(verify, written):
     assert result["errors"] == 0
 
 
-@pytest.mark.parametrize("standard", ["exact", "margins"])
+@every_standard
 def test_a_fault_in_one_token_of_a_thousand_is_found(verify, standard):
     with Engine(replace(SERVERS[standard], token=one_in(1000))) as engine:
-        result = verify(engine, "--tokens", 10_000)
+        result = verify(
+            engine, "--tokens", 10_000, *["--conversations", 8] * (standard == "content")
+        )
     assert result["verdict"] == "corrupt"
-    assert "' zzz'" in result["kinds"]["changed-token"]["message"]
+    assert any("zzz" in f"{each['message']}{each['got']}" for each in result["findings"])
 
 
 def test_a_fault_in_the_reference_is_counted_once(verify):
@@ -180,3 +183,11 @@ def test_a_fault_is_found_behind_a_proxy_that_buffers(verify):
     with Engine(Design(exact=True, buffers=True, token=wrong_above(1))) as engine:
         result = verify(engine, "--max-concurrency", 2)
     assert result["kinds"]["changed-token"]["batch"] == 2
+
+
+@pytest.mark.slow
+def test_facts_that_hang_on_near_ties_raise_no_alarm_without_logprobs(verify):
+    with Engine(Design(rounding=0.3, logprobs=False, shaky=True)) as engine:
+        results = [verify(engine, "--tokens", 1000, "--seed", seed) for seed in range(20)]
+    assert {(each["standard"], each["corrupted"]) for each in results} == {("content", 0)}
+    assert sum("unjudged" in each["codes"] for each in results) > 10

@@ -55,7 +55,7 @@ class Client:
         self.streams = False  # whether tokens are seen to come as they are made
         self._report, self._like = report, like
         self._secrets = target.secrets
-        self._flushed = False
+        self._flushed = self._hung = False
         agreement = _agree(target, self.facts, options, report, like)
         self.dialect, self.scale = agreement.dialect, agreement.scale
         self._lexicon = find_lexicon(target, self.facts) if agreement.ids else Lexicon()
@@ -143,8 +143,10 @@ class Client:
 
     async def _fails(self, probe: Probe) -> str | None:
         """A server may refuse with any status, but it then does so every time."""
-        for _ in range(_TRIES):
+        answer = Answer(asked=2)
+        for _ in range(_TRIES * (not self._hung)):
             answer = await self.complete(*self.prepare(probe, tokens=2))
+            self._hung = answer.timed_out
             if not answer.error or answer.timed_out or answer.nan:
                 return None
             if is_refused(answer):

@@ -142,6 +142,8 @@ class Ledger:
 
     def breach(self, entry: Entry) -> Fault | None:
         found = entry.contrast
+        if entry.proof and entry.answer and entry.answer.error:
+            return Fault(entry, entry.proof, entry.answer.count)
         if entry.proof:
             return Fault(entry, entry.proof, found.first if found.split is None else found.split)
         breach = self.standard.breach(found)

@@ -35,6 +35,7 @@ __all__ = ["Outcome", "verify"]
 # When each stage must end, as a share of the time that is left at its start.
 _LOG_SHARE, _REFERENCE_SHARE, _COVER_SHARE, _CLOSING_SHARE = 0.2, 0.3, 0.85, 0.8
 _SPARE_FILES = 64
+_MORE_FOR_SUSPECTS = 3
 
 
 @dataclass(frozen=True)
@@ -167,7 +168,12 @@ class _Run:
                 self._doubts.append("The idle server did not answer the finding's own prompts.")
             sweep.first = ledger.scripts[:1]
         await sweep.cover(self._plan.batches, options.tokens, self._after(_COVER_SHARE))
-        await sweep.look_again(client.author(-1 - (options.seed or 0)), self._after(_CLOSING_SHARE))
+        author = client.author(-1 - (options.seed or 0))
+        await sweep.look_again(author, self._after(_CLOSING_SHARE))
+        if ledger.suspects() and not ledger.faults():  # a rare fault needs a larger sample
+            tokens = _MORE_FOR_SUSPECTS * options.tokens
+            await sweep.extend(self._plan.batches, tokens, self._after(_CLOSING_SHARE))
+            await sweep.look_again(author, self._after(_CLOSING_SHARE))
         if not replaying:
             await sweep.narrow(self._after(_CLOSING_SHARE))
 

@@ -61,6 +61,9 @@ class Sweep:
                 return
             if (await self._hold(batch, now + (until - now) / len(missed))).held.seats < batch:
                 break
+        await self.extend(batches, tokens, until)
+
+    async def extend(self, batches: Sequence[int], tokens: int, until: float) -> None:
         before, most = (0, 0), max(stay.held.seats for stay in self.stays)
         batches = sorted({min(batch, most) for batch in batches})
         while (size := self.sample()) != before and (size[0] < tokens or size[1] < FEWEST_PROBES):
