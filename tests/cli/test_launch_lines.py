@@ -165,6 +165,8 @@ def test_a_config_file_takes_lists_mappings_and_quoted_numbers(tmp_path):
         ("lora-paths: [a]", "LoRA"),
         ("a: " + "[" * 5000, "nested"),
         ("a: &a [1]\nb: [*a, *a]", "single value"),
+        ('port: 1\njson-model-override-args: {a: !!int ""}', "line 2: .* its YAML tag"),
+        ("json-model-override-args: {a: !!bool perhaps}", "line 1: .* its YAML tag"),
         ("port: \0", "not text"),
         ("#" * 2**21, "limit"),
     ],

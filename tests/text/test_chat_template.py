@@ -149,6 +149,9 @@ def test_a_template_saved_on_windows_renders_the_same(folder, encoding):
         (None, "No such file"),
         (b"", "never uses `messages`"),
         (b"ok\n{% for m in messages %}", "not valid Jinja .line 2"),
+        pytest.param(b"{{ " + b"(" * 5000, "nested too deeply", id="brackets"),
+        pytest.param(b"{% for m in a %}" * 30 + b"{% endfor %}" * 30, "too deeply", id="loops"),
+        pytest.param(b"{{ " + b"9" * 5000 + b" }}", "not valid Jinja", id="digits"),
         ("{{ messages }} é".encode("cp1252"), "not UTF-8"),
     ],
 )
@@ -163,6 +166,8 @@ def test_a_bad_template_file_is_refused_at_start_up(folder, content, complaint):
 def test_a_checkpoints_bad_template_points_to_the_flag(folder):
     with pytest.raises(CheckpointError, match="--chat-template"):
         load(folder, chat_template="{% if %}")
+    with pytest.raises(CheckpointError, match="not a string"):
+        load(folder, chat_template={"default": 5})
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,10 @@ def _value(loader: yaml.SafeLoader, name: str, node: yaml.Node) -> object:
     if isinstance(node, yaml.SequenceNode):
         return [str(each.value) for each in node.value]
     if isinstance(node, yaml.MappingNode):
-        value = loader.construct_object(node, deep=True)
+        try:
+            value = loader.construct_object(node, deep=True)
+        except (LookupError, AttributeError, TypeError, ValueError):  # as for `!!int ""`
+            raise SettingError("holds a value that does not fit its YAML tag") from None
         return value if isinstance(kind, JsonObject) else str(value)
     text = node.value
     if node.tag.endswith(":null"):

@@ -37,7 +37,7 @@ class ChatTemplate:
     """`source` is Jinja, or the encoder of a family that has no template."""
 
     def __init__(self, source: str | _Encoder, named_tokens: Mapping[str, str]) -> None:
-        self._render = _sandbox().from_string(source).render if isinstance(source, str) else source
+        self._render = _compiled(source).render if isinstance(source, str) else source
         self._variables = {"tools": None, "documents": None, **named_tokens}
         # An encoder shows its marks in what it writes.
         shown = source if isinstance(source, str) else source(_SAMPLE)
@@ -99,9 +99,10 @@ def load_chat_template(
             ) from None
     try:
         source = named.get(choice) or _read_template(Path(choice).expanduser())
+        template = ChatTemplate(source, tokenizer.named_tokens)
         if "messages" not in meta.find_undeclared_variables(_sandbox().parse(source)):
             raise SettingError(f"--chat-template {choice} never uses `messages`; give a Jinja file")
-        return ChatTemplate(source, tokenizer.named_tokens)
+        return template
     except OSError as error:
         names = f", or one of the model's templates: {', '.join(named)}" if named else ""
         raise SettingError(
@@ -129,6 +130,8 @@ def _checkpoint_templates(folder: Path, config: Mapping[str, Any]) -> dict[str, 
             named = dict(entry)
         else:
             named = {item["name"]: item["template"] for item in entry}
+        if not all(isinstance(text, str) for text in (*named, *named.values())):
+            raise TypeError("a template or its name is not a string")
         return named | {name: _read_template(path) for name, path in files.items()}
     except (OSError, UnicodeError, KeyError, TypeError) as error:
         raise CheckpointError(f"the chat template in {folder} cannot be read: {error}") from None
@@ -173,6 +176,15 @@ def _to_json(
 
 def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
+
+
+def _compiled(source: str) -> jinja2.Template:
+    try:
+        return _sandbox().from_string(source)
+    except (RecursionError, SyntaxError, MemoryError):  # the limits of Python's own compiler
+        raise jinja2.TemplateSyntaxError("it is nested too deeply", 1) from None
+    except ValueError as error:  # such as a number of thousands of digits
+        raise jinja2.TemplateSyntaxError(str(error), 1) from None
 
 
 def _sandbox() -> jinja2.Environment:
