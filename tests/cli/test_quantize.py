@@ -1,5 +1,6 @@
 import errno
 import json
+import shutil
 
 import pytest
 import torch
@@ -152,3 +153,11 @@ def test_real_smollm_keeps_its_predictions(smollm, tmp_path, format, limit):
     exact = logprobs(smollm, prompt)
     rounded = logprobs(run(smollm, tmp_path, f"--format {format} --layers all"), prompt)
     assert 0 < (exact.exp() * (exact - rounded)).sum(-1).mean() < limit
+
+
+def test_a_tokenizer_that_is_a_git_lfs_pointer_is_not_copied(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model("llama"), tmp_path / "model")
+    (folder / "tokenizer.json").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(CheckpointError, match=r"tokenizer\.json is a Git LFS pointer"):
+        main([str(folder), str(tmp_path / "out"), "--format", "fp8"])
+    assert not (tmp_path / "out").exists()

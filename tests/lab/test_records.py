@@ -1,5 +1,7 @@
 import json
 import random
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
@@ -139,3 +141,18 @@ def test_a_file_that_cannot_take_records_is_refused_before_the_run(tmp_path, nam
     (tmp_path / "notes").write_text("Dear diary\n")
     with pytest.raises(FileError, match=message):
         check_appendable(tmp_path / name)
+
+
+def test_a_full_disk_leaves_no_part_of_a_record(tmp_path):
+    path, record = tmp_path / "runs.jsonl", RunRecord(completed=1)
+    append_record(path, record)
+    before = path.read_bytes()
+    script = f"""
+import pathlib, resource
+from redline.lab.records import RunRecord, append_record
+resource.setrlimit(resource.RLIMIT_FSIZE, ({len(before) + 10},) * 2)
+append_record(pathlib.Path({str(path)!r}), RunRecord(completed=1))
+"""
+    done = subprocess.run([sys.executable, "-B", "-c", script], capture_output=True, text=True)
+    assert done.stderr.endswith("runs.jsonl cannot be written: File too large\n")
+    assert path.read_bytes() == before

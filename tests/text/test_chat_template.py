@@ -170,6 +170,12 @@ def test_a_checkpoints_bad_template_points_to_the_flag(folder):
         load(folder, chat_template={"default": 5})
 
 
+def test_a_git_lfs_pointer_is_no_template(folder):
+    (folder / "chat_template.jinja").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(CheckpointError, match=r"chat_template\.jinja is a Git LFS pointer"):
+        load(folder)
+
+
 @pytest.mark.parametrize(
     ("source", "complaint"),
     [

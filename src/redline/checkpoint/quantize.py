@@ -3,6 +3,7 @@
 import math
 import shutil
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,7 +21,7 @@ from redline.checkpoint.wanted import Encoding, MatrixSpec, Role, Wanted
 from redline.checkpoint.writer import ShardWriter, new_checkpoint, write_json
 from redline.kernels.formats import NVFP4_GROUP
 from redline.spec.errors import CheckpointError
-from redline.spec.model_config import FORMAT_VERSION, read_json
+from redline.spec.model_config import FORMAT_VERSION, read_json, refuse_lfs_pointer
 
 _REWRITTEN = {"config.json", "hf_quant_config.json"}
 _COPIED = (
@@ -78,6 +79,9 @@ def quantize_checkpoint(
 def _refuse_unfit(
     folder: Path, layout: Layout, wanted: Wanted, encoding: Encoding, roles: Collection[Role]
 ) -> None:
+    for path in (folder / name for name in SMALL_FILES):  # or the copy would only look whole
+        with suppress(OSError), path.open("rb") as file:
+            refuse_lfs_pointer(path, file.read(64))
     if not any(spec.role in roles for spec in wanted.matrices):
         raise CheckpointError(f"{folder} has no {' or '.join(roles)}; choose other --layers")
     for spec in wanted.matrices:

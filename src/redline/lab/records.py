@@ -176,13 +176,18 @@ def append_record(path: Path, record: RunRecord) -> None:
         if path.exists() and not path.is_file():  # such as /dev/null
             path.write_bytes(line)
             return
-        with path.open("a+b") as file:
+        with path.open("a+b", buffering=0) as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             size = file.seek(0, os.SEEK_END)
             whole = not size or os.pread(file.fileno(), 1, size - 1) == b"\n"
-            file.write(line if whole else b"\n" + line)
-            file.flush()
-            os.fsync(file.fileno())
+            rest = line if whole else b"\n" + line
+            try:
+                while rest:
+                    rest = rest[file.write(rest) :]
+                os.fsync(file.fileno())
+            except OSError:  # other readers of JSON Lines forgive no cut line
+                file.truncate(size)
+                raise
     except OSError as error:
         raise FileError(f"{path} cannot be written: {error.strerror}") from None
 

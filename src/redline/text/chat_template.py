@@ -13,7 +13,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from redline.spec.errors import CheckpointError, RequestError, SettingError
-from redline.spec.model_config import read_json
+from redline.spec.model_config import read_json, refuse_lfs_pointer
 from redline.text.deepseek_v4 import encode_chat
 from redline.text.syntaxes import END_THINK, THINK, parser_for
 from redline.text.tokenizer import Tokenizer
@@ -140,6 +140,7 @@ def _checkpoint_templates(folder: Path, config: Mapping[str, Any]) -> dict[str, 
 def _read_template(path: Path) -> str:
     """Jinja itself turns CRLF into LF."""
     data = path.read_bytes()
+    refuse_lfs_pointer(path, data)  # it is valid Jinja, and would become every prompt
     return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
 
 

@@ -105,6 +105,8 @@ def update_table(path: Path, card: Card, tiles: Mapping[Product, Tile]) -> None:
     }
     with _draft_beside(path) as draft:
         draft.write_text(json.dumps(header)[:-1] + ', "tiles": [\n' + ",\n".join(rows) + "\n]}\n")
+        with draft.open("rb") as file:  # or a power cut could leave the new name on no data
+            os.fsync(file.fileno())
         draft.replace(path.resolve())
 
 
