@@ -197,3 +197,11 @@ def test_granites_multipliers_are_read(shared_configs):
     assert (shape.embedding_multiplier, shape.attention_scale) == (12, 1 / 64)
     assert (shape.residual_multiplier, shape.logits_divisor) == (0.22, 6)
     assert (shape.experts, shape.experts_per_token, shape.expert_width) == (32, 8, 512)
+
+
+def test_half_a_character_in_a_config_or_an_override_is_named(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "llama", "\\ud800": 1}')
+    with pytest.raises(CheckpointError, match=r"config\.json holds a lone surrogate"):
+        read_shape(tmp_path)
+    with pytest.raises(CheckpointError, match="--json-model-override-args holds a lone surrogate"):
+        read_shape(tmp_path, {"\ud800": 1})

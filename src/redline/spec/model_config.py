@@ -128,7 +128,18 @@ def read_json(path: Path) -> dict[str, Any]:
         raise CheckpointError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(document, dict):
         raise CheckpointError(f"{path} must hold a JSON object")
+    _refuse_surrogates(document, str(path))
     return document
+
+
+def _refuse_surrogates(document: Mapping[str, Any], source: str) -> None:
+    """JSON can spell half of a character, which nothing after this could take."""
+    try:
+        json.dumps(document, ensure_ascii=False, default=str).encode()
+    except UnicodeEncodeError:
+        raise CheckpointError(f"{source} holds a lone surrogate, which is not Unicode") from None
+    except RecursionError:
+        raise CheckpointError(f"{source} is nested too deeply") from None
 
 
 def refuse_lfs_pointer(path: Path, start: bytes) -> None:
@@ -140,6 +151,7 @@ def read_shape(folder: Path, overrides: Mapping[str, Any] | None = None) -> Mode
     """`overrides` replaces keys of config.json, and those of its `text_config`."""
     path = folder / "config.json"
     overrides = overrides or {}
+    _refuse_surrogates(dict(overrides), "--json-model-override-args")
     stored = read_json(path)
     document = stored | dict(overrides)
     source = f"{path} (with overrides)" if overrides else str(path)
