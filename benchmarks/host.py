@@ -1,0 +1,167 @@
+"""What the host spends on a token, at the usual sizes and at ten times each.
+
+    python -m benchmarks.host [--prompt 1000] [--new 200] [--queue 64] [--batch 64]
+
+Streamed requests to /v1/completions pass through the real parser, tokenizer, socket, scheduler,
+stop search and event writer. The device is replaced by one that takes no time, and there is no
+HTTP. Time is the processor's. A prompt token's is that of a run with one new token a request, and a
+new token's is the rest. Memory is Python's and NumPy's peak, over all the requests' tokens.
+"""
+
+import argparse
+import asyncio
+import json
+import random
+import tempfile
+import time
+import tracemalloc
+from collections import deque
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from benchmarks.model import write_config
+from benchmarks.streams import write_tokenizer
+from redline.api.completions import CompletionCall
+from redline.engine.client import CoreClient
+from redline.engine.generation import Call, Generation
+from redline.engine.intake import Intake
+from redline.engine.json_text import parse_json
+from redline.engine.launch import Launch, prepare
+from redline.engine.process import start_core
+from redline.spec.step import Step, StepResult
+
+_VOCAB = 8192
+_REPEATS = 2
+
+
+class Cost(NamedTuple):
+    intake: float  # seconds
+    rest: float
+    peak_bytes: int
+
+
+class InstantWorker:
+    weight_bytes = cache_bytes = graph_bytes = 0
+    graph_buckets = ()
+
+    def __init__(self) -> None:
+        self._reads: deque[int] = deque()
+        self._rng = np.random.default_rng(0)
+
+    def submit(self, step: Step) -> None:
+        self._reads.append(len(step.read_tokens))
+
+    def collect(self) -> StepResult:
+        reads = self._reads.popleft()
+        tokens = self._rng.integers(256, _VOCAB, reads, np.int32)
+        return StepResult(tokens, np.zeros(reads, np.float32))
+
+    def close(self) -> None:
+        pass
+
+
+async def serve(launch: Launch, intake: Intake, bodies: list[bytes], traced: bool) -> Cost:
+    core, ended = CoreClient(1), asyncio.Event()
+    # The front end would take piled-up steps together, and seem cheaper than beside a real device.
+    core.data_received = _one_at_a_time(core)
+
+    def listen(call: Call, generation: Generation) -> None:
+        msgspec.json.encode(call.events(generation))
+        if not core.live:
+            ended.set()
+
+    with closing(start_core(launch, in_process=True, worker=InstantWorker())) as handle:
+        await core.connect(handle.socket)
+        await core.wait_ready()
+        if traced:
+            tracemalloc.start()
+        start, own_start = time.process_time(), time.thread_time()
+        for body in bodies:
+            call = CompletionCall(parse_json(body), intake, launch.settings)
+            core.submit(call.generations, lambda each, call=call: listen(call, each))
+        intake_seconds = time.thread_time() - own_start
+        await ended.wait()
+        seconds, peak = time.process_time() - start, tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    wanted = sum(json.loads(body)["max_tokens"] for body in bodies)
+    if core.traffic.generated_tokens != wanted:
+        raise RuntimeError(f"{core.traffic.generated_tokens} of {wanted} tokens came")
+    return Cost(intake_seconds, seconds - intake_seconds, peak)
+
+
+def _one_at_a_time(core: CoreClient) -> Callable[[bytes], None]:
+    received = core.data_received
+
+    def in_slices(data: bytes) -> None:
+        for start in range(0, len(data), 4096):
+            received(data[start : start + 4096])
+
+    return in_slices
+
+
+def measure(launch: Launch, intake: Intake, requests: int, prompt: int, new: int) -> str:
+    rng = random.Random(0)
+    decode = intake.need_tokenizer("prompt").decode
+    texts = [decode(rng.choices(range(256, _VOCAB), k=prompt)) for _ in range(requests)]
+
+    def run(tokens: int, traced: bool = False) -> Cost:
+        rest = {"max_tokens": tokens, "stream": True, "stop": ["\nUser:", " END"]}
+        bodies = [json.dumps({"prompt": text, **rest}).encode() for text in texts]
+        return asyncio.run(serve(launch, intake, bodies, traced))
+
+    short, whole = ([run(tokens) for _ in range(_REPEATS)] for tokens in (1, new))
+    reading = min(each.intake for each in short + whole)
+    filling, all_steps = (min(each.rest for each in runs) for runs in (short, whole))
+    figures = (
+        f"{(reading + filling) / (requests * prompt) * 1e6:.2f}",
+        f"{(all_steps - filling) / (requests * (new - 1)) * 1e6:.1f}",
+        f"{run(new, traced=True).peak_bytes / (requests * (prompt + new)):.0f}",
+    )
+    return " | ".join(figures)
+
+
+def main() -> None:
+    arguments = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    arguments.add_argument("--prompt", type=int, default=1000, help="tokens in")
+    arguments.add_argument("--new", type=int, default=200, help="tokens out")
+    arguments.add_argument("--queue", type=int, default=64, help="requests that wait at first")
+    arguments.add_argument("--batch", type=int, default=64, help="requests that run")
+    options = arguments.parse_args()
+    prompt, new, queue, batch = options.prompt, options.new, options.queue, options.batch
+
+    with tempfile.TemporaryDirectory() as name:
+        write_config(Path(name), "fp8", layers=1)
+        write_tokenizer(Path(name), _VOCAB)
+        context = 10 * (prompt + new)
+        launch = prepare(
+            {
+                "model": name,
+                "device": "cpu",
+                "load_format": "dummy",
+                "json_model_override_args": {
+                    "vocab_size": _VOCAB,
+                    "max_position_embeddings": context,
+                },
+                "max_running_requests": batch,
+                "max_total_tokens": batch * context,
+                "chunked_prefill_size": 8192,
+            }
+        )
+        intake = Intake(launch)
+        print("| Case | Prompt token, us | New token, us | Bytes a token |\n|---|---|---|---|")
+        for case, sizes in {
+            "Usual": (batch + queue, prompt, new),
+            "Prompt x 10": (batch + queue, 10 * prompt, new),
+            "Output x 10": (batch + queue, prompt, 10 * new),
+            "Queue x 10": (batch + 10 * queue, prompt, new),
+        }.items():
+            print(f"| {case} | {measure(launch, intake, *sizes)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
