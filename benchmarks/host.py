@@ -1,11 +1,11 @@
 """What the host spends on a token, at the usual sizes and at ten times each.
 
-    python -m benchmarks.host [--prompt 1000] [--new 200] [--queue 64] [--batch 64]
+    python -m benchmarks.host [--prompt 1000] [--new 200] [--queue 32] [--batch 32]
 
 Streamed requests to /v1/completions pass through the real parser, tokenizer, socket, scheduler,
 stop search and event writer. The device is replaced by one that takes no time, and there is no
-HTTP. Time is the processor's. A prompt token's is that of a run with one new token a request, and a
-new token's is the rest. Memory is Python's and NumPy's peak, over all the requests' tokens.
+HTTP. Time is the processor's, and memory is Python's and NumPy's peak. A prompt token's cost is
+that of a run with one new token a request, and a new token's is the rest.
 """
 
 import argparse
@@ -81,8 +81,9 @@ async def serve(launch: Launch, intake: Intake, bodies: list[bytes], traced: boo
         if traced:
             tracemalloc.start()
         start, own_start = time.process_time(), time.thread_time()
-        for body in bodies:
-            call = CompletionCall(parse_json(body), intake, launch.settings)
+        # All are read first, or an instant device would finish each before the next has come.
+        calls = [CompletionCall(parse_json(body), intake, launch.settings) for body in bodies]
+        for call in calls:
             core.submit(call.generations, lambda each, call=call: listen(call, each))
         intake_seconds = time.thread_time() - own_start
         await ended.wait()
@@ -117,10 +118,12 @@ def measure(launch: Launch, intake: Intake, requests: int, prompt: int, new: int
     short, whole = ([run(tokens) for _ in range(_REPEATS)] for tokens in (1, new))
     reading = min(each.intake for each in short + whole)
     filling, all_steps = (min(each.rest for each in runs) for runs in (short, whole))
+    least, most = (run(tokens, traced=True).peak_bytes for tokens in (1, new))
     figures = (
         f"{(reading + filling) / (requests * prompt) * 1e6:.2f}",
         f"{(all_steps - filling) / (requests * (new - 1)) * 1e6:.1f}",
-        f"{run(new, traced=True).peak_bytes / (requests * (prompt + new)):.0f}",
+        f"{least / (requests * prompt):.0f}",
+        f"{(most - least) / (requests * (new - 1)):.0f}",
     )
     return " | ".join(figures)
 
@@ -129,8 +132,8 @@ def main() -> None:
     arguments = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     arguments.add_argument("--prompt", type=int, default=1000, help="tokens in")
     arguments.add_argument("--new", type=int, default=200, help="tokens out")
-    arguments.add_argument("--queue", type=int, default=64, help="requests that wait at first")
-    arguments.add_argument("--batch", type=int, default=64, help="requests that run")
+    arguments.add_argument("--queue", type=int, default=32, help="requests that wait at first")
+    arguments.add_argument("--batch", type=int, default=32, help="requests that run")
     options = arguments.parse_args()
     prompt, new, queue, batch = options.prompt, options.new, options.queue, options.batch
 
@@ -153,7 +156,8 @@ def main() -> None:
             }
         )
         intake = Intake(launch)
-        print("| Case | Prompt token, us | New token, us | Bytes a token |\n|---|---|---|---|")
+        print("| Case | Prompt token, us | New token, us | Prompt token, B | New token, B |")
+        print("|---" * 5 + "|")
         for case, sizes in {
             "Usual": (batch + queue, prompt, new),
             "Prompt x 10": (batch + queue, 10 * prompt, new),

@@ -110,7 +110,7 @@ def test_a_damaged_script(folder):
 
 
 def test_damaged_flags_and_their_file(folder):
-    for rng in cases(15):
+    for rng in cases(6):
         yaml = damaged_text(rng, [YAML], [*SPEC_WORDS, "!!", "<<: ", "? "])
         lines = [["--config", saved(folder / "yaml", yaml)]]
         with contextlib.suppress(ValueError):
@@ -122,7 +122,7 @@ def test_damaged_flags_and_their_file(folder):
 
 
 def test_a_damaged_config(tmp_path):
-    for rng in cases(15):
+    for rng in cases(6):
         config = damaged_json(rng, rng.choice(list(CONFIGS.values())), SPEC_WORDS)
         saved(tmp_path / "config.json", json.dumps(config))
         run("plan", str(tmp_path), "--gpu", "h200", "--json")

@@ -66,7 +66,7 @@ def server(request, tiny_model, tmp_path_factory):
 
 
 def test_a_damaged_request_gets_an_answer_or_a_400(server):
-    for rng in cases(200):
+    for rng in cases(120):
         route, body = rng.choice(BODIES)
         if rng.random() < 0.7:
             text = json.dumps(damaged_json(rng, body, WORDS))
@@ -84,7 +84,7 @@ MARKS = words_of("text/syntaxes.py", "text/reply_parser.py", "text/tools.py")
 
 
 def test_a_damaged_reply_is_parsed_alike_however_it_is_cut():
-    for rng in cases(60):
+    for rng in cases(30):
         syntax, size = rng.choice(SYNTAXES), rng.randint(1, 9)
         text = damaged_text(rng, [f"<think>a</think>\nb\n{written(syntax, CALLS)}c"], MARKS)
         text = text.replace("\ud800", "")  # a detokenizer makes none

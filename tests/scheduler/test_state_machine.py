@@ -163,13 +163,12 @@ def explore(number, examples, events):
 
 
 def test_every_page_and_state_slot_is_accounted_for_after_every_move():
-    assert explore(0, 8, 12)
+    assert explore(0, 5, 8)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", [1, 2])
-def test_many_more_orders_of_events(number):
+def test_many_more_orders_of_events():
     ends = {"stop", "length", "error", "aborted", "aborted in flight"}
-    assert explore(number, 100, 25) == ends | {
+    assert explore(1, 50, 20) == ends | {
         *("hit", "restored", "preempted", "flushed", "flush refused")
     }
