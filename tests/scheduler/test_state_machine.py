@@ -107,13 +107,16 @@ class SchedulerMachine(RuleBasedStateMachine):
 
     @precondition(lambda self: self.expected)
     @rule(age=st.integers(0, 5))
-    def abort(self, age):
-        """Whether it waits, runs, is in flight or has ended."""
-        request = max(len(self.expected) - 1 - age, 0)
-        self.seen["aborted in flight"] += request in self.driver.scheduler._requests and bool(
-            self.driver.worker.queue
-        )
-        self.driver.abort(request)
+    def abort_any(self, age):
+        """Whether it waits, runs or has ended."""
+        self.driver.abort(max(len(self.expected) - 1 - age, 0))
+
+    @precondition(lambda self: self.driver.scheduler.load().running)
+    @rule(place=st.integers(0, 7))
+    def abort_running(self, place):
+        running = list(self.driver.scheduler._rows.requests.values())
+        self.seen["aborted in flight"] += bool(self.driver.worker.queue)
+        self.driver.abort(running[place % len(running)].id)
 
     @rule(settle=st.booleans())
     def flush(self, settle):
