@@ -4,8 +4,9 @@
 
 Streamed requests to /v1/completions pass through the real parser, tokenizer, socket, scheduler,
 stop search and event writer. The device is replaced by one that takes no time, and there is no
-HTTP. Time is the processor's, and memory is Python's and NumPy's peak. A prompt token's cost is
-that of a run with one new token a request, and a new token's is the rest.
+HTTP. Time is the processor's, and memory is Python's and NumPy's. A prompt token's cost is that of
+a run with one new token a request, at its peak. A new token's is what the whole run has added at
+its end.
 """
 
 import argparse
@@ -42,6 +43,7 @@ _REPEATS = 2
 class Cost(NamedTuple):
     intake: float  # seconds
     rest: float
+    kept_bytes: int  # while the ended requests are still held
     peak_bytes: int
 
 
@@ -87,12 +89,12 @@ async def serve(launch: Launch, intake: Intake, bodies: list[bytes], traced: boo
             core.submit(call.generations, lambda each, call=call: listen(call, each))
         intake_seconds = time.thread_time() - own_start
         await ended.wait()
-        seconds, peak = time.process_time() - start, tracemalloc.get_traced_memory()[1]
+        seconds, memory = time.process_time() - start, tracemalloc.get_traced_memory()
         tracemalloc.stop()
     wanted = sum(json.loads(body)["max_tokens"] for body in bodies)
     if core.traffic.generated_tokens != wanted:
         raise RuntimeError(f"{core.traffic.generated_tokens} of {wanted} tokens came")
-    return Cost(intake_seconds, seconds - intake_seconds, peak)
+    return Cost(intake_seconds, seconds - intake_seconds, *memory)
 
 
 def _one_at_a_time(core: CoreClient) -> Callable[[bytes], None]:
@@ -118,12 +120,12 @@ def measure(launch: Launch, intake: Intake, requests: int, prompt: int, new: int
     short, whole = ([run(tokens) for _ in range(_REPEATS)] for tokens in (1, new))
     reading = min(each.intake for each in short + whole)
     filling, all_steps = (min(each.rest for each in runs) for runs in (short, whole))
-    least, most = (run(tokens, traced=True).peak_bytes for tokens in (1, new))
+    least, most = (run(tokens, traced=True) for tokens in (1, new))
     figures = (
         f"{(reading + filling) / (requests * prompt) * 1e6:.2f}",
         f"{(all_steps - filling) / (requests * (new - 1)) * 1e6:.1f}",
-        f"{least / (requests * prompt):.0f}",
-        f"{(most - least) / (requests * (new - 1)):.0f}",
+        f"{least.peak_bytes / (requests * prompt):.0f}",
+        f"{(most.kept_bytes - least.kept_bytes) / (requests * (new - 1)):.0f}",
     )
     return " | ".join(figures)
 
