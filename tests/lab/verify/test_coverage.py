@@ -98,7 +98,7 @@ def test_without_metrics_or_a_log_the_batch_is_said_to_be_estimated(verify):
     [
         ({"refuses": ("tools", "chat_template_kwargs", "ignore_eos")}, {}, "chat", "chat"),
         ({"routes": ("/v1/completions",)}, {}, "completions", "text"),
-        ({"routes": ("/generate",)}, {"skip_tokenizer_init": True}, "generate", "ids"),
+        ({}, {"skip_tokenizer_init": True}, "completions", "ids"),
         ({"refuses": ("messages", "prompt", "text")}, {}, "generate", "ids"),
     ],
 )

@@ -43,7 +43,7 @@ def test_wrong_tokens_above_batch_32_are_found_there_and_only_there(verify, stan
     assert (result["timeouts"], result["errors"], result["peak_batch"]) == (0, 0, 33)
 
 
-@pytest.mark.parametrize("standard", SERVERS)
+@every_standard
 def test_swapped_pages_show_another_conversations_facts(verify, standard):
     with Engine(replace(SERVERS[standard], swaps_pages_from=2)) as engine:
         result = verify(engine, "--buckets", "1,4")
@@ -63,10 +63,10 @@ def test_a_stale_prefix_is_found_even_if_it_spoils_the_reference(verify, standar
     assert bool(engine.flushes) == (not flags) == ("cache-kept" not in result["codes"])
 
 
-@pytest.mark.parametrize("written", [math.nan, None, "error"])
+@pytest.mark.parametrize("written", [math.nan, pytest.param(None, marks=pytest.mark.slow), "error"])
 def test_nan_is_corruption_however_the_server_writes_it(verify, written):
     with Engine(Design(nan_from=2, nan_as=written)) as engine:
-        result = verify(engine, "--max-concurrency", 2)
+        result = verify(engine, "--max-concurrency", 2, "--long-context", 0)
     assert (list(result["kinds"]), result["kinds"]["nan"]["batch"]) == (["nan"], 2)
     assert result["errors"] == 0
 

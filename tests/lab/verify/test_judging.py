@@ -192,3 +192,16 @@ def test_only_a_logprob_that_no_probability_has_is_nan(written, nan):
     transcript = Transcript(2)
     transcript.feed(frames(chunk({"content": "a"}, "a")).replace(b"-Infinity", written.encode()), 0)
     assert (transcript.answer().nan, transcript.answer().error) == (nan, None)
+
+
+@pytest.mark.parametrize(("margin", "faults"), [(0.8, 0), (3.0, 3)])
+def test_under_a_wide_tolerance_only_a_plain_tie_excuses_a_defect(margin, faults):
+    ledger, author = Ledger(Standard("margins", "", noise=1.0)), Author("tools", Lexicon(), 1)
+    top = ("right", -0.1), ("wrong", -0.1 - margin)
+    for number in range(8):
+        probe = author.write("agent").probes[1]
+        idle = replace(said(probe.facts[0]), tokens=[Token(*top[0], top)])
+        ledger.add([case := Case(probe, "agent", 0, idle)])
+        loaded = replace(said("Hmm."), tokens=[Token(*top[1], top)]) if number < 3 else idle
+        ledger.entries.append(ledger.compare(case, loaded, 8))
+    assert [fault.kind for fault in ledger.faults()] == ["lost-fact"] * faults

@@ -107,7 +107,7 @@ class Ledger:
             return None
         found = Contrast() if answer.error else contrast(reference, answer)
         if self.across and found.character is None and reference.written:
-            found.split = None  # two engines may spell one token differently
+            found.split, found.margin = None, 0.0  # two engines may spell one token differently
         entry = Entry(case, batch, reference, answer, found, proof, filler=filler)
         if found.same and not proof:
             entry.reference = entry.answer = None
@@ -184,7 +184,13 @@ class Ledger:
         return name == "exact" or (name == "margins" and entry.contrast.scored)
 
     def _spoilt(self) -> list[Entry]:
-        return [e for e in self.entries if e.defects and not e.proof and not self._by_bits(e)]
+        """The answers with a defect that their bits neither prove nor excuse."""
+        return [
+            entry
+            for entry in self.entries
+            if entry.defects and not entry.proof
+            if not self._by_bits(entry) or self.standard.is_doubtful(entry.contrast)
+        ]
 
     def _convicted(self) -> list[Entry]:
         if not (spoilt := self._spoilt()):

@@ -49,6 +49,11 @@ class Standard(NamedTuple):
         """Whether rounding of this size could hide a fault."""
         return not self.fixed_tolerance and _TIMES_NOISE * (self.noise or 0) > MAX_TOLERANCE
 
+    def is_doubtful(self, found: Contrast) -> bool:
+        """Whether a changed token is within the tolerance, and yet no plain tie."""
+        plain = self.fixed_tolerance or max(self.noise or 0, _LEAST_TOLERANCE)
+        return self.name == "margins" and found.margin > plain and not self.breach(found)
+
     def breach(self, found: Contrast) -> tuple[str, int | None] | None:
         """The kind of corruption that the bits alone prove, and its first token."""
         if found.same or self.name == "content":
