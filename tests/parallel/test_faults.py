@@ -45,6 +45,10 @@ def die_while_loading():
     on_rank_one(Worker, "__init__", lambda: os._exit(7))
 
 
+def stop_before_loading():
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
 @pytest.fixture
 def start(divisible, zygote):
     def start(prepare_rank=None, **settings):
@@ -90,6 +94,12 @@ def test_a_rank_that_is_stopped_is_named(start, zygote, impatient, work):
         os.kill(zygote.ranks[1].pid, signal.SIGSTOP)
         front.send(work)
         assert last_words(front) == "rank 1 (TP1) does not answer (--watchdog-timeout is 300 s)"
+
+
+def test_ranks_that_are_silent_at_start_up_are_named(start, monkeypatch):
+    monkeypatch.setattr(team, "_LEAST_LOADING_SECONDS", 0)
+    with start(stop_before_loading, dp_size=2, watchdog_timeout=0.2) as handle:
+        assert last_words(Front(handle)).startswith("rank 0 (DP0), rank 1 (DP1) does not answer")
 
 
 @pytest.mark.parametrize(

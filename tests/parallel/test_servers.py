@@ -41,7 +41,8 @@ def test_granite_chats_on_two_ranks_that_listen_only_on_loopback(granite):
         reply = served.openai.chat.completions.create(model="granite", **CHAT)
         processes = family_of(served)
         sockets = [each for process in processes for each in process.net_connections()]
-        assert len(processes) == 4 and {each.laddr.ip for each in sockets} == {"127.0.0.1"}
+        assert len(processes) == 4
+        assert {each.laddr.ip.removeprefix("::ffff:") for each in sockets} == {"127.0.0.1"}
         processes[-1].kill()
         assert served.wait() == 1
     assert "Paris" in reply.choices[0].message.content

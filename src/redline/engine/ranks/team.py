@@ -1,6 +1,7 @@
 """The core's side of all the ranks. It never waits in a collective, so it can name the culprit."""
 
 import logging
+import math
 import socket
 import time
 from collections.abc import Callable, Sequence
@@ -31,6 +32,7 @@ _log = logging.getLogger(__name__)
 # could not say which rank it was.
 _PATIENCE, _INQUIRY = 0.7, 0.15
 _LONGEST_INQUIRY_SECONDS = 5.0
+_LEAST_LOADING_SECONDS = 300.0  # importing torch from a cold disk can take minutes
 _CAUSE_SECONDS = 2.0  # for the rank that really failed to be heard, after one that it stranded
 
 
@@ -80,7 +82,7 @@ class Team:
         self._pulling: dict[int, list[Member]] = {}
         try:
             self._start(launch)
-            self._wait(lambda: all(member.ready for member in self.members))
+            self._await_loading()
         except BaseException:
             self.close()
             raise
@@ -171,14 +173,23 @@ class Team:
             config = worker_config(launch, member.place)
             member.channel.send(Begin(config, settings.collective_backend, host, store.port))
 
+    def _await_loading(self) -> None:
+        """That may take any time, but a rank must still answer."""
+        seconds = max(self._limit, _LEAST_LOADING_SECONDS)
+        while not all(member.ready for member in self.members):
+            self.ping()
+            self._wait(lambda: all(member.ready for member in self.members), seconds)
+            if silent := [str(each) for each in self.members if each.asked_at and not each.ready]:
+                self._stop(Failed(f"{', '.join(silent)} does not answer while it loads the model"))
+
     def _enlist(self, member: Member) -> None:
         self.members.append(member)
         self.watched.append(member.channel)
 
-    def _wait(self, is_done: Callable[[], bool], seconds: float | None = None) -> None:
-        deadline = None if seconds is None else time.monotonic() + seconds
-        while not is_done() and (deadline is None or time.monotonic() < deadline):
-            exchange([self._front, *self.watched], None if deadline is None else 10)
+    def _wait(self, is_done: Callable[[], bool], seconds: float = math.inf) -> None:
+        deadline = time.monotonic() + seconds
+        while not is_done() and (left := deadline - time.monotonic()) > 0:
+            exchange([self._front, *self.watched], 1 + int(1000 * min(left, 60)))
             self._front.check()
             self._listen()
 
