@@ -17,7 +17,15 @@ from redline.lab.workload import DATASETS, MAX_PROCESSES, Workload, flag
 from redline.spec.cards import parse_card
 from redline.spec.errors import SettingError
 
-__all__ = ["LabParser", "add_load_flags", "parse_flags", "read_request", "read_target"]
+__all__ = [
+    "LabParser",
+    "add_load_flags",
+    "json_body",
+    "listed",
+    "parse_flags",
+    "read_request",
+    "read_target",
+]
 
 _T = TypeVar("_T")
 
@@ -157,16 +165,16 @@ def _add_client(group: Any) -> None:
 
 def _add_load(group: Any) -> None:
     add = group.add_argument
-    add("--max-concurrency", type=_listed(int), metavar="N", help="the most requests in flight")
+    add("--max-concurrency", type=listed(int), metavar="N", help="the most requests in flight")
     add(
         "--request-rate",
-        type=_listed(_rate),
+        type=listed(_rate),
         metavar="R",
         help="Poisson arrivals a second (default: inf)",
     )
     add(
         "--num-prompts",
-        type=_listed(int),
+        type=listed(int),
         metavar="N",
         help="default: 4 for each slot, or 30 s of arrivals, and at least 16",
     )
@@ -177,7 +185,7 @@ def _add_load(group: Any) -> None:
         "--goodput",
         nargs="+",
         action="extend",
-        type=_listed(_limit),
+        type=listed(_limit),
         metavar="NAME:MS",
         help="latency limits on ttft, tpot and e2el, like ttft:500 tpot:50",
     )
@@ -238,7 +246,7 @@ def _add_requests(group: Any) -> None:
     _add_field(add, "disable_ignore_eos", "let replies stop early")
     _add_field(add, "return_logprob", "ask for logprobs")
     _add_field(add, "return_routed_experts", "ask for the routed experts")
-    add("--extra-request-body", type=_body, metavar="JSON", help="added to each request")
+    add("--extra-request-body", type=json_body, metavar="JSON", help="added to each request")
     add("--lora-name", nargs="*", metavar="NAME", help="adapters to spread the requests over")
     add("--lora-request-distribution", choices=["uniform", "distinct", "skewed"])
     _add_field(
@@ -258,7 +266,7 @@ def _add_field(add: Callable[..., Any], name: str, text: str) -> None:
         add(flag(name), type=type(default), metavar=metavar, help=f"{text} (default: {default:g})")
 
 
-def _listed(parse: Callable[[str], _T]) -> Callable[[str], tuple[_T, ...]]:
+def listed(parse: Callable[[str], _T]) -> Callable[[str], tuple[_T, ...]]:
     def parse_list(text: str) -> tuple[_T, ...]:
         parts = text.replace(",", " ").split()
         if re.search(r",0\d", text):
@@ -281,7 +289,7 @@ def _limit(text: str) -> tuple[str, float]:
     return "e2el" if name == "e2e" else name, float(limit.removesuffix("ms"))
 
 
-def _body(text: str) -> dict[str, Any]:
+def json_body(text: str) -> dict[str, Any]:
     try:
         body = json.loads(text)
         json.dumps(body, allow_nan=False, ensure_ascii=False).encode()

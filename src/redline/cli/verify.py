@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import msgspec
 from msgspec.structs import replace
 
-from redline.cli.load_flags import LabParser, _body, _listed, parse_flags, read_target
+from redline.cli.load_flags import LabParser, json_body, listed, parse_flags, read_target
 from redline.lab.errors import FileError
 from redline.lab.grid import print_json, print_sections
 from redline.lab.redaction import printable, redact
@@ -48,9 +48,9 @@ def _parser() -> argparse.ArgumentParser:
     keys = "never stored; OPENAI_API_KEY and API_KEY are read too"
     add("--header", nargs="+", action="extend", metavar="NAME=VALUE", help=keys)
     add("--server-log", metavar="FILE", help="its growing log, for the buckets and the real batch")
-    add("--buckets", type=_listed(int), metavar="N,N", help="default: the server's graph sizes")
+    add("--buckets", type=listed(int), metavar="N,N", help="default: the server's graph sizes")
     add("--keep-cache", action="store_true", default=None, help="never flush its prefix cache")
-    add("--extra-request-body", type=_body, metavar="JSON", help="added to each request")
+    add("--extra-request-body", type=json_body, metavar="JSON", help="added to each request")
 
     add = parser.add_argument_group("bounds").add_argument
     add("--max-concurrency", type=int, metavar="N", help="the most requests in flight")

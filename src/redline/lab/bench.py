@@ -36,7 +36,6 @@ from redline.spec.errors import SettingError
 __all__ = ["draw_salt", "run_benchmark"]
 
 _GPU_SECONDS, _METRICS_SECONDS = 0.1, 0.5  # between samples
-_FLUSH_SECONDS = 10
 _LEAST_BUSY_SECONDS = 1  # a shorter run is mostly the opening of connections
 
 
@@ -150,10 +149,7 @@ class _Bench:
             raise SettingError(f"{dialect.base_url} refuses this workload: {problem}")
 
     def _flush(self) -> bool:
-        route = f"/flush_cache?timeout={_FLUSH_SECONDS}"
-        status = self.control.attempt("POST", route).status
-        if status == 404:  # vLLM's name for it
-            status = self.control.attempt("POST", "/reset_prefix_cache").status
+        status = self.control.flush_cache()
         if status != 200:
             note = f"--flush-cache has no effect: the server gives {status or 'no answer'}."
             self.report(Progress("warming up", note=note))
