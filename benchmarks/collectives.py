@@ -4,7 +4,7 @@
 
 A sum is timed from the ranks' parts to the next layer's input, beside the library's own all-reduce
 followed by the same norm. That one adds in an order that depends on the size, so the server cannot
-use it. The floor is the time to send the fewest bytes that any sum must, at the best rate seen.
+use it. The floor is the time to send the fewest bytes that any sum must, at the link's rate.
 """
 
 import argparse
@@ -29,6 +29,7 @@ from redline.spec.collectives import sums_in_one_round
 from redline.spec.parallel import Layout, Place
 
 _CALLS, _TRIES = 20, 5
+_RATE_BYTES = {"cuda": 2**25, "cpu": 2**22}  # from each rank; enough to drown the latency
 
 
 def _microseconds(run: Callable[[], object], group: Group, device: torch.device) -> float:
@@ -110,12 +111,9 @@ def _measure(rank: int, args: argparse.Namespace, port: int) -> None:
         data = torch.zeros(nbytes // 4, device=device)
         return _microseconds(lambda: choices[name].tensor.all_gather(data), ranks.tensor, device)
 
-    latencies, large = (
-        {name: gather_us(name, 16) for name in choices},
-        rows[-1]["bytes"] // args.ranks,
-    )
+    latencies, large = {name: gather_us(name, 16) for name in choices}, _RATE_BYTES[device.type]
     best = min(latencies, key=latencies.get)
-    rate = (args.ranks - 1) * large / min(gather_us(name, large) for name in choices) / 1e3
+    rate = (args.ranks - 1) * large / gather_us(backend, large) / 1e3
     for row in rows:
         row["floor_us"] = 2 * (1 - 1 / args.ranks) * row["bytes"] / rate / 1e3
     if rank == 0:
