@@ -204,7 +204,10 @@ def _widening(count: int) -> Any:
             emit_store(b, target, b.shl(bits, like(bits, 16)))
         with b.if_then(b.icmp_signed("==", storage, I64(E4M3))):
             scales = emit_splat(b, b.fmul(scale, F32(E4M3_UNIT)), count)
-            emit_store(b, target, b.fmul(emit_e4m3(b, address(1), count), scales))
+            values = emit_e4m3(b, address(1), count)
+            # e4m3's NaN comes out as 480, which no number in the format reaches.
+            wild = b.fcmp_ordered(">", b.fmul(values, values), like(values, (448 / E4M3_UNIT) ** 2))
+            emit_store(b, target, b.fmul(b.select(wild, like(values, math.nan), values), scales))
 
     return widen_some
 
