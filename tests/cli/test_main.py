@@ -38,3 +38,12 @@ def test_an_error_is_one_line_and_a_status(capsys, monkeypatch, kind, status):
 def test_neither_the_package_nor_the_http_process_imports_torch():
     code = "import sys, redline, redline.cli.serve; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+def test_a_full_disk_under_standard_output_is_one_line():
+    command = [sys.executable, "-m", "redline", "explain", "sglang serve --tp 2", "--gpu", "h100"]
+    with open("/dev/full", "w") as full:
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert done.returncode == 2
+    assert done.stderr == "redline explain: the output cannot be written: No space left on device\n"

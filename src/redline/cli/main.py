@@ -1,7 +1,10 @@
 """The `redline` command: picks a subcommand, and turns its errors into one line and a status."""
 
+import contextlib
 import difflib
+import errno
 import importlib
+import os
 import sys
 
 from redline import __version__
@@ -44,13 +47,24 @@ def main(argv: list[str] | None = None) -> int:
         print(f"redline: unknown command {command!r}; {hint}", file=sys.stderr)
         return 2
     try:
-        return importlib.import_module(f"redline.cli.{command}").main(rest)
+        status = importlib.import_module(f"redline.cli.{command}").main(rest)
+        with contextlib.suppress(BrokenPipeError):
+            sys.stdout.flush()  # at exit, a failure could no longer be told
+        return status
     except RedlineError as error:
         message = printable(" ".join(str(error).splitlines()))
         print(f"redline {command}: {message}", file=sys.stderr)
         if isinstance(error, UnreachableError):
             return 3
         return 1 if isinstance(error, EngineError) else 2
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        what = printable(str(error.filename or "the output"))
+        print(f"redline {command}: {what} cannot be written: {error.strerror}", file=sys.stderr)
+        if error.filename is None:  # what is still buffered would fail again at exit
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 2
     except KeyboardInterrupt:
         return 130
 
