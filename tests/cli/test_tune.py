@@ -70,6 +70,12 @@ def test_serving_gets_the_fastest_tiles(runtime, model, capsys):
         assert tile.build(product).threads == min(each.build(product).threads for each in rivals)
 
 
+def test_a_layout_is_tuned_for_a_ranks_share(runtime, model):
+    assert main(["tune", model, "--tp", "4", "--ep", "2"]) == 0
+    routed = {(each.experts, each.rows, each.k) for each in load_tiles(SPARK) if each.experts}
+    assert routed == {(4, 128, 256), (4, 256, 64)}
+
+
 def test_another_output_is_named_with_how_to_use_it(runtime, model, tmp_path, capsys):
     path = tmp_path / "new" / "tiles.json"
     assert main(["tune", model, "--output", str(path)]) == 0
@@ -90,6 +96,7 @@ def test_an_interrupted_run_keeps_what_it_found(runtime, model):
         (["--output", "config.json"], "not a readable tuning table"),
         (["--output", "config.json/tiles.json"], "could not write"),
         (["--output", ""], "is not a file"),
+        (["--tp-size", "3"], "cannot divide this model"),
         (["--quantization", "int3"], "--quantization must be one of"),
         (["--json-model-override-args", "{"], "must be a JSON object"),
     ],

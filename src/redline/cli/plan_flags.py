@@ -14,7 +14,7 @@ from redline.spec.layout_settings import settle_layout
 from redline.spec.parallel import Layout
 from redline.spec.settings import TABLE, flag
 
-_LAYOUT_NAMES = "tp_size", "pp_size", "dp_size", "ep_size", "enable_dp_attention", "attn_dp_size"
+LAYOUT_NAMES = "tp_size", "pp_size", "dp_size", "ep_size", "enable_dp_attention", "attn_dp_size"
 
 
 def count_up_to(most: int) -> Callable[[str], int]:
@@ -38,19 +38,19 @@ def add_gpu_flag(parser: argparse.ArgumentParser) -> None:
 
 def add_layout_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("layout, with SGLang's meanings").add_argument
-    for name in _LAYOUT_NAMES:
+    for name in LAYOUT_NAMES:
         switch = isinstance(TABLE[name].kind, Switch)
-        form: dict[str, Any] = {"action": "store_true"} if switch else {"metavar": "N"}
-        add(flag(name), help=TABLE[name].help, **form)
+        form: dict[str, Any] = {"action": "store_true"} if switch else {"type": int, "metavar": "N"}
+        add(flag(name), default=None, help=TABLE[name].help, **form)
 
 
 def parse_launch(argv: Sequence[str], prog: str) -> tuple[dict[str, Any], Layout | None]:
     """The server's settings without the layout, and the layout if one is given."""
     requested = parse_settings(argv, prog)
-    if not requested.keys() & _LAYOUT_NAMES:
+    if not requested.keys() & LAYOUT_NAMES:
         return requested, None
     layout = settle_layout(Draft(requested))
-    moved = _LAYOUT_NAMES if layout.gpus > 1 or layout.ep > 1 else ()
+    moved = LAYOUT_NAMES if layout.gpus > 1 or layout.ep > 1 else ()
     return {name: value for name, value in requested.items() if name not in moved}, layout
 
 

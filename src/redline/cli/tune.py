@@ -14,8 +14,12 @@ from redline.checkpoint.hub import locate
 from redline.checkpoint.progress import show_progress
 from redline.cli.flags import OneLineParser
 from redline.cli.gpu import open_gpu
+from redline.cli.plan_flags import LAYOUT_NAMES, add_layout_flags
+from redline.spec.draft import Draft
 from redline.spec.errors import SettingError
+from redline.spec.layout_settings import settle_layout
 from redline.spec.model_config import FORMAT_VERSION, read_shape
+from redline.spec.parallel import check_layout
 from redline.spec.resolve import shape_with_formats
 from redline.spec.settings import validate
 
@@ -42,6 +46,7 @@ def _parser() -> OneLineParser:
     parser.add_argument(
         "--output", metavar="FILE", help="the table to add to (default: the one that serving reads)"
     )
+    add_layout_flags(parser)
     parser.add_argument("--base-gpu-id", type=int, default=0, metavar="N", help="which GPU")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     return parser
@@ -50,6 +55,7 @@ def _parser() -> OneLineParser:
 def main(argv: list[str]) -> int:
     args = _parser().parse_args(argv)
     validate({name: vars(args)[name] for name in ("quantization", "json_model_override_args")})
+    layout = settle_layout(Draft({name: vars(args)[name] for name in LAYOUT_NAMES}))
     with open_gpu(args.base_gpu_id) as kernels:
         from redline.kernels.matmul.table import check_updatable, update_table, user_table
         from redline.kernels.matmul.tuning import compile_candidates, tune
@@ -62,7 +68,9 @@ def main(argv: list[str]) -> int:
         shape = read_shape(locate(args.model, weights=False), overrides)
         if shape.gpu_obstacle:
             raise SettingError(f"there is nothing to tune: {shape.gpu_obstacle}")
-        workloads = tuning_workloads(kernels, shape_with_formats(shape, args.quantization))
+        shape = shape_with_formats(shape, args.quantization)
+        check_layout(shape, layout, on_gpu=True)
+        workloads = tuning_workloads(kernels, shape, layout)
         print(f"Compiling the candidates for {card.name}; this takes minutes.", file=sys.stderr)
         products = compile_candidates(kernels, workloads)
         latest = {}
