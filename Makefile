@@ -7,7 +7,7 @@ TORCH ?= torch>=2.11
 ARGS ?=
 
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --disable-pip-version-check
+PIP := $(BIN)/python -m pip install --disable-pip-version-check $(PIP_FLAGS)
 
 .PHONY: serve test test-all test-gpus lint install install-dev
 

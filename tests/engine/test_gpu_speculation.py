@@ -100,7 +100,7 @@ def test_logprobs_and_the_heads_drafts_are_transformers(gpu, tiny_model, monkeyp
     assert len(agreed) >= (15 if real else 3) and sum(agreed) >= 0.7 * len(agreed)
 
 
-@pytest.mark.parametrize("algorithm", ["NEXTN", "NGRAM"])
+@pytest.mark.parametrize("algorithm", ["NEXTN", pytest.param("NGRAM", marks=pytest.mark.slow)])
 def test_drafts_across_a_page_change_no_bit(gpu, tiny_model, algorithm):
     prompt, sampling = request(3, 9, HOT | {"logit_bias": {"7": 100, "70": 100}}, 1)
     requests = [(prompt, sampling), ([7, 70, 7] * 20, sampling | {"sampling_seed": 5})]

@@ -53,9 +53,9 @@ def test_tokens_logprobs_and_the_mtp_heads_are_transformers(tiny_model, first_dr
 @pytest.mark.parametrize(
     ("family", "cache", "algorithm"),
     [
-        (GLM, "bf16", "NGRAM"),
+        pytest.param(GLM, "bf16", "NGRAM", marks=pytest.mark.slow),
         (GLM, "fp8_e4m3", "NEXTN"),
-        (DEEPSEEK, "fp8_e4m3", "NGRAM"),
+        pytest.param(DEEPSEEK, "fp8_e4m3", "NGRAM", marks=pytest.mark.slow),
         (DEEPSEEK, "bf16", "NEXTN"),
     ],
 )

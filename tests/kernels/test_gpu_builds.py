@@ -195,9 +195,9 @@ def test_serving_launches_every_source(card):
 
 @each_card
 def test_a_sample_of_the_variants_compiles_and_fits_the_card(card):
-    """Where few of our users' cards are of the kind, the sample has one variant of each source."""
+    """For all but our users' usual card, the sample has one variant of each source."""
     kernels = sample(launches(card))
-    if card.capability not in ((9, 0), (12, 0)):
+    if card.capability != (12, 0):
         kernels = list({kernel.source: kernel for kernel in reversed(kernels)}.values())
     assert_sound(card, kernels)
 

@@ -26,5 +26,8 @@ def zygote(shared_zygote, monkeypatch):
 
 @pytest.fixture(scope="session")
 def divisible(tiny_model):
-    changed = "qwen3_5_moe", "deepseek_v4"
-    return lambda family: tiny_model(family, *["--divisible"] * (family in changed))
+    def folder_of(family, ranks=2):
+        changed = family == "qwen3_5_moe" or (family == "deepseek_v4" and ranks > 2)
+        return tiny_model(family, *["--divisible"] * changed)
+
+    return folder_of

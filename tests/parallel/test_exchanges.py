@@ -57,11 +57,11 @@ def counted(monkeypatch):
     [
         (HYBRID, Layout(tp=4, ep=2), "NEXTN", 3000),
         (DEEPSEEK, Layout(4, dp=2, dp_attention=True), "NEXTN", 640_000),
-        (GLM, Layout(tp=2, pp=2), None, 640_000),
         *(
             pytest.param(*case, 640_000, marks=pytest.mark.slow)
             for case in [
                 (QWEN, Layout(tp=2), None),
+                (GLM, Layout(tp=2, pp=2), None),
                 (GLM, Layout(4, dp=4, ep=4, dp_attention=True), "NEXTN"),
                 (DEEPSEEK, Layout(2, pp=2, dp=2, dp_attention=True), None),
             ]

@@ -74,7 +74,11 @@ def last_words(front):
     return message.message
 
 
-@pytest.mark.parametrize("layout", [{"tp_size": 2, "pp_size": 2}, {"dp_size": 2}], ids=str)
+@pytest.mark.parametrize(
+    "layout",
+    [{"tp_size": 2, "pp_size": 2}, pytest.param({"dp_size": 2}, marks=pytest.mark.slow)],
+    ids=str,
+)
 def test_a_rank_that_is_killed_is_named_and_not_those_it_strands(start, zygote, layout):
     with start(**layout) as handle:
         front = Front(handle)
@@ -86,7 +90,11 @@ def test_a_rank_that_is_killed_is_named_and_not_those_it_strands(start, zygote, 
         assert last_words(front).startswith(f"rank 1 ({label}) was ended by SIGKILL")
 
 
-@pytest.mark.parametrize("work", [submit(0, [1, 2, 3]), Ping()], ids=["busy", "idle"])
+@pytest.mark.parametrize(
+    "work",
+    [submit(0, [1, 2, 3]), pytest.param(Ping(), marks=pytest.mark.slow)],
+    ids=["busy", "idle"],
+)
 def test_a_rank_that_is_stopped_is_named(start, zygote, impatient, work):
     with start(tp_size=2) as handle:
         front = Front(handle)

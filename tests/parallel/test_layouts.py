@@ -28,13 +28,7 @@ LAYOUTS = [
     Layout(tp=4, dp=2, dp_attention=True),
     Layout(tp=2, pp=2, dp=2, ep=2, dp_attention=True),
 ]
-# The quick cases have every layout once, and each family's every kind of cut. The rest are slow.
-QUICK = {
-    QWEN: (3, 5, 9),
-    HYBRID: (0, 6, 12),
-    GLM: (1, 8, 10),
-    DEEPSEEK: (2, 4, 7, 11),
-}
+QUICK = {QWEN: (5, 9), HYBRID: (12,), GLM: (10,), DEEPSEEK: (8,)}  # the other cases are slow
 CASES = [
     pytest.param(
         family,
@@ -65,7 +59,8 @@ def one_by_one(engine, requests, **options):
 
 @pytest.mark.parametrize(("family", "layout"), CASES)
 def test_logprobs_are_transformers_and_a_crowd_changes_no_bit(divisible, family, layout):
-    folder, cases = divisible(family), cases_of(divisible(family))
+    folder = divisible(family, layout.attention_ranks)
+    cases = cases_of(folder)
     settings = COMMON | layout.settings | {"dtype": "float32", "chunked_prefill_size": 128}
     asked = [(c["prompt_ids"], GREEDY | {"max_new_tokens": 12, "ignore_eos": True}) for c in cases]
     with redline.Engine(folder, disable_radix_cache=True, **settings) as engine:

@@ -66,7 +66,7 @@ def test_a_rank_reads_only_what_it_keeps(divisible, monkeypatch, layout):
 @pytest.mark.parametrize(
     ("family", "encoding", "layout"),
     [
-        (HYBRID, "fp8", Layout(tp=4, ep=4)),
+        pytest.param(HYBRID, "fp8", Layout(tp=4, ep=4), marks=pytest.mark.slow),
         (GLM, "modelopt", Layout(tp=2)),
         *(
             pytest.param(family, encoding, Layout(tp=2, ep=2), marks=pytest.mark.slow)

@@ -77,7 +77,6 @@ def assert_nothing_is_held(front):
     ("family", "layout"),
     [
         (HYBRID, Layout()),
-        (DEEPSEEK, Layout(tp=2)),
         *(
             pytest.param(*case, marks=pytest.mark.slow)
             for case in [
@@ -85,6 +84,7 @@ def assert_nothing_is_held(front):
                 (GLM, Layout(2, dp=2, dp_attention=True)),
                 (HYBRID, Layout(tp=2, pp=2)),
                 (DEEPSEEK, Layout()),
+                (DEEPSEEK, Layout(tp=2)),
             ]
         ),
     ],
@@ -113,10 +113,10 @@ def never_end_a_read():
     Porter.ended = lambda porter, ended=Porter.ended: {} if porter._reads else ended(porter)
 
 
-@pytest.mark.parametrize("killed", ["prefill", "decode"])
+@pytest.mark.parametrize("killed", ["prefill", pytest.param("decode", marks=pytest.mark.slow)])
 def test_killing_a_half_during_a_read_leaks_nothing_on_the_other(pair, zygote, killed):
     zygote.prepare = never_end_a_read
-    prefill, decode, port = pair(HYBRID, dp_size=2)
+    prefill, decode, port = pair(QWEN, dp_size=2)
     prefill.send(order(0, 300, port, 1))
     decode.send(order(0, 300, port))
     prefill.finish(1)
