@@ -3,9 +3,11 @@
 import os
 import signal
 import socket
+import time
 from contextlib import ExitStack, closing
 
 import pytest
+import torch
 from msgspec.structs import replace
 
 from redline.engine.launch import prepare
@@ -107,6 +109,14 @@ def test_a_pair_gives_one_servers_bits(start, pair, family, layout):
     assert [decode.cached[n] for n in range(len(LENGTHS))] == [256, 128, 0, 0, 256]
     for front in prefill, decode:
         assert_nothing_is_held(front)
+
+
+@pytest.mark.slow
+def test_an_idle_porter_sleeps():
+    with closing(Porter([torch.zeros(1, 4, 16)], loopback=True)):
+        before = time.process_time()
+        time.sleep(2)
+        assert time.process_time() - before < 0.2
 
 
 def never_end_a_read():

@@ -13,6 +13,8 @@ from torch import Tensor
 from redline.spec.errors import SettingError
 from redline.spec.step import Ints
 
+_IDLE_MICROSECONDS = 100_000  # the longest sleep of NIXL's thread; traffic wakes it sooner
+
 
 class _Pool(NamedTuple):
     start: int  # its address
@@ -40,6 +42,18 @@ class _Address(msgspec.Struct):
         return np.concatenate(rows).astype(np.uint64)
 
 
+def _open_agent(name: str) -> Any:
+    """NIXL's own set-up gives its progress thread no time to sleep, so it would spin when idle."""
+    import nixl
+
+    agent = nixl.nixl_agent(name, nixl.nixl_agent_config(backends=[]))
+    config = nixl.nixlAgentConfig()
+    config.useProgThread, config.pthrDelay = True, _IDLE_MICROSECONDS
+    agent.agent = nixl.nixlAgent(name, config)
+    agent.create_backend("UCX")
+    return agent
+
+
 class Porter:
     """`pools` are as `DeviceState.page_pools`. With `address`, another porter can read them."""
 
@@ -50,9 +64,7 @@ class Porter:
         device = pools[0].device
         memory, index = ("VRAM", device.index) if device.type == "cuda" else ("DRAM", 0)
         try:
-            import nixl
-
-            self._agent = nixl.nixl_agent(f"redline-{uuid.uuid4()}")
+            self._agent = _open_agent(f"redline-{uuid.uuid4()}")
             regions = [(pool.data_ptr(), pool.nbytes, index, "") for pool in pools]
             self._registered = self._agent.register_memory(regions, memory)
         except Exception as error:  # its own share no base class
