@@ -58,6 +58,7 @@ def check_speculation(folder, pattern, count, settings):
     return requests, plain
 
 
+@pytest.mark.slow
 def test_constrained_replies_are_valid_and_drafts_change_no_bit(gpu, tiny_model):  # noqa: F811
     count = 6 if gpu["device"] == "cuda" else 2
     check_speculation(tiny_model(HYBRID), "a{5}[0-9]a{2}[ab]", count, gpu)

@@ -23,7 +23,13 @@ def gpu(request):
     return open_kernels(request.param, request.config)
 
 
-@pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__)
+def quick_or_slow(check):
+    """The slow ones mostly build more variants of the product that the others cover."""
+    slow = check.__name__ in ("check_long_router", "check_special_routing", "check_shared_expert")
+    return pytest.param(check, id=check.__name__, marks=[pytest.mark.slow] * slow)
+
+
+@pytest.mark.parametrize("check", list(map(quick_or_slow, CHECKS)))
 def test_kernels_match_their_references_with_the_same_bits_in_any_batch(gpu, check):
     sizes = FULL if gpu.device.type == "cuda" else TINY
     if gpu.device.type == "cuda":
@@ -48,7 +54,10 @@ def layer_with_tiles(gpu, form, tokens, hidden, width, experts):
     return runs
 
 
-@pytest.mark.parametrize(("form", "tokens"), [("fp8", 1), ("nvfp4", 13), ("bf16", 40)])
+@pytest.mark.parametrize(
+    ("form", "tokens"),
+    [("fp8", 1), pytest.param("nvfp4", 13, marks=pytest.mark.slow), ("bf16", 40)],
+)
 def test_no_tile_changes_a_bit(gpu, form, tokens, monkeypatch):
     real = gpu.device.type == "cuda"
     if not real and not gpu.runtime.card.has_wgmma:
