@@ -30,6 +30,7 @@ from typing import Any
 
 import aiohttp
 import psutil
+import pynvml
 
 from benchmarks.soak_jobs import NAN_TOKEN, Answer, Job, jobs, send
 from redline.engine.probe import probe_hardware
@@ -51,7 +52,7 @@ class Levels:
     requests: int
     descriptors: tuple[int, int]
     memory_mib: tuple[int, int]
-    device_free_mib: int  # of the whole card, since a container hides who holds what
+    device_mib: int
     cpu_share: float
 
     def above(self, idle: "Levels") -> Iterator[str]:
@@ -63,8 +64,8 @@ class Levels:
         for name, before, after in zip(names, idle.memory_mib, self.memory_mib, strict=True):
             if after > before + max(_SLACK_MIB, _SLACK_SHARE * before):
                 yield f"{name} memory rose from {before} to {after} MiB"
-        if (lost := idle.device_free_mib - self.device_free_mib) > _SLACK_MIB:
-            yield f"the device's free memory fell by {lost} MiB"
+        if self.device_mib > idle.device_mib + _SLACK_MIB:
+            yield f"the device's memory in use rose from {idle.device_mib} to {self.device_mib} MiB"
         if self.cpu_share > _IDLE_CPU_SHARE:
             yield f"at rest, the server used {self.cpu_share:.0%} of a core"
 
@@ -124,7 +125,7 @@ class Soak:
             load["total_reqs"],
             (front, engine),
             (sizes[0], sizes[1]),
-            0 if gpu is None else _card(gpu).free_memory >> 20,
+            0 if gpu is None else _device_bytes(family) >> 20,
             round(cpu / _IDLE_SECONDS, 3),
         )
 
@@ -205,6 +206,19 @@ def _card(gpu: int) -> Gpu:
     return probe_hardware(gpus=True).gpus[gpu]
 
 
+def _device_bytes(family: list[psutil.Process]) -> int:
+    """What the server holds. Where a container hides who holds what, all that the cards do."""
+    pynvml.nvmlInit()
+    try:
+        cards = [*map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))]
+        users = [each for c in cards for each in pynvml.nvmlDeviceGetComputeRunningProcesses(c)]
+        ours = {process.pid for process in family}
+        held = sum(each.usedGpuMemory or 0 for each in users if each.pid in ours)
+        return held or sum(pynvml.nvmlDeviceGetMemoryInfo(card).used for card in cards)
+    finally:
+        pynvml.nvmlShutdown()
+
+
 def write_model(folder: Path) -> None:
     from safetensors.torch import load_file, save_file
 
@@ -261,11 +275,11 @@ def report(result: dict[str, Any]) -> str:
         *(f"{count:9,} {name}" for name, count in outcomes.items()),
         f"{totals['generation_tokens']:,} tokens generated, {totals['cached_tokens']:,} found in "
         f"the cache, {totals['num_retracted_requests']:,} preemptions",
-        "At rest    Tokens held  Descriptors  Memory, MiB     GPU free  CPU",
+        "At rest    Tokens held  Descriptors  Memory, MiB     GPU, MiB  CPU",
     ]
     for name, each in result["levels"].items():
         pairs = ("{} + {}".format(*each[key]) for key in ("descriptors", "memory_mib"))
-        cells = f"{each['used_tokens']}", *pairs, f"{each['device_free_mib']}"
+        cells = f"{each['used_tokens']}", *pairs, f"{each['device_mib']}"
         lines.append(f"{name:9}{''.join(f'{c:>13}' for c in cells)}  {each['cpu_share']:.1%}")
     lines += [f"FAULT, {count} times: {fault}" for fault, count in result["faults"].items()]
     return "\n".join([*lines, "Failed." if result["faults"] else "Passed."])
