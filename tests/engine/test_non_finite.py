@@ -18,7 +18,10 @@ SLOW = [
     pytest.param(family, {"speculative_algorithm": "NEXTN"}, marks=pytest.mark.slow, id=family)
     for family in ("qwen3_5_moe", "glm_moe_dsa", "deepseek_v4")
 ]
-SLOW.append(pytest.param("llama", {"kv_cache_dtype": "fp8_e4m3"}, marks=pytest.mark.slow, id="fp8"))
+SLOW += [
+    pytest.param(family, {"kv_cache_dtype": "fp8_e4m3"}, marks=pytest.mark.slow, id=f"{family}-fp8")
+    for family in ("llama", "glm_moe_dsa")
+]
 
 
 @pytest.mark.parametrize("value", ["nan", pytest.param("inf", marks=pytest.mark.slow)])
@@ -26,8 +29,6 @@ SLOW.append(pytest.param("llama", {"kv_cache_dtype": "fp8_e4m3"}, marks=pytest.m
 def test_only_the_request_that_meets_it_fails(
     tiny_model, tmp_path, device, family, settings, value
 ):
-    if device == "cuda" and "kv_cache_dtype" in settings:
-        pytest.xfail("`widen_e4m3x8` reads a cached NaN as 480")
     folder = shutil.copytree(tiny_model(family), tmp_path / "model")
     tensors = load_file(tiny_model(family) / "model.safetensors")
     [name] = [n for n in tensors if re.search(r"(^|\.)embed(_tokens)?\.weight", n)]

@@ -232,6 +232,6 @@ def keep(
 ) -> None:
     tokens, snapshots = tokens_of(batch, places), int(arena.snapshot_count)
     for ring, fresh in rings:
-        rows = ring_rows(arena, ring, fresh)
+        rows = ring_rows(arena, ring, fresh.contiguous())
         team.run(keep_kernel, _Keeping(rows, tokens, arena.snapshots), snapshots)
         team.run(keep_kernel, _Keeping(rows, tokens, None), tokens.size)

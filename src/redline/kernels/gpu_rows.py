@@ -8,7 +8,7 @@ from redline.kernels.sparse import Arena
 from redline.spec.sparse_cache import Pool, Ring
 from redline.spec.sparse_sizes import RowFormat
 
-NO_RING: Struct = None, None, None, 0, 0, 0, 0, 0
+NO_RING: Struct = None, None, None, 0, 0, 0, 0, 0, 0
 
 
 def format_defines(name: str, row: RowFormat | None) -> dict[str, int]:
@@ -36,5 +36,6 @@ def pool_of(arena: Arena, pool: Pool | None) -> Struct:
 
 def ring_of(arena: Arena, ring: Ring, fresh: Tensor) -> Struct:
     data, tables, size = arena.data, arena.state_tables, ring.format.nbytes
-    assert fresh.stride(0) * fresh.itemsize == size
-    return data, tables, fresh, data.shape[1], size, tables.shape[1], ring.first, ring.slots
+    assert fresh.shape[1] * fresh.itemsize == size
+    sizes = data.shape[1], size, fresh.stride(0) * fresh.itemsize, tables.shape[1]
+    return data, tables, fresh, *sizes, ring.first, ring.slots

@@ -1,12 +1,16 @@
 """What GLM-5 and DeepSeek-V4 need besides `Kernels`, and the tensors that those operations take.
 
-Only the CPU has them; see `ModelShape.gpu_obstacle`. None is told about spans: each works from
-the tokens' rows and positions, and the page tables. Rope turns adjacent pairs throughout, by
-`rotations` [positions, dims]: cosines, then sines. Small weights and streams are fp32.
+A GPU has them only at the published widths; see `ModelShape.gpu_obstacle`. None is told about
+spans: each works from the tokens' rows and positions, and the page tables. Rope turns adjacent
+pairs throughout, by `rotations` [positions, dims]: cosines, then sines. Small weights and streams
+are fp32.
+
+A GPU's kernels overlap, and read some inputs before the kernel ahead of them has ended. Those must
+be *settled*: a product must have been launched since they were written. `places` always must be.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -14,6 +18,8 @@ from redline.kernels.batch import Batch, Branch
 from redline.kernels.interface import Kernels, Packed, Routing
 from redline.spec.shape import Scoring, StreamShape
 from redline.spec.sparse_cache import LayerCache, Pool, Ring
+
+Shares = Any  # of a hyper-connection, in the form that its device takes
 
 
 class Arena(NamedTuple):
@@ -75,6 +81,9 @@ class SparseKernels(Kernels, Protocol):
     def limit_gate(self, weights: Packed, limit: float) -> Packed:
         """The same gated pack, with the gate capped at `limit` and up clamped to ±`limit`."""
 
+    def matmul_aside(self, x: Tensor, weights: Packed, count: Tensor, fp32: bool) -> Tensor:
+        """`matmul`, beside the product that was launched just before. `x` is settled."""
+
     def grouped_matmul(self, x: Tensor, weights: Packed, count: Tensor) -> Tensor:
         """Cuts a token into one equal part for each stacked matrix, which takes its start."""
 
@@ -116,7 +125,8 @@ class SparseKernels(Kernels, Protocol):
     ) -> None:
         """Stores an entry for each token that ends a block. Earlier inputs are in `tail`.
 
-        `x` is fp32 [values, logits]. `compressor/reference.py` has the maths.
+        `x` is fp32 [values, logits], maybe of a wider tensor.
+        `compressor/reference.py` has the maths.
         """
 
     def pick(
@@ -132,7 +142,7 @@ class SparseKernels(Kernels, Protocol):
 
         Position p sees (p + 1) // ratio entries. A score is Σ weight * relu(query · key) over the
         heads, and a tie goes to the earlier entry. A query is rotated as its keys were: at its
-        start, or at its end if they are compressed. `weights` is fp32.
+        start, or at its end if they are compressed. `weights` is fp32, and the keys are settled.
         """
 
     def latent_attend(
@@ -147,7 +157,8 @@ class SparseKernels(Kernels, Protocol):
     ) -> Tensor:
         """A head's query is its part of `absorbed`, then the rotated end of its part of `queries`.
 
-        A picked row is the key, and without its rotated end the value.
+        A picked row is the key, and without its rotated end the value. The cache and the picks
+        are settled.
         """
 
     def window_attend(
@@ -167,7 +178,8 @@ class SparseKernels(Kernels, Protocol):
         """One softmax over a head's sink, the window, and the picked or else all visible entries.
 
         A query is RMS-normed and its end rotated, a row is both key and value, and the result's
-        end is rotated back. `rows` are the step's own, from `store_latents`.
+        end is rotated back. `rows` are the step's own, from `store_latents`. They, the
+        cache and the picks are settled.
         """
 
     def keep(
@@ -184,14 +196,14 @@ class SparseKernels(Kernels, Protocol):
     def mix_streams(
         self,
         streams: Tensor,
-        written: tuple[Branch, Tensor] | None,
+        written: tuple[Branch, Shares] | None,
         weights: StreamWeights | None,
         count: Tensor,
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Shares]:
         """Writes a branch into the streams, in place, and then reads them for the next.
 
-        Returns that branch's normed input, and the shares with which it is to be `written`: fp32
-        [tokens, n + n * n]. `streams/reference.py` has the maths.
+        Returns that branch's normed input, and the shares with which it is to be `written`. By
+        then they and the streams are settled. `streams/reference.py` has the maths.
         """
 
     def norm_streams(

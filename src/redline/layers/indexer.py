@@ -18,20 +18,18 @@ class Indexer:
         assert indexer is not None
         rows = {f"{name}.wq_b": indexer.heads * indexer.dim}
         self._queries = Linear(loader, rows, query_rank, "attention")
-        self._weights = Linear(
-            loader, {f"{name}.weights_proj": indexer.heads}, shape.hidden, "plain"
-        )
+        # Its attention layer multiplies these, along with what else reads the same input.
+        self.weight_rows = {f"{name}.weights_proj": indexer.heads}
         self._most = indexer.picks
 
     def __call__(
         self,
         kernels: SparseKernels,
-        x: Tensor,
         latent: Tensor,
+        weights: Tensor,
         rotations: Tensor,
         cache: SparseCache,
         batch: Batch,
     ) -> Tensor:
         queries = self._queries(kernels, latent, batch.count)
-        weights = self._weights(kernels, x, batch.count, fp32=True)
         return kernels.pick(queries, weights, self._most, rotations, cache, batch)

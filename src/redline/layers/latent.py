@@ -35,6 +35,7 @@ class LatentAttention:
         self._indexer = None
         if layer in indexer.layers:
             self._indexer = Indexer(loader, f"{name}.indexer", latent.query_rank, shape)
+            self._head_weights = Linear(loader, self._indexer.weight_rows, shape.hidden, "plain")
             rows[f"{name}.indexer.wk"] = indexer.dim
             bias = TensorSpec(f"{name}.indexer.k_norm.bias", (indexer.dim,), "offset")
             self._norms = self._norms._replace(
@@ -68,9 +69,12 @@ class LatentAttention:
         picks: Tensor | None,
     ) -> tuple[Branch, Tensor]:
         """Takes the picks of the layer before, for want of an indexer, and returns those used."""
-        latent, count = self.store(kernels, x, rotations, cache, batch), batch.count
-        if self._indexer:
-            picks = self._indexer(kernels, x, latent, rotations, cache, batch)
+        count = batch.count
+        down = self._down(kernels, x, count)
+        weights = self._indexer and self._head_weights.aside(kernels, x, count, fp32=True)
+        latent, _ = kernels.store_latents(down, self._norms, rotations, cache, batch)
+        if self._indexer and weights is not None:
+            picks = self._indexer(kernels, latent, weights, rotations, cache, batch)
         assert picks is not None
         queries = self._queries(kernels, latent, count)
         absorbed = kernels.grouped_matmul(queries, self._absorb, count)
@@ -82,7 +86,7 @@ class LatentAttention:
 
     def store(
         self, kernels: SparseKernels, x: Tensor, rotations: Tensor, cache: SparseCache, batch: Batch
-    ) -> Tensor:
-        """Only the caching. Returns the queries' latent."""
+    ) -> None:
+        """Only the caching."""
         down = self._down(kernels, x, batch.count)
-        return kernels.store_latents(down, self._norms, rotations, cache, batch)[0]
+        kernels.store_latents(down, self._norms, rotations, cache, batch)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from redline.checkpoint.wanted import MatrixSpec, Role
 from redline.kernels.interface import Kernels
+from redline.kernels.sparse import SparseKernels
 from redline.layers.loader import Loader
 
 
@@ -35,8 +36,17 @@ class Linear:
     def __call__(self, kernels: Kernels, x: Tensor, count: Tensor, *, fp32: bool = False) -> Tensor:
         if self._scores:
             return kernels.score(x, self._packs[0], count)
-        outputs = [kernels.matmul(x, pack, count, fp32=fp32) for pack in self._packs]
-        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
+        return _joined([kernels.matmul(x, pack, count, fp32=fp32) for pack in self._packs])
+
+    def aside(
+        self, kernels: SparseKernels, x: Tensor, count: Tensor, *, fp32: bool = False
+    ) -> Tensor:
+        """Runs beside the product before it, which read `x` too."""
+        return _joined([kernels.matmul_aside(x, pack, count, fp32) for pack in self._packs])
+
+
+def _joined(outputs: list[Tensor]) -> Tensor:
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
 
 
 def output_projection(loader: Loader, name: str, hidden: int, heads: int, width: int) -> Linear:

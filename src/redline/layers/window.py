@@ -12,20 +12,6 @@ from redline.spec.shape import ModelShape
 from redline.spec.sparse_sizes import overlaps
 
 
-class _Compressor:
-    def __init__(
-        self, loader: Loader, name: str, width: int, ratio: int, shape: ModelShape
-    ) -> None:
-        values = (1 + overlaps(ratio)) * width
-        rows = {f"{name}.wkv": values, f"{name}.wgate": values}
-        self.inputs = Linear(loader, rows, shape.hidden, "plain")
-        self.weights = Compression(
-            loader.tensor(TensorSpec(f"{name}.ape", (ratio, values), "offset")),
-            load_gain(loader, f"{name}.norm", width, shape),
-            shape.norm_eps,
-        )
-
-
 class WindowAttention:
     """Attention over the latest tokens and, in most layers, over compressed entries.
 
@@ -55,12 +41,20 @@ class WindowAttention:
         )
         self._out = output_projection(loader, f"{name}.wo_b", shape.hidden, groups, width)
 
-        widths = {f"{name}.compressor": dim} if ratio else {}
+        widths, rows = {f"{name}.compressor": dim} if ratio else {}, {}
         self._indexer = None
         if layer in indexer.layers:
             widths[f"{name}.indexer.compressor"] = indexer.dim
             self._indexer = Indexer(loader, f"{name}.indexer", rank, shape)
-        self._compressors = [_Compressor(loader, *each, ratio, shape) for each in widths.items()]
+        self._compressors: list[Compression] = []
+        for module, width in widths.items():
+            values = (1 + overlaps(ratio)) * width
+            rows |= {f"{module}.wkv": values, f"{module}.wgate": values}
+            offsets = loader.tensor(TensorSpec(f"{module}.ape", (ratio, values), "offset"))
+            gain = load_gain(loader, f"{module}.norm", width, shape)
+            self._compressors.append(Compression(offsets, gain, shape.norm_eps))
+        rows |= self._indexer.weight_rows if self._indexer else {}
+        self._plain = Linear(loader, rows, shape.hidden, "plain") if rows else None
         self._constants = window.tokens, shape.norm_eps, shape.attention_scale
 
     def __call__(
@@ -75,18 +69,23 @@ class WindowAttention:
         """`rotations` holds two tables: for layers without entries, and with."""
         count, (arena, layer) = batch.count, cache
         rotations = rotations[1 if self._compressors else 0]
-        latent, rows = self._latents(kernels, x, rotations, cache, batch)
-        assert layer.window is not None
+        if self._plain:
+            plain = self._plain(kernels, x, count, fp32=True)
+            down = self._down.aside(kernels, x, count)
+        else:
+            down = self._down(kernels, x, count)
+        latent, rows = kernels.store_latents(down, self._norms, rotations, cache, batch)
+        assert layer.window is not None and rows is not None
         kept = [(layer.window, rows)]
         targets = (layer.tail, layer.entries), (layer.key_tail, layer.keys)
-        for compressor, (tail, pool) in zip(self._compressors, targets, strict=False):
+        for weights, (tail, pool) in zip(self._compressors, targets, strict=False):
             assert tail is not None and pool is not None
-            inputs, weights = compressor.inputs(kernels, x, count, fp32=True), compressor.weights
+            inputs, plain = plain.tensor_split([tail.format.width], dim=1)
             kernels.compress(inputs, weights, rotations, arena, tail, pool, places, batch)
             kept.append((tail, inputs))
         picks = None
         if self._indexer:
-            picks = self._indexer(kernels, x, latent, rotations, cache, batch)
+            picks = self._indexer(kernels, latent, plain, rotations, cache, batch)
         queries = self._queries(kernels, latent, count)
         mixed = kernels.window_attend(
             queries, rows, picks, self._sinks, *self._constants, rotations, cache, places, batch
@@ -99,14 +98,7 @@ class WindowAttention:
         self, kernels: SparseKernels, x: Tensor, rotations: Tensor, cache: SparseCache, batch: Batch
     ) -> None:
         """Only the caching, in a layer without entries."""
-        assert cache.layer.window is not None and not self._compressors
-        _, rows = self._latents(kernels, x, rotations[0], cache, batch)
-        kernels.keep([(cache.layer.window, rows)], cache.arena, kernels.locate(batch), batch)
-
-    def _latents(
-        self, kernels: SparseKernels, x: Tensor, rotations: Tensor, cache: SparseCache, batch: Batch
-    ) -> tuple[Tensor, Tensor]:
-        down = self._down(kernels, x, batch.count)
-        latent, rows = kernels.store_latents(down, self._norms, rotations, cache, batch)
-        assert rows is not None
-        return latent, rows
+        places, down = kernels.locate(batch), self._down(kernels, x, batch.count)
+        _, rows = kernels.store_latents(down, self._norms, rotations[0], cache, batch)
+        assert cache.layer.window is not None and rows is not None and not self._compressors
+        kernels.keep([(cache.layer.window, rows)], cache.arena, places, batch)

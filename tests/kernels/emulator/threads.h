@@ -11,6 +11,7 @@
 #include <cstring>
 #include <functional>
 #include <map>
+#include <numeric>
 #include <utility>
 #include <vector>
 
@@ -199,6 +200,11 @@ T __shfl_up_sync(u32, T v, int distance) {
 inline u32 __reduce_max_sync(u32, u32 v) {
   const u32* all = emulator::exchange(v);
   return *std::max_element(all, all + 32);
+}
+
+inline int __reduce_add_sync(u32, int v) {
+  const int* all = emulator::exchange(v);
+  return std::accumulate(all, all + 32, 0);
 }
 
 inline u32 __reduce_min_sync(u32 mask, u32 v) { return ~__reduce_max_sync(mask, ~v); }

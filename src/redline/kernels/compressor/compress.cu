@@ -16,30 +16,48 @@ compress(const float* offsets, const float* gain, Rotations rotations, Tokens to
          Pool pool, float eps) {
   __shared__ const float* inputs[POOLED];
   __shared__ float entry[ROW_WIDTH];
+  __shared__ int of_this_step;  // the last inputs. Those before them are summed without waiting
   pdl_release();
   const int token = blockIdx.x;
   const int end = token < load_fresh(tokens.count) ? load_fresh(tokens.positions + token) + 1 : 0;
   if (!end || end % RATIO) return token ? void() : pdl_wait();
+  if (threadIdx.x == 0) of_this_step = 1;
+  __syncthreads();
   const int row = load_fresh(tokens.rows + token);
+  if (threadIdx.x < POOLED) {
+    const int position = max(end - POOLED + (int)threadIdx.x, 0);
+    const u8* kept = tail.slot(row, position);
+    const int fresh = tokens.find(row, position);
+    inputs[threadIdx.x] =
+        (const float*)(fresh < 0 ? kept : tail.fresh + (size_t)fresh * tail.fresh_pitch);
+    if (fresh >= 0) {
+      atomicMax(&of_this_step, POOLED - (int)threadIdx.x);
+    } else {
+      prefetch_l2(kept, 8 * VALUES);
+      prefetch_l2(offsets + threadIdx.x % RATIO * VALUES, 4 * VALUES);
+    }
+  }
   u8* to = pool.entry(tokens, row, end / RATIO - 1);
-  pdl_wait();
-  for (int i = threadIdx.x; i < POOLED; i += THREADS)
-    inputs[i] = (const float*)tail.recent(tokens, row, max(end - POOLED + i, 0));
+  const Turn turn = rotations.of(threadIdx.x, ROW_WIDTH - rotations.dims, end - RATIO);
+  const float own_gain = load_fresh(gain + threadIdx.x);
   __syncthreads();
 
   float top = -1e30f, total = 0.f, sum = 0.f;
   for (int first = 0; first < POOLED; first += AT_ONCE) {
-    float values[AT_ONCE], logits[AT_ONCE], new_top = top;
+    float values[AT_ONCE], logits[AT_ONCE], added[AT_ONCE], new_top = top;
+    auto channel = [&](int i) { return (first + i) / RATIO * ROW_WIDTH + threadIdx.x; };
+#pragma unroll
+    for (int i = 0; i < AT_ONCE; i++)
+      added[i] = load_fresh(offsets + (first + i) % RATIO * VALUES + channel(i));
+    if (first + AT_ONCE > POOLED - of_this_step) pdl_wait();
 #pragma unroll
     for (int i = 0; i < AT_ONCE; i++) {
-      const int channel = (first + i) / RATIO * ROW_WIDTH + threadIdx.x;
-      values[i] = load_fresh(inputs[first + i] + channel);
-      logits[i] = load_fresh(inputs[first + i] + VALUES + channel);
+      values[i] = load_fresh(inputs[first + i] + channel(i));
+      logits[i] = load_fresh(inputs[first + i] + VALUES + channel(i));
     }
 #pragma unroll
     for (int i = 0; i < AT_ONCE; i++) {
-      const int channel = (first + i) / RATIO * ROW_WIDTH + threadIdx.x;
-      logits[i] = (logits[i] + offsets[(first + i) % RATIO * VALUES + channel]) * LOG2_E;
+      logits[i] = (logits[i] + added[i]) * LOG2_E;
       if (end - POOLED + first + i < 0) logits[i] = minus_infinity();
       new_top = fmaxf(new_top, logits[i]);
     }
@@ -52,12 +70,12 @@ compress(const float* offsets, const float* gain, Rotations rotations, Tokens to
     }
   }
   const float mean = sum / total, squares = block_sum<THREADS / 32>(mean * mean);
-  entry[threadIdx.x] = mean * rsqrtf(fmaf(squares, 1.f / ROW_WIDTH, eps)) * gain[threadIdx.x];
+  entry[threadIdx.x] = mean * rsqrtf(fmaf(squares, 1.f / ROW_WIDTH, eps)) * own_gain;
   __syncthreads();
   if (threadIdx.x / 32 * 32 >= Row::CHUNKS) return;
   float v[8];
 #pragma unroll
   for (int i = 0; i < 8; i++) v[i] = entry[(threadIdx.x * 8 + i) % ROW_WIDTH];
-  rotations.turn(v, threadIdx.x, ROW_WIDTH - rotations.dims, end - RATIO);
+  turn.apply(v);
   Row::write(to, threadIdx.x, v);
 }

@@ -81,7 +81,7 @@ def compress(
     places: Tensor,
     batch: Batch,
 ) -> None:
-    ring, tokens = ring_rows(arena, tail, x), tokens_of(batch, places)
+    ring, tokens = ring_rows(arena, tail, x.contiguous()), tokens_of(batch, places)
     if weights.offsets.shape != (pool.ratio, tail.format.width // 2):
         raise ValueError(f"the offsets must match blocks of {pool.ratio} tokens")
     job = _Compression(*weights, ring, pool_rows(arena, pool), rotations_of(rotations), tokens)

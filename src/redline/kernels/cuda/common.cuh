@@ -4,7 +4,9 @@
 //
 // Launches overlap. Until pdl_wait(), a kernel writes nothing to global memory, and reads only
 // weights and the step's own description. At least one of its blocks always waits, so a kernel
-// that has ended vouches for all before it. matmul.cu has the one exception: a product `aside`.
+// that has ended vouches for all before it. A product lets the next kernel start only after its own
+// wait. So what was written before a product is *settled* for the kernels after it, which may read
+// that early too. matmul.cu has the one writer that does not wait: a product `aside`.
 #pragma once
 #include "ptx.cuh"
 
@@ -68,12 +70,13 @@ DEVICE uint4 pack_bf16x8(const float* v) {
                     to_bf16x2(v[6], v[7]));
 }
 
-// Eight e4m3 numbers to four pairs of bf16, exactly.
+// Eight e4m3 numbers to four pairs of bf16, exactly. NaN, whose bits are all set, stays NaN.
 DEVICE void widen_e4m3x8(u32* pairs, uint2 v) {
 #pragma unroll
   for (int i = 0; i < 4; i++) {
     const u32 spread = __byte_perm(i < 2 ? v.x : v.y, 0, i % 2 ? 0x3424 : 0x1404);
-    pairs[i] = mul_bf16x2((spread & 0x80008000) | (spread >> 4 & 0x07f007f0), 0x7b807b80);  // 2^120
+    const u32 sizes = spread >> 4 & 0x07f007f0, nans = (sizes + 0x00100010) & 0x08000800;
+    pairs[i] = mul_bf16x2((spread & 0x80008000) | (nans * 15 + sizes), 0x7b807b80);  // 2^120
   }
 }
 
@@ -112,13 +115,13 @@ DEVICE int lanes_through(int v) {
 template <int COUNT>
 DEVICE int sum_before(int mine, int& total) {
   __shared__ int by_warp[COUNT / 32];
+  const int lane = threadIdx.x % 32;
   int sum = lanes_through(mine);
-  if (threadIdx.x % 32 == 31) by_warp[threadIdx.x / 32] = sum;
+  if (lane == 31) by_warp[threadIdx.x / 32] = sum;
   __syncthreads();
-  sum += total - mine;
-#pragma unroll
-  for (int w = 0; w < COUNT / 32; w++)
-    sum += w < threadIdx.x / 32 ? by_warp[w] : 0, total += by_warp[w];
+  const int of_warp = lane < COUNT / 32 ? by_warp[lane] : 0;
+  sum += total - mine + __reduce_add_sync(ALL_LANES, lane < threadIdx.x / 32 ? of_warp : 0);
+  total += __reduce_add_sync(ALL_LANES, of_warp);
   __syncthreads();
   return sum;
 }

@@ -120,7 +120,7 @@ def pick(
         raise ValueError(f"the queries must be {tokens.size} tokens of {heads} heads of {width}")
     dim, longest = -(-width // WIDTH) * WIDTH, tokens.pages_per_row * PAGE_TOKENS // keys.ratio
     rotated_at = 0 if keys.ratio == 1 else width - rotations.shape[1]
-    picks = torch.empty(tokens.size, most, dtype=torch.int32)
+    picks, weights = torch.empty(tokens.size, most, dtype=torch.int32), weights.contiguous()
     job = _Index(
         picks, most, queries, weights, heads, dim, rotated_at, keys, rotations_of(rotations), tokens
     )

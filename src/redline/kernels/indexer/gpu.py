@@ -1,6 +1,5 @@
 """Launches the indexer, a round of tokens at a time, which bounds the memory for their scores."""
 
-import torch
 from torch import Tensor
 
 from redline.kernels.batch import Batch
@@ -12,8 +11,8 @@ from redline.spec.step import PAGE_TOKENS
 
 _SCORES = 2**26  # in a round
 _MAX_TOKENS, _STAGE_KEYS, _STATIC_BYTES = 1024, 128, 10 * 1024  # as in rate.cu
-_MAX_STAGES = 4
-_TOP = kernel("indexer/top.cu", 1024)
+_MAX_STAGES, _MAX_GROUP, _BARRIER_BYTES = 4, 8, 16
+_TOP, _HELD_BYTES, _PEAK = kernel("indexer/top.cu", 512), 512 * 8 * 16, 8
 
 
 def pick(
@@ -27,23 +26,32 @@ def pick(
 ) -> Tensor:
     keys, (tokens, heads), card = cache.layer.keys, weights.shape, runtime.card
     assert keys is not None and batch.work is not None
-    entries = batch.tables.pages.shape[1] * PAGE_TOKENS // keys.ratio
+    entries = -(-batch.tables.pages.shape[1] * PAGE_TOKENS // keys.ratio // 32) * 32
     at_once = min(tokens, _MAX_TOKENS, max(8, _SCORES // entries // 8 * 8))
-    scores = queries.new_empty(at_once, entries, dtype=torch.float32)
+    scores, peaks = (batch.rows.new_empty(at_once, size) for size in (entries, entries // _PEAK))
     picks = batch.rows.new_empty(tokens, most)
-    defines = {"HEADS": heads, "GROUP": 8 if batch.work.chained else 1}
-    rate = kernel("indexer/rate.cu", 256, **defines, **format_defines("KEY", keys.format))
-    stage_bytes = _STAGE_KEYS * keys.format.nbytes + 8
-    stages = min(_MAX_STAGES, (card.shared_bytes - _STATIC_BYTES) // stage_bytes)
+
+    room, query_bytes = card.shared_bytes - _STATIC_BYTES, -(-heads // 8) * 8 * (2 * 128 + 4)
+    stage_bytes = _STAGE_KEYS * keys.format.nbytes + _BARRIER_BYTES
+    group = _MAX_GROUP if batch.work.chained else 1
+    while group > 2 and group * query_bytes + 2 * stage_bytes > room:
+        group //= 2
+    stages = min(_MAX_STAGES, (room - group * query_bytes) // stage_bytes)
+    defines = {"HEADS": heads, "GROUP": group} | format_defines("KEY", keys.format)
+    rate = kernel("indexer/rate.cu", 32 + (256 if group > 1 else 128), **defines)
     for first in range(0, tokens, at_once):
         runtime.launch(
             rate,
             min(card.processors, at_once * -(-entries // _STAGE_KEYS)),
             *(queries, weights, rotations_of(rotations), tokens_of(batch)),
-            *(pool_of(cache.arena, keys), scores, first, at_once),
+            *(pool_of(cache.arena, keys), scores, peaks, first, at_once),
             *(weights.stride(0), entries, most, stages),
-            shared=stages * stage_bytes,
+            shared=stages * stage_bytes + group * query_bytes,
         )
-        step = batch.count, batch.positions, picks, first
-        runtime.launch(_TOP, min(at_once, tokens - first), scores, *step, entries, keys.ratio, most)
+        runtime.launch(
+            _TOP,
+            min(at_once, tokens - first),
+            *(scores, peaks, batch.count, batch.positions, picks, first, entries, keys.ratio, most),
+            shared=_HELD_BYTES + 4 * most,
+        )
     return picks

@@ -1,150 +1,194 @@
 // The indexer's scores for a round of tokens: Σ weight * relu(query · key) over the heads.
 //
-// Keys are the tensor cores' wide operand, and a warp holds all of one token's heads. An item is a
-// few stages of one request's keys. Up to eight of its tokens each get a warp; a lone token gets
-// all eight, with 16 keys of a stage each. A score takes the same steps either way.
+// An item is a few stages of one request's keys, for up to GROUP of its tokens. One warp streams
+// the keys, which are settled. Each of the others takes 32 keys of a stage into registers, as the
+// tensor cores' wide operand, and runs through the queries in shared memory.
+//
+// Scores are stored as sort keys, with zeros up to a multiple of 32. A peak is the best of eight.
 //
 //   KEY_*  the format
 //   HEADS
-//   GROUP  tokens that are looked at together: 8, or 1 where no two share a request
+//   GROUP  1 where no two tokens share a request
+#include "ring.cuh"
 #include "rows.cuh"
 
 typedef RowFormat<KEY_WIDTH, KEY_CODED, KEY_BLOCK, KEY_SCALE_BYTES> Key;
-constexpr int WARPS = 8, THREADS = WARPS * 32, TILES = (HEADS + 7) / 8;
-constexpr int STAGE_KEYS = 16 * WARPS, STAGE_BYTES = STAGE_KEYS * Key::BYTES;
+constexpr int TEAMS = GROUP > 1 ? 2 : 1;  // of four warps, which take turns at the tokens
+constexpr int WARPS = 4 * TEAMS, THREADS = WARPS * 32, TILES = (HEADS + 7) / 8;
+constexpr int STAGE_KEYS = 128, STAGE_BYTES = STAGE_KEYS * Key::BYTES;
 constexpr int MAX_TOKENS = 1024, MAX_ITEM_STAGES = 8;  // the first is in gpu.py too
 constexpr int COPY_KEYS = 16;                          // lie together, at any ratio up to 4
 
+// One token's.
 struct Queries {
-  uint4 operands[TILES][KEY_WIDTH / 32];
-  float weights[TILES][2];
+  uint4 chunks[8 * TILES][Key::CHUNKS];
+  float weights[8 * TILES];
 
-  DEVICE void load(const uint4* queries, const float* head_weights, const Rotations& rotations,
-                   int first_turned, int position) {
-    const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  // Odd heads swap their chunks in fours, so that two heads cover all banks.
+  DEVICE uint4& chunk(int head, int index) { return chunks[head][index ^ head % 2 * 4]; }
+
+  DEVICE void load(const uint4* queries, const float* head_weights, const Turn& turn) {
+    constexpr int AT_ONCE = THREADS / Key::CHUNKS, PASSES = (8 * TILES + AT_ONCE - 1) / AT_ONCE;
+    const int index = threadIdx.x % Key::CHUNKS, first = threadIdx.x / Key::CHUNKS;
+    uint4 given[PASSES];
 #pragma unroll
-    for (int n = 0; n < TILES; n++) {
+    for (int i = 0; i < PASSES; i++)
+      given[i] = load_fresh(queries + min(first + i * AT_ONCE, HEADS - 1) * Key::CHUNKS + index);
+    for (int head = threadIdx.x; head < 8 * TILES; head += THREADS)
+      weights[head] = head < HEADS ? load_fresh(head_weights + head) : 0.f;
 #pragma unroll
-      for (int c = 0; c < KEY_WIDTH / 32; c++)
-        operands[n][c] = load_fresh(queries + min(8 * n + g, HEADS - 1) * Key::CHUNKS + 4 * c + t);
-#pragma unroll
-      for (int j = 0; j < 2; j++)
-        weights[n][j] =
-            8 * n + 2 * t + j < HEADS ? load_fresh(head_weights + 8 * n + 2 * t + j) : 0.f;
-    }
-#pragma unroll
-    for (int i = 0; i < TILES * KEY_WIDTH / 32; i++) {
+    for (int i = 0; i < PASSES; i++) {
       float v[8];
-      unpack_bf16x8(v, operands[i % TILES][i / TILES]);
-      rotations.turn(v, i / TILES * 4 + t, first_turned, position);
-      operands[i % TILES][i / TILES] = pack_bf16x8(v);
-    }
-  }
-
-  // Of 16 keys, of which the first `visible` count.
-  DEVICE void score(float* to, const u8* keys, int visible) const {
-    const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-    const u8* rows[2] = {keys + g * Key::BYTES, keys + (g + 8) * Key::BYTES};
-    float dots[TILES][4] = {}, sums[2] = {};
-#pragma unroll
-    for (int c = 0; c < KEY_WIDTH / 32; c++) {
-      const uint4 upper = Key::unscaled(rows[0], 4 * c + t),
-                  lower = Key::unscaled(rows[1], 4 * c + t);
-      const u32 a[2][4] = {{upper.x, lower.x, upper.y, lower.y},
-                           {upper.z, lower.z, upper.w, lower.w}};
-#pragma unroll
-      for (int n = 0; n < TILES; n++) mma(dots[n], a[0], operands[n][c].x, operands[n][c].y);
-#pragma unroll
-      for (int n = 0; n < TILES; n++) mma(dots[n], a[1], operands[n][c].z, operands[n][c].w);
-    }
-#pragma unroll
-    for (int i = 0; i < 4 * TILES; i++)
-      sums[i / 2 % 2] =
-          fmaf(fmaxf(dots[i / 4][i % 4], 0.f), weights[i / 4][i % 2], sums[i / 2 % 2]);
-#pragma unroll
-    for (int r = 0; r < 2; r++) {
-      const float sum = lanes_sum<1, 4>(sums[r]) * (Key::NARROW ? Key::scale_of(rows[r], 0) : 1.f);
-      if (t == 0 && g + 8 * r < visible) to[g + 8 * r] = sum;
+      unpack_bf16x8(v, given[i]);
+      turn.apply(v);
+      if (first + i * AT_ONCE < 8 * TILES) chunk(first + i * AT_ONCE, index) = pack_bf16x8(v);
     }
   }
 };
 
-KERNEL(THREADS, 1)
+// A warp's 32. Lane 4 g + t ends with the score of key 8 t + g.
+struct Keys {
+  u32 operands[KEY_WIDTH / 16][2][4];
+  float scale;
+
+  DEVICE void load(const u8* keys) {
+    const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+#pragma unroll
+    for (int i = 0; i < KEY_WIDTH / 8; i++) {
+      const int c = i / 4, r = i % 4;
+      const uint4 v = Key::unscaled(keys + (8 * r + g) * Key::BYTES, 4 * c + t);
+      u32 *first = operands[2 * c][r / 2] + r % 2, *second = operands[2 * c + 1][r / 2] + r % 2;
+      first[0] = v.x, first[2] = v.y, second[0] = v.z, second[2] = v.w;
+    }
+    scale = Key::NARROW ? Key::scale_of(keys + (8 * t + g) * Key::BYTES, 0) : 1.f;
+  }
+
+  DEVICE float score(Queries& queries) const {
+    const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+    float sums[4] = {}, mine;
+#pragma unroll 4
+    for (int n = 0; n < TILES; n++) {
+      float dots[2][4] = {};
+#pragma unroll
+      for (int c = 0; c < KEY_WIDTH / 32; c++) {
+        const uint4 b = queries.chunk(8 * n + g, 4 * c + t);
+#pragma unroll
+        for (int m = 0; m < 2; m++) mma(dots[m], operands[2 * c][m], b.x, b.y);
+#pragma unroll
+        for (int m = 0; m < 2; m++) mma(dots[m], operands[2 * c + 1][m], b.z, b.w);
+      }
+#pragma unroll
+      for (int i = 0; i < 8; i++)
+        sums[i / 2] = fmaf(fmaxf(dots[i / 4][i % 4], 0.f), queries.weights[8 * n + 2 * t + i % 2],
+                           sums[i / 2]);
+    }
+#pragma unroll
+    for (int r = 0; r < 4; r++) {
+      const float sum = lanes_sum<1, 4>(sums[r]);
+      if (r == 0 || r == t) mine = sum;
+    }
+    return mine * scale;
+  }
+};
+
+// Tokens of one request, and some of its keys.
+struct Run {
+  int first, end, row, first_key, keys;
+};
+
+DEVICE void fetch(const Run& run, const Tokens& tokens, const Pool& keys, Ring& ring, u8* stages) {
+  constexpr int COPIES = STAGE_KEYS / COPY_KEYS;
+  const int lane = threadIdx.x % 32, copies = divide_up(run.keys, COPY_KEYS);
+  const u8* sources[2];
+#pragma unroll
+  for (int i = 0; i < 2; i++)
+    sources[i] =
+        keys.entry(tokens, run.row, run.first_key + min(32 * i + lane, copies - 1) * COPY_KEYS);
+  for (int first = 0; first < copies; first += COPIES, ring.advance()) {
+    const int now = min(COPIES, copies - first), own = lane - first % 32;
+    ring.wait_empty();
+    if (lane == 0) barrier_expect(ring.full(), now * COPY_KEYS * Key::BYTES);
+    __syncwarp();
+    if (own >= 0 && own < now)
+      copy_bulk(stages + ring.stage * STAGE_BYTES + own * COPY_KEYS * Key::BYTES,
+                first < 32 ? sources[0] : sources[1], COPY_KEYS * Key::BYTES, ring.full(),
+                GROUP > 1 ? normal_policy() : streaming_policy());
+  }
+}
+
+KERNEL(THREADS + 32, 1)
 rate(const uint4* all_queries, const float* head_weights, Rotations rotations, Tokens tokens,
-     Pool keys, float* scores, int first_token, int round_tokens, int weight_pitch, int score_pitch,
-     int most, int stage_count) {
-  __shared__ int row_of[MAX_TOKENS], visible_to[MAX_TOKENS], all_stages, most_stages;
-  __shared__ const u8* sources[MAX_ITEM_STAGES * STAGE_KEYS / COPY_KEYS];
+     Pool keys, u32* scores, u32* peaks, int first_token, int round_tokens, int weight_pitch,
+     int score_pitch, int most, int stage_count) {
+  __shared__ int row_of[MAX_TOKENS], position_of[MAX_TOKENS], all_stages, most_stages;
   DYNAMIC_SHARED(stages);
-  u64* arrived = (u64*)(stages + stage_count * STAGE_BYTES);
+  Queries* queries = (Queries*)(stages + stage_count * STAGE_BYTES);
+  Ring ring(queries + GROUP, stage_count);
   pdl_release();
   const int warp = warp_index(), count = min(round_tokens, load_fresh(tokens.count) - first_token);
-  if (threadIdx.x < stage_count) barrier_init(arrived + threadIdx.x, 1);
   if (threadIdx.x == 0) all_stages = most_stages = 0;
-  fence_async();
-  __syncthreads();
-  for (int i = threadIdx.x; i < count; i += THREADS) {
-    const int visible = (load_fresh(tokens.positions + first_token + i) + 1) / keys.ratio;
-    row_of[i] = load_fresh(tokens.rows + first_token + i);
-    visible_to[i] = visible > most ? visible : 0;  // with fewer, all are picked
-    atomicAdd(&all_stages, divide_up(visible_to[i], STAGE_KEYS));
-    atomicMax(&most_stages, divide_up(visible_to[i], STAGE_KEYS));
+  ring.init(1, WARPS);
+  auto visible_to = [&](int i) {  // with `most` or fewer, all are picked
+    const int visible = (position_of[i] + 1) / keys.ratio;
+    return visible > most ? visible : 0;
+  };
+  for (int i = threadIdx.x; i < count; i += THREADS + 32) {
+    const int position = load_fresh(tokens.positions + first_token + i);
+    row_of[i] = load_fresh(tokens.rows + first_token + i), position_of[i] = position;
+    atomicAdd(&all_stages, divide_up(visible_to(i), STAGE_KEYS));
+    atomicMax(&most_stages, divide_up(visible_to(i), STAGE_KEYS));
   }
   __syncthreads();
   const int item_stages = min(MAX_ITEM_STAGES, 1 + all_stages / (GROUP * (int)gridDim.x));
   const int groups = divide_up(max(count, 0), GROUP),
             items = groups * divide_up(most_stages, item_stages);
-  pdl_wait();
 
-  int used = 0;  // stages so far
   for (int item = blockIdx.x; item < items; item += gridDim.x) {
-    const int first_key = item / groups * item_stages * STAGE_KEYS;
     const int group_end = min(count, (item % groups + 1) * GROUP);
-    for (int first = item % groups * GROUP, end; first < group_end; first = end) {
+    for (Run run = {item % groups * GROUP}; run.first < group_end; run.first = run.end) {
+      run.row = row_of[run.first], run.first_key = item / groups * item_stages * STAGE_KEYS;
       int visible = 0;
-      for (end = first; end < group_end && row_of[end] == row_of[first]; end++)
-        visible = max(visible, visible_to[end]);
-      const int length = min(visible - first_key, item_stages * STAGE_KEYS);
-      if (length <= 0) continue;
-      if (threadIdx.x * COPY_KEYS < length)
-        sources[threadIdx.x] =
-            keys.entry(tokens, row_of[first], first_key + threadIdx.x * COPY_KEYS);
-      __syncthreads();
-      auto fetch = [&](int step) {
-        const int copies = min(STAGE_KEYS, length - step * STAGE_KEYS + COPY_KEYS - 1) / COPY_KEYS;
-        const int stage = (used + step) % stage_count;
-        if (warp > 0 || step * STAGE_KEYS >= length) return;
-        if (threadIdx.x == 0) barrier_expect(arrived + stage, copies * COPY_KEYS * Key::BYTES);
-        __syncwarp();
-        if ((int)threadIdx.x < copies)
-          copy_bulk(stages + stage * STAGE_BYTES + threadIdx.x * COPY_KEYS * Key::BYTES,
-                    sources[step * STAGE_KEYS / COPY_KEYS + threadIdx.x], COPY_KEYS * Key::BYTES,
-                    arrived + stage, normal_policy());
-      };
-      for (int step = 0; step < stage_count; step++) fetch(step);
-
-      const bool alone = end - first == 1;
-      const int mine = alone ? first : min(first + warp, end - 1);
-      const int own_keys = alone || first + warp < end ? visible_to[mine] - first_key : 0;
-      const size_t token = first_token + mine;
-      Queries queries;
-      queries.load(all_queries + token * HEADS * Key::CHUNKS, head_weights + token * weight_pitch,
-                   rotations, keys.ratio == 1 ? 0 : KEY_WIDTH - rotations.dims,
-                   load_fresh(tokens.positions + token));
-      const int steps = divide_up(length, STAGE_KEYS);
-      for (int step = 0; step < steps; step++) {
-        const int stage = (used + step) % stage_count;
-        barrier_wait(arrived + stage, (used + step) / stage_count % 2);
-        for (int tile = alone ? warp : 0; tile < (alone ? warp + 1 : WARPS); tile++) {
-          const int key = step * STAGE_KEYS + 16 * tile;
-          if (key < own_keys)
-            queries.score(scores + (size_t)mine * score_pitch + first_key + key,
-                          stages + stage * STAGE_BYTES + 16 * tile * Key::BYTES, own_keys - key);
-        }
-        fence_async(), __syncthreads();
-        fetch(step + stage_count);
+      for (run.end = run.first; run.end < group_end && row_of[run.end] == run.row; run.end++)
+        visible = max(visible, visible_to(run.end));
+      run.keys = min(visible - run.first_key, item_stages * STAGE_KEYS);
+      if (run.keys <= 0) continue;
+      if (warp == WARPS) {
+        fetch(run, tokens, keys, ring, stages);
+        continue;
       }
-      used += steps;
+
+      sync_first<THREADS>();
+      for (int i = run.first; i < run.end; i++) {
+        const Turn turn =
+            rotations.of(threadIdx.x % Key::CHUNKS,
+                         keys.ratio == 1 ? 0 : KEY_WIDTH - rotations.dims, position_of[i]);
+        const size_t token = first_token + i;
+        pdl_wait();
+        queries[i - run.first].load(all_queries + token * HEADS * Key::CHUNKS,
+                                    head_weights + token * weight_pitch, turn);
+      }
+      sync_first<THREADS>();
+
+      for (int step = 0; step * STAGE_KEYS < run.keys; step++, ring.advance()) {
+        const int first_key = run.first_key + step * STAGE_KEYS + warp % 4 * 32;
+        const int key = first_key + threadIdx.x % 4 * 8 + threadIdx.x % 32 / 4;
+        Keys own;
+        ring.wait_full();
+        own.load(stages + ring.stage * STAGE_BYTES + warp % 4 * 32 * Key::BYTES);
+        release_stage(ring.empty());
+        for (int i = run.first + warp / 4; i < run.end; i += TEAMS) {
+          const int seen = visible_to(i);
+          if (first_key >= seen) continue;
+          const float score = own.score(queries[i - run.first]);
+          const size_t place = (size_t)i * score_pitch + key;
+          u32 peak = scores[place] = key < seen ? sort_key(score) : 0;
+#pragma unroll
+          for (int bit = 4; bit < 32; bit *= 2)
+            peak = max(peak, __shfl_xor_sync(ALL_LANES, peak, bit));
+          if (threadIdx.x % 32 < 4) peaks[place / 8] = peak;
+        }
+      }
     }
   }
+  if (blockIdx.x == 0) pdl_wait();
 }

@@ -1,17 +1,82 @@
 // A block per token lists its `most` best entries in order of position; a tie goes to the earlier.
 //
-// Three histograms, of 11, 11 and 10 bits, find the worst score that is kept. Each warp then counts
-// what it keeps of its own stretch of the entries, and writes that after the warps before it.
+// Among many entries it first picks the `most` best peaks in the same way. The best entries are
+// under those, since each of them beats every entry under a peak that is left out.
 #include "common.cuh"
 
-constexpr int THREADS = 1024, WARPS = THREADS / 32, BINS = 2 * THREADS;
+constexpr int THREADS = 512, BINS = 4 * THREADS;
+constexpr int HELD = 8;   // chunks of four keys that a thread has in shared memory; gpu.py
+constexpr int PEAK = 8;   // entries under each
+constexpr int MANY = 10;  // times `most`
 
-KERNEL(THREADS, 1)
-top(const float* all_scores, const int* count, const int* positions, int* all_picks,
-    int first_token, int pitch, int ratio, int most) {
-  __shared__ int histogram[BINS], found[2];
+// Up to three histograms, of 11, 11 and 10 bits, find the worst key that is kept. Each thread has
+// a stretch of adjacent chunks, and reports what it keeps after the threads before it.
+template <typename Load, typename Report>
+DEVICE void select(int chunks, int most, uint4* held, Load load, Report report) {
+  __shared__ uint4 bins[THREADS];
+  __shared__ int found[3];
+  const int stretch = divide_up(chunks, THREADS), first = threadIdx.x * stretch;
+  const int own = min(stretch, chunks - first);
+  uint4 loaded[HELD];
+#pragma unroll
+  for (int i = 0; i < HELD; i++)
+    if (i < own) loaded[i] = load(first + i);
+  bins[threadIdx.x] = {};
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < HELD; i++)
+    if (i < own) held[i * THREADS + threadIdx.x] = loaded[i];
+  auto visit = [&](auto run) {
+#pragma unroll 2
+    for (int i = 0; i < own; i++) {
+      const uint4 v = i < HELD ? held[i * THREADS + threadIdx.x] : load(first + i);
+      const int index = 4 * (first + i);
+      run(v.x, index), run(v.y, index + 1), run(v.z, index + 2), run(v.w, index + 3);
+    }
+  };
+
+  u32 worst = 0, known = 0;  // the bits found so far, and their mask
+  int wanted = most;         // among the keys that have those bits
+  for (int round = 0; round < 3; round++) {
+    const int shift = max(21 - 11 * round, 0);
+    const u32 mask = ~known >> shift;
+    visit([&](u32 key, int) {
+      if ((key & known) == worst) atomicAdd((int*)bins + (key >> shift & mask), 1);
+    });
+    __syncthreads();
+    const uint4 four = bins[THREADS - 1 - threadIdx.x];
+    bins[THREADS - 1 - threadIdx.x] = {};
+    const int sizes[4] = {(int)four.w, (int)four.z, (int)four.y, (int)four.x};
+    int total = 0, left = wanted - sum_before<THREADS>(four.x + four.y + four.z + four.w, total);
+#pragma unroll
+    for (int i = 0; i < 4; left -= sizes[i++])
+      if (left > 0 && left <= sizes[i])
+        found[0] = BINS - 1 - 4 * threadIdx.x - i, found[1] = left, found[2] = sizes[i];
+    __syncthreads();
+    worst |= (u32)found[0] << shift, known |= mask << shift, wanted = found[1];
+    if (wanted == found[2]) break;
+  }
+
+  int better = 0, tied = 0, total = 0;
+  visit([&](u32 key, int) { better += (key & known) > worst, tied += (key & known) == worst; });
+  better = sum_before<THREADS>(better, total), total = 0;
+  tied = sum_before<THREADS>(tied, total);
+  int place = better + min(tied, wanted);
+  visit([&](u32 key, int index) {
+    const bool ties = (key & known) == worst;
+    if ((key & known) > worst || (ties && tied < wanted)) report(place++, index);
+    tied += ties;
+  });
+  __syncthreads();
+}
+
+KERNEL(THREADS, 2)
+top(const u32* all_scores, const u32* all_peaks, const int* count, const int* positions,
+    int* all_picks, int first_token, int pitch, int ratio, int most) {
+  DYNAMIC_SHARED(shared);
+  int* best_peaks = (int*)((uint4*)shared + HELD * THREADS);
   pdl_release();
-  const int token = first_token + blockIdx.x, lane = threadIdx.x % 32;
+  const int token = first_token + blockIdx.x;
   if (token >= load_fresh(count)) return blockIdx.x ? void() : pdl_wait();
   const int visible = (load_fresh(positions + token) + 1) / ratio;
   int* picks = all_picks + (size_t)token * most;
@@ -21,72 +86,23 @@ top(const float* all_scores, const int* count, const int* positions, int* all_pi
     return;
   }
 
-  // Calls `run` with the keys of four adjacent entries, in all lanes alike. 0 is past the end.
-  const int stretch = divide_up(visible, WARPS * 128) * 128, begin = threadIdx.x / 32 * stretch;
-  auto visit = [&](auto run) {
-    constexpr int AT_ONCE = 4;  // loads in flight
-    const int end = min(begin + stretch, visible);
-    for (int base = begin; base < end; base += AT_ONCE * 128) {
-      float v[AT_ONCE][4];
-#pragma unroll
-      for (int i = 0; i < AT_ONCE; i++)
-        if (base + i * 128 + lane * 4 < end)
-          load_floats<4>(v[i], all_scores + (size_t)blockIdx.x * pitch + base + i * 128 + lane * 4);
-#pragma unroll
-      for (int i = 0; i < AT_ONCE; i++) {
-        const int first = base + i * 128 + lane * 4;
-        u32 keys[4];
-#pragma unroll
-        for (int j = 0; j < 4; j++) keys[j] = first + j < end ? sort_key(v[i][j]) : 0;
-        if (base + i * 128 < end) run(first, keys);
-      }
-    }
-  };
-
-  u32 worst = 0, known = 0;  // the bits found so far, and their mask
-  int wanted = most;         // among the entries that have those bits
-  for (int round = 0; round < 3; round++) {
-    const int shift = max(21 - 11 * round, 0);
-    const u32 mask = ~known >> shift;
-    histogram[threadIdx.x] = histogram[THREADS + threadIdx.x] = 0;
-    __syncthreads();
-    visit([&](int, const u32* keys) {
-#pragma unroll
-      for (int j = 0; j < 4; j++)
-        if (keys[j] && (keys[j] & known) == worst)
-          atomicAdd(histogram + (keys[j] >> shift & mask), 1);
-    });
-    __syncthreads();
-    const int bin = BINS - 1 - 2 * threadIdx.x, upper = histogram[bin], lower = histogram[bin - 1];
-    int total = 0;
-    const int above = sum_before<THREADS>(upper + lower, total);
-    if (above < wanted && wanted <= above + upper + lower) {
-      const bool in_upper = wanted <= above + upper;
-      found[0] = in_upper ? bin : bin - 1, found[1] = wanted - above - (in_upper ? 0 : upper);
-    }
-    __syncthreads();
-    worst |= (u32)found[0] << shift, known |= mask << shift, wanted = found[1];
+  const u32* scores = all_scores + (size_t)blockIdx.x * pitch;
+  const u32* peaks = all_peaks + (size_t)blockIdx.x * pitch / PEAK;
+  enum { PEAKS, UNDER_PEAKS, ALL };
+#pragma unroll 1
+  for (int among = visible > MANY * most ? PEAKS : ALL;; among++) {
+    const u32* keys = among == PEAKS ? peaks : scores;
+    int* list = among == PEAKS ? best_peaks : picks;
+    auto place_of = [&](u32 index) {
+      return among == UNDER_PEAKS ? best_peaks[index / PEAK] * PEAK + index % PEAK : index;
+    };
+    const int size = among == PEAKS ? divide_up(visible, PEAK)
+                     : among == ALL ? visible
+                                    : most * PEAK;
+    select(
+        divide_up(size, 4), most, (uint4*)shared,
+        [&](int chunk) { return load_fresh((const uint4*)(keys + place_of(4 * chunk))); },
+        [&](int place, int index) { list[place] = place_of(index); });
+    if (among != PEAKS) return;
   }
-
-  int better = 0, tied = 0, total = 0;
-  visit([&](int, const u32* keys) {
-#pragma unroll
-    for (int j = 0; j < 4; j++) better += keys[j] > worst, tied += keys[j] == worst;
-  });
-  better = __shfl_sync(ALL_LANES, sum_before<THREADS>(better, total), 0), total = 0;
-  tied = __shfl_sync(ALL_LANES, sum_before<THREADS>(tied, total), 0);
-  visit([&](int first, const u32* keys) {
-    int mine = 0;  // the better ones, and above 16 bits the tied
-#pragma unroll
-    for (int j = 0; j < 4; j++) mine += (keys[j] > worst) + ((keys[j] == worst) << 16);
-    const int through = lanes_through(mine), all = __shfl_sync(ALL_LANES, through, 31);
-    int before = better + (through - mine) % 65536, ties = tied + (through - mine) / 65536;
-#pragma unroll
-    for (int j = 0; j < 4; j++) {
-      if (keys[j] > worst || (keys[j] == worst && ties < wanted))
-        picks[before + min(ties, wanted)] = first + j;
-      before += keys[j] > worst, ties += keys[j] == worst;
-    }
-    better += all % 65536, tied += all / 65536;
-  });
 }

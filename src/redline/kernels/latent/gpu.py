@@ -20,8 +20,9 @@ from redline.kernels.sparse import Arena, LatentNorms, SparseCache
 from redline.spec.sparse_cache import Ring
 from redline.spec.sparse_sizes import RowFormat
 
-# As in attend.cu.
-_KEYS, _VALUES, _MAX_SPLITS, _THREADS = 32, 512, 20, 256
+# As in attend.cu, splits.cuh and fold.cu.
+_KEYS, _VALUES, _SPLIT_KEYS, _MAX_SPLITS, _THREADS = 32, 512, 64, 20, 384
+_STORED_FLOATS, _FOLD_THREADS, _FOLD_BLOCKS = 8 * (_VALUES + 2), 128, 8
 _MAX_STAGES, _BARRIER_BYTES, _STATIC_BYTES = 4, 16, 1024
 
 
@@ -75,13 +76,8 @@ def keep(
 
 
 class SparseAttention:
-    """Owns the counters by which the blocks of one token find out which finished last."""
-
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._arrivals = torch.zeros(
-            runtime.card.processors, dtype=torch.int32, device=runtime.device
-        )
 
     def latent(
         self,
@@ -132,20 +128,34 @@ class SparseAttention:
         tiles, narrow, pitch = 2 if heads > 8 else 1, row.item_bytes == 1, 2 * row.width + 16
         units = len(queries) * -(-heads // (8 * tiles))
         out = queries.new_empty(len(queries), heads * _VALUES)
-        size = min(units, card.processors // 2) * _MAX_SPLITS * 20 * tiles * _THREADS
-        partials = queries.new_empty(size, dtype=torch.float32)
+        entries, most = cache.layer.entries, 0 if picks is None else picks.shape[1]
+        splits = _MAX_SPLITS if entries and not most else -(-(window + most) // _SPLIT_KEYS)
+        # A second launch costs as much as two splits.
+        pieces = max(1, min(splits, _MAX_SPLITS, card.processors // units)) if splits > 2 else 1
+        size = units * tiles * _MAX_SPLITS * _STORED_FLOATS if pieces > 1 else 0
+        stored = queries.new_empty(size, dtype=torch.float32)
 
         per_head = 4 * (_KEYS + 4) * (4 if narrow else 1) + 2 * (_KEYS + 8) + 12
         fixed = (_KEYS if narrow else 8 * tiles) * pitch + 8 * tiles * per_head
         copied = -(-row.nbytes // 16) * 16 if narrow else pitch
         stage_bytes = _KEYS * (copied + 1) + _BARRIER_BYTES
         stages = min(_MAX_STAGES, (card.shared_bytes - _STATIC_BYTES - fixed) // stage_bytes)
-        sizes = {"HEADS": heads, "QUERY_DIM": queries.shape[1] // heads, "WINDOW": window}
+        sizes, cuts = (
+            {"HEADS": heads, "WINDOW": window},
+            (entries.ratio if entries else 0, most, pieces),
+        )
+        defines = {"QUERY_DIM": queries.shape[1] // heads, "PIECES": pieces > 1}
         self._runtime.launch(
-            kernel("latent/attend.cu", _THREADS + 32, **sizes, **format_defines("ROW", row)),
-            min(units * _MAX_SPLITS, card.processors),
-            *(*inputs, pool_of(cache.arena, cache.layer.entries), partials, self._arrivals, out),
-            *(0 if picks is None else picks.shape[1], float(scale), float(eps), stages),
+            kernel("latent/attend.cu", _THREADS, **sizes, **defines, **format_defines("ROW", row)),
+            min(units * pieces, card.processors),
+            *(*inputs, pool_of(cache.arena, entries), stored, out),
+            *(*cuts, float(scale), float(eps), stages),
             shared=fixed + stages * stage_bytes,
         )
+        if pieces > 1:
+            fold, blocks = (
+                kernel("latent/fold.cu", _FOLD_THREADS, **sizes),
+                units * tiles * _FOLD_BLOCKS,
+            )
+            self._runtime.launch(fold, blocks, stored, *inputs[4:6], out, *cuts)
         return out

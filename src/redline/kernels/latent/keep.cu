@@ -6,8 +6,17 @@
 constexpr int THREADS = 256;
 
 DEVICE void copy_row(u8* to, const u8* from, int bytes, int thread, int threads) {
-  for (int i = thread; i < bytes / 8; i += threads)
-    ((uint2*)to)[i] = load_fresh((const uint2*)from + i);
+  constexpr int AT_ONCE = 4;  // loads in flight
+  for (int first = thread; first < bytes / 8; first += AT_ONCE * threads) {
+    uint2 v[AT_ONCE];
+#pragma unroll
+    for (int i = 0; i < AT_ONCE; i++)
+      if (first + i * threads < bytes / 8)
+        v[i] = load_fresh((const uint2*)from + first + i * threads);
+#pragma unroll
+    for (int i = 0; i < AT_ONCE; i++)
+      if (first + i * threads < bytes / 8) ((uint2*)to)[first + i * threads] = v[i];
+  }
 }
 
 KERNEL(THREADS, 1)
@@ -16,10 +25,10 @@ keep(Tokens tokens, RowRing first, RowRing second, RowRing third, int rings, con
   pdl_release();
   const int index = blockIdx.x / rings, kind = blockIdx.x % rings;
   const RowRing ring = kind == 0 ? first : kind == 1 ? second : third;
-  const bool real = index < load_fresh(SNAPSHOTS ? snapshot_count : tokens.count);
-  pdl_wait();
-  if (!real) return;
+  if (index >= load_fresh(SNAPSHOTS ? snapshot_count : tokens.count))
+    return blockIdx.x ? void() : pdl_wait();
   if (SNAPSHOTS) {
+    pdl_wait();
     const int row = load_fresh(snapshots + 3 * index), end = load_fresh(snapshots + 3 * index + 1);
     const int table = load_fresh(snapshots + 3 * index + 2);
     if (tokens.find(row, end - 1) < 0) return;
@@ -30,6 +39,9 @@ keep(Tokens tokens, RowRing first, RowRing second, RowRing third, int rings, con
   }
   const int row = load_fresh(tokens.rows + index), position = load_fresh(tokens.positions + index);
   u8* to = ring.slot(row, position);
-  if (tokens.find(row, position + ring.slots) < 0)  // the slot's last writer
-    copy_row(to, ring.fresh + (size_t)index * ring.row_bytes, ring.row_bytes, threadIdx.x, THREADS);
+  const bool last_writer = tokens.find(row, position + ring.slots) < 0;
+  pdl_wait();
+  if (last_writer)
+    copy_row(to, ring.fresh + (size_t)index * ring.fresh_pitch, ring.row_bytes, threadIdx.x,
+             THREADS);
 }

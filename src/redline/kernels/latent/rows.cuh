@@ -40,7 +40,7 @@ struct RowFormat {
 
   // By whole warps, with adjacent chunks in adjacent lanes. Chunks past the row's end do nothing.
   static DEVICE void write(u8* row, int chunk, const float* v) {
-    u32 peak = 0;  // as bits, so that NaN is the largest. e4m3's is read as a number
+    u32 peak = 0;  // as bits, so that NaN is the largest
 #pragma unroll
     for (int i = 0; i < 8; i++) peak = max(peak, __float_as_uint(v[i]) & 0x7fffffff);
 #pragma unroll
@@ -71,22 +71,33 @@ struct RowFormat {
   }
 };
 
-struct Rotations {
-  const float* table;
-  int dims;
+// Rotates the adjacent pairs of one chunk, or leaves them.
+struct Turn {
+  bool turns;
+  float cos[4], sin[4];
 
-  // Turns a chunk's adjacent pairs, if it lies in the dimensions that start at `first`.
-  DEVICE void turn(float* v, int chunk, int first, int position) const {
-    const int at = chunk * 8 - first;
-    if (at < 0 || at >= dims) return;
-    const float* row = table + (size_t)position * dims + at / 2;
-    const float4 c = *(const float4*)row, s = *(const float4*)(row + dims / 2);
-    const float cos[4] = {c.x, c.y, c.z, c.w}, sin[4] = {s.x, s.y, s.z, s.w};
+  DEVICE void apply(float* v) const {
+    if (!turns) return;
 #pragma unroll
     for (int i = 0; i < 4; i++) {
       const float a = v[2 * i], b = v[2 * i + 1];
       v[2 * i] = fmaf(a, cos[i], -b * sin[i]), v[2 * i + 1] = fmaf(b, cos[i], a * sin[i]);
     }
+  }
+};
+
+struct Rotations {
+  const float* table;
+  int dims;
+
+  // The rotated dimensions start at `first`. The table is seldom in L2, so ask early.
+  DEVICE Turn of(int chunk, int first, int position) const {
+    const int at = chunk * 8 - first;
+    if (at < 0 || at >= dims) return {false};
+    const float* row = table + (size_t)position * dims + at / 2;
+    Turn turn = {true};
+    load_floats<4>(turn.cos, row), load_floats<4>(turn.sin, row + dims / 2);
+    return turn;
   }
 };
 
@@ -125,7 +136,7 @@ struct RowRing {
   u8* arena;
   const int* tables;
   const u8* fresh;  // the rows of this step's tokens
-  int page_bytes, row_bytes, table_pages, first, slots;
+  int page_bytes, row_bytes, fresh_pitch, table_pages, first, slots;
 
   DEVICE u8* slot(int table, int position) const {
     const int index = first + position % slots, per_page = page_bytes / row_bytes;
@@ -137,6 +148,6 @@ struct RowRing {
   DEVICE const u8* recent(const Tokens& tokens, int row, int position) const {
     const u8* kept = slot(row, position);
     const int token = tokens.find(row, position);
-    return token < 0 ? kept : fresh + (size_t)token * row_bytes;
+    return token < 0 ? kept : fresh + (size_t)token * fresh_pitch;
   }
 };

@@ -32,6 +32,8 @@ store(const uint4* x, const float* query_gain, const float* row_gain, const floa
   u8* to = nullptr;
   if (kind == 1) to = fresh ? fresh + token * Row::BYTES : entries.entry(tokens, row, position);
   if (kind == 2) to = keys.entry(tokens, row, position);
+  const Turn turn =
+      kind ? rotations.of(chunk, kind == 1 ? ROW_WIDTH - rotations.dims : 0, position) : Turn{};
   pdl_wait();
   const int first_chunk = (kind > 0) * RANK / 8 + (kind > 1) * Row::CHUNKS;
   if (chunk * 8 < width) unpack_bf16x8(v, load_fresh(x + token * pitch + first_chunk + chunk));
@@ -63,7 +65,7 @@ store(const uint4* x, const float* query_gain, const float* row_gain, const floa
     if (chunk * 8 < RANK) queries[token * (RANK / 8) + chunk] = pack_bf16x8(v);
     return;
   }
-  rotations.turn(v, chunk, kind == 1 ? ROW_WIDTH - rotations.dims : 0, position);
+  turn.apply(v);
   if (kind == 1)
     Row::write(to, chunk, v);
   else

@@ -64,6 +64,10 @@ class Products:
         product = dense_product(weights, len(x), fp32, slices)
         return self._launch(product, x, weights, count, None, self._lead(weights))
 
+    def aside(self, x: Tensor, weights: Tiled, count: Tensor, fp32: bool) -> Tensor:
+        product = dense_product(weights, len(x), fp32)
+        return self._launch(product, x, weights, count, None, None, True)
+
     def grouped(self, x: Tensor, weights: Tiled, count: Tensor) -> Tensor:
         """Each of the stacked matrices takes the start of its own part of a token."""
         self._follow(weights, 1)

@@ -142,6 +142,11 @@ route(const float* logits, const int* count, int* ids, float* weights, int* slot
   const bool alone = gridDim.x == 1;
   if (threadIdx.x < ALL_EXPERTS) tokens_of[threadIdx.x] = 0;
   if (threadIdx.x < EXPERTS) wanted[threadIdx.x] = 0;
+  if constexpr (SCORING && !HASHED) {
+    __shared__ float bias[EXPERTS];
+    if (threadIdx.x < EXPERTS) bias[threadIdx.x] = rule.bias[threadIdx.x];
+    rule.bias = bias;
+  }
   __syncthreads();
   pdl_wait();
 

@@ -42,6 +42,7 @@ from redline.spec.step import PAGE_TOKENS
 
 _RANK, _VALUES, _ROPE, _KEY, _QUERY, _EPS = 320, 512, 64, 128, 256, 1e-6
 _SCALE = 0.1
+_STREAM_ERROR = 5e-5  # their logits' products keep 16 bits of each operand
 _ALIGNMENT = 128  # of the first token that is run, so that no block of entries is cut
 
 
@@ -50,6 +51,11 @@ class _Output(NamedTuple):
     rows: Tensor | None
     picks: Tensor | None
     mixed: Tensor
+
+
+def _settle(count: Tensor) -> None:
+    """Stands for the product that a model has here. A plain launch waits for all before it."""
+    count.clone()
 
 
 def _shape(case: SparseCase) -> ModelShape:
@@ -142,11 +148,14 @@ class _Layer:
         x = {name: values[own] for name, values in self.x.items()}
         tails = [(tail, values[own]) for values, _, tail, _ in self.compressors]
         places, picks = kernels.locate(batch), None
+        _settle(batch.count)
         query, rows = kernels.store_latents(x["down"], self.norms, rotations, cache, batch)
         for (tail, values), (_, weights, _, pool) in zip(tails, self.compressors, strict=True):
             kernels.compress(values, weights, rotations, cache.arena, tail, pool, places, batch)
+        _settle(batch.count)
         if cache.layer.keys:
             picks = kernels.pick(x["index"], x["weights"], self.case.picks, rotations, cache, batch)
+            _settle(batch.count)
         if cache.layer.window is None or rows is None:
             assert picks is not None
             given = x["absorbed"], x["queries"], picks, _SCALE, rotations
@@ -238,27 +247,37 @@ def _pick_error(picks: Tensor, scores: Tensor, visible: Tensor) -> float:
 
 def check_streams(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
     sparse, tokens, hidden = GpuSparseKernels(kernels.runtime), sizes.batches[-1], 2 * sizes.hidden
-    old, shares = inputs.normal(tokens, 4 * hidden).float(), inputs.around_one(tokens, 20)
+    old = inputs.normal(tokens, 4 * hidden).float()
     values, parts = inputs.normal(tokens, 3, hidden), inputs.around_one(tokens, 2)
-    written = streams.write(old, (values[:, :2] * parts[..., None]).sum(1) + values[:, 2], shares)
-    for logits in 24, 4:
-        projection = inputs.normal(logits, 4 * hidden).float() * (4 * hidden) ** -0.5
+
+    def connection(logits: int) -> StreamWeights:
+        projection = inputs.normal(logits, 4 * hidden, dtype=torch.float32) * (4 * hidden) ** -0.5
         small = inputs.normal(logits).float(), inputs.around_one(3), inputs.around_one(hidden)
-        weights = StreamWeights(StreamShape(count=4, rounds=20, eps=1e-6), projection, *small, _EPS)
+        return StreamWeights(StreamShape(count=4, rounds=20, eps=1e-6), projection, *small, _EPS)
 
-        def run(
-            count: Tensor, old: Tensor, shares: Tensor, values: Tensor, parts: Tensor
-        ) -> Tensor:
-            branch = Branch(values[:, :2].flatten(0, 1), parts, values[:, 2].contiguous())
-            x, new_shares = sparse.mix_streams(old, (branch, shares), weights, count)  # noqa: B023
-            return torch.cat([old / 100, x.float(), 100 * new_shares], 1)
+    first, output = connection(24), (values[:, :2] * parts[..., None]).sum(1) + values[:, 2]
+    written = streams.write(old, output, streams.read(old, first)[1])
 
-        x, new_shares = streams.read(written, weights)
-        expected, columns = (
-            torch.cat([written / 100, x, 100 * new_shares], 1),
-            [old, shares, values, parts],
+    def run(second: StreamWeights, count: Tensor, old: Tensor, *rest: Tensor) -> list[Tensor]:
+        values, parts = rest
+        branch = Branch(values[:, :2].flatten(0, 1), parts, values[:, 2].contiguous())
+        _, shares = sparse.mix_streams(old, None, first, count)
+        _settle(count)
+        return [old, sparse.mix_streams(old, (branch, shares), second, count)[0]]
+
+    for name, second, part, expected, limit in (
+        ("written", first, 0, written, _STREAM_ERROR),
+        ("read", first, 1, streams.read(written, first)[0], BF16_ERROR),
+        ("read last", last := connection(4), 1, streams.read(written, last)[0], BF16_ERROR),
+    ):
+        yield across_batches(
+            f"streams, {name}",
+            lambda *given: run(second, *given)[part],  # noqa: B023
+            [old, values, parts],
+            expected,
+            sizes,
+            limit,
         )
-        yield across_batches(f"streams, {logits} logits", run, columns, expected, sizes)
 
 
 def check_sparse_products(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:

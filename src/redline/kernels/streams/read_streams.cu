@@ -1,56 +1,43 @@
-// A block per token weighs the four streams into a branch's input, and norms it. Its last warp
-// meanwhile makes the shares with which that branch will be written back.
+// A block per token weighs the four streams into a branch's input, and norms it. It also leaves the
+// logits of the shares with which that branch will be written back.
 //
 //   HIDDEN, LOGITS
 #include "common.cuh"
 
-constexpr int STREAMS = 4, WORKERS = (HIDDEN + 255) / 256 * 32, THREADS = WORKERS + 32;
-constexpr int SEGMENTS = HIDDEN / 128, SHARES = STREAMS + STREAMS * STREAMS;
-
-// Sinkhorn's normalization. Lanes 8 to 23 have the matrix's logits, by rows.
-DEVICE float balance(float logit, int rounds, float eps) {
-  float v = __shfl_sync(ALL_LANES, logit, 2 * STREAMS + threadIdx.x % 16);
-  v = fast_exp2((v - lanes_max<1, 4>(v)) * LOG2_E);
-  v = fmaf(v, fast_reciprocal(lanes_sum<1, 4>(v)), eps);
-  for (int round = 0; round < rounds; round++) {
-    if (round) v *= fast_reciprocal(lanes_sum<1, 4>(v) + eps);
-    v *= fast_reciprocal(lanes_sum<4, 16>(v) + eps);
-  }
-  return v;
-}
+constexpr int STREAMS = 4, WARPS = (HIDDEN + 255) / 256, THREADS = WARPS * 32;
+constexpr int SEGMENTS = HIDDEN / 128;
 
 KERNEL(THREADS, 1)
 read_streams(const float* streams, const float* sums, const float* offsets, const float* scales,
-             const float* gain, const int* count, uint4* x, float* shares, int rounds, float eps,
+             const float* gain, const int* count, uint4* x, float* later_logits, float eps,
              float norm_eps) {
-  __shared__ float squares_of[WORKERS / 32];
+  __shared__ float by_warp[WARPS][32], squares_of[WARPS];
   pdl_release();
   const size_t token = blockIdx.x;
   if (token >= load_fresh(count)) return token ? void() : pdl_wait();
-  const int lane = threadIdx.x % 32, column = min((int)threadIdx.x * 8, HIDDEN - 8);
-  const int own = min(lane, LOGITS - 1);
-  const float offset = offsets[own], scale = scales[min(own / STREAMS, 2)];
-  float gains[8], v[STREAMS][8], parts[SEGMENTS], sum = 0.f;
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, own = min(lane, LOGITS - 1);
+  const int column = min((int)threadIdx.x * 8, HIDDEN - 8);
+  const float offset = load_fresh(offsets + own),
+              scale = load_fresh(scales + min(own / STREAMS, 2));
+  float gains[8], v[STREAMS][8], parts[2] = {}, sum = 0.f;
   load_floats<8>(gains, gain + column);
   pdl_wait();
 #pragma unroll
-  for (int i = 0; i < SEGMENTS; i++)
-    parts[i] = load_fresh(sums + (token * SEGMENTS + i) * 32 + min(lane, LOGITS));
+  for (int i = 0; i < 2; i++)
+    if (2 * warp + i < SEGMENTS)
+      parts[i] = load_fresh(sums + (token * SEGMENTS + 2 * warp + i) * 32 + lane);
 #pragma unroll
   for (int j = 0; j < STREAMS; j++)
     load_floats<8>(v[j], streams + (token * STREAMS + j) * HIDDEN + column);
+  by_warp[warp][lane] = parts[0] + parts[1];
+  __syncthreads();
 #pragma unroll
-  for (int i = 0; i < SEGMENTS; i++) sum += parts[i];
-  const float mean_square = __shfl_sync(ALL_LANES, sum, LOGITS) / (STREAMS * HIDDEN);
+  for (int from = 0; from < WARPS; from++) sum += by_warp[from][lane];
+  const float mean_square = __shfl_sync(ALL_LANES, sum, 31) * (1.f / (STREAMS * HIDDEN));
   const float logit = fmaf(sum * rsqrtf(mean_square + norm_eps), scale, offset);
+  if (threadIdx.x >= STREAMS && threadIdx.x < LOGITS)
+    later_logits[token * (LOGITS - STREAMS) + lane - STREAMS] = logit;
 
-  if (threadIdx.x >= WORKERS) {
-    if (LOGITS == STREAMS) return;
-    const float mixed = balance(logit, rounds, eps);
-    if (lane / STREAMS == 1) shares[token * SHARES + lane - STREAMS] = 2.f * fast_sigmoid(logit);
-    if (lane < 16) shares[token * SHARES + STREAMS + lane] = mixed;
-    return;
-  }
   const bool real = threadIdx.x * 8 < HIDDEN;
   float out[8] = {}, squares = 0.f;
 #pragma unroll
@@ -61,9 +48,10 @@ read_streams(const float* streams, const float* sums, const float* offsets, cons
   }
 #pragma unroll
   for (int i = 0; i < 8; i++) squares = fmaf(out[i], out[i], squares);
-  squares_of[threadIdx.x / 32] = lanes_sum(real ? squares : 0.f);
-  sync_first<WORKERS>();
-  squares = lanes_sum(lane < WORKERS / 32 ? squares_of[lane] : 0.f);
+  squares = lanes_sum(real ? squares : 0.f);
+  if (lane == 0) squares_of[warp] = squares;
+  __syncthreads();
+  squares = lanes_sum(lane < WARPS ? squares_of[lane] : 0.f);
   const float factor = rsqrtf(fmaf(squares, 1.f / HIDDEN, norm_eps));
 #pragma unroll
   for (int i = 0; i < 8; i++) out[i] = out[i] * factor * gains[i];

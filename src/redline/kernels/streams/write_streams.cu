@@ -1,71 +1,141 @@
 // Writes a branch into the four streams, and starts on the logits with which the next reads them.
 //
-// A block has one segment of the columns, with that part of the projection in shared memory, and
-// half a warp takes a token. read_streams.cu adds the segments' sums in order.
+// A block has one segment of the columns, and keeps that part of the projection in registers. Lane
+// 4 g + t has eight columns of token g. read_streams.cu adds the segments' sums in order.
+//
+// The streams and the branch's logits are settled, so Sinkhorn's long chain runs before the wait.
 //
 //   LOGITS  0 where nothing reads the streams next
 #include "branch.cuh"
 
-constexpr int STREAMS = 4, THREADS = 256, AT_ONCE = THREADS / 16;
-constexpr int SEGMENT = 128, SEGMENTS = HIDDEN / SEGMENT, SHARES = STREAMS + STREAMS * STREAMS;
+constexpr int STREAMS = 4, WARPS = 4, THREADS = WARPS * 32, AT_ONCE = 8;  // tokens
+constexpr int SEGMENT = WARPS * 32, SEGMENTS = HIDDEN / SEGMENT;
+constexpr int SHARES = STREAMS + STREAMS * STREAMS, EIGHTS = (LOGITS + 7) / 8;
 
-KERNEL(THREADS, 1)
-write_streams(float* streams, Branch branch, const float* all_shares, const float* projection,
-              const int* count, float* sums) {
-  DYNAMIC_SHARED(shared);
-  float4* weights = (float4*)shared;  // [LOGITS][STREAMS][2][16]
-  pdl_release();
-  const int tokens = load_fresh(count), segment = blockIdx.x % SEGMENTS, part = threadIdx.x % 16;
-  const int first_token = blockIdx.x / SEGMENTS * AT_ONCE, column = segment * SEGMENT + part * 8;
-  if (first_token >= tokens) return blockIdx.x ? void() : pdl_wait();
-  for (int i = threadIdx.x; i < LOGITS * STREAMS * 32; i += THREADS)
-    copy_async_16(weights + i, projection + i / 32 * HIDDEN + column + i / 16 % 2 * 4);
-  wait_for_copies();
-  __syncthreads();
-  pdl_wait();
-
-  for (int base = first_token + threadIdx.x / 32 * 2; base < tokens;
-       base += gridDim.x / SEGMENTS * AT_ONCE) {
-    const bool real = base + threadIdx.x / 16 % 2 < tokens;
-    const size_t token = real ? base + threadIdx.x / 16 % 2 : base;
-    float* mine = streams + token * STREAMS * HIDDEN + column;
-    float v[STREAMS][8];
+// Scales the rows of a square matrix to sum to one, or with strides (1, STREAMS) its columns.
+template <int BETWEEN, int WITHIN>
+DEVICE void normalize(float* matrix, float eps) {
 #pragma unroll
-    for (int j = 0; j < STREAMS; j++) load_floats<8>(v[j], mine + j * HIDDEN);
+  for (int i = 0; i < STREAMS; i++) {
+    float* v = matrix + i * BETWEEN;
+    const float factor =
+        fast_reciprocal((v[0] + v[WITHIN]) + (v[2 * WITHIN] + v[3 * WITHIN] + eps));
+#pragma unroll
+    for (int j = 0; j < STREAMS; j++) v[j * WITHIN] *= factor;
+  }
+}
+
+// From logits, in place.
+DEVICE void make_shares(float* shares, int rounds, float eps) {
+  float* matrix = shares + STREAMS;
+#pragma unroll
+  for (int i = 0; i < STREAMS; i++) {
+    float* v = matrix + i * STREAMS;
+    const float top = fmaxf(fmaxf(v[0], v[1]), fmaxf(v[2], v[3]));
+#pragma unroll
+    for (int j = 0; j < STREAMS; j++) v[j] = fast_exp2((v[j] - top) * LOG2_E);
+    shares[i] = 2.f * fast_sigmoid(shares[i]);
+  }
+  normalize<STREAMS, 1>(matrix, 0.f);
+#pragma unroll
+  for (int i = 0; i < STREAMS * STREAMS; i++) matrix[i] += eps;
+  normalize<1, STREAMS>(matrix, eps);
+#pragma unroll 1
+  for (int round = 1; round < rounds; round++)
+    normalize<STREAMS, 1>(matrix, eps), normalize<1, STREAMS>(matrix, eps);
+}
+
+// Two fp32 numbers become a pair of bf16, and a pair of what that leaves: 16 bits of each.
+DEVICE void split_pair(float* v) {
+  const u32 high = to_bf16x2(v[0], v[1]);
+  v[1] = __uint_as_float(to_bf16x2(v[0] - low_bf16(high), v[1] - high_bf16(high)));
+  v[0] = __uint_as_float(high);
+}
+
+KERNEL(THREADS, 2)
+write_streams(float* streams, Branch branch, const float* logits, const float* projection,
+              const int* count, float* sums, int rounds, float eps) {
+  __shared__ float by_warp[WARPS][AT_ONCE][32 + 4];  // the logits, and then the squares
+  pdl_release();
+  const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  const int segment = blockIdx.x % SEGMENTS, column = segment * SEGMENT + warp * 32 + t * 8;
+  const int first_token = blockIdx.x / SEGMENTS * AT_ONCE, tokens = load_fresh(count);
+  if (first_token >= tokens) return blockIdx.x ? void() : pdl_wait();
+  float w[EIGHTS + !EIGHTS][STREAMS * 8];
+#pragma unroll
+  for (int i = 0; i < EIGHTS * STREAMS; i++) {
+    const int logit = min(i / STREAMS * 8 + g, LOGITS - 1);
+    load_floats<8>(w[i / STREAMS] + i % STREAMS * 8,
+                   projection + (logit * STREAMS + i % STREAMS) * HIDDEN + column);
+  }
+  if (!PARTS) pdl_wait();
+
+  for (int base = first_token; base < tokens; base += gridDim.x / SEGMENTS * AT_ONCE) {
+    const size_t token = min(base + g, tokens - 1);
+    float* mine = streams + token * STREAMS * HIDDEN + column;
+    float v[STREAMS * 8], shares[SHARES];
+    if (PARTS) load_floats<SHARES>(shares, logits + token * SHARES);
+#pragma unroll
+    for (int j = 0; j < STREAMS; j++) load_floats<8>(v + 8 * j, mine + j * HIDDEN);
+    if (PARTS) make_shares(shares, rounds, eps);
+    if (base == first_token) {
+#pragma unroll
+      for (int i = 0; i < EIGHTS * 16; i++) split_pair(w[i / 16] + i % 16 * 2);
+    }
     if constexpr (PARTS > 0) {
-      float shares[SHARES], output[8];
-      load_floats<SHARES>(shares, all_shares + token * SHARES);
+      float output[8];
+      pdl_wait();
       branch.sum(output, token, column);
 #pragma unroll
       for (int i = 0; i < 8; i++) {
-        const float old[STREAMS] = {v[0][i], v[1][i], v[2][i], v[3][i]};
+        const float old[STREAMS] = {v[i], v[8 + i], v[16 + i], v[24 + i]};
 #pragma unroll
         for (int k = 0; k < STREAMS; k++) {
-          v[k][i] = shares[k] * output[i];
+          v[8 * k + i] = shares[k] * output[i];
 #pragma unroll
           for (int j = 0; j < STREAMS; j++)
-            v[k][i] = fmaf(shares[STREAMS + j * STREAMS + k], old[j], v[k][i]);
+            v[8 * k + i] = fmaf(shares[STREAMS + j * STREAMS + k], old[j], v[8 * k + i]);
         }
       }
 #pragma unroll
       for (int j = 0; j < STREAMS; j++)
-        if (real) store_floats<8>(mine + j * HIDDEN, v[j]);
+        if (base + g < tokens) store_floats<8>(mine + j * HIDDEN, v + 8 * j);
     }
     if (!LOGITS) continue;
 
-    float* to = sums + (token * SEGMENTS + segment) * 32;  // the logits, and then the squares
-#pragma unroll 5
-    for (int logit = 0; logit <= LOGITS; logit++) {
+    // An operand's top rows are the weights' high parts, and its bottom rows what those leave.
+    float squares = 0.f, dots[EIGHTS + !EIGHTS][2][4] = {};
+#pragma unroll
+    for (int i = 0; i < STREAMS * 8; i += 4) {
+      squares +=
+          fmaf(v[i], v[i], v[i + 1] * v[i + 1]) + fmaf(v[i + 2], v[i + 2], v[i + 3] * v[i + 3]);
+      split_pair(v + i), split_pair(v + i + 2);
+#pragma unroll
+      for (int n = 0; n < 2 * EIGHTS; n++) {
+        const float* four = w[n / 2] + i;
+        const u32 a[4] = {__float_as_uint(four[0]), __float_as_uint(four[1]),
+                          __float_as_uint(four[2]), __float_as_uint(four[3])};
+        mma(dots[n / 2][n % 2], a, __float_as_uint(v[i + n % 2]),
+            __float_as_uint(v[i + 2 + n % 2]));
+      }
+    }
+    squares = lanes_sum<1, 4>(squares);
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < 2 * EIGHTS; i++) {
+      const float (*c)[4] = dots[i / 2];
+      const int j = i % 2;
+      by_warp[warp][2 * t + j][i / 2 * 8 + g] = c[0][j] + (c[0][2 + j] + (c[1][j] + c[1][2 + j]));
+    }
+    if (t == 0) by_warp[warp][g][31] = squares;
+    __syncthreads();
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int i = warp; i < warp + AT_ONCE; i += WARPS) {
       float sum = 0.f;
 #pragma unroll
-      for (int i = 0; i < 2 * STREAMS; i++) {
-        const float* x = v[i / 2] + i % 2 * 4;
-        const float4 w = logit < LOGITS ? weights[(logit * 2 * STREAMS + i) * 16 + part]
-                                        : make_float4(x[0], x[1], x[2], x[3]);
-        sum += fmaf(w.w, x[3], fmaf(w.z, x[2], fmaf(w.y, x[1], w.x * x[0])));
-      }
-      sum = lanes_sum<1, 16>(sum);
-      if (real && part == 0) to[logit] = sum;
+      for (int from = 0; from < WARPS; from++) sum += by_warp[from][i][lane < LOGITS ? lane : 31];
+      if (base + i < tokens) sums[((size_t)(base + i) * SEGMENTS + segment) * 32 + lane] = sum;
     }
   }
 }

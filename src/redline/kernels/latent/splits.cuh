@@ -1,0 +1,103 @@
+// How sparse attention cuts a token's rows into splits, and folds their results in order.
+//
+// The order of the sums depends only on how many rows a token sees. It makes no difference whether
+// one block folds all the splits, or several `pieces` store theirs for fold.cu.
+//
+//   HEADS
+//   WINDOW  positions; 0 for GLM-5
+#pragma once
+#include "rows.cuh"
+
+constexpr int VALUES = 512, TILES = HEADS > 8 ? 2 : 1, BLOCK_HEADS = 8 * TILES;
+constexpr int PARTS = (HEADS + BLOCK_HEADS - 1) / BLOCK_HEADS;
+constexpr int SPLIT_KEYS = 64, MAX_SPLITS = 20;  // gpu.py
+
+// A token, with a tile of its heads.
+struct Unit {
+  int token, first_head, row, position;
+  int recent, keys;  // rows of the window, and in all
+  int split_keys, splits;
+
+  // `ratio` is 0 without entries, and `most` is 0 where all that are visible count.
+  DEVICE Unit(int index, const Tokens& tokens, int ratio, int most) {
+    token = index / PARTS, first_head = index % PARTS * BLOCK_HEADS;
+    row = load_fresh(tokens.rows + token), position = load_fresh(tokens.positions + token);
+    const int visible = ratio ? (position + 1) / ratio : 0;
+    recent = min(position + 1, WINDOW);
+    keys = recent + (most ? min(visible, most) : visible);
+    split_keys = divide_up(keys, SPLIT_KEYS * MAX_SPLITS) * SPLIT_KEYS;
+    splits = divide_up(keys, split_keys);
+  }
+
+  DEVICE int first_split(int piece, int pieces) const { return divide_up(splits * piece, pieces); }
+  DEVICE int first_key(int split) const { return min(keys, split * split_keys); }
+};
+
+// Of a softmax, in powers of two: its largest logit, and its total.
+struct Mass {
+  float top, total;
+};
+
+// An unnormalized average of 16 values for 8 heads, in a warp. In lane 4 g + t, sums[i] is value
+// g + 8 (i / 2) of head 2 t + i % 2.
+struct __align__(16) Average {
+  float sums[4];
+};
+
+// M averages for the same heads.
+template <int M>
+struct Partial {
+  Average averages[M];
+  Mass masses[2];
+
+  DEVICE void fold(const Partial& next) {
+#pragma unroll
+    for (int h = 0; h < 2; h++) {
+      const float top = fmaxf(masses[h].top, next.masses[h].top);
+      const float mine = fast_exp2(masses[h].top - top),
+                  theirs = fast_exp2(next.masses[h].top - top);
+      masses[h] = {top, fmaf(masses[h].total, mine, next.masses[h].total * theirs)};
+#pragma unroll
+      for (int i = 0; i < 2 * M; i++) {
+        float& sum = averages[i / 2].sums[i % 2 * 2 + h];
+        sum = fmaf(sum, mine, next.averages[i / 2].sums[i % 2 * 2 + h] * theirs);
+      }
+    }
+  }
+
+  // `tile` counts heads in eights. A window's result is rotated back by the token's own position.
+  DEVICE void write(u16* out, const Unit& unit, int tile, int first_value,
+                    const Rotations& rotations) const {
+    const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4, head = unit.first_head + 8 * tile + g;
+#pragma unroll
+    for (int i = 0; i < 2 * M; i++) {
+      const int first = first_value + 8 * i, turned = first - (VALUES - rotations.dims);
+      float v[2];
+#pragma unroll
+      for (int h = 0; h < 2; h++)
+        v[h] = averages[i / 2].sums[i % 2 * 2 + h] * fast_reciprocal(masses[h].total);
+      if (WINDOW && turned >= 0) {
+        const float* angle =
+            rotations.table + (size_t)unit.position * rotations.dims + (turned + g) / 2;
+        const float cos = angle[0], sin = angle[rotations.dims / 2] * (g % 2 ? -1.f : 1.f);
+#pragma unroll
+        for (int h = 0; h < 2; h++)
+          v[h] = fmaf(v[h], cos, __shfl_xor_sync(ALL_LANES, v[h], 4) * sin);
+      }
+      const u32 pair = transpose_matrix(to_bf16x2(v[0], v[1]));
+      if (head < HEADS)
+        *(u32*)(out + ((size_t)unit.token * HEADS + head) * VALUES + first + 2 * t) = pair;
+    }
+  }
+};
+
+// What a piece leaves for one split and eight heads. The first piece folds its own splits, and
+// stores the result as the last of them.
+struct Stored {
+  Average averages[VALUES / 16][32];
+  Mass masses[8];
+};
+
+DEVICE size_t stored_index(int unit, int tile, int split) {
+  return ((size_t)unit * TILES + tile) * MAX_SPLITS + split;
+}
