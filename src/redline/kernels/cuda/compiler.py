@@ -63,6 +63,8 @@ def compile_cached(kernel: Kernel, capability: tuple[int, int]) -> bytes:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
             file.write(cubin)
+            file.flush()
+            os.fsync(file.fileno())  # or a power cut could leave the new name on no data
         os.replace(file.name, path)
     return cubin
 
