@@ -52,9 +52,9 @@ def test_any_cut_of_a_quantized_matrix_is_that_part_of_the_librarys_values(tmp_p
 
 @pytest.mark.parametrize("layout", [Layout(tp=4), Layout(2, pp=2, ep=2)], ids=str)
 def test_a_rank_reads_only_what_it_keeps(divisible, monkeypatch, layout):
-    folder, read, window = divisible(QWEN), [], StoredWeights._read_window
+    folder, read, fill = divisible(QWEN), [], StoredWeights._fill
     monkeypatch.setattr(
-        StoredWeights, "_read_window", lambda *given: read.append(window(*given)) or read[-1]
+        StoredWeights, "_fill", lambda *given: read.append(given[1]) or fill(*given)
     )
     stored = Path(folder, "model.safetensors").stat().st_size
     for place in places_of(layout):

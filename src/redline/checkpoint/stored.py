@@ -2,8 +2,11 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
+from itertools import groupby, product
 
 import numpy as np
 import torch
@@ -35,23 +38,24 @@ _MATRIX_TYPES = {  # of the values, and of the scales
 }
 _E4M3_NAN = 0x7F  # every byte above it is negative
 _E8M0_NAN = 0xFF
+_HOST = torch.device("cpu")
+_ONE_VALUE = Window(range(1), range(1))
+# Readers mostly wait for the disk, so their number does not follow the cores.
+_READERS, _BAND_BYTES = 8, 4 * 2**20
 
 
 class StoredWeights:
-    """Pieces are read one at a time, so the host holds no more than one, and only what is kept."""
+    """Threads read only what is kept, in bands. The host holds at most two bands for each."""
 
     def __init__(self, layout: Layout, device: torch.device) -> None:
         self._layout = layout
         self._device = device
 
     def tensor(self, spec: TensorSpec) -> Tensor:
-        name = self._layout.tensor(spec)
-        if spec.kept:
-            return self._kept(name, spec).to(self._device)
-        tensor = self.whole(name)
+        tensor = self._tensor(self._layout.tensor(spec), self._device, spec.kept, spec.axis)
         if spec.role == "ids" and not 0 <= tensor.min() <= tensor.max() < spec.bound:
             raise CheckpointError(f"tensor {spec.name} holds an id outside 0 to {spec.bound - 1}")
-        return tensor.to(self._device)
+        return tensor
 
     def matrix(self, spec: MatrixSpec) -> Matrix:
         stored, whole = self._layout.matrices(spec), Window(range(spec.rows), range(spec.columns))
@@ -79,7 +83,7 @@ class StoredWeights:
 
         _check_scales(pieces, scales.view(torch.uint8) < _E4M3_NAN)
         pieces = [matrix.global_scale for matrix in stored if matrix.global_scale]
-        written = torch.cat([self._read(piece).float() for piece in pieces])
+        written = self._stack(pieces, torch.float32, _ONE_VALUE, _ONE_VALUE, _HOST).flatten()
         divides = torch.tensor([matrix.global_divides for matrix in stored])
         factors = torch.where(divides, 1 / written, written)
         _check_scales(pieces, factors.isfinite() & (factors >= 0))
@@ -91,7 +95,7 @@ class StoredWeights:
 
     def whole(self, name: str) -> Tensor:
         """A tensor as it is stored, on the host."""
-        return self._read(Piece(name)).view(self._layout.tensors[name].shape)
+        return self._tensor(name, _HOST)
 
     def _cache_scale(self, name: str | None) -> float:
         scale = 1.0 if name is None else float(self.whole(name))
@@ -99,48 +103,93 @@ class StoredWeights:
             raise CheckpointError(f"tensor {name} is {scale}, but a cache scale must be positive")
         return scale
 
-    def _kept(self, name: str, spec: TensorSpec) -> Tensor:
-        rows, columns = range(spec.shape[0]), range(math.prod(spec.shape[1:]))
-        parts = [Window(rows, span) if spec.axis else Window(span, columns) for span in spec.kept]
-        tensors = [self._read_window(Piece(name), Window(rows, columns), part) for part in parts]
-        shape = [-1 if axis == spec.axis else size for axis, size in enumerate(spec.shape)]
-        return torch.cat(tensors, spec.axis).view(shape)
+    def _tensor(
+        self, name: str, device: torch.device, kept: Sequence[range] = (), axis: int = 0
+    ) -> Tensor:
+        shape = list(self._layout.tensors[name].shape)
+        whole = rows, columns = Window(range(math.prod(shape[:1])), range(math.prod(shape[1:])))
+        read = partial(self._stack, [Piece(name)], self._dtype(Piece(name)), whole, device=device)
+        if not kept:
+            return read(whole).view(shape)
+        shape[axis] = -1
+        parts = [read(Window(rows, span) if axis else Window(span, columns))[0] for span in kept]
+        return torch.cat(parts, axis).view(shape)
+
+    def _dtype(self, piece: Piece) -> torch.dtype:
+        return _DTYPES[self._layout.tensors[piece.name].dtype]
 
     def _stack(
-        self, pieces: Sequence[Piece], dtype: torch.dtype, whole: Window, part: Window
+        self,
+        pieces: Sequence[Piece],
+        dtype: torch.dtype,
+        whole: Window,
+        part: Window,
+        device: torch.device | None = None,
     ) -> Tensor:
-        if len(pieces) == 1:
-            return self._read_window(pieces[0], whole, part).to(dtype)[None].to(self._device)
-        stack = torch.empty((len(pieces), *map(len, part)), dtype=dtype, device=self._device)
-        for slot, piece in zip(stack, pieces, strict=True):
-            slot.copy_(self._read_window(piece, whole, part).to(dtype))
+        """Only this thread uses the device, so its memory is laid out alike at every start."""
+        size = len(pieces), len(part.rows), len(part.columns)
+        stack = torch.empty(size, dtype=dtype, device=device or self._device)
+        in_flight: deque[tuple[Future[None], Tensor, Tensor]] = deque()
+
+        def land_oldest() -> None:
+            reading, buffer, slot = in_flight.popleft()
+            reading.result()
+            if buffer is not slot:
+                slot.copy_(buffer.to(dtype))
+
+        with ThreadPoolExecutor(_READERS, "redline-read") as readers:
+            for chosen, rows, stored_type in self._bands(pieces, part):
+                buffer = slot = stack[chosen, rows]
+                if stack.is_cuda or stored_type != dtype:
+                    buffer = torch.empty(slot.shape, dtype=stored_type, pin_memory=stack.is_cuda)
+                data, band = buffer.view(torch.uint8).numpy(), Window(part.rows[rows], part.columns)
+                reading = readers.submit(self._fill, data, pieces[chosen], whole, band)
+                in_flight.append((reading, buffer, slot))
+                if len(in_flight) == 2 * _READERS:
+                    land_oldest()
+            while in_flight:
+                land_oldest()
         return stack
 
-    def _read(self, piece: Piece) -> Tensor:
-        items = range(math.prod(self._layout.tensors[piece.name].shape) // piece.of)
-        return self._read_window(piece, Window(range(1), items), Window(range(1), items))[0]
+    def _bands(
+        self, pieces: Sequence[Piece], part: Window
+    ) -> Iterator[tuple[slice, slice, torch.dtype]]:
+        """Each is some rows of a large piece, or several small pieces of one type and file."""
+        tensors, height, start = self._layout.tensors, len(part.rows), 0
+        if not height or not part.columns:
+            return
+        for _, run in groupby(pieces, lambda p: (tensors[p.name].dtype, tensors[p.name].path)):
+            dtype, stop = self._dtype(pieces[start]), start + len(list(run))
+            rows = max(_BAND_BYTES // (len(part.columns) * dtype.itemsize), 1)
+            count = max(rows // height, 1)
+            for first, top in product(range(start, stop, count), range(0, height, rows)):
+                yield slice(first, min(first + count, stop)), slice(top, top + rows), dtype
+            start = stop
 
-    def _read_window(self, piece: Piece, whole: Window, part: Window) -> Tensor:
-        stored = self._layout.tensors[piece.name]
-        dtype = _DTYPES[stored.dtype]
-        pitch, height = len(whole.columns) * dtype.itemsize, len(part.rows)
-        start = stored.offset + piece.number * stored.nbytes // piece.of + part.rows.start * pitch
-        data = torch.empty(height, len(part.columns) * dtype.itemsize, dtype=torch.uint8)
+    def _fill(self, data: np.ndarray, pieces: Sequence[Piece], whole: Window, part: Window) -> None:
+        """`data` is bytes, [pieces, rows, any]."""
+        tensors, item_bytes = self._layout.tensors, self._dtype(pieces[0]).itemsize
+        path, height = tensors[pieces[0].name].path, len(part.rows)
+        pitch, left = len(whole.columns) * item_bytes, part.columns.start * item_bytes
         try:
-            with stored.path.open("rb") as file:
-                if part.columns == whole.columns:
-                    file.seek(start)
-                    complete = file.readinto(data.view(-1).numpy().data) == data.numel()
-                # Parts of rows are mapped: a call for each row would take minutes.
-                elif complete := os.fstat(file.fileno()).st_size >= start + height * pitch:
-                    mapped = np.memmap(file, np.uint8, "r", start, (height, pitch))
-                    left = part.columns.start * dtype.itemsize
-                    data.numpy()[:] = mapped[:, left : left + data.shape[1]]
+            with path.open("rb") as file:
+                for piece, rows in zip(pieces, data, strict=True):
+                    stored = tensors[piece.name]
+                    start = stored.offset + piece.number * stored.nbytes // piece.of
+                    start += part.rows.start * pitch
+                    if part.columns == whole.columns:
+                        file.seek(start)
+                        complete = file.readinto(rows.data) == rows.size
+                    # Parts of rows are mapped: a call for each row would take minutes.
+                    elif complete := os.fstat(file.fileno()).st_size >= start + height * pitch:
+                        mapped = np.memmap(file, np.uint8, "r", start, (height, pitch))
+                        rows[:] = mapped[:, left : left + rows.shape[1]]
+                    if not complete:
+                        raise CheckpointError(
+                            f"{path} was cut short while {piece.name} was being read"
+                        )
         except OSError as error:
-            raise CheckpointError(f"cannot read {stored.path}: {error.strerror}") from None
-        if not complete:
-            raise CheckpointError(f"{stored.path} was cut short while {piece.name} was being read")
-        return data.view(dtype)
+            raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
 
 
 def _check_scales(pieces: Sequence[Piece], valid: Tensor) -> None:
