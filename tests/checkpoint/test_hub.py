@@ -5,7 +5,6 @@ import sys
 import pytest
 from huggingface_hub import constants
 
-from redline.checkpoint import hub
 from redline.checkpoint.hub import locate
 from redline.spec.errors import CheckpointError
 
@@ -36,8 +35,8 @@ def publish(monkeypatch, snapshot, files):
         put(snapshot, files & set(allow_patterns))
         return snapshot
 
-    monkeypatch.setattr(hub, "snapshot_download", download)
-    monkeypatch.setattr(hub, "list_repo_files", lambda model, revision: sorted(files))
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    monkeypatch.setattr("huggingface_hub.list_repo_files", lambda model, revision: sorted(files))
 
 
 def test_a_folder_is_used_as_it_is(tmp_path, monkeypatch):
@@ -88,6 +87,7 @@ def test_a_model_with_only_pickles_is_refused(snapshot, monkeypatch):
         locate(NAME)
 
 
-def test_finding_and_sizing_a_model_imports_no_torch():
+def test_finding_and_sizing_a_folder_imports_neither_torch_nor_the_hubs_client():
     code = "import sys, redline.checkpoint.hub, redline.checkpoint.sizes; print(*sys.modules)"
-    assert "torch" not in subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"torch", "huggingface_hub"} & set(modules)

@@ -1,10 +1,10 @@
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 import redline
-from redline.cli import serve
 from redline.cli.main import main
 from redline.spec.errors import CheckpointError, EngineError
 
@@ -27,16 +27,20 @@ def test_a_missing_or_misspelt_command_is_bad_input(capsys, argv, hint):
 
 @pytest.mark.parametrize(("kind", "status"), [(CheckpointError, 2), (EngineError, 1)])
 def test_an_error_is_one_line_and_a_status(capsys, monkeypatch, kind, status):
-    def fail(requested):
+    def fail(*given):
         raise kind("two\nlines")
 
-    monkeypatch.setattr(serve, "serve", fail)
+    monkeypatch.setattr("redline.api.server.serve", fail)
+    before = set(psutil.Process().children())
     assert main(["serve"]) == status
+    assert set(psutil.Process().children()) <= before  # the core had been started
     assert capsys.readouterr().err == "redline serve: two lines\n"
 
 
 def test_neither_the_package_nor_the_http_process_imports_torch():
-    code = "import sys, redline, redline.cli.serve; print('torch' in sys.modules)"
+    code = (
+        "import sys, redline, redline.cli.serve, redline.api.server; print('torch' in sys.modules)"
+    )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
 
 

@@ -107,6 +107,10 @@ def test_a_server_of_dummy_weights_serves_ids_and_dies_with_its_core(tiny_model,
     flags = ["--model-path", tmp_path, "--load-format", "dummy"]
     with Served(*flags, program=[sys.executable, "-m", "redline.launch_server"]) as served:
         assert "Serving token ids only" in served.log
+        *phases, total = served.http.get("/server_info").json()["startup_seconds"].items()
+        assert [name for name, _ in phases] == ["prepare", "imports", "device", "weights", "cache"]
+        assert total == ("total", pytest.approx(sum(seconds for _, seconds in phases), abs=0.01))
+        assert f"Started in {total[1]:.1f} s: prepare " in served.log
         children = psutil.Process(served.process.pid).children()
         last = last_event_after(served, lambda: [child.kill() for child in children])
         assert "stopped unexpectedly" in last["error"]["message"]

@@ -8,7 +8,6 @@ import gc
 import ipaddress
 import json
 import logging
-import resource
 import shlex
 import signal
 import socket
@@ -23,19 +22,20 @@ from redline.api import systemd
 from redline.api.admission import Admission
 from redline.api.routes import build_runner
 from redline.engine.client import CoreClient
-from redline.engine.info import server_args
+from redline.engine.info import server_args, startup_line
 from redline.engine.intake import Intake
 from redline.engine.launch import Launch, prepare
-from redline.engine.process import start_core
+from redline.engine.process import launch_standby
+from redline.engine.standby import Standby
 from redline.engine.step_log import configure_logging
 from redline.spec.draft import Draft
 from redline.spec.errors import EngineError, SettingError
+from redline.spec.phases import Phases
 from redline.spec.settings import Settings
 
 logger = logging.getLogger(__name__)
 
 _BACKLOG = 8192  # a load generator opens all its connections at once
-_OPEN_FILES = 65536
 # uvloop accepts one connection from a descriptor in each turn of its loop, and a turn that writes
 # to thousands of streams takes tens of milliseconds. So it gets the listener many times over.
 _ACCEPTS_PER_TURN = 32
@@ -46,9 +46,13 @@ _DEAF_SECONDS = 600
 _PROBE_SECONDS = 60
 
 
-def serve(requested: Mapping[str, object]) -> None:
+def serve(
+    requested: Mapping[str, object],
+    standby: Standby | None = None,
+    phases: Phases | None = None,
+) -> None:
     """Returns after SIGINT, or SIGTERM and a drain. Raises if the core fails, at any time."""
-    asked = Draft(requested)
+    asked, phases = Draft(requested), phases or Phases()
     configure_logging(asked["log_level"])
     with _bind(asked["host"], asked["port"]) as listener:
         launch = prepare(requested)
@@ -72,14 +76,19 @@ def serve(requested: Mapping[str, object]) -> None:
             listener.listen(_BACKLOG)  # two servers that start together can both have bound
         except OSError as error:
             raise _cannot_listen(asked["host"], port, error) from None
-        _allow_many_connections()
         drop_deaf_peers(listener, _DEAF_SECONDS)
-        uvloop.run(_run(launch, intake, listener))
+        uvloop.run(_run(launch, intake, listener, standby, phases))
 
 
-async def _run(launch: Launch, intake: Intake, listener: socket.socket) -> None:
+async def _run(
+    launch: Launch,
+    intake: Intake,
+    listener: socket.socket,
+    standby: Standby | None,
+    phases: Phases,
+) -> None:
     settings = launch.settings
-    core = CoreClient(settings.stream_interval)
+    core = CoreClient(settings.stream_interval, phases)
     admission = Admission(settings, core)
     signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -87,7 +96,9 @@ async def _run(launch: Launch, intake: Intake, listener: socket.socket) -> None:
     logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
     runner = build_runner(launch, intake, core, admission)
     await runner.setup()
-    with contextlib.closing(start_core(launch, in_process=False)) as handle:
+    handle = launch_standby(standby or Standby(with_worker=False), launch)
+    phases.end("prepare")
+    with contextlib.closing(handle):
         await core.connect(handle.socket)
         heartbeat = asyncio.create_task(systemd.feed_watchdog())
         try:
@@ -130,6 +141,7 @@ async def _announce(core: CoreClient, settings: Settings, intake: Intake) -> Non
         gc.set_threshold(*_GC_THRESHOLDS)
         url = _url(settings)
         systemd.notify("READY=1", f"STATUS=Serving on {url}")
+        logger.info("%s", startup_line(core))
         logger.info("Serving on %s", url)
         logger.info("The server is fired up and ready to roll!")
         logger.info("Try it:\n  %s", _example(url, intake, bool(settings.api_key)))
@@ -196,14 +208,6 @@ def _cannot_listen(host: str, port: int, error: Exception) -> SettingError:
     if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
         return SettingError(f"port {port} on {host} is already in use; choose another with --port")
     return SettingError(f"cannot listen on {host!r}, port {port}: {error}; check --host and --port")
-
-
-def _allow_many_connections() -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
-    if 0 <= soft < wanted:
-        with contextlib.suppress(OSError, ValueError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _is_our_fault(record: logging.LogRecord) -> bool:

@@ -1,11 +1,10 @@
-"""Turns a hub name or a path into a local folder. Needs no torch."""
+"""Turns a hub name or a path into a local folder. Needs no torch.
+
+The hub's client is slow to import, so a folder does without it.
+"""
 
 import os
 from pathlib import Path
-
-import httpx
-from huggingface_hub import errors, list_repo_files, snapshot_download, try_to_load_from_cache
-from huggingface_hub.utils import validate_repo_id
 
 from redline.checkpoint.shards import INDEX, SINGLE, indexed_shards, no_weights
 from redline.spec.errors import CheckpointError
@@ -37,6 +36,9 @@ def locate(model: str, *, weights: bool = True, revision: str | None = None) -> 
         return path
     if os.path.exists(path):
         raise CheckpointError(f"{path} is a file; give the folder that holds config.json")
+    from huggingface_hub import errors
+    from huggingface_hub.utils import validate_repo_id
+
     try:
         validate_repo_id(model)
     except errors.HFValidationError:
@@ -45,6 +47,8 @@ def locate(model: str, *, weights: bool = True, revision: str | None = None) -> 
 
 
 def _cached(model: str, weights: bool, revision: str | None) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
     config = try_to_load_from_cache(model, "config.json", revision=revision)
     if not isinstance(config, str):
         return None
@@ -58,6 +62,9 @@ def _shards(folder: Path) -> list[str]:
 
 
 def _download(model: str, weights: bool, revision: str | None) -> Path:
+    import httpx
+    from huggingface_hub import errors, list_repo_files, snapshot_download
+
     def fetch(patterns: list[str]) -> Path:
         return Path(snapshot_download(model, revision=revision, allow_patterns=patterns))
 

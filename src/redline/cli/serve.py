@@ -1,21 +1,34 @@
-"""`redline serve`."""
+"""`redline serve`. Most modules are imported only once the core's process is under way."""
 
 import os
+from collections.abc import Mapping
+from contextlib import closing
 
-from redline.api.server import serve
 from redline.cli.flags import parse_settings
-from redline.engine.launch import prepare
-from redline.engine.ranks.nodes import serve_node
-from redline.engine.step_log import configure_logging
+from redline.engine.standby import Standby
 from redline.spec.foreign import read_variables
+from redline.spec.phases import Phases
 
 
 def main(argv: list[str]) -> int:
+    phases = Phases()
     requested = read_variables(os.environ) | parse_settings(argv, "redline serve")
     if requested.get("node_rank"):
-        launch = prepare(requested)
-        configure_logging(launch.settings.log_level)
-        serve_node(launch)
-    else:
-        serve(requested)
+        _serve_node(requested)
+        return 0
+    alone = all(requested.get(name, 1) == 1 for name in ("tp_size", "pp_size", "dp_size"))
+    with closing(Standby(with_worker=alone)) as standby:
+        from redline.api.server import serve
+
+        serve(requested, standby, phases)
     return 0
+
+
+def _serve_node(requested: Mapping[str, object]) -> None:
+    from redline.engine.launch import prepare
+    from redline.engine.ranks.nodes import serve_node
+    from redline.engine.step_log import configure_logging
+
+    launch = prepare(requested)
+    configure_logging(launch.settings.log_level)
+    serve_node(launch)

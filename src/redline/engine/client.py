@@ -31,6 +31,7 @@ from redline.spec.messages import (
     StopProfile,
     Submit,
 )
+from redline.spec.phases import Phases
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +51,8 @@ class CoreClient(asyncio.Protocol):
     applied together and each listener is called once: the further behind, the faster it goes.
     """
 
-    def __init__(self, stream_interval: int) -> None:
+    def __init__(self, stream_interval: int, phases: Phases | None = None) -> None:
+        self.phases = phases or Phases()  # of the start; the core's are added to them
         self.ready: Ready | None = None
         self.failure: RedlineError | None = None
         self.load = Load()
@@ -195,6 +197,7 @@ class CoreClient(asyncio.Protocol):
                         self._announce()
                 case Ready():
                     self.ready = message
+                    self.phases.end("imports", message.phases)
                     self.settled.set()
                 case Flushed(done=outcome) | Profiled(refusal=outcome):
                     if not (answer := self._answers.popleft()).done():

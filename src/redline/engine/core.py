@@ -3,13 +3,14 @@
 import socket
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 
 import numpy as np
 
 from redline.engine.crew import LoneWorker, Staff, StepRunner, worker_config
 from redline.engine.failure import as_failure
-from redline.engine.guides import load_vocabulary
+from redline.engine.guides import Vocabulary, load_vocabulary
 from redline.engine.lane import Lane
 from redline.engine.launch import Launch
 from redline.engine.link import Link, LinkClosed, exchange
@@ -77,19 +78,28 @@ def _serve(launch: Launch, link: Link, make_worker: Callable[[WorkerConfig], Ste
                 "--disaggregation-bootstrap-port",
             )
             door = stack.enter_context(closing(listen(settings.host, port, setting)))
+        reader = stack.enter_context(ThreadPoolExecutor(1, "redline-vocabulary"))
+        vocabulary = reader.submit(load_vocabulary, launch)  # while the model loads
         staff: Staff = (
             Team(launch, link)
             if layout_of(settings).gpus > 1
             else LoneWorker(make_worker(worker_config(launch)), settings)
         )
         stack.callback(staff.close)
-        stack.enter_context(closing(_Core(launch, link, staff, door))).run()
+        stack.enter_context(closing(_Core(launch, link, staff, door, vocabulary.result()))).run()
 
 
 class _Core:
-    def __init__(self, launch: Launch, link: Link, staff: Staff, door: Listener | None) -> None:
+    def __init__(
+        self,
+        launch: Launch,
+        link: Link,
+        staff: Staff,
+        door: Listener | None,
+        vocabulary: Vocabulary,
+    ) -> None:
         self._settings, self._link, self._staff = launch.settings, link, staff
-        vocabulary, places = load_vocabulary(launch), places_of(layout_of(launch.settings))
+        places = places_of(layout_of(launch.settings))
         firsts = [place for place in places if not place.stage and not place.attention.number]
         self._lanes = [Lane(launch, place, vocabulary, self._report) for place in firsts]
         self._replicas = [

@@ -83,7 +83,8 @@ class LoneWorker:
         self._impatient, self._running = settings.disaggregation_mode == "prefill", 0
         self.crews = [self]
         sizes = worker.weight_bytes, worker.cache_bytes, worker.graph_bytes
-        self.ready = Ready(*sizes, tuple(worker.graph_buckets))
+        phases = getattr(worker, "phases", {})
+        self.ready = Ready(*sizes, tuple(worker.graph_buckets), phases=phases)
 
     def submit(self, steps: Sequence[Step]) -> None:
         self._worker.submit(*steps)

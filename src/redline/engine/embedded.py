@@ -21,6 +21,7 @@ from redline.engine.native import NativeCall
 from redline.engine.process import start_core
 from redline.engine.step_log import configure_logging
 from redline.spec.errors import EngineError, RequestError
+from redline.spec.phases import Phases
 
 logger = logging.getLogger(__name__)
 
@@ -33,14 +34,16 @@ class Engine:
     """Takes the server's settings as keywords. Calls from several threads share one batch."""
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
+        phases = Phases()
         self._launch = prepare({"model": model and os.fspath(model), **settings})
         if settings.get("log_level"):  # otherwise logging is the calling program's business
             configure_logging(self._launch.settings.log_level)
         for line in self._launch.settings.differences():
             logger.warning("%s", line)
         self._intake = Intake(self._launch)
+        phases.end("prepare")
         self._handle = start_core(self._launch, in_process=True)
-        self._core = CoreClient(self._launch.settings.stream_interval)
+        self._core = CoreClient(self._launch.settings.stream_interval, phases)
         # A loop of its own, so that callers may block from a thread that already runs one.
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(

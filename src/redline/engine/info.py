@@ -45,7 +45,19 @@ def server_info(launch: Launch, core: CoreClient) -> dict[str, Any]:
         "settings": settings.explain(),
         "graph_buckets": list(ready.graph_buckets),
         "exact": settings.enable_deterministic_inference,
+        "startup_seconds": _startup_seconds(core),
     }
+
+
+def startup_line(core: CoreClient) -> str:
+    phases = _startup_seconds(core)
+    total = phases.pop("total")
+    return f"Started in {total:.1f} s: " + ", ".join(f"{n} {s:.1f}" for n, s in phases.items())
+
+
+def _startup_seconds(core: CoreClient) -> dict[str, float]:
+    phases = core.phases.seconds
+    return {name: round(s, 3) for name, s in (*phases.items(), ("total", sum(phases.values())))}
 
 
 def loads(settings: Settings, core: CoreClient) -> dict[str, Any]:

@@ -10,10 +10,9 @@ from contextlib import suppress
 from redline.engine.core import load_worker, run_core
 from redline.engine.crew import StepRunner
 from redline.engine.launch import Launch
-from redline.engine.spawn import spawn
+from redline.engine.standby import Standby, core_sockets
 from redline.worker.config import WorkerConfig
 
-_SOCKET_BYTES = 4 << 20  # asked for; the kernel may grant less
 _EXIT_SECONDS = 10
 
 
@@ -41,6 +40,12 @@ class CoreHandle:
             self._core.wait()
 
 
+def launch_standby(standby: Standby, launch: Launch) -> CoreHandle:
+    """Returns without waiting for the model to load."""
+    standby.launch((os.fsencode(launch.folder), launch.shape, launch.settings))
+    return CoreHandle(standby.socket, standby.process)
+
+
 def start_core(
     launch: Launch,
     *,
@@ -53,14 +58,9 @@ def start_core(
     """
     if worker is not None and not in_process:
         raise ValueError("a worker can be given only to a core that runs in this process")
-    ours, theirs = socket.socketpair()
-    for end in (ours, theirs):
-        with suppress(OSError):
-            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
     if not in_process:
-        with theirs:
-            given = os.fsencode(launch.folder), launch.shape, launch.settings
-            return CoreHandle(ours, spawn("redline.engine.child", given, theirs.fileno()))
+        return launch_standby(Standby(with_worker=False), launch)
+    ours, theirs = core_sockets()
 
     def make_worker(config: WorkerConfig) -> StepRunner:
         if worker is None:

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 
 import msgspec
@@ -11,12 +12,21 @@ import msgspec
 
 def spawn(module: str, given: object, *descriptors: int) -> subprocess.Popen[bytes]:
     """It gets `given` as MessagePack on standard input, and the descriptors as its arguments."""
+    child = start_module(module, *descriptors)
+    hand_over(child, given)
+    return child
+
+
+def start_module(
+    module: str, *descriptors: int, flags: Sequence[str] = ()
+) -> subprocess.Popen[bytes]:
+    """The first half of `spawn`. The flags follow the descriptors."""
     # The child inherits the mask, even while Python is starting. So a signal to the whole group,
     # such as Ctrl-C or systemd's SIGTERM, leaves it running for the parent to drain and stop.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
     try:
-        child = subprocess.Popen(
-            [sys.executable, "-P", "-m", module, *map(str, descriptors)],
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", module, *map(str, descriptors), *flags],
             stdin=subprocess.PIPE,
             stdout=2,  # standard output is the parent's alone
             pass_fds=descriptors,
@@ -24,11 +34,13 @@ def spawn(module: str, given: object, *descriptors: int) -> subprocess.Popen[byt
         )
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def hand_over(child: subprocess.Popen[bytes], given: object) -> None:
     assert child.stdin is not None
     # If the child has died already, its closed socket will tell.
     with suppress(BrokenPipeError), child.stdin:
         child.stdin.write(msgspec.msgpack.encode(given))
-    return child
 
 
 def describe_end(status: int) -> str:

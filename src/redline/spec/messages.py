@@ -68,6 +68,7 @@ class Ready(msgspec.Struct, tag=True):
     graph_buckets: tuple[int, ...]
     collective_backend: str | None = None  # where a probe chose it
     collective_reason: str = ""
+    phases: dict[str, float] = {}  # the seconds of each phase of loading
 
 
 class Failed(msgspec.Struct, tag=True):

@@ -18,6 +18,7 @@ from redline.kernels.batch import Batch
 from redline.kernels.gpu import GpuKernels
 from redline.kernels.sampling.rows import Samples
 from redline.models.load import Model
+from redline.spec.phases import Phases
 from redline.spec.step import MAX_DRAFTING_ROWS, Ints, Step, StepResult
 from redline.worker.config import WorkerConfig
 from redline.worker.gpu_graphs import Bucketed, Pass, buckets, capture
@@ -57,8 +58,14 @@ class GpuSteps:
     """Compiles every kernel and captures every graph up front. Only `drafts` and `collect` wait."""
 
     def __init__(
-        self, config: WorkerConfig, model: Model, kernels: GpuKernels, state: DeviceState
+        self,
+        config: WorkerConfig,
+        model: Model,
+        kernels: GpuKernels,
+        state: DeviceState,
+        phases: Phases | None = None,
     ) -> None:
+        phases = phases or Phases()
         self._model, self._kernels, self._state = model, kernels, state
         self._on_gpu = kernels.device.type == "cuda"  # tests run the kernels on an emulator
         self._in_flight: deque[_InFlight] = deque()
@@ -92,10 +99,12 @@ class GpuSteps:
             for each in self._passes(_most_tokens(config, config.rows, True)):
                 each.run()
         kernels.runtime.seal()
+        phases.end("kernels")
 
         graphed = _most_tokens(config, config.graph_rows, config.prefill_graphs)
         self.graph_bytes = capture(self._passes(graphed)) if any(graphed.values()) else 0
         self.graph_buckets = tuple(p.size for p in self._forwards[Holds.ONE_EACH] if p.graphed)
+        phases.end("graphs")
 
     def submit(self, step: Step) -> None:
         state, speculation, holds = self._state, self._speculation, Holds.of(step)

@@ -10,6 +10,7 @@ from redline.models.load import Model, load_model
 from redline.parallel.ranks import Ranks
 from redline.parallel.transfer import Porter
 from redline.spec.errors import SettingError
+from redline.spec.phases import Phases
 from redline.spec.step import Ints, Step, StepResult
 from redline.worker.config import WorkerConfig
 from redline.worker.state import DeviceState
@@ -34,7 +35,7 @@ class Worker:
     """Use it from the thread that made it. Steps run strictly in the order of their submission."""
 
     def __init__(self, config: WorkerConfig, ranks: Ranks | None = None) -> None:
-        self._ranks = ranks
+        self._ranks, self._phases = ranks, Phases()
         self.porter: Porter | None = None
         self._device = torch.device(config.device)
         try:
@@ -48,6 +49,7 @@ class Worker:
             ) from error
         self.graph_bytes = self._steps.graph_bytes
         self.graph_buckets = self._steps.graph_buckets
+        self.phases = self._phases.seconds
 
     def submit(self, step: Step) -> None:
         """Queue a step without waiting for it.
@@ -111,9 +113,10 @@ class Worker:
         kernels = kind(Runtime.open(self._device))
         check_new_card(kernels)
         model, state = self._load(config, kernels)
-        return GpuSteps(config, model, kernels, state)
+        return GpuSteps(config, model, kernels, state, self._phases)
 
     def _load(self, config: WorkerConfig, kernels: Kernels) -> tuple[Model, DeviceState]:
+        self._phases.end("device")
         model = load_model(
             config.folder,
             config.shape,
@@ -125,9 +128,12 @@ class Worker:
             ranks=self._ranks,
         )
         if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
             torch.cuda.empty_cache()  # what repacking used, before the cache takes the rest
+        self._phases.end("weights")
         state = DeviceState(config, kernels.device, model.cache_scales)
         self.weight_bytes, self.cache_bytes = model.weight_bytes, state.arena.nbytes
         if config.transfers:
             self.porter = Porter(state.page_pools, loopback=config.transfers == "loopback")
+        self._phases.end("cache")
         return model, state

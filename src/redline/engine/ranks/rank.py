@@ -177,7 +177,7 @@ def _load(seat: Seat, begin: Begin, line: _Line, tally: Tally, listener: int | N
     if worker.porter:
         line.send(Located(worker.porter.address))
     sizes = worker.weight_bytes, worker.cache_bytes, worker.graph_bytes
-    line.send(Ready(*sizes, worker.graph_buckets, chosen, reason))
+    line.send(Ready(*sizes, worker.graph_buckets, chosen, reason, worker.phases))
     return _Rank(line, worker, ranks, device.type == "cuda")
 
 

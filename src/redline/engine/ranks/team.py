@@ -238,7 +238,8 @@ class Team:
 
 
 def _merged(all_ready: list[Ready]) -> Ready:
-    """With the sizes of the rank that has the most."""
+    """With the sizes of the rank that has the most, and the phases of the slowest."""
     names = "weight_bytes", "cache_bytes", "graph_bytes"
     sizes = {name: max(getattr(ready, name) for ready in all_ready) for name in names}
-    return msgspec.structs.replace(all_ready[-1], **sizes)
+    phases = max((ready.phases for ready in all_ready), key=lambda phases: sum(phases.values()))
+    return msgspec.structs.replace(all_ready[-1], **sizes, phases=phases)
