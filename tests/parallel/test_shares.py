@@ -18,7 +18,8 @@ from redline.spec.model_config import read_shape
 from redline.spec.parallel import Layout, places_of
 from tests.checkpoint.folders import ENCODINGS, quantize
 from tests.engine.test_exactness import generate
-from tests.models.scoring import PROMPT, cpu_kernels
+from tests.models.scoring import PROMPT, assert_close, cpu_kernels
+from tests.models.test_dense_format import prompt_logprobs
 from tests.models.test_sparse import stored_as
 from tests.parallel.test_layouts import DEEPSEEK, GLM, HYBRID, QWEN
 
@@ -88,3 +89,12 @@ def test_a_quantized_model_computes_the_same_on_several_ranks(
         return [entry[0] for entry in reply["input_token_logprobs"][1:]]
 
     assert scores(**ranks) == pytest.approx(scores(), abs=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("load_format", ["safetensors", "dummy"])
+@pytest.mark.parametrize(("family", "ranks"), [(QWEN, 4), (HYBRID, 2), (GLM, 2), (DEEPSEEK, 2)])
+def test_ranks_round_dense_weights_as_one_does(divisible, zygote, family, ranks, load_format):
+    settings = {"dtype": "float32", "load_format": load_format, "random_seed": 0}
+    one, several = (prompt_logprobs(divisible(family), tp_size=n, **settings) for n in (1, ranks))
+    assert_close(several, one)

@@ -40,6 +40,12 @@ class DummyWeights:
         parts = [whole.narrow(spec.axis, span.start, len(span)) for span in spec.kept]
         return torch.cat(parts, spec.axis) if parts else whole
 
+    def format_of(self, spec: MatrixSpec) -> WeightFormat:
+        if spec.role in self._formats and spec.modules[0].startswith(self._shape.draft_prefix):
+            routed = spec.role == "experts"
+            return self._shape.draft_format if routed else self._shape.draft_dense_format
+        return self._formats.get(spec.role, "bf16")
+
     def matrix(self, spec: MatrixSpec) -> Matrix:
         """A rank draws all of it and keeps its share, so every layout has the same model."""
         whole = self._whole_matrix(spec)
@@ -65,10 +71,7 @@ class DummyWeights:
     def _whole_matrix(self, spec: MatrixSpec) -> Matrix:
         """A tied head is drawn apart from the embedding, or it would echo its input for ever."""
         generator = self._generator(f"{spec.role} {spec.modules[0]}")
-        format = self._formats.get(spec.role, "bf16")
-        if spec.role in self._formats and spec.modules[0].startswith(self._shape.draft_prefix):
-            routed = spec.role == "experts"
-            format = self._shape.draft_format if routed else self._shape.draft_dense_format
+        format = self.format_of(spec)
         count, rows, columns = len(spec.modules), spec.rows, spec.columns
         spread = columns**-0.5
         if spec.role == "head":

@@ -17,6 +17,7 @@ from redline.checkpoint.layout import Layout, Piece, StoredMatrix
 from redline.checkpoint.wanted import MatrixSpec, TensorSpec
 from redline.kernels.formats import Matrix
 from redline.spec.errors import CheckpointError
+from redline.spec.shape import WeightFormat
 
 _DTYPES = {
     "F32": torch.float32,
@@ -56,6 +57,9 @@ class StoredWeights:
         if spec.role == "ids" and not 0 <= tensor.min() <= tensor.max() < spec.bound:
             raise CheckpointError(f"tensor {spec.name} holds an id outside 0 to {spec.bound - 1}")
         return tensor
+
+    def format_of(self, spec: MatrixSpec) -> WeightFormat:
+        return self._layout.matrices(spec)[0].format
 
     def matrix(self, spec: MatrixSpec) -> Matrix:
         stored, whole = self._layout.matrices(spec), Window(range(spec.rows), range(spec.columns))

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
 from rich.console import Console
 from rich.table import Column, Table
 
@@ -38,6 +39,9 @@ def _parser() -> OneLineParser:
         "--quantization", metavar="FORMAT", help="tune for fp8 or nvfp4, whatever the model's own"
     )
     parser.add_argument(
+        "--dense-format", default="stored", metavar="FORMAT", help="as `redline serve` is given it"
+    )
+    parser.add_argument(
         "--json-model-override-args",
         default="{}",
         metavar="JSON",
@@ -54,7 +58,8 @@ def _parser() -> OneLineParser:
 
 def main(argv: list[str]) -> int:
     args = _parser().parse_args(argv)
-    validate({name: vars(args)[name] for name in ("quantization", "json_model_override_args")})
+    names = "quantization", "dense_format", "json_model_override_args"
+    dense_format = validate({name: vars(args)[name] for name in names})["dense_format"]
     layout = settle_layout(Draft({name: vars(args)[name] for name in LAYOUT_NAMES}))
     with open_gpu(args.base_gpu_id) as kernels:
         from redline.kernels.matmul.table import check_updatable, update_table, user_table
@@ -68,7 +73,7 @@ def main(argv: list[str]) -> int:
         shape = read_shape(locate(args.model, weights=False), overrides)
         if shape.gpu_obstacle:
             raise SettingError(f"there is nothing to tune: {shape.gpu_obstacle}")
-        shape = shape_with_formats(shape, args.quantization)
+        shape = replace(shape_with_formats(shape, args.quantization), dense_format=dense_format)
         check_layout(shape, layout, on_gpu=True)
         workloads = tuning_workloads(kernels, shape, layout)
         print(f"Compiling the candidates for {card.name}; this takes minutes.", file=sys.stderr)

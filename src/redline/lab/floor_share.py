@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from redline.lab.model_files import local_folder
 from redline.lab.records import GpuUse
@@ -59,6 +60,8 @@ def _shape(target: Target, facts: ServerFacts) -> ModelShape | None:
     try:
         overrides = json.loads(settings.get("json_model_override_args") or "{}")
         shape = read_shape(folder, overrides) if folder else None
+        if shape and settings.get("dense_format") == "fp8":
+            shape = replace(shape, dense_format="fp8")
         formats = {shape.attention_format, shape.mlp_format, shape.expert_format} if shape else {}
         if shape and settings.get("quantization") and formats == {"bf16"}:  # quantized at load
             return shape_with_formats(shape, settings["quantization"])

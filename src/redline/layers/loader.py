@@ -8,12 +8,16 @@ from typing import Protocol, cast
 import torch
 from torch import Tensor
 
+from redline.checkpoint.dense import read_as_fp8
 from redline.checkpoint.wanted import MatrixSpec, TensorSpec, Wanted
 from redline.kernels.formats import Groups, Matrix
 from redline.kernels.interface import Kernels, Packed
 from redline.kernels.sparse import SparseKernels
 from redline.parallel.ranks import Ranks
 from redline.spec.errors import CheckpointError
+from redline.spec.shape import ModelShape, WeightFormat
+
+_DENSE_ROLES = "attention", "mlp", "head"
 
 
 class Loader(Protocol):
@@ -40,6 +44,8 @@ class Weights(Protocol):
     """A checkpoint, or random numbers."""
 
     def tensor(self, spec: TensorSpec) -> Tensor: ...
+
+    def format_of(self, spec: MatrixSpec) -> WeightFormat: ...
 
     def matrix(self, spec: MatrixSpec) -> Matrix: ...
 
@@ -77,12 +83,14 @@ class DeviceLoader:
     def __init__(
         self,
         weights: Weights,
+        shape: ModelShape,
         kernels: Kernels,
         advance: Callable[[int], None],
         ranks: Ranks | None = None,
     ) -> None:
         self.ranks = ranks or Ranks()
         self._weights = weights
+        self._held_as = shape.held_as
         self._kernels = kernels
         self._advance = advance
         self.nbytes = 0
@@ -102,7 +110,7 @@ class DeviceLoader:
     def pack(
         self, *specs: MatrixSpec, gated: bool = False, limit: float = math.inf
     ) -> list[Packed]:
-        matrices = [self._weights.matrix(spec) for spec in specs]
+        matrices = [self._matrix(spec) for spec in specs]
         if gated:
             _check_same_format(specs, matrices)
         runs = groupby(matrices, key=lambda matrix: matrix.format)
@@ -112,8 +120,17 @@ class DeviceLoader:
         return self._counted(specs, packs)
 
     def pack_groups(self, spec: MatrixSpec, *cuts: Groups) -> list[Packed]:
-        matrix = self._weights.matrix(spec)
+        # Any other cut would only decode the matrix again.
+        whole = all(cut == Groups(cut.number) for cut in cuts)
+        matrix = self._matrix(spec) if whole else self._weights.matrix(spec)
         return self._counted([spec], [self._kernels.pack([matrix.grouped(cut)]) for cut in cuts])
+
+    def _matrix(self, spec: MatrixSpec) -> Matrix:
+        if spec.role in _DENSE_ROLES:
+            stored = self._weights.format_of(spec)
+            if self._held_as(stored) != stored:
+                return read_as_fp8(self._weights.matrix, spec)
+        return self._weights.matrix(spec)
 
     def _counted(self, specs: Sequence[MatrixSpec], packs: list[Packed]) -> list[Packed]:
         self.nbytes += sum(pack.nbytes for pack in packs)

@@ -43,8 +43,10 @@ class Head:
 
     def __init__(self, loader: Loader, name: str, shape: ModelShape) -> None:
         self._group, self._vocab = loader.ranks.attention, shape.vocab
-        part = loader.ranks.place.attention
-        self._shares = [Part(rank, part.parts).covering(shape.vocab) for rank in range(part.parts)]
+        part, format = loader.ranks.place.attention, shape.held_as("bf16")
+        self._shares = [
+            Part(rank, part.parts).covering(shape.vocab, format) for rank in range(part.parts)
+        ]
         own = self._shares[part.number]
         self._product = Linear(loader, {name: shape.vocab}, shape.hidden, "head", own)
 

@@ -98,7 +98,7 @@ def load_model(
         weights = StoredWeights(layout, kernels.device)
     progress = show_progress("Loading weights", _survey(shape, ranks).size)
     with nullcontext(lambda size: None) if ranks and ranks.place.rank else progress as advance:
-        loader = DeviceLoader(weights, kernels, advance, ranks)
+        loader = DeviceLoader(weights, shape, kernels, advance, ranks)
         decoder = _FAMILIES[shape.family](loader, shape)
     rotations = rotation_table(shape, context).to(kernels.device)
     return Model(kernels, decoder, rotations, loader.nbytes)

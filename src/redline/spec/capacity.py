@@ -47,7 +47,8 @@ def fullest_rank(values: Any, shape: ModelShape, stored_bytes: int, free: int) -
         # The files may be in wider types than the configs declare.
         declared = _stage_bytes(share, stage, layout.pp)
         stored = stored_bytes * declared // memory.declared_weight_bytes(shape)
-        weights, step = memory.loaded_weight_bytes(share, stored), _step_parts(values, share)
+        weights = memory.loaded_weight_bytes(share, stored, head=stage == layout.pp - 1)
+        step = _step_parts(values, share)
         if layout.is_linked:
             tokens = _step_tokens(values, shape) * layout.attention_groups
             step["collectives"] = memory.collective_bytes(shape, values["device"], tokens)

@@ -69,7 +69,8 @@ def _embedding(shape: ModelShape, layout: Layout, tokens: int) -> list[Exchange]
 
 def _logits(shape: ModelShape, layout: Layout, reads: int) -> list[Exchange]:
     ranks = layout.attention_ranks
-    return _gather(ranks, 4 * reads * len(Part(0, ranks).covering(shape.vocab)))
+    own = Part(0, ranks).covering(shape.vocab, shape.held_as("bf16"))
+    return _gather(ranks, 4 * reads * len(own))
 
 
 def _sum(ranks: int, nbytes: int) -> list[Exchange]:

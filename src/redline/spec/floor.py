@@ -77,9 +77,10 @@ def _sparse_costs(
     )
     value_dim = shape.latent.rank if shape.latent else row.width
     mixing = shape.layers * connection_weights(shape)
+    attention = shape.held_as(shape.attention_format)
     return {
-        "qkv": product_cost(shape.attention_format, inputs, 1, total),
-        "output": product_cost(shape.attention_format, output, 1, total),
+        "qkv": product_cost(attention, inputs, 1, total),
+        "output": product_cost(attention, output, 1, total),
         "index weights and compressors": product_cost("bf16", plain, 1, total),
         "indexer": Cost(requests * keys * key.nbytes, 2 * scored * indexer.heads * indexer.dim),
         "attention": Cost(
@@ -112,29 +113,27 @@ def step_costs(
     qkv_rows = (1 + shape.gated_attention) * queries + 2 * shape.kv_heads * shape.head_dim
     heads = shape.heads, shape.kv_heads, shape.head_dim
     expert, width = shape.expert_format, shape.expert_width
+    attention, mlp, head = map(shape.held_as, (shape.attention_format, shape.mlp_format, "bf16"))
     each = {
-        "qkv": (attending, product_cost(shape.attention_format, qkv_rows, hidden, total)),
+        "qkv": (attending, product_cost(attention, qkv_rows, hidden, total)),
         "attention": (attending, attention_cost(*heads, requests * context, pairs, 2 - fp8_cache)),
-        "output": (attending, product_cost(shape.attention_format, hidden, queries, total)),
-        "mlp": (
-            shape.layers - sparse,
-            product_cost(shape.mlp_format, 3 * shape.mlp_width, hidden, total),
-        ),
+        "output": (attending, product_cost(attention, hidden, queries, total)),
+        "mlp": (shape.layers - sparse, product_cost(mlp, 3 * shape.mlp_width, hidden, total)),
         "router": (sparse, product_cost("bf16", shape.experts, hidden, total)),
         "experts up": (sparse, product_cost(expert, 2 * width, hidden, slots, touched or 0)),
         "experts down": (sparse, product_cost(expert, hidden, width, slots, touched or 0)),
         "shared expert": (
             sparse if shape.shared_width else 0,
-            product_cost(shape.mlp_format, 3 * shape.shared_width, hidden, total),
+            product_cost(mlp, 3 * shape.shared_width, hidden, total),
         ),
-        "head": (1, product_cost("bf16", shape.vocab, hidden, requests)),
+        "head": (1, product_cost(head, shape.vocab, hidden, requests)),
     }
     if shape.indexer:
         costs = _sparse_costs(shape, requests, tokens, context, fp8_cache)
         each |= {name: (int(cost.bytes > 0), cost) for name, cost in costs.items()}
     if delta := shape.delta:
         rows, cells = delta.channels + 2 * delta.values, delta.values * delta.key_dim
-        products = product_cost(shape.attention_format, rows, hidden, total)
+        products = product_cost(attention, rows, hidden, total)
         each["delta products"] = len(delta.layers), products
         # The fp32 state is read and written once; a token takes three products with it.
         each["delta state"] = len(delta.layers), Cost(8 * requests * cells, 6 * total * cells)

@@ -1,5 +1,7 @@
 """How many bytes a model takes, from its shape alone."""
 
+from collections.abc import Callable
+
 from redline.spec.floor import WEIGHT_BYTES
 from redline.spec.shape import ModelShape, WeightFormat
 from redline.spec.sparse_cache import cache_layout
@@ -51,23 +53,29 @@ def state_pages(shape: ModelShape, kv_cache_dtype: str) -> int:
 
 def declared_weight_bytes(shape: ModelShape) -> int:
     """The size of what is loaded, in the formats that the configs declare."""
+    return _weight_bytes(shape, lambda format: format)
+
+
+def _weight_bytes(shape: ModelShape, held_as: Callable[[WeightFormat], WeightFormat]) -> int:
+    """With the head in bf16."""
+    attention_format, mlp_format = held_as(shape.attention_format), held_as(shape.mlp_format)
     sparse_layers, delta_layers = len(shape.expert_layers), len(shape.delta_layers)
     experts, shared = 3 * shape.experts * shape.expert_width, 3 * shape.shared_width
     # Each weight has `hidden` as one of its dimensions; these count the other.
     rows: list[tuple[WeightFormat, int]] = [
         ("bf16", shape.vocab * (1 if shape.tied_head else 2)),
         ("bf16", 2 * shape.layers + 1 + sparse_layers * shape.experts),  # norms and routers
-        (shape.mlp_format, (shape.layers - sparse_layers) * 3 * shape.mlp_width),
-        (shape.mlp_format, sparse_layers * shared),
+        (mlp_format, (shape.layers - sparse_layers) * 3 * shape.mlp_width),
+        (mlp_format, sparse_layers * shared),
         (shape.expert_format, sparse_layers * experts),
     ]
     attending = [i for i in range(shape.layers) if i not in shape.delta_layers]
-    attention = sum(_attention_bytes(shape, i, shape.attention_format) for i in attending)
+    attention = sum(_attention_bytes(shape, i, attention_format) for i in attending)
     if delta := shape.delta:
-        rows.append((shape.attention_format, delta_layers * (delta.channels + 2 * delta.values)))
+        rows.append((attention_format, delta_layers * (delta.channels + 2 * delta.values)))
         rows.append(("bf16", delta_layers * 2 * delta.value_heads))
     if shape.uses_draft_head:
-        dense = shape.draft_dense_format
+        dense = held_as(shape.draft_dense_format)
         attention += _attention_bytes(shape, shape.layers, dense)
         rows += [(shape.draft_format, experts), (dense, shared), ("bf16", shape.experts)]
         rows.append((dense if shape.window else "bf16", 2 * shape.hidden))
@@ -84,13 +92,22 @@ def _attention_bytes(shape: ModelShape, layer: int, format: WeightFormat) -> flo
     return WEIGHT_BYTES[format] * heads * shape.head_dim * shape.hidden
 
 
-def loaded_weight_bytes(shape: ModelShape, stored_bytes: int) -> int:
+def loaded_weight_bytes(shape: ModelShape, stored_bytes: int, *, head: bool = True) -> int:
     """A tied embedding is held twice, because the head needs it in another layout.
 
-    Absorbed weights are cut across their scales' blocks, so quantized ones become fp32.
+    Absorbed weights are cut across their scales' blocks, so quantized ones become fp32, and
+    the others are not rounded. `head` is False for a pipeline's stage that has none.
     """
-    if (size := WEIGHT_BYTES[shape.attention_format]) < 2:
-        stored_bytes += round(shape.cached_layers * absorbed_weights(shape) * (4 - size))
+    absorbed, size = (
+        shape.cached_layers * absorbed_weights(shape),
+        WEIGHT_BYTES[shape.attention_format],
+    )
+    if size < 2:
+        stored_bytes += round(absorbed * (4 - size))
+    if shape.dense_format == "fp8":
+        saved = declared_weight_bytes(shape) - _weight_bytes(shape, shape.held_as)
+        others = head * shape.vocab * shape.hidden - (size >= 2) * absorbed
+        stored_bytes -= saved + round(others * (WEIGHT_BYTES["bf16"] - WEIGHT_BYTES["fp8"]))
     return stored_bytes + (2 * shape.vocab * shape.hidden if shape.tied_head else 0)
 
 

@@ -79,9 +79,10 @@ class Part(NamedTuple):
         start, count = self.number * items // self.parts, max(items // self.parts, 1)
         return range(first + start * each, first + (start + count) * each)
 
-    def covering(self, items: int) -> range:
+    def covering(self, items: int, format: WeightFormat = "bf16") -> range:
         """For any number of items. The shares are equally long, so the last may overlap others."""
-        count = min(-(-items // (16 * self.parts)) * 16, items)
+        unit = _SCALE_BLOCK[format] if format == "fp8" else 16  # rows of a matrix in that format
+        count = min(-(-items // (unit * self.parts)) * unit, items)
         start = min(self.number * count, items - count)
         return range(start, start + count)
 
@@ -201,7 +202,7 @@ def tensor_share(shape: ModelShape, layout: Layout) -> ModelShape:
         name: -(-getattr(shape, name) // tp)
         for name in ("mlp_width", "shared_width", "expert_width")
     }
-    changes["vocab"] = len(Part(0, ranks).covering(shape.vocab))
+    changes["vocab"] = len(Part(0, ranks).covering(shape.vocab, shape.held_as("bf16")))
     changes |= {"heads": shape.heads // ranks, "kv_heads": max(shape.kv_heads // ranks, 1)}
     if delta := shape.delta:
         heads = {"key_heads": delta.key_heads // ranks, "value_heads": delta.value_heads // ranks}

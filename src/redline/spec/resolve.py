@@ -39,7 +39,7 @@ def resolve(
     stored_bytes: int | None = None,
     local: bool = False,
 ) -> tuple[Settings, ModelShape]:
-    """Returns the shape too, which speculation and the formats of dummy weights change.
+    """Returns the shape too, which speculation and the formats of weights change.
 
     `stored_bytes` is the size of the tensors to load; without it, the shape gives the size.
     `local` says that the model is a folder rather than a Hugging Face name.
@@ -50,7 +50,7 @@ def resolve(
     layout = settle_layout(draft)
     _settle_files(draft, local)
     _settle_replies(draft)
-    shape = _settle_formats(draft, shape)
+    shape = _settle_dense_format(draft, _settle_formats(draft, shape))
     _settle_routing(draft, shape)
     device = _settle_device(draft, hardware, shape)
     shape = _settle_speculation(draft, shape)
@@ -112,6 +112,19 @@ def _settle_formats(draft: Draft, shape: ModelShape) -> ModelShape:
         f"--quantization is {asked}, but the checkpoint is {found}; "
         "leave the flag out, or convert the checkpoint with `redline quantize`"
     )
+
+
+def _settle_dense_format(draft: Draft, shape: ModelShape) -> ModelShape:
+    shape = msgspec.structs.replace(shape, dense_format=draft["dense_format"])
+    groups = {"attention": shape.attention_format}
+    if len(shape.expert_layers) < shape.layers:
+        groups["MLPs"] = shape.mlp_format
+    if shape.shared_width:
+        groups["shared experts"] = shape.mlp_format
+    groups["the head"] = "bf16"
+    if rounded := [name for name, stored in groups.items() if shape.held_as(stored) != stored]:
+        draft.remark("dense_format", f"rounded at load: {', '.join(rounded)}")
+    return shape
 
 
 def _settle_routing(draft: Draft, shape: ModelShape) -> None:

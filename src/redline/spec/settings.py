@@ -96,6 +96,13 @@ class Settings:
         None,
         "Checked against the checkpoint, which decides. With dummy weights, it sets their format.",
     )
+    dense_format: Literal["stored", "fp8"] = _declare(
+        _MODEL,
+        Choice(("stored", "fp8")),
+        "stored",
+        "fp8 rounds unquantized attention, MLPs, shared experts and the head to block FP8 as they "
+        "load. It halves their bytes, and changes the answers a little.",
+    )
     load_format: Literal["safetensors", "dummy"] = _declare(
         _MODEL,
         Choice(("auto", "safetensors", "dummy")),

@@ -136,6 +136,7 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
     # In no config: `resolve` sets them.
     uses_draft_head: bool = False
     drafts: int = 0  # the most that a request verifies in one step
+    dense_format: Literal["stored", "fp8"] = "stored"  # see `held_as`
 
     embedding_multiplier: float = 1.0
     residual_multiplier: float = 1.0
@@ -149,6 +150,10 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
     draft_format: WeightFormat = "bf16"  # of the MTP head's layer
 
     eos_ids: tuple[int, ...] = ()  # from config.json and generation_config.json
+
+    def held_as(self, stored: WeightFormat) -> WeightFormat:
+        """The format in memory of a matrix of attention, an MLP, a shared expert or the head."""
+        return "fp8" if self.dense_format == "fp8" and stored in ("fp32", "bf16") else stored
 
     @property
     def delta_layers(self) -> tuple[int, ...]:

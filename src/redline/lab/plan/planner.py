@@ -59,8 +59,8 @@ def make_plan(question: Question) -> dict[str, Any]:
         "model": redact(settings.model_path),
         "family": fit.shape.family,
         "formats": {
-            "attention": fit.shape.attention_format,
-            "mlp": fit.shape.mlp_format,
+            "attention": fit.shape.held_as(fit.shape.attention_format),
+            "mlp": fit.shape.held_as(fit.shape.mlp_format),
             "experts": fit.shape.expert_format if fit.shape.experts else None,
             "cache": settings.kv_cache_dtype,
         },

@@ -29,7 +29,7 @@ _ARITHMETIC = (
     *("model_path", "load_format", "json_model_override_args", "chat_template", "device"),
     *("dtype", "quantization", "kv_cache_dtype", "attention_backend", "moe_runner_backend"),
     *("tp_size", "ep_size", "pp_size", "enable_dp_attention"),
-    *("tool_call_parser", "reasoning_parser"),
+    *("dense_format", "tool_call_parser", "reasoning_parser"),
 )
 
 
