@@ -98,6 +98,7 @@ def test_an_interrupted_run_keeps_what_it_found(runtime, model):
         (["--output", ""], "is not a file"),
         (["--tp-size", "3"], "cannot divide this model"),
         (["--quantization", "int3"], "--quantization must be one of"),
+        (["--dense-format", "int3"], "--dense-format must be one of"),
         (["--json-model-override-args", "{"], "must be a JSON object"),
     ],
 )

@@ -98,10 +98,8 @@ def loaded_weight_bytes(shape: ModelShape, stored_bytes: int, *, head: bool = Tr
     Absorbed weights are cut across their scales' blocks, so quantized ones become fp32, and
     the others are not rounded. `head` is False for a pipeline's stage that has none.
     """
-    absorbed, size = (
-        shape.cached_layers * absorbed_weights(shape),
-        WEIGHT_BYTES[shape.attention_format],
-    )
+    absorbed = shape.cached_layers * absorbed_weights(shape)
+    size = WEIGHT_BYTES[shape.attention_format]
     if size < 2:
         stored_bytes += round(absorbed * (4 - size))
     if shape.dense_format == "fp8":

@@ -32,7 +32,10 @@ def test_a_saved_reference_finds_a_build_that_is_steadily_wrong(verify, tmp_path
 
 @pytest.mark.parametrize(
     ("info", "standard", "cause"),
-    [({}, "exact", "equal arithmetic"), ({"kv_cache_dtype": "fp8"}, "margins", "kv_cache_dtype")],
+    [
+        ({"dense_format": "stored"}, "exact", "equal arithmetic"),
+        ({"kv_cache_dtype": "fp8", "dense_format": "fp8"}, "margins", "kv_cache_dtype, dense_form"),
+    ],
 )
 def test_exact_servers_owe_equal_bits_only_under_equal_settings(verify, info, standard, cause):
     with Engine(Design(exact=True)) as one, Engine(Design(info, exact=True)) as other:

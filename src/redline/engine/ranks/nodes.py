@@ -33,7 +33,7 @@ _RETRY_SECONDS = 0.5
 _MEMORY_SLACK = 0.02  # the share by which a node's cache may exceed what it would have chosen
 # What a node uses to start its ranks. For the rest, node 0's settings hold.
 _AGREED = ("tp_size", "pp_size", "dp_size", "ep_size", "enable_dp_attention", "nnodes", "device")
-_AGREED_ON_FILES = ("load_format", "dtype", "kv_cache_dtype")
+_AGREED_ON_FILES = ("load_format", "dtype", "dense_format", "kv_cache_dtype")
 
 
 def start_rank(

@@ -53,13 +53,16 @@ ToDecode = Greeting | Offer | Released
 def terms_of(launch: Launch) -> dict[str, str]:
     """What the two must have in common for a page to mean the same to both."""
     settings, layout = launch.settings, layout_of(launch.settings)
-    plain = msgspec.structs.replace(launch.shape, drafts=0, uses_draft_head=False)
+    plain = msgspec.structs.replace(
+        launch.shape, drafts=0, uses_draft_head=False, dense_format="stored"
+    )
     random = f"random from seed {settings.random_seed or 0}" * (settings.load_format == "dummy")
     return {
         "Redline's version": __version__,
         "the model's config": hashlib.sha256(msgspec.msgpack.encode(plain)).hexdigest()[:12],
         "the weights": random or "a checkpoint's",
         "--served-model-name": settings.served_model_name,
+        "--dense-format": settings.dense_format,
         "--kv-cache-dtype": settings.kv_cache_dtype,
         "--device": settings.device,
         "--speculative-algorithm": str(settings.speculative_algorithm),

@@ -238,7 +238,8 @@ class _Run:
                 theirs.add(cases)
             server = other.server
         ours = _server(self._client)
-        changed = [n for n, value in ours.arithmetic.items() if server.arithmetic.get(n) != value]
+        names = ours.arithmetic | server.arithmetic
+        changed = [n for n in names if ours.arithmetic.get(n) != server.arithmetic.get(n)]
         exact = ours.exact and server.exact
         why = f"the two differ in {', '.join(changed)}" if exact else "not both are declared exact"
         scored = scored and any(case.reference.scored for case in theirs.cases)

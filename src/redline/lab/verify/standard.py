@@ -29,7 +29,7 @@ _ARITHMETIC = (
     *("model_path", "load_format", "json_model_override_args", "chat_template", "device"),
     *("dtype", "quantization", "kv_cache_dtype", "attention_backend", "moe_runner_backend"),
     *("tp_size", "ep_size", "pp_size", "enable_dp_attention"),
-    *("dense_format", "tool_call_parser", "reasoning_parser"),
+    *("tool_call_parser", "reasoning_parser"),
 )
 
 
@@ -104,4 +104,6 @@ def arithmetic(settings: dict[str, Any], version: str | None) -> dict[str, str]:
     described = {name: str(settings.get(name)) for name in _ARITHMETIC}
     if settings.get("load_format") == "dummy":
         described["random_seed"] = str(settings.get("random_seed"))
+    if settings.get("dense_format") not in (None, "stored"):  # a saved reference may lack it
+        described["dense_format"] = str(settings["dense_format"])
     return {"version": str(version), **described}
