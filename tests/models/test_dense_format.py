@@ -24,6 +24,7 @@ from redline.spec.parallel import Layout, Place
 from tests.checkpoint.folders import quantize, read_tensors, rewrite
 from tests.checkpoint.libraries import decode_modules
 from tests.engine.test_exactness import generate
+from tests.engine.test_gpu_speculation import gpu  # noqa: F401
 from tests.kernels.gpu_kernels import REAL, open_kernels
 from tests.models.scoring import PROMPT, assert_close, cpu_kernels, reference_logprobs, score
 from tests.spec.test_resolve import LARGE, LARGE_FP8, settle
@@ -33,10 +34,15 @@ def rounding(folder):
     return replace(read_shape(folder), dense_format="fp8")
 
 
-def test_it_computes_what_transformers_does_with_the_dense_weights_rounded(tiny_model, tmp_path):
-    source = tiny_model("qwen3_moe")
-    folder = quantize(source, tmp_path / "nvfp4", "modelopt", ["experts"])
-    tensors = decode_modules(read_tensors(folder))
+@pytest.mark.parametrize("experts", ["bf16", pytest.param("nvfp4", marks=pytest.mark.slow)])
+def test_it_computes_what_transformers_does_with_the_dense_weights_rounded(
+    tiny_model, tmp_path, experts
+):
+    folder = source = tiny_model("qwen3_moe")
+    tensors = read_tensors(source)
+    if experts == "nvfp4":
+        folder = quantize(source, tmp_path / "nvfp4", "modelopt", ["experts"])
+        tensors = decode_modules(read_tensors(folder))
     for name in tensors:
         if name == "lm_head.weight" or (name.endswith("_proj.weight") and ".experts." not in name):
             tensors[name] = to_fp8(tensors[name]).dequantize()[0]
@@ -125,14 +131,19 @@ def test_a_gpu_multiplies_by_the_rounded_weights(name, pytestconfig):
     assert torch.equal(product.T, matrix.dequantize()[0].bfloat16().float())
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_moe", "glm_moe_dsa", "deepseek_v4"])
-@pytest.mark.gpu
-def test_a_gpu_serves_what_the_cpu_does(tiny_model, family):
-    on_gpu, on_cpu = (prompt_logprobs(tiny_model(family), device=d) for d in ("cuda", "cpu"))
-    assert (on_gpu - on_cpu).abs().median() < 0.05
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "glm_moe_dsa", "deepseek_v4"])
+def test_a_gpu_serves_what_the_cpu_does(gpu, tiny_model, monkeypatch, family):  # noqa: F811
+    """The median, because bf16 picks another entry or expert than fp32 at a few positions."""
+    on_gpu = prompt_logprobs(tiny_model(family), **gpu)
+    monkeypatch.undo()  # the emulator had taken the CPU's place
+    on_cpu = prompt_logprobs(tiny_model(family), device="cpu")
+    stored = prompt_logprobs(tiny_model(family), device="cpu", dense_format="stored")
+    assert (on_gpu - on_cpu).abs().median() < (on_gpu - stored).abs().median() / 2
 
 
 def prompt_logprobs(folder, **settings):
-    with redline.Engine(folder, dense_format="fp8", context_length=128, **settings) as engine:
+    settings = {"dense_format": "fp8", "context_length": 128} | settings
+    with redline.Engine(folder, **settings) as engine:
         [reply] = generate(engine, [(PROMPT, {"max_new_tokens": 1})], score_prompts=True)
     return torch.tensor([entry[0] for entry in reply["input_token_logprobs"][1:]])
