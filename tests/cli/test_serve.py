@@ -41,6 +41,16 @@ def test_a_taken_port_is_reported_before_the_model_is_looked_at(capsys, tmp_path
     assert f"port {port} on 127.0.0.1 is already in use" in capsys.readouterr().err
 
 
+def test_a_core_that_still_waits_for_its_launch_ends_with_the_front_end(tmp_path):
+    os.mkfifo(tmp_path / "config.json")
+    served = Served(tmp_path)
+    with open(tmp_path / "config.json", "w"):  # opens once the front end is reading it
+        cores = psutil.Process(served.process.pid).children()
+        served.process.kill()
+    assert served.wait() == -signal.SIGKILL  # the core holds the log too
+    assert len(cores) == 1 and "Traceback" not in served.log
+
+
 @contextlib.contextmanager
 def held_stream(served, tokens):
     """A stream that is accepted, and cannot end before the core that comes with it is resumed."""
