@@ -11,8 +11,11 @@ import shlex
 import statistics
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
+
+import httpx
 
 from benchmarks.contest import parser
 from benchmarks.launch import serving
@@ -32,6 +35,12 @@ def time_start(module: str, folder: Path, flags: str) -> dict[str, Any]:
     return {"seconds": seconds, "phases": phases}
 
 
+def time_starts(folder: Path, count: int, module: str, flags: str) -> dict[str, Any]:
+    starts = [time_start(module, folder, flags) for _ in range(count)]
+    warm = statistics.median(start["seconds"] for start in starts[1:])
+    return {"warm_seconds": warm, "starts": starts}
+
+
 def main() -> None:
     arguments = parser(__doc__)
     add_model_options(arguments)
@@ -43,22 +52,23 @@ def main() -> None:
     if options.starts < 2:
         arguments.error("--starts must be at least 2: the first only fills the caches")
 
-    servers = {"redline": ("redline.launch_server", f"{_FLAGS} {options.flags}")}
-    if not options.no_peers and importlib.util.find_spec("sglang"):
-        servers["sglang"] = "benchmarks.peers.sglang_server", sglang_flags(options)
-    results: dict[str, dict[str, Any]] = {}
+    results, failure = {}, {}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        for server, (module, flags) in servers.items():
-            peer = server == "sglang"
-            write_config(folder, options.weights, options.model, options.layers, peer=peer)
-            starts = [time_start(module, folder, flags) for _ in range(options.starts)]
-            warm = statistics.median(start["seconds"] for start in starts[1:])
-            results[server] = {"warm_seconds": warm, "starts": starts}
+        configure = partial(write_config, folder, options.weights, options.model, options.layers)
+        measure = partial(time_starts, folder, options.starts)
+        configure()
+        results["redline"] = measure("redline.launch_server", f"{_FLAGS} {options.flags}")
+        if not options.no_peers and importlib.util.find_spec("sglang"):
+            configure(peer=True)
+            try:
+                results["sglang"] = measure("benchmarks.peers.sglang_server", sglang_flags(options))
+            except (RuntimeError, httpx.HTTPError) as error:
+                failure["sglang_error"] = repr(error)
 
     if options.json:
         what = {name: vars(options)[name] for name in ("model", "layers", "weights")}
-        print(json.dumps(what | results))
+        print(json.dumps({**what, **results, **failure}))
         return
     print(f"{options.layers or 'All'} layers of {options.model}, random {options.weights} weights")
     for server, result in results.items():
@@ -68,6 +78,8 @@ def main() -> None:
     if "sglang" in results:
         ours, theirs = (result["warm_seconds"] for result in results.values())
         print(f"Redline takes {ours / theirs:.2f} of SGLang's time")
+    if failure:
+        print(f"No figure for SGLang: {failure['sglang_error']}")
 
 
 if __name__ == "__main__":
