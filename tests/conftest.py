@@ -1,3 +1,4 @@
+import gc
 import hashlib
 import os
 import shutil
@@ -29,6 +30,17 @@ def pytest_collection_modifyitems(items):
 def pytest_itemcollected(item):
     if {"granite", "smollm"} & set(getattr(item, "fixturenames", ())):
         item.add_marker(pytest.mark.hub)
+
+
+@pytest.fixture(autouse=True)
+def leave_the_card_free(request):
+    """The next test may start a server, or another worker may share the card."""
+    yield
+    if request.node.get_closest_marker("gpu"):
+        import torch
+
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

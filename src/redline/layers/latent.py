@@ -71,7 +71,7 @@ class LatentAttention:
         """Takes the picks of the layer before, for want of an indexer, and returns those used."""
         count = batch.count
         down = self._down(kernels, x, count)
-        weights = self._indexer and self._head_weights.aside(kernels, x, count, fp32=True)
+        weights = self._head_weights.aside(kernels, x, count, fp32=True) if self._indexer else None
         latent, _ = kernels.store_latents(down, self._norms, rotations, cache, batch)
         if self._indexer and weights is not None:
             picks = self._indexer(kernels, latent, weights, rotations, cache, batch)

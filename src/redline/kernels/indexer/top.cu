@@ -9,29 +9,30 @@ constexpr int HELD = 8;   // chunks of four keys that a thread has in shared mem
 constexpr int PEAK = 8;   // entries under each
 constexpr int MANY = 10;  // times `most`
 
-// Up to three histograms, of 11, 11 and 10 bits, find the worst key that is kept. Each thread has
-// a stretch of adjacent chunks, and reports what it keeps after the threads before it.
+// Up to three histograms, of 11, 11 and 10 bits, find the worst key that is kept. Each warp has a
+// stretch of adjacent chunks, and reports what it keeps after the warps before it.
 template <typename Load, typename Report>
 DEVICE void select(int chunks, int most, uint4* held, Load load, Report report) {
   __shared__ uint4 bins[THREADS];
   __shared__ int found[3];
-  const int stretch = divide_up(chunks, THREADS), first = threadIdx.x * stretch;
-  const int own = min(stretch, chunks - first);
+  const int stretch = divide_up(chunks, THREADS);
+  const int first = threadIdx.x / 32 * 32 * stretch + threadIdx.x % 32;
+  auto fetch = [&](int i) { return first + 32 * i < chunks ? load(first + 32 * i) : uint4{}; };
   uint4 loaded[HELD];
 #pragma unroll
   for (int i = 0; i < HELD; i++)
-    if (i < own) loaded[i] = load(first + i);
+    if (i < stretch) loaded[i] = fetch(i);
   bins[threadIdx.x] = {};
-  __syncthreads();
 #pragma unroll
   for (int i = 0; i < HELD; i++)
-    if (i < own) held[i * THREADS + threadIdx.x] = loaded[i];
+    if (i < stretch) held[i * THREADS + threadIdx.x] = loaded[i];
+  __syncthreads();
   auto visit = [&](auto run) {
-#pragma unroll 2
-    for (int i = 0; i < own; i++) {
-      const uint4 v = i < HELD ? held[i * THREADS + threadIdx.x] : load(first + i);
-      const int index = 4 * (first + i);
-      run(v.x, index), run(v.y, index + 1), run(v.z, index + 2), run(v.w, index + 3);
+#pragma unroll 1
+    for (int i = 0; i < stretch; i++) {
+      const uint4 v = i < HELD ? held[i * THREADS + threadIdx.x] : fetch(i);
+      const u32 keys[4] = {v.x, v.y, v.z, v.w};
+      run(keys, 4 * (first + 32 * i));
     }
   };
 
@@ -40,8 +41,10 @@ DEVICE void select(int chunks, int most, uint4* held, Load load, Report report) 
   for (int round = 0; round < 3; round++) {
     const int shift = max(21 - 11 * round, 0);
     const u32 mask = ~known >> shift;
-    visit([&](u32 key, int) {
-      if ((key & known) == worst) atomicAdd((int*)bins + (key >> shift & mask), 1);
+    visit([&](const u32* keys, int) {
+#pragma unroll
+      for (int j = 0; j < 4; j++)
+        if ((keys[j] & known) == worst) atomicAdd((int*)bins + (keys[j] >> shift & mask), 1);
     });
     __syncthreads();
     const uint4 four = bins[THREADS - 1 - threadIdx.x];
@@ -57,15 +60,27 @@ DEVICE void select(int chunks, int most, uint4* held, Load load, Report report) 
     if (wanted == found[2]) break;
   }
 
-  int better = 0, tied = 0, total = 0;
-  visit([&](u32 key, int) { better += (key & known) > worst, tied += (key & known) == worst; });
-  better = sum_before<THREADS>(better, total), total = 0;
-  tied = sum_before<THREADS>(tied, total);
-  int place = better + min(tied, wanted);
-  visit([&](u32 key, int index) {
-    const bool ties = (key & known) == worst;
-    if ((key & known) > worst || (ties && tied < wanted)) report(place++, index);
-    tied += ties;
+  auto tally = [&](const u32* keys) {  // the better keys, and above those the tied
+    int both = 0;
+#pragma unroll
+    for (int j = 0; j < 4; j++)
+      if (keys[j] >= worst) both += (keys[j] & known) == worst ? 1 << 16 : 1;
+    return both;
+  };
+  int own = 0, total = 0;
+  visit([&](const u32* keys, int) { own += tally(keys); });
+  int better = __shfl_sync(ALL_LANES, sum_before<THREADS>(own & 0xffff, total), 0);
+  int tied = __shfl_sync(ALL_LANES, sum_before<THREADS>(own >> 16, total = 0), 0);
+  visit([&](const u32* keys, int index) {
+    const int mine = tally(keys), through = lanes_through(mine), before = through - mine;
+    int ties_left = wanted - tied - (before >> 16);
+    int place = better + (before & 0xffff) + wanted - max(ties_left, 0);
+#pragma unroll
+    for (int j = 0; j < 4; j++)
+      if (keys[j] >= worst && ((keys[j] & known) != worst || ties_left-- > 0))
+        report(place++, index + j);
+    const int all = __shfl_sync(ALL_LANES, through, 31);
+    better += all & 0xffff, tied += all >> 16;
   });
   __syncthreads();
 }

@@ -45,7 +45,8 @@ def store_latents(
     target, keys = layer.window or layer.entries, None if norms.key_gain is None else layer.keys
     assert target is not None
     row, queries = target.format, x.new_empty(len(x), rank)
-    fresh = arena.data.new_empty(len(x), row.nbytes) if layer.window else None
+    # attend.cu copies whole 16 bytes, so it may read on into a spare row.
+    fresh = arena.data.new_empty(len(x) + 1, row.nbytes)[:-1] if layer.window else None
     warps = -(-rank // 256) + -(-row.width // 256) + (keys is not None)
     formats = format_defines("ROW", row) | format_defines("KEY", keys and keys.format)
     runtime.launch(
@@ -153,9 +154,8 @@ class SparseAttention:
             shared=fixed + stages * stage_bytes,
         )
         if pieces > 1:
-            fold, blocks = (
-                kernel("latent/fold.cu", _FOLD_THREADS, **sizes),
-                units * tiles * _FOLD_BLOCKS,
-            )
+            blocks = units * tiles * _FOLD_BLOCKS
+            at_once = _MAX_SPLITS if blocks <= 3 * card.processors else 6  # so that all blocks fit
+            fold = kernel("latent/fold.cu", _FOLD_THREADS, AT_ONCE=at_once, **sizes)
             self._runtime.launch(fold, blocks, stored, *inputs[4:6], out, *cuts)
         return out

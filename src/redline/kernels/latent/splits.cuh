@@ -24,7 +24,7 @@ struct Unit {
     row = load_fresh(tokens.rows + token), position = load_fresh(tokens.positions + token);
     const int visible = ratio ? (position + 1) / ratio : 0;
     recent = min(position + 1, WINDOW);
-    keys = recent + (most ? min(visible, most) : visible);
+    keys = max(1, recent + (most ? min(visible, most) : visible));  // also for a padding token
     split_keys = divide_up(keys, SPLIT_KEYS * MAX_SPLITS) * SPLIT_KEYS;
     splits = divide_up(keys, split_keys);
   }
