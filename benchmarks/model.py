@@ -111,6 +111,41 @@ _MODELS: dict[str, dict] = {
         "max_position_embeddings": 2**20,
     },
 }
+# Keys that SGLang needs spelled out. Redline has these values as defaults, or ignores the key.
+_ROUTER = {"n_shared_experts": 1, "n_group": 1, "topk_group": 1, "topk_method": "noaux_tc"}
+_PEER_KEYS: dict[str, dict] = {
+    GLM: {
+        **_ROUTER,
+        "num_key_value_heads": 64,
+        "moe_layer_freq": 1,
+        "scoring_func": "sigmoid",
+        "routed_scaling_factor": 2.5,
+        "rope_interleave": True,
+        "indexer_rope_interleave": True,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e4},
+    },
+    DEEPSEEK: {
+        **_ROUTER,
+        "num_key_value_heads": 1,
+        "scoring_func": "sqrtsoftplus",
+        "routed_scaling_factor": 1.5,
+        "swiglu_limit": 10.0,
+        "num_hash_layers": 3,
+        "hc_mult": 4,
+        "hc_sinkhorn_iters": 20,
+        "hc_eps": 1e-6,
+        "rope_theta": 10000,
+        "compress_rope_theta": 160000,
+        # It expects YaRN, which changes only the table of angles.
+        "rope_scaling": {
+            "type": "yarn",
+            "factor": 16,
+            "original_max_position_embeddings": 65536,
+            "beta_fast": 32,
+            "beta_slow": 1,
+        },
+    },
+}
 # What tensor parallelism divides among its ranks.
 _DIVIDED = (
     "num_attention_heads",
@@ -136,7 +171,7 @@ def write_config(
     ranks: int = 1,
 ) -> None:
     """What is quantized follows the published checkpoints. `ranks` leaves one rank's share."""
-    config = _COMMON | _MODELS[model]
+    config = _COMMON | _MODELS[model] | (_PEER_KEYS.get(model, {}) if peer else {})
     layers = config["num_hidden_layers"] = layers or config["num_hidden_layers"]
     config |= {key: config[key] // ranks for key in _DIVIDED if key in config}
     small = ["mlp.gate"]
@@ -160,6 +195,9 @@ def write_config(
             experts = (f"layers.{layer}.ffn.experts" for layer in range(layers))
             algorithm = {key: {"quant_algo": "NVFP4", "group_size": 16} for key in experts}
             config["quantization_config"]["quantized_layers"] = algorithm
+            if peer:
+                mixed = {"quant_algo": "MIXED_PRECISION", "moe_quant_algo": "NVFP4"}
+                config["quantization_config"] |= mixed | {"group_size": 16}
     elif weights == "nvfp4":  # the experts, but not a gated shared one
         fp4 = {"dynamic": False, "num_bits": 4, "type": "float", "group_size": 16}
         group = {"weights": fp4, "input_activations": fp4, "targets": ["Linear"]}

@@ -23,7 +23,7 @@ import torch
 from benchmarks.ceilings import measure_ceilings
 from benchmarks.contest import parser
 from benchmarks.launch import serving
-from benchmarks.model import HYBRID, PREFILL, add_model_options, write_config
+from benchmarks.model import DEEPSEEK, GLM, HYBRID, PREFILL, SMALL, add_model_options, write_config
 from benchmarks.step import experts_touched
 from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.gpu_sparse import GpuSparseKernels
@@ -39,9 +39,17 @@ PROMPT, SHORT, LONG = 1024, 16, 272
 _BOTH = """--disable-radix-cache --context-length 9000 --max-running-requests 64
     --chunked-prefill-size 8192"""
 _TOKENS = 90_000  # of keys and values
-_SGLANG = """--grammar-backend none --sampling-backend pytorch --attention-backend flashinfer
-    --cuda-graph-bs-decode 1 8 64 --disable-prefill-cuda-graph --skip-server-warmup
-    --mem-fraction-static 0.97 --mm-feature-transport cpu"""
+_PEER = "benchmarks.peers.sglang_server"
+_SGLANG = """--grammar-backend none --sampling-backend pytorch --cuda-graph-bs-decode 1 8 64
+    --disable-prefill-cuda-graph --skip-server-warmup --mem-fraction-static 0.97
+    --mm-feature-transport cpu"""
+_SGLANG_BY_MODEL = {
+    SMALL: "--attention-backend flashinfer",
+    HYBRID: f"--attention-backend flashinfer --max-mamba-cache-size {max(BATCHES)}",
+    GLM: "",  # its defaults: FlashAttention-3 and FlashMLA
+    # By default a tenth of the tokens have room in the window's pool: too few for 64 requests.
+    DEEPSEEK: "--swa-full-tokens-ratio 1",
+}
 
 
 def generate(client: httpx.Client, batch: int, prompt: int, new: int) -> tuple[float, int]:
@@ -91,10 +99,8 @@ def floors(shape: ModelShape) -> dict[str, float]:
 
 def sglang_flags(options: argparse.Namespace) -> str:
     experts = "--moe-runner-backend marlin" if options.weights == "nvfp4" else ""
-    state = f"--max-mamba-cache-size {max(BATCHES)}" if options.model == HYBRID else ""
-    return (
-        f"{_BOTH} {_SGLANG} --max-total-tokens {_TOKENS} {experts} {state} {options.sglang_flags}"
-    )
+    own = _SGLANG_BY_MODEL[options.model]
+    return f"{_BOTH} {_SGLANG} --max-total-tokens {_TOKENS} {experts} {own} {options.sglang_flags}"
 
 
 def main() -> None:
@@ -105,7 +111,7 @@ def main() -> None:
     arguments.add_argument("--sglang-flags", default="", help="more flags for SGLang")
     options = arguments.parse_args()
 
-    results = {}
+    results, failure = {}, {}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         configure = partial(write_config, folder, options.weights, options.model, options.layers)
@@ -114,19 +120,21 @@ def main() -> None:
         # Our cache holds recurrent state too; SGLang has a pool for that.
         tokens = _TOKENS + max(BATCHES) * PAGE_TOKENS * state_pages(shape, "bf16")
         flags = f"{_BOTH} --max-total-tokens {tokens} {options.flags}"
-        servers = {"redline": ("redline.launch_server", flags)}
+        with serving("redline.launch_server", folder, shlex.split(flags)) as client:
+            results["redline"] = measure(client)
         if not options.no_peers and importlib.util.find_spec("sglang"):
-            servers["sglang"] = "benchmarks.peers.sglang_server", sglang_flags(options)
-        for server, (module, flags) in servers.items():
-            configure(peer=server == "sglang")
-            with serving(module, folder, shlex.split(flags)) as client:
-                results[server] = measure(client)
+            configure(peer=True)
+            try:
+                with serving(_PEER, folder, shlex.split(sglang_flags(options))) as client:
+                    results["sglang"] = measure(client)
+            except (RuntimeError, httpx.HTTPError) as error:
+                failure["sglang_error"] = (str(error) or type(error).__name__).splitlines()[0]
     limits = floors(shape)
 
     card = torch.cuda.get_device_name()
     if options.json:
         what = {"model": options.model, "layers": shape.layers, "weights": options.weights}
-        print(json.dumps({"card": card, **what, "floors": limits, **results}))
+        print(json.dumps({"card": card, **what, "floors": limits, **results, **failure}))
         return
     print(f"{card}, {shape.layers} layers of {options.model}, random {options.weights} weights")
     for case, floor in limits.items():
@@ -137,6 +145,8 @@ def main() -> None:
             line += f"  {ours / theirs:.2f} x SGLang's {theirs:,.0f}"
         distinct = [each[case].get("distinct_last_tokens") for each in results.values()]
         print(line + (f"  distinct last tokens {distinct}" if all(distinct) else ""))
+    if failure:
+        print(f"No figures for SGLang: {failure['sglang_error']}")
 
 
 if __name__ == "__main__":
