@@ -47,8 +47,8 @@ _SGLANG_BY_MODEL = {
     SMALL: "--attention-backend flashinfer",
     HYBRID: f"--attention-backend flashinfer --max-mamba-cache-size {max(BATCHES)}",
     GLM: "",  # its defaults: FlashAttention-3 and FlashMLA
-    # By default a tenth of the tokens have room in the window's pool: too few for 64 requests.
-    DEEPSEEK: "--swa-full-tokens-ratio 1",
+    # Room for 64 requests: its pages hold 256 tokens, and by default the window's pool has a tenth.
+    DEEPSEEK: "--max-total-tokens 131072 --swa-full-tokens-ratio 1",
 }
 
 
