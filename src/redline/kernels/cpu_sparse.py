@@ -1,6 +1,7 @@
 """`SparseKernels` on the CPU."""
 
 import dataclasses
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -45,8 +46,10 @@ class CpuSparseKernels(CpuKernels):
     def limit_gate(self, weights: Panels, limit: float) -> Panels:
         return dataclasses.replace(weights, limit=limit)
 
-    def matmul_aside(self, x: Tensor, weights: Panels, count: Tensor, fp32: bool) -> Tensor:
-        return self.matmul(x, weights, count, fp32=fp32)
+    def matmul_aside(
+        self, x: Tensor, weights: Panels, count: Tensor, fp32: bool
+    ) -> Callable[[], Tensor]:
+        return partial(self.matmul, x, weights, count, fp32=fp32)
 
     def grouped_matmul(self, x: Tensor, weights: Panels, count: Tensor) -> Tensor:
         return matmul.grouped(self._team, x, weights)

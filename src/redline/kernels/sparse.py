@@ -9,7 +9,7 @@ A GPU's kernels overlap, and read some inputs before the kernel ahead of them ha
 be *settled*: a product must have been launched since they were written. `places` always must be.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
@@ -81,8 +81,13 @@ class SparseKernels(Kernels, Protocol):
     def limit_gate(self, weights: Packed, limit: float) -> Packed:
         """The same gated pack, with the gate capped at `limit` and up clamped to ±`limit`."""
 
-    def matmul_aside(self, x: Tensor, weights: Packed, count: Tensor, fp32: bool) -> Tensor:
-        """`matmul`, beside the product that was launched just before. `x` is settled."""
+    def matmul_aside(
+        self, x: Tensor, weights: Packed, count: Tensor, fp32: bool
+    ) -> Callable[[], Tensor]:
+        """`matmul`, started by calling the result, beside the last product and what follows that.
+
+        `x` is settled by then. The output's memory is taken now, before any of theirs is freed.
+        """
 
     def grouped_matmul(self, x: Tensor, weights: Packed, count: Tensor) -> Tensor:
         """Cuts a token into one equal part for each stacked matrix, which takes its start."""

@@ -71,12 +71,17 @@ class LatentAttention:
         """Takes the picks of the layer before, for want of an indexer, and returns those used."""
         count = batch.count
         down = self._down(kernels, x, count)
-        weights = self._head_weights.aside(kernels, x, count, fp32=True) if self._indexer else None
+        weights = (
+            self._head_weights.aside(kernels, x, count, fp32=True)() if self._indexer else None
+        )
         latent, _ = kernels.store_latents(down, self._norms, rotations, cache, batch)
         if self._indexer and weights is not None:
+            start_queries = self._queries.aside(kernels, latent, count)
             picks = self._indexer(kernels, latent, weights, rotations, cache, batch)
+            queries = start_queries()
+        else:
+            queries = self._queries(kernels, latent, count)
         assert picks is not None
-        queries = self._queries(kernels, latent, count)
         absorbed = kernels.grouped_matmul(queries, self._absorb, count)
         mixed = kernels.latent_attend(
             absorbed, queries, picks, self._scale, rotations, cache, batch

@@ -1,4 +1,4 @@
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
@@ -40,9 +40,10 @@ class Linear:
 
     def aside(
         self, kernels: SparseKernels, x: Tensor, count: Tensor, *, fp32: bool = False
-    ) -> Tensor:
-        """Runs beside the product before it, which read `x` too."""
-        return _joined([kernels.matmul_aside(x, pack, count, fp32) for pack in self._packs])
+    ) -> Callable[[], Tensor]:
+        """See `SparseKernels.matmul_aside`."""
+        starts = [kernels.matmul_aside(x, pack, count, fp32) for pack in self._packs]
+        return lambda: _joined([start() for start in starts])
 
 
 def _joined(outputs: list[Tensor]) -> Tensor:

@@ -71,7 +71,7 @@ class WindowAttention:
         rotations = rotations[1 if self._compressors else 0]
         if self._plain:
             plain = self._plain(kernels, x, count, fp32=True)
-            down = self._down.aside(kernels, x, count)
+            down = self._down.aside(kernels, x, count)()
         else:
             down = self._down(kernels, x, count)
         latent, rows = kernels.store_latents(down, self._norms, rotations, cache, batch)

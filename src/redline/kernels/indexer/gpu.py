@@ -12,7 +12,7 @@ from redline.spec.step import PAGE_TOKENS
 _SCORES = 2**26  # in a round
 _MAX_TOKENS, _STAGE_KEYS, _STATIC_BYTES = 1024, 128, 10 * 1024  # as in rate.cu
 _MAX_STAGES, _MAX_GROUP, _BARRIER_BYTES = 4, 8, 16
-_TOP, _HELD_BYTES, _PEAK = kernel("indexer/top.cu", 512), 512 * 8 * 16, 8
+_TOP, _PEAK, _MAX_HELD = kernel("indexer/top.cu", 512), 8, 8192
 
 
 def pick(
@@ -48,10 +48,26 @@ def pick(
             *(weights.stride(0), entries, most, stages),
             shared=stages * stage_bytes + group * query_bytes,
         )
-        runtime.launch(
-            _TOP,
-            min(at_once, tokens - first),
-            *(scores, peaks, batch.count, batch.positions, picks, first, entries, keys.ratio, most),
-            shared=_HELD_BYTES + 4 * most,
-        )
+        top(runtime, scores, peaks, batch.count, batch.positions, picks, first, keys.ratio)
     return picks
+
+
+def top(
+    runtime: Runtime,
+    scores: Tensor,
+    peaks: Tensor,
+    count: Tensor,
+    positions: Tensor,
+    picks: Tensor,
+    first: int,
+    ratio: int,
+) -> None:
+    """Fills the `picks` of a round of tokens, from `first` on."""
+    (at_once, entries), (tokens, most) = scores.shape, picks.shape
+    room = min(4 * most, _MAX_HELD)
+    runtime.launch(
+        _TOP,
+        min(at_once, tokens - first),
+        *(scores, peaks, count, positions, picks, first, entries, ratio, most, room),
+        shared=8 * room + 4 * most,
+    )

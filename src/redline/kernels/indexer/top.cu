@@ -2,99 +2,137 @@
 //
 // Among many entries it first picks the `most` best peaks in the same way. The best entries are
 // under those, since each of them beats every entry under a peak that is left out.
+//
+// Choosing costs ten times as much a key as sifting. So where a bound is known that `most` keys
+// reach, only the keys that reach it are chosen among.
 #include "common.cuh"
 
 constexpr int THREADS = 512, BINS = 4 * THREADS;
-constexpr int HELD = 8;   // chunks of four keys that a thread has in shared memory; gpu.py
-constexpr int PEAK = 8;   // entries under each
+constexpr int PEAK = 8;   // entries under each; gpu.py
 constexpr int MANY = 10;  // times `most`
 
-// Up to three histograms, of 11, 11 and 10 bits, find the worst key that is kept. Each warp has a
-// stretch of adjacent chunks, and reports what it keeps after the warps before it.
-template <typename Load, typename Report>
-DEVICE void select(int chunks, int most, uint4* held, Load load, Report report) {
-  __shared__ uint4 bins[THREADS];
-  __shared__ int found[3];
-  const int stretch = divide_up(chunks, THREADS);
-  const int first = threadIdx.x / 32 * 32 * stretch + threadIdx.x % 32;
-  auto fetch = [&](int i) { return first + 32 * i < chunks ? load(first + 32 * i) : uint4{}; };
-  uint4 loaded[HELD];
-#pragma unroll
-  for (int i = 0; i < HELD; i++)
-    if (i < stretch) loaded[i] = fetch(i);
-  bins[threadIdx.x] = {};
-#pragma unroll
-  for (int i = 0; i < HELD; i++)
-    if (i < stretch) held[i * THREADS + threadIdx.x] = loaded[i];
-  __syncthreads();
-  auto visit = [&](auto run) {
+// Keys come in chunks of four, and 0 is none. Each thread has a stretch of adjacent chunks.
+template <typename Load, typename Run>
+DEVICE void visit(int chunks, Load load, Run run) {
+  const int stretch = divide_up(chunks, THREADS), first = threadIdx.x * stretch;
 #pragma unroll 1
-    for (int i = 0; i < stretch; i++) {
-      const uint4 v = i < HELD ? held[i * THREADS + threadIdx.x] : fetch(i);
-      const u32 keys[4] = {v.x, v.y, v.z, v.w};
-      run(keys, 4 * (first + 32 * i));
-    }
-  };
+  for (int chunk = first; chunk < min(first + stretch, chunks); chunk++) {
+    const uint4 v = load(chunk);
+    run(v.x, 4 * chunk), run(v.y, 4 * chunk + 1), run(v.z, 4 * chunk + 2), run(v.w, 4 * chunk + 3);
+  }
+}
 
-  u32 worst = 0, known = 0;  // the bits found so far, and their mask
-  int wanted = most;         // among the keys that have those bits
-  for (int round = 0; round < 3; round++) {
+struct Cut {
+  u32 worst, known;  // the leading bits of the worst key that is kept, and their mask
+  int wanted;        // among the keys that have those bits
+};
+
+// By up to three histograms, of 11, 11 and 10 bits.
+template <typename Load>
+DEVICE Cut find_cut(int chunks, int most, int rounds, uint4* bins, Load load) {
+  __shared__ int found[3];
+  Cut cut = {0, 0, most};
+#pragma unroll 1
+  for (int round = 0; round < rounds; round++) {
     const int shift = max(21 - 11 * round, 0);
-    const u32 mask = ~known >> shift;
-    visit([&](const u32* keys, int) {
-#pragma unroll
-      for (int j = 0; j < 4; j++)
-        if ((keys[j] & known) == worst) atomicAdd((int*)bins + (keys[j] >> shift & mask), 1);
+    const u32 mask = ~cut.known >> shift;
+    visit(chunks, load, [&](u32 key, int) {
+      if ((key & cut.known) == cut.worst) atomicAdd((int*)bins + (key >> shift & mask), 1);
     });
     __syncthreads();
     const uint4 four = bins[THREADS - 1 - threadIdx.x];
     bins[THREADS - 1 - threadIdx.x] = {};
     const int sizes[4] = {(int)four.w, (int)four.z, (int)four.y, (int)four.x};
-    int total = 0, left = wanted - sum_before<THREADS>(four.x + four.y + four.z + four.w, total);
+    int total = 0,
+        left = cut.wanted - sum_before<THREADS>(four.x + four.y + four.z + four.w, total);
 #pragma unroll
     for (int i = 0; i < 4; left -= sizes[i++])
       if (left > 0 && left <= sizes[i])
         found[0] = BINS - 1 - 4 * threadIdx.x - i, found[1] = left, found[2] = sizes[i];
     __syncthreads();
-    worst |= (u32)found[0] << shift, known |= mask << shift, wanted = found[1];
-    if (wanted == found[2]) break;
+    cut = {cut.worst | (u32)found[0] << shift, cut.known | mask << shift, found[1]};
+    if (cut.wanted == found[2]) break;
   }
+  return cut;
+}
 
-  auto tally = [&](const u32* keys) {  // the better keys, and above those the tied
-    int both = 0;
-#pragma unroll
-    for (int j = 0; j < 4; j++)
-      if (keys[j] >= worst) both += (keys[j] & known) == worst ? 1 << 16 : 1;
-    return both;
-  };
-  int own = 0, total = 0;
-  visit([&](const u32* keys, int) { own += tally(keys); });
-  int better = __shfl_sync(ALL_LANES, sum_before<THREADS>(own & 0xffff, total), 0);
-  int tied = __shfl_sync(ALL_LANES, sum_before<THREADS>(own >> 16, total = 0), 0);
-  visit([&](const u32* keys, int index) {
-    const int mine = tally(keys), through = lanes_through(mine), before = through - mine;
-    int ties_left = wanted - tied - (before >> 16);
-    int place = better + (before & 0xffff) + wanted - max(ties_left, 0);
-#pragma unroll
-    for (int j = 0; j < 4; j++)
-      if (keys[j] >= worst && ((keys[j] & known) != worst || ties_left-- > 0))
-        report(place++, index + j);
-    const int all = __shfl_sync(ALL_LANES, through, 31);
-    better += all & 0xffff, tied += all >> 16;
+template <typename Load, typename Report>
+DEVICE void report_kept(int chunks, const Cut& cut, Load load, Report report) {
+  int better = 0, tied = 0, total = 0;
+  visit(chunks, load, [&](u32 key, int) {
+    better += (key & cut.known) > cut.worst, tied += (key & cut.known) == cut.worst;
   });
+  better = sum_before<THREADS>(better, total), total = 0;
+  tied = sum_before<THREADS>(tied, total);
+  int place = better + min(tied, cut.wanted);
+  visit(chunks, load, [&](u32 key, int index) {
+    const bool ties = (key & cut.known) == cut.worst;
+    if (ties ? tied < cut.wanted : key > cut.worst) report(place++, index);
+    tied += ties;
+  });
+}
+
+// Deals the chunks onto `piles`, and keeps the best keys of each.
+template <typename Load>
+DEVICE void pile_up(uint4* tops, int piles, int chunks, Load load) {
+  for (int pile = threadIdx.x; pile < piles; pile += THREADS) {
+    uint4 best = {};
+    for (int first = pile; first < chunks; first += 4 * piles) {
+      uint4 v[4];
+#pragma unroll
+      for (int i = 0; i < 4; i++) v[i] = load(first + i * piles);
+#pragma unroll
+      for (int i = 0; i < 4; i++)
+        best = {max(best.x, v[i].x), max(best.y, v[i].y), max(best.z, v[i].z), max(best.w, v[i].w)};
+    }
+    tops[pile] = best;
+  }
   __syncthreads();
+}
+
+// Lists, in order, the keys that reach `bound`, and gives their count. Stops once `room` is short.
+template <typename Load>
+DEVICE int sift(u32* kept, int* indices, int room, int chunks, u32 bound, Load load) {
+  int count = 0;
+#pragma unroll 1
+  for (int base = 0; base < chunks; base += 4 * THREADS) {
+    // A thread has two runs of eight keys, which are counted in the halves of one number.
+    const int first = base + 2 * threadIdx.x;
+    __align__(16) u32 keys[16];
+    int mine = 0, all = 0;
+#pragma unroll
+    for (int i = 0; i < 4; i++) ((uint4*)keys)[i] = load(first + i / 2 * 2 * THREADS + i % 2);
+#pragma unroll
+    for (int i = 0; i < 16; i++)
+      if (keys[i] >= bound) mine += 1 << i / 8 * 16;
+    const int before = sum_before<THREADS>(mine, all), middle = count + (all & 0xffff);
+    int places[2] = {count + (before & 0xffff), middle + (before >> 16)};
+    count = middle + (all >> 16);
+    if (count > room) return count;
+#pragma unroll
+    for (int i = 0; i < 16; i++)
+      if (keys[i] >= bound) {
+        const int place = places[i / 8]++;
+        kept[place] = keys[i], indices[place] = 4 * first + i / 8 * 8 * THREADS + i % 8;
+      }
+  }
+  if (threadIdx.x < -count % 4u) kept[count + threadIdx.x] = 0;
+  return count;
 }
 
 KERNEL(THREADS, 2)
 top(const u32* all_scores, const u32* all_peaks, const int* count, const int* positions,
-    int* all_picks, int first_token, int pitch, int ratio, int most) {
+    int* all_picks, int first_token, int pitch, int ratio, int most, int room) {
+  __shared__ uint4 bins[THREADS];  // zero between histograms
   DYNAMIC_SHARED(shared);
-  int* best_peaks = (int*)((uint4*)shared + HELD * THREADS);
+  uint4* held = (uint4*)shared;  // `room` keys
+  int *indices = (int*)shared + room, *best_peaks = indices + room;
   pdl_release();
   const int token = first_token + blockIdx.x;
   if (token >= load_fresh(count)) return blockIdx.x ? void() : pdl_wait();
   const int visible = (load_fresh(positions + token) + 1) / ratio;
   int* picks = all_picks + (size_t)token * most;
+  bins[threadIdx.x] = {};
   pdl_wait();
   if (visible <= most) {
     for (int i = threadIdx.x; i < most; i += THREADS) picks[i] = i < visible ? i : -1;
@@ -104,20 +142,45 @@ top(const u32* all_scores, const u32* all_peaks, const int* count, const int* po
   const u32* scores = all_scores + (size_t)blockIdx.x * pitch;
   const u32* peaks = all_peaks + (size_t)blockIdx.x * pitch / PEAK;
   enum { PEAKS, UNDER_PEAKS, ALL };
+  u32 bound = 0;
 #pragma unroll 1
   for (int among = visible > MANY * most ? PEAKS : ALL;; among++) {
-    const u32* keys = among == PEAKS ? peaks : scores;
-    int* list = among == PEAKS ? best_peaks : picks;
     auto place_of = [&](u32 index) {
       return among == UNDER_PEAKS ? best_peaks[index / PEAK] * PEAK + index % PEAK : index;
     };
     const int size = among == PEAKS ? divide_up(visible, PEAK)
                      : among == ALL ? visible
                                     : most * PEAK;
-    select(
-        divide_up(size, 4), most, (uint4*)shared,
-        [&](int chunk) { return load_fresh((const uint4*)(keys + place_of(4 * chunk))); },
-        [&](int place, int index) { list[place] = place_of(index); });
+    const int chunks = divide_up(size, 4), piles = divide_up(most, 2);
+    auto load = [&](int chunk) {
+      const u32* keys = among == PEAKS ? peaks : scores;
+      return chunk < chunks ? load_fresh((const uint4*)(keys + place_of(4 * chunk))) : uint4{};
+    };
+
+    if (!bound && size > room && 4 * piles <= room) {
+      pile_up(held, piles, chunks, load);
+      bound = find_cut(piles, most, 2, bins, [&](int pile) { return held[pile]; }).worst;
+    }
+    const int listed = bound ? sift((u32*)held, indices, room, chunks, bound, load) : size;
+    const bool fits = listed <= room, sifted = fits && bound;
+    if (fits && !bound) {
+      for (int first = threadIdx.x; first < chunks; first += 2 * THREADS) {
+        const uint4 a = load(first), b = load(first + THREADS);
+        held[first] = a;
+        if (first + THREADS < chunks) held[first + THREADS] = b;
+      }
+    }
+    __syncthreads();
+
+    const int left = fits ? divide_up(listed, 4) : chunks;
+    auto candidate = [&](int chunk) { return fits ? held[chunk] : load(chunk); };
+    const Cut cut = find_cut(left, most, 3, bins, candidate);
+    int* list = among == PEAKS ? best_peaks : picks;
+    report_kept(left, cut, candidate, [&](int place, int index) {
+      list[place] = place_of(sifted ? indices[index] : index);
+    });
     if (among != PEAKS) return;
+    bound = cut.worst;
+    __syncthreads();
   }
 }

@@ -21,7 +21,7 @@ from redline.spec.sparse_cache import Ring
 from redline.spec.sparse_sizes import RowFormat
 
 # As in attend.cu, splits.cuh and fold.cu.
-_KEYS, _VALUES, _SPLIT_KEYS, _MAX_SPLITS, _THREADS = 32, 512, 64, 20, 384
+_KEYS, _VALUES, _SPLIT_KEYS, _MAX_SPLITS, _THREADS = 32, 512, 64, 32, 384
 _STORED_FLOATS, _FOLD_THREADS, _FOLD_BLOCKS = 8 * (_VALUES + 2), 128, 8
 _MAX_STAGES, _BARRIER_BYTES, _STATIC_BYTES = 4, 16, 1024
 
@@ -131,8 +131,9 @@ class SparseAttention:
         out = queries.new_empty(len(queries), heads * _VALUES)
         entries, most = cache.layer.entries, 0 if picks is None else picks.shape[1]
         splits = _MAX_SPLITS if entries and not most else -(-(window + most) // _SPLIT_KEYS)
-        # A second launch costs as much as two splits.
-        pieces = max(1, min(splits, _MAX_SPLITS, card.processors // units)) if splits > 2 else 1
+        # A second launch costs as much as two splits, and half the card nearly fills memory's bus.
+        pieces = min(splits, _MAX_SPLITS, card.processors // units)
+        pieces = pieces if pieces > 2 else 1
         size = units * tiles * _MAX_SPLITS * _STORED_FLOATS if pieces > 1 else 0
         stored = queries.new_empty(size, dtype=torch.float32)
 

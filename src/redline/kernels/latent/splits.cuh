@@ -10,7 +10,7 @@
 
 constexpr int VALUES = 512, TILES = HEADS > 8 ? 2 : 1, BLOCK_HEADS = 8 * TILES;
 constexpr int PARTS = (HEADS + BLOCK_HEADS - 1) / BLOCK_HEADS;
-constexpr int SPLIT_KEYS = 64, MAX_SPLITS = 20;  // gpu.py
+constexpr int SPLIT_KEYS = 64, MAX_SPLITS = 32;  // gpu.py
 
 // A token, with a tile of its heads.
 struct Unit {

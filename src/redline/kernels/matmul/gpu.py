@@ -64,9 +64,10 @@ class Products:
         product = dense_product(weights, len(x), fp32, slices)
         return self._launch(product, x, weights, count, None, self._lead(weights))
 
-    def aside(self, x: Tensor, weights: Tiled, count: Tensor, fp32: bool) -> Tensor:
+    def aside(self, x: Tensor, weights: Tiled, count: Tensor, fp32: bool) -> Callable[[], Tensor]:
         product = dense_product(weights, len(x), fp32)
-        return self._launch(product, x, weights, count, None, None, True)
+        y = _output(product, x, weights, len(x))
+        return partial(self._launch, product, x, weights, count, None, None, True, y)
 
     def grouped(self, x: Tensor, weights: Tiled, count: Tensor) -> Tensor:
         """Each of the stacked matrices takes the start of its own part of a token."""
@@ -136,6 +137,7 @@ class Products:
         routing: Groups | None,
         later: _Later | None,
         aside: bool = False,
+        y: Tensor | None = None,
     ) -> Tensor:
         card, cuts = self._runtime.card, weights.k // product.k
         slices = cuts * (weights.experts if routing is None else 1)
@@ -148,10 +150,7 @@ class Products:
             again = partial(self._launch, product, x, weights, count, routing, None)
             self.trace.append((product, again))
         rows = len(x) if routing is None else routing.ids.numel()
-        y = x.new_empty(
-            (rows * slices, weights.tiles * (8 if weights.gated else 16)),
-            dtype=torch.float32 if product.output == Output.FLOAT else x.dtype,
-        )
+        y = _output(product, x, weights, rows * slices) if y is None else y
         lists: tuple[Tensor | None, ...] = None, None, None
         if routing is None:
             groups = -(-rows // tile.tokens)
@@ -172,6 +171,11 @@ class Products:
             shared=tile.shared_bytes(product.format),
         )
         return y if y.shape[1] == weights.outputs else y[:, : weights.outputs]
+
+
+def _output(product: Product, x: Tensor, weights: Tiled, rows: int) -> Tensor:
+    dtype = torch.float32 if product.output == Output.FLOAT else x.dtype
+    return x.new_empty(rows, weights.tiles * (8 if weights.gated else 16), dtype=dtype)
 
 
 def _later_arguments(later: _Later | None) -> tuple[Argument, ...]:
