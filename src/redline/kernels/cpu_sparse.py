@@ -46,6 +46,9 @@ class CpuSparseKernels(CpuKernels):
     def limit_gate(self, weights: Panels, limit: float) -> Panels:
         return dataclasses.replace(weights, limit=limit)
 
+    def stop_sending_ahead(self) -> None:
+        """A CPU sends nothing ahead."""
+
     def matmul_aside(
         self, x: Tensor, weights: Panels, count: Tensor, fp32: bool
     ) -> Callable[[], Tensor]:

@@ -34,6 +34,9 @@ class GpuSparseKernels(GpuKernels):
     def limit_gate(self, weights: Tiled, limit: float) -> Tiled:
         return dataclasses.replace(weights, limit=limit)
 
+    def stop_sending_ahead(self) -> None:
+        self.products.sends_ahead = False
+
     def route_scored(
         self,
         logits: Tensor,

@@ -81,6 +81,9 @@ class SparseKernels(Kernels, Protocol):
     def limit_gate(self, weights: Packed, limit: float) -> Packed:
         """The same gated pack, with the gate capped at `limit` and up clamped to ±`limit`."""
 
+    def stop_sending_ahead(self) -> None:
+        """Fetching later weights early would only delay sparse attention's many short kernels."""
+
     def matmul_aside(
         self, x: Tensor, weights: Packed, count: Tensor, fp32: bool
     ) -> Callable[[], Tensor]:

@@ -48,6 +48,7 @@ class Products:
         self._runtime = runtime
         self.tiles = dict(tuned)  # grows by the default rule's choices
         counters = torch.zeros(_COUNTERS, 32, dtype=torch.int32, device=runtime.device)
+        self.sends_ahead = True
         # Learned from the order of launches, which start-up rehearses. It affects only speed.
         self._followers: weakref.WeakKeyDictionary[Tiled, _Later] = weakref.WeakKeyDictionary()
         self._last: Callable[[], Tiled | None] = lambda: None
@@ -115,7 +116,7 @@ class Products:
         return Branch(values, routing.weights, shared_values, shared.logits)
 
     def _follow(self, weights: Tiled, slices: int) -> None:
-        if (last := self._last()) is None or last is weights:
+        if not self.sends_ahead or (last := self._last()) is None or last is weights:
             return
         if max(each.nbytes // each.experts for each in (last, weights)) > _LARGE_BYTES:
             self._followers.setdefault(last, _Later(weakref.ref(weights), slices))
