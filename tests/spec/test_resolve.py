@@ -38,16 +38,17 @@ def settle(shape=SMALL, hardware=None, **requested):
 
 def bytes_needed(settings, shape):
     rows = settings.max_running_requests
+    step = memory.workspace_parts(
+        shape,
+        settings.device,
+        step_tokens=settings.chunked_prefill_size + rows,
+        rows=rows,
+        context=settings.context_length,
+    )
     return (
         memory.loaded_weight_bytes(shape, memory.declared_weight_bytes(shape))
         + settings.max_total_tokens * memory.cache_bytes_per_token(shape, settings.kv_cache_dtype)
-        + memory.workspace_bytes(
-            shape,
-            settings.device,
-            step_tokens=settings.chunked_prefill_size + rows,
-            rows=rows,
-            context=settings.context_length,
-        )
+        + sum(step.values())
     )
 
 

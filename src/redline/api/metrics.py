@@ -42,7 +42,7 @@ class EngineMetrics(Collector):
     def _gauges(self) -> Iterator[Metric]:
         load, traffic = self._core.load, self._core.traffic
         state = load.running * self._state_tokens / self._capacity
-        hit_rate = traffic.cached_tokens / max(traffic.prompt_tokens, 1)
+        hit_rate = traffic.cache_hit_rate
         for name, text, value in (
             ("num_running_reqs", "Requests in the batch.", load.running),
             ("num_queue_reqs", "Requests that wait.", load.queued),

@@ -25,6 +25,7 @@ from redline.engine.client import CoreClient
 from redline.engine.info import server_args, startup_line
 from redline.engine.intake import Intake
 from redline.engine.launch import Launch, prepare
+from redline.engine.listener import address_to_bind
 from redline.engine.process import launch_standby
 from redline.engine.standby import Standby
 from redline.engine.step_log import configure_logging
@@ -190,8 +191,7 @@ def drop_deaf_peers(listener: socket.socket, seconds: int) -> None:
 
 def _bind(host: str, port: int) -> socket.socket:
     try:
-        addresses = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
-        family, _, _, _, address = min(addresses, key=lambda found: found[0] != socket.AF_INET)
+        family, address = address_to_bind(host, port)
         listener = socket.socket(family)
     except (OSError, UnicodeError) as error:
         raise _cannot_listen(host, port, error) from None

@@ -6,10 +6,9 @@ from typing import Any
 from redline import __version__
 from redline.engine.client import CoreClient
 from redline.engine.launch import Launch
+from redline.spec.memory import GIB
 from redline.spec.messages import Load
 from redline.spec.settings import TABLE, Settings
-
-_GIB = 2**30
 
 
 def server_args(settings: Settings) -> dict[str, Any]:
@@ -24,10 +23,10 @@ def server_info(launch: Launch, core: CoreClient) -> dict[str, Any]:
     state = {
         "effective_max_running_requests_per_dp": settings.max_running_requests,
         "memory_usage": {
-            "weight": round(ready.weight_bytes / _GIB, 3),
-            "kvcache": round(ready.cache_bytes / _GIB, 3),
+            "weight": round(ready.weight_bytes / GIB, 3),
+            "kvcache": round(ready.cache_bytes / GIB, 3),
             "token_capacity": settings.max_total_tokens,
-            "graph": round(ready.graph_bytes / _GIB, 3),
+            "graph": round(ready.graph_bytes / GIB, 3),
         },
     }
     if core.traffic.acceptance.steps:
@@ -76,7 +75,7 @@ def loads(settings: Settings, core: CoreClient) -> dict[str, Any]:
             "max_running_requests": settings.max_running_requests,
             "token_usage": own.used_tokens / settings.max_total_tokens,
             "gen_throughput": own.tokens_per_s,
-            "cache_hit_rate": traffic.cached_tokens / max(traffic.prompt_tokens, 1),
+            "cache_hit_rate": traffic.cache_hit_rate,
         }
         for number, own in enumerate(_by_cache(settings, core))
     ]

@@ -121,14 +121,6 @@ class Link(Channel):
         super().send(message)
         self.drain(_BACKLOG_BYTES)
 
-    def receive(self, *, wait: bool, milliseconds: int = 0) -> list[ToCore]:
-        """Waits for a message; or else for at most `milliseconds`."""
-        exchange([self], 0 if self.has_news else milliseconds)
-        while wait and not self.has_news:
-            exchange([self], None)
-        self.check()
-        return self.take()
-
     def drain(self, left: int = 0) -> None:
         while len(self._unsent) > left and not self.fault:
             exchange([self], None)

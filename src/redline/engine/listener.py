@@ -3,6 +3,7 @@
 import select
 import socket
 from contextlib import suppress
+from typing import Any
 
 from redline.engine.link import keep_alive
 from redline.spec.errors import SettingError
@@ -32,11 +33,17 @@ class Listener:
         self.socket.close()
 
 
+def address_to_bind(host: str, port: int) -> tuple[socket.AddressFamily, tuple[Any, ...]]:
+    """IPv4, where the name has both kinds. Raises OSError or UnicodeError."""
+    found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+    family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    return family, address
+
+
 def listen(host: str, port: int, setting: str) -> Listener:
     """`setting` is the flag to blame."""
     try:
-        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
-        family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        family, address = address_to_bind(host, port)
         return Listener(socket.create_server(address, family=family, backlog=1024))
     except (OSError, UnicodeError) as error:
         cause = str(getattr(error, "strerror", error)).partition(" (while")[0]

@@ -39,3 +39,7 @@ class Traffic:
     inter_token_time: Histogram = field(default_factory=Histogram)
     delivery_time: Histogram = field(default_factory=Histogram)
     request_time: Histogram = field(default_factory=Histogram)
+
+    @property
+    def cache_hit_rate(self) -> float:
+        return self.cached_tokens / max(self.prompt_tokens, 1)

@@ -109,18 +109,13 @@ def loaded_weight_bytes(shape: ModelShape, stored_bytes: int, *, head: bool = Tr
     return stored_bytes + (2 * shape.vocab * shape.hidden if shape.tied_head else 0)
 
 
-def workspace_bytes(
-    shape: ModelShape, device: str, *, step_tokens: int, rows: int, context: int
-) -> int:
-    """All that the largest step needs besides weights and cache."""
-    parts = workspace_parts(shape, device, step_tokens=step_tokens, rows=rows, context=context)
-    return sum(parts.values())
-
-
 def workspace_parts(
     shape: ModelShape, device: str, *, step_tokens: int, rows: int, context: int, pooled: int = 1
 ) -> dict[str, int]:
-    """The MLPs and experts see the steps of `pooled` caches at once."""
+    """All that the largest step needs besides weights and cache, by use.
+
+    The MLPs and experts see the steps of `pooled` caches at once.
+    """
     experts = 4 * shape.experts_per_token * (shape.hidden + shape.expert_width)
     per_token = (
         pooled * (experts + 4 * (shape.mlp_width + shape.shared_width))
