@@ -87,6 +87,10 @@ def test_every_setting_explains_itself():
     assert all(e["reason"] or e["source"] in ("default", "user") for e in explained.values())
 
 
+def test_a_model_may_be_served_under_the_name_auto():
+    assert settle(served_model_name="auto").served_model_name == "auto"
+
+
 def test_a_limit_shows_both_numbers_the_arithmetic_and_the_remedies():
     settings = settle(LARGE_FP8, machine(35 * GIB), max_running_requests=2048, context_length=40960)
     context, running = settings.differences()

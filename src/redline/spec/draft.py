@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from redline.spec.foreign import foreign
+from redline.spec.kinds import Choice
 from redline.spec.settings import TABLE, Origin, Settings, shown, validate
 
 
@@ -29,7 +30,8 @@ class Draft:
 
     def derive(self, name: str, value: object, reason: str) -> None:
         """Gives a value to a setting that was left open."""
-        if self[name] in (None, "auto"):
+        # Only a choice has an `auto`. Elsewhere it is a name like any other.
+        if self[name] is None or (self[name] == "auto" and isinstance(TABLE[name].kind, Choice)):
             self._values[name] = value
             self._origins[name] = Origin(self.requested.get(name), "derived", reason)
 
