@@ -216,6 +216,23 @@ def test_images_are_refused_in_each_clients_own_shape(server):
         complete(server, False, messages=[{"role": "user", "content": [{"type": "image_url"}]}])
 
 
+@pytest.mark.parametrize(
+    ("route", "given", "field"),
+    [
+        ("", {"stop_sequences": [1]}, "stop_sequences"),
+        ("", {"tools": [{"name": "a b"}]}, "tools[0].name"),
+        ("/count_tokens", {"tools": [{"name": "a b"}]}, "tools[0].name"),
+        ("", {"tools": TOOLS, "tool_choice": {"type": "tool", "name": "?"}}, "tool_choice.name"),
+        ("", {"output_config": {"format": {"schema": 1}}}, "output_config.format.schema"),
+        ("", {"output_config": {"format": {"schema": {"type": "?"}}}}, "output_config.format"),
+    ],
+)
+def test_a_refusal_names_anthropics_own_field(server, route, given, field):
+    response = server.http.post(f"/v1/messages{route}", json={"messages": HI, **given})
+    assert response.status_code == 400
+    assert response.json()["error"]["message"].startswith(f"{field}: ")
+
+
 def test_a_failure_in_anthropics_stream_is_an_error_event(server):
     say(server, "abc", 1, ending="error")
     with pytest.raises(anthropic.APIStatusError, match="why"):

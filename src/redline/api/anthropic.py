@@ -4,13 +4,12 @@ import json
 import uuid
 from typing import Any
 
-from redline.api.anthropic_request import FIELD_NAMES, as_chat
+from redline.api.anthropic_request import as_chat
 from redline.api.chat_prompt import read_chat
 from redline.api.openai_call import Json
 from redline.engine.fields import Fields
 from redline.engine.generation import Generation
 from redline.engine.intake import Intake, model_name
-from redline.spec.errors import RequestError
 from redline.spec.settings import Settings
 from redline.text.reply_parser import Part, joined
 
@@ -29,10 +28,7 @@ class MessagesCall:
         self.stream = given.flag("stream")
         self._model = model_name(given, settings.served_model_name)
         self._id = f"msg_{uuid.uuid4().hex}"
-        try:
-            prompt, params = read_chat(as_chat(given), intake)
-        except RequestError as error:
-            raise RequestError(FIELD_NAMES.get(error.field, error.field), error.problem) from None
+        prompt, params = read_chat(as_chat(given), intake)
         # Agents send a large `max_tokens` whatever the prompt, so it shrinks to fit.
         self.generations = intake.generations(
             [self._id], 0, "messages", prompt, params.shrinkable()

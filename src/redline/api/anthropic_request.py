@@ -1,5 +1,6 @@
 """Rewords a request to Anthropic's Messages API as one to OpenAI's chat."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,7 +17,13 @@ _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 # make every turn miss the prefix cache.
 _BILLING_BLOCK = "x-anthropic-billing-header:"
 # The client's names for the fields that an error may blame.
-FIELD_NAMES = {"stop": "stop_sequences", "response_format": "output_config.format"}
+_FIELD_NAMES = {
+    r"^stop$": "stop_sequences",
+    r"^response_format": "output_config.format",
+    r"^tool_choice\.function$": "tool_choice.name",
+    r"\.function\.parameters$": ".input_schema",
+    r"\.function\.name$": ".name",
+}
 
 
 def as_chat(given: Fields) -> Fields:
@@ -36,6 +43,14 @@ def as_chat(given: Fields) -> Fields:
     if wanted.values or (wanted := given.object("output_format")).values:
         body["response_format"] = {"type": "json_schema", "schema": wanted.get("schema")}
     return Fields(body)
+
+
+def with_clients_field(error: RequestError) -> RequestError:
+    """For an error about what `as_chat` made."""
+    field = error.field
+    for pattern, name in _FIELD_NAMES.items():
+        field = re.sub(pattern, name, field)
+    return RequestError(field, error.problem)
 
 
 def _conversation(given: Fields) -> list[Json]:

@@ -10,6 +10,7 @@ from aiohttp.typedefs import Handler
 
 from redline.api import anthropic
 from redline.api.admission import Admission, BusyError
+from redline.api.anthropic_request import with_clients_field
 from redline.api.bodies import MAX_BODY_BYTES, error_response, json_response
 from redline.engine.client import CoreClient
 from redline.engine.faults import log_fault
@@ -51,6 +52,8 @@ class Guard:
 
     def _explain(self, request: web.Request, error: Exception) -> web.Response:
         match error:
+            case RequestError() if _is_anthropics(request):
+                return self._refuse(request, 400, str(with_clients_field(error)))
             case RequestError():
                 return self._refuse(request, 400, str(error), error.field)
             case BusyError():
@@ -76,7 +79,7 @@ class Guard:
     ) -> web.Response:
         if request.path not in HEALTH_ROUTES:
             self.refusals[status] += 1
-        if request.path.startswith("/v1/messages"):
+        if _is_anthropics(request):
             response = json_response(anthropic.error_document(status, message), status)
         else:
             response = error_response(status, message, field)
@@ -94,3 +97,7 @@ class Guard:
         scheme, _, token = request.headers.get(hdrs.AUTHORIZATION, "").partition(" ")
         offered = token.strip() * (scheme.lower() == "bearer"), request.headers.get("x-api-key", "")
         return any(each.isascii() and hmac.compare_digest(each, self._key) for each in offered)
+
+
+def _is_anthropics(request: web.Request) -> bool:
+    return request.path.startswith("/v1/messages")
