@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from fnmatch import fnmatch
 
 import pytest
 from huggingface_hub import constants
@@ -27,12 +28,13 @@ def put(snapshot, names):
     refs.mkdir(exist_ok=True)
     (refs / "main").write_text(COMMIT)
     for name in names:
+        (snapshot / name).parent.mkdir(exist_ok=True)
         (snapshot / name).write_text(json.dumps({"weight_map": {s: s for s in SHARDS}}))
 
 
 def publish(monkeypatch, snapshot, files):
     def download(model, revision, allow_patterns):
-        put(snapshot, files & set(allow_patterns))
+        put(snapshot, [name for name in files if any(fnmatch(name, p) for p in allow_patterns)])
         return snapshot
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
@@ -73,6 +75,12 @@ def test_only_the_needed_files_are_downloaded(snapshot, monkeypatch):
     publish(monkeypatch, snapshot, SMALL | SHARDS | extras)
     assert {path.name for path in locate(NAME, weights=False).iterdir()} == SMALL
     assert {path.name for path in locate(NAME).iterdir()} == SMALL | SHARDS
+
+
+def test_named_chat_templates_are_downloaded(snapshot, monkeypatch):
+    template = "additional_chat_templates/tool_use.jinja"
+    publish(monkeypatch, snapshot, SMALL | {template})
+    assert (locate(NAME, weights=False) / template).exists()
 
 
 def test_an_interrupted_download_is_completed(snapshot, monkeypatch):

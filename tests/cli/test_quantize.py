@@ -67,6 +67,15 @@ def test_the_tokenizer_is_copied_and_the_weights_are_as_readable_as_it(source, t
     assert len({path.stat().st_mode for path in out.iterdir()}) == 1
 
 
+def test_named_chat_templates_are_copied(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model("llama"), tmp_path / "model")
+    template = "additional_chat_templates/tool_use.jinja"
+    (folder / template).parent.mkdir()
+    (folder / template).write_text("{{ messages }}")
+    out = run(folder, tmp_path / "out", "--format fp8")
+    assert (out / template).read_text() == "{{ messages }}"
+
+
 def test_projections_that_engines_fuse_share_a_global_scale(source, tmp_path):
     tensors = read_tensors(run(source, tmp_path, "--format nvfp4 --layers all"))
 

@@ -20,6 +20,7 @@ SMALL_FILES = (
     "chat_template.jinja",
     "chat_template.json",
 )
+NAMED_TEMPLATES = "additional_chat_templates/*.jinja"  # for --chat-template NAME
 
 
 def locate(model: str, *, weights: bool = True, revision: str | None = None) -> Path:
@@ -69,7 +70,7 @@ def _download(model: str, weights: bool, revision: str | None) -> Path:
         return Path(snapshot_download(model, revision=revision, allow_patterns=patterns))
 
     try:
-        folder = fetch([*SMALL_FILES, INDEX])
+        folder = fetch([*SMALL_FILES, NAMED_TEMPLATES, INDEX])
         if not (folder / "config.json").exists():
             raise CheckpointError(f"{model} has no config.json, so it is not a model that we read")
         if weights:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 import redline
 from redline.checkpoint.encodings import encode, hf_quant_config, quantization_config
-from redline.checkpoint.hub import SMALL_FILES
+from redline.checkpoint.hub import NAMED_TEMPLATES, SMALL_FILES
 from redline.checkpoint.layout import Layout
 from redline.checkpoint.progress import show_progress
 from redline.checkpoint.rounding import to_fp8, to_nvfp4
@@ -79,7 +79,8 @@ def quantize_checkpoint(
 def _refuse_unfit(
     folder: Path, layout: Layout, wanted: Wanted, encoding: Encoding, roles: Collection[Role]
 ) -> None:
-    for path in (folder / name for name in SMALL_FILES):  # or the copy would only look whole
+    small_files = *(folder / name for name in SMALL_FILES), *folder.glob(NAMED_TEMPLATES)
+    for path in small_files:  # or the copy would only look whole
         with suppress(OSError), path.open("rb") as file:
             refuse_lfs_pointer(path, file.read(64))
     if not any(spec.role in roles for spec in wanted.matrices):
@@ -119,8 +120,10 @@ def _largest(module: str, weight: Tensor) -> float:
 
 
 def _write_small_files(folder: Path, draft: Path, encoding: Encoding, excluded: list[str]) -> None:
-    for name in _COPIED:
+    templates = (path.relative_to(folder) for path in folder.glob(NAMED_TEMPLATES))
+    for name in (*map(Path, _COPIED), *templates):
         if (folder / name).is_file():
+            (draft / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(folder / name, draft / name)
     if encoding == "modelopt":
         write_json(draft / "hf_quant_config.json", hf_quant_config(excluded))

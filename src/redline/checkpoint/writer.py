@@ -37,9 +37,10 @@ def new_checkpoint(out: Path) -> Iterator[Path]:
         draft.mkdir(parents=True)
         try:
             yield draft
-            for path in sorted(draft.iterdir(), key=lambda path: path.name == "config.json"):
+            for path in filter(Path.is_file, draft.rglob("*")):
                 with path.open("rb") as file:
                     os.fsync(file.fileno())
+            for path in sorted(draft.iterdir(), key=lambda path: path.name == "config.json"):
                 path.rename(out / path.name)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
