@@ -48,4 +48,5 @@ def describe_end(status: int) -> str:
     if status >= 0:
         return f"exited with status {status}"
     hint = "; was the machine out of memory?" * (status == -signal.SIGKILL)
-    return f"was ended by {signal.Signals(-status).name}{hint}"
+    names = {int(number): number.name for number in signal.Signals}  # real-time signals have none
+    return f"was ended by {names.get(-status, f'signal {-status}')}{hint}"
