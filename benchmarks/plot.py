@@ -13,7 +13,7 @@ from matplotlib.ticker import PercentFormatter
 
 from benchmarks.model import PREFILL
 
-_OURS, _THEIRS = "#c8102e", "#6b7280"
+OURS, THEIRS = "#c8102e", "#6b7280"
 _SHAPES = {"qwen": ("Qwen3.5", "o-"), "glm": ("GLM-5", "s--")}
 
 
@@ -22,20 +22,20 @@ def draw_experts(axes, rows: list[dict], form: str) -> None:
         case = shape, form, "uniform"
         mine = [row for row in rows if (row["shape"], row["format"], row["routing"]) == case]
         shares = {row["tokens"]: row["floor_us"] / row["us"] for row in mine}
-        axes.plot(shares.keys(), shares.values(), style, color=_OURS, label=f"Redline, {name}")
+        axes.plot(shares.keys(), shares.values(), style, color=OURS, label=f"Redline, {name}")
         shares = {
             row["tokens"]: row["floor_us"] / min(row["peers_us"].values())
             for row in mine
             if row["peers_us"]
         }
-        axes.plot(shares.keys(), shares.values(), style, color=_THEIRS, label=f"Best peer, {name}")
+        axes.plot(shares.keys(), shares.values(), style, color=THEIRS, label=f"Best peer, {name}")
     label(axes, f"Expert layer, {form.upper()}", sorted({row["tokens"] for row in rows}))
 
 
 def draw_server(axes, result: dict) -> None:
     floors = result["floors"]
     sizes = [PREFILL if case == "prefill" else int(case.split()[1]) for case in floors]
-    for name, color in ("Redline", _OURS), ("SGLang", _THEIRS):
+    for name, color in ("Redline", OURS), ("SGLang", THEIRS):
         if rates := result.get(name.lower()):
             shares = [rates[case]["tokens_per_s"] / floor for case, floor in floors.items()]
             axes.plot(sizes[:-1], shares[:-1], "o-", color=color, label=name)
