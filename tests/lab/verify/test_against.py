@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from redline.lab.verify.standard import arithmetic
 from tests.lab.verify.engine import Design, Engine
 
 BRIEF = "--max-concurrency", 1
@@ -47,6 +48,16 @@ def test_exact_servers_owe_equal_bits_only_under_equal_settings(verify, info, st
         standard,
     )
     assert cause in against["standard_reason"] and other.peak == 1
+
+
+def test_attention_groups_change_the_bits_and_replicas_do_not():
+    def of(**layout):
+        return arithmetic({"tp_size": 4} | layout, "1")
+
+    grouped = {"enable_dp_attention": True}
+    assert of(dp_size=2, **grouped) != of(dp_size=4, **grouped)
+    assert of(attn_dp_size=2) != of(attn_dp_size=4)
+    assert of(dp_size=2, attn_dp_size=1) == of(dp_size=4) == of()
 
 
 def test_without_logprobs_a_build_that_loses_many_facts_is_found(verify):

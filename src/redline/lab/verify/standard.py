@@ -106,4 +106,7 @@ def arithmetic(settings: dict[str, Any], version: str | None) -> dict[str, str]:
         described["random_seed"] = str(settings.get("random_seed"))
     if settings.get("dense_format") not in (None, "stored"):  # a saved reference may lack it
         described["dense_format"] = str(settings["dense_format"])
+    groups = settings.get("dp_size") if settings.get("enable_dp_attention") else 1
+    if (groups := settings.get("attn_dp_size") or groups) != 1:  # they divide attention's ranks
+        described["attn_dp_size"] = str(groups)
     return {"version": str(version), **described}
