@@ -10,7 +10,7 @@ import pytest
 from redline.lab.explain.shell import read_commands
 from redline.spec.errors import SettingError
 from tests.api.served import Served
-from tests.lab.log_lines import QWEN, start_up
+from tests.lab.log_lines import QWEN, arguments, start_up
 
 SCRIPT = """#!/bin/bash
 # It's from a run with max_total_num_tokens=5: python -m sglang.launch_server --tp 1
@@ -130,6 +130,15 @@ def test_our_own_command_is_resolved_as_the_plan_is(configs, result):
     for name, planned in result("plan", *flags, "--gpu", "h200")["settings"].items():
         assert explained["settings"][name].items() >= planned.items()
     assert [one["code"] for one in explained["findings"]] == ["limited", "no-effect"]
+
+
+@pytest.mark.parametrize("layout", ["--tp 4 --attn-dp-size 2", "--tp 2 --dp 2"])
+def test_our_log_credits_the_user_only_with_what_was_given(configs, result, saved, layout):
+    planned = result("plan", configs["qwen"], *layout.split(), "--gpu", "h200")["settings"]
+    log = saved([arguments(**{name: one["value"] for name, one in planned.items()})])
+    logged = result("explain", log)["settings"]
+    given = {name for name, one in logged.items() if one["source"] == "user"}
+    assert given == {"model_path", "tp_size"} | ({"dp_size"} if "--dp" in layout else set())
 
 
 @pytest.mark.parametrize(

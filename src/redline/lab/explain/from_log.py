@@ -20,6 +20,10 @@ _SET_BY_OTHERS = (
     "disable_cuda_graph",
     "disable_piecewise_cuda_graph",
     "enable_deterministic_inference",
+    "enable_dp_attention",
+    "enable_dp_lm_head",
+    "enable_flashinfer_allreduce_fusion",
+    "enable_mscclpp",
 )
 _ONLY_GIVEN = "revision", "chat_template", "random_seed", "speculative_algorithm"
 
@@ -61,15 +65,17 @@ def take_limits(account: Account, limits: dict[str, int], place: str) -> None:
 
 def _take_ours(account: Account, start: Start) -> None:
     """Redline prints the values in effect, and then a line for each that is not as asked."""
+    grouped = start.arguments.get("enable_dp_attention")  # then --attn-dp-size may have set dp_size
+    set_by_others = (*_SET_BY_OTHERS, "dp_size") if grouped else _SET_BY_OTHERS
     for name, value in (dict.fromkeys(start.changes) | start.arguments).items():
         default = TABLE[name].default if name in TABLE else None
         if name in start.changes:
             source, asked, reason = start.changes[name]
             requested = typed(asked) if asked else True if source == "ignored" else None
             account.settings[name] = Setting(value, requested, source, reason)
-        elif value == default:
+        elif value in (None, default):
             account.settings[name] = Setting(value, None, "default")
-        elif name in _SET_BY_OTHERS or (default in (None, "auto") and name not in _ONLY_GIVEN):
+        elif name in set_by_others or (default in (None, "auto") and name not in _ONLY_GIVEN):
             account.settings[name] = Setting(value, None, "unknown")
         else:
             account.settings[name] = Setting(value, value, "user")
