@@ -64,7 +64,7 @@ def find_in_log(log: LogReader) -> list[Finding]:
         findings.append(finding)
     if log.damage:
         findings.append(Finding("damaged-file", f"In this file, {log.damage}.", "Copy it again."))
-    return sorted(findings, key=lambda finding: finding.code not in ("crash", "out-of-memory"))
+    return sorted(findings, key=lambda finding: finding.code != "crash")
 
 
 def crash_of(start: Start) -> tuple[int, str] | None:
