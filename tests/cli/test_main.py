@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -7,6 +8,8 @@ import pytest
 import redline
 from redline.cli.main import main
 from redline.spec.errors import CheckpointError, EngineError
+from tests.lab.compare.made_up import repeats, write_runs
+from tests.lab.scripted import ScriptedServer
 
 
 def test_help_lists_the_commands(capsys):
@@ -42,6 +45,31 @@ def test_neither_the_package_nor_the_http_process_imports_torch():
         "import sys, redline, redline.cli.serve, redline.api.server; print('torch' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+def status_without_a_reader(monkeypatch, *words):
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "w") as pipe, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", pipe)
+        return main(list(map(str, words)))
+
+
+@pytest.mark.parametrize("form", [[], ["--json"]])
+@pytest.mark.parametrize("command", ["compare", "report"])
+def test_a_reader_that_leaves_early_changes_no_status(monkeypatch, tmp_path, command, form):
+    files = write_runs(tmp_path / "a", repeats()), write_runs(tmp_path / "b", repeats(1.1))
+    assert status_without_a_reader(monkeypatch, command, *files, *form) == 0
+
+
+def test_a_sweep_outlives_its_reader(monkeypatch, tmp_path):
+    runs = tmp_path / "runs.jsonl"
+    flags = "--random-input-len 8 --random-output-len 2 --num-prompts 1,2 --max-concurrency 1,2"
+    with ScriptedServer() as server:
+        status = status_without_a_reader(
+            monkeypatch, "bench", server.url, *flags.split(), "-o", runs
+        )
+    assert (status, len(runs.read_text().splitlines())) == (0, 2)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")

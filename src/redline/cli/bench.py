@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 
 from redline.cli.load_flags import LabParser, add_load_flags, parse_flags, read_request, read_target
+from redline.lab.grid import print_text, print_utf8
 from redline.lab.knee import find_knee
 from redline.lab.profiling import Profile
 from redline.lab.records import FORMAT_VERSION, RunRecord, append_record, check_appendable
@@ -124,16 +125,17 @@ def _sweep(
 
 
 def _show(args: argparse.Namespace, record: RunRecord, stored: bool) -> None:
-    out = sys.stderr if args.json else sys.stdout
     if args.json and stored:
         lines = list(map(describe_warning, record.warnings))
     else:
         lines = [describe_run(record), ""]
     if args.plot_throughput:
         lines += [plot_throughput(record) or "--plot-throughput has no effect: no token was timed."]
-    encoding = out.encoding or "utf-8"
     for line in lines:
-        print(line.encode(encoding, "backslashreplace").decode(encoding), file=out, flush=True)
+        if args.json:
+            print(line, file=sys.stderr, flush=True)
+        else:
+            print_text(line)
 
 
 def _conclude(args: argparse.Namespace, records: list[RunRecord], complete: bool) -> None:
@@ -145,11 +147,9 @@ def _conclude(args: argparse.Namespace, records: list[RunRecord], complete: bool
             "knee": knee and knee._asdict(),
             "complete": complete,
         }
-        sys.stdout.flush()
-        sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(document)) + b"\n")
+        print_utf8(msgspec.json.format(msgspec.json.encode(document)) + b"\n")
     elif len(records) > 1:
-        print(describe_sweep(records))
-    sys.stdout.flush()
+        print_text(describe_sweep(records))
     count = f"{len(records)} run" + "s" * (len(records) != 1)
     stored = f"Added {count} to {args.output_file}." if records else "No run had finished."
     print(printable(stored if complete else f"Stopped early. {stored}"), file=sys.stderr)

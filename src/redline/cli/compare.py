@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from redline.cli.flags import OneLineParser
-from redline.cli.load_flags import add_load_flags, parse_flags, read_request, read_target
+from redline.cli.load_flags import LabParser, add_load_flags, parse_flags, read_request, read_target
 from redline.lab.compare.criteria import DEFAULT_METRICS, METRICS, Criteria
+from redline.lab.grid import print_text, print_utf8
 from redline.lab.records import (
     FORMAT_VERSION,
     RunRecord,
@@ -40,7 +40,7 @@ _FOR_FILES_TOO = ("sides", "vary", "metric", "margin", "confidence", "json")
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = OneLineParser(
+    parser = LabParser(
         prog="redline compare",
         usage="%(prog)s A B [C ...] [flags]\n"
         "       %(prog)s 'LAUNCH COMMAND' --vary FLAG=a,b,c [flags]\n"
@@ -272,11 +272,12 @@ def _conclude(
             "output_file": path and printable(path),
             "runs": comparison.stamped_runs(),
         }
-        sys.stdout.flush()
-        sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(document)) + b"\n")
+        print_utf8(msgspec.json.format(msgspec.json.encode(document)) + b"\n")
     else:
-        print_comparison(comparison, Console(highlight=False))
-    sys.stdout.flush()
+        console = Console(highlight=False)
+        with console.capture() as captured:  # at a closed pipe, rich would exit as if B were worse
+            print_comparison(comparison, console)
+        print_text(captured.get().removesuffix("\n"))
     return _STATUS[comparison.verdict]
 
 

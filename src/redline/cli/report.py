@@ -1,11 +1,11 @@
 """`redline report`: runs, logs and verifications as one HTML page, CSV or Markdown."""
 
-import json
 import sys
 from pathlib import Path
 
 from redline.cli.flags import OneLineParser
 from redline.lab.errors import FileError
+from redline.lab.grid import print_json, print_utf8
 from redline.lab.redaction import printable
 from redline.spec.errors import SettingError
 
@@ -103,12 +103,12 @@ def main(argv: list[str]) -> int:
     render = {"html": render_page, "csv": tables[table], "md": render_markdown}
     for path, kind in outputs.items():
         if path is None:
-            sys.stdout.buffer.write(render[kind](report).encode())  # UTF-8 in any locale
+            print_utf8(render[kind](report).encode())
         else:
             write_whole(path, render[kind](report))
             print(printable(f"Wrote {path}: {report.summary}"), file=sys.stderr)
     if args.json:
-        print(json.dumps(report.document() | {"outputs": list(map(str, paths))}, indent=2))
+        print_json(report.document() | {"outputs": list(map(str, paths))})
     return 0
 
 

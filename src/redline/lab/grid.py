@@ -1,16 +1,27 @@
 """Tables and sections of text, before they go to a terminal, a page or Markdown."""
 
+import contextlib
 import json
 import os
 import shutil
 import sys
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from redline.lab.redaction import printable
 
-__all__ = ["Grid", "Section", "counted", "figure", "grid_lines", "print_json", "print_sections"]
+__all__ = [
+    "Grid",
+    "Section",
+    "counted",
+    "figure",
+    "grid_lines",
+    "print_json",
+    "print_sections",
+    "print_text",
+    "print_utf8",
+]
 
 _WIDEST_PADDING = 40
 _WIDEST_TEXT = 110
@@ -62,17 +73,32 @@ def print_sections(sections: Iterable[Section]) -> None:
         lines = [f"  {line}" for block in blocks for line in _block_lines(block, width)]
         if lines:
             texts.append("\n".join([printable(title), *lines]))
-    _print("\n\n".join(texts))
+    print_text("\n\n".join(texts))
 
 
 def print_json(document: dict[str, Any]) -> None:
-    _print(json.dumps(document, indent=2))
+    print_text(json.dumps(document, indent=2))
 
 
-def _print(text: str) -> None:
+def print_text(text: str) -> None:
+    """Spells out what the locale cannot encode."""
     encoding = sys.stdout.encoding or "utf-8"
+    with _reader_may_leave():
+        print(text.encode(encoding, "backslashreplace").decode(encoding))
+
+
+def print_utf8(data: bytes) -> None:
+    """For a document, which is the same in any locale. Adds no newline."""
+    with _reader_may_leave():
+        sys.stdout.flush()
+        sys.stdout.buffer.write(data)
+
+
+@contextlib.contextmanager
+def _reader_may_leave() -> Iterator[None]:
     try:
-        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+        yield
+        sys.stdout.flush()
     except BrokenPipeError:  # such as `head` has read enough; the flush at exit must not fail too
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
