@@ -21,6 +21,7 @@ __all__ = [
 # Keys of /server_info that are no settings.
 _STATE = frozenset(
     {"internal_states", "settings", "status", "version", "graph_buckets", "exact", "decode"}
+    | {"startup_seconds"}
 )
 
 

@@ -14,6 +14,7 @@ _PER_START = {
     "api_key",
     "admin_api_key",
     "instance_id",
+    "startup_seconds",  # no setting, but a stored record may list it as one
 }
 # SGLang does not say where a value came from. It works these out from the free memory.
 _FROM_MEMORY = {"max_total_num_tokens", "max_req_input_len"}

@@ -126,6 +126,14 @@ def test_restarts_of_one_server_are_repeats(read):
     assert (len(runs), warnings) == (2, [])
 
 
+def test_the_time_that_a_start_took_does_not_set_servers_apart(read, tmp_path):
+    starts = [{"model_path": "m", "startup_seconds": {"total": seconds}} for seconds in (6, 7)]
+    runs, warnings = read("".join(bench_serving_line(server_info=info) for info in starts))
+    assert ([run.server_settings for run in runs], warnings) == ([{"model_path": "m"}] * 2, [])
+    stored = write_runs(tmp_path / "stored", [record(settings=start) for start in starts])
+    assert len(read_file(stored).series) == 1
+
+
 def test_runs_of_an_older_build_are_not_pooled_with_the_new(tmp_path):
     path = write_runs(tmp_path / "a#b", repeats(server_version="0.9", tag="old") + repeats())
     side, (warning,) = read_file(path).as_side()
