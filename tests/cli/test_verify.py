@@ -144,7 +144,8 @@ def test_a_server_that_is_not_there_gives_status_3_and_needs_no_torch():
 @pytest.mark.slow
 def test_ctrl_c_prints_what_was_found_so_far():
     loaded = threading.Event()
-    design = Design(exact=True, hangs=lambda engine: engine.requests > 30 and not loaded.set())
+    # The load begins at about the 28th request, and ends after the 42nd.
+    design = Design(exact=True, hangs=lambda engine: engine.requests > 36 and not loaded.set())
     with Engine(design) as engine:
         command = [sys.executable, "-m", "redline", "verify", engine.url, *SHORT, "--json"]
         with subprocess.Popen([*command, "--max-concurrency", "2"], stdout=subprocess.PIPE) as run:

@@ -3,8 +3,10 @@
 import os
 import signal
 import threading
+import time
 from contextlib import closing
 
+import psutil
 import pytest
 
 from redline.engine.launch import prepare
@@ -100,6 +102,8 @@ def test_a_rank_that_is_stopped_is_named(start, zygote, impatient, work):
         front = Front(handle)
         assert isinstance(front.receive(), Ready)
         os.kill(zygote.ranks[1].pid, signal.SIGSTOP)
+        while psutil.Process(zygote.ranks[1].pid).status() != psutil.STATUS_STOPPED:
+            time.sleep(0.01)  # until the signal is taken, another thread can still answer
         front.send(work)
         assert last_words(front) == "rank 1 (TP1) does not answer (--watchdog-timeout is 300 s)"
 
