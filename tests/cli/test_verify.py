@@ -144,11 +144,11 @@ def test_a_server_that_is_not_there_gives_status_3_and_needs_no_torch():
 @pytest.mark.slow
 def test_ctrl_c_prints_what_was_found_so_far():
     loaded = threading.Event()
-    # The load begins at about the 28th request, and ends after the 42nd.
-    design = Design(exact=True, hangs=lambda engine: engine.requests > 36 and not loaded.set())
+    # The smaller batches are done by then.
+    design = Design(exact=True, hangs=lambda engine: len(engine.rows) >= 5 and not loaded.set())
     with Engine(design) as engine:
         command = [sys.executable, "-m", "redline", "verify", engine.url, *SHORT, "--json"]
-        with subprocess.Popen([*command, "--max-concurrency", "2"], stdout=subprocess.PIPE) as run:
+        with subprocess.Popen([*command, "--max-concurrency", "8"], stdout=subprocess.PIPE) as run:
             assert loaded.wait(300)
             run.send_signal(signal.SIGINT)
             result = json.loads(run.stdout.read())
