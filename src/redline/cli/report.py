@@ -67,10 +67,10 @@ def main(argv: list[str]) -> int:
 
     # Imported late, so that --help and a mistyped flag do not wait for SciPy.
     from redline.lab.compare.files import find_file
+    from redline.lab.output import write_whole
     from redline.lab.report.contents import build_report
     from redline.lab.report.inputs import read_inputs
     from redline.lab.report.markdown import render_markdown
-    from redline.lab.report.output import write_whole
     from redline.lab.report.page import render_page
     from redline.lab.report.spreadsheet import (
         render_comparisons_csv,

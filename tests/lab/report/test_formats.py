@@ -1,7 +1,6 @@
 import csv
 import html
 import io
-import os
 import random
 import re
 
@@ -12,12 +11,10 @@ from markdown_it import MarkdownIt
 
 from redline.lab.compare.files import RunFile
 from redline.lab.compare.series import split_series
-from redline.lab.errors import FileError
 from redline.lab.records import RunRecord
 from redline.lab.report.axes import from_zero, logarithmic
 from redline.lab.report.contents import build_report
 from redline.lab.report.markdown import render_markdown
-from redline.lab.report.output import write_whole
 from redline.lab.report.page import render_page
 from redline.lab.report.spreadsheet import render_comparisons_csv, render_runs_csv
 from tests.lab.compare.made_up import record, repeats
@@ -107,15 +104,3 @@ def test_an_axis_holds_its_values_and_a_few_ticks(values):
     for axis in (from_zero(values), logarithmic(values), logarithmic(values, mark_values=True)):
         assert all(-1e-9 <= axis.share(value) <= 1 + 1e-9 for value in (*values, *axis.ticks))
         assert 1 <= len(axis.ticks) <= 13
-
-
-def test_a_failed_write_leaves_the_old_report(tmp_path, monkeypatch):
-    def full(descriptor):
-        raise OSError(28, "No space left on device")
-
-    path = tmp_path / "report.html"
-    write_whole(path, "old")
-    monkeypatch.setattr(os, "fsync", full)
-    with pytest.raises(FileError, match="No space left"):
-        write_whole(path, "new")
-    assert (path.read_text(), list(tmp_path.iterdir())) == ("old", [path])

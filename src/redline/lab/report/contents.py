@@ -13,9 +13,9 @@ from redline.lab.compare.comparison import Comparison, compare, recorded_compari
 from redline.lab.compare.criteria import MAX_SIDES, Criteria
 from redline.lab.compare.files import RunFile
 from redline.lab.compare.series import Series
+from redline.lab.diagnosis.summary import LogSummary
 from redline.lab.grid import Grid, counted, figure
 from redline.lab.knee import find_knee
-from redline.lab.logs.summary import LogSummary
 from redline.lab.records import FORMAT_VERSION, RunRecord, RunWarning
 from redline.lab.verify.result import Result
 from redline.spec.errors import SettingError

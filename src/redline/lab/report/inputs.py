@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from redline.lab.compare.files import RunFile, read_file, short_names
+from redline.lab.diagnosis.summary import LogSummary, summarise
 from redline.lab.logs.reader import LogReader, NotALogError, read_log
-from redline.lab.logs.summary import LogSummary, summarise
 from redline.lab.verify.files import is_ours, load
 from redline.lab.verify.result import Result
 

@@ -10,7 +10,7 @@ import msgspec
 
 from redline.lab.errors import FileError
 from redline.lab.json_lines import MAX_NESTING, nesting, read_text
-from redline.lab.report.output import write_whole
+from redline.lab.output import write_whole
 from redline.lab.target import Api
 from redline.lab.verify.answer import Answer
 from redline.lab.verify.probes import Form, Thread

@@ -1,4 +1,4 @@
-"""Writes a report's file whole, or not at all."""
+"""Writes a file whole, or not at all."""
 
 import os
 import shutil
