@@ -17,6 +17,7 @@ from redline.spec.hardware import Gpu, Hardware
 from redline.spec.memory import GIB
 from redline.spec.parallel import Layout
 from redline.spec.resolve import resolve
+from tests.checkpoint.folders import read_config, rewrite
 
 EIGHT = "--gpu", "rtx-pro-6000", "--mem-fraction-static", 0.92
 PUBLISHED_GB = {
@@ -50,6 +51,33 @@ def test_a_model_without_gpu_kernels_is_planned_and_called_so(configs, result):
     plan = result("plan", configs["glm"], "--gpu", "h200", *override)
     assert plan["fits"] and plan["floors"] and not plan["launchable"]
     assert "only on the CPU" in plan["obstacles"][0]
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_moe", "glm_moe_dsa", "deepseek_v4"])
+def test_stored_weights_are_counted_unless_an_override_leaves_layers_out(
+    tiny_model, result, family
+):
+    folder = tiny_model(family)
+    whole = result("plan", folder, "--device", "cpu")
+    assert (whole["weights_from"], whole["obstacles"]) == ("tensors", [])
+
+    fewer = {"num_hidden_layers": read_model(folder, {}).shape.layers - 1}
+    if family == "qwen3_5_moe":  # only its last layer attends, and one must
+        fewer["layer_types"] = ["linear_attention", "linear_attention", "full_attention"]
+    flags = folder, "--device", "cpu", "--json-model-override-args", json.dumps(fewer)
+    plan, dummy = result("plan", *flags), result("plan", *flags, "--load-format", "dummy")
+    assert plan["weight_bytes_per_gpu"] == dummy["weight_bytes_per_gpu"]
+    assert plan["weight_bytes_per_gpu"] < whole["weight_bytes_per_gpu"]
+    assert dummy["launchable"] and not plan["launchable"]
+    assert "--load-format dummy" in plan["obstacles"][0]
+
+
+def test_an_override_that_describes_the_stored_weights_counts_them(tiny_model, result, tmp_path):
+    folder = tiny_model("qwen3_moe")
+    right = json.dumps({"num_hidden_layers": read_config(folder)["num_hidden_layers"]})
+    cut = rewrite(folder, tmp_path / "cut", num_hidden_layers=48)
+    plan = result("plan", cut, "--device", "cpu", "--json-model-override-args", right)
+    assert (plan["weights_from"], plan["launchable"]) == ("tensors", True)
 
 
 def test_glm_does_not_fit_four_cards_and_is_told_what_would(configs, result, printed):

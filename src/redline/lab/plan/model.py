@@ -7,7 +7,8 @@ from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
-from redline.checkpoint.sizes import stored_weight_bytes
+from redline.checkpoint.sizes import stored_layers, stored_weight_bytes
+from redline.lab.grid import counted
 from redline.spec.errors import CheckpointError
 from redline.spec.memory import declared_weight_bytes
 from redline.spec.model_config import read_json, read_shape
@@ -22,9 +23,12 @@ class Model(NamedTuple):
     folder: Path
     shape: ModelShape
     local: bool  # named by its folder
+    mismatch: str | None  # why the weights at hand are not this shape's
 
     def stored_bytes(self, loaded: ModelShape) -> int | None:
         """What the server would count, if the weights are at hand."""
+        if self.mismatch:
+            return None
         try:
             return stored_weight_bytes(self.folder, loaded.unread_prefixes)
         except CheckpointError:
@@ -55,7 +59,23 @@ class _Vision(msgspec.Struct):
 def read_model(folder: Path, requested: Mapping[str, Any]) -> Model:
     overrides = json.loads(requested.get("json_model_override_args", "{}"))
     local = Path(requested.get("model_path", folder)).expanduser() == folder
-    return Model(folder, read_shape(folder, overrides), local and "model_path" in requested)
+    shape = read_shape(folder, overrides)
+    mismatch = None if requested.get("load_format") == "dummy" else _mismatch(folder, shape)
+    return Model(folder, shape, local and "model_path" in requested, mismatch)
+
+
+def _mismatch(folder: Path, shape: ModelShape) -> str | None:
+    try:
+        stored = stored_layers(folder, shape.body)
+    except CheckpointError:
+        return None
+    with_head = shape.layers + bool(shape.latent)  # GLM-5 stores its MTP head as one more layer
+    if stored in (0, shape.layers, with_head):
+        return None
+    return (
+        f"the checkpoint has {counted(stored, 'layer')}, not {shape.layers}; "
+        "--load-format dummy serves random weights"
+    )
 
 
 def _vision_bytes(folder: Path) -> int:

@@ -97,6 +97,8 @@ def make_plan(question: Question) -> dict[str, Any]:
 
 def obstacles(model: Model, fit: Fit) -> list[str]:
     """Why `redline serve` cannot run what was planned."""
+    if model.mismatch:
+        return [model.mismatch]
     if fit.resolved.device == "cpu":
         return []
     if model.shape.gpu_obstacle:
