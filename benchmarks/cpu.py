@@ -52,6 +52,11 @@ QUESTIONS = (
 )
 
 
+def question_prompts(tokenizer: Any) -> Prompts:
+    chats = [[{"role": "system", "content": ""}, {"role": "user", "content": q}] for q in QUESTIONS]
+    return tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
+
+
 def cpu_name() -> str:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
@@ -139,10 +144,9 @@ def run(args: Any) -> dict[str, Any]:
     transformers.logging.disable_progress_bar()
     folder = locate(args.model)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    chats = [[{"role": "system", "content": ""}, {"role": "user", "content": q}] for q in QUESTIONS]
-    prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
     text = tokenizer.encode(" ".join(QUESTIONS))
     document = (text * (args.prefill // len(text) + 1))[: args.prefill]
+    prompts = question_prompts(tokenizer)
     workload = prompts, document, args
 
     engines, weight_bytes = {}, {}

@@ -12,24 +12,21 @@ import statistics
 import time
 from typing import Any
 
-import torch
 import transformers
 from rich.console import Console
 from rich.table import Table
 from torch import Tensor
 
-from benchmarks.cpu import QUESTIONS, cpu_name
+from benchmarks.batched import Batched, divergence, require_plain_attention
+from benchmarks.cpu import cpu_name, question_prompts
 from redline.checkpoint.hub import locate
 from redline.checkpoint.progress import show_progress
-from redline.kernels.batch import Batch, KvPages, Tables
 from redline.kernels.cpu import CpuKernels
 from redline.kernels.cpu_threads import default_threads
 from redline.kernels.routing.cpu import Routing
 from redline.models.load import load_model
 from redline.spec.errors import RedlineError, SettingError
-from redline.spec.memory import pages_for
 from redline.spec.model_config import read_shape
-from redline.spec.step import PAGE_TOKENS
 
 
 class SwitchedKernels(CpuKernels):
@@ -41,61 +38,46 @@ class SwitchedKernels(CpuKernels):
         self.distinct: list[int] = []
 
     def route(
-        self, logits: Tensor, k: int, renormalize: bool, count: Tensor, baseline: int = 0
+        self,
+        logits: Tensor,
+        k: int,
+        renormalize: bool,
+        count: Tensor,
+        baseline: int = 0,
+        held: range | None = None,
     ) -> Routing:
-        routing = super().route(logits, k, renormalize, count, self.baseline)
+        routing = super().route(logits, k, renormalize, count, self.baseline, held)
         self.distinct.append(len(set(routing.ids.numpy().flat) - {-1}))
         return routing
 
 
-def make_batch(tables: Tables, ids: Tensor, rows: Tensor, positions: Tensor) -> Batch:
-    slots = tables.pages[rows, positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
-    columns = torch.tensor([len(ids)]), ids, rows, positions, slots
-    return Batch(*(column.int() for column in columns), tables)
-
-
 def run(args: Any) -> dict[str, Any]:
     shape = read_shape(locate(args.model, weights=False))
+    require_plain_attention(shape)
     if not all(0 < baseline < shape.experts_per_token for baseline in args.baselines):
         raise SettingError(f"baselines must be above 0 and below {shape.experts_per_token}")
     folder = locate(args.model)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    chats = [[{"role": "system", "content": ""}, {"role": "user", "content": q}] for q in QUESTIONS]
-    prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
-    lengths, rows = torch.tensor([len(prompt) for prompt in prompts]), torch.arange(len(prompts))
-    context = int(lengths.max()) + args.steps
-    kernels = SwitchedKernels()
+    prompts = question_prompts(transformers.AutoTokenizer.from_pretrained(folder))
+    context, kernels = max(map(len, prompts)) + args.steps, SwitchedKernels()
     model = load_model(folder, shape, kernels, context=context)
+    first = Batched(model, shape, len(prompts), context)
+    best = first.logits(first.feed(prompts)).argmax(1)
+    sides = {0: first} | {baseline: first.fork() for baseline in args.baselines}
 
-    pages = torch.arange(len(rows) * pages_for(context), dtype=torch.int32).view(len(rows), -1)
-    tables = Tables(pages, pages.new_zeros(pages.numel(), PAGE_TOKENS), pages.new_zeros(len(rows)))
-    size = shape.layers, 2, pages.numel(), shape.kv_heads, PAGE_TOKENS, shape.head_dim
-    arenas = {0: torch.zeros(size, dtype=torch.bfloat16)}
-
-    def logits_of(batch: Batch, baseline: int, reads: Tensor | slice) -> Tensor:
-        kernels.baseline, kernels.distinct = baseline, []
-        hidden = model.forward(batch, [KvPages(*layer) for layer in arenas[baseline]])
-        return model.logits(hidden[reads], batch.count)
-
-    ids = torch.tensor([token for prompt in prompts for token in prompt])
-    positions = torch.cat([torch.arange(len(prompt)) for prompt in prompts])
-    batch = make_batch(tables, ids, rows.repeat_interleave(lengths), positions)
-    tokens = logits_of(batch, 0, lengths.cumsum(0) - 1).argmax(1)
-    arenas |= {baseline: arenas[0].clone() for baseline in args.baselines}
-
-    figures: dict[int, list[tuple[float, ...]]] = {baseline: [] for baseline in arenas}
+    figures: dict[int, list[tuple[float, ...]]] = {baseline: [] for baseline in sides}
     with show_progress("Decoding", args.steps) as advance:
-        for step in range(args.steps):
-            batch = make_batch(tables, tokens, rows, lengths + step)
-            for baseline in arenas:  # in turns, so that a busy machine slows all alike
+        for _ in range(args.steps):
+            tokens = best[:, None].tolist()
+            for baseline, side in sides.items():  # in turns, so a busy machine slows all alike
+                kernels.baseline, kernels.distinct = baseline, []
                 start = time.perf_counter()
-                logits = logits_of(batch, baseline, slice(None))
+                logits = side.logits(side.feed(tokens))
                 seconds = time.perf_counter() - start
-                logprobs = (logits.double() / shape.logits_divisor).log_softmax(1)
+                logprobs = side.logprobs(logits)
                 if not baseline:
-                    ordinary, tokens = logprobs, logprobs.argmax(1)
-                kl = float((ordinary.exp() * (ordinary - logprobs)).sum(1).mean())
-                agreement = float((logprobs.argmax(1) == tokens).float().mean())
+                    ordinary, best = logprobs, logprobs.argmax(1)
+                kl = float(divergence(ordinary, logprobs).mean())
+                agreement = float((logprobs.argmax(1) == best).float().mean())
                 figures[baseline].append(
                     (kl, agreement, statistics.mean(kernels.distinct), seconds)
                 )
@@ -104,8 +86,8 @@ def run(args: Any) -> dict[str, Any]:
         "model": args.model,
         "cpu": cpu_name(),
         "threads": default_threads(),
-        "batch": len(rows),
-        "scored_tokens": len(rows) * args.steps,
+        "batch": len(prompts),
+        "scored_tokens": len(prompts) * args.steps,
         "rows": [summarize(baseline, steps) for baseline, steps in figures.items()],
     }
 

@@ -1,0 +1,61 @@
+"""A model with a cache and no scheduler, for the benchmarks that compare logits."""
+
+import copy
+
+import torch
+from torch import Tensor
+
+from redline.kernels.batch import Batch, KvPages, Tables
+from redline.models.load import Model
+from redline.spec.errors import SettingError
+from redline.spec.memory import pages_for
+from redline.spec.shape import ModelShape
+from redline.spec.step import PAGE_TOKENS
+
+
+def require_plain_attention(shape: ModelShape) -> None:
+    if shape.delta or shape.indexer:
+        raise SettingError("this benchmark takes only models with plain attention")
+
+
+class Batched:
+    """Its rows all grow at once."""
+
+    def __init__(self, model: Model, shape: ModelShape, rows: int, context: int) -> None:
+        self.model, self._divisor, self._lengths = model, shape.logits_divisor, [0] * rows
+        pages = torch.arange(rows * pages_for(context), dtype=torch.int32).view(rows, -1)
+        history = pages.new_zeros(pages.numel(), PAGE_TOKENS)
+        self._tables = Tables(pages, history, pages.new_zeros(rows))
+        size = shape.layers, 2, pages.numel(), shape.kv_heads, PAGE_TOKENS, shape.head_dim
+        self._arena = torch.zeros(size, dtype=torch.bfloat16)
+
+    def fork(self) -> "Batched":
+        """The same weights, with a copy of the cache."""
+        other = copy.copy(self)
+        other._arena = self._arena.clone()
+        return other
+
+    def feed(self, tokens: list[list[int]]) -> Tensor:
+        """The hidden state of each row's last token."""
+        counts = torch.tensor([len(each) for each in tokens])
+        starts, self._lengths = self._lengths, (torch.tensor(self._lengths) + counts).tolist()
+        positions = torch.cat([*map(torch.arange, starts, self._lengths)])
+        rows = torch.arange(len(tokens)).repeat_interleave(counts)
+        ids = torch.tensor([token for each in tokens for token in each])
+        pages = self._tables.pages[rows, positions // PAGE_TOKENS]
+        slots = pages * PAGE_TOKENS + positions % PAGE_TOKENS
+        columns = torch.tensor([len(ids)]), ids, rows, positions, slots
+        batch = Batch(*(column.int() for column in columns), self._tables)
+        hidden = self.model.forward(batch, [KvPages(*layer) for layer in self._arena])
+        return hidden[counts.cumsum(0) - 1]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.model.logits(hidden, torch.tensor([len(hidden)], dtype=torch.int32))
+
+    def logprobs(self, logits: Tensor) -> Tensor:
+        return (logits.double() / self._divisor).log_softmax(1)
+
+
+def divergence(expected: Tensor, found: Tensor) -> Tensor:
+    """KL for each row, from logprobs."""
+    return (expected.exp() * (expected - found)).sum(1)
