@@ -13,7 +13,6 @@ from redline.kernels.batch import Batch
 from redline.kernels.cpu_jit import Bytes, Floats, Ints, at, cast, given, kernel, subroutine
 from redline.kernels.cpu_simd import BF16, E4M3, FP32
 from redline.kernels.cpu_threads import ThreadTeam
-from redline.kernels.rope.cpu import narrow
 from redline.kernels.sparse import Arena
 from redline.spec.sparse_cache import Pool, Ring
 from redline.spec.sparse_sizes import RowFormat
@@ -117,7 +116,7 @@ def rotate(x: Any, rotations: Any, position: int, direction: int) -> None:
 def write_row(row: Any, x: Any, format: Any) -> None:
     """Uses `x` as scratch."""
     if format.storage != E4M3:
-        narrow(row, 0, x, format.width, format.storage, 1.0)
+        simd.narrow(row, 0, x, format.width, format.storage, 1.0)
         return
     scales = at(row, format.coded)
     for first in range(0, format.coded, format.block):
@@ -136,9 +135,9 @@ def write_row(row: Any, x: Any, format: Any) -> None:
             exponent -= fraction == 0.5
             scales[first // format.block] = exponent + 127 if math.isfinite(scale) else 255
             scale = np.float32(2.0**exponent)
-        narrow(row, first, at(x, first), size, E4M3, scale)
+        simd.narrow(row, first, at(x, first), size, E4M3, scale)
     uncoded = format.width - format.coded
-    narrow(at(row, format.uncoded_at), 0, at(x, format.coded), uncoded, BF16, 1.0)
+    simd.narrow(at(row, format.uncoded_at), 0, at(x, format.coded), uncoded, BF16, 1.0)
 
 
 @subroutine

@@ -16,7 +16,7 @@ from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import models, register_model
 
-from redline.kernels.cpu_jit import BYTES, FLOAT, FLOATS, INT, at, primitive, subroutine
+from redline.kernels.cpu_jit import BYTES, FLOAT, FLOATS, INT, at, cast, primitive, subroutine
 
 _FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(
     ","
@@ -31,6 +31,7 @@ WIDTH = 64  # of a VECTOR: enough registers to hide an FMA's latency
 FP32, BF16, E4M3 = range(3)
 STORAGE = {torch.float32: FP32, torch.bfloat16: BF16, torch.float8_e4m3fn: E4M3}
 E4M3_UNIT = 2.0**8  # what `emit_e4m3` leaves out of a value
+_E4M3_MAX, _E4M3_LEAST_NORMAL = 448.0, 2.0**-6
 
 F32, I8, I16, I32, I64 = ir.FloatType(), *(ir.IntType(bits) for bits in (8, 16, 32, 64))
 
@@ -206,7 +207,9 @@ def _widening(count: int) -> Any:
             scales = emit_splat(b, b.fmul(scale, F32(E4M3_UNIT)), count)
             values = emit_e4m3(b, address(1), count)
             # e4m3's NaN comes out as 480, which no number in the format reaches.
-            wild = b.fcmp_ordered(">", b.fmul(values, values), like(values, (448 / E4M3_UNIT) ** 2))
+            wild = b.fcmp_ordered(
+                ">", b.fmul(values, values), like(values, (_E4M3_MAX / E4M3_UNIT) ** 2)
+            )
             emit_store(b, target, b.fmul(b.select(wild, like(values, math.nan), values), scales))
 
     return widen_some
@@ -222,6 +225,36 @@ def widen(target: Any, source: Any, first: int, count: int, storage: int, scale:
         _widen_many(at(target, block * 16), source, first + block * 16, storage, np.float32(scale))
     for i in range(count & ~15, count):
         _widen_one(at(target, i), source, first + i, storage, np.float32(scale))
+
+
+@subroutine
+def _drop_bits(bits: int, count: int) -> int:
+    """Rounds to nearest, ties to even."""
+    return (bits + (1 << count - 1) - 1 + (bits >> count & 1)) >> count
+
+
+@subroutine
+def narrow(pool: Any, first: int, x: Any, count: int, storage: int, scale: float) -> None:
+    """The inverse of `widen`. Uses `x` as scratch."""
+    bits = cast(x, np.int32)
+    if storage == FP32:
+        copy(at(cast(pool, np.float32), first), x, count)
+    elif storage == BF16:
+        halves = at(cast(pool, np.int16), first)
+        for i in range(count):
+            halves[i] = _drop_bits(bits[i], 16) if x[i] == x[i] else 0x7FC0
+    else:
+        for i in range(count):
+            sign = 0x80 if bits[i] < 0 else 0
+            x[i] = abs(x[i] / np.float32(scale))
+            if x[i] < _E4M3_LEAST_NORMAL:
+                x[i] += np.float32(2**14)  # fp32's spacing here is that of e4m3's subnormals
+                code = bits[i] & 0xF
+            elif x[i] < _E4M3_MAX:
+                code = _drop_bits(bits[i], 20) - (127 - 7 << 3)
+            else:
+                code = 0x7E if x[i] == x[i] else 0x7F
+            pool[first + i] = sign | code
 
 
 @subroutine

@@ -2,18 +2,14 @@
 
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from redline.kernels.batch import Batch, KvPages
-from redline.kernels.cpu_jit import Bytes, Floats, Ints, at, cast, given, kernel, subroutine
-from redline.kernels.cpu_simd import BF16, FP32, STORAGE, copy, rms_norm
+from redline.kernels.cpu_jit import Bytes, Floats, Ints, at, given, kernel
+from redline.kernels.cpu_simd import STORAGE, copy, narrow, rms_norm
 from redline.kernels.cpu_threads import ThreadTeam
 from redline.spec.step import PAGE_TOKENS
-
-_E4M3_MAX = 448.0
-_E4M3_LEAST_NORMAL = 2.0**-6
 
 
 class _Rope(NamedTuple):
@@ -34,36 +30,6 @@ class _Rope(NamedTuple):
     rotated_dims: int
     positions: Ints
     slots: Ints
-
-
-@subroutine
-def _drop_bits(bits: int, count: int) -> int:
-    """Rounds to nearest, ties to even."""
-    return (bits + (1 << count - 1) - 1 + (bits >> count & 1)) >> count
-
-
-@subroutine
-def narrow(pool: Any, first: int, x: Any, count: int, storage: int, scale: float) -> None:
-    """The inverse of `widen`. Uses `x` as scratch."""
-    bits = cast(x, np.int32)
-    if storage == FP32:
-        copy(at(cast(pool, np.float32), first), x, count)
-    elif storage == BF16:
-        halves = at(cast(pool, np.int16), first)
-        for i in range(count):
-            halves[i] = _drop_bits(bits[i], 16) if x[i] == x[i] else 0x7FC0
-    else:
-        for i in range(count):
-            sign = 0x80 if bits[i] < 0 else 0
-            x[i] = abs(x[i] / np.float32(scale))
-            if x[i] < _E4M3_LEAST_NORMAL:
-                x[i] += np.float32(2**14)  # fp32's spacing here is that of e4m3's subnormals
-                code = bits[i] & 0xF
-            elif x[i] < _E4M3_MAX:
-                code = _drop_bits(bits[i], 20) - (127 - 7 << 3)
-            else:
-                code = 0x7E if x[i] == x[i] else 0x7F
-            pool[first + i] = sign | code
 
 
 @kernel(_Rope)
