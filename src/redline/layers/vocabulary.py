@@ -42,7 +42,7 @@ class Head:
     """A rank computes some tokens' logits. Every rank gets them all, and draws the same token."""
 
     def __init__(self, loader: Loader, name: str, shape: ModelShape) -> None:
-        self._group, self._vocab = loader.ranks.attention, shape.vocab
+        self._group = loader.ranks.attention
         part, format = loader.ranks.place.attention, shape.held_as("bf16")
         self._shares = [
             Part(rank, part.parts).covering(shape.vocab, format) for rank in range(part.parts)
