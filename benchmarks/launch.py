@@ -12,6 +12,7 @@ import httpx
 import psutil
 
 _START_SECONDS = 900  # SGLang compiles for minutes at its first start
+_POLL_SECONDS = 0.05
 
 
 @contextlib.contextmanager
@@ -49,5 +50,5 @@ def _wait_until_ready(client: httpx.Client, server: subprocess.Popen) -> None:
         with contextlib.suppress(httpx.TransportError):
             if client.get("/server_info").is_success:
                 return
-        time.sleep(0.2)
+        time.sleep(_POLL_SECONDS)
     raise RuntimeError("the server did not start; its log is above")

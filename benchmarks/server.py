@@ -1,30 +1,39 @@
-"""A model with random weights over HTTP: Redline, then SGLang, beside the floor.
+"""A model with random weights over HTTP: Redline, then SGLang at its best, beside the floor.
 
-    python -m benchmarks.server [--model Qwen3.5-122B-A10B] [--weights fp8] [--sglang-flags "..."]
+    python -m benchmarks.server --model Qwen3.5-122B-A10B --weights nvfp4 [--dense-format fp8]
 
 One client drives both. Decode follows 1,024-token prompts, and is the difference between runs of
-272 and 16 output tokens, which cancels prefill and HTTP.
+272 and 16 output tokens, which cancels prefill and HTTP. Both have the same limits, and graphs of
+the same sizes. The seconds to the first token include any compiling, so run it twice for those.
 """
 
 import argparse
-import importlib.util
 import json
 import random
 import shlex
 import statistics
-import tempfile
 import time
-from functools import partial
-from pathlib import Path
+from typing import Any
 
 import httpx
 import torch
+from msgspec.structs import replace
 
 from benchmarks.ceilings import measure_ceilings
 from benchmarks.contest import parser
-from benchmarks.launch import serving
-from benchmarks.model import DEEPSEEK, GLM, HYBRID, PREFILL, SMALL, add_model_options, write_config
+from benchmarks.model import DEEPSEEK, HYBRID, PREFILL, add_model_options
+from benchmarks.peers import sglang_setup
 from benchmarks.step import experts_touched
+from benchmarks.turns import (
+    REDLINE,
+    Runs,
+    Server,
+    add_server_options,
+    finish,
+    first_token,
+    model_folders,
+    take_turns,
+)
 from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.gpu_sparse import GpuSparseKernels
 from redline.spec.floor import step_costs
@@ -32,24 +41,24 @@ from redline.spec.memory import state_pages
 from redline.spec.model_config import read_shape
 from redline.spec.shape import ModelShape
 from redline.spec.step import PAGE_TOKENS
+from redline.worker.gpu_graphs import buckets
 from redline.worker.trial import TrialModel
 
 BATCHES = 1, 8, 64
 PROMPT, SHORT, LONG = 1024, 16, 272
-_BOTH = """--disable-radix-cache --context-length 9000 --max-running-requests 64
-    --chunked-prefill-size 8192"""
+_REPEATS = 3  # of the cheap cases: one request's decode, and prefill
+_LIMITS = f"""--disable-radix-cache --context-length 9000 --max-running-requests {max(BATCHES)}
+    --chunked-prefill-size {PREFILL}"""
 _TOKENS = 90_000  # of keys and values
-_PEER = "benchmarks.peers.sglang_server"
-_SGLANG = """--grammar-backend none --sampling-backend pytorch --cuda-graph-bs-decode 1 8 64
-    --disable-prefill-cuda-graph --skip-server-warmup --mem-fraction-static 0.97
-    --mm-feature-transport cpu"""
-_SGLANG_BY_MODEL = {
-    SMALL: "--attention-backend flashinfer",
-    HYBRID: f"--attention-backend flashinfer --max-mamba-cache-size {max(BATCHES)}",
-    GLM: "",  # its defaults: FlashAttention-3 and FlashMLA
+_FEWEST_PROMPT_TOKENS = 16  # in one of Redline's graphs
+_SGLANG_POOLS = {
+    HYBRID: f"--max-mamba-cache-size {max(BATCHES)}",
     # Room for 64 requests: its pages hold 256 tokens, and by default the window's pool has a tenth.
     DEEPSEEK: "--max-total-tokens 131072 --swa-full-tokens-ratio 1",
 }
+_OURS, _DENSE_FP8 = "Redline", "Redline, FP8 dense"
+
+Floors = dict[str, float]  # tokens a second, by case
 
 
 def generate(client: httpx.Client, batch: int, prompt: int, new: int) -> tuple[float, int]:
@@ -71,82 +80,130 @@ def generate(client: httpx.Client, batch: int, prompt: int, new: int) -> tuple[f
 
 def measure(client: httpx.Client) -> dict[str, dict]:
     random.seed(0)
-    for batch, prompt in *((batch, PROMPT) for batch in BATCHES), (1, PREFILL):
-        generate(client, batch, prompt, 8)  # SGLang compiles kernels at their first use
+    for batch in BATCHES:  # SGLang compiles and loads kernels at their first use
+        generate(client, batch, min(PROMPT, 2 * PREFILL // batch), 8)
+    generate(client, 1, PREFILL, 1)
     results = {}
     for batch in BATCHES:
-        short, _ = generate(client, batch, PROMPT, SHORT)
-        long, distinct = generate(client, batch, PROMPT, LONG)
-        rate = batch * (LONG - SHORT) / (long - short)
+        rates = []
+        for _ in range(_REPEATS if batch == 1 else 1):
+            short, _ = generate(client, batch, PROMPT, SHORT)
+            long, distinct = generate(client, batch, PROMPT, LONG)
+            rates.append(batch * (LONG - SHORT) / (long - short))
         # Far fewer distinct tokens than requests would mean that routing had collapsed.
-        results[f"batch {batch}"] = {"tokens_per_s": rate, "distinct_last_tokens": distinct}
-    seconds = statistics.median(generate(client, 1, PREFILL, 1)[0] for _ in range(3))
-    return results | {"prefill": {"tokens_per_s": PREFILL / seconds}}
+        results[f"batch {batch}"] = _summary(rates) | {"distinct_last_tokens": distinct}
+    rates = [PREFILL / generate(client, 1, PREFILL, 1)[0] for _ in range(_REPEATS)]
+    return results | {"prefill": _summary(rates)}
 
 
-def floors(shape: ModelShape) -> dict[str, float]:
-    """Tokens a second, with the experts that a few layers of these random weights really touch."""
+def _summary(rates: list[float]) -> dict[str, Any]:
+    return {"tokens_per_s": statistics.median(rates), "samples": rates}
+
+
+def floors(shape: ModelShape) -> tuple[Floors, Floors]:
+    """As stored, and with FP8 dense weights; for the experts that a few layers really touch."""
     ceilings = measure_ceilings()
     kernels = GpuSparseKernels(Runtime.open(torch.device("cuda:0")))
-    trial, rates = TrialModel(kernels, shape, 4), {}
+    trial, stored, rounded = TrialModel(kernels, shape, 4), {}, {}
     cases = {f"batch {batch}": (batch, 1, PROMPT + (SHORT + LONG) // 2) for batch in BATCHES}
     for name, (requests, tokens, context) in (cases | {"prefill": (1, PREFILL, PREFILL)}).items():
         touched = experts_touched(kernels, trial.forward(requests * tokens))
-        costs = step_costs(shape, requests, tokens, context, touched).values()
-        rates[name] = requests * tokens / sum(cost.seconds(ceilings) for cost in costs)
-    return rates
+        for rates, held in (stored, shape), (rounded, replace(shape, dense_format="fp8")):
+            costs = step_costs(held, requests, tokens, context, touched).values()
+            rates[name] = requests * tokens / sum(cost.seconds(ceilings) for cost in costs)
+    return stored, rounded
 
 
-def sglang_flags(options: argparse.Namespace) -> str:
-    experts = "--moe-runner-backend marlin" if options.weights == "nvfp4" else ""
-    own = _SGLANG_BY_MODEL[options.model]
-    return f"{_BOTH} {_SGLANG} --max-total-tokens {_TOKENS} {experts} {own} {options.sglang_flags}"
+def add_options(arguments: argparse.ArgumentParser) -> None:
+    add_model_options(arguments)
+    add_server_options(arguments)
+    arguments.add_argument(
+        "--sglang-experts",
+        nargs="+",
+        choices=sglang_setup.EXPERTS,
+        help="run SGLang with each of these kernels for NVFP4 (default: the first that starts)",
+    )
+
+
+def redline_server(options: argparse.Namespace, shape: ModelShape) -> Server:
+    # Our cache holds recurrent state too; SGLang has a pool for that.
+    tokens = _TOKENS + max(BATCHES) * PAGE_TOKENS * state_pages(shape, "bf16")
+    flags = shlex.split(f"{_LIMITS} --max-total-tokens {tokens} {options.flags}")
+    return Server(_OURS, REDLINE, flags)
+
+
+def sglang_servers(options: argparse.Namespace) -> list[Server]:
+    if not sglang_setup.wanted(options):
+        return []
+    limits = f"{_LIMITS} --mem-fraction-static 0.97 --max-total-tokens {_TOKENS}"
+    limits += f" {_SGLANG_POOLS.get(options.model, '')}"
+    graphs = buckets(max(BATCHES)), buckets(PREFILL, _FEWEST_PROMPT_TOKENS)
+    chosen = options.sglang_experts if options.weights == "nvfp4" else None
+    kernels = chosen or sglang_setup.expert_kernels(options.model, options.weights)
+    servers = [sglang_setup.best_server(options, limits, *graphs, each) for each in kernels]
+    return servers[:1] + [each._replace(fallback=not chosen) for each in servers[1:]]
+
+
+def best_peer(runs: Runs) -> dict[str, dict]:
+    """For each case, the figures of the peer's fastest run."""
+    measured = [run["cases"] for run in runs.values() if run["peer"] and "cases" in run]
+    return {
+        case: max((cases[case] for cases in measured), key=lambda each: each["tokens_per_s"])
+        for case in (measured[0] if measured else ())
+    }
+
+
+def report(runs: Runs, stored: Floors, rounded: Floors) -> list[str]:
+    measured = {name: run["cases"] for name, run in runs.items() if "cases" in run}
+    rates = {name: [cases[c]["tokens_per_s"] for c in stored] for name, cases in measured.items()}
+    peers = [name for name in rates if runs[name]["peer"]]
+    rows = [("tokens a second", list(stored))]
+    for name, own in rates.items():
+        rows.append((name, [f"{rate:,.0f}" for rate in own]))
+        if name not in peers:
+            floor = (rounded if name == _DENSE_FP8 else stored).values()
+            shares = [f"{rate / most:.1%}" for rate, most in zip(own, floor, strict=True)]
+            rows.append(("  share of its floor", shares))
+            for peer in peers:
+                ratios = [f"{a / b:.3f}" for a, b in zip(own, rates[peer], strict=True)]
+                rows.append((f"  times {peer}", ratios))
+        cases = [measured[name][case] for case in stored]
+        rows.append(("  spread of repeats", [_spread(case["samples"]) for case in cases]))
+        rows.append(("  distinct last tokens", [c.get("distinct_last_tokens", "") for c in cases]))
+    return [f"{label:26}{''.join(f'{cell:>10}' for cell in row)}".rstrip() for label, row in rows]
+
+
+def _spread(samples: list[float]) -> str:
+    return f"{max(samples) / min(samples) - 1:.1%}" if len(samples) > 1 else ""
 
 
 def main() -> None:
     arguments = parser(__doc__)
-    add_model_options(arguments)
-    arguments.add_argument("--layers", type=int, help="default: all")
-    arguments.add_argument("--flags", default="", help="more flags for Redline")
-    arguments.add_argument("--sglang-flags", default="", help="more flags for SGLang")
+    add_options(arguments)
+    arguments.add_argument("--dense-format", choices=["fp8"], help="also run Redline with this")
     options = arguments.parse_args()
 
-    results, failure = {}, {}
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        configure = partial(write_config, folder, options.weights, options.model, options.layers)
-        configure()
-        shape = read_shape(folder)
-        # Our cache holds recurrent state too; SGLang has a pool for that.
-        tokens = _TOKENS + max(BATCHES) * PAGE_TOKENS * state_pages(shape, "bf16")
-        flags = f"{_BOTH} --max-total-tokens {tokens} {options.flags}"
-        with serving("redline.launch_server", folder, shlex.split(flags)) as client:
-            results["redline"] = measure(client)
-        if not options.no_peers and importlib.util.find_spec("sglang"):
-            configure(peer=True)
-            try:
-                with serving(_PEER, folder, shlex.split(sglang_flags(options))) as client:
-                    results["sglang"] = measure(client)
-            except (RuntimeError, httpx.HTTPError) as error:
-                failure["sglang_error"] = (str(error) or type(error).__name__).splitlines()[0]
-    limits = floors(shape)
+    def run(server: Server, results: dict[str, Any]) -> None:
+        with first_token(server, folders, results) as client:
+            results["cases"] = measure(client)
+
+    with model_folders(options) as folders:
+        shape = read_shape(folders.ours)
+        stored, rounded = floors(shape)
+        torch.cuda.empty_cache()
+        ours = redline_server(options, shape)
+        dense = Server(_DENSE_FP8, REDLINE, [*ours.flags, "--dense-format", "fp8"])
+        runs = take_turns(
+            [ours, *[dense] * bool(options.dense_format), *sglang_servers(options)], run
+        )
 
     card = torch.cuda.get_device_name()
-    if options.json:
-        what = {"model": options.model, "layers": shape.layers, "weights": options.weights}
-        print(json.dumps({"card": card, **what, "floors": limits, **results, **failure}))
-        return
-    print(f"{card}, {shape.layers} layers of {options.model}, random {options.weights} weights")
-    for case, floor in limits.items():
-        ours = results["redline"][case]["tokens_per_s"]
-        line = f"{case:9}{ours:9,.0f} tokens/s  {ours / floor:4.0%} of the floor"
-        if "sglang" in results:
-            theirs = results["sglang"][case]["tokens_per_s"]
-            line += f"  {ours / theirs:.2f} x SGLang's {theirs:,.0f}"
-        distinct = [each[case].get("distinct_last_tokens") for each in results.values()]
-        print(line + (f"  distinct last tokens {distinct}" if all(distinct) else ""))
-    if failure:
-        print(f"No figures for SGLang: {failure['sglang_error']}")
+    document = {"card": card, "model": options.model, "layers": shape.layers}
+    document |= {"weights": options.weights, "floors": stored, "dense_fp8_floors": rounded}
+    sides = {"redline": runs[_OURS].get("cases"), "sglang": best_peer(runs)}
+    document |= {side: cases for side, cases in sides.items() if cases}
+    title = f"{card}, {shape.layers} layers of {options.model}, random {options.weights} weights"
+    finish(options, document, runs, [title, *report(runs, stored, rounded)])
 
 
 if __name__ == "__main__":

@@ -4,6 +4,8 @@ Its own dummy loader leaves integer weights uninitialised. The replacement is in
 because SGLang's worker processes import this file again.
 """
 
+import os
+import resource
 import sys
 
 import sglang.srt.model_loader.loader as loader
@@ -17,6 +19,8 @@ def randomize(model, *args, **kwargs) -> None:
         p = parameter.data
         if p.dtype == torch.uint8:
             p.random_(0, 256)
+        elif p.dtype == torch.int32 and name.endswith("_weight"):  # as Humming packs them
+            p.view(torch.uint8).random_(0, 256)
         elif p.dtype == torch.float8_e4m3fn and "scale" in name:
             p.view(torch.uint8).random_(0x60, 0x7F)
         elif p.dtype == torch.float8_e4m3fn:
@@ -44,4 +48,9 @@ if __name__ == "__main__":
     from sglang.srt.entrypoints.http_server import launch_server
     from sglang.srt.server_args import prepare_server_args
 
+    # It asks for 65,535 open files, and where that is refused keeps the usual 1,024.
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    # Or an HTTP worker that takes 10 s over its imports is killed and started again, for ever.
+    os.environ.setdefault("SGLANG_UVICORN_WORKER_HEALTHCHECK_TIMEOUT", "300")
     launch_server(prepare_server_args(sys.argv[1:]))

@@ -1,0 +1,78 @@
+"""SGLang 0.5.17's best settings on Hopper, among those that are installed. Does not import it."""
+
+import argparse
+import importlib.util
+import json
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from benchmarks.model import HYBRID, SMALL
+from benchmarks.turns import Server
+
+MODULE = "benchmarks.peers.sglang_server"
+EXPERTS = "humming", "marlin"  # the kernels for NVFP4, the faster first
+_ALWAYS = """--grammar-backend none --sampling-backend pytorch --skip-server-warmup
+    --mm-feature-transport cpu"""  # greedy requests use neither back end
+_OPT_IN = {SMALL: "--enable-fused-qk-norm-rope", HYBRID: "--enable-linear-replayssm"}
+# SGLang overrules --quantization humming on a ModelOpt checkpoint, so the same format is declared
+# in Humming's words. The shorter "dtype" and "group_size" would apply to the activations too.
+_HUMMING_NVFP4 = {
+    "quant_method": "humming",
+    "weight_dtype": "float4e2m1",
+    "weight_scale_dtype": "float8e4m3",
+    "weight_scale_group_size": 16,
+    "weight_scale_2_type": "tensor",
+    "ignore": ["lm_head", "mlp.gate", "self_attn", "linear_attn", "shared_expert"],
+}
+
+
+def wanted(options: argparse.Namespace) -> bool:
+    return not options.no_peers and importlib.util.find_spec("sglang") is not None
+
+
+def expert_kernels(model: str, weights: str) -> list[str | None]:
+    """Those worth trying, the best first. None leaves the choice to SGLang."""
+    if weights != "nvfp4":
+        return [None]
+    return [*EXPERTS] if model in _OPT_IN and importlib.util.find_spec("humming") else ["marlin"]
+
+
+def best_server(
+    options: argparse.Namespace,
+    limits: str,
+    decode: Sequence[int],
+    prefill: Sequence[int],
+    experts: str | None = None,
+) -> Server:
+    """With graphs for `decode` requests and `prefill` tokens. The user's flags come last."""
+    flags = [*f"{_ALWAYS} {limits}".split(), "--cuda-graph-bs-decode", *map(str, decode)]
+    lacks = ["--enable-torch-compile, which takes minutes"]
+    if opt_in := _OPT_IN.get(options.model):
+        flags += ["--cuda-graph-bs-prefill", *map(str, prefill)]
+        flags += [] if options.sglang_plain else [opt_in]
+        flags += ["--attention-backend", "fa3" if _has_flash_attention() else "flashinfer"]
+    else:  # the sparse models choose their own attention
+        flags.append("--disable-prefill-cuda-graph")
+    if experts == "humming":
+        override = json.dumps({"quantization_config": _HUMMING_NVFP4})
+        flags += ["--quantization", "humming", "--json-model-override-args", override]
+    elif experts == "marlin":
+        lacks.append("Humming's experts, which are faster than Marlin's in prefill")
+    else:
+        lacks.append("expert tiles tuned in this run: it has those it ships, or else its defaults")
+    flags += ["--moe-runner-backend", experts] if experts else []
+    flags += shlex.split(options.sglang_flags)
+    if opt_in and opt_in not in flags:
+        lacks.append(opt_in)
+    if not _has_flash_attention():
+        lacks.append("FlashAttention-3, which is not installed")
+    if "--disable-prefill-cuda-graph" in flags:
+        lacks.append("prefill graphs")
+    name = f"SGLang, {experts.capitalize()}" if experts else "SGLang"
+    return Server(name, MODULE, flags, lacks, peer=True)
+
+
+def _has_flash_attention() -> bool:
+    kernels = importlib.util.find_spec("sgl_kernel")
+    return bool(kernels and kernels.origin and any(Path(kernels.origin).parent.glob("flash_ops*")))

@@ -1,0 +1,125 @@
+"""What the benchmarks over HTTP share: servers take the card in turns, and one may fail alone."""
+
+import argparse
+import contextlib
+import json
+import shlex
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import httpx
+
+from benchmarks.launch import serving
+from benchmarks.model import write_config
+
+REDLINE = "redline.launch_server"
+_INTERRUPTED = "interrupted"
+_FIRST_REQUEST = {
+    "input_ids": list(range(100, 116)),
+    "sampling_params": {"temperature": 0, "max_new_tokens": 1},
+}
+
+Runs = dict[str, dict[str, Any]]  # by the server's name
+
+
+class Server(NamedTuple):
+    name: str
+    module: str
+    flags: list[str]
+    lacks: Sequence[str] = ()
+    peer: bool = False
+    fallback: bool = False  # runs only if the one before it failed
+
+
+class Folders(NamedTuple):
+    """The same model, in the config that each side needs."""
+
+    ours: Path
+    peers: Path
+
+    def of(self, server: Server) -> Path:
+        return self.peers if server.peer else self.ours
+
+
+def add_server_options(arguments: argparse.ArgumentParser) -> None:
+    arguments.add_argument("--layers", type=int, help="default: all")
+    arguments.add_argument("--flags", default="", help="more flags for Redline")
+    arguments.add_argument("--sglang-flags", default="", help="more flags for SGLang")
+    arguments.add_argument(
+        "--sglang-plain", action="store_true", help="leave SGLang's opt-in kernels off"
+    )
+
+
+@contextlib.contextmanager
+def model_folders(options: argparse.Namespace) -> Iterator[Folders]:
+    with tempfile.TemporaryDirectory() as ours, tempfile.TemporaryDirectory() as peers:
+        folders = Folders(Path(ours), Path(peers))
+        for folder, peer in (folders.ours, False), (folders.peers, True):
+            write_config(folder, options.weights, options.model, options.layers, peer=peer)
+        yield folders
+
+
+@contextlib.contextmanager
+def first_token(
+    server: Server, folders: Folders, results: dict[str, Any]
+) -> Iterator[httpx.Client]:
+    """Serves, once `results` has the seconds from launch to a first token, and their phases."""
+    launched = time.perf_counter()
+    with serving(server.module, folders.of(server), server.flags) as client:
+        client.post("/generate", json=_FIRST_REQUEST).raise_for_status()
+        results["seconds"] = time.perf_counter() - launched
+        results["phases"] = client.get("/server_info").json().get("startup_seconds", {})
+        yield client
+
+
+def take_turns(servers: Sequence[Server], run: Callable[[Server, dict[str, Any]], None]) -> Runs:
+    """`run` adds a server's results as it goes, so they outlive a failure, Ctrl-C or SIGTERM."""
+    runs: Runs = {}
+    results: dict[str, Any] = {}
+    usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        for server in servers:
+            if server.fallback and "error" not in results:
+                continue
+            results = {"peer": server.peer, "flags": server.flags, "lacks": server.lacks}
+            runs[server.name] = results
+            try:
+                run(server, results)
+            except Exception as error:
+                results["error"] = f"{type(error).__name__}: {error}".splitlines()[0]
+            # Should this process be killed, the log still has the figures.
+            print(f"Done with {server.name}: {json.dumps(results)}", file=sys.stderr, flush=True)
+    except KeyboardInterrupt:
+        results["error"] = _INTERRUPTED
+    finally:
+        signal.signal(signal.SIGTERM, usual)
+    return runs
+
+
+def describe_start(start: dict[str, Any]) -> str:
+    phases = ", ".join(f"{name} {seconds:.1f}" for name, seconds in start["phases"].items())
+    return f"{start['seconds']:.1f} s from launch to first token" + f" ({phases})" * bool(phases)
+
+
+def finish(
+    options: argparse.Namespace, document: dict[str, Any], runs: Runs, table: list[str]
+) -> None:
+    """Prints the table, then how each server ran. A peer's failure is no failure of the command."""
+    lines = [*table, ""]
+    lines += [f"{name}: {describe_start(run)}" for name, run in runs.items() if "seconds" in run]
+    for name, run in runs.items():
+        if run["peer"]:
+            lines += [f"{name} ran with: {shlex.join(run['flags'])}"]
+            lines += [f"{name} lacks: {'; '.join(run['lacks'])}"]
+    failed = {name: run for name, run in runs.items() if "error" in run}
+    lines += [f"{name} did not finish: {run['error']}" for name, run in failed.items()]
+    print("\n".join(lines), file=sys.stderr if options.json else sys.stdout, flush=True)
+    if options.json:
+        print(json.dumps(document | {"runs": runs}), flush=True)
+    if any(not run["peer"] or run["error"] == _INTERRUPTED for run in failed.values()):
+        sys.exit(1)
