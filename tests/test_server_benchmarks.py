@@ -1,0 +1,137 @@
+import argparse
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks import server, sweep
+from benchmarks.model import GLM, HYBRID
+from benchmarks.peers import sglang_setup
+from benchmarks.turns import Server, finish, take_turns
+
+ROOT = Path(__file__).parents[1]
+OURS, PEER = Server("Redline", "", []), Server("SGLang", "", [], peer=True)
+ROOMY = {"max_running_requests": 64, "max_total_num_tokens": 100_000}
+
+
+def parse(*words):
+    arguments = argparse.ArgumentParser()
+    server.add_options(arguments)
+    return arguments.parse_args(words, argparse.Namespace(no_peers=False))
+
+
+def record(**changes):
+    whole = {"max_concurrency": 10, "peak_in_flight": 10, "completed": 20, "failures": {}}
+    whole |= {"total_output_tokens": 20 * sweep.NEW, "warnings": []}
+    return dict.fromkeys(sweep._KEPT, 1) | whole | changes
+
+
+def run_of(rates, peer):
+    cases = {case: {"tokens_per_s": rate, "samples": [rate]} for case, rate in rates.items()}
+    return {"peer": peer, "cases": cases}
+
+
+@pytest.mark.parametrize("ending", [None, signal.SIGINT, signal.SIGTERM])
+def test_figures_outlive_a_later_failure_or_interruption(ending, capsys):
+    def run(each, results):
+        results["figure"] = 1
+        if each.peer:
+            if ending:
+                signal.raise_signal(ending)
+            raise RuntimeError("no memory")
+
+    runs = take_turns([OURS, PEER], run)
+    options = argparse.Namespace(json=True)
+    if ending:
+        with pytest.raises(SystemExit):
+            finish(options, {}, runs, ["the table"])
+    else:
+        finish(options, {}, runs, ["the table"])
+
+    printed = capsys.readouterr()
+    ours, theirs = json.loads(printed.out)["runs"].values()
+    assert (ours["figure"], theirs["figure"], "error" in ours) == (1, 1, False)
+    assert theirs["error"] == ("interrupted" if ending else "RuntimeError: no memory")
+    assert "the table" in printed.err
+
+
+@pytest.mark.parametrize("failing", ["", "SGLang"])
+def test_a_fallback_runs_only_after_a_failure(failing):
+    def run(each, results):
+        if each.name == failing:
+            raise RuntimeError
+
+    runs = take_turns([PEER, PEER._replace(name="spare", fallback=True)], run)
+    assert ("spare" in runs) == bool(failing)
+
+
+def test_sglang_gets_its_best_installed_settings_and_says_what_it_lacks(monkeypatch, tmp_path):
+    for package in "sglang", "humming", "sgl_kernel":
+        (tmp_path / package).mkdir()
+        (tmp_path / package / "__init__.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    words = "--weights", "nvfp4", "--model"
+
+    humming, marlin = server.sglang_servers(parse(*words, HYBRID))
+    assert "humming" in humming.flags
+    assert (humming.fallback, marlin.fallback) == (False, True)
+    assert "flashinfer" in humming.flags
+    assert any("FlashAttention-3" in each for each in humming.lacks)
+
+    (tmp_path / "sgl_kernel" / "flash_ops.abi3.so").touch()
+    both = server.sglang_servers(parse(*words, HYBRID, "--sglang-experts", *sglang_setup.EXPERTS))
+    assert all("fa3" in each.flags and not each.fallback for each in both)
+    [sparse] = server.sglang_servers(parse(*words, GLM))
+    assert "prefill graphs" in sparse.lacks
+
+
+def test_each_row_has_its_own_floor_and_the_peer_its_best_run():
+    runs = {
+        "Redline": run_of({"batch 1": 200, "prefill": 30}, peer=False),
+        "Redline, FP8 dense": run_of({"batch 1": 300, "prefill": 30}, peer=False),
+        "one": run_of({"batch 1": 100, "prefill": 20}, peer=True),
+        "other": run_of({"batch 1": 150, "prefill": 10}, peer=True),
+        "broken": {"peer": True, "error": "no memory"},
+    }
+    lines = server.report(runs, {"batch 1": 400, "prefill": 60}, {"batch 1": 500, "prefill": 60})
+    assert [line.split()[-2] for line in lines if "floor" in line] == ["50.0%", "60.0%"]
+    assert [case["tokens_per_s"] for case in server.best_peer(runs).values()] == [150, 20]
+
+
+@pytest.mark.parametrize(
+    ("changes", "limits", "fault"),
+    [
+        ({"completed": 19, "failures": {"HTTP 503": 1}}, {}, "1 of 20 requests failed: HTTP 503"),
+        ({"total_output_tokens": 7}, {}, "7 of 2560 tokens came"),
+        ({"peak_in_flight": 9}, {}, "at most 9 requests were in flight"),
+        ({}, {"max_total_num_tokens": 1024}, "the server has room for only 4 requests"),
+    ],
+)
+def test_a_faulty_point_is_shown_and_gets_no_ratio(changes, limits, fault):
+    def table(theirs):
+        points = {"Redline": sweep.judge(record(), 20, ROOMY), "SGLang": theirs}
+        return sweep.report({name: {"points": {10: point}} for name, point in points.items()}, [10])
+
+    assert table(sweep.judge(record(), 20, ROOMY))[2].split()[3::3] == ["1.00"] * 3
+    lines = table(sweep.judge(record(**changes), 20, ROOMY | limits))
+    assert lines[2].split()[3::3] == ["-"] * 3
+    assert lines[-1] == f"! SGLang at 10: {fault}"
+
+
+def test_the_sweep_drives_a_real_server_to_each_concurrency(tiny_model, tmp_path):
+    config = json.loads((tiny_model("qwen3_moe") / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 512}))
+    command = [sys.executable, "-m", "benchmarks.sweep", "--config", tmp_path / "config.json"]
+    command += ["--concurrency", "1", "10", "--no-peers", "--json", "--flags=--device cpu"]
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    ended = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stderr
+
+    points = json.loads(ended.stdout)["runs"]["Redline"]["points"]
+    assert [point["peak_in_flight"] for point in points.values()] == [1, 10]
+    assert [point["total_input_tokens"] for point in points.values()] == [4 * 128, 20 * 128]
+    assert not any(point["faults"] for point in points.values())
