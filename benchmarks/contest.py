@@ -19,8 +19,8 @@ from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.cuda.timing import Stopwatch
 from redline.kernels.gpu import GpuKernels
 from redline.kernels.matmul.table import update_table
-from redline.kernels.matmul.tuning import compile_candidates, tune
 from redline.kernels.selftest.results import worst_error
+from redline.kernels.tuning import compile_candidates, tune
 
 OURS = "redline"
 # Of the worst row. Peers round activations to FP8, or add in bf16.

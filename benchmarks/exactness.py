@@ -17,7 +17,7 @@ from benchmarks.model import FORMATS, random_shape
 from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.cuda.timing import Stopwatch
 from redline.kernels.gpu import GpuKernels
-from redline.kernels.matmul.tuning import compile_candidates, tune
+from redline.kernels.tuning import compile_candidates, tune
 from redline.worker.trial import TrialModel
 
 _LAYERS, _ROUNDS = 6, 5

@@ -5,7 +5,8 @@ import pytest
 
 from redline.kernels.matmul.packing import PIECE_BYTES
 from redline.kernels.matmul.table import SHIPPED, file_name, read_table
-from redline.kernels.matmul.tiles import Output, Product, candidate_tiles, default_tile, group_size
+from redline.kernels.matmul.tiles import Output, Product, candidate_tiles, default_tile
+from redline.kernels.token_sizes import group_size
 from tests.kernels.cards import ARCHITECTURES, H100, H200
 
 

@@ -25,7 +25,7 @@ from redline.spec.resolve import shape_with_formats
 from redline.spec.settings import validate
 
 if TYPE_CHECKING:
-    from redline.kernels.matmul.tuning import Choice
+    from redline.kernels.tuning import Choice
 
 
 def _parser() -> OneLineParser:
@@ -63,7 +63,7 @@ def main(argv: list[str]) -> int:
     layout = settle_layout(Draft({name: vars(args)[name] for name in LAYOUT_NAMES}))
     with open_gpu(args.base_gpu_id) as kernels:
         from redline.kernels.matmul.table import check_updatable, update_table, user_table
-        from redline.kernels.matmul.tuning import compile_candidates, tune
+        from redline.kernels.tuning import compile_candidates, tune
         from redline.worker.trial import tuning_workloads
 
         card = kernels.runtime.card

@@ -11,8 +11,8 @@ from torch import Tensor
 from redline.kernels.attention.work import decode_width
 from redline.kernels.batch import Batch
 from redline.kernels.gpu import GpuKernels
-from redline.kernels.matmul.tiles import MAX_NOMINAL_TOKENS
 from redline.kernels.selftest.inputs import Inputs
+from redline.kernels.token_sizes import MAX_NOMINAL_TOKENS
 from redline.models.decoder import Cache
 from redline.models.load import load_model
 from redline.parallel.ranks import first_alone

@@ -12,8 +12,9 @@ from torch import Tensor
 from redline.kernels.batch import Branch, SharedExpert
 from redline.kernels.cuda.runtime import Argument, Runtime
 from redline.kernels.matmul.packing import Tiled
-from redline.kernels.matmul.tiles import Output, Product, Tile, default_tile, nominal
+from redline.kernels.matmul.tiles import Output, Product, Tile, default_tile
 from redline.kernels.routing.gpu import Groups
+from redline.kernels.token_sizes import nominal
 
 # In a small step, a product that ends starts this much of the next one's weights for L2. That pays
 # only around a matrix too large to wait in shared memory.

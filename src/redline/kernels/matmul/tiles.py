@@ -10,7 +10,6 @@ from redline.kernels.matmul.packing import PIECE_BYTES
 from redline.spec.floor import uniform_experts
 from redline.spec.shape import WeightFormat
 
-MAX_NOMINAL_TOKENS = 8192
 _MAX_STAGES = 16
 _SHAPES = (1, 1), (2, 1), (4, 1), (4, 2), (8, 1), (8, 2)  # warps, tiles
 _BLOCK_KS = 64, 128, 256, 512
@@ -116,23 +115,6 @@ class Tile(NamedTuple):
             TURNS=self.turns,
             FREE_ORDER=free_order and self.turns > 1,
         )
-
-
-def nominal(tokens: int) -> int:
-    """The batch size whose tiles serve this one."""
-    return min(MAX_NOMINAL_TOKENS, 1 << (tokens - 1).bit_length())
-
-
-def group_size(tokens: int, choices: int, experts: int, card: Card) -> int:
-    """Large enough that an expert's weights are usually read once."""
-    tokens = nominal(tokens)
-    mean = tokens * choices / experts
-    if tokens <= 8:
-        return tokens if tokens > 2 else 1  # two tokens seldom share an expert
-    for limit, size in (2, 8), (8, 16), (16, 32), (32, 64), (64, 96):
-        if mean <= limit:
-            return size
-    return 144 if card.has_wgmma else 96
 
 
 def default_tile(product: Product, card: Card) -> Tile:

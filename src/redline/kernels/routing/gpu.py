@@ -8,8 +8,8 @@ from torch import Tensor
 from redline.kernels.batch import Batch
 from redline.kernels.cuda.compiler import kernel
 from redline.kernels.cuda.runtime import Runtime
-from redline.kernels.matmul.tiles import group_size
 from redline.kernels.sparse import Router as Scored
+from redline.kernels.token_sizes import group_size
 from redline.spec.errors import CheckpointError
 
 _MAX_EXPERTS, _MAX_CHOICES = 1024, 32
