@@ -26,12 +26,7 @@ def gpu(request):
 
 def quick_or_slow(check):
     """The slow ones mostly build more variants of the product that the others cover."""
-    slow = check.__name__ in (
-        "check_long_router",
-        "check_long_branch",
-        "check_special_routing",
-        "check_shared_expert",
-    )
+    slow = check.__name__ in ("check_long_router", "check_special_routing", "check_shared_expert")
     return pytest.param(check, id=check.__name__, marks=[pytest.mark.slow] * slow)
 
 

@@ -128,8 +128,7 @@ class Branch(NamedTuple):
 
     With `weights` [tokens, k], `values` is [tokens * k, hidden] and a token's output is the
     weighted sum of its k rows, in order; a row of weight 0 may hold anything, and is skipped.
-    Without, `values` is [tokens, hidden]. On a GPU, a shared expert's row may follow apart;
-    or a token may have a row for each of several `slices` of a long sum, which are added in order.
+    Without, `values` is [tokens, hidden]. On a GPU, a shared expert's row may follow apart.
 
     With several `ranks`, `values` is [ranks * tokens, hidden]: each rank's part of the output. The
     parts are added in the order of the ranks, and their sum is rounded to the activations' type.
@@ -140,7 +139,6 @@ class Branch(NamedTuple):
     shared: Tensor | None = None  # [tokens, hidden]
     shared_logits: Tensor | None = None  # fp32 [tokens, 1]; their sigmoid is its weight
     ranks: int = 1
-    slices: int = 1
 
 
 class SharedExpert(NamedTuple):

@@ -1,7 +1,6 @@
 """Every operation on the CPU. Nothing is padded here, so the counts go unread."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -88,14 +87,6 @@ class CpuKernels:
 
     def matmul(self, x: Tensor, weights: Panels, count: Tensor, *, fp32: bool = False) -> Tensor:
         return matmul.matmul(self._team, x, weights)
-
-    def matmul_aside(
-        self, x: Tensor, weights: Panels, count: Tensor, fp32: bool
-    ) -> Callable[[], Tensor]:
-        return partial(self.matmul, x, weights, count, fp32=fp32)
-
-    def matmul_branch(self, x: Tensor, weights: Panels, count: Tensor) -> Branch:
-        return Branch(self.matmul(x, weights, count))
 
     def score(self, x: Tensor, weights: Panels, count: Tensor) -> Tensor:
         return matmul.matmul(self._team, x, weights)

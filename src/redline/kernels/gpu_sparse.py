@@ -28,6 +28,7 @@ class GpuSparseKernels(GpuKernels):
         self.compress = partial(compress, runtime)
         self.pick = partial(pick, runtime)
         self.mix_streams = partial(mix_streams, runtime)
+        self.matmul_aside = self.products.aside
         self.grouped_matmul = self.products.grouped
 
     def limit_gate(self, weights: Tiled, limit: float) -> Tiled:

@@ -5,7 +5,7 @@ contiguous [tokens, width]: fp32 on a CPU, bf16 on a GPU. The residual is fp32 o
 from `count` on are padding: a kernel neither reads nor writes them.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
@@ -64,17 +64,6 @@ class Kernels(Protocol):
 
     def matmul(self, x: Tensor, weights: Packed, count: Tensor, *, fp32: bool = False) -> Tensor:
         """x Wᵀ. With `fp32` the result is not rounded to the activations' type."""
-
-    def matmul_aside(
-        self, x: Tensor, weights: Packed, count: Tensor, fp32: bool
-    ) -> Callable[[], Tensor]:
-        """`matmul`, started by calling the result, beside the last product and what follows that.
-
-        `x` is settled by then. The output's memory is taken now, before any of theirs is freed.
-        """
-
-    def matmul_branch(self, x: Tensor, weights: Packed, count: Tensor) -> Branch:
-        """x Wᵀ as a block's output. Only the weights decide whether a GPU leaves it in slices."""
 
     def score(self, x: Tensor, weights: Packed, count: Tensor) -> Tensor:
         """A router's fp32 logits. On a GPU they have a last dimension of slices, whose number only

@@ -57,19 +57,6 @@ def check_long_router(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iter
         yield across_batches(f"long router {form}", run, [x], expected, sizes)
 
 
-def check_long_branch(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
-    """Its sums are left in slices, for the norm to add."""
-    x = inputs.normal(sizes.batches[-1], 8192)
-    for form in list(PIECE_BYTES)[:2]:
-        matrix = inputs.matrix(form, sizes.width, x.shape[1])
-        weights = kernels.pack([matrix])
-
-        def run(count: Tensor, x: Tensor) -> Tensor:
-            return kernels.sum_branch(kernels.matmul_branch(x, weights, count), count)  # noqa: B023
-
-        yield across_batches(f"long branch {form}", run, [x], matmul.matmul(x, [matrix]), sizes)
-
-
 def check_experts(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
     tokens, hidden, width, k = sizes.batches[-1], sizes.hidden, sizes.width, sizes.choices
     x = inputs.normal(tokens, hidden)
