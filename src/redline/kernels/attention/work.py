@@ -19,15 +19,9 @@ def head_shares(tokens: int, heads: int, kv_heads: int, head_dim: int) -> int:
     return 2 if tokens <= 16 and group % 2 == 0 and group * head_dim > 2048 else 1
 
 
-def resident_blocks(tokens: int, kv_heads: int, head_dim: int) -> int:
-    """The blocks on a processor. With many items, one computes while another starts its next."""
-    return 2 if tokens * kv_heads >= 512 and head_dim <= 128 else 1
-
-
 def decode_width(processors: int, tokens: int, heads: int, kv_heads: int, head_dim: int) -> int:
     """The items that a card runs at a time, in a step with room for `tokens`."""
-    blocks = processors * resident_blocks(tokens, kv_heads, head_dim)
-    return max(1, blocks // (kv_heads * head_shares(tokens, heads, kv_heads, head_dim)))
+    return max(1, processors // (kv_heads * head_shares(tokens, heads, kv_heads, head_dim)))
 
 
 def max_decode_items(tokens: int) -> int:
