@@ -28,6 +28,13 @@ def no_ints() -> Ints:
     return np.empty(0, np.int32)
 
 
+def unroll(lengths: Ints) -> tuple[Ints, Ints]:
+    """For spans of these lengths laid end to end: each element's span, and its offset there."""
+    owners = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
+    firsts = np.cumsum(lengths, dtype=np.int32) - lengths
+    return owners, np.arange(len(owners), dtype=np.int32) - firsts[owners]
+
+
 class SpanKind(IntEnum):
     """Chooses the arithmetic, which depends on what a token is and never on the batch."""
 

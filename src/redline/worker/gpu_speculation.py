@@ -18,6 +18,7 @@ from redline.spec.step import (
     UNDRAFTED,
     Ints,
     Step,
+    unroll,
 )
 from redline.worker.config import WorkerConfig
 from redline.worker.gpu_graphs import Bucketed, buckets
@@ -122,7 +123,7 @@ def read_drafts(states: Ints, rows: Ints, rooms: Ints) -> Ints:
 
 def mark_drafts(tokens: Ints, rooms: Ints, verdicts: Tensor) -> None:
     """Marks the results of the reads that followed a wrong draft, or none."""
-    spans, depths = work.runs(rooms)
+    spans, depths = unroll(rooms)
     drafted, accepted = verdicts.numpy()[spans].T
     tokens[: len(spans)][depths > accepted] = REJECTED
     tokens[: len(spans)][depths > drafted] = UNDRAFTED

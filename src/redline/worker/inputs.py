@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from redline.kernels.attention.work import runs
-from redline.spec.step import PAGE_TOKENS, Ints, Step
+from redline.spec.step import PAGE_TOKENS, Ints, Step, unroll
 
 # Logits are computed for this many reads at a time, which bounds their memory.
 READ_TILE = 256
@@ -23,7 +22,7 @@ class StepInputs:
 
     @classmethod
     def of(cls, step: Step, pages: Ints) -> "StepInputs":
-        spans, offsets = runs(step.lengths)
+        spans, offsets = unroll(step.lengths)
         rows, positions = step.rows[spans], step.starts[spans] + offsets
         slots, read = slots_of(pages, rows, positions), step.read_tokens
         return cls(

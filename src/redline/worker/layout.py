@@ -14,7 +14,7 @@ from redline.kernels.attention import work
 from redline.kernels.batch import AttentionWork, Batch, Reads, StateLists, Tables
 from redline.kernels.delta import work as delta
 from redline.spec.shape import ModelShape
-from redline.spec.step import Ints, SpanKind, Step
+from redline.spec.step import Ints, SpanKind, Step, unroll
 from redline.worker.inputs import READ_TILE, StepInputs
 
 # The buffer starts with one tile of reads: its count, padded to 16 bytes, and its four columns.
@@ -134,7 +134,7 @@ class BatchLayout:
                 for name, items in zip(("chunks", "prompts"), lists, strict=True):
                     self._lists[name].write(words, items)
         # A replayed token may read what this very step writes, for its own row or a shared prefix.
-        spans, offsets = work.runs(lengths)
+        spans, offsets = unroll(lengths)
         tokens, cached = firsts[spans] + offsets, np.where(decoding, step.starts[:count], 0)[spans]
         decode = work.decode_items(tokens, rows[tokens], positions[tokens], cached, self._width)
         return self._lists["decode"].write(words, decode)

@@ -3,9 +3,8 @@
 import numpy as np
 import torch
 
-from redline.kernels.attention.work import runs
 from redline.kernels.batch import StateWork
-from redline.spec.step import Ints, SpanKind, Step
+from redline.spec.step import Ints, SpanKind, Step, unroll
 from redline.worker.inputs import StepInputs
 from redline.worker.state import DeviceState
 
@@ -17,7 +16,7 @@ def state_work(
     _, rows, positions, _ = inputs.tokens
     order = np.lexsort((positions, rows))  # a row's replay lies before its prompt in a step
     owners, places, counts = np.unique(rows[order], return_index=True, return_counts=True)
-    spans, offsets = runs(step.lengths)
+    spans, offsets = unroll(step.lengths)
     is_settled = (step.kinds[spans] != SpanKind.DECODE) | (offsets == 0)
     settled = np.add.reduceat(is_settled[order], places, dtype=np.int32)
     columns = places, counts, settled, accepted[owners], positions[order[places]]

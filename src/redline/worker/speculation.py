@@ -6,8 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from redline.kernels.attention.work import runs
-from redline.spec.step import REJECTED, SAMPLE, UNDRAFTED, Ints, SpanKind, Step, StepResult
+from redline.spec.step import REJECTED, SAMPLE, UNDRAFTED, Ints, SpanKind, Step, StepResult, unroll
 from redline.worker.drafters import Drafter
 from redline.worker.inputs import StepInputs
 
@@ -51,7 +50,7 @@ class Speculation:
         """Returns the result of `step` as that of `planned`."""
         ids, rows, positions, _ = inputs.tokens
         count = step.decoded
-        spans, offsets = runs(step.lengths[:count])
+        spans, offsets = unroll(step.lengths[:count])
         decoded, ends = len(spans), np.cumsum(step.lengths)
         wrong = np.cumsum((offsets > 0) & (ids[:decoded] != np.roll(result.tokens[:decoded], 1)))
         stands = np.ones(len(ids), np.bool_)
@@ -80,7 +79,7 @@ class Speculation:
 
 def reads_kept(planned: Step, step: Step) -> np.ndarray:
     """Which of the planned reads the step still has, now that its drafts are made."""
-    owners, depths = runs(planned.lengths[planned.kinds == SpanKind.DECODE])
+    owners, depths = unroll(planned.lengths[planned.kinds == SpanKind.DECODE])
     kept = np.ones(len(planned.read_tokens), np.bool_)
     kept[: len(owners)] = depths < step.lengths[owners]
     return kept

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from redline.spec.step import PAGE_TOKENS, Ints
+from redline.spec.step import PAGE_TOKENS, Ints, unroll
 
 DECODE_WORDS, PREFILL_WORDS = 8, 4
 PREFILL_ROWS = 128  # tokens times query heads per key head
@@ -32,13 +32,6 @@ def max_prefill_items(tokens: int, spans: int, group: int) -> int:
     return min(tokens, spans) + tokens // (PREFILL_ROWS // group)
 
 
-def runs(lengths: Ints) -> tuple[Ints, Ints]:
-    """For runs of these lengths laid end to end: each element's run, and its offset in that run."""
-    owners = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
-    firsts = np.cumsum(lengths, dtype=np.int32) - lengths
-    return owners, np.arange(len(owners), dtype=np.int32) - firsts[owners]
-
-
 def decode_items(tokens: Ints, rows: Ints, positions: Ints, settled: Ints, width: int) -> Ints:
     """For generated tokens, each with its index in the step.
 
@@ -58,7 +51,7 @@ def decode_items(tokens: Ints, rows: Ints, positions: Ints, settled: Ints, width
     room = np.minimum(positions // MIN_SPLIT_TOKENS + 1, MAX_SPLITS)  # at any earlier position too
     ends = np.cumsum(np.where(pieces > 1, room, 0), dtype=np.int32)
     pieces[ends > PARTIALS] = 1
-    owners, piece = runs(pieces)
+    owners, piece = unroll(pieces)
     columns = tokens, rows, positions, split_tokens, splits, splits, ends - room, settled
     items = np.stack(columns, 1)[owners]
     items[:, 4:6] = items[:, 4:6] * (piece[:, None] + (0, 1)) // pieces[owners, None]
@@ -69,7 +62,7 @@ def decode_items(tokens: Ints, rows: Ints, positions: Ints, settled: Ints, width
 def prefill_items(firsts: Ints, rows: Ints, starts: Ints, lengths: Ints, group: int) -> Ints:
     """For the prompt spans, which begin at the tokens `firsts`."""
     size = PREFILL_ROWS // group
-    spans, index = runs(-(-lengths // size))
+    spans, index = unroll(-(-lengths // size))
     offsets = index * size
     tokens = firsts[spans] + offsets
     counts = np.minimum(size, lengths[spans] - offsets)

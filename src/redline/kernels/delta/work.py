@@ -4,8 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from redline.kernels.attention.work import runs
-from redline.spec.step import PAGE_TOKENS, Ints
+from redline.spec.step import PAGE_TOKENS, Ints, unroll
 
 RUN_WORDS, CHUNK_WORDS, PROMPT_WORDS = 8, 8, 2
 
@@ -26,7 +25,7 @@ def chunk_items(
 ) -> tuple[Ints, Ints]:
     """The chunks and the prompts. A snapshot is a row, the tokens before it, and its table."""
     counts = -(-lengths // PAGE_TOKENS)
-    spans, index = runs(counts)
+    spans, index = unroll(counts)
     earlier = index * PAGE_TOKENS
     sizes, positions = np.minimum(PAGE_TOKENS, lengths[spans] - earlier), starts[spans] + earlier
     chunks = np.full((len(spans), CHUNK_WORDS), -1, np.int32)

@@ -23,7 +23,7 @@ from redline.kernels.formats import FP8_BLOCK, MXFP4_GROUP, NVFP4_GROUP, Matrix
 from redline.kernels.sparse import Arena, SparseCache
 from redline.spec.shape import DeltaShape, ModelShape, WeightFormat
 from redline.spec.sparse_cache import cache_layout
-from redline.spec.step import PAGE_TOKENS
+from redline.spec.step import PAGE_TOKENS, unroll
 
 Span = tuple[int, int, int]  # row, start, length
 
@@ -140,7 +140,7 @@ class Inputs:
     ) -> Batch:
         """`group` and `width` shape attention's work lists; see `attention/work.py`."""
         spans = np.array([*generated, *prompts], np.int32)
-        owners, offsets = work.runs(spans[:, 2])
+        owners, offsets = unroll(spans[:, 2])
         rows, positions = spans[owners, 0], spans[owners, 1] + offsets
         first_prompt = sum(length for _, _, length in generated)
         settled = spans[owners[:first_prompt], 1]

@@ -13,7 +13,7 @@ from redline.kernels.drafts.reference import continuation
 from redline.kernels.gpu import GpuKernels
 from redline.kernels.selftest.inputs import Inputs
 from redline.kernels.selftest.results import Result, Sizes
-from redline.spec.step import PAGE_TOKENS, SAMPLE
+from redline.spec.step import PAGE_TOKENS, SAMPLE, unroll
 
 _ROWS, _ROOM, _WIDTH = 12, 5, 64
 _SLACK = 7  # how far the planned positions are past the true ones
@@ -63,7 +63,7 @@ def check_drafts(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[
     drafts.aim_reads(reads)
     drafts.keep_draws(reads, drawn, hidden)
     drafts.verify(_ROWS, hidden)
-    owners, offsets = work.runs(np.array([len(span) for span in spans], np.int32))
+    owners, offsets = unroll(np.array([len(span) for span in spans], np.int32))
     ids = [token for span in spans for token in span]
     right = _is_laid_out(batch, ids, owners.tolist(), (positions[owners] + offsets).tolist())
     yield Result("drafts, a step's tokens", float(not right), 0, True)
