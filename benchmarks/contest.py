@@ -32,9 +32,10 @@ _REST_SECONDS = 0.2  # a large case leaves the card throttled for the next one
 Contenders = dict[str, Callable[..., Tensor]]
 
 
-def parser(description: str | None) -> argparse.ArgumentParser:
+def parser(description: str | None, *, peers: bool = True) -> argparse.ArgumentParser:
     result = argparse.ArgumentParser(description=description)
-    result.add_argument("--no-peers", action="store_true")
+    if peers:
+        result.add_argument("--no-peers", action="store_true")
     result.add_argument("--json", action="store_true", help="print one JSON document instead")
     return result
 

@@ -104,7 +104,7 @@ def add_floors(shape: ModelShape, results: list[dict]) -> None:
 
 
 def main() -> None:
-    arguments = parser(__doc__)
+    arguments = parser(__doc__, peers=False)
     arguments.add_argument("--weights", choices=FORMATS, default="nvfp4")
     arguments.add_argument("--batches", nargs="+", type=int, default=[1, 8, 64])
     arguments.add_argument("--drafts", type=int, choices=range(1, 9), default=3)

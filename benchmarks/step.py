@@ -13,6 +13,7 @@ from collections import defaultdict
 from functools import partial
 
 import torch
+from msgspec.structs import replace
 from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.ceilings import measure_ceilings
@@ -125,15 +126,17 @@ def describe(step: dict) -> str:
 
 
 def main() -> None:
-    arguments = parser(__doc__)
+    arguments = parser(__doc__, peers=False)
     add_model_options(arguments)
     arguments.add_argument("--tokens", nargs="+", type=int, default=[1, 8, 64, 8192])
     arguments.add_argument("--layers", type=int, default=12)
     arguments.add_argument("--context", type=int, default=1152, help="of each decoding request")
     arguments.add_argument("--ranks", type=int, default=1, help="time one rank's share of these")
+    arguments.add_argument("--dense-format", choices=["stored", "fp8"], default="stored")
     options = arguments.parse_args()
     kernels, ceilings = GpuSparseKernels(Runtime.open(torch.device("cuda:0"))), measure_ceilings()
     shape = random_shape(options.weights, options.model, options.ranks)
+    shape = replace(shape, dense_format=options.dense_format)
     rows = max((tokens for tokens in options.tokens if tokens <= _MOST_ROWS), default=1)
     trial = TrialModel(kernels, shape, options.layers, rows=rows, context=options.context)
     steps = [profile_step(kernels, trial, tokens, ceilings) for tokens in options.tokens]
@@ -142,7 +145,8 @@ def main() -> None:
     if options.json:
         print(json.dumps({"card": card, "ceilings": ceilings._asdict(), "steps": steps}))
     else:
-        print(f"{card}, {options.model}{share}, random {options.weights} weights")
+        dense = ", the dense ones in FP8" * (options.dense_format == "fp8")
+        print(f"{card}, {options.model}{share}, random {options.weights} weights{dense}")
         print(*map(describe, steps), sep="\n")
 
 
