@@ -9,8 +9,8 @@ from array import array
 
 import httpx
 import uvloop
-from aiohttp import web
 
+from redline.api.acceptor import Acceptor
 from redline.api.admission import Admission
 from redline.api.routes import build_runner
 from redline.engine.client import CoreClient
@@ -122,6 +122,8 @@ class ScriptedServer:
 
     def close(self):
         self.http.close()
+        self._run(self._acceptor.close())
+        self._listener.close()
         self._run(self._runner.cleanup())
         if not self.client.failure:
             self.die()
@@ -145,8 +147,9 @@ class ScriptedServer:
         self.admission = Admission(launch.settings, self.client)
         self._runner = build_runner(launch, self.intake, self.client, self.admission)
         await self._runner.setup()
-        await web.TCPSite(self._runner, "127.0.0.1", 0).start()
-        return self._runner.addresses[0]
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self._acceptor = Acceptor(self._listener, self._runner.server)
+        return self._listener.getsockname()
 
     def _listen(self):
         decoder = Decoder(messages.ToCore)

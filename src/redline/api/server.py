@@ -19,6 +19,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from redline.api import systemd
+from redline.api.acceptor import Acceptor
 from redline.api.admission import Admission
 from redline.api.routes import build_runner
 from redline.engine.client import CoreClient
@@ -37,9 +38,6 @@ from redline.spec.settings import Settings
 logger = logging.getLogger(__name__)
 
 _BACKLOG = 8192  # a load generator opens all its connections at once
-# uvloop accepts one connection from a descriptor in each turn of its loop, and a turn that writes
-# to thousands of streams takes tens of milliseconds. So it gets the listener many times over.
-_ACCEPTS_PER_TURN = 32
 # With Python's defaults, a burst of requests sets off full collections, which stall every stream.
 _GC_THRESHOLDS = 2000, 10, 50
 # The kernel drops a connection whose peer takes no byte for this long, or answers no probe.
@@ -102,9 +100,9 @@ async def _run(
     with contextlib.closing(handle):
         await core.connect(handle.socket)
         heartbeat = asyncio.create_task(systemd.feed_watchdog())
+        assert runner.server is not None
+        acceptor = Acceptor(listener, runner.server)
         try:
-            for _ in range(_ACCEPTS_PER_TURN):
-                await web.SockSite(runner, listener.dup(), backlog=_BACKLOG).start()
             await _first_of(
                 _announce(core, settings, intake),
                 watch(core, settings.watchdog_timeout),
@@ -113,6 +111,7 @@ async def _run(
         finally:
             failure = core.failure
             core.close(EngineError("the server is shutting down"))
+            await acceptor.close()
             listener.close()
             await runner.cleanup()
             heartbeat.cancel()
