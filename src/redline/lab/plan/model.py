@@ -23,7 +23,7 @@ class Model(NamedTuple):
     folder: Path
     shape: ModelShape
     local: bool  # named by its folder
-    mismatch: str | None  # why the weights at hand are not this shape's
+    mismatch: str | None = None  # why the weights at hand are not this shape's
 
     def stored_bytes(self, loaded: ModelShape) -> int | None:
         """What the server would count, if the weights are at hand."""
