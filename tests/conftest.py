@@ -2,6 +2,7 @@ import gc
 import hashlib
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -19,6 +20,11 @@ def has_cuda():
     import torch
 
     return torch.cuda.is_available()
+
+
+def pytest_configure():
+    # A shell starts a background job with SIGINT ignored, and its children inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):

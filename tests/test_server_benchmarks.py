@@ -35,15 +35,6 @@ def run_of(rates, peer):
     return {"peer": peer, "cases": cases}
 
 
-@pytest.fixture
-def in_the_foreground():
-    """A shell starts a background job with SIGINT ignored."""
-    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, inherited)
-
-
-@pytest.mark.usefixtures("in_the_foreground")
 @pytest.mark.parametrize("ending", [None, signal.SIGINT, signal.SIGTERM])
 def test_figures_outlive_a_later_failure_or_interruption(ending, capsys):
     def run(each, results):

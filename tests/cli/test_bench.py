@@ -153,13 +153,8 @@ def test_ctrl_c_keeps_the_finished_runs_and_leaves_no_sender(server, folder):
 
     server.script = Script(fault=stall_the_second_run)
     flags = f"{server.url} {SMALL} --max-concurrency 1,2 --warmup-requests 0 --json"
-    # A shell starts a background job with SIGINT ignored.
-    code = (
-        "import signal, sys; from redline.cli.main import main; "
-        "signal.signal(signal.SIGINT, signal.default_int_handler); sys.exit(main())"
-    )
     with subprocess.Popen(
-        [sys.executable, "-c", code, "bench", *flags.split()], stdout=subprocess.PIPE
+        [sys.executable, "-m", "redline", "bench", *flags.split()], stdout=subprocess.PIPE
     ) as process:
         os.read(reader, 1)
         [sender] = psutil.Process(process.pid).children()
