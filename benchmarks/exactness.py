@@ -32,7 +32,7 @@ def main() -> None:
     options = arguments.parse_args()
     runtime, stopwatch = Runtime.open(torch.device("cuda:0")), Stopwatch()
     exact, free = GpuKernels(runtime), GpuKernels(runtime)
-    free.products.free_order = True
+    free.products.free_order, free.solo.enabled = True, False  # that launch has no free order
     model = partial(TrialModel, shape=random_shape(options.weights), layers=_LAYERS)
     trials = {"exact": model(exact), "free order": model(free)}
     trials |= {f"OEA {n}": model(exact, oea_baseline=n) for n in options.baselines}

@@ -33,6 +33,7 @@ _CHARGED = {
     "attention": ("decode", "prefill"),
     "delta state": ("recur", "scan"),
 }
+_IN_SOLO = "router", "experts up", "experts down", "shared expert"
 
 
 def experts_touched(kernels: GpuKernels, forward) -> float:
@@ -47,10 +48,12 @@ def experts_touched(kernels: GpuKernels, forward) -> float:
     router = kernels.router
     router.route = partial(counting, router.route)
     router.route_scored = partial(counting, router.route_scored)
+    enabled, kernels.solo.enabled = kernels.solo.enabled, False
     try:
         forward()
     finally:
         del router.route, router.route_scored
+        kernels.solo.enabled = enabled
     return statistics.mean(counts)
 
 
@@ -92,6 +95,9 @@ def profile_step(kernels: GpuKernels, trial: TrialModel, tokens: int, ceilings: 
             counts = tokens * product.choices, touched if product.experts else 1
             floors[name] = product_cost(product.format, product.rows, product.k, *counts)
             summing |= bool(product.experts)
+        elif name == "solo":
+            read = sum(costs[each].bytes for each in _IN_SOLO if each in costs)
+            floors[name], summing = Cost(read / len(shape.expert_layers), 0), True
         elif name == "add_norm" and summing:
             name, summing = "experts' sum and norm", False
         times[name].append(event.time_range.end - before.time_range.end)

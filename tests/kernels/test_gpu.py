@@ -26,7 +26,12 @@ def gpu(request):
 
 def quick_or_slow(check):
     """The slow ones mostly build more variants of the product that the others cover."""
-    slow = check.__name__ in ("check_long_router", "check_special_routing", "check_shared_expert")
+    slow = check.__name__ in (
+        "check_long_router",
+        "check_long_branch",
+        "check_special_routing",
+        "check_shared_expert",
+    )
     return pytest.param(check, id=check.__name__, marks=[pytest.mark.slow] * slow)
 
 
@@ -70,10 +75,12 @@ def test_no_tile_changes_a_bit(gpu, form, tokens, monkeypatch):
             (tile.wgmma, tile.turns, tile.tiles, real and tile.warps): tile
             for tile in sorted(candidate_tiles(product, gpu.runtime.card))
         }
+        odd = min(kinds.values())._replace(warps=3, turns=1, block_k=64, stages=3, pace=2300)
+        tiles = [*kinds.values(), *[odd] * (odd.tokens <= 32)]
         with gpu.runtime.rehearsal():
-            for tile in kinds.values():
+            for tile in tiles:
                 gpu.runtime.launch(tile.build(product), 0)
-        for tile in kinds.values():
+        for tile in tiles:
             monkeypatch.setitem(gpu.products.tiles, product, tile)
             assert same_bits(run(), expected), (product, tile)
 

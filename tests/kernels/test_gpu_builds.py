@@ -5,6 +5,7 @@ Each card has about 200 variants. The quick test compiles a sample, and the slow
 
 import functools
 import itertools
+import math
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -52,7 +53,7 @@ each_card = pytest.mark.parametrize("card", ARCHITECTURES.values(), ids=ARCHITEC
 
 class Recorder(Runtime):
     def __init__(self, card):
-        super().__init__(META, card)
+        super().__init__(META, card, has_all_processors=True)
         self.shared = {}  # the most dynamic shared memory that each kernel is launched with
 
     def launch(self, kernel, blocks, *arguments, shared=0):
@@ -79,12 +80,13 @@ class HollowLoader:
         shape[spec.axis] = sum(map(len, spec.kept)) or shape[spec.axis]
         return torch.empty(shape, dtype=dtype, device=META)
 
-    def pack(self, *specs, gated=False, limit=None):
+    def pack(self, *specs, gated=False, limit=math.inf):
         specs = list(map(as_kept, specs))
         first, rows = specs[0], sum(spec.rows for spec in specs)
         form = "bf16" if first.role in ("router", "head") else self._format
         size = len(first.modules), -(-rows // 32) * 2, first.columns // 32, PIECE_BYTES[form]
         pieces = torch.empty(size, dtype=torch.uint8, device=META)
+        limit = limit if limit < math.inf else None
         return [Tiled(form, pieces, None, first.rows if gated else rows, gated, limit)]
 
     def pack_groups(self, spec, *cuts):

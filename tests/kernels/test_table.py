@@ -9,17 +9,25 @@ from redline.kernels.matmul.table import (
     update_table,
     user_table,
 )
-from redline.kernels.matmul.tiles import Output, Product, Tile
+from redline.kernels.matmul.tiles import Output, Part, Product, Tile
 from redline.spec.errors import SettingError
 from tests.kernels.cards import H100, H200, RTX_PRO
 
-# Users have files like this one. Never edit it: it must open in every later release.
+# Users have files like these. Never edit them: they must open in every later release.
 VERSION_1 = """\
 {"format_version": 1, "card": "NVIDIA H200", "columns": [["format", "output", "rows", "k", \
 "tokens", "experts", "choices", "group"], ["wgmma", "warps", "tiles", "tokens", "block_k", \
 "stages", "blocks", "turns"]], "tiles": [
 [["fp8", 0, 5120, 2048, 8, 0, 1, 0], [false, 2, 1, 8, 256, 6, 3, 2]],
 [["nvfp4", 1, 1536, 2048, 2048, 128, 8, 128], [true, 8, 2, 128, 64, 5, 1, 1]]
+]}
+"""
+VERSION_2 = """\
+{"format_version": 2, "card": "NVIDIA H200", "columns": [["format", "output", "rows", "k", \
+"tokens", "experts", "choices", "group"], ["wgmma", "warps", "tiles", "tokens", "block_k", \
+"stages", "blocks", "turns", "pace", "send", "part"]], "tiles": [
+[["fp8", 0, 5120, 2048, 8, 0, 1, 0], [false, 2, 1, 8, 256, 6, 3, 2, 1700, 12, 2]],
+[["nvfp4", 1, 1536, 2048, 2048, 128, 8, 128], [true, 8, 2, 128, 64, 5, 1, 1, 0, 8, 0]]
 ]}
 """
 DENSE = Product(format="fp8", output=Output.PLAIN, rows=5120, k=2048, tokens=8)
@@ -30,6 +38,7 @@ EXPERTS = Product(
 SMALL = Tile(wgmma=False, warps=2, tiles=1, tokens=8, block_k=256, stages=6, blocks=3, turns=2)
 LARGE = Tile(wgmma=True, warps=8, tiles=2, tokens=128, block_k=64, stages=5, blocks=1, turns=1)
 TILES = {DENSE: SMALL, EXPERTS: LARGE}
+PACED = SMALL._replace(pace=1700, send=12, part=Part.LAST_STRIPS)
 
 
 @pytest.fixture
@@ -45,6 +54,17 @@ def path(tmp_path, monkeypatch):
 def test_version_1_opens_however_an_editor_saved_it(path, encoding, newline):
     path.write_text(VERSION_1, encoding, newline=newline)
     assert load_tiles(H200) == TILES
+
+
+def test_version_2_opens(path):
+    path.write_text(VERSION_2)
+    assert load_tiles(H200) == {DENSE: PACED, EXPERTS: LARGE}
+
+
+def test_an_update_carries_version_1_over_whole(path):
+    path.write_text(VERSION_1)
+    update_table(path, H200, {DENSE: PACED})
+    assert path.read_text() == VERSION_2
 
 
 def test_an_update_keeps_other_products_and_replaces_its_own(path):
@@ -76,6 +96,8 @@ def test_the_users_tiles_win_over_the_shipped_ones(path):
         {EXPERTS: LARGE._replace(wgmma=False, stages=16)},
         {DENSE._replace(tokens=16): SMALL._replace(block_k=0)},
         {DENSE._replace(tokens=16): SMALL._replace(turns=0)},
+        {DENSE._replace(tokens=16): SMALL._replace(pace=1)},
+        {DENSE._replace(tokens=16): SMALL._replace(send=-1)},
         {DENSE._replace(format="fp32"): SMALL},
     ],
 )
@@ -88,7 +110,7 @@ def test_a_tile_that_cannot_run_is_dropped_with_a_warning(path, caplog, unfit):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (b'{"format_version": 2, "tiles": {}}', "format version 2; this release reads 1"),
+        (b'{"format_version": 3, "tiles": {}}', "format version 3; this release reads up to 2"),
         (VERSION_1.encode()[:-20], "truncated"),
         (VERSION_1.replace("256", '"256"').encode(), r"Expected `int`.*tiles\[0\]"),
         (b'{"hidden_size": 2048}', "format_version"),

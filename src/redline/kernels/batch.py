@@ -128,7 +128,8 @@ class Branch(NamedTuple):
 
     With `weights` [tokens, k], `values` is [tokens * k, hidden] and a token's output is the
     weighted sum of its k rows, in order; a row of weight 0 may hold anything, and is skipped.
-    Without, `values` is [tokens, hidden]. On a GPU, a shared expert's row may follow apart.
+    Without, `values` is [tokens, hidden]. On a GPU, a shared expert's row may follow apart;
+    or a token may have a row for each of several `slices` of a long sum, which are added in order.
 
     With several `ranks`, `values` is [ranks * tokens, hidden]: each rank's part of the output. The
     parts are added in the order of the ranks, and their sum is rounded to the activations' type.
@@ -139,6 +140,17 @@ class Branch(NamedTuple):
     shared: Tensor | None = None  # [tokens, hidden]
     shared_logits: Tensor | None = None  # fp32 [tokens, 1]; their sigmoid is its weight
     ranks: int = 1
+    slices: int = 1
+
+
+class ExpertLayer(NamedTuple):
+    """A softmax router and its experts, all packed. A pair is a gated product, and a second one."""
+
+    router: Any  # with a shared expert, the logit of its gate follows the experts'
+    routed: tuple[Any, Any]
+    shared: tuple[Any, Any] | None
+    k: int
+    renormalize: bool
 
 
 class SharedExpert(NamedTuple):

@@ -1,6 +1,7 @@
 """Every operation on the CPU. Nothing is padded here, so the counts go unread."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from redline.kernels.batch import (
     Batch,
     Branch,
     DeltaWeights,
+    ExpertLayer,
     KvPages,
     Reads,
     Rope,
@@ -88,6 +90,14 @@ class CpuKernels:
     def matmul(self, x: Tensor, weights: Panels, count: Tensor, *, fp32: bool = False) -> Tensor:
         return matmul.matmul(self._team, x, weights)
 
+    def matmul_aside(
+        self, x: Tensor, weights: Panels, count: Tensor, fp32: bool
+    ) -> Callable[[], Tensor]:
+        return partial(self.matmul, x, weights, count, fp32=fp32)
+
+    def matmul_branch(self, x: Tensor, weights: Panels, count: Tensor) -> Branch:
+        return Branch(self.matmul(x, weights, count))
+
     def score(self, x: Tensor, weights: Panels, count: Tensor) -> Tensor:
         return matmul.matmul(self._team, x, weights)
 
@@ -122,6 +132,9 @@ class CpuKernels:
         rows = _joined(routed.reshape(len(x), -1, x.shape[1]), values.numpy()[:, None])
         weights = _joined(routing.weights.numpy(), np.ones((len(x), 1), np.float32))
         return Branch(rows.flatten(0, 1), weights)
+
+    def expert_layer(self, x: Tensor, layer: ExpertLayer, count: Tensor) -> Branch | None:
+        return None
 
     def self_attend(
         self, qkv: Tensor, rope: Rope, cache: KvPages, scale: float, batch: Batch

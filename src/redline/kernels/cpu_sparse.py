@@ -1,7 +1,6 @@
 """`SparseKernels` on the CPU."""
 
 import dataclasses
-from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -48,11 +47,6 @@ class CpuSparseKernels(CpuKernels):
 
     def stop_sending_ahead(self) -> None:
         """A CPU sends nothing ahead."""
-
-    def matmul_aside(
-        self, x: Tensor, weights: Panels, count: Tensor, fp32: bool
-    ) -> Callable[[], Tensor]:
-        return partial(self.matmul, x, weights, count, fp32=fp32)
 
     def grouped_matmul(self, x: Tensor, weights: Panels, count: Tensor) -> Tensor:
         return matmul.grouped(self._team, x, weights)

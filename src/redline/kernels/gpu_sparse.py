@@ -28,14 +28,13 @@ class GpuSparseKernels(GpuKernels):
         self.compress = partial(compress, runtime)
         self.pick = partial(pick, runtime)
         self.mix_streams = partial(mix_streams, runtime)
-        self.matmul_aside = self.products.aside
         self.grouped_matmul = self.products.grouped
 
     def limit_gate(self, weights: Tiled, limit: float) -> Tiled:
         return dataclasses.replace(weights, limit=limit)
 
     def stop_sending_ahead(self) -> None:
-        self.products.sends_ahead = False
+        self.products.followers.learns = False
 
     def route_scored(
         self,

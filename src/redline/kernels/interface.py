@@ -5,7 +5,7 @@ contiguous [tokens, width]: fp32 on a CPU, bf16 on a GPU. The residual is fp32 o
 from `count` on are padding: a kernel neither reads nor writes them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -15,6 +15,7 @@ from redline.kernels.batch import (
     Batch,
     Branch,
     DeltaWeights,
+    ExpertLayer,
     KvPages,
     Reads,
     Rope,
@@ -65,6 +66,17 @@ class Kernels(Protocol):
     def matmul(self, x: Tensor, weights: Packed, count: Tensor, *, fp32: bool = False) -> Tensor:
         """x Wᵀ. With `fp32` the result is not rounded to the activations' type."""
 
+    def matmul_aside(
+        self, x: Tensor, weights: Packed, count: Tensor, fp32: bool
+    ) -> Callable[[], Tensor]:
+        """`matmul`, started by calling the result, beside the last product and what follows that.
+
+        `x` is settled by then. The output's memory is taken now, before any of theirs is freed.
+        """
+
+    def matmul_branch(self, x: Tensor, weights: Packed, count: Tensor) -> Branch:
+        """x Wᵀ as a block's output. Only the weights decide whether a GPU leaves it in slices."""
+
     def score(self, x: Tensor, weights: Packed, count: Tensor) -> Tensor:
         """A router's fp32 logits. On a GPU they have a last dimension of slices, whose number only
         the weights' shape decides, and the kernels that take them add those in order.
@@ -106,6 +118,9 @@ class Kernels(Protocol):
 
         Call it straight after `route`, and that straight after a product that read `x`.
         """
+
+    def expert_layer(self, x: Tensor, layer: ExpertLayer, count: Tensor) -> Branch | None:
+        """The same bits as from `score`, `route` and the experts; None unless that is faster."""
 
     def self_attend(
         self, qkv: Tensor, rope: Rope, cache: KvPages, scale: float, batch: Batch

@@ -9,7 +9,7 @@ A GPU's kernels overlap, and read some inputs before the kernel ahead of them ha
 be *settled*: a product must have been launched since they were written. `places` always must be.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
@@ -83,14 +83,6 @@ class SparseKernels(Kernels, Protocol):
 
     def stop_sending_ahead(self) -> None:
         """Fetching later weights early would only delay sparse attention's many short kernels."""
-
-    def matmul_aside(
-        self, x: Tensor, weights: Packed, count: Tensor, fp32: bool
-    ) -> Callable[[], Tensor]:
-        """`matmul`, started by calling the result, beside the last product and what follows that.
-
-        `x` is settled by then. The output's memory is taken now, before any of theirs is freed.
-        """
 
     def grouped_matmul(self, x: Tensor, weights: Packed, count: Tensor) -> Tensor:
         """Cuts a token into one equal part for each stacked matrix, which takes its start."""

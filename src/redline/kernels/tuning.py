@@ -8,16 +8,23 @@ from torch import Tensor
 
 from redline.kernels.cuda.timing import Stopwatch
 from redline.kernels.gpu import GpuKernels
-from redline.kernels.matmul.tiles import Product, Tile, candidate_tiles, default_tile, other_depths
+from redline.kernels.matmul.tiles import (
+    TIMINGS,
+    Product,
+    Tile,
+    candidate_tiles,
+    default_tile,
+    other_depths,
+    other_timings,
+)
 
 Workload = Callable[[], object]
 
 # Up to this many tokens a product overlaps with its neighbours enough for even the first trials
 # to be run among them.
 _IN_CONTEXT_TOKENS = 64
-_TWICE_TOKENS = (
-    8  # up to here, the best tile depends so much on the neighbours' that each gets two goes
-)
+# Up to this many, the best tile depends so much on its neighbours' that each is chosen twice.
+_TWICE_TOKENS = 8
 _FINALISTS = 5
 
 
@@ -78,6 +85,9 @@ def _choose(
     trials = {tile: trial(heat, tile, 2) for tile in candidate_tiles(product, card)}
     for tile in sorted(trials, key=trials.__getitem__)[: 3 * small]:
         others = other_depths(tile, product, card) - trials.keys()
+        trials |= {other: trial(heat, other, 2) for other in others}
+    for field in TIMINGS if small else ():
+        others = set(other_timings(min(trials, key=trials.__getitem__), field)) - trials.keys()
         trials |= {other: trial(heat, other, 2) for other in others}
     # The best take turns again: one run can be lucky, and a card slows as it warms. This time it
     # is among their neighbours, which decide where a tile's blocks are placed.

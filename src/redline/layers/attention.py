@@ -36,7 +36,7 @@ class Attention:
     ) -> Branch:
         qkv = self._qkv(kernels, x, batch.count)
         mixed = kernels.self_attend(qkv, self._rope(rotations), cache, self._scale, batch)
-        return Branch(self._out(kernels, mixed, batch.count))
+        return self._out.branch(kernels, mixed, batch.count)
 
     def store(
         self, kernels: Kernels, x: Tensor, rotations: Tensor, cache: KvPages, batch: Batch

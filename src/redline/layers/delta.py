@@ -54,10 +54,12 @@ class DeltaNet:
     def __call__(self, kernels: Kernels, x: Tensor, batch: Batch) -> Branch:
         assert batch.state is not None
         # One product in bf16; two where the gates alone were left unquantized.
-        parts = [kernels.matmul(x, pack, batch.count) for pack in self._packs]
+        first, *others = self._packs
+        starts = [kernels.matmul_aside(x, pack, batch.count, False) for pack in others]
+        parts = [kernels.matmul(x, first, batch.count), *(start() for start in starts)]
         if [part.shape[1] for part in parts] != self._widths:
             whole = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
             parts = list(whole.split(self._widths, dim=1))
         inputs, gates = parts
         mixed = kernels.delta_net(inputs, gates, self._weights, self._number, batch.state)
-        return Branch(self._out(kernels, mixed, batch.count))
+        return self._out.branch(kernels, mixed, batch.count)

@@ -3,7 +3,7 @@ from typing import cast
 from torch import Tensor
 
 from redline.checkpoint.wanted import MatrixSpec, Stack, TensorSpec
-from redline.kernels.batch import Batch, Branch, SharedExpert
+from redline.kernels.batch import Batch, Branch, ExpertLayer, SharedExpert
 from redline.kernels.interface import Kernels
 from redline.kernels.sparse import Router, SparseKernels
 from redline.layers.linear import Linear
@@ -76,8 +76,14 @@ class Experts:
         self._chosen = shape.experts_per_token
         self._renormalize = shape.renormalize_routing
         self._oea_baseline = shape.oea_baseline
+        self._whole = None
+        if not (scored or self._held or shape.oea_baseline) and self._router.whole is not None:
+            weights = self._router.whole, (self._up, self._down), self._shared
+            self._whole = ExpertLayer(*weights, self._chosen, self._renormalize)
 
     def __call__(self, kernels: Kernels, x: Tensor, batch: Batch) -> Branch:
+        if self._whole and (branch := kernels.expert_layer(x, self._whole, batch.count)):
+            return branch
         logits, count = self._router(kernels, x, batch.count, fp32=True), batch.count
         scores, gate = logits[:, : self._experts], logits[:, self._experts :]
         baseline = self._oea_baseline if batch.decoding else 0

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from redline.checkpoint.wanted import MatrixSpec, Role
-from redline.kernels.interface import Kernels
-from redline.kernels.sparse import SparseKernels
+from redline.kernels.batch import Branch
+from redline.kernels.interface import Kernels, Packed
 from redline.layers.loader import Loader
 
 
@@ -33,15 +33,25 @@ class Linear:
         self._packs = loader.pack(*specs)
         self._scores = role == "router" and len(self._packs) == 1
 
+    @property
+    def whole(self) -> Packed | None:
+        """The weights, if all the modules have one format."""
+        return self._packs[0] if len(self._packs) == 1 else None
+
     def __call__(self, kernels: Kernels, x: Tensor, count: Tensor, *, fp32: bool = False) -> Tensor:
         if self._scores:
             return kernels.score(x, self._packs[0], count)
         return _joined([kernels.matmul(x, pack, count, fp32=fp32) for pack in self._packs])
 
+    def branch(self, kernels: Kernels, x: Tensor, count: Tensor) -> Branch:
+        """For a single module that ends a block."""
+        (pack,) = self._packs
+        return kernels.matmul_branch(x, pack, count)
+
     def aside(
-        self, kernels: SparseKernels, x: Tensor, count: Tensor, *, fp32: bool = False
+        self, kernels: Kernels, x: Tensor, count: Tensor, *, fp32: bool = False
     ) -> Callable[[], Tensor]:
-        """See `SparseKernels.matmul_aside`."""
+        """See `Kernels.matmul_aside`."""
         starts = [kernels.matmul_aside(x, pack, count, fp32) for pack in self._packs]
         return lambda: _joined([start() for start in starts])
 

@@ -61,7 +61,8 @@ class Sums:
         return Branch(slices.view(padded, hidden)[:tokens])
 
     def _values(self, branch: Branch, count: Tensor) -> Tensor:
-        return branch.values if branch.weights is None else self._kernels.sum_branch(branch, count)
+        whole = branch.weights is None and branch.slices == 1
+        return branch.values if whole else self._kernels.sum_branch(branch, count)
 
 
 class _Pool:

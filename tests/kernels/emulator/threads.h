@@ -39,7 +39,7 @@ inline uint4 make_uint4(u32 x, u32 y, u32 z, u32 w) { return {x, y, z, w}; }
 inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
 static struct {
   u32 x;
-} threadIdx, blockIdx, gridDim;
+} threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
 
@@ -62,6 +62,10 @@ static std::function<void()> body;
 static int alive;
 static u64 events;  // grows whenever a waiting thread might be able to go on
 static const char* fault;
+// A block that waits for a later one is given up, and later run again from its start.
+static bool polled;  // a thread waits for what another block will write
+static u64 news;     // grows with what blocks write for each other
+constexpr const char* TOO_SOON = "blocks wait for each other";
 
 __attribute__((noinline)) inline void give_way() {
   if (!_setjmp(threads[threadIdx.x].resume)) _longjmp(scheduler, 1);
@@ -128,12 +132,13 @@ inline void run_block(int count) {
   readers.clear();
   for (int i = 0; i < count; i++) threads[i] = {}, warps[i / 32] = {};
   while (alive && !fault) {
-    const u64 before = events;
+    const u64 before = events + news;
+    polled = false;
     for (int i = 0; i < count && !fault; i++) {
       const int index = blockIdx.x % 2 ? count - 1 - i : i;  // neither order may matter
       if (!threads[index].ended) resume(index);
     }
-    if (events == before && !fault) fault = "deadlock";
+    if (events + news == before && !fault) fault = polled ? TOO_SOON : "deadlock";
   }
 }
 
@@ -152,13 +157,21 @@ const char* launch(void (*kernel)(Args...), int blocks, int count, int shared, v
   using namespace emulator;
   if (given != sizeof...(Args)) return "wrong number of arguments";
   body = [=] { call(kernel, values, std::index_sequence_for<Args...>{}); };
-  fault = nullptr, gridDim.x = blocks;
-  for (int i = 0; i < blocks && !fault; i++) {
-    blockIdx.x = i;
-    memset(dynamic_shared, 0xff, shared + 1024);  // NaN in every type
-    run_block(count);
-    if (std::count(dynamic_shared + shared, dynamic_shared + shared + 1024, 0xff) < 1024)
-      fault = "wrote past the end of shared memory";
+  fault = nullptr, gridDim.x = blocks, blockDim.x = count;
+  std::vector<int> waiting(blocks);
+  std::iota(waiting.begin(), waiting.end(), 0);
+  while (!waiting.empty() && !fault) {
+    const u64 before = news;
+    for (int i : std::exchange(waiting, {})) {
+      blockIdx.x = i;
+      memset(dynamic_shared, 0xff, shared + 1024);  // NaN in every type
+      run_block(count);
+      if (fault == TOO_SOON) waiting.push_back(i), fault = nullptr;
+      if (std::count(dynamic_shared + shared, dynamic_shared + shared + 1024, 0xff) < 1024)
+        fault = "wrote past the end of shared memory";
+      if (fault) return fault;
+    }
+    if (!waiting.empty() && news == before) fault = TOO_SOON;
   }
   return fault;
 }

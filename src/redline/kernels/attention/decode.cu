@@ -1,51 +1,59 @@
-// Attention for generated tokens. One warp streams pages into a ring. Four warps take 16 keys of
-// each page as the tensor cores' wide operand; the query heads that share them are the narrow one.
+// Attention for generated tokens. One warp streams pages into a ring, and four compute. The query
+// heads that share a key head are the rows of their products. For the scores each warp takes 16 of
+// a page's keys; they exchange those, and for the values each takes a quarter of the dimensions.
 // They rotate the token's own queries, key and value themselves, and cache the last two.
 //
 // The order of the sums depends only on the query's position, which fixes the splits (work.py).
-// In a split each warp keeps its own sums; the warps are merged in order, and then the splits are
-// folded in order. It makes no difference whether one block computes all the splits, or several
-// do and the last to finish folds them.
+// Each split is summed from zero, and the splits are folded in order. It makes no difference
+// whether one block computes all the splits, or several do and the last to finish folds them.
 //
 //   HEADS, KV_HEADS, HEAD_DIM, FP8_CACHE, GATED, NORM, ROTATED
-//   SHARES  blocks that divide a key head's query heads among them, which changes no bit
-//   TEAMS   2 gives each tile of eight heads four warps of its own, which changes none either
+//   SHARES    blocks that divide a key head's query heads among them, which changes no bit
+//   RESIDENT  blocks that share a processor's registers, which changes none either
 #include "ring.cuh"
 #include "rope.cuh"
 #include "work.cuh"
 
-constexpr int WARPS = 4, THREADS = TEAMS * WARPS * 32;  // that compute
-constexpr int PARTS = KV_HEADS * SHARES, GROUP = HEADS / PARTS,
-              HEAD_TILES = (GROUP + 7) / 8 / TEAMS;  // of a warp
-constexpr int TILE_HEADS = GROUP < 8 ? GROUP : 8;
-constexpr int PITCH = HEAD_DIM + 4;  // a head's sums, then its largest score and its total weight
-// After the warps are merged, a thread owns eight dimensions of one head, PASSES times.
-constexpr int PASSES = (GROUP * CHUNKS + THREADS - 1) / THREADS;
+constexpr int WARPS = 4, THREADS = WARPS * 32;  // that compute
+constexpr int PARTS = KV_HEADS * SHARES, GROUP = HEADS / PARTS;
+// Lane 4 g + t has the sums of OWNED adjacent dimensions, for head g of each tile of eight heads.
+constexpr int TILES = (GROUP + 7) / 8, OWNED = HEAD_DIM / 16;
+constexpr int COLUMNS = OWNED / 2;   // adjacent dimensions that a lane reads of a value
+constexpr int PITCH = HEAD_DIM + 8;  // a head's sums, then its largest score and its total weight
 // A stage holds a page's keys or its values, in quarters that start in different banks.
 constexpr int ROW_BYTES = CHUNKS * sizeof(Cached), QUARTER_BYTES = 16 * ROW_BYTES + 32;
 constexpr int STAGE_BYTES = 4 * QUARTER_BYTES;
-
-// Sixteen wide heads leave no registers for their queries, which then stay in shared memory.
-constexpr bool HOLD_QUERIES = TEAMS * HEAD_TILES * HEAD_DIM <= 256;
+constexpr bool HOLD_QUERIES = HEAD_DIM * RESIDENT <= 256;  // in registers
 typedef DecodeWork Work;
 
-DEVICE int team() { return TEAMS > 1 ? threadIdx.x / 32 / WARPS : 0; }
+// A lane's COLUMNS of one value.
+#if HEAD_DIM >> FP8_CACHE == 256
+typedef uint4 Piece;
+#elif HEAD_DIM >> FP8_CACHE == 128
+typedef uint2 Piece;
+#elif HEAD_DIM >> FP8_CACHE == 64
+typedef u32 Piece;
+#else
+typedef u16 Piece;
+#endif
 
-// The token's own heads, rotated.
-struct Fresh {
-  uint4 queries[GROUP][CHUNKS + 4];  // padded, to spread them over the banks
+struct Exchange {
+  // The token's own heads, rotated. Each four chunks of a query are transposed as 4 x 4 words, so
+  // that load_matrices gives lane t the dimensions of chunk t. A row is padded by one chunk.
+  uint4 queries[GROUP][CHUNKS + 1];
   Cached key[CHUNKS], value[CHUNKS];
+  float4 scores[2][TILES][WARPS][32];  // for even and odd pages
 
-  // This lane's right operands for a tile of heads and 32 dimensions.
-  DEVICE uint4 operands(int tile, int c) const {
+  // The left operand for step `k`, of 16 dimensions.
+  DEVICE void load_queries(u32* a, int k) const {
     const int lane = threadIdx.x % 32;
-    return queries[min(8 * (tile + team()) + lane / 4, GROUP - 1)][4 * c + lane % 4];
+    load_matrices(a, &queries[min(lane % 16, GROUP - 1)][2 * k + lane / 16]);
   }
 };
 
 // An unnormalized softmax average. Scores are in powers of two.
 struct Partial {
-  float sums[8], top, total;
+  float sums[OWNED], top, total;
 
   static DEVICE Partial none() { return {{}, -1e30f, 0.f}; }
 
@@ -53,16 +61,78 @@ struct Partial {
     const float both = fmaxf(top, next.top);
     const float mine = fast_exp2(top - both), theirs = fast_exp2(next.top - both);
 #pragma unroll
-    for (int i = 0; i < 8; i++) sums[i] = fmaf(sums[i], mine, next.sums[i] * theirs);
+    for (int i = 0; i < OWNED; i++) sums[i] = fmaf(sums[i], mine, next.sums[i] * theirs);
     top = both, total = fmaf(total, mine, next.total * theirs);
   }
+
+  // The float4 of a stored head that has sums `i` on. Neighbouring lanes fill whole sectors.
+  static DEVICE int place(int i) { return threadIdx.x / 32 * OWNED + i + threadIdx.x % 4; }
+
+  DEVICE void store(float* head) const {
+#pragma unroll
+    for (int i = 0; i < OWNED; i += 4)
+      ((float4*)head)[place(i)] = make_float4(sums[i], sums[i + 1], sums[i + 2], sums[i + 3]);
+    if (place(0) == 0) head[HEAD_DIM] = top, head[HEAD_DIM + 1] = total;
+  }
+
+  DEVICE void load(const float* head) {
+#pragma unroll
+    for (int i = 0; i < OWNED; i += 4) load_floats<4>(sums + i, head + 4 * place(i));
+    const uint2 tail = load_fresh((const uint2*)(head + HEAD_DIM));
+    top = __uint_as_float(tail.x), total = __uint_as_float(tail.y);
+  }
 };
+
+// Lanes past the group's end repeat its last head, and write nothing.
+DEVICE bool has_head(int tile) { return 8 * tile + threadIdx.x % 32 / 4 < GROUP; }
+DEVICE int my_head(int tile) { return min(8 * tile + (int)threadIdx.x % 32 / 4, GROUP - 1); }
+DEVICE int my_dimension() { return (threadIdx.x / 32 * 4 + threadIdx.x % 4) * OWNED; }
+
+// The key of a page in one `column` of a warp's two products for the scores. Lanes that read
+// together get different quarters, both of the keys and of the values.
+DEVICE int key_in(int warp, int product, int column) {
+  return 16 * (column / 2 ^ column % 2 * 2) + 4 * warp + column % 2 * 2 + product;
+}
+
+// The key behind the `i`th of the four scores that this lane gets from `warp`.
+DEVICE int scored_key(int warp, int i) {
+  return key_in(0, 0, threadIdx.x % 4 * 2 + i % 2) + 4 * warp + i / 2;
+}
+
+DEVICE int row_offset(u32 key) { return key / 16 * QUARTER_BYTES + key % 16 * ROW_BYTES; }
+
+// row_offset(scored_key(warp, i)), in a form that needs only two address registers.
+DEVICE int value_offset(int warp, int i) {
+  return row_offset(scored_key(0, i % 2)) + (4 * warp + i / 2) * ROW_BYTES;
+}
+
+// An item's entry, a word to a lane. Given all of it, the compiler would wait for the load at once
+// to move it to uniform registers.
+constexpr int WORK_WORDS = sizeof(Work) / 4;
+DEVICE int load_entry(const Work* list, int item) {
+  return load_fresh((const int*)(list + item / PARTS) + threadIdx.x % WORK_WORDS);
+}
+
+// As `walk`, with each entry loaded one item early.
+template <typename Run>
+DEVICE void walk_ahead(const Work* list, int items, int entry, Run run) {
+  for (int item = blockIdx.x, round = 1; item < items; round++) {
+    Work work;
+#pragma unroll
+    for (int i = 0; i < WORK_WORDS; i++) ((int*)&work)[i] = __shfl_sync(ALL_LANES, entry, i);
+    const int part = item % PARTS;
+    item = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+    if (item < items) entry = load_entry(list, item);
+    run(work, part);
+  }
+}
 
 DEVICE void load_pages(const Work& work, int kv_head, Ring& ring, u8* stages, const Cached* keys,
                        const Cached* values, const int* pages) {
   const int lane = threadIdx.x % 32, end = work.end_of(work.end_split - 1);
   const int begin = work.first_split * work.split_tokens;
   int upcoming;
+#pragma unroll 1
   for (int first = begin, i = 0; first < end; first += PAGE_TOKENS, i++) {
     if (i % 32 == 0) upcoming = pages[min(first / PAGE_TOKENS + lane, (end - 1) / PAGE_TOKENS)];
     const size_t at = cache_index(__shfl_sync(ALL_LANES, upcoming, i % 32), kv_head, 16 * lane);
@@ -81,222 +151,273 @@ DEVICE void load_pages(const Work& work, int kv_head, Ring& ring, u8* stages, co
   }
 }
 
-// The key of a page that this warp puts in row `r` of its products. Lanes that read together get
-// different quarters.
-DEVICE int key_in_row(int r) {
-  return 16 * (r % 8 / 2 ^ r % 2 * 2) + 4 * (threadIdx.x / 32 % WARPS) + r / 8 * 2 + r % 2;
-}
+// One warp's part of a split.
+struct Split {
+  float acc[COLUMNS][4] = {}, top[TILES], total[TILES] = {};
 
-// One warp's share of the keys from `begin` to `end`. Each tile of eight heads in turn is written
-// to `out` as [head][PITCH] and given to `merge`: sixteen wide heads at once would not fit 99 KB.
-template <typename Merge>
-DEVICE void attend_split(float* out, const uint4 (*held)[HEAD_DIM / 32], Ring& ring,
-                         const u8* stages, const Fresh& fresh, int begin, int end, int position,
-                         float scale, Merge merge) {
-  const int lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
-  float acc[HEAD_TILES][HEAD_DIM / 16][4] = {}, top[HEAD_TILES][2], total[HEAD_TILES][2] = {};
+  DEVICE Split() {
 #pragma unroll
-  for (int h = 0; h < HEAD_TILES; h++) top[h][0] = top[h][1] = Partial::none().top;
-
-  for (int first = begin; first < end; first += PAGE_TOKENS) {
-    // Keys past the token's own repeat that one, and get no weight.
-    auto row = [&](int r, const Cached* own) {
-      const int key = key_in_row(r);
-      if (first + key >= position) return own;
-      return (const Cached*)(stages + ring.stage * STAGE_BYTES + key / 16 * QUARTER_BYTES +
-                             key % 16 * ROW_BYTES);
-    };
-    float halves[2][HEAD_TILES][4] = {};  // two short chains; row g + 8 (i / 2), head 2t + i % 2
-    ring.wait_full();
-#pragma unroll
-    for (int c = 0; c < HEAD_DIM / 32; c++) {
-      u32 upper[4], lower[4];
-      from_cached(upper, row(g, fresh.key)[4 * c + t]);
-      from_cached(lower, row(g + 8, fresh.key)[4 * c + t]);
-      const u32 a[2][4] = {{upper[0], lower[0], upper[1], lower[1]},
-                           {upper[2], lower[2], upper[3], lower[3]}};
-#pragma unroll
-      for (int h = 0; h < HEAD_TILES; h++) {
-        const uint4 q = HOLD_QUERIES ? held[h][c] : fresh.operands(h, c);
-        mma(halves[0][h], a[0], q.x, q.y), mma(halves[1][h], a[1], q.z, q.w);
-      }
-    }
-    release_stage(ring.empty()), ring.advance();
-
-    u32 weights[HEAD_TILES][2];
-#pragma unroll
-    for (int h = 0; h < HEAD_TILES; h++) {
-      float s[4];
-#pragma unroll
-      for (int i = 0; i < 4; i++)
-        s[i] = first + key_in_row(g + i / 2 * 8) < end ? (halves[0][h][i] + halves[1][h][i]) * scale
-                                                       : minus_infinity();
-#pragma unroll
-      for (int j = 0; j < 2; j++) {
-        const float new_top = fmaxf(top[h][j], lanes_max<4>(fmaxf(s[j], s[j + 2])));
-        const float kept = fast_exp2(top[h][j] - new_top);
-        s[j] = fast_exp2(s[j] - new_top), s[j + 2] = fast_exp2(s[j + 2] - new_top);
-        top[h][j] = new_top, total[h][j] = fmaf(total[h][j], kept, s[j] + s[j + 2]);
-#pragma unroll
-        for (int d = 0; d < HEAD_DIM / 16; d++) acc[h][d][j] *= kept, acc[h][d][j + 2] *= kept;
-      }
-      weights[h][0] = transpose_matrix(to_bf16x2(s[0], s[1]));
-      weights[h][1] = transpose_matrix(to_bf16x2(s[2], s[3]));
-    }
-
-    // Rows g and g + 8 of product 4c + i are dimensions 64c + 8g + 2i and the one after.
-    ring.wait_full();
-#pragma unroll
-    for (int c = 0; c < HEAD_DIM / 64; c++) {
-      u32 v[4][4];
-#pragma unroll
-      for (int r = 0; r < 4; r++)
-        from_cached(v[r], row(2 * t + r % 2 + r / 2 * 8, fresh.value)[8 * c + g]);
-#pragma unroll
-      for (int i = 0; i < 4; i++) {
-        const u32 a[4] = {
-            __byte_perm(v[0][i], v[1][i], 0x5410), __byte_perm(v[0][i], v[1][i], 0x7632),
-            __byte_perm(v[2][i], v[3][i], 0x5410), __byte_perm(v[2][i], v[3][i], 0x7632)};
-#pragma unroll
-        for (int h = 0; h < HEAD_TILES; h++)
-          mma(acc[h][4 * c + i], a, weights[h][0], weights[h][1]);
-      }
-    }
-    release_stage(ring.empty()), ring.advance();
+    for (int tile = 0; tile < TILES; tile++) top[tile] = Partial::none().top;
   }
 
+  // Turns all the scores of a page into left operands.
+  DEVICE void weigh(u32 (*weights)[4], const float4 (*scores)[WARPS][32]) {
 #pragma unroll
-  for (int h = 0; h < HEAD_TILES; h++) {
+    for (int tile = 0; tile < TILES; tile++) {
+      float s[WARPS][4], most[WARPS], sum[WARPS];
 #pragma unroll
-    for (int j = 0; j < 2; j++) {
-      const int head = 2 * t + j;
-      const float sum = lanes_sum<4>(total[h][j]);
-      if (8 * (h + team()) + head >= GROUP) continue;
+      for (int w = 0; w < WARPS; w++) {
+        const float4 four = scores[tile][w][threadIdx.x % 32];
+        s[w][0] = four.x, s[w][1] = four.y, s[w][2] = four.z, s[w][3] = four.w;
+        most[w] = fmaxf(fmaxf(four.x, four.y), fmaxf(four.z, four.w));
+      }
+      const float mine = fmaxf(fmaxf(most[0], most[1]), fmaxf(most[2], most[3]));
+      const float new_top = fmaxf(top[tile], lanes_max<1, 4>(mine));
+      const float kept = fast_exp2(top[tile] - new_top);
 #pragma unroll
-      for (int d = 0; d < HEAD_DIM / 16; d += 2)
-        *(float4*)(out + head * PITCH + d / 4 * 64 + 8 * g + d % 4 * 2) =
-            make_float4(acc[h][d][j], acc[h][d][j + 2], acc[h][d + 1][j], acc[h][d + 1][j + 2]);
-      if (g == 0) out[head * PITCH + HEAD_DIM] = top[h][j], out[head * PITCH + HEAD_DIM + 1] = sum;
+      for (int w = 0; w < WARPS; w++) {
+#pragma unroll
+        for (int i = 0; i < 4; i++) s[w][i] = fast_exp2(s[w][i] - new_top);
+        sum[w] = (s[w][0] + s[w][1]) + (s[w][2] + s[w][3]);
+        weights[w][tile] = to_bf16x2(s[w][0], s[w][1]);
+        weights[w][tile + 2] = to_bf16x2(s[w][2], s[w][3]);
+      }
+      top[tile] = new_top;
+      total[tile] = fmaf(total[tile], kept, (sum[0] + sum[1]) + (sum[2] + sum[3]));
+#pragma unroll
+      for (int n = 0; n < COLUMNS; n++) acc[n][2 * tile] *= kept, acc[n][2 * tile + 1] *= kept;
     }
-    sync_first<THREADS>();
-    merge(h);
-    sync_first<THREADS>();
   }
-}
 
-// Calls `run` with a pass, a head and a first dimension.
-template <typename Run>
-DEVICE void for_my_outputs(Run run) {
+  // `mine` is this lane's piece of the page's first value. Product n takes each piece's column n.
+  DEVICE void add_values(const u32 (*weights)[4], const u8* mine) {
+    constexpr int PIECES = 8 / COLUMNS;  // in a Cached
 #pragma unroll
-  for (int pass = 0; pass < PASSES; pass++) {
-    const int i = pass * THREADS + threadIdx.x;
-    if (i < GROUP * CHUNKS) run(pass, i / CHUNKS, i % CHUNKS * 8);
+    for (int w = 0; w < WARPS; w++) {
+      u32 v[4][COLUMNS / 2];
+#pragma unroll
+      for (int i = 0; i < 4; i += PIECES) {
+        union {
+          Piece pieces[PIECES];
+          Cached whole;
+        } eight;
+#pragma unroll
+        for (int j = 0; j < PIECES; j++)
+          eight.pieces[j] = *(const Piece*)(mine + value_offset(w, i + j));
+        from_cached(&v[0][0] + i * COLUMNS / 2, eight.whole);
+      }
+#pragma unroll
+      for (int n = 0; n < COLUMNS; n++) {
+        const u32 halves = n % 2 ? 0x7632 : 0x5410;
+        mma(acc[n], weights[w], __byte_perm(v[0][n / 2], v[1][n / 2], halves),
+            __byte_perm(v[2][n / 2], v[3][n / 2], halves));
+      }
+    }
   }
+
+  DEVICE Partial finish(int tile) const {
+    Partial partial;
+#pragma unroll
+    for (int i = 0; i < OWNED; i++) partial.sums[i] = acc[i % COLUMNS][2 * tile + i / COLUMNS];
+    partial.top = top[tile], partial.total = lanes_sum<1, 4>(total[tile]);
+    return partial;
+  }
+};
+
+// This warp's keys of a page, in which the token's own is number `own`, or lies beyond.
+// Returns a word that depends on every read of the stage.
+DEVICE u32 score(float4 (*scores)[WARPS][32], const Exchange& shared, const u32 (*held)[4],
+                 const u8* stage, int own, float scale) {
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  float sums[2][2][4] = {};  // two short chains for each product
+#pragma unroll
+  for (int c = 0; c < HEAD_DIM / 32; c++) {
+    u32 loaded[2][4], k[4];
+    if (!HOLD_QUERIES)
+      shared.load_queries(loaded[0], 2 * c), shared.load_queries(loaded[1], 2 * c + 1);
+#pragma unroll
+    for (int n = 0; n < 2; n++) {
+      const int key = key_in(warp, n, lane / 4);
+      const Cached* row = key < own ? (const Cached*)(stage + row_offset(key)) : shared.key;
+      from_cached(k, row[4 * c + lane % 4]);
+#pragma unroll
+      for (int i = 0; i < 2; i++)
+        mma(sums[n][i], HOLD_QUERIES ? held[2 * c + i] : loaded[i], k[2 * i], k[2 * i + 1]);
+    }
+  }
+#pragma unroll
+  for (int tile = 0; tile < TILES; tile++) {
+    float s[4];
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+      const float sum = sums[i / 2][0][2 * tile + i % 2] + sums[i / 2][1][2 * tile + i % 2];
+      s[i] = scored_key(warp, i) <= own ? sum * scale : minus_infinity();
+    }
+    scores[tile][warp][lane] = make_float4(s[0], s[1], s[2], s[3]);
+  }
+  return of_all_chains<4>(sums[0][0]);
 }
 
-DEVICE void fold_stored(Partial& result, const float* first, int dimension, int splits) {
-  constexpr int AT_ONCE = TEAMS == 1 && PASSES <= 2 ? 12 : 9;  // loads in flight
+DEVICE void fold_stored(Partial* result, const float* stored, int splits) {
+  constexpr int SPARE_REGISTERS = RESIDENT > 1 ? 80 : 180;
+  constexpr int FIT = SPARE_REGISTERS / (TILES * (OWNED + 2)), AT_ONCE = FIT < 12 ? FIT : 12;
+#pragma unroll 1
   for (int split = 0; split < splits; split += AT_ONCE) {
-    Partial parts[AT_ONCE];
+    Partial parts[AT_ONCE][TILES];
 #pragma unroll
-    for (int i = 0; i < AT_ONCE; i++) {
-      const float* from = first + min(split + i, splits - 1) * HEADS * PITCH;
-      load_floats<8>(parts[i].sums, from + dimension);
-      const uint2 tail = load_fresh((const uint2*)(from + HEAD_DIM));
-      parts[i].top = __uint_as_float(tail.x), parts[i].total = __uint_as_float(tail.y);
+    for (int i = 0; i < AT_ONCE * TILES; i++) {
+      const int row = min(split + i / TILES, splits - 1) * HEADS + my_head(i % TILES);
+      parts[i / TILES][i % TILES].load(stored + row * PITCH);
     }
 #pragma unroll
-    for (int i = 0; i < AT_ONCE; i++)
-      if (split + i < splits) result.fold(parts[i]);
+    for (int i = 0; i < AT_ONCE * TILES; i++)
+      if (split + i / TILES < splits) result[i % TILES].fold(parts[i / TILES][i % TILES]);
   }
 }
 
-KERNEL(THREADS + 32, 1)
+// With heads of 64, a lane has only half a chunk.
+constexpr int OUT_CHUNKS = (OWNED + 7) / 8;
+
+DEVICE void write_output(uint4* head, const Partial& result, const uint4* gates,
+                         float value_scale) {
+  const float factor = value_scale * fast_reciprocal(result.total);
+#pragma unroll
+  for (int c = 0; c < OUT_CHUNKS; c++) {
+    float v[8];
+#pragma unroll
+    for (int i = 0; i < 8; i++) v[i] = result.sums[(8 * c + i) % OWNED] * factor;
+    const uint4 chunk = apply_gate(pack_bf16x8(v), gates[c]);
+    if (OWNED >= 8)
+      head[my_dimension() / 8 + c] = chunk;
+    else
+      ((uint2*)head)[my_dimension() / 4] =
+          threadIdx.x % 2 ? make_uint2(chunk.z, chunk.w) : make_uint2(chunk.x, chunk.y);
+  }
+}
+
+KERNEL(THREADS + 32, RESIDENT)
 decode(const u16* qkv, const float* query_norm, const float* key_norm, const float* rotations,
        float eps, float inverse_key_scale, float inverse_value_scale, Cached* keys, Cached* values,
        const int* page_table, const Work* list, const int* count, float* partials, int* arrivals,
-       u16* out, int pages_per_row, float scale, float value_scale, int stage_count) {
+       uint4* out, int pages_per_row, float scale, float value_scale, int stage_count) {
   const Rope rope = {qkv, query_norm,        key_norm,           rotations,
                      eps, inverse_key_scale, inverse_value_scale};
   DYNAMIC_SHARED(stages);
-  float* by_warp = (float*)(stages + stage_count * STAGE_BYTES);  // [warp][TILE_HEADS][PITCH]
-  Fresh& fresh = *(Fresh*)(by_warp + TEAMS * WARPS * TILE_HEADS * PITCH);
-  Ring ring(&fresh + 1, stage_count);
+  Exchange& shared = *(Exchange*)(stages + stage_count * STAGE_BYTES);
+  Ring ring(&shared + 1, stage_count);
   pdl_release();
-  const int entries = load_fresh(count);
-  if (blockIdx.x >= entries * PARTS) {
-    if (blockIdx.x == 0) pdl_wait();
-    return;
-  }
-  ring.init(1, TEAMS * WARPS);
-  if (warp_index() == TEAMS * WARPS)
-    return walk<PARTS>(list, entries, [&](const Work work, int part) {
+  // The list has room for an entry per block, whatever the count.
+  const int first_entry = load_entry(list, blockIdx.x), entries = load_fresh(count);
+  ring.init(1, WARPS);
+  if (entries == 0 && blockIdx.x == 0) pdl_wait();
+  if (warp_index() == WARPS)
+    return walk_ahead(list, entries * PARTS, first_entry, [&](const Work& work, int part) {
       const int* pages = page_table + (size_t)work.row * pages_per_row;
       if (!work.empty()) load_pages(work, part / SHARES, ring, stages, keys, values, pages);
     });
 
-  walk<PARTS>(list, entries, [&](const Work work, int part) {
+  walk_ahead(list, entries * PARTS, first_entry, [&](const Work& work, int part) {
     if (work.empty()) return pdl_wait();
     const int kv_head = part / SHARES, first_head = part * GROUP;
     const int splits = work.splits(), mine = work.end_split - work.first_split;
     float* stored = partials + ((size_t)work.first_partial * HEADS + first_head) * PITCH;
     const int page = page_table[(size_t)work.row * pages_per_row + work.position / PAGE_TOKENS];
-    const size_t own = cache_index(page, kv_head, work.position % PAGE_TOKENS);
-    for (int first = 0; first < GROUP + 2; first += THREADS / LANES) {
-      const int i = first + threadIdx.x / LANES;
+
+    // All the token's inputs are on their way before any is used.
+    constexpr int AT_ONCE = THREADS / LANES, ROUNDS = (GROUP + 1) / AT_ONCE + 1;
+    RotatedHead heads[ROUNDS];
+    uint4 gates[TILES][OUT_CHUNKS];
+#pragma unroll
+    for (int round = 0; round < ROUNDS; round++) {
+      const int i = round * AT_ONCE + threadIdx.x % THREADS / LANES;
       const int head = i < GROUP ? first_head + i : HEADS + (i > GROUP) * KV_HEADS + kv_head;
-      const RotatedHead rotated(rope, work.token, work.position, head);
+      heads[round].load_constants(rope, work.position, head, i < GROUP);
+    }
+    pdl_wait();
+#pragma unroll
+    for (int round = 0; round < ROUNDS; round++) heads[round].load(rope, work.token);
+#pragma unroll
+    for (int i = 0; i < TILES * OUT_CHUNKS; i++)
+      gates[i / OUT_CHUNKS][i % OUT_CHUNKS] =
+          load_gate(qkv, work.token, first_head + my_head(i / OUT_CHUNKS),
+                    my_dimension() / 8 + i % OUT_CHUNKS);
+#pragma unroll
+    for (int round = 0; round < ROUNDS; round++) {
+      const int i = round * AT_ONCE + threadIdx.x % THREADS / LANES;
+      RotatedHead& head = heads[round];
+      head.rotate(rope);
       if (i < GROUP) {
-        rotated.store_query(fresh.queries[i]);
+#pragma unroll
+        for (int j = 0; j < 8; j++) {
+          const int chunk = head.chunk(j / 4);
+          const float* pair = head.v[j / 4] + j % 4 * 2;
+          ((u32*)&shared.queries[i][chunk / 4 * 4 + j % 4])[chunk % 4] =
+              to_bf16x2(pair[0], pair[1]);
+        }
       } else if (i < GROUP + 2) {
-        rotated.store_cached(rope, rotated.is_value() ? fresh.value : fresh.key);
+        const size_t own = cache_index(page, kv_head, work.position % PAGE_TOKENS);
+        head.store_cached(rope, head.is_value() ? shared.value : shared.key);
         if (work.end_split == splits && part % SHARES == 0)
-          rotated.store_cached(rope, (rotated.is_value() ? values : keys) + own);
+          head.store_cached(rope, (head.is_value() ? values : keys) + own);
       }
     }
     sync_first<THREADS>();
-    uint4 held[HEAD_TILES][HEAD_DIM / 32];
+    // Read now, since the next item may overwrite it once the last page's barrier is passed.
+    const Piece own_value = ((const Piece*)shared.value)[threadIdx.x / 4];
+    u32 held[HEAD_DIM / 16][4];
 #pragma unroll
-    for (int i = 0; i < HOLD_QUERIES * HEAD_TILES * HEAD_DIM / 32; i++)
-      held[i % HEAD_TILES][i / HEAD_TILES] = fresh.operands(i % HEAD_TILES, i / HEAD_TILES);
+    for (int k = 0; k < HOLD_QUERIES * HEAD_DIM / 16; k++) shared.load_queries(held[k], k);
 
-    Partial result[PASSES];
-    for_my_outputs([&](int pass, int, int) { result[pass] = Partial::none(); });
-    for (int split = work.first_split; split < work.end_split; split++) {
-      auto merge = [&](int tile) {
-        for_my_outputs([&](int pass, int head, int dimension) {
-          if (HEAD_TILES > 1 && head / 8 != tile) return;
-          Partial merged = Partial::none();
+    Partial result[TILES];
 #pragma unroll
-          for (int warp = 0; warp < WARPS; warp++) {
-            const int owner = (TEAMS > 1 ? head / 8 * WARPS : 0) + warp;
-            const float* from = by_warp + (owner * TILE_HEADS + head % 8) * PITCH;
-            const float4 a = *(const float4*)(from + dimension),
-                         b = *(const float4*)(from + dimension + 4);
-            merged.fold(
-                {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}, from[HEAD_DIM], from[HEAD_DIM + 1]});
-          }
-          if (mine == splits) return result[pass].fold(merged);
-          float* to = stored + (split * HEADS + head) * PITCH;
-          store_floats<8>(to + dimension, merged.sums);
-          if (dimension == 0) to[HEAD_DIM] = merged.top, to[HEAD_DIM + 1] = merged.total;
-        });
-      };
-      attend_split(by_warp + threadIdx.x / 32 * TILE_HEADS * PITCH, held, ring, stages, fresh,
-                   split * work.split_tokens, work.end_of(split), work.position, scale * LOG2_E,
-                   merge);
+    for (int tile = 0; tile < TILES; tile++) result[tile] = Partial::none();
+#pragma unroll 1
+    for (int index = work.first_split; index < work.end_split; index++) {
+      Split split;
+#pragma unroll 1
+      for (int first = index * work.split_tokens; first < work.end_of(index);
+           first += PAGE_TOKENS) {
+        const int own = work.position - first;
+        auto* scores = shared.scores[(u32)first / PAGE_TOKENS % 2];
+        ring.wait_full();
+        const u8* page_keys = stages + ring.stage * STAGE_BYTES;
+        ring.release_after(score(scores, shared, held, page_keys, own, scale * LOG2_E));
+        ring.advance();
+        sync_first<THREADS>();
+        u32 weights[WARPS][4] = {};
+        split.weigh(weights, scores);
+
+        u8* pieces = stages + ring.stage * STAGE_BYTES + threadIdx.x / 4 * sizeof(Piece);
+        ring.wait_full();
+        if (own < PAGE_TOKENS) {  // later rows get no weight, but could hold a NaN
+#pragma unroll
+          for (int i = 0; i < 16; i++)
+            if (scored_key(i / 4, i % 4) >= own)
+              *(Piece*)(pieces + value_offset(i / 4, i % 4)) = own_value;
+        }
+        split.add_values(weights, pieces);
+        if (own < PAGE_TOKENS) fence_async();
+        ring.release_after(of_all_chains<COLUMNS>(split.acc[0])), ring.advance();
+      }
+#pragma unroll
+      for (int tile = 0; tile < TILES; tile++) {
+        const Partial partial = split.finish(tile);
+        if (mine == splits)
+          result[tile].fold(partial);
+        else if (has_head(tile))
+          partial.store(stored + (index * HEADS + my_head(tile)) * PITCH);
+      }
     }
 
-    int* arrived = arrivals + work.first_partial * PARTS + part;
-    if (mine < splits && !arrive_last<THREADS>(arrived, mine, splits)) return;
-    for_my_outputs([&](int pass, int head, int dimension) {
-      const uint4 gates = load_gate(qkv, work.token, first_head + head, dimension / 8);
-      if (mine < splits) fold_stored(result[pass], stored + head * PITCH, dimension, splits);
-      const float factor = value_scale * fast_reciprocal(result[pass].total);
+    if (mine < splits) {
+      sync_first<THREADS>();
+      if (!arrive_last<THREADS>(arrivals + work.first_partial * PARTS + part, mine, splits)) return;
+      fold_stored(result, stored, splits);
+    }
 #pragma unroll
-      for (int i = 0; i < 8; i++) result[pass].sums[i] *= factor;
-      *(uint4*)(out + ((size_t)work.token * HEADS + first_head + head) * HEAD_DIM + dimension) =
-          apply_gate(pack_bf16x8(result[pass].sums), gates);
-    });
+    for (int tile = 0; tile < TILES; tile++) {
+      const size_t head = (size_t)work.token * HEADS + first_head + my_head(tile);
+      if (has_head(tile)) write_output(out + head * CHUNKS, result[tile], gates[tile], value_scale);
+    }
   });
 }

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from redline.kernels.attention.work import PARTIALS, PREFILL_ROWS, head_shares
+from redline.kernels.attention import work
+from redline.kernels.attention.work import PARTIALS, PREFILL_ROWS
 from redline.kernels.batch import Batch, KvPages, Rope
 from redline.kernels.cuda.compiler import kernel
 from redline.kernels.cuda.runtime import Argument, Runtime
@@ -13,11 +14,15 @@ from redline.spec.step import PAGE_TOKENS
 _HEAD_DIMS = 64, 128, 256
 _MAX_GROUP = 16
 _ROPE_THREADS = 128
-_DECODE_WARPS = 4
-_DECODE_RING_BYTES = 100_000  # leaves room for the next kernel's weights to arrive early
-_TWO_TEAMS_BYTES = 200_000  # of shared memory
+_DECODE_THREADS = 160
+# Over half a processor's memory keeps two blocks from landing on one while another idles. What is
+# left lets the next kernel's weights arrive early.
+_RING_BYTES = 116_000
+_SHARING_STAGES = 3  # the fewest with which blocks still share a processor
+_SCORE_BYTES = 2 * 8 * PAGE_TOKENS * 4  # two pages of scores for eight heads
 _MAX_STAGES, _BARRIER_BYTES = 16, 16
 _STATIC_BYTES = 1024  # one flag, but the ring is aligned to this
+_RESERVED_BYTES = 1024  # of shared memory, which CUDA keeps for each block
 
 
 class PagedAttention:
@@ -84,27 +89,29 @@ class PagedAttention:
         self, out: Tensor, qkv: Tensor, rope: Rope, cache: KvPages, scale: float, batch: Batch
     ) -> None:
         assert batch.work is not None
-        card, work, pages = self._runtime.card, batch.work, batch.tables.pages
+        card, items, pages = self._runtime.card, batch.work.decode, batch.tables.pages
         _, kv_heads, _, head_dim = cache.keys.shape
-        heads, pitch = out.shape[1] // head_dim, head_dim + 4
-        shares = head_shares(len(qkv), heads, kv_heads, head_dim)
+        heads, pitch = out.shape[1] // head_dim, head_dim + 8
+        shares = work.head_shares(len(qkv), heads, kv_heads, head_dim)
         if (parts := kv_heads * shares) not in self._arrivals:
             self._arrivals[parts] = pages.new_zeros(PARTIALS * parts)
-        partials = out.new_empty(min(PARTIALS, len(work.decode)), heads, pitch, dtype=torch.float32)
+        partials = out.new_empty(min(PARTIALS, len(items)), heads, pitch, dtype=torch.float32)
 
         row_bytes, group = head_dim * cache.keys.element_size(), heads // parts
-        fresh = group * (head_dim * 2 + 64) + 2 * row_bytes
-        teams = 2 if group > 8 and card.shared_bytes >= _TWO_TEAMS_BYTES else 1
-        fixed = min(group, 8) * teams * _DECODE_WARPS * pitch * 4 + fresh
+        fixed = group * (head_dim * 2 + 16) + 2 * row_bytes + -(-group // 8) * _SCORE_BYTES
         stage_bytes = PAGE_TOKENS * row_bytes + 4 * 32 + _BARRIER_BYTES
-        defines = {"SHARES": shares, "TEAMS": teams, **_rope_defines(qkv, rope, cache)}
-        room = min(teams * _DECODE_RING_BYTES, card.shared_bytes - fixed - _STATIC_BYTES)
-        stages = max(1, min(_MAX_STAGES, room // stage_bytes))
+        for resident in range(work.resident_blocks(len(qkv), kv_heads, head_dim), 0, -1):
+            mine = (card.shared_bytes + _RESERVED_BYTES) // resident - _RESERVED_BYTES
+            room = min(_RING_BYTES, mine - fixed - _STATIC_BYTES)
+            if (stages := min(_MAX_STAGES, room // stage_bytes)) >= _SHARING_STAGES:
+                break
+        defines = {"SHARES": shares, "RESIDENT": resident}
+        defines |= _rope_defines(qkv, rope, cache)
         self._runtime.launch(
-            kernel("attention/decode.cu", (teams * _DECODE_WARPS + 1) * 32, **defines),
-            min(len(work.decode) * parts, card.processors),
+            kernel("attention/decode.cu", _DECODE_THREADS, **defines),
+            min(len(items) * parts, card.processors * resident),
             *_rope_arguments(qkv, rope, cache),
-            *(cache.keys, cache.values, pages, work.decode, work.decode_count),
+            *(cache.keys, cache.values, pages, items, batch.work.decode_count),
             *(partials, self._arrivals[parts], out),
             *(pages.shape[1], *_scales(scale, cache), stages),
             shared=fixed + stages * stage_bytes,

@@ -1,5 +1,7 @@
 """The work lists that the GPU attention kernels walk; rows match the structs in each."""
 
+import math
+
 import numpy as np
 
 from redline.spec.step import PAGE_TOKENS, Ints, unroll
@@ -10,18 +12,26 @@ PREFILL_ROWS = 128  # tokens times query heads per key head
 MIN_SPLIT_TOKENS, MAX_SPLITS = 128, 32
 # Splits whose results the workspace holds. Tokens beyond it are each left to a single block.
 PARTIALS = 1024
-_LONG_SHARE = 1024  # keys; above this, two rounds of items even out better than one
+# Above this many keys a block, two rounds of items are better than one that is not about even.
+_LONG_SHARE, _EVEN = 1024, 1.15
 
 
 def head_shares(tokens: int, heads: int, kv_heads: int, head_dim: int) -> int:
     """The blocks that divide a key head's queries. With few tokens, one is too slow at many."""
     group = heads // kv_heads
-    return 2 if tokens <= 16 and group % 2 == 0 and group * head_dim > 2048 else 1
+    wanted = 4 if tokens <= 2 else 2 if tokens <= 16 else 1
+    return math.gcd(wanted, group) if group * head_dim > 2048 else 1
+
+
+def resident_blocks(tokens: int, kv_heads: int, head_dim: int) -> int:
+    """The blocks on a processor. With many items, one computes while another starts its next."""
+    return 2 if tokens * kv_heads >= 256 and head_dim <= 128 else 1
 
 
 def decode_width(processors: int, tokens: int, heads: int, kv_heads: int, head_dim: int) -> int:
     """The items that a card runs at a time, in a step with room for `tokens`."""
-    return max(1, processors // (kv_heads * head_shares(tokens, heads, kv_heads, head_dim)))
+    blocks = processors * resident_blocks(tokens, kv_heads, head_dim)
+    return max(1, blocks // (kv_heads * head_shares(tokens, heads, kv_heads, head_dim)))
 
 
 def max_decode_items(tokens: int) -> int:
@@ -45,9 +55,11 @@ def decode_items(tokens: Ints, rows: Ints, positions: Ints, settled: Ints, width
     splits = positions // split_tokens + 1
 
     share = (int(positions.sum()) + len(positions)) / width
+    pieces = _pieces(positions, splits, share)
     if share > _LONG_SHARE:
-        share /= 2
-    pieces = np.clip((positions + 1) // max(share, 1), 1, splits).astype(np.int32)
+        longest = np.minimum(-(-splits // pieces) * split_tokens, positions + 1).max()
+        if longest > _EVEN * share or pieces.sum() > width:
+            pieces = _pieces(positions, splits, share / 2)
     room = np.minimum(positions // MIN_SPLIT_TOKENS + 1, MAX_SPLITS)  # at any earlier position too
     ends = np.cumsum(np.where(pieces > 1, room, 0), dtype=np.int32)
     pieces[ends > PARTIALS] = 1
@@ -57,6 +69,11 @@ def decode_items(tokens: Ints, rows: Ints, positions: Ints, settled: Ints, width
     items[:, 4:6] = items[:, 4:6] * (piece[:, None] + (0, 1)) // pieces[owners, None]
     keys = np.minimum(items[:, 2] + 1, items[:, 5] * items[:, 3]) - items[:, 4] * items[:, 3]
     return items[np.argsort(-keys, kind="stable")]
+
+
+def _pieces(positions: Ints, splits: Ints, share: float) -> Ints:
+    pieces: Ints = np.clip((positions + 1) // max(share, 1), 1, splits).astype(np.int32)
+    return pieces
 
 
 def prefill_items(firsts: Ints, rows: Ints, starts: Ints, lengths: Ints, group: int) -> Ints:

@@ -15,6 +15,32 @@ typedef unsigned long long u64;
 DEVICE void pdl_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 DEVICE void pdl_release() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
 
+DEVICE u32 cycles() {
+  u32 r;
+  asm volatile("mov.u32 %0, %%clock;" : "=r"(r)::"memory");
+  return r;
+}
+
+// True in one lane, once all have come. A bulk copy or a barrier's initialization takes its
+// operands from the whole warp's registers, and for `lane == 0` the compiler makes a slow loop over
+// lanes.
+DEVICE bool elect_one() {
+  u32 r;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}"
+               : "=r"(r)::"memory");
+  return r;
+}
+
+// Between two looks at what another block of this launch will write. If that block has found no
+// processor after many seconds, it never will, and a fault is better than a hang.
+DEVICE void await_other_blocks(int tries) {
+  if (tries > 1 << 26) asm volatile("trap;");
+}
+
+// `barrier` again, but not before the instruction that gives `result` has read its operands. The
+// compiler must not know that `zero` is.
+DEVICE u64* once_known(u64* barrier, u32 result, int zero) { return barrier + (result & zero); }
+
 // ---- Arithmetic
 
 DEVICE u32 mul_bf16x2(u32 a, u32 b) {
@@ -84,6 +110,17 @@ DEVICE uint4 load_fresh(const uint4* p) {
                : "=r"(r.x), "=r"(r.y), "=r"(r.z), "=r"(r.w)
                : "l"(p)
                : "memory");
+  return r;
+}
+
+// Eight bytes that another block sees all at once, or not at all.
+DEVICE void store_whole(u64* p, u64 v) {
+  asm volatile("st.relaxed.gpu.global.b64 [%0], %1;" ::"l"(p), "l"(v) : "memory");
+}
+
+DEVICE u64 load_whole(const u64* p) {
+  u64 r;
+  asm volatile("ld.relaxed.gpu.global.b64 %0, [%1];" : "=l"(r) : "l"(p) : "memory");
   return r;
 }
 

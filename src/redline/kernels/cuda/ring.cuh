@@ -3,6 +3,15 @@
 #pragma once
 #include "common.cuh"
 
+DEVICE void warp_arrive(u64* barrier) {
+  __syncwarp();
+  barrier_arrive(barrier, threadIdx.x % 32 == 0);
+}
+
+// For a warp that has finished with a stage that bulk copies fill. An arrival can overtake the
+// warp's own reads, and the next copy would not queue behind them.
+DEVICE void release_stage(u64* empty) { fence_async(), warp_arrive(empty); }
+
 // Each thread keeps its own copy, and advances it once per stage.
 struct Ring {
   u64* barriers;  // per stage: full, then empty
@@ -10,10 +19,17 @@ struct Ring {
 
   DEVICE Ring(void* barriers, int stages) : barriers((u64*)barriers), stages(stages) {}
 
-  // Called by the whole block.
+  // Called by the whole block, whose warps share the work: a warp sets one barrier at a time.
+  DEVICE void prepare(int fillers, int readers) {
+    const int warp = warp_index();
+    if (elect_one())
+#pragma unroll 1
+      for (int i = warp; i < 2 * stages; i += blockDim.x / 32)
+        barrier_init(barriers + i, i % 2 ? readers : fillers);
+  }
+
   DEVICE void init(int fillers, int readers) {
-    if (threadIdx.x < 2 * stages)
-      barrier_init(barriers + threadIdx.x, threadIdx.x % 2 ? readers : fillers);
+    prepare(fillers, readers);
     fence_async();
     __syncthreads();
   }
@@ -26,16 +42,22 @@ struct Ring {
   DEVICE void advance() {
     if (++stage == stages) stage = 0, lap ^= 1;
   }
+
+  // Cheaper than release_stage, where the warp has only read, and every read has gone into
+  // `result`.
+  DEVICE void release_after(u32 result) const {
+    warp_arrive(once_known(empty(), result, stages >> 31));
+  }
 };
 
-DEVICE void warp_arrive(u64* barrier) {
-  __syncwarp();
-  barrier_arrive(barrier, threadIdx.x % 32 == 0);
+// Depends on the last product of each of COUNT chains, which have four sums each.
+template <int COUNT>
+DEVICE u32 of_all_chains(const float* sums) {
+  u32 any = 0;
+#pragma unroll
+  for (int i = 0; i < COUNT; i++) any |= __float_as_uint(sums[4 * i]);
+  return any;
 }
-
-// For a warp that has finished with a stage that bulk copies fill. An arrival can overtake the
-// warp's own reads, and the next copy would not queue behind them.
-DEVICE void release_stage(u64* empty) { fence_async(), warp_arrive(empty); }
 
 // ROWS rows are stored as slabs of 64 columns. A row's eight 16-byte chunks are permuted within
 // its 128 bytes, so that the same chunk of eight rows covers all banks.

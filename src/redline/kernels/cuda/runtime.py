@@ -31,9 +31,10 @@ class Card(NamedTuple):
 class Runtime:
     """Compiles a kernel at its first launch, or many at once after a `rehearsal`."""
 
-    def __init__(self, device: torch.device, card: Card) -> None:
+    def __init__(self, device: torch.device, card: Card, has_all_processors: bool = False) -> None:
         self.device = device
         self.card = card
+        self.has_all_processors = has_all_processors  # so a block on each may wait for the others
         self._functions: dict[Kernel, Any] = {}
         self._rehearsed: dict[Kernel, None] | None = None
         self._sealed = False
@@ -45,7 +46,9 @@ class Runtime:
         found: Any = torch.cuda.get_device_properties(device)  # its stub lacks some fields
         capability = found.major, found.minor
         limits = found.multi_processor_count, found.shared_memory_per_block_optin
-        return cls(device, Card(found.name, capability, *limits, found.major == 9))
+        sharing = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MPS_ENABLED
+        shared = checked(driver.cuDeviceGetAttribute(sharing, checked(driver.cuCtxGetDevice())))
+        return cls(device, Card(found.name, capability, *limits, found.major == 9), not shared)
 
     @contextlib.contextmanager
     def rehearsal(self) -> Iterator[None]:

@@ -6,6 +6,8 @@ from torch import Tensor
 from redline.kernels.batch import DeltaWeights, StateLists
 from redline.kernels.cuda.compiler import kernel
 from redline.kernels.cuda.runtime import Argument, Runtime
+from redline.kernels.matmul.ahead import Followers, Later
+from redline.kernels.matmul.tiles import Part
 from redline.spec.shape import DeltaShape
 from redline.spec.step import PAGE_TOKENS
 
@@ -16,13 +18,14 @@ _RECORD_BYTES, _BARRIER_BYTES = 528, 16
 _STAGE_BYTES = PAGE_TOKENS * _RECORD_BYTES
 _OUTPUT_BYTES = PAGE_TOKENS * (2 * _DIM + 16)
 _PREPARE_BYTES = _STAGE_BYTES + 4 * PAGE_TOKENS * (2 * (PAGE_TOKENS + 4) + 3 * _MAX_GROUP)
+_SEND_MIB = 12
 
 
 class DeltaRule:
     """Owns the zeros that fill up a prompt's last chunk."""
 
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+    def __init__(self, runtime: Runtime, followers: Followers) -> None:
+        self._runtime, self._followers = runtime, followers
         self._zeros = torch.zeros(_STAGE_BYTES, dtype=torch.uint8, device=runtime.device)
 
     def __call__(
@@ -58,15 +61,24 @@ class DeltaRule:
                 shared=depth * depth_bytes,
             )
         at_once = min(len(state.runs), max(1, 2 * processors // shape.value_heads))  # rows
-        ahead = len(state.runs) > 2 * at_once
+        ahead = len(state.runs) > at_once
         runtime.launch(
             kernel("delta/recur.cu", 256, AHEAD=ahead, **defines),
             at_once * shape.value_heads,
             *(*front, state.runs, state.run_count, *back),
             *(shape.input_slots(state.drafts), state.chunks is not None),
+            self._overflow().some(_SEND_MIB, Part.LAST_STRIPS),
             shared=ahead * 4 * _DIM * _DIM,
         )
         return out
+
+    def _overflow(self) -> Later:
+        """The next product, unless it can wait in shared memory. A lone row leaves memory idle."""
+        later, card = self._followers.coming(), self._runtime.card
+        weights = later.weights()
+        return (
+            later if weights and weights.nbytes > card.processors * card.shared_bytes else Later()
+        )
 
 
 def _state_arguments(shape: DeltaShape, layer: int, state: StateLists) -> tuple[Argument, ...]:

@@ -7,12 +7,13 @@
 // Drafts are always kept so, and only the accepted ones are replayed.
 //
 //   AHEAD  a block has many rows, and fetches each one's state while it computes the one before
+#include "ahead.cuh"
 #include "state.cuh"
 
 constexpr int WARPS = 8, THREADS = WARPS * 32, SHARE_BYTES = 16 * DIM * 4;
 constexpr int AT_ONCE = 4;             // entries in a pass: replayed inputs, and then tokens
 constexpr int DEFERRED = 2;            // with more, replaying costs what the writes would
-constexpr int ITEMS = AHEAD ? 32 : 2;  // rows whose addresses are looked up together
+constexpr int ITEMS = AHEAD ? 32 : 1;  // rows whose addresses are looked up together
 constexpr int UNITS = PIECES / 2;      // of 16 bytes, in an input
 constexpr int HEADER = TAPS * UNITS;   // where it lies in a tail
 constexpr int WRITTEN = 1 << 16;       // in the header's count: a step has written the matrix
@@ -119,7 +120,7 @@ recur(const uint2* inputs, const u16* gates, const float4* conv, const float* lo
       const float* rate_biases, int input_pitch, int gate_pitch, float* arena, const int* tables,
       int pages, int page_chunks, int table_pages, int first_matrix, int first_tail,
       int tail_floats, const Run* runs, const int* count, const float4* gain, uint2* out, float eps,
-      int slots, int after_prompts) {
+      int slots, int after_prompts, Later later) {
   __shared__ Staged staged;
   DYNAMIC_SHARED(shared);
   const States states = {arena,       tables,       pages,      page_chunks,
@@ -190,6 +191,9 @@ recur(const uint2* inputs, const u16* gates, const float4* conv, const float* lo
       if (!AHEAD) fetch_inputs(pass, 0);
       wait_for_copies();
       __syncthreads();
+      // Now that its inputs have come, the warps that have no entry start the next weights for L2.
+      if (!AHEAD && later.bytes && rows == 1 && pass.first == 0 && warp >= 2)
+        later.send(0, VALUE_HEADS * (WARPS - 2), (warp - 2) * VALUE_HEADS + head), __syncwarp();
       const int mine = pass.first + entry;
       const u32 both = mine < 0 ? gate_words[0] : pair_gates(gate_words, head);
       if (AHEAD && more) fetch_inputs(next, buffer ^ 1);

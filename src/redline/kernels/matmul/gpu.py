@@ -4,29 +4,20 @@ import itertools
 import weakref
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from redline.kernels.batch import Branch, SharedExpert
-from redline.kernels.cuda.runtime import Argument, Runtime
+from redline.kernels.cuda.runtime import Runtime
+from redline.kernels.matmul.ahead import Followers, Later
 from redline.kernels.matmul.packing import Tiled
-from redline.kernels.matmul.tiles import Output, Product, Tile, default_tile
+from redline.kernels.matmul.tiles import Output, Product, Tile, cycles_per_kib, default_tile
 from redline.kernels.routing.gpu import Groups
 from redline.kernels.token_sizes import nominal
 
-# In a small step, a product that ends starts this much of the next one's weights for L2. That pays
-# only around a matrix too large to wait in shared memory.
-_SEND_TOKENS, _SEND_BYTES, _LARGE_BYTES = 128, 8 * 2**20, 12_000_000
+_SEND_TOKENS = 128  # in larger steps, nothing is sent ahead
 _COUNTERS = 8  # of items; more than the products that can overlap
-
-
-class _Later(NamedTuple):
-    """Weights that a product starts for L2 as it ends."""
-
-    weights: weakref.ref[Tiled]
-    slices: int = 1
 
 
 def dense_product(weights: Tiled, tokens: int, fp32: bool = False, slices: int = 1) -> Product:
@@ -49,10 +40,7 @@ class Products:
         self._runtime = runtime
         self.tiles = dict(tuned)  # grows by the default rule's choices
         counters = torch.zeros(_COUNTERS, 32, dtype=torch.int32, device=runtime.device)
-        self.sends_ahead = True
-        # Learned from the order of launches, which start-up rehearses. It affects only speed.
-        self._followers: weakref.WeakKeyDictionary[Tiled, _Later] = weakref.WeakKeyDictionary()
-        self._last: Callable[[], Tiled | None] = lambda: None
+        self.followers = Followers()
         self._counters = itertools.cycle(counters.unbind())
         self.free_order = False  # only for measuring what exactness costs; see relay.cuh
         # While tuning: each launch, as a function that repeats it on the same inputs.
@@ -62,9 +50,9 @@ class Products:
         self, x: Tensor, weights: Tiled, count: Tensor, fp32: bool, slices: int = 1
     ) -> Tensor:
         """Each slice of the columns gives a token a row of its own."""
-        self._follow(weights, slices)
+        self.followers.follow(weights, slices)
         product = dense_product(weights, len(x), fp32, slices)
-        return self._launch(product, x, weights, count, None, self._lead(weights))
+        return self._launch(product, x, weights, count, None, self.followers.lead(weights))
 
     def aside(self, x: Tensor, weights: Tiled, count: Tensor, fp32: bool) -> Callable[[], Tensor]:
         product = dense_product(weights, len(x), fp32)
@@ -73,16 +61,18 @@ class Products:
 
     def grouped(self, x: Tensor, weights: Tiled, count: Tensor) -> Tensor:
         """Each of the stacked matrices takes the start of its own part of a token."""
-        self._follow(weights, 1)
+        self.followers.follow(weights)
         product = dense_product(weights, len(x))
         product = product._replace(rows=product.rows * weights.experts)
-        y = self._launch(product, x, weights, count, None, self._lead(weights))
+        y = self._launch(product, x, weights, count, None, self.followers.lead(weights))
         return y.reshape(len(x), -1)
 
     def experts(self, x: Tensor, up: Tiled, down: Tiled, routing: Groups) -> Branch:
         # The first product leaves its rows sorted by expert; the second puts them back.
         inner = self._routed(x, up, routing, None)
-        return Branch(self._routed(inner, down, routing, self._lead(down)), routing.weights)
+        return Branch(
+            self._routed(inner, down, routing, self.followers.lead(down)), routing.weights
+        )
 
     def shared_experts(
         self,
@@ -98,35 +88,25 @@ class Products:
         Nothing that those use is freed before this returns, so the outputs cannot land on it.
         """
 
-        def aside(x: Tensor, weights: Tiled, later: _Later | None) -> Tensor:
+        def aside(x: Tensor, weights: Tiled, later: Later | None) -> Tensor:
             return self._launch(
                 dense_product(weights, len(x)), x, weights, count, None, later, True
             )
 
-        self._follow(shared.up, 1)
+        self.followers.follow(shared.up)
         if routing.lists is None:  # so few tokens that the experts leave the card half idle
             inner = self._routed(x, up, routing, None)
             shared_inner = aside(x, shared.up, None)
-            values = self._routed(inner, down, routing, self._lead(down))
+            values = self._routed(inner, down, routing, self.followers.lead(down))
             shared_values = aside(shared_inner, shared.down, None)
         else:
-            shared_inner = aside(x, shared.up, _Later(weakref.ref(shared.down)))
+            shared_inner = aside(x, shared.up, Later(weakref.ref(shared.down)))
             inner = self._routed(x, up, routing, None)
             shared_values = aside(shared_inner, shared.down, None)
-            values = self._routed(inner, down, routing, self._lead(down))
+            values = self._routed(inner, down, routing, self.followers.lead(down))
         return Branch(values, routing.weights, shared_values, shared.logits)
 
-    def _follow(self, weights: Tiled, slices: int) -> None:
-        if not self.sends_ahead or (last := self._last()) is None or last is weights:
-            return
-        if max(each.nbytes // each.experts for each in (last, weights)) > _LARGE_BYTES:
-            self._followers.setdefault(last, _Later(weakref.ref(weights), slices))
-
-    def _lead(self, weights: Tiled) -> _Later | None:
-        self._last = weakref.ref(weights)
-        return self._followers.get(weights)
-
-    def _routed(self, x: Tensor, weights: Tiled, routing: Groups, later: _Later | None) -> Tensor:
+    def _routed(self, x: Tensor, weights: Tiled, routing: Groups, later: Later | None) -> Tensor:
         product = expert_product(weights, routing)
         return self._launch(product, x, weights, routing.count, routing, later)
 
@@ -137,7 +117,7 @@ class Products:
         weights: Tiled,
         count: Tensor,
         routing: Groups | None,
-        later: _Later | None,
+        later: Later | None,
         aside: bool = False,
         y: Tensor | None = None,
     ) -> Tensor:
@@ -169,7 +149,8 @@ class Products:
             *(weights.pieces, weights.scales, x, y, count, *lists, next(self._counters)),
             *(weights.tiles, product.k, product.choices, slices, cuts, x_pitch),
             *(float(weights.limit or 0), keep, aside, tile.stages),
-            *_later_arguments(later if product.tokens <= _SEND_TOKENS else None),
+            cycles_per_kib(tile.pace, blocks),
+            (later or Later()).some(tile.send * (product.tokens <= _SEND_TOKENS), tile.part),
             shared=tile.shared_bytes(product.format),
         )
         return y if y.shape[1] == weights.outputs else y[:, : weights.outputs]
@@ -178,12 +159,3 @@ class Products:
 def _output(product: Product, x: Tensor, weights: Tiled, rows: int) -> Tensor:
     dtype = torch.float32 if product.output == Output.FLOAT else x.dtype
     return x.new_empty(rows, weights.tiles * (8 if weights.gated else 16), dtype=dtype)
-
-
-def _later_arguments(later: _Later | None) -> tuple[Argument, ...]:
-    """The arguments of `send_ahead`."""
-    if later is None or (weights := later.weights()) is None:
-        return None, 0, 0, 0
-    strips = weights.experts * weights.tiles * later.slices
-    pitch = weights.pieces.stride(1) // later.slices
-    return weights.pieces, strips, pitch, min(pitch, _SEND_BYTES // strips // 128 * 128)

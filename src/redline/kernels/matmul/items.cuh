@@ -4,9 +4,9 @@
 // Fixed shares would not do: a kernel that starts while its predecessor drains gets several blocks
 // on the processors that came free first, and none on others.
 #pragma once
+#include "outputs.cuh"
 #include "ring.cuh"
 
-enum { PLAIN, GATED, FLOAT };
 constexpr int BLOCK_TILES = WARPS * TILES;
 
 struct Problem {
@@ -59,7 +59,7 @@ struct Queue {
 
   // `run` gets an item and a function to call shortly before it wants the next.
   template <typename Run>
-  DEVICE void lead(const Problem& p, Run run) {
+  DEVICE void lead(const Problem& p, int count, Run run) {
     const int row_blocks = divide_up(p.tiles, BLOCK_TILES) * p.slices, lane = threadIdx.x % 32;
     auto look_up = [&](int group) {
       if (p.groups) return load_fresh(p.groups + group);
@@ -67,7 +67,6 @@ struct Queue {
     };
     int i = blockIdx.x;
     uint4 listed = look_up(i / row_blocks);
-    const int count = load_fresh(p.count);
     const int groups = p.groups ? count : p.ids ? count * p.choices : divide_up(count, TOKENS);
     const int total = groups * row_blocks;
 
@@ -89,6 +88,7 @@ struct Queue {
                 slice % p.cuts};
       }
       ring.wait_empty();
+      __syncwarp();  // or a lane that lags could miss this phase of the barrier
       if (lane == 0) items[ring.stage] = item;
       barrier_arrive(ring.full(), lane == 0);
       if (!item.tokens) return;

@@ -16,6 +16,7 @@
 //   BLOCK_K     columns per stage, a multiple of 64
 //   WGMMA       use Hopper's warp-group instruction
 //   TURNS       warps that share a tile; see relay.cuh
+#include "ahead.cuh"
 #include "items.cuh"
 #include "relay.cuh"
 #include "weights.cuh"
@@ -24,6 +25,8 @@
 #endif
 
 constexpr int WORKERS = WARPS * TURNS, THREADS = (WORKERS + 1 + LOADERS) * 32;
+constexpr bool FOUR_BITS = FORMAT >= NVFP4;
+constexpr int WORDS = WORDS_OF<OUTPUT>;
 constexpr int PIECES = BLOCK_K / 32, SLABS = BLOCK_K / 64;
 constexpr int X_BYTES = TOKENS * BLOCK_K * 2, TILE_BYTES = PIECES * PIECE_BYTES;
 constexpr int SCALE_WORDS = FORMAT == FP8 ? BLOCK_TILES * SLABS : 0;
@@ -31,30 +34,40 @@ constexpr int W_BYTES = BLOCK_TILES * TILE_BYTES + (SCALE_WORDS + 3) / 4 * 16;
 // Three warp groups get 168 registers each, unless the loading one gives up its share.
 constexpr bool SHIFT_REGISTERS = WGMMA && THREADS == 384;
 
-// Between two products, memory would idle for as long as it takes to read a small layer. So a block
-// that has asked for all its own weights sends some of the next product's to L2: the first `bytes`
-// of each of its strips.
-DEVICE void send_ahead(const u8* weights, int strips, int pitch, int bytes) {
-  pdl_wait();  // or these would hold up what the kernel before still needs
-  for (int i = blockIdx.x + threadIdx.x % 32 * gridDim.x; i < strips; i += 32 * gridDim.x)
-    prefetch_l2(weights + (size_t)i * pitch, bytes);
-}
-
-DEVICE void load_weights(const Problem& p, Queue& queue, Ring ring, u8* stages) {
+// The ring's first filling, which overlaps the kernels before, goes at `pace` unless that is 0.
+DEVICE void load_weights(const Problem& p, Queue& queue, Ring ring, u8* stages, int pace,
+                         int count) {
   const int lane = threadIdx.x % 32, scale_blocks = divide_up(p.k * p.cuts, 128);
   const u64 policy = p.keep ? normal_policy() : streaming_policy();
-  queue.lead(p, [&](const Item& item, auto nearly_done) {
+  const int pitch = p.cuts * (p.k / 32 * PIECE_BYTES);
+  int paced = pace ? ring.stages : 0;
+  Pacer pacer = {pace};
+  queue.lead(p, count, [&](const Item& item, auto nearly_done) {
     const int tiles = min(BLOCK_TILES, p.tiles - item.tile);
     const size_t first = (size_t)item.expert * p.tiles + item.tile;
-    const u8* from = p.weights + ((first + lane) * p.cuts + item.cut) * (p.k / 32 * PIECE_BYTES);
+    const u8* from = p.weights + (first * p.cuts + item.cut) * (p.k / 32 * PIECE_BYTES);
     const u32* scales = p.scales + first * scale_blocks;
     for (int column = 0; column < p.k; column += BLOCK_K, from += TILE_BYTES, ring.advance()) {
       u8* to = stages + ring.stage * W_BYTES;
       if (column == max(0, p.k - 2 * BLOCK_K)) nearly_done();
       ring.wait_empty();
-      if (lane == 0) barrier_expect(ring.full(), tiles * TILE_BYTES);
+      if (elect_one()) {
+        auto copy = [&](int tile) {
+          copy_bulk(to + tile * TILE_BYTES, from + tile * pitch, TILE_BYTES, ring.full(), policy);
+        };
+        barrier_expect(ring.full(), tiles * TILE_BYTES);
+        if (paced > 0) {
+          if (paced == ring.stages) pacer.due = cycles();
+#pragma unroll 1
+          for (int tile = 0; tile < tiles; tile++) pacer.spend(TILE_BYTES), copy(tile);
+        } else {
+#pragma unroll
+          for (int tile = 0; tile < BLOCK_TILES; tile++)
+            if (tile < tiles) copy(tile);
+        }
+      }
+      paced--;
       __syncwarp();
-      if (lane < tiles) copy_bulk(to + lane * TILE_BYTES, from, TILE_BYTES, ring.full(), policy);
       if constexpr (FORMAT == FP8) {
 #pragma unroll
         for (int i = lane; i < lane + SCALE_WORDS; i += 32)
@@ -68,10 +81,12 @@ DEVICE void load_weights(const Problem& p, Queue& queue, Ring ring, u8* stages) 
   });
 }
 
-// A warp copies one slab of four tokens at a time, or several slabs of fewer. The columns of
-// absent tokens keep whatever the stage held: no other token's output depends on them.
+// A warp copies one slab of four tokens at a time, or several slabs of fewer. No output depends on
+// the columns of absent tokens. In a small group those are the most, and are cleared all the same:
+// zeros take less power to multiply, and a card at its power limit then runs faster.
 DEVICE void load_tokens(const Problem& p, Queue& queue, Ring ring, u8* stages, int loader) {
   constexpr int AT_ONCE = TOKENS < 4 ? TOKENS : 4, LANES = 32 / AT_ONCE;
+  constexpr bool CLEARS = TOKENS >= 4 && TOKENS <= 16;
   // Loaders take turns of eight tokens, the period of the swizzle, which saves registers.
   constexpr int PASSES = TOKENS < 8 ? 1 : (TOKENS / 8 + LOADERS - 1) / LOADERS * 2;
   const int lane = threadIdx.x % 32, first_token = loader * 8 + lane / LANES;
@@ -101,10 +116,14 @@ DEVICE void load_tokens(const Problem& p, Queue& queue, Ring ring, u8* stages, i
         const uint4* from = (const uint4*)p.x + rows[pass];
         rows[pass] += BLOCK_K / 8;
 #pragma unroll
-        for (int chunk = 0; chunk < BLOCK_K / 8; chunk += LANES)
-          if (later(pass) < tokens_left && chunk + lane % LANES < BLOCK_K / 8)
-            copy_async_16(to + place + (later(pass / 2 * 2) + chunk / 8 * TOKENS) * 128,
-                          from + chunk);
+        for (int chunk = 0; chunk < BLOCK_K / 8; chunk += LANES) {
+          u8* at = to + place + (later(pass / 2 * 2) + chunk / 8 * TOKENS) * 128;
+          if (chunk + lane % LANES >= BLOCK_K / 8) continue;
+          if (later(pass) < tokens_left)
+            copy_async_16(at, from + chunk);
+          else if (CLEARS && column < ring.stages * BLOCK_K)
+            *(uint4*)at = make_uint4(0, 0, 0, 0);
+        }
       }
       barrier_arrive_after_copies(ring.full());
     }
@@ -184,7 +203,7 @@ DEVICE void accumulate(float (*acc)[WIDTH / 2], int k, Ring& ring, StageOf stage
     if constexpr (WGMMA)
       previous = ring.empty();
     else
-      release_stage(ring.empty());
+      ring.release_after(of_all_chains<TILES * WIDTH / 8>(acc[0]));
   }
 #if WGMMA
   wgmma_wait<0>();
@@ -192,44 +211,6 @@ DEVICE void accumulate(float (*acc)[WIDTH / 2], int k, Ring& ring, StageOf stage
   for (int r = 0; r < TILES; r++) pin_all<WIDTH / 2>(acc[r]);
   warp_arrive(previous);  // the wgmmas have used, and so awaited, every read
 #endif
-}
-
-DEVICE float silu_mul(float gate, float up, float limit) {
-  if (LIMITED) gate = fminf(gate, limit), up = fmaxf(-limit, fminf(up, limit));
-  return gate * fast_sigmoid(gate) * up;
-}
-
-// What one lane writes for one tile and eight tokens. Transposing gives it a single token, and
-// packing.py has ordered the rows so that its columns are adjacent, and those of the next tile too.
-constexpr int WORDS = OUTPUT == GATED ? 1 : OUTPUT == PLAIN ? 2 : 4;
-
-DEVICE void finish_outputs(u32* out, const float* c, float limit) {
-  if constexpr (OUTPUT == GATED) {
-    out[0] = transpose_matrix(to_bf16x2(silu_mul(c[0], c[2], limit), silu_mul(c[1], c[3], limit)));
-  } else {
-#pragma unroll
-    for (int half = 0; half < 2; half++) {
-      const float first = c[2 * half], second = c[2 * half + 1];
-      if constexpr (OUTPUT == PLAIN) {
-        out[half] = transpose_matrix(to_bf16x2(first, second));
-      } else {
-        const u32 a = __float_as_uint(first), b = __float_as_uint(second);
-        const u32 low = transpose_matrix(__byte_perm(a, b, 0x5410));
-        const u32 high = transpose_matrix(__byte_perm(a, b, 0x7632));
-        out[2 * half] = __byte_perm(low, high, 0x5410);
-        out[2 * half + 1] = __byte_perm(low, high, 0x7632);
-      }
-    }
-  }
-}
-
-template <int COUNT>
-DEVICE void store_words(u32* to, const u32* v) {
-  if constexpr (COUNT == 1) *to = v[0];
-  if constexpr (COUNT == 2) *(uint2*)to = make_uint2(v[0], v[1]);
-#pragma unroll
-  for (int i = 0; i + 4 <= COUNT; i += 4)
-    *(uint4*)(to + i) = make_uint4(v[i], v[i + 1], v[i + 2], v[i + 3]);
 }
 
 // Computes WIDTH tokens, or as many more steps of them as the item needs.
@@ -264,7 +245,7 @@ DEVICE void multiply(const Problem& p, const Item& item, int warp, Ring& ring, R
     accumulate<WIDTH>(acc, p.k, ring, stage_of);
   if (tile >= p.tiles || runner.turn < TURNS - 1) return;
 
-  u32* y = (u32*)p.y + (tile / 2 * 8 + lane % 4 * 2 + tile % 2) * WORDS;
+  u32* y = (u32*)p.y + first_word<OUTPUT>(tile);
 #pragma unroll
   for (int n = 0; n < WIDTH / 8; n++) {
     u32 out[TILES * WORDS];
@@ -272,7 +253,7 @@ DEVICE void multiply(const Problem& p, const Item& item, int warp, Ring& ring, R
     for (int r = 0; r < TILES; r++) {
       float* c = acc[r] + 4 * n;
       if constexpr (FOUR_BITS) c[0] *= top, c[1] *= top, c[2] *= bottom, c[3] *= bottom;
-      finish_outputs(out + r * WORDS, c, p.limit);
+      finish_outputs<OUTPUT, LIMITED>(out + r * WORDS, c, p.limit);
     }
     const int row = __shfl_sync(ALL_LANES, rows[n / 4], n % 4 * 8 + lane / 4);
     if (n * 8 + lane / 4 < item.tokens)
@@ -284,7 +265,7 @@ KERNEL(THREADS, 1)
 matmul(const u8* weights, const u32* scales, const u16* x, void* y, const int* count,
        const uint4* groups, const int* slots, const int* ids, u32* taken, int tiles, int k,
        int choices, int slices, int cuts, int x_pitch, float limit, int keep, int aside, int stages,
-       const u8* later_weights, int later_strips, int later_pitch, int later_bytes) {
+       int pace, Later later) {
   static_assert(TILES <= (TURNS > 1 ? 1 : 2) && BLOCK_TILES <= 32, "no such tile");
   DYNAMIC_SHARED(x_stages);
   u8* w_stages = x_stages + stages * X_BYTES;
@@ -296,8 +277,8 @@ matmul(const u8* weights, const u32* scales, const u16* x, void* y, const int* c
   const int warp = warp_index();
   if (TURNS > 1 && warp < WORKERS && threadIdx.x % 32 == 0)
     barrier_init(batons[warp / TURNS].ready + warp % TURNS, 32);
-  if (warp == 1 && threadIdx.x % 32 < 2 * QUEUED)
-    barrier_init(queue.barriers + threadIdx.x % 32, threadIdx.x % 2 ? WORKERS + LOADERS : 1);
+  const int early_count = warp == WORKERS && !p.gathers() ? load_fresh(count) : 0;
+  Ring(queue.barriers, QUEUED).prepare(1, WORKERS + LOADERS);
   ring.init(1 + (FORMAT == FP8 ? 32 : 0) + LOADERS * 32, WARPS);
 
   if (warp >= WORKERS) {
@@ -307,8 +288,9 @@ matmul(const u8* weights, const u32* scales, const u16* x, void* y, const int* c
     // read the groups at once.
     if (p.gathers()) pdl_wait(), pdl_release();
     if (warp == WORKERS) {
-      load_weights(p, queue, ring, w_stages);
-      if (later_bytes) send_ahead(later_weights, later_strips, later_pitch, later_bytes);
+      load_weights(p, queue, ring, w_stages, pace, p.gathers() ? load_fresh(count) : early_count);
+      if (later.bytes && !pace) pdl_wait();  // or they would hold up the kernel before
+      if (later.bytes) later.send(pace);
     } else {
       load_tokens(p, queue, ring, x_stages, warp - WORKERS - 1), pdl_wait();
     }

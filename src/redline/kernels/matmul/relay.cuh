@@ -79,7 +79,7 @@ struct Runner {
       }
       if (FREE_ORDER && hands_over) receive<WIDTH>(acc);
       if (hands_over && step + 1 < k / BLOCK_K) hand_on<WIDTH>(acc);
-      release_stage(ring.empty());
+      ring.release_after(of_all_chains<WIDTH / 8>(acc));
     }
   }
 };

@@ -17,7 +17,7 @@ from redline.kernels.matmul.packing import PIECE_BYTES
 from redline.kernels.matmul.tiles import Product, Tile
 from redline.spec.errors import SettingError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # in 1, a tile ends before its `pace`
 SHIPPED = Path(__file__).with_name("tables")
 _MAX_BYTES = 2**24
 _log = logging.getLogger(__name__)
@@ -74,9 +74,9 @@ def read_table(path: Path, card: Card | None = None) -> dict[Product, Tile]:
             return {}
         text = data.decode(json.detect_encoding(data))
         version = msgspec.json.decode(text, type=_Header).format_version
-        if version != FORMAT_VERSION:
+        if not 1 <= version <= FORMAT_VERSION:
             raise SettingError(
-                f"{path} has format version {version}; this release reads {FORMAT_VERSION}"
+                f"{path} has format version {version}; this release reads up to {FORMAT_VERSION}"
             )
         table = msgspec.json.decode(text, type=_Table)
     except (FileNotFoundError, NotADirectoryError):

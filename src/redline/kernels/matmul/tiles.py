@@ -1,8 +1,9 @@
 """How a product is cut up among blocks and warps. A tile changes the speed, never a bit."""
 
 import itertools
+from collections.abc import Sequence
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from redline.kernels.cuda.compiler import Kernel, kernel
 from redline.kernels.cuda.runtime import Card
@@ -12,6 +13,10 @@ from redline.spec.shape import WeightFormat
 
 _MAX_STAGES = 16
 _SHAPES = (1, 1), (2, 1), (4, 1), (4, 2), (8, 1), (8, 2)  # warps, tiles
+# For small steps, where one of these gives nearly every processor a single item.
+_EVEN_SHAPES = (3, 1), (5, 1), (6, 1), (9, 1), (10, 1), (12, 1), (3, 2), (5, 2), (6, 2)
+_EVEN_TOKENS, _EVEN_SHARE = 32, 0.9
+_MIN_PACE, _MAX_PACE, _MAX_SEND = 100, 2**16, 256
 _BLOCK_KS = 64, 128, 256, 512
 _QUEUE_BYTES = 192  # struct Queue
 _RESERVED_BYTES = 1024  # of shared memory, by the driver, for each block
@@ -22,6 +27,22 @@ class Output(IntEnum):
     GATED = 1
     FLOAT = 2
     LIMITED = 3  # gated, with a limit
+
+
+class Part(IntEnum):
+    """Which of a matrix is sent ahead. A strip is the weights of 16 rows."""
+
+    STARTS = 0  # of all its strips
+    ENDS = 1
+    LAST_STRIPS = 2
+
+
+# The values worth trying for the fields of a tile that decide when weights are asked for.
+TIMINGS: dict[str, tuple[Any, ...]] = {
+    "pace": (0, 800, 1700, 2300, 3200),
+    "send": (0, 4, 8, 12, 18),
+    "part": tuple(Part),
+}
 
 
 class Product(NamedTuple):
@@ -55,6 +76,9 @@ class Tile(NamedTuple):
     stages: int
     blocks: int  # per processor
     turns: int = 1
+    pace: int = 0  # bytes a cycle at which all blocks together first fill their rings; 0 is at once
+    send: int = 8  # MiB of the next product's weights, started for L2 at the same pace
+    part: Part = Part.STARTS
 
     @property
     def rows(self) -> int:
@@ -73,15 +97,17 @@ class Tile(NamedTuple):
         """Whether matmul.cu can run this way at all."""
         sizes = [product.group] if product.experts else _dense_sizes(product)
         return (
-            (self.warps, self.tiles) in _SHAPES
+            (self.warps, self.tiles) in _SHAPES + _EVEN_SHAPES
             and self.tokens in sizes
             and self.block_k in _BLOCK_KS
             and product.k % self.block_k == 0
-            and (not self.wgmma or (card.has_wgmma and self.warps >= 4 and self.tokens >= 16))
+            and (not self.wgmma or (card.has_wgmma and self.warps % 4 == 0 and self.tokens >= 16))
             and 2 <= self.stages <= _MAX_STAGES
             and self.shared_bytes(product.format) <= card.shared_bytes
             and (self.turns == 1 or self._can_relay(product))
             and self.blocks >= 1
+            and (self.pace == 0 or _MIN_PACE <= self.pace <= _MAX_PACE)
+            and 0 <= self.send <= _MAX_SEND
         )
 
     def _can_relay(self, product: Product) -> bool:
@@ -117,6 +143,11 @@ class Tile(NamedTuple):
         )
 
 
+def cycles_per_kib(pace: int, blocks: int) -> int:
+    """A tile's pace, as each block's `Pacer` takes it."""
+    return pace and 1024 * blocks // pace
+
+
 def default_tile(product: Product, card: Card) -> Tile:
     """The rule for products that no table covers: the largest tile that keeps the card busy."""
     few_rows = 64 if product.k > 512 else 128  # a short sum needs more rows to be worth an item
@@ -147,6 +178,12 @@ def candidate_tiles(product: Product, card: Card) -> set[Tile]:
     most = max(_items(tile, product) for tile in shapes)
     busy = [tile for tile in shapes if _items(tile, product) >= min(most, 0.45 * card.processors)]
     least = min(_traffic(tile, product) for tile in busy)
+    busy += [
+        tile
+        for tile in _shapes(product, card, _EVEN_SHAPES)
+        if tile.tokens <= _EVEN_TOKENS
+        and _EVEN_SHARE <= _items(tile, product) / card.processors <= 1
+    ]
     return {
         filled
         for tile in busy
@@ -172,11 +209,18 @@ def other_depths(tile: Tile, product: Product, card: Card) -> set[Tile]:
     return {other for n in depths if (other := tile._replace(stages=n)).fits(product, card)}
 
 
-def _shapes(product: Product, card: Card) -> list[Tile]:
+def other_timings(tile: Tile, field: str) -> list[Tile]:
+    """For one of `TIMINGS`. These need no new compile either."""
+    return [tile._replace(**{field: value}) for value in TIMINGS[field]]
+
+
+def _shapes(
+    product: Product, card: Card, shapes: Sequence[tuple[int, int]] = _SHAPES
+) -> list[Tile]:
     sizes = [product.group] if product.experts else _dense_sizes(product)
     tiles = (
         Tile(wgmma, *shape, size, _BLOCK_KS[0], stages=2, blocks=1)
-        for size, shape, wgmma in itertools.product(sizes, _SHAPES, (False, True))
+        for size, shape, wgmma in itertools.product(sizes, shapes, (False, True))
     )
     return [
         tile

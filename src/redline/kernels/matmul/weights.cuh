@@ -3,12 +3,12 @@
 #include "common.cuh"
 
 enum { BF16, FP8, NVFP4, MXFP4 };
-constexpr bool FOUR_BITS = FORMAT >= NVFP4;
 // A piece is 16 rows by 32 columns: two operands.
-constexpr int PIECE_BYTES = FORMAT == BF16    ? 1024
-                            : FORMAT == FP8   ? 512
-                            : FORMAT == NVFP4 ? 288
-                                              : 272;
+template <int FORM>
+constexpr int PIECE_BYTES_OF = FORM == BF16    ? 1024
+                               : FORM == FP8   ? 512
+                               : FORM == NVFP4 ? 288
+                                               : 272;
 
 // The low half of `scales` is for an operand's top eight rows, the high half for the others.
 DEVICE void scale_operand(u32* a, u32 scales) {
@@ -32,21 +32,22 @@ DEVICE void spread_e2m1(u32* a, u32 v) {
 }
 
 // One lane's share of a piece.
-struct Piece {
+template <int FORM>
+struct PieceOf {
   u32 words[4], scales;
   const uint4* operands;  // bf16 needs no decoding, and would hold twice the registers
 
   // `block_scales` is read only for FP8; the other formats carry what they need in the piece.
   DEVICE void load(const u8* piece, const u32* block_scales) {
     const int lane = threadIdx.x % 32;
-    if constexpr (FOUR_BITS) {
+    if constexpr (FORM >= NVFP4) {
       const uint2 v = ((const uint2*)piece)[lane];
       words[0] = v.x, words[1] = v.y;
-      if constexpr (FORMAT == NVFP4)
+      if constexpr (FORM == NVFP4)
         scales = ((const u32*)(piece + 256))[lane / 4];
       else
         scales = __byte_perm(((const u16*)(piece + 256))[lane / 4], 0, 0x4140) << 7;
-    } else if constexpr (FORMAT == FP8) {
+    } else if constexpr (FORM == FP8) {
       const uint4 v = ((const uint4*)piece)[lane];
       words[0] = v.x, words[1] = v.y, words[2] = v.z, words[3] = v.w, scales = *block_scales;
     } else {
@@ -54,20 +55,26 @@ struct Piece {
     }
   }
 
+  // A word that depends on all that `load` read.
+  DEVICE u32 loaded() const { return FORM == BF16 ? 0 : words[0] | scales; }
+
   // The operand for the first or the second 16 columns.
   DEVICE void decode(u32* a, int half) const {
-    if constexpr (FORMAT == BF16) {
+    if constexpr (FORM == BF16) {
       const uint4 v = operands[32 * half];
       a[0] = v.x, a[1] = v.y, a[2] = v.z, a[3] = v.w;
-    } else if constexpr (FORMAT == FP8) {
+    } else if constexpr (FORM == FP8) {
       spread_e4m3(a, words[2 * half]), spread_e4m3(a + 2, words[2 * half + 1]);
       scale_operand(a, scales);
     } else {
       spread_e2m1(a, words[half]);
-      if constexpr (FORMAT == MXFP4)
+      if constexpr (FORM == MXFP4)
         scale_operand(a, scales);
       else
         scale_operand(a, mask_or(half ? scales >> 4 : scales << 4, 0x0ff00ff0, 0x70007000));
     }
   }
 };
+
+typedef PieceOf<FORMAT> Piece;
+constexpr int PIECE_BYTES = PIECE_BYTES_OF<FORMAT>;

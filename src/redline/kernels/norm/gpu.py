@@ -22,7 +22,8 @@ def add_norm(
 
 
 def sum_branch(runtime: Runtime, branch: Branch, count: Tensor) -> Tensor:
-    tokens = len(branch.values) // branch.ranks if branch.weights is None else len(branch.weights)
+    parts = branch.ranks * branch.slices if branch.weights is None else branch.weights.shape[1]
+    tokens = len(branch.values) // parts
     y = branch.values.new_empty(tokens, branch.values.shape[1])
     _launch(runtime, None, branch, None, count, y, 1.0, 0.0)
     return y
@@ -48,7 +49,7 @@ def _launch(
 
 def branch_of(branch: Branch | None, tokens: int, hidden: int) -> tuple[Struct, dict[str, int]]:
     """The struct and the defines of branch.cuh."""
-    values, shares, shared, logits, ranks = branch or (None, None, None, None, 1)
+    values, shares, shared, logits, ranks, _ = branch or (None, None, None, None, 1, 1)
     slices, pitch = logit_slices(logits)
     return (values, shares, shared, logits, tokens if ranks > 1 else pitch), {
         "RANKED": ranks > 1,

@@ -17,7 +17,8 @@ struct Rope {
 
 struct RotatedHead {
   int head;  // among ALL_HEADS
-  float v[2][8];
+  float v[2][8], turn[2][8], weight[2][8];
+  uint4 raw[2];
 
   static DEVICE bool turns() { return threadIdx.x % LANES < ROTATED / 16; }
   static DEVICE int chunk(int half) {
@@ -26,10 +27,19 @@ struct RotatedHead {
   }
 
   // Called by whole warps, and waits for the previous kernel once the constants are on their way.
-  DEVICE RotatedHead(const Rope& rope, int token, int position, int head) : head(head) {
+  DEVICE RotatedHead(const Rope& rope, int token, int position, int head) {
+    load_constants(rope, position, head, head < HEADS);
+    pdl_wait();
+    load(rope, token), rotate(rope);
+  }
+
+  // For a caller that takes those steps itself, to overlap the loads of several heads.
+  DEVICE RotatedHead() {}
+
+  DEVICE void load_constants(const Rope& rope, int position, int index, bool query) {
+    head = index;
     const float* angles = rope.rotations + (size_t)position * ROTATED;
-    const float* norm = head < HEADS ? rope.query_norm : rope.key_norm;
-    float turn[2][8], weight[2][8];
+    const float* norm = query ? rope.query_norm : rope.key_norm;
 #pragma unroll
     for (int i = 0; i < 16; i += 4) {  // every head reads these, so through L1
       const int dimension = chunk(i / 8) * 8 + i % 8;
@@ -38,11 +48,15 @@ struct RotatedHead {
           turns() ? *(const float4*)(angles + dimension) : make_float4(still, still, still, still);
       if (NORM) *(float4*)&weight[i / 8][i % 8] = *(const float4*)(norm + dimension);
     }
-    pdl_wait();
-    const uint4* from = projected(rope.qkv, token, head);
-    const uint4 first = load_fresh(from + chunk(0)), second = load_fresh(from + chunk(1));
-    unpack_bf16x8(v[0], first), unpack_bf16x8(v[1], second);
+  }
 
+  DEVICE void load(const Rope& rope, int token) {
+    const uint4* from = projected(rope.qkv, token, head);
+    raw[0] = load_fresh(from + chunk(0)), raw[1] = load_fresh(from + chunk(1));
+  }
+
+  DEVICE void rotate(const Rope& rope) {
+    unpack_bf16x8(v[0], raw[0]), unpack_bf16x8(v[1], raw[1]);
     float squares = 0.f;
     if (NORM) {
 #pragma unroll

@@ -18,87 +18,17 @@
 //             Needs a single block
 //   HELD      above 0: only this many experts are here, from FIRST_HELD on, and ids count from it.
 //             Other choices get id -1 and weight 0. Needs GROUPS, and no SHARED
-#include "common.cuh"
+#include "choose.cuh"
 
-constexpr int WARPS = THREADS / 32, PER_LANE = (EXPERTS + 31) / 32;
+constexpr int WARPS = THREADS / 32;
 constexpr int ALL_EXPERTS = EXPERTS + (SHARED > 0), CHOICES = TOP_K + (SHARED > 0);
 constexpr int COUNTER_PITCH = 32;  // a line each, so that atomics on different experts overlap
-
-DEVICE float from_sort_key(u32 key) { return __uint_as_float(key >> 31 ? key & 0x7fffffff : ~key); }
 
 DEVICE float load_logit(const float* logits, int pitch) {
   float sum = load_fresh(logits);
 #pragma unroll
   for (int slice = 1; slice < SLICES; slice++) sum += load_fresh(logits + slice * pitch);
   return sum;
-}
-
-struct Rule {
-  const float* bias;
-  const int *table, *history, *slots;
-  int renormalize;
-  float scale;
-};
-
-DEVICE float score_of(float logit) {
-  if (SCORING == 1) return 1.f / (1.f + expf(-logit));
-  return SCORING ? sqrtf(fmaxf(logit, 0.f) + log1pf(expf(-fabsf(logit)))) : logit;
-}
-
-// Lane j < COUNT gets the j-th best expert and its weight, or -1 and 0 if too few are allowed.
-template <int COUNT>
-DEVICE void choose(int& id, float& weight, const float* all_logits, int pitch, int token,
-                   const Rule& rule, const int* allowed = nullptr) {
-  const int lane = threadIdx.x % 32;
-  const float* logits = all_logits + (size_t)token * SLICES * pitch;
-  const bool renormalize = rule.renormalize;
-  float values[PER_LANE], biases[PER_LANE];
-  u32 keys[PER_LANE], mine = 0;  // 0 stands for "taken"
-#pragma unroll
-  for (int i = 0; i < PER_LANE; i++) {
-    const bool real = i * 32 + lane < EXPERTS;
-    values[i] = real ? load_logit(logits + i * 32 + lane, pitch) : minus_infinity();
-    biases[i] = SCORING && !HASHED && real ? rule.bias[i * 32 + lane] : 0.f;
-  }
-#pragma unroll
-  for (int i = 0; i < PER_LANE; i++) {
-    values[i] = score_of(values[i]);
-    const bool open = i * 32 + lane < EXPERTS && (!allowed || allowed[i * 32 + lane]);
-    keys[i] = open ? sort_key(SCORING ? values[i] + biases[i] : values[i]) : 0;
-  }
-  if (HASHED && lane < COUNT)
-    id = rule.table[(size_t)load_fresh(rule.history + load_fresh(rule.slots + token)) * TOP_K +
-                    lane];
-#pragma unroll
-  for (int choice = 0; choice < (HASHED ? 0 : COUNT); choice++) {
-    u32 key = keys[0], index = lane;
-#pragma unroll
-    for (int i = 1; i < PER_LANE; i++)
-      if (keys[i] > key) key = keys[i], index = i * 32 + lane;
-    const u32 best = __reduce_max_sync(ALL_LANES, key);
-    index = __reduce_min_sync(ALL_LANES, key == best ? index : ~0u);
-#pragma unroll
-    for (int i = 0; i < PER_LANE; i++)
-      if (index == i * 32 + lane) keys[i] = 0;
-    if (lane == choice) id = best ? (int)index : -1, mine = best;
-  }
-  if constexpr (SCORING > 0) {
-    weight = 0.f;
-#pragma unroll
-    for (int i = 0; i < PER_LANE; i++) {
-      const float score = __shfl_sync(ALL_LANES, values[i], id & 31);
-      if (lane < COUNT && id >> 5 == i) weight = score;
-    }
-    weight *= rule.scale / (renormalize ? lanes_sum(weight) + 1e-20f : 1.f);
-    return;
-  }
-  const float top = from_sort_key(__shfl_sync(ALL_LANES, mine, 0));
-  weight = mine ? fast_exp2((from_sort_key(mine) - top) * LOG2_E) : 0.f;
-  float total = renormalize ? weight : 0.f;
-#pragma unroll
-  for (int i = 0; i < PER_LANE; i++)
-    if (!renormalize) total += fast_exp2((values[i] - top) * LOG2_E);
-  weight *= fast_reciprocal(lanes_sum(total));
 }
 
 // Thread e holds expert e's tokens. Its groups are cut evenly, at multiples of a tile's step.
@@ -152,9 +82,13 @@ route(const float* logits, const int* count, int* ids, float* weights, int* slot
 
   int id = -1;
   float weight;
+  auto logits_of = [&](size_t token) {
+    const float* row = logits + token * SLICES * logits_pitch;
+    return [=](int expert) { return load_logit(row + expert, logits_pitch); };
+  };
   if constexpr (BASELINE > 0) {
     for (int token = first_token; token < tokens; token += WARPS) {
-      choose<BASELINE>(id, weight, logits, logits_pitch, token, rule);
+      choose<BASELINE>(id, weight, logits_of(token), token, rule);
       if (lane < BASELINE) wanted[id] = 1;
     }
     __syncthreads();
@@ -165,9 +99,8 @@ route(const float* logits, const int* count, int* ids, float* weights, int* slot
     if constexpr (GIVEN) {
       if (lane < CHOICES) id = load_fresh(ids + slot);
     } else {
-      const float* row = logits + (size_t)token * SLICES * logits_pitch;
-      const float gate = SHARED == 2 ? load_logit(row + EXPERTS, logits_pitch) : 0.f;
-      choose<TOP_K>(id, weight, logits, logits_pitch, token, rule, BASELINE ? wanted : nullptr);
+      const float gate = SHARED == 2 ? logits_of(token)(EXPERTS) : 0.f;
+      choose<TOP_K>(id, weight, logits_of(token), token, rule, BASELINE ? wanted : nullptr);
       if constexpr (HELD > 0) {
         id -= FIRST_HELD;
         if (id < 0 || id >= HELD) id = -1, weight = 0.f;

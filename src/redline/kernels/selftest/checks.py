@@ -129,6 +129,7 @@ def _random_sampling(rng: random.Random, likely: list[int]) -> Sampling:
 CHECKS = (
     products.check_dense,
     products.check_long_router,
+    products.check_long_branch,
     products.check_experts,
     products.check_routing,
     products.check_special_routing,

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from redline.kernels.batch import Branch, SharedExpert
+from redline.kernels.batch import Branch, ExpertLayer, SharedExpert
 from redline.kernels.gpu import GpuKernels
 from redline.kernels.matmul import reference as matmul
 from redline.kernels.matmul.packing import PIECE_BYTES
@@ -55,6 +55,19 @@ def check_long_router(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iter
 
         _, expected = routing.route(matmul.matmul(x, [matrix]), k, True)
         yield across_batches(f"long router {form}", run, [x], expected, sizes)
+
+
+def check_long_branch(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
+    """Its sums are left in slices, for the norm to add."""
+    x = inputs.normal(sizes.batches[-1], 8192)
+    for form in list(PIECE_BYTES)[:2]:
+        matrix = inputs.matrix(form, sizes.width, x.shape[1])
+        weights = kernels.pack([matrix])
+
+        def run(count: Tensor, x: Tensor) -> Tensor:
+            return kernels.sum_branch(kernels.matmul_branch(x, weights, count), count)  # noqa: B023
+
+        yield across_batches(f"long branch {form}", run, [x], matmul.matmul(x, [matrix]), sizes)
 
 
 def check_experts(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
@@ -130,13 +143,12 @@ def check_special_routing(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> 
 
 
 def check_shared_expert(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
-    """In another format than the routed ones, and running beside them. Wider, for a long router."""
-    hidden, width, experts, k = (
-        sizes.hidden * 3 // 2 // 64 * 64,
-        sizes.width,
-        sizes.experts,
-        sizes.choices,
-    )
+    """In another format than the routed ones, and running beside them. Wider, for a long router.
+
+    A lone token takes the single launch, on a card that has it.
+    """
+    hidden, width = sizes.hidden * 3 // 2 // 256 * 256, sizes.width
+    experts, k = sizes.experts, sizes.choices
     matrices, packed = [], []
     counts: dict[WeightFormat, int] = {"nvfp4": experts, "bf16": 1}
     for form, count in counts.items():
@@ -146,20 +158,23 @@ def check_shared_expert(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> It
         packed += [kernels.pack([gate, up], gated=True), kernels.pack([down])]
     router = kernels.pack([inputs.matrix("bf16", rows, hidden) for rows in (experts, 1)])
     residual, gain = inputs.normal(sizes.batches[-1], hidden).float(), inputs.around_one(hidden)
+    layer = ExpertLayer(router, (packed[0], packed[1]), (packed[2], packed[3]), k, True)
 
-    def front(count: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-        x = kernels.add_norm(residual, None, 1.0, gain, 1e-6, count)
-        return x, kernels.score(x, router, count)
+    def normed(count: Tensor, residual: Tensor) -> Tensor:
+        return kernels.add_norm(residual, None, 1.0, gain, 1e-6, count)
 
     def run(count: Tensor, residual: Tensor) -> Tensor:
-        x, logits = front(count, residual)
-        chosen = kernels.route(logits[:, :experts], k, True, count)
-        shared = SharedExpert(packed[2], packed[3], logits[:, experts:])
-        branch = kernels.shared_experts(x, packed[0], packed[1], chosen, shared, count)
+        x = normed(count, residual)
+        if (branch := kernels.expert_layer(x, layer, count)) is None:
+            logits = kernels.score(x, router, count)
+            chosen = kernels.route(logits[:, :experts], k, True, count)
+            shared = SharedExpert(packed[2], packed[3], logits[:, experts:])
+            branch = kernels.shared_experts(x, packed[0], packed[1], chosen, shared, count)
         return sum_branch(kernels.runtime, branch, count)
 
-    x, logits = front(inputs.ints([len(residual)]), residual)
-    logits = logits.cumsum(2)[..., -1]
+    whole = inputs.ints([len(residual)])
+    x = normed(whole, residual)
+    logits = kernels.score(x, router, whole).cumsum(2)[..., -1]
     ids, weights = routing.route(logits[:, :experts], k, True)
     values = matmul.experts(x, *matrices[0], ids)
     shared = matmul.experts(x, *matrices[1], torch.zeros_like(ids[:, :1]))

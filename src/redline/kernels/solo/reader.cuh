@@ -1,0 +1,105 @@
+// A warp that fetches its own weights, a strip at a time, and multiplies one token by them.
+#pragma once
+#include "weights.cuh"
+
+constexpr int STEP = 256;  // columns
+template <int FORM>
+constexpr int STEP_BYTES = STEP / 32 * PIECE_BYTES_OF<FORM>;
+
+// STEP columns of a tile, and of eight copies of the token.
+template <int FORM>
+struct Step {
+  static constexpr int PIECES = STEP / 32;
+  PieceOf<FORM> pieces[PIECES];
+  u32 b[PIECES][4], loaded = 0;
+
+  // Only FP8 reads `scales`.
+  DEVICE Step(const u8* weights, const u32* x, const u32* scales) {
+#pragma unroll
+    for (int i = 0; i < PIECES; i++) {
+      pieces[i].load(weights + i * PIECE_BYTES_OF<FORM>, scales + i / 4);
+      load_matrices(b[i], x + i * 16 + threadIdx.x % 32 / 8 * 4);
+      loaded |= pieces[i].loaded();
+    }
+  }
+
+  DEVICE void add_to(float* c) const {
+#pragma unroll
+    for (int i = 0; i < 2 * PIECES; i++) {
+      u32 a[4];
+      pieces[i / 2].decode(a, i % 2);
+      mma(c, a, b[i / 2][i % 2 * 2], b[i / 2][i % 2 * 2 + 1]);
+    }
+  }
+};
+
+// One tile's weights. With no steps, there is no such tile.
+struct Strip {
+  const u8* pieces;
+  const uint2* scales;
+  int tile, steps;
+};
+
+// `strip_at` gives the warp's n-th strip, for n below `strips`. A stage holds one step.
+template <int FORM, typename StripAt>
+struct Reader {
+  static constexpr int BYTES = STEP_BYTES<FORM>;
+  StripAt strip_at;
+  int strips;
+  u8* memory;
+  u64* arrived;
+  int stages;
+  int stage = 0, lap = 0;
+  const u8* wanted = nullptr;  // the next step to ask for, with `left` in its strip
+  int left = 0, next_strip = 0;
+
+  // Once the stage's last contents have gone into `result`.
+  DEVICE void ask(int stage, u32 result) {
+    while (!left && next_strip < strips) {
+      const Strip strip = strip_at(next_strip++);
+      wanted = strip.pieces, left = strip.steps;
+    }
+    u64* barrier = once_known(arrived + stage, result, stages >> 31);
+    if (!left) return;
+    if (elect_one()) {
+      barrier_expect(barrier, BYTES);
+      copy_bulk(memory + stage * BYTES, wanted, BYTES, barrier, streaming_policy());
+    }
+    wanted += BYTES, left--;
+  }
+
+  DEVICE void start() {
+#pragma unroll 1
+    for (int i = 0; i < stages; i++) ask(i, 0);
+  }
+
+  // In FP8, each lane gets those of one step.
+  static DEVICE uint2 load_scales(const Strip& strip) {
+    if (FORM == BF16 || !strip.steps) return {};
+    return load_fresh(strip.scales +
+                      (FORM == FP8 ? min((int)threadIdx.x % 32, strip.steps - 1) : 0));
+  }
+
+  // For each strip, in order.
+  DEVICE void multiply(float* c, const u32* x, uint2 scales, int steps) {
+    c[0] = c[1] = c[2] = c[3] = 0.f;
+#pragma unroll 1
+    for (int i = 0; i < steps; i++, x += STEP / 2) {
+      u32 blocks[2] = {};
+      if constexpr (FORM == FP8)
+        blocks[0] = __shfl_sync(ALL_LANES, scales.x, i),
+        blocks[1] = __shfl_sync(ALL_LANES, scales.y, i);
+      barrier_wait(arrived + stage, lap);
+      const Step<FORM> step(memory + stage * BYTES, x, blocks);
+      // Asking first also keeps the assembler from putting each load off until just before its use.
+      if (FORM != BF16) ask(stage, step.loaded);
+      step.add_to(c);
+      if (FORM == BF16) ask(stage, __float_as_uint(c[0]));
+      if (++stage == stages) stage = 0, lap ^= 1;
+    }
+    if constexpr (FORM >= NVFP4) {
+      const float top = __uint_as_float(scales.x), bottom = __uint_as_float(scales.y);
+      c[0] *= top, c[1] *= top, c[2] *= bottom, c[3] *= bottom;
+    }
+  }
+};

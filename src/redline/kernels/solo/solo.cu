@@ -1,0 +1,211 @@
+// A lone token's expert layer: router, routing, experts and shared expert, with the same bits as
+// matmul.cu and route.cu give it. As six launches, memory idles at every boundary between them.
+//
+// Each processor has one block, and all run at once; they exchange results by mail (mail.cuh).
+// In every block:
+//  - one warp computes a part of the logits, and chooses the experts once it has them all;
+//  - WARPS warps then have a tile each of one choice's two products, which a team of blocks shares;
+//  - one warp has tiles of the shared expert, whose weights arrive while the choice is being made.
+//
+//   BLOCKS, WARPS
+//   HIDDEN, EXPERTS, TOP_K
+//   SLICES                       of the router's sums
+//   WIDTH, FORMAT                of an expert
+//   SHARED_WIDTH, SHARED_FORMAT  a width of 0 means none; its gate's logit follows the experts'
+#define SCORING 0
+#define HASHED 0
+#include "ahead.cuh"
+#include "choose.cuh"
+#include "mail.cuh"
+#include "outputs.cuh"
+#include "reader.cuh"
+#include "ring.cuh"
+
+constexpr int THREADS = (WARPS + 2) * 32, TEAM = BLOCKS / TOP_K;
+constexpr int LOGITS = (EXPERTS + (SHARED_WIDTH > 0) + 31) / 32 * 32;
+// The mail holds the logits, the shared expert's inner values, and then each choice's.
+constexpr int SHARED_MAIL = SLICES * LOGITS, ROUTED_MAIL = SHARED_MAIL + SHARED_WIDTH / 2;
+
+struct __align__(16) Board {
+  u32 x[HIDDEN / 2], inner[WIDTH / 2], shared_inner[SHARED_WIDTH / 2 + 4];
+  float logits[SLICES][LOGITS];
+  u64 has_x, has_logits, has_inner;  // from all the WARPS
+  u64 has_router, has_expert;
+  int expert;
+  u32 launch;
+};
+
+struct Matrix {
+  const u8* pieces;
+  const uint2* scales;
+};
+
+// A gated first product, and a second.
+template <int FORM, int INNER>
+struct Experts {
+  Matrix up, down;
+
+  static DEVICE int tiles(bool second) { return second ? HIDDEN / 16 : INNER / 8; }
+
+  DEVICE Strip strip(bool second, int expert, int tile, bool wanted = true) const {
+    const Matrix matrix = second ? down : up;
+    const int steps = (second ? INNER : HIDDEN) / STEP;
+    const size_t before = expert * tiles(second) + tile;
+    return {matrix.pieces + before * steps * STEP_BYTES<FORM>,
+            matrix.scales + before * (FORM == FP8 ? steps : 1), tile,
+            wanted && tile < tiles(second) ? steps : 0};
+  }
+};
+
+// A first product's sums go to the mail, from word `inner` on, and a second's to `y`.
+DEVICE void finish(bool second, int tile, const float* c, const Mail& mail, int inner, u32* y) {
+  u32 out[WORDS_OF<PLAIN>];
+  if (second)
+    finish_outputs<PLAIN>(out, c);
+  else
+    finish_outputs<GATED>(out, c);
+  if (threadIdx.x % 32 >= 4) return;
+  if (second)
+    store_words<WORDS_OF<PLAIN>>(y + first_word<PLAIN>(tile), out);
+  else
+    mail.post<1>(inner + first_word<GATED>(tile), out);
+}
+
+// `memory` is that of the routed experts' stages. The work starts at the last block, since any
+// blocks that have no choice to compute are there.
+DEVICE void post_logits(Board& board, u8* memory, const u8* router, u64* box) {
+  constexpr int STEPS = HIDDEN / SLICES / STEP, BYTES = STEPS * STEP_BYTES<BF16>;
+#pragma unroll 1
+  for (int i = BLOCKS - 1 - blockIdx.x, lap = 0; i < LOGITS / 16 * SLICES; i += BLOCKS, lap ^= 1) {
+    if (fence_async(), elect_one()) {
+      barrier_expect(&board.has_router, BYTES);
+      copy_bulk(memory, router + (size_t)i * BYTES, BYTES, &board.has_router, streaming_policy());
+    }
+    barrier_wait(&board.has_router, lap), barrier_wait(&board.has_x, 0);
+    float c[4] = {};
+#pragma unroll 1
+    for (int step = 0; step < STEPS; step++)
+      Step<BF16>(memory + step * STEP_BYTES<BF16>,
+                 board.x + (i % SLICES * STEPS + step) * (STEP / 2), nullptr)
+          .add_to(c);
+    u32 out[WORDS_OF<FLOAT>];
+    finish_outputs<FLOAT>(out, c);
+    if (threadIdx.x % 32 < 4)
+      Mail{box, board.launch}.post<WORDS_OF<FLOAT>>(
+          i % SLICES * LOGITS + first_word<FLOAT>(i / SLICES), out);
+  }
+  fence_async();
+}
+
+DEVICE void pick(Board& board, int renormalize, float* weights, float* shared_logit) {
+  const int lane = threadIdx.x % 32;
+  auto logit = [&](int row) {
+    float sum = board.logits[0][row];
+#pragma unroll
+    for (int slice = 1; slice < SLICES; slice++) sum += board.logits[slice][row];
+    return sum;
+  };
+  int id = -1;
+  float weight;
+  barrier_wait(&board.has_logits, 0);
+  choose<TOP_K>(id, weight, logit, 0, Rule{nullptr, nullptr, nullptr, nullptr, renormalize});
+  if (lane == min((int)blockIdx.x / TEAM, TOP_K - 1)) board.expert = id;
+  warp_arrive(&board.has_expert);
+  if (blockIdx.x < BLOCKS - 1) return;
+  if (lane < TOP_K) weights[lane] = weight;
+  if (lane == 0 && SHARED_WIDTH) *shared_logit = logit(EXPERTS);
+}
+
+DEVICE void run_choice(Board& board, const Experts<FORMAT, WIDTH>& experts, u8* memory,
+                       u64* arrived, int stages, const Mail& mail, u32* values) {
+  const int warp = warp_index(), choice = blockIdx.x / TEAM, expert = board.expert;
+  auto strip_at = [=](int second) {
+    const int each = divide_up(experts.tiles(second), TEAM);
+    return experts.strip(second, expert, blockIdx.x % TEAM * each + warp, warp < each);
+  };
+  Reader<FORMAT, decltype(strip_at)> reader = {strip_at, 2, memory, arrived, stages};
+  const int inner = ROUTED_MAIL + choice * (WIDTH / 2);
+  reader.start();
+#pragma unroll 1
+  for (int second = 0; second < 2; second++) {
+    const Strip strip = strip_at(second);
+    const uint2 scales = reader.load_scales(strip);
+    if (second) {
+      mail.collect<WIDTH / 2, WARPS * 32>(board.inner, inner, threadIdx.x);
+      warp_arrive(&board.has_inner), barrier_wait(&board.has_inner, 0);
+    }
+    if (!strip.steps) continue;
+    float c[4];
+    reader.multiply(c, second ? board.inner : board.x, scales, strip.steps);
+    finish(second, strip.tile, c, mail, inner, values + choice * (HIDDEN / 2));
+  }
+}
+
+DEVICE void run_shared(Board& board, const Experts<SHARED_FORMAT, SHARED_WIDTH>& experts,
+                       u8* memory, u64* arrived, int stages, u64* box, u32* values) {
+  const int firsts = divide_up(experts.tiles(false), BLOCKS);
+  const int strips = firsts + divide_up(experts.tiles(true), BLOCKS);
+  auto strip_at = [=](int n) {
+    const bool second = n >= firsts;
+    return experts.strip(
+        second, 0, second ? (n - firsts + 1) * BLOCKS - 1 - blockIdx.x : n * BLOCKS + blockIdx.x);
+  };
+  Reader<SHARED_FORMAT, decltype(strip_at)> reader = {strip_at, strips, memory, arrived, stages};
+  reader.start();
+#pragma unroll 1
+  for (int n = 0; n < strips; n++) {
+    const Strip strip = strip_at(n);
+    const uint2 scales = reader.load_scales(strip);
+    barrier_wait(&board.has_x, 0);
+    const Mail mail = {box, board.launch};
+    if (n == firsts) {
+      mail.collect<SHARED_WIDTH / 2, 32>(board.shared_inner, SHARED_MAIL, threadIdx.x % 32);
+      __syncwarp();
+    }
+    if (!strip.steps) continue;
+    float c[4];
+    reader.multiply(c, n >= firsts ? board.shared_inner : board.x, scales, strip.steps);
+    finish(n >= firsts, strip.tile, c, mail, SHARED_MAIL, values);
+  }
+}
+
+KERNEL(THREADS, 1)
+solo(const uint4* x, const int* count, const u8* router, Experts<FORMAT, WIDTH> routed,
+     Experts<SHARED_FORMAT, SHARED_WIDTH> shared, u64* box, u32* launches, u32* values,
+     float* weights, u32* shared_values, float* shared_logit, int renormalize, int stages,
+     int shared_stages, int routed_bytes, Later later) {
+  DYNAMIC_SHARED(memory);
+  Board& board = *(Board*)(memory + routed_bytes + shared_stages * STEP_BYTES<SHARED_FORMAT>);
+  const int warp = warp_index(), tokens = load_fresh(count);
+  u64* arrived = (u64*)(&board + 1) + min(warp, WARPS) * stages;
+  if (elect_one()) {
+    if (warp <= WARPS)
+      for (int i = 0; i < (warp < WARPS ? stages : shared_stages); i++)
+        barrier_init(arrived + i, 1);
+    else
+      for (int i = 0; i < 5; i++) barrier_init(&board.has_x + i, i < 3 ? WARPS : 1);
+  }
+  fence_async(), __syncthreads();
+  if (!tokens) return pdl_wait();
+
+  if (warp < WARPS) {
+    pdl_wait(), pdl_release();
+    const u32 launch = threadIdx.x == 0 ? load_fresh(launches + blockIdx.x) + 1 : 0;
+    for (int i = threadIdx.x; i < HIDDEN / 8; i += WARPS * 32)
+      ((uint4*)board.x)[i] = load_fresh(x + i);
+    if (threadIdx.x == 0) board.launch = launch;
+    warp_arrive(&board.has_x), barrier_wait(&board.has_x, 0);
+    const Mail mail = {box, board.launch};
+    mail.collect<SLICES * LOGITS, WARPS * 32>((u32*)board.logits, 0, threadIdx.x);
+    warp_arrive(&board.has_logits), barrier_wait(&board.has_expert, 0);
+    u8* mine = memory + warp * stages * STEP_BYTES<FORMAT>;
+    if (blockIdx.x < TEAM * TOP_K) run_choice(board, routed, mine, arrived, stages, mail, values);
+    if (threadIdx.x == 0) launches[blockIdx.x] = launch;
+  } else if (warp > WARPS) {
+    post_logits(board, memory, router, box);
+    pick(board, renormalize, weights, shared_logit);
+    if (blockIdx.x < TEAM * TOP_K) barrier_wait(&board.has_inner, 0), later.send(0, TEAM * TOP_K);
+  } else if constexpr (SHARED_WIDTH > 0) {
+    run_shared(board, shared, memory + routed_bytes, arrived, shared_stages, box, shared_values);
+  }
+}

@@ -1,0 +1,60 @@
+"""A lone token's expert layer in one launch, against the separate kernels."""
+
+import pytest
+import torch
+
+from redline.kernels.batch import ExpertLayer, SharedExpert
+from redline.kernels.gpu import GpuKernels
+from redline.kernels.selftest.inputs import Inputs
+from redline.kernels.selftest.results import same_bits
+from tests.kernels.gpu_kernels import REAL, open_kernels
+
+EMULATED_PROCESSORS = 13  # two teams of six, and one block without a choice
+
+
+@pytest.fixture(scope="module", params=["emulated", *REAL])
+def gpu(request):
+    runtime = open_kernels(request.param, request.config).runtime
+    if runtime.device.type != "cuda":
+        runtime.card = runtime.card._replace(processors=EMULATED_PROCESSORS)
+    return GpuKernels(runtime)
+
+
+def random_layer(gpu, inputs, hidden, width, experts, k, form, shared_form, renormalize=True):
+    def pair(form, count):
+        up = gpu.pack([inputs.matrix(form, width, hidden, count) for _ in range(2)], gated=True)
+        return up, gpu.pack([inputs.matrix(form, hidden, width, count)])
+
+    router = gpu.pack([inputs.matrix("bf16", experts + bool(shared_form), hidden)])
+    shared = shared_form and pair(shared_form, 1)
+    return ExpertLayer(router, pair(form, experts), shared, k, renormalize)
+
+
+def apart(gpu, x, layer, count):
+    logits, experts = gpu.score(x, layer.router, count), layer.routed[0].experts
+    routing = gpu.route(logits[:, :experts], layer.k, layer.renormalize, count)
+    if layer.shared is None:
+        return gpu.experts(x, *layer.routed, routing)
+    shared = SharedExpert(*layer.shared, logits[:, experts:])
+    return gpu.shared_experts(x, *layer.routed, routing, shared, count)
+
+
+@pytest.mark.parametrize(
+    ("form", "shared_form", "renormalize"),
+    [
+        ("nvfp4", "bf16", True),
+        pytest.param("nvfp4", "fp8", True, marks=pytest.mark.slow),
+        ("fp8", None, False),
+        pytest.param("mxfp4", "nvfp4", False, marks=pytest.mark.slow),
+    ],
+)
+def test_one_launch_gives_the_bits_of_many(gpu, form, shared_form, renormalize):
+    real, inputs = gpu.device.type == "cuda", Inputs(gpu.device)
+    sizes = (3072, 1024, 64, 4) if real else (512, 256, 5, 2)
+    layer = random_layer(gpu, inputs, *sizes, form, shared_form, renormalize)
+    x = inputs.normal(40 if real else 2, sizes[0])
+    count, one = inputs.ints([len(x)]), inputs.ints([1])
+    expected = gpu.sum_branch(apart(gpu, x, layer, count), count)
+    actual = [gpu.sum_branch(gpu.expert_layer(row, layer, one), one) for row in x.split(1)]
+    assert expected.float().abs().mean() > 0
+    assert same_bits(torch.cat(actual), expected)
