@@ -192,6 +192,8 @@ def assert_sound(card, kernels, launched=None):
 @each_card
 def test_serving_launches_every_source(card):
     sources = {str(path.relative_to(SOURCES)) for path in SOURCES.rglob("*.cu")}
+    if card.capability == (12, 1):  # too few processors for a warp to have only one tile
+        sources.remove("solo/solo.cu")
     assert {kernel.source for kernel in launches(card)} == sources
 
 
