@@ -17,13 +17,12 @@ _MAX_STEPS = 32  # a lane holds each one's FP8 scales
 _MAX_WARPS, _MAX_EXPERTS = 20, 512
 _BARRIER_BYTES, _BOARD_BYTES = 8, 64  # the latter beyond the board's arrays
 _MAIL_WORDS = 2**15
-_FEWEST_STAGES, _STAGES, _SHARED_STAGES = 3, 4, 4
+_STAGES, _SHARED_STAGES = 3, 4  # more are slower
 _SEND_MIB = 16
 
 
 class _Fit(NamedTuple):
     warps: int
-    stages: int
     shared_stages: int
     routed_bytes: int
     shared_bytes: int
@@ -70,7 +69,7 @@ class Solo:
             card.processors,
             *(x, count, layer.router.pieces, _pair(up, down), _pair(shared_up, shared_down)),
             *(self._box, self._launches, *branch[:4], layer.renormalize),
-            *(fit.stages, fit.shared_stages, fit.routed_bytes),
+            *(_STAGES, fit.shared_stages, fit.routed_bytes),
             later.some(_SEND_MIB, Part.ENDS),
             shared=fit.shared_bytes,
         )
@@ -100,11 +99,9 @@ def _fit(layer: ExpertLayer, slices: int, card: Card) -> _Fit | None:
     strip = lengths[0] // 32 * PIECE_BYTES["bf16"]
     shared_stage = _STEP // 32 * PIECE_BYTES[pairs[-1][0].format] + _BARRIER_BYTES
     board = 2 * (router.k + inner) + 4 * logits + _BOARD_BYTES
+    routed = max(_STAGES * stage, strip)
     for shared_stages in (_SHARED_STAGES, 2) if layer.shared else (0,):
-        fixed = board + shared_stages * shared_stage
-        stages = min(_STAGES, (card.shared_bytes - fixed) // (stage + warps * _BARRIER_BYTES))
-        routed = max(stages * stage, strip)
-        total = fixed + routed + stages * warps * _BARRIER_BYTES
-        if stages >= _FEWEST_STAGES and warps <= _MAX_WARPS and total <= card.shared_bytes:
-            return _Fit(warps, stages, shared_stages, routed, total)
+        total = board + shared_stages * shared_stage + routed + _STAGES * warps * _BARRIER_BYTES
+        if warps <= _MAX_WARPS and total <= card.shared_bytes:
+            return _Fit(warps, shared_stages, routed, total)
     return None
