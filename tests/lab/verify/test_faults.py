@@ -101,8 +101,8 @@ def test_a_fault_late_in_the_first_long_filler_is_found_by_a_later_one(verify):
     hit = []
 
     def token(engine, row, word):
-        late = row.said == 40 and engine.batch > 1 and row is engine.rows[0]
-        if late and len(hit) < 2:
+        late = row.said == 40 and engine.batch > 1 and row.endless
+        if late and len(hit) < 12:  # a filler may be stopped before its fault is read
             hit.append(row)
             return f" zz{len(hit)}"
         return word
