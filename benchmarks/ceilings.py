@@ -1,11 +1,16 @@
 """What this card can read and multiply, measured now."""
 
+import time
+
 import torch
 import triton
 import triton.language as tl
 
 from redline.kernels.cuda.timing import Stopwatch
 from redline.spec.floor import Ceilings
+
+# Just after much memory was freed, an H200 reads an eighth slower.
+_READ_TRIES, _PAUSE_SECONDS = 6, 0.2
 
 
 @triton.jit
@@ -24,11 +29,14 @@ def measure_ceilings() -> Ceilings:
 
     data = torch.randint(1 << 20, (1 << 30,), dtype=torch.int32, device="cuda")
     sums = data.new_empty(len(data) // 8192)
-    read = best_seconds(lambda: _read[(len(sums),)](data, sums, 8192, num_warps=8))
+    reads = []
+    for _ in range(_READ_TRIES):
+        time.sleep(_PAUSE_SECONDS)
+        reads.append(best_seconds(lambda: _read[(len(sums),)](data, sums, 8192, num_warps=8)))
 
     size, one = 8192, torch.ones((), device="cuda")
     a, b = torch.randn(2, size, size, dtype=torch.bfloat16, device="cuda")
     a8, b8 = a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn)
     bf16 = best_seconds(lambda: a @ b.T)
     fp8 = best_seconds(lambda: torch._scaled_mm(a8, b8.T, one, one, out_dtype=a.dtype))
-    return Ceilings(data.nbytes / read, 2 * size**3 / bf16, 2 * size**3 / fp8)
+    return Ceilings(data.nbytes / min(reads), 2 * size**3 / bf16, 2 * size**3 / fp8)

@@ -121,7 +121,7 @@ def add_options(arguments: argparse.ArgumentParser) -> None:
         "--sglang-experts",
         nargs="+",
         choices=sglang_setup.EXPERTS,
-        help="run SGLang with each of these kernels for NVFP4 (default: the first that starts)",
+        help="run SGLang with each of these kernels for NVFP4 (default: all that are installed)",
     )
 
 
@@ -138,10 +138,7 @@ def sglang_servers(options: argparse.Namespace) -> list[Server]:
     limits = f"{_LIMITS} --mem-fraction-static 0.97 --max-total-tokens {_TOKENS}"
     limits += f" {_SGLANG_POOLS.get(options.model, '')}"
     graphs = buckets(max(BATCHES)), buckets(PREFILL, _FEWEST_PROMPT_TOKENS)
-    chosen = options.sglang_experts if options.weights == "nvfp4" else None
-    kernels = chosen or sglang_setup.expert_kernels(options.model, options.weights)
-    servers = [sglang_setup.best_server(options, limits, *graphs, each) for each in kernels]
-    return servers[:1] + [each._replace(fallback=not chosen) for each in servers[1:]]
+    return sglang_setup.contenders(options, limits, *graphs)
 
 
 def best_peer(runs: Runs) -> dict[str, dict]:
@@ -156,7 +153,9 @@ def best_peer(runs: Runs) -> dict[str, dict]:
 def report(runs: Runs, stored: Floors, rounded: Floors) -> list[str]:
     measured = {name: run["cases"] for name, run in runs.items() if "cases" in run}
     rates = {name: [cases[c]["tokens_per_s"] for c in stored] for name, cases in measured.items()}
-    peers = [name for name in rates if runs[name]["peer"]]
+    peers = {name: own for name, own in rates.items() if runs[name]["peer"]}
+    if len(peers) > 1:
+        peers = {"SGLang's best": [best_peer(runs)[c]["tokens_per_s"] for c in stored]} | peers
     rows = [("tokens a second", list(stored))]
     for name, own in rates.items():
         rows.append((name, [f"{rate:,.0f}" for rate in own]))
@@ -164,13 +163,13 @@ def report(runs: Runs, stored: Floors, rounded: Floors) -> list[str]:
             floor = (rounded if name == _DENSE_FP8 else stored).values()
             shares = [f"{rate / most:.1%}" for rate, most in zip(own, floor, strict=True)]
             rows.append(("  share of its floor", shares))
-            for peer in peers:
-                ratios = [f"{a / b:.3f}" for a, b in zip(own, rates[peer], strict=True)]
+            for peer, theirs in peers.items():
+                ratios = [f"{a / b:.3f}" for a, b in zip(own, theirs, strict=True)]
                 rows.append((f"  times {peer}", ratios))
         cases = [measured[name][case] for case in stored]
         rows.append(("  spread of repeats", [_spread(case["samples"]) for case in cases]))
         rows.append(("  distinct last tokens", [c.get("distinct_last_tokens", "") for c in cases]))
-    return [f"{label:26}{''.join(f'{cell:>10}' for cell in row)}".rstrip() for label, row in rows]
+    return [f"{label:32}{''.join(f'{cell:>10}' for cell in row)}".rstrip() for label, row in rows]
 
 
 def _spread(samples: list[float]) -> str:

@@ -29,7 +29,7 @@ def report(runs: Runs) -> list[str]:
     for name, seconds in warm.items():
         first, *_, last = runs[name]["starts"]
         others = f"first {first['seconds']:.1f} s, last {describe_start(last)}"
-        lines.append(f"{name:16}{seconds:6.1f} s; {others}")
+        lines.append(f"{name:24}{seconds:6.1f} s; {others}")
         if runs[name]["peer"] and "Redline" in warm:
             lines.append(f"Redline takes {warm['Redline'] / seconds:.2f} of that time")
     return lines

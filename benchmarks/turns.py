@@ -33,7 +33,6 @@ class Server(NamedTuple):
     flags: list[str]
     lacks: Sequence[str] = ()
     peer: bool = False
-    fallback: bool = False  # runs only if the one before it failed
 
 
 class Folders(NamedTuple):
@@ -51,7 +50,7 @@ def add_server_options(arguments: argparse.ArgumentParser) -> None:
     arguments.add_argument("--flags", default="", help="more flags for Redline")
     arguments.add_argument("--sglang-flags", default="", help="more flags for SGLang")
     arguments.add_argument(
-        "--sglang-plain", action="store_true", help="leave SGLang's opt-in kernels off"
+        "--sglang-plain", action="store_true", help="never turn on SGLang's opt-in kernel"
     )
 
 
@@ -84,8 +83,6 @@ def take_turns(servers: Sequence[Server], run: Callable[[Server, dict[str, Any]]
     usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         for server in servers:
-            if server.fallback and "error" not in results:
-                continue
             results = {"peer": server.peer, "flags": server.flags, "lacks": server.lacks}
             runs[server.name] = results
             try:

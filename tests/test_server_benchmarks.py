@@ -10,7 +10,6 @@ import pytest
 
 from benchmarks import server, sweep
 from benchmarks.model import GLM, HYBRID
-from benchmarks.peers import sglang_setup
 from benchmarks.turns import Server, finish, take_turns
 
 ROOT = Path(__file__).parents[1]
@@ -59,14 +58,12 @@ def test_figures_outlive_a_later_failure_or_interruption(ending, capsys):
     assert "the table" in printed.err
 
 
-@pytest.mark.parametrize("failing", ["", "SGLang"])
-def test_a_fallback_runs_only_after_a_failure(failing):
+def test_the_next_server_runs_after_a_failure():
     def run(each, results):
-        if each.name == failing:
-            raise RuntimeError
+        results["figure"] = {"other": 1}[each.name]
 
-    runs = take_turns([PEER, PEER._replace(name="spare", fallback=True)], run)
-    assert ("spare" in runs) == bool(failing)
+    runs = take_turns([PEER, PEER._replace(name="other")], run)
+    assert ("error" in runs["SGLang"], runs["other"]["figure"]) == (True, 1)
 
 
 def test_sglang_gets_its_best_installed_settings_and_says_what_it_lacks(monkeypatch, tmp_path):
@@ -76,15 +73,25 @@ def test_sglang_gets_its_best_installed_settings_and_says_what_it_lacks(monkeypa
     monkeypatch.syspath_prepend(tmp_path)
     words = "--weights", "nvfp4", "--model"
 
-    humming, marlin = server.sglang_servers(parse(*words, HYBRID))
-    assert "humming" in humming.flags
-    assert (humming.fallback, marlin.fallback) == (False, True)
+    servers = server.sglang_servers(parse(*words, HYBRID))
+    assert {
+        each.name: ("humming" in each.flags, "--enable-linear-replayssm" in each.flags)
+        for each in servers
+    } == {
+        "SGLang, Humming": (True, True),
+        "SGLang, Humming, plain": (True, False),
+        "SGLang, Marlin": (False, True),
+        "SGLang, Marlin, plain": (False, False),
+    }
+    humming = servers[0]
     assert "flashinfer" in humming.flags
     assert any("FlashAttention-3" in each for each in humming.lacks)
 
     (tmp_path / "sgl_kernel" / "flash_ops.abi3.so").touch()
-    both = server.sglang_servers(parse(*words, HYBRID, "--sglang-experts", *sglang_setup.EXPERTS))
-    assert all("fa3" in each.flags and not each.fallback for each in both)
+    [one] = server.sglang_servers(
+        parse(*words, HYBRID, "--sglang-experts=marlin", "--sglang-plain")
+    )
+    assert "fa3" in one.flags and "--enable-linear-replayssm" in one.lacks
     [sparse] = server.sglang_servers(parse(*words, GLM))
     assert "prefill graphs" in sparse.lacks
 
@@ -99,6 +106,8 @@ def test_each_row_has_its_own_floor_and_the_peer_its_best_run():
     }
     lines = server.report(runs, {"batch 1": 400, "prefill": 60}, {"batch 1": 500, "prefill": 60})
     assert [line.split()[-2] for line in lines if "floor" in line] == ["50.0%", "60.0%"]
+    best = [line.split()[-2:] for line in lines if "best" in line]
+    assert best == [["1.333", "1.500"], ["2.000", "1.500"]]
     assert [case["tokens_per_s"] for case in server.best_peer(runs).values()] == [150, 20]
 
 

@@ -11,7 +11,7 @@ from benchmarks.model import HYBRID, SMALL
 from benchmarks.turns import Server
 
 MODULE = "benchmarks.peers.sglang_server"
-EXPERTS = "humming", "marlin"  # the kernels for NVFP4, the faster first
+EXPERTS = "humming", "marlin"  # the kernels for NVFP4
 _ALWAYS = """--grammar-backend none --sampling-backend pytorch --skip-server-warmup
     --mm-feature-transport cpu"""  # greedy requests use neither back end
 _OPT_IN = {SMALL: "--enable-fused-qk-norm-rope", HYBRID: "--enable-linear-replayssm"}
@@ -31,11 +31,25 @@ def wanted(options: argparse.Namespace) -> bool:
     return not options.no_peers and importlib.util.find_spec("sglang") is not None
 
 
-def expert_kernels(model: str, weights: str) -> list[str | None]:
-    """Those worth trying, the best first. None leaves the choice to SGLang."""
+def _expert_kernels(model: str, weights: str) -> list[str | None]:
+    """Those worth trying. None leaves the choice to SGLang."""
     if weights != "nvfp4":
         return [None]
     return [*EXPERTS] if model in _OPT_IN and importlib.util.find_spec("humming") else ["marlin"]
+
+
+def contenders(
+    options: argparse.Namespace, limits: str, decode: Sequence[int], prefill: Sequence[int]
+) -> list[Server]:
+    """Each is the best at something: an opt-in kernel may win at batch 64 and lose at 1 and 8."""
+    chosen = options.sglang_experts if options.weights == "nvfp4" else None
+    servers = []
+    for experts in chosen or _expert_kernels(options.model, options.weights):
+        servers.append(best_server(options, limits, decode, prefill, experts))
+        if options.model in _OPT_IN and not options.sglang_plain:
+            plain = best_server(options, limits, decode, prefill, experts, plain=True)
+            servers.append(plain._replace(name=f"{plain.name}, plain"))
+    return servers
 
 
 def best_server(
@@ -44,13 +58,15 @@ def best_server(
     decode: Sequence[int],
     prefill: Sequence[int],
     experts: str | None = None,
+    *,
+    plain: bool = False,
 ) -> Server:
     """With graphs for `decode` requests and `prefill` tokens. The user's flags come last."""
     flags = [*f"{_ALWAYS} {limits}".split(), "--cuda-graph-bs-decode", *map(str, decode)]
     lacks = ["--enable-torch-compile, which takes minutes"]
     if opt_in := _OPT_IN.get(options.model):
         flags += ["--cuda-graph-bs-prefill", *map(str, prefill)]
-        flags += [] if options.sglang_plain else [opt_in]
+        flags += [] if plain or options.sglang_plain else [opt_in]
         flags += ["--attention-backend", "fa3" if _has_flash_attention() else "flashinfer"]
     else:  # the sparse models choose their own attention
         flags.append("--disable-prefill-cuda-graph")
