@@ -49,7 +49,8 @@ def test_granite_is_clean_as_an_agent_and_another_cache_format_only_rounds(
 
 
 def test_transformers_serve_raises_no_alarm_in_three_runs(verify, smollm, capsys):
-    flags = "--max-concurrency", 8, "--duration", 360
+    # It reports no limit, and stops for good on a prompt that is longer than its cache.
+    flags = "--max-concurrency", 8, "--duration", 360, "--long-context", 1000
     with transformers_serving("bfloat16") as url:  # its rounding varies with the batch
         results = [verify(url, *flags, "--seed", seed, base=[]) for seed in range(3)]
     with capsys.disabled():
