@@ -22,6 +22,7 @@ from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.formats import Matrix
 from redline.kernels.gpu_sparse import GpuSparseKernels
 from redline.kernels.matmul.packing import PIECE_BYTES, Tiled
+from redline.kernels.matmul.tiles import Output, Product, Tile
 from redline.models.load import _FAMILIES, Model
 from redline.parallel.ranks import first_alone
 from redline.spec.capacity import state_pages
@@ -31,7 +32,7 @@ from redline.worker.config import WorkerConfig
 from redline.worker.gpu_steps import GpuSteps
 from redline.worker.state import DeviceState
 from redline.worker.trial import some_layers
-from tests.kernels.cards import ARCHITECTURES
+from tests.kernels.cards import ARCHITECTURES, H100
 
 META, ONE = torch.device("meta"), Layout()
 REGISTERS = 65536  # of one processor, on every card here
@@ -204,6 +205,13 @@ def test_a_sample_of_the_variants_compiles_and_fits_the_card(card):
     if card.capability != (12, 0):
         kernels = list({kernel.source: kernel for kernel in reversed(kernels)}.values())
     assert_sound(card, kernels)
+
+
+@pytest.mark.parametrize("weight_format", ["bf16", "fp8", "nvfp4"])
+def test_the_widest_tiles_spill_no_register(weight_format):
+    product = Product(weight_format, Output.GATED, 2048, 3072, 8192, 256, 8, 128)
+    kernel = Tile(True, 8, 2, 128, 128, 2, 1, 1).build(product)
+    assert re.findall(r"(\d+) bytes spill stores", report(kernel, H100.capability)) == ["0"]
 
 
 @pytest.mark.slow

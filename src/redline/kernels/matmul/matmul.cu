@@ -34,7 +34,8 @@ constexpr int W_BYTES = BLOCK_TILES * TILE_BYTES + (SCALE_WORDS + 3) / 4 * 16;
 // Three warp groups get 168 registers each, unless the loading one gives up its share.
 constexpr bool SHIFT_REGISTERS = WGMMA && THREADS == 384;
 
-// The ring's first filling, which overlaps the kernels before, goes at `pace` unless that is 0.
+// The ring's first filling, which overlaps the kernels before, goes at `pace` unless that is 0
+// or the warp has given up its registers.
 DEVICE void load_weights(const Problem& p, Queue& queue, Ring ring, u8* stages, int pace,
                          int count) {
   const int lane = threadIdx.x % 32, scale_blocks = divide_up(p.k * p.cuts, 128);
@@ -46,12 +47,17 @@ DEVICE void load_weights(const Problem& p, Queue& queue, Ring ring, u8* stages, 
     const int tiles = min(BLOCK_TILES, p.tiles - item.tile);
     const size_t first = (size_t)item.expert * p.tiles + item.tile;
     const u8* from = p.weights + (first * p.cuts + item.cut) * (p.k / 32 * PIECE_BYTES);
+    if constexpr (SHIFT_REGISTERS) from += (size_t)lane * pitch;
     const u32* scales = p.scales + first * scale_blocks;
     for (int column = 0; column < p.k; column += BLOCK_K, from += TILE_BYTES, ring.advance()) {
       u8* to = stages + ring.stage * W_BYTES;
       if (column == max(0, p.k - 2 * BLOCK_K)) nearly_done();
       ring.wait_empty();
-      if (elect_one()) {
+      if constexpr (SHIFT_REGISTERS) {  // a lane for each tile: one for all would spill
+        if (lane == 0) barrier_expect(ring.full(), tiles * TILE_BYTES);
+        __syncwarp();
+        if (lane < tiles) copy_bulk(to + lane * TILE_BYTES, from, TILE_BYTES, ring.full(), policy);
+      } else if (elect_one()) {
         auto copy = [&](int tile) {
           copy_bulk(to + tile * TILE_BYTES, from + tile * pitch, TILE_BYTES, ring.full(), policy);
         };
