@@ -89,6 +89,19 @@ def test_requests_get_their_answers_with_or_without_overlap(start, overlap):
     assert front.worker.closed
 
 
+def test_requests_that_arrive_during_the_first_step_all_join_the_second(start):
+    class Joined(FakeWorker):
+        def collect(self):
+            if len(self.queue) == len(self.steps):  # none has been collected yet
+                front.send(*(submit(i, [i, 2], max_new_tokens=3) for i in (1, 2, 3)))
+            return super().collect()
+
+    front = start(Joined)
+    front.send(submit(0, [0, 2], max_new_tokens=3))
+    front.finish(4)
+    assert [len(step.admissions) for step in front.worker.steps[:3]] == [1, 3, 0]
+
+
 def test_an_abort_returns_the_load_to_idle_and_then_the_core_is_silent(start):
     front = start(max_total_tokens=2**20)
     front.send(submit(0, [1, 2], max_new_tokens=10**6), Flush())

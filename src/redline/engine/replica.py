@@ -30,7 +30,8 @@ class Replica:
             # In a pipeline, a row's step is planned only once its last one has been committed.
             earlier = len(self._in_flight) > 1 and not self._pipelined
             return self._commit() if earlier else self._mask()
-        if len(self._in_flight) < self._depth:
+        gathering = not self._pipelined and all(lane.scheduler.is_gathering for lane in self.lanes)
+        if len(self._in_flight) < self._depth and not gathering:
             plans = [lane.scheduler.plan() for lane in self.lanes]
             if any(plans):
                 self._submit(plans)

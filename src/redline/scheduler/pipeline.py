@@ -31,8 +31,7 @@ class Pipeline:
             return decoding[:0]
         last_steps = self._rows.last_step
         back = decoding[last_steps[decoding] < in_flight[0].number] if in_flight else decoding
-        oldest_first = back[np.argsort(last_steps[back], kind="stable")]
-        return np.sort(oldest_first[: -(-len(decoding) // self._stages)])
+        return self._rows.longest_waiting(back, -(-len(decoding) // self._stages))
 
     def drafted(self, rows: Indices) -> Ints:
         return np.count_nonzero(self._drafts[rows] != UNDRAFTED, axis=1).astype(np.int32)

@@ -75,6 +75,10 @@ class Rows:
         self.page_count[rows] = indices + 1
         return np.stack([rows, indices, pages], axis=1, dtype=np.int32)
 
+    def longest_waiting(self, rows: Indices, count: int) -> Indices:
+        """Those whose last steps are the oldest, in rising order."""
+        return np.sort(rows[np.argsort(self.last_step[rows], kind="stable")[:count]])
+
     def pages_wanted(self, lookahead: int) -> int:
         """The new pages needed if every request generates up to `lookahead` more tokens."""
         reach = np.minimum(np.maximum(self.planned, self.known) + lookahead, self.limit)

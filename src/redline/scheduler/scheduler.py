@@ -35,6 +35,10 @@ from redline.spec.step import (
 # doubles when the cache fills all the same, and falls by one with each step.
 _LEAST_LOOKAHEAD = PAGE_TOKENS
 _MOST_LOOKAHEAD = 4096
+# A burst begins when a full step leaves so many requests waiting, and lasts while one leaves any.
+# Meanwhile the decoding rows take turns, so many at a time: thousands of them would delay the last
+# first tokens by an eighth.
+_BURST_REQUESTS, _BURST_ROWS = 64, 128
 _NOT_FINITE_MESSAGE = "the model's logits held NaN or infinity"
 
 
@@ -81,6 +85,7 @@ class Scheduler:
         self._queue: OrderedDict[int, Request] = OrderedDict()
         self._queued_tokens = 0
         self._filling: Request | None = None  # holds a row, with known tokens still to plan
+        self._in_burst = False
         self._in_flight: deque[Plan] = deque()
         self._planned_steps = 0
         self._lookahead = _LEAST_LOOKAHEAD
@@ -110,6 +115,16 @@ class Scheduler:
         request = self._filling
         unplanned = len(request.tokens) - int(self._rows.planned[request.row]) if request else 0
         return self._queued_tokens + unplanned
+
+    @property
+    def is_gathering(self) -> bool:
+        """Whether requests may be arriving together, so that the next step is better planned late.
+
+        Planned at once, it would read all the weights for the few that have come so far.
+        """
+        if not self._in_flight or self.pending_tokens >= self._config.chunk_tokens:
+            return False
+        return len(self._in_flight[-1].admissions) > len(self._in_flight[-1].decoded)
 
     def load(self) -> Load:
         return Load(
@@ -193,7 +208,8 @@ class Scheduler:
             plan.new_pages.append(rows.append_pages(growing, self._pool.take(len(growing))))
         rows.planned[decoded] += lengths
         rows.last_step[decoded] = plan.number
-        self._plan_fills(plan)
+        full = self._plan_fills(plan) < PAGE_TOKENS
+        self._in_burst = full and len(self._queue) >= (1 if self._in_burst else _BURST_REQUESTS)
         if not len(decoded) and not plan.fills:
             return None
         plan.seal(rows.epoch)
@@ -237,6 +253,8 @@ class Scheduler:
         if pipeline:
             decoded = pipeline.next_batch(decoded, self._in_flight)
         drafting &= 0 < len(decoded) <= MAX_DRAFTING_ROWS
+        if self._in_burst:
+            decoded = rows.longest_waiting(decoded, _BURST_ROWS)
         drafts = self._depth.choose(len(decoded)) if drafting and self._depth else 0
         planned = rows.planned[decoded]
         limits = rows.limit[decoded]
@@ -271,10 +289,10 @@ class Scheduler:
             self._rows.pages_wanted(self._lookahead) / possible,
         )
 
-    def _plan_fills(self, plan: Plan) -> None:
-        """Spends the step's budget. It ends at the first request that does not fit whole."""
+    def _plan_fills(self, plan: Plan) -> int:
+        """Spends the budget up to the first request that does not fit whole; returns the rest."""
         if not self._filling and (not self._queue or self._rows.full):
-            return
+            return self._config.chunk_tokens
         budget, reserved = self._config.chunk_tokens, self._rows.pages_wanted(self._lookahead)
         if self._filling:
             budget -= self._fill(plan, self._filling, budget, reserved)
@@ -287,7 +305,7 @@ class Scheduler:
                 cached, restored = self._snapshots.deepest(request.keys, matched)
                 del hit[cached // PAGE_TOKENS :]
                 if any(np.isin(each.pages, restored).any() for each in plan.snapshots):
-                    return  # this step writes it, so the next can restore it
+                    break  # this step writes it, so the next can restore it
                 # Where it leaves a cached prefix, and the last place at which another could.
                 grid = self._config.page_group * PAGE_TOKENS
                 due = {tokens // grid * grid for tokens in (matched, request.prompt_length - 1)}
@@ -295,10 +313,11 @@ class Scheduler:
             reach = pages_for(min(len(request.tokens) + self._lookahead, request.limit))
             needed = reach - len(hit) + self._pool.count_idle(hit) + self._snapshots.size
             if reserved + needed > self._pool.available or _cut(request, cached, budget) == cached:
-                return
+                break
             reserved += reach - pages_for(len(request.tokens))
             self._admit(plan, request, hit, np.array(restored, np.int32))
             budget -= self._fill(plan, request, budget, reserved)
+        return budget
 
     def _admit(self, plan: Plan, request: Request, hit: list[int], restored: Ints) -> None:
         """Takes the pages of every known token now, so that only decoding can run short."""
