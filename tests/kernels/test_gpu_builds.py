@@ -8,12 +8,14 @@ import itertools
 import math
 import os
 import re
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import msgspec
 import pytest
 import torch
+import triton
 
 from benchmarks.model import DEEPSEEK, GLM, random_shape
 from redline.checkpoint.wanted import MatrixSpec
@@ -212,6 +214,17 @@ def test_the_widest_tiles_spill_no_register(weight_format):
     product = Product(weight_format, Output.GATED, 2048, 3072, 8192, 256, 8, 128)
     kernel = Tile(True, 8, 2, 128, 128, 2, 1, 1).build(product)
     assert re.findall(r"(\d+) bytes spill stores", report(kernel, H100.capability)) == ["0"]
+
+
+@pytest.mark.parametrize("tokens", [4, 8, 16])
+def test_no_branch_comes_between_the_copies_of_a_stages_tokens(tokens, tmp_path):
+    product = Product("nvfp4", Output.GATED, 512, 6144, 256, 256, 8, tokens)
+    cubin = tmp_path / "matmul.cubin"
+    kernel = Tile(False, 4, 1, tokens, 512, 6, 1).build(product)
+    cubin.write_bytes(compile_kernel(kernel, H100.capability)[0])
+    code = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, cubin], text=True)
+    order = re.findall(r"\b(LDGSTS|BRA)\b", code)
+    assert "LDGSTS" * 2 * tokens in "".join(order)
 
 
 @pytest.mark.slow

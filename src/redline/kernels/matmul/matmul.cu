@@ -114,22 +114,28 @@ DEVICE void load_tokens(const Problem& p, Queue& queue, Ring ring, u8* stages, i
     pdl_release();
     for (int column = 0; column < p.k; column += BLOCK_K, ring.advance()) {
       u8* to = stages + ring.stage * X_BYTES;
+      auto each_chunk = [&](int pass, bool wanted, auto write) {
+        const int place = swizzled<TOKENS>(first_token + later(pass % 2), lane % LANES);
+#pragma unroll
+        for (int chunk = 0; chunk < BLOCK_K / 8; chunk += LANES)
+          if (wanted && chunk + lane % LANES < BLOCK_K / 8)
+            write(to + place + (later(pass / 2 * 2) + chunk / 8 * TOKENS) * 128, chunk);
+      };
       ring.wait_empty();
+      // Apart from the copies: as their `else`, each would branch, and take ten times as long.
+      if (CLEARS && column < ring.stages * BLOCK_K) {
+#pragma unroll
+        for (int pass = 0; pass < PASSES; pass++)
+          each_chunk(pass, later(pass) >= tokens_left,
+                     [](u8* at, int) { *(uint4*)at = make_uint4(0, 0, 0, 0); });
+      }
 #pragma unroll
       for (int pass = 0; pass < PASSES; pass++) {
-        const int place = swizzled<TOKENS>(first_token + later(pass % 2), lane % LANES);
         pin(rows[pass]);  // or the compiler keeps a whole pointer for each
         const uint4* from = (const uint4*)p.x + rows[pass];
         rows[pass] += BLOCK_K / 8;
-#pragma unroll
-        for (int chunk = 0; chunk < BLOCK_K / 8; chunk += LANES) {
-          u8* at = to + place + (later(pass / 2 * 2) + chunk / 8 * TOKENS) * 128;
-          if (chunk + lane % LANES >= BLOCK_K / 8) continue;
-          if (later(pass) < tokens_left)
-            copy_async_16(at, from + chunk);
-          else if (CLEARS && column < ring.stages * BLOCK_K)
-            *(uint4*)at = make_uint4(0, 0, 0, 0);
-        }
+        each_chunk(pass, later(pass) < tokens_left,
+                   [&](u8* at, int chunk) { copy_async_16(at, from + chunk); });
       }
       barrier_arrive_after_copies(ring.full());
     }
