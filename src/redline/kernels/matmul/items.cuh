@@ -29,9 +29,11 @@ struct Problem {
   // before it, and waits for them only at its end. They must not be using y's memory.
   int aside;
 
+  DEVICE bool routed() const { return groups || ids; }
+  DEVICE u32 row_blocks() const { return divide_up(tiles, BLOCK_TILES) * slices; }
   // The experts' first product reads x by token and writes rows sorted by group. Their second
   // reads those, and writes y by slot.
-  DEVICE bool gathers() const { return OUTPUT == GATED && (groups || ids); }
+  DEVICE bool gathers() const { return OUTPUT == GATED && routed(); }
   DEVICE bool scatters() const { return OUTPUT != GATED && groups; }
 };
 
@@ -39,6 +41,47 @@ struct Problem {
 struct __align__(16) Item {
   int expert, first_slot, tokens, first_row, tile, cut;
 };
+
+// What a warp has to read for an item. It is one load, in which four lanes get the group and the
+// others the count: a load that is the same for all lanes would be awaited where it stands.
+struct Lookup {
+  u32 group, block, word;
+  const u32* address;
+
+  DEVICE void aim(const Problem& p, u32 item) {
+    const int lane = threadIdx.x % 32;
+    group = p.routed() ? item / p.row_blocks() : 0, block = item - group * p.row_blocks();
+    const u32* entry = p.groups ? (const u32*)(p.groups + group) + lane : (const u32*)p.ids + group;
+    address = p.routed() && lane < 4 ? entry : (const u32*)p.count;
+  }
+
+  DEVICE void fetch() { word = load_fresh(address); }
+  DEVICE int field(int lane) const { return __shfl_sync(ALL_LANES, word, lane); }
+
+  DEVICE Item of_expert(const Problem& p) const {
+    const int tile = block * BLOCK_TILES;
+    if (p.groups) return {field(0), field(1), field(2), field(3), tile};
+    return {field(0), (int)group, 1, (int)group, tile};
+  }
+};
+
+// A block's first weights wait for this, so a small step divides nothing that it need not.
+DEVICE Item dense_item(const Problem& p, u32 block, int count) {
+  u32 first = 0, slice = 0, matrix = 0;
+  if (count > TOKENS) {
+    // In bands of 16 groups, so that the blocks running together share both operands in L2.
+    const u32 band = block / (16 * p.row_blocks()) * 16, within = block - band * p.row_blocks();
+    const u32 height = min(16, divide_up(count, TOKENS) - (int)band);
+    first = (band + within % height) * TOKENS, block = within / height;
+  }
+  if (p.slices > 1) slice = block % p.slices, block /= p.slices, matrix = slice / p.cuts;
+  return {(int)matrix,
+          0,
+          min(TOKENS, count - (int)first),
+          (int)(first * p.slices + slice),
+          (int)block * BLOCK_TILES,
+          (int)(slice - matrix * p.cuts)};
+}
 
 // From the warp that takes items to the rest of its block.
 constexpr int QUEUED = 4;
@@ -57,36 +100,17 @@ struct Queue {
     }
   }
 
-  // `run` gets an item and a function to call shortly before it wants the next.
+  // `next` has been fetched for the block's own item. `run` gets an item and a function to call
+  // shortly before it wants the next.
   template <typename Run>
-  DEVICE void lead(const Problem& p, int count, Run run) {
-    const int row_blocks = divide_up(p.tiles, BLOCK_TILES) * p.slices, lane = threadIdx.x % 32;
-    auto look_up = [&](int group) {
-      if (p.groups) return load_fresh(p.groups + group);
-      return make_uint4(p.ids ? load_fresh(p.ids + group) : 0, group, 1, group);
-    };
-    int i = blockIdx.x;
-    uint4 listed = look_up(i / row_blocks);
+  DEVICE void lead(const Problem& p, Lookup next, Run run) {
+    const int lane = threadIdx.x % 32, count = next.field(4);
     const int groups = p.groups ? count : p.ids ? count * p.choices : divide_up(count, TOKENS);
-    const int total = groups * row_blocks;
-
+    const int total = groups * p.row_blocks();
+    int i = blockIdx.x;
     for (Ring ring(barriers, QUEUED);; ring.advance()) {
-      Item item = {(int)listed.x, (int)listed.y, (int)listed.z, (int)listed.w,
-                   i % row_blocks * BLOCK_TILES};
-      if (i >= total) {
-        item.tokens = 0;
-      } else if (!p.groups && !p.ids) {
-        // In bands of 16 groups, so that the blocks running together share both operands in L2.
-        const int band = i / (16 * row_blocks) * 16, within = i % (16 * row_blocks);
-        const int height = min(16, groups - band), first = (band + within % height) * TOKENS;
-        const int block = within / height / p.slices, slice = within / height % p.slices;
-        item = {slice / p.cuts,
-                0,
-                min(TOKENS, count - first),
-                first * p.slices + slice,
-                block * BLOCK_TILES,
-                slice % p.cuts};
-      }
+      Item item = {};
+      if (i < total) item = p.routed() ? next.of_expert(p) : dense_item(p, i, count);
       ring.wait_empty();
       __syncwarp();  // or a lane that lags could miss this phase of the barrier
       if (lane == 0) items[ring.stage] = item;
@@ -98,7 +122,7 @@ struct Queue {
         if (lane == 0 && total > gridDim.x) ticket = atomicInc(p.taken, total - 1);
       });
       i = gridDim.x + __shfl_sync(ALL_LANES, ticket, 0);
-      if (i < total) listed = look_up(i / row_blocks);
+      if (i < total && p.routed()) next.aim(p, i), next.fetch();
     }
   }
 };

@@ -37,13 +37,13 @@ constexpr bool SHIFT_REGISTERS = WGMMA && THREADS == 384;
 // The ring's first filling, which overlaps the kernels before, goes at `pace` unless that is 0
 // or the warp has given up its registers.
 DEVICE void load_weights(const Problem& p, Queue& queue, Ring ring, u8* stages, int pace,
-                         int count) {
+                         Lookup lookup) {
   const int lane = threadIdx.x % 32, scale_blocks = divide_up(p.k * p.cuts, 128);
   const u64 policy = p.keep ? normal_policy() : streaming_policy();
   const int pitch = p.cuts * (p.k / 32 * PIECE_BYTES);
   int paced = pace ? ring.stages : 0;
   Pacer pacer = {pace};
-  queue.lead(p, count, [&](const Item& item, auto nearly_done) {
+  queue.lead(p, lookup, [&](const Item& item, auto nearly_done) {
     const int tiles = min(BLOCK_TILES, p.tiles - item.tile);
     const size_t first = (size_t)item.expert * p.tiles + item.tile;
     const u8* from = p.weights + (first * p.cuts + item.cut) * (p.k / 32 * PIECE_BYTES);
@@ -287,9 +287,13 @@ matmul(const u8* weights, const u32* scales, const u16* x, void* y, const int* c
   Queue& queue = *(Queue*)(ring.barriers + 2 * stages);
   Batons* batons = (Batons*)(&queue + 1);
   const int warp = warp_index();
+  Lookup lookup;
+  if (warp == WORKERS) {
+    lookup.aim(p, blockIdx.x);
+    if (!p.gathers()) lookup.fetch();
+  }
   if (TURNS > 1 && warp < WORKERS && threadIdx.x % 32 == 0)
     barrier_init(batons[warp / TURNS].ready + warp % TURNS, 32);
-  const int early_count = warp == WORKERS && !p.gathers() ? load_fresh(count) : 0;
   Ring(queue.barriers, QUEUED).prepare(1, WORKERS + LOADERS);
   ring.init(1 + (FORMAT == FP8 ? 32 : 0) + LOADERS * 32, WARPS);
 
@@ -300,7 +304,8 @@ matmul(const u8* weights, const u32* scales, const u16* x, void* y, const int* c
     // read the groups at once.
     if (p.gathers()) pdl_wait(), pdl_release();
     if (warp == WORKERS) {
-      load_weights(p, queue, ring, w_stages, pace, p.gathers() ? load_fresh(count) : early_count);
+      if (p.gathers()) lookup.fetch();
+      load_weights(p, queue, ring, w_stages, pace, lookup);
       if (later.bytes && !pace) pdl_wait();  // or they would hold up the kernel before
       if (later.bytes) later.send(pace);
     } else {

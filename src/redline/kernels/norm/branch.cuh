@@ -38,11 +38,15 @@ struct Branch {
     for (int i = 0; i < 8; i++) out[i] = 0.f;
 #pragma unroll
     for (int j = 0; j < ROWS; j++) {
+      // A row without weight may never have been written. Skipping it would make the assembler put
+      // its load off until the weight has come.
+      const u32 kept = shares[j] != 0.f ? ~0u : 0u;
+      const uint4 v = parts[j];
       float part[8];
-      unpack_bf16x8(part, parts[j]);
+      unpack_bf16x8(part, make_uint4(mask_or(v.x, kept, 0), mask_or(v.y, kept, 0),
+                                     mask_or(v.z, kept, 0), mask_or(v.w, kept, 0)));
 #pragma unroll
-      for (int i = 0; i < 8; i++)  // a row without weight may never have been written
-        if (shares[j] != 0.f) out[i] = fmaf(shares[j], part[i], out[i]);
+      for (int i = 0; i < 8; i++) out[i] = fmaf(shares[j], part[i], out[i]);
     }
     if constexpr (RANKED) unpack_bf16x8(out, pack_bf16x8(out));
   }

@@ -27,11 +27,16 @@ DEVICE u32 largest(At at) {
     return max(largest<FIRST, (FIRST + END) / 2>(at), largest<(FIRST + END) / 2, END>(at));
 }
 
+struct Never {
+  DEVICE bool operator()(int, int) const { return false; }
+};
+
 // Lane j < COUNT gets the j-th best expert and its weight, or -1 and 0 if too few are allowed.
-// `logit_of` gives an expert's logit.
-template <int COUNT, typename LogitOf>
+// `logit_of` gives an expert's logit. `enough` gets each j and its expert as soon as that is known,
+// and may end the work there, without weights.
+template <int COUNT, typename LogitOf, typename Enough = Never>
 DEVICE void choose(int& id, float& weight, LogitOf logit_of, int token, const Rule& rule,
-                   const int* allowed = nullptr) {
+                   const int* allowed = nullptr, Enough enough = {}) {
   const int lane = threadIdx.x % 32;
   const bool renormalize = rule.renormalize;
   float values[PER_LANE], biases[PER_LANE];
@@ -58,6 +63,7 @@ DEVICE void choose(int& id, float& weight, LogitOf logit_of, int token, const Ru
     const u32 index = ~__reduce_max_sync(ALL_LANES, largest<0, PER_LANE>([&](int i) {
                                            return keys[i] == best ? ~(u32)(i * 32 + lane) : 0u;
                                          }));
+    if (enough(choice, index)) return;
 #pragma unroll
     for (int i = 0; i < PER_LANE; i++)
       if (index == i * 32 + lane) keys[i] = 0;

@@ -108,9 +108,13 @@ DEVICE void pick(Board& board, int renormalize, float* weights, float* shared_lo
   int id = -1;
   float weight;
   barrier_wait(&board.has_logits, 0);
-  choose<TOP_K>(id, weight, logit, 0, Rule{nullptr, nullptr, nullptr, nullptr, renormalize});
-  if (lane == min((int)blockIdx.x / TEAM, TOP_K - 1)) board.expert = id;
-  warp_arrive(&board.has_expert);
+  const Rule rule = {nullptr, nullptr, nullptr, nullptr, renormalize};
+  choose<TOP_K>(id, weight, logit, 0, rule, nullptr, [&](int choice, int expert) {
+    if (choice != min((int)blockIdx.x / TEAM, TOP_K - 1)) return false;
+    if (lane == 0) board.expert = expert;
+    warp_arrive(&board.has_expert);
+    return blockIdx.x < BLOCKS - 1;
+  });
   if (blockIdx.x < BLOCKS - 1) return;
   if (lane < TOP_K) weights[lane] = weight;
   if (lane == 0 && SHARED_WIDTH) *shared_logit = logit(EXPERTS);
@@ -190,10 +194,13 @@ solo(const uint4* x, const int* count, const u8* router, Experts<FORMAT, WIDTH> 
 
   if (warp < WARPS) {
     pdl_wait(), pdl_release();
+#pragma unroll
+    for (int i = 0; i < HIDDEN / 8; i += WARPS * 32)
+      if (i + threadIdx.x < HIDDEN / 8)
+        copy_async_16((uint4*)board.x + i + threadIdx.x, x + i + threadIdx.x);
     const u32 launch = threadIdx.x == 0 ? load_fresh(launches + blockIdx.x) + 1 : 0;
-    for (int i = threadIdx.x; i < HIDDEN / 8; i += WARPS * 32)
-      ((uint4*)board.x)[i] = load_fresh(x + i);
     if (threadIdx.x == 0) board.launch = launch;
+    wait_for_copies();
     warp_arrive(&board.has_x), barrier_wait(&board.has_x, 0);
     const Mail mail = {box, board.launch};
     mail.collect<SLICES * LOGITS, WARPS * 32>((u32*)board.logits, 0, threadIdx.x);
