@@ -209,7 +209,7 @@ def test_a_sample_of_the_variants_compiles_and_fits_the_card(card):
     assert_sound(card, kernels)
 
 
-@pytest.mark.parametrize("weight_format", ["bf16", "fp8", "nvfp4"])
+@pytest.mark.parametrize("weight_format", ["bf16", "fp8", "nvfp4", "mxfp4"])
 def test_the_widest_tiles_spill_no_register(weight_format):
     product = Product(weight_format, Output.GATED, 2048, 3072, 8192, 256, 8, 128)
     kernel = Tile(True, 8, 2, 128, 128, 2, 1, 1).build(product)

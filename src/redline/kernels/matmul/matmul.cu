@@ -98,10 +98,12 @@ DEVICE void load_tokens(const Problem& p, Queue& queue, Ring ring, u8* stages, i
   const int lane = threadIdx.x % 32, first_token = loader * 8 + lane / LANES;
   auto later = [](int pass) { return pass / 2 * 8 * LOADERS + pass % 2 * 4; };
   queue.follow([&](const Item& item) {
+    u32 first = first_token;
+    if constexpr (SHIFT_REGISTERS) pin(first);  // or each pass's token is kept, and some spill
     u32 rows[PASSES];  // in 16-byte chunks
 #pragma unroll
     for (int pass = 0; pass < PASSES; pass++) {
-      const int token = min(first_token + later(pass), item.tokens - 1);
+      const int token = min((int)first + later(pass), item.tokens - 1);
       rows[pass] = p.gathers() && p.groups ? load_fresh(p.slots + item.first_slot + token)
                                            : item.first_row + token * p.slices;
     }
