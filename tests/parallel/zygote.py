@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from contextlib import suppress
 
@@ -45,11 +46,13 @@ class Zygote:
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"},
             )
         self.prepare, self.ranks = None, []
+        self._asking = threading.Lock()  # or a test and its core could get each other's ranks
 
     def spawn(self, module, seat, *descriptors):
-        socket.send_fds(self._socket, [pickle.dumps((seat, self.prepare))], descriptors)
-        self.ranks.append(Forked(int(self._socket.recv(32))))
-        return self.ranks[-1]
+        with self._asking:
+            socket.send_fds(self._socket, [pickle.dumps((seat, self.prepare))], descriptors)
+            self.ranks.append(Forked(int(self._socket.recv(32))))
+            return self.ranks[-1]
 
     def close(self):
         self._socket.close()
