@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from benchmarks.contest import OURS, Contenders, Contest, parser
-from redline.kernels.attention import reference
-from redline.kernels.attention.work import decode_width
 from redline.kernels.batch import Batch, KvPages, Rope
 from redline.kernels.gpu import GpuKernels
-from redline.kernels.rope.reference import rope_and_store
+from redline.kernels.ops.attention import reference
+from redline.kernels.ops.attention.work import decode_width
+from redline.kernels.ops.rope.reference import rope_and_store
 from redline.kernels.selftest.inputs import Inputs
-from redline.spec.floor import attention_cost
+from redline.spec.cost.floor import attention_cost
 from redline.spec.step import PAGE_TOKENS
 
 HEADS, KV_HEADS, HEAD_DIM = 32, 4, 128

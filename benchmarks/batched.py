@@ -7,8 +7,8 @@ from torch import Tensor
 
 from redline.kernels.batch import Batch, KvPages, Tables
 from redline.models.load import Model
+from redline.spec.cost.memory import pages_for
 from redline.spec.errors import SettingError
-from redline.spec.memory import pages_for
 from redline.spec.shape import ModelShape
 from redline.spec.step import PAGE_TOKENS
 

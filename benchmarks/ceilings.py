@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from redline.kernels.cuda.timing import Stopwatch
-from redline.spec.floor import Ceilings
+from redline.spec.cost.floor import Ceilings
 
 # Just after much memory was freed, an H200 reads an eighth slower.
 _READ_TRIES, _PAUSE_SECONDS = 6, 0.2

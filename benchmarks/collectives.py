@@ -19,13 +19,13 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing as processes
 
-from redline.engine.listener import listen
+from redline.engine.ipc.listener import listen
 from redline.kernels.batch import Batch, Branch
 from redline.parallel.group import Group, Tally
 from redline.parallel.probe import choose_transport
 from redline.parallel.ranks import Ranks, join, open_store
 from redline.parallel.sums import Sums
-from redline.spec.collectives import sums_in_one_round
+from redline.spec.cost.collectives import sums_in_one_round
 from redline.spec.parallel import Layout, Place
 
 _CALLS, _TRIES = 20, 5

@@ -18,7 +18,7 @@ from benchmarks.ceilings import measure_ceilings
 from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.cuda.timing import Stopwatch
 from redline.kernels.gpu import GpuKernels
-from redline.kernels.matmul.table import update_table
+from redline.kernels.ops.gemm.table import update_table
 from redline.kernels.selftest.results import worst_error
 from redline.kernels.tuning import compile_candidates, tune
 

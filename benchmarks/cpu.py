@@ -26,7 +26,7 @@ from rich.table import Table
 
 import redline
 from redline.checkpoint.hub import locate
-from redline.kernels.cpu_threads import default_threads
+from redline.kernels.jit.threads import default_threads
 
 Prompts = list[list[int]]
 Generate = Callable[[Prompts, int], Any]

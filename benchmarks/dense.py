@@ -6,9 +6,9 @@ python -m benchmarks.dense
 from pathlib import Path
 
 from benchmarks.contest import OURS, Contest, parser
-from redline.kernels.matmul import reference
+from redline.kernels.ops.gemm import reference
 from redline.kernels.selftest.inputs import Inputs
-from redline.spec.floor import product_cost
+from redline.spec.cost.floor import product_cost
 
 # Rows and columns of Qwen3.5-122B-A10B's dense weights.
 SHAPES = (20480, 3072), (3072, 8192), (2048, 3072), (3072, 1024), (256, 3072)

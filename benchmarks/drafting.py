@@ -21,8 +21,8 @@ from benchmarks.model import FORMATS, HYBRID, random_shape
 from benchmarks.step import experts_touched
 from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.gpu_sparse import GpuSparseKernels
-from redline.spec.floor import draft_costs, step_costs
-from redline.spec.memory import state_pages
+from redline.spec.cost.floor import draft_costs, step_costs
+from redline.spec.cost.memory import state_pages
 from redline.spec.sampling import Sampling
 from redline.spec.shape import ModelShape
 from redline.spec.step import FEEDBACK, PAGE_TOKENS, REJECTED, SAMPLE, Admission, SpanKind, Step

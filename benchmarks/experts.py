@@ -14,11 +14,11 @@ from torch import Tensor
 from benchmarks.contest import OURS, Contest, parser
 from benchmarks.peers.experts import PEERS, Layer
 from redline.kernels.gpu import GpuKernels
-from redline.kernels.matmul import reference
-from redline.kernels.matmul.packing import PIECE_BYTES, Tiled
-from redline.kernels.norm.gpu import sum_branch
+from redline.kernels.ops.gemm import reference
+from redline.kernels.ops.gemm.packing import PIECE_BYTES, Tiled
+from redline.kernels.ops.norm.gpu import sum_branch
 from redline.kernels.selftest.inputs import Inputs
-from redline.spec.floor import product_cost
+from redline.spec.cost.floor import product_cost
 
 EXPERTS, CHOICES = 256, 8
 # Hidden size and expert width: Qwen3.5-122B-A10B, and one rank of eight of GLM-5.

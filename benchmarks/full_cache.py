@@ -20,8 +20,8 @@ import numpy as np
 import redline
 from benchmarks.model import random_shape
 from redline.scheduler.scheduler import Scheduler, SchedulerConfig
-from redline.spec.cards import find_card
-from redline.spec.floor import step_costs
+from redline.spec.cost.cards import find_card
+from redline.spec.cost.floor import step_costs
 from redline.spec.sampling import Sampling
 from redline.spec.step import PAGE_TOKENS, SpanKind, Step, StepResult
 

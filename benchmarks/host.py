@@ -27,13 +27,13 @@ import numpy as np
 
 from benchmarks.model import write_config
 from benchmarks.streams import write_tokenizer
-from redline.api.completions import CompletionCall
-from redline.engine.client import CoreClient
-from redline.engine.generation import Call, Generation
-from redline.engine.intake import Intake
-from redline.engine.json_text import parse_json
+from redline.api.json_text import parse_json
+from redline.api.openai.completions import CompletionCall
+from redline.engine.frontend.client import CoreClient
+from redline.engine.frontend.input_processor import Intake
+from redline.engine.frontend.request_state import Call, Generation
 from redline.engine.launch import Launch, prepare
-from redline.engine.process import start_core
+from redline.engine.process.handle import start_core
 from redline.spec.step import Step, StepResult
 
 _VOCAB = 8192

@@ -22,8 +22,8 @@ from benchmarks.cpu import cpu_name, question_prompts
 from redline.checkpoint.hub import locate
 from redline.checkpoint.progress import show_progress
 from redline.kernels.cpu import CpuKernels
-from redline.kernels.cpu_threads import default_threads
-from redline.kernels.routing.cpu import Routing
+from redline.kernels.jit.threads import default_threads
+from redline.kernels.ops.routing.cpu import Routing
 from redline.models.load import load_model
 from redline.spec.errors import RedlineError, SettingError
 from redline.spec.model_config import read_shape

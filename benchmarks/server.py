@@ -36,12 +36,12 @@ from benchmarks.turns import (
 )
 from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.gpu_sparse import GpuSparseKernels
-from redline.spec.floor import step_costs
-from redline.spec.memory import state_pages
+from redline.spec.cost.floor import step_costs
+from redline.spec.cost.memory import state_pages
 from redline.spec.model_config import read_shape
 from redline.spec.shape import ModelShape
 from redline.spec.step import PAGE_TOKENS
-from redline.worker.gpu_graphs import buckets
+from redline.worker.gpu.graphs import buckets
 from redline.worker.trial import TrialModel
 
 BATCHES = 1, 8, 64

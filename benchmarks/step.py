@@ -23,8 +23,8 @@ from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.cuda.timing import Stopwatch
 from redline.kernels.gpu import GpuKernels
 from redline.kernels.gpu_sparse import GpuSparseKernels
-from redline.kernels.matmul.tiles import Product
-from redline.spec.floor import Ceilings, Cost, product_cost, step_costs
+from redline.kernels.ops.gemm.tiles import Product
+from redline.spec.cost.floor import Ceilings, Cost, product_cost, step_costs
 from redline.worker.trial import TrialModel
 
 _MOST_ROWS = 256

@@ -13,9 +13,9 @@ import uvloop
 from redline.api.acceptor import Acceptor
 from redline.api.admission import Admission
 from redline.api.routes import build_runner
-from redline.engine.client import CoreClient
-from redline.engine.framing import Decoder, encode
-from redline.engine.intake import Intake
+from redline.engine.frontend.client import CoreClient
+from redline.engine.frontend.input_processor import Intake
+from redline.engine.ipc.framing import Decoder, encode
 from redline.engine.launch import prepare
 from redline.spec import messages
 

@@ -10,9 +10,9 @@ import pytest
 
 from redline.api import routes, systemd
 from redline.api.server import exposure, watch
-from redline.engine import client
-from redline.engine.generation import Generation
-from redline.engine.native import NativeCall
+from redline.engine.frontend import client
+from redline.engine.frontend.native import NativeCall
+from redline.engine.frontend.request_state import Generation
 from redline.spec.messages import Progress
 from tests.api.scripted import PATIENCE
 from tests.api.test_overload import STREAM, answer, begin_body, until

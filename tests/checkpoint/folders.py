@@ -5,9 +5,9 @@ import shutil
 
 from safetensors.torch import load_file, save_file
 
-from redline.checkpoint.layout import Layout
 from redline.checkpoint.quantize import quantize_checkpoint
 from redline.checkpoint.shards import list_tensors
+from redline.checkpoint.weight_index import Layout
 from redline.models.load import match_weights
 from redline.spec.model_config import read_shape
 

@@ -7,10 +7,10 @@ import torch
 from safetensors.torch import save_file
 
 from redline.checkpoint import stored
-from redline.checkpoint.layout import Layout
 from redline.checkpoint.shards import list_tensors
-from redline.checkpoint.wanted import MatrixSpec, TensorSpec
+from redline.checkpoint.weight_index import Layout
 from redline.spec.errors import CheckpointError
+from redline.spec.weights import MatrixSpec, TensorSpec
 
 EXPERTS = MatrixSpec(tuple(f"e{n}" for n in range(9)), 37, 24, "experts")
 

@@ -10,7 +10,7 @@ import pytest
 
 from redline.cli.live import live_progress
 from redline.cli.main import main
-from redline.lab.progress import Progress
+from redline.lab.client.progress import Progress
 from redline.lab.records import read_records
 from tests.lab.scripted import Script, ScriptedServer
 

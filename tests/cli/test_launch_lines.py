@@ -8,11 +8,11 @@ import pytest
 from redline.bench_serving import _with_defaults
 from redline.cli.flags import parse_settings
 from redline.spec.errors import SettingError
-from redline.spec.foreign import FLAGS, VARIABLES, read_variables
 from redline.spec.hardware import Hardware
 from redline.spec.model_config import read_shape
-from redline.spec.resolve import resolve
-from redline.spec.settings import NAMES, TABLE, flag
+from redline.spec.settings.foreign import FLAGS, VARIABLES, read_variables
+from redline.spec.settings.resolve import resolve
+from redline.spec.settings.table import NAMES, TABLE, flag
 
 OLDER = """--tp 1 --ep 1 --trust-remote-code --mem-fraction-static 0.8 --attention-backend fa3
     --nsa-decode-backend trtllm --cuda-graph-max-bs 8 --cuda-graph-bs 1 2 4 --disable-cuda-graph

@@ -12,8 +12,8 @@ from redline.cli.main import main
 from redline.kernels import tuning
 from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.gpu import GpuKernels
-from redline.kernels.matmul.table import load_tiles, read_table, user_table
-from redline.kernels.matmul.tiles import candidate_tiles, default_tile
+from redline.kernels.ops.gemm.table import load_tiles, read_table, user_table
+from redline.kernels.ops.gemm.tiles import candidate_tiles, default_tile
 from redline.worker import trial
 from tests.kernels.cards import SPARK
 

@@ -2,7 +2,7 @@ from collections import deque
 
 import numpy as np
 
-from redline.engine.framing import Decoder, encode
+from redline.engine.ipc.framing import Decoder, encode
 from redline.spec.messages import FromCore, Submit
 from redline.spec.sampling import Sampling
 from tests.scheduler.simulation import Transcript

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import redline
-from redline.engine.step_log import StepLog
+from redline.engine.core.step_log import StepLog
 from redline.spec.step import SpanKind
 
 MODELS = {

@@ -6,12 +6,12 @@ import pytest
 
 import redline
 from redline.engine.launch import prepare
-from redline.spec.memory import state_pages
+from redline.spec.cost.memory import state_pages
 from tests.engine.test_exactness import CROWD, assert_same_bits, generate, request
 from tests.engine.test_gpu_speculation import COMMON, FEW, HOT, OFF, PROBES, gpu  # noqa: F401
 from tests.engine.test_hybrid import cases_of
 from tests.engine.test_sparse import DEEPSEEK, GLM, each_family
-from tests.worker.test_gpu_steps import BF16_LOGPROB_ERROR
+from tests.worker.gpu.test_runner import BF16_LOGPROB_ERROR
 
 pytestmark = pytest.mark.usefixtures("full_depth")
 

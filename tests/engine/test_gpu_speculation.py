@@ -12,9 +12,9 @@ import torch
 import redline
 from redline.engine.launch import prepare
 from redline.scheduler import scheduler
-from redline.spec.memory import state_pages
-from redline.worker import gpu_speculation
-from redline.worker.gpu_steps import GpuSteps
+from redline.spec.cost.memory import state_pages
+from redline.worker.gpu import speculation as gpu_speculation
+from redline.worker.gpu.runner import GpuSteps
 from redline.worker.worker import Worker
 from tests.engine.test_exactness import (
     CROWD,
@@ -26,7 +26,7 @@ from tests.engine.test_exactness import (
 )
 from tests.engine.test_hybrid import HYBRID, cases_of
 from tests.kernels.gpu_kernels import open_kernels
-from tests.worker.test_gpu_steps import BF16_LOGPROB_ERROR
+from tests.worker.gpu.test_runner import BF16_LOGPROB_ERROR
 
 FEW = {"logit_bias": {"7": 100, "70": 100, "170": 100}}
 HOT = {"temperature": 6.0}

@@ -10,10 +10,10 @@ import torch
 
 import redline
 from redline.engine.launch import prepare
-from redline.kernels.drafts.reference import continuation
+from redline.kernels.ops.drafts.reference import continuation
 from redline.models.load import Model
-from redline.spec.memory import state_pages
-from redline.worker.drafters import HeadDrafter
+from redline.spec.cost.memory import state_pages
+from redline.worker.cpu.drafters import HeadDrafter
 from tests.checkpoint.folders import ENCODINGS, quantize, read_tensors, rewrite
 from tests.engine.test_exactness import CROWD, GREEDY, PROBES, assert_same_bits, generate, request
 
@@ -148,7 +148,7 @@ def script_drafts(monkeypatch, replies):
             [t if rng.random() < 0.75 else rng.randrange(256) for t in drafts], np.int32
         )
 
-    monkeypatch.setattr("redline.worker.drafters.continuation", scripted)
+    monkeypatch.setattr("redline.worker.cpu.drafters.continuation", scripted)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from redline.engine import probe
-from redline.spec.memory import GIB
+from redline.spec.cost.memory import GIB
 
 
 class Driver:

@@ -6,7 +6,7 @@ import pytest
 import redline
 from redline.engine.launch import prepare
 from redline.models.load import Model
-from redline.spec.memory import state_pages
+from redline.spec.cost.memory import state_pages
 from tests.engine.test_exactness import CROWD, GREEDY, PROBES, assert_same_bits, generate, request
 from tests.engine.test_hybrid import COMMON, answer, cases_of, script_drafts
 

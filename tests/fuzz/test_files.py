@@ -12,7 +12,7 @@ from redline.checkpoint import hub
 from redline.checkpoint.shards import list_tensors
 from redline.cli.flags import parse_settings
 from redline.cli.main import main
-from redline.engine.intake import Intake
+from redline.engine.frontend.input_processor import Intake
 from redline.engine.launch import prepare
 from redline.lab.records import parse_records
 from redline.spec.errors import CheckpointError, RedlineError

@@ -4,7 +4,7 @@ import torch
 
 from redline.kernels.batch import Batch, KvPages, Reads, Tables
 from redline.kernels.formats import FP8_BLOCK, NVFP4_GROUP, Matrix
-from redline.kernels.sampling.rows import Samples
+from redline.kernels.sampling_rows import Samples
 from redline.spec.sampling import MAX_PROBES, MAX_TOP_LOGPROBS
 from redline.spec.step import PAGE_TOKENS
 

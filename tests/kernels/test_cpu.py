@@ -12,12 +12,12 @@ import pytest
 import torch
 from numba.core import event
 
-from redline.kernels.attention import reference
 from redline.kernels.cpu import CpuKernels
-from redline.kernels.cpu_threads import default_threads
 from redline.kernels.formats import Matrix
-from redline.kernels.routing.cpu import Routing
-from redline.kernels.sampling.rows import encode_row
+from redline.kernels.jit.threads import default_threads
+from redline.kernels.ops.attention import reference
+from redline.kernels.ops.routing.cpu import Routing
+from redline.kernels.sampling_rows import encode_row
 from redline.spec.sampling import Sampling
 from redline.spec.step import SAMPLE
 from tests.kernels import cases

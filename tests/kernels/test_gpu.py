@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from redline.kernels.formats import Matrix
-from redline.kernels.matmul.gpu import dense_product, expert_product
-from redline.kernels.matmul.tiles import Tile, candidate_tiles
+from redline.kernels.ops.gemm.gpu import dense_product, expert_product
+from redline.kernels.ops.gemm.tiles import Tile, candidate_tiles
 from redline.kernels.selftest.checks import CHECKS
 from redline.kernels.selftest.inputs import Inputs
 from redline.kernels.selftest.results import FULL, Sizes, SparseCase, same_bits, worst_error

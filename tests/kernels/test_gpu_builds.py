@@ -18,20 +18,20 @@ import torch
 import triton
 
 from benchmarks.model import DEEPSEEK, GLM, random_shape
-from redline.checkpoint.wanted import MatrixSpec
 from redline.kernels.cuda.compiler import SOURCES, compile_kernel
 from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.formats import Matrix
 from redline.kernels.gpu_sparse import GpuSparseKernels
-from redline.kernels.matmul.packing import PIECE_BYTES, Tiled
-from redline.kernels.matmul.tiles import Output, Product, Tile
+from redline.kernels.ops.gemm.packing import PIECE_BYTES, Tiled
+from redline.kernels.ops.gemm.tiles import Output, Product, Tile
 from redline.models.load import _FAMILIES, Model
 from redline.parallel.ranks import first_alone
-from redline.spec.capacity import state_pages
 from redline.spec.parallel import Layout, Place
+from redline.spec.settings.capacity import state_pages
 from redline.spec.shape import DeltaShape, ModelShape
+from redline.spec.weights import MatrixSpec
 from redline.worker.config import WorkerConfig
-from redline.worker.gpu_steps import GpuSteps
+from redline.worker.gpu.runner import GpuSteps
 from redline.worker.state import DeviceState
 from redline.worker.trial import some_layers
 from tests.kernels.cards import ARCHITECTURES, H100
@@ -196,7 +196,7 @@ def assert_sound(card, kernels, launched=None):
 def test_serving_launches_every_source(card):
     sources = {str(path.relative_to(SOURCES)) for path in SOURCES.rglob("*.cu")}
     if card.capability == (12, 1):  # too few processors for a warp to have only one tile
-        sources.remove("solo/solo.cu")
+        sources.remove("ops/moe_single_token/solo.cu")
     assert {kernel.source for kernel in launches(card)} == sources
 
 

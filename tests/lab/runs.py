@@ -3,10 +3,10 @@
 import heapq
 from array import array
 
-from redline.lab.load import Outcome
-from redline.lab.metrics import measure
+from redline.lab.bench.metrics import measure
+from redline.lab.bench.timeline import Timeline
+from redline.lab.client.load import Outcome
 from redline.lab.records import RunRecord
-from redline.lab.timeline import Timeline
 
 ORIGIN = 1000.0
 

@@ -10,24 +10,24 @@ import redline
 from redline.checkpoint import dense
 from redline.checkpoint.dummy import DummyWeights
 from redline.checkpoint.rounding import to_fp8
-from redline.checkpoint.wanted import MatrixSpec
 from redline.engine.launch import prepare
 from redline.kernels.cpu_sparse import CpuSparseKernels
 from redline.models.load import load_model
 from redline.parallel.ranks import Ranks
-from redline.spec.capacity import fullest_rank
+from redline.spec.cost.floor import step_costs
+from redline.spec.cost.memory import declared_weight_bytes
 from redline.spec.errors import CheckpointError
-from redline.spec.floor import step_costs
-from redline.spec.memory import declared_weight_bytes
 from redline.spec.model_config import read_shape
 from redline.spec.parallel import Layout, Place
+from redline.spec.settings.capacity import fullest_rank
+from redline.spec.weights import MatrixSpec
 from tests.checkpoint.folders import quantize, read_tensors, rewrite
 from tests.checkpoint.libraries import decode_modules
 from tests.engine.test_exactness import generate
 from tests.engine.test_gpu_speculation import gpu  # noqa: F401
 from tests.kernels.gpu_kernels import REAL, open_kernels
 from tests.models.scoring import PROMPT, assert_close, cpu_kernels, reference_logprobs, score
-from tests.spec.test_resolve import LARGE, LARGE_FP8, settle
+from tests.spec.settings.test_resolve import LARGE, LARGE_FP8, settle
 
 
 def rounding(folder):

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from redline.checkpoint.dummy import DummyWeights
-from redline.checkpoint.wanted import MatrixSpec
 from redline.kernels.cpu import CpuKernels
 from redline.models.load import load_model
 from redline.spec.shape import ModelShape
+from redline.spec.weights import MatrixSpec
 from tests.models.scoring import cpu_kernels, score
 
 FORMATS = ["bf16", "fp8", "nvfp4"]

@@ -7,10 +7,10 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from redline.checkpoint.layout import Layout
 from redline.checkpoint.shards import StoredTensor, list_tensors
+from redline.checkpoint.weight_index import Layout
 from redline.models.load import match_weights
-from redline.spec.memory import declared_weight_bytes
+from redline.spec.cost.memory import declared_weight_bytes
 from redline.spec.model_config import read_shape
 
 

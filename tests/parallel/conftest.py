@@ -3,7 +3,7 @@ from contextlib import closing
 
 import pytest
 
-from redline.engine.ranks import nodes
+from redline.engine.executor import nodes
 from tests.engine.conftest import full_depth  # noqa: F401
 from tests.parallel.zygote import Zygote
 

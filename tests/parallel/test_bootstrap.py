@@ -3,9 +3,9 @@
 import pytest
 
 from redline.api.bootstrap import pair_up
-from redline.engine.intake import Intake
+from redline.engine.frontend.input_processor import Intake
+from redline.engine.frontend.native import NativeCall
 from redline.engine.launch import prepare
-from redline.engine.native import NativeCall
 from redline.spec.errors import RequestError
 from redline.spec.messages import Bootstrap
 

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 import redline
+from redline.engine.executor.multiproc import Team
 from redline.engine.launch import prepare
-from redline.engine.ranks.team import Team
 from redline.parallel.group import Group, MappedGroup
-from redline.spec import collectives
-from redline.spec.collectives import step_exchanges
+from redline.spec.cost import collectives
+from redline.spec.cost.collectives import step_exchanges
 from redline.spec.parallel import Layout
 from tests.engine.test_exactness import GREEDY, assert_same_bits, generate, request
 from tests.engine.test_hybrid import COMMON

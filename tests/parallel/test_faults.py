@@ -9,9 +9,9 @@ from contextlib import closing
 import psutil
 import pytest
 
+from redline.engine.executor import multiproc as team
 from redline.engine.launch import prepare
-from redline.engine.process import start_core
-from redline.engine.ranks import team
+from redline.engine.process.handle import start_core
 from redline.models.load import Model
 from redline.spec.messages import Failed, Ping, Ready
 from redline.worker.worker import Worker

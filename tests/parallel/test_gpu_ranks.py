@@ -10,24 +10,24 @@ import torch
 import torch.distributed as dist
 
 import redline
-from redline.engine.listener import listen
+from redline.engine.ipc.listener import listen
 from redline.kernels.batch import Branch
 from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.gpu import GpuKernels
 from redline.kernels.gpu_sparse import GpuSparseKernels
 from redline.parallel.group import Group
 from redline.parallel.ranks import open_store
-from redline.spec import collectives
+from redline.spec.cost import collectives
 from redline.spec.model_config import read_shape
 from redline.spec.parallel import Layout, layout_problems
-from redline.worker.gpu_steps import GpuSteps
+from redline.worker.gpu.runner import GpuSteps
 from redline.worker.worker import Worker
 from tests.engine.test_exactness import CROWD, assert_same_bits, generate, request
 from tests.engine.test_gpu_speculation import FEW, HOT
 from tests.kernels import emulator
 from tests.models.scoring import PROMPT, reference_logprobs
 from tests.parallel.test_layouts import DEEPSEEK, FAMILIES, GLM, HYBRID, QWEN, speculation
-from tests.worker.test_gpu_steps import BF16_LOGPROB_ERROR
+from tests.worker.gpu.test_runner import BF16_LOGPROB_ERROR
 
 pytestmark = pytest.mark.usefixtures("full_depth")
 

@@ -4,8 +4,8 @@ import pytest
 
 import redline
 from redline.engine.launch import prepare
-from redline.spec.capacity import state_pages
 from redline.spec.parallel import Layout
+from redline.spec.settings.capacity import state_pages
 from tests.engine.test_exactness import CROWD, GREEDY, SEEDED, assert_same_bits, generate, request
 from tests.engine.test_gpu_speculation import FEW
 from tests.engine.test_hybrid import COMMON, cases_of

@@ -6,11 +6,11 @@ from contextlib import ExitStack, closing
 import pytest
 from msgspec.structs import replace
 
-from redline.engine.framing import Decoder, encode
+from redline.engine.executor import nodes
+from redline.engine.executor.messages import ToRank
+from redline.engine.ipc.framing import Decoder, encode
 from redline.engine.launch import prepare
-from redline.engine.process import start_core
-from redline.engine.ranks import nodes
-from redline.engine.ranks.messages import ToRank
+from redline.engine.process.handle import start_core
 from redline.spec.errors import EngineError
 from redline.spec.messages import Failed, Ready
 from tests.engine.front import Front, submit

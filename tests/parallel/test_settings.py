@@ -8,12 +8,12 @@ from redline.cli.flags import parse_settings
 from redline.lab.plan.fitting import fit_layout
 from redline.lab.plan.machine import Machine, named_card
 from redline.lab.plan.model import Model
+from redline.spec.cost.memory import GIB
 from redline.spec.errors import SettingError
 from redline.spec.hardware import Gpu, Hardware
-from redline.spec.layout_settings import gpus_here, ranks_here
-from redline.spec.memory import GIB
 from redline.spec.parallel import Layout, Part, layout_of, layouts_of, places_of, stage_layers
-from redline.spec.resolve import resolve
+from redline.spec.settings.parallel import gpus_here, ranks_here
+from redline.spec.settings.resolve import resolve
 
 SHAPE, SPARSE = random_shape("fp8"), random_shape("nvfp4", GLM)
 EIGHT = Hardware(512 * GIB, (Gpu("card", (12, 0), 90 * GIB),) * 8)

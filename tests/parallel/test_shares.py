@@ -8,14 +8,14 @@ import torch
 
 import redline
 from redline.checkpoint.cuts import cut_whole
-from redline.checkpoint.layout import Layout as Tensors
 from redline.checkpoint.shards import list_tensors
 from redline.checkpoint.stored import StoredWeights
-from redline.checkpoint.wanted import MatrixSpec
+from redline.checkpoint.weight_index import Layout as Tensors
 from redline.models.load import load_model
 from redline.parallel.ranks import Ranks
 from redline.spec.model_config import read_shape
 from redline.spec.parallel import Layout, places_of
+from redline.spec.weights import MatrixSpec
 from tests.checkpoint.folders import ENCODINGS, quantize
 from tests.engine.test_exactness import generate
 from tests.models.scoring import PROMPT, assert_close, cpu_kernels

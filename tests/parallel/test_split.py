@@ -11,7 +11,7 @@ import torch
 from msgspec.structs import replace
 
 from redline.engine.launch import prepare
-from redline.engine.process import start_core
+from redline.engine.process.handle import start_core
 from redline.parallel.transfer import Porter
 from redline.spec.messages import Abort, Bootstrap, Failed, Ping, Ready
 from redline.spec.parallel import Layout

@@ -60,10 +60,10 @@ class Zygote:
 
 
 def serve(control):
-    from redline.engine.ranks.rank import run_rank
+    from redline.engine.executor.worker_process import run_rank
     from redline.kernels.cpu import CpuKernels
     from redline.kernels.cpu_sparse import CpuSparseKernels
-    from redline.kernels.matmul.cpu import product_kernel
+    from redline.kernels.ops.gemm.cpu import product_kernel
 
     CpuKernels(1, hybrid=True), CpuSparseKernels(1), product_kernel("bf16").compile()
     while True:

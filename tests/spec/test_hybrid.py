@@ -4,14 +4,14 @@ import json
 
 import pytest
 
-from redline.spec import memory
+from redline.spec.cost import memory
+from redline.spec.cost.floor import step_costs
+from redline.spec.cost.memory import GIB
 from redline.spec.errors import CheckpointError, SettingError
-from redline.spec.floor import step_costs
 from redline.spec.hardware import Hardware
-from redline.spec.memory import GIB
 from redline.spec.model_config import read_shape
-from redline.spec.resolve import resolve
-from tests.spec.test_resolve import SMALL, machine
+from redline.spec.settings.resolve import resolve
+from tests.spec.settings.test_resolve import SMALL, machine
 
 # The sizes of Qwen3.5-122B-A10B.
 TEXT = {

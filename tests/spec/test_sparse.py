@@ -6,14 +6,14 @@ import msgspec
 import numpy as np
 import pytest
 
-from redline.spec import memory
+from redline.spec.cost import memory
+from redline.spec.cost.floor import step_costs
 from redline.spec.errors import CheckpointError, SettingError
-from redline.spec.floor import step_costs
 from redline.spec.hardware import Hardware
 from redline.spec.model_config import read_shape
-from redline.spec.resolve import resolve
+from redline.spec.settings.resolve import resolve
 from redline.spec.sparse_cache import cache_layout
-from tests.spec.test_resolve import machine
+from tests.spec.settings.test_resolve import machine
 
 # The sizes of GLM-5 and of DeepSeek-V4-Flash.
 BOTH = {

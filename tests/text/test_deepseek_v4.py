@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from redline.api.conversation import read_messages
+from redline.api.openai.conversation import read_messages
 from redline.spec.errors import RequestError
 from redline.text.chat_template import ChatTemplate, load_chat_template
 from redline.text.deepseek_v4 import encode_chat

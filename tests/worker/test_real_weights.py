@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from redline.kernels.formats import Matrix
-from redline.kernels.matmul import reference
-from redline.kernels.norm.gpu import sum_branch
+from redline.kernels.ops.gemm import reference
+from redline.kernels.ops.norm.gpu import sum_branch
 from redline.kernels.selftest.results import worst_error
 from tests import real_weights
 from tests.api.served import Served

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from aiohttp import web
 
 from redline.api.bodies import MAX_BODY_BYTES
-from redline.engine.client import CoreClient
-from redline.engine.generation import Generation
+from redline.engine.frontend.client import CoreClient
+from redline.engine.frontend.request_state import Generation
 from redline.spec.errors import RequestError
-from redline.spec.settings import Settings
+from redline.spec.settings.table import Settings
 
 # In one request, with each prompt and grammar counted once for every choice.
 MAX_PROMPT_TOKENS = 2**25

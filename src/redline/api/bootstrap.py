@@ -5,14 +5,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from redline.engine import fields
-from redline.engine.fields import Fields
-from redline.engine.generation import Call
-from redline.engine.native import NativeCall
+from redline.engine.frontend import fields
+from redline.engine.frontend.fields import Fields
+from redline.engine.frontend.native import NativeCall
+from redline.engine.frontend.request_state import Call
 from redline.spec.errors import RequestError
-from redline.spec.kinds import Address
 from redline.spec.messages import Bootstrap
-from redline.spec.settings import TABLE, Settings
+from redline.spec.settings.kinds import Address
+from redline.spec.settings.table import TABLE, Settings
 
 _DEFAULT_PORT = TABLE["disaggregation_bootstrap_port"].default
 _MAX_ROOM = 2**64 - 1

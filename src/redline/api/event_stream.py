@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import msgspec
 from aiohttp import hdrs, web
 
-from redline.api import anthropic
+from redline.api.anthropic import messages as anthropic
 from redline.api.bodies import error_document
-from redline.engine.client import CoreClient
-from redline.engine.faults import log_fault
-from redline.engine.generation import Call, Generation
+from redline.engine.errors import log_fault
+from redline.engine.frontend.client import CoreClient
+from redline.engine.frontend.request_state import Call, Generation
 
 logger = logging.getLogger(__name__)
 

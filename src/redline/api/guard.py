@@ -8,14 +8,14 @@ from aiohttp import hdrs, web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
-from redline.api import anthropic
 from redline.api.admission import Admission, BusyError
-from redline.api.anthropic_request import with_clients_field
+from redline.api.anthropic import messages as anthropic
+from redline.api.anthropic.request import with_clients_field
 from redline.api.bodies import MAX_BODY_BYTES, error_response, json_response
-from redline.engine.client import CoreClient
-from redline.engine.faults import log_fault
+from redline.engine.errors import log_fault
+from redline.engine.frontend.client import CoreClient
 from redline.spec.errors import EngineError, RequestError
-from redline.spec.settings import Settings
+from redline.spec.settings.table import Settings
 
 logger = logging.getLogger(__name__)
 

@@ -11,11 +11,11 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from redline.engine.client import CoreClient
+from redline.engine.frontend.client import CoreClient
+from redline.engine.frontend.stats import Histogram
 from redline.engine.launch import Launch
-from redline.engine.traffic import Histogram
-from redline.spec.capacity import state_pages
 from redline.spec.parallel import layout_of
+from redline.spec.settings.capacity import state_pages
 from redline.spec.step import PAGE_TOKENS
 
 _LABELS = ["model_name"]

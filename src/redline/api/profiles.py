@@ -5,10 +5,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from redline.engine import fields
-from redline.engine.fields import Fields
+from redline.engine.frontend import fields
+from redline.engine.frontend.fields import Fields
 from redline.spec.messages import StartProfile
-from redline.spec.settings import Settings
+from redline.spec.settings.table import Settings
 
 _ACTIVITIES = ("CPU", "GPU")
 _MAX_STEPS = 2**31 - 1

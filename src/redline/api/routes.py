@@ -13,25 +13,26 @@ from aiohttp.typedefs import Handler
 from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import choose_encoder
 
-from redline.api import anthropic, tokens
+from redline.api import tokens
 from redline.api.admission import Admission, BusyError, check_size
+from redline.api.anthropic import messages as anthropic
 from redline.api.bodies import MAX_SEQUENCES, error_response, json_response
 from redline.api.bootstrap import pair_up
-from redline.api.chat import ChatCall
-from redline.api.completions import CompletionCall
 from redline.api.event_stream import ANTHROPIC, OPENAI, Dialect, EventStream
 from redline.api.guard import Guard
+from redline.api.json_text import parse_json
 from redline.api.metrics import EngineMetrics
+from redline.api.openai.chat import ChatCall
+from redline.api.openai.completions import CompletionCall
 from redline.api.profiles import read_profile_order
-from redline.engine.client import CoreClient
-from redline.engine.constraints import check_grammars
-from redline.engine.fields import Fields
-from redline.engine.generation import Call
-from redline.engine.info import loads, model_info, server_info
-from redline.engine.intake import Intake, request_id
-from redline.engine.json_text import parse_json
+from redline.engine.frontend.client import CoreClient
+from redline.engine.frontend.constraints import check_grammars
+from redline.engine.frontend.fields import Fields
+from redline.engine.frontend.info import loads, model_info, server_info
+from redline.engine.frontend.input_processor import Intake, request_id
+from redline.engine.frontend.native import NativeCall
+from redline.engine.frontend.request_state import Call
 from redline.engine.launch import Launch
-from redline.engine.native import NativeCall
 from redline.spec.errors import RequestError
 from redline.spec.messages import StartProfile, StopProfile
 

@@ -22,18 +22,18 @@ from redline.api import systemd
 from redline.api.acceptor import Acceptor
 from redline.api.admission import Admission
 from redline.api.routes import build_runner
-from redline.engine.client import CoreClient
-from redline.engine.info import server_args, startup_line
-from redline.engine.intake import Intake
+from redline.engine.frontend.client import CoreClient
+from redline.engine.frontend.info import server_args, startup_line
+from redline.engine.frontend.input_processor import Intake
+from redline.engine.ipc.listener import address_to_bind
 from redline.engine.launch import Launch, prepare
-from redline.engine.listener import address_to_bind
-from redline.engine.process import launch_standby
-from redline.engine.standby import Standby
-from redline.engine.step_log import configure_logging
-from redline.spec.draft import Draft
+from redline.engine.logs import configure_logging
+from redline.engine.process.handle import launch_standby
+from redline.engine.process.prestart import Standby
 from redline.spec.errors import EngineError, SettingError
 from redline.spec.phases import Phases
-from redline.spec.settings import Settings
+from redline.spec.settings.pending import Draft
+from redline.spec.settings.table import Settings
 
 logger = logging.getLogger(__name__)
 

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from redline.api.anthropic_request import as_chat
+from redline.api.anthropic.request import as_chat
 from redline.api.bodies import MAX_SEQUENCES
-from redline.api.chat_prompt import render_chat
-from redline.api.openai_call import Json
-from redline.engine import fields
-from redline.engine.fields import Fields
-from redline.engine.intake import Intake
+from redline.api.openai.call import Json
+from redline.api.openai.chat_prompt import render_chat
+from redline.engine.frontend import fields
+from redline.engine.frontend.fields import Fields
+from redline.engine.frontend.input_processor import Intake
 from redline.spec.errors import RequestError
 
 MAX_CHARACTERS = 2**23  # the tokenizer needs a hundred bytes or so for each

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import torch
 
-from redline.checkpoint.wanted import Cut
 from redline.kernels.formats import FP8_BLOCK, MXFP4_GROUP, NVFP4_GROUP, Matrix
 from redline.spec.shape import WeightFormat
+from redline.spec.weights import Cut
 
 # The rows and columns that share a scale.
 _BLOCKS = {"fp8": (FP8_BLOCK, FP8_BLOCK), "nvfp4": (1, NVFP4_GROUP), "mxfp4": (1, MXFP4_GROUP)}

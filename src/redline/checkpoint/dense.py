@@ -7,9 +7,9 @@ import torch
 
 from redline.checkpoint.cuts import Window, cut_matrix
 from redline.checkpoint.rounding import to_fp8
-from redline.checkpoint.wanted import Cut, MatrixSpec
 from redline.kernels.formats import FP8_BLOCK, Matrix
 from redline.spec.errors import CheckpointError
+from redline.spec.weights import Cut, MatrixSpec
 
 _WEIGHTS_AT_ONCE = 2**24  # bounds the temporary memory
 

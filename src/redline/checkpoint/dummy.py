@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from redline.checkpoint.cuts import cut_whole
-from redline.checkpoint.wanted import MatrixSpec, TensorSpec
 from redline.kernels.formats import E2M1_VALUES, FP8_BLOCK, MXFP4_GROUP, NVFP4_GROUP, Matrix
 from redline.spec.errors import CheckpointError
 from redline.spec.shape import ModelShape, WeightFormat
+from redline.spec.weights import MatrixSpec, TensorSpec
 
 _LOGIT_SPREAD = 2.0
 _OFFSET_SPREAD = 0.2

@@ -5,8 +5,8 @@ from typing import Any
 from torch import Tensor
 
 import redline
-from redline.checkpoint.wanted import Encoding
 from redline.kernels.formats import FP8_BLOCK, NVFP4_GROUP, Matrix
+from redline.spec.weights import Encoding
 
 # Weights only: activation scales need calibration data, and an invented one would be wrong.
 _MODELOPT_ALGORITHM = "W4A16_NVFP4"

@@ -13,15 +13,15 @@ from torch import Tensor
 import redline
 from redline.checkpoint.encodings import encode, hf_quant_config, quantization_config
 from redline.checkpoint.hub import NAMED_TEMPLATES, SMALL_FILES
-from redline.checkpoint.layout import Layout
 from redline.checkpoint.progress import show_progress
 from redline.checkpoint.rounding import to_fp8, to_nvfp4
 from redline.checkpoint.stored import StoredWeights
-from redline.checkpoint.wanted import Encoding, MatrixSpec, Role, Wanted
+from redline.checkpoint.weight_index import Layout
 from redline.checkpoint.writer import ShardWriter, new_checkpoint, write_json
 from redline.kernels.formats import NVFP4_GROUP
 from redline.spec.errors import CheckpointError
 from redline.spec.model_config import FORMAT_VERSION, read_json, refuse_lfs_pointer
+from redline.spec.weights import Encoding, MatrixSpec, Role, Wanted
 
 _REWRITTEN = {"config.json", "hf_quant_config.json"}
 _COPIED = (

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from redline.checkpoint.cuts import Window, cut_matrix
-from redline.checkpoint.layout import Layout, Piece, StoredMatrix
-from redline.checkpoint.wanted import MatrixSpec, TensorSpec
+from redline.checkpoint.weight_index import Layout, Piece, StoredMatrix
 from redline.kernels.formats import Matrix
 from redline.spec.errors import CheckpointError
 from redline.spec.shape import WeightFormat
+from redline.spec.weights import MatrixSpec, TensorSpec
 
 _DTYPES = {
     "F32": torch.float32,

@@ -7,15 +7,20 @@ from pathlib import Path
 import msgspec
 
 from redline.cli.load_flags import LabParser, add_load_flags, parse_flags, read_request, read_target
-from redline.lab.grid import print_text, print_utf8
-from redline.lab.knee import find_knee
-from redline.lab.profiling import Profile
+from redline.lab.bench.knee import find_knee
+from redline.lab.bench.profiling import Profile
+from redline.lab.bench.run_text import (
+    describe_run,
+    describe_sweep,
+    describe_warning,
+    plot_throughput,
+)
+from redline.lab.bench.sweep import Request, plan_sweep
+from redline.lab.client.target import Target
+from redline.lab.client.workload import Workload, flag
+from redline.lab.io.redaction import printable
+from redline.lab.io.tables import print_text, print_utf8
 from redline.lab.records import FORMAT_VERSION, RunRecord, append_record, check_appendable
-from redline.lab.redaction import printable
-from redline.lab.run_text import describe_run, describe_sweep, describe_warning, plot_throughput
-from redline.lab.sweep import Request, plan_sweep
-from redline.lab.target import Target
-from redline.lab.workload import Workload, flag
 from redline.spec.errors import SettingError
 
 _PORTS = {"vllm": 8000, "openai": 8000, "lmdeploy": 23333}
@@ -96,8 +101,8 @@ def _sweep(
     """Each run is on disk, and in `records`, before the next begins."""
     # Imported late, so that --help and a mistyped flag do not wait for them.
     from redline.cli.live import live_progress
-    from redline.lab.bench import run_benchmark
-    from redline.lab.dataset_file import read_dataset
+    from redline.lab.bench.dataset_file import read_dataset
+    from redline.lab.bench.run import run_benchmark
 
     said: set[str] = set()
     with live_progress("bench", not args.disable_tqdm, said) as report:

@@ -11,9 +11,9 @@ from typing import Any
 import httpx
 
 from redline.cli.load_flags import LabParser, parse_flags
+from redline.lab.client.target import Target
 from redline.lab.errors import UnreachableError
-from redline.lab.redaction import printable, redact_text
-from redline.lab.target import Target
+from redline.lab.io.redaction import printable, redact_text
 from redline.spec.errors import RedlineError
 
 _CONNECT_SECONDS = 5

@@ -11,8 +11,12 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from redline.cli.load_flags import LabParser, add_load_flags, parse_flags, read_request, read_target
+from redline.lab.bench.sweep import Request, plan_sweep
+from redline.lab.client.target import Target
+from redline.lab.client.workload import Workload, flag
 from redline.lab.compare.criteria import DEFAULT_METRICS, METRICS, Criteria
-from redline.lab.grid import print_text, print_utf8
+from redline.lab.io.redaction import printable
+from redline.lab.io.tables import print_text, print_utf8
 from redline.lab.records import (
     FORMAT_VERSION,
     RunRecord,
@@ -20,10 +24,6 @@ from redline.lab.records import (
     append_record,
     check_appendable,
 )
-from redline.lab.redaction import printable
-from redline.lab.sweep import Request, plan_sweep
-from redline.lab.target import Target
-from redline.lab.workload import Workload, flag
 from redline.spec.errors import RedlineError, SettingError
 
 # The modules that bring SciPy and the client are imported late, so that --help does not wait.
@@ -210,13 +210,13 @@ def _rounds(
     path: Path,
 ) -> "Rounds":
     from redline.cli.live import live_progress
-    from redline.lab.bench import draw_salt, run_benchmark
+    from redline.lab.bench.dataset_file import read_dataset
+    from redline.lab.bench.run import draw_salt, run_benchmark
     from redline.lab.compare.replay import replay
     from redline.lab.compare.rounds import Rounds
     from redline.lab.compare.series import Series
     from redline.lab.compare.servers import Servers
     from redline.lab.compare.wording import run_line
-    from redline.lab.dataset_file import read_dataset
 
     progress = partial(live_progress, enabled=not args.disable_tqdm, said=set())
     recorded = next((side for side in sides if isinstance(side, Series)), None)
@@ -260,8 +260,8 @@ def _conclude(
 ) -> int:
     from rich.console import Console
 
-    from redline.lab.compare.cautions import about_runs
     from redline.lab.compare.terminal import print_comparison
+    from redline.lab.compare.warnings import about_runs
 
     of_runs = about_runs(list(comparison.sides.items()))
     comparison = replace(comparison, warnings=[*warnings, *comparison.warnings, *of_runs])

@@ -6,9 +6,9 @@ from typing import Any
 import yaml
 
 from redline.spec.errors import SettingError
-from redline.spec.foreign import FLAGS
-from redline.spec.kinds import Integer, JsonObject, Seconds, Share, Switch
-from redline.spec.settings import NAMES, TABLE, validate
+from redline.spec.settings.foreign import FLAGS
+from redline.spec.settings.kinds import Integer, JsonObject, Seconds, Share, Switch
+from redline.spec.settings.table import NAMES, TABLE, validate
 
 MAX_BYTES = 2**20
 _MAX_DEPTH = 32

@@ -5,7 +5,7 @@ from redline.cli.source_flags import SOURCE_HELP, add_source_flags, assumptions
 from redline.lab.explain.changes import changes_document, find_changes
 from redline.lab.explain.sources import read_source
 from redline.lab.explain.wording import change_sections
-from redline.lab.grid import print_json, print_sections
+from redline.lab.io.tables import print_json, print_sections
 
 
 def main(argv: list[str]) -> int:

@@ -4,7 +4,7 @@ from redline.cli.flags import OneLineParser
 from redline.cli.source_flags import SOURCE_HELP, add_source_flags, assumptions
 from redline.lab.explain.sources import read_source
 from redline.lab.explain.wording import account_sections
-from redline.lab.grid import print_json, print_sections
+from redline.lab.io.tables import print_json, print_sections
 
 
 def main(argv: list[str]) -> int:

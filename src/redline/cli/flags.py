@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from redline.cli.config_file import read_config
-from redline.spec import foreign
 from redline.spec.errors import SettingError
-from redline.spec.kinds import Choice, Integer, JsonObject, Kind, Seconds, Share, Switch
-from redline.spec.settings import NAMES, TABLE, flag, nearest_name, validate
+from redline.spec.settings import foreign
+from redline.spec.settings.kinds import Choice, Integer, JsonObject, Kind, Seconds, Share, Switch
+from redline.spec.settings.table import NAMES, TABLE, flag, nearest_name, validate
 
 _OWN_FLAGS = {"config": "config", "help": "help"}
 _FOREIGN_FORMS: dict[str, dict[str, Any]] = {

@@ -9,8 +9,8 @@ from time import monotonic
 from rich import progress as bars
 from rich.console import Console
 
-from redline.lab.progress import Progress, Report
-from redline.lab.redaction import printable
+from redline.lab.client.progress import Progress, Report
+from redline.lab.io.redaction import printable
 
 __all__ = ["live_progress"]
 

@@ -9,12 +9,12 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar
 
-from redline.lab.json_lines import MAX_NESTING, nesting
-from redline.lab.redaction import redact
-from redline.lab.sweep import Request
-from redline.lab.target import BACKENDS, Target
-from redline.lab.workload import DATASETS, MAX_PROCESSES, Workload, flag
-from redline.spec.cards import parse_card
+from redline.lab.bench.sweep import Request
+from redline.lab.client.target import BACKENDS, Target
+from redline.lab.client.workload import DATASETS, MAX_PROCESSES, Workload, flag
+from redline.lab.io.json_lines import MAX_NESTING, nesting
+from redline.lab.io.redaction import redact
+from redline.spec.cost.cards import parse_card
 from redline.spec.errors import SettingError
 
 __all__ = [

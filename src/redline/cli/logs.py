@@ -8,10 +8,10 @@ import time
 from redline.cli.flags import OneLineParser
 from redline.lab.diagnosis.findings import find_in_log
 from redline.lab.diagnosis.summary import summarise
-from redline.lab.grid import figure, print_json, print_sections
+from redline.lab.io.redaction import printable
+from redline.lab.io.tables import figure, print_json, print_sections
 from redline.lab.logs.lines import Lines
 from redline.lab.logs.reader import LogReader
-from redline.lab.redaction import printable
 
 _UPDATE_SECONDS = 2
 

@@ -9,7 +9,7 @@ import sys
 
 from redline import __version__
 from redline.lab.errors import UnreachableError
-from redline.lab.redaction import printable
+from redline.lab.io.redaction import printable
 from redline.spec.errors import EngineError, RedlineError
 
 # Each is a module of this package with `main(argv: list[str]) -> int`, imported only when run.

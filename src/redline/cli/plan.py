@@ -12,12 +12,12 @@ from redline.cli.plan_flags import (
     machine_for,
     parse_launch,
 )
-from redline.lab.grid import print_json, print_sections
+from redline.lab.io.tables import print_json, print_sections
 from redline.lab.plan.machine import with_named_link
 from redline.lab.plan.model import read_model
 from redline.lab.plan.planner import Question, make_plan
 from redline.lab.plan.wording import plan_sections
-from redline.spec.cards import LINKS
+from redline.spec.cost.cards import LINKS
 from redline.spec.errors import SettingError
 from redline.spec.parallel import MAX_GPUS
 

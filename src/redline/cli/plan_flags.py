@@ -7,12 +7,12 @@ from typing import Any
 from redline.cli.flags import parse_settings
 from redline.engine.probe import probe_hardware
 from redline.lab.plan.machine import Machine, local_machine, named_card
-from redline.spec.cards import CARD_NAMES
-from redline.spec.draft import Draft
-from redline.spec.kinds import Switch
-from redline.spec.layout_settings import settle_layout
+from redline.spec.cost.cards import CARD_NAMES
 from redline.spec.parallel import Layout
-from redline.spec.settings import TABLE, flag
+from redline.spec.settings.kinds import Switch
+from redline.spec.settings.parallel import settle_layout
+from redline.spec.settings.pending import Draft
+from redline.spec.settings.table import TABLE, flag
 
 LAYOUT_NAMES = "tp_size", "pp_size", "dp_size", "ep_size", "enable_dp_attention", "attn_dp_size"
 

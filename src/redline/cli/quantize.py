@@ -7,9 +7,9 @@ from pathlib import Path
 
 from rich.filesize import decimal
 
-from redline.checkpoint.wanted import Encoding, Role
 from redline.spec.errors import SettingError
 from redline.spec.model_config import FORMAT_VERSION, read_shape
+from redline.spec.weights import Encoding, Role
 
 _LAYERS: dict[str, tuple[Role, ...]] = {
     "experts": ("experts",),
@@ -51,9 +51,9 @@ def main(argv: list[str]) -> int:
 
     # Imported late, so that --help and a mistyped flag do not wait for torch.
     from redline.checkpoint.hub import locate
-    from redline.checkpoint.layout import Layout
     from redline.checkpoint.quantize import quantize_checkpoint
     from redline.checkpoint.shards import list_tensors
+    from redline.checkpoint.weight_index import Layout
     from redline.checkpoint.writer import refuse_occupied
     from redline.models.load import match_weights
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from redline.cli.flags import OneLineParser
 from redline.lab.errors import FileError
-from redline.lab.grid import print_json, print_utf8
-from redline.lab.redaction import printable
+from redline.lab.io.redaction import printable
+from redline.lab.io.tables import print_json, print_utf8
 from redline.spec.errors import SettingError
 
 _FORMATS = {".html": "html", ".htm": "html", ".csv": "csv", ".md": "md", ".markdown": "md"}
@@ -67,7 +67,7 @@ def main(argv: list[str]) -> int:
 
     # Imported late, so that --help and a mistyped flag do not wait for SciPy.
     from redline.lab.compare.files import find_file
-    from redline.lab.output import write_whole
+    from redline.lab.io.output import write_whole
     from redline.lab.report.contents import build_report
     from redline.lab.report.inputs import read_inputs
     from redline.lab.report.markdown import render_markdown

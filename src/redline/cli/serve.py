@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from contextlib import closing
 
 from redline.cli.flags import parse_settings
-from redline.engine.standby import Standby
-from redline.spec.foreign import read_variables
+from redline.engine.process.prestart import Standby
 from redline.spec.phases import Phases
+from redline.spec.settings.foreign import read_variables
 
 
 def main(argv: list[str]) -> int:
@@ -25,9 +25,9 @@ def main(argv: list[str]) -> int:
 
 
 def _serve_node(requested: Mapping[str, object]) -> None:
+    from redline.engine.executor.nodes import serve_node
     from redline.engine.launch import prepare
-    from redline.engine.ranks.nodes import serve_node
-    from redline.engine.step_log import configure_logging
+    from redline.engine.logs import configure_logging
 
     launch = prepare(requested)
     configure_logging(launch.settings.log_level)

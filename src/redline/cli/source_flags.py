@@ -9,7 +9,7 @@ from redline.cli.plan_flags import add_gpu_flag, machine_for, parse_launch
 from redline.lab.explain.from_launch import Assumptions
 from redline.lab.explain.sglang_flags import parse_version
 from redline.lab.plan.machine import Machine
-from redline.spec.cards import CARD_NAMES, find_card
+from redline.spec.cost.cards import CARD_NAMES, find_card
 from redline.spec.errors import SettingError
 
 SOURCE_HELP = (

@@ -16,13 +16,13 @@ from redline.checkpoint.progress import show_progress
 from redline.cli.flags import OneLineParser
 from redline.cli.gpu import open_gpu
 from redline.cli.plan_flags import LAYOUT_NAMES, add_layout_flags
-from redline.spec.draft import Draft
 from redline.spec.errors import SettingError
-from redline.spec.layout_settings import settle_layout
 from redline.spec.model_config import FORMAT_VERSION, read_shape
 from redline.spec.parallel import check_layout
-from redline.spec.resolve import shape_with_formats
-from redline.spec.settings import validate
+from redline.spec.settings.parallel import settle_layout
+from redline.spec.settings.pending import Draft
+from redline.spec.settings.resolve import shape_with_formats
+from redline.spec.settings.table import validate
 
 if TYPE_CHECKING:
     from redline.kernels.tuning import Choice
@@ -62,7 +62,7 @@ def main(argv: list[str]) -> int:
     dense_format = validate({name: vars(args)[name] for name in names})["dense_format"]
     layout = settle_layout(Draft({name: vars(args)[name] for name in LAYOUT_NAMES}))
     with open_gpu(args.base_gpu_id) as kernels:
-        from redline.kernels.matmul.table import check_updatable, update_table, user_table
+        from redline.kernels.ops.gemm.table import check_updatable, update_table, user_table
         from redline.kernels.tuning import compile_candidates, tune
         from redline.worker.trial import tuning_workloads
 

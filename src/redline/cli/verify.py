@@ -13,16 +13,16 @@ import msgspec
 from msgspec.structs import replace
 
 from redline.cli.load_flags import LabParser, json_body, listed, parse_flags, read_target
+from redline.lab.client.target import BACKENDS, Target
+from redline.lab.client.workload import flag
 from redline.lab.errors import FileError
-from redline.lab.grid import print_json, print_sections
-from redline.lab.redaction import printable, redact
-from redline.lab.target import BACKENDS, Target
+from redline.lab.io.redaction import printable, redact
+from redline.lab.io.tables import print_json, print_sections
 from redline.lab.verify.files import Reference, SavedFinding, encode, load, save
 from redline.lab.verify.options import Options
 from redline.lab.verify.result import Result
 from redline.lab.verify.standard import STANDARDS
 from redline.lab.verify.wording import sections
-from redline.lab.workload import flag
 from redline.spec.errors import SettingError
 
 if TYPE_CHECKING:

@@ -10,16 +10,16 @@ import threading
 from collections.abc import Coroutine, Iterator
 from typing import Any, Self, TypeVar
 
-from redline.engine.client import CoreClient
-from redline.engine.constraints import check_grammars
-from redline.engine.fields import Fields
-from redline.engine.generation import Call, Generation
-from redline.engine.info import server_info
-from redline.engine.intake import UNSUPPORTED, Intake
+from redline.engine.frontend.client import CoreClient
+from redline.engine.frontend.constraints import check_grammars
+from redline.engine.frontend.fields import Fields
+from redline.engine.frontend.info import server_info
+from redline.engine.frontend.input_processor import UNSUPPORTED, Intake
+from redline.engine.frontend.native import NativeCall
+from redline.engine.frontend.request_state import Call, Generation
 from redline.engine.launch import prepare
-from redline.engine.native import NativeCall
-from redline.engine.process import start_core
-from redline.engine.step_log import configure_logging
+from redline.engine.logs import configure_logging
+from redline.engine.process.handle import start_core
 from redline.spec.errors import EngineError, RequestError
 from redline.spec.phases import Phases
 

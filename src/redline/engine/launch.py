@@ -9,11 +9,11 @@ from pathlib import Path
 from redline.checkpoint.hub import locate
 from redline.checkpoint.sizes import stored_weight_bytes
 from redline.engine.probe import probe_hardware
-from redline.spec.draft import Draft
 from redline.spec.errors import SettingError
 from redline.spec.model_config import read_shape
-from redline.spec.resolve import resolve
-from redline.spec.settings import Settings
+from redline.spec.settings.pending import Draft
+from redline.spec.settings.resolve import resolve
+from redline.spec.settings.table import Settings
 from redline.spec.shape import ModelShape
 from redline.text.tokenizer import Tokenizer
 

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from redline.kernels.attention import cpu as attention
 from redline.kernels.batch import (
     Batch,
     Branch,
@@ -20,19 +19,20 @@ from redline.kernels.batch import (
     StateWork,
     Tables,
 )
-from redline.kernels.cpu_threads import ThreadTeam, default_threads
-from redline.kernels.delta import cpu as delta
-from redline.kernels.embedding import cpu as embedding
 from redline.kernels.formats import Matrix
-from redline.kernels.gate import cpu as gate
-from redline.kernels.matmul import cpu as matmul
-from redline.kernels.matmul.cpu_pack import Panels, pack
-from redline.kernels.norm import cpu as norm
-from redline.kernels.rope import cpu as rope
-from redline.kernels.routing import cpu as routing
-from redline.kernels.routing.cpu import Routing
-from redline.kernels.sampling import cpu as sampling
-from redline.kernels.sampling.rows import Samples
+from redline.kernels.jit.threads import ThreadTeam, default_threads
+from redline.kernels.ops.attention import cpu as attention
+from redline.kernels.ops.delta import cpu as delta
+from redline.kernels.ops.embedding import cpu as embedding
+from redline.kernels.ops.gate import cpu as gate
+from redline.kernels.ops.gemm import cpu as matmul
+from redline.kernels.ops.gemm.cpu_pack import Panels, pack
+from redline.kernels.ops.norm import cpu as norm
+from redline.kernels.ops.rope import cpu as rope
+from redline.kernels.ops.routing import cpu as routing
+from redline.kernels.ops.routing.cpu import Routing
+from redline.kernels.ops.sampling import cpu as sampling
+from redline.kernels.sampling_rows import Samples
 
 
 class CpuKernels:

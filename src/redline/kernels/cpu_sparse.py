@@ -6,19 +6,19 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from redline.kernels import cpu_rows
 from redline.kernels.batch import Batch, Branch
-from redline.kernels.compressor import cpu as compressor
 from redline.kernels.cpu import CpuKernels
-from redline.kernels.indexer import cpu as indexer
-from redline.kernels.latent import cpu as latent
-from redline.kernels.latent import cpu_store
-from redline.kernels.matmul import cpu as matmul
-from redline.kernels.matmul.cpu_pack import Panels
-from redline.kernels.routing import cpu_scored
-from redline.kernels.routing.cpu import Routing
+from redline.kernels.jit import rows as cpu_rows
+from redline.kernels.ops.compressor import cpu as compressor
+from redline.kernels.ops.gemm import cpu as matmul
+from redline.kernels.ops.gemm.cpu_pack import Panels
+from redline.kernels.ops.hyper_connections import cpu as hyper
+from redline.kernels.ops.indexer import cpu as indexer
+from redline.kernels.ops.mla import cpu as latent
+from redline.kernels.ops.mla import cpu_store
+from redline.kernels.ops.routing import cpu_scored
+from redline.kernels.ops.routing.cpu import Routing
 from redline.kernels.sparse import Router, StreamWeights
-from redline.kernels.streams import cpu as hyper
 
 
 class CpuSparseKernels(CpuKernels):

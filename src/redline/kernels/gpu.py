@@ -5,19 +5,19 @@ from functools import partial
 
 from torch import Tensor
 
-from redline.kernels.attention.gpu import PagedAttention
 from redline.kernels.batch import Branch, ExpertLayer
 from redline.kernels.cuda.runtime import Runtime
-from redline.kernels.delta.gpu import DeltaRule
-from redline.kernels.embedding import gpu as embedding
 from redline.kernels.formats import Matrix
-from redline.kernels.matmul.gpu import Products
-from redline.kernels.matmul.packing import Tiled, pack
-from redline.kernels.matmul.table import load_tiles
-from redline.kernels.norm.gpu import add_norm, sum_branch
-from redline.kernels.routing.gpu import Groups, Router
-from redline.kernels.sampling.gpu import sample
-from redline.kernels.solo.gpu import Solo
+from redline.kernels.ops.attention.gpu import PagedAttention
+from redline.kernels.ops.delta.gpu import DeltaRule
+from redline.kernels.ops.embedding import gpu as embedding
+from redline.kernels.ops.gemm.gpu import Products
+from redline.kernels.ops.gemm.packing import Tiled, pack
+from redline.kernels.ops.gemm.table import load_tiles
+from redline.kernels.ops.moe_single_token.gpu import Solo
+from redline.kernels.ops.norm.gpu import add_norm, sum_branch
+from redline.kernels.ops.routing.gpu import Groups, Router
+from redline.kernels.ops.sampling.gpu import sample
 
 # A sum is one chain of dependent instructions, which takes 19 ns for every 16 columns. A router has
 # so few weights that the chain is all its time, so from this length it is cut into fixed slices.

@@ -6,15 +6,15 @@ from functools import partial
 from torch import Tensor
 
 from redline.kernels.batch import Batch
-from redline.kernels.compressor.gpu import compress
 from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.gpu import GpuKernels
-from redline.kernels.indexer.gpu import pick
-from redline.kernels.latent import gpu as latent
-from redline.kernels.matmul.packing import Tiled
-from redline.kernels.routing.gpu import Groups
+from redline.kernels.ops.compressor.gpu import compress
+from redline.kernels.ops.gemm.packing import Tiled
+from redline.kernels.ops.hyper_connections.gpu import mix_streams
+from redline.kernels.ops.indexer.gpu import pick
+from redline.kernels.ops.mla import gpu as latent
+from redline.kernels.ops.routing.gpu import Groups
 from redline.kernels.sparse import Router
-from redline.kernels.streams.gpu import mix_streams
 
 
 class GpuSparseKernels(GpuKernels):

@@ -23,7 +23,7 @@ from redline.kernels.batch import (
     Tables,
 )
 from redline.kernels.formats import Matrix
-from redline.kernels.sampling.rows import Samples
+from redline.kernels.sampling_rows import Samples
 
 Packed = Any  # weights in the layout of the device that packed them; has `nbytes`
 Routing = Any  # has `ids` (int32) and `weights` (fp32), both [tokens, k], best expert first

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from redline.kernels.cuda.timing import Stopwatch
 from redline.kernels.gpu import GpuKernels
-from redline.kernels.matmul.tiles import (
+from redline.kernels.ops.gemm.tiles import (
     TIMINGS,
     Product,
     Tile,

@@ -13,8 +13,8 @@ from typing import Any
 import msgspec
 
 from redline.lab.errors import FileError
-from redline.lab.json_lines import parse_entries, read_text
-from redline.lab.redaction import redact
+from redline.lab.io.json_lines import parse_entries, read_text
+from redline.lab.io.redaction import redact
 
 __all__ = [
     "FORMAT_VERSION",

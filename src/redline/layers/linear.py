@@ -3,10 +3,10 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from redline.checkpoint.wanted import MatrixSpec, Role
 from redline.kernels.batch import Branch
 from redline.kernels.interface import Kernels, Packed
 from redline.layers.loader import Loader
+from redline.spec.weights import MatrixSpec, Role
 
 
 class Linear:

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from redline.checkpoint.dense import read_as_fp8
-from redline.checkpoint.wanted import MatrixSpec, TensorSpec, Wanted
 from redline.kernels.formats import Groups, Matrix
 from redline.kernels.interface import Kernels, Packed
 from redline.kernels.sparse import SparseKernels
 from redline.parallel.ranks import Ranks
 from redline.spec.errors import CheckpointError
 from redline.spec.shape import ModelShape, WeightFormat
+from redline.spec.weights import MatrixSpec, TensorSpec, Wanted
 
 _DENSE_ROLES = "attention", "mlp", "head"
 

@@ -2,10 +2,10 @@ import math
 
 from torch import Tensor
 
-from redline.checkpoint.wanted import MatrixSpec
 from redline.kernels.batch import Batch, Branch
 from redline.kernels.interface import Kernels, Packed
 from redline.layers.loader import Loader
+from redline.spec.weights import MatrixSpec
 
 PROJECTIONS = "gate_proj", "up_proj", "down_proj"
 

@@ -1,10 +1,10 @@
 from torch import Tensor
 
-from redline.checkpoint.wanted import TensorSpec
 from redline.kernels.batch import Branch
 from redline.kernels.interface import Kernels
 from redline.layers.loader import Loader
 from redline.spec.shape import ModelShape
+from redline.spec.weights import TensorSpec
 
 
 def load_gain(loader: Loader, name: str, width: int, shape: ModelShape) -> Tensor:

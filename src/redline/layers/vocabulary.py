@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from redline.checkpoint.wanted import TensorSpec
 from redline.kernels.batch import Batch
 from redline.kernels.interface import Kernels
 from redline.layers.linear import Linear
 from redline.layers.loader import Loader
 from redline.spec.parallel import Part
 from redline.spec.shape import ModelShape
+from redline.spec.weights import TensorSpec
 
 _NARROWEST_TABLE = 8
 _LOGITS_ALIGNMENT = 4  # of a row, as `Kernels.sample` needs it

@@ -9,9 +9,9 @@ from torch import Tensor
 from redline.kernels.batch import Batch, Branch
 from redline.kernels.interface import Kernels
 from redline.kernels.sparse import SparseKernels
-from redline.layers.attention import Attention
-from redline.layers.delta import DeltaNet
-from redline.layers.latent import LatentAttention
+from redline.layers.attention.gated_delta_net import DeltaNet
+from redline.layers.attention.gqa import Attention
+from redline.layers.attention.mla import LatentAttention
 from redline.layers.linear import Linear
 from redline.layers.loader import Loader
 from redline.layers.norm import AddNorm

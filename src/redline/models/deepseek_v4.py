@@ -11,13 +11,13 @@ from torch import Tensor
 from redline.kernels.batch import Batch, Branch
 from redline.kernels.interface import Kernels
 from redline.kernels.sparse import SparseCache, SparseKernels
-from redline.layers.experts import Experts, load_router
+from redline.layers.attention.compressed import WindowAttention
+from redline.layers.hyper_connections import load_connection
 from redline.layers.linear import Linear
 from redline.layers.loader import Loader
+from redline.layers.moe import Experts, load_router
 from redline.layers.norm import AddNorm, load_gain
-from redline.layers.streams import load_connection
 from redline.layers.vocabulary import Embedding, Head
-from redline.layers.window import WindowAttention
 from redline.parallel.ranks import Ranks
 from redline.parallel.sums import Sums
 from redline.spec.parallel import stage_layers

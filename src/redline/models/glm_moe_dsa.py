@@ -1,9 +1,9 @@
 """GLM-5: latent attention over picked tokens; then experts, or a dense MLP in the first layers."""
 
-from redline.layers.experts import Experts, load_router
-from redline.layers.latent import LatentAttention
+from redline.layers.attention.mla import LatentAttention
 from redline.layers.loader import Loader
 from redline.layers.mlp import Mlp
+from redline.layers.moe import Experts, load_router
 from redline.models.decoder import DraftNames
 from redline.spec.shape import ModelShape
 

@@ -1,8 +1,8 @@
 """Granite MoE: attention and experts in every layer. Its four multipliers are in the shape."""
 
-from redline.layers.attention import Attention
-from redline.layers.experts import Experts
+from redline.layers.attention.gqa import Attention
 from redline.layers.loader import Loader
+from redline.layers.moe import Experts
 from redline.spec.shape import ModelShape
 
 

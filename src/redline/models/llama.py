@@ -1,6 +1,6 @@
 """Llama and SmolLM2: attention and a dense MLP."""
 
-from redline.layers.attention import Attention
+from redline.layers.attention.gqa import Attention
 from redline.layers.loader import Loader
 from redline.layers.mlp import Mlp
 from redline.spec.shape import ModelShape

@@ -11,11 +11,10 @@ import torch
 from torch import Tensor
 
 from redline.checkpoint.dummy import DummyWeights
-from redline.checkpoint.layout import Layout
 from redline.checkpoint.progress import show_progress
 from redline.checkpoint.shards import list_tensors
 from redline.checkpoint.stored import StoredWeights
-from redline.checkpoint.wanted import Wanted
+from redline.checkpoint.weight_index import Layout
 from redline.kernels.batch import Batch
 from redline.kernels.interface import Kernels
 from redline.kernels.sparse import SparseKernels
@@ -25,6 +24,7 @@ from redline.models import deepseek_v4, glm_moe_dsa, granitemoe, llama, qwen3_5_
 from redline.models.decoder import HEAD, Cache, Decoder, Network
 from redline.parallel.ranks import Ranks
 from redline.spec.shape import ModelShape
+from redline.spec.weights import Wanted
 
 _FAMILIES: dict[str, Callable[[Loader, ModelShape], Network]] = {
     "granitemoe": partial(Decoder, family=granitemoe.block),

@@ -1,9 +1,9 @@
 """Qwen3.5 MoE's text model: delta-net layers among gated attention, and a shared expert."""
 
-from redline.layers.attention import Attention
-from redline.layers.delta import DeltaNet
-from redline.layers.experts import Experts
+from redline.layers.attention.gated_delta_net import DeltaNet
+from redline.layers.attention.gqa import Attention
 from redline.layers.loader import Loader
+from redline.layers.moe import Experts
 from redline.spec.shape import ModelShape
 
 

@@ -1,9 +1,9 @@
 """Qwen3 MoE: attention with normed heads, then experts, or a dense MLP in some layers."""
 
-from redline.layers.attention import Attention
-from redline.layers.experts import Experts
+from redline.layers.attention.gqa import Attention
 from redline.layers.loader import Loader
 from redline.layers.mlp import Mlp
+from redline.layers.moe import Experts
 from redline.spec.shape import ModelShape
 
 

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from redline.spec.collectives import Kind
+from redline.spec.cost.collectives import Kind
 from redline.spec.errors import PeerError
 
 _ALL_GATHER = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # renamed in 2.13

@@ -13,7 +13,7 @@ from redline.kernels.batch import Batch, Branch, Reads
 from redline.kernels.interface import Kernels
 from redline.parallel.group import Group
 from redline.parallel.ranks import Ranks
-from redline.spec.collectives import sums_in_one_round
+from redline.spec.cost.collectives import sums_in_one_round
 
 FeedForward = Callable[[Kernels, Tensor, Batch], Branch]
 

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from redline.scheduler.request import Request
-from redline.spec.memory import pages_for
+from redline.spec.cost.memory import pages_for
 from redline.spec.step import PAGE_TOKENS, Ints
 
 Indices = NDArray[np.intp]  # NumPy converts any other type each time that it indexes

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from redline.scheduler.bundles import Bundles
+from redline.scheduler.cached_prefixes import Bundles
 from redline.scheduler.depth import DraftDepth
 from redline.scheduler.pages import PagePool, grouped_keys, prefix_keys
 from redline.scheduler.pipeline import Pipeline
@@ -16,8 +16,8 @@ from redline.scheduler.plan import Fill, Plan, Retraction
 from redline.scheduler.request import Request
 from redline.scheduler.rows import Indices, Rows
 from redline.scheduler.snapshots import Snapshots
+from redline.spec.cost.memory import pages_for
 from redline.spec.errors import RequestError
-from redline.spec.memory import pages_for
 from redline.spec.messages import Finished, Load, Progress, PromptLogprobs, Scores, Started
 from redline.spec.sampling import Sampling
 from redline.spec.step import (

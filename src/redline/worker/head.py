@@ -4,7 +4,7 @@ from torch import Tensor
 
 from redline.kernels.batch import Reads
 from redline.kernels.interface import Kernels
-from redline.kernels.sampling.rows import Samples
+from redline.kernels.sampling_rows import Samples
 from redline.models.load import Model
 from redline.spec.step import StepResult
 from redline.worker.state import DeviceState

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from redline.kernels.batch import KvPages, Tables
-from redline.kernels.sampling.rows import ROW_WORDS, encode_row
+from redline.kernels.sampling_rows import ROW_WORDS, encode_row
 from redline.kernels.sparse import Arena, SparseCache
 from redline.spec.sampling import mask_words
 from redline.spec.sparse_cache import cache_layout

@@ -8,9 +8,9 @@ import msgspec
 import torch
 from torch import Tensor
 
-from redline.kernels.attention.work import decode_width
 from redline.kernels.batch import Batch
 from redline.kernels.gpu import GpuKernels
+from redline.kernels.ops.attention.work import decode_width
 from redline.kernels.selftest.inputs import Inputs
 from redline.kernels.token_sizes import MAX_NOMINAL_TOKENS
 from redline.models.decoder import Cache
@@ -19,7 +19,7 @@ from redline.parallel.ranks import first_alone
 from redline.spec.parallel import Layout, tensor_share
 from redline.spec.shape import ModelShape
 from redline.spec.step import PAGE_TOKENS
-from redline.worker.gpu_graphs import buckets
+from redline.worker.gpu.graphs import buckets
 from redline.worker.inputs import READ_TILE
 
 _CONTEXT = 1152  # of each decoding request

@@ -91,7 +91,7 @@ class Worker:
     def _open_cpu(self, config: WorkerConfig) -> _Steps:
         from redline.kernels.cpu import CpuKernels
         from redline.kernels.cpu_sparse import CpuSparseKernels
-        from redline.worker.cpu_steps import CpuSteps
+        from redline.worker.cpu.runner import CpuSteps
 
         shape = config.share
         kernels = (
@@ -107,7 +107,7 @@ class Worker:
         from redline.kernels.gpu import GpuKernels
         from redline.kernels.gpu_sparse import GpuSparseKernels
         from redline.kernels.selftest.first_start import check_new_card
-        from redline.worker.gpu_steps import GpuSteps
+        from redline.worker.gpu.runner import GpuSteps
 
         kind = GpuSparseKernels if config.shape.indexer else GpuKernels
         kernels = kind(Runtime.open(self._device))

@@ -7,13 +7,13 @@ import json
 
 import msgspec
 
+from redline.lab.client.target import Target
+from redline.lab.client.workload import Workload
 from redline.lab.compare.comparison import compare
 from redline.lab.compare.criteria import Criteria
 from redline.lab.compare.rounds import DEFAULT_STOPS, LiveSide, Rounds
 from redline.lab.compare.series import Series
 from redline.lab.records import RunRecord
-from redline.lab.target import Target
-from redline.lab.workload import Workload
 
 _LATENCIES = {"ttft": 50, "tpot": 10, "itl": 10, "e2e_latency": 1320}
 _serial = itertools.count()

@@ -3,12 +3,12 @@ from statistics import fmean
 
 import pytest
 
-from redline.spec import memory
-from redline.spec.cards import LINKS, find_ceilings
-from redline.spec.floor import step_costs
+from redline.spec.cost import memory
+from redline.spec.cost.cards import LINKS, find_ceilings
+from redline.spec.cost.floor import step_costs
+from redline.spec.cost.parallel_floor import step_floor
 from redline.spec.model_config import read_shape
 from redline.spec.parallel import Layout, layouts_of, stage_shares
-from redline.spec.parallel_floor import step_floor
 
 H200, LINK = find_ceilings("h200"), LINKS["pcie"]
 

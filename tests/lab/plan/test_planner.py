@@ -12,11 +12,11 @@ from redline.engine import launch
 from redline.lab.plan.fitting import fit_layout
 from redline.lab.plan.machine import Machine, named_card
 from redline.lab.plan.model import read_model
-from redline.spec.capacity import NoRoomError
+from redline.spec.cost.memory import GIB
 from redline.spec.hardware import Gpu, Hardware
-from redline.spec.memory import GIB
 from redline.spec.parallel import Layout
-from redline.spec.resolve import resolve
+from redline.spec.settings.capacity import NoRoomError
+from redline.spec.settings.resolve import resolve
 from tests.checkpoint.folders import read_config, rewrite
 
 EIGHT = "--gpu", "rtx-pro-6000", "--mem-fraction-static", 0.92

@@ -2,7 +2,7 @@
 
 import pytest
 
-from redline.lab.server_facts import ServerFacts, effective_settings
+from redline.lab.client.server_facts import ServerFacts, effective_settings
 from redline.lab.verify.buckets import find_buckets
 from tests.lab.verify.engine import Design, Engine
 

@@ -7,11 +7,11 @@ import pytest
 from msgspec.structs import replace
 from scipy.stats import binomtest
 
-from redline.lab.lexicon import Lexicon
+from redline.lab.client.lexicon import Lexicon
 from redline.lab.verify.answer import STOPPED, Answer, Call, Token, Transcript
 from redline.lab.verify.content import defects
 from redline.lab.verify.contrast import contrast
-from redline.lab.verify.ledger import Case, Ledger
+from redline.lab.verify.judge import Case, Ledger
 from redline.lab.verify.probes import Author
 from redline.lab.verify.standard import Standard, measure_noise
 from redline.lab.verify.verdict import upper_bound

@@ -9,11 +9,11 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from redline.kernels.batch import Branch, Reads
-from redline.kernels.embedding import reference as embedding
 from redline.kernels.gpu import GpuKernels
-from redline.kernels.norm import reference as norm
-from redline.kernels.sampling import reference as sampling
-from redline.kernels.sampling.rows import Samples, encode_row
+from redline.kernels.ops.embedding import reference as embedding
+from redline.kernels.ops.norm import reference as norm
+from redline.kernels.ops.sampling import reference as sampling
+from redline.kernels.sampling_rows import Samples, encode_row
 from redline.kernels.selftest import mixers, products, ranks, sparse, speculation
 from redline.kernels.selftest.inputs import Inputs
 from redline.kernels.selftest.results import (

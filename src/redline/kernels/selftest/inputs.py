@@ -8,7 +8,6 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from redline.kernels.attention import work
 from redline.kernels.batch import (
     AttentionWork,
     Batch,
@@ -18,8 +17,9 @@ from redline.kernels.batch import (
     StateLists,
     Tables,
 )
-from redline.kernels.delta import work as delta_work
 from redline.kernels.formats import FP8_BLOCK, MXFP4_GROUP, NVFP4_GROUP, Matrix
+from redline.kernels.ops.attention import work
+from redline.kernels.ops.delta import work as delta_work
 from redline.kernels.sparse import Arena, SparseCache
 from redline.spec.shape import DeltaShape, ModelShape, WeightFormat
 from redline.spec.sparse_cache import cache_layout

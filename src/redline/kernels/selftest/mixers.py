@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from redline.kernels.attention import reference as attention
-from redline.kernels.delta import reference as delta
 from redline.kernels.gpu import GpuKernels
-from redline.kernels.rope import reference as rope
+from redline.kernels.ops.attention import reference as attention
+from redline.kernels.ops.delta import reference as delta
+from redline.kernels.ops.rope import reference as rope
 from redline.kernels.selftest.inputs import Inputs, Span
 from redline.kernels.selftest.results import (
     BF16_ERROR,

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from redline.kernels.batch import Branch, ExpertLayer, SharedExpert
 from redline.kernels.gpu import GpuKernels
-from redline.kernels.matmul import reference as matmul
-from redline.kernels.matmul.packing import PIECE_BYTES
-from redline.kernels.norm import reference as norm
-from redline.kernels.norm.gpu import sum_branch
-from redline.kernels.routing import reference as routing
-from redline.kernels.routing.gpu import Shared
+from redline.kernels.ops.gemm import reference as matmul
+from redline.kernels.ops.gemm.packing import PIECE_BYTES
+from redline.kernels.ops.norm import reference as norm
+from redline.kernels.ops.norm.gpu import sum_branch
+from redline.kernels.ops.routing import reference as routing
+from redline.kernels.ops.routing.gpu import Shared
 from redline.kernels.selftest.inputs import Inputs
 from redline.kernels.selftest.results import (
     BF16_ERROR,

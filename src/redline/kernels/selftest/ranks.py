@@ -8,9 +8,9 @@ from torch import Tensor
 
 from redline.kernels.batch import Branch
 from redline.kernels.gpu import GpuKernels
-from redline.kernels.matmul import reference as matmul
-from redline.kernels.norm import reference as norm
-from redline.kernels.routing import reference as routing
+from redline.kernels.ops.gemm import reference as matmul
+from redline.kernels.ops.norm import reference as norm
+from redline.kernels.ops.routing import reference as routing
 from redline.kernels.selftest.inputs import Inputs
 from redline.kernels.selftest.results import Result, Sizes, across_batches
 

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from redline.kernels.batch import Branch
-from redline.kernels.compressor import reference as compressor
 from redline.kernels.gpu import GpuKernels
 from redline.kernels.gpu_sparse import GpuSparseKernels
-from redline.kernels.indexer import reference as indexer
-from redline.kernels.latent import reference as latent
-from redline.kernels.matmul import reference as matmul
-from redline.kernels.routing import reference as routing
+from redline.kernels.ops.compressor import reference as compressor
+from redline.kernels.ops.gemm import reference as matmul
+from redline.kernels.ops.hyper_connections import reference as streams
+from redline.kernels.ops.indexer import reference as indexer
+from redline.kernels.ops.mla import reference as latent
+from redline.kernels.ops.routing import reference as routing
 from redline.kernels.selftest.inputs import Inputs, Span
 from redline.kernels.selftest.results import (
     BF16_ERROR,
@@ -35,7 +36,6 @@ from redline.kernels.sparse import (
     SparseCache,
     StreamWeights,
 )
-from redline.kernels.streams import reference as streams
 from redline.spec.shape import IndexerShape, LatentShape, ModelShape, StreamShape, WindowShape
 from redline.spec.sparse_cache import Pool, cache_layout
 from redline.spec.step import PAGE_TOKENS

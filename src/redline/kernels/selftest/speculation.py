@@ -6,11 +6,11 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from redline.kernels.attention import work
 from redline.kernels.batch import Batch, Reads
-from redline.kernels.drafts.gpu import Drafts
-from redline.kernels.drafts.reference import continuation
 from redline.kernels.gpu import GpuKernels
+from redline.kernels.ops.attention import work
+from redline.kernels.ops.drafts.gpu import Drafts
+from redline.kernels.ops.drafts.reference import continuation
 from redline.kernels.selftest.inputs import Inputs
 from redline.kernels.selftest.results import Result, Sizes
 from redline.spec.step import PAGE_TOKENS, SAMPLE, unroll

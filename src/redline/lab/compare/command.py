@@ -5,7 +5,7 @@ import shlex
 from dataclasses import dataclass, replace
 
 from redline.lab.compare.criteria import MAX_SIDES
-from redline.lab.redaction import HIDDEN, is_secret_name, redact
+from redline.lab.io.redaction import HIDDEN, is_secret_name, redact
 from redline.spec.errors import SettingError
 
 __all__ = ["PORT_MARK", "Command", "vary"]

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from redline.lab.compare import cautions
+from redline.lab.compare import warnings as cautions
 from redline.lab.compare.cases import match_cases, split_cases
 from redline.lab.compare.criteria import MAX_SIDES, Criteria
 from redline.lab.compare.differences import Difference, find_differences

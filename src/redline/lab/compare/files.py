@@ -8,15 +8,15 @@ from pathlib import Path
 
 import msgspec
 
+from redline.lab.bench.run_warnings import warnings_from_totals
+from redline.lab.client.server_facts import effective_settings
 from redline.lab.compare.cases import mean_lengths, measure, traffic_of
 from redline.lab.compare.printout import HEADING, read_printouts
 from redline.lab.compare.series import Series, configuration, split_series
 from redline.lab.compare.stamp import stamp_of
 from redline.lab.errors import FileError
-from redline.lab.json_lines import read_text
+from redline.lab.io.json_lines import read_text
 from redline.lab.records import RunRecord, RunWarning, parse_records, to_record
-from redline.lab.run_warnings import warnings_from_totals
-from redline.lab.server_facts import effective_settings
 
 __all__ = ["RunFile", "find_file", "read_file", "short_names"]
 

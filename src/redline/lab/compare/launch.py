@@ -16,7 +16,7 @@ import psutil
 
 from redline.lab.compare.command import PORT_MARK, Command
 from redline.lab.errors import FileError, UnreachableError
-from redline.lab.redaction import printable, redact_text
+from redline.lab.io.redaction import printable, redact_text
 from redline.spec.errors import SettingError
 
 __all__ = ["launched", "listening_address"]

@@ -5,11 +5,11 @@ from typing import Any
 
 import msgspec
 
+from redline.lab.bench.sweep import Request
+from redline.lab.client.workload import Workload
 from redline.lab.compare.cases import Case, split_cases
 from redline.lab.compare.series import Series
 from redline.lab.errors import FileError
-from redline.lab.sweep import Request
-from redline.lab.workload import Workload
 from redline.spec.errors import SettingError
 
 __all__ = ["replay"]

@@ -6,6 +6,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
+from redline.lab.client.target import Target
+from redline.lab.client.workload import Workload
 from redline.lab.compare.cases import Load
 from redline.lab.compare.comparison import compare, letter
 from redline.lab.compare.criteria import Criteria
@@ -13,8 +15,6 @@ from redline.lab.compare.series import Series
 from redline.lab.compare.stamp import Stamp, new_id, stamped
 from redline.lab.errors import UnreachableError
 from redline.lab.records import RunRecord, RunWarning
-from redline.lab.target import Target
-from redline.lab.workload import Workload
 from redline.spec.errors import SettingError
 
 __all__ = ["DEFAULT_STOPS", "LiveSide", "Rounds"]

@@ -6,8 +6,8 @@ from rich.text import Text
 from redline.lab.compare import wording
 from redline.lab.compare.comparison import Comparison
 from redline.lab.compare.differences import ONE_SIDED
-from redline.lab.grid import grid_lines
-from redline.lab.redaction import printable
+from redline.lab.io.redaction import printable
+from redline.lab.io.tables import grid_lines
 
 __all__ = ["print_comparison"]
 

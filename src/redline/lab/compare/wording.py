@@ -10,7 +10,7 @@ from redline.lab.compare.comparison import Comparison
 from redline.lab.compare.criteria import METRICS
 from redline.lab.compare.differences import Difference
 from redline.lab.compare.rows import Row
-from redline.lab.grid import Grid, figure
+from redline.lab.io.tables import Grid, figure
 from redline.lab.records import RunRecord
 
 __all__ = [

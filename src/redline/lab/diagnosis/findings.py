@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from redline.lab.explain.account import Finding, findings_of
 from redline.lab.explain.from_log import account_of_start
-from redline.lab.grid import counted
+from redline.lab.io.tables import counted
 from redline.lab.logs.reader import LogReader
 from redline.lab.logs.start import Start
 from redline.lab.logs.traffic import FULL

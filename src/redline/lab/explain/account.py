@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
-from redline.lab.redaction import redact
-from redline.spec.settings import flag
+from redline.lab.io.redaction import redact
+from redline.spec.settings.table import flag
 
 __all__ = [
     "ENGINES",

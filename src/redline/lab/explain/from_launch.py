@@ -4,22 +4,22 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from redline.lab.client.model_files import local_folder
 from redline.lab.explain.account import Account, Finding, Setting
 from redline.lab.explain.launch import Launch, is_unresolved, typed
 from redline.lab.explain.sglang_flags import DEFAULTS, WORKED_OUT, full_name
 from redline.lab.explain.sglang_rules import Context, apply_rules
-from redline.lab.model_files import local_folder
+from redline.lab.io.redaction import redact
 from redline.lab.plan.fitting import fit_layout
 from redline.lab.plan.machine import Machine
 from redline.lab.plan.model import read_model
 from redline.lab.plan.planner import obstacles
-from redline.lab.redaction import redact
 from redline.spec.errors import CheckpointError, RedlineError
-from redline.spec.foreign import foreign, read_variables
 from redline.spec.hardware import Gpu
 from redline.spec.model_config import read_json
 from redline.spec.parallel import Layout
-from redline.spec.settings import TABLE, flag, validate
+from redline.spec.settings.foreign import foreign, read_variables
+from redline.spec.settings.table import TABLE, flag, validate
 
 __all__ = ["Assumptions", "account_of_launch"]
 

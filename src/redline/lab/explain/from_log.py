@@ -5,7 +5,7 @@ from redline.lab.explain.launch import typed
 from redline.lab.explain.sglang_rules import Context, apply_rules, take_printed
 from redline.lab.logs.start import Start
 from redline.spec.hardware import Gpu
-from redline.spec.settings import TABLE
+from redline.spec.settings.table import TABLE
 
 __all__ = ["account_of_start", "take_limits"]
 

@@ -1,12 +1,12 @@
 """The settings of a running server."""
 
-from redline.lab.control import Control
+from redline.lab.client.control import Control
+from redline.lab.client.server_facts import ask_server, read_architecture
+from redline.lab.client.target import Target
 from redline.lab.explain.account import Account
 from redline.lab.explain.from_launch import Assumptions
 from redline.lab.explain.from_log import take_limits
 from redline.lab.explain.sglang_rules import Context, apply_rules, take_printed
-from redline.lab.server_facts import ask_server, read_architecture
-from redline.lab.target import Target
 from redline.spec.errors import SettingError
 
 __all__ = ["account_of_server"]

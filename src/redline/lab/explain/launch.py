@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from redline.lab.explain.shell import read_commands
-from redline.lab.redaction import HIDDEN, is_secret_name, redact, redact_line
+from redline.lab.io.redaction import HIDDEN, is_secret_name, redact, redact_line
 from redline.spec.errors import SettingError
 
 __all__ = ["Launch", "find_launches", "is_unit", "is_unresolved", "typed"]

@@ -19,9 +19,9 @@ from redline.lab.explain.sglang_flags import (
     Version,
     parse_version,
 )
+from redline.spec.cost.memory import GIB
 from redline.spec.hardware import Gpu
-from redline.spec.memory import GIB
-from redline.spec.settings import flag
+from redline.spec.settings.table import flag
 
 __all__ = ["Context", "apply_rules", "take_printed"]
 

@@ -9,7 +9,7 @@ from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from redline.lab.redaction import HIDDEN, is_secret_name
+from redline.lab.io.redaction import HIDDEN, is_secret_name
 from redline.spec.errors import SettingError
 
 __all__ = ["ShellCommand", "read_commands"]

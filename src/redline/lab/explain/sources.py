@@ -10,10 +10,10 @@ from redline.lab.explain.account import Account
 from redline.lab.explain.from_launch import Assumptions, account_of_launch
 from redline.lab.explain.from_log import account_of_start
 from redline.lab.explain.launch import find_launches, is_unit
-from redline.lab.grid import counted
+from redline.lab.io.redaction import redact_line
+from redline.lab.io.tables import counted
 from redline.lab.logs.lines import Lines
 from redline.lab.logs.reader import LogReader, NotALogError
-from redline.lab.redaction import redact_line
 from redline.spec.errors import SettingError
 
 __all__ = ["read_source"]

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 from redline.lab.errors import FileError
+from redline.lab.io.redaction import is_secret_name, redact, redact_line
 from redline.lab.logs.arguments import parse_arguments
 from redline.lab.logs.lines import Lines
 from redline.lab.logs.prefixes import Clock, bare, ranks_of
 from redline.lab.logs.start import Event, Start
 from redline.lab.logs.traffic import Status, Timeline, Traffic
-from redline.lab.redaction import is_secret_name, redact, redact_line
 
 __all__ = ["LogReader", "NotALogError", "read_log"]
 

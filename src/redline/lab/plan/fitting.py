@@ -8,14 +8,14 @@ import msgspec
 
 from redline.lab.plan.machine import Machine
 from redline.lab.plan.model import Model
-from redline.spec import memory
-from redline.spec.capacity import NoRoomError, fullest_rank, held_bytes, state_pages
+from redline.spec.cost import memory
 from redline.spec.errors import SettingError
 from redline.spec.hardware import Hardware
-from redline.spec.layout_settings import gpus_here
 from redline.spec.parallel import Layout, Share
-from redline.spec.resolve import resolve
-from redline.spec.settings import Settings, validate
+from redline.spec.settings.capacity import NoRoomError, fullest_rank, held_bytes, state_pages
+from redline.spec.settings.parallel import gpus_here
+from redline.spec.settings.resolve import resolve
+from redline.spec.settings.table import Settings, validate
 from redline.spec.shape import ModelShape
 from redline.spec.step import PAGE_TOKENS
 

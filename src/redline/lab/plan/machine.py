@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 import msgspec
 
 from redline.lab.errors import FileError
-from redline.spec.cards import (
+from redline.spec.cost.cards import (
     CARD_NAMES,
     LINKS,
     MIB,
@@ -19,8 +19,8 @@ from redline.spec.cards import (
     free_of_total,
     make_ceilings,
 )
+from redline.spec.cost.floor import Ceilings
 from redline.spec.errors import SettingError
-from redline.spec.floor import Ceilings
 from redline.spec.hardware import Gpu, Hardware
 from redline.spec.model_config import read_json
 

@@ -8,9 +8,9 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 
 from redline.checkpoint.sizes import stored_layers, stored_weight_bytes
-from redline.lab.grid import counted
+from redline.lab.io.tables import counted
+from redline.spec.cost.memory import declared_weight_bytes
 from redline.spec.errors import CheckpointError
-from redline.spec.memory import declared_weight_bytes
 from redline.spec.model_config import read_json, read_shape
 from redline.spec.shape import ModelShape
 

@@ -8,15 +8,15 @@ from typing import Any
 
 import msgspec
 
+from redline.lab.io.redaction import redact
 from redline.lab.plan.fitting import Fit, fit_layout
 from redline.lab.plan.machine import Machine
 from redline.lab.plan.model import Model
-from redline.lab.redaction import redact
-from redline.spec import memory
+from redline.spec.cost import memory
+from redline.spec.cost.parallel_floor import step_floor
 from redline.spec.errors import SettingError
 from redline.spec.parallel import Layout, layout_problems, layouts_of
-from redline.spec.parallel_floor import step_floor
-from redline.spec.settings import flag
+from redline.spec.settings.table import flag
 
 __all__ = ["Question", "make_plan", "obstacles"]
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from redline.lab.grid import Grid, Section, counted, figure
-from redline.spec.memory import size_text
-from redline.spec.settings import flag
+from redline.lab.io.tables import Grid, Section, counted, figure
+from redline.spec.cost.memory import size_text
+from redline.spec.settings.table import flag
 
 __all__ = ["plan_sections"]
 

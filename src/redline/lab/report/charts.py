@@ -8,7 +8,7 @@ from typing import NamedTuple
 from redline.lab.compare.cases import Case
 from redline.lab.compare.rows import Row
 from redline.lab.diagnosis.summary import LogSummary
-from redline.lab.grid import figure
+from redline.lab.io.tables import figure
 from redline.lab.report.axes import Axis, from_zero, logarithmic
 from redline.lab.report.contents import Sweep
 

@@ -7,15 +7,15 @@ from typing import Any
 
 import msgspec
 
+from redline.lab.bench.knee import find_knee
 from redline.lab.compare.cases import Case, split_cases
-from redline.lab.compare.cautions import about_runs
 from redline.lab.compare.comparison import Comparison, compare, recorded_comparisons
 from redline.lab.compare.criteria import MAX_SIDES, Criteria
 from redline.lab.compare.files import RunFile
 from redline.lab.compare.series import Series
+from redline.lab.compare.warnings import about_runs
 from redline.lab.diagnosis.summary import LogSummary
-from redline.lab.grid import Grid, counted, figure
-from redline.lab.knee import find_knee
+from redline.lab.io.tables import Grid, counted, figure
 from redline.lab.records import FORMAT_VERSION, RunRecord, RunWarning
 from redline.lab.verify.result import Result
 from redline.spec.errors import SettingError

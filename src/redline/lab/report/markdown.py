@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 
 from redline.lab.compare import wording
 from redline.lab.compare.comparison import Comparison
-from redline.lab.grid import Grid, Section
+from redline.lab.io.redaction import printable
+from redline.lab.io.tables import Grid, Section
 from redline.lab.records import RunWarning
-from redline.lab.redaction import printable
 from redline.lab.report.contents import Report
 from redline.lab.verify.wording import sections
 

@@ -7,7 +7,7 @@ import jinja2
 
 from redline import __version__
 from redline.lab.compare import wording
-from redline.lab.redaction import printable
+from redline.lab.io.redaction import printable
 from redline.lab.report import charts
 from redline.lab.report.contents import Report
 from redline.lab.report.coverage import coverage_chart

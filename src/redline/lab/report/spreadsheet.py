@@ -10,8 +10,8 @@ import msgspec
 
 from redline.lab.compare.cases import measure
 from redline.lab.compare.rows import Row
+from redline.lab.io.redaction import printable
 from redline.lab.records import RunRecord
-from redline.lab.redaction import printable
 from redline.lab.report.contents import Report
 from redline.lab.verify.result import Level
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from redline.lab.redaction import redact_text
-from redline.lab.reply import NO_TOKENS, Reply
+from redline.lab.client.reply import NO_TOKENS, Reply
+from redline.lab.io.redaction import redact_text
 
 __all__ = ["STOPPED", "TIMED_OUT", "Answer", "Call", "Token", "Transcript"]
 

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from redline.lab.server_facts import ServerFacts
+from redline.lab.client.server_facts import ServerFacts
 
 __all__ = ["MAX_BATCH", "Buckets", "find_buckets"]
 

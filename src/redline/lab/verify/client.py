@@ -8,17 +8,17 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from redline.lab.connection import Endpoint, Exchange
-from redline.lab.control import Control
-from redline.lab.handshake import Agreement, shake_hands
-from redline.lab.lexicon import Lexicon, find_lexicon
-from redline.lab.progress import Progress, Report
-from redline.lab.server_facts import ServerFacts, ask_server
-from redline.lab.target import BACKENDS, Api, Target
+from redline.lab.client.connection import Endpoint, Exchange
+from redline.lab.client.control import Control
+from redline.lab.client.handshake import Agreement, shake_hands
+from redline.lab.client.lexicon import Lexicon, find_lexicon
+from redline.lab.client.progress import Progress, Report
+from redline.lab.client.server_facts import ServerFacts, ask_server
+from redline.lab.client.target import BACKENDS, Api, Target
+from redline.lab.client.workload import Workload
 from redline.lab.verify.answer import STOPPED, TIMED_OUT, Answer, Transcript
 from redline.lab.verify.options import Options
 from redline.lab.verify.probes import Author, Form, Probe
-from redline.lab.workload import Workload
 from redline.spec.errors import SettingError
 
 __all__ = ["Client", "is_refused"]

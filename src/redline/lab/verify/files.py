@@ -8,10 +8,10 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
+from redline.lab.client.target import Api
 from redline.lab.errors import FileError
-from redline.lab.json_lines import MAX_NESTING, nesting, read_text
-from redline.lab.output import write_whole
-from redline.lab.target import Api
+from redline.lab.io.json_lines import MAX_NESTING, nesting, read_text
+from redline.lab.io.output import write_whole
 from redline.lab.verify.answer import Answer
 from redline.lab.verify.probes import Form, Thread
 from redline.lab.verify.result import FORMAT_VERSION, Finding, Result, Server

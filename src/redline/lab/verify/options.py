@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from redline.lab.client.workload import flag
 from redline.lab.verify.buckets import MAX_BATCH
 from redline.lab.verify.standard import StandardName
-from redline.lab.workload import flag
 from redline.spec.errors import SettingError
 
 __all__ = ["Options"]

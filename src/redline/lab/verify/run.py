@@ -11,17 +11,17 @@ import uvloop
 from msgspec.structs import replace
 
 from redline import __version__
-from redline.lab.control import Control
-from redline.lab.progress import Progress, Report, unheard
-from redline.lab.redaction import redact
-from redline.lab.senders import raise_file_limit
-from redline.lab.target import Target
+from redline.lab.client.control import Control
+from redline.lab.client.progress import Progress, Report, unheard
+from redline.lab.client.senders import raise_file_limit
+from redline.lab.client.target import Target
+from redline.lab.io.redaction import redact
+from redline.lab.verify.batch_monitor import Gauge, LogTail, tailing
 from redline.lab.verify.buckets import MAX_BATCH, find_buckets
 from redline.lab.verify.client import Client
 from redline.lab.verify.files import Reference, SavedFinding
 from redline.lab.verify.findings import findings_of
-from redline.lab.verify.gauge import Gauge, LogTail, tailing
-from redline.lab.verify.ledger import Case, Ledger
+from redline.lab.verify.judge import Case, Ledger
 from redline.lab.verify.options import Options
 from redline.lab.verify.probes import Thread
 from redline.lab.verify.reference import Recorder, Script

@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from time import monotonic
 
-from redline.lab.progress import Progress, Report
+from redline.lab.client.progress import Progress, Report
 from redline.lab.verify.answer import Answer
-from redline.lab.verify.gauge import Gauge
-from redline.lab.verify.hold import Held, Hold, lanes_for
-from redline.lab.verify.ledger import STEADY_ANSWERS, Case, Entry
+from redline.lab.verify.batch_monitor import Gauge
+from redline.lab.verify.fixed_batch import Held, Hold, lanes_for
+from redline.lab.verify.judge import STEADY_ANSWERS, Case, Entry
 from redline.lab.verify.probes import Author, Kind, Thread
 from redline.lab.verify.reference import Recorder, Script
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from redline.lab.grid import counted
+from redline.lab.io.tables import counted
 from redline.lab.records import RunWarning
 from redline.lab.verify.buckets import Buckets
 from redline.lab.verify.coverage import bucket_states, levels_of, ran_eagerly
-from redline.lab.verify.ledger import Ledger
+from redline.lab.verify.judge import Ledger
 from redline.lab.verify.result import Against, Bucket, Level, Server
 from redline.lab.verify.sweep import FEWEST_PROBES, Sweep
 

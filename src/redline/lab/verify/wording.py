@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Iterator
 
-from redline.lab.grid import Grid, Section, counted
+from redline.lab.io.tables import Grid, Section, counted
 from redline.lab.verify.result import Finding, Judgement, Result
 
 __all__ = ["conclusion", "coverage_grid", "sections"]

@@ -1,0 +1,3 @@
+"""Anthropic's Messages format."""
+
+__all__: list[str] = []

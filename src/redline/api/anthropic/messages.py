@@ -1,0 +1,145 @@
+"""Anthropic's /v1/messages."""
+
+import json
+import uuid
+from typing import Any
+
+from redline.api.anthropic.request import as_chat
+from redline.api.openai.call import Json
+from redline.api.openai.chat_prompt import read_chat
+from redline.engine.frontend.fields import Fields
+from redline.engine.frontend.input_processor import Intake, model_name
+from redline.engine.frontend.request_state import Generation
+from redline.spec.settings.table import Settings
+from redline.text.reply_parser import Part, joined
+
+# For each kind of part: its block's type, its delta's type, and the field that holds its text.
+_FORMS = {
+    "reasoning": ("thinking", "thinking_delta", "thinking"),
+    "content": ("text", "text_delta", "text"),
+    "arguments": ("tool_use", "input_json_delta", "partial_json"),
+}
+_ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large"}
+
+
+class MessagesCall:
+    def __init__(self, body: Any, intake: Intake, settings: Settings) -> None:
+        given = Fields(body)
+        self.stream = given.flag("stream")
+        self._model = model_name(given, settings.served_model_name)
+        self._id = f"msg_{uuid.uuid4().hex}"
+        prompt, params = read_chat(as_chat(given), intake)
+        # Agents send a large `max_tokens` whatever the prompt, so it shrinks to fit.
+        self.generations = intake.generations(
+            [self._id], 0, "messages", prompt, params.shrinkable()
+        )
+        self._begun = False
+        self._sent = 0  # parts
+        self._blocks = 0
+        self._open = ""  # the type of the block that is being streamed
+
+    def events(self, generation: Generation) -> list[Any]:
+        events: list[Json] = []
+        if not self._begun:
+            self._begun = True
+            start = self._message([], {"stop_reason": None, "stop_sequence": None}, generation)
+            events.append({"type": "message_start", "message": start})
+        parts = _parts(generation, self._sent)
+        self._sent += len(parts)
+        for kind, text in joined(parts):
+            block, delta, field = _FORMS.get(kind, _FORMS["arguments"])
+            if kind == "call" or block != self._open:
+                events += self._close_block()
+                events.append(self._event("start", content_block=_empty_block(kind, text)))
+                self._open = block
+            if kind != "call":
+                events.append(self._event("delta", delta={"type": delta, field: text}))
+        if generation.finish:
+            events += self._close_block()
+            ending = {"delta": _ending(generation), "usage": _usage(generation)}
+            events.append({"type": "message_delta", **ending})
+        return events
+
+    def closing_events(self) -> list[Any]:
+        return [{"type": "message_stop"}]
+
+    def reply(self) -> Json:
+        [generation] = self.generations
+        blocks: list[Json] = []
+        for kind, text in joined(_parts(generation, 0)):
+            if kind == "arguments":
+                blocks[-1]["input"] = _input(text)
+            elif kind == "call":
+                blocks.append(_empty_block(kind, text))
+            else:
+                blocks.append(_empty_block(kind, text) | {_FORMS[kind][2]: text})
+        return self._message(blocks, _ending(generation), generation)
+
+    def _message(self, blocks: list[Json], ending: Json, generation: Generation) -> Json:
+        head = {"id": self._id, "type": "message", "role": "assistant", "model": self._model}
+        return {**head, "content": blocks, **ending, "usage": _usage(generation)}
+
+    def _event(self, name: str, **more: Json) -> Json:
+        return {"type": f"content_block_{name}", "index": self._blocks, **more}
+
+    def _close_block(self) -> list[Json]:
+        if not self._open:
+            return []
+        event, self._open = self._event("stop"), ""
+        self._blocks += 1
+        return [event]
+
+
+def error_document(status: int, message: str) -> Json:
+    kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
+    text = message.encode(errors="backslashreplace").decode()
+    return {"type": "error", "error": {"type": kind, "message": text}}
+
+
+def _parts(generation: Generation, first: int) -> list[Part]:
+    if generation.parser:
+        return generation.parser.parts[first:]
+    return [Part("content", piece) for piece in generation.pieces[first:]]
+
+
+def _empty_block(kind: str, name: str) -> Json:
+    if kind == "call":
+        return {
+            "type": "tool_use",
+            "id": f"toolu_{uuid.uuid4().hex[:24]}",
+            "name": name,
+            "input": {},
+        }
+    if kind == "reasoning":
+        return {"type": "thinking", "thinking": "", "signature": ""}
+    return {"type": "text", "text": ""}
+
+
+def _input(arguments: str) -> Any:
+    """Empty where they were cut short, or are not JSON that a reply can carry."""
+    try:
+        value = json.loads(arguments)
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
+    except (ValueError, RecursionError):
+        return {}
+    return value
+
+
+def _ending(generation: Generation) -> Json:
+    finish = generation.finish
+    assert finish is not None
+    if finish.reason != "stop":  # the API has no word for an abort
+        return {"stop_reason": "max_tokens", "stop_sequence": None}
+    if isinstance(finish.matched, str):
+        return {"stop_reason": "stop_sequence", "stop_sequence": finish.matched}
+    called = generation.parser and generation.parser.calls
+    return {"stop_reason": "tool_use" if called else "end_turn", "stop_sequence": None}
+
+
+def _usage(generation: Generation) -> Json:
+    return {
+        "input_tokens": len(generation.prompt) - generation.cached_tokens,
+        "cache_read_input_tokens": generation.cached_tokens,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": len(generation.tokens),
+    }

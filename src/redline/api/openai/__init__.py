@@ -1,0 +1,3 @@
+"""OpenAI's chat and completions formats."""
+
+__all__: list[str] = []

@@ -1,0 +1,136 @@
+"""What OpenAI's two formats share: choices, usage, and the envelope of replies and chunks."""
+
+import time
+import uuid
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import msgspec
+
+from redline.api.bodies import MAX_SEQUENCES
+from redline.engine.frontend.fields import Fields
+from redline.engine.frontend.input_processor import Intake, Params, model_name, request_id
+from redline.engine.frontend.request_state import Generation
+from redline.spec.errors import RequestError
+from redline.spec.settings.table import Settings
+
+Json = dict[str, Any]
+
+_encode = msgspec.json.Encoder().encode
+_GAP = "\0"
+
+
+@dataclass(slots=True)
+class _Sent:
+    """How far one choice has been streamed."""
+
+    tokens: int = 0
+    pieces: int = 0
+    # Where its chunks differ only in their text: the JSON before that, and after.
+    head: bytes = b""
+    tail: bytes = b""
+
+
+class OpenAICall(ABC):
+    id_prefix: ClassVar[str]
+    reply_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, given: Fields, intake: Intake, settings: Settings) -> None:
+        self._intake = intake
+        self._with_ids = False
+        self._report_cache = settings.enable_cache_report
+        self.stream = given.flag("stream")
+        options = given.object("stream_options")
+        self._closing_usage = options.flag("include_usage")
+        self._running_usage = options.flag("continuous_usage_stats")
+
+        self._model = model_name(given, settings.served_model_name)
+        if self._model.startswith(f"{settings.served_model_name}:"):
+            raise RequestError("model", "names a LoRA adapter, and LoRA is not supported")
+        rid = given.get("rid")
+        self._id = self.id_prefix + uuid.uuid4().hex if rid is None else request_id("rid", rid)
+        self._created = int(time.time())
+
+        self.generations: list[Generation] = []
+        self._first_choices: list[Generation] = []  # a prompt is counted once, whatever `n`
+        self._sent: dict[int, _Sent] = {}
+
+    def events(self, generation: Generation) -> list[Any]:
+        sent = self._sent.get(generation.index)
+        opening = sent is None
+        if sent is None:
+            sent = self._sent[generation.index] = self._nothing_sent(generation)
+        pieces, first_token = generation.pieces, sent.tokens
+        text = "".join(pieces[sent.pieces :])
+        sent.tokens, sent.pieces = len(generation.tokens), len(pieces)
+        if sent.head and not (opening or generation.finish):
+            return [msgspec.Raw(sent.head + _encode(text) + sent.tail)] if text else []
+        usage = self._usage([generation], [generation]) if self._running_usage else None
+        return [
+            self._envelope(self.chunk_object, [choice], usage)
+            for choice in self._deltas(generation, text, first_token, opening=opening)
+        ]
+
+    def closing_events(self) -> list[Any]:
+        if not self._closing_usage:
+            return []
+        usage = self._usage(self._first_choices, self.generations)
+        return [self._envelope(self.chunk_object, [], usage)]
+
+    def reply(self) -> Json:
+        choices = [self._choice(each, "".join(each.pieces)) for each in self.generations]
+        usage = self._usage(self._first_choices, self.generations)
+        return self._envelope(self.reply_object, choices, usage)
+
+    @abstractmethod
+    def _choice(self, generation: Generation, text: str) -> Json:
+        """A finished sequence, whole."""
+
+    @abstractmethod
+    def _deltas(
+        self, generation: Generation, text: str, first_token: int, *, opening: bool
+    ) -> list[Json]:
+        """One streamed choice for each chunk that the new text and tokens make."""
+
+    def _nothing_sent(self, generation: Generation) -> _Sent:
+        more_than_text = self._running_usage or self._with_ids or generation.sampling.logprobs
+        if more_than_text or generation.parser or generation.finish:
+            return _Sent()
+        choices = self._deltas(generation, _GAP, 0, opening=False)
+        chunk = _encode(self._envelope(self.chunk_object, choices, None))
+        head, _, tail = chunk.rpartition(_encode(_GAP))  # the client's own strings come before
+        return _Sent(head=head, tail=tail)
+
+    def _add_prompt(self, field: str, prompt: list[int], params: Params, **scoring: Any) -> None:
+        first = len(self.generations)
+        if first + params.choices > MAX_SEQUENCES:
+            raise RequestError("n", f"a request may hold {MAX_SEQUENCES} sequences in all")
+        rids = [self._id] * params.choices
+        self.generations += self._intake.generations(rids, first, field, prompt, params, **scoring)
+        self._first_choices.append(self.generations[first])
+
+    def _envelope(self, kind: str, choices: list[Json], usage: Json | None) -> Json:
+        return {
+            "id": self._id,
+            "object": kind,
+            "created": self._created,
+            "model": self._model,
+            "choices": choices,
+            "usage": usage,
+        }
+
+    def _usage(self, prompts: list[Generation], outputs: list[Generation]) -> Json:
+        prompt_tokens = sum(len(each.prompt) for each in prompts)
+        completion_tokens = sum(len(each.tokens) for each in outputs)
+        cached = {"cached_tokens": sum(each.cached_tokens for each in prompts)}
+        reasoning = {"reasoning_tokens": sum(each.reasoning_tokens for each in outputs)}
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": cached if self._report_cache else None,
+            "completion_tokens_details": reasoning,
+            **reasoning,  # where SGLang has it
+        }

@@ -1,0 +1,128 @@
+"""/v1/chat/completions."""
+
+import uuid
+from typing import Any
+
+from redline.api.openai.call import Json, OpenAICall
+from redline.api.openai.chat_prompt import read_chat
+from redline.engine.frontend.fields import Fields
+from redline.engine.frontend.input_processor import Intake
+from redline.engine.frontend.request_state import Generation, finite
+from redline.spec.errors import RequestError
+from redline.spec.sampling import MAX_TOP_LOGPROBS
+from redline.spec.settings.table import Settings
+from redline.text.reply_parser import Part, ReplyParser, joined
+
+
+class ChatCall(OpenAICall):
+    id_prefix = "chatcmpl-"
+    reply_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(self, body: Any, intake: Intake, settings: Settings) -> None:
+        given = Fields(body)
+        super().__init__(given, intake, settings)
+        self._tokenizer = intake.need_tokenizer("messages")
+        self._stream_reasoning = given.flag("stream_reasoning", True)
+        self._parsed: dict[int, tuple[int, int]] = {}  # by choice: the parts and the calls sent
+        scored = given.flag("logprobs")
+        top = given.integer("top_logprobs", 0, 0, min(MAX_TOP_LOGPROBS, intake.vocab))
+        if top and not scored:
+            raise RequestError("top_logprobs", "needs logprobs to be true")
+        prompt, params = read_chat(given, intake)
+        self._add_prompt("messages", prompt, params, logprobs=scored, top_logprobs=top)
+
+    def _choice(self, generation: Generation, text: str) -> Json:
+        parser = generation.parser
+        message = _message(joined(parser.parts) if parser else [Part("content", text)])
+        return {
+            "index": generation.index,
+            "message": message,
+            "logprobs": self._logprobs(generation, 0) if generation.sampling.logprobs else None,
+            **_ending(generation),
+        }
+
+    def _deltas(
+        self, generation: Generation, text: str, first_token: int, *, opening: bool
+    ) -> list[Json]:
+        index, finish = generation.index, generation.finish
+        deltas = [_delta(index, {"role": "assistant", "content": ""})] if opening else []
+        if generation.parser:
+            news = self._news(index, generation.parser)
+        else:
+            news = [{"content": text}] if text else []
+        if len(generation.logprobs) > first_token:
+            first, *news = news or [{"content": ""}]
+            deltas.append(_delta(index, first, self._logprobs(generation, first_token)))
+        deltas += [_delta(index, each) for each in news]
+        if finish:
+            deltas.append(_delta(index, {}) | _ending(generation))
+        return deltas
+
+    def _news(self, index: int, parser: ReplyParser) -> list[Json]:
+        if parser.thinking and not self._stream_reasoning:
+            return []
+        sent, calls = self._parsed.get(index, (0, 0))
+        news: list[Json] = []
+        for kind, text in joined(parser.parts[sent:]):
+            if kind == "call":
+                news.append({"tool_calls": [_call(text, "") | {"index": calls}]})
+                calls += 1
+            elif kind == "arguments":
+                news.append({"tool_calls": [{"index": calls - 1, "function": {"arguments": text}}]})
+            else:
+                news.append({"content" if kind == "content" else "reasoning_content": text})
+        self._parsed[index] = len(parser.parts), calls
+        return news
+
+    def _logprobs(self, generation: Generation, first: int) -> Json:
+        content = []
+        for at in range(first, len(generation.tokens)):
+            row = generation.scores[at] if generation.scores else None
+            top = [*map(self._entry, row.top_ids, row.top_logprobs)] if row else []
+            entry = self._entry(generation.tokens[at], generation.logprobs[at])
+            content.append(entry | {"top_logprobs": top})
+        return {"content": content}
+
+    def _entry(self, token: int, logprob: float) -> Json:
+        return {
+            "token": self._tokenizer.token_text(token),
+            "bytes": list(self._tokenizer.token_bytes(token)),
+            "logprob": finite(logprob),
+        }
+
+
+def _delta(index: int, delta: Json, logprobs: Json | None = None) -> Json:
+    return {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": None}
+
+
+def _call(name: str, arguments: str) -> Json:
+    function = {"name": name, "arguments": arguments}
+    return {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}
+
+
+def _message(parts: list[Part]) -> Json:
+    calls: list[Json] = []
+    for kind, text in parts:
+        if kind == "call":
+            calls.append(_call(text, "") | {"index": len(calls)})
+        elif kind == "arguments":
+            calls[-1]["function"]["arguments"] += text
+    content, reasoning = (
+        "".join(text for kind, text in parts if kind == wanted)
+        for wanted in ("content", "reasoning")
+    )
+    return {
+        "role": "assistant",
+        "content": content if content or not calls else None,
+        "reasoning_content": reasoning or None,
+        "tool_calls": calls or None,
+    }
+
+
+def _ending(generation: Generation) -> Json:
+    finish = generation.finish
+    assert finish is not None
+    if finish.reason == "stop" and generation.parser and generation.parser.calls:
+        return {"finish_reason": "tool_calls", "matched_stop": None}
+    return {"finish_reason": finish.reason, "matched_stop": finish.matched}

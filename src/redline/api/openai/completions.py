@@ -1,0 +1,155 @@
+"""/v1/completions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from redline.api.bodies import MAX_SEQUENCES
+from redline.api.openai.call import Json, OpenAICall
+from redline.engine.frontend import fields
+from redline.engine.frontend.fields import Fields
+from redline.engine.frontend.input_processor import MAX_CHOICES, Intake
+from redline.engine.frontend.request_state import Generation, finite
+from redline.spec.errors import RequestError
+from redline.spec.messages import Scores
+from redline.spec.sampling import MAX_TOP_LOGPROBS
+from redline.spec.settings.table import Settings
+from redline.text.detokenizer import Detokenizer
+
+_DEFAULT_NEW_TOKENS = 16
+
+
+class CompletionCall(OpenAICall):
+    id_prefix = "cmpl-"
+    reply_object = chunk_object = "text_completion"
+
+    def __init__(self, body: Any, intake: Intake, settings: Settings) -> None:
+        given = Fields(body)
+        super().__init__(given, intake, settings)
+        given.refuse({"suffix": "filling in before a suffix"})
+        params = intake.params(given, _DEFAULT_NEW_TOKENS)
+        if given.integer("best_of", 1, 1, MAX_CHOICES) > params.choices:
+            raise RequestError("best_of", "choosing the best of several is not supported; use n")
+        self._echo = given.flag("echo")
+        self._tokenizer = intake.tokenizer
+        self._with_ids = given.flag("return_token_ids") or intake.tokenizer is None
+        wanted = given.get("logprobs")
+        scored = wanted is not None and wanted is not False  # 0 asks for the tokens' own only
+        most = min(MAX_TOP_LOGPROBS, intake.vocab)
+        top = given.integer("logprobs", 0, 0, most) if scored and wanted is not True else 0
+
+        self._echoes: list[str] = []
+        for field, prompt in _prompts(given.get("prompt")):
+            if isinstance(prompt, str):
+                ids, echo = intake.text_prompt(field, prompt), prompt
+            else:
+                ids, echo = intake.id_prompt(field, prompt), ""
+                if self._echo and self._tokenizer:
+                    skip = params.rules.skip_special_tokens
+                    echo = self._tokenizer.decode(ids, skip_special_tokens=skip)
+            start = 1 if scored and self._echo and len(ids) > 1 else None
+            self._add_prompt(
+                field, ids, params, logprobs=scored, top_logprobs=top, prompt_logprobs_from=start
+            )
+            self._echoes += [echo if self._echo else ""] * params.choices
+        self._places: dict[int, tuple[Detokenizer, int]] = {}  # how far each choice's offsets are
+
+    def _choice(self, generation: Generation, text: str) -> Json:
+        return self._part(generation, text, 0, opening=True)
+
+    def _deltas(
+        self, generation: Generation, text: str, first_token: int, *, opening: bool
+    ) -> list[Json]:
+        news = text or generation.finish or generation.sampling.logprobs or self._with_ids
+        if news or (opening and self._echo):
+            return [self._part(generation, text, first_token, opening=opening)]
+        return []
+
+    def _part(self, generation: Generation, text: str, first_token: int, *, opening: bool) -> Json:
+        finish = generation.finish
+        part = {
+            "index": generation.index,
+            "text": self._echoes[generation.index] + text if opening else text,
+            "logprobs": None,
+            "finish_reason": finish and finish.reason,
+            "matched_stop": finish and finish.matched,
+        }
+        if generation.sampling.logprobs:
+            part["logprobs"] = self._logprobs(generation, first_token, opening and self._echo)
+        if self._with_ids:
+            part["token_ids"] = generation.tokens[first_token:]
+        return part
+
+    def _logprobs(self, generation: Generation, first: int, with_prompt: bool) -> Json:
+        tokens = generation.tokens[first:]
+        logprobs: list[float | None] = [*map(finite, generation.logprobs[first:])]
+        tops = self._tops(generation.scores[first:], len(tokens))
+        offsets = self._output_offsets(generation, tokens)
+        if with_prompt:  # nothing predicts its first token
+            scored = len(generation.prompt_logprobs)
+            prompt = list(generation.prompt[: 1 + scored])
+            tokens = prompt + tokens
+            logprobs = [None, *map(finite, generation.prompt_logprobs), *logprobs]
+            tops = [None, *self._tops(generation.prompt_scores, scored), *tops]
+            offsets = self._prompt_offsets(prompt, self._echoes[generation.index]) + offsets
+        return {
+            "tokens": [*map(self._name, tokens)],
+            "token_logprobs": logprobs,
+            "top_logprobs": tops,
+            "text_offset": offsets,
+        }
+
+    def _tops(self, scores: Sequence[Scores], positions: int) -> list[dict[str, float] | None]:
+        if not scores:
+            return [{}] * positions
+        return [
+            {
+                self._name(token): finite(logprob)
+                for token, logprob in zip(row.top_ids, row.top_logprobs, strict=True)
+            }
+            for row in scores
+        ]
+
+    def _name(self, token: int) -> str:
+        """Names are keys in `top_logprobs`, so tokens without whole text must differ too."""
+        data = self._tokenizer.token_bytes(token) if self._tokenizer else b""
+        try:
+            return data.decode() or f"token_id:{token}"
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+    def _output_offsets(self, generation: Generation, tokens: list[int]) -> list[int]:
+        if self._tokenizer is None:
+            return [0] * len(tokens)
+        detokenizer, offset = self._places.get(generation.index) or (
+            Detokenizer(self._tokenizer, skip_special_tokens=generation.rules.skip_special_tokens),
+            len(self._echoes[generation.index]),
+        )
+        offsets = []
+        for token in tokens:
+            offsets.append(offset)
+            offset += len(detokenizer.add(token))
+        self._places[generation.index] = detokenizer, offset
+        return offsets
+
+    def _prompt_offsets(self, tokens: list[int], text: str) -> list[int]:
+        if self._tokenizer is None:
+            return [0] * len(tokens)
+        detokenizer = Detokenizer(self._tokenizer, skip_special_tokens=False)
+        offsets, offset = [], 0
+        for token in tokens:
+            offsets.append(offset)
+            piece = detokenizer.add(token)
+            if not text.startswith(piece, offset):  # the tokenizer added a BOS or a space
+                piece = "" if token in self._tokenizer.special_ids else piece.removeprefix(" ")
+            offset = min(offset + len(piece), len(text))
+        return offsets
+
+
+def _prompts(value: Any) -> list[tuple[str, Any]]:
+    """Each prompt, as a string or a list of ids, with its field's name."""
+    if not isinstance(value, str | list):
+        raise fields.mismatch("prompt", "a string, a list of token ids, or a list of those", value)
+    if isinstance(value, list) and value and isinstance(value[0], str | list):
+        members = fields.sequence("prompt", value, MAX_SEQUENCES)
+        return [(f"prompt[{at}]", member) for at, member in enumerate(members)]
+    return [("prompt", value)]

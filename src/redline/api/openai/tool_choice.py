@@ -1,0 +1,80 @@
+"""Reads the tools that a request offers, and which of them the model may or must call."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from redline.engine.frontend import fields
+from redline.engine.frontend.constraints import read_schema
+from redline.engine.frontend.fields import Fields
+from redline.spec.errors import RequestError
+from redline.text.tools import NAME, Tool
+
+MAX_TOOLS = 1024
+
+
+@dataclass(frozen=True)
+class ToolChoice:
+    offered: list[Any]  # as the client wrote them, for the template
+    allowed: dict[str, Tool]
+    required: bool
+    parallel: bool
+
+    @property
+    def enforced(self) -> bool:
+        """Whether the reply needs a grammar."""
+        narrowed = len(self.allowed) < len(self.offered)
+        return self.required or narrowed or any(tool.strict for tool in self.allowed.values())
+
+
+def read_tool_choice(given: Fields) -> ToolChoice | None:
+    """None where no tool may be called."""
+    if given.get("function_call") != "none":
+        given.refuse({"functions": "this older form of `tools`"})
+    choice = given.get("tool_choice")
+    if choice == "none":
+        return None
+    listed = given.get("tools")
+    offered = [] if listed is None else fields.sequence("tools", listed, MAX_TOOLS)
+    tools: dict[str, Tool] = {}
+    for at, entry in enumerate(offered):
+        tool = _tool(Fields(entry, f"tools[{at}]"))
+        if tools.setdefault(tool.name, tool) is not tool:
+            raise RequestError(f"tools[{at}]", f"has the name of an earlier tool, {tool.name!r}")
+    parallel = given.flag("parallel_tool_calls", True)
+    if choice in (None, "auto"):
+        return ToolChoice(offered, tools, False, parallel) if tools else None
+    if choice != "required" and not isinstance(choice, dict):
+        raise fields.mismatch("tool_choice", "none, auto, required or an object", choice)
+    if not tools:
+        raise RequestError("tool_choice", "needs tools")
+    if choice == "required":
+        return ToolChoice(offered, tools, True, parallel)
+    named = given.object("tool_choice")
+    if named.get("type") != "allowed_tools":
+        return ToolChoice(offered, _named(tools, named.path("function"), [choice]), True, False)
+    subset = named.object("allowed_tools")
+    mode, field = subset.string("mode", "auto"), subset.path("tools")
+    if mode not in ("auto", "required"):
+        raise fields.mismatch(subset.path("mode"), "auto or required", mode)
+    allowed = _named(tools, field, fields.sequence(field, subset.get("tools"), MAX_TOOLS))
+    return ToolChoice(offered, allowed, mode == "required", parallel)
+
+
+def _tool(given: Fields) -> Tool:
+    if (kind := given.string("type", "function")) != "function":
+        raise fields.mismatch(given.path("type"), "function", kind)
+    function = given.object("function")
+    name = function.string("name")
+    if not (name and NAME.fullmatch(name)):
+        wanted = "1 to 256 characters without spaces, quotes, backslashes or angle brackets"
+        raise fields.mismatch(function.path("name"), wanted, function.get("name"))
+    parameters = function.object("parameters").values
+    return Tool(name, read_schema(function.path("parameters"), parameters), function.flag("strict"))
+
+
+def _named(tools: dict[str, Tool], field: str, entries: list[Any]) -> dict[str, Tool]:
+    names = [Fields(entry, field).object("function").string("name") for entry in entries]
+    for name in names or [""]:
+        if name not in tools:
+            raise fields.mismatch(field, "the name of one of the tools", name)
+    return {name: tools[name] for name in names}

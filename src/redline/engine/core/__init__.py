@@ -1,0 +1,3 @@
+"""The engine core: the step loop, and one scheduler for each DP rank."""
+
+__all__: list[str] = []

@@ -1,0 +1,101 @@
+"""One cache's requests, from their arrival to their end: its scheduler, grammars and log."""
+
+from collections.abc import Callable
+from typing import Literal
+
+import numpy as np
+
+from redline.engine.core.step_log import StepLog
+from redline.engine.core.structured_output import Guides, Vocabulary
+from redline.engine.launch import Launch
+from redline.scheduler.plan import Plan
+from redline.scheduler.scheduler import Scheduler, SchedulerConfig
+from redline.spec.errors import RequestError
+from redline.spec.messages import Finished, Load, Progress, Submit
+from redline.spec.parallel import Place, layout_of
+from redline.spec.settings.capacity import state_pages
+from redline.spec.sparse_cache import pages_shared_together
+from redline.spec.step import PAGE_TOKENS, StepResult
+
+
+class Lane:
+    """`first` is the first of the ranks that hold the cache."""
+
+    def __init__(
+        self,
+        launch: Launch,
+        first: Place,
+        vocabulary: Vocabulary,
+        report: Callable[["Lane", Progress], None],
+    ) -> None:
+        self.place = first
+        self.scheduler = Scheduler(_scheduler_config(launch))
+        self.guides = Guides(vocabulary, self.scheduler, self._admit, self.fail)
+        self.step_log = StepLog(launch.settings, first.label)
+        self.arriving = 0  # requests whose prompts are on their way from a prefill server
+        self._report = report
+
+    def submit(self, order: Submit) -> None:
+        if order.sampling.grammar:
+            self.guides.start(order)
+        else:
+            self._admit(order)
+
+    def abort(self, request: int) -> None:
+        self.scheduler.abort(request)
+        self.guides.forget(request)
+
+    def fail(self, request: int, message: str, *, bad_grammar: bool = True) -> None:
+        self.abort(request)
+        failure = Finished(request, "error", 0, message, bad_grammar)
+        self._report(self, Progress(finished=[failure]))
+
+    def commit(self, plan: Plan, result: StepResult) -> None:
+        load = self.scheduler.load()
+        progress = self.scheduler.commit(result)
+        self.step_log.committed(
+            plan,
+            result,
+            load,
+            generated=len(progress.tokens) // 4,
+            verified=progress.verified,
+            pending_tokens=self.scheduler.pending_tokens,
+        )
+        self._report(self, progress)
+        if self.guides.requests:
+            self.guides.advance(progress)
+
+    def load(self) -> Load:
+        load = self.scheduler.load()
+        load.queued += self.guides.compiling + self.arriving
+        load.tokens_per_s = self.step_log.tokens_per_s
+        load.busy_seconds = self.step_log.busy_seconds
+        load.active_seconds = self.step_log.active_seconds
+        return load
+
+    def _admit(self, order: Submit) -> None:
+        try:
+            prompt = np.frombuffer(order.prompt, np.int32)
+            self.scheduler.submit(order.request, prompt, order.sampling)
+        except RequestError as error:
+            self.fail(order.request, str(error), bad_grammar=False)
+
+
+def _scheduler_config(launch: Launch) -> SchedulerConfig:
+    settings = launch.settings
+    # Only the CPU's kernels give a token the same bits in decode as in prefill.
+    reuse: Literal["everything", "prompts"] = (
+        "everything" if settings.device == "cpu" and not settings.oea_baseline else "prompts"
+    )
+    return SchedulerConfig(
+        rows=settings.max_running_requests,
+        pages=settings.max_total_tokens // PAGE_TOKENS,
+        context=settings.context_length,
+        vocab=launch.shape.vocab,
+        chunk_tokens=settings.chunked_prefill_size,
+        reuse="nothing" if settings.disable_radix_cache else reuse,
+        state_pages=state_pages(launch.shape, layout_of(settings), settings.kv_cache_dtype),
+        page_group=pages_shared_together(launch.shape),
+        drafts=launch.shape.drafts,
+        stages=settings.pp_size,
+    )

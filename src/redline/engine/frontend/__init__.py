@@ -1,0 +1,3 @@
+"""The front end: validates requests, sends them to the core, and turns tokens into text."""
+
+__all__: list[str] = []

@@ -1,0 +1,322 @@
+"""The front end's side of the socket to the core. Everything here runs on one event loop."""
+
+import asyncio
+import itertools
+import logging
+import socket
+import struct
+import time
+from array import array
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from redline.engine.errors import log_fault
+from redline.engine.frontend.request_state import Finish, Generation
+from redline.engine.frontend.stats import Traffic
+from redline.engine.ipc.framing import Decoder, encode
+from redline.spec.errors import CheckpointError, EngineError, RedlineError, SettingError
+from redline.spec.messages import (
+    Abort,
+    Failed,
+    Flush,
+    Flushed,
+    FromCore,
+    Load,
+    Ping,
+    Profiled,
+    Progress,
+    Ready,
+    StartProfile,
+    StopProfile,
+    Submit,
+)
+from redline.spec.phases import Phases
+
+logger = logging.getLogger(__name__)
+
+Listener = Callable[[Generation], None]
+
+_BACKLOG_BYTES = 8192  # of unread steps, or about 500 tokens
+
+
+class LaunchRefusedError(SettingError, CheckpointError):
+    """The core blames a setting or the checkpoint, and only its message says which."""
+
+
+class CoreClient(asyncio.Protocol):
+    """Applies each step's news to the live sequences, and calls their listeners on the spot.
+
+    A listener's call costs several times what a token does. So once steps have piled up, they are
+    applied together and each listener is called once: the further behind, the faster it goes.
+    """
+
+    def __init__(self, stream_interval: int, phases: Phases | None = None) -> None:
+        self.phases = phases or Phases()  # of the start; the core's are added to them
+        self.ready: Ready | None = None
+        self.failure: RedlineError | None = None
+        self.load = Load()
+        self.traffic = Traffic()
+        self.heard_at = time.monotonic()  # of a step, or of a change in the load
+        self.held_bytes = 0  # by the live sequences
+        self.stopped = asyncio.Event()
+        self.settled = asyncio.Event()
+        self._stream_interval = stream_interval
+        self._decoder = Decoder(FromCore)
+        self._numbers = itertools.count()
+        self._live: dict[int, Generation] = {}
+        # Since it was last heard, the core has had work for `_silence`, and again from `_busy_at`.
+        self._silence, self._busy_at = 0.0, self.heard_at
+        self._pinged = False
+        # The sequences and the steps that have been applied, and not yet announced.
+        self._touched: dict[int, Generation] = {}
+        self._sent_at: list[float] = []
+        self._answers: deque[asyncio.Future[Any]] = deque()  # the core gives them in order
+
+    @property
+    def live(self) -> int:
+        """The sequences that wait or run."""
+        return len(self._live)
+
+    async def connect(self, core: socket.socket) -> None:
+        """Works on a duplicate, so the core's handle still owns and closes its socket."""
+        self._loop = asyncio.get_running_loop()
+        await self._loop.create_unix_connection(lambda: self, sock=core.dup())
+
+    async def wait_ready(self) -> None:
+        await self.settled.wait()
+        self.check()
+
+    def check(self) -> None:
+        """Raises once the core has stopped."""
+        if self.failure:
+            raise type(self.failure)(str(self.failure))
+
+    def submit(self, generations: Sequence[Generation], listener: Listener) -> None:
+        """`listener` hears of a sequence's new tokens, and exactly once that it has ended."""
+        self.check()
+        now = time.monotonic()
+        if not self._owes_news:
+            self._busy_at = now
+        messages = []
+        prompt, packed = None, b""
+        for generation in generations:
+            generation.number = next(self._numbers)
+            generation.listener = listener
+            generation.submitted_at = generation.updated_at = now
+            self._live[generation.number] = generation
+            self.held_bytes += generation.held_bytes
+            if generation.prompt is not prompt:  # a prompt's choices share it
+                prompt, packed = generation.prompt, array("i", generation.prompt).tobytes()
+            messages.append(
+                encode(Submit(generation.number, packed, generation.sampling, generation.bootstrap))
+            )
+        self._transport.write(b"".join(messages))
+
+    async def complete(self, generations: Sequence[Generation]) -> None:
+        """Runs them to their ends. If one fails or the caller is cancelled, none runs on."""
+        ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        remaining = len(generations)
+
+        def on_news(generation: Generation) -> None:
+            nonlocal remaining
+            if generation.finish is None or ended.done():
+                return
+            remaining -= 1
+            if generation.finish.reason == "error":
+                ended.set_exception(generation.finish.error())
+            elif not remaining:
+                ended.set_result(None)
+
+        try:
+            self.submit(generations, on_news)
+            await ended
+        finally:
+            self.abort(generations)
+
+    def abort(self, generations: Iterable[Generation]) -> None:
+        """Ends those that still run."""
+        for generation in generations:
+            if generation.number in self._live:
+                self.traffic.aborted += 1
+                self._end(generation, Finish("abort", message="Aborted"))
+
+    def silent_seconds(self) -> float:
+        """For how long the core has had work, and has said nothing.
+
+        This carries over from one request to the next, or clients that give up and try again would
+        hide a core that hangs.
+        """
+        return self._silence + (time.monotonic() - self._busy_at if self._owes_news else 0.0)
+
+    def ping(self) -> None:
+        """Gives an idle core something to answer, so that it too can fall silent."""
+        if not (self._owes_news or self.failure):
+            self._pinged, self._busy_at = True, time.monotonic()
+            self._transport.write(encode(Ping()))
+
+    def abort_by_rid(self, prefix: str) -> None:
+        self.abort([live for live in self._live.values() if live.rid.startswith(prefix)])
+
+    async def flush_cache(self) -> bool:
+        """False if requests remain, in which case the cache is left alone."""
+        return await self._ask(Flush())
+
+    async def profile(self, order: StartProfile | StopProfile) -> str:
+        """Returns why it was refused, or nothing."""
+        return await self._ask(order)
+
+    def close(self, failure: RedlineError) -> None:
+        """Ends every sequence with this error, and refuses new ones with it."""
+        if self.failure:
+            return
+        self.failure = failure
+        self._transport.abort()
+        while self._live:
+            self._end(next(reversed(self._live.values())), Finish("error", message=str(failure)))
+        for answer in self._answers:
+            if not answer.done():
+                answer.set_exception(failure)
+        self.settled.set()
+        self.stopped.set()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport: asyncio.Transport = transport  # type: ignore[assignment]
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        cause = f": {exc}" if exc and not isinstance(exc, OSError) else "; was it out of memory?"
+        self.close(EngineError(f"the engine stopped unexpectedly{cause}"))
+
+    def data_received(self, data: bytes) -> None:
+        backlog = len(data) > _BACKLOG_BYTES
+        for message in self._decoder.feed(data):
+            match message:
+                case Progress():
+                    self._apply(message)
+                    if not backlog:
+                        self._announce()
+                case Ready():
+                    self.ready = message
+                    self.phases.end("imports", message.phases)
+                    self.settled.set()
+                case Flushed(done=outcome) | Profiled(refusal=outcome):
+                    if not (answer := self._answers.popleft()).done():
+                        answer.set_result(outcome)
+                case Failed(message=text, bad_input=bad_input):
+                    self.close(LaunchRefusedError(text) if bad_input else EngineError(text))
+        if self._sent_at:  # the loop first reads whatever else the socket holds
+            self._loop.call_soon(self._announce)
+
+    @property
+    def _owes_news(self) -> bool:
+        return bool(self._live) or self._pinged
+
+    async def _ask(self, question: Flush | StartProfile | StopProfile) -> Any:
+        self.check()
+        answer = asyncio.get_running_loop().create_future()
+        self._answers.append(answer)
+        self._transport.write(encode(question))
+        return await answer
+
+    def _apply(self, progress: Progress) -> None:
+        live, touched, traffic = self._live, self._touched, self.traffic
+        self.load = progress.load
+        self.heard_at = self._busy_at = time.monotonic()
+        self._silence, self._pinged = 0.0, False
+        self._sent_at.append(progress.sent_at or self.heard_at)
+        for start in progress.started:
+            if generation := live.get(start.request):
+                generation.cached_tokens = start.cached_tokens
+                traffic.prompt_tokens += len(generation.prompt)
+                traffic.cached_tokens += start.cached_tokens
+                traffic.queue_time.add(start.queue_seconds)
+        for scored in progress.prompt_logprobs:
+            if generation := live.get(scored.request):
+                generation.prompt_logprobs += scored.logprobs
+                generation.prompt_scores += scored.scores or ()
+
+        scores = progress.scores
+        columns = zip(
+            array("q", progress.requests),
+            array("i", progress.tokens),
+            array("f", progress.logprobs),
+            strict=True,
+        )
+        for at, (number, token, logprob) in enumerate(columns):
+            if generation := live.get(number):
+                try:
+                    generation.add(token, logprob, scores.get(at))
+                except Exception as error:
+                    _spoil(generation, error)
+                touched[number] = generation
+        for number, drafted, accepted in struct.iter_unpack("3q", progress.verified):
+            traffic.acceptance.add(drafted, accepted)
+            if generation := live.get(number):
+                generation.acceptance.add(drafted, accepted)
+        for finished in progress.finished:
+            if generation := self._forget(finished.request):
+                generation.preemptions = finished.preemptions
+                field = generation.rules.grammar_field if finished.bad_grammar else ""
+                _finish(generation, Finish(finished.reason, message=finished.message, field=field))
+                touched[finished.request] = generation
+
+    def _announce(self) -> None:
+        now, traffic = self.heard_at, self.traffic
+        touched, self._touched = self._touched, {}
+        sent_at, self._sent_at = self._sent_at, []
+        for generation in touched.values():
+            count = len(generation.tokens)
+            if new := count - generation.counted:
+                traffic.generated_tokens += new
+                if generation.counted:
+                    traffic.inter_token_time.add(now - generation.updated_at, new)
+                else:
+                    traffic.first_token_time.add(now - generation.submitted_at)
+                generation.counted, generation.updated_at = count, now
+            if generation.finish:
+                self._end(generation, generation.finish)
+            elif count >= generation.due and generation.listener:
+                generation.due = count + self._stream_interval
+                generation.listener(generation)
+        # uvloop may hold the listeners' writes back until this turn of the loop ends.
+        self._loop.call_soon(self._record_lag, sent_at)
+
+    def _record_lag(self, sent_at: list[float]) -> None:
+        now = time.monotonic()
+        for moment in sent_at:
+            self.traffic.delivery_time.add(now - moment)
+
+    def _end(self, generation: Generation, finish: Finish) -> None:
+        # Still live means that the core does not know of the end: a stop string, or an abort.
+        if self._forget(generation.number) and not self._transport.is_closing():
+            self._transport.write(encode(Abort(generation.number)))
+        listener, generation.listener = generation.listener, None
+        if listener:
+            _finish(generation, finish)
+            if finish.reason == "error" and not (finish.field or self.failure):
+                self.traffic.failed += 1
+                logger.warning("A request failed: %s.", finish.message)
+            generation.updated_at = time.monotonic()
+            self.traffic.requests += 1
+            self.traffic.request_time.add(generation.updated_at - generation.submitted_at)
+            listener(generation)
+
+    def _forget(self, number: int) -> Generation | None:
+        if generation := self._live.pop(number, None):
+            self.held_bytes -= generation.held_bytes
+            if not self._owes_news:
+                self._silence += time.monotonic() - self._busy_at
+        return generation
+
+
+def _finish(generation: Generation, finish: Finish) -> None:
+    try:
+        generation.end(finish)
+    except Exception as error:
+        _spoil(generation, error)
+
+
+def _spoil(generation: Generation, error: Exception) -> None:
+    """A fault in reading one reply would otherwise close the core's socket, and end them all."""
+    log_fault(logger, "A reply could not be read", error)
+    generation.finish = Finish("error", message="the server could not read the model's reply")

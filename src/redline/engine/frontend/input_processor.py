@@ -1,0 +1,294 @@
+"""Checks prompts and sampling parameters against the model, for every wire format alike."""
+
+import dataclasses
+import hashlib
+import random
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec.structs import replace
+
+from redline.engine.frontend import fields
+from redline.engine.frontend.constraints import read_constraint
+from redline.engine.frontend.fields import Fields
+from redline.engine.frontend.request_state import Generation, TextRules
+from redline.engine.launch import Launch, end_ids, tokenizer_folder
+from redline.spec.errors import CheckpointError, RequestError, SettingError
+from redline.spec.sampling import MAX_LOGIT_BIASES, MAX_STOP_IDS, Sampling
+from redline.text.chat_template import ChatTemplate, load_chat_template
+from redline.text.grammar import Grammar, Spacing, fault_in
+from redline.text.reply_parser import ReplyForm
+from redline.text.tokenizer import Tokenizer
+
+MAX_CHOICES = 128
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
+MAX_RID_LENGTH = 256
+MAX_NAME_LENGTH = 4096
+_MAX_INT = 2**63 - 1
+_GREEDY_BELOW = 1e-6  # a smaller temperature or top-p means greedy, and would break fp32
+
+UNSUPPORTED = {
+    "structured_outputs": "this spelling of `response_format`",
+    **dict.fromkeys(("image_data", "video_data", "audio_data"), "input other than text"),
+    **dict.fromkeys(("input_embeds", "prompt_embeds"), "a prompt of embeddings"),
+    **dict.fromkeys(("lora_path", "lora_id"), "LoRA"),
+    "stop_regex": "stopping at a regular expression",
+    "custom_logit_processor": "a custom logit processor",
+    "session_params": "continuing a session",
+    "return_hidden_states": "returning hidden states",
+    "return_routed_experts": "returning the routed experts",
+    "use_beam_search": "beam search",
+    "bad_words": "banning words",
+    "allowed_token_ids": "restricting the vocabulary",
+    "truncate_prompt_tokens": "cutting the prompt",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Params:
+    """Sampling parameters, checked as far as they can be without the prompt."""
+
+    sampling: Sampling
+    rules: TextRules
+    choices: int
+    seeded: bool
+    needed: int  # new tokens that must fit; a default limit shrinks instead
+    needed_by: str | None  # the field that asked for them
+
+    def shrinkable(self) -> "Params":
+        """With a limit that shrinks to fit, like a default one."""
+        return dataclasses.replace(self, needed=min(self.needed, 1), needed_by=None)
+
+
+class Intake:
+    """Holds the model's tokenizer and limits. Safe to call from several threads."""
+
+    def __init__(self, launch: Launch) -> None:
+        settings = launch.settings
+        self.vocab = launch.shape.vocab
+        self.tokenizer: Tokenizer | None = None
+        self.template: ChatTemplate | None = None
+        self.why_no_tokenizer = "--skip-tokenizer-init is set"
+        if not settings.skip_tokenizer_init:
+            folder = tokenizer_folder(launch)
+            self.why_no_tokenizer = f"{folder} has no tokenizer.json"
+            if (folder / "tokenizer.json").exists():
+                self.tokenizer = Tokenizer(folder)
+                self.template = load_chat_template(
+                    folder, self.tokenizer, settings.chat_template, launch.shape.family
+                )
+            elif settings.load_format != "dummy":
+                raise CheckpointError(
+                    f"{self.why_no_tokenizer}; give --tokenizer-path, or --skip-tokenizer-init "
+                    "to serve token ids"
+                )
+
+        template = self.template
+        self.tool_call_parser = settings.tool_call_parser or (
+            template.tool_call_parser if template else None
+        )
+        self.reasoning_parser = settings.reasoning_parser or (
+            "think" if template and template.reasons else None
+        )
+        self._spacing = Spacing(
+            settings.constrained_json_whitespace_pattern,
+            settings.constrained_json_disable_any_whitespace,
+        )
+        if self._spacing.pattern:
+            grammar = self.new_grammar()
+            if fault := fault_in(grammar.finish(grammar.json({"type": "object"}))):
+                raise SettingError(f"--constrained-json-whitespace-pattern cannot be used: {fault}")
+        self._eos_ids = end_ids(launch, self.tokenizer)
+        self.max_length: int = min(settings.context_length, settings.max_total_tokens)
+        holder = "context" if self.max_length == settings.context_length else "cache"
+        self._room = f"the {holder} length is {self.max_length} tokens"
+        self._seeds = random.Random(settings.random_seed)
+
+    def need_tokenizer(self, field: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise RequestError(
+                field, f"needs a tokenizer, but {self.why_no_tokenizer}; use token ids"
+            )
+        return self.tokenizer
+
+    def text_prompt(self, field: str, text: Any, *, add_special_tokens: bool = True) -> list[int]:
+        text = fields.string(field, text)
+        tokenizer = self.need_tokenizer(field)
+        if tokenizer.far_exceeds(text, self.max_length):
+            raise RequestError(field, f"has {len(text)} characters, but {self._room}")
+        if not text:
+            raise RequestError(field, "is empty")
+        ids = tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        self._check_length(field, len(ids))
+        if max(ids) >= self.vocab:
+            raise RequestError(field, f"holds token {max(ids)}, which the model does not have")
+        return ids
+
+    def id_prompt(self, field: str, ids: Any) -> list[int]:
+        if fields.is_list(ids):
+            self._check_length(field, len(ids))
+        return fields.token_ids(field, ids, self.vocab, self.max_length)
+
+    def params(self, given: Fields, default_limit: int | None) -> Params:
+        """Takes OpenAI's and SGLang's spellings. With no default limit, the context is one."""
+        params, grammar = self.free_params(given, default_limit), self.new_grammar()
+        if constraint := read_constraint(given, grammar):
+            return self.constrain(params, constraint.field, grammar.finish(constraint.expression))
+        return params
+
+    def new_grammar(self) -> Grammar:
+        return Grammar(self._spacing)
+
+    def constrain(self, params: Params, field: str, grammar: str) -> Params:
+        """A grammar decides when the reply may end, and ends it with EOS."""
+        self.need_tokenizer(field)
+        if params.sampling.min_new_tokens:
+            raise RequestError(field, "cannot be given together with min_new_tokens")
+        stop_ids = tuple(sorted({*params.sampling.stop_ids, *self._eos_ids}))
+        if len(stop_ids) > MAX_STOP_IDS:
+            raise RequestError("stop_token_ids", f"may be {MAX_STOP_IDS}, with the EOS ids")
+        return dataclasses.replace(
+            params,
+            sampling=replace(params.sampling, grammar=grammar, stop_ids=stop_ids),
+            rules=dataclasses.replace(params.rules, grammar_field=field),
+        )
+
+    def free_params(
+        self, given: Fields, default_limit: int | None, form: ReplyForm | None = None
+    ) -> Params:
+        """`params`, but for any grammar."""
+        given.refuse(UNSUPPORTED)
+        limit = given.spelling("max_new_tokens", "max_completion_tokens", "max_tokens")
+        most = given.integer(limit, default_limit or self.max_length, 0, _MAX_INT)
+        limited = given.get(limit) is not None
+        least_field = given.spelling("min_new_tokens", "min_tokens")
+        least = given.integer(least_field, 0, 0, most if limited else self.max_length)
+        seed = given.spelling("sampling_seed", "seed")
+        temperature = given.number("temperature", 1.0, 0, 1e6)
+        top_k = given.integer("top_k", 0, -1, _MAX_INT)
+        top_p = given.number("top_p", 1.0, 0, 1)
+        greedy = min(temperature, top_p) < _GREEDY_BELOW
+        sampling = Sampling(
+            max_new_tokens=max(most, least),
+            min_new_tokens=least,
+            temperature=0.0 if greedy else temperature,
+            top_k=top_k if 0 < top_k < self.vocab else 0,
+            top_p=1.0 if greedy else top_p,
+            min_p=given.number("min_p", 0.0, 0, 1),
+            repetition_penalty=given.number("repetition_penalty", 1.0, 0.01, 100),
+            frequency_penalty=given.number("frequency_penalty", 0.0, -2, 2),
+            presence_penalty=given.number("presence_penalty", 0.0, -2, 2),
+            logit_bias=self._logit_bias(given),
+            seed=given.integer(seed, 0, -(2**63), 2**64 - 1) % 2**64,
+            stop_ids=self._stop_ids(given),
+        )
+        rules = TextRules(
+            stops=self._stops(given),
+            keep_stop=given.flag("no_stop_trim") or given.flag("include_stop_str_in_output"),
+            skip_special_tokens=given.flag("skip_special_tokens", True),
+            form=form,
+        )
+        return Params(
+            sampling,
+            rules,
+            choices=given.integer("n", 1, 1, MAX_CHOICES),
+            seeded=given.get(seed) is not None,
+            needed=most if limited else max(least, 1),
+            needed_by=given.path(limit if limited else least_field) if limited or least else None,
+        )
+
+    def generations(
+        self,
+        rids: Sequence[str],
+        first_index: int,
+        field: str,
+        prompt: list[int],
+        params: Params,
+        **scoring: Any,
+    ) -> list[Generation]:
+        """One for each choice. `field` names the prompt; `scoring` goes into `Sampling`."""
+        room = self.max_length - len(prompt)
+        if params.needed > room:
+            raise RequestError(
+                params.needed_by or field,
+                f"{len(prompt)} prompt tokens and {params.needed} new do not fit: {self._room}",
+            )
+        seed = params.sampling.seed if params.seeded else self._seeds.getrandbits(64)
+        most = min(params.sampling.max_new_tokens, room)
+        sampling = replace(params.sampling, max_new_tokens=most, **scoring)
+        packed = array("i", prompt)  # a ninth of a list's size, for as long as the request waits
+        return [
+            Generation(
+                rid,
+                first_index + choice,
+                packed,
+                replace(sampling, seed=_choice_seed(seed, choice)),
+                params.rules,
+                self.tokenizer,
+            )
+            for choice, rid in enumerate(rids)
+        ]
+
+    def _check_length(self, field: str, length: int) -> None:
+        if not length:
+            raise RequestError(field, "is empty")
+        if length > self.max_length:
+            raise RequestError(field, f"has {length} tokens, but {self._room}")
+
+    def _stop_ids(self, given: Fields) -> tuple[int, ...]:
+        ids = set() if given.flag("ignore_eos") else set(self._eos_ids)
+        if (extra := given.get("stop_token_ids")) is not None:
+            extra = list(extra) if isinstance(extra, set | frozenset) else extra
+            most = MAX_STOP_IDS - len(ids)
+            ids.update(fields.token_ids(given.path("stop_token_ids"), extra, self.vocab, most))
+        return tuple(sorted(ids))
+
+    def _stops(self, given: Fields) -> tuple[str, ...]:
+        field, value = given.path("stop"), given.get("stop")
+        if value is None:
+            return ()
+        listed = [value] if isinstance(value, str) else fields.sequence(field, value, MAX_STOPS)
+        stops = tuple(stop for stop in (fields.string(field, entry) for entry in listed) if stop)
+        if any(len(stop) > MAX_STOP_LENGTH for stop in stops):
+            raise RequestError(field, f"a stop string may have {MAX_STOP_LENGTH} characters")
+        if stops:
+            self.need_tokenizer(field)
+        return stops
+
+    def _logit_bias(self, given: Fields) -> tuple[tuple[int, float], ...]:
+        field, entries = given.path("logit_bias"), given.object("logit_bias").values
+        if len(entries) > MAX_LOGIT_BIASES:
+            raise RequestError(
+                field, f"has {len(entries)} entries, and the limit is {MAX_LOGIT_BIASES}"
+            )
+        biases = {}
+        for key, bias in entries.items():
+            spelled = isinstance(key, str) and key.isdecimal() and len(key) < 20
+            token = fields.integer(f"{field} key", int(key) if spelled else key, 0, self.vocab - 1)
+            biases[token] = fields.number(f"{field}[{token}]", bias, -1e9, 1e9)
+        return tuple(biases.items())
+
+
+def model_name(given: Fields, default: str) -> str:
+    """Any name is taken. Each event of a stream repeats it."""
+    name = given.string("model")
+    if len(name) > MAX_NAME_LENGTH:
+        raise RequestError("model", f"may have {MAX_NAME_LENGTH} characters")
+    return name or default
+
+
+def request_id(field: str, value: Any) -> str:
+    rid = fields.string(field, value)
+    if not 0 < len(rid) <= MAX_RID_LENGTH:
+        raise RequestError(field, f"must have 1 to {MAX_RID_LENGTH} characters")
+    return rid
+
+
+def _choice_seed(seed: int, choice: int) -> int:
+    """Hashed, so that the choices of seeds 1 and 2 do not overlap. The first keeps the seed."""
+    if choice == 0:
+        return seed
+    return int.from_bytes(hashlib.blake2b(f"{seed} {choice}".encode(), digest_size=8).digest())

@@ -1,0 +1,216 @@
+"""SGLang's own format, which /generate and `Engine.generate` share."""
+
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from redline.engine.frontend import fields
+from redline.engine.frontend.constraints import refuse_misplaced
+from redline.engine.frontend.fields import Fields
+from redline.engine.frontend.input_processor import UNSUPPORTED, Intake, request_id
+from redline.engine.frontend.request_state import Generation, finite
+from redline.spec.errors import RequestError
+from redline.spec.messages import Scores
+from redline.spec.sampling import MAX_PROBES, MAX_TOP_LOGPROBS
+
+_DEFAULT_NEW_TOKENS = 128
+
+Entry = tuple[float | None, int, str | None]  # logprob, token, and its text if asked for
+
+
+class NativeCall:
+    """A batch's sequences are in the order of its prompts, each prompt's choices together."""
+
+    def __init__(
+        self,
+        body: Any,
+        intake: Intake,
+        *,
+        incremental: bool,
+        max_sequences: int,
+        text: str = "text",
+    ) -> None:
+        """`text` is the caller's name for the field that holds text prompts."""
+        given = Fields(body)
+        given.refuse(UNSUPPORTED)
+        refuse_misplaced(given)
+        self.stream = given.flag("stream")
+        self._incremental = incremental
+        spelled = given.flag("return_text_in_logprobs")
+        self._tokenizer = intake.need_tokenizer("return_text_in_logprobs") if spelled else None
+
+        is_text = given.get(text) is not None
+        if is_text == (given.get("input_ids") is not None):
+            raise RequestError(text, f"give either {text} or input_ids")
+        name = text if is_text else "input_ids"
+        value = given.get(name)
+        batched = fields.is_list(value) and len(value) > 0 and (is_text or fields.is_list(value[0]))
+        size = len(fields.sequence(name, value, max_sequences)) if batched else None
+
+        self.generations: list[Generation] = []
+        self._scored_from: list[int] = []
+        shared_params = None
+        for member in range(size or 1):
+            pick = _Member(given, member, size)
+            field, prompt = (f"{name}[{member}]", value[member]) if batched else (name, value)
+            ids = intake.text_prompt(field, prompt) if is_text else intake.id_prompt(field, prompt)
+            params_field, values = pick("sampling_params", {})
+            params = shared_params or intake.params(
+                Fields(values, params_field), _DEFAULT_NEW_TOKENS
+            )
+            shared_params = params if params_field == "sampling_params" else None
+            if len(self.generations) + params.choices > max_sequences:
+                raise RequestError("n", f"a request may hold {max_sequences} sequences in all")
+            start, scoring = _scoring(pick, len(ids), intake.vocab)
+            self._scored_from += [start] * params.choices
+            self.generations += intake.generations(
+                _rids(pick, params.choices), len(self.generations), field, ids, params, **scoring
+            )
+        self._single = not batched and len(self.generations) == 1
+        self._sent = [(0, 0)] * len(self.generations)  # tokens and pieces
+        self._texts = [""] * len(self.generations)  # streamed so far, unless incremental
+
+    def leave_out_prompt_logprobs(self) -> None:
+        for generation in self.generations:
+            self._scored_from[generation.index] = len(generation.prompt)
+            generation.sampling = replace(generation.sampling, prompt_logprobs_from=None)
+
+    def events(self, generation: Generation) -> list[Any]:
+        index = generation.index
+        first_token, first_piece = self._sent[index]
+        self._sent[index] = len(generation.tokens), len(generation.pieces)
+        text = "".join(generation.pieces[first_piece:])
+        if not self._incremental:
+            self._texts[index] += text
+            text, first_token = self._texts[index], 0
+        event = self._output(generation, text, first_token)
+        if not self._single:
+            event["index"] = index
+        return [event]
+
+    def closing_events(self) -> list[Any]:
+        return []
+
+    def reply(self) -> Any:
+        outputs = [self._output(each, "".join(each.pieces), 0) for each in self.generations]
+        return outputs[0] if self._single else outputs
+
+    def _output(self, generation: Generation, text: str, first_token: int) -> dict[str, Any]:
+        meta: dict[str, Any] = {
+            "id": generation.rid,
+            "finish_reason": generation.finish and _finish_reason(generation),
+            "prompt_tokens": len(generation.prompt),
+            "completion_tokens": len(generation.tokens),
+            "cached_tokens": generation.cached_tokens,
+            "reasoning_tokens": 0,
+            "num_retractions": generation.preemptions,
+            "weight_version": "default",
+        }
+        if generation.finish:
+            meta["e2e_latency"] = generation.updated_at - generation.submitted_at
+            if (acceptance := generation.acceptance).steps:
+                meta["spec_verify_ct"] = acceptance.steps
+                meta["spec_accept_length"] = acceptance.length
+                meta["spec_accept_rate"] = acceptance.rate
+        if generation.sampling.logprobs:
+            meta |= self._logprobs(generation, first_token)
+        return {
+            "text": text,
+            "output_ids": generation.tokens[first_token:],
+            "meta_info": meta,
+        }
+
+    def _logprobs(self, generation: Generation, first: int) -> dict[str, list[Any]]:
+        """As in SGLang, the prompt's entries begin at `logprob_start_len` with a null logprob."""
+        prompt = [] if first else generation.prompt[self._scored_from[generation.index] :]
+        sides: dict[str, tuple[Sequence[int], Sequence[float | None], Sequence[Scores | None]]] = {
+            "input": (
+                prompt,
+                [None, *generation.prompt_logprobs] if prompt else [],
+                [None, *generation.prompt_scores] if prompt else [],
+            ),
+            "output": (
+                generation.tokens[first:],
+                generation.logprobs[first:],
+                generation.scores[first:],
+            ),
+        }
+        sampling = generation.sampling
+        meta: dict[str, list[Any]] = {}
+        for side, (tokens, logprobs, scores) in sides.items():
+            meta[f"{side}_token_logprobs"] = self._entries(logprobs, tokens)
+            if sampling.top_logprobs:
+                meta[f"{side}_top_logprobs"] = [
+                    row and self._entries(row.top_logprobs, row.top_ids) for row in scores
+                ]
+            if sampling.probe_ids:
+                meta[f"{side}_token_ids_logprobs"] = [
+                    row and self._entries(row.probe_logprobs, sampling.probe_ids) for row in scores
+                ]
+        return meta
+
+    def _entries(self, logprobs: Sequence[float | None], tokens: Sequence[int]) -> list[Entry]:
+        tokenizer = self._tokenizer
+        return [
+            (logprob and finite(logprob), token, tokenizer.token_text(token) if tokenizer else None)
+            for logprob, token in zip(logprobs, tokens, strict=False)  # an abort cuts them short
+        ]
+
+
+class _Member:
+    """Picks one prompt's value of a field that is given once for all, or as a list."""
+
+    def __init__(self, given: Fields, index: int, batch_size: int | None) -> None:
+        self._given = given
+        self.index = index
+        self.batch_size = batch_size
+
+    def __call__(self, name: str, default: Any, *, of_lists: bool = False) -> tuple[str, Any]:
+        value = self._given.get(name)
+        listed = self.batch_size is not None and fields.is_list(value)
+        if listed and of_lists:
+            listed = len(value) > 0 and (value[0] is None or fields.is_list(value[0]))
+        if listed:
+            if len(value) != self.batch_size:
+                raise RequestError(name, f"has {len(value)} entries for {self.batch_size} prompts")
+            name, value = f"{name}[{self.index}]", value[self.index]
+        return name, default if value is None else value
+
+
+def _scoring(pick: _Member, prompt_length: int, vocab: int) -> tuple[int, dict[str, Any]]:
+    """The first prompt position to list, and the logprob fields of `Sampling`."""
+    if not fields.flag(*pick("return_logprob", False)):
+        return prompt_length, {}
+    start = fields.integer(*pick("logprob_start_len", -1), -1, prompt_length)
+    start = prompt_length if start < 0 else start
+    probes = fields.token_ids(*pick("token_ids_logprob", [], of_lists=True), vocab, MAX_PROBES)
+    return start, {
+        "logprobs": True,
+        "prompt_logprobs_from": start + 1 if start + 1 < prompt_length else None,
+        "top_logprobs": fields.integer(
+            *pick("top_logprobs_num", 0), 0, min(MAX_TOP_LOGPROBS, vocab)
+        ),
+        "probe_ids": tuple(probes),
+    }
+
+
+def _rids(pick: _Member, choices: int) -> list[str]:
+    field, value = pick("rid", None)
+    if value is None:
+        return [uuid.uuid4().hex for _ in range(choices)]
+    rid = request_id(field, value)
+    if pick.batch_size is not None and field == "rid":
+        rid = f"{rid}_{pick.index}"
+    return [rid] if choices == 1 else [f"{rid}_{choice}" for choice in range(choices)]
+
+
+def _finish_reason(generation: Generation) -> dict[str, Any]:
+    finish = generation.finish
+    assert finish is not None
+    if finish.reason == "stop":
+        return {"type": "stop", "matched": finish.matched}
+    if finish.reason == "length":
+        return {"type": "length", "length": len(generation.tokens)}
+    return {"type": "abort", "message": finish.message, "status_code": None, "err_type": None}

@@ -1,0 +1,3 @@
+"""Sockets, message framing and child processes."""
+
+__all__: list[str] = []

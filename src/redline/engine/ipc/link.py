@@ -1,0 +1,131 @@
+"""The core's end of a socket: to the front end, to a rank, or to another server."""
+
+import select
+import socket
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+import msgspec
+
+from redline.engine.ipc.framing import Decoder, FramingError, encode
+from redline.spec.messages import ToCore
+
+_READ_BYTES = 1 << 20
+_BACKLOG_BYTES = 64 << 20  # unsent; beyond this, the core waits for the front end to read
+# A machine that vanishes sends no goodbye. With these, the kernel notices within half a minute.
+_KEEP_ALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3, "TCP_NODELAY": 1}
+
+
+class LinkClosed(Exception):
+    """The front end has gone."""
+
+
+class Watched(Protocol):
+    @property
+    def events(self) -> int:
+        """To wait for, as `select.poll` has them."""
+
+    def fileno(self) -> int: ...
+
+    def on_events(self, events: int) -> None: ...
+
+
+def exchange(watched: Iterable[Watched], milliseconds: int | None) -> None:
+    """Moves what can be moved, after waiting at most so long for there to be something."""
+    poll, by_number = select.poll(), {each.fileno(): each for each in watched if each.events}
+    for number, each in by_number.items():
+        poll.register(number, each.events)
+    for number, events in poll.poll(milliseconds):
+        by_number[number].on_events(events)
+
+
+def keep_alive(connection: socket.socket) -> socket.socket:
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in _KEEP_ALIVE.items():
+        if hasattr(socket, name):
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    return connection
+
+
+class Channel:
+    """Never blocks and never raises. Once it has a `fault`, nothing more goes either way."""
+
+    def __init__(self, connection: socket.socket, decoder: Decoder) -> None:
+        connection.setblocking(False)
+        self.socket, self.decoder = connection, decoder
+        self.fault = ""
+        self._received: list[Any] = []
+        self._unsent = bytearray()
+
+    @property
+    def events(self) -> int:
+        return 0 if self.fault else select.POLLIN | (select.POLLOUT if self._unsent else 0)
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._received or self.fault)
+
+    def fileno(self) -> int:
+        return self.socket.fileno()
+
+    def on_events(self, events: int) -> None:
+        if events & ~select.POLLOUT:
+            self._read()
+        if events & select.POLLOUT:
+            self._write()
+
+    def send(self, message: msgspec.Struct | bytes) -> None:
+        """Bytes are a message that has been encoded already."""
+        if not self.fault:
+            self._unsent += message if isinstance(message, bytes) else encode(message)
+            self._write()
+
+    def take(self) -> list[Any]:
+        messages, self._received = self._received, []
+        return messages
+
+    def close(self) -> None:
+        self.fault = self.fault or "the connection was closed"
+        self.socket.close()
+
+    def _read(self) -> None:
+        try:
+            if data := self.socket.recv(_READ_BYTES):
+                self._received += self.decoder.feed(data)
+            else:
+                self.fault = "the connection was closed"
+        except BlockingIOError:
+            pass
+        except OSError as error:
+            self.fault = error.strerror or str(error)
+        except FramingError as error:
+            self.fault = f"it speaks another protocol: {error}"
+
+    def _write(self) -> None:
+        try:
+            del self._unsent[: self.socket.send(self._unsent)]
+        except BlockingIOError:
+            pass
+        except OSError as error:
+            self._read()  # its last words
+            self.fault = self.fault or error.strerror or str(error)
+
+
+class Link(Channel):
+    """To the front end. Reads whenever it waits to write, so the two cannot block each other."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        super().__init__(connection, Decoder(ToCore))
+
+    def send(self, message: msgspec.Struct | bytes) -> None:
+        super().send(message)
+        self.drain(_BACKLOG_BYTES)
+
+    def drain(self, left: int = 0) -> None:
+        while len(self._unsent) > left and not self.fault:
+            exchange([self], None)
+        self.check()
+
+    def check(self) -> None:
+        if self.fault:
+            raise LinkClosed

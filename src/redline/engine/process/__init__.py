@@ -1,0 +1,3 @@
+"""Starts and stops the engine core, as a child process or a thread."""
+
+__all__: list[str] = []

@@ -1,0 +1,73 @@
+"""The core's own process. The launch comes on standard input; the socket is an argument."""
+
+import gc
+import importlib
+import os
+import select
+import socket
+import sys
+import threading
+from functools import partial
+from pathlib import Path
+
+import msgspec
+
+from redline.engine.core.loop import load_worker, run_core
+from redline.engine.executor.base import StepRunner
+from redline.engine.launch import Launch
+from redline.engine.logs import configure_logging
+from redline.engine.process.prestart import WITH_WORKER
+from redline.spec.settings.table import Settings
+from redline.spec.shape import ModelShape
+from redline.worker.config import WorkerConfig
+
+
+def _exit_on_hangup(descriptor: int) -> None:
+    """The step loop would notice too, but not while the model loads or a step is stuck."""
+    poll = select.poll()
+    poll.register(descriptor, select.POLLHUP)
+    poll.poll()
+    os._exit(0)
+
+
+def _import_worker() -> Exception | None:
+    """An error waits until the core can report it."""
+    gc.disable()  # importing makes few cycles, and collecting would walk every new object often
+    try:
+        importlib.import_module("redline.worker.worker")
+    except Exception as error:
+        return error
+    finally:
+        gc.freeze()
+        gc.enable()
+    return None
+
+
+def _load_and_freeze(import_error: Exception | None, config: WorkerConfig) -> StepRunner:
+    if import_error:
+        raise import_error
+    worker = load_worker(config)
+    # Otherwise each full collection would walk all of torch's objects, between two steps.
+    gc.collect()
+    gc.freeze()
+    return worker
+
+
+def _main() -> None:
+    connection = socket.socket(fileno=int(sys.argv[1]))
+    connection.set_inheritable(False)
+    watched = os.dup(connection.fileno())
+    threading.Thread(target=_exit_on_hangup, args=(watched,), daemon=True).start()
+    import_error = _import_worker() if WITH_WORKER in sys.argv else None
+    if not (given := sys.stdin.buffer.read()):  # the front end has gone
+        os._exit(0)
+    folder, shape, settings = msgspec.msgpack.decode(given, type=tuple[bytes, ModelShape, Settings])
+    configure_logging(settings.log_level)
+    launch = Launch(Path(os.fsdecode(folder)), shape, settings)
+    served = run_core(launch, connection, partial(_load_and_freeze, import_error))
+    sys.stderr.flush()
+    os._exit(0 if served else 1)  # tearing torch down takes seconds and frees nothing more
+
+
+if __name__ == "__main__":
+    _main()

@@ -1,0 +1,74 @@
+"""Starts the core, in a child process or a thread, and stops it."""
+
+import os
+import socket
+import subprocess
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+from redline.engine.core.loop import load_worker, run_core
+from redline.engine.executor.base import StepRunner
+from redline.engine.launch import Launch
+from redline.engine.process.prestart import Standby, core_sockets
+from redline.worker.config import WorkerConfig
+
+_EXIT_SECONDS = 10
+
+
+class CoreHandle:
+    """`socket` carries the messages. The core's first is `Ready` or `Failed`."""
+
+    def __init__(
+        self, connection: socket.socket, core: threading.Thread | subprocess.Popen[bytes]
+    ) -> None:
+        self.socket = connection
+        self._core = core
+
+    def close(self) -> None:
+        """Stops the core and waits for it. May be called more than once."""
+        with suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
+        self.socket.close()
+        if isinstance(self._core, threading.Thread):
+            self._core.join()
+            return
+        try:
+            self._core.wait(_EXIT_SECONDS)
+        except subprocess.TimeoutExpired:
+            self._core.kill()
+            self._core.wait()
+
+
+def launch_standby(standby: Standby, launch: Launch) -> CoreHandle:
+    """Returns without waiting for the model to load."""
+    standby.launch((os.fsencode(launch.folder), launch.shape, launch.settings))
+    return CoreHandle(standby.socket, standby.process)
+
+
+def start_core(
+    launch: Launch,
+    *,
+    in_process: bool,
+    worker: StepRunner | Callable[[WorkerConfig], StepRunner] | None = None,
+) -> CoreHandle:
+    """Returns without waiting for the model to load.
+
+    `worker` replaces the real one, in a thread only. It is a worker, or makes one from a config.
+    """
+    if worker is not None and not in_process:
+        raise ValueError("a worker can be given only to a core that runs in this process")
+    if not in_process:
+        return launch_standby(Standby(with_worker=False), launch)
+    ours, theirs = core_sockets()
+
+    def make_worker(config: WorkerConfig) -> StepRunner:
+        if worker is None:
+            return load_worker(config)
+        return worker(config) if callable(worker) else worker
+
+    thread = threading.Thread(
+        target=run_core, args=(launch, theirs, make_worker), name="redline-core", daemon=True
+    )
+    thread.start()
+    return CoreHandle(ours, thread)

@@ -1,0 +1,58 @@
+"""The core's process, started before its launch is known.
+
+Importing torch is the longest part of a start, so the child does that while the front end imports
+its own modules, finds the model and reads the tokenizer. For that, this module imports little.
+"""
+
+import resource
+import socket
+from contextlib import suppress
+
+from redline.engine.ipc.spawn import hand_over, start_module
+
+WITH_WORKER = "--with-worker"
+
+_SOCKET_BYTES = 4 << 20  # asked for; the kernel may grant less
+_OPEN_FILES = 65536
+
+
+def core_sockets() -> tuple[socket.socket, socket.socket]:
+    ends = socket.socketpair()
+    for end in ends:
+        with suppress(OSError):
+            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
+    return ends
+
+
+class Standby:
+    """It touches no device until `launch`, so the front end measures the memory without it."""
+
+    def __init__(self, *, with_worker: bool) -> None:
+        """`with_worker` is a guess that the core will run the model itself, and so need torch."""
+        _allow_many_connections()
+        self.socket, theirs = core_sockets()
+        with theirs:
+            flags = [WITH_WORKER] * with_worker
+            self.process = start_module(
+                "redline.engine.process.child", theirs.fileno(), flags=flags
+            )
+        self._launched = False
+
+    def launch(self, given: object) -> None:
+        """From here on, the caller owns `socket` and `process`."""
+        hand_over(self.process, given)
+        self._launched = True
+
+    def close(self) -> None:
+        if not self._launched:
+            with self.socket, self.process:
+                self.process.kill()
+
+
+def _allow_many_connections() -> None:
+    """For this process, and the child that inherits it."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    if 0 <= soft < wanted:
+        with suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -1,3 +1,0 @@
-"""Prefill and decode on different servers. `scheduler/bundles.py` has what moves between them."""
-
-__all__: list[str] = []

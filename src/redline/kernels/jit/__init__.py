@@ -1,0 +1,3 @@
+"""What the CPU kernels are built from: Numba compilation, SIMD and threads."""
+
+__all__: list[str] = []

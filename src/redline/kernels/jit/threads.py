@@ -1,0 +1,154 @@
+"""Runs a kernel's tasks on several threads.
+
+A decode step is hundreds of kernels of a few microseconds up, so between kernels the threads
+poll in compiled code, and they sleep only when a step is over. The caller takes tasks too and
+waits only for tasks that have begun, so a thread that is asleep or preempted costs little.
+Numba's own pools are not used: the portable one aborts when two threads call it.
+"""
+
+import functools
+import math
+import threading
+import weakref
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
+
+import numpy as np
+import torch
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from redline.kernels.jit.compiler import INT, Kernel, at, compile_function, primitive, subroutine
+from redline.kernels.jit.simd import I32, I64
+
+# The words of the board that the threads share. The two counters have cache lines of their own.
+_UNCLAIMED, _FINISHED, _FUNCTION, _TASKS, _SCRATCH, _SCRATCH_STRIDE, _JOB = 0, 16, *range(32, 37)
+_BOARD_WORDS = 128
+_POLLS = 256  # between offers to yield the core
+_IDLE_YIELDS = 1000  # before a thread sleeps: about a millisecond
+
+_WORDS = types.CPointer(types.int64)
+
+_read = primitive(INT, _WORDS)(lambda b, word: b.load_atomic(word, "acquire", 8))
+_increase = primitive(INT, _WORDS, INT)(lambda b, word, n: b.atomic_rmw("add", word, n, "acq_rel"))
+
+
+@primitive(types.boolean, _WORDS, INT, INT)
+def _exchange(b: Any, word: Any, expected: Any, desired: Any) -> Any:
+    return b.extract_value(b.cmpxchg(word, expected, desired, "acq_rel", "acquire"), 1)
+
+
+@primitive(None)
+def _yield_core(b: Any) -> None:
+    b.call(cgutils.get_or_insert_function(b.module, ir.FunctionType(I32, []), "sched_yield"), [])
+
+
+@primitive(None, INT, _WORDS, INT, INT)
+def _call(b: Any, address: Any, job: Any, task: Any, scratch: Any) -> None:
+    signature = ir.FunctionType(ir.VoidType(), [job.type, I64, job.type])
+    b.call(b.inttoptr(address, signature.as_pointer()), [job, task, b.inttoptr(scratch, job.type)])
+
+
+@subroutine
+def _take_task(board: Any, thread: int) -> bool:
+    unclaimed = _read(at(board, _UNCLAIMED))
+    if unclaimed == 0:
+        return False
+    if _exchange(at(board, _UNCLAIMED), unclaimed, unclaimed - 1):
+        # Read only after the claim, which keeps the job on the board until this task is done.
+        scratch = board[_SCRATCH] + thread * board[_SCRATCH_STRIDE]
+        _call(board[_FUNCTION], at(board, _JOB), board[_TASKS] - unclaimed, scratch)
+        _increase(at(board, _FINISHED), 1)
+    return True
+
+
+def _work(board: Any, thread: int) -> None:
+    """Thread 0 posts the job and sees it finished. The others help until they find none."""
+    if thread == 0:
+        board[_FINISHED] = 0
+        _increase(at(board, _UNCLAIMED), board[_TASKS])
+    polls = 0
+    while thread == 0 or polls < _POLLS * _IDLE_YIELDS:
+        polls = 0 if _take_task(board, thread) else polls + 1
+        if thread == 0 and _read(at(board, _FINISHED)) == board[_TASKS]:
+            return
+        if polls % _POLLS == _POLLS - 1:
+            _yield_core()
+
+
+@functools.cache
+def _compiled_work() -> Any:
+    return compile_function(_work, types.void(_WORDS, INT))
+
+
+def _assist(work: Any, board: Any, thread: int, bell: Any, asleep: list[Any]) -> None:
+    while bell.get():
+        work(board.ctypes.data_as(work.argtypes[0]), thread)
+        asleep.append(bell)
+
+
+def _dismiss(bells: list[Any], threads: list[threading.Thread]) -> None:
+    for bell in bells:
+        bell.put(False)
+    for thread in threads:
+        if thread is not threading.current_thread():
+            thread.join()
+
+
+def default_threads(quota_file: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
+    """torch's count, within a container's CPU quota, which polling threads would use up."""
+    try:
+        quota, period = map(int, quota_file.read_text().split())
+    except (OSError, ValueError):  # no such file, or "max"
+        return torch.get_num_threads()
+    return min(torch.get_num_threads(), math.ceil(quota / period))
+
+
+class ThreadTeam:
+    """`size` threads, counting the caller. They end when the team is collected."""
+
+    def __init__(self, size: int) -> None:
+        if size < 1:
+            raise ValueError(f"threads must be at least 1, not {size}")
+        self.size = size
+        self._work = _compiled_work().ctypes  # ctypes releases the GIL
+        self._board = np.zeros(_BOARD_WORDS, np.int64)
+        self._address = self._board.ctypes.data_as(self._work.argtypes[0])
+        self._words, self._bytes = self._board.data, self._board.view(np.uint8).data
+        self._scratch_floats = 0
+        self._turn = threading.Lock()
+        self._asleep: list[SimpleQueue[bool]] = [SimpleQueue() for _ in range(1, size)]
+        threads = [
+            threading.Thread(
+                target=_assist,
+                args=(self._work, self._board, index, bell, self._asleep),
+                name=f"redline-cpu-{index}",
+                daemon=True,
+            )
+            for index, bell in enumerate(self._asleep, 1)
+        ]
+        for thread in threads:
+            thread.start()
+        weakref.finalize(self, _dismiss, list(self._asleep), threads)
+
+    def run(self, kernel: Kernel, job: Any, tasks: int, scratch_floats: int = 0) -> None:
+        """Call the kernel once per task, in any order. Scratch starts with arbitrary contents."""
+        if not kernel.address:
+            raise RuntimeError("a CPU kernel was run before it was compiled")
+        encoded = kernel.encode(job)
+        with self._turn:
+            if scratch_floats > self._scratch_floats:
+                self._grow_scratch(scratch_floats)
+            self._words[_FUNCTION], self._words[_TASKS] = kernel.address, tasks
+            self._bytes[_JOB * 8 : _JOB * 8 + len(encoded)] = encoded
+            for _ in range(min(tasks - 1, len(self._asleep))):
+                self._asleep.pop().put(True)
+            self._work(self._address, 0)
+
+    def _grow_scratch(self, floats: int) -> None:
+        self._scratch_floats = -(-floats // 1024) * 1024
+        self._scratch = torch.empty(self.size, self._scratch_floats, dtype=torch.float32)
+        self._words[_SCRATCH] = self._scratch.data_ptr()
+        self._words[_SCRATCH_STRIDE] = self._scratch_floats * 4

@@ -1,0 +1,3 @@
+"""One folder for each operation: its reference, its CPU kernel and its GPU kernel."""
+
+__all__: list[str] = []

@@ -1,0 +1,30 @@
+from torch import Tensor
+
+from redline.kernels.batch import Batch
+from redline.kernels.cuda.compiler import kernel
+from redline.kernels.cuda.runtime import Runtime
+from redline.kernels.gpu_rows import format_defines, pool_of, ring_of, rotations_of, tokens_of
+from redline.kernels.sparse import Arena, Compression
+from redline.spec.sparse_cache import Pool, Ring
+from redline.spec.sparse_sizes import overlaps
+
+
+def compress(
+    runtime: Runtime,
+    x: Tensor,
+    weights: Compression,
+    rotations: Tensor,
+    arena: Arena,
+    tail: Ring,
+    pool: Pool,
+    places: Tensor,
+    batch: Batch,
+) -> None:
+    defines = {"RATIO": pool.ratio, "OVERLAP": overlaps(pool.ratio)}
+    defines |= format_defines("ROW", pool.format)
+    runtime.launch(
+        kernel("ops/compressor/compress.cu", pool.format.width, **defines),
+        len(x),
+        *(weights.offsets, weights.gain, rotations_of(rotations), tokens_of(batch, places)),
+        *(ring_of(arena, tail, x), pool_of(arena, pool), float(weights.eps)),
+    )

@@ -1,0 +1,30 @@
+"""The compressor on one whole sequence from position 0, in plain PyTorch: fp64 arithmetic."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from redline.kernels.ops.mla.reference import rotate_end
+from redline.kernels.ops.norm.reference import rms_norm
+from redline.kernels.sparse import Compression
+
+
+def compress(x: Tensor, weights: Compression, rotations: Tensor) -> Tensor:
+    """An entry for each whole block: each channel's values, averaged by its logits' softmax.
+
+    Where the inputs are twice as wide as an entry, it takes their second half from its own block,
+    and their first half from the block before. It is rotated to its block's first position.
+    """
+    ratio, width = len(weights.offsets), len(weights.gain)
+    blocks = len(x) // ratio
+    values, logits = x[: blocks * ratio].double().view(blocks, ratio, x.shape[1]).chunk(2, 2)
+    logits = logits + weights.offsets
+
+    def with_block_before(both: Tensor, nothing: float) -> Tensor:
+        before = functional.pad(both[..., :width], (0, 0, 0, 0, 1, 0), value=nothing)[:-1]
+        return torch.cat([before, both[..., width:]], 1)
+
+    if values.shape[2] > width:
+        values, logits = with_block_before(values, 0), with_block_before(logits, -torch.inf)
+    entries = rms_norm((values * logits.softmax(1)).sum(1), weights.gain, weights.eps)
+    return rotate_end(entries, rotations[: blocks * ratio : ratio]).float()

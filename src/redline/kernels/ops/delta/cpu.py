@@ -1,0 +1,227 @@
+"""The gated delta rule on the CPU, one token at a time, so a cut anywhere changes no bit.
+
+A task is one row and one key head, with the value heads that share it. It reads its record of
+the state once and writes it once. A record is:
+
+    matrices  [value heads, key dim, value dim]
+    past      [conv width - 1, channels], oldest first; its channels are [query, key, values]
+    inputs    [drafts, channels + 2 * value heads]: channels, decay gates, write gates
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from redline.kernels.batch import DeltaWeights, StateWork
+from redline.kernels.jit.compiler import Floats, Ints, at, kernel, subroutine
+from redline.kernels.jit.simd import copy, rms_norm
+from redline.kernels.jit.threads import ThreadTeam
+
+_RUN_WORDS = 5
+_UNIT_EPS = 1e-6
+
+
+class _Delta(NamedTuple):
+    out: Floats
+    inputs: Floats
+    gates: Floats
+    conv: Floats
+    log_rates: Floats
+    rate_biases: Floats
+    gain: Floats
+    eps: float
+    key_heads: int
+    group: int  # value heads per key head
+    key_dim: int
+    value_dim: int
+    conv_width: int
+    arena: Floats
+    chunks: int
+    pages: int
+    chunk_floats: int
+    tables: Ints
+    table_pages: int
+    first_record: int
+    record_floats: int
+    runs: Ints
+    order: Ints
+    saves: Ints
+
+
+@subroutine
+def _transfer(job: Any, table: int, first: int, mine: Any, count: int, store: bool) -> None:
+    """Copies to or from `count` floats of a state, from float `first` on."""
+    done = 0
+    while done < count:
+        chunk, offset = divmod(first + done, job.chunk_floats)
+        page = job.tables[table * job.table_pages + chunk // job.chunks]
+        theirs = at(job.arena, (chunk % job.chunks * job.pages + page) * job.chunk_floats + offset)
+        size = min(count - done, job.chunk_floats - offset)
+        if store:
+            copy(theirs, at(mine, done), size)
+        else:
+            copy(at(mine, done), theirs, size)
+        done += size
+
+
+@subroutine
+def _channel(job: Any, head: int, own: int) -> int:
+    """Where one of a key head's channels lies among the layer's."""
+    if own < 2 * job.key_dim:
+        return (own // job.key_dim * job.key_heads + head) * job.key_dim + own % job.key_dim
+    return 2 * (job.key_heads - 1) * job.key_dim + head * job.group * job.value_dim + own
+
+
+@subroutine
+def _sigmoid(x: float) -> float:
+    return 1 / (1 + math.exp(-x))
+
+
+@subroutine
+def _to_unit(x: Any, count: int, scale: float) -> None:
+    squares = _UNIT_EPS
+    for i in range(count):
+        squares += x[i] * x[i]
+    factor = np.float32(scale / math.sqrt(squares))
+    for i in range(count):
+        x[i] *= factor
+
+
+@subroutine
+def _advance(job: Any, head: int, record: Any, given: Any, work: Any) -> Any:
+    """Takes one token's input into the record, and returns its heads' outputs."""
+    keys, dim, taps = job.key_dim, job.value_dim, job.conv_width - 1
+    channels = 2 * keys + job.group * dim
+    past = at(record, job.group * keys * dim)
+    for own in range(channels):
+        weights = at(job.conv, _channel(job, head, own) * job.conv_width)
+        total = weights[taps] * given[own]
+        for tap in range(taps):
+            place = tap * channels + own
+            total += weights[tap] * past[place]
+            past[place] = past[place + channels] if tap + 1 < taps else given[own]
+        work[own] = total * _sigmoid(total)
+    query, key, outputs = work, at(work, keys), at(work, channels)
+    _to_unit(query, keys, keys**-0.5)
+    _to_unit(key, keys, 1.0)
+
+    for member in range(job.group):
+        value_head = head * job.group + member
+        a = np.float64(given[channels + member] + job.rate_biases[value_head])
+        softplus = max(a, 0.0) + math.log1p(math.exp(-abs(a)))
+        kept = np.float32(math.exp(-math.exp(job.log_rates[value_head]) * softplus))
+        beta = np.float32(_sigmoid(given[channels + job.group + member]))
+        change, out = at(work, 2 * keys + member * dim), at(outputs, member * dim)
+        for v in range(dim):
+            out[v] = 0
+        for k in range(keys):
+            row, factor = at(record, (member * keys + k) * dim), key[k]
+            for v in range(dim):
+                out[v] += row[v] * factor
+        for v in range(dim):
+            change[v] = beta * (change[v] - kept * out[v])
+            out[v] = 0
+        for k in range(keys):
+            row, factor, asked = at(record, (member * keys + k) * dim), key[k], query[k]
+            for v in range(dim):
+                cell = kept * row[v] + factor * change[v]
+                row[v] = cell
+                out[v] += cell * asked
+    return outputs
+
+
+@kernel(_Delta)
+def delta_kernel(jobs: Any, task: int, record: Any) -> None:
+    job = jobs[0]
+    run, head = divmod(task, job.key_heads)
+    words = at(job.runs, run * _RUN_WORDS)
+    order, tokens, settled, replayed = at(job.order, words[0]), words[1], words[2], words[3]
+    own_values, value_heads = job.group * job.value_dim, job.key_heads * job.group
+    channels = 2 * job.key_dim + own_values
+    input_floats = channels + 2 * job.group
+    lasting = own_values * job.key_dim + (job.conv_width - 1) * channels
+    first = (job.first_record + head) * job.record_floats
+    given, work = at(record, job.record_floats), at(record, job.record_floats + input_floats)
+
+    if words[4]:
+        _transfer(job, run, first, record, lasting + replayed * input_floats, False)
+    else:
+        for i in range(lasting):
+            record[i] = 0
+    for i in range(replayed):
+        _advance(job, head, record, at(record, lasting + i * input_floats), work)
+
+    for i in range(tokens):
+        token = order[i]
+        inputs = at(job.inputs, token * job.key_heads * (channels + own_values))
+        for own in range(channels):
+            given[own] = inputs[_channel(job, head, own)]
+        for gate in range(2):
+            place = (2 * token + gate) * value_heads + head * job.group
+            copy(at(given, channels + gate * job.group), at(job.gates, place), job.group)
+        outputs = _advance(job, head, record, given, work)
+
+        if i + 1 == settled:
+            _transfer(job, run, first, record, lasting, True)
+        elif i >= settled:
+            place = first + lasting + (i - settled) * input_floats
+            _transfer(job, run, place, given, input_floats, True)
+        if job.saves[token] >= 0:
+            _transfer(job, job.saves[token], first, record, lasting, True)
+
+        out = at(job.out, (token * job.key_heads + head) * own_values)
+        for place in range(0, own_values, job.value_dim):
+            rms_norm(at(out, place), at(outputs, place), job.gain, job.value_dim, job.eps)
+        z = at(inputs, job.key_heads * channels + head * own_values)
+        for v in range(own_values):
+            out[v] *= z[v] * _sigmoid(z[v])
+
+
+def delta_net(
+    team: ThreadTeam,
+    inputs: Tensor,
+    gates: Tensor,
+    weights: DeltaWeights,
+    layer: int,
+    state: StateWork,
+) -> Tensor:
+    shape, tokens = weights.shape, len(state.order)
+    widths = shape.channels + shape.values, 2 * shape.value_heads
+    if (inputs.shape, gates.shape) != tuple((tokens, width) for width in widths):
+        raise ValueError(f"the inputs and gates must be {tokens} tokens of {widths}")
+    out = torch.empty(tokens, shape.values, dtype=torch.float32)
+    record_floats = shape.state_floats(state.drafts) // shape.key_heads
+    chunks, pages, chunk_floats = state.arena.shape
+    job = _Delta(
+        out,
+        inputs,
+        gates,
+        weights.conv,
+        weights.log_rates,
+        weights.rate_biases,
+        weights.gain,
+        weights.eps,
+        shape.key_heads,
+        shape.value_heads // shape.key_heads,
+        shape.key_dim,
+        shape.value_dim,
+        shape.conv_width,
+        state.arena,
+        chunks,
+        pages,
+        chunk_floats,
+        state.tables,
+        state.tables.shape[1],
+        layer * shape.key_heads,
+        record_floats,
+        state.runs,
+        state.order,
+        state.saves,
+    )
+    # Besides the record: one token's input, its convolved channels and its outputs.
+    spare = (2 * shape.channels + shape.values + 2 * shape.value_heads) // shape.key_heads
+    team.run(delta_kernel, job, len(state.runs) * shape.key_heads, record_floats + spare)
+    return out

@@ -1,0 +1,90 @@
+"""Launches the delta-net kernels: two for prompt tokens, and one for generated tokens."""
+
+import torch
+from torch import Tensor
+
+from redline.kernels.batch import DeltaWeights, StateLists
+from redline.kernels.cuda.compiler import kernel
+from redline.kernels.cuda.runtime import Argument, Runtime
+from redline.kernels.ops.gemm.ahead import Followers, Later
+from redline.kernels.ops.gemm.tiles import Part
+from redline.spec.shape import DeltaShape
+from redline.spec.step import PAGE_TOKENS
+
+# As in state.cuh and the kernels. `ModelShape.gpu_obstacle` keeps other sizes away.
+_DIM, _MAX_GROUP = 128, 4
+_INPUT_FLOATS = 192
+_RECORD_BYTES, _BARRIER_BYTES = 528, 16
+_STAGE_BYTES = PAGE_TOKENS * _RECORD_BYTES
+_OUTPUT_BYTES = PAGE_TOKENS * (2 * _DIM + 16)
+_PREPARE_BYTES = _STAGE_BYTES + 4 * PAGE_TOKENS * (2 * (PAGE_TOKENS + 4) + 3 * _MAX_GROUP)
+_SEND_MIB = 12
+
+
+class DeltaRule:
+    """Owns the zeros that fill up a prompt's last chunk."""
+
+    def __init__(self, runtime: Runtime, followers: Followers) -> None:
+        self._runtime, self._followers = runtime, followers
+        self._zeros = torch.zeros(_STAGE_BYTES, dtype=torch.uint8, device=runtime.device)
+
+    def __call__(
+        self, inputs: Tensor, gates: Tensor, weights: DeltaWeights, layer: int, state: StateLists
+    ) -> Tensor:
+        runtime, shape = self._runtime, weights.shape
+        heads = {"KEY_HEADS": shape.key_heads, "VALUE_HEADS": shape.value_heads}
+        defines = {**heads, "CHUNK_FLOATS": state.arena.shape[2]}
+        out = inputs.new_empty(len(inputs), shape.values)
+        pitch, states = inputs.stride(0) // 4, _state_arguments(shape, layer, state)
+        tensors = inputs, gates, weights.conv, weights.log_rates, weights.rate_biases
+        front = *tensors, pitch, gates.stride(0), *states
+        back = weights.gain, out, float(weights.eps)
+        processors = runtime.card.processors
+
+        if state.chunks is not None and state.prompts is not None:
+            keys, values = (
+                self._zeros.new_empty(count, len(inputs), _RECORD_BYTES) for count in heads.values()
+            )
+            runtime.launch(
+                kernel("ops/delta/prepare.cu", 256, **defines),
+                min(len(state.chunks) * shape.key_heads, 2 * processors),
+                *(*front, state.chunks, state.chunk_count, keys, values, len(inputs)),
+                shared=_PREPARE_BYTES,
+            )
+            depth_bytes = 2 * _STAGE_BYTES + _OUTPUT_BYTES + 3 * _BARRIER_BYTES
+            depth = min(2, runtime.card.shared_bytes // depth_bytes)
+            runtime.launch(
+                kernel("ops/delta/scan.cu", 384, **defines),
+                min(len(state.prompts) * shape.value_heads, processors),
+                *(inputs, pitch, *states, state.chunks, state.prompts, state.prompt_count),
+                *(keys, values, self._zeros, *back, len(inputs), 2 * depth, depth),
+                shared=depth * depth_bytes,
+            )
+        at_once = min(len(state.runs), max(1, 2 * processors // shape.value_heads))  # rows
+        ahead = len(state.runs) > at_once
+        runtime.launch(
+            kernel("ops/delta/recur.cu", 256, AHEAD=ahead, **defines),
+            at_once * shape.value_heads,
+            *(*front, state.runs, state.run_count, *back),
+            *(shape.input_slots(state.drafts), state.chunks is not None),
+            self._overflow().some(_SEND_MIB, Part.LAST_STRIPS),
+            shared=ahead * 4 * _DIM * _DIM,
+        )
+        return out
+
+    def _overflow(self) -> Later:
+        """The next product, unless it can wait in shared memory. A lone row leaves memory idle."""
+        later, card = self._followers.coming(), self._runtime.card
+        weights = later.weights()
+        return (
+            later if weights and weights.nbytes > card.processors * card.shared_bytes else Later()
+        )
+
+
+def _state_arguments(shape: DeltaShape, layer: int, state: StateLists) -> tuple[Argument, ...]:
+    """The fields of `struct States`. In bf16 the tails fit the room that a CPU's take in fp32."""
+    (page_chunks, pages, _), slots = state.arena.shape, shape.input_slots(state.drafts)
+    matrices, tail = shape.values * _DIM, (3 + slots) * _INPUT_FLOATS + slots // 2 * 4
+    first_tail = len(shape.layers) * matrices + layer * shape.value_heads * tail
+    sizes = pages, page_chunks, state.tables.shape[1], layer * matrices, first_tail, tail
+    return state.arena, state.tables, *sizes

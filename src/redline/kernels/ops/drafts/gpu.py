@@ -1,0 +1,133 @@
+"""Launches the kernels of speculation, and owns what they keep. In a step they run in this order:
+
+ngram, or for each depth: aim_head, the MTP head, keep_drafts
+lay_out, the model
+for each tile of reads: aim_reads, sampling, keep_draws
+verify
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from redline.kernels.batch import AttentionWork, Batch, Reads, StateLists, Tables
+from redline.kernels.cuda.compiler import kernel
+from redline.kernels.cuda.runtime import Argument, Runtime
+from redline.kernels.ops.attention import work
+from redline.spec.step import (
+    LONGEST_MATCH,
+    MAX_DRAFTING_ROWS,
+    MAX_DRAFTS,
+    SAMPLE,
+    SHORTEST_MATCH,
+    Ints,
+)
+
+# As in drafts.cuh.
+_HEADER_WORDS, _SPAN_WORDS, _ROW_WORDS, _PLACE_WORDS = 4, 3, 5 + MAX_DRAFTS, 4
+
+
+def row_states(positions: Ints, accepted: Ints, counts: Ints, drafts: Ints) -> Ints:
+    """Entries of `Drafts.row_states`, for rows whose drafts were made elsewhere."""
+    states = np.zeros((len(positions), _ROW_WORDS), np.int32)
+    states[:, 0], states[:, 1], states[:, -MAX_DRAFTS - 1] = positions, accepted, counts
+    states[:, -MAX_DRAFTS:][:, : drafts.shape[1]] = drafts
+    return states
+
+
+class Drafts:
+    """`width` is that of the hidden states kept for an MTP head, or 0 without one."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        tables: Tables,
+        tokens: int,
+        width: int,
+        dtype: torch.dtype = torch.bfloat16,
+    ) -> None:
+        self._runtime, self._tables = runtime, tables
+        zeros, (rows, self._pages_per_row) = tables.pages.new_zeros, tables.pages.shape
+        items = work.max_decode_items(MAX_DRAFTING_ROWS), work.DECODE_WORDS
+        self._first_item = _HEADER_WORDS + -(-rows // 4) * 4 * _SPAN_WORDS  # on 16 bytes
+        self.plan = zeros(self._first_item + items[0] * items[1])  # what `describe` returns
+        self.followers = zeros(tokens)  # by token: the one after it, known or drawn
+        self.verdicts = zeros(rows, 2)  # by span: drafts made, and accepted
+        self.latest = zeros(rows, width, dtype=dtype) if width else None
+        self.row_states = zeros(rows, _ROW_WORDS)  # each ends with its count of drafts, and those
+        self._step = self.plan, self.plan[_HEADER_WORDS:], self.row_states
+        self._places = zeros(tokens, _PLACE_WORDS)
+        self._kept = self.latest, width * dtype.itemsize // 16
+        self._head_items, self._head_columns = zeros(items), zeros(7, MAX_DRAFTING_ROWS)
+        self._head_columns[5] = torch.arange(MAX_DRAFTING_ROWS)
+        self._head_columns[6] = SAMPLE
+
+    def describe(self, rows: Ints, rooms: Ints, known: int, head_items: Ints | None) -> Ints:
+        """The start of `plan`, for DECODE spans that follow `known` other tokens."""
+        spans = np.stack([rows, rooms, known + np.cumsum(rooms) - rooms], 1).ravel()
+        words = np.concatenate([(len(rows), known, 0, 0), spans], dtype=np.int32)
+        if head_items is None:
+            return words
+        words[3] = len(head_items)
+        return np.concatenate(
+            [np.resize(words, self._first_item), head_items], None, dtype=np.int32
+        )
+
+    def ngram(self, spans: int) -> None:
+        tables = self._tables
+        self._launch(
+            *("ngram", 1024, spans, *self._step),
+            *(tables.pages, tables.history, tables.last_tokens, self._pages_per_row),
+            SHORTEST_MATCH=SHORTEST_MATCH,
+            LONGEST_MATCH=LONGEST_MATCH,
+        )
+
+    def aim_head(self, spans: int, tables: Tables) -> tuple[Batch, Reads]:
+        """The batch is given `tables`, and its `rows` also index `latest`."""
+        ids, rows, positions, slots, read_positions, order, targets = self._head_columns[:, :spans]
+        items = self._head_items[: work.max_decode_items(spans)]
+        self._launch(
+            *("aim_head", MAX_DRAFTING_ROWS, 1, *self._step),
+            *(self._tables.pages, self._tables.last_tokens, self.plan[self._first_item :], items),
+            *(ids, rows, positions, slots, read_positions, self._pages_per_row),
+            MAX_DRAFTING_ROWS=MAX_DRAFTING_ROWS,
+        )
+        count, item_count = self.plan[:1], self.plan[3:4]
+        lists = AttentionWork(items, item_count, None, item_count, chained=False)
+        batch = Batch(count, ids, rows, positions, slots, tables, lists, decoding=True)
+        return batch, Reads(count, order, rows, read_positions, targets)
+
+    def keep_drafts(self, tokens: Tensor, hidden: Tensor) -> None:
+        self._launch("keep_drafts", 256, len(hidden), *self._step, tokens, hidden, *self._kept)
+
+    def lay_out(self, batch: Batch) -> None:
+        assert batch.work is not None
+        runs = batch.state.runs if isinstance(batch.state, StateLists) else None
+        self._launch(
+            *("lay_out", 1024, 1, *self._step, self._places),
+            *(self._tables.pages, self._tables.last_tokens),
+            *(batch.count, batch.token_ids, batch.rows, batch.positions, batch.slots),
+            *(batch.work.decode, batch.work.decode_count, runs, self._pages_per_row),
+        )
+
+    def aim_reads(self, reads: Reads) -> None:
+        columns = reads.count, reads.tokens, reads.positions, reads.targets
+        self._launch("aim_reads", 256, 1, self.plan, self._places, *columns)
+
+    def keep_draws(self, reads: Reads, drawn: Tensor, hidden: Tensor) -> None:
+        header, _, rows = self._step
+        self._launch(
+            *("keep_draws", 256, len(reads.tokens), header, rows),
+            *(reads.count, reads.tokens, reads.rows, reads.positions, reads.targets),
+            *(drawn, self.followers, hidden, *self._kept),
+        )
+
+    def verify(self, spans: int, hidden: Tensor) -> None:
+        results = self.followers, self._tables.last_tokens, self.verdicts
+        self._launch("verify", 256, spans, *self._step, *results, hidden, *self._kept)
+
+    def _launch(
+        self, name: str, threads: int, blocks: int, *arguments: Argument, **defines: int
+    ) -> None:
+        build = kernel(f"ops/drafts/{name}.cu", threads, MAX_DRAFTS=MAX_DRAFTS, **defines)
+        self._runtime.launch(build, blocks, *arguments)

@@ -1,0 +1,24 @@
+import torch
+from torch import Tensor
+
+from redline.kernels.batch import Batch, Reads
+from redline.kernels.cuda.compiler import kernel
+from redline.kernels.cuda.runtime import Runtime
+
+_EMBED = kernel("ops/embedding/embed.cu", 256)
+_GATHER = kernel("ops/embedding/gather.cu", 256)
+
+
+def embed(runtime: Runtime, table: Tensor, multiplier: float, batch: Batch) -> Tensor:
+    tokens, hidden = len(batch.rows), table.shape[1]
+    residual = table.new_empty((tokens, hidden), dtype=torch.float32)
+    step = batch.count, batch.token_ids, batch.rows, batch.slots
+    tables = batch.tables.last_tokens, batch.tables.history
+    runtime.launch(_EMBED, tokens, table, *step, *tables, residual, hidden, float(multiplier))
+    return residual
+
+
+def gather(runtime: Runtime, x: Tensor, reads: Reads) -> Tensor:
+    y = x.new_empty(len(reads.tokens), x.shape[1])
+    runtime.launch(_GATHER, len(y), x, reads.count, reads.tokens, y, x.shape[1] * x.itemsize // 16)
+    return y

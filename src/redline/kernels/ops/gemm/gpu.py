@@ -1,0 +1,161 @@
+"""Launches matmul.cu for dense layers and for experts."""
+
+import itertools
+import weakref
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from redline.kernels.batch import Branch, SharedExpert
+from redline.kernels.cuda.runtime import Runtime
+from redline.kernels.ops.gemm.ahead import Followers, Later
+from redline.kernels.ops.gemm.packing import Tiled
+from redline.kernels.ops.gemm.tiles import Output, Product, Tile, cycles_per_kib, default_tile
+from redline.kernels.ops.routing.gpu import Groups
+from redline.kernels.token_sizes import nominal
+
+_SEND_TOKENS = 128  # in larger steps, nothing is sent ahead
+_COUNTERS = 8  # of items; more than the products that can overlap
+
+
+def dense_product(weights: Tiled, tokens: int, fp32: bool = False, slices: int = 1) -> Product:
+    """Slices fill a card as so many more rows would."""
+    output = Output.GATED if weights.gated else Output.FLOAT if fp32 else Output.PLAIN
+    output = output if weights.limit is None else Output.LIMITED
+    rows, k = weights.tiles * 16 * slices, weights.k // slices
+    return Product(weights.format, output, rows, k, nominal(tokens))
+
+
+def expert_product(weights: Tiled, routing: Groups) -> Product:
+    tokens, choices = routing.ids.shape
+    return dense_product(weights, tokens)._replace(
+        experts=weights.experts, choices=choices, group=routing.size
+    )
+
+
+class Products:
+    def __init__(self, runtime: Runtime, tuned: Mapping[Product, Tile]) -> None:
+        self._runtime = runtime
+        self.tiles = dict(tuned)  # grows by the default rule's choices
+        counters = torch.zeros(_COUNTERS, 32, dtype=torch.int32, device=runtime.device)
+        self.followers = Followers()
+        self._counters = itertools.cycle(counters.unbind())
+        self.free_order = False  # only for measuring what exactness costs; see relay.cuh
+        # While tuning: each launch, as a function that repeats it on the same inputs.
+        self.trace: list[tuple[Product, Callable[[], Tensor]]] | None = None
+
+    def dense(
+        self, x: Tensor, weights: Tiled, count: Tensor, fp32: bool, slices: int = 1
+    ) -> Tensor:
+        """Each slice of the columns gives a token a row of its own."""
+        self.followers.follow(weights, slices)
+        product = dense_product(weights, len(x), fp32, slices)
+        return self._launch(product, x, weights, count, None, self.followers.lead(weights))
+
+    def aside(self, x: Tensor, weights: Tiled, count: Tensor, fp32: bool) -> Callable[[], Tensor]:
+        product = dense_product(weights, len(x), fp32)
+        y = _output(product, x, weights, len(x))
+        return partial(self._launch, product, x, weights, count, None, None, True, y)
+
+    def grouped(self, x: Tensor, weights: Tiled, count: Tensor) -> Tensor:
+        """Each of the stacked matrices takes the start of its own part of a token."""
+        self.followers.follow(weights)
+        product = dense_product(weights, len(x))
+        product = product._replace(rows=product.rows * weights.experts)
+        y = self._launch(product, x, weights, count, None, self.followers.lead(weights))
+        return y.reshape(len(x), -1)
+
+    def experts(self, x: Tensor, up: Tiled, down: Tiled, routing: Groups) -> Branch:
+        # The first product leaves its rows sorted by expert; the second puts them back.
+        inner = self._routed(x, up, routing, None)
+        return Branch(
+            self._routed(inner, down, routing, self.followers.lead(down)), routing.weights
+        )
+
+    def shared_experts(
+        self,
+        x: Tensor,
+        up: Tiled,
+        down: Tiled,
+        routing: Groups,
+        shared: SharedExpert,
+        count: Tensor,
+    ) -> Branch:
+        """The shared expert's products run beside the router's and the routed experts'.
+
+        Nothing that those use is freed before this returns, so the outputs cannot land on it.
+        """
+
+        def aside(x: Tensor, weights: Tiled, later: Later | None) -> Tensor:
+            return self._launch(
+                dense_product(weights, len(x)), x, weights, count, None, later, True
+            )
+
+        self.followers.follow(shared.up)
+        if routing.lists is None:  # so few tokens that the experts leave the card half idle
+            inner = self._routed(x, up, routing, None)
+            shared_inner = aside(x, shared.up, None)
+            values = self._routed(inner, down, routing, self.followers.lead(down))
+            shared_values = aside(shared_inner, shared.down, None)
+        else:
+            shared_inner = aside(x, shared.up, Later(weakref.ref(shared.down)))
+            inner = self._routed(x, up, routing, None)
+            shared_values = aside(shared_inner, shared.down, None)
+            values = self._routed(inner, down, routing, self.followers.lead(down))
+        return Branch(values, routing.weights, shared_values, shared.logits)
+
+    def _routed(self, x: Tensor, weights: Tiled, routing: Groups, later: Later | None) -> Tensor:
+        product = expert_product(weights, routing)
+        return self._launch(product, x, weights, routing.count, routing, later)
+
+    def _launch(
+        self,
+        product: Product,
+        x: Tensor,
+        weights: Tiled,
+        count: Tensor,
+        routing: Groups | None,
+        later: Later | None,
+        aside: bool = False,
+        y: Tensor | None = None,
+    ) -> Tensor:
+        card, cuts = self._runtime.card, weights.k // product.k
+        slices = cuts * (weights.experts if routing is None else 1)
+        x_pitch = x.shape[1] // slices
+        assert x.is_contiguous() and x.dtype == torch.bfloat16 and x_pitch >= product.k
+        if product not in self.tiles:
+            self.tiles[product] = default_tile(product, card)
+        tile = self.tiles[product]
+        if self.trace is not None:
+            again = partial(self._launch, product, x, weights, count, routing, None)
+            self.trace.append((product, again))
+        rows = len(x) if routing is None else routing.ids.numel()
+        y = _output(product, x, weights, rows * slices) if y is None else y
+        lists: tuple[Tensor | None, ...] = None, None, None
+        if routing is None:
+            groups = -(-rows // tile.tokens)
+        elif routing.lists is None:
+            groups, lists = rows, (None, None, routing.ids)
+        else:
+            groups, lists = len(routing.lists[0]), (*routing.lists, None)
+        row_blocks = -(-weights.tiles * 16 // tile.rows) * slices
+        blocks = min(groups * row_blocks, tile.blocks * card.processors)
+        keep = rows > tile.tokens * max(1, product.experts)
+        self._runtime.launch(
+            tile.build(product, self.free_order),
+            blocks,
+            *(weights.pieces, weights.scales, x, y, count, *lists, next(self._counters)),
+            *(weights.tiles, product.k, product.choices, slices, cuts, x_pitch),
+            *(float(weights.limit or 0), keep, aside, tile.stages),
+            cycles_per_kib(tile.pace, blocks),
+            (later or Later()).some(tile.send * (product.tokens <= _SEND_TOKENS), tile.part),
+            shared=tile.shared_bytes(product.format),
+        )
+        return y if y.shape[1] == weights.outputs else y[:, : weights.outputs]
+
+
+def _output(product: Product, x: Tensor, weights: Tiled, rows: int) -> Tensor:
+    dtype = torch.float32 if product.output == Output.FLOAT else x.dtype
+    return x.new_empty(rows, weights.tiles * (8 if weights.gated else 16), dtype=dtype)

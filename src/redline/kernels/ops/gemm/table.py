@@ -1,0 +1,121 @@
+"""Tuning tables: the tiles that were fastest on a card. Some ship; `redline tune` writes more."""
+
+import json
+import logging
+import os
+import re
+import stat
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+
+from redline.kernels.cuda.runtime import Card
+from redline.kernels.ops.gemm.packing import PIECE_BYTES
+from redline.kernels.ops.gemm.tiles import Product, Tile
+from redline.spec.errors import SettingError
+
+FORMAT_VERSION = 2  # in 1, a tile ends before its `pace`
+SHIPPED = Path(__file__).with_name("tables")
+_MAX_BYTES = 2**24
+_log = logging.getLogger(__name__)
+
+
+class _Header(msgspec.Struct):
+    format_version: int
+
+
+class _Table(_Header):
+    card: str
+    tiles: list[tuple[Product, Tile]]
+
+
+def file_name(card: Card) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", card.name.lower()).strip("-") + ".json"
+
+
+def user_table(card: Card) -> Path:
+    data = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share")
+    return data / "redline" / "tiles" / file_name(card)
+
+
+def load_tiles(card: Card) -> dict[Product, Tile]:
+    """The user's choices over the shipped ones. A bad table costs speed, so it only warns."""
+    tiles: dict[Product, Tile] = {}
+    for path in SHIPPED / file_name(card), user_table(card):
+        try:
+            stored = read_table(path)
+        except SettingError as error:
+            _log.warning("%s; not using it", error)
+            continue
+        usable = {
+            product: tile
+            for product, tile in stored.items()
+            if product.format in PIECE_BYTES and tile.fits(product, card)
+        }
+        if len(usable) < len(stored):
+            _log.warning("%s: %d tiles cannot run on this card", path, len(stored) - len(usable))
+        tiles |= usable
+    return tiles
+
+
+def read_table(path: Path, card: Card | None = None) -> dict[Product, Tile]:
+    """Empty if the file is missing or empty. With `card`, another card's table is refused."""
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise SettingError(f"{path} is not a file")
+        if status.st_size > _MAX_BYTES:
+            raise SettingError(f"{path} is over {_MAX_BYTES >> 20} MiB, so it is no tuning table")
+        data = path.read_bytes()
+        if not data:
+            return {}
+        text = data.decode(json.detect_encoding(data))
+        version = msgspec.json.decode(text, type=_Header).format_version
+        if not 1 <= version <= FORMAT_VERSION:
+            raise SettingError(
+                f"{path} has format version {version}; this release reads up to {FORMAT_VERSION}"
+            )
+        table = msgspec.json.decode(text, type=_Table)
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except (OSError, UnicodeError, RecursionError, msgspec.DecodeError) as error:
+        raise SettingError(f"{path} is not a readable tuning table: {error}") from error
+    if card is not None and table.card != card.name:
+        raise SettingError(f"{path} is the table of {table.card!r}, not of {card.name!r}")
+    return dict(table.tiles)
+
+
+def check_updatable(path: Path, card: Card) -> None:
+    """Raises what `update_table` would, and leaves the file as it is."""
+    read_table(path, card)
+    with _draft_beside(path) as draft:
+        draft.touch()
+
+
+def update_table(path: Path, card: Card, tiles: Mapping[Product, Tile]) -> None:
+    """Adds to what the file holds, and replaces it in one step."""
+    rows = (json.dumps(entry) for entry in sorted((read_table(path, card) | dict(tiles)).items()))
+    header = {
+        "format_version": FORMAT_VERSION,
+        "card": card.name,
+        "columns": [Product._fields, Tile._fields],
+    }
+    with _draft_beside(path) as draft:
+        draft.write_text(json.dumps(header)[:-1] + ', "tiles": [\n' + ",\n".join(rows) + "\n]}\n")
+        with draft.open("rb") as file:  # or a power cut could leave the new name on no data
+            os.fsync(file.fileno())
+        draft.replace(path.resolve())
+
+
+@contextmanager
+def _draft_beside(path: Path) -> Iterator[Path]:
+    try:
+        parent = path.resolve().parent  # a link to the table stays a link
+        parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=parent) as folder:
+            yield Path(folder, path.name)
+    except OSError as error:
+        raise SettingError(f"could not write {path}: {error.strerror}") from error

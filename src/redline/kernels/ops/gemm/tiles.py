@@ -1,0 +1,261 @@
+"""How a product is cut up among blocks and warps. A tile changes the speed, never a bit."""
+
+import itertools
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+from redline.kernels.cuda.compiler import Kernel, kernel
+from redline.kernels.cuda.runtime import Card
+from redline.kernels.ops.gemm.packing import PIECE_BYTES
+from redline.spec.cost.floor import uniform_experts
+from redline.spec.shape import WeightFormat
+
+_MAX_STAGES = 16
+_SHAPES = (1, 1), (2, 1), (4, 1), (4, 2), (8, 1), (8, 2)  # warps, tiles
+# For small steps, where one of these gives nearly every processor a single item.
+_EVEN_SHAPES = (3, 1), (5, 1), (6, 1), (9, 1), (10, 1), (12, 1), (3, 2), (5, 2), (6, 2)
+_EVEN_TOKENS, _EVEN_SHARE = 32, 0.9
+_MIN_PACE, _MAX_PACE, _MAX_SEND = 100, 2**16, 256
+_BLOCK_KS = 64, 128, 256, 512
+_QUEUE_BYTES = 192  # struct Queue
+_RESERVED_BYTES = 1024  # of shared memory, by the driver, for each block
+
+
+class Output(IntEnum):
+    PLAIN = 0
+    GATED = 1
+    FLOAT = 2
+    LIMITED = 3  # gated, with a limit
+
+
+class Part(IntEnum):
+    """Which of a matrix is sent ahead. A strip is the weights of 16 rows."""
+
+    STARTS = 0  # of all its strips
+    ENDS = 1
+    LAST_STRIPS = 2
+
+
+# The values worth trying for the fields of a tile that decide when weights are asked for.
+TIMINGS: dict[str, tuple[Any, ...]] = {
+    "pace": (0, 800, 1700, 2300, 3200),
+    "send": (0, 4, 8, 12, 18),
+    "part": tuple(Part),
+}
+
+
+class Product(NamedTuple):
+    """What a tile is chosen for."""
+
+    format: WeightFormat
+    output: Output
+    rows: int
+    k: int
+    tokens: int
+    experts: int = 0  # 0 for a dense layer
+    choices: int = 1  # experts per token
+    group: int = 0  # the most tokens in one expert's group
+
+    def groups(self, size: int) -> float:
+        """How many groups of tokens to expect."""
+        if not self.experts:
+            return -(-self.tokens // size)
+        touched = uniform_experts(self.experts, self.choices, self.tokens)
+        return max(touched, self.tokens * self.choices / size)
+
+
+class Tile(NamedTuple):
+    """The defines of matmul.cu, and how its launch fills a processor."""
+
+    wgmma: bool
+    warps: int
+    tiles: int
+    tokens: int
+    block_k: int
+    stages: int
+    blocks: int  # per processor
+    turns: int = 1
+    pace: int = 0  # bytes a cycle at which all blocks together first fill their rings; 0 is at once
+    send: int = 8  # MiB of the next product's weights, started for L2 at the same pace
+    part: Part = Part.STARTS
+
+    @property
+    def rows(self) -> int:
+        return self.warps * self.tiles * 16
+
+    def stage_bytes(self, weight_format: WeightFormat) -> int:
+        weights = self.rows // 16 * self.block_k // 32 * PIECE_BYTES[weight_format]
+        scales = self.rows // 16 * self.block_k // 64 if weight_format == "fp8" else 0
+        return self.tokens * self.block_k * 2 + weights + -(-scales // 4) * 16 + 16
+
+    def shared_bytes(self, weight_format: WeightFormat) -> int:
+        batons = self.warps * self.turns * (-(-self.tokens // 8) * 512 + 8) if self.turns > 1 else 0
+        return self.stages * self.stage_bytes(weight_format) + _QUEUE_BYTES + batons
+
+    def fits(self, product: Product, card: Card) -> bool:
+        """Whether matmul.cu can run this way at all."""
+        sizes = [product.group] if product.experts else _dense_sizes(product)
+        return (
+            (self.warps, self.tiles) in _SHAPES + _EVEN_SHAPES
+            and self.tokens in sizes
+            and self.block_k in _BLOCK_KS
+            and product.k % self.block_k == 0
+            and (not self.wgmma or (card.has_wgmma and self.warps % 4 == 0 and self.tokens >= 16))
+            and 2 <= self.stages <= _MAX_STAGES
+            and self.shared_bytes(product.format) <= card.shared_bytes
+            and (self.turns == 1 or self._can_relay(product))
+            and self.blocks >= 1
+            and (self.pace == 0 or _MIN_PACE <= self.pace <= _MAX_PACE)
+            and 0 <= self.send <= _MAX_SEND
+        )
+
+    def _can_relay(self, product: Product) -> bool:
+        return (
+            self.turns in (2, 4)
+            and not self.wgmma
+            and self.tiles == 1
+            and self.tokens <= 16
+            and self.warps * self.turns <= 8
+            and self.stages % self.turns == 0
+            and product.k // self.block_k % self.turns == 0
+        )
+
+    def build(self, product: Product, free_order: bool = False) -> Kernel:
+        loaders = 3 if self.tokens > 32 else 1
+        # Too many wide variants in one kernel make the assembler serialize its wgmmas.
+        step = 8 if self.tokens <= 32 else 16 if self.tokens <= 96 else 48
+        return kernel(
+            "ops/gemm/matmul.cu",
+            (self.warps * self.turns + 1 + loaders) * 32,
+            FORMAT=list(PIECE_BYTES).index(product.format),
+            OUTPUT=Output.GATED if product.output == Output.LIMITED else product.output,
+            LIMITED=product.output == Output.LIMITED,
+            WGMMA=self.wgmma,
+            WARPS=self.warps,
+            LOADERS=loaders,
+            TILES=self.tiles,
+            TOKENS=self.tokens,
+            TOKEN_STEP=step if product.experts else max(8, self.tokens),
+            BLOCK_K=self.block_k,
+            TURNS=self.turns,
+            FREE_ORDER=free_order and self.turns > 1,
+        )
+
+
+def cycles_per_kib(pace: int, blocks: int) -> int:
+    """A tile's pace, as each block's `Pacer` takes it."""
+    return pace and 1024 * blocks // pace
+
+
+def default_tile(product: Product, card: Card) -> Tile:
+    """The rule for products that no table covers: the largest tile that keeps the card busy."""
+    few_rows = 64 if product.k > 512 else 128  # a short sum needs more rows to be worth an item
+    shapes = [
+        tile
+        for tile in _shapes(product, card)
+        if tile.wgmma == (card.has_wgmma and tile.warps >= 4 and tile.tokens > 16)
+        and tile.rows <= (few_rows if tile.tokens <= 16 else 128 if tile.tokens <= 32 else 256)
+        and (tile.warps, tile.tiles) != (4, 2)
+    ]
+    busy = [tile for tile in shapes if _items(tile, product) >= 0.7 * card.processors]
+    if busy:
+        tile = min(busy, key=lambda tile: _traffic(tile, product))
+    else:
+        tile = max(shapes, key=lambda tile: _items(tile, product))
+    blocks = 1 if tile.tokens > 32 or _items(tile, product) <= card.processors else 2
+    shares = (4, 2, 1) if tile.tokens <= 16 else (blocks, 1)  # with room for the next kernel
+    return next(
+        filled
+        for share in shares[blocks == 1 and tile.tokens <= 16 :]
+        for filled in _filled(tile._replace(blocks=min(blocks, share)), product, card, share)
+    )
+
+
+def candidate_tiles(product: Product, card: Card) -> set[Tile]:
+    """The tiles worth timing."""
+    shapes = _shapes(product, card)
+    most = max(_items(tile, product) for tile in shapes)
+    busy = [tile for tile in shapes if _items(tile, product) >= min(most, 0.45 * card.processors)]
+    least = min(_traffic(tile, product) for tile in busy)
+    busy += [
+        tile
+        for tile in _shapes(product, card, _EVEN_SHAPES)
+        if tile.tokens <= _EVEN_TOKENS
+        and _EVEN_SHARE <= _items(tile, product) / card.processors <= 1
+    ]
+    return {
+        filled
+        for tile in busy
+        if _traffic(tile, product) <= (1.6 if tile.tokens > 32 else 2.5) * least
+        for blocks, share in ((1, 1), (1, 2), (2, 2), (2, 4), (3, 3), (4, 4))
+        if blocks < _items(tile, product) / card.processors + 1
+        and (share == 1 or tile.tiles * tile.tokens <= 64)
+        for turns in (
+            (1, 2, 4) if _items(tile, product) * tile.warps <= 8 * card.processors else (1,)
+        )
+        for filled in _filled(tile._replace(blocks=blocks, turns=turns), product, card, share)[:2]
+    }
+
+
+def other_depths(tile: Tile, product: Product, card: Card) -> set[Tile]:
+    """A shorter ring lets the neighbouring kernels start sooner. These need no new compile."""
+    depths = (
+        tile.stages + tile.turns,
+        tile.stages - tile.turns,
+        tile.stages * 3 // 4,
+        tile.stages // 2,
+    )
+    return {other for n in depths if (other := tile._replace(stages=n)).fits(product, card)}
+
+
+def other_timings(tile: Tile, field: str) -> list[Tile]:
+    """For one of `TIMINGS`. These need no new compile either."""
+    return [tile._replace(**{field: value}) for value in TIMINGS[field]]
+
+
+def _shapes(
+    product: Product, card: Card, shapes: Sequence[tuple[int, int]] = _SHAPES
+) -> list[Tile]:
+    sizes = [product.group] if product.experts else _dense_sizes(product)
+    tiles = (
+        Tile(wgmma, *shape, size, _BLOCK_KS[0], stages=2, blocks=1)
+        for size, shape, wgmma in itertools.product(sizes, shapes, (False, True))
+    )
+    return [
+        tile
+        for tile in tiles
+        if tile.fits(product, card)
+        and (tile.tokens <= 32 or (tile.wgmma == card.has_wgmma and tile.warps >= 4))
+    ]
+
+
+def _items(tile: Tile, product: Product) -> float:
+    return product.groups(tile.tokens) * -(-product.rows // tile.rows)
+
+
+def _traffic(tile: Tile, product: Product) -> float:
+    """In proportion to what all blocks together read from L2."""
+    return _items(tile, product) * (tile.tokens + tile.rows)
+
+
+def _filled(tile: Tile, product: Product, card: Card, share: int) -> list[Tile]:
+    """For each stage size, largest first: as deep a ring as fits in 1 / share of a processor."""
+    budget = (card.shared_bytes + _RESERVED_BYTES) // share - _RESERVED_BYTES
+    budget -= tile._replace(stages=0).shared_bytes(product.format)
+    single_item = _items(tile, product) <= tile.blocks * card.processors
+    tiles = []
+    for block_k in reversed(_BLOCK_KS):
+        sized, steps = tile._replace(block_k=block_k), max(2, product.k // block_k)
+        stages = min(budget // sized.stage_bytes(product.format), _MAX_STAGES)
+        stages = min(stages, steps) if single_item else stages
+        sized = sized._replace(stages=stages - stages % tile.turns)
+        deep = sized.stages >= min(3, steps) or (share == 1 and block_k == _BLOCK_KS[0])
+        if deep and sized.fits(product, card):
+            tiles.append(sized)
+    return tiles
+
+
+def _dense_sizes(product: Product) -> list[int]:
+    whole = min(128, product.tokens)
+    return [size for size in (128, 64, 32, 16, 8) if size < whole] + [whole]

@@ -1,0 +1,60 @@
+"""Launches the two halves of a hyper-connection."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from redline.kernels.batch import Branch
+from redline.kernels.cuda.compiler import kernel
+from redline.kernels.cuda.runtime import Runtime
+from redline.kernels.ops.norm.gpu import branch_of
+from redline.kernels.sparse import StreamWeights
+
+_STREAMS, _SEGMENT, _AT_ONCE = 4, 128, 8  # as in write_streams.cu
+
+
+class Shares(NamedTuple):
+    """The kernel that writes a branch makes them, while it waits for that branch."""
+
+    logits: Tensor | None = None
+    rounds: int = 0
+    eps: float = 0.0
+
+
+def mix_streams(
+    runtime: Runtime,
+    streams: Tensor,
+    written: tuple[Branch, Shares] | None,
+    weights: StreamWeights | None,
+    count: Tensor,
+) -> tuple[Tensor, Shares]:
+    tokens, hidden = len(streams), streams.shape[1] // _STREAMS
+    segments, logits = hidden // _SEGMENT, len(weights.offsets) if weights else 0
+    branch, old = written or (None, Shares())
+    given, defines = branch_of(branch, tokens, hidden)
+    sums = streams.new_empty(tokens, segments, 32)
+    groups = min(-(-tokens // _AT_ONCE), max(1, 2 * runtime.card.processors // segments))
+    runtime.launch(
+        kernel("ops/hyper_connections/write_streams.cu", _SEGMENT, LOGITS=logits, **defines),
+        groups * segments,
+        *(streams, given, old.logits, weights and weights.projection, count, sums),
+        *(old.rounds, old.eps),
+    )
+    x = streams.new_empty(tokens, hidden if weights else 0, dtype=torch.bfloat16)
+    if weights is None:
+        return x, Shares()
+    shape = weights.shape
+    shares = Shares(streams.new_empty(tokens, logits - _STREAMS), shape.rounds, float(shape.eps))
+    runtime.launch(
+        kernel(
+            "ops/hyper_connections/read_streams.cu",
+            -(-hidden // 256) * 32,
+            HIDDEN=hidden,
+            LOGITS=logits,
+        ),
+        tokens,
+        *(streams, sums, weights.offsets, weights.scales, weights.gain, count, x, shares.logits),
+        *(shares.eps, float(weights.norm_eps)),
+    )
+    return x, shares

@@ -1,0 +1,73 @@
+"""Launches the indexer, a round of tokens at a time, which bounds the memory for their scores."""
+
+from torch import Tensor
+
+from redline.kernels.batch import Batch
+from redline.kernels.cuda.compiler import kernel
+from redline.kernels.cuda.runtime import Runtime
+from redline.kernels.gpu_rows import format_defines, pool_of, rotations_of, tokens_of
+from redline.kernels.sparse import SparseCache
+from redline.spec.step import PAGE_TOKENS
+
+_SCORES = 2**26  # in a round
+_MAX_TOKENS, _STAGE_KEYS, _STATIC_BYTES = 1024, 128, 10 * 1024  # as in rate.cu
+_MAX_STAGES, _MAX_GROUP, _BARRIER_BYTES = 4, 8, 16
+_TOP, _PEAK, _MAX_HELD = kernel("ops/indexer/top.cu", 512), 8, 8192
+
+
+def pick(
+    runtime: Runtime,
+    queries: Tensor,
+    weights: Tensor,
+    most: int,
+    rotations: Tensor,
+    cache: SparseCache,
+    batch: Batch,
+) -> Tensor:
+    keys, (tokens, heads), card = cache.layer.keys, weights.shape, runtime.card
+    assert keys is not None and batch.work is not None
+    entries = -(-batch.tables.pages.shape[1] * PAGE_TOKENS // keys.ratio // 32) * 32
+    at_once = min(tokens, _MAX_TOKENS, max(8, _SCORES // entries // 8 * 8))
+    scores, peaks = (batch.rows.new_empty(at_once, size) for size in (entries, entries // _PEAK))
+    picks = batch.rows.new_empty(tokens, most)
+
+    room, query_bytes = card.shared_bytes - _STATIC_BYTES, -(-heads // 8) * 8 * (2 * 128 + 4)
+    stage_bytes = _STAGE_KEYS * keys.format.nbytes + _BARRIER_BYTES
+    group = _MAX_GROUP if batch.work.chained else 1
+    while group > 2 and group * query_bytes + 2 * stage_bytes > room:
+        group //= 2
+    stages = min(_MAX_STAGES, (room - group * query_bytes) // stage_bytes)
+    defines = {"HEADS": heads, "GROUP": group} | format_defines("KEY", keys.format)
+    rate = kernel("ops/indexer/rate.cu", 32 + (256 if group > 1 else 128), **defines)
+    for first in range(0, tokens, at_once):
+        runtime.launch(
+            rate,
+            min(card.processors, at_once * -(-entries // _STAGE_KEYS)),
+            *(queries, weights, rotations_of(rotations), tokens_of(batch)),
+            *(pool_of(cache.arena, keys), scores, peaks, first, at_once),
+            *(weights.stride(0), entries, most, stages),
+            shared=stages * stage_bytes + group * query_bytes,
+        )
+        top(runtime, scores, peaks, batch.count, batch.positions, picks, first, keys.ratio)
+    return picks
+
+
+def top(
+    runtime: Runtime,
+    scores: Tensor,
+    peaks: Tensor,
+    count: Tensor,
+    positions: Tensor,
+    picks: Tensor,
+    first: int,
+    ratio: int,
+) -> None:
+    """Fills the `picks` of a round of tokens, from `first` on."""
+    (at_once, entries), (tokens, most) = scores.shape, picks.shape
+    room = min(4 * most, _MAX_HELD)
+    runtime.launch(
+        _TOP,
+        min(at_once, tokens - first),
+        *(scores, peaks, count, positions, picks, first, entries, ratio, most, room),
+        shared=8 * room + 4 * most,
+    )

@@ -1,0 +1,25 @@
+"""The indexer on one whole sequence from position 0, in plain PyTorch: fp64 arithmetic."""
+
+import torch
+from torch import Tensor
+
+from redline.kernels.ops.mla.reference import rotate_end, rotate_start
+
+
+def scores(queries: Tensor, weights: Tensor, rotations: Tensor, keys: Tensor, ratio: int) -> Tensor:
+    """[tokens, entries], visible or not."""
+    rotate = rotate_start if ratio == 1 else rotate_end
+    heads = rotate(queries.view(*weights.shape, -1), rotations[: len(queries)])
+    columns, pairs = keys.double().T, zip(heads, weights.double(), strict=True)
+    return torch.stack([weight @ (query @ columns).relu() for query, weight in pairs])
+
+
+def pick(
+    queries: Tensor, weights: Tensor, most: int, rotations: Tensor, keys: Tensor, ratio: int
+) -> Tensor:
+    """As `SparseKernels.pick`, on the cached `keys`."""
+    picks = torch.full((len(queries), most), -1, dtype=torch.int32, device=queries.device)
+    for position, row in enumerate(scores(queries, weights, rotations, keys, ratio)):
+        best = row[: (position + 1) // ratio].argsort(descending=True, stable=True)[:most]
+        picks[position, : len(best)] = best.sort().values
+    return picks

@@ -1,0 +1,118 @@
+"""Norms a token's latents on the CPU, and rotates and stores those that are cached."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from redline.kernels.batch import Batch
+from redline.kernels.jit.compiler import Bytes, Floats, at, given, kernel, subroutine
+from redline.kernels.jit.rows import (
+    Format,
+    PoolRows,
+    Rotations,
+    Tokens,
+    entry_row,
+    format_of,
+    pool_rows,
+    rotate,
+    rotations_of,
+    tokens_of,
+    write_row,
+)
+from redline.kernels.jit.simd import copy, rms_norm
+from redline.kernels.jit.threads import ThreadTeam
+from redline.kernels.sparse import LatentNorms, SparseCache
+
+
+class _Store(NamedTuple):
+    queries: Floats
+    fresh: Bytes  # takes the rows, in place of `entries`
+    x: Floats
+    width: int
+    query_gain: Floats
+    query_rank: int
+    row_gain: Floats
+    normed: int
+    eps: float
+    key_gain: Floats
+    key_bias: Floats
+    format: Format
+    entries: PoolRows
+    keys: PoolRows
+    rotations: Rotations
+    tokens: Tokens
+
+
+@subroutine
+def _layer_norm(target: Any, x: Any, gain: Any, bias: Any, count: int, eps: float) -> None:
+    mean = squares = 0.0
+    for i in range(count):
+        mean += x[i] / count
+    for i in range(count):
+        squares += (x[i] - mean) ** 2
+    factor = 1 / math.sqrt(squares / count + eps)
+    for i in range(count):
+        target[i] = np.float32((x[i] - mean) * factor) * gain[i] + bias[i]
+
+
+@kernel(_Store)
+def store_kernel(jobs: Any, token: int, row: Any) -> None:
+    job = jobs[0]
+    x, width = at(job.x, token * job.width), job.format.width
+    position = job.tokens.positions[token]
+    rms_norm(at(job.queries, token * job.query_rank), x, job.query_gain, job.query_rank, job.eps)
+
+    copy(row, at(x, job.query_rank), width)
+    rms_norm(row, row, job.row_gain, job.normed, job.eps)
+    rotate(at(row, width - job.rotations.dims), job.rotations, position, 1)
+    if given(job.fresh):
+        write_row(at(job.fresh, token * job.format.nbytes), row, job.format)
+    else:
+        write_row(entry_row(job.entries, job.tokens, token, position), row, job.format)
+
+    if given(job.key_gain):
+        key, format = at(x, job.query_rank + width), job.keys.format
+        _layer_norm(row, key, job.key_gain, job.key_bias, format.width, job.eps)
+        rotate(row, job.rotations, position, 1)
+        write_row(entry_row(job.keys, job.tokens, token, position), row, format)
+
+
+def store_latents(
+    team: ThreadTeam,
+    x: Tensor,
+    norms: LatentNorms,
+    rotations: Tensor,
+    cache: SparseCache,
+    batch: Batch,
+) -> tuple[Tensor, Tensor | None]:
+    (tokens, width), (arena, layer), rank = x.shape, cache, len(norms.query_gain)
+    target = layer.window or layer.entries
+    assert target is not None
+    row, index = target.format, pool_rows(arena, None if norms.key_gain is None else layer.keys)
+    if width != rank + row.width + index.format.width:
+        raise ValueError(f"{width} values are not a query latent, a row and the layer's index key")
+    queries = torch.empty(tokens, rank, dtype=torch.float32)
+    fresh = torch.empty(tokens, row.nbytes, dtype=torch.uint8) if layer.window else None
+    job = _Store(
+        queries,
+        fresh,
+        x,
+        width,
+        norms.query_gain,
+        rank,
+        norms.row_gain,
+        len(norms.row_gain),
+        norms.eps,
+        norms.key_gain,
+        norms.key_bias,
+        format_of(row),
+        pool_rows(arena, layer.entries),
+        index,
+        rotations_of(rotations),
+        tokens_of(batch),
+    )
+    team.run(store_kernel, job, tokens, width)
+    return queries, fresh

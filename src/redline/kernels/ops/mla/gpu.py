@@ -1,0 +1,162 @@
+"""Launches the kernels that store sparse attention's rows, and attend to them."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from redline.kernels.batch import Batch
+from redline.kernels.cuda.compiler import kernel
+from redline.kernels.cuda.runtime import Runtime
+from redline.kernels.gpu_rows import (
+    NO_RING,
+    format_defines,
+    pool_of,
+    ring_of,
+    rotations_of,
+    tokens_of,
+)
+from redline.kernels.sparse import Arena, LatentNorms, SparseCache
+from redline.spec.sparse_cache import Ring
+from redline.spec.sparse_sizes import RowFormat
+
+# As in attend.cu, splits.cuh and fold.cu.
+_KEYS, _VALUES, _SPLIT_KEYS, _MAX_SPLITS, _THREADS = 32, 512, 64, 32, 384
+_STORED_FLOATS, _FOLD_THREADS, _FOLD_BLOCKS = 8 * (_VALUES + 2), 128, 8
+_MAX_STAGES, _BARRIER_BYTES, _STATIC_BYTES = 4, 16, 1024
+
+
+def locate(runtime: Runtime, batch: Batch) -> Tensor:
+    places = batch.slots.new_empty(batch.tables.history.numel())
+    blocks = -(-len(batch.slots) // 256)
+    runtime.launch(kernel("ops/mla/locate.cu", 256), blocks, batch.count, batch.slots, places)
+    return places
+
+
+def store_latents(
+    runtime: Runtime,
+    x: Tensor,
+    norms: LatentNorms,
+    rotations: Tensor,
+    cache: SparseCache,
+    batch: Batch,
+) -> tuple[Tensor, Tensor | None]:
+    (arena, layer), rank = cache, len(norms.query_gain)
+    target, keys = layer.window or layer.entries, None if norms.key_gain is None else layer.keys
+    assert target is not None
+    row, queries = target.format, x.new_empty(len(x), rank)
+    # attend.cu copies whole 16 bytes, so it may read on into a spare row.
+    fresh = arena.data.new_empty(len(x) + 1, row.nbytes)[:-1] if layer.window else None
+    warps = -(-rank // 256) + -(-row.width // 256) + (keys is not None)
+    formats = format_defines("ROW", row) | format_defines("KEY", keys and keys.format)
+    runtime.launch(
+        kernel("ops/mla/store.cu", warps * 32, RANK=rank, NORMED=len(norms.row_gain), **formats),
+        len(x),
+        *(x, norms.query_gain, norms.row_gain, norms.key_gain, norms.key_bias),
+        *(rotations_of(rotations), tokens_of(batch)),
+        *(pool_of(arena, layer.entries), pool_of(arena, keys), queries, fresh),
+        *(x.stride(0) // 8, float(norms.eps)),
+    )
+    return queries, fresh
+
+
+def keep(
+    runtime: Runtime,
+    rings: Sequence[tuple[Ring, Tensor]],
+    arena: Arena,
+    places: Tensor,
+    batch: Batch,
+) -> None:
+    given = [ring_of(arena, *each) for each in rings] + [NO_RING] * (3 - len(rings))
+    blocks = {True: 0 if batch.decoding else len(arena.snapshots), False: len(batch.rows)}
+    for of_snapshots, count in blocks.items():
+        if count:
+            build = kernel("ops/mla/keep.cu", 256, SNAPSHOTS=of_snapshots)
+            rest = len(rings), arena.snapshots, arena.snapshot_count
+            runtime.launch(build, count * len(rings), tokens_of(batch, places), *given, *rest)
+
+
+class SparseAttention:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+
+    def latent(
+        self,
+        absorbed: Tensor,
+        queries: Tensor,
+        picks: Tensor,
+        scale: float,
+        rotations: Tensor,
+        cache: SparseCache,
+        batch: Batch,
+    ) -> Tensor:
+        assert cache.layer.entries is not None
+        heads, row = absorbed.shape[1] // _VALUES, cache.layer.entries.format
+        inputs = absorbed, queries, picks, None, rotations_of(rotations), tokens_of(batch), NO_RING
+        return self._attend(inputs, row, heads, 0, scale, 0.0, cache)
+
+    def window(
+        self,
+        queries: Tensor,
+        rows: Tensor,
+        picks: Tensor | None,
+        sinks: Tensor,
+        window: int,
+        eps: float,
+        scale: float,
+        rotations: Tensor,
+        cache: SparseCache,
+        places: Tensor,
+        batch: Batch,
+    ) -> Tensor:
+        ring = cache.layer.window
+        assert ring is not None
+        step = rotations_of(rotations), tokens_of(batch, places), ring_of(cache.arena, ring, rows)
+        inputs = None, queries, picks, sinks, *step
+        return self._attend(inputs, ring.format, len(sinks), window, scale, eps, cache)
+
+    def _attend(
+        self,
+        inputs: tuple,
+        row: RowFormat,
+        heads: int,
+        window: int,
+        scale: float,
+        eps: float,
+        cache: SparseCache,
+    ) -> Tensor:
+        card, (queries, picks) = self._runtime.card, inputs[1:3]
+        tiles, narrow, pitch = 2 if heads > 8 else 1, row.item_bytes == 1, 2 * row.width + 16
+        units = len(queries) * -(-heads // (8 * tiles))
+        out = queries.new_empty(len(queries), heads * _VALUES)
+        entries, most = cache.layer.entries, 0 if picks is None else picks.shape[1]
+        splits = _MAX_SPLITS if entries and not most else -(-(window + most) // _SPLIT_KEYS)
+        # A second launch costs as much as two splits, and half the card nearly fills memory's bus.
+        pieces = min(splits, _MAX_SPLITS, card.processors // units)
+        pieces = pieces if pieces > 2 else 1
+        size = units * tiles * _MAX_SPLITS * _STORED_FLOATS if pieces > 1 else 0
+        stored = queries.new_empty(size, dtype=torch.float32)
+
+        per_head = 4 * (_KEYS + 4) * (4 if narrow else 1) + 2 * (_KEYS + 8) + 12
+        fixed = (_KEYS if narrow else 8 * tiles) * pitch + 8 * tiles * per_head
+        copied = -(-row.nbytes // 16) * 16 if narrow else pitch
+        stage_bytes = _KEYS * (copied + 1) + _BARRIER_BYTES
+        stages = min(_MAX_STAGES, (card.shared_bytes - _STATIC_BYTES - fixed) // stage_bytes)
+        sizes, cuts = (
+            {"HEADS": heads, "WINDOW": window},
+            (entries.ratio if entries else 0, most, pieces),
+        )
+        defines = {"QUERY_DIM": queries.shape[1] // heads, "PIECES": pieces > 1}
+        self._runtime.launch(
+            kernel("ops/mla/attend.cu", _THREADS, **sizes, **defines, **format_defines("ROW", row)),
+            min(units * pieces, card.processors),
+            *(*inputs, pool_of(cache.arena, entries), stored, out),
+            *(*cuts, float(scale), float(eps), stages),
+            shared=fixed + stages * stage_bytes,
+        )
+        if pieces > 1:
+            blocks = units * tiles * _FOLD_BLOCKS
+            at_once = _MAX_SPLITS if blocks <= 3 * card.processors else 6  # so that all blocks fit
+            fold = kernel("ops/mla/fold.cu", _FOLD_THREADS, AT_ONCE=at_once, **sizes)
+            self._runtime.launch(fold, blocks, stored, *inputs[4:6], out, *cuts)
+        return out

@@ -1,0 +1,107 @@
+"""Launches solo.cu, for the layers and cards that it suits."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from redline.kernels.batch import Branch, ExpertLayer
+from redline.kernels.cuda.compiler import kernel
+from redline.kernels.cuda.runtime import Card, Runtime, Struct
+from redline.kernels.ops.gemm.ahead import Followers
+from redline.kernels.ops.gemm.packing import PIECE_BYTES, Tiled
+from redline.kernels.ops.gemm.tiles import Part
+
+_STEP = 256  # a stage's columns
+_MAX_STEPS = 32  # a lane holds each one's FP8 scales
+_MAX_WARPS, _MAX_EXPERTS = 20, 512
+_BARRIER_BYTES, _BOARD_BYTES = 8, 64  # the latter beyond the board's arrays
+_MAIL_WORDS = 2**15
+_STAGES, _SHARED_STAGES = 3, 4  # more are slower
+_SEND_MIB = 16
+
+
+class _Fit(NamedTuple):
+    warps: int
+    shared_stages: int
+    routed_bytes: int
+    shared_bytes: int
+
+
+class Solo:
+    """Owns the mail, and each block's count of launches."""
+
+    def __init__(self, runtime: Runtime, followers: Followers) -> None:
+        self._runtime, self._followers = runtime, followers
+        self._box = torch.zeros(_MAIL_WORDS, dtype=torch.int64, device=runtime.device)
+        self._launches = self._box.new_zeros(runtime.card.processors, dtype=torch.int32)
+        self.enabled = runtime.has_all_processors
+
+    def __call__(self, x: Tensor, layer: ExpertLayer, slices: int, count: Tensor) -> Branch | None:
+        card, (up, down), hidden = self._runtime.card, layer.routed, x.shape[1]
+        if not self.enabled or len(x) != 1 or (fit := _fit(layer, slices, card)) is None:
+            return None
+        values = x.new_empty(layer.k, hidden)
+        branch = Branch(values, x.new_empty(1, layer.k, dtype=torch.float32))
+        shared_up, shared_down = layer.shared or layer.routed
+        if layer.shared:
+            logit = x.new_empty(1, 1, dtype=torch.float32)
+            branch = branch._replace(shared=torch.empty_like(x), shared_logits=logit)
+        formats = list(PIECE_BYTES)
+        build = kernel(
+            "ops/moe_single_token/solo.cu",
+            (fit.warps + 2) * 32,
+            BLOCKS=card.processors,
+            WARPS=fit.warps,
+            HIDDEN=hidden,
+            EXPERTS=up.experts,
+            TOP_K=layer.k,
+            SLICES=slices,
+            WIDTH=down.k,
+            FORMAT=formats.index(up.format),
+            SHARED_WIDTH=shared_down.k if layer.shared else 0,
+            SHARED_FORMAT=formats.index(shared_up.format),
+        )
+        self._followers.follow(shared_up if layer.shared else layer.router)
+        later = self._followers.lead(down)
+        self._runtime.launch(
+            build,
+            card.processors,
+            *(x, count, layer.router.pieces, _pair(up, down), _pair(shared_up, shared_down)),
+            *(self._box, self._launches, *branch[:4], layer.renormalize),
+            *(_STAGES, fit.shared_stages, fit.routed_bytes),
+            later.some(_SEND_MIB, Part.ENDS),
+            shared=fit.shared_bytes,
+        )
+        return branch
+
+
+def _pair(up: Tiled, down: Tiled) -> Struct:
+    return up.pieces, up.scales, down.pieces, down.scales
+
+
+def _fit(layer: ExpertLayer, slices: int, card: Card) -> _Fit | None:
+    router, (up, down), team = layer.router, layer.routed, card.processors // layer.k
+    pairs = [layer.routed, *([layer.shared] if layer.shared else [])]
+    lengths = [router.k // slices, *(each.k for pair in pairs for each in pair)]
+    logits, inner = slices * router.tiles * 16, sum(second.k for _, second in pairs)
+    if (
+        not team
+        or router.format != "bf16"
+        or up.experts > _MAX_EXPERTS
+        or any(k % _STEP or k > _MAX_STEPS * _STEP for k in lengths)
+        or any(first.format != second.format or first.limit is not None for first, second in pairs)
+        or logits + layer.k * inner // 2 > _MAIL_WORDS
+    ):
+        return None
+    warps = -(-max(up.tiles, down.tiles) // team)
+    stage = warps * _STEP // 32 * PIECE_BYTES[up.format]
+    strip = lengths[0] // 32 * PIECE_BYTES["bf16"]
+    shared_stage = _STEP // 32 * PIECE_BYTES[pairs[-1][0].format] + _BARRIER_BYTES
+    board = 2 * (router.k + inner) + 4 * logits + _BOARD_BYTES
+    routed = max(_STAGES * stage, strip)
+    for shared_stages in (_SHARED_STAGES, 2) if layer.shared else (0,):
+        total = board + shared_stages * shared_stage + routed + _STAGES * warps * _BARRIER_BYTES
+        if warps <= _MAX_WARPS and total <= card.shared_bytes:
+            return _Fit(warps, shared_stages, routed, total)
+    return None

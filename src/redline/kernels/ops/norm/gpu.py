@@ -1,0 +1,61 @@
+import torch
+from torch import Tensor
+
+from redline.kernels.batch import Branch
+from redline.kernels.cuda.compiler import kernel
+from redline.kernels.cuda.runtime import Runtime, Struct
+from redline.kernels.ops.routing.gpu import logit_slices
+
+
+def add_norm(
+    runtime: Runtime,
+    residual: Tensor,
+    branch: Branch | None,
+    multiplier: float,
+    weight: Tensor,
+    eps: float,
+    count: Tensor,
+) -> Tensor:
+    y = torch.empty_like(residual, dtype=torch.bfloat16)
+    _launch(runtime, residual, branch, weight, count, y, float(multiplier), float(eps))
+    return y
+
+
+def sum_branch(runtime: Runtime, branch: Branch, count: Tensor) -> Tensor:
+    parts = branch.ranks * branch.slices if branch.weights is None else branch.weights.shape[1]
+    tokens = len(branch.values) // parts
+    y = branch.values.new_empty(tokens, branch.values.shape[1])
+    _launch(runtime, None, branch, None, count, y, 1.0, 0.0)
+    return y
+
+
+def _launch(
+    runtime: Runtime,
+    residual: Tensor | None,
+    branch: Branch | None,
+    weight: Tensor | None,
+    count: Tensor,
+    y: Tensor,
+    *numbers: float,
+) -> None:
+    tokens, hidden = y.shape
+    threads = min(768, -(-hidden // 256) * 32)
+    given, defines = branch_of(branch, tokens, hidden)
+    build = kernel(
+        "ops/norm/add_norm.cu", threads, THREADS=threads, NORM=residual is not None, **defines
+    )
+    runtime.launch(build, tokens, residual, given, weight, count, y, *numbers)
+
+
+def branch_of(branch: Branch | None, tokens: int, hidden: int) -> tuple[Struct, dict[str, int]]:
+    """The struct and the defines of branch.cuh."""
+    values, shares, shared, logits, ranks, _ = branch or (None, None, None, None, 1, 1)
+    slices, pitch = logit_slices(logits)
+    return (values, shares, shared, logits, tokens if ranks > 1 else pitch), {
+        "RANKED": ranks > 1,
+        "HIDDEN": hidden,
+        "PARTS": 0 if values is None else len(values) // tokens,
+        "WEIGHTED": shares is not None,
+        "SHARED": shared is not None,
+        "SLICES": 0 if logits is None else slices,
+    }

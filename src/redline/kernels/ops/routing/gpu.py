@@ -1,0 +1,159 @@
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from redline.kernels.batch import Batch
+from redline.kernels.cuda.compiler import kernel
+from redline.kernels.cuda.runtime import Runtime
+from redline.kernels.sparse import Router as Scored
+from redline.kernels.token_sizes import group_size
+from redline.spec.errors import CheckpointError
+
+_MAX_EXPERTS, _MAX_CHOICES = 1024, 32
+_COUNTER_PITCH = 32
+_ONE_BLOCK_TOKENS = 32  # up to here, one block is quicker than a meeting of several
+
+
+class Shared(IntEnum):
+    """A shared expert is packed after the routed ones, and is every token's last choice."""
+
+    NONE = 0
+    PLAIN = 1
+    GATED = 2  # weighted by the sigmoid of a last column of logits
+
+
+@dataclass(frozen=True)
+class Groups:
+    ids: Tensor
+    weights: Tensor
+    size: int  # the most tokens in a group
+    count: Tensor  # of groups, or of tokens where there are no lists
+    lists: tuple[Tensor, Tensor] | None  # groups and slots, as in route.cu; or each slot is a group
+
+
+class _Rule(NamedTuple):
+    renormalize: bool
+    scale: float = 1.0
+    scoring: int = 0  # as in route.cu
+    bias: Tensor | None = None
+    table: Tensor | None = None
+    tokens_at: tuple[Tensor | None, Tensor | None] = None, None  # the history, and the slots
+    held: range | None = None
+
+
+def logit_slices(logits: Tensor | None) -> tuple[int, int]:
+    """Of logits [tokens, experts], or [tokens, experts, slices]: the slices, and a row's pitch."""
+    if logits is None:
+        return 1, 0
+    slices = logits.shape[2] if logits.dim() == 3 else 1
+    return slices, logits.stride(0) // slices
+
+
+class Router:
+    """Owns the counters that blocks share, which are zero between launches."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._counters = torch.zeros(
+            (_MAX_EXPERTS + 1) * _COUNTER_PITCH, dtype=torch.int32, device=runtime.device
+        )
+
+    def route(
+        self,
+        logits: Tensor,
+        k: int,
+        renormalize: bool,
+        count: Tensor,
+        baseline: int = 0,
+        shared: Shared = Shared.NONE,
+        held: range | None = None,
+    ) -> Groups:
+        tokens, choices = len(logits), k + bool(shared)
+        experts = logits.shape[1] + (shared == Shared.PLAIN)
+        ids, weights = count.new_empty(tokens, choices), logits.new_empty(tokens, choices)
+        groups = self._allocate(ids, weights, experts, count, needs_lists=bool(baseline or held))
+        rule = _Rule(renormalize, held=held)
+        self._launch(groups, experts, count, logits, rule, baseline, shared)
+        return groups
+
+    def route_scored(
+        self, logits: Tensor, router: Scored, batch: Batch, baseline: int, held: range | None = None
+    ) -> Groups:
+        (tokens, experts), count = logits.shape[:2], batch.count
+        baseline = baseline if router.table is None else 0
+        ids, weights = count.new_empty(tokens, router.k), logits.new_empty(tokens, router.k)
+        groups = self._allocate(ids, weights, experts, count, needs_lists=bool(baseline or held))
+        scoring, tokens_at = (
+            1 if router.scoring == "sigmoid" else 2,
+            (batch.tables.history, batch.slots),
+        )
+        rule = _Rule(
+            router.renormalize, router.scale, scoring, router.bias, router.table, tokens_at, held
+        )
+        self._launch(groups, experts, count, logits, rule, baseline, Shared.NONE)
+        return groups
+
+    def group(self, ids: Tensor, weights: Tensor, experts: int, count: Tensor) -> Groups:
+        """For choices made elsewhere. A token's experts must be distinct."""
+        groups = self._allocate(ids, weights, experts, count, needs_lists=False)
+        if groups.lists is not None:
+            self._launch(groups, experts, count, None, _Rule(False), 0, Shared.NONE)
+        return groups
+
+    def _allocate(
+        self, ids: Tensor, weights: Tensor, experts: int, count: Tensor, needs_lists: bool
+    ) -> Groups:
+        tokens, choices = ids.shape
+        if experts > _MAX_EXPERTS or choices > _MAX_CHOICES:
+            raise CheckpointError(
+                f"the GPU router picks up to {_MAX_CHOICES} of {_MAX_EXPERTS} experts, not "
+                f"{choices} of {experts}; serve this model with --device cpu"
+            )
+        size = group_size(tokens, choices, experts, self._runtime.card)
+        if size == 1 and not needs_lists:
+            return Groups(ids, weights, size, count, None)
+        most_groups = min(ids.numel(), experts + ids.numel() // size)
+        lists = ids.new_empty(most_groups, 4), ids.new_empty(experts, tokens)
+        return Groups(ids, weights, size, ids.new_empty(1), lists)
+
+    def _launch(
+        self,
+        out: Groups,
+        experts: int,
+        count: Tensor,
+        logits: Tensor | None,
+        rule: _Rule,
+        baseline: int,
+        shared: Shared,
+    ) -> None:
+        tokens, choices = out.ids.shape
+        one_block = baseline > 0 or tokens <= _ONE_BLOCK_TOKENS * (2 if logits is None else 1)
+        warps = max(32 if one_block and tokens > 8 else 8, -(-experts // 32))
+        slices, pitch = logit_slices(logits)
+        build = kernel(
+            "ops/routing/route.cu",
+            warps * 32,
+            EXPERTS=experts - bool(shared),
+            TOP_K=choices - bool(shared),
+            THREADS=warps * 32,
+            SLICES=slices,
+            SCORING=rule.scoring,
+            HASHED=rule.table is not None,
+            GIVEN=logits is None,
+            GROUPS=out.lists is not None,
+            SHARED=shared,
+            BASELINE=baseline,
+            FIRST_HELD=rule.held.start if rule.held else 0,
+            HELD=len(rule.held or ()),
+        )
+        groups, slots = out.lists or (None, None)
+        self._runtime.launch(
+            build,
+            1 if one_block else min(-(-tokens // warps), 4 * self._runtime.card.processors),
+            *(logits, count, out.ids, out.weights, slots, groups, out.count, self._counters),
+            (rule.bias, rule.table, *rule.tokens_at, rule.renormalize, float(rule.scale)),
+            *(pitch, out.size, tokens),
+        )

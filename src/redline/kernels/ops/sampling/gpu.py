@@ -1,0 +1,42 @@
+from torch import Tensor
+
+from redline.kernels.batch import Reads, Tables
+from redline.kernels.cuda.compiler import kernel
+from redline.kernels.cuda.runtime import Runtime
+from redline.kernels.sampling_rows import Samples
+from redline.spec.sampling import MAX_LOGIT_BIASES, MAX_PROBES, MAX_STOP_IDS, MAX_TOP_LOGPROBS
+
+_SEGMENT = 4096  # fixes the order of a logprob's sum
+_DEFINES = {
+    "MAX_PROBES": MAX_PROBES,
+    "MAX_STOP_IDS": MAX_STOP_IDS,
+    "MAX_LOGIT_BIASES": MAX_LOGIT_BIASES,
+    "SEGMENT": _SEGMENT,
+}
+_SURVEY = kernel("ops/sampling/survey.cu", 256, **_DEFINES)
+_SAMPLE = kernel("ops/sampling/sample.cu", 1024, MAX_TOP_LOGPROBS=MAX_TOP_LOGPROBS, **_DEFINES)
+
+
+def sample(
+    runtime: Runtime,
+    logits: Tensor,
+    divisor: float,
+    rows: Tensor,
+    reads: Reads,
+    tables: Tables,
+    out: Samples,
+    masks: Tensor | None = None,
+) -> None:
+    """The rows of `logits` must be padded to a multiple of four, as `matmul` leaves them."""
+    (count, vocab), pitch = logits.shape, logits.stride(0)
+    assert pitch % 4 == 0
+    summaries = logits.new_empty(count * -(-vocab // _SEGMENT), 4)
+    step = rows, reads.count, reads.rows, reads.positions, reads.targets
+    runtime.launch(_SURVEY, len(summaries), logits, *step, summaries, vocab, pitch, 1 / divisor)
+    runtime.launch(
+        _SAMPLE,
+        count,
+        *(logits, summaries, logits.new_empty(count, pitch), *step),
+        *(tables.pages, tables.history, tables.last_tokens, *out, masks),
+        *(vocab, pitch, tables.pages.shape[1], 1 / divisor),
+    )

@@ -1,0 +1,3 @@
+"""Runs a benchmark, and computes its figures."""
+
+__all__: list[str] = []

@@ -1,0 +1,37 @@
+"""Starts and stops SGLang's profiler around a run."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from redline.lab.client.progress import Progress, Report
+from redline.lab.client.target import Target
+
+__all__ = ["Profile", "profiled"]
+
+_WRITE_SECONDS = 600  # /stop_profile answers when the trace is on disk
+
+
+class Profile(NamedTuple):
+    options: dict[str, Any]  # the body of /start_profile
+    urls: tuple[str, ...] = ()  # of prefill or decode workers, in place of the target
+
+
+@contextlib.contextmanager
+def profiled(target: Target, profile: Profile | None, report: Report) -> Iterator[None]:
+    from redline.lab.client.control import Control  # late, for the sake of --help
+
+    if profile is None:
+        yield
+        return
+    with contextlib.ExitStack() as stack:
+        for url in profile.urls or [target.url]:
+            control = stack.enter_context(Control(replace(target, url=url)))
+            status = control.attempt("POST", "/start_profile", profile.options).status
+            if status != 200:
+                cause = f"{control.base_url}/start_profile gives {status or 'no answer'}"
+                report(Progress("running", note=f"--profile has no effect: {cause}."))
+            elif "num_steps" not in profile.options:  # otherwise it stops by itself
+                stack.callback(control.attempt, "POST", "/stop_profile", seconds=_WRITE_SECONDS)
+        yield

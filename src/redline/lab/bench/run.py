@@ -1,0 +1,242 @@
+"""Runs one benchmark against one server."""
+
+import contextlib
+import secrets
+import threading
+import uuid
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from msgspec.structs import replace
+
+from redline import __version__
+from redline.lab.bench.floor_share import floor_figures
+from redline.lab.bench.gpu_watch import watch_gpus
+from redline.lab.bench.metrics import measure, request_details
+from redline.lab.bench.profiling import Profile, profiled
+from redline.lab.bench.run_warnings import BUSY_SHARE, Evidence, find_warnings
+from redline.lab.bench.timeline import Timeline
+from redline.lab.bench.traffic import Traffic, draw_traffic, draw_warmup
+from redline.lab.client.control import Control
+from redline.lab.client.handshake import Agreement, is_refusal, shake_hands
+from redline.lab.client.lexicon import Lexicon, find_lexicon
+from redline.lab.client.load import Job, Result
+from redline.lab.client.progress import Progress, Report, unheard
+from redline.lab.client.senders import choose_processes, run_here, run_in_processes, usable_cores
+from redline.lab.client.server_facts import ServerFacts, ask_server, read_server_info
+from redline.lab.client.server_watch import ServerActivity, ServerWatch
+from redline.lab.client.target import Target
+from redline.lab.client.workload import Workload
+from redline.lab.io.redaction import redact, redact_text
+from redline.lab.records import GpuUse, RunRecord
+from redline.spec.errors import SettingError
+
+__all__ = ["draw_salt", "run_benchmark"]
+
+_GPU_SECONDS, _METRICS_SECONDS = 0.1, 0.5  # between samples
+_LEAST_BUSY_SECONDS = 1  # a shorter run is mostly the opening of connections
+
+
+def draw_salt() -> int:
+    return 1 + secrets.randbelow(2**31 - 1)
+
+
+def run_benchmark(
+    target: Target,
+    workload: Workload,
+    *,
+    salt: int | None = None,
+    processes: int | None = None,
+    tag: str | None = None,
+    details: bool = False,
+    profile: Profile | None = None,
+    report: Report = unheard,
+) -> RunRecord:
+    """Warms the server up, sends the workload, and returns its record.
+
+    Equal seeds and salts give equal prompts. Another salt gives prompts of the same lengths that
+    share no prefix with the first; by default it is drawn afresh. Unless `processes` or `salt` is
+    given, a run that one core held back is repeated in more processes.
+    """
+    count = choose_processes(workload.streams, processes)
+    report(Progress("connecting"))
+    with Control(target) as control:
+        facts = ask_server(control, target)
+        _refuse_too_long(workload, facts)
+        lexicon = find_lexicon(target, facts)
+        agreement = shake_hands(target, facts, workload, lexicon, report)
+        bench = _Bench(target, workload, control, facts, lexicon, agreement, profile, report)
+        while True:
+            record, busy_share = bench.run(draw_salt() if salt is None else salt, count, details)
+            more = min(2 * count, usable_cores(), workload.streams)
+            held_back = busy_share >= BUSY_SHARE and (record.duration or 0) >= _LEAST_BUSY_SECONDS
+            if not held_back or more <= count or processes or salt is not None:
+                return replace(record, tag=tag and redact_text(tag, target.secrets))
+            count = more
+            note = f"The client was the limit; running again in {count} processes."
+            report(Progress("running", note=note))
+
+
+@dataclass(frozen=True)
+class _Bench:
+    target: Target
+    workload: Workload
+    control: Control
+    facts: ServerFacts
+    lexicon: Lexicon
+    agreement: Agreement
+    profile: Profile | None
+    report: Report
+
+    def run(self, salt: int, processes: int, details: bool) -> tuple[RunRecord, float]:
+        """The record, and the share of a core that the busiest sender used."""
+        workload, agreement = self.workload, self.agreement
+        self.report(Progress("preparing prompts"))
+        traffic = draw_traffic(workload, agreement, self.lexicon, salt, self.facts.context)
+        self._warm_up(salt)
+        flushed = self._flush() if workload.flush_cache else None
+        started = datetime.now(UTC)
+        results, activity, gpus = self._send(traffic, processes)
+
+        self.report(Progress("summing up"))
+        facts, timeline = self._facts_now(), self._timeline(results)
+        figures = measure(timeline, workload.goodput, not workload.disable_stream)
+        if figures.get("total_cached_tokens") is None:
+            figures["total_cached_tokens"] = activity.cached_tokens
+        record = RunRecord(
+            run_id=uuid.uuid4().hex,
+            started_at=started.isoformat(timespec="seconds"),
+            salt=salt,
+            cache_flushed=flushed,
+            client_processes=processes,
+            client_cpu_seconds=sum(result.cpu_seconds for result in results),
+            **self._settings(facts),
+            **figures,
+            **_gpu_figures(gpus, figures["output_throughput"]),
+            **floor_figures(timeline, self.target, facts, gpus),
+            **(request_details(timeline) if details else {}),
+        )
+        if self.target.gpu and record.floor_share is None:
+            note = "--gpu has no effect: a floor needs a streamed run and a known model's config."
+            self.report(Progress("summing up", note=note))
+        evidence = Evidence(
+            self.target,
+            workload,
+            timeline,
+            facts,
+            activity,
+            busy_share=max(result.cpu_seconds / result.seconds for result in results),
+            lag=max(result.lag for result in results),
+            shared_tokens=traffic.shared_tokens,
+            overhead=agreement.overhead,
+            eos_ignored="ignore_eos" not in agreement.dialect.refused,
+            skipped=tuple(traffic.skipped),
+        )
+        return replace(record, warnings=find_warnings(record, evidence)), evidence.busy_share
+
+    def _warm_up(self, salt: int) -> None:
+        workload, dialect = self.workload, self.agreement.dialect
+        warmup = draw_warmup(workload, self.agreement, self.lexicon, salt, self.facts.context)
+        if not warmup:
+            return
+        slots = min(workload.streams, len(warmup))
+        job = Job(dialect, dict(enumerate(warmup)), slots, workload.request_timeout)
+        result = run_here(job, lambda progress: self.report(progress._replace(stage="warming up")))
+        if all(map(is_refusal, result.outcomes)):
+            problem = redact_text(result.outcomes[0].error or "", self.target.secrets)
+            raise SettingError(f"{dialect.base_url} refuses this workload: {problem}")
+
+    def _flush(self) -> bool:
+        status = self.control.flush_cache()
+        if status != 200:
+            note = f"--flush-cache has no effect: the server gives {status or 'no answer'}."
+            self.report(Progress("warming up", note=note))
+        return status == 200
+
+    def _send(
+        self, traffic: Traffic, processes: int
+    ) -> tuple[list[Result], ServerActivity, list[GpuUse]]:
+        workload, conversations = self.workload, dict(enumerate(traffic.conversations))
+        slots = workload.max_concurrency and workload.streams
+        job = Job(self.agreement.dialect, conversations, slots, workload.request_timeout)
+        server = ServerWatch(self.control)
+        with (
+            profiled(self.target, self.profile, self.report),
+            watch_gpus(self.target.base_url, self.facts.settings.get("device")) as gpus,
+        ):
+            samplers = (
+                _repeating(server.sample, _METRICS_SECONDS),
+                _repeating(gpus.sample, _GPU_SECONDS),
+            )
+            results = run_in_processes(job, processes, self.report, samplers)
+            return results, server.finish(), gpus.finish()
+
+    def _timeline(self, results: list[Result]) -> Timeline:
+        outcomes, hidden = [each for r in results for each in r.outcomes], self.target.secrets
+        for outcome in outcomes:
+            outcome.error = outcome.error and redact_text(outcome.error, hidden)
+        return Timeline(outcomes, self.lexicon.count if self.lexicon.has_tokenizer else None)
+
+    def _facts_now(self) -> ServerFacts:
+        """The server's running averages have moved, and it may have died."""
+        info = self.facts.info and read_server_info(self.control, self.target)
+        return self.facts._replace(info=info or self.facts.info)
+
+    def _settings(self, facts: ServerFacts) -> dict[str, Any]:
+        described = redact(self.workload.describe(), self.target.secrets)
+        shown = ("dataset_name", "request_rate", "max_concurrency", "sharegpt_output_len")
+        lengths = ("random_input_len", "random_output_len", "random_range_ratio")
+        return {name: described.get(name) for name in shown + lengths} | {
+            "client_version": __version__,
+            "backend": self.agreement.backend,
+            "workload": described,
+            "seed": self.workload.seed,
+            "base_url": self.target.base_url,
+            "model": redact(self.agreement.dialect.model, self.target.secrets),
+            "server_version": facts.version,
+            "server_settings": facts.settings,
+            "server_info": facts.info,
+            "accept_length": facts.accept_length,
+        }
+
+
+def _refuse_too_long(workload: Workload, facts: ServerFacts) -> None:
+    prompt, output = workload.longest
+    prefix = workload.gsp_system_prompt_len if workload.shares_prefixes else 0
+    needed = prefix + (prompt - prefix + output) * workload.turns
+    if facts.context and needed > facts.context and not workload.from_file:
+        raise SettingError(
+            f"a request may need {needed:,} tokens, but the server's context holds "
+            f"{facts.context:,}; lower the input and output lengths"
+            + " or --num-turns"
+            * (workload.turns > 1)
+        )
+
+
+def _gpu_figures(gpus: list[GpuUse], throughput: float) -> dict[str, Any]:
+    watts = sum(gpu.mean_power_w or 0 for gpu in gpus)
+    return {
+        "gpus": gpus,
+        "gpu_power_w": watts or None,
+        "gpu_memory_bytes": sum(gpu.peak_memory_bytes or 0 for gpu in gpus) or None,
+        "output_tokens_per_joule": throughput / watts if watts else None,
+    }
+
+
+@contextlib.contextmanager
+def _repeating(action: Callable[[], None], seconds: float) -> Iterator[None]:
+    stop = threading.Event()
+
+    def repeat() -> None:
+        while not stop.wait(seconds):
+            action()
+
+    thread = threading.Thread(target=repeat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()

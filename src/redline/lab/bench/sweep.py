@@ -1,0 +1,83 @@
+"""Turns what the user asked for into runs, and picks what they left open."""
+
+import itertools
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from redline.lab.client.progress import Progress, Report, unheard
+from redline.lab.client.target import Target
+from redline.lab.client.workload import Workload
+from redline.spec.errors import SettingError
+
+__all__ = ["Request", "plan_sweep"]
+
+_MAX_RUNS = 256
+_FAST_TOKEN_SECONDS = 1 / 80
+_LENGTHS = {True: (1024, 256), False: (128, 32)}  # by whether the server is fast
+_CONCURRENCIES = {True: (1, 8, 64, 256), False: (1, 4, 16)}
+_RUN_SECONDS = 3
+
+
+@dataclass(frozen=True)
+class Request:
+    given: dict[str, Any] = field(default_factory=dict)  # fields of a `Workload`
+    concurrencies: tuple[int, ...] = ()
+    rates: tuple[float | None, ...] = ()
+    prompt_counts: tuple[int, ...] = ()  # one for all runs, or one for each
+    notes: tuple[str, ...] = ()  # on flags that have no effect
+
+    def workloads(self) -> list[Workload]:
+        """As given, with nothing picked. Raises if any of them is invalid."""
+        runs = max(len(self.concurrencies), 1) * max(len(self.rates), 1)
+        if runs > _MAX_RUNS:
+            raise SettingError(f"a sweep may hold {_MAX_RUNS} runs, not {runs}")
+        counts = self.prompt_counts or (None,)
+        if len(counts) not in (1, runs):
+            raise SettingError(f"--num-prompts has {len(counts)} values for {runs} runs")
+        points = itertools.product(self.concurrencies or (None,), self.rates or (None,))
+        return [
+            Workload(**self.given, max_concurrency=limit, request_rate=rate, num_prompts=count)
+            for (limit, rate), count in zip(points, itertools.cycle(counts), strict=False)
+        ]
+
+
+def plan_sweep(target: Target, request: Request, report: Report = unheard) -> list[Workload]:
+    """Where lengths or load were left open, one short request shows what suits the server."""
+    workloads = request.workloads()
+    first = workloads[0]
+    open_lengths = (
+        not {"dataset_name", "random_input_len", "random_output_len"} & request.given.keys()
+    )
+    open_load = not (
+        request.concurrencies or request.rates or request.prompt_counts or first.shares_prefixes
+    )
+    if not open_lengths and not open_load:
+        return workloads
+
+    from redline.lab.bench.pilot import fly_pilot
+
+    pilot = fly_pilot(target, first, report)
+    fast = pilot.token_seconds <= _FAST_TOKEN_SECONDS
+    picked = []
+    if open_lengths:
+        prompt, output = _LENGTHS[fast]
+        while pilot.context and (prompt + output) * first.turns >= pilot.context and output > 1:
+            prompt, output = prompt // 2, output // 2
+        given = request.given | {"random_input_len": prompt, "random_output_len": output}
+        request = replace(request, given=given)
+        picked.append(f"--random-input-len {prompt} --random-output-len {output}")
+    if open_load:
+        most = pilot.capacity or 64
+        limits = tuple(sorted({min(limit, most) for limit in _CONCURRENCIES[fast]}))
+        request = replace(request, concurrencies=limits)
+        picked.append(f"--max-concurrency {','.join(map(str, limits))}")
+    workloads = request.workloads()
+    if open_load and first.longest[1]:
+        seconds = pilot.token_seconds * workloads[0].longest[1] * first.turns
+        waves = 2 ** math.ceil(math.log2(min(max(_RUN_SECONDS / seconds, 4), 64)))
+        counts = [max(waves * (each.max_concurrency or 1), 8) for each in workloads]
+        workloads = replace(request, prompt_counts=tuple(counts)).workloads()
+        picked.append(f"--num-prompts {','.join(map(str, counts))}")
+    report(Progress("connecting", note=f"Picked {' '.join(picked)}."))
+    return workloads

@@ -1,0 +1,228 @@
+"""Draws the conversations of a run.
+
+The workload's seed decides lengths, order and arrival times. The salt decides the words, so runs
+with different salts do the same work and share no prefix in a server's cache.
+"""
+
+import itertools
+import math
+import random
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from redline.lab.bench.dataset_file import Exchange, Message, Sample, read_dataset, text_of
+from redline.lab.client.dialect import Conversation, Prompt, Turn
+from redline.lab.client.handshake import Agreement
+from redline.lab.client.lexicon import Lexicon
+from redline.lab.client.workload import Workload
+from redline.spec.errors import SettingError
+
+__all__ = ["Traffic", "draw_traffic", "draw_warmup"]
+
+_DEFAULT_OUTPUT_TOKENS = 256
+_WARMUP_REQUESTS = _WARMUP_OUTPUT_TOKENS = 32
+
+
+class Traffic(NamedTuple):
+    conversations: list[Conversation]
+    shared_tokens: int  # of first turns, that the workload means a prefix cache to find
+    skipped: list[str]  # what was left out of a file, and why
+
+
+def draw_traffic(
+    workload: Workload, agreement: Agreement, lexicon: Lexicon, salt: int, context: int | None
+) -> Traffic:
+    source = _Source(workload, agreement, lexicon, context, str(salt))
+    conversations = source.draw(workload.conversations)
+    rng = random.Random(f"arrivals {workload.seed}")
+    if rate := workload.request_rate:
+        gaps = (rng.expovariate(rate) for _ in conversations)
+        times = itertools.accumulate(gaps, initial=0.0)
+        conversations = [replace(c, arrival=t) for c, t in zip(conversations, times, strict=False)]
+    return Traffic(conversations, _shared_tokens(conversations), source.skipped)
+
+
+def draw_warmup(
+    workload: Workload, agreement: Agreement, lexicon: Lexicon, salt: int, context: int | None
+) -> list[Conversation]:
+    """Like the run's first requests, but with other words and a short output."""
+    count = workload.warmup_requests
+    count = min(workload.streams, _WARMUP_REQUESTS) if count is None else count
+    source = _Source(workload, agreement, lexicon, context, f"warm-up-{salt}")
+    conversations = []
+    for each in source.draw(count):
+        turn = replace(
+            each.turns[0], max_tokens=min(each.turns[0].max_tokens, _WARMUP_OUTPUT_TOKENS)
+        )
+        conversations.append(replace(each, turns=[turn]))
+    return conversations
+
+
+class _Source:
+    def __init__(
+        self,
+        workload: Workload,
+        agreement: Agreement,
+        lexicon: Lexicon,
+        context: int | None,
+        salt: str,
+    ) -> None:
+        self._workload = workload
+        self._agreement = agreement
+        self._lexicon = lexicon
+        self._context = context
+        self._salt = salt
+        self._shapes = random.Random(f"shapes {workload.seed}")
+        self._words = random.Random(f"words {workload.seed} {salt}")
+        self.skipped: list[str] = []
+
+    def draw(self, count: int) -> list[Conversation]:
+        workload = self._workload
+        if workload.from_file:
+            drawn = list(itertools.islice(self._from_file(), count))
+        elif workload.shares_prefixes:
+            drawn = self._with_shared_prefixes(count)
+        else:
+            lengths = workload.random_input_len, workload.random_output_len
+            drawn = [
+                Conversation(self._turns(*lengths, workload.random_range_ratio))
+                for _ in range(count)
+            ]
+        return self._with_adapters(drawn) if workload.lora_name else drawn
+
+    def _length(self, most: int, ratio: float) -> int:
+        return self._shapes.randint(max(int(most * ratio), 1), most)
+
+    def _prompt(self, tokens: int, overhead: int = 0) -> Any:
+        """One that the server counts as this many tokens, if it adds `overhead` of its own."""
+        if self._agreement.ids:
+            return self._lexicon.ids(self._words, tokens)
+        length = math.floor((tokens - overhead) / self._agreement.scale + 1e-9)
+        return self._lexicon.text(self._words, max(length, 1))
+
+    def _turns(self, prompt_tokens: int, output_tokens: int, ratio: float) -> list[Turn]:
+        turns = []
+        for number in range(self._workload.turns):
+            length = self._length(prompt_tokens, ratio)
+            prompt = self._prompt(length, 0 if number else self._agreement.overhead)
+            turns.append(Turn(prompt, length, self._length(output_tokens, ratio)))
+        return turns
+
+    def _with_shared_prefixes(self, count: int) -> list[Conversation]:
+        workload, ratio = self._workload, self._workload.gsp_range_ratio
+        size, kinds = workload.gsp_prompts_per_group, workload.gsp_num_groups
+        groups = [place // size % kinds for place in range(count)]
+        if not workload.gsp_ordered:
+            self._shapes.shuffle(groups)
+        prefixes, conversations = {}, []
+        for group in groups:
+            if group not in prefixes:
+                length = self._length(workload.gsp_system_prompt_len, ratio)
+                prefixes[group] = self._prompt(length), length
+            prefix, length = prefixes[group]
+            first, *rest = self._turns(workload.gsp_question_len, workload.gsp_output_len, ratio)
+            first = Turn(prefix + first.prompt, length + first.prompt_tokens, first.max_tokens)
+            key = f"{self._salt}_{group}" if workload.gsp_send_routing_key else None
+            conversations.append(Conversation([first, *rest], routing_key=key))
+        return conversations
+
+    def _from_file(self) -> Iterator[Conversation]:
+        """Goes round a file that is too short. Each lap has its own tag, so none finds another."""
+        path = self._workload.dataset_path or ""
+        dataset = read_dataset(path)
+        self.skipped = list(dataset.warnings)
+        samples = self._shapes.sample(dataset.samples, len(dataset.samples))
+        limit = min(
+            filter(None, (self._workload.sharegpt_context_len, self._context)), default=math.inf
+        )
+        while samples:
+            tag = "" if self._salt == "0" else f"{self._words.randrange(10**5, 10**6)}: "
+            fitting = []
+            for seen, sample in enumerate(samples, 1):
+                turns = self._sample_turns(sample, tag, limit)
+                if turns:
+                    fitting.append(sample)
+                    chat = self._agreement.dialect.api == "chat"
+                    yield Conversation(turns, fields=sample.fields if chat else {})
+                else:
+                    long = f"rows of over {limit} tokens were left out ({seen - len(fitting)})"
+                    self.skipped = [*dataset.warnings, f"{path}: {long}"]
+            samples = fitting
+        raise SettingError(f"no row of {path} fits in {limit} tokens; lower --sharegpt-output-len")
+
+    def _sample_turns(self, sample: Sample, tag: str, limit: float) -> list[Turn]:
+        workload = self._workload
+        whole = sample.is_request and workload.turns == 1
+        exchanges = [sample.as_one_exchange()] if whole else sample.exchanges[: workload.turns]
+        turns: list[Turn] = []
+        tokens = self._agreement.overhead
+        for exchange in exchanges:
+            prompt, length = self._file_prompt(exchange, "" if turns else tag, bool(turns))
+            replied = self._lexicon.count(exchange.reply or "") or _DEFAULT_OUTPUT_TOKENS
+            wanted = workload.sharegpt_output_len or sample.max_tokens or replied
+            # Without a tokenizer the length is a guess, so leave room for text that is dense.
+            tokens += wanted + length * (1 if self._lexicon.has_tokenizer else 2)
+            if tokens > limit:
+                break
+            turns.append(Turn(prompt, length, wanted))
+        return turns
+
+    def _file_prompt(self, exchange: Exchange, tag: str, later: bool) -> tuple[Prompt, int]:
+        messages = list(exchange.messages)
+        messages[0] = _framed(messages[0], tag, "")
+        messages[-1] = _framed(messages[-1], "", self._workload.prompt_suffix)
+        text = "\n\n".join(map(text_of, messages))
+        if self._agreement.dialect.api == "chat":
+            return messages, self._lexicon.count(text)
+        if self._workload.apply_chat_template:
+            text = self._lexicon.render_chat([m | {"content": text_of(m)} for m in messages])
+        return ("\n\n" + text if later else text), self._lexicon.count(text)
+
+    def _with_adapters(self, conversations: list[Conversation]) -> list[Conversation]:
+        names, kind = self._workload.lora_name, self._workload.lora_request_distribution
+        alpha = self._workload.lora_zipf_alpha if kind == "skewed" else 1
+        weights = [alpha**-rank for rank in range(len(names))]
+        chosen = []
+        for place, each in enumerate(conversations):
+            drawn = self._shapes.choices(names, weights)[0]
+            name = names[place % len(names)] if kind == "distinct" else drawn
+            model = {} if self._agreement.dialect.api == "generate" else {"model": name}
+            chosen.append(replace(each, fields={**each.fields, **model, "lora_path": name}))
+        return chosen
+
+
+def _framed(message: Message, before: str, after: str) -> Message:
+    content = message["content"]
+    if not isinstance(content, list):
+        return message | {"content": f"{before}{content or ''}{after}"}
+    first, last = ([{"type": "text", "text": text}] if text else [] for text in (before, after))
+    return message | {"content": [*first, *content, *last]}
+
+
+def _shared_tokens(conversations: list[Conversation]) -> int:
+    """In sorted order, a prompt shares its longest prefix with a neighbour.
+
+    A prompt that is repeated whole does not count: that is the fault to be warned of.
+    """
+    tokens = {_spelled(each.turns[0].prompt): each.turns[0].prompt_tokens for each in conversations}
+    shares = (
+        tokens[text] * _common_length(earlier, text) / len(text)
+        for earlier, text in itertools.pairwise(sorted(tokens))
+    )
+    return round(sum(shares))
+
+
+def _spelled(prompt: Any) -> Any:
+    if isinstance(prompt, str):
+        return prompt
+    return tuple(prompt) if isinstance(prompt[0], int) else "\n".join(map(text_of, prompt))
+
+
+def _common_length(a: Any, b: Any) -> int:
+    low, high = 0, min(len(a), len(b))
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if a[:middle] == b[:middle] else (low, middle - 1)
+    return low

@@ -1,0 +1,3 @@
+"""Sends requests to any OpenAI or SGLang server, and reads its replies and status pages."""
+
+__all__: list[str] = []

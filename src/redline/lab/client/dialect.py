@@ -1,0 +1,79 @@
+"""Requests in the form that one server takes."""
+
+from typing import Any
+
+import msgspec
+
+from redline.lab.client.target import Api
+
+__all__ = ["ROUTES", "Conversation", "Dialect", "Prompt", "Turn", "continued"]
+
+ROUTES: dict[Api, str] = {
+    "generate": "/generate",
+    "completions": "/v1/completions",
+    "chat": "/v1/chat/completions",
+}
+
+Prompt = str | list[int] | list[dict[str, Any]]  # text, token ids or messages
+
+
+class Turn(msgspec.Struct, frozen=True):
+    prompt: Prompt  # only what this turn adds
+    prompt_tokens: int  # as the client counts them
+    max_tokens: int
+
+
+class Conversation(msgspec.Struct, frozen=True):
+    """Each turn is sent when the one before has its reply, and holds all that came before."""
+
+    turns: list[Turn]
+    arrival: float = 0.0  # seconds after the start of the run
+    fields: dict[str, Any] = {}  # of the body, beyond the dialect's
+    routing_key: str | None = None
+
+
+class Dialect(msgspec.Struct, frozen=True, kw_only=True):
+    base_url: str
+    api: Api
+    model: str | None = None
+    headers: dict[str, str] = {}
+    stream: bool = True
+    ignore_eos: bool = True
+    fields: dict[str, Any] = {}  # added to every body
+    refused: frozenset[str] = frozenset()  # optional fields that this server does not take
+
+    def body(self, prompt: Prompt, max_tokens: int, fields: dict[str, Any]) -> dict[str, Any]:
+        extra = self.fields | fields
+        sampling: dict[str, Any] = {"temperature": 0.0}
+        if self.ignore_eos:
+            sampling["ignore_eos"] = True
+        if self.api == "generate":
+            # Merged, so that one added parameter does not drop the length.
+            sampling |= {"max_new_tokens": max_tokens, **extra.get("sampling_params", {})}
+            kind = "text" if isinstance(prompt, str) else "input_ids"
+            return {kind: prompt, **extra, "sampling_params": sampling, "stream": self.stream}
+
+        body = {"model": self.model, "max_tokens": max_tokens, **sampling}
+        if self.api == "chat":  # servers read one name or the other
+            body |= {"messages": _messages(prompt), "max_completion_tokens": max_tokens}
+        else:
+            body["prompt"] = prompt
+        if self.stream:
+            options = ("include_usage", "continuous_usage_stats")
+            body["stream_options"] = {name: True for name in options if name not in self.refused}
+        body = {name: value for name, value in body.items() if name not in self.refused}
+        return body | extra | {"stream": self.stream}
+
+
+def continued(api: Api, earlier: Prompt, text: str, ids: list[int], added: Prompt) -> Prompt:
+    """The next prompt, after `earlier` was answered with this text, or these ids."""
+    if api == "chat":
+        return [*_messages(earlier), {"role": "assistant", "content": text}, *_messages(added)]
+    if isinstance(earlier, str):
+        return f"{earlier}{text}{added}"
+    joined: list[Any] = [*earlier, *ids, *added]
+    return joined
+
+
+def _messages(prompt: Any) -> list[dict[str, Any]]:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt

@@ -1,0 +1,177 @@
+"""Learns from a few one-token requests which back end works, and how it counts a prompt."""
+
+import random
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from redline.lab.client.dialect import ROUTES, Conversation, Dialect, Turn
+from redline.lab.client.lexicon import Lexicon
+from redline.lab.client.load import Job, Outcome
+from redline.lab.client.progress import Progress, Report, unheard
+from redline.lab.client.senders import run_here
+from redline.lab.client.server_facts import ServerFacts
+from redline.lab.client.target import BACKENDS, Target
+from redline.lab.client.workload import Workload
+from redline.lab.io.redaction import redact_text
+from redline.spec.errors import SettingError
+
+__all__ = ["Agreement", "is_refusal", "shake_hands"]
+
+# What a server may refuse, and a run can do without. Chat needs one of the last two.
+_OPTIONAL = (
+    "ignore_eos",
+    "continuous_usage_stats",
+    "stream_options",
+    "max_completion_tokens",
+    "max_tokens",
+)
+_LENGTH_FIELDS = frozenset(_OPTIONAL[-2:])
+_PROBE_SECONDS = 600  # a first request may load the model
+
+
+class Agreement(NamedTuple):
+    backend: str
+    dialect: Dialect
+    ids: bool  # prompts are token ids
+    # The server counts a text of n of the lexicon's tokens as `overhead + scale * n`.
+    overhead: int = 0
+    scale: float = 1.0
+
+
+def shake_hands(
+    target: Target, facts: ServerFacts, workload: Workload, lexicon: Lexicon, report: Report
+) -> Agreement:
+    """With --warmup-requests 0, nothing is sent unless the back end can only be found so."""
+    ids = _sends_ids(facts, workload)
+    backends = _candidates(target, facts, workload, ids)
+    offers = [
+        Agreement(
+            name, _dialect(target, facts, workload, name), ids, 0 if ids else lexicon.added_tokens
+        )
+        for name in backends
+    ]
+    if workload.warmup_requests == 0 and (len(offers) == 1 or facts.info is not None):
+        return offers[0]
+    refusals = []
+    for offer in offers:
+        offer, outcome = _adapt(offer, workload, lexicon)
+        # transformers lists every model on its disk, and names the one that it serves in a refusal.
+        named = [m for m in facts.models[1:] if m in (outcome.error or "")]
+        if named and is_refusal(outcome) and not (target.model or target.served_model_name):
+            offer = offer._replace(dialect=replace(offer.dialect, model=max(named, key=len)))
+            offer, outcome = _adapt(offer, workload, lexicon)
+        if not is_refusal(outcome):
+            break
+        refusals.append(f"{ROUTES[offer.dialect.api]} gives {outcome.error}")
+    else:
+        problem = redact_text("; ".join(refusals), target.secrets)
+        raise SettingError(f"{target.base_url} refuses a request of one token: {problem}")
+    if offer.dialect.refused:
+        names = ", ".join(sorted(offer.dialect.refused))
+        report(Progress("connecting", note=f"The server refuses {names}; sending none."))
+    if target.model is None and facts.info is None and len(facts.models) > 1:
+        note = f"Of the server's {len(facts.models)} models, using {offer.dialect.model}."
+        report(Progress("connecting", note=f"{note} --model picks another."))
+    return offer if ids else _calibrate(offer, outcome, workload, lexicon)
+
+
+def is_refusal(outcome: Outcome) -> bool:
+    """Whether the request itself is at fault, so that sending more like it is of no use."""
+    return (
+        300 <= outcome.status < 500 and outcome.status not in (408, 429)
+    ) or outcome.status == 501
+
+
+def _sends_ids(facts: ServerFacts, workload: Workload) -> bool:
+    if facts.settings.get("skip_tokenizer_init") is not True:
+        return workload.tokenize_prompt and not workload.from_file
+    if workload.from_file:
+        raise SettingError("this server has no tokenizer, so it cannot take a dataset's text")
+    return True
+
+
+def _candidates(target: Target, facts: ServerFacts, workload: Workload, ids: bool) -> list[str]:
+    if target.backend:
+        names = [target.backend]
+    elif facts.info is not None:
+        names = ["sglang", "sglang-oai", "sglang-oai-chat"]
+    else:
+        names = ["openai", "openai-chat", *([] if facts.models else ["sglang"])]
+    if ids or workload.apply_chat_template:
+        names = [name for name in names if BACKENDS[name] != "chat"]
+        if not names:
+            cause = "token ids" if ids else "--apply-chat-template"
+            raise SettingError(
+                f"--backend {target.backend} cannot take {cause}; try sglang or vllm"
+            )
+    elif workload.turns > 1 or workload.dataset_name == "openai":
+        names.sort(key=lambda name: BACKENDS[name] != "chat")
+    if not (target.served_model_name or target.model or facts.models or facts.model_path):
+        names = [name for name in names if BACKENDS[name] == "generate"]
+        if not names or (facts.info is None and not target.backend):
+            raise SettingError(f"{target.base_url}/v1/models names no model; give --model")
+    return names
+
+
+def _dialect(target: Target, facts: ServerFacts, workload: Workload, backend: str) -> Dialect:
+    api = BACKENDS[backend]
+    fields: dict[str, Any] = {}
+    if workload.return_logprob:
+        fields["return_logprob" if api == "generate" else "logprobs"] = (
+            1 if api == "completions" else True
+        )
+    if workload.return_routed_experts:
+        fields["return_routed_experts"] = True
+    listed = facts.models[0] if facts.models else facts.model_path
+    return Dialect(
+        base_url=target.base_url,
+        api=api,
+        model=target.served_model_name or target.model or listed,
+        headers=target.request_headers,
+        stream=not workload.disable_stream,
+        ignore_eos=not workload.disable_ignore_eos,
+        fields=fields | workload.extra_request_body,
+    )
+
+
+def _adapt(offer: Agreement, workload: Workload, lexicon: Lexicon) -> tuple[Agreement, Outcome]:
+    """Leaves out each optional field that the server names in a refusal."""
+    while True:
+        outcome = _probe(offer, workload, lexicon, 1)
+        refused = offer.dialect.refused
+        named = [
+            name
+            for name in _OPTIONAL
+            if name in (outcome.error or "") and name not in refused
+            if name not in _LENGTH_FIELDS
+            or (offer.dialect.api == "chat" and not refused & _LENGTH_FIELDS)
+        ]
+        if not named or not is_refusal(outcome) or offer.dialect.api == "generate":
+            return offer, outcome
+        first = min(
+            named, key=lambda name: (name in _LENGTH_FIELDS, (outcome.error or "").find(name))
+        )
+        offer = offer._replace(dialect=replace(offer.dialect, refused=refused | {first}))
+
+
+def _calibrate(offer: Agreement, short: Outcome, workload: Workload, lexicon: Lexicon) -> Agreement:
+    if short.error or not short.prompt_tokens:
+        return offer
+    length = min(max(workload.longest[0] // 8, 9), 129)
+    long = _probe(offer, workload, lexicon, length)
+    scale = ((long.prompt_tokens or 0) - short.prompt_tokens) / (length - 1)
+    if long.error or not 0.5 <= scale <= 8:
+        return offer
+    if abs(scale - 1) < 0.15 and lexicon.has_tokenizer:  # a template can split the first word
+        scale = 1.0
+    overhead = max(round((long.prompt_tokens or 0) - scale * length), 0)
+    return offer._replace(overhead=overhead, scale=scale)
+
+
+def _probe(offer: Agreement, workload: Workload, lexicon: Lexicon, length: int) -> Outcome:
+    rng = random.Random("probe")
+    prompt = lexicon.ids(rng, length) if offer.ids else lexicon.text(rng, length)
+    conversation = Conversation([Turn(prompt, length, 1)])
+    job = Job(offer.dialect, {0: conversation}, timeout=workload.request_timeout or _PROBE_SECONDS)
+    return run_here(job, unheard).outcomes[0]

@@ -1,0 +1,211 @@
+"""Sends conversations from one event loop, and notes what came back and when."""
+
+import asyncio
+from array import array
+from collections import deque
+from collections.abc import Callable, Iterator
+from time import monotonic, process_time
+
+import msgspec
+
+from redline.lab.client.connection import Endpoint, Exchange
+from redline.lab.client.dialect import Conversation, Dialect, continued
+from redline.lab.client.progress import Progress
+
+__all__ = ["Job", "Load", "Outcome", "Result"]
+
+_OPENS_AT_ONCE = 16  # between two looks at the sockets, so that a burst delays no stream's clock
+_PULSE_SECONDS = 0.02
+_REPORT_SECONDS = 0.25
+_SILENCE_SECONDS = 600
+_MAX_EXTRA_TOKENS = 65536
+_NOT_SENT = "not sent: "
+
+
+class Job(msgspec.Struct, frozen=True):
+    dialect: Dialect
+    conversations: dict[int, Conversation]  # by their place in the run, in order of arrival
+    slots: int | None = None  # the most at once
+    timeout: float | None = None  # for each request
+
+
+class Outcome(msgspec.Struct, kw_only=True):
+    """One request. Times are of `time.monotonic`, which a machine's processes share."""
+
+    conversation: int
+    turn: int
+    due: float  # when it would have been sent if a slot had been free
+    sent: float
+    ended: float
+    max_tokens: int
+    prompt_estimate: int
+    error: str | None = None
+    status: int = 0
+    # The server's counts, where it gave them.
+    prompt_tokens: int | None = None
+    output_tokens: int | None = None
+    cached_tokens: int | None = None
+    arrivals: array = msgspec.field(default_factory=lambda: array("d"))
+    # So far at each arrival: tokens if every chunk carried their count, and otherwise chunks.
+    counts: array = msgspec.field(default_factory=lambda: array("d"))
+    text: str = ""
+
+    @property
+    def was_sent(self) -> bool:
+        return not (self.error or "").startswith(_NOT_SENT)
+
+
+class Result(msgspec.Struct, frozen=True):
+    outcomes: list[Outcome]
+    seconds: float
+    cpu_seconds: float
+    lag: float  # how long a ready socket waited to be read, on average over time
+
+
+class Load:
+    def __init__(self, job: Job, report: Callable[[Progress], None]) -> None:
+        self._job = job
+        self._report = report
+        self._endpoint = Endpoint(job.dialect)
+        self._total = sum(len(each.turns) for each in job.conversations.values())
+        self._outcomes: list[Outcome] = []
+        self._in_flight: dict[Exchange, tuple[float, int]] = {}  # when sent, and tokens asked
+        self._waiting: deque[asyncio.Future[None]] = deque()
+        self._opened = 0
+        self._failed = 0
+        self._tokens = 0
+        self._lateness = 0.0  # the integral of the loop's lag over time
+        self._given_up = False
+
+    async def run(self, start: float) -> Result:
+        await asyncio.sleep(start - monotonic())
+        self._start, cpu = start, process_time()
+        pending = iter(self._job.conversations.items())
+        async with asyncio.TaskGroup() as outer:
+            pulse = outer.create_task(self._pulse())
+            async with asyncio.TaskGroup() as group:
+                if self._job.slots:
+                    for _ in range(self._job.slots):
+                        group.create_task(self._fill_slot(pending))
+                else:
+                    for index, conversation in pending:
+                        await self._arrival(conversation)
+                        group.create_task(self._converse(index, conversation))
+            pulse.cancel()
+        seconds = max(monotonic() - start, 1e-9)
+        self._report(self._progress())
+        return Result(self._outcomes, seconds, process_time() - cpu, self._lateness / seconds)
+
+    async def _fill_slot(self, pending: Iterator[tuple[int, Conversation]]) -> None:
+        for index, conversation in pending:
+            await self._arrival(conversation)
+            await self._converse(index, conversation)
+
+    async def _arrival(self, conversation: Conversation) -> None:
+        if (wait := self._start + conversation.arrival - monotonic()) > 0 and not self._given_up:
+            await asyncio.sleep(wait)
+
+    async def _converse(self, index: int, conversation: Conversation) -> None:
+        dialect, due = self._job.dialect, self._start + conversation.arrival
+        prompt, estimate, reply = conversation.turns[0].prompt, 0, None
+        for number, turn in enumerate(conversation.turns):
+            await self._turn_to_open()
+            if reply is not None:
+                prompt = continued(dialect.api, prompt, reply.text, reply.ids, turn.prompt)
+            estimate += turn.prompt_tokens
+            body = dialect.body(prompt, turn.max_tokens, conversation.fields)
+            exchange = self._endpoint.prepare(body, conversation.routing_key)
+            sent = monotonic()
+            if self._given_up or (reply is not None and reply.error):
+                cause = "the server fell silent" if self._given_up else "an earlier turn failed"
+                exchange.abandon(_NOT_SENT + cause)
+            else:
+                self._in_flight[exchange] = sent, turn.max_tokens
+                await self._endpoint.complete(exchange)
+                del self._in_flight[exchange]
+            reply = exchange.reply
+            outcome = Outcome(
+                conversation=index,
+                turn=number,
+                due=due,
+                sent=sent,
+                ended=monotonic() if reply.error else reply.ended,
+                max_tokens=turn.max_tokens,
+                prompt_estimate=estimate,
+                error=reply.error,
+                status=exchange.status,
+                prompt_tokens=reply.usage.prompt_tokens,
+                output_tokens=reply.tokens or None,
+                cached_tokens=reply.cached_tokens,
+                arrivals=reply.arrivals,
+                counts=reply.counts,
+                text=reply.text,
+            )
+            self._keep(outcome, _tokens_in(exchange))
+            due, estimate = outcome.ended, estimate + _tokens_in(exchange)
+
+    def _keep(self, outcome: Outcome, tokens: int) -> None:
+        # It may have ended between two pulses.
+        seconds = outcome.ended - outcome.sent
+        outcome.error = outcome.error or self._excess(seconds, tokens, outcome.max_tokens)
+        self._outcomes.append(outcome)
+        self._failed += outcome.error is not None
+        self._tokens += tokens
+
+    async def _turn_to_open(self) -> None:
+        loop = asyncio.get_running_loop()
+        if not self._opened:
+            loop.call_soon(self._admit)
+        if self._opened < _OPENS_AT_ONCE:
+            self._opened += 1
+        else:
+            self._waiting.append(turn := loop.create_future())
+            await turn
+
+    def _admit(self) -> None:
+        self._opened = min(len(self._waiting), _OPENS_AT_ONCE)
+        for _ in range(self._opened):
+            if not (turn := self._waiting.popleft()).done():
+                turn.set_result(None)
+        if self._opened:
+            asyncio.get_running_loop().call_soon(self._admit)
+
+    async def _pulse(self) -> None:
+        reported = monotonic()
+        while True:
+            before = monotonic()
+            await asyncio.sleep(_PULSE_SECONDS)
+            now = monotonic()
+            late = max(now - before - _PULSE_SECONDS, 0)
+            self._lateness += late * (_PULSE_SECONDS + late / 2)
+            if now - reported >= _REPORT_SECONDS:
+                reported = now
+                self._expire(now)
+                self._report(self._progress())
+
+    def _expire(self, now: float) -> None:
+        """Without a timeout, a request may queue for any time while others make progress."""
+        for exchange, (sent, asked) in self._in_flight.items():
+            if problem := self._excess(now - sent, _tokens_in(exchange), asked):
+                exchange.abandon(problem)
+        heard = max((each.heard for each in self._in_flight), default=now)
+        if not self._job.timeout and now - heard > _SILENCE_SECONDS:
+            self._given_up = True
+            for exchange in self._in_flight:
+                exchange.abandon(f"timed out: the server was silent for {_SILENCE_SECONDS:g} s")
+
+    def _excess(self, seconds: float, tokens: int, asked: int) -> str | None:
+        if self._job.timeout and seconds > self._job.timeout:
+            return f"timed out after {self._job.timeout:g} s"
+        if tokens > asked + _MAX_EXTRA_TOKENS:
+            return f"the reply ran more than {_MAX_EXTRA_TOKENS:,} tokens past its limit"
+        return None
+
+    def _progress(self) -> Progress:
+        tokens = self._tokens + sum(map(_tokens_in, self._in_flight))
+        done, in_flight = len(self._outcomes), len(self._in_flight)
+        return Progress("running", done, self._total, self._failed, in_flight, tokens)
+
+
+def _tokens_in(exchange: Exchange) -> int:
+    return exchange.reply.tokens or exchange.reply.progress

@@ -1,0 +1,172 @@
+"""What a server says about itself."""
+
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from redline.lab.client.control import Answer, Control
+from redline.lab.client.target import Target
+from redline.lab.errors import UnreachableError
+from redline.lab.io.redaction import redact
+from redline.spec.errors import SettingError
+
+__all__ = [
+    "ServerFacts",
+    "ask_server",
+    "effective_settings",
+    "read_architecture",
+    "read_server_info",
+]
+
+# Keys of /server_info that are no settings.
+_STATE = frozenset(
+    {"internal_states", "settings", "status", "version", "graph_buckets", "exact", "decode"}
+    | {"startup_seconds"}
+)
+
+
+class ServerFacts(NamedTuple):
+    info: dict[str, Any] | None  # of SGLang's API, without secrets; None if it is not spoken
+    settings: dict[str, Any]
+    version: str | None = None
+    models: tuple[str, ...] = ()
+    model_path: str | None = None
+    context: int | None = None  # the most tokens in a request
+
+    def number(self, name: str) -> int | None:
+        return _positive(self.settings.get(name))
+
+    def model_names(self, target: Target) -> list[str]:
+        """Under which the served model's files may be found on this machine."""
+        only = self.models if len(self.models) == 1 else ()
+        return [name for name in (self.model_path, target.model, *only) if name]
+
+    @property
+    def replicas(self) -> int:
+        return self.number("dp_size") or 1
+
+    @property
+    def capacity(self) -> int | None:
+        """The most requests that run at once."""
+        each = self.capacity_per_rank
+        return each * self.replicas if each else self.number("max_running_requests")
+
+    @property
+    def capacity_per_rank(self) -> int | None:
+        return _positive(_state(self.info).get("effective_max_running_requests_per_dp"))
+
+    @property
+    def printed(self) -> dict[str, Any]:
+        """The settings at the top of the document, before the scheduler's limits."""
+        return _printed(self.info)
+
+    @property
+    def exact(self) -> bool:
+        """Whether it declares that an answer's bits do not depend on the batch."""
+        declared = _worker(self.info).get("exact")
+        if declared is None:
+            declared = self.settings.get("enable_deterministic_inference")
+        return declared is True
+
+    @property
+    def graph_buckets(self) -> Any:
+        """As Redline lists them. None from any other server."""
+        return _worker(self.info).get("graph_buckets")
+
+    @property
+    def accept_length(self) -> float | None:
+        value = _state(self.info).get("avg_spec_accept_length")
+        return float(value) if isinstance(value, int | float) and 0 < value < 1e6 else None
+
+
+def ask_server(control: Control, target: Target) -> ServerFacts:
+    listing = control.call("GET", "/v1/models")
+    if listing.status in (401, 403):
+        raise SettingError(
+            f"{control.base_url} answers {listing.status}; set OPENAI_API_KEY "
+            "(a benchmark also takes --header)"
+        )
+    if 300 <= listing.status < 400:
+        raise SettingError(f"{control.base_url} redirects; give the final address, perhaps https")
+    if listing.status in (502, 503, 504):
+        raise UnreachableError(f"{control.base_url} is not ready: it answers {listing.status}")
+    data = (_document(listing) or {}).get("data")
+    cards = [
+        card
+        for card in (data if isinstance(data, list) else [])
+        if isinstance(card, dict) and isinstance(card.get("id"), str)
+    ]
+    name = target.served_model_name or target.model
+    card = next((card for card in cards if card["id"] == name), cards[0] if cards else {})
+
+    info = read_server_info(control, target)
+    settings = effective_settings(info)
+    if info is None:  # vLLM has this route
+        version = (_document(control.attempt("GET", "/version"), target.secrets) or {}).get(
+            "version"
+        )
+    else:
+        version = _worker(info).get("version")
+    path = settings.get("model_path") or card.get("root")
+    lengths = [card.get("max_model_len"), settings.get("context_length")]
+    return ServerFacts(
+        info,
+        settings,
+        version if isinstance(version, str) else None,
+        tuple(card["id"] for card in cards),
+        path if isinstance(path, str) else None,
+        min(filter(None, map(_positive, lengths)), default=None),
+    )
+
+
+def read_server_info(control: Control, target: Target) -> dict[str, Any] | None:
+    for route in ("/server_info", "/get_server_info"):
+        if document := _document(control.attempt("GET", route), target.secrets):
+            return document
+    return None
+
+
+def read_architecture(control: Control, target: Target) -> str | None:
+    """The served model's type, whatever its folder is called."""
+    for route in ("/model_info", "/get_model_info"):
+        document = _document(control.attempt("GET", route), target.secrets) or {}
+        if isinstance(kind := document.get("model_type"), str):
+            return kind
+    return None
+
+
+def effective_settings(info: dict[str, Any] | None) -> dict[str, Any]:
+    """The top of SGLang's document holds what was asked; some limits show only further down."""
+    settings = _printed(info)
+    if each := _positive(_state(info).get("effective_max_running_requests_per_dp")):
+        settings["max_running_requests"] = each * (_positive(settings.get("dp_size")) or 1)
+    return settings
+
+
+def _printed(info: dict[str, Any] | None) -> dict[str, Any]:
+    return {name: value for name, value in _worker(info).items() if name not in _STATE}
+
+
+def _worker(info: dict[str, Any] | None) -> dict[str, Any]:
+    """A router of prefill and decode servers wraps their documents."""
+    return _first((info or {}).get("decode")) or info or {}
+
+
+def _state(info: dict[str, Any] | None) -> dict[str, Any]:
+    return _first(_worker(info).get("internal_states"))
+
+
+def _first(items: Any) -> dict[str, Any]:
+    return items[0] if isinstance(items, list) and items and isinstance(items[0], dict) else {}
+
+
+def _positive(value: Any) -> int | None:
+    return value if type(value) is int and 0 < value < 2**53 else None
+
+
+def _document(answer: Answer, secrets: Sequence[str] = ()) -> dict[str, Any] | None:
+    try:
+        document = json.loads(answer.body) if answer.status == 200 else None
+    except (ValueError, RecursionError):
+        return None
+    return redact(document, secrets) if isinstance(document, dict) else None

@@ -1,0 +1,114 @@
+"""The batch that a server says it is running, from its metrics and its log."""
+
+import asyncio
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Iterator
+
+from redline.lab.client.control import Control
+from redline.lab.client.server_watch import read_metrics
+from redline.lab.errors import FileError
+from redline.lab.logs.lines import Lines
+from redline.lab.logs.reader import LogReader, NotALogError
+from redline.lab.logs.traffic import Status
+
+__all__ = ["Gauge", "LogTail", "tailing"]
+
+_KEPT_LINES = 10_000
+
+
+class _Closed(Exception):
+    pass
+
+
+class LogTail:
+    """Reads a log to its end for the graphs' sizes, and then keeps each new decode line."""
+
+    def __init__(self, path: str) -> None:
+        self.news: deque[Status] = deque(maxlen=_KEPT_LINES)
+        self.caught_up = threading.Event()
+        self.closed = False
+        self.error: FileError | None = None
+        self._path, self._reader = path, LogReader()
+        self._status: Status | None = None
+
+    @property
+    def buckets(self) -> list[int]:
+        return self._reader.start.graph_buckets
+
+    def read(self) -> None:
+        try:
+            self._reader.read(Lines(self._path, self._at_end), self._after_line)
+        except FileError as error:
+            self.error = error
+        except _Closed:
+            pass
+        finally:
+            self.caught_up.set()
+
+    def _at_end(self) -> None:
+        if not self.caught_up.is_set() and self._reader.lines:
+            try:
+                self._reader.require_log()
+            except NotALogError as error:
+                self.error = error
+        self.caught_up.set()
+        self._after_line()
+
+    def _after_line(self) -> None:
+        if self.closed:
+            raise _Closed
+        if (status := self._reader.status) and status is not self._status:
+            self._status = status
+            if self.caught_up.is_set():
+                self.news.append(status)
+
+
+@contextlib.contextmanager
+def tailing(path: str | None, patience: float) -> Iterator[LogTail | None]:
+    """A file with no line of a server's may still get one, so that raises nothing."""
+    if path is None:
+        yield None
+        return
+    tail = LogTail(path)
+    threading.Thread(target=tail.read, daemon=True).start()
+    try:
+        tail.caught_up.wait(patience)
+        if tail.error and not isinstance(tail.error, NotALogError):
+            raise tail.error
+        yield tail
+    finally:
+        tail.closed = True
+
+
+class Gauge:
+    def __init__(self, control: Control, log: LogTail | None) -> None:
+        self._control, self._log = control, log
+        first = dict(read_metrics(control) or {})
+        self._has_metrics = "running" in first or "steps" in first
+        self.at_start = int(first.get("running", 0))
+        self.expected = "running" in first or log is not None  # until it has kept silent
+        self.sources: set[str] = set()  # that have reported one
+        self.steps: int | None = None  # of decoding, so far; lines, if only the log tells
+        self.eager_steps = 0
+        self._first = first.get("steps", 0), first.get("eager", 0)
+        self._counts_steps = False
+
+    async def read(self) -> list[int]:
+        """The batches reported since the last call."""
+        batches = []
+        if self._has_metrics and (now := await asyncio.to_thread(read_metrics, self._control)):
+            if "steps" in now:
+                self._counts_steps = True
+                self.steps = max(round(now["steps"] - self._first[0]), 0)
+                self.eager_steps = max(round(now["eager"] - self._first[1]), 0)
+            batches.append(("metrics", int(now["running"])))
+        while self._log and self._log.news:
+            status = self._log.news.popleft()
+            batches.append(("log", status.running))
+            if status.graphed is not None and not self._counts_steps:
+                self.steps = (self.steps or 0) + 1
+                self.eager_steps += not status.graphed
+        self.sources |= {source for source, batch in batches if batch > 0}
+        return [batch for _, batch in batches if batch > 0]

@@ -1,0 +1,3 @@
+"""One module for each attention kind."""
+
+__all__: list[str] = []

@@ -1,0 +1,82 @@
+"""The floor of a decoding step under a parallel layout, with the time spent on links."""
+
+import math
+from typing import Literal, NamedTuple
+
+from redline.spec.cost.cards import Link
+from redline.spec.cost.collectives import Exchange, step_exchanges
+from redline.spec.cost.floor import Ceilings, Cost, draft_costs, step_costs, uniform_experts
+from redline.spec.parallel import Layout, tensor_share
+from redline.spec.shape import ModelShape
+
+Bound = Literal["bytes", "arithmetic", "links"]
+
+# Under data-parallel attention these see every group's tokens, and the rest only their own.
+_POOLED = {"mlp", "router", "experts up", "experts down", "shared expert"}
+
+
+class StepFloor(NamedTuple):
+    seconds: dict[Bound, float]  # each operation counts under the ceiling that it meets first
+    experts_touched: float  # in a layer
+    tokens_per_expert: float  # of those touched
+    exchanges: list[Exchange]
+
+
+def step_floor(
+    shape: ModelShape,
+    layout: Layout,
+    ceilings: Ceilings,
+    link: Link,
+    *,
+    concurrency: int,
+    context: int,
+    fp8_cache: bool,
+) -> StepFloor:
+    """The time between a request's steps, with uniform routing and `shape.drafts` drafts.
+
+    A pipeline keeps one batch in each stage, and a request passes through them all.
+    """
+    share, tokens = tensor_share(shape, layout), 1 + shape.drafts
+    pooled = -(-concurrency // (layout.replicas * layout.pp))
+    own = -(-pooled // layout.attention_groups)
+
+    def touched(count: int) -> float:
+        return shape.experts and uniform_experts(shape.experts, shape.experts_per_token, count)
+
+    def costs(requests: int) -> list[tuple[str, Cost]]:
+        busiest = _busiest(shape.experts, touched(requests * tokens), layout.ep)
+        step = step_costs(share, requests, tokens, context, busiest, fp8_cache=fp8_cache)
+        if not shape.uses_draft_head:
+            return [*step.items()]
+        busiest = _busiest(shape.experts, touched(requests), layout.ep)
+        return [
+            *step.items(),
+            *[*draft_costs(share, requests, context, busiest).items()] * shape.drafts,
+        ]
+
+    seconds: dict[Bound, float] = {"bytes": 0, "arithmetic": 0}
+    for (name, local), (_, shared) in zip(costs(own), costs(pooled), strict=True):
+        cost = shared if name in _POOLED else local
+        time = cost.seconds(ceilings)
+        seconds["bytes" if time <= cost.bytes / ceilings.bytes_per_s else "arithmetic"] += time
+    exchanges = step_exchanges(shape, layout, own, drafts=shape.drafts)
+    seconds["links"] = sum(
+        link.latency_s + each.sent_bytes / link.bytes_per_s for each in exchanges
+    )
+    experts = touched(pooled * tokens)
+    return StepFloor(
+        seconds, experts, experts and pooled * tokens * shape.experts_per_token / experts, exchanges
+    )
+
+
+def _busiest(experts: int, touched: float, groups: int) -> float:
+    """The experts that the busiest group of ranks reads, on average, times the groups."""
+    if groups == 1 or touched >= experts:
+        return touched
+    each, chance = experts // groups, touched / experts
+    at_most = expected = 0.0
+    for count in range(each):  # a group's count is binomial
+        ways = math.lgamma(each + 1) - math.lgamma(count + 1) - math.lgamma(each - count + 1)
+        at_most += math.exp(ways + count * math.log(chance) + (each - count) * math.log1p(-chance))
+        expected += 1 - min(at_most, 1) ** groups
+    return groups * expected

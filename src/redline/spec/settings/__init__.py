@@ -1,0 +1,3 @@
+"""Declares every setting, and resolves what the user asked for into the values in effect."""
+
+__all__: list[str] = []

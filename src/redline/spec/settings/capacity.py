@@ -1,0 +1,230 @@
+"""Divides a device's memory, and from that settles the cache, the context and the batch."""
+
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from redline.spec.cost import memory
+from redline.spec.cost.memory import GIB, pages_for, size_text
+from redline.spec.errors import SettingError
+from redline.spec.hardware import Gpu, Hardware
+from redline.spec.parallel import Layout, layout_of, stage_shares
+from redline.spec.settings.pending import Draft
+from redline.spec.settings.table import Settings
+from redline.spec.shape import ModelShape
+from redline.spec.step import PAGE_TOKENS
+
+_CPU_CACHE_BYTES = 4 * GIB
+_HOST_RESERVE_BYTES = 6 * GIB  # never taken by a GPU that shares the host's memory
+_GPU_SPARE_SHARE = 0.02  # for the allocator's rounding and fragments
+_TOKEN_ID_BYTES = 4  # kept beside each cached position, for penalties
+_FP8_REMEDY = ", or use --kv-cache-dtype fp8_e4m3"
+_USEFUL_CONTEXTS = 256  # a default cache stops here, which only a tiny model reaches
+
+
+class NoRoomError(SettingError):
+    """The weights and the smallest cache do not fit the memory."""
+
+
+class RankLoad(NamedTuple):
+    """What one rank must hold, whatever the size of its cache."""
+
+    share: ModelShape
+    weights: int
+    step: dict[str, int]  # by use
+    page_bytes: int
+
+
+def state_pages(shape: ModelShape, layout: Layout, kv_cache_dtype: str) -> int:
+    """One table of pages serves every stage, so it has the length that the neediest wants."""
+    return max(memory.state_pages(share, kv_cache_dtype) for share in stage_shares(shape, layout))
+
+
+def fullest_rank(values: Any, shape: ModelShape, stored_bytes: int, free: int) -> RankLoad:
+    """The one with room for the fewest pages. `values` are the settings, by name."""
+    layout, loads = layout_of(values), []
+    for stage, share in enumerate(stage_shares(shape, layout)):
+        # The files may be in wider types than the configs declare.
+        declared = _stage_bytes(share, stage, layout.pp)
+        stored = stored_bytes * declared // memory.declared_weight_bytes(shape)
+        weights = memory.loaded_weight_bytes(share, stored, head=stage == layout.pp - 1)
+        step = _step_parts(values, share)
+        if layout.is_linked:
+            tokens = _step_tokens(values, shape) * layout.attention_groups
+            step["collectives"] = memory.collective_bytes(shape, values["device"], tokens)
+        loads.append(RankLoad(share, weights, step, _page_bytes(share, values["kv_cache_dtype"])))
+    return min(loads, key=lambda of: (free - of.weights - sum(of.step.values())) / of.page_bytes)
+
+
+def settle_capacity(
+    draft: Draft, shape: ModelShape, device: Gpu | Hardware, stored_bytes: int
+) -> None:
+    _check_context(draft, shape)
+    free, usual_cache = device.free_memory, None
+    where = f"on the {draft['device']} device"
+    if isinstance(device, Hardware):
+        usual_cache = _CPU_CACHE_BYTES
+    elif device.shares_host_memory:
+        free = usual_cache = max(free - _HOST_RESERVE_BYTES, 0)
+        where += f", besides {size_text(_HOST_RESERVE_BYTES)} left to the host"
+    share, weights, step, page_bytes = fullest_rank(draft, shape, stored_bytes, device.free_memory)
+    workspace, layout = sum(step.values()), layout_of(draft)
+    where += " for each rank" * (layout.gpus > 1)
+    if draft["device"] == "cuda":
+        workspace += int(free * _GPU_SPARE_SHARE)
+    state = state_pages(shape, layout, draft["kv_cache_dtype"])
+    if weights + workspace + (1 + state) * page_bytes > free:
+        raise NoRoomError(
+            f"the model does not fit: weights take {size_text(weights)} and a step "
+            f"{size_text(workspace)}, but {size_text(free)} is free {where}; "
+            "use a quantized checkpoint, free some memory or lower --chunked-prefill-size"
+        )
+
+    static, remedies = _static_bytes(
+        draft, free, weights, workspace, page_bytes, state, usual_cache
+    )
+    pages = (static - weights) // page_bytes
+    if pages <= state:
+        raise NoRoomError(
+            f"--mem-fraction-static {draft['mem_fraction_static']} leaves no cache: it allows "
+            f"{size_text(static)} of {size_text(free)} free, "
+            f"and the weights take {size_text(weights)}"
+        )
+    if draft["kv_cache_dtype"] != "fp8_e4m3":
+        remedies += _FP8_REMEDY
+    arithmetic = (
+        f"{size_text(static)} of {size_text(free)} free, less {size_text(weights)} of weights, "
+        f"holds {pages * PAGE_TOKENS} tokens of {page_bytes // PAGE_TOKENS} bytes; {remedies}"
+    )
+    _settle_cache(
+        draft, pages, arithmetic, state, memory.state_bytes(share, draft["kv_cache_dtype"])
+    )
+
+
+def held_bytes(
+    settings: Settings, shape: ModelShape, stored_bytes: int, free: int = 0
+) -> dict[str, int]:
+    """What a server with these settings holds on its fullest device, by use.
+
+    Pages and state share one arena; this is its division when every row is taken.
+    """
+    _, weights, step, page_bytes = fullest_rank(vars(settings), shape, stored_bytes, free)
+    each = state_pages(shape, layout_of(settings), settings.kv_cache_dtype)
+    state = settings.max_running_requests * each
+    return {
+        "weights": weights,
+        "pages": (settings.max_total_tokens // PAGE_TOKENS - state) * page_bytes,
+        "state": state * page_bytes,
+        **step,
+    }
+
+
+def _stage_bytes(share: ModelShape, stage: int, stages: int) -> int:
+    """The first stage has the embedding, and the last the head. An MTP head needs both."""
+    size = memory.declared_weight_bytes(share)
+    if stages == 1:
+        return size
+    without = memory.declared_weight_bytes(replace(share, vocab=0))
+    tables = (stage == 0) + (stage == stages - 1) + share.uses_draft_head
+    return without + tables * (size - without) // 2
+
+
+def _page_bytes(shape: ModelShape, kv_cache_dtype: str) -> int:
+    return memory.page_bytes(shape, kv_cache_dtype) + PAGE_TOKENS * _TOKEN_ID_BYTES
+
+
+def _step_tokens(values: Any, shape: ModelShape) -> int:
+    return values["chunked_prefill_size"] + values["max_running_requests"] * (1 + shape.drafts)
+
+
+def _step_parts(values: Any, shape: ModelShape) -> dict[str, int]:
+    return memory.workspace_parts(
+        shape,
+        values["device"],
+        step_tokens=_step_tokens(values, shape),
+        rows=values["max_running_requests"],
+        context=values["context_length"],
+        pooled=layout_of(values).attention_groups,
+    )
+
+
+def _check_context(draft: Draft, shape: ModelShape) -> None:
+    draft.derive("context_length", shape.context, "the model's limit")
+    if draft["context_length"] > shape.context:
+        raise SettingError(
+            f"--context-length {draft['context_length']} is more than the model's {shape.context}; "
+            "to go beyond it, set max_position_embeddings in --json-model-override-args"
+        )
+
+
+def _static_bytes(
+    draft: Draft,
+    free: int,
+    weights: int,
+    workspace: int,
+    page_bytes: int,
+    state: int,
+    usual_cache: int | None,
+) -> tuple[int, str]:
+    """The memory for weights and cache, and how the user could get more.
+
+    `usual_cache` caps the default cache where the memory is the host's, and is None elsewhere.
+    """
+    name, most = "mem_fraction_static", free - workspace
+    step_reason = f"the largest step needs {size_text(workspace)} of the {size_text(free)} free"
+    at_most = "free some memory, lower --chunked-prefill-size"
+    if name in draft.requested:
+        if draft[name] * free <= most:
+            return int(draft[name] * free), "raise --mem-fraction-static"
+        draft.limit(name, _share(most, free), f"{step_reason}; lower --chunked-prefill-size")
+        return most, at_most
+    if usual_cache is not None:
+        # Other programs need the host's memory, so more is taken only for a stated need.
+        needed = max(draft.requested.get(n, 1) for n in ("max_total_tokens", "context_length"))
+        cache = max(
+            min(usual_cache, (most - weights) // 2), (pages_for(needed) + state) * page_bytes
+        )
+        if weights + cache < most:
+            reason = f"{size_text(weights)} of weights and up to {size_text(cache)} of cache"
+            draft.derive(name, _share(weights + cache, free), reason)
+            remedy = "to take more of the host's memory, set --context-length or --max-total-tokens"
+            return weights + cache, remedy
+    draft.derive(name, _share(most, free), step_reason)
+    return most, at_most
+
+
+def _settle_cache(
+    draft: Draft, affordable_pages: int, arithmetic: str, state: int, state_bytes: int
+) -> None:
+    """`state` is the pages that each request holds besides those of its tokens."""
+    name, affordable = "max_total_tokens", affordable_pages * PAGE_TOKENS
+    contexts = max(draft["max_running_requests"], _USEFUL_CONTEXTS)
+    useful = contexts * (pages_for(draft["context_length"]) + state) * PAGE_TOKENS
+    if useful < affordable:
+        draft.derive(name, useful, f"enough for {contexts} requests of full length")
+    draft.derive(name, affordable, arithmetic)
+    if draft[name] > affordable:
+        draft.limit(name, affordable, arithmetic)
+    pages = draft[name] // PAGE_TOKENS
+    draft.limit(name, pages * PAGE_TOKENS, f"the cache holds whole pages of {PAGE_TOKENS} tokens")
+
+    tokens = draft[name]
+    cause = arithmetic if tokens == affordable else f"--max-total-tokens is {tokens}"
+    holding = f"{state} pages for its {size_text(state_bytes)} of recurrent state"
+    if pages <= state:
+        raise SettingError(
+            f"{cause}, but a request takes {holding}; give at least {(state + 1) * PAGE_TOKENS}"
+        )
+    longest = tokens - state * PAGE_TOKENS
+    if draft["context_length"] > longest:
+        request = f"a request of {draft['context_length']} tokens" + bool(state) * f" and {holding}"
+        draft.limit("context_length", longest, f"{request} would not fit the cache: {cause}")
+    if draft["max_running_requests"] > (most := pages // (1 + state)):
+        needs = f"a page of {PAGE_TOKENS} tokens" + bool(state) * f" and {holding}"
+        reason = f"each request needs {needs}, and there are {pages}"
+        cause = cause.removesuffix(_FP8_REMEDY) if state else cause  # state stays in fp32
+        draft.limit("max_running_requests", most, f"{reason}: {cause}")
+
+
+def _share(part: int, whole: int) -> float:
+    return max(1000 * part // whole, 1) / 1000

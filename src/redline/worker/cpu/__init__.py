@@ -1,0 +1,3 @@
+"""The model runner for the CPU."""
+
+__all__: list[str] = []

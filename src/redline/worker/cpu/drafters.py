@@ -1,0 +1,94 @@
+"""Guesses at a request's next tokens. A wrong guess costs time, and never changes a result."""
+
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from redline.kernels.batch import Batch, Reads
+from redline.kernels.interface import Kernels
+from redline.kernels.ops.drafts.reference import continuation
+from redline.kernels.sampling_rows import Samples
+from redline.models.load import Model
+from redline.spec.step import PAGE_TOKENS, SAMPLE, UNDRAFTED, Ints
+from redline.worker.head import draw_tokens
+from redline.worker.inputs import slots_of
+from redline.worker.state import DeviceState
+
+
+class Drafter(Protocol):
+    def propose(self, rows: Ints, positions: Ints, counts: Ints, passes: int) -> Ints:
+        """[rows, passes]: up to `counts` drafts each, then UNDRAFTED.
+
+        They follow the row's last sampled token, which is at `positions` and not cached yet.
+        `passes` is the largest count, here or in a cache that shares the experts.
+        """
+
+    def observe(self, hidden: Tensor, rows: Ints, positions: Ints, followers: Ints) -> None:
+        """Takes the hidden states of a step's settled tokens, and the token after each."""
+
+
+class NgramDrafter:
+    """Finds the longest earlier repeat of a request's last tokens, and offers what came next."""
+
+    def __init__(self, state: DeviceState) -> None:
+        self._pages = state.pages
+        self._history = state.tables.history.numpy()
+        self._last_tokens = state.tables.last_tokens.numpy()
+
+    def propose(self, rows: Ints, positions: Ints, counts: Ints, passes: int) -> Ints:
+        drafts = np.full((len(rows), passes), UNDRAFTED, np.int32)
+        for out, row, position, count in zip(drafts, rows, positions, counts, strict=True):
+            cached = self._history[self._pages[row, : -(-position // PAGE_TOKENS)]].ravel()
+            found = continuation(np.append(cached[:position], self._last_tokens[row]), count)
+            out[: len(found)] = found
+        return drafts
+
+    def observe(self, hidden: Tensor, rows: Ints, positions: Ints, followers: Ints) -> None:
+        """The embedding kernel already keeps the history."""
+
+
+class HeadDrafter:
+    """Runs the checkpoint's MTP head, again and again on its own output.
+
+    The head caches a position under that position's page, though it also read the next token.
+    So the last position of a shared page may have seen another request's: that can spoil a draft.
+    """
+
+    def __init__(self, model: Model, kernels: Kernels, state: DeviceState, width: int) -> None:
+        self._model, self._kernels, self._state = model, kernels, state
+        # By row: the hidden state of its last cached token.
+        self._latest = np.zeros((len(state.pages), width), np.float32)
+
+    def propose(self, rows: Ints, positions: Ints, counts: Ints, passes: int) -> Ints:
+        drafts = np.full((len(rows), passes), UNDRAFTED, np.int32)
+        hidden, tokens = self._latest[rows], self._state.tables.last_tokens.numpy()[rows]
+        for depth in range(drafts.shape[1]):
+            going = counts > depth
+            batch = self._batch(rows[going], positions[going] + depth - 1, tokens[going])
+            x = self._model.draft(torch.from_numpy(hidden[going]), batch, self._state.caches)
+            columns = range(len(x)), rows[going], positions[going] + depth, [SAMPLE] * len(x)
+            reads, out = Reads(batch.count, *map(_ints, columns)), Samples.empty(len(x), x.device)
+            draw_tokens(self._model, self._kernels, self._state, x, reads, out, drafting=True)
+            hidden[going] = x.numpy()
+            drafts[going, depth] = tokens[going] = np.maximum(out.tokens.numpy(), 0)
+        return drafts
+
+    def observe(self, hidden: Tensor, rows: Ints, positions: Ints, followers: Ints) -> None:
+        if not len(rows):
+            return
+        self._model.remember(hidden, self._batch(rows, positions, followers), self._state.caches)
+        order = np.argsort(positions, kind="stable")  # so that each row's last is stored last
+        self._latest[rows[order]] = hidden.numpy()[order]
+
+    def _batch(self, rows: Ints, positions: Ints, followers: Ints) -> Batch:
+        slots = slots_of(self._state.pages, rows, positions)
+        count, ids, row_ids, places, slot_ids = map(
+            _ints, ([len(rows)], followers, rows, positions, slots)
+        )
+        return Batch(count, ids, row_ids, places, slot_ids, self._state.head_tables)
+
+
+def _ints(values: object) -> Tensor:
+    return torch.from_numpy(np.array(values, np.int32))

@@ -1,0 +1,107 @@
+"""Runs steps on the CPU."""
+
+import dataclasses
+import time
+from collections import deque
+
+import numpy as np
+import torch
+
+from redline.kernels.batch import Batch, Reads
+from redline.kernels.interface import Kernels
+from redline.kernels.sampling_rows import Samples
+from redline.models.load import Model
+from redline.spec.shape import ModelShape
+from redline.spec.step import Ints, SpanKind, Step, StepResult
+from redline.worker.cpu.drafters import HeadDrafter, NgramDrafter
+from redline.worker.cpu.recurrence import state_work
+from redline.worker.cpu.speculation import Speculation, reads_kept
+from redline.worker.head import draw_tokens, to_result
+from redline.worker.inputs import StepInputs
+from redline.worker.state import DeviceState
+
+
+class CpuSteps:
+    """A step runs when it is collected, so that queueing the next one never delays its tokens."""
+
+    graph_bytes = 0
+    graph_buckets: tuple[int, ...] = ()
+
+    def __init__(
+        self,
+        shape: ModelShape,
+        model: Model,
+        kernels: Kernels,
+        state: DeviceState,
+        *,
+        draws: bool = True,
+    ) -> None:
+        self._draws = draws
+        self._shape, self._model, self._kernels, self._state = shape, model, kernels, state
+        self._queue: deque[Step] = deque()
+        self._drafted: tuple[Step, float] | None = None  # the oldest step, and when it began
+        self._masks: tuple[Ints, Ints] | None = None  # its masked reads, and their masks
+        self._speculation = None
+        self._accepted = np.zeros(len(state.pages), np.int32)
+        if shape.drafts:
+            drafter = (
+                HeadDrafter(model, kernels, state, shape.residual_width)
+                if shape.uses_draft_head
+                else NgramDrafter(state)
+            )
+            self._speculation = Speculation(drafter, state.tables.last_tokens.numpy())
+            self._accepted = self._speculation.accepted
+
+    def submit(self, step: Step) -> None:
+        self._queue.append(step)
+
+    def drafts(self) -> Ints:
+        step, _ = self._begin()
+        return step.known_drafts()
+
+    def draw(self, masks: Ints) -> None:
+        planned, (step, _) = self._queue[0], self._begin()
+        kept, reads = reads_kept(planned, step), planned.masked_reads
+        self._masks = (np.cumsum(kept, dtype=np.int32) - 1)[reads[kept[reads]]], masks[kept[reads]]
+
+    def is_collectable(self) -> bool:
+        return True
+
+    def collect(self) -> StepResult:
+        (step, start), masks = self._begin(), self._masks
+        planned, state, speculation = self._queue.popleft(), self._state, self._speculation
+        self._drafted = self._masks = None
+        inputs = StepInputs.of(step, state.pages)
+        hidden = self._model.forward(self._batch(step, inputs), state.caches)
+        if not self._draws:
+            return StepResult.empty(time.perf_counter() - start)
+
+        samples = Samples.empty(inputs.reads.shape[1], self._kernels.device)
+        for place, tile in inputs.read_tiles():
+            reads = Reads(_count(tile.shape[1]), *torch.from_numpy(tile))
+            out = Samples(*(tensor[place] for tensor in samples))
+            if masks:
+                state.set_masks(place, *masks)
+            draw_tokens(self._model, self._kernels, state, hidden, reads, out)
+        result = to_result(samples, bool(state.scored[inputs.reads[1]].any()), False, 0.0)
+        if speculation:
+            result = speculation.verify(planned, step, inputs, hidden, result)
+        return dataclasses.replace(result, busy_seconds=time.perf_counter() - start)
+
+    def _begin(self) -> tuple[Step, float]:
+        if self._drafted is None:
+            step, start = self._queue[0], time.perf_counter()
+            self._state.update(step)
+            self._drafted = self._speculation.draft(step) if self._speculation else step, start
+        return self._drafted
+
+    def _batch(self, step: Step, inputs: StepInputs) -> Batch:
+        ids, rows, positions, slots = torch.from_numpy(inputs.tokens)
+        decoding, tables, work = SpanKind.PREFILL not in step.kinds, self._state.tables, None
+        if self._shape.delta_layers:
+            work = state_work(step, inputs, self._state, self._shape.drafts, self._accepted)
+        return Batch(_count(len(ids)), ids, rows, positions, slots, tables, None, decoding, work)
+
+
+def _count(count: int) -> torch.Tensor:
+    return torch.tensor([count], dtype=torch.int32)

@@ -1,0 +1,3 @@
+"""The model runner for a GPU."""
+
+__all__: list[str] = []

@@ -1,0 +1,129 @@
+"""Drafts and verifies on a GPU, so that the host can plan the next step without waiting."""
+
+import dataclasses
+
+import numpy as np
+from torch import Tensor
+
+from redline.kernels.batch import Batch
+from redline.kernels.gpu import GpuKernels
+from redline.kernels.ops.attention import work
+from redline.kernels.ops.drafts.gpu import Drafts, row_states
+from redline.kernels.sampling_rows import Samples
+from redline.models.load import Model
+from redline.spec.step import (
+    MAX_DRAFTING_ROWS,
+    MAX_DRAFTS,
+    REJECTED,
+    UNDRAFTED,
+    Ints,
+    Step,
+    unroll,
+)
+from redline.worker.config import WorkerConfig
+from redline.worker.gpu.graphs import Bucketed, buckets
+from redline.worker.head import draw_tokens
+from redline.worker.state import DeviceState
+
+
+class GpuSpeculation:
+    """The rules are those of `speculation.py` and `drafters.py`."""
+
+    def __init__(
+        self, config: WorkerConfig, model: Model, kernels: GpuKernels, state: DeviceState
+    ) -> None:
+        self._model, self._kernels, self._state, self._shape = model, kernels, state, config.share
+        self._has_head = config.share.uses_draft_head
+        width = config.shape.residual_width if self._has_head else 0
+        self.drafts = Drafts(
+            kernels.runtime, state.tables, config.step_tokens, width, model.hidden_dtype
+        )
+        sizes = buckets(min(config.rows, MAX_DRAFTING_ROWS))
+        self.drafting = Bucketed(sizes, self._run_head if self._has_head else self.drafts.ngram)
+        self._samples = Samples.empty(sizes[-1], kernels.device)
+
+    def draft(self, step: Step) -> Ints:
+        """Call it before the forward pass. Returns the lengths of the step's DECODE spans."""
+        count = step.decoded
+        rows, rooms = step.rows[:count], step.lengths[:count]
+        decoded = int(rooms.sum())
+        known = len(step.token_ids) - decoded
+        if self._has_head and known:
+            followers = np.roll(step.token_ids[decoded:], -1)
+            followers[np.cumsum(step.lengths[count:]) - 1] = step.followers
+            self._state.upload_into(self.drafts.followers, followers)
+        if step.accepted is not None:
+            self._adopt(step, step.accepted)
+        elif self._run_drafter(step, rooms, step.starts[:count], known):
+            return rooms
+        self._state.upload_into(self.drafts.plan, self.drafts.describe(rows, rooms, known, None))
+        return rooms
+
+    def draft_ahead(self, step: Step, rooms: Ints) -> None:
+        """On a pipeline's last stage, after `verify`. The drafts stay in the rows' states."""
+        self._run_drafter(step, rooms, (step.starts + step.lengths)[: len(rooms)], 0)
+
+    def _run_drafter(self, step: Step, rooms: Ints, latest: Ints, known: int) -> bool:
+        """`latest` bounds each row's newest position. True if the plan now describes the spans."""
+        pace, drafts_here = step.pace, bool(rooms.max(initial=1) > 1)
+        passes = pace.draft_depth if self._has_head else int(drafts_here)
+        if not passes:
+            return False
+        count, items = len(rooms) * drafts_here, None  # or it only lends other caches its experts
+        rows, rooms, drafter = (
+            step.rows[:count],
+            rooms[:count],
+            self.drafting.holding(pace.drafting_rows),
+        )
+        if self._has_head:
+            shape, reach = self._shape, latest[:count] + rooms - 1  # of any pass
+            heads = shape.heads, shape.kv_heads, shape.head_dim
+            width = work.decode_width(self._kernels.runtime.card.processors, drafter.size, *heads)
+            items = work.decode_items(np.arange(count, dtype=np.int32), rows, reach, reach, width)
+        self._state.upload_into(self.drafts.plan, self.drafts.describe(rows, rooms, known, items))
+        for _ in range(passes):
+            drafter.run()
+        return drafts_here
+
+    def _adopt(self, step: Step, accepted: Ints) -> None:
+        """Takes the rows' positions, tokens and drafts from the scheduler."""
+        count, drafts = len(accepted), step.known_drafts()
+        rows, lengths = step.rows[:count], step.lengths[:count]
+        states = row_states(step.starts[:count], accepted, lengths - 1, drafts)
+        self._state.upload_rows(self.drafts.row_states, rows, states)
+        newest = step.token_ids[np.cumsum(lengths) - lengths]
+        self._state.upload_rows(self._state.tables.last_tokens, rows, newest)
+
+    def verify(self, batch: Batch, spans: int, hidden: Tensor) -> None:
+        """After the last draw. The head caches every token; later steps overwrite the rejected."""
+        self.drafts.verify(spans, hidden)
+        if self._has_head:
+            followers = self.drafts.followers[: len(hidden)]
+            shifted = dataclasses.replace(
+                batch, token_ids=followers, tables=self._state.head_tables
+            )
+            self._model.remember(hidden, shifted, self._state.caches)
+
+    def _run_head(self, spans: int) -> None:
+        model, kernels, state = self._model, self._kernels, self._state
+        batch, reads = self.drafts.aim_head(spans, state.head_tables)
+        assert self.drafts.latest is not None
+        latest = kernels.gather(self.drafts.latest, dataclasses.replace(reads, tokens=batch.rows))
+        hidden = model.draft(latest, batch, state.caches)
+        draw_tokens(model, kernels, state, hidden, reads, self._samples, drafting=True)
+        self.drafts.keep_drafts(self._samples.tokens, hidden)
+
+
+def read_drafts(states: Ints, rows: Ints, rooms: Ints) -> Ints:
+    """Each span's drafts, and then UNDRAFTED."""
+    counts, drafts = states[rows, -MAX_DRAFTS - 1], states[rows, -MAX_DRAFTS:]
+    drafts[np.arange(MAX_DRAFTS) >= np.minimum(counts, rooms - 1)[:, None]] = UNDRAFTED
+    return drafts
+
+
+def mark_drafts(tokens: Ints, rooms: Ints, verdicts: Tensor) -> None:
+    """Marks the results of the reads that followed a wrong draft, or none."""
+    spans, depths = unroll(rooms)
+    drafted, accepted = verdicts.numpy()[spans].T
+    tokens[: len(spans)][depths > accepted] = REJECTED
+    tokens[: len(spans)][depths > drafted] = UNDRAFTED
