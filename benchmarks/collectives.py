@@ -20,13 +20,13 @@ import torch.distributed as dist
 import torch.multiprocessing as processes
 
 from redline.engine.ipc.listener import listen
-from redline.kernels.batch import Batch, Branch
+from redline.kernels.batch import Batch, BlockOutput
 from redline.parallel.group import Group, Tally
 from redline.parallel.probe import choose_transport
 from redline.parallel.ranks import Ranks, join, open_store
-from redline.parallel.sums import Sums
+from redline.parallel.sums import AllReduce
 from redline.spec.cost.collectives import sums_in_one_round
-from redline.spec.parallel import Layout, Place
+from redline.spec.parallel import ParallelConfig, RankInfo
 
 _CALLS, _TRIES = 20, 5
 _RATE_BYTES = {"cuda": 2**25, "cpu": 2**22}  # from each rank; enough to drown the latency
@@ -79,18 +79,20 @@ def _row(kernels, choices: dict[str, Ranks], tokens: int, hidden: int) -> dict:
     part = part.bfloat16() if device.type == "cuda" else part
     count, columns = part.new_full([1], tokens, dtype=torch.int32), [part[:, 0]] * 4
 
-    def norm(branch: Branch) -> None:
+    def norm(branch: BlockOutput) -> None:
         kernels.add_norm(residual, branch, 1.0, gain, 1e-6, count)
 
     def all_reduce() -> None:
         dist.all_reduce(part, group=usual.handle)
-        norm(Branch(part))
+        norm(BlockOutput(part))
 
     row = {"tokens": tokens, "bytes": part.nbytes}
     row["exchanges"] = 1 if sums_in_one_round(usual.size, part.nbytes) else 2
     for name, ranks in choices.items():
-        sums = Sums(ranks, kernels, Batch(count, *columns, tables=None))
-        row[f"{name}_us"] = _microseconds(lambda: norm(sums.attention(Branch(part))), usual, device)  # noqa: B023
+        sums = AllReduce(ranks, kernels, Batch(count, *columns, tables=None))
+        row[f"{name}_us"] = _microseconds(
+            lambda sums=sums: norm(sums.attention(BlockOutput(part))), usual, device
+        )
     row["all_reduce_us"] = _microseconds(all_reduce, usual, device)
     return row
 
@@ -100,7 +102,9 @@ def _measure(rank: int, args: argparse.Namespace, port: int) -> None:
     device = torch.device("cpu" if args.device == "cpu" else f"cuda:{rank}")
     kernels, backend = _open_kernels(device), "gloo" if args.device == "cpu" else "nccl"
     torch.set_num_threads(1)
-    ranks = join(Place(Layout(args.ranks), rank), open_store("127.0.0.1", port), backend, Tally())
+    ranks = join(
+        RankInfo(ParallelConfig(args.ranks), rank), open_store("127.0.0.1", port), backend, Tally()
+    )
     choices, reason = {backend: ranks}, "the ranks run on the CPU"
     if device.type == "cuda":
         direct, name, reason = choose_transport(ranks, device, insist=True)

@@ -30,8 +30,8 @@ from benchmarks.streams import write_tokenizer
 from redline.api.json_text import parse_json
 from redline.api.openai.completions import CompletionCall
 from redline.engine.frontend.client import CoreClient
-from redline.engine.frontend.input_processor import Intake
-from redline.engine.frontend.request_state import Call, Generation
+from redline.engine.frontend.input_processor import InputProcessor
+from redline.engine.frontend.request_state import Call, RequestState
 from redline.engine.launch import Launch, prepare
 from redline.engine.process.handle import start_core
 from redline.spec.step import Step, StepResult
@@ -41,7 +41,7 @@ _REPEATS = 2
 
 
 class Cost(NamedTuple):
-    intake: float  # seconds
+    processor: float  # seconds
     rest: float
     kept_bytes: int  # while the ended requests are still held
     peak_bytes: int
@@ -67,12 +67,14 @@ class InstantWorker:
         pass
 
 
-async def serve(launch: Launch, intake: Intake, bodies: list[bytes], traced: bool) -> Cost:
+async def serve(
+    launch: Launch, processor: InputProcessor, bodies: list[bytes], traced: bool
+) -> Cost:
     core, ended = CoreClient(1), asyncio.Event()
     # The front end would take piled-up steps together, and seem cheaper than beside a real device.
     core.data_received = _one_at_a_time(core)
 
-    def listen(call: Call, generation: Generation) -> None:
+    def listen(call: Call, generation: RequestState) -> None:
         msgspec.json.encode(call.events(generation))
         if not core.live:
             ended.set()
@@ -84,9 +86,9 @@ async def serve(launch: Launch, intake: Intake, bodies: list[bytes], traced: boo
             tracemalloc.start()
         start, own_start = time.process_time(), time.thread_time()
         # All are read first, or an instant device would finish each before the next has come.
-        calls = [CompletionCall(parse_json(body), intake, launch.settings) for body in bodies]
+        calls = [CompletionCall(parse_json(body), processor, launch.settings) for body in bodies]
         for call in calls:
-            core.submit(call.generations, lambda each, call=call: listen(call, each))
+            core.submit(call.sequences, lambda each, call=call: listen(call, each))
         intake_seconds = time.thread_time() - own_start
         await ended.wait()
         seconds, memory = time.process_time() - start, tracemalloc.get_traced_memory()
@@ -107,18 +109,18 @@ def _one_at_a_time(core: CoreClient) -> Callable[[bytes], None]:
     return in_slices
 
 
-def measure(launch: Launch, intake: Intake, requests: int, prompt: int, new: int) -> str:
+def measure(launch: Launch, processor: InputProcessor, requests: int, prompt: int, new: int) -> str:
     rng = random.Random(0)
-    decode = intake.need_tokenizer("prompt").decode
+    decode = processor.need_tokenizer("prompt").decode
     texts = [decode(rng.choices(range(256, _VOCAB), k=prompt)) for _ in range(requests)]
 
     def run(tokens: int, traced: bool = False) -> Cost:
         rest = {"max_tokens": tokens, "stream": True, "stop": ["\nUser:", " END"]}
         bodies = [json.dumps({"prompt": text, **rest}).encode() for text in texts]
-        return asyncio.run(serve(launch, intake, bodies, traced))
+        return asyncio.run(serve(launch, processor, bodies, traced))
 
     short, whole = ([run(tokens) for _ in range(_REPEATS)] for tokens in (1, new))
-    reading = min(each.intake for each in short + whole)
+    reading = min(each.processor for each in short + whole)
     filling, all_steps = (min(each.rest for each in runs) for runs in (short, whole))
     least, most = (run(tokens, traced=True) for tokens in (1, new))
     figures = (
@@ -157,7 +159,7 @@ def main() -> None:
                 "chunked_prefill_size": 8192,
             }
         )
-        intake = Intake(launch)
+        processor = InputProcessor(launch)
         print("| Case | Prompt token, us | New token, us | Prompt token, B | New token, B |")
         print("|---" * 5 + "|")
         for case, sizes in {
@@ -166,7 +168,7 @@ def main() -> None:
             "Output x 10": (batch + queue, prompt, 10 * new),
             "Queue x 10": (batch + 10 * queue, prompt, new),
         }.items():
-            print(f"| {case} | {measure(launch, intake, *sizes)} |", flush=True)
+            print(f"| {case} | {measure(launch, processor, *sizes)} |", flush=True)
 
 
 if __name__ == "__main__":

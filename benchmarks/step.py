@@ -89,13 +89,13 @@ def profile_step(kernels: GpuKernels, trial: TrialModel, tokens: int, ceilings: 
     times, floors, summing = defaultdict(list), {}, False
     for before, event in itertools.pairwise(events):
         name = event.name if event.name.isidentifier() else "one of torch's"
-        if name == "matmul":
+        if name == "gemm":
             product = next(products)
             name = f"{'experts' if product.experts else 'dense'} {product.rows} x {product.k}"
             counts = tokens * product.choices, touched if product.experts else 1
             floors[name] = product_cost(product.format, product.rows, product.k, *counts)
             summing |= bool(product.experts)
-        elif name == "solo":
+        elif name == "moe_single_token":
             read = sum(costs[each].bytes for each in _IN_SOLO if each in costs)
             floors[name], summing = Cost(read / len(shape.expert_layers), 0), True
         elif name == "add_norm" and summing:

@@ -14,7 +14,7 @@ from redline.api.acceptor import Acceptor
 from redline.api.admission import Admission
 from redline.api.routes import build_runner
 from redline.engine.frontend.client import CoreClient
-from redline.engine.frontend.input_processor import Intake
+from redline.engine.frontend.input_processor import InputProcessor
 from redline.engine.ipc.framing import Decoder, encode
 from redline.engine.launch import prepare
 from redline.spec import messages
@@ -52,7 +52,7 @@ class ScriptedServer:
 
     def __init__(self, folder, ready=True, **settings):
         launch = prepare({"model": str(folder), "device": "cpu", **settings})
-        self.intake = Intake(launch)
+        self.processor = InputProcessor(launch)
         self.steps, self.ending = None, "length"
         self.submits, self.aborts = queue.Queue(), queue.Queue()
         self.answers_pings = True
@@ -78,7 +78,7 @@ class ScriptedServer:
         self._run(self.client.wait_ready())
 
     def ids(self, text):
-        return self.intake.tokenizer.encode(text)
+        return self.processor.tokenizer.encode(text)
 
     def play(self, *steps, ending="length"):
         self.steps = [self.ids(step) if isinstance(step, str) else step for step in steps]
@@ -103,7 +103,7 @@ class ScriptedServer:
         sampling = submit.sampling
         wide = sampling.top_logprobs or sampling.probe_ids
         self.tell(
-            messages.Progress(
+            messages.StepOutputs(
                 requests=array("q", [submit.request] * len(tokens)).tobytes(),
                 tokens=array("i", tokens).tobytes(),
                 logprobs=array("f", logprobs or map(logprob_of, tokens)).tobytes(),
@@ -145,7 +145,7 @@ class ScriptedServer:
         await self.client.connect(self._theirs)
         self._theirs.close()
         self.admission = Admission(launch.settings, self.client)
-        self._runner = build_runner(launch, self.intake, self.client, self.admission)
+        self._runner = build_runner(launch, self.processor, self.client, self.admission)
         await self._runner.setup()
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._acceptor = Acceptor(self._listener, self._runner.server)
@@ -162,7 +162,7 @@ class ScriptedServer:
                 elif isinstance(message, messages.Abort):
                     self.aborts.put(message)
                 elif isinstance(message, messages.Ping):
-                    self.tell(*[messages.Progress()] * self.answers_pings)
+                    self.tell(*[messages.StepOutputs()] * self.answers_pings)
                 else:
                     self.tell(messages.Flushed((self.flush_answers or [True]).pop(0)))
 

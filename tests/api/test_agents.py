@@ -7,7 +7,7 @@ import anthropic
 import openai
 import pytest
 
-from redline.spec.messages import Load, Progress
+from redline.spec.messages import Load, StepOutputs
 from tests.api.scripted import ScriptedServer
 from tests.text.replies import OFFERED, SCHEMAS, written
 
@@ -49,7 +49,7 @@ def say(server, text, step=1000, ending="stop"):
 
 def prompt_of(server):
     ids = memoryview(server.submitted().prompt).cast("i").tolist()
-    return json.JSONDecoder().raw_decode(server.intake.tokenizer.decode(ids))[0]
+    return json.JSONDecoder().raw_decode(server.processor.tokenizer.decode(ids))[0]
 
 
 def complete(server, stream, **body):
@@ -267,7 +267,7 @@ def test_text_goes_to_tokens_and_back(server):
 
 
 def test_loads_count_running_and_waiting_tokens(server):
-    server.tell(Progress(load=Load(running=2, queued=3, used_tokens=128, queued_tokens=50)))
+    server.tell(StepOutputs(load=Load(running=2, queued=3, used_tokens=128, queued_tokens=50)))
     server.settle()
     assert server.http.get("/v1/loads?include=core").json()["aggregate"]["total_tokens"] == 178
     older = {"dp_rank": 0, "num_reqs": 5, "num_waiting_reqs": 3, "num_tokens": 178}

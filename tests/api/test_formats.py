@@ -25,7 +25,7 @@ def folder(tiny_model, tmp_path):
 
 def prompt_text(server):
     ids = array("i", server.submitted().prompt).tolist()
-    return server.intake.tokenizer.decode(ids, skip_special_tokens=False)
+    return server.processor.tokenizer.decode(ids, skip_special_tokens=False)
 
 
 def test_both_spellings_of_every_parameter_reach_the_core(server):
@@ -97,7 +97,7 @@ def test_a_native_batch_takes_a_list_for_each_parameter(server):
 
 def test_native_logprobs_have_sglangs_layout(server):
     def entry(token):
-        return [logprob_of(token), token, server.intake.tokenizer.token_text(token)]
+        return [logprob_of(token), token, server.processor.tokenizer.token_text(token)]
 
     server.play([40])
     body = {"input_ids": [10, 20, 30], "return_logprob": True, "return_text_in_logprobs": True}

@@ -12,8 +12,8 @@ from redline.api import routes, systemd
 from redline.api.server import exposure, watch
 from redline.engine.frontend import client
 from redline.engine.frontend.native import NativeCall
-from redline.engine.frontend.request_state import Generation
-from redline.spec.messages import Progress
+from redline.engine.frontend.request_state import RequestState
+from redline.spec.messages import StepOutputs
 from tests.api.scripted import PATIENCE
 from tests.api.test_overload import STREAM, answer, begin_body, until
 from tests.api.test_streams import open_request, read_events
@@ -84,7 +84,7 @@ def test_health_generate_takes_any_step_of_a_busy_engine(server):
             replies = []
 
             def answered():
-                server.tell(Progress())
+                server.tell(StepOutputs())
                 try:
                     replies.append(probe.recv(4096))
                 except TimeoutError:
@@ -147,7 +147,7 @@ def test_listening_beyond_loopback_without_a_key_is_warned_of(address, key, warn
 
 
 @pytest.mark.parametrize(
-    ("holder", "method"), [(Generation, "add"), (Generation, "end"), (NativeCall, "reply")]
+    ("holder", "method"), [(RequestState, "add"), (RequestState, "end"), (NativeCall, "reply")]
 )
 def test_a_fault_of_ours_costs_one_request_and_logs_none_of_its_text(
     server, monkeypatch, log, holder, method

@@ -12,7 +12,7 @@ import pytest
 from redline.api import admission, routes, tokens
 from redline.api.bodies import MAX_BODY_BYTES
 from redline.api.server import drop_deaf_peers
-from redline.spec.messages import Load, Progress
+from redline.spec.messages import Load, StepOutputs
 from tests.api.scripted import PATIENCE
 from tests.api.test_streams import BODIES, open_request, read_events
 
@@ -68,7 +68,7 @@ def test_requests_that_wait_for_the_cache_count_as_queued(start):
     server = start(max_running_requests=100, max_queued_requests=1)
     with open_request(server, "/generate", STREAM | {"text": ["a", "b"]}):
         server.submitted()
-        server.tell(Progress(load=Load(running=1, queued=1)))
+        server.tell(StepOutputs(load=Load(running=1, queued=1)))
         server.settle()
         assert_busy(server, "the queue is full")
 
@@ -108,13 +108,13 @@ def test_bodies_share_one_allowance_and_give_it_back(server, monkeypatch):
 def test_huge_prompts_keep_no_stream_and_no_long_prompt_waiting(server, monkeypatch):
     monkeypatch.setattr(routes, "_HUGE_BODY_BYTES", 8000)
     server.play("a")
-    release, encode = threading.Event(), server.intake.tokenizer.encode
+    release, encode = threading.Event(), server.processor.tokenizer.encode
 
     def held(text, **options):
         assert text != "huge" or release.wait(PATIENCE)
         return encode(text, **options)
 
-    monkeypatch.setattr(server.intake.tokenizer, "encode", held)
+    monkeypatch.setattr(server.processor.tokenizer, "encode", held)
     body = {"text": "huge", "padding": " " * 9000}
     huge = [open_request(server, "/generate", body) for _ in range(40)]
     try:
@@ -127,7 +127,7 @@ def test_huge_prompts_keep_no_stream_and_no_long_prompt_waiting(server, monkeypa
 
 def test_a_prompt_far_too_long_is_refused_after_a_part_of_it(start, monkeypatch):
     server, encoded = start(), []
-    tokenizer = server.intake.tokenizer
+    tokenizer = server.processor.tokenizer
     encode = tokenizer.encode
     monkeypatch.setattr(tokenizer, "longest_token", 1000)
     monkeypatch.setattr(tokenizer, "encode", lambda t, **o: encoded.append(t) or encode(t, **o))

@@ -2,7 +2,7 @@
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from redline.spec.messages import Load, Progress
+from redline.spec.messages import Load, StepOutputs
 
 
 def test_every_route_answers_503_until_the_model_is_loaded(start):
@@ -75,7 +75,7 @@ def test_metrics_count_tokens_rather_than_steps_and_escape_their_label(start):
     server.play("a", "bcd", "eSTOPx")
     server.post("/generate", text="hello", sampling_params={"stop": "STOP"})
     server.tell(
-        Progress(
+        StepOutputs(
             load=Load(running=3, queued=2, used_tokens=256, busy_seconds=1.5, active_seconds=2)
         )
     )

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from redline.api.openai.chat import ChatCall
-from redline.spec.messages import Failed, Finished, Progress
+from redline.spec.messages import Failed, Finished, StepOutputs
 from tests.api.scripted import PATIENCE, event, events
 
 BODIES = {
@@ -87,7 +87,7 @@ def test_chunks_of_text_alone_equal_those_that_are_built_in_full(server, route):
 def steps_of(submit, tokens):
     request = array("q", [submit.request]).tobytes()
     return [
-        Progress(requests=request, tokens=array("i", [token]).tobytes(), logprobs=bytes(4))
+        StepOutputs(requests=request, tokens=array("i", [token]).tobytes(), logprobs=bytes(4))
         for token in tokens
     ]
 
@@ -99,7 +99,7 @@ def test_steps_that_pile_up_are_sent_together_and_lose_nothing(server, stop):
     with open_request(server, "/v1/completions", body) as connection:
         submit = server.submitted()
         steps = steps_of(submit, server.ids(text))
-        server.tell(*steps, Progress(finished=[Finished(submit.request, "length")]))
+        server.tell(*steps, StepOutputs(finished=[Finished(submit.request, "length")]))
         choices = [chunk["choices"][0] for chunk in read_events(connection)]
     assert len(choices) < len(steps) / 10
     assert "".join(choice["text"] for choice in choices) == text.partition(stop or "\0")[0]

@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from redline.checkpoint.quantize import quantize_checkpoint
 from redline.checkpoint.shards import list_tensors
-from redline.checkpoint.weight_index import Layout
+from redline.checkpoint.weight_index import WeightIndex
 from redline.models.load import match_weights
 from redline.spec.model_config import read_shape
 
@@ -35,7 +35,7 @@ def rewrite(folder, out, tensors=None, **config):
 
 
 def quantize(folder, out, encoding, roles=("experts", "mlp", "attention"), **options):
-    layout = Layout(list_tensors(folder))
+    layout = WeightIndex(list_tensors(folder))
     wanted = match_weights(read_shape(folder), layout)
     quantize_checkpoint(folder, layout, wanted, out, encoding, roles, **options)
     return out

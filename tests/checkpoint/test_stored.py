@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 from redline.checkpoint import stored
 from redline.checkpoint.shards import list_tensors
-from redline.checkpoint.weight_index import Layout
+from redline.checkpoint.weight_index import WeightIndex
 from redline.spec.errors import CheckpointError
 from redline.spec.weights import MatrixSpec, TensorSpec
 
@@ -28,7 +28,7 @@ def written(tmp_path):
 @pytest.mark.parametrize("band_bytes", [1, 1000, 8000, 2**20])
 def test_the_size_of_a_band_changes_no_value(written, tmp_path, monkeypatch, device, band_bytes):
     monkeypatch.setattr(stored, "_BAND_BYTES", band_bytes)
-    weights = stored.StoredWeights(Layout(list_tensors(tmp_path)), torch.device(device))
+    weights = stored.StoredWeights(WeightIndex(list_tensors(tmp_path)), torch.device(device))
     assert torch.equal(weights.matrix(EXPERTS).values.cpu(), written)
     cut = EXPERTS.cut(range(5, 30), columns=range(8, 16), experts=range(1, 8))
     assert torch.equal(weights.matrix(cut).values.cpu(), written[1:8, 5:30, 8:16])
@@ -40,7 +40,7 @@ def test_the_size_of_a_band_changes_no_value(written, tmp_path, monkeypatch, dev
 @pytest.mark.parametrize("spec", [EXPERTS, EXPERTS.cut(columns=range(8))])
 def test_a_shard_that_changes_during_the_load_is_named(written, tmp_path, monkeypatch, spec):
     monkeypatch.setattr(stored, "_BAND_BYTES", 1000)
-    weights = stored.StoredWeights(Layout(list_tensors(tmp_path)), torch.device("cpu"))
+    weights = stored.StoredWeights(WeightIndex(list_tensors(tmp_path)), torch.device("cpu"))
     shard = tmp_path / "b.safetensors"
     os.truncate(shard, shard.stat().st_size - written[0].nbytes - 1)
     with pytest.raises(CheckpointError, match=r"b\.safetensors was cut short while e7\.weight"):

@@ -32,7 +32,7 @@ def test_a_conversation_streams_remembers_and_clears(server, talk):
     assert (status, out) == (0, "Hm.\n\nYes\\x1b[2J\\u2028!\n" * 3)
     assert len(re.findall(r"\[29 tokens, [\d.]+ tokens/s, first after", err)) == 3
     prompts = [memoryview(server.submitted().prompt).cast("i").tolist() for _ in range(3)]
-    _, second, third = map(server.intake.tokenizer.decode, prompts)
+    _, second, third = map(server.processor.tokenizer.decode, prompts)
     assert re.search("Be brief.*one.*Yes.*two", second, re.S) and "Hm." not in second
     assert "Be brief." in third and "one" not in third
 

@@ -14,7 +14,7 @@ from redline.engine.launch import prepare
 from redline.scheduler import scheduler
 from redline.spec.cost.memory import state_pages
 from redline.worker.gpu import speculation as gpu_speculation
-from redline.worker.gpu.runner import GpuSteps
+from redline.worker.gpu.runner import GpuRunner
 from redline.worker.worker import Worker
 from tests.engine.test_exactness import (
     CROWD,
@@ -63,7 +63,7 @@ def gpu(request, monkeypatch):
     def open_emulated(worker, config):
         model, state = worker._load(config, kernels)
         state.arena.view(torch.uint8).fill_(255)  # NaN
-        return GpuSteps(config, model, kernels, state)
+        return GpuRunner(config, model, kernels, state)
 
     kernels = open_kernels(request.param, request.config)
     monkeypatch.setattr(Worker, "_open_cpu", open_emulated)
@@ -75,10 +75,10 @@ def test_logprobs_and_the_heads_drafts_are_transformers(gpu, tiny_model, monkeyp
     drafts, draft = [], gpu_speculation.GpuSpeculation.draft
 
     def record(self, step):
-        rooms = draft(self, step)
-        if rooms.max(initial=1) > 1:
+        draft_slots = draft(self, step)
+        if draft_slots.max(initial=1) > 1:
             drafts.append(int(self._samples.tokens[0]))
-        return rooms
+        return draft_slots
 
     monkeypatch.setattr(gpu_speculation.GpuSpeculation, "draft", record)
     folder, real = tiny_model(HYBRID), gpu["device"] == "cuda"

@@ -12,7 +12,7 @@ from redline.checkpoint import hub
 from redline.checkpoint.shards import list_tensors
 from redline.cli.flags import parse_settings
 from redline.cli.main import main
-from redline.engine.frontend.input_processor import Intake
+from redline.engine.frontend.input_processor import InputProcessor
 from redline.engine.launch import prepare
 from redline.lab.records import parse_records
 from redline.spec.errors import CheckpointError, RedlineError
@@ -139,7 +139,9 @@ def test_a_damaged_tokenizer(tiny_model, tmp_path):
         else:
             saved(model / name, damaged_text(rng, [text], SPEC_WORDS))
         with capped(), contextlib.suppress(RedlineError):
-            assert Intake(prepare({"model": model, "device": "cpu"})).text_prompt("text", "a b")
+            assert InputProcessor(prepare({"model": model, "device": "cpu"})).text_prompt(
+                "text", "a b"
+            )
         saved(model / name, text)
 
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from redline.kernels.batch import Batch, KvPages, Reads, Tables
+from redline.kernels.batch import Batch, KvPages, LogitsIndices, Tables
 from redline.kernels.formats import FP8_BLOCK, NVFP4_GROUP, Matrix
 from redline.kernels.sampling_rows import Samples
 from redline.spec.sampling import MAX_PROBES, MAX_TOP_LOGPROBS
@@ -110,7 +110,7 @@ def rotations(kernels, context, head_dim):
 
 def reads(kernels, rows, positions, targets):
     columns = (range(len(rows)), rows, positions, targets)
-    return Reads(count(kernels, rows), *(ints(kernels, column) for column in columns))
+    return LogitsIndices(count(kernels, rows), *(ints(kernels, column) for column in columns))
 
 
 def samples(kernels, size):

@@ -26,17 +26,17 @@ from redline.kernels.ops.gemm.packing import PIECE_BYTES, Tiled
 from redline.kernels.ops.gemm.tiles import Output, Product, Tile
 from redline.models.load import _FAMILIES, Model
 from redline.parallel.ranks import first_alone
-from redline.spec.parallel import Layout, Place
+from redline.spec.parallel import ParallelConfig, RankInfo
 from redline.spec.settings.capacity import state_pages
 from redline.spec.shape import DeltaShape, ModelShape
 from redline.spec.weights import MatrixSpec
 from redline.worker.config import WorkerConfig
-from redline.worker.gpu.runner import GpuSteps
+from redline.worker.gpu.runner import GpuRunner
 from redline.worker.state import DeviceState
 from redline.worker.trial import some_layers
 from tests.kernels.cards import ARCHITECTURES, H100
 
-META, ONE = torch.device("meta"), Layout()
+META, ONE = torch.device("meta"), ParallelConfig()
 REGISTERS = 65536  # of one processor, on every card here
 SHAPE = ModelShape(
     family="qwen3_moe", architecture="Qwen3MoeForCausalLM", vocab=151936, hidden=2048, layers=1,
@@ -118,13 +118,13 @@ def serve(kernels, shape, weight_format, cache_dtype, oea_baseline=0, layout=ONE
         context=shape.context,
         step_tokens=8192 + 256,
         state_pages=state_pages(shape, layout, "bf16"),
-        place=Place(layout),
+        place=RankInfo(layout),
     )
     shape = msgspec.structs.replace(shape, oea_baseline=oea_baseline)
     decoder = _FAMILIES[shape.family](HollowLoader(weight_format, layout), shape)
     rotations = torch.empty(*[2] * bool(shape.window), shape.context, shape.rope_dims, device=META)
     model = Model(kernels, decoder, rotations, 0)
-    GpuSteps(config, model, kernels, DeviceState(config, META, model.cache_scales))
+    GpuRunner(config, model, kernels, DeviceState(config, META, model.cache_scales))
 
 
 @functools.cache
@@ -196,7 +196,7 @@ def assert_sound(card, kernels, launched=None):
 def test_serving_launches_every_source(card):
     sources = {str(path.relative_to(SOURCES)) for path in SOURCES.rglob("*.cu")}
     if card.capability == (12, 1):  # too few processors for a warp to have only one tile
-        sources.remove("ops/moe_single_token/solo.cu")
+        sources.remove("ops/moe_single_token/moe_single_token.cu")
     assert {kernel.source for kernel in launches(card)} == sources
 
 
@@ -230,11 +230,11 @@ def test_no_branch_comes_between_the_copies_of_a_stages_tokens(tokens, tmp_path)
 @pytest.mark.slow
 @each_card
 def test_what_only_several_ranks_launch_compiles_and_fits_the_card(card):
-    runtime, spread = Recorder(card), Layout(8, dp=4, ep=8, dp_attention=True)
+    runtime, spread = Recorder(card), ParallelConfig(8, dp=4, ep=8, dp_attention=True)
     for model, layouts in {
-        GLM: (Layout(8), Layout(4), spread),
-        DEEPSEEK: (Layout(4), Layout(2, ep=2), spread),
-        "Qwen3.5-122B-A10B": (Layout(2), Layout(8, ep=8)),
+        GLM: (ParallelConfig(8), ParallelConfig(4), spread),
+        DEEPSEEK: (ParallelConfig(4), ParallelConfig(2, ep=2), spread),
+        "Qwen3.5-122B-A10B": (ParallelConfig(2), ParallelConfig(8, ep=8)),
     }.items():
         for layout in layouts:
             shape = some_layers(random_shape("nvfp4", model), 4)

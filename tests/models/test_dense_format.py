@@ -18,7 +18,7 @@ from redline.spec.cost.floor import step_costs
 from redline.spec.cost.memory import declared_weight_bytes
 from redline.spec.errors import CheckpointError
 from redline.spec.model_config import read_shape
-from redline.spec.parallel import Layout, Place
+from redline.spec.parallel import ParallelConfig, RankInfo
 from redline.spec.settings.capacity import fullest_rank
 from redline.spec.weights import MatrixSpec
 from tests.checkpoint.folders import quantize, read_tensors, rewrite
@@ -80,11 +80,11 @@ def test_a_weight_that_is_not_finite_is_named(tiny_model, tmp_path):
 @pytest.mark.parametrize(
     ("family", "layout"),
     [
-        ("llama", Layout()),
-        ("qwen3_5_moe", Layout()),
-        ("qwen3_moe", Layout(tp=2)),
-        pytest.param("glm_moe_dsa", Layout(), marks=pytest.mark.slow),
-        pytest.param("deepseek_v4", Layout(), marks=pytest.mark.slow),
+        ("llama", ParallelConfig()),
+        ("qwen3_5_moe", ParallelConfig()),
+        ("qwen3_moe", ParallelConfig(tp=2)),
+        pytest.param("glm_moe_dsa", ParallelConfig(), marks=pytest.mark.slow),
+        pytest.param("deepseek_v4", ParallelConfig(), marks=pytest.mark.slow),
     ],
     ids=str,
 )
@@ -93,7 +93,7 @@ def test_the_plan_knows_the_bytes_that_it_saves(tiny_model, family, layout):
         asked = {"model": tiny_model(family), "device": "cpu", "load_format": "dummy"}
         asked |= {"speculative_algorithm": "NEXTN", "dense_format": dense_format}
         launch = prepare(asked | layout.settings)
-        shape, ranks = launch.shape, Ranks(Place(layout))
+        shape, ranks = launch.shape, Ranks(RankInfo(layout))
         kernels = CpuSparseKernels(windows=bool(shape.window)) if shape.indexer else cpu_kernels()
         model = load_model(launch.folder, shape, kernels, context=8, dummy=True, ranks=ranks)
         planned = fullest_rank(vars(launch.settings), shape, declared_weight_bytes(shape), 0)

@@ -8,7 +8,7 @@ import msgspec
 import pytest
 
 from redline.checkpoint.shards import StoredTensor, list_tensors
-from redline.checkpoint.weight_index import Layout
+from redline.checkpoint.weight_index import WeightIndex
 from redline.models.load import match_weights
 from redline.spec.cost.memory import declared_weight_bytes
 from redline.spec.model_config import read_shape
@@ -46,7 +46,7 @@ def loaded_bytes(layout, shape):
     [("Qwen3-30B-A3B", 18867, "bf16"), ("Qwen3-30B-A3B-FP8", 37491, "fp8")],
 )
 def test_qwen3_30b_is_read_whole_in_the_declared_formats(shared_configs, name, count, format):
-    layout = Layout(read_listing(shared_configs / name / "tensors.reconstructed.tsv"))
+    layout = WeightIndex(read_listing(shared_configs / name / "tensors.reconstructed.tsv"))
     shape = read_shape(shared_configs / name)
     wanted = match_weights(shape, layout)
     assert len(layout.tensors) == count
@@ -69,7 +69,7 @@ def test_qwen3_30b_is_read_whole_in_the_declared_formats(shared_configs, name, c
 )
 def test_qwen3_5_is_read_or_skipped_whole(shared_configs, name, billions, dense, experts, drafting):
     [listing] = (shared_configs / name).glob("tensors*.tsv")
-    layout = Layout(read_listing(listing))
+    layout = WeightIndex(read_listing(listing))
     shape = msgspec.structs.replace(read_shape(shared_configs / name), uses_draft_head=drafting)
     wanted = match_weights(shape, layout)
     assert drafting or round(wanted.size / 1e9, 1) == billions
@@ -97,7 +97,7 @@ def test_glm_and_deepseek_are_read_or_skipped_whole(
     shared_configs, name, billions, formats, drafting
 ):
     [listing] = (shared_configs / name).glob("tensors*.tsv")
-    layout = Layout(read_listing(listing))
+    layout = WeightIndex(read_listing(listing))
     shape = msgspec.structs.replace(read_shape(shared_configs / name), uses_draft_head=drafting)
     wanted = match_weights(shape, layout)
     assert drafting or round(wanted.size / 1e9, 1) == billions
@@ -116,5 +116,5 @@ def test_glm_and_deepseek_are_read_or_skipped_whole(
 
 def test_real_granite_is_read_whole(granite):
     shape = read_shape(granite)
-    wanted = match_weights(shape, Layout(list_tensors(granite)))
+    wanted = match_weights(shape, WeightIndex(list_tensors(granite)))
     assert wanted.size - shape.vocab * shape.hidden == 1_334_628_352  # the tied head counts twice

@@ -3,7 +3,7 @@
 import pytest
 
 from redline.api.bootstrap import pair_up
-from redline.engine.frontend.input_processor import Intake
+from redline.engine.frontend.input_processor import InputProcessor
 from redline.engine.frontend.native import NativeCall
 from redline.engine.launch import prepare
 from redline.spec.errors import RequestError
@@ -20,9 +20,9 @@ def read(tiny_model):
     def read(mode, **fields):
         launch = prepare({"model": tiny_model("qwen3_moe"), "disaggregation_mode": mode})
         body = {"input_ids": [1, 2, 3], **fields}
-        call = NativeCall(body, Intake(launch), incremental=False, max_sequences=8)
+        call = NativeCall(body, InputProcessor(launch), incremental=False, max_sequences=8)
         pair_up(call, body, launch.settings)
-        return call.generations
+        return call.sequences
 
     return read
 

@@ -8,12 +8,12 @@ import pytest
 import torch
 
 import redline
-from redline.engine.executor.multiproc import Team
+from redline.engine.executor.multiproc import MultiprocExecutor
 from redline.engine.launch import prepare
 from redline.parallel.group import Group, MappedGroup
 from redline.spec.cost import collectives
 from redline.spec.cost.collectives import step_exchanges
-from redline.spec.parallel import Layout
+from redline.spec.parallel import ParallelConfig
 from tests.engine.test_exactness import GREEDY, assert_same_bits, generate, request
 from tests.engine.test_hybrid import COMMON
 from tests.parallel.test_layouts import DEEPSEEK, GLM, HYBRID, QWEN
@@ -37,33 +37,35 @@ def test_both_ways_to_sum_give_the_same_bits(divisible, zygote):
 @pytest.fixture
 def counted(monkeypatch):
     """For each step, what its ranks started: one of each stage, all of the first cache."""
-    steps, poll = [], Team.poll
+    steps, poll = [], MultiprocExecutor.poll
 
     def poll_and_count(team):
-        patience, (crew, *_) = poll(team), team.crews
-        if all(member.results for member in crew.members):
+        patience, (replica_executor, *_) = poll(team), team.replica_executors
+        if all(member.results for member in replica_executor.members):
             team.ping()
             team._wait(lambda: not any(member.asked_at for member in team.members))
-            firsts = [each.standing for each in crew.members if not each.place.tensor.number]
+            firsts = [
+                each.standing for each in replica_executor.members if not each.place.tensor.number
+            ]
             steps.append([sum(s.collectives for s in firsts), sum(s.sent_bytes for s in firsts)])
         return patience
 
-    monkeypatch.setattr(Team, "poll", poll_and_count)
+    monkeypatch.setattr(MultiprocExecutor, "poll", poll_and_count)
     return steps
 
 
 @pytest.mark.parametrize(
     ("family", "layout", "algorithm", "latency"),
     [
-        (HYBRID, Layout(tp=4, ep=2), "NEXTN", 3000),
-        (DEEPSEEK, Layout(4, dp=2, dp_attention=True), "NEXTN", 640_000),
+        (HYBRID, ParallelConfig(tp=4, ep=2), "NEXTN", 3000),
+        (DEEPSEEK, ParallelConfig(4, dp=2, dp_attention=True), "NEXTN", 640_000),
         *(
             pytest.param(*case, 640_000, marks=pytest.mark.slow)
             for case in [
-                (QWEN, Layout(tp=2), None),
-                (GLM, Layout(tp=2, pp=2), None),
-                (GLM, Layout(4, dp=4, ep=4, dp_attention=True), "NEXTN"),
-                (DEEPSEEK, Layout(2, pp=2, dp=2, dp_attention=True), None),
+                (QWEN, ParallelConfig(tp=2), None),
+                (GLM, ParallelConfig(tp=2, pp=2), None),
+                (GLM, ParallelConfig(4, dp=4, ep=4, dp_attention=True), "NEXTN"),
+                (DEEPSEEK, ParallelConfig(2, pp=2, dp=2, dp_attention=True), None),
             ]
         ),
     ],

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import redline
 from redline.engine.ipc.listener import listen
-from redline.kernels.batch import Branch
+from redline.kernels.batch import BlockOutput
 from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.gpu import GpuKernels
 from redline.kernels.gpu_sparse import GpuSparseKernels
@@ -19,8 +19,8 @@ from redline.parallel.group import Group
 from redline.parallel.ranks import open_store
 from redline.spec.cost import collectives
 from redline.spec.model_config import read_shape
-from redline.spec.parallel import Layout, layout_problems
-from redline.worker.gpu.runner import GpuSteps
+from redline.spec.parallel import ParallelConfig, layout_problems
+from redline.worker.gpu.runner import GpuRunner
 from redline.worker.worker import Worker
 from tests.engine.test_exactness import CROWD, assert_same_bits, generate, request
 from tests.engine.test_gpu_speculation import FEW, HOT
@@ -33,8 +33,17 @@ pytestmark = pytest.mark.usefixtures("full_depth")
 
 SMALL = {"context_length": 256, "max_total_tokens": 32768, "chunked_prefill_size": 64}
 PROBES = [request(length, 9, HOT | FEW, length) for length in (3, 20, 5)]
-OF_TWO = [Layout(tp=2), Layout(tp=2, ep=2), Layout(pp=2), Layout(2, dp=2, ep=2, dp_attention=True)]
-OF_FOUR = [Layout(tp=2, pp=2), Layout(4, dp=2, ep=4, dp_attention=True), Layout(tp=2, dp=2)]
+OF_TWO = [
+    ParallelConfig(tp=2),
+    ParallelConfig(tp=2, ep=2),
+    ParallelConfig(pp=2),
+    ParallelConfig(2, dp=2, ep=2, dp_attention=True),
+]
+OF_FOUR = [
+    ParallelConfig(tp=2, pp=2),
+    ParallelConfig(4, dp=2, ep=4, dp_attention=True),
+    ParallelConfig(tp=2, dp=2),
+]
 
 
 def emulate(cache, latency_bytes):
@@ -42,7 +51,7 @@ def emulate(cache, latency_bytes):
         kernels = GpuSparseKernels(emulator.Emulator(emulator.HOPPER, cache))
         model, state = worker._load(config, kernels)
         state.arena.view(torch.uint8).fill_(255)  # NaN
-        return GpuSteps(config, model, kernels, state)
+        return GpuRunner(config, model, kernels, state)
 
     Worker._open_cpu, collectives._LATENCY_BYTES = open_emulated, latency_bytes
 
@@ -70,11 +79,11 @@ def assert_sound(folder, family, settings, crowd=()):
 @pytest.mark.parametrize(
     ("family", "layout"),
     [
-        (QWEN, Layout(tp=4, ep=4)),
-        (HYBRID, Layout(tp=2, pp=2)),
-        (QWEN, Layout(4, dp=2, ep=4, dp_attention=True)),
-        (GLM, Layout(tp=2, ep=2)),
-        (DEEPSEEK, Layout(2, pp=2, dp=2, ep=2, dp_attention=True)),
+        (QWEN, ParallelConfig(tp=4, ep=4)),
+        (HYBRID, ParallelConfig(tp=2, pp=2)),
+        (QWEN, ParallelConfig(4, dp=2, ep=4, dp_attention=True)),
+        (GLM, ParallelConfig(tp=2, ep=2)),
+        (DEEPSEEK, ParallelConfig(2, pp=2, dp=2, ep=2, dp_attention=True)),
     ],
     ids=str,
 )
@@ -111,8 +120,8 @@ def test_nccls_calls_capture_in_a_graph_between_our_kernels(monkeypatch):
     count, gain = x.new_full([1], 8, dtype=torch.int32), x.new_ones(256, dtype=torch.float32)
 
     def run():
-        part = kernels.sum_branch(Branch(x), count)
-        total = Branch(group.all_gather(group.all_to_all(part[None])[0])[0])
+        part = kernels.sum_branch(BlockOutput(x), count)
+        total = BlockOutput(group.all_gather(group.all_to_all(part[None])[0])[0])
         return kernels.add_norm(torch.ones_like(x).float(), total, 1.0, gain, 1e-6, count)
 
     run()

@@ -4,7 +4,7 @@ import pytest
 
 import redline
 from redline.engine.launch import prepare
-from redline.spec.parallel import Layout
+from redline.spec.parallel import ParallelConfig
 from redline.spec.settings.capacity import state_pages
 from tests.engine.test_exactness import CROWD, GREEDY, SEEDED, assert_same_bits, generate, request
 from tests.engine.test_gpu_speculation import FEW
@@ -14,19 +14,19 @@ pytestmark = pytest.mark.usefixtures("zygote", "full_depth")
 
 QWEN, HYBRID, GLM, DEEPSEEK = FAMILIES = "qwen3_moe", "qwen3_5_moe", "glm_moe_dsa", "deepseek_v4"
 LAYOUTS = [
-    Layout(tp=2),
-    Layout(tp=2, ep=2),
-    Layout(pp=2),
-    Layout(dp=2),
-    Layout(tp=2, dp=2, dp_attention=True),
-    Layout(tp=4),
-    Layout(tp=4, ep=4),
-    Layout(tp=4, ep=2),
-    Layout(tp=2, pp=2),
-    Layout(tp=2, dp=2),
-    Layout(tp=4, dp=4, ep=4, dp_attention=True),
-    Layout(tp=4, dp=2, dp_attention=True),
-    Layout(tp=2, pp=2, dp=2, ep=2, dp_attention=True),
+    ParallelConfig(tp=2),
+    ParallelConfig(tp=2, ep=2),
+    ParallelConfig(pp=2),
+    ParallelConfig(dp=2),
+    ParallelConfig(tp=2, dp=2, dp_attention=True),
+    ParallelConfig(tp=4),
+    ParallelConfig(tp=4, ep=4),
+    ParallelConfig(tp=4, ep=2),
+    ParallelConfig(tp=2, pp=2),
+    ParallelConfig(tp=2, dp=2),
+    ParallelConfig(tp=4, dp=4, ep=4, dp_attention=True),
+    ParallelConfig(tp=4, dp=2, dp_attention=True),
+    ParallelConfig(tp=2, pp=2, dp=2, ep=2, dp_attention=True),
 ]
 QUICK = {QWEN: (5, 9), HYBRID: (12,), GLM: (10,), DEEPSEEK: (8,)}  # the other cases are slow
 CASES = [
@@ -82,7 +82,7 @@ def test_logprobs_are_transformers_and_a_crowd_changes_no_bit(divisible, family,
     "family", [HYBRID, *(pytest.param(each, marks=pytest.mark.slow) for each in (GLM, DEEPSEEK))]
 )
 def test_a_pipeline_gives_one_devices_bits_even_when_it_preempts(divisible, family):
-    folder, layout = divisible(family), Layout(pp=4 if family == DEEPSEEK else 2)
+    folder, layout = divisible(family), ParallelConfig(pp=4 if family == DEEPSEEK else 2)
     growing = [request(60 + 5 * seed, 140, SEEDED | FEW, seed) for seed in range(3)]
     with redline.Engine(folder, **COMMON) as engine:
         expected = generate(engine, growing, score_prompts=True)

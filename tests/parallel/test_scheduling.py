@@ -40,10 +40,10 @@ class Stages(FakeWorker):
         step, result = self.queue[0], super().collect()
         for admission in step.admissions:
             self.kept.pop(admission.row, None)
-        if step.next_rooms is None:
+        if step.next_draft_slots is None:
             return result
         drafts = np.full((step.decoded, 16), UNDRAFTED, np.int32)
-        for span, (row, room) in enumerate(zip(step.rows, step.next_rooms, strict=False)):
+        for span, (row, room) in enumerate(zip(step.rows, step.next_draft_slots, strict=False)):
             reach = step.starts[span] + step.lengths[span] + room - 1  # that a head would write
             assert room >= 0 and self.table[row, reach // PAGE_TOKENS] < self.layers.shape[1]
             made = [self.rng.randrange(99) for _ in range(self.rng.randint(0, max(room - 1, 0)))]
@@ -106,7 +106,7 @@ def test_bundles_moved_amid_traffic_change_no_answer_and_leak_nothing(state, gro
         for _ in range(rng.randrange(3)):
             driver.move()
 
-    lender, taker = prefill.scheduler.bundles, decode.scheduler.bundles
+    lender, taker = prefill.scheduler.prefixes, decode.scheduler.prefixes
     for _ in range(60):
         prompt = random_prompt(400, rng.randrange(6))[: rng.randint(1, 400)]
         prefill.submit(prompt, max_new_tokens=1)

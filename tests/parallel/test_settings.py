@@ -11,7 +11,14 @@ from redline.lab.plan.model import Model
 from redline.spec.cost.memory import GIB
 from redline.spec.errors import SettingError
 from redline.spec.hardware import Gpu, Hardware
-from redline.spec.parallel import Layout, Part, layout_of, layouts_of, places_of, stage_layers
+from redline.spec.parallel import (
+    ParallelConfig,
+    Part,
+    layout_of,
+    layouts_of,
+    places_of,
+    stage_layers,
+)
 from redline.spec.settings.parallel import gpus_here, ranks_here
 from redline.spec.settings.resolve import resolve
 
@@ -123,7 +130,9 @@ def test_every_layouts_plan_has_the_servers_settings(tmp_path):
     assert fit.fits
 
 
-@pytest.mark.parametrize("layout", [Layout(8, 2, 2, 4), Layout(8, 3, 4, 2, True)], ids=str)
+@pytest.mark.parametrize(
+    "layout", [ParallelConfig(8, 2, 2, 4), ParallelConfig(8, 3, 4, 2, True)], ids=str
+)
 def test_the_ranks_shares_cover_everything_once(layout):
     places = [place for place in places_of(layout) if not place.stage and not place.replica]
     cells = [(e, c) for p in places for e in p.experts.of(16) for c in p.expert_slice.of(64)]

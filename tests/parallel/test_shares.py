@@ -10,11 +10,11 @@ import redline
 from redline.checkpoint.cuts import cut_whole
 from redline.checkpoint.shards import list_tensors
 from redline.checkpoint.stored import StoredWeights
-from redline.checkpoint.weight_index import Layout as Tensors
+from redline.checkpoint.weight_index import ParallelConfig as Tensors
 from redline.models.load import load_model
 from redline.parallel.ranks import Ranks
 from redline.spec.model_config import read_shape
-from redline.spec.parallel import Layout, places_of
+from redline.spec.parallel import ParallelConfig, places_of
 from redline.spec.weights import MatrixSpec
 from tests.checkpoint.folders import ENCODINGS, quantize
 from tests.engine.test_exactness import generate
@@ -51,7 +51,7 @@ def test_any_cut_of_a_quantized_matrix_is_that_part_of_the_librarys_values(tmp_p
             assert part.format == whole.format or step < 128
 
 
-@pytest.mark.parametrize("layout", [Layout(tp=4), Layout(2, pp=2, ep=2)], ids=str)
+@pytest.mark.parametrize("layout", [ParallelConfig(tp=4), ParallelConfig(2, pp=2, ep=2)], ids=str)
 def test_a_rank_reads_only_what_it_keeps(divisible, monkeypatch, layout):
     folder, read, fill = divisible(QWEN), [], StoredWeights._fill
     monkeypatch.setattr(
@@ -67,10 +67,10 @@ def test_a_rank_reads_only_what_it_keeps(divisible, monkeypatch, layout):
 @pytest.mark.parametrize(
     ("family", "encoding", "layout"),
     [
-        pytest.param(HYBRID, "fp8", Layout(tp=4, ep=4), marks=pytest.mark.slow),
-        (GLM, "modelopt", Layout(tp=2)),
+        pytest.param(HYBRID, "fp8", ParallelConfig(tp=4, ep=4), marks=pytest.mark.slow),
+        (GLM, "modelopt", ParallelConfig(tp=2)),
         *(
-            pytest.param(family, encoding, Layout(tp=2, ep=2), marks=pytest.mark.slow)
+            pytest.param(family, encoding, ParallelConfig(tp=2, ep=2), marks=pytest.mark.slow)
             for family in ("llama", "granitemoe", QWEN, HYBRID, GLM, DEEPSEEK)
             for encoding in ENCODINGS
         ),

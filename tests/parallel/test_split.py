@@ -12,9 +12,9 @@ from msgspec.structs import replace
 
 from redline.engine.launch import prepare
 from redline.engine.process.handle import start_core
-from redline.parallel.transfer import Porter
+from redline.parallel.transfer import KvTransfer
 from redline.spec.messages import Abort, Bootstrap, Failed, Ping, Ready
-from redline.spec.parallel import Layout
+from redline.spec.parallel import ParallelConfig
 from tests.engine.front import Front, submit
 from tests.engine.test_exactness import request
 from tests.engine.test_hybrid import COMMON
@@ -78,15 +78,15 @@ def assert_nothing_is_held(front):
 @pytest.mark.parametrize(
     ("family", "layout"),
     [
-        (HYBRID, Layout()),
+        (HYBRID, ParallelConfig()),
         *(
             pytest.param(*case, marks=pytest.mark.slow)
             for case in [
-                (QWEN, Layout(dp=2)),
-                (GLM, Layout(2, dp=2, dp_attention=True)),
-                (HYBRID, Layout(tp=2, pp=2)),
-                (DEEPSEEK, Layout()),
-                (DEEPSEEK, Layout(tp=2)),
+                (QWEN, ParallelConfig(dp=2)),
+                (GLM, ParallelConfig(2, dp=2, dp_attention=True)),
+                (HYBRID, ParallelConfig(tp=2, pp=2)),
+                (DEEPSEEK, ParallelConfig()),
+                (DEEPSEEK, ParallelConfig(tp=2)),
             ]
         ),
     ],
@@ -113,14 +113,16 @@ def test_a_pair_gives_one_servers_bits(start, pair, family, layout):
 
 @pytest.mark.slow
 def test_an_idle_porter_sleeps():
-    with closing(Porter([torch.zeros(1, 4, 16)], loopback=True)):
+    with closing(KvTransfer([torch.zeros(1, 4, 16)], loopback=True)):
         before = time.process_time()
         time.sleep(2)
         assert time.process_time() - before < 0.2
 
 
 def never_end_a_read():
-    Porter.ended = lambda porter, ended=Porter.ended: {} if porter._reads else ended(porter)
+    KvTransfer.ended = lambda kv_transfer, ended=KvTransfer.ended: (
+        {} if kv_transfer._reads else ended(kv_transfer)
+    )
 
 
 @pytest.mark.parametrize("killed", ["prefill", pytest.param("decode", marks=pytest.mark.slow)])

@@ -8,7 +8,7 @@ from aiohttp import web
 
 from redline.api.bodies import MAX_BODY_BYTES
 from redline.engine.frontend.client import CoreClient
-from redline.engine.frontend.request_state import Generation
+from redline.engine.frontend.request_state import RequestState
 from redline.spec.errors import RequestError
 from redline.spec.settings.table import Settings
 
@@ -102,17 +102,17 @@ async def _next_chunk(request: web.Request) -> bytes:
         raise web.HTTPRequestTimeout(reason="the body stopped arriving") from None
 
 
-def check_size(generations: Sequence[Generation]) -> None:
+def check_size(sequences: Sequence[RequestState]) -> None:
     """Prompts times choices can make a small body stand for a vast amount of memory."""
-    if sum(len(each.prompt) for each in generations) > MAX_PROMPT_TOKENS:
+    if sum(len(each.prompt) for each in sequences) > MAX_PROMPT_TOKENS:
         raise RequestError("n", f"a request may hold {MAX_PROMPT_TOKENS} prompt tokens")
-    if sum(len(each.sampling.grammar) for each in generations) > MAX_GRAMMAR_CHARACTERS:
+    if sum(len(each.sampling.grammar) for each in sequences) > MAX_GRAMMAR_CHARACTERS:
         raise RequestError(
             "n", f"a request's sequences may have {MAX_GRAMMAR_CHARACTERS} characters of grammar"
         )
     scores = sum(
         (len(each.prompt) - first) * each.scores_per_position
-        for each in generations
+        for each in sequences
         if (first := each.sampling.prompt_logprobs_from)
     )
     if scores > MAX_PROMPT_SCORES:

@@ -21,7 +21,7 @@ _MAX_HOST_CHARACTERS = 255
 
 def pair_up(call: Call, body: Any, settings: Settings) -> None:
     """A request without them is served whole, by either half."""
-    given, generations = Fields(body), call.generations
+    given, sequences = Fields(body), call.sequences
     if settings.disaggregation_mode == "null" or given.get("bootstrap_room") is None:
         return
 
@@ -29,21 +29,21 @@ def pair_up(call: Call, body: Any, settings: Settings) -> None:
         """A list has an entry for each prompt or for each sequence."""
         if not fields.is_list(value := given.get(name)):
             return value
-        if not value or len(generations) % len(value):
-            raise RequestError(name, f"has {len(value)} entries for {len(generations)} sequences")
-        return value[index * len(value) // len(generations)]
+        if not value or len(sequences) % len(value):
+            raise RequestError(name, f"has {len(value)} entries for {len(sequences)} sequences")
+        return value[index * len(value) // len(sequences)]
 
-    for index, generation in enumerate(generations):
+    for index, sequence in enumerate(sequences):
         port = own("bootstrap_port", index)
-        generation.bootstrap = Bootstrap(
+        sequence.bootstrap = Bootstrap(
             _host(own("bootstrap_host", index)),
             fields.integer("bootstrap_port", _DEFAULT_PORT if port is None else port, 1, 65535),
             fields.integer("bootstrap_room", own("bootstrap_room", index), 0, _MAX_ROOM),
         )
         if settings.disaggregation_mode == "prefill":  # the router drops its tokens
-            most = min(generation.sampling.max_new_tokens, 1)
+            most = min(sequence.sampling.max_new_tokens, 1)
             changes = {"max_new_tokens": most, "min_new_tokens": 0, "grammar": ""}
-            generation.sampling = replace(generation.sampling, **changes)
+            sequence.sampling = replace(sequence.sampling, **changes)
     if settings.disaggregation_mode == "decode" and isinstance(call, NativeCall):
         call.leave_out_prompt_logprobs()  # the router takes them from the prefill server
 

@@ -12,7 +12,7 @@ from redline.api.anthropic import messages as anthropic
 from redline.api.bodies import error_document
 from redline.engine.errors import log_fault
 from redline.engine.frontend.client import CoreClient
-from redline.engine.frontend.request_state import Call, Generation
+from redline.engine.frontend.request_state import Call, RequestState
 
 logger = logging.getLogger(__name__)
 
@@ -41,8 +41,8 @@ class EventStream:
         self._request = request
         self._call = call
         self._core = core
-        self._unfinished = len(call.generations)
-        self._behind: dict[int, Generation] = {}
+        self._unfinished = len(call.sequences)
+        self._behind: dict[int, RequestState] = {}
         self._error: str | None = None
         self._status = 500  # of that error
         self._wake = asyncio.Event()
@@ -66,7 +66,7 @@ class EventStream:
             if self._core.failure:
                 self._error, self._status = str(self._core.failure), 503
             else:
-                self._core.submit(self._call.generations, self._on_news)
+                self._core.submit(self._call.sequences, self._on_output)
             await self._keep_up()
             error = self._error
             last = (
@@ -78,7 +78,7 @@ class EventStream:
         except ConnectionError:
             pass  # the reader has left
         finally:
-            self._core.abort(self._call.generations)
+            self._core.abort(self._call.sequences)
         return response
 
     async def _keep_up(self) -> None:
@@ -92,8 +92,8 @@ class EventStream:
             else:
                 return
 
-    def _on_news(self, generation: Generation) -> None:
-        if finish := generation.finish:
+    def _on_output(self, sequence: RequestState) -> None:
+        if finish := sequence.finish:
             self._unfinished -= 1
             self._wake.set()
             if finish.reason == "error":
@@ -102,16 +102,16 @@ class EventStream:
         if self._error is not None:
             return
         if self._behind or self._transport.get_write_buffer_size() > _BACKLOG_BYTES:
-            self._behind[generation.index] = generation
+            self._behind[sequence.index] = sequence
             self._wake.set()
         else:
-            self._write(generation)
+            self._write(sequence)
 
-    def _write(self, generation: Generation) -> None:
+    def _write(self, sequence: RequestState) -> None:
         if self._error is not None or self._transport.is_closing():
             return
         try:
-            data = self._frames(self._call.events(generation))
+            data = self._frames(self._call.events(sequence))
         except Exception as error:  # it would otherwise close the core's socket, and every stream
             log_fault(logger, "A stream's event could not be made", error)
             self._error = "the server could not format this reply"

@@ -40,9 +40,9 @@ class EngineMetrics(Collector):
         yield from self._troubles()
 
     def _gauges(self) -> Iterator[Metric]:
-        load, traffic = self._core.load, self._core.traffic
+        load, stats = self._core.load, self._core.stats
         state = load.running * self._state_tokens / self._capacity
-        hit_rate = traffic.cache_hit_rate
+        hit_rate = stats.cache_hit_rate
         for name, text, value in (
             ("num_running_reqs", "Requests in the batch.", load.running),
             ("num_queue_reqs", "Requests that wait.", load.queued),
@@ -53,21 +53,21 @@ class EngineMetrics(Collector):
             ("gen_throughput", "Generated tokens a second.", load.tokens_per_s),
             ("cache_hit_rate", "The share of all prompt tokens found in the cache.", hit_rate),
             ("num_retracted_reqs", "Preemptions since the start.", load.preemptions),
-            ("spec_accept_length", "Tokens a step, with drafts.", traffic.acceptance.length),
-            ("spec_accept_rate", "The share of drafts accepted.", traffic.acceptance.rate),
+            ("spec_accept_length", "Tokens a step, with drafts.", stats.acceptance.length),
+            ("spec_accept_rate", "The share of drafts accepted.", stats.acceptance.rate),
         ):
             gauge = GaugeMetricFamily(f"sglang:{name}", text, labels=_LABELS)
             gauge.add_metric(self._labels, value)
             yield gauge
 
     def _counters(self) -> Iterator[Metric]:
-        load, traffic = self._core.load, self._core.traffic
+        load, stats = self._core.load, self._core.stats
         for name, text, value in (
-            ("prompt_tokens", "Prompt tokens admitted.", traffic.prompt_tokens),
-            ("generation_tokens", "Tokens generated.", traffic.generated_tokens),
-            ("cached_tokens", "Prompt tokens found in the cache.", traffic.cached_tokens),
-            ("num_requests", "Sequences that have ended, in any way.", traffic.requests),
-            ("num_aborted_requests", "Sequences aborted or abandoned.", traffic.aborted),
+            ("prompt_tokens", "Prompt tokens admitted.", stats.prompt_tokens),
+            ("generation_tokens", "Tokens generated.", stats.generated_tokens),
+            ("cached_tokens", "Prompt tokens found in the cache.", stats.cached_tokens),
+            ("num_requests", "Sequences that have ended, in any way.", stats.requests),
+            ("num_aborted_requests", "Sequences aborted or abandoned.", stats.aborted),
             ("num_retracted_requests", "Preemptions.", load.preemptions),
         ):
             counter = CounterMetricFamily(f"sglang:{name}", text, labels=_LABELS)
@@ -81,12 +81,12 @@ class EngineMetrics(Collector):
         yield passes
 
     def _histograms(self) -> Iterator[Metric]:
-        traffic = self._core.traffic
+        stats = self._core.stats
         for name, text, times in (
-            ("time_to_first_token", "From submission to a first token.", traffic.first_token_time),
-            ("inter_token_latency", "Between two tokens.", traffic.inter_token_time),
-            ("e2e_request_latency", "From submission to the end.", traffic.request_time),
-            ("queue_time", "From submission to admission.", traffic.queue_time),
+            ("time_to_first_token", "From submission to a first token.", stats.first_token_time),
+            ("inter_token_latency", "Between two tokens.", stats.inter_token_time),
+            ("e2e_request_latency", "From submission to the end.", stats.request_time),
+            ("queue_time", "From submission to admission.", stats.queue_time),
         ):
             yield self._histogram(f"sglang:{name}_seconds", text, times)
 
@@ -103,7 +103,7 @@ class EngineMetrics(Collector):
         yield self._histogram(
             "redline:delivery_lag_seconds",
             "From the end of a step until its tokens have been passed on.",
-            self._core.traffic.delivery_time,
+            self._core.stats.delivery_time,
         )
 
     def _troubles(self) -> Iterator[Metric]:
@@ -117,7 +117,7 @@ class EngineMetrics(Collector):
         failed = CounterMetricFamily(
             "redline:failed_requests", "Sequences that the engine could not finish.", labels=_LABELS
         )
-        failed.add_metric(self._labels, self._core.traffic.failed)
+        failed.add_metric(self._labels, self._core.stats.failed)
         yield failed
         errors = CounterMetricFamily(
             "redline:http_errors", "Requests answered with an error.", labels=[*_LABELS, "status"]

@@ -29,7 +29,7 @@ from redline.engine.frontend.client import CoreClient
 from redline.engine.frontend.constraints import check_grammars
 from redline.engine.frontend.fields import Fields
 from redline.engine.frontend.info import loads, model_info, server_info
-from redline.engine.frontend.input_processor import Intake, request_id
+from redline.engine.frontend.input_processor import InputProcessor, request_id
 from redline.engine.frontend.native import NativeCall
 from redline.engine.frontend.request_state import Call
 from redline.engine.launch import Launch
@@ -53,21 +53,23 @@ _GRAMMAR_THREADS = 32  # of their own, so that slow grammars keep no long prompt
 
 
 def build_runner(
-    launch: Launch, intake: Intake, core: CoreClient, admission: Admission | None = None
+    launch: Launch, processor: InputProcessor, core: CoreClient, admission: Admission | None = None
 ) -> web.AppRunner:
     settings = launch.settings
     admission = admission or Admission(settings, core)
     guard = Guard(settings, core, admission)
-    routes = _Routes(launch, intake, core, admission, EngineMetrics(core, launch, guard.refusals))
+    routes = _Routes(
+        launch, processor, core, admission, EngineMetrics(core, launch, guard.refusals)
+    )
     native = partial(
         NativeCall,
-        intake=intake,
+        processor=processor,
         incremental=settings.incremental_streaming_output,
         max_sequences=MAX_SEQUENCES,
     )
-    chat = partial(ChatCall, intake=intake, settings=settings)
-    completion = partial(CompletionCall, intake=intake, settings=settings)
-    messages = partial(anthropic.MessagesCall, intake=intake, settings=settings)
+    chat = partial(ChatCall, processor=processor, settings=settings)
+    completion = partial(CompletionCall, processor=processor, settings=settings)
+    messages = partial(anthropic.MessagesCall, processor=processor, settings=settings)
     app = web.Application(middlewares=[guard.handle])
     app.add_routes(
         [
@@ -109,13 +111,13 @@ class _Routes:
     def __init__(
         self,
         launch: Launch,
-        intake: Intake,
+        processor: InputProcessor,
         core: CoreClient,
         admission: Admission,
         metrics: EngineMetrics,
     ) -> None:
         self._launch = launch
-        self._intake = intake
+        self._processor = processor
         self._core = core
         self._admission = admission
         self._registry = CollectorRegistry(auto_describe=True)
@@ -129,12 +131,14 @@ class _Routes:
             "owned_by": "redline",
             "root": launch.settings.served_model_name,
             "parent": None,
-            "max_model_len": intake.max_length,
+            "max_model_len": processor.max_length,
         }
 
-    def textual(self, answer: Callable[[Any, Intake], Any]) -> Handler:
+    def textual(self, answer: Callable[[Any, InputProcessor], Any]) -> Handler:
         async def handle(request: web.Request) -> web.Response:
-            return json_response(await self._read(request, lambda body: answer(body, self._intake)))
+            return json_response(
+                await self._read(request, lambda body: answer(body, self._processor))
+            )
 
         return handle
 
@@ -143,21 +147,21 @@ class _Routes:
 
         def read(body: Any) -> Call:
             call = read_call(body)
-            check_size(call.generations)
+            check_size(call.sequences)
             pair_up(call, body, self._launch.settings)
             return call
 
         async def generate(request: web.Request) -> web.StreamResponse:
             with self._admission.call():
                 call = await self._read(request, read)
-                if any(each.sampling.grammar for each in call.generations):
+                if any(each.sampling.grammar for each in call.sequences):
                     await asyncio.get_running_loop().run_in_executor(
-                        self._grammar_threads, check_grammars, call.generations
+                        self._grammar_threads, check_grammars, call.sequences
                     )
                 self._admission.check_room()  # again: others have come while this one was read
                 if call.stream:
                     return await EventStream(request, call, self._core, dialect).run()
-                await self._core.complete(call.generations)
+                await self._core.complete(call.sequences)
                 small = _scores_in(call) <= _INLINE_SCORES
                 reply = json_response(
                     call.reply() if small else await asyncio.to_thread(call.reply)
@@ -206,8 +210,8 @@ class _Routes:
                 while core.live and core.heard_at < asked_at:
                     await asyncio.sleep(_POLL_SECONDS)
                 if core.heard_at < asked_at:
-                    params = self._intake.params(Fields({"temperature": 0, "seed": 0}), 1)
-                    probe = self._intake.generations(["health"], 0, "input_ids", [0], params)
+                    params = self._processor.params(Fields({"temperature": 0, "seed": 0}), 1)
+                    probe = self._processor.sequences(["health"], 0, "input_ids", [0], params)
                     await core.complete(probe)
         core.check()
         return await self.health(request)
@@ -241,10 +245,10 @@ class _Routes:
 
     async def flush_cache(self, request: web.Request) -> web.Response:
         try:
-            patience = float(request.query.get("timeout", 0))
+            seconds = float(request.query.get("timeout", 0))
         except ValueError:
             raise RequestError("timeout", "must be a number of seconds") from None
-        deadline = time.monotonic() + Fields({"timeout": patience}).number("timeout", 0, 0, 86400)
+        deadline = time.monotonic() + Fields({"timeout": seconds}).number("timeout", 0, 0, 86400)
         while not await self._core.flush_cache():
             if time.monotonic() >= deadline:
                 return web.Response(status=400, text="Cache not flushed: requests remain.\n")
@@ -267,5 +271,5 @@ class _Routes:
 def _scores_in(call: Call) -> int:
     return sum(
         (len(each.logprobs) + len(each.prompt_logprobs)) * each.scores_per_position
-        for each in call.generations
+        for each in call.sequences
     )

@@ -24,15 +24,15 @@ from redline.api.admission import Admission
 from redline.api.routes import build_runner
 from redline.engine.frontend.client import CoreClient
 from redline.engine.frontend.info import server_args, startup_line
-from redline.engine.frontend.input_processor import Intake
+from redline.engine.frontend.input_processor import InputProcessor
 from redline.engine.ipc.listener import address_to_bind
 from redline.engine.launch import Launch, prepare
 from redline.engine.logs import configure_logging
-from redline.engine.process.handle import launch_standby
-from redline.engine.process.prestart import Standby
+from redline.engine.process.handle import launch_prestarted
+from redline.engine.process.prestart import PrestartedCore
 from redline.spec.errors import EngineError, SettingError
 from redline.spec.phases import Phases
-from redline.spec.settings.pending import Draft
+from redline.spec.settings.pending import PendingSettings
 from redline.spec.settings.table import Settings
 
 logger = logging.getLogger(__name__)
@@ -47,11 +47,11 @@ _PROBE_SECONDS = 60
 
 def serve(
     requested: Mapping[str, object],
-    standby: Standby | None = None,
+    prestarted: PrestartedCore | None = None,
     phases: Phases | None = None,
 ) -> None:
     """Returns after SIGINT, or SIGTERM and a drain. Raises if the core fails, at any time."""
-    asked, phases = Draft(requested), phases or Phases()
+    asked, phases = PendingSettings(requested), phases or Phases()
     configure_logging(asked["log_level"])
     with _bind(asked["host"], asked["port"]) as listener:
         launch = prepare(requested)
@@ -59,31 +59,33 @@ def serve(
         launch = dataclasses.replace(
             launch, settings=dataclasses.replace(launch.settings, port=port)
         )
-        intake = Intake(launch)
+        processor = InputProcessor(launch)
         settings = launch.settings
         for name in ("tool_call_parser", "reasoning_parser"):
-            settings = settings.derived(name, getattr(intake, name), "the chat template shows it")
+            settings = settings.derived(
+                name, getattr(processor, name), "the chat template shows it"
+            )
         launch = dataclasses.replace(launch, settings=settings)
         logger.info("server_args=%r", server_args(settings))
         for line in settings.differences():
             logger.warning("%s", line)
         if warning := exposure(listener.getsockname()[0], settings.api_key):
             logger.warning("%s", warning)
-        if intake.tokenizer is None:
-            logger.warning("Serving token ids only, because %s.", intake.why_no_tokenizer)
+        if processor.tokenizer is None:
+            logger.warning("Serving token ids only, because %s.", processor.why_no_tokenizer)
         try:
             listener.listen(_BACKLOG)  # two servers that start together can both have bound
         except OSError as error:
             raise _cannot_listen(asked["host"], port, error) from None
         drop_deaf_peers(listener, _DEAF_SECONDS)
-        uvloop.run(_run(launch, intake, listener, standby, phases))
+        uvloop.run(_run(launch, processor, listener, prestarted, phases))
 
 
 async def _run(
     launch: Launch,
-    intake: Intake,
+    processor: InputProcessor,
     listener: socket.socket,
-    standby: Standby | None,
+    prestarted: PrestartedCore | None,
     phases: Phases,
 ) -> None:
     settings = launch.settings
@@ -93,9 +95,9 @@ async def _run(
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
     logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
-    runner = build_runner(launch, intake, core, admission)
+    runner = build_runner(launch, processor, core, admission)
     await runner.setup()
-    handle = launch_standby(standby or Standby(with_worker=False), launch)
+    handle = launch_prestarted(prestarted or PrestartedCore(with_worker=False), launch)
     phases.end("prepare")
     with contextlib.closing(handle):
         await core.connect(handle.socket)
@@ -104,7 +106,7 @@ async def _run(
         acceptor = Acceptor(listener, runner.server)
         try:
             await _first_of(
-                _announce(core, settings, intake),
+                _announce(core, settings, processor),
                 watch(core, settings.watchdog_timeout),
                 _leave(signals, admission, settings.drain_timeout),
             )
@@ -133,7 +135,7 @@ async def _first_of(*works: Coroutine[Any, Any, object]) -> None:
             task.cancel()
 
 
-async def _announce(core: CoreClient, settings: Settings, intake: Intake) -> None:
+async def _announce(core: CoreClient, settings: Settings, processor: InputProcessor) -> None:
     """Lasts as long as the core does."""
     await core.settled.wait()
     if not core.failure:
@@ -144,7 +146,7 @@ async def _announce(core: CoreClient, settings: Settings, intake: Intake) -> Non
         logger.info("%s", startup_line(core))
         logger.info("Serving on %s", url)
         logger.info("The server is fired up and ready to roll!")
-        logger.info("Try it:\n  %s", _example(url, intake, bool(settings.api_key)))
+        logger.info("Try it:\n  %s", _example(url, processor, bool(settings.api_key)))
     await core.stopped.wait()
 
 
@@ -221,12 +223,12 @@ def _url(settings: Settings) -> str:
     return f"http://[{host}]:{settings.port}" if ":" in host else f"http://{host}:{settings.port}"
 
 
-def _example(url: str, intake: Intake, keyed: bool) -> str:
+def _example(url: str, processor: InputProcessor, keyed: bool) -> str:
     body: dict[str, object]
-    if intake.template:
+    if processor.template:
         message = {"role": "user", "content": "Why is the sky blue?"}
         route, body = "/v1/chat/completions", {"messages": [message], "max_tokens": 64}
-    elif intake.tokenizer:
+    elif processor.tokenizer:
         route, body = "/v1/completions", {"prompt": "The sky is blue because"}
     else:
         route, body = "/generate", {"input_ids": [1, 2, 3]}

@@ -8,7 +8,7 @@ from redline.api.openai.call import Json
 from redline.api.openai.chat_prompt import render_chat
 from redline.engine.frontend import fields
 from redline.engine.frontend.fields import Fields
-from redline.engine.frontend.input_processor import Intake
+from redline.engine.frontend.input_processor import InputProcessor
 from redline.spec.errors import RequestError
 
 MAX_CHARACTERS = 2**23  # the tokenizer needs a hundred bytes or so for each
@@ -16,31 +16,31 @@ MAX_TOKENS = 2**23
 MAX_TEXT_BYTES = 2**26  # that tokens may stand for
 
 
-def tokenize(body: Any, intake: Intake) -> Json:
+def tokenize(body: Any, processor: InputProcessor) -> Json:
     given = Fields(body)
     prompt = given.get("prompt")
     if (prompt is None) == (given.get("messages") is None):
         raise RequestError("prompt", "give either prompt or messages")
-    limit = {"max_model_len": intake.max_length}
+    limit = {"max_model_len": processor.max_length}
     if prompt is None:
-        ids = _chat_ids(given, intake)
+        ids = _chat_ids(given, processor)
         return {"tokens": ids, "count": len(ids), **limit}
     batched = fields.is_list(prompt)
     texts = fields.sequence("prompt", prompt, MAX_SEQUENCES) if batched else [prompt]
-    rows = _encode("prompt", texts, intake, given.flag("add_special_tokens", True))
+    rows = _encode("prompt", texts, processor, given.flag("add_special_tokens", True))
     counts = [len(row) for row in rows]
     if batched:
         return {"tokens": rows, "count": counts, **limit}
     return {"tokens": rows[0], "count": counts[0], **limit}
 
 
-def detokenize(body: Any, intake: Intake) -> Json:
-    given, tokenizer = Fields(body), intake.need_tokenizer("tokens")
+def detokenize(body: Any, processor: InputProcessor) -> Json:
+    given, tokenizer = Fields(body), processor.need_tokenizer("tokens")
     listed = fields.sequence("tokens", given.get("tokens"), MAX_TOKENS)
     skip = given.flag("skip_special_tokens", True)
     batched = bool(listed) and fields.is_list(listed[0])
     rows = [
-        fields.token_ids(f"tokens[{at}]" if batched else "tokens", row, intake.vocab, MAX_TOKENS)
+        fields.token_ids(f"tokens[{at}]" if batched else "tokens", row, processor.vocab, MAX_TOKENS)
         for at, row in enumerate(listed if batched else [listed])
     ]
     if sum(len(tokenizer.token_bytes(token)) for row in rows for token in row) > MAX_TEXT_BYTES:
@@ -49,16 +49,18 @@ def detokenize(body: Any, intake: Intake) -> Json:
     return {"text": texts if batched else texts[0]}
 
 
-def count_message_tokens(body: Any, intake: Intake) -> Json:
-    return {"input_tokens": len(_chat_ids(as_chat(Fields(body)), intake))}
+def count_message_tokens(body: Any, processor: InputProcessor) -> Json:
+    return {"input_tokens": len(_chat_ids(as_chat(Fields(body)), processor))}
 
 
-def _chat_ids(given: Fields, intake: Intake) -> list[int]:
-    return _encode("messages", [render_chat(given, intake)], intake, False)[0]
+def _chat_ids(given: Fields, processor: InputProcessor) -> list[int]:
+    return _encode("messages", [render_chat(given, processor)], processor, False)[0]
 
 
-def _encode(field: str, texts: list[Any], intake: Intake, special: bool) -> list[list[int]]:
-    tokenizer = intake.need_tokenizer(field)
+def _encode(
+    field: str, texts: list[Any], processor: InputProcessor, special: bool
+) -> list[list[int]]:
+    tokenizer = processor.need_tokenizer(field)
     if sum(len(fields.string(field, text)) for text in texts) > MAX_CHARACTERS:
         raise RequestError(field, f"may have {MAX_CHARACTERS} characters in all")
     return [tokenizer.encode(text, add_special_tokens=special) for text in texts]

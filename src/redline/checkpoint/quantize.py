@@ -16,7 +16,7 @@ from redline.checkpoint.hub import NAMED_TEMPLATES, SMALL_FILES
 from redline.checkpoint.progress import show_progress
 from redline.checkpoint.rounding import to_fp8, to_nvfp4
 from redline.checkpoint.stored import StoredWeights
-from redline.checkpoint.weight_index import Layout
+from redline.checkpoint.weight_index import WeightIndex
 from redline.checkpoint.writer import ShardWriter, new_checkpoint, write_json
 from redline.kernels.formats import NVFP4_GROUP
 from redline.spec.errors import CheckpointError
@@ -38,7 +38,7 @@ class Written:
 
 def quantize_checkpoint(
     folder: Path,
-    layout: Layout,
+    layout: WeightIndex,
     wanted: Wanted,
     out: Path,
     encoding: Encoding,
@@ -77,7 +77,7 @@ def quantize_checkpoint(
 
 
 def _refuse_unfit(
-    folder: Path, layout: Layout, wanted: Wanted, encoding: Encoding, roles: Collection[Role]
+    folder: Path, layout: WeightIndex, wanted: Wanted, encoding: Encoding, roles: Collection[Role]
 ) -> None:
     small_files = *(folder / name for name in SMALL_FILES), *folder.glob(NAMED_TEMPLATES)
     for path in small_files:  # or the copy would only look whole

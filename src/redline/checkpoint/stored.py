@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from redline.checkpoint.cuts import Window, cut_matrix
-from redline.checkpoint.weight_index import Layout, Piece, StoredMatrix
+from redline.checkpoint.weight_index import Piece, StoredMatrix, WeightIndex
 from redline.kernels.formats import Matrix
 from redline.spec.errors import CheckpointError
 from redline.spec.shape import WeightFormat
@@ -48,7 +48,7 @@ _READERS, _BAND_BYTES = 8, 4 * 2**20
 class StoredWeights:
     """Threads read only what is kept, in bands. The host holds at most two bands for each."""
 
-    def __init__(self, layout: Layout, device: torch.device) -> None:
+    def __init__(self, layout: WeightIndex, device: torch.device) -> None:
         self._layout = layout
         self._device = device
 

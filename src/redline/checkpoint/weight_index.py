@@ -43,7 +43,7 @@ class StoredMatrix:
         return [piece.name for piece in (self.values, self.scales, self.global_scale) if piece]
 
 
-class Layout:
+class WeightIndex:
     def __init__(self, tensors: Mapping[str, StoredTensor]) -> None:
         self.tensors = tensors
 

@@ -8,10 +8,10 @@ from redline.cli.flags import parse_settings
 from redline.engine.probe import probe_hardware
 from redline.lab.plan.machine import Machine, local_machine, named_card
 from redline.spec.cost.cards import CARD_NAMES
-from redline.spec.parallel import Layout
+from redline.spec.parallel import ParallelConfig
 from redline.spec.settings.kinds import Switch
 from redline.spec.settings.parallel import settle_layout
-from redline.spec.settings.pending import Draft
+from redline.spec.settings.pending import PendingSettings
 from redline.spec.settings.table import TABLE, flag
 
 LAYOUT_NAMES = "tp_size", "pp_size", "dp_size", "ep_size", "enable_dp_attention", "attn_dp_size"
@@ -44,12 +44,12 @@ def add_layout_flags(parser: argparse.ArgumentParser) -> None:
         add(flag(name), default=None, help=TABLE[name].help, **form)
 
 
-def parse_launch(argv: Sequence[str], prog: str) -> tuple[dict[str, Any], Layout | None]:
+def parse_launch(argv: Sequence[str], prog: str) -> tuple[dict[str, Any], ParallelConfig | None]:
     """The server's settings without the layout, and the layout if one is given."""
     requested = parse_settings(argv, prog)
     if not requested.keys() & LAYOUT_NAMES:
         return requested, None
-    layout = settle_layout(Draft(requested))
+    layout = settle_layout(PendingSettings(requested))
     moved = LAYOUT_NAMES if layout.gpus > 1 or layout.ep > 1 else ()
     return {name: value for name, value in requested.items() if name not in moved}, layout
 

@@ -53,14 +53,14 @@ def main(argv: list[str]) -> int:
     from redline.checkpoint.hub import locate
     from redline.checkpoint.quantize import quantize_checkpoint
     from redline.checkpoint.shards import list_tensors
-    from redline.checkpoint.weight_index import Layout
+    from redline.checkpoint.weight_index import WeightIndex
     from redline.checkpoint.writer import refuse_occupied
     from redline.models.load import match_weights
 
     refuse_occupied(out)
     shape = read_shape(locate(args.model, weights=False, revision=args.revision))
     folder = locate(args.model, revision=args.revision)
-    layout = Layout(list_tensors(folder))
+    layout = WeightIndex(list_tensors(folder))
     wanted = match_weights(shape, layout)
     written = quantize_checkpoint(folder, layout, wanted, out, encoding, _LAYERS[layers])
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from contextlib import closing
 
 from redline.cli.flags import parse_settings
-from redline.engine.process.prestart import Standby
+from redline.engine.process.prestart import PrestartedCore
 from redline.spec.phases import Phases
 from redline.spec.settings.foreign import read_variables
 
@@ -17,10 +17,10 @@ def main(argv: list[str]) -> int:
         _serve_node(requested)
         return 0
     alone = all(requested.get(name, 1) == 1 for name in ("tp_size", "pp_size", "dp_size"))
-    with closing(Standby(with_worker=alone)) as standby:
+    with closing(PrestartedCore(with_worker=alone)) as prestarted:
         from redline.api.server import serve
 
-        serve(requested, standby, phases)
+        serve(requested, prestarted, phases)
     return 0
 
 

@@ -20,7 +20,7 @@ from redline.spec.errors import SettingError
 from redline.spec.model_config import FORMAT_VERSION, read_shape
 from redline.spec.parallel import check_layout
 from redline.spec.settings.parallel import settle_layout
-from redline.spec.settings.pending import Draft
+from redline.spec.settings.pending import PendingSettings
 from redline.spec.settings.resolve import shape_with_formats
 from redline.spec.settings.table import validate
 
@@ -60,7 +60,7 @@ def main(argv: list[str]) -> int:
     args = _parser().parse_args(argv)
     names = "quantization", "dense_format", "json_model_override_args"
     dense_format = validate({name: vars(args)[name] for name in names})["dense_format"]
-    layout = settle_layout(Draft({name: vars(args)[name] for name in LAYOUT_NAMES}))
+    layout = settle_layout(PendingSettings({name: vars(args)[name] for name in LAYOUT_NAMES}))
     with open_gpu(args.base_gpu_id) as kernels:
         from redline.kernels.ops.gemm.table import check_updatable, update_table, user_table
         from redline.kernels.tuning import compile_candidates, tune

@@ -14,9 +14,9 @@ from redline.engine.frontend.client import CoreClient
 from redline.engine.frontend.constraints import check_grammars
 from redline.engine.frontend.fields import Fields
 from redline.engine.frontend.info import server_info
-from redline.engine.frontend.input_processor import UNSUPPORTED, Intake
+from redline.engine.frontend.input_processor import UNSUPPORTED, InputProcessor
 from redline.engine.frontend.native import NativeCall
-from redline.engine.frontend.request_state import Call, Generation
+from redline.engine.frontend.request_state import Call, RequestState
 from redline.engine.launch import prepare
 from redline.engine.logs import configure_logging
 from redline.engine.process.handle import start_core
@@ -40,7 +40,7 @@ class Engine:
             configure_logging(self._launch.settings.log_level)
         for line in self._launch.settings.differences():
             logger.warning("%s", line)
-        self._intake = Intake(self._launch)
+        self._processor = InputProcessor(self._launch)
         phases.end("prepare")
         self._handle = start_core(self._launch, in_process=True)
         self._core = CoreClient(self._launch.settings.stream_interval, phases)
@@ -98,12 +98,12 @@ class Engine:
         }
         incremental = self._launch.settings.incremental_streaming_output
         call = NativeCall(
-            body, self._intake, incremental=incremental, max_sequences=sys.maxsize, text="prompt"
+            body, self._processor, incremental=incremental, max_sequences=sys.maxsize, text="prompt"
         )
-        check_grammars(call.generations)
+        check_grammars(call.sequences)
         if call.stream:
             return self._stream(call)
-        self._run(self._core.complete(call.generations))
+        self._run(self._core.complete(call.sequences))
         return call.reply()
 
     def flush_cache(self) -> bool:
@@ -154,13 +154,13 @@ class Engine:
         """Starts at the first `next`. Closing the iterator aborts what still runs."""
         news: queue.SimpleQueue[tuple[Any, list[Any]]] = queue.SimpleQueue()
 
-        def on_news(generation: Generation) -> None:
-            news.put((generation.finish, call.events(generation)))
+        def on_output(sequence: RequestState) -> None:
+            news.put((sequence.finish, call.events(sequence)))
 
         async def submit() -> None:
-            self._core.submit(call.generations, on_news)
+            self._core.submit(call.sequences, on_output)
 
-        remaining = len(call.generations)
+        remaining = len(call.sequences)
         try:
             self._run(submit())
             while remaining:
@@ -172,4 +172,4 @@ class Engine:
         finally:
             with self._lock:
                 if self._open:
-                    self._loop.call_soon_threadsafe(self._core.abort, call.generations)
+                    self._loop.call_soon_threadsafe(self._core.abort, call.sequences)

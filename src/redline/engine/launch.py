@@ -11,7 +11,7 @@ from redline.checkpoint.sizes import stored_weight_bytes
 from redline.engine.probe import probe_hardware
 from redline.spec.errors import SettingError
 from redline.spec.model_config import read_shape
-from redline.spec.settings.pending import Draft
+from redline.spec.settings.pending import PendingSettings
 from redline.spec.settings.resolve import resolve
 from redline.spec.settings.table import Settings
 from redline.spec.shape import ModelShape
@@ -43,7 +43,7 @@ def end_ids(launch: Launch, tokenizer: Tokenizer | None) -> list[int]:
 
 def prepare(requested: Mapping[str, object]) -> Launch:
     """Downloads the model if need be. Raises SettingError or CheckpointError."""
-    asked = Draft(requested)
+    asked = PendingSettings(requested)
     model, revision = asked["model_path"], asked["revision"]
     if asked["disaggregation_mode"] != "null" and not importlib.util.find_spec("nixl"):
         raise SettingError("--disaggregation-mode needs NIXL; run `pip install nixl`")

@@ -81,7 +81,7 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Reads:
+class LogitsIndices:
     """The tokens whose logits are wanted. All int32."""
 
     count: Tensor  # [1]
@@ -123,7 +123,7 @@ class DeltaWeights(NamedTuple):
     eps: float
 
 
-class Branch(NamedTuple):
+class BlockOutput(NamedTuple):
     """A block's output, not yet added to the residual.
 
     With `weights` [tokens, k], `values` is [tokens * k, hidden] and a token's output is the

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from redline.kernels.batch import (
     Batch,
-    Branch,
+    BlockOutput,
     DeltaWeights,
     ExpertLayer,
     KvPages,
-    Reads,
+    LogitsIndices,
     Rope,
     SharedExpert,
     StateWork,
@@ -70,20 +70,20 @@ class CpuKernels:
     def add_norm(
         self,
         residual: Tensor,
-        branch: Branch | None,
+        branch: BlockOutput | None,
         multiplier: float,
         weight: Tensor,
         eps: float,
         count: Tensor,
     ) -> Tensor:
         if branch and branch.ranks > 1:
-            branch = Branch(norm.sum_branch(branch))
+            branch = BlockOutput(norm.sum_branch(branch))
         return norm.add_norm(self._team, residual, branch, multiplier, weight, eps)
 
-    def sum_branch(self, branch: Branch, count: Tensor) -> Tensor:
+    def sum_branch(self, branch: BlockOutput, count: Tensor) -> Tensor:
         return norm.sum_branch(branch)
 
-    def gather(self, x: Tensor, reads: Reads) -> Tensor:
+    def gather(self, x: Tensor, reads: LogitsIndices) -> Tensor:
         # NumPy, so as not to wake torch's threads, which would then spin against ours.
         return torch.from_numpy(x.numpy()[reads.tokens.numpy()])
 
@@ -95,8 +95,8 @@ class CpuKernels:
     ) -> Callable[[], Tensor]:
         return partial(self.matmul, x, weights, count, fp32=fp32)
 
-    def matmul_branch(self, x: Tensor, weights: Panels, count: Tensor) -> Branch:
-        return Branch(self.matmul(x, weights, count))
+    def matmul_branch(self, x: Tensor, weights: Panels, count: Tensor) -> BlockOutput:
+        return BlockOutput(self.matmul(x, weights, count))
 
     def score(self, x: Tensor, weights: Panels, count: Tensor) -> Tensor:
         return matmul.matmul(self._team, x, weights)
@@ -113,8 +113,8 @@ class CpuKernels:
         chosen = routing.route(self._team, _joined(logits.numpy()), k, renormalize, baseline)
         return chosen.among(held)
 
-    def experts(self, x: Tensor, up: Panels, down: Panels, routing: Routing) -> Branch:
-        return Branch(matmul.experts(self._team, x, up, down, routing.ids), routing.weights)
+    def experts(self, x: Tensor, up: Panels, down: Panels, routing: Routing) -> BlockOutput:
+        return BlockOutput(matmul.experts(self._team, x, up, down, routing.ids), routing.weights)
 
     def shared_experts(
         self,
@@ -124,16 +124,16 @@ class CpuKernels:
         routing: Routing,
         shared: SharedExpert,
         count: Tensor,
-    ) -> Branch:
+    ) -> BlockOutput:
         values = self.matmul(self.matmul(x, shared.up, count), shared.down, count)
         if shared.logits is not None:
             values = gate.apply_gate(self._team, values, _joined(shared.logits.numpy()))
         routed = self.experts(x, up, down, routing).values.numpy()
         rows = _joined(routed.reshape(len(x), -1, x.shape[1]), values.numpy()[:, None])
         weights = _joined(routing.weights.numpy(), np.ones((len(x), 1), np.float32))
-        return Branch(rows.flatten(0, 1), weights)
+        return BlockOutput(rows.flatten(0, 1), weights)
 
-    def expert_layer(self, x: Tensor, layer: ExpertLayer, count: Tensor) -> Branch | None:
+    def expert_layer(self, x: Tensor, layer: ExpertLayer, count: Tensor) -> BlockOutput | None:
         return None
 
     def self_attend(
@@ -167,7 +167,7 @@ class CpuKernels:
         logits: Tensor,
         divisor: float,
         rows: Tensor,
-        reads: Reads,
+        reads: LogitsIndices,
         tables: Tables,
         out: Samples,
         masks: Tensor | None = None,

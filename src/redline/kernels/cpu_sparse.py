@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from redline.kernels.batch import Batch, Branch
+from redline.kernels.batch import Batch, BlockOutput
 from redline.kernels.cpu import CpuKernels
 from redline.kernels.jit import rows as cpu_rows
 from redline.kernels.ops.compressor import cpu as compressor
@@ -67,12 +67,12 @@ class CpuSparseKernels(CpuKernels):
     def mix_streams(
         self,
         streams: Tensor,
-        written: tuple[Branch, Tensor] | None,
+        written: tuple[BlockOutput, Tensor] | None,
         weights: StreamWeights | None,
         count: Tensor,
     ) -> tuple[Tensor, Tensor]:
         if written and written[0].ranks > 1:
-            written = Branch(self.sum_branch(written[0], count)), written[1]
+            written = BlockOutput(self.sum_branch(written[0], count)), written[1]
         return hyper.mix_streams(self._team, streams, written, weights)
 
     def norm_streams(

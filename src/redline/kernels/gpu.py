@@ -5,7 +5,7 @@ from functools import partial
 
 from torch import Tensor
 
-from redline.kernels.batch import Branch, ExpertLayer
+from redline.kernels.batch import BlockOutput, ExpertLayer
 from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.formats import Matrix
 from redline.kernels.ops.attention.gpu import PagedAttention
@@ -55,10 +55,10 @@ class GpuKernels:
     def matmul(self, x: Tensor, weights: Tiled, count: Tensor, *, fp32: bool = False) -> Tensor:
         return self.products.dense(x, weights, count, fp32)
 
-    def matmul_branch(self, x: Tensor, weights: Tiled, count: Tensor) -> Branch:
+    def matmul_branch(self, x: Tensor, weights: Tiled, count: Tensor) -> BlockOutput:
         long = weights.k >= _LONG_BRANCH and weights.k % 256 == 0
         slices = _BRANCH_SLICES.get(weights.format, 1) if long else 1
-        return Branch(self.products.dense(x, weights, count, False, slices), slices=slices)
+        return BlockOutput(self.products.dense(x, weights, count, False, slices), slices=slices)
 
     def score(self, x: Tensor, weights: Tiled, count: Tensor) -> Tensor:
         slices = _router_slices(weights)
@@ -76,7 +76,7 @@ class GpuKernels:
     ) -> Groups:
         return self.router.route(logits, k, renormalize, count, baseline, held=held)
 
-    def expert_layer(self, x: Tensor, layer: ExpertLayer, count: Tensor) -> Branch | None:
+    def expert_layer(self, x: Tensor, layer: ExpertLayer, count: Tensor) -> BlockOutput | None:
         return self.solo(x, layer, _router_slices(layer.router), count)
 
 

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from redline.kernels.batch import (
     Batch,
-    Branch,
+    BlockOutput,
     DeltaWeights,
     ExpertLayer,
     KvPages,
-    Reads,
+    LogitsIndices,
     Rope,
     SharedExpert,
     Tables,
@@ -49,7 +49,7 @@ class Kernels(Protocol):
     def add_norm(
         self,
         residual: Tensor,
-        branch: Branch | None,
+        branch: BlockOutput | None,
         multiplier: float,
         weight: Tensor,
         eps: float,
@@ -57,10 +57,10 @@ class Kernels(Protocol):
     ) -> Tensor:
         """Add multiplier * branch to `residual` in place; return its RMS norm times fp32 weight."""
 
-    def sum_branch(self, branch: Branch, count: Tensor) -> Tensor:
+    def sum_branch(self, branch: BlockOutput, count: Tensor) -> Tensor:
         """A branch's output as activations."""
 
-    def gather(self, x: Tensor, reads: Reads) -> Tensor:
+    def gather(self, x: Tensor, reads: LogitsIndices) -> Tensor:
         """The rows `reads.tokens` of activations."""
 
     def matmul(self, x: Tensor, weights: Packed, count: Tensor, *, fp32: bool = False) -> Tensor:
@@ -74,7 +74,7 @@ class Kernels(Protocol):
         `x` is settled by then. The output's memory is taken now, before any of theirs is freed.
         """
 
-    def matmul_branch(self, x: Tensor, weights: Packed, count: Tensor) -> Branch:
+    def matmul_branch(self, x: Tensor, weights: Packed, count: Tensor) -> BlockOutput:
         """x Wᵀ as a block's output. Only the weights decide whether a GPU leaves it in slices."""
 
     def score(self, x: Tensor, weights: Packed, count: Tensor) -> Tensor:
@@ -102,7 +102,7 @@ class Kernels(Protocol):
         So have the choices outside the experts `held` here. The others count from the first held.
         """
 
-    def experts(self, x: Tensor, up: Packed, down: Packed, routing: Routing) -> Branch:
+    def experts(self, x: Tensor, up: Packed, down: Packed, routing: Routing) -> BlockOutput:
         """down(up(x)) for each of a token's experts, where `up` is gated. Id -1 runs nothing."""
 
     def shared_experts(
@@ -113,13 +113,13 @@ class Kernels(Protocol):
         routing: Routing,
         shared: SharedExpert,
         count: Tensor,
-    ) -> Branch:
+    ) -> BlockOutput:
         """`experts`, and then a shared one, which may have another format.
 
         Call it straight after `route`, and that straight after a product that read `x`.
         """
 
-    def expert_layer(self, x: Tensor, layer: ExpertLayer, count: Tensor) -> Branch | None:
+    def expert_layer(self, x: Tensor, layer: ExpertLayer, count: Tensor) -> BlockOutput | None:
         """The same bits as from `score`, `route` and the experts; None unless that is faster."""
 
     def self_attend(
@@ -147,7 +147,7 @@ class Kernels(Protocol):
         logits: Tensor,
         divisor: float,
         rows: Tensor,
-        reads: Reads,
+        reads: LogitsIndices,
         tables: Tables,
         out: Samples,
         masks: Tensor | None = None,

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
-from redline.kernels.batch import Batch, Branch
+from redline.kernels.batch import Batch, BlockOutput
 from redline.kernels.interface import Kernels, Packed, Routing
 from redline.spec.shape import Scoring, StreamShape
 from redline.spec.sparse_cache import LayerCache, Pool, Ring
@@ -196,7 +196,7 @@ class SparseKernels(Kernels, Protocol):
     def mix_streams(
         self,
         streams: Tensor,
-        written: tuple[Branch, Shares] | None,
+        written: tuple[BlockOutput, Shares] | None,
         weights: StreamWeights | None,
         count: Tensor,
     ) -> tuple[Tensor, Shares]:

@@ -3,7 +3,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from redline.kernels.batch import Branch
+from redline.kernels.batch import BlockOutput
 from redline.kernels.interface import Kernels, Packed
 from redline.layers.loader import Loader
 from redline.spec.weights import MatrixSpec, Role
@@ -43,7 +43,7 @@ class Linear:
             return kernels.score(x, self._packs[0], count)
         return _joined([kernels.matmul(x, pack, count, fp32=fp32) for pack in self._packs])
 
-    def branch(self, kernels: Kernels, x: Tensor, count: Tensor) -> Branch:
+    def branch(self, kernels: Kernels, x: Tensor, count: Tensor) -> BlockOutput:
         """For a single module that ends a block."""
         (pack,) = self._packs
         return kernels.matmul_branch(x, pack, count)

@@ -2,7 +2,7 @@ import math
 
 from torch import Tensor
 
-from redline.kernels.batch import Batch, Branch
+from redline.kernels.batch import Batch, BlockOutput
 from redline.kernels.interface import Kernels, Packed
 from redline.layers.loader import Loader
 from redline.spec.weights import MatrixSpec
@@ -35,6 +35,6 @@ class Mlp:
     def __init__(self, loader: Loader, name: str, hidden: int, width: int) -> None:
         self._up, self._down = load_mlp(loader, name, hidden, width)
 
-    def __call__(self, kernels: Kernels, x: Tensor, batch: Batch) -> Branch:
+    def __call__(self, kernels: Kernels, x: Tensor, batch: Batch) -> BlockOutput:
         inner = kernels.matmul(x, self._up, batch.count)
-        return Branch(kernels.matmul(inner, self._down, batch.count))
+        return BlockOutput(kernels.matmul(inner, self._down, batch.count))

@@ -2,7 +2,7 @@ from typing import cast
 
 from torch import Tensor
 
-from redline.kernels.batch import Batch, Branch, ExpertLayer, SharedExpert
+from redline.kernels.batch import Batch, BlockOutput, ExpertLayer, SharedExpert
 from redline.kernels.interface import Kernels
 from redline.kernels.sparse import Router, SparseKernels
 from redline.layers.linear import Linear
@@ -22,7 +22,7 @@ def load_router(loader: Loader, tensor: str, shape: ModelShape, *, hashed: bool 
     return router._replace(bias=loader.tensor(TensorSpec(tensor, (shape.experts,), "bias")))
 
 
-class Experts:
+class Moe:
     """A router and its experts, each down(silu(gate x) * up x).
 
     Experts are stored singly, as `experts.E.gate_proj` and so on, or as the two tensors
@@ -81,7 +81,7 @@ class Experts:
             weights = self._router.whole, (self._up, self._down), self._shared
             self._whole = ExpertLayer(*weights, self._chosen, self._renormalize)
 
-    def __call__(self, kernels: Kernels, x: Tensor, batch: Batch) -> Branch:
+    def __call__(self, kernels: Kernels, x: Tensor, batch: Batch) -> BlockOutput:
         if self._whole and (branch := kernels.expert_layer(x, self._whole, batch.count)):
             return branch
         logits, count = self._router(kernels, x, batch.count, fp32=True), batch.count

@@ -1,6 +1,6 @@
 from torch import Tensor
 
-from redline.kernels.batch import Branch
+from redline.kernels.batch import BlockOutput
 from redline.kernels.interface import Kernels
 from redline.layers.loader import Loader
 from redline.spec.shape import ModelShape
@@ -23,6 +23,6 @@ class AddNorm:
         self._eps = shape.norm_eps
 
     def __call__(
-        self, kernels: Kernels, residual: Tensor, branch: Branch | None, count: Tensor
+        self, kernels: Kernels, residual: Tensor, branch: BlockOutput | None, count: Tensor
     ) -> Tensor:
         return kernels.add_norm(residual, branch, self._multiplier, self._weight, self._eps, count)

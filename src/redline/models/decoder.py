@@ -6,21 +6,21 @@ from typing import Any, NamedTuple, Protocol, cast
 import torch
 from torch import Tensor
 
-from redline.kernels.batch import Batch, Branch
+from redline.kernels.batch import Batch, BlockOutput
 from redline.kernels.interface import Kernels
 from redline.kernels.sparse import SparseKernels
 from redline.layers.attention.gated_delta_net import DeltaNet
 from redline.layers.attention.gqa import Attention
-from redline.layers.attention.mla import LatentAttention
+from redline.layers.attention.mla import Mla
 from redline.layers.linear import Linear
 from redline.layers.loader import Loader
 from redline.layers.norm import AddNorm
 from redline.layers.vocabulary import Embedding, Head
-from redline.parallel.sums import FeedForward, Sums
+from redline.parallel.sums import AllReduce, FeedForward
 from redline.spec.parallel import stage_layers
 from redline.spec.shape import ModelShape
 
-Mixer = Attention | DeltaNet | LatentAttention
+Mixer = Attention | DeltaNet | Mla
 Family = Callable[[Loader, str, int, ModelShape], tuple[Mixer, FeedForward]]
 Cache = Any  # a layer's `KvPages` or `SparseCache`
 
@@ -88,15 +88,17 @@ class _Stack:
         batch: Batch,
         caches: Sequence[Cache],
     ) -> Tensor:
-        unused, picks, sums = iter(caches), None, Sums(self._ranks, kernels, batch)
-        branch: Branch | None = None  # each norm first adds the branch before it to the residual
+        unused, picks, sums = iter(caches), None, AllReduce(self._ranks, kernels, batch)
+        branch: BlockOutput | None = (
+            None  # each norm first adds the branch before it to the residual
+        )
         for block in self._blocks:
             x = block.mixer_norm(kernels, residual, branch, batch.count)
             if not len(x):  # an idle cache's ranks only lend the others their experts
-                branch = Branch(x)
+                branch = BlockOutput(x)
             elif isinstance(block.mixer, Attention):
                 branch = block.mixer(kernels, x, rotations, next(unused), batch)
-            elif isinstance(block.mixer, LatentAttention):
+            elif isinstance(block.mixer, Mla):
                 sparse = cast(SparseKernels, kernels)
                 branch, picks = block.mixer(sparse, x, rotations, next(unused), batch, picks)
             else:

@@ -8,18 +8,18 @@ from typing import cast
 
 from torch import Tensor
 
-from redline.kernels.batch import Batch, Branch
+from redline.kernels.batch import Batch, BlockOutput
 from redline.kernels.interface import Kernels
 from redline.kernels.sparse import SparseCache, SparseKernels
-from redline.layers.attention.compressed import WindowAttention
+from redline.layers.attention.compressed import CompressedAttention
 from redline.layers.hyper_connections import load_connection
 from redline.layers.linear import Linear
 from redline.layers.loader import Loader
-from redline.layers.moe import Experts, load_router
+from redline.layers.moe import Moe, load_router
 from redline.layers.norm import AddNorm, load_gain
 from redline.layers.vocabulary import Embedding, Head
 from redline.parallel.ranks import Ranks
-from redline.parallel.sums import Sums
+from redline.parallel.sums import AllReduce
 from redline.spec.parallel import stage_layers
 from redline.spec.shape import ModelShape
 
@@ -29,13 +29,13 @@ class _Block:
         self.before_attention = load_connection(
             loader, f"{name}.hc_attn", f"{name}.attn_norm", shape
         )
-        self.attention = WindowAttention(loader, f"{name}.attn", layer, shape)
+        self.attention = CompressedAttention(loader, f"{name}.attn", layer, shape)
         self.before_experts = load_connection(loader, f"{name}.hc_ffn", f"{name}.ffn_norm", shape)
         hashed = self.hashed = layer < shape.hashed_layers
         scored = load_router(
             loader, f"{name}.ffn.gate.{'tid2eid' if hashed else 'bias'}", shape, hashed=hashed
         )
-        self.experts = Experts(
+        self.experts = Moe(
             loader, f"{name}.ffn", shape, router="gate", scored=scored, names=("w1", "w3", "w2")
         )
 
@@ -50,11 +50,15 @@ def _run(
     caches: Sequence[SparseCache],
 ) -> Tensor:
     places, written = kernels.locate(batch), None
-    sums = Sums(ranks, kernels, batch, with_ids=blocks[0].hashed)
+    sums = AllReduce(ranks, kernels, batch, with_ids=blocks[0].hashed)
     for block, cache in zip(blocks, caches, strict=False):
         x, shares = kernels.mix_streams(streams, written, block.before_attention, batch.count)
         # An idle cache's ranks only lend the others their experts.
-        part = block.attention(kernels, x, rotations, cache, places, batch) if len(x) else Branch(x)
+        part = (
+            block.attention(kernels, x, rotations, cache, places, batch)
+            if len(x)
+            else BlockOutput(x)
+        )
         written = sums.attention(part), shares
         x, shares = kernels.mix_streams(streams, written, block.before_experts, batch.count)
         written = sums.feed_forward(block.experts, x), shares

@@ -2,13 +2,13 @@
 
 from redline.layers.attention.gqa import Attention
 from redline.layers.loader import Loader
-from redline.layers.moe import Experts
+from redline.layers.moe import Moe
 from redline.spec.shape import ModelShape
 
 
-def block(loader: Loader, name: str, layer: int, shape: ModelShape) -> tuple[Attention, Experts]:
+def block(loader: Loader, name: str, layer: int, shape: ModelShape) -> tuple[Attention, Moe]:
     attention = Attention(loader, f"{name}.self_attn", shape)
-    experts = Experts(
+    experts = Moe(
         loader,
         f"{name}.block_sparse_moe",
         shape,

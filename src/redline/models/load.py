@@ -14,7 +14,7 @@ from redline.checkpoint.dummy import DummyWeights
 from redline.checkpoint.progress import show_progress
 from redline.checkpoint.shards import list_tensors
 from redline.checkpoint.stored import StoredWeights
-from redline.checkpoint.weight_index import Layout
+from redline.checkpoint.weight_index import WeightIndex
 from redline.kernels.batch import Batch
 from redline.kernels.interface import Kernels
 from redline.kernels.sparse import SparseKernels
@@ -94,7 +94,7 @@ def load_model(
     if dummy:
         weights = DummyWeights(shape, kernels.device, seed)
     else:
-        layout = Layout(list_tensors(folder))
+        layout = WeightIndex(list_tensors(folder))
         shape = _as_stored(shape, layout)
         match_weights(shape, layout)
         weights = StoredWeights(layout, kernels.device)
@@ -108,14 +108,14 @@ def load_model(
     return Model(kernels, decoder, rotations, loader.nbytes)
 
 
-def match_weights(shape: ModelShape, layout: Layout) -> Wanted:
+def match_weights(shape: ModelShape, layout: WeightIndex) -> Wanted:
     """What the model reads. Raises if a stored tensor is missing, unused or misshapen."""
     wanted = _survey(_as_stored(shape, layout))
     layout.check(wanted)
     return wanted
 
 
-def _as_stored(shape: ModelShape, layout: Layout) -> ModelShape:
+def _as_stored(shape: ModelShape, layout: WeightIndex) -> ModelShape:
     """A stored head wins over a tie in the config, as it does in transformers."""
     if layout.holds(f"{HEAD}.weight"):
         return msgspec.structs.replace(shape, tied_head=False)

@@ -7,7 +7,7 @@ from typing import Any
 import torch.distributed as dist
 
 from redline.parallel.group import Group, LoneGroup, Tally
-from redline.spec.parallel import Layout, Place, places_of
+from redline.spec.parallel import ParallelConfig, RankInfo, places_of
 
 # The core's watchdog ends a group that hangs, and can say which rank did it.
 _PATIENCE = timedelta(days=7)
@@ -17,17 +17,17 @@ _PATIENCE = timedelta(days=7)
 class Ranks:
     """By default, the only rank."""
 
-    place: Place = field(default_factory=Place)
+    place: RankInfo = field(default_factory=RankInfo)
     tensor: Group = field(default_factory=Group)  # all of this stage
     attention: Group = field(default_factory=Group)  # those of them that share a cache
     across: Group = field(default_factory=Group)  # one from each cache, with the same heads
     pipeline: Group = field(default_factory=Group)  # one from each stage
 
 
-def first_alone(layout: Layout) -> Ranks:
+def first_alone(layout: ParallelConfig) -> Ranks:
     """The first rank of a layout without stages. What it computes is of no use but for its time."""
     sizes = layout.tp, layout.attention_ranks, layout.attention_groups
-    return Ranks(Place(layout), *(LoneGroup(0, size) for size in sizes))
+    return Ranks(RankInfo(layout), *(LoneGroup(0, size) for size in sizes))
 
 
 def open_store(host: str, port: int, listener: int | None = None) -> dist.Store:
@@ -42,7 +42,7 @@ def open_store(host: str, port: int, listener: int | None = None) -> dist.Store:
     )
 
 
-def join(place: Place, store: dist.Store, backend: str, tally: Tally) -> Ranks:
+def join(place: RankInfo, store: dist.Store, backend: str, tally: Tally) -> Ranks:
     """Once in a process. Each replica is a world of its own."""
     world = [each for each in places_of(place.layout) if each.replica == place.replica]
     if len(world) == 1:

@@ -9,16 +9,16 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from redline.kernels.batch import Batch, Branch, Reads
+from redline.kernels.batch import Batch, BlockOutput, LogitsIndices
 from redline.kernels.interface import Kernels
 from redline.parallel.group import Group
 from redline.parallel.ranks import Ranks
 from redline.spec.cost.collectives import sums_in_one_round
 
-FeedForward = Callable[[Kernels, Tensor, Batch], Branch]
+FeedForward = Callable[[Kernels, Tensor, Batch], BlockOutput]
 
 
-class Sums:
+class AllReduce:
     """For one pass over a batch. `with_ids` says that some layer routes by token id."""
 
     def __init__(
@@ -30,37 +30,37 @@ class Sums:
             self._pool = _Pool(ranks.across, kernels, batch, with_ids)
         self._every_row: Tensor | None = None
 
-    def attention(self, part: Branch) -> Branch:
+    def attention(self, part: BlockOutput) -> BlockOutput:
         """The sum is finished by the kernel that takes the result, with the residual and norm."""
         group = self._ranks.attention
         if group.size == 1:
             return part
         values = self._values(part, self._batch.count)
         if sums_in_one_round(group.size, values.nbytes):
-            return Branch(group.all_gather(values).flatten(0, 1), ranks=group.size)
+            return BlockOutput(group.all_gather(values).flatten(0, 1), ranks=group.size)
         return self._in_slices(group, values[None])
 
-    def feed_forward(self, layer: FeedForward, x: Tensor) -> Branch:
+    def feed_forward(self, layer: FeedForward, x: Tensor) -> BlockOutput:
         pool = self._pool
         if pool is None:
             return self.attention(layer(self._kernels, x, self._batch))
         values = self._values(layer(self._kernels, pool.join(x), pool.batch), pool.batch.count)
         return self._in_slices(self._ranks.tensor, pool.part(values))
 
-    def _in_slices(self, givers: Group, values: Tensor) -> Branch:
+    def _in_slices(self, givers: Group, values: Tensor) -> BlockOutput:
         """`values` is [caches, tokens, hidden]. Each rank sums a slice of its own cache's."""
         owners, tokens = self._ranks.attention, len(self._batch.rows)
         _, padded, hidden = values.shape
         parts = givers.all_to_all(values.view(givers.size, padded, hidden // owners.size))
         if owners.size == 1:
-            return Branch(parts[:, :tokens].flatten(0, 1), ranks=givers.size)
+            return BlockOutput(parts[:, :tokens].flatten(0, 1), ranks=givers.size)
         if self._every_row is None:  # a slice is a run of values, whose rows are not tokens
             self._every_row = _early(self._batch.count.new_full([1], padded))
-        summed = Branch(parts.flatten(0, 1), ranks=givers.size)
+        summed = BlockOutput(parts.flatten(0, 1), ranks=givers.size)
         slices = owners.all_gather(self._kernels.sum_branch(summed, self._every_row))
-        return Branch(slices.view(padded, hidden)[:tokens])
+        return BlockOutput(slices.view(padded, hidden)[:tokens])
 
-    def _values(self, branch: Branch, count: Tensor) -> Tensor:
+    def _values(self, branch: BlockOutput, count: Tensor) -> Tensor:
         whole = branch.weights is None and branch.slices == 1
         return branch.values if whole else self._kernels.sum_branch(branch, count)
 
@@ -82,8 +82,8 @@ class _Pool:
         owners = torch.searchsorted(ends, order, right=True).clamp(max=group.size - 1)
         sources = (owners * self._length + order - starts[owners]).clamp(max=last).int()
         targets = (starts[:, None] + order[: self._length]).clamp(max=size - 1).flatten()
-        self._joined = Reads(ends[-1:], *[sources] * 4)
-        self._parted = Reads(_early(counts.new_full([1], len(targets))), *[targets] * 4)
+        self._joined = LogitsIndices(ends[-1:], *[sources] * 4)
+        self._parted = LogitsIndices(_early(counts.new_full([1], len(targets))), *[targets] * 4)
 
         history = batch.tables.history.view(-1)
         if with_ids:  # the padding's slots may hold anything

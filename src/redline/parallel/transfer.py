@@ -54,7 +54,7 @@ def _open_agent(name: str) -> Any:
     return agent
 
 
-class Porter:
+class KvTransfer:
     """`pools` are as `DeviceState.page_pools`. With `address`, another porter can read them."""
 
     def __init__(self, pools: Sequence[Tensor], *, loopback: bool) -> None:

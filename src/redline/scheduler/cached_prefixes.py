@@ -13,7 +13,7 @@ from redline.scheduler.snapshots import Snapshots
 from redline.spec.step import PAGE_TOKENS, Ints
 
 
-class Bundle(NamedTuple):
+class CachedPrefix(NamedTuple):
     """Its pages are held until it is released."""
 
     tokens: int
@@ -21,7 +21,7 @@ class Bundle(NamedTuple):
     missing: int = 0  # how many, at the end, are still to be written
 
 
-class Bundles:
+class CachedPrefixes:
     def __init__(self, pool: PagePool, snapshots: Snapshots, page_group: int) -> None:
         self._pool, self._snapshots, self._group = pool, snapshots, page_group
         self.state_pages = snapshots.size
@@ -32,34 +32,34 @@ class Bundles:
     def cached_tokens(self, keys: list[bytes]) -> int:
         return self._find(keys)[0]
 
-    def lend(self, keys: list[bytes]) -> Bundle:
+    def lend(self, keys: list[bytes]) -> CachedPrefix:
         """The longest that is here. See `written_after`."""
         tokens, pages = self._find(keys)
         self._pool.share(pages)
-        return Bundle(tokens, np.array(pages, np.int32))
+        return CachedPrefix(tokens, np.array(pages, np.int32))
 
-    def written_after(self, bundle: Bundle) -> int:
+    def written_after(self, prefix: CachedPrefix) -> int:
         """The steps that must have been committed: a page gets its key as its step is planned."""
-        return int(self._pool.published_in[bundle.pages].max(initial=-1)) + 1
+        return int(self._pool.published_in[prefix.pages].max(initial=-1)) + 1
 
-    def reserve(self, keys: list[bytes]) -> Bundle:
+    def reserve(self, keys: list[bytes]) -> CachedPrefix:
         """Room for a prefix of just these keys. Steps in flight may still read its new pages."""
         present = self._pool.match(keys)
         self._pool.share(present)
         new = self._pool.take(len(keys) - len(present) + self.state_pages)
         pages = np.concatenate([np.array(present, np.int32), new])
-        return Bundle(len(keys) * PAGE_TOKENS, pages, len(new))
+        return CachedPrefix(len(keys) * PAGE_TOKENS, pages, len(new))
 
-    def publish(self, keys: list[bytes], bundle: Bundle) -> None:
+    def publish(self, keys: list[bytes], prefix: CachedPrefix) -> None:
         """Once a reserved one has been written."""
         all_keys, first = (
-            keys + self._snapshots.keys(keys, bundle.tokens),
-            len(bundle.pages) - bundle.missing,
+            keys + self._snapshots.keys(keys, prefix.tokens),
+            len(prefix.pages) - prefix.missing,
         )
-        self._pool.publish(all_keys[first:], bundle.pages[first:])
+        self._pool.publish(all_keys[first:], prefix.pages[first:])
 
-    def release(self, bundle: Bundle) -> None:
-        self._pool.release(bundle.pages)
+    def release(self, prefix: CachedPrefix) -> None:
+        self._pool.release(prefix.pages)
 
     def _find(self, keys: list[bytes]) -> tuple[int, list[int]]:
         pages = self._pool.match(keys)

@@ -44,9 +44,11 @@ class Pipeline:
         plan.step.token_ids[: len(known)] = known
         if self._drafts.size:
             reach = np.minimum(rows.page_count[decoded] * PAGE_TOKENS, rows.limit[decoded])
-            rooms = np.minimum(reach - rows.planned[decoded], 1 + next_drafts)
+            draft_slots = np.minimum(reach - rows.planned[decoded], 1 + next_drafts)
             accepted = self._accepted[decoded]
-            plan.step = dataclasses.replace(plan.step, accepted=accepted, next_rooms=rooms)
+            plan.step = dataclasses.replace(
+                plan.step, accepted=accepted, next_draft_slots=draft_slots
+            )
 
     def keep(self, rows: Indices, spans: np.ndarray, accepted: Ints, result: StepResult) -> None:
         """`rows` are those of the DECODE `spans` whose requests still run."""

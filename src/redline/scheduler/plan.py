@@ -12,7 +12,7 @@ from redline.spec.step import FEEDBACK, SAMPLE, Admission, Ints, Snapshot, SpanK
 
 
 @dataclass(frozen=True, slots=True)
-class Fill:
+class PrefillChunk:
     """A request's share of a step's budget: positions `start` to `end`, whose tokens are known."""
 
     request: Request
@@ -50,7 +50,7 @@ class Plan:
     decoded_at: Ints  # their positions, if every draft in flight is accepted
     decoded_lengths: Ints  # one, and the room for drafts
     new_pages: list[Ints] = field(default_factory=list)
-    fills: list[Fill] = field(default_factory=list)
+    chunks: list[PrefillChunk] = field(default_factory=list)
     admissions: list[Admission] = field(default_factory=list)
     snapshots: list[Snapshot] = field(default_factory=list)
     cached_tokens: int = 0
@@ -86,9 +86,9 @@ class Plan:
             self.depths = reads[0] - np.repeat(
                 np.cumsum(lengths, dtype=np.int32) - lengths, lengths
             )
-        if self.fills:
-            fills = self._lay_fills(tokens, reads, targets, followers)
-            spans = np.concatenate([spans, fills], axis=1)
+        if self.chunks:
+            chunks = self._lay_fills(tokens, reads, targets, followers)
+            spans = np.concatenate([spans, chunks], axis=1)
         self.epochs = epoch[self.sampled]
         self.step = Step(
             rows=spans[0],
@@ -120,7 +120,7 @@ class Plan:
         spans, offset = [], self.decoded_tokens
         index_of_zero = {}  # by row and kind: add a position to get its index in the step
         for kind in (SpanKind.REPLAY, SpanKind.PREFILL):
-            for fill in self.fills:
+            for fill in self.chunks:
                 start, end, boundary = fill.start, fill.end, fill.request.prompt_length
                 if kind == SpanKind.REPLAY:
                     start = max(start, boundary)
@@ -133,17 +133,17 @@ class Plan:
                     index_of_zero[fill.row, kind] = offset - start
                     offset += end - start
 
-        def index(fill: Fill, position: int) -> int:
+        def index(fill: PrefillChunk, position: int) -> int:
             kind = SpanKind.PREFILL if position < fill.request.prompt_length else SpanKind.REPLAY
             return index_of_zero[fill.row, kind] + position
 
-        last = [(f.row, index(f, f.end - 1)) for f in self.fills if f.samples]
+        last = [(f.row, index(f, f.end - 1)) for f in self.chunks if f.samples]
         rows, indices = np.array(last, np.int32).reshape(-1, 2).T
         self.sampled = np.concatenate([self.sampled, rows])
         self.depths = np.concatenate([self.depths, np.zeros_like(rows)])
         reads.append(indices)
         targets.append(np.full(len(last), SAMPLE, np.int32))
-        for fill in self.fills:
+        for fill in self.chunks:
             if scored := fill.scored:
                 first = index(fill, scored.start)
                 reads.append(np.arange(first, first + len(scored), dtype=np.int32))

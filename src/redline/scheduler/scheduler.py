@@ -8,17 +8,17 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from redline.scheduler.cached_prefixes import Bundles
+from redline.scheduler.cached_prefixes import CachedPrefixes
 from redline.scheduler.depth import DraftDepth
 from redline.scheduler.pages import PagePool, grouped_keys, prefix_keys
 from redline.scheduler.pipeline import Pipeline
-from redline.scheduler.plan import Fill, Plan, Retraction
+from redline.scheduler.plan import Plan, PrefillChunk, Retraction
 from redline.scheduler.request import Request
 from redline.scheduler.rows import Indices, Rows
 from redline.scheduler.snapshots import Snapshots
 from redline.spec.cost.memory import pages_for
 from redline.spec.errors import RequestError
-from redline.spec.messages import Finished, Load, Progress, PromptLogprobs, Scores, Started
+from redline.spec.messages import Finished, Load, PromptLogprobs, Scores, Started, StepOutputs
 from redline.spec.sampling import Sampling
 from redline.spec.step import (
     MAX_DRAFTING_ROWS,
@@ -76,7 +76,7 @@ class Scheduler:
         state = config.state_pages
         self._rows = Rows(config.rows, config.pages, config.context, config.vocab, state)
         self._snapshots = Snapshots(self._pool, state)
-        self.bundles = Bundles(self._pool, self._snapshots, config.page_group)
+        self.prefixes = CachedPrefixes(self._pool, self._snapshots, config.page_group)
         self._depth = DraftDepth(config.drafts) if config.drafts else None
         self._pipeline = None
         if config.stages > 1:
@@ -91,7 +91,7 @@ class Scheduler:
         self._lookahead = _LEAST_LOOKAHEAD
         self._preemptions = 0
         self._graphed_steps = 0
-        self._news = Progress()
+        self._news = StepOutputs()
 
     @property
     def in_flight(self) -> int:
@@ -210,7 +210,7 @@ class Scheduler:
         rows.last_step[decoded] = plan.number
         full = self._plan_fills(plan) < PAGE_TOKENS
         self._in_burst = full and len(self._queue) >= (1 if self._in_burst else _BURST_REQUESTS)
-        if not len(decoded) and not plan.fills:
+        if not len(decoded) and not plan.chunks:
             return None
         plan.seal(rows.epoch)
         if self._pipeline:
@@ -222,7 +222,7 @@ class Scheduler:
         self._lookahead = max(self._lookahead - 1, _LEAST_LOOKAHEAD)
         return plan
 
-    def commit(self, result: StepResult) -> Progress:
+    def commit(self, result: StepResult) -> StepOutputs:
         """Takes the result of the oldest step in flight. The caller adds the load."""
         plan = self._in_flight.popleft()
         self._graphed_steps += result.graphed
@@ -236,7 +236,7 @@ class Scheduler:
         reads = np.flatnonzero(live)
         rows = plan.sampled[reads]
         self._accept(rows, self._rows.known[rows] - 1 + plan.depths[reads], reads, result)
-        news, self._news = self._news, Progress()
+        news, self._news = self._news, StepOutputs()
         return news
 
     def _enqueue(self, request: Request) -> None:
@@ -352,7 +352,7 @@ class Scheduler:
         whole = end == len(request.tokens)
         samples = whole and request.sampling.max_new_tokens > 0
         scored = range(max(start, request.unscored - 1), min(end, request.prompt_length - 1))
-        plan.fills.append(Fill(request, row, start, end, scored, samples))
+        plan.chunks.append(PrefillChunk(request, row, start, end, scored, samples))
         rows.planned[row], rows.last_step[row], rows.decoding[row] = end, plan.number, samples
         self._filling = None if whole else request
         # These pages are written before anything that is planned from now on attends, even in
@@ -415,7 +415,7 @@ class Scheduler:
     def _commit_fills(self, plan: Plan, result: StepResult) -> None:
         # No request is preempted while a step is in flight: one without a row has ended.
         sample, first = plan.decoded_tokens, len(plan.sampled)
-        for fill in plan.fills:
+        for fill in plan.chunks:
             request, count = fill.request, len(fill.scored)
             reads = slice(first, first + count)
             if (fill.samples and result.tokens[sample] == NOT_FINITE) or (
@@ -443,7 +443,7 @@ class Scheduler:
         firsts = np.cumsum(lengths) - lengths
         drafted = np.add.reduceat(tokens >= REJECTED, firsts, dtype=np.int32) - 1
         accepted = np.add.reduceat(tokens > REJECTED, firsts, dtype=np.int32) - 1
-        depth.observe(drafted, accepted, None if plan.fills else result.busy_seconds)
+        depth.observe(drafted, accepted, None if plan.chunks else result.busy_seconds)
         running = live[firsts]
         rows = plan.decoded[running]
         self._rows.planned[rows] -= (lengths - 1 - accepted)[running]

@@ -36,7 +36,7 @@ class Flush(msgspec.Struct, tag=True):
 
 
 class Ping(msgspec.Struct, tag=True):
-    """Sent only to a core without requests. Answered by a `Progress` that holds just the load."""
+    """Sent only to an idle core. Answered by a `StepOutputs` that holds just the load."""
 
 
 class StartProfile(msgspec.Struct, tag=True):
@@ -130,7 +130,7 @@ class Load(msgspec.Struct, array_like=True):
     caches: "list[Load]" = []  # where there are several; the fields above are then their sums
 
 
-class Progress(msgspec.Struct, tag=True):
+class StepOutputs(msgspec.Struct, tag=True):
     """One step's news, to be applied in field order. Also sent when only the load has changed.
 
     `requests`, `tokens` and `logprobs` are parallel int64, int32 and fp32 arrays. A request may
@@ -150,4 +150,4 @@ class Progress(msgspec.Struct, tag=True):
 
 
 ToCore = Submit | Abort | Flush | Ping | StartProfile | StopProfile
-FromCore = Ready | Failed | Flushed | Profiled | Progress
+FromCore = Ready | Failed | Flushed | Profiled | StepOutputs

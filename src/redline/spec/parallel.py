@@ -19,7 +19,7 @@ _SCALE_BLOCK: dict[WeightFormat, int] = {"fp32": 1, "bf16": 1, "fp8": 128, "nvfp
 
 
 @dataclass(frozen=True)
-class Layout:
+class ParallelConfig:
     """With SGLang's meanings. Experts and data-parallel attention divide the `tp` ranks."""
 
     tp: int = 1
@@ -88,10 +88,10 @@ class Part(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Place:
+class RankInfo:
     """Where a rank stands. Ranks count through a stage, then the stages, then the replicas."""
 
-    layout: Layout = Layout()
+    layout: ParallelConfig = ParallelConfig()
     rank: int = 0
 
     @property
@@ -155,18 +155,18 @@ class Share(ModelShape, frozen=True):
         return None
 
 
-def layout_of(settings: Any) -> Layout:
+def layout_of(settings: Any) -> ParallelConfig:
     """Of resolved settings, or of a draft whose layout is settled."""
     names = "tp_size", "pp_size", "dp_size", "ep_size", "enable_dp_attention"
     values = settings if hasattr(settings, "__getitem__") else vars(settings)
-    return Layout(*(values[name] for name in names))
+    return ParallelConfig(*(values[name] for name in names))
 
 
-def places_of(layout: Layout) -> list[Place]:
-    return [Place(layout, rank) for rank in range(layout.gpus)]
+def places_of(layout: ParallelConfig) -> list[RankInfo]:
+    return [RankInfo(layout, rank) for rank in range(layout.gpus)]
 
 
-def check_layout(shape: ModelShape, layout: Layout, *, on_gpu: bool = False) -> None:
+def check_layout(shape: ModelShape, layout: ParallelConfig, *, on_gpu: bool = False) -> None:
     """Raises unless the model can be divided so, and names the layouts that can."""
     if layout.gpus > MAX_GPUS:
         raise SettingError(f"{layout} takes {layout.gpus} GPUs, and the limit is {MAX_GPUS}")
@@ -180,19 +180,19 @@ def check_layout(shape: ModelShape, layout: Layout, *, on_gpu: bool = False) -> 
         )
 
 
-def layouts_of(shape: ModelShape, gpus: int, *, on_gpu: bool = False) -> list[Layout]:
+def layouts_of(shape: ModelShape, gpus: int, *, on_gpu: bool = False) -> list[ParallelConfig]:
     """Every way to put the model on exactly this many GPUs."""
     found = []
     for tp in _divisors(gpus):
         for pp, ep in itertools.product(_divisors(gpus // tp), sorted({1, tp})):
             replicas = gpus // tp // pp
-            found.append(Layout(tp, pp, replicas, ep))
+            found.append(ParallelConfig(tp, pp, replicas, ep))
             if replicas == 1:
-                found += [Layout(tp, pp, dp, ep, True) for dp in _divisors(tp)[1:]]
+                found += [ParallelConfig(tp, pp, dp, ep, True) for dp in _divisors(tp)[1:]]
     return [each for each in found if not any(layout_problems(shape, each, on_gpu=on_gpu))]
 
 
-def tensor_share(shape: ModelShape, layout: Layout) -> ModelShape:
+def tensor_share(shape: ModelShape, layout: ParallelConfig) -> ModelShape:
     """A rank's part of every layer. Latents, indexers, routers and norms are on every rank.
 
     Whole experts on fewer ranks take the same bytes as slices on all, so both are sized as slices.
@@ -212,7 +212,7 @@ def tensor_share(shape: ModelShape, layout: Layout) -> ModelShape:
     return replace(shape, **changes)
 
 
-def stage_shares(shape: ModelShape, layout: Layout) -> list[ModelShape]:
+def stage_shares(shape: ModelShape, layout: ParallelConfig) -> list[ModelShape]:
     """A rank of each pipeline stage. The last has the MTP head."""
     share = tensor_share(shape, layout)
     if layout.pp == 1:
@@ -253,7 +253,9 @@ def _stage(share: ModelShape, layers: range) -> ModelShape:
     )
 
 
-def layout_problems(shape: ModelShape, layout: Layout, *, on_gpu: bool = False) -> Iterator[str]:
+def layout_problems(
+    shape: ModelShape, layout: ParallelConfig, *, on_gpu: bool = False
+) -> Iterator[str]:
     tp = layout.tp
     for name, size in ("--dp-size", layout.attention_groups), ("--ep-size", layout.ep):
         if tp % size:

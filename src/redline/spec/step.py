@@ -65,7 +65,7 @@ class Snapshot:
     pages: Ints
 
 
-class Pace(NamedTuple):
+class DpPadding(NamedTuple):
     """The most that any cache's step holds. Under data-parallel attention they run as one."""
 
     tokens: int = 0
@@ -107,8 +107,10 @@ class Step:
     # spans then have their true starts and all their tokens, and drafts are made at the end of the
     # step before. With speculation, these two have an entry for each such span.
     accepted: Ints | None = None  # of the row's last drafts
-    next_rooms: Ints | None = None  # its next span's length at the most; those pages are there
-    shared_pace: Pace | None = None
+    next_draft_slots: Ints | None = (
+        None  # its next span's length at the most; those pages are there
+    )
+    dp_padding: DpPadding | None = None
 
     @classmethod
     def empty(cls) -> "Step":
@@ -121,13 +123,15 @@ class Step:
         return int(np.count_nonzero(self.kinds == SpanKind.DECODE))
 
     @property
-    def pace(self) -> Pace:
-        if self.shared_pace:
-            return self.shared_pace
+    def pace(self) -> DpPadding:
+        if self.dp_padding:
+            return self.dp_padding
         count, tokens = self.decoded, len(self.token_ids)
-        rooms = self.lengths[:count] if self.next_rooms is None else self.next_rooms
-        depth = int(rooms.max(initial=1)) - 1
-        return Pace(tokens, count < len(self.rows), tokens > count, count * bool(depth), depth)
+        draft_slots = (
+            self.lengths[:count] if self.next_draft_slots is None else self.next_draft_slots
+        )
+        depth = int(draft_slots.max(initial=1)) - 1
+        return DpPadding(tokens, count < len(self.rows), tokens > count, count * bool(depth), depth)
 
     def known_drafts(self) -> Ints:
         """[DECODE spans, any width]: the tokens after each span's first, and then UNDRAFTED."""
@@ -148,7 +152,9 @@ class StepResult:
     probe_logprobs: Floats | None = None  # [reads, MAX_PROBES]
     graphed: bool = False  # the step ran as a CUDA graph
     busy_seconds: float = 0.0  # that the device spent on it
-    next_drafts: Ints | None = None  # for `Step.next_rooms`, in the form of `Step.known_drafts`
+    next_drafts: Ints | None = (
+        None  # for `Step.next_draft_slots`, in the form of `Step.known_drafts`
+    )
 
     @classmethod
     def empty(cls, busy_seconds: float = 0.0) -> "StepResult":

@@ -7,7 +7,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from redline.spec.parallel import Place, stage_shares
+from redline.spec.parallel import RankInfo, stage_shares
 from redline.spec.shape import ModelShape
 
 
@@ -31,7 +31,7 @@ class WorkerConfig:
     transfers: Literal["loopback", "network"] | None = (
         None  # where other servers read or lend pages
     )
-    place: Place = field(default_factory=Place)
+    place: RankInfo = field(default_factory=RankInfo)
 
     @cached_property
     def share(self) -> ModelShape:

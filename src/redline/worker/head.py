@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from redline.kernels.batch import Reads
+from redline.kernels.batch import LogitsIndices
 from redline.kernels.interface import Kernels
 from redline.kernels.sampling_rows import Samples
 from redline.models.load import Model
@@ -15,7 +15,7 @@ def draw_tokens(
     kernels: Kernels,
     state: DeviceState,
     hidden: Tensor,
-    reads: Reads,
+    reads: LogitsIndices,
     out: Samples,
     *,
     drafting: bool = False,

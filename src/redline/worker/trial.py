@@ -16,7 +16,7 @@ from redline.kernels.token_sizes import MAX_NOMINAL_TOKENS
 from redline.models.decoder import Cache
 from redline.models.load import load_model
 from redline.parallel.ranks import first_alone
-from redline.spec.parallel import Layout, tensor_share
+from redline.spec.parallel import ParallelConfig, tensor_share
 from redline.spec.shape import ModelShape
 from redline.spec.step import PAGE_TOKENS
 from redline.worker.gpu.graphs import buckets
@@ -64,10 +64,13 @@ class TrialModel:
         *,
         rows: int | None = None,
         context: int = _CONTEXT,
-        layout: Layout | None = None,
+        layout: ParallelConfig | None = None,
     ) -> None:
         """With a `layout`, it is one rank's share, and that rank's exchanges are mere copies."""
-        whole, layout = some_layers(shape, layers), dataclasses.replace(layout or Layout(), pp=1)
+        whole, layout = (
+            some_layers(shape, layers),
+            dataclasses.replace(layout or ParallelConfig(), pp=1),
+        )
         self.shape = shape = tensor_share(whole, layout)
         self._inputs = inputs = Inputs(kernels.device)
         self.model = load_model(
@@ -128,7 +131,7 @@ class TrialModel:
 
 
 def tuning_workloads(
-    kernels: GpuKernels, shape: ModelShape, layout: Layout | None = None
+    kernels: GpuKernels, shape: ModelShape, layout: ParallelConfig | None = None
 ) -> list[Callable[[], object]]:
     """Together they launch every product that serving this model can."""
     fewest = _TUNING_LAYERS if shape.delta or shape.window else 2  # that hold every kind of layer

@@ -8,7 +8,7 @@ import torch
 from redline.kernels.interface import Kernels
 from redline.models.load import Model, load_model
 from redline.parallel.ranks import Ranks
-from redline.parallel.transfer import Porter
+from redline.parallel.transfer import KvTransfer
 from redline.spec.errors import SettingError
 from redline.spec.phases import Phases
 from redline.spec.step import Ints, Step, StepResult
@@ -36,7 +36,7 @@ class Worker:
 
     def __init__(self, config: WorkerConfig, ranks: Ranks | None = None) -> None:
         self._ranks, self._phases = ranks, Phases()
-        self.porter: Porter | None = None
+        self.kv_transfer: KvTransfer | None = None
         self._device = torch.device(config.device)
         try:
             self._steps: _Steps = (
@@ -79,8 +79,8 @@ class Worker:
         """Give the memory back."""
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
-        if self.porter:
-            self.porter.close()
+        if self.kv_transfer:
+            self.kv_transfer.close()
         del self._steps
         if self._device.type == "cuda":
             gc.collect()
@@ -91,7 +91,7 @@ class Worker:
     def _open_cpu(self, config: WorkerConfig) -> _Steps:
         from redline.kernels.cpu import CpuKernels
         from redline.kernels.cpu_sparse import CpuSparseKernels
-        from redline.worker.cpu.runner import CpuSteps
+        from redline.worker.cpu.runner import CpuRunner
 
         shape = config.share
         kernels = (
@@ -100,20 +100,20 @@ class Worker:
             else CpuKernels(hybrid=shape.delta is not None)
         )
         model, state = self._load(config, kernels)
-        return CpuSteps(shape, model, kernels, state, draws=config.place.is_last_stage)
+        return CpuRunner(shape, model, kernels, state, draws=config.place.is_last_stage)
 
     def _open_gpu(self, config: WorkerConfig) -> _Steps:
         from redline.kernels.cuda.runtime import Runtime
         from redline.kernels.gpu import GpuKernels
         from redline.kernels.gpu_sparse import GpuSparseKernels
         from redline.kernels.selftest.first_start import check_new_card
-        from redline.worker.gpu.runner import GpuSteps
+        from redline.worker.gpu.runner import GpuRunner
 
         kind = GpuSparseKernels if config.shape.indexer else GpuKernels
         kernels = kind(Runtime.open(self._device))
         check_new_card(kernels)
         model, state = self._load(config, kernels)
-        return GpuSteps(config, model, kernels, state, self._phases)
+        return GpuRunner(config, model, kernels, state, self._phases)
 
     def _load(self, config: WorkerConfig, kernels: Kernels) -> tuple[Model, DeviceState]:
         self._phases.end("device")
@@ -134,6 +134,6 @@ class Worker:
         state = DeviceState(config, kernels.device, model.cache_scales)
         self.weight_bytes, self.cache_bytes = model.weight_bytes, state.arena.nbytes
         if config.transfers:
-            self.porter = Porter(state.page_pools, loopback=config.transfers == "loopback")
+            self.kv_transfer = KvTransfer(state.page_pools, loopback=config.transfers == "loopback")
         self._phases.end("cache")
         return model, state

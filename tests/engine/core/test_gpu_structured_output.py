@@ -7,7 +7,7 @@ import re
 import pytest
 
 import redline
-from redline.engine.core import structured_output as guides
+from redline.engine.core import structured_output
 from redline.spec.messages import StartProfile, StopProfile
 from tests.engine.test_exactness import assert_same_bits, request
 from tests.engine.test_gpu_speculation import gpu  # noqa: F401
@@ -73,7 +73,7 @@ def test_crowds_overlap_and_pacing_change_no_bit(device, tiny_model, monkeypatch
     folder = tiny_model(HYBRID)
     requests, plain = check_speculation(folder, pattern, count, settings)
     assert_same_bits(answers(folder, requests, pattern, **settings), plain, ["output"])
-    monkeypatch.setattr(guides, "_SECONDS_PER_MASK", -1)
+    monkeypatch.setattr(structured_output, "_SECONDS_PER_MASK", -1)
     paced = answers(folder, requests, pattern, speculative_algorithm="NEXTN", **settings)
     assert_same_bits(paced, plain, ["output"])
 

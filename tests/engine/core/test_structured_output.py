@@ -11,7 +11,7 @@ import pytest
 
 import redline
 from redline.api.openai.chat import ChatCall
-from redline.engine.core import structured_output as guides
+from redline.engine.core import structured_output
 from redline.spec.errors import RequestError
 from redline.text.matcher import GrammarError, Matcher
 from tests.engine.test_exactness import assert_same_bits
@@ -77,15 +77,15 @@ def test_a_drafted_fence_after_the_reasoning_is_rejected(tiny_model, tmp_path):
     def choices(**settings):
         with redline.Engine(folder, device="cpu", context_length=512, **settings) as engine:
             calls = [
-                ChatCall(body | form, engine._intake, engine._launch.settings) for form in forms
+                ChatCall(body | form, engine._processor, engine._launch.settings) for form in forms
             ]
             for call in calls:
-                engine._run(engine._core.complete(call.generations))
+                engine._run(engine._core.complete(call.sequences))
         return [choice for call in calls for choice in call.reply()["choices"]], calls
 
     (plain, _), (drafted, calls) = choices(), choices(speculative_algorithm="NGRAM")
     assert [choice["logprobs"] for choice in drafted] == [choice["logprobs"] for choice in plain]
-    assert any(each.acceptance.rate for each in calls[0].generations)
+    assert any(each.acceptance.rate for each in calls[0].sequences)
     messages = [choice["message"] for choice in drafted]
     assert any(message["reasoning_content"] for message in messages)
     for message in messages[:8]:
@@ -116,7 +116,7 @@ def test_a_slow_grammar_stalls_no_other_request(engine, monkeypatch, stuck_at):
         return prepare(matcher)
 
     monkeypatch.setattr(Matcher, "prepare", slow)
-    monkeypatch.setattr(guides, "_SECONDS_PER_MASK", -1)  # every mask counts as slow
+    monkeypatch.setattr(structured_output, "_SECONDS_PER_MASK", -1)  # every mask counts as slow
     with ThreadPoolExecutor() as pool:
         waiting = pool.submit(engine.generate, "a", asked)
         assert stuck.wait(PATIENCE)
@@ -133,7 +133,7 @@ def test_a_preempted_request_goes_on_where_its_grammar_was(engine, monkeypatch, 
     asked = [{"regex": "([a-z][0-9]){90}", "seed": i, "max_tokens": 200} for i in range(3)]
     expected = engine.generate("a" * 60, asked[-1])["text"]
     if paced:
-        monkeypatch.setattr(guides, "_SECONDS_PER_MASK", -1)
+        monkeypatch.setattr(structured_output, "_SECONDS_PER_MASK", -1)
     replies = engine.generate(["a" * 60] * 3, asked)
     assert sum(reply["meta_info"]["num_retractions"] for reply in replies)
     assert all(re.fullmatch(asked[0]["regex"], reply["text"]) for reply in replies)

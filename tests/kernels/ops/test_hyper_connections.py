@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from redline.kernels.batch import Branch
+from redline.kernels.batch import BlockOutput
 from redline.kernels.ops.hyper_connections import reference
 from redline.kernels.ops.norm.reference import rms_norm
 from redline.kernels.sparse import StreamWeights
@@ -27,7 +27,7 @@ def inputs(n, hidden):
 
 
 def mix(weights, streams, values, branch_weights, shares):
-    streams, written = streams.clone(), (Branch(values.flatten(0, 1), branch_weights), shares)
+    streams, written = streams.clone(), (BlockOutput(values.flatten(0, 1), branch_weights), shares)
     return *cpu().mix_streams(streams, written, weights, COUNT), streams
 
 

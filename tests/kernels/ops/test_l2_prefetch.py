@@ -6,7 +6,7 @@ import weakref
 import pytest
 import torch
 
-from redline.kernels.ops.gemm.ahead import Followers, Later
+from redline.kernels.ops.gemm.l2_prefetch import Later, PrefetchOrder
 from redline.kernels.ops.gemm.packing import PIECE_BYTES, Tiled
 from redline.kernels.ops.gemm.tiles import TIMINGS, Part
 
@@ -31,7 +31,7 @@ def test_no_request_leaves_the_matrix_or_exceeds_its_allowance(part):
 
 def test_the_order_is_learned_only_around_large_weights():
     small, other, large = hollow(256, 256), hollow(256, 256), hollow(4096, 4096)
-    followers = Followers()
+    followers = PrefetchOrder()
     for weights in small, other, large, small:
         followers.follow(weights)
         followers.lead(weights)

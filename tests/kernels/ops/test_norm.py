@@ -1,6 +1,6 @@
 import pytest
 
-from redline.kernels.batch import Branch
+from redline.kernels.batch import BlockOutput
 from redline.kernels.ops.norm import reference
 from tests.kernels import cases
 
@@ -12,7 +12,7 @@ def branch_of(kernels, k, width, tokens):
     if k is None:
         return None
     values = cases.activations(kernels, 2, TOKENS, max(k, 1), width)[tokens].flatten(0, 1)
-    return Branch(values, cases.floats(kernels, 3, TOKENS, k)[tokens] if k else None)
+    return BlockOutput(values, cases.floats(kernels, 3, TOKENS, k)[tokens] if k else None)
 
 
 def add_norm(kernels, k, width, tokens):

@@ -8,7 +8,7 @@ from redline.spec.cost.cards import LINKS, find_ceilings
 from redline.spec.cost.floor import step_costs
 from redline.spec.cost.parallel_floor import step_floor
 from redline.spec.model_config import read_shape
-from redline.spec.parallel import Layout, layouts_of, stage_shares
+from redline.spec.parallel import ParallelConfig, layouts_of, stage_shares
 
 H200, LINK = find_ceilings("h200"), LINKS["pcie"]
 
@@ -34,7 +34,7 @@ def test_every_layout_holds_each_layer_once_and_all_of_the_weights(configs, name
 
 def test_key_heads_are_split_then_copied_and_latents_always_copied(configs):
     def per_token(name, tp):
-        (share,) = stage_shares(read_shape(configs[name]), Layout(tp))
+        (share,) = stage_shares(read_shape(configs[name]), ParallelConfig(tp))
         return memory.cache_bytes_per_token(share, "bf16")
 
     assert [per_token("qwen", tp) for tp in (1, 2, 8)] == [24576, 12288, 12288]
@@ -44,12 +44,12 @@ def test_key_heads_are_split_then_copied_and_latents_always_copied(configs):
 def test_one_gpus_floor_is_the_benchmarks(configs):
     shape = read_shape(configs["qwen"])
     plain = sum(cost.seconds(H200) for cost in step_costs(shape, 16, 1, 9).values())
-    assert sum(floor(shape, Layout(), 16).seconds.values()) == pytest.approx(plain)
+    assert sum(floor(shape, ParallelConfig(), 16).seconds.values()) == pytest.approx(plain)
 
 
 def test_two_ranks_exchange_each_token_twice_a_layer(configs):
     """Ten tokens run in the graph for sixteen. The embedding and the logits are joined once."""
-    links = floor(read_shape(configs["qwen"]), Layout(2), 10).seconds["links"]
+    links = floor(read_shape(configs["qwen"]), ParallelConfig(2), 10).seconds["links"]
     sent = 16 * (48 * 2 * 3072 * 2 + (3072 + 248320) // 2 * 4)
     assert links == pytest.approx((48 * 2 + 2) * 10e-6 + sent / 64e9)
 
@@ -61,6 +61,6 @@ def test_expert_parallelism_waits_for_the_busiest_rank_as_a_simulation_does(conf
         max(sum(e // 32 == rank for e in step) for rank in range(8)) - len(step) / 8
         for step in steps
     )
-    whole, sliced = (floor(shape, Layout(8, ep=ep), 4).seconds["bytes"] for ep in (8, 1))
+    whole, sliced = (floor(shape, ParallelConfig(8, ep=ep), 4).seconds["bytes"] for ep in (8, 1))
     expert_seconds = 48 * 3 * 3072 * 1024 * 9 / 16 / H200.bytes_per_s
     assert whole - sliced == pytest.approx(excess * expert_seconds, rel=0.1)

@@ -14,7 +14,7 @@ from redline.lab.plan.machine import Machine, named_card
 from redline.lab.plan.model import read_model
 from redline.spec.cost.memory import GIB
 from redline.spec.hardware import Gpu, Hardware
-from redline.spec.parallel import Layout
+from redline.spec.parallel import ParallelConfig
 from redline.spec.settings.capacity import NoRoomError
 from redline.spec.settings.resolve import resolve
 from tests.checkpoint.folders import read_config, rewrite
@@ -105,7 +105,7 @@ def test_glm_does_not_fit_four_cards_and_is_told_what_would(configs, result, pri
 )
 def test_on_one_gpu_every_setting_is_the_servers_own(configs, card, name, asked):
     model, card = read_model(configs[name], asked), named_card(card)
-    fit = fit_layout(model, asked, Machine(card), Layout())
+    fit = fit_layout(model, asked, Machine(card), ParallelConfig())
     try:
         own, _ = resolve(asked, model.shape, Hardware(0, (card.gpu,)))
     except NoRoomError as error:

@@ -10,7 +10,7 @@ from redline.spec.sampling import Sampling
 from redline.spec.step import FEEDBACK, SAMPLE, Admission, SpanKind, Step
 from redline.worker.config import WorkerConfig
 from redline.worker.gpu.graphs import buckets
-from redline.worker.gpu.runner import GpuSteps
+from redline.worker.gpu.runner import GpuRunner
 from redline.worker.state import DeviceState
 from tests.kernels.gpu_kernels import REAL, open_kernels
 
@@ -37,7 +37,7 @@ def open_steps(name, folder, pytestconfig):
     model = load_model(folder, shape, kernels, context=config.context)
     state = DeviceState(config, kernels.device, model.cache_scales)
     state.arena.fill_(float("nan"))
-    return GpuSteps(config, model, kernels, state), kernels
+    return GpuRunner(config, model, kernels, state), kernels
 
 
 def step(spans, reads, pages=(), admissions=()):

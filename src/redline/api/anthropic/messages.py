@@ -8,8 +8,8 @@ from redline.api.anthropic.request import as_chat
 from redline.api.openai.call import Json
 from redline.api.openai.chat_prompt import read_chat
 from redline.engine.frontend.fields import Fields
-from redline.engine.frontend.input_processor import Intake, model_name
-from redline.engine.frontend.request_state import Generation
+from redline.engine.frontend.input_processor import InputProcessor, model_name
+from redline.engine.frontend.request_state import RequestState
 from redline.spec.settings.table import Settings
 from redline.text.reply_parser import Part, joined
 
@@ -23,28 +23,26 @@ _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 413: "reque
 
 
 class MessagesCall:
-    def __init__(self, body: Any, intake: Intake, settings: Settings) -> None:
+    def __init__(self, body: Any, processor: InputProcessor, settings: Settings) -> None:
         given = Fields(body)
         self.stream = given.flag("stream")
         self._model = model_name(given, settings.served_model_name)
         self._id = f"msg_{uuid.uuid4().hex}"
-        prompt, params = read_chat(as_chat(given), intake)
+        prompt, params = read_chat(as_chat(given), processor)
         # Agents send a large `max_tokens` whatever the prompt, so it shrinks to fit.
-        self.generations = intake.generations(
-            [self._id], 0, "messages", prompt, params.shrinkable()
-        )
+        self.sequences = processor.sequences([self._id], 0, "messages", prompt, params.shrinkable())
         self._begun = False
         self._sent = 0  # parts
         self._blocks = 0
         self._open = ""  # the type of the block that is being streamed
 
-    def events(self, generation: Generation) -> list[Any]:
+    def events(self, sequence: RequestState) -> list[Any]:
         events: list[Json] = []
         if not self._begun:
             self._begun = True
-            start = self._message([], {"stop_reason": None, "stop_sequence": None}, generation)
+            start = self._message([], {"stop_reason": None, "stop_sequence": None}, sequence)
             events.append({"type": "message_start", "message": start})
-        parts = _parts(generation, self._sent)
+        parts = _parts(sequence, self._sent)
         self._sent += len(parts)
         for kind, text in joined(parts):
             block, delta, field = _FORMS.get(kind, _FORMS["arguments"])
@@ -54,9 +52,9 @@ class MessagesCall:
                 self._open = block
             if kind != "call":
                 events.append(self._event("delta", delta={"type": delta, field: text}))
-        if generation.finish:
+        if sequence.finish:
             events += self._close_block()
-            ending = {"delta": _ending(generation), "usage": _usage(generation)}
+            ending = {"delta": _ending(sequence), "usage": _usage(sequence)}
             events.append({"type": "message_delta", **ending})
         return events
 
@@ -64,20 +62,20 @@ class MessagesCall:
         return [{"type": "message_stop"}]
 
     def reply(self) -> Json:
-        [generation] = self.generations
+        [sequence] = self.sequences
         blocks: list[Json] = []
-        for kind, text in joined(_parts(generation, 0)):
+        for kind, text in joined(_parts(sequence, 0)):
             if kind == "arguments":
                 blocks[-1]["input"] = _input(text)
             elif kind == "call":
                 blocks.append(_empty_block(kind, text))
             else:
                 blocks.append(_empty_block(kind, text) | {_FORMS[kind][2]: text})
-        return self._message(blocks, _ending(generation), generation)
+        return self._message(blocks, _ending(sequence), sequence)
 
-    def _message(self, blocks: list[Json], ending: Json, generation: Generation) -> Json:
+    def _message(self, blocks: list[Json], ending: Json, sequence: RequestState) -> Json:
         head = {"id": self._id, "type": "message", "role": "assistant", "model": self._model}
-        return {**head, "content": blocks, **ending, "usage": _usage(generation)}
+        return {**head, "content": blocks, **ending, "usage": _usage(sequence)}
 
     def _event(self, name: str, **more: Json) -> Json:
         return {"type": f"content_block_{name}", "index": self._blocks, **more}
@@ -96,10 +94,10 @@ def error_document(status: int, message: str) -> Json:
     return {"type": "error", "error": {"type": kind, "message": text}}
 
 
-def _parts(generation: Generation, first: int) -> list[Part]:
-    if generation.parser:
-        return generation.parser.parts[first:]
-    return [Part("content", piece) for piece in generation.pieces[first:]]
+def _parts(sequence: RequestState, first: int) -> list[Part]:
+    if sequence.parser:
+        return sequence.parser.parts[first:]
+    return [Part("content", piece) for piece in sequence.pieces[first:]]
 
 
 def _empty_block(kind: str, name: str) -> Json:
@@ -125,21 +123,21 @@ def _input(arguments: str) -> Any:
     return value
 
 
-def _ending(generation: Generation) -> Json:
-    finish = generation.finish
+def _ending(sequence: RequestState) -> Json:
+    finish = sequence.finish
     assert finish is not None
     if finish.reason != "stop":  # the API has no word for an abort
         return {"stop_reason": "max_tokens", "stop_sequence": None}
     if isinstance(finish.matched, str):
         return {"stop_reason": "stop_sequence", "stop_sequence": finish.matched}
-    called = generation.parser and generation.parser.calls
+    called = sequence.parser and sequence.parser.calls
     return {"stop_reason": "tool_use" if called else "end_turn", "stop_sequence": None}
 
 
-def _usage(generation: Generation) -> Json:
+def _usage(sequence: RequestState) -> Json:
     return {
-        "input_tokens": len(generation.prompt) - generation.cached_tokens,
-        "cache_read_input_tokens": generation.cached_tokens,
+        "input_tokens": len(sequence.prompt) - sequence.cached_tokens,
+        "cache_read_input_tokens": sequence.cached_tokens,
         "cache_creation_input_tokens": 0,
-        "output_tokens": len(generation.tokens),
+        "output_tokens": len(sequence.tokens),
     }

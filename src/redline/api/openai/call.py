@@ -10,8 +10,8 @@ import msgspec
 
 from redline.api.bodies import MAX_SEQUENCES
 from redline.engine.frontend.fields import Fields
-from redline.engine.frontend.input_processor import Intake, Params, model_name, request_id
-from redline.engine.frontend.request_state import Generation
+from redline.engine.frontend.input_processor import InputProcessor, Params, model_name, request_id
+from redline.engine.frontend.request_state import RequestState
 from redline.spec.errors import RequestError
 from redline.spec.settings.table import Settings
 
@@ -37,8 +37,8 @@ class OpenAICall(ABC):
     reply_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, given: Fields, intake: Intake, settings: Settings) -> None:
-        self._intake = intake
+    def __init__(self, given: Fields, processor: InputProcessor, settings: Settings) -> None:
+        self._processor = processor
         self._with_ids = False
         self._report_cache = settings.enable_cache_report
         self.stream = given.flag("stream")
@@ -53,63 +53,63 @@ class OpenAICall(ABC):
         self._id = self.id_prefix + uuid.uuid4().hex if rid is None else request_id("rid", rid)
         self._created = int(time.time())
 
-        self.generations: list[Generation] = []
-        self._first_choices: list[Generation] = []  # a prompt is counted once, whatever `n`
+        self.sequences: list[RequestState] = []
+        self._first_choices: list[RequestState] = []  # a prompt is counted once, whatever `n`
         self._sent: dict[int, _Sent] = {}
 
-    def events(self, generation: Generation) -> list[Any]:
-        sent = self._sent.get(generation.index)
+    def events(self, sequence: RequestState) -> list[Any]:
+        sent = self._sent.get(sequence.index)
         opening = sent is None
         if sent is None:
-            sent = self._sent[generation.index] = self._nothing_sent(generation)
-        pieces, first_token = generation.pieces, sent.tokens
+            sent = self._sent[sequence.index] = self._nothing_sent(sequence)
+        pieces, first_token = sequence.pieces, sent.tokens
         text = "".join(pieces[sent.pieces :])
-        sent.tokens, sent.pieces = len(generation.tokens), len(pieces)
-        if sent.head and not (opening or generation.finish):
+        sent.tokens, sent.pieces = len(sequence.tokens), len(pieces)
+        if sent.head and not (opening or sequence.finish):
             return [msgspec.Raw(sent.head + _encode(text) + sent.tail)] if text else []
-        usage = self._usage([generation], [generation]) if self._running_usage else None
+        usage = self._usage([sequence], [sequence]) if self._running_usage else None
         return [
             self._envelope(self.chunk_object, [choice], usage)
-            for choice in self._deltas(generation, text, first_token, opening=opening)
+            for choice in self._deltas(sequence, text, first_token, opening=opening)
         ]
 
     def closing_events(self) -> list[Any]:
         if not self._closing_usage:
             return []
-        usage = self._usage(self._first_choices, self.generations)
+        usage = self._usage(self._first_choices, self.sequences)
         return [self._envelope(self.chunk_object, [], usage)]
 
     def reply(self) -> Json:
-        choices = [self._choice(each, "".join(each.pieces)) for each in self.generations]
-        usage = self._usage(self._first_choices, self.generations)
+        choices = [self._choice(each, "".join(each.pieces)) for each in self.sequences]
+        usage = self._usage(self._first_choices, self.sequences)
         return self._envelope(self.reply_object, choices, usage)
 
     @abstractmethod
-    def _choice(self, generation: Generation, text: str) -> Json:
+    def _choice(self, sequence: RequestState, text: str) -> Json:
         """A finished sequence, whole."""
 
     @abstractmethod
     def _deltas(
-        self, generation: Generation, text: str, first_token: int, *, opening: bool
+        self, sequence: RequestState, text: str, first_token: int, *, opening: bool
     ) -> list[Json]:
         """One streamed choice for each chunk that the new text and tokens make."""
 
-    def _nothing_sent(self, generation: Generation) -> _Sent:
-        more_than_text = self._running_usage or self._with_ids or generation.sampling.logprobs
-        if more_than_text or generation.parser or generation.finish:
+    def _nothing_sent(self, sequence: RequestState) -> _Sent:
+        more_than_text = self._running_usage or self._with_ids or sequence.sampling.logprobs
+        if more_than_text or sequence.parser or sequence.finish:
             return _Sent()
-        choices = self._deltas(generation, _GAP, 0, opening=False)
+        choices = self._deltas(sequence, _GAP, 0, opening=False)
         chunk = _encode(self._envelope(self.chunk_object, choices, None))
         head, _, tail = chunk.rpartition(_encode(_GAP))  # the client's own strings come before
         return _Sent(head=head, tail=tail)
 
     def _add_prompt(self, field: str, prompt: list[int], params: Params, **scoring: Any) -> None:
-        first = len(self.generations)
+        first = len(self.sequences)
         if first + params.choices > MAX_SEQUENCES:
             raise RequestError("n", f"a request may hold {MAX_SEQUENCES} sequences in all")
         rids = [self._id] * params.choices
-        self.generations += self._intake.generations(rids, first, field, prompt, params, **scoring)
-        self._first_choices.append(self.generations[first])
+        self.sequences += self._processor.sequences(rids, first, field, prompt, params, **scoring)
+        self._first_choices.append(self.sequences[first])
 
     def _envelope(self, kind: str, choices: list[Json], usage: Json | None) -> Json:
         return {
@@ -121,7 +121,7 @@ class OpenAICall(ABC):
             "usage": usage,
         }
 
-    def _usage(self, prompts: list[Generation], outputs: list[Generation]) -> Json:
+    def _usage(self, prompts: list[RequestState], outputs: list[RequestState]) -> Json:
         prompt_tokens = sum(len(each.prompt) for each in prompts)
         completion_tokens = sum(len(each.tokens) for each in outputs)
         cached = {"cached_tokens": sum(each.cached_tokens for each in prompts)}

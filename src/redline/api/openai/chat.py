@@ -6,8 +6,8 @@ from typing import Any
 from redline.api.openai.call import Json, OpenAICall
 from redline.api.openai.chat_prompt import read_chat
 from redline.engine.frontend.fields import Fields
-from redline.engine.frontend.input_processor import Intake
-from redline.engine.frontend.request_state import Generation, finite
+from redline.engine.frontend.input_processor import InputProcessor
+from redline.engine.frontend.request_state import RequestState, finite
 from redline.spec.errors import RequestError
 from redline.spec.sampling import MAX_TOP_LOGPROBS
 from redline.spec.settings.table import Settings
@@ -19,44 +19,44 @@ class ChatCall(OpenAICall):
     reply_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, body: Any, intake: Intake, settings: Settings) -> None:
+    def __init__(self, body: Any, processor: InputProcessor, settings: Settings) -> None:
         given = Fields(body)
-        super().__init__(given, intake, settings)
-        self._tokenizer = intake.need_tokenizer("messages")
+        super().__init__(given, processor, settings)
+        self._tokenizer = processor.need_tokenizer("messages")
         self._stream_reasoning = given.flag("stream_reasoning", True)
         self._parsed: dict[int, tuple[int, int]] = {}  # by choice: the parts and the calls sent
         scored = given.flag("logprobs")
-        top = given.integer("top_logprobs", 0, 0, min(MAX_TOP_LOGPROBS, intake.vocab))
+        top = given.integer("top_logprobs", 0, 0, min(MAX_TOP_LOGPROBS, processor.vocab))
         if top and not scored:
             raise RequestError("top_logprobs", "needs logprobs to be true")
-        prompt, params = read_chat(given, intake)
+        prompt, params = read_chat(given, processor)
         self._add_prompt("messages", prompt, params, logprobs=scored, top_logprobs=top)
 
-    def _choice(self, generation: Generation, text: str) -> Json:
-        parser = generation.parser
+    def _choice(self, sequence: RequestState, text: str) -> Json:
+        parser = sequence.parser
         message = _message(joined(parser.parts) if parser else [Part("content", text)])
         return {
-            "index": generation.index,
+            "index": sequence.index,
             "message": message,
-            "logprobs": self._logprobs(generation, 0) if generation.sampling.logprobs else None,
-            **_ending(generation),
+            "logprobs": self._logprobs(sequence, 0) if sequence.sampling.logprobs else None,
+            **_ending(sequence),
         }
 
     def _deltas(
-        self, generation: Generation, text: str, first_token: int, *, opening: bool
+        self, sequence: RequestState, text: str, first_token: int, *, opening: bool
     ) -> list[Json]:
-        index, finish = generation.index, generation.finish
+        index, finish = sequence.index, sequence.finish
         deltas = [_delta(index, {"role": "assistant", "content": ""})] if opening else []
-        if generation.parser:
-            news = self._news(index, generation.parser)
+        if sequence.parser:
+            news = self._news(index, sequence.parser)
         else:
             news = [{"content": text}] if text else []
-        if len(generation.logprobs) > first_token:
+        if len(sequence.logprobs) > first_token:
             first, *news = news or [{"content": ""}]
-            deltas.append(_delta(index, first, self._logprobs(generation, first_token)))
+            deltas.append(_delta(index, first, self._logprobs(sequence, first_token)))
         deltas += [_delta(index, each) for each in news]
         if finish:
-            deltas.append(_delta(index, {}) | _ending(generation))
+            deltas.append(_delta(index, {}) | _ending(sequence))
         return deltas
 
     def _news(self, index: int, parser: ReplyParser) -> list[Json]:
@@ -75,12 +75,12 @@ class ChatCall(OpenAICall):
         self._parsed[index] = len(parser.parts), calls
         return news
 
-    def _logprobs(self, generation: Generation, first: int) -> Json:
+    def _logprobs(self, sequence: RequestState, first: int) -> Json:
         content = []
-        for at in range(first, len(generation.tokens)):
-            row = generation.scores[at] if generation.scores else None
+        for at in range(first, len(sequence.tokens)):
+            row = sequence.scores[at] if sequence.scores else None
             top = [*map(self._entry, row.top_ids, row.top_logprobs)] if row else []
-            entry = self._entry(generation.tokens[at], generation.logprobs[at])
+            entry = self._entry(sequence.tokens[at], sequence.logprobs[at])
             content.append(entry | {"top_logprobs": top})
         return {"content": content}
 
@@ -120,9 +120,9 @@ def _message(parts: list[Part]) -> Json:
     }
 
 
-def _ending(generation: Generation) -> Json:
-    finish = generation.finish
+def _ending(sequence: RequestState) -> Json:
+    finish = sequence.finish
     assert finish is not None
-    if finish.reason == "stop" and generation.parser and generation.parser.calls:
+    if finish.reason == "stop" and sequence.parser and sequence.parser.calls:
         return {"finish_reason": "tool_calls", "matched_stop": None}
     return {"finish_reason": finish.reason, "matched_stop": finish.matched}

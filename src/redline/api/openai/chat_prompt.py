@@ -4,7 +4,7 @@ from redline.api.openai.conversation import read_messages
 from redline.api.openai.tool_choice import ToolChoice, read_tool_choice
 from redline.engine.frontend.constraints import Constraint, read_constraint
 from redline.engine.frontend.fields import Fields
-from redline.engine.frontend.input_processor import Intake, Params
+from redline.engine.frontend.input_processor import InputProcessor, Params
 from redline.spec.errors import RequestError
 from redline.text.grammar import Grammar
 from redline.text.matcher import GrammarError
@@ -19,19 +19,21 @@ _UNSUPPORTED = {
 }
 
 
-def read_chat(given: Fields, intake: Intake) -> tuple[list[int], Params]:
-    intake.need_tokenizer("messages")
+def read_chat(given: Fields, processor: InputProcessor) -> tuple[list[int], Params]:
+    processor.need_tokenizer("messages")
     given.refuse(_UNSUPPORTED)
     choice = read_tool_choice(given)
-    if choice and intake.template and not intake.tool_call_parser:
+    if choice and processor.template and not processor.tool_call_parser:
         raise RequestError(
             "tools",
             "the model's chat template shows no way to call them; start with --tool-call-parser",
         )
-    text, thinking = _render(given, intake, choice)
-    grammar = intake.new_grammar()
+    text, thinking = _render(given, processor, choice)
+    grammar = processor.new_grammar()
     content = read_constraint(given, grammar)
-    syntax = syntax_named(intake.tool_call_parser) if choice and intake.tool_call_parser else None
+    syntax = (
+        syntax_named(processor.tool_call_parser) if choice and processor.tool_call_parser else None
+    )
     form = ReplyForm(
         thinking=thinking,
         separate_reasoning=given.flag("separate_reasoning", True),
@@ -45,14 +47,14 @@ def read_chat(given: Fields, intake: Intake) -> tuple[list[int], Params]:
         source = grammar.finish(constraint.expression, thinking) if constraint else ""
     except GrammarError as error:
         raise RequestError("tools", str(error)) from None
-    params = intake.free_params(given, None, form if syntax or thinking != "off" else None)
+    params = processor.free_params(given, None, form if syntax or thinking != "off" else None)
     if constraint:
-        params = intake.constrain(params, constraint.field, source)
-    return intake.text_prompt("messages", text, add_special_tokens=False), params
+        params = processor.constrain(params, constraint.field, source)
+    return processor.text_prompt("messages", text, add_special_tokens=False), params
 
 
-def render_chat(given: Fields, intake: Intake) -> str:
-    return _render(given, intake, read_tool_choice(given))[0]
+def render_chat(given: Fields, processor: InputProcessor) -> str:
+    return _render(given, processor, read_tool_choice(given))[0]
 
 
 def _with_calls(
@@ -67,11 +69,13 @@ def _with_calls(
     return Constraint("tools", grammar.text_or_calls(syntax, tools)) if choice.enforced else None
 
 
-def _render(given: Fields, intake: Intake, choice: ToolChoice | None) -> tuple[str, Thinking]:
+def _render(
+    given: Fields, processor: InputProcessor, choice: ToolChoice | None
+) -> tuple[str, Thinking]:
     messages = read_messages(
-        given.get("messages"), intake.template.roles if intake.template else ()
+        given.get("messages"), processor.template.roles if processor.template else ()
     )
-    if intake.template is None:
+    if processor.template is None:
         raise RequestError(
             "messages",
             "the model has no chat template; start with --chat-template, or use /v1/completions",
@@ -85,14 +89,14 @@ def _render(given: Fields, intake: Intake, choice: ToolChoice | None) -> tuple[s
         variables["tools"] = choice.offered
     # As in SGLang, only the assistant's own message is ever continued.
     continued = given.flag("continue_final_message") and messages[-1]["role"] == "assistant"
-    text = intake.template.render(
+    text = processor.template.render(
         messages,
         add_generation_prompt=given.flag("add_generation_prompt", True),
         continue_final_message=continued,
         variables=variables,
     )
     begun = messages[-1]["content"] if continued else ""
-    return text, _thinking(text, begun) if intake.reasoning_parser else "off"
+    return text, _thinking(text, begun) if processor.reasoning_parser else "off"
 
 
 def _thinking(prompt: str, begun: str) -> Thinking:

@@ -7,8 +7,8 @@ from redline.api.bodies import MAX_SEQUENCES
 from redline.api.openai.call import Json, OpenAICall
 from redline.engine.frontend import fields
 from redline.engine.frontend.fields import Fields
-from redline.engine.frontend.input_processor import MAX_CHOICES, Intake
-from redline.engine.frontend.request_state import Generation, finite
+from redline.engine.frontend.input_processor import MAX_CHOICES, InputProcessor
+from redline.engine.frontend.request_state import RequestState, finite
 from redline.spec.errors import RequestError
 from redline.spec.messages import Scores
 from redline.spec.sampling import MAX_TOP_LOGPROBS
@@ -22,27 +22,27 @@ class CompletionCall(OpenAICall):
     id_prefix = "cmpl-"
     reply_object = chunk_object = "text_completion"
 
-    def __init__(self, body: Any, intake: Intake, settings: Settings) -> None:
+    def __init__(self, body: Any, processor: InputProcessor, settings: Settings) -> None:
         given = Fields(body)
-        super().__init__(given, intake, settings)
+        super().__init__(given, processor, settings)
         given.refuse({"suffix": "filling in before a suffix"})
-        params = intake.params(given, _DEFAULT_NEW_TOKENS)
+        params = processor.params(given, _DEFAULT_NEW_TOKENS)
         if given.integer("best_of", 1, 1, MAX_CHOICES) > params.choices:
             raise RequestError("best_of", "choosing the best of several is not supported; use n")
         self._echo = given.flag("echo")
-        self._tokenizer = intake.tokenizer
-        self._with_ids = given.flag("return_token_ids") or intake.tokenizer is None
+        self._tokenizer = processor.tokenizer
+        self._with_ids = given.flag("return_token_ids") or processor.tokenizer is None
         wanted = given.get("logprobs")
         scored = wanted is not None and wanted is not False  # 0 asks for the tokens' own only
-        most = min(MAX_TOP_LOGPROBS, intake.vocab)
+        most = min(MAX_TOP_LOGPROBS, processor.vocab)
         top = given.integer("logprobs", 0, 0, most) if scored and wanted is not True else 0
 
         self._echoes: list[str] = []
         for field, prompt in _prompts(given.get("prompt")):
             if isinstance(prompt, str):
-                ids, echo = intake.text_prompt(field, prompt), prompt
+                ids, echo = processor.text_prompt(field, prompt), prompt
             else:
-                ids, echo = intake.id_prompt(field, prompt), ""
+                ids, echo = processor.id_prompt(field, prompt), ""
                 if self._echo and self._tokenizer:
                     skip = params.rules.skip_special_tokens
                     echo = self._tokenizer.decode(ids, skip_special_tokens=skip)
@@ -53,44 +53,44 @@ class CompletionCall(OpenAICall):
             self._echoes += [echo if self._echo else ""] * params.choices
         self._places: dict[int, tuple[Detokenizer, int]] = {}  # how far each choice's offsets are
 
-    def _choice(self, generation: Generation, text: str) -> Json:
-        return self._part(generation, text, 0, opening=True)
+    def _choice(self, sequence: RequestState, text: str) -> Json:
+        return self._part(sequence, text, 0, opening=True)
 
     def _deltas(
-        self, generation: Generation, text: str, first_token: int, *, opening: bool
+        self, sequence: RequestState, text: str, first_token: int, *, opening: bool
     ) -> list[Json]:
-        news = text or generation.finish or generation.sampling.logprobs or self._with_ids
+        news = text or sequence.finish or sequence.sampling.logprobs or self._with_ids
         if news or (opening and self._echo):
-            return [self._part(generation, text, first_token, opening=opening)]
+            return [self._part(sequence, text, first_token, opening=opening)]
         return []
 
-    def _part(self, generation: Generation, text: str, first_token: int, *, opening: bool) -> Json:
-        finish = generation.finish
+    def _part(self, sequence: RequestState, text: str, first_token: int, *, opening: bool) -> Json:
+        finish = sequence.finish
         part = {
-            "index": generation.index,
-            "text": self._echoes[generation.index] + text if opening else text,
+            "index": sequence.index,
+            "text": self._echoes[sequence.index] + text if opening else text,
             "logprobs": None,
             "finish_reason": finish and finish.reason,
             "matched_stop": finish and finish.matched,
         }
-        if generation.sampling.logprobs:
-            part["logprobs"] = self._logprobs(generation, first_token, opening and self._echo)
+        if sequence.sampling.logprobs:
+            part["logprobs"] = self._logprobs(sequence, first_token, opening and self._echo)
         if self._with_ids:
-            part["token_ids"] = generation.tokens[first_token:]
+            part["token_ids"] = sequence.tokens[first_token:]
         return part
 
-    def _logprobs(self, generation: Generation, first: int, with_prompt: bool) -> Json:
-        tokens = generation.tokens[first:]
-        logprobs: list[float | None] = [*map(finite, generation.logprobs[first:])]
-        tops = self._tops(generation.scores[first:], len(tokens))
-        offsets = self._output_offsets(generation, tokens)
+    def _logprobs(self, sequence: RequestState, first: int, with_prompt: bool) -> Json:
+        tokens = sequence.tokens[first:]
+        logprobs: list[float | None] = [*map(finite, sequence.logprobs[first:])]
+        tops = self._tops(sequence.scores[first:], len(tokens))
+        offsets = self._output_offsets(sequence, tokens)
         if with_prompt:  # nothing predicts its first token
-            scored = len(generation.prompt_logprobs)
-            prompt = list(generation.prompt[: 1 + scored])
+            scored = len(sequence.prompt_logprobs)
+            prompt = list(sequence.prompt[: 1 + scored])
             tokens = prompt + tokens
-            logprobs = [None, *map(finite, generation.prompt_logprobs), *logprobs]
-            tops = [None, *self._tops(generation.prompt_scores, scored), *tops]
-            offsets = self._prompt_offsets(prompt, self._echoes[generation.index]) + offsets
+            logprobs = [None, *map(finite, sequence.prompt_logprobs), *logprobs]
+            tops = [None, *self._tops(sequence.prompt_scores, scored), *tops]
+            offsets = self._prompt_offsets(prompt, self._echoes[sequence.index]) + offsets
         return {
             "tokens": [*map(self._name, tokens)],
             "token_logprobs": logprobs,
@@ -117,18 +117,18 @@ class CompletionCall(OpenAICall):
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
-    def _output_offsets(self, generation: Generation, tokens: list[int]) -> list[int]:
+    def _output_offsets(self, sequence: RequestState, tokens: list[int]) -> list[int]:
         if self._tokenizer is None:
             return [0] * len(tokens)
-        detokenizer, offset = self._places.get(generation.index) or (
-            Detokenizer(self._tokenizer, skip_special_tokens=generation.rules.skip_special_tokens),
-            len(self._echoes[generation.index]),
+        detokenizer, offset = self._places.get(sequence.index) or (
+            Detokenizer(self._tokenizer, skip_special_tokens=sequence.rules.skip_special_tokens),
+            len(self._echoes[sequence.index]),
         )
         offsets = []
         for token in tokens:
             offsets.append(offset)
             offset += len(detokenizer.add(token))
-        self._places[generation.index] = detokenizer, offset
+        self._places[sequence.index] = detokenizer, offset
         return offsets
 
     def _prompt_offsets(self, tokens: list[int], text: str) -> list[int]:

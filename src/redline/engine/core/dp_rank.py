@@ -6,68 +6,68 @@ from typing import Literal
 import numpy as np
 
 from redline.engine.core.step_log import StepLog
-from redline.engine.core.structured_output import Guides, Vocabulary
+from redline.engine.core.structured_output import GrammarMasks, Vocabulary
 from redline.engine.launch import Launch
 from redline.scheduler.plan import Plan
 from redline.scheduler.scheduler import Scheduler, SchedulerConfig
 from redline.spec.errors import RequestError
-from redline.spec.messages import Finished, Load, Progress, Submit
-from redline.spec.parallel import Place, layout_of
+from redline.spec.messages import Finished, Load, StepOutputs, Submit
+from redline.spec.parallel import RankInfo, layout_of
 from redline.spec.settings.capacity import state_pages
 from redline.spec.sparse_cache import pages_shared_together
 from redline.spec.step import PAGE_TOKENS, StepResult
 
 
-class Lane:
+class DpRank:
     """`first` is the first of the ranks that hold the cache."""
 
     def __init__(
         self,
         launch: Launch,
-        first: Place,
+        first: RankInfo,
         vocabulary: Vocabulary,
-        report: Callable[["Lane", Progress], None],
+        report: Callable[["DpRank", StepOutputs], None],
     ) -> None:
         self.place = first
         self.scheduler = Scheduler(_scheduler_config(launch))
-        self.guides = Guides(vocabulary, self.scheduler, self._admit, self.fail)
+        self.grammar_masks = GrammarMasks(vocabulary, self.scheduler, self._admit, self.fail)
         self.step_log = StepLog(launch.settings, first.label)
         self.arriving = 0  # requests whose prompts are on their way from a prefill server
         self._report = report
 
     def submit(self, order: Submit) -> None:
         if order.sampling.grammar:
-            self.guides.start(order)
+            self.grammar_masks.start(order)
         else:
             self._admit(order)
 
     def abort(self, request: int) -> None:
         self.scheduler.abort(request)
-        self.guides.forget(request)
+        self.grammar_masks.forget(request)
 
     def fail(self, request: int, message: str, *, bad_grammar: bool = True) -> None:
         self.abort(request)
         failure = Finished(request, "error", 0, message, bad_grammar)
-        self._report(self, Progress(finished=[failure]))
+        self._report(self, StepOutputs(finished=[failure]))
 
     def commit(self, plan: Plan, result: StepResult) -> None:
         load = self.scheduler.load()
-        progress = self.scheduler.commit(result)
+        outputs = self.scheduler.commit(result)
         self.step_log.committed(
             plan,
             result,
             load,
-            generated=len(progress.tokens) // 4,
-            verified=progress.verified,
+            generated=len(outputs.tokens) // 4,
+            verified=outputs.verified,
             pending_tokens=self.scheduler.pending_tokens,
         )
-        self._report(self, progress)
-        if self.guides.requests:
-            self.guides.advance(progress)
+        self._report(self, outputs)
+        if self.grammar_masks.requests:
+            self.grammar_masks.advance(outputs)
 
     def load(self) -> Load:
         load = self.scheduler.load()
-        load.queued += self.guides.compiling + self.arriving
+        load.queued += self.grammar_masks.compiling + self.arriving
         load.tokens_per_s = self.step_log.tokens_per_s
         load.busy_seconds = self.step_log.busy_seconds
         load.active_seconds = self.step_log.active_seconds

@@ -8,14 +8,14 @@ from contextlib import ExitStack, closing, suppress
 
 import numpy as np
 
-from redline.engine.core.disagg.decode import DecodeHalf
-from redline.engine.core.disagg.prefill import PrefillHalf
-from redline.engine.core.dp_rank import Lane
+from redline.engine.core.disagg.decode import DecodeReceiver
+from redline.engine.core.disagg.prefill import PrefillSender
+from redline.engine.core.dp_rank import DpRank
 from redline.engine.core.replica import Replica
 from redline.engine.core.structured_output import Vocabulary, load_vocabulary
 from redline.engine.errors import as_failure
-from redline.engine.executor.base import LoneWorker, Staff, StepRunner, worker_config
-from redline.engine.executor.multiproc import Team
+from redline.engine.executor.base import Executor, StepRunner, UniProcExecutor, worker_config
+from redline.engine.executor.multiproc import MultiprocExecutor
 from redline.engine.ipc.link import Link, LinkClosed, exchange
 from redline.engine.ipc.listener import Listener, listen
 from redline.engine.launch import Launch
@@ -27,8 +27,8 @@ from redline.spec.messages import (
     Load,
     Ping,
     Profiled,
-    Progress,
     StartProfile,
+    StepOutputs,
     StopProfile,
     Submit,
     ToCore,
@@ -70,137 +70,143 @@ def run_core(
 
 
 def _serve(launch: Launch, link: Link, make_worker: Callable[[WorkerConfig], StepRunner]) -> None:
-    settings, door = launch.settings, None
+    settings, listener = launch.settings, None
     with ExitStack() as stack:
         if settings.disaggregation_mode == "prefill":  # a taken port is told before the long load
             port, setting = (
                 settings.disaggregation_bootstrap_port,
                 "--disaggregation-bootstrap-port",
             )
-            door = stack.enter_context(closing(listen(settings.host, port, setting)))
+            listener = stack.enter_context(closing(listen(settings.host, port, setting)))
         reader = stack.enter_context(ThreadPoolExecutor(1, "redline-vocabulary"))
         vocabulary = reader.submit(load_vocabulary, launch)  # while the model loads
-        staff: Staff = (
-            Team(launch, link)
+        executor: Executor = (
+            MultiprocExecutor(launch, link)
             if layout_of(settings).gpus > 1
-            else LoneWorker(make_worker(worker_config(launch)), settings)
+            else UniProcExecutor(make_worker(worker_config(launch)), settings)
         )
-        stack.callback(staff.close)
-        stack.enter_context(closing(_Core(launch, link, staff, door, vocabulary.result()))).run()
+        stack.callback(executor.close)
+        stack.enter_context(
+            closing(EngineCore(launch, link, executor, listener, vocabulary.result()))
+        ).run()
 
 
-class _Core:
+class EngineCore:
     def __init__(
         self,
         launch: Launch,
         link: Link,
-        staff: Staff,
-        door: Listener | None,
+        executor: Executor,
+        listener: Listener | None,
         vocabulary: Vocabulary,
     ) -> None:
-        self._settings, self._link, self._staff = launch.settings, link, staff
+        self._settings, self._link, self._executor = launch.settings, link, executor
         places = places_of(layout_of(launch.settings))
         firsts = [place for place in places if not place.stage and not place.attention.number]
-        self._lanes = [Lane(launch, place, vocabulary, self._report) for place in firsts]
+        self._dp_ranks = [DpRank(launch, place, vocabulary, self._report) for place in firsts]
         self._replicas = [
             Replica(
-                launch.settings, [each for each in self._lanes if each.place.replica == n], crew
+                launch.settings,
+                [each for each in self._dp_ranks if each.place.replica == n],
+                replica_executor,
             )
-            for n, crew in enumerate(staff.crews)
+            for n, replica_executor in enumerate(executor.replica_executors)
         ]
-        self._loads = {lane: Load() for lane in self._lanes}  # as last reported
+        self._loads = {dp_rank: Load() for dp_rank in self._dp_ranks}  # as last reported
         self._reported_at = 0.0
-        self._half: PrefillHalf | DecodeHalf | None = None
-        if door:
-            self._half = PrefillHalf(launch, self._lanes, staff, door)
+        self._disagg: PrefillSender | DecodeReceiver | None = None
+        if listener:
+            self._disagg = PrefillSender(launch, self._dp_ranks, executor, listener)
         elif launch.settings.disaggregation_mode == "decode":
-            self._half = DecodeHalf(launch, self._lanes, staff)
+            self._disagg = DecodeReceiver(launch, self._dp_ranks, executor)
 
     def close(self) -> None:
-        for lane in self._lanes:
-            lane.guides.close()
-        if self._half:
-            self._half.close()
+        for dp_rank in self._dp_ranks:
+            dp_rank.grammar_masks.close()
+        if self._disagg:
+            self._disagg.close()
 
     def run(self) -> None:
-        link, staff, free = self._link, self._staff, _free_memory(self._settings)
-        for lane in self._lanes:
-            lane.step_log.started(staff.ready.cache_bytes, free)
-        link.send(staff.ready)
-        patience: int | None = 0
+        link, executor, free = self._link, self._executor, _free_memory(self._settings)
+        for dp_rank in self._dp_ranks:
+            dp_rank.step_log.started(executor.ready.cache_bytes, free)
+        link.send(executor.ready)
+        timeout_ms: int | None = 0
         while True:
-            idle = [lane for lane in self._lanes if lane.scheduler.idle]
-            for lane in idle:
-                if lane.load() != self._loads[lane]:
-                    self._report(lane, Progress())
-            peers = self._half.watched if self._half else ()
-            exchange([link, *staff.watched, *peers], 0 if link.has_news else patience)
+            idle = [dp_rank for dp_rank in self._dp_ranks if dp_rank.scheduler.idle]
+            for dp_rank in idle:
+                if dp_rank.load() != self._loads[dp_rank]:
+                    self._report(dp_rank, StepOutputs())
+            peers = self._disagg.watched if self._disagg else ()
+            exchange([link, *executor.watched, *peers], 0 if link.has_input else timeout_ms)
             link.check()
-            for lane in idle:
-                lane.step_log.woke()
+            for dp_rank in idle:
+                dp_rank.step_log.woke()
             for message in link.take():
                 self._handle(message)
-            patience = staff.poll()
-            if self._half:
-                patience = _least(patience, self._half.poll(), self._heartbeat(self._half))
-            for lane in self._lanes:
-                if lane.guides.working:
-                    lane.guides.poll()
-                    patience = 1  # its threads ring no bell
+            timeout_ms = executor.poll()
+            if self._disagg:
+                timeout_ms = _least(timeout_ms, self._disagg.poll(), self._heartbeat(self._disagg))
+            for dp_rank in self._dp_ranks:
+                if dp_rank.grammar_masks.working:
+                    dp_rank.grammar_masks.poll()
+                    timeout_ms = 1  # its threads ring no bell
             if [replica for replica in self._replicas if replica.advance()]:
-                patience = 0
+                timeout_ms = 0
 
     def _handle(self, message: ToCore) -> None:
-        lanes = self._lanes
+        dp_ranks = self._dp_ranks
         match message:
             case Submit():
-                if self._half:
-                    self._half.submit(self._lane_for(message), message)
+                if self._disagg:
+                    self._disagg.submit(self._dp_rank_for(message), message)
                 else:
-                    self._lane_for(message).submit(message)
+                    self._dp_rank_for(message).submit(message)
             case Abort(request=request):
-                for lane in lanes:
-                    lane.abort(request)
-                if self._half:
-                    self._half.ended(request)
+                for dp_rank in dp_ranks:
+                    dp_rank.abort(request)
+                if self._disagg:
+                    self._disagg.ended(request)
             case Flush():
-                busy = any(load.running or load.queued for load in map(Lane.load, lanes))
-                self._link.send(Flushed(not busy and all(each.scheduler.flush() for each in lanes)))
+                busy = any(load.running or load.queued for load in map(DpRank.load, dp_ranks))
+                self._link.send(
+                    Flushed(not busy and all(each.scheduler.flush() for each in dp_ranks))
+                )
             case Ping():
-                self._staff.ping()
-                self._report(lanes[0], Progress())
+                self._executor.ping()
+                self._report(dp_ranks[0], StepOutputs())
             case StartProfile() | StopProfile():
-                self._link.send(Profiled(self._staff.profile(message)))
+                self._link.send(Profiled(self._executor.profile(message)))
 
-    def _lane_for(self, order: Submit) -> Lane:
+    def _dp_rank_for(self, order: Submit) -> DpRank:
         """The one with the least to do before and for it."""
-        if len(self._lanes) == 1:
-            return self._lanes[0]
-        keys = self._lanes[0].scheduler.bundles.keys_of(np.frombuffer(order.prompt, np.int32))
+        if len(self._dp_ranks) == 1:
+            return self._dp_ranks[0]
+        keys = self._dp_ranks[0].scheduler.prefixes.keys_of(np.frombuffer(order.prompt, np.int32))
 
-        def work(lane: Lane) -> int:
-            scheduler, load = lane.scheduler, lane.load()
+        def work(dp_rank: DpRank) -> int:
+            scheduler, load = dp_rank.scheduler, dp_rank.load()
             waiting = scheduler.pending_tokens + _REQUEST_TOKENS * (load.running + load.queued)
-            return waiting - scheduler.bundles.cached_tokens(keys)
+            return waiting - scheduler.prefixes.cached_tokens(keys)
 
-        return min(self._lanes, key=work)
+        return min(self._dp_ranks, key=work)
 
-    def _heartbeat(self, half: PrefillHalf | DecodeHalf) -> int | None:
-        if not half.is_busy or any(lane.scheduler.in_flight for lane in self._lanes):
+    def _heartbeat(self, disagg: PrefillSender | DecodeReceiver) -> int | None:
+        if not disagg.is_busy or any(dp_rank.scheduler.in_flight for dp_rank in self._dp_ranks):
             return None
         if time.monotonic() - self._reported_at > _HEARTBEAT_MS / 1000:
-            self._report(self._lanes[0], Progress())
+            self._report(self._dp_ranks[0], StepOutputs())
         return _HEARTBEAT_MS
 
-    def _report(self, lane: Lane, progress: Progress) -> None:
-        progress.load = self._loads[lane] = lane.load()
-        if len(self._lanes) > 1:
-            progress.load = _total(list(self._loads.values()))
-        progress.sent_at = self._reported_at = time.monotonic()
-        self._link.send(progress)
-        if self._half:
-            for finished in progress.finished:
-                self._half.ended(finished.request)
+    def _report(self, dp_rank: DpRank, outputs: StepOutputs) -> None:
+        outputs.load = self._loads[dp_rank] = dp_rank.load()
+        if len(self._dp_ranks) > 1:
+            outputs.load = _total(list(self._loads.values()))
+        outputs.sent_at = self._reported_at = time.monotonic()
+        self._link.send(outputs)
+        if self._disagg:
+            for finished in outputs.finished:
+                self._disagg.ended(finished.request)
 
 
 def _least(*waits: int | None) -> int | None:

@@ -4,23 +4,27 @@ import dataclasses
 from collections import deque
 from collections.abc import Sequence
 
-from redline.engine.core.dp_rank import Lane
-from redline.engine.executor.base import Crew
+from redline.engine.core.dp_rank import DpRank
+from redline.engine.executor.base import ReplicaExecutor
 from redline.scheduler.plan import Plan
 from redline.spec.settings.table import Settings
-from redline.spec.step import Pace, Step, no_ints
+from redline.spec.step import DpPadding, Step, no_ints
 
 
 class Replica:
     """Its lanes step together, since they share the experts. One without work has empty steps."""
 
-    def __init__(self, settings: Settings, lanes: Sequence[Lane], crew: Crew) -> None:
-        self.lanes, self.crew = lanes, crew
+    def __init__(
+        self, settings: Settings, dp_ranks: Sequence[DpRank], replica_executor: ReplicaExecutor
+    ) -> None:
+        self.dp_ranks, self.replica_executor = dp_ranks, replica_executor
         self._pipelined = settings.pp_size > 1
         self._depth = settings.pp_size + (not settings.disable_overlap_schedule)
         self._empty = Step.empty()
         if self._pipelined:
-            self._empty = dataclasses.replace(self._empty, accepted=no_ints(), next_rooms=no_ints())
+            self._empty = dataclasses.replace(
+                self._empty, accepted=no_ints(), next_draft_slots=no_ints()
+            )
         self._in_flight: deque[list[Plan | None]] = deque()
         self._unmasked: dict[int, Plan] = {}  # by lane: of the newest step, which waits for masks
 
@@ -30,9 +34,11 @@ class Replica:
             # In a pipeline, a row's step is planned only once its last one has been committed.
             earlier = len(self._in_flight) > 1 and not self._pipelined
             return self._commit() if earlier else self._mask()
-        gathering = not self._pipelined and all(lane.scheduler.is_gathering for lane in self.lanes)
+        gathering = not self._pipelined and all(
+            dp_rank.scheduler.is_gathering for dp_rank in self.dp_ranks
+        )
         if len(self._in_flight) < self._depth and not gathering:
-            plans = [lane.scheduler.plan() for lane in self.lanes]
+            plans = [dp_rank.scheduler.plan() for dp_rank in self.dp_ranks]
             if any(plans):
                 self._submit(plans)
                 return True
@@ -41,25 +47,33 @@ class Replica:
     def _submit(self, plans: list[Plan | None]) -> None:
         steps = [plan.step if plan else self._empty for plan in plans]
         if len(steps) > 1:
-            pace = Pace(*map(max, *(step.pace for step in steps)))
-            steps = [dataclasses.replace(step, shared_pace=pace) for step in steps]
-        self.crew.submit(steps)
+            pace = DpPadding(*map(max, *(step.pace for step in steps)))
+            steps = [dataclasses.replace(step, dp_padding=pace) for step in steps]
+        self.replica_executor.submit(steps)
         self._in_flight.append(plans)
         self._unmasked = {number: plan for number, plan in enumerate(plans) if plan and plan.masked}
 
     def _mask(self) -> bool:
         waiting = len(self._unmasked)
         for number, plan in list(self._unmasked.items()):
-            drafts = plan.step.known_drafts() if self._pipelined else self.crew.drafts(number)
+            drafts = (
+                plan.step.known_drafts()
+                if self._pipelined
+                else self.replica_executor.drafts(number)
+            )
             if drafts is not None:
                 del self._unmasked[number]
-                self.crew.draw(number, self.lanes[number].guides.masks(plan.masked, drafts))
+                self.replica_executor.draw(
+                    number, self.dp_ranks[number].grammar_masks.masks(plan.masked, drafts)
+                )
         return len(self._unmasked) < waiting
 
     def _commit(self) -> bool:
-        if (results := self.crew.collect()) is None:
+        if (results := self.replica_executor.collect()) is None:
             return False
-        for lane, plan, result in zip(self.lanes, self._in_flight.popleft(), results, strict=True):
+        for dp_rank, plan, result in zip(
+            self.dp_ranks, self._in_flight.popleft(), results, strict=True
+        ):
             if plan:
-                lane.commit(plan, result)
+                dp_rank.commit(plan, result)
         return True

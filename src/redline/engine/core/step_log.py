@@ -74,10 +74,10 @@ class StepLog:
                 f"#new_tokens_gained: {retraction.tokens_gained}, "
                 f"#new_token_ratio: {retraction.old_ratio:.4f} -> {retraction.new_ratio:.4f}"
             )
-        if plan.fills:
+        if plan.chunks:
             tokens = len(plan.step.token_ids) - plan.decoded_tokens
             self._log.info(
-                f"Prefill batch, #new-seq: {len(plan.fills)}, #new-token: {tokens}, "
+                f"Prefill batch, #new-seq: {len(plan.chunks)}, #new-token: {tokens}, "
                 f"#cached-token: {plan.cached_tokens}, token usage: {usage:.2f}, "
                 f"#running-req: {len(plan.decoded)}, #queue-req: {load.queued}, "
                 f"#pending-token: {pending_tokens}, cuda graph: {result.graphed}, "

@@ -22,7 +22,7 @@ from redline.engine.errors import log_fault
 from redline.engine.launch import Launch, end_ids, tokenizer_folder
 from redline.scheduler.plan import MaskedSpan
 from redline.scheduler.scheduler import Scheduler
-from redline.spec.messages import Progress, Submit
+from redline.spec.messages import StepOutputs, Submit
 from redline.spec.sampling import mask_words
 from redline.spec.step import Ints
 from redline.text.matcher import GrammarError, Matcher, read_vocabulary
@@ -74,7 +74,7 @@ class _Guide:
         self.timed(self.matcher.prepare)
 
 
-class Guides:
+class GrammarMasks:
     def __init__(
         self,
         vocabulary: Vocabulary,
@@ -138,11 +138,11 @@ class Guides:
             self._fail(*failure)
         return masks
 
-    def advance(self, progress: Progress) -> None:
-        for finished in progress.finished:
+    def advance(self, outputs: StepOutputs) -> None:
+        for finished in outputs.finished:
             self.forget(finished.request)
         drawn: dict[int, list[int]] = {}
-        pairs = zip(array("q", progress.requests), array("i", progress.tokens), strict=True)
+        pairs = zip(array("q", outputs.requests), array("i", outputs.tokens), strict=True)
         for request, token in pairs:
             if request in self.requests:
                 drawn.setdefault(request, []).append(token)

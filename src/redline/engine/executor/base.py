@@ -8,7 +8,7 @@ from typing import Any, Literal, Protocol
 from redline.engine.ipc.link import Watched
 from redline.engine.launch import Launch
 from redline.spec.messages import Ready, StartProfile, StopProfile
-from redline.spec.parallel import Place
+from redline.spec.parallel import RankInfo
 from redline.spec.settings.capacity import state_pages
 from redline.spec.settings.table import Settings
 from redline.spec.step import PAGE_TOKENS, Ints, Step, StepResult
@@ -34,22 +34,22 @@ class StepRunner(Protocol):
     def close(self) -> None: ...
 
 
-class Crew(Protocol):
+class ReplicaExecutor(Protocol):
     """As a worker, with a step and a result for each lane. None stands for "not yet"."""
 
     def submit(self, steps: Sequence[Step]) -> None: ...
-    def drafts(self, lane: int) -> Ints | None: ...
-    def draw(self, lane: int, masks: Ints) -> None: ...
+    def drafts(self, dp_rank: int) -> Ints | None: ...
+    def draw(self, dp_rank: int, masks: Ints) -> None: ...
     def collect(self) -> list[StepResult] | None: ...
 
 
-class Staff(Protocol):
+class Executor(Protocol):
     """All of a server's workers."""
 
     @property
     def ready(self) -> Ready: ...
     @property
-    def crews(self) -> Sequence[Crew]: ...
+    def replica_executors(self) -> Sequence[ReplicaExecutor]: ...
     @property
     def watched(self) -> Sequence[Watched]: ...
 
@@ -71,8 +71,8 @@ class Staff(Protocol):
     def close(self) -> None: ...
 
 
-class LoneWorker:
-    """Both `Staff` and `Crew`. It waits where those may say "not yet"."""
+class UniProcExecutor:
+    """Both `Executor` and `ReplicaExecutor`. It waits where those may say "not yet"."""
 
     watched = ()
 
@@ -81,7 +81,7 @@ class LoneWorker:
         self._profiler = Profiler(settings.device == "cuda")
         # A prefill server's steps are long, and decode servers wait for its answers meanwhile.
         self._impatient, self._running = settings.disaggregation_mode == "prefill", 0
-        self.crews = [self]
+        self.replica_executors = [self]
         sizes = worker.weight_bytes, worker.cache_bytes, worker.graph_bytes
         phases = getattr(worker, "phases", {})
         self.ready = Ready(*sizes, tuple(worker.graph_buckets), phases=phases)
@@ -90,10 +90,10 @@ class LoneWorker:
         self._worker.submit(*steps)
         self._running += 1
 
-    def drafts(self, lane: int) -> Ints:
+    def drafts(self, dp_rank: int) -> Ints:
         return self._worker.drafts()
 
-    def draw(self, lane: int, masks: Ints) -> None:
+    def draw(self, dp_rank: int, masks: Ints) -> None:
         self._worker.draw(masks)
 
     def collect(self) -> list[StepResult] | None:
@@ -109,18 +109,18 @@ class LoneWorker:
         return 1 if self._running else None
 
     def addresses(self, cache: int) -> list[bytes]:
-        return [self._worker.porter.address]
+        return [self._worker.kv_transfer.address]
 
     def pull(
         self, cache: int, number: int, addresses: list[bytes], sources: Ints, targets: Ints
     ) -> None:
-        self._worker.porter.pull(number, *addresses, sources, targets)
+        self._worker.kv_transfer.pull(number, *addresses, sources, targets)
 
     def pulled(self) -> dict[int, str]:
-        return self._worker.porter.ended()
+        return self._worker.kv_transfer.ended()
 
     def forget(self, address: bytes) -> None:
-        self._worker.porter.forget(address)
+        self._worker.kv_transfer.forget(address)
 
     def ping(self) -> None:
         """The core's own answer shows that its worker is not stuck."""
@@ -133,8 +133,8 @@ class LoneWorker:
         self._worker.close()
 
 
-def worker_config(launch: Launch, place: Place | None = None) -> WorkerConfig:
-    place = place or Place()
+def worker_config(launch: Launch, place: RankInfo | None = None) -> WorkerConfig:
+    place = place or RankInfo()
     settings, cache_dtype = launch.settings, launch.settings.kv_cache_dtype
     decoded_tokens = settings.max_running_requests * (1 + launch.shape.drafts)
     return WorkerConfig(

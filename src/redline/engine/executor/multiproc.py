@@ -14,7 +14,7 @@ import msgspec
 from redline.engine.executor import nodes
 from redline.engine.executor.base import worker_config
 from redline.engine.executor.messages import Begin, Draw, Forget, FromRank, Pull, Run
-from redline.engine.executor.worker_handle import Member
+from redline.engine.executor.worker_handle import WorkerHandle
 from redline.engine.ipc.framing import Decoder, encode
 from redline.engine.ipc.link import Channel, Link, exchange
 from redline.engine.ipc.listener import listen
@@ -36,29 +36,31 @@ _LEAST_LOADING_SECONDS = 300.0  # importing torch from a cold disk can take minu
 _CAUSE_SECONDS = 2.0  # for the rank that really failed to be heard, after one that it stranded
 
 
-class RankCrew:
+class MultiprocReplica:
     """The ranks of one replica."""
 
-    def __init__(self, members: Sequence[Member]) -> None:
+    def __init__(self, members: Sequence[WorkerHandle]) -> None:
         self.members = members
         groups = range(members[0].place.layout.attention_groups)
-        self._lanes = [[m for m in members if m.place.attention_group == n] for n in groups]
-        self._drawing = [[m for m in lane if m.place.is_last_stage] for lane in self._lanes]
+        self._dp_ranks = [[m for m in members if m.place.attention_group == n] for n in groups]
+        self._drawing = [
+            [m for m in dp_rank if m.place.is_last_stage] for dp_rank in self._dp_ranks
+        ]
 
     def submit(self, steps: Sequence[Step]) -> None:
-        for members, step in zip(self._lanes, steps, strict=True):
+        for members, step in zip(self._dp_ranks, steps, strict=True):
             encoded = encode(Run(step))
             for member in members:
                 member.run(encoded)
 
-    def drafts(self, lane: int) -> Ints | None:
-        speaker = self._drawing[lane][0]
+    def drafts(self, dp_rank: int) -> Ints | None:
+        speaker = self._drawing[dp_rank][0]
         drafts, speaker.drafts = speaker.drafts, None
         return drafts
 
-    def draw(self, lane: int, masks: Ints) -> None:
+    def draw(self, dp_rank: int, masks: Ints) -> None:
         encoded = encode(Draw(masks))
-        for member in self._drawing[lane]:
+        for member in self._drawing[dp_rank]:
             member.channel.send(encoded)
 
     def collect(self) -> list[StepResult] | None:
@@ -72,14 +74,14 @@ class RankCrew:
         return min(member.stepped_at for member in self.members if member.owed_steps)
 
 
-class Team:
+class MultiprocExecutor:
     """`Staff` for a layout of several ranks. It is made once they have all loaded the model."""
 
     def __init__(self, launch: Launch, front: Link) -> None:
         self._front, self._limit = front, launch.settings.watchdog_timeout
-        self.members: list[Member] = []
+        self.members: list[WorkerHandle] = []
         self.watched: list[Channel] = []
-        self._pulling: dict[int, list[Member]] = {}
+        self._pulling: dict[int, list[WorkerHandle]] = {}
         try:
             self._start(launch)
             self._await_loading()
@@ -87,7 +89,9 @@ class Team:
             self.close()
             raise
         replicas = range(layout_of(launch.settings).replicas)
-        self.crews = [RankCrew([m for m in self.members if m.place.replica == n]) for n in replicas]
+        self.replica_executors = [
+            MultiprocReplica([m for m in self.members if m.place.replica == n]) for n in replicas
+        ]
         self.ready = _merged([member.ready for member in self.members if member.ready])
         if self.ready.collective_backend:
             chosen = self.ready.collective_backend, self.ready.collective_reason
@@ -95,7 +99,11 @@ class Team:
 
     def poll(self) -> int | None:
         self._listen()
-        stalls = [(since, crew.members) for crew in self.crews if (since := crew.stalled_since())]
+        stalls = [
+            (since, replica_executor.members)
+            for replica_executor in self.replica_executors
+            if (since := replica_executor.stalled_since())
+        ]
         stalls += [(member.asked_at, [member]) for member in self.members if member.asked_at]
         if not stalls:
             return None
@@ -153,9 +161,9 @@ class Team:
         settings, places = launch.settings, places_of(layout_of(launch.settings))
         here, host = ranks_here(settings), "127.0.0.1"
         with ExitStack() as stack:
-            door = None
+            listener = None
             if settings.dist_init_addr:
-                door = stack.enter_context(closing(nodes.open_door(settings)))
+                listener = stack.enter_context(closing(nodes.open_door(settings)))
                 host = Address.parts(settings.dist_init_addr)[0]
             store = stack.enter_context(closing(listen(host, 0, "--dist-init-addr")))
             for rank in here:
@@ -165,10 +173,12 @@ class Team:
                         : 1 + (not rank and places[0].layout.is_linked)
                     ]
                     process = nodes.start_rank(launch, rank, store.host, *given)
-                self._enlist(Member(places[rank], 0, Channel(ours, Decoder(FromRank)), process))
-            joined = nodes.await_nodes(launch, door, self._front) if door else {}
+                self._enlist(
+                    WorkerHandle(places[rank], 0, Channel(ours, Decoder(FromRank)), process)
+                )
+            joined = nodes.await_nodes(launch, listener, self._front) if listener else {}
             for rank, channel in sorted(joined.items()):
-                self._enlist(Member(places[rank], rank // len(here), channel, None))
+                self._enlist(WorkerHandle(places[rank], rank // len(here), channel, None))
         for member in self.members:
             config = worker_config(launch, member.place)
             member.channel.send(Begin(config, settings.collective_backend, host, store.port))
@@ -182,7 +192,7 @@ class Team:
             if silent := [str(each) for each in self.members if each.asked_at and not each.ready]:
                 self._stop(Failed(f"{', '.join(silent)} does not answer while it loads the model"))
 
-    def _enlist(self, member: Member) -> None:
+    def _enlist(self, member: WorkerHandle) -> None:
         self.members.append(member)
         self.watched.append(member.channel)
 
@@ -195,12 +205,12 @@ class Team:
 
     def _listen(self) -> None:
         for member in self.members:
-            if member.channel.has_news:
+            if member.channel.has_input:
                 member.listen()
                 if member.failure or member.channel.fault:
                     self._stop(self._first_cause(member))
 
-    def _first_cause(self, first_heard: Member) -> Failed:
+    def _first_cause(self, first_heard: WorkerHandle) -> Failed:
         deadline = time.monotonic() + _CAUSE_SECONDS
         while True:
             for member in self.members:
@@ -215,7 +225,7 @@ class Team:
                 return Failed(f"{first_heard}: {first_heard.failure.message}")
             exchange(self.watched, 10)
 
-    def _diagnose(self, suspects: Sequence[Member]) -> Failed:
+    def _diagnose(self, suspects: Sequence[WorkerHandle]) -> Failed:
         for member in suspects:
             member.inquire()
         seconds = min(_INQUIRY * self._limit, _LONGEST_INQUIRY_SECONDS)

@@ -21,7 +21,7 @@ from redline.engine.ipc.spawn import describe_end, spawn
 from redline.engine.launch import Launch
 from redline.spec.errors import EngineError, SettingError
 from redline.spec.messages import Failed
-from redline.spec.parallel import Place, layout_of
+from redline.spec.parallel import RankInfo, layout_of
 from redline.spec.settings.kinds import Address
 from redline.spec.settings.parallel import gpus_here, ranks_here
 from redline.spec.settings.table import Settings, flag
@@ -57,7 +57,7 @@ def interface_of(address: str) -> str:
     )
 
 
-def await_nodes(launch: Launch, door: Listener, front: Link) -> dict[int, Channel]:
+def await_nodes(launch: Launch, listener: Listener, front: Link) -> dict[int, Channel]:
     """On node 0. Returns once every other node's ranks have joined; strangers are turned away."""
     settings, joined = launch.settings, dict[int, Channel]()
     missing = set(range(layout_of(settings).gpus)) - set(ranks_here(settings))
@@ -71,12 +71,12 @@ def await_nodes(launch: Launch, door: Listener, front: Link) -> dict[int, Channe
                     f"node {', '.join(map(str, nodes))} did not join {settings.dist_init_addr} in "
                     f"{settings.dist_timeout:g} s (--dist-timeout)"
                 )
-            exchange([front, door, *strangers], min(int(1000 * seconds) + 1, 1000))
+            exchange([front, listener, *strangers], min(int(1000 * seconds) + 1, 1000))
             front.check()
-            for connection in door.take():
+            for connection in listener.take():
                 strangers.append(Channel(connection, Decoder(FromRank, _JOIN_BYTES)))
                 on_failure.callback(strangers[-1].close)
-            for channel in [each for each in strangers if each.has_news]:
+            for channel in [each for each in strangers if each.has_input]:
                 strangers.remove(channel)
                 hello, *_ = *channel.take(), None
                 if not isinstance(hello, Join):
@@ -110,7 +110,7 @@ def serve_node(launch: Launch) -> None:
                 process = start_rank(launch, rank, connection.getsockname()[0], connection.fileno())
             stack.callback(process.wait)
             stack.callback(process.kill)
-            ranks[os.pidfd_open(process.pid)] = Place(layout_of(settings), rank), process
+            ranks[os.pidfd_open(process.pid)] = RankInfo(layout_of(settings), rank), process
         _log.info("Joined %s as node %d.", settings.dist_init_addr, settings.node_rank)
         ended, _, _ = select.select(ranks, [], [])
         place, process = ranks[ended[0]]

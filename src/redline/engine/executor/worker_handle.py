@@ -17,15 +17,15 @@ from redline.engine.executor.messages import (
 from redline.engine.ipc.link import Channel
 from redline.engine.ipc.spawn import describe_end
 from redline.spec.messages import Failed, Profiled, Ready
-from redline.spec.parallel import Place
+from redline.spec.parallel import RankInfo
 from redline.spec.step import Ints, StepResult
 
 
-class Member:
+class WorkerHandle:
     """Keeps what the rank has said until it is asked for."""
 
     def __init__(
-        self, place: Place, node: int, channel: Channel, process: subprocess.Popen[bytes] | None
+        self, place: RankInfo, node: int, channel: Channel, process: subprocess.Popen[bytes] | None
     ) -> None:
         """There is a `process` only on this machine."""
         self.place, self.node, self.channel, self.process = place, node, channel, process

@@ -94,23 +94,23 @@ class _Rank:
         self._running = 0  # steps that were submitted, and need no masks any more
 
     def serve(self) -> NoReturn:
-        porter = self._worker.porter
+        kv_transfer = self._worker.kv_transfer
         while True:
-            if porter and porter.is_busy and (errors := porter.ended()):
+            if kv_transfer and kv_transfer.is_busy and (errors := kv_transfer.ended()):
                 self._line.send(Pulled(errors))
             finished = self._running and self._worker.is_collectable()
-            busy = self._running or (porter and porter.is_busy)
-            patience = 0 if finished else _POLL_SECONDS if busy else None
-            match message := self._line.receive(patience):
+            busy = self._running or (kv_transfer and kv_transfer.is_busy)
+            timeout_ms = 0 if finished else _POLL_SECONDS if busy else None
+            match message := self._line.receive(timeout_ms):
                 case Run(step=step):
                     self._start(step)
                 case Draw(masks=masks):
                     self._worker.draw(masks)
                     self._running += 1
-                case Pull(number, address, sources, targets) if porter:
-                    porter.pull(number, address, sources, targets)
-                case Forget(address=address) if porter:
-                    porter.forget(address)
+                case Pull(number, address, sources, targets) if kv_transfer:
+                    kv_transfer.pull(number, address, sources, targets)
+                case Forget(address=address) if kv_transfer:
+                    kv_transfer.forget(address)
                 case StartProfile() | StopProfile():
                     self._line.send(Profiled(self._profiler.obey(message)))
                 case None if finished:
@@ -174,8 +174,8 @@ def _load(seat: Seat, begin: Begin, line: _Line, tally: Tally, listener: int | N
     worker = Worker(config, ranks)
     gc.collect()  # otherwise each full collection would walk all of torch's objects
     gc.freeze()
-    if worker.porter:
-        line.send(Located(worker.porter.address))
+    if worker.kv_transfer:
+        line.send(Located(worker.kv_transfer.address))
     sizes = worker.weight_bytes, worker.cache_bytes, worker.graph_bytes
     line.send(Ready(*sizes, worker.graph_buckets, chosen, reason, worker.phases))
     return _Rank(line, worker, ranks, device.type == "cuda")

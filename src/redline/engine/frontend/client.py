@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from redline.engine.errors import log_fault
-from redline.engine.frontend.request_state import Finish, Generation
-from redline.engine.frontend.stats import Traffic
+from redline.engine.frontend.request_state import Finish, RequestState
+from redline.engine.frontend.stats import RequestStats
 from redline.engine.ipc.framing import Decoder, encode
 from redline.spec.errors import CheckpointError, EngineError, RedlineError, SettingError
 from redline.spec.messages import (
@@ -25,9 +25,9 @@ from redline.spec.messages import (
     Load,
     Ping,
     Profiled,
-    Progress,
     Ready,
     StartProfile,
+    StepOutputs,
     StopProfile,
     Submit,
 )
@@ -35,7 +35,7 @@ from redline.spec.phases import Phases
 
 logger = logging.getLogger(__name__)
 
-Listener = Callable[[Generation], None]
+Listener = Callable[[RequestState], None]
 
 _BACKLOG_BYTES = 8192  # of unread steps, or about 500 tokens
 
@@ -56,7 +56,7 @@ class CoreClient(asyncio.Protocol):
         self.ready: Ready | None = None
         self.failure: RedlineError | None = None
         self.load = Load()
-        self.traffic = Traffic()
+        self.stats = RequestStats()
         self.heard_at = time.monotonic()  # of a step, or of a change in the load
         self.held_bytes = 0  # by the live sequences
         self.stopped = asyncio.Event()
@@ -64,12 +64,12 @@ class CoreClient(asyncio.Protocol):
         self._stream_interval = stream_interval
         self._decoder = Decoder(FromCore)
         self._numbers = itertools.count()
-        self._live: dict[int, Generation] = {}
+        self._live: dict[int, RequestState] = {}
         # Since it was last heard, the core has had work for `_silence`, and again from `_busy_at`.
         self._silence, self._busy_at = 0.0, self.heard_at
         self._pinged = False
         # The sequences and the steps that have been applied, and not yet announced.
-        self._touched: dict[int, Generation] = {}
+        self._touched: dict[int, RequestState] = {}
         self._sent_at: list[float] = []
         self._answers: deque[asyncio.Future[Any]] = deque()  # the core gives them in order
 
@@ -92,54 +92,54 @@ class CoreClient(asyncio.Protocol):
         if self.failure:
             raise type(self.failure)(str(self.failure))
 
-    def submit(self, generations: Sequence[Generation], listener: Listener) -> None:
+    def submit(self, sequences: Sequence[RequestState], listener: Listener) -> None:
         """`listener` hears of a sequence's new tokens, and exactly once that it has ended."""
         self.check()
         now = time.monotonic()
-        if not self._owes_news:
+        if not self._owes_output:
             self._busy_at = now
         messages = []
         prompt, packed = None, b""
-        for generation in generations:
-            generation.number = next(self._numbers)
-            generation.listener = listener
-            generation.submitted_at = generation.updated_at = now
-            self._live[generation.number] = generation
-            self.held_bytes += generation.held_bytes
-            if generation.prompt is not prompt:  # a prompt's choices share it
-                prompt, packed = generation.prompt, array("i", generation.prompt).tobytes()
+        for sequence in sequences:
+            sequence.number = next(self._numbers)
+            sequence.listener = listener
+            sequence.submitted_at = sequence.updated_at = now
+            self._live[sequence.number] = sequence
+            self.held_bytes += sequence.held_bytes
+            if sequence.prompt is not prompt:  # a prompt's choices share it
+                prompt, packed = sequence.prompt, array("i", sequence.prompt).tobytes()
             messages.append(
-                encode(Submit(generation.number, packed, generation.sampling, generation.bootstrap))
+                encode(Submit(sequence.number, packed, sequence.sampling, sequence.bootstrap))
             )
         self._transport.write(b"".join(messages))
 
-    async def complete(self, generations: Sequence[Generation]) -> None:
+    async def complete(self, sequences: Sequence[RequestState]) -> None:
         """Runs them to their ends. If one fails or the caller is cancelled, none runs on."""
         ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        remaining = len(generations)
+        remaining = len(sequences)
 
-        def on_news(generation: Generation) -> None:
+        def on_output(sequence: RequestState) -> None:
             nonlocal remaining
-            if generation.finish is None or ended.done():
+            if sequence.finish is None or ended.done():
                 return
             remaining -= 1
-            if generation.finish.reason == "error":
-                ended.set_exception(generation.finish.error())
+            if sequence.finish.reason == "error":
+                ended.set_exception(sequence.finish.error())
             elif not remaining:
                 ended.set_result(None)
 
         try:
-            self.submit(generations, on_news)
+            self.submit(sequences, on_output)
             await ended
         finally:
-            self.abort(generations)
+            self.abort(sequences)
 
-    def abort(self, generations: Iterable[Generation]) -> None:
+    def abort(self, sequences: Iterable[RequestState]) -> None:
         """Ends those that still run."""
-        for generation in generations:
-            if generation.number in self._live:
-                self.traffic.aborted += 1
-                self._end(generation, Finish("abort", message="Aborted"))
+        for sequence in sequences:
+            if sequence.number in self._live:
+                self.stats.aborted += 1
+                self._end(sequence, Finish("abort", message="Aborted"))
 
     def silent_seconds(self) -> float:
         """For how long the core has had work, and has said nothing.
@@ -147,11 +147,11 @@ class CoreClient(asyncio.Protocol):
         This carries over from one request to the next, or clients that give up and try again would
         hide a core that hangs.
         """
-        return self._silence + (time.monotonic() - self._busy_at if self._owes_news else 0.0)
+        return self._silence + (time.monotonic() - self._busy_at if self._owes_output else 0.0)
 
     def ping(self) -> None:
         """Gives an idle core something to answer, so that it too can fall silent."""
-        if not (self._owes_news or self.failure):
+        if not (self._owes_output or self.failure):
             self._pinged, self._busy_at = True, time.monotonic()
             self._transport.write(encode(Ping()))
 
@@ -191,7 +191,7 @@ class CoreClient(asyncio.Protocol):
         backlog = len(data) > _BACKLOG_BYTES
         for message in self._decoder.feed(data):
             match message:
-                case Progress():
+                case StepOutputs():
                     self._apply(message)
                     if not backlog:
                         self._announce()
@@ -208,7 +208,7 @@ class CoreClient(asyncio.Protocol):
             self._loop.call_soon(self._announce)
 
     @property
-    def _owes_news(self) -> bool:
+    def _owes_output(self) -> bool:
         return bool(self._live) or self._pinged
 
     async def _ask(self, question: Flush | StartProfile | StopProfile) -> Any:
@@ -218,105 +218,105 @@ class CoreClient(asyncio.Protocol):
         self._transport.write(encode(question))
         return await answer
 
-    def _apply(self, progress: Progress) -> None:
-        live, touched, traffic = self._live, self._touched, self.traffic
-        self.load = progress.load
+    def _apply(self, outputs: StepOutputs) -> None:
+        live, touched, stats = self._live, self._touched, self.stats
+        self.load = outputs.load
         self.heard_at = self._busy_at = time.monotonic()
         self._silence, self._pinged = 0.0, False
-        self._sent_at.append(progress.sent_at or self.heard_at)
-        for start in progress.started:
-            if generation := live.get(start.request):
-                generation.cached_tokens = start.cached_tokens
-                traffic.prompt_tokens += len(generation.prompt)
-                traffic.cached_tokens += start.cached_tokens
-                traffic.queue_time.add(start.queue_seconds)
-        for scored in progress.prompt_logprobs:
-            if generation := live.get(scored.request):
-                generation.prompt_logprobs += scored.logprobs
-                generation.prompt_scores += scored.scores or ()
+        self._sent_at.append(outputs.sent_at or self.heard_at)
+        for start in outputs.started:
+            if sequence := live.get(start.request):
+                sequence.cached_tokens = start.cached_tokens
+                stats.prompt_tokens += len(sequence.prompt)
+                stats.cached_tokens += start.cached_tokens
+                stats.queue_time.add(start.queue_seconds)
+        for scored in outputs.prompt_logprobs:
+            if sequence := live.get(scored.request):
+                sequence.prompt_logprobs += scored.logprobs
+                sequence.prompt_scores += scored.scores or ()
 
-        scores = progress.scores
+        scores = outputs.scores
         columns = zip(
-            array("q", progress.requests),
-            array("i", progress.tokens),
-            array("f", progress.logprobs),
+            array("q", outputs.requests),
+            array("i", outputs.tokens),
+            array("f", outputs.logprobs),
             strict=True,
         )
         for at, (number, token, logprob) in enumerate(columns):
-            if generation := live.get(number):
+            if sequence := live.get(number):
                 try:
-                    generation.add(token, logprob, scores.get(at))
+                    sequence.add(token, logprob, scores.get(at))
                 except Exception as error:
-                    _spoil(generation, error)
-                touched[number] = generation
-        for number, drafted, accepted in struct.iter_unpack("3q", progress.verified):
-            traffic.acceptance.add(drafted, accepted)
-            if generation := live.get(number):
-                generation.acceptance.add(drafted, accepted)
-        for finished in progress.finished:
-            if generation := self._forget(finished.request):
-                generation.preemptions = finished.preemptions
-                field = generation.rules.grammar_field if finished.bad_grammar else ""
-                _finish(generation, Finish(finished.reason, message=finished.message, field=field))
-                touched[finished.request] = generation
+                    _spoil(sequence, error)
+                touched[number] = sequence
+        for number, drafted, accepted in struct.iter_unpack("3q", outputs.verified):
+            stats.acceptance.add(drafted, accepted)
+            if sequence := live.get(number):
+                sequence.acceptance.add(drafted, accepted)
+        for finished in outputs.finished:
+            if sequence := self._forget(finished.request):
+                sequence.preemptions = finished.preemptions
+                field = sequence.rules.grammar_field if finished.bad_grammar else ""
+                _finish(sequence, Finish(finished.reason, message=finished.message, field=field))
+                touched[finished.request] = sequence
 
     def _announce(self) -> None:
-        now, traffic = self.heard_at, self.traffic
+        now, stats = self.heard_at, self.stats
         touched, self._touched = self._touched, {}
         sent_at, self._sent_at = self._sent_at, []
-        for generation in touched.values():
-            count = len(generation.tokens)
-            if new := count - generation.counted:
-                traffic.generated_tokens += new
-                if generation.counted:
-                    traffic.inter_token_time.add(now - generation.updated_at, new)
+        for sequence in touched.values():
+            count = len(sequence.tokens)
+            if new := count - sequence.counted:
+                stats.generated_tokens += new
+                if sequence.counted:
+                    stats.inter_token_time.add(now - sequence.updated_at, new)
                 else:
-                    traffic.first_token_time.add(now - generation.submitted_at)
-                generation.counted, generation.updated_at = count, now
-            if generation.finish:
-                self._end(generation, generation.finish)
-            elif count >= generation.due and generation.listener:
-                generation.due = count + self._stream_interval
-                generation.listener(generation)
+                    stats.first_token_time.add(now - sequence.submitted_at)
+                sequence.counted, sequence.updated_at = count, now
+            if sequence.finish:
+                self._end(sequence, sequence.finish)
+            elif count >= sequence.due and sequence.listener:
+                sequence.due = count + self._stream_interval
+                sequence.listener(sequence)
         # uvloop may hold the listeners' writes back until this turn of the loop ends.
         self._loop.call_soon(self._record_lag, sent_at)
 
     def _record_lag(self, sent_at: list[float]) -> None:
         now = time.monotonic()
         for moment in sent_at:
-            self.traffic.delivery_time.add(now - moment)
+            self.stats.delivery_time.add(now - moment)
 
-    def _end(self, generation: Generation, finish: Finish) -> None:
+    def _end(self, sequence: RequestState, finish: Finish) -> None:
         # Still live means that the core does not know of the end: a stop string, or an abort.
-        if self._forget(generation.number) and not self._transport.is_closing():
-            self._transport.write(encode(Abort(generation.number)))
-        listener, generation.listener = generation.listener, None
+        if self._forget(sequence.number) and not self._transport.is_closing():
+            self._transport.write(encode(Abort(sequence.number)))
+        listener, sequence.listener = sequence.listener, None
         if listener:
-            _finish(generation, finish)
+            _finish(sequence, finish)
             if finish.reason == "error" and not (finish.field or self.failure):
-                self.traffic.failed += 1
+                self.stats.failed += 1
                 logger.warning("A request failed: %s.", finish.message)
-            generation.updated_at = time.monotonic()
-            self.traffic.requests += 1
-            self.traffic.request_time.add(generation.updated_at - generation.submitted_at)
-            listener(generation)
+            sequence.updated_at = time.monotonic()
+            self.stats.requests += 1
+            self.stats.request_time.add(sequence.updated_at - sequence.submitted_at)
+            listener(sequence)
 
-    def _forget(self, number: int) -> Generation | None:
-        if generation := self._live.pop(number, None):
-            self.held_bytes -= generation.held_bytes
-            if not self._owes_news:
+    def _forget(self, number: int) -> RequestState | None:
+        if sequence := self._live.pop(number, None):
+            self.held_bytes -= sequence.held_bytes
+            if not self._owes_output:
                 self._silence += time.monotonic() - self._busy_at
-        return generation
+        return sequence
 
 
-def _finish(generation: Generation, finish: Finish) -> None:
+def _finish(sequence: RequestState, finish: Finish) -> None:
     try:
-        generation.end(finish)
+        sequence.end(finish)
     except Exception as error:
-        _spoil(generation, error)
+        _spoil(sequence, error)
 
 
-def _spoil(generation: Generation, error: Exception) -> None:
+def _spoil(sequence: RequestState, error: Exception) -> None:
     """A fault in reading one reply would otherwise close the core's socket, and end them all."""
     log_fault(logger, "A reply could not be read", error)
-    generation.finish = Finish("error", message="the server could not read the model's reply")
+    sequence.finish = Finish("error", message="the server could not read the model's reply")

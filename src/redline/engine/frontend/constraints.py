@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from redline.engine.frontend import fields
 from redline.engine.frontend.fields import Fields
-from redline.engine.frontend.request_state import Generation
+from redline.engine.frontend.request_state import RequestState
 from redline.spec.errors import RequestError
 from redline.text.grammar import Grammar, fault_in
 from redline.text.matcher import GrammarError
@@ -40,9 +40,9 @@ def refuse_misplaced(given: Fields) -> None:
             raise RequestError(name, "belongs in sampling_params")
 
 
-def check_grammars(generations: Iterable[Generation]) -> None:
+def check_grammars(sequences: Iterable[RequestState]) -> None:
     """Compiles them, which can take seconds: keep it off the event loop."""
-    for grammar, field in {g.sampling.grammar: g.rules.grammar_field for g in generations}.items():
+    for grammar, field in {g.sampling.grammar: g.rules.grammar_field for g in sequences}.items():
         if grammar and (fault := fault_in(grammar)):
             raise RequestError(field, f"cannot be enforced: {fault}")
 

@@ -29,8 +29,8 @@ def server_info(launch: Launch, core: CoreClient) -> dict[str, Any]:
             "graph": round(ready.graph_bytes / GIB, 3),
         },
     }
-    if core.traffic.acceptance.steps:
-        state["avg_spec_accept_length"] = core.traffic.acceptance.length
+    if core.stats.acceptance.steps:
+        state["avg_spec_accept_length"] = core.stats.acceptance.length
     values = server_args(settings)
     return values | {
         "version": __version__,
@@ -60,7 +60,7 @@ def _startup_seconds(core: CoreClient) -> dict[str, float]:
 
 
 def loads(settings: Settings, core: CoreClient) -> dict[str, Any]:
-    load, traffic = core.load, core.traffic
+    load, stats = core.load, core.stats
     tokens = load.used_tokens + load.queued_tokens
     usage = load.used_tokens / settings.max_total_tokens / settings.dp_size
     ranks = [
@@ -75,7 +75,7 @@ def loads(settings: Settings, core: CoreClient) -> dict[str, Any]:
             "max_running_requests": settings.max_running_requests,
             "token_usage": own.used_tokens / settings.max_total_tokens,
             "gen_throughput": own.tokens_per_s,
-            "cache_hit_rate": traffic.cache_hit_rate,
+            "cache_hit_rate": stats.cache_hit_rate,
         }
         for number, own in enumerate(_by_cache(settings, core))
     ]

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from redline.engine.frontend import fields
 from redline.engine.frontend.constraints import read_constraint
 from redline.engine.frontend.fields import Fields
-from redline.engine.frontend.request_state import Generation, TextRules
+from redline.engine.frontend.request_state import RequestState, TextRules
 from redline.engine.launch import Launch, end_ids, tokenizer_folder
 from redline.spec.errors import CheckpointError, RequestError, SettingError
 from redline.spec.sampling import MAX_LOGIT_BIASES, MAX_STOP_IDS, Sampling
@@ -63,7 +63,7 @@ class Params:
         return dataclasses.replace(self, needed=min(self.needed, 1), needed_by=None)
 
 
-class Intake:
+class InputProcessor:
     """Holds the model's tokenizer and limits. Safe to call from several threads."""
 
     def __init__(self, launch: Launch) -> None:
@@ -200,7 +200,7 @@ class Intake:
             needed_by=given.path(limit if limited else least_field) if limited or least else None,
         )
 
-    def generations(
+    def sequences(
         self,
         rids: Sequence[str],
         first_index: int,
@@ -208,7 +208,7 @@ class Intake:
         prompt: list[int],
         params: Params,
         **scoring: Any,
-    ) -> list[Generation]:
+    ) -> list[RequestState]:
         """One for each choice. `field` names the prompt; `scoring` goes into `Sampling`."""
         room = self.max_length - len(prompt)
         if params.needed > room:
@@ -221,7 +221,7 @@ class Intake:
         sampling = replace(params.sampling, max_new_tokens=most, **scoring)
         packed = array("i", prompt)  # a ninth of a list's size, for as long as the request waits
         return [
-            Generation(
+            RequestState(
                 rid,
                 first_index + choice,
                 packed,

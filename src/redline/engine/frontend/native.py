@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from redline.engine.frontend import fields
 from redline.engine.frontend.constraints import refuse_misplaced
 from redline.engine.frontend.fields import Fields
-from redline.engine.frontend.input_processor import UNSUPPORTED, Intake, request_id
-from redline.engine.frontend.request_state import Generation, finite
+from redline.engine.frontend.input_processor import UNSUPPORTED, InputProcessor, request_id
+from redline.engine.frontend.request_state import RequestState, finite
 from redline.spec.errors import RequestError
 from redline.spec.messages import Scores
 from redline.spec.sampling import MAX_PROBES, MAX_TOP_LOGPROBS
@@ -26,7 +26,7 @@ class NativeCall:
     def __init__(
         self,
         body: Any,
-        intake: Intake,
+        processor: InputProcessor,
         *,
         incremental: bool,
         max_sequences: int,
@@ -39,7 +39,7 @@ class NativeCall:
         self.stream = given.flag("stream")
         self._incremental = incremental
         spelled = given.flag("return_text_in_logprobs")
-        self._tokenizer = intake.need_tokenizer("return_text_in_logprobs") if spelled else None
+        self._tokenizer = processor.need_tokenizer("return_text_in_logprobs") if spelled else None
 
         is_text = given.get(text) is not None
         if is_text == (given.get("input_ids") is not None):
@@ -49,43 +49,47 @@ class NativeCall:
         batched = fields.is_list(value) and len(value) > 0 and (is_text or fields.is_list(value[0]))
         size = len(fields.sequence(name, value, max_sequences)) if batched else None
 
-        self.generations: list[Generation] = []
+        self.sequences: list[RequestState] = []
         self._scored_from: list[int] = []
         shared_params = None
         for member in range(size or 1):
             pick = _Member(given, member, size)
             field, prompt = (f"{name}[{member}]", value[member]) if batched else (name, value)
-            ids = intake.text_prompt(field, prompt) if is_text else intake.id_prompt(field, prompt)
+            ids = (
+                processor.text_prompt(field, prompt)
+                if is_text
+                else processor.id_prompt(field, prompt)
+            )
             params_field, values = pick("sampling_params", {})
-            params = shared_params or intake.params(
+            params = shared_params or processor.params(
                 Fields(values, params_field), _DEFAULT_NEW_TOKENS
             )
             shared_params = params if params_field == "sampling_params" else None
-            if len(self.generations) + params.choices > max_sequences:
+            if len(self.sequences) + params.choices > max_sequences:
                 raise RequestError("n", f"a request may hold {max_sequences} sequences in all")
-            start, scoring = _scoring(pick, len(ids), intake.vocab)
+            start, scoring = _scoring(pick, len(ids), processor.vocab)
             self._scored_from += [start] * params.choices
-            self.generations += intake.generations(
-                _rids(pick, params.choices), len(self.generations), field, ids, params, **scoring
+            self.sequences += processor.sequences(
+                _rids(pick, params.choices), len(self.sequences), field, ids, params, **scoring
             )
-        self._single = not batched and len(self.generations) == 1
-        self._sent = [(0, 0)] * len(self.generations)  # tokens and pieces
-        self._texts = [""] * len(self.generations)  # streamed so far, unless incremental
+        self._single = not batched and len(self.sequences) == 1
+        self._sent = [(0, 0)] * len(self.sequences)  # tokens and pieces
+        self._texts = [""] * len(self.sequences)  # streamed so far, unless incremental
 
     def leave_out_prompt_logprobs(self) -> None:
-        for generation in self.generations:
-            self._scored_from[generation.index] = len(generation.prompt)
-            generation.sampling = replace(generation.sampling, prompt_logprobs_from=None)
+        for sequence in self.sequences:
+            self._scored_from[sequence.index] = len(sequence.prompt)
+            sequence.sampling = replace(sequence.sampling, prompt_logprobs_from=None)
 
-    def events(self, generation: Generation) -> list[Any]:
-        index = generation.index
+    def events(self, sequence: RequestState) -> list[Any]:
+        index = sequence.index
         first_token, first_piece = self._sent[index]
-        self._sent[index] = len(generation.tokens), len(generation.pieces)
-        text = "".join(generation.pieces[first_piece:])
+        self._sent[index] = len(sequence.tokens), len(sequence.pieces)
+        text = "".join(sequence.pieces[first_piece:])
         if not self._incremental:
             self._texts[index] += text
             text, first_token = self._texts[index], 0
-        event = self._output(generation, text, first_token)
+        event = self._output(sequence, text, first_token)
         if not self._single:
             event["index"] = index
         return [event]
@@ -94,50 +98,50 @@ class NativeCall:
         return []
 
     def reply(self) -> Any:
-        outputs = [self._output(each, "".join(each.pieces), 0) for each in self.generations]
+        outputs = [self._output(each, "".join(each.pieces), 0) for each in self.sequences]
         return outputs[0] if self._single else outputs
 
-    def _output(self, generation: Generation, text: str, first_token: int) -> dict[str, Any]:
+    def _output(self, sequence: RequestState, text: str, first_token: int) -> dict[str, Any]:
         meta: dict[str, Any] = {
-            "id": generation.rid,
-            "finish_reason": generation.finish and _finish_reason(generation),
-            "prompt_tokens": len(generation.prompt),
-            "completion_tokens": len(generation.tokens),
-            "cached_tokens": generation.cached_tokens,
+            "id": sequence.rid,
+            "finish_reason": sequence.finish and _finish_reason(sequence),
+            "prompt_tokens": len(sequence.prompt),
+            "completion_tokens": len(sequence.tokens),
+            "cached_tokens": sequence.cached_tokens,
             "reasoning_tokens": 0,
-            "num_retractions": generation.preemptions,
+            "num_retractions": sequence.preemptions,
             "weight_version": "default",
         }
-        if generation.finish:
-            meta["e2e_latency"] = generation.updated_at - generation.submitted_at
-            if (acceptance := generation.acceptance).steps:
+        if sequence.finish:
+            meta["e2e_latency"] = sequence.updated_at - sequence.submitted_at
+            if (acceptance := sequence.acceptance).steps:
                 meta["spec_verify_ct"] = acceptance.steps
                 meta["spec_accept_length"] = acceptance.length
                 meta["spec_accept_rate"] = acceptance.rate
-        if generation.sampling.logprobs:
-            meta |= self._logprobs(generation, first_token)
+        if sequence.sampling.logprobs:
+            meta |= self._logprobs(sequence, first_token)
         return {
             "text": text,
-            "output_ids": generation.tokens[first_token:],
+            "output_ids": sequence.tokens[first_token:],
             "meta_info": meta,
         }
 
-    def _logprobs(self, generation: Generation, first: int) -> dict[str, list[Any]]:
+    def _logprobs(self, sequence: RequestState, first: int) -> dict[str, list[Any]]:
         """As in SGLang, the prompt's entries begin at `logprob_start_len` with a null logprob."""
-        prompt = [] if first else generation.prompt[self._scored_from[generation.index] :]
+        prompt = [] if first else sequence.prompt[self._scored_from[sequence.index] :]
         sides: dict[str, tuple[Sequence[int], Sequence[float | None], Sequence[Scores | None]]] = {
             "input": (
                 prompt,
-                [None, *generation.prompt_logprobs] if prompt else [],
-                [None, *generation.prompt_scores] if prompt else [],
+                [None, *sequence.prompt_logprobs] if prompt else [],
+                [None, *sequence.prompt_scores] if prompt else [],
             ),
             "output": (
-                generation.tokens[first:],
-                generation.logprobs[first:],
-                generation.scores[first:],
+                sequence.tokens[first:],
+                sequence.logprobs[first:],
+                sequence.scores[first:],
             ),
         }
-        sampling = generation.sampling
+        sampling = sequence.sampling
         meta: dict[str, list[Any]] = {}
         for side, (tokens, logprobs, scores) in sides.items():
             meta[f"{side}_token_logprobs"] = self._entries(logprobs, tokens)
@@ -206,11 +210,11 @@ def _rids(pick: _Member, choices: int) -> list[str]:
     return [rid] if choices == 1 else [f"{rid}_{choice}" for choice in range(choices)]
 
 
-def _finish_reason(generation: Generation) -> dict[str, Any]:
-    finish = generation.finish
+def _finish_reason(sequence: RequestState) -> dict[str, Any]:
+    finish = sequence.finish
     assert finish is not None
     if finish.reason == "stop":
         return {"type": "stop", "matched": finish.matched}
     if finish.reason == "length":
-        return {"type": "length", "length": len(generation.tokens)}
+        return {"type": "length", "length": len(sequence.tokens)}
     return {"type": "abort", "message": finish.message, "status_code": None, "err_type": None}

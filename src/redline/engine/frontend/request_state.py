@@ -37,7 +37,7 @@ class Finish:
         return RequestError(self.field, self.message) if self.field else EngineError(self.message)
 
 
-class Generation:
+class RequestState:
     """Every list only grows, so a reader needs no more than its own place in each."""
 
     def __init__(
@@ -71,7 +71,7 @@ class Generation:
 
         # Kept by the client of the core.
         self.number = -1
-        self.listener: Callable[[Generation], None] | None = None
+        self.listener: Callable[[RequestState], None] | None = None
         self.submitted_at = 0.0
         self.updated_at = 0.0
         self.counted = 0  # tokens that the metrics hold
@@ -150,10 +150,10 @@ class Generation:
 class Call(Protocol):
     """One request in some wire format, which may hold many sequences."""
 
-    generations: list[Generation]
+    sequences: list[RequestState]
     stream: bool
 
-    def events(self, generation: Generation) -> list[Any]:
+    def events(self, sequence: RequestState) -> list[Any]:
         """What to stream for all that is new in this sequence since it was last asked."""
 
     def closing_events(self) -> list[Any]:

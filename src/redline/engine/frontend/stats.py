@@ -26,7 +26,7 @@ class Histogram:
 
 
 @dataclass
-class Traffic:
+class RequestStats:
     requests: int = 0
     aborted: int = 0
     failed: int = 0  # through no fault of their own

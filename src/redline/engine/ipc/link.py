@@ -62,7 +62,7 @@ class Channel:
         return 0 if self.fault else select.POLLIN | (select.POLLOUT if self._unsent else 0)
 
     @property
-    def has_news(self) -> bool:
+    def has_input(self) -> bool:
         return bool(self._received or self.fault)
 
     def fileno(self) -> int:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from redline.engine.core.loop import load_worker, run_core
 from redline.engine.executor.base import StepRunner
 from redline.engine.launch import Launch
-from redline.engine.process.prestart import Standby, core_sockets
+from redline.engine.process.prestart import PrestartedCore, core_sockets
 from redline.worker.config import WorkerConfig
 
 _EXIT_SECONDS = 10
@@ -40,10 +40,10 @@ class CoreHandle:
             self._core.wait()
 
 
-def launch_standby(standby: Standby, launch: Launch) -> CoreHandle:
+def launch_prestarted(prestarted: PrestartedCore, launch: Launch) -> CoreHandle:
     """Returns without waiting for the model to load."""
-    standby.launch((os.fsencode(launch.folder), launch.shape, launch.settings))
-    return CoreHandle(standby.socket, standby.process)
+    prestarted.launch((os.fsencode(launch.folder), launch.shape, launch.settings))
+    return CoreHandle(prestarted.socket, prestarted.process)
 
 
 def start_core(
@@ -59,7 +59,7 @@ def start_core(
     if worker is not None and not in_process:
         raise ValueError("a worker can be given only to a core that runs in this process")
     if not in_process:
-        return launch_standby(Standby(with_worker=False), launch)
+        return launch_prestarted(PrestartedCore(with_worker=False), launch)
     ours, theirs = core_sockets()
 
     def make_worker(config: WorkerConfig) -> StepRunner:

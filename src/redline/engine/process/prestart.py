@@ -24,7 +24,7 @@ def core_sockets() -> tuple[socket.socket, socket.socket]:
     return ends
 
 
-class Standby:
+class PrestartedCore:
     """It touches no device until `launch`, so the front end measures the memory without it."""
 
     def __init__(self, *, with_worker: bool) -> None:

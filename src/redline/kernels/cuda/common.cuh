@@ -6,7 +6,7 @@
 // weights and the step's own description. At least one of its blocks always waits, so a kernel
 // that has ended vouches for all before it. A product lets the next kernel start only after its own
 // wait. So what was written before a product is *settled* for the kernels after it, which may read
-// that early too. matmul.cu has the one writer that does not wait: a product `aside`.
+// that early too. gemm.cu has the one writer that does not wait: a product `aside`.
 #pragma once
 #include "ptx.cuh"
 

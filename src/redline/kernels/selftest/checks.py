@@ -8,7 +8,7 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from redline.kernels.batch import Branch, Reads
+from redline.kernels.batch import BlockOutput, LogitsIndices
 from redline.kernels.gpu import GpuKernels
 from redline.kernels.ops.embedding import reference as embedding
 from redline.kernels.ops.norm import reference as norm
@@ -34,9 +34,11 @@ def check_norm(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Re
     for parts in 0, 1, sizes.choices:
         columns = residual, inputs.normal(tokens, parts, hidden), inputs.around_one(tokens, parts)
 
-        def branch(values: Tensor, shares: Tensor) -> Branch | None:
+        def branch(values: Tensor, shares: Tensor) -> BlockOutput | None:
             parts = shares.shape[1]
-            return Branch(values.flatten(0, 1), shares if parts > 1 else None) if parts else None
+            return (
+                BlockOutput(values.flatten(0, 1), shares if parts > 1 else None) if parts else None
+            )
 
         def run(count: Tensor, residual: Tensor, values: Tensor, shares: Tensor) -> Tensor:
             y = kernels.add_norm(residual, branch(values, shares), 0.7, weight, 1e-6, count)
@@ -55,7 +57,7 @@ def check_embedding(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterat
     error = worst_error(actual, embedding.embed(table, 12.0, batch))
     yield Result("embedding", error, 0.0, same_bits(history, tables.history))
     tokens = inputs.below(100, 9)
-    rows = kernels.gather(table, Reads(inputs.ints([9]), tokens, tokens, tokens, tokens))
+    rows = kernels.gather(table, LogitsIndices(inputs.ints([9]), tokens, tokens, tokens, tokens))
     yield Result("gather", worst_error(rows, table[tokens]), 0.0, True)
 
 
@@ -78,7 +80,7 @@ def check_sampling(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterato
         chosen = inputs.ints(range(first, reads))
         positions, targets = (torch.full_like(chosen, value) for value in (prompt + 7, SAMPLE))
         out = Samples(*(tensor.zero_() for tensor in Samples.empty(len(chosen), inputs.device)))
-        batch = Reads(inputs.ints([len(chosen)]), chosen, chosen, positions, targets)
+        batch = LogitsIndices(inputs.ints([len(chosen)]), chosen, chosen, positions, targets)
         kernels.sample(logits[first:], 2.0, rows, batch, tables, out, masks[first:])
         return out
 

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from redline.kernels.batch import Branch, ExpertLayer, SharedExpert
+from redline.kernels.batch import BlockOutput, ExpertLayer, SharedExpert
 from redline.kernels.gpu import GpuKernels
 from redline.kernels.ops.gemm import reference as matmul
 from redline.kernels.ops.gemm.packing import PIECE_BYTES
@@ -178,6 +178,6 @@ def check_shared_expert(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> It
     ids, weights = routing.route(logits[:, :experts], k, True)
     values = matmul.experts(x, *matrices[0], ids)
     shared = matmul.experts(x, *matrices[1], torch.zeros_like(ids[:, :1]))
-    branch = Branch(values, weights, shared, logits[:, experts:])
+    branch = BlockOutput(values, weights, shared, logits[:, experts:])
     expected, _ = norm.add_norm(torch.zeros_like(residual), branch, 1.0, gain, 1e-6)
     yield across_batches("shared expert of its own", run, [residual], expected, sizes)

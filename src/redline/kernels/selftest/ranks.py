@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from redline.kernels.batch import Branch
+from redline.kernels.batch import BlockOutput
 from redline.kernels.gpu import GpuKernels
 from redline.kernels.ops.gemm import reference as matmul
 from redline.kernels.ops.norm import reference as norm
@@ -24,13 +24,15 @@ def check_sums(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Re
     parts = inputs.normal(tokens, _RANKS, hidden)
 
     def run(count: Tensor, residual: Tensor, parts: Tensor) -> Tensor:
-        branch = Branch(parts.transpose(0, 1).flatten(0, 1).contiguous(), ranks=_RANKS)
+        branch = BlockOutput(parts.transpose(0, 1).flatten(0, 1).contiguous(), ranks=_RANKS)
         if len(residual) == tokens:
-            branch = Branch(kernels.sum_branch(branch, count))
+            branch = BlockOutput(kernels.sum_branch(branch, count))
         y = kernels.add_norm(residual, branch, 0.7, gain, 1e-6, count)
         return torch.cat([residual, y.float()], 1)
 
-    expected = torch.cat(norm.add_norm(residual, Branch(parts.float().sum(1)), 0.7, gain, 1e-6), 1)
+    expected = torch.cat(
+        norm.add_norm(residual, BlockOutput(parts.float().sum(1)), 0.7, gain, 1e-6), 1
+    )
     yield across_batches(f"norm of {_RANKS} ranks' parts", run, [residual, parts], expected, sizes)
 
 

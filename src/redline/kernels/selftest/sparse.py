@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from redline.kernels.batch import Branch
+from redline.kernels.batch import BlockOutput
 from redline.kernels.gpu import GpuKernels
 from redline.kernels.gpu_sparse import GpuSparseKernels
 from redline.kernels.ops.compressor import reference as compressor
@@ -260,7 +260,7 @@ def check_streams(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator
 
     def run(second: StreamWeights, count: Tensor, old: Tensor, *rest: Tensor) -> list[Tensor]:
         values, parts = rest
-        branch = Branch(values[:, :2].flatten(0, 1), parts, values[:, 2].contiguous())
+        branch = BlockOutput(values[:, :2].flatten(0, 1), parts, values[:, 2].contiguous())
         _, shares = sparse.mix_streams(old, None, first, count)
         _settle(count)
         return [old, sparse.mix_streams(old, (branch, shares), second, count)[0]]

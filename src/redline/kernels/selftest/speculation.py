@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from redline.kernels.batch import Batch, Reads
+from redline.kernels.batch import Batch, LogitsIndices
 from redline.kernels.gpu import GpuKernels
 from redline.kernels.ops.attention import work
 from redline.kernels.ops.drafts.gpu import Drafts
@@ -23,7 +23,7 @@ def check_drafts(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[
     """The rows sit just short of where attention takes one more split, or longer ones."""
     edges = [edge for edge in (6, 128, 256, 4096, 6144) if edge + 2 * _SLACK < sizes.context]
     positions = np.resize(np.array(edges, np.int32), _ROWS) - np.arange(_ROWS, dtype=np.int32) % 6
-    rows, rooms = np.arange(_ROWS, dtype=np.int32), np.full(_ROWS, _ROOM, np.int32)
+    rows, draft_slots = np.arange(_ROWS, dtype=np.int32), np.full(_ROWS, _ROOM, np.int32)
     tables = inputs.tables(_ROWS, sizes.context)
     for tokens in tables.history, tables.last_tokens:
         tokens.copy_(inputs.below(2, *tokens.shape))
@@ -38,13 +38,13 @@ def check_drafts(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[
 
     def describe(count: int, known: int) -> None:
         items = work.decode_items(rows, rows, positions + _SLACK, positions, 1000)
-        words = drafts.describe(rows[:count], rooms[:count], known, items)
+        words = drafts.describe(rows[:count], draft_slots[:count], known, items)
         drafts.plan[: len(words)] = inputs.ints(words)
 
-    def reads_of(*columns: np.ndarray) -> Reads:
+    def reads_of(*columns: np.ndarray) -> LogitsIndices:
         count = len(columns[0])
         whole = np.array([count]), np.arange(count), *columns, np.full(count, SAMPLE)
-        return Reads(*map(inputs.ints, whole))
+        return LogitsIndices(*map(inputs.ints, whole))
 
     describe(0, _ROWS)  # the ends of the prompts
     drafts.keep_draws(reads_of(rows, positions - 1), drawn, hidden)

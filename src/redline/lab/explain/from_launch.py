@@ -17,7 +17,7 @@ from redline.lab.plan.planner import obstacles
 from redline.spec.errors import CheckpointError, RedlineError
 from redline.spec.hardware import Gpu
 from redline.spec.model_config import read_json
-from redline.spec.parallel import Layout
+from redline.spec.parallel import ParallelConfig
 from redline.spec.settings.foreign import foreign, read_variables
 from redline.spec.settings.table import TABLE, flag, validate
 
@@ -29,7 +29,9 @@ class Assumptions(NamedTuple):
 
     gpu: Gpu | None  # if the user named one
     sglang_version: str | None
-    parse: Callable[[list[str]], tuple[dict[str, Any], Layout | None]]  # `redline serve`'s flags
+    parse: Callable[
+        [list[str]], tuple[dict[str, Any], ParallelConfig | None]
+    ]  # `redline serve`'s flags
     machine: Callable[[dict[str, Any]], Machine]  # on which those settings would run
 
 
@@ -105,7 +107,7 @@ def _forecast_ours(
             del account.settings[name]  # a short form, which the parser has now spelt out
         account.settings |= {n: _as_given(n, v) for n, v in redact(requested).items()}
         if "model_path" not in open_names:
-            _resolve(account, requested, layout or Layout(), assumed)
+            _resolve(account, requested, layout or ParallelConfig(), assumed)
     except RedlineError as error:
         message = f"Redline would refuse to start: {error}."
         account.findings.append(Finding("refused", message, "Correct the command."))
@@ -130,7 +132,7 @@ def _take_variables(account: Account) -> dict[str, Any]:
 
 
 def _resolve(
-    account: Account, requested: dict[str, Any], layout: Layout, assumed: Assumptions
+    account: Account, requested: dict[str, Any], layout: ParallelConfig, assumed: Assumptions
 ) -> None:
     name = requested.get("model_path", TABLE["model_path"].default)
     if not (folder := _folder(name)):

@@ -11,7 +11,7 @@ from redline.lab.plan.model import Model
 from redline.spec.cost import memory
 from redline.spec.errors import SettingError
 from redline.spec.hardware import Hardware
-from redline.spec.parallel import Layout, Share
+from redline.spec.parallel import ParallelConfig, Share
 from redline.spec.settings.capacity import NoRoomError, fullest_rank, held_bytes, state_pages
 from redline.spec.settings.parallel import gpus_here
 from redline.spec.settings.resolve import resolve
@@ -35,7 +35,7 @@ _FROM_MEMORY = (
 class Fit:
     """Sizes are those of the GPU with the least room. Each data-parallel rank has its own cache."""
 
-    layout: Layout
+    layout: ParallelConfig
     shape: ModelShape  # the whole model, as loaded
     share: ModelShape
     resolved: Settings  # of one cache; where nothing fits, as they would be with enough memory
@@ -84,7 +84,9 @@ class Fit:
         return settings
 
 
-def fit_layout(model: Model, requested: Mapping[str, Any], machine: Machine, layout: Layout) -> Fit:
+def fit_layout(
+    model: Model, requested: Mapping[str, Any], machine: Machine, layout: ParallelConfig
+) -> Fit:
     """Raises SettingError for what the server would refuse however much memory it had."""
     asked = validate({**requested, **layout.settings})
     hardware = _hardware(machine, asked, layout)
@@ -113,7 +115,7 @@ def fit_layout(model: Model, requested: Mapping[str, Any], machine: Machine, lay
     return Fit(layout, shape, share, settings, held, free, refusal, bool(counted))
 
 
-def _hardware(machine: Machine, asked: Mapping[str, Any], layout: Layout) -> Hardware:
+def _hardware(machine: Machine, asked: Mapping[str, Any], layout: ParallelConfig) -> Hardware:
     """A machine with too few cards is given more of the same."""
     card, hardware = machine
     last = asked.get("base_gpu_id", 0) + asked.get("gpu_id_step", 1) * (layout.gpus - 1)

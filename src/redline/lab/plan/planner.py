@@ -15,7 +15,7 @@ from redline.lab.plan.model import Model
 from redline.spec.cost import memory
 from redline.spec.cost.parallel_floor import step_floor
 from redline.spec.errors import SettingError
-from redline.spec.parallel import Layout, layout_problems, layouts_of
+from redline.spec.parallel import ParallelConfig, layout_problems, layouts_of
 from redline.spec.settings.table import flag
 
 __all__ = ["Question", "make_plan", "obstacles"]
@@ -31,13 +31,13 @@ class Question:
     model: Model
     requested: Mapping[str, Any]  # the server's settings, without the layout's
     machine: Machine
-    layout: Layout | None = None  # None: the best one on `gpus`
+    layout: ParallelConfig | None = None  # None: the best one on `gpus`
     gpus: int = 1
     concurrency: tuple[int, ...] = ()
     request_tokens: int | None = None
     accept_length: float | None = None
 
-    def fit(self, layout: Layout, **changes: Any) -> Fit:
+    def fit(self, layout: ParallelConfig, **changes: Any) -> Fit:
         return fit_layout(self.model, {**self.requested, **changes}, self.machine, layout)
 
     def tokens(self, fit: Fit) -> int:
@@ -47,7 +47,7 @@ class Question:
 def make_plan(question: Question) -> dict[str, Any]:
     """The document that `plan --json` prints. Capacities are summed over all caches."""
     ranked = [] if question.layout else _rank(question, question.gpus)
-    fit = ranked[0] if ranked else question.fit(question.layout or Layout())
+    fit = ranked[0] if ranked else question.fit(question.layout or ParallelConfig())
     _check_question(question, fit)
     settings, card = fit.resolved, question.machine.card
     on_gpu = card is not None and settings.device == "cuda"
@@ -199,7 +199,7 @@ def _speeds(question: Question, fit: Fit) -> dict[str, Any]:
 
 def _rank(question: Question, gpus: int) -> list[Fit]:
     """The fastest first. Those that do not fit come last, the nearest miss first."""
-    shape = question.fit(Layout()).shape
+    shape = question.fit(ParallelConfig()).shape
     fits = list(
         map(question.fit, layouts_of(shape, gpus, on_gpu=question.machine.card is not None))
     )

@@ -1,6 +1,6 @@
 from torch import Tensor
 
-from redline.kernels.batch import Batch, Branch
+from redline.kernels.batch import Batch, BlockOutput
 from redline.kernels.formats import Groups
 from redline.kernels.sparse import Compression, LatentNorms, SparseCache, SparseKernels
 from redline.layers.attention.indexer import Indexer
@@ -12,7 +12,7 @@ from redline.spec.sparse_sizes import overlaps
 from redline.spec.weights import MatrixSpec, TensorSpec
 
 
-class WindowAttention:
+class CompressedAttention:
     """Attention over the latest tokens and, in most layers, over compressed entries.
 
     Where the entries are many, an indexer picks among them by compressed keys of its own.
@@ -65,7 +65,7 @@ class WindowAttention:
         cache: SparseCache,
         places: Tensor,
         batch: Batch,
-    ) -> Branch:
+    ) -> BlockOutput:
         """`rotations` holds two tables: for layers without entries, and with."""
         count, (arena, layer) = batch.count, cache
         rotations = rotations[1 if self._compressors else 0]
@@ -92,7 +92,7 @@ class WindowAttention:
         )
         kernels.keep(kept, arena, places, batch)
         grouped = kernels.grouped_matmul(mixed, self._grouped, count)
-        return Branch(self._out(kernels, grouped, count))
+        return BlockOutput(self._out(kernels, grouped, count))
 
     def store(
         self, kernels: SparseKernels, x: Tensor, rotations: Tensor, cache: SparseCache, batch: Batch

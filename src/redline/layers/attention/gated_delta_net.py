@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from redline.kernels.batch import Batch, Branch, DeltaWeights
+from redline.kernels.batch import Batch, BlockOutput, DeltaWeights
 from redline.kernels.interface import Kernels
 from redline.layers.linear import output_projection
 from redline.layers.loader import Loader
@@ -51,7 +51,7 @@ class DeltaNet:
             stage_layers(shape, place.layout.pp)[place.stage].index(layer)
         )
 
-    def __call__(self, kernels: Kernels, x: Tensor, batch: Batch) -> Branch:
+    def __call__(self, kernels: Kernels, x: Tensor, batch: Batch) -> BlockOutput:
         assert batch.state is not None
         # One product in bf16; two where the gates alone were left unquantized.
         first, *others = self._packs

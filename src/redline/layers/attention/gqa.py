@@ -1,6 +1,6 @@
 from torch import Tensor
 
-from redline.kernels.batch import Batch, Branch, KvPages, Rope
+from redline.kernels.batch import Batch, BlockOutput, KvPages, Rope
 from redline.kernels.interface import Kernels
 from redline.layers.linear import Linear, output_projection
 from redline.layers.loader import Loader
@@ -33,7 +33,7 @@ class Attention:
 
     def __call__(
         self, kernels: Kernels, x: Tensor, rotations: Tensor, cache: KvPages, batch: Batch
-    ) -> Branch:
+    ) -> BlockOutput:
         qkv = self._qkv(kernels, x, batch.count)
         mixed = kernels.self_attend(qkv, self._rope(rotations), cache, self._scale, batch)
         return self._out.branch(kernels, mixed, batch.count)

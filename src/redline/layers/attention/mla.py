@@ -1,6 +1,6 @@
 from torch import Tensor
 
-from redline.kernels.batch import Batch, Branch
+from redline.kernels.batch import Batch, BlockOutput
 from redline.kernels.formats import Groups
 from redline.kernels.sparse import LatentNorms, SparseCache, SparseKernels
 from redline.layers.attention.indexer import Indexer
@@ -13,7 +13,7 @@ from redline.spec.weights import MatrixSpec, TensorSpec
 _LATENT_EPS = 1e-6  # as in transformers, whatever the config gives the other norms
 
 
-class LatentAttention:
+class Mla:
     """Multi-head latent attention over the tokens that an indexer picks.
 
     Keys and values are never expanded: each head's query is taken into the latent's space, and
@@ -67,7 +67,7 @@ class LatentAttention:
         cache: SparseCache,
         batch: Batch,
         picks: Tensor | None,
-    ) -> tuple[Branch, Tensor]:
+    ) -> tuple[BlockOutput, Tensor]:
         """Takes the picks of the layer before, for want of an indexer, and returns those used."""
         count = batch.count
         down = self._down(kernels, x, count)
@@ -87,7 +87,7 @@ class LatentAttention:
             absorbed, queries, picks, self._scale, rotations, cache, batch
         )
         values = kernels.grouped_matmul(mixed, self._expand, count)
-        return Branch(self._out(kernels, values, count)), picks
+        return BlockOutput(self._out(kernels, values, count)), picks
 
     def store(
         self, kernels: SparseKernels, x: Tensor, rotations: Tensor, cache: SparseCache, batch: Batch

@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from redline.spec.parallel import Layout, Part, stage_layers
+from redline.spec.parallel import ParallelConfig, Part, stage_layers
 from redline.spec.shape import ModelShape
 
 Kind = Literal["all_gather", "all_to_all", "send"]
@@ -24,7 +24,12 @@ def sums_in_one_round(ranks: int, nbytes: int) -> bool:
 
 
 def step_exchanges(
-    shape: ModelShape, layout: Layout, requests: int, *, drafts: int = 0, on_gpu: bool = True
+    shape: ModelShape,
+    layout: ParallelConfig,
+    requests: int,
+    *,
+    drafts: int = 0,
+    on_gpu: bool = True,
 ) -> list[Exchange]:
     """Of one decoding step through all the stages, with this many requests in each cache.
 
@@ -50,7 +55,7 @@ def step_exchanges(
 
 
 def _layers(
-    shape: ModelShape, layout: Layout, tokens: int, wire: int, layers: int, hashed: bool
+    shape: ModelShape, layout: ParallelConfig, tokens: int, wire: int, layers: int, hashed: bool
 ) -> list[Exchange]:
     ranks, groups = layout.attention_ranks, layout.attention_groups
     nbytes = wire * tokens * shape.hidden
@@ -62,12 +67,12 @@ def _layers(
     return described + layers * (attention + pooled)
 
 
-def _embedding(shape: ModelShape, layout: Layout, tokens: int) -> list[Exchange]:
+def _embedding(shape: ModelShape, layout: ParallelConfig, tokens: int) -> list[Exchange]:
     ranks = layout.attention_ranks
     return _gather(ranks, 4 * tokens * shape.hidden // ranks)
 
 
-def _logits(shape: ModelShape, layout: Layout, reads: int) -> list[Exchange]:
+def _logits(shape: ModelShape, layout: ParallelConfig, reads: int) -> list[Exchange]:
     ranks = layout.attention_ranks
     own = Part(0, ranks).covering(shape.vocab, shape.held_as("bf16"))
     return _gather(ranks, 4 * reads * len(own))

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from redline.spec.cost.cards import Link
 from redline.spec.cost.collectives import Exchange, step_exchanges
 from redline.spec.cost.floor import Ceilings, Cost, draft_costs, step_costs, uniform_experts
-from redline.spec.parallel import Layout, tensor_share
+from redline.spec.parallel import ParallelConfig, tensor_share
 from redline.spec.shape import ModelShape
 
 Bound = Literal["bytes", "arithmetic", "links"]
@@ -24,7 +24,7 @@ class StepFloor(NamedTuple):
 
 def step_floor(
     shape: ModelShape,
-    layout: Layout,
+    layout: ParallelConfig,
     ceilings: Ceilings,
     link: Link,
     *,

@@ -8,8 +8,8 @@ from redline.spec.cost import memory
 from redline.spec.cost.memory import GIB, pages_for, size_text
 from redline.spec.errors import SettingError
 from redline.spec.hardware import Gpu, Hardware
-from redline.spec.parallel import Layout, layout_of, stage_shares
-from redline.spec.settings.pending import Draft
+from redline.spec.parallel import ParallelConfig, layout_of, stage_shares
+from redline.spec.settings.pending import PendingSettings
 from redline.spec.settings.table import Settings
 from redline.spec.shape import ModelShape
 from redline.spec.step import PAGE_TOKENS
@@ -35,7 +35,7 @@ class RankLoad(NamedTuple):
     page_bytes: int
 
 
-def state_pages(shape: ModelShape, layout: Layout, kv_cache_dtype: str) -> int:
+def state_pages(shape: ModelShape, layout: ParallelConfig, kv_cache_dtype: str) -> int:
     """One table of pages serves every stage, so it has the length that the neediest wants."""
     return max(memory.state_pages(share, kv_cache_dtype) for share in stage_shares(shape, layout))
 
@@ -57,22 +57,24 @@ def fullest_rank(values: Any, shape: ModelShape, stored_bytes: int, free: int) -
 
 
 def settle_capacity(
-    draft: Draft, shape: ModelShape, device: Gpu | Hardware, stored_bytes: int
+    pending: PendingSettings, shape: ModelShape, device: Gpu | Hardware, stored_bytes: int
 ) -> None:
-    _check_context(draft, shape)
+    _check_context(pending, shape)
     free, usual_cache = device.free_memory, None
-    where = f"on the {draft['device']} device"
+    where = f"on the {pending['device']} device"
     if isinstance(device, Hardware):
         usual_cache = _CPU_CACHE_BYTES
     elif device.shares_host_memory:
         free = usual_cache = max(free - _HOST_RESERVE_BYTES, 0)
         where += f", besides {size_text(_HOST_RESERVE_BYTES)} left to the host"
-    share, weights, step, page_bytes = fullest_rank(draft, shape, stored_bytes, device.free_memory)
-    workspace, layout = sum(step.values()), layout_of(draft)
+    share, weights, step, page_bytes = fullest_rank(
+        pending, shape, stored_bytes, device.free_memory
+    )
+    workspace, layout = sum(step.values()), layout_of(pending)
     where += " for each rank" * (layout.gpus > 1)
-    if draft["device"] == "cuda":
+    if pending["device"] == "cuda":
         workspace += int(free * _GPU_SPARE_SHARE)
-    state = state_pages(shape, layout, draft["kv_cache_dtype"])
+    state = state_pages(shape, layout, pending["kv_cache_dtype"])
     if weights + workspace + (1 + state) * page_bytes > free:
         raise NoRoomError(
             f"the model does not fit: weights take {size_text(weights)} and a step "
@@ -81,23 +83,23 @@ def settle_capacity(
         )
 
     static, remedies = _static_bytes(
-        draft, free, weights, workspace, page_bytes, state, usual_cache
+        pending, free, weights, workspace, page_bytes, state, usual_cache
     )
     pages = (static - weights) // page_bytes
     if pages <= state:
         raise NoRoomError(
-            f"--mem-fraction-static {draft['mem_fraction_static']} leaves no cache: it allows "
+            f"--mem-fraction-static {pending['mem_fraction_static']} leaves no cache: it allows "
             f"{size_text(static)} of {size_text(free)} free, "
             f"and the weights take {size_text(weights)}"
         )
-    if draft["kv_cache_dtype"] != "fp8_e4m3":
+    if pending["kv_cache_dtype"] != "fp8_e4m3":
         remedies += _FP8_REMEDY
     arithmetic = (
         f"{size_text(static)} of {size_text(free)} free, less {size_text(weights)} of weights, "
         f"holds {pages * PAGE_TOKENS} tokens of {page_bytes // PAGE_TOKENS} bytes; {remedies}"
     )
     _settle_cache(
-        draft, pages, arithmetic, state, memory.state_bytes(share, draft["kv_cache_dtype"])
+        pending, pages, arithmetic, state, memory.state_bytes(share, pending["kv_cache_dtype"])
     )
 
 
@@ -148,17 +150,18 @@ def _step_parts(values: Any, shape: ModelShape) -> dict[str, int]:
     )
 
 
-def _check_context(draft: Draft, shape: ModelShape) -> None:
-    draft.derive("context_length", shape.context, "the model's limit")
-    if draft["context_length"] > shape.context:
+def _check_context(pending: PendingSettings, shape: ModelShape) -> None:
+    pending.derive("context_length", shape.context, "the model's limit")
+    if pending["context_length"] > shape.context:
         raise SettingError(
-            f"--context-length {draft['context_length']} is more than the model's {shape.context}; "
-            "to go beyond it, set max_position_embeddings in --json-model-override-args"
+            f"--context-length {pending['context_length']} is more than the model's "
+            f"{shape.context}; to go beyond it, set max_position_embeddings in "
+            "--json-model-override-args"
         )
 
 
 def _static_bytes(
-    draft: Draft,
+    pending: PendingSettings,
     free: int,
     weights: int,
     workspace: int,
@@ -173,42 +176,42 @@ def _static_bytes(
     name, most = "mem_fraction_static", free - workspace
     step_reason = f"the largest step needs {size_text(workspace)} of the {size_text(free)} free"
     at_most = "free some memory, lower --chunked-prefill-size"
-    if name in draft.requested:
-        if draft[name] * free <= most:
-            return int(draft[name] * free), "raise --mem-fraction-static"
-        draft.limit(name, _share(most, free), f"{step_reason}; lower --chunked-prefill-size")
+    if name in pending.requested:
+        if pending[name] * free <= most:
+            return int(pending[name] * free), "raise --mem-fraction-static"
+        pending.limit(name, _share(most, free), f"{step_reason}; lower --chunked-prefill-size")
         return most, at_most
     if usual_cache is not None:
         # Other programs need the host's memory, so more is taken only for a stated need.
-        needed = max(draft.requested.get(n, 1) for n in ("max_total_tokens", "context_length"))
+        needed = max(pending.requested.get(n, 1) for n in ("max_total_tokens", "context_length"))
         cache = max(
             min(usual_cache, (most - weights) // 2), (pages_for(needed) + state) * page_bytes
         )
         if weights + cache < most:
             reason = f"{size_text(weights)} of weights and up to {size_text(cache)} of cache"
-            draft.derive(name, _share(weights + cache, free), reason)
+            pending.derive(name, _share(weights + cache, free), reason)
             remedy = "to take more of the host's memory, set --context-length or --max-total-tokens"
             return weights + cache, remedy
-    draft.derive(name, _share(most, free), step_reason)
+    pending.derive(name, _share(most, free), step_reason)
     return most, at_most
 
 
 def _settle_cache(
-    draft: Draft, affordable_pages: int, arithmetic: str, state: int, state_bytes: int
+    pending: PendingSettings, affordable_pages: int, arithmetic: str, state: int, state_bytes: int
 ) -> None:
     """`state` is the pages that each request holds besides those of its tokens."""
     name, affordable = "max_total_tokens", affordable_pages * PAGE_TOKENS
-    contexts = max(draft["max_running_requests"], _USEFUL_CONTEXTS)
-    useful = contexts * (pages_for(draft["context_length"]) + state) * PAGE_TOKENS
+    contexts = max(pending["max_running_requests"], _USEFUL_CONTEXTS)
+    useful = contexts * (pages_for(pending["context_length"]) + state) * PAGE_TOKENS
     if useful < affordable:
-        draft.derive(name, useful, f"enough for {contexts} requests of full length")
-    draft.derive(name, affordable, arithmetic)
-    if draft[name] > affordable:
-        draft.limit(name, affordable, arithmetic)
-    pages = draft[name] // PAGE_TOKENS
-    draft.limit(name, pages * PAGE_TOKENS, f"the cache holds whole pages of {PAGE_TOKENS} tokens")
+        pending.derive(name, useful, f"enough for {contexts} requests of full length")
+    pending.derive(name, affordable, arithmetic)
+    if pending[name] > affordable:
+        pending.limit(name, affordable, arithmetic)
+    pages = pending[name] // PAGE_TOKENS
+    pending.limit(name, pages * PAGE_TOKENS, f"the cache holds whole pages of {PAGE_TOKENS} tokens")
 
-    tokens = draft[name]
+    tokens = pending[name]
     cause = arithmetic if tokens == affordable else f"--max-total-tokens is {tokens}"
     holding = f"{state} pages for its {size_text(state_bytes)} of recurrent state"
     if pages <= state:
@@ -216,14 +219,16 @@ def _settle_cache(
             f"{cause}, but a request takes {holding}; give at least {(state + 1) * PAGE_TOKENS}"
         )
     longest = tokens - state * PAGE_TOKENS
-    if draft["context_length"] > longest:
-        request = f"a request of {draft['context_length']} tokens" + bool(state) * f" and {holding}"
-        draft.limit("context_length", longest, f"{request} would not fit the cache: {cause}")
-    if draft["max_running_requests"] > (most := pages // (1 + state)):
+    if pending["context_length"] > longest:
+        request = (
+            f"a request of {pending['context_length']} tokens" + bool(state) * f" and {holding}"
+        )
+        pending.limit("context_length", longest, f"{request} would not fit the cache: {cause}")
+    if pending["max_running_requests"] > (most := pages // (1 + state)):
         needs = f"a page of {PAGE_TOKENS} tokens" + bool(state) * f" and {holding}"
         reason = f"each request needs {needs}, and there are {pages}"
         cause = cause.removesuffix(_FP8_REMEDY) if state else cause  # state stays in fp32
-        draft.limit("max_running_requests", most, f"{reason}: {cause}")
+        pending.limit("max_running_requests", most, f"{reason}: {cause}")
 
 
 def _share(part: int, whole: int) -> float:

@@ -3,91 +3,95 @@
 from typing import Any
 
 from redline.spec.errors import SettingError
-from redline.spec.parallel import Layout, layout_of
-from redline.spec.settings.pending import Draft
+from redline.spec.parallel import ParallelConfig, layout_of
+from redline.spec.settings.pending import PendingSettings
 
 
-def settle_layout(draft: Draft) -> Layout:
+def settle_layout(pending: PendingSettings) -> ParallelConfig:
     """Needs neither the model nor the hardware."""
-    if groups := draft["attn_dp_size"]:
-        if groups > 1 and draft.requested.get("dp_size", groups) != groups:
+    if groups := pending["attn_dp_size"]:
+        if groups > 1 and pending.requested.get("dp_size", groups) != groups:
             raise SettingError("--attn-dp-size and --dp-size differ; give one of them")
         if groups > 1:
-            draft.fix("dp_size", groups, "follows --attn-dp-size")
-        draft.fix("enable_dp_attention", groups > 1, "follows --attn-dp-size")
-    if draft["dp_size"] == 1:
-        draft.fix("enable_dp_attention", False, "--dp-size is 1")
-    layout = layout_of(draft)
-    draft.derive("attn_dp_size", layout.attention_groups, "follows --enable-dp-attention")
-    draft.fix("enable_dp_lm_head", layout.dp_attention, "follows --enable-dp-attention")
+            pending.fix("dp_size", groups, "follows --attn-dp-size")
+        pending.fix("enable_dp_attention", groups > 1, "follows --attn-dp-size")
+    if pending["dp_size"] == 1:
+        pending.fix("enable_dp_attention", False, "--dp-size is 1")
+    layout = layout_of(pending)
+    pending.derive("attn_dp_size", layout.attention_groups, "follows --enable-dp-attention")
+    pending.fix("enable_dp_lm_head", layout.dp_attention, "follows --enable-dp-attention")
     for name, always in (
         ("enable_flashinfer_allreduce_fusion", "the ranks' sums are always fused with the norm"),
         ("enable_mscclpp", "a small sum always takes one exchange"),
     ):
-        draft.fix(name, layout.tp > 1, always if layout.tp > 1 else "--tp-size is 1")
+        pending.fix(name, layout.tp > 1, always if layout.tp > 1 else "--tp-size is 1")
     if layout.dp_attention:
-        draft.fix("oea_baseline", 0, "under --enable-dp-attention the groups' steps differ in kind")
-    _settle_nodes(draft, layout)
-    _settle_split(draft)
+        pending.fix(
+            "oea_baseline", 0, "under --enable-dp-attention the groups' steps differ in kind"
+        )
+    _settle_nodes(pending, layout)
+    _settle_split(pending)
     return layout
 
 
 def ranks_here(settings: Any) -> range:
     """Of resolved settings, or of a draft whose layout is settled."""
-    values = settings if isinstance(settings, Draft) else vars(settings)
+    values = settings if isinstance(settings, PendingSettings) else vars(settings)
     count = layout_of(values).gpus // values["nnodes"]
     return range(values["node_rank"] * count, (values["node_rank"] + 1) * count)
 
 
 def gpus_here(settings: Any) -> list[int]:
     """One for each of `ranks_here`."""
-    values = settings if isinstance(settings, Draft) else vars(settings)
+    values = settings if isinstance(settings, PendingSettings) else vars(settings)
     return [
         values["base_gpu_id"] + values["gpu_id_step"] * n for n in range(len(ranks_here(settings)))
     ]
 
 
-def settle_collectives(draft: Draft, layout: Layout) -> None:
+def settle_collectives(pending: PendingSettings, layout: ParallelConfig) -> None:
     """After the device. Where only a probe can tell, the back end stays open."""
-    name, gpus = "collective_backend", gpus_here(draft)
-    draft.reopen(name)
-    if draft["device"] == "cpu" or len(gpus) == 1:
-        draft.fix("gpu_id_step", 1, "no two ranks here run on GPUs")
+    name, gpus = "collective_backend", gpus_here(pending)
+    pending.reopen(name)
+    if pending["device"] == "cpu" or len(gpus) == 1:
+        pending.fix("gpu_id_step", 1, "no two ranks here run on GPUs")
     if not layout.is_linked:
         for unused, value in (name, None), ("disable_custom_all_reduce", False):
-            draft.fix(unused, value, "no ranks exchange anything")
-    elif draft["device"] == "cpu":
-        draft.fix(name, "gloo", "the model runs on the CPU")
+            pending.fix(unused, value, "no ranks exchange anything")
+    elif pending["device"] == "cpu":
+        pending.fix(name, "gloo", "the model runs on the CPU")
     elif len(set(gpus)) < len(gpus):
-        draft.fix(name, "gloo", "NCCL refuses two ranks on one GPU")
-    elif draft[name] != "gloo":
+        pending.fix(name, "gloo", "NCCL refuses two ranks on one GPU")
+    elif pending[name] != "gloo":
         for holds, reason in (
             (layout.tp == 1, "a pipeline only sends from one stage to the next"),
             (len(gpus) % layout.tp, "a stage's ranks are on several machines"),
-            (draft["disable_custom_all_reduce"], "--disable-custom-all-reduce is set"),
+            (pending["disable_custom_all_reduce"], "--disable-custom-all-reduce is set"),
         ):
             if holds:
-                draft.fix(name, "nccl", reason)
+                pending.fix(name, "nccl", reason)
 
 
-def _settle_nodes(draft: Draft, layout: Layout) -> None:
-    nodes = draft["nnodes"]
-    if draft["node_rank"] >= nodes:
-        raise SettingError(f"--node-rank must be below --nnodes {nodes}, not {draft['node_rank']}")
+def _settle_nodes(pending: PendingSettings, layout: ParallelConfig) -> None:
+    nodes = pending["nnodes"]
+    if pending["node_rank"] >= nodes:
+        raise SettingError(
+            f"--node-rank must be below --nnodes {nodes}, not {pending['node_rank']}"
+        )
     if layout.gpus % nodes:
         raise SettingError(
             f"--nnodes {nodes} must divide the {layout.gpus} ranks of the layout ({layout})"
         )
-    if nodes > 1 and not draft["dist_init_addr"]:
+    if nodes > 1 and not pending["dist_init_addr"]:
         raise SettingError("--nnodes needs --dist-init-addr: node 0's address, and a free port")
     if nodes == 1:
-        draft.fix("dist_init_addr", None, "--nnodes is 1, so the ranks meet on loopback")
+        pending.fix("dist_init_addr", None, "--nnodes is 1, so the ranks meet on loopback")
 
 
-def _settle_split(draft: Draft) -> None:
+def _settle_split(pending: PendingSettings) -> None:
     name = "disaggregation_transfer_backend"
-    if draft["disaggregation_mode"] == "null":
-        draft.fix(name, None, "one server does both prefill and decode")
+    if pending["disaggregation_mode"] == "null":
+        pending.fix(name, None, "one server does both prefill and decode")
         return
-    draft.fix(name, "nixl", "only NIXL moves caches")
-    draft.fix("disable_radix_cache", False, "a prompt moves between servers as a cached prefix")
+    pending.fix(name, "nixl", "only NIXL moves caches")
+    pending.fix("disable_radix_cache", False, "a prompt moves between servers as a cached prefix")

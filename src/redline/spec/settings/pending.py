@@ -9,7 +9,7 @@ from redline.spec.settings.kinds import Choice
 from redline.spec.settings.table import TABLE, Origin, Settings, shown, validate
 
 
-class Draft:
+class PendingSettings:
     """Each setting starts as the user's value or the table's default. Changes carry a reason."""
 
     def __init__(self, requested: Mapping[str, object]) -> None:

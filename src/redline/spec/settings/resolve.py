@@ -11,7 +11,7 @@ from redline.spec.hardware import Gpu, Hardware
 from redline.spec.parallel import check_layout, layout_of
 from redline.spec.settings.capacity import settle_capacity
 from redline.spec.settings.parallel import gpus_here, settle_collectives, settle_layout
-from redline.spec.settings.pending import Draft
+from redline.spec.settings.pending import PendingSettings
 from redline.spec.settings.table import DRAFT_MODELS, Settings
 from redline.spec.shape import ModelShape, WeightFormat
 from redline.spec.step import MAX_DRAFTS, PAGE_TOKENS
@@ -44,66 +44,68 @@ def resolve(
     `stored_bytes` is the size of the tensors to load; without it, the shape gives the size.
     `local` says that the model is a folder rather than a Hugging Face name.
     """
-    draft = Draft(requested)
+    pending = PendingSettings(requested)
     for name, value, reason in _CONSTANTS:
-        draft.fix(name, value, reason)
-    layout = settle_layout(draft)
-    _settle_files(draft, local)
-    _settle_replies(draft)
-    shape = _settle_dense_format(draft, _settle_formats(draft, shape))
-    _settle_routing(draft, shape)
-    device = _settle_device(draft, hardware, shape)
-    shape = _settle_speculation(draft, shape)
-    check_layout(shape, layout, on_gpu=draft["device"] == "cuda")
-    settle_collectives(draft, layout)
-    _settle_step(draft)
-    settle_capacity(draft, shape, device, stored_bytes or declared_weight_bytes(shape))
-    _settle_graphs(draft)
-    return draft.freeze(), shape
+        pending.fix(name, value, reason)
+    layout = settle_layout(pending)
+    _settle_files(pending, local)
+    _settle_replies(pending)
+    shape = _settle_dense_format(pending, _settle_formats(pending, shape))
+    _settle_routing(pending, shape)
+    device = _settle_device(pending, hardware, shape)
+    shape = _settle_speculation(pending, shape)
+    check_layout(shape, layout, on_gpu=pending["device"] == "cuda")
+    settle_collectives(pending, layout)
+    _settle_step(pending)
+    settle_capacity(pending, shape, device, stored_bytes or declared_weight_bytes(shape))
+    _settle_graphs(pending)
+    return pending.freeze(), shape
 
 
 def shape_with_formats(shape: ModelShape, quantization: str | None) -> ModelShape:
     """The shape that dummy weights get under this `quantization`."""
-    return _settle_formats(Draft({"quantization": quantization, "load_format": "dummy"}), shape)
+    return _settle_formats(
+        PendingSettings({"quantization": quantization, "load_format": "dummy"}), shape
+    )
 
 
-def _settle_files(draft: Draft, local: bool) -> None:
+def _settle_files(pending: PendingSettings, local: bool) -> None:
     if local:
-        draft.fix("revision", None, "the model is a local folder")
+        pending.fix("revision", None, "the model is a local folder")
     for name in ("tokenizer_path", "served_model_name"):
-        draft.derive(name, draft["model_path"], "the model's name")
-    if draft["skip_tokenizer_init"]:
-        draft.fix("tokenizer_path", draft["model_path"], "--skip-tokenizer-init is set")
-        draft.fix("chat_template", None, "--skip-tokenizer-init is set")
-    draft.derive("load_format", "safetensors", "the checkpoint's own weights")
+        pending.derive(name, pending["model_path"], "the model's name")
+    if pending["skip_tokenizer_init"]:
+        pending.fix("tokenizer_path", pending["model_path"], "--skip-tokenizer-init is set")
+        pending.fix("chat_template", None, "--skip-tokenizer-init is set")
+    pending.derive("load_format", "safetensors", "the checkpoint's own weights")
 
 
-def _settle_replies(draft: Draft) -> None:
+def _settle_replies(pending: PendingSettings) -> None:
     for name in ("tool_call_parser", "reasoning_parser"):
-        draft.reopen(name)  # the chat template decides, and it is read later
-        if draft["skip_tokenizer_init"]:
-            draft.fix(name, None, "--skip-tokenizer-init is set")
-    if draft["constrained_json_disable_any_whitespace"]:
+        pending.reopen(name)  # the chat template decides, and it is read later
+        if pending["skip_tokenizer_init"]:
+            pending.fix(name, None, "--skip-tokenizer-init is set")
+    if pending["constrained_json_disable_any_whitespace"]:
         reason = "--constrained-json-disable-any-whitespace is set"
-        draft.fix("constrained_json_whitespace_pattern", None, reason)
+        pending.fix("constrained_json_whitespace_pattern", None, reason)
 
 
-def _settle_formats(draft: Draft, shape: ModelShape) -> ModelShape:
-    draft.derive("dtype", "bfloat16", "the type that the fast kernels use")
-    cache_dtype = "float32" if draft["dtype"] == "float32" else "bf16"
-    draft.derive("kv_cache_dtype", cache_dtype, "follows --dtype")
+def _settle_formats(pending: PendingSettings, shape: ModelShape) -> ModelShape:
+    pending.derive("dtype", "bfloat16", "the type that the fast kernels use")
+    cache_dtype = "float32" if pending["dtype"] == "float32" else "bf16"
+    pending.derive("kv_cache_dtype", cache_dtype, "follows --dtype")
 
     formats = {shape.attention_format, shape.mlp_format, shape.expert_format}
     declared = [name for name in ("modelopt_fp4", "fp8") if _FORMATS[name] in formats]
-    asked = draft["quantization"]
+    asked = pending["quantization"]
     if asked is None:
         if declared:
-            draft.derive("quantization", declared[0], "the checkpoint declares it")
+            pending.derive("quantization", declared[0], "the checkpoint declares it")
         return shape
     wanted = _FORMATS.get(asked)
     if wanted in formats or (wanted is None and declared):
         return shape
-    if wanted and draft["load_format"] == "dummy":
+    if wanted and pending["load_format"] == "dummy":
         return msgspec.structs.replace(
             shape, attention_format=wanted, mlp_format=wanted, expert_format=wanted
         )
@@ -114,8 +116,8 @@ def _settle_formats(draft: Draft, shape: ModelShape) -> ModelShape:
     )
 
 
-def _settle_dense_format(draft: Draft, shape: ModelShape) -> ModelShape:
-    shape = msgspec.structs.replace(shape, dense_format=draft["dense_format"])
+def _settle_dense_format(pending: PendingSettings, shape: ModelShape) -> ModelShape:
+    shape = msgspec.structs.replace(shape, dense_format=pending["dense_format"])
     groups = {"attention": shape.attention_format}
     if len(shape.expert_layers) < shape.layers:
         groups["MLPs"] = shape.mlp_format
@@ -123,16 +125,16 @@ def _settle_dense_format(draft: Draft, shape: ModelShape) -> ModelShape:
         groups["shared experts"] = shape.mlp_format
     groups["the head"] = "bf16"
     if rounded := [name for name, stored in groups.items() if shape.held_as(stored) != stored]:
-        draft.remark("dense_format", f"rounded at load: {', '.join(rounded)}")
+        pending.remark("dense_format", f"rounded at load: {', '.join(rounded)}")
     return shape
 
 
-def _settle_routing(draft: Draft, shape: ModelShape) -> None:
+def _settle_routing(pending: PendingSettings, shape: ModelShape) -> None:
     if not shape.expert_layers:
-        draft.fix("oea_baseline", 0, "the model has no experts")
-    baseline = draft["oea_baseline"]
+        pending.fix("oea_baseline", 0, "the model has no experts")
+    baseline = pending["oea_baseline"]
     if not baseline:
-        draft.fix("enable_deterministic_inference", True, "results never depend on the batch")
+        pending.fix("enable_deterministic_inference", True, "results never depend on the batch")
         return
     if baseline >= shape.experts_per_token:
         raise SettingError(
@@ -140,30 +142,32 @@ def _settle_routing(draft: Draft, shape: ModelShape) -> None:
             f"token, not {baseline}; 0 turns it off"
         )
     reason = "gives up exactness: a request's output depends on its batch"
-    draft.remark("oea_baseline", reason)
-    draft.fix("enable_deterministic_inference", False, f"--oea-baseline {reason}")
+    pending.remark("oea_baseline", reason)
+    pending.fix("enable_deterministic_inference", False, f"--oea-baseline {reason}")
 
 
-def _settle_device(draft: Draft, hardware: Hardware, shape: ModelShape) -> Gpu | Hardware:
+def _settle_device(
+    pending: PendingSettings, hardware: Hardware, shape: ModelShape
+) -> Gpu | Hardware:
     """Returns whichever's memory will hold the model: of several ranks, the least that one gets."""
-    indices = gpus_here(draft)
+    indices = gpus_here(pending)
     index = indices[0]
-    if draft["dtype"] == "float32":
-        if draft["device"] == "cuda":
+    if pending["dtype"] == "float32":
+        if pending["device"] == "cuda":
             raise SettingError("--dtype float32 runs only on the CPU; leave out --device cuda")
-        draft.derive("device", "cpu", "--dtype float32 runs only on the CPU")
+        pending.derive("device", "cpu", "--dtype float32 runs only on the CPU")
     if not hardware.gpus:
-        draft.derive("device", "cpu", "no GPU is visible")
+        pending.derive("device", "cpu", "no GPU is visible")
 
-    if draft["device"] != "cpu":
+    if pending["device"] != "cpu":
         obstacle = hardware.gpu_obstacle(index) or shape.gpu_obstacle
         if obstacle is None:
-            draft.derive("device", "cuda", f"found {hardware.gpus[index].name}")
+            pending.derive("device", "cuda", f"found {hardware.gpus[index].name}")
             return _least_gpu(hardware, indices)
-        if draft["device"] == "cuda":
+        if pending["device"] == "cuda":
             raise SettingError(f"--device cuda cannot be used: {obstacle}")
-        draft.limit("device", "cpu", obstacle)
-    draft.fix("base_gpu_id", 0, "the model runs on the CPU")
+        pending.limit("device", "cpu", obstacle)
+    pending.fix("base_gpu_id", 0, "the model runs on the CPU")
     return replace(hardware, free_memory=hardware.free_memory // len(indices))
 
 
@@ -180,66 +184,66 @@ def _least_gpu(hardware: Hardware, indices: list[int]) -> Gpu:
     return replace(least, free_memory=least.free_memory // indices.count(indices[0]))
 
 
-def _settle_speculation(draft: Draft, shape: ModelShape) -> ModelShape:
+def _settle_speculation(pending: PendingSettings, shape: ModelShape) -> ModelShape:
     name, steps = "speculative_algorithm", "speculative_num_steps"
     tokens = "speculative_num_draft_tokens"
-    if draft[name] in DRAFT_MODELS:
-        draft.fix(name, None, "no second model can be loaded; NEXTN and NGRAM need none")
-    if draft[name] == "NEXTN" and not shape.has_draft_head:
-        draft.fix(name, None, "the model has no MTP head; NGRAM needs none")
-    if draft[name] is None:
-        draft.fix(steps, 0, "speculation is off")
-        draft.fix(tokens, 0, "speculation is off")
+    if pending[name] in DRAFT_MODELS:
+        pending.fix(name, None, "no second model can be loaded; NEXTN and NGRAM need none")
+    if pending[name] == "NEXTN" and not shape.has_draft_head:
+        pending.fix(name, None, "the model has no MTP head; NGRAM needs none")
+    if pending[name] is None:
+        pending.fix(steps, 0, "speculation is off")
+        pending.fix(tokens, 0, "speculation is off")
         return shape
-    if draft[tokens]:
-        draft.derive(
-            steps, min(draft[tokens] - 1, MAX_DRAFTS), "follows --speculative-num-draft-tokens"
+    if pending[tokens]:
+        pending.derive(
+            steps, min(pending[tokens] - 1, MAX_DRAFTS), "follows --speculative-num-draft-tokens"
         )
-    draft.derive(steps, _DRAFTS[draft[name]], f"the default for {draft[name]}")
-    draft.fix(
-        tokens, draft[steps] + 1, f"a step verifies one token and up to {draft[steps]} drafts"
+    pending.derive(steps, _DRAFTS[pending[name]], f"the default for {pending[name]}")
+    pending.fix(
+        tokens, pending[steps] + 1, f"a step verifies one token and up to {pending[steps]} drafts"
     )
     return msgspec.structs.replace(
-        shape, drafts=draft[steps], uses_draft_head=draft[name] == "NEXTN"
+        shape, drafts=pending[steps], uses_draft_head=pending[name] == "NEXTN"
     )
 
 
-def _settle_step(draft: Draft) -> None:
-    device, chunk = draft["device"], "chunked_prefill_size"
+def _settle_step(pending: PendingSettings) -> None:
+    device, chunk = pending["device"], "chunked_prefill_size"
     usual = f"the default for {device}"
-    if (groups := layout_of(draft).attention_groups) > 1:
+    if (groups := layout_of(pending).attention_groups) > 1:
         each = f"for each of {groups} attention groups"
-        if rows := draft["max_running_requests"]:
-            draft.divide("max_running_requests", max(rows // groups, 1), each)
-        if (tokens := draft[chunk] or _CHUNK_TOKENS[device]) > 0:
-            draft.divide(chunk, max(tokens // groups // PAGE_TOKENS, 1) * PAGE_TOKENS, each)
-    draft.derive("max_running_requests", _RUNNING_REQUESTS[device], usual)
-    draft.derive(chunk, _CHUNK_TOKENS[device], usual)
-    draft.derive(
+        if rows := pending["max_running_requests"]:
+            pending.divide("max_running_requests", max(rows // groups, 1), each)
+        if (tokens := pending[chunk] or _CHUNK_TOKENS[device]) > 0:
+            pending.divide(chunk, max(tokens // groups // PAGE_TOKENS, 1) * PAGE_TOKENS, each)
+    pending.derive("max_running_requests", _RUNNING_REQUESTS[device], usual)
+    pending.derive(chunk, _CHUNK_TOKENS[device], usual)
+    pending.derive(
         "max_prefill_tokens",
-        max(_PREFILL_TOKENS, draft[chunk]),
+        max(_PREFILL_TOKENS, pending[chunk]),
         f"the larger of {_PREFILL_TOKENS} and --chunked-prefill-size",
     )
-    ceiling = draft["max_prefill_tokens"]
-    if not 0 < draft[chunk] <= ceiling:
+    ceiling = pending["max_prefill_tokens"]
+    if not 0 < pending[chunk] <= ceiling:
         reason = f"a step holds at most --max-prefill-tokens ({ceiling}) prompt tokens"
-        draft.limit(chunk, ceiling // PAGE_TOKENS * PAGE_TOKENS, reason)
-    whole_pages = max(draft[chunk] // PAGE_TOKENS, 1) * PAGE_TOKENS
-    draft.limit(chunk, whole_pages, f"prompts are cut only at multiples of {PAGE_TOKENS}")
+        pending.limit(chunk, ceiling // PAGE_TOKENS * PAGE_TOKENS, reason)
+    whole_pages = max(pending[chunk] // PAGE_TOKENS, 1) * PAGE_TOKENS
+    pending.limit(chunk, whole_pages, f"prompts are cut only at multiples of {PAGE_TOKENS}")
 
 
-def _settle_graphs(draft: Draft) -> None:
+def _settle_graphs(pending: PendingSettings) -> None:
     obstacles = {
-        "the model runs on the CPU": draft["device"] == "cpu",
-        "--disable-cuda-graph is set": draft["disable_cuda_graph"],
-        "gloo's exchanges pass through the host": draft["collective_backend"] == "gloo",
+        "the model runs on the CPU": pending["device"] == "cpu",
+        "--disable-cuda-graph is set": pending["disable_cuda_graph"],
+        "gloo's exchanges pass through the host": pending["collective_backend"] == "gloo",
     }
     for reason in filter(obstacles.get, obstacles):
-        draft.fix("disable_cuda_graph", True, reason)
-        draft.fix("disable_piecewise_cuda_graph", True, reason)
-        draft.fix("cuda_graph_max_bs", 0, reason)
+        pending.fix("disable_cuda_graph", True, reason)
+        pending.fix("disable_piecewise_cuda_graph", True, reason)
+        pending.fix("cuda_graph_max_bs", 0, reason)
         return
-    rows = draft["max_running_requests"]
-    draft.derive("cuda_graph_max_bs", rows, "follows --max-running-requests")
-    if draft["cuda_graph_max_bs"] > rows:
-        draft.limit("cuda_graph_max_bs", rows, f"at most {rows} requests run at once")
+    rows = pending["max_running_requests"]
+    pending.derive("cuda_graph_max_bs", rows, "follows --max-running-requests")
+    if pending["cuda_graph_max_bs"] > rows:
+        pending.limit("cuda_graph_max_bs", rows, f"at most {rows} requests run at once")

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from redline.kernels.batch import Batch, Reads
+from redline.kernels.batch import Batch, LogitsIndices
 from redline.kernels.interface import Kernels
 from redline.kernels.ops.drafts.reference import continuation
 from redline.kernels.sampling_rows import Samples
@@ -69,7 +69,10 @@ class HeadDrafter:
             batch = self._batch(rows[going], positions[going] + depth - 1, tokens[going])
             x = self._model.draft(torch.from_numpy(hidden[going]), batch, self._state.caches)
             columns = range(len(x)), rows[going], positions[going] + depth, [SAMPLE] * len(x)
-            reads, out = Reads(batch.count, *map(_ints, columns)), Samples.empty(len(x), x.device)
+            reads, out = (
+                LogitsIndices(batch.count, *map(_ints, columns)),
+                Samples.empty(len(x), x.device),
+            )
             draw_tokens(self._model, self._kernels, self._state, x, reads, out, drafting=True)
             hidden[going] = x.numpy()
             drafts[going, depth] = tokens[going] = np.maximum(out.tokens.numpy(), 0)

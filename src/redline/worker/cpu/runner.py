@@ -7,7 +7,7 @@ from collections import deque
 import numpy as np
 import torch
 
-from redline.kernels.batch import Batch, Reads
+from redline.kernels.batch import Batch, LogitsIndices
 from redline.kernels.interface import Kernels
 from redline.kernels.sampling_rows import Samples
 from redline.models.load import Model
@@ -21,7 +21,7 @@ from redline.worker.inputs import StepInputs
 from redline.worker.state import DeviceState
 
 
-class CpuSteps:
+class CpuRunner:
     """A step runs when it is collected, so that queueing the next one never delays its tokens."""
 
     graph_bytes = 0
@@ -78,7 +78,7 @@ class CpuSteps:
 
         samples = Samples.empty(inputs.reads.shape[1], self._kernels.device)
         for place, tile in inputs.read_tiles():
-            reads = Reads(_count(tile.shape[1]), *torch.from_numpy(tile))
+            reads = LogitsIndices(_count(tile.shape[1]), *torch.from_numpy(tile))
             out = Samples(*(tensor[place] for tensor in samples))
             if masks:
                 state.set_masks(place, *masks)

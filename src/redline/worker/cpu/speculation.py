@@ -68,12 +68,14 @@ class Speculation:
         self._drafter.observe(settled, rows[stands], positions[stands], followers[stands])
 
         result.tokens[:decoded][~stands[:decoded]] = REJECTED
-        if step.next_rooms is not None:
-            return dataclasses.replace(result, next_drafts=self._propose(step, step.next_rooms))
+        if step.next_draft_slots is not None:
+            return dataclasses.replace(
+                result, next_drafts=self._propose(step, step.next_draft_slots)
+            )
         return _spread(result, reads_kept(planned, step))
 
-    def _propose(self, step: Step, rooms: Ints) -> Ints:
-        rows, counts = step.rows[: len(rooms)], np.maximum(rooms - 1, 0)
+    def _propose(self, step: Step, draft_slots: Ints) -> Ints:
+        rows, counts = step.rows[: len(draft_slots)], np.maximum(draft_slots - 1, 0)
         return self._drafter.propose(rows, self._positions[rows], counts, step.pace.draft_depth)
 
 

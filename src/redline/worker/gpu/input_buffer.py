@@ -10,7 +10,7 @@ from enum import Enum
 import numpy as np
 from torch import Tensor
 
-from redline.kernels.batch import AttentionWork, Batch, Reads, StateLists, Tables
+from redline.kernels.batch import AttentionWork, Batch, LogitsIndices, StateLists, Tables
 from redline.kernels.ops.attention import work
 from redline.kernels.ops.delta import work as delta
 from redline.spec.shape import ModelShape
@@ -22,8 +22,8 @@ READ_WORDS = 4 + 4 * READ_TILE
 _COUNT_WORDS = 8
 
 
-def view_reads(buffer: Tensor, size: int) -> Reads:
-    return Reads(buffer[:1], *buffer[4:READ_WORDS].view(4, READ_TILE)[:, :size])
+def view_reads(buffer: Tensor, size: int) -> LogitsIndices:
+    return LogitsIndices(buffer[:1], *buffer[4:READ_WORDS].view(4, READ_TILE)[:, :size])
 
 
 def write_reads(words: Ints, tile: Ints) -> None:
@@ -41,7 +41,7 @@ def decoded_last(step: Step, inputs: StepInputs) -> tuple[StepInputs, Ints]:
     return StepInputs(np.roll(inputs.tokens, -decoded, 1), reads), (firsts - decoded) % tokens
 
 
-class Holds(Enum):
+class BatchKind(Enum):
     """The most that a step may hold. Each needs more launches than the one before."""
 
     ONE_EACH = 0  # a generated token for each request
@@ -49,7 +49,7 @@ class Holds(Enum):
     PROMPTS = 2  # or replayed tokens
 
     @classmethod
-    def of(cls, step: Step) -> "Holds":
+    def of(cls, step: Step) -> "BatchKind":
         pace = step.pace
         return cls.PROMPTS if pace.has_prompts else cls.DRAFTS if pace.has_drafts else cls.ONE_EACH
 
@@ -61,7 +61,7 @@ class BatchLayout:
     """
 
     def __init__(
-        self, tokens: int, holds: Holds, rows: int, shape: ModelShape, processors: int
+        self, tokens: int, holds: BatchKind, rows: int, shape: ModelShape, processors: int
     ) -> None:
         self.tokens, self.holds, self.spans = tokens, holds, min(tokens, rows)
         self._group, self._recurrent = shape.heads // shape.kv_heads, bool(shape.delta_layers)
@@ -71,7 +71,7 @@ class BatchLayout:
         sizes: dict[str, tuple[int, int]] = {}  # of each list: its entries, and their words
         if self._recurrent:
             sizes["runs"] = self.spans, delta.RUN_WORDS
-        if holds == Holds.PROMPTS and self._listed:
+        if holds == BatchKind.PROMPTS and self._listed:
             sizes["prefill"] = work.max_prefill_items(tokens, rows, self._group), work.PREFILL_WORDS
             if self._recurrent:
                 sizes["chunks"] = delta.max_chunks(tokens, rows), delta.CHUNK_WORDS
@@ -92,7 +92,7 @@ class BatchLayout:
             return self._lists[name].view(buffer) if name in self._lists else (None, count)
 
         decode, state = self._lists["decode"].view(buffer), None
-        lists = AttentionWork(*decode, *optional("prefill"), self.holds != Holds.ONE_EACH)
+        lists = AttentionWork(*decode, *optional("prefill"), self.holds != BatchKind.ONE_EACH)
         if self._recurrent:
             state = StateLists(
                 arena,
@@ -103,7 +103,7 @@ class BatchLayout:
                 *optional("prompts"),
             )
         ids, rows, positions, slots = buffer[self._columns].view(4, -1)
-        decoding = self.holds != Holds.PROMPTS
+        decoding = self.holds != BatchKind.PROMPTS
         return Batch(count, ids, rows, positions, slots, tables, lists, decoding, state)
 
     def write(
@@ -126,7 +126,7 @@ class BatchLayout:
             settled = np.where(decoding, 1, lengths)
             runs = delta.run_items(firsts[:count], step.rows[:count], lengths, settled)
             self._lists["runs"].write(words, runs)
-        if self.holds == Holds.PROMPTS:
+        if self.holds == BatchKind.PROMPTS:
             prompts = firsts[count:], step.rows[count:], step.starts[count:], step.lengths[count:]
             self._lists["prefill"].write(words, work.prefill_items(*prompts, self._group))
             if self._recurrent:

@@ -24,8 +24,8 @@ from redline.worker.config import WorkerConfig
 from redline.worker.gpu.graphs import Bucketed, Pass, buckets, capture
 from redline.worker.gpu.input_buffer import (
     READ_WORDS,
+    BatchKind,
     BatchLayout,
-    Holds,
     decoded_last,
     view_reads,
     write_reads,
@@ -35,7 +35,7 @@ from redline.worker.head import draw_tokens, to_result
 from redline.worker.inputs import READ_TILE, StepInputs
 from redline.worker.state import DeviceState
 
-_SMALLEST_BUCKETS = {Holds.ONE_EACH: 1, Holds.DRAFTS: 2, Holds.PROMPTS: 16}
+_SMALLEST_BUCKETS = {BatchKind.ONE_EACH: 1, BatchKind.DRAFTS: 2, BatchKind.PROMPTS: 16}
 
 
 class _InFlight(NamedTuple):
@@ -54,7 +54,7 @@ class _Paused(NamedTuple):
     finish: Callable[[tuple[Ints, Ints]], None]
 
 
-class GpuSteps:
+class GpuRunner:
     """Compiles every kernel and captures every graph up front. Only `drafts` and `collect` wait."""
 
     def __init__(
@@ -79,12 +79,13 @@ class GpuSteps:
         }
         self._layouts = {
             (holds, size): BatchLayout(size, holds, config.rows, shape, card.processors)
-            for holds in Holds
+            for holds in BatchKind
             for size in sizes[holds]
         }
-        self._forwards = {h: Bucketed(sizes[h], partial(self._forward, h)) for h in Holds}
+        self._forwards = {h: Bucketed(sizes[h], partial(self._forward, h)) for h in BatchKind}
         self._verifying = {
-            h: Bucketed(sizes[h] if shape.drafts else (), partial(self._verify, h)) for h in Holds
+            h: Bucketed(sizes[h] if shape.drafts else (), partial(self._verify, h))
+            for h in BatchKind
         }
         self._draws = Bucketed(buckets(min(READ_TILE, config.step_tokens)), self._draw)
 
@@ -103,11 +104,11 @@ class GpuSteps:
 
         graphed = _most_tokens(config, config.graph_rows, config.prefill_graphs)
         self.graph_bytes = capture(self._passes(graphed)) if any(graphed.values()) else 0
-        self.graph_buckets = tuple(p.size for p in self._forwards[Holds.ONE_EACH] if p.graphed)
+        self.graph_buckets = tuple(p.size for p in self._forwards[BatchKind.ONE_EACH] if p.graphed)
         phases.end("graphs")
 
     def submit(self, step: Step) -> None:
-        state, speculation, holds = self._state, self._speculation, Holds.of(step)
+        state, speculation, holds = self._state, self._speculation, BatchKind.of(step)
         state.update(step)
         inputs, firsts = decoded_last(step, StepInputs.of(step, state.pages))
         forward = self._forwards[holds].holding(step.pace.tokens)
@@ -117,7 +118,7 @@ class GpuSteps:
         used = layout.write(staging.numpy(), step, inputs, firsts, state.snapshot_tables(step))
         self._buffer[:used].copy_(staging[:used], non_blocking=True)
         began = self._mark()
-        rooms = speculation.draft(step) if speculation else None
+        draft_slots = speculation.draft(step) if speculation else None
         if not self._draws_tokens:
             forward.run()
             nothing = Samples.empty(0, torch.device("cpu"))
@@ -125,13 +126,13 @@ class GpuSteps:
             return
         if not len(step.masked_reads):
             forward.run()
-            self._finish(step, inputs, holds, forward, began, rooms, None)
+            self._finish(step, inputs, holds, forward, began, draft_slots, None)
             return
         row_states = None
-        if speculation and rooms is not None and rooms.max(initial=1) > 1:
+        if speculation and draft_slots is not None and draft_slots.max(initial=1) > 1:
             row_states = self._fetch(speculation.drafts.row_states), self._mark()
         forward.run()
-        finish = partial(self._finish, step, inputs, holds, forward, began, rooms)
+        finish = partial(self._finish, step, inputs, holds, forward, began, draft_slots)
         self._paused = _Paused(step, row_states, finish)
 
     def drafts(self) -> Ints:
@@ -154,10 +155,10 @@ class GpuSteps:
         self,
         step: Step,
         inputs: StepInputs,
-        holds: Holds,
+        holds: BatchKind,
         forward: Pass,
         began: torch.cuda.Event | None,
-        rooms: Ints | None,
+        draft_slots: Ints | None,
         masks: tuple[Ints, Ints] | None,
     ) -> None:
         """Queues all that follows the forward pass."""
@@ -179,14 +180,14 @@ class GpuSteps:
                 host[place].copy_(device[:count], non_blocking=True)
 
         drafts = ahead = None
-        if speculation and rooms is not None:
+        if speculation and draft_slots is not None:
             self._verifying[holds].holding(forward.size).run()
-            if rooms.max(initial=1) > 1:
-                drafts = rooms, self._fetch(speculation.drafts.verdicts[: len(rooms)])
-            if step.next_rooms is not None:
-                speculation.draft_ahead(step, step.next_rooms)
+            if draft_slots.max(initial=1) > 1:
+                drafts = draft_slots, self._fetch(speculation.drafts.verdicts[: len(draft_slots)])
+            if step.next_draft_slots is not None:
+                speculation.draft_ahead(step, step.next_draft_slots)
                 states = self._fetch(speculation.drafts.row_states)
-                ahead = states, step.rows[: len(rooms)], step.next_rooms
+                ahead = states, step.rows[: len(draft_slots)], step.next_draft_slots
         queued = _InFlight(began, self._mark(), samples, scored, forward.graphed, drafts, ahead)
         self._in_flight.append(queued)
 
@@ -207,7 +208,7 @@ class GpuSteps:
             return result
         return dataclasses.replace(result, next_drafts=read_drafts(ahead[0].numpy(), *ahead[1:]))
 
-    def _passes(self, most_tokens: dict[Holds, int]) -> list[Pass]:
+    def _passes(self, most_tokens: dict[BatchKind, int]) -> list[Pass]:
         """Those that steps of up to these sizes run."""
         if not self._draws_tokens:
             return [
@@ -223,12 +224,12 @@ class GpuSteps:
             return None
         return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
 
-    def _batch(self, holds: Holds, size: int) -> Batch:
+    def _batch(self, holds: BatchKind, size: int) -> Batch:
         state = self._state
         layout = self._layouts[holds, size]
         return layout.view(self._buffer, state.tables, state.chunks, state.state_tables)
 
-    def _forward(self, holds: Holds, size: int) -> None:
+    def _forward(self, holds: BatchKind, size: int) -> None:
         batch = self._batch(holds, size)
         if self._speculation:
             self._speculation.drafts.lay_out(batch)
@@ -242,7 +243,7 @@ class GpuSteps:
         if self._speculation:
             self._speculation.drafts.keep_draws(reads, self._samples.tokens, self._hidden)
 
-    def _verify(self, holds: Holds, size: int) -> None:
+    def _verify(self, holds: BatchKind, size: int) -> None:
         assert self._speculation is not None
         spans = self._layouts[holds, size].spans
         self._speculation.verify(self._batch(holds, size), spans, self._hidden[:size])
@@ -256,15 +257,15 @@ class GpuSteps:
         return torch.empty(words, dtype=torch.int32, pin_memory=self._on_gpu)
 
 
-def _most_tokens(config: WorkerConfig, rows: int, prompts: bool) -> dict[Holds, int]:
+def _most_tokens(config: WorkerConfig, rows: int, prompts: bool) -> dict[BatchKind, int]:
     drafts = config.shape.drafts
     return {
-        Holds.ONE_EACH: rows,
-        Holds.DRAFTS: min(rows, MAX_DRAFTING_ROWS) * (1 + drafts) if drafts else 0,
-        Holds.PROMPTS: config.step_tokens if prompts else 0,
+        BatchKind.ONE_EACH: rows,
+        BatchKind.DRAFTS: min(rows, MAX_DRAFTING_ROWS) * (1 + drafts) if drafts else 0,
+        BatchKind.PROMPTS: config.step_tokens if prompts else 0,
     }
 
 
-def _token_buckets(config: WorkerConfig, holds: Holds, most: int) -> list[int]:
+def _token_buckets(config: WorkerConfig, holds: BatchKind, most: int) -> list[int]:
     sizes = buckets(config.step_tokens, _SMALLEST_BUCKETS[holds])
     return sizes[: sum(size < most for size in sizes) + 1] if most else []

@@ -45,8 +45,8 @@ class GpuSpeculation:
     def draft(self, step: Step) -> Ints:
         """Call it before the forward pass. Returns the lengths of the step's DECODE spans."""
         count = step.decoded
-        rows, rooms = step.rows[:count], step.lengths[:count]
-        decoded = int(rooms.sum())
+        rows, draft_slots = step.rows[:count], step.lengths[:count]
+        decoded = int(draft_slots.sum())
         known = len(step.token_ids) - decoded
         if self._has_head and known:
             followers = np.roll(step.token_ids[decoded:], -1)
@@ -54,33 +54,40 @@ class GpuSpeculation:
             self._state.upload_into(self.drafts.followers, followers)
         if step.accepted is not None:
             self._adopt(step, step.accepted)
-        elif self._run_drafter(step, rooms, step.starts[:count], known):
-            return rooms
-        self._state.upload_into(self.drafts.plan, self.drafts.describe(rows, rooms, known, None))
-        return rooms
+        elif self._run_drafter(step, draft_slots, step.starts[:count], known):
+            return draft_slots
+        self._state.upload_into(
+            self.drafts.plan, self.drafts.describe(rows, draft_slots, known, None)
+        )
+        return draft_slots
 
-    def draft_ahead(self, step: Step, rooms: Ints) -> None:
+    def draft_ahead(self, step: Step, draft_slots: Ints) -> None:
         """On a pipeline's last stage, after `verify`. The drafts stay in the rows' states."""
-        self._run_drafter(step, rooms, (step.starts + step.lengths)[: len(rooms)], 0)
+        self._run_drafter(step, draft_slots, (step.starts + step.lengths)[: len(draft_slots)], 0)
 
-    def _run_drafter(self, step: Step, rooms: Ints, latest: Ints, known: int) -> bool:
+    def _run_drafter(self, step: Step, draft_slots: Ints, latest: Ints, known: int) -> bool:
         """`latest` bounds each row's newest position. True if the plan now describes the spans."""
-        pace, drafts_here = step.pace, bool(rooms.max(initial=1) > 1)
+        pace, drafts_here = step.pace, bool(draft_slots.max(initial=1) > 1)
         passes = pace.draft_depth if self._has_head else int(drafts_here)
         if not passes:
             return False
-        count, items = len(rooms) * drafts_here, None  # or it only lends other caches its experts
-        rows, rooms, drafter = (
+        count, items = (
+            len(draft_slots) * drafts_here,
+            None,
+        )  # or it only lends other caches its experts
+        rows, draft_slots, drafter = (
             step.rows[:count],
-            rooms[:count],
+            draft_slots[:count],
             self.drafting.holding(pace.drafting_rows),
         )
         if self._has_head:
-            shape, reach = self._shape, latest[:count] + rooms - 1  # of any pass
+            shape, reach = self._shape, latest[:count] + draft_slots - 1  # of any pass
             heads = shape.heads, shape.kv_heads, shape.head_dim
             width = work.decode_width(self._kernels.runtime.card.processors, drafter.size, *heads)
             items = work.decode_items(np.arange(count, dtype=np.int32), rows, reach, reach, width)
-        self._state.upload_into(self.drafts.plan, self.drafts.describe(rows, rooms, known, items))
+        self._state.upload_into(
+            self.drafts.plan, self.drafts.describe(rows, draft_slots, known, items)
+        )
         for _ in range(passes):
             drafter.run()
         return drafts_here
@@ -114,16 +121,16 @@ class GpuSpeculation:
         self.drafts.keep_drafts(self._samples.tokens, hidden)
 
 
-def read_drafts(states: Ints, rows: Ints, rooms: Ints) -> Ints:
+def read_drafts(states: Ints, rows: Ints, draft_slots: Ints) -> Ints:
     """Each span's drafts, and then UNDRAFTED."""
     counts, drafts = states[rows, -MAX_DRAFTS - 1], states[rows, -MAX_DRAFTS:]
-    drafts[np.arange(MAX_DRAFTS) >= np.minimum(counts, rooms - 1)[:, None]] = UNDRAFTED
+    drafts[np.arange(MAX_DRAFTS) >= np.minimum(counts, draft_slots - 1)[:, None]] = UNDRAFTED
     return drafts
 
 
-def mark_drafts(tokens: Ints, rooms: Ints, verdicts: Tensor) -> None:
+def mark_drafts(tokens: Ints, draft_slots: Ints, verdicts: Tensor) -> None:
     """Marks the results of the reads that followed a wrong draft, or none."""
-    spans, depths = unroll(rooms)
+    spans, depths = unroll(draft_slots)
     drafted, accepted = verdicts.numpy()[spans].T
     tokens[: len(spans)][depths > accepted] = REJECTED
     tokens[: len(spans)][depths > drafted] = UNDRAFTED

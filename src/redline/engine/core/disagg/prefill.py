@@ -14,31 +14,33 @@ from redline.engine.core.disagg.messages import (
     ToPrefill,
     terms_of,
 )
-from redline.engine.core.dp_rank import Lane
-from redline.engine.executor.base import Staff
+from redline.engine.core.dp_rank import DpRank
+from redline.engine.executor.base import Executor
 from redline.engine.ipc.framing import Decoder
 from redline.engine.ipc.link import Channel, Watched
 from redline.engine.ipc.listener import Listener
 from redline.engine.launch import Launch
-from redline.scheduler.cached_prefixes import Bundle
+from redline.scheduler.cached_prefixes import CachedPrefix
 from redline.spec.messages import Submit
 
 _REMEMBERED_ROOMS = 65536  # a claim may come after its request has ended
 
 
 class _Loan(NamedTuple):
-    lane: Lane
-    bundle: Bundle
+    dp_rank: DpRank
+    prefix: CachedPrefix
     after_steps: int
 
 
 _Key = tuple[Channel, int]
 
 
-class PrefillHalf:
-    def __init__(self, launch: Launch, lanes: Sequence[Lane], staff: Staff, door: Listener) -> None:
-        self._lanes, self._door = lanes, door
-        addresses = [staff.addresses(cache) for cache in range(len(lanes))]
+class PrefillSender:
+    def __init__(
+        self, launch: Launch, dp_ranks: Sequence[DpRank], executor: Executor, listener: Listener
+    ) -> None:
+        self._dp_ranks, self._listener = dp_ranks, listener
+        addresses = [executor.addresses(cache) for cache in range(len(dp_ranks))]
         self._greeting = Greeting(terms_of(launch), addresses)
         self._callers: list[Channel] = []
         self._room_of: dict[int, int] = {}  # by request
@@ -51,17 +53,17 @@ class PrefillHalf:
 
     @property
     def watched(self) -> list[Watched]:
-        return [self._door, *self._callers]
+        return [self._listener, *self._callers]
 
     @property
     def is_busy(self) -> bool:
         return bool(self._loans)
 
-    def submit(self, lane: Lane, order: Submit) -> None:
+    def submit(self, dp_rank: DpRank, order: Submit) -> None:
         if order.bootstrap:
             self._room_of[order.request] = order.bootstrap.room
             self._running[order.bootstrap.room] += 1
-        lane.submit(order)
+        dp_rank.submit(order)
 
     def ended(self, request: int) -> None:
         """However it ended. What it did not get to, the decode server computes."""
@@ -76,10 +78,10 @@ class PrefillHalf:
 
     def poll(self) -> int | None:
         """Call it before a step is planned, which could evict the pages of a request just ended."""
-        for connection in self._door.take():
+        for connection in self._listener.take():
             self._callers.append(Channel(connection, Decoder(ToPrefill, MESSAGE_BYTES)))
             self._callers[-1].send(self._greeting)
-        for caller in [caller for caller in self._callers if caller.has_news]:
+        for caller in [caller for caller in self._callers if caller.has_input]:
             self._hear(caller)
         if self._has_news:
             self._has_news = False
@@ -87,10 +89,10 @@ class PrefillHalf:
                 if claim.room in self._ended and claim.room not in self._running:
                     self._lend(key, self._waiting.pop(key))
         for key in list(self._unoffered):
-            lane, bundle, after_steps = self._loans[key]
-            if lane.scheduler.committed_steps >= after_steps:
+            dp_rank, prefix, after_steps = self._loans[key]
+            if dp_rank.scheduler.committed_steps >= after_steps:
                 self._unoffered.remove(key)
-                key[0].send(Offer(key[1], lane.place.cache, bundle.tokens, bundle.pages))
+                key[0].send(Offer(key[1], dp_rank.place.cache, prefix.tokens, prefix.pages))
         return None
 
     def close(self) -> None:
@@ -111,14 +113,18 @@ class PrefillHalf:
             caller.close()
 
     def _lend(self, key: _Key, claim: Claim) -> None:
-        lane = max(self._lanes, key=lambda each: each.scheduler.bundles.cached_tokens(claim.keys))
-        bundle = lane.scheduler.bundles.lend(claim.keys)
-        written = min(lane.scheduler.bundles.written_after(bundle), lane.scheduler.planned_steps)
-        self._loans[key] = _Loan(lane, bundle, written)
+        dp_rank = max(
+            self._dp_ranks, key=lambda each: each.scheduler.prefixes.cached_tokens(claim.keys)
+        )
+        prefix = dp_rank.scheduler.prefixes.lend(claim.keys)
+        written = min(
+            dp_rank.scheduler.prefixes.written_after(prefix), dp_rank.scheduler.planned_steps
+        )
+        self._loans[key] = _Loan(dp_rank, prefix, written)
         self._unoffered.add(key)
 
     def _drop(self, key: _Key) -> None:
         self._waiting.pop(key, None)
         self._unoffered.discard(key)
         if loan := self._loans.pop(key, None):
-            loan.lane.scheduler.bundles.release(loan.bundle)
+            loan.dp_rank.scheduler.prefixes.release(loan.prefix)

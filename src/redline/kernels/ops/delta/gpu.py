@@ -6,7 +6,7 @@ from torch import Tensor
 from redline.kernels.batch import DeltaWeights, StateLists
 from redline.kernels.cuda.compiler import kernel
 from redline.kernels.cuda.runtime import Argument, Runtime
-from redline.kernels.ops.gemm.ahead import Followers, Later
+from redline.kernels.ops.gemm.l2_prefetch import Later, PrefetchOrder
 from redline.kernels.ops.gemm.tiles import Part
 from redline.spec.shape import DeltaShape
 from redline.spec.step import PAGE_TOKENS
@@ -24,7 +24,7 @@ _SEND_MIB = 12
 class DeltaRule:
     """Owns the zeros that fill up a prompt's last chunk."""
 
-    def __init__(self, runtime: Runtime, followers: Followers) -> None:
+    def __init__(self, runtime: Runtime, followers: PrefetchOrder) -> None:
         self._runtime, self._followers = runtime, followers
         self._zeros = torch.zeros(_STAGE_BYTES, dtype=torch.uint8, device=runtime.device)
 

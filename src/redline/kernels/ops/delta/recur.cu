@@ -7,7 +7,7 @@
 // Drafts are always kept so, and only the accepted ones are replayed.
 //
 //   AHEAD  a block has many rows, and fetches each one's state while it computes the one before
-#include "ahead.cuh"
+#include "l2_prefetch.cuh"
 #include "state.cuh"
 
 constexpr int WARPS = 8, THREADS = WARPS * 32, SHARE_BYTES = 16 * DIM * 4;

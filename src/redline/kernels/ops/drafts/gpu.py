@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from redline.kernels.batch import AttentionWork, Batch, Reads, StateLists, Tables
+from redline.kernels.batch import AttentionWork, Batch, LogitsIndices, StateLists, Tables
 from redline.kernels.cuda.compiler import kernel
 from redline.kernels.cuda.runtime import Argument, Runtime
 from redline.kernels.ops.attention import work
@@ -62,9 +62,11 @@ class Drafts:
         self._head_columns[5] = torch.arange(MAX_DRAFTING_ROWS)
         self._head_columns[6] = SAMPLE
 
-    def describe(self, rows: Ints, rooms: Ints, known: int, head_items: Ints | None) -> Ints:
+    def describe(self, rows: Ints, draft_slots: Ints, known: int, head_items: Ints | None) -> Ints:
         """The start of `plan`, for DECODE spans that follow `known` other tokens."""
-        spans = np.stack([rows, rooms, known + np.cumsum(rooms) - rooms], 1).ravel()
+        spans = np.stack(
+            [rows, draft_slots, known + np.cumsum(draft_slots) - draft_slots], 1
+        ).ravel()
         words = np.concatenate([(len(rows), known, 0, 0), spans], dtype=np.int32)
         if head_items is None:
             return words
@@ -82,7 +84,7 @@ class Drafts:
             LONGEST_MATCH=LONGEST_MATCH,
         )
 
-    def aim_head(self, spans: int, tables: Tables) -> tuple[Batch, Reads]:
+    def aim_head(self, spans: int, tables: Tables) -> tuple[Batch, LogitsIndices]:
         """The batch is given `tables`, and its `rows` also index `latest`."""
         ids, rows, positions, slots, read_positions, order, targets = self._head_columns[:, :spans]
         items = self._head_items[: work.max_decode_items(spans)]
@@ -95,7 +97,7 @@ class Drafts:
         count, item_count = self.plan[:1], self.plan[3:4]
         lists = AttentionWork(items, item_count, None, item_count, chained=False)
         batch = Batch(count, ids, rows, positions, slots, tables, lists, decoding=True)
-        return batch, Reads(count, order, rows, read_positions, targets)
+        return batch, LogitsIndices(count, order, rows, read_positions, targets)
 
     def keep_drafts(self, tokens: Tensor, hidden: Tensor) -> None:
         self._launch("keep_drafts", 256, len(hidden), *self._step, tokens, hidden, *self._kept)
@@ -110,11 +112,11 @@ class Drafts:
             *(batch.work.decode, batch.work.decode_count, runs, self._pages_per_row),
         )
 
-    def aim_reads(self, reads: Reads) -> None:
+    def aim_reads(self, reads: LogitsIndices) -> None:
         columns = reads.count, reads.tokens, reads.positions, reads.targets
         self._launch("aim_reads", 256, 1, self.plan, self._places, *columns)
 
-    def keep_draws(self, reads: Reads, drawn: Tensor, hidden: Tensor) -> None:
+    def keep_draws(self, reads: LogitsIndices, drawn: Tensor, hidden: Tensor) -> None:
         header, _, rows = self._step
         self._launch(
             *("keep_draws", 256, len(reads.tokens), header, rows),

@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from redline.kernels.batch import Batch, Reads
+from redline.kernels.batch import Batch, LogitsIndices
 from redline.kernels.cuda.compiler import kernel
 from redline.kernels.cuda.runtime import Runtime
 
@@ -18,7 +18,7 @@ def embed(runtime: Runtime, table: Tensor, multiplier: float, batch: Batch) -> T
     return residual
 
 
-def gather(runtime: Runtime, x: Tensor, reads: Reads) -> Tensor:
+def gather(runtime: Runtime, x: Tensor, reads: LogitsIndices) -> Tensor:
     y = x.new_empty(len(reads.tokens), x.shape[1])
     runtime.launch(_GATHER, len(y), x, reads.count, reads.tokens, y, x.shape[1] * x.itemsize // 16)
     return y

@@ -1,4 +1,4 @@
-"""Launches matmul.cu for dense layers and for experts."""
+"""Launches gemm.cu for dense layers and for experts."""
 
 import itertools
 import weakref
@@ -8,9 +8,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from redline.kernels.batch import Branch, SharedExpert
+from redline.kernels.batch import BlockOutput, SharedExpert
 from redline.kernels.cuda.runtime import Runtime
-from redline.kernels.ops.gemm.ahead import Followers, Later
+from redline.kernels.ops.gemm.l2_prefetch import Later, PrefetchOrder
 from redline.kernels.ops.gemm.packing import Tiled
 from redline.kernels.ops.gemm.tiles import Output, Product, Tile, cycles_per_kib, default_tile
 from redline.kernels.ops.routing.gpu import Groups
@@ -40,9 +40,9 @@ class Products:
         self._runtime = runtime
         self.tiles = dict(tuned)  # grows by the default rule's choices
         counters = torch.zeros(_COUNTERS, 32, dtype=torch.int32, device=runtime.device)
-        self.followers = Followers()
+        self.followers = PrefetchOrder()
         self._counters = itertools.cycle(counters.unbind())
-        self.free_order = False  # only for measuring what exactness costs; see relay.cuh
+        self.free_order = False  # only for measuring what exactness costs; see ordered_split_k.cuh
         # While tuning: each launch, as a function that repeats it on the same inputs.
         self.trace: list[tuple[Product, Callable[[], Tensor]]] | None = None
 
@@ -67,10 +67,10 @@ class Products:
         y = self._launch(product, x, weights, count, None, self.followers.lead(weights))
         return y.reshape(len(x), -1)
 
-    def experts(self, x: Tensor, up: Tiled, down: Tiled, routing: Groups) -> Branch:
+    def experts(self, x: Tensor, up: Tiled, down: Tiled, routing: Groups) -> BlockOutput:
         # The first product leaves its rows sorted by expert; the second puts them back.
         inner = self._routed(x, up, routing, None)
-        return Branch(
+        return BlockOutput(
             self._routed(inner, down, routing, self.followers.lead(down)), routing.weights
         )
 
@@ -82,7 +82,7 @@ class Products:
         routing: Groups,
         shared: SharedExpert,
         count: Tensor,
-    ) -> Branch:
+    ) -> BlockOutput:
         """The shared expert's products run beside the router's and the routed experts'.
 
         Nothing that those use is freed before this returns, so the outputs cannot land on it.
@@ -104,7 +104,7 @@ class Products:
             inner = self._routed(x, up, routing, None)
             shared_values = aside(shared_inner, shared.down, None)
             values = self._routed(inner, down, routing, self.followers.lead(down))
-        return Branch(values, routing.weights, shared_values, shared.logits)
+        return BlockOutput(values, routing.weights, shared_values, shared.logits)
 
     def _routed(self, x: Tensor, weights: Tiled, routing: Groups, later: Later | None) -> Tensor:
         product = expert_product(weights, routing)

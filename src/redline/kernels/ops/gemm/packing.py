@@ -1,4 +1,4 @@
-"""Repack weights, once at load, into the order in which matmul.cu reads them.
+"""Repack weights, once at load, into the order in which gemm.cu reads them.
 
 A matrix is cut into tiles of 16 rows, and each tile is stored as consecutive pieces of 32
 columns. A piece holds two tensor-core operands (`mma` in ptx.cuh gives their lane order):

@@ -66,7 +66,7 @@ class Product(NamedTuple):
 
 
 class Tile(NamedTuple):
-    """The defines of matmul.cu, and how its launch fills a processor."""
+    """The defines of gemm.cu, and how its launch fills a processor."""
 
     wgmma: bool
     warps: int
@@ -94,7 +94,7 @@ class Tile(NamedTuple):
         return self.stages * self.stage_bytes(weight_format) + _QUEUE_BYTES + batons
 
     def fits(self, product: Product, card: Card) -> bool:
-        """Whether matmul.cu can run this way at all."""
+        """Whether gemm.cu can run this way at all."""
         sizes = [product.group] if product.experts else _dense_sizes(product)
         return (
             (self.warps, self.tiles) in _SHAPES + _EVEN_SHAPES
@@ -126,7 +126,7 @@ class Tile(NamedTuple):
         # Too many wide variants in one kernel make the assembler serialize its wgmmas.
         step = 8 if self.tokens <= 32 else 16 if self.tokens <= 96 else 48
         return kernel(
-            "ops/gemm/matmul.cu",
+            "ops/gemm/gemm.cu",
             (self.warps * self.turns + 1 + loaders) * 32,
             FORMAT=list(PIECE_BYTES).index(product.format),
             OUTPUT=Output.GATED if product.output == Output.LIMITED else product.output,

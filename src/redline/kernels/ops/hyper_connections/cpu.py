@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from redline.kernels.batch import Branch
+from redline.kernels.batch import BlockOutput
 from redline.kernels.jit import simd
 from redline.kernels.jit.compiler import Floats, at, given, kernel, subroutine
 from redline.kernels.jit.simd import WIDTH
@@ -135,7 +135,7 @@ def mix_kernel(jobs: Any, token: int, scratch: Any) -> None:
 def mix_streams(
     team: ThreadTeam,
     streams: Tensor,
-    written: tuple[Branch, Tensor] | None,
+    written: tuple[BlockOutput, Tensor] | None,
     weights: StreamWeights | None,
 ) -> tuple[Tensor, Tensor]:
     (tokens, width), hidden = streams.shape, 0

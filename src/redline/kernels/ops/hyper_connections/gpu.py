@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from redline.kernels.batch import Branch
+from redline.kernels.batch import BlockOutput
 from redline.kernels.cuda.compiler import kernel
 from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.ops.norm.gpu import branch_of
@@ -25,7 +25,7 @@ class Shares(NamedTuple):
 def mix_streams(
     runtime: Runtime,
     streams: Tensor,
-    written: tuple[Branch, Shares] | None,
+    written: tuple[BlockOutput, Shares] | None,
     weights: StreamWeights | None,
     count: Tensor,
 ) -> tuple[Tensor, Shares]:

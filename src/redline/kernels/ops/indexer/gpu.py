@@ -10,9 +10,9 @@ from redline.kernels.sparse import SparseCache
 from redline.spec.step import PAGE_TOKENS
 
 _SCORES = 2**26  # in a round
-_MAX_TOKENS, _STAGE_KEYS, _STATIC_BYTES = 1024, 128, 10 * 1024  # as in rate.cu
+_MAX_TOKENS, _STAGE_KEYS, _STATIC_BYTES = 1024, 128, 10 * 1024  # as in index_scores.cu
 _MAX_STAGES, _MAX_GROUP, _BARRIER_BYTES = 4, 8, 16
-_TOP, _PEAK, _MAX_HELD = kernel("ops/indexer/top.cu", 512), 8, 8192
+_TOP, _PEAK, _MAX_HELD = kernel("ops/indexer/topk.cu", 512), 8, 8192
 
 
 def pick(
@@ -38,7 +38,7 @@ def pick(
         group //= 2
     stages = min(_MAX_STAGES, (room - group * query_bytes) // stage_bytes)
     defines = {"HEADS": heads, "GROUP": group} | format_defines("KEY", keys.format)
-    rate = kernel("ops/indexer/rate.cu", 32 + (256 if group > 1 else 128), **defines)
+    rate = kernel("ops/indexer/index_scores.cu", 32 + (256 if group > 1 else 128), **defines)
     for first in range(0, tokens, at_once):
         runtime.launch(
             rate,

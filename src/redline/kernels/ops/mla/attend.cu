@@ -7,7 +7,7 @@
 //
 //   ROW_*      the format
 //   QUERY_DIM  of a head in `queries`. GLM-5's queries start with `absorbed`
-//   PIECES     the splits are shared among blocks, and stored for fold.cu
+//   PIECES     the splits are shared among blocks, and stored for merge_splits.cu
 #include "ring.cuh"
 #include "splits.cuh"
 

@@ -20,7 +20,7 @@ from redline.kernels.sparse import Arena, LatentNorms, SparseCache
 from redline.spec.sparse_cache import Ring
 from redline.spec.sparse_sizes import RowFormat
 
-# As in attend.cu, splits.cuh and fold.cu.
+# As in attend.cu, splits.cuh and merge_splits.cu.
 _KEYS, _VALUES, _SPLIT_KEYS, _MAX_SPLITS, _THREADS = 32, 512, 64, 32, 384
 _STORED_FLOATS, _FOLD_THREADS, _FOLD_BLOCKS = 8 * (_VALUES + 2), 128, 8
 _MAX_STAGES, _BARRIER_BYTES, _STATIC_BYTES = 4, 16, 1024
@@ -157,6 +157,6 @@ class SparseAttention:
         if pieces > 1:
             blocks = units * tiles * _FOLD_BLOCKS
             at_once = _MAX_SPLITS if blocks <= 3 * card.processors else 6  # so that all blocks fit
-            fold = kernel("ops/mla/fold.cu", _FOLD_THREADS, AT_ONCE=at_once, **sizes)
+            fold = kernel("ops/mla/merge_splits.cu", _FOLD_THREADS, AT_ONCE=at_once, **sizes)
             self._runtime.launch(fold, blocks, stored, *inputs[4:6], out, *cuts)
         return out

@@ -1,7 +1,7 @@
 // How sparse attention cuts a token's rows into splits, and folds their results in order.
 //
 // The order of the sums depends only on how many rows a token sees. It makes no difference whether
-// one block folds all the splits, or several `pieces` store theirs for fold.cu.
+// one block folds all the splits, or several `pieces` store theirs for merge_splits.cu.
 //
 //   HEADS
 //   WINDOW  positions; 0 for GLM-5

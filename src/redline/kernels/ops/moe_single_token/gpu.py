@@ -1,14 +1,14 @@
-"""Launches solo.cu, for the layers and cards that it suits."""
+"""Launches moe_single_token.cu, for the layers and cards that it suits."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from redline.kernels.batch import Branch, ExpertLayer
+from redline.kernels.batch import BlockOutput, ExpertLayer
 from redline.kernels.cuda.compiler import kernel
 from redline.kernels.cuda.runtime import Card, Runtime, Struct
-from redline.kernels.ops.gemm.ahead import Followers
+from redline.kernels.ops.gemm.l2_prefetch import PrefetchOrder
 from redline.kernels.ops.gemm.packing import PIECE_BYTES, Tiled
 from redline.kernels.ops.gemm.tiles import Part
 
@@ -31,25 +31,27 @@ class _Fit(NamedTuple):
 class Solo:
     """Owns the mail, and each block's count of launches."""
 
-    def __init__(self, runtime: Runtime, followers: Followers) -> None:
+    def __init__(self, runtime: Runtime, followers: PrefetchOrder) -> None:
         self._runtime, self._followers = runtime, followers
         self._box = torch.zeros(_MAIL_WORDS, dtype=torch.int64, device=runtime.device)
         self._launches = self._box.new_zeros(runtime.card.processors, dtype=torch.int32)
         self.enabled = runtime.has_all_processors
 
-    def __call__(self, x: Tensor, layer: ExpertLayer, slices: int, count: Tensor) -> Branch | None:
+    def __call__(
+        self, x: Tensor, layer: ExpertLayer, slices: int, count: Tensor
+    ) -> BlockOutput | None:
         card, (up, down), hidden = self._runtime.card, layer.routed, x.shape[1]
         if not self.enabled or len(x) != 1 or (fit := _fit(layer, slices, card)) is None:
             return None
         values = x.new_empty(layer.k, hidden)
-        branch = Branch(values, x.new_empty(1, layer.k, dtype=torch.float32))
+        branch = BlockOutput(values, x.new_empty(1, layer.k, dtype=torch.float32))
         shared_up, shared_down = layer.shared or layer.routed
         if layer.shared:
             logit = x.new_empty(1, 1, dtype=torch.float32)
             branch = branch._replace(shared=torch.empty_like(x), shared_logits=logit)
         formats = list(PIECE_BYTES)
         build = kernel(
-            "ops/moe_single_token/solo.cu",
+            "ops/moe_single_token/moe_single_token.cu",
             (fit.warps + 2) * 32,
             BLOCKS=card.processors,
             WARPS=fit.warps,

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from redline.kernels.batch import Branch
+from redline.kernels.batch import BlockOutput
 from redline.kernels.jit.compiler import Floats, at, given, kernel
 from redline.kernels.jit.simd import rms_norm
 from redline.kernels.jit.threads import ThreadTeam
@@ -46,7 +46,7 @@ def norm_kernel(jobs: Any, token: int, scratch: Any) -> None:
 def add_norm(
     team: ThreadTeam,
     residual: Tensor,
-    branch: Branch | None,
+    branch: BlockOutput | None,
     multiplier: float,
     gain: Tensor,
     eps: float,
@@ -63,7 +63,7 @@ def add_norm(
 
 
 @np.errstate(all="ignore")
-def sum_branch(branch: Branch) -> Tensor:
+def sum_branch(branch: BlockOutput) -> Tensor:
     """In NumPy, whose sums of whole rows give each value the same bits whatever their number."""
     values, width = branch.values.numpy(), branch.values.shape[1]
     if branch.weights is None:

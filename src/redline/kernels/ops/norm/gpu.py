@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from redline.kernels.batch import Branch
+from redline.kernels.batch import BlockOutput
 from redline.kernels.cuda.compiler import kernel
 from redline.kernels.cuda.runtime import Runtime, Struct
 from redline.kernels.ops.routing.gpu import logit_slices
@@ -10,7 +10,7 @@ from redline.kernels.ops.routing.gpu import logit_slices
 def add_norm(
     runtime: Runtime,
     residual: Tensor,
-    branch: Branch | None,
+    branch: BlockOutput | None,
     multiplier: float,
     weight: Tensor,
     eps: float,
@@ -21,7 +21,7 @@ def add_norm(
     return y
 
 
-def sum_branch(runtime: Runtime, branch: Branch, count: Tensor) -> Tensor:
+def sum_branch(runtime: Runtime, branch: BlockOutput, count: Tensor) -> Tensor:
     parts = branch.ranks * branch.slices if branch.weights is None else branch.weights.shape[1]
     tokens = len(branch.values) // parts
     y = branch.values.new_empty(tokens, branch.values.shape[1])
@@ -32,7 +32,7 @@ def sum_branch(runtime: Runtime, branch: Branch, count: Tensor) -> Tensor:
 def _launch(
     runtime: Runtime,
     residual: Tensor | None,
-    branch: Branch | None,
+    branch: BlockOutput | None,
     weight: Tensor | None,
     count: Tensor,
     y: Tensor,
@@ -47,7 +47,9 @@ def _launch(
     runtime.launch(build, tokens, residual, given, weight, count, y, *numbers)
 
 
-def branch_of(branch: Branch | None, tokens: int, hidden: int) -> tuple[Struct, dict[str, int]]:
+def branch_of(
+    branch: BlockOutput | None, tokens: int, hidden: int
+) -> tuple[Struct, dict[str, int]]:
     """The struct and the defines of branch.cuh."""
     values, shares, shared, logits, ranks, _ = branch or (None, None, None, None, 1, 1)
     slices, pitch = logit_slices(logits)

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from redline.kernels.batch import Branch
+from redline.kernels.batch import BlockOutput
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -11,7 +11,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def add_norm(
-    residual: Tensor, branch: Branch | None, multiplier: float, weight: Tensor, eps: float
+    residual: Tensor, branch: BlockOutput | None, multiplier: float, weight: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:
     """The new residual and its norm. The arguments are left as they are."""
     total = residual.double()

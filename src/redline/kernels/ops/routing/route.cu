@@ -1,4 +1,4 @@
-// Chooses each token's experts, and sorts the choices into groups for matmul.cu.
+// Chooses each token's experts, and sorts the choices into groups for gemm.cu.
 //
 // A slot is token * CHOICES + choice. `slots` [ALL_EXPERTS, capacity] lists each expert's slots. A
 // group is (expert, offset in `slots`, tokens, first row), where rows number all slots by expert.

@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba import from_dtype
 from torch import Tensor
 
-from redline.kernels.batch import Reads, Tables
+from redline.kernels.batch import LogitsIndices, Tables
 from redline.kernels.jit import simd
 from redline.kernels.jit.compiler import (
     INTS,
@@ -242,7 +242,7 @@ def sample(
     logits: Tensor,
     divisor: float,
     rows: Tensor,
-    reads: Reads,
+    reads: LogitsIndices,
     tables: Tables,
     out: Samples,
     masks: Tensor | None = None,

@@ -1,6 +1,6 @@
 from torch import Tensor
 
-from redline.kernels.batch import Reads, Tables
+from redline.kernels.batch import LogitsIndices, Tables
 from redline.kernels.cuda.compiler import kernel
 from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.sampling_rows import Samples
@@ -22,7 +22,7 @@ def sample(
     logits: Tensor,
     divisor: float,
     rows: Tensor,
-    reads: Reads,
+    reads: LogitsIndices,
     tables: Tables,
     out: Samples,
     masks: Tensor | None = None,

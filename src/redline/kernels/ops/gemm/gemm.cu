@@ -15,10 +15,10 @@
 //   TOKEN_STEP  a smaller group is computed at the next multiple of this, or of 16 above 96
 //   BLOCK_K     columns per stage, a multiple of 64
 //   WGMMA       use Hopper's warp-group instruction
-//   TURNS       warps that share a tile; see relay.cuh
-#include "ahead.cuh"
+//   TURNS       warps that share a tile; see ordered_split_k.cuh
+#include "l2_prefetch.cuh"
 #include "items.cuh"
-#include "relay.cuh"
+#include "ordered_split_k.cuh"
 #include "weights.cuh"
 #if WGMMA
 #include "wgmma.cuh"
@@ -100,7 +100,7 @@ DEVICE void load_tokens(const Problem& p, Queue& queue, Ring ring, u8* stages, i
   queue.follow([&](const Item& item) {
     u32 first = first_token;
     if constexpr (SHIFT_REGISTERS) pin(first);  // or each pass's token is kept, and some spill
-    u32 rows[PASSES];  // in 16-byte chunks
+    u32 rows[PASSES];                           // in 16-byte chunks
 #pragma unroll
     for (int pass = 0; pass < PASSES; pass++) {
       const int token = min((int)first + later(pass), item.tokens - 1);
@@ -276,10 +276,10 @@ DEVICE void multiply(const Problem& p, const Item& item, int warp, Ring& ring, R
 }
 
 KERNEL(THREADS, 1)
-matmul(const u8* weights, const u32* scales, const u16* x, void* y, const int* count,
-       const uint4* groups, const int* slots, const int* ids, u32* taken, int tiles, int k,
-       int choices, int slices, int cuts, int x_pitch, float limit, int keep, int aside, int stages,
-       int pace, Later later) {
+gemm(const u8* weights, const u32* scales, const u16* x, void* y, const int* count,
+     const uint4* groups, const int* slots, const int* ids, u32* taken, int tiles, int k,
+     int choices, int slices, int cuts, int x_pitch, float limit, int keep, int aside, int stages,
+     int pace, Later later) {
   static_assert(TILES <= (TURNS > 1 ? 1 : 2) && BLOCK_TILES <= 32, "no such tile");
   DYNAMIC_SHARED(x_stages);
   u8* w_stages = x_stages + stages * X_BYTES;

@@ -121,8 +121,8 @@ DEVICE int sift(u32* kept, int* indices, int room, int chunks, u32 bound, Load l
 }
 
 KERNEL(THREADS, 2)
-top(const u32* all_scores, const u32* all_peaks, const int* count, const int* positions,
-    int* all_picks, int first_token, int pitch, int ratio, int most, int room) {
+topk(const u32* all_scores, const u32* all_peaks, const int* count, const int* positions,
+     int* all_picks, int first_token, int pitch, int ratio, int most, int room) {
   __shared__ uint4 bins[THREADS];  // zero between histograms
   DYNAMIC_SHARED(shared);
   uint4* held = (uint4*)shared;  // `room` keys

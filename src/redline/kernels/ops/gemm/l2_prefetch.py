@@ -1,4 +1,4 @@
-"""Which weights a product starts for L2 as it ends (ahead.cuh). This affects only speed."""
+"""Which weights a product starts for L2 as it ends (l2_prefetch.cuh). This affects only speed."""
 
 import weakref
 from collections.abc import Callable
@@ -28,7 +28,7 @@ class Later(NamedTuple):
         return weights.pieces, strips, pitch, size, pitch - size if part == Part.ENDS else 0
 
 
-class Followers:
+class PrefetchOrder:
     """Learns the order of launches, which start-up rehearses."""
 
     def __init__(self) -> None:

@@ -117,9 +117,9 @@ DEVICE void fetch(const Run& run, const Tokens& tokens, const Pool& keys, Ring& 
 }
 
 KERNEL(THREADS + 32, 1)
-rate(const uint4* all_queries, const float* head_weights, Rotations rotations, Tokens tokens,
-     Pool keys, u32* scores, u32* peaks, int first_token, int round_tokens, int weight_pitch,
-     int score_pitch, int most, int stage_count) {
+index_scores(const uint4* all_queries, const float* head_weights, Rotations rotations,
+             Tokens tokens, Pool keys, u32* scores, u32* peaks, int first_token, int round_tokens,
+             int weight_pitch, int score_pitch, int most, int stage_count) {
   __shared__ int row_of[MAX_TOKENS], position_of[MAX_TOKENS], all_stages, most_stages;
   DYNAMIC_SHARED(stages);
   Queries* queries = (Queries*)(stages + stage_count * STAGE_BYTES);

@@ -6,8 +6,8 @@
 constexpr int WARPS = 4, THREADS = WARPS * 32, BLOCKS = VALUES / 16 / WARPS;  // gpu.py
 
 KERNEL(THREADS, AT_ONCE < MAX_SPLITS ? 8 : 3)
-fold(const Stored* all_stored, Rotations rotations, Tokens tokens, u16* out, int ratio, int most,
-     int pieces) {
+merge_splits(const Stored* all_stored, Rotations rotations, Tokens tokens, u16* out, int ratio,
+             int most, int pieces) {
   __align__(16) __shared__ Mass masses[MAX_SPLITS][8];
   pdl_release();
   const int index = blockIdx.x / (BLOCKS * TILES), tile = blockIdx.x / BLOCKS % TILES;

@@ -1,8 +1,8 @@
 // A lone token's expert layer: router, routing, experts and shared expert, with the same bits as
-// matmul.cu and route.cu give it. As six launches, memory idles at every boundary between them.
+// gemm.cu and route.cu give it. As six launches, memory idles at every boundary between them.
 //
-// Each processor has one block, and all run at once; they exchange results by mail (mail.cuh).
-// In every block:
+// Each processor has one block, and all run at once; they exchange results by mail
+// (block_exchange.cuh). In every block:
 //  - one warp computes a part of the logits, and chooses the experts once it has them all;
 //  - WARPS warps then have a tile each of one choice's two products, which a team of blocks shares;
 //  - one warp has tiles of the shared expert, whose weights arrive while the choice is being made.
@@ -14,9 +14,9 @@
 //   SHARED_WIDTH, SHARED_FORMAT  a width of 0 means none; its gate's logit follows the experts'
 #define SCORING 0
 #define HASHED 0
-#include "ahead.cuh"
+#include "l2_prefetch.cuh"
 #include "choose.cuh"
-#include "mail.cuh"
+#include "block_exchange.cuh"
 #include "outputs.cuh"
 #include "reader.cuh"
 #include "ring.cuh"
@@ -174,10 +174,10 @@ DEVICE void run_shared(Board& board, const Experts<SHARED_FORMAT, SHARED_WIDTH>&
 }
 
 KERNEL(THREADS, 1)
-solo(const uint4* x, const int* count, const u8* router, Experts<FORMAT, WIDTH> routed,
-     Experts<SHARED_FORMAT, SHARED_WIDTH> shared, u64* box, u32* launches, u32* values,
-     float* weights, u32* shared_values, float* shared_logit, int renormalize, int stages,
-     int shared_stages, int routed_bytes, Later later) {
+moe_single_token(const uint4* x, const int* count, const u8* router, Experts<FORMAT, WIDTH> routed,
+                 Experts<SHARED_FORMAT, SHARED_WIDTH> shared, u64* box, u32* launches, u32* values,
+                 float* weights, u32* shared_values, float* shared_logit, int renormalize,
+                 int stages, int shared_stages, int routed_bytes, Later later) {
   DYNAMIC_SHARED(memory);
   Board& board = *(Board*)(memory + routed_bytes + shared_stages * STEP_BYTES<SHARED_FORMAT>);
   const int warp = warp_index(), tokens = load_fresh(count);
