@@ -42,8 +42,10 @@ class LatentNorms(NamedTuple):
     query_gain: Tensor
     row_gain: Tensor  # of as many of the row's first values
     eps: float
-    key_gain: Tensor | None = None  # the last two are of a layer norm
+    # The index key has a layer norm, whose epsilon does not come from the model's config.
+    key_gain: Tensor | None = None
     key_bias: Tensor | None = None
+    key_eps: float = 1e-6
 
 
 class Compression(NamedTuple):

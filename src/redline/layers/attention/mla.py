@@ -10,8 +10,6 @@ from redline.layers.norm import load_gain
 from redline.spec.shape import ModelShape
 from redline.spec.weights import MatrixSpec, TensorSpec
 
-_LATENT_EPS = 1e-6  # as in transformers, whatever the config gives the other norms
-
 
 class Mla:
     """Multi-head latent attention over the tokens that an indexer picks.
@@ -30,7 +28,7 @@ class Mla:
         self._norms = LatentNorms(
             load_gain(loader, f"{name}.q_a_layernorm", latent.query_rank, shape),
             load_gain(loader, f"{name}.kv_a_layernorm", latent.rank, shape),
-            _LATENT_EPS,
+            shape.norm_eps,  # as in SGLang and vLLM; transformers alone uses 1e-6 here
         )
         self._indexer = None
         if layer in indexer.layers:

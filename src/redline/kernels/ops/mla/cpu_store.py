@@ -39,6 +39,7 @@ class _Store(NamedTuple):
     eps: float
     key_gain: Floats
     key_bias: Floats
+    key_eps: float
     format: Format
     entries: PoolRows
     keys: PoolRows
@@ -75,7 +76,7 @@ def store_kernel(jobs: Any, token: int, row: Any) -> None:
 
     if given(job.key_gain):
         key, format = at(x, job.query_rank + width), job.keys.format
-        _layer_norm(row, key, job.key_gain, job.key_bias, format.width, job.eps)
+        _layer_norm(row, key, job.key_gain, job.key_bias, format.width, job.key_eps)
         rotate(row, job.rotations, position, 1)
         write_row(entry_row(job.keys, job.tokens, token, position), row, format)
 
@@ -108,6 +109,7 @@ def store_latents(
         norms.eps,
         norms.key_gain,
         norms.key_bias,
+        norms.key_eps,
         format_of(row),
         pool_rows(arena, layer.entries),
         index,

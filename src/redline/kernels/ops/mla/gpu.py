@@ -55,7 +55,7 @@ def store_latents(
         *(x, norms.query_gain, norms.row_gain, norms.key_gain, norms.key_bias),
         *(rotations_of(rotations), tokens_of(batch)),
         *(pool_of(arena, layer.entries), pool_of(arena, keys), queries, fresh),
-        *(x.stride(0) // 8, float(norms.eps)),
+        *(x.stride(0) // 8, float(norms.eps), float(norms.key_eps)),
     )
     return queries, fresh
 

@@ -63,7 +63,9 @@ def latents(x: Tensor, norms: LatentNorms, width: int, rotations: Tensor) -> lis
     row = torch.cat([rms_norm(row, norms.row_gain, norms.eps), plain], 1)
     results = [rms_norm(query, norms.query_gain, norms.eps), rotate_end(row, angles)]
     if norms.key_gain is not None:
-        key = functional.layer_norm(key, key.shape[1:], norms.key_gain, norms.key_bias, norms.eps)
+        key = functional.layer_norm(
+            key, key.shape[1:], norms.key_gain, norms.key_bias, norms.key_eps
+        )
         results.append(rotate_start(key, angles))
     return [result.float() for result in results]
 

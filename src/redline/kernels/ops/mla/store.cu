@@ -14,7 +14,7 @@ constexpr int THREADS = (KEY_WARP + (KEY_WIDTH > 0)) * 32;
 KERNEL(THREADS, 1)
 store(const uint4* x, const float* query_gain, const float* row_gain, const float* key_gain,
       const float* key_bias, Rotations rotations, Tokens tokens, Pool entries, Pool keys,
-      uint4* queries, u8* fresh, int pitch, float eps) {
+      uint4* queries, u8* fresh, int pitch, float eps, float key_eps) {
   __shared__ float squares_of[KEY_WARP];
   pdl_release();
   const size_t token = blockIdx.x;
@@ -56,7 +56,7 @@ store(const uint4* x, const float* query_gain, const float* row_gain, const floa
     squares = 0.f;
     for (int w = first_warp; w < (kind ? KEY_WARP : QUERY_WARPS); w++) squares += squares_of[w];
   }
-  const float scale = rsqrtf(squares / normed + eps);
+  const float scale = rsqrtf(squares / normed + (kind == 2 ? key_eps : eps));
 #pragma unroll
   for (int i = 0; i < 8; i++)
     if (chunk * 8 < normed) v[i] = fmaf(v[i] * scale, gain[i], bias[i]);
