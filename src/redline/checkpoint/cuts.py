@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from redline.kernels.formats import FP8_BLOCK, MXFP4_GROUP, NVFP4_GROUP, Matrix
-from redline.spec.shape import WeightFormat
+from redline.spec.weight_formats import WeightFormat
 from redline.spec.weights import Cut
 
 # The rows and columns that share a scale.

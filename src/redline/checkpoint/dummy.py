@@ -14,7 +14,8 @@ from torch import Tensor
 from redline.checkpoint.cuts import cut_whole
 from redline.kernels.formats import E2M1_VALUES, FP8_BLOCK, MXFP4_GROUP, NVFP4_GROUP, Matrix
 from redline.spec.errors import CheckpointError
-from redline.spec.shape import ModelShape, WeightFormat
+from redline.spec.shape import ModelShape
+from redline.spec.weight_formats import WeightFormat
 from redline.spec.weights import MatrixSpec, TensorSpec
 
 _LOGIT_SPREAD = 2.0

@@ -6,7 +6,7 @@ from torch import Tensor
 
 import redline
 from redline.kernels.formats import FP8_BLOCK, NVFP4_GROUP, Matrix
-from redline.spec.weights import Encoding
+from redline.spec.weight_formats import QuantMethod
 
 # Weights only: activation scales need calibration data, and an invented one would be wrong.
 _MODELOPT_ALGORITHM = "W4A16_NVFP4"
@@ -14,7 +14,7 @@ _NVFP4_WEIGHTS = {"dynamic": False, "num_bits": 4, "type": "float", "group_size"
 _PRODUCER = {"name": "redline", "version": redline.__version__}
 
 
-def encode(module: str, matrix: Matrix, encoding: Encoding) -> dict[str, Tensor]:
+def encode(module: str, matrix: Matrix, encoding: QuantMethod) -> dict[str, Tensor]:
     assert matrix.scales is not None
     values, scales = matrix.values[0], matrix.scales[0]
     if matrix.global_scales is None:
@@ -28,7 +28,7 @@ def encode(module: str, matrix: Matrix, encoding: Encoding) -> dict[str, Tensor]
     return {f"{module}.{suffix}": tensor for suffix, tensor in tensors.items()}
 
 
-def quantization_config(encoding: Encoding, excluded: list[str]) -> dict[str, Any]:
+def quantization_config(encoding: QuantMethod, excluded: list[str]) -> dict[str, Any]:
     """For config.json. `excluded` names the linear modules that are not quantized."""
     if encoding == "fp8":
         return {

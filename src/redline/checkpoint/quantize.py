@@ -21,7 +21,8 @@ from redline.checkpoint.writer import ShardWriter, new_checkpoint, write_json
 from redline.kernels.formats import NVFP4_GROUP
 from redline.spec.errors import CheckpointError
 from redline.spec.model_config import FORMAT_VERSION, read_json, refuse_lfs_pointer
-from redline.spec.weights import Encoding, MatrixSpec, Role, Wanted
+from redline.spec.weight_formats import QuantMethod
+from redline.spec.weights import MatrixSpec, Role, Wanted
 
 _REWRITTEN = {"config.json", "hf_quant_config.json"}
 _COPIED = (
@@ -41,7 +42,7 @@ def quantize_checkpoint(
     layout: WeightIndex,
     wanted: Wanted,
     out: Path,
-    encoding: Encoding,
+    encoding: QuantMethod,
     roles: Collection[Role],
     shard_bytes: int = 2 * 10**9,
 ) -> Written:
@@ -77,7 +78,11 @@ def quantize_checkpoint(
 
 
 def _refuse_unfit(
-    folder: Path, layout: WeightIndex, wanted: Wanted, encoding: Encoding, roles: Collection[Role]
+    folder: Path,
+    layout: WeightIndex,
+    wanted: Wanted,
+    encoding: QuantMethod,
+    roles: Collection[Role],
 ) -> None:
     small_files = *(folder / name for name in SMALL_FILES), *folder.glob(NAMED_TEMPLATES)
     for path in small_files:  # or the copy would only look whole
@@ -100,7 +105,7 @@ def _refuse_unfit(
 
 
 def _quantize_product(
-    weights: StoredWeights, specs: Sequence[MatrixSpec], encoding: Encoding
+    weights: StoredWeights, specs: Sequence[MatrixSpec], encoding: QuantMethod
 ) -> Iterator[dict[str, Tensor]]:
     """Gate and up, or q, k and v, get one global scale: engines that fuse them keep only one."""
     stacks = [weights.matrix(spec).values for spec in specs]
@@ -119,7 +124,9 @@ def _largest(module: str, weight: Tensor) -> float:
     return largest
 
 
-def _write_small_files(folder: Path, draft: Path, encoding: Encoding, excluded: list[str]) -> None:
+def _write_small_files(
+    folder: Path, draft: Path, encoding: QuantMethod, excluded: list[str]
+) -> None:
     templates = (path.relative_to(folder) for path in folder.glob(NAMED_TEMPLATES))
     for name in (*map(Path, _COPIED), *templates):
         if (folder / name).is_file():

@@ -16,7 +16,7 @@ from redline.checkpoint.cuts import Window, cut_matrix
 from redline.checkpoint.weight_index import Piece, StoredMatrix, WeightIndex
 from redline.kernels.formats import Matrix
 from redline.spec.errors import CheckpointError
-from redline.spec.shape import WeightFormat
+from redline.spec.weight_formats import WeightFormat
 from redline.spec.weights import MatrixSpec, TensorSpec
 
 _DTYPES = {

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from redline.checkpoint.shards import StoredTensor
 from redline.kernels.formats import FP8_BLOCK, MXFP4_GROUP, NVFP4_GROUP
 from redline.spec.errors import CheckpointError
-from redline.spec.shape import WeightFormat
+from redline.spec.weight_formats import WeightFormat
 from redline.spec.weights import MatrixSpec, Stack, TensorSpec, Wanted
 
 _FLOATS = ("BF16", "F16", "F32")

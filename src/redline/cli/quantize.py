@@ -9,7 +9,8 @@ from rich.filesize import decimal
 
 from redline.spec.errors import SettingError
 from redline.spec.model_config import FORMAT_VERSION, read_shape
-from redline.spec.weights import Encoding, Role
+from redline.spec.weight_formats import QuantMethod
+from redline.spec.weights import Role
 
 _LAYERS: dict[str, tuple[Role, ...]] = {
     "experts": ("experts",),
@@ -46,7 +47,7 @@ def main(argv: list[str]) -> int:
     if args.layout and args.format == "fp8":
         raise SettingError("--layout applies only to --format nvfp4")
     layers = args.layers or ("all" if args.format == "fp8" else "mlp")
-    encoding: Encoding = "fp8" if args.format == "fp8" else args.layout or "modelopt"
+    encoding: QuantMethod = "fp8" if args.format == "fp8" else args.layout or "modelopt"
     out = args.out.expanduser()
 
     # Imported late, so that --help and a mistyped flag do not wait for torch.

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from redline.spec.shape import WeightFormat
+from redline.spec.weight_formats import FORMATS, WeightFormat
 
-FP8_BLOCK = 128
-NVFP4_GROUP, MXFP4_GROUP = 16, 32
+FP8_BLOCK = FORMATS["fp8"].block_columns
+NVFP4_GROUP, MXFP4_GROUP = FORMATS["nvfp4"].block_columns, FORMATS["mxfp4"].block_columns
 E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # bit 3 of a code is its sign
 
 

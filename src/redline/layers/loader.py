@@ -14,7 +14,8 @@ from redline.kernels.interface import Kernels, Packed
 from redline.kernels.sparse import SparseKernels
 from redline.parallel.ranks import Ranks
 from redline.spec.errors import CheckpointError
-from redline.spec.shape import ModelShape, WeightFormat
+from redline.spec.shape import ModelShape
+from redline.spec.weight_formats import WeightFormat
 from redline.spec.weights import MatrixSpec, TensorSpec, Wanted
 
 _DENSE_ROLES = "attention", "mlp", "head"

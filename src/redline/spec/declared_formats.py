@@ -10,7 +10,8 @@ from typing import NamedTuple
 import msgspec
 
 from redline.spec.errors import CheckpointError
-from redline.spec.shape import ModelShape, WeightFormat
+from redline.spec.shape import ModelShape
+from redline.spec.weight_formats import WeightFormat
 
 _FORMATS_HINT = "use a bf16, block FP8 or NVFP4 checkpoint"
 

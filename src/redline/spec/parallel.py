@@ -8,14 +8,12 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from redline.spec.errors import SettingError
-from redline.spec.shape import ModelShape, WeightFormat
+from redline.spec.shape import ModelShape
+from redline.spec.weight_formats import FORMATS, WeightFormat
 
 MAX_GPUS = 256
 _GPU_WIDTH = 64  # a product's columns come in multiples of this
 _ROW_ALIGNMENT = 8  # values: kernels move a token's row 16 bytes at a time
-
-# The columns that share a scale, which no cut may part.
-_SCALE_BLOCK: dict[WeightFormat, int] = {"fp32": 1, "bf16": 1, "fp8": 128, "nvfp4": 16, "mxfp4": 32}
 
 
 @dataclass(frozen=True)
@@ -81,7 +79,7 @@ class Part(NamedTuple):
 
     def covering(self, items: int, format: WeightFormat = "bf16") -> range:
         """For any number of items. The shares are equally long, so the last may overlap others."""
-        unit = _SCALE_BLOCK[format] if format == "fp8" else 16  # rows of a matrix in that format
+        unit = max(FORMATS[format].block_rows, 16)  # a share starts at a block of scales
         count = min(-(-items // (unit * self.parts)) * unit, items)
         start = min(self.number * count, items - count)
         return range(start, start + count)
@@ -278,7 +276,8 @@ def layout_problems(
         yield f"its width of {shape.hidden} is not {ranks} times a multiple of {_ROW_ALIGNMENT}"
     if layout.ep > 1 and (not shape.experts or shape.experts % layout.ep):
         yield f"its {shape.experts} experts do not go into {layout.ep} equal parts"
-    parts, block = tp // layout.ep, max(_SCALE_BLOCK[shape.expert_format], on_gpu * _GPU_WIDTH)
+    parts = tp // layout.ep
+    block = max(FORMATS[shape.expert_format].block_columns, on_gpu * _GPU_WIDTH)
     if parts > 1 and shape.expert_width % (parts * block):
         yield (
             f"an expert's {shape.expert_width} columns do not go into {parts} parts that are "

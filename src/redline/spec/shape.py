@@ -5,7 +5,8 @@ from typing import Literal
 
 import msgspec
 
-WeightFormat = Literal["fp32", "bf16", "fp8", "nvfp4", "mxfp4"]
+from redline.spec.weight_formats import WeightFormat
+
 Scoring = Literal["softmax", "sigmoid", "sqrtsoftplus"]
 
 

@@ -6,7 +6,6 @@ from typing import Literal, NamedTuple
 
 # `redline quantize` leaves the last three alone; "plain" is any other small matrix.
 Role = Literal["attention", "mlp", "experts", "router", "head", "plain"]
-Encoding = Literal["fp8", "modelopt", "compressed-tensors"]  # block FP8, or a layout of NVFP4
 
 
 @dataclass(frozen=True)

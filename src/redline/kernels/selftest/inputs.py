@@ -21,9 +21,10 @@ from redline.kernels.formats import FP8_BLOCK, MXFP4_GROUP, NVFP4_GROUP, Matrix
 from redline.kernels.ops.attention import work
 from redline.kernels.ops.delta import work as delta_work
 from redline.kernels.sparse import Arena, SparseCache
-from redline.spec.shape import DeltaShape, ModelShape, WeightFormat
+from redline.spec.shape import DeltaShape, ModelShape
 from redline.spec.sparse_cache import cache_layout
 from redline.spec.step import PAGE_TOKENS, unroll
+from redline.spec.weight_formats import WeightFormat
 
 Span = tuple[int, int, int]  # row, start, length
 

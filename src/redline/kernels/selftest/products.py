@@ -24,7 +24,7 @@ from redline.kernels.selftest.results import (
     across_batches,
     worst_error,
 )
-from redline.spec.shape import WeightFormat
+from redline.spec.weight_formats import WeightFormat
 
 
 def check_dense(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:

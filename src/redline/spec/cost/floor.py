@@ -4,17 +4,10 @@ from typing import NamedTuple
 
 import msgspec
 
-from redline.spec.shape import ModelShape, WeightFormat
+from redline.spec.shape import ModelShape
 from redline.spec.sparse_sizes import attention_weights, connection_weights, row_formats, rows_seen
+from redline.spec.weight_formats import FORMATS, WeightFormat
 
-# With the scales: one byte per 16 or 32 weights, or four per block of 128 by 128.
-WEIGHT_BYTES: dict[WeightFormat, float] = {
-    "fp32": 4,
-    "bf16": 2,
-    "fp8": 1 + 4 / 128**2,
-    "nvfp4": 9 / 16,
-    "mxfp4": 17 / 32,
-}
 _SAMPLED_TOKENS = 64  # of a long span, to count what its tokens attend to
 
 
@@ -40,10 +33,8 @@ def product_cost(
     weight_format: WeightFormat, rows: int, k: int, tokens: int, matrices: float = 1
 ) -> Cost:
     """`tokens` in all, spread over this many distinct matrices."""
-    size = rows * k
-    return Cost(
-        matrices * size * WEIGHT_BYTES[weight_format], 2 * tokens * size, weight_format == "fp8"
-    )
+    size, spec = rows * k, FORMATS[weight_format]
+    return Cost(matrices * size * spec.bytes_per_weight, 2 * tokens * size, spec.bits == 8)
 
 
 def attention_cost(

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-from redline.spec.cost.floor import WEIGHT_BYTES
-from redline.spec.shape import ModelShape, WeightFormat
+from redline.spec.shape import ModelShape
 from redline.spec.sparse_cache import cache_layout
 from redline.spec.sparse_sizes import absorbed_weights, attention_weights, connection_weights
 from redline.spec.step import PAGE_TOKENS
+from redline.spec.weight_formats import WEIGHT_BYTES, WeightFormat
 
 GIB = 2**30
 

@@ -13,8 +13,9 @@ from redline.spec.settings.capacity import settle_capacity
 from redline.spec.settings.parallel import gpus_here, settle_collectives, settle_layout
 from redline.spec.settings.pending import PendingSettings
 from redline.spec.settings.table import DRAFT_MODELS, Settings
-from redline.spec.shape import ModelShape, WeightFormat
+from redline.spec.shape import ModelShape
 from redline.spec.step import MAX_DRAFTS, PAGE_TOKENS
+from redline.spec.weight_formats import WeightFormat
 
 _RUNNING_REQUESTS = {"cuda": 256, "cpu": 128}
 _CHUNK_TOKENS = {"cuda": 8192, "cpu": 256}  # every stream waits while a chunk is computed

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from redline.kernels.formats import FP8_BLOCK, NVFP4_GROUP, Matrix
 from redline.kernels.jit.simd import LANES
-from redline.spec.shape import WeightFormat
+from redline.spec.weight_formats import WeightFormat
 
 PANEL = 2 * LANES
 GROUP = NVFP4_GROUP  # K is padded with zeros to a multiple of this, in every format

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from redline.kernels.formats import FP8_BLOCK, Matrix
 from redline.spec.errors import CheckpointError
-from redline.spec.shape import WeightFormat
+from redline.spec.weight_formats import WeightFormat
 
 PIECE_BYTES: dict[WeightFormat, int] = {"bf16": 1024, "fp8": 512, "nvfp4": 288, "mxfp4": 272}
 _WEIGHTS_AT_ONCE = 2**26  # bounds the temporary memory

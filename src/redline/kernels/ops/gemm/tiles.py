@@ -9,7 +9,7 @@ from redline.kernels.cuda.compiler import Kernel, kernel
 from redline.kernels.cuda.runtime import Card
 from redline.kernels.ops.gemm.packing import PIECE_BYTES
 from redline.spec.cost.floor import uniform_experts
-from redline.spec.shape import WeightFormat
+from redline.spec.weight_formats import WeightFormat
 
 _MAX_STAGES = 16
 _SHAPES = (1, 1), (2, 1), (4, 1), (4, 2), (8, 1), (8, 2)  # warps, tiles
