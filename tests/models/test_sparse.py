@@ -109,6 +109,20 @@ def test_a_glm_layer_without_an_indexer_takes_the_picks_before_it(
     assert_computes(folder, folder)
 
 
+def test_glms_latent_norms_take_the_configs_epsilon_and_its_index_key_does_not(
+    tiny_model, tmp_path
+):
+    """The three norms get inputs so small that an epsilon of 1e-5 is far from one of 1e-6."""
+    tensors = read_tensors(tiny_model(GLM))
+    for name in tensors:
+        if re.search(r"q_a_proj|kv_a_proj_with_mqa|indexer\.wk", name):
+            tensors[name] *= 0.001 if "indexer" in name else 0.01
+        if name.endswith("k_norm.bias"):  # a scale alone would change no pick
+            tensors[name] *= 10
+    folder = rewrite(tiny_model(GLM), tmp_path / "m", tensors, rms_norm_eps=1e-5)
+    assert_computes(folder, folder)
+
+
 @each_family
 def test_random_weights_take_the_declared_formats(tiny_model, family):
     overrides = json.dumps({"quantization_config": FP8, "expert_dtype": "fp4"})
