@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from benchmarks.contest import OURS, Contenders, Contest, parser
-from redline.kernels.batch import Batch, KvPages, Rope
+from redline.kernels.batch import Batch, KvPages
 from redline.kernels.gpu import GpuKernels
+from redline.kernels.layer_weights import Rope
 from redline.kernels.ops.attention import reference
 from redline.kernels.ops.attention.work import decode_width
 from redline.kernels.ops.rope.reference import rope_and_store
@@ -57,9 +58,9 @@ def ours(
 ):
     """Our decode kernel also norms, rotates and caches the new token, which the peer is spared."""
     if batch.decoding:
-        return kernels.self_attend(qkv, rope, cache, SCALE, batch)
+        return kernels.gqa_attend(qkv, rope, cache, SCALE, batch)
     out = torch.empty_like(queries)
-    kernels.self_attend.prefill(out, queries, cache, SCALE, batch)
+    kernels.gqa_attend.prefill(out, queries, cache, SCALE, batch)
     return out
 
 
@@ -68,7 +69,7 @@ def main() -> None:
     contest = Contest(options)
     kernels, inputs = contest.kernels, Inputs(contest.kernels.device)
     for requests, tokens, context in CASES:
-        width = decode_width(kernels.runtime.card.processors, requests, HEADS, KV_HEADS, HEAD_DIM)
+        width = decode_width(kernels.runtime.card.sm_count, requests, HEADS, KV_HEADS, HEAD_DIM)
         tables = inputs.tables(requests, context)
         spans = [(row, context - tokens, tokens) for row in range(requests)]
         kinds = (spans, []) if tokens == 1 else ([], spans)

@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from redline.kernels.cuda.timing import Stopwatch
+from redline.kernels.cuda.timing import GraphTimer
 from redline.spec.cost.floor import Ceilings
 
 # Just after much memory was freed, an H200 reads an eighth slower.
@@ -21,7 +21,7 @@ def _read(source, sums, BLOCK: tl.constexpr):
 
 def measure_ceilings() -> Ceilings:
     """The best of several tries: a ceiling that is too low would flatter every result."""
-    stopwatch = Stopwatch()
+    stopwatch = GraphTimer()
 
     def best_seconds(run) -> float:
         run()

@@ -65,7 +65,9 @@ def _open_kernels(device: torch.device):
     if device.type == "cpu":
         from redline.kernels.cpu import CpuKernels
 
-        return CpuKernels(1)
+        kernels = CpuKernels(1)
+        kernels.prepare("add_norm")
+        return kernels
     from redline.kernels.cuda.runtime import Runtime
     from redline.kernels.gpu import GpuKernels
 

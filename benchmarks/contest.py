@@ -16,7 +16,7 @@ from torch import Tensor
 
 from benchmarks.ceilings import measure_ceilings
 from redline.kernels.cuda.runtime import Runtime
-from redline.kernels.cuda.timing import Stopwatch
+from redline.kernels.cuda.timing import GraphTimer
 from redline.kernels.gpu import GpuKernels
 from redline.kernels.ops.gemm.table import update_table
 from redline.kernels.selftest.results import worst_error
@@ -50,7 +50,7 @@ class Contest:
         self.kernels = GpuKernels(Runtime.open(torch.device("cuda:0")))
         self.ceilings = measure_ceilings()
         self._options = options
-        self._stopwatch = Stopwatch()
+        self._stopwatch = GraphTimer()
         self._rows: list[dict[str, Any]] = []
         self._absent: dict[str, str] = {}
         read, bf16, fp8 = self.ceilings

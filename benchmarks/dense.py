@@ -22,7 +22,7 @@ def main() -> None:
     options = arguments.parse_args()
     contest = Contest(options)
     kernels, inputs = contest.kernels, Inputs(contest.kernels.device)
-    contenders = {OURS: lambda x, count, _, packed: kernels.matmul(x, packed, count)}
+    contenders = {OURS: lambda x, count, _, packed: kernels.gemm(x, packed, count)}
     if not options.no_peers:
         contenders["cuBLAS"] = lambda x, count, matrix, _: x @ matrix.values[0].T
 
@@ -39,7 +39,7 @@ def main() -> None:
             contest.tune(options.tune, contenders[OURS], [make_calls(n) for n in options.tokens])
         for tokens in options.tokens:
             calls = make_calls(tokens)
-            expected = reference.matmul(calls[0][0][-64:], matrices[:1])
+            expected = reference.gemm(calls[0][0][-64:], matrices[:1])
             cost = product_cost("bf16", rows, k, tokens)
             cost = cost._replace(bytes=cost.bytes + 2 * tokens * (rows + k))
             case = {"rows": rows, "k": k, "tokens": tokens}

@@ -20,7 +20,7 @@ from benchmarks.contest import parser
 from benchmarks.model import FORMATS, HYBRID, random_shape
 from benchmarks.step import experts_touched
 from redline.kernels.cuda.runtime import Runtime
-from redline.kernels.gpu_sparse import GpuSparseKernels
+from redline.kernels.gpu import GpuKernels
 from redline.spec.cost.floor import draft_costs, step_costs
 from redline.spec.cost.memory import state_pages
 from redline.spec.sampling import Sampling
@@ -93,7 +93,7 @@ def measure(shape: ModelShape, batches: list[int]) -> list[dict]:
 
 
 def add_floors(shape: ModelShape, results: list[dict]) -> None:
-    ceilings, kernels = measure_ceilings(), GpuSparseKernels(Runtime.open(torch.device("cuda:0")))
+    ceilings, kernels = measure_ceilings(), GpuKernels(Runtime.open(torch.device("cuda:0")))
     trial = TrialModel(kernels, shape, 4)
     for result in results:
         batch, drafts = result["batch"], result["drafts"]

@@ -15,7 +15,7 @@ import torch
 
 from benchmarks.model import FORMATS, random_shape
 from redline.kernels.cuda.runtime import Runtime
-from redline.kernels.cuda.timing import Stopwatch
+from redline.kernels.cuda.timing import GraphTimer
 from redline.kernels.gpu import GpuKernels
 from redline.kernels.tuning import compile_candidates, tune
 from redline.worker.trial import TrialModel
@@ -30,9 +30,12 @@ def main() -> None:
     arguments.add_argument("--baselines", nargs="*", type=int, default=[3, 6])
     arguments.add_argument("--json", action="store_true", help="print one JSON document instead")
     options = arguments.parse_args()
-    runtime, stopwatch = Runtime.open(torch.device("cuda:0")), Stopwatch()
+    runtime, stopwatch = Runtime.open(torch.device("cuda:0")), GraphTimer()
     exact, free = GpuKernels(runtime), GpuKernels(runtime)
-    free.products.free_order, free.solo.enabled = True, False  # that launch has no free order
+    free.gemms.free_order, free.single_token_moe.enabled = (
+        True,
+        False,
+    )  # that launch has no free order
     model = partial(TrialModel, shape=random_shape(options.weights), layers=_LAYERS)
     trials = {"exact": model(exact), "free order": model(free)}
     trials |= {f"OEA {n}": model(exact, oea_baseline=n) for n in options.baselines}
@@ -43,7 +46,7 @@ def main() -> None:
         for kernels, name in (exact, "exact"), (free, "free order"):
             compile_candidates(kernels, [forwards[name]])
             list(tune(kernels, [forwards[name]]))
-        with runtime.rehearsal():
+        with runtime.dry_run():
             for forward in forwards.values():
                 forward()
         rounds = [list(map(stopwatch.microseconds, forwards.values())) for _ in range(_ROUNDS)]

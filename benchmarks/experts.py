@@ -16,7 +16,7 @@ from benchmarks.peers.experts import PEERS, Layer
 from redline.kernels.gpu import GpuKernels
 from redline.kernels.ops.gemm import reference
 from redline.kernels.ops.gemm.packing import PIECE_BYTES, Tiled
-from redline.kernels.ops.norm.gpu import sum_branch
+from redline.kernels.ops.norm.gpu import sum_block_output
 from redline.kernels.selftest.inputs import Inputs
 from redline.spec.cost.floor import product_cost
 
@@ -50,7 +50,7 @@ def our_layer(
     count: Tensor,
 ) -> Tensor:
     routing = kernels.router.group(ids, weights, EXPERTS, count)
-    return sum_branch(kernels.runtime, kernels.experts(x, up, down, routing), count)
+    return sum_block_output(kernels.runtime, kernels.experts(x, up, down, routing), count)
 
 
 def expected_rows(layer: Layer, call: tuple) -> Tensor:

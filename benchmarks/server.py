@@ -35,7 +35,7 @@ from benchmarks.turns import (
     take_turns,
 )
 from redline.kernels.cuda.runtime import Runtime
-from redline.kernels.gpu_sparse import GpuSparseKernels
+from redline.kernels.gpu import GpuKernels
 from redline.spec.cost.floor import step_costs
 from redline.spec.cost.memory import state_pages
 from redline.spec.model_config import read_shape
@@ -103,7 +103,7 @@ def _summary(rates: list[float]) -> dict[str, Any]:
 def floors(shape: ModelShape) -> tuple[Floors, Floors]:
     """As stored, and with FP8 dense weights; for the experts that a few layers really touch."""
     ceilings = measure_ceilings()
-    kernels = GpuSparseKernels(Runtime.open(torch.device("cuda:0")))
+    kernels = GpuKernels(Runtime.open(torch.device("cuda:0")))
     trial, stored, rounded = TrialModel(kernels, shape, 4), {}, {}
     cases = {f"batch {batch}": (batch, 1, PROMPT + (SHORT + LONG) // 2) for batch in BATCHES}
     for name, (requests, tokens, context) in (cases | {"prefill": (1, PREFILL, PREFILL)}).items():

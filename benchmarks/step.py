@@ -20,10 +20,9 @@ from benchmarks.ceilings import measure_ceilings
 from benchmarks.contest import parser
 from benchmarks.model import add_model_options, random_shape
 from redline.kernels.cuda.runtime import Runtime
-from redline.kernels.cuda.timing import Stopwatch
+from redline.kernels.cuda.timing import GraphTimer
 from redline.kernels.gpu import GpuKernels
-from redline.kernels.gpu_sparse import GpuSparseKernels
-from redline.kernels.ops.gemm.tiles import Product
+from redline.kernels.ops.gemm.tiles import GemmShape
 from redline.spec.cost.floor import Ceilings, Cost, product_cost, step_costs
 from redline.worker.trial import TrialModel
 
@@ -48,27 +47,27 @@ def experts_touched(kernels: GpuKernels, forward) -> float:
     router = kernels.router
     router.route = partial(counting, router.route)
     router.route_scored = partial(counting, router.route_scored)
-    enabled, kernels.solo.enabled = kernels.solo.enabled, False
+    enabled, kernels.single_token_moe.enabled = kernels.single_token_moe.enabled, False
     try:
         forward()
     finally:
         del router.route, router.route_scored
-        kernels.solo.enabled = enabled
+        kernels.single_token_moe.enabled = enabled
     return statistics.mean(counts)
 
 
-def products_of(kernels: GpuKernels, forward) -> list[Product]:
-    kernels.products.trace = trace = []
+def products_of(kernels: GpuKernels, forward) -> list[GemmShape]:
+    kernels.gemms.trace = trace = []
     try:
         forward()
     finally:
-        kernels.products.trace = None
+        kernels.gemms.trace = None
     return [product for product, _ in trace]
 
 
 def profile_step(kernels: GpuKernels, trial: TrialModel, tokens: int, ceilings: Ceilings) -> dict:
-    forward, shape, stopwatch = trial.forward(tokens), trial.shape, Stopwatch()
-    with kernels.runtime.rehearsal():
+    forward, shape, stopwatch = trial.forward(tokens), trial.shape, GraphTimer()
+    with kernels.runtime.dry_run():
         products = iter(products_of(kernels, forward))
     touched, prompt = experts_touched(kernels, forward), tokens > trial.rows
     costs = step_costs(
@@ -140,7 +139,7 @@ def main() -> None:
     arguments.add_argument("--ranks", type=int, default=1, help="time one rank's share of these")
     arguments.add_argument("--dense-format", choices=["stored", "fp8"], default="stored")
     options = arguments.parse_args()
-    kernels, ceilings = GpuSparseKernels(Runtime.open(torch.device("cuda:0"))), measure_ceilings()
+    kernels, ceilings = GpuKernels(Runtime.open(torch.device("cuda:0"))), measure_ceilings()
     shape = random_shape(options.weights, options.model, options.ranks)
     shape = replace(shape, dense_format=options.dense_format)
     rows = max((tokens for tokens in options.tokens if tokens <= _MOST_ROWS), default=1)

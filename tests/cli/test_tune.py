@@ -47,7 +47,7 @@ def runtime(monkeypatch, tmp_path):
     runtime = ClockedRuntime()
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
     monkeypatch.setattr(tune, "open_gpu", lambda index: nullcontext(GpuKernels(runtime)))
-    monkeypatch.setattr(tuning, "Stopwatch", lambda: runtime)
+    monkeypatch.setattr(tuning, "GraphTimer", lambda: runtime)
     monkeypatch.setattr(trial, "buckets", lambda largest: [1, 64])
     return runtime
 

@@ -1,9 +1,13 @@
 """Seeded inputs for the kernel tests, on the kernels' device and in its activation type."""
 
+from typing import get_args
+
 import torch
 
 from redline.kernels.batch import Batch, KvPages, LogitsIndices, Tables
+from redline.kernels.cpu import CpuKernels
 from redline.kernels.formats import FP8_BLOCK, NVFP4_GROUP, Matrix
+from redline.kernels.interface import Operation
 from redline.kernels.sampling_rows import Samples
 from redline.spec.sampling import MAX_PROBES, MAX_TOP_LOGPROBS
 from redline.spec.step import PAGE_TOKENS
@@ -124,3 +128,10 @@ def samples(kernels, size):
         zeros(torch.float32, MAX_TOP_LOGPROBS),
         zeros(torch.float32, MAX_PROBES),
     )
+
+
+def cpu_kernels(threads=None):
+    """With every operation compiled, for tests that call them without a model."""
+    kernels = CpuKernels(threads)
+    kernels.prepare(*get_args(Operation))
+    return kernels

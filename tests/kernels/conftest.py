@@ -1,8 +1,8 @@
 import pytest
 
-from redline.kernels.cpu import CpuKernels
+from tests.kernels.cases import cpu_kernels
 
 
 @pytest.fixture(scope="session")
 def kernels():
-    return CpuKernels()
+    return cpu_kernels()

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from redline.kernels.cuda.runtime import Runtime
-from redline.kernels.gpu_sparse import GpuSparseKernels
+from redline.kernels.gpu import GpuKernels
 from tests.kernels import emulator
 
 EMULATED = {"emulated": emulator.HOPPER, "emulated-sm120": emulator.WORKSTATION}
@@ -17,9 +17,9 @@ def open_kernels(name, config):
     if name in EMULATED:
         if not shutil.which("g++"):
             pytest.skip("the emulator needs g++")
-        return GpuSparseKernels(emulator.Emulator(EMULATED[name], config.cache.mkdir("emulator")))
+        return GpuKernels(emulator.Emulator(EMULATED[name], config.cache.mkdir("emulator")))
     runtime = Runtime.open(torch.device("cuda:0"))
     if name == "cuda-as-sm120":  # the tiles and instructions that an RTX PRO 6000 would get
         limits = emulator.WORKSTATION
         runtime.card = runtime.card._replace(shared_bytes=limits.shared_bytes, has_wgmma=False)
-    return GpuSparseKernels(runtime)
+    return GpuKernels(runtime)

@@ -12,7 +12,6 @@ import pytest
 import torch
 from numba.core import event
 
-from redline.kernels.cpu import CpuKernels
 from redline.kernels.formats import Matrix
 from redline.kernels.jit.threads import default_threads
 from redline.kernels.ops.attention import reference
@@ -21,11 +20,12 @@ from redline.kernels.sampling_rows import encode_row
 from redline.spec.sampling import Sampling
 from redline.spec.step import SAMPLE
 from tests.kernels import cases
+from tests.kernels.cases import cpu_kernels
 
 
 @pytest.fixture(scope="module")
 def cpu():
-    return CpuKernels()
+    return cpu_kernels()
 
 
 def layer(cpu, form):
@@ -41,13 +41,13 @@ def layer(cpu, form):
         batch = cases.batch(cpu, tables, [(0, 150, 1), (1, 0, 130)], range(131))
         cache, count = cases.cache(cpu, tables, cache_type, 1, 64), batch.count
         residual = cpu.embed(table, 1.0, batch)
-        x = cpu.matmul(cpu.add_norm(residual, None, 1.0, gain, 1e-6, count), qkv, count)
+        x = cpu.gemm(cpu.add_norm(residual, None, 1.0, gain, 1e-6, count), qkv, count)
         queries = cpu.rope_and_store(x, None, 0.0, cases.rotations(cpu, 192, 64), cache, batch)
         x = cpu.attend(queries, cache, 0.125, batch)
-        branch = cpu.experts(x, up, down, cpu.route(cpu.matmul(x, router, count), 2, True, count))
+        branch = cpu.experts(x, up, down, cpu.route(cpu.gemm(x, router, count), 2, True, count))
         x = cpu.add_norm(residual, branch, 1.0, gain, 1e-6, count)
         reads, out = cases.reads(cpu, [0, 1], [150, 0], [SAMPLE] * 2), cases.samples(cpu, 2)
-        cpu.sample(cpu.matmul(cpu.gather(x, reads), head, count), 1.0, rows, reads, tables, out)
+        cpu.sample(cpu.gemm(cpu.gather(x, reads), head, count), 1.0, rows, reads, tables, out)
         return torch.cat([x.flatten(), out.logprobs, out.tokens])
 
     return run
@@ -55,16 +55,16 @@ def layer(cpu, form):
 
 @pytest.mark.parametrize("form", cases.FORMATS)
 def test_the_thread_count_changes_no_bit(form):
-    expected = layer(CpuKernels(1), form)()
+    expected = layer(cpu_kernels(1), form)()
     assert expected.isfinite().all()
     for threads in (2, 7):
-        cases.assert_same_bits(layer(CpuKernels(threads), form)(), expected)
+        cases.assert_same_bits(layer(cpu_kernels(threads), form)(), expected)
 
 
 @pytest.mark.parametrize("shared", [False, True])
 def test_several_threads_can_run_kernels_at_once(shared):
-    first = CpuKernels(3)
-    runs = [layer(cpu, "bf16") for cpu in (first, first if shared else CpuKernels(3))]
+    first = cpu_kernels(3)
+    runs = [layer(cpu, "bf16") for cpu in (first, first if shared else cpu_kernels(3))]
     expected = runs[0]()
     with ThreadPoolExecutor(2) as pool:
         for actual in pool.map(lambda run: run(), runs * 15):
@@ -73,7 +73,7 @@ def test_several_threads_can_run_kernels_at_once(shared):
 
 def test_threads_end_with_their_kernels():
     before = set(threading.enumerate())
-    cpu = CpuKernels(4)
+    cpu = cpu_kernels(4)
     layer(cpu, "bf16")()
     started = set(threading.enumerate()) - before
     del cpu
@@ -105,7 +105,7 @@ def test_nothing_compiles_after_packing(cpu):
 def test_a_format_gives_the_bits_of_its_dequantized_weights(cpu, form, tokens):
     part, x = cases.matrix(cpu, 0, form, 200, 272), cases.normal(1, tokens, 272)
     actual, expected = (
-        cpu.matmul(x, cpu.pack([weights]), cases.count(cpu, x))
+        cpu.gemm(x, cpu.pack([weights]), cases.count(cpu, x))
         for weights in (part, Matrix("fp32", part.dequantize()))
     )
     cases.assert_same_bits(actual, expected)
@@ -115,7 +115,7 @@ def test_a_format_gives_the_bits_of_its_dequantized_weights(cpu, form, tokens):
 def test_a_nan_in_quantized_weights_reaches_its_output(cpu, form):
     part, x = cases.matrix(cpu, 0, form, 20, 32), cases.normal(1, 1, 32)
     (part.values if form == "fp8" else part.scales).view(torch.uint8)[0, 17, 1] = 0xFF
-    out = cpu.matmul(x, cpu.pack([part]), cases.count(cpu, x))
+    out = cpu.gemm(x, cpu.pack([part]), cases.count(cpu, x))
     assert out[0].isnan().nonzero().tolist() == [[17]]
 
 
@@ -152,7 +152,7 @@ def test_an_empty_batch_gives_empty_results(cpu):
     up = cpu.pack([cases.matrix(cpu, 0, "bf16", 32, 32, 4)] * 2, gated=True)
     down = cpu.pack([cases.matrix(cpu, 0, "bf16", 32, 32, 4)])
     x, count = torch.empty(0, 32), cases.ints(cpu, [0])
-    assert cpu.matmul(x, down, count).shape == (0, 32)
+    assert cpu.gemm(x, down, count).shape == (0, 32)
     routing = cpu.route(torch.empty(0, 4), 2, True, count)
     assert cpu.experts(x, up, down, routing).values.shape == (0, 32)
 
@@ -161,11 +161,11 @@ def test_inputs_that_would_be_misread_are_refused(cpu):
     part, count = cases.matrix(cpu, 0, "bf16", 32, 32), cases.ints(cpu, [2])
     packed, x = cpu.pack([part]), torch.ones(2, 32)
     with pytest.raises(ValueError, match="take 32 inputs, not 16"):
-        cpu.matmul(torch.ones(2, 16), packed, count)
+        cpu.gemm(torch.ones(2, 16), packed, count)
     with pytest.raises(TypeError, match=r"x must be torch\.float32"):
-        cpu.matmul(x.bfloat16(), packed, count)
+        cpu.gemm(x.bfloat16(), packed, count)
     with pytest.raises(ValueError, match="x must be contiguous"):
-        cpu.matmul(torch.ones(32, 2).T, packed, count)
+        cpu.gemm(torch.ones(32, 2).T, packed, count)
     with pytest.raises(ValueError, match="share a format"):
         cpu.pack([part, cases.matrix(cpu, 0, "fp8", 32, 32)])
     with pytest.raises(ValueError, match="expert ids must be from 0 to 0"):

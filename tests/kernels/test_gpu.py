@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from redline.kernels.formats import Matrix
-from redline.kernels.ops.gemm.gpu import dense_product, expert_product
+from redline.kernels.ops.gemm.gpu import dense_shape, expert_shape
 from redline.kernels.ops.gemm.tiles import Tile, candidate_tiles
 from redline.kernels.selftest.checks import CHECKS
 from redline.kernels.selftest.inputs import Inputs
@@ -39,7 +39,7 @@ def quick_or_slow(check):
 def test_kernels_match_their_references_with_the_same_bits_in_any_batch(gpu, check):
     sizes = FULL if gpu.device.type == "cuda" else TINY
     if gpu.device.type == "cuda":
-        with gpu.runtime.rehearsal():  # compiles in parallel
+        with gpu.runtime.dry_run():  # compiles in parallel
             list(check(gpu, Inputs(gpu.device), sizes))
     results = list(check(gpu, Inputs(gpu.device), sizes))
     assert results
@@ -54,9 +54,9 @@ def layer_with_tiles(gpu, form, tokens, hidden, width, experts):
     down = gpu.pack([inputs.matrix(form, hidden, width, experts)])
     x, count = inputs.normal(tokens, hidden), inputs.ints([tokens])
     routing = gpu.route(inputs.normal(tokens, experts).float(), 2, True, count)
-    runs = {dense_product(dense, tokens): lambda: gpu.matmul(x, dense, count)}
+    runs = {dense_shape(dense, tokens): lambda: gpu.gemm(x, dense, count)}
     for weights in up, down:
-        runs[expert_product(weights, routing)] = lambda: gpu.experts(x, up, down, routing).values
+        runs[expert_shape(weights, routing)] = lambda: gpu.experts(x, up, down, routing).values
     return runs
 
 
@@ -77,11 +77,11 @@ def test_no_tile_changes_a_bit(gpu, form, tokens, monkeypatch):
         }
         odd = min(kinds.values())._replace(warps=3, turns=1, block_k=64, stages=3, pace=2300)
         tiles = [*kinds.values(), *[odd] * (odd.tokens <= 32)]
-        with gpu.runtime.rehearsal():
+        with gpu.runtime.dry_run():
             for tile in tiles:
                 gpu.runtime.launch(tile.build(product), 0)
         for tile in tiles:
-            monkeypatch.setitem(gpu.products.tiles, product, tile)
+            monkeypatch.setitem(gpu.gemms.tiles, product, tile)
             assert same_bits(run(), expected), (product, tile)
 
 
@@ -89,10 +89,10 @@ def test_free_order_is_close_but_not_exact(gpu, monkeypatch):
     inputs = Inputs(gpu.device)
     weights, x = gpu.pack([inputs.matrix("fp8", 64, 512)]), inputs.normal(2, 512)
     tile = Tile(False, 1, 1, 2, 64, stages=4, blocks=1, turns=2)
-    monkeypatch.setitem(gpu.products.tiles, dense_product(weights, 2, fp32=True), tile)
-    exact = gpu.matmul(x, weights, inputs.ints([2]), fp32=True)
-    monkeypatch.setattr(gpu.products, "free_order", True)
-    assert 0 < worst_error(gpu.matmul(x, weights, inputs.ints([2]), fp32=True), exact) < 1e-5
+    monkeypatch.setitem(gpu.gemms.tiles, dense_shape(weights, 2, fp32=True), tile)
+    exact = gpu.gemm(x, weights, inputs.ints([2]), fp32=True)
+    monkeypatch.setattr(gpu.gemms, "free_order", True)
+    assert 0 < worst_error(gpu.gemm(x, weights, inputs.ints([2]), fp32=True), exact) < 1e-5
 
 
 @pytest.mark.parametrize("form", ["fp8", "nvfp4", "mxfp4"])
@@ -106,5 +106,5 @@ def test_every_code_and_scale_is_decoded_exactly(gpu, form):
         "mxfp4": Matrix(form, nibbles, (codes[:128, None] // 2 + 90).expand(1, -1, 2)),
     }[form].to(gpu.device)
     x, count = torch.eye(64, device=gpu.device).bfloat16(), Inputs(gpu.device).ints([64])
-    actual = gpu.matmul(x, gpu.pack([matrix]), count, fp32=True)
+    actual = gpu.gemm(x, gpu.pack([matrix]), count, fp32=True)
     assert torch.equal(actual, matrix.dequantize()[0].T)

@@ -21,9 +21,9 @@ from benchmarks.model import DEEPSEEK, GLM, random_shape
 from redline.kernels.cuda.compiler import SOURCES, compile_kernel
 from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.formats import Matrix
-from redline.kernels.gpu_sparse import GpuSparseKernels
+from redline.kernels.gpu import GpuKernels
 from redline.kernels.ops.gemm.packing import PIECE_BYTES, Tiled
-from redline.kernels.ops.gemm.tiles import Output, Product, Tile
+from redline.kernels.ops.gemm.tiles import GemmShape, Output, Tile
 from redline.models.load import _FAMILIES, Model
 from redline.parallel.ranks import first_alone
 from redline.spec.parallel import ParallelConfig, RankInfo
@@ -56,7 +56,7 @@ each_card = pytest.mark.parametrize("card", ARCHITECTURES.values(), ids=ARCHITEC
 
 class Recorder(Runtime):
     def __init__(self, card):
-        super().__init__(META, card, has_all_processors=True)
+        super().__init__(META, card, has_all_sms=True)
         self.shared = {}  # the most dynamic shared memory that each kernel is launched with
 
     def launch(self, kernel, blocks, *arguments, shared=0):
@@ -130,7 +130,7 @@ def serve(kernels, shape, weight_format, cache_dtype, oea_baseline=0, layout=ONE
 @functools.cache
 def launches(card):
     runtime = Recorder(card)
-    kernels = GpuSparseKernels(runtime)
+    kernels = GpuKernels(runtime)
     for weight_format in PIECE_BYTES:
         serve(kernels, SHAPE, weight_format, "bfloat16")
     for head_dim, cache_dtype in itertools.product((64, 128, 256), ("bfloat16", "fp8_e4m3")):
@@ -211,15 +211,15 @@ def test_a_sample_of_the_variants_compiles_and_fits_the_card(card):
 
 @pytest.mark.parametrize("weight_format", ["bf16", "fp8", "nvfp4", "mxfp4"])
 def test_the_widest_tiles_spill_no_register(weight_format):
-    product = Product(weight_format, Output.GATED, 2048, 3072, 8192, 256, 8, 128)
+    product = GemmShape(weight_format, Output.GATED, 2048, 3072, 8192, 256, 8, 128)
     kernel = Tile(True, 8, 2, 128, 128, 2, 1, 1).build(product)
     assert re.findall(r"(\d+) bytes spill stores", report(kernel, H100.capability)) == ["0"]
 
 
 @pytest.mark.parametrize("tokens", [4, 8, 16])
 def test_no_branch_comes_between_the_copies_of_a_stages_tokens(tokens, tmp_path):
-    product = Product("nvfp4", Output.GATED, 512, 6144, 256, 256, 8, tokens)
-    cubin = tmp_path / "matmul.cubin"
+    product = GemmShape("nvfp4", Output.GATED, 512, 6144, 256, 256, 8, tokens)
+    cubin = tmp_path / "gemm.cubin"
     kernel = Tile(False, 4, 1, tokens, 512, 6, 1).build(product)
     cubin.write_bytes(compile_kernel(kernel, H100.capability)[0])
     code = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, cubin], text=True)
@@ -238,7 +238,7 @@ def test_what_only_several_ranks_launch_compiles_and_fits_the_card(card):
     }.items():
         for layout in layouts:
             shape = some_layers(random_shape("nvfp4", model), 4)
-            serve(GpuSparseKernels(runtime), shape, "nvfp4", "fp8_e4m3", layout=layout)
+            serve(GpuKernels(runtime), shape, "nvfp4", "fp8_e4m3", layout=layout)
     new = sample(runtime.shared.keys() - launches(card).keys())
     assert {"RANKED", "HELD"} <= {name for kernel in new for name, on in kernel.defines if on}
     known = {kernel.source: kernel for kernel in runtime.shared}  # for each source's static bytes

@@ -11,7 +11,6 @@ from redline.checkpoint import dense
 from redline.checkpoint.dummy import DummyWeights
 from redline.checkpoint.rounding import to_fp8
 from redline.engine.launch import prepare
-from redline.kernels.cpu_sparse import CpuSparseKernels
 from redline.models.load import load_model
 from redline.parallel.ranks import Ranks
 from redline.spec.cost.floor import step_costs
@@ -94,7 +93,7 @@ def test_the_plan_knows_the_bytes_that_it_saves(tiny_model, family, layout):
         asked |= {"speculative_algorithm": "NEXTN", "dense_format": dense_format}
         launch = prepare(asked | layout.settings)
         shape, ranks = launch.shape, Ranks(RankInfo(layout))
-        kernels = CpuSparseKernels(windows=bool(shape.window)) if shape.indexer else cpu_kernels()
+        kernels = cpu_kernels()
         model = load_model(launch.folder, shape, kernels, context=8, dummy=True, ranks=ranks)
         planned = fullest_rank(vars(launch.settings), shape, declared_weight_bytes(shape), 0)
         return model.weight_bytes, planned.weights
@@ -126,7 +125,7 @@ def test_a_gpu_multiplies_by_the_rounded_weights(name, pytestconfig):
     read = DummyWeights(LARGE, kernels.device, seed=0).matrix
     matrix, x = dense.read_as_fp8(read, spec), torch.eye(192, device=kernels.device).bfloat16()
     count = torch.tensor([192], dtype=torch.int32, device=kernels.device)
-    product = kernels.matmul(x, kernels.pack([matrix]), count, fp32=True)
+    product = kernels.gemm(x, kernels.pack([matrix]), count, fp32=True)
     torch.testing.assert_close(product.T, read(spec).values[0].float(), rtol=0.07, atol=1e-5)
     assert torch.equal(product.T, matrix.dequantize()[0].bfloat16().float())
 

@@ -14,7 +14,6 @@ from redline.engine.ipc.listener import listen
 from redline.kernels.batch import BlockOutput
 from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.gpu import GpuKernels
-from redline.kernels.gpu_sparse import GpuSparseKernels
 from redline.parallel.group import Group
 from redline.parallel.ranks import open_store
 from redline.spec.cost import collectives
@@ -48,7 +47,7 @@ OF_FOUR = [
 
 def emulate(cache, latency_bytes):
     def open_emulated(worker, config):
-        kernels = GpuSparseKernels(emulator.Emulator(emulator.HOPPER, cache))
+        kernels = GpuKernels(emulator.Emulator(emulator.HOPPER, cache))
         model, state = worker._load(config, kernels)
         state.arena.view(torch.uint8).fill_(255)  # NaN
         return GpuRunner(config, model, kernels, state)
@@ -120,7 +119,7 @@ def test_nccls_calls_capture_in_a_graph_between_our_kernels(monkeypatch):
     count, gain = x.new_full([1], 8, dtype=torch.int32), x.new_ones(256, dtype=torch.float32)
 
     def run():
-        part = kernels.sum_branch(BlockOutput(x), count)
+        part = kernels.sum_block_output(BlockOutput(x), count)
         total = BlockOutput(group.all_gather(group.all_to_all(part[None])[0])[0])
         return kernels.add_norm(torch.ones_like(x).float(), total, 1.0, gain, 1e-6, count)
 

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from typing import get_args
 
 import psutil
 
@@ -62,10 +63,11 @@ class Zygote:
 def serve(control):
     from redline.engine.executor.worker_process import run_rank
     from redline.kernels.cpu import CpuKernels
-    from redline.kernels.cpu_sparse import CpuSparseKernels
-    from redline.kernels.ops.gemm.cpu import product_kernel
+    from redline.kernels.interface import Operation
+    from redline.kernels.ops.gemm.cpu import gemm_kernel
 
-    CpuKernels(1, hybrid=True), CpuSparseKernels(1), product_kernel("bf16").compile()
+    CpuKernels(1).prepare(*get_args(Operation))
+    gemm_kernel("bf16").compile()
     while True:
         order, (connection, *listener), _, _ = socket.recv_fds(control, 1 << 20, 2)
         if pid := os.fork():

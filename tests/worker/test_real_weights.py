@@ -3,7 +3,7 @@ import torch
 
 from redline.kernels.formats import Matrix
 from redline.kernels.ops.gemm import reference
-from redline.kernels.ops.norm.gpu import sum_branch
+from redline.kernels.ops.norm.gpu import sum_block_output
 from redline.kernels.selftest.results import worst_error
 from tests import real_weights
 from tests.api.served import Served
@@ -38,10 +38,10 @@ def test_a_real_expert_layer_matches_the_reference(root, pytestconfig, form, rou
     x, count = signals["x"].cuda().bfloat16(), torch.tensor([len(signals["x"])]).int().cuda()
 
     router = kernels.pack([Matrix("bf16", signals["router"][None])])
-    routing = kernels.route(kernels.matmul(x, router, count, fp32=True), 8, True, count)
+    routing = kernels.route(kernels.gemm(x, router, count, fp32=True), 8, True, count)
     branch = kernels.experts(x, kernels.pack([gate, up], gated=True), kernels.pack([down]), routing)
     error = worst_error(branch.values, reference.experts(x, gate, up, down, routing.ids))
-    y = sum_branch(kernels.runtime, branch, count).float().cpu()
+    y = sum_block_output(kernels.runtime, branch, count).float().cpu()
     against_unquantized = ((y - signals["y"]).norm(dim=1) / signals["y"].norm(dim=1)).median()
     print(f"{form}: worst row {error:.4f}; against unquantized, median {against_unquantized:.4f}")
     assert error < 0.01

@@ -23,10 +23,10 @@ def open_gpu(index: int) -> Iterator["GpuKernels"]:
     import torch
 
     from redline.kernels.cuda.runtime import Runtime
-    from redline.kernels.gpu_sparse import GpuSparseKernels
+    from redline.kernels.gpu import GpuKernels
 
     try:
-        yield GpuSparseKernels(Runtime.open(torch.device("cuda", index)))
+        yield GpuKernels(Runtime.open(torch.device("cuda", index)))
     except torch.OutOfMemoryError as error:
         raise SettingError(
             f"GPU {index} ran out of memory; free it, or pick another with --base-gpu-id"

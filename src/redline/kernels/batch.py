@@ -1,20 +1,21 @@
 """The tensors that describe a step to the kernels. All are on the kernels' device.
 
-A CUDA graph fixes addresses and sizes, so on a GPU these are padded and a count says how much
-is real. On a CPU nothing is padded, and a count equals the length that it counts.
+A row is a running request's index in the worker's tables. A CUDA graph fixes addresses and sizes,
+so on a GPU the tensors are padded, and a count says how much is real. On a CPU nothing is padded,
+and a count equals the length that it counts.
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
-from redline.spec.shape import DeltaShape
+from redline.spec.sparse_cache import LayerCache
 
 
 @dataclass(frozen=True)
 class Tables:
-    """What lasts from step to step, besides keys and values. All int32."""
+    """What lasts from step to step, besides the KV cache. All tensors are int32."""
 
     pages: Tensor  # [rows, pages per row]; position p is in page pages[row, p // PAGE_TOKENS]
     history: Tensor  # [pages, PAGE_TOKENS] the token at each cached position
@@ -23,43 +24,44 @@ class Tables:
 
 @dataclass(frozen=True)
 class AttentionWork:
-    """The GPU attention kernels' work lists; see `attention/work.py`."""
+    """The work lists of the GPU's GQA kernels; see `ops/attention/work.py`."""
 
     decode: Tensor
     decode_count: Tensor
-    prefill: Tensor | None  # None where the step cannot hold prompt tokens
+    prefill: Tensor | None  # None in a graph that takes no prompt tokens
     prefill_count: Tensor
-    chained: bool  # tokens may attend to others of the same step
+    chained: bool  # whether a token may attend to another token of the same step
 
 
 @dataclass(frozen=True)
 class StateWork:
-    """Where recurrent state lives, and the order in which a step's tokens advance it.
+    """Where the CPU finds recurrent state, and the order in which a step's tokens advance it.
 
-    A state is a run of floats spread over a table of pages: a page's chunks, then the next page's.
-    A row's unsettled tokens are drafts. They leave its state alone, and only their inputs are
-    kept; the next step first replays those that were accepted.
+    A state is a sequence of floats spread over a table of pages: all chunks of the first page,
+    then those of the next. A run is one request's tokens in this step, of which the last may be
+    drafts. Drafts do not change the state. Only their inputs are kept, and the next step first
+    replays those that were accepted.
     """
 
-    arena: Tensor  # fp32 [chunks per page, pages, floats per chunk]: the cache's own memory
-    drafts: int  # the inputs that a state has room for
-    # The rest are int32.
+    arena: Tensor  # fp32 [chunks per page, pages, floats per chunk]: a view of the cache's memory
+    drafts: int  # how many drafts' inputs a state can keep
+    # The other tensors are int32.
     tables: Tensor  # [runs + snapshots, pages per state]
-    runs: Tensor  # [runs, 5] place in `order`, tokens, settled tokens, inputs to replay, position
-    order: Tensor  # [tokens] by row, then by position
-    saves: Tensor  # [tokens] the table that gets a copy of the state after this token, or -1
+    runs: Tensor  # [runs, 5] start in `order`, tokens, non-draft tokens, inputs to replay, position
+    order: Tensor  # [tokens] indices into the batch, sorted by row and then by position
+    saves: Tensor  # [tokens] the table that gets a snapshot of the state after this token, or -1
 
 
 @dataclass(frozen=True)
 class StateLists:
-    """`StateWork` as the GPU's kernels take it; see `delta/work.py`."""
+    """The GPU's counterpart of `StateWork`; see `ops/delta/work.py`."""
 
     arena: Tensor
     drafts: int
     tables: Tensor  # [rows + snapshots, pages per state]
     runs: Tensor
     run_count: Tensor
-    chunks: Tensor | None  # None, like `prompts`, where the step cannot hold prompt tokens
+    chunks: Tensor | None  # None, like `prompts`, in a graph that takes no prompt tokens
     chunk_count: Tensor
     prompts: Tensor | None
     prompt_count: Tensor
@@ -70,29 +72,29 @@ class Batch:
     """A step's tokens. All tensors are int32."""
 
     count: Tensor  # [1]
-    token_ids: Tensor  # [tokens], or FEEDBACK
+    token_ids: Tensor  # [tokens]; FEEDBACK stands for the row's last sampled token
     rows: Tensor  # [tokens]
     positions: Tensor  # [tokens]
     slots: Tensor  # [tokens] page * PAGE_TOKENS + offset: where the token is cached
     tables: Tables
     work: AttentionWork | None = None
-    decoding: bool = False  # the step holds no prompt tokens
+    decoding: bool = False  # whether the step holds no prompt tokens
     state: StateWork | StateLists | None = None
 
 
 @dataclass(frozen=True)
 class LogitsIndices:
-    """The tokens whose logits are wanted. All int32."""
+    """The tokens whose logits are wanted. Each is called a read. All tensors are int32."""
 
     count: Tensor  # [1]
     tokens: Tensor  # [reads] index into the batch
     rows: Tensor  # [reads]
-    positions: Tensor  # [reads] of the token read; the token drawn will sit one later
+    positions: Tensor  # [reads] the read token's position; the sampled token comes one later
     targets: Tensor  # [reads] the token to score, or SAMPLE
 
 
 class KvPages(NamedTuple):
-    """One layer's cache: [pages, kv heads, PAGE_TOKENS, head dim] in fp32, bf16 or e4m3.
+    """One GQA layer's KV cache: [pages, kv heads, PAGE_TOKENS, head dim] in fp32, bf16 or e4m3.
 
     e4m3 stores x / scale, clamped to ±448. The other types ignore the scales.
     """
@@ -103,59 +105,40 @@ class KvPages(NamedTuple):
     value_scale: float = 1.0
 
 
-class Rope(NamedTuple):
-    """Each query and key head is RMS-normed, if there are `norms`, and then rotated by halves."""
+class Arena(NamedTuple):
+    """The cache memory of MLA and compressed attention, as `spec/sparse_cache.py` lays it out."""
 
-    rotations: Tensor  # fp32 [positions, dims]: cosines, then sines, for a head's first dims
-    norms: tuple[Tensor, Tensor] | None  # fp32 [head dim], for queries and for keys
-    eps: float
-    gated: bool = False  # a gate follows each query head; the head's result takes its sigmoid
+    data: Tensor  # uint8 [pages, page bytes]
+    state_tables: Tensor  # int32 [rows + snapshots, pages per state]
+    # int32 [most snapshots, 3]: a row, a number of tokens, and the table that gets a copy of the
+    # row's rings as they are after that many tokens. The batch must hold the last of those tokens.
+    snapshots: Tensor
+    snapshot_count: Tensor  # int32 [1]
 
 
-class DeltaWeights(NamedTuple):
-    """A delta-net layer's small weights, in fp32."""
+class SparseCache(NamedTuple):
+    """One layer's part of an `Arena`."""
 
-    shape: DeltaShape
-    conv: Tensor  # [channels, 1, width], the newest input last
-    log_rates: Tensor  # [value heads]
-    rate_biases: Tensor  # [value heads]
-    gain: Tensor  # [value dim]
-    eps: float
+    arena: Arena
+    layer: LayerCache
 
 
 class BlockOutput(NamedTuple):
-    """A block's output, not yet added to the residual.
+    """The output of attention or an MLP (a residual branch), as parts that are not yet added up.
 
-    With `weights` [tokens, k], `values` is [tokens * k, hidden] and a token's output is the
-    weighted sum of its k rows, in order; a row of weight 0 may hold anything, and is skipped.
-    Without, `values` is [tokens, hidden]. On a GPU, a shared expert's row may follow apart;
-    or a token may have a row for each of several `slices` of a long sum, which are added in order.
+    The kernel that adds it to the residual also sums the parts, always in order. `values` is:
 
-    With several `ranks`, `values` is [ranks * tokens, hidden]: each rank's part of the output. The
-    parts are added in the order of the ranks, and their sum is rounded to the activations' type.
+    - [tokens, hidden] in the plain case.
+    - [tokens * k, hidden] with `weights` [tokens, k]. A token's output is the weighted sum of its
+      k rows. A row of weight 0 is skipped, and may hold anything.
+    - [tokens * slices, hidden] after a split-K GEMM on a GPU.
+    - [ranks * tokens, hidden] with several `ranks`, each of which computed one part. Their sum is
+      rounded to the activations' type.
     """
 
     values: Tensor
     weights: Tensor | None = None
-    shared: Tensor | None = None  # [tokens, hidden]
-    shared_logits: Tensor | None = None  # fp32 [tokens, 1]; their sigmoid is its weight
+    shared: Tensor | None = None  # [tokens, hidden] on a GPU, a shared expert's output, added last
+    shared_logits: Tensor | None = None  # fp32 [tokens, 1]; their sigmoid weights `shared`
     ranks: int = 1
     slices: int = 1
-
-
-class ExpertLayer(NamedTuple):
-    """A softmax router and its experts, all packed. A pair is a gated product, and a second one."""
-
-    router: Any  # with a shared expert, the logit of its gate follows the experts'
-    routed: tuple[Any, Any]
-    shared: tuple[Any, Any] | None
-    k: int
-    renormalize: bool
-
-
-class SharedExpert(NamedTuple):
-    """The expert that every token gets, weighted by the sigmoid of the token's logit."""
-
-    up: Any  # packed, and gated
-    down: Any
-    logits: Tensor | None  # fp32 [tokens, 1]; without them the weight is one

@@ -1,5 +1,6 @@
-"""Every operation on the CPU. Nothing is padded here, so the counts go unread."""
+"""The CPU's implementation of `Kernels`. Nothing is padded here, so the counts go unread."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -7,61 +8,91 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from redline.kernels.batch import (
-    Batch,
-    BlockOutput,
-    DeltaWeights,
-    ExpertLayer,
-    KvPages,
-    LogitsIndices,
-    Rope,
-    SharedExpert,
-    StateWork,
-    Tables,
-)
+from redline.kernels.batch import Batch, BlockOutput, KvPages, LogitsIndices, StateWork
 from redline.kernels.formats import Matrix
+from redline.kernels.interface import Operation
+from redline.kernels.jit import rows as cache_rows
+from redline.kernels.jit.compiler import Kernel
 from redline.kernels.jit.threads import ThreadTeam, default_threads
+from redline.kernels.layer_weights import (
+    DeltaWeights,
+    HyperConnectionWeights,
+    MoeWeights,
+    Rope,
+    ScoredRouter,
+    SharedExpert,
+)
 from redline.kernels.ops.attention import cpu as attention
+from redline.kernels.ops.compressor import cpu as compressor
 from redline.kernels.ops.delta import cpu as delta
 from redline.kernels.ops.embedding import cpu as embedding
 from redline.kernels.ops.gate import cpu as gate
-from redline.kernels.ops.gemm import cpu as matmul
+from redline.kernels.ops.gemm import cpu as gemm
 from redline.kernels.ops.gemm.cpu_pack import Panels, pack
+from redline.kernels.ops.hyper_connections import cpu as hyper_connections
+from redline.kernels.ops.indexer import cpu as indexer
+from redline.kernels.ops.mla import cpu as mla
+from redline.kernels.ops.mla import cpu_store
 from redline.kernels.ops.norm import cpu as norm
 from redline.kernels.ops.rope import cpu as rope
 from redline.kernels.ops.routing import cpu as routing
+from redline.kernels.ops.routing import cpu_scored
 from redline.kernels.ops.routing.cpu import Routing
 from redline.kernels.ops.sampling import cpu as sampling
-from redline.kernels.sampling_rows import Samples
+
+_KERNELS: dict[Operation, tuple[Kernel, ...]] = {
+    "add_norm": (norm.norm_kernel,),
+    "gqa": (rope.rope_kernel, attention.attention_kernel),
+    "sigmoid_gate": (gate.gate_kernel,),
+    "delta_net": (delta.delta_kernel,),
+    "mla": (cpu_store.store_kernel, mla.attention_kernel),
+    "compressed_attention": (
+        cpu_store.store_kernel,
+        compressor.compress_kernel,
+        mla.attention_kernel,
+        cache_rows.store_rings_kernel,
+    ),
+    "indexer": (indexer.index_kernel,),
+    "moe": (routing.route_kernel, gemm.group_kernel),
+    "scored_routing": (cpu_scored.score_kernel, routing.route_kernel),
+    "hyper_connections": (hyper_connections.mix_kernel,),
+}
 
 
 class CpuKernels:
-    """`threads` defaults to torch's count, which follows OMP_NUM_THREADS. It changes no bit.
+    """Owns the threads that run Numba kernels. Each call returns when its result is complete.
 
-    Kernels are compiled here and, for each weight format, in `pack`: never during a step.
-    `hybrid` also compiles those that only Qwen3.5 needs.
+    `threads` defaults to torch's count, which follows OMP_NUM_THREADS; it changes no output bit.
+    Kernels are compiled here, in `prepare` and, for each weight format, in `pack`. A step that
+    calls any other kernel fails rather than compiles.
     """
 
     pads = False
 
-    def __init__(self, threads: int | None = None, *, hybrid: bool = False) -> None:
+    def __init__(self, threads: int | None = None) -> None:
         self.device = torch.device("cpu")
-        self._team = ThreadTeam(default_threads() if threads is None else threads)
-        for kernel in (
-            embedding.embed_kernel,
-            norm.norm_kernel,
-            routing.route_kernel,
-            matmul.group_kernel,
-            rope.rope_kernel,
-            attention.attention_kernel,
-            sampling.sample_kernel,
-            *((delta.delta_kernel, gate.gate_kernel) if hybrid else ()),
-        ):
+        self._team = team = ThreadTeam(default_threads() if threads is None else threads)
+        for kernel in embedding.embed_kernel, sampling.sample_kernel:
             kernel.compile()
+        self.locate_tokens = cache_rows.locate_tokens
+        self.store_latents = partial(cpu_store.store_latents, team)
+        self.compress = partial(compressor.compress, team)
+        self.index_topk = partial(indexer.index_topk, team)
+        self.mla_attend = partial(mla.mla_attend, team)
+        self.compressed_attend = partial(mla.compressed_attend, team)
+        self.store_rings = partial(cache_rows.store_rings, team)
+        self.sample = partial(sampling.sample, team)
 
-    def pack(self, parts: Sequence[Matrix], *, gated: bool = False) -> Panels:
-        panels = pack(parts, gated)
-        matmul.product_kernel(panels.format).compile()
+    def prepare(self, *operations: Operation) -> None:
+        for operation in operations:
+            for kernel in _KERNELS[operation]:
+                kernel.compile()
+
+    def pack(
+        self, parts: Sequence[Matrix], *, gated: bool = False, limit: float = math.inf
+    ) -> Panels:
+        panels = pack(parts, gated, limit)
+        gemm.gemm_kernel(panels.format).compile()
         return panels
 
     def embed(self, table: Tensor, multiplier: float, batch: Batch) -> Tensor:
@@ -77,29 +108,32 @@ class CpuKernels:
         count: Tensor,
     ) -> Tensor:
         if branch and branch.ranks > 1:
-            branch = BlockOutput(norm.sum_branch(branch))
+            branch = BlockOutput(norm.sum_block_output(branch))
         return norm.add_norm(self._team, residual, branch, multiplier, weight, eps)
 
-    def sum_branch(self, branch: BlockOutput, count: Tensor) -> Tensor:
-        return norm.sum_branch(branch)
+    def sum_block_output(self, branch: BlockOutput, count: Tensor) -> Tensor:
+        return norm.sum_block_output(branch)
 
     def gather(self, x: Tensor, reads: LogitsIndices) -> Tensor:
-        # NumPy, so as not to wake torch's threads, which would then spin against ours.
+        # torch would wake its own threads for this, and they would then spin against ours.
         return torch.from_numpy(x.numpy()[reads.tokens.numpy()])
 
-    def matmul(self, x: Tensor, weights: Panels, count: Tensor, *, fp32: bool = False) -> Tensor:
-        return matmul.matmul(self._team, x, weights)
+    def gemm(self, x: Tensor, weights: Panels, count: Tensor, *, fp32: bool = False) -> Tensor:
+        return gemm.gemm(self._team, x, weights)
 
-    def matmul_aside(
+    def gemm_overlapped(
         self, x: Tensor, weights: Panels, count: Tensor, fp32: bool
     ) -> Callable[[], Tensor]:
-        return partial(self.matmul, x, weights, count, fp32=fp32)
+        return partial(self.gemm, x, weights, count, fp32=fp32)
 
-    def matmul_branch(self, x: Tensor, weights: Panels, count: Tensor) -> BlockOutput:
-        return BlockOutput(self.matmul(x, weights, count))
+    def gemm_block_output(self, x: Tensor, weights: Panels, count: Tensor) -> BlockOutput:
+        return BlockOutput(self.gemm(x, weights, count))
 
-    def score(self, x: Tensor, weights: Panels, count: Tensor) -> Tensor:
-        return matmul.matmul(self._team, x, weights)
+    def batched_gemm(self, x: Tensor, weights: Panels, count: Tensor) -> Tensor:
+        return gemm.grouped(self._team, x, weights)
+
+    def router_logits(self, x: Tensor, weights: Panels, count: Tensor) -> Tensor:
+        return gemm.gemm(self._team, x, weights)
 
     def route(
         self,
@@ -113,8 +147,18 @@ class CpuKernels:
         chosen = routing.route(self._team, _joined(logits.numpy()), k, renormalize, baseline)
         return chosen.among(held)
 
+    def route_scored(
+        self,
+        logits: Tensor,
+        router: ScoredRouter,
+        batch: Batch,
+        baseline: int = 0,
+        held: range | None = None,
+    ) -> Routing:
+        return cpu_scored.route_scored(self._team, logits, router, batch, baseline).among(held)
+
     def experts(self, x: Tensor, up: Panels, down: Panels, routing: Routing) -> BlockOutput:
-        return BlockOutput(matmul.experts(self._team, x, up, down, routing.ids), routing.weights)
+        return BlockOutput(gemm.experts(self._team, x, up, down, routing.ids), routing.weights)
 
     def shared_experts(
         self,
@@ -125,7 +169,7 @@ class CpuKernels:
         shared: SharedExpert,
         count: Tensor,
     ) -> BlockOutput:
-        values = self.matmul(self.matmul(x, shared.up, count), shared.down, count)
+        values = self.gemm(self.gemm(x, shared.up, count), shared.down, count)
         if shared.logits is not None:
             values = gate.apply_gate(self._team, values, _joined(shared.logits.numpy()))
         routed = self.experts(x, up, down, routing).values.numpy()
@@ -133,10 +177,10 @@ class CpuKernels:
         weights = _joined(routing.weights.numpy(), np.ones((len(x), 1), np.float32))
         return BlockOutput(rows.flatten(0, 1), weights)
 
-    def expert_layer(self, x: Tensor, layer: ExpertLayer, count: Tensor) -> BlockOutput | None:
+    def moe_single_token(self, x: Tensor, layer: MoeWeights, count: Tensor) -> BlockOutput | None:
         return None
 
-    def self_attend(
+    def gqa_attend(
         self, qkv: Tensor, rope: Rope, cache: KvPages, scale: float, batch: Batch
     ) -> Tensor:
         qkv, gates = _without_gates(qkv, cache) if rope.gated else (qkv, None)
@@ -144,7 +188,7 @@ class CpuKernels:
         mixed = self.attend(queries, cache, scale, batch)
         return mixed if gates is None else gate.apply_gate(self._team, mixed, gates)
 
-    def store_keys(self, qkv: Tensor, rope: Rope, cache: KvPages, batch: Batch) -> None:
+    def store_kv(self, qkv: Tensor, rope: Rope, cache: KvPages, batch: Batch) -> None:
         qkv = _without_gates(qkv, cache)[0] if rope.gated else qkv
         self.rope_and_store(qkv, rope.norms, rope.eps, rope.rotations, cache, batch)
 
@@ -162,27 +206,36 @@ class CpuKernels:
     def attend(self, queries: Tensor, cache: KvPages, scale: float, batch: Batch) -> Tensor:
         return attention.attend(self._team, queries, cache, scale, batch)
 
-    def sample(
-        self,
-        logits: Tensor,
-        divisor: float,
-        rows: Tensor,
-        reads: LogitsIndices,
-        tables: Tables,
-        out: Samples,
-        masks: Tensor | None = None,
-    ) -> None:
-        sampling.sample(self._team, logits, divisor, rows, reads, tables, out, masks)
-
     def delta_net(
         self, inputs: Tensor, gates: Tensor, weights: DeltaWeights, layer: int, state: StateWork
     ) -> Tensor:
         inputs, gates = _joined(inputs.numpy()), _joined(gates.numpy())
         return delta.delta_net(self._team, inputs, gates, weights, layer, state)
 
+    def hc_expand(self, x: Tensor, streams: int, base: Tensor | None, count: Tensor) -> Tensor:
+        return hyper_connections.hc_expand(x, streams, base)
+
+    def hc_mix(
+        self,
+        streams: Tensor,
+        written: tuple[BlockOutput, Tensor] | None,
+        weights: HyperConnectionWeights | None,
+        count: Tensor,
+    ) -> tuple[Tensor, Tensor]:
+        if written and written[0].ranks > 1:
+            written = BlockOutput(norm.sum_block_output(written[0])), written[1]
+        return hyper_connections.hc_mix(self._team, streams, written, weights)
+
+    def hc_norm(
+        self, streams: Tensor, gain: Tensor, eps: float, count: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        rows = streams.view(-1, len(gain))
+        count = torch.tensor([len(rows)], dtype=torch.int32)
+        return self.add_norm(rows, None, 1.0, gain, eps, count), count
+
 
 def _without_gates(qkv: Tensor, cache: KvPages) -> tuple[Tensor, Tensor]:
-    """And the gates."""
+    """Returns [queries, keys, values], and the gates that were interleaved with the queries."""
     _, kv_heads, _, head_dim = cache.keys.shape
     heads = qkv.numpy().reshape(len(qkv), -1, head_dim)
     paired, rest = heads[:, : -2 * kv_heads], heads[:, -2 * kv_heads :]
@@ -190,5 +243,5 @@ def _without_gates(qkv: Tensor, cache: KvPages) -> tuple[Tensor, Tensor]:
 
 
 def _joined(*parts: np.ndarray) -> Tensor:
-    """Side by side, and contiguous. In NumPy, for the same reason as `gather`."""
+    """Joins columns into a contiguous tensor. It uses NumPy for the same reason as `gather`."""
     return torch.from_numpy(np.concatenate(parts, axis=1))

@@ -1,68 +1,102 @@
-"""The `Kernels` of a GPU."""
+"""The GPU's implementation of `Kernels`."""
 
+import dataclasses
+import math
 from collections.abc import Sequence
 from functools import partial
 
 from torch import Tensor
 
-from redline.kernels.batch import BlockOutput, ExpertLayer
+from redline.kernels.batch import BlockOutput
 from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.formats import Matrix
+from redline.kernels.interface import Operation
+from redline.kernels.layer_weights import MoeWeights
 from redline.kernels.ops.attention.gpu import PagedAttention
+from redline.kernels.ops.compressor.gpu import compress
 from redline.kernels.ops.delta.gpu import DeltaRule
 from redline.kernels.ops.embedding import gpu as embedding
-from redline.kernels.ops.gemm.gpu import Products
+from redline.kernels.ops.gemm.gpu import GemmLauncher
 from redline.kernels.ops.gemm.packing import Tiled, pack
 from redline.kernels.ops.gemm.table import load_tiles
-from redline.kernels.ops.moe_single_token.gpu import Solo
-from redline.kernels.ops.norm.gpu import add_norm, sum_branch
+from redline.kernels.ops.hyper_connections.gpu import hc_mix
+from redline.kernels.ops.indexer.gpu import index_topk
+from redline.kernels.ops.mla import gpu as mla
+from redline.kernels.ops.moe_single_token.gpu import SingleTokenMoe
+from redline.kernels.ops.norm.gpu import add_norm, sum_block_output
 from redline.kernels.ops.routing.gpu import Groups, Router
 from redline.kernels.ops.sampling.gpu import sample
 
-# A sum is one chain of dependent instructions, which takes 19 ns for every 16 columns. A router has
-# so few weights that the chain is all its time, so from this length it is cut into fixed slices.
-_LONG_ROUTER, _ROUTER_SLICES = 3072, 4
-# So is a block's last product, whose weights have largely arrived while the mixer ran. Each slice
-# costs a prompt one more row to write and read, so it gets only as many as its bytes call for.
-_LONG_BRANCH, _BRANCH_SLICES = 8192, {"bf16": 2, "fp8": 4}
+# Each output of a GEMM is one chain of dependent instructions, which takes 19 ns for every 16
+# columns. A router has so few weights that this chain is all of its time. So a router with this
+# many columns is split along K, into the same slices at every batch size.
+_ROUTER_SPLIT_K, _ROUTER_SLICES = 3072, 4
+# The same holds for attention's output projection, because most of its weights arrive while
+# attention runs. Each slice costs a prompt token one more row to write and read, so a format gets
+# only as many slices as its bytes call for.
+_OUTPUT_SPLIT_K, _OUTPUT_SLICES = 8192, {"bf16": 2, "fp8": 4}
 
 
 class GpuKernels:
+    """Owns one GPU's launchers and their scratch memory. Calls only launch, and never wait.
+
+    `runtime` compiles each kernel variant when it is first launched, so start-up makes a dry run
+    of every step that can occur.
+    """
+
     pads = True
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
         self.device = runtime.device
-        self.products = Products(runtime, load_tiles(runtime.card))
+        self.gemms = GemmLauncher(runtime, load_tiles(runtime.card))
         self.router = Router(runtime)
-        self.solo = Solo(runtime, self.products.followers)
+        self.single_token_moe = SingleTokenMoe(runtime, self.gemms.prefetch_order)
 
         self.embed = partial(embedding.embed, runtime)
         self.gather = partial(embedding.gather, runtime)
         self.add_norm = partial(add_norm, runtime)
-        self.sum_branch = partial(sum_branch, runtime)
-        self.matmul_aside = self.products.aside
-        self.experts = self.products.experts
-        self.shared_experts = self.products.shared_experts
-        self.self_attend = PagedAttention(runtime)
-        self.store_keys = self.self_attend.store
-        self.delta_net = DeltaRule(runtime, self.products.followers)
+        self.sum_block_output = partial(sum_block_output, runtime)
+        self.gemm_overlapped = self.gemms.overlapped
+        self.batched_gemm = self.gemms.grouped
+        self.route_scored = self.router.route_scored
+        self.experts = self.gemms.experts
+        self.shared_experts = self.gemms.shared_experts
+        self.gqa_attend = PagedAttention(runtime)
+        self.store_kv = self.gqa_attend.store
+        self.delta_net = DeltaRule(runtime, self.gemms.prefetch_order)
+        self.locate_tokens = partial(mla.locate_tokens, runtime)
+        self.store_latents = partial(mla.store_latents, runtime)
+        self.compress = partial(compress, runtime)
+        self.index_topk = partial(index_topk, runtime)
+        attention = mla.SparseAttention(runtime)
+        self.mla_attend, self.compressed_attend = attention.latent, attention.window
+        self.store_rings = partial(mla.store_rings, runtime)
+        self.hc_mix = partial(hc_mix, runtime)
         self.sample = partial(sample, runtime)
 
-    def pack(self, parts: Sequence[Matrix], *, gated: bool = False) -> Tiled:
-        return pack(parts, gated, self.device)
+    def prepare(self, *operations: Operation) -> None:
+        # These run many short kernels, which a prefetch of later weights would only delay.
+        if "mla" in operations or "compressed_attention" in operations:
+            self.gemms.prefetch_order.learns = False
 
-    def matmul(self, x: Tensor, weights: Tiled, count: Tensor, *, fp32: bool = False) -> Tensor:
-        return self.products.dense(x, weights, count, fp32)
+    def pack(
+        self, parts: Sequence[Matrix], *, gated: bool = False, limit: float = math.inf
+    ) -> Tiled:
+        tiled = pack(parts, gated, self.device)
+        return dataclasses.replace(tiled, limit=limit) if limit < math.inf else tiled
 
-    def matmul_branch(self, x: Tensor, weights: Tiled, count: Tensor) -> BlockOutput:
-        long = weights.k >= _LONG_BRANCH and weights.k % 256 == 0
-        slices = _BRANCH_SLICES.get(weights.format, 1) if long else 1
-        return BlockOutput(self.products.dense(x, weights, count, False, slices), slices=slices)
+    def gemm(self, x: Tensor, weights: Tiled, count: Tensor, *, fp32: bool = False) -> Tensor:
+        return self.gemms.dense(x, weights, count, fp32)
 
-    def score(self, x: Tensor, weights: Tiled, count: Tensor) -> Tensor:
+    def gemm_block_output(self, x: Tensor, weights: Tiled, count: Tensor) -> BlockOutput:
+        split = weights.k >= _OUTPUT_SPLIT_K and weights.k % 256 == 0
+        slices = _OUTPUT_SLICES.get(weights.format, 1) if split else 1
+        return BlockOutput(self.gemms.dense(x, weights, count, False, slices), slices=slices)
+
+    def router_logits(self, x: Tensor, weights: Tiled, count: Tensor) -> Tensor:
         slices = _router_slices(weights)
-        logits = self.products.dense(x, weights, count, True, slices)
+        logits = self.gemms.dense(x, weights, count, True, slices)
         return logits.unflatten(0, (-1, slices)).transpose(1, 2)
 
     def route(
@@ -76,9 +110,23 @@ class GpuKernels:
     ) -> Groups:
         return self.router.route(logits, k, renormalize, count, baseline, held=held)
 
-    def expert_layer(self, x: Tensor, layer: ExpertLayer, count: Tensor) -> BlockOutput | None:
-        return self.solo(x, layer, _router_slices(layer.router), count)
+    def moe_single_token(self, x: Tensor, layer: MoeWeights, count: Tensor) -> BlockOutput | None:
+        return self.single_token_moe(x, layer, _router_slices(layer.router), count)
+
+    def hc_expand(self, x: Tensor, streams: int, base: Tensor | None, count: Tensor) -> Tensor:
+        if base is None:
+            return x.repeat(1, streams)
+        return base.view(len(x), streams, -1).add_(x[:, None]).flatten(1)
+
+    def hc_norm(
+        self, streams: Tensor, gain: Tensor, eps: float, count: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        count = count * (streams.shape[1] // len(gain))
+        # Our kernels read the count before they wait for the previous kernel. This plain launch
+        # in between cannot start until the count has been written.
+        count.clone()
+        return self.add_norm(streams.view(-1, len(gain)), None, 1.0, gain, eps, count), count
 
 
 def _router_slices(weights: Tiled) -> int:
-    return _ROUTER_SLICES if weights.k >= _LONG_ROUTER and weights.k % 256 == 0 else 1
+    return _ROUTER_SLICES if weights.k >= _ROUTER_SPLIT_K and weights.k % 256 == 0 else 1

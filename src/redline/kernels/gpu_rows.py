@@ -2,9 +2,8 @@
 
 from torch import Tensor
 
-from redline.kernels.batch import Batch
+from redline.kernels.batch import Arena, Batch
 from redline.kernels.cuda.runtime import Struct
-from redline.kernels.sparse import Arena
 from redline.spec.sparse_cache import Pool, Ring
 from redline.spec.sparse_sizes import RowFormat
 
@@ -22,9 +21,9 @@ def rotations_of(table: Tensor) -> Struct:
     return table, table.shape[1]
 
 
-def tokens_of(batch: Batch, places: Tensor | None = None) -> Struct:
+def tokens_of(batch: Batch, slot_tokens: Tensor | None = None) -> Struct:
     pages = batch.tables.pages
-    return batch.count, batch.rows, batch.positions, pages, places, pages.shape[1]
+    return batch.count, batch.rows, batch.positions, pages, slot_tokens, pages.shape[1]
 
 
 def pool_of(arena: Arena, pool: Pool | None) -> Struct:

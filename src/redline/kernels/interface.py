@@ -1,49 +1,93 @@
-"""The operations that layers are built from. `cpu.py` and `gpu.py` each provide `Kernels`.
+"""The operations that layers are built from. `CpuKernels` and `GpuKernels` implement them.
 
-Every operation gives a token the same bits whatever else is in the batch. Activations are
-contiguous [tokens, width]: fp32 on a CPU, bf16 on a GPU. The residual is fp32 on both. Rows
-from `count` on are padding: a kernel neither reads nor writes them.
+Every operation is batch-invariant: a token gets the same bits whatever else is in the batch.
+
+Activations are contiguous [tokens, width], in fp32 on a CPU and bf16 on a GPU. The residual and
+small weights, such as a norm's gain, are fp32 on both. `count` is an int32 [1] tensor with the
+number of real rows. Later rows are padding, which a kernel neither reads nor writes.
+
+On a GPU, each kernel starts while the one before it is still running, and reads some inputs at
+once. Those inputs must be *settled*: a GEMM must have been launched since they were written.
 """
 
+import math
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor
 
 from redline.kernels.batch import (
+    Arena,
     Batch,
     BlockOutput,
-    DeltaWeights,
-    ExpertLayer,
     KvPages,
     LogitsIndices,
-    Rope,
-    SharedExpert,
+    SparseCache,
     Tables,
 )
 from redline.kernels.formats import Matrix
+from redline.kernels.layer_weights import (
+    Compression,
+    DeltaWeights,
+    HyperConnectionWeights,
+    LatentNorms,
+    MoeWeights,
+    Rope,
+    ScoredRouter,
+    SharedExpert,
+)
 from redline.kernels.sampling_rows import Samples
+from redline.spec.sparse_cache import Pool, Ring
 
 Packed = Any  # weights in the layout of the device that packed them; has `nbytes`
 Routing = Any  # has `ids` (int32) and `weights` (fp32), both [tokens, k], best expert first
+HcCoefficients = Any  # a hyper-connection's write and mix coefficients, in the device's own form
+
+# What a layer passes to `Kernels.prepare`. Embedding, GEMMs and sampling are always ready.
+Operation = Literal[
+    "add_norm",  # and `hc_norm`
+    "gqa",  # `gqa_attend` and `store_kv`
+    "sigmoid_gate",  # `Rope.gated` and `SharedExpert.logits`
+    "delta_net",
+    "mla",  # `store_latents` and `mla_attend`
+    "compressed_attention",  # `store_latents`, `compress`, `compressed_attend` and `store_rings`
+    "indexer",  # `index_topk`
+    "moe",  # `route`, `experts` and `shared_experts`
+    "scored_routing",  # `route_scored`
+    "hyper_connections",  # `hc_mix`
+]
 
 
 class Kernels(Protocol):
+    """One device's operations. A worker makes one instance, and its layers call it at every step.
+
+    While the model loads, layers call `prepare` and `pack`. Nothing is compiled during a step.
+    """
+
     device: torch.device
-    pads: bool  # tensors may be longer than their counts
+    pads: bool  # whether tensors may have more rows than their counts
 
-    def pack(self, parts: Sequence[Matrix], *, gated: bool = False) -> Packed:
-        """Repack matrices of one format and width, from any device; they stay quantized.
+    def prepare(self, *operations: Operation) -> None:
+        """Declares that the model will call these operations. A CPU compiles them now."""
 
-        The product's output holds the parts side by side. With `gated` the parts are gate and
-        up, and the output is silu(gate x) * up x. Each part keeps its own scales.
+    def pack(
+        self, parts: Sequence[Matrix], *, gated: bool = False, limit: float = math.inf
+    ) -> Packed:
+        """Repacks matrices of one format and width, from any device. They stay quantized.
+
+        The GEMM's output holds the parts side by side, and each part keeps its own scales. With
+        `gated`, the parts are gate and up, and the output is SwiGLU: silu(gate x) * up x. Before
+        that, gate x is capped at `limit`, and up x is clamped to ±`limit`.
         """
 
-    def embed(self, table: Tensor, multiplier: float, batch: Batch) -> Tensor:
-        """A new residual from `table` (bf16, or fp32 on a CPU).
+    # Embedding and norms
 
-        FEEDBACK tokens come from `tables.last_tokens`. Every token is noted in `tables.history`.
+    def embed(self, table: Tensor, multiplier: float, batch: Batch) -> Tensor:
+        """A new residual, looked up in `table` (bf16, or fp32 on a CPU).
+
+        A FEEDBACK token is taken from `tables.last_tokens`. Every token is recorded in
+        `tables.history`.
         """
 
     def add_norm(
@@ -55,31 +99,44 @@ class Kernels(Protocol):
         eps: float,
         count: Tensor,
     ) -> Tensor:
-        """Add multiplier * branch to `residual` in place; return its RMS norm times fp32 weight."""
+        """Adds multiplier * branch to `residual` in place; returns its RMS norm times `weight`."""
 
-    def sum_branch(self, branch: BlockOutput, count: Tensor) -> Tensor:
-        """A branch's output as activations."""
+    def sum_block_output(self, branch: BlockOutput, count: Tensor) -> Tensor:
+        """Adds up the parts of a block's output, and returns plain activations."""
 
     def gather(self, x: Tensor, reads: LogitsIndices) -> Tensor:
-        """The rows `reads.tokens` of activations."""
+        """The rows `reads.tokens` of the activations `x`."""
 
-    def matmul(self, x: Tensor, weights: Packed, count: Tensor, *, fp32: bool = False) -> Tensor:
+    # GEMMs
+
+    def gemm(self, x: Tensor, weights: Packed, count: Tensor, *, fp32: bool = False) -> Tensor:
         """x Wᵀ. With `fp32` the result is not rounded to the activations' type."""
 
-    def matmul_aside(
+    def gemm_overlapped(
         self, x: Tensor, weights: Packed, count: Tensor, fp32: bool
     ) -> Callable[[], Tensor]:
-        """`matmul`, started by calling the result, beside the last product and what follows that.
+        """Returns a function that launches `gemm` without waiting for the kernels before it.
 
-        `x` is settled by then. The output's memory is taken now, before any of theirs is freed.
+        The GEMM runs beside the previous GEMM and whatever followed that, so `x` must be settled
+        at the launch. The output is allocated now, so that it cannot reuse their memory.
         """
 
-    def matmul_branch(self, x: Tensor, weights: Packed, count: Tensor) -> BlockOutput:
-        """x Wᵀ as a block's output. Only the weights decide whether a GPU leaves it in slices."""
+    def gemm_block_output(self, x: Tensor, weights: Packed, count: Tensor) -> BlockOutput:
+        """x Wᵀ as a block's output. A GPU may split K, by the weights' shape and format alone."""
 
-    def score(self, x: Tensor, weights: Packed, count: Tensor) -> Tensor:
-        """A router's fp32 logits. On a GPU they have a last dimension of slices, whose number only
-        the weights' shape decides, and the kernels that take them add those in order.
+    def batched_gemm(self, x: Tensor, weights: Packed, count: Tensor) -> Tensor:
+        """Cuts each token into equal parts, and multiplies part i by stacked matrix i.
+
+        A matrix that is narrower than its part takes the part's first columns.
+        """
+
+    # MoE
+
+    def router_logits(self, x: Tensor, weights: Packed, count: Tensor) -> Tensor:
+        """A router's fp32 logits.
+
+        On a GPU they have a last dimension of split-K slices, which the kernels that take them add
+        in order. Only the weights' shape decides the number of slices.
         """
 
     def route(
@@ -91,7 +148,7 @@ class Kernels(Protocol):
         baseline: int = 0,
         held: range | None = None,
     ) -> Routing:
-        """The k largest fp32 logits, ties to the lower index, weighted by their softmax.
+        """Chooses the k largest fp32 logits, ties to the lower index, and weights them by softmax.
 
         The softmax is over the chosen experts if `renormalize`, and over all of them otherwise.
 
@@ -99,8 +156,19 @@ class Kernels(Protocol):
         batch: tokens choose only among the experts that are one of some token's `baseline` best.
         If there are fewer than k such experts, the remaining choices have id -1 and weight 0.
 
-        So have the choices outside the experts `held` here. The others count from the first held.
+        `held` is the range of experts on this rank. A choice outside it also has id -1 and weight
+        0, and the other ids count from the start of the range.
         """
+
+    def route_scored(
+        self,
+        logits: Tensor,
+        router: ScoredRouter,
+        batch: Batch,
+        baseline: int = 0,
+        held: range | None = None,
+    ) -> Routing:
+        """Like `route`, but a weight is the expert's score, without the bias, times the scale."""
 
     def experts(self, x: Tensor, up: Packed, down: Packed, routing: Routing) -> BlockOutput:
         """down(up(x)) for each of a token's experts, where `up` is gated. Id -1 runs nothing."""
@@ -114,24 +182,29 @@ class Kernels(Protocol):
         shared: SharedExpert,
         count: Tensor,
     ) -> BlockOutput:
-        """`experts`, and then a shared one, which may have another format.
+        """Runs `experts` and a shared expert, which may have another weight format.
 
-        Call it straight after `route`, and that straight after a product that read `x`.
+        The two launches before it must be a GEMM that read `x`, and then the routing.
         """
 
-    def expert_layer(self, x: Tensor, layer: ExpertLayer, count: Tensor) -> BlockOutput | None:
-        """The same bits as from `score`, `route` and the experts; None unless that is faster."""
+    def moe_single_token(self, x: Tensor, layer: MoeWeights, count: Tensor) -> BlockOutput | None:
+        """A whole MoE layer in one launch, or None where that is impossible or no faster.
 
-    def self_attend(
+        The bits are those of `router_logits`, `route` and the experts, called one by one.
+        """
+
+    # GQA and gated delta net
+
+    def gqa_attend(
         self, qkv: Tensor, rope: Rope, cache: KvPages, scale: float, batch: Batch
     ) -> Tensor:
-        """Rotate [queries, keys, values], cache the last two, and attend.
+        """Applies rope to [queries, keys, values], caches the keys and values, and attends.
 
-        Each token attends to its row's cached positions, up to and including its own.
+        Each token attends to its request's cached positions, up to and including its own.
         """
 
-    def store_keys(self, qkv: Tensor, rope: Rope, cache: KvPages, batch: Batch) -> None:
-        """Only the caching of `self_attend`."""
+    def store_kv(self, qkv: Tensor, rope: Rope, cache: KvPages, batch: Batch) -> None:
+        """Writes the KV cache as `gqa_attend` does, without attending."""
 
     def delta_net(
         self, inputs: Tensor, gates: Tensor, weights: DeltaWeights, layer: int, state: Any
@@ -139,8 +212,133 @@ class Kernels(Protocol):
         """`inputs` is [queries, keys, values, output gates], and `gates` is [decay, write].
 
         Both may be columns of a wider tensor. `layer` counts delta-net layers only, and `state` is
-        the batch's. A row's state is zero before position 0.
+        `batch.state`. A request's state is zero before position 0.
         """
+
+    # MLA and compressed attention. A GPU has these only at the widths of the published models.
+    # They work from each token's row and position and from the page tables, and know no spans.
+    # Their rope rotates adjacent pairs, by `rotations` [positions, dims]: cosines, then sines.
+
+    def locate_tokens(self, batch: Batch) -> Tensor:
+        """int32 [cache slots]: at each token's slot, its index in the batch; elsewhere, anything.
+
+        Kernels take the result as `slot_tokens`, which must be settled. It tells them whether a
+        position is part of this step, or must be read from a ring.
+        """
+
+    def store_latents(
+        self, x: Tensor, norms: LatentNorms, rotations: Tensor, cache: SparseCache, batch: Batch
+    ) -> tuple[Tensor, Tensor | None]:
+        """`x` is [query latent, KV row] and maybe an index key. Returns the normed query latent.
+
+        The KV row is normed and its end is rotated; the key is normed and its start is rotated.
+        Both are cached. A layer with a sliding window still needs its ring as it is, so there the
+        rows are not cached: they are the second result, in the cache's format.
+        """
+
+    def compress(
+        self,
+        x: Tensor,
+        weights: Compression,
+        rotations: Tensor,
+        arena: Arena,
+        tail: Ring,
+        pool: Pool,
+        slot_tokens: Tensor,
+        batch: Batch,
+    ) -> None:
+        """Stores a compressed entry in `pool` for each token that ends a block of tokens.
+
+        `x` is fp32 [values, logits], and may be columns of a wider tensor. Inputs from earlier
+        steps are read from `tail`. `ops/compressor/reference.py` has the maths.
+        """
+
+    def index_topk(
+        self,
+        queries: Tensor,
+        weights: Tensor,
+        k: int,
+        rotations: Tensor,
+        cache: SparseCache,
+        batch: Batch,
+    ) -> Tensor:
+        """The picks, int32 [tokens, k]: the best visible entries in order of position, then -1.
+
+        Position p sees (p + 1) // ratio entries. A score is Σ weight * relu(query · key) over the
+        heads, and a tie goes to the earlier entry. A query is rotated as its keys were: at its
+        start, or at its end if they are compressed. `weights` is fp32. The keys must be settled.
+        """
+
+    def mla_attend(
+        self,
+        absorbed: Tensor,
+        queries: Tensor,
+        picks: Tensor,
+        scale: float,
+        rotations: Tensor,
+        cache: SparseCache,
+        batch: Batch,
+    ) -> Tensor:
+        """MLA over the picked cache rows. The cache and the picks must be settled.
+
+        A head's query is its part of `absorbed`, then the rotated end of its part of `queries`.
+        A cache row is the key, and without its rotated end it is the value.
+        """
+
+    def compressed_attend(
+        self,
+        queries: Tensor,
+        rows: Tensor,
+        picks: Tensor | None,
+        sinks: Tensor,
+        window: int,
+        eps: float,
+        scale: float,
+        rotations: Tensor,
+        cache: SparseCache,
+        slot_tokens: Tensor,
+        batch: Batch,
+    ) -> Tensor:
+        """One softmax over a head's sink, the sliding window and the compressed entries.
+
+        Without `picks`, all visible entries count. A query is RMS-normed and its end is rotated.
+        A cache row is both key and value, so the result's end is rotated back. `rows` are this
+        step's, from `store_latents`. They, the cache and the picks must be settled.
+        """
+
+    def store_rings(
+        self, rings: Sequence[tuple[Ring, Tensor]], arena: Arena, slot_tokens: Tensor, batch: Batch
+    ) -> None:
+        """Makes the snapshots that are due, and then writes the step's rows into their rings.
+
+        Call it after everything that reads those rings in this step.
+        """
+
+    # Hyper-connections, where the residual is several fp32 streams side by side
+
+    def hc_expand(self, x: Tensor, streams: int, base: Tensor | None, count: Tensor) -> Tensor:
+        """fp32 [tokens, streams * hidden]: fp32 `x` in each stream, added to `base` in place."""
+
+    def hc_mix(
+        self,
+        streams: Tensor,
+        written: tuple[BlockOutput, HcCoefficients] | None,
+        weights: HyperConnectionWeights | None,
+        count: Tensor,
+    ) -> tuple[Tensor, HcCoefficients]:
+        """Writes a block's output into the streams, in place, and reads the next block's input.
+
+        Returns that input, normed, and the coefficients to pass back in `written` with the next
+        block's output. By then they and the streams must be settled.
+        `ops/hyper_connections/reference.py` has the maths.
+        """
+
+    def hc_norm(
+        self, streams: Tensor, gain: Tensor, eps: float, count: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Each stream's RMS norm, as activations [tokens * streams, hidden]; and their count."""
+
+    # Sampling
 
     def sample(
         self,
@@ -152,11 +350,12 @@ class Kernels(Protocol):
         out: Samples,
         masks: Tensor | None = None,
     ) -> None:
-        """Score or draw one token per read, from fp32 logits / divisor.
+        """Samples a token, or scores a given one, for each row of fp32 logits / divisor.
 
-        `rows` is int32 [rows, ROW_WORDS]. A drawn token also goes to `tables.last_tokens`. If a
-        logit is not finite, the result is NOT_FINITE and `last_tokens` gets 0.
+        `rows` holds the requests' parameters, as int32 [rows, ROW_WORDS]. A sampled token also
+        goes to `tables.last_tokens`. If a logit is not finite, the result is NOT_FINITE and
+        `last_tokens` gets 0.
 
-        `masks` is int32 [reads, mask_words(vocab)]. Only the reads of rows with a grammar use
-        theirs, which must allow some token.
+        `masks` is int32 [reads, mask_words(vocab)]. Only a request with a grammar uses its mask,
+        which must allow some token.
         """

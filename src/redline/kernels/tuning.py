@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from redline.kernels.cuda.timing import Stopwatch
+from redline.kernels.cuda.timing import GraphTimer
 from redline.kernels.gpu import GpuKernels
 from redline.kernels.ops.gemm.tiles import (
     TIMINGS,
-    Product,
+    GemmShape,
     Tile,
     candidate_tiles,
     default_tile,
@@ -29,23 +29,23 @@ _FINALISTS = 5
 
 
 class Choice(NamedTuple):
-    product: Product
+    product: GemmShape
     tile: Tile
     before_us: float  # of the whole workload
     after_us: float
     trials: dict[Tile, float]
 
 
-def compile_candidates(kernels: GpuKernels, workloads: Sequence[Workload]) -> list[Product]:
+def compile_candidates(kernels: GpuKernels, workloads: Sequence[Workload]) -> list[GemmShape]:
     """Returns the products that `tune` will go through, some of them twice."""
     runtime, card = kernels.runtime, kernels.runtime.card
-    products: list[Product] = []
-    with runtime.rehearsal():
+    products: list[GemmShape] = []
+    with runtime.dry_run():
         for workload in workloads:
             products += [each for each in _launches(kernels, workload) if each not in products]
         for product in products:
             for tile in default_tile(product, card), *candidate_tiles(product, card):
-                runtime.launch(tile.build(product, kernels.products.free_order), 0)
+                runtime.launch(tile.build(product, kernels.gemms.free_order), 0)
     return _turns(products)
 
 
@@ -54,11 +54,11 @@ def tune(kernels: GpuKernels, workloads: Sequence[Workload]) -> Iterator[Choice]
 
     A workload should read well more weights than L2 holds.
     """
-    stopwatch, done = Stopwatch(), set[Product]()
+    stopwatch, done = GraphTimer(), set[GemmShape]()
     for workload in workloads:
         launches = {p: each for p, each in _launches(kernels, workload).items() if p not in done}
         done.update(launches)
-        first: dict[Product, Choice] = {}
+        first: dict[GemmShape, Choice] = {}
         for product in _turns(launches):
             choice = _choose(kernels, stopwatch, workload, product, launches[product])
             if (earlier := first.setdefault(product, choice)) is not choice:
@@ -67,18 +67,18 @@ def tune(kernels: GpuKernels, workloads: Sequence[Workload]) -> Iterator[Choice]
             yield choice
 
 
-def _turns(products: Collection[Product]) -> list[Product]:
+def _turns(products: Collection[GemmShape]) -> list[GemmShape]:
     return [*(each for each in products if each.tokens <= _TWICE_TOKENS), *products]
 
 
 def _choose(
     kernels: GpuKernels,
-    stopwatch: Stopwatch,
+    stopwatch: GraphTimer,
     workload: Workload,
-    product: Product,
+    product: GemmShape,
     launches: list[Workload],
 ) -> Choice:
-    tiles, card = kernels.products.tiles, kernels.runtime.card
+    tiles, card = kernels.gemms.tiles, kernels.runtime.card
     before, trial = tiles[product], partial(_trial, stopwatch, tiles, product)
     small = product.tokens <= _IN_CONTEXT_TOKENS
     heat = workload if small else partial(_run_all, launches)
@@ -100,9 +100,9 @@ def _choose(
 
 
 def _trial(
-    stopwatch: Stopwatch,
-    tiles: dict[Product, Tile],
-    product: Product,
+    stopwatch: GraphTimer,
+    tiles: dict[GemmShape, Tile],
+    product: GemmShape,
     timed: Workload,
     tile: Tile,
     replays: int,
@@ -111,14 +111,14 @@ def _trial(
     return stopwatch.microseconds(timed, replays)
 
 
-def _launches(kernels: GpuKernels, workload: Workload) -> dict[Product, list[Workload]]:
-    trace: list[tuple[Product, Callable[[], Tensor]]] = []
-    kernels.products.trace = trace
+def _launches(kernels: GpuKernels, workload: Workload) -> dict[GemmShape, list[Workload]]:
+    trace: list[tuple[GemmShape, Callable[[], Tensor]]] = []
+    kernels.gemms.trace = trace
     try:
         workload()
     finally:
-        kernels.products.trace = None
-    launches: dict[Product, list[Workload]] = {}
+        kernels.gemms.trace = None
+    launches: dict[GemmShape, list[Workload]] = {}
     for product, launch in trace:
         launches.setdefault(product, []).append(launch)
     return launches

@@ -40,19 +40,19 @@ class Linear:
 
     def __call__(self, kernels: Kernels, x: Tensor, count: Tensor, *, fp32: bool = False) -> Tensor:
         if self._scores:
-            return kernels.score(x, self._packs[0], count)
-        return _joined([kernels.matmul(x, pack, count, fp32=fp32) for pack in self._packs])
+            return kernels.router_logits(x, self._packs[0], count)
+        return _joined([kernels.gemm(x, pack, count, fp32=fp32) for pack in self._packs])
 
     def branch(self, kernels: Kernels, x: Tensor, count: Tensor) -> BlockOutput:
         """For a single module that ends a block."""
         (pack,) = self._packs
-        return kernels.matmul_branch(x, pack, count)
+        return kernels.gemm_block_output(x, pack, count)
 
-    def aside(
+    def overlapped(
         self, kernels: Kernels, x: Tensor, count: Tensor, *, fp32: bool = False
     ) -> Callable[[], Tensor]:
-        """See `Kernels.matmul_aside`."""
-        starts = [kernels.matmul_aside(x, pack, count, fp32) for pack in self._packs]
+        """See `Kernels.gemm_overlapped`."""
+        starts = [kernels.gemm_overlapped(x, pack, count, fp32) for pack in self._packs]
         return lambda: _joined([start() for start in starts])
 
 

@@ -3,15 +3,14 @@
 import math
 from collections.abc import Callable, Sequence
 from itertools import groupby
-from typing import Protocol, cast
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from redline.checkpoint.dense import read_as_fp8
 from redline.kernels.formats import Groups, Matrix
-from redline.kernels.interface import Kernels, Packed
-from redline.kernels.sparse import SparseKernels
+from redline.kernels.interface import Kernels, Operation, Packed
 from redline.parallel.ranks import Ranks
 from redline.spec.errors import CheckpointError
 from redline.spec.shape import ModelShape
@@ -24,6 +23,9 @@ _DENSE_ROLES = "attention", "mlp", "head"
 class Loader(Protocol):
     ranks: Ranks  # whose share is loaded
 
+    def require(self, *operations: Operation) -> None:
+        """Declares the operations that the layer will call; see `Kernels.prepare`."""
+
     def tensor(self, spec: TensorSpec) -> Tensor:
         """In the type that the kernels take for the spec's role."""
 
@@ -32,7 +34,7 @@ class Loader(Protocol):
     ) -> list[Packed]:
         """One pack for each run of matrices that share a format. A gated pair is always one.
 
-        A `limit` is that of `SparseKernels.limit_gate`.
+        `Kernels.pack` explains `gated` and `limit`.
         """
 
     def pack_groups(self, spec: MatrixSpec, *cuts: Groups) -> list[Packed]:
@@ -59,6 +61,9 @@ class Survey:
     def __init__(self, ranks: Ranks | None = None) -> None:
         self.ranks = ranks or Ranks()
         self.wanted = Wanted()
+
+    def require(self, *operations: Operation) -> None:
+        pass
 
     def tensor(self, spec: TensorSpec) -> Tensor:
         self.wanted.tensors.append(spec)
@@ -96,6 +101,9 @@ class DeviceLoader:
         self._advance = advance
         self.nbytes = 0
 
+    def require(self, *operations: Operation) -> None:
+        self._kernels.prepare(*operations)
+
     def tensor(self, spec: TensorSpec) -> Tensor:
         tensor = self._weights.tensor(spec)
         if spec.role == "ids":
@@ -115,9 +123,7 @@ class DeviceLoader:
         if gated:
             _check_same_format(specs, matrices)
         runs = groupby(matrices, key=lambda matrix: matrix.format)
-        packs = [self._kernels.pack(list(run), gated=gated) for _, run in runs]
-        if limit < math.inf:
-            packs = [cast(SparseKernels, self._kernels).limit_gate(packs[0], limit)]
+        packs = [self._kernels.pack(list(run), gated=gated, limit=limit) for _, run in runs]
         return self._counted(specs, packs)
 
     def pack_groups(self, spec: MatrixSpec, *cuts: Groups) -> list[Packed]:

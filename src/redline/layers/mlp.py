@@ -36,5 +36,5 @@ class Mlp:
         self._up, self._down = load_mlp(loader, name, hidden, width)
 
     def __call__(self, kernels: Kernels, x: Tensor, batch: Batch) -> BlockOutput:
-        inner = kernels.matmul(x, self._up, batch.count)
-        return BlockOutput(kernels.matmul(inner, self._down, batch.count))
+        inner = kernels.gemm(x, self._up, batch.count)
+        return BlockOutput(kernels.gemm(inner, self._down, batch.count))

@@ -1,10 +1,8 @@
-from typing import cast
-
 from torch import Tensor
 
-from redline.kernels.batch import Batch, BlockOutput, ExpertLayer, SharedExpert
+from redline.kernels.batch import Batch, BlockOutput
 from redline.kernels.interface import Kernels
-from redline.kernels.sparse import Router, SparseKernels
+from redline.kernels.layer_weights import MoeWeights, ScoredRouter, SharedExpert
 from redline.layers.linear import Linear
 from redline.layers.loader import Loader
 from redline.layers.mlp import PROJECTIONS, load_mlp
@@ -12,10 +10,13 @@ from redline.spec.shape import ModelShape
 from redline.spec.weights import MatrixSpec, Stack, TensorSpec
 
 
-def load_router(loader: Loader, tensor: str, shape: ModelShape, *, hashed: bool = False) -> Router:
+def load_router(
+    loader: Loader, tensor: str, shape: ModelShape, *, hashed: bool = False
+) -> ScoredRouter:
     """`tensor` is the experts' bias or, if `hashed`, each token's experts."""
+    loader.require("scored_routing")
     k = shape.experts_per_token
-    router = Router(k, shape.scoring, shape.renormalize_routing, shape.routing_scale)
+    router = ScoredRouter(k, shape.scoring, shape.renormalize_routing, shape.routing_scale)
     if hashed:
         table = TensorSpec(tensor, (shape.vocab, k), "ids", bound=shape.experts)
         return router._replace(table=loader.tensor(table))
@@ -42,13 +43,14 @@ class Moe:
         *,
         router: str,
         stacked: tuple[str, str] = ("experts.gate_up_proj", "experts.down_proj"),
-        scored: Router | None = None,
+        scored: ScoredRouter | None = None,
         names: tuple[str, str, str] = PROJECTIONS,
     ) -> None:
         def spec(projection: str, rows: int, columns: int, stack: Stack) -> MatrixSpec:
             modules = tuple(f"{name}.experts.{e}.{projection}" for e in range(shape.experts))
             return MatrixSpec(modules, rows, columns, "experts", stack)
 
+        loader.require("moe")
         hidden, width, limit = shape.hidden, shape.expert_width, shape.swiglu_limit
         place = loader.ranks.place
         held, own = place.experts.of(shape.experts), place.expert_slice.of(width)
@@ -58,6 +60,7 @@ class Moe:
         self._shared = None
         if shape.shared_width:
             if scored is None:
+                loader.require("sigmoid_gate")
                 logits[f"{name}.shared_expert_gate"] = 1
             shared = f"{name}.shared_experts" if scored else f"{name}.shared_expert"
             self._shared = load_mlp(loader, shared, hidden, shape.shared_width, names, limit)
@@ -79,16 +82,15 @@ class Moe:
         self._whole = None
         if not (scored or self._held or shape.oea_baseline) and self._router.whole is not None:
             weights = self._router.whole, (self._up, self._down), self._shared
-            self._whole = ExpertLayer(*weights, self._chosen, self._renormalize)
+            self._whole = MoeWeights(*weights, self._chosen, self._renormalize)
 
     def __call__(self, kernels: Kernels, x: Tensor, batch: Batch) -> BlockOutput:
-        if self._whole and (branch := kernels.expert_layer(x, self._whole, batch.count)):
+        if self._whole and (branch := kernels.moe_single_token(x, self._whole, batch.count)):
             return branch
         logits, count = self._router(kernels, x, batch.count, fp32=True), batch.count
         scores, gate = logits[:, : self._experts], logits[:, self._experts :]
         baseline = self._oea_baseline if batch.decoding else 0
         if self._scored:
-            kernels = cast(SparseKernels, kernels)
             routing = kernels.route_scored(logits, self._scored, batch, baseline, self._held)
         else:
             routing = kernels.route(

@@ -18,6 +18,7 @@ class AddNorm:
     """Adds the previous branch to the residual, in place, and returns the residual's RMS norm."""
 
     def __init__(self, loader: Loader, name: str, shape: ModelShape) -> None:
+        loader.require("add_norm")
         self._weight = load_gain(loader, name, shape.hidden, shape)
         self._multiplier = shape.residual_multiplier
         self._eps = shape.norm_eps

@@ -1,14 +1,13 @@
 """The pre-norm transformer that the families share. A family says what each block holds."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from redline.kernels.batch import Batch, BlockOutput
 from redline.kernels.interface import Kernels
-from redline.kernels.sparse import SparseKernels
 from redline.layers.attention.gated_delta_net import DeltaNet
 from redline.layers.attention.gqa import Attention
 from redline.layers.attention.mla import Mla
@@ -99,8 +98,7 @@ class _Stack:
             elif isinstance(block.mixer, Attention):
                 branch = block.mixer(kernels, x, rotations, next(unused), batch)
             elif isinstance(block.mixer, Mla):
-                sparse = cast(SparseKernels, kernels)
-                branch, picks = block.mixer(sparse, x, rotations, next(unused), batch, picks)
+                branch, picks = block.mixer(kernels, x, rotations, next(unused), batch, picks)
             else:
                 branch = block.mixer(kernels, x, batch)
             x = block.feed_forward_norm(kernels, residual, sums.attention(branch), batch.count)
@@ -114,7 +112,7 @@ class _Stack:
         (block,) = self._blocks
         assert not isinstance(block.mixer, DeltaNet)
         x = block.mixer_norm(kernels, residual, None, batch.count)
-        block.mixer.store(cast(SparseKernels, kernels), x, rotations, cache, batch)
+        block.mixer.store(kernels, x, rotations, cache, batch)
 
 
 class _DraftHead:

@@ -4,13 +4,11 @@ Its hidden state is all the streams, because the MTP head reads those. `logits` 
 """
 
 from collections.abc import Sequence
-from typing import cast
 
 from torch import Tensor
 
-from redline.kernels.batch import Batch, BlockOutput
+from redline.kernels.batch import Batch, BlockOutput, SparseCache
 from redline.kernels.interface import Kernels
-from redline.kernels.sparse import SparseCache, SparseKernels
 from redline.layers.attention.compressed import CompressedAttention
 from redline.layers.hyper_connections import load_connection
 from redline.layers.linear import Linear
@@ -42,27 +40,27 @@ class _Block:
 
 def _run(
     ranks: Ranks,
-    kernels: SparseKernels,
+    kernels: Kernels,
     blocks: Sequence[_Block],
     streams: Tensor,
     rotations: Tensor,
     batch: Batch,
     caches: Sequence[SparseCache],
 ) -> Tensor:
-    places, written = kernels.locate(batch), None
+    slot_tokens, written = kernels.locate_tokens(batch), None
     sums = AllReduce(ranks, kernels, batch, with_ids=blocks[0].hashed)
     for block, cache in zip(blocks, caches, strict=False):
-        x, shares = kernels.mix_streams(streams, written, block.before_attention, batch.count)
+        x, shares = kernels.hc_mix(streams, written, block.before_attention, batch.count)
         # An idle cache's ranks only lend the others their experts.
         part = (
-            block.attention(kernels, x, rotations, cache, places, batch)
+            block.attention(kernels, x, rotations, cache, slot_tokens, batch)
             if len(x)
             else BlockOutput(x)
         )
         written = sums.attention(part), shares
-        x, shares = kernels.mix_streams(streams, written, block.before_experts, batch.count)
+        x, shares = kernels.hc_mix(streams, written, block.before_experts, batch.count)
         written = sums.feed_forward(block.experts, x), shares
-    kernels.mix_streams(streams, written, None, batch.count)
+    kernels.hc_mix(streams, written, None, batch.count)
     return streams
 
 
@@ -95,11 +93,10 @@ class StreamDecoder:
     def __call__(
         self, kernels: Kernels, rotations: Tensor, batch: Batch, caches: Sequence[SparseCache]
     ) -> Tensor:
-        kernels = cast(SparseKernels, kernels)
         if self._ranks.place.stage:
             streams = self._embedding.resume(kernels, batch)
         else:
-            streams = kernels.spread(
+            streams = kernels.hc_expand(
                 self._embedding(kernels, batch), self._streams, None, batch.count
             )
         _run(self._ranks, kernels, self._blocks, streams, rotations, batch, caches)
@@ -109,13 +106,12 @@ class StreamDecoder:
 
     def logits(self, kernels: Kernels, hidden: Tensor, count: Tensor, drafted: bool) -> Tensor:
         end = self._draft_head.end if drafted else self._end
-        x, _ = cast(SparseKernels, kernels).mix_streams(hidden, None, end, count)
+        x, _ = kernels.hc_mix(hidden, None, end, count)
         return self._head(kernels, x, count)
 
     def draft(
         self, kernels: Kernels, rotations: Tensor, hidden: Tensor, batch: Batch, cache: SparseCache
     ) -> Tensor:
-        kernels = cast(SparseKernels, kernels)
         streams = self._enter_head(kernels, hidden, batch)
         return _run(
             self._ranks, kernels, [self._draft_head.block], streams, rotations, batch, [cache]
@@ -124,16 +120,16 @@ class StreamDecoder:
     def remember(
         self, kernels: Kernels, rotations: Tensor, hidden: Tensor, batch: Batch, cache: SparseCache
     ) -> None:
-        kernels, block = cast(SparseKernels, kernels), self._draft_head.block
+        block = self._draft_head.block
         streams = self._enter_head(kernels, hidden, batch)
-        x, _ = kernels.mix_streams(streams, None, block.before_attention, batch.count)
+        x, _ = kernels.hc_mix(streams, None, block.before_attention, batch.count)
         block.attention.store(kernels, x, rotations, cache, batch)
 
-    def _enter_head(self, kernels: SparseKernels, hidden: Tensor, batch: Batch) -> Tensor:
+    def _enter_head(self, kernels: Kernels, hidden: Tensor, batch: Batch) -> Tensor:
         head, count = self._draft_head, batch.count
         token = head.token_norm(kernels, self._embedding(kernels, batch), None, count)
-        normed, rows = kernels.norm_streams(hidden, head.stream_gain, self._eps, count)
+        normed, rows = kernels.hc_norm(hidden, head.stream_gain, self._eps, count)
         base = head.from_stream(kernels, normed, rows, fp32=True)
-        return kernels.spread(
+        return kernels.hc_expand(
             head.from_token(kernels, token, count, fp32=True), self._streams, base, count
         )

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
-from typing import cast
 
 import msgspec
 import torch
@@ -17,7 +16,6 @@ from redline.checkpoint.stored import StoredWeights
 from redline.checkpoint.weight_index import WeightIndex
 from redline.kernels.batch import Batch
 from redline.kernels.interface import Kernels
-from redline.kernels.sparse import SparseKernels
 from redline.layers.loader import DeviceLoader, Loader, Survey, Weights
 from redline.layers.rotary import rotation_table
 from redline.models import deepseek_v4, glm_moe_dsa, granitemoe, llama, qwen3_5_moe, qwen3_moe
@@ -102,8 +100,6 @@ def load_model(
     with nullcontext(lambda size: None) if ranks and ranks.place.rank else progress as advance:
         loader = DeviceLoader(weights, shape, kernels, advance, ranks)
         decoder = _FAMILIES[shape.family](loader, shape)
-    if shape.indexer:
-        cast(SparseKernels, kernels).stop_sending_ahead()
     rotations = rotation_table(shape, context).to(kernels.device)
     return Model(kernels, decoder, rotations, loader.nbytes)
 

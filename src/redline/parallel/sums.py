@@ -57,12 +57,12 @@ class AllReduce:
         if self._every_row is None:  # a slice is a run of values, whose rows are not tokens
             self._every_row = _early(self._batch.count.new_full([1], padded))
         summed = BlockOutput(parts.flatten(0, 1), ranks=givers.size)
-        slices = owners.all_gather(self._kernels.sum_branch(summed, self._every_row))
+        slices = owners.all_gather(self._kernels.sum_block_output(summed, self._every_row))
         return BlockOutput(slices.view(padded, hidden)[:tokens])
 
     def _values(self, branch: BlockOutput, count: Tensor) -> Tensor:
         whole = branch.weights is None and branch.slices == 1
-        return branch.values if whole else self._kernels.sum_branch(branch, count)
+        return branch.values if whole else self._kernels.sum_block_output(branch, count)
 
 
 class _Pool:

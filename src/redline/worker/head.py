@@ -10,7 +10,7 @@ from redline.spec.step import StepResult
 from redline.worker.state import DeviceState
 
 
-def draw_tokens(
+def sample_tokens(
     model: Model,
     kernels: Kernels,
     state: DeviceState,

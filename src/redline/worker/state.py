@@ -6,9 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from redline.kernels.batch import KvPages, Tables
+from redline.kernels.batch import Arena, KvPages, SparseCache, Tables
 from redline.kernels.sampling_rows import ROW_WORDS, encode_row
-from redline.kernels.sparse import Arena, SparseCache
 from redline.spec.sampling import mask_words
 from redline.spec.sparse_cache import cache_layout
 from redline.spec.step import PAGE_TOKENS, Ints, Step

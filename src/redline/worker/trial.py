@@ -83,7 +83,7 @@ class TrialModel:
             ranks=first_alone(layout),
         )
         self.rows, self.context = rows or _DECODE_ROWS, context
-        self._processors = kernels.runtime.card.processors
+        self._sm_count = kernels.runtime.card.sm_count
         self._rows = inputs.tables(self.rows, context + -context % _PAGE_PAIR)
         self._prompt = inputs.tables(1, MAX_NOMINAL_TOKENS)
         widest = max(self._rows, self._prompt, key=lambda tables: len(tables.history))
@@ -106,7 +106,7 @@ class TrialModel:
         shape, decoding = self.shape, tokens <= self.rows
         generated = [(row, self.context - 1, 1) for row in range(tokens if decoding else 0)]
         prompts, tables = ([], self._rows) if decoding else ([(0, 0, tokens)], self._prompt)
-        width = decode_width(self._processors, tokens, shape.heads, shape.kv_heads, shape.head_dim)
+        width = decode_width(self._sm_count, tokens, shape.heads, shape.kv_heads, shape.head_dim)
         batch = self._inputs.batch(tables, generated, prompts, shape.heads // shape.kv_heads, width)
         if self._states:
             state = self._inputs.state_lists(self._states, 0, generated, prompts)

@@ -90,27 +90,19 @@ class Worker:
 
     def _open_cpu(self, config: WorkerConfig) -> _Steps:
         from redline.kernels.cpu import CpuKernels
-        from redline.kernels.cpu_sparse import CpuSparseKernels
         from redline.worker.cpu.runner import CpuRunner
 
-        shape = config.share
-        kernels = (
-            CpuSparseKernels(windows=shape.window is not None)
-            if shape.indexer
-            else CpuKernels(hybrid=shape.delta is not None)
-        )
+        kernels = CpuKernels()
         model, state = self._load(config, kernels)
-        return CpuRunner(shape, model, kernels, state, draws=config.place.is_last_stage)
+        return CpuRunner(config.share, model, kernels, state, draws=config.place.is_last_stage)
 
     def _open_gpu(self, config: WorkerConfig) -> _Steps:
         from redline.kernels.cuda.runtime import Runtime
         from redline.kernels.gpu import GpuKernels
-        from redline.kernels.gpu_sparse import GpuSparseKernels
         from redline.kernels.selftest.first_start import check_new_card
         from redline.worker.gpu.runner import GpuRunner
 
-        kind = GpuSparseKernels if config.shape.indexer else GpuKernels
-        kernels = kind(Runtime.open(self._device))
+        kernels = GpuKernels(Runtime.open(self._device))
         check_new_card(kernels)
         model, state = self._load(config, kernels)
         return GpuRunner(config, model, kernels, state, self._phases)

@@ -45,7 +45,7 @@ def test_no_launch_choice_changes_a_bit(gpu, heads, dim, dtype, monkeypatch):
         monkeypatch.setattr(work, "resident_blocks", lambda *_, n=resident: n)
         monkeypatch.setattr(launcher, "_RING_BYTES", ring_bytes)
         batch = inputs.batch(tables, spans, [], heads, width)
-        outputs.append(gpu.self_attend(qkv.flatten(1), rope, cache, scale, batch))
+        outputs.append(gpu.gqa_attend(qkv.flatten(1), rope, cache, scale, batch))
     assert all(same_bits(output, outputs[0]) for output in outputs)
 
     plain = torch.cat([qkv[:, :-2:2], qkv[:, -2:]], 1).flatten(1)
@@ -63,7 +63,7 @@ def test_a_cached_nan_poisons_only_its_request(gpu, dtype, pool):
     cache = inputs.cache(tables, 1, 64, dtype)
     cache[pool].view(torch.uint8)[tables.pages[0, 2], :, 37] = 255
     batch = inputs.batch(tables, [(0, 300, 1), (1, 300, 1)], [], 6, width=4)
-    out = gpu.self_attend(inputs.normal(2, 14 * 64), rope, cache, 0.125, batch)
+    out = gpu.gqa_attend(inputs.normal(2, 14 * 64), rope, cache, 0.125, batch)
     assert out[0].isnan().all() and not out[1].isnan().any()
 
 

@@ -3,10 +3,11 @@ import itertools
 import pytest
 import torch
 
-from redline.kernels.batch import DeltaWeights, StateWork
-from redline.kernels.cpu import CpuKernels
+from redline.kernels.batch import StateWork
+from redline.kernels.layer_weights import DeltaWeights
 from redline.kernels.ops.delta import reference
 from redline.spec.shape import DeltaShape
+from tests.kernels.cases import cpu_kernels
 
 DRAFTS, TOKENS = 3, 40
 SHAPES = [(2, 6, 24, 20, 4), (1, 1, 128, 128, 2), (3, 3, 5, 7, 1)]
@@ -32,7 +33,7 @@ class Layer:
         pages = -(-2 * shape.state_floats(DRAFTS) // (3 * 101))
         self.arena = torch.full((3, 2 * pages, 101), torch.nan)
         self.tables = torch.randperm(2 * pages).int().view(2, pages)
-        self.kernels = CpuKernels(2, hybrid=True)
+        self.kernels = cpu_kernels(2)
 
     def run(self, start, end, *, settled=None, replay=0, wrong=0, save_at=None):
         """`wrong` more tokens follow, as rejected drafts."""

@@ -11,10 +11,10 @@ each_format = pytest.mark.parametrize("form", cases.FORMATS)
 
 
 def product(kernels, x, packed):
-    return kernels.matmul(x, packed, cases.count(kernels, x))
+    return kernels.gemm(x, packed, cases.count(kernels, x))
 
 
-def expert_layer(kernels, form, hidden=192, width=80, experts=6):
+def moe_single_token(kernels, form, hidden=192, width=80, experts=6):
     gate, up = (cases.matrix(kernels, seed, form, width, hidden, experts) for seed in (1, 2))
     down = cases.matrix(kernels, 3, form, hidden, width, experts)
     return (gate, up, down), (kernels.pack([gate, up], gated=True), kernels.pack([down]))
@@ -32,7 +32,7 @@ def test_parts_lie_side_by_side_with_their_own_scales(kernels, form, rows, colum
     parts = [cases.matrix(kernels, seed, form, n, columns) for seed, n in enumerate(rows)]
     x = cases.activations(kernels, 9, tokens, columns)
     actual = product(kernels, x, kernels.pack(parts))
-    cases.assert_close(kernels, actual, reference.matmul(x, parts))
+    cases.assert_close(kernels, actual, reference.gemm(x, parts))
 
 
 @settings(max_examples=80, deadline=None, derandomize=True, database=None)
@@ -49,7 +49,7 @@ def test_any_shape_matches_the_reference(kernels, form, tokens, rows, columns, g
     parts = [cases.matrix(kernels, seed, form, rows, columns) for seed in (1, 2)]
     x = cases.activations(kernels, 3, tokens, columns)
     actual = product(kernels, x, kernels.pack(parts, gated=gated))
-    cases.assert_close(kernels, actual, reference.matmul(x, parts, gated=gated))
+    cases.assert_close(kernels, actual, reference.gemm(x, parts, gated=gated))
 
 
 @pytest.mark.parametrize("form", ["fp8", "nvfp4"])
@@ -63,7 +63,7 @@ def test_every_code_and_scale_is_decoded(kernels, form):
         part = Matrix(form, codes.expand(1, 128, 256), scales, torch.tensor([0.25]))
     part = part.to(kernels.device)
     x = torch.eye(part.shape[2], device=kernels.device, dtype=cases.activation_type(kernels))
-    actual = kernels.matmul(x, kernels.pack([part]), cases.count(kernels, x), fp32=True)
+    actual = kernels.gemm(x, kernels.pack([part]), cases.count(kernels, x), fp32=True)
     torch.testing.assert_close(actual, part.dequantize()[0].T, rtol=1e-6, atol=0)
 
 
@@ -73,7 +73,7 @@ def test_the_gate_saturates_without_overflow(kernels):
     up = Matrix("bf16", torch.full_like(gate.values, 1 / 16))
     x = torch.ones(1, 16, device=kernels.device, dtype=cases.activation_type(kernels))
     actual = product(kernels, x, kernels.pack([gate, up], gated=True))
-    expected = reference.matmul(x, [gate, up], gated=True).to(x.dtype)
+    expected = reference.gemm(x, [gate, up], gated=True).to(x.dtype)
     torch.testing.assert_close(actual, expected)
 
 
@@ -99,7 +99,7 @@ def test_packed_weights_stay_in_their_format(kernels, form):
 @each_format
 @pytest.mark.parametrize(("tokens", "k"), [(1, 2), (16, 3), (150, 6)])
 def test_experts_match_the_reference(kernels, form, tokens, k):
-    matrices, packed = expert_layer(kernels, form)
+    matrices, packed = moe_single_token(kernels, form)
     x, logits = cases.activations(kernels, 4, tokens, 192), cases.floats(kernels, 5, tokens, 6)
     branch, routing = run_experts(kernels, x, logits, packed, k)
     cases.assert_close(kernels, branch.values, reference.experts(x, *matrices, routing.ids))
@@ -108,7 +108,7 @@ def test_experts_match_the_reference(kernels, form, tokens, k):
 
 @each_format
 def test_experts_give_a_token_the_same_bits_in_any_batch(kernels, form):
-    _, packed = expert_layer(kernels, form)
+    _, packed = moe_single_token(kernels, form)
     x, logits = cases.activations(kernels, 4, 220, 192), cases.floats(kernels, 5, 220, 6)
     whole = run_experts(kernels, x, logits, packed, 3)[0].values.unflatten(0, (-1, 3))
     for size in (1, 2, 7, 16, 65):

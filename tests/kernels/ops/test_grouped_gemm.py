@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from redline.kernels.formats import Groups, Matrix
+from redline.kernels.layer_weights import ScoredRouter
 from redline.kernels.ops.gemm import reference
 from redline.kernels.ops.routing.reference import route_scored
-from redline.kernels.sparse import Router
 from tests.kernels import cases
 from tests.kernels.ops.test_sparse import assert_close, cpu
 
@@ -26,7 +26,7 @@ def matrix(form, rows, columns):
 def test_mxfp4_gives_the_bits_of_its_dequantized_weights(tokens):
     part, x = matrix("mxfp4", 200, 288), cases.normal(1, tokens, 288)
     packs = cpu().pack([part]), cpu().pack([Matrix("fp32", part.dequantize())])
-    cases.assert_same_bits(*(cpu().matmul(x, pack, COUNT) for pack in packs))
+    cases.assert_same_bits(*(cpu().gemm(x, pack, COUNT) for pack in packs))
 
 
 @pytest.mark.parametrize("form", ["bf16", "fp8", "nvfp4", "mxfp4"])
@@ -41,9 +41,9 @@ def test_each_group_of_a_token_meets_its_own_matrix(form, groups, kept):
     parts = whole.dequantize().view(groups.number, -1, 64)[:, groups.rows]
     parts = parts.transpose(1, 2) if groups.transposed else parts
     x, packed = cases.normal(1, 100, groups.number, 70), cpu().pack([stack])
-    out = cpu().grouped_matmul(x.flatten(1), packed, COUNT)
+    out = cpu().batched_gemm(x.flatten(1), packed, COUNT)
     assert_close(out, torch.einsum("tgk,gnk->tgn", x[..., : parts.shape[2]], parts).flatten(1))
-    cases.assert_same_bits(cpu().grouped_matmul(x[[97]].flatten(1), packed, COUNT), out[[97]])
+    cases.assert_same_bits(cpu().batched_gemm(x[[97]].flatten(1), packed, COUNT), out[[97]])
 
 
 def test_a_limit_caps_the_gate_and_clamps_up():
@@ -52,9 +52,9 @@ def test_a_limit_caps_the_gate_and_clamps_up():
         cases.normal(3, 9, 64),
     )
     x[8, 0] = torch.nan
-    gate, up = reference.matmul(x, parts).chunk(2, 1)
+    gate, up = reference.gemm(x, parts).chunk(2, 1)
     expected = torch.nn.functional.silu(gate.clamp(max=0.5)) * up.clamp(-0.5, 0.5)
-    actual = cpu().matmul(x, cpu().limit_gate(cpu().pack(parts, gated=True), 0.5), COUNT)
+    actual = cpu().gemm(x, cpu().pack(parts, gated=True, limit=0.5), COUNT)
     torch.testing.assert_close(actual, expected, equal_nan=True)
 
 
@@ -68,7 +68,9 @@ def test_scored_routing_matches_the_reference(scoring, renormalize, hashed, base
     logits, ids = 4 * cases.normal(0, tokens, 40), cases.permutation(1, tokens)
     bias, table = cases.normal(2, 40), cases.normal(3, tokens, 40).argsort()[:, :6].int()
     logits[:, 9], bias[[4, 9]] = logits[:, 4], 3  # a tie
-    router = Router(6, scoring, renormalize, 2.5, *((None, table) if hashed else (bias, None)))
+    router = ScoredRouter(
+        6, scoring, renormalize, 2.5, *((None, table) if hashed else (bias, None))
+    )
 
     def route(start):
         spans = [(0, start, tokens - start)]

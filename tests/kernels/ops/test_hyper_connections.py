@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from redline.kernels.batch import BlockOutput
+from redline.kernels.layer_weights import HyperConnectionWeights
 from redline.kernels.ops.hyper_connections import reference
 from redline.kernels.ops.norm.reference import rms_norm
-from redline.kernels.sparse import StreamWeights
 from redline.spec.shape import StreamShape
 from tests.kernels import cases
 from tests.kernels.ops.test_sparse import assert_close, cpu
@@ -16,7 +16,9 @@ each_size = pytest.mark.parametrize(("n", "hidden", "rounds"), [(4, 256, 20), (3
 def connection(n, hidden, rounds, logits):
     projection = cases.normal(1, logits, n * hidden) / (n * hidden) ** 0.5
     small = cases.normal(2, logits), cases.normal(3, 3) + 2, cases.normal(4, hidden)
-    return StreamWeights(StreamShape(count=n, rounds=rounds, eps=1e-3), projection, *small, 1e-2)
+    return HyperConnectionWeights(
+        StreamShape(count=n, rounds=rounds, eps=1e-3), projection, *small, 1e-2
+    )
 
 
 def inputs(n, hidden):
@@ -28,7 +30,7 @@ def inputs(n, hidden):
 
 def mix(weights, streams, values, branch_weights, shares):
     streams, written = streams.clone(), (BlockOutput(values.flatten(0, 1), branch_weights), shares)
-    return *cpu().mix_streams(streams, written, weights, COUNT), streams
+    return *cpu().hc_mix(streams, written, weights, COUNT), streams
 
 
 @each_size
@@ -49,7 +51,7 @@ def test_a_token_has_the_same_bits_alone_and_with_the_two_halves_apart(n, hidden
     together = mix(weights, *given)
     for token in range(TOKENS):
         *_, streams = mix(None, *(x[[token]] for x in given))
-        alone = *cpu().mix_streams(streams, None, weights, COUNT), streams
+        alone = *cpu().hc_mix(streams, None, weights, COUNT), streams
         for actual, expected in zip(alone, together, strict=True):
             cases.assert_same_bits(actual, expected[[token]])
 
@@ -60,8 +62,8 @@ def test_streams_are_normed_and_added_to_one_by_one():
         cases.normal(1, TOKENS, 50),
         cases.normal(2, 50),
     )
-    normed, count = cpu().norm_streams(streams, gain, 1e-6, COUNT)
+    normed, count = cpu().hc_norm(streams, gain, 1e-6, COUNT)
     expected = rms_norm(streams.view(TOKENS, 3, 50), gain, 1e-6)
     assert count.tolist() == [3 * TOKENS]
-    assert_close(cpu().spread(x, 3, normed, COUNT), (expected + x[:, None]).flatten(1))
-    assert torch.equal(cpu().spread(x, 3, None, COUNT), x.repeat(1, 3))
+    assert_close(cpu().hc_expand(x, 3, normed, COUNT), (expected + x[:, None]).flatten(1))
+    assert torch.equal(cpu().hc_expand(x, 3, None, COUNT), x.repeat(1, 3))

@@ -31,11 +31,11 @@ def test_no_request_leaves_the_matrix_or_exceeds_its_allowance(part):
 
 def test_the_order_is_learned_only_around_large_weights():
     small, other, large = hollow(256, 256), hollow(256, 256), hollow(4096, 4096)
-    followers = PrefetchOrder()
+    prefetch_order = PrefetchOrder()
     for weights in small, other, large, small:
-        followers.follow(weights)
-        followers.lead(weights)
-    assert [followers.lead(each).weights() for each in (small, other, large)] == [
+        prefetch_order.follow(weights)
+        prefetch_order.lead(weights)
+    assert [prefetch_order.lead(each).weights() for each in (small, other, large)] == [
         None,
         large,
         small,

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from redline.kernels.batch import ExpertLayer, SharedExpert
 from redline.kernels.gpu import GpuKernels
+from redline.kernels.layer_weights import MoeWeights, SharedExpert
 from redline.kernels.selftest.inputs import Inputs
 from redline.kernels.selftest.results import same_bits
 from tests.kernels.gpu_kernels import REAL, open_kernels
@@ -16,7 +16,7 @@ EMULATED_PROCESSORS = 13  # two teams of six, and one block without a choice
 def gpu(request):
     runtime = open_kernels(request.param, request.config).runtime
     if runtime.device.type != "cuda":
-        runtime.card = runtime.card._replace(processors=EMULATED_PROCESSORS)
+        runtime.card = runtime.card._replace(sm_count=EMULATED_PROCESSORS)
     return GpuKernels(runtime)
 
 
@@ -27,11 +27,11 @@ def random_layer(gpu, inputs, hidden, width, experts, k, form, shared_form, reno
 
     router = gpu.pack([inputs.matrix("bf16", experts + bool(shared_form), hidden)])
     shared = shared_form and pair(shared_form, 1)
-    return ExpertLayer(router, pair(form, experts), shared, k, renormalize)
+    return MoeWeights(router, pair(form, experts), shared, k, renormalize)
 
 
 def apart(gpu, x, layer, count):
-    logits, experts = gpu.score(x, layer.router, count), layer.routed[0].experts
+    logits, experts = gpu.router_logits(x, layer.router, count), layer.routed[0].experts
     routing = gpu.route(logits[:, :experts], layer.k, layer.renormalize, count)
     if layer.shared is None:
         return gpu.experts(x, *layer.routed, routing)
@@ -54,7 +54,9 @@ def test_one_launch_gives_the_bits_of_many(gpu, form, shared_form, renormalize):
     layer = random_layer(gpu, inputs, *sizes, form, shared_form, renormalize)
     x = inputs.normal(40 if real else 2, sizes[0])
     count, one = inputs.ints([len(x)]), inputs.ints([1])
-    expected = gpu.sum_branch(apart(gpu, x, layer, count), count)
-    actual = [gpu.sum_branch(gpu.expert_layer(row, layer, one), one) for row in x.split(1)]
+    expected = gpu.sum_block_output(apart(gpu, x, layer, count), count)
+    actual = [
+        gpu.sum_block_output(gpu.moe_single_token(row, layer, one), one) for row in x.split(1)
+    ]
     assert expected.float().abs().mean() > 0
     assert same_bits(torch.cat(actual), expected)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from redline.kernels.ops.gemm import reference as matmul
+from redline.kernels.ops.gemm import reference as gemm
 from redline.kernels.ops.routing import reference
 from tests.kernels import cases
 
@@ -71,5 +71,5 @@ def test_a_choice_left_empty_adds_nothing(kernels):
     branch.values[empty] = torch.nan
     residual = torch.zeros_like(x)
     kernels.add_norm(residual, branch, 1.0, torch.ones(32), 1e-6, cases.count(kernels, x))
-    outputs = matmul.experts(x, gate, up, down, routing.ids).view(2, 4, 32)
+    outputs = gemm.experts(x, gate, up, down, routing.ids).view(2, 4, 32)
     cases.assert_close(kernels, residual, (outputs * routing.weights[..., None]).sum(1))

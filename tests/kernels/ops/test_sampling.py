@@ -161,12 +161,12 @@ def test_ties_at_the_cut_go_to_the_lower_ids(kernels, cut):
 def transformers_probabilities(logits, temperature, top_k=0, top_p=1.0, min_p=0.0):
     """Each processor judges the same distribution, where transformers would chain them."""
     scaled = logits_process.TemperatureLogitsWarper(temperature)(None, logits[None].double())
-    processors = (
+    sm_count = (
         logits_process.TopKLogitsWarper(top_k or len(logits)),
         logits_process.TopPLogitsWarper(top_p),
         logits_process.MinPLogitsWarper(min_p),
     )
-    return torch.cat([processor(None, scaled) for processor in processors]).amin(0).softmax(0)
+    return torch.cat([processor(None, scaled) for processor in sm_count]).amin(0).softmax(0)
 
 
 @pytest.mark.parametrize("truncation", TRUNCATIONS, ids=str)

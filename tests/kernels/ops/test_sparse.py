@@ -8,15 +8,16 @@ import msgspec
 import pytest
 import torch
 
-from redline.kernels.cpu_sparse import CpuSparseKernels
+from redline.kernels.batch import Arena, SparseCache
+from redline.kernels.layer_weights import Compression, LatentNorms
 from redline.kernels.ops.compressor import reference as compressor
 from redline.kernels.ops.indexer import reference as indexer
 from redline.kernels.ops.mla import reference
-from redline.kernels.sparse import Arena, Compression, LatentNorms, SparseCache
 from redline.spec.shape import IndexerShape, LatentShape, WindowShape
 from redline.spec.sparse_cache import cache_layout
 from redline.spec.step import PAGE_TOKENS
 from tests.kernels import cases
+from tests.kernels.cases import cpu_kernels
 from tests.models.test_dummy import SHALLOW
 
 TOKENS, CONTEXT, DRAFTS, PICKS, RANK, HEADS, SCALE, EPS = 270, 320, 3, 20, 24, 5, 0.1, 1e-6
@@ -28,7 +29,7 @@ each_layer = pytest.mark.parametrize("sizes", LAYERS, ids=str)
 
 @cache
 def cpu(threads=2):
-    return CpuSparseKernels(threads)
+    return cpu_kernels(threads)
 
 
 class Layer:
@@ -101,20 +102,24 @@ class Layer:
         batch = cases.batch(kernels, self.tables, spans)
         signs = torch.where(batch.positions >= wrong_from, -1, 1)[:, None]
         x = {name: values[batch.positions] * signs for name, values in self.inputs.items()}
-        places, picks = kernels.locate(batch), None
+        slot_tokens, picks = kernels.locate_tokens(batch), None
         latent, rows = kernels.store_latents(x["down"], self.norms, rotations, cache, batch)
         for name, (weights, tail, pool) in self.compressors.items():
-            kernels.compress(x[name], weights, rotations, cache.arena, tail, pool, places, batch)
+            kernels.compress(
+                x[name], weights, rotations, cache.arena, tail, pool, slot_tokens, batch
+            )
         if cache.layer.keys:
-            picks = kernels.pick(x["index"], x["weights"], PICKS, rotations, cache, batch)
+            picks = kernels.index_topk(x["index"], x["weights"], PICKS, rotations, cache, batch)
         if rows is None:
             given = x["absorbed"], x["queries"], picks, SCALE
-            out = kernels.latent_attend(*given, rotations, cache, batch)
+            out = kernels.mla_attend(*given, rotations, cache, batch)
         else:
             given = x["queries"], rows, picks, self.sinks, self.window, EPS, SCALE
-            out = kernels.window_attend(*given, rotations, cache, places, batch)
+            out = kernels.compressed_attend(*given, rotations, cache, slot_tokens, batch)
             tails = [(tail, x[name]) for name, (_, tail, _) in self.compressors.items()]
-            kernels.keep([(cache.layer.window, rows), *tails], cache.arena, places, batch)
+            kernels.store_rings(
+                [(cache.layer.window, rows), *tails], cache.arena, slot_tokens, batch
+            )
         return SimpleNamespace(latent=latent, rows=rows, picks=picks, out=out)
 
     def stored(self, pool):
@@ -139,15 +144,15 @@ def assert_close(actual, expected):
 @each_layer
 def test_what_is_cached_matches_the_reference(sizes):
     layer = Layer(sizes, "float32")
-    result, places = layer.run((0, 0, TOKENS)), layer.cache.layer
+    result, slot_tokens = layer.run((0, 0, TOKENS)), layer.cache.layer
     x = {name: values[:TOKENS] for name, values in layer.inputs.items()}
     latent, rows, *key = reference.latents(x["down"], layer.norms, layer.width, layer.rotations)
     assert_close(result.latent, latent)
-    if places.window:
+    if slot_tokens.window:
         assert_close(result.rows.view(torch.float32), rows)
     else:
-        assert_close(layer.cached(places.entries), rows)
-        assert_close(layer.cached(places.keys), *key)
+        assert_close(layer.cached(slot_tokens.entries), rows)
+        assert_close(layer.cached(slot_tokens.keys), *key)
     for name, (weights, _, pool) in layer.compressors.items():
         assert_close(layer.cached(pool), compressor.compress(x[name], weights, layer.rotations))
 
@@ -159,14 +164,14 @@ def test_narrow_rows_are_rounded_as_torch_rounds(sizes, dtype):
     for layer in exact, narrow:
         layer.inputs["down"][7] = 0
     rows = [layer.run((0, 0, TOKENS)).rows for layer in (exact, narrow)]
-    wide, places = exact.cache.layer, narrow.cache.layer
+    wide, slot_tokens = exact.cache.layer, narrow.cache.layer
     pairs = [
         (exact.cached(a), narrow.stored(b), b.format)
-        for a, b in ((wide.entries, places.entries), (wide.keys, places.keys))
+        for a, b in ((wide.entries, slot_tokens.entries), (wide.keys, slot_tokens.keys))
         if b
     ]
-    if places.window:
-        pairs.append((rows[0].view(torch.float32), rows[1], places.window.format))
+    if slot_tokens.window:
+        pairs.append((rows[0].view(torch.float32), rows[1], slot_tokens.window.format))
     for values, stored, format in pairs:
         decoded = reference.from_bytes(stored, format)
         assert torch.equal(
@@ -179,22 +184,24 @@ def test_narrow_rows_are_rounded_as_torch_rounds(sizes, dtype):
 @each_type
 def test_picks_and_attention_match_the_reference(sizes, dtype):
     layer = Layer(sizes, dtype)
-    result, places, rotations = layer.run((0, 0, TOKENS)), layer.cache.layer, layer.rotations
+    result, slot_tokens, rotations = layer.run((0, 0, TOKENS)), layer.cache.layer, layer.rotations
     x = {name: values[:TOKENS] for name, values in layer.inputs.items()}
-    entries = layer.cached(places.entries) if places.entries else torch.empty(0, layer.width)
+    entries = (
+        layer.cached(slot_tokens.entries) if slot_tokens.entries else torch.empty(0, layer.width)
+    )
     numbers = torch.arange(len(entries))
     picks = numbers.where((numbers + 1) * layer.ratio <= torch.arange(1, TOKENS + 1)[:, None], -1)
-    if places.keys:
-        keys = layer.cached(places.keys)
-        picks = indexer.pick(x["index"], x["weights"], PICKS, rotations, keys, layer.ratio)
+    if slot_tokens.keys:
+        keys = layer.cached(slot_tokens.keys)
+        picks = indexer.index_topk(x["index"], x["weights"], PICKS, rotations, keys, layer.ratio)
         assert torch.equal(result.picks, picks)
-    if places.window:
-        rows = reference.from_bytes(result.rows, places.window.format)
+    if slot_tokens.window:
+        rows = reference.from_bytes(result.rows, slot_tokens.window.format)
         given = x["queries"], rows, picks, layer.sinks, layer.window, EPS, SCALE
-        assert_close(result.out, reference.window_attend(*given, rotations, entries))
+        assert_close(result.out, reference.compressed_attend(*given, rotations, entries))
     else:
         given = x["absorbed"], x["queries"], picks, SCALE
-        assert_close(result.out, reference.latent_attend(*given, rotations, entries))
+        assert_close(result.out, reference.mla_attend(*given, rotations, entries))
 
 
 def test_tied_scores_go_to_the_earliest_entries():

@@ -9,7 +9,7 @@ from redline.kernels.ops.gemm.table import (
     update_table,
     user_table,
 )
-from redline.kernels.ops.gemm.tiles import Output, Part, Product, Tile
+from redline.kernels.ops.gemm.tiles import GemmShape, Output, Part, Tile
 from redline.spec.errors import SettingError
 from tests.kernels.cards import H100, H200, RTX_PRO
 
@@ -30,8 +30,8 @@ VERSION_2 = """\
 [["nvfp4", 1, 1536, 2048, 2048, 128, 8, 128], [true, 8, 2, 128, 64, 5, 1, 1, 0, 8, 0]]
 ]}
 """
-DENSE = Product(format="fp8", output=Output.PLAIN, rows=5120, k=2048, tokens=8)
-EXPERTS = Product(
+DENSE = GemmShape(format="fp8", output=Output.PLAIN, rows=5120, k=2048, tokens=8)
+EXPERTS = GemmShape(
     format="nvfp4", output=Output.GATED, rows=1536, k=2048, tokens=2048, experts=128, choices=8,
     group=128,
 )  # fmt: skip

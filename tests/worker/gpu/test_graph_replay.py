@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from benchmarks.model import DEEPSEEK, GLM, HYBRID, random_shape
-from redline.kernels.cuda.timing import Stopwatch
+from redline.kernels.cuda.timing import GraphTimer
 from redline.worker.gpu.graphs import buckets
 from redline.worker.trial import TrialModel
 from tests.kernels.gpu_kernels import open_kernels
@@ -26,13 +26,13 @@ def test_every_replay_of_every_bucket_gives_the_bits_of_eager_launches(model, py
     kernels = open_kernels("cuda", pytestconfig)
     trial = TrialModel(kernels, random_shape("nvfp4", model), 4, rows=ROWS, context=4096)
     forwards = [partial(from_the_start, trial, trial.batch(rows)) for rows in buckets(ROWS)]
-    with kernels.runtime.rehearsal():
+    with kernels.runtime.dry_run():
         for forward in forwards:
             forward()
     for forward in forwards:
         eager, changed = forward().clone(), torch.zeros((), dtype=torch.int64, device="cuda")
         assert eager.isfinite().all()
-        graph = Stopwatch().capture(lambda: changed.add_((forward() != eager).sum()))  # noqa: B023
+        graph = GraphTimer().capture(lambda: changed.add_((forward() != eager).sum()))  # noqa: B023
         for _ in range(REPLAYS):
             graph.replay()
         assert int(changed) == 0, f"{len(eager)} rows"

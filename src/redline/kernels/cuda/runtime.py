@@ -23,18 +23,18 @@ class Card(NamedTuple):
 
     name: str
     capability: tuple[int, int]
-    processors: int
+    sm_count: int
     shared_bytes: int  # the most that one block can have
     has_wgmma: bool
 
 
 class Runtime:
-    """Compiles a kernel at its first launch, or many at once after a `rehearsal`."""
+    """Compiles a kernel at its first launch, or many at once after a `dry_run`."""
 
-    def __init__(self, device: torch.device, card: Card, has_all_processors: bool = False) -> None:
+    def __init__(self, device: torch.device, card: Card, has_all_sms: bool = False) -> None:
         self.device = device
         self.card = card
-        self.has_all_processors = has_all_processors  # so a block on each may wait for the others
+        self.has_all_sms = has_all_sms  # so a block on each may wait for the others
         self._functions: dict[Kernel, Any] = {}
         self._rehearsed: dict[Kernel, None] | None = None
         self._sealed = False
@@ -51,7 +51,7 @@ class Runtime:
         return cls(device, Card(found.name, capability, *limits, found.major == 9), not shared)
 
     @contextlib.contextmanager
-    def rehearsal(self) -> Iterator[None]:
+    def dry_run(self) -> Iterator[None]:
         """Launches inside only note their kernels, which are then compiled in parallel."""
         wanted: dict[Kernel, None] = {}
         self._rehearsed = wanted

@@ -7,7 +7,7 @@ from itertools import pairwise
 import torch
 
 
-class Stopwatch:
+class GraphTimer:
     """Its graphs share one stream and one memory pool, so only the newest may be replayed."""
 
     def __init__(self) -> None:

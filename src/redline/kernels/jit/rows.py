@@ -8,12 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from redline.kernels.batch import Batch
+from redline.kernels.batch import Arena, Batch
 from redline.kernels.jit import simd
 from redline.kernels.jit.compiler import Bytes, Floats, Ints, at, cast, given, kernel, subroutine
 from redline.kernels.jit.simd import BF16, E4M3, FP32
 from redline.kernels.jit.threads import ThreadTeam
-from redline.kernels.sparse import Arena
 from redline.spec.sparse_cache import Pool, Ring
 from redline.spec.sparse_sizes import RowFormat
 from redline.spec.step import PAGE_TOKENS
@@ -39,7 +38,7 @@ class Tokens(NamedTuple):
     positions: Ints
     pages: Ints
     pages_per_row: int
-    places: Ints
+    slot_tokens: Ints
 
 
 class Rotations(NamedTuple):
@@ -71,9 +70,9 @@ def format_of(row: RowFormat) -> Format:
     return Format(_STORAGE[row.item_bytes], *row[1:], row.uncoded_at, row.nbytes)
 
 
-def tokens_of(batch: Batch, places: Tensor | None = None) -> Tokens:
+def tokens_of(batch: Batch, slot_tokens: Tensor | None = None) -> Tokens:
     pages = batch.tables.pages
-    return Tokens(len(batch.rows), batch.rows, batch.positions, pages, pages.shape[1], places)
+    return Tokens(len(batch.rows), batch.rows, batch.positions, pages, pages.shape[1], slot_tokens)
 
 
 def rotations_of(table: Tensor) -> Rotations:
@@ -96,10 +95,10 @@ def ring_rows(arena: Arena, ring: Ring | None, fresh: Tensor | None) -> RingRows
     )
 
 
-def locate(batch: Batch) -> Tensor:
-    places = np.empty(batch.tables.history.numel(), np.int32)
-    places[batch.slots.numpy()] = np.arange(len(batch.slots))
-    return torch.from_numpy(places)
+def locate_tokens(batch: Batch) -> Tensor:
+    slot_tokens = np.empty(batch.tables.history.numel(), np.int32)
+    slot_tokens[batch.slots.numpy()] = np.arange(len(batch.slots))
+    return torch.from_numpy(slot_tokens)
 
 
 @subroutine
@@ -172,7 +171,9 @@ def _token_at(tokens: Any, row: int, position: int) -> int:
     index, place = divmod(position, PAGE_TOKENS)
     if index >= tokens.pages_per_row:
         return -1
-    token = tokens.places[tokens.pages[row * tokens.pages_per_row + index] * PAGE_TOKENS + place]
+    token = tokens.slot_tokens[
+        tokens.pages[row * tokens.pages_per_row + index] * PAGE_TOKENS + place
+    ]
     if 0 <= token < tokens.size and tokens.rows[token] == row:
         return token if tokens.positions[token] == position else -1
     return -1
@@ -206,7 +207,7 @@ def _copy_row(target: Any, source: Any, ring: Any) -> None:
 
 
 @kernel(_Keeping)
-def keep_kernel(jobs: Any, task: int, scratch: Any) -> None:
+def store_rings_kernel(jobs: Any, task: int, scratch: Any) -> None:
     ring, tokens, snapshots = jobs[0]
     if given(snapshots):
         words = at(snapshots, 3 * task)
@@ -222,15 +223,15 @@ def keep_kernel(jobs: Any, task: int, scratch: Any) -> None:
         _copy_row(target, at(ring.fresh, task * ring.format.nbytes), ring)
 
 
-def keep(
+def store_rings(
     team: ThreadTeam,
     rings: Sequence[tuple[Ring, Tensor]],
     arena: Arena,
-    places: Tensor,
+    slot_tokens: Tensor,
     batch: Batch,
 ) -> None:
-    tokens, snapshots = tokens_of(batch, places), int(arena.snapshot_count)
+    tokens, snapshots = tokens_of(batch, slot_tokens), int(arena.snapshot_count)
     for ring, fresh in rings:
         rows = ring_rows(arena, ring, fresh.contiguous())
-        team.run(keep_kernel, _Keeping(rows, tokens, arena.snapshots), snapshots)
-        team.run(keep_kernel, _Keeping(rows, tokens, None), tokens.size)
+        team.run(store_rings_kernel, _Keeping(rows, tokens, arena.snapshots), snapshots)
+        team.run(store_rings_kernel, _Keeping(rows, tokens, None), tokens.size)

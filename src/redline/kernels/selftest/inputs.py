@@ -9,18 +9,18 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from redline.kernels.batch import (
+    Arena,
     AttentionWork,
     Batch,
-    DeltaWeights,
     KvPages,
-    Rope,
+    SparseCache,
     StateLists,
     Tables,
 )
 from redline.kernels.formats import FP8_BLOCK, MXFP4_GROUP, NVFP4_GROUP, Matrix
+from redline.kernels.layer_weights import DeltaWeights, Rope
 from redline.kernels.ops.attention import work
 from redline.kernels.ops.delta import work as delta_work
-from redline.kernels.sparse import Arena, SparseCache
 from redline.spec.shape import DeltaShape, ModelShape
 from redline.spec.sparse_cache import cache_layout
 from redline.spec.step import PAGE_TOKENS, unroll

@@ -53,7 +53,7 @@ def check_attention(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterat
             paired = torch.stack([plain[:, : heads * dim].view_as(gates), gates], 2)
             qkv = torch.cat([paired.flatten(1), plain[:, heads * dim :]], 1)
         theirs = cache._replace(keys=cache.keys.clone(), values=cache.values.clone())
-        whole = kernels.self_attend(qkv, turn, cache, scale, batch)
+        whole = kernels.gqa_attend(qkv, turn, cache, scale, batch)
         queries = rope.rope_and_store(plain, turn.norms, turn.eps, turn.rotations, theirs, batch)
         expected = attention.attend(queries, cache, scale, batch)
         expected *= gates.float().sigmoid().flatten(1) if gated else 1
@@ -66,7 +66,7 @@ def check_attention(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterat
             for pool in cache[:2]:  # NaN, so each piece must cache its own tokens again
                 pool.view(torch.uint8)[pages, :, offsets] = 255
             place = slice(first, first + len(piece.rows))
-            alone = kernels.self_attend(qkv[place], turn, cache, scale, piece)
+            alone = kernels.gqa_attend(qkv[place], turn, cache, scale, piece)
             same.append(same_bits(alone, whole[place]))
 
         name = f"{heads}/{kv_heads} x {dim} {'bf16' if dtype == torch.bfloat16 else 'fp8'}"

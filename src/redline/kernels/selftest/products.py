@@ -7,12 +7,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from redline.kernels.batch import BlockOutput, ExpertLayer, SharedExpert
+from redline.kernels.batch import BlockOutput
 from redline.kernels.gpu import GpuKernels
-from redline.kernels.ops.gemm import reference as matmul
+from redline.kernels.layer_weights import MoeWeights, SharedExpert
+from redline.kernels.ops.gemm import reference as gemm
 from redline.kernels.ops.gemm.packing import PIECE_BYTES
 from redline.kernels.ops.norm import reference as norm
-from redline.kernels.ops.norm.gpu import sum_branch
+from redline.kernels.ops.norm.gpu import sum_block_output
 from redline.kernels.ops.routing import reference as routing
 from redline.kernels.ops.routing.gpu import Shared
 from redline.kernels.selftest.inputs import Inputs
@@ -36,9 +37,9 @@ def check_dense(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[R
         weights = kernels.pack(parts, gated=gated)
 
         def run(count: Tensor, x: Tensor) -> Tensor:
-            return kernels.matmul(x, weights, count, fp32=kind == "fp32")  # noqa: B023
+            return kernels.gemm(x, weights, count, fp32=kind == "fp32")  # noqa: B023
 
-        expected = matmul.matmul(x, parts, gated=gated)
+        expected = gemm.gemm(x, parts, gated=gated)
         yield across_batches(f"dense {form} {kind}", run, [x], expected, sizes)
 
 
@@ -50,10 +51,10 @@ def check_long_router(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iter
         weights = kernels.pack([matrix])
 
         def run(count: Tensor, x: Tensor) -> Tensor:
-            logits = kernels.score(x, weights, count)  # noqa: B023
+            logits = kernels.router_logits(x, weights, count)  # noqa: B023
             return kernels.route(logits, k, True, count).weights
 
-        _, expected = routing.route(matmul.matmul(x, [matrix]), k, True)
+        _, expected = routing.route(gemm.gemm(x, [matrix]), k, True)
         yield across_batches(f"long router {form}", run, [x], expected, sizes)
 
 
@@ -65,9 +66,9 @@ def check_long_branch(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iter
         weights = kernels.pack([matrix])
 
         def run(count: Tensor, x: Tensor) -> Tensor:
-            return kernels.sum_branch(kernels.matmul_branch(x, weights, count), count)  # noqa: B023
+            return kernels.sum_block_output(kernels.gemm_block_output(x, weights, count), count)  # noqa: B023
 
-        yield across_batches(f"long branch {form}", run, [x], matmul.matmul(x, [matrix]), sizes)
+        yield across_batches(f"long branch {form}", run, [x], gemm.gemm(x, [matrix]), sizes)
 
 
 def check_experts(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
@@ -85,7 +86,7 @@ def check_experts(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator
             chosen = kernels.route(logits, k, True, count)
             return kernels.experts(x, *packed, chosen).values.view(len(x), -1)  # noqa: B023
 
-        expected = matmul.experts(x, gate, up, down, ids).view(tokens, -1)
+        expected = gemm.experts(x, gate, up, down, ids).view(tokens, -1)
         yield across_batches(f"experts {form}", run, [x, logits], expected, sizes)
 
 
@@ -115,10 +116,10 @@ def check_special_routing(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> 
     def run(count: Tensor, x: Tensor, logits: Tensor, baseline: int, shared: Shared) -> Tensor:
         columns = logits if shared == Shared.GATED else logits[:, :experts]
         chosen = kernels.router.route(columns, k, True, count, baseline, shared)
-        return sum_branch(kernels.runtime, kernels.experts(x, *packed, chosen), count)
+        return sum_block_output(kernels.runtime, kernels.experts(x, *packed, chosen), count)
 
     def layer(ids: Tensor, weights: Tensor) -> Tensor:
-        values = matmul.experts(x[: len(ids)], gate, up, down, ids.clamp(min=0))
+        values = gemm.experts(x[: len(ids)], gate, up, down, ids.clamp(min=0))
         return (values.unflatten(0, ids.shape) * weights[..., None]).sum(1)
 
     ids, weights = routing.route(logits[:, :experts], k, True)
@@ -158,26 +159,26 @@ def check_shared_expert(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> It
         packed += [kernels.pack([gate, up], gated=True), kernels.pack([down])]
     router = kernels.pack([inputs.matrix("bf16", rows, hidden) for rows in (experts, 1)])
     residual, gain = inputs.normal(sizes.batches[-1], hidden).float(), inputs.around_one(hidden)
-    layer = ExpertLayer(router, (packed[0], packed[1]), (packed[2], packed[3]), k, True)
+    layer = MoeWeights(router, (packed[0], packed[1]), (packed[2], packed[3]), k, True)
 
     def normed(count: Tensor, residual: Tensor) -> Tensor:
         return kernels.add_norm(residual, None, 1.0, gain, 1e-6, count)
 
     def run(count: Tensor, residual: Tensor) -> Tensor:
         x = normed(count, residual)
-        if (branch := kernels.expert_layer(x, layer, count)) is None:
-            logits = kernels.score(x, router, count)
+        if (branch := kernels.moe_single_token(x, layer, count)) is None:
+            logits = kernels.router_logits(x, router, count)
             chosen = kernels.route(logits[:, :experts], k, True, count)
             shared = SharedExpert(packed[2], packed[3], logits[:, experts:])
             branch = kernels.shared_experts(x, packed[0], packed[1], chosen, shared, count)
-        return sum_branch(kernels.runtime, branch, count)
+        return sum_block_output(kernels.runtime, branch, count)
 
     whole = inputs.ints([len(residual)])
     x = normed(whole, residual)
-    logits = kernels.score(x, router, whole).cumsum(2)[..., -1]
+    logits = kernels.router_logits(x, router, whole).cumsum(2)[..., -1]
     ids, weights = routing.route(logits[:, :experts], k, True)
-    values = matmul.experts(x, *matrices[0], ids)
-    shared = matmul.experts(x, *matrices[1], torch.zeros_like(ids[:, :1]))
+    values = gemm.experts(x, *matrices[0], ids)
+    shared = gemm.experts(x, *matrices[1], torch.zeros_like(ids[:, :1]))
     branch = BlockOutput(values, weights, shared, logits[:, experts:])
     expected, _ = norm.add_norm(torch.zeros_like(residual), branch, 1.0, gain, 1e-6)
     yield across_batches("shared expert of its own", run, [residual], expected, sizes)

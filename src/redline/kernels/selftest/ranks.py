@@ -8,7 +8,7 @@ from torch import Tensor
 
 from redline.kernels.batch import BlockOutput
 from redline.kernels.gpu import GpuKernels
-from redline.kernels.ops.gemm import reference as matmul
+from redline.kernels.ops.gemm import reference as gemm
 from redline.kernels.ops.norm import reference as norm
 from redline.kernels.ops.routing import reference as routing
 from redline.kernels.selftest.inputs import Inputs
@@ -26,7 +26,7 @@ def check_sums(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Re
     def run(count: Tensor, residual: Tensor, parts: Tensor) -> Tensor:
         branch = BlockOutput(parts.transpose(0, 1).flatten(0, 1).contiguous(), ranks=_RANKS)
         if len(residual) == tokens:
-            branch = BlockOutput(kernels.sum_branch(branch, count))
+            branch = BlockOutput(kernels.sum_block_output(branch, count))
         y = kernels.add_norm(residual, branch, 0.7, gain, 1e-6, count)
         return torch.cat([residual, y.float()], 1)
 
@@ -49,10 +49,10 @@ def check_held_experts(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Ite
 
     def run(count: Tensor, x: Tensor, logits: Tensor) -> Tensor:
         chosen = kernels.route(logits, k, True, count, held=held)
-        return kernels.sum_branch(layer(x, routing=chosen), count)
+        return kernels.sum_block_output(layer(x, routing=chosen), count)
 
     ids, weights = routing.route(logits, k, True)
     weights = weights * ((held.start <= ids) & (ids < held.stop))
-    values = matmul.experts(x, gate, up, down, ids).unflatten(0, ids.shape)
+    values = gemm.experts(x, gate, up, down, ids).unflatten(0, ids.shape)
     expected, few = (values * weights[..., None]).sum(1), sizes._replace(batches=sizes.batches[:3])
     yield across_batches("some of the experts", run, [x, logits], expected, few)

@@ -18,7 +18,7 @@ def compile_checks(kernels: GpuKernels, sizes: Sizes) -> None:
 
     Outputs are garbage in a rehearsal. A real fault comes up again in the check that it hits.
     """
-    with suppress(EngineError), kernels.runtime.rehearsal():
+    with suppress(EngineError), kernels.runtime.dry_run():
         for check in CHECKS:
             with suppress(Exception):
                 list(check(kernels, Inputs(kernels.device), sizes))

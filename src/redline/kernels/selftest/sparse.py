@@ -7,11 +7,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from redline.kernels.batch import BlockOutput
+from redline.kernels.batch import Arena, BlockOutput, SparseCache
 from redline.kernels.gpu import GpuKernels
-from redline.kernels.gpu_sparse import GpuSparseKernels
+from redline.kernels.layer_weights import (
+    Compression,
+    HyperConnectionWeights,
+    LatentNorms,
+    ScoredRouter,
+)
 from redline.kernels.ops.compressor import reference as compressor
-from redline.kernels.ops.gemm import reference as matmul
+from redline.kernels.ops.gemm import reference as gemm
 from redline.kernels.ops.hyper_connections import reference as streams
 from redline.kernels.ops.indexer import reference as indexer
 from redline.kernels.ops.mla import reference as latent
@@ -27,14 +32,6 @@ from redline.kernels.selftest.results import (
     across_batches,
     same_bits,
     worst_error,
-)
-from redline.kernels.sparse import (
-    Arena,
-    Compression,
-    LatentNorms,
-    Router,
-    SparseCache,
-    StreamWeights,
 )
 from redline.spec.shape import IndexerShape, LatentShape, ModelShape, StreamShape, WindowShape
 from redline.spec.sparse_cache import Pool, cache_layout
@@ -91,7 +88,7 @@ def _shape(case: SparseCase) -> ModelShape:
 class _Layer:
     """Runs a context's last tokens. The earlier entries are random, and shared by all rows."""
 
-    def __init__(self, kernels: GpuSparseKernels, inputs: Inputs, case: SparseCase) -> None:
+    def __init__(self, kernels: GpuKernels, inputs: Inputs, case: SparseCase) -> None:
         self._kernels, self._inputs, self.case, shape = kernels, inputs, case, _shape(case)
         assert shape.indexer is not None
         self.start = max(case.context - case.tokens, 0) // _ALIGNMENT * _ALIGNMENT
@@ -147,22 +144,28 @@ class _Layer:
         own = batch.positions - self.start
         x = {name: values[own] for name, values in self.x.items()}
         tails = [(tail, values[own]) for values, _, tail, _ in self.compressors]
-        places, picks = kernels.locate(batch), None
+        slot_tokens, picks = kernels.locate_tokens(batch), None
         _settle(batch.count)
         query, rows = kernels.store_latents(x["down"], self.norms, rotations, cache, batch)
         for (tail, values), (_, weights, _, pool) in zip(tails, self.compressors, strict=True):
-            kernels.compress(values, weights, rotations, cache.arena, tail, pool, places, batch)
+            kernels.compress(
+                values, weights, rotations, cache.arena, tail, pool, slot_tokens, batch
+            )
         _settle(batch.count)
         if cache.layer.keys:
-            picks = kernels.pick(x["index"], x["weights"], self.case.picks, rotations, cache, batch)
+            picks = kernels.index_topk(
+                x["index"], x["weights"], self.case.picks, rotations, cache, batch
+            )
             _settle(batch.count)
         if cache.layer.window is None or rows is None:
             assert picks is not None
             given = x["absorbed"], x["queries"], picks, _SCALE, rotations
-            return _Output(query, rows, picks, kernels.latent_attend(*given, cache, batch))
+            return _Output(query, rows, picks, kernels.mla_attend(*given, cache, batch))
         constants = self.sinks, self.case.window, _EPS, _SCALE, rotations
-        mixed = kernels.window_attend(x["queries"], rows, picks, *constants, cache, places, batch)
-        kernels.keep([(cache.layer.window, rows), *tails], cache.arena, places, batch)
+        mixed = kernels.compressed_attend(
+            x["queries"], rows, picks, *constants, cache, slot_tokens, batch
+        )
+        kernels.store_rings([(cache.layer.window, rows), *tails], cache.arena, slot_tokens, batch)
         return _Output(query, rows, picks, mixed)
 
     def cached(self, pool: Pool) -> Tensor:
@@ -184,9 +187,8 @@ class _Layer:
 
 
 def check_sparse_attention(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
-    sparse = GpuSparseKernels(kernels.runtime)
     for case in sizes.sparse:
-        layer = _Layer(sparse, inputs, case)
+        layer = _Layer(kernels, inputs, case)
         start, end, x = layer.start, layer.end, layer.x
         whole, resumed = layer.run((0, start, case.tokens)), layer.resume()
         cuts = start, start + 3, end - 6, end - 2, end - 1, end
@@ -195,13 +197,13 @@ def check_sparse_attention(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) ->
         same &= same_bits(resumed, whole.mixed[layer.cut - start :])
 
         name = f"{case.heads} heads, ratio {case.ratio}, {case.cache_dtype}, {case.context} tokens"
-        places, angles = layer.cache.layer, layer.rotations[start:]
+        slot_tokens, angles = layer.cache.layer, layer.rotations[start:]
         query, *made = latent.latents(x["down"], layer.norms, layer.width, angles)
         made += [compressor.compress(*each[:2], angles) for each in layer.compressors]
-        pools = [layer.cached(pool) for pool in (places.entries, places.keys) if pool]
+        pools = [layer.cached(pool) for pool in (slot_tokens.entries, slot_tokens.keys) if pool]
         stored = [pool[start // max(case.ratio, 1) :] for pool in pools]
-        if places.window and whole.rows is not None:
-            stored.insert(0, latent.from_bytes(whole.rows, places.window.format))
+        if slot_tokens.window and whole.rows is not None:
+            stored.insert(0, latent.from_bytes(whole.rows, slot_tokens.window.format))
         first = int(case.ratio == 4 and start > 0)  # that entry also pools tokens that never ran
         pairs = zip([whole.latent, *stored], [query, *made], strict=True)
         error = max(worst_error(ours[first:], theirs[first:]) for ours, theirs in pairs)
@@ -220,15 +222,15 @@ def check_sparse_attention(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) ->
             error, picks = _pick_error(valid, scores, picks >= 0) if in_range else torch.inf, valid
             alone = torch.cat([piece.picks for piece in pieces if piece.picks is not None])
             yield Result(f"indexer, {name}", error, 2 * BF16_ERROR, same_bits(alone, picks))
-        if places.window:
+        if slot_tokens.window:
             given = x["queries"], stored[0], picks, layer.sinks, case.window, _EPS, _SCALE
             expected, first = (
-                latent.window_attend(*given, angles, entries),
+                latent.compressed_attend(*given, angles, entries),
                 bool(start) * case.window,
             )
         else:
             given_latent = x["absorbed"], x["queries"], picks, _SCALE
-            expected, first = latent.latent_attend(*given_latent, angles, entries), 0
+            expected, first = latent.mla_attend(*given_latent, angles, entries), 0
         error = worst_error(whole.mixed[first:], expected[first:])
         yield Result(f"sparse attention, {name}", error, 2 * BF16_ERROR, same)
 
@@ -246,24 +248,28 @@ def _pick_error(picks: Tensor, scores: Tensor, visible: Tensor) -> float:
 
 
 def check_streams(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
-    sparse, tokens, hidden = GpuSparseKernels(kernels.runtime), sizes.batches[-1], 2 * sizes.hidden
+    tokens, hidden = sizes.batches[-1], 2 * sizes.hidden
     old = inputs.normal(tokens, 4 * hidden).float()
     values, parts = inputs.normal(tokens, 3, hidden), inputs.around_one(tokens, 2)
 
-    def connection(logits: int) -> StreamWeights:
+    def connection(logits: int) -> HyperConnectionWeights:
         projection = inputs.normal(logits, 4 * hidden, dtype=torch.float32) * (4 * hidden) ** -0.5
         small = inputs.normal(logits).float(), inputs.around_one(3), inputs.around_one(hidden)
-        return StreamWeights(StreamShape(count=4, rounds=20, eps=1e-6), projection, *small, _EPS)
+        return HyperConnectionWeights(
+            StreamShape(count=4, rounds=20, eps=1e-6), projection, *small, _EPS
+        )
 
     first, output = connection(24), (values[:, :2] * parts[..., None]).sum(1) + values[:, 2]
     written = streams.write(old, output, streams.read(old, first)[1])
 
-    def run(second: StreamWeights, count: Tensor, old: Tensor, *rest: Tensor) -> list[Tensor]:
+    def run(
+        second: HyperConnectionWeights, count: Tensor, old: Tensor, *rest: Tensor
+    ) -> list[Tensor]:
         values, parts = rest
         branch = BlockOutput(values[:, :2].flatten(0, 1), parts, values[:, 2].contiguous())
-        _, shares = sparse.mix_streams(old, None, first, count)
+        _, shares = kernels.hc_mix(old, None, first, count)
         _settle(count)
-        return [old, sparse.mix_streams(old, (branch, shares), second, count)[0]]
+        return [old, kernels.hc_mix(old, (branch, shares), second, count)[0]]
 
     for name, second, part, expected, limit in (
         ("written", first, 0, written, _STREAM_ERROR),
@@ -281,38 +287,38 @@ def check_streams(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator
 
 
 def check_sparse_products(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
-    sparse, tokens = GpuSparseKernels(kernels.runtime), sizes.batches[-1]
+    tokens = sizes.batches[-1]
     x, stacks = inputs.normal(tokens, 3, 256), [inputs.matrix("bf16", 64, 192, 3)]
     for stack in *stacks, inputs.matrix("fp8", 128, 256, 3):
-        packed, matrices = sparse.pack([stack]), stack.dequantize()
+        packed, matrices = kernels.pack([stack]), stack.dequantize()
 
         def grouped(count: Tensor, x: Tensor) -> Tensor:
-            return sparse.grouped_matmul(x.flatten(1), packed, count)  # noqa: B023
+            return kernels.batched_gemm(x.flatten(1), packed, count)  # noqa: B023
 
         expected = torch.einsum("tgk,gnk->tgn", x[..., : stack.shape[2]].float(), matrices)
         yield across_batches(f"grouped {stack.format}", grouped, [x], expected, sizes)
 
     x, parts = inputs.normal(tokens, 128), [inputs.matrix("bf16", 64, 128) for _ in range(2)]
-    limited = sparse.limit_gate(sparse.pack(parts, gated=True), 0.5)
-    gate, up = matmul.matmul(x, parts).chunk(2, 1)
+    limited = kernels.pack(parts, gated=True, limit=0.5)
+    gate, up = gemm.gemm(x, parts).chunk(2, 1)
     expected = torch.nn.functional.silu(gate.clamp(max=0.5)) * up.clamp(-0.5, 0.5)
     yield across_batches(
-        "limited gate", lambda count, x: sparse.matmul(x, limited, count), [x], expected, sizes
+        "limited gate", lambda count, x: kernels.gemm(x, limited, count), [x], expected, sizes
     )
 
     logits, ids = inputs.normal(tokens, sizes.experts).float(), inputs.below(50, tokens)
     table = inputs.normal(50, sizes.experts).argsort()[:, : sizes.choices].int()
     tables, bias = inputs.tables(1, 2 * tokens), inputs.normal(sizes.experts).float()
     for name, router in (
-        ("sigmoid", Router(sizes.choices, "sigmoid", True, 2.5, bias)),
-        ("softplus", Router(sizes.choices, "sqrtsoftplus", False, 1.5, bias)),
-        ("hashed", Router(sizes.choices, "sqrtsoftplus", True, 1.5, None, table)),
+        ("sigmoid", ScoredRouter(sizes.choices, "sigmoid", True, 2.5, bias)),
+        ("softplus", ScoredRouter(sizes.choices, "sqrtsoftplus", False, 1.5, bias)),
+        ("hashed", ScoredRouter(sizes.choices, "sqrtsoftplus", True, 1.5, None, table)),
     ):
 
         def route(count: Tensor, logits: Tensor, ids: Tensor) -> Tensor:
             batch = inputs.batch(tables, [], [(0, 0, len(logits))])
             tables.history.view(-1)[batch.slots] = ids
-            chosen = sparse.route_scored(logits, router, batch)  # noqa: B023
+            chosen = kernels.route_scored(logits, router, batch)  # noqa: B023
             return torch.cat([chosen.ids / sizes.experts, chosen.weights], 1)
 
         chosen, weights = routing.route_scored(logits, router, ids)

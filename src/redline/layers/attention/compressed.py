@@ -1,8 +1,9 @@
 from torch import Tensor
 
-from redline.kernels.batch import Batch, BlockOutput
+from redline.kernels.batch import Batch, BlockOutput, SparseCache
 from redline.kernels.formats import Groups
-from redline.kernels.sparse import Compression, LatentNorms, SparseCache, SparseKernels
+from redline.kernels.interface import Kernels
+from redline.kernels.layer_weights import Compression, LatentNorms
 from redline.layers.attention.indexer import Indexer
 from redline.layers.linear import Linear, output_projection
 from redline.layers.loader import Loader
@@ -19,6 +20,7 @@ class CompressedAttention:
     """
 
     def __init__(self, loader: Loader, name: str, layer: int, shape: ModelShape) -> None:
+        loader.require("compressed_attention")
         window, indexer = shape.window, shape.indexer
         assert window is not None and indexer is not None
         rank, dim, ratio = window.query_rank, shape.head_dim, window.ratios[layer]
@@ -59,11 +61,11 @@ class CompressedAttention:
 
     def __call__(
         self,
-        kernels: SparseKernels,
+        kernels: Kernels,
         x: Tensor,
         rotations: Tensor,
         cache: SparseCache,
-        places: Tensor,
+        slot_tokens: Tensor,
         batch: Batch,
     ) -> BlockOutput:
         """`rotations` holds two tables: for layers without entries, and with."""
@@ -71,7 +73,7 @@ class CompressedAttention:
         rotations = rotations[1 if self._compressors else 0]
         if self._plain:
             plain = self._plain(kernels, x, count, fp32=True)
-            down = self._down.aside(kernels, x, count)()
+            down = self._down.overlapped(kernels, x, count)()
         else:
             down = self._down(kernels, x, count)
         latent, rows = kernels.store_latents(down, self._norms, rotations, cache, batch)
@@ -81,24 +83,32 @@ class CompressedAttention:
         for weights, (tail, pool) in zip(self._compressors, targets, strict=False):
             assert tail is not None and pool is not None
             inputs, plain = plain.tensor_split([tail.format.width], dim=1)
-            kernels.compress(inputs, weights, rotations, arena, tail, pool, places, batch)
+            kernels.compress(inputs, weights, rotations, arena, tail, pool, slot_tokens, batch)
             kept.append((tail, inputs))
         picks = None
         if self._indexer:
             picks = self._indexer(kernels, latent, plain, rotations, cache, batch)
         queries = self._queries(kernels, latent, count)
-        mixed = kernels.window_attend(
-            queries, rows, picks, self._sinks, *self._constants, rotations, cache, places, batch
+        mixed = kernels.compressed_attend(
+            queries,
+            rows,
+            picks,
+            self._sinks,
+            *self._constants,
+            rotations,
+            cache,
+            slot_tokens,
+            batch,
         )
-        kernels.keep(kept, arena, places, batch)
-        grouped = kernels.grouped_matmul(mixed, self._grouped, count)
+        kernels.store_rings(kept, arena, slot_tokens, batch)
+        grouped = kernels.batched_gemm(mixed, self._grouped, count)
         return BlockOutput(self._out(kernels, grouped, count))
 
     def store(
-        self, kernels: SparseKernels, x: Tensor, rotations: Tensor, cache: SparseCache, batch: Batch
+        self, kernels: Kernels, x: Tensor, rotations: Tensor, cache: SparseCache, batch: Batch
     ) -> None:
         """Only the caching, in a layer without entries."""
-        places, down = kernels.locate(batch), self._down(kernels, x, batch.count)
+        slot_tokens, down = kernels.locate_tokens(batch), self._down(kernels, x, batch.count)
         _, rows = kernels.store_latents(down, self._norms, rotations[0], cache, batch)
         assert cache.layer.window is not None and rows is not None and not self._compressors
-        kernels.keep([(cache.layer.window, rows)], cache.arena, places, batch)
+        kernels.store_rings([(cache.layer.window, rows)], cache.arena, slot_tokens, batch)

@@ -1,8 +1,9 @@
 import torch
 from torch import Tensor
 
-from redline.kernels.batch import Batch, BlockOutput, DeltaWeights
+from redline.kernels.batch import Batch, BlockOutput
 from redline.kernels.interface import Kernels
+from redline.kernels.layer_weights import DeltaWeights
 from redline.layers.linear import output_projection
 from redline.layers.loader import Loader
 from redline.spec.parallel import stage_layers, stage_shares
@@ -14,6 +15,7 @@ class DeltaNet:
     """Linear attention by the gated delta rule; `kernels/ops/delta/reference.py` has the maths."""
 
     def __init__(self, loader: Loader, name: str, layer: int, shape: ModelShape) -> None:
+        loader.require("delta_net")
         delta = shape.delta
         assert delta is not None
         place, heads = loader.ranks.place, delta.value_heads
@@ -55,8 +57,8 @@ class DeltaNet:
         assert batch.state is not None
         # One product in bf16; two where the gates alone were left unquantized.
         first, *others = self._packs
-        starts = [kernels.matmul_aside(x, pack, batch.count, False) for pack in others]
-        parts = [kernels.matmul(x, first, batch.count), *(start() for start in starts)]
+        starts = [kernels.gemm_overlapped(x, pack, batch.count, False) for pack in others]
+        parts = [kernels.gemm(x, first, batch.count), *(start() for start in starts)]
         if [part.shape[1] for part in parts] != self._widths:
             whole = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
             parts = list(whole.split(self._widths, dim=1))

@@ -1,7 +1,8 @@
 from torch import Tensor
 
-from redline.kernels.batch import Batch, BlockOutput, KvPages, Rope
+from redline.kernels.batch import Batch, BlockOutput, KvPages
 from redline.kernels.interface import Kernels
+from redline.kernels.layer_weights import Rope
 from redline.layers.linear import Linear, output_projection
 from redline.layers.loader import Loader
 from redline.layers.norm import load_gain
@@ -15,6 +16,9 @@ class Attention:
         self, loader: Loader, name: str, shape: ModelShape, *, head_norms: bool = False
     ) -> None:
         self._gated = shape.gated_attention  # each query head is followed by its gate
+        loader.require("gqa")
+        if self._gated:
+            loader.require("sigmoid_gate")
         part, dim = loader.ranks.place.attention, shape.head_dim
         keys = shape.kv_heads, dim
         heads = {"q": (shape.heads, (1 + self._gated) * dim), "k": keys, "v": keys}
@@ -35,14 +39,14 @@ class Attention:
         self, kernels: Kernels, x: Tensor, rotations: Tensor, cache: KvPages, batch: Batch
     ) -> BlockOutput:
         qkv = self._qkv(kernels, x, batch.count)
-        mixed = kernels.self_attend(qkv, self._rope(rotations), cache, self._scale, batch)
+        mixed = kernels.gqa_attend(qkv, self._rope(rotations), cache, self._scale, batch)
         return self._out.branch(kernels, mixed, batch.count)
 
     def store(
         self, kernels: Kernels, x: Tensor, rotations: Tensor, cache: KvPages, batch: Batch
     ) -> None:
         """Caches the tokens without attending."""
-        kernels.store_keys(self._qkv(kernels, x, batch.count), self._rope(rotations), cache, batch)
+        kernels.store_kv(self._qkv(kernels, x, batch.count), self._rope(rotations), cache, batch)
 
     def _rope(self, rotations: Tensor) -> Rope:
         return Rope(rotations, self._norms, self._eps, self._gated)

@@ -1,7 +1,7 @@
 from torch import Tensor
 
-from redline.kernels.batch import Batch
-from redline.kernels.sparse import SparseCache, SparseKernels
+from redline.kernels.batch import Batch, SparseCache
+from redline.kernels.interface import Kernels
 from redline.layers.linear import Linear
 from redline.layers.loader import Loader
 from redline.spec.shape import ModelShape
@@ -14,6 +14,7 @@ class Indexer:
     """
 
     def __init__(self, loader: Loader, name: str, query_rank: int, shape: ModelShape) -> None:
+        loader.require("indexer")
         indexer = shape.indexer
         assert indexer is not None
         rows = {f"{name}.wq_b": indexer.heads * indexer.dim}
@@ -24,7 +25,7 @@ class Indexer:
 
     def __call__(
         self,
-        kernels: SparseKernels,
+        kernels: Kernels,
         latent: Tensor,
         weights: Tensor,
         rotations: Tensor,
@@ -32,4 +33,4 @@ class Indexer:
         batch: Batch,
     ) -> Tensor:
         queries = self._queries(kernels, latent, batch.count)
-        return kernels.pick(queries, weights, self._most, rotations, cache, batch)
+        return kernels.index_topk(queries, weights, self._most, rotations, cache, batch)

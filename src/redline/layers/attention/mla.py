@@ -1,8 +1,9 @@
 from torch import Tensor
 
-from redline.kernels.batch import Batch, BlockOutput
+from redline.kernels.batch import Batch, BlockOutput, SparseCache
 from redline.kernels.formats import Groups
-from redline.kernels.sparse import LatentNorms, SparseCache, SparseKernels
+from redline.kernels.interface import Kernels
+from redline.kernels.layer_weights import LatentNorms
 from redline.layers.attention.indexer import Indexer
 from redline.layers.linear import Linear, output_projection
 from redline.layers.loader import Loader
@@ -19,6 +20,7 @@ class Mla:
     """
 
     def __init__(self, loader: Loader, name: str, layer: int, shape: ModelShape) -> None:
+        loader.require("mla")
         latent, indexer, heads = shape.latent, shape.indexer, shape.heads
         assert latent is not None and indexer is not None
         rows = {
@@ -59,7 +61,7 @@ class Mla:
 
     def __call__(
         self,
-        kernels: SparseKernels,
+        kernels: Kernels,
         x: Tensor,
         rotations: Tensor,
         cache: SparseCache,
@@ -70,25 +72,23 @@ class Mla:
         count = batch.count
         down = self._down(kernels, x, count)
         weights = (
-            self._head_weights.aside(kernels, x, count, fp32=True)() if self._indexer else None
+            self._head_weights.overlapped(kernels, x, count, fp32=True)() if self._indexer else None
         )
         latent, _ = kernels.store_latents(down, self._norms, rotations, cache, batch)
         if self._indexer and weights is not None:
-            start_queries = self._queries.aside(kernels, latent, count)
+            start_queries = self._queries.overlapped(kernels, latent, count)
             picks = self._indexer(kernels, latent, weights, rotations, cache, batch)
             queries = start_queries()
         else:
             queries = self._queries(kernels, latent, count)
         assert picks is not None
-        absorbed = kernels.grouped_matmul(queries, self._absorb, count)
-        mixed = kernels.latent_attend(
-            absorbed, queries, picks, self._scale, rotations, cache, batch
-        )
-        values = kernels.grouped_matmul(mixed, self._expand, count)
+        absorbed = kernels.batched_gemm(queries, self._absorb, count)
+        mixed = kernels.mla_attend(absorbed, queries, picks, self._scale, rotations, cache, batch)
+        values = kernels.batched_gemm(mixed, self._expand, count)
         return BlockOutput(self._out(kernels, values, count)), picks
 
     def store(
-        self, kernels: SparseKernels, x: Tensor, rotations: Tensor, cache: SparseCache, batch: Batch
+        self, kernels: Kernels, x: Tensor, rotations: Tensor, cache: SparseCache, batch: Batch
     ) -> None:
         """Only the caching."""
         down = self._down(kernels, x, batch.count)

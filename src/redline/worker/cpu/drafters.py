@@ -12,7 +12,7 @@ from redline.kernels.ops.drafts.reference import continuation
 from redline.kernels.sampling_rows import Samples
 from redline.models.load import Model
 from redline.spec.step import PAGE_TOKENS, SAMPLE, UNDRAFTED, Ints
-from redline.worker.head import draw_tokens
+from redline.worker.head import sample_tokens
 from redline.worker.inputs import slots_of
 from redline.worker.state import DeviceState
 
@@ -73,7 +73,7 @@ class HeadDrafter:
                 LogitsIndices(batch.count, *map(_ints, columns)),
                 Samples.empty(len(x), x.device),
             )
-            draw_tokens(self._model, self._kernels, self._state, x, reads, out, drafting=True)
+            sample_tokens(self._model, self._kernels, self._state, x, reads, out, drafting=True)
             hidden[going] = x.numpy()
             drafts[going, depth] = tokens[going] = np.maximum(out.tokens.numpy(), 0)
         return drafts

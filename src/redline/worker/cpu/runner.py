@@ -16,7 +16,7 @@ from redline.spec.step import Ints, SpanKind, Step, StepResult
 from redline.worker.cpu.drafters import HeadDrafter, NgramDrafter
 from redline.worker.cpu.recurrence import state_work
 from redline.worker.cpu.speculation import Speculation, reads_kept
-from redline.worker.head import draw_tokens, to_result
+from redline.worker.head import sample_tokens, to_result
 from redline.worker.inputs import StepInputs
 from redline.worker.state import DeviceState
 
@@ -82,7 +82,7 @@ class CpuRunner:
             out = Samples(*(tensor[place] for tensor in samples))
             if masks:
                 state.set_masks(place, *masks)
-            draw_tokens(self._model, self._kernels, state, hidden, reads, out)
+            sample_tokens(self._model, self._kernels, state, hidden, reads, out)
         result = to_result(samples, bool(state.scored[inputs.reads[1]].any()), False, 0.0)
         if speculation:
             result = speculation.verify(planned, step, inputs, hidden, result)

@@ -61,13 +61,13 @@ class BatchLayout:
     """
 
     def __init__(
-        self, tokens: int, holds: BatchKind, rows: int, shape: ModelShape, processors: int
+        self, tokens: int, holds: BatchKind, rows: int, shape: ModelShape, sm_count: int
     ) -> None:
         self.tokens, self.holds, self.spans = tokens, holds, min(tokens, rows)
         self._group, self._recurrent = shape.heads // shape.kv_heads, bool(shape.delta_layers)
         self._drafts, self._listed = shape.drafts, not shape.indexer  # sparse attention needs none
         heads = shape.heads, shape.kv_heads, shape.head_dim
-        self._width = work.decode_width(processors, tokens, *heads)
+        self._width = work.decode_width(sm_count, tokens, *heads)
         sizes: dict[str, tuple[int, int]] = {}  # of each list: its entries, and their words
         if self._recurrent:
             sizes["runs"] = self.spans, delta.RUN_WORDS

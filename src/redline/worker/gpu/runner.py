@@ -31,7 +31,7 @@ from redline.worker.gpu.input_buffer import (
     write_reads,
 )
 from redline.worker.gpu.speculation import GpuSpeculation, mark_drafts, read_drafts
-from redline.worker.head import draw_tokens, to_result
+from redline.worker.head import sample_tokens, to_result
 from redline.worker.inputs import READ_TILE, StepInputs
 from redline.worker.state import DeviceState
 
@@ -78,7 +78,7 @@ class GpuRunner:
             for holds, most in _most_tokens(config, config.rows, True).items()
         }
         self._layouts = {
-            (holds, size): BatchLayout(size, holds, config.rows, shape, card.processors)
+            (holds, size): BatchLayout(size, holds, config.rows, shape, card.sm_count)
             for holds in BatchKind
             for size in sizes[holds]
         }
@@ -96,7 +96,7 @@ class GpuRunner:
         )
         self._samples = Samples.empty(READ_TILE, device)
 
-        with kernels.runtime.rehearsal():
+        with kernels.runtime.dry_run():
             for each in self._passes(_most_tokens(config, config.rows, True)):
                 each.run()
         kernels.runtime.seal()
@@ -239,7 +239,7 @@ class GpuRunner:
         reads = view_reads(self._buffer, size)
         if self._speculation:
             self._speculation.drafts.aim_reads(reads)
-        draw_tokens(self._model, self._kernels, self._state, self._hidden, reads, self._samples)
+        sample_tokens(self._model, self._kernels, self._state, self._hidden, reads, self._samples)
         if self._speculation:
             self._speculation.drafts.keep_draws(reads, self._samples.tokens, self._hidden)
 

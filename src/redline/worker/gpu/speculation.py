@@ -22,7 +22,7 @@ from redline.spec.step import (
 )
 from redline.worker.config import WorkerConfig
 from redline.worker.gpu.graphs import Bucketed, buckets
-from redline.worker.head import draw_tokens
+from redline.worker.head import sample_tokens
 from redline.worker.state import DeviceState
 
 
@@ -83,7 +83,7 @@ class GpuSpeculation:
         if self._has_head:
             shape, reach = self._shape, latest[:count] + draft_slots - 1  # of any pass
             heads = shape.heads, shape.kv_heads, shape.head_dim
-            width = work.decode_width(self._kernels.runtime.card.processors, drafter.size, *heads)
+            width = work.decode_width(self._kernels.runtime.card.sm_count, drafter.size, *heads)
             items = work.decode_items(np.arange(count, dtype=np.int32), rows, reach, reach, width)
         self._state.upload_into(
             self.drafts.plan, self.drafts.describe(rows, draft_slots, known, items)
@@ -117,7 +117,7 @@ class GpuSpeculation:
         assert self.drafts.latest is not None
         latest = kernels.gather(self.drafts.latest, dataclasses.replace(reads, tokens=batch.rows))
         hidden = model.draft(latest, batch, state.caches)
-        draw_tokens(model, kernels, state, hidden, reads, self._samples, drafting=True)
+        sample_tokens(model, kernels, state, hidden, reads, self._samples, drafting=True)
         self.drafts.keep_drafts(self._samples.tokens, hidden)
 
 

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from redline.kernels.batch import Batch, KvPages, Rope
+from redline.kernels.batch import Batch, KvPages
 from redline.kernels.cuda.compiler import kernel
 from redline.kernels.cuda.runtime import Argument, Runtime
+from redline.kernels.layer_weights import Rope
 from redline.kernels.ops.attention import work
 from redline.kernels.ops.attention.work import PARTIALS, PREFILL_ROWS
 from redline.spec.errors import CheckpointError
@@ -78,7 +79,7 @@ class PagedAttention:
         defines = _defines(out.shape[1] // head_dim, cache, gated_qkv is not None)
         self._runtime.launch(
             kernel("ops/attention/prefill.cu", 384, KEYS=keys, WGMMA=card.has_wgmma, **defines),
-            min(len(batch.work.prefill) * kv_heads, card.processors),
+            min(len(batch.work.prefill) * kv_heads, card.sm_count),
             *(queries, gated_qkv, cache.keys, cache.values, batch.tables.pages),
             *(batch.work.prefill, batch.work.prefill_count, out),
             *(batch.tables.pages.shape[1], *_scales(scale, cache), stages),
@@ -109,7 +110,7 @@ class PagedAttention:
         defines |= _rope_defines(qkv, rope, cache)
         self._runtime.launch(
             kernel("ops/attention/decode.cu", _DECODE_THREADS, **defines),
-            min(len(items) * parts, card.processors * resident),
+            min(len(items) * parts, card.sm_count * resident),
             *_rope_arguments(qkv, rope, cache),
             *(cache.keys, cache.values, pages, items, batch.work.decode_count),
             *(partials, self._arrivals[parts], out),

@@ -8,7 +8,7 @@ from redline.spec.step import PAGE_TOKENS
 
 
 def attend(queries: Tensor, cache: KvPages, scale: float, batch: Batch) -> Tensor:
-    """As the attending of `Kernels.self_attend`, for the batch's real tokens."""
+    """As the attending of `Kernels.gqa_attend`, for the batch's real tokens."""
     count = int(batch.count)
     _, kv_heads, _, head_dim = cache.keys.shape
     grouped = queries[:count].double().unflatten(1, (kv_heads, -1, head_dim))

@@ -28,9 +28,9 @@ def resident_blocks(tokens: int, kv_heads: int, head_dim: int) -> int:
     return 2 if tokens * kv_heads >= 256 and head_dim <= 128 else 1
 
 
-def decode_width(processors: int, tokens: int, heads: int, kv_heads: int, head_dim: int) -> int:
+def decode_width(sm_count: int, tokens: int, heads: int, kv_heads: int, head_dim: int) -> int:
     """The items that a card runs at a time, in a step with room for `tokens`."""
-    blocks = processors * resident_blocks(tokens, kv_heads, head_dim)
+    blocks = sm_count * resident_blocks(tokens, kv_heads, head_dim)
     return max(1, blocks // (kv_heads * head_shares(tokens, heads, kv_heads, head_dim)))
 
 

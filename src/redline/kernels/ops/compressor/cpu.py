@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from redline.kernels.batch import Batch
+from redline.kernels.batch import Arena, Batch
 from redline.kernels.jit.compiler import Floats, at, cast, kernel
 from redline.kernels.jit.rows import (
     PoolRows,
@@ -24,7 +24,7 @@ from redline.kernels.jit.rows import (
 )
 from redline.kernels.jit.simd import rms_norm
 from redline.kernels.jit.threads import ThreadTeam
-from redline.kernels.sparse import Arena, Compression
+from redline.kernels.layer_weights import Compression
 from redline.spec.sparse_cache import Pool, Ring
 
 
@@ -78,10 +78,10 @@ def compress(
     arena: Arena,
     tail: Ring,
     pool: Pool,
-    places: Tensor,
+    slot_tokens: Tensor,
     batch: Batch,
 ) -> None:
-    ring, tokens = ring_rows(arena, tail, x.contiguous()), tokens_of(batch, places)
+    ring, tokens = ring_rows(arena, tail, x.contiguous()), tokens_of(batch, slot_tokens)
     if weights.offsets.shape != (pool.ratio, tail.format.width // 2):
         raise ValueError(f"the offsets must match blocks of {pool.ratio} tokens")
     job = _Compression(*weights, ring, pool_rows(arena, pool), rotations_of(rotations), tokens)

@@ -1,10 +1,10 @@
 from torch import Tensor
 
-from redline.kernels.batch import Batch
+from redline.kernels.batch import Arena, Batch
 from redline.kernels.cuda.compiler import kernel
 from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.gpu_rows import format_defines, pool_of, ring_of, rotations_of, tokens_of
-from redline.kernels.sparse import Arena, Compression
+from redline.kernels.layer_weights import Compression
 from redline.spec.sparse_cache import Pool, Ring
 from redline.spec.sparse_sizes import overlaps
 
@@ -17,7 +17,7 @@ def compress(
     arena: Arena,
     tail: Ring,
     pool: Pool,
-    places: Tensor,
+    slot_tokens: Tensor,
     batch: Batch,
 ) -> None:
     defines = {"RATIO": pool.ratio, "OVERLAP": overlaps(pool.ratio)}
@@ -25,6 +25,6 @@ def compress(
     runtime.launch(
         kernel("ops/compressor/compress.cu", pool.format.width, **defines),
         len(x),
-        *(weights.offsets, weights.gain, rotations_of(rotations), tokens_of(batch, places)),
+        *(weights.offsets, weights.gain, rotations_of(rotations), tokens_of(batch, slot_tokens)),
         *(ring_of(arena, tail, x), pool_of(arena, pool), float(weights.eps)),
     )

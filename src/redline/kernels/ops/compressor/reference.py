@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from redline.kernels.layer_weights import Compression
 from redline.kernels.ops.mla.reference import rotate_end
 from redline.kernels.ops.norm.reference import rms_norm
-from redline.kernels.sparse import Compression
 
 
 def compress(x: Tensor, weights: Compression, rotations: Tensor) -> Tensor:

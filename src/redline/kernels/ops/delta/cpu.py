@@ -15,10 +15,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from redline.kernels.batch import DeltaWeights, StateWork
+from redline.kernels.batch import StateWork
 from redline.kernels.jit.compiler import Floats, Ints, at, kernel, subroutine
 from redline.kernels.jit.simd import copy, rms_norm
 from redline.kernels.jit.threads import ThreadTeam
+from redline.kernels.layer_weights import DeltaWeights
 
 _RUN_WORDS = 5
 _UNIT_EPS = 1e-6

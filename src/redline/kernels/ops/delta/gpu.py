@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from redline.kernels.batch import DeltaWeights, StateLists
+from redline.kernels.batch import StateLists
 from redline.kernels.cuda.compiler import kernel
 from redline.kernels.cuda.runtime import Argument, Runtime
+from redline.kernels.layer_weights import DeltaWeights
 from redline.kernels.ops.gemm.l2_prefetch import Later, PrefetchOrder
 from redline.kernels.ops.gemm.tiles import Part
 from redline.spec.shape import DeltaShape
@@ -24,8 +25,8 @@ _SEND_MIB = 12
 class DeltaRule:
     """Owns the zeros that fill up a prompt's last chunk."""
 
-    def __init__(self, runtime: Runtime, followers: PrefetchOrder) -> None:
-        self._runtime, self._followers = runtime, followers
+    def __init__(self, runtime: Runtime, prefetch_order: PrefetchOrder) -> None:
+        self._runtime, self._prefetch_order = runtime, prefetch_order
         self._zeros = torch.zeros(_STAGE_BYTES, dtype=torch.uint8, device=runtime.device)
 
     def __call__(
@@ -39,7 +40,7 @@ class DeltaRule:
         tensors = inputs, gates, weights.conv, weights.log_rates, weights.rate_biases
         front = *tensors, pitch, gates.stride(0), *states
         back = weights.gain, out, float(weights.eps)
-        processors = runtime.card.processors
+        sm_count = runtime.card.sm_count
 
         if state.chunks is not None and state.prompts is not None:
             keys, values = (
@@ -47,7 +48,7 @@ class DeltaRule:
             )
             runtime.launch(
                 kernel("ops/delta/prepare.cu", 256, **defines),
-                min(len(state.chunks) * shape.key_heads, 2 * processors),
+                min(len(state.chunks) * shape.key_heads, 2 * sm_count),
                 *(*front, state.chunks, state.chunk_count, keys, values, len(inputs)),
                 shared=_PREPARE_BYTES,
             )
@@ -55,12 +56,12 @@ class DeltaRule:
             depth = min(2, runtime.card.shared_bytes // depth_bytes)
             runtime.launch(
                 kernel("ops/delta/scan.cu", 384, **defines),
-                min(len(state.prompts) * shape.value_heads, processors),
+                min(len(state.prompts) * shape.value_heads, sm_count),
                 *(inputs, pitch, *states, state.chunks, state.prompts, state.prompt_count),
                 *(keys, values, self._zeros, *back, len(inputs), 2 * depth, depth),
                 shared=depth * depth_bytes,
             )
-        at_once = min(len(state.runs), max(1, 2 * processors // shape.value_heads))  # rows
+        at_once = min(len(state.runs), max(1, 2 * sm_count // shape.value_heads))  # rows
         ahead = len(state.runs) > at_once
         runtime.launch(
             kernel("ops/delta/recur.cu", 256, AHEAD=ahead, **defines),
@@ -74,11 +75,9 @@ class DeltaRule:
 
     def _overflow(self) -> Later:
         """The next product, unless it can wait in shared memory. A lone row leaves memory idle."""
-        later, card = self._followers.coming(), self._runtime.card
+        later, card = self._prefetch_order.coming(), self._runtime.card
         weights = later.weights()
-        return (
-            later if weights and weights.nbytes > card.processors * card.shared_bytes else Later()
-        )
+        return later if weights and weights.nbytes > card.sm_count * card.shared_bytes else Later()
 
 
 def _state_arguments(shape: DeltaShape, layer: int, state: StateLists) -> tuple[Argument, ...]:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from redline.kernels.batch import DeltaWeights
+from redline.kernels.layer_weights import DeltaWeights
 from redline.kernels.ops.norm.reference import rms_norm
 
 

@@ -89,7 +89,7 @@ def _write_sums(sums: Any, job: Any, first: int, tokens: int, pair: int) -> None
 
 
 @functools.cache
-def product_kernel(form: str) -> Kernel:
+def gemm_kernel(form: str) -> Kernel:
     group_bytes = GROUP * PANEL * WEIGHT_BITS[form] // 8
     quantized = WEIGHT_BITS[form] < 16
     tile_tokens = TILE_TOKENS[form]
@@ -202,7 +202,7 @@ def group_kernel(jobs: Any, task: int, scratch: Any) -> None:
             cursors[job.ids[row]] += 1
 
 
-def matmul(team: ThreadTeam, x: Tensor, weights: Panels) -> Tensor:
+def gemm(team: ThreadTeam, x: Tensor, weights: Panels) -> Tensor:
     return _multiply(team, x, weights, None, None, -(-x.shape[0] // _BLOCK_TOKENS), 1)
 
 
@@ -279,5 +279,5 @@ def _multiply(
         0 if scales is None else scales.stride(1) * scales.itemsize,
     )
     scratch = (_BLOCK_TOKENS + 2 * PANEL) * (inputs + GROUP) + _FP32_TILE_TOKENS * 2 * PANEL
-    team.run(product_kernel(weights.format), job, block_count * -(-pairs // task_pairs), scratch)
+    team.run(gemm_kernel(weights.format), job, block_count * -(-pairs // task_pairs), scratch)
     return out

@@ -5,7 +5,6 @@ so one vector load serves every output. Panels come in pairs: neighbouring outpu
 gated matrix, the gate and up rows of the same outputs.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -33,7 +32,7 @@ class Panels:
     values: Tensor  # [experts, pairs, 2, words, PANEL]
     scales: Tensor | None  # [experts, pairs, 2, blocks along K, PANEL]; fp32, or bytes
     global_scales: Tensor | None  # [experts, pairs, 2, 1, PANEL]
-    limit: float = math.inf  # of a gated matrix; see `SparseKernels.limit_gate`
+    limit: float  # the SwiGLU clamp; see `Kernels.pack`
 
     @property
     def nbytes(self) -> int:
@@ -41,7 +40,7 @@ class Panels:
         return sum(tensor.nbytes for tensor in tensors if tensor is not None)
 
 
-def pack(parts: Sequence[Matrix], gated: bool) -> Panels:
+def pack(parts: Sequence[Matrix], gated: bool, limit: float) -> Panels:
     form, (experts, rows, inputs) = parts[0].format, parts[0].shape
     if any((part.format, *part.shape[::2]) != (form, experts, inputs) for part in parts):
         found = [(part.format, part.shape) for part in parts]
@@ -53,7 +52,7 @@ def pack(parts: Sequence[Matrix], gated: bool) -> Panels:
     values, *scales = (_interleave(tensors, gated) for tensors in columns)
     outputs = rows if gated else sum(part.shape[1] for part in parts)
     block_scales, global_scales = (*scales, None, None)[:2]
-    return Panels(form, gated, outputs, inputs, values, block_scales, global_scales)
+    return Panels(form, gated, outputs, inputs, values, block_scales, global_scales, limit)
 
 
 def _per_output(part: Matrix) -> list[Tensor]:

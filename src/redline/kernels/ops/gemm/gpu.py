@@ -8,11 +8,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from redline.kernels.batch import BlockOutput, SharedExpert
+from redline.kernels.batch import BlockOutput
 from redline.kernels.cuda.runtime import Runtime
+from redline.kernels.layer_weights import SharedExpert
 from redline.kernels.ops.gemm.l2_prefetch import Later, PrefetchOrder
 from redline.kernels.ops.gemm.packing import Tiled
-from redline.kernels.ops.gemm.tiles import Output, Product, Tile, cycles_per_kib, default_tile
+from redline.kernels.ops.gemm.tiles import GemmShape, Output, Tile, cycles_per_kib, default_tile
 from redline.kernels.ops.routing.gpu import Groups
 from redline.kernels.token_sizes import nominal
 
@@ -20,58 +21,60 @@ _SEND_TOKENS = 128  # in larger steps, nothing is sent ahead
 _COUNTERS = 8  # of items; more than the products that can overlap
 
 
-def dense_product(weights: Tiled, tokens: int, fp32: bool = False, slices: int = 1) -> Product:
+def dense_shape(weights: Tiled, tokens: int, fp32: bool = False, slices: int = 1) -> GemmShape:
     """Slices fill a card as so many more rows would."""
     output = Output.GATED if weights.gated else Output.FLOAT if fp32 else Output.PLAIN
     output = output if weights.limit is None else Output.LIMITED
     rows, k = weights.tiles * 16 * slices, weights.k // slices
-    return Product(weights.format, output, rows, k, nominal(tokens))
+    return GemmShape(weights.format, output, rows, k, nominal(tokens))
 
 
-def expert_product(weights: Tiled, routing: Groups) -> Product:
+def expert_shape(weights: Tiled, routing: Groups) -> GemmShape:
     tokens, choices = routing.ids.shape
-    return dense_product(weights, tokens)._replace(
+    return dense_shape(weights, tokens)._replace(
         experts=weights.experts, choices=choices, group=routing.size
     )
 
 
-class Products:
-    def __init__(self, runtime: Runtime, tuned: Mapping[Product, Tile]) -> None:
+class GemmLauncher:
+    def __init__(self, runtime: Runtime, tuned: Mapping[GemmShape, Tile]) -> None:
         self._runtime = runtime
         self.tiles = dict(tuned)  # grows by the default rule's choices
         counters = torch.zeros(_COUNTERS, 32, dtype=torch.int32, device=runtime.device)
-        self.followers = PrefetchOrder()
+        self.prefetch_order = PrefetchOrder()
         self._counters = itertools.cycle(counters.unbind())
         self.free_order = False  # only for measuring what exactness costs; see ordered_split_k.cuh
         # While tuning: each launch, as a function that repeats it on the same inputs.
-        self.trace: list[tuple[Product, Callable[[], Tensor]]] | None = None
+        self.trace: list[tuple[GemmShape, Callable[[], Tensor]]] | None = None
 
     def dense(
         self, x: Tensor, weights: Tiled, count: Tensor, fp32: bool, slices: int = 1
     ) -> Tensor:
         """Each slice of the columns gives a token a row of its own."""
-        self.followers.follow(weights, slices)
-        product = dense_product(weights, len(x), fp32, slices)
-        return self._launch(product, x, weights, count, None, self.followers.lead(weights))
+        self.prefetch_order.follow(weights, slices)
+        product = dense_shape(weights, len(x), fp32, slices)
+        return self._launch(product, x, weights, count, None, self.prefetch_order.lead(weights))
 
-    def aside(self, x: Tensor, weights: Tiled, count: Tensor, fp32: bool) -> Callable[[], Tensor]:
-        product = dense_product(weights, len(x), fp32)
+    def overlapped(
+        self, x: Tensor, weights: Tiled, count: Tensor, fp32: bool
+    ) -> Callable[[], Tensor]:
+        product = dense_shape(weights, len(x), fp32)
         y = _output(product, x, weights, len(x))
         return partial(self._launch, product, x, weights, count, None, None, True, y)
 
     def grouped(self, x: Tensor, weights: Tiled, count: Tensor) -> Tensor:
         """Each of the stacked matrices takes the start of its own part of a token."""
-        self.followers.follow(weights)
-        product = dense_product(weights, len(x))
+        self.prefetch_order.follow(weights)
+        product = dense_shape(weights, len(x))
         product = product._replace(rows=product.rows * weights.experts)
-        y = self._launch(product, x, weights, count, None, self.followers.lead(weights))
+        y = self._launch(product, x, weights, count, None, self.prefetch_order.lead(weights))
         return y.reshape(len(x), -1)
 
     def experts(self, x: Tensor, up: Tiled, down: Tiled, routing: Groups) -> BlockOutput:
         # The first product leaves its rows sorted by expert; the second puts them back.
         inner = self._routed(x, up, routing, None)
         return BlockOutput(
-            self._routed(inner, down, routing, self.followers.lead(down)), routing.weights
+            self._routed(inner, down, routing, self.prefetch_order.lead(down)), routing.weights
         )
 
     def shared_experts(
@@ -89,30 +92,28 @@ class Products:
         """
 
         def aside(x: Tensor, weights: Tiled, later: Later | None) -> Tensor:
-            return self._launch(
-                dense_product(weights, len(x)), x, weights, count, None, later, True
-            )
+            return self._launch(dense_shape(weights, len(x)), x, weights, count, None, later, True)
 
-        self.followers.follow(shared.up)
+        self.prefetch_order.follow(shared.up)
         if routing.lists is None:  # so few tokens that the experts leave the card half idle
             inner = self._routed(x, up, routing, None)
             shared_inner = aside(x, shared.up, None)
-            values = self._routed(inner, down, routing, self.followers.lead(down))
+            values = self._routed(inner, down, routing, self.prefetch_order.lead(down))
             shared_values = aside(shared_inner, shared.down, None)
         else:
             shared_inner = aside(x, shared.up, Later(weakref.ref(shared.down)))
             inner = self._routed(x, up, routing, None)
             shared_values = aside(shared_inner, shared.down, None)
-            values = self._routed(inner, down, routing, self.followers.lead(down))
+            values = self._routed(inner, down, routing, self.prefetch_order.lead(down))
         return BlockOutput(values, routing.weights, shared_values, shared.logits)
 
     def _routed(self, x: Tensor, weights: Tiled, routing: Groups, later: Later | None) -> Tensor:
-        product = expert_product(weights, routing)
+        product = expert_shape(weights, routing)
         return self._launch(product, x, weights, routing.count, routing, later)
 
     def _launch(
         self,
-        product: Product,
+        product: GemmShape,
         x: Tensor,
         weights: Tiled,
         count: Tensor,
@@ -141,7 +142,7 @@ class Products:
         else:
             groups, lists = len(routing.lists[0]), (*routing.lists, None)
         row_blocks = -(-weights.tiles * 16 // tile.rows) * slices
-        blocks = min(groups * row_blocks, tile.blocks * card.processors)
+        blocks = min(groups * row_blocks, tile.blocks * card.sm_count)
         keep = rows > tile.tokens * max(1, product.experts)
         self._runtime.launch(
             tile.build(product, self.free_order),
@@ -156,6 +157,6 @@ class Products:
         return y if y.shape[1] == weights.outputs else y[:, : weights.outputs]
 
 
-def _output(product: Product, x: Tensor, weights: Tiled, rows: int) -> Tensor:
+def _output(product: GemmShape, x: Tensor, weights: Tiled, rows: int) -> Tensor:
     dtype = torch.float32 if product.output == Output.FLOAT else x.dtype
     return x.new_empty(rows, weights.tiles * (8 if weights.gated else 16), dtype=dtype)

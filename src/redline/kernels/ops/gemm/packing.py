@@ -37,7 +37,7 @@ class Tiled:
     scales: Tensor | None
     outputs: int
     gated: bool
-    limit: float | None = None  # see `SparseKernels.limit_gate`
+    limit: float | None = None  # the SwiGLU clamp; see `Kernels.pack`
 
     @property
     def experts(self) -> int:

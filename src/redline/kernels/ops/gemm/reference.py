@@ -8,7 +8,7 @@ from torch import Tensor
 from redline.kernels.formats import Matrix
 
 
-def matmul(x: Tensor, parts: Sequence[Matrix], *, gated: bool = False, expert: int = 0) -> Tensor:
+def gemm(x: Tensor, parts: Sequence[Matrix], *, gated: bool = False, expert: int = 0) -> Tensor:
     """`parts` and `gated` are what `Kernels.pack` takes."""
     chosen = slice(expert, expert + 1)
     products = [x.double() @ part.select(chosen).dequantize()[0].double().T for part in parts]
@@ -23,6 +23,6 @@ def experts(x: Tensor, gate: Matrix, up: Matrix, down: Matrix, ids: Tensor) -> T
     out = torch.zeros(*ids.shape, down.shape[1], device=x.device)
     for expert in ids[ids >= 0].unique().tolist():
         tokens, choices = torch.where(ids == expert)
-        hidden = matmul(x[tokens], [gate, up], gated=True, expert=expert)
-        out[tokens, choices] = matmul(hidden, [down], expert=expert)
+        hidden = gemm(x[tokens], [gate, up], gated=True, expert=expert)
+        out[tokens, choices] = gemm(hidden, [down], expert=expert)
     return out.flatten(0, 1)

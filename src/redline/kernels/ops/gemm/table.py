@@ -14,7 +14,7 @@ import msgspec
 
 from redline.kernels.cuda.runtime import Card
 from redline.kernels.ops.gemm.packing import PIECE_BYTES
-from redline.kernels.ops.gemm.tiles import Product, Tile
+from redline.kernels.ops.gemm.tiles import GemmShape, Tile
 from redline.spec.errors import SettingError
 
 FORMAT_VERSION = 2  # in 1, a tile ends before its `pace`
@@ -29,7 +29,7 @@ class _Header(msgspec.Struct):
 
 class _Table(_Header):
     card: str
-    tiles: list[tuple[Product, Tile]]
+    tiles: list[tuple[GemmShape, Tile]]
 
 
 def file_name(card: Card) -> str:
@@ -41,9 +41,9 @@ def user_table(card: Card) -> Path:
     return data / "redline" / "tiles" / file_name(card)
 
 
-def load_tiles(card: Card) -> dict[Product, Tile]:
+def load_tiles(card: Card) -> dict[GemmShape, Tile]:
     """The user's choices over the shipped ones. A bad table costs speed, so it only warns."""
-    tiles: dict[Product, Tile] = {}
+    tiles: dict[GemmShape, Tile] = {}
     for path in SHIPPED / file_name(card), user_table(card):
         try:
             stored = read_table(path)
@@ -61,7 +61,7 @@ def load_tiles(card: Card) -> dict[Product, Tile]:
     return tiles
 
 
-def read_table(path: Path, card: Card | None = None) -> dict[Product, Tile]:
+def read_table(path: Path, card: Card | None = None) -> dict[GemmShape, Tile]:
     """Empty if the file is missing or empty. With `card`, another card's table is refused."""
     try:
         status = path.stat()
@@ -95,13 +95,13 @@ def check_updatable(path: Path, card: Card) -> None:
         draft.touch()
 
 
-def update_table(path: Path, card: Card, tiles: Mapping[Product, Tile]) -> None:
+def update_table(path: Path, card: Card, tiles: Mapping[GemmShape, Tile]) -> None:
     """Adds to what the file holds, and replaces it in one step."""
     rows = (json.dumps(entry) for entry in sorted((read_table(path, card) | dict(tiles)).items()))
     header = {
         "format_version": FORMAT_VERSION,
         "card": card.name,
-        "columns": [Product._fields, Tile._fields],
+        "columns": [GemmShape._fields, Tile._fields],
     }
     with _draft_beside(path) as draft:
         draft.write_text(json.dumps(header)[:-1] + ', "tiles": [\n' + ",\n".join(rows) + "\n]}\n")

@@ -45,7 +45,7 @@ TIMINGS: dict[str, tuple[Any, ...]] = {
 }
 
 
-class Product(NamedTuple):
+class GemmShape(NamedTuple):
     """What a tile is chosen for."""
 
     format: WeightFormat
@@ -93,7 +93,7 @@ class Tile(NamedTuple):
         batons = self.warps * self.turns * (-(-self.tokens // 8) * 512 + 8) if self.turns > 1 else 0
         return self.stages * self.stage_bytes(weight_format) + _QUEUE_BYTES + batons
 
-    def fits(self, product: Product, card: Card) -> bool:
+    def fits(self, product: GemmShape, card: Card) -> bool:
         """Whether gemm.cu can run this way at all."""
         sizes = [product.group] if product.experts else _dense_sizes(product)
         return (
@@ -110,7 +110,7 @@ class Tile(NamedTuple):
             and 0 <= self.send <= _MAX_SEND
         )
 
-    def _can_relay(self, product: Product) -> bool:
+    def _can_relay(self, product: GemmShape) -> bool:
         return (
             self.turns in (2, 4)
             and not self.wgmma
@@ -121,7 +121,7 @@ class Tile(NamedTuple):
             and product.k // self.block_k % self.turns == 0
         )
 
-    def build(self, product: Product, free_order: bool = False) -> Kernel:
+    def build(self, product: GemmShape, free_order: bool = False) -> Kernel:
         loaders = 3 if self.tokens > 32 else 1
         # Too many wide variants in one kernel make the assembler serialize its wgmmas.
         step = 8 if self.tokens <= 32 else 16 if self.tokens <= 96 else 48
@@ -148,7 +148,7 @@ def cycles_per_kib(pace: int, blocks: int) -> int:
     return pace and 1024 * blocks // pace
 
 
-def default_tile(product: Product, card: Card) -> Tile:
+def default_tile(product: GemmShape, card: Card) -> Tile:
     """The rule for products that no table covers: the largest tile that keeps the card busy."""
     few_rows = 64 if product.k > 512 else 128  # a short sum needs more rows to be worth an item
     shapes = [
@@ -158,12 +158,12 @@ def default_tile(product: Product, card: Card) -> Tile:
         and tile.rows <= (few_rows if tile.tokens <= 16 else 128 if tile.tokens <= 32 else 256)
         and (tile.warps, tile.tiles) != (4, 2)
     ]
-    busy = [tile for tile in shapes if _items(tile, product) >= 0.7 * card.processors]
+    busy = [tile for tile in shapes if _items(tile, product) >= 0.7 * card.sm_count]
     if busy:
         tile = min(busy, key=lambda tile: _traffic(tile, product))
     else:
         tile = max(shapes, key=lambda tile: _items(tile, product))
-    blocks = 1 if tile.tokens > 32 or _items(tile, product) <= card.processors else 2
+    blocks = 1 if tile.tokens > 32 or _items(tile, product) <= card.sm_count else 2
     shares = (4, 2, 1) if tile.tokens <= 16 else (blocks, 1)  # with room for the next kernel
     return next(
         filled
@@ -172,33 +172,32 @@ def default_tile(product: Product, card: Card) -> Tile:
     )
 
 
-def candidate_tiles(product: Product, card: Card) -> set[Tile]:
+def candidate_tiles(product: GemmShape, card: Card) -> set[Tile]:
     """The tiles worth timing."""
     shapes = _shapes(product, card)
     most = max(_items(tile, product) for tile in shapes)
-    busy = [tile for tile in shapes if _items(tile, product) >= min(most, 0.45 * card.processors)]
+    busy = [tile for tile in shapes if _items(tile, product) >= min(most, 0.45 * card.sm_count)]
     least = min(_traffic(tile, product) for tile in busy)
     busy += [
         tile
         for tile in _shapes(product, card, _EVEN_SHAPES)
-        if tile.tokens <= _EVEN_TOKENS
-        and _EVEN_SHARE <= _items(tile, product) / card.processors <= 1
+        if tile.tokens <= _EVEN_TOKENS and _EVEN_SHARE <= _items(tile, product) / card.sm_count <= 1
     ]
     return {
         filled
         for tile in busy
         if _traffic(tile, product) <= (1.6 if tile.tokens > 32 else 2.5) * least
         for blocks, share in ((1, 1), (1, 2), (2, 2), (2, 4), (3, 3), (4, 4))
-        if blocks < _items(tile, product) / card.processors + 1
+        if blocks < _items(tile, product) / card.sm_count + 1
         and (share == 1 or tile.tiles * tile.tokens <= 64)
         for turns in (
-            (1, 2, 4) if _items(tile, product) * tile.warps <= 8 * card.processors else (1,)
+            (1, 2, 4) if _items(tile, product) * tile.warps <= 8 * card.sm_count else (1,)
         )
         for filled in _filled(tile._replace(blocks=blocks, turns=turns), product, card, share)[:2]
     }
 
 
-def other_depths(tile: Tile, product: Product, card: Card) -> set[Tile]:
+def other_depths(tile: Tile, product: GemmShape, card: Card) -> set[Tile]:
     """A shorter ring lets the neighbouring kernels start sooner. These need no new compile."""
     depths = (
         tile.stages + tile.turns,
@@ -215,7 +214,7 @@ def other_timings(tile: Tile, field: str) -> list[Tile]:
 
 
 def _shapes(
-    product: Product, card: Card, shapes: Sequence[tuple[int, int]] = _SHAPES
+    product: GemmShape, card: Card, shapes: Sequence[tuple[int, int]] = _SHAPES
 ) -> list[Tile]:
     sizes = [product.group] if product.experts else _dense_sizes(product)
     tiles = (
@@ -230,20 +229,20 @@ def _shapes(
     ]
 
 
-def _items(tile: Tile, product: Product) -> float:
+def _items(tile: Tile, product: GemmShape) -> float:
     return product.groups(tile.tokens) * -(-product.rows // tile.rows)
 
 
-def _traffic(tile: Tile, product: Product) -> float:
+def _traffic(tile: Tile, product: GemmShape) -> float:
     """In proportion to what all blocks together read from L2."""
     return _items(tile, product) * (tile.tokens + tile.rows)
 
 
-def _filled(tile: Tile, product: Product, card: Card, share: int) -> list[Tile]:
+def _filled(tile: Tile, product: GemmShape, card: Card, share: int) -> list[Tile]:
     """For each stage size, largest first: as deep a ring as fits in 1 / share of a processor."""
     budget = (card.shared_bytes + _RESERVED_BYTES) // share - _RESERVED_BYTES
     budget -= tile._replace(stages=0).shared_bytes(product.format)
-    single_item = _items(tile, product) <= tile.blocks * card.processors
+    single_item = _items(tile, product) <= tile.blocks * card.sm_count
     tiles = []
     for block_k in reversed(_BLOCK_KS):
         sized, steps = tile._replace(block_k=block_k), max(2, product.k // block_k)
@@ -256,6 +255,6 @@ def _filled(tile: Tile, product: Product, card: Card, share: int) -> list[Tile]:
     return tiles
 
 
-def _dense_sizes(product: Product) -> list[int]:
+def _dense_sizes(product: GemmShape) -> list[int]:
     whole = min(128, product.tokens)
     return [size for size in (128, 64, 32, 16, 8) if size < whole] + [whole]

@@ -12,7 +12,7 @@ from redline.kernels.jit import simd
 from redline.kernels.jit.compiler import Floats, at, given, kernel, subroutine
 from redline.kernels.jit.simd import WIDTH
 from redline.kernels.jit.threads import ThreadTeam
-from redline.kernels.sparse import StreamWeights
+from redline.kernels.layer_weights import HyperConnectionWeights
 
 
 class _Write(NamedTuple):
@@ -132,11 +132,11 @@ def mix_kernel(jobs: Any, token: int, scratch: Any) -> None:
     simd.rms_norm(out, out, read.gain, hidden, read.norm_eps)
 
 
-def mix_streams(
+def hc_mix(
     team: ThreadTeam,
     streams: Tensor,
     written: tuple[BlockOutput, Tensor] | None,
-    weights: StreamWeights | None,
+    weights: HyperConnectionWeights | None,
 ) -> tuple[Tensor, Tensor]:
     (tokens, width), hidden = streams.shape, 0
     write, read = _Write(None, None, 0, None), _Read(0, 0, 0.0, None, None, None, None, 0.0)
@@ -156,7 +156,7 @@ def mix_streams(
     return out, shares
 
 
-def spread(x: Tensor, streams: int, base: Tensor | None) -> Tensor:
+def hc_expand(x: Tensor, streams: int, base: Tensor | None) -> Tensor:
     """In NumPy, so as not to wake torch's threads."""
     if base is None:
         return torch.from_numpy(np.tile(x.numpy(), streams))

@@ -8,13 +8,13 @@ from torch import Tensor
 from redline.kernels.batch import BlockOutput
 from redline.kernels.cuda.compiler import kernel
 from redline.kernels.cuda.runtime import Runtime
+from redline.kernels.layer_weights import HyperConnectionWeights
 from redline.kernels.ops.norm.gpu import branch_of
-from redline.kernels.sparse import StreamWeights
 
 _STREAMS, _SEGMENT, _AT_ONCE = 4, 128, 8  # as in write_streams.cu
 
 
-class Shares(NamedTuple):
+class HcCoefficients(NamedTuple):
     """The kernel that writes a branch makes them, while it waits for that branch."""
 
     logits: Tensor | None = None
@@ -22,19 +22,19 @@ class Shares(NamedTuple):
     eps: float = 0.0
 
 
-def mix_streams(
+def hc_mix(
     runtime: Runtime,
     streams: Tensor,
-    written: tuple[BlockOutput, Shares] | None,
-    weights: StreamWeights | None,
+    written: tuple[BlockOutput, HcCoefficients] | None,
+    weights: HyperConnectionWeights | None,
     count: Tensor,
-) -> tuple[Tensor, Shares]:
+) -> tuple[Tensor, HcCoefficients]:
     tokens, hidden = len(streams), streams.shape[1] // _STREAMS
     segments, logits = hidden // _SEGMENT, len(weights.offsets) if weights else 0
-    branch, old = written or (None, Shares())
+    branch, old = written or (None, HcCoefficients())
     given, defines = branch_of(branch, tokens, hidden)
     sums = streams.new_empty(tokens, segments, 32)
-    groups = min(-(-tokens // _AT_ONCE), max(1, 2 * runtime.card.processors // segments))
+    groups = min(-(-tokens // _AT_ONCE), max(1, 2 * runtime.card.sm_count // segments))
     runtime.launch(
         kernel("ops/hyper_connections/write_streams.cu", _SEGMENT, LOGITS=logits, **defines),
         groups * segments,
@@ -43,9 +43,11 @@ def mix_streams(
     )
     x = streams.new_empty(tokens, hidden if weights else 0, dtype=torch.bfloat16)
     if weights is None:
-        return x, Shares()
+        return x, HcCoefficients()
     shape = weights.shape
-    shares = Shares(streams.new_empty(tokens, logits - _STREAMS), shape.rounds, float(shape.eps))
+    shares = HcCoefficients(
+        streams.new_empty(tokens, logits - _STREAMS), shape.rounds, float(shape.eps)
+    )
     runtime.launch(
         kernel(
             "ops/hyper_connections/read_streams.cu",

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from redline.kernels.layer_weights import HyperConnectionWeights
 from redline.kernels.ops.norm.reference import rms_norm
-from redline.kernels.sparse import StreamWeights
 
 
 def write(streams: Tensor, output: Tensor, shares: Tensor) -> Tensor:
@@ -16,7 +16,7 @@ def write(streams: Tensor, output: Tensor, shares: Tensor) -> Tensor:
     return (written[:, :, None] * output[:, None] + kept).flatten(1).float()
 
 
-def read(streams: Tensor, weights: StreamWeights) -> tuple[Tensor, Tensor]:
+def read(streams: Tensor, weights: HyperConnectionWeights) -> tuple[Tensor, Tensor]:
     """A branch's input, and the shares for `write`."""
     n, eps = weights.shape.count, weights.shape.eps
     normed = rms_norm(streams, streams.new_ones(streams.shape[1]), weights.norm_eps).double()

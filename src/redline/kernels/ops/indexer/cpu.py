@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from redline.kernels.batch import Batch
+from redline.kernels.batch import Batch, SparseCache
 from redline.kernels.jit import simd
 from redline.kernels.jit.compiler import Floats, Ints, at, cast, kernel, subroutine
 from redline.kernels.jit.rows import (
@@ -23,13 +23,12 @@ from redline.kernels.jit.rows import (
 from redline.kernels.jit.simd import WIDTH
 from redline.kernels.jit.threads import ThreadTeam
 from redline.kernels.ops.attention.cpu import score_page
-from redline.kernels.sparse import SparseCache
 from redline.spec.step import PAGE_TOKENS
 
 
 class _Index(NamedTuple):
     picks: Ints
-    most: int
+    k: int
     queries: Floats
     weights: Floats
     heads: int
@@ -75,16 +74,16 @@ def _count_from(keys: Any, count: int, least: int) -> int:
 
 
 @subroutine
-def _take_best(picks: Any, most: int, scores: Any, count: int) -> None:
-    """Scores become integers of the same order, so even NaN gives `most` distinct picks."""
+def _take_best(picks: Any, k: int, scores: Any, count: int) -> None:
+    """Scores become integers of the same order, so even NaN gives `k` distinct picks."""
     keys = cast(scores, np.int32)
     for i in range(count):
         keys[i] ^= keys[i] >> 31 & 0x7FFFFFFF
     cut = -(2**31)  # grows to the lowest key that is taken
     for bit in range(31, -1, -1):
-        if _count_from(keys, count, cut + (1 << bit)) >= most:
+        if _count_from(keys, count, cut + (1 << bit)) >= k:
             cut += 1 << bit
-    ties, taken = most - _count_from(keys, count, cut + 1), 0
+    ties, taken = k - _count_from(keys, count, cut + 1), 0
     for i in range(count):
         if keys[i] > cut or (keys[i] == cut and ties > 0):
             ties -= keys[i] == cut
@@ -96,20 +95,20 @@ def _take_best(picks: Any, most: int, scores: Any, count: int) -> None:
 def index_kernel(jobs: Any, task: int, scratch: Any) -> None:
     job = jobs[0]
     token = job.tokens.size - 1 - task  # a prompt's last tokens take longest
-    picks = at(job.picks, token * job.most)
+    picks = at(job.picks, token * job.k)
     visible = (job.tokens.positions[token] + 1) // job.keys.ratio
-    if visible > job.most:
-        _take_best(picks, job.most, _score_entries(job, token, visible, scratch), visible)
+    if visible > job.k:
+        _take_best(picks, job.k, _score_entries(job, token, visible, scratch), visible)
     else:
-        for i in range(job.most):
+        for i in range(job.k):
             picks[i] = i if i < visible else -1
 
 
-def pick(
+def index_topk(
     team: ThreadTeam,
     queries: Tensor,
     weights: Tensor,
-    most: int,
+    k: int,
     rotations: Tensor,
     cache: SparseCache,
     batch: Batch,
@@ -120,9 +119,9 @@ def pick(
         raise ValueError(f"the queries must be {tokens.size} tokens of {heads} heads of {width}")
     dim, longest = -(-width // WIDTH) * WIDTH, tokens.pages_per_row * PAGE_TOKENS // keys.ratio
     rotated_at = 0 if keys.ratio == 1 else width - rotations.shape[1]
-    picks, weights = torch.empty(tokens.size, most, dtype=torch.int32), weights.contiguous()
+    picks, weights = torch.empty(tokens.size, k, dtype=torch.int32), weights.contiguous()
     job = _Index(
-        picks, most, queries, weights, heads, dim, rotated_at, keys, rotations_of(rotations), tokens
+        picks, k, queries, weights, heads, dim, rotated_at, keys, rotations_of(rotations), tokens
     )
     team.run(index_kernel, job, tokens.size, (WIDTH + heads) * dim + longest + 2 * WIDTH)
     return picks

@@ -2,11 +2,10 @@
 
 from torch import Tensor
 
-from redline.kernels.batch import Batch
+from redline.kernels.batch import Batch, SparseCache
 from redline.kernels.cuda.compiler import kernel
 from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.gpu_rows import format_defines, pool_of, rotations_of, tokens_of
-from redline.kernels.sparse import SparseCache
 from redline.spec.step import PAGE_TOKENS
 
 _SCORES = 2**26  # in a round
@@ -15,11 +14,11 @@ _MAX_STAGES, _MAX_GROUP, _BARRIER_BYTES = 4, 8, 16
 _TOP, _PEAK, _MAX_HELD = kernel("ops/indexer/topk.cu", 512), 8, 8192
 
 
-def pick(
+def index_topk(
     runtime: Runtime,
     queries: Tensor,
     weights: Tensor,
-    most: int,
+    k: int,
     rotations: Tensor,
     cache: SparseCache,
     batch: Batch,
@@ -29,7 +28,7 @@ def pick(
     entries = -(-batch.tables.pages.shape[1] * PAGE_TOKENS // keys.ratio // 32) * 32
     at_once = min(tokens, _MAX_TOKENS, max(8, _SCORES // entries // 8 * 8))
     scores, peaks = (batch.rows.new_empty(at_once, size) for size in (entries, entries // _PEAK))
-    picks = batch.rows.new_empty(tokens, most)
+    picks = batch.rows.new_empty(tokens, k)
 
     room, query_bytes = card.shared_bytes - _STATIC_BYTES, -(-heads // 8) * 8 * (2 * 128 + 4)
     stage_bytes = _STAGE_KEYS * keys.format.nbytes + _BARRIER_BYTES
@@ -42,10 +41,10 @@ def pick(
     for first in range(0, tokens, at_once):
         runtime.launch(
             rate,
-            min(card.processors, at_once * -(-entries // _STAGE_KEYS)),
+            min(card.sm_count, at_once * -(-entries // _STAGE_KEYS)),
             *(queries, weights, rotations_of(rotations), tokens_of(batch)),
             *(pool_of(cache.arena, keys), scores, peaks, first, at_once),
-            *(weights.stride(0), entries, most, stages),
+            *(weights.stride(0), entries, k, stages),
             shared=stages * stage_bytes + group * query_bytes,
         )
         top(runtime, scores, peaks, batch.count, batch.positions, picks, first, keys.ratio)
@@ -63,11 +62,11 @@ def top(
     ratio: int,
 ) -> None:
     """Fills the `picks` of a round of tokens, from `first` on."""
-    (at_once, entries), (tokens, most) = scores.shape, picks.shape
-    room = min(4 * most, _MAX_HELD)
+    (at_once, entries), (tokens, k) = scores.shape, picks.shape
+    room = min(4 * k, _MAX_HELD)
     runtime.launch(
         _TOP,
         min(at_once, tokens - first),
-        *(scores, peaks, count, positions, picks, first, entries, ratio, most, room),
-        shared=8 * room + 4 * most,
+        *(scores, peaks, count, positions, picks, first, entries, ratio, k, room),
+        shared=8 * room + 4 * k,
     )

@@ -14,12 +14,12 @@ def scores(queries: Tensor, weights: Tensor, rotations: Tensor, keys: Tensor, ra
     return torch.stack([weight @ (query @ columns).relu() for query, weight in pairs])
 
 
-def pick(
-    queries: Tensor, weights: Tensor, most: int, rotations: Tensor, keys: Tensor, ratio: int
+def index_topk(
+    queries: Tensor, weights: Tensor, k: int, rotations: Tensor, keys: Tensor, ratio: int
 ) -> Tensor:
-    """As `SparseKernels.pick`, on the cached `keys`."""
-    picks = torch.full((len(queries), most), -1, dtype=torch.int32, device=queries.device)
+    """As `Kernels.index_topk`, on the cached `keys`."""
+    picks = torch.full((len(queries), k), -1, dtype=torch.int32, device=queries.device)
     for position, row in enumerate(scores(queries, weights, rotations, keys, ratio)):
-        best = row[: (position + 1) // ratio].argsort(descending=True, stable=True)[:most]
+        best = row[: (position + 1) // ratio].argsort(descending=True, stable=True)[:k]
         picks[position, : len(best)] = best.sort().values
     return picks

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from redline.kernels.batch import Batch
+from redline.kernels.batch import Batch, SparseCache
 from redline.kernels.jit.compiler import Floats, Ints, at, given, kernel, subroutine
 from redline.kernels.jit.rows import (
     PoolRows,
@@ -30,7 +30,6 @@ from redline.kernels.jit.rows import (
 from redline.kernels.jit.simd import WIDTH, copy
 from redline.kernels.jit.threads import ThreadTeam
 from redline.kernels.ops.attention.cpu import fold_page
-from redline.kernels.sparse import SparseCache
 
 _TILE = WIDTH  # rows
 _LEAST_HEADS = 4  # of a task, which pays for widening the rows
@@ -131,7 +130,7 @@ def attention_kernel(jobs: Any, task: int, scores: Any) -> None:
             rotate(at(out, job.value_dim - job.rotations.dims), job.rotations, position, -1)
 
 
-def latent_attend(
+def mla_attend(
     team: ThreadTeam,
     absorbed: Tensor,
     queries: Tensor,
@@ -152,7 +151,7 @@ def latent_attend(
     return _attend(team, heads, value_dim, picks, 0, ring, rotations, cache, tokens_of(batch))
 
 
-def window_attend(
+def compressed_attend(
     team: ThreadTeam,
     queries: Tensor,
     rows: Tensor,
@@ -163,10 +162,10 @@ def window_attend(
     scale: float,
     rotations: Tensor,
     cache: SparseCache,
-    places: Tensor,
+    slot_tokens: Tensor,
     batch: Batch,
 ) -> Tensor:
-    ring, tokens = ring_rows(cache.arena, cache.layer.window, rows), tokens_of(batch, places)
+    ring, tokens = ring_rows(cache.arena, cache.layer.window, rows), tokens_of(batch, slot_tokens)
     width = ring.format.width
     if queries.shape[1] != len(sinks) * width or window > ring.slots:
         raise ValueError(f"the queries and the window must match {ring.slots} rows of {width}")

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from redline.kernels.batch import Batch
+from redline.kernels.batch import Batch, SparseCache
 from redline.kernels.jit.compiler import Bytes, Floats, at, given, kernel, subroutine
 from redline.kernels.jit.rows import (
     Format,
@@ -24,7 +24,7 @@ from redline.kernels.jit.rows import (
 )
 from redline.kernels.jit.simd import copy, rms_norm
 from redline.kernels.jit.threads import ThreadTeam
-from redline.kernels.sparse import LatentNorms, SparseCache
+from redline.kernels.layer_weights import LatentNorms
 
 
 class _Store(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from redline.kernels.batch import Batch
+from redline.kernels.batch import Arena, Batch, SparseCache
 from redline.kernels.cuda.compiler import kernel
 from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.gpu_rows import (
@@ -16,7 +16,7 @@ from redline.kernels.gpu_rows import (
     rotations_of,
     tokens_of,
 )
-from redline.kernels.sparse import Arena, LatentNorms, SparseCache
+from redline.kernels.layer_weights import LatentNorms
 from redline.spec.sparse_cache import Ring
 from redline.spec.sparse_sizes import RowFormat
 
@@ -26,11 +26,11 @@ _STORED_FLOATS, _FOLD_THREADS, _FOLD_BLOCKS = 8 * (_VALUES + 2), 128, 8
 _MAX_STAGES, _BARRIER_BYTES, _STATIC_BYTES = 4, 16, 1024
 
 
-def locate(runtime: Runtime, batch: Batch) -> Tensor:
-    places = batch.slots.new_empty(batch.tables.history.numel())
+def locate_tokens(runtime: Runtime, batch: Batch) -> Tensor:
+    slot_tokens = batch.slots.new_empty(batch.tables.history.numel())
     blocks = -(-len(batch.slots) // 256)
-    runtime.launch(kernel("ops/mla/locate.cu", 256), blocks, batch.count, batch.slots, places)
-    return places
+    runtime.launch(kernel("ops/mla/locate.cu", 256), blocks, batch.count, batch.slots, slot_tokens)
+    return slot_tokens
 
 
 def store_latents(
@@ -60,11 +60,11 @@ def store_latents(
     return queries, fresh
 
 
-def keep(
+def store_rings(
     runtime: Runtime,
     rings: Sequence[tuple[Ring, Tensor]],
     arena: Arena,
-    places: Tensor,
+    slot_tokens: Tensor,
     batch: Batch,
 ) -> None:
     given = [ring_of(arena, *each) for each in rings] + [NO_RING] * (3 - len(rings))
@@ -73,7 +73,7 @@ def keep(
         if count:
             build = kernel("ops/mla/keep.cu", 256, SNAPSHOTS=of_snapshots)
             rest = len(rings), arena.snapshots, arena.snapshot_count
-            runtime.launch(build, count * len(rings), tokens_of(batch, places), *given, *rest)
+            runtime.launch(build, count * len(rings), tokens_of(batch, slot_tokens), *given, *rest)
 
 
 class SparseAttention:
@@ -106,12 +106,16 @@ class SparseAttention:
         scale: float,
         rotations: Tensor,
         cache: SparseCache,
-        places: Tensor,
+        slot_tokens: Tensor,
         batch: Batch,
     ) -> Tensor:
         ring = cache.layer.window
         assert ring is not None
-        step = rotations_of(rotations), tokens_of(batch, places), ring_of(cache.arena, ring, rows)
+        step = (
+            rotations_of(rotations),
+            tokens_of(batch, slot_tokens),
+            ring_of(cache.arena, ring, rows),
+        )
         inputs = None, queries, picks, sinks, *step
         return self._attend(inputs, ring.format, len(sinks), window, scale, eps, cache)
 
@@ -132,7 +136,7 @@ class SparseAttention:
         entries, most = cache.layer.entries, 0 if picks is None else picks.shape[1]
         splits = _MAX_SPLITS if entries and not most else -(-(window + most) // _SPLIT_KEYS)
         # A second launch costs as much as two splits, and half the card nearly fills memory's bus.
-        pieces = min(splits, _MAX_SPLITS, card.processors // units)
+        pieces = min(splits, _MAX_SPLITS, card.sm_count // units)
         pieces = pieces if pieces > 2 else 1
         size = units * tiles * _MAX_SPLITS * _STORED_FLOATS if pieces > 1 else 0
         stored = queries.new_empty(size, dtype=torch.float32)
@@ -149,14 +153,14 @@ class SparseAttention:
         defines = {"QUERY_DIM": queries.shape[1] // heads, "PIECES": pieces > 1}
         self._runtime.launch(
             kernel("ops/mla/attend.cu", _THREADS, **sizes, **defines, **format_defines("ROW", row)),
-            min(units * pieces, card.processors),
+            min(units * pieces, card.sm_count),
             *(*inputs, pool_of(cache.arena, entries), stored, out),
             *(*cuts, float(scale), float(eps), stages),
             shared=fixed + stages * stage_bytes,
         )
         if pieces > 1:
             blocks = units * tiles * _FOLD_BLOCKS
-            at_once = _MAX_SPLITS if blocks <= 3 * card.processors else 6  # so that all blocks fit
+            at_once = _MAX_SPLITS if blocks <= 3 * card.sm_count else 6  # so that all blocks fit
             fold = kernel("ops/mla/merge_splits.cu", _FOLD_THREADS, AT_ONCE=at_once, **sizes)
             self._runtime.launch(fold, blocks, stored, *inputs[4:6], out, *cuts)
         return out

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from redline.kernels.layer_weights import LatentNorms
 from redline.kernels.ops.norm.reference import rms_norm
-from redline.kernels.sparse import LatentNorms
 from redline.spec.sparse_sizes import RowFormat
 
 
@@ -76,10 +76,10 @@ def picked(picks: Tensor, entries: int) -> Tensor:
     return marks.scatter_(1, picks.long() + 1, True)[:, 1:]
 
 
-def latent_attend(
+def mla_attend(
     absorbed: Tensor, queries: Tensor, picks: Tensor, scale: float, rotations: Tensor, rows: Tensor
 ) -> Tensor:
-    """As `SparseKernels.latent_attend`, on the cached `rows`."""
+    """As `Kernels.mla_attend`, on the cached `rows`."""
     tokens, dims = len(queries), rotations.shape[1]
     absorbed = absorbed.double().view(tokens, -1, rows.shape[1] - dims)
     ends = rotate_end(queries.view(tokens, absorbed.shape[1], -1)[..., -dims:], rotations[:tokens])
@@ -88,7 +88,7 @@ def latent_attend(
     return (weights @ rows[:, :-dims].double()).flatten(1).float()
 
 
-def window_attend(
+def compressed_attend(
     queries: Tensor,
     rows: Tensor,
     picks: Tensor,
@@ -99,7 +99,7 @@ def window_attend(
     rotations: Tensor,
     entries: Tensor,
 ) -> Tensor:
-    """As `SparseKernels.window_attend`, with every visible entry picked where it takes no picks."""
+    """As `Kernels.compressed_attend`, with every visible entry picked where it takes no picks."""
     (tokens, width), angles = rows.shape, rotations[: len(rows)]
     heads = rms_norm(queries.view(tokens, -1, width), rows.new_ones(width), eps)
     positions = torch.arange(tokens, device=rows.device)

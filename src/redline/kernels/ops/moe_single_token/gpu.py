@@ -5,9 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from redline.kernels.batch import BlockOutput, ExpertLayer
+from redline.kernels.batch import BlockOutput
 from redline.kernels.cuda.compiler import kernel
 from redline.kernels.cuda.runtime import Card, Runtime, Struct
+from redline.kernels.layer_weights import MoeWeights
 from redline.kernels.ops.gemm.l2_prefetch import PrefetchOrder
 from redline.kernels.ops.gemm.packing import PIECE_BYTES, Tiled
 from redline.kernels.ops.gemm.tiles import Part
@@ -28,17 +29,17 @@ class _Fit(NamedTuple):
     shared_bytes: int
 
 
-class Solo:
+class SingleTokenMoe:
     """Owns the mail, and each block's count of launches."""
 
-    def __init__(self, runtime: Runtime, followers: PrefetchOrder) -> None:
-        self._runtime, self._followers = runtime, followers
+    def __init__(self, runtime: Runtime, prefetch_order: PrefetchOrder) -> None:
+        self._runtime, self._prefetch_order = runtime, prefetch_order
         self._box = torch.zeros(_MAIL_WORDS, dtype=torch.int64, device=runtime.device)
-        self._launches = self._box.new_zeros(runtime.card.processors, dtype=torch.int32)
-        self.enabled = runtime.has_all_processors
+        self._launches = self._box.new_zeros(runtime.card.sm_count, dtype=torch.int32)
+        self.enabled = runtime.has_all_sms
 
     def __call__(
-        self, x: Tensor, layer: ExpertLayer, slices: int, count: Tensor
+        self, x: Tensor, layer: MoeWeights, slices: int, count: Tensor
     ) -> BlockOutput | None:
         card, (up, down), hidden = self._runtime.card, layer.routed, x.shape[1]
         if not self.enabled or len(x) != 1 or (fit := _fit(layer, slices, card)) is None:
@@ -53,7 +54,7 @@ class Solo:
         build = kernel(
             "ops/moe_single_token/moe_single_token.cu",
             (fit.warps + 2) * 32,
-            BLOCKS=card.processors,
+            BLOCKS=card.sm_count,
             WARPS=fit.warps,
             HIDDEN=hidden,
             EXPERTS=up.experts,
@@ -64,11 +65,11 @@ class Solo:
             SHARED_WIDTH=shared_down.k if layer.shared else 0,
             SHARED_FORMAT=formats.index(shared_up.format),
         )
-        self._followers.follow(shared_up if layer.shared else layer.router)
-        later = self._followers.lead(down)
+        self._prefetch_order.follow(shared_up if layer.shared else layer.router)
+        later = self._prefetch_order.lead(down)
         self._runtime.launch(
             build,
-            card.processors,
+            card.sm_count,
             *(x, count, layer.router.pieces, _pair(up, down), _pair(shared_up, shared_down)),
             *(self._box, self._launches, *branch[:4], layer.renormalize),
             *(_STAGES, fit.shared_stages, fit.routed_bytes),
@@ -82,8 +83,8 @@ def _pair(up: Tiled, down: Tiled) -> Struct:
     return up.pieces, up.scales, down.pieces, down.scales
 
 
-def _fit(layer: ExpertLayer, slices: int, card: Card) -> _Fit | None:
-    router, (up, down), team = layer.router, layer.routed, card.processors // layer.k
+def _fit(layer: MoeWeights, slices: int, card: Card) -> _Fit | None:
+    router, (up, down), team = layer.router, layer.routed, card.sm_count // layer.k
     pairs = [layer.routed, *([layer.shared] if layer.shared else [])]
     lengths = [router.k // slices, *(each.k for pair in pairs for each in pair)]
     logits, inner = slices * router.tiles * 16, sum(second.k for _, second in pairs)

@@ -63,7 +63,7 @@ def add_norm(
 
 
 @np.errstate(all="ignore")
-def sum_branch(branch: BlockOutput) -> Tensor:
+def sum_block_output(branch: BlockOutput) -> Tensor:
     """In NumPy, whose sums of whole rows give each value the same bits whatever their number."""
     values, width = branch.values.numpy(), branch.values.shape[1]
     if branch.weights is None:

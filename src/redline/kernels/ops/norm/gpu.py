@@ -21,7 +21,7 @@ def add_norm(
     return y
 
 
-def sum_branch(runtime: Runtime, branch: BlockOutput, count: Tensor) -> Tensor:
+def sum_block_output(runtime: Runtime, branch: BlockOutput, count: Tensor) -> Tensor:
     parts = branch.ranks * branch.slices if branch.weights is None else branch.weights.shape[1]
     tokens = len(branch.values) // parts
     y = branch.values.new_empty(tokens, branch.values.shape[1])

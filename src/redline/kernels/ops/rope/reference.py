@@ -16,7 +16,7 @@ def rope_and_store(
     cache: KvPages,
     batch: Batch,
 ) -> Tensor:
-    """The first half of `Kernels.self_attend`, for the real tokens. Returns fp32 queries."""
+    """The first half of `Kernels.gqa_attend`, for the real tokens. Returns fp32 queries."""
     count = int(batch.count)
     _, kv_heads, _, head_dim = cache.keys.shape
     heads = qkv[:count].float().unflatten(1, (-1, head_dim))

@@ -10,8 +10,8 @@ from torch import Tensor
 from redline.kernels.batch import Batch
 from redline.kernels.jit.compiler import Floats, Ints, at, given, kernel, subroutine
 from redline.kernels.jit.threads import ThreadTeam
+from redline.kernels.layer_weights import ScoredRouter
 from redline.kernels.ops.routing.cpu import Routing, route
-from redline.kernels.sparse import Router
 
 
 class _Scores(NamedTuple):
@@ -51,7 +51,7 @@ def score_kernel(jobs: Any, token: int, scratch: Any) -> None:
 
 
 def route_scored(
-    team: ThreadTeam, logits: Tensor, router: Router, batch: Batch, baseline: int
+    team: ThreadTeam, logits: Tensor, router: ScoredRouter, batch: Batch, baseline: int
 ) -> Routing:
     tokens, experts = logits.shape
 

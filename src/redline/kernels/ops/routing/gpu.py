@@ -8,7 +8,7 @@ from torch import Tensor
 from redline.kernels.batch import Batch
 from redline.kernels.cuda.compiler import kernel
 from redline.kernels.cuda.runtime import Runtime
-from redline.kernels.sparse import Router as Scored
+from redline.kernels.layer_weights import ScoredRouter
 from redline.kernels.token_sizes import group_size
 from redline.spec.errors import CheckpointError
 
@@ -80,7 +80,12 @@ class Router:
         return groups
 
     def route_scored(
-        self, logits: Tensor, router: Scored, batch: Batch, baseline: int, held: range | None = None
+        self,
+        logits: Tensor,
+        router: ScoredRouter,
+        batch: Batch,
+        baseline: int = 0,
+        held: range | None = None,
     ) -> Groups:
         (tokens, experts), count = logits.shape[:2], batch.count
         baseline = baseline if router.table is None else 0
@@ -152,7 +157,7 @@ class Router:
         groups, slots = out.lists or (None, None)
         self._runtime.launch(
             build,
-            1 if one_block else min(-(-tokens // warps), 4 * self._runtime.card.processors),
+            1 if one_block else min(-(-tokens // warps), 4 * self._runtime.card.sm_count),
             *(logits, count, out.ids, out.weights, slots, groups, out.count, self._counters),
             (rule.bias, rule.table, *rule.tokens_at, rule.renormalize, float(rule.scale)),
             *(pitch, out.size, tokens),

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from redline.kernels.sparse import Router
+from redline.kernels.layer_weights import ScoredRouter
 
 
 def route(logits: Tensor, k: int, renormalize: bool, baseline: int = 0) -> tuple[Tensor, Tensor]:
@@ -21,9 +21,9 @@ def route(logits: Tensor, k: int, renormalize: bool, baseline: int = 0) -> tuple
 
 
 def route_scored(
-    logits: Tensor, router: Router, token_ids: Tensor, baseline: int = 0
+    logits: Tensor, router: ScoredRouter, token_ids: Tensor, baseline: int = 0
 ) -> tuple[Tensor, Tensor]:
-    """As `route`, for `SparseKernels.route_scored`."""
+    """As `route`, for `Kernels.route_scored`."""
     logits = logits.double()
     scores = logits.sigmoid() if router.scoring == "sigmoid" else functional.softplus(logits).sqrt()
     if router.table is not None:

@@ -27,7 +27,7 @@ def sample(
     out: Samples,
     masks: Tensor | None = None,
 ) -> None:
-    """The rows of `logits` must be padded to a multiple of four, as `matmul` leaves them."""
+    """The rows of `logits` must be padded to a multiple of four, as `gemm` leaves them."""
     (count, vocab), pitch = logits.shape, logits.stride(0)
     assert pitch % 4 == 0
     summaries = logits.new_empty(count * -(-vocab // _SEGMENT), 4)
