@@ -58,9 +58,7 @@ def build_runner(
     settings = launch.settings
     admission = admission or Admission(settings, core)
     guard = Guard(settings, core, admission)
-    routes = _Routes(
-        launch, processor, core, admission, EngineMetrics(core, launch, guard.refusals)
-    )
+    routes = _Routes(launch, processor, core, admission, guard)
     native = partial(
         NativeCall,
         processor=processor,
@@ -114,14 +112,15 @@ class _Routes:
         processor: InputProcessor,
         core: CoreClient,
         admission: Admission,
-        metrics: EngineMetrics,
+        guard: Guard,
     ) -> None:
         self._launch = launch
         self._processor = processor
         self._core = core
         self._admission = admission
+        self._guard = guard
         self._registry = CollectorRegistry(auto_describe=True)
-        self._registry.register(metrics)
+        self._registry.register(EngineMetrics(core, launch, guard.refusals))
         self._huge_body_threads = ThreadPoolExecutor(_HUGE_BODY_THREADS, "redline-body")
         self._grammar_threads = ThreadPoolExecutor(_GRAMMAR_THREADS, "redline-grammar")
         self._card = {

@@ -19,6 +19,8 @@ import torch
 from numba import types
 from numba.extending import intrinsic, register_jitable
 
+from redline.kernels.jit import cache
+
 # The types of a job's fields, besides int, float and NamedTuples of the same.
 # A tensor field may also be None.
 Floats = Annotated[Any, torch.float32]
@@ -106,18 +108,15 @@ def _sources(own: Path) -> list[Path]:
 
 def compile_function(function: Any, signature: Any, variant: str = "") -> Any:
     """A C function, from the disk cache where possible."""
-    # Numba notices edits only to the function's own file, so its name carries the others.
-    sources = _sources(Path(function.__code__.co_filename))
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
-    name = f"{function.__name__}_{variant}_{digest}"
-    function.__qualname__ = name
-    try:
-        decorate = numba.cfunc(signature, cache=True, error_model="numpy")
-        return decorate(function)
-    except RuntimeError as error:
-        if "cannot cache" not in str(error):
-            raise
-        return numba.cfunc(signature, error_model="numpy")(function)  # no folder is writable
+    # The cache is keyed by the function's name, so the name carries a digest of all its inputs.
+    sources = [path.read_bytes() for path in _sources(Path(function.__code__.co_filename))]
+    digest = hashlib.sha256(b"".join([numba.__version__.encode(), *sources])).hexdigest()[:12]
+    function.__qualname__ = f"{function.__name__}_{variant}_{digest}"
+    options = {"error_model": "numpy"}
+    compiled = cache.CachedFunction(function, (signature.args, signature.return_type), {}, options)
+    compiled.enable_caching()
+    compiled.compile()
+    return compiled
 
 
 def _numba_type(kind: Any) -> Any:

@@ -1,0 +1,44 @@
+"""Reads and writes the files that only make the next start faster, such as compiled kernels.
+
+Damage to such a file must neither stop a start nor reach the processor as machine code. So each
+file ends with a checksum, and one that fails it counts as missing and is written again.
+"""
+
+import hashlib
+import logging
+import os
+import shutil
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+_CHECKSUM_BYTES = 32
+_log = logging.getLogger(__name__)
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "redline"
+
+
+def read_cached(path: Path) -> bytes | None:
+    """What `write_cached` stored, or None if the file is missing, unreadable or damaged."""
+    with suppress(OSError):
+        stored = path.read_bytes() if path.is_file() else b""  # reading a pipe would block
+        data, checksum = stored[:-_CHECKSUM_BYTES], stored[-_CHECKSUM_BYTES:]
+        if hashlib.sha256(data).digest() == checksum:
+            return data
+    return None
+
+
+def write_cached(path: Path, data: bytes) -> None:
+    """Replaces whatever is at `path`. If that fails, the next start only does the work again."""
+    draft = path.with_name(f".{uuid.uuid4().hex}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        shutil.rmtree(path, ignore_errors=True)  # removes only a folder that is in the file's place
+        draft.write_bytes(data + hashlib.sha256(data).digest())
+        draft.replace(path)
+    except OSError as error:
+        _log.debug("Could not write %s: %s", path, error)
+        with suppress(OSError):
+            draft.unlink()
