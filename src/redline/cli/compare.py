@@ -29,8 +29,8 @@ from redline.spec.errors import RedlineError, SettingError
 # The modules that bring SciPy and the client are imported late, so that --help does not wait.
 if TYPE_CHECKING:
     from redline.lab.compare.comparison import Comparison
-    from redline.lab.compare.rounds import Rounds
-    from redline.lab.compare.sides import Side
+    from redline.lab.compare.live.rounds import Rounds
+    from redline.lab.compare.live.sides import Side
 
 _STATUS = {"better": 0, "same": 0, "worse": 1, "inconclusive": 3}
 _RECORDS = Path("redline-runs.jsonl")
@@ -109,8 +109,8 @@ def main(argv: list[str]) -> int:
     request, asked = read_request(args), _criteria(args, Criteria())
 
     from redline.lab.compare.comparison import compare
-    from redline.lab.compare.series import Series
-    from redline.lab.compare.sides import Launch, read_sides
+    from redline.lab.compare.live.sides import Launch, read_sides
+    from redline.lab.compare.runs.series import Series
 
     sides, warnings, recorded = read_sides(args.sides, args.vary and args.vary[0])
     files = [side for side in sides if isinstance(side, Series)]
@@ -176,7 +176,7 @@ def _compare_live(
 ) -> int:
     """Whatever stops it, the runs that finished are in the file, and their verdicts are shown."""
     from redline.lab.compare.comparison import compare
-    from redline.lab.compare.rounds import DEFAULT_STOPS
+    from redline.lab.compare.live.rounds import DEFAULT_STOPS
 
     path = (args.output_file or _RECORDS).expanduser()
     check_appendable(path)
@@ -212,10 +212,10 @@ def _rounds(
     from redline.cli.live import live_progress
     from redline.lab.bench.dataset_file import read_dataset
     from redline.lab.bench.run import draw_salt, run_benchmark
-    from redline.lab.compare.replay import replay
-    from redline.lab.compare.rounds import Rounds
-    from redline.lab.compare.series import Series
-    from redline.lab.compare.servers import Servers
+    from redline.lab.compare.live.replay import replay
+    from redline.lab.compare.live.rounds import Rounds
+    from redline.lab.compare.live.servers import Servers
+    from redline.lab.compare.runs.series import Series
     from redline.lab.compare.wording import run_line
 
     progress = partial(live_progress, enabled=not args.disable_tqdm, said=set())

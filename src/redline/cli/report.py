@@ -66,7 +66,7 @@ def main(argv: list[str]) -> int:
         _say("--title has no effect: a CSV has no heading")
 
     # Imported late, so that --help and a mistyped flag do not wait for SciPy.
-    from redline.lab.compare.files import find_file
+    from redline.lab.compare.runs.files import find_file
     from redline.lab.io.output import write_whole
     from redline.lab.report.contents import build_report
     from redline.lab.report.inputs import read_inputs

@@ -19,9 +19,9 @@ from redline.lab.errors import FileError
 from redline.lab.io.redaction import printable, redact
 from redline.lab.io.tables import print_json, print_sections
 from redline.lab.verify.files import Reference, SavedFinding, encode, load, save
+from redline.lab.verify.judging.standard import STANDARDS
 from redline.lab.verify.options import Options
 from redline.lab.verify.result import Result
-from redline.lab.verify.standard import STANDARDS
 from redline.lab.verify.wording import sections
 from redline.spec.errors import SettingError
 

@@ -16,9 +16,9 @@ from redline.lab.bench.profiling import Profile
 from redline.lab.bench.run import run_benchmark
 from redline.lab.bench.sweep import Request, plan_sweep
 from redline.lab.client import load
-from redline.lab.client.dialect import Conversation, Dialect, Turn
 from redline.lab.client.load import Job
 from redline.lab.client.progress import unheard
+from redline.lab.client.request_format import Conversation, Dialect, Turn
 from redline.lab.client.senders import choose_processes, run_here
 from redline.lab.client.target import Target
 from redline.lab.client.workload import Workload

@@ -7,7 +7,7 @@ from redline.cli.load_flags import LabParser, add_load_flags, read_request
 from redline.lab.bench.run_warnings import Evidence, find_warnings, warnings_from_totals
 from redline.lab.bench.timeline import Timeline
 from redline.lab.client.server_facts import ServerFacts, effective_settings
-from redline.lab.client.server_watch import ServerActivity
+from redline.lab.client.server_monitor import ServerActivity
 from redline.lab.client.target import Target
 from redline.lab.client.workload import Workload
 from redline.lab.records import RunRecord

@@ -8,9 +8,9 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from redline.lab.bench.traffic import draw_traffic, draw_warmup
-from redline.lab.client.dialect import Dialect
 from redline.lab.client.handshake import Agreement
-from redline.lab.client.lexicon import Lexicon
+from redline.lab.client.request_format import Dialect
+from redline.lab.client.vocabulary import Lexicon
 from redline.lab.client.workload import Workload
 from redline.spec.errors import SettingError
 

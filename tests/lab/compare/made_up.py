@@ -11,8 +11,8 @@ from redline.lab.client.target import Target
 from redline.lab.client.workload import Workload
 from redline.lab.compare.comparison import compare
 from redline.lab.compare.criteria import Criteria
-from redline.lab.compare.rounds import DEFAULT_STOPS, LiveSide, Rounds
-from redline.lab.compare.series import Series
+from redline.lab.compare.live.rounds import DEFAULT_STOPS, LiveSide, Rounds
+from redline.lab.compare.runs.series import Series
 from redline.lab.records import RunRecord
 
 _LATENCIES = {"ttft": 50, "tpot": 10, "itl": 10, "e2e_latency": 1320}

@@ -1,5 +1,5 @@
-from redline.lab.compare.command import Command
-from redline.lab.compare.stamp import Stamp, stamped
+from redline.lab.compare.live.command import Command
+from redline.lab.compare.runs.stamp import Stamp, stamped
 from tests.lab.compare.made_up import codes, compared, record, repeats
 
 

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from redline.lab.compare.comparison import compare
-from redline.lab.compare.rounds import DEFAULT_STOPS
+from redline.lab.compare.live.rounds import DEFAULT_STOPS
 from tests.lab.compare.made_up import compared, record, rounds_of
 
 COMPARISONS = 200

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from redline.lab.compare.files import RunFile
-from redline.lab.compare.series import split_series
+from redline.lab.compare.runs.files import RunFile
+from redline.lab.compare.runs.series import split_series
 from redline.lab.records import RunRecord
 from redline.lab.report.axes import from_zero, logarithmic
 from redline.lab.report.contents import build_report

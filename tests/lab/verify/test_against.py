@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from redline.lab.verify.standard import arithmetic
+from redline.lab.verify.judging.standard import arithmetic
 from tests.lab.verify.engine import Design, Engine
 
 BRIEF = "--max-concurrency", 1

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from redline import __version__
 from redline.lab.bench.floor_share import floor_figures
-from redline.lab.bench.gpu_watch import watch_gpus
+from redline.lab.bench.gpu_monitor import watch_gpus
 from redline.lab.bench.metrics import measure, request_details
 from redline.lab.bench.profiling import Profile, profiled
 from redline.lab.bench.run_warnings import BUSY_SHARE, Evidence, find_warnings
@@ -21,13 +21,13 @@ from redline.lab.bench.timeline import Timeline
 from redline.lab.bench.traffic import Traffic, draw_traffic, draw_warmup
 from redline.lab.client.control import Control
 from redline.lab.client.handshake import Agreement, is_refusal, shake_hands
-from redline.lab.client.lexicon import Lexicon, find_lexicon
 from redline.lab.client.load import Job, Result
 from redline.lab.client.progress import Progress, Report, unheard
 from redline.lab.client.senders import choose_processes, run_here, run_in_processes, usable_cores
 from redline.lab.client.server_facts import ServerFacts, ask_server, read_server_info
-from redline.lab.client.server_watch import ServerActivity, ServerWatch
+from redline.lab.client.server_monitor import ServerActivity, ServerWatch
 from redline.lab.client.target import Target
+from redline.lab.client.vocabulary import Lexicon, find_lexicon
 from redline.lab.client.workload import Workload
 from redline.lab.io.redaction import redact, redact_text
 from redline.lab.records import GpuUse, RunRecord

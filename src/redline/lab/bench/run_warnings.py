@@ -9,7 +9,7 @@ import numpy as np
 
 from redline.lab.bench.timeline import Timeline, most_at_once
 from redline.lab.client.server_facts import ServerFacts
-from redline.lab.client.server_watch import ServerActivity
+from redline.lab.client.server_monitor import ServerActivity
 from redline.lab.client.target import BACKENDS, Target
 from redline.lab.client.workload import MAX_PROCESSES, MAX_STREAMS, Workload, bench_command
 from redline.lab.records import RunRecord, RunWarning

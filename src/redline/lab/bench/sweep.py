@@ -55,7 +55,7 @@ def plan_sweep(target: Target, request: Request, report: Report = unheard) -> li
     if not open_lengths and not open_load:
         return workloads
 
-    from redline.lab.bench.pilot import fly_pilot
+    from redline.lab.bench.speed_probe import fly_pilot
 
     pilot = fly_pilot(target, first, report)
     fast = pilot.token_seconds <= _FAST_TOKEN_SECONDS

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from redline.lab.bench.dataset_file import Exchange, Message, Sample, read_dataset, text_of
-from redline.lab.client.dialect import Conversation, Prompt, Turn
 from redline.lab.client.handshake import Agreement
-from redline.lab.client.lexicon import Lexicon
+from redline.lab.client.request_format import Conversation, Prompt, Turn
+from redline.lab.client.vocabulary import Lexicon
 from redline.lab.client.workload import Workload
 from redline.spec.errors import SettingError
 

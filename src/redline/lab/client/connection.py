@@ -15,8 +15,8 @@ import httptools
 import msgspec
 
 from redline import __version__
-from redline.lab.client.dialect import ROUTES, Dialect
 from redline.lab.client.reply import Reply, error_message
+from redline.lab.client.request_format import ROUTES, Dialect
 from redline.lab.errors import UnreachableError
 
 __all__ = ["Endpoint", "Exchange"]

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from redline.lab.client.dialect import ROUTES, Conversation, Dialect, Turn
-from redline.lab.client.lexicon import Lexicon
 from redline.lab.client.load import Job, Outcome
 from redline.lab.client.progress import Progress, Report, unheard
+from redline.lab.client.request_format import ROUTES, Conversation, Dialect, Turn
 from redline.lab.client.senders import run_here
 from redline.lab.client.server_facts import ServerFacts
 from redline.lab.client.target import BACKENDS, Target
+from redline.lab.client.vocabulary import Lexicon
 from redline.lab.client.workload import Workload
 from redline.lab.io.redaction import redact_text
 from redline.spec.errors import SettingError

@@ -9,8 +9,8 @@ from time import monotonic, process_time
 import msgspec
 
 from redline.lab.client.connection import Endpoint, Exchange
-from redline.lab.client.dialect import Conversation, Dialect, continued
 from redline.lab.client.progress import Progress
+from redline.lab.client.request_format import Conversation, Dialect, continued
 
 __all__ = ["Job", "Load", "Outcome", "Result"]
 

@@ -8,13 +8,13 @@ from typing import Any
 import msgspec
 
 from redline.lab.compare import warnings as cautions
-from redline.lab.compare.cases import match_cases, split_cases
 from redline.lab.compare.criteria import MAX_SIDES, Criteria
 from redline.lab.compare.differences import Difference, find_differences
 from redline.lab.compare.intervals import Verdict
 from redline.lab.compare.rows import Match, Row, judge_matches
-from redline.lab.compare.series import Series
-from redline.lab.compare.stamp import Stamp, new_id, stamp_of, stamped
+from redline.lab.compare.runs.cases import match_cases, split_cases
+from redline.lab.compare.runs.series import Series
+from redline.lab.compare.runs.stamp import Stamp, new_id, stamp_of, stamped
 from redline.lab.records import RunRecord, RunWarning
 from redline.spec.errors import SettingError
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from redline.lab.compare.cases import Case
-from redline.lab.compare.series import Series, origin
+from redline.lab.compare.runs.cases import Case
+from redline.lab.compare.runs.series import Series, origin
 from redline.lab.explain.sglang_flags import UNREAD
 from redline.lab.records import RunRecord
 from redline.lab.setting_roles import INCIDENTAL, setting_role

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from redline.lab.compare.cases import Case, Load, measure
 from redline.lab.compare.criteria import DEFAULT_METRICS, METRICS, Criteria
 from redline.lab.compare.intervals import Verdict, judge, paired_change, unpaired_change
-from redline.lab.compare.stamp import stamp_of
+from redline.lab.compare.runs.cases import Case, Load, measure
+from redline.lab.compare.runs.stamp import stamp_of
 from redline.lab.records import RunRecord
 
 __all__ = ["Match", "Row", "judge_matches"]

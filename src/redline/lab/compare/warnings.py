@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from redline.lab.compare.cases import Case, split_cases
 from redline.lab.compare.differences import Difference
 from redline.lab.compare.rows import Row
-from redline.lab.compare.series import Series
-from redline.lab.compare.stamp import stamp_of
+from redline.lab.compare.runs.cases import Case, split_cases
+from redline.lab.compare.runs.series import Series
+from redline.lab.compare.runs.stamp import stamp_of
 from redline.lab.records import RunRecord, RunWarning
 
 __all__ = ["about_differences", "about_rows", "about_runs", "about_unmatched"]

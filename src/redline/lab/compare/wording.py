@@ -5,11 +5,11 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from redline.lab.compare.cases import Load
 from redline.lab.compare.comparison import Comparison
 from redline.lab.compare.criteria import METRICS
 from redline.lab.compare.differences import Difference
 from redline.lab.compare.rows import Row
+from redline.lab.compare.runs.cases import Load
 from redline.lab.io.tables import Grid, figure
 from redline.lab.records import RunRecord
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from redline.lab.explain.account import Finding, findings_of
+from redline.lab.explain.explanation import Finding, findings_of
 from redline.lab.explain.from_log import account_of_start
 from redline.lab.io.tables import counted
 from redline.lab.logs.reader import LogReader

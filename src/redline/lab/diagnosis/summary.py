@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from redline.lab.diagnosis.findings import crash_of, find_in_log
-from redline.lab.explain.account import ENGINES, finding_lines
+from redline.lab.explain.explanation import ENGINES, finding_lines
 from redline.lab.io.tables import Grid, Section, counted, figure
 from redline.lab.logs.reader import LogReader
 from redline.lab.logs.start import Start

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
-from redline.lab.explain.account import FORMAT_VERSION, Account, Setting
+from redline.lab.explain.explanation import FORMAT_VERSION, Account, Setting
 from redline.lab.setting_roles import INCIDENTAL, setting_role
 
 __all__ = ["Change", "changes_document", "find_changes"]

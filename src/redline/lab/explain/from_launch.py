@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from redline.lab.client.model_files import local_folder
-from redline.lab.explain.account import Account, Finding, Setting
+from redline.lab.explain.explanation import Account, Finding, Setting
 from redline.lab.explain.launch import Launch, is_unresolved, typed
 from redline.lab.explain.sglang_flags import DEFAULTS, WORKED_OUT, full_name
 from redline.lab.explain.sglang_rules import Context, apply_rules

@@ -1,6 +1,6 @@
 """The settings of one start of a server, from its log."""
 
-from redline.lab.explain.account import Account, Setting
+from redline.lab.explain.explanation import Account, Setting
 from redline.lab.explain.launch import typed
 from redline.lab.explain.sglang_rules import Context, apply_rules, take_printed
 from redline.lab.logs.start import Start

@@ -3,7 +3,7 @@
 from redline.lab.client.control import Control
 from redline.lab.client.server_facts import ask_server, read_architecture
 from redline.lab.client.target import Target
-from redline.lab.explain.account import Account
+from redline.lab.explain.explanation import Account
 from redline.lab.explain.from_launch import Assumptions
 from redline.lab.explain.from_log import take_limits
 from redline.lab.explain.sglang_rules import Context, apply_rules, take_printed

@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from redline.lab.explain.account import Account, Finding, Setting
+from redline.lab.explain.explanation import Account, Finding, Setting
 from redline.lab.explain.sglang_flags import (
     CHECKED,
     DEFAULTS,

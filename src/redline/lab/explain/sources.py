@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 
 from redline.lab.errors import FileError
-from redline.lab.explain.account import Account
+from redline.lab.explain.explanation import Account
 from redline.lab.explain.from_launch import Assumptions, account_of_launch
 from redline.lab.explain.from_log import account_of_start
 from redline.lab.explain.launch import find_launches, is_unit

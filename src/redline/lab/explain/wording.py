@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from redline.lab.explain.account import ENGINES, Account, finding_lines, findings_of, value_text
 from redline.lab.explain.changes import Change
+from redline.lab.explain.explanation import ENGINES, Account, finding_lines, findings_of, value_text
 from redline.lab.explain.sglang_flags import WORKED_OUT
 from redline.lab.io.tables import Grid, Section, counted
 from redline.spec.settings.table import TABLE

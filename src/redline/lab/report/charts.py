@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from redline.lab.compare.cases import Case
 from redline.lab.compare.rows import Row
+from redline.lab.compare.runs.cases import Case
 from redline.lab.diagnosis.summary import LogSummary
 from redline.lab.io.tables import figure
 from redline.lab.report.axes import Axis, from_zero, logarithmic

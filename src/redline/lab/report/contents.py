@@ -8,11 +8,11 @@ from typing import Any
 import msgspec
 
 from redline.lab.bench.knee import find_knee
-from redline.lab.compare.cases import Case, split_cases
 from redline.lab.compare.comparison import Comparison, compare, recorded_comparisons
 from redline.lab.compare.criteria import MAX_SIDES, Criteria
-from redline.lab.compare.files import RunFile
-from redline.lab.compare.series import Series
+from redline.lab.compare.runs.cases import Case, split_cases
+from redline.lab.compare.runs.files import RunFile
+from redline.lab.compare.runs.series import Series
 from redline.lab.compare.warnings import about_runs
 from redline.lab.diagnosis.summary import LogSummary
 from redline.lab.io.tables import Grid, counted, figure

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from redline.lab.compare.files import RunFile, read_file, short_names
+from redline.lab.compare.runs.files import RunFile, read_file, short_names
 from redline.lab.diagnosis.summary import LogSummary, summarise
 from redline.lab.logs.reader import LogReader, NotALogError, read_log
 from redline.lab.verify.files import is_ours, load

@@ -8,8 +8,8 @@ from typing import Any
 
 import msgspec
 
-from redline.lab.compare.cases import measure
 from redline.lab.compare.rows import Row
+from redline.lab.compare.runs.cases import measure
 from redline.lab.io.redaction import printable
 from redline.lab.records import RunRecord
 from redline.lab.report.contents import Report

@@ -11,10 +11,10 @@ from msgspec.structs import replace
 from redline.lab.client.connection import Endpoint, Exchange
 from redline.lab.client.control import Control
 from redline.lab.client.handshake import Agreement, shake_hands
-from redline.lab.client.lexicon import Lexicon, find_lexicon
 from redline.lab.client.progress import Progress, Report
 from redline.lab.client.server_facts import ServerFacts, ask_server
 from redline.lab.client.target import BACKENDS, Api, Target
+from redline.lab.client.vocabulary import Lexicon, find_lexicon
 from redline.lab.client.workload import Workload
 from redline.lab.verify.answer import STOPPED, TIMED_OUT, Answer, Transcript
 from redline.lab.verify.options import Options

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from redline.lab.verify.buckets import Buckets
 from redline.lab.verify.result import Bucket, Level, State
-from redline.lab.verify.sweep import Stay, Sweep
+from redline.lab.verify.stages.sweep import Stay, Sweep
 
 __all__ = ["bucket_states", "levels_of", "ran_eagerly"]
 

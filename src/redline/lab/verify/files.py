@@ -13,9 +13,9 @@ from redline.lab.errors import FileError
 from redline.lab.io.json_lines import MAX_NESTING, nesting, read_text
 from redline.lab.io.output import write_whole
 from redline.lab.verify.answer import Answer
+from redline.lab.verify.judging.standard import StandardName
 from redline.lab.verify.probes import Form, Thread
 from redline.lab.verify.result import FORMAT_VERSION, Finding, Result, Server
-from redline.lab.verify.standard import StandardName
 
 __all__ = ["Reference", "SavedFinding", "encode", "is_ours", "load", "save"]
 

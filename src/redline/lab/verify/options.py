@@ -5,7 +5,7 @@ from typing import Any
 
 from redline.lab.client.workload import flag
 from redline.lab.verify.buckets import MAX_BATCH
-from redline.lab.verify.standard import StandardName
+from redline.lab.verify.judging.standard import StandardName
 from redline.spec.errors import SettingError
 
 __all__ = ["Options"]

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from redline.lab.client.lexicon import Lexicon
+from redline.lab.client.vocabulary import Lexicon
 
 __all__ = ["CODE", "FILLER_TOKENS", "TOOLS", "Author", "Form", "Kind", "Probe", "Thread"]
 

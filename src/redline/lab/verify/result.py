@@ -6,7 +6,7 @@ import msgspec
 
 from redline.lab.records import RunWarning
 from redline.lab.verify.buckets import MAX_BATCH
-from redline.lab.verify.standard import StandardName
+from redline.lab.verify.judging.standard import StandardName
 
 __all__ = [
     "FORMAT_VERSION",

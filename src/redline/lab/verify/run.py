@@ -16,18 +16,18 @@ from redline.lab.client.progress import Progress, Report, unheard
 from redline.lab.client.senders import raise_file_limit
 from redline.lab.client.target import Target
 from redline.lab.io.redaction import redact
-from redline.lab.verify.batch_monitor import Gauge, LogTail, tailing
 from redline.lab.verify.buckets import MAX_BATCH, find_buckets
 from redline.lab.verify.client import Client
 from redline.lab.verify.files import Reference, SavedFinding
 from redline.lab.verify.findings import findings_of
-from redline.lab.verify.judge import Case, Ledger
+from redline.lab.verify.judging.judge import Case, Ledger
+from redline.lab.verify.judging.standard import arithmetic, choose_standard
 from redline.lab.verify.options import Options
 from redline.lab.verify.probes import Thread
-from redline.lab.verify.reference import Recorder, Script
 from redline.lab.verify.result import Result, Server
-from redline.lab.verify.standard import arithmetic, choose_standard
-from redline.lab.verify.sweep import Sweep
+from redline.lab.verify.stages.batch_monitor import Gauge, LogTail, tailing
+from redline.lab.verify.stages.reference import Recorder, Script
+from redline.lab.verify.stages.sweep import Sweep
 from redline.lab.verify.verdict import Plan, conclude
 
 __all__ = ["Outcome", "verify"]

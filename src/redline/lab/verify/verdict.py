@@ -8,9 +8,9 @@ from redline.lab.io.tables import counted
 from redline.lab.records import RunWarning
 from redline.lab.verify.buckets import Buckets
 from redline.lab.verify.coverage import bucket_states, levels_of, ran_eagerly
-from redline.lab.verify.judge import Ledger
+from redline.lab.verify.judging.judge import Ledger
 from redline.lab.verify.result import Against, Bucket, Level, Server
-from redline.lab.verify.sweep import FEWEST_PROBES, Sweep
+from redline.lab.verify.stages.sweep import FEWEST_PROBES, Sweep
 
 __all__ = ["Plan", "conclude", "listed", "upper_bound"]
 

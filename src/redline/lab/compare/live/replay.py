@@ -7,8 +7,8 @@ import msgspec
 
 from redline.lab.bench.sweep import Request
 from redline.lab.client.workload import Workload
-from redline.lab.compare.cases import Case, split_cases
-from redline.lab.compare.series import Series
+from redline.lab.compare.runs.cases import Case, split_cases
+from redline.lab.compare.runs.series import Series
 from redline.lab.errors import FileError
 from redline.spec.errors import SettingError
 

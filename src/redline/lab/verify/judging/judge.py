@@ -8,10 +8,10 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from redline.lab.verify.answer import Answer
-from redline.lab.verify.content import defects, kin
-from redline.lab.verify.contrast import Contrast, contrast
+from redline.lab.verify.judging.content import defects, kin
+from redline.lab.verify.judging.diff import Contrast, contrast
+from redline.lab.verify.judging.standard import Standard, measure_noise
 from redline.lab.verify.probes import CODE, Kind, Probe, Thread
-from redline.lab.verify.standard import Standard, measure_noise
 
 __all__ = ["STEADY_ANSWERS", "Case", "Entry", "Fault", "Ledger"]
 

@@ -2,8 +2,8 @@ import pytest
 
 from redline.lab.bench.sweep import Request
 from redline.lab.client.workload import Workload
-from redline.lab.compare.replay import replay
-from redline.lab.compare.series import Series
+from redline.lab.compare.live.replay import replay
+from redline.lab.compare.runs.series import Series
 from redline.spec.errors import SettingError
 from tests.lab.compare.made_up import record
 

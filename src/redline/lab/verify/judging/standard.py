@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
-from redline.lab.verify.contrast import Contrast
+from redline.lab.verify.judging.diff import Contrast
 
 __all__ = [
     "MAX_TOLERANCE",

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from redline.lab.compare.command import Command, vary
+from redline.lab.compare.live.command import Command, vary
 from redline.spec.errors import SettingError
 
 

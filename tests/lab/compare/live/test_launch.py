@@ -7,8 +7,8 @@ import httpx
 import psutil
 import pytest
 
-from redline.lab.compare import launch
-from redline.lab.compare.command import Command
+from redline.lab.compare.live import launch
+from redline.lab.compare.live.command import Command
 from redline.lab.errors import UnreachableError
 from redline.spec.errors import SettingError
 

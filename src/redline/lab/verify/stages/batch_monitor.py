@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterator
 
 from redline.lab.client.control import Control
-from redline.lab.client.server_watch import read_metrics
+from redline.lab.client.server_monitor import read_metrics
 from redline.lab.errors import FileError
 from redline.lab.logs.lines import Lines
 from redline.lab.logs.reader import LogReader, NotALogError

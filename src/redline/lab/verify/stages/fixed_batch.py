@@ -14,11 +14,11 @@ from time import monotonic
 
 from redline.lab.client.connection import Exchange
 from redline.lab.verify.answer import STOPPED, Answer, Transcript
-from redline.lab.verify.batch_monitor import Gauge
 from redline.lab.verify.client import Client
-from redline.lab.verify.judge import Case
+from redline.lab.verify.judging.judge import Case
 from redline.lab.verify.probes import FILLER_TOKENS
-from redline.lab.verify.reference import Script
+from redline.lab.verify.stages.batch_monitor import Gauge
+from redline.lab.verify.stages.reference import Script
 
 __all__ = ["Held", "Hold", "lanes_for"]
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from redline.lab.bench.gpu_watch import watch_gpus
+from redline.lab.bench.gpu_monitor import watch_gpus
 from redline.lab.records import GpuUse
 
 

@@ -10,16 +10,16 @@ from pathlib import Path
 
 from redline.lab.client.control import Control
 from redline.lab.client.handshake import shake_hands
-from redline.lab.client.lexicon import find_lexicon
 from redline.lab.client.progress import Progress, Report, unheard
 from redline.lab.client.server_facts import ask_server
 from redline.lab.client.target import BACKENDS, Target
+from redline.lab.client.vocabulary import find_lexicon
 from redline.lab.client.workload import Workload
 from redline.lab.compare.comparison import letter
-from redline.lab.compare.launch import launched, listening_address
-from redline.lab.compare.rounds import LiveSide
-from redline.lab.compare.series import Series
-from redline.lab.compare.sides import Address, Launch, Side
+from redline.lab.compare.live.launch import launched, listening_address
+from redline.lab.compare.live.rounds import LiveSide
+from redline.lab.compare.live.sides import Address, Launch, Side
+from redline.lab.compare.runs.series import Series
 
 __all__ = ["Servers"]
 

@@ -7,7 +7,7 @@ from time import monotonic
 
 from redline.lab.verify.answer import Answer
 from redline.lab.verify.client import Client, is_refused
-from redline.lab.verify.judge import Case, Ledger
+from redline.lab.verify.judging.judge import Case, Ledger
 from redline.lab.verify.options import Options
 from redline.lab.verify.probes import Author, Kind, Probe, Thread
 

@@ -10,11 +10,11 @@ from time import monotonic
 
 from redline.lab.client.progress import Progress, Report
 from redline.lab.verify.answer import Answer
-from redline.lab.verify.batch_monitor import Gauge
-from redline.lab.verify.fixed_batch import Held, Hold, lanes_for
-from redline.lab.verify.judge import STEADY_ANSWERS, Case, Entry
+from redline.lab.verify.judging.judge import STEADY_ANSWERS, Case, Entry
 from redline.lab.verify.probes import Author, Kind, Thread
-from redline.lab.verify.reference import Recorder, Script
+from redline.lab.verify.stages.batch_monitor import Gauge
+from redline.lab.verify.stages.fixed_batch import Held, Hold, lanes_for
+from redline.lab.verify.stages.reference import Recorder, Script
 
 __all__ = ["FEWEST_PROBES", "Stay", "Sweep"]
 

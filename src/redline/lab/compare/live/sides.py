@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from redline.lab.compare.command import Command, vary
 from redline.lab.compare.comparison import letter, recorded_comparisons
 from redline.lab.compare.criteria import MAX_SIDES, Criteria
-from redline.lab.compare.files import find_file, read_file
-from redline.lab.compare.series import Series
+from redline.lab.compare.live.command import Command, vary
+from redline.lab.compare.runs.files import find_file, read_file
+from redline.lab.compare.runs.series import Series
 from redline.lab.records import RunWarning
 from redline.spec.errors import SettingError
 

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from redline.lab.compare.cases import split_cases
-from redline.lab.compare.files import read_file
-from redline.lab.compare.printout import read_printouts
+from redline.lab.compare.runs.cases import split_cases
+from redline.lab.compare.runs.files import read_file
+from redline.lab.compare.runs.printout import read_printouts
 from redline.lab.errors import FileError
 from tests.lab.compare.made_up import (
     bench_serving_line,

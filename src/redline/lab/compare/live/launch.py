@@ -14,7 +14,7 @@ from typing import IO
 import httpx
 import psutil
 
-from redline.lab.compare.command import PORT_MARK, Command
+from redline.lab.compare.live.command import PORT_MARK, Command
 from redline.lab.errors import FileError, UnreachableError
 from redline.lab.io.redaction import printable, redact_text
 from redline.spec.errors import SettingError

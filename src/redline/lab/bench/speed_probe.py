@@ -4,14 +4,14 @@ import random
 from typing import NamedTuple
 
 from redline.lab.client.control import Control
-from redline.lab.client.dialect import Conversation, Turn
 from redline.lab.client.handshake import shake_hands
-from redline.lab.client.lexicon import find_lexicon
 from redline.lab.client.load import Job
 from redline.lab.client.progress import Progress, Report, unheard
+from redline.lab.client.request_format import Conversation, Turn
 from redline.lab.client.senders import run_here
 from redline.lab.client.server_facts import ask_server
 from redline.lab.client.target import Target
+from redline.lab.client.vocabulary import find_lexicon
 from redline.lab.client.workload import Workload
 
 __all__ = ["Pilot", "fly_pilot"]

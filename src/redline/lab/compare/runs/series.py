@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from redline.lab.compare.stamp import Stamp, stamp_of
+from redline.lab.compare.runs.stamp import Stamp, stamp_of
 from redline.lab.records import RunRecord
 from redline.lab.setting_roles import setting_role
 

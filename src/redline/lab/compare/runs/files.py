@@ -10,10 +10,10 @@ import msgspec
 
 from redline.lab.bench.run_warnings import warnings_from_totals
 from redline.lab.client.server_facts import effective_settings
-from redline.lab.compare.cases import mean_lengths, measure, traffic_of
-from redline.lab.compare.printout import HEADING, read_printouts
-from redline.lab.compare.series import Series, configuration, split_series
-from redline.lab.compare.stamp import stamp_of
+from redline.lab.compare.runs.cases import mean_lengths, measure, traffic_of
+from redline.lab.compare.runs.printout import HEADING, read_printouts
+from redline.lab.compare.runs.series import Series, configuration, split_series
+from redline.lab.compare.runs.stamp import stamp_of
 from redline.lab.errors import FileError
 from redline.lab.io.json_lines import read_text
 from redline.lab.records import RunRecord, RunWarning, parse_records, to_record

@@ -8,11 +8,11 @@ from typing import Protocol
 
 from redline.lab.client.target import Target
 from redline.lab.client.workload import Workload
-from redline.lab.compare.cases import Load
 from redline.lab.compare.comparison import compare, letter
 from redline.lab.compare.criteria import Criteria
-from redline.lab.compare.series import Series
-from redline.lab.compare.stamp import Stamp, new_id, stamped
+from redline.lab.compare.runs.cases import Load
+from redline.lab.compare.runs.series import Series
+from redline.lab.compare.runs.stamp import Stamp, new_id, stamped
 from redline.lab.errors import UnreachableError
 from redline.lab.records import RunRecord, RunWarning
 from redline.spec.errors import SettingError

@@ -7,13 +7,13 @@ import pytest
 from msgspec.structs import replace
 from scipy.stats import binomtest
 
-from redline.lab.client.lexicon import Lexicon
+from redline.lab.client.vocabulary import Lexicon
 from redline.lab.verify.answer import STOPPED, Answer, Call, Token, Transcript
-from redline.lab.verify.content import defects
-from redline.lab.verify.contrast import contrast
-from redline.lab.verify.judge import Case, Ledger
+from redline.lab.verify.judging.content import defects
+from redline.lab.verify.judging.diff import contrast
+from redline.lab.verify.judging.judge import Case, Ledger
+from redline.lab.verify.judging.standard import Standard, measure_noise
 from redline.lab.verify.probes import Author
-from redline.lab.verify.standard import Standard, measure_noise
 from redline.lab.verify.verdict import upper_bound
 
 EXACT, CONTENT = Standard("exact", ""), Standard("content", "")

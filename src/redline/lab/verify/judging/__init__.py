@@ -1,0 +1,3 @@
+"""Decides whether an answer under load is corrupt, given the idle server's answer."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""The stages of a verification: record the idle answers, then ask again at each batch size."""
+
+__all__: list[str] = []
