@@ -15,7 +15,7 @@ from redline.lab.bench.run_text import (
     describe_warning,
     plot_throughput,
 )
-from redline.lab.bench.sweep import Request, plan_sweep
+from redline.lab.bench.sweep import SweepRequest, plan_sweep
 from redline.lab.client.target import Target
 from redline.lab.client.workload import Workload, flag
 from redline.lab.io.redaction import printable
@@ -96,7 +96,7 @@ def main(argv: list[str]) -> int:
 
 
 def _sweep(
-    args: argparse.Namespace, target: Target, request: Request, records: list[RunRecord]
+    args: argparse.Namespace, target: Target, request: SweepRequest, records: list[RunRecord]
 ) -> None:
     """Each run is on disk, and in `records`, before the next begins."""
     # Imported late, so that --help and a mistyped flag do not wait for them.
@@ -194,5 +194,5 @@ def _profile(args: argparse.Namespace) -> Profile | None:
 def _label(workload: Workload, number: int, runs: int) -> str:
     limit = f"concurrency {workload.max_concurrency}" if workload.max_concurrency else ""
     rate = f"rate {workload.request_rate:g}" if workload.request_rate else ""
-    place = f"[{number + 1}/{runs}]" if runs > 1 else ""
-    return " ".join(filter(None, (place, limit, rate))) or "all at once"
+    position = f"[{number + 1}/{runs}]" if runs > 1 else ""
+    return " ".join(filter(None, (position, limit, rate))) or "all at once"

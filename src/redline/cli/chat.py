@@ -49,13 +49,13 @@ def main(argv: list[str]) -> int:
         base_url=target.base_url, headers=target.request_headers, timeout=timeout, trust_env=False
     ) as client:
         try:
-            return _converse(client, args, target)
+            return _run_conversation(client, args, target)
         except httpx.HTTPError as error:
             cause = redact_text(str(error) or type(error).__name__, target.secrets)
             raise UnreachableError(f"no answer from {target.base_url}: {cause}") from None
 
 
-def _converse(client: httpx.Client, args: argparse.Namespace, target: Target) -> int:
+def _run_conversation(client: httpx.Client, args: argparse.Namespace, target: Target) -> int:
     model = args.model or _first_model(client, target)
     options = {"model": model, "temperature": args.temperature, "max_tokens": args.max_tokens}
     options = {name: value for name, value in options.items() if value is not None}

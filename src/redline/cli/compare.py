@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from redline.cli.load_flags import LabParser, add_load_flags, parse_flags, read_request, read_target
-from redline.lab.bench.sweep import Request, plan_sweep
+from redline.lab.bench.sweep import SweepRequest, plan_sweep
 from redline.lab.client.target import Target
 from redline.lab.client.workload import Workload, flag
 from redline.lab.compare.criteria import DEFAULT_METRICS, METRICS, Criteria
@@ -170,7 +170,7 @@ def _criteria(args: argparse.Namespace, base: Criteria) -> Criteria:
 def _compare_live(
     args: argparse.Namespace,
     sides: Sequence["Side"],
-    request: Request,
+    request: SweepRequest,
     criteria: Criteria,
     warnings: list[RunWarning],
 ) -> int:
@@ -205,13 +205,13 @@ def _compare_live(
 def _rounds(
     args: argparse.Namespace,
     sides: Sequence["Side"],
-    request: Request,
+    request: SweepRequest,
     criteria: Criteria,
     path: Path,
 ) -> "Rounds":
     from redline.cli.live import live_progress
     from redline.lab.bench.dataset_file import read_dataset
-    from redline.lab.bench.run import draw_salt, run_benchmark
+    from redline.lab.bench.run import new_salt, run_benchmark
     from redline.lab.compare.live.replay import replay
     from redline.lab.compare.live.rounds import Rounds
     from redline.lab.compare.live.servers import Servers
@@ -248,7 +248,7 @@ def _rounds(
         raise SettingError("--server-log and --output-file name the same file")
     servers = Servers(partial(read_target, args), progress, args.port, timeout, log)
     prepared = servers.prepare(sides, known[0])
-    first_salt = draw_salt() if args.salt is None else args.salt
+    first_salt = new_salt() if args.salt is None else args.salt
     return Rounds(prepared, criteria, plan, measure, keep, _say, first_salt)
 
 

@@ -3,7 +3,7 @@
 from redline.cli.flags import OneLineParser
 from redline.cli.source_flags import SOURCE_HELP, add_source_flags, assumptions
 from redline.lab.explain.sources import read_source
-from redline.lab.explain.wording import account_sections
+from redline.lab.explain.wording import explanation_sections
 from redline.lab.io.tables import print_json, print_sections
 
 
@@ -19,9 +19,9 @@ def main(argv: list[str]) -> int:
     args, extra = parser.parse_known_args(argv)
     if extra:  # they are not repeated, because one may be a key
         parser.error("give one SOURCE and the flags in --help; put a launch command in quotes")
-    account = read_source(args.source, assumptions(args))
+    explanation = read_source(args.source, assumptions(args))
     if args.json:
-        print_json(account.document())
+        print_json(explanation.document())
     else:
-        print_sections(account_sections(account, args.all))
-    return int(any(finding.code == "refused" for finding in account.findings))
+        print_sections(explanation_sections(explanation, args.all))
+    return int(any(finding.code == "refused" for finding in explanation.findings))

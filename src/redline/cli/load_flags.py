@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar
 
-from redline.lab.bench.sweep import Request
+from redline.lab.bench.sweep import SweepRequest
 from redline.lab.client.target import BACKENDS, Target
 from redline.lab.client.workload import DATASETS, MAX_PROCESSES, Workload, flag
 from redline.lab.io.json_lines import MAX_NESTING, nesting
@@ -98,7 +98,7 @@ def read_target(args: argparse.Namespace, url: str) -> Target:
     )
 
 
-def read_request(args: argparse.Namespace) -> Request:
+def read_request(args: argparse.Namespace) -> SweepRequest:
     """Raises for any bad value, without asking a server."""
     names = [field.name for field in dataclasses.fields(Workload) if field.name not in _SWEPT]
     given = {name: value for name in names if (value := getattr(args, name)) is not None}
@@ -114,7 +114,7 @@ def read_request(args: argparse.Namespace) -> Request:
     for name, low, high in ("salt", 0, 2**53), ("processes", 1, MAX_PROCESSES):
         if (value := getattr(args, name)) is not None and not low <= value <= high:
             raise SettingError(f"{flag(name)} must be from {low} to {high:,}, not {value}")
-    request = Request(
+    request = SweepRequest(
         given, args.max_concurrency or (), args.request_rate or (), args.num_prompts or ()
     )
     workload = request.workloads()[0]

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from redline.lab.bench.gpu_monitor import watch_gpus
+from redline.lab.bench.gpu_monitor import monitor_gpus
 from redline.lab.records import GpuUse
 
 
@@ -40,7 +40,7 @@ def cards(monkeypatch):
 def watched(host="127.0.0.1", device="cuda"):
     with (
         socket.create_server(("127.0.0.1", 0)) as server,
-        watch_gpus(f"http://{host}:{server.getsockname()[1]}", device) as watch,
+        monitor_gpus(f"http://{host}:{server.getsockname()[1]}", device) as watch,
     ):
         watch.sample()
         watch.sample()

@@ -14,11 +14,11 @@ import pytest
 from redline.lab.bench import run as bench
 from redline.lab.bench.profiling import Profile
 from redline.lab.bench.run import run_benchmark
-from redline.lab.bench.sweep import Request, plan_sweep
+from redline.lab.bench.sweep import SweepRequest, plan_sweep
 from redline.lab.client import load
 from redline.lab.client.load import Job
-from redline.lab.client.progress import unheard
-from redline.lab.client.request_format import Conversation, Dialect, Turn
+from redline.lab.client.progress import ignore_progress
+from redline.lab.client.request_format import Conversation, RequestFormat, Turn
 from redline.lab.client.senders import choose_processes, run_here
 from redline.lab.client.target import Target
 from redline.lab.client.workload import Workload
@@ -113,8 +113,8 @@ def test_a_silent_server_ends_the_run(server, monkeypatch):
     monkeypatch.setattr(load, "_SILENCE_SECONDS", 0.05)
     server.script = Script(fault=lambda number: "stall")
     conversations = dict.fromkeys(range(3), Conversation([Turn("a", 1, 8)]))
-    job = Job(Dialect(base_url=server.url, api="generate"), conversations, slots=1)
-    errors = [each.error.partition(":")[0] for each in run_here(job, unheard).outcomes]
+    job = Job(RequestFormat(base_url=server.url, api="generate"), conversations, slots=1)
+    errors = [each.error.partition(":")[0] for each in run_here(job, ignore_progress).outcomes]
     assert errors == ["timed out", "not sent", "not sent"]
 
 
@@ -289,13 +289,13 @@ def test_https_is_spoken_and_its_certificate_checked(tmp_path, monkeypatch, in_p
 
 def test_an_open_run_is_sized_to_the_server(server):
     server.script = Script(tpot=0.03, context=100, info={"max_running_requests": 6})
-    workloads = plan_sweep(Target(server.url), Request())
+    workloads = plan_sweep(Target(server.url), SweepRequest())
     assert [each.max_concurrency for each in workloads] == [1, 4, 6]
     assert Counter(each.longest for each in workloads) == {(64, 16): 3}
 
 
 def test_a_run_that_is_fully_given_asks_the_server_nothing(server):
-    request = Request({"dataset_name": "random"}, (1, 64), (None, 2.0))
+    request = SweepRequest({"dataset_name": "random"}, (1, 64), (None, 2.0))
     workloads = plan_sweep(Target(server.url), request)
     assert [each.conversations for each in workloads] == [16, 60, 256, 60]
     assert not server.served

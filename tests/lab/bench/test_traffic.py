@@ -7,20 +7,20 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from redline.lab.bench.traffic import draw_traffic, draw_warmup
-from redline.lab.client.handshake import Agreement
-from redline.lab.client.request_format import Dialect
-from redline.lab.client.vocabulary import Lexicon
+from redline.lab.bench.traffic import generate_traffic, generate_warmup
+from redline.lab.client.handshake import Handshake
+from redline.lab.client.request_format import RequestFormat
+from redline.lab.client.vocabulary import Vocabulary
 from redline.lab.client.workload import Workload
 from redline.spec.errors import SettingError
 
-PLAIN = Agreement("sglang", Dialect(base_url="", api="generate"), ids=False)
-CHAT = Agreement("vllm-chat", Dialect(base_url="", api="chat"), ids=False)
+PLAIN = Handshake("sglang", RequestFormat(base_url="", api="generate"), ids=False)
+CHAT = Handshake("vllm-chat", RequestFormat(base_url="", api="chat"), ids=False)
 SMALL = Workload(num_prompts=200, random_input_len=40, random_output_len=20)
 
 
-def draw(workload, salt=1, agreement=PLAIN, lexicon=None, context=None):
-    return draw_traffic(workload, agreement, lexicon or Lexicon(), salt, context)
+def draw(workload, salt=1, handshake=PLAIN, vocabulary=None, context=None):
+    return generate_traffic(workload, handshake, vocabulary or Vocabulary(), salt, context)
 
 
 def prompts(traffic):
@@ -64,7 +64,7 @@ def test_lengths_are_fixed_unless_a_ratio_is_given():
 
 def test_the_length_includes_what_the_server_adds():
     assert {
-        length for length, *_ in shapes(draw(SMALL, agreement=PLAIN._replace(overhead=4, scale=2)))
+        length for length, *_ in shapes(draw(SMALL, handshake=PLAIN._replace(overhead=4, scale=2)))
     } == {18}
 
 
@@ -74,7 +74,9 @@ def test_a_salt_changes_the_words_and_nothing_else(seed):
     first, other = draw(workload, 1), draw(workload, 2)
     assert first == draw(workload, 1)
     assert shapes(first) == shapes(other) != shapes(draw(replace(workload, seed=99)))
-    warmup = [each.turns[0].prompt for each in draw_warmup(workload, PLAIN, Lexicon(), 1, None)]
+    warmup = [
+        each.turns[0].prompt for each in generate_warmup(workload, PLAIN, Vocabulary(), 1, None)
+    ]
     starts = [prompt[:20] for prompt in (*prompts(first), *prompts(other), *warmup)]
     assert len(set(starts)) == 200 + 200 + 32
 
@@ -98,16 +100,16 @@ def test_with_a_tokenizer_a_text_has_exactly_its_length(tmp_path, known):
     tokenizer = write_tokenizer(
         tmp_path, ["".join(rng.choices("abcdefgh", k=5)) for _ in range(known)]
     )
-    lexicon = Lexicon(tmp_path)
+    vocabulary = Vocabulary(tmp_path)
     for length in range(1, 60):
-        assert len(tokenizer.encode(lexicon.text(rng, length)).ids) == length
+        assert len(tokenizer.encode(vocabulary.text(rng, length)).ids) == length
 
 
 def test_a_file_gives_prompts_and_the_lengths_of_its_replies(from_file):
     traffic = draw(from_file, salt=0)
     assert sorted(prompts(traffic)) == [f"Question {n}" for n in range(5)]
     assert {each.turns[0].max_tokens for each in traffic.conversations} == {10}
-    replayed = draw(replace(from_file, num_turns=3, sharegpt_output_len=4), agreement=CHAT)
+    replayed = draw(replace(from_file, num_turns=3, sharegpt_output_len=4), handshake=CHAT)
     assert [turn.max_tokens for turn in replayed.conversations[0].turns] == [4, 4]
 
 
@@ -134,7 +136,7 @@ def test_a_chat_template_is_applied_only_with_a_tokenizer(from_file, tmp_path):
         draw(workload)
     write_tokenizer(tmp_path, [])
     (tmp_path / "chat_template.jinja").write_text("<{{ messages[0].content }}>")
-    assert "<Question 0!>" in prompts(draw(workload, 0, lexicon=Lexicon(tmp_path)))
+    assert "<Question 0!>" in prompts(draw(workload, 0, vocabulary=Vocabulary(tmp_path)))
 
 
 @pytest.mark.parametrize(("kind", "share"), [("distinct", 0.5), ("uniform", 0.5), ("skewed", 0.8)])

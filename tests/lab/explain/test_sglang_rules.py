@@ -32,9 +32,9 @@ def test_slots_that_would_allow_more_are_not_blamed(result, saved):
 
 def test_the_dictionary_of_1_0_is_read_and_sets_the_rules(result, saved):
     line = f"{stamp()} server_args={QWEN | {'num_continuous_decode_steps': 4}!r}"
-    account = result("explain", saved([line]))
-    assert account["engine"] == "sglang"
-    assert "warns" in account["settings"]["num_continuous_decode_steps"]["reason"]
+    explanation = result("explain", saved([line]))
+    assert explanation["engine"] == "sglang"
+    assert "warns" in explanation["settings"]["num_continuous_decode_steps"]["reason"]
 
 
 @pytest.mark.parametrize(

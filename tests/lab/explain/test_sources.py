@@ -55,11 +55,11 @@ def test_a_file_is_read_but_never_run_and_its_keys_are_hidden(
     text = text.format(mark=tmp_path / "ran").replace("\n", "\n" if encoding == "utf-8" else "\r\n")
     words = "explain", saved(text.encode(encoding), "launch"), "--gpu", "h100", "--all"
     shown = printed(*words, "--json")
-    account = json.loads(shown)
-    given = {n: one["requested"] for n, one in account["settings"].items() if one["requested"]}
+    explanation = json.loads(shown)
+    given = {n: one["requested"] for n, one in explanation["settings"].items() if one["requested"]}
     wanted = {"model_path": "owner/model", "tp_size": 4, "mem_fraction_static": 0.9}
     assert given.items() >= (wanted | {"api_key": "[hidden]"}).items()
-    assert account["environment"]["NCCL_P2P_DISABLE"] == "1"
+    assert explanation["environment"]["NCCL_P2P_DISABLE"] == "1"
     assert "hunter2" not in shown + printed(*words) and not (tmp_path / "ran").exists()
 
 

@@ -187,12 +187,16 @@ class Engine(ScriptedServer):
         if word and re.search(CODE, word) and design.forgets(pages):
             word = re.sub(CODE, "something", word)
         key = zlib.crc32(pages[-300:].encode(), row.drift)
-        rivals = [NOUNS[(key + 7 * place) % len(NOUNS)] for place in range(5)]
+        alternatives = [NOUNS[(key + 7 * place) % len(NOUNS)] for place in range(5)]
         shaky = design.shaky and word and re.search(CODE, word)
         lead = (key >> 8) % 64 / 32 + 0.01 if word is None or shaky else 12.0
-        rated = dict(zip([word or rivals[0], *rivals[1:]], [0, -lead, -13, -14, -15], strict=True))
+        rated = dict(
+            zip(
+                [word or alternatives[0], *alternatives[1:]], [0, -lead, -13, -14, -15], strict=True
+            )
+        )
         if shaky and key % 3 == 0:
-            rated[word], rated[rivals[1]] = -lead, 0
+            rated[word], rated[alternatives[1]] = -lead, 0
         if design.rounding and self.batch > 1:
             for name in rated:
                 rated[name] += self.random.uniform(-design.rounding, design.rounding)
@@ -246,8 +250,8 @@ def _event(route, body, said, calling, finish):
         function = {"name": word[1:]} if word.startswith("@") else {"arguments": text}
         call = {"tool_calls": [{"index": 0, "function": function}]}
         choice = {"delta": call if calling else {"content": text}}
-        rivals = [{"token": name, "logprob": value} for name, value in top.items()]
-        scores = {"content": [{"token": word, "logprob": logprob, "top_logprobs": rivals}]}
+        alternatives = [{"token": name, "logprob": value} for name, value in top.items()]
+        scores = {"content": [{"token": word, "logprob": logprob, "top_logprobs": alternatives}]}
     choice |= {"finish_reason": finish, "logprobs": scores if body.get("logprobs") else None}
     return {"choices": [choice], "usage": {"completion_tokens": len(said)}}
 

@@ -23,12 +23,14 @@ def test_a_saved_reference_finds_a_build_that_is_steadily_wrong(verify, tmp_path
         same = verify(good, *BRIEF, "--against", saved, "--seed", 2)
         other = verify(bad, *BRIEF, "--against", saved)
         [finding] = other["findings"]
-        again, mended = (verify(each, *BRIEF, "--replay", finding["file"]) for each in (bad, good))
+        again, repaired = (
+            verify(each, *BRIEF, "--replay", finding["file"]) for each in (bad, good)
+        )
     assert same["verdict"] == "clean" and "--conversations has no effect" in same["notes"]
     assert same["against"]["identical"] == same["against"]["compared"] > 10
     assert other["corrupted"] == other["against"]["corrupted"] > 0
     assert finding["across"] and "' was', not ' is'" in finding["message"]
-    assert (again["verdict"], mended["verdict"]) == ("corrupt", "clean")
+    assert (again["verdict"], repaired["verdict"]) == ("corrupt", "clean")
 
 
 @pytest.mark.parametrize(

@@ -126,14 +126,14 @@ def test_any_changed_bit_is_corruption_where_the_server_is_held_to_be_exact(
 
 def test_a_finding_has_the_smallest_batch_and_replays_until_the_fault_is_gone(verify):
     design = Design(exact=True, token=wrong_above(5))
-    with Engine(design) as faulty, Engine(Design(exact=True)) as mended:
+    with Engine(design) as faulty, Engine(Design(exact=True)) as repaired:
         [finding] = verify(faulty, "--max-concurrency", 8)["findings"]
         again = verify(faulty, "--replay", finding["file"], base=[])
-        after = verify(mended, "--replay", finding["file"], "--tokens", 1, base=[])
+        after = verify(repaired, "--replay", finding["file"], "--tokens", 1, base=[])
         short = verify(faulty, "--replay", finding["file"], "--max-concurrency", 5)
     assert finding["batch"] == again["findings"][0]["batch"] == 6
     assert json.loads(Path(finding["file"]).read_text())["format_version"] == 1
-    assert (after["verdict"], after["replayed"], mended.peak) == ("clean", "changed-token", 6)
+    assert (after["verdict"], after["replayed"], repaired.peak) == ("clean", "changed-token", 6)
     assert (short["verdict"], short["untested_buckets"]) == ("inconclusive", [6])
 
 

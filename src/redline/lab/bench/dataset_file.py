@@ -119,7 +119,7 @@ def _sample(row: Any) -> Sample:
         value = fields[name]
         if value is not None and not (type(value) in (int, float) and abs(value) < math.inf):
             raise ValueError(f"{name} must be a number, not {value!r:.40}")
-    messages = [_message(turn, place) for place, turn in enumerate(turns)]
+    messages = [_message(turn, index) for index, turn in enumerate(turns)]
     return Sample(_exchanges(messages, is_request), is_request, length, _sendable(fields))
 
 
@@ -134,8 +134,8 @@ def _plain_turns(row: dict[str, Any]) -> list[Message]:
     return [{"role": "user", "content": prompt}, *answer]
 
 
-def _message(turn: dict[str, Any], place: int) -> Message:
-    role = _first(turn, ("role", "from")) or ("assistant" if place % 2 else "user")
+def _message(turn: dict[str, Any], index: int) -> Message:
+    role = _first(turn, ("role", "from")) or ("assistant" if index % 2 else "user")
     content = _first(turn, ("content", "value"))
     if not isinstance(role, str) or not isinstance(content, str | list | None):
         raise ValueError("a message needs a role and content of text")

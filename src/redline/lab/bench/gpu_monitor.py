@@ -13,7 +13,7 @@ import pynvml
 
 from redline.lab.records import GpuUse
 
-__all__ = ["GpuWatch", "watch_gpus"]
+__all__ = ["GpuMonitor", "monitor_gpus"]
 
 _BUSY_PERCENT = 10
 
@@ -24,7 +24,7 @@ class _Reading(NamedTuple):
     busy_percent: float
 
 
-class GpuWatch:
+class GpuMonitor:
     def __init__(self, devices: dict[int, Any], certain: bool) -> None:
         """Unless the devices are `certain` to be the server's, the idle ones are left out."""
         self._devices = devices
@@ -61,11 +61,11 @@ class GpuWatch:
 
 
 @contextlib.contextmanager
-def watch_gpus(base_url: str, device: object) -> Iterator[GpuWatch]:
+def monitor_gpus(base_url: str, device: object) -> Iterator[GpuMonitor]:
     """Watches nothing if the server is elsewhere, says that it uses the CPU, or NVML is missing."""
     url = urlsplit(base_url)
     if device == "cpu" or not _start_nvml():
-        yield GpuWatch({}, True)
+        yield GpuMonitor({}, True)
         return
     try:
         count = _ask(pynvml.nvmlDeviceGetCount) if _is_local(url.hostname) else 0
@@ -76,7 +76,7 @@ def watch_gpus(base_url: str, device: object) -> Iterator[GpuWatch]:
         )
         own = {index: handle for index, handle in devices.items() if _pids_on(handle) & pids}
         # A container hides which process is whose.
-        yield GpuWatch(own or devices, certain=bool(own))
+        yield GpuMonitor(own or devices, certain=bool(own))
     finally:
         _ask(pynvml.nvmlShutdown)
 

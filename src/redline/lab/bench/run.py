@@ -13,33 +13,33 @@ from msgspec.structs import replace
 
 from redline import __version__
 from redline.lab.bench.floor_share import floor_figures
-from redline.lab.bench.gpu_monitor import watch_gpus
+from redline.lab.bench.gpu_monitor import monitor_gpus
 from redline.lab.bench.metrics import measure, request_details
 from redline.lab.bench.profiling import Profile, profiled
 from redline.lab.bench.run_warnings import BUSY_SHARE, Evidence, find_warnings
 from redline.lab.bench.timeline import Timeline
-from redline.lab.bench.traffic import Traffic, draw_traffic, draw_warmup
+from redline.lab.bench.traffic import Traffic, generate_traffic, generate_warmup
 from redline.lab.client.control import Control
-from redline.lab.client.handshake import Agreement, is_refusal, shake_hands
+from redline.lab.client.handshake import Handshake, is_refusal, run_handshake
 from redline.lab.client.load import Job, Result
-from redline.lab.client.progress import Progress, Report, unheard
+from redline.lab.client.progress import Progress, Report, ignore_progress
 from redline.lab.client.senders import choose_processes, run_here, run_in_processes, usable_cores
 from redline.lab.client.server_facts import ServerFacts, ask_server, read_server_info
-from redline.lab.client.server_monitor import ServerActivity, ServerWatch
+from redline.lab.client.server_monitor import ServerActivity, ServerMonitor
 from redline.lab.client.target import Target
-from redline.lab.client.vocabulary import Lexicon, find_lexicon
+from redline.lab.client.vocabulary import Vocabulary, find_vocabulary
 from redline.lab.client.workload import Workload
 from redline.lab.io.redaction import redact, redact_text
 from redline.lab.records import GpuUse, RunRecord
 from redline.spec.errors import SettingError
 
-__all__ = ["draw_salt", "run_benchmark"]
+__all__ = ["new_salt", "run_benchmark"]
 
 _GPU_SECONDS, _METRICS_SECONDS = 0.1, 0.5  # between samples
 _LEAST_BUSY_SECONDS = 1  # a shorter run is mostly the opening of connections
 
 
-def draw_salt() -> int:
+def new_salt() -> int:
     return 1 + secrets.randbelow(2**31 - 1)
 
 
@@ -52,7 +52,7 @@ def run_benchmark(
     tag: str | None = None,
     details: bool = False,
     profile: Profile | None = None,
-    report: Report = unheard,
+    report: Report = ignore_progress,
 ) -> RunRecord:
     """Warms the server up, sends the workload, and returns its record.
 
@@ -65,11 +65,11 @@ def run_benchmark(
     with Control(target) as control:
         facts = ask_server(control, target)
         _refuse_too_long(workload, facts)
-        lexicon = find_lexicon(target, facts)
-        agreement = shake_hands(target, facts, workload, lexicon, report)
-        bench = _Bench(target, workload, control, facts, lexicon, agreement, profile, report)
+        vocabulary = find_vocabulary(target, facts)
+        handshake = run_handshake(target, facts, workload, vocabulary, report)
+        bench = _Bench(target, workload, control, facts, vocabulary, handshake, profile, report)
         while True:
-            record, busy_share = bench.run(draw_salt() if salt is None else salt, count, details)
+            record, busy_share = bench.run(new_salt() if salt is None else salt, count, details)
             more = min(2 * count, usable_cores(), workload.streams)
             held_back = busy_share >= BUSY_SHARE and (record.duration or 0) >= _LEAST_BUSY_SECONDS
             if not held_back or more <= count or processes or salt is not None:
@@ -85,16 +85,16 @@ class _Bench:
     workload: Workload
     control: Control
     facts: ServerFacts
-    lexicon: Lexicon
-    agreement: Agreement
+    vocabulary: Vocabulary
+    handshake: Handshake
     profile: Profile | None
     report: Report
 
     def run(self, salt: int, processes: int, details: bool) -> tuple[RunRecord, float]:
         """The record, and the share of a core that the busiest sender used."""
-        workload, agreement = self.workload, self.agreement
+        workload, handshake = self.workload, self.handshake
         self.report(Progress("preparing prompts"))
-        traffic = draw_traffic(workload, agreement, self.lexicon, salt, self.facts.context)
+        traffic = generate_traffic(workload, handshake, self.vocabulary, salt, self.facts.context)
         self._warm_up(salt)
         flushed = self._flush() if workload.flush_cache else None
         started = datetime.now(UTC)
@@ -130,23 +130,25 @@ class _Bench:
             busy_share=max(result.cpu_seconds / result.seconds for result in results),
             lag=max(result.lag for result in results),
             shared_tokens=traffic.shared_tokens,
-            overhead=agreement.overhead,
-            eos_ignored="ignore_eos" not in agreement.dialect.refused,
+            overhead=handshake.overhead,
+            eos_ignored="ignore_eos" not in handshake.request_format.refused,
             skipped=tuple(traffic.skipped),
         )
         return replace(record, warnings=find_warnings(record, evidence)), evidence.busy_share
 
     def _warm_up(self, salt: int) -> None:
-        workload, dialect = self.workload, self.agreement.dialect
-        warmup = draw_warmup(workload, self.agreement, self.lexicon, salt, self.facts.context)
+        workload, request_format = self.workload, self.handshake.request_format
+        warmup = generate_warmup(
+            workload, self.handshake, self.vocabulary, salt, self.facts.context
+        )
         if not warmup:
             return
         slots = min(workload.streams, len(warmup))
-        job = Job(dialect, dict(enumerate(warmup)), slots, workload.request_timeout)
+        job = Job(request_format, dict(enumerate(warmup)), slots, workload.request_timeout)
         result = run_here(job, lambda progress: self.report(progress._replace(stage="warming up")))
         if all(map(is_refusal, result.outcomes)):
             problem = redact_text(result.outcomes[0].error or "", self.target.secrets)
-            raise SettingError(f"{dialect.base_url} refuses this workload: {problem}")
+            raise SettingError(f"{request_format.base_url} refuses this workload: {problem}")
 
     def _flush(self) -> bool:
         status = self.control.flush_cache()
@@ -160,11 +162,11 @@ class _Bench:
     ) -> tuple[list[Result], ServerActivity, list[GpuUse]]:
         workload, conversations = self.workload, dict(enumerate(traffic.conversations))
         slots = workload.max_concurrency and workload.streams
-        job = Job(self.agreement.dialect, conversations, slots, workload.request_timeout)
-        server = ServerWatch(self.control)
+        job = Job(self.handshake.request_format, conversations, slots, workload.request_timeout)
+        server = ServerMonitor(self.control)
         with (
             profiled(self.target, self.profile, self.report),
-            watch_gpus(self.target.base_url, self.facts.settings.get("device")) as gpus,
+            monitor_gpus(self.target.base_url, self.facts.settings.get("device")) as gpus,
         ):
             samplers = (
                 _repeating(server.sample, _METRICS_SECONDS),
@@ -177,7 +179,7 @@ class _Bench:
         outcomes, hidden = [each for r in results for each in r.outcomes], self.target.secrets
         for outcome in outcomes:
             outcome.error = outcome.error and redact_text(outcome.error, hidden)
-        return Timeline(outcomes, self.lexicon.count if self.lexicon.has_tokenizer else None)
+        return Timeline(outcomes, self.vocabulary.count if self.vocabulary.has_tokenizer else None)
 
     def _facts_now(self) -> ServerFacts:
         """The server's running averages have moved, and it may have died."""
@@ -190,11 +192,11 @@ class _Bench:
         lengths = ("random_input_len", "random_output_len", "random_range_ratio")
         return {name: described.get(name) for name in shown + lengths} | {
             "client_version": __version__,
-            "backend": self.agreement.backend,
+            "backend": self.handshake.backend,
             "workload": described,
             "seed": self.workload.seed,
             "base_url": self.target.base_url,
-            "model": redact(self.agreement.dialect.model, self.target.secrets),
+            "model": redact(self.handshake.request_format.model, self.target.secrets),
             "server_version": facts.version,
             "server_settings": facts.settings,
             "server_info": facts.info,

@@ -5,12 +5,12 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from redline.lab.client.progress import Progress, Report, unheard
+from redline.lab.client.progress import Progress, Report, ignore_progress
 from redline.lab.client.target import Target
 from redline.lab.client.workload import Workload
 from redline.spec.errors import SettingError
 
-__all__ = ["Request", "plan_sweep"]
+__all__ = ["SweepRequest", "plan_sweep"]
 
 _MAX_RUNS = 256
 _FAST_TOKEN_SECONDS = 1 / 80
@@ -20,7 +20,7 @@ _RUN_SECONDS = 3
 
 
 @dataclass(frozen=True)
-class Request:
+class SweepRequest:
     given: dict[str, Any] = field(default_factory=dict)  # fields of a `Workload`
     concurrencies: tuple[int, ...] = ()
     rates: tuple[float | None, ...] = ()
@@ -42,7 +42,9 @@ class Request:
         ]
 
 
-def plan_sweep(target: Target, request: Request, report: Report = unheard) -> list[Workload]:
+def plan_sweep(
+    target: Target, request: SweepRequest, report: Report = ignore_progress
+) -> list[Workload]:
     """Where lengths or load were left open, one short request shows what suits the server."""
     workloads = request.workloads()
     first = workloads[0]
@@ -55,26 +57,26 @@ def plan_sweep(target: Target, request: Request, report: Report = unheard) -> li
     if not open_lengths and not open_load:
         return workloads
 
-    from redline.lab.bench.speed_probe import fly_pilot
+    from redline.lab.bench.speed_probe import probe_speed
 
-    pilot = fly_pilot(target, first, report)
-    fast = pilot.token_seconds <= _FAST_TOKEN_SECONDS
+    speed = probe_speed(target, first, report)
+    fast = speed.token_seconds <= _FAST_TOKEN_SECONDS
     picked = []
     if open_lengths:
         prompt, output = _LENGTHS[fast]
-        while pilot.context and (prompt + output) * first.turns >= pilot.context and output > 1:
+        while speed.context and (prompt + output) * first.turns >= speed.context and output > 1:
             prompt, output = prompt // 2, output // 2
         given = request.given | {"random_input_len": prompt, "random_output_len": output}
         request = replace(request, given=given)
         picked.append(f"--random-input-len {prompt} --random-output-len {output}")
     if open_load:
-        most = pilot.capacity or 64
+        most = speed.capacity or 64
         limits = tuple(sorted({min(limit, most) for limit in _CONCURRENCIES[fast]}))
         request = replace(request, concurrencies=limits)
         picked.append(f"--max-concurrency {','.join(map(str, limits))}")
     workloads = request.workloads()
     if open_load and first.longest[1]:
-        seconds = pilot.token_seconds * workloads[0].longest[1] * first.turns
+        seconds = speed.token_seconds * workloads[0].longest[1] * first.turns
         waves = 2 ** math.ceil(math.log2(min(max(_RUN_SECONDS / seconds, 4), 64)))
         counts = [max(waves * (each.max_concurrency or 1), 8) for each in workloads]
         workloads = replace(request, prompt_counts=tuple(counts)).workloads()

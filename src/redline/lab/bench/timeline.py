@@ -76,5 +76,5 @@ def _curve(outcome: Outcome, tokens: int, origin: float) -> tuple[Floats, NDArra
     """Chunks that carried no count share the final one equally."""
     counts = np.asarray(outcome.counts)
     counts = np.ceil(counts * tokens / counts[-1] - 1e-9).astype(np.int64)
-    news = np.diff(counts, prepend=0) > 0
-    return np.asarray(outcome.arrivals)[news] - origin, counts[news]
+    grew = np.diff(counts, prepend=0) > 0
+    return np.asarray(outcome.arrivals)[grew] - origin, counts[grew]

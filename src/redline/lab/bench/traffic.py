@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from redline.lab.bench.dataset_file import Exchange, Message, Sample, read_dataset, text_of
-from redline.lab.client.handshake import Agreement
+from redline.lab.client.handshake import Handshake
 from redline.lab.client.request_format import Conversation, Prompt, Turn
-from redline.lab.client.vocabulary import Lexicon
+from redline.lab.client.vocabulary import Vocabulary
 from redline.lab.client.workload import Workload
 from redline.spec.errors import SettingError
 
-__all__ = ["Traffic", "draw_traffic", "draw_warmup"]
+__all__ = ["Traffic", "generate_traffic", "generate_warmup"]
 
 _DEFAULT_OUTPUT_TOKENS = 256
 _WARMUP_REQUESTS = _WARMUP_OUTPUT_TOKENS = 32
@@ -31,11 +31,11 @@ class Traffic(NamedTuple):
     skipped: list[str]  # what was left out of a file, and why
 
 
-def draw_traffic(
-    workload: Workload, agreement: Agreement, lexicon: Lexicon, salt: int, context: int | None
+def generate_traffic(
+    workload: Workload, handshake: Handshake, vocabulary: Vocabulary, salt: int, context: int | None
 ) -> Traffic:
-    source = _Source(workload, agreement, lexicon, context, str(salt))
-    conversations = source.draw(workload.conversations)
+    source = _Source(workload, handshake, vocabulary, context, str(salt))
+    conversations = source.generate(workload.conversations)
     rng = random.Random(f"arrivals {workload.seed}")
     if rate := workload.request_rate:
         gaps = (rng.expovariate(rate) for _ in conversations)
@@ -44,15 +44,15 @@ def draw_traffic(
     return Traffic(conversations, _shared_tokens(conversations), source.skipped)
 
 
-def draw_warmup(
-    workload: Workload, agreement: Agreement, lexicon: Lexicon, salt: int, context: int | None
+def generate_warmup(
+    workload: Workload, handshake: Handshake, vocabulary: Vocabulary, salt: int, context: int | None
 ) -> list[Conversation]:
     """Like the run's first requests, but with other words and a short output."""
     count = workload.warmup_requests
     count = min(workload.streams, _WARMUP_REQUESTS) if count is None else count
-    source = _Source(workload, agreement, lexicon, context, f"warm-up-{salt}")
+    source = _Source(workload, handshake, vocabulary, context, f"warm-up-{salt}")
     conversations = []
-    for each in source.draw(count):
+    for each in source.generate(count):
         turn = replace(
             each.turns[0], max_tokens=min(each.turns[0].max_tokens, _WARMUP_OUTPUT_TOKENS)
         )
@@ -64,56 +64,56 @@ class _Source:
     def __init__(
         self,
         workload: Workload,
-        agreement: Agreement,
-        lexicon: Lexicon,
+        handshake: Handshake,
+        vocabulary: Vocabulary,
         context: int | None,
         salt: str,
     ) -> None:
         self._workload = workload
-        self._agreement = agreement
-        self._lexicon = lexicon
+        self._handshake = handshake
+        self._vocabulary = vocabulary
         self._context = context
         self._salt = salt
         self._shapes = random.Random(f"shapes {workload.seed}")
         self._words = random.Random(f"words {workload.seed} {salt}")
         self.skipped: list[str] = []
 
-    def draw(self, count: int) -> list[Conversation]:
+    def generate(self, count: int) -> list[Conversation]:
         workload = self._workload
         if workload.from_file:
-            drawn = list(itertools.islice(self._from_file(), count))
+            made = list(itertools.islice(self._from_file(), count))
         elif workload.shares_prefixes:
-            drawn = self._with_shared_prefixes(count)
+            made = self._with_shared_prefixes(count)
         else:
             lengths = workload.random_input_len, workload.random_output_len
-            drawn = [
+            made = [
                 Conversation(self._turns(*lengths, workload.random_range_ratio))
                 for _ in range(count)
             ]
-        return self._with_adapters(drawn) if workload.lora_name else drawn
+        return self._with_adapters(made) if workload.lora_name else made
 
     def _length(self, most: int, ratio: float) -> int:
         return self._shapes.randint(max(int(most * ratio), 1), most)
 
     def _prompt(self, tokens: int, overhead: int = 0) -> Any:
         """One that the server counts as this many tokens, if it adds `overhead` of its own."""
-        if self._agreement.ids:
-            return self._lexicon.ids(self._words, tokens)
-        length = math.floor((tokens - overhead) / self._agreement.scale + 1e-9)
-        return self._lexicon.text(self._words, max(length, 1))
+        if self._handshake.ids:
+            return self._vocabulary.ids(self._words, tokens)
+        length = math.floor((tokens - overhead) / self._handshake.scale + 1e-9)
+        return self._vocabulary.text(self._words, max(length, 1))
 
     def _turns(self, prompt_tokens: int, output_tokens: int, ratio: float) -> list[Turn]:
         turns = []
         for number in range(self._workload.turns):
             length = self._length(prompt_tokens, ratio)
-            prompt = self._prompt(length, 0 if number else self._agreement.overhead)
+            prompt = self._prompt(length, 0 if number else self._handshake.overhead)
             turns.append(Turn(prompt, length, self._length(output_tokens, ratio)))
         return turns
 
     def _with_shared_prefixes(self, count: int) -> list[Conversation]:
         workload, ratio = self._workload, self._workload.gsp_range_ratio
         size, kinds = workload.gsp_prompts_per_group, workload.gsp_num_groups
-        groups = [place // size % kinds for place in range(count)]
+        groups = [index // size % kinds for index in range(count)]
         if not workload.gsp_ordered:
             self._shapes.shuffle(groups)
         prefixes, conversations = {}, []
@@ -144,7 +144,7 @@ class _Source:
                 turns = self._sample_turns(sample, tag, limit)
                 if turns:
                     fitting.append(sample)
-                    chat = self._agreement.dialect.api == "chat"
+                    chat = self._handshake.request_format.api == "chat"
                     yield Conversation(turns, fields=sample.fields if chat else {})
                 else:
                     long = f"rows of over {limit} tokens were left out ({seen - len(fitting)})"
@@ -157,13 +157,13 @@ class _Source:
         whole = sample.is_request and workload.turns == 1
         exchanges = [sample.as_one_exchange()] if whole else sample.exchanges[: workload.turns]
         turns: list[Turn] = []
-        tokens = self._agreement.overhead
+        tokens = self._handshake.overhead
         for exchange in exchanges:
             prompt, length = self._file_prompt(exchange, "" if turns else tag, bool(turns))
-            replied = self._lexicon.count(exchange.reply or "") or _DEFAULT_OUTPUT_TOKENS
+            replied = self._vocabulary.count(exchange.reply or "") or _DEFAULT_OUTPUT_TOKENS
             wanted = workload.sharegpt_output_len or sample.max_tokens or replied
             # Without a tokenizer the length is a guess, so leave room for text that is dense.
-            tokens += wanted + length * (1 if self._lexicon.has_tokenizer else 2)
+            tokens += wanted + length * (1 if self._vocabulary.has_tokenizer else 2)
             if tokens > limit:
                 break
             turns.append(Turn(prompt, length, wanted))
@@ -174,21 +174,21 @@ class _Source:
         messages[0] = _framed(messages[0], tag, "")
         messages[-1] = _framed(messages[-1], "", self._workload.prompt_suffix)
         text = "\n\n".join(map(text_of, messages))
-        if self._agreement.dialect.api == "chat":
-            return messages, self._lexicon.count(text)
+        if self._handshake.request_format.api == "chat":
+            return messages, self._vocabulary.count(text)
         if self._workload.apply_chat_template:
-            text = self._lexicon.render_chat([m | {"content": text_of(m)} for m in messages])
-        return ("\n\n" + text if later else text), self._lexicon.count(text)
+            text = self._vocabulary.render_chat([m | {"content": text_of(m)} for m in messages])
+        return ("\n\n" + text if later else text), self._vocabulary.count(text)
 
     def _with_adapters(self, conversations: list[Conversation]) -> list[Conversation]:
         names, kind = self._workload.lora_name, self._workload.lora_request_distribution
         alpha = self._workload.lora_zipf_alpha if kind == "skewed" else 1
         weights = [alpha**-rank for rank in range(len(names))]
         chosen = []
-        for place, each in enumerate(conversations):
-            drawn = self._shapes.choices(names, weights)[0]
-            name = names[place % len(names)] if kind == "distinct" else drawn
-            model = {} if self._agreement.dialect.api == "generate" else {"model": name}
+        for index, each in enumerate(conversations):
+            made = self._shapes.choices(names, weights)[0]
+            name = names[index % len(names)] if kind == "distinct" else made
+            model = {} if self._handshake.request_format.api == "generate" else {"model": name}
             chosen.append(replace(each, fields={**each.fields, **model, "lora_path": name}))
         return chosen
 

@@ -16,7 +16,7 @@ import msgspec
 
 from redline import __version__
 from redline.lab.client.reply import Reply, error_message
-from redline.lab.client.request_format import ROUTES, Dialect
+from redline.lab.client.request_format import ROUTES, RequestFormat
 from redline.lab.errors import UnreachableError
 
 __all__ = ["Endpoint", "Exchange"]
@@ -29,7 +29,7 @@ class Exchange(asyncio.Protocol):
     def __init__(self, request: bytes, reply: Reply | None = None) -> None:
         self.reply = reply or Reply()
         self.status = 0
-        self.heard = monotonic()  # when bytes last came
+        self.last_read = monotonic()  # when bytes last came
         self.finished: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._request = request
         self._parser: Any = httptools.HttpResponseParser(self)
@@ -50,7 +50,7 @@ class Exchange(asyncio.Protocol):
         self._request = b""
 
     def data_received(self, data: bytes) -> None:
-        self.heard = monotonic()
+        self.last_read = monotonic()
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
@@ -72,13 +72,13 @@ class Exchange(asyncio.Protocol):
 
     def on_body(self, data: bytes) -> None:
         if self.status == 200:
-            self.reply.feed(data, self.heard)
+            self.reply.feed(data, self.last_read)
         elif len(self._refusal) < _MAX_ERROR_BYTES:
             self._refusal += data
 
     def on_message_complete(self) -> None:
         if self.status == 200:
-            self.reply.close(self.heard)
+            self.reply.close(self.last_read)
         elif self.status > 200:
             self.reply.fail(f"HTTP {self.status}: {error_message(self._refusal)}".rstrip(": "))
 
@@ -92,8 +92,8 @@ class Exchange(asyncio.Protocol):
 class Endpoint:
     """Where a dialect's requests go. The name is resolved once, so no request waits for that."""
 
-    def __init__(self, dialect: Dialect) -> None:
-        url = urlsplit(dialect.base_url)
+    def __init__(self, request_format: RequestFormat) -> None:
+        url = urlsplit(request_format.base_url)
         secure = url.scheme == "https"
         self._port = url.port or (443 if secure else 80)
         try:
@@ -101,7 +101,7 @@ class Endpoint:
                 self._address = probe.getpeername()[0]
         except OSError as error:
             raise UnreachableError(
-                f"{dialect.base_url} does not answer: {error.strerror or error}"
+                f"{request_format.base_url} does not answer: {error.strerror or error}"
             ) from None
         self._tls: dict[str, Any] = {}
         if secure:
@@ -110,12 +110,12 @@ class Endpoint:
             "Host": url.netloc,
             "User-Agent": f"redline/{__version__}",
             "Content-Type": "application/json",
-            **dialect.headers,
+            **request_format.headers,
             "Accept-Encoding": "identity",
             "Connection": "close",
         }
         lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
-        self._head = f"POST {url.path}{ROUTES[dialect.api]} HTTP/1.1\r\n{lines}".encode()
+        self._head = f"POST {url.path}{ROUTES[request_format.api]} HTTP/1.1\r\n{lines}".encode()
 
     def prepare(
         self, body: dict[str, Any], routing_key: str | None, reply: Reply | None = None

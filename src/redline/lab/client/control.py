@@ -11,7 +11,7 @@ from redline.lab.client.target import Target
 from redline.lab.errors import UnreachableError
 from redline.lab.io.redaction import redact_text
 
-__all__ = ["Answer", "Control"]
+__all__ = ["Control", "Response"]
 
 _MAX_BYTES = 16 * 2**20
 _CONNECT_SECONDS = 5
@@ -19,7 +19,7 @@ _FLUSH_SECONDS = 10
 _LEAST_SECONDS = 5
 
 
-class Answer(NamedTuple):
+class Response(NamedTuple):
     status: int
     body: bytes
 
@@ -46,7 +46,7 @@ class Control:
     def __exit__(self, *exception: object) -> None:
         self._client.close()
 
-    def call(self, method: str, route: str, json: Any = None, seconds: float = 30) -> Answer:
+    def call(self, method: str, route: str, json: Any = None, seconds: float = 30) -> Response:
         seconds = min(seconds, max(self._deadline - monotonic(), _LEAST_SECONDS))
         url, deadline = self.base_url + route, monotonic() + seconds
         timeout = httpx.Timeout(seconds, connect=min(seconds, _CONNECT_SECONDS))
@@ -58,17 +58,17 @@ class Control:
                     if len(body) > _MAX_BYTES or monotonic() > deadline:
                         limits = f"{_MAX_BYTES >> 20} MiB or {seconds:g} s"
                         raise UnreachableError(f"the answer of {url} did not end within {limits}")
-                return Answer(response.status_code, bytes(body))
+                return Response(response.status_code, bytes(body))
         except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
             cause = redact_text(str(error), self._secrets) or type(error).__name__
             raise UnreachableError(f"{self.base_url} does not answer: {cause}") from None
 
-    def attempt(self, method: str, route: str, json: Any = None, seconds: float = 30) -> Answer:
+    def attempt(self, method: str, route: str, json: Any = None, seconds: float = 30) -> Response:
         """For what a run can do without. The status is 0 if there was no answer."""
         try:
             return self.call(method, route, json, seconds)
         except UnreachableError as error:
-            return Answer(0, str(error).encode())
+            return Response(0, str(error).encode())
 
     def flush_cache(self) -> int:
         """Empties the prefix cache. Returns the status, or 0 if there was no answer."""

@@ -6,17 +6,17 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from redline.lab.client.load import Job, Outcome
-from redline.lab.client.progress import Progress, Report, unheard
-from redline.lab.client.request_format import ROUTES, Conversation, Dialect, Turn
+from redline.lab.client.progress import Progress, Report, ignore_progress
+from redline.lab.client.request_format import ROUTES, Conversation, RequestFormat, Turn
 from redline.lab.client.senders import run_here
 from redline.lab.client.server_facts import ServerFacts
 from redline.lab.client.target import BACKENDS, Target
-from redline.lab.client.vocabulary import Lexicon
+from redline.lab.client.vocabulary import Vocabulary
 from redline.lab.client.workload import Workload
 from redline.lab.io.redaction import redact_text
 from redline.spec.errors import SettingError
 
-__all__ = ["Agreement", "is_refusal", "shake_hands"]
+__all__ = ["Handshake", "is_refusal", "run_handshake"]
 
 # What a server may refuse, and a run can do without. Chat needs one of the last two.
 _OPTIONAL = (
@@ -30,50 +30,57 @@ _LENGTH_FIELDS = frozenset(_OPTIONAL[-2:])
 _PROBE_SECONDS = 600  # a first request may load the model
 
 
-class Agreement(NamedTuple):
+class Handshake(NamedTuple):
     backend: str
-    dialect: Dialect
+    request_format: RequestFormat
     ids: bool  # prompts are token ids
     # The server counts a text of n of the lexicon's tokens as `overhead + scale * n`.
     overhead: int = 0
     scale: float = 1.0
 
 
-def shake_hands(
-    target: Target, facts: ServerFacts, workload: Workload, lexicon: Lexicon, report: Report
-) -> Agreement:
+def run_handshake(
+    target: Target, facts: ServerFacts, workload: Workload, vocabulary: Vocabulary, report: Report
+) -> Handshake:
     """With --warmup-requests 0, nothing is sent unless the back end can only be found so."""
     ids = _sends_ids(facts, workload)
-    backends = _candidates(target, facts, workload, ids)
-    offers = [
-        Agreement(
-            name, _dialect(target, facts, workload, name), ids, 0 if ids else lexicon.added_tokens
+    backends = _backends(target, facts, workload, ids)
+    candidates = [
+        Handshake(
+            name,
+            _request_format(target, facts, workload, name),
+            ids,
+            0 if ids else vocabulary.added_tokens,
         )
         for name in backends
     ]
-    if workload.warmup_requests == 0 and (len(offers) == 1 or facts.info is not None):
-        return offers[0]
+    if workload.warmup_requests == 0 and (len(candidates) == 1 or facts.info is not None):
+        return candidates[0]
     refusals = []
-    for offer in offers:
-        offer, outcome = _adapt(offer, workload, lexicon)
+    for candidate in candidates:
+        candidate, outcome = _adapt(candidate, workload, vocabulary)
         # transformers lists every model on its disk, and names the one that it serves in a refusal.
         named = [m for m in facts.models[1:] if m in (outcome.error or "")]
         if named and is_refusal(outcome) and not (target.model or target.served_model_name):
-            offer = offer._replace(dialect=replace(offer.dialect, model=max(named, key=len)))
-            offer, outcome = _adapt(offer, workload, lexicon)
+            candidate = candidate._replace(
+                request_format=replace(candidate.request_format, model=max(named, key=len))
+            )
+            candidate, outcome = _adapt(candidate, workload, vocabulary)
         if not is_refusal(outcome):
             break
-        refusals.append(f"{ROUTES[offer.dialect.api]} gives {outcome.error}")
+        refusals.append(f"{ROUTES[candidate.request_format.api]} gives {outcome.error}")
     else:
         problem = redact_text("; ".join(refusals), target.secrets)
         raise SettingError(f"{target.base_url} refuses a request of one token: {problem}")
-    if offer.dialect.refused:
-        names = ", ".join(sorted(offer.dialect.refused))
+    if candidate.request_format.refused:
+        names = ", ".join(sorted(candidate.request_format.refused))
         report(Progress("connecting", note=f"The server refuses {names}; sending none."))
     if target.model is None and facts.info is None and len(facts.models) > 1:
-        note = f"Of the server's {len(facts.models)} models, using {offer.dialect.model}."
+        note = (
+            f"Of the server's {len(facts.models)} models, using {candidate.request_format.model}."
+        )
         report(Progress("connecting", note=f"{note} --model picks another."))
-    return offer if ids else _calibrate(offer, outcome, workload, lexicon)
+    return candidate if ids else _calibrate(candidate, outcome, workload, vocabulary)
 
 
 def is_refusal(outcome: Outcome) -> bool:
@@ -91,7 +98,7 @@ def _sends_ids(facts: ServerFacts, workload: Workload) -> bool:
     return True
 
 
-def _candidates(target: Target, facts: ServerFacts, workload: Workload, ids: bool) -> list[str]:
+def _backends(target: Target, facts: ServerFacts, workload: Workload, ids: bool) -> list[str]:
     if target.backend:
         names = [target.backend]
     elif facts.info is not None:
@@ -114,7 +121,9 @@ def _candidates(target: Target, facts: ServerFacts, workload: Workload, ids: boo
     return names
 
 
-def _dialect(target: Target, facts: ServerFacts, workload: Workload, backend: str) -> Dialect:
+def _request_format(
+    target: Target, facts: ServerFacts, workload: Workload, backend: str
+) -> RequestFormat:
     api = BACKENDS[backend]
     fields: dict[str, Any] = {}
     if workload.return_logprob:
@@ -124,7 +133,7 @@ def _dialect(target: Target, facts: ServerFacts, workload: Workload, backend: st
     if workload.return_routed_experts:
         fields["return_routed_experts"] = True
     listed = facts.models[0] if facts.models else facts.model_path
-    return Dialect(
+    return RequestFormat(
         base_url=target.base_url,
         api=api,
         model=target.served_model_name or target.model or listed,
@@ -135,43 +144,55 @@ def _dialect(target: Target, facts: ServerFacts, workload: Workload, backend: st
     )
 
 
-def _adapt(offer: Agreement, workload: Workload, lexicon: Lexicon) -> tuple[Agreement, Outcome]:
+def _adapt(
+    candidate: Handshake, workload: Workload, vocabulary: Vocabulary
+) -> tuple[Handshake, Outcome]:
     """Leaves out each optional field that the server names in a refusal."""
     while True:
-        outcome = _probe(offer, workload, lexicon, 1)
-        refused = offer.dialect.refused
+        outcome = _probe(candidate, workload, vocabulary, 1)
+        refused = candidate.request_format.refused
         named = [
             name
             for name in _OPTIONAL
             if name in (outcome.error or "") and name not in refused
             if name not in _LENGTH_FIELDS
-            or (offer.dialect.api == "chat" and not refused & _LENGTH_FIELDS)
+            or (candidate.request_format.api == "chat" and not refused & _LENGTH_FIELDS)
         ]
-        if not named or not is_refusal(outcome) or offer.dialect.api == "generate":
-            return offer, outcome
+        if not named or not is_refusal(outcome) or candidate.request_format.api == "generate":
+            return candidate, outcome
         first = min(
             named, key=lambda name: (name in _LENGTH_FIELDS, (outcome.error or "").find(name))
         )
-        offer = offer._replace(dialect=replace(offer.dialect, refused=refused | {first}))
+        candidate = candidate._replace(
+            request_format=replace(candidate.request_format, refused=refused | {first})
+        )
 
 
-def _calibrate(offer: Agreement, short: Outcome, workload: Workload, lexicon: Lexicon) -> Agreement:
+def _calibrate(
+    candidate: Handshake, short: Outcome, workload: Workload, vocabulary: Vocabulary
+) -> Handshake:
     if short.error or not short.prompt_tokens:
-        return offer
+        return candidate
     length = min(max(workload.longest[0] // 8, 9), 129)
-    long = _probe(offer, workload, lexicon, length)
+    long = _probe(candidate, workload, vocabulary, length)
     scale = ((long.prompt_tokens or 0) - short.prompt_tokens) / (length - 1)
     if long.error or not 0.5 <= scale <= 8:
-        return offer
-    if abs(scale - 1) < 0.15 and lexicon.has_tokenizer:  # a template can split the first word
+        return candidate
+    if abs(scale - 1) < 0.15 and vocabulary.has_tokenizer:  # a template can split the first word
         scale = 1.0
     overhead = max(round((long.prompt_tokens or 0) - scale * length), 0)
-    return offer._replace(overhead=overhead, scale=scale)
+    return candidate._replace(overhead=overhead, scale=scale)
 
 
-def _probe(offer: Agreement, workload: Workload, lexicon: Lexicon, length: int) -> Outcome:
+def _probe(
+    candidate: Handshake, workload: Workload, vocabulary: Vocabulary, length: int
+) -> Outcome:
     rng = random.Random("probe")
-    prompt = lexicon.ids(rng, length) if offer.ids else lexicon.text(rng, length)
+    prompt = vocabulary.ids(rng, length) if candidate.ids else vocabulary.text(rng, length)
     conversation = Conversation([Turn(prompt, length, 1)])
-    job = Job(offer.dialect, {0: conversation}, timeout=workload.request_timeout or _PROBE_SECONDS)
-    return run_here(job, unheard).outcomes[0]
+    job = Job(
+        candidate.request_format,
+        {0: conversation},
+        timeout=workload.request_timeout or _PROBE_SECONDS,
+    )
+    return run_here(job, ignore_progress).outcomes[0]

@@ -10,12 +10,12 @@ import msgspec
 
 from redline.lab.client.connection import Endpoint, Exchange
 from redline.lab.client.progress import Progress
-from redline.lab.client.request_format import Conversation, Dialect, continued
+from redline.lab.client.request_format import Conversation, RequestFormat, continued
 
-__all__ = ["Job", "Load", "Outcome", "Result"]
+__all__ = ["Job", "LoadGenerator", "Outcome", "Result"]
 
-_OPENS_AT_ONCE = 16  # between two looks at the sockets, so that a burst delays no stream's clock
-_PULSE_SECONDS = 0.02
+_CONNECTS_AT_ONCE = 16  # between two looks at the sockets, so that a burst delays no stream's clock
+_TICK_SECONDS = 0.02
 _REPORT_SECONDS = 0.25
 _SILENCE_SECONDS = 600
 _MAX_EXTRA_TOKENS = 65536
@@ -23,7 +23,7 @@ _NOT_SENT = "not sent: "
 
 
 class Job(msgspec.Struct, frozen=True):
-    dialect: Dialect
+    request_format: RequestFormat
     conversations: dict[int, Conversation]  # by their place in the run, in order of arrival
     slots: int | None = None  # the most at once
     timeout: float | None = None  # for each request
@@ -62,11 +62,11 @@ class Result(msgspec.Struct, frozen=True):
     lag: float  # how long a ready socket waited to be read, on average over time
 
 
-class Load:
+class LoadGenerator:
     def __init__(self, job: Job, report: Callable[[Progress], None]) -> None:
         self._job = job
         self._report = report
-        self._endpoint = Endpoint(job.dialect)
+        self._endpoint = Endpoint(job.request_format)
         self._total = sum(len(each.turns) for each in job.conversations.values())
         self._outcomes: list[Outcome] = []
         self._in_flight: dict[Exchange, tuple[float, int]] = {}  # when sent, and tokens asked
@@ -82,7 +82,7 @@ class Load:
         self._start, cpu = start, process_time()
         pending = iter(self._job.conversations.items())
         async with asyncio.TaskGroup() as outer:
-            pulse = outer.create_task(self._pulse())
+            ticker = outer.create_task(self._tick())
             async with asyncio.TaskGroup() as group:
                 if self._job.slots:
                     for _ in range(self._job.slots):
@@ -90,8 +90,8 @@ class Load:
                 else:
                     for index, conversation in pending:
                         await self._arrival(conversation)
-                        group.create_task(self._converse(index, conversation))
-            pulse.cancel()
+                        group.create_task(self._run_conversation(index, conversation))
+            ticker.cancel()
         seconds = max(monotonic() - start, 1e-9)
         self._report(self._progress())
         return Result(self._outcomes, seconds, process_time() - cpu, self._lateness / seconds)
@@ -99,21 +99,21 @@ class Load:
     async def _fill_slot(self, pending: Iterator[tuple[int, Conversation]]) -> None:
         for index, conversation in pending:
             await self._arrival(conversation)
-            await self._converse(index, conversation)
+            await self._run_conversation(index, conversation)
 
     async def _arrival(self, conversation: Conversation) -> None:
         if (wait := self._start + conversation.arrival - monotonic()) > 0 and not self._given_up:
             await asyncio.sleep(wait)
 
-    async def _converse(self, index: int, conversation: Conversation) -> None:
-        dialect, due = self._job.dialect, self._start + conversation.arrival
+    async def _run_conversation(self, index: int, conversation: Conversation) -> None:
+        request_format, due = self._job.request_format, self._start + conversation.arrival
         prompt, estimate, reply = conversation.turns[0].prompt, 0, None
         for number, turn in enumerate(conversation.turns):
-            await self._turn_to_open()
+            await self._wait_to_connect()
             if reply is not None:
-                prompt = continued(dialect.api, prompt, reply.text, reply.ids, turn.prompt)
+                prompt = continued(request_format.api, prompt, reply.text, reply.ids, turn.prompt)
             estimate += turn.prompt_tokens
-            body = dialect.body(prompt, turn.max_tokens, conversation.fields)
+            body = request_format.body(prompt, turn.max_tokens, conversation.fields)
             exchange = self._endpoint.prepare(body, conversation.routing_key)
             sent = monotonic()
             if self._given_up or (reply is not None and reply.error):
@@ -152,32 +152,32 @@ class Load:
         self._failed += outcome.error is not None
         self._tokens += tokens
 
-    async def _turn_to_open(self) -> None:
+    async def _wait_to_connect(self) -> None:
         loop = asyncio.get_running_loop()
         if not self._opened:
             loop.call_soon(self._admit)
-        if self._opened < _OPENS_AT_ONCE:
+        if self._opened < _CONNECTS_AT_ONCE:
             self._opened += 1
         else:
             self._waiting.append(turn := loop.create_future())
             await turn
 
     def _admit(self) -> None:
-        self._opened = min(len(self._waiting), _OPENS_AT_ONCE)
+        self._opened = min(len(self._waiting), _CONNECTS_AT_ONCE)
         for _ in range(self._opened):
             if not (turn := self._waiting.popleft()).done():
                 turn.set_result(None)
         if self._opened:
             asyncio.get_running_loop().call_soon(self._admit)
 
-    async def _pulse(self) -> None:
+    async def _tick(self) -> None:
         reported = monotonic()
         while True:
             before = monotonic()
-            await asyncio.sleep(_PULSE_SECONDS)
+            await asyncio.sleep(_TICK_SECONDS)
             now = monotonic()
-            late = max(now - before - _PULSE_SECONDS, 0)
-            self._lateness += late * (_PULSE_SECONDS + late / 2)
+            late = max(now - before - _TICK_SECONDS, 0)
+            self._lateness += late * (_TICK_SECONDS + late / 2)
             if now - reported >= _REPORT_SECONDS:
                 reported = now
                 self._expire(now)
@@ -188,8 +188,8 @@ class Load:
         for exchange, (sent, asked) in self._in_flight.items():
             if problem := self._excess(now - sent, _tokens_in(exchange), asked):
                 exchange.abandon(problem)
-        heard = max((each.heard for each in self._in_flight), default=now)
-        if not self._job.timeout and now - heard > _SILENCE_SECONDS:
+        last_read = max((each.last_read for each in self._in_flight), default=now)
+        if not self._job.timeout and now - last_read > _SILENCE_SECONDS:
             self._given_up = True
             for exchange in self._in_flight:
                 exchange.abandon(f"timed out: the server was silent for {_SILENCE_SECONDS:g} s")

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-__all__ = ["Progress", "Report", "unheard"]
+__all__ = ["Progress", "Report", "ignore_progress"]
 
 
 class Progress(NamedTuple):
@@ -19,5 +19,5 @@ class Progress(NamedTuple):
 Report = Callable[[Progress], None]
 
 
-def unheard(progress: Progress) -> None:
+def ignore_progress(progress: Progress) -> None:
     """The report of a caller that shows no progress."""

@@ -6,7 +6,7 @@ import msgspec
 
 from redline.lab.client.target import Api
 
-__all__ = ["ROUTES", "Conversation", "Dialect", "Prompt", "Turn", "continued"]
+__all__ = ["ROUTES", "Conversation", "Prompt", "RequestFormat", "Turn", "continued"]
 
 ROUTES: dict[Api, str] = {
     "generate": "/generate",
@@ -32,7 +32,7 @@ class Conversation(msgspec.Struct, frozen=True):
     routing_key: str | None = None
 
 
-class Dialect(msgspec.Struct, frozen=True, kw_only=True):
+class RequestFormat(msgspec.Struct, frozen=True, kw_only=True):
     base_url: str
     api: Api
     model: str | None = None

@@ -17,7 +17,7 @@ from typing import Any
 import msgspec
 import uvloop
 
-from redline.lab.client.load import Job, Load, Result
+from redline.lab.client.load import Job, LoadGenerator, Result
 from redline.lab.client.progress import Progress, Report
 from redline.lab.client.workload import MAX_PROCESSES
 from redline.lab.errors import UnreachableError
@@ -56,7 +56,7 @@ def choose_processes(streams: int, asked: int | None) -> int:
 
 def run_here(job: Job, report: Report) -> Result:
     """For traffic that is not measured."""
-    return uvloop.run(Load(job, report).run(monotonic()))
+    return uvloop.run(LoadGenerator(job, report).run(monotonic()))
 
 
 def run_in_processes(
@@ -92,7 +92,7 @@ def send(descriptor: int) -> None:
 
 def _serve(pipe: Connection) -> None:
     try:
-        load = Load(pipe.recv(), pipe.send)
+        load = LoadGenerator(pipe.recv(), pipe.send)
     except UnreachableError as error:
         pipe.send(str(error))
         return

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from redline.lab.client.control import Answer, Control
+from redline.lab.client.control import Control, Response
 from redline.lab.client.target import Target
 from redline.lab.errors import UnreachableError
 from redline.lab.io.redaction import redact
@@ -164,9 +164,9 @@ def _positive(value: Any) -> int | None:
     return value if type(value) is int and 0 < value < 2**53 else None
 
 
-def _document(answer: Answer, secrets: Sequence[str] = ()) -> dict[str, Any] | None:
+def _document(response: Response, secrets: Sequence[str] = ()) -> dict[str, Any] | None:
     try:
-        document = json.loads(answer.body) if answer.status == 200 else None
+        document = json.loads(response.body) if response.status == 200 else None
     except (ValueError, RecursionError):
         return None
     return redact(document, secrets) if isinstance(document, dict) else None

@@ -8,7 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from redline.lab.client.control import Control
 
-__all__ = ["ServerActivity", "ServerWatch", "read_metrics"]
+__all__ = ["ServerActivity", "ServerMonitor", "read_metrics"]
 
 _MEANINGS = {
     "sglang:num_running_reqs": "running",
@@ -19,7 +19,7 @@ _MEANINGS = {
     "vllm:num_requests_waiting": "queued",
     "vllm:prefix_cache_hits_total": "cached",
 }
-_PATIENCE_SECONDS = 3
+_TIMEOUT_SECONDS = 3
 
 
 class ServerActivity(NamedTuple):
@@ -31,7 +31,7 @@ class ServerActivity(NamedTuple):
     eager_steps: int | None = None
 
 
-class ServerWatch:
+class ServerMonitor:
     def __init__(self, control: Control) -> None:
         self._control = control
         self._queued: list[float] = []
@@ -54,10 +54,10 @@ class ServerWatch:
 
 def read_metrics(control: Control) -> defaultdict[str, float] | None:
     """By their meaning, whichever server names them. None if there are none to read."""
-    answer = control.attempt("GET", "/metrics", seconds=_PATIENCE_SECONDS)
-    if answer.status != 200:
+    response = control.attempt("GET", "/metrics", seconds=_TIMEOUT_SECONDS)
+    if response.status != 200:
         return None
-    lines = answer.body.decode(errors="replace").splitlines()
+    lines = response.body.decode(errors="replace").splitlines()
     wanted = "\n".join(line for line in lines if line.startswith(tuple(_MEANINGS)))
     totals: defaultdict[str, float] = defaultdict(float)
     try:

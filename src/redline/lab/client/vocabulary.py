@@ -16,7 +16,7 @@ from redline.spec.model_config import read_json
 if TYPE_CHECKING:
     from redline.text.chat_template import ChatTemplate
 
-__all__ = ["Lexicon", "find_lexicon"]
+__all__ = ["Vocabulary", "find_vocabulary"]
 
 # Each is one token in the usual vocabularies. Their equal length keeps the count even in others.
 _WORD_LIST = """
@@ -43,7 +43,7 @@ _BYTE_IDS = 256  # in every vocabulary
 _CHARACTERS_PER_TOKEN = 4
 
 
-class Lexicon:
+class Vocabulary:
     def __init__(self, folder: Path | None = None, vocab: int | None = None) -> None:
         self._folder = folder
         self._tokenizer = None
@@ -110,21 +110,21 @@ class Lexicon:
         )
 
 
-def find_lexicon(target: Target, facts: ServerFacts) -> Lexicon:
+def find_vocabulary(target: Target, facts: ServerFacts) -> Vocabulary:
     if target.tokenizer:
-        return _lexicon_in(fetch_tokenizer(target.tokenizer))
+        return _vocabulary_in(fetch_tokenizer(target.tokenizer))
     names = facts.settings.get("tokenizer_path"), *facts.model_names(target)
     try:
         if folder := local_folder("tokenizer.json", *names):
-            return _lexicon_in(folder)
+            return _vocabulary_in(folder)
         if folder := local_folder("config.json", *names):
             vocab = read_json(folder / "config.json").get("vocab_size")
-            return Lexicon(vocab=vocab if type(vocab) is int and 0 < vocab < 2**31 else None)
+            return Vocabulary(vocab=vocab if type(vocab) is int and 0 < vocab < 2**31 else None)
     except CheckpointError:  # the user did not ask for these files, and the run needs none
         pass
-    return Lexicon()
+    return Vocabulary()
 
 
 @functools.lru_cache(maxsize=2)
-def _lexicon_in(folder: Path) -> Lexicon:
-    return Lexicon(folder)
+def _vocabulary_in(folder: Path) -> Vocabulary:
+    return Vocabulary(folder)

@@ -7,7 +7,6 @@ from typing import Any
 
 import msgspec
 
-from redline.lab.compare import warnings as cautions
 from redline.lab.compare.criteria import MAX_SIDES, Criteria
 from redline.lab.compare.differences import Difference, find_differences
 from redline.lab.compare.intervals import Verdict
@@ -15,6 +14,7 @@ from redline.lab.compare.rows import Match, Row, judge_matches
 from redline.lab.compare.runs.cases import match_cases, split_cases
 from redline.lab.compare.runs.series import Series
 from redline.lab.compare.runs.stamp import Stamp, new_id, stamp_of, stamped
+from redline.lab.compare.warnings import about_differences, about_rows, about_unmatched
 from redline.lab.records import RunRecord, RunWarning
 from redline.spec.errors import SettingError
 
@@ -37,11 +37,11 @@ class Comparison:
         rows = self.rows_of(side)
         if not rows:
             return "inconclusive"
-        return _gravest(row.verdict for row in rows if row.decides or row.verdict != "inconclusive")
+        return _worst(row.verdict for row in rows if row.decides or row.verdict != "inconclusive")
 
     @property
     def verdict(self) -> Verdict:
-        return _gravest(map(self.verdict_of, self.differences))
+        return _worst(map(self.verdict_of, self.differences))
 
     def suspects(self, side: str) -> list[Row]:
         """Other than the deciding rows: losses that matter, and are likely but not certain."""
@@ -59,11 +59,11 @@ class Comparison:
         name = (len(earlier) == 1 and earlier.pop()) or new_id()
         runs = []
         for side, series in self.sides.items():
-            place = Stamp(id=name, side=ascii_uppercase.index(side), label=series.label)
+            stamp_now = Stamp(id=name, side=ascii_uppercase.index(side), label=series.label)
             for run in series.runs:
-                old = stamp_of(run) or place
+                old = stamp_of(run) or stamp_now
                 kept = {"round": old.round, "launch": old.launch, "criteria": self.criteria}
-                runs.append(stamped(run, msgspec.structs.replace(place, **kept)))
+                runs.append(stamped(run, msgspec.structs.replace(stamp_now, **kept)))
         return runs
 
     def document(self) -> dict[str, Any]:
@@ -108,11 +108,11 @@ def compare(sides: Sequence[Series], criteria: Criteria) -> Comparison:
         pairs, only_a, only_b = match_cases(baseline, split_cases(series.runs))
         matches += [Match(side, *pair) for pair in pairs]
         differences[side] = find_differences(sides[0], series, pairs)
-        warnings += cautions.about_differences(side, sides[0], series, differences[side])
-        warnings += cautions.about_unmatched(side, only_a, only_b)
+        warnings += about_differences(side, sides[0], series, differences[side])
+        warnings += about_unmatched(side, only_a, only_b)
     rows = judge_matches(matches, criteria)
     for side in differences:
-        warnings += cautions.about_rows(side, [row for row in rows if row.side == side])
+        warnings += about_rows(side, [row for row in rows if row.side == side])
     return Comparison(named, criteria, rows, differences, warnings)
 
 
@@ -130,6 +130,6 @@ def recorded_comparisons(series: Iterable[Series]) -> list[tuple[list[Series], C
     ]
 
 
-def _gravest(verdicts: Iterable[Verdict]) -> Verdict:
+def _worst(verdicts: Iterable[Verdict]) -> Verdict:
     order: tuple[Verdict, ...] = ("worse", "inconclusive", "better", "same")
     return min(verdicts, key=order.index, default="inconclusive")

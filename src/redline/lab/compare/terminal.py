@@ -7,7 +7,7 @@ from redline.lab.compare import wording
 from redline.lab.compare.comparison import Comparison
 from redline.lab.compare.differences import ONE_SIDED
 from redline.lab.io.redaction import printable
-from redline.lab.io.tables import grid_lines
+from redline.lab.io.tables import table_lines
 
 __all__ = ["print_comparison"]
 
@@ -24,8 +24,8 @@ def print_comparison(comparison: Comparison, console: Console) -> None:
         version = series.runs[-1].server_version
         show(f"{side}: {series.label}" + (f" (version {version})" if version else ""), "bold")
     for side, differences in comparison.differences.items():
-        every = wording.rows_grid(side, comparison.rows_of(side))
-        header, *lines = grid_lines(every)
+        every = wording.rows_table(side, comparison.rows_of(side))
+        header, *lines = table_lines(every)
         remaining = iter(lines)
         for title, rows in wording.row_groups(comparison, side):
             show()
@@ -38,7 +38,7 @@ def print_comparison(comparison: Comparison, console: Console) -> None:
         if (one_sided := len(differences) - len(listed)) <= _MOST_ONE_SIDED:
             listed, one_sided = differences, 0
         if listed:
-            header, *lines = grid_lines(wording.differences_grid(side, listed))
+            header, *lines = table_lines(wording.differences_table(side, listed))
             show(header, "dim")
             for one, line in zip(listed, lines, strict=True):
                 show(line, "" if one.matters else "dim")

@@ -10,17 +10,17 @@ from redline.lab.compare.criteria import METRICS
 from redline.lab.compare.differences import Difference
 from redline.lab.compare.rows import Row
 from redline.lab.compare.runs.cases import Load
-from redline.lab.io.tables import Grid, figure
+from redline.lab.io.tables import Table, figure
 from redline.lab.records import RunRecord
 
 __all__ = [
     "conclusion",
-    "differences_grid",
+    "differences_table",
     "findings",
     "method",
     "percent",
     "row_groups",
-    "rows_grid",
+    "rows_table",
     "run_line",
 ]
 
@@ -58,7 +58,7 @@ def row_groups(comparison: Comparison, side: str) -> list[tuple[str, list[Row]]]
     return groups
 
 
-def rows_grid(side: str, rows: Sequence[Row]) -> Grid:
+def rows_table(side: str, rows: Sequence[Row]) -> Table:
     cells = [
         [
             f"{row.title} ({METRICS[row.metric].unit})",
@@ -71,10 +71,10 @@ def rows_grid(side: str, rows: Sequence[Row]) -> Grid:
         for row in rows
     ]
     header = ["Metric", "A", side, "Change", "Interval", "Verdict"]
-    return Grid(header, cells, frozenset({1, 2, 3, 4}))
+    return Table(header, cells, frozenset({1, 2, 3, 4}))
 
 
-def differences_grid(side: str, differences: Sequence[Difference]) -> Grid:
+def differences_table(side: str, differences: Sequence[Difference]) -> Table:
     cells = [
         [
             f"{one.kind}: {one.name}",
@@ -84,7 +84,7 @@ def differences_grid(side: str, differences: Sequence[Difference]) -> Grid:
         ]
         for one in differences
     ]
-    return Grid(["Differs", "A", side, "Note"], cells)
+    return Table(["Differs", "A", side, "Note"], cells)
 
 
 def conclusion(comparison: Comparison, side: str) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from redline.lab.explain.explanation import Finding, findings_of
-from redline.lab.explain.from_log import account_of_start
+from redline.lab.explain.from_log import explain_start
 from redline.lab.io.tables import counted
 from redline.lab.logs.reader import LogReader
 from redline.lab.logs.start import Start
@@ -52,7 +52,7 @@ def find_in_log(log: LogReader) -> list[Finding]:
         flags = _FLAGS.get(start.engine, _SGLANG)
         found = [*_endings(log, start, flags), *_traffic(start, flags), *_graphs(start)]
         if start.arguments and start.engine != "vllm":
-            found += findings_of(account_of_start(log.name, start))
+            found += findings_of(explain_start(log.name, start))
         for finding in found:
             _, numbers = latest.get(key := (finding.code, finding.setting), (finding, []))
             latest[key] = finding, [*numbers, start.number]
@@ -80,7 +80,9 @@ def _endings(log: LogReader, start: Start, flags: _Flags) -> Iterator[Finding]:
     if crash := crash_of(start):
         line, cause = crash
         when = "crashed" if start.has_served else "failed to start"
-        yield Finding("crash", f"The server {when} at line {line:,}: {cause}", _cure(cause, flags))
+        yield Finding(
+            "crash", f"The server {when} at line {line:,}: {cause}", _crash_remedy(cause, flags)
+        )
     elif start is not log.start and not start.stopped:
         yield Finding(
             "restart",
@@ -96,7 +98,7 @@ def _endings(log: LogReader, start: Start, flags: _Flags) -> Iterator[Finding]:
         )
 
 
-def _cure(cause: str, flags: _Flags) -> str:
+def _crash_remedy(cause: str, flags: _Flags) -> str:
     text = cause.lower()
     if "killed" in text or "status=9/" in text or "code -9" in text:
         return "Check the kernel's log for the OOM killer, and leave the host more memory."

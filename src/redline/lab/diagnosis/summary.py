@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from redline.lab.diagnosis.findings import crash_of, find_in_log
 from redline.lab.explain.explanation import ENGINES, finding_lines
-from redline.lab.io.tables import Grid, Section, counted, figure
+from redline.lab.io.tables import Section, Table, counted, figure
 from redline.lab.logs.reader import LogReader
 from redline.lab.logs.start import Start
 from redline.lab.logs.traffic import median
@@ -72,9 +72,9 @@ def summarise(log: LogReader, name: str | None = None) -> LogSummary:
     server = " ".join(filter(None, (ENGINES.get(last.engine or ""), last.version)))
     about = [server, last.model, counted(log.lines, "line"), counted(last.number - 1, "restart")]
     sections = [
-        Section(document["source"], ["; ".join(filter(None, about)), _starts_grid(document)]),
-        Section("Traffic", [Grid(["", ""], list(map(list, _traffic_rows(document))))]),
-        Section("Over time", _timeline_grid(_timeline(log, log.timeline.rows(_SHOWN_SPANS)))),
+        Section(document["source"], ["; ".join(filter(None, about)), _starts_table(document)]),
+        Section("Traffic", [Table(["", ""], list(map(list, _traffic_rows(document))))]),
+        Section("Over time", _timeline_table(_timeline(log, log.timeline.rows(_SHOWN_SPANS)))),
         Section("Findings", list(finding_lines(findings)) or ["None."]),
     ]
     return LogSummary(document, sections)
@@ -103,7 +103,7 @@ def _timeline(log: LogReader, rows: list[dict[str, float]]) -> list[dict[str, An
     ]
 
 
-def _starts_grid(document: dict[str, Any]) -> Grid:
+def _starts_table(document: dict[str, Any]) -> Table:
     numbers = "seconds_to_ready", "max_total_tokens", "max_running_requests"
     rows = [
         [
@@ -116,7 +116,7 @@ def _starts_grid(document: dict[str, Any]) -> Grid:
         for start in document["starts"][-_SHOWN_STARTS:]
     ]
     header = ["Start", "Line", "Began", "Seconds to ready", "Tokens", "Most running", "End"]
-    return Grid(header, rows, frozenset({0, 1, 3, 4, 5}))
+    return Table(header, rows, frozenset({0, 1, 3, 4, 5}))
 
 
 def _traffic_rows(log: dict[str, Any]) -> Iterator[tuple[str, str]]:
@@ -158,7 +158,7 @@ def _traffic_rows(log: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "Acceptance", f"{log['accept_length']:.2f} tokens a step{rate}"
 
 
-def _timeline_grid(spans: list[dict[str, Any]]) -> list[Grid]:
+def _timeline_table(spans: list[dict[str, Any]]) -> list[Table]:
     if not spans:
         return []
     rows = [
@@ -172,4 +172,4 @@ def _timeline_grid(spans: list[dict[str, Any]]) -> list[Grid]:
         for span in spans
     ]
     header = [f"{spans[0]['seconds']:,} s from", "Output tok/s", "Running", "Queue", "Cache"]
-    return [Grid(header, rows, frozenset({1, 2, 3, 4}))]
+    return [Table(header, rows, frozenset({1, 2, 3, 4}))]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
-from redline.lab.explain.explanation import FORMAT_VERSION, Account, Setting
+from redline.lab.explain.explanation import FORMAT_VERSION, Explanation, Setting
 from redline.lab.setting_roles import INCIDENTAL, setting_role
 
 __all__ = ["Change", "changes_document", "find_changes"]
@@ -34,7 +34,7 @@ class Change(NamedTuple):
     note: str = ""
 
 
-def find_changes(a: Account, b: Account) -> list[Change]:
+def find_changes(a: Explanation, b: Explanation) -> list[Change]:
     found = [*_builds(a, b)]
     commands = a.engine == b.engine and not a.observed and not b.observed
     for name in dict.fromkeys([*a.settings, *b.settings]):
@@ -51,7 +51,7 @@ def find_changes(a: Account, b: Account) -> list[Change]:
     return [one._replace(role="followed") if one.role == "unexplained" else one for one in found]
 
 
-def changes_document(a: Account, b: Account, changes: list[Change]) -> dict[str, Any]:
+def changes_document(a: Explanation, b: Explanation, changes: list[Change]) -> dict[str, Any]:
     roles = "asked", "followed", "unexplained", "incidental", "one-sided"
     return {
         "format_version": FORMAT_VERSION,
@@ -64,7 +64,7 @@ def changes_document(a: Account, b: Account, changes: list[Change]) -> dict[str,
     }
 
 
-def _builds(a: Account, b: Account) -> Iterator[Change]:
+def _builds(a: Explanation, b: Explanation) -> Iterator[Change]:
     pairs = {"engine": (a.engine, b.engine)}
     if a.engine == b.engine and a.version and b.version:
         pairs["version"] = a.version, b.version

@@ -11,7 +11,7 @@ from redline.spec.settings.table import flag
 __all__ = [
     "ENGINES",
     "FORMAT_VERSION",
-    "Account",
+    "Explanation",
     "Finding",
     "Setting",
     "finding_lines",
@@ -43,7 +43,7 @@ class Setting:
 
 
 @dataclass
-class Account:
+class Explanation:
     label: str
     kind: str  # "server", "log", "command", "script" or "unit"
     engine: str
@@ -94,17 +94,19 @@ class Account:
         }
 
 
-def findings_of(account: Account) -> list[Finding]:
+def findings_of(explanation: Explanation) -> list[Finding]:
     """With one for each setting that does not hold as it was asked."""
-    found = list(account.findings)
-    for name, one in account.settings.items():
+    found = list(explanation.findings)
+    for name, one in explanation.settings.items():
         remedy = "; ".join(one.remedies)
         remedy = remedy and f"{remedy[0].upper()}{remedy[1:]}."
         if one.source == "ignored":
             asked = "" if one.requested in (True, None) else f" {value_text(one.requested)}"
             message = f"{flag(name)}{asked} has no effect: {one.reason}."
             found.append(Finding("no-effect", message, remedy or "Leave the flag out.", name))
-        elif one.source == "limited" and (one.requested is not None or account.engine == "redline"):
+        elif one.source == "limited" and (
+            one.requested is not None or explanation.engine == "redline"
+        ):
             asked = "" if one.requested is None else f", not {value_text(one.requested)}"
             message = f"{flag(name)} is {value_text(one.value)}{asked}: {one.reason}."
             remedy = remedy or "Change what limits it, or leave the flag out."

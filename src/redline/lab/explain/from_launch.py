@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from redline.lab.client.model_files import local_folder
-from redline.lab.explain.explanation import Account, Finding, Setting
+from redline.lab.explain.explanation import Explanation, Finding, Setting
 from redline.lab.explain.launch import Launch, is_unresolved, typed
 from redline.lab.explain.sglang_flags import DEFAULTS, WORKED_OUT, full_name
 from redline.lab.explain.sglang_rules import Context, apply_rules
@@ -21,7 +21,7 @@ from redline.spec.parallel import ParallelConfig
 from redline.spec.settings.foreign import foreign, read_variables
 from redline.spec.settings.table import TABLE, flag, validate
 
-__all__ = ["Assumptions", "account_of_launch"]
+__all__ = ["Assumptions", "explain_launch"]
 
 
 class Assumptions(NamedTuple):
@@ -35,83 +35,87 @@ class Assumptions(NamedTuple):
     machine: Callable[[dict[str, Any]], Machine]  # on which those settings would run
 
 
-def account_of_launch(label: str, kind: str, launch: Launch, assumed: Assumptions) -> Account:
-    account = Account(label, kind, launch.engine, environment=launch.environment)
+def explain_launch(label: str, kind: str, launch: Launch, assumed: Assumptions) -> Explanation:
+    explanation = Explanation(label, kind, launch.engine, environment=launch.environment)
     unknown = [name for name, values in launch.flags if any(map(is_unresolved, values))]
     if unknown:
         names = ", ".join(flag(name) if name else "the model" for name in unknown)
-        account.notes.append(f"Nothing is run or looked up, so these are not known: {names}.")
+        explanation.notes.append(f"Nothing is run or looked up, so these are not known: {names}.")
     if "config" in dict(launch.flags):
-        account.notes.append("The file of --config is not read, so its settings are missing here.")
+        explanation.notes.append(
+            "The file of --config is not read, so its settings are missing here."
+        )
     if launch.engine == "redline":
-        _forecast_ours(account, launch, unknown, assumed)
+        _forecast_ours(explanation, launch, unknown, assumed)
     elif launch.engine == "vllm":
-        _take_flags(account, launch, lambda name: name or "model")
-        account.notes.append("vLLM's overrides are not known; these are the flags as given.")
+        _take_flags(explanation, launch, lambda name: name or "model")
+        explanation.notes.append("vLLM's overrides are not known; these are the flags as given.")
     else:
-        _forecast_sglang(account, launch, assumed)
-    return account
+        _forecast_sglang(explanation, launch, assumed)
+    return explanation
 
 
-def _take_flags(account: Account, launch: Launch, name_of: Callable[[str], str]) -> None:
+def _take_flags(explanation: Explanation, launch: Launch, name_of: Callable[[str], str]) -> None:
     for written, words in launch.flags:
         if written or words:
             values = list(map(typed, words))
             name, value = name_of(written), values if values[1:] else values[0] if values else True
-            before = account.settings.get(name)
+            before = explanation.settings.get(name)
             twice = before and before.source == "user" and before.value != value
-            account.settings[name] = Setting(
+            explanation.settings[name] = Setting(
                 value, value, "user", "the last of two" if twice else ""
             )
 
 
-def _forecast_sglang(account: Account, launch: Launch, assumed: Assumptions) -> None:
-    account.version = assumed.sglang_version or launch.version
+def _forecast_sglang(explanation: Explanation, launch: Launch, assumed: Assumptions) -> None:
+    explanation.version = assumed.sglang_version or launch.version
     for name, default in DEFAULTS.items():
         reason = "SGLang works it out at start-up" * (name in WORKED_OUT)
-        account.settings[name] = Setting(default, None, "default", reason)
-    _take_flags(account, launch, lambda name: full_name(name or "model"))
-    given = [name for name, one in account.settings.items() if one.source == "user"]
+        explanation.settings[name] = Setting(default, None, "default", reason)
+    _take_flags(explanation, launch, lambda name: full_name(name or "model"))
+    given = [name for name, one in explanation.settings.items() if one.source == "user"]
     if others := [flag(name) for name in given if name not in DEFAULTS]:
-        account.notes.append(
+        explanation.notes.append(
             f"There is no rule for these, so they stand as given: {' '.join(others)}"
         )
     gpu = assumed.gpu
     if gpu is None and (card := assumed.machine({}).card):
         gpu = card.gpu
-        account.notes.append(f"This machine's {gpu.name} is assumed; --gpu names another card.")
+        explanation.notes.append(f"This machine's {gpu.name} is assumed; --gpu names another card.")
     context = Context(gpu, at_least_1="attn_dp_size" in given)
-    if folder := _folder(account.value("model_path")):
+    if folder := _folder(explanation.value("model_path")):
         try:
             context.facts["architecture"] = str(read_json(folder / "config.json").get("model_type"))
         except CheckpointError as error:
-            account.notes.append(f"{error}.")
-    apply_rules(account, context)
+            explanation.notes.append(f"{error}.")
+    apply_rules(explanation, context)
 
 
 def _forecast_ours(
-    account: Account, launch: Launch, unknown: list[str], assumed: Assumptions
+    explanation: Explanation, launch: Launch, unknown: list[str], assumed: Assumptions
 ) -> None:
     # The parser would print its help, or open the file of any prefix of --config.
     unread = {*unknown, "he", "hel", "help", "conf", "confi", "config"}
     known = [(name, values) for name, values in launch.flags if name not in unread]
     words = [word for name, values in known for word in [flag(name)] * bool(name) + values]
     open_names = {full_name(name or "model") for name in unknown}
-    account.settings = {n: Setting(entry.default, None, "default") for n, entry in TABLE.items()}
-    _take_flags(account, launch, lambda name: full_name(name or "model"))
-    as_written = {name: account.settings[name] for name in open_names}
+    explanation.settings = {
+        n: Setting(entry.default, None, "default") for n, entry in TABLE.items()
+    }
+    _take_flags(explanation, launch, lambda name: full_name(name or "model"))
+    as_written = {name: explanation.settings[name] for name in open_names}
     try:
         requested, layout = assumed.parse(words)
-        requested = _take_variables(account) | requested
-        for name in set(account.settings) - set(TABLE):
-            del account.settings[name]  # a short form, which the parser has now spelt out
-        account.settings |= {n: _as_given(n, v) for n, v in redact(requested).items()}
+        requested = _take_variables(explanation) | requested
+        for name in set(explanation.settings) - set(TABLE):
+            del explanation.settings[name]  # a short form, which the parser has now spelt out
+        explanation.settings |= {n: _as_given(n, v) for n, v in redact(requested).items()}
         if "model_path" not in open_names:
-            _resolve(account, requested, layout or ParallelConfig(), assumed)
+            _resolve(explanation, requested, layout or ParallelConfig(), assumed)
     except RedlineError as error:
         message = f"Redline would refuse to start: {error}."
-        account.findings.append(Finding("refused", message, "Correct the command."))
-    account.settings |= as_written
+        explanation.findings.append(Finding("refused", message, "Correct the command."))
+    explanation.settings |= as_written
 
 
 def _as_given(name: str, value: object) -> Setting:
@@ -120,35 +124,42 @@ def _as_given(name: str, value: object) -> Setting:
     return Setting(value, value, "user")
 
 
-def _take_variables(account: Account) -> dict[str, Any]:
+def _take_variables(explanation: Explanation) -> dict[str, Any]:
     """Notes those of SGLang's that do nothing, and returns those that are settings."""
-    known = {name: text for name, text in account.environment.items() if not is_unresolved(text)}
+    known = {
+        name: text for name, text in explanation.environment.items() if not is_unresolved(text)
+    }
     variables = validate(read_variables(known))
     for name, value in variables.items():
         if (given := _as_given(name, value)).source == "ignored":
             message = f"{name} has no effect: {given.reason}."
-            account.findings.append(Finding("no-effect", message, "Leave the variable out."))
+            explanation.findings.append(Finding("no-effect", message, "Leave the variable out."))
     return {name: value for name, value in variables.items() if name in TABLE}
 
 
 def _resolve(
-    account: Account, requested: dict[str, Any], layout: ParallelConfig, assumed: Assumptions
+    explanation: Explanation,
+    requested: dict[str, Any],
+    layout: ParallelConfig,
+    assumed: Assumptions,
 ) -> None:
     name = requested.get("model_path", TABLE["model_path"].default)
     if not (folder := _folder(name)):
-        account.notes.append(
+        explanation.notes.append(
             "The model's config.json is not on this machine, so nothing is derived; "
             "`redline plan` can download it."
         )
         return
     machine, model = assumed.machine(requested), read_model(folder, requested)
     if machine.local:
-        account.notes.append("This machine, as it is now, is assumed; --gpu names a card.")
+        explanation.notes.append("This machine, as it is now, is assumed; --gpu names a card.")
     fit = fit_layout(model, requested, machine, layout)
-    account.take_explained(redact(fit.settings(requested)), inferred=True)
+    explanation.take_explained(redact(fit.settings(requested)), inferred=True)
     for problem in filter(None, (fit.refusal, *obstacles(model, fit))):
         message = f"Redline cannot run this as asked: {problem}."
-        account.findings.append(Finding("refused", message, "`redline plan` shows the choices."))
+        explanation.findings.append(
+            Finding("refused", message, "`redline plan` shows the choices.")
+        )
 
 
 def _folder(name: object) -> Path | None:

@@ -1,13 +1,13 @@
 """The settings of one start of a server, from its log."""
 
-from redline.lab.explain.explanation import Account, Setting
+from redline.lab.explain.explanation import Explanation, Setting
 from redline.lab.explain.launch import typed
 from redline.lab.explain.sglang_rules import Context, apply_rules, take_printed
 from redline.lab.logs.start import Start
 from redline.spec.hardware import Gpu
 from redline.spec.settings.table import TABLE
 
-__all__ = ["account_of_start", "take_limits"]
+__all__ = ["explain_start", "take_limits"]
 
 _LIMITS = {
     "max_total_num_tokens": "max_total_tokens",
@@ -28,42 +28,46 @@ _SET_BY_OTHERS = (
 _ONLY_GIVEN = "revision", "chat_template", "random_seed", "speculative_algorithm"
 
 
-def account_of_start(
+def explain_start(
     label: str, start: Start, gpu: Gpu | None = None, sglang_version: str | None = None
-) -> Account:
-    account = Account(label, "log", start.engine or "sglang", start.version)
+) -> Explanation:
+    explanation = Explanation(label, "log", start.engine or "sglang", start.version)
     if start.engine == "redline":
-        _take_ours(account, start)
+        _take_ours(explanation, start)
     elif start.engine == "vllm":
-        account.settings = {n: Setting(v, v, "user") for n, v in start.arguments.items()}
-        take_limits(account, start.limits, "the log")
-        account.notes.append("vLLM's overrides are not known; these are the arguments it printed.")
+        explanation.settings = {n: Setting(v, v, "user") for n, v in start.arguments.items()}
+        take_limits(explanation, start.limits, "the log")
+        explanation.notes.append(
+            "vLLM's overrides are not known; these are the arguments it printed."
+        )
     else:
-        account.version = sglang_version
+        explanation.version = sglang_version
         if not start.arguments:
-            account.notes.append("The log has no server_args line, so what was asked is not known.")
-        take_printed(account, start.arguments)
-        take_limits(account, start.limits, "the scheduler's line")
+            explanation.notes.append(
+                "The log has no server_args line, so what was asked is not known."
+            )
+        take_printed(explanation, start.arguments)
+        take_limits(explanation, start.limits, "the scheduler's line")
         facts = start.facts | {"hybrid": start.traffic.peak_state_usage > 0}
         running = start.limits.get("max_running_requests")
-        apply_rules(account, Context(gpu, start.arguments_as_dict, running, facts=facts))
-    return account
+        apply_rules(explanation, Context(gpu, start.arguments_as_dict, running, facts=facts))
+    return explanation
 
 
-def take_limits(account: Account, limits: dict[str, int], place: str) -> None:
+def take_limits(explanation: Explanation, limits: dict[str, int], seen_in: str) -> None:
     """What the scheduler settled after the arguments were printed."""
     for key, name in _LIMITS.items():
-        if key not in limits or (asked := account.value(name)) == (value := limits[key]):
+        if key not in limits or (asked := explanation.value(name)) == (value := limits[key]):
             continue
-        seen = (f"{place} says {value}",)
+        seen = (f"{seen_in} says {value}",)
         reason = "the model's limit" if name == "context_length" else "what memory allows"
         if name not in ("context_length", "max_total_tokens"):
             reason = "the scheduler's choice"
         source = "derived" if asked is None else "limited"
-        account.settings[name] = Setting(value, asked, source, reason, seen, inferred=True)
+        explanation.settings[name] = Setting(value, asked, source, reason, seen, inferred=True)
 
 
-def _take_ours(account: Account, start: Start) -> None:
+def _take_ours(explanation: Explanation, start: Start) -> None:
     """Redline prints the values in effect, and then a line for each that is not as asked."""
     grouped = start.arguments.get("enable_dp_attention")  # then --attn-dp-size may have set dp_size
     set_by_others = (*_SET_BY_OTHERS, "dp_size") if grouped else _SET_BY_OTHERS
@@ -72,10 +76,10 @@ def _take_ours(account: Account, start: Start) -> None:
         if name in start.changes:
             source, asked, reason = start.changes[name]
             requested = typed(asked) if asked else True if source == "ignored" else None
-            account.settings[name] = Setting(value, requested, source, reason)
+            explanation.settings[name] = Setting(value, requested, source, reason)
         elif value in (None, default):
-            account.settings[name] = Setting(value, None, "default")
+            explanation.settings[name] = Setting(value, None, "default")
         elif name in set_by_others or (default in (None, "auto") and name not in _ONLY_GIVEN):
-            account.settings[name] = Setting(value, None, "unknown")
+            explanation.settings[name] = Setting(value, None, "unknown")
         else:
-            account.settings[name] = Setting(value, value, "user")
+            explanation.settings[name] = Setting(value, value, "user")

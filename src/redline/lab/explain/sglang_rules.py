@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from redline.lab.explain.explanation import Account, Finding, Setting
+from redline.lab.explain.explanation import Explanation, Finding, Setting
 from redline.lab.explain.sglang_flags import (
     CHECKED,
     DEFAULTS,
@@ -58,23 +58,23 @@ class Context:
     gpu: Gpu | None = None
     at_least_1: bool = False  # the source has the form of 1.0, though it names no version
     running: int | None = None  # the limit that one scheduler reported
-    running_place: str = "the scheduler's line"
+    running_seen_in: str = "the scheduler's line"
     facts: dict[str, Any] = field(default_factory=dict)  # as in a log's `Start`
 
 
-def take_printed(account: Account, printed: dict[str, Any]) -> None:
+def take_printed(explanation: Explanation, printed: dict[str, Any]) -> None:
     """The arguments that a server shows, which it has already changed in places."""
     for name, value in printed.items():
         if value is None or (name in DEFAULTS and value == DEFAULTS[name]):
-            account.settings[name] = Setting(value, None, "default")
+            explanation.settings[name] = Setting(value, None, "default")
         elif name in DEFAULTS and name not in WORKED_OUT:
-            account.settings[name] = Setting(value, value, "user")
+            explanation.settings[name] = Setting(value, value, "user")
         else:
-            account.settings[name] = Setting(value, None, "unknown")
+            explanation.settings[name] = Setting(value, None, "unknown")
 
 
-def apply_rules(account: Account, context: Context) -> None:
-    rules = _Rules(account, context)
+def apply_rules(explanation: Explanation, context: Context) -> None:
+    rules = _Rules(explanation, context)
     rules.renamed_flags()
     rules.dead_flags()
     rules.by_memory()
@@ -87,78 +87,88 @@ def apply_rules(account: Account, context: Context) -> None:
 
 
 class _Rules:
-    def __init__(self, account: Account, context: Context) -> None:
-        self.account, self.context = account, context
+    def __init__(self, explanation: Explanation, context: Context) -> None:
+        self.explanation, self.context = explanation, context
         self.version = self._version()
-        named = str(context.facts.get("architecture") or account.value("model_path", "")).lower()
+        named = str(
+            context.facts.get("architecture") or explanation.value("model_path", "")
+        ).lower()
         self.family = next((f for f, pattern in _FAMILIES.items() if re.search(pattern, named)), "")
         if self.family and "architecture" not in context.facts:
-            account.notes.append(f"The model is taken to be {self.family}, from its name.")
+            explanation.notes.append(f"The model is taken to be {self.family}, from its name.")
         self.hybrid = self.family in _HYBRIDS or any(
             map(context.facts.get, ("state_slots", "hybrid"))
         )
-        self.speculating = bool(account.value("speculative_algorithm"))
-        self.groups = account.count("attn_dp_size", 1)
-        if account.value("enable_dp_attention"):
-            self.groups = max(self.groups, account.count("dp_size", 1))
+        self.speculating = bool(explanation.value("speculative_algorithm"))
+        self.groups = explanation.count("attn_dp_size", 1)
+        if explanation.value("enable_dp_attention"):
+            self.groups = max(self.groups, explanation.count("dp_size", 1))
 
     def _version(self) -> Version:
-        account = self.account
-        if version := parse_version(account.version):
+        explanation = self.explanation
+        if version := parse_version(explanation.version):
             if not CHECKED[0] <= version <= CHECKED[1]:
-                account.notes.append(
+                explanation.notes.append(
                     "The rules are those of SGLang 0.5.9 to 1.0.1, and may differ."
                 )
             return version
         if self.context.at_least_1:
-            account.notes.append("The source has the form of SGLang 1.0, so 1.0.1's rules apply.")
+            explanation.notes.append(
+                "The source has the form of SGLang 1.0, so 1.0.1's rules apply."
+            )
             return CHECKED[1]
-        account.notes.append("SGLang 0.5.12 is assumed; --sglang-version names another.")
+        explanation.notes.append("SGLang 0.5.12 is assumed; --sglang-version names another.")
         return _USUAL_VERSION
 
     def _asked(self, name: str) -> bool:
-        return name in self.account.settings and self.account.settings[name].source == "user"
+        return (
+            name in self.explanation.settings and self.explanation.settings[name].source == "user"
+        )
 
     def _ignore(self, name: str, reason: str) -> None:
         if self._asked(name):
             value = DEFAULTS.get(name)
-            self.account.change(name, value=value, source="ignored", reason=reason, inferred=True)
+            self.explanation.change(
+                name, value=value, source="ignored", reason=reason, inferred=True
+            )
 
     def _derive(self, name: str, value: Any, reason: str) -> None:
         """SGLang's choice for a setting that was left open."""
-        account = self.account
-        if not account.observed:
-            if account.value(name, "auto") == "auto":
-                account.change(name, value=value, source="derived", reason=reason, inferred=True)
-        elif name in account.settings and account.value(name) == value:
-            account.change(name, requested=None, source="derived", reason=reason, inferred=True)
+        explanation = self.explanation
+        if not explanation.observed:
+            if explanation.value(name, "auto") == "auto":
+                explanation.change(
+                    name, value=value, source="derived", reason=reason, inferred=True
+                )
+        elif name in explanation.settings and explanation.value(name) == value:
+            explanation.change(name, requested=None, source="derived", reason=reason, inferred=True)
 
     def _force(self, name: str, value: Any, reason: str, *remedies: str) -> None:
         """SGLang's choice whatever was asked."""
-        account = self.account
-        if account.observed:
+        explanation = self.explanation
+        if explanation.observed:
             self._derive(name, value, reason)
-        elif not self._asked(name) or account.value(name) != value:
+        elif not self._asked(name) or explanation.value(name) != value:
             source = "limited" if self._asked(name) else "derived"
-            account.change(
+            explanation.change(
                 name, value=value, source=source, reason=reason, inferred=True, remedies=remedies
             )
 
     def _refuse(self, name: str, message: str, remedy: str) -> None:
-        if not self.account.observed:
-            self.account.findings.append(Finding("refused", message, remedy, name))
+        if not self.explanation.observed:
+            self.explanation.findings.append(Finding("refused", message, remedy, name))
 
     def renamed_flags(self) -> None:
         dotted = ".".join(map(str, self.version))
-        for name in filter(self._asked, list(self.account.settings)):
+        for name in filter(self._asked, list(self.explanation.settings)):
             message = f"SGLang {dotted} does not take {flag(name)}."
             if self.version >= CHECKED[1] and name in GONE_IN_1:
                 self._refuse(name, message, f"Use {GONE_IN_1[name]}.")
-            elif self.account.version and self.version <= _USUAL_VERSION and name in NEW_IN_1:
+            elif self.explanation.version and self.version <= _USUAL_VERSION and name in NEW_IN_1:
                 self._refuse(name, message, "Use the older flag, or a later release.")
 
     def dead_flags(self) -> None:
-        account, gpu = self.account, self.context.gpu
+        explanation, gpu = self.explanation, self.context.gpu
         for name in UNREAD:
             warns = ", and warns of it" * (self.version >= CHECKED[1])
             self._ignore(name, f"SGLang parses it but never reads it{warns}")
@@ -167,62 +177,62 @@ class _Rules:
                 architecture = "SM{}{}".format(*gpu.capability)
                 reason = f"the fusion runs only on SM90 and SM10x, and {gpu.name} is {architecture}"
                 self._ignore(name, reason)
-            elif account.value("tp_size", 1) == 1:
+            elif explanation.value("tp_size", 1) == 1:
                 self._ignore(name, "with one tensor rank there is no all-reduce to fuse")
             elif not gpu and self._asked(name):
                 reason = "it does nothing outside SM90 and SM10x, so not on SM120; give --gpu"
-                account.change(name, reason=reason, inferred=True)
+                explanation.change(name, reason=reason, inferred=True)
         name, runner = (
             "enable_fused_moe_sum_all_reduce",
-            account.value("moe_runner_backend", "auto"),
+            explanation.value("moe_runner_backend", "auto"),
         )
         if runner not in ("auto", "triton"):
             self._ignore(name, f"only the Triton runner reads it, and the runner is {runner}")
         elif runner == "auto" and self._asked(name):
             reason = "it does nothing unless SGLang picks the Triton runner"
-            account.change(name, reason=reason, inferred=True)
+            explanation.change(name, reason=reason, inferred=True)
         name = "enable_deterministic_inference"
-        if not account.value(name) and name in account.settings:
-            account.change(name, reason="so a request's seed is ignored", inferred=True)
+        if not explanation.value(name) and name in explanation.settings:
+            explanation.change(name, reason="so a request's seed is ignored", inferred=True)
 
     def by_memory(self) -> None:
-        account, gpu = self.account, self.context.gpu
+        explanation, gpu = self.explanation, self.context.gpu
         if gpu and 60 * GIB <= gpu.free_memory < 160 * GIB:
             reason = "the default for a GPU of 60 to 160 GiB"
             self._derive("chunked_prefill_size", 8192, reason)
             name = "cuda_graph_max_bs" + "_decode" * (self.version >= CHECKED[1])
-            self._derive(name, 512 if account.count("tp_size", 1) >= 4 else 256, reason)
+            self._derive(name, 512 if explanation.count("tp_size", 1) >= 4 else 256, reason)
         if backend := self.context.facts.get("attention_backend"):
             reason = "the log says that it is SGLang's default"
-            account.change("attention_backend", value=backend, source="derived", reason=reason)
+            explanation.change("attention_backend", value=backend, source="derived", reason=reason)
         dtype = self.context.facts.get("cache_dtype")
-        if dtype and account.value("kv_cache_dtype", "auto") == "auto":
+        if dtype and explanation.value("kv_cache_dtype", "auto") == "auto":
             reason = "the log says that the cache has this type"
-            account.change("kv_cache_dtype", value=dtype, source="derived", reason=reason)
+            explanation.change("kv_cache_dtype", value=dtype, source="derived", reason=reason)
 
     def dp_attention(self) -> None:
-        account, groups = self.account, self.groups
+        explanation, groups = self.explanation, self.groups
         if groups == 1:
             self._ignore("enable_dp_attention", "--dp-size is 1")
             return
         reason = f"data-parallel attention divides it among {groups} groups"
-        caution, slower = (
+        conservativeness, slower = (
             "schedule_conservativeness",
             "data-parallel attention multiplies it by 0.3",
         )
-        if account.observed:
-            if "chunked_prefill_size" in account.settings:
-                account.change("chunked_prefill_size", reason=reason, inferred=True)
-            self._derive(caution, 0.3, slower)
+        if explanation.observed:
+            if "chunked_prefill_size" in explanation.settings:
+                explanation.change("chunked_prefill_size", reason=reason, inferred=True)
+            self._derive(conservativeness, 0.3, slower)
             return
-        if chunk := account.count("chunked_prefill_size"):
+        if chunk := explanation.count("chunked_prefill_size"):
             remedy = f"ask for {chunk * groups} to give each group {chunk}"
             self._force("chunked_prefill_size", chunk // groups, reason, remedy)
-        if isinstance(value := account.value(caution, 1.0), int | float):
-            self._force(caution, round(0.3 * value, 6), slower)
+        if isinstance(value := explanation.value(conservativeness, 1.0), int | float):
+            self._force(conservativeness, round(0.3 * value, 6), slower)
 
     def families(self) -> None:
-        account, gpu = self.account, self.context.gpu
+        explanation, gpu = self.explanation, self.context.gpu
         if self.family == "GLM-5":
             self._force("page_size", 64, "GLM-5's sparse attention needs pages of 64")
             if gpu:
@@ -234,23 +244,26 @@ class _Rules:
             self._force("page_size", 256, "DeepSeek-V4's cache needs pages of 256")
             self._derive("kv_cache_dtype", "fp8_e4m3", "the default for DeepSeek-V4")
             self._derive("max_running_requests", 256, "the default for DeepSeek-V4")
-        if account.value("disaggregation_mode") == "decode" and not account.value(
+        if explanation.value("disaggregation_mode") == "decode" and not explanation.value(
             "disaggregation_decode_enable_radix_cache"
         ):
             self._force("disable_radix_cache", True, "a decode server keeps no prefixes by default")
-        if str(account.value("speculative_algorithm")).upper() == "NEXTN" and not account.observed:
+        if (
+            str(explanation.value("speculative_algorithm")).upper() == "NEXTN"
+            and not explanation.observed
+        ):
             reason = "NEXTN is another name for EAGLE"
-            account.change("speculative_algorithm", value="EAGLE", reason=reason, inferred=True)
+            explanation.change("speculative_algorithm", value="EAGLE", reason=reason, inferred=True)
 
     @property
     def _extra_buffer(self) -> bool:
-        return any(self.account.value(name) == "extra_buffer" for name in _STRATEGIES)
+        return any(self.explanation.value(name) == "extra_buffer" for name in _STRATEGIES)
 
     def hybrid_cache(self) -> None:
-        if not self.hybrid or self._extra_buffer or self.account.value("disable_radix_cache"):
+        if not self.hybrid or self._extra_buffer or self.explanation.value("disable_radix_cache"):
             return
         if self.version > _USUAL_VERSION and "no_buffer" not in map(
-            self.account.value, _STRATEGIES
+            self.explanation.value, _STRATEGIES
         ):
             return  # later releases choose the strategy themselves
         strategy = flag(_STRATEGIES[self.version >= CHECKED[1]])
@@ -265,7 +278,7 @@ class _Rules:
             )
 
     def piecewise_graphs(self) -> None:
-        account = self.account
+        explanation = self.explanation
         causes = [f"with {flag(name)}" for name in _NO_PIECEWISE if self._is_on(name)]
         if self.family:
             causes.insert(
@@ -276,27 +289,27 @@ class _Rules:
         reason = f"SGLang silently turns piecewise graphs off {causes[0]}"
         if self.version > CHECKED[0]:
             self._ignore("enable_piecewise_cuda_graph", reason)
-            if account.observed or not self._asked("disable_piecewise_cuda_graph"):
+            if explanation.observed or not self._asked("disable_piecewise_cuda_graph"):
                 self._force("disable_piecewise_cuda_graph", True, reason)
 
     def _is_on(self, name: str) -> bool:
-        return self.account.value(name, DEFAULTS[name]) not in (DEFAULTS[name], False, [])
+        return self.explanation.value(name, DEFAULTS[name]) not in (DEFAULTS[name], False, [])
 
     def running_requests(self) -> None:
-        account, context, name = self.account, self.context, "max_running_requests"
+        explanation, context, name = self.explanation, self.context, "max_running_requests"
         by_speculation = f"speculation sets it to {_SPECULATION_REQUESTS} when it is not given"
         if said := context.facts.get("speculation_set_running"):
             reason = f"the log says that speculation set it to {said}"
-            account.change(name, value=said, requested=None, source="derived", reason=reason)
+            explanation.change(name, value=said, requested=None, source="derived", reason=reason)
         elif self.speculating:
             self._derive(name, _SPECULATION_REQUESTS, by_speculation)
-        asked, each = account.count(name), context.running
+        asked, each = explanation.count(name), context.running
         if each is None:
             self._forecast_slots(asked)
         elif not asked:
             reason = "it follows from the size of the cache" + " and the state slots" * self.hybrid
-            seen = (f"{context.running_place} says {each}",)
-            account.change(
+            seen = (f"{context.running_seen_in} says {each}",)
+            explanation.change(
                 name,
                 value=each * self.groups,
                 source="derived",
@@ -308,38 +321,40 @@ class _Rules:
             self._explain_limit(asked, each)
 
     def _slots_per_request(self) -> tuple[int, str]:
-        account = self.account
-        if account.value("disable_radix_cache"):
+        explanation = self.explanation
+        if explanation.value("disable_radix_cache"):
             return 1, "without the radix cache"
         if not self._extra_buffer:
             return 3, "with the radix cache"
-        if account.value("disable_overlap_schedule"):
+        if explanation.value("disable_overlap_schedule"):
             return 4, "with extra_buffer"
         return 5, "with extra_buffer and overlap scheduling"
 
     def _slot_remedies(self, slots: int) -> tuple[str, ...]:
-        account = self.account
+        explanation = self.explanation
         return (
             f"give --max-mamba-cache-size {slots}",
             "or raise --mamba-full-memory-ratio or --mem-fraction-static",
             *["or halve each slot with --mamba-ssm-dtype bfloat16"]
-            * (account.value("mamba_ssm_dtype") != "bfloat16"),
+            * (explanation.value("mamba_ssm_dtype") != "bfloat16"),
             *["or give --disable-radix-cache, for one slot a request"]
-            * (not account.value("disable_radix_cache")),
+            * (not explanation.value("disable_radix_cache")),
         )
 
     def _forecast_slots(self, asked: int) -> None:
-        account, name = self.account, "max_running_requests"
+        explanation, name = self.explanation, "max_running_requests"
         if not self.hybrid or not asked:
             return
-        (each, why), slots = self._slots_per_request(), account.count("max_mamba_cache_size")
+        (each, why), slots = self._slots_per_request(), explanation.count("max_mamba_cache_size")
         slots = self.context.facts.get("state_slots") or slots
         if not slots:
-            before = account.settings[name].reason
+            before = explanation.settings[name].reason
             reason = f"it holds only if memory allows {asked * each} state slots, {each} a request"
-            account.change(name, reason="; ".join(filter(None, (before, reason))), inferred=True)
+            explanation.change(
+                name, reason="; ".join(filter(None, (before, reason))), inferred=True
+            )
         elif slots // each < asked:
-            account.change(
+            explanation.change(
                 name,
                 value=slots // each,
                 requested=asked,
@@ -350,12 +365,12 @@ class _Rules:
             )
 
     def _explain_limit(self, asked: int, running: int) -> None:
-        account, context, name = self.account, self.context, "max_running_requests"
-        seen = [f"the arguments say {asked}", f"{context.running_place} says {running}"]
+        explanation, context, name = self.explanation, self.context, "max_running_requests"
+        seen = [f"the arguments say {asked}", f"{context.running_seen_in} says {running}"]
         (each, why), slots = self._slots_per_request(), context.facts.get("state_slots")
         if slots:
             seen.append(f"the Mamba Cache line says {slots} slots")
-        slots = slots or account.count("max_mamba_cache_size") // self.groups
+        slots = slots or explanation.count("max_mamba_cache_size") // self.groups
         fitting = [k for k in (each, 5, 4, 3, 1) if slots // k == running]
         if fitting and fitting[0] != each:
             each, why = fitting[0], "by these figures"
@@ -371,14 +386,14 @@ class _Rules:
         else:
             reason = "the scheduler lowered it, probably to what the cache can hold"
             remedies = ("raise --mem-fraction-static", "or lower --context-length")
-        if account.settings[name].source == "derived":
-            reason += f" ({account.settings[name].reason})"
-        account.settings[name] = Setting(
+        if explanation.settings[name].source == "derived":
+            reason += f" ({explanation.settings[name].reason})"
+        explanation.settings[name] = Setting(
             running * self.groups, asked, "limited", reason, tuple(seen), True, remedies
         )
 
     def environment(self) -> None:
-        variables, findings = self.account.environment, self.account.findings
+        variables, findings = self.explanation.environment, self.explanation.findings
         if "SGLANG_ENABLE_SPEC_V2" in variables and self.version >= CHECKED[1]:
             message = "SGLANG_ENABLE_SPEC_V2 has no effect: SGLang 1.0.1 does not declare it."
             findings.append(Finding("no-effect", message, "Leave the variable out."))

@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator
 
 from redline.lab.errors import FileError
-from redline.lab.explain.explanation import Account
-from redline.lab.explain.from_launch import Assumptions, account_of_launch
-from redline.lab.explain.from_log import account_of_start
+from redline.lab.explain.explanation import Explanation
+from redline.lab.explain.from_launch import Assumptions, explain_launch
+from redline.lab.explain.from_log import explain_start
 from redline.lab.explain.launch import find_launches, is_unit
 from redline.lab.io.redaction import redact_line
 from redline.lab.io.tables import counted
@@ -39,7 +39,7 @@ class _Kept(Lines):
             yield line
 
 
-def read_source(text: str, assumed: Assumptions) -> Account:
+def read_source(text: str, assumed: Assumptions) -> Explanation:
     """A URL, a launch command, or a file. FILE#N is one start of a log, or launch of a script."""
     path, _, part = text.rpartition("#")
     if text == "-" or os.path.exists(os.path.expanduser(text)):
@@ -48,17 +48,17 @@ def read_source(text: str, assumed: Assumptions) -> Account:
         return _read_file(path, int(part), assumed)
     if _ADDRESS.fullmatch(text):
         # Imported late, so that only a URL waits for the HTTP client.
-        from redline.lab.explain.from_server import account_of_server
+        from redline.lab.explain.from_server import explain_server
 
-        return account_of_server(text, assumed)
+        return explain_server(text, assumed)
     if len(text.split()) < 2:
         raise FileError(f"{redact_line(text)!r} is not a file, a URL or a launch command")
-    if account := _read_launch("the command", "command", text, None, assumed):
-        return account
+    if explanation := _read_launch("the command", "command", text, None, assumed):
+        return explanation
     raise SettingError(f"that is not a file, and as a command it has no {_STARTERS}")
 
 
-def _read_file(path: str, number: int | None, assumed: Assumptions) -> Account:
+def _read_file(path: str, number: int | None, assumed: Assumptions) -> Explanation:
     lines, log = _Kept(path), LogReader()
     with contextlib.suppress(NotALogError):
         log.read(lines)
@@ -71,8 +71,8 @@ def _read_file(path: str, number: int | None, assumed: Assumptions) -> Account:
     if text.startswith("#!") or is_unit(text) or not is_log:
         if lines.size <= _MAX_SCRIPT:
             kind = "unit" if is_unit(text) and not text.startswith("#!") else "script"
-            if account := _read_launch(lines.name, kind, text, number, assumed):
-                return account
+            if explanation := _read_launch(lines.name, kind, text, number, assumed):
+                return explanation
         elif not log.start.engine:
             limit = f"{_MAX_SCRIPT >> 20} MiB"
             raise FileError(f"{lines.name} is not a server's log, and a script's limit is {limit}")
@@ -87,18 +87,18 @@ def _read_file(path: str, number: int | None, assumed: Assumptions) -> Account:
         numbers = f"{starts[0].number} to {starts[-1].number}"
         raise FileError(f"{lines.name} has no settings for start {number}; choose from {numbers}")
     label = lines.name + (f"#{number}" if number else "")
-    account = account_of_start(label, chosen[-1], assumed.gpu, assumed.sglang_version)
+    explanation = explain_start(label, chosen[-1], assumed.gpu, assumed.sglang_version)
     if number is None and log.start.number > 1:
         count = f"start {chosen[-1].number} of {log.start.number}"
-        account.notes.append(f"This is {count}; {path}#N chooses another.")
+        explanation.notes.append(f"This is {count}; {path}#N chooses another.")
     if log.damage:
-        account.notes.append(f"In this file, {log.damage}.")
-    return account
+        explanation.notes.append(f"In this file, {log.damage}.")
+    return explanation
 
 
 def _read_launch(
     label: str, kind: str, text: str, number: int | None, assumed: Assumptions
-) -> Account | None:
+) -> Explanation | None:
     if not re.search("redline|sglang|vllm", text):
         return None
     try:
@@ -110,14 +110,14 @@ def _read_launch(
     if number is not None and not 1 <= number <= len(launches):
         raise FileError(f"{label} starts {counted(len(launches), 'server')}, so has no #{number}")
     launch = launches[(number or len(launches)) - 1]
-    account = account_of_launch(label + (f"#{number}" if number else ""), kind, launch, assumed)
+    explanation = explain_launch(label + (f"#{number}" if number else ""), kind, launch, assumed)
     if number is None and len(launches) > 1:
         choice = f"; {label}#N chooses another" * (kind != "command")
-        account.notes.append(f"This is the last of {len(launches)} launches{choice}.")
+        explanation.notes.append(f"This is the last of {len(launches)} launches{choice}.")
     if re.search(r"^[ \t]*(?:source |\. |EnvironmentFile=)", text, re.MULTILINE):
-        account.notes.append("The files that it takes variables from are not read.")
+        explanation.notes.append("The files that it takes variables from are not read.")
     if re.search(r"^[ \t]*(?:if|case|for|while) ", text, re.MULTILINE):
-        account.notes.append(
+        explanation.notes.append(
             "Conditions are not tested: a variable has the last value given to it."
         )
-    return account
+    return explanation

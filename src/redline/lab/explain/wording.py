@@ -4,12 +4,18 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from redline.lab.explain.changes import Change
-from redline.lab.explain.explanation import ENGINES, Account, finding_lines, findings_of, value_text
+from redline.lab.explain.explanation import (
+    ENGINES,
+    Explanation,
+    finding_lines,
+    findings_of,
+    value_text,
+)
 from redline.lab.explain.sglang_flags import WORKED_OUT
-from redline.lab.io.tables import Grid, Section, counted
+from redline.lab.io.tables import Section, Table, counted
 from redline.spec.settings.table import TABLE
 
-__all__ = ["account_sections", "change_sections"]
+__all__ = ["change_sections", "explanation_sections"]
 
 _ROLES = {
     "asked": "Asked differently",
@@ -19,14 +25,14 @@ _ROLES = {
 }
 
 
-def account_sections(account: Account, everything: bool) -> Iterator[Section]:
+def explanation_sections(explanation: Explanation, everything: bool) -> Iterator[Section]:
     shown = {
         name: one
-        for name, one in account.settings.items()
+        for name, one in explanation.settings.items()
         if everything
         or (one.source != "default" and (one.source != "unknown" or name in {*TABLE, *WORKED_OUT}))
     }
-    yield Section(_heading(account), [_basis(account), *account.notes])
+    yield Section(_heading(explanation), [_basis(explanation), *explanation.notes])
     rows = [
         [
             name,
@@ -39,25 +45,27 @@ def account_sections(account: Account, everything: bool) -> Iterator[Section]:
         ]
         for name, one in shown.items()
     ]
-    blocks: list[Grid | str] = [
-        Grid(["Setting", "Requested", "In effect", "Source", "Reason"], rows)
+    blocks: list[Table | str] = [
+        Table(["Setting", "Requested", "In effect", "Source", "Reason"], rows)
     ]
     if any(one.source == "unknown" for one in shown.values()):
         blocks.append("unknown: the source does not show whether it was given or worked out.")
-    if hidden := len(account.settings) - len(shown):
+    if hidden := len(explanation.settings) - len(shown):
         blocks.append(f"--all also lists the other {hidden}.")
     yield Section("Settings", blocks)
-    variables = [[name, value_text(value)] for name, value in account.environment.items()]
-    yield Section("Environment", [Grid(["", ""], variables)])
-    yield Section("Findings", list(_findings(account)) or ["None: what was asked holds."])
+    variables = [[name, value_text(value)] for name, value in explanation.environment.items()]
+    yield Section("Environment", [Table(["", ""], variables)])
+    yield Section("Findings", list(_findings(explanation)) or ["None: what was asked holds."])
 
 
 def change_sections(
-    a: Account, b: Account, changes: Sequence[Change], everything: bool
+    a: Explanation, b: Explanation, changes: Sequence[Change], everything: bool
 ) -> Iterator[Section]:
-    for side, account in ("A", a), ("B", b):
-        refusals = [one.message for one in account.findings if one.code == "refused"]
-        yield Section(f"{side}: {_heading(account)}", [_basis(account), *account.notes, *refusals])
+    for side, explanation in ("A", a), ("B", b):
+        refusals = [one.message for one in explanation.findings if one.code == "refused"]
+        yield Section(
+            f"{side}: {_heading(explanation)}", [_basis(explanation), *explanation.notes, *refusals]
+        )
     roles = _ROLES | ({"one-sided": "Known on one side only"} if everything else {})
     for role, title in roles.items():
         rows = [
@@ -65,27 +73,27 @@ def change_sections(
             for one in changes
             if one.role == role
         ]
-        blocks: list[Grid | str] = [Grid(["Setting", "A", "B", "Note"], rows)]
+        blocks: list[Table | str] = [Table(["Setting", "A", "B", "Note"], rows)]
         yield Section(title, blocks if rows or role != "asked" else ["Nothing."])
     if not everything and (count := sum(one.role == "one-sided" for one in changes)):
         yield Section("Known on one side only", [f"--all lists {counted(count, 'setting')}."])
 
 
-def _heading(account: Account) -> str:
-    server = " ".join(filter(None, (ENGINES[account.engine], account.version)))
-    return f"{account.label} ({server}, {account.kind})"
+def _heading(explanation: Explanation) -> str:
+    server = " ".join(filter(None, (ENGINES[explanation.engine], explanation.version)))
+    return f"{explanation.label} ({server}, {explanation.kind})"
 
 
-def _basis(account: Account) -> str:
-    if account.observed:
+def _basis(explanation: Explanation) -> str:
+    if explanation.observed:
         return "The values were seen. A reason marked inferred is not the server's word."
     return "Only what is requested was seen. What is marked inferred is a forecast."
 
 
-def _findings(account: Account) -> Iterator[str]:
-    for finding in findings_of(account):
+def _findings(explanation: Explanation) -> Iterator[str]:
+    for finding in findings_of(explanation):
         message, remedy = finding_lines([finding])
-        one = account.settings.get(finding.setting or "")
+        one = explanation.settings.get(finding.setting or "")
         yield message + " (Inferred.)" * bool(one and one.inferred)
         if one and one.seen:
             yield f"  Seen: {'; '.join(one.seen)}."

@@ -12,22 +12,22 @@ from typing import Any, NamedTuple
 from redline.lab.io.redaction import printable
 
 __all__ = [
-    "Grid",
     "Section",
+    "Table",
     "counted",
     "figure",
-    "grid_lines",
     "print_json",
     "print_sections",
     "print_text",
     "print_utf8",
+    "table_lines",
 ]
 
 _WIDEST_PADDING = 40
 _WIDEST_TEXT = 110
 
 
-class Grid(NamedTuple):
+class Table(NamedTuple):
     header: list[str]
     rows: list[list[str]]
     numeric: frozenset[int] = frozenset()  # the columns to align to the right
@@ -37,7 +37,7 @@ class Section(NamedTuple):
     """A block is a table or a paragraph. In a terminal, a paragraph keeps its leading spaces."""
 
     title: str
-    blocks: Sequence[Grid | str]
+    blocks: Sequence[Table | str]
 
 
 def counted(count: int, noun: str) -> str:
@@ -52,16 +52,16 @@ def figure(value: float | None) -> str:
     return f"{value:,.{0 if value >= 1000 else 1 if value >= 10 else 2}f}"
 
 
-def grid_lines(grid: Grid) -> list[str]:
+def table_lines(table: Table) -> list[str]:
     """Never cut to the terminal's width: a figure with a digit missing would mislead."""
-    table: Sequence[list[str]] = [list(map(printable, row)) for row in (grid.header, *grid.rows)]
-    widths = [min(max(map(len, column)), _WIDEST_PADDING) for column in zip(*table, strict=True)]
+    cells: Sequence[list[str]] = [list(map(printable, row)) for row in (table.header, *table.rows)]
+    widths = [min(max(map(len, column)), _WIDEST_PADDING) for column in zip(*cells, strict=True)]
     return [
         "  ".join(
-            cell.rjust(width) if column in grid.numeric else cell.ljust(width)
+            cell.rjust(width) if column in table.numeric else cell.ljust(width)
             for column, (cell, width) in enumerate(zip(row, widths, strict=True))
         ).rstrip()
-        for row in table
+        for row in cells
     ]
 
 
@@ -103,9 +103,9 @@ def _reader_may_leave() -> Iterator[None]:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def _block_lines(block: Grid | str, width: int) -> list[str]:
-    if isinstance(block, Grid):
-        return grid_lines(block)[not any(block.header) :] if block.rows else []
+def _block_lines(block: Table | str, width: int) -> list[str]:
+    if isinstance(block, Table):
+        return table_lines(block)[not any(block.header) :] if block.rows else []
     if width < _WIDEST_PADDING or block.startswith("$ "):
         return [printable(block)] if block else []
     indent = " " * (len(block) - len(block.lstrip()) + 2)

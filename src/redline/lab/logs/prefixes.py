@@ -8,7 +8,7 @@ __all__ = ["Clock", "bare", "ranks_of"]
 
 _COLOUR = re.compile(r"(?:\x1b|#033|\\x1b|\^\[)\[[0-9;]{0,32}[A-Za-z]")
 _RANKS = re.compile(r"(?<![\w-])((?:(?:DP|PP|ATTN_CP|MOE_DP|TP|EP)\d{1,4} ?){1,6})\]")
-_REPLICA = re.compile(r"(?<!_)DP(\d+)")
+_DP_RANK = re.compile(r"(?<!_)DP(\d+)")
 _TIME = r"(\d\d:\d\d:\d\d)"
 # The server's own stamp comes before any that a collector added.
 _STAMPS = tuple(
@@ -49,8 +49,8 @@ def ranks_of(line: str) -> tuple[int, str]:
     """The data-parallel rank, and all the ranks as they are written."""
     if not (match := _RANKS.search(line, 0, _PREFIX_LENGTH)):
         return 0, ""
-    replica = _REPLICA.search(match[1])
-    return int(replica[1]) if replica else 0, match[1]
+    dp_rank = _DP_RANK.search(match[1])
+    return int(dp_rank[1]) if dp_rank else 0, match[1]
 
 
 class Clock:

@@ -139,8 +139,8 @@ class LogReader:
         values = dict(_FIELD.findall(text, batch.end()))
         if (running := _number(values, "#running-req")) is None:
             return
-        replica, ranks = ranks_of(text)
-        if not self._speaks(batch[1], replica, ranks):
+        dp_rank, ranks = ranks_of(text)
+        if not self._is_reporting_rank(batch[1], dp_rank, ranks):
             return
         time, traffic = self._seen(text, "sglang"), self.start.traffic
         pools = "token usage", "full token usage", "swa token usage"
@@ -162,7 +162,7 @@ class LogReader:
             return
         if length := _number(values, "accept len"):
             traffic.add_acceptance(length, _number(values, "accept rate"))
-        self._decode(time, replica, status)
+        self._decode(time, dp_rank, status)
 
     def _vllm_status(self, text: str) -> None:
         values = dict(_FIELD.findall(text))
@@ -185,18 +185,18 @@ class LogReader:
         if (hits := _number(values, "Prefix cache hit rate")) is not None:
             self.start.facts["cache_hit_rate"] = hits / 100
 
-    def _decode(self, time: int | None, replica: int, status: Status) -> None:
+    def _decode(self, time: int | None, dp_rank: int, status: Status) -> None:
         self.status = status
         self.start.traffic.add_decode(status)
         if time is not None:
-            self.timeline.add(time, replica, status)
+            self.timeline.add(time, dp_rank, status)
 
-    def _speaks(self, kind: str, replica: int, ranks: str) -> bool:
+    def _is_reporting_rank(self, kind: str, dp_rank: int, ranks: str) -> bool:
         """The ranks of one scheduler can each print a line. Only the first to do so counts."""
-        speakers = self.start.speakers
-        if len(speakers) < _MAX_NAMES:
-            speakers.setdefault((kind, replica), ranks)
-        return speakers.get((kind, replica)) == ranks
+        reporting_ranks = self.start.reporting_ranks
+        if len(reporting_ranks) < _MAX_NAMES:
+            reporting_ranks.setdefault((kind, dp_rank), ranks)
+        return reporting_ranks.get((kind, dp_rank)) == ranks
 
     def _seen(self, text: str, engine: str | None = None) -> int | None:
         """Notes a line that is certainly a server's, and returns its time."""
@@ -342,7 +342,7 @@ class LogReader:
 
     def _retraction(self, text: str, match: re.Match[str]) -> None:
         self._seen(text, "sglang")
-        if self._speaks("Retract", *ranks_of(text)):
+        if self._is_reporting_rank("Retract", *ranks_of(text)):
             self.start.traffic.retractions += 1
             self.start.traffic.retracted_requests += int(match[1])
 

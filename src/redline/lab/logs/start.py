@@ -34,7 +34,9 @@ class Start:
     changes: dict[str, tuple[str, str | None, str]] = field(default_factory=dict)
     facts: dict[str, Any] = field(default_factory=dict)  # whatever else start-up said
     graph_buckets: list[int] = field(default_factory=list)
-    speakers: dict[tuple[str, int], str] = field(default_factory=dict)  # see `LogReader._speaks`
+    reporting_ranks: dict[tuple[str, int], str] = field(
+        default_factory=dict
+    )  # see `LogReader._is_reporting_rank`
     traffic: Traffic = field(default_factory=Traffic)
 
     @property
@@ -52,7 +54,7 @@ class Start:
 
     def number_of(self, *names: str) -> int | None:
         """The first of these limits or arguments that is a positive integer."""
-        values = (place.get(name) for place in (self.limits, self.arguments) for name in names)
+        values = (source.get(name) for source in (self.limits, self.arguments) for name in names)
         return next((value for value in values if type(value) is int and 0 < value < 2**53), None)
 
     @property

@@ -120,13 +120,13 @@ class _Span:
     peak_queue: int = 0
     peak_usage: float = 0
 
-    def add(self, replica: int, lines: int, rate: float, running: float) -> None:
-        self.lines[replica] += lines
-        self.rates[replica] = self.rates.get(replica, 0) + rate
-        self.running[replica] = self.running.get(replica, 0) + running
+    def add(self, dp_rank: int, lines: int, rate: float, running: float) -> None:
+        self.lines[dp_rank] += lines
+        self.rates[dp_rank] = self.rates.get(dp_rank, 0) + rate
+        self.running[dp_rank] = self.running.get(dp_rank, 0) + running
 
     def total(self, sums: dict[int, float]) -> float:
-        return sum(sums[replica] / lines for replica, lines in self.lines.items())
+        return sum(sums[dp_rank] / lines for dp_rank, lines in self.lines.items())
 
 
 class Timeline:
@@ -136,11 +136,11 @@ class Timeline:
         self._seconds = 1
         self._spans: dict[int, _Span] = {}
 
-    def add(self, time: int, replica: int, status: Status) -> None:
+    def add(self, time: int, dp_rank: int, status: Status) -> None:
         span = self._spans.get(index := time // self._seconds)
         if span is None:
             span = self._spans[index] = _Span()
-        span.add(replica, 1, status.tokens_per_s or 0, status.running)
+        span.add(dp_rank, 1, status.tokens_per_s or 0, status.running)
         span.peak_queue = max(span.peak_queue, status.queued)
         span.peak_usage = max(span.peak_usage, status.usage or 0)
         if len(self._spans) > _MAX_SPANS:
@@ -168,8 +168,8 @@ class Timeline:
         joined: dict[int, _Span] = {}
         for index, span in self._spans.items():
             into = joined.setdefault(index // factor, _Span())
-            for replica, lines in span.lines.items():
-                into.add(replica, lines, span.rates[replica], span.running[replica])
+            for dp_rank, lines in span.lines.items():
+                into.add(dp_rank, lines, span.rates[dp_rank], span.running[dp_rank])
             into.peak_queue = max(into.peak_queue, span.peak_queue)
             into.peak_usage = max(into.peak_usage, span.peak_usage)
         return self._seconds * factor, joined

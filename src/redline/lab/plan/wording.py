@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from redline.lab.io.tables import Grid, Section, counted, figure
+from redline.lab.io.tables import Section, Table, counted, figure
 from redline.spec.cost.memory import size_text
 from redline.spec.settings.table import flag
 
@@ -29,7 +29,7 @@ def plan_sections(plan: _Plan) -> Iterator[Section]:
     rows = [
         [one["name"], f"{one['value']:,g}", one["unit"], one["basis"]] for one in plan["inputs"]
     ]
-    yield Section("Inputs", [Grid([""] * 4, rows, frozenset({1}))])
+    yield Section("Inputs", [Table([""] * 4, rows, frozenset({1}))])
     if plan["fits"]:
         yield Section("Launch", [f"$ {plan['launch']}", *_obstacles(plan)])
 
@@ -66,7 +66,7 @@ def _memory(plan: _Plan) -> Section:
     free = f"of {size_text(plan['free_bytes_per_gpu'])} free"
     rows.append(["total", size_text(plan["total_bytes_per_gpu"]), free])
     return Section(
-        f"Memory{' per GPU' * bool(plan['gpu'])}", [Grid([""] * 3, rows, frozenset({1}))]
+        f"Memory{' per GPU' * bool(plan['gpu'])}", [Table([""] * 3, rows, frozenset({1}))]
     )
 
 
@@ -79,7 +79,7 @@ def _capacity(plan: _Plan) -> Section:
             f"{plan['max_total_tokens']:,} tokens and "
             f"{counted(plan['max_running_requests'], 'running request')}{caches}.",
             f"Limited by {plan['limited_by']}: {plan['reason']}.",
-            Grid(["Request tokens", "Requests held", "Run at once"], rows, frozenset(range(3))),
+            Table(["Request tokens", "Requests held", "Run at once"], rows, frozenset(range(3))),
         ],
     )
 
@@ -108,7 +108,7 @@ def _floors(plan: _Plan) -> Section:
     elif plan["settings"]["speculative_algorithm"]["value"]:
         note = "Without drafts; give --accept-length to count them."
     title = f"Floor of a decoding step, at {plan['request_tokens']:,} tokens a request"
-    return Section(title, [Grid(header, rows, frozenset(range(7))), note])
+    return Section(title, [Table(header, rows, frozenset(range(7))), note])
 
 
 def _layouts(plan: _Plan) -> Section:
@@ -136,14 +136,14 @@ def _layouts(plan: _Plan) -> Section:
     concurrency = layouts[0]["concurrency"] if layouts else 0
     return Section(
         f"Layouts that fit, by their floor at {counted(concurrency, 'request')}",
-        [Grid(header, rows, frozenset(range(1, 6))), f"--json lists {more} more." if more else ""],
+        [Table(header, rows, frozenset(range(1, 6))), f"--json lists {more} more." if more else ""],
     )
 
 
 def _alternatives(plan: _Plan) -> Section:
     rows = [[one["change"], *_room(one)] for one in plan["alternatives"]]
     header = ["With", "Weights per GPU", "Tokens", "Running"]
-    return Section("Alternatives", [Grid(header, rows, frozenset({1, 2, 3}))])
+    return Section("Alternatives", [Table(header, rows, frozenset({1, 2, 3}))])
 
 
 def _room(summary: _Plan) -> list[str]:

@@ -127,14 +127,16 @@ def whiskers(rows: Sequence[Row], margin: float) -> list[Whisker]:
     changes = [abs(ratio(row.change)) for row in rows if row.change is not None]
     reach = max(0.1, 3 * margin, 1.4 * max(changes, default=0))
 
-    def place(change: float | None) -> float | None:
+    def position(change: float | None) -> float | None:
         if change is None or abs(ratio(change)) > reach:
             return None
         return round(50 + 48 * ratio(change) / reach, 2)
 
     band = round(48 * ratio(margin) / reach, 2)
     return [
-        Whisker(place(row.change), place(row.low), place(row.high), row.low is not None, band)
+        Whisker(
+            position(row.change), position(row.low), position(row.high), row.low is not None, band
+        )
         for row in rows
     ]
 

@@ -15,7 +15,7 @@ from redline.lab.compare.runs.files import RunFile
 from redline.lab.compare.runs.series import Series
 from redline.lab.compare.warnings import about_runs
 from redline.lab.diagnosis.summary import LogSummary
-from redline.lab.io.tables import Grid, counted, figure
+from redline.lab.io.tables import Table, counted, figure
 from redline.lab.records import FORMAT_VERSION, RunRecord, RunWarning
 from redline.lab.verify.result import Result
 from redline.spec.errors import SettingError
@@ -62,7 +62,7 @@ class Sweep:
         return knee.summary if knee else None
 
     @property
-    def grid(self) -> Grid:
+    def table(self) -> Table:
         shown = [name for name in _SUMMARY if any(case.values(name) for case in self.cases)]
         rows = [
             [
@@ -75,7 +75,7 @@ class Sweep:
             for case in self.cases
         ]
         header = ["Load", "Runs", *(_SUMMARY[name] for name in shown), "Failed", "Warnings"]
-        return Grid(header, rows, frozenset(range(1, len(header) - 1)))
+        return Table(header, rows, frozenset(range(1, len(header) - 1)))
 
 
 @dataclass(frozen=True)

@@ -54,9 +54,9 @@ def coverage_chart(result: Result) -> Coverage | None:
         tooltip = f"{f'Bucket {name}' if bucket.size else 'Past the last bucket'}: {bucket.state}"
         bands.append(Block(x, top, width, bottom - top, bucket.state, label, tooltip))
         own = levels.pop(bucket.size, [])
-        for place, level in enumerate(own):
-            room = width / len(own)
-            centre, thick = x + (place + 0.5) * room, min(room * 0.7, _WIDEST_BAR)
+        for position, level in enumerate(own):
+            spacing = width / len(own)
+            centre, thick = x + (position + 0.5) * spacing, min(spacing * 0.7, _WIDEST_BAR)
             height = max(axis.share(level.compared) * (bottom - top), _LEAST_HEIGHT)
             label = str(level.target) * (centre - labelled >= 8 * len(str(level.target)) + 2)
             labelled = centre if label else labelled

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from redline.lab.compare import wording
 from redline.lab.compare.comparison import Comparison
 from redline.lab.io.redaction import printable
-from redline.lab.io.tables import Grid, Section
+from redline.lab.io.tables import Section, Table
 from redline.lab.records import RunWarning
 from redline.lab.report.contents import Report
 from redline.lab.verify.wording import sections
@@ -34,7 +34,7 @@ def render_markdown(report: Report) -> str:
 
 def _sections(parts: Iterable[Section]) -> Iterator[str]:
     for index, (title, blocks) in enumerate(parts):
-        if shown := [_table(b) if isinstance(b, Grid) else _paragraph(b.strip()) for b in blocks]:
+        if shown := [_table(b) if isinstance(b, Table) else _paragraph(b.strip()) for b in blocks]:
             yield from (f"{'####' if index else '###'} {_text(title)}", *shown)
 
 
@@ -49,7 +49,7 @@ def _runs(report: Report) -> list[str]:
     ]
     for sweep in report.sweeps:
         about = ". ".join(filter(None, (sweep.about, sweep.knee)))
-        blocks += [f"### {_text(sweep.label)}", f"Measured: {_text(about)}", _table(sweep.grid)]
+        blocks += [f"### {_text(sweep.label)}", f"Measured: {_text(about)}", _table(sweep.table)]
     if report.comparisons:
         blocks.append("## Comparisons")
     for comparison in report.comparisons:
@@ -67,10 +67,10 @@ def _comparison(comparison: Comparison) -> Iterator[str]:
         yield _warnings(one for one in comparison.warnings if one.evidence["side"] == side)
         for title, rows in groups:
             yield f"#### {_text(title)}"
-            yield _table(wording.rows_grid(side, rows))
+            yield _table(wording.rows_table(side, rows))
         yield "#### Differences"
         yield (
-            _table(wording.differences_grid(side, differences))
+            _table(wording.differences_table(side, differences))
             if differences
             else "No setting, version or workload is known to differ."
         )
@@ -84,9 +84,9 @@ def _warnings(warnings: Iterable[RunWarning]) -> str:
     )
 
 
-def _table(grid: Grid) -> str:
-    rule = ["--:" if column in grid.numeric else "---" for column in range(len(grid.header))]
-    rows = [grid.header, rule, *grid.rows]
+def _table(table: Table) -> str:
+    rule = ["--:" if column in table.numeric else "---" for column in range(len(table.header))]
+    rows = [table.header, rule, *table.rows]
     return "\n".join(f"| {' | '.join(map(_text, row))} |" for row in rows)
 
 

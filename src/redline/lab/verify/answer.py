@@ -28,7 +28,7 @@ class Token(NamedTuple):
     logprob: float | None = None
     top: tuple[tuple[str, float], ...] = ()  # the likeliest first
 
-    def rates(self, name: str) -> float | None:
+    def logprob_of(self, name: str) -> float | None:
         return next((logprob for each, logprob in self.top if each == name), None)
 
 
@@ -128,12 +128,12 @@ _decode = msgspec.json.Decoder(_Event, strict=False).decode  # reads "NaN" as a 
 
 
 class Transcript(Reply):
-    """A reply of which nothing is skipped. `heard` is called after each read that adds to it."""
+    """A reply that keeps every token and logprob. It calls `on_tokens` when a read adds some."""
 
-    def __init__(self, asked: int, heard: Callable[["Transcript"], None] | None = None) -> None:
+    def __init__(self, asked: int, on_tokens: Callable[["Transcript"], None] | None = None) -> None:
         super().__init__()
         self._asked = asked
-        self._heard = heard
+        self._on_tokens = on_tokens
         self._events = self._characters = 0
         self._native = self._nan = False
         self._content: list[str] = []
@@ -152,13 +152,13 @@ class Transcript(Reply):
         self._feed_lines(data, now)
         if self._events > 4 * self._asked + _SPARE_EVENTS or self._characters > _MAX_CHARACTERS:
             self.fail(f"the reply ran far past its limit of {self._asked:,} tokens")
-        if self._heard and self.length > before:
-            self._heard(self)
+        if self._on_tokens and self.length > before:
+            self._on_tokens(self)
 
     def close(self, now: float) -> None:
         super().close(now)
-        if self._heard and self.length:  # a reply that was not streamed is read only now
-            self._heard(self)
+        if self._on_tokens and self.length:  # a reply that was not streamed is read only now
+            self._on_tokens(self)
 
     def answer(self, secrets: Sequence[str] = ()) -> Answer:
         error = None if self.error in (STOPPED, NO_TOKENS) else self.error
@@ -221,8 +221,10 @@ class Transcript(Reply):
         self._token_ids += choice.token_ids or ()
         if scores := choice.logprobs:
             for entry in scores.content or ():
-                rivals = ((each.token or "", each.logprob) for each in entry.top_logprobs or ())
-                self._add(entry.token or "", entry.logprob, rivals)
+                alternatives = (
+                    (each.token or "", each.logprob) for each in entry.top_logprobs or ()
+                )
+                self._add(entry.token or "", entry.logprob, alternatives)
             columns = scores.tokens, scores.token_logprobs, scores.top_logprobs
             for name, logprob, top in zip_longest(*(column or () for column in columns)):
                 if isinstance(name, str):
@@ -243,10 +245,12 @@ class Transcript(Reply):
             self._reason = str(reason.get("type") if isinstance(reason, dict) else reason)[:40]
 
     def _add(
-        self, name: str, logprob: float | None, rivals: Iterator[tuple[str, float | None]]
+        self, name: str, logprob: float | None, alternatives: Iterator[tuple[str, float | None]]
     ) -> None:
         top = [
-            (each, value) for each, given in rivals if (value := self._number(given)) is not None
+            (each, value)
+            for each, given in alternatives
+            if (value := self._number(given)) is not None
         ]
         top.sort(key=lambda pair: (-pair[1], pair[0]))
         self._scored.append(Token(name, self._number(logprob), tuple(top)))

@@ -10,15 +10,15 @@ from msgspec.structs import replace
 
 from redline.lab.client.connection import Endpoint, Exchange
 from redline.lab.client.control import Control
-from redline.lab.client.handshake import Agreement, shake_hands
+from redline.lab.client.handshake import Handshake, run_handshake
 from redline.lab.client.progress import Progress, Report
 from redline.lab.client.server_facts import ServerFacts, ask_server
 from redline.lab.client.target import BACKENDS, Api, Target
-from redline.lab.client.vocabulary import Lexicon, find_lexicon
+from redline.lab.client.vocabulary import Vocabulary, find_vocabulary
 from redline.lab.client.workload import Workload
 from redline.lab.verify.answer import STOPPED, TIMED_OUT, Answer, Transcript
 from redline.lab.verify.options import Options
-from redline.lab.verify.probes import Author, Form, Probe
+from redline.lab.verify.probes import Form, Probe, ProbeGenerator
 from redline.spec.errors import SettingError
 
 __all__ = ["Client", "is_refused"]
@@ -56,36 +56,36 @@ class Client:
         self._report, self._like = report, like
         self._secrets = target.secrets
         self._flushed = self._hung = False
-        agreement = _agree(target, self.facts, options, report, like)
-        self.dialect, self.scale = agreement.dialect, agreement.scale
-        self._lexicon = find_lexicon(target, self.facts) if agreement.ids else Lexicon()
-        self.form: Form = "ids" if agreement.ids else "chat" if self.api == "chat" else "text"
-        self._endpoint = Endpoint(self.dialect)
+        handshake = _agree(target, self.facts, options, report, like)
+        self.request_format, self.scale = handshake.request_format, handshake.scale
+        self._vocabulary = find_vocabulary(target, self.facts) if handshake.ids else Vocabulary()
+        self.form: Form = "ids" if handshake.ids else "chat" if self.api == "chat" else "text"
+        self._endpoint = Endpoint(self.request_format)
 
     @property
     def api(self) -> Api:
-        return self.dialect.api
+        return self.request_format.api
 
     @property
     def out_of_time(self) -> bool:
         return monotonic() >= self.deadline
 
-    def author(self, seed: int) -> Author:
-        return Author(self.form, self._lexicon, seed)
+    def generator(self, seed: int) -> ProbeGenerator:
+        return ProbeGenerator(self.form, self._vocabulary, seed)
 
     async def negotiate(self) -> None:
         """Keeps each of logprobs, short reasoning and tools that the server takes."""
-        sample = self.author(0).write("filler").probes[0]
+        sample = self.generator(0).write("filler").probes[0]
         for fields in _LOGPROBS[self.api], *[_NO_THINKING] * (self.api == "chat"):
-            before = self.dialect
-            self.dialect = replace(before, fields=fields | before.fields)
+            before = self.request_format
+            self.request_format = replace(before, fields=fields | before.fields)
             if await self._fails(sample):
-                self.dialect = before
+                self.request_format = before
         if self._like:
             self.form = self._like[1]
         elif self.api == "chat":
             self.form = "tools"
-            if problem := await self._fails(self.author(0).write("agent").probes[1]):
+            if problem := await self._fails(self.generator(0).write("agent").probes[1]):
                 self.form = "chat"
                 note = f"The server takes no tools ({problem}); the agents call them in words."
                 self._report(Progress("connecting", note=note))
@@ -95,13 +95,13 @@ class Client:
         probe: Probe,
         filler: bool = False,
         tokens: int | None = None,
-        heard: Callable[[Transcript], None] | None = None,
+        on_tokens: Callable[[Transcript], None] | None = None,
     ) -> tuple[Exchange, Transcript]:
         """A filler runs on past its end token, and so does every prompt of ids."""
         asked = tokens or probe.max_tokens
-        dialect = replace(self.dialect, ignore_eos=filler or self.form == "ids")
-        transcript = Transcript(asked, heard)
-        body = dialect.body(probe.prompt, asked, probe.fields)
+        request_format = replace(self.request_format, ignore_eos=filler or self.form == "ids")
+        transcript = Transcript(asked, on_tokens)
+        body = request_format.body(probe.prompt, asked, probe.fields)
         return self._endpoint.prepare(body, None, transcript), transcript
 
     async def complete(
@@ -114,7 +114,7 @@ class Client:
         def check() -> None:
             nonlocal timer
             now = monotonic()
-            due = (exchange.heard if endless else sent) + self.timeout
+            due = (exchange.last_read if endless else sent) + self.timeout
             if now >= due:
                 exchange.abandon(f"{TIMED_OUT} after {self.timeout:g} s")
             elif now >= self.deadline:
@@ -164,18 +164,20 @@ def _agree(
     options: Options,
     report: Report,
     like: tuple[Api, Form] | None,
-) -> Agreement:
+) -> Handshake:
     """A server with no tokenizer does not always say so, so token ids are the last resort."""
     apis = [BACKENDS[target.backend]] if target.backend else list(_BACKENDS)
     if not target.backend and facts.info is None and facts.models:
         apis.remove("generate")
-    offers = [(api, ids) for ids in (False, True) for api in apis if not (ids and api == "chat")]
+    candidates = [
+        (api, ids) for ids in (False, True) for api in apis if not (ids and api == "chat")
+    ]
     if like:
-        offers = [(like[0], like[1] == "ids")]
+        candidates = [(like[0], like[1] == "ids")]
     elif facts.settings.get("skip_tokenizer_init") is True:
-        offers = [offer for offer in offers if offer[1]] or offers
+        candidates = [candidate for candidate in candidates if candidate[1]] or candidates
     refusal = None
-    for api, ids in offers:
+    for api, ids in candidates:
         workload = Workload(
             tokenize_prompt=ids,
             request_timeout=min(options.timeout, options.duration / 4),
@@ -183,7 +185,7 @@ def _agree(
         )
         chosen = dataclasses.replace(target, backend=_BACKENDS[api])
         try:
-            return shake_hands(chosen, facts, workload, Lexicon(), report)
+            return run_handshake(chosen, facts, workload, Vocabulary(), report)
         except SettingError as error:
             refusal = refusal or error
     assert refusal is not None

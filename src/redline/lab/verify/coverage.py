@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from redline.lab.verify.buckets import Buckets
 from redline.lab.verify.result import Bucket, Level, State
-from redline.lab.verify.stages.sweep import Stay, Sweep
+from redline.lab.verify.stages.sweep import Sweep, Trial
 
 __all__ = ["bucket_states", "levels_of", "ran_eagerly"]
 
@@ -13,14 +13,14 @@ _EAGER_SHARE = 0.75  # fewer may be steps with a prompt, or with one request mor
 
 
 def levels_of(sweep: Sweep, planned: Sequence[int], buckets: Buckets) -> list[Level]:
-    ledger, counted = sweep.ledger, sweep.gauge.steps is not None
-    corrupt = {fault.entry for fault in ledger.faults()}
-    by_target: dict[int, list[Stay]] = defaultdict(list, {target: [] for target in planned})
-    for stay in sweep.stays:
-        by_target[stay.held.target].append(stay)
+    judge, counted = sweep.judge, sweep.monitor.steps is not None
+    corrupt = {fault.entry for fault in judge.faults()}
+    by_target: dict[int, list[Trial]] = defaultdict(list, {target: [] for target in planned})
+    for trial in sweep.trials:
+        by_target[trial.outcome.target].append(trial)
     levels = []
     for target, own in sorted(by_target.items()):
-        judged = [e for stay in own for e in stay.entries if ledger.is_judged(e) or e in corrupt]
+        judged = [e for trial in own for e in trial.entries if judge.is_judged(e) or e in corrupt]
         probes = [entry.case.kind for entry in judged if not entry.filler]
         reached = set(map(sweep.batch, own))
         corrupted = sum(entry in corrupt for entry in judged)
@@ -31,14 +31,14 @@ def levels_of(sweep: Sweep, planned: Sequence[int], buckets: Buckets) -> list[Le
                 bucket=buckets.holding(target),
                 state="corrupt" if corrupted else "clean" if target in reached else "untested",
                 compared=len(judged),
-                compared_tokens=sum(map(ledger.checked_tokens, judged)),
+                compared_tokens=sum(map(judge.checked_tokens, judged)),
                 agent_turns=probes.count("agent"),
                 long_contexts=probes.count("long"),
                 corrupted=corrupted,
-                timeouts=sum(stay.timeouts for stay in own),
-                errors=sum(stay.errors for stay in own),
-                steps=sum(max(stay.held.steps, 0) for stay in own) if counted else None,
-                eager_steps=sum(max(s.held.eager_steps, 0) for s in own) if counted else None,
+                timeouts=sum(trial.timeouts for trial in own),
+                errors=sum(trial.errors for trial in own),
+                steps=sum(max(trial.outcome.steps, 0) for trial in own) if counted else None,
+                eager_steps=sum(max(s.outcome.eager_steps, 0) for s in own) if counted else None,
             )
         )
     return levels

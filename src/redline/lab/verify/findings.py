@@ -40,7 +40,7 @@ def findings_of(faults: Iterable[Fault], across: bool = False) -> list[tuple[Fin
             count=len(alike),
             task=entry.case.probe.task,
             token=fault.token,
-            character=entry.contrast.character,
+            character=entry.diff.character,
             symptoms=sorted(entry.defects),
             expected=expected,
             got=got,
@@ -58,7 +58,7 @@ def _message(fault: Fault, answer: Answer) -> str:
         codes = sorted(set(CODE.findall(answer.written)) - entry.case.probe.codes)
         return f"it holds {', '.join(codes[:3])}, which only another prompt has"
     if fault.kind == "changed-text":
-        return f"the text or its ending changed, from character {entry.contrast.character}"
+        return f"the text or its ending changed, from character {entry.diff.character}"
     if fault.kind in _MEANINGS or at is None or entry.reference is None:
         return _MEANINGS.get(fault.kind, fault.kind)
     old, new = (
@@ -69,7 +69,7 @@ def _message(fault: Fault, answer: Answer) -> str:
             return f"the rivals of token {at}, {old.name!r}, have other logprobs"
         return f"token {at}, {old.name!r}, has the logprob {new.logprob!r}, not {old.logprob!r}"
     before, after = (repr(each.name) if each else "the end" for each in (old, new))
-    margin = f", by a margin of {entry.contrast.margin:.2f}" * entry.contrast.scored
+    margin = f", by a margin of {entry.diff.margin:.2f}" * entry.diff.scored
     return f"token {at} is {after}, not {before}{margin}"
 
 

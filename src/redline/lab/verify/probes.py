@@ -11,9 +11,9 @@ from typing import Any, Literal
 
 import msgspec
 
-from redline.lab.client.vocabulary import Lexicon
+from redline.lab.client.vocabulary import Vocabulary
 
-__all__ = ["CODE", "FILLER_TOKENS", "TOOLS", "Author", "Form", "Kind", "Probe", "Thread"]
+__all__ = ["CODE", "FILLER_TOKENS", "TOOLS", "Form", "Kind", "Probe", "ProbeGenerator", "Thread"]
 
 # Messages with tool calls; plain messages; one text; or token ids.
 Form = Literal["tools", "chat", "text", "ids"]
@@ -76,11 +76,11 @@ class Thread(msgspec.Struct, frozen=True):
     size: int = 0  # the words of a haystack
 
 
-class Author:
+class ProbeGenerator:
     """Equal seeds give equal threads."""
 
-    def __init__(self, form: Form, lexicon: Lexicon, seed: int) -> None:
-        self._form, self._lexicon = form, lexicon
+    def __init__(self, form: Form, vocabulary: Vocabulary, seed: int) -> None:
+        self._form, self._vocabulary = form, vocabulary
         self._rng = random.Random(f"verify {seed}")
 
     def write(self, kind: Kind, size: int = 0) -> Thread:
@@ -164,17 +164,17 @@ class Author:
     def _ids(self, kind: Kind, size: int) -> list[Probe]:
         """The same shapes without words: prompts that grow, and prompts that fork."""
 
-        def draw(count: int) -> list[int]:
-            return self._lexicon.ids(self._rng, count)
+        def random_ids(count: int) -> list[int]:
+            return self._vocabulary.ids(self._rng, count)
 
         if kind == "agent":
-            history = draw(self._rng.randrange(300, 400))
+            history = random_ids(self._rng.randrange(300, 400))
             prompts = [history[: len(history) * turn // 5] for turn in range(1, 6)]
         elif size:
-            before, after = draw(size * 2 // 3), draw(size // 3)
-            prompts = [before + draw(8) + after for _ in range(2)]
+            before, after = random_ids(size * 2 // 3), random_ids(size // 3)
+            prompts = [before + random_ids(8) + after for _ in range(2)]
         else:
-            prompts = [draw(self._rng.randrange(8, 72))]
+            prompts = [random_ids(self._rng.randrange(8, 72))]
         name = "agent turn" if kind == "agent" else kind
         return [
             Probe(
@@ -195,7 +195,7 @@ class Author:
         return f"{''.join(self._rng.choices(_LETTERS, k=3))}-{self._rng.randrange(10**4, 10**5)}"
 
     def _words(self, count: int) -> str:
-        return self._lexicon.text(self._rng, count)
+        return self._vocabulary.text(self._rng, count)
 
 
 def _user(text: str) -> _Message:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from redline import __version__
 from redline.lab.client.control import Control
-from redline.lab.client.progress import Progress, Report, unheard
+from redline.lab.client.progress import Progress, Report, ignore_progress
 from redline.lab.client.senders import raise_file_limit
 from redline.lab.client.target import Target
 from redline.lab.io.redaction import redact
@@ -20,12 +20,12 @@ from redline.lab.verify.buckets import MAX_BATCH, find_buckets
 from redline.lab.verify.client import Client
 from redline.lab.verify.files import Reference, SavedFinding
 from redline.lab.verify.findings import findings_of
-from redline.lab.verify.judging.judge import Case, Ledger
+from redline.lab.verify.judging.judge import Case, Judge
 from redline.lab.verify.judging.standard import arithmetic, choose_standard
 from redline.lab.verify.options import Options
 from redline.lab.verify.probes import Thread
 from redline.lab.verify.result import Result, Server
-from redline.lab.verify.stages.batch_monitor import Gauge, LogTail, tailing
+from redline.lab.verify.stages.batch_monitor import BatchMonitor, LogTail, tailing
 from redline.lab.verify.stages.reference import Recorder, Script
 from redline.lab.verify.stages.sweep import Sweep
 from redline.lab.verify.verdict import Plan, conclude
@@ -52,7 +52,7 @@ def verify(
     *,
     against: Target | Reference | None = None,
     replay: SavedFinding | None = None,
-    report: Report = unheard,
+    report: Report = ignore_progress,
 ) -> Outcome:
     """A replay asks its finding's prompts at that batch, against fresh idle answers."""
     began, started = monotonic(), datetime.now(UTC).isoformat(timespec="seconds")
@@ -67,13 +67,13 @@ def verify(
         if log and log.error:
             report(Progress("connecting", note=f"So far, {log.error}."))
         control = stack.enter_context(Control(target, deadline))
-        gauge, like = Gauge(control, log), (saved.api, saved.form) if saved else None
+        monitor, like = BatchMonitor(control, log), (saved.api, saved.form) if saved else None
         client = Client(target, control, options, deadline, report, like)
         other: Client | Reference | None = against if isinstance(against, Reference) else None
         if isinstance(against, Target):
             control = stack.enter_context(Control(against, deadline))
             other = Client(against, control, options, deadline, report, (client.api, client.form))
-        run = _Run(client, gauge, options, _plan(client, options, log, replay), report)
+        run = _Run(client, monitor, options, _plan(client, options, log, replay), report)
         try:
             uvloop.run(run.go(saved, other, replay is not None))
             interrupted = False
@@ -128,64 +128,64 @@ def _plan(
 
 class _Run:
     def __init__(
-        self, client: Client, gauge: Gauge, options: Options, plan: Plan, report: Report
+        self, client: Client, monitor: BatchMonitor, options: Options, plan: Plan, report: Report
     ) -> None:
         self._client, self._options, self._plan, self._report = client, options, plan, report
-        self._ledger = Ledger()
-        self._recorder = Recorder(client, self._ledger)
+        self._judge = Judge()
+        self._recorder = Recorder(client, self._judge)
         replicas = min(client.facts.replicas, options.max_concurrency or MAX_BATCH)
-        self._sweep = Sweep(self._recorder, gauge, replicas, report)
-        self._other: tuple[Ledger, Server] | None = None
+        self._sweep = Sweep(self._recorder, monitor, replicas, report)
+        self._other: tuple[Judge, Server] | None = None
         self._doubts: list[str] = []
 
     async def go(
         self, saved: Reference | None, other: Client | Reference | None, replaying: bool
     ) -> None:
-        client, options, ledger, sweep = self._client, self._options, self._ledger, self._sweep
+        client, options, judge, sweep = self._client, self._options, self._judge, self._sweep
         await client.negotiate()
         self._report(Progress("recording the idle server's answers"))
-        author = client.author(options.seed or 0)
+        generator = client.generator(options.seed or 0)
         until = self._after(_REFERENCE_SHARE)
         if saved:
             for thread in saved.threads:
-                ledger.plant(thread)
+                judge.register_codes(thread)
             for thread in saved.threads:
                 await self._recorder.record(thread, until)
         else:
-            await self._recorder.write_and_record(author, options, self._plan.batches[-1], until)
-        if not ledger.scripts:
+            await self._recorder.write_and_record(generator, options, self._plan.batches[-1], until)
+        if not judge.scripts:
             return
-        scored = any(case.reference.scored for case in ledger.cases)
+        scored = any(case.reference.scored for case in judge.cases)
         why = "the server does not declare itself exact"
         standard = choose_standard(options.standard, client.facts.exact, scored, why)
-        ledger.standard = standard._replace(fixed_tolerance=options.tolerance)
+        judge.standard = standard._replace(fixed_tolerance=options.tolerance)
         if other:
             await self._compare_with(other, scored)
-        if options.tolerance and all(each.standard.name != "margins" for each in self._ledgers):
+        if options.tolerance and all(each.standard.name != "margins" for each in self._judges):
             self._note("--tolerance has no effect: the standard is not margins.")
         if replaying and saved:
-            if _thread(ledger.scripts[0]) != saved.threads[0]:
+            if _thread(judge.scripts[0]) != saved.threads[0]:
                 self._doubts.append("The idle server did not answer the finding's own prompts.")
-            sweep.first = ledger.scripts[:1]
+            sweep.first = judge.scripts[:1]
         await sweep.cover(self._plan.batches, options.tokens, self._after(_COVER_SHARE))
-        author = client.author(-1 - (options.seed or 0))
-        await sweep.look_again(author, self._after(_CLOSING_SHARE))
-        if ledger.suspects() and not ledger.faults():  # a rare fault needs a larger sample
+        generator = client.generator(-1 - (options.seed or 0))
+        await sweep.recheck_suspects(generator, self._after(_CLOSING_SHARE))
+        if judge.suspects() and not judge.faults():  # a rare fault needs a larger sample
             tokens = _MORE_FOR_SUSPECTS * options.tokens
             await sweep.extend(self._plan.batches, tokens, self._after(_CLOSING_SHARE))
-            await sweep.look_again(author, self._after(_CLOSING_SHARE))
+            await sweep.recheck_suspects(generator, self._after(_CLOSING_SHARE))
         if not replaying:
             await sweep.narrow(self._after(_CLOSING_SHARE))
 
     def outcome(self, interrupted: bool) -> Outcome:
         client, options, server = self._client, self._options, _server(self._client)
         saved = []
-        for ledger, source in filter(None, [(self._ledger, server), self._other]):
-            for finding, fault in findings_of(ledger.faults(), ledger is not self._ledger):
+        for judge, source in filter(None, [(self._judge, server), self._other]):
+            for finding, fault in findings_of(judge.faults(), judge is not self._judge):
                 entry = fault.entry
                 assert entry.answer is not None
-                own = [script for script in ledger.scripts if entry.case in script]
-                rest = [script for script in ledger.scripts if entry.case not in script]
+                own = [script for script in judge.scripts if entry.case in script]
+                rest = [script for script in judge.scripts if entry.case not in script]
                 saved.append(
                     SavedFinding(
                         finding=finding,
@@ -196,7 +196,7 @@ class _Run:
                         reference=self._reference((own or [[entry.case]]) + rest, source),
                     )
                 )
-        longest = max((case.size for case in self._ledger.cases if case.kind == "long"), default=0)
+        longest = max((case.size for case in self._judge.cases if case.kind == "long"), default=0)
         doubts = ["The run was interrupted."] * interrupted + self._doubts
         result = Result(
             **conclude(self._sweep, self._plan, self._other, doubts),
@@ -208,22 +208,22 @@ class _Run:
             seed=options.seed,
             client_version=__version__,
         )
-        scripts = self._ledger.scripts
+        scripts = self._judge.scripts
         reference = self._reference(scripts, server) if scripts else None
         return Outcome(result, reference, saved, interrupted)
 
     @property
-    def _ledgers(self) -> list[Ledger]:
-        return [self._ledger, *(self._other or ())[:1]]
+    def _judges(self) -> list[Judge]:
+        return [self._judge, *(self._other or ())[:1]]
 
     async def _compare_with(self, other: Client | Reference, scored: bool) -> None:
         """Both are idle, so that the builds are compared and not their loads."""
-        theirs = Ledger(across=True)
+        theirs = Judge(across=True)
         if isinstance(other, Client):
             self._report(Progress("recording the other server's answers"))
             await other.negotiate()
             recorder, until = Recorder(other, theirs), self._after(_REFERENCE_SHARE)
-            for script in self._ledger.scripts:
+            for script in self._judge.scripts:
                 await recorder.record(_thread(script), until)
             server = _server(other)
             if problem := recorder.refusal or next(iter(theirs.failures), None):
@@ -247,7 +247,7 @@ class _Run:
         if standard.name == "exact" and not self._options.standard:
             standard = standard._replace(reason="both are declared exact, with equal arithmetic")
         theirs.standard = standard._replace(fixed_tolerance=self._options.tolerance)
-        mine = {id(case.probe): case.reference for case in self._ledger.cases}
+        mine = {id(case.probe): case.reference for case in self._judge.cases}
         for case in theirs.cases:
             if (answer := mine.get(id(case.probe))) and (entry := theirs.compare(case, answer, 1)):
                 theirs.entries.append(entry)
@@ -282,7 +282,7 @@ def _server(client: Client) -> Server:
     facts = client.facts
     return Server(
         base_url=client.target.base_url,
-        model=redact(client.dialect.model, client.target.secrets),
+        model=redact(client.request_format.model, client.target.secrets),
         version=facts.version,
         exact=facts.exact,
         arithmetic=arithmetic(facts.settings, facts.version),

@@ -8,7 +8,7 @@ from redline.lab.io.tables import counted
 from redline.lab.records import RunWarning
 from redline.lab.verify.buckets import Buckets
 from redline.lab.verify.coverage import bucket_states, levels_of, ran_eagerly
-from redline.lab.verify.judging.judge import Ledger
+from redline.lab.verify.judging.judge import Judge
 from redline.lab.verify.result import Against, Bucket, Level, Server
 from redline.lab.verify.stages.sweep import FEWEST_PROBES, Sweep
 
@@ -48,11 +48,11 @@ def listed(sizes: Sequence[int | None]) -> str:
 
 
 def conclude(
-    sweep: Sweep, plan: Plan, other: tuple[Ledger, Server] | None, doubts: list[str]
+    sweep: Sweep, plan: Plan, other: tuple[Judge, Server] | None, doubts: list[str]
 ) -> dict[str, Any]:
     """The fields of `Result` that follow from the evidence."""
-    ledger, gauge = sweep.ledger, sweep.gauge
-    own = _judgement(ledger)
+    judge, monitor = sweep.judge, sweep.monitor
+    own = _judgement(judge)
     against = other and Against(server=other[1], **_judgement(other[0]))
     levels = levels_of(sweep, plan.batches, plan.buckets)
     buckets = bucket_states(levels, plan.buckets, plan.sizes, plan.graphed)
@@ -64,19 +64,19 @@ def conclude(
     return own | {
         "verdict": "corrupt" if own["corrupted"] else "inconclusive" if reasons else "clean",
         "reasons": reasons,
-        "timeouts": ledger.timeouts,
-        "errors": ledger.errors,
-        "failures": dict(ledger.failures.most_common(_FAILURE_KINDS)),
+        "timeouts": judge.timeouts,
+        "errors": judge.errors,
+        "failures": dict(judge.failures.most_common(_FAILURE_KINDS)),
         "corruption_rate_bound": upper_bound(own["corrupted"], own["compared"]),
         "token_rate_bound": upper_bound(own["corrupted"], own["compared_tokens"]),
         "peak_batch": max(
-            (stay.held.batch(bool(gauge.sources)) for stay in sweep.stays), default=0
+            (trial.outcome.batch(bool(monitor.sources)) for trial in sweep.trials), default=0
         ),
-        "batch_source": " and ".join(sorted(gauge.sources)) or "estimate",
+        "batch_source": " and ".join(sorted(monitor.sources)) or "estimate",
         "untested_buckets": [b.size for b in buckets if b.size and b.state == "untested"],
         "bucket_source": plan.buckets.source,
         "graphs": plan.buckets.graphs,
-        "eager_steps": None if gauge.steps is None else gauge.eager_steps,
+        "eager_steps": None if monitor.steps is None else monitor.eager_steps,
         "buckets": buckets,
         "levels": levels,
         "against": against,
@@ -84,9 +84,9 @@ def conclude(
     }
 
 
-def _judgement(ledger: Ledger) -> dict[str, Any]:
-    standard, corrupt = ledger.standard, {fault.entry for fault in ledger.faults()}
-    judged = [entry for entry in ledger.entries if ledger.is_judged(entry) or entry in corrupt]
+def _judgement(judge: Judge) -> dict[str, Any]:
+    standard, corrupt = judge.standard, {fault.entry for fault in judge.faults()}
+    judged = [entry for entry in judge.entries if judge.is_judged(entry) or entry in corrupt]
     margins = standard.name == "margins"
     return {
         "standard": standard.name,
@@ -94,26 +94,26 @@ def _judgement(ledger: Ledger) -> dict[str, Any]:
         "noise": standard.noise if margins else None,
         "tolerance": standard.tolerance if margins else None,
         "compared": len(judged),
-        "compared_tokens": sum(map(ledger.checked_tokens, judged)),
-        "identical": sum(entry.contrast.same and not entry.proof for entry in judged),
+        "compared_tokens": sum(map(judge.checked_tokens, judged)),
+        "identical": sum(entry.diff.same and not entry.proof for entry in judged),
         "corrupted": len(corrupt),
-        "suspects": sum(entry not in corrupt for entry in ledger.suspects()),
+        "suspects": sum(entry not in corrupt for entry in judge.suspects()),
     }
 
 
-def _doubts(sweep: Sweep, suspects: int, other: Ledger | None) -> Iterator[str]:
-    ledger = sweep.ledger
-    if not ledger.scripts:
+def _doubts(sweep: Sweep, suspects: int, other: Judge | None) -> Iterator[str]:
+    judge = sweep.judge
+    if not judge.scripts:
         yield "The idle server finished no answer, so there is no reference."
     elif (probes := sweep.sample()[1]) < FEWEST_PROBES:
         yield (
             f"Only {counted(probes, 'probe')} could be judged under load, and {FEWEST_PROBES} are "
             "needed. A longer --duration gives a slow server the time."
         )
-    failed = ledger.timeouts + ledger.errors
-    if failed > _MOST_FAILED * (total := failed + ledger.finished):
+    failed = judge.timeouts + judge.errors
+    if failed > _MOST_FAILED * (total := failed + judge.finished):
         yield (
-            f"Of {counted(total, 'request')}, {ledger.timeouts:,} timed out and {ledger.errors:,} "
+            f"Of {counted(total, 'request')}, {judge.timeouts:,} timed out and {judge.errors:,} "
             "failed. That is not corruption, but those answers went unchecked."
         )
     if suspects:
@@ -121,7 +121,7 @@ def _doubts(sweep: Sweep, suspects: int, other: Ledger | None) -> Iterator[str]:
             f"{counted(suspects, 'answer')} had a defect that the idle model did not show, too few "
             "to rule out rounding. Logprobs or more --tokens would tell."
         )
-    for each, what in (ledger, "Rounding under load"), (other, "The other server's arithmetic"):
+    for each, what in (judge, "Rounding under load"), (other, "The other server's arithmetic"):
         if each and each.standard.name == "margins" and each.standard.too_noisy:
             yield (
                 f"{what} moves margins by {each.standard.noise:.1f} nats, which could hide a "
@@ -147,11 +147,17 @@ def _gaps(plan: Plan, levels: list[Level], buckets: list[Bucket], sweep: Sweep) 
         yield f"Untested: {listed(eager)}, since the steps there ran without a graph."
     if missed:
         cause = "no probe was judged at such a batch"
-        if short := [stay.held.seats for stay in sweep.stays if stay.held.seats < stay.held.target]:
+        if short := [
+            trial.outcome.slots
+            for trial in sweep.trials
+            if trial.outcome.slots < trial.outcome.target
+        ]:
             cause = f"the server ran only {max(short)} requests at once"
         elif any(level.timeouts + level.errors and not level.batch for level in levels):
             cause = "most requests there timed out or failed"
-        elif not {level.target for level in levels} <= {stay.held.target for stay in sweep.stays}:
+        elif not {level.target for level in levels} <= {
+            trial.outcome.target for trial in sweep.trials
+        }:
             cause = "the run ended before it got there"
         yield f"Untested: {listed(missed)}, since {cause}."
 
@@ -159,13 +165,13 @@ def _gaps(plan: Plan, levels: list[Level], buckets: list[Bucket], sweep: Sweep) 
 def _warnings(
     sweep: Sweep, plan: Plan, levels: list[Level], own: dict[str, Any]
 ) -> Iterator[tuple[str, str]]:
-    client, gauge, ledger = sweep.client, sweep.gauge, sweep.ledger
-    if gauge.at_start:
-        running = counted(gauge.at_start, "request")
+    client, monitor, judge = sweep.client, sweep.monitor, sweep.judge
+    if monitor.at_start:
+        running = counted(monitor.at_start, "request")
         yield "server-busy", f"The server reported {running} before the run; it should be idle."
-    if not sweep.stays:
+    if not sweep.trials:
         return
-    if not gauge.sources:
+    if not monitor.sources:
         basis = "streams that were decoding at once" if client.streams else "requests in flight"
         remedy = "Metrics (SGLang's --enable-metrics) or a growing --server-log would confirm it."
         yield "batch-estimated", f"The batch is only estimated, from the {basis}. {remedy}"
@@ -186,7 +192,7 @@ def _warnings(
             )
     if sweep.recorder.refusal:
         yield "prompt-refused", f"A prompt was left out or shortened. {sweep.recorder.refusal}"
-    if unjudged := sum(not ledger.is_judged(entry) for entry in ledger.entries):
+    if unjudged := sum(not judge.is_judged(entry) for entry in judge.entries):
         cause = "They have no logprobs, and no facts that the idle model gets right"
         yield "unjudged", f"{counted(unjudged, 'answer')} changed and could not be judged. {cause}."
     if not own["corrupted"] and own["compared_tokens"] < plan.tokens:

@@ -3,10 +3,10 @@
 import shlex
 from collections.abc import Iterator
 
-from redline.lab.io.tables import Grid, Section, counted
+from redline.lab.io.tables import Section, Table, counted
 from redline.lab.verify.result import Finding, Judgement, Result
 
-__all__ = ["conclusion", "coverage_grid", "sections"]
+__all__ = ["conclusion", "coverage_table", "sections"]
 
 _RULES = {
     "exact": "any changed bit is corruption",
@@ -22,8 +22,8 @@ def sections(result: Result) -> list[Section]:
     warnings = [f"[{warning.code}] {warning.message}" for warning in result.warnings]
     warnings += [f"{count:,} x {message}" for message, count in result.failures.items()]
     return [
-        Section("; ".join(filter(None, about)), [Grid(["", ""], list(map(list, _facts(result))))]),
-        Section("Coverage", [coverage_grid(result)]),
+        Section("; ".join(filter(None, about)), [Table(["", ""], list(map(list, _facts(result))))]),
+        Section("Coverage", [coverage_table(result)]),
         Section("Findings", findings),
         Section("Warnings", warnings),
         Section(f"Verdict: {result.verdict}", [conclusion(result), *result.reasons]),
@@ -42,7 +42,7 @@ def conclusion(result: Result) -> str:
     return text + bound
 
 
-def coverage_grid(result: Result) -> Grid:
+def coverage_table(result: Result) -> Table:
     header = ["Batch", "Reached", "Bucket", "Answers", "Tokens", "Agent turns", "Long"]
     header += ["Corrupt", "Timeouts", "Errors", "Eager steps", "State"]
     rows = []
@@ -64,7 +64,7 @@ def coverage_grid(result: Result) -> Grid:
     hidden = () if result.graphs else ("Bucket", "Eager steps")
     kept = [at for at, name in enumerate(header) if name not in hidden]
     header, *rows = ([row[at] for at in kept] for row in (header, *rows))
-    return Grid(header, rows, frozenset(range(len(header) - 1)))
+    return Table(header, rows, frozenset(range(len(header) - 1)))
 
 
 def _facts(result: Result) -> Iterator[tuple[str, str]]:

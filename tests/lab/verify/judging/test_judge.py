@@ -7,17 +7,17 @@ import pytest
 from msgspec.structs import replace
 from scipy.stats import binomtest
 
-from redline.lab.client.vocabulary import Lexicon
+from redline.lab.client.vocabulary import Vocabulary
 from redline.lab.verify.answer import STOPPED, Answer, Call, Token, Transcript
 from redline.lab.verify.judging.content import defects
-from redline.lab.verify.judging.diff import contrast
-from redline.lab.verify.judging.judge import Case, Ledger
+from redline.lab.verify.judging.diff import diff_answers
+from redline.lab.verify.judging.judge import Case, Judge
 from redline.lab.verify.judging.standard import Standard, measure_noise
-from redline.lab.verify.probes import Author
+from redline.lab.verify.probes import ProbeGenerator
 from redline.lab.verify.verdict import upper_bound
 
 EXACT, CONTENT = Standard("exact", ""), Standard("content", "")
-CALLING, TELLING, *_ = Author("tools", Lexicon(), 0).write("agent").probes
+CALLING, TELLING, *_ = ProbeGenerator("tools", Vocabulary(), 0).write("agent").probes
 [ORDER], [PARCEL] = CALLING.facts, TELLING.facts
 
 
@@ -49,21 +49,21 @@ def said(text="", *calls):
 @pytest.mark.parametrize("noise", [0.01, 0.1, 0.3])
 def test_rounding_of_any_size_is_measured_and_allowed_but_a_wrong_token_is_not(noise):
     references = [decoded(seed) for seed in range(30)]
-    contrasts = [contrast(each, decoded(n, noise, n)) for n, each in enumerate(references)]
+    contrasts = [diff_answers(each, decoded(n, noise, n)) for n, each in enumerate(references)]
     standard = Standard("margins", "", measure_noise([contrasts]))
     assert noise < standard.noise < 8 * noise and any(each.split for each in contrasts)
-    assert not any(map(standard.breach, contrasts))
+    assert not any(map(standard.violation, contrasts))
     for reference in references:
         at = max(
             range(40), key=lambda n: reference.tokens[n].logprob - reference.tokens[n].top[-1][1]
         )
         wrong = with_token(reference, at, name=" zzz")
-        assert standard.breach(contrast(reference, wrong)) == ("changed-token", at)
+        assert standard.violation(diff_answers(reference, wrong)) == ("changed-token", at)
 
 
 def test_a_few_corrupt_answers_do_not_raise_the_noise():
-    quiet = [contrast(decoded(n, length=8), decoded(n, 0.01, n, 8)) for n in range(20)]
-    loud = [contrast(decoded(n, length=8), decoded(n, 1, n, 8)) for n in range(6)]
+    quiet = [diff_answers(decoded(n, length=8), decoded(n, 0.01, n, 8)) for n in range(20)]
+    loud = [diff_answers(decoded(n, length=8), decoded(n, 1, n, 8)) for n in range(6)]
     assert measure_noise([quiet + loud]) < 0.05
 
 
@@ -75,13 +75,13 @@ def test_exactness_shows_the_first_changed_bit_and_excuses_a_cut():
         nudged = with_token(reference, at, logprob=token.logprob * (1 + 2**-52))
         rivalled = with_token(reference, at, top=token.top[:-1])
         for changed in nudged, rivalled:
-            assert EXACT.breach(contrast(reference, changed)) == ("changed-logprob", at)
+            assert EXACT.violation(diff_answers(reference, changed)) == ("changed-logprob", at)
         text = reference.text[: rng.randrange(len(reference.text))]
         cut = replace(reference, tokens=reference.tokens[:at], text=text, finish=None, asked=99)
-        assert contrast(reference, cut).same and contrast(cut, reference).same
-        assert not contrast(reference, replace(cut, finish="stop")).same
+        assert diff_answers(reference, cut).same and diff_answers(cut, reference).same
+        assert not diff_answers(reference, replace(cut, finish="stop")).same
         reworded = replace(reference, text=reference.text + "!")
-        assert EXACT.breach(contrast(reference, reworded)) == ("changed-text", None)
+        assert EXACT.violation(diff_answers(reference, reworded)) == ("changed-text", None)
 
 
 @pytest.mark.parametrize(
@@ -106,18 +106,18 @@ def test_each_kind_of_defect_is_named(probe, answer, found):
     assert defects(probe, answer) == set(found.split())
 
 
-def content_ledger(idle_wrong, spoilt, rounds=True, prompts=10):
+def content_ledger(idle_wrong, defective, rounds=True, prompts=10):
     """Of like prompts, the last are wrong when idle, and the first go wrong under load."""
-    ledger, author = Ledger(CONTENT), Author("tools", Lexicon(), 1)
+    judge, generator = Judge(CONTENT), ProbeGenerator("tools", Vocabulary(), 1)
     for number in range(prompts):
-        probe = author.write("agent").probes[1]
+        probe = generator.write("agent").probes[1]
         right = said(f"It is {probe.facts[0]}.")
         idle = said("No idea.") if number >= prompts - idle_wrong else right
-        ledger.add([case := Case(probe, "agent", 0, idle)])
+        judge.add([case := Case(probe, "agent", 0, idle)])
         loaded = [idle] * 4 + [replace(idle, text=idle.text + " Yes.")] * rounds
-        for answer in loaded + [said("Hmm.")] * (number < spoilt):
-            ledger.entries.append(ledger.compare(case, answer, 8))
-    return ledger
+        for answer in loaded + [said("Hmm.")] * (number < defective):
+            judge.entries.append(judge.compare(case, answer, 8))
+    return judge
 
 
 @pytest.mark.parametrize(
@@ -131,9 +131,9 @@ def content_ledger(idle_wrong, spoilt, rounds=True, prompts=10):
         ({"idle_wrong": 1, "spoilt": 12, "prompts": 14}, 12, 0),  # but not so often
     ],
 )
-def test_without_logprobs_a_defect_convicts_only_if_rounding_is_ruled_out(ledger, faults, suspects):
-    ledger = content_ledger(**ledger)
-    assert (len(ledger.faults()), len(ledger.suspects())) == (faults, suspects)
+def test_without_logprobs_a_defect_convicts_only_if_rounding_is_ruled_out(judge, faults, suspects):
+    judge = content_ledger(**judge)
+    assert (len(judge.faults()), len(judge.suspects())) == (faults, suspects)
 
 
 @pytest.mark.parametrize(("faults", "trials"), [(0, 1), (0, 47), (3, 96), (95, 96), (96, 96)])
@@ -147,8 +147,10 @@ def frames(*events):
 
 
 def chunk(delta, token=None, **more):
-    rivals = [{"token": "x", "logprob": -float("inf")}, {"token": token, "logprob": -0.5}]
-    scores = token and {"content": [{"token": token, "logprob": -0.5, "top_logprobs": rivals}]}
+    alternatives = [{"token": "x", "logprob": -float("inf")}, {"token": token, "logprob": -0.5}]
+    scores = token and {
+        "content": [{"token": token, "logprob": -0.5, "top_logprobs": alternatives}]
+    }
     return {"choices": [{"delta": delta, "logprobs": scores, **more}]}
 
 
@@ -196,12 +198,15 @@ def test_only_a_logprob_that_no_probability_has_is_nan(written, nan):
 
 @pytest.mark.parametrize(("margin", "faults"), [(0.8, 0), (3.0, 3)])
 def test_under_a_wide_tolerance_only_a_plain_tie_excuses_a_defect(margin, faults):
-    ledger, author = Ledger(Standard("margins", "", noise=1.0)), Author("tools", Lexicon(), 1)
+    judge, generator = (
+        Judge(Standard("margins", "", noise=1.0)),
+        ProbeGenerator("tools", Vocabulary(), 1),
+    )
     top = ("right", -0.1), ("wrong", -0.1 - margin)
     for number in range(8):
-        probe = author.write("agent").probes[1]
+        probe = generator.write("agent").probes[1]
         idle = replace(said(probe.facts[0]), tokens=[Token(*top[0], top)])
-        ledger.add([case := Case(probe, "agent", 0, idle)])
+        judge.add([case := Case(probe, "agent", 0, idle)])
         loaded = replace(said("Hmm."), tokens=[Token(*top[1], top)]) if number < 3 else idle
-        ledger.entries.append(ledger.compare(case, loaded, 8))
-    assert [fault.kind for fault in ledger.faults()] == ["lost-fact"] * faults
+        judge.entries.append(judge.compare(case, loaded, 8))
+    assert [fault.kind for fault in judge.faults()] == ["lost-fact"] * faults

@@ -98,8 +98,8 @@ def _wait_until_ready(
     server: subprocess.Popen[bytes], url: str, timeout: float, waiting: Callable[[], None]
 ) -> None:
     deadline = time.monotonic() + timeout
-    patience = min(timeout, _ANSWER_SECONDS)
-    with httpx.Client(base_url=url, timeout=patience, trust_env=False, verify=False) as client:
+    timeout_s = min(timeout, _ANSWER_SECONDS)
+    with httpx.Client(base_url=url, timeout=timeout_s, trust_env=False, verify=False) as client:
         while not _ready(client):
             if (status := server.poll()) is not None and (status or not _family(server)):
                 ended = f"exited with status {status}" if status >= 0 else f"got signal {-status}"

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from redline.lab.bench.sweep import Request
+from redline.lab.bench.sweep import SweepRequest
 from redline.lab.client.workload import Workload
 from redline.lab.compare.runs.cases import Case, split_cases
 from redline.lab.compare.runs.series import Series
@@ -18,7 +18,7 @@ _FIELDS = {field.name for field in fields(Workload)}
 _MAX_CASES = 256
 
 
-def replay(recorded: Series, request: Request) -> list[Workload]:
+def replay(recorded: Series, request: SweepRequest) -> list[Workload]:
     """Flags that the user gave win over the record."""
     cases = split_cases(recorded.runs)
     if len(cases) > _MAX_CASES:

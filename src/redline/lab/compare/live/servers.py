@@ -9,11 +9,11 @@ from functools import partial
 from pathlib import Path
 
 from redline.lab.client.control import Control
-from redline.lab.client.handshake import shake_hands
-from redline.lab.client.progress import Progress, Report, unheard
+from redline.lab.client.handshake import run_handshake
+from redline.lab.client.progress import Progress, Report, ignore_progress
 from redline.lab.client.server_facts import ask_server
 from redline.lab.client.target import BACKENDS, Target
-from redline.lab.client.vocabulary import find_lexicon
+from redline.lab.client.vocabulary import find_vocabulary
 from redline.lab.client.workload import Workload
 from redline.lab.compare.comparison import letter
 from redline.lab.compare.live.launch import launched, listening_address
@@ -57,8 +57,10 @@ class Servers:
                 with Control(target) as control:
                     facts = ask_server(control, target)
                 if facts.info is None and not backend and not target.backend:
-                    lexicon = find_lexicon(target, facts)
-                    backend = shake_hands(target, facts, workload, lexicon, unheard).backend
+                    vocabulary = find_vocabulary(target, facts)
+                    backend = run_handshake(
+                        target, facts, workload, vocabulary, ignore_progress
+                    ).backend
         recorded = [side.runs[-1].backend or "" for side in sides if isinstance(side, Series)]
         portable = (name for name in recorded if BACKENDS.get(name, "generate") != "generate")
         return next(portable, backend)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from redline.lab.verify.answer import Answer, Call
 from redline.lab.verify.probes import CODE, TOOLS, Probe
 
-__all__ = ["defects", "kin"]
+__all__ = ["defects", "related_defects"]
 
 _MARKUP = re.compile(
     r"<[|\uff5c][^<>\s]{1,40}[|\uff5c]>|\uff5cDSML\uff5c|\[/?(?:TOOL_CALLS|INST)\]|</?s>"
@@ -19,7 +19,7 @@ _BROKEN = re.compile(r"[\ufffd\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
 _FOREIGN_LETTER = re.compile(r"[^\W\x00-\u024f]")  # every prompt is English
 _MOST_FOREIGN_LETTERS = 1
 _SEARCHED = 4096  # characters
-_KIN = (
+_RELATED = (
     frozenset({"wrong-fact", "lost-fact", "broken-call", "invented-call"}),
     frozenset({"loop", "garbage", "leaked-markup"}),
 )
@@ -30,9 +30,9 @@ def defects(probe: Probe, answer: Answer, characters: int | None = None) -> froz
     return frozenset(_find(probe, answer, min(characters or _SEARCHED, _SEARCHED)))
 
 
-def kin(found: frozenset[str]) -> frozenset[str]:
+def related_defects(found: frozenset[str]) -> frozenset[str]:
     """A model that has one of these defects when idle may show a like one by rounding alone."""
-    return frozenset().union(*(group for group in _KIN if group & found))
+    return frozenset().union(*(group for group in _RELATED if group & found))
 
 
 def _find(probe: Probe, answer: Answer, characters: int) -> Iterator[str]:

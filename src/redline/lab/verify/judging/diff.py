@@ -4,13 +4,13 @@ import msgspec
 
 from redline.lab.verify.answer import Answer, Token
 
-__all__ = ["Contrast", "common_length", "contrast"]
+__all__ = ["AnswerDiff", "common_length", "diff_answers"]
 
 _HELD_BACK = 16  # characters that a server may keep until it knows what they start
 _FULL_LIST = 4  # rivals
 
 
-class Contrast(msgspec.Struct, kw_only=True):
+class AnswerDiff(msgspec.Struct, kw_only=True):
     """Positions count from 0, and logprobs are in nats. Tokens are compared up to the split."""
 
     tokens: int = 0  # that were compared
@@ -18,10 +18,10 @@ class Contrast(msgspec.Struct, kw_only=True):
     first: int | None = None  # the first token with any changed bit
     split: int | None = None  # the first other token
     margin: float = 0.0  # there, the least by which either answer preferred its own token
-    outsider: bool = False  # there, the new token is not among the reference's likeliest
+    outside_top: bool = False  # there, the new token is not among the reference's likeliest
     shift: float = 0.0  # the largest change in a chosen token's logprob
     shifted: int = 0  # and where
-    wobble: float | None = None  # the largest change in the lead over the runner-up
+    lead_change: float | None = None  # the largest change in the lead over the runner-up
     character: int | None = None  # the first other character
     reworded: bool = False  # more than white space differs
 
@@ -30,10 +30,10 @@ class Contrast(msgspec.Struct, kw_only=True):
         return self.first is None and self.character is None
 
 
-def contrast(reference: Answer, answer: Answer) -> Contrast:
+def diff_answers(reference: Answer, answer: Answer) -> AnswerDiff:
     """Where a limit or the client cut one short, only their common length counts."""
     whole = reference.asked == answer.asked and bool(reference.finish and answer.finish)
-    found = Contrast(tokens=min(reference.count, answer.count))
+    found = AnswerDiff(tokens=min(reference.count, answer.count))
     if reference.tokens and answer.tokens:
         found.scored = reference.scored and answer.scored
         _compare_tokens(reference, answer, whole, found)
@@ -46,7 +46,7 @@ def common_length(one: str, other: str) -> int:
     return next((at for at, (a, b) in pairs if a != b), min(len(one), len(other)))
 
 
-def _compare_tokens(reference: Answer, answer: Answer, whole: bool, found: Contrast) -> None:
+def _compare_tokens(reference: Answer, answer: Answer, whole: bool, found: AnswerDiff) -> None:
     # A repetition penalty or a banned end token lets a greedy answer pass over the likeliest.
     penalised = any(
         token.top and token.logprob is not None and token.logprob < token.top[0][1]
@@ -60,8 +60,10 @@ def _compare_tokens(reference: Answer, answer: Answer, whole: bool, found: Contr
             if found.scored:
                 before, after = _lead(old, new.name), _lead(new, old.name)
                 found.margin = (before + after) / 2 if penalised else max(before, after)
-                found.outsider = (
-                    not penalised and len(old.top) >= _FULL_LIST and old.rates(new.name) is None
+                found.outside_top = (
+                    not penalised
+                    and len(old.top) >= _FULL_LIST
+                    and old.logprob_of(new.name) is None
                 )
             return
         if old.logprob is not None and new.logprob is not None:
@@ -75,24 +77,24 @@ def _compare_tokens(reference: Answer, answer: Answer, whole: bool, found: Contr
             found.margin = best - second
 
 
-def _compare_logprobs(old: Token, new: Token, change: float, at: int, found: Contrast) -> None:
+def _compare_logprobs(old: Token, new: Token, change: float, at: int, found: AnswerDiff) -> None:
     if abs(change) > found.shift:
         found.shift, found.shifted = abs(change), at
-    for rival, before in old.top:
-        if rival != old.name:
-            if (after := new.rates(rival)) is not None:
-                found.wobble = max(found.wobble or 0.0, abs(change - (after - before)))
+    for alternative, before in old.top:
+        if alternative != old.name:
+            if (after := new.logprob_of(alternative)) is not None:
+                found.lead_change = max(found.lead_change or 0.0, abs(change - (after - before)))
             return
 
 
-def _lead(token: Token, rival: str) -> float:
+def _lead(token: Token, alternative: str) -> float:
     """A rival that is not listed is at best as likely as the last that is."""
-    rated = token.rates(rival)
+    rated = token.logprob_of(alternative)
     own = token.top[0][1] if token.logprob is None else token.logprob
     return own - (token.top[-1][1] if rated is None else rated)
 
 
-def _compare_text(reference: Answer, answer: Answer, whole: bool, found: Contrast) -> None:
+def _compare_text(reference: Answer, answer: Answer, whole: bool, found: AnswerDiff) -> None:
     shorter, longer = sorted((reference, answer), key=lambda each: len(each.written))
     one, other = shorter.written, longer.written
     if whole:

@@ -8,12 +8,12 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from redline.lab.verify.answer import Answer
-from redline.lab.verify.judging.content import defects, kin
-from redline.lab.verify.judging.diff import Contrast, contrast
+from redline.lab.verify.judging.content import defects, related_defects
+from redline.lab.verify.judging.diff import AnswerDiff, diff_answers
 from redline.lab.verify.judging.standard import Standard, measure_noise
 from redline.lab.verify.probes import CODE, Kind, Probe, Thread
 
-__all__ = ["STEADY_ANSWERS", "Case", "Entry", "Fault", "Ledger"]
+__all__ = ["STEADY_ANSWERS", "Case", "Entry", "Fault", "Judge"]
 
 # Without logprobs, a defect can come from a near tie. These are what it takes to rule that out.
 STEADY_ANSWERS = 8  # idle answers to like prompts, none with such a defect
@@ -45,11 +45,11 @@ class Entry:
     batch: int  # the requests in flight
     reference: Answer | None
     answer: Answer | None  # these two are kept only for a finding
-    contrast: Contrast
+    diff: AnswerDiff
     proof: str | None = None  # a fault under any standard
     defects: frozenset[str] = frozenset()  # that the reference does not have
     right_when_idle: bool = False
-    mended: bool = False  # the reference has a defect, and this has none
+    repaired: bool = False  # the reference has a defect, and this has none
     filler: bool = False
 
 
@@ -60,7 +60,7 @@ class Fault(NamedTuple):
 
 
 @dataclass
-class Ledger:
+class Judge:
     standard: Standard = field(default_factory=lambda: Standard("content", "nothing was answered"))
     scripts: list[list[Case]] = field(default_factory=list)
     entries: list[Entry] = field(default_factory=list)
@@ -76,7 +76,7 @@ class Ledger:
     def cases(self) -> list[Case]:
         return [case for script in self.scripts for case in script]
 
-    def plant(self, thread: Thread) -> None:
+    def register_codes(self, thread: Thread) -> None:
         self._codes.update(*(probe.codes for probe in thread.probes))
 
     def add(self, script: list[Case]) -> None:
@@ -89,7 +89,9 @@ class Ledger:
         answer = case.reference
         self.count(answer)
         if proof := self._proof(case, answer, None):
-            self.entries.append(Entry(case, 1, None, answer, Contrast(tokens=answer.count), proof))
+            self.entries.append(
+                Entry(case, 1, None, answer, AnswerDiff(tokens=answer.count), proof)
+            )
 
     def count(self, answer: Answer, filler: bool = False) -> None:
         if answer.error and not answer.nan:
@@ -105,7 +107,7 @@ class Ledger:
         proof = self._proof(case, answer, reference)
         if not proof and (answer.error or not (answer.count or answer.finish)):
             return None
-        found = Contrast() if answer.error else contrast(reference, answer)
+        found = AnswerDiff() if answer.error else diff_answers(reference, answer)
         if self.across and found.character is None and reference.written:
             found.split, found.margin = None, 0.0  # two engines may spell one token differently
         entry = Entry(case, batch, reference, answer, found, proof, filler=filler)
@@ -115,94 +117,95 @@ class Ledger:
         elif not answer.error:
             idle = defects(case.probe, case.reference)
             now = defects(case.probe, answer, len(case.reference.written) + 1 if filler else None)
-            entry.defects, entry.mended = now - idle, bool(idle and not now)
+            entry.defects, entry.repaired = now - idle, bool(idle and not now)
             entry.right_when_idle = bool(case.probe.facts and not idle)
         # A filler runs on past its reference, where the others with its prompt vouch for it.
         if filler and not proof and answer.count > reference.count and answer.tokens:
-            agrees = found.scored and found.split is None and not self.standard.breach(found)
+            agrees = found.scored and found.split is None and not self.standard.violation(found)
             if found.same or (agrees and self.standard.name == "margins"):
                 case.longest, case.longest_batch = answer, batch
-        self._lighten(entry)
+        self._drop_unneeded(entry)
         return entry
 
     def measure(self) -> None:
         batches = defaultdict(list)
         for entry in self.entries:
-            batches[entry.batch].append(entry.contrast)
+            batches[entry.batch].append(entry.diff)
         self.standard = self.standard._replace(noise=measure_noise(batches.values()))
 
     def is_judged(self, entry: Entry) -> bool:
         """Whether a fault in it would have shown."""
-        return bool(self._by_bits(entry) or entry.contrast.same or entry.right_when_idle)
+        return bool(self._by_bits(entry) or entry.diff.same or entry.right_when_idle)
 
     def checked_tokens(self, entry: Entry) -> int:
         if self._by_bits(entry) or entry.proof:
-            return entry.contrast.tokens
-        return entry.contrast.tokens * (self.is_judged(entry) and entry.case.kind != "filler")
+            return entry.diff.tokens
+        return entry.diff.tokens * (self.is_judged(entry) and entry.case.kind != "filler")
 
-    def breach(self, entry: Entry) -> Fault | None:
-        found = entry.contrast
+    def violation(self, entry: Entry) -> Fault | None:
+        found = entry.diff
         if entry.proof and entry.answer and entry.answer.error:
             return Fault(entry, entry.proof, entry.answer.count)
         if entry.proof:
             return Fault(entry, entry.proof, found.first if found.split is None else found.split)
-        breach = self.standard.breach(found)
-        return Fault(entry, *breach) if breach else None
+        violation = self.standard.violation(found)
+        return Fault(entry, *violation) if violation else None
 
     def differs(self, reference: Answer, answer: Answer) -> bool:
-        return self.standard.breach(contrast(reference, answer)) is not None
+        return self.standard.violation(diff_answers(reference, answer)) is not None
 
     def faults(self) -> list[Fault]:
-        proven = [fault for entry in self.entries if (fault := self.breach(entry))]
+        proven = [fault for entry in self.entries if (fault := self.violation(entry))]
         return proven + [
-            Fault(entry, min(entry.defects), entry.contrast.split) for entry in self._convicted()
+            Fault(entry, min(entry.defects), entry.diff.split)
+            for entry in self._corrupt_by_content()
         ]
 
     def suspects(self) -> list[Entry]:
         """Answers with a defect that the idle model has not shown in any like prompt."""
         return [
             entry
-            for entry in self._spoilt()
-            if entry.defects - kin(frozenset(self._idle_defects[entry.case.task]))
+            for entry in self._defective()
+            if entry.defects - related_defects(frozenset(self._idle_defects[entry.case.task]))
         ]
 
     def idle_answers(self) -> Counter[str]:
         return Counter(case.task for case in self.cases)
 
-    def _lighten(self, entry: Entry) -> None:
+    def _drop_unneeded(self, entry: Entry) -> None:
         """Keeps only the answers that may yet become a finding, and a filler's up to its fault."""
         if entry.proof or not (answer := entry.answer):
             return
         strictest = self.standard._replace(noise=None)
-        if not (strictest.breach(entry.contrast) if self._by_bits(entry) else entry.defects):
+        if not (strictest.violation(entry.diff) if self._by_bits(entry) else entry.defects):
             entry.reference = entry.answer = None
-        elif entry.filler and len(answer.tokens) > (kept := entry.contrast.tokens + _TOKENS_AFTER):
+        elif entry.filler and len(answer.tokens) > (kept := entry.diff.tokens + _TOKENS_AFTER):
             entry.answer = replace(answer, tokens=answer.tokens[:kept], finish=None)
 
     def _by_bits(self, entry: Entry) -> bool:
         name = self.standard.name
-        return name == "exact" or (name == "margins" and entry.contrast.scored)
+        return name == "exact" or (name == "margins" and entry.diff.scored)
 
-    def _spoilt(self) -> list[Entry]:
+    def _defective(self) -> list[Entry]:
         """The answers with a defect that their bits neither prove nor excuse."""
         return [
             entry
             for entry in self.entries
             if entry.defects and not entry.proof
-            if not self._by_bits(entry) or self.standard.is_doubtful(entry.contrast)
+            if not self._by_bits(entry) or self.standard.is_doubtful(entry.diff)
         ]
 
-    def _convicted(self) -> list[Entry]:
-        if not (spoilt := self._spoilt()):
+    def _corrupt_by_content(self) -> list[Entry]:
+        if not (defective := self._defective()):
             return []
         suspects, idle = self.suspects(), self.idle_answers()
-        broken = [entry for entry in spoilt if entry.right_when_idle]
+        broken = [entry for entry in defective if entry.right_when_idle]
         worse = len({entry.case for entry in broken})
-        better = len({e.case for e in self.entries if e.mended and e.case.probe.facts})
+        better = len({e.case for e in self.entries if e.repaired and e.case.probe.facts})
         if _sign_test(worse, better) < _CHANCE:
             return list(dict.fromkeys(broken + suspects))
         others = [entry for entry in self.entries if not entry.defects and not entry.proof]
-        if len(others) >= _IDENTICAL_ANSWERS and all(entry.contrast.same for entry in others):
+        if len(others) >= _IDENTICAL_ANSWERS and all(entry.diff.same for entry in others):
             return suspects
         steady = [entry for entry in suspects if idle[entry.case.task] >= STEADY_ANSWERS]
         return steady if len({entry.case for entry in steady}) >= _DISTINCT_PROMPTS else []

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
-from redline.lab.verify.judging.diff import Contrast
+from redline.lab.verify.judging.diff import AnswerDiff
 
 __all__ = [
     "MAX_TOLERANCE",
@@ -21,7 +21,7 @@ STANDARDS: tuple[StandardName, ...] = "exact", "margins", "content"
 
 # In nats. A bf16 logit near 32 moves in steps of 0.25, so a tie can be two such steps wide.
 _LEAST_TOLERANCE, MAX_TOLERANCE = 0.5, 10.0
-_LEAST_FOR_OUTSIDERS = 0.05
+_LEAST_OUTSIDE_TOP = 0.05
 _TIMES_NOISE = 6  # rounding has long tails, above all where it changes a token's experts
 _FEWEST_REPLIES = 5
 # Settings under which even an exact server gives other bits.
@@ -49,12 +49,12 @@ class Standard(NamedTuple):
         """Whether rounding of this size could hide a fault."""
         return not self.fixed_tolerance and _TIMES_NOISE * (self.noise or 0) > MAX_TOLERANCE
 
-    def is_doubtful(self, found: Contrast) -> bool:
+    def is_doubtful(self, found: AnswerDiff) -> bool:
         """Whether a changed token is within the tolerance, and yet no plain tie."""
         plain = self.fixed_tolerance or max(self.noise or 0, _LEAST_TOLERANCE)
-        return self.name == "margins" and found.margin > plain and not self.breach(found)
+        return self.name == "margins" and found.margin > plain and not self.violation(found)
 
-    def breach(self, found: Contrast) -> tuple[str, int | None] | None:
+    def violation(self, found: AnswerDiff) -> tuple[str, int | None] | None:
         """The kind of corruption that the bits alone prove, and its first token."""
         if found.same or self.name == "content":
             return None
@@ -69,8 +69,10 @@ class Standard(NamedTuple):
         if found.split is None:
             return ("changed-text", None) if found.reworded else None
         allowed = self.tolerance
-        if found.outsider and not self.fixed_tolerance:  # a tie is not between the first and sixth
-            allowed = min(max(_TIMES_NOISE * (self.noise or 0), _LEAST_FOR_OUTSIDERS), allowed)
+        if (
+            found.outside_top and not self.fixed_tolerance
+        ):  # a tie is not between the first and sixth
+            allowed = min(max(_TIMES_NOISE * (self.noise or 0), _LEAST_OUTSIDE_TOP), allowed)
         return ("changed-token", found.split) if found.margin > allowed else None
 
 
@@ -88,13 +90,15 @@ def choose_standard(
     return Standard("content", f"{why_not_exact}, and there are no top logprobs")
 
 
-def measure_noise(batches: Iterable[list[Contrast]]) -> float | None:
+def measure_noise(batches: Iterable[list[AnswerDiff]]) -> float | None:
     """The typical reply's largest change of a margin, at the batch size where that is most.
 
     Only tokens on which both answers agree count, and medians pass over a few corrupt replies.
     """
-    groups = [[each.wobble for each in batch if each.wobble is not None] for batch in batches]
-    pooled = [wobble for group in groups for wobble in group]
+    groups = [
+        [each.lead_change for each in batch if each.lead_change is not None] for batch in batches
+    ]
+    pooled = [lead_change for group in groups for lead_change in group]
     large = [group for group in groups if len(group) >= _FEWEST_REPLIES]
     return max(map(statistics.median, [pooled, *large])) if pooled else None
 

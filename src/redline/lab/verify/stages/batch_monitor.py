@@ -13,7 +13,7 @@ from redline.lab.logs.lines import Lines
 from redline.lab.logs.reader import LogReader, NotALogError
 from redline.lab.logs.traffic import Status
 
-__all__ = ["Gauge", "LogTail", "tailing"]
+__all__ = ["BatchMonitor", "LogTail", "tailing"]
 
 _KEPT_LINES = 10_000
 
@@ -26,7 +26,7 @@ class LogTail:
     """Reads a log to its end for the graphs' sizes, and then keeps each new decode line."""
 
     def __init__(self, path: str) -> None:
-        self.news: deque[Status] = deque(maxlen=_KEPT_LINES)
+        self.new_lines: deque[Status] = deque(maxlen=_KEPT_LINES)
         self.caught_up = threading.Event()
         self.closed = False
         self.error: FileError | None = None
@@ -62,11 +62,11 @@ class LogTail:
         if (status := self._reader.status) and status is not self._status:
             self._status = status
             if self.caught_up.is_set():
-                self.news.append(status)
+                self.new_lines.append(status)
 
 
 @contextlib.contextmanager
-def tailing(path: str | None, patience: float) -> Iterator[LogTail | None]:
+def tailing(path: str | None, timeout_s: float) -> Iterator[LogTail | None]:
     """A file with no line of a server's may still get one, so that raises nothing."""
     if path is None:
         yield None
@@ -74,7 +74,7 @@ def tailing(path: str | None, patience: float) -> Iterator[LogTail | None]:
     tail = LogTail(path)
     threading.Thread(target=tail.read, daemon=True).start()
     try:
-        tail.caught_up.wait(patience)
+        tail.caught_up.wait(timeout_s)
         if tail.error and not isinstance(tail.error, NotALogError):
             raise tail.error
         yield tail
@@ -82,7 +82,7 @@ def tailing(path: str | None, patience: float) -> Iterator[LogTail | None]:
         tail.closed = True
 
 
-class Gauge:
+class BatchMonitor:
     def __init__(self, control: Control, log: LogTail | None) -> None:
         self._control, self._log = control, log
         first = dict(read_metrics(control) or {})
@@ -104,8 +104,8 @@ class Gauge:
                 self.steps = max(round(now["steps"] - self._first[0]), 0)
                 self.eager_steps = max(round(now["eager"] - self._first[1]), 0)
             batches.append(("metrics", int(now["running"])))
-        while self._log and self._log.news:
-            status = self._log.news.popleft()
+        while self._log and self._log.new_lines:
+            status = self._log.new_lines.popleft()
             batches.append(("log", status.running))
             if status.graphed is not None and not self._counts_steps:
                 self.steps = (self.steps or 0) + 1

@@ -17,27 +17,27 @@ from redline.lab.verify.answer import STOPPED, Answer, Transcript
 from redline.lab.verify.client import Client
 from redline.lab.verify.judging.judge import Case
 from redline.lab.verify.probes import FILLER_TOKENS
-from redline.lab.verify.stages.batch_monitor import Gauge
+from redline.lab.verify.stages.batch_monitor import BatchMonitor
 from redline.lab.verify.stages.reference import Script
 
-__all__ = ["Held", "Hold", "lanes_for"]
+__all__ = ["BatchOutcome", "FixedBatch", "probe_slots_for"]
 
-_PULSE_SECONDS, _CONFIRMED_SECONDS, _RETRY_SECONDS = 0.02, 0.25, 0.05
+_TICK_SECONDS, _CONFIRMED_SECONDS, _RETRY_SECONDS = 0.02, 0.25, 0.05
 _FAILURES_IN_A_ROW = 3
 # The server is full once a request has waited so many steps, and the batch has not grown so long.
-_STALL_STEPS, _STALL_PULSES, _STALL_SECONDS = 64, 3, 1.0
+_STALL_STEPS, _STALL_TICKS, _STALL_SECONDS = 64, 3, 1.0
 # How long to wait for a server to report the batch. SGLang does so once in 40 steps.
-_PATIENT_STEPS, _PATIENT_READINGS = 400, 100
+_WAIT_STEPS, _WAIT_READINGS = 400, 100
 _LONGEST_FILLER, _CAUTIOUS_FILLER = 1024, 256
 _FILLER_PROMPT = 256  # tokens, at most
 
 
 @dataclass
-class Held:
+class BatchOutcome:
     """Batches are those of one replica."""
 
     target: int
-    seats: int  # fewer, if the server would not run so many
+    slots: int  # fewer, if the server would not run so many
     estimate: int = 0  # the most streams that were decoding beside a probe, itself included
     reported: set[int] = field(default_factory=set)  # by the server, while probes ran
     steps: int = 0
@@ -48,71 +48,81 @@ class Held:
         """A server also counts the requests that are still in prefill, so both must agree."""
         if not confirmed:
             return self.estimate
-        seen = {each if each > self.seats else min(each, self.estimate) for each in self.reported}
-        return self.seats if self.seats in seen else max(seen, default=0)
+        seen = {each if each > self.slots else min(each, self.estimate) for each in self.reported}
+        return self.slots if self.slots in seen else max(seen, default=0)
 
 
-def lanes_for(seats: int) -> int:
-    return seats - seats // 4
+def probe_slots_for(slots: int) -> int:
+    return slots - slots // 4
 
 
-class Hold:
+class FixedBatch:
     def __init__(
-        self, client: Client, gauge: Gauge, batch: int, replicas: int, fillers: Sequence[Case]
+        self,
+        client: Client,
+        monitor: BatchMonitor,
+        batch: int,
+        replicas: int,
+        fillers: Sequence[Case],
     ) -> None:
-        self.held = Held(batch, batch)
-        self._client, self._gauge, self._replicas = client, gauge, replicas
-        self._seats = batch * replicas
+        self.outcome = BatchOutcome(batch, batch)
+        self._client, self._monitor, self._replicas = client, monitor, replicas
+        self._slots = batch * replicas
         self._spare = fillers[0]
-        self._stories = itertools.cycle(fillers)
+        self._filler_cases = itertools.cycle(fillers)
         self._filler_tokens = _filler_tokens(client, batch)
         self._fillers: dict[Transcript, Exchange] = {}
         self._waiting: dict[Transcript, float] = {}  # since which step
         self._decoding: dict[Transcript, int] = {}  # tokens so far
         self._steps = 0.0  # as the streams show them
         self._peak, self._peak_step, self._peak_time = 0, 0.0, monotonic()
-        self._seating = 0  # fillers of the first wave that have not begun
+        self._starting = 0  # fillers of the first wave that have not begun
         self._surplus = 0  # seats to give up
-        self._lanes = self._readings = self._stalls = 0
+        self._probe_slots = self._readings = self._stalls = 0
         self._over = False
 
     @property
     def in_flight(self) -> int:
         return len(self._waiting) + len(self._decoding)
 
-    async def run(self, scripts: Sequence[Script], until: float) -> Held:
+    async def run(self, scripts: Sequence[Script], until: float) -> BatchOutcome:
         """Each lane runs a probe however late it is. Others start only before `until`."""
-        began, gauge, queue = monotonic(), self._gauge, deque(scripts)
-        lanes = min(len(scripts), lanes_for(self._seats))
-        self._seating = (self._seats - lanes) * self._client.streams
+        began, monitor, queue = monotonic(), self._monitor, deque(scripts)
+        probe_slots = min(len(scripts), probe_slots_for(self._slots))
+        self._starting = (self._slots - probe_slots) * self._client.streams
         async with asyncio.TaskGroup() as group:
-            for _ in range(self._seats - lanes):
+            for _ in range(self._slots - probe_slots):
                 group.create_task(self._fill(first_wave=self._client.streams))
-            while self._seating and self.held.seats == self.held.target:
-                await asyncio.sleep(_PULSE_SECONDS / 4)
+            while self._starting and self.outcome.slots == self.outcome.target:
+                await asyncio.sleep(_TICK_SECONDS / 4)
                 self._notice_stall()
-            await gauge.read()
-            steps, eager = gauge.steps or 0, gauge.eager_steps
+            await monitor.read()
+            steps, eager = monitor.steps or 0, monitor.eager_steps
             watcher = group.create_task(self._watch())
-            self._lanes = lanes
+            self._probe_slots = probe_slots
             overtime = min(2 * until - began, self._client.deadline)
-            await asyncio.gather(*(self._lane(queue, until, overtime, group) for _ in range(lanes)))
+            await asyncio.gather(
+                *(self._run_probes(queue, until, overtime, group) for _ in range(probe_slots))
+            )
             self._over = True
             watcher.cancel()
             for exchange in self._fillers.values():
                 exchange.abandon(STOPPED)
-        await gauge.read()
-        self.held.steps, self.held.eager_steps = (
-            (gauge.steps or 0) - steps,
-            gauge.eager_steps - eager,
+        await monitor.read()
+        self.outcome.steps, self.outcome.eager_steps = (
+            (monitor.steps or 0) - steps,
+            monitor.eager_steps - eager,
         )
-        return self.held
+        return self.outcome
 
     @property
     def _reached(self) -> bool:
-        return self.held.batch(self._gauge.expected or bool(self._gauge.sources)) == self.held.seats
+        return (
+            self.outcome.batch(self._monitor.expected or bool(self._monitor.sources))
+            == self.outcome.slots
+        )
 
-    async def _lane(
+    async def _run_probes(
         self, queue: deque[Script], until: float, overtime: float, group: asyncio.TaskGroup
     ) -> None:
         going = True
@@ -121,16 +131,16 @@ class Hold:
                 answer = await self._ask(case)
                 if not (going := monotonic() < until) or answer.timed_out:
                     break
-        self._lanes -= 1
-        if self._lanes:
+        self._probe_slots -= 1
+        if self._probe_slots:
             group.create_task(self._fill())
             return
         # With one lane, the batch is full in nearly every step.
         failures = 0
-        steps, readings = self._steps + _PATIENT_STEPS, self._readings + _PATIENT_READINGS
+        steps, readings = self._steps + _WAIT_STEPS, self._readings + _WAIT_READINGS
         while not self._reached and monotonic() < overtime and failures < _FAILURES_IN_A_ROW:
             if self._steps >= steps and self._readings >= readings:
-                self._gauge.expected = False
+                self._monitor.expected = False
                 break
             answer = await self._ask(self._spare)
             failures = failures + 1 if answer.error or not answer.count else 0
@@ -138,22 +148,22 @@ class Hold:
     async def _fill(self, first_wave: bool = False) -> None:
         failures = 0
 
-        def seated() -> None:
+        def started() -> None:
             nonlocal first_wave
-            self._seating -= first_wave
+            self._starting -= first_wave
             first_wave = False
 
-        def heard(transcript: Transcript) -> None:
-            seated()
-            self._heard(transcript)
+        def on_tokens(transcript: Transcript) -> None:
+            started()
+            self._on_tokens(transcript)
 
         while not self._over and failures < _FAILURES_IN_A_ROW and not self._client.out_of_time:
             if self._surplus:
                 self._surplus -= 1
                 break
-            case = next(self._stories)
+            case = next(self._filler_cases)
             exchange, transcript = self._client.prepare(
-                case.probe, True, self._filler_tokens, heard
+                case.probe, True, self._filler_tokens, on_tokens
             )
             self._fillers[transcript] = exchange
             answer = await self._complete(case, exchange, transcript, filler=True)
@@ -162,14 +172,16 @@ class Hold:
                 break
             failures = failures + 1 if answer.error or not answer.count else 0
             await asyncio.sleep(_RETRY_SECONDS * failures)
-        seated()
+        started()
 
     async def _ask(self, case: Case) -> Answer:
-        def heard(transcript: Transcript) -> None:
-            in_flight, decoding = self.in_flight, self._heard(transcript)
+        def on_tokens(transcript: Transcript) -> None:
+            in_flight, decoding = self.in_flight, self._on_tokens(transcript)
             self._note_batch(decoding if self._client.streams else in_flight)
 
-        exchange, transcript = self._client.prepare(case.probe, case.kind == "filler", heard=heard)
+        exchange, transcript = self._client.prepare(
+            case.probe, case.kind == "filler", on_tokens=on_tokens
+        )
         return await self._complete(case, exchange, transcript, filler=False)
 
     async def _complete(
@@ -181,10 +193,10 @@ class Hold:
         finally:
             self._waiting.pop(transcript, None)
             self._decoding.pop(transcript, None)
-        self.held.answers.append((case, answer, filler))
+        self.outcome.answers.append((case, answer, filler))
         return answer
 
-    def _heard(self, transcript: Transcript) -> int:
+    def _on_tokens(self, transcript: Transcript) -> int:
         """Returns how many streams are decoding."""
         self._waiting.pop(transcript, None)
         added = transcript.length - self._decoding.get(transcript, 0)
@@ -198,29 +210,29 @@ class Hold:
         return count
 
     def _note_batch(self, streams: int) -> None:
-        self.held.estimate = max(self.held.estimate, math.ceil(streams / self._replicas))
+        self.outcome.estimate = max(self.outcome.estimate, math.ceil(streams / self._replicas))
 
     async def _watch(self) -> None:
         while True:
-            await asyncio.sleep(_CONFIRMED_SECONDS if self._reached else _PULSE_SECONDS)
+            await asyncio.sleep(_CONFIRMED_SECONDS if self._reached else _TICK_SECONDS)
             self._notice_stall()
-            self.held.reported.update(await self._gauge.read())
+            self.outcome.reported.update(await self._monitor.read())
             self._readings += 1
 
     def _notice_stall(self) -> None:
         """Probes would starve behind the fillers of a server that runs fewer than were sent."""
-        if not self._waiting or not self._client.streams or not 0 < self._peak < self._seats:
+        if not self._waiting or not self._client.streams or not 0 < self._peak < self._slots:
             return
         waited = self._steps - max(min(self._waiting.values()), self._peak_step)
         # A client that has fallen behind sees this too, until it has read what has come.
         self._stalls = self._stalls + 1 if waited >= _STALL_STEPS else 0
-        if self._stalls < _STALL_PULSES or monotonic() - self._peak_time < _STALL_SECONDS:
+        if self._stalls < _STALL_TICKS or monotonic() - self._peak_time < _STALL_SECONDS:
             return
-        surplus, self._seats = self._seats - self._peak, self._peak
-        self.held.seats = math.ceil(self._seats / self._replicas)
-        unseated = sorted(self._fillers, key=lambda each: each not in self._waiting)[:surplus]
-        self._surplus = surplus - len(unseated)
-        for transcript in unseated:
+        surplus, self._slots = self._slots - self._peak, self._peak
+        self.outcome.slots = math.ceil(self._slots / self._replicas)
+        dropped = sorted(self._fillers, key=lambda each: each not in self._waiting)[:surplus]
+        self._surplus = surplus - len(dropped)
+        for transcript in dropped:
             self._fillers[transcript].abandon(STOPPED)
 
 

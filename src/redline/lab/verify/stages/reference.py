@@ -7,9 +7,9 @@ from time import monotonic
 
 from redline.lab.verify.answer import Answer
 from redline.lab.verify.client import Client, is_refused
-from redline.lab.verify.judging.judge import Case, Ledger
+from redline.lab.verify.judging.judge import Case, Judge
 from redline.lab.verify.options import Options
-from redline.lab.verify.probes import Author, Kind, Probe, Thread
+from redline.lab.verify.probes import Kind, Probe, ProbeGenerator, Thread
 
 __all__ = ["Recorder", "Script"]
 
@@ -25,37 +25,37 @@ _FAILURES_IN_A_ROW = 6
 @dataclass
 class Recorder:
     client: Client
-    ledger: Ledger
+    judge: Judge
     refusal: str | None = None  # the first of a probe that had to be left out
     _failures: int = 0
 
     async def write_and_record(
-        self, author: Author, options: Options, batch: int, until: float
+        self, generator: ProbeGenerator, options: Options, batch: int, until: float
     ) -> None:
         """The most needed come first, since a slow server may not get to the rest."""
         for kind in _order(options.conversations, min(batch // 2, _FILLERS)):
             if not self._goes_on(until):
                 return
             if kind != "long":
-                await self.record(author.write(kind), until)
+                await self.record(generator.write(kind), until)
                 continue
             tokens = self._long_tokens(options)
             least = min(options.long_context or _SHORTEST_LONG, _SHORTEST_LONG)
             while tokens >= least and self._goes_on(until):
                 words = math.ceil(tokens / self.client.scale)
-                if await self.record(author.write(kind, words), until):
+                if await self.record(generator.write(kind, words), until):
                     break
                 tokens //= 2
 
     async def record(self, thread: Thread, until: float) -> Script:
         script: Script = []
-        self.ledger.plant(thread)
+        self.judge.register_codes(thread)
         for probe in thread.probes:
             if not self._goes_on(until) or not (case := await self._record(thread, probe)):
                 break
             script.append(case)
         if script:
-            self.ledger.add(script)
+            self.judge.add(script)
         return script
 
     async def ask(
@@ -78,7 +78,7 @@ class Recorder:
             if is_refused(answer) and not answer.nan:  # such as a prompt that is too long
                 self.refusal = self.refusal or f"{probe.task}: {answer.error}"
                 return None
-            self.ledger.note_reference(case)
+            self.judge.note_reference(case)
             if not (answer.error or answer.nan):
                 self._failures = 0
                 return case
@@ -92,11 +92,11 @@ class Recorder:
 
     def _long_tokens(self, options: Options) -> int:
         facts = self.client.facts
-        room = (facts.context or math.inf) * 0.9 - _SPARE_TOKENS
+        available = (facts.context or math.inf) * 0.9 - _SPARE_TOKENS
         if options.long_context is not None:
-            return int(min(options.long_context, room))
-        limits = [_LONG_TOKENS, room, (facts.number("max_total_num_tokens") or math.inf) / 4]
-        timed = [case for case in self.ledger.cases if case.kind == "twins"]
+            return int(min(options.long_context, available))
+        limits = [_LONG_TOKENS, available, (facts.number("max_total_num_tokens") or math.inf) / 4]
+        timed = [case for case in self.judge.cases if case.kind == "twins"]
         if timed and (seconds := min(case.seconds for case in timed)):
             rate = timed[0].size * self.client.scale / seconds
             limits.append(rate * options.duration * _LONG_SHARE)

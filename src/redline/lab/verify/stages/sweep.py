@@ -11,27 +11,27 @@ from time import monotonic
 from redline.lab.client.progress import Progress, Report
 from redline.lab.verify.answer import Answer
 from redline.lab.verify.judging.judge import STEADY_ANSWERS, Case, Entry
-from redline.lab.verify.probes import Author, Kind, Thread
-from redline.lab.verify.stages.batch_monitor import Gauge
-from redline.lab.verify.stages.fixed_batch import Held, Hold, lanes_for
+from redline.lab.verify.probes import Kind, ProbeGenerator, Thread
+from redline.lab.verify.stages.batch_monitor import BatchMonitor
+from redline.lab.verify.stages.fixed_batch import BatchOutcome, FixedBatch, probe_slots_for
 from redline.lab.verify.stages.reference import Recorder, Script
 
-__all__ = ["FEWEST_PROBES", "Stay", "Sweep"]
+__all__ = ["FEWEST_PROBES", "Sweep", "Trial"]
 
 FEWEST_PROBES = 20  # judged under load, for a clean verdict
-_FEWEST_SCRIPTS, _FEWEST_LANES = 4, 6
+_FEWEST_SCRIPTS, _FEWEST_PROBE_SLOTS = 4, 6
 _FIXED_COST = 24  # a hold takes about as long as its batch plus this
 _KINDS: tuple[Kind, ...] = "agent", "long", "twins", "copy"
 _SETTLE_READINGS, _SETTLE_SECONDS = 20, 0.05
 _MISSES_IN_A_ROW = 2
-_SECOND_LOOKS = 3
+_RECHECKS = 3
 
 
 @dataclass
-class Stay:
+class Trial:
     """One hold, once its answers are in the ledger."""
 
-    held: Held
+    outcome: BatchOutcome
     entries: list[Entry]
     timeouts: int
     errors: int
@@ -40,77 +40,81 @@ class Stay:
 @dataclass
 class Sweep:
     recorder: Recorder
-    gauge: Gauge
+    monitor: BatchMonitor
     replicas: int
     report: Report
-    stays: list[Stay] = field(default_factory=list)
+    trials: list[Trial] = field(default_factory=list)
     first: list[Script] = field(default_factory=list)  # that run in every hold
     _turns: Counter[str] = field(default_factory=Counter)
 
     def __post_init__(self) -> None:
-        self.client, self.ledger = self.recorder.client, self.recorder.ledger
+        self.client, self.judge = self.recorder.client, self.recorder.judge
 
     async def cover(self, batches: Sequence[int], tokens: int, until: float) -> None:
         """One round always. More follow until the sample is large enough, or shows a fault."""
         if not await self._round(batches, until):
             return
         for batch in (
-            missed := [stay.held.target for stay in self.stays if not self.reached(stay)]
+            missed := [trial.outcome.target for trial in self.trials if not self.reached(trial)]
         ):
-            if self.ledger.faults() or (now := monotonic()) >= until:
+            if self.judge.faults() or (now := monotonic()) >= until:
                 return
-            if (await self._hold(batch, now + (until - now) / len(missed))).held.seats < batch:
+            if (
+                await self._run_trial(batch, now + (until - now) / len(missed))
+            ).outcome.slots < batch:
                 break
         await self.extend(batches, tokens, until)
 
     async def extend(self, batches: Sequence[int], tokens: int, until: float) -> None:
-        before, most = (0, 0), max(stay.held.seats for stay in self.stays)
+        before, most = (0, 0), max(trial.outcome.slots for trial in self.trials)
         batches = sorted({min(batch, most) for batch in batches})
         while (size := self.sample()) != before and (size[0] < tokens or size[1] < FEWEST_PROBES):
-            if self.ledger.faults() or not await self._round(batches, until):
+            if self.judge.faults() or not await self._round(batches, until):
                 return
             before = size
 
-    def batch(self, stay: Stay) -> int:
+    def batch(self, trial: Trial) -> int:
         """At which more probes were judged than requests failed, or 0."""
-        judged = sum(self.ledger.is_judged(entry) and not entry.filler for entry in stay.entries)
-        return stay.held.batch(bool(self.gauge.sources)) * (judged > stay.timeouts + stay.errors)
+        judged = sum(self.judge.is_judged(entry) and not entry.filler for entry in trial.entries)
+        return trial.outcome.batch(bool(self.monitor.sources)) * (
+            judged > trial.timeouts + trial.errors
+        )
 
-    def reached(self, stay: Stay) -> bool:
-        return self.batch(stay) == stay.held.target
+    def reached(self, trial: Trial) -> bool:
+        return self.batch(trial) == trial.outcome.target
 
-    async def look_again(self, author: Author, until: float) -> None:
+    async def recheck_suspects(self, generator: ProbeGenerator, until: float) -> None:
         """Asks like prompts, first idle and then under load, to see if a defect is the model's."""
-        suspects = {entry.case.task: entry for entry in self.ledger.suspects()}
+        suspects = {entry.case.task: entry for entry in self.judge.suspects()}
         for task, entry in suspects.items():
             self.report(Progress(f"asking the idle server more like {task}"))
-            case, wanted = entry.case, 2 * STEADY_ANSWERS - self.ledger.idle_answers()[task]
+            case, wanted = entry.case, 2 * STEADY_ANSWERS - self.judge.idle_answers()[task]
             for _ in range(wanted):
-                if self.ledger.faults() or all(e.case.task != task for e in self.ledger.suspects()):
+                if self.judge.faults() or all(e.case.task != task for e in self.judge.suspects()):
                     break
-                thread = author.write(case.kind, case.size)
+                thread = generator.write(case.kind, case.size)
                 probes = [probe for probe in thread.probes if probe.task == case.probe.task]
                 like = Thread(case.kind, probes, case.size)
                 await self.recorder.record(like, until)
-        for _ in range(_SECOND_LOOKS):
-            left = self.ledger.suspects()
-            if not left or self.ledger.faults() or monotonic() >= until:
+        for _ in range(_RECHECKS):
+            left = self.judge.suspects()
+            if not left or self.judge.faults() or monotonic() >= until:
                 return
             tasks = {entry.case.task for entry in left}
-            scripts = [s for s in self.ledger.scripts if any(case.task in tasks for case in s)]
-            await self._hold(max(entry.batch for entry in left), until, scripts)
+            scripts = [s for s in self.judge.scripts if any(case.task in tasks for case in s)]
+            await self._run_trial(max(entry.batch for entry in left), until, scripts)
 
     async def narrow(self, until: float) -> None:
         """Bisects between the smallest batch that showed a fault and the largest below it."""
-        while (faults := self.ledger.faults()) and monotonic() < until:
+        while (faults := self.judge.faults()) and monotonic() < until:
             high = min(fault.entry.batch for fault in faults)
-            low = max((s.held.target for s in self.stays if s.held.target < high), default=0)
+            low = max((s.outcome.target for s in self.trials if s.outcome.target < high), default=0)
             if high - low <= 1:
                 return
             cases = {fault.entry.case for fault in faults if fault.entry.batch == high}
-            self.first = [script for script in self.ledger.scripts if cases.intersection(script)]
+            self.first = [script for script in self.judge.scripts if cases.intersection(script)]
             share = (until - monotonic()) / (high - low).bit_length()
-            await self._hold((low + high) // 2, monotonic() + share)
+            await self._run_trial((low + high) // 2, monotonic() + share)
 
     async def _round(self, batches: Sequence[int], until: float) -> bool:
         """False if another would be of no use."""
@@ -120,52 +124,52 @@ class Sweep:
                 return False
             if full >= _MISSES_IN_A_ROW:
                 break
-            stay = await self._hold(batch, now + (until - now) * (batch + _FIXED_COST) / left)
+            trial = await self._run_trial(batch, now + (until - now) * (batch + _FIXED_COST) / left)
             left -= batch + _FIXED_COST
-            full = full + 1 if stay.held.seats < batch else 0
-            failed = 0 if any(not entry.filler for entry in stay.entries) else failed + 1
+            full = full + 1 if trial.outcome.slots < batch else 0
+            failed = 0 if any(not entry.filler for entry in trial.entries) else failed + 1
         return not failed
 
     def sample(self) -> tuple[int, int]:
         """The tokens and the probes that were judged under load."""
-        entries = [entry for stay in self.stays for entry in stay.entries]
-        probes = sum(self.ledger.is_judged(entry) and not entry.filler for entry in entries)
-        return sum(map(self.ledger.checked_tokens, entries)), probes
+        entries = [entry for trial in self.trials for entry in trial.entries]
+        probes = sum(self.judge.is_judged(entry) and not entry.filler for entry in entries)
+        return sum(map(self.judge.checked_tokens, entries)), probes
 
-    async def _hold(self, batch: int, until: float, scripts: Sequence[Script] = ()) -> Stay:
-        ledger = self.ledger
-        self.report(Progress(f"batch {batch}; answers so far: {len(ledger.entries):,}"))
+    async def _run_trial(self, batch: int, until: float, scripts: Sequence[Script] = ()) -> Trial:
+        judge = self.judge
+        self.report(Progress(f"batch {batch}; answers so far: {len(judge.entries):,}"))
         await self._settle()
-        fillers = [case for case in ledger.cases if case.kind == "filler"] or ledger.cases[:1]
+        fillers = [case for case in judge.cases if case.kind == "filler"] or judge.cases[:1]
         scripts = scripts or self._choose(batch * self.replicas, until - monotonic())
-        hold = Hold(self.client, self.gauge, batch, self.replicas, fillers)
-        held = await hold.run(scripts, until)
-        answers, held.answers = held.answers, []
-        timeouts, errors = ledger.timeouts, ledger.errors
+        fixed = FixedBatch(self.client, self.monitor, batch, self.replicas, fillers)
+        outcome = await fixed.run(scripts, until)
+        answers, outcome.answers = outcome.answers, []
+        timeouts, errors = judge.timeouts, judge.errors
         for _, answer, filler in answers:
-            ledger.count(answer, filler)
-        stay = Stay(held, [], ledger.timeouts - timeouts, ledger.errors - errors)
+            judge.count(answer, filler)
+        trial = Trial(outcome, [], judge.timeouts - timeouts, judge.errors - errors)
         by_case = defaultdict(list)
         for case, answer, filler in answers:
             by_case[case].append((answer, filler))
         for case, given in by_case.items():
-            stay.entries += await self._judge(case, given, held.seats)
-        ledger.entries += stay.entries
-        ledger.measure()
-        self.stays.append(stay)
-        return stay
+            trial.entries += await self._compare_answers(case, given, outcome.slots)
+        judge.entries += trial.entries
+        judge.measure()
+        self.trials.append(trial)
+        return trial
 
     async def _settle(self) -> None:
         """Waits for the last hold's fillers to leave. A flush succeeds only once they have."""
         await self.client.flush()
-        for _ in range(0 if self.client.flushes or self.gauge.at_start else _SETTLE_READINGS):
-            if not await self.gauge.read() or self.client.out_of_time:
+        for _ in range(0 if self.client.flushes or self.monitor.at_start else _SETTLE_READINGS):
+            if not await self.monitor.read() or self.client.out_of_time:
                 return
             await asyncio.sleep(_SETTLE_SECONDS)
 
-    def _choose(self, seats: int, seconds: float) -> list[Script]:
+    def _choose(self, slots: int, seconds: float) -> list[Script]:
         """One of each kind and then more, in turn, while their prompts take half of the time."""
-        wanted, chosen = max(lanes_for(seats), _FEWEST_SCRIPTS), list(self.first)
+        wanted, chosen = max(probe_slots_for(slots), _FEWEST_SCRIPTS), list(self.first)
         for script in self._in_turn():
             cost = script[-1].seconds * (1 + bool(script[0].size) / 2)
             affordable = cost <= seconds / 2 or not chosen
@@ -173,29 +177,31 @@ class Sweep:
                 chosen.append(script)
                 seconds -= 2 * cost
                 self._turns[script[0].kind] += 1
-        chosen = chosen or self.ledger.scripts[:1]
+        chosen = chosen or self.judge.scripts[:1]
         # A slow server has had time for few references, so some lanes run the same script.
-        count = max(len(chosen), min(lanes_for(seats), _FEWEST_LANES))
+        count = max(len(chosen), min(probe_slots_for(slots), _FEWEST_PROBE_SLOTS))
         return list(itertools.islice(itertools.cycle(chosen), count))
 
     def _in_turn(self) -> Iterator[Script]:
         columns = []
         for kind in _KINDS:
-            scripts = [script for script in self.ledger.scripts if script[0].kind == kind]
+            scripts = [script for script in self.judge.scripts if script[0].kind == kind]
             start = self._turns[kind] % max(len(scripts), 1)
             columns.append(scripts[start:] + scripts[:start])
         for row in itertools.zip_longest(*columns):
             yield from filter(None, row)
 
-    async def _judge(self, case: Case, given: list[tuple[Answer, bool]], batch: int) -> list[Entry]:
+    async def _compare_answers(
+        self, case: Case, given: list[tuple[Answer, bool]], batch: int
+    ) -> list[Entry]:
         def compare() -> list[Entry]:
-            entries = (self.ledger.compare(case, each, batch, filler) for each, filler in given)
+            entries = (self.judge.compare(case, each, batch, filler) for each, filler in given)
             return [entry for entry in entries if entry]
 
         before = dataclasses.replace(case)
         entries = compare()
-        changed = [entry for entry in entries if not entry.proof and self.ledger.breach(entry)]
-        reach = max((entry.contrast.tokens for entry in changed), default=0)
+        changed = [entry for entry in entries if not entry.proof and self.judge.violation(entry)]
+        reach = max((entry.diff.tokens for entry in changed), default=0)
         if reach > case.confirmed and await self._ask_again(case, before, changed, reach):
             return compare()
         return entries
@@ -205,23 +211,23 @@ class Sweep:
         if self.client.out_of_time:
             return False
         await self._settle()
-        ledger, filler = self.ledger, case.kind == "filler"
+        judge, filler = self.judge, case.kind == "filler"
         tokens = max(reach, case.probe.max_tokens) if filler else None
         again, _ = await self.recorder.ask(case.probe, case.kind, tokens)
-        ledger.count(again)
-        if not (second := ledger.compare(case, again, 1)):
+        judge.count(again)
+        if not (second := judge.compare(case, again, 1)):
             return False
-        if ledger.breach(second):
-            agreed = any(e.answer and not ledger.differs(again, e.answer) for e in changed)
+        if judge.violation(second):
+            agreed = any(e.answer and not judge.differs(again, e.answer) for e in changed)
             if second.proof or before.confirmed or not agreed:
-                ledger.entries.append(second)
+                judge.entries.append(second)
                 return False
             first, case.reference = case.reference, again
-            second = ledger.compare(case, first, 1) or second
-        ledger.entries.append(second)
+            second = judge.compare(case, first, 1) or second
+        judge.entries.append(second)
         case.longest, case.longest_batch = again if filler else None, 1
         case.confirmed = again.count
-        if before.longest and ledger.differs(again, before.longest):
-            earlier = ledger.compare(case, before.longest, before.longest_batch, filler=True)
-            ledger.entries += filter(None, [earlier])
+        if before.longest and judge.differs(again, before.longest):
+            earlier = judge.compare(case, before.longest, before.longest_batch, filler=True)
+            judge.entries += filter(None, [earlier])
         return True
