@@ -106,7 +106,7 @@ def test_each_kind_of_defect_is_named(probe, answer, found):
     assert defects(probe, answer) == set(found.split())
 
 
-def content_ledger(idle_wrong, defective, rounds=True, prompts=10):
+def content_judge(idle_wrong, defective, rounds=True, prompts=10):
     """Of like prompts, the last are wrong when idle, and the first go wrong under load."""
     judge, generator = Judge(CONTENT), ProbeGenerator("tools", Vocabulary(), 1)
     for number in range(prompts):
@@ -121,18 +121,18 @@ def content_ledger(idle_wrong, defective, rounds=True, prompts=10):
 
 
 @pytest.mark.parametrize(
-    ("ledger", "faults", "suspects"),
+    ("setup", "faults", "suspects"),
     [
-        ({"idle_wrong": 0, "spoilt": 3}, 3, 3),
-        ({"idle_wrong": 0, "spoilt": 2}, 0, 2),  # two near ties can happen
-        ({"idle_wrong": 0, "spoilt": 3, "prompts": 4}, 0, 3),  # the model is not known to be steady
-        ({"idle_wrong": 0, "spoilt": 1, "rounds": False}, 1, 1),  # nothing else ever changes
-        ({"idle_wrong": 1, "spoilt": 5}, 0, 0),  # the model does that by itself
-        ({"idle_wrong": 1, "spoilt": 12, "prompts": 14}, 12, 0),  # but not so often
+        ({"idle_wrong": 0, "defective": 3}, 3, 3),
+        ({"idle_wrong": 0, "defective": 2}, 0, 2),  # two near ties can happen
+        ({"idle_wrong": 0, "defective": 3, "prompts": 4}, 0, 3),  # too few idle answers
+        ({"idle_wrong": 0, "defective": 1, "rounds": False}, 1, 1),  # nothing else ever changes
+        ({"idle_wrong": 1, "defective": 5}, 0, 0),  # the model does that by itself
+        ({"idle_wrong": 1, "defective": 12, "prompts": 14}, 12, 0),  # but not so often
     ],
 )
-def test_without_logprobs_a_defect_convicts_only_if_rounding_is_ruled_out(judge, faults, suspects):
-    judge = content_ledger(**judge)
+def test_without_logprobs_a_defect_counts_only_if_rounding_is_ruled_out(setup, faults, suspects):
+    judge = content_judge(**setup)
     assert (len(judge.faults()), len(judge.suspects())) == (faults, suspects)
 
 
