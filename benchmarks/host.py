@@ -94,8 +94,8 @@ async def serve(
         seconds, memory = time.process_time() - start, tracemalloc.get_traced_memory()
         tracemalloc.stop()
     wanted = sum(json.loads(body)["max_tokens"] for body in bodies)
-    if core.traffic.generated_tokens != wanted:
-        raise RuntimeError(f"{core.traffic.generated_tokens} of {wanted} tokens came")
+    if core.stats.generated_tokens != wanted:
+        raise RuntimeError(f"{core.stats.generated_tokens} of {wanted} tokens came")
     return Cost(intake_seconds, seconds - intake_seconds, *memory)
 
 

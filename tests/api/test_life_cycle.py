@@ -170,7 +170,7 @@ def test_a_fault_of_ours_costs_one_request_and_logs_none_of_its_text(
 def test_a_sequence_that_the_engine_fails_is_counted_and_logged(server, log):
     server.play("a", ending="error")
     assert server.http.post("/generate", json={"text": "hi"}).status_code == 500
-    assert server.client.traffic.failed == 1 and "A request failed: why." in log.text
+    assert server.client.stats.failed == 1 and "A request failed: why." in log.text
 
 
 def test_systemds_watchdog_is_fed_only_for_this_process(monkeypatch):

@@ -113,7 +113,7 @@ def test_bundles_moved_amid_traffic_change_no_answer_and_leak_nothing(state, gro
         wait_for(prefill, rng.randint(0, prefill.scheduler.planned_steps))
         if rng.random() < 0.7:  # otherwise its pages may be unwritten yet, or not there at all
             prefill.run()
-        keys = lender.keys_of(np.array(prompt[:-1], np.int32))
+        keys = lender.keys_of(np.array(prompt[:-1], np.int32), b"")
         loan = lender.lend(keys)
         wait_for(prefill, min(lender.written_after(loan), prefill.scheduler.planned_steps))
         keys = keys[: loan.tokens // PAGE_TOKENS]

@@ -1,4 +1,4 @@
-"""What every request passes through: the key, the engine's state, and the shape of errors."""
+"""The middleware around every route: it checks access and readiness, and words errors."""
 
 import hmac
 import logging
@@ -12,6 +12,7 @@ from redline.api.admission import Admission, BusyError
 from redline.api.anthropic import messages as anthropic
 from redline.api.anthropic.request import with_clients_field
 from redline.api.bodies import MAX_BODY_BYTES, error_response, json_response
+from redline.api.web_pages import WebPagePolicy
 from redline.engine.errors import log_fault
 from redline.engine.frontend.client import CoreClient
 from redline.spec.errors import EngineError, RequestError
@@ -24,18 +25,32 @@ _RETRY_WHEN_BUSY, _RETRY_WHEN_DOWN = "1", "5"  # seconds
 
 
 class Guard:
+    """Refuses a request before its handler runs, and turns a handler's exception into a reply.
+
+    No exception gets past it, and no reply tells a client more than what was wrong with its own
+    request.
+    """
+
     def __init__(self, settings: Settings, core: CoreClient, admission: Admission) -> None:
-        # By status. Those to alert on are there from the start, so that they have a rate.
-        self.refusals = Counter(dict.fromkeys((400, 401, 500, 503), 0))
+        # Counted by status. Those to alert on are there from the start, so that they have a rate.
+        self.refusals = Counter(dict.fromkeys((400, 401, 403, 500, 503), 0))
+        self.web_pages = WebPagePolicy(settings)
         self._core = core
         self._admission = admission
-        self._key = settings.api_key
+        self._keys = settings.api_key or ()
         self._keyless = (*HEALTH_ROUTES, *["/metrics"] * settings.public_metrics)
 
     @web.middleware
     async def handle(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        if not self._admits(request):
+        if self.web_pages.is_allowed_preflight(request):
+            return web.Response(status=204)
+        if not self._keys:
+            if problem := self.web_pages.refusal(request):
+                return self._refuse(request, 403, problem)
+        elif not self.key_in(request) and request.path not in self._keyless:
             problem = "the API key is missing or wrong; send it as a Bearer token"
+            if request.method == hdrs.METH_OPTIONS:
+                problem = "a web page may call this server only from an origin in --allowed-origins"
             response = self._refuse(request, 401, problem)
             response.headers[hdrs.WWW_AUTHENTICATE] = "Bearer"
             return response
@@ -91,12 +106,14 @@ class Guard:
                 response.force_close()  # so that the next try may reach another server
         return response
 
-    def _admits(self, request: web.Request) -> bool:
-        if self._key is None or request.path in self._keyless:
-            return True
+    def key_in(self, request: web.Request) -> str:
+        """Returns the valid key that the request carries, or an empty string."""
+        if not self._keys:
+            return ""
         scheme, _, token = request.headers.get(hdrs.AUTHORIZATION, "").partition(" ")
         offered = token.strip() * (scheme.lower() == "bearer"), request.headers.get("x-api-key", "")
-        return any(each.isascii() and hmac.compare_digest(each, self._key) for each in offered)
+        pairs = ((each, key) for each in offered if each.isascii() for key in self._keys)
+        return next((key for each, key in pairs if hmac.compare_digest(each, key)), "")
 
 
 def _is_anthropics(request: web.Request) -> bool:

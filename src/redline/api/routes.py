@@ -25,6 +25,7 @@ from redline.api.metrics import EngineMetrics
 from redline.api.openai.chat import ChatCall
 from redline.api.openai.completions import CompletionCall
 from redline.api.profiles import read_profile_order
+from redline.engine.frontend.cache_salt import apply_cache_salt
 from redline.engine.frontend.client import CoreClient
 from redline.engine.frontend.constraints import check_grammars
 from redline.engine.frontend.fields import Fields
@@ -69,6 +70,8 @@ def build_runner(
     completion = partial(CompletionCall, processor=processor, settings=settings)
     messages = partial(anthropic.MessagesCall, processor=processor, settings=settings)
     app = web.Application(middlewares=[guard.handle])
+    if settings.allowed_origins:
+        app.on_response_prepare.append(guard.web_pages.add_cors_headers)
     app.add_routes(
         [
             web.post("/generate", routes.generator(native)),
@@ -144,15 +147,16 @@ class _Routes:
     def generator(self, read_call: Callable[[Any], Call], dialect: Dialect = OPENAI) -> Handler:
         """aiohttp cancels the handler when its client disconnects, which aborts the call."""
 
-        def read(body: Any) -> Call:
+        def read(body: Any, api_key: str) -> Call:
             call = read_call(body)
+            apply_cache_salt(Fields(body), call.sequences, api_key)
             check_size(call.sequences)
             pair_up(call, body, self._launch.settings)
             return call
 
         async def generate(request: web.Request) -> web.StreamResponse:
             with self._admission.call():
-                call = await self._read(request, read)
+                call = await self._read(request, partial(read, api_key=self._guard.key_in(request)))
                 if any(each.sampling.grammar for each in call.sequences):
                     await asyncio.get_running_loop().run_in_executor(
                         self._grammar_threads, check_grammars, call.sequences
@@ -257,7 +261,8 @@ class _Routes:
     async def abort_request(self, request: web.Request) -> web.Response:
         given = await self._read(request, Fields)
         everything = given.flag("abort_all")
-        self._core.abort_by_rid("" if everything else request_id("rid", given.get("rid")))
+        prefix = "" if everything else request_id("rid", given.get("rid"))
+        self._core.abort_by_rid(prefix, self._guard.key_in(request))
         return web.Response()
 
     async def metrics(self, request: web.Request) -> web.Response:

@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import errno
 import gc
-import ipaddress
 import json
 import logging
 import shlex
@@ -22,6 +21,7 @@ from redline.api import systemd
 from redline.api.acceptor import Acceptor
 from redline.api.admission import Admission
 from redline.api.routes import build_runner
+from redline.api.web_pages import is_loopback
 from redline.engine.frontend.client import CoreClient
 from redline.engine.frontend.info import server_args, startup_line
 from redline.engine.frontend.input_processor import InputProcessor
@@ -69,7 +69,7 @@ def serve(
         logger.info("server_args=%r", server_args(settings))
         for line in settings.differences():
             logger.warning("%s", line)
-        if warning := exposure(listener.getsockname()[0], settings.api_key):
+        if warning := exposure(listener.getsockname()[0], bool(settings.api_key)):
             logger.warning("%s", warning)
         if processor.tokenizer is None:
             logger.warning("Serving token ids only, because %s.", processor.why_no_tokenizer)
@@ -173,8 +173,8 @@ async def _leave(signals: asyncio.Queue[int], admission: Admission, seconds: int
         logger.warning("Ending %d request(s) that have not finished.", admission.calls)
 
 
-def exposure(bound_address: str, key: str | None) -> str | None:
-    if key or ipaddress.ip_address(bound_address.removeprefix("::ffff:")).is_loopback:
+def exposure(bound_address: str, keyed: bool) -> str | None:
+    if keyed or is_loopback(bound_address):
         return None
     return f"Listening on {bound_address} with no --api-key: whoever can connect can use it."
 

@@ -7,7 +7,17 @@ from typing import Any, NoReturn
 from redline.cli.config_file import read_config
 from redline.spec.errors import SettingError
 from redline.spec.settings import foreign
-from redline.spec.settings.kinds import Choice, Integer, JsonObject, Kind, Seconds, Share, Switch
+from redline.spec.settings.kinds import (
+    Choice,
+    Integer,
+    JsonObject,
+    Kind,
+    Seconds,
+    Secrets,
+    Share,
+    Switch,
+    Texts,
+)
 from redline.spec.settings.table import NAMES, TABLE, flag, nearest_name, validate
 
 _OWN_FLAGS = {"config": "config", "help": "help"}
@@ -99,6 +109,10 @@ def _argument_form(kind: Kind) -> dict[str, Any]:
             return {"type": float, "metavar": "SECONDS"}
         case Choice():
             return {"metavar": "|".join(kind.names)}
+        case Secrets():
+            return {"action": "append", "metavar": "KEY"}
+        case Texts():
+            return {"action": "append", "metavar": "A,B"}
         case JsonObject():
             return {"metavar": "JSON"}
         case _:

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Coroutine, Iterator
 from typing import Any, Self, TypeVar
 
+from redline.engine.frontend.cache_salt import apply_cache_salt
 from redline.engine.frontend.client import CoreClient
 from redline.engine.frontend.constraints import check_grammars
 from redline.engine.frontend.fields import Fields
@@ -73,6 +74,8 @@ class Engine:
         *,
         rid: str | list[str] | None = None,
         return_text_in_logprobs: bool = False,
+        cache_salt: str | list[str] | None = None,
+        extra_key: str | list[str] | None = None,
         **fields: Any,
     ) -> Any:
         """A dict for one sequence, a list for several, or with `stream` an iterator of dicts.
@@ -100,6 +103,7 @@ class Engine:
         call = NativeCall(
             body, self._processor, incremental=incremental, max_sequences=sys.maxsize, text="prompt"
         )
+        apply_cache_salt(Fields({"cache_salt": cache_salt, "extra_key": extra_key}), call.sequences)
         check_grammars(call.sequences)
         if call.stream:
             return self._stream(call)

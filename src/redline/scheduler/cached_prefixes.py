@@ -26,8 +26,8 @@ class CachedPrefixes:
         self._pool, self._snapshots, self._group = pool, snapshots, page_group
         self.state_pages = snapshots.size
 
-    def keys_of(self, tokens: Ints) -> list[bytes]:
-        return grouped_keys(prefix_keys(tokens), self._group)
+    def keys_of(self, tokens: Ints, salt: bytes) -> list[bytes]:
+        return grouped_keys(prefix_keys(tokens, salt), self._group)
 
     def cached_tokens(self, keys: list[bytes]) -> int:
         return self._find(keys)[0]

@@ -9,15 +9,15 @@ import numpy as np
 from redline.spec.step import PAGE_TOKENS, Ints
 
 
-def prefix_keys(tokens: Ints, known: Sequence[bytes] = ()) -> list[bytes]:
-    """A key for each whole page, which names every token up to that page's end.
+def prefix_keys(tokens: Ints, salt: bytes = b"", known: Sequence[bytes] = ()) -> list[bytes]:
+    """A hash for each whole page, which covers `salt` and every token up to that page's end.
 
-    `known` holds the first keys, where they have been computed before.
+    `known` holds the first hashes, where they have been computed before.
     """
     keys = list(known)
     for index in range(len(keys), len(tokens) // PAGE_TOKENS):
         page = tokens[index * PAGE_TOKENS : (index + 1) * PAGE_TOKENS].tobytes()
-        keys.append(hashlib.blake2b((keys[-1] if keys else b"") + page, digest_size=20).digest())
+        keys.append(hashlib.blake2b((keys[-1] if keys else salt) + page, digest_size=20).digest())
     return keys
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from redline.scheduler.cached_prefixes import CachedPrefixes
 from redline.scheduler.depth import DraftDepth
-from redline.scheduler.pages import PagePool, grouped_keys, prefix_keys
+from redline.scheduler.pages import PagePool, prefix_keys
 from redline.scheduler.pipeline import Pipeline
 from redline.scheduler.plan import Plan, PrefillChunk, Retraction
 from redline.scheduler.request import Request
@@ -157,7 +157,7 @@ class Scheduler:
                 f"exceeds the context length of {self._config.context}",
             )
         if self._config.reuse != "nothing":
-            request.keys = grouped_keys(prefix_keys(prompt), self._config.page_group)
+            request.keys = self.prefixes.keys_of(prompt, sampling.cache_salt)
         self._requests[id] = request
         self._enqueue(request)
 
@@ -385,7 +385,7 @@ class Scheduler:
         first = len(request.keys)
         if stop > first:
             tokens = rows.tokens_of(request)[: stop * PAGE_TOKENS]
-            request.keys = prefix_keys(tokens, request.keys)
+            request.keys = prefix_keys(tokens, request.sampling.cache_salt, request.keys)
             self._publish(request, first, stop)
 
     def _vacate(self, request: Request) -> None:

@@ -30,6 +30,8 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True):
     seed: int = 0  # 0 to 2**64 - 1; the front end draws one where the user gave none
     stop_ids: tuple[int, ...] = ()  # distinct; holds the EOS ids too, unless they are ignored
     grammar: str = ""  # in llguidance's form; with one, every draw is masked
+    # Seeds the hashes of the prompt's pages, so only requests with equal salts share a prefix.
+    cache_salt: bytes = b""
 
     logprobs: bool = False  # report the logprob of each generated token
     prompt_logprobs_from: int | None = None  # first prompt position to score; at least 1

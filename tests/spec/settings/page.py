@@ -10,10 +10,11 @@ from redline.spec.settings.kinds import (
     Integer,
     JsonObject,
     Seconds,
-    Secret,
+    Secrets,
     Share,
     Switch,
     Text,
+    Texts,
 )
 from redline.spec.settings.table import TABLE, flag
 
@@ -54,7 +55,7 @@ lowered only if the cache cannot give each request one page, and its recurrent s
 """
 
 FORMS = {Switch: "", Integer: "integer", Share: "0 to 1", JsonObject: "JSON", Text: "text"}
-FORMS |= {Seconds: "seconds", Secret: "text", Address: "host:port"}
+FORMS |= {Seconds: "seconds", Secrets: "text", Texts: "list", Address: "host:port"}
 
 
 def render():

@@ -182,7 +182,8 @@ class EngineCore:
         """The one with the least to do before and for it."""
         if len(self._dp_ranks) == 1:
             return self._dp_ranks[0]
-        keys = self._dp_ranks[0].scheduler.prefixes.keys_of(np.frombuffer(order.prompt, np.int32))
+        prompt = np.frombuffer(order.prompt, np.int32)
+        keys = self._dp_ranks[0].scheduler.prefixes.keys_of(prompt, order.sampling.cache_salt)
 
         def work(dp_rank: DpRank) -> int:
             scheduler, load = dp_rank.scheduler, dp_rank.load()

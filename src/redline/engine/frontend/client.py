@@ -155,8 +155,10 @@ class CoreClient(asyncio.Protocol):
             self._pinged, self._busy_at = True, time.monotonic()
             self._transport.write(encode(Ping()))
 
-    def abort_by_rid(self, prefix: str) -> None:
-        self.abort([live for live in self._live.values() if live.rid.startswith(prefix)])
+    def abort_by_rid(self, prefix: str, api_key: str) -> None:
+        """Ends the sequences that were sent with this key, and whose rid has this prefix."""
+        own = (each for each in self._live.values() if each.api_key == api_key)
+        self.abort([each for each in own if each.rid.startswith(prefix)])
 
     async def flush_cache(self) -> bool:
         """False if requests remain, in which case the cache is left alone."""

@@ -55,6 +55,7 @@ class RequestState:
         self.sampling = sampling
         self.rules = rules
         self.bootstrap: Bootstrap | None = None
+        self.api_key = ""  # of the caller, who alone may abort it
 
         self.tokens: list[int] = []
         self.pieces: list[str] = []  # the text that is safe to show; none is empty

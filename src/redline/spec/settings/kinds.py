@@ -5,6 +5,8 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+_KEY = r"[!-~]([ -~]*[!-~])?"
+
 
 @dataclass(frozen=True)
 class Switch:
@@ -55,13 +57,33 @@ class Seconds:
 
 
 @dataclass(frozen=True)
-class Secret:
-    """Never shown, not even in an error."""
+class Secrets:
+    """One key or several. They are never shown, not even in an error."""
 
-    def check(self, value: object) -> str:
-        if not isinstance(value, str) or not re.fullmatch(r"[!-~]([ -~]*[!-~])?", value):
+    def check(self, value: object) -> tuple[str, ...]:
+        keys = value if isinstance(value, list | tuple) and value else [value]
+        if not all(isinstance(key, str) and re.fullmatch(_KEY, key) for key in keys):
             raise ValueError("printable ASCII, and not empty")
-        return value
+        return tuple(dict.fromkeys(keys))
+
+
+@dataclass(frozen=True)
+class Texts:
+    """Words that each match `pattern`: as a list, separated by commas, or as vLLM's JSON list."""
+
+    pattern: str = r"\S+"
+    wanted: str = "one or more words, separated by commas"
+
+    def check(self, value: object) -> tuple[str, ...]:
+        words: list[str] = []
+        for entry in value if isinstance(value, list | tuple) else [value]:
+            if not isinstance(entry, str):
+                raise ValueError(self.wanted)
+            is_json = re.fullmatch(r'\[\s*(".*"\s*)?\]', entry, re.DOTALL)
+            words += re.findall(r'[^\s,"]+', entry[1:-1] if is_json else entry)
+        if not words or not all(re.fullmatch(self.pattern, word) for word in words):
+            raise ValueError(self.wanted)
+        return tuple(dict.fromkeys(words))
 
 
 @dataclass(frozen=True)
@@ -105,4 +127,4 @@ class JsonObject:
         raise ValueError("a JSON object")
 
 
-Kind = Switch | Text | Integer | Share | Seconds | Secret | Address | Choice | JsonObject
+Kind = Switch | Text | Texts | Integer | Share | Seconds | Secrets | Address | Choice | JsonObject

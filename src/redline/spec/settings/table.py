@@ -16,10 +16,11 @@ from redline.spec.settings.kinds import (
     JsonObject,
     Kind,
     Seconds,
-    Secret,
+    Secrets,
     Share,
     Switch,
     Text,
+    Texts,
 )
 from redline.spec.step import MAX_DRAFTS, PAGE_TOKENS
 
@@ -48,7 +49,7 @@ class Origin:
 
 def _declare(section: str, kind: Kind, default: object, help: str, *aliases: str) -> Any:
     declaration = Declaration(section, kind, default, help, aliases)
-    return field(repr=not isinstance(kind, Secret), metadata={"declaration": declaration})
+    return field(repr=not isinstance(kind, Secrets), metadata={"declaration": declaration})
 
 
 _MODEL, _DEVICE, _MEMORY = "Model", "Device", "Memory and capacity"
@@ -204,6 +205,13 @@ class Settings:
     )
     disaggregation_transfer_backend: str | None = _declare(
         _SPLIT, Text(), None, "Always nixl, which is what moves the caches."
+    )
+    disaggregation_allowed_hosts: tuple[str, ...] | None = _declare(
+        _SPLIT,
+        Texts(),
+        None,
+        "The prefill servers that a decode server may connect to, as names, addresses or networks. "
+        "Default: its own machine.",
     )
     disaggregation_timeout: float = _declare(
         _SPLIT, Seconds(), 300.0, "How long a decode server waits for a prompt to be computed."
@@ -380,8 +388,30 @@ class Settings:
 
     host: str = _declare(_SERVER, Text(), "127.0.0.1", "The address to listen on.")
     port: int = _declare(_SERVER, Integer(0, 65535), 30000, "The port to listen on.")
-    api_key: str | None = _declare(
-        _SERVER, Secret(), None, "The key that every route but the health checks needs."
+    api_key: tuple[str, ...] | None = _declare(
+        _SERVER,
+        Secrets(),
+        None,
+        "The key that every route but the health checks needs. Repeat the flag to give each caller "
+        "its own: callers with different keys share no cached prefix, and cannot abort each "
+        "other's requests.",
+    )
+    allowed_origins: tuple[str, ...] | None = _declare(
+        _SERVER,
+        Texts(
+            r"\*|[A-Za-z][\w+.-]*://[^/*\s]+/?", "origins such as https://chat.example.com, or *"
+        ),
+        None,
+        "The web pages that may call the server from a browser, such as https://chat.example.com, "
+        "or * for all. Default: none.",
+    )
+    allowed_hosts: tuple[str, ...] | None = _declare(
+        _SERVER,
+        Texts(r"\*|(\*\.)?[\w.-]+(:\d+)?", "host names such as llm.example.com or *.example.com"),
+        None,
+        "More names under which a server without --api-key may be reached, such as a reverse "
+        "proxy's llm.example.com; *.example.com and * work too. This machine's own names and all "
+        "IP addresses always work.",
     )
     public_metrics: bool = _declare(
         _SERVER, Switch(), False, "Serve /metrics without the key, as SGLang does."
@@ -493,7 +523,7 @@ def flag(name: str) -> str:
 
 
 def shown(name: str, value: Any) -> Any:
-    secret = name in TABLE and isinstance(TABLE[name].kind, Secret)
+    secret = name in TABLE and isinstance(TABLE[name].kind, Secrets)
     return _HIDDEN if secret and value is not None else value
 
 

@@ -69,7 +69,9 @@ class DecodeReceiver:
     def submit(self, dp_rank: DpRank, order: Submit) -> None:
         """The last token of a prompt is always computed here, and so is any that must be scored."""
         prefixes, prompt = dp_rank.scheduler.prefixes, np.frombuffer(order.prompt, np.int32)
-        keys = prefixes.keys_of(prompt[: order.sampling.prompt_logprobs_from][:-1])
+        keys = prefixes.keys_of(
+            prompt[: order.sampling.prompt_logprobs_from][:-1], order.sampling.cache_salt
+        )
         if order.bootstrap is None or prefixes.cached_tokens(keys) == len(keys) * PAGE_TOKENS:
             dp_rank.submit(order)
             return
