@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from benchmarks.contest import OURS, Contenders, Contest, parser
+from benchmarks.harness.kernel_timing import OURS, Implementations, KernelBenchmark, parser
 from redline.kernels.batch import Batch, KvPages
 from redline.kernels.gpu import GpuKernels
 from redline.kernels.layer_weights import Rope
@@ -66,8 +66,8 @@ def ours(
 
 def main() -> None:
     options = parser(__doc__).parse_args()
-    contest = Contest(options)
-    kernels, inputs = contest.kernels, Inputs(contest.kernels.device)
+    benchmark = KernelBenchmark(options)
+    kernels, inputs = benchmark.kernels, Inputs(benchmark.kernels.device)
     for requests, tokens, context in CASES:
         width = decode_width(kernels.runtime.card.sm_count, requests, HEADS, KV_HEADS, HEAD_DIM)
         tables = inputs.tables(requests, context)
@@ -82,17 +82,19 @@ def main() -> None:
             cache = inputs.cache(tables, KV_HEADS, HEAD_DIM, torch.bfloat16)
             queries = rope_and_store(qkv, rope.norms, rope.eps, rope.rotations, cache, batch)
             calls.append((queries.bfloat16(), cache, qkv))
-        contenders: Contenders = {OURS: partial(ours, kernels, rope, batch)}
+        implementations: Implementations = {OURS: partial(ours, kernels, rope, batch)}
         for backend in () if options.no_peers else ("fa2", "fa3"):
-            with contest.peer(name := f"FlashInfer: {backend}"):
-                contenders[name] = flashinfer_variant(backend, batch, requests, tokens, context)
+            with benchmark.peer(name := f"FlashInfer: {backend}"):
+                implementations[name] = flashinfer_variant(
+                    backend, batch, requests, tokens, context
+                )
 
         last = {name: getattr(batch, name)[-4:] for name in ("rows", "positions")}
         checked = dataclasses.replace(batch, count=inputs.ints([len(last["rows"])]), **last)
         expected = reference.attend(calls[0][0][-4:], calls[0][1], SCALE, checked)
         case = {"requests": requests, "tokens": tokens, "context": context}
-        contest.race(case, contenders, calls, expected, cost.seconds(contest.ceilings))
-    contest.finish()
+        benchmark.compare(case, implementations, calls, expected, cost.seconds(benchmark.ceilings))
+    benchmark.finish()
 
 
 if __name__ == "__main__":

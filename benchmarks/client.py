@@ -20,7 +20,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks.paced_server import serve
+from benchmarks.harness.paced_server import serve
 
 _FIGURES = ("output_throughput", "mean_ttft_ms", "mean_tpot_ms")
 _FEW_TOKENS = 2

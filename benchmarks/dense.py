@@ -5,7 +5,7 @@ python -m benchmarks.dense
 
 from pathlib import Path
 
-from benchmarks.contest import OURS, Contest, parser
+from benchmarks.harness.kernel_timing import OURS, KernelBenchmark, parser
 from redline.kernels.ops.gemm import reference
 from redline.kernels.selftest.inputs import Inputs
 from redline.spec.cost.floor import product_cost
@@ -20,11 +20,11 @@ def main() -> None:
     arguments.add_argument("--tokens", nargs="+", type=int, default=[1, 8, 64, 512, 8192])
     arguments.add_argument("--tune", type=Path, metavar="TABLE", help="first tune, into this file")
     options = arguments.parse_args()
-    contest = Contest(options)
-    kernels, inputs = contest.kernels, Inputs(contest.kernels.device)
-    contenders = {OURS: lambda x, count, _, packed: kernels.gemm(x, packed, count)}
+    benchmark = KernelBenchmark(options)
+    kernels, inputs = benchmark.kernels, Inputs(benchmark.kernels.device)
+    implementations = {OURS: lambda x, count, _, packed: kernels.gemm(x, packed, count)}
     if not options.no_peers:
-        contenders["cuBLAS"] = lambda x, count, matrix, _: x @ matrix.values[0].T
+        implementations["cuBLAS"] = lambda x, count, matrix, _: x @ matrix.values[0].T
 
     for rows, k in SHAPES:
         copies = max(2, int(_PAST_L2_BYTES / (2 * rows * k)))
@@ -36,15 +36,19 @@ def main() -> None:
             return [(inputs.normal(tokens, k), inputs.ints([tokens]), *each) for each in used]
 
         if options.tune:
-            contest.tune(options.tune, contenders[OURS], [make_calls(n) for n in options.tokens])
+            benchmark.tune(
+                options.tune, implementations[OURS], [make_calls(n) for n in options.tokens]
+            )
         for tokens in options.tokens:
             calls = make_calls(tokens)
             expected = reference.gemm(calls[0][0][-64:], matrices[:1])
             cost = product_cost("bf16", rows, k, tokens)
             cost = cost._replace(bytes=cost.bytes + 2 * tokens * (rows + k))
             case = {"rows": rows, "k": k, "tokens": tokens}
-            contest.race(case, contenders, calls, expected, cost.seconds(contest.ceilings))
-    contest.finish()
+            benchmark.compare(
+                case, implementations, calls, expected, cost.seconds(benchmark.ceilings)
+            )
+    benchmark.finish()
 
 
 if __name__ == "__main__":

@@ -14,8 +14,8 @@ import transformers
 from msgspec.structs import replace
 from torch import Tensor
 
-from benchmarks.batched import Batched, divergence, require_plain_attention
 from benchmarks.cpu import question_prompts
+from benchmarks.harness.batched import Batched, divergence, require_plain_attention
 from redline.checkpoint.hub import locate
 from redline.kernels.cpu import CpuKernels
 from redline.models.load import load_model

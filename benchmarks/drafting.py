@@ -15,9 +15,9 @@ import msgspec
 import numpy as np
 import torch
 
-from benchmarks.ceilings import measure_ceilings
-from benchmarks.contest import parser
-from benchmarks.model import FORMATS, HYBRID, random_shape
+from benchmarks.harness.ceilings import measure_ceilings
+from benchmarks.harness.kernel_timing import parser
+from benchmarks.harness.shapes import FORMATS, HYBRID, random_shape
 from benchmarks.step import experts_touched
 from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.gpu import GpuKernels

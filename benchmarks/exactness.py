@@ -13,7 +13,7 @@ from functools import partial
 
 import torch
 
-from benchmarks.model import FORMATS, random_shape
+from benchmarks.harness.shapes import FORMATS, random_shape
 from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.cuda.timing import GraphTimer
 from redline.kernels.gpu import GpuKernels

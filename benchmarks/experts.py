@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from benchmarks.contest import OURS, Contest, parser
+from benchmarks.harness.kernel_timing import OURS, KernelBenchmark, parser
 from benchmarks.peers.experts import PEERS, Layer
 from redline.kernels.gpu import GpuKernels
 from redline.kernels.ops.gemm import reference
@@ -68,8 +68,8 @@ def main() -> None:
     arguments.add_argument("--routing", nargs="+", choices=routings, default=routings)
     arguments.add_argument("--tune", type=Path, metavar="TABLE", help="first tune, into this file")
     options = arguments.parse_args()
-    contest = Contest(options)
-    kernels, inputs = contest.kernels, Inputs(contest.kernels.device)
+    benchmark = KernelBenchmark(options)
+    kernels, inputs = benchmark.kernels, Inputs(benchmark.kernels.device)
 
     for shape, form in itertools.product(options.shapes, options.formats):
         hidden, width = SHAPES[shape]
@@ -78,25 +78,29 @@ def main() -> None:
         ours = partial(our_layer, kernels, *packed)
         if options.tune:
             batches = [make_calls(_TUNING_SEED, n, hidden, "uniform") for n in options.tokens]
-            contest.tune(options.tune, ours, batches)
+            benchmark.tune(options.tune, ours, batches)
         peers = {}
         for name, (formats, build) in PEERS.items():
             if form in formats and not options.no_peers:
-                with contest.peer(name):
+                with benchmark.peer(name):
                     peers[name] = build(layer)
 
         for routing, tokens in itertools.product(options.routing, options.tokens):
             calls = make_calls(_TIMING_SEED, tokens, hidden, routing)
-            contenders = {OURS: ours}
+            implementations = {OURS: ours}
             for name, variants in peers.items():
-                with contest.peer(name):
-                    contenders |= {f"{name}: {each}": run for each, run in variants(tokens).items()}
+                with benchmark.peer(name):
+                    implementations |= {
+                        f"{name}: {each}": run for each, run in variants(tokens).items()
+                    }
             touched = statistics.mean(ids.unique().numel() for _, _, ids, _ in calls)
             cost = product_cost(form, 3 * width, hidden, tokens * CHOICES, touched)
             case = {"shape": shape, "format": form, "routing": routing, "tokens": tokens}
             expected = expected_rows(layer, calls[0])
-            contest.race(case, contenders, calls, expected, cost.seconds(contest.ceilings))
-    contest.finish()
+            benchmark.compare(
+                case, implementations, calls, expected, cost.seconds(benchmark.ceilings)
+            )
+    benchmark.finish()
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 import redline
-from benchmarks.model import random_shape
+from benchmarks.harness.shapes import random_shape
 from redline.scheduler.scheduler import Scheduler, SchedulerConfig
 from redline.spec.cost.cards import find_card
 from redline.spec.cost.floor import step_costs

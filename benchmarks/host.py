@@ -25,7 +25,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from benchmarks.model import write_config
+from benchmarks.harness.shapes import write_config
 from benchmarks.streams import write_tokenizer
 from redline.api.json_text import parse_json
 from redline.api.openai.completions import CompletionCall

@@ -17,8 +17,8 @@ from rich.console import Console
 from rich.table import Table
 from torch import Tensor
 
-from benchmarks.batched import Batched, divergence, require_plain_attention
 from benchmarks.cpu import cpu_name, question_prompts
+from benchmarks.harness.batched import Batched, divergence, require_plain_attention
 from redline.checkpoint.hub import locate
 from redline.checkpoint.progress import show_progress
 from redline.kernels.cpu import CpuKernels

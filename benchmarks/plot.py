@@ -11,7 +11,7 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from benchmarks.model import PREFILL
+from benchmarks.harness.shapes import PREFILL
 
 OURS, THEIRS = "#c8102e", "#6b7280"
 _SHAPES = {"qwen": ("Qwen3.5", "o-"), "glm": ("GLM-5", "s--")}

@@ -10,7 +10,7 @@ from pathlib import Path
 import matplotlib
 from matplotlib.figure import Figure
 
-from benchmarks.model import PREFILL
+from benchmarks.harness.shapes import PREFILL
 from benchmarks.plot import OURS, THEIRS
 
 

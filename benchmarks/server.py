@@ -19,12 +19,9 @@ import httpx
 import torch
 from msgspec.structs import replace
 
-from benchmarks.ceilings import measure_ceilings
-from benchmarks.contest import parser
-from benchmarks.model import DEEPSEEK, HYBRID, PREFILL, add_model_options
-from benchmarks.peers import sglang_setup
-from benchmarks.step import experts_touched
-from benchmarks.turns import (
+from benchmarks.harness.ceilings import measure_ceilings
+from benchmarks.harness.kernel_timing import parser
+from benchmarks.harness.servers import (
     REDLINE,
     Runs,
     Server,
@@ -32,8 +29,11 @@ from benchmarks.turns import (
     finish,
     first_token,
     model_folders,
-    take_turns,
+    run_servers,
 )
+from benchmarks.harness.shapes import DEEPSEEK, HYBRID, PREFILL, add_model_options
+from benchmarks.peers import sglang_setup
+from benchmarks.step import experts_touched
 from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.gpu import GpuKernels
 from redline.spec.cost.floor import step_costs
@@ -138,7 +138,7 @@ def sglang_servers(options: argparse.Namespace) -> list[Server]:
     limits = f"{_LIMITS} --mem-fraction-static 0.97 --max-total-tokens {_TOKENS}"
     limits += f" {_SGLANG_POOLS.get(options.model, '')}"
     graphs = buckets(max(BATCHES)), buckets(PREFILL, _FEWEST_PROMPT_TOKENS)
-    return sglang_setup.contenders(options, limits, *graphs)
+    return sglang_setup.candidate_servers(options, limits, *graphs)
 
 
 def best_peer(runs: Runs) -> dict[str, dict]:
@@ -192,7 +192,7 @@ def main() -> None:
         torch.cuda.empty_cache()
         ours = redline_server(options, shape)
         dense = Server(_DENSE_FP8, REDLINE, [*ours.flags, "--dense-format", "fp8"])
-        runs = take_turns(
+        runs = run_servers(
             [ours, *[dense] * bool(options.dense_format), *sglang_servers(options)], run
         )
 

@@ -32,14 +32,14 @@ import aiohttp
 import psutil
 import pynvml
 
-from benchmarks.soak_jobs import NAN_TOKEN, Answer, Job, jobs, send
+from benchmarks.harness.soak_jobs import NAN_TOKEN, Answer, Job, jobs, send
 from redline.engine.probe import probe_hardware
 from redline.spec.hardware import Gpu
 
 _MAKE_TINY = Path(__file__).parents[1] / "tests" / "make_tiny.py"
 _OVERLOAD, _VANISHING = 10, 0.2
 _ROUNDS, _WARM_UP = 3, 0.1  # the warm-up's share of the time, which comes on top
-_PATIENCE = 900  # seconds for one request, which waits behind nine batches
+_TIMEOUT_SECONDS = 900  # seconds for one request, which waits behind nine batches
 _SLACK_MIB, _SLACK_SHARE = 16, 0.05  # allocators keep some of what they have once needed
 _IDLE_SECONDS, _IDLE_CPU_SHARE = 3, 0.02
 
@@ -82,7 +82,7 @@ class Soak:
 
     @contextlib.asynccontextmanager
     async def session(self) -> AsyncIterator[aiohttp.ClientSession]:
-        connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(_PATIENCE)
+        connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(_TIMEOUT_SECONDS)
         async with aiohttp.ClientSession(self._url, connector=connector, timeout=timeout) as opened:
             yield opened
 
@@ -94,7 +94,7 @@ class Soak:
     async def answer_alone(self) -> None:
         async with self.session() as session:
             for job in self._jobs:
-                await self.get(f"/flush_cache?timeout={_PATIENCE}")
+                await self.get(f"/flush_cache?timeout={_TIMEOUT_SECONDS}")
                 answer = self._alone[job] = Answer()
                 await send(session, job, answer)
                 told = answer.error or all(each.ending for each in answer.choices.values())
@@ -317,7 +317,7 @@ def main() -> int:
                 raise SystemExit(f"{log.read_text()[-4000:]}\nFailed: {error!r}") from None
             children = process.children(recursive=True)
             server.terminate()
-            if server.wait(_PATIENCE) or psutil.wait_procs(children, 30)[1]:
+            if server.wait(_TIMEOUT_SECONDS) or psutil.wait_procs(children, 30)[1]:
                 soak.faults["SIGTERM did not end every process, with status 0"] += 1
         soak.faults.update(re.findall(r".*(?:Traceback|, because of \w+ in:).*", log.read_text()))
     if not soak.outcomes["exact"]:

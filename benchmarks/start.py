@@ -9,17 +9,17 @@ Both run as in `benchmarks.server`: with the same limits, and graphs of the same
 import statistics
 from typing import Any
 
-from benchmarks.contest import parser
-from benchmarks.server import add_options, redline_server, sglang_servers
-from benchmarks.turns import (
+from benchmarks.harness.kernel_timing import parser
+from benchmarks.harness.servers import (
     Runs,
     Server,
     describe_start,
     finish,
     first_token,
     model_folders,
-    take_turns,
+    run_servers,
 )
+from benchmarks.server import add_options, redline_server, sglang_servers
 from redline.spec.model_config import read_shape
 
 
@@ -53,7 +53,7 @@ def main() -> None:
 
     with model_folders(options) as folders:
         ours = redline_server(options, read_shape(folders.ours))
-        runs = take_turns([ours, *sglang_servers(options)], run)
+        runs = run_servers([ours, *sglang_servers(options)], run)
 
     what = {name: vars(options)[name] for name in ("model", "layers", "weights")}
     title = f"{options.layers or 'All'} layers of {options.model}, random {options.weights} weights"

@@ -16,9 +16,9 @@ import torch
 from msgspec.structs import replace
 from torch.profiler import ProfilerActivity, profile
 
-from benchmarks.ceilings import measure_ceilings
-from benchmarks.contest import parser
-from benchmarks.model import add_model_options, random_shape
+from benchmarks.harness.ceilings import measure_ceilings
+from benchmarks.harness.kernel_timing import parser
+from benchmarks.harness.shapes import add_model_options, random_shape
 from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.cuda.timing import GraphTimer
 from redline.kernels.gpu import GpuKernels
@@ -32,7 +32,7 @@ _CHARGED = {
     "attention": ("decode", "prefill"),
     "delta state": ("recur", "scan"),
 }
-_IN_SOLO = "router", "experts up", "experts down", "shared expert"
+_IN_SINGLE_TOKEN_MOE = "router", "experts up", "experts down", "shared expert"
 
 
 def experts_touched(kernels: GpuKernels, forward) -> float:
@@ -95,7 +95,7 @@ def profile_step(kernels: GpuKernels, trial: TrialModel, tokens: int, ceilings: 
             floors[name] = product_cost(product.format, product.rows, product.k, *counts)
             summing |= bool(product.experts)
         elif name == "moe_single_token":
-            read = sum(costs[each].bytes for each in _IN_SOLO if each in costs)
+            read = sum(costs[each].bytes for each in _IN_SINGLE_TOKEN_MOE if each in costs)
             floors[name], summing = Cost(read / len(shape.expert_layers), 0), True
         elif name == "add_norm" and summing:
             name, summing = "experts' sum and norm", False

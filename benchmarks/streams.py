@@ -25,8 +25,8 @@ import httpx
 import psutil
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from benchmarks.launch import serving
-from benchmarks.model import FORMATS, write_config
+from benchmarks.harness.launch import serving
+from benchmarks.harness.shapes import FORMATS, write_config
 from benchmarks.stream_clients import ROUTES, Outcome, Workload, prepare, run_streams
 from redline.spec.model_config import read_shape
 

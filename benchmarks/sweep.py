@@ -18,27 +18,27 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.contest import parser
-from benchmarks.launch import serving
-from benchmarks.model import PREFILL, SMALL
-from benchmarks.peers import sglang_setup
-from benchmarks.streams import write_tokenizer
-from benchmarks.turns import (
+from benchmarks.harness.kernel_timing import parser
+from benchmarks.harness.launch import serving
+from benchmarks.harness.servers import (
     REDLINE,
     Runs,
     Server,
     add_server_options,
     finish,
     model_folders,
-    take_turns,
+    run_servers,
 )
+from benchmarks.harness.shapes import PREFILL, SMALL
+from benchmarks.peers import sglang_setup
+from benchmarks.streams import write_tokenizer
 from redline.spec.model_config import read_shape
 
 CONCURRENCY = 1, 10, 64, 256, 1024, 2048
 PROMPT = NEW = 128
 _CONTEXT = 512
 _FEWEST_REQUESTS = 4
-_PATIENCE_SECONDS = 120  # for one request
+_TIMEOUT_SECONDS = 120  # for one request
 _COLUMNS = {
     "output_throughput": ("output tokens/s", ",.0f"),
     "p99_ttft_ms": ("p99 TTFT, ms", ",.1f"),
@@ -62,7 +62,7 @@ def bench(url: str, concurrency: int, requests: int, prompt: int, new: int) -> d
         records = Path(folder) / "runs.jsonl"
         flags = f"""--backend sglang --dataset-name random --random-input-len {prompt}
             --random-output-len {new} --max-concurrency {concurrency} --num-prompts {requests}
-            --warmup-requests 0 --request-timeout {_PATIENCE_SECONDS} --disable-tqdm"""
+            --warmup-requests 0 --request-timeout {_TIMEOUT_SECONDS} --disable-tqdm"""
         command = [sys.executable, "-m", "redline", "bench", url, *flags.split(), "-o", records]
         ended = subprocess.run(command, capture_output=True, text=True)
         if not records.exists() or not (lines := records.read_text().splitlines()):
@@ -175,7 +175,7 @@ def main() -> None:
                 shutil.copyfile(options.config, folder / "config.json")
             add_tokenizer(folder)
         layers = read_shape(folders.ours).layers
-        runs = take_turns(
+        runs = run_servers(
             servers(options),
             lambda server, results: sweep(server, folders.of(server), options, results),
         )

@@ -7,8 +7,8 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks.model import HYBRID, SMALL
-from benchmarks.turns import Server
+from benchmarks.harness.servers import Server
+from benchmarks.harness.shapes import HYBRID, SMALL
 
 MODULE = "benchmarks.peers.sglang_server"
 EXPERTS = "humming", "marlin"  # the kernels for NVFP4
@@ -38,7 +38,7 @@ def _expert_kernels(model: str, weights: str) -> list[str | None]:
     return [*EXPERTS] if model in _OPT_IN and importlib.util.find_spec("humming") else ["marlin"]
 
 
-def contenders(
+def candidate_servers(
     options: argparse.Namespace, limits: str, decode: Sequence[int], prefill: Sequence[int]
 ) -> list[Server]:
     """Each is the best at something: an opt-in kernel may win at batch 64 and lose at 1 and 8."""

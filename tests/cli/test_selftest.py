@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 
-from benchmarks.model import random_shape
+from benchmarks.harness.shapes import random_shape
 from redline.cli import gpu as cli_gpu
 from redline.cli import selftest
 from redline.cli.main import main

@@ -17,7 +17,7 @@ import pytest
 import torch
 import triton
 
-from benchmarks.model import DEEPSEEK, GLM, random_shape
+from benchmarks.harness.shapes import DEEPSEEK, GLM, random_shape
 from redline.kernels.cuda.compiler import SOURCES, compile_kernel
 from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.formats import Matrix

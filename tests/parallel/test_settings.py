@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from benchmarks.model import GLM, random_shape
+from benchmarks.harness.shapes import GLM, random_shape
 from redline.cli.flags import parse_settings
 from redline.lab.plan.fitting import fit_layout
 from redline.lab.plan.machine import Machine, named_card

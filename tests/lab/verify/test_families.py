@@ -13,8 +13,8 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.launch import serving
-from benchmarks.model import DEEPSEEK, GLM, HYBRID, random_shape, write_config
+from benchmarks.harness.launch import serving
+from benchmarks.harness.shapes import DEEPSEEK, GLM, HYBRID, random_shape, write_config
 from redline.cli.main import main
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(4500)]

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from benchmarks.model import DEEPSEEK, GLM, HYBRID, random_shape
+from benchmarks.harness.shapes import DEEPSEEK, GLM, HYBRID, random_shape
 from redline.kernels.cuda.timing import GraphTimer
 from redline.worker.gpu.graphs import buckets
 from redline.worker.trial import TrialModel

@@ -58,7 +58,7 @@ def make_ceilings(gb_per_s: float, bf16_tflops: float, fp8_tflops: float) -> Cei
 
 
 # The more particular name comes first. Rates are dense, with fp32 accumulation. Data sheets' are a
-# little above what can be reached; the measured ones are from `benchmarks/ceilings.py`.
+# little above what can be reached; the measured ones are from `benchmarks/harness/ceilings.py`.
 _CARDS = (
     Card(
         Gpu("H100 PCIe", (9, 0), free_of_total(81559)),

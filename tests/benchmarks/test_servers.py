@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from benchmarks import server, sweep
-from benchmarks.model import GLM, HYBRID
-from benchmarks.turns import Server, finish, take_turns
+from benchmarks.harness.servers import Server, finish, run_servers
+from benchmarks.harness.shapes import GLM, HYBRID
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 OURS, PEER = Server("Redline", "", []), Server("SGLang", "", [], peer=True)
 ROOMY = {"max_running_requests": 64, "max_total_num_tokens": 100_000}
 
@@ -43,7 +43,7 @@ def test_figures_outlive_a_later_failure_or_interruption(ending, capsys):
                 signal.raise_signal(ending)
             raise RuntimeError("no memory")
 
-    runs = take_turns([OURS, PEER], run)
+    runs = run_servers([OURS, PEER], run)
     options = argparse.Namespace(json=True)
     if ending:
         with pytest.raises(SystemExit):
@@ -62,7 +62,7 @@ def test_the_next_server_runs_after_a_failure():
     def run(each, results):
         results["figure"] = {"other": 1}[each.name]
 
-    runs = take_turns([PEER, PEER._replace(name="other")], run)
+    runs = run_servers([PEER, PEER._replace(name="other")], run)
     assert ("error" in runs["SGLang"], runs["other"]["figure"]) == (True, 1)
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.ceilings import measure_ceilings
+from benchmarks.harness.ceilings import measure_ceilings
 from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.cuda.timing import GraphTimer
 from redline.kernels.gpu import GpuKernels
@@ -29,7 +29,7 @@ _ROUNDS = 3
 _REST_SECONDS = 0.2  # a large case leaves the card throttled for the next one
 
 # Takes one call's arguments. A peer's variants are named "peer: variant".
-Contenders = dict[str, Callable[..., Tensor]]
+Implementations = dict[str, Callable[..., Tensor]]
 
 
 def parser(description: str | None, *, peers: bool = True) -> argparse.ArgumentParser:
@@ -45,7 +45,7 @@ def run_all(run: Callable[..., Tensor], calls: Sequence[tuple]) -> None:
         run(*call)
 
 
-class Contest:
+class KernelBenchmark:
     def __init__(self, options: argparse.Namespace) -> None:
         self.kernels = GpuKernels(Runtime.open(torch.device("cuda:0")))
         self.ceilings = measure_ceilings()
@@ -75,10 +75,10 @@ class Contest:
         tiles = {choice.product: choice.tile for choice in tune(self.kernels, workloads)}
         update_table(table, self.kernels.runtime.card, tiles)
 
-    def race(
+    def compare(
         self,
         case: dict[str, Any],
-        contenders: Contenders,
+        implementations: Implementations,
         calls: Sequence[tuple],
         expected: Tensor,
         floor_seconds: float,
@@ -86,18 +86,18 @@ class Contest:
         """`expected` is the last rows of the first call's result."""
 
         def check(name: str, limit: float) -> None:
-            error = worst_error(contenders[name](*calls[0])[-len(expected) :], expected)
+            error = worst_error(implementations[name](*calls[0])[-len(expected) :], expected)
             if not error <= limit:
                 raise ArithmeticError(f"{name} is off by {error:.3f} at {case}")
 
         def time(name: str) -> float:
-            run = partial(run_all, contenders[name], calls)
+            run = partial(run_all, implementations[name], calls)
             return self._stopwatch.microseconds(run) / len(calls)
 
         sleep(_REST_SECONDS)
         check(OURS, _OUR_ERROR)
         fastest: dict[str, tuple[float, str]] = {}  # each peer's best variant
-        for name in sorted(contenders.keys() - {OURS}):
+        for name in sorted(implementations.keys() - {OURS}):
             with self.peer(name):
                 check(name, _PEER_ERROR)
                 peer, entry = name.partition(":")[0], (time(name), name)

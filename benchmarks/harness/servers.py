@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import httpx
 
-from benchmarks.launch import serving
-from benchmarks.model import write_config
+from benchmarks.harness.launch import serving
+from benchmarks.harness.shapes import write_config
 
 REDLINE = "redline.launch_server"
 _INTERRUPTED = "interrupted"
@@ -76,7 +76,7 @@ def first_token(
         yield client
 
 
-def take_turns(servers: Sequence[Server], run: Callable[[Server, dict[str, Any]], None]) -> Runs:
+def run_servers(servers: Sequence[Server], run: Callable[[Server, dict[str, Any]], None]) -> Runs:
     """`run` adds a server's results as it goes, so they outlive a failure, Ctrl-C or SIGTERM."""
     runs: Runs = {}
     results: dict[str, Any] = {}
