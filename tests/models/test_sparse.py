@@ -135,3 +135,12 @@ def test_a_hash_table_that_names_no_expert_is_refused(tiny_model, tmp_path):
     tensors["layers.1.ffn.gate.tid2eid"][5, 0] = 8
     with pytest.raises(CheckpointError, match="tid2eid holds an id outside 0 to 7"):
         scores(rewrite(tiny_model(DEEPSEEK), tmp_path / "m", tensors))
+
+
+def test_a_hash_table_that_repeats_an_expert_counts_it_each_time(tiny_model, tmp_path):
+    tensors = read_tensors(tiny_model(DEEPSEEK))
+    for name in filter(lambda name: name.endswith("tid2eid"), tensors):
+        tensors[name] %= 3  # as if the other experts were pruned
+        assert (tensors[name][PROMPT, 0] == tensors[name][PROMPT, 1]).any()
+    folder = rewrite(tiny_model(DEEPSEEK), tmp_path / "m", tensors)
+    assert_computes(folder, folder)

@@ -90,7 +90,9 @@ class Router:
         (tokens, experts), count = logits.shape[:2], batch.count
         baseline = baseline if router.table is None else 0
         ids, weights = count.new_empty(tokens, router.k), logits.new_empty(tokens, router.k)
-        groups = self._allocate(ids, weights, experts, count, needs_lists=bool(baseline or held))
+        # A table that was remapped after pruning may name one expert for all of a token's choices.
+        repeats = 1 if router.table is None else router.k
+        groups = self._allocate(ids, weights, experts, count, bool(baseline or held), repeats)
         scoring, tokens_at = (
             1 if router.scoring == "sigmoid" else 2,
             (batch.tables.history, batch.slots),
@@ -109,8 +111,15 @@ class Router:
         return groups
 
     def _allocate(
-        self, ids: Tensor, weights: Tensor, experts: int, count: Tensor, needs_lists: bool
+        self,
+        ids: Tensor,
+        weights: Tensor,
+        experts: int,
+        count: Tensor,
+        needs_lists: bool,
+        repeats: int = 1,
     ) -> Groups:
+        """`repeats` is the most times that one token can choose the same expert."""
         tokens, choices = ids.shape
         if experts > _MAX_EXPERTS or choices > _MAX_CHOICES:
             raise CheckpointError(
@@ -121,7 +130,7 @@ class Router:
         if size == 1 and not needs_lists:
             return Groups(ids, weights, size, count, None)
         most_groups = min(ids.numel(), experts + ids.numel() // size)
-        lists = ids.new_empty(most_groups, 4), ids.new_empty(experts, tokens)
+        lists = ids.new_empty(most_groups, 4), ids.new_empty(experts, tokens * repeats)
         return Groups(ids, weights, size, ids.new_empty(1), lists)
 
     def _launch(
@@ -160,5 +169,5 @@ class Router:
             1 if one_block else min(-(-tokens // warps), 4 * self._runtime.card.sm_count),
             *(logits, count, out.ids, out.weights, slots, groups, out.count, self._counters),
             (rule.bias, rule.table, *rule.tokens_at, rule.renormalize, float(rule.scale)),
-            *(pitch, out.size, tokens),
+            *(pitch, out.size, tokens if slots is None else slots.shape[1]),
         )
