@@ -109,6 +109,25 @@ def test_an_impossible_scale_is_named(stored, tmp_path, encoding, name, value):
     assert_refused(rewrite(stored[encoding], tmp_path / "m", tensors), name, "scale")
 
 
+@pytest.mark.parametrize("code", [0x7F, 0xFF])
+def test_a_nan_among_fp8_weights_is_named(stored, tmp_path, code):
+    tensors, name = read_tensors(stored["fp8"]), f"{EXPERT}.weight"
+    tensors[name].view(torch.uint8)[77, 5] = code
+    assert_refused(rewrite(stored["fp8"], tmp_path / "m", tensors), name, "NaN")
+
+
+@pytest.mark.parametrize("name", ["layers.2.ffn.gate.bias", "layers.0.attn.attn_sink"])
+def test_a_nan_in_a_small_tensor_is_named_and_minus_infinity_loads(tiny_model, tmp_path, name):
+    source = tiny_model("deepseek_v4")
+    tensors = read_tensors(source)
+    tensors[name][1] = torch.nan
+    assert_refused(rewrite(source, tmp_path / "nan", tensors), name, "NaN")
+    tensors[name][1] = -torch.inf  # switches an expert or a sink off
+    assert (
+        load(rewrite(source, tmp_path / "off", tensors)).weight_bytes == load(source).weight_bytes
+    )
+
+
 @pytest.mark.parametrize("part", [EXPERT, "up_proj"])
 def test_matrices_that_run_as_one_must_share_a_format(stored, tmp_path, part):
     tensors = {n: t for n, t in read_tensors(stored["fp8"]).items() if part not in n}

@@ -56,6 +56,10 @@ class StoredWeights:
         tensor = self._tensor(self._layout.tensor(spec), self._device, spec.kept, spec.axis)
         if spec.role == "ids" and not 0 <= tensor.min() <= tensor.max() < spec.bound:
             raise CheckpointError(f"tensor {spec.name} holds an id outside 0 to {spec.bound - 1}")
+        # A NaN in a router's bias would only skew routing, unseen. One in an embedding's row fails
+        # just the requests that use its token, and unused rows may hold anything.
+        if spec.role != "embedding" and tensor.isnan().any():
+            raise CheckpointError(f"tensor {spec.name} holds NaN")
         return tensor
 
     def format_of(self, spec: MatrixSpec) -> WeightFormat:
@@ -79,6 +83,7 @@ class StoredWeights:
         pieces = [matrix.scales for matrix in stored if matrix.scales]
         scales = self._stack(pieces, scale_type, whole.of_scales(format), part.of_scales(format))
         if format == "fp8":
+            _refuse_fp8_nan([matrix.values for matrix in stored], values)
             _check_scales(pieces, scales.isfinite() & (scales >= 0))
             return Matrix(format, values, scales)
         if format == "mxfp4":
@@ -194,6 +199,17 @@ class StoredWeights:
                         )
         except OSError as error:
             raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _refuse_fp8_nan(pieces: Sequence[Piece], values: Tensor) -> None:
+    """The GPU's GEMM would read e4m3's two NaN bytes as 480 and -480, and answer as if fine."""
+    if not values.numel():
+        return
+    # They are the largest int8 and the largest uint8, so no temporary tensor is needed.
+    positive, negative = (values.view(kind).amax((1, 2)) for kind in (torch.int8, torch.uint8))
+    for piece, nan in zip(pieces, ((positive == 0x7F) | (negative == 0xFF)).tolist(), strict=True):
+        if nan:
+            raise CheckpointError(f"tensor {piece.name} holds NaN")
 
 
 def _check_scales(pieces: Sequence[Piece], valid: Tensor) -> None:
