@@ -143,7 +143,8 @@ def test_an_unreachable_server_is_status_3(capsys):
     assert "does not answer" in capsys.readouterr().err
 
 
-def test_ctrl_c_keeps_the_finished_runs_and_leaves_no_sender(server, folder):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_keeps_the_finished_runs_and_leaves_no_sender(server, folder, number):
     reader, writer = os.pipe()
 
     def stall_the_second_run(number):
@@ -158,7 +159,7 @@ def test_ctrl_c_keeps_the_finished_runs_and_leaves_no_sender(server, folder):
     ) as process:
         os.read(reader, 1)
         [sender] = psutil.Process(process.pid).children()
-        process.send_signal(signal.SIGINT)
+        process.send_signal(number)
         document = json.load(process.stdout)
     os.close(reader)
     os.close(writer)

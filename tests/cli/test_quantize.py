@@ -1,6 +1,9 @@
 import errno
 import json
 import shutil
+import signal
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -132,6 +135,40 @@ def test_a_failed_run_leaves_nothing(source, tmp_path, monkeypatch, fault, raise
     with pytest.raises(raised):
         run(source, tmp_path / "out", "--format fp8")
     assert not list(tmp_path.iterdir())
+
+
+STALLED = """
+import sys, time
+from redline.checkpoint import writer
+from redline.cli.main import main
+def stall(tensors, path, metadata, save=writer.save_file):
+    save(tensors, path, metadata)
+    print("writing", flush=True)
+    time.sleep(600)
+writer.save_file = stall
+sys.exit(main(sys.argv[1:]))
+"""
+
+
+@pytest.mark.parametrize(
+    ("number", "status"),
+    [(signal.SIGTERM, 130), pytest.param(signal.SIGKILL, -9, marks=pytest.mark.slow)],
+)
+def test_a_run_blocks_another_only_while_it_lives(source, tmp_path, number, status):
+    out = tmp_path / "out"
+    command = [sys.executable, "-c", STALLED, "quantize", source, out, "--format", "fp8"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as first:
+        try:
+            assert first.stdout.readline() == b"writing\n"
+            with pytest.raises(CheckpointError, match="another `redline quantize` is writing"):
+                run(source, out, "--format fp8")
+            assert (out / "incomplete" / "shard-0").exists()
+        finally:
+            first.send_signal(number)
+        assert (first.stdout.read(), first.wait()) == (b"", status)
+    assert out.exists() == (number == signal.SIGKILL)
+    assert read_shape(run(source, out, "--format fp8")).expert_format == "fp8"
+    assert not (out / "incomplete").exists()
 
 
 def test_weights_that_are_not_finite_are_named(source, tmp_path):

@@ -142,7 +142,8 @@ def test_a_server_that_is_not_there_gives_status_3_and_needs_no_torch():
 
 
 @pytest.mark.slow
-def test_ctrl_c_prints_what_was_found_so_far():
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_prints_what_was_found_so_far(number):
     loaded = threading.Event()
     # The smaller batches are done by then.
     design = Design(exact=True, hangs=lambda engine: len(engine.rows) >= 5 and not loaded.set())
@@ -150,7 +151,7 @@ def test_ctrl_c_prints_what_was_found_so_far():
         command = [sys.executable, "-m", "redline", "verify", engine.url, *SHORT, "--json"]
         with subprocess.Popen([*command, "--max-concurrency", "8"], stdout=subprocess.PIPE) as run:
             assert loaded.wait(300)
-            run.send_signal(signal.SIGINT)
+            run.send_signal(number)
             result = json.loads(run.stdout.read())
     assert (run.returncode, result["verdict"]) == (130, "inconclusive")
     assert result["reasons"][0] == "The run was interrupted." and result["compared"] > 0

@@ -13,11 +13,12 @@ from torch import Tensor
 import redline
 from redline.checkpoint.encodings import encode, hf_quant_config, quantization_config
 from redline.checkpoint.hub import NAMED_TEMPLATES, SMALL_FILES
+from redline.checkpoint.output_folder import EXTRA_FILES, new_checkpoint
 from redline.checkpoint.progress import show_progress
 from redline.checkpoint.rounding import to_fp8, to_nvfp4
 from redline.checkpoint.stored import StoredWeights
 from redline.checkpoint.weight_index import WeightIndex
-from redline.checkpoint.writer import ShardWriter, new_checkpoint, write_json
+from redline.checkpoint.writer import ShardWriter, write_json
 from redline.kernels.formats import NVFP4_GROUP
 from redline.spec.errors import CheckpointError
 from redline.spec.model_config import FORMAT_VERSION, read_json, refuse_lfs_pointer
@@ -25,10 +26,7 @@ from redline.spec.weight_formats import QuantMethod
 from redline.spec.weights import MatrixSpec, Role, Wanted
 
 _REWRITTEN = {"config.json", "hf_quant_config.json"}
-_COPIED = (
-    *(name for name in SMALL_FILES if name not in _REWRITTEN),
-    *("added_tokens.json", "merges.txt", "tokenizer.model", "vocab.json", "LICENSE", "NOTICE"),
-)
+_COPIED = (*(name for name in SMALL_FILES if name not in _REWRITTEN), *EXTRA_FILES)
 
 
 @dataclass(frozen=True)

@@ -1,55 +1,14 @@
-"""Writes a checkpoint's folder so that it never looks whole before it is."""
+"""Writes tensors as safetensors shards with an index."""
 
 import json
-import os
-import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
 from redline.checkpoint.shards import INDEX, SINGLE
-from redline.spec.errors import CheckpointError
-
-
-def refuse_occupied(out: Path) -> None:
-    try:
-        if not os.listdir(out):
-            return
-    except FileNotFoundError:
-        return
-    except OSError as error:
-        raise CheckpointError(f"cannot write {out}: {error.strerror}") from None
-    raise CheckpointError(f"{out} is not empty; give a new or empty folder, or remove it")
-
-
-@contextmanager
-def new_checkpoint(out: Path) -> Iterator[Path]:
-    """Yields a draft folder. On success its files move into `out`, with config.json last."""
-    draft = out / "incomplete"
-    try:
-        refuse_occupied(out)
-        existed = out.exists()
-        draft.mkdir(parents=True)
-        try:
-            yield draft
-            for path in filter(Path.is_file, draft.rglob("*")):
-                with path.open("rb") as file:
-                    os.fsync(file.fileno())
-            for path in sorted(draft.iterdir(), key=lambda path: path.name == "config.json"):
-                path.rename(out / path.name)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
-            if not existed:
-                with suppress(OSError):  # it stays if it holds anything
-                    out.rmdir()
-    except (OSError, SafetensorError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise CheckpointError(f"cannot write {out}: {cause}") from None
 
 
 def write_json(path: Path, document: Mapping[str, Any]) -> None:

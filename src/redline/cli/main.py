@@ -11,6 +11,7 @@ from redline import __version__
 from redline.lab.errors import UnreachableError
 from redline.lab.io.redaction import printable
 from redline.spec.errors import EngineError, RedlineError
+from redline.spec.signals import TERMINATING, StopSignals
 
 # Each is a module of this package with `main(argv: list[str]) -> int`, imported only when run.
 _COMMANDS = {
@@ -28,6 +29,9 @@ _COMMANDS = {
     "verify": "Check that a server does not corrupt its output, at every batch size.",
     "report": "Write runs, logs and verifications as one HTML page, CSV or Markdown.",
 }
+# For these, SIGTERM and SIGHUP act as Ctrl-C does: finished work is kept, and the rest cleaned up.
+# `quantize` does the same, but only while it writes, so that no download holds up its exit.
+_WRITERS = ("bench", "compare", "report", "tune", "verify")
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -47,7 +51,10 @@ def main(argv: list[str] | None = None) -> int:
         print(f"redline: unknown command {command!r}; {hint}", file=sys.stderr)
         return 2
     try:
-        status = importlib.import_module(f"redline.cli.{command}").main(rest)
+        run = importlib.import_module(f"redline.cli.{command}").main
+        stop = StopSignals(*TERMINATING) if command in _WRITERS else StopSignals()
+        with stop, stop.interruptible():
+            status = run(rest)
         with contextlib.suppress(BrokenPipeError):
             sys.stdout.flush()  # at exit, a failure could no longer be told
         return status

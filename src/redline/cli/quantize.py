@@ -52,10 +52,10 @@ def main(argv: list[str]) -> int:
 
     # Imported late, so that --help and a mistyped flag do not wait for torch.
     from redline.checkpoint.hub import locate
+    from redline.checkpoint.output_folder import refuse_occupied
     from redline.checkpoint.quantize import quantize_checkpoint
     from redline.checkpoint.shards import list_tensors
     from redline.checkpoint.weight_index import WeightIndex
-    from redline.checkpoint.writer import refuse_occupied
     from redline.models.load import match_weights
 
     refuse_occupied(out)
