@@ -36,6 +36,6 @@ def rewrite(folder, out, tensors=None, **config):
 
 def quantize(folder, out, encoding, roles=("experts", "mlp", "attention"), **options):
     layout = WeightIndex(list_tensors(folder))
-    wanted = match_weights(read_shape(folder), layout)
-    quantize_checkpoint(folder, layout, wanted, out, encoding, roles, **options)
+    model_weights = match_weights(read_shape(folder), layout)
+    quantize_checkpoint(folder, layout, model_weights, out, encoding, roles, **options)
     return out

@@ -30,14 +30,14 @@ def test_the_size_of_a_band_changes_no_value(written, tmp_path, monkeypatch, dev
     monkeypatch.setattr(stored, "_BAND_BYTES", band_bytes)
     weights = stored.StoredWeights(WeightIndex(list_tensors(tmp_path)), torch.device(device))
     assert torch.equal(weights.matrix(EXPERTS).values.cpu(), written)
-    cut = EXPERTS.cut(range(5, 30), columns=range(8, 16), experts=range(1, 8))
+    cut = EXPERTS.sharded(range(5, 30), columns=range(8, 16), experts=range(1, 8))
     assert torch.equal(weights.matrix(cut).values.cpu(), written[1:8, 5:30, 8:16])
-    table = TensorSpec("e7.weight", (37, 24), "embedding").cut(range(3, 9), axis=1)
+    table = TensorSpec("e7.weight", (37, 24), "embedding").sharded(range(3, 9), axis=1)
     assert torch.equal(weights.tensor(table).cpu(), written[7, :, 3:9])
     assert weights.whole("empty").shape == (3, 0)
 
 
-@pytest.mark.parametrize("spec", [EXPERTS, EXPERTS.cut(columns=range(8))])
+@pytest.mark.parametrize("spec", [EXPERTS, EXPERTS.sharded(columns=range(8))])
 def test_a_shard_that_changes_during_the_load_is_named(written, tmp_path, monkeypatch, spec):
     monkeypatch.setattr(stored, "_BAND_BYTES", 1000)
     weights = stored.StoredWeights(WeightIndex(list_tensors(tmp_path)), torch.device("cpu"))

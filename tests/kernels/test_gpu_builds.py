@@ -64,7 +64,7 @@ class Recorder(Runtime):
 
 
 def as_kept(spec):
-    if not (cut := spec.kept):
+    if not (cut := spec.shard):
         return spec
     return MatrixSpec(
         ("",) * len(cut.experts), sum(map(len, cut.rows)), len(cut.columns), spec.role
@@ -80,7 +80,7 @@ class HollowLoader:
     def tensor(self, spec):
         dtype = torch.float32 if spec.role != "embedding" else torch.bfloat16
         shape = list(spec.shape)
-        shape[spec.axis] = sum(map(len, spec.kept)) or shape[spec.axis]
+        shape[spec.axis] = sum(map(len, spec.shard)) or shape[spec.axis]
         return torch.empty(shape, dtype=dtype, device=META)
 
     def pack(self, *specs, gated=False, limit=math.inf):

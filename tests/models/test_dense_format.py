@@ -62,7 +62,7 @@ def test_any_share_has_the_values_of_the_whole(monkeypatch, device):
 
     for step in [128, 32, 1] * 6:
         rows, columns = [span(400, step) for _ in range(draw.randint(1, 3))], span(328, step)
-        share = dense.read_as_fp8(read, spec.cut(*rows, columns=columns))
+        share = dense.read_as_fp8(read, spec.sharded(*rows, columns=columns))
         expected = torch.cat([whole[list(each)][:, list(columns)] for each in rows])
         assert torch.equal(share.dequantize()[0], expected)
         assert share.format == "fp8" or step < 128 or len(rows) > 1

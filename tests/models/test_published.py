@@ -48,11 +48,11 @@ def loaded_bytes(layout, shape):
 def test_qwen3_30b_is_read_whole_in_the_declared_formats(shared_configs, name, count, format):
     layout = WeightIndex(read_listing(shared_configs / name / "tensors.reconstructed.tsv"))
     shape = read_shape(shared_configs / name)
-    wanted = match_weights(shape, layout)
+    model_weights = match_weights(shape, layout)
     assert len(layout.tensors) == count
-    assert round(wanted.size / 1e8) == 305
+    assert round(model_weights.size / 1e8) == 305
     assert (shape.attention_format, shape.expert_format) == (format, format)
-    formats = {(spec.role, layout.matrices(spec)[0].format) for spec in wanted.matrices}
+    formats = {(spec.role, layout.matrices(spec)[0].format) for spec in model_weights.matrices}
     plain = {("router", "bf16"), ("head", "bf16")}
     assert formats == plain | {("attention", format), ("experts", format)}
 
@@ -71,12 +71,12 @@ def test_qwen3_5_is_read_or_skipped_whole(shared_configs, name, billions, dense,
     [listing] = (shared_configs / name).glob("tensors*.tsv")
     layout = WeightIndex(read_listing(listing))
     shape = msgspec.structs.replace(read_shape(shared_configs / name), uses_draft_head=drafting)
-    wanted = match_weights(shape, layout)
-    assert drafting or round(wanted.size / 1e9, 1) == billions
+    model_weights = match_weights(shape, layout)
+    assert drafting or round(model_weights.size / 1e9, 1) == billions
     declared = {"attention": shape.attention_format, "mlp": shape.mlp_format}
     declared["experts"] = shape.expert_format
     assert list(declared.values()) == [dense, dense, experts]
-    for spec in wanted.matrices:
+    for spec in model_weights.matrices:
         in_head = spec.modules[0].startswith("mtp.") and spec.role in declared
         expected = shape.draft_format if in_head else declared.get(spec.role, "bf16")
         assert layout.matrices(spec)[0].format == expected, spec.modules[0]
@@ -99,13 +99,13 @@ def test_glm_and_deepseek_are_read_or_skipped_whole(
     [listing] = (shared_configs / name).glob("tensors*.tsv")
     layout = WeightIndex(read_listing(listing))
     shape = msgspec.structs.replace(read_shape(shared_configs / name), uses_draft_head=drafting)
-    wanted = match_weights(shape, layout)
-    assert drafting or round(wanted.size / 1e9, 1) == billions
+    model_weights = match_weights(shape, layout)
+    assert drafting or round(model_weights.size / 1e9, 1) == billions
     assert shape.unread_prefixes == (() if drafting else (shape.draft_prefix,))
     main = shape.attention_format, shape.mlp_format, shape.expert_format
     assert [*main, shape.draft_format] == formats.split()
     head = shape.draft_dense_format, shape.draft_dense_format, shape.draft_format
-    for spec in wanted.matrices:
+    for spec in model_weights.matrices:
         in_head = spec.modules[0].startswith(shape.draft_prefix)
         declared = dict(
             zip(("attention", "mlp", "experts"), head if in_head else main, strict=True)
@@ -116,5 +116,7 @@ def test_glm_and_deepseek_are_read_or_skipped_whole(
 
 def test_real_granite_is_read_whole(granite):
     shape = read_shape(granite)
-    wanted = match_weights(shape, WeightIndex(list_tensors(granite)))
-    assert wanted.size - shape.vocab * shape.hidden == 1_334_628_352  # the tied head counts twice
+    model_weights = match_weights(shape, WeightIndex(list_tensors(granite)))
+    assert (
+        model_weights.size - shape.vocab * shape.hidden == 1_334_628_352
+    )  # the tied head counts twice

@@ -10,7 +10,7 @@ import redline
 from redline.checkpoint.cuts import cut_whole
 from redline.checkpoint.shards import list_tensors
 from redline.checkpoint.stored import StoredWeights
-from redline.checkpoint.weight_index import ParallelConfig as Tensors
+from redline.checkpoint.weight_index import WeightIndex
 from redline.models.load import load_model
 from redline.parallel.ranks import Ranks
 from redline.spec.model_config import read_shape
@@ -34,7 +34,7 @@ def test_any_cut_of_a_quantized_matrix_is_that_part_of_the_librarys_values(tmp_p
     save_file(
         {f"m.{name}": t.contiguous() for name, t in tensors.items()}, tmp_path / "m.safetensors"
     )
-    weights, draw = StoredWeights(Tensors(list_tensors(tmp_path)), "cpu"), random.Random(0)
+    weights, draw = StoredWeights(WeightIndex(list_tensors(tmp_path)), "cpu"), random.Random(0)
     spec = MatrixSpec(("m",), 384, 512, "mlp")
     whole = weights.matrix(spec)
 
@@ -43,10 +43,10 @@ def test_any_cut_of_a_quantized_matrix_is_that_part_of_the_librarys_values(tmp_p
 
     for step in [128, 64, 32, 8, 1] * 12:
         rows, columns = [span(384, step) for _ in range(draw.randint(1, 3))], span(512, step)
-        if (cut := spec.cut(*rows, columns=columns)).kept is None:
+        if (cut := spec.sharded(*rows, columns=columns)).shard is None:
             continue
         expected = torch.cat([decoded[list(each)][:, list(columns)] for each in rows]).float()
-        for part in weights.matrix(cut), cut_whole(whole, cut.kept):
+        for part in weights.matrix(cut), cut_whole(whole, cut.shard):
             torch.testing.assert_close(part.dequantize()[0], expected, rtol=1e-6, atol=0)
             assert part.format == whole.format or step < 128
 

@@ -7,7 +7,7 @@ import torch
 
 from redline.kernels.formats import FP8_BLOCK, MXFP4_GROUP, NVFP4_GROUP, Matrix
 from redline.spec.weight_formats import WeightFormat
-from redline.spec.weights import Cut
+from redline.spec.weights import Shard
 
 # The rows and columns that share a scale.
 _BLOCKS = {"fp8": (FP8_BLOCK, FP8_BLOCK), "nvfp4": (1, NVFP4_GROUP), "mxfp4": (1, MXFP4_GROUP)}
@@ -31,7 +31,7 @@ class Window(NamedTuple):
         return Window(_units(self.rows, height), _units(self.columns, width))
 
 
-def cut_matrix(read: Callable[[Window], Matrix], format: WeightFormat, cut: Cut) -> Matrix:
+def cut_matrix(read: Callable[[Window], Matrix], format: WeightFormat, cut: Shard) -> Matrix:
     """A cut that goes through blocks of scales is decoded, and stays unquantized."""
     windows = [Window(rows, cut.columns) for rows in cut.rows]
     if not _keeps_blocks(format, cut):
@@ -44,7 +44,7 @@ def cut_matrix(read: Callable[[Window], Matrix], format: WeightFormat, cut: Cut)
     return Matrix(format, values, _stacked(scales) if scales else None, first.global_scales)
 
 
-def cut_whole(matrix: Matrix, cut: Cut) -> Matrix:
+def cut_whole(matrix: Matrix, cut: Shard) -> Matrix:
     """For a matrix that is in memory already."""
     held, format = matrix.select(slice(cut.experts.start, cut.experts.stop)), matrix.format
 
@@ -58,7 +58,7 @@ def cut_whole(matrix: Matrix, cut: Cut) -> Matrix:
     return cut_matrix(read, format, cut)
 
 
-def _keeps_blocks(format: WeightFormat, cut: Cut) -> bool:
+def _keeps_blocks(format: WeightFormat, cut: Shard) -> bool:
     height, width = _BLOCKS.get(format, (1, 1))
     if format != "fp8":
         return cut.columns.start % width == cut.columns.stop % width == 0

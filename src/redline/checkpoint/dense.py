@@ -9,7 +9,7 @@ from redline.checkpoint.cuts import Window, cut_matrix
 from redline.checkpoint.rounding import to_fp8
 from redline.kernels.formats import FP8_BLOCK, Matrix
 from redline.spec.errors import CheckpointError
-from redline.spec.weights import Cut, MatrixSpec
+from redline.spec.weights import MatrixSpec, Shard
 
 _WEIGHTS_AT_ONCE = 2**24  # bounds the temporary memory
 
@@ -19,13 +19,15 @@ def read_as_fp8(read: Callable[[MatrixSpec], Matrix], spec: MatrixSpec) -> Matri
 
     def rounded(part: Window) -> Matrix:
         rows, columns = _blocks(part.rows, spec.rows), _blocks(part.columns, spec.columns)
-        matrix = _round(read(replace(spec, kept=None).cut(rows, columns=columns)), spec.modules[0])
+        matrix = _round(
+            read(replace(spec, shard=None).sharded(rows, columns=columns)), spec.modules[0]
+        )
         top, left = part.rows.start - rows.start, part.columns.start - columns.start
         values = matrix.values[:, top : top + len(part.rows), left : left + len(part.columns)]
         return Matrix("fp8", values.contiguous(), matrix.scales)
 
-    whole = Cut(range(1), (range(spec.rows),), range(spec.columns))
-    return cut_matrix(rounded, "fp8", spec.kept or whole)
+    whole = Shard(range(1), (range(spec.rows),), range(spec.columns))
+    return cut_matrix(rounded, "fp8", spec.shard or whole)
 
 
 def _blocks(span: range, size: int) -> range:

@@ -38,7 +38,7 @@ class DummyWeights:
 
     def tensor(self, spec: TensorSpec) -> Tensor:
         whole = self._whole_tensor(spec)
-        parts = [whole.narrow(spec.axis, span.start, len(span)) for span in spec.kept]
+        parts = [whole.narrow(spec.axis, span.start, len(span)) for span in spec.shard]
         return torch.cat(parts, spec.axis) if parts else whole
 
     def format_of(self, spec: MatrixSpec) -> WeightFormat:
@@ -50,7 +50,7 @@ class DummyWeights:
     def matrix(self, spec: MatrixSpec) -> Matrix:
         """A rank draws all of it and keeps its share, so every layout has the same model."""
         whole = self._whole_matrix(spec)
-        return cut_whole(whole, spec.kept) if spec.kept else whole
+        return cut_whole(whole, spec.shard) if spec.shard else whole
 
     def _whole_tensor(self, spec: TensorSpec) -> Tensor:
         if spec.role == "norm":

@@ -23,7 +23,7 @@ from redline.kernels.formats import NVFP4_GROUP
 from redline.spec.errors import CheckpointError
 from redline.spec.model_config import FORMAT_VERSION, read_json, refuse_lfs_pointer
 from redline.spec.weight_formats import QuantMethod
-from redline.spec.weights import MatrixSpec, Role, Wanted
+from redline.spec.weights import MatrixSpec, ModelWeights, Role
 
 _REWRITTEN = {"config.json", "hf_quant_config.json"}
 _COPIED = (*(name for name in SMALL_FILES if name not in _REWRITTEN), *EXTRA_FILES)
@@ -38,7 +38,7 @@ class Written:
 def quantize_checkpoint(
     folder: Path,
     layout: WeightIndex,
-    wanted: Wanted,
+    model_weights: ModelWeights,
     out: Path,
     encoding: QuantMethod,
     roles: Collection[Role],
@@ -48,24 +48,29 @@ def quantize_checkpoint(
 
     Experts are written singly, as in the published quantized checkpoints.
     """
-    _refuse_unfit(folder, layout, wanted, encoding, roles)
+    _refuse_unfit(folder, layout, model_weights, encoding, roles)
     weights = StoredWeights(layout, torch.device("cpu"))
-    chosen = ([spec for spec in specs if spec.role in roles] for specs in wanted.products)
+    chosen = ([spec for spec in specs if spec.role in roles] for specs in model_weights.gemms)
     products = [specs for specs in chosen if specs]
-    others = [spec for spec in wanted.matrices if spec.role not in roles]
-    kept = [spec.name for spec in wanted.tensors]
+    others = [spec for spec in model_weights.matrices if spec.role not in roles]
+    kept = [spec.name for spec in model_weights.tensors]
     kept += [stored.values.name for spec in others for stored in layout.matrices(spec)]
-    kept += [name for module in wanted.caches for name in layout.cache_scales(module) if name]
+    kept += [
+        name
+        for module in model_weights.kv_scale_modules
+        for name in layout.cache_scales(module)
+        if name
+    ]
     excluded = ["lm_head" if s.role == "head" else module for s in others for module in s.modules]
-    unread = [name for name in layout.tensors if name.startswith(wanted.unread_prefixes)]
+    unread = [name for name in layout.tensors if name.startswith(model_weights.unread_prefixes)]
     kept += unread
     excluded += [n.removesuffix(".weight") for n in unread if len(layout.tensors[n].shape) > 1]
 
-    with new_checkpoint(out) as draft, show_progress("Quantizing", wanted.size) as advance:
+    with new_checkpoint(out) as draft, show_progress("Quantizing", model_weights.size) as advance:
         shards = ShardWriter(draft, shard_bytes)
         for name in dict.fromkeys(kept):
             shards.add({name: weights.whole(name)})
-        advance(wanted.size - sum(spec.size for specs in products for spec in specs))
+        advance(model_weights.size - sum(spec.size for specs in products for spec in specs))
         for specs in products:
             for tensors in _quantize_product(weights, specs, encoding):
                 shards.add(tensors)
@@ -78,7 +83,7 @@ def quantize_checkpoint(
 def _refuse_unfit(
     folder: Path,
     layout: WeightIndex,
-    wanted: Wanted,
+    model_weights: ModelWeights,
     encoding: QuantMethod,
     roles: Collection[Role],
 ) -> None:
@@ -86,9 +91,9 @@ def _refuse_unfit(
     for path in small_files:  # or the copy would only look whole
         with suppress(OSError), path.open("rb") as file:
             refuse_lfs_pointer(path, file.read(64))
-    if not any(spec.role in roles for spec in wanted.matrices):
+    if not any(spec.role in roles for spec in model_weights.matrices):
         raise CheckpointError(f"{folder} has no {' or '.join(roles)}; choose other --layers")
-    for spec in wanted.matrices:
+    for spec in model_weights.matrices:
         stored = layout.matrices(spec)[0]
         if stored.scales:
             raise CheckpointError(

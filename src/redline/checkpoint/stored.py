@@ -53,7 +53,7 @@ class StoredWeights:
         self._device = device
 
     def tensor(self, spec: TensorSpec) -> Tensor:
-        tensor = self._tensor(self._layout.tensor(spec), self._device, spec.kept, spec.axis)
+        tensor = self._tensor(self._layout.tensor(spec), self._device, spec.shard, spec.axis)
         if spec.role == "ids" and not 0 <= tensor.min() <= tensor.max() < spec.bound:
             raise CheckpointError(f"tensor {spec.name} holds an id outside 0 to {spec.bound - 1}")
         # A NaN in a router's bias would only skew routing, unseen. One in an embedding's row fails
@@ -67,10 +67,10 @@ class StoredWeights:
 
     def matrix(self, spec: MatrixSpec) -> Matrix:
         stored, whole = self._layout.matrices(spec), Window(range(spec.rows), range(spec.columns))
-        if spec.kept is None:
+        if spec.shard is None:
             return self._matrix(stored, whole, whole)
-        held = [stored[expert] for expert in spec.kept.experts]
-        return cut_matrix(partial(self._matrix, held, whole), stored[0].format, spec.kept)
+        held = [stored[expert] for expert in spec.shard.experts]
+        return cut_matrix(partial(self._matrix, held, whole), stored[0].format, spec.shard)
 
     def _matrix(self, stored: Sequence[StoredMatrix], whole: Window, part: Window) -> Matrix:
         format = stored[0].format

@@ -13,7 +13,7 @@ from redline.checkpoint.shards import StoredTensor
 from redline.kernels.formats import FP8_BLOCK, MXFP4_GROUP, NVFP4_GROUP
 from redline.spec.errors import CheckpointError
 from redline.spec.weight_formats import WeightFormat
-from redline.spec.weights import MatrixSpec, Stack, TensorSpec, Wanted
+from redline.spec.weights import MatrixSpec, ModelWeights, Stack, TensorSpec
 
 _FLOATS = ("BF16", "F16", "F32")
 # Calibration for activations, which we scale at run time, and tables that we compute.
@@ -47,14 +47,14 @@ class WeightIndex:
     def __init__(self, tensors: Mapping[str, StoredTensor]) -> None:
         self.tensors = tensors
 
-    def check(self, wanted: Wanted) -> None:
+    def check(self, model_weights: ModelWeights) -> None:
         """Raises unless the stored tensors are exactly the wanted ones."""
-        used = {self.tensor(spec) for spec in wanted.tensors}
-        for spec in wanted.matrices:
+        used = {self.tensor(spec) for spec in model_weights.tensors}
+        for spec in model_weights.matrices:
             used.update(name for stored in self.matrices(spec) for name in stored.names)
-        for module in wanted.caches:
+        for module in model_weights.kv_scale_modules:
             used.update(name for name in self.cache_scales(module) if name)
-        used.update(name for name in self.tensors if name.startswith(wanted.unread_prefixes))
+        used.update(name for name in self.tensors if name.startswith(model_weights.unread_prefixes))
         unused = sorted(n for n in self.tensors if n not in used and not _SKIPPED.search(n))
         if unused:
             others = f" (and {len(unused) - 1} more)" if len(unused) > 1 else ""

@@ -62,8 +62,8 @@ def main(argv: list[str]) -> int:
     shape = read_shape(locate(args.model, weights=False, revision=args.revision))
     folder = locate(args.model, revision=args.revision)
     layout = WeightIndex(list_tensors(folder))
-    wanted = match_weights(shape, layout)
-    written = quantize_checkpoint(folder, layout, wanted, out, encoding, _LAYERS[layers])
+    model_weights = match_weights(shape, layout)
+    written = quantize_checkpoint(folder, layout, model_weights, out, encoding, _LAYERS[layers])
 
     source_bytes = sum(tensor.nbytes for tensor in layout.tensors.values())
     if args.json:

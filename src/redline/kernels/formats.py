@@ -1,24 +1,16 @@
 """Weight matrices in their standard formats, before a device repacks them."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from redline.spec.weight_formats import FORMATS, WeightFormat
+from redline.spec.weights import Groups
 
 FP8_BLOCK = FORMATS["fp8"].block_columns
 NVFP4_GROUP, MXFP4_GROUP = FORMATS["nvfp4"].block_columns, FORMATS["mxfp4"].block_columns
 E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # bit 3 of a code is its sign
-
-
-class Groups(NamedTuple):
-    """Cuts a matrix's rows into a `number` of equal groups, and takes `rows` of each."""
-
-    number: int
-    rows: slice = slice(None)
-    transposed: bool = False
 
 
 @dataclass(frozen=True)

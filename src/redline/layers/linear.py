@@ -25,7 +25,7 @@ class Linear:
         kept_columns: range | None = None,
     ) -> None:
         specs = [
-            MatrixSpec((module,), count, columns, role).cut(
+            MatrixSpec((module,), count, columns, role).sharded(
                 kept_rows[number] if kept_rows else range(count), columns=kept_columns
             )
             for number, (module, count) in enumerate(rows.items())

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from redline.checkpoint.dense import read_as_fp8
-from redline.kernels.formats import Groups, Matrix
+from redline.kernels.formats import Matrix
 from redline.kernels.interface import Kernels, Operation, Packed
 from redline.parallel.ranks import Ranks
 from redline.spec.errors import CheckpointError
 from redline.spec.shape import ModelShape
 from redline.spec.weight_formats import WeightFormat
-from redline.spec.weights import MatrixSpec, TensorSpec, Wanted
+from redline.spec.weights import Groups, MatrixSpec, ModelWeights, TensorSpec
 
 _DENSE_ROLES = "attention", "mlp", "head"
 
@@ -60,26 +60,26 @@ class Survey:
 
     def __init__(self, ranks: Ranks | None = None) -> None:
         self.ranks = ranks or Ranks()
-        self.wanted = Wanted()
+        self.model_weights = ModelWeights()
 
     def require(self, *operations: Operation) -> None:
         pass
 
     def tensor(self, spec: TensorSpec) -> Tensor:
-        self.wanted.tensors.append(spec)
+        self.model_weights.tensors.append(spec)
         return torch.empty(0)
 
     def pack(
         self, *specs: MatrixSpec, gated: bool = False, limit: float = math.inf
     ) -> list[Packed]:
-        self.wanted.products.append(specs)
+        self.model_weights.gemms.append(specs)
         return [None]
 
     def pack_groups(self, spec: MatrixSpec, *cuts: Groups) -> list[Packed]:
         return self.pack(spec) * len(cuts)
 
     def cache_scales(self, attention: str) -> tuple[float, float]:
-        self.wanted.caches.append(attention)
+        self.model_weights.kv_scale_modules.append(attention)
         return 1.0, 1.0
 
 

@@ -25,8 +25,8 @@ def load_mlp(
         MatrixSpec((f"{name}.{projection}",), *size, "mlp")
         for projection, size in zip(names, sizes, strict=True)
     )
-    (inner,) = loader.pack(gate.cut(own), up.cut(own), gated=True, limit=limit)
-    return inner, loader.pack(down.cut(columns=own))[0]
+    (inner,) = loader.pack(gate.sharded(own), up.sharded(own), gated=True, limit=limit)
+    return inner, loader.pack(down.sharded(columns=own))[0]
 
 
 class Mlp:

@@ -68,13 +68,17 @@ class Moe:
         self._router = Linear(loader, logits, hidden, "router")
         self._experts = shape.experts
         (self._up,) = loader.pack(
-            spec(names[0], width, hidden, Stack(gate_up, part=0, parts=2)).cut(own, experts=held),
-            spec(names[1], width, hidden, Stack(gate_up, part=1, parts=2)).cut(own, experts=held),
+            spec(names[0], width, hidden, Stack(gate_up, part=0, parts=2)).sharded(
+                own, experts=held
+            ),
+            spec(names[1], width, hidden, Stack(gate_up, part=1, parts=2)).sharded(
+                own, experts=held
+            ),
             gated=True,
             limit=limit,
         )
         (self._down,) = loader.pack(
-            spec(names[2], hidden, width, Stack(down)).cut(columns=own, experts=held)
+            spec(names[2], hidden, width, Stack(down)).sharded(columns=own, experts=held)
         )
         self._chosen = shape.experts_per_token
         self._renormalize = shape.renormalize_routing

@@ -26,7 +26,7 @@ class Embedding:
         if stage and not (shape.uses_draft_head and ranks.place.is_last_stage):
             own = range(_NARROWEST_TABLE)  # it only has to note the tokens
         table = TensorSpec(f"{name}.weight", (shape.vocab, shape.hidden), "embedding")
-        self._table = loader.tensor(table.cut(own, axis=1))
+        self._table = loader.tensor(table.sharded(own, axis=1))
 
     def __call__(self, kernels: Kernels, batch: Batch) -> Tensor:
         own, group = kernels.embed(self._table, self._multiplier, batch), self._ranks.attention

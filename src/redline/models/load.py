@@ -22,7 +22,7 @@ from redline.models import deepseek_v4, glm_moe_dsa, granitemoe, llama, qwen3_5_
 from redline.models.decoder import HEAD, Cache, Decoder, Network
 from redline.parallel.ranks import Ranks
 from redline.spec.shape import ModelShape
-from redline.spec.weights import Wanted
+from redline.spec.weights import ModelWeights
 
 _FAMILIES: dict[str, Callable[[Loader, ModelShape], Network]] = {
     "granitemoe": partial(Decoder, family=granitemoe.block),
@@ -104,11 +104,11 @@ def load_model(
     return Model(kernels, decoder, rotations, loader.nbytes)
 
 
-def match_weights(shape: ModelShape, layout: WeightIndex) -> Wanted:
+def match_weights(shape: ModelShape, layout: WeightIndex) -> ModelWeights:
     """What the model reads. Raises if a stored tensor is missing, unused or misshapen."""
-    wanted = _survey(_as_stored(shape, layout))
-    layout.check(wanted)
-    return wanted
+    model_weights = _survey(_as_stored(shape, layout))
+    layout.check(model_weights)
+    return model_weights
 
 
 def _as_stored(shape: ModelShape, layout: WeightIndex) -> ModelShape:
@@ -118,8 +118,8 @@ def _as_stored(shape: ModelShape, layout: WeightIndex) -> ModelShape:
     return shape
 
 
-def _survey(shape: ModelShape, ranks: Ranks | None = None) -> Wanted:
+def _survey(shape: ModelShape, ranks: Ranks | None = None) -> ModelWeights:
     survey = Survey(ranks)
     _FAMILIES[shape.family](survey, shape)
-    survey.wanted.unread_prefixes = shape.unread_prefixes
-    return survey.wanted
+    survey.model_weights.unread_prefixes = shape.unread_prefixes
+    return survey.model_weights

@@ -18,22 +18,22 @@ class TensorSpec:
     # is a matrix that stays fp32.
     role: Literal["norm", "offset", "bias", "embedding", "projection", "ids"]
     bound: int = 0  # that the ids stay below
-    kept: tuple[range, ...] = ()  # a rank's share, along `axis`; nothing stands for all
+    shard: tuple[range, ...] = ()  # a rank's share, along `axis`; nothing stands for all
     axis: int = 0
 
     @property
     def size(self) -> int:
-        """Of what is kept."""
+        """The number of values that this rank holds."""
         whole = math.prod(self.shape)
-        return whole // self.shape[self.axis] * sum(map(len, self.kept)) if self.kept else whole
+        return whole // self.shape[self.axis] * sum(map(len, self.shard)) if self.shard else whole
 
-    def cut(self, *kept: range, axis: int = 0) -> "TensorSpec":
-        if sum(map(len, kept)) == self.shape[axis]:
+    def sharded(self, *shard: range, axis: int = 0) -> "TensorSpec":
+        if sum(map(len, shard)) == self.shape[axis]:
             return self
-        return replace(self, kept=kept, axis=axis)
+        return replace(self, shard=shard, axis=axis)
 
 
-class Cut(NamedTuple):
+class Shard(NamedTuple):
     """A rank's share of a stack of matrices."""
 
     experts: range
@@ -43,6 +43,14 @@ class Cut(NamedTuple):
     @property
     def size(self) -> int:
         return len(self.experts) * sum(map(len, self.rows)) * len(self.columns)
+
+
+class Groups(NamedTuple):
+    """Cuts a matrix's rows into a `number` of equal groups, and takes `rows` of each."""
+
+    number: int
+    rows: slice = slice(None)
+    transposed: bool = False
 
 
 class Stack(NamedTuple):
@@ -62,36 +70,36 @@ class MatrixSpec:
     columns: int
     role: Role
     stack: Stack | None = None  # where to look if the experts are not stored singly
-    kept: Cut | None = None  # None: all of it
+    shard: Shard | None = None  # None: all of it
 
     @property
     def size(self) -> int:
-        """Of what is kept."""
-        return self.kept.size if self.kept else len(self.modules) * self.rows * self.columns
+        """The number of values that this rank holds."""
+        return self.shard.size if self.shard else len(self.modules) * self.rows * self.columns
 
-    def cut(
+    def sharded(
         self, *rows: range, columns: range | None = None, experts: range | None = None
     ) -> "MatrixSpec":
-        kept = Cut(
+        shard = Shard(
             experts or range(len(self.modules)),
             rows or (range(self.rows),),
             columns or range(self.columns),
         )
-        return self if kept.size == self.size else replace(self, kept=kept)
+        return self if shard.size == self.size else replace(self, shard=shard)
 
 
 @dataclass
-class Wanted:
+class ModelWeights:
     """Everything that one model reads."""
 
     tensors: list[TensorSpec] = field(default_factory=list)
-    products: list[tuple[MatrixSpec, ...]] = field(default_factory=list)  # each shares its input
-    caches: list[str] = field(default_factory=list)  # modules that may carry cache scales
+    gemms: list[tuple[MatrixSpec, ...]] = field(default_factory=list)  # grouped by their input
+    kv_scale_modules: list[str] = field(default_factory=list)  # may have KV cache scales
     unread_prefixes: tuple[str, ...] = ()  # of tensors that are skipped on purpose
 
     @property
     def matrices(self) -> list[MatrixSpec]:
-        return [spec for product in self.products for spec in product]
+        return [spec for gemm in self.gemms for spec in gemm]
 
     @property
     def size(self) -> int:

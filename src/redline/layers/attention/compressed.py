@@ -1,7 +1,6 @@
 from torch import Tensor
 
 from redline.kernels.batch import Batch, BlockOutput, SparseCache
-from redline.kernels.formats import Groups
 from redline.kernels.interface import Kernels
 from redline.kernels.layer_weights import Compression, LatentNorms
 from redline.layers.attention.indexer import Indexer
@@ -10,7 +9,7 @@ from redline.layers.loader import Loader
 from redline.layers.norm import load_gain
 from redline.spec.shape import ModelShape
 from redline.spec.sparse_sizes import overlaps
-from redline.spec.weights import MatrixSpec, TensorSpec
+from redline.spec.weights import Groups, MatrixSpec, TensorSpec
 
 
 class CompressedAttention:
@@ -35,11 +34,11 @@ class CompressedAttention:
         rows = {f"{name}.wq_b": heads * dim}
         self._queries = Linear(loader, rows, rank, "attention", part.of(heads, dim))
         sinks = TensorSpec(f"{name}.attn_sink", (heads,), "offset")
-        self._sinks = loader.tensor(sinks.cut(part.of(heads)))
+        self._sinks = loader.tensor(sinks.sharded(part.of(heads)))
         width = window.output_rank
         grouped = MatrixSpec((f"{name}.wo_a",), groups * width, heads * dim // groups, "attention")
         (self._grouped,) = loader.pack_groups(
-            grouped.cut(part.of(groups, width)), Groups(len(part.of(groups)))
+            grouped.sharded(part.of(groups, width)), Groups(len(part.of(groups)))
         )
         self._out = output_projection(loader, f"{name}.wo_b", shape.hidden, groups, width)
 

@@ -28,9 +28,9 @@ class DeltaNet:
             return MatrixSpec((f"{name}.in_proj_{kind}",), rows, shape.hidden, role)
 
         self._packs = loader.pack(
-            product("qkv", delta.channels, "attention").cut(*channels),
-            product("z", delta.values, "attention").cut(part.of(delta.values)),
-            *(product(kind, heads, "plain").cut(part.of(heads)) for kind in "ab"),
+            product("qkv", delta.channels, "attention").sharded(*channels),
+            product("z", delta.values, "attention").sharded(part.of(delta.values)),
+            *(product(kind, heads, "plain").sharded(part.of(heads)) for kind in "ab"),
         )
         self._widths = [own.channels + own.values, 2 * own.value_heads]
         self._out = output_projection(
@@ -43,9 +43,9 @@ class DeltaNet:
         conv = offset("conv1d.weight", delta.channels, 1, delta.conv_width)
         self._weights = DeltaWeights(
             own,
-            conv=loader.tensor(conv.cut(*channels)),
-            log_rates=loader.tensor(offset("A_log", heads).cut(part.of(heads))),
-            rate_biases=loader.tensor(offset("dt_bias", heads).cut(part.of(heads))),
+            conv=loader.tensor(conv.sharded(*channels)),
+            log_rates=loader.tensor(offset("A_log", heads).sharded(part.of(heads))),
+            rate_biases=loader.tensor(offset("dt_bias", heads).sharded(part.of(heads))),
             gain=loader.tensor(TensorSpec(f"{name}.norm.weight", (delta.value_dim,), "norm")),
             eps=shape.norm_eps,
         )

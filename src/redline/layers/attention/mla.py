@@ -1,7 +1,6 @@
 from torch import Tensor
 
 from redline.kernels.batch import Batch, BlockOutput, SparseCache
-from redline.kernels.formats import Groups
 from redline.kernels.interface import Kernels
 from redline.kernels.layer_weights import LatentNorms
 from redline.layers.attention.indexer import Indexer
@@ -9,7 +8,7 @@ from redline.layers.linear import Linear, output_projection
 from redline.layers.loader import Loader
 from redline.layers.norm import load_gain
 from redline.spec.shape import ModelShape
-from redline.spec.weights import MatrixSpec, TensorSpec
+from redline.spec.weights import Groups, MatrixSpec, TensorSpec
 
 
 class Mla:
@@ -49,7 +48,7 @@ class Mla:
         width, own_heads = keys + latent.value_dim, len(part.of(heads))
         expansion = MatrixSpec((f"{name}.kv_b_proj",), heads * width, latent.rank, "attention")
         self._absorb, self._expand = loader.pack_groups(
-            expansion.cut(part.of(heads, width)),
+            expansion.sharded(part.of(heads, width)),
             Groups(own_heads, slice(keys), transposed=True),
             Groups(own_heads, slice(keys, None)),
         )
