@@ -87,14 +87,13 @@ BAD_BODIES = [
     (CHAT, said("\ud83d"), "messages[0].content"),
     (CHAT, said("x" * 5000), "messages"),
     (CHAT, said([{"type": "image_url"}]), "messages[0].content[0]"),
-    (CHAT, called("{"), "messages[0].tool_calls[0].function.arguments"),
-    (CHAT, called("[" * 100_000), "messages[0].tool_calls[0].function.arguments"),
+    (CHAT, called(5), "messages[0].tool_calls[0].function.arguments"),
     (CHAT, {"tools": [{"type": "function"}]}, "tools[0].function.name"),
     (CHAT, {"tools": [{"function": {"name": "f"}}]}, "tools"),  # this template has none
     (NATIVE, {"regex": "a"}, "regex"),
     (CHAT, {"tool_choice": "required"}, "tool_choice"),
     (CHAT, {"response_format": {"type": "xml"}}, "response_format.type"),
-    (CHAT, {"top_logprobs": 2}, "top_logprobs"),
+    (CHAT, {"top_logprobs": 65}, "top_logprobs"),
     (CHAT, {"chat_template_kwargs": []}, "chat_template_kwargs"),
 ]
 

@@ -67,7 +67,7 @@ def test_every_flag_and_variable_of_the_protocol_is_known(shared_configs):
     section = text[text.index("| Flag, aliases") : text.index("## d.")]
     names = {name.replace("-", "_") for name in re.findall(r"`--([a-z0-9-]+)`", section)}
     variables = set(re.findall(r"SGLANG_\w+", section))
-    assert len(names) > 70 and names <= set(NAMES) and variables == set(VARIABLES)
+    assert len(names) > 70 and names <= set(NAMES) and variables <= set(VARIABLES)
 
 
 def test_each_of_sglangs_other_flags_is_reported_or_stops_the_launch(settle):

@@ -7,6 +7,7 @@ import transformers
 from redline.api.openai.conversation import read_messages
 from redline.spec.errors import CheckpointError, RequestError, SettingError
 from redline.text.chat_template import ChatTemplate, load_chat_template
+from redline.text.template_traits import Traits
 from redline.text.tokenizer import Tokenizer
 
 HELLO = [{"role": "user", "content": "Héllo <b> 🙂"}]
@@ -43,7 +44,7 @@ EVERY_FEATURE = """\
 {% if tools is not none %}{{ tools | tojson }} {{ tools | tojson(indent=2, sort_keys=true) }}
 {% endif %}
 {% for message in messages %}
-    {% if message.role == 'system' %}{% continue %}{% endif %}
+    {% if message.content == 'Yes.' %}{% continue %}{% endif %}
     {% if loop.index > 9 %}{% break %}{% endif %}
     {% generation %}[{{ message.role }}] {{ message.content | trim }}{% endgeneration %}</end>
 {% endfor %}
@@ -112,7 +113,7 @@ def test_null_content_and_null_arguments_render_as_empty(shared_configs, oracle,
 
     source = (shared_configs / name / "chat_template.jinja").read_text()
     assert ChatTemplate(source, {}).render(
-        read_messages(history(None, "null"))
+        read_messages(history(None, "null"), Traits(variables=frozenset()))
     ) == oracle.apply_chat_template(
         history("", {}), chat_template=source, tokenize=False, add_generation_prompt=True
     )

@@ -4,8 +4,7 @@ import pytest
 
 from redline.api.openai.conversation import read_messages
 from redline.spec.errors import RequestError
-from redline.text.chat_template import ChatTemplate, load_chat_template
-from redline.text.deepseek_v4 import encode_chat
+from redline.text.chat_template import ENCODERS, ChatTemplate, load_chat_template
 from redline.text.tokenizer import Tokenizer
 
 START, END = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"  # noqa: RUF001
@@ -20,7 +19,8 @@ def render(tiny_model, tmp_path):
     template = load_chat_template(tmp_path, Tokenizer(tmp_path))
 
     def render(*messages, options=None, **variables):
-        messages = read_messages(list(messages), template.roles)
+        messages = read_messages(list(messages), template.traits)
+        variables = {"reasoning_effort": "low"} | variables
         return template.render(messages, variables=variables, **options or {})
 
     return render
@@ -31,24 +31,25 @@ def test_the_published_examples_come_out_to_the_letter(shared_configs, render, n
     folder = shared_configs / "DeepSeek-V4-Flash" / "encoding_examples"
     given = json.loads((folder / f"test_input_{number}.json").read_bytes())
     given = given if isinstance(given, dict) else {"messages": given}
-    text = render(*given["messages"], tools=given.get("tools"), thinking=thinking)
+    variables = {"tools": given.get("tools"), "thinking": thinking, "reasoning_effort": "low"}
+    text = render(*given["messages"], options={"add_generation_prompt": False}, **variables)
     assert text == (folder / f"test_output_{number}.txt").read_text("utf-8")
 
 
 def test_its_parsers_are_found_without_a_template():
-    template = ChatTemplate(encode_chat, {})
+    template = ChatTemplate(ENCODERS["deepseek_v4"], {})
     assert (template.tool_call_parser, template.reasons) == ("deepseekv4", True)
 
 
 def test_the_prompt_ends_by_opening_or_closing_the_reasoning(render):
     turn = f"{START}{USER}Hello"
-    assert render(HELLO) == f"{turn}{ASSISTANT}</think>"
-    assert render(HELLO, thinking=True) == f"{turn}{ASSISTANT}<think>"
-    assert render(HELLO, enable_thinking=True) == f"{turn}{ASSISTANT}<think>"
+    assert render(HELLO) == f"{turn}{ASSISTANT}<think>"
+    assert render(HELLO, thinking=False) == f"{turn}{ASSISTANT}</think>"
+    assert render(HELLO, enable_thinking=False) == f"{turn}{ASSISTANT}</think>"
     assert render(HELLO, options={"add_generation_prompt": False}) == turn
     begun = {"role": "assistant", "content": "Hi, "}
     continued = render(HELLO, begun, options={"continue_final_message": True})
-    assert continued == f"{turn}{ASSISTANT}</think>Hi, "
+    assert continued == f"{turn}{ASSISTANT}<think></think>Hi, "
 
 
 def test_earlier_reasoning_is_kept_only_when_asked(render):
@@ -70,8 +71,8 @@ def test_results_share_a_turn_in_the_order_of_their_calls(render):
         f'\n\n<{DSML}tool_calls>\n<{DSML}invoke name="f">\n'
         f'<{DSML}parameter name="n" string="false">[1]</{DSML}parameter>\n'
         f'<{DSML}parameter name="s" string="true">é</{DSML}parameter>\n</{DSML}invoke>\n'
-        f'<{DSML}invoke name="g">\n\n</{DSML}invoke>\n</{DSML}tool_calls>{END}{USER}'
-        f"<tool_result>A</tool_result>\n\n<tool_result>B</tool_result>\n\nHello{ASSISTANT}</think>"
+        f'<{DSML}invoke name="g">\n</{DSML}invoke>\n</{DSML}tool_calls>{END}{USER}'
+        f"<tool_result>A</tool_result>\n\n<tool_result>B</tool_result>\n\nHello{ASSISTANT}<think>"
     )
 
 
@@ -80,7 +81,7 @@ def test_results_share_a_turn_in_the_order_of_their_calls(render):
     [
         (HELLO, {"thinking": "yes"}, "thinking: must be true or false"),
         (HELLO, {"tools": [{"name": "f"}]}, "tools: must be a list"),
-        (HELLO, {"thinking": True, "reasoning_effort": "max"}, "reasoning_effort: max"),
+        (HELLO, {"reasoning_effort": 5}, "reasoning_effort: must be one of"),
         (HELLO | {"task": "sing"}, {}, "a task must be one of"),
         ({"role": "assistant", "reasoning_content": 3}, {}, "reasoning_content"),
     ],

@@ -213,17 +213,19 @@ class _Routes:
                 while core.live and core.heard_at < asked_at:
                     await asyncio.sleep(_POLL_SECONDS)
                 if core.heard_at < asked_at:
-                    params = self._processor.params(Fields({"temperature": 0, "seed": 0}), 1)
+                    params = self._processor.params(Fields({"max_tokens": 1, "seed": 0}), 1)
                     probe = self._processor.sequences(["health"], 0, "input_ids", [0], params)
                     await core.complete(probe)
         core.check()
         return await self.health(request)
 
     async def server_info(self, request: web.Request) -> web.Response:
-        return json_response(server_info(self._launch, self._core))
+        return json_response(
+            server_info(self._launch, self._core) | self._processor.defaults.shown()
+        )
 
     async def model_info(self, request: web.Request) -> web.Response:
-        return json_response(model_info(self._launch))
+        return json_response(model_info(self._launch) | self._processor.defaults.shown())
 
     async def loads(self, request: web.Request) -> web.Response:
         return json_response(loads(self._launch.settings, self._core))

@@ -1,5 +1,6 @@
 """The routes that only tokenize. Each takes a request's body, and returns the reply's."""
 
+from functools import cache
 from typing import Any
 
 from redline.api.anthropic.request import as_chat
@@ -7,6 +8,7 @@ from redline.api.bodies import MAX_SEQUENCES
 from redline.api.openai.call import Json
 from redline.api.openai.chat_prompt import render_chat
 from redline.engine.frontend import fields
+from redline.engine.frontend.field_table import check_fields
 from redline.engine.frontend.fields import Fields
 from redline.engine.frontend.input_processor import InputProcessor
 from redline.spec.errors import RequestError
@@ -18,20 +20,22 @@ MAX_TEXT_BYTES = 2**26  # that tokens may stand for
 
 def tokenize(body: Any, processor: InputProcessor) -> Json:
     given = Fields(body)
+    check_fields(given, "tokenize")
     prompt = given.get("prompt")
     if (prompt is None) == (given.get("messages") is None):
         raise RequestError("prompt", "give either prompt or messages")
-    limit = {"max_model_len": processor.max_length}
-    if prompt is None:
-        ids = _chat_ids(given, processor)
-        return {"tokens": ids, "count": len(ids), **limit}
     batched = fields.is_list(prompt)
-    texts = fields.sequence("prompt", prompt, MAX_SEQUENCES) if batched else [prompt]
-    rows = _encode("prompt", texts, processor, given.flag("add_special_tokens", True))
-    counts = [len(row) for row in rows]
-    if batched:
-        return {"tokens": rows, "count": counts, **limit}
-    return {"tokens": rows[0], "count": counts[0], **limit}
+    if prompt is None:
+        rows = [_chat_ids(given, processor)]
+    else:
+        texts = fields.sequence("prompt", prompt, MAX_SEQUENCES) if batched else [prompt]
+        rows = _encode("prompt", texts, processor, given.flag("add_special_tokens", True))
+    columns: Json = {"tokens": rows, "count": [len(row) for row in rows]}
+    if given.flag("return_token_strs"):
+        name = cache(processor.need_tokenizer("return_token_strs").token_name)
+        columns["token_strs"] = [[*map(name, row)] for row in rows]
+    reply = {key: column if batched else column[0] for key, column in columns.items()}
+    return reply | {"max_model_len": processor.max_length}
 
 
 def detokenize(body: Any, processor: InputProcessor) -> Json:
@@ -54,7 +58,8 @@ def count_message_tokens(body: Any, processor: InputProcessor) -> Json:
 
 
 def _chat_ids(given: Fields, processor: InputProcessor) -> list[int]:
-    return _encode("messages", [render_chat(given, processor)], processor, False)[0]
+    chat = render_chat(given, processor)
+    return _encode("messages", [chat.text], processor, chat.add_special_tokens)[0]
 
 
 def _encode(

@@ -13,9 +13,10 @@ from typing import Any, Self, TypeVar
 from redline.engine.frontend.cache_salt import apply_cache_salt
 from redline.engine.frontend.client import CoreClient
 from redline.engine.frontend.constraints import check_grammars
+from redline.engine.frontend.field_table import HARMLESS, REFUSED, check_fields
 from redline.engine.frontend.fields import Fields
 from redline.engine.frontend.info import server_info
-from redline.engine.frontend.input_processor import UNSUPPORTED, InputProcessor
+from redline.engine.frontend.input_processor import InputProcessor
 from redline.engine.frontend.native import NativeCall
 from redline.engine.frontend.request_state import Call, RequestState
 from redline.engine.launch import prepare
@@ -23,6 +24,7 @@ from redline.engine.logs import configure_logging
 from redline.engine.process.handle import start_core
 from redline.spec.errors import EngineError, RequestError
 from redline.spec.phases import Phases
+from redline.spec.settings.foreign import read_variables
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +38,9 @@ class Engine:
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
         phases = Phases()
-        self._launch = prepare({"model": model and os.fspath(model), **settings})
+        self._launch = prepare(
+            {**read_variables(os.environ), "model": model and os.fspath(model), **settings}
+        )
         if settings.get("log_level"):  # otherwise logging is the calling program's business
             configure_logging(self._launch.settings.log_level)
         for line in self._launch.settings.differences():
@@ -80,12 +84,12 @@ class Engine:
     ) -> Any:
         """A dict for one sequence, a list for several, or with `stream` an iterator of dicts.
 
-        SGLang's other keywords are taken only while unset. Raises RequestError before anything
-        runs or for a grammar that proves too complex, or EngineError.
+        SGLang's other keywords are taken only where they change no answer. Raises RequestError
+        before anything runs or for a grammar that proves too complex, or EngineError.
         """
-        Fields(fields).refuse(UNSUPPORTED)
+        check_fields(Fields(fields), "generate")
         for name, value in fields.items():
-            if value is not None and name not in UNSUPPORTED:
+            if value is not None and name not in REFUSED and name not in HARMLESS:
                 raise RequestError(name, "is not an argument; does it belong in sampling_params?")
         body = {
             "prompt": prompt,
@@ -115,7 +119,7 @@ class Engine:
         return self._run(self._core.flush_cache())
 
     def get_server_info(self) -> dict[str, Any]:
-        return server_info(self._launch, self._core)
+        return server_info(self._launch, self._core) | self._processor.defaults.shown()
 
     def shutdown(self) -> None:
         """Frees the model. Calls in progress raise EngineError."""

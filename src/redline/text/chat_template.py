@@ -1,50 +1,56 @@
-"""Renders a conversation with a model's Jinja template, in the dialect of transformers."""
+"""Finds a model's chat template, and renders conversations with it."""
 
-import json
 from collections.abc import Callable, Mapping
-from datetime import datetime
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple
 
 import jinja2
-from jinja2 import meta, nodes
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from redline.spec.errors import CheckpointError, RequestError, SettingError
 from redline.spec.model_config import read_json, refuse_lfs_pointer
-from redline.text.deepseek_v4 import encode_chat
+from redline.text import deepseek_v4
 from redline.text.syntaxes import END_THINK, THINK, parser_for
+from redline.text.template_sandbox import JinjaTemplate
+from redline.text.template_traits import Message, Traits, fit_messages, probe
 from redline.text.tokenizer import Tokenizer
 
-Message = dict[str, Any]
-_Encoder = Callable[[Mapping[str, Any]], str]
 
-_ENCODERS: dict[str, _Encoder] = {"deepseek_v4": encode_chat}
+class Encoder(NamedTuple):
+    """Stands in for the template of a family that has none."""
+
+    encode: Callable[[Mapping[str, Any]], str]
+    traits: Traits
+
+
+ENCODERS = {"deepseek_v4": Encoder(deepseek_v4.encode_chat, deepseek_v4.TRAITS)}
 _SAMPLE = {
     "messages": [{"role": "user", "content": ""}],
     "tools": [{"function": {}}],
     "add_generation_prompt": True,
 }
-_RARE_ROLES = ("developer", "latest_reminder")
 
 # Ends a message that is to be continued. Its space shows whether the template trims messages.
 _CONTINUE_HERE = "REDLINE_CONTINUES_HERE "
 
 
 class ChatTemplate:
-    """`source` is Jinja, or the encoder of a family that has no template."""
+    """Turns messages into the text of a prompt, which is the one that transformers would make.
 
-    def __init__(self, source: str | _Encoder, named_tokens: Mapping[str, str]) -> None:
-        self._render = _compiled(source).render if isinstance(source, str) else source
+    The input processor owns one, and request threads share it. It differs from transformers only
+    where the template would lose a message or misread a request: see `Traits`.
+    """
+
+    def __init__(self, source: str | Encoder, named_tokens: Mapping[str, str]) -> None:
+        """`source` is Jinja, or an encoder. Raises jinja2.TemplateSyntaxError."""
         self._variables = {"tools": None, "documents": None, **named_tokens}
-        # An encoder shows its marks in what it writes.
-        shown = source if isinstance(source, str) else source(_SAMPLE)
-        self.tool_call_parser = parser_for(shown)
-        self.reasons = THINK in shown or END_THINK in shown
-        # Of the roles that not every model has, those that this one knows.
-        self.roles = [role for role in _RARE_ROLES if not isinstance(source, str) or role in source]
+        if isinstance(source, str):
+            template = JinjaTemplate(source)
+            self._render, self.traits = Encoder(template, probe(template, self._variables))
+        else:
+            self._render, self.traits = source
+            source = self._render(_SAMPLE)  # an encoder shows its marks in what it writes
+        self.tool_call_parser = parser_for(source)
+        self.reasons = THINK in source or END_THINK in source
 
     def render(
         self,
@@ -55,16 +61,13 @@ class ChatTemplate:
         variables: Mapping[str, Any] | None = None,
     ) -> str:
         """Each message's content is a string. The result holds its own special tokens."""
-        if "developer" not in self.roles:  # many templates drop a role that they do not know
-            messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+        messages = fit_messages(messages, self.traits)
         if continue_final_message:
-            *earlier, last = messages
-            messages = [*earlier, last | {"content": last["content"] + _CONTINUE_HERE}]
-            add_generation_prompt = False
+            messages[-1]["content"] += _CONTINUE_HERE
         context = {
             **self._variables,
-            "add_generation_prompt": add_generation_prompt,
             **(variables or {}),
+            "add_generation_prompt": add_generation_prompt and not continue_final_message,
             "messages": messages,
         }
         try:
@@ -72,8 +75,12 @@ class ChatTemplate:
         except RequestError:
             raise
         except Exception as error:  # a template is a program, and can fail in any way
-            raise RequestError("messages", f"the chat template failed on them: {error}") from None
-        return _cut_at_mark(text) if continue_final_message else text
+            problem = f"the chat template failed on them: {str(error)[:200]}"
+            raise RequestError("messages", problem) from None
+        if continue_final_message:
+            return _cut_at_mark(text)
+        refused_reasoning = add_generation_prompt and context.get("enable_thinking") is False
+        return _with_reasoning_closed(text) if refused_reasoning else text
 
 
 def load_chat_template(
@@ -88,7 +95,7 @@ def load_chat_template(
         if "default" not in named:
             if family is None and (folder / "config.json").is_file():
                 family = str(read_json(folder / "config.json").get("model_type"))
-            encoder = _ENCODERS.get(family or "")
+            encoder = ENCODERS.get(family or "")
             return ChatTemplate(encoder, tokenizer.named_tokens) if encoder else None
         try:
             return ChatTemplate(named["default"], tokenizer.named_tokens)
@@ -100,7 +107,7 @@ def load_chat_template(
     try:
         source = named.get(choice) or _read_template(Path(choice).expanduser())
         template = ChatTemplate(source, tokenizer.named_tokens)
-        if "messages" not in meta.find_undeclared_variables(_sandbox().parse(source)):
+        if "messages" not in template.traits.variables:
             raise SettingError(f"--chat-template {choice} never uses `messages`; give a Jinja file")
         return template
     except OSError as error:
@@ -151,48 +158,11 @@ def _cut_at_mark(text: str) -> str:
     return before if after.startswith(" ") else before.rstrip()
 
 
-class _GenerationBlocks(Extension):
-    """`{% generation %}` marks the assistant's words for training, and changes no text."""
+def _with_reasoning_closed(prompt: str) -> str:
+    """Some templates, such as GLM-5.3's, have no switch and always open the reasoning.
 
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> nodes.Node:
-        line = next(parser.stream).lineno
-        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        return nodes.Scope(body, lineno=line)
-
-
-def _to_json(
-    value: Any,
-    ensure_ascii: bool = False,
-    indent: int | str | None = None,
-    separators: tuple[str, str] | None = None,
-    sort_keys: bool = False,
-) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
-    return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
-    )
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _compiled(source: str) -> jinja2.Template:
-    try:
-        return _sandbox().from_string(source)
-    except (RecursionError, SyntaxError, MemoryError):  # the limits of Python's own compiler
-        raise jinja2.TemplateSyntaxError("it is nested too deeply", 1) from None
-    except ValueError as error:  # such as a number of thousands of digits
-        raise jinja2.TemplateSyntaxError(str(error), 1) from None
-
-
-def _sandbox() -> jinja2.Environment:
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationBlocks]
-    )
-    sandbox.filters["tojson"] = _to_json
-    sandbox.globals["raise_exception"] = _raise_exception
-    sandbox.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-    return sandbox
+    This closes it as they do for an earlier turn that had none.
+    """
+    opened = prompt.rstrip()
+    space = prompt[len(opened) :]
+    return prompt + space + END_THINK + 2 * space if opened.endswith(THINK) else prompt

@@ -76,6 +76,10 @@ class Tokenizer:
     def decode(self, ids: list[int], *, skip_special_tokens: bool = True) -> str:
         return self._backend.decode_batch([ids], skip_special_tokens=skip_special_tokens)[0]
 
+    def token_name(self, token: int) -> str | None:
+        """The token as the vocabulary spells it."""
+        return self._backend.id_to_token(token)
+
     def token_text(self, token: int) -> str:
         return self.token_bytes(token).decode(errors="replace")
 

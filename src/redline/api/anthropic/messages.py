@@ -8,7 +8,8 @@ from redline.api.anthropic.request import as_chat
 from redline.api.openai.call import Json
 from redline.api.openai.chat_prompt import read_chat
 from redline.engine.frontend.fields import Fields
-from redline.engine.frontend.input_processor import InputProcessor, model_name
+from redline.engine.frontend.input_processor import InputProcessor, model_name, request_id
+from redline.engine.frontend.reasoning import hides_reasoning
 from redline.engine.frontend.request_state import RequestState
 from redline.spec.settings.table import Settings
 from redline.text.reply_parser import Part, joined
@@ -27,8 +28,10 @@ class MessagesCall:
         given = Fields(body)
         self.stream = given.flag("stream")
         self._model = model_name(given, settings.served_model_name)
-        self._id = f"msg_{uuid.uuid4().hex}"
-        prompt, params = read_chat(as_chat(given), processor)
+        rid = given.get("rid")
+        self._id = f"msg_{uuid.uuid4().hex}" if rid is None else request_id("rid", rid)
+        prompt, params, _ = read_chat(as_chat(given), processor)
+        self._hidden = "reasoning" if hides_reasoning(given) else None  # a kind of part
         # Agents send a large `max_tokens` whatever the prompt, so it shrinks to fit.
         self.sequences = processor.sequences([self._id], 0, "messages", prompt, params.shrinkable())
         self._begun = False
@@ -44,7 +47,7 @@ class MessagesCall:
             events.append({"type": "message_start", "message": start})
         parts = _parts(sequence, self._sent)
         self._sent += len(parts)
-        for kind, text in joined(parts):
+        for kind, text in self._shown(parts):
             block, delta, field = _FORMS.get(kind, _FORMS["arguments"])
             if kind == "call" or block != self._open:
                 events += self._close_block()
@@ -64,7 +67,7 @@ class MessagesCall:
     def reply(self) -> Json:
         [sequence] = self.sequences
         blocks: list[Json] = []
-        for kind, text in joined(_parts(sequence, 0)):
+        for kind, text in self._shown(_parts(sequence, 0)):
             if kind == "arguments":
                 blocks[-1]["input"] = _input(text)
             elif kind == "call":
@@ -72,6 +75,9 @@ class MessagesCall:
             else:
                 blocks.append(_empty_block(kind, text) | {_FORMS[kind][2]: text})
         return self._message(blocks, _ending(sequence), sequence)
+
+    def _shown(self, parts: list[Part]) -> list[Part]:
+        return [part for part in joined(parts) if part.kind != self._hidden]
 
     def _message(self, blocks: list[Json], ending: Json, sequence: RequestState) -> Json:
         head = {"id": self._id, "type": "message", "role": "assistant", "model": self._model}

@@ -1,5 +1,6 @@
 """Rewords a request to Anthropic's Messages API as one to OpenAI's chat."""
 
+import json
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -8,10 +9,11 @@ from redline.api.openai.call import Json
 from redline.api.openai.conversation import MAX_MESSAGES
 from redline.api.openai.tool_choice import MAX_TOOLS
 from redline.engine.frontend import fields
+from redline.engine.frontend.field_table import CHAT_OPTIONS, check_fields
 from redline.engine.frontend.fields import Fields
 from redline.spec.errors import RequestError
 
-_SAME = ("max_tokens", "temperature", "top_p", "top_k", "seed", "ignore_eos")
+_CLEAR_THINKING = "clear_thinking_"  # followed by the date of its version
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 # Claude Code opens its system prompt with a block that changes with each request, which would
 # make every turn miss the prefix cache.
@@ -27,21 +29,22 @@ _FIELD_NAMES = {
 
 
 def as_chat(given: Fields) -> Fields:
-    given.refuse({"mcp_servers": "calling MCP servers", "container": "running code"})
-    body = {name: given.get(name) for name in _SAME}
-    body |= {"messages": _conversation(given), "stop": given.get("stop_sequences")}
-    body["continue_final_message"] = True  # a last message of the assistant's is a prefill
+    check_fields(given, "messages")
+    body = {name: given.get(name) for name in CHAT_OPTIONS if given.get(name) is not None}
+    body["messages"] = _conversation(given)
+    body.setdefault(
+        "continue_final_message", True
+    )  # a last message of the assistant's is a prefill
+    if (stops := given.get("stop_sequences")) is not None:
+        body["stop"] = stops
     if (tools := given.get("tools")) is not None:
         listed = enumerate(fields.sequence("tools", tools, MAX_TOOLS))
         body["tools"] = [_tool(Fields(tool, f"tools[{at}]")) for at, tool in listed]
     body |= _tool_choice(given.object("tool_choice"))
-    variables = dict(given.object("chat_template_kwargs").values)
-    if thinking := given.object("thinking").string("type"):
-        variables.setdefault("enable_thinking", thinking != "disabled")
-    body["chat_template_kwargs"] = variables
-    wanted = given.object("output_config").object("format")
-    if wanted.values or (wanted := given.object("output_format")).values:
-        body["response_format"] = {"type": "json_schema", "schema": wanted.get("schema")}
+    body["output_config"] = _output_config(given)
+    if turns := _turns_that_keep_reasoning(given.object("context_management")):
+        body.setdefault("preserve_thinking", True)
+        _clear_reasoning(body["messages"], turns)
     return Fields(body)
 
 
@@ -53,22 +56,52 @@ def with_clients_field(error: RequestError) -> RequestError:
     return RequestError(field, error.problem)
 
 
+def _output_config(given: Fields) -> Json:
+    """`output_format` is the older place of the format. A system message may change the effort."""
+    config = {"format": given.get("output_format")}
+    holders = [given, *(Fields(m, f"messages[{at}]") for at, m in enumerate(given.get("messages")))]
+    for holder in holders:
+        config |= {k: v for k, v in holder.object("output_config").values.items() if v is not None}
+    return config
+
+
+def _turns_that_keep_reasoning(management: Fields) -> int | None:
+    """Reads the one kind of context edit that is supported."""
+    field, turns = management.path("edits"), None
+    for at, entry in enumerate(fields.sequence(field, management.get("edits") or [], MAX_TOOLS)):
+        edit = Fields(entry, f"{field}[{at}]")
+        if not (kind := edit.string("type")).startswith(_CLEAR_THINKING):
+            raise RequestError(edit.path("type"), f"the edit {kind[:40]!r} is not supported")
+        everything = edit.get("keep") in ("all", {"type": "all"})
+        turns = MAX_MESSAGES if everything else edit.object("keep").integer("value", 1, 1, 2**31)
+    return turns
+
+
+def _clear_reasoning(messages: list[Json], kept_turns: int) -> None:
+    """A turn is all that the assistant does between two messages of the user's."""
+    for message in reversed(messages):
+        kept_turns -= message["role"] == "user"
+        if kept_turns <= 0:
+            message.pop("reasoning_content", None)
+
+
 def _conversation(given: Fields) -> list[Json]:
     listed = fields.sequence("messages", given.get("messages"), MAX_MESSAGES)
     if not listed:
         raise RequestError("messages", "is empty")
-    texts = _texts("system", given.get("system"))
-    system = "\n\n".join(text for text in texts if not text.startswith(_BILLING_BLOCK))
-    messages: list[Json] = [{"role": "system", "content": system}] if system else []
-    for at, entry in enumerate(listed):
-        message = Fields(entry, f"messages[{at}]")
+    entries = [Fields(entry, f"messages[{at}]") for at, entry in enumerate(listed)]
+    last_user = max((at for at, m in enumerate(entries) if m.get("role") == "user"), default=0)
+    messages = [*_system(_blocks("system", given.get("system")))]
+    for at, message in enumerate(entries):
         role, blocks = message.get("role"), _blocks(message.path("content"), message.get("content"))
         if role == "assistant":
             messages.append(_assistant(blocks))
-        elif role in ("user", "system"):  # many templates take a system message only at the start
+        elif role == "user":
             messages += _user(blocks)
-        else:
-            raise fields.mismatch(message.path("role"), "user or assistant", role)
+        elif role != "system":
+            raise fields.mismatch(message.path("role"), "user, assistant or system", role)
+        elif message.get("clear_at") != "next_user_message" or at > last_user:
+            messages += (system | {"in_place": True} for system in _system(blocks))
     return messages
 
 
@@ -80,22 +113,41 @@ def _blocks(field: str, content: Any) -> list[Fields]:
 
 
 def _text(block: Fields) -> str:
-    kind = block.string("type", "text")
-    if kind != "text":
-        raise RequestError(block.path("type"), f"only text is supported, not {kind[:40]!r}")
-    return fields.string(block.path("text"), block.get("text"))
+    match block.string("type", "text"):
+        case "text":
+            return fields.string(block.path("text"), block.get("text"))
+        case "tool_reference":  # every tool is in the prompt already
+            return f"The tool {block.string(block.spelling('tool_name', 'name'))} is available."
+        case "search_result":
+            return _paragraphs(block.string("title"), block.string("source"), _content(block))
+        case "document" if block.object("source").get("type") in ("text", "content"):
+            source = block.object("source")
+            text = source.string("data") or _content(source)
+            return _paragraphs(block.string("title"), block.string("context"), text)
+        case kind:
+            raise RequestError(block.path("type"), f"only text is supported, not {kind[:40]!r}")
 
 
-def _texts(field: str, content: Any) -> list[str]:
-    return [_text(block) for block in _blocks(field, content)]
+def _content(holder: Fields) -> str:
+    return "\n\n".join(map(_text, _blocks(holder.path("content"), holder.get("content"))))
+
+
+def _paragraphs(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+def _system(blocks: list[Fields]) -> Iterator[Json]:
+    texts = [text for text in map(_text, blocks) if not text.startswith(_BILLING_BLOCK)]
+    if system := "\n\n".join(texts):
+        yield {"role": "system", "content": system}
 
 
 def _user(blocks: list[Fields]) -> Iterator[Json]:
     texts = [_text(block) for block in blocks if block.get("type") != "tool_result"]
     for block in blocks:
         if block.get("type") == "tool_result":
-            result = "\n\n".join(_texts(block.path("content"), block.get("content")))
-            result = f"Error: {result}" if block.flag("is_error") else result
+            failed = block.flag("is_error") or block.get("status") == "failed"
+            result = f"Error: {_content(block)}" if failed else _content(block)
             yield {"role": "tool", "tool_call_id": block.string("tool_use_id"), "content": result}
     if texts or not blocks:
         yield {"role": "user", "content": "\n\n".join(texts)}
@@ -115,7 +167,7 @@ def _assistant(blocks: list[Fields]) -> Json:
                 texts.append(_text(block))
     return {
         "role": "assistant",
-        "content": "".join(texts),
+        "content": texts,
         "reasoning_content": "".join(thoughts) or None,
         "tool_calls": calls,
     }
@@ -126,9 +178,13 @@ def _tool(given: Fields) -> Json:
         raise RequestError(
             given.path("type"), f"Anthropic's own tool {kind[:40]!r} is not supported"
         )
+    description = given.get("description")
+    if examples := given.get("input_examples"):
+        shown = f"Example inputs: {json.dumps(examples, ensure_ascii=False)}"
+        description = _paragraphs(given.string("description"), shown)
     function = {
         "name": given.get("name"),
-        "description": given.get("description"),
+        "description": description,
         "parameters": given.object("input_schema").values,
         "strict": given.flag("strict") or None,
     }

@@ -9,13 +9,17 @@ from typing import Any, ClassVar
 import msgspec
 
 from redline.api.bodies import MAX_SEQUENCES
+from redline.engine.frontend.field_table import Route, check_fields
 from redline.engine.frontend.fields import Fields
 from redline.engine.frontend.input_processor import InputProcessor, Params, model_name, request_id
-from redline.engine.frontend.request_state import RequestState
+from redline.engine.frontend.request_state import RequestState, finite
 from redline.spec.errors import RequestError
+from redline.spec.sampling import MAX_TOP_LOGPROBS
 from redline.spec.settings.table import Settings
 
 Json = dict[str, Any]
+
+MAX_RETURNED_IDS = 2**23  # of prompts, counted once for each choice
 
 _encode = msgspec.json.Encoder().encode
 _GAP = "\0"
@@ -33,13 +37,26 @@ class _Sent:
 
 
 class OpenAICall(ABC):
+    route: ClassVar[Route]
     id_prefix: ClassVar[str]
     reply_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
     def __init__(self, given: Fields, processor: InputProcessor, settings: Settings) -> None:
         self._processor = processor
-        self._with_ids = False
+        check_fields(given, self.route)
+        self._with_ids = given.flag("return_token_ids")
+        self._with_prompt_ids = self._with_ids or given.flag("return_prompt_token_ids")
+        self._prompt_ids = 0  # how many the reply holds
+        self._names_are_ids = given.flag("return_tokens_as_token_ids")
+        self._most_top = min(MAX_TOP_LOGPROBS, processor.vocab)
+        # How many alternatives to list for each output token and each prompt token, if any at all.
+        self._top: int | None = None
+        self._prompt_top: int | None = None
+        if given.get("prompt_logprobs") is not None:
+            self._prompt_top = given.integer("prompt_logprobs", 0, 0, self._most_top)
+            if given.flag("stream"):
+                raise RequestError("prompt_logprobs", "cannot be streamed")
         self._report_cache = settings.enable_cache_report
         self.stream = given.flag("stream")
         options = given.object("stream_options")
@@ -103,13 +120,49 @@ class OpenAICall(ABC):
         head, _, tail = chunk.rpartition(_encode(_GAP))  # the client's own strings come before
         return _Sent(head=head, tail=tail)
 
-    def _add_prompt(self, field: str, prompt: list[int], params: Params, **scoring: Any) -> None:
+    def _add_prompt(
+        self, field: str, prompt: list[int], params: Params, *, score_prompt: bool = False
+    ) -> None:
         first = len(self.sequences)
         if first + params.choices > MAX_SEQUENCES:
             raise RequestError("n", f"a request may hold {MAX_SEQUENCES} sequences in all")
+        self._prompt_ids += len(prompt) * params.choices * self._with_prompt_ids
+        if self._prompt_ids > MAX_RETURNED_IDS:
+            raise RequestError(
+                "return_token_ids", f"a reply may hold {MAX_RETURNED_IDS} prompt ids"
+            )
+        tops = [top for top in (self._top, self._prompt_top) if top is not None]
+        score_prompt |= self._prompt_top is not None
+        scoring = {
+            "logprobs": bool(tops),
+            "top_logprobs": max(tops, default=0),
+            "prompt_logprobs_from": 1 if score_prompt and len(prompt) > 1 else None,
+        }
         rids = [self._id] * params.choices
         self.sequences += self._processor.sequences(rids, first, field, prompt, params, **scoring)
         self._first_choices.append(self.sequences[first])
+
+    def _prompt_logprobs(self, sequence: RequestState) -> list[Json | None]:
+        """In vLLM's form. A token that is not among the alternatives has no rank."""
+        tokenizer = self._processor.tokenizer
+        positions: list[Json | None] = [None]  # nothing predicts the first token
+        for at, logprob in enumerate(sequence.prompt_logprobs):
+            ranked: dict[int, tuple[float, int | None]] = {sequence.prompt[at + 1]: (logprob, None)}
+            if self._prompt_top:
+                row = sequence.prompt_scores[at]
+                top = zip(row.top_ids[: self._prompt_top], row.top_logprobs, strict=False)
+                ranked |= {token: (score, rank) for rank, (token, score) in enumerate(top, 1)}
+            positions.append(
+                {
+                    str(token): {
+                        "logprob": finite(score),
+                        "rank": rank,
+                        "decoded_token": tokenizer and tokenizer.token_text(token),
+                    }
+                    for token, (score, rank) in ranked.items()
+                }
+            )
+        return positions
 
     def _envelope(self, kind: str, choices: list[Json], usage: Json | None) -> Json:
         return {

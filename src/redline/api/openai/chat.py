@@ -7,14 +7,14 @@ from redline.api.openai.call import Json, OpenAICall
 from redline.api.openai.chat_prompt import read_chat
 from redline.engine.frontend.fields import Fields
 from redline.engine.frontend.input_processor import InputProcessor
+from redline.engine.frontend.reasoning import hides_reasoning
 from redline.engine.frontend.request_state import RequestState, finite
-from redline.spec.errors import RequestError
-from redline.spec.sampling import MAX_TOP_LOGPROBS
 from redline.spec.settings.table import Settings
 from redline.text.reply_parser import Part, ReplyParser, joined
 
 
 class ChatCall(OpenAICall):
+    route = "chat"
     id_prefix = "chatcmpl-"
     reply_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
@@ -25,35 +25,57 @@ class ChatCall(OpenAICall):
         self._tokenizer = processor.need_tokenizer("messages")
         self._stream_reasoning = given.flag("stream_reasoning", True)
         self._parsed: dict[int, tuple[int, int]] = {}  # by choice: the parts and the calls sent
-        scored = given.flag("logprobs")
-        top = given.integer("top_logprobs", 0, 0, min(MAX_TOP_LOGPROBS, processor.vocab))
-        if top and not scored:
-            raise RequestError("top_logprobs", "needs logprobs to be true")
-        prompt, params = read_chat(given, processor)
-        self._add_prompt("messages", prompt, params, logprobs=scored, top_logprobs=top)
+        self._hidden = "reasoning" if hides_reasoning(given) else None  # a kind of part
+        top = given.integer("top_logprobs", 0, 0, self._most_top)
+        if top or given.flag("logprobs"):
+            self._top = top
+        prompt = read_chat(given, processor)
+        self._echo = prompt.prefill if given.flag("echo") else ""
+        self._add_prompt("messages", prompt.ids, prompt.params)
+
+    def reply(self) -> Json:
+        reply, first = super().reply(), self.sequences[0]
+        if self._with_prompt_ids:
+            reply["prompt_token_ids"] = list(first.prompt)
+        if self._prompt_top is not None:
+            reply["prompt_logprobs"] = self._prompt_logprobs(first)
+        return reply
+
+    def events(self, sequence: RequestState) -> list[Any]:
+        if not self._with_prompt_ids or self._sent:
+            return super().events(sequence)
+        first, *others = super().events(sequence)
+        return [first | {"prompt_token_ids": list(sequence.prompt)}, *others]
 
     def _choice(self, sequence: RequestState, text: str) -> Json:
-        parser = sequence.parser
-        message = _message(joined(parser.parts) if parser else [Part("content", text)])
-        return {
+        parts = joined(sequence.parser.parts) if sequence.parser else [Part("content", text)]
+        shown = [part for part in parts if part.kind != self._hidden]
+        choice = {
             "index": sequence.index,
-            "message": message,
-            "logprobs": self._logprobs(sequence, 0) if sequence.sampling.logprobs else None,
+            "message": _message([Part("content", self._echo), *shown]),
+            "logprobs": None if self._top is None else self._logprobs(sequence, 0),
             **_ending(sequence),
         }
+        if self._with_ids:  # under vLLM's name and SGLang's
+            choice |= dict.fromkeys(("token_ids", "response_token_ids"), sequence.tokens)
+        if self._with_prompt_ids:
+            choice["prompt_token_ids"] = list(sequence.prompt)
+        return choice
 
     def _deltas(
         self, sequence: RequestState, text: str, first_token: int, *, opening: bool
     ) -> list[Json]:
         index, finish = sequence.index, sequence.finish
-        deltas = [_delta(index, {"role": "assistant", "content": ""})] if opening else []
+        deltas = [_delta(index, {"role": "assistant", "content": self._echo})] if opening else []
         if sequence.parser:
             news = self._news(index, sequence.parser)
         else:
             news = [{"content": text}] if text else []
-        if len(sequence.logprobs) > first_token:
+        if len(sequence.tokens) > first_token and (self._top is not None or self._with_ids):
             first, *news = news or [{"content": ""}]
-            deltas.append(_delta(index, first, self._logprobs(sequence, first_token)))
+            logprobs = None if self._top is None else self._logprobs(sequence, first_token)
+            ids = {"token_ids": sequence.tokens[first_token:]} if self._with_ids else {}
+            deltas.append(_delta(index, first, logprobs) | ids)
         deltas += [_delta(index, each) for each in news]
         if finish:
             deltas.append(_delta(index, {}) | _ending(sequence))
@@ -70,7 +92,7 @@ class ChatCall(OpenAICall):
                 calls += 1
             elif kind == "arguments":
                 news.append({"tool_calls": [{"index": calls - 1, "function": {"arguments": text}}]})
-            else:
+            elif kind != self._hidden:
                 news.append({"content" if kind == "content" else "reasoning_content": text})
         self._parsed[index] = len(parser.parts), calls
         return news
@@ -79,14 +101,15 @@ class ChatCall(OpenAICall):
         content = []
         for at in range(first, len(sequence.tokens)):
             row = sequence.scores[at] if sequence.scores else None
-            top = [*map(self._entry, row.top_ids, row.top_logprobs)] if row else []
+            top = [*map(self._entry, row.top_ids[: self._top], row.top_logprobs)] if row else []
             entry = self._entry(sequence.tokens[at], sequence.logprobs[at])
             content.append(entry | {"top_logprobs": top})
         return {"content": content}
 
     def _entry(self, token: int, logprob: float) -> Json:
+        name = f"token_id:{token}" if self._names_are_ids else self._tokenizer.token_text(token)
         return {
-            "token": self._tokenizer.token_text(token),
+            "token": name,
             "bytes": list(self._tokenizer.token_bytes(token)),
             "logprob": finite(logprob),
         }

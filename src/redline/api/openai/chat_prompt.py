@@ -1,36 +1,50 @@
 """Turns a chat request in OpenAI's words into a prompt, and the rules for its reply."""
 
+from typing import Any, NamedTuple
+
 from redline.api.openai.conversation import read_messages
 from redline.api.openai.tool_choice import ToolChoice, read_tool_choice
 from redline.engine.frontend.constraints import Constraint, read_constraint
 from redline.engine.frontend.fields import Fields
 from redline.engine.frontend.input_processor import InputProcessor, Params
+from redline.engine.frontend.reasoning import Reasoning, read_reasoning
 from redline.spec.errors import RequestError
 from redline.text.grammar import Grammar
 from redline.text.matcher import GrammarError
 from redline.text.reply_parser import ReplyForm, Thinking
 from redline.text.syntaxes import END_THINK, THINK, Syntax, syntax_named
+from redline.text.template_traits import Message, Traits
 
-_UNSUPPORTED = {
-    "audio": "audio output",
-    "chat_template": "a template in the request",
-    "input_ids": "replacing the messages with token ids",
-    "web_search_options": "searching the web",
-}
+# Fields that only a template can honour, each with the value that asks for nothing.
+_TEMPLATE_FIELDS = {"documents": [], "verbosity": "medium"}
+_PREFILL_FLAGS = ("prefix", "partial", "wo_eos")  # DeepSeek's and Moonshot's, on the last message
 
 
-def read_chat(given: Fields, processor: InputProcessor) -> tuple[list[int], Params]:
-    processor.need_tokenizer("messages")
-    given.refuse(_UNSUPPORTED)
-    choice = read_tool_choice(given)
-    if choice and processor.template and not processor.tool_call_parser:
+class RenderedChat(NamedTuple):
+    text: str
+    add_special_tokens: bool  # whether the tokenizer adds its own to those of the template
+    prefill: str  # the start of the reply, which the text already holds
+    reasoning: Reasoning
+    choice: ToolChoice | None
+
+
+class ChatPrompt(NamedTuple):
+    ids: list[int]
+    params: Params
+    prefill: str
+
+
+def read_chat(given: Fields, processor: InputProcessor) -> ChatPrompt:
+    chat = render_chat(given, processor)
+    choice = chat.choice
+    if choice and not processor.tool_call_parser:
         raise RequestError(
             "tools",
             "the model's chat template shows no way to call them; start with --tool-call-parser",
         )
-    text, thinking = _render(given, processor, choice)
+    thinking = _thinking(chat.text, chat.prefill) if processor.reasoning_parser else "off"
     grammar = processor.new_grammar()
-    content = read_constraint(given, grammar)
+    content = read_constraint(_with_output_format(given), grammar)
     syntax = (
         syntax_named(processor.tool_call_parser) if choice and processor.tool_call_parser else None
     )
@@ -47,14 +61,76 @@ def read_chat(given: Fields, processor: InputProcessor) -> tuple[list[int], Para
         source = grammar.finish(constraint.expression, thinking) if constraint else ""
     except GrammarError as error:
         raise RequestError("tools", str(error)) from None
-    params = processor.free_params(given, None, form if syntax or thinking != "off" else None)
+    params = processor.chat_params(given, form if syntax or thinking != "off" else None)
     if constraint:
         params = processor.constrain(params, constraint.field, source)
-    return processor.text_prompt("messages", text, add_special_tokens=False), params
+    ids = processor.text_prompt("messages", chat.text, add_special_tokens=chat.add_special_tokens)
+    return ChatPrompt(ids, params, chat.prefill)
 
 
-def render_chat(given: Fields, processor: InputProcessor) -> str:
-    return _render(given, processor, read_tool_choice(given))[0]
+def render_chat(given: Fields, processor: InputProcessor) -> RenderedChat:
+    processor.need_tokenizer("messages")
+    template, traits, defaults = processor.template, processor.traits, processor.defaults
+    messages = read_messages(given.get("messages"), traits)
+    if template is None:
+        raise RequestError(
+            "messages",
+            "the model has no chat template; start with --chat-template, or use /v1/completions",
+        )
+    _add_task(given, messages, traits)
+    choice = read_tool_choice(given, messages, traits.message_tools)
+    reasoning = read_reasoning(given, traits).over(defaults.reasoning)
+    # Like any other field, a template variable that is null counts as left out.
+    own = {k: v for k, v in given.object("chat_template_kwargs").values.items() if v is not None}
+    variables = {**defaults.template_kwargs, **_template_fields(given, traits), **own}
+    variables.pop("reasoning_effort", None)
+    variables |= reasoning.variables(traits)
+    if choice and choice.offered:
+        variables["tools"] = choice.offered
+    options = Fields({**variables, **{k: v for k, v in given.values.items() if v is not None}})
+
+    # Like SGLang, this continues only a message of the assistant's.
+    last = Fields(messages[-1], f"messages[{len(messages) - 1}]")
+    asked = options.flag("continue_final_message") or any(map(last.flag, _PREFILL_FLAGS))
+    continued = asked and last.get("role") == "assistant"
+    text = template.render(
+        messages,
+        add_generation_prompt=options.flag("add_generation_prompt", True),
+        continue_final_message=continued,
+        variables=variables,
+    )
+    prefill = last.string("content") if continued else ""
+    return RenderedChat(text, given.flag("add_special_tokens"), prefill, reasoning, choice)
+
+
+def _with_output_format(given: Fields) -> Fields:
+    """Anthropic's `output_config.format` is another spelling of `response_format`."""
+    wanted = given.object("output_config").object("format")
+    if not wanted.values:
+        return given
+    if given.get("response_format") is not None:
+        raise RequestError("output_config.format", "cannot be given together with response_format")
+    schema = {"type": "json_schema", "schema": wanted.get("schema")}
+    return given.with_values({"response_format": schema})
+
+
+def _template_fields(given: Fields, traits: Traits) -> dict[str, Any]:
+    found = {"response_format": _with_output_format(given).get("response_format")}
+    for name, neutral in _TEMPLATE_FIELDS.items():
+        found[name] = given.get(name)
+        if found[name] not in (None, neutral) and name not in traits.variables:
+            raise RequestError(name, "the model's chat template does not read it")
+    return {name: value for name, value in found.items() if value is not None}
+
+
+def _add_task(given: Fields, messages: list[Message], traits: Traits) -> None:
+    """SGLang's `task` belongs to the user's last message."""
+    if not (task := given.string("task")):
+        return
+    asking = [message for message in messages if message["role"] in ("user", "developer")]
+    if not (traits.tasks and asking):
+        raise RequestError("task", "needs a user's message, and a model that has tasks")
+    asking[-1]["task"] = task
 
 
 def _with_calls(
@@ -69,39 +145,9 @@ def _with_calls(
     return Constraint("tools", grammar.text_or_calls(syntax, tools)) if choice.enforced else None
 
 
-def _render(
-    given: Fields, processor: InputProcessor, choice: ToolChoice | None
-) -> tuple[str, Thinking]:
-    messages = read_messages(
-        given.get("messages"), processor.template.roles if processor.template else ()
-    )
-    if processor.template is None:
-        raise RequestError(
-            "messages",
-            "the model has no chat template; start with --chat-template, or use /v1/completions",
-        )
-    variables = dict(given.object("chat_template_kwargs").values)
-    if effort := given.string("reasoning_effort"):
-        variables.setdefault("reasoning_effort", effort)
-    if effort == "none" and not {"thinking", "enable_thinking"} & variables.keys():
-        variables["enable_thinking"] = False
-    if choice:
-        variables["tools"] = choice.offered
-    # As in SGLang, only the assistant's own message is ever continued.
-    continued = given.flag("continue_final_message") and messages[-1]["role"] == "assistant"
-    text = processor.template.render(
-        messages,
-        add_generation_prompt=given.flag("add_generation_prompt", True),
-        continue_final_message=continued,
-        variables=variables,
-    )
-    begun = messages[-1]["content"] if continued else ""
-    return text, _thinking(text, begun) if processor.reasoning_parser else "off"
-
-
-def _thinking(prompt: str, begun: str) -> Thinking:
-    """`begun` is the part of the reply that the prompt already holds."""
+def _thinking(prompt: str, prefill: str) -> Thinking:
+    """Whether the reply starts inside reasoning, may start some, or has none."""
     end = prompt.rstrip()
-    if end.endswith(THINK) or begun.rfind(THINK) > begun.rfind(END_THINK):
+    if end.endswith(THINK) or prefill.rfind(THINK) > prefill.rfind(END_THINK):
         return "open"
-    return "off" if begun or end.endswith(END_THINK) else "optional"
+    return "off" if prefill or end.endswith(END_THINK) else "optional"

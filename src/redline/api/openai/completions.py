@@ -11,7 +11,6 @@ from redline.engine.frontend.input_processor import MAX_CHOICES, InputProcessor
 from redline.engine.frontend.request_state import RequestState, finite
 from redline.spec.errors import RequestError
 from redline.spec.messages import Scores
-from redline.spec.sampling import MAX_TOP_LOGPROBS
 from redline.spec.settings.table import Settings
 from redline.text.detokenizer import Detokenizer
 
@@ -19,37 +18,35 @@ _DEFAULT_NEW_TOKENS = 16
 
 
 class CompletionCall(OpenAICall):
+    route = "completions"
     id_prefix = "cmpl-"
     reply_object = chunk_object = "text_completion"
 
     def __init__(self, body: Any, processor: InputProcessor, settings: Settings) -> None:
         given = Fields(body)
         super().__init__(given, processor, settings)
-        given.refuse({"suffix": "filling in before a suffix"})
         params = processor.params(given, _DEFAULT_NEW_TOKENS)
         if given.integer("best_of", 1, 1, MAX_CHOICES) > params.choices:
             raise RequestError("best_of", "choosing the best of several is not supported; use n")
         self._echo = given.flag("echo")
         self._tokenizer = processor.tokenizer
-        self._with_ids = given.flag("return_token_ids") or processor.tokenizer is None
+        self._with_ids |= processor.tokenizer is None
         wanted = given.get("logprobs")
         scored = wanted is not None and wanted is not False  # 0 asks for the tokens' own only
-        most = min(MAX_TOP_LOGPROBS, processor.vocab)
-        top = given.integer("logprobs", 0, 0, most) if scored and wanted is not True else 0
+        if scored:
+            self._top = 0 if wanted is True else given.integer("logprobs", 0, 0, self._most_top)
+        special = given.flag("add_special_tokens", True)
 
         self._echoes: list[str] = []
         for field, prompt in _prompts(given.get("prompt")):
             if isinstance(prompt, str):
-                ids, echo = processor.text_prompt(field, prompt), prompt
+                ids, echo = processor.text_prompt(field, prompt, add_special_tokens=special), prompt
             else:
                 ids, echo = processor.id_prompt(field, prompt), ""
                 if self._echo and self._tokenizer:
                     skip = params.rules.skip_special_tokens
                     echo = self._tokenizer.decode(ids, skip_special_tokens=skip)
-            start = 1 if scored and self._echo and len(ids) > 1 else None
-            self._add_prompt(
-                field, ids, params, logprobs=scored, top_logprobs=top, prompt_logprobs_from=start
-            )
+            self._add_prompt(field, ids, params, score_prompt=scored and self._echo)
             self._echoes += [echo if self._echo else ""] * params.choices
         self._places: dict[int, tuple[Detokenizer, int]] = {}  # how far each choice's offsets are
 
@@ -73,10 +70,14 @@ class CompletionCall(OpenAICall):
             "finish_reason": finish and finish.reason,
             "matched_stop": finish and finish.matched,
         }
-        if sequence.sampling.logprobs:
+        if self._top is not None:
             part["logprobs"] = self._logprobs(sequence, first_token, opening and self._echo)
         if self._with_ids:
             part["token_ids"] = sequence.tokens[first_token:]
+        if self._with_prompt_ids and opening:
+            part["prompt_token_ids"] = list(sequence.prompt)
+        if self._prompt_top is not None:
+            part["prompt_logprobs"] = self._prompt_logprobs(sequence)
         return part
 
     def _logprobs(self, sequence: RequestState, first: int, with_prompt: bool) -> Json:
@@ -104,14 +105,15 @@ class CompletionCall(OpenAICall):
         return [
             {
                 self._name(token): finite(logprob)
-                for token, logprob in zip(row.top_ids, row.top_logprobs, strict=True)
+                for token, logprob in zip(row.top_ids[: self._top], row.top_logprobs, strict=False)
             }
             for row in scores
         ]
 
     def _name(self, token: int) -> str:
         """Names are keys in `top_logprobs`, so tokens without whole text must differ too."""
-        data = self._tokenizer.token_bytes(token) if self._tokenizer else b""
+        tokenizer = None if self._names_are_ids else self._tokenizer
+        data = tokenizer.token_bytes(token) if tokenizer else b""
         try:
             return data.decode() or f"token_id:{token}"
         except UnicodeDecodeError:

@@ -7,6 +7,7 @@ from redline.engine.frontend import fields
 from redline.engine.frontend.constraints import read_schema
 from redline.engine.frontend.fields import Fields
 from redline.spec.errors import RequestError
+from redline.text.template_traits import Message
 from redline.text.tools import NAME, Tool
 
 MAX_TOOLS = 1024
@@ -14,32 +15,43 @@ MAX_TOOLS = 1024
 
 @dataclass(frozen=True)
 class ToolChoice:
-    offered: list[Any]  # as the client wrote them, for the template
-    allowed: dict[str, Tool]
+    offered: list[Any]  # for the template's `tools`, as the client wrote them
+    allowed: dict[str, Tool]  # those that the model may call, by name
     required: bool
     parallel: bool
+    narrowed: bool = False  # some tools are offered, but not allowed
 
     @property
     def enforced(self) -> bool:
         """Whether the reply needs a grammar."""
-        narrowed = len(self.allowed) < len(self.offered)
-        return self.required or narrowed or any(tool.strict for tool in self.allowed.values())
+        return self.required or self.narrowed or any(t.strict for t in self.allowed.values())
 
 
-def read_tool_choice(given: Fields) -> ToolChoice | None:
-    """None where no tool may be called."""
+def read_tool_choice(given: Fields, messages: list[Message], in_place: bool) -> ToolChoice | None:
+    """Returns None where no tool may be called.
+
+    A system message may bring tools too. `in_place` says that the template renders them there.
+    """
     if given.get("function_call") != "none":
         given.refuse({"functions": "this older form of `tools`"})
+    if isinstance(given.get("function_call"), dict):
+        raise RequestError("function_call", "this older form of `tool_choice` is not supported")
     choice = given.get("tool_choice")
     if choice == "none":
         return None
-    listed = given.get("tools")
-    offered = [] if listed is None else fields.sequence("tools", listed, MAX_TOOLS)
+    entries = _entries("tools", given.get("tools"))
+    offered = list(entries.values())
+    for at, message in enumerate(messages):
+        if "tools" in message:
+            entries |= (own := _entries(f"messages[{at}].tools", message["tools"]))
+            shown = in_place and message["role"] in ("system", "developer")
+            offered += [] if shown else own.values()
+    fields.sequence("tools", [*entries], MAX_TOOLS)
     tools: dict[str, Tool] = {}
-    for at, entry in enumerate(offered):
-        tool = _tool(Fields(entry, f"tools[{at}]"))
+    for field, entry in entries.items():
+        tool = _tool(Fields(entry, field))
         if tools.setdefault(tool.name, tool) is not tool:
-            raise RequestError(f"tools[{at}]", f"has the name of an earlier tool, {tool.name!r}")
+            raise RequestError(field, f"has the name of an earlier tool, {tool.name!r}")
     parallel = given.flag("parallel_tool_calls", True)
     if choice in (None, "auto"):
         return ToolChoice(offered, tools, False, parallel) if tools else None
@@ -57,7 +69,12 @@ def read_tool_choice(given: Fields) -> ToolChoice | None:
     if mode not in ("auto", "required"):
         raise fields.mismatch(subset.path("mode"), "auto or required", mode)
     allowed = _named(tools, field, fields.sequence(field, subset.get("tools"), MAX_TOOLS))
-    return ToolChoice(offered, allowed, mode == "required", parallel)
+    return ToolChoice(offered, allowed, mode == "required", parallel, len(allowed) < len(tools))
+
+
+def _entries(field: str, value: Any) -> dict[str, Any]:
+    listed = [] if value is None else fields.sequence(field, value, MAX_TOOLS)
+    return {f"{field}[{at}]": entry for at, entry in enumerate(listed)}
 
 
 def _tool(given: Fields) -> Tool:

@@ -33,13 +33,6 @@ def read_constraint(given: Fields, grammar: Grammar) -> Constraint | None:
     return found[0] if found else None
 
 
-def refuse_misplaced(given: Fields) -> None:
-    """For the top of /generate's body, where one would otherwise be ignored."""
-    for name in _READERS:
-        if given.get(name):
-            raise RequestError(name, "belongs in sampling_params")
-
-
 def check_grammars(sequences: Iterable[RequestState]) -> None:
     """Compiles them, which can take seconds: keep it off the event loop."""
     for grammar, field in {g.sampling.grammar: g.rules.grammar_field for g in sequences}.items():
@@ -148,12 +141,30 @@ def _response_format(field: str, value: Any, grammar: Grammar) -> str:
             raise fields.mismatch(given.path("type"), wanted, other)
 
 
+def _structured_outputs(field: str, value: Any, grammar: Grammar) -> str:
+    """vLLM's object, which holds one of the others."""
+    given = Fields(value, field)
+    readers: dict[str, _Reader] = {
+        "json": _json_schema,
+        "regex": _regex,
+        "choice": _choice,
+        "grammar": _ebnf,
+        "structural_tag": _structural_tag,
+        "json_object": lambda field, value, grammar: grammar.json({"type": "object"}),
+    }
+    names = [name for name in readers if fields.is_set(given.get(name))]
+    if len(names) > 1:
+        raise RequestError(given.path(names[1]), f"cannot be given together with {names[0]}")
+    return readers[names[0]](given.path(names[0]), given.get(names[0]), grammar) if names else ""
+
+
 _READERS: Mapping[str, _Reader] = {
     "response_format": _response_format,
     "json_schema": _json_schema,
     "regex": _regex,
     "ebnf": _ebnf,
     "structural_tag": _structural_tag,
+    "structured_outputs": _structured_outputs,
     "guided_json": _json_schema,
     "guided_regex": _regex,
     "guided_grammar": _ebnf,

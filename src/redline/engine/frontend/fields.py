@@ -52,11 +52,13 @@ class Fields:
         value = self.values.get(name)
         return Fields({} if value is None else value, self.path(name))
 
+    def with_values(self, values: Mapping[str, Any]) -> "Fields":
+        return Fields({**self.values, **values}, self._prefix.removesuffix("."))
+
     def refuse(self, features: Mapping[str, str]) -> None:
         """`features` names, for each field that would change the answer, what we lack."""
         for name in features.keys() & self.values.keys():
-            value = self.values[name]
-            if any(map(_is_set, value if is_list(value) else [value])):
+            if is_set(self.values[name]):
                 raise RequestError(self.path(name), f"{features[name]} is not supported")
 
 
@@ -113,8 +115,13 @@ def token_ids(field: str, value: Any, vocab: int, most: int) -> list[int]:
     return [integer(f"{field}[{at}]", token, 0, vocab - 1) for at, token in enumerate(ids)]
 
 
-def _is_set(value: Any) -> bool:
-    return bool(value) if isinstance(value, str | int | list) else value is not None
+def is_set(value: Any) -> bool:
+    """Null, false, 0 and "" ask for nothing, and neither does a batch's list of those."""
+    members = value if is_list(value) else [value]
+    return any(
+        bool(each) if isinstance(each, str | int | float | list) else each is not None
+        for each in members
+    )
 
 
 def _brief(value: Any) -> str:

@@ -104,7 +104,6 @@ def model_info(launch: Launch) -> dict[str, Any]:
         "model_type": launch.shape.family,
         "architectures": [launch.shape.architecture],
         "weight_version": "default",
-        "preferred_sampling_params": None,
         "has_image_understanding": False,
         "has_audio_understanding": False,
     }

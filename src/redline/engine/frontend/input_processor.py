@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import logging
 import random
 from array import array
 from collections.abc import Sequence
@@ -12,6 +13,12 @@ from msgspec.structs import replace
 
 from redline.engine.frontend import fields
 from redline.engine.frontend.constraints import read_constraint
+from redline.engine.frontend.defaults import (
+    KEEP_STOP_SPELLINGS,
+    LIMIT_SPELLINGS,
+    SEED_SPELLINGS,
+    read_defaults,
+)
 from redline.engine.frontend.fields import Fields
 from redline.engine.frontend.request_state import RequestState, TextRules
 from redline.engine.launch import Launch, end_ids, tokenizer_folder
@@ -20,7 +27,10 @@ from redline.spec.sampling import MAX_LOGIT_BIASES, MAX_STOP_IDS, Sampling
 from redline.text.chat_template import ChatTemplate, load_chat_template
 from redline.text.grammar import Grammar, Spacing, fault_in
 from redline.text.reply_parser import ReplyForm
+from redline.text.template_traits import Traits
 from redline.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 MAX_CHOICES = 128
 MAX_STOPS = 64
@@ -29,22 +39,6 @@ MAX_RID_LENGTH = 256
 MAX_NAME_LENGTH = 4096
 _MAX_INT = 2**63 - 1
 _GREEDY_BELOW = 1e-6  # a smaller temperature or top-p means greedy, and would break fp32
-
-UNSUPPORTED = {
-    "structured_outputs": "this spelling of `response_format`",
-    **dict.fromkeys(("image_data", "video_data", "audio_data"), "input other than text"),
-    **dict.fromkeys(("input_embeds", "prompt_embeds"), "a prompt of embeddings"),
-    **dict.fromkeys(("lora_path", "lora_id"), "LoRA"),
-    "stop_regex": "stopping at a regular expression",
-    "custom_logit_processor": "a custom logit processor",
-    "session_params": "continuing a session",
-    "return_hidden_states": "returning hidden states",
-    "return_routed_experts": "returning the routed experts",
-    "use_beam_search": "beam search",
-    "bad_words": "banning words",
-    "allowed_token_ids": "restricting the vocabulary",
-    "truncate_prompt_tokens": "cutting the prompt",
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,6 +81,7 @@ class InputProcessor:
                 )
 
         template = self.template
+        self.traits = template.traits if template else Traits(variables=frozenset())
         self.tool_call_parser = settings.tool_call_parser or (
             template.tool_call_parser if template else None
         )
@@ -106,6 +101,8 @@ class InputProcessor:
         holder = "context" if self.max_length == settings.context_length else "cache"
         self._room = f"the {holder} length is {self.max_length} tokens"
         self._seeds = random.Random(settings.random_seed)
+        self.defaults = read_defaults(launch, self.traits, lambda own: self._params(own, own, None))
+        logger.info("%s", self.defaults.line())
 
     def need_tokenizer(self, field: str) -> Tokenizer:
         if self.tokenizer is None:
@@ -134,10 +131,15 @@ class InputProcessor:
 
     def params(self, given: Fields, default_limit: int | None) -> Params:
         """Takes OpenAI's and SGLang's spellings. With no default limit, the context is one."""
-        params, grammar = self.free_params(given, default_limit), self.new_grammar()
+        params = self._params(given, self.defaults.fill(given, chat=False), default_limit)
+        grammar = self.new_grammar()
         if constraint := read_constraint(given, grammar):
             return self.constrain(params, constraint.field, grammar.finish(constraint.expression))
         return params
+
+    def chat_params(self, given: Fields, form: ReplyForm | None) -> Params:
+        """Has chat's defaults, and no grammar yet. `form` says how to parse the reply."""
+        return self._params(given, self.defaults.fill(given, chat=True), None, form)
 
     def new_grammar(self) -> Grammar:
         return Grammar(self._spacing)
@@ -156,17 +158,16 @@ class InputProcessor:
             rules=dataclasses.replace(params.rules, grammar_field=field),
         )
 
-    def free_params(
-        self, given: Fields, default_limit: int | None, form: ReplyForm | None = None
+    def _params(
+        self, own: Fields, given: Fields, default_limit: int | None, form: ReplyForm | None = None
     ) -> Params:
-        """`params`, but for any grammar."""
-        given.refuse(UNSUPPORTED)
-        limit = given.spelling("max_new_tokens", "max_completion_tokens", "max_tokens")
+        """`own` is the request as it came, and `given` the same with the server's defaults."""
+        limit = given.spelling(*LIMIT_SPELLINGS)
         most = given.integer(limit, default_limit or self.max_length, 0, _MAX_INT)
-        limited = given.get(limit) is not None
+        limited = own.get(limit) is not None
         least_field = given.spelling("min_new_tokens", "min_tokens")
         least = given.integer(least_field, 0, 0, most if limited else self.max_length)
-        seed = given.spelling("sampling_seed", "seed")
+        seed = given.spelling(*SEED_SPELLINGS)
         temperature = given.number("temperature", 1.0, 0, 1e6)
         top_k = given.integer("top_k", 0, -1, _MAX_INT)
         top_p = given.number("top_p", 1.0, 0, 1)
@@ -187,7 +188,7 @@ class InputProcessor:
         )
         rules = TextRules(
             stops=self._stops(given),
-            keep_stop=given.flag("no_stop_trim") or given.flag("include_stop_str_in_output"),
+            keep_stop=any(map(given.flag, KEEP_STOP_SPELLINGS)),
             skip_special_tokens=given.flag("skip_special_tokens", True),
             form=form,
         )

@@ -7,9 +7,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from redline.engine.frontend import fields
-from redline.engine.frontend.constraints import refuse_misplaced
+from redline.engine.frontend.field_table import check_fields
 from redline.engine.frontend.fields import Fields
-from redline.engine.frontend.input_processor import UNSUPPORTED, InputProcessor, request_id
+from redline.engine.frontend.input_processor import InputProcessor, Params, request_id
 from redline.engine.frontend.request_state import RequestState, finite
 from redline.spec.errors import RequestError
 from redline.spec.messages import Scores
@@ -34,8 +34,7 @@ class NativeCall:
     ) -> None:
         """`text` is the caller's name for the field that holds text prompts."""
         given = Fields(body)
-        given.refuse(UNSUPPORTED)
-        refuse_misplaced(given)
+        check_fields(Fields({k: v for k, v in given.values.items() if k != text}), "generate")
         self.stream = given.flag("stream")
         self._incremental = incremental
         spelled = given.flag("return_text_in_logprobs")
@@ -61,9 +60,7 @@ class NativeCall:
                 else processor.id_prompt(field, prompt)
             )
             params_field, values = pick("sampling_params", {})
-            params = shared_params or processor.params(
-                Fields(values, params_field), _DEFAULT_NEW_TOKENS
-            )
+            params = shared_params or _params(Fields(values, params_field), processor)
             shared_params = params if params_field == "sampling_params" else None
             if len(self.sequences) + params.choices > max_sequences:
                 raise RequestError("n", f"a request may hold {max_sequences} sequences in all")
@@ -181,6 +178,11 @@ class _Member:
                 raise RequestError(name, f"has {len(value)} entries for {self.batch_size} prompts")
             name, value = f"{name}[{self.index}]", value[self.index]
         return name, default if value is None else value
+
+
+def _params(given: Fields, processor: InputProcessor) -> Params:
+    check_fields(given, "sampling_params")
+    return processor.params(given, _DEFAULT_NEW_TOKENS)
 
 
 def _scoring(pick: _Member, prompt_length: int, vocab: int) -> tuple[int, dict[str, Any]]:

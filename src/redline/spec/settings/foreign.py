@@ -111,8 +111,6 @@ _REFUSED = {
     "LoRA adapters cannot be loaded; merge the adapter into the checkpoint": """
         enable_lora lora_paths+""",
     "only generation is served": "is_embedding",
-    "requests always start from OpenAI's defaults; send the parameters with each": """
-        preferred_sampling_params= sampling_defaults=openai""",
     "a prompt that is too long gets a 400, and is never cut": "allow_auto_truncate",
     "a request cannot bring code, or ask for hidden states or routes": """
         enable_custom_logit_processor enable_return_hidden_states enable_return_routed_experts""",
@@ -128,7 +126,20 @@ _IGNORED_VARIABLES = {
     "/health answers at once; /health_generate makes a token": """
         SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION=0""",
 }
-_REFUSED_VARIABLES = {"acceptance is never forced": "SGLANG_SIMULATE_ACC_LEN=-1"}
+_REFUSED_VARIABLES = {
+    "acceptance is never forced": "SGLANG_SIMULATE_ACC_LEN=-1",
+    "routing is never forced": """
+        SGLANG_SIMULATE_UNIFORM_EXPERTS=0 SGLANG_SIMULATE_ROUND_ROBIN_EXPERTS=0""",
+    "a request's own limit holds; --preferred-sampling-params can give a default one": """
+        SGLANG_MAX_NEW_TOKENS_LIMIT=0""",
+    "each request sets its own thinking_token_budget": "SGLANG_MAX_THINK_TOKENS=-1",
+    "a tool is held to its schema if the request marks it strict": "SGLANG_TOOL_STRICT_LEVEL=0",
+    "a call to a tool that was not offered is always passed on": "SGLANG_FORWARD_UNKNOWN_TOOLS=1",
+    "logprobs are always the model's own, from before the temperature": """
+        SGLANG_RETURN_ORIGINAL_LOGPROB=1""",
+    "no outside code is loaded": "SGLANG_PLUGINS= SGLANG_EXTERNAL_MODEL_PACKAGE=",
+    "--api-key guards every route alike": "SGLANG_ADMIN_API_KEY=",
+}
 
 
 def _table(ignored: Mapping[str, str], refused: Mapping[str, str]) -> Mapping[str, Foreign]:
@@ -145,12 +156,16 @@ ALIASES = {
 }
 VARIABLE_PREFIX = "SGLANG_"
 _PROFILE_VARIABLE = "SGLANG_TORCH_PROFILER_DIR"
+# `resolve` turns these two into --default-chat-template-kwargs.
+THINKING_VARIABLE, EFFORT_VARIABLE = "SGLANG_DEFAULT_THINKING", "SGLANG_DSV4_REASONING_EFFORT"
+_TEMPLATE_VARIABLES = _entries(f"{THINKING_VARIABLE}= {EFFORT_VARIABLE}=", "")
 _OTHER_VARIABLE = Foreign("nothing", "only SGLang reads it", False, None)
+_BOOLEANS = dict.fromkeys(("true", "yes", "y"), "1") | dict.fromkeys(("false", "no", "n"), "0")
 
 
 def foreign(name: str) -> Foreign | None:
     if name.startswith(VARIABLE_PREFIX):
-        return VARIABLES.get(name, _OTHER_VARIABLE)
+        return VARIABLES.get(name) or _TEMPLATE_VARIABLES.get(name, _OTHER_VARIABLE)
     return FLAGS.get(name)
 
 
@@ -160,8 +175,8 @@ def read_variables(environment: Mapping[str, str]) -> dict[str, object]:
     for name, value in sorted(environment.items()):
         if name == _PROFILE_VARIABLE and value:
             found["profile_dir"] = value
-        elif name in VARIABLES and value:
-            found[name] = {"true": "1", "false": "0"}.get(value.lower(), value)
+        elif value and (name in VARIABLES or name in _TEMPLATE_VARIABLES):
+            found[name] = _BOOLEANS.get(value.lower(), value)
         elif name.startswith(VARIABLE_PREFIX) and value:
             found[name] = True
     return found

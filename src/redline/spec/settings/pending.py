@@ -52,6 +52,12 @@ class PendingSettings:
             asked = self.requested.get(name)
             self._origins[name] = Origin(asked, "derived" if asked is None else "ignored", reason)
 
+    def adopt(self, variable: str, name: str, value: object) -> None:
+        """Changes a setting as one of SGLang's environment variables asks."""
+        self._values[name] = value
+        self._origins[name] = Origin(self.requested.get(name), "derived", f"with {variable}")
+        self._origins[variable] = Origin(self.requested[variable], "user")
+
     def reopen(self, name: str) -> None:
         """`auto` leaves the setting to `Settings.derived`."""
         if self[name] == "auto":

@@ -1,5 +1,6 @@
 """Turns what the user asked for into the settings in effect. Reads no file and no device."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -10,6 +11,7 @@ from redline.spec.errors import SettingError
 from redline.spec.hardware import Gpu, Hardware
 from redline.spec.parallel import check_layout, layout_of
 from redline.spec.settings.capacity import settle_capacity
+from redline.spec.settings.foreign import EFFORT_VARIABLE, THINKING_VARIABLE
 from redline.spec.settings.parallel import gpus_here, settle_collectives, settle_layout
 from redline.spec.settings.pending import PendingSettings
 from redline.spec.settings.table import DRAFT_MODELS, Settings
@@ -51,6 +53,7 @@ def resolve(
     layout = settle_layout(pending)
     _settle_files(pending, local)
     _settle_replies(pending)
+    _settle_template_kwargs(pending, shape)
     shape = _settle_dense_format(pending, _settle_formats(pending, shape))
     _settle_routing(pending, shape)
     device = _settle_device(pending, hardware, shape)
@@ -89,6 +92,27 @@ def _settle_replies(pending: PendingSettings) -> None:
     if pending["constrained_json_disable_any_whitespace"]:
         reason = "--constrained-json-disable-any-whitespace is set"
         pending.fix("constrained_json_whitespace_pattern", None, reason)
+
+
+def _settle_template_kwargs(pending: PendingSettings, shape: ModelShape) -> None:
+    """Adds what SGLang's variables ask for, where the flag does not say otherwise."""
+    name = "default_chat_template_kwargs"
+    thinking, effort = map(pending.requested.get, (THINKING_VARIABLE, EFFORT_VARIABLE))
+    if thinking not in (None, "0", "1"):
+        raise SettingError(f"{THINKING_VARIABLE} must be 1 or 0, not {thinking!r}")
+    flagged = json.loads(pending[name] or "{}")
+    switched = flagged.keys() & {"enable_thinking", "thinking"}
+    if switched and thinking:
+        pending.remark(THINKING_VARIABLE, "--default-chat-template-kwargs says whether to reason")
+    elif thinking:
+        flagged["enable_thinking"] = thinking == "1"
+        pending.adopt(THINKING_VARIABLE, name, json.dumps(flagged))
+    if effort and shape.family != "deepseek_v4":
+        pending.remark(EFFORT_VARIABLE, "the model is not DeepSeek-V4")
+    elif effort and "reasoning_effort" in flagged:
+        pending.remark(EFFORT_VARIABLE, "--default-chat-template-kwargs gives the effort")
+    elif effort:
+        pending.adopt(EFFORT_VARIABLE, name, json.dumps(flagged | {"reasoning_effort": effort}))
 
 
 def _settle_formats(pending: PendingSettings, shape: ModelShape) -> ModelShape:

@@ -55,6 +55,7 @@ def _declare(section: str, kind: Kind, default: object, help: str, *aliases: str
 _MODEL, _DEVICE, _MEMORY = "Model", "Device", "Memory and capacity"
 _SCHEDULING, _EXPERTS, _GRAPHS, _SERVER = "Scheduling", "Experts", "CUDA graphs", "Server"
 _SPECULATION, _REPLIES = "Speculation", "Tool calls, reasoning and structured output"
+_DEFAULTS = "Defaults for requests"
 _LAYOUT, _SPLIT, _RANKS = "Several devices", "Prefill and decode apart", Integer(1, MAX_GPUS)
 
 
@@ -318,6 +319,29 @@ class Settings:
         None,
         "The most tokens verified for a request in a step: one more than --speculative-num-steps, "
         "which it sets unless that is given.",
+    )
+
+    sampling_defaults: Literal["model", "openai"] = _declare(
+        _DEFAULTS,
+        Choice(("model", "openai")),
+        "model",
+        "With model, chat and /v1/messages take their default temperature, top_p, top_k, min_p and "
+        "repetition_penalty from the checkpoint's generation_config.json. openai ignores it.",
+    )
+    preferred_sampling_params: str | None = _declare(
+        _DEFAULTS,
+        JsonObject(),
+        None,
+        "Sampling parameters for requests that leave them out, on every route. They override "
+        "generation_config.json.",
+    )
+    default_chat_template_kwargs: str | None = _declare(
+        _DEFAULTS,
+        JsonObject(),
+        None,
+        "Chat template variables for requests that leave them out, such as enable_thinking or "
+        "reasoning_effort. SGLANG_DEFAULT_THINKING sets the first, and on DeepSeek-V4 "
+        "SGLANG_DSV4_REASONING_EFFORT sets the second.",
     )
 
     tool_call_parser: str | None = _declare(

@@ -1,0 +1,169 @@
+"""Runs a Jinja chat template in the dialect of transformers, within limits of time and size.
+
+A request chooses what a template loops over, and some published templates take quadratic time.
+So each template is rewritten as it is compiled: every loop and macro checks the clock, and every
+assignment, repetition and join checks the size of its result.
+"""
+
+import json
+import time
+from collections.abc import Iterable, Mapping, Sized
+from contextvars import ContextVar
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import meta, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.visitor import NodeTransformer
+
+from redline.spec.errors import RequestError
+
+MAX_CHARACTERS = 2**25  # in a prompt, and in any string or list that a template builds
+BASE_SECONDS = 1.0  # of processor time, for any conversation
+MESSAGES_PER_SECOND = 2048  # a long conversation gets one more second for this many messages
+_GIL_SECONDS = 0.0005  # a rendering thread lets the event loop run this often
+
+
+class JinjaTemplate:
+    """A compiled template. Safe to render from several threads."""
+
+    def __init__(self, source: str) -> None:
+        """Raises jinja2.TemplateSyntaxError."""
+        sandbox = _Sandbox()
+        try:
+            tree = sandbox.parse(source)
+            constants = {node.value for node in tree.find_all(nodes.Const)}
+            # The literals and attribute names, among which are the roles and keys that it knows.
+            self.words = frozenset(constants | {n.attr for n in tree.find_all(nodes.Getattr)})
+            self.variables = frozenset(meta.find_undeclared_variables(tree))  # changes the tree
+            limited = _LimitChecks().visit(sandbox.parse(source)).set_environment(sandbox)
+            self._template = sandbox.from_string(limited)
+        except (RecursionError, SyntaxError, MemoryError):  # the limits of Python's own compiler
+            raise jinja2.TemplateSyntaxError("it is nested too deeply", 1) from None
+        except ValueError as error:  # such as a number of thousands of digits
+            raise jinja2.TemplateSyntaxError(str(error), 1) from None
+
+    def __call__(self, context: Mapping[str, Any]) -> str:
+        _clock.set(_Clock(BASE_SECONDS + len(context["messages"]) / MESSAGES_PER_SECOND))
+        return self._template.render(context)
+
+
+class _Clock:
+    """Counts the processor time of this thread only, so that a busy machine refuses nothing."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._deadline = time.thread_time() + seconds
+        self._next_check = time.monotonic() + _GIL_SECONDS
+
+    def check(self) -> None:
+        if time.monotonic() < self._next_check:
+            return
+        if time.thread_time() > self._deadline:
+            raise RequestError(
+                "messages",
+                f"the chat template did not finish within {self._seconds:.1f} s; send fewer "
+                "messages, tools or chat_template_kwargs",
+            )
+        time.sleep(0)  # releases the GIL
+        self._next_check = time.monotonic() + _GIL_SECONDS
+
+
+_clock: ContextVar[_Clock] = ContextVar("clock")
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_CHARACTERS:
+        raise RequestError(
+            "messages",
+            f"the chat template writes more than {MAX_CHARACTERS} characters; send fewer messages, "
+            "tools or chat_template_kwargs",
+        )
+
+
+@jinja2.pass_context  # keeps the compiler from evaluating it as a constant
+def _checked(context: Context, value: Any) -> Any:
+    _clock.get().check()
+    if isinstance(value, str | list):
+        _check_size(len(value))
+    return value
+
+
+def _join(pieces: Iterable[str]) -> str:
+    kept, size = [], 0
+    for piece in pieces:
+        size += len(piece)
+        _check_size(size)
+        kept.append(piece)
+    return "".join(kept)
+
+
+class _LimitChecks(NodeTransformer):
+    def visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> Any:
+        node = self.generic_visit(node)
+        if isinstance(node, nodes.For | nodes.Macro):
+            node.body.insert(0, nodes.ExprStmt(self._check(nodes.Const(None)), lineno=node.lineno))
+        elif isinstance(node, nodes.Assign):  # only a variable can keep growing
+            node.node = self._check(node.node)
+        return node
+
+    @staticmethod
+    def _check(value: nodes.Node) -> nodes.Filter:
+        return nodes.Filter(value, "_checked", [], [], None, None, lineno=value.lineno or 1)
+
+
+class _GenerationBlocks(Extension):
+    """`{% generation %}` marks the assistant's words for training, and changes no text."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.Scope(body, lineno=line)
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset("*")
+    concat = staticmethod(_join)  # type: ignore[assignment]  # joins the output, and each macro's
+
+    def __init__(self) -> None:
+        super().__init__(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationBlocks]
+        )
+        self.filters |= {"tojson": _to_json, "_checked": _checked}
+        self.globals["raise_exception"] = _raise_exception
+        self.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        for repeated, times in (left, right), (right, left):
+            if isinstance(repeated, Sized) and isinstance(times, int):
+                _check_size(len(repeated) * times)
+        return left * right
+
+
+@jinja2.pass_context
+def _to_json(
+    context: Context,
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | str | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
+    encoder = json.JSONEncoder(
+        ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+    if indent is None:
+        return encoder.encode(value)
+    # Indentation makes deeply nested JSON hundreds of times larger.
+    return _join(_checked(context, piece) for piece in encoder.iterencode(value))
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
