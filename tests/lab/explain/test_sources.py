@@ -7,6 +7,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
+from redline.cli.main import main
 from redline.lab.explain.shell import read_commands
 from redline.spec.errors import SettingError
 from tests.api.served import Served
@@ -230,3 +231,16 @@ def test_our_server_its_log_and_its_plan_agree(configs, result, saved):
     summary = result("logs", log)
     assert (summary["engine"], summary["starts"][0]["ending"]) == ("redline", "stopped")
     assert summary["peak_running"] == 1 and summary["decode_lines"] >= 8
+
+
+@pytest.mark.parametrize("program", ["redline serve", "sglang serve", "vllm serve"])
+@pytest.mark.parametrize(
+    "keys", ["--api-key $ONE --api-key $TWO", "--api-key $ONE $TWO", "--api $BOTH"]
+)
+def test_several_keys_are_hidden_also_in_the_variables_that_hold_them(program, keys, saved, capsys):
+    variables = 'export ONE=alice-key TWO=bobby-key\nexport BOTH="$ONE $TWO"'
+    script = saved(f"#!/bin/sh\n{variables}\n{program} --model-path m {keys}\n", "start.sh")
+    main(["explain", str(script), "--gpu", "h100", "--json"])
+    shown = "".join(capsys.readouterr())
+    assert '"ONE": "[hidden]"' in shown
+    assert "alice" not in shown and "bobby" not in shown

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from redline.lab.io.redaction import is_secret_name, printable, redact
+from redline.lab.io.redaction import is_secret_name, printable, redact, redact_line
 
 SECRET = "sk-0123456789"
 
@@ -21,6 +21,25 @@ SECRET = "sk-0123456789"
 )
 def test_a_secret_is_hidden_wherever_a_server_puts_it(value):
     assert SECRET not in json.dumps(redact(value))
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "--api-key alice --api-key bob",
+        "--api-key alice 'bob'",
+        "--api-k=alice  bob",
+        "'--api-key', 'alice', 'bob'",
+        "api_key=['alice', 'b]ob bob']",
+        "'api_key': ('alice', 'bob')",
+        "api-key: [alice, bob]",
+        "TEAM_KEYS=alice,bob",
+    ],
+)
+def test_each_of_several_keys_in_a_line_is_hidden(keys):
+    line = redact_line(f"serve {keys} --port 80")
+    assert "alice" not in line and "bob" not in line
+    assert line.startswith("serve ") and line.endswith(" --port 80")
 
 
 def test_a_known_secret_is_hidden_in_any_text():

@@ -251,3 +251,13 @@ def test_a_gigabyte_on_standard_input_takes_constant_memory():
     small, large = peak_kib(1), peak_kib(10**9 // len(block) + 1)
     print(f"peak KiB: {small} for 1 MB, {large} for 1 GB")
     assert large < small + 10_000
+
+
+def test_every_key_of_a_printed_list_is_hidden_in_a_later_error(printed, saved):
+    lines = [
+        "[00:00:00] server_args=ServerArgs(api_key=['alice-key', 'bobby-key'], tp_size=1)",
+        "[00:00:01] Watchdog timeout while serving alice-key and bobby-key",
+    ]
+    shown = printed("logs", saved(lines), status=1) + printed("explain", saved(lines), "--all")
+    assert "serving [hidden] and [hidden]" in shown
+    assert "alice" not in shown and "bobby" not in shown

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from redline.lab.explain.shell import read_commands
-from redline.lab.io.redaction import HIDDEN, is_secret_name, redact, redact_line
+from redline.lab.io.redaction import HIDDEN, is_secret_name, redact, redact_line, secrets_in
 from redline.spec.errors import SettingError
 
 __all__ = ["Launch", "find_launches", "is_unit", "is_unresolved", "typed"]
@@ -89,8 +89,10 @@ def _in_shell(text: str, environment: dict[str, str], depth: int) -> Iterator[La
         if engine:
             own = _assignments(words[:at])
             image = _IMAGE.search(" ".join(words[:at]))
+            secrets = secrets_in(shlex.join(words[at:]))  # a variable of any name may hold one
             hidden = {
-                name: redact_line(value) for name, value in redact({**exported, **own}).items()
+                name: HIDDEN if value in secrets else redact_line(value, secrets)
+                for name, value in redact({**exported, **own}).items()
             }
             yield Launch(engine, _flags(words[at:]), hidden, image and image[1])
         elif any(_SHELLS.fullmatch(posixpath.basename(word)) for word in words):
@@ -128,7 +130,7 @@ def _flags(words: list[str]) -> list[tuple[str, list[str]]]:
         else:
             groups[-1][1].append(word)
     return [
-        (name, [HIDDEN if is_secret_name(name) else _hidden(word) for word in values])
+        (name, [HIDDEN if is_secret_name(f"--{name}") else _hidden(word) for word in values])
         for name, values in groups
     ]
 

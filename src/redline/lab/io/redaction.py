@@ -3,10 +3,18 @@
 import json
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-__all__ = ["HIDDEN", "is_secret_name", "printable", "redact", "redact_line", "redact_text"]
+__all__ = [
+    "HIDDEN",
+    "is_secret_name",
+    "printable",
+    "redact",
+    "redact_line",
+    "redact_text",
+    "secrets_in",
+]
 
 HIDDEN = "[hidden]"
 _MAX_DEPTH = 32
@@ -14,16 +22,20 @@ _SHORTEST_SECRET = 6  # replacing a key like "1" or "none" would only garble the
 
 _SECRET_NAME = re.compile(
     r"(?:^|_)(?:(?:api|access|secret|private|license)_?keys?|secrets?|password|passwd|passphrase"
-    r"|credentials?|authorization|cookies?)(?:_|$)|(?:^|_)(?:auth|key|token)$"
+    r"|credentials?|authorization|cookies?)(?:_|$)|(?:^|_)(?:auth|keys?|token)$"
 )
 _VOCABULARY_TOKEN = re.compile(r"(?:^|_)(?:bos|eos|pad|unk|sep|mask|stop|start|end|per)_token$")
 _URL_LOGIN = re.compile(r"(?<=://)[^/\s\"']{1,512}@")
 _URL_PARAMETER = re.compile(r"(?i)([?&][\w-]{0,32}(?:key|token|secret|sig|signature)=)[^&\s\"']+")
 _BEARER = re.compile(r"(?i)\b(Bearer )[\w.~+/=-]{8,}")
-_NAMED = re.compile(
-    r"(?<![\w.-])(?:(--[\w.-]{1,80})[= ]+(?!-)|([\w.-]{1,80})(?:=|['\"]?: ?(?=['\"])))"
-    r"(?=('[^']*'?|\"[^\"]*\"?|[^\s'\",;)]+))"
+# A flag or a name, up to where its value starts: `--name `, `'--name', `, `name=` or `"name": `.
+_NAME = re.compile(
+    r"(?<![\w.-])(?:(--[\w.-]{1,80})(?:[= ]++|['\"], ?+)(?!['\"]?-)"
+    r"|([\w.-]{1,80})(?:=|['\"]?: ?(?=['\"\[(])))"
 )
+_WORD = r"""(?:'[^']*'?|"[^"]*"?|(?:[^\s'",;)]|,(?=\w))+)"""
+_WORD_OR_LIST = re.compile(rf"""[\[(](?:'[^']*'|"[^"]*"|[^\])])*+[\])]?|{_WORD}""")
+_WORDS_UP_TO_A_FLAG = re.compile(rf"""{_WORD}(?:(?:(?<=['"]),)? ++(?!['"]?-){_WORD})*""")
 _KNOWN_KEY = re.compile(r"(?<![\w/-])(?:sk-[\w-]{16,}|(?:hf|ghp)_[A-Za-z0-9]{20,})")
 # C0 and C1 controls, line separators, bidirectional overrides and lone surrogates.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -31,6 +43,8 @@ _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-
 
 def is_secret_name(name: str) -> bool:
     """For a key, a flag, a header or an environment variable."""
+    if _is_api_key_flag(name):
+        return True
     name = re.sub(r"(?<=[a-z])(?=[A-Z])|[-.]", "_", name).lower()
     return bool(_SECRET_NAME.search(name)) and not _VOCABULARY_TOKEN.search(name)
 
@@ -52,16 +66,37 @@ def redact_text(text: str, secrets: Iterable[str] = ()) -> str:
 def redact_line(text: str, secrets: Iterable[str] = ()) -> str:
     """For a line of a log or a script: also hides what follows a secret's name, and known keys."""
     kept, end = [], 0
-    for match in _NAMED.finditer(text):
-        if match.start() >= end and is_secret_name(match[1] or match[2]) and match[3] != "None":
-            kept += [text[end : match.start(3)], HIDDEN]
-            end = match.end(3)
+    for value in _secret_values(text):
+        kept += [text[end : value.start()], HIDDEN]
+        end = value.end()
     return _KNOWN_KEY.sub(HIDDEN, redact_text("".join(kept) + text[end:], secrets))
+
+
+def secrets_in(text: str) -> list[str]:
+    """Each word that a command line gives to a secret's name, without quotes or brackets."""
+    values = " ".join(value[0] for value in _secret_values(text))
+    return re.findall(r"""[^\s'",()\[\]]+""", values.replace(HIDDEN, ""))
 
 
 def printable(text: object) -> str:
     """One line, with whatever a terminal would act on spelled out as an escape."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def _is_api_key_flag(name: str) -> bool:
+    """Servers accept any unambiguous prefix of a flag, such as --api."""
+    return len(name) > 3 and "--api-keys".startswith(name.replace("_", "-"))
+
+
+def _secret_values(text: str) -> Iterator[re.Match[str]]:
+    """The value after each secret's name. After --api-key, that is every word up to a flag."""
+    end = 0
+    for match in _NAME.finditer(text):
+        if match.start() >= end and is_secret_name(name := match[1] or match[2]):
+            pattern = _WORDS_UP_TO_A_FLAG if _is_api_key_flag(name) else _WORD_OR_LIST
+            if (value := pattern.match(text, match.end())) and value[0] != "None":
+                end = value.end()
+                yield value
 
 
 def _redact(value: Any, secrets: tuple[str, ...], depth: int, secret: bool) -> Any:

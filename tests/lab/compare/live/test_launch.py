@@ -67,11 +67,14 @@ def test_a_server_that_is_already_there_is_not_measured_instead():
 
 
 def test_a_crash_is_reported_with_its_last_output_as_plain_text():
-    script = r"import sys; print('key', sys.argv[2]); sys.exit('\x1b[2Jout of memory')"
-    with pytest.raises(UnreachableError) as caught, start(python(script, "--api-key sesame")):
+    script = r"import sys; print('key', *sys.argv[2:4]); sys.exit('\x1b[2Jout of memory')"
+    with (
+        pytest.raises(UnreachableError) as caught,
+        start(python(script, "--api-key sesame simsim")),
+    ):
         pass
     assert "exited with status 1" in str(caught.value)
-    assert str(caught.value).endswith(r"key [hidden] | \x1b[2Jout of memory")
+    assert str(caught.value).endswith(r"key [hidden] [hidden] | \x1b[2Jout of memory")
 
 
 def test_a_server_that_never_answers_is_given_up():

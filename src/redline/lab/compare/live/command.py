@@ -5,7 +5,7 @@ import shlex
 from dataclasses import dataclass, replace
 
 from redline.lab.compare.criteria import MAX_SIDES
-from redline.lab.io.redaction import HIDDEN, is_secret_name, redact
+from redline.lab.io.redaction import HIDDEN, is_secret_name, redact, secrets_in
 from redline.spec.errors import SettingError
 
 __all__ = ["PORT_MARK", "Command", "vary"]
@@ -68,8 +68,9 @@ class Command:
 
     @property
     def secrets(self) -> list[str]:
-        found = _NAMED_VALUE.findall(" ".join(self.words)) + list(self.variables)
-        return [value for name, value in found if is_secret_name(name)]
+        line = " ".join(self.words)
+        found = _NAMED_VALUE.findall(line) + list(self.variables)
+        return [value for name, value in found if is_secret_name(name)] + secrets_in(line)
 
     @property
     def shown(self) -> str:
