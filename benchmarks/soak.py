@@ -169,9 +169,8 @@ class Soak:
         if way < 0.1:
             host, _, port = self._url.removeprefix("http://").partition(":")
             _, writer = await asyncio.open_connection(host, int(port))
-            head = (
-                f"POST {job.route} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(job.body)}\r\n\r\n"
-            )
+            head = f"POST {job.route} HTTP/1.1\r\nHost: {host}:{port}\r\n"
+            head += f"Content-Type: application/json\r\nContent-Length: {len(job.body)}\r\n\r\n"
             writer.write(head.encode() + job.body[: len(job.body) // 2])
             await asyncio.sleep(0.1)
             writer.transport.abort()

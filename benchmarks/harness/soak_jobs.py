@@ -123,7 +123,8 @@ async def send(
     pause: float = 0,
 ) -> None:
     """Fills `answer` as it arrives. Leaves after so many `events`, or `pause`s at the first."""
-    async with session.post(job.route, data=job.body) as response:
+    headers = {"Content-Type": "application/json"}
+    async with session.post(job.route, data=job.body, headers=headers) as response:
         status, answer.retry_after = response.status, response.headers.get("Retry-After", "")
         if status != 200 or not job.stream:
             reply = await response.json()

@@ -12,7 +12,7 @@ from statistics import fmean
 import pytest
 
 from redline.lab.bench import run as bench
-from redline.lab.bench.profiling import Profile
+from redline.lab.bench.profiling import Profile, profiled
 from redline.lab.bench.run import run_benchmark
 from redline.lab.bench.sweep import SweepRequest, plan_sweep
 from redline.lab.client import load
@@ -246,6 +246,12 @@ def test_extra_sampling_parameters_keep_the_length(server, in_process):
     assert server.served[-1].body["sampling_params"] == expected
 
 
+def test_a_refused_profile_is_reported_in_the_servers_words(server):
+    server.script, notes = Script(api_key="k"), []
+    with profiled(Target(server.url), Profile({"output_dir": "/etc"}), notes.append):
+        assert notes[0].note.endswith("/start_profile gives 401. bad key None")
+
+
 def test_the_profiler_runs_around_the_measured_requests(server, in_process):
     run(server, COLD, profile=Profile({"activities": ["CPU"]}))
     assert [(route, body and json.loads(body)) for route, body in server.calls] == [
@@ -258,7 +264,7 @@ def test_the_profiler_runs_around_the_measured_requests(server, in_process):
     ("script", "message"),
     [
         (Script(context=47), "may need 48 tokens, but the server's context holds 47"),
-        (Script(api_key="k"), "answers 401; set OPENAI_API_KEY"),
+        (Script(api_key="k"), "answers 401; set OPENAI_API_KEY.* It says: bad key"),
         (
             Script(fault=lambda n: 400),
             "refuses a request of one token: /generate gives HTTP 400: x",

@@ -37,6 +37,7 @@ def test_a_saved_reference_finds_a_build_that_is_steadily_wrong(verify, tmp_path
     ("info", "standard", "cause"),
     [
         ({"dense_format": "stored"}, "exact", "equal arithmetic"),
+        ({"default_chat_template_kwargs": {"thinking": True}}, "margins", "template_kwargs"),
         ({"kv_cache_dtype": "fp8", "dense_format": "fp8"}, "margins", "kv_cache_dtype, dense_form"),
     ],
 )
@@ -50,6 +51,25 @@ def test_exact_servers_owe_equal_bits_only_under_equal_settings(verify, info, st
         standard,
     )
     assert cause in against["standard_reason"] and other.peak == 1
+
+
+@pytest.mark.parametrize(("card", "standard"), [("H200", "exact"), ("RTX PRO 6000", "margins")])
+def test_two_types_of_gpu_do_not_owe_each_other_equal_bits(verify, card, standard):
+    def on(name):
+        info = {"device": "cuda", "settings": {"device": {"reason": f"found NVIDIA {name}"}}}
+        return Engine(Design(info, exact=True))
+
+    with on("H200") as one, on(card) as other:
+        assert verify(one, *BRIEF, "--against", other.url)["against"]["standard"] == standard
+
+
+@pytest.mark.parametrize("backend", ["openai-chat", "sglang"])
+def test_probes_switch_off_the_penalties_that_a_server_may_have_by_default(verify, backend):
+    with Engine(Design(exact=True)) as engine:
+        verify(engine, *BRIEF, "--backend", backend)
+    sampling = engine.bodies[-1].get("sampling_params", engine.bodies[-1])
+    names = "temperature", "repetition_penalty", "presence_penalty", "frequency_penalty"
+    assert [sampling[name] for name in names] == [0, 1, 0, 0]
 
 
 def test_attention_groups_change_the_bits_and_replicas_do_not():

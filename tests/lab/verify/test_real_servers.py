@@ -15,7 +15,7 @@ def shown(result):
 
 
 def test_our_server_is_clean_in_twenty_runs(verify, tiny_model, capsys):
-    flags = "--max-concurrency", 16, "--conversations", 2, "--long-context", 1000, "--tokens", 2000
+    flags = "--max-concurrency", 16, "--conversations", 2, "--tokens", 2000
     with Served(tiny_model("qwen3_moe"), "--device", "cpu") as served:
         results = [verify(served, *flags, "--seed", seed) for seed in range(20)]
     with capsys.disabled():
@@ -49,8 +49,7 @@ def test_granite_is_clean_as_an_agent_and_another_cache_format_only_rounds(
 
 
 def test_transformers_serve_raises_no_alarm_in_three_runs(verify, smollm, capsys):
-    # It reports no limit, and stops for good on a prompt that is longer than its cache.
-    flags = "--max-concurrency", 8, "--duration", 360, "--long-context", 1000
+    flags = "--max-concurrency", 8, "--duration", 360
     with transformers_serving("bfloat16") as url:  # its rounding varies with the batch
         results = [verify(url, *flags, "--seed", seed, base=[]) for seed in range(3)]
     with capsys.disabled():

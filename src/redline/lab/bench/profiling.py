@@ -28,10 +28,11 @@ def profiled(target: Target, profile: Profile | None, report: Report) -> Iterato
     with contextlib.ExitStack() as stack:
         for url in profile.urls or [target.url]:
             control = stack.enter_context(Control(replace(target, url=url)))
-            status = control.attempt("POST", "/start_profile", profile.options).status
-            if status != 200:
-                cause = f"{control.base_url}/start_profile gives {status or 'no answer'}"
-                report(Progress("running", note=f"--profile has no effect: {cause}."))
+            response = control.attempt("POST", "/start_profile", profile.options)
+            if response.status != 200:
+                cause = f"{control.base_url}/start_profile gives {response.status or 'no answer'}"
+                note = f"--profile has no effect: {cause}. {control.reason(response)}"
+                report(Progress("running", note=note.rstrip()))
             elif "num_steps" not in profile.options:  # otherwise it stops by itself
                 stack.callback(control.attempt, "POST", "/stop_profile", seconds=_WRITE_SECONDS)
         yield

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import httpx
 
+from redline.lab.client.reply import error_message
 from redline.lab.client.target import Target
 from redline.lab.errors import UnreachableError
 from redline.lab.io.redaction import redact_text
@@ -69,6 +70,10 @@ class Control:
             return self.call(method, route, json, seconds)
         except UnreachableError as error:
             return Response(0, str(error).encode())
+
+    def reason(self, response: Response) -> str:
+        """What the body of a refusal says, without our secrets."""
+        return redact_text(error_message(response.body), self._secrets)
 
     def flush_cache(self) -> int:
         """Empties the prefix cache. Returns the status, or 0 if there was no answer."""

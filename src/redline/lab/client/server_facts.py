@@ -69,6 +69,15 @@ class ServerFacts(NamedTuple):
         return declared is True
 
     @property
+    def gpu_name(self) -> str | None:
+        """The card that Redline says it found. Other servers do not name theirs."""
+        try:
+            verb, _, name = _worker(self.info)["settings"]["device"]["reason"].partition(" ")
+        except (KeyError, TypeError, AttributeError):
+            return None
+        return name if verb == "found" else None
+
+    @property
     def graph_buckets(self) -> Any:
         """As Redline lists them. None from any other server."""
         return _worker(self.info).get("graph_buckets")
@@ -81,10 +90,10 @@ class ServerFacts(NamedTuple):
 
 def ask_server(control: Control, target: Target) -> ServerFacts:
     listing = control.call("GET", "/v1/models")
-    if listing.status in (401, 403):
+    if listing.status in (401, 403):  # 403 is also how a keyless server refuses an unknown Host
         raise SettingError(
-            f"{control.base_url} answers {listing.status}; set OPENAI_API_KEY "
-            "(a benchmark also takes --header)"
+            f"{control.base_url} answers {listing.status}; set OPENAI_API_KEY if it needs a key "
+            f"(a benchmark also takes --header). It says: {control.reason(listing)}"
         )
     if 300 <= listing.status < 400:
         raise SettingError(f"{control.base_url} redirects; give the final address, perhaps https")

@@ -30,6 +30,9 @@ _LOGPROBS: dict[Api, dict[str, Any]] = {
     "generate": {"return_logprob": True, "top_logprobs_num": _TOP},
 }
 _NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}  # it would use up the tokens
+# A server may take penalties from the checkpoint's generation_config.json. They also move a greedy
+# choice, so two builds with different defaults would look corrupt to each other.
+_NO_PENALTIES = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
 # Chat is what agents use. /generate comes last, since each of its events repeats all before.
 _BACKENDS: dict[Api, str] = {"chat": "openai-chat", "completions": "openai", "generate": "sglang"}
 _TRIES = 3
@@ -76,7 +79,8 @@ class Client:
     async def negotiate(self) -> None:
         """Keeps each of logprobs, short reasoning and tools that the server takes."""
         sample = self.generator(0).write("filler").probes[0]
-        for fields in _LOGPROBS[self.api], *[_NO_THINKING] * (self.api == "chat"):
+        neutral = {"sampling_params": _NO_PENALTIES} if self.api == "generate" else _NO_PENALTIES
+        for fields in _LOGPROBS[self.api], neutral, *[_NO_THINKING] * (self.api == "chat"):
             before = self.request_format
             self.request_format = replace(before, fields=fields | before.fields)
             if await self._fails(sample):

@@ -6,6 +6,7 @@ import secrets
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from time import monotonic
+from urllib.parse import urlsplit
 
 import uvloop
 from msgspec.structs import replace
@@ -279,11 +280,14 @@ def _thread(script: Script) -> Thread:
 
 
 def _server(client: Client) -> Server:
-    facts = client.facts
+    facts, host = client.facts, urlsplit(client.target.base_url).hostname
+    # Two types of GPU round differently. Unnamed cards count as equal only on the same host.
+    on_gpu = facts.settings.get("device") == "cuda"
+    gpu = {"gpu": facts.gpu_name or f"unnamed, at {host}"} if on_gpu else {}
     return Server(
         base_url=client.target.base_url,
         model=redact(client.request_format.model, client.target.secrets),
         version=facts.version,
         exact=facts.exact,
-        arithmetic=arithmetic(facts.settings, facts.version),
+        arithmetic=arithmetic(facts.settings, facts.version) | gpu,
     )

@@ -32,6 +32,9 @@ _ARITHMETIC = (
     *("tool_call_parser", "reasoning_parser"),
 )
 
+# These change what a request asks for. A saved reference may lack them, so they count only if set.
+_REQUEST_DEFAULTS = "default_chat_template_kwargs", "preferred_sampling_params"
+
 
 class Standard(NamedTuple):
     name: StandardName
@@ -110,6 +113,7 @@ def arithmetic(settings: dict[str, Any], version: str | None) -> dict[str, str]:
         described["random_seed"] = str(settings.get("random_seed"))
     if settings.get("dense_format") not in (None, "stored"):  # a saved reference may lack it
         described["dense_format"] = str(settings["dense_format"])
+    described |= {name: str(settings[name]) for name in _REQUEST_DEFAULTS if settings.get(name)}
     groups = settings.get("dp_size") if settings.get("enable_dp_attention") else 1
     if (groups := settings.get("attn_dp_size") or groups) != 1:  # they divide attention's ranks
         described["attn_dp_size"] = str(groups)

@@ -17,6 +17,8 @@ Script = list[Case]  # a thread, as far as it has answers
 
 _FILLERS = 12
 _LONG_TOKENS, _SHORTEST_LONG = 8192, 384
+# For a server that reports no limit. `transformers serve` hangs on a prompt longer than its cache.
+_CAUTIOUS_LONG_TOKENS = 1000
 _LONG_SHARE = 0.02  # of the run, that one long prompt may take
 _SPARE_TOKENS = 256
 _FAILURES_IN_A_ROW = 6
@@ -95,7 +97,9 @@ class Recorder:
         available = (facts.context or math.inf) * 0.9 - _SPARE_TOKENS
         if options.long_context is not None:
             return int(min(options.long_context, available))
-        limits = [_LONG_TOKENS, available, (facts.number("max_total_num_tokens") or math.inf) / 4]
+        cache = facts.number("max_total_num_tokens")
+        usual = _LONG_TOKENS if facts.context or cache else _CAUTIOUS_LONG_TOKENS
+        limits = [usual, available, (cache or math.inf) / 4]
         timed = [case for case in self.judge.cases if case.kind == "twins"]
         if timed and (seconds := min(case.seconds for case in timed)):
             rate = timed[0].size * self.client.scale / seconds
