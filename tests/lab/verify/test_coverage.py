@@ -124,3 +124,9 @@ def test_the_prompts_take_a_form_that_the_server_accepts(verify, script, info, a
 def test_the_batches_follow_from_what_the_server_says(info, limit, batches):
     facts = ServerFacts(info, effective_settings(info))
     assert find_buckets(facts, (), (), None).batches(limit) == batches
+
+
+def test_a_server_that_reports_no_limit_gets_no_very_long_prompt(verify):
+    with Engine(Design({"max_total_num_tokens": None}, exact=True), context=None) as engine:
+        result = verify(engine, base=["--conversations", 1, "--tokens", 1, "--max-concurrency", 1])
+    assert 500 < result["long_context_tokens"] < 1010

@@ -1,7 +1,9 @@
 import shlex
 import signal
 import socket
+import subprocess
 import sys
+import time
 
 import httpx
 import psutil
@@ -57,6 +59,25 @@ def test_a_server_is_used_once_healthy_and_leaves_no_process(monkeypatch, variab
         assert not any(map(ended, pids))
         raise KeyboardInterrupt
     assert all(map(ended, pids))
+
+
+def test_a_server_stops_when_its_launcher_is_killed():
+    script = """
+import os, sys
+from redline.lab.compare.live import command, launch
+server = command.Command(("/bin/sh", "-c", "echo $$; exec sleep 120 # {port}"))
+def waiting(state):
+    if (pid := state.split()[-1]).isdecimal():
+        print(pid, flush=True)
+        os.kill(os.getpid(), 9)
+launch.launched(server, None, 120, waiting).__enter__()
+"""
+    killed = subprocess.run([sys.executable, "-c", script], stdout=subprocess.PIPE)
+    assert killed.returncode == -signal.SIGKILL
+    deadline = time.monotonic() + 60
+    while not ended(int(killed.stdout)):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
 
 
 def test_a_server_that_is_already_there_is_not_measured_instead():

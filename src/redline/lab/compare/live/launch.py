@@ -79,6 +79,13 @@ def launched(
         except OSError as error:
             raise SettingError(f"cannot run {printable(words[0])}: {error.strerror}") from None
 
+        # If this process is killed, the pipe closes and the shell stops the server's process group.
+        watchdog = subprocess.Popen(
+            ["/bin/sh", "-c", f"read line; kill -s TERM -- -{server.pid}"],
+            stdin=subprocess.PIPE,
+            start_new_session=True,
+        )
+
         def output(lines: int) -> str:
             return _tail(log, begin, lines, command.secrets)
 
@@ -91,7 +98,9 @@ def launched(
                 f"{error}; its output ends: {ending}" if ending else str(error)
             ) from None
         finally:
-            _stop(server)
+            with watchdog:
+                watchdog.kill()
+                _stop(server)
 
 
 def _wait_until_ready(
