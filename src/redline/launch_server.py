@@ -5,4 +5,5 @@ import sys
 from redline.cli.main import main
 
 if __name__ == "__main__":
-    sys.exit(main(["serve", *sys.argv[1:]]))
+    sys.argv.insert(1, "serve")
+    sys.exit(main())

@@ -5,6 +5,7 @@ import difflib
 import errno
 import importlib
 import os
+import signal
 import sys
 
 from redline import __version__
@@ -50,6 +51,8 @@ def main(argv: list[str] | None = None) -> int:
         hint = f"did you mean {nearest[0]}?" if nearest else "see `redline --help`"
         print(f"redline: unknown command {command!r}; {hint}", file=sys.stderr)
         return 2
+    if command == "serve" and argv is None:  # with `argv`, the process belongs to the caller
+        _own_process()
     try:
         run = importlib.import_module(f"redline.cli.{command}").main
         stop = StopSignals(*TERMINATING) if command in _WRITERS else StopSignals()
@@ -74,6 +77,16 @@ def main(argv: list[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
+
+
+def _own_process() -> None:
+    """A signal that comes while its handler is being imported waits, and is not lost."""
+    stops = signal.SIGINT, signal.SIGTERM
+    signal.pthread_sigmask(signal.SIG_BLOCK, stops)
+    from redline.engine.process.lifetime import own_process
+
+    own_process()
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, stops)
 
 
 def _usage() -> str:

@@ -1,10 +1,13 @@
 """`redline serve`. Most modules are imported only once the core's process is under way."""
 
 import os
+import signal
 from collections.abc import Mapping
 from contextlib import closing
+from typing import NoReturn
 
 from redline.cli.flags import parse_settings
+from redline.engine.process.lifetime import STOP_SIGNALS
 from redline.engine.process.prestart import PrestartedCore
 from redline.spec.phases import Phases
 from redline.spec.settings.foreign import read_variables
@@ -15,16 +18,20 @@ def main(argv: list[str]) -> int:
     requested = read_variables(os.environ) | parse_settings(argv, "redline serve")
     if requested.get("node_rank"):
         _serve_node(requested)
-        return 0
     alone = all(requested.get(name, 1) == 1 for name in ("tp_size", "pp_size", "dp_size"))
     with closing(PrestartedCore(with_worker=alone)) as prestarted:
         from redline.api.server import serve
 
-        serve(requested, prestarted, phases)
+        handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+        try:
+            serve(requested, prestarted, phases)
+        finally:  # the event loop has put the default handlers in the place of its own
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
     return 0
 
 
-def _serve_node(requested: Mapping[str, object]) -> None:
+def _serve_node(requested: Mapping[str, object]) -> NoReturn:
     from redline.engine.executor.nodes import serve_node
     from redline.engine.launch import prepare
     from redline.engine.logs import configure_logging

@@ -3,12 +3,11 @@
 import logging
 import os
 import select
-import signal
 import socket
 import subprocess
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
+from typing import NoReturn
 
 import psutil
 
@@ -99,11 +98,10 @@ def open_door(settings: Settings) -> Listener:
     return listen(*Address.parts(settings.dist_init_addr), "--dist-init-addr")
 
 
-def serve_node(launch: Launch) -> None:
-    """On any other node. Returns after SIGINT or SIGTERM, and raises if the group stops."""
+def serve_node(launch: Launch) -> NoReturn:
+    """Runs the ranks of a node other than node 0, and raises when the group stops."""
     settings, ranks = launch.settings, {}
     with ExitStack() as stack:
-        stack.enter_context(_until_signalled())
         for rank in ranks_here(settings):
             with _reach_node_zero(settings) as connection:
                 connection.sendall(encode(_join(launch, rank)))
@@ -118,17 +116,6 @@ def serve_node(launch: Launch) -> None:
             raise SettingError("node 0 refused the launch, for the reason above")
         cause = f"{place} {describe_end(process.returncode)}"
         raise EngineError(cause if process.returncode < 0 else "node 0 has stopped the group")
-
-
-@contextmanager
-def _until_signalled() -> Iterator[None]:
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    except KeyboardInterrupt:
-        _log.info("This node has stopped.")
-    finally:
-        signal.signal(signal.SIGTERM, before)
 
 
 def _reach_node_zero(settings: Settings) -> socket.socket:
