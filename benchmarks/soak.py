@@ -34,6 +34,8 @@ import pynvml
 
 from benchmarks.harness.soak_jobs import NAN_TOKEN, Answer, Job, jobs, send
 from redline.engine.probe import probe_hardware
+from redline.lab.compare.live.command import Command
+from redline.lab.compare.live.launch import launched
 from redline.spec.hardware import Gpu
 
 _MAKE_TINY = Path(__file__).parents[1] / "tests" / "make_tiny.py"
@@ -230,22 +232,6 @@ def write_model(folder: Path) -> None:
     save_file(tensors, path)
 
 
-@contextlib.contextmanager
-def serving(flags: list[str], log: Path) -> Iterator[tuple[str, subprocess.Popen]]:
-    with log.open("wb") as output:
-        command = [sys.executable, "-m", "redline", "serve", "--port", "0", *flags]
-        server = subprocess.Popen(command, stdout=output, stderr=output)
-    try:
-        while not (url := re.search(r"Serving on (\S+)\n", log.read_text())):
-            if server.poll() is not None:
-                raise SystemExit(f"The server did not start:\n{log.read_text()}")
-            time.sleep(0.2)
-        yield url[1], server
-    finally:
-        server.kill()  # its engine follows
-        server.wait()
-
-
 async def run(soak: Soak, seconds: float) -> dict[str, Any]:
     info = json.loads(await soak.get("/server_info"))
     gpu = info["base_gpu_id"] if info["device"] == "cuda" else None
@@ -307,7 +293,9 @@ def main() -> int:
             --max-total-tokens {max(320 * options.running, 4096)}
             --speculative-algorithm {"NGRAM" if options.model else "NEXTN"} {options.flags}"""
         work = jobs(options.jobs, options.seed, with_nan=not options.model)
-        with serving([options.model or str(folder), *shlex.split(flags)], log) as (url, server):
+        words = sys.executable, "-m", "redline", "serve", options.model or str(folder)
+        command = Command((*words, *shlex.split(flags)))
+        with launched(command, None, _TIMEOUT_SECONDS, log_path=log) as (url, server):
             process = psutil.Process(server.pid)
             soak = Soak(url, process, work, options.seed)
             try:

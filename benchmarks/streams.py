@@ -11,13 +11,13 @@ import argparse
 import itertools
 import json
 import math
-import multiprocessing
+import random
 import re
 import shlex
 import shutil
 import string
 import tempfile
-from concurrent.futures import ProcessPoolExecutor, wait
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -25,12 +25,16 @@ import httpx
 import psutil
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from benchmarks.harness.launch import serving
+from benchmarks.harness.servers import REDLINE, serving
 from benchmarks.harness.shapes import FORMATS, write_config
-from benchmarks.stream_clients import ROUTES, Outcome, Workload, prepare, run_streams
+from redline.lab.client.load import Job, Result
+from redline.lab.client.progress import ignore_progress
+from redline.lab.client.request_format import Conversation, RequestFormat, Turn
+from redline.lab.client.senders import choose_processes, repeating, run_in_processes
+from redline.lab.client.target import Api
 from redline.spec.model_config import read_shape
 
-_SERVER = "redline.launch_server"
+_APIS: dict[str, Api] = {"/v1/completions": "completions", "/generate": "generate"}
 _POLL_SECONDS = 0.1
 _SAMPLE = re.compile(r'^\w+:(\w+)\{(?:(?:le|mode)="([^"]*)"|[^}])*\} (\S+)$', re.MULTILINE)
 _BUSY, _ACTIVE = "device_busy_seconds_total", "engine_active_seconds_total"
@@ -65,36 +69,58 @@ def scrape(client: httpx.Client, *names: str) -> Metrics:
     return {f"{name} {label}".strip(): float(value) for name, label, value in samples}
 
 
-def measure(client: httpx.Client, workload: Workload, requests: int, clients: int) -> dict:
-    [server] = [each for each in psutil.Process().children() if _SERVER in each.cmdline()]
-    context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(clients, context, prepare, (context.Barrier(clients),)) as pool:
+def run_streams(
+    url: str,
+    options: argparse.Namespace,
+    vocab: int,
+    seeds: range,
+    *meanwhile: AbstractContextManager[None],
+) -> list[Result]:
+    """Opens one stream for each seed, all at once. Raises unless every reply is whole."""
+    prompts = (random.Random(seed).choices(range(vocab), k=options.prompt) for seed in seeds)
+    streams = [Conversation([Turn(ids, options.prompt, options.new)]) for ids in prompts]
+    # Usage in every event would take the server off the fast path that most clients get.
+    left_out = frozenset({"model", "continuous_usage_stats"})
+    request_format = RequestFormat(base_url=url, api=_APIS[options.route], refused=left_out)
+    job = Job(request_format, dict(enumerate(streams)), timeout=options.patience)
+    processes = choose_processes(len(streams), options.clients)
+    results = run_in_processes(job, processes, ignore_progress, meanwhile)
+    for outcome in (outcome for result in results for outcome in result.outcomes):
+        counts = outcome.prompt_tokens, outcome.output_tokens
+        if outcome.error or counts != (options.prompt, options.new) or not outcome.text:
+            raise RuntimeError(
+                f"a stream had {counts} tokens in and out: {outcome.error or outcome.text!r}"
+            )
+    return results
 
-        def start(seeds: range) -> list:
-            return [pool.submit(run_streams, workload, seeds[n::clients]) for n in range(clients)]
 
-        for warm_up in start(range(requests, requests + clients)):
-            warm_up.result()
-        samples, cpu = [scrape(client)], sum(server.cpu_times()[:2])
-        runs = start(range(requests))
-        while wait(runs, _POLL_SECONDS).not_done:
-            samples.append(scrape(client, *_POLLED))
-        outcomes = [run.result() for run in runs]
-        cpu = sum(server.cpu_times()[:2]) - cpu
-        samples.append(scrape(client))
+def measure(client: httpx.Client, options: argparse.Namespace, vocab: int) -> dict[str, Any]:
+    [server] = [each for each in psutil.Process().children() if REDLINE in each.cmdline()]
+    url, requests = str(client.base_url).rstrip("/"), options.requests
+    run_streams(url, options, vocab, range(requests, requests + options.clients))  # a warm-up
+    samples, cpu = [scrape(client)], sum(server.cpu_times()[:2])
+    polling = repeating(lambda: samples.append(scrape(client, *_POLLED)), _POLL_SECONDS)
+    results = run_streams(url, options, vocab, range(requests), polling)
+    cpu = sum(server.cpu_times()[:2]) - cpu
+    samples.append(scrape(client))
     since_start = [
         {name: value - samples[0][name] for name, value in each.items()} for each in samples
     ]
-    return summarize(since_start, outcomes, cpu, requests, requests * workload.new)
+    return summarize(since_start, results, cpu, options)
 
 
 def summarize(
-    samples: list[Metrics], outcomes: list[Outcome], cpu: float, requests: int, tokens: int
+    samples: list[Metrics], results: list[Result], cpu: float, options: argparse.Namespace
 ) -> dict[str, Any]:
-    total = samples[-1]
+    total, requests, tokens = samples[-1], options.requests, options.requests * options.new
+    outcomes = [outcome for result in results for outcome in result.outcomes]
+    # The client counts the events of /v1/completions, but only the socket reads of /generate.
+    chunks = sum(
+        len(e.arrivals) if options.route == "/generate" else e.counts[-1] for e in outcomes
+    )
     if total["generation_tokens_total"] != tokens:
         raise RuntimeError(f"the server made {total['generation_tokens_total']} of {tokens} tokens")
-    seconds = max(each.ended for each in outcomes) - min(each.began for each in outcomes)
+    seconds = max(each.ended for each in outcomes) - min(each.sent for each in outcomes)
     lag_bounds = [
         float(name.split()[1])
         for name, steps in total.items()
@@ -113,13 +139,13 @@ def summarize(
         "all_decoding": _all_decoding(samples, requests),
         "http_cpu_share": cpu / seconds,
         "http_us_per_token": cpu / tokens * 1e6,
-        "tokens_per_chunk": tokens / sum(each.chunks for each in outcomes),
+        "tokens_per_chunk": tokens / chunks,
         "mean_lag_ms": total[f"{_LAG}_sum"] / total[f"{_LAG}_count"] * 1e3,
         "every_lag_below_ms": bound * 1e3 if (bound := min(lag_bounds)) < math.inf else None,
         "outside_engine_ms": (seconds - total[_ACTIVE]) * 1e3,
-        "busiest_client_cpu_share": max(each.cpu_seconds for each in outcomes) / seconds,
+        "busiest_client_cpu_share": max(each.cpu_seconds for each in results) / seconds,
         # Far fewer than there are requests would mean that routing had collapsed.
-        "distinct_endings": len(set().union(*(each.last_texts for each in outcomes))),
+        "distinct_endings": len({each.text[-8:] for each in outcomes}),
         "timeline": [
             {"active_s": each[_ACTIVE], "busy_s": each[_BUSY], "running": int(each[_RUNNING])}
             for each in samples
@@ -176,7 +202,7 @@ def main() -> None:
     arguments.add_argument("--requests", type=int, default=2048)
     arguments.add_argument("--prompt", type=int, default=128, help="tokens in")
     arguments.add_argument("--new", type=int, default=128, help="tokens out")
-    arguments.add_argument("--route", choices=ROUTES, default=ROUTES[0])
+    arguments.add_argument("--route", choices=_APIS, default="/v1/completions")
     arguments.add_argument("--clients", type=int, default=4, help="processes that make the load")
     arguments.add_argument("--patience", type=float, default=60, help="seconds for the run")
     arguments.add_argument("--weights", choices=FORMATS, default="fp8")
@@ -195,13 +221,10 @@ def main() -> None:
             write_config(folder, options.weights)
         vocab = read_shape(folder).vocab
         write_tokenizer(folder, vocab)
-        with serving(_SERVER, folder, flags, tokenizer=True) as client:
+        with serving(REDLINE, folder, flags, tokenizer=True) as client:
             device = client.get("/server_info").json()["settings"]["device"]
             sizes = {"route": options.route, "prompt": options.prompt, "new": options.new}
-            workload = Workload(
-                client.base_url.port, vocab=vocab, patience=options.patience, **sizes
-            )
-            result = measure(client, workload, options.requests, options.clients)
+            result = measure(client, options, vocab)
     on_gpu = device["value"] == "cuda"
     card = device["reason"].removeprefix("found ") if on_gpu else ""
     result = {"device": card or device["value"], **sizes, **result}

@@ -19,7 +19,6 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.harness.kernel_timing import parser
-from benchmarks.harness.launch import serving
 from benchmarks.harness.servers import (
     REDLINE,
     Runs,
@@ -28,6 +27,7 @@ from benchmarks.harness.servers import (
     finish,
     model_folders,
     run_servers,
+    serving,
 )
 from benchmarks.harness.shapes import PREFILL, SMALL
 from benchmarks.peers import sglang_setup

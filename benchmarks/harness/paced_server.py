@@ -5,7 +5,6 @@
 
 import asyncio
 import json
-import resource
 import socket
 from statistics import fmean
 from time import monotonic
@@ -13,6 +12,8 @@ from typing import Any
 
 import httptools
 import uvloop
+
+from redline.spec.files import raise_open_file_limit
 
 _WARMUP_TOKENS = 32
 _STREAM_HEAD = (
@@ -31,8 +32,7 @@ _USAGE = b'{"prompt_tokens":%d,"completion_tokens":%d}'
 
 
 def serve(listener: socket.socket, ttft: float, step: float) -> None:
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 65536), hard))
+    raise_open_file_limit()
     uvloop.run(_Batch(ttft, step).run(listener))
 
 

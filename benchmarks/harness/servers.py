@@ -14,10 +14,12 @@ from typing import Any, NamedTuple
 
 import httpx
 
-from benchmarks.harness.launch import serving
 from benchmarks.harness.shapes import write_config
+from redline.lab.compare.live.command import Command
+from redline.lab.compare.live.launch import launched
 
 REDLINE = "redline.launch_server"
+_START_SECONDS = 900  # SGLang compiles for minutes at its first start
 _INTERRUPTED = "interrupted"
 _FIRST_REQUEST = {
     "input_ids": list(range(100, 116)),
@@ -64,14 +66,37 @@ def model_folders(options: argparse.Namespace) -> Iterator[Folders]:
 
 
 @contextlib.contextmanager
+def serving(
+    module: str, folder: Path, flags: Sequence[str], *, tokenizer: bool = False
+) -> Iterator[httpx.Client]:
+    """Runs a server with random weights on loopback. Its log goes to standard error afterwards."""
+    words = [sys.executable, "-m", module, "--model-path", str(folder), "--load-format", "dummy"]
+    words += [] if tokenizer else ["--skip-tokenizer-init"]
+    command = Command((*words, "--host", "127.0.0.1", *flags))
+    with (
+        tempfile.NamedTemporaryFile("r", errors="replace") as log,
+        httpx.Client(timeout=_START_SECONDS, trust_env=False, verify=False) as client,
+    ):
+        try:
+            # SGLang's /health generates a token, and would add to the time of its start-up.
+            with launched(
+                command, None, _START_SECONDS, log_path=Path(log.name), ready_route="/server_info"
+            ) as (url, _):
+                client.base_url = url
+                yield client
+        finally:
+            print(log.read(), end="", file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
 def first_token(
     server: Server, folders: Folders, results: dict[str, Any]
 ) -> Iterator[httpx.Client]:
     """Serves, once `results` has the seconds from launch to a first token, and their phases."""
-    launched = time.perf_counter()
+    began = time.perf_counter()
     with serving(server.module, folders.of(server), server.flags) as client:
         client.post("/generate", json=_FIRST_REQUEST).raise_for_status()
-        results["seconds"] = time.perf_counter() - launched
+        results["seconds"] = time.perf_counter() - began
         results["phases"] = client.get("/server_info").json().get("startup_seconds", {})
         yield client
 

@@ -10,6 +10,8 @@ from typing import Any
 
 import aiohttp
 
+from redline.lab.client.sse import data_fields
+
 NAN_TOKEN = 300  # no text is spelled with it, and `jobs` keeps it from being drawn
 
 _STEMS = 6
@@ -145,12 +147,10 @@ async def send(
 
 
 async def _events(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
-    rest = b""
-    async for data in response.content.iter_any():
-        *lines, rest = (rest + data).split(b"\n")
-        for line in lines:
-            if line.startswith(b"data: "):
-                yield line[6:]
+    pending = bytearray()
+    async for chunk in response.content.iter_any():
+        for data in data_fields(pending, chunk):
+            yield data
 
 
 def _absorb(answer: Answer, job: Job, document: Json, index: int) -> int | None:

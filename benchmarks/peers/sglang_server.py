@@ -5,11 +5,12 @@ because SGLang's worker processes import this file again.
 """
 
 import os
-import resource
 import sys
 
 import sglang.srt.model_loader.loader as loader
 import torch
+
+from redline.spec.files import raise_open_file_limit
 
 
 @torch.no_grad()
@@ -49,8 +50,7 @@ if __name__ == "__main__":
     from sglang.srt.server_args import prepare_server_args
 
     # It asks for 65,535 open files, and where that is refused keeps the usual 1,024.
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    raise_open_file_limit()
     # Or an HTTP worker that takes 10 s over its imports is killed and started again, for ever.
     os.environ.setdefault("SGLANG_UVICORN_WORKER_HEALTHCHECK_TIMEOUT", "300")
     launch_server(prepare_server_args(sys.argv[1:]))

@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 
 from benchmarks import server, sweep
-from benchmarks.harness.servers import Server, finish, run_servers
-from benchmarks.harness.shapes import GLM, HYBRID
+from benchmarks.harness.servers import Folders, Server, finish, first_token, run_servers
+from benchmarks.harness.shapes import GLM, HYBRID, write_config
+from redline.spec.model_config import read_shape
 
 ROOT = Path(__file__).parents[2]
 OURS, PEER = Server("Redline", "", []), Server("SGLang", "", [], peer=True)
@@ -144,3 +145,32 @@ def test_the_sweep_drives_a_real_server_to_each_concurrency(tiny_model, tmp_path
     assert [point["peak_in_flight"] for point in points.values()] == [1, 10]
     assert [point["total_input_tokens"] for point in points.values()] == [4 * 128, 20 * 128]
     assert not any(point["faults"] for point in points.values())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("route", ["/v1/completions", "/generate"])
+def test_the_streams_benchmark_counts_every_token_of_a_real_server(tiny_model, route):
+    command = [sys.executable, "-m", "benchmarks.streams", "--model", tiny_model("qwen3_moe")]
+    command += ["--requests", "12", "--prompt", "16", "--new", "24", "--clients", "2"]
+    command += ["--route", route, "--json", "--flags=--device cpu"]
+    ended = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stderr
+    result = json.loads(ended.stdout)
+    assert result["tokens_per_s"] * result["seconds"] == pytest.approx(12 * 24)
+    assert result["tokens_per_chunk"] >= 1 and result["distinct_endings"] > 1
+
+
+@pytest.mark.slow
+def test_the_headline_benchmark_measures_each_case_of_a_real_server(tmp_path, monkeypatch):
+    """Its floors need a GPU, so this leaves them out. The model is tiny, and the lengths short."""
+    for name, value in {"BATCHES": (1, 2), "PROMPT": 16, "LONG": 80, "PREFILL": 64}.items():
+        monkeypatch.setattr(server, name, value)
+    write_config(tmp_path, "bf16", layers=1)
+    sizes = {"hidden_size": 64, "moe_intermediate_size": 32, "num_experts": 8, "head_dim": 16}
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | sizes))
+    ours, results = server.redline_server(parse("--flags=--device cpu"), read_shape(tmp_path)), {}
+    with first_token(ours, Folders(tmp_path, tmp_path), results) as client:
+        cases = server.measure(client)
+    assert [len(case["samples"]) for case in cases.values()] == [3, 1, 3]
+    assert results["seconds"] > results["phases"]["weights"]

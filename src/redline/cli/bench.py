@@ -6,7 +6,14 @@ from pathlib import Path
 
 import msgspec
 
-from redline.cli.load_flags import LabParser, add_load_flags, parse_flags, read_request, read_target
+from redline.cli.load_flags import (
+    LabParser,
+    add_load_flags,
+    note_unused,
+    parse_flags,
+    read_request,
+    read_target,
+)
 from redline.lab.bench.knee import find_knee
 from redline.lab.bench.profiling import Profile
 from redline.lab.bench.run_text import (
@@ -18,8 +25,7 @@ from redline.lab.bench.run_text import (
 from redline.lab.bench.sweep import SweepRequest, plan_sweep
 from redline.lab.client.target import Target
 from redline.lab.client.workload import Workload, flag
-from redline.lab.io.redaction import printable
-from redline.lab.io.tables import print_text, print_utf8
+from redline.lab.io.tables import counted, print_note, print_text, print_utf8
 from redline.lab.records import FORMAT_VERSION, RunRecord, append_record, check_appendable
 from redline.spec.errors import SettingError
 
@@ -82,8 +88,12 @@ def main(argv: list[str]) -> int:
     target, request = read_target(args, _url(args)), read_request(args)
     args.output_file = args.output_file.expanduser()
     check_appendable(args.output_file)
-    for note in (*request.notes, *_unused_flags(args)):
-        print(printable(note), file=sys.stderr)
+    for note in request.notes:
+        print_note(note)
+    if args.url or args.base_url:
+        note_unused(args, ("host", "port"), " beside a URL")
+    if not args.profile:
+        note_unused(args, (*_PROFILE_OPTIONS, *_PROFILE_URLS), " without --profile")
     records: list[RunRecord] = []
     try:
         _sweep(args, target, request, records)
@@ -155,9 +165,9 @@ def _conclude(args: argparse.Namespace, records: list[RunRecord], complete: bool
         print_utf8(msgspec.json.format(msgspec.json.encode(document)) + b"\n")
     elif len(records) > 1:
         print_text(describe_sweep(records))
-    count = f"{len(records)} run" + "s" * (len(records) != 1)
+    count = counted(len(records), "run")
     stored = f"Added {count} to {args.output_file}." if records else "No run had finished."
-    print(printable(stored if complete else f"Stopped early. {stored}"), file=sys.stderr)
+    print_note(stored if complete else f"Stopped early. {stored}")
 
 
 def _url(args: argparse.Namespace) -> str:
@@ -169,19 +179,6 @@ def _url(args: argparse.Namespace) -> str:
     host = f"[{host}]" if host.count(":") > 1 and "[" not in host else host
     usual = _PORTS.get((args.backend or "").removesuffix("-chat"), 30000)
     return f"{host}:{usual if args.port is None else args.port}"
-
-
-def _unused_flags(args: argparse.Namespace) -> list[str]:
-    groups = [
-        (("host", "port"), args.url or args.base_url, "beside a URL"),
-        ((*_PROFILE_OPTIONS, *_PROFILE_URLS), not args.profile, "without --profile"),
-    ]
-    return [
-        f"{flag(name)} has no effect {reason}."
-        for names, unused, reason in groups
-        for name in names
-        if unused and getattr(args, name) is not None
-    ]
 
 
 def _profile(args: argparse.Namespace) -> Profile | None:

@@ -11,6 +11,8 @@ from typing import Any
 import httpx
 
 from redline.cli.load_flags import LabParser, parse_flags
+from redline.lab.client.reply import error_message
+from redline.lab.client.sse import data_fields
 from redline.lab.client.target import Target
 from redline.lab.errors import UnreachableError
 from redline.lab.io.redaction import printable, redact_text
@@ -89,7 +91,7 @@ def _lines() -> Iterator[str]:
 def _first_model(client: httpx.Client, target: Target) -> str:
     response = client.get("/v1/models", timeout=_CONNECT_SECONDS)
     if response.is_error:
-        raise UnreachableError(_refusal(response.text, target, response.status_code))
+        raise UnreachableError(_refusal(response.content, target, response.status_code))
     try:
         return str(response.json()["data"][0]["id"])
     except (ValueError, LookupError, TypeError):
@@ -133,31 +135,25 @@ def _events(
         "POST", "/v1/chat/completions", content=json.dumps(body), headers=headers
     ) as reply:
         if reply.is_error:
-            raise _RefusedError(
-                _refusal(reply.read().decode(errors="replace"), target, reply.status_code)
-            )
-        rest = b""
-        for chunk in reply.iter_bytes():  # `iter_lines` would also split at U+2028 in the text
-            *lines, rest = (rest + chunk).split(b"\n")
-            for line in lines:
-                data = line.removeprefix(b"data:").strip().decode(errors="replace")
-                if line.startswith(b"data:") and data != "[DONE]":
+            raise _RefusedError(_refusal(reply.read(), target, reply.status_code))
+        pending = bytearray()
+        for chunk in reply.iter_bytes():
+            for data in data_fields(pending, chunk):
+                if data != b"[DONE]":
                     yield _event(data, target)
 
 
-def _event(data: str, target: Target) -> tuple[dict[str, Any], dict[str, Any]]:
+def _event(data: bytes, target: Target) -> tuple[dict[str, Any], dict[str, Any]]:
     try:
-        event = json.loads(data)
+        event = json.loads(data.decode(errors="replace"))
         choice = (event["choices"] or [{}])[0]
         return dict(choice.get("delta") or {}), dict(event.get("usage") or {})
     except (ValueError, LookupError, TypeError, AttributeError):
         raise _RefusedError(_refusal(data, target)) from None
 
 
-def _refusal(text: str, target: Target, status: int | None = None) -> str:
-    with contextlib.suppress(ValueError, LookupError, TypeError):
-        text = str(json.loads(text)["error"]["message"])
-    said = redact_text(text, target.secrets)[:500]
+def _refusal(body: bytes, target: Target, status: int | None = None) -> str:
+    said = redact_text(error_message(body), target.secrets)
     return f"the server says {status}: {said}" if status else f"the server says: {said}"
 
 

@@ -1,7 +1,6 @@
 """`redline compare`: whether B is better than A, and how sure that is."""
 
 import argparse
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,13 +9,20 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from redline.cli.load_flags import LabParser, add_load_flags, parse_flags, read_request, read_target
+from redline.cli.load_flags import (
+    LabParser,
+    add_load_flags,
+    note_unused,
+    parse_flags,
+    read_request,
+    read_target,
+)
 from redline.lab.bench.sweep import SweepRequest, plan_sweep
 from redline.lab.client.target import Target
-from redline.lab.client.workload import Workload, flag
+from redline.lab.client.workload import Workload, check_ranges
 from redline.lab.compare.criteria import DEFAULT_METRICS, METRICS, Criteria
 from redline.lab.io.redaction import printable
-from redline.lab.io.tables import print_text, print_utf8
+from redline.lab.io.tables import print_note, print_text, print_utf8
 from redline.lab.records import (
     FORMAT_VERSION,
     RunRecord,
@@ -115,7 +121,7 @@ def main(argv: list[str]) -> int:
     sides, warnings, recorded = read_sides(args.sides, args.vary and args.vary[0])
     files = [side for side in sides if isinstance(side, Series)]
     if len(files) == len(sides):
-        _say_unused(args, set(vars(args)) - set(_FOR_FILES_TOO), "every side is a file")
+        note_unused(args, sorted(vars(args).keys() - _FOR_FILES_TOO), ": every side is a file")
         comparison = compare(files, _criteria(args, recorded))
         if not comparison.rows:
             reasons = [one.message for one in comparison.warnings if one.code == "unmatched-runs"]
@@ -123,9 +129,9 @@ def main(argv: list[str]) -> int:
         return _conclude(args, comparison, warnings, None)
 
     if not any(isinstance(side, Launch) for side in sides):
-        _say_unused(args, {"port", "launch_timeout", "server_log"}, "no side is a launch command")
+        note_unused(args, ("launch_timeout", "port", "server_log"), ": no side is a launch command")
     for note in request.notes:
-        _say(note)
+        print_note(note)
     return _compare_live(args, sides, request, asked, warnings)
 
 
@@ -139,9 +145,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         raise SettingError("name two sides, as in `redline compare URL URL`; see --help")
     if args.vary and len(args.vary) > 1:
         raise SettingError("--vary changes one flag, so that the change has one cause")
-    for name, low, high in (("rounds", 1, _MAX_ROUNDS), ("port", 1, 65535)):
-        if (value := getattr(args, name)) is not None and not low <= value <= high:
-            raise SettingError(f"{flag(name)} must be from {low} to {high:,}, not {value}")
+    check_ranges(args, {"rounds": (1, _MAX_ROUNDS), "port": (1, 65535)})
     if args.launch_timeout is not None and not args.launch_timeout > 0:
         raise SettingError(f"--launch-timeout must be above 0, not {args.launch_timeout}")
     return args
@@ -196,7 +200,7 @@ def _compare_live(
     if comparison.rows or not stopped:
         status = _conclude(args, comparison, warnings, path)
     if rounds.kept:
-        _say(f"Added {rounds.kept} run{'s' * (rounds.kept != 1)} to {path}.")
+        print_note(f"Added {rounds.kept} run{'s' * (rounds.kept != 1)} to {path}.")
     if stopped:
         raise stopped
     return status or (_STATUS["inconclusive"] if rounds.warnings else 0)
@@ -225,7 +229,7 @@ def _rounds(
     for name in {workload.dataset_path for workload in known if workload.from_file}:
         read_dataset(name or "")
     if recorded:
-        _say(f"Repeating the workload of {recorded.label}.")
+        print_note(f"Repeating the workload of {recorded.label}.")
 
     def plan(target: Target) -> list[Workload]:
         with progress("compare") as report:
@@ -239,7 +243,7 @@ def _rounds(
 
     def keep(title: str, run: RunRecord) -> None:
         if not args.disable_tqdm:
-            _say(f"{title}, {run_line(run)}")
+            print_note(f"{title}, {run_line(run)}")
         append_record(path, run)
 
     timeout = args.launch_timeout or _LAUNCH_SECONDS
@@ -249,7 +253,7 @@ def _rounds(
     servers = Servers(partial(read_target, args), progress, args.port, timeout, log)
     prepared = servers.prepare(sides, known[0])
     first_salt = new_salt() if args.salt is None else args.salt
-    return Rounds(prepared, criteria, plan, measure, keep, _say, first_salt)
+    return Rounds(prepared, criteria, plan, measure, keep, print_note, first_salt)
 
 
 def _conclude(
@@ -279,13 +283,3 @@ def _conclude(
             print_comparison(comparison, console)
         print_text(captured.get().removesuffix("\n"))
     return _STATUS[comparison.verdict]
-
-
-def _say_unused(args: argparse.Namespace, names: set[str], reason: str) -> None:
-    for name in sorted(names):
-        if getattr(args, name) is not None:
-            _say(f"{flag(name)} has no effect: {reason}.")
-
-
-def _say(message: str) -> None:
-    print(printable(message), file=sys.stderr, flush=True)

@@ -6,14 +6,15 @@ import difflib
 import json
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn, TypeVar
 
 from redline.lab.bench.sweep import SweepRequest
 from redline.lab.client.target import BACKENDS, Target
-from redline.lab.client.workload import DATASETS, MAX_PROCESSES, Workload, flag
+from redline.lab.client.workload import DATASETS, MAX_PROCESSES, Workload, check_ranges, flag
 from redline.lab.io.json_lines import MAX_NESTING, nesting
 from redline.lab.io.redaction import redact
+from redline.lab.io.tables import print_note
 from redline.spec.cost.cards import parse_card
 from redline.spec.errors import SettingError
 
@@ -22,6 +23,7 @@ __all__ = [
     "add_load_flags",
     "json_body",
     "listed",
+    "note_unused",
     "parse_flags",
     "read_request",
     "read_target",
@@ -79,6 +81,13 @@ def parse_flags(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argpars
     raise SettingError(f"unknown flag {word}; {hint}")
 
 
+def note_unused(args: argparse.Namespace, names: Iterable[str], why: str) -> None:
+    """Tells the user that each of these flags, if it was given, has no effect."""
+    for name in names:
+        if getattr(args, name) is not None:
+            print_note(f"{flag(name)} has no effect{why}.")
+
+
 def read_target(args: argparse.Namespace, url: str) -> Target:
     headers = {}
     for header in args.header or ():
@@ -111,9 +120,7 @@ def read_request(args: argparse.Namespace) -> SweepRequest:
             given["dataset_name"] = "sharegpt"
         elif any(name.startswith("gsp_") for name in given):
             given["dataset_name"] = "generated-shared-prefix"
-    for name, low, high in ("salt", 0, 2**53), ("processes", 1, MAX_PROCESSES):
-        if (value := getattr(args, name)) is not None and not low <= value <= high:
-            raise SettingError(f"{flag(name)} must be from {low} to {high:,}, not {value}")
+    check_ranges(args, {"salt": (0, 2**53), "processes": (1, MAX_PROCESSES)})
     request = SweepRequest(
         given, args.max_concurrency or (), args.request_rate or (), args.num_prompts or ()
     )

@@ -2,14 +2,12 @@
 
 import contextlib
 import signal
-import sys
 import time
 
 from redline.cli.flags import OneLineParser
 from redline.lab.diagnosis.findings import find_in_log
 from redline.lab.diagnosis.summary import summarise
-from redline.lab.io.redaction import printable
-from redline.lab.io.tables import figure, print_json, print_sections
+from redline.lab.io.tables import figure, print_json, print_note, print_sections
 from redline.lab.logs.lines import Lines
 from redline.lab.logs.reader import LogReader
 
@@ -71,7 +69,7 @@ class _Updates:
         self._due, self._lines = time.monotonic() + _UPDATE_SECONDS, log.lines
         if (status := log.status) and status is not self._status:
             self._status = status
-            _say(
+            print_note(
                 f"{log.clock.text(log.time) or f'line {log.lines}'}  {status.running} running, "
                 f"{status.queued} waiting, {figure(status.tokens_per_s)} tok/s, "
                 f"cache {status.usage or 0:.0%} full"
@@ -80,8 +78,4 @@ class _Updates:
             start = finding.message.partition(":")[0] if log.start.number > 1 else "Start 1"
             if self._told.get(key := (finding.code, finding.setting)) != start:
                 self._told[key] = start
-                _say(f"[{finding.code}] {finding.message} {finding.remedy}")
-
-
-def _say(text: str) -> None:
-    print(printable(text), file=sys.stderr, flush=True)
+                print_note(f"[{finding.code}] {finding.message} {finding.remedy}")

@@ -1,12 +1,10 @@
 """`redline report`: runs, logs and verifications as one HTML page, CSV or Markdown."""
 
-import sys
 from pathlib import Path
 
 from redline.cli.flags import OneLineParser
 from redline.lab.errors import FileError
-from redline.lab.io.redaction import printable
-from redline.lab.io.tables import print_json, print_utf8
+from redline.lab.io.tables import print_json, print_note, print_utf8
 from redline.spec.errors import SettingError
 
 _FORMATS = {".html": "html", ".htm": "html", ".csv": "csv", ".md": "md", ".markdown": "md"}
@@ -106,7 +104,7 @@ def main(argv: list[str]) -> int:
             print_utf8(render[kind](report).encode())
         else:
             write_whole(path, render[kind](report))
-            print(printable(f"Wrote {path}: {report.summary}"), file=sys.stderr)
+            print_note(f"Wrote {path}: {report.summary}")
     if args.json:
         print_json(report.document() | {"outputs": list(map(str, paths))})
     return 0
@@ -126,4 +124,4 @@ def _format_of(path: Path, asked: str | None) -> str:
 
 
 def _say(message: str) -> None:
-    print(f"redline report: {printable(message)}", file=sys.stderr)
+    print_note(f"redline report: {message}")

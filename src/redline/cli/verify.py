@@ -5,19 +5,25 @@ import dataclasses
 import hashlib
 import os
 import re
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec.structs import replace
 
-from redline.cli.load_flags import LabParser, json_body, listed, parse_flags, read_target
+from redline.cli.load_flags import (
+    LabParser,
+    json_body,
+    listed,
+    note_unused,
+    parse_flags,
+    read_target,
+)
 from redline.lab.client.target import BACKENDS, Target
-from redline.lab.client.workload import flag
-from redline.lab.errors import FileError
-from redline.lab.io.redaction import printable, redact
-from redline.lab.io.tables import print_json, print_sections
+from redline.lab.errors import FileError, file_errors
+from redline.lab.io.output import check_writable
+from redline.lab.io.redaction import redact
+from redline.lab.io.tables import print_json, print_note, print_sections
 from redline.lab.verify.files import Reference, SavedFinding, encode, load, save
 from redline.lab.verify.judging.standard import STANDARDS
 from redline.lab.verify.options import Options
@@ -92,8 +98,12 @@ def main(argv: list[str]) -> int:
     _check_outputs(args)
     against = None if args.against is None else _other(args)
     replay = args.replay and load(args.replay, SavedFinding)
-    for note in _unused_flags(args, saved=bool(replay) or isinstance(against, Reference)):
-        _say(note)
+    if replay or isinstance(against, Reference):
+        note_unused(
+            args, ("backend", "conversations", "long_context"), ": the file has the prompts"
+        )
+    if replay:
+        note_unused(args, ("buckets",), ": the finding has the batch")
 
     # Imported late, so that --help and a mistyped flag do not wait for them.
     from redline.cli.live import live_progress
@@ -147,27 +157,9 @@ def _check_outputs(args: argparse.Namespace) -> None:
         if os.path.realpath(path) in map(os.path.realpath, taken):
             raise FileError(f"{path} is named twice, and would be overwritten; name another file")
         taken.append(path)
-        if os.path.isdir(path):
-            raise FileError(f"{path} is a folder; name a file")
-        if not os.path.isdir(path.parent):
-            raise FileError(f"{path} cannot be written: there is no folder {path.parent}")
-        if not os.access(path if os.path.exists(path) else path.parent, os.W_OK):
-            raise FileError(f"{path} cannot be written: Permission denied")
+        check_writable(path)
     if os.path.exists(args.findings) and not os.path.isdir(args.findings):
         raise FileError(f"--findings takes a folder, and {args.findings} is a file")
-
-
-def _unused_flags(args: argparse.Namespace, saved: bool) -> list[str]:
-    groups = [
-        (("backend", "conversations", "long_context"), saved, "the file has the prompts"),
-        (("buckets",), args.replay, "the finding has the batch"),
-    ]
-    return [
-        f"{flag(name)} has no effect: {reason}."
-        for names, unused, reason in groups
-        for name in names
-        if unused and getattr(args, name) is not None
-    ]
 
 
 def _store(args: argparse.Namespace, outcome: "Outcome") -> tuple[Result, bool]:
@@ -176,15 +168,12 @@ def _store(args: argparse.Namespace, outcome: "Outcome") -> tuple[Result, bool]:
 
     def stored(path: Path, document: Reference | SavedFinding | Result) -> bool:
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
+            with file_errors(path, "written"):
+                path.parent.mkdir(parents=True, exist_ok=True)
             save(path, document)
             return True
-        except (FileError, OSError) as error:
-            problems.append(
-                f"{path} cannot be written: {error.strerror}"
-                if isinstance(error, OSError)
-                else str(error)
-            )
+        except FileError as error:
+            problems.append(str(error))
             return False
 
     findings = []
@@ -196,13 +185,9 @@ def _store(args: argparse.Namespace, outcome: "Outcome") -> tuple[Result, bool]:
     if args.save_reference and outcome.reference:
         stored(args.save_reference, outcome.reference)
     elif args.save_reference:
-        _say("--save-reference has no effect: the idle server finished no answer.")
+        print_note("--save-reference has no effect: the idle server finished no answer.")
     if args.output_file:
         stored(args.output_file, result)
     for problem in problems:
-        _say(f"redline verify: {problem}")
+        print_note(f"redline verify: {problem}")
     return result, not problems
-
-
-def _say(message: str) -> None:
-    print(printable(message), file=sys.stderr)

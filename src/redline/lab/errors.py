@@ -1,8 +1,11 @@
 """The lab's errors. Bad flags raise `SettingError`, as everywhere."""
 
+import contextlib
+from collections.abc import Iterator
+
 from redline.spec.errors import RedlineError
 
-__all__ = ["FileError", "UnreachableError"]
+__all__ = ["FileError", "UnreachableError", "file_errors"]
 
 
 class FileError(RedlineError):
@@ -11,3 +14,12 @@ class FileError(RedlineError):
 
 class UnreachableError(RedlineError):
     """A server does not answer, or is not ready. Commands exit with status 3."""
+
+
+@contextlib.contextmanager
+def file_errors(name: object, verb: str) -> Iterator[None]:
+    """Turns an OSError into a FileError that names the file. `verb` is "read" or "written"."""
+    try:
+        yield
+    except OSError as error:
+        raise FileError(f"{name} cannot be {verb}: {error.strerror}") from None

@@ -12,8 +12,9 @@ from typing import Any
 
 import msgspec
 
-from redline.lab.errors import FileError
+from redline.lab.errors import FileError, file_errors
 from redline.lab.io.json_lines import parse_entries, read_text
+from redline.lab.io.output import check_writable
 from redline.lab.io.redaction import redact
 
 __all__ = [
@@ -152,27 +153,20 @@ class RunRecord(msgspec.Struct, frozen=True, kw_only=True):
 
 def check_appendable(path: Path) -> None:
     """Raises now what `append_record` would raise after the run. Creates nothing."""
-    try:
+    with file_errors(path, "written"):
         if path.is_file():
             with path.open("r+b") as file:
                 start = file.read(4096)
             first = start.removeprefix(b"\xef\xbb\xbf").lstrip()
             if b"\0" in start or (first and not first.startswith(b'{"')):
                 raise FileError(f"{path} is not a UTF-8 JSON Lines file; name another file")
-        elif path.is_dir():
-            raise FileError(f"{path} is a folder; name a file")
-        elif not path.parent.is_dir():
-            raise FileError(f"{path} cannot be written: there is no folder {path.parent}")
-        elif not os.access(path if path.exists() else path.parent, os.W_OK):
-            raise FileError(f"{path} cannot be written: Permission denied")
-    except OSError as error:
-        raise FileError(f"{path} cannot be written: {error.strerror}") from None
+    check_writable(path)
 
 
 def append_record(path: Path, record: RunRecord) -> None:
     """Adds one whole line, also after a cut one, and beside other writers."""
     line = msgspec.json.encode(record) + b"\n"
-    try:
+    with file_errors(path, "written"):
         if path.exists() and not path.is_file():  # such as /dev/null
             path.write_bytes(line)
             return
@@ -188,8 +182,6 @@ def append_record(path: Path, record: RunRecord) -> None:
             except OSError:  # other readers of JSON Lines forgive no cut line
                 file.truncate(size)
                 raise
-    except OSError as error:
-        raise FileError(f"{path} cannot be written: {error.strerror}") from None
 
 
 def read_records(path: Path) -> tuple[list[RunRecord], list[str]]:

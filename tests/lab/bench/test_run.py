@@ -132,7 +132,7 @@ def test_several_processes_send_each_prompt_once_and_keep_the_limit(server, limi
 def test_processes_grow_with_the_streams_and_the_cores(monkeypatch):
     monkeypatch.setattr("redline.lab.client.senders.usable_cores", lambda: 16)
     assert [choose_processes(streams, None) for streams in (1, 512, 2048, 50_000)] == [1, 1, 4, 8]
-    monkeypatch.setattr("redline.lab.client.senders.raise_file_limit", lambda: 256)
+    monkeypatch.setattr("redline.lab.client.senders.raise_open_file_limit", lambda: 256)
     assert choose_processes(2048, None) == 11
     with pytest.raises(SettingError, match="raise `ulimit -n`"):
         choose_processes(2048, 2)

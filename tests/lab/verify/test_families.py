@@ -4,7 +4,6 @@ On a GPU the three large families have their real width, and as many layers as f
 the same path with tiny ones.
 """
 
-import contextlib
 import json
 import os
 import shutil
@@ -13,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.harness.launch import serving
+from benchmarks.harness.servers import serving
 from benchmarks.harness.shapes import DEEPSEEK, GLM, HYBRID, random_shape, write_config
 from redline.cli.main import main
 
@@ -65,10 +64,7 @@ def test_every_bucket_to_96_is_clean(family, device, verify, tiny_model, tmp_pat
         layers = "a few tiny"
         shutil.copy(tiny_model(family) / "config.json", folder)
         flags += ["--buckets", ",".join(map(str, BUCKETS))]  # a CPU has no graphs to name
-    server = serving("redline.launch_server", folder, [*SERVE, "--device", device])
-    with contextlib.ExitStack() as stack:
-        with capsys.disabled():  # the server writes to the real standard error
-            client = stack.enter_context(server)
+    with serving("redline.launch_server", folder, [*SERVE, "--device", device]) as client:
         result = verify(client.base_url, *flags, base=[])
     names = "verdict", "compared", "compared_tokens", "peak_batch", "eager_steps", "seconds"
     with capsys.disabled():

@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from redline.lab.errors import FileError
+from redline.lab.errors import FileError, file_errors
 from redline.lab.io.json_lines import MAX_NESTING, nesting, parse_entries, read_text
 
 __all__ = ["Dataset", "Exchange", "Message", "Sample", "read_dataset", "text_of"]
@@ -62,10 +62,8 @@ class Dataset(NamedTuple):
 def read_dataset(name: str) -> Dataset:
     """The runs of a sweep share one reading."""
     path = Path(os.path.expanduser(name))
-    try:
+    with file_errors(path, "read"):
         status = path.stat()
-    except OSError as error:
-        raise FileError(f"{path} cannot be read: {error.strerror}") from None
     return _read(path, (status.st_mtime_ns, status.st_size) if path.is_file() else None)
 
 

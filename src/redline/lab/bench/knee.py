@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from redline.lab.io.tables import counted
 from redline.lab.records import RunRecord
 
 __all__ = ["GOOD_SHARE", "Knee", "find_knee"]
@@ -19,7 +20,7 @@ class Knee(NamedTuple):
 
     @property
     def summary(self) -> str:
-        users = f"{self.users:,} user" + "s" * (self.users != 1)
+        users = counted(self.users, "user")
         limits = f", with {GOOD_SHARE:.0%} of requests within the limits" * self.within_limits
         return (
             f"Serves {users} at {self.per_user_throughput:,.1f} tok/s each "

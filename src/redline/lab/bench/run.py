@@ -1,10 +1,7 @@
 """Runs one benchmark against one server."""
 
-import contextlib
 import secrets
-import threading
 import uuid
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
@@ -23,7 +20,13 @@ from redline.lab.client.control import Control
 from redline.lab.client.handshake import Handshake, is_refusal, run_handshake
 from redline.lab.client.load import Job, Result
 from redline.lab.client.progress import Progress, Report, ignore_progress
-from redline.lab.client.senders import choose_processes, run_here, run_in_processes, usable_cores
+from redline.lab.client.senders import (
+    choose_processes,
+    repeating,
+    run_here,
+    run_in_processes,
+    usable_cores,
+)
 from redline.lab.client.server_facts import ServerFacts, ask_server, read_server_info
 from redline.lab.client.server_monitor import ServerActivity, ServerMonitor
 from redline.lab.client.target import Target
@@ -169,8 +172,8 @@ class _Bench:
             monitor_gpus(self.target.base_url, self.facts.settings.get("device")) as gpus,
         ):
             samplers = (
-                _repeating(server.sample, _METRICS_SECONDS),
-                _repeating(gpus.sample, _GPU_SECONDS),
+                repeating(server.sample, _METRICS_SECONDS),
+                repeating(gpus.sample, _GPU_SECONDS),
             )
             results = run_in_processes(job, processes, self.report, samplers)
             return results, server.finish(), gpus.finish()
@@ -225,20 +228,3 @@ def _gpu_figures(gpus: list[GpuUse], throughput: float) -> dict[str, Any]:
         "gpu_memory_bytes": sum(gpu.peak_memory_bytes or 0 for gpu in gpus) or None,
         "output_tokens_per_joule": throughput / watts if watts else None,
     }
-
-
-@contextlib.contextmanager
-def _repeating(action: Callable[[], None], seconds: float) -> Iterator[None]:
-    stop = threading.Event()
-
-    def repeat() -> None:
-        while not stop.wait(seconds):
-            action()
-
-    thread = threading.Thread(target=repeat, daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        stop.set()
-        thread.join()

@@ -12,6 +12,7 @@ from redline.lab.client.server_facts import ServerFacts
 from redline.lab.client.server_monitor import ServerActivity
 from redline.lab.client.target import BACKENDS, Target
 from redline.lab.client.workload import MAX_PROCESSES, MAX_STREAMS, Workload, bench_command
+from redline.lab.io.tables import counted
 from redline.lab.records import RunRecord, RunWarning
 from redline.spec.errors import SettingError
 
@@ -202,7 +203,7 @@ def _too_short(record: RunRecord, run: Evidence | None = None) -> _Finding | Non
     if record.duration < _LEAST_SECONDS:
         cause = f"The run took only {record.duration:.2f} s"
     elif requests < _LEAST_REQUESTS:
-        cause = f"The run had only {requests} request" + "s" * (requests != 1)
+        cause = f"The run had only {counted(requests, 'request')}"
     elif limit and not record.request_rate and requests < _LEAST_WAVES * limit:
         cause = f"{requests} requests do not fill {limit} slots twice"
     else:
@@ -275,14 +276,11 @@ def _eager_fallback(record: RunRecord, run: Evidence) -> _Finding | None:
     facts, steps, eager = run.facts, run.activity.decode_steps, run.activity.eager_steps
     if facts.settings.get("device") == "cpu":
         return None
-    disabled = any(
-        facts.settings.get(k) for k in ("disable_cuda_graph", "disable_decode_cuda_graph")
-    )
-    largest = facts.number("cuda_graph_max_bs_decode") or facts.number("cuda_graph_max_bs")
+    largest = facts.max_graph_batch
     running = min(record.peak_in_flight or 0, facts.capacity or MAX_STREAMS)
     batch = math.ceil(running / facts.replicas)
     instead: dict[str, Any] = {}
-    if disabled:
+    if facts.graphs_disabled:
         cause = "Its graphs are off; restart it without --disable-cuda-graph."
     elif largest and batch > largest:
         cause = (

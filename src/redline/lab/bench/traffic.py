@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from redline.lab.bench.dataset_file import Exchange, Message, Sample, read_dataset, text_of
 from redline.lab.client.handshake import Handshake
 from redline.lab.client.request_format import Conversation, Prompt, Turn
-from redline.lab.client.vocabulary import Vocabulary
+from redline.lab.client.vocabulary import Vocabulary, common_length
 from redline.lab.client.workload import Workload
 from redline.spec.errors import SettingError
 
@@ -208,7 +208,7 @@ def _shared_tokens(conversations: list[Conversation]) -> int:
     """
     tokens = {_spelled(each.turns[0].prompt): each.turns[0].prompt_tokens for each in conversations}
     shares = (
-        tokens[text] * _common_length(earlier, text) / len(text)
+        tokens[text] * common_length(earlier, text) / len(text)
         for earlier, text in itertools.pairwise(sorted(tokens))
     )
     return round(sum(shares))
@@ -218,11 +218,3 @@ def _spelled(prompt: Any) -> Any:
     if isinstance(prompt, str):
         return prompt
     return tuple(prompt) if isinstance(prompt[0], int) else "\n".join(map(text_of, prompt))
-
-
-def _common_length(a: Any, b: Any) -> int:
-    low, high = 0, min(len(a), len(b))
-    while low < high:
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if a[:middle] == b[:middle] else (low, middle - 1)
-    return low

@@ -6,6 +6,8 @@ from typing import Annotated, Any
 
 import msgspec
 
+from redline.lab.client.sse import split_lines
+
 __all__ = ["NO_TOKENS", "Reply", "error_message"]
 
 NO_TOKENS = "the reply held no tokens"
@@ -152,21 +154,14 @@ class Reply:
         return True
 
     def _feed_lines(self, data: bytes, now: float) -> None:
-        lines = data.split(b"\n")
-        rest = lines.pop()
-        if self._rest and lines:
-            lines[0] = bytes(self._rest) + lines[0]
-            self._rest.clear()
-        for line in lines:
+        for line in split_lines(self._rest, data):
             if self.done:
                 return
             if line.startswith(b"data:"):
                 self._take(line[5:], now)
             elif line or self._partial:
                 self._take_other(line)
-        if rest:
-            self._rest += rest
-            self._bound(len(self._rest))
+        self._bound(len(self._rest))
 
     def close(self, now: float) -> None:
         """The body has ended as HTTP says that it should."""

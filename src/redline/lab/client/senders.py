@@ -5,10 +5,10 @@ import contextlib
 import gc
 import math
 import os
-import resource
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from multiprocessing.connection import Connection, Pipe, wait
 from time import monotonic
@@ -22,10 +22,11 @@ from redline.lab.client.progress import Progress, Report
 from redline.lab.client.workload import MAX_PROCESSES
 from redline.lab.errors import UnreachableError
 from redline.spec.errors import EngineError, SettingError
+from redline.spec.files import raise_open_file_limit
 
 __all__ = [
     "choose_processes",
-    "raise_file_limit",
+    "repeating",
     "run_here",
     "run_in_processes",
     "send",
@@ -34,7 +35,6 @@ __all__ = [
 
 _STREAMS_PER_PROCESS = 512
 _SPARE_FILES = 64
-_OPEN_FILES = 65536
 
 
 def usable_cores() -> int:
@@ -43,7 +43,7 @@ def usable_cores() -> int:
 
 def choose_processes(streams: int, asked: int | None) -> int:
     """Half of the cores are left for a server on the same machine."""
-    files = raise_file_limit()
+    files = raise_open_file_limit()
     needed = math.ceil(streams / max(files - _SPARE_FILES, 1))
     if needed > (asked or MAX_PROCESSES):
         raise SettingError(
@@ -79,6 +79,24 @@ def run_in_processes(
             return _collect(pipes, report)
         except (EOFError, ConnectionError):
             raise EngineError("a process of the load generator died; the run is lost") from None
+
+
+@contextlib.contextmanager
+def repeating(action: Callable[[], None], seconds: float) -> Iterator[None]:
+    """Calls `action` in a thread every `seconds`, for as long as the context is open."""
+    stop = threading.Event()
+
+    def repeat() -> None:
+        while not stop.wait(seconds):
+            action()
+
+    thread = threading.Thread(target=repeat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
 
 
 def send(descriptor: int) -> None:
@@ -148,14 +166,3 @@ def _collect(pipes: list[Connection], report: Report) -> list[Result]:
             sums: list[Any] = [sum(n) for n in zip(*(p[1:6] for p in latest.values()), strict=True)]
             report(Progress("running", *sums))
     return list(results.values())
-
-
-def raise_file_limit() -> int:
-    """Returns the limit, which senders inherit."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft == resource.RLIM_INFINITY:
-        return _OPEN_FILES
-    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
-    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]

@@ -83,6 +83,14 @@ class ServerFacts(NamedTuple):
         return _worker(self.info).get("graph_buckets")
 
     @property
+    def graphs_disabled(self) -> bool:
+        return any(self.settings.get(f"disable_{kind}cuda_graph") for kind in ("", "decode_"))
+
+    @property
+    def max_graph_batch(self) -> int | None:
+        return self.number("cuda_graph_max_bs_decode") or self.number("cuda_graph_max_bs")
+
+    @property
     def accept_length(self) -> float | None:
         value = _state(self.info).get("avg_spec_accept_length")
         return float(value) if isinstance(value, int | float) and 0 < value < 1e6 else None

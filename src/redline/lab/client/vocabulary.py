@@ -4,6 +4,8 @@ import functools
 import math
 import random
 import re
+from bisect import bisect_left
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,7 +18,7 @@ from redline.spec.model_config import read_json
 if TYPE_CHECKING:
     from redline.text.chat_template import ChatTemplate
 
-__all__ = ["Vocabulary", "find_vocabulary"]
+__all__ = ["Vocabulary", "common_length", "find_vocabulary"]
 
 # Each is one token in the usual vocabularies. Their equal length keeps the count even in others.
 _WORD_LIST = """
@@ -108,6 +110,12 @@ class Vocabulary:
             "--apply-chat-template needs a --tokenizer with a chat template; "
             "a chat back end needs neither"
         )
+
+
+def common_length(a: Sequence[object], b: Sequence[object]) -> int:
+    """The length of the prefix that two texts, or two sequences of ids, share."""
+    ends = range(1, min(len(a), len(b)) + 1)
+    return bisect_left(ends, True, key=lambda end: a[:end] != b[:end])
 
 
 def find_vocabulary(target: Target, facts: ServerFacts) -> Vocabulary:

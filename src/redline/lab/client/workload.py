@@ -10,7 +10,15 @@ from redline.lab.client.target import Target
 from redline.lab.io.redaction import redact
 from redline.spec.errors import SettingError
 
-__all__ = ["DATASETS", "MAX_PROCESSES", "MAX_STREAMS", "Workload", "bench_command", "flag"]
+__all__ = [
+    "DATASETS",
+    "MAX_PROCESSES",
+    "MAX_STREAMS",
+    "Workload",
+    "bench_command",
+    "check_ranges",
+    "flag",
+]
 
 _RANDOM = ("random_input_len", "random_output_len", "random_range_ratio", "tokenize_prompt")
 _FILE = (
@@ -121,9 +129,7 @@ class Workload:
                 f"--dataset-name {self.dataset_name} is not supported; "
                 f"use one of {', '.join(DATASETS)}"
             )
-        for name, (low, high) in _RANGES.items():
-            if (value := getattr(self, name)) is not None and not low <= value <= high:
-                raise SettingError(f"{flag(name)} must be from {low:,} to {high:,}, not {value}")
+        check_ranges(self, _RANGES)
         for name, limit in self.goodput.items():
             if name not in _LATENCIES or not 0 < limit < math.inf:
                 raise SettingError(
@@ -197,6 +203,13 @@ class Workload:
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def check_ranges(values: object, ranges: dict[str, tuple[float, float]]) -> None:
+    """Raises for the first attribute outside its range, under its flag's name. None passes."""
+    for name, (low, high) in ranges.items():
+        if (value := getattr(values, name)) is not None and not low <= value <= high:
+            raise SettingError(f"{flag(name)} must be from {low:,} to {high:,}, not {value}")
 
 
 def bench_command(target: Target, workload: Workload, **options: object) -> str:

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from redline.lab.errors import FileError
+from redline.lab.errors import FileError, file_errors
+from redline.spec.files import text_encoding
 
 __all__ = ["MAX_NESTING", "Entry", "nesting", "parse_entries", "read_text"]
 
@@ -28,16 +29,15 @@ class Entry(NamedTuple):
 def read_text(path: Path) -> str:
     """A character that the end of the file cuts in half is dropped."""
     too_large = FileError(f"{path} is larger than the limit of {_MAX_BYTES >> 30} GiB")
-    try:
+    with file_errors(path, "read"):
         if path.stat().st_size > _MAX_BYTES:
             raise too_large
         with path.open("rb") as file:
             data = file.read(_MAX_BYTES + 1)  # a pipe has no size
-        if len(data) > _MAX_BYTES:
-            raise too_large
-        return codecs.getincrementaldecoder(json.detect_encoding(data))().decode(data)
-    except OSError as error:
-        raise FileError(f"{path} cannot be read: {error.strerror}") from None
+    if len(data) > _MAX_BYTES:
+        raise too_large
+    try:
+        return codecs.getincrementaldecoder(text_encoding(data))().decode(data)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise FileError(f"{path}, line {line}: not UTF-8 text; save it as UTF-8") from None

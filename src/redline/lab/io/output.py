@@ -1,33 +1,25 @@
-"""Writes a file whole, or not at all."""
+"""Checks and writes the files that a user names as a command's output."""
 
 import os
-import shutil
-import uuid
 from pathlib import Path
 
-from redline.lab.errors import FileError
+from redline.lab.errors import FileError, file_errors
+from redline.spec.files import write_atomically
 
-__all__ = ["write_whole"]
+__all__ = ["check_writable", "write_whole"]
+
+
+def check_writable(path: Path) -> None:
+    """Raises before a long run what writing the file would raise after it. Creates nothing."""
+    if os.path.isdir(path):
+        raise FileError(f"{path} is a folder; name a file")
+    if not os.path.isdir(path.parent):
+        raise FileError(f"{path} cannot be written: there is no folder {path.parent}")
+    if not os.access(path if os.path.exists(path) else path.parent, os.W_OK):
+        raise FileError(f"{path} cannot be written: Permission denied")
 
 
 def write_whole(path: Path, text: str) -> None:
-    """An older file stays as it was until the new one is complete."""
-    data = text.encode(errors="replace")
-    try:
-        if path.exists() and not path.is_file():  # such as /dev/stdout
-            path.write_bytes(data)
-            return
-        final = Path(os.path.realpath(path))
-        draft = final.with_name(f".redline-{uuid.uuid4().hex}.part")
-        try:
-            with draft.open("xb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            if final.exists():
-                shutil.copymode(final, draft)
-            draft.replace(final)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise FileError(f"{path} cannot be written: {error.strerror}") from None
+    """Writes UTF-8 atomically: an older file stays as it was until the new one is complete."""
+    with file_errors(path, "written"):
+        write_atomically(path, text.encode(errors="replace"))

@@ -17,6 +17,7 @@ __all__ = [
     "counted",
     "figure",
     "print_json",
+    "print_note",
     "print_sections",
     "print_text",
     "print_utf8",
@@ -78,6 +79,11 @@ def print_sections(sections: Iterable[Section]) -> None:
 
 def print_json(document: dict[str, Any]) -> None:
     print_text(json.dumps(document, indent=2))
+
+
+def print_note(message: str) -> None:
+    """Prints one line on standard error, with its control codes escaped."""
+    print(printable(message), file=sys.stderr, flush=True)
 
 
 def print_text(text: str) -> None:

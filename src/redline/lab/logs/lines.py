@@ -3,7 +3,6 @@
 import contextlib
 import gzip
 import io
-import json
 import os
 import select
 import stat
@@ -14,6 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from redline.lab.errors import FileError
+from redline.spec.files import text_encoding
 
 __all__ = ["MAX_LINE", "Lines"]
 
@@ -68,7 +68,8 @@ class Lines:
         for magic, kind in _PACKED.items():
             if source.head.startswith(magic):
                 raise FileError(f"{self.name} is a {kind} file; unpack it, or pipe it in with -")
-        encoding = json.detect_encoding(source.head) if any(source.head[:4]) else "utf-8"
+        # A log that was truncated while in use starts with NULs, which are not UTF-32.
+        encoding = text_encoding(source.head) if any(source.head[:4]) else "utf-8"
         return io.TextIOWrapper(io.BufferedReader(source), encoding, "replace", newline="")
 
 

@@ -40,15 +40,14 @@ def find_buckets(
         return Buckets(sorted(set(asked)), "--buckets", True)
     if sizes := _sizes(graphs):
         return Buckets(sizes, "/server_info", True)
-    off = any(settings.get(f"disable_{kind}cuda_graph") is True for kind in ("", "decode_"))
-    if graphs is None and not off and settings.get("device") != "cpu":
+    if graphs is None and not facts.graphs_disabled and settings.get("device") != "cpu":
         if sizes := _sizes(logged):  # SGLang captures fewer than its settings list
             return Buckets(sizes, "the log", True)
         decode = _item(settings.get("cuda_graph_config"), "decode")
         listed = _item(decode, "bs"), *(settings.get(f"cuda_graph_bs{s}") for s in ("_decode", ""))
         if sizes := next(filter(None, map(_sizes, listed)), []):
             return Buckets(sizes, "/server_info", True)
-        if most := facts.number("cuda_graph_max_bs_decode") or facts.number("cuda_graph_max_bs"):
+        if most := facts.max_graph_batch:
             sizes = [*(size for size in _SGLANG_SIZES if size < most), most]
             return Buckets(sizes, "SGLang's usual sizes up to cuda_graph_max_bs", True)
     most = min(limit or _USUAL_BATCH, facts.capacity_per_rank or facts.capacity or MAX_BATCH)

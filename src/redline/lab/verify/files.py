@@ -16,6 +16,7 @@ from redline.lab.verify.answer import Answer
 from redline.lab.verify.judging.standard import StandardName
 from redline.lab.verify.probes import Form, Thread
 from redline.lab.verify.result import FORMAT_VERSION, Finding, Result, Server
+from redline.spec.files import decode_text
 
 __all__ = ["Reference", "SavedFinding", "encode", "is_ours", "load", "save"]
 
@@ -97,7 +98,7 @@ def is_ours(path: Path) -> bool:
             head = file.read(_HEAD_BYTES)
     except OSError:
         return False
-    text = head.decode(json.detect_encoding(head), "replace")
+    text = decode_text(head, "replace")
     return text.lstrip("\ufeff \t\r\n").startswith("{") and bool(_KIND.search(text))
 
 

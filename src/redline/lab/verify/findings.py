@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
+from redline.lab.client.vocabulary import common_length
 from redline.lab.verify.answer import Answer
-from redline.lab.verify.judging.diff import common_length
 from redline.lab.verify.judging.judge import Fault
 from redline.lab.verify.probes import CODE
 from redline.lab.verify.result import Finding

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from redline.lab.client.workload import flag
+from redline.lab.client.workload import check_ranges
 from redline.lab.verify.buckets import MAX_BATCH
 from redline.lab.verify.judging.standard import StandardName
 from redline.spec.errors import SettingError
@@ -40,9 +40,7 @@ class Options:
     extra_request_body: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        for name, (low, high) in _RANGES.items():
-            if (value := getattr(self, name)) is not None and not low <= value <= high:
-                raise SettingError(f"{flag(name)} must be from {low:g} to {high:,}, not {value}")
+        check_ranges(self, _RANGES)
         if not all(1 <= size <= MAX_BATCH for size in self.buckets):
             raise SettingError(f"--buckets takes sizes from 1 to {MAX_BATCH:,}")
         body = self.extra_request_body

@@ -14,7 +14,6 @@ from msgspec.structs import replace
 from redline import __version__
 from redline.lab.client.control import Control
 from redline.lab.client.progress import Progress, Report, ignore_progress
-from redline.lab.client.senders import raise_file_limit
 from redline.lab.client.target import Target
 from redline.lab.io.redaction import redact
 from redline.lab.verify.buckets import MAX_BATCH, find_buckets
@@ -30,6 +29,7 @@ from redline.lab.verify.stages.batch_monitor import BatchMonitor, LogTail, taili
 from redline.lab.verify.stages.reference import Recorder, Script
 from redline.lab.verify.stages.sweep import Sweep
 from redline.lab.verify.verdict import Plan, conclude
+from redline.spec.files import raise_open_file_limit
 
 __all__ = ["Outcome", "verify"]
 
@@ -109,7 +109,7 @@ def _plan(
     limits = {
         "the server": facts.capacity_per_rank or facts.capacity,
         "--max-concurrency": asked,
-        "`ulimit -n`": max((raise_file_limit() - _SPARE_FILES) // facts.replicas, 1),
+        "`ulimit -n`": max((raise_open_file_limit() - _SPARE_FILES) // facts.replicas, 1),
         "verify": MAX_BATCH,
     }
     limit, limited_by = min(

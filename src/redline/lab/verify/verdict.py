@@ -147,17 +147,12 @@ def _gaps(plan: Plan, levels: list[Level], buckets: list[Bucket], sweep: Sweep) 
         yield f"Untested: {listed(eager)}, since the steps there ran without a graph."
     if missed:
         cause = "no probe was judged at such a batch"
-        if short := [
-            trial.outcome.slots
-            for trial in sweep.trials
-            if trial.outcome.slots < trial.outcome.target
-        ]:
+        outcomes = [trial.outcome for trial in sweep.trials]
+        if short := [each.slots for each in outcomes if each.slots < each.target]:
             cause = f"the server ran only {max(short)} requests at once"
         elif any(level.timeouts + level.errors and not level.batch for level in levels):
             cause = "most requests there timed out or failed"
-        elif not {level.target for level in levels} <= {
-            trial.outcome.target for trial in sweep.trials
-        }:
+        elif not {level.target for level in levels} <= {each.target for each in outcomes}:
             cause = "the run ended before it got there"
         yield f"Untested: {listed(missed)}, since {cause}."
 

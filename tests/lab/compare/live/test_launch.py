@@ -40,7 +40,7 @@ def python(script, rest="", variables=""):
 
 
 def start(command, timeout=120):
-    return launch.launched(command, None, timeout, lambda line: None)
+    return launch.launched(command, None, timeout)
 
 
 def ended(pid):
@@ -53,7 +53,7 @@ def ended(pid):
 @pytest.mark.parametrize("variables", ["", "LISTEN={port}"])
 def test_a_server_is_used_once_healthy_and_leaves_no_process(monkeypatch, variables):
     monkeypatch.setattr(launch, "_GRACE_SECONDS", {signal.SIGTERM: 0.05, signal.SIGKILL: 120})
-    with pytest.raises(KeyboardInterrupt), start(python(SERVER, "", variables)) as url:
+    with pytest.raises(KeyboardInterrupt), start(python(SERVER, "", variables)) as (url, _):
         *pids, checks = map(int, httpx.get(url, trust_env=False, timeout=60).text.split())
         assert checks == 4
         assert not any(map(ended, pids))

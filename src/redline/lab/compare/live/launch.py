@@ -15,7 +15,7 @@ import httpx
 import psutil
 
 from redline.lab.compare.live.command import PORT_MARK, Command
-from redline.lab.errors import FileError, UnreachableError
+from redline.lab.errors import FileError, UnreachableError, file_errors
 from redline.lab.io.redaction import printable, redact_text
 from redline.spec.errors import SettingError
 
@@ -50,9 +50,10 @@ def launched(
     command: Command,
     port: int | None,
     timeout: float,
-    waiting: Callable[[str], None],
+    waiting: Callable[[str], None] = lambda state: None,
     log_path: Path | None = None,
-) -> Iterator[str]:
+    ready_route: str = "/health",
+) -> Iterator[tuple[str, subprocess.Popen[bytes]]]:
     """Yields the server's URL. While it starts, `waiting` is told that and its latest output."""
     host, known = listening_address(command, port)
     port = known or _free_port()
@@ -90,8 +91,9 @@ def launched(
             return _tail(log, begin, lines, command.secrets)
 
         try:
-            _wait_until_ready(server, url, timeout, lambda: waiting(f"{url}: {output(1)[:80]}"))
-            yield url
+            for _ in _until_ready(server, url, ready_route, timeout):
+                waiting(f"{url}: {output(1)[:80]}")
+            yield url, server
         except UnreachableError as error:
             ending = output(_LOG_LINES)
             raise UnreachableError(
@@ -103,13 +105,14 @@ def launched(
                 _stop(server)
 
 
-def _wait_until_ready(
-    server: subprocess.Popen[bytes], url: str, timeout: float, waiting: Callable[[], None]
-) -> None:
+def _until_ready(
+    server: subprocess.Popen[bytes], url: str, route: str, timeout: float
+) -> Iterator[None]:
+    """Yields between polls, and ends when the server answers."""
     deadline = time.monotonic() + timeout
     timeout_s = min(timeout, _ANSWER_SECONDS)
     with httpx.Client(base_url=url, timeout=timeout_s, trust_env=False, verify=False) as client:
-        while not _ready(client):
+        while not _ready(client, route):
             if (status := server.poll()) is not None and (status or not _family(server)):
                 ended = f"exited with status {status}" if status >= 0 else f"got signal {-status}"
                 raise UnreachableError(f"the command {ended} before {url} answered")
@@ -118,14 +121,14 @@ def _wait_until_ready(
                     f"{url} was not ready after {timeout:g} s; raise --launch-timeout, or say "
                     "with --port where the server listens"
                 )
-            waiting()
+            yield
             time.sleep(_POLL_SECONDS)
 
 
-def _ready(client: httpx.Client) -> bool:
+def _ready(client: httpx.Client, route: str) -> bool:
     """SGLang lists its models before it has warmed up, so /health has the first word."""
     try:
-        answer = client.get("/health")
+        answer = client.get(route)
         return answer.is_success or (
             answer.is_client_error and not client.get("/v1/models").is_server_error
         )
@@ -190,12 +193,10 @@ def _in_use(host: str, port: int) -> bool:
 def _open_log(path: Path | None) -> IO[bytes]:
     if path is None:
         return tempfile.TemporaryFile()
-    try:
+    with file_errors(path, "written"):
         if path.exists() and not path.is_file():
             raise FileError(f"--server-log takes a plain file, and {path} is none")
         return path.open("a+b")
-    except OSError as error:
-        raise FileError(f"{path} cannot be written: {error.strerror}") from None
 
 
 def _tail(log: IO[bytes], begin: int, count: int, secrets: list[str]) -> str:

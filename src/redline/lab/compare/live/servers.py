@@ -77,7 +77,7 @@ class Servers:
                     signal.signal(number, signal.default_int_handler)
                     stack.callback(signal.signal, number, signal.SIG_DFL)
             with self.progress(f"{name}, starting") as report:
-                url = stack.enter_context(
+                url, _ = stack.enter_context(
                     launched(
                         side.command,
                         self.port,

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from redline.lab.io.tables import counted
 from redline.lab.records import RunRecord
 
 __all__ = ["Case", "Load", "match_cases", "mean_lengths", "measure", "split_cases", "traffic_of"]
@@ -29,7 +30,7 @@ class Load(NamedTuple):
     def __str__(self) -> str:
         limits = []
         if self.concurrency:
-            limits.append(f"{self.concurrency:,} user{'s' * (self.concurrency != 1)}")
+            limits.append(counted(self.concurrency, "user"))
         if self.request_rate:
             limits.append(f"{self.request_rate:g} req/s")
         return ", ".join(limits) or "all at once"

@@ -2,9 +2,10 @@
 
 import msgspec
 
+from redline.lab.client.vocabulary import common_length
 from redline.lab.verify.answer import Answer, Token
 
-__all__ = ["AnswerDiff", "common_length", "diff_answers"]
+__all__ = ["AnswerDiff", "diff_answers"]
 
 _HELD_BACK = 16  # characters that a server may keep until it knows what they start
 _FULL_LIST = 4  # rivals
@@ -39,11 +40,6 @@ def diff_answers(reference: Answer, answer: Answer) -> AnswerDiff:
         _compare_tokens(reference, answer, whole, found)
     _compare_text(reference, answer, whole, found)
     return found
-
-
-def common_length(one: str, other: str) -> int:
-    pairs = enumerate(zip(one, other, strict=False))
-    return next((at for at, (a, b) in pairs if a != b), min(len(one), len(other)))
 
 
 def _compare_tokens(reference: Answer, answer: Answer, whole: bool, found: AnswerDiff) -> None:
