@@ -1,5 +1,10 @@
+import functools
+
 import pytest
 
+from redline.engine.frontend.input_processor import InputProcessor
+from redline.engine.launch import prepare
+from tests.api.prompts import FAMILIES, PUBLISHED, Prompts
 from tests.api.scripted import ScriptedServer
 
 
@@ -19,3 +24,21 @@ def start(tiny_model):
 @pytest.fixture
 def server(start):
     return start()
+
+
+@pytest.fixture(scope="session")
+def prompts_of(request, tiny_model):
+    """Gives a family's `Prompts`, or skips if its template is absent."""
+    processor = InputProcessor(prepare({"model": str(tiny_model("llama")), "device": "cpu"}))
+
+    @functools.cache
+    def prompts_of(family):
+        folder = request.getfixturevalue("shared_configs") if family in PUBLISHED else None
+        return Prompts(processor, family, folder)
+
+    return prompts_of
+
+
+@pytest.fixture(params=FAMILIES)
+def prompts(request, prompts_of):
+    return prompts_of(request.param)

@@ -122,10 +122,9 @@ def encode_chat(context: Mapping[str, Any]) -> str:
     turns = _turns(_with_one_system_message(context))
     if context["add_generation_prompt"]:
         turns.append(_Turn("reply", []))
-    asking = [at for at, turn in enumerate(turns) if turn.role in ("user", "developer")]
-    # Reasoning from before the user's last message is left out, unless there are tools.
+    # Only the last turn keeps its reasoning, unless there are tools.
     remembers = any(turn.has_tools for turn in turns) or not _flag(context, "drop_thinking", True)
-    recent = asking[-1] if asking and not remembers else 0
+    recent = 0 if remembers else len(turns) - 1
 
     text = [_START, _EFFORT_PREFIXES[effort] if thinking else ""]
     task = None  # of the turn before

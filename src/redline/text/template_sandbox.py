@@ -129,7 +129,7 @@ class _GenerationBlocks(Extension):
 
 class _Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset("*")
-    concat = staticmethod(_join)  # type: ignore[assignment]  # joins the output, and each macro's
+    concat = staticmethod(_join)  # joins the output, and each macro's
 
     def __init__(self) -> None:
         super().__init__(

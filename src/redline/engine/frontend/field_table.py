@@ -167,7 +167,7 @@ _ROUTE_NAMES: Mapping[Route, str] = {
     "tokenize": "/v1/tokenize",
 }
 _KNOWN = frozenset().union(*WORKS.values(), (name for name in REFUSED if "." not in name))
-_SUSPECT = {route: _KNOWN - WORKS[route] - HARMLESS.keys() for route in WORKS}
+_NEUTRAL = {"n": 1, "top_logprobs": 0}  # any other number asks for something, even 0
 _REFUSED_NESTED = [name.split(".") for name in REFUSED if "." in name]
 
 
@@ -177,23 +177,21 @@ def check_fields(given: Fields, route: Route) -> None:
     Like SGLang, this tolerates a name that nobody knows, except in `sampling_params`.
     """
     values = given.values
-    suspects = _SUSPECT[route].intersection(values)
-    if route == "sampling_params":
-        suspects = values.keys() - WORKS[route] - HARMLESS.keys()  # type: ignore[assignment]
+    named = values.keys() if route == "sampling_params" else _KNOWN.intersection(values)
+    suspects = [name for name in named if name not in WORKS[route] and name not in HARMLESS]
     for name in sorted(suspects, key=str):
-        feature, neutral = REFUSED.get(name, ("", None))
-        if _asks(values[name], neutral):
-            problem = f"{feature} is not supported" if feature else _whereabouts(name, route)
-            raise RequestError(given.path(str(name)[:100]), problem)
+        field, value = given.path(str(name)[:100]), values[name]
+        if name in REFUSED:
+            feature, neutral = REFUSED[name]
+            if fields.is_set(value) and not (type(value) is type(neutral) and value == neutral):
+                raise RequestError(field, f"{feature} is not supported")
+        elif value != _NEUTRAL.get(name) if type(value) in (int, float) else fields.is_set(value):
+            raise RequestError(field, _whereabouts(name, route))
     for outer, name in _REFUSED_NESTED:
         for path, member in _objects(given.path(outer), values.get(outer)):
             if fields.is_set(member.get(name)):
                 feature = REFUSED[f"{outer}.{name}"][0]
                 raise RequestError(f"{path}.{name}", f"{feature} is not supported")
-
-
-def _asks(value: Any, neutral: Any) -> bool:
-    return fields.is_set(value) and not (type(value) is type(neutral) and value == neutral)
 
 
 def _whereabouts(name: str, route: Route) -> str:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Takes = Literal["nothing", "value", "values"]
+_ANY = "*"
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Foreign:
     in_effect: str | None  # the one value that holds here anyway, and passes in silence
 
     def holds(self, value: object) -> bool:
-        return value is False or str(value).lower() == self.in_effect
+        return value is False or self.in_effect in (str(value).lower(), _ANY)
 
 
 def _entries(names: str, reason: str, stops: bool = False) -> dict[str, Foreign]:
@@ -158,7 +159,7 @@ VARIABLE_PREFIX = "SGLANG_"
 _PROFILE_VARIABLE = "SGLANG_TORCH_PROFILER_DIR"
 # `resolve` turns these two into --default-chat-template-kwargs.
 THINKING_VARIABLE, EFFORT_VARIABLE = "SGLANG_DEFAULT_THINKING", "SGLANG_DSV4_REASONING_EFFORT"
-_TEMPLATE_VARIABLES = _entries(f"{THINKING_VARIABLE}= {EFFORT_VARIABLE}=", "")
+_TEMPLATE_VARIABLES = _entries(f"{THINKING_VARIABLE}={_ANY} {EFFORT_VARIABLE}={_ANY}", "")
 _OTHER_VARIABLE = Foreign("nothing", "only SGLang reads it", False, None)
 _BOOLEANS = dict.fromkeys(("true", "yes", "y"), "1") | dict.fromkeys(("false", "no", "n"), "0")
 

@@ -64,7 +64,7 @@ class Secrets:
         keys = value if isinstance(value, list | tuple) and value else [value]
         if not all(isinstance(key, str) and re.fullmatch(_KEY, key) for key in keys):
             raise ValueError("printable ASCII, and not empty")
-        return tuple(dict.fromkeys(keys))
+        return tuple(dict.fromkeys(map(str, keys)))
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,10 @@ class PendingSettings:
         """Changes a setting as one of SGLang's environment variables asks."""
         self._values[name] = value
         self._origins[name] = Origin(self.requested.get(name), "derived", f"with {variable}")
-        self._origins[variable] = Origin(self.requested[variable], "user")
+
+    def overrule(self, variable: str, reason: str) -> None:
+        """Says why one of those variables has no effect."""
+        self._origins[variable] = Origin(self.requested[variable], "ignored", reason)
 
     def reopen(self, name: str) -> None:
         """`auto` leaves the setting to `Settings.derived`."""

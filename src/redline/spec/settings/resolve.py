@@ -103,14 +103,14 @@ def _settle_template_kwargs(pending: PendingSettings, shape: ModelShape) -> None
     flagged = json.loads(pending[name] or "{}")
     switched = flagged.keys() & {"enable_thinking", "thinking"}
     if switched and thinking:
-        pending.remark(THINKING_VARIABLE, "--default-chat-template-kwargs says whether to reason")
+        pending.overrule(THINKING_VARIABLE, "--default-chat-template-kwargs says whether to reason")
     elif thinking:
         flagged["enable_thinking"] = thinking == "1"
         pending.adopt(THINKING_VARIABLE, name, json.dumps(flagged))
     if effort and shape.family != "deepseek_v4":
-        pending.remark(EFFORT_VARIABLE, "the model is not DeepSeek-V4")
+        pending.overrule(EFFORT_VARIABLE, "the model is not DeepSeek-V4")
     elif effort and "reasoning_effort" in flagged:
-        pending.remark(EFFORT_VARIABLE, "--default-chat-template-kwargs gives the effort")
+        pending.overrule(EFFORT_VARIABLE, "--default-chat-template-kwargs gives the effort")
     elif effort:
         pending.adopt(EFFORT_VARIABLE, name, json.dumps(flagged | {"reasoning_effort": effort}))
 

@@ -1,0 +1,55 @@
+"""The prompts that chat requests become, under the published templates and two of our own."""
+
+import copy
+
+from redline.api.anthropic.request import as_chat
+from redline.api.openai.chat_prompt import render_chat
+from redline.engine.frontend.fields import Fields
+from redline.text.chat_template import ENCODERS, ChatTemplate
+
+HI = [{"role": "user", "content": "Hi"}]
+# Our own templates have the habits of the published ones, for where those are absent.
+_TURNS = """
+{%- set ns = namespace(asked=0) %}
+{%- for m in messages if m.role == 'user' %}{% set ns.asked = messages.index(m) %}{% endfor %}
+{%- for m in messages if m.role in ('system', 'user', 'assistant', 'tool') %}
+{%- if strict and m.role == 'system' and not loop.first %}{{ raise_exception('late') }}{% endif %}
+<{{ m.role }}>
+{%- if loop.index0 > ns.asked or preserve_thinking %}{{ m.reasoning_content }}{% endif %}
+{{- m.content }}{% for c in m.tool_calls %}<tool_call>{{ c.function | tojson }}{% endfor %}
+{%- endfor %}"""
+OWN = {
+    "always reasons": "{{ reasoning_effort if reasoning_effort in ['low', 'high'] else 'max' }}"
+    + _TURNS
+    + "{% if add_generation_prompt %}<assistant><think>{% endif %}",
+    "strict": "{% set strict = true %}{{ {'low': 1, 'xhigh': 3}[reasoning_effort or 'low'] + 0 }}"
+    + _TURNS
+    + "{% if add_generation_prompt %}<assistant><think>"
+    + "{{ '</think>' if enable_thinking is false }}{% endif %}",
+}
+PUBLISHED = ["GLM-5", "GLM-5.2", "GLM-5.3", "Qwen3-30B-A3B", "Qwen3.5-35B-A3B", "Qwen3.8-27B"]
+FAMILIES = [*OWN, "deepseek_v4", *PUBLISHED]
+
+
+class Prompts:
+    """Renders requests as a server with this family's template would."""
+
+    def __init__(self, processor, family, folder=None):
+        source = OWN.get(family) or ENCODERS.get(family)
+        template = ChatTemplate(source or (folder / family / "chat_template.jinja").read_text(), {})
+        self.processor = copy.copy(processor)
+        self.processor.template, self.processor.traits = template, template.traits
+
+    def rendered(self, messages=HI, **body):
+        return render_chat(Fields({"messages": messages, **body}), self.processor)
+
+    def chat(self, messages=HI, **body):
+        return self.rendered(messages, **body).text
+
+    def messages(self, messages=HI, **body):
+        return render_chat(as_chat(Fields({"messages": messages, **body})), self.processor).text
+
+
+def reasons(prompt):
+    """Whether the model is free to reason."""
+    return not prompt.rstrip().endswith("</think>")
