@@ -1,7 +1,9 @@
 """Every spelling of reasoning works on every family, and no message's text is lost."""
 
+import copy
 import json
 import random
+import weakref
 
 import pytest
 
@@ -189,3 +191,13 @@ def test_deepseek_v4_has_three_efforts_a_task_and_a_stated_format(prompts_of):
     assert 'schema to reply:\n{"const": 1}' in chat(response_format=wanted)
     with pytest.raises(RequestError, match=r"^task"):
         prompts_of("strict").chat(task="title")
+
+
+def test_requests_with_equal_tools_share_one_copy_while_they_live(prompts_of):
+    def tool_of(tools):
+        return prompts_of("strict").rendered(tools=copy.deepcopy(tools)).choice.allowed["look"]
+
+    first, strict = tool_of(TOOLS), [{"function": TOOLS[0]["function"] | {"strict": True}}]
+    assert tool_of(TOOLS) is first and tool_of(strict).strict
+    dropped = weakref.ref(tool_of(strict))
+    assert dropped() is None

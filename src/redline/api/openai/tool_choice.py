@@ -1,7 +1,10 @@
 """Reads the tools that a request offers, and which of them the model may or must call."""
 
+import hashlib
+import json
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakValueDictionary
 
 from redline.engine.frontend import fields
 from redline.engine.frontend.constraints import read_schema
@@ -11,6 +14,10 @@ from redline.text.template_traits import Message
 from redline.text.tools import NAME, Tool
 
 MAX_TOOLS = 1024
+
+# The tools of live requests, by a hash of their JSON. An agent sends the same ones at every turn,
+# so a full queue holds one copy of each schema.
+_shared_tools: WeakValueDictionary[bytes, Tool] = WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -85,8 +92,11 @@ def _tool(given: Fields) -> Tool:
     if not (name and NAME.fullmatch(name)):
         wanted = "1 to 256 characters without spaces, quotes, backslashes or angle brackets"
         raise fields.mismatch(function.path("name"), wanted, function.get("name"))
-    parameters = function.object("parameters").values
-    return Tool(name, read_schema(function.path("parameters"), parameters), function.flag("strict"))
+    parameters, strict = function.object("parameters").values, function.flag("strict")
+    key = hashlib.sha256(json.dumps([name, parameters, strict]).encode()).digest()
+    return _shared_tools.get(key) or _shared_tools.setdefault(
+        key, Tool(name, read_schema(function.path("parameters"), parameters), strict)
+    )
 
 
 def _named(tools: dict[str, Tool], field: str, entries: list[Any]) -> dict[str, Tool]:
