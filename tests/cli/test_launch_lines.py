@@ -185,3 +185,23 @@ def test_bench_serving_keeps_sglangs_defaults_and_back_ends():
         "--num-prompts 4 --backend sglang-oai"
     )
     assert "--random-range-ratio" not in _with_defaults(["--dataset-path", "chats.json"])
+
+
+@pytest.mark.parametrize(
+    ("line", "keys"),
+    [
+        ("--api-key a m", "a"),
+        ("--api-key=a m --api-key b", "ab"),
+        ("m --api-key a b --port 1", "ab"),
+        ("--api-key=a b --api-key c --model-path m", "abc"),
+    ],
+)
+def test_the_words_after_a_key_are_keys_unless_one_must_be_the_model(line, keys):
+    given = parse(line)
+    assert (given["model_path"], given["api_key"]) == ("m", tuple(keys))
+
+
+def test_a_stray_word_beside_keys_is_not_repeated():
+    with pytest.raises(SettingError, match="unexpected argument") as refusal:
+        parse("m --api-key a --port 1 sesame")
+    assert "sesame" not in str(refusal.value)

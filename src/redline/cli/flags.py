@@ -1,6 +1,7 @@
 """The settings table as command-line flags, with SGLang's other flags."""
 
 import argparse
+import re
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -35,16 +36,30 @@ class OneLineParser(argparse.ArgumentParser):
 
 def parse_settings(argv: Sequence[str], prog: str) -> dict[str, object]:
     """Only what the user gave. Raises SettingError; `--help` prints and exits."""
-    words = [_spelled_out(word, prog) if word.startswith("--") else word for word in argv]
+    words = [part for word in argv for part in _normalized(word, prog)]
     given, unknown = _parser(prog).parse_known_args(words)
-    if unknown:
-        word = next((word for word in unknown if word.startswith("-")), None)
-        if word is None:
-            raise SettingError(f"unexpected argument {unknown[0]!r}")
-        raise _unknown_flag(word.partition("=")[0], prog)
     flags = vars(given)
+    if unknown:
+        if word := next((word for word in unknown if word.startswith("-")), None):
+            raise _unknown_flag(word.partition("=")[0], prog)
+        if flags["api_key"]:  # the stray word may be a key
+            raise SettingError("unexpected argument; a flag's value comes right after the flag")
+        raise SettingError(f"unexpected argument {unknown[0]!r}")
     path = flags.pop("config")
-    return ({} if path is None else read_config(path)) | validate(flags)
+    configured = {} if path is None else read_config(path)
+    if groups := flags["api_key"]:
+        # `--api-key A B` gives two keys, unless B is the only word that could name the model.
+        several = next((group for group in groups if len(group) > 1), None)
+        if several and not (flags["model"] or flags["model_path"] or "model_path" in configured):
+            flags["model"] = several.pop()
+        flags["api_key"] = [key for group in groups for key in group]
+    return configured | validate(flags)
+
+
+def _normalized(word: str, prog: str) -> list[str]:
+    """argparse reads no further value after `--api-key=A`, so that becomes two words."""
+    word = _spelled_out(word, prog) if word.startswith("--") else word
+    return word.split("=", 1) if re.match(r"--api-key=[^-]", word) else [word]
 
 
 def _spelled_out(word: str, prog: str) -> str:
@@ -110,7 +125,7 @@ def _argument_form(kind: Kind) -> dict[str, Any]:
         case Choice():
             return {"metavar": "|".join(kind.names)}
         case Secrets():
-            return {"action": "append", "metavar": "KEY"}
+            return {"action": "append", "nargs": "+", "metavar": "KEY"}
         case Texts():
             return {"action": "append", "metavar": "A,B"}
         case JsonObject():
