@@ -160,7 +160,7 @@ def main() -> None:
     if args.tokens[0] < 1 or args.hidden < 1 or args.hidden % (8 * args.ranks):
         parser.error("--tokens must be positive, and --hidden a multiple of 8 times --ranks")
     listener = listen("127.0.0.1", 0, "the loopback interface")
-    store = open_store(listener.host, listener.port, listener.socket.detach())
+    store = open_store(*listener.getsockname(), listener.detach())
     processes.spawn(_measure, (args, store.port), args.ranks)
 
 

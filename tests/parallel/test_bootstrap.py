@@ -17,8 +17,14 @@ SCORED = {"return_logprob": True, "logprob_start_len": 0}
 
 @pytest.fixture
 def read(tiny_model):
-    def read(mode, **fields):
-        launch = prepare({"model": tiny_model("qwen3_moe"), "disaggregation_mode": mode})
+    def read(mode, allowed="10.0.0.0/8,a,::1", **fields):
+        launch = prepare(
+            {
+                "model": tiny_model("qwen3_moe"),
+                "disaggregation_mode": mode,
+                "disaggregation_allowed_hosts": allowed,
+            }
+        )
         body = {"input_ids": [1, 2, 3], **fields}
         call = NativeCall(body, InputProcessor(launch), incremental=False, max_sequences=8)
         pair_up(call, body, launch.settings)
@@ -42,6 +48,14 @@ def test_a_request_that_is_not_half_of_a_pair_is_served_whole(read, mode, fields
     (whole,) = read(mode, **fields, **SCORED)
     assert not whole.bootstrap
     assert (whole.sampling.max_new_tokens, whole.sampling.prompt_logprobs_from) == (128, 1)
+
+
+@pytest.mark.parametrize("host", ["192.0.2.7", "prefill.invalid"])
+def test_only_a_decode_server_refuses_a_host_that_was_not_allowed(read, host):
+    fields = PAIRED | {"bootstrap_host": host, "allowed": None}
+    with pytest.raises(RequestError, match=r"^bootstrap_host: .* --disaggregation-allowed-hosts"):
+        read("decode", **fields)
+    assert read("prefill", **fields)[0].bootstrap.host == host
 
 
 def test_a_batch_has_a_room_for_each_prompt(read):

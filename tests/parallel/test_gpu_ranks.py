@@ -113,7 +113,7 @@ def test_two_ranks_on_one_card_match_one_rank(divisible, family, layout):
 def test_nccls_calls_capture_in_a_graph_between_our_kernels(monkeypatch):
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
     kernels, listener = GpuKernels(Runtime.open(torch.device("cuda:0"))), listen("127.0.0.1", 0, "")
-    store = open_store(listener.host, listener.port, listener.socket.detach())
+    store = open_store(*listener.getsockname(), listener.detach())
     dist.init_process_group("nccl", store=store, rank=0, world_size=1)
     group, x = Group(dist.group.WORLD), torch.zeros(8, 256, dtype=torch.bfloat16, device="cuda")
     count, gain = x.new_full([1], 8, dtype=torch.int32), x.new_ones(256, dtype=torch.float32)

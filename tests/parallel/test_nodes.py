@@ -1,5 +1,6 @@
 """Ranks of several machines, here all on loopback."""
 
+import dataclasses
 import socket
 from contextlib import ExitStack, closing
 
@@ -8,11 +9,12 @@ from msgspec.structs import replace
 
 from redline.engine.executor import nodes
 from redline.engine.executor.messages import ToRank
-from redline.engine.ipc.framing import Decoder, encode
+from redline.engine.ipc.framing import Decoder
 from redline.engine.launch import prepare
 from redline.engine.process.handle import start_core
-from redline.spec.errors import EngineError
-from redline.spec.messages import Failed, Ready
+from redline.spec.errors import EngineError, SettingError
+from redline.spec.messages import Failed, Ping, Ready
+from redline.spec.settings.kinds import Address
 from tests.engine.front import Front, submit
 from tests.engine.test_hybrid import COMMON
 from tests.parallel.ports import free_port
@@ -38,12 +40,12 @@ def group(divisible, zygote):
 def test_a_node_joins_past_strangers_serves_and_is_named_when_it_goes(group):
     front, launch = group()
     with (
-        nodes._reach_node_zero(launch.settings),  # says nothing
-        nodes._reach_node_zero(launch.settings) as stranger,
-        nodes._reach_node_zero(launch.settings) as connection,
+        nodes._reach_node_zero(launch.settings, Ping()),  # knows the handshake, but is no node
+        socket.create_connection(Address.parts(launch.settings.dist_init_addr)),  # says nothing
+        socket.create_connection(Address.parts(launch.settings.dist_init_addr)) as stranger,
+        nodes._reach_node_zero(launch.settings, nodes._join(launch, 1)) as connection,
     ):
         stranger.sendall(b"GET / HTTP/1.1\r\n\r\n")
-        connection.sendall(encode(nodes._join(launch, 1)))
         rank = nodes.start_rank(launch, 1, "127.0.0.1", connection.fileno())
         assert isinstance(front.receive(), Ready)
     front.send(submit(0, [1, 2, 3], max_new_tokens=4))
@@ -62,6 +64,7 @@ def test_a_node_joins_past_strangers_serves_and_is_named_when_it_goes(group):
         (lambda join: {"version": "0.0"}, "node 1 runs Redline '0.0'"),
         (lambda join: {"settings": join.settings | {"ep_size": "2"}}, "--ep-size is '2' on node 1"),
         (lambda join: {"shape": replace(join.shape, layers=3)}, "another model"),
+        (lambda join: {"weights": "0" * 32}, "node 1 has other weights"),
         (lambda join: {"rank": 0}, "two machines say that they are node 0"),
         (lambda join: {"cache_tokens": 640}, "give every node --max-total-tokens 640"),
     ],
@@ -69,12 +72,21 @@ def test_a_node_joins_past_strangers_serves_and_is_named_when_it_goes(group):
 def test_a_node_that_differs_is_refused_on_both_machines(group, change, words):
     front, launch = group()
     join, decoder, heard = nodes._join(launch, 1), Decoder(ToRank), []
-    with nodes._reach_node_zero(launch.settings) as connection:
+    with nodes._reach_node_zero(launch.settings, replace(join, **change(join))) as connection:
         connection.settimeout(120)
-        connection.sendall(encode(replace(join, **change(join))))
         while data := connection.recv(1 << 16):
             heard += decoder.feed(data)
     assert heard == [front.receive()] and heard[0].bad_input and words in heard[0].message
+
+
+def test_a_node_without_the_key_is_refused_and_node_zero_waits_on(group):
+    front, launch = group(api_key="sesame")
+    join = replace(nodes._join(launch, 1), version="0.0")
+    for keys in None, ("other",):
+        with pytest.raises(SettingError, match="--api-key of node 0"):
+            nodes._reach_node_zero(dataclasses.replace(launch.settings, api_key=keys), join)
+    with nodes._reach_node_zero(launch.settings, replace(join, version="0.9")):
+        assert "runs Redline '0.9'" in front.receive().message
 
 
 def test_each_side_gives_up_on_the_other_in_time(group):

@@ -152,10 +152,6 @@ def test_a_claim_that_cannot_be_met_is_an_error_with_its_cause(start, pair):
     other = start(QWEN, disaggregation_mode="decode", kv_cache_dtype="fp8_e4m3")
     other.send(order(1, 100, port))
     assert "differs from this server in --kv-cache-dtype: 'bf16', not 'fp8_e4m3'" in error_of(other)
-    with socket.socket() as silent:
-        silent.bind(("127.0.0.1", 0))
-        other.send(order(2, 100, silent.getsockname()[1]))
-        assert "cannot be reached" in error_of(other)
     taken = start(QWEN, disaggregation_mode="prefill", disaggregation_bootstrap_port=port).first
     assert isinstance(taken, Failed) and "--disaggregation-bootstrap-port" in taken.message
 
@@ -164,8 +160,6 @@ def test_an_aborted_claim_and_a_stranger_leave_the_pair_working(pair):
     prefill, decode, port = pair(QWEN)
     with socket.create_connection(("127.0.0.1", port)) as stranger:
         stranger.sendall(b"GET /route HTTP/1.1\r\n\r\n")
-        while stranger.recv(1 << 16):
-            pass
     decode.send(order(0, 200, port), Abort(0), order(1, 100, port))
     prefill.send(order(0, 200, port, 1), order(1, 100, port, 1))
     decode.finish(1)

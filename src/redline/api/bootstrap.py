@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from redline.engine.allowed_hosts import FLAG, AllowedHosts
 from redline.engine.frontend import fields
 from redline.engine.frontend.fields import Fields
 from redline.engine.frontend.native import NativeCall
@@ -33,13 +34,16 @@ def pair_up(call: Call, body: Any, settings: Settings) -> None:
             raise RequestError(name, f"has {len(value)} entries for {len(sequences)} sequences")
         return value[index * len(value) // len(sequences)]
 
+    allowed = AllowedHosts(settings.disaggregation_allowed_hosts)
     for index, sequence in enumerate(sequences):
-        port = own("bootstrap_port", index)
+        host, port = _host(own("bootstrap_host", index)), own("bootstrap_port", index)
         sequence.bootstrap = Bootstrap(
-            _host(own("bootstrap_host", index)),
+            host,
             fields.integer("bootstrap_port", _DEFAULT_PORT if port is None else port, 1, 65535),
             fields.integer("bootstrap_room", own("bootstrap_room", index), 0, _MAX_ROOM),
         )
+        if settings.disaggregation_mode == "decode" and not allowed.may_allow(host):
+            raise RequestError("bootstrap_host", f"{host} is not allowed; add it to {FLAG}")
         if settings.disaggregation_mode == "prefill":  # the router drops its tokens
             most = min(sequence.sampling.max_new_tokens, 1)
             changes = {"max_new_tokens": most, "min_new_tokens": 0, "grammar": ""}

@@ -3,11 +3,13 @@
 import importlib.util
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from redline.checkpoint.fingerprint import Fingerprint, fingerprint_of
 from redline.checkpoint.hub import locate
-from redline.checkpoint.sizes import stored_weight_bytes
+from redline.checkpoint.shards import list_tensors
+from redline.engine.allowed_hosts import AllowedHosts
 from redline.engine.probe import probe_hardware
 from redline.spec.errors import SettingError
 from redline.spec.model_config import read_shape
@@ -23,6 +25,7 @@ class Launch:
     folder: Path
     shape: ModelShape
     settings: Settings
+    fingerprint: Fingerprint = field(default_factory=dict)  # only where servers or nodes compare it
 
 
 def tokenizer_folder(launch: Launch) -> Path:
@@ -47,16 +50,24 @@ def prepare(requested: Mapping[str, object]) -> Launch:
     model, revision = asked["model_path"], asked["revision"]
     if asked["disaggregation_mode"] != "null" and not importlib.util.find_spec("nixl"):
         raise SettingError("--disaggregation-mode needs NIXL; run `pip install nixl`")
+    AllowedHosts(asked["disaggregation_allowed_hosts"])  # raises for a bad entry
     hardware = probe_hardware(gpus=asked["device"] != "cpu")
     local = Path(model).expanduser().is_dir()
     folder = locate(model, weights=False, revision=revision)
     shape = read_shape(folder, json.loads(asked["json_model_override_args"]))
     # The configs alone show most mistakes, and should do so before a long download.
     settings, loaded_shape = resolve(requested, shape, hardware, local=local)
+    tensors = {}
     if settings.load_format != "dummy":
         folder = locate(model, weights=True, revision=revision)
-        stored = stored_weight_bytes(folder, loaded_shape.unread_prefixes)
+        unread = loaded_shape.unread_prefixes
+        tensors = {n: each for n, each in list_tensors(folder).items() if not n.startswith(unread)}
+        stored = sum(tensor.nbytes for tensor in tensors.values())
         settings, loaded_shape = resolve(
             requested, shape, hardware, stored_bytes=stored, local=local
         )
-    return Launch(folder, loaded_shape, settings)
+    if settings.disaggregation_mode == "null" and settings.nnodes == 1:
+        return Launch(folder, loaded_shape, settings)
+    gpu = hardware.gpus[settings.base_gpu_id] if settings.device == "cuda" else None
+    fingerprint = fingerprint_of(loaded_shape, settings, gpu, tensors)
+    return Launch(folder, loaded_shape, settings, fingerprint)

@@ -147,6 +147,7 @@ class StepOutputs(msgspec.Struct, tag=True):
     finished: list[Finished] = []
     load: Load = msgspec.field(default_factory=Load)
     sent_at: float | None = None  # `time.monotonic`, which a machine's processes share
+    stalled_seconds: float = 0.0  # for which pages held for a pair have let no request start
 
 
 ToCore = Submit | Abort | Flush | Ping | StartProfile | StopProfile

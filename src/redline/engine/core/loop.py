@@ -9,6 +9,7 @@ from contextlib import ExitStack, closing, suppress
 import numpy as np
 
 from redline.engine.core.disagg.decode import DecodeReceiver
+from redline.engine.core.disagg.messages import bootstrap_handshake
 from redline.engine.core.disagg.prefill import PrefillSender
 from redline.engine.core.dp_rank import DpRank
 from redline.engine.core.replica import Replica
@@ -77,7 +78,8 @@ def _serve(launch: Launch, link: Link, make_worker: Callable[[WorkerConfig], Ste
                 settings.disaggregation_bootstrap_port,
                 "--disaggregation-bootstrap-port",
             )
-            listener = stack.enter_context(closing(listen(settings.host, port, setting)))
+            listener = Listener(listen(settings.host, port, setting), bootstrap_handshake(settings))
+            stack.callback(listener.close)
         reader = stack.enter_context(ThreadPoolExecutor(1, "redline-vocabulary"))
         vocabulary = reader.submit(load_vocabulary, launch)  # while the model loads
         executor: Executor = (
@@ -203,6 +205,8 @@ class EngineCore:
         outputs.load = self._loads[dp_rank] = dp_rank.load()
         if len(self._dp_ranks) > 1:
             outputs.load = _total(list(self._loads.values()))
+        if self._disagg:
+            outputs.stalled_seconds = self._disagg.stalled_seconds
         outputs.sent_at = self._reported_at = time.monotonic()
         self._link.send(outputs)
         if self._disagg:

@@ -21,13 +21,14 @@ class Seat(msgspec.Struct):
 
 
 class Join(msgspec.Struct, tag=True):
-    """The first message for a rank of another machine. Its last three must be node 0's too."""
+    """The first message for a rank of another machine. Its last four must be node 0's too."""
 
     rank: int
     cache_tokens: int  # that its machine has room for
     version: str
     shape: ModelShape
     settings: dict[str, str]
+    weights: str  # their digest; empty for dummy weights, which follow node 0's seed
 
 
 class Begin(msgspec.Struct, tag=True):

@@ -163,16 +163,17 @@ class MultiprocExecutor:
         with ExitStack() as stack:
             listener = None
             if settings.dist_init_addr:
-                listener = stack.enter_context(closing(nodes.open_door(settings)))
+                listener = stack.enter_context(closing(nodes.open_rendezvous(settings)))
                 host = Address.parts(settings.dist_init_addr)[0]
-            store = stack.enter_context(closing(listen(host, 0, "--dist-init-addr")))
+            store = stack.enter_context(listen(host, 0, "--dist-init-addr"))
+            store_address, store_port = store.getsockname()[:2]
             for rank in here:
                 ours, theirs = socket.socketpair()
                 with theirs:
                     given = [theirs.fileno(), store.fileno()][
                         : 1 + (not rank and places[0].layout.is_linked)
                     ]
-                    process = nodes.start_rank(launch, rank, store.host, *given)
+                    process = nodes.start_rank(launch, rank, store_address, *given)
                 self._enlist(
                     WorkerHandle(places[rank], 0, Channel(ours, Decoder(FromRank)), process)
                 )
@@ -181,7 +182,7 @@ class MultiprocExecutor:
                 self._enlist(WorkerHandle(places[rank], rank // len(here), channel, None))
         for member in self.members:
             config = worker_config(launch, member.place)
-            member.channel.send(Begin(config, settings.collective_backend, host, store.port))
+            member.channel.send(Begin(config, settings.collective_backend, host, store_port))
 
     def _await_loading(self) -> None:
         """That may take any time, but a rank must still answer."""

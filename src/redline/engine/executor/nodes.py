@@ -12,8 +12,10 @@ from typing import NoReturn
 import psutil
 
 from redline import __version__
+from redline.checkpoint.fingerprint import WEIGHTS
 from redline.engine.executor.messages import FromRank, Join, Seat
 from redline.engine.ipc.framing import Decoder, encode
+from redline.engine.ipc.handshake import Handshake, KeyMismatchError
 from redline.engine.ipc.link import Channel, Link, exchange, keep_alive
 from redline.engine.ipc.listener import Listener, listen
 from redline.engine.ipc.spawn import describe_end, spawn
@@ -27,7 +29,7 @@ from redline.spec.settings.table import Settings, flag
 
 _log = logging.getLogger(__name__)
 
-_JOIN_BYTES = 1 << 20
+_ATTEMPT_SECONDS = 10.0  # to connect to node 0, and again for the handshake
 _RETRY_SECONDS = 0.5
 _MEMORY_SLACK = 0.02  # the share by which a node's cache may exceed what it would have chosen
 # What a node uses to start its ranks. For the rest, node 0's settings hold.
@@ -56,11 +58,18 @@ def interface_of(address: str) -> str:
     )
 
 
+def open_rendezvous(settings: Settings) -> Listener:
+    """Node 0's port for the other nodes."""
+    assert settings.dist_init_addr is not None
+    bound = listen(*Address.parts(settings.dist_init_addr), "--dist-init-addr")
+    return Listener(bound, _handshake(settings))
+
+
 def await_nodes(launch: Launch, listener: Listener, front: Link) -> dict[int, Channel]:
-    """On node 0. Returns once every other node's ranks have joined; strangers are turned away."""
+    """Runs on node 0. Returns a channel for each rank of the other nodes, once all have joined."""
     settings, joined = launch.settings, dict[int, Channel]()
     missing = set(range(layout_of(settings).gpus)) - set(ranks_here(settings))
-    deadline, strangers = time.monotonic() + settings.dist_timeout, list[Channel]()
+    deadline = time.monotonic() + settings.dist_timeout
     _log.info("Waiting for %d more nodes on %s.", settings.nnodes - 1, settings.dist_init_addr)
     with ExitStack() as on_failure:
         while missing:
@@ -70,32 +79,23 @@ def await_nodes(launch: Launch, listener: Listener, front: Link) -> dict[int, Ch
                     f"node {', '.join(map(str, nodes))} did not join {settings.dist_init_addr} in "
                     f"{settings.dist_timeout:g} s (--dist-timeout)"
                 )
-            exchange([front, listener, *strangers], min(int(1000 * seconds) + 1, 1000))
+            exchange([front, listener], min(int(1000 * seconds) + 1, 1000))
             front.check()
-            for connection in listener.take():
-                strangers.append(Channel(connection, Decoder(FromRank, _JOIN_BYTES)))
-                on_failure.callback(strangers[-1].close)
-            for channel in [each for each in strangers if each.has_input]:
-                strangers.remove(channel)
-                hello, *_ = *channel.take(), None
-                if not isinstance(hello, Join):
-                    channel.close()
-                elif objection := _objection(launch, hello, missing):
+            for connection, first_message in listener.take():
+                try:
+                    [join] = Decoder(Join).feed(first_message)
+                except ValueError:
+                    connection.close()
+                    continue
+                channel = Channel(connection, Decoder(FromRank))
+                on_failure.callback(channel.close)
+                if objection := _objection(launch, join, missing):
                     channel.send(Failed(objection, bad_input=True))
                     raise SettingError(objection)
-                else:
-                    channel.decoder.most_bytes = 2**32
-                    joined[hello.rank] = channel
-                    missing.remove(hello.rank)
+                joined[join.rank] = channel
+                missing.remove(join.rank)
         on_failure.pop_all()
-    for channel in strangers:
-        channel.close()
     return joined
-
-
-def open_door(settings: Settings) -> Listener:
-    assert settings.dist_init_addr is not None
-    return listen(*Address.parts(settings.dist_init_addr), "--dist-init-addr")
 
 
 def serve_node(launch: Launch) -> NoReturn:
@@ -103,8 +103,7 @@ def serve_node(launch: Launch) -> NoReturn:
     settings, ranks = launch.settings, {}
     with ExitStack() as stack:
         for rank in ranks_here(settings):
-            with _reach_node_zero(settings) as connection:
-                connection.sendall(encode(_join(launch, rank)))
+            with _reach_node_zero(settings, _join(launch, rank)) as connection:
                 process = start_rank(launch, rank, connection.getsockname()[0], connection.fileno())
             stack.callback(process.wait)
             stack.callback(process.kill)
@@ -118,13 +117,24 @@ def serve_node(launch: Launch) -> NoReturn:
         raise EngineError(cause if process.returncode < 0 else "node 0 has stopped the group")
 
 
-def _reach_node_zero(settings: Settings) -> socket.socket:
+def _handshake(settings: Settings) -> Handshake:
+    return Handshake("rendezvous", settings.api_key)
+
+
+def _reach_node_zero(settings: Settings, join: Join) -> socket.socket:
     assert settings.dist_init_addr is not None
     deadline = time.monotonic() + settings.dist_timeout
+    address = Address.parts(settings.dist_init_addr)
+    seconds = min(settings.dist_timeout, _ATTEMPT_SECONDS)
     while True:
         try:
-            address = Address.parts(settings.dist_init_addr)
-            return keep_alive(socket.create_connection(address, min(settings.dist_timeout, 10)))
+            with keep_alive(socket.create_connection(address, seconds)) as connection:
+                _handshake(settings).call(connection, time.monotonic() + seconds, encode(join))
+                return connection.dup()
+        except KeyMismatchError:
+            raise SettingError(
+                "give this node the --api-key of node 0, or none if it has none"
+            ) from None
         except (OSError, UnicodeError) as error:
             if time.monotonic() >= deadline or not isinstance(error, OSError):
                 raise EngineError(
@@ -137,7 +147,8 @@ def _reach_node_zero(settings: Settings) -> socket.socket:
 def _join(launch: Launch, rank: int) -> Join:
     settings = launch.settings
     agreed = {name: str(getattr(settings, name)) for name in _AGREED + _AGREED_ON_FILES}
-    return Join(rank, settings.max_total_tokens, __version__, launch.shape, agreed)
+    weights = "" if settings.load_format == "dummy" else launch.fingerprint[WEIGHTS]
+    return Join(rank, settings.max_total_tokens, __version__, launch.shape, agreed, weights)
 
 
 def _objection(launch: Launch, theirs: Join, missing: set[int]) -> str | None:
@@ -150,6 +161,8 @@ def _objection(launch: Launch, theirs: Join, missing: set[int]) -> str | None:
             return f"{flag(name)} is {other!r} on {node}, and {value!r} on node 0"
     if theirs.shape != ours.shape:
         return f"{node} has another model than node 0, or other flags for speculation"
+    if theirs.weights != ours.weights:
+        return f"{node} has other weights than node 0; copy the checkpoint again"
     if theirs.rank not in missing:
         return f"two machines say that they are {node}; check --node-rank"
     if theirs.cache_tokens * (1 + _MEMORY_SLACK) < ours.cache_tokens:

@@ -56,6 +56,7 @@ class CoreClient(asyncio.Protocol):
         self.ready: Ready | None = None
         self.failure: RedlineError | None = None
         self.load = Load()
+        self.stalled_seconds = 0.0  # as last reported; see `StepOutputs`
         self.stats = RequestStats()
         self.heard_at = time.monotonic()  # of a step, or of a change in the load
         self.held_bytes = 0  # by the live sequences
@@ -222,7 +223,7 @@ class CoreClient(asyncio.Protocol):
 
     def _apply(self, outputs: StepOutputs) -> None:
         live, touched, stats = self._live, self._touched, self.stats
-        self.load = outputs.load
+        self.load, self.stalled_seconds = outputs.load, outputs.stalled_seconds
         self.heard_at = self._busy_at = time.monotonic()
         self._silence, self._pinged = 0.0, False
         self._sent_at.append(outputs.sent_at or self.heard_at)

@@ -65,6 +65,10 @@ class Channel:
     def has_input(self) -> bool:
         return bool(self._received or self.fault)
 
+    @property
+    def unsent_bytes(self) -> int:
+        return len(self._unsent)
+
     def fileno(self) -> int:
         return self.socket.fileno()
 

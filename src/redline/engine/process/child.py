@@ -12,6 +12,7 @@ from pathlib import Path
 
 import msgspec
 
+from redline.checkpoint.fingerprint import Fingerprint
 from redline.engine.core.loop import load_worker, run_core
 from redline.engine.executor.base import StepRunner
 from redline.engine.launch import Launch
@@ -61,9 +62,11 @@ def _main() -> None:
     import_error = _import_worker() if WITH_WORKER in sys.argv else None
     if not (given := sys.stdin.buffer.read()):  # the front end has gone
         os._exit(0)
-    folder, shape, settings = msgspec.msgpack.decode(given, type=tuple[bytes, ModelShape, Settings])
+    folder, shape, settings, fingerprint = msgspec.msgpack.decode(
+        given, type=tuple[bytes, ModelShape, Settings, Fingerprint]
+    )
     configure_logging(settings.log_level)
-    launch = Launch(Path(os.fsdecode(folder)), shape, settings)
+    launch = Launch(Path(os.fsdecode(folder)), shape, settings, fingerprint)
     served = run_core(launch, connection, partial(_load_and_freeze, import_error))
     sys.stderr.flush()
     os._exit(0 if served else 1)  # tearing torch down takes seconds and frees nothing more

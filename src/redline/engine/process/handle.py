@@ -42,7 +42,8 @@ class CoreHandle:
 
 def launch_prestarted(prestarted: PrestartedCore, launch: Launch) -> CoreHandle:
     """Returns without waiting for the model to load."""
-    prestarted.launch((os.fsencode(launch.folder), launch.shape, launch.settings))
+    folder = os.fsencode(launch.folder)
+    prestarted.launch((folder, launch.shape, launch.settings, launch.fingerprint))
     return CoreHandle(prestarted.socket, prestarted.process)
 
 

@@ -1,72 +1,74 @@
-"""What the two cores say on the bootstrap port. It is typed MessagePack, and nothing is pickled.
+"""What the two cores of a pair send on the bootstrap port, after `ipc/handshake.py`.
 
-The prefill server greets. Then, for each request: Claim, Offer, the pages are read, Release, and
-Released. A claim lasts no longer than its connection, so a server that dies leaves nothing held.
+The prefill server sends a `Greeting`. Each request then goes: `Claim`, `Offer`, the decode server
+reads the pages through NIXL, `Release`, `Released`. The decode server uses the pages only after
+`Released`. The prefill server may end a claim at any time with `Expired`, and a closed connection
+ends all of its claims. The messages are typed MessagePack, and nothing is pickled.
 """
-
-import hashlib
 
 import msgspec
 
-from redline import __version__
+from redline.checkpoint.fingerprint import Fingerprint
+from redline.engine.ipc.handshake import Handshake
 from redline.engine.launch import Launch
-from redline.spec.parallel import layout_of
+from redline.spec.settings.table import Settings
 from redline.spec.step import Ints
 
-MESSAGE_BYTES = 64 << 20
+KEEP_ALIVE_SECONDS = 1.0
 
 
 class Greeting(msgspec.Struct, tag=True):
-    terms: dict[str, str]
-    addresses: list[list[bytes]]  # by cache and rank
+    fingerprint: Fingerprint
+    addresses: list[list[bytes]]  # the NIXL address of each worker, by DP rank
 
 
 class Claim(msgspec.Struct, tag=True):
-    """Answered once the request with this room has ended."""
+    """Asks for a prompt's pages. It is answered once the request with this room has ended."""
 
-    number: int
-    room: int
-    keys: list[bytes]
+    number: int  # the decode server's number for the request
+    room: int  # the router's `bootstrap_room`, which both halves of a request have
+    keys: list[bytes]  # the hash of each page of the prompt
 
 
 class Offer(msgspec.Struct, tag=True):
+    """The longest cached prefix of a claim. Its pages are held until the claim ends."""
+
     number: int
-    cache: int
+    dp_rank: int
     tokens: int
     pages: Ints
 
 
 class Release(msgspec.Struct, tag=True):
+    """Ends a claim, after the read or instead of it."""
+
     number: int
 
 
 class Released(msgspec.Struct, tag=True):
-    """Shows that the pages were held all through the read."""
+    """Confirms that the pages were held until `Release` came, and so all through the read."""
 
     number: int
 
 
-ToPrefill = Claim | Release
-ToDecode = Greeting | Offer | Released
+class Expired(msgspec.Struct, tag=True):
+    """The prefill server has ended a claim, and may have reused its pages."""
+
+    number: int
 
 
-def terms_of(launch: Launch) -> dict[str, str]:
-    """What the two must have in common for a page to mean the same to both."""
-    settings, layout = launch.settings, layout_of(launch.settings)
-    plain = msgspec.structs.replace(
-        launch.shape, drafts=0, uses_draft_head=False, dense_format="stored"
-    )
-    random = f"random from seed {settings.random_seed or 0}" * (settings.load_format == "dummy")
-    return {
-        "Redline's version": __version__,
-        "the model's config": hashlib.sha256(msgspec.msgpack.encode(plain)).hexdigest()[:12],
-        "the weights": random or "a checkpoint's",
-        "--served-model-name": settings.served_model_name,
-        "--dense-format": settings.dense_format,
-        "--kv-cache-dtype": settings.kv_cache_dtype,
-        "--device": settings.device,
-        "--speculative-algorithm": str(settings.speculative_algorithm),
-        "--speculative-num-steps": str(settings.speculative_num_steps),
-        "--pp-size": str(layout.pp),
-        "the ranks that share a cache": str(layout.attention_ranks),
-    }
+class KeepAlive(msgspec.Struct, tag=True):
+    """Sent every second by a decode server that has claims. The prefill server echoes it."""
+
+
+ToPrefill = Claim | Release | KeepAlive
+ToDecode = Greeting | Offer | Released | Expired | KeepAlive
+
+
+def bootstrap_handshake(settings: Settings) -> Handshake:
+    return Handshake("bootstrap", settings.api_key)
+
+
+def pair_fingerprint(launch: Launch) -> Fingerprint:
+    """What both halves must have in common. The name guards against what sampling can miss."""
+    return launch.fingerprint | {"--served-model-name": launch.settings.served_model_name}
