@@ -13,7 +13,7 @@ from redline.api.server import exposure, watch
 from redline.engine.frontend import client
 from redline.engine.frontend.native import NativeCall
 from redline.engine.frontend.request_state import RequestState
-from redline.spec.messages import StepOutputs
+from redline.spec.messages import ProfilerBusy, StepOutputs
 from tests.api.scripted import PATIENCE
 from tests.api.test_overload import STREAM, answer, begin_body, until
 from tests.api.test_streams import open_request, read_events
@@ -52,6 +52,29 @@ def test_health_fails_while_requests_wait_for_a_silent_engine(clock, server):
         server.send(submit, server.ids("a"))
         server.settle()
         assert health(server) == [200, 200]
+
+
+def test_health_fails_while_a_pairs_held_pages_let_no_request_start(server):
+    with open_request(server, "/generate", STREAM):
+        server.submitted()
+        for seconds, status in (19, 200), (21, 503), (0, 200):
+            server.tell(StepOutputs(stalled_seconds=seconds))
+            server.settle()
+            assert health(server) == [status, status]
+
+
+@pytest.mark.parametrize("finishes", [True, False])
+def test_the_watchdog_excuses_a_busy_profiler_for_a_limited_time(clock, server, finishes):
+    with open_request(server, "/generate", STREAM):
+        server.submitted()
+        server.tell(ProfilerBusy(True))
+        server.settle()
+        clock.now += 100
+        assert server.client.silent_seconds() == 0
+        server.tell(*[ProfilerBusy(False)] * finishes)
+        server.settle()
+        clock.now += 30
+        assert server.client.silent_seconds() == (30 if finishes else 130)
 
 
 @pytest.mark.parametrize(("answers", "status"), [(True, 200), (False, 503)])

@@ -24,7 +24,7 @@ from redline.api.json_text import parse_json
 from redline.api.metrics import EngineMetrics
 from redline.api.openai.chat import ChatCall
 from redline.api.openai.completions import CompletionCall
-from redline.api.profiles import read_profile_order
+from redline.api.profiles import read_profile_request
 from redline.engine.frontend.cache_salt import apply_cache_salt
 from redline.engine.frontend.client import CoreClient
 from redline.engine.frontend.constraints import check_grammars
@@ -202,6 +202,10 @@ class _Routes:
         self._core.ping()
         if (silence := self._core.silent_seconds()) >= SILENCE_SECONDS:
             raise BusyError(f"the engine has made no step in {silence:.0f} s")
+        if (stalled := self._core.stalled_seconds) >= SILENCE_SECONDS:
+            raise BusyError(
+                f"pages held for transfers have let no request start in {stalled:.0f} s"
+            )
         return web.Response()
 
     async def health_generate(self, request: web.Request) -> web.Response:
@@ -238,8 +242,9 @@ class _Routes:
 
     async def start_profile(self, request: web.Request) -> web.Response:
         given = await self._read(request, Fields, empty=b"{}")
-        order = read_profile_order(given, self._launch.settings)
-        return await self._profile(order, f"Profiling into {order.path}\n")
+        start = read_profile_request(given, self._launch.settings)
+        done = f"Profiling at most {start.steps} steps into {start.path}\n"
+        return await self._profile(start, done)
 
     async def stop_profile(self, request: web.Request) -> web.Response:
         return await self._profile(StopProfile(), "The profile is written.\n")

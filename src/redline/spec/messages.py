@@ -9,6 +9,9 @@ import msgspec
 
 from redline.spec.sampling import Sampling
 
+MAX_PROFILE_STEPS = 500
+PROFILER_BUSY_SECONDS = 120.0
+
 
 class Bootstrap(msgspec.Struct, frozen=True):
     """How a router pairs a request's two halves: the prefill server, and a number they share."""
@@ -42,9 +45,10 @@ class Ping(msgspec.Struct, tag=True):
 class StartProfile(msgspec.Struct, tag=True):
     """Answered by `Profiled`, like `StopProfile`."""
 
+    root: str  # `--profile-dir`; nothing is written outside it
     path: str  # of the trace to write
     skipped_steps: int = 0
-    steps: int = 0  # after which it stops by itself; 0 is never
+    steps: int = MAX_PROFILE_STEPS  # after which it stops by itself
     cpu: bool = True
     gpu: bool = True
     with_stack: bool = False
@@ -57,6 +61,15 @@ class StopProfile(msgspec.Struct, tag=True):
 
 class Profiled(msgspec.Struct, tag=True):
     refusal: str = ""
+
+
+class ProfilerBusy(msgspec.Struct, tag=True):
+    """The profiler is starting or writing a trace, so no step runs; or it has finished that.
+
+    Watchdogs do not count that time, up to `PROFILER_BUSY_SECONDS`.
+    """
+
+    is_busy: bool
 
 
 class Ready(msgspec.Struct, tag=True):
@@ -151,4 +164,4 @@ class StepOutputs(msgspec.Struct, tag=True):
 
 
 ToCore = Submit | Abort | Flush | Ping | StartProfile | StopProfile
-FromCore = Ready | Failed | Flushed | Profiled | StepOutputs
+FromCore = Ready | Failed | Flushed | Profiled | ProfilerBusy | StepOutputs

@@ -82,7 +82,7 @@ def test_crowds_overlap_and_pacing_change_no_bit(device, tiny_model, monkeypatch
 def test_a_profile_holds_the_steps(device, tiny_model, tmp_path):
     path = tmp_path / "steps.trace.json.gz"
     with redline.Engine(tiny_model(HYBRID), device=device, max_total_tokens=8192) as engine:
-        assert not engine._run(engine._core.profile(StartProfile(str(path))))
+        assert not engine._run(engine._core.profile(StartProfile(str(tmp_path), str(path))))
         engine.generate("abc", {"max_new_tokens": 3})
         assert not engine._run(engine._core.profile(StopProfile()))
         assert "no profile" in engine._run(engine._core.profile(StopProfile()))

@@ -85,7 +85,7 @@ def _serve(launch: Launch, link: Link, make_worker: Callable[[WorkerConfig], Ste
         executor: Executor = (
             MultiprocExecutor(launch, link)
             if layout_of(settings).gpus > 1
-            else UniProcExecutor(make_worker(worker_config(launch)), settings)
+            else UniProcExecutor(make_worker(worker_config(launch)), settings, link)
         )
         stack.callback(executor.close)
         stack.enter_context(

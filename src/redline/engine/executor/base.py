@@ -3,9 +3,10 @@
 import ipaddress
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, Literal, Protocol
 
-from redline.engine.ipc.link import Watched
+from redline.engine.ipc.link import Channel, Link, Watched
 from redline.engine.launch import Launch
 from redline.spec.messages import Ready, StartProfile, StopProfile
 from redline.spec.parallel import RankInfo
@@ -76,9 +77,10 @@ class UniProcExecutor:
 
     watched = ()
 
-    def __init__(self, worker: StepRunner, settings: Settings) -> None:
+    def __init__(self, worker: StepRunner, settings: Settings, front: Link) -> None:
         self._worker: Any = worker  # a whole `Worker` in either half of a pair
-        self._profiler = Profiler(settings.device == "cuda")
+        # Unlike `Link.send`, this does not raise once the front end has gone.
+        self._profiler = Profiler(settings.device == "cuda", partial(Channel.send, front))
         # A prefill server's steps are long, and decode servers wait for its answers meanwhile.
         self._impatient, self._running = settings.disaggregation_mode == "prefill", 0
         self.replica_executors = [self]
@@ -101,12 +103,12 @@ class UniProcExecutor:
             return None
         result = self._worker.collect()
         self._running -= 1
-        if self._profiler.order:
-            self._profiler.stepped()
+        self._profiler.stepped()
         return [result]
 
     def poll(self) -> int | None:
-        return 1 if self._running else None
+        seconds = self._profiler.poll()
+        return 1 if self._running else None if seconds is None else int(1000 * seconds)
 
     def addresses(self, cache: int) -> list[bytes]:
         return [self._worker.kv_transfer.address]
@@ -126,7 +128,7 @@ class UniProcExecutor:
         """The core's own answer shows that its worker is not stuck."""
 
     def profile(self, order: StartProfile | StopProfile) -> str:
-        return self._profiler.obey(order)
+        return self._profiler.handle(order)
 
     def close(self) -> None:
         self._profiler.stop()

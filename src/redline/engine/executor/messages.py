@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-from redline.spec.messages import Failed, Profiled, Ready, StartProfile, StopProfile
+from redline.spec.messages import Failed, Profiled, ProfilerBusy, Ready, StartProfile, StopProfile
 from redline.spec.shape import ModelShape
 from redline.spec.step import Ints, Step, StepResult
 from redline.worker.config import WorkerConfig
@@ -95,5 +95,15 @@ class Stranded(msgspec.Struct, tag=True):
 
 ToRank = Begin | Run | Draw | Inquire | Pull | Forget | StartProfile | StopProfile | Failed
 FromRank = (
-    Join | Ready | Drafted | Done | Standing | Located | Pulled | Profiled | Failed | Stranded
+    Join
+    | Ready
+    | Drafted
+    | Done
+    | Standing
+    | Located
+    | Pulled
+    | Profiled
+    | ProfilerBusy
+    | Failed
+    | Stranded
 )

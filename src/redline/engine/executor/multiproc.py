@@ -20,7 +20,14 @@ from redline.engine.ipc.link import Channel, Link, exchange
 from redline.engine.ipc.listener import listen
 from redline.engine.launch import Launch
 from redline.spec.errors import EngineError, SettingError
-from redline.spec.messages import Failed, Ready, StartProfile, StopProfile
+from redline.spec.messages import (
+    PROFILER_BUSY_SECONDS,
+    Failed,
+    ProfilerBusy,
+    Ready,
+    StartProfile,
+    StopProfile,
+)
 from redline.spec.parallel import layout_of, places_of
 from redline.spec.settings.kinds import Address
 from redline.spec.settings.parallel import ranks_here
@@ -82,6 +89,8 @@ class MultiprocExecutor:
         self.members: list[WorkerHandle] = []
         self.watched: list[Channel] = []
         self._pulling: dict[int, list[WorkerHandle]] = {}
+        self._is_profiler_busy = False  # on any rank; the others then wait for that one
+        self._excused_until = 0.0  # the watchdog counts no time before this
         try:
             self._start(launch)
             self._await_loading()
@@ -108,6 +117,7 @@ class MultiprocExecutor:
         if not stalls:
             return None
         since, suspects = min(stalls, key=lambda stall: stall[0])
+        since = max(since, self._excused_until)
         if (seconds := since + _PATIENCE * self._limit - time.monotonic()) <= 0:
             self._stop(self._diagnose(suspects))
         return min(int(1000 * seconds) + 1, 60_000)
@@ -210,6 +220,11 @@ class MultiprocExecutor:
                 member.listen()
                 if member.failure or member.channel.fault:
                     self._stop(self._first_cause(member))
+                is_busy = any(each.is_profiler_busy for each in self.members)
+                if is_busy != self._is_profiler_busy:
+                    self._is_profiler_busy = is_busy
+                    self._excused_until = time.monotonic() + PROFILER_BUSY_SECONDS * is_busy
+                    self._front.send(ProfilerBusy(is_busy))
 
     def _first_cause(self, first_heard: WorkerHandle) -> Failed:
         deadline = time.monotonic() + _CAUSE_SECONDS

@@ -16,7 +16,7 @@ from redline.engine.executor.messages import (
 )
 from redline.engine.ipc.link import Channel
 from redline.engine.ipc.spawn import describe_end
-from redline.spec.messages import Failed, Profiled, Ready
+from redline.spec.messages import Failed, Profiled, ProfilerBusy, Ready
 from redline.spec.parallel import RankInfo
 from redline.spec.step import Ints, StepResult
 
@@ -32,6 +32,7 @@ class WorkerHandle:
         self.ready: Ready | None = None
         self.failure: Failed | Stranded | None = None
         self.profiled: Profiled | None = None
+        self.is_profiler_busy = False
         self.drafts: Ints | None = None
         self.results: deque[StepResult | None] = deque()
         self.address = b""
@@ -73,6 +74,8 @@ class WorkerHandle:
                     self.ready = message
                 case Profiled():
                     self.profiled = message
+                case ProfilerBusy(is_busy=is_busy):
+                    self.is_profiler_busy = is_busy
                 case Failed() | Stranded():
                     self.failure = message
 

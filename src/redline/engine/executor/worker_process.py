@@ -90,7 +90,7 @@ class _Rank:
     def __init__(self, line: _Line, worker: Worker, ranks: Ranks, on_gpu: bool) -> None:
         self._line, self._worker, self._place = line, worker, ranks.place
         self._speaks = ranks.place.is_last_stage and not ranks.place.attention.number
-        self._profiler = Profiler(on_gpu)
+        self._profiler = Profiler(on_gpu, line.send)
         self._running = 0  # steps that were submitted, and need no masks any more
 
     def serve(self) -> NoReturn:
@@ -100,8 +100,9 @@ class _Rank:
                 self._line.send(Pulled(errors))
             finished = self._running and self._worker.is_collectable()
             busy = self._running or (kv_transfer and kv_transfer.is_busy)
-            timeout_ms = 0 if finished else _POLL_SECONDS if busy else None
-            match message := self._line.receive(timeout_ms):
+            idle_seconds = self._profiler.poll()
+            seconds = 0 if finished else _POLL_SECONDS if busy else idle_seconds
+            match message := self._line.receive(seconds):
                 case Run(step=step):
                     self._start(step)
                 case Draw(masks=masks):
@@ -112,7 +113,7 @@ class _Rank:
                 case Forget(address=address) if kv_transfer:
                     kv_transfer.forget(address)
                 case StartProfile() | StopProfile():
-                    self._line.send(Profiled(self._profiler.obey(message)))
+                    self._line.send(Profiled(self._profiler.handle(message)))
                 case None if finished:
                     self._finish()
 
@@ -131,8 +132,7 @@ class _Rank:
     def _finish(self) -> None:
         result = self._worker.collect()
         self._running -= 1
-        if self._profiler.order:
-            self._profiler.stepped()
+        self._profiler.stepped()
         self._line.send(Done(result if self._speaks else None))
 
 

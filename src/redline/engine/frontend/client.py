@@ -17,6 +17,7 @@ from redline.engine.frontend.stats import RequestStats
 from redline.engine.ipc.framing import Decoder, encode
 from redline.spec.errors import CheckpointError, EngineError, RedlineError, SettingError
 from redline.spec.messages import (
+    PROFILER_BUSY_SECONDS,
     Abort,
     Failed,
     Flush,
@@ -25,6 +26,7 @@ from redline.spec.messages import (
     Load,
     Ping,
     Profiled,
+    ProfilerBusy,
     Ready,
     StartProfile,
     StepOutputs,
@@ -69,6 +71,7 @@ class CoreClient(asyncio.Protocol):
         # Since it was last heard, the core has had work for `_silence`, and again from `_busy_at`.
         self._silence, self._busy_at = 0.0, self.heard_at
         self._pinged = False
+        self._excused_until = 0.0  # while the profiler keeps the core from answering
         # The sequences and the steps that have been applied, and not yet announced.
         self._touched: dict[int, RequestState] = {}
         self._sent_at: list[float] = []
@@ -148,6 +151,8 @@ class CoreClient(asyncio.Protocol):
         This carries over from one request to the next, or clients that give up and try again would
         hide a core that hangs.
         """
+        if time.monotonic() < self._excused_until:
+            return 0.0
         return self._silence + (time.monotonic() - self._busy_at if self._owes_output else 0.0)
 
     def ping(self) -> None:
@@ -205,6 +210,9 @@ class CoreClient(asyncio.Protocol):
                 case Flushed(done=outcome) | Profiled(refusal=outcome):
                     if not (answer := self._answers.popleft()).done():
                         answer.set_result(outcome)
+                case ProfilerBusy(is_busy=is_busy):
+                    self._silence, self._busy_at = 0.0, time.monotonic()
+                    self._excused_until = self._busy_at + PROFILER_BUSY_SECONDS * is_busy
                 case Failed(message=text, bad_input=bad_input):
                     self.close(LaunchRefusedError(text) if bad_input else EngineError(text))
         if self._sent_at:  # the loop first reads whatever else the socket holds
