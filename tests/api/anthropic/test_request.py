@@ -65,3 +65,9 @@ def test_blocks_of_text_and_examples_of_inputs_reach_the_prompt(prompts_of):
         [{"role": "user", "content": blocks}], tools=[TOOLS[0] | {"input_examples": [{"t7": 1}]}]
     )
     assert all(f"t{number}" in prompt for number in range(1, 8)) and "Error: " in prompt
+
+
+def test_only_the_billing_line_leaves_the_system_prompt(prompts_of):
+    prompts = prompts_of("strict")
+    billed = prompts.messages(system="x-anthropic-billing-header: cch=1;\nBe brief.")
+    assert billed == prompts.messages(system="Be brief.") != prompts.messages()

@@ -201,3 +201,10 @@ def test_requests_with_equal_tools_share_one_copy_while_they_live(prompts_of):
     assert tool_of(TOOLS) is first and tool_of(strict).strict
     dropped = weakref.ref(tool_of(strict))
     assert dropped() is None
+
+
+def test_a_deferred_tool_is_offered_from_the_start(prompts_of):
+    deferred = [{"type": "function", "function": TOOLS[0]["function"] | {"defer_loading": True}}]
+    found = said("tool", [{"type": "tool_reference", "name": "look"}])
+    chat = prompts_of("strict").rendered([*HI, found], tools=deferred)
+    assert chat.choice.offered == TOOLS and "The tool look is available." in chat.text

@@ -1,5 +1,7 @@
 """Each field that a client can send works, is refused, or cannot change an answer."""
 
+import json
+import random
 import typing
 
 import pytest
@@ -13,6 +15,7 @@ from typing_extensions import get_type_hints, is_typeddict
 from redline.engine.frontend.field_table import HARMLESS, REFUSED, WORKS, WORKS_NESTED
 from tests.api.prompts import HI
 from tests.api.scripted import ScriptedServer, logprob_of
+from tests.api.test_agents import mutated
 
 CHAT, TEXT, MESSAGES, NATIVE = (
     "/v1/chat/completions",
@@ -249,3 +252,31 @@ def test_structured_outputs_give_the_grammar_of_the_older_spelling(server, key, 
 def test_tokenize_names_its_tokens_on_request(server):
     reply = server.post("/tokenize", prompt="a<|im_end|>", return_token_strs=True)
     assert reply["token_strs"] == ["a", "<|im_end|>"]
+
+
+def test_no_value_in_any_working_field_gets_a_server_error(server):
+    rng = random.Random(0)
+    junk = [True, -1, 0.5, 1e400, "", "\ud800", [], [[]], [None], {}, {"\ud800": 1}, {"type": []}]
+    thought = {"type": "thinking", "thinking": "a"}
+    reply = {"role": "assistant", "content": [thought], "reasoning_details": [{"text": "a"}]}
+    reply |= {"function_call": {"name": "f", "arguments": "{}"}, "refusal": "a", "prefix": True}
+    system = {"role": "system", "content": "a", "output_config": {"effort": "low"}}
+    examples = {
+        "messages": [*HI, system | {"tools": [{"function": {"name": "f"}}]}, reply],
+        "thinking": {"type": "enabled", "budget_tokens": 5, "clear_thinking": True},
+        "reasoning": {"effort": "low", "exclude": True, "max_tokens": 5},
+        "chat_template_kwargs": {"thinking": True, "reasoning_effort": "low"},
+        "context_management": {"edits": [{"type": "clear_thinking_1", "keep": {"value": 1}}]},
+        "structured_outputs": {"choice": ["a"]},
+    }
+    names = {CHAT: "chat", TEXT: "completions", MESSAGES: "messages", NATIVE: "generate"}
+    for route, name in names.items():
+        for field in sorted(WORKS[name]):
+            for _ in range(12 if field in examples else 2):
+                body = GOOD[route] | {field: mutated(rng, examples.get(field), junk)}
+                assert server.http.post(route, content=json.dumps(body)).status_code in (
+                    200,
+                    400,
+                ), body
+    unnamed = json.dumps(GOOD[NATIVE] | {"sampling_params": {"\ud800": 1}})
+    assert server.http.post(NATIVE, content=unnamed).status_code == 400

@@ -2,11 +2,11 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from redline.api.openai.call import Json
-from redline.api.openai.conversation import MAX_MESSAGES
+from redline.api.openai.conversation import MAX_MESSAGES, tool_reference
 from redline.api.openai.tool_choice import MAX_TOOLS
 from redline.engine.frontend import fields
 from redline.engine.frontend.field_table import CHAT_OPTIONS, check_fields
@@ -15,9 +15,9 @@ from redline.spec.errors import RequestError
 
 _CLEAR_THINKING = "clear_thinking_"  # followed by the date of its version
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
-# Claude Code opens its system prompt with a block that changes with each request, which would
+# Claude Code opens its system prompt with a line that changes with each request, which would
 # make every turn miss the prefix cache.
-_BILLING_BLOCK = "x-anthropic-billing-header:"
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 # The client's names for the fields that an error may blame.
 _FIELD_NAMES = {
     r"^stop$": "stop_sequences",
@@ -113,23 +113,27 @@ def _blocks(field: str, content: Any) -> list[Fields]:
 
 
 def _text(block: Fields) -> str:
+    """Renders any block that holds only text."""
     match block.string("type", "text"):
-        case "text":
-            return fields.string(block.path("text"), block.get("text"))
-        case "tool_reference":  # every tool is in the prompt already
-            return f"The tool {block.string(block.spelling('tool_name', 'name'))} is available."
+        case "tool_reference":
+            return tool_reference(block)
         case "search_result":
             return _paragraphs(block.string("title"), block.string("source"), _content(block))
         case "document" if block.object("source").get("type") in ("text", "content"):
             source = block.object("source")
             text = source.string("data") or _content(source)
             return _paragraphs(block.string("title"), block.string("context"), text)
-        case kind:
-            raise RequestError(block.path("type"), f"only text is supported, not {kind[:40]!r}")
+    return _plain_text(block)
 
 
-def _content(holder: Fields) -> str:
-    return "\n\n".join(map(_text, _blocks(holder.path("content"), holder.get("content"))))
+def _plain_text(block: Fields) -> str:
+    if (kind := block.string("type", "text")) != "text":
+        raise RequestError(block.path("type"), f"only text is supported, not {kind[:40]!r}")
+    return fields.string(block.path("text"), block.get("text"))
+
+
+def _content(holder: Fields, read: Callable[[Fields], str] = _plain_text) -> str:
+    return "\n\n".join(map(read, _blocks(holder.path("content"), holder.get("content"))))
 
 
 def _paragraphs(*texts: str) -> str:
@@ -137,8 +141,7 @@ def _paragraphs(*texts: str) -> str:
 
 
 def _system(blocks: list[Fields]) -> Iterator[Json]:
-    texts = [text for text in map(_text, blocks) if not text.startswith(_BILLING_BLOCK)]
-    if system := "\n\n".join(texts):
+    if system := _paragraphs(*(_BILLING_LINE.sub("", _text(block)) for block in blocks)):
         yield {"role": "system", "content": system}
 
 
@@ -147,7 +150,7 @@ def _user(blocks: list[Fields]) -> Iterator[Json]:
     for block in blocks:
         if block.get("type") == "tool_result":
             failed = block.flag("is_error") or block.get("status") == "failed"
-            result = f"Error: {_content(block)}" if failed else _content(block)
+            result = "Error: " * failed + _content(block, _text)
             yield {"role": "tool", "tool_call_id": block.string("tool_use_id"), "content": result}
     if texts or not blocks:
         yield {"role": "user", "content": "\n\n".join(texts)}

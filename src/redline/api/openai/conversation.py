@@ -36,6 +36,11 @@ def read_messages(value: Any, traits: Traits) -> list[Message]:
     return [_message(Fields(entry, f"messages[{at}]"), traits) for at, entry in enumerate(listed)]
 
 
+def tool_reference(part: Fields) -> str:
+    """Elsewhere this part loads a deferred tool. Here every tool is in the prompt already."""
+    return f"The tool {part.string(part.spelling('tool_name', 'name'))} is available."
+
+
 def _message(given: Fields, traits: Traits) -> Message:
     role = given.get("role")
     if role not in _ROLES and role not in traits.roles:
@@ -79,19 +84,21 @@ def _parts(field: str, content: Any) -> tuple[list[str], list[str]]:
         elif kind in _TEXT_PARTS:
             name = "refusal" if kind == "refusal" else "text"
             texts.append(fields.string(part.path(name), part.get(name)))
+        elif kind == "tool_reference":
+            texts.append(tool_reference(part))
         else:
             raise RequestError(path, f"only text is supported, not {kind[:40]!r}")
     return texts, thoughts
 
 
-def _reasoning(field: str, value: Any) -> str:
+def _reasoning(field: str, value: Any, depth: int = 4) -> str:
     """Reads a string, an object that holds one, or a list of those. Encrypted ones have no text."""
-    if isinstance(value, list):
+    if depth and isinstance(value, list):
         entries = enumerate(fields.sequence(field, value, MAX_MESSAGES))
-        return "".join(_reasoning(f"{field}[{at}]", entry) for at, entry in entries)
-    if isinstance(value, dict):
+        return "".join(_reasoning(f"{field}[{at}]", entry, depth - 1) for at, entry in entries)
+    if depth and isinstance(value, dict):
         name = Fields(value).spelling("thinking", "text", "reasoning", "content", "summary")
-        return _reasoning(f"{field}.{name}", value.get(name) or "")
+        return _reasoning(f"{field}.{name}", value.get(name) or "", depth - 1)
     return fields.string(field, value)
 
 

@@ -59,6 +59,8 @@ def read_tool_choice(given: Fields, messages: list[Message], in_place: bool) -> 
         tool = _tool(Fields(entry, field))
         if tools.setdefault(tool.name, tool) is not tool:
             raise RequestError(field, f"has the name of an earlier tool, {tool.name!r}")
+    for entry in offered:  # GLM's templates would leave the tool out, with no way to load it later
+        entry["function"].pop("defer_loading", None)
     parallel = given.flag("parallel_tool_calls", True)
     if choice in (None, "auto"):
         return ToolChoice(offered, tools, False, parallel) if tools else None

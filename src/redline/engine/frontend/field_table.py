@@ -180,7 +180,7 @@ def check_fields(given: Fields, route: Route) -> None:
     named = values.keys() if route == "sampling_params" else _KNOWN.intersection(values)
     suspects = [name for name in named if name not in WORKS[route] and name not in HARMLESS]
     for name in sorted(suspects, key=str):
-        field, value = given.path(str(name)[:100]), values[name]
+        field, value = given.path(ascii(name).strip("'")[:100]), values[name]
         if name in REFUSED:
             feature, neutral = REFUSED[name]
             if fields.is_set(value) and not (type(value) is type(neutral) and value == neutral):
