@@ -177,6 +177,25 @@ def test_a_pair_behind_the_router_gives_one_servers_bits(divisible, family, rank
     assert moved == [256, 640, 0, 384]
 
 
+def test_keys_and_salts_keep_callers_apart_across_a_pair(divisible):
+    pytest.importorskip("nixl")
+    port = free_port()
+    flags = divisible(QWEN), *SMALL, "--api-key", "alice", "--api-key", "mallory"
+    flags += "--disaggregation-bootstrap-port", port, "--disaggregation-mode"
+    with Served(*flags, "prefill") as prefill, Served(*flags, "decode") as decode:
+
+        def cached_tokens(room, *callers):
+            for half, (key, salt) in zip((prefill, decode), callers, strict=True):
+                body = native(300, cache_salt=salt, bootstrap_room=room, bootstrap_port=port)
+                body["bootstrap_host"] = "localhost"
+                reply = half.http.post("/generate", json=body, headers={"x-api-key": key})
+            return reply.json()["meta_info"]["cached_tokens"]
+
+        callers = [("alice", "a"), ("mallory", "a"), ("alice", "b")]
+        found = [cached_tokens(room, callers[0], each) for room, each in enumerate(callers)]
+    assert found == [256, 0, 0]
+
+
 def idle_tokens(served):
     for _ in range(600):
         if not (held := served.metric("num_used_tokens") + served.metric("num_queue_reqs")):

@@ -215,7 +215,11 @@ class Settings:
         "Default: its own machine.",
     )
     disaggregation_timeout: float = _declare(
-        _SPLIT, Seconds(), 300.0, "How long a decode server waits for a prompt to be computed."
+        _SPLIT,
+        Seconds(),
+        300.0,
+        "How long a decode server waits for a prompt to be computed, and how long a prefill server "
+        "keeps a claim on it.",
     )
 
     kv_cache_dtype: Literal["float32", "bf16", "fp8_e4m3"] = _declare(
@@ -478,7 +482,8 @@ class Settings:
         _SERVER,
         Text(),
         None,
-        "Where /start_profile writes. Default: SGLANG_TORCH_PROFILER_DIR, or the temporary folder.",
+        "The only folder under which /start_profile writes. Default: SGLANG_TORCH_PROFILER_DIR, or "
+        "~/.cache/redline/profiles.",
     )
 
     # Of every setting, and of those of SGLang's other flags and variables that were given.
