@@ -34,8 +34,8 @@ def rewrite(folder, out, tensors=None, **config):
     return out
 
 
-def quantize(folder, out, encoding, roles=("experts", "mlp", "attention"), **options):
-    layout = WeightIndex(list_tensors(folder))
-    model_weights = match_weights(read_shape(folder), layout)
-    quantize_checkpoint(folder, layout, model_weights, out, encoding, roles, **options)
+def quantize(folder, out, method, roles=("experts", "mlp", "attention"), **options):
+    index = WeightIndex(list_tensors(folder))
+    weights = match_weights(read_shape(folder), index)
+    quantize_checkpoint(folder, index, weights, out, method, roles, **options)
     return out

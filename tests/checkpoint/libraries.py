@@ -14,17 +14,17 @@ def nvfp4_scheme():
     return preset_name_to_scheme("NVFP4A16", ["Linear"])
 
 
-def encode(weight, encoding):
+def encode(weight, method):
     """One module's tensors by suffix, with the activation scales that calibration would add."""
     from compressed_tensors.compressors.nvfp4.base import NVFP4PackedCompressor
     from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
     from modelopt.torch.quantization.qtensor import FP8QTensor, NVFP4QTensor
 
     weight = weight.float()
-    if encoding == "fp8":
+    if method == "fp8":
         values, scales = FP8QTensor.quantize(weight, block_sizes=FP8_BLOCKS)
         return {"weight": values._quantized_data, "weight_scale_inv": scales}
-    if encoding == "modelopt":
+    if method == "modelopt":
         values, scales, factor = NVFP4QTensor.quantize(weight, 16)
         return {
             "weight": values._quantized_data,
@@ -41,7 +41,7 @@ def encode(weight, encoding):
 
 
 def decode(state):
-    """fp32, from one module's tensors by suffix."""
+    """Decodes one module's tensors, given by suffix, to fp32."""
     from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
     from compressed_tensors.quantization.lifecycle.forward import dequantize
     from modelopt.torch.quantization.qtensor import FP8QTensor, NVFP4QTensor
@@ -65,13 +65,13 @@ def decode(state):
     return values.float()
 
 
-def encode_modules(tensors, encoding, chosen):
+def encode_modules(tensors, method, chosen):
     """`chosen` says from a module's name whether to quantize it."""
     result = {}
     for name, tensor in tensors.items():
         module = name.removesuffix(".weight")
         if module.endswith("_proj") and chosen(module):
-            result |= {f"{module}.{key}": t for key, t in encode(tensor, encoding).items()}
+            result |= {f"{module}.{key}": t for key, t in encode(tensor, method).items()}
         else:
             result[name] = tensor
     return result

@@ -27,8 +27,8 @@ def assert_refused(folder, *words):
 @pytest.fixture(scope="module")
 def stored(tiny_model, tmp_path_factory):
     source, root = tiny_model("qwen3_moe"), tmp_path_factory.mktemp("quantized")
-    encodings = ("fp8", "modelopt", "compressed-tensors")
-    folders = {e: quantize(source, root / e, e, shard_bytes=1_000_000) for e in encodings}
+    methods = ("fp8", "modelopt", "compressed-tensors")
+    folders = {m: quantize(source, root / m, m, shard_bytes=1_000_000) for m in methods}
     return folders | {"bf16": source}
 
 
@@ -43,7 +43,7 @@ def sharded(stored, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("encoding", "name"),
+    ("method", "name"),
     [
         ("bf16", "lm_head.weight"),
         ("bf16", f"{ATTENTION}.k_norm.weight"),
@@ -54,12 +54,12 @@ def sharded(stored, tmp_path):
         ("compressed-tensors", f"{EXPERT}.weight_global_scale"),
     ],
 )
-def test_a_missing_or_misshapen_tensor_is_named(stored, tmp_path, encoding, name):
-    tensors = read_tensors(stored[encoding])
+def test_a_missing_or_misshapen_tensor_is_named(stored, tmp_path, method, name):
+    tensors = read_tensors(stored[method])
     doubled = torch.stack([tensors.pop(name).flatten().view(torch.uint8)] * 2)
-    assert_refused(rewrite(stored[encoding], tmp_path / "a", tensors), name, "missing")
-    tensors[name] = doubled.view(read_tensors(stored[encoding])[name].dtype)
-    assert_refused(rewrite(stored[encoding], tmp_path / "b", tensors), name, "shape [2, ")
+    assert_refused(rewrite(stored[method], tmp_path / "a", tensors), name, "missing")
+    tensors[name] = doubled.view(read_tensors(stored[method])[name].dtype)
+    assert_refused(rewrite(stored[method], tmp_path / "b", tensors), name, "shape [2, ")
 
 
 @pytest.mark.parametrize(
@@ -93,7 +93,7 @@ def test_a_transposed_or_integer_matrix_is_named(stored, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("encoding", "name", "value"),
+    ("method", "name", "value"),
     [
         ("modelopt", f"{EXPERT}.weight_scale", -1.0),
         ("modelopt", f"{EXPERT}.weight_scale", torch.nan),
@@ -103,10 +103,10 @@ def test_a_transposed_or_integer_matrix_is_named(stored, tmp_path):
         ("fp8", f"{ATTENTION}.k_scale", 0.0),
     ],
 )
-def test_an_impossible_scale_is_named(stored, tmp_path, encoding, name, value):
-    tensors = read_tensors(stored[encoding])
+def test_an_impossible_scale_is_named(stored, tmp_path, method, name, value):
+    tensors = read_tensors(stored[method])
     tensors.setdefault(name, torch.ones(1)).view(-1)[-1] = value
-    assert_refused(rewrite(stored[encoding], tmp_path / "m", tensors), name, "scale")
+    assert_refused(rewrite(stored[method], tmp_path / "m", tensors), name, "scale")
 
 
 @pytest.mark.parametrize("code", [0x7F, 0xFF])
@@ -136,7 +136,7 @@ def test_matrices_that_run_as_one_must_share_a_format(stored, tmp_path, part):
 
 
 @pytest.mark.parametrize("size", [0, 5, 100, -1])
-def test_a_cut_shard_is_named(single, size):
+def test_a_truncated_shard_is_named(single, size):
     shard = single / "model.safetensors"
     shard.write_bytes(shard.read_bytes()[:size])
     assert_refused(single, str(shard), "cut short")

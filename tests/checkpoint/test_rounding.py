@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from redline.checkpoint.encodings import encode
+from redline.checkpoint.quant_methods import module_tensors
 from redline.checkpoint.rounding import to_fp8, to_nvfp4
 from redline.kernels.formats import E2M1_VALUES, unpack_nibbles
 from tests.checkpoint import libraries
@@ -29,7 +29,7 @@ def nvfp4(weight):
 def test_nvfp4_gives_modelopts_bytes(seed):
     weight = random_weight(seed)
     theirs = libraries.encode(weight, "modelopt")
-    for name, ours in encode("m", nvfp4(weight), "modelopt").items():
+    for name, ours in module_tensors("m", nvfp4(weight), "modelopt").items():
         expected = theirs[name.removeprefix("m.")]
         assert (ours.dtype, ours.shape) == (expected.dtype, expected.shape)
         assert torch.equal(ours.float(), expected.float())
@@ -63,22 +63,22 @@ def test_fp8_has_tight_bf16_scales_and_errs_by_half_a_step(seed):
     assert ((matrix.dequantize()[0] - weight).abs() <= 1.001 * half_step).all()
 
 
-@pytest.mark.parametrize("encoding", ["fp8", "modelopt", "compressed-tensors"])
+@pytest.mark.parametrize("method", ["fp8", "modelopt", "compressed-tensors"])
 @pytest.mark.parametrize("seed", SEEDS[:4])
-def test_the_library_decodes_what_we_do(encoding, seed):
+def test_the_library_decodes_what_we_do(method, seed):
     weight = random_weight(seed)
-    matrix = to_fp8(weight) if encoding == "fp8" else nvfp4(weight)
-    decoded = libraries.decode_modules(encode("m", matrix, encoding))["m.weight"]
+    matrix = to_fp8(weight) if method == "fp8" else nvfp4(weight)
+    decoded = libraries.decode_modules(module_tensors("m", matrix, method))["m.weight"]
     torch.testing.assert_close(decoded, matrix.dequantize()[0], rtol=1e-6, atol=0)
 
 
-@pytest.mark.parametrize("encoding", ["fp8", "modelopt", "compressed-tensors"])
+@pytest.mark.parametrize("method", ["fp8", "modelopt", "compressed-tensors"])
 @pytest.mark.parametrize("corner", [0.0, 1e-38, 1.0, 1e30])
-def test_zeros_stay_zero_beside_any_value(encoding, corner):
+def test_zeros_stay_zero_beside_any_value(method, corner):
     weight = torch.zeros(130, 144)
     weight[0, 0] = corner
-    matrix = to_fp8(weight) if encoding == "fp8" else nvfp4(weight)
-    tensors = encode("m", matrix, encoding)
+    matrix = to_fp8(weight) if method == "fp8" else nvfp4(weight)
+    tensors = module_tensors("m", matrix, method)
     assert all(tensor.float().isfinite().all() for tensor in tensors.values())
     decoded = libraries.decode_modules(tensors)["m.weight"]
     torch.testing.assert_close(decoded, weight, rtol=0.01, atol=1e-37)

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import redline
-from redline.checkpoint.cuts import cut_whole
 from redline.checkpoint.shards import list_tensors
+from redline.checkpoint.slicing import take_shard
 from redline.checkpoint.stored import StoredWeights
 from redline.checkpoint.weight_index import WeightIndex
 from redline.models.load import load_model
@@ -46,7 +46,7 @@ def test_any_cut_of_a_quantized_matrix_is_that_part_of_the_librarys_values(tmp_p
         if (cut := spec.sharded(*rows, columns=columns)).shard is None:
             continue
         expected = torch.cat([decoded[list(each)][:, list(columns)] for each in rows]).float()
-        for part in weights.matrix(cut), cut_whole(whole, cut.shard):
+        for part in weights.matrix(cut), take_shard(whole, cut.shard):
             torch.testing.assert_close(part.dequantize()[0], expected, rtol=1e-6, atol=0)
             assert part.format == whole.format or step < 128
 

@@ -1,3 +1,3 @@
-"""Reading and writing safetensors and quantization formats."""
+"""Finds, reads and writes checkpoints: safetensors files, in any of the weight formats."""
 
 __all__: list[str] = []

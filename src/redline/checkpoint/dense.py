@@ -5,32 +5,33 @@ from dataclasses import replace
 
 import torch
 
-from redline.checkpoint.cuts import Window, cut_matrix
 from redline.checkpoint.rounding import to_fp8
+from redline.checkpoint.slicing import Region, read_shard
 from redline.kernels.formats import FP8_BLOCK, Matrix
 from redline.spec.errors import CheckpointError
 from redline.spec.weights import MatrixSpec, Shard
 
-_WEIGHTS_AT_ONCE = 2**24  # bounds the temporary memory
+_WEIGHTS_AT_ONCE = 2**24  # rounding works on fp32 copies, so this bounds their memory
 
 
 def read_as_fp8(read: Callable[[MatrixSpec], Matrix], spec: MatrixSpec) -> Matrix:
-    """A rank reads all of each block that its share touches, so every layout rounds alike."""
+    """A rank rounds every whole block that its shard touches, so all layouts get equal weights."""
 
-    def rounded(part: Window) -> Matrix:
-        rows, columns = _blocks(part.rows, spec.rows), _blocks(part.columns, spec.columns)
+    def read_rounded(region: Region) -> Matrix:
+        rows, columns = _widened(region.rows, spec.rows), _widened(region.columns, spec.columns)
         matrix = _round(
             read(replace(spec, shard=None).sharded(rows, columns=columns)), spec.modules[0]
         )
-        top, left = part.rows.start - rows.start, part.columns.start - columns.start
-        values = matrix.values[:, top : top + len(part.rows), left : left + len(part.columns)]
+        top, left = region.rows.start - rows.start, region.columns.start - columns.start
+        values = matrix.values[:, top : top + len(region.rows), left : left + len(region.columns)]
         return Matrix("fp8", values.contiguous(), matrix.scales)
 
     whole = Shard(range(1), (range(spec.rows),), range(spec.columns))
-    return cut_matrix(rounded, "fp8", spec.shard or whole)
+    return read_shard(read_rounded, "fp8", spec.shard or whole)
 
 
-def _blocks(span: range, size: int) -> range:
+def _widened(span: range, size: int) -> range:
+    """Extends `span` to the edges of its FP8 blocks, within a dimension of `size`."""
     return range(span.start - span.start % FP8_BLOCK, min(span.stop + -span.stop % FP8_BLOCK, size))
 
 
@@ -42,8 +43,8 @@ def _round(matrix: Matrix, module: str) -> Matrix:
         weight = matrix.values[0, top : top + height]
         if not weight.abs().amax().isfinite():
             raise CheckpointError(f"the weights of {module} hold NaN or infinity")
-        band = to_fp8(weight)
-        assert band.scales is not None
-        values[:, top : top + height] = band.values
-        scales.append(band.scales)
+        rounded = to_fp8(weight)
+        assert rounded.scales is not None
+        values[:, top : top + height] = rounded.values
+        scales.append(rounded.scales)
     return Matrix("fp8", values, torch.cat(scales, 1))

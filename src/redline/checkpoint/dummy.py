@@ -1,8 +1,8 @@
-"""Random weights in the formats that a config declares, drawn where they will be used.
+"""Random weights in the formats that a config declares, generated on the device that uses them.
 
-Every matrix keeps its input's size, and the embedding is as large as all the branches together.
-So the residual never forgets its token: routing stays even and depends on the token at any
-depth, and a benchmark touches as many experts as a trained model would.
+Each matrix preserves the RMS of its input, and the embedding is as large as all the blocks' outputs
+together. So the residual depends on the token at any depth, routing stays even, and a benchmark
+touches as many experts as a trained model would.
 """
 
 import math
@@ -11,21 +11,27 @@ import zlib
 import torch
 from torch import Tensor
 
-from redline.checkpoint.cuts import cut_whole
-from redline.kernels.formats import E2M1_VALUES, FP8_BLOCK, MXFP4_GROUP, NVFP4_GROUP, Matrix
+from redline.checkpoint.slicing import take_shard
+from redline.kernels.formats import E2M1_VALUES, Matrix
 from redline.spec.errors import CheckpointError
 from redline.spec.shape import ModelShape
-from redline.spec.weight_formats import WeightFormat
+from redline.spec.weight_formats import FORMATS, WeightFormat
 from redline.spec.weights import MatrixSpec, TensorSpec
 
-_LOGIT_SPREAD = 2.0
-_OFFSET_SPREAD = 0.2
-# Random e4m3 bytes, as (bits kept, bits set). Neither range reaches NaN.
+_LOGIT_STD = 2.0
+_OFFSET_STD = 0.2
+# A random byte becomes an e4m3 number by an AND with the first mask and an OR with the second.
+# Neither range includes NaN.
 _FP8_VALUES = (0x9F, 0x40)  # 2 to 30, of either sign
 _NVFP4_SCALES = (0x07, 0x70)  # 128 to 240
 
 
 class DummyWeights:
+    """Takes the place of `StoredWeights` under `--load-format dummy`.
+
+    On one type of device, a weight depends only on the seed and on its name.
+    """
+
     def __init__(self, shape: ModelShape, device: torch.device, seed: int) -> None:
         self._shape = shape
         self._device = device
@@ -48,73 +54,70 @@ class DummyWeights:
         return self._formats.get(spec.role, "bf16")
 
     def matrix(self, spec: MatrixSpec) -> Matrix:
-        """A rank draws all of it and keeps its share, so every layout has the same model."""
+        """A rank generates the whole matrix and keeps its shard, so all layouts have one model."""
         whole = self._whole_matrix(spec)
-        return cut_whole(whole, spec.shard) if spec.shard else whole
+        return take_shard(whole, spec.shard) if spec.shard else whole
 
     def _whole_tensor(self, spec: TensorSpec) -> Tensor:
         if spec.role == "norm":
             return torch.ones(spec.shape, device=self._device)
         if spec.role == "offset":
-            return _normal(spec.shape, _OFFSET_SPREAD, self._generator(spec.name))
+            return _normal(spec.shape, _OFFSET_STD, self._generator(spec.name))
         if spec.role == "bias":
             return torch.zeros(spec.shape, device=self._device)
         if spec.role == "projection":
             return _normal(spec.shape, spec.shape[1] ** -0.5, self._generator(spec.name))
-        if spec.role == "ids":  # distinct within a row
+        if spec.role == "ids":  # a token gets distinct experts, as in the published hash tables
             size, generator = (spec.shape[0], spec.bound), self._generator(spec.name)
             ranks = torch.rand(size, generator=generator, device=self._device)
             return ranks.topk(spec.shape[1]).indices
         shape = self._shape
-        spread = math.sqrt(2 * shape.layers) * shape.residual_multiplier
-        return _normal(spec.shape, spread / shape.embedding_multiplier, self._generator(spec.name))
+        std = math.sqrt(2 * shape.layers) * shape.residual_multiplier
+        return _normal(spec.shape, std / shape.embedding_multiplier, self._generator(spec.name))
 
     def _whole_matrix(self, spec: MatrixSpec) -> Matrix:
-        """A tied head is drawn apart from the embedding, or it would echo its input for ever."""
+        """A tied head differs from the embedding, or the model would only repeat its input."""
         generator = self._generator(f"{spec.role} {spec.modules[0]}")
         format = self.format_of(spec)
         count, rows, columns = len(spec.modules), spec.rows, spec.columns
-        spread = columns**-0.5
+        std = columns**-0.5
         if spec.role == "head":
-            spread *= _LOGIT_SPREAD * self._shape.logits_divisor
+            std *= _LOGIT_STD * self._shape.logits_divisor
 
-        if format == "fp8":
-            values = _e4m3(_random_bytes((count, rows, columns), generator), *_FP8_VALUES)
-            blocks = (count, math.ceil(rows / FP8_BLOCK), math.ceil(columns / FP8_BLOCK))
-            scales = torch.empty(blocks, device=self._device).uniform_(
-                0.9, 1.1, generator=generator
+        format_spec = FORMATS[format]
+        if not format_spec.is_quantized:
+            return Matrix("bf16", _normal((count, rows, columns), std, generator))
+        if not format_spec.takes(columns):
+            raise CheckpointError(
+                f"{spec.modules[0]} cannot be {format.upper()}: "
+                f"{columns} columns are no multiple of {format_spec.block_columns}"
             )
-            scales *= spread / _e4m3_rms(*_FP8_VALUES)
-            return Matrix(format, values, scales.bfloat16().float())
-        if group := {"nvfp4": NVFP4_GROUP, "mxfp4": MXFP4_GROUP}.get(format):
-            if columns % group:
-                raise CheckpointError(
-                    f"{spec.modules[0]} cannot be {format.upper()}: "
-                    f"{columns} columns are no multiple of {group}"
-                )
-            values = _random_bytes((count, rows, columns // 2), generator)
-            scales = _random_bytes((count, rows, columns // group), generator)
-            if format == "mxfp4":
-                size = spread / _rms(torch.tensor(E2M1_VALUES))
-                return Matrix(format, values, _powers_about(size, scales))
-            rms = _rms(torch.tensor(E2M1_VALUES)) * _e4m3_rms(*_NVFP4_SCALES)
-            factors = torch.full((count,), spread / rms, device=self._device)
-            return Matrix(format, values, _e4m3(scales, *_NVFP4_SCALES), factors)
-        return Matrix("bf16", _normal((count, rows, columns), spread, generator))
+        values = _random_bytes((count, rows, columns // format_spec.pack_factor), generator)
+        blocks = (count, *format_spec.scale_shape(rows, columns))
+        if format == "fp8":
+            scales = torch.empty(blocks, device=self._device)
+            scales.uniform_(0.9, 1.1, generator=generator).mul_(std / _e4m3_rms(*_FP8_VALUES))
+            return Matrix(format, _e4m3(values, *_FP8_VALUES), scales.bfloat16().float())
+        scales, rms = _random_bytes(blocks, generator), _rms(torch.tensor(E2M1_VALUES))
+        if format == "mxfp4":
+            return Matrix(format, values, _e8m0_with_rms(std / rms, scales))
+        factor = std / (rms * _e4m3_rms(*_NVFP4_SCALES))
+        factors = torch.full((count,), factor, device=self._device)
+        return Matrix(format, values, _e4m3(scales, *_NVFP4_SCALES), factors)
 
     def cache_scales(self, attention: str) -> tuple[float, float]:
         return 1.0, 1.0
 
     def _generator(self, name: str) -> torch.Generator:
-        """Seeded by name, so that a weight does not depend on which others are drawn."""
+        """The seed includes the name, so a weight does not depend on which others are generated."""
         return torch.Generator(self._device).manual_seed(
             zlib.crc32(f"{self._seed} {name}".encode())
         )
 
 
-def _normal(shape: tuple[int, ...], spread: float, generator: torch.Generator) -> Tensor:
+def _normal(shape: tuple[int, ...], std: float, generator: torch.Generator) -> Tensor:
     values = torch.empty(shape, dtype=torch.bfloat16, device=generator.device)
-    return values.normal_(0, spread, generator=generator)
+    return values.normal_(0, std, generator=generator)
 
 
 def _random_bytes(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
@@ -123,19 +126,19 @@ def _random_bytes(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
     return words.random_(-(2**63), None, generator=generator).view(torch.uint8)[:count].view(shape)
 
 
-def _e4m3(data: Tensor, kept: int, added: int) -> Tensor:
-    return data.bitwise_and_(kept).bitwise_or_(added).view(torch.float8_e4m3fn)
+def _e4m3(data: Tensor, and_mask: int, or_mask: int) -> Tensor:
+    return data.bitwise_and_(and_mask).bitwise_or_(or_mask).view(torch.float8_e4m3fn)
 
 
-def _powers_about(size: float, data: Tensor) -> Tensor:
-    """E8M0 bytes: the powers of two on either side of `size`, mixed to have it as their RMS."""
+def _e8m0_with_rms(size: float, data: Tensor) -> Tensor:
+    """Turns random bytes into the powers of two on either side of `size`, which is their RMS."""
     below = math.floor(math.log2(size))
     share_above = ((size / 2**below) ** 2 - 1) / 3
     return (data < int(256 * share_above)).to(torch.uint8) + (127 + below)
 
 
-def _e4m3_rms(kept: int, added: int) -> float:
-    return _rms(_e4m3(torch.arange(256).to(torch.uint8), kept, added).float())
+def _e4m3_rms(and_mask: int, or_mask: int) -> float:
+    return _rms(_e4m3(torch.arange(256).to(torch.uint8), and_mask, or_mask).float())
 
 
 def _rms(values: Tensor) -> float:

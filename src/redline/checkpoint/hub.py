@@ -1,6 +1,6 @@
 """Turns a hub name or a path into a local folder. Needs no torch.
 
-The hub's client is slow to import, so a folder does without it.
+`huggingface_hub` is slow to import, so it is imported only for a hub name.
 """
 
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 from redline.checkpoint.shards import INDEX, SINGLE, indexed_shards, no_weights
 from redline.spec.errors import CheckpointError
 
-# Everything but the weights that serving reads, or that another reader of the tokenizer needs.
+# The files besides the weights that serving reads, or that other libraries need for the tokenizer.
 SMALL_FILES = (
     "config.json",
     "generation_config.json",

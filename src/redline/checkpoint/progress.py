@@ -1,4 +1,4 @@
-"""Shows on standard error how far a pass over the weights has come."""
+"""Shows on standard error the progress of a long job, such as loading or quantizing."""
 
 import sys
 import time

@@ -1,4 +1,4 @@
-"""Rounds one matrix [N, K] of finite values to block FP8 or NVFP4, to nearest, ties to even."""
+"""Quantizes a matrix [N, K] of finite values to block FP8 or NVFP4: to nearest, ties to even."""
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from redline.kernels.formats import E2M1_VALUES, FP8_BLOCK, NVFP4_GROUP, Matrix
 _E4M3_MAX = 448.0
 _E4M3_MIN = 2.0**-9
 _E2M1_MAX = E2M1_VALUES[-1]
-_SMALLEST_SCALE = 2.0**-100  # keeps scales and their reciprocals normal, even for a zero matrix
+_SMALLEST_SCALE = 2.0**-100  # so that no scale or reciprocal is subnormal or infinite
 
 
 def to_fp8(weight: Tensor) -> Matrix:
@@ -33,7 +33,8 @@ def to_nvfp4(weight: Tensor, largest: float) -> Matrix:
     scales = magnitudes.amax(2) / (_E2M1_MAX * factor)
     scales = scales.clamp(_E4M3_MIN, _E4M3_MAX).to(torch.float8_e4m3fn)
     magnitudes /= (scales.float() * factor)[..., None]
-    # The grid's step is 0.5 up to 2, then 1 up to 4, then 2; the code is the least of three lines.
+    # E2M1's values are 0.5 apart up to 2, 1 apart up to 4, and then 2 apart. So the code for a
+    # magnitude m is the least of round(2m), round(m) + 2 and round(m / 2) + 4.
     codes = torch.minimum((magnitudes * 2).round_(), magnitudes.round().add_(2))
     codes = torch.minimum(codes, (magnitudes / 2).round_().add_(4)).clamp_(max=7).to(torch.uint8)
     codes = (codes | (groups < 0).to(torch.uint8) << 3).view(rows, -1, 2)

@@ -9,14 +9,13 @@ import msgspec
 
 from redline.spec.errors import CheckpointError
 from redline.spec.model_config import read_json, refuse_lfs_pointer
+from redline.spec.weight_formats import DTYPE_BYTES
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 
-_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-_ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "F8_E4M3": 1, "F8_E8M0": 1}
-_ITEM_BYTES |= {"U8": 1, "I8": 1, "I32": 4, "I64": 8}
+_MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
@@ -28,14 +27,17 @@ class _Entry(msgspec.Struct):
 
 @dataclass(frozen=True, slots=True)
 class StoredTensor:
+    """A header's entry for one tensor, whose bytes are known to lie within the file."""
+
     path: Path
     dtype: str  # as safetensors spells it
     shape: tuple[int, ...]
-    offset: int  # from the start of the file
+    offset: int  # in bytes, from the start of the file
     nbytes: int
 
 
 def list_tensors(folder: Path) -> dict[str, StoredTensor]:
+    """Every tensor of a checkpoint by name. Only the files' headers are read."""
     tensors: dict[str, StoredTensor] = {}
     for path in _shard_paths(folder):
         for name, tensor in _read_header(path).items():
@@ -56,13 +58,14 @@ def _shard_paths(folder: Path) -> list[Path]:
         return paths
     if (folder / SINGLE).exists():
         return [folder / SINGLE]
-    # macOS leaves a "._" twin beside each file that it copies to a foreign disk.
+    # macOS writes a "._NAME" metadata file beside each file that it copies to another file system.
     if paths := sorted(p for p in folder.glob("*.safetensors") if not p.name.startswith(".")):
         return paths
     raise no_weights(str(folder), [path.name for path in folder.glob("*")])
 
 
 def indexed_shards(index: Path) -> list[str]:
+    """The file names in an index, which may not point outside the index's folder."""
     try:
         names = msgspec.convert(read_json(index).get("weight_map"), dict[str, str]).values()
     except msgspec.ValidationError as error:
@@ -74,6 +77,7 @@ def indexed_shards(index: Path) -> list[str]:
 
 
 def no_weights(model: str, files: list[str]) -> CheckpointError:
+    """The error for a model that has these `files` and no safetensors weights."""
     if any(name.endswith(PICKLE_SUFFIXES) for name in files):
         return CheckpointError(
             f"{model} has only pickled weights, which can run code when loaded; "
@@ -113,7 +117,7 @@ def _read_header(path: Path) -> dict[str, StoredTensor]:
     tensors = {}
     for name, entry in entries.items():
         nbytes = entry.data_offsets[1] - entry.data_offsets[0]
-        item_bytes = _ITEM_BYTES.get(entry.dtype)
+        item_bytes = DTYPE_BYTES.get(entry.dtype)
         if item_bytes and nbytes != item_bytes * math.prod(entry.shape):
             raise CheckpointError(f"{path} has a damaged header: {name} has the wrong size")
         offset = 8 + length + entry.data_offsets[0]

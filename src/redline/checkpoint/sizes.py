@@ -1,4 +1,4 @@
-"""How much a checkpoint's weights take, without reading them. Needs no torch."""
+"""A checkpoint's size in bytes and in layers, from its headers alone. Needs no torch."""
 
 from pathlib import Path
 
@@ -11,7 +11,7 @@ def stored_weight_bytes(folder: Path, unread_prefixes: tuple[str, ...] = ()) -> 
 
 
 def stored_layers(folder: Path, body: str) -> int:
-    """How many layers of `ModelShape.body` have tensors."""
+    """The number of layers that have tensors. `body` is the module that holds them."""
     prefix = f"{body}.layers.".lstrip(".")
     names = (name.removeprefix(prefix) for name in list_tensors(folder) if name.startswith(prefix))
     return len({name.partition(".")[0] for name in names})

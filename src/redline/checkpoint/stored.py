@@ -1,4 +1,4 @@
-"""Reads weights from a checkpoint's shards, in the formats in which they are stored."""
+"""Reads weights from a checkpoint's files, in the formats in which they are stored."""
 
 import math
 import os
@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from redline.checkpoint.cuts import Window, cut_matrix
-from redline.checkpoint.weight_index import Piece, StoredMatrix, WeightIndex
+from redline.checkpoint.slicing import Region, read_shard
+from redline.checkpoint.weight_index import StoredMatrix, TensorPart, WeightIndex
 from redline.kernels.formats import Matrix
 from redline.spec.errors import CheckpointError
-from redline.spec.weight_formats import WeightFormat
+from redline.spec.weight_formats import FORMATS, WeightFormat
 from redline.spec.weights import MatrixSpec, TensorSpec
 
 _DTYPES = {
@@ -26,34 +26,31 @@ _DTYPES = {
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E8M0": torch.float8_e8m0fnu,
     "U8": torch.uint8,
-    "I8": torch.uint8,  # only ever holds packed codes
+    "I8": torch.uint8,  # checkpoints use this type only for packed codes, which have no sign
     "I32": torch.int32,
     "I64": torch.int64,
 }
-_MATRIX_TYPES = {  # of the values, and of the scales
-    "fp32": (torch.float32, None),
-    "bf16": (torch.bfloat16, None),
-    "fp8": (torch.float8_e4m3fn, torch.float32),
-    "nvfp4": (torch.uint8, torch.float8_e4m3fn),
-    "mxfp4": (torch.uint8, torch.float8_e8m0fnu),
-}
-_E4M3_NAN = 0x7F  # every byte above it is negative
+_E4M3_NAN = 0x7F  # every byte above it has the sign bit set
 _E8M0_NAN = 0xFF
 _HOST = torch.device("cpu")
-_ONE_VALUE = Window(range(1), range(1))
-# Readers mostly wait for the disk, so their number does not follow the cores.
-_READERS, _BAND_BYTES = 8, 4 * 2**20
+_ONE_VALUE = Region(range(1), range(1))
+# The reading threads mostly wait for the disk, so their number does not depend on the cores.
+_READERS, _CHUNK_BYTES = 8, 4 * 2**20
 
 
 class StoredWeights:
-    """Threads read only what is kept, in bands. The host holds at most two bands for each."""
+    """Gives the model's loader a checkpoint's weights on a device, and refuses impossible values.
 
-    def __init__(self, layout: WeightIndex, device: torch.device) -> None:
-        self._layout = layout
+    Only the rank's own shard is read. Threads read it in chunks, and the host holds at most two
+    chunks for each thread, so loading needs little host memory.
+    """
+
+    def __init__(self, index: WeightIndex, device: torch.device) -> None:
+        self._index = index
         self._device = device
 
     def tensor(self, spec: TensorSpec) -> Tensor:
-        tensor = self._tensor(self._layout.tensor(spec), self._device, spec.shard, spec.axis)
+        tensor = self._tensor(self._index.tensor(spec), self._device, spec.shard, spec.axis)
         if spec.role == "ids" and not 0 <= tensor.min() <= tensor.max() < spec.bound:
             raise CheckpointError(f"tensor {spec.name} holds an id outside 0 to {spec.bound - 1}")
         # A NaN in a router's bias would only skew routing, unseen. One in an embedding's row fails
@@ -63,156 +60,171 @@ class StoredWeights:
         return tensor
 
     def format_of(self, spec: MatrixSpec) -> WeightFormat:
-        return self._layout.matrices(spec)[0].format
+        return self._index.matrices(spec)[0].format
 
     def matrix(self, spec: MatrixSpec) -> Matrix:
-        stored, whole = self._layout.matrices(spec), Window(range(spec.rows), range(spec.columns))
+        stored, whole = self._index.matrices(spec), Region(range(spec.rows), range(spec.columns))
         if spec.shard is None:
             return self._matrix(stored, whole, whole)
         held = [stored[expert] for expert in spec.shard.experts]
-        return cut_matrix(partial(self._matrix, held, whole), stored[0].format, spec.shard)
+        return read_shard(partial(self._matrix, held, whole), stored[0].format, spec.shard)
 
-    def _matrix(self, stored: Sequence[StoredMatrix], whole: Window, part: Window) -> Matrix:
+    def _matrix(self, stored: Sequence[StoredMatrix], whole: Region, region: Region) -> Matrix:
+        """Reads the same `region` of each matrix. `whole` gives their full size."""
         format = stored[0].format
-        value_type, scale_type = _MATRIX_TYPES[format]
-        windows = whole.of_values(format), part.of_values(format)
-        values = self._stack([matrix.values for matrix in stored], value_type, *windows)
-        if scale_type is None:
+        spec, parts = FORMATS[format], [matrix.values for matrix in stored]
+        regions = whole.in_values(format), region.in_values(format)
+        values = self._stack(parts, _DTYPES[spec.value_dtypes[0]], *regions)
+        if values.dtype == torch.float8_e4m3fn:
+            _refuse_fp8_nan(parts, values)
+        if not spec.is_quantized:
             return Matrix(format, values)
 
-        pieces = [matrix.scales for matrix in stored if matrix.scales]
-        scales = self._stack(pieces, scale_type, whole.of_scales(format), part.of_scales(format))
-        if format == "fp8":
-            _refuse_fp8_nan([matrix.values for matrix in stored], values)
-            _check_scales(pieces, scales.isfinite() & (scales >= 0))
+        parts = [matrix.scales for matrix in stored if matrix.scales]
+        regions = whole.in_scales(format), region.in_scales(format)
+        scales = _checked_scales(parts, self._stack(parts, _DTYPES[spec.scale_dtypes[0]], *regions))
+        if not (parts := [matrix.global_scale for matrix in stored if matrix.global_scale]):
             return Matrix(format, values, scales)
-        if format == "mxfp4":
-            _check_scales(pieces, scales.view(torch.uint8) != _E8M0_NAN)
-            return Matrix(format, values, scales.view(torch.uint8))
 
-        _check_scales(pieces, scales.view(torch.uint8) < _E4M3_NAN)
-        pieces = [matrix.global_scale for matrix in stored if matrix.global_scale]
-        written = self._stack(pieces, torch.float32, _ONE_VALUE, _ONE_VALUE, _HOST).flatten()
+        written = self._stack(parts, torch.float32, _ONE_VALUE, _ONE_VALUE, _HOST).flatten()
         divides = torch.tensor([matrix.global_divides for matrix in stored])
-        factors = torch.where(divides, 1 / written, written)
-        _check_scales(pieces, factors.isfinite() & (factors >= 0))
+        factors = _checked_scales(parts, torch.where(divides, 1 / written, written))
         return Matrix(format, values, scales, factors.to(self._device))
 
     def cache_scales(self, attention: str) -> tuple[float, float]:
-        key, value = map(self._cache_scale, self._layout.cache_scales(attention))
+        key, value = map(self._cache_scale, self._index.cache_scales(attention))
         return key, value
 
-    def whole(self, name: str) -> Tensor:
-        """A tensor as it is stored, on the host."""
+    def raw_tensor(self, name: str) -> Tensor:
+        """Reads a whole tensor to the host, in its stored type and without checks."""
         return self._tensor(name, _HOST)
 
     def _cache_scale(self, name: str | None) -> float:
-        scale = 1.0 if name is None else float(self.whole(name))
+        scale = 1.0 if name is None else float(self.raw_tensor(name))
         if not 0 < scale < math.inf:
             raise CheckpointError(f"tensor {name} is {scale}, but a cache scale must be positive")
         return scale
 
     def _tensor(
-        self, name: str, device: torch.device, kept: Sequence[range] = (), axis: int = 0
+        self, name: str, device: torch.device, shard: Sequence[range] = (), axis: int = 0
     ) -> Tensor:
-        shape = list(self._layout.tensors[name].shape)
-        whole = rows, columns = Window(range(math.prod(shape[:1])), range(math.prod(shape[1:])))
-        read = partial(self._stack, [Piece(name)], self._dtype(Piece(name)), whole, device=device)
-        if not kept:
+        shape, part = list(self._index.tensors[name].shape), TensorPart(name)
+        whole = rows, columns = Region(range(math.prod(shape[:1])), range(math.prod(shape[1:])))
+        read = partial(self._stack, [part], self._dtype(part), whole, device=device)
+        if not shard:
             return read(whole).view(shape)
         shape[axis] = -1
-        parts = [read(Window(rows, span) if axis else Window(span, columns))[0] for span in kept]
-        return torch.cat(parts, axis).view(shape)
+        spans = [read(Region(rows, span) if axis else Region(span, columns))[0] for span in shard]
+        return torch.cat(spans, axis).view(shape)
 
-    def _dtype(self, piece: Piece) -> torch.dtype:
-        return _DTYPES[self._layout.tensors[piece.name].dtype]
+    def _dtype(self, part: TensorPart) -> torch.dtype:
+        return _DTYPES[self._index.tensors[part.name].dtype]
 
     def _stack(
         self,
-        pieces: Sequence[Piece],
+        parts: Sequence[TensorPart],
         dtype: torch.dtype,
-        whole: Window,
-        part: Window,
+        whole: Region,
+        region: Region,
         device: torch.device | None = None,
     ) -> Tensor:
-        """Only this thread uses the device, so its memory is laid out alike at every start."""
-        size = len(pieces), len(part.rows), len(part.columns)
+        """Reads `region` of each part into one tensor [parts, rows, columns].
+
+        Only the calling thread uses the device, so allocations come in one order at every start.
+        """
+        size = len(parts), len(region.rows), len(region.columns)
         stack = torch.empty(size, dtype=dtype, device=device or self._device)
         in_flight: deque[tuple[Future[None], Tensor, Tensor]] = deque()
 
-        def land_oldest() -> None:
-            reading, buffer, slot = in_flight.popleft()
+        def finish_oldest() -> None:
+            reading, buffer, target = in_flight.popleft()
             reading.result()
-            if buffer is not slot:
-                slot.copy_(buffer.to(dtype))
+            if buffer is not target:
+                target.copy_(buffer.to(dtype))
 
         with ThreadPoolExecutor(_READERS, "redline-read") as readers:
-            for chosen, rows, stored_type in self._bands(pieces, part):
-                buffer = slot = stack[chosen, rows]
+            for chosen, rows, stored_type in self._chunks(parts, region):
+                buffer = target = stack[chosen, rows]
                 if stack.is_cuda or stored_type != dtype:
-                    buffer = torch.empty(slot.shape, dtype=stored_type, pin_memory=stack.is_cuda)
-                data, band = buffer.view(torch.uint8).numpy(), Window(part.rows[rows], part.columns)
-                reading = readers.submit(self._fill, data, pieces[chosen], whole, band)
-                in_flight.append((reading, buffer, slot))
+                    buffer = torch.empty(target.shape, dtype=stored_type, pin_memory=stack.is_cuda)
+                data = buffer.view(torch.uint8).numpy()
+                chunk = Region(region.rows[rows], region.columns)
+                reading = readers.submit(self._fill, data, parts[chosen], whole, chunk)
+                in_flight.append((reading, buffer, target))
                 if len(in_flight) == 2 * _READERS:
-                    land_oldest()
+                    finish_oldest()
             while in_flight:
-                land_oldest()
+                finish_oldest()
         return stack
 
-    def _bands(
-        self, pieces: Sequence[Piece], part: Window
+    def _chunks(
+        self, parts: Sequence[TensorPart], region: Region
     ) -> Iterator[tuple[slice, slice, torch.dtype]]:
-        """Each is some rows of a large piece, or several small pieces of one type and file."""
-        tensors, height, start = self._layout.tensors, len(part.rows), 0
-        if not height or not part.columns:
+        """Yields the parts, the rows and the stored type of each read.
+
+        A chunk is some rows of one large part, or several small parts of one type and file.
+        """
+        tensors, height, start = self._index.tensors, len(region.rows), 0
+        if not height or not region.columns:
             return
-        for _, run in groupby(pieces, lambda p: (tensors[p.name].dtype, tensors[p.name].path)):
-            dtype, stop = self._dtype(pieces[start]), start + len(list(run))
-            rows = max(_BAND_BYTES // (len(part.columns) * dtype.itemsize), 1)
+        for _, run in groupby(parts, lambda p: (tensors[p.name].dtype, tensors[p.name].path)):
+            dtype, stop = self._dtype(parts[start]), start + len(list(run))
+            rows = max(_CHUNK_BYTES // (len(region.columns) * dtype.itemsize), 1)
             count = max(rows // height, 1)
             for first, top in product(range(start, stop, count), range(0, height, rows)):
                 yield slice(first, min(first + count, stop)), slice(top, top + rows), dtype
             start = stop
 
-    def _fill(self, data: np.ndarray, pieces: Sequence[Piece], whole: Window, part: Window) -> None:
-        """`data` is bytes, [pieces, rows, any]."""
-        tensors, item_bytes = self._layout.tensors, self._dtype(pieces[0]).itemsize
-        path, height = tensors[pieces[0].name].path, len(part.rows)
-        pitch, left = len(whole.columns) * item_bytes, part.columns.start * item_bytes
+    def _fill(
+        self, data: np.ndarray, parts: Sequence[TensorPart], whole: Region, region: Region
+    ) -> None:
+        """Reads one chunk into `data`, which is uint8 [parts, rows, bytes of a row]."""
+        tensors, item_bytes = self._index.tensors, self._dtype(parts[0]).itemsize
+        path, height = tensors[parts[0].name].path, len(region.rows)
+        pitch, left = len(whole.columns) * item_bytes, region.columns.start * item_bytes
         try:
             with path.open("rb") as file:
-                for piece, rows in zip(pieces, data, strict=True):
-                    stored = tensors[piece.name]
-                    start = stored.offset + piece.number * stored.nbytes // piece.of
-                    start += part.rows.start * pitch
-                    if part.columns == whole.columns:
+                for part, rows in zip(parts, data, strict=True):
+                    stored = tensors[part.name]
+                    start = stored.offset + part.number * stored.nbytes // part.of
+                    start += region.rows.start * pitch
+                    if region.columns == whole.columns:
                         file.seek(start)
                         complete = file.readinto(rows.data) == rows.size
-                    # Parts of rows are mapped: a call for each row would take minutes.
+                    # Partial rows are memory-mapped, because a read for each would take minutes.
                     elif complete := os.fstat(file.fileno()).st_size >= start + height * pitch:
                         mapped = np.memmap(file, np.uint8, "r", start, (height, pitch))
                         rows[:] = mapped[:, left : left + rows.shape[1]]
                     if not complete:
                         raise CheckpointError(
-                            f"{path} was cut short while {piece.name} was being read"
+                            f"{path} was cut short while {part.name} was being read"
                         )
         except OSError as error:
             raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
 
 
-def _refuse_fp8_nan(pieces: Sequence[Piece], values: Tensor) -> None:
-    """The GPU's GEMM would read e4m3's two NaN bytes as 480 and -480, and answer as if fine."""
-    if not values.numel():
-        return
-    # They are the largest int8 and the largest uint8, so no temporary tensor is needed.
-    positive, negative = (values.view(kind).amax((1, 2)) for kind in (torch.int8, torch.uint8))
-    for piece, nan in zip(pieces, ((positive == 0x7F) | (negative == 0xFF)).tolist(), strict=True):
-        if nan:
-            raise CheckpointError(f"tensor {piece.name} holds NaN")
+def _refuse_fp8_nan(parts: Sequence[TensorPart], values: Tensor) -> None:
+    """The GPU's GEMM would read e4m3's two NaN bytes as 480 and -480, and report no fault."""
+    if values.numel():
+        # They are the largest int8 and the largest uint8, so no temporary tensor is needed.
+        signed, unsigned = (values.view(kind).amax((1, 2)) for kind in (torch.int8, torch.uint8))
+        _require(parts, (signed != _E4M3_NAN) & (unsigned != 0xFF), "NaN")
 
 
-def _check_scales(pieces: Sequence[Piece], valid: Tensor) -> None:
-    for piece, fine in zip(pieces, valid.view(len(pieces), -1).all(1).tolist(), strict=True):
+def _checked_scales(parts: Sequence[TensorPart], scales: Tensor) -> Tensor:
+    """Returns the scales in the type that `Matrix` holds, which for E8M0 is plain bytes."""
+    if scales.dtype == torch.float8_e8m0fnu:
+        scales = scales.view(torch.uint8)
+        valid = scales != _E8M0_NAN
+    elif scales.dtype == torch.float8_e4m3fn:
+        valid = scales.view(torch.uint8) < _E4M3_NAN
+    else:
+        valid = scales.isfinite() & (scales >= 0)
+    _require(parts, valid, "a negative, infinite or NaN scale")
+    return scales
+
+
+def _require(parts: Sequence[TensorPart], valid: Tensor, fault: str) -> None:
+    for part, fine in zip(parts, valid.view(len(parts), -1).all(1).tolist(), strict=True):
         if not fine:
-            raise CheckpointError(f"tensor {piece.name} holds a negative, infinite or NaN scale")
+            raise CheckpointError(f"tensor {part.name} holds {fault}")

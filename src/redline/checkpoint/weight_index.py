@@ -1,4 +1,4 @@
-"""Finds each wanted weight among the stored tensors, and decides its format from them.
+"""Finds each of a model's weights among the stored tensors, and decides its format from them.
 
 Only headers are consulted, so a wrong checkpoint is refused before any weight is read.
 """
@@ -7,23 +7,23 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 from redline.checkpoint.shards import StoredTensor
-from redline.kernels.formats import FP8_BLOCK, MXFP4_GROUP, NVFP4_GROUP
 from redline.spec.errors import CheckpointError
-from redline.spec.weight_formats import WeightFormat
+from redline.spec.weight_formats import FLOAT_DTYPES, FORMATS, TensorNames, WeightFormat
 from redline.spec.weights import MatrixSpec, ModelWeights, Stack, TensorSpec
 
-_FLOATS = ("BF16", "F16", "F32")
-# Calibration for activations, which we scale at run time, and tables that we compute.
+# Scales for quantized activations, which the kernels do not use, and rope tables, which we compute.
 _SKIPPED = re.compile(
     r"[._](input_scale|input_global_scale|output_scale|q_scale|prob_scale|rotary_emb\.inv_freq)$"
 )
+_VALUE_NAMES = sorted({names.values for spec in FORMATS.values() for names in spec.names})
 
 
-class Piece(NamedTuple):
-    """A tensor is cut into `of` equal, contiguous pieces, and this is one."""
+class TensorPart(NamedTuple):
+    """Part `number` of a stored tensor that is divided into `of` equal, contiguous parts."""
 
     name: str
     number: int = 0
@@ -32,29 +32,37 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class StoredMatrix:
+    """Where the checkpoint keeps one linear module, or one expert's projection."""
+
     format: WeightFormat
-    values: Piece
-    scales: Piece | None = None
-    global_scale: Piece | None = None
+    values: TensorPart
+    scales: TensorPart | None = None
+    global_scale: TensorPart | None = None
     global_divides: bool = False
 
     @property
     def names(self) -> list[str]:
-        return [piece.name for piece in (self.values, self.scales, self.global_scale) if piece]
+        return [part.name for part in (self.values, self.scales, self.global_scale) if part]
 
 
 class WeightIndex:
+    """Maps what a model asks for to a checkpoint's tensors.
+
+    `StoredWeights` and `redline quantize` look every weight up here. A tensor is handed out only
+    after its type and shape have been checked, so readers may trust both.
+    """
+
     def __init__(self, tensors: Mapping[str, StoredTensor]) -> None:
         self.tensors = tensors
 
-    def check(self, model_weights: ModelWeights) -> None:
-        """Raises unless the stored tensors are exactly the wanted ones."""
-        used = {self.tensor(spec) for spec in model_weights.tensors}
-        for spec in model_weights.matrices:
+    def check(self, model: ModelWeights) -> None:
+        """Raises unless the checkpoint holds exactly the tensors that the model reads or skips."""
+        used = {self.tensor(spec) for spec in model.tensors}
+        for spec in model.matrices:
             used.update(name for stored in self.matrices(spec) for name in stored.names)
-        for module in model_weights.kv_scale_modules:
+        for module in model.kv_scale_modules:
             used.update(name for name in self.cache_scales(module) if name)
-        used.update(name for name in self.tensors if name.startswith(model_weights.unread_prefixes))
+        used.update(name for name in self.tensors if name.startswith(model.unread_prefixes))
         unused = sorted(n for n in self.tensors if n not in used and not _SKIPPED.search(n))
         if unused:
             others = f" (and {len(unused) - 1} more)" if len(unused) > 1 else ""
@@ -63,11 +71,11 @@ class WeightIndex:
             )
 
     def tensor(self, spec: TensorSpec) -> str:
-        self._expect(spec.name, ("I64", "I32") if spec.role == "ids" else _FLOATS, spec.shape)
+        self._expect(spec.name, ("I64", "I32") if spec.role == "ids" else FLOAT_DTYPES, spec.shape)
         return spec.name
 
     def matrices(self, spec: MatrixSpec) -> list[StoredMatrix]:
-        """One for each of the spec's modules, all in the same format."""
+        """Returns one entry for each of the spec's modules. All have the same format."""
         if spec.stack and self.holds(spec.stack.name):
             return self._stacked(spec, spec.stack)
         found = [self._matrix(f"{m}.weight", (), spec.rows, spec.columns) for m in spec.modules]
@@ -80,41 +88,47 @@ class WeightIndex:
         return found
 
     def cache_scales(self, attention: str) -> list[str | None]:
-        """The names of the key scale and the value scale, in ModelOpt's or the other layout."""
+        """The names of the KV cache's key scale and value scale, or None where one is absent.
+
+        ModelOpt stores them on the projections, and other exporters on the attention module.
+        """
         names = []
         for kind in "kv":
             spellings = (f"{attention}.{kind}_proj.{kind}_scale", f"{attention}.{kind}_scale")
             name = next((name for name in spellings if name in self.tensors), None)
             if name:
-                self._expect(name, _FLOATS, (), (1,))
+                self._expect(name, FLOAT_DTYPES, (), (1,))
             names.append(name)
         return names
 
     def holds(self, weight: str) -> bool:
-        return weight in self.tensors or f"{weight}_packed" in self.tensors
+        """Whether the matrix whose unquantized name is `weight` is stored, in any format."""
+        return any(_sibling(weight, suffix) in self.tensors for suffix in _VALUE_NAMES)
 
     def _stacked(self, spec: MatrixSpec, stack: Stack) -> list[StoredMatrix]:
+        """Divides a tensor that holds all experts into one entry for each."""
         experts, parts = len(spec.modules), stack.parts
         whole = self._matrix(stack.name, (experts,), parts * spec.rows, spec.columns, parts)
-        if whole.format == "fp8" and parts > 1 and spec.rows % FP8_BLOCK:
+        if parts > 1 and spec.rows % FORMATS[whole.format].block_rows:
             raise CheckpointError(
-                f"tensor {stack.name} has FP8 blocks that straddle gate and up; "
+                f"tensor {stack.name} has {whole.format.upper()} blocks that straddle gate and up; "
                 "store its experts singly"
             )
 
-        def piece(name: str, expert: int) -> Piece:
-            return Piece(name, expert * parts + stack.part, experts * parts)
+        def part(name: str, expert: int) -> TensorPart:
+            return TensorPart(name, expert * parts + stack.part, experts * parts)
 
-        def global_piece(name: str, expert: int) -> Piece:
-            count = math.prod(self.tensors[name].shape)  # for all, each expert, or each part
-            return Piece(name, piece(name, expert).number * count // (experts * parts), count)
+        def global_part(name: str, expert: int) -> TensorPart:
+            # The tensor has one scale in all, one for each expert, or one for each gate and up.
+            count = math.prod(self.tensors[name].shape)
+            return TensorPart(name, part(name, expert).number * count // (experts * parts), count)
 
         return [
             StoredMatrix(
                 whole.format,
-                piece(whole.values.name, expert),
-                piece(whole.scales.name, expert) if whole.scales else None,
-                global_piece(whole.global_scale.name, expert) if whole.global_scale else None,
+                part(whole.values.name, expert),
+                part(whole.scales.name, expert) if whole.scales else None,
+                global_part(whole.global_scale.name, expert) if whole.global_scale else None,
                 whole.global_divides,
             )
             for expert in range(experts)
@@ -123,51 +137,48 @@ class WeightIndex:
     def _matrix(
         self, weight: str, stack: tuple[int, ...], rows: int, columns: int, parts: int = 1
     ) -> StoredMatrix:
-        packed = f"{weight}_packed" in self.tensors
-        values = f"{weight}_packed" if packed else weight
-        dtype = self._find(values).dtype
-        sibling = f"{weight.removesuffix('.weight')}.scale"  # DeepSeek's name for any scales
-        halved = dtype == "I8" and self.tensors[values].shape[-1:] == (columns // 2,)
-        if halved or (dtype in ("I8", "U8") and sibling in self.tensors):
-            if columns % MXFP4_GROUP:
-                raise CheckpointError(
-                    f"tensor {values} is MXFP4, but its {columns} columns are no multiple of 32"
-                )
-            return StoredMatrix(
-                "mxfp4",
-                self._expect(values, (dtype,), (*stack, rows, columns // 2)),
-                self._expect(sibling, ("F8_E8M0",), (*stack, rows, columns // MXFP4_GROUP)),
+        """`stack` is the tensors' leading dimension of experts, or empty for a single module."""
+        format, names = self._recognize(weight, stack, rows, columns)
+        spec, name = FORMATS[format], _sibling(weight, names.values)
+        if not spec.takes(columns):
+            raise CheckpointError(
+                f"tensor {name} is {format.upper()}, but its {columns} columns are no multiple of "
+                f"{spec.block_columns}"
             )
-        if packed or dtype == "U8":
-            if columns % NVFP4_GROUP:
-                raise CheckpointError(
-                    f"tensor {values} is NVFP4, but its {columns} columns are no multiple of 16"
-                )
-            global_shapes = [(), (1,)] + [s for n in stack for s in ((n,), (n, 1), (n, parts))]
-            global_name = f"{weight}_global_scale" if packed else f"{weight}_scale_2"
-            return StoredMatrix(
-                "nvfp4",
-                self._expect(values, ("U8",), (*stack, rows, columns // 2)),
-                self._expect(
-                    f"{weight}_scale", ("F8_E4M3",), (*stack, rows, columns // NVFP4_GROUP)
-                ),
-                self._expect(global_name, _FLOATS, *global_shapes),
-                global_divides=packed,
-            )
-        piece = self._expect(values, (*_FLOATS, "F8_E4M3"), (*stack, rows, columns))
-        if dtype != "F8_E4M3":
-            return StoredMatrix("bf16" if dtype == "BF16" else "fp32", piece)
-        spellings = (name for name in (f"{weight}_scale", sibling) if name in self.tensors)
-        scales = next(spellings, f"{weight}_scale_inv")
-        blocks = (*stack, math.ceil(rows / FP8_BLOCK), math.ceil(columns / FP8_BLOCK))
-        return StoredMatrix("fp8", piece, self._expect(scales, (*_FLOATS, "F8_E8M0"), blocks))
+        values = self._expect(name, spec.value_dtypes, (*stack, rows, columns // spec.pack_factor))
+        scales = global_scale = None
+        if names.scales:
+            shape = (*stack, *spec.scale_shape(rows, columns))
+            scales = self._expect(_sibling(weight, names.scales), spec.scale_dtypes, shape)
+        if names.global_scale:
+            shapes = [(), (1,)] + [s for n in stack for s in ((n,), (n, 1), (n, parts))]
+            global_scale = self._expect(_sibling(weight, names.global_scale), FLOAT_DTYPES, *shapes)
+        return StoredMatrix(format, values, scales, global_scale, names.global_divides)
+
+    def _recognize(
+        self, weight: str, stack: tuple[int, ...], rows: int, columns: int
+    ) -> tuple[WeightFormat, TensorNames]:
+        """Picks a format by the values' name and type, and then by which scales are stored."""
+        suffix = next((s for s in _VALUE_NAMES if _sibling(weight, s) in self.tensors), "weight")
+        values = self._find(name := _sibling(weight, suffix))
+        candidates = _candidates(suffix, values.dtype)
+        for format, names in candidates:
+            if not names.scales or _sibling(weight, names.scales) in self.tensors:
+                return format, names
+        for format, names in candidates:  # the caller then names the scales that are missing
+            if values.shape == (*stack, rows, columns // FORMATS[format].pack_factor):
+                return format, names
+        raise CheckpointError(
+            f"tensor {name} in {values.path} has type {values.dtype} and shape "
+            f"{list(values.shape)}, which is no supported format of a {rows} by {columns} matrix"
+        )
 
     def _find(self, name: str) -> StoredTensor:
         if name not in self.tensors:
             raise CheckpointError(f"tensor {name} is missing from the checkpoint")
         return self.tensors[name]
 
-    def _expect(self, name: str, dtypes: tuple[str, ...], *shapes: tuple[int, ...]) -> Piece:
+    def _expect(self, name: str, dtypes: tuple[str, ...], *shapes: tuple[int, ...]) -> TensorPart:
         stored = self._find(name)
         if stored.dtype not in dtypes:
             raise CheckpointError(
@@ -178,4 +189,24 @@ class WeightIndex:
                 f"tensor {name} in {stored.path} has shape {list(stored.shape)}, "
                 f"but config.json implies {list(shapes[0])}"
             )
-        return Piece(name)
+        return TensorPart(name)
+
+
+@cache
+def _candidates(values: str, dtype: str) -> list[tuple[WeightFormat, TensorNames]]:
+    return [
+        (format, names)
+        for format, spec in FORMATS.items()
+        for names in spec.names
+        if names.values == values and dtype in spec.value_dtypes
+    ]
+
+
+def _sibling(weight: str, suffix: str) -> str:
+    """The full name for one of `TensorNames`, given the name of the unquantized weight.
+
+    Stacked experts' names have no ".weight", so `experts.down_proj` has `experts.down_proj_scale`.
+    """
+    if suffix.startswith("weight"):
+        return weight + suffix.removeprefix("weight")
+    return f"{weight.removesuffix('.weight')}.{suffix}"

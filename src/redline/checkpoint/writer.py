@@ -16,7 +16,11 @@ def write_json(path: Path, document: Mapping[str, Any]) -> None:
 
 
 class ShardWriter:
-    """Holds at most about `shard_bytes` of tensors in memory."""
+    """Collects tensors and writes a shard whenever they would exceed `shard_bytes`.
+
+    That bounds its memory. A shard's final name includes the number of shards, so all keep
+    temporary names until `finish`.
+    """
 
     def __init__(self, folder: Path, shard_bytes: int) -> None:
         self._folder = folder
@@ -27,7 +31,7 @@ class ShardWriter:
         self.nbytes = 0
 
     def add(self, tensors: Mapping[str, Tensor]) -> None:
-        """These stay in one shard, since some readers want a weight beside its scales."""
+        """The tensors go into one shard, since some engines need a weight beside its scales."""
         nbytes = sum(tensor.nbytes for tensor in tensors.values())
         if self._pending and self._pending_bytes + nbytes > self._shard_bytes:
             self._flush()
@@ -39,21 +43,21 @@ class ShardWriter:
         self._flush()
         count = len(self._shards)
         if count == 1:
-            self._draft(0).rename(self._folder / SINGLE)
+            self._temporary(0).rename(self._folder / SINGLE)
             return
         weight_map = {}
         for number, names in enumerate(self._shards):
             shard = f"model-{number + 1:05}-of-{count:05}.safetensors"
-            self._draft(number).rename(self._folder / shard)
+            self._temporary(number).rename(self._folder / shard)
             weight_map.update(dict.fromkeys(names, shard))
         index = {"metadata": {"total_size": self.nbytes}, "weight_map": weight_map}
         write_json(self._folder / INDEX, index)
 
-    def _draft(self, number: int) -> Path:
+    def _temporary(self, number: int) -> Path:
         return self._folder / f"shard-{number}"
 
     def _flush(self) -> None:
-        path = self._draft(len(self._shards))
+        path = self._temporary(len(self._shards))
         save_file(self._pending, path, metadata={"format": "pt"})
         # safetensors makes its files private, which would lock out a server run as another user.
         path.chmod(self._folder.stat().st_mode & 0o666)

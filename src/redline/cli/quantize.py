@@ -47,7 +47,7 @@ def main(argv: list[str]) -> int:
     if args.layout and args.format == "fp8":
         raise SettingError("--layout applies only to --format nvfp4")
     layers = args.layers or ("all" if args.format == "fp8" else "mlp")
-    encoding: QuantMethod = "fp8" if args.format == "fp8" else args.layout or "modelopt"
+    method: QuantMethod = "fp8" if args.format == "fp8" else args.layout or "modelopt"
     out = args.out.expanduser()
 
     # Imported late, so that --help and a mistyped flag do not wait for torch.
@@ -61,18 +61,18 @@ def main(argv: list[str]) -> int:
     refuse_occupied(out)
     shape = read_shape(locate(args.model, weights=False, revision=args.revision))
     folder = locate(args.model, revision=args.revision)
-    layout = WeightIndex(list_tensors(folder))
-    model_weights = match_weights(shape, layout)
-    written = quantize_checkpoint(folder, layout, model_weights, out, encoding, _LAYERS[layers])
+    index = WeightIndex(list_tensors(folder))
+    weights = match_weights(shape, index)
+    written = quantize_checkpoint(folder, index, weights, out, method, _LAYERS[layers])
 
-    source_bytes = sum(tensor.nbytes for tensor in layout.tensors.values())
+    source_bytes = sum(tensor.nbytes for tensor in index.tensors.values())
     if args.json:
         result = {
             "format_version": FORMAT_VERSION,
             "model": args.model,
             "out": str(out),
             "format": args.format,
-            "layout": None if encoding == "fp8" else encoding,
+            "layout": None if method == "fp8" else method,
             "layers": layers,
             "quantized_matrices": written.matrices,
             "source_bytes": source_bytes,

@@ -1,5 +1,6 @@
-"""Weight matrices in their standard formats, before a device repacks them."""
+"""Weight matrices as checkpoints store them, before a device repacks them for its GEMM."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -10,31 +11,28 @@ from redline.spec.weights import Groups
 
 FP8_BLOCK = FORMATS["fp8"].block_columns
 NVFP4_GROUP, MXFP4_GROUP = FORMATS["nvfp4"].block_columns, FORMATS["mxfp4"].block_columns
-E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # bit 3 of a code is its sign
+E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # bit 3 of a 4-bit code is its sign
 
 
 @dataclass(frozen=True)
 class Matrix:
-    """E stacked matrices of N rows and K columns. A dense layer has E = 1.
+    """E stacked matrices of N rows and K columns: a layer's experts, or a dense layer with E = 1.
 
-    | format     | values            | scales                        | global_scales |
-    | fp32, bf16 | [E, N, K]         |                               |               |
-    | fp8        | e4m3 [E, N, K]    | fp32 [E, ⌈N / 128⌉, ⌈K / 128⌉] |               |
-    | nvfp4      | uint8 [E, N, K/2] | e4m3 [E, N, K / 16]           | fp32 [E]      |
-    | mxfp4      | uint8 [E, N, K/2] | uint8 [E, N, K / 32]          |               |
-
-    Every scale multiplies; MXFP4's is 2^(byte - 127). The even column is in the low nibble.
+    Checkpoints and dummy weights produce it, and `Kernels.pack` consumes it. Its format's row in
+    `FORMATS` gives the tensors' types and shapes, except that E8M0 scales are held as uint8.
+    Every scale multiplies, and an E8M0 byte stands for 2^(byte - 127). Where two weights share a
+    byte, the even column is in the low nibble.
     """
 
     format: WeightFormat
-    values: Tensor
-    scales: Tensor | None = None
-    global_scales: Tensor | None = None
+    values: Tensor  # [E, N, K / pack_factor]
+    scales: Tensor | None = None  # [E, ⌈N / block_rows⌉, ⌈K / block_columns⌉]
+    global_scales: Tensor | None = None  # fp32 [E]
 
     @property
     def shape(self) -> tuple[int, int, int]:
         count, rows, columns = self.values.shape
-        return count, rows, columns * 2 if self.format in ("nvfp4", "mxfp4") else columns
+        return count, rows, columns * FORMATS[self.format].pack_factor
 
     def select(self, experts: slice) -> "Matrix":
         scales, global_scales = (
@@ -49,9 +47,12 @@ class Matrix:
         return Matrix(self.format, self.values.to(device), scales, global_scales)
 
     def grouped(self, groups: Groups) -> "Matrix":
-        """One matrix as a stack. It becomes fp32 where the cut would cross its scales' blocks."""
+        """Divides one matrix's rows into a stack of matrices, such as one for each head.
+
+        The result is fp32 unless the groups are whole, untransposed and aligned with the scales.
+        """
         whole = groups == Groups(groups.number)
-        aligned = self.format != "fp8" or self.shape[1] // groups.number % FP8_BLOCK == 0
+        aligned = self.shape[1] // groups.number % FORMATS[self.format].block_rows == 0
         source = self
         if self.scales is not None and not (whole and aligned):
             source = Matrix("fp32", self.dequantize())
@@ -65,20 +66,30 @@ class Matrix:
         )
 
     def dequantize(self) -> Tensor:
-        """fp32 [E, N, K]. No step does this."""
-        _, rows, columns = self.shape
+        """The weights in fp32 [E, N, K], for loading and for tests. No forward pass calls this."""
+        spec, (_, rows, columns) = FORMATS[self.format], self.shape
+        values = _DECODERS.get(self.format, Tensor.float)(self.values)
         if self.scales is None:
-            return self.values.float()
-        if self.format == "fp8":
-            scales = self.scales.repeat_interleave(FP8_BLOCK, 1).repeat_interleave(FP8_BLOCK, 2)
-            return self.values.float() * scales[:, :rows, :columns]
-        magnitudes = torch.tensor(E2M1_VALUES, device=self.values.device)
-        values = torch.cat([magnitudes, -magnitudes])[unpack_nibbles(self.values).int()]
-        if self.global_scales is None:
-            return values * (self.scales - 127.0).exp2().repeat_interleave(MXFP4_GROUP, 2)
-        scales = self.scales.float() * self.global_scales[:, None, None]
-        return values * scales.repeat_interleave(NVFP4_GROUP, 2)
+            return values
+        is_e8m0 = spec.scale_dtypes[0] == "F8_E8M0"
+        scales = (self.scales - 127.0).exp2() if is_e8m0 else self.scales.float()
+        if self.global_scales is not None:
+            scales = scales * self.global_scales[:, None, None]
+        scales = scales.repeat_interleave(spec.block_rows, 1)[:, :rows]
+        return values * scales.repeat_interleave(spec.block_columns, 2)[:, :, :columns]
 
 
 def unpack_nibbles(packed: Tensor) -> Tensor:
     return torch.stack([packed & 15, packed >> 4], -1).flatten(-2)
+
+
+def _decode_e2m1(packed: Tensor) -> Tensor:
+    magnitudes = torch.tensor(E2M1_VALUES, device=packed.device)
+    return torch.cat([magnitudes, -magnitudes])[unpack_nibbles(packed).int()]
+
+
+# The formats whose values torch cannot convert to fp32 by itself.
+_DECODERS: dict[WeightFormat, Callable[[Tensor], Tensor]] = {
+    "nvfp4": _decode_e2m1,
+    "mxfp4": _decode_e2m1,
+}

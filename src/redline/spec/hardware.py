@@ -1,4 +1,4 @@
-"""What settings need to know about a machine. Sizes are in bytes."""
+"""What resolving the settings needs to know about a machine. Sizes are in bytes."""
 
 from dataclasses import dataclass
 
@@ -14,8 +14,8 @@ _MIN_NVRTC = (12, 8)
 class Gpu:
     name: str
     capability: Version
-    free_memory: int  # before this server takes any, its CUDA context included
-    shares_host_memory: bool = False  # as a DGX Spark's does
+    free_memory: int  # measured before this server creates its CUDA context
+    shares_host_memory: bool = False  # unified memory, as on a DGX Spark
 
 
 @dataclass(frozen=True)
@@ -24,15 +24,17 @@ class CudaSoftware:
 
     driver: Version
     torch: Version | None
-    nvrtc: Version | None  # as reached through cuda-bindings
+    nvrtc: Version | None  # the library that cuda-bindings loads
     targets: tuple[Version, ...]  # the capabilities that NVRTC compiles for
 
 
 @dataclass(frozen=True)
 class Hardware:
-    free_memory: int  # of the host, within any container's limit
+    """A machine as `engine/probe.py` finds it, or as `redline plan` and tests suppose it."""
+
+    free_memory: int  # host memory, within any container's limit
     gpus: tuple[Gpu, ...] = ()  # the visible ones, in CUDA's order
-    software: CudaSoftware | None = None  # None: not looked at, and taken to be in order
+    software: CudaSoftware | None = None  # None if it was not probed; it is then assumed to work
 
     def gpu_obstacle(self, index: int) -> str | None:
         """Why the kernels cannot run on this GPU, if they cannot."""

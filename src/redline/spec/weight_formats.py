@@ -1,7 +1,8 @@
 """The table of weight formats: bits, block shape, scale type and tensor names. Needs no torch.
 
 Memory estimates, sharding, loading and `redline quantize` all read this table. A new format is one
-row here, its decoding in `kernels/formats.py`, and its packing in `kernels/ops/gemm/`.
+row here, its decoding in `kernels/formats.py`, and its packing in `kernels/ops/gemm/`. For dummy
+weights, `checkpoint/dummy.py` must also know which of its codes are valid.
 """
 
 from typing import Literal, NamedTuple
@@ -26,7 +27,7 @@ class TensorNames(NamedTuple):
 
 
 class FormatSpec(NamedTuple):
-    """One weight format. Of the types that a checkpoint may use, the first is used in memory."""
+    """One weight format. A checkpoint may use any listed type; memory holds the first."""
 
     bits: int  # per weight, without the scales
     value_dtypes: tuple[str, ...]
@@ -50,6 +51,10 @@ class FormatSpec(NamedTuple):
         """The size of a weight in memory, including its share of a scale."""
         scale_bytes = DTYPE_BYTES[self.scale_dtypes[0]] if self.is_quantized else 0
         return self.bits / 8 + scale_bytes / (self.block_rows * self.block_columns)
+
+    def takes(self, columns: int) -> bool:
+        """Whether a matrix of this width can be stored in the format."""
+        return not (self.whole_blocks and columns % self.block_columns)
 
     def scale_shape(self, rows: int, columns: int) -> tuple[int, int]:
         return -(-rows // self.block_rows), -(-columns // self.block_columns)

@@ -1,4 +1,4 @@
-"""The standard ways to store a quantized matrix: its tensors' names, and the config's entry."""
+"""What `redline quantize` writes for each `quant_method`: tensors, and entries in the configs."""
 
 from typing import Any
 
@@ -6,31 +6,27 @@ from torch import Tensor
 
 import redline
 from redline.kernels.formats import FP8_BLOCK, NVFP4_GROUP, Matrix
-from redline.spec.weight_formats import QuantMethod
+from redline.spec.weight_formats import FORMATS, QuantMethod
 
-# Weights only: activation scales need calibration data, and an invented one would be wrong.
+# Only weights are declared quantized, because activation scales would need calibration data.
 _MODELOPT_ALGORITHM = "W4A16_NVFP4"
 _NVFP4_WEIGHTS = {"dynamic": False, "num_bits": 4, "type": "float", "group_size": NVFP4_GROUP}
 _PRODUCER = {"name": "redline", "version": redline.__version__}
 
 
-def encode(module: str, matrix: Matrix, encoding: QuantMethod) -> dict[str, Tensor]:
+def module_tensors(module: str, matrix: Matrix, method: QuantMethod) -> dict[str, Tensor]:
+    """One quantized linear module's tensors, under their names in the checkpoint."""
+    [names] = (each for each in FORMATS[matrix.format].names if each.quant_method == method)
     assert matrix.scales is not None
-    values, scales = matrix.values[0], matrix.scales[0]
-    if matrix.global_scales is None:
-        tensors = {"weight": values, "weight_scale_inv": scales}
-    elif encoding == "modelopt":
-        tensors = {"weight": values, "weight_scale": scales}
-        tensors["weight_scale_2"] = matrix.global_scales[0]
-    else:
-        tensors = {"weight_packed": values, "weight_scale": scales}
-        tensors["weight_global_scale"] = 1 / matrix.global_scales
+    tensors = {names.values: matrix.values[0], names.scales: matrix.scales[0]}
+    if (factor := matrix.global_scales) is not None:  # a reciprocal has shape [1], a factor []
+        tensors[names.global_scale] = 1 / factor if names.global_divides else factor[0]
     return {f"{module}.{suffix}": tensor for suffix, tensor in tensors.items()}
 
 
-def quantization_config(encoding: QuantMethod, excluded: list[str]) -> dict[str, Any]:
-    """For config.json. `excluded` names the linear modules that are not quantized."""
-    if encoding == "fp8":
+def quantization_config(method: QuantMethod, excluded: list[str]) -> dict[str, Any]:
+    """The entry for config.json. `excluded` names the linear modules that are not quantized."""
+    if method == "fp8":
         return {
             "quant_method": "fp8",
             "fmt": "e4m3",
@@ -38,7 +34,7 @@ def quantization_config(encoding: QuantMethod, excluded: list[str]) -> dict[str,
             "weight_block_size": [FP8_BLOCK, FP8_BLOCK],
             "modules_to_not_convert": excluded,
         }
-    if encoding == "modelopt":
+    if method == "modelopt":
         return {
             "quant_method": "modelopt",
             "quant_algo": _MODELOPT_ALGORITHM,
