@@ -16,7 +16,7 @@ _WORDS = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "n
 
 
 def read_config(path: str) -> dict[str, Any]:
-    """The settings under their main names. Raises SettingError."""
+    """Returns the file's settings under their main names. Raises SettingError."""
     try:
         with Path(path).expanduser().open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -57,7 +57,7 @@ def _settings(data: bytes) -> dict[str, Any]:
 
 
 def _check_shape(data: bytes) -> None:
-    """Before anything is built: a reference to a list or mapping can stand for a vast tree."""
+    """Runs before the YAML is loaded, since aliases to lists or mappings can expand vastly."""
     depth, collections = 0, set()
     for event in yaml.parse(data, yaml.SafeLoader):
         if isinstance(event, yaml.CollectionStartEvent):
@@ -78,7 +78,7 @@ def _value(loader: yaml.SafeLoader, name: str, node: yaml.Node) -> object:
     if isinstance(node, yaml.MappingNode):
         try:
             value = loader.construct_object(node, deep=True)
-        except (LookupError, AttributeError, TypeError, ValueError):  # as for `!!int ""`
+        except (LookupError, AttributeError, TypeError, ValueError):  # such as for `!!int ""`
             raise SettingError("holds a value that does not fit its YAML tag") from None
         return value if isinstance(kind, JsonObject) else str(value)
     text = node.value

@@ -30,12 +30,14 @@ _FOREIGN_FORMS: dict[str, dict[str, Any]] = {
 
 
 class OneLineParser(argparse.ArgumentParser):
+    """Raises its errors, which argparse would print after the whole usage text."""
+
     def error(self, message: str) -> NoReturn:
         raise SettingError(message)
 
 
 def parse_settings(argv: Sequence[str], prog: str) -> dict[str, object]:
-    """Only what the user gave. Raises SettingError; `--help` prints and exits."""
+    """Returns the settings that the user gave. Raises SettingError; `--help` prints and exits."""
     words = [part for word in argv for part in _normalized(word, prog)]
     given, unknown = _parser(prog).parse_known_args(words)
     flags = vars(given)
@@ -63,7 +65,7 @@ def _normalized(word: str, prog: str) -> list[str]:
 
 
 def _spelled_out(word: str, prog: str) -> str:
-    """A prefix must fit one flag. Our own settings come before the rest of SGLang's."""
+    """Expands a prefix of a flag. If it fits a setting, SGLang's other flags do not compete."""
     written, equals, value = word.partition("=")
     start, names = written[2:].replace("-", "_"), {**NAMES, **_OWN_FLAGS}
     if not start or " " in written:

@@ -27,9 +27,9 @@ INTRODUCTION = """\
 
 # Settings
 
-`redline serve` takes each setting as a flag, or as any unique prefix of one. `redline.Engine`
-takes the same names in snake case. [Migrating](migrating.md) covers `--config` and the rest of
-SGLang's flags.
+To change a setting, give `redline serve` its flag, or any unique prefix of the flag.
+`redline.Engine` takes the same names in snake case. [Migrating](migrating.md) covers `--config` and
+the rest of SGLang's flags.
 
 ```sh
 redline serve Qwen/Qwen3-30B-A3B-FP8 --max-running-requests 64 --kv-cache-dtype fp8_e4m3
@@ -102,7 +102,7 @@ def render_migrating():
     lines = [MIGRATING.read_text().partition(MARK)[0] + MARK, "", "### Settings", ""]
     lines += ["| Section | Flags |", "|---|---|"]
     for section, flags in sections.items():
-        anchor = section.lower().replace(",", "").replace(" ", "-")
+        anchor = section.lower().replace(",", "").replace("/", "").replace(" ", "-")
         lines.append(f"| [{section}](settings.md#{anchor}) | {', '.join(flags)} |")
     lines += ["", "### Accepted, with no effect", "", *foreign_rows(False)]
     lines += ["", "### Stop the launch", "", *foreign_rows(True)]

@@ -11,7 +11,11 @@ from redline.spec.errors import RequestError
 
 
 class Fields:
-    """An object from a client. Null means absent, and fields that nobody reads are tolerated."""
+    """A JSON object from a client, with the path that leads to it in the request.
+
+    Each reader checks a field's type and range, and raises a RequestError that names the field by
+    its full path. Null counts as absent.
+    """
 
     def __init__(self, values: Any, path: str = "") -> None:
         if not isinstance(values, (dict, Mapping)):  # an abstract class is slow to check
@@ -26,7 +30,7 @@ class Fields:
         return self.values.get(name)
 
     def spelling(self, *names: str) -> str:
-        """The first of these names for one field that the client used."""
+        """Takes one field's names, and returns the first that the client used, or else names[0]."""
         for name in names:
             if self.values.get(name) is not None:
                 return name
@@ -56,7 +60,7 @@ class Fields:
         return Fields({**self.values, **values}, self._prefix.removesuffix("."))
 
     def refuse(self, features: Mapping[str, str]) -> None:
-        """`features` names, for each field that would change the answer, what we lack."""
+        """Refuses each of these fields that is set. Its value here names the missing feature."""
         for name in features.keys() & self.values.keys():
             if is_set(self.values[name]):
                 raise RequestError(self.path(name), f"{features[name]} is not supported")

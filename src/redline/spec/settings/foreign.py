@@ -14,17 +14,23 @@ _ANY = "*"
 
 @dataclass(frozen=True)
 class Foreign:
+    """One SGLang flag or environment variable that is not a setting here."""
+
     takes: Takes
-    reason: str
+    reason: str  # why it has no effect, or why it stops the launch
     stops: bool
-    in_effect: str | None  # the one value that holds here anyway, and passes in silence
+    in_effect: str | None  # the value that describes Redline anyway, and so needs no warning
 
     def holds(self, value: object) -> bool:
+        """Whether Redline already does what this value asks for."""
         return value is False or self.in_effect in (str(value).lower(), _ANY)
 
 
 def _entries(names: str, reason: str, stops: bool = False) -> dict[str, Foreign]:
-    """`name=` takes a value, `name=x` too and x is in effect, and `name+` takes several."""
+    """In `names`, `a` is a switch, `a=` takes a value, and `a+` takes several.
+
+    `a=x` takes a value too, and says that x is in effect.
+    """
     entries = {}
     for word in names.split():
         name, valued, in_effect = word.removesuffix("+").partition("=")
@@ -53,25 +59,25 @@ _IGNORED = {
         enable_piecewise_cuda_graph cuda_graph_max_bs_prefill= piecewise_cuda_graph_max_tokens=
         piecewise_cuda_graph_tokens+ cuda_graph_bs+ cuda_graph_bs_decode+ cuda_graph_bs_prefill+
         disable_cuda_graph_padding""",
-    "--collective-backend chooses how ranks exchange, and one kernel sums": """
+    "--collective-backend chooses the collectives, and one kernel does every all-reduce's sum": """
         flashinfer_allreduce_fusion_backend= enable_nccl_nvls enable_symm_mem
         enable_torch_symm_mem moe_a2a_backend=none deepep_mode= enable_two_batch_overlap
         enable_single_batch_overlap""",
     "peer-to-peer access is always checked before it is used": "enable_p2p_check",
-    "experts and MLPs are divided evenly, once": """
+    "experts and MLPs are divided evenly among the ranks, and never rebalanced": """
         moe_dense_tp_size= enable_eplb ep_num_redundant_experts=0""",
-    "a request goes to the cache that has the least to do for it, prefixes counted": """
+    "a request goes to the DP rank with the least work, counting its cached prefix": """
         load_balance_method=""",
     "the ranks of one machine find each other on a free port": "nccl_port=",
     "requests are served in order of arrival": """
         schedule_policy=fcfs enable_priority_scheduling schedule_low_priority_values_first""",
-    "admission grows more careful by itself whenever the cache fills": """
+    "the scheduler reserves more for running requests by itself whenever the KV cache fills": """
         schedule_conservativeness=""",
     "prefixes are cached on the device only, and the least recently used go first": """
         enable_hierarchical_cache hicache_ratio= hicache_size= hicache_write_policy=
         hicache_io_backend= hicache_mem_layout= hicache_storage_backend= enable_lmcache
         radix_eviction_policy=lru disable_chunked_prefix_cache""",
-    "state and its snapshots share the cache's pages, with overlap and speculation": """
+    "recurrent state and its snapshots share the KV cache's pages, in every mode": """
         mamba_scheduler_strategy= mamba_radix_cache_strategy= max_mamba_cache_size=
         mamba_full_memory_ratio= mamba_track_interval= swa_full_tokens_ratio=
         disable_hybrid_swa_memory""",
@@ -171,7 +177,10 @@ def foreign(name: str) -> Foreign | None:
 
 
 def read_variables(environment: Mapping[str, str]) -> dict[str, object]:
-    """SGLang's, as settings. The value of one that we do not know is left out: it may be a key."""
+    """Returns the SGLANG_* variables as requested settings.
+
+    An unknown variable's value is left out, because it may be a key and would reach the log.
+    """
     found: dict[str, object] = {}
     for name, value in sorted(environment.items()):
         if name == _PROFILE_VARIABLE and value:

@@ -1,4 +1,8 @@
-"""The kinds of value that a setting takes. `check` returns the value in its standard form."""
+"""The kinds of value that a setting takes.
+
+Each kind's `check` returns the value in its standard form, or raises a ValueError whose text
+completes the sentence "the flag must be ...".
+"""
 
 import json
 import re
@@ -115,7 +119,7 @@ class Choice:
 
 @dataclass(frozen=True)
 class JsonObject:
-    """Given as text or as a mapping, and kept as text."""
+    """The user gives JSON text or a mapping, and the setting holds the text."""
 
     def check(self, value: object) -> str:
         try:

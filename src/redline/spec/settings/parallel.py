@@ -8,7 +8,7 @@ from redline.spec.settings.pending import PendingSettings
 
 
 def settle_layout(pending: PendingSettings) -> ParallelConfig:
-    """Needs neither the model nor the hardware."""
+    """Settles the parallel sizes, which depend on neither the model nor the hardware."""
     if groups := pending["attn_dp_size"]:
         if groups > 1 and pending.requested.get("dp_size", groups) != groups:
             raise SettingError("--attn-dp-size and --dp-size differ; give one of them")
@@ -30,19 +30,19 @@ def settle_layout(pending: PendingSettings) -> ParallelConfig:
             "oea_baseline", 0, "under --enable-dp-attention the groups' steps differ in kind"
         )
     _settle_nodes(pending, layout)
-    _settle_split(pending)
+    _settle_disaggregation(pending)
     return layout
 
 
 def ranks_here(settings: Any) -> range:
-    """Of resolved settings, or of a draft whose layout is settled."""
+    """The ranks on this node. Takes Settings, or PendingSettings after `settle_layout`."""
     values = settings if isinstance(settings, PendingSettings) else vars(settings)
     count = layout_of(values).gpus // values["nnodes"]
     return range(values["node_rank"] * count, (values["node_rank"] + 1) * count)
 
 
 def gpus_here(settings: Any) -> list[int]:
-    """One for each of `ranks_here`."""
+    """The index of the GPU of each rank on this node."""
     values = settings if isinstance(settings, PendingSettings) else vars(settings)
     return [
         values["base_gpu_id"] + values["gpu_id_step"] * n for n in range(len(ranks_here(settings)))
@@ -50,7 +50,7 @@ def gpus_here(settings: Any) -> list[int]:
 
 
 def settle_collectives(pending: PendingSettings, layout: ParallelConfig) -> None:
-    """After the device. Where only a probe can tell, the back end stays open."""
+    """Needs the device settled. Leaves the backend open if only a start-up probe can choose."""
     name, gpus = "collective_backend", gpus_here(pending)
     pending.reopen(name)
     if pending["device"] == "cpu" or len(gpus) == 1:
@@ -88,7 +88,7 @@ def _settle_nodes(pending: PendingSettings, layout: ParallelConfig) -> None:
         pending.fix("dist_init_addr", None, "--nnodes is 1, so the ranks meet on loopback")
 
 
-def _settle_split(pending: PendingSettings) -> None:
+def _settle_disaggregation(pending: PendingSettings) -> None:
     name = "disaggregation_transfer_backend"
     if pending["disaggregation_mode"] == "null":
         pending.fix(name, None, "one server does both prefill and decode")

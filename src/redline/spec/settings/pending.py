@@ -1,4 +1,4 @@
-"""Settings on their way from requested to resolved."""
+"""The working copy of the settings, which `resolve` changes and then freezes."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,7 +10,11 @@ from redline.spec.settings.table import TABLE, Origin, Settings, shown, validate
 
 
 class PendingSettings:
-    """Each setting starts as the user's value or the table's default. Changes carry a reason."""
+    """Each setting starts as the user's value, or else the table's default.
+
+    The steps of `resolve` change it only through these methods, so that every change has a reason
+    that the log and /server_info can show.
+    """
 
     def __init__(self, requested: Mapping[str, object]) -> None:
         self.requested = validate(requested)
@@ -36,17 +40,18 @@ class PendingSettings:
             self._origins[name] = Origin(self.requested.get(name), "derived", reason)
 
     def limit(self, name: str, value: object, reason: str) -> None:
+        """Replaces a value that the model or the hardware cannot meet."""
         if self[name] != value:
             self._values[name] = value
             self._origins[name] = Origin(self.requested.get(name), "limited", reason)
 
     def divide(self, name: str, share: object, reason: str) -> None:
-        """What was asked of the whole server becomes the share of each part."""
+        """Replaces a total for the whole server with the share of each DP rank."""
         self._values[name] = share
         self._origins[name] = Origin(self.requested.get(name), "derived", reason)
 
     def fix(self, name: str, value: object, reason: str) -> None:
-        """Sets a value in which the user has no say."""
+        """Forces a value. If the user gave another, it is reported as having no effect."""
         if self[name] != value:
             self._values[name] = value
             asked = self.requested.get(name)
@@ -58,16 +63,16 @@ class PendingSettings:
         self._origins[name] = Origin(self.requested.get(name), "derived", f"with {variable}")
 
     def overrule(self, variable: str, reason: str) -> None:
-        """Says why one of those variables has no effect."""
+        """Records why one of SGLang's environment variables has no effect."""
         self._origins[variable] = Origin(self.requested[variable], "ignored", reason)
 
     def reopen(self, name: str) -> None:
-        """`auto` leaves the setting to `Settings.derived`."""
+        """Turns `auto` into None, for a setting that is decided later in start-up."""
         if self[name] == "auto":
             self._values[name] = None
 
     def remark(self, name: str, reason: str) -> None:
-        """Says what follows from a value that stands as it is."""
+        """Adds an explanation to a setting, and leaves its value alone."""
         self._origins[name] = replace(self._origins[name], reason=reason)
 
     def freeze(self) -> Settings:

@@ -27,21 +27,25 @@ from redline.spec.step import MAX_DRAFTS, PAGE_TOKENS
 Source = Literal["default", "user", "derived", "limited", "ignored"]
 
 _HIDDEN = "[hidden]"
-# SGLang's algorithms that need a second model.
+# SGLang's speculative algorithms that need a separate draft model. They are accepted, and ignored.
 DRAFT_MODELS = ("EAGLE3", "STANDALONE", "DFLASH")
 
 
 @dataclass(frozen=True)
 class Declaration:
+    """One row of the table: what a setting takes, and how the help and the docs describe it."""
+
     section: str
     kind: Kind
-    default: Any  # None: unset, or derived as `help` says
+    default: Any  # None means unset, or derived as `help` says
     help: str
     aliases: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class Origin:
+    """Why a setting has its value. /server_info shows this for every setting."""
+
     requested: Any  # None where the user gave nothing
     source: Source
     reason: str = ""
@@ -56,25 +60,32 @@ _MODEL, _DEVICE, _MEMORY = "Model", "Device", "Memory and capacity"
 _SCHEDULING, _EXPERTS, _GRAPHS, _SERVER = "Scheduling", "Experts", "CUDA graphs", "Server"
 _SPECULATION, _REPLIES = "Speculation", "Tool calls, reasoning and structured output"
 _DEFAULTS = "Defaults for requests"
-_LAYOUT, _SPLIT, _RANKS = "Several devices", "Prefill and decode apart", Integer(1, MAX_GPUS)
+_LAYOUT, _DISAGG, _RANKS = "Several devices", "Prefill/decode disaggregation", Integer(1, MAX_GPUS)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """The values in effect. `resolve` makes them."""
+    """The settings in effect, with the origin of each.
+
+    `resolve` makes them once at start-up, and every process then reads the same frozen copy. Each
+    field is also a row of the table, so declaring one here adds its flag and its documentation.
+    """
 
     model_path: str = _declare(
         _MODEL,
         Text(),
         "ibm-granite/granite-3.1-1b-a400m-instruct",
-        "A Hugging Face name or a folder.",
+        "The model to serve: a Hugging Face name or a local folder.",
         "model",
     )
     revision: str | None = _declare(
         _MODEL, Text(), None, "The branch, tag or commit of a Hugging Face model."
     )
     tokenizer_path: str = _declare(
-        _MODEL, Text(), None, "A Hugging Face name or a folder. Default: the model."
+        _MODEL,
+        Text(),
+        None,
+        "The tokenizer to use: a Hugging Face name or a local folder. Default: the model's.",
     )
     skip_tokenizer_init: bool = _declare(
         _MODEL, Switch(), False, "Load no tokenizer: requests and replies hold token ids only."
@@ -90,26 +101,29 @@ class Settings:
         _MODEL,
         Choice(("auto", "bfloat16", "float32"), {"bf16": "bfloat16", "float": "float32"}),
         "auto",
-        "The type of activations; auto is bfloat16. float32 is the reference mode, on the CPU.",
+        "The data type of activations; auto is bfloat16. float32 is a slow reference mode that "
+        "runs on the CPU.",
     )
     quantization: str | None = _declare(
         _MODEL,
         Choice(("fp8", "modelopt_fp4", "nvfp4", "modelopt", "compressed-tensors")),
         None,
-        "Checked against the checkpoint, which decides. With dummy weights, it sets their format.",
+        "The checkpoint decides its own quantization, and the launch stops if this flag "
+        "disagrees. With --load-format dummy, the flag sets the format of the random weights.",
     )
     dense_format: Literal["stored", "fp8"] = _declare(
         _MODEL,
         Choice(("stored", "fp8")),
         "stored",
-        "fp8 rounds unquantized attention, MLPs, shared experts and the head to block FP8 as they "
-        "load. It halves their bytes, and changes the answers a little.",
+        "fp8 quantizes the unquantized weights of attention, dense MLPs, shared experts and the "
+        "LM head to block FP8 as they load. That halves their size, and changes the answers a "
+        "little.",
     )
     load_format: Literal["safetensors", "dummy"] = _declare(
         _MODEL,
         Choice(("auto", "safetensors", "dummy")),
         "auto",
-        "dummy makes random weights from the config files alone.",
+        "dummy loads no weights, and makes random ones from the config files, for benchmarks.",
     )
     json_model_override_args: str = _declare(
         _MODEL, JsonObject(), "{}", "Keys that replace those of the model's config.json."
@@ -122,23 +136,36 @@ class Settings:
         _DEVICE,
         Choice(("auto", "cpu", "cuda")),
         "auto",
-        "auto takes a GPU of compute capability 9.0 or later, or else the CPU.",
+        "auto uses a GPU of compute capability 9.0 or later if there is one, and otherwise the "
+        "CPU.",
     )
     base_gpu_id: int = _declare(
-        _DEVICE, Integer(0), 0, "Which of the visible GPUs to use, or the first of several."
+        _DEVICE,
+        Integer(0),
+        0,
+        "The index of the visible GPU to use, or of the first one if there are several ranks.",
     )
 
     tp_size: int = _declare(
-        _LAYOUT, _RANKS, 1, "Ranks that each hold a slice of every layer.", "tensor_parallel_size"
+        _LAYOUT,
+        _RANKS,
+        1,
+        "Tensor parallelism: the number of ranks that each hold a shard of every layer.",
+        "tensor_parallel_size",
     )
     pp_size: int = _declare(
-        _LAYOUT, _RANKS, 1, "Stages that each hold some of the layers.", "pipeline_parallel_size"
+        _LAYOUT,
+        _RANKS,
+        1,
+        "Pipeline parallelism: the number of stages that each hold some of the layers.",
+        "pipeline_parallel_size",
     )
     ep_size: int = _declare(
         _LAYOUT,
         _RANKS,
         1,
-        "Groups of the --tp-size ranks that each hold different experts.",
+        "Expert parallelism: the --tp-size ranks form this many groups, each with different "
+        "experts.",
         "ep",
         "expert_parallel_size",
     )
@@ -146,101 +173,124 @@ class Settings:
         _LAYOUT,
         _RANKS,
         1,
-        "Caches, each with its own requests: replicas, unless --enable-dp-attention is set.",
+        "Data parallelism: the number of DP ranks, each with its own requests and KV cache. They "
+        "are whole replicas, unless --enable-dp-attention is set.",
         "data_parallel_size",
     )
     enable_dp_attention: bool = _declare(
         _LAYOUT,
         Switch(),
         False,
-        "--dp-size divides the --tp-size ranks into groups that share only MLPs and experts.",
+        "Divide the --tp-size ranks into --dp-size groups. Each group runs attention for its own "
+        "requests, and all share the MLPs and experts.",
     )
     attn_dp_size: int = _declare(
-        _LAYOUT, _RANKS, None, "--dp-size and --enable-dp-attention in one."
+        _LAYOUT, _RANKS, None, "The same as --dp-size with --enable-dp-attention."
     )
     enable_dp_lm_head: bool = _declare(
-        _LAYOUT, Switch(), False, "Always on with --enable-dp-attention: each group has a head."
+        _LAYOUT,
+        Switch(),
+        False,
+        "Always on with --enable-dp-attention: each DP rank has its own LM head.",
     )
     gpu_id_step: int = _declare(
-        _LAYOUT, Integer(0), 1, "From one rank's GPU to the next's. 0 puts all on one, to test."
+        _LAYOUT,
+        Integer(0),
+        1,
+        "The distance between the GPU indices of consecutive ranks. 0 puts all ranks on one GPU, "
+        "for tests.",
     )
     collective_backend: Literal["symmetric", "nccl", "gloo"] | None = _declare(
         _LAYOUT,
         Choice(("auto", "symmetric", "nccl", "gloo")),
         "auto",
-        "What carries the ranks' exchanges. auto is gloo on CPUs; on GPUs, a probe at start-up "
-        "takes the quicker of symmetric memory and NCCL. The bits are the same with each.",
+        "The library for collectives between ranks. On CPUs, auto is gloo. On GPUs, auto times "
+        "symmetric memory and NCCL at start-up, and uses the faster. Answers are the same with "
+        "each.",
     )
     disable_custom_all_reduce: bool = _declare(
-        _LAYOUT, Switch(), False, "Do not try symmetric memory."
+        _LAYOUT, Switch(), False, "Use NCCL for the all-reduce, without trying symmetric memory."
     )
     enable_flashinfer_allreduce_fusion: bool = _declare(
         _LAYOUT,
         Switch(),
         False,
-        "Always on with --tp-size, on any card: one kernel adds the ranks' parts in a fixed "
-        "order, adds the residual and takes the norm.",
+        "Always on with --tp-size, on any card: one kernel does the all-reduce's sum in a fixed "
+        "order, the residual add and the norm.",
     )
     enable_mscclpp: bool = _declare(
-        _LAYOUT, Switch(), False, "Always on with --tp-size: a small sum takes one exchange."
+        _LAYOUT, Switch(), False, "Always on with --tp-size: a small all-reduce takes one exchange."
     )
-    nnodes: int = _declare(_LAYOUT, _RANKS, 1, "Machines that the ranks are spread over.")
+    nnodes: int = _declare(
+        _LAYOUT, _RANKS, 1, "The number of machines that the ranks are spread over."
+    )
     node_rank: int = _declare(
-        _LAYOUT, Integer(0, MAX_GPUS - 1), 0, "Which of those this is. Node 0 serves HTTP."
+        _LAYOUT,
+        Integer(0, MAX_GPUS - 1),
+        0,
+        "The index of this machine among the --nnodes. Node 0 serves HTTP.",
     )
     dist_init_addr: str | None = _declare(
-        _LAYOUT, Address(), None, "Where node 0 waits for the others.", "nccl_init_addr"
+        _LAYOUT,
+        Address(),
+        None,
+        "The address and port on which node 0 waits for the other nodes.",
+        "nccl_init_addr",
     )
     dist_timeout: float = _declare(
         _LAYOUT, Seconds(), 1800.0, "How long the nodes wait for each other at start-up."
     )
 
     disaggregation_mode: Literal["null", "prefill", "decode"] = _declare(
-        _SPLIT,
+        _DISAGG,
         Choice(("null", "prefill", "decode")),
         "null",
-        "Which half of a pair this is, behind sglang-router.",
+        "Makes this the prefill server or the decode server of a pair behind sglang-router. With "
+        "null, one server does both.",
     )
     disaggregation_bootstrap_port: int = _declare(
-        _SPLIT, Integer(1, 65535), 8998, "Where a prefill server listens for decode servers."
+        _DISAGG,
+        Integer(1, 65535),
+        8998,
+        "The port on which a prefill server listens for decode servers.",
     )
     disaggregation_transfer_backend: str | None = _declare(
-        _SPLIT, Text(), None, "Always nixl, which is what moves the caches."
+        _DISAGG, Text(), None, "Always nixl: the KV cache moves between servers through NIXL."
     )
     disaggregation_allowed_hosts: tuple[str, ...] | None = _declare(
-        _SPLIT,
+        _DISAGG,
         Texts(),
         None,
         "The prefill servers that a decode server may connect to, as names, addresses or networks. "
         "Default: its own machine.",
     )
     disaggregation_timeout: float = _declare(
-        _SPLIT,
+        _DISAGG,
         Seconds(),
         300.0,
-        "How long a decode server waits for a prompt to be computed, and how long a prefill server "
-        "keeps a claim on it.",
+        "How long a decode server waits for the prefill server to compute a prompt.",
     )
 
     kv_cache_dtype: Literal["float32", "bf16", "fp8_e4m3"] = _declare(
         _MEMORY,
         Choice(("auto", "bf16", "fp8_e4m3"), {"bfloat16": "bf16", "fp8": "fp8_e4m3"}),
         "auto",
-        "The type of cached keys and values; auto follows --dtype.",
+        "The data type of the KV cache; auto follows --dtype.",
     )
     mem_fraction_static: float = _declare(
         _MEMORY,
         Share(),
         None,
-        "The share of free memory for weights and cache. Default: on a GPU, what the largest "
-        "step leaves, or half of that for the cache if the GPU shares the host's memory; on a CPU, "
-        "the weights and up to 4 GiB of cache.",
+        "The share of free memory for the weights and the KV cache. Default: on a GPU, all that "
+        "the largest step does not need, and the cache gets half as much if the GPU shares the "
+        "host's memory; on a CPU, the weights and up to 4 GiB of cache.",
     )
     max_total_tokens: int = _declare(
         _MEMORY,
         Integer(PAGE_TOKENS),
         None,
-        "The cache's capacity, recurrent state included. Default: what memory allows.",
+        "The capacity of the KV cache in tokens. Recurrent state counts against it too. Default: "
+        "what memory allows.",
     )
     context_length: int = _declare(
         _MEMORY,
@@ -253,7 +303,7 @@ class Settings:
         _MEMORY,
         Integer(1, 65536),
         None,
-        "Requests served at once; the rest wait. Default: 256 on a GPU, 128 on a CPU.",
+        "The most requests that run at once; the rest wait. Default: 256 on a GPU, 128 on a CPU.",
     )
     max_queued_requests: int = _declare(
         _MEMORY,
@@ -265,7 +315,10 @@ class Settings:
         _MEMORY, Integer(), PAGE_TOKENS, f"Tokens in a cache page. Always {PAGE_TOKENS}."
     )
     disable_radix_cache: bool = _declare(
-        _MEMORY, Switch(), False, "Reuse no prefixes between requests."
+        _MEMORY,
+        Switch(),
+        False,
+        "Turn the prefix cache off, so that every prompt is computed in full.",
     )
 
     chunked_prefill_size: int = _declare(
@@ -279,25 +332,30 @@ class Settings:
         _SCHEDULING,
         Integer(PAGE_TOKENS),
         None,
-        "A ceiling on --chunked-prefill-size. Default: 16384, or the chunk if that is larger.",
+        "An upper limit on --chunked-prefill-size. Default: 16384, or --chunked-prefill-size if "
+        "that is larger.",
     )
     disable_overlap_schedule: bool = _declare(
         _SCHEDULING, Switch(), False, "Plan each step only after the one before has finished."
     )
     enable_mixed_chunk: bool = _declare(
-        _SCHEDULING, Switch(), True, "Always on: decoding goes on in steps that hold prompts."
+        _SCHEDULING,
+        Switch(),
+        True,
+        "Always on: running requests keep decoding in steps that also prefill prompts.",
     )
     enable_deterministic_inference: bool = _declare(
         _SCHEDULING,
         Switch(),
         True,
-        "On unless --oea-baseline is set: a request's bits do not depend on its batch.",
+        "On unless --oea-baseline is set: a request gets the same tokens and logprobs in any "
+        "batch.",
     )
     random_seed: int | None = _declare(
         _SCHEDULING,
         Integer(0, 2**63 - 1),
         None,
-        "Seeds dummy weights, and the seeds drawn for requests that give none.",
+        "Seeds dummy weights, and the choice of a seed for each request that gives none.",
     )
 
     speculative_algorithm: Literal["NEXTN", "NGRAM"] | None = _declare(
@@ -306,23 +364,23 @@ class Settings:
             ("NEXTN", "NGRAM"), {"eagle": "NEXTN"} | {name.lower(): name for name in DRAFT_MODELS}
         ),
         None,
-        "Drafts tokens and verifies them in one step, which changes no bit. NEXTN (or EAGLE) uses "
-        "the checkpoint's MTP head; NGRAM repeats what followed the same words earlier in the "
-        "request.",
+        "Speculative decoding, which changes no answer. NEXTN (or EAGLE) drafts with the "
+        "checkpoint's MTP head. NGRAM drafts the tokens that followed the same words earlier in "
+        "the request.",
     )
     speculative_num_steps: int = _declare(
         _SPECULATION,
         Integer(1, MAX_DRAFTS),
         None,
-        "The most drafts for a request in a step; fewer are made where they do not pay. "
-        "Default: 3 for NEXTN, 8 for NGRAM.",
+        "The most draft tokens for a request in a step. Fewer are drafted where more would not be "
+        "faster. Default: 3 for NEXTN, 8 for NGRAM.",
     )
     speculative_num_draft_tokens: int = _declare(
         _SPECULATION,
         Integer(2),
         None,
-        "The most tokens verified for a request in a step: one more than --speculative-num-steps, "
-        "which it sets unless that is given.",
+        "The most tokens verified for a request in a step, which is --speculative-num-steps plus "
+        "one. Give either flag; if both are given, that one holds.",
     )
 
     sampling_defaults: Literal["model", "openai"] = _declare(
@@ -367,8 +425,9 @@ class Settings:
             ),
         ),
         None,
-        "think takes reasoning out of the content, and SGLang's glm45, qwen3, deepseek-r1 and "
-        "deepseek-v4 mean the same. Default: on if the chat template has reasoning marks.",
+        "think separates the model's reasoning from the content of its reply. SGLang's glm45, "
+        "qwen3, deepseek-r1 and deepseek-v4 mean the same. Default: on if the chat template has "
+        "reasoning marks.",
     )
     constrained_json_whitespace_pattern: str | None = _declare(
         _REPLIES,
@@ -385,32 +444,32 @@ class Settings:
         _EXPERTS,
         Integer(0),
         0,
-        "Opportunistic Expert Activation; 0 is off. A step without prompt tokens runs only the "
-        "experts that are among some token's N best. Faster, but it gives up exactness: a "
+        "Opportunistic Expert Activation; 0 is off. A decode step runs only the experts that are "
+        "among the top N of some token in the batch. This is faster, but gives up exactness: a "
         "request's output then depends on its batch.",
     )
     enable_fused_moe_sum_all_reduce: bool = _declare(
         _EXPERTS,
         Switch(),
         True,
-        "Always on: the experts' weighted sum is fused with the next norm.",
+        "Always on: the weighted sum of a MoE layer's experts is fused with the next norm.",
     )
 
     cuda_graph_max_bs: int = _declare(
         _GRAPHS,
         Integer(),
         None,
-        "The largest decode batch that runs as a graph. Default: --max-running-requests.",
+        "The largest decode batch that runs as a CUDA graph. Default: --max-running-requests.",
         "cuda_graph_max_bs_decode",
     )
     disable_cuda_graph: bool = _declare(
-        _GRAPHS, Switch(), False, "Run no step as a graph.", "disable_decode_cuda_graph"
+        _GRAPHS, Switch(), False, "Use no CUDA graphs.", "disable_decode_cuda_graph"
     )
     disable_piecewise_cuda_graph: bool = _declare(
         _GRAPHS,
         Switch(),
         False,
-        "Run no step that holds prompt tokens as a graph.",
+        "Use CUDA graphs only for steps that prefill nothing.",
         "disable_prefill_cuda_graph",
     )
 
@@ -445,14 +504,20 @@ class Settings:
         _SERVER, Switch(), False, "Serve /metrics without the key, as SGLang does."
     )
     served_model_name: str = _declare(
-        _SERVER, Text(), None, "The name that clients see. Default: --model-path."
+        _SERVER,
+        Text(),
+        None,
+        "The model's name in replies and in /v1/models. Default: --model-path.",
     )
-    stream_interval: int = _declare(_SERVER, Integer(), 1, "Tokens in each streamed event.")
+    stream_interval: int = _declare(
+        _SERVER, Integer(), 1, "The number of tokens between two events of a stream."
+    )
     incremental_streaming_output: bool = _declare(
         _SERVER,
         Switch(),
         False,
-        "/generate streams only what is new, not all output so far.",
+        "Each event of a /generate stream holds only the new output, rather than all output so "
+        "far.",
         "stream_output",
     )
     enable_cache_report: bool = _declare(
@@ -466,7 +531,7 @@ class Settings:
         "The least severe messages to log.",
     )
     decode_log_interval: int = _declare(
-        _SERVER, Integer(), 40, "Decode steps between two log lines."
+        _SERVER, Integer(), 40, "The number of decode steps between two log lines."
     )
     watchdog_timeout: float = _declare(
         _SERVER, Seconds(), 300.0, "Exit with status 1 if requests wait this long and no step ends."
@@ -486,7 +551,7 @@ class Settings:
         "~/.cache/redline/profiles.",
     )
 
-    # Of every setting, and of those of SGLang's other flags and variables that were given.
+    # Has an entry for every setting, and for each other SGLang flag or variable that the user gave.
     origins: Mapping[str, Origin] = field(repr=False)
 
     def shown(self, name: str) -> Any:
@@ -496,14 +561,14 @@ class Settings:
         return self.origins[name].requested if self.origins[name].source == "user" else None
 
     def derived(self, name: str, value: Any, reason: str) -> "Settings":
-        """With a value for a setting that `resolve` had to leave open."""
+        """Returns a copy with a value for a setting that `resolve` had to leave open."""
         if value is None or getattr(self, name) is not None:
             return self
         origin = Origin(self.origins[name].requested, "derived", reason)
         return replace(self, **{name: value}, origins={**self.origins, name: origin})
 
     def probed(self, name: str, value: Any, reason: str) -> "Settings":
-        """With what was found out at start-up, which overrules a request."""
+        """Returns a copy with a value measured at start-up, which overrules the user's."""
         asked = self.origins[name].requested
         source: Source = (
             "user" if asked == value else "derived" if asked in (None, "auto") else "limited"
@@ -539,7 +604,7 @@ class Settings:
 TABLE: Mapping[str, Declaration] = {
     entry.name: entry.metadata["declaration"] for entry in fields(Settings) if entry.metadata
 }
-# Every spelling of a setting, or of another of SGLang's flags, and its main name.
+# Maps every spelling of a setting, or of another SGLang flag, to its main name.
 NAMES: Mapping[str, str] = {
     **{alias: name for name, entry in TABLE.items() for alias in (name, *entry.aliases)},
     **{name: name for name in FLAGS},
@@ -561,7 +626,7 @@ def nearest_name(unknown: str) -> str | None:
 
 
 def validate(requested: Mapping[str, object]) -> dict[str, Any]:
-    """The requested values under their main names. None counts as not given."""
+    """Checks the values, and returns them under their main names. None counts as not given."""
     checked: dict[str, Any] = {}
     for alias, value in requested.items():
         name = NAMES.get(alias, alias)
