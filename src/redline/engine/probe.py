@@ -1,19 +1,26 @@
-"""Finds what this machine has, without importing torch or creating a CUDA context."""
+"""Finds this machine's memory and GPUs, without importing torch or creating a CUDA context.
+
+The CUDA driver lists the GPUs, because NVML ignores CUDA_VISIBLE_DEVICES and has its own order. The
+driver is called through ctypes, so that a missing cuda-bindings can be reported with its remedy.
+"""
 
 import ctypes
 import importlib.util
 import runpy
 import uuid
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import pynvml
 
 from redline.spec.hardware import CudaSoftware, Gpu, Hardware, Version
 
-# From the driver's CUdevice_attribute.
+# These are values of the driver's CUdevice_attribute enum.
 _INTEGRATED, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 18, 75, 76
-# By cgroup version: the mount, the limit, the usage, and the usage that the kernel can reclaim.
+# For each cgroup version: its folder under /sys/fs/cgroup, the files that hold the limit and the
+# usage, and the keys in memory.stat for the page cache, which the kernel can reclaim.
 _CGROUP_V2 = ("", "memory.max", "memory.current", ("active_file", "inactive_file"))
 _CGROUP_V1 = (
     "memory",
@@ -34,7 +41,7 @@ def probe_hardware(*, gpus: bool) -> Hardware:
 
 
 def cgroup_headroom(root: Path) -> Iterator[int]:
-    """The bytes left under each memory limit on this process's groups and their ancestors."""
+    """The bytes left under each memory limit on this process's cgroups and their ancestors."""
     try:
         memberships = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:
@@ -50,7 +57,7 @@ def cgroup_headroom(root: Path) -> Iterator[int]:
             try:
                 left = int((folder / limit).read_text()) - int((folder / usage).read_text())
                 stats = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-            except (OSError, ValueError):  # not mounted here, or the limit is "max"
+            except (OSError, ValueError):  # the cgroup is not mounted here, or the limit is "max"
                 continue
             yield max(left + sum(int(stats.get(key, 0)) for key in reclaimable), 0)
 
@@ -70,6 +77,7 @@ def _driver_version(driver: ctypes.CDLL) -> Version:
 
 
 def _torch_cuda() -> Version | None:
+    """The CUDA version that torch was built for, read without the slow import of torch."""
     spec = importlib.util.find_spec("torch")
     if spec is None or spec.origin is None:
         return None
@@ -81,13 +89,13 @@ def _torch_cuda() -> Version | None:
 
 
 def _nvrtc() -> tuple[Version | None, tuple[Version, ...]]:
-    """Its version, and the capabilities that it compiles for."""
+    """NVRTC's version, and the compute capabilities that it compiles for."""
     try:
         from cuda.bindings import nvrtc
 
         _, major, minor = nvrtc.nvrtcVersion()
         _, targets = nvrtc.nvrtcGetSupportedArchs()
-    except (ImportError, OSError, RuntimeError):  # no bindings, or no library behind them
+    except (ImportError, OSError, RuntimeError):  # cuda-bindings or NVRTC itself is missing
         return None, ()
     return (major, minor), tuple(divmod(target, 10) for target in targets)
 
@@ -98,7 +106,7 @@ def _describe_gpu(driver: ctypes.CDLL, index: int, host_free: int) -> Gpu:
     driver.cuDeviceGet(ctypes.byref(device), index)
     driver.cuDeviceGetName(name, len(name), device)
     driver.cuDeviceTotalMem_v2(ctypes.byref(total), device)
-    # A driver from before CUDA 11.4 has only the first form, which cannot name a MIG slice.
+    # Only the _v2 call gives a MIG instance's own UUID. Drivers before CUDA 11.4 lack it.
     getattr(driver, "cuDeviceGetUuid_v2", driver.cuDeviceGetUuid)(identity, device)
 
     def attribute(which: int) -> int:
@@ -106,7 +114,7 @@ def _describe_gpu(driver: ctypes.CDLL, index: int, host_free: int) -> Gpu:
         driver.cuDeviceGetAttribute(ctypes.byref(value), which, device)
         return value.value
 
-    integrated = bool(attribute(_INTEGRATED))  # NVML has no figures for these
+    integrated = bool(attribute(_INTEGRATED))  # unified memory, for which NVML has no figures
     free = host_free if integrated else _free_memory(uuid.UUID(bytes=identity.raw))
     return Gpu(
         name.value.decode(),
@@ -117,23 +125,14 @@ def _describe_gpu(driver: ctypes.CDLL, index: int, host_free: int) -> Gpu:
 
 
 def _free_memory(identity: uuid.UUID) -> int | None:
-    """Asks NVML, because the driver tells only a process that holds a context."""
-    try:
-        nvml = ctypes.CDLL("libnvidia-ml.so.1")
-    except OSError:
-        return None
-    if nvml.nvmlInit_v2():
-        return None
-    try:
-        handle, total_free_used = ctypes.c_void_p(), (ctypes.c_ulonglong * 3)()
-        for prefix in ("GPU", "MIG"):
-            if not (
-                nvml.nvmlDeviceGetHandleByUUID(
-                    f"{prefix}-{identity}".encode(), ctypes.byref(handle)
-                )
-                or nvml.nvmlDeviceGetMemoryInfo(handle, total_free_used)
-            ):
-                return total_free_used[1]
-        return None
-    finally:
-        nvml.nvmlShutdown()
+    """Asks NVML, because the CUDA driver tells only a process that holds a context."""
+    free = None
+    with suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        for prefix in ("GPU", "MIG"):  # the UUID does not say which of the two it is
+            with suppress(pynvml.NVMLError):
+                device = pynvml.nvmlDeviceGetHandleByUUID(f"{prefix}-{identity}")
+                free = pynvml.nvmlDeviceGetMemoryInfo(device).free
+                break
+        pynvml.nvmlShutdown()
+    return free
