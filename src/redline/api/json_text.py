@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 
 from redline.spec.errors import RequestError
+from redline.spec.files import decode_text, text_encoding
 
 MAX_DEPTH = 256
 MAX_ITEMS = 2**20  # objects, lists and strings, keys included
@@ -25,8 +26,8 @@ _SLICE = 2**20
 def parse_json(data: bytes | bytearray, field: str = "body") -> Any:
     try:
         # A BOM and UTF-16 are harmless. Lone surrogates are refused later, by their field.
-        if (encoding := json.detect_encoding(data)) != "utf-8":
-            data = data.decode(encoding, "surrogatepass").encode(errors="surrogatepass")
+        if text_encoding(data) != "utf-8":
+            data = decode_text(data, "surrogatepass").encode(errors="surrogatepass")
         _check_outline(data, field)
         try:
             return msgspec.json.decode(data)

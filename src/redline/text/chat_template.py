@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jinja2
 
 from redline.spec.errors import CheckpointError, RequestError, SettingError
+from redline.spec.files import decode_text
 from redline.spec.model_config import read_json, refuse_lfs_pointer
 from redline.text import deepseek_v4
 from redline.text.syntaxes import END_THINK, THINK, parser_for
@@ -148,7 +149,7 @@ def _read_template(path: Path) -> str:
     """Jinja itself turns CRLF into LF."""
     data = path.read_bytes()
     refuse_lfs_pointer(path, data)  # it is valid Jinja, and would become every prompt
-    return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    return decode_text(data)
 
 
 def _cut_at_mark(text: str) -> str:

@@ -1,7 +1,6 @@
 """A checkpoint's tokenizer: text to ids, and each id to the bytes that it stands for."""
 
 import re
-from codecs import BOM_UTF8
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 import tokenizers
 
 from redline.spec.errors import CheckpointError
+from redline.spec.files import decode_text
 from redline.spec.model_config import read_json, refuse_lfs_pointer
 from redline.text.syntaxes import MARKUP_TOKENS
 
@@ -30,9 +30,9 @@ class Tokenizer:
     def __init__(self, folder: Path) -> None:
         path = folder / "tokenizer.json"
         try:
-            data = path.read_bytes().removeprefix(BOM_UTF8)
+            data = path.read_bytes()
             refuse_lfs_pointer(path, data)
-            self._backend = tokenizers.Tokenizer.from_buffer(data)
+            self._backend = tokenizers.Tokenizer.from_buffer(decode_text(data).encode())
         except (OSError, ValueError) as error:
             raise CheckpointError(f"{path} cannot be read as a tokenizer: {error}") from None
         self._backend.no_truncation()

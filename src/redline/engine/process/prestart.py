@@ -4,16 +4,15 @@ Importing torch is the longest part of a start, so the child does that while the
 its own modules, finds the model and reads the tokenizer. For that, this module imports little.
 """
 
-import resource
 import socket
 from contextlib import suppress
 
 from redline.engine.ipc.spawn import hand_over, start_module
+from redline.spec.files import raise_open_file_limit
 
 WITH_WORKER = "--with-worker"
 
 _SOCKET_BYTES = 4 << 20  # asked for; the kernel may grant less
-_OPEN_FILES = 65536
 
 
 def core_sockets() -> tuple[socket.socket, socket.socket]:
@@ -29,7 +28,7 @@ class PrestartedCore:
 
     def __init__(self, *, with_worker: bool) -> None:
         """`with_worker` is a guess that the core will run the model itself, and so need torch."""
-        _allow_many_connections()
+        raise_open_file_limit()  # before the child starts, so that it inherits the limit
         self.socket, theirs = core_sockets()
         with theirs:
             flags = [WITH_WORKER] * with_worker
@@ -47,12 +46,3 @@ class PrestartedCore:
         if not self._launched:
             with self.socket, self.process:
                 self.process.kill()
-
-
-def _allow_many_connections() -> None:
-    """For this process, and the child that inherits it."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
-    if 0 <= soft < wanted:
-        with suppress(OSError, ValueError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
