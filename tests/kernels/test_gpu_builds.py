@@ -77,6 +77,9 @@ class HollowLoader:
     def __init__(self, weight_format, layout):
         self._format, self.ranks = weight_format, first_alone(layout)
 
+    def require(self, *operations):
+        pass
+
     def tensor(self, spec):
         dtype = torch.float32 if spec.role != "embedding" else torch.bfloat16
         shape = list(spec.shape)
