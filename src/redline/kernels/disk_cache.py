@@ -4,13 +4,15 @@ Damage to such a file must neither stop a start nor reach the processor as machi
 file ends with a checksum, and one that fails it counts as missing and is written again.
 """
 
+import functools
 import hashlib
 import logging
 import os
 import shutil
-import uuid
 from contextlib import suppress
 from pathlib import Path
+
+from redline.spec.files import write_atomically
 
 _CHECKSUM_BYTES = 32
 _log = logging.getLogger(__name__)
@@ -32,13 +34,18 @@ def read_cached(path: Path) -> bytes | None:
 
 def write_cached(path: Path, data: bytes) -> None:
     """Replaces whatever is at `path`. If that fails, the next start only does the work again."""
-    draft = path.with_name(f".{uuid.uuid4().hex}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        shutil.rmtree(path, ignore_errors=True)  # removes only a folder that is in the file's place
-        draft.write_bytes(data + hashlib.sha256(data).digest())
-        draft.replace(path)
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        path.unlink(missing_ok=True)  # or an unreadable file would pass on its permissions
+        write_atomically(path, data + hashlib.sha256(data).digest())
     except OSError as error:
-        _log.debug("Could not write %s: %s", path, error)
-        with suppress(OSError):
-            draft.unlink()
+        _warn_once(path.parent, error.strerror)
+
+
+@functools.cache
+def _warn_once(folder: Path, reason: str | None) -> None:
+    _log.warning(
+        "Cannot write to the cache in %s (%s); the next start will be slow too.", folder, reason
+    )

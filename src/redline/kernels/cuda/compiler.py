@@ -1,11 +1,9 @@
 """CUDA C++ to machine code, through NVRTC and a cache on disk. Needs no GPU."""
 
-import contextlib
 import functools
 import hashlib
 import os
 import re
-import tempfile
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -14,6 +12,7 @@ from typing import Any, NamedTuple
 from cuda.bindings import nvrtc
 
 from redline.kernels.cuda.wgmma import wgmma_header
+from redline.kernels.disk_cache import cache_folder, read_cached, write_cached
 from redline.spec.errors import EngineError
 
 SOURCES = Path(__file__).parent.parent
@@ -43,10 +42,6 @@ def checked(result: tuple[Any, ...]) -> Any:
     return values[0] if len(values) == 1 else values
 
 
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "redline"
-
-
 def compile_all(kernels: Iterable[Kernel], capability: tuple[int, int]) -> list[bytes]:
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         return list(pool.map(lambda kernel: compile_cached(kernel, capability), kernels))
@@ -56,16 +51,9 @@ def compile_cached(kernel: Kernel, capability: tuple[int, int]) -> bytes:
     inputs = kernel, capability, _OPTIONS, checked(nvrtc.nvrtcVersion()), _digest(kernel.source)
     digest = hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]
     path = cache_folder() / "kernels" / f"{kernel.name}-{digest}.cubin"
-    with contextlib.suppress(OSError):
-        return path.read_bytes()
-    cubin, _ = compile_kernel(kernel, capability)
-    with contextlib.suppress(OSError):  # without a cache, the next start is only slower
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(cubin)
-            file.flush()
-            os.fsync(file.fileno())  # or a power cut could leave the new name on no data
-        os.replace(file.name, path)
+    if not (cubin := read_cached(path)):
+        cubin, _ = compile_kernel(kernel, capability)
+        write_cached(path, cubin)
     return cubin
 
 

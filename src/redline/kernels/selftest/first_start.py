@@ -3,11 +3,11 @@
 import hashlib
 import logging
 import re
-from contextlib import suppress
 from pathlib import Path
 
-from redline.kernels.cuda.compiler import SOURCES, cache_folder
+from redline.kernels.cuda.compiler import SOURCES
 from redline.kernels.cuda.runtime import Card
+from redline.kernels.disk_cache import cache_folder, read_cached, write_cached
 from redline.kernels.gpu import GpuKernels
 from redline.kernels.selftest.results import SHORT
 from redline.kernels.selftest.run import compile_checks, run_checks
@@ -24,9 +24,8 @@ def check_new_card(kernels: GpuKernels) -> None:
     if card.capability == _PROVEN_CAPABILITY and _PROVEN_NAMES.search(card.name):
         return
     record = _record(card)
-    with suppress(OSError):
-        if record.exists():
-            return
+    if read_cached(record):
+        return
     _log.info("Checking the kernels on %s. This is done once.", card.name)
     compile_checks(kernels, SHORT)
     failed = [result.name for result in run_checks(kernels, SHORT) if not result.passed]
@@ -36,9 +35,7 @@ def check_new_card(kernels: GpuKernels) -> None:
             f"the self-test failed on {card.name}: {'; '.join(failed[:_NAMED_FAILURES])}{more}; "
             "see `redline selftest`, or serve with --device cpu"
         )
-    with suppress(OSError):  # without the record, the next start only checks again
-        record.parent.mkdir(parents=True, exist_ok=True)
-        record.write_text(f"{card.name}\n")
+    write_cached(record, f"{card.name}\n".encode())
 
 
 def _record(card: Card) -> Path:
