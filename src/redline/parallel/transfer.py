@@ -1,5 +1,6 @@
 """Copies pages out of another server's cache, through NIXL. Its owner takes no part in a read."""
 
+import logging
 import os
 import uuid
 from collections.abc import Sequence
@@ -12,6 +13,8 @@ from torch import Tensor
 
 from redline.spec.errors import SettingError
 from redline.spec.step import Ints
+
+_log = logging.getLogger(__name__)
 
 _IDLE_MICROSECONDS = 100_000  # the longest sleep of NIXL's thread; traffic wakes it sooner
 
@@ -61,6 +64,11 @@ class KvTransfer:
         os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
         if loopback:
             os.environ.setdefault("UCX_NET_DEVICES", "lo")
+        else:
+            _log.warning(
+                "NIXL opens ports that take no key, through which the KV cache can be read. Keep "
+                "them on a private network, with UCX_NET_DEVICES or a firewall."
+            )
         device = pools[0].device
         memory, index = ("VRAM", device.index) if device.type == "cuda" else ("DRAM", 0)
         try:

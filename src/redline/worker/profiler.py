@@ -1,5 +1,7 @@
 """Records steps with torch's profiler, as a trace that Perfetto opens."""
 
+import ctypes
+import gc
 import gzip
 import logging
 import os
@@ -7,6 +9,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +20,9 @@ from redline.spec.messages import ProfilerBusy, StartProfile, StopProfile
 _log = logging.getLogger(__name__)
 
 _MAX_SECONDS = 300.0  # from the request, so they include the wait for `start_step`
-_MAX_MEMORY_BYTES = 128 << 20  # by which the process may grow while it records
+# By how much the process may grow while it records. Writing takes about 8 times that memory, and
+# about 8 times more again with stacks, which torch records compactly.
+_MAX_MEMORY_BYTES, _STACK_FACTOR = 64 << 20, 8
 _MAX_TRACES, _MAX_DISK_BYTES = 100, 1 << 30  # of this process's traces that are still on disk
 _CHECK_SECONDS = 0.1  # between two checks of the time and the memory
 
@@ -80,6 +85,8 @@ class Profiler:
         except (OSError, RuntimeError) as error:
             return f"the trace cannot be written: {error}"
         finally:
+            del recording
+            _return_free_memory()
             self._announce(ProfilerBusy(False))
         _log.info("The profile is in %r.", request.path)
         return ""
@@ -121,7 +128,8 @@ class Profiler:
             return f"torch's profiler cannot start: {error}"
         finally:
             self._announce(ProfilerBusy(False))
-        self._recording, self._memory_limit = recording, _memory_bytes() + _MAX_MEMORY_BYTES
+        growth = _MAX_MEMORY_BYTES // (_STACK_FACTOR if request.with_stack else 1)
+        self._recording, self._memory_limit = recording, _memory_bytes() + growth
         return ""
 
     def _write(self, recording: Any, request: StartProfile) -> None:
@@ -147,6 +155,13 @@ def _scratch_folder(request: StartProfile) -> tempfile.TemporaryDirectory[str]:
 
 def _memory_bytes() -> int:
     return psutil.Process().memory_info().rss
+
+
+def _return_free_memory() -> None:
+    """glibc would keep it, and the next profile could then fill it without the process growing."""
+    gc.collect()
+    with suppress(AttributeError):  # other C libraries have no such call
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _warn_of(refusal: str) -> None:

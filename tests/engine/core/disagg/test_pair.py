@@ -170,12 +170,17 @@ def test_requests_past_the_limit_on_new_connections_are_computed_here(start, mon
         assert serve(receiver, request(1, second.getsockname()[1])).reason == "length"
 
 
-def test_a_pair_listens_only_on_loopback_by_default(start):
+def test_a_pair_listens_only_on_loopback_and_survives_a_web_page_on_each_port(start):
     before = set(psutil.Process().net_connections())
-    start("prefill"), start("decode")
+    sender, receiver = start("prefill"), start("decode")
     opened = set(psutil.Process().net_connections()) - before
-    addresses = {each.laddr.ip for each in opened if each.status == psutil.CONN_LISTEN}
-    assert addresses and addresses <= {"127.0.0.1", "::1"}
+    addresses = {each.laddr for each in opened if each.status == psutil.CONN_LISTEN}
+    assert len(addresses) > 1 and {each.ip for each in addresses} <= {"127.0.0.1", "::1"}
+    for address in addresses:
+        with socket.create_connection(address) as page:
+            page.sendall(b"POST / HTTP/1.1\r\nHost: localhost\r\nOrigin: null\r\n\r\n")
+    assert serve(sender, request(0, sender.port)) == serve(receiver, request(0, sender.port))
+    assert receiver.cached == {0: 256}
 
 
 def test_a_frozen_decode_server_blocks_nobody_and_never_uses_reused_pages(start, monkeypatch):
