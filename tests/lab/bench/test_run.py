@@ -240,8 +240,10 @@ def test_a_server_without_a_tokenizer_gets_ids(server, in_process):
     assert {len(each.body["input_ids"]) for each in server.served[-6:]} == {40}
 
 
-def test_extra_sampling_parameters_keep_the_length(server, in_process):
-    run(server, replace(COLD, extra_request_body={"sampling_params": {"temperature": 1}}))
+@pytest.mark.parametrize("extra", [{"sampling_params": {"temperature": 1}}, {"temperature": 1}])
+def test_extra_sampling_parameters_reach_generate_and_keep_the_length(server, in_process, extra):
+    run(server, replace(COLD, extra_request_body=extra))
+    assert "temperature" not in server.served[-1].body
     expected = {"temperature": 1, "ignore_eos": True, "max_new_tokens": 8}
     assert server.served[-1].body["sampling_params"] == expected
 

@@ -14,6 +14,12 @@ ROUTES: dict[Api, str] = {
     "chat": "/v1/chat/completions",
 }
 
+# OpenAI's routes take these at the top of the body, but /generate only inside `sampling_params`.
+_SAMPLING = (
+    *("temperature", "top_p", "top_k", "min_p", "stop", "ignore_eos", "logit_bias"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+)
+
 Prompt = str | list[int] | list[dict[str, Any]]  # text, token ids or messages
 
 
@@ -48,6 +54,7 @@ class RequestFormat(msgspec.Struct, frozen=True, kw_only=True):
         if self.ignore_eos:
             sampling["ignore_eos"] = True
         if self.api == "generate":
+            sampling |= {name: extra.pop(name) for name in _SAMPLING if name in extra}
             # Merged, so that one added parameter does not drop the length.
             sampling |= {"max_new_tokens": max_tokens, **extra.get("sampling_params", {})}
             kind = "text" if isinstance(prompt, str) else "input_ids"

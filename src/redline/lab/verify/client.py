@@ -79,8 +79,7 @@ class Client:
     async def negotiate(self) -> None:
         """Keeps each of logprobs, short reasoning and tools that the server takes."""
         sample = self.generator(0).write("filler").probes[0]
-        neutral = {"sampling_params": _NO_PENALTIES} if self.api == "generate" else _NO_PENALTIES
-        for fields in _LOGPROBS[self.api], neutral, *[_NO_THINKING] * (self.api == "chat"):
+        for fields in _LOGPROBS[self.api], _NO_PENALTIES, *[_NO_THINKING] * (self.api == "chat"):
             before = self.request_format
             self.request_format = replace(before, fields=fields | before.fields)
             if await self._fails(sample):
