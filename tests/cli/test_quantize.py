@@ -1,9 +1,11 @@
+import builtins
 import errno
 import json
 import shutil
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 import torch
@@ -133,6 +135,19 @@ def test_a_failed_run_leaves_nothing(source, tmp_path, monkeypatch, fault, raise
 
     monkeypatch.setattr(writer, "save_file", fail)
     with pytest.raises(raised):
+        run(source, tmp_path / "out", "--format fp8")
+    assert not list(tmp_path.iterdir())
+
+
+def test_ctrl_c_that_an_import_swallows_still_stops_the_run(source, tmp_path, monkeypatch):
+    def importing(name, *arguments, real=builtins.__import__, **options):
+        if name == "redline.checkpoint.quantize":
+            with suppress(KeyboardInterrupt):  # as torch does while it imports NumPy
+                signal.raise_signal(signal.SIGINT)
+        return real(name, *arguments, **options)
+
+    monkeypatch.setattr(builtins, "__import__", importing)
+    with pytest.raises(KeyboardInterrupt):
         run(source, tmp_path / "out", "--format fp8")
     assert not list(tmp_path.iterdir())
 

@@ -50,17 +50,29 @@ def test_an_event_loop_is_cancelled_as_by_ctrl_c(on_sigterm):
     assert cancelled
 
 
-def test_a_swallowed_interrupt_is_raised_again_at_the_end(on_sigterm):
+def test_a_second_signal_does_not_cut_the_clean_up_short(on_sigterm):
     with (
         pytest.raises(KeyboardInterrupt),
         StopSignals(signal.SIGTERM) as stop,
         stop.interruptible(),
     ):
-        with pytest.raises(KeyboardInterrupt):
+        try:
             signal.raise_signal(signal.SIGTERM)
-        signal.raise_signal(signal.SIGTERM)  # `timeout` sends two, and the clean-up must survive
-        cleaned_up = True
+        finally:
+            signal.raise_signal(signal.SIGTERM)  # `timeout` sends two
+            cleaned_up = True
     assert cleaned_up
+
+
+def test_a_swallowed_interrupt_disables_no_later_one_and_is_raised_at_the_end(on_sigterm):
+    with (
+        pytest.raises(KeyboardInterrupt),
+        StopSignals(signal.SIGTERM) as stop,
+        stop.interruptible(),
+    ):
+        for _ in range(2):
+            with pytest.raises(KeyboardInterrupt):
+                signal.raise_signal(signal.SIGTERM)
 
 
 def test_a_signal_that_was_ignored_stays_ignored(on_sigterm):

@@ -3,12 +3,14 @@
 import argparse
 import json
 import shlex
+import signal
 from pathlib import Path
 
 from rich.filesize import decimal
 
 from redline.spec.errors import SettingError
 from redline.spec.model_config import FORMAT_VERSION, read_shape
+from redline.spec.signals import TERMINATING, StopSignals
 from redline.spec.weight_formats import QuantMethod
 from redline.spec.weights import Role
 
@@ -51,12 +53,14 @@ def main(argv: list[str]) -> int:
     out = args.out.expanduser()
 
     # Imported late, so that --help and a mistyped flag do not wait for torch.
-    from redline.checkpoint.hub import locate
-    from redline.checkpoint.output_folder import refuse_occupied
-    from redline.checkpoint.quantize import quantize_checkpoint
-    from redline.checkpoint.shards import list_tensors
-    from redline.checkpoint.weight_index import WeightIndex
-    from redline.models.load import match_weights
+    # Signals are held back meanwhile, because importing torch can swallow a KeyboardInterrupt.
+    with StopSignals(signal.SIGINT, *TERMINATING):
+        from redline.checkpoint.hub import locate
+        from redline.checkpoint.output_folder import refuse_occupied
+        from redline.checkpoint.quantize import quantize_checkpoint
+        from redline.checkpoint.shards import list_tensors
+        from redline.checkpoint.weight_index import WeightIndex
+        from redline.models.load import match_weights
 
     refuse_occupied(out)
     shape = read_shape(locate(args.model, weights=False, revision=args.revision))

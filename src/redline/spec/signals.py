@@ -1,6 +1,7 @@
 """Turns the signals that stop a process into a KeyboardInterrupt, so that it can clean up."""
 
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,8 +14,8 @@ TERMINATING = (signal.SIGTERM, signal.SIGHUP)  # by default these skip every `fi
 class StopSignals(ExitStack):
     """A context in which the given signals are held back, and raise KeyboardInterrupt at its end.
 
-    Inside `interruptible()`, the first of them raises at once. Later ones never do, so they cannot
-    cut short the clean-up that follows. A signal that is ignored, as under nohup, stays ignored.
+    Inside `interruptible()` they raise at once, except that a repeated signal does not cut short
+    the clean-up after the first. A signal that is ignored, as under nohup, stays ignored.
     """
 
     def __init__(self, *numbers: signal.Signals) -> None:
@@ -45,10 +46,10 @@ class StopSignals(ExitStack):
             raise KeyboardInterrupt
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
+        cleaning_up = self._received and sys.exception() is not None
         self._received = True
-        if not self._interruptible:
+        if cleaning_up or not self._interruptible:
             return
-        self._interruptible = False
         on_ctrl_c = signal.getsignal(signal.SIGINT)
         if on_ctrl_c == self._handle or not callable(on_ctrl_c):
             raise KeyboardInterrupt
