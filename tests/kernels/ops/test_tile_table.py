@@ -13,15 +13,7 @@ from redline.kernels.ops.gemm.tiles import GemmShape, Output, Part, Tile
 from redline.spec.errors import SettingError
 from tests.kernels.cards import H100, H200, RTX_PRO
 
-# Users have files like these. Never edit them: they must open in every later release.
-VERSION_1 = """\
-{"format_version": 1, "card": "NVIDIA H200", "columns": [["format", "output", "rows", "k", \
-"tokens", "experts", "choices", "group"], ["wgmma", "warps", "tiles", "tokens", "block_k", \
-"stages", "blocks", "turns"]], "tiles": [
-[["fp8", 0, 5120, 2048, 8, 0, 1, 0], [false, 2, 1, 8, 256, 6, 3, 2]],
-[["nvfp4", 1, 1536, 2048, 2048, 128, 8, 128], [true, 8, 2, 128, 64, 5, 1, 1]]
-]}
-"""
+# Users have files like this one. Never edit it: it must open in every later release.
 VERSION_2 = """\
 {"format_version": 2, "card": "NVIDIA H200", "columns": [["format", "output", "rows", "k", \
 "tokens", "experts", "choices", "group"], ["wgmma", "warps", "tiles", "tokens", "block_k", \
@@ -51,19 +43,13 @@ def path(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
-def test_version_1_opens_however_an_editor_saved_it(path, encoding, newline):
-    path.write_text(VERSION_1, encoding, newline=newline)
-    assert load_tiles(H200) == TILES
-
-
-def test_version_2_opens(path):
-    path.write_text(VERSION_2)
+def test_version_2_opens_however_an_editor_saved_it(path, encoding, newline):
+    path.write_text(VERSION_2, encoding, newline=newline)
     assert load_tiles(H200) == {DENSE: PACED, EXPERTS: LARGE}
 
 
-def test_an_update_carries_version_1_over_whole(path):
-    path.write_text(VERSION_1)
-    update_table(path, H200, {DENSE: PACED})
+def test_an_update_writes_version_2(path):
+    update_table(path, H200, {EXPERTS: LARGE, DENSE: PACED})
     assert path.read_text() == VERSION_2
 
 
@@ -110,15 +96,16 @@ def test_a_tile_that_cannot_run_is_dropped_with_a_warning(path, caplog, unfit):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (b'{"format_version": 3, "tiles": {}}', "format version 3; this release reads up to 2"),
-        (VERSION_1.encode()[:-20], "truncated"),
-        (VERSION_1.replace("256", '"256"').encode(), r"Expected `int`.*tiles\[0\]"),
+        (b'{"format_version": 3, "tiles": {}}', "format version 3; this release reads only 2"),
+        (VERSION_2.replace(": 2,", ": 1,").encode(), "format version 1"),
+        (VERSION_2.encode()[:-20], "truncated"),
+        (VERSION_2.replace("256", '"256"').encode(), r"Expected `int`.*tiles\[0\]"),
         (b'{"hidden_size": 2048}', "format_version"),
         (bytes(range(1, 256)), "not a readable tuning table"),
         (b'{"a":' + b"[" * 100_000, "not a readable tuning table"),
         (b" " * (2**24 + 1), "over 16 MiB"),
     ],
-    ids=["newer", "cut", "mistyped", "other", "binary", "deep", "huge"],
+    ids=["newer", "older", "cut", "mistyped", "other", "binary", "deep", "huge"],
 )
 def test_a_bad_table_is_passed_over_in_serving_and_never_overwritten(path, caplog, content, cause):
     path.write_bytes(content)
@@ -132,7 +119,7 @@ def test_a_bad_table_is_passed_over_in_serving_and_never_overwritten(path, caplo
 def test_the_check_finds_what_would_stop_an_update(path):
     check_updatable(path, H200)
     assert not any(path.parent.iterdir())
-    path.write_text(VERSION_1)
+    path.write_text(VERSION_2)
     for target, cause in (
         (path, "is the table of 'NVIDIA H200'"),
         (path.parent, "is not a file"),

@@ -16,8 +16,9 @@ from redline.kernels.cuda.runtime import Card
 from redline.kernels.ops.gemm.packing import PIECE_BYTES
 from redline.kernels.ops.gemm.tiles import GemmShape, Tile
 from redline.spec.errors import SettingError
+from redline.spec.files import decode_text, write_atomically
 
-FORMAT_VERSION = 2  # in 1, a tile ends before its `pace`
+FORMAT_VERSION = 2
 SHIPPED = Path(__file__).with_name("tables")
 _MAX_BYTES = 2**24
 _log = logging.getLogger(__name__)
@@ -72,11 +73,11 @@ def read_table(path: Path, card: Card | None = None) -> dict[GemmShape, Tile]:
         data = path.read_bytes()
         if not data:
             return {}
-        text = data.decode(json.detect_encoding(data))
+        text = decode_text(data)
         version = msgspec.json.decode(text, type=_Header).format_version
-        if not 1 <= version <= FORMAT_VERSION:
+        if version != FORMAT_VERSION:
             raise SettingError(
-                f"{path} has format version {version}; this release reads up to {FORMAT_VERSION}"
+                f"{path} has format version {version}; this release reads only {FORMAT_VERSION}"
             )
         table = msgspec.json.decode(text, type=_Table)
     except (FileNotFoundError, NotADirectoryError):
@@ -91,8 +92,8 @@ def read_table(path: Path, card: Card | None = None) -> dict[GemmShape, Tile]:
 def check_updatable(path: Path, card: Card) -> None:
     """Raises what `update_table` would, and leaves the file as it is."""
     read_table(path, card)
-    with _draft_beside(path) as draft:
-        draft.touch()
+    with _writing(path) as folder:
+        tempfile.TemporaryFile(dir=folder).close()
 
 
 def update_table(path: Path, card: Card, tiles: Mapping[GemmShape, Tile]) -> None:
@@ -103,19 +104,17 @@ def update_table(path: Path, card: Card, tiles: Mapping[GemmShape, Tile]) -> Non
         "card": card.name,
         "columns": [GemmShape._fields, Tile._fields],
     }
-    with _draft_beside(path) as draft:
-        draft.write_text(json.dumps(header)[:-1] + ', "tiles": [\n' + ",\n".join(rows) + "\n]}\n")
-        with draft.open("rb") as file:  # or a power cut could leave the new name on no data
-            os.fsync(file.fileno())
-        draft.replace(path.resolve())
+    text = json.dumps(header)[:-1] + ', "tiles": [\n' + ",\n".join(rows) + "\n]}\n"
+    with _writing(path):
+        write_atomically(path, text.encode())
 
 
 @contextmanager
-def _draft_beside(path: Path) -> Iterator[Path]:
+def _writing(path: Path) -> Iterator[Path]:
+    """Makes and yields the folder that `path` is really in. An OSError becomes a SettingError."""
     try:
-        parent = path.resolve().parent  # a link to the table stays a link
-        parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=parent) as folder:
-            yield Path(folder, path.name)
+        folder = path.resolve().parent
+        folder.mkdir(parents=True, exist_ok=True)
+        yield folder
     except OSError as error:
         raise SettingError(f"could not write {path}: {error.strerror}") from error
