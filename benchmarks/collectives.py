@@ -21,7 +21,7 @@ import torch.multiprocessing as processes
 
 from redline.engine.ipc.listener import listen
 from redline.kernels.batch import Batch, BlockOutput
-from redline.parallel.group import Group, Tally
+from redline.parallel.group import CollectiveStats, Group
 from redline.parallel.probe import choose_transport
 from redline.parallel.ranks import Ranks, join, open_store
 from redline.parallel.sums import AllReduce
@@ -105,7 +105,10 @@ def _measure(rank: int, args: argparse.Namespace, port: int) -> None:
     kernels, backend = _open_kernels(device), "gloo" if args.device == "cpu" else "nccl"
     torch.set_num_threads(1)
     ranks = join(
-        RankInfo(ParallelConfig(args.ranks), rank), open_store("127.0.0.1", port), backend, Tally()
+        RankInfo(ParallelConfig(args.ranks), rank),
+        open_store("127.0.0.1", port),
+        backend,
+        CollectiveStats(),
     )
     choices, reason = {backend: ranks}, "the ranks run on the CPU"
     if device.type == "cuda":

@@ -41,11 +41,11 @@ def counted(monkeypatch):
 
     def poll_and_count(team):
         patience, (replica_executor, *_) = poll(team), team.replica_executors
-        if all(member.results for member in replica_executor.members):
+        if all(member.results for member in replica_executor.workers):
             team.ping()
-            team._wait(lambda: not any(member.asked_at for member in team.members))
+            team._wait(lambda: not any(member.asked_at for member in team.workers))
             firsts = [
-                each.standing for each in replica_executor.members if not each.place.tensor.number
+                each.status for each in replica_executor.workers if not each.info.tensor.number
             ]
             steps.append([sum(s.collectives for s in firsts), sum(s.sent_bytes for s in firsts)])
         return patience

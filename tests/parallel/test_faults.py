@@ -9,7 +9,7 @@ from contextlib import closing
 import psutil
 import pytest
 
-from redline.engine.executor import multiproc as team
+from redline.engine.executor import multiproc
 from redline.engine.launch import prepare
 from redline.engine.process.handle import start_core
 from redline.models.load import Model
@@ -64,10 +64,10 @@ def start(divisible, zygote):
 
 
 @pytest.fixture
-def impatient(monkeypatch):
+def short_watchdog(monkeypatch):
     """Gives up on a step after a second. However busy the machine, a live rank then answers."""
-    monkeypatch.setattr(team, "_PATIENCE", 1 / 300)
-    monkeypatch.setattr(team, "_LONGEST_INQUIRY_SECONDS", 3)
+    monkeypatch.setattr(multiproc, "_STALL_SHARE", 1 / 300)
+    monkeypatch.setattr(multiproc, "_MAX_STATUS_SECONDS", 3)
 
 
 def last_words(front):
@@ -81,7 +81,7 @@ def last_words(front):
     [{"tp_size": 2, "pp_size": 2}, pytest.param({"dp_size": 2}, marks=pytest.mark.slow)],
     ids=str,
 )
-def test_a_rank_that_is_killed_is_named_and_not_those_it_strands(start, zygote, layout):
+def test_a_rank_that_is_killed_is_named_and_not_the_peers_that_lose_it(start, zygote, layout):
     with start(**layout) as handle:
         front = Front(handle)
         assert isinstance(front.receive(), Ready)
@@ -97,7 +97,7 @@ def test_a_rank_that_is_killed_is_named_and_not_those_it_strands(start, zygote, 
     [submit(0, [1, 2, 3]), pytest.param(Ping(), marks=pytest.mark.slow)],
     ids=["busy", "idle"],
 )
-def test_a_rank_that_is_stopped_is_named(start, zygote, impatient, work):
+def test_a_rank_that_is_stopped_is_named(start, zygote, short_watchdog, work):
     with start(tp_size=2) as handle:
         front = Front(handle)
         assert isinstance(front.receive(), Ready)
@@ -109,7 +109,7 @@ def test_a_rank_that_is_stopped_is_named(start, zygote, impatient, work):
 
 
 def test_ranks_that_are_silent_at_start_up_are_named(start, monkeypatch):
-    monkeypatch.setattr(team, "_LEAST_LOADING_SECONDS", 0)
+    monkeypatch.setattr(multiproc, "_MIN_LOADING_SECONDS", 0)
     with start(stop_before_loading, dp_size=2, watchdog_timeout=0.2) as handle:
         assert last_words(Front(handle)).startswith("rank 0 (DP0), rank 1 (DP1) does not answer")
 
@@ -124,7 +124,7 @@ def test_ranks_that_are_silent_at_start_up_are_named(start, monkeypatch):
 )
 def test_a_fault_inside_a_rank_is_told_with_its_name(start, request, fault, words):
     if fault is hang_in_a_step:
-        request.getfixturevalue("impatient")
+        request.getfixturevalue("short_watchdog")
     with start(fault, tp_size=2) as handle:
         front = Front(handle)
         front.send(submit(0, [1, 2, 3]))

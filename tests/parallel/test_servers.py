@@ -113,16 +113,17 @@ def test_granite_chats_across_two_machines(granite, two_machines):
 
 @contextmanager
 def behind_the_router(*flags):
-    python, port, door = python_with("ROUTER"), free_port(), free_port()
+    python, port, bootstrap_port = python_with("ROUTER"), free_port(), free_port()
     pytest.importorskip("nixl")
     with ExitStack() as stack:
-        split = *flags, "--disaggregation-bootstrap-port", door, "--disaggregation-mode"
+        split = *flags, "--disaggregation-bootstrap-port", bootstrap_port, "--disaggregation-mode"
         halves = [Served(*split, mode) for mode in ("prefill", "decode")]
         for half in halves:
             stack.callback(half.stop)
         prefill, decode = map(stack.enter_context, halves)
         line = (
-            f"sglang_router.launch_router --pd-disaggregation --prefill {prefill.url} {door} "
+            f"sglang_router.launch_router --pd-disaggregation --prefill {prefill.url} "
+            f"{bootstrap_port} "
             f"--decode {decode.url} --host 127.0.0.1 --port {port} --disable-retries "
             f"--prometheus-host 127.0.0.1 --prometheus-port {free_port()}"
         )

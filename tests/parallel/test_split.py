@@ -54,7 +54,7 @@ def pair(start):
     return pair
 
 
-def order(number, length, port=None, new_tokens=20):
+def pair_request(number, length, port=None, new_tokens=20):
     prompt, _ = request(length, 0, {}, length)
     plain = submit(
         number, prompt, max_new_tokens=new_tokens, seed=number, logit_bias=FEW, logprobs=True
@@ -95,14 +95,14 @@ def assert_nothing_is_held(front):
 def test_a_pair_gives_one_servers_bits(start, pair, family, layout):
     settings = layout.settings | speculation(family)
     single = start(family, **settings)
-    single.send(*(order(n, length) for n, length in enumerate(LENGTHS)))
+    single.send(*(pair_request(n, length) for n, length in enumerate(LENGTHS)))
     single.finish(len(LENGTHS))
     # Two rows, so that offers have to wait for room.
     prefill, decode, port = pair(family, {"max_running_requests": 2}, **settings)
-    prefill.send(order(0, LENGTHS[0], port, 1))
+    prefill.send(pair_request(0, LENGTHS[0], port, 1))
     prefill.finish(1)  # its claim comes late, and the others' early
-    decode.send(*(order(n, length, port) for n, length in enumerate(LENGTHS)))
-    prefill.send(*(order(n, length, port, 1) for n, length in enumerate(LENGTHS) if n))
+    decode.send(*(pair_request(n, length, port) for n, length in enumerate(LENGTHS)))
+    prefill.send(*(pair_request(n, length, port, 1) for n, length in enumerate(LENGTHS) if n))
     decode.finish(len(LENGTHS))
     prefill.finish(len(LENGTHS))
     assert decode.answers == single.answers
@@ -112,7 +112,7 @@ def test_a_pair_gives_one_servers_bits(start, pair, family, layout):
 
 
 @pytest.mark.slow
-def test_an_idle_porter_sleeps():
+def test_an_idle_nixl_agent_sleeps():
     with closing(KvTransfer([torch.zeros(1, 4, 16)], loopback=True)):
         before = time.process_time()
         time.sleep(2)
@@ -129,8 +129,8 @@ def never_end_a_read():
 def test_killing_a_half_during_a_read_leaks_nothing_on_the_other(pair, zygote, killed):
     zygote.prepare = never_end_a_read
     prefill, decode, port = pair(QWEN, dp_size=2)
-    prefill.send(order(0, 300, port, 1))
-    decode.send(order(0, 300, port))
+    prefill.send(pair_request(0, 300, port, 1))
+    decode.send(pair_request(0, 300, port))
     prefill.finish(1)
     for front in prefill, decode:
         while not front.receive().load.used_tokens:
@@ -140,17 +140,17 @@ def test_killing_a_half_during_a_read_leaks_nothing_on_the_other(pair, zygote, k
         assert f"the prefill server at 127.0.0.1:{port} " in error_of(decode)
     survivor = decode if killed == "prefill" else prefill
     assert_nothing_is_held(survivor)
-    survivor.send(order(1, 300))
+    survivor.send(pair_request(1, 300))
     survivor.finish(1 + (killed == "decode"))
     assert len(survivor.answers[1].tokens) == 20
 
 
 def test_a_claim_that_cannot_be_met_is_an_error_with_its_cause(start, pair):
     _, decode, port = pair(QWEN, {"disaggregation_timeout": 0.3})
-    decode.send(order(0, 100, port))
+    decode.send(pair_request(0, 100, port))
     assert "did not compute the prompt in 0.3 s" in error_of(decode)
     other = start(QWEN, disaggregation_mode="decode", kv_cache_dtype="fp8_e4m3")
-    other.send(order(1, 100, port))
+    other.send(pair_request(1, 100, port))
     assert "differs from this server in --kv-cache-dtype: 'bf16', not 'fp8_e4m3'" in error_of(other)
     taken = start(QWEN, disaggregation_mode="prefill", disaggregation_bootstrap_port=port).first
     assert isinstance(taken, Failed) and "--disaggregation-bootstrap-port" in taken.message
@@ -160,8 +160,8 @@ def test_an_aborted_claim_and_a_stranger_leave_the_pair_working(pair):
     prefill, decode, port = pair(QWEN)
     with socket.create_connection(("127.0.0.1", port)) as stranger:
         stranger.sendall(b"GET /route HTTP/1.1\r\n\r\n")
-    decode.send(order(0, 200, port), Abort(0), order(1, 100, port))
-    prefill.send(order(0, 200, port, 1), order(1, 100, port, 1))
+    decode.send(pair_request(0, 200, port), Abort(0), pair_request(1, 100, port))
+    prefill.send(pair_request(0, 200, port, 1), pair_request(1, 100, port, 1))
     decode.finish(1)
     prefill.finish(2)
     assert decode.cached == {1: 64}

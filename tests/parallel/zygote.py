@@ -49,9 +49,9 @@ class Zygote:
         self.prepare, self.ranks = None, []
         self._asking = threading.Lock()  # or a test and its core could get each other's ranks
 
-    def spawn(self, module, seat, *descriptors):
+    def spawn(self, module, local, *descriptors):
         with self._asking:
-            socket.send_fds(self._socket, [pickle.dumps((seat, self.prepare))], descriptors)
+            socket.send_fds(self._socket, [pickle.dumps((local, self.prepare))], descriptors)
             self.ranks.append(Forked(int(self._socket.recv(32))))
             return self.ranks[-1]
 
@@ -76,10 +76,10 @@ def serve(control):
             control.send(b"%d" % pid)
             continue
         control.close()
-        seat, prepare = pickle.loads(order)
+        local, prepare = pickle.loads(order)
         if prepare:
             prepare()
-        run_rank(seat, socket.socket(fileno=connection), next(iter(listener), None))
+        run_rank(local, socket.socket(fileno=connection), next(iter(listener), None))
 
 
 if __name__ == "__main__":

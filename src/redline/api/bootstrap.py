@@ -1,4 +1,4 @@
-"""The fields that a router adds, to pair a request's prefill with its decode."""
+"""Reads the `bootstrap_*` fields, with which a router pairs a request's prefill and decode."""
 
 from contextlib import suppress
 from typing import Any
@@ -21,13 +21,13 @@ _MAX_HOST_CHARACTERS = 255
 
 
 def pair_up(call: Call, body: Any, settings: Settings) -> None:
-    """A request without them is served whole, by either half."""
+    """Turns a call into this server's half of it. A call without the fields stays whole."""
     given, sequences = Fields(body), call.sequences
     if settings.disaggregation_mode == "null" or given.get("bootstrap_room") is None:
         return
 
     def own(name: str, index: int) -> Any:
-        """A list has an entry for each prompt or for each sequence."""
+        """The field's value for one sequence. A list has an entry per prompt or sequence."""
         if not fields.is_list(value := given.get(name)):
             return value
         if not value or len(sequences) % len(value):

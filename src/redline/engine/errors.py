@@ -10,7 +10,7 @@ _log = logging.getLogger(__name__)
 
 
 def as_failure(error: Exception, who: str) -> Failed:
-    """An error that nobody foresaw also gets its traceback in the log."""
+    """The message for an error that ends a process. An unexpected one is logged in full."""
     if isinstance(error, RedlineError):
         return Failed(str(error), bad_input=isinstance(error, SettingError | CheckpointError))
     _log.error("%s failed.", who, exc_info=error)

@@ -45,7 +45,10 @@ def end_ids(launch: Launch, tokenizer: Tokenizer | None) -> list[int]:
 
 
 def prepare(requested: Mapping[str, object]) -> Launch:
-    """Downloads the model if need be. Raises SettingError or CheckpointError."""
+    """Resolves the settings, and downloads the model if need be.
+
+    Raises SettingError or CheckpointError.
+    """
     asked = PendingSettings(requested)
     model, revision = asked["model_path"], asked["revision"]
     if asked["disaggregation_mode"] != "null" and not importlib.util.find_spec("nixl"):

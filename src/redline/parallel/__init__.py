@@ -1,3 +1,3 @@
-"""Process groups, the sums between ranks, and caches on their way between servers."""
+"""Process groups, the all-reduce, and KV transfer between a prefill and a decode server."""
 
 __all__: list[str] = []

@@ -1,4 +1,4 @@
-"""A rank's groups, and how it joins them."""
+"""The process groups that a rank belongs to, and how it joins them."""
 
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -6,44 +6,47 @@ from typing import Any
 
 import torch.distributed as dist
 
-from redline.parallel.group import Group, LoneGroup, Tally
+from redline.parallel.group import CollectiveStats, Group, LoneGroup
 from redline.spec.parallel import ParallelConfig, RankInfo, places_of
 
-# The core's watchdog ends a group that hangs, and can say which rank did it.
-_PATIENCE = timedelta(days=7)
+# torch must never time out first: the core's watchdog ends a hung group, and can name the rank.
+_TIMEOUT = timedelta(days=7)
 
 
 @dataclass(frozen=True)
 class Ranks:
-    """By default, the only rank."""
+    """One rank's process groups. The default is a single rank, whose groups hold only itself."""
 
     place: RankInfo = field(default_factory=RankInfo)
-    tensor: Group = field(default_factory=Group)  # all of this stage
-    attention: Group = field(default_factory=Group)  # those of them that share a cache
-    across: Group = field(default_factory=Group)  # one from each cache, with the same heads
-    pipeline: Group = field(default_factory=Group)  # one from each stage
+    tensor: Group = field(default_factory=Group)  # all ranks of this pipeline stage
+    attention: Group = field(default_factory=Group)  # those of them in this DP rank
+    across: Group = field(default_factory=Group)  # one from each DP rank, with the same heads
+    pipeline: Group = field(default_factory=Group)  # one from each stage, with the same TP rank
 
 
 def first_alone(layout: ParallelConfig) -> Ranks:
-    """The first rank of a layout without stages. What it computes is of no use but for its time."""
+    """Rank 0 of a layout without a pipeline, run without its peers to time it.
+
+    Its results are meaningless.
+    """
     sizes = layout.tp, layout.attention_ranks, layout.attention_groups
     return Ranks(RankInfo(layout), *(LoneGroup(0, size) for size in sizes))
 
 
 def open_store(host: str, port: int, listener: int | None = None) -> dist.Store:
-    """Where ranks find each other. Given a listener, it binds nothing itself."""
+    """Opens torch's store, where ranks find each other. Rank 0 serves it on `listener`."""
     return dist.TCPStore(
         host,
         port,
         is_master=listener is not None,
-        timeout=_PATIENCE,
+        timeout=_TIMEOUT,
         wait_for_workers=False,
         master_listen_fd=listener,
     )
 
 
-def join(place: RankInfo, store: dist.Store, backend: str, tally: Tally) -> Ranks:
-    """Once in a process. Each replica is a world of its own."""
+def join(place: RankInfo, store: dist.Store, backend: str, stats: CollectiveStats) -> Ranks:
+    """Creates the groups. Call it once in a process. Each replica is a separate torch world."""
     world = [each for each in places_of(place.layout) if each.replica == place.replica]
     if len(world) == 1:
         return Ranks(place)
@@ -52,20 +55,20 @@ def join(place: RankInfo, store: dist.Store, backend: str, tally: Tally) -> Rank
         store=dist.PrefixStore(f"replica {place.replica}", store),
         rank=world.index(place),
         world_size=len(world),
-        timeout=_PATIENCE,
+        timeout=_TIMEOUT,
     )
     made: dict[tuple[int, ...], Group] = {}
 
     def sharing(key: Any) -> Group:
-        """Every rank has to make every group, in one order."""
+        """The group of ranks whose `key` equals ours. All ranks must create all groups."""
         members = [
             tuple(rank for rank, other in enumerate(world) if key(other) == key(each))
             for each in world
         ]
         for ranks in members:
             if ranks not in made:
-                handle = dist.new_group(list(ranks), _PATIENCE) if len(ranks) > 1 else None
-                made[ranks] = Group(handle if world.index(place) in ranks else None, tally)
+                handle = dist.new_group(list(ranks), _TIMEOUT) if len(ranks) > 1 else None
+                made[ranks] = Group(handle if world.index(place) in ranks else None, stats)
         return made[members[world.index(place)]]
 
     return Ranks(

@@ -1,6 +1,7 @@
-"""Adds up the ranks' parts of a branch, in the order of the ranks whatever the size.
+"""The all-reduce of a block's output, which always adds the ranks' parts in rank order.
 
-A ring all-reduce would add them in an order that depends on the size, and so on the batch.
+A ring all-reduce would add them in an order that depends on the message's size, and so on the
+batch.
 """
 
 import dataclasses
@@ -19,19 +20,23 @@ FeedForward = Callable[[Kernels, Tensor, Batch], BlockOutput]
 
 
 class AllReduce:
-    """For one pass over a batch. `with_ids` says that some layer routes by token id."""
+    """Sums the attention and feed-forward outputs over the ranks, for one forward pass.
+
+    The decoder makes one for each batch. A small output is all-gathered whole, and a large one is
+    summed in slices; both give the same bits. `with_ids` says that some layer routes by token id.
+    """
 
     def __init__(
         self, ranks: Ranks, kernels: Kernels, batch: Batch, *, with_ids: bool = False
     ) -> None:
         self._ranks, self._kernels, self._batch = ranks, kernels, batch
-        self._pool = None
+        self._dp_tokens = None
         if ranks.across.size > 1:
-            self._pool = _Pool(ranks.across, kernels, batch, with_ids)
+            self._dp_tokens = _DpTokens(ranks.across, kernels, batch, with_ids)
         self._every_row: Tensor | None = None
 
     def attention(self, part: BlockOutput) -> BlockOutput:
-        """The sum is finished by the kernel that takes the result, with the residual and norm."""
+        """Exchanges the parts. The next norm kernel finishes the sum, and adds the residual."""
         group = self._ranks.attention
         if group.size == 1:
             return part
@@ -41,34 +46,37 @@ class AllReduce:
         return self._in_slices(group, values[None])
 
     def feed_forward(self, layer: FeedForward, x: Tensor) -> BlockOutput:
-        pool = self._pool
-        if pool is None:
+        dp_tokens = self._dp_tokens
+        if dp_tokens is None:
             return self.attention(layer(self._kernels, x, self._batch))
-        values = self._values(layer(self._kernels, pool.join(x), pool.batch), pool.batch.count)
-        return self._in_slices(self._ranks.tensor, pool.part(values))
+        values = self._values(
+            layer(self._kernels, dp_tokens.join(x), dp_tokens.batch), dp_tokens.batch.count
+        )
+        return self._in_slices(self._ranks.tensor, dp_tokens.part(values))
 
-    def _in_slices(self, givers: Group, values: Tensor) -> BlockOutput:
-        """`values` is [caches, tokens, hidden]. Each rank sums a slice of its own cache's."""
+    def _in_slices(self, senders: Group, values: Tensor) -> BlockOutput:
+        """`values` is [DP ranks, tokens, hidden]. Each rank sums one slice for its DP rank."""
         owners, tokens = self._ranks.attention, len(self._batch.rows)
         _, padded, hidden = values.shape
-        parts = givers.all_to_all(values.view(givers.size, padded, hidden // owners.size))
+        parts = senders.all_to_all(values.view(senders.size, padded, hidden // owners.size))
         if owners.size == 1:
-            return BlockOutput(parts[:, :tokens].flatten(0, 1), ranks=givers.size)
+            return BlockOutput(parts[:, :tokens].flatten(0, 1), ranks=senders.size)
         if self._every_row is None:  # a slice is a run of values, whose rows are not tokens
-            self._every_row = _early(self._batch.count.new_full([1], padded))
-        summed = BlockOutput(parts.flatten(0, 1), ranks=givers.size)
+            self._every_row = _wait_until_written(self._batch.count.new_full([1], padded))
+        summed = BlockOutput(parts.flatten(0, 1), ranks=senders.size)
         slices = owners.all_gather(self._kernels.sum_block_output(summed, self._every_row))
         return BlockOutput(slices.view(padded, hidden)[:tokens])
 
-    def _values(self, branch: BlockOutput, count: Tensor) -> Tensor:
-        whole = branch.weights is None and branch.slices == 1
-        return branch.values if whole else self._kernels.sum_block_output(branch, count)
+    def _values(self, output: BlockOutput, count: Tensor) -> Tensor:
+        whole = output.weights is None and output.slices == 1
+        return output.values if whole else self._kernels.sum_block_output(output, count)
 
 
-class _Pool:
-    """Under data-parallel attention: the tokens of all the caches, end to end.
+class _DpTokens:
+    """Under DP attention, joins the tokens of all DP ranks into one batch for the MoE or MLP.
 
-    They cross in equal lengths. On a GPU, only the device knows how many of them are real.
+    Every DP rank sends the same padded length. On a GPU, only the device knows how many of those
+    tokens are real.
     """
 
     def __init__(self, group: Group, kernels: Kernels, batch: Batch, with_ids: bool) -> None:
@@ -83,7 +91,9 @@ class _Pool:
         sources = (owners * self._length + order - starts[owners]).clamp(max=last).int()
         targets = (starts[:, None] + order[: self._length]).clamp(max=size - 1).flatten()
         self._joined = LogitsIndices(ends[-1:], *[sources] * 4)
-        self._parted = LogitsIndices(_early(counts.new_full([1], len(targets))), *[targets] * 4)
+        self._parted = LogitsIndices(
+            _wait_until_written(counts.new_full([1], len(targets))), *[targets] * 4
+        )
 
         history = batch.tables.history.view(-1)
         if with_ids:  # the padding's slots may hold anything
@@ -97,7 +107,7 @@ class _Pool:
         return self._kernels.gather(gathered.flatten(0, 1), self._joined)
 
     def part(self, values: Tensor) -> Tensor:
-        """[caches, length, hidden]."""
+        """Splits the joined batch's values again, into [DP ranks, padded length, hidden]."""
         return self._kernels.gather(values, self._parted).unflatten(0, (self._group.size, -1))
 
     def _padded(self, x: Tensor) -> Tensor:
@@ -105,6 +115,6 @@ class _Pool:
         return torch.cat([x, x.new_zeros(missing, *x.shape[1:])]) if missing else x
 
 
-def _early(count: Tensor) -> Tensor:
-    count.clone()  # a GPU's kernels read a count early; a plain launch waits until it is written
+def _wait_until_written(count: Tensor) -> Tensor:
+    count.clone()  # our kernels read counts before their PDL wait; a plain launch orders the write
     return count

@@ -1,4 +1,4 @@
-"""Copies pages out of another server's cache, through NIXL. Its owner takes no part in a read."""
+"""Copies KV pages from another server through NIXL. That server's step loop takes no part."""
 
 import logging
 import os
@@ -20,33 +20,33 @@ _IDLE_MICROSECONDS = 100_000  # the longest sleep of NIXL's thread; traffic wake
 
 
 class _Pool(NamedTuple):
-    start: int  # its address
+    start: int  # the address of its first byte
     chunks: int
     pages: int
     chunk_bytes: int  # of one page
 
 
 class _Address(msgspec.Struct):
-    agent: bytes  # NIXL's own description
+    agent: bytes  # NIXL's metadata for the agent
     memory: str
     device: int
     pools: list[_Pool]
 
-    def pieces(self, pages: Ints) -> np.ndarray:
-        """Rows of address, length and device."""
+    def descriptors(self, pages: Ints) -> np.ndarray:
+        """NIXL's descriptors for these pages: rows of address, length and device."""
         rows = []
         for start, chunks, count, size in self.pools:
             if not 0 <= pages.min() <= pages.max() < count:
                 raise ValueError("a page is outside the cache")
-            places = np.arange(chunks, dtype=np.int64)[:, None] * count + pages
+            indices = np.arange(chunks, dtype=np.int64)[:, None] * count + pages
             rows.append(
-                np.stack(np.broadcast_arrays(start + size * places.ravel(), size, self.device), 1)
+                np.stack(np.broadcast_arrays(start + size * indices.ravel(), size, self.device), 1)
             )
         return np.concatenate(rows).astype(np.uint64)
 
 
 def _open_agent(name: str) -> Any:
-    """NIXL's own set-up gives its progress thread no time to sleep, so it would spin when idle."""
+    """Builds the agent by hand, because with NIXL's defaults its thread spins while idle."""
     import nixl
 
     agent = nixl.nixl_agent(name, nixl.nixl_agent_config(backends=[]))
@@ -58,7 +58,11 @@ def _open_agent(name: str) -> Any:
 
 
 class KvTransfer:
-    """`pools` are as `DeviceState.page_pools`. With `address`, another porter can read them."""
+    """One worker's NIXL agent. It exposes the worker's KV cache, and reads other workers'.
+
+    `pools` are `DeviceState.page_pools`. Another `KvTransfer` can read them through `address`. No
+    method blocks: `pull` starts a copy, and `ended` reports it.
+    """
 
     def __init__(self, pools: Sequence[Tensor], *, loopback: bool) -> None:
         os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
@@ -75,7 +79,7 @@ class KvTransfer:
             self._agent = _open_agent(f"redline-{uuid.uuid4()}")
             regions = [(pool.data_ptr(), pool.nbytes, index, "") for pool in pools]
             self._registered = self._agent.register_memory(regions, memory)
-        except Exception as error:  # its own share no base class
+        except Exception as error:  # NIXL's exceptions share no base class
             raise SettingError(
                 f"NIXL cannot start: {error}; check UCX_TLS and UCX_NET_DEVICES"
             ) from None
@@ -91,14 +95,14 @@ class KvTransfer:
         return bool(self._reads or self._ended)
 
     def pull(self, number: int, address: bytes, sources: Ints, targets: Ints) -> None:
-        """Starts to copy that porter's pages into ours."""
+        """Starts to copy the pages `sources` of the worker at `address` to our `targets`."""
         agent = self._agent
         try:
             if address not in self._peers:
                 peer = msgspec.msgpack.decode(address, type=_Address)
                 self._peers[address] = agent.add_remote_agent(peer.agent), peer
             name, peer = self._peers[address]
-            ours, theirs = self._own.pieces(targets), peer.pieces(sources)
+            ours, theirs = self._own.descriptors(targets), peer.descriptors(sources)
             if not np.array_equal(ours[:, 1], theirs[:, 1]):
                 raise ValueError("its pages have another size")
             lists = (
@@ -123,11 +127,11 @@ class KvTransfer:
         return ended
 
     def forget(self, address: bytes) -> None:
-        """Ends its pulls and the connection, so that nothing more is written."""
+        """Ends the pulls from this address and the connection, so nothing more is written."""
         for number in [number for number, read in self._reads.items() if read[0] == address]:
             self._end(number, "the read was given up")
         if peer := self._peers.pop(address, None):
-            with suppress(Exception):  # NIXL drops one that it has lost by itself
+            with suppress(Exception):  # NIXL may have dropped a lost peer already
                 self._agent.remove_remote_agent(peer[0])
 
     def close(self) -> None:

@@ -36,7 +36,11 @@ class StepRunner(Protocol):
 
 
 class ReplicaExecutor(Protocol):
-    """As a worker, with a step and a result for each lane. None stands for "not yet"."""
+    """Runs the steps of one copy of the model, for a `Replica` in the core.
+
+    A step has one part for each of the replica's DP ranks, and so has its result. Steps run in the
+    order of their submission. A method returns None if its answer has not come yet.
+    """
 
     def submit(self, steps: Sequence[Step]) -> None: ...
     def drafts(self, dp_rank: int) -> Ints | None: ...
@@ -45,7 +49,10 @@ class ReplicaExecutor(Protocol):
 
 
 class Executor(Protocol):
-    """All of a server's workers."""
+    """Owns all of a server's workers. `EngineCore` calls it, only from the step loop's thread.
+
+    The step loop waits on the sockets in `watched`, and then calls `poll`.
+    """
 
     @property
     def ready(self) -> Ready: ...
@@ -55,25 +62,40 @@ class Executor(Protocol):
     def watched(self) -> Sequence[Watched]: ...
 
     def poll(self) -> int | None:
-        """Takes their news, and raises if one has failed. Returns the milliseconds to the next."""
+        """Reads the workers' messages, and raises if a worker has failed.
+
+        Returns the milliseconds until it must be called again, or None for no limit.
+        """
 
     def ping(self) -> None:
-        """A worker that then stays silent counts as failed."""
+        """Asks every worker for a sign of life. One that stays silent counts as failed."""
 
-    def addresses(self, cache: int) -> list[bytes]:
-        """Of the porters of a cache's ranks. This and the next three are as a `Porter`'s."""
+    def addresses(self, dp_rank: int) -> list[bytes]:
+        """The NIXL address of each worker in this DP rank, in rank order."""
 
     def pull(
-        self, cache: int, number: int, addresses: list[bytes], sources: Ints, targets: Ints
-    ) -> None: ...
-    def pulled(self) -> dict[int, str]: ...
-    def forget(self, address: bytes) -> None: ...
-    def profile(self, order: StartProfile | StopProfile) -> str: ...
+        self, dp_rank: int, number: int, addresses: list[bytes], sources: Ints, targets: Ints
+    ) -> None:
+        """Starts to copy the pages `sources` of the workers at `addresses` to our `targets`."""
+
+    def pulled(self) -> dict[int, str]:
+        """The numbers of the pulls that have ended since the last call, each with any error."""
+
+    def forget(self, address: bytes) -> None:
+        """Ends the pulls from this NIXL address, and the connection to it."""
+
+    def profile(self, request: StartProfile | StopProfile) -> str:
+        """Returns the reason for a refusal, or nothing."""
+
     def close(self) -> None: ...
 
 
 class UniProcExecutor:
-    """Both `Executor` and `ReplicaExecutor`. It waits where those may say "not yet"."""
+    """The `Executor` for one worker that runs in the core's own process.
+
+    It is also its own `ReplicaExecutor`. Except on a prefill server, `collect` waits for the step
+    and never returns None.
+    """
 
     watched = ()
 
@@ -82,7 +104,7 @@ class UniProcExecutor:
         # Unlike `Link.send`, this does not raise once the front end has gone.
         self._profiler = Profiler(settings.device == "cuda", partial(Channel.send, front))
         # A prefill server's steps are long, and decode servers wait for its answers meanwhile.
-        self._impatient, self._running = settings.disaggregation_mode == "prefill", 0
+        self._never_waits, self._running = settings.disaggregation_mode == "prefill", 0
         self.replica_executors = [self]
         sizes = worker.weight_bytes, worker.cache_bytes, worker.graph_bytes
         phases = getattr(worker, "phases", {})
@@ -99,7 +121,7 @@ class UniProcExecutor:
         self._worker.draw(masks)
 
     def collect(self) -> list[StepResult] | None:
-        if self._impatient and not self._worker.is_collectable():
+        if self._never_waits and not self._worker.is_collectable():
             return None
         result = self._worker.collect()
         self._running -= 1
@@ -110,11 +132,11 @@ class UniProcExecutor:
         seconds = self._profiler.poll()
         return 1 if self._running else None if seconds is None else int(1000 * seconds)
 
-    def addresses(self, cache: int) -> list[bytes]:
+    def addresses(self, dp_rank: int) -> list[bytes]:
         return [self._worker.kv_transfer.address]
 
     def pull(
-        self, cache: int, number: int, addresses: list[bytes], sources: Ints, targets: Ints
+        self, dp_rank: int, number: int, addresses: list[bytes], sources: Ints, targets: Ints
     ) -> None:
         self._worker.kv_transfer.pull(number, *addresses, sources, targets)
 
@@ -125,10 +147,10 @@ class UniProcExecutor:
         self._worker.kv_transfer.forget(address)
 
     def ping(self) -> None:
-        """The core's own answer shows that its worker is not stuck."""
+        """Does nothing: the worker shares the core's thread, so the core's answer covers it."""
 
-    def profile(self, order: StartProfile | StopProfile) -> str:
-        return self._profiler.handle(order)
+    def profile(self, request: StartProfile | StopProfile) -> str:
+        return self._profiler.handle(request)
 
     def close(self) -> None:
         self._profiler.stop()

@@ -1,4 +1,4 @@
-"""What crosses between the core and a rank. It is typed MessagePack, and nothing is pickled."""
+"""The messages between the core and a rank. They are typed MessagePack, and nothing is pickled."""
 
 from typing import Literal
 
@@ -10,69 +10,74 @@ from redline.spec.step import Ints, Step, StepResult
 from redline.worker.config import WorkerConfig
 
 
-class Seat(msgspec.Struct):
-    """What only a rank's own machine knows. The rank is given it as it starts."""
+class LocalRankConfig(msgspec.Struct):
+    """What only a rank's own machine knows. The rank reads it from standard input as it starts."""
 
     folder: bytes
     device: str
-    neighbours: int  # the ranks on this machine, itself included
-    interface: str  # on which it meets the other ranks
+    local_ranks: int  # how many ranks this machine has, this one included
+    interface: str  # the network interface that reaches the other ranks
     log_level: str
 
 
 class Join(msgspec.Struct, tag=True):
-    """The first message for a rank of another machine. Its last four must be node 0's too."""
+    """Introduces a rank of another node. Its last four fields must equal node 0's."""
 
     rank: int
-    cache_tokens: int  # that its machine has room for
+    cache_tokens: int  # the KV cache that its machine has memory for
     version: str
     shape: ModelShape
     settings: dict[str, str]
     weights: str  # their digest; empty for dummy weights, which follow node 0's seed
 
 
-class Begin(msgspec.Struct, tag=True):
-    config: WorkerConfig  # but for what `Seat` has
+class LoadModel(msgspec.Struct, tag=True):
+    config: WorkerConfig  # its folder and device are replaced by the `LocalRankConfig`'s
     backend: Literal["symmetric", "nccl", "gloo"] | None  # None: a probe chooses
     store_host: str
     store_port: int
 
 
-class Run(msgspec.Struct, tag=True):
-    """Answered by `Done`. With masked reads, first by `Drafted`, and then it waits for `Draw`."""
+class RunStep(msgspec.Struct, tag=True):
+    """Answered by `StepDone`.
+
+    A step with grammar masks is first answered by `Drafts`, and then waits for `SampleWithMasks`.
+    """
 
     step: Step
 
 
-class Drafted(msgspec.Struct, tag=True):
+class Drafts(msgspec.Struct, tag=True):
     drafts: Ints
 
 
-class Draw(msgspec.Struct, tag=True):
+class SampleWithMasks(msgspec.Struct, tag=True):
     masks: Ints
 
 
-class Done(msgspec.Struct, tag=True):
-    result: StepResult | None  # from the one rank that speaks for its cache
+class StepDone(msgspec.Struct, tag=True):
+    result: StepResult | None  # only one worker of each DP rank sends it
 
 
-class Inquire(msgspec.Struct, tag=True):
-    """Answered at once by `Standing`, even while a step is stuck."""
+class GetStatus(msgspec.Struct, tag=True):
+    """Answered at once by `Status`, even while a step is stuck."""
 
 
-class Standing(msgspec.Struct, tag=True):
-    waiting: bool  # for other ranks, in an exchange
-    collectives: int
+class Status(msgspec.Struct, tag=True):
+    waiting: bool  # it is in a collective, waiting for other ranks
+    collectives: int  # started so far
     sent_bytes: int
 
 
-class Located(msgspec.Struct, tag=True):
-    """Before `Ready`, in either half of a pair. This and the next three are as a `Porter`'s."""
+class NixlAddress(msgspec.Struct, tag=True):
+    """Sent before `Ready` by each rank of a prefill or decode server."""
 
     address: bytes
 
 
 class Pull(msgspec.Struct, tag=True):
+    """Calls `KvTransfer.pull`. Answered by `Pulled` once the copy has ended."""
+
     number: int
     address: bytes
     sources: Ints
@@ -80,30 +85,42 @@ class Pull(msgspec.Struct, tag=True):
 
 
 class Pulled(msgspec.Struct, tag=True):
-    errors: dict[int, str]
+    errors: dict[int, str]  # by the pull's number; empty where it succeeded
 
 
 class Forget(msgspec.Struct, tag=True):
+    """Calls `KvTransfer.forget`."""
+
     address: bytes
 
 
-class Stranded(msgspec.Struct, tag=True):
-    """As `Failed`, where the cause is likely to be with another rank."""
+class PeerFailed(msgspec.Struct, tag=True):
+    """A rank's last message when a collective has failed, so the cause is likely another rank."""
 
     message: str
 
 
-ToRank = Begin | Run | Draw | Inquire | Pull | Forget | StartProfile | StopProfile | Failed
+ToRank = (
+    LoadModel
+    | RunStep
+    | SampleWithMasks
+    | GetStatus
+    | Pull
+    | Forget
+    | StartProfile
+    | StopProfile
+    | Failed
+)
 FromRank = (
     Join
     | Ready
-    | Drafted
-    | Done
-    | Standing
-    | Located
+    | Drafts
+    | StepDone
+    | Status
+    | NixlAddress
     | Pulled
     | Profiled
     | ProfilerBusy
     | Failed
-    | Stranded
+    | PeerFailed
 )

@@ -1,4 +1,4 @@
-"""Starts a machine's ranks, and brings those of other machines to node 0."""
+"""Starts a node's ranks, and connects the ranks of other nodes to the core on node 0."""
 
 import logging
 import os
@@ -13,7 +13,7 @@ import psutil
 
 from redline import __version__
 from redline.checkpoint.fingerprint import WEIGHTS
-from redline.engine.executor.messages import FromRank, Join, Seat
+from redline.engine.executor.messages import FromRank, Join, LocalRankConfig
 from redline.engine.ipc.framing import Decoder, encode
 from redline.engine.ipc.handshake import Handshake, KeyMismatchError
 from redline.engine.ipc.link import Channel, Link, exchange, keep_alive
@@ -32,7 +32,8 @@ _log = logging.getLogger(__name__)
 _ATTEMPT_SECONDS = 10.0  # to connect to node 0, and again for the handshake
 _RETRY_SECONDS = 0.5
 _MEMORY_SLACK = 0.02  # the share by which a node's cache may exceed what it would have chosen
-# What a node uses to start its ranks. For the rest, node 0's settings hold.
+# A node starts its ranks from these settings, so they must equal node 0's. For all other settings,
+# node 0's values hold.
 _AGREED = ("tp_size", "pp_size", "dp_size", "ep_size", "enable_dp_attention", "nnodes", "device")
 _AGREED_ON_FILES = ("load_format", "dtype", "dense_format", "kv_cache_dtype")
 
@@ -40,12 +41,12 @@ _AGREED_ON_FILES = ("load_format", "dtype", "dense_format", "kv_cache_dtype")
 def start_rank(
     launch: Launch, rank: int, address: str, *descriptors: int
 ) -> subprocess.Popen[bytes]:
-    """`address` is this machine's, on the network that the ranks share."""
+    """Starts a rank's process. `address` is this machine's on the network between the ranks."""
     settings, here = launch.settings, ranks_here(launch.settings)
     device = f"cuda:{gpus_here(settings)[here.index(rank)]}" if settings.device == "cuda" else "cpu"
     folder = os.fsencode(launch.folder)
-    seat = Seat(folder, device, len(here), interface_of(address), settings.log_level)
-    return spawn("redline.engine.executor.worker_process", seat, *descriptors)
+    local = LocalRankConfig(folder, device, len(here), interface_of(address), settings.log_level)
+    return spawn("redline.engine.executor.worker_process", local, *descriptors)
 
 
 def interface_of(address: str) -> str:
@@ -89,9 +90,9 @@ def await_nodes(launch: Launch, listener: Listener, front: Link) -> dict[int, Ch
                     continue
                 channel = Channel(connection, Decoder(FromRank))
                 on_failure.callback(channel.close)
-                if objection := _objection(launch, join, missing):
-                    channel.send(Failed(objection, bad_input=True))
-                    raise SettingError(objection)
+                if mismatch := _mismatch(launch, join, missing):
+                    channel.send(Failed(mismatch, bad_input=True))
+                    raise SettingError(mismatch)
                 joined[join.rank] = channel
                 missing.remove(join.rank)
         on_failure.pop_all()
@@ -110,10 +111,10 @@ def serve_node(launch: Launch) -> NoReturn:
             ranks[os.pidfd_open(process.pid)] = RankInfo(layout_of(settings), rank), process
         _log.info("Joined %s as node %d.", settings.dist_init_addr, settings.node_rank)
         ended, _, _ = select.select(ranks, [], [])
-        place, process = ranks[ended[0]]
+        info, process = ranks[ended[0]]
         if process.wait() == 2:
             raise SettingError("node 0 refused the launch, for the reason above")
-        cause = f"{place} {describe_end(process.returncode)}"
+        cause = f"{info} {describe_end(process.returncode)}"
         raise EngineError(cause if process.returncode < 0 else "node 0 has stopped the group")
 
 
@@ -151,7 +152,8 @@ def _join(launch: Launch, rank: int) -> Join:
     return Join(rank, settings.max_total_tokens, __version__, launch.shape, agreed, weights)
 
 
-def _objection(launch: Launch, theirs: Join, missing: set[int]) -> str | None:
+def _mismatch(launch: Launch, theirs: Join, missing: set[int]) -> str | None:
+    """Why node 0 refuses this rank, or None. `missing` are the ranks that have not joined."""
     ours = _join(launch, 0)
     node = f"node {theirs.rank // len(ranks_here(launch.settings))}"
     if theirs.version != ours.version:

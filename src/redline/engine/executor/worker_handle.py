@@ -6,13 +6,13 @@ from collections import deque
 from contextlib import suppress
 
 from redline.engine.executor.messages import (
-    Done,
-    Drafted,
-    Inquire,
-    Located,
+    Drafts,
+    GetStatus,
+    NixlAddress,
+    PeerFailed,
     Pulled,
-    Standing,
-    Stranded,
+    Status,
+    StepDone,
 )
 from redline.engine.ipc.link import Channel
 from redline.engine.ipc.spawn import describe_end
@@ -22,51 +22,51 @@ from redline.spec.step import Ints, StepResult
 
 
 class WorkerHandle:
-    """Keeps what the rank has said until it is asked for."""
+    """Owns the socket to one rank, and keeps its messages until `MultiprocExecutor` wants them."""
 
     def __init__(
-        self, place: RankInfo, node: int, channel: Channel, process: subprocess.Popen[bytes] | None
+        self, info: RankInfo, node: int, channel: Channel, process: subprocess.Popen[bytes] | None
     ) -> None:
-        """There is a `process` only on this machine."""
-        self.place, self.node, self.channel, self.process = place, node, channel, process
+        """`process` is None for a rank on another node."""
+        self.info, self.node, self.channel, self.process = info, node, channel, process
         self.ready: Ready | None = None
-        self.failure: Failed | Stranded | None = None
+        self.failure: Failed | PeerFailed | None = None
         self.profiled: Profiled | None = None
         self.is_profiler_busy = False
         self.drafts: Ints | None = None
         self.results: deque[StepResult | None] = deque()
         self.address = b""
         self.pulled: dict[int, str] = {}
-        self.owed_steps = 0
+        self.pending_steps = 0
         self.stepped_at = 0.0  # when it last finished a step, or got one after having none
-        self.standing: Standing | None = None
-        self.asked_at: float | None = None  # while it owes a `Standing`
+        self.status: Status | None = None
+        self.asked_at: float | None = None  # when an unanswered `GetStatus` was sent
 
     def __str__(self) -> str:
-        return f"{self.place} on node {self.node}" if self.node else str(self.place)
+        return f"{self.info} on node {self.node}" if self.node else str(self.info)
 
     def run(self, encoded_step: bytes) -> None:
-        if not self.owed_steps:
+        if not self.pending_steps:
             self.stepped_at = time.monotonic()
-        self.owed_steps += 1
+        self.pending_steps += 1
         self.channel.send(encoded_step)
 
-    def inquire(self) -> None:
+    def request_status(self) -> None:
         if self.asked_at is None:
             self.asked_at = time.monotonic()
-            self.channel.send(Inquire())
+            self.channel.send(GetStatus())
 
     def listen(self) -> None:
         for message in self.channel.take():
             match message:
-                case Done(result=result):
+                case StepDone(result=result):
                     self.results.append(result)
-                    self.owed_steps, self.stepped_at = self.owed_steps - 1, time.monotonic()
-                case Drafted(drafts=drafts):
+                    self.pending_steps, self.stepped_at = self.pending_steps - 1, time.monotonic()
+                case Drafts(drafts=drafts):
                     self.drafts = drafts
-                case Standing():
-                    self.standing, self.asked_at = message, None
-                case Located(address=address):
+                case Status():
+                    self.status, self.asked_at = message, None
+                case NixlAddress(address=address):
                     self.address = address
                 case Pulled(errors=errors):
                     self.pulled |= errors
@@ -76,11 +76,11 @@ class WorkerHandle:
                     self.profiled = message
                 case ProfilerBusy(is_busy=is_busy):
                     self.is_profiler_busy = is_busy
-                case Failed() | Stranded():
+                case Failed() | PeerFailed():
                     self.failure = message
 
-    def how_it_ended(self) -> str:
-        """For one whose channel has a fault."""
+    def describe_end(self) -> str:
+        """Once the channel has a fault: how the rank ended, as the end of a sentence about it."""
         if self.process:
             with suppress(subprocess.TimeoutExpired):
                 return describe_end(self.process.wait(1))

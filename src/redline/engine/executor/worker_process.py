@@ -1,4 +1,8 @@
-"""A rank's own process. Its seat comes on standard input, and the arguments are its sockets."""
+"""The process of one rank.
+
+Its `LocalRankConfig` comes on standard input. Its arguments are file descriptors: the socket to the
+core and, for rank 0, the listening socket for torch's store.
+"""
 
 import ctypes
 import dataclasses
@@ -19,24 +23,24 @@ import torch
 
 from redline.engine.errors import as_failure
 from redline.engine.executor.messages import (
-    Begin,
-    Done,
-    Drafted,
-    Draw,
+    Drafts,
     Forget,
-    Inquire,
-    Located,
+    GetStatus,
+    LoadModel,
+    LocalRankConfig,
+    NixlAddress,
+    PeerFailed,
     Pull,
     Pulled,
-    Run,
-    Seat,
-    Standing,
-    Stranded,
+    RunStep,
+    SampleWithMasks,
+    Status,
+    StepDone,
     ToRank,
 )
 from redline.engine.ipc.framing import Decoder, FramingError, encode
 from redline.engine.logs import configure_logging
-from redline.parallel.group import Tally
+from redline.parallel.group import CollectiveStats
 from redline.parallel.probe import choose_transport
 from redline.parallel.ranks import Ranks, join, open_store
 from redline.spec.errors import PeerError
@@ -47,22 +51,22 @@ from redline.worker.worker import Worker
 
 _log = logging.getLogger("redline.engine.executor.worker_process")
 
-_POLL_SECONDS = 50e-6  # between looks at a step or a transfer that is under way
+_POLL_SECONDS = 50e-6  # how often a running step or transfer is checked
 _PR_SET_PDEATHSIG = 1
 
 
-class _Line:
-    """To the core. A thread reads it, so a rank that is stuck still answers, and still ends."""
+class _CoreConnection:
+    """The socket to the core. A thread reads it, so a stuck rank still answers and still exits."""
 
-    def __init__(self, connection: socket.socket, tally: Tally) -> None:
+    def __init__(self, connection: socket.socket, stats: CollectiveStats) -> None:
         connection.setblocking(True)
-        self._socket, self._tally = connection, tally
+        self._socket, self._stats = connection, stats
         self._sending = threading.Lock()
         self._inbox: queue.SimpleQueue[ToRank] = queue.SimpleQueue()
-        threading.Thread(target=self._read, name="redline-line", daemon=True).start()
+        threading.Thread(target=self._read, name="redline-reader", daemon=True).start()
 
     def send(self, message: msgspec.Struct) -> None:
-        with self._sending, suppress(OSError):  # the reader sees that too
+        with self._sending, suppress(OSError):  # the reading thread sees it too, and exits
             self._socket.sendall(encode(message))
 
     def receive(self, seconds: float | None) -> ToRank | None:
@@ -72,40 +76,42 @@ class _Line:
             return None
 
     def _read(self) -> None:
-        decoder, tally = Decoder(ToRank), self._tally
+        decoder, stats = Decoder(ToRank), self._stats
         with suppress(OSError, FramingError):
             while data := self._socket.recv(1 << 20):
                 for message in decoder.feed(data):
                     if isinstance(message, Failed):
                         _log.error("Node 0 says: %s", message.message)
                         _exit(2 if message.bad_input else 1)
-                    elif isinstance(message, Inquire):
-                        self.send(Standing(tally.waiting, tally.calls.total(), tally.sent_bytes))
+                    elif isinstance(message, GetStatus):
+                        self.send(Status(stats.waiting, stats.calls.total(), stats.sent_bytes))
                     else:
                         self._inbox.put(message)
         _exit(0)
 
 
-class _Rank:
-    def __init__(self, line: _Line, worker: Worker, ranks: Ranks, on_gpu: bool) -> None:
-        self._line, self._worker, self._place = line, worker, ranks.place
-        self._speaks = ranks.place.is_last_stage and not ranks.place.attention.number
-        self._profiler = Profiler(on_gpu, line.send)
+class _WorkerLoop:
+    """Runs the core's messages on this rank's worker, and sends back each step's result."""
+
+    def __init__(self, core: _CoreConnection, worker: Worker, ranks: Ranks, on_gpu: bool) -> None:
+        self._core, self._worker, self._info = core, worker, ranks.place
+        self._reports = ranks.place.is_last_stage and not ranks.place.attention.number
+        self._profiler = Profiler(on_gpu, core.send)
         self._running = 0  # steps that were submitted, and need no masks any more
 
     def serve(self) -> NoReturn:
         kv_transfer = self._worker.kv_transfer
         while True:
             if kv_transfer and kv_transfer.is_busy and (errors := kv_transfer.ended()):
-                self._line.send(Pulled(errors))
+                self._core.send(Pulled(errors))
             finished = self._running and self._worker.is_collectable()
             busy = self._running or (kv_transfer and kv_transfer.is_busy)
             idle_seconds = self._profiler.poll()
             seconds = 0 if finished else _POLL_SECONDS if busy else idle_seconds
-            match message := self._line.receive(seconds):
-                case Run(step=step):
+            match message := self._core.receive(seconds):
+                case RunStep(step=step):
                     self._start(step)
-                case Draw(masks=masks):
+                case SampleWithMasks(masks=masks):
                     self._worker.draw(masks)
                     self._running += 1
                 case Pull(number, address, sources, targets) if kv_transfer:
@@ -113,72 +119,80 @@ class _Rank:
                 case Forget(address=address) if kv_transfer:
                     kv_transfer.forget(address)
                 case StartProfile() | StopProfile():
-                    self._line.send(Profiled(self._profiler.handle(message)))
+                    self._core.send(Profiled(self._profiler.handle(message)))
                 case None if finished:
                     self._finish()
 
     def _start(self, step: Step) -> None:
         self._worker.submit(step)
-        if not (len(step.masked_reads) and self._place.is_last_stage):
+        if not (len(step.masked_reads) and self._info.is_last_stage):
             self._running += 1
             return
         while self._running:
             self._finish()
-        if self._place.layout.pp == 1:  # otherwise the core has them already
-            drafts = self._worker.drafts()  # on a CPU, all the ranks make them now
-            if self._speaks:
-                self._line.send(Drafted(drafts))
+        if self._info.layout.pp == 1:  # in a pipeline, the core has the drafts already
+            drafts = self._worker.drafts()  # every rank must call it, because a CPU drafts here
+            if self._reports:
+                self._core.send(Drafts(drafts))
 
     def _finish(self) -> None:
         result = self._worker.collect()
         self._running -= 1
         self._profiler.stepped()
-        self._line.send(Done(result if self._speaks else None))
+        self._core.send(StepDone(result if self._reports else None))
 
 
-def run_rank(seat: Seat, connection: socket.socket, store_listener: int | None) -> NoReturn:
-    tally = Tally()
-    line = _Line(connection, tally)
+def run_rank(
+    local: LocalRankConfig, connection: socket.socket, store_listener: int | None
+) -> NoReturn:
+    stats = CollectiveStats()
+    core = _CoreConnection(connection, stats)
     try:
-        begin = line.receive(None)
-        assert isinstance(begin, Begin)
-        configure_logging(seat.log_level, begin.config.place.label)
-        _load(seat, begin, line, tally, store_listener).serve()
+        load = core.receive(None)
+        assert isinstance(load, LoadModel)
+        configure_logging(local.log_level, load.config.place.label)
+        _load(local, load, core, stats, store_listener).serve()
     except PeerError as error:
-        line.send(Stranded(str(error)))
+        core.send(PeerFailed(str(error)))
     except Exception as error:
-        line.send(as_failure(error, "This rank"))
-    # Leaving now would make its peers fail too, and their news could overtake this.
+        core.send(as_failure(error, "This rank"))
+    # Exiting now would make the peers fail too, and their reports could reach the core first.
     threading.Event().wait()
     _exit(1)
 
 
-def _load(seat: Seat, begin: Begin, line: _Line, tally: Tally, listener: int | None) -> _Rank:
-    folder, device = Path(os.fsdecode(seat.folder)), torch.device(seat.device)
-    config = dataclasses.replace(begin.config, folder=folder, device=seat.device)
+def _load(
+    local: LocalRankConfig,
+    load: LoadModel,
+    core: _CoreConnection,
+    stats: CollectiveStats,
+    listener: int | None,
+) -> _WorkerLoop:
+    folder, device = Path(os.fsdecode(local.folder)), torch.device(local.device)
+    config = dataclasses.replace(load.config, folder=folder, device=local.device)
     for name in "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME":
-        if seat.neighbours == config.place.layout.gpus or name not in os.environ:
-            os.environ[name] = seat.interface
+        if local.local_ranks == config.place.layout.gpus or name not in os.environ:
+            os.environ[name] = local.interface
     if device.type == "cuda":
         torch.cuda.set_device(device)
     else:
         from redline.kernels.jit.threads import default_threads
 
-        torch.set_num_threads(max(default_threads() // seat.neighbours, 1))
+        torch.set_num_threads(max(default_threads() // local.local_ranks, 1))
     ranks, chosen, reason = Ranks(config.place), None, ""
     if config.place.layout.is_linked:
-        store = open_store(begin.store_host, begin.store_port, listener)
-        ranks = join(config.place, store, "gloo" if begin.backend == "gloo" else "nccl", tally)
-        if begin.backend in (None, "symmetric"):
-            ranks, chosen, reason = choose_transport(ranks, device, insist=bool(begin.backend))
+        store = open_store(load.store_host, load.store_port, listener)
+        ranks = join(config.place, store, "gloo" if load.backend == "gloo" else "nccl", stats)
+        if load.backend in (None, "symmetric"):
+            ranks, chosen, reason = choose_transport(ranks, device, forced=bool(load.backend))
     worker = Worker(config, ranks)
     gc.collect()  # otherwise each full collection would walk all of torch's objects
     gc.freeze()
     if worker.kv_transfer:
-        line.send(Located(worker.kv_transfer.address))
+        core.send(NixlAddress(worker.kv_transfer.address))
     sizes = worker.weight_bytes, worker.cache_bytes, worker.graph_bytes
-    line.send(Ready(*sizes, worker.graph_buckets, chosen, reason, worker.phases))
-    return _Rank(line, worker, ranks, device.type == "cuda")
+    core.send(Ready(*sizes, worker.graph_buckets, chosen, reason, worker.phases))
+    return _WorkerLoop(core, worker, ranks, device.type == "cuda")
 
 
 def _exit(status: int) -> NoReturn:
@@ -190,8 +204,8 @@ def _main() -> None:
     if sys.platform == "linux":  # a stopped process would never see its socket close
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     connection, *listener = map(int, sys.argv[1:])
-    seat = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Seat)
-    run_rank(seat, socket.socket(fileno=connection), next(iter(listener), None))
+    local = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=LocalRankConfig)
+    run_rank(local, socket.socket(fileno=connection), next(iter(listener), None))
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ class Decoder:
     """Reads messages of the given type, or union of types, however the stream is cut."""
 
     def __init__(self, type: Any, most_bytes: int = 2**32) -> None:
-        self.most_bytes = most_bytes  # of one message
+        self.most_bytes = most_bytes  # the limit on one message
         self._decoder = msgspec.msgpack.Decoder(type, dec_hook=_restore)
         self._buffer = bytearray()
 

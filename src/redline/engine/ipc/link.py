@@ -1,4 +1,4 @@
-"""The core's end of a socket: to the front end, to a rank, or to another server."""
+"""The core's non-blocking sockets: to the front end, to a rank, or to another server."""
 
 import select
 import socket
@@ -11,8 +11,8 @@ from redline.engine.ipc.framing import Decoder, FramingError, encode
 from redline.spec.messages import ToCore
 
 _READ_BYTES = 1 << 20
-_BACKLOG_BYTES = 64 << 20  # unsent; beyond this, the core waits for the front end to read
-# A machine that vanishes sends no goodbye. With these, the kernel notices within half a minute.
+_BACKLOG_BYTES = 64 << 20  # with more unsent than this, the core waits for the front end to read
+# A machine that vanishes closes no connection. With these options, Linux notices within 30 s.
 _KEEP_ALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3, "TCP_NODELAY": 1}
 
 
@@ -21,9 +21,11 @@ class LinkClosed(Exception):
 
 
 class Watched(Protocol):
+    """Something with a file descriptor that `exchange` can wait on."""
+
     @property
     def events(self) -> int:
-        """To wait for, as `select.poll` has them."""
+        """The events to wait for, as a `select.poll` mask. With 0, it is not polled."""
 
     def fileno(self) -> int: ...
 
@@ -31,7 +33,7 @@ class Watched(Protocol):
 
 
 def exchange(watched: Iterable[Watched], milliseconds: int | None) -> None:
-    """Moves what can be moved, after waiting at most so long for there to be something."""
+    """Reads and writes the sockets that are ready, after waiting at most so long for one."""
     poll, by_number = select.poll(), {each.fileno(): each for each in watched if each.events}
     for number, each in by_number.items():
         poll.register(number, each.events)
@@ -48,7 +50,11 @@ def keep_alive(connection: socket.socket) -> socket.socket:
 
 
 class Channel:
-    """Never blocks and never raises. Once it has a `fault`, nothing more goes either way."""
+    """A socket that carries messages, buffered both ways. It never blocks and never raises.
+
+    `exchange` does its reading and writing. After an error, `fault` says what happened, and nothing
+    more goes either way.
+    """
 
     def __init__(self, connection: socket.socket, decoder: Decoder) -> None:
         connection.setblocking(False)
@@ -79,7 +85,7 @@ class Channel:
             self._write()
 
     def send(self, message: msgspec.Struct | bytes) -> None:
-        """Bytes are a message that has been encoded already."""
+        """Queues a message, and writes what the socket takes. Bytes must be encoded already."""
         if not self.fault:
             self._unsent += message if isinstance(message, bytes) else encode(message)
             self._write()
@@ -111,12 +117,15 @@ class Channel:
         except BlockingIOError:
             pass
         except OSError as error:
-            self._read()  # its last words
+            self._read()  # the peer may have sent a last message before it closed
             self.fault = self.fault or error.strerror or str(error)
 
 
 class Link(Channel):
-    """To the front end. Reads whenever it waits to write, so the two cannot block each other."""
+    """The channel to the front end, which raises LinkClosed once that has gone.
+
+    It keeps reading while it waits to write, so the two processes cannot block each other.
+    """
 
     def __init__(self, connection: socket.socket) -> None:
         super().__init__(connection, Decoder(ToCore))

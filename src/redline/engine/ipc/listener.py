@@ -98,7 +98,7 @@ def _interrupt(connection: socket.socket) -> None:
 
 
 def address_to_bind(host: str, port: int) -> tuple[socket.AddressFamily, tuple[Any, ...]]:
-    """IPv4, where the name has both kinds. Raises OSError or UnicodeError."""
+    """Resolves a host to listen on, preferring IPv4. Raises OSError or UnicodeError."""
     found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
     family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
     return family, address

@@ -11,7 +11,7 @@ import msgspec
 
 
 def spawn(module: str, given: object, *descriptors: int) -> subprocess.Popen[bytes]:
-    """It gets `given` as MessagePack on standard input, and the descriptors as its arguments."""
+    """Starts `module` with `given` as MessagePack on its input, and descriptors as arguments."""
     child = start_module(module, *descriptors)
     hand_over(child, given)
     return child
@@ -20,7 +20,7 @@ def spawn(module: str, given: object, *descriptors: int) -> subprocess.Popen[byt
 def start_module(
     module: str, *descriptors: int, flags: Sequence[str] = ()
 ) -> subprocess.Popen[bytes]:
-    """The first half of `spawn`. The flags follow the descriptors."""
+    """Starts a child that then waits for `hand_over`. Its arguments: descriptors, then flags."""
     # The child inherits the mask, even while Python is starting. So a signal to the whole group,
     # such as Ctrl-C or systemd's SIGTERM, leaves it running for the parent to drain and stop.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})

@@ -1,4 +1,4 @@
-"""The core's own process. The launch comes on standard input; the socket is an argument."""
+"""The core's process. The launch comes on standard input, and its socket is an argument."""
 
 import gc
 import importlib
@@ -24,7 +24,7 @@ from redline.worker.config import WorkerConfig
 
 
 def _exit_on_hangup(descriptor: int) -> None:
-    """The step loop would notice too, but not while the model loads or a step is stuck."""
+    """Exits when the front end goes. The step loop cannot, while it loads or is stuck."""
     poll = select.poll()
     poll.register(descriptor, select.POLLHUP)
     poll.poll()
@@ -32,7 +32,7 @@ def _exit_on_hangup(descriptor: int) -> None:
 
 
 def _import_worker() -> Exception | None:
-    """An error waits until the core can report it."""
+    """Imports torch and the worker. An error is returned, for the core to report later."""
     gc.disable()  # importing makes few cycles, and collecting would walk every new object often
     try:
         importlib.import_module("redline.worker.worker")

@@ -17,7 +17,11 @@ _EXIT_SECONDS = 10
 
 
 class CoreHandle:
-    """`socket` carries the messages. The core's first is `Ready` or `Failed`."""
+    """The front end's hold on a core that runs in a child process or a thread.
+
+    `socket` carries the messages, and the core's first is `Ready` or `Failed`. The core stops when
+    that socket closes.
+    """
 
     def __init__(
         self, connection: socket.socket, core: threading.Thread | subprocess.Popen[bytes]

@@ -24,7 +24,10 @@ def core_sockets() -> tuple[socket.socket, socket.socket]:
 
 
 class PrestartedCore:
-    """It touches no device until `launch`, so the front end measures the memory without it."""
+    """The core's process, which imports its modules and then waits for `launch`.
+
+    It touches no device until then, so the front end's measure of free memory does not include it.
+    """
 
     def __init__(self, *, with_worker: bool) -> None:
         """`with_worker` is a guess that the core will run the model itself, and so need torch."""
