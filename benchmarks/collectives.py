@@ -112,7 +112,7 @@ def _measure(rank: int, args: argparse.Namespace, port: int) -> None:
     )
     choices, reason = {backend: ranks}, "the ranks run on the CPU"
     if device.type == "cuda":
-        direct, name, reason = choose_transport(ranks, device, insist=True)
+        direct, name, reason = choose_transport(ranks, device, forced=True)
         choices[name] = direct
     rows = [_row(kernels, choices, tokens, args.hidden) for tokens in args.tokens]
 
