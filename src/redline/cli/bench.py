@@ -108,8 +108,8 @@ def main(argv: list[str]) -> int:
 def _sweep(
     args: argparse.Namespace, target: Target, request: SweepRequest, records: list[RunRecord]
 ) -> None:
-    """Each run is on disk, and in `records`, before the next begins."""
-    # Imported late, so that --help and a mistyped flag do not wait for them.
+    """Makes each run. A run is on disk and in `records` before the next one begins."""
+    # These are imported late, so that --help and a mistyped flag get a quick answer.
     from redline.cli.live import live_progress
     from redline.lab.bench.dataset_file import read_dataset
     from redline.lab.bench.run import run_benchmark
@@ -117,7 +117,7 @@ def _sweep(
     said: set[str] = set()
     with live_progress("bench", not args.disable_tqdm, said) as report:
         if (first := request.workloads()[0]).from_file:
-            read_dataset(first.dataset_path or "")  # a bad file is named before a server is asked
+            read_dataset(first.dataset_path or "")  # report a bad file before using the server
         workloads = plan_sweep(target, request, report)
     for number, workload in enumerate(workloads):
         label = _label(workload, number, len(workloads))
@@ -135,7 +135,7 @@ def _sweep(
         try:
             append_record(args.output_file, record)
             records.append(record)
-        finally:  # a full disk must not lose the figures too
+        finally:  # print the figures even if the disk is full
             _show(args, record, stored=bool(records) and records[-1] is record)
 
 

@@ -99,7 +99,10 @@ def _first_model(client: httpx.Client, target: Target) -> str:
 
 
 def _answer(client: httpx.Client, body: dict[str, Any], target: Target) -> str:
-    """Prints the reply as it comes, and then its speed. Ctrl-C keeps what has come."""
+    """Prints the reply as it streams, and then its speed.
+
+    After Ctrl-C it returns the part so far.
+    """
     usage: dict[str, Any] = {}
     content, times, thinking = [], [], False
     start = time.perf_counter()
@@ -128,7 +131,7 @@ def _answer(client: httpx.Client, body: dict[str, Any], target: Target) -> str:
 def _events(
     client: httpx.Client, body: dict[str, Any], target: Target
 ) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
-    """Each event's delta and usage."""
+    """Sends the chat request, and yields each event's delta and usage."""
     body = body | {"stream": True, "stream_options": {"include_usage": True}}
     headers = {"Content-Type": "application/json"}
     with client.stream(
@@ -167,7 +170,7 @@ def _speed(usage: dict[str, Any], times: list[float], start: float) -> str:
 
 
 def _show(text: str, *, dim: bool = False) -> None:
-    """A model's words must not drive the terminal."""
+    """Prints the model's text with control codes escaped, so that it cannot drive the terminal."""
     safe = "".join(each if each in "\n\t" else printable(each) for each in text)
     safe = safe.encode(sys.stdout.encoding or "utf-8", "replace").decode(
         sys.stdout.encoding or "utf-8"

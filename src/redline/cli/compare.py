@@ -1,4 +1,4 @@
-"""`redline compare`: whether B is better than A, and how sure that is."""
+"""`redline compare`: say whether server B is better than server A, and how sure that is."""
 
 import argparse
 from collections.abc import Sequence
@@ -32,7 +32,7 @@ from redline.lab.records import (
 )
 from redline.spec.errors import RedlineError, SettingError
 
-# The modules that bring SciPy and the client are imported late, so that --help does not wait.
+# The modules that import SciPy or the HTTP client are imported late, to keep --help quick.
 if TYPE_CHECKING:
     from redline.lab.compare.comparison import Comparison
     from redline.lab.compare.live.rounds import Rounds
@@ -137,7 +137,7 @@ def main(argv: list[str]) -> int:
 
 def _parse(argv: list[str]) -> argparse.Namespace:
     words = list(argv)
-    for index in reversed(range(len(words) - 1)):  # argparse would take --FLAG=a,b for a flag
+    for index in reversed(range(len(words) - 1)):  # argparse would read --FLAG=a,b as a flag
         if words[index] == "--vary" and "=" in words[index + 1]:
             words[index : index + 2] = [f"--vary={words[index + 1]}"]
     args = parse_flags(_parser(), words)
@@ -152,7 +152,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
 
 
 def _share(text: str) -> float:
-    """5%, 5 and 0.05 are the same."""
+    """Parses a percentage. "5%", "5" and "0.05" all give 0.05."""
     try:
         number = float(text.strip().removesuffix("%"))
     except ValueError:
@@ -178,7 +178,7 @@ def _compare_live(
     criteria: Criteria,
     warnings: list[RunWarning],
 ) -> int:
-    """Whatever stops it, the runs that finished are in the file, and their verdicts are shown."""
+    """Runs the rounds. After an error or Ctrl-C, it still shows the finished runs' verdicts."""
     from redline.lab.compare.comparison import compare
     from redline.lab.compare.live.rounds import DEFAULT_STOPS
 
@@ -225,7 +225,8 @@ def _rounds(
     progress = partial(live_progress, enabled=not args.disable_tqdm, said=set())
     recorded = next((side for side in sides if isinstance(side, Series)), None)
     known = replay(recorded, request) if recorded else request.workloads()
-    read_target(args, "127.0.0.1")  # bad client flags and files are named before a long start
+    # This checks the client flags, and the loop the dataset, before a server's long start.
+    read_target(args, "127.0.0.1")
     for name in {workload.dataset_path for workload in known if workload.from_file}:
         read_dataset(name or "")
     if recorded:
@@ -279,7 +280,8 @@ def _conclude(
         print_utf8(msgspec.json.format(msgspec.json.encode(document)) + b"\n")
     else:
         console = Console(highlight=False)
-        with console.capture() as captured:  # at a closed pipe, rich would exit as if B were worse
+        # On a closed pipe rich would exit with status 1, which means "worse" here.
+        with console.capture() as captured:
             print_comparison(comparison, console)
         print_text(captured.get().removesuffix("\n"))
     return _STATUS[comparison.verdict]

@@ -1,4 +1,4 @@
-"""`redline diff`: what two servers ask for differently, and what follows from it."""
+"""`redline diff`: show how two servers' requested settings differ, and what changes as a result."""
 
 from redline.cli.flags import OneLineParser
 from redline.cli.source_flags import SOURCE_HELP, add_source_flags, assumptions
@@ -19,7 +19,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("b", metavar="B", help="the same")
     add_source_flags(parser)
     args, extra = parser.parse_known_args(argv)
-    if extra:  # they are not repeated, because one may be a key
+    if extra:  # the error does not quote them, because one may be an API key
         parser.error("give A, B and the flags in --help; put a launch command in quotes")
     if all(source.partition("#")[0] == "-" for source in (args.a, args.b)):
         parser.error("only one side can be standard input")

@@ -1,4 +1,4 @@
-"""`redline explain`: each setting as it was asked and as it holds, with the reason."""
+"""`redline explain`: show each setting's requested value, its value in effect, and the reason."""
 
 from redline.cli.flags import OneLineParser
 from redline.cli.source_flags import SOURCE_HELP, add_source_flags, assumptions
@@ -17,7 +17,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("source", metavar="SOURCE", help=SOURCE_HELP)
     add_source_flags(parser)
     args, extra = parser.parse_known_args(argv)
-    if extra:  # they are not repeated, because one may be a key
+    if extra:  # the error does not quote them, because one may be an API key
         parser.error("give one SOURCE and the flags in --help; put a launch command in quotes")
     explanation = read_source(args.source, assumptions(args))
     if args.json:

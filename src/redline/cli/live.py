@@ -1,4 +1,4 @@
-"""Shows a run's progress on standard error: a bar in a terminal, a line now and then in a log."""
+"""Shows a run's progress on standard error: as a bar in a terminal, or as occasional log lines."""
 
 import contextlib
 import sys
@@ -22,7 +22,11 @@ _RATE_SECONDS = 3
 def live_progress(
     label: str, enabled: bool = True, said: set[str] | None = None
 ) -> Iterator[Report]:
-    """Notes are shown even if it is not `enabled`, but none that is already in `said`."""
+    """Yields the callback that a run reports to.
+
+    Notes are printed even if progress is not `enabled`. `said` holds those already printed, so that
+    each appears once.
+    """
     console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
     drawn = enabled and console.is_terminal and not console.is_dumb_terminal
     bar = bars.Progress(
@@ -50,7 +54,8 @@ def live_progress(
             return
         status = _status(progress, recent)
         if drawn:
-            # A task that reaches its total stops its clock, and the warm-up would do that.
+            # rich stops a task's clock when it reaches its total, as the warm-up would. The small
+            # excess prevents that.
             total = progress.total + 1e-6 if progress.total else None
             bar.update(task, total=total, completed=progress.done, status=status)
         elif enabled and monotonic() - logged >= _LOG_SECONDS:

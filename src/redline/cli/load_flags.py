@@ -32,7 +32,8 @@ __all__ = [
 _T = TypeVar("_T")
 
 _SWEPT = ("max_concurrency", "request_rate", "num_prompts")
-# bench_serving's flags that do nothing here: whether each takes a value, and why.
+# These flags of bench_serving are accepted but do nothing here. Each entry says whether the flag
+# takes a value, and why it has no effect.
 _INERT = {
     "gsp_fast_prepare": (False, "prompts are always made quickly"),
     "pd_separated": (False, "a router's workers are found without it"),
@@ -51,7 +52,7 @@ _INERT = {
 
 
 class LabParser(argparse.ArgumentParser):
-    """Raises its errors. Unlike the parser of `serve`, it does not wait for the settings table."""
+    """A parser that raises SettingError. Unlike `OneLineParser`, it imports no settings table."""
 
     def error(self, message: str) -> NoReturn:
         raise SettingError(redact(message))
@@ -68,7 +69,7 @@ def add_load_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def parse_flags(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:
-    """An unknown flag's value is not repeated, since it may be a key."""
+    """Parses the flags. An error never quotes an unknown flag's value, which may be a key."""
     args, unknown = parser.parse_known_args(argv)
     if not unknown:
         return args
@@ -108,7 +109,7 @@ def read_target(args: argparse.Namespace, url: str) -> Target:
 
 
 def read_request(args: argparse.Namespace) -> SweepRequest:
-    """Raises for any bad value, without asking a server."""
+    """Returns the workload flags. Raises for any bad value, before a server is contacted."""
     names = [field.name for field in dataclasses.fields(Workload) if field.name not in _SWEPT]
     given = {name: value for name in names if (value := getattr(args, name)) is not None}
     if "goodput" in given:
@@ -264,7 +265,7 @@ def _add_requests(group: Any) -> None:
 
 
 def _add_field(add: Callable[..., Any], name: str, text: str) -> None:
-    """The flag's own default is None, so that what the user gave can be told."""
+    """Adds a `Workload` field as a flag. Its default is None, to show whether it was given."""
     default = getattr(Workload, name)
     if isinstance(default, bool):
         add(flag(name), action="store_true", default=None, help=text)
@@ -274,6 +275,8 @@ def _add_field(add: Callable[..., Any], name: str, text: str) -> None:
 
 
 def listed(parse: Callable[[str], _T]) -> Callable[[str], tuple[_T, ...]]:
+    """Turns a parser of one value into a parser of a list such as 1,8,64."""
+
     def parse_list(text: str) -> tuple[_T, ...]:
         parts = text.replace(",", " ").split()
         if re.search(r",0\d", text):
@@ -297,6 +300,7 @@ def _limit(text: str) -> tuple[str, float]:
 
 
 def json_body(text: str) -> dict[str, Any]:
+    """Parses and checks --extra-request-body."""
     try:
         body = json.loads(text)
         json.dumps(body, allow_nan=False, ensure_ascii=False).encode()

@@ -1,4 +1,4 @@
-"""`redline logs`: what a server's log adds up to, and what to change."""
+"""`redline logs`: summarize a server's log, and suggest what to change."""
 
 import contextlib
 import signal
@@ -53,7 +53,7 @@ def main(argv: list[str]) -> int:
 
 
 class _Updates:
-    """The latest status, and each finding once for each start."""
+    """Prints the live updates of --follow: the latest status, and each finding once per start."""
 
     def __init__(self, log: LogReader) -> None:
         self._log = log

@@ -107,7 +107,7 @@ def _folder(name: str, revision: str | None) -> Path:
     path = os.path.expanduser(name)
     if os.path.isfile(os.path.join(path, "config.json")):
         return Path(path)
-    # Imported late: the hub's client takes longer to load than a plan does to make.
+    # This is imported late, because loading the hub's client takes longer than making a plan.
     from redline.checkpoint.hub import locate
 
     return locate(name, weights=False, revision=revision)

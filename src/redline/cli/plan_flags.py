@@ -1,4 +1,4 @@
-"""The flags that `plan` and `explain` take besides the server's: the card and the layout."""
+"""The flags for the card and the parallel layout, which `plan` and `explain` share."""
 
 import argparse
 from collections.abc import Callable, Mapping, Sequence
@@ -45,7 +45,7 @@ def add_layout_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def parse_launch(argv: Sequence[str], prog: str) -> tuple[dict[str, Any], ParallelConfig | None]:
-    """The server's settings without the layout, and the layout if one is given."""
+    """Parses flags of `redline serve`. Returns the other settings, and the layout if given."""
     requested = parse_settings(argv, prog)
     if not requested.keys() & LAYOUT_NAMES:
         return requested, None

@@ -63,7 +63,7 @@ def main(argv: list[str]) -> int:
     if args.title and set(outputs.values()) == {"csv"}:
         _say("--title has no effect: a CSV has no heading")
 
-    # Imported late, so that --help and a mistyped flag do not wait for SciPy.
+    # These are imported late, so that --help and a mistyped flag do not wait for SciPy.
     from redline.lab.compare.runs.files import find_file
     from redline.lab.io.output import write_whole
     from redline.lab.report.contents import build_report

@@ -40,7 +40,10 @@ def assumptions(args: argparse.Namespace) -> Assumptions:
 
 
 def _named_machine(name: str) -> Machine | None:
-    """An architecture, such as sm120, stands for its largest card."""
+    """Returns the machine that --gpu names.
+
+    An architecture such as sm120 means its largest card.
+    """
     if name.lower() == "local":
         return None
     if match := re.fullmatch(r"sm_?(\d{2,3})a?", name.lower()):

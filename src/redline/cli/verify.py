@@ -105,7 +105,7 @@ def main(argv: list[str]) -> int:
     if replay:
         note_unused(args, ("buckets",), ": the finding has the batch")
 
-    # Imported late, so that --help and a mistyped flag do not wait for them.
+    # These are imported late, so that --help and a mistyped flag get a quick answer.
     from redline.cli.live import live_progress
     from redline.lab.verify.run import verify
 
@@ -138,6 +138,7 @@ def _options(args: argparse.Namespace) -> Options:
 
 
 def _other(args: argparse.Namespace) -> Target | Reference:
+    """Reads --against, which is a server's address or a saved reference."""
     path = Path(os.path.expanduser(args.against))
     if not args.against.strip():
         raise SettingError("--against takes an address or a file")
@@ -149,7 +150,7 @@ def _other(args: argparse.Namespace) -> Target | Reference:
 
 
 def _check_outputs(args: argparse.Namespace) -> None:
-    """Raises now what would otherwise be raised after the run."""
+    """Checks the output paths now, so that a bad one does not waste a run."""
     taken = [
         os.path.expanduser(each) for each in (args.against, args.replay, args.server_log) if each
     ]
@@ -163,7 +164,10 @@ def _check_outputs(args: argparse.Namespace) -> None:
 
 
 def _store(args: argparse.Namespace, outcome: "Outcome") -> tuple[Result, bool]:
-    """A file that cannot be written must not lose the verdict too."""
+    """Saves the findings, reference and result. Also returns whether every write worked.
+
+    A failed write is reported and not raised, so that the verdict is still printed.
+    """
     problems = []
 
     def stored(path: Path, document: Reference | SavedFinding | Result) -> bool:

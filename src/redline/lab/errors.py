@@ -1,4 +1,4 @@
-"""The lab's errors. Bad flags raise `SettingError`, as everywhere."""
+"""The lab's own errors. A bad flag raises `SettingError`, as in the rest of the project."""
 
 import contextlib
 from collections.abc import Iterator

@@ -1,8 +1,8 @@
-"""The record of one run, and the JSON Lines file that records are appended to.
+"""The record of one benchmark run, and the JSON Lines file that records are appended to.
 
-A record is one flat object, so that whatever reads bench_serving's files reads ours. Within a
-format version keys are only ever added: a reader ignores those that it does not know, and takes
-a missing one as null. Null always means "not measured" or "no limit", never zero.
+A record is one flat object, so any tool that reads the files of SGLang's bench_serving also reads
+ours. Within a format version, keys are only added: a reader ignores a key that it does not know,
+and takes a missing one as null. Null means "not measured" or "no limit", never zero.
 """
 
 import fcntl
@@ -33,13 +33,17 @@ FORMAT_VERSION = 1
 
 
 class RunWarning(msgspec.Struct, frozen=True):
+    """A reason to distrust a result. Scripts match on `code`, and `evidence` holds the figures."""
+
     code: str
     message: str
     evidence: dict[str, Any] = {}
-    command: str | None = None  # what to run instead
+    command: str | None = None  # a `redline bench` command that avoids the problem
 
 
 class GpuUse(msgspec.Struct, frozen=True, kw_only=True):
+    """What NVML reported for one card during a run."""
+
     index: int
     name: str
     mean_power_w: float | None = None
@@ -49,16 +53,22 @@ class GpuUse(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class RunRecord(msgspec.Struct, frozen=True, kw_only=True):
+    """Everything known about one run: the workload, the server and the measured figures.
+
+    `run_benchmark` makes it, and `compare` and `report` read it back. The field names are the keys
+    of the stored format, so none may be renamed or removed.
+    """
+
     format_version: int = FORMAT_VERSION
     run_id: str | None = None
     started_at: str | None = None  # ISO 8601, in UTC
     client_version: str | None = None  # null in a record that bench_serving wrote
 
-    # What was asked, under bench_serving's names.
+    # The requested workload, under bench_serving's names.
     tag: str | None = None
     backend: str | None = None
     dataset_name: str | None = None
-    request_rate: float | None = None  # null: no limit
+    request_rate: float | None = None  # requests a second; null means no limit
     max_concurrency: int | None = None
     sharegpt_output_len: int | None = None
     random_input_len: int | None = None
@@ -69,13 +79,13 @@ class RunRecord(msgspec.Struct, frozen=True, kw_only=True):
     seed: int | None = None
     salt: int | None = None
     cache_flushed: bool | None = None
-    comparison: dict[str, Any] = {}  # the run's place in a `redline compare`
+    comparison: dict[str, Any] = {}  # the run's `Stamp`, if `redline compare` made it
 
-    # Who answered.
+    # The server that was measured.
     base_url: str | None = None
     model: str | None = None
     server_version: str | None = None
-    server_settings: dict[str, Any] = {}  # name to the value in effect
+    server_settings: dict[str, Any] = {}  # each setting's value in effect
 
     # bench_serving's metrics. Only successful requests count.
     duration: float | None = None
@@ -122,12 +132,12 @@ class RunRecord(msgspec.Struct, frozen=True, kw_only=True):
     steady_output_throughput: float | None = None
     steady_duration: float | None = None
     per_user_throughput: float | None = None  # output tokens over time in flight
-    per_user_decode_throughput: float | None = None  # the same, after the first token
+    per_user_decode_throughput: float | None = None  # as above, but timed from the first token
     request_goodput: float | None = None
     output_goodput: float | None = None
-    goodput_share: float | None = None  # of all requests, failed ones too
+    goodput_share: float | None = None  # the share of all requests, failed ones included
     total_cached_tokens: int | None = None
-    token_count_source: str | None = None  # server, tokenizer or chunks
+    token_count_source: str | None = None  # "server", "tokenizer" or "chunks"
     output_timeline: list[float] = []  # output tokens in each second
     gpus: list[GpuUse] = []
     gpu_power_w: float | None = None
@@ -140,9 +150,10 @@ class RunRecord(msgspec.Struct, frozen=True, kw_only=True):
     client_cpu_seconds: float | None = None
 
     warnings: list[RunWarning] = []
-    server_info: dict[str, Any] | None = None  # as the server gave it, less its secrets
+    server_info: dict[str, Any] | None = None  # its /server_info, with secrets hidden
 
-    # With --output-details: one entry for each request, and times in seconds.
+    # These are set only with --output-details. Each has one entry for each request, and times are
+    # in seconds.
     input_lens: list[int] | None = None
     output_lens: list[int] | None = None
     ttfts: list[float] | None = None
@@ -152,7 +163,7 @@ class RunRecord(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def check_appendable(path: Path) -> None:
-    """Raises now what `append_record` would raise after the run. Creates nothing."""
+    """Raises before a run what `append_record` would raise after it. Creates nothing."""
     with file_errors(path, "written"):
         if path.is_file():
             with path.open("r+b") as file:
@@ -164,10 +175,14 @@ def check_appendable(path: Path) -> None:
 
 
 def append_record(path: Path, record: RunRecord) -> None:
-    """Adds one whole line, also after a cut one, and beside other writers."""
+    """Appends the record as one whole line.
+
+    A lock keeps concurrent writers apart. If a crash left the last line unfinished, the record
+    starts on a new line.
+    """
     line = msgspec.json.encode(record) + b"\n"
     with file_errors(path, "written"):
-        if path.exists() and not path.is_file():  # such as /dev/null
+        if path.exists() and not path.is_file():  # a device or a pipe, such as /dev/null
             path.write_bytes(line)
             return
         with path.open("a+b", buffering=0) as file:
@@ -179,18 +194,18 @@ def append_record(path: Path, record: RunRecord) -> None:
                 while rest:
                     rest = rest[file.write(rest) :]
                 os.fsync(file.fileno())
-            except OSError:  # other readers of JSON Lines forgive no cut line
+            except OSError:  # remove the partial line, which other tools' readers would refuse
                 file.truncate(size)
                 raise
 
 
 def read_records(path: Path) -> tuple[list[RunRecord], list[str]]:
-    """The records in order, and a warning for each line that was cut short."""
+    """Returns a file's records in order, and a warning for each line that was cut short."""
     return parse_records(read_text(path), str(path))
 
 
 def parse_records(text: str, name: str) -> tuple[list[RunRecord], list[str]]:
-    """Takes our lines, bench_serving's, and what `redline bench --json` prints."""
+    """Reads our JSON Lines, bench_serving's, or the document that `redline bench --json` prints."""
     entries, warnings = parse_entries(text, name, appended=True)
     records = []
     for line, value in entries:
@@ -201,7 +216,7 @@ def parse_records(text: str, name: str) -> tuple[list[RunRecord], list[str]]:
 
 
 def to_record(document: Any, where: str) -> RunRecord:
-    """From one of our objects or bench_serving's. `where` names it in errors."""
+    """Converts one JSON object, ours or bench_serving's. `where` names it in error messages."""
     if not isinstance(document, dict) or not {"completed", "format_version"} & document.keys():
         raise FileError(f"{where}: not the record of a run")
     version = document.get("format_version", FORMAT_VERSION)

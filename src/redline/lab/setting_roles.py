@@ -1,4 +1,7 @@
-"""The settings whose difference between two servers nobody chose."""
+"""Recognizes the settings that can differ between two servers although no user chose so.
+
+`compare` and `diff` use this to avoid blaming a port or a random seed for a change.
+"""
 
 __all__ = ["INCIDENTAL", "setting_role"]
 
@@ -14,14 +17,14 @@ _PER_START = {
     "api_key",
     "admin_api_key",
     "instance_id",
-    "startup_seconds",  # no setting, but a stored record may list it as one
+    "startup_seconds",  # this is not a setting, but a stored record may list it as one
 }
-# SGLang does not say where a value came from. It works these out from the free memory.
+# SGLang derives these from the free memory, but does not mark them as derived.
 _FROM_MEMORY = {"max_total_num_tokens", "max_req_input_len"}
 
 
 def setting_role(name: str) -> str | None:
-    """Why a change in this setting is nobody's choice, or None if it may be."""
+    """Returns why this setting changes without being chosen, or None if a user may choose it."""
     if name in _PER_START or name.endswith(("_port", "_ports")):
         return INCIDENTAL
     return _DERIVED if name in _FROM_MEMORY else None

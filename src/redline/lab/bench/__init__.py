@@ -1,3 +1,3 @@
-"""Runs a benchmark, and computes its figures."""
+"""`redline bench`: generates a workload, sends it, and computes its metrics and warnings."""
 
 __all__: list[str] = []

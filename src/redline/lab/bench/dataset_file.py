@@ -24,7 +24,8 @@ _ROLES = {
     "function_call": "assistant",
     "observation": "tool",
 }
-# Of an OpenAI request. Other keys of a row are taken for the dataset's own, and are not sent.
+# These are the fields of an OpenAI request that are sent on. A row's other keys are taken to be the
+# dataset's own metadata, and are dropped.
 _NUMBERS = frozenset(
     {"temperature", "top_p", "top_k", "min_p", "seed", "top_logprobs"}
     | {"frequency_penalty", "presence_penalty", "repetition_penalty"}
@@ -37,13 +38,17 @@ _MAX_LENGTH = 2**24
 
 
 class Exchange(NamedTuple):
-    messages: list[Message]  # since the reply before
-    reply: str | None  # in the file; it gives the length to ask for
+    """One turn of a conversation in the file."""
+
+    messages: list[Message]  # all messages since the previous reply
+    reply: str | None  # the file's own reply, whose length becomes max_tokens
 
 
 class Sample(NamedTuple):
+    """One row of the file."""
+
     exchanges: list[Exchange]
-    is_request: bool  # its earlier replies are history to send, not turns to replay
+    is_request: bool  # the row is an OpenAI request, so its earlier replies are sent as history
     max_tokens: int | None
     fields: dict[str, Any]
 
@@ -60,7 +65,7 @@ class Dataset(NamedTuple):
 
 
 def read_dataset(name: str) -> Dataset:
-    """The runs of a sweep share one reading."""
+    """Reads the file, or returns the last result if it is unchanged, as in a sweep."""
     path = Path(os.path.expanduser(name))
     with file_errors(path, "read"):
         status = path.stat()
@@ -96,7 +101,8 @@ def _read(path: Path, version: object) -> Dataset:
 def _sample(row: Any) -> Sample:
     if isinstance(row, str):
         row = {"prompt": row}
-    if isinstance(row, dict) and isinstance(row.get("body"), dict):  # OpenAI's batch format
+    # a row of OpenAI's batch format
+    if isinstance(row, dict) and isinstance(row.get("body"), dict):
         row = row["body"]
     if not isinstance(row, dict):
         raise ValueError("a row must be an object or a string")
@@ -126,7 +132,7 @@ def _plain_turns(row: dict[str, Any]) -> list[Message]:
     if not isinstance(prompt, str):
         found = ", ".join(map(repr, list(row)[:8])) or "no key"
         raise ValueError(f"a row needs conversations, messages or a prompt of text; it has {found}")
-    if row.get("instruction") == prompt and row.get("input"):  # Alpaca's form
+    if row.get("instruction") == prompt and row.get("input"):  # Alpaca splits a prompt in two
         prompt = f"{prompt}\n\n{row['input']}"
     answer = [{"role": "assistant", "content": reply}] if isinstance(reply, str) else []
     return [{"role": "user", "content": prompt}, *answer]
@@ -146,6 +152,7 @@ def _message(turn: dict[str, Any], index: int) -> Message:
 
 
 def _exchanges(messages: list[Message], is_request: bool) -> list[Exchange]:
+    """Cuts a conversation into turns, each of which ends at an assistant's reply in words."""
     exchanges = []
     pending: list[Message] = []
     for message in messages:
@@ -166,7 +173,7 @@ def _first(row: dict[str, Any], names: tuple[str, ...]) -> Any:
 
 
 def _sendable(value: dict[str, Any]) -> dict[str, Any]:
-    """Scraped text holds halves of surrogate pairs, which UTF-8 cannot carry."""
+    """Replaces lone surrogates, which scraped text often holds and UTF-8 cannot encode."""
     if all(isinstance(item, str) and item.isascii() for item in value.values()):
         return value
     if nesting(value) > MAX_NESTING:

@@ -1,4 +1,4 @@
-"""How near a run's decoding came to the least time that its steps can take."""
+"""Compares a run's time between tokens with the floor: the least time that the GPU allows."""
 
 import json
 from typing import Any
@@ -24,7 +24,7 @@ __all__ = ["floor_figures"]
 def floor_figures(
     timeline: Timeline, target: Target, facts: ServerFacts, gpus: list[GpuUse]
 ) -> dict[str, Any]:
-    """Nothing, unless the card and the model's shape are known."""
+    """Returns the record's `floor_` fields, or nothing if the card or the model is unknown."""
     card = target.gpu or (gpus[0].name if len({gpu.name for gpu in gpus}) == 1 else "")
     ceilings = parse_card(card) if target.gpu else find_ceilings(card)
     if ceilings is None or not timeline.paced.any() or not (shape := _shape(target, facts)):
@@ -32,7 +32,7 @@ def floor_figures(
     tokens = np.array([counts[-1] - counts[0] for _, counts in timeline.curves])
     starts, ends = timeline.first, np.array([times[-1] for times, _ in timeline.curves])
     measured = float((ends - starts).sum() / tokens.sum())
-    # How many streams were decoding when the average token was made.
+    # The batch is the number of streams that were decoding, averaged over the output tokens.
     moments = np.sort(np.concatenate([starts, ends]))
     decoding = np.searchsorted(np.sort(starts), moments[:-1], "right")
     decoding -= np.searchsorted(np.sort(ends), moments[:-1], "right")
@@ -45,7 +45,7 @@ def floor_figures(
 def _token_seconds(
     shape: ModelShape, ceilings: Ceilings, facts: ServerFacts, seen: int, batch: float, context: int
 ) -> float:
-    """Ranks are taken to share the work perfectly, and to exchange nothing."""
+    """The floor of one token's time, if the ranks share the work evenly and exchange nothing."""
     replicas = 1 if facts.settings.get("enable_dp_attention") else facts.replicas
     ranks = (facts.number("tp_size") or max(seen, 1)) * (facts.number("pp_size") or 1)
     fp8_cache = str(facts.settings.get("kv_cache_dtype")).startswith("fp8")
@@ -63,8 +63,9 @@ def _shape(target: Target, facts: ServerFacts) -> ModelShape | None:
         if shape and settings.get("dense_format") == "fp8":
             shape = replace(shape, dense_format="fp8")
         formats = {shape.attention_format, shape.mlp_format, shape.expert_format} if shape else {}
-        if shape and settings.get("quantization") and formats == {"bf16"}:  # quantized at load
+        # the server quantized it while loading
+        if shape and settings.get("quantization") and formats == {"bf16"}:
             return shape_with_formats(shape, settings["quantization"])
         return shape
-    except (RedlineError, ValueError, TypeError, KeyError):  # a model that we have no floor for
+    except (RedlineError, ValueError, TypeError, KeyError):  # we cannot model this family
         return None

@@ -1,4 +1,4 @@
-"""Power and memory of a local server's GPUs, through NVML."""
+"""Samples the power and memory use of a local server's GPUs through NVML."""
 
 import contextlib
 import ipaddress
@@ -25,8 +25,10 @@ class _Reading(NamedTuple):
 
 
 class GpuMonitor:
+    """Collects readings during a run, and sums them up for each card."""
+
     def __init__(self, devices: dict[int, Any], certain: bool) -> None:
-        """Unless the devices are `certain` to be the server's, the idle ones are left out."""
+        """Unless the devices are `certain` to be the server's, `finish` leaves out idle ones."""
         self._devices = devices
         self._certain = certain
         self._readings: dict[int, list[_Reading]] = {index: [] for index in devices}
@@ -62,7 +64,10 @@ class GpuMonitor:
 
 @contextlib.contextmanager
 def monitor_gpus(base_url: str, device: object) -> Iterator[GpuMonitor]:
-    """Watches nothing if the server is elsewhere, says that it uses the CPU, or NVML is missing."""
+    """Yields a monitor of the server's cards.
+
+    It has no cards if the server is on another machine or uses the CPU, or if NVML is missing.
+    """
     url = urlsplit(base_url)
     if device == "cpu" or not _start_nvml():
         yield GpuMonitor({}, True)
@@ -75,7 +80,8 @@ def monitor_gpus(base_url: str, device: object) -> Iterator[GpuMonitor]:
             _server_pids(url.port or (443 if url.scheme == "https" else 80)) if devices else set()
         )
         own = {index: handle for index, handle in devices.items() if _pids_on(handle) & pids}
-        # A container hides which process is whose.
+        # In a container NVML reports the host's process ids, so none may match. Then every card is
+        # a candidate.
         yield GpuMonitor(own or devices, certain=bool(own))
     finally:
         _ask(pynvml.nvmlShutdown)
@@ -90,7 +96,7 @@ def _start_nvml() -> bool:
 
 
 def _ask(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Not every card answers every question."""
+    """Calls NVML, and returns None if the card does not support the query."""
     try:
         return function(*arguments)
     except pynvml.NVMLError:
@@ -108,7 +114,7 @@ def _is_local(host: str | None) -> bool:
 
 
 def _server_pids(port: int) -> set[int]:
-    """Of the process that listens on the port, and its descendants."""
+    """Returns the ids of the process that listens on the port, and of its descendants."""
     pids: set[int] = set()
     with contextlib.suppress(psutil.Error, OSError):
         for each in psutil.net_connections("tcp"):

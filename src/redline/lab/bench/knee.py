@@ -1,4 +1,4 @@
-"""The point of a sweep beyond which more users cost more speed than they add throughput."""
+"""Finds a sweep's knee: the load beyond which more users lose more speed than throughput gains."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,8 +15,8 @@ class Knee(NamedTuple):
     users: int
     per_user_throughput: float
     output_throughput: float
-    saturated: bool  # otherwise it is the sweep's last point, and the true knee may lie beyond
-    within_limits: bool  # it was found by the goodput's limits
+    saturated: bool  # False at the sweep's last point, where the true knee may lie beyond
+    within_limits: bool  # True if the latency limits of --goodput chose it
 
     @property
     def summary(self) -> str:
@@ -31,10 +31,10 @@ class Knee(NamedTuple):
 
 
 def find_knee(records: Sequence[RunRecord]) -> Knee | None:
-    """Of the runs of one sweep, the one with the greatest throughput times speed for each user.
+    """Returns the run of a sweep with the greatest product of throughput and speed per user.
 
-    With latency limits, it is the one with the most users that meets them. A run with failures
-    is never the knee.
+    With latency limits, it is the run with the most users that meets them. A run with failures is
+    never the knee.
     """
     points = [(knee, record) for record in records if (knee := _point(record))]
     if len({knee.users for knee, _ in points}) < 2:
@@ -51,7 +51,7 @@ def find_knee(records: Sequence[RunRecord]) -> Knee | None:
 
 
 def _point(record: RunRecord) -> Knee | None:
-    """A limit that was not reached counts only the users that there were."""
+    """Describes one run. If it never reached its concurrency limit, the real peak counts."""
     throughput, latency = record.output_throughput, record.mean_e2e_latency_ms
     speed = record.per_user_throughput
     if not speed and latency and record.completed and record.total_output_tokens:

@@ -1,4 +1,4 @@
-"""The figures of a run, under the names that its record gives them."""
+"""Computes a run's throughput, latency and goodput from its timeline, under the record's keys."""
 
 import math
 from collections import Counter
@@ -12,11 +12,14 @@ from redline.lab.bench.timeline import Floats, Timeline
 __all__ = ["measure", "request_details"]
 
 _FAILURE_KINDS = 10
-_LEAST_STEADY_SHARE = 0.1  # of the run
+_LEAST_STEADY_SHARE = 0.1  # a steady state must last this share of the run
 
 
 def measure(timeline: Timeline, limits: Mapping[str, float], streamed: bool) -> dict[str, Any]:
-    """`limits` are the goodput's, in milliseconds. What could not be measured is left out."""
+    """Returns the fields of a `RunRecord`, leaving out those that could not be measured.
+
+    `limits` are the latency limits of --goodput, in milliseconds.
+    """
     errors = Counter(each.error for each in timeline.outcomes if each.error is not None)
     unsent = {each.error for each in timeline.outcomes if not each.was_sent}
     causes_first = sorted(errors.most_common(), key=lambda pair: pair[0] in unsent)
@@ -37,7 +40,10 @@ def measure(timeline: Timeline, limits: Mapping[str, float], streamed: bool) -> 
 
 
 def request_details(timeline: Timeline) -> dict[str, Any]:
-    """In the workload's order. A failed request has no output, as in bench_serving."""
+    """Returns the lists of --output-details, in the workload's order.
+
+    A failed request has no output, as in bench_serving.
+    """
     outcomes = sorted(timeline.outcomes, key=lambda each: (each.conversation, each.turn))
     row_of = {id(each): row for row, each in enumerate(timeline.successes)}
     rows, gaps = [row_of.get(id(each)) for each in outcomes], timeline.token_gaps()
@@ -79,7 +85,7 @@ def _counts(timeline: Timeline) -> dict[str, Any]:
 
 
 def _concurrency(timeline: Timeline) -> dict[str, Any]:
-    """As in bench_serving, the peak counts every request that touches one second."""
+    """The peak follows bench_serving: it counts all requests in flight during any one second."""
     seconds = np.floor(timeline.ended.max() - timeline.sent[0]).astype(int) + 2
     starts, ends = (
         (times - timeline.sent[0]).astype(int) for times in (timeline.sent, timeline.ended)
@@ -89,7 +95,7 @@ def _concurrency(timeline: Timeline) -> dict[str, Any]:
     return {
         "concurrency": in_flight / timeline.duration,
         "max_concurrent_requests": int(np.cumsum(touching).max()),
-        # A ratio of sums: a mean of rates would be ruled by the few requests with tiny times.
+        # This is a ratio of sums, since a few very short requests would dominate a mean of rates.
         "per_user_throughput": int(timeline.outputs.sum()) / max(in_flight, 1e-9),
     }
 
@@ -111,10 +117,10 @@ def _token_times(timeline: Timeline) -> dict[str, Any]:
 
 
 def _steady_state(timeline: Timeline) -> dict[str, Any]:
-    """From the end of the ramp, until the drain.
+    """Measures throughput between the ramp-up and the final drain.
 
-    The ramp ends when the first wave is all decoding and, if more follow, one request has ended.
-    Requests of equal length move in waves, and the window then holds a whole number of them.
+    The ramp-up ends once the whole first wave of requests is decoding and, if more requests follow,
+    one has ended. Requests of equal length move in waves, so the window then holds whole waves.
     """
     wave = timeline.first_wave
     start = timeline.first[wave].max(initial=0)
@@ -131,7 +137,7 @@ def _steady_state(timeline: Timeline) -> dict[str, Any]:
 
 
 def _drain_start(timeline: Timeline) -> float:
-    """When a conversation first ends and none is left to take its place."""
+    """Returns when a slot first stays empty, because no conversation is left to fill it."""
     outcomes = timeline.outcomes
     ends = np.sort(list({each.conversation: each.ended for each in outcomes}.values()))
     starts = np.array([each.sent for each in outcomes if each.turn == 0])
@@ -153,6 +159,7 @@ def _goodput(timeline: Timeline, limits: Mapping[str, float]) -> dict[str, Any]:
 
 
 def _spread(name: str, seconds: Floats, *percentiles: int) -> dict[str, Any]:
+    """Returns a latency's mean, median, standard deviation and percentiles, in milliseconds."""
     median, *tails = np.percentile(seconds, [50, *percentiles])
     values = {"mean": seconds.mean(), "median": median, "std": seconds.std()}
     values |= {f"p{rank}": tail for rank, tail in zip(percentiles, tails, strict=True)}

@@ -15,12 +15,12 @@ _WRITE_SECONDS = 600  # /stop_profile answers when the trace is on disk
 
 class Profile(NamedTuple):
     options: dict[str, Any]  # the body of /start_profile
-    urls: tuple[str, ...] = ()  # of prefill or decode workers, in place of the target
+    urls: tuple[str, ...] = ()  # workers behind a router, to profile instead of the target
 
 
 @contextlib.contextmanager
 def profiled(target: Target, profile: Profile | None, report: Report) -> Iterator[None]:
-    from redline.lab.client.control import Control  # late, for the sake of --help
+    from redline.lab.client.control import Control  # imported late, to keep --help quick
 
     if profile is None:
         yield
@@ -33,6 +33,6 @@ def profiled(target: Target, profile: Profile | None, report: Report) -> Iterato
                 cause = f"{control.base_url}/start_profile gives {response.status or 'no answer'}"
                 note = f"--profile has no effect: {cause}. {control.reason(response)}"
                 report(Progress("running", note=note.rstrip()))
-            elif "num_steps" not in profile.options:  # otherwise it stops by itself
+            elif "num_steps" not in profile.options:  # with num_steps it stops by itself
                 stack.callback(control.attempt, "POST", "/stop_profile", seconds=_WRITE_SECONDS)
         yield

@@ -38,11 +38,12 @@ from redline.spec.errors import SettingError
 
 __all__ = ["new_salt", "run_benchmark"]
 
-_GPU_SECONDS, _METRICS_SECONDS = 0.1, 0.5  # between samples
-_LEAST_BUSY_SECONDS = 1  # a shorter run is mostly the opening of connections
+_GPU_SECONDS, _METRICS_SECONDS = 0.1, 0.5  # intervals between samples
+_LEAST_BUSY_SECONDS = 1  # a shorter run is busy mostly with opening connections
 
 
 def new_salt() -> int:
+    """Returns a random salt. It is never 0, which means "send a file's prompts unchanged"."""
     return 1 + secrets.randbelow(2**31 - 1)
 
 
@@ -57,11 +58,12 @@ def run_benchmark(
     profile: Profile | None = None,
     report: Report = ignore_progress,
 ) -> RunRecord:
-    """Warms the server up, sends the workload, and returns its record.
+    """Warms the server up, sends the workload, and returns the run's record.
 
-    Equal seeds and salts give equal prompts. Another salt gives prompts of the same lengths that
-    share no prefix with the first; by default it is drawn afresh. Unless `processes` or `salt` is
-    given, a run that one core held back is repeated in more processes.
+    The same seed and salt give the same prompts. Another salt gives prompts of the same lengths
+    that share no prefix with them, and by default each run gets a new salt. If a sender process
+    saturates its core, the run is repeated with more processes, unless `processes` or `salt` is
+    given.
     """
     count = choose_processes(workload.streams, processes)
     report(Progress("connecting"))
@@ -84,6 +86,8 @@ def run_benchmark(
 
 @dataclass(frozen=True)
 class _Bench:
+    """One server and workload after the handshake, which can be run more than once."""
+
     target: Target
     workload: Workload
     control: Control
@@ -94,7 +98,7 @@ class _Bench:
     report: Report
 
     def run(self, salt: int, processes: int, details: bool) -> tuple[RunRecord, float]:
-        """The record, and the share of a core that the busiest sender used."""
+        """Returns the record, and the share of a core that the busiest sender used."""
         workload, handshake = self.workload, self.handshake
         self.report(Progress("preparing prompts"))
         traffic = generate_traffic(workload, handshake, self.vocabulary, salt, self.facts.context)
@@ -185,7 +189,7 @@ class _Bench:
         return Timeline(outcomes, self.vocabulary.count if self.vocabulary.has_tokenizer else None)
 
     def _facts_now(self) -> ServerFacts:
-        """The server's running averages have moved, and it may have died."""
+        """Reads /server_info again for its running averages. A dead server keeps the old one."""
         info = self.facts.info and read_server_info(self.control, self.target)
         return self.facts._replace(info=info or self.facts.info)
 

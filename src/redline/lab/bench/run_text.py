@@ -1,4 +1,4 @@
-"""Runs as text for a terminal. One run keeps bench_serving's labels, which scripts grep for."""
+"""Formats runs for a terminal. A single run has bench_serving's labels, which scripts grep for."""
 
 import math
 import textwrap
@@ -101,7 +101,7 @@ def describe_sweep(records: Sequence[RunRecord]) -> str:
 
 
 def plot_throughput(record: RunRecord) -> str:
-    """Output tokens a second, over time."""
+    """Draws output tokens a second over time, as rows of text."""
     step = max(math.ceil(len(record.output_timeline) / _PLOT_ROWS), 1)
     starts = range(0, len(record.output_timeline), step)
     rates = [fmean(record.output_timeline[start : start + step]) for start in starts]
@@ -113,6 +113,8 @@ def plot_throughput(record: RunRecord) -> str:
 
 
 def _further(record: RunRecord) -> dict[str, dict[str, Any]]:
+    """Returns the sections that bench_serving's printout lacks."""
+
     def each(total: int | None) -> float | None:
         return total / record.completed if total is not None and record.completed else None
 

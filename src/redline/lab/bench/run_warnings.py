@@ -1,4 +1,8 @@
-"""The ways in which a run's figures can mislead, each with its evidence and a run to do instead."""
+"""Checks a run for the ways in which its figures can mislead.
+
+Each check returns a message, its evidence, and the flags of a better run. docs/bench.md lists the
+thresholds.
+"""
 
 import math
 from collections.abc import Callable
@@ -18,7 +22,7 @@ from redline.spec.errors import SettingError
 
 __all__ = ["BUSY_SHARE", "Evidence", "find_warnings", "warnings_from_totals"]
 
-BUSY_SHARE = 0.85  # of a core, beyond which a sender falls behind
+BUSY_SHARE = 0.85  # a sender that uses this share of a core falls behind
 _LEAST_SECONDS, _AMPLE_SECONDS = 2, 10
 _LEAST_REQUESTS = 5
 _LEAST_WAVES, _AMPLE_WAVES = 2, 4
@@ -26,16 +30,16 @@ _LEAST_WAVES, _AMPLE_WAVES = 2, 4
 
 @dataclass(frozen=True)
 class Evidence:
-    """What is known of a run beyond its record."""
+    """What the checks know about a run, beyond its record."""
 
     target: Target
     workload: Workload
     timeline: Timeline
     facts: ServerFacts
     activity: ServerActivity = field(default_factory=ServerActivity)
-    busy_share: float = 0.0  # of the busiest sender
-    lag: float = 0.0  # seconds, of the slowest sender
-    shared_tokens: int = 0  # of first turns, that a cache is meant to find
+    busy_share: float = 0.0  # the share of a core that the busiest sender used
+    lag: float = 0.0  # the event loop's lag in the slowest sender, in seconds
+    shared_tokens: int = 0  # prompt tokens that the workload intends to be cache hits
     overhead: int = 0  # tokens that the server's template adds to every prompt
     eos_ignored: bool = True
     skipped: tuple[str, ...] = ()
@@ -59,7 +63,7 @@ def find_warnings(record: RunRecord, run: Evidence) -> list[RunWarning]:
 
 
 def warnings_from_totals(record: RunRecord) -> list[RunWarning]:
-    """For a run that another client recorded: those that need no more than its totals."""
+    """Runs the checks that need only totals, for a record that another client wrote."""
     rate, achieved = record.request_rate, record.request_throughput
     if not achieved and record.completed and record.duration:
         achieved = record.completed / record.duration
@@ -75,7 +79,7 @@ def warnings_from_totals(record: RunRecord) -> list[RunWarning]:
 
 
 def _rate_limited(record: RunRecord, run: Evidence) -> _Finding | None:
-    """Arrivals took up most of the run, and no backlog grew."""
+    """Fires if requests kept arriving for most of the run and no backlog built up."""
     line = run.timeline
     starts = np.array([each.turn == 0 for each in line.successes])
     if not record.request_rate or starts.sum() < 2:
@@ -132,7 +136,7 @@ def _server_queueing(record: RunRecord, run: Evidence) -> _Finding | None:
     peak = record.peak_in_flight or 0
     decoding = max(most_at_once(line.first, line.ended), 1) if line.paced.any() else peak
     waiting = float((line.ttft - line.ttft.min()).sum() / line.e2e.sum())
-    # Prompts wait their turn at the start of every wave, which is no fault.
+    # Some waiting is normal at the start of each wave, while the prompts are prefilled in turn.
     if capacity and capacity < peak:
         fits, cause = capacity, f"it runs at most {capacity}"
     elif decoding <= 0.75 * peak and waiting > 0.3:
@@ -173,7 +177,7 @@ def _client_bound(record: RunRecord, run: Evidence) -> _Finding | None:
 
 
 def _cold_start(record: RunRecord, run: Evidence) -> _Finding | None:
-    """The later requests say what the first ones should have taken, given their lengths."""
+    """Fires if the first wave was much slower than later requests predict for its lengths."""
     line = run.timeline
     wave = line.first_wave
     if (~wave).sum() < 3 or not wave.any():
@@ -226,7 +230,7 @@ def _cache_hits(record: RunRecord, run: Evidence) -> _Finding | None:
         for each, tokens in zip(line.successes, line.inputs + line.outputs, strict=True)
     }
     history = sum(spans.get((conversation, turn - 1), 0) for conversation, turn in spans)
-    # Random prompts can begin with the same word or two.
+    # Allow two more tokens for each prompt, since random prompts can start with the same words.
     meant = run.shared_tokens + history + (run.overhead + 2) * len(spans)
     if cached - meant < 0.1 * inputs:
         return None
@@ -351,12 +355,13 @@ def _ample(record: RunRecord, streams: int) -> int:
 
 
 def _command(run: Evidence, changes: dict[str, Any]) -> str | None:
+    """Returns the `redline bench` command of this run, with `changes` applied."""
     workload = replace(run.workload, num_prompts=run.workload.conversations)
     fields = {name: value for name, value in changes.items() if hasattr(workload, name)}
     options = {name: value for name, value in changes.items() if name not in fields}
     try:
         return bench_command(run.target, replace(workload, **fields), **options)
-    except SettingError:  # it would be beyond the limits of a run
+    except SettingError:  # the suggested run would exceed a limit
         return None
 
 

@@ -1,4 +1,4 @@
-"""One short request, to see what size of run suits a server."""
+"""Times one short request, so that `redline bench` can pick run sizes that suit the server."""
 
 import random
 from typing import NamedTuple
@@ -21,7 +21,7 @@ _UNKNOWN_SECONDS = 1.0
 
 
 class ServerSpeed(NamedTuple):
-    token_seconds: float  # for one stream alone
+    token_seconds: float  # seconds for each token of a single stream
     context: int | None
     capacity: int | None
 
@@ -36,7 +36,7 @@ def probe_speed(target: Target, workload: Workload, report: Report) -> ServerSpe
     turn = Turn(generate(random.Random("pilot"), 4), 4, _TOKENS)
     job = Job(handshake.request_format, {0: Conversation([turn])}, timeout=workload.request_timeout)
     [outcome] = run_here(job, ignore_progress).outcomes
-    if outcome.error:  # the run itself will say why
+    if outcome.error:  # the run itself will report the error
         return ServerSpeed(_UNKNOWN_SECONDS, facts.context, facts.capacity)
     tokens = outcome.output_tokens or outcome.counts[-1]
     if len(outcome.arrivals) > 1 and tokens > 1:

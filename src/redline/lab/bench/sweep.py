@@ -1,4 +1,4 @@
-"""Turns what the user asked for into runs, and picks what they left open."""
+"""Expands the user's flags into a list of runs, and picks the sizes that the flags leave open."""
 
 import itertools
 import math
@@ -14,21 +14,23 @@ __all__ = ["SweepRequest", "plan_sweep"]
 
 _MAX_RUNS = 256
 _FAST_TOKEN_SECONDS = 1 / 80
-_LENGTHS = {True: (1024, 256), False: (128, 32)}  # by whether the server is fast
+_LENGTHS = {True: (1024, 256), False: (128, 32)}  # prompt and output, keyed by "is fast"
 _CONCURRENCIES = {True: (1, 8, 64, 256), False: (1, 4, 16)}
 _RUN_SECONDS = 3
 
 
 @dataclass(frozen=True)
 class SweepRequest:
+    """The workload flags as the user gave them. A list of loads makes several runs."""
+
     given: dict[str, Any] = field(default_factory=dict)  # fields of a `Workload`
     concurrencies: tuple[int, ...] = ()
     rates: tuple[float | None, ...] = ()
-    prompt_counts: tuple[int, ...] = ()  # one for all runs, or one for each
-    notes: tuple[str, ...] = ()  # on flags that have no effect
+    prompt_counts: tuple[int, ...] = ()  # one value for all runs, or one for each run
+    notes: tuple[str, ...] = ()  # messages about flags that have no effect
 
     def workloads(self) -> list[Workload]:
-        """As given, with nothing picked. Raises if any of them is invalid."""
+        """Returns one workload for each load, with the usual defaults. Raises if one is invalid."""
         runs = max(len(self.concurrencies), 1) * max(len(self.rates), 1)
         if runs > _MAX_RUNS:
             raise SettingError(f"a sweep may hold {_MAX_RUNS} runs, not {runs}")
@@ -45,7 +47,7 @@ class SweepRequest:
 def plan_sweep(
     target: Target, request: SweepRequest, report: Report = ignore_progress
 ) -> list[Workload]:
-    """Where lengths or load were left open, one short request shows what suits the server."""
+    """Returns the runs to make. If lengths or loads are open, it times one request first."""
     workloads = request.workloads()
     first = workloads[0]
     open_lengths = (

@@ -13,7 +13,11 @@ Floats = NDArray[np.float64]
 
 
 class Timeline:
-    """The arrays hold successful requests only, in the order of sending. Times start at 0."""
+    """A run's timings as NumPy arrays, from which the metrics and warnings are computed.
+
+    Each array has one entry for each successful request, in the order of sending. Times are in
+    seconds from the first request.
+    """
 
     def __init__(
         self, outcomes: Sequence[Outcome], count_tokens: Callable[[str], int] | None = None
@@ -27,23 +31,24 @@ class Timeline:
         self.ended = np.array([each.ended - origin for each in good])
         self.inputs = np.array([each.prompt_tokens or each.prompt_estimate for each in good], int)
         self.retokenized = [count_tokens(each.text) for each in good] if count_tokens else None
-        # Never the length that was asked for, which a server may not have given.
+        # Without the server's count, use the tokenizer's or the chunks. Never use max_tokens, since
+        # the server may have stopped early.
         fallback = self.retokenized or [0] * len(good)
         self.outputs = np.array(
             [e.output_tokens or n or e.counts[-1] for e, n in zip(good, fallback, strict=True)], int
         )
-        # For each request, the times at which tokens came and how many had come by then.
+        # A request's curve is the times at which tokens arrived, and the total at each time.
         self.curves = [_curve(e, n, origin) for e, n in zip(good, self.outputs, strict=True)]
         self.first = np.array([times[0] for times, _ in self.curves])
         self.ttft = self.first - self.sent
         self.e2e = self.ended - self.sent
-        # A reply that came in one piece says nothing of the time between its tokens.
+        # `paced` marks the replies that came in several pieces. Only those show a time per token.
         self.paced = np.array([len(times) > 1 for times, _ in self.curves], bool)
         self.tpot = (self.ended - self.first) / np.maximum(self.outputs - 1, 1)
 
     @property
     def first_wave(self) -> NDArray[np.bool_]:
-        """The requests that were sent before any had ended."""
+        """A mask of the requests that were sent before any request had ended."""
         return self.sent < self.ended.min()
 
     @property
@@ -52,12 +57,15 @@ class Timeline:
         return most_at_once(np.array([e.sent for e in sent]), np.array([e.ended for e in sent]))
 
     def token_gaps(self) -> list[Floats]:
-        """For each request. A gap that brought n tokens counts n times, as an nth of itself."""
+        """Returns each request's gaps between tokens. A gap that brought n tokens is split in n."""
         steps = ((np.diff(times), np.diff(counts)) for times, counts in self.curves)
         return [np.repeat(gaps / tokens, tokens) for gaps, tokens in steps]
 
     def tokens_by(self, moments: Floats) -> Floats:
-        """Output tokens up to each of these ascending times, each spread over the gap before it."""
+        """Returns the total output tokens at each of these ascending times.
+
+        The tokens of an arrival are spread evenly over the gap before it.
+        """
         partial, whole = np.zeros(len(moments)), np.zeros(len(moments) + 1)
         for times, counts in self.curves:
             low, high = np.searchsorted(moments, (times[0], times[-1]))
@@ -67,13 +75,14 @@ class Timeline:
 
 
 def most_at_once(starts: Floats, ends: Floats) -> int:
+    """Returns the largest number of these intervals that overlap."""
     starts = np.sort(starts)
     over = np.searchsorted(np.sort(ends), starts, side="right")
     return int((np.arange(1, len(starts) + 1) - over).max(initial=0))
 
 
 def _curve(outcome: Outcome, tokens: int, origin: float) -> tuple[Floats, NDArray[np.int64]]:
-    """Chunks that carried no count share the final one equally."""
+    """If the chunks carried no counts, the final count is spread evenly over them."""
     counts = np.asarray(outcome.counts)
     counts = np.ceil(counts * tokens / counts[-1] - 1e-9).astype(np.int64)
     grew = np.diff(counts, prepend=0) > 0

@@ -1,7 +1,7 @@
-"""Draws the conversations of a run.
+"""Generates the conversations of a run, at random or from a dataset file.
 
-The workload's seed decides lengths, order and arrival times. The salt decides the words, so runs
-with different salts do the same work and share no prefix in a server's cache.
+The workload's seed decides the lengths, order and arrival times. The salt decides the words. So
+runs with different salts do the same work, but share no prefix in a server's cache.
 """
 
 import itertools
@@ -27,8 +27,8 @@ _WARMUP_REQUESTS = _WARMUP_OUTPUT_TOKENS = 32
 
 class Traffic(NamedTuple):
     conversations: list[Conversation]
-    shared_tokens: int  # of first turns, that the workload means a prefix cache to find
-    skipped: list[str]  # what was left out of a file, and why
+    shared_tokens: int  # tokens of first turns that are intended to hit the prefix cache
+    skipped: list[str]  # messages about the rows of a file that were left out
 
 
 def generate_traffic(
@@ -47,7 +47,7 @@ def generate_traffic(
 def generate_warmup(
     workload: Workload, handshake: Handshake, vocabulary: Vocabulary, salt: int, context: int | None
 ) -> list[Conversation]:
-    """Like the run's first requests, but with other words and a short output."""
+    """Returns requests like the run's first ones, but with other words and short outputs."""
     count = workload.warmup_requests
     count = min(workload.streams, _WARMUP_REQUESTS) if count is None else count
     source = _Source(workload, handshake, vocabulary, context, f"warm-up-{salt}")
@@ -61,6 +61,8 @@ def generate_warmup(
 
 
 class _Source:
+    """Makes conversations from two random generators: one for shapes, and one for words."""
+
     def __init__(
         self,
         workload: Workload,
@@ -96,7 +98,7 @@ class _Source:
         return self._shapes.randint(max(int(most * ratio), 1), most)
 
     def _prompt(self, tokens: int, overhead: int = 0) -> Any:
-        """One that the server counts as this many tokens, if it adds `overhead` of its own."""
+        """Returns a prompt that the server counts as `tokens`, with the `overhead` that it adds."""
         if self._handshake.ids:
             return self._vocabulary.ids(self._words, tokens)
         length = math.floor((tokens - overhead) / self._handshake.scale + 1e-9)
@@ -129,7 +131,11 @@ class _Source:
         return conversations
 
     def _from_file(self) -> Iterator[Conversation]:
-        """Goes round a file that is too short. Each lap has its own tag, so none finds another."""
+        """Yields the file's rows in shuffled order, and repeats them without end.
+
+        Each pass puts a new random tag before the prompts, so that it gets no cache hits from
+        another.
+        """
         path = self._workload.dataset_path or ""
         dataset = read_dataset(path)
         self.skipped = list(dataset.warnings)
@@ -162,7 +168,7 @@ class _Source:
             prompt, length = self._file_prompt(exchange, "" if turns else tag, bool(turns))
             replied = self._vocabulary.count(exchange.reply or "") or _DEFAULT_OUTPUT_TOKENS
             wanted = workload.sharegpt_output_len or sample.max_tokens or replied
-            # Without a tokenizer the length is a guess, so leave room for text that is dense.
+            # Without a tokenizer the length is a guess, so double it in case the text is dense.
             tokens += wanted + length * (1 if self._vocabulary.has_tokenizer else 2)
             if tokens > limit:
                 break
@@ -194,6 +200,7 @@ class _Source:
 
 
 def _framed(message: Message, before: str, after: str) -> Message:
+    """Returns the message with text added before and after its content."""
     content = message["content"]
     if not isinstance(content, list):
         return message | {"content": f"{before}{content or ''}{after}"}
@@ -202,9 +209,10 @@ def _framed(message: Message, before: str, after: str) -> Message:
 
 
 def _shared_tokens(conversations: list[Conversation]) -> int:
-    """In sorted order, a prompt shares its longest prefix with a neighbour.
+    """Returns how many prompt tokens a prefix cache should find, by the workload's design.
 
-    A prompt that is repeated whole does not count: that is the fault to be warned of.
+    In sorted order, a prompt's longest shared prefix is with a neighbour. A prompt that is repeated
+    whole does not count, since the `cache-hits` warning is meant to catch that.
     """
     tokens = {_spelled(each.turns[0].prompt): each.turns[0].prompt_tokens for each in conversations}
     shares = (
@@ -215,6 +223,7 @@ def _shared_tokens(conversations: list[Conversation]) -> int:
 
 
 def _spelled(prompt: Any) -> Any:
+    """Returns the prompt as text or a tuple of ids, so that it can be hashed and sorted."""
     if isinstance(prompt, str):
         return prompt
     return tuple(prompt) if isinstance(prompt[0], int) else "\n".join(map(text_of, prompt))

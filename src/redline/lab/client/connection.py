@@ -1,7 +1,7 @@
-"""One request on one connection, as bench_serving makes them.
+"""A minimal HTTP client that opens one connection for each request, as bench_serving does.
 
-An HTTP client library spends more CPU on each chunk than a server spends on making it, and its
-delay would be measured as the server's. So this is a bare protocol around a C parser.
+An HTTP library spends more CPU on reading a chunk than a server spends on making it, and that delay
+would be measured as the server's. So this is a bare asyncio protocol around httptools.
 """
 
 import asyncio
@@ -26,18 +26,26 @@ _MAX_ERROR_BYTES = 64 * 1024
 
 
 class Exchange(asyncio.Protocol):
+    """One HTTP request and its response, on a connection of their own.
+
+    `Endpoint` creates and connects it. It feeds the body to `reply` as the bytes arrive, and
+    resolves `finished` exactly once, whether the request succeeded or failed. httptools calls the
+    `on_` methods.
+    """
+
     def __init__(self, request: bytes, reply: Reply | None = None) -> None:
         self.reply = reply or Reply()
         self.status = 0
-        self.last_read = monotonic()  # when bytes last came
+        self.last_read = monotonic()  # when bytes last arrived
         self.finished: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._request = request
         self._parser: Any = httptools.HttpResponseParser(self)
         self._transport: Any = None
-        self._framed = False  # otherwise the body ends when the connection does
+        self._framed = False  # without a length or chunks, the body ends with the connection
         self._refusal = b""
 
     def abandon(self, message: str) -> None:
+        """Fails the request with this message, unless it is already done, and closes the socket."""
         self.reply.fail(message)
         self._end()
 
@@ -90,7 +98,10 @@ class Exchange(asyncio.Protocol):
 
 
 class Endpoint:
-    """Where a dialect's requests go. The name is resolved once, so no request waits for that."""
+    """The address and headers that all requests of a run share.
+
+    The host name is resolved once, here, so that no measured request waits for DNS.
+    """
 
     def __init__(self, request_format: RequestFormat) -> None:
         url = urlsplit(request_format.base_url)
@@ -126,7 +137,7 @@ class Endpoint:
         return Exchange(request, reply)
 
     async def complete(self, exchange: Exchange) -> None:
-        """Returns when the reply is done, well or badly."""
+        """Sends the request, and returns when its reply has ended or failed."""
         connecting = asyncio.ensure_future(self._connect(exchange))
         try:
             await exchange.finished

@@ -1,4 +1,4 @@
-"""The requests that are not measured: status pages, the cache flush and the profiler."""
+"""Sends the requests that are not measured: status pages, cache flushes and profiler calls."""
 
 import math
 import ssl
@@ -26,15 +26,19 @@ class Response(NamedTuple):
 
 
 class Control:
-    """Like the measured requests, these pass no proxy and follow no redirect."""
+    """A blocking HTTP client for one server's status and admin routes.
+
+    Like the measured requests, it uses no proxy and follows no redirect. Every response is limited
+    in size and in time, so a broken server cannot hang a command.
+    """
 
     def __init__(self, target: Target, deadline: float = math.inf) -> None:
-        """No call waits more than a few seconds past `deadline`, a time of `monotonic`."""
+        """`deadline` is a time of `monotonic`. No call waits more than a few seconds past it."""
         self.base_url = target.base_url
         self._deadline = deadline
         self._secrets = target.secrets
         secure = self.base_url.startswith("https:")
-        # Loading the certificates takes longer than all of a run's requests here.
+        # Plain HTTP skips loading the CA certificates, which takes longer than all these calls.
         context = (
             ssl.create_default_context() if secure else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         )
@@ -48,6 +52,7 @@ class Control:
         self._client.close()
 
     def call(self, method: str, route: str, json: Any = None, seconds: float = 30) -> Response:
+        """Sends one request. Raises UnreachableError unless a whole response arrives in time."""
         seconds = min(seconds, max(self._deadline - monotonic(), _LEAST_SECONDS))
         url, deadline = self.base_url + route, monotonic() + seconds
         timeout = httpx.Timeout(seconds, connect=min(seconds, _CONNECT_SECONDS))
@@ -65,19 +70,19 @@ class Control:
             raise UnreachableError(f"{self.base_url} does not answer: {cause}") from None
 
     def attempt(self, method: str, route: str, json: Any = None, seconds: float = 30) -> Response:
-        """For what a run can do without. The status is 0 if there was no answer."""
+        """Like `call`, for a request that a run can do without: no response gives status 0."""
         try:
             return self.call(method, route, json, seconds)
         except UnreachableError as error:
             return Response(0, str(error).encode())
 
     def reason(self, response: Response) -> str:
-        """What the body of a refusal says, without our secrets."""
+        """Returns the error message in a refusal's body, with our secrets hidden."""
         return redact_text(error_message(response.body), self._secrets)
 
     def flush_cache(self) -> int:
         """Empties the prefix cache. Returns the status, or 0 if there was no answer."""
         status = self.attempt("POST", f"/flush_cache?timeout={_FLUSH_SECONDS}").status
-        if status == 404:  # vLLM's name for it
+        if status == 404:  # vLLM has another route for this
             status = self.attempt("POST", "/reset_prefix_cache").status
         return status

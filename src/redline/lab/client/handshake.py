@@ -1,4 +1,8 @@
-"""Learns from a few one-token requests which back end works, and how it counts a prompt."""
+"""Sends a few one-token requests before a run, to learn how to talk to the server.
+
+They show which route works, which optional fields the server refuses, and how many tokens it counts
+for a prompt.
+"""
 
 import random
 from typing import Any, NamedTuple
@@ -18,7 +22,7 @@ from redline.spec.errors import SettingError
 
 __all__ = ["Handshake", "is_refusal", "run_handshake"]
 
-# What a server may refuse, and a run can do without. Chat needs one of the last two.
+# A run can do without these fields if a server refuses them. Chat needs one of the last two.
 _OPTIONAL = (
     "ignore_eos",
     "continuous_usage_stats",
@@ -27,14 +31,16 @@ _OPTIONAL = (
     "max_tokens",
 )
 _LENGTH_FIELDS = frozenset(_OPTIONAL[-2:])
-_PROBE_SECONDS = 600  # a first request may load the model
+_PROBE_SECONDS = 600  # the first request may make the server load its model
 
 
 class Handshake(NamedTuple):
+    """What the handshake learnt about one server."""
+
     backend: str
     request_format: RequestFormat
-    ids: bool  # prompts are token ids
-    # The server counts a text of n of the lexicon's tokens as `overhead + scale * n`.
+    ids: bool  # whether prompts are sent as token ids
+    # The server counts a text of n tokens from our `Vocabulary` as `overhead + scale * n` tokens.
     overhead: int = 0
     scale: float = 1.0
 
@@ -42,7 +48,10 @@ class Handshake(NamedTuple):
 def run_handshake(
     target: Target, facts: ServerFacts, workload: Workload, vocabulary: Vocabulary, report: Report
 ) -> Handshake:
-    """With --warmup-requests 0, nothing is sent unless the back end can only be found so."""
+    """Tries each possible back end in turn, and returns the first that the server accepts.
+
+    With --warmup-requests 0 it sends nothing, unless only a request can tell which back end works.
+    """
     ids = _sends_ids(facts, workload)
     backends = _backends(target, facts, workload, ids)
     candidates = [
@@ -59,7 +68,7 @@ def run_handshake(
     refusals = []
     for candidate in candidates:
         candidate, outcome = _adapt(candidate, workload, vocabulary)
-        # transformers lists every model on its disk, and names the one that it serves in a refusal.
+        # `transformers serve` lists every model on its disk, but its refusal names the loaded one.
         named = [m for m in facts.models[1:] if m in (outcome.error or "")]
         if named and is_refusal(outcome) and not (target.model or target.served_model_name):
             candidate = candidate._replace(
@@ -84,7 +93,7 @@ def run_handshake(
 
 
 def is_refusal(outcome: Outcome) -> bool:
-    """Whether the request itself is at fault, so that sending more like it is of no use."""
+    """Whether the server rejected the request itself, so that a retry would fail too."""
     return (
         300 <= outcome.status < 500 and outcome.status not in (408, 429)
     ) or outcome.status == 501
@@ -99,6 +108,7 @@ def _sends_ids(facts: ServerFacts, workload: Workload) -> bool:
 
 
 def _backends(target: Target, facts: ServerFacts, workload: Workload, ids: bool) -> list[str]:
+    """Returns the names of the back ends that could serve this workload, the best first."""
     if target.backend:
         names = [target.backend]
     elif facts.info is not None:
@@ -147,7 +157,7 @@ def _request_format(
 def _adapt(
     candidate: Handshake, workload: Workload, vocabulary: Vocabulary
 ) -> tuple[Handshake, Outcome]:
-    """Leaves out each optional field that the server names in a refusal."""
+    """Retries a probe, each time without an optional field that the server's refusal names."""
     while True:
         outcome = _probe(candidate, workload, vocabulary, 1)
         refused = candidate.request_format.refused
@@ -171,6 +181,7 @@ def _adapt(
 def _calibrate(
     candidate: Handshake, short: Outcome, workload: Workload, vocabulary: Vocabulary
 ) -> Handshake:
+    """Fits `overhead` and `scale` to the server's counts for a short and a longer prompt."""
     if short.error or not short.prompt_tokens:
         return candidate
     length = min(max(workload.longest[0] // 8, 9), 129)
@@ -178,7 +189,7 @@ def _calibrate(
     scale = ((long.prompt_tokens or 0) - short.prompt_tokens) / (length - 1)
     if long.error or not 0.5 <= scale <= 8:
         return candidate
-    if abs(scale - 1) < 0.15 and vocabulary.has_tokenizer:  # a template can split the first word
+    if abs(scale - 1) < 0.15 and vocabulary.has_tokenizer:  # a template can split one word
         scale = 1.0
     overhead = max(round((long.prompt_tokens or 0) - scale * length), 0)
     return candidate._replace(overhead=overhead, scale=scale)

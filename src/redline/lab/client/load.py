@@ -1,4 +1,4 @@
-"""Sends conversations from one event loop, and notes what came back and when."""
+"""The load generator: sends conversations from one event loop, and times each reply's tokens."""
 
 import asyncio
 from array import array
@@ -14,7 +14,9 @@ from redline.lab.client.request_format import Conversation, RequestFormat, conti
 
 __all__ = ["Job", "LoadGenerator", "Outcome", "Result"]
 
-_CONNECTS_AT_ONCE = 16  # between two looks at the sockets, so that a burst delays no stream's clock
+# Each pass of the event loop opens at most so many connections. Otherwise a burst of new requests
+# would delay the timestamps of the running streams.
+_CONNECTS_AT_ONCE = 16
 _TICK_SECONDS = 0.02
 _REPORT_SECONDS = 0.25
 _SILENCE_SECONDS = 600
@@ -23,14 +25,19 @@ _NOT_SENT = "not sent: "
 
 
 class Job(msgspec.Struct, frozen=True):
+    """The work of one load generator."""
+
     request_format: RequestFormat
-    conversations: dict[int, Conversation]  # by their place in the run, in order of arrival
-    slots: int | None = None  # the most at once
-    timeout: float | None = None  # for each request
+    conversations: dict[int, Conversation]  # keyed by index in the run, in order of arrival
+    slots: int | None = None  # the most conversations in flight; None means no limit
+    timeout: float | None = None  # seconds, for each request
 
 
 class Outcome(msgspec.Struct, kw_only=True):
-    """One request. Times are of `time.monotonic`, which a machine's processes share."""
+    """What happened to one request.
+
+    Times come from `time.monotonic`, which all processes of a machine share.
+    """
 
     conversation: int
     turn: int
@@ -41,12 +48,12 @@ class Outcome(msgspec.Struct, kw_only=True):
     prompt_estimate: int
     error: str | None = None
     status: int = 0
-    # The server's counts, where it gave them.
+    # These three are the server's own counts, or None if it gave none.
     prompt_tokens: int | None = None
     output_tokens: int | None = None
     cached_tokens: int | None = None
     arrivals: array = msgspec.field(default_factory=lambda: array("d"))
-    # So far at each arrival: tokens if every chunk carried their count, and otherwise chunks.
+    # The running total at each arrival: tokens if every chunk carried a count, or else chunks.
     counts: array = msgspec.field(default_factory=lambda: array("d"))
     text: str = ""
 
@@ -56,28 +63,39 @@ class Outcome(msgspec.Struct, kw_only=True):
 
 
 class Result(msgspec.Struct, frozen=True):
+    """All outcomes of one load generator, with figures that show whether it kept up."""
+
     outcomes: list[Outcome]
     seconds: float
     cpu_seconds: float
-    lag: float  # how long a ready socket waited to be read, on average over time
+    lag: float  # seconds that a ready socket waited to be read, averaged over the run
 
 
 class LoadGenerator:
+    """Runs one `Job` on one event loop.
+
+    `senders.py` starts one in each sender process. It gives every turn exactly one `Outcome`, even
+    a turn that was never sent. Nothing here may block: a pause of the loop would be measured as the
+    server's latency.
+    """
+
     def __init__(self, job: Job, report: Callable[[Progress], None]) -> None:
         self._job = job
         self._report = report
         self._endpoint = Endpoint(job.request_format)
         self._total = sum(len(each.turns) for each in job.conversations.values())
         self._outcomes: list[Outcome] = []
-        self._in_flight: dict[Exchange, tuple[float, int]] = {}  # when sent, and tokens asked
+        # Each request in flight maps to the time when it was sent, and its max_tokens.
+        self._in_flight: dict[Exchange, tuple[float, int]] = {}
         self._waiting: deque[asyncio.Future[None]] = deque()
         self._opened = 0
         self._failed = 0
         self._tokens = 0
-        self._lateness = 0.0  # the integral of the loop's lag over time
+        self._lateness = 0.0  # the event loop's lag, integrated over time
         self._given_up = False
 
     async def run(self, start: float) -> Result:
+        """Starts at `start`, a time of `monotonic` that all sender processes share."""
         await asyncio.sleep(start - monotonic())
         self._start, cpu = start, process_time()
         pending = iter(self._job.conversations.items())
@@ -145,7 +163,7 @@ class LoadGenerator:
             due, estimate = outcome.ended, estimate + _tokens_in(exchange)
 
     def _keep(self, outcome: Outcome, tokens: int) -> None:
-        # It may have ended between two pulses.
+        # A request may have passed a limit and ended between two ticks, so check it once more.
         seconds = outcome.ended - outcome.sent
         outcome.error = outcome.error or self._excess(seconds, tokens, outcome.max_tokens)
         self._outcomes.append(outcome)
@@ -153,6 +171,7 @@ class LoadGenerator:
         self._tokens += tokens
 
     async def _wait_to_connect(self) -> None:
+        """Waits for a pass of the event loop that has not yet opened its share of connections."""
         loop = asyncio.get_running_loop()
         if not self._opened:
             loop.call_soon(self._admit)
@@ -171,6 +190,7 @@ class LoadGenerator:
             asyncio.get_running_loop().call_soon(self._admit)
 
     async def _tick(self) -> None:
+        """Measures the event loop's lag, expires requests and reports progress."""
         reported = monotonic()
         while True:
             before = monotonic()
@@ -184,7 +204,10 @@ class LoadGenerator:
                 self._report(self._progress())
 
     def _expire(self, now: float) -> None:
-        """Without a timeout, a request may queue for any time while others make progress."""
+        """Fails the requests that passed a limit.
+
+        Without a timeout, a request may wait for any time as long as some other one receives bytes.
+        """
         for exchange, (sent, asked) in self._in_flight.items():
             if problem := self._excess(now - sent, _tokens_in(exchange), asked):
                 exchange.abandon(problem)

@@ -1,4 +1,4 @@
-"""Finds a served model's small files on this machine. Only --tokenizer may download."""
+"""Finds a served model's config and tokenizer on this machine. Only --tokenizer may download."""
 
 import contextlib
 import os
@@ -8,7 +8,7 @@ __all__ = ["fetch_tokenizer", "local_folder"]
 
 
 def local_folder(file: str, *names: object) -> Path | None:
-    """The first of these folders or cached hub models that has the file."""
+    """Returns the first of these folders or cached hub models that holds `file`."""
     for name in names:
         if not isinstance(name, str) or not name:
             continue
@@ -24,6 +24,7 @@ def local_folder(file: str, *names: object) -> Path | None:
 
 
 def fetch_tokenizer(name: str) -> Path:
+    """Returns the folder that --tokenizer names, and downloads it if it is a hub name."""
     path = Path(os.path.expanduser(name))
     if path.name == "tokenizer.json":
         return path.parent

@@ -1,4 +1,4 @@
-"""What a run tells its caller while it goes."""
+"""The progress updates that a run passes to its caller."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -7,17 +7,19 @@ __all__ = ["Progress", "Report", "ignore_progress"]
 
 
 class Progress(NamedTuple):
+    """A snapshot of a run, or a note for the user."""
+
     stage: str
-    done: int = 0  # requests, failed ones too
+    done: int = 0  # finished requests, failed ones included
     total: int = 0
     failed: int = 0
     in_flight: int = 0
     tokens: int = 0
-    note: str | None = None  # a choice that was made for the user, to be shown once
+    note: str | None = None  # a message to show once, such as a choice made for the user
 
 
 Report = Callable[[Progress], None]
 
 
 def ignore_progress(progress: Progress) -> None:
-    """The report of a caller that shows no progress."""
+    """The `Report` callback for a caller that shows no progress."""

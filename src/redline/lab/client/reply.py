@@ -1,4 +1,4 @@
-"""Reads one reply as its bytes arrive: when tokens came, how many, and whether it was whole."""
+"""Parses one reply as it arrives: when its tokens came, how many, and whether it was complete."""
 
 import re
 from array import array
@@ -14,7 +14,7 @@ NO_TOKENS = "the reply held no tokens"
 _MAX_EVENT_BYTES = 64 * 2**20
 _MAX_MESSAGE = 500
 _SSE_FIELDS = (b":", b"event:", b"id:", b"retry:")
-# Inside a JSON string the quotes would be escaped, so generated text cannot match.
+# Generated text cannot match this key, because its quotes would be escaped inside a JSON string.
 _COUNT_KEY = b'"completion_tokens":'
 _COUNT_TO_END = re.compile(rb'"completion_tokens": ?(\d{1,9})\b.*\}\r?\n\r?\n').fullmatch
 
@@ -74,6 +74,8 @@ class _PlainChoice(msgspec.Struct, gc=False):
 
 
 class _PlainEvent(msgspec.Struct, gc=False):
+    """An OpenAI chunk that only adds text. Decoding fails for any other kind of event."""
+
     choices: tuple[_PlainChoice]
     usage: _Usage | None = None
     error: None = None
@@ -84,7 +86,12 @@ _decode_plain = msgspec.json.Decoder(_PlainEvent).decode
 
 
 class Reply:
-    """Takes server-sent events or one JSON document, of either API."""
+    """The state of one reply, in OpenAI's format or that of SGLang's /generate.
+
+    An `Exchange` feeds it the body's bytes, which may be server-sent events or one JSON document.
+    Once `done` is set, `error` is None only if the reply was complete and held a token. `feed` runs
+    for every chunk of a benchmark, so its two fast paths set what the client costs.
+    """
 
     __slots__ = (
         *("arrivals", "counts", "progress", "tokens", "usage", "ids", "ended", "error", "done"),
@@ -93,10 +100,10 @@ class Reply:
     )
 
     def __init__(self) -> None:
-        # For each read that brought tokens: its time, and the progress by then.
+        # For each socket read that brought tokens, these hold its time and `progress` at that time.
         self.arrivals = array("d")
         self.counts = array("d")
-        self.progress = 0  # tokens while every chunk carries their count, and otherwise chunks
+        self.progress = 0  # tokens so far if every chunk carried a count, or else chunks
         self.tokens = 0  # the server's latest count
         self.usage = _Usage()
         self.ids: list[int] = []
@@ -108,11 +115,11 @@ class Reply:
         self._pieces: list[str] = []
         self._finished = False
         self._text_repeats = False
-        self._cumulative = False  # the last event alone holds everything
-        self._last: bytes | None = None  # cumulative events of which only a count was read
-        self._rest = bytearray()  # of a line
-        self._partial = b""  # of an event that spans lines
-        self._plain = bytearray()  # what was no event
+        self._cumulative = False  # each event repeats all output so far, as /generate's do
+        self._last: bytes | None = None  # the latest cumulative read, not yet fully decoded
+        self._rest = bytearray()  # the start of an unfinished line
+        self._partial = b""  # the start of an event that spans several lines
+        self._plain = bytearray()  # body lines that are not SSE, such as a JSON reply
 
     @property
     def text(self) -> str:
@@ -124,10 +131,12 @@ class Reply:
         return details.cached_tokens if details else self.usage.cached_tokens
 
     def feed(self, data: bytes, now: float) -> None:
-        # These two cases are nearly every chunk of a run, and set what the client costs.
+        # Two fast paths handle nearly every chunk of a run: a whole cumulative event, and a whole
+        # OpenAI chunk of text.
         if not (self._rest or self._partial or self.done) and data[:6] == b"data: ":
             if self._cumulative:
-                # Decoding events that repeat all output would cost the square of its length.
+                # Read only the count. Decoding every cumulative event would take time quadratic in
+                # the reply's length.
                 if match := _COUNT_TO_END(data, data.rfind(_COUNT_KEY)):
                     self._last, self.ended = data, now
                     if (count := int(match[1])) > self.tokens:
@@ -138,7 +147,7 @@ class Reply:
         self._feed_lines(data, now)
 
     def _take_plain_chunk(self, data: bytes, now: float) -> bool:
-        """False, with nothing changed, unless it is one event of OpenAI's that only adds text."""
+        """Takes one OpenAI event that only adds text. For any other, returns False at once."""
         try:
             event = _decode_plain(data)
         except (ValueError, RecursionError):
@@ -164,7 +173,7 @@ class Reply:
         self._bound(len(self._rest))
 
     def close(self, now: float) -> None:
-        """The body has ended as HTTP says that it should."""
+        """Ends the reply, after the HTTP body has ended normally."""
         if self._rest and not self.done:
             self.feed(b"\n", now)
         if self._plain and not self.done and not self.arrivals:
@@ -201,7 +210,7 @@ class Reply:
                 self._take_choices(event, now)
 
     def _parse(self, data: bytes) -> _Event:
-        """A subclass may read more of each event here."""
+        """Decodes one event. `verify` overrides this to read the logprobs too."""
         return _decode(data)
 
     def _take_other(self, line: bytes) -> None:
@@ -212,8 +221,10 @@ class Reply:
             self._bound(len(self._plain))
 
     def _take_native(self, event: _Event, meta: _Usage, now: float) -> None:
+        """Takes one event of /generate."""
         count, text, ids = meta.completion_tokens or 0, event.text or "", event.output_ids or []
-        # SGLang sends all output so far or only what is new, and some releases mix the two.
+        # SGLang sends either all output so far or only what is new. Some releases do one for the
+        # text and the other for the ids.
         all_ids = 0 < self.tokens < count == len(ids)
         if len(self._pieces) == 1 and len(text) > len(self._pieces[0]):
             self._text_repeats |= text.startswith(self._pieces[0])
@@ -245,7 +256,7 @@ class Reply:
                 other = other or delta.tool_calls
             if text:
                 self._pieces.append(text)
-            # A token may have no text, such as half a character.
+            # A token may add no text, as when it is half of a character.
             if text or other or (self._counted and count > self.tokens):
                 self._arrive(count, now)
             if choice.finish_reason:
@@ -254,6 +265,7 @@ class Reply:
             self.tokens = count
 
     def _arrive(self, count: int, now: float) -> None:
+        """Records that tokens arrived. `count` is the server's total, or 0 if it gave none."""
         if count > self.tokens:
             self.tokens = count
         elif not count:
@@ -274,6 +286,7 @@ class Reply:
             self.fail(f"the server ended it with {kind}" + (f": {message}" if message else ""))
 
     def _conclude(self, now: float, whole: bool) -> None:
+        """Marks the reply as done, and fails it if it is incomplete or empty."""
         if self._last is not None and not self.done:
             try:
                 event = _decode(self._last.rstrip().rpartition(b"\n")[2].removeprefix(b"data:"))
@@ -297,7 +310,7 @@ class Reply:
 
 
 def error_message(body: bytes) -> str:
-    """What an error's body says, in any of the usual forms."""
+    """Returns the message in an error's body, whether that is JSON of any usual shape or text."""
     try:
         return _describe(msgspec.json.decode(body))
     except (ValueError, RecursionError):

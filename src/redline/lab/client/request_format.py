@@ -1,4 +1,4 @@
-"""Requests in the form that one server takes."""
+"""Conversations to send, and how a turn becomes the JSON body that one server accepts."""
 
 from typing import Any
 
@@ -24,21 +24,26 @@ Prompt = str | list[int] | list[dict[str, Any]]  # text, token ids or messages
 
 
 class Turn(msgspec.Struct, frozen=True):
-    prompt: Prompt  # only what this turn adds
+    prompt: Prompt  # only what this turn adds to the conversation
     prompt_tokens: int  # as the client counts them
     max_tokens: int
 
 
 class Conversation(msgspec.Struct, frozen=True):
-    """Each turn is sent when the one before has its reply, and holds all that came before."""
+    """One user's turns. Each is sent after the previous reply, together with the history."""
 
     turns: list[Turn]
     arrival: float = 0.0  # seconds after the start of the run
-    fields: dict[str, Any] = {}  # of the body, beyond the dialect's
+    fields: dict[str, Any] = {}  # extra body fields for this conversation only
     routing_key: str | None = None
 
 
 class RequestFormat(msgspec.Struct, frozen=True, kw_only=True):
+    """How to address one server: its route, its headers and the body fields that it accepts.
+
+    The handshake finds it before a run. It is then pickled and sent to each sender process.
+    """
+
     base_url: str
     api: Api
     model: str | None = None
@@ -49,19 +54,20 @@ class RequestFormat(msgspec.Struct, frozen=True, kw_only=True):
     refused: frozenset[str] = frozenset()  # optional fields that this server does not take
 
     def body(self, prompt: Prompt, max_tokens: int, fields: dict[str, Any]) -> dict[str, Any]:
+        """Builds a greedy request. The user's extra fields override ours, except for `stream`."""
         extra = self.fields | fields
         sampling: dict[str, Any] = {"temperature": 0.0}
         if self.ignore_eos:
             sampling["ignore_eos"] = True
         if self.api == "generate":
             sampling |= {name: extra.pop(name) for name in _SAMPLING if name in extra}
-            # Merged, so that one added parameter does not drop the length.
+            # The user's parameters are merged in, so that adding one does not drop the length.
             sampling |= {"max_new_tokens": max_tokens, **extra.get("sampling_params", {})}
             kind = "text" if isinstance(prompt, str) else "input_ids"
             return {kind: prompt, **extra, "sampling_params": sampling, "stream": self.stream}
 
         body = {"model": self.model, "max_tokens": max_tokens, **sampling}
-        if self.api == "chat":  # servers read one name or the other
+        if self.api == "chat":  # some servers read only max_tokens, and others only this
             body |= {"messages": _messages(prompt), "max_completion_tokens": max_tokens}
         else:
             body["prompt"] = prompt
@@ -73,7 +79,7 @@ class RequestFormat(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def continued(api: Api, earlier: Prompt, text: str, ids: list[int], added: Prompt) -> Prompt:
-    """The next prompt, after `earlier` was answered with this text, or these ids."""
+    """Returns the next turn's whole prompt: `earlier`, its reply as text or ids, and `added`."""
     if api == "chat":
         return [*_messages(earlier), {"role": "assistant", "content": text}, *_messages(added)]
     if isinstance(earlier, str):

@@ -1,4 +1,4 @@
-"""Runs a job in processes that do nothing else, so that no other work delays their clocks."""
+"""Runs a job in sender processes that do nothing else, so no other work delays their timestamps."""
 
 import asyncio
 import contextlib
@@ -42,7 +42,10 @@ def usable_cores() -> int:
 
 
 def choose_processes(streams: int, asked: int | None) -> int:
-    """Half of the cores are left for a server on the same machine."""
+    """Returns how many sender processes to use.
+
+    Unless the user `asked` for a number, half of the cores are left for a server on this machine.
+    """
     files = raise_open_file_limit()
     needed = math.ceil(streams / max(files - _SPARE_FILES, 1))
     if needed > (asked or MAX_PROCESSES):
@@ -55,14 +58,17 @@ def choose_processes(streams: int, asked: int | None) -> int:
 
 
 def run_here(job: Job, report: Report) -> Result:
-    """For traffic that is not measured."""
+    """Runs a job in this process. That suits traffic that is not measured, such as a warm-up."""
     return uvloop.run(LoadGenerator(job, report).run(monotonic()))
 
 
 def run_in_processes(
     job: Job, processes: int, report: Report, meanwhile: Sequence[AbstractContextManager[None]] = ()
 ) -> list[Result]:
-    """The contexts of `meanwhile` are open just while requests run."""
+    """Splits a job among sender processes, starts them together, and returns their results.
+
+    The contexts in `meanwhile`, such as samplers of metrics, are open only while requests run.
+    """
     with contextlib.ExitStack() as stack:
         pipes = [stack.enter_context(_sender()) for _ in range(processes)]
         try:
@@ -100,7 +106,7 @@ def repeating(action: Callable[[], None], seconds: float) -> Iterator[None]:
 
 
 def send(descriptor: int) -> None:
-    """A sender's life. It ends at its next report if its parent has gone."""
+    """The main function of a sender process. If the parent dies, the next report ends it."""
     with Connection(descriptor) as pipe:
         try:
             _serve(pipe)
@@ -115,7 +121,7 @@ def _serve(pipe: Connection) -> None:
         pipe.send(str(error))
         return
     gc.freeze()
-    gc.set_threshold(100_000)  # a collection stops every stream's clock
+    gc.set_threshold(100_000)  # a garbage collection would delay every stream's timestamps
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
         pipe.send(None)
         pipe.send(runner.run(load.run(pipe.recv())))
@@ -123,7 +129,7 @@ def _serve(pipe: Connection) -> None:
 
 @contextlib.contextmanager
 def _sender() -> Iterator[Connection]:
-    """In a session of its own, so that Ctrl-C reaches only the parent."""
+    """Starts a sender process in its own session, so that Ctrl-C reaches only the parent."""
     ours, theirs = Pipe()
     code = f"from {__name__} import send; send({theirs.fileno()})"
     with theirs:
@@ -143,7 +149,7 @@ def _sender() -> Iterator[Connection]:
 
 
 def _shares(job: Job, processes: int) -> Iterator[Job]:
-    """Slots are dealt out in turn, and each conversation goes where its slot is."""
+    """Deals the slots to the processes round-robin. Each conversation goes with its slot."""
     slots = job.slots or len(job.conversations)
     for rank in range(processes):
         own = {k: each for k, each in job.conversations.items() if k % slots % processes == rank}

@@ -1,4 +1,4 @@
-"""What a server says about itself."""
+"""Reads what a server reports about itself: its models, settings, version and limits."""
 
 import json
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ __all__ = [
     "read_server_info",
 ]
 
-# Keys of /server_info that are no settings.
+# These keys of /server_info describe the server's state, and are not settings.
 _STATE = frozenset(
     {"internal_states", "settings", "status", "version", "graph_buckets", "exact", "decode"}
     | {"startup_seconds"}
@@ -26,7 +26,9 @@ _STATE = frozenset(
 
 
 class ServerFacts(NamedTuple):
-    info: dict[str, Any] | None  # of SGLang's API, without secrets; None if it is not spoken
+    """What `ask_server` found out. Any of it may be missing, since servers differ."""
+
+    info: dict[str, Any] | None  # /server_info without secrets, or None if there is none
     settings: dict[str, Any]
     version: str | None = None
     models: tuple[str, ...] = ()
@@ -34,10 +36,11 @@ class ServerFacts(NamedTuple):
     context: int | None = None  # the most tokens in a request
 
     def number(self, name: str) -> int | None:
+        """Returns a setting's value if that is a positive integer."""
         return _positive(self.settings.get(name))
 
     def model_names(self, target: Target) -> list[str]:
-        """Under which the served model's files may be found on this machine."""
+        """The names and paths under which the served model's files may be on this machine."""
         only = self.models if len(self.models) == 1 else ()
         return [name for name in (self.model_path, target.model, *only) if name]
 
@@ -57,12 +60,12 @@ class ServerFacts(NamedTuple):
 
     @property
     def printed(self) -> dict[str, Any]:
-        """The settings at the top of the document, before the scheduler's limits."""
+        """The settings as listed at the top of /server_info, before the scheduler limits them."""
         return _printed(self.info)
 
     @property
     def exact(self) -> bool:
-        """Whether it declares that an answer's bits do not depend on the batch."""
+        """Whether the server declares that an answer's bits do not depend on the batch."""
         declared = _worker(self.info).get("exact")
         if declared is None:
             declared = self.settings.get("enable_deterministic_inference")
@@ -79,7 +82,7 @@ class ServerFacts(NamedTuple):
 
     @property
     def graph_buckets(self) -> Any:
-        """As Redline lists them. None from any other server."""
+        """The CUDA graph batch sizes that Redline lists, or None for any other server."""
         return _worker(self.info).get("graph_buckets")
 
     @property
@@ -92,11 +95,13 @@ class ServerFacts(NamedTuple):
 
     @property
     def accept_length(self) -> float | None:
+        """The mean number of tokens that a step of speculative decoding yields."""
         value = _state(self.info).get("avg_spec_accept_length")
         return float(value) if isinstance(value, int | float) and 0 < value < 1e6 else None
 
 
 def ask_server(control: Control, target: Target) -> ServerFacts:
+    """Reads the status routes. Raises if the server refuses us or is not ready."""
     listing = control.call("GET", "/v1/models")
     if listing.status in (401, 403):  # 403 is also how a keyless server refuses an unknown Host
         raise SettingError(
@@ -118,7 +123,7 @@ def ask_server(control: Control, target: Target) -> ServerFacts:
 
     info = read_server_info(control, target)
     settings = effective_settings(info)
-    if info is None:  # vLLM has this route
+    if info is None:  # vLLM has no /server_info, but has /version
         version = (_document(control.attempt("GET", "/version"), target.secrets) or {}).get(
             "version"
         )
@@ -144,7 +149,7 @@ def read_server_info(control: Control, target: Target) -> dict[str, Any] | None:
 
 
 def read_architecture(control: Control, target: Target) -> str | None:
-    """The served model's type, whatever its folder is called."""
+    """Returns the served model's `model_type`, which does not depend on its folder's name."""
     for route in ("/model_info", "/get_model_info"):
         document = _document(control.attempt("GET", route), target.secrets) or {}
         if isinstance(kind := document.get("model_type"), str):
@@ -153,7 +158,11 @@ def read_architecture(control: Control, target: Target) -> str | None:
 
 
 def effective_settings(info: dict[str, Any] | None) -> dict[str, Any]:
-    """The top of SGLang's document holds what was asked; some limits show only further down."""
+    """Returns the settings in effect.
+
+    SGLang lists the requested values at the top of /server_info. The real limit on running requests
+    appears only in `internal_states`.
+    """
     settings = _printed(info)
     if each := _positive(_state(info).get("effective_max_running_requests_per_dp")):
         settings["max_running_requests"] = each * (_positive(settings.get("dp_size")) or 1)
@@ -165,7 +174,7 @@ def _printed(info: dict[str, Any] | None) -> dict[str, Any]:
 
 
 def _worker(info: dict[str, Any] | None) -> dict[str, Any]:
-    """A router of prefill and decode servers wraps their documents."""
+    """Unwraps a prefill/decode router's document to that of its first decode server."""
     return _first((info or {}).get("decode")) or info or {}
 
 

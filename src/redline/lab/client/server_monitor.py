@@ -23,7 +23,7 @@ _TIMEOUT_SECONDS = 3
 
 
 class ServerActivity(NamedTuple):
-    """Over one run. None where the server does not say."""
+    """What the server's metrics say about one run. A figure that it lacks is None."""
 
     mean_queued: float | None = None
     cached_tokens: int | None = None
@@ -32,6 +32,8 @@ class ServerActivity(NamedTuple):
 
 
 class ServerMonitor:
+    """Follows /metrics over one run: create it before, `sample` during, and `finish` after."""
+
     def __init__(self, control: Control) -> None:
         self._control = control
         self._queued: list[float] = []
@@ -53,7 +55,7 @@ class ServerMonitor:
 
 
 def read_metrics(control: Control) -> defaultdict[str, float] | None:
-    """By their meaning, whichever server names them. None if there are none to read."""
+    """Returns the metrics under names common to SGLang and vLLM, or None if there are none."""
     response = control.attempt("GET", "/metrics", seconds=_TIMEOUT_SECONDS)
     if response.status != 200:
         return None
@@ -67,7 +69,7 @@ def read_metrics(control: Control) -> defaultdict[str, float] | None:
     for sample in (sample for family in families for sample in family.samples):
         meaning, mode = _MEANINGS.get(sample.name), sample.labels.get("mode", "decode")
         if meaning and abs(sample.value) < 2**63 and mode.startswith("decode"):
-            if meaning == "running":  # each rank reports its scheduler's batch
+            if meaning == "running":  # the ranks of one scheduler all report the same batch
                 totals[meaning] = max(totals[meaning], sample.value)
                 continue
             totals[meaning] += sample.value

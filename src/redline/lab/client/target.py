@@ -1,4 +1,4 @@
-"""The server to measure, as the user named it."""
+"""The server to measure, as the user's flags describe it."""
 
 import base64
 import os
@@ -33,14 +33,18 @@ _HEADER_VALUE = re.compile(r"[ -~]*")
 
 @dataclass(frozen=True)
 class Target:
-    """What is left as None is asked of the server."""
+    """A server's address, with the user's choice of back end, model and headers.
 
-    url: str = field(repr=False)  # may hold a login
+    A field that is None is filled in by asking the server. `url` and `headers` may hold secrets, so
+    only `base_url` may be shown or stored.
+    """
+
+    url: str = field(repr=False)  # may include user:password@
     backend: str | None = None
     model: str | None = None
     served_model_name: str | None = None  # sent in requests, if it is not `model`
     tokenizer: str | None = None
-    gpu: str | None = None  # the card, for the floor
+    gpu: str | None = None  # the card whose bandwidth and FLOPs give the floor
     headers: dict[str, str] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
@@ -68,13 +72,16 @@ class Target:
 
     @property
     def base_url(self) -> str:
-        """Without a login or a route, so it is safe to show and to store."""
+        """The URL without a login or a route, which is safe to show and to store."""
         parts = urlsplit(self._full_url)
         return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{_ROUTE.sub('', parts.path)}"
 
     @property
     def request_headers(self) -> dict[str, str]:
-        """With the URL's login, or else the key from the variables that bench_serving reads."""
+        """The user's headers, plus Authorization unless they set it.
+
+        That comes from the URL's login, or else from the variables that bench_serving reads.
+        """
         headers = {name.title(): value.strip() for name, value in self.headers.items()}
         parts = urlsplit(self._full_url)
         if parts.username:
@@ -90,7 +97,7 @@ class Target:
 
     @property
     def secrets(self) -> list[str]:
-        """What a server might repeat in an error."""
+        """The header values and password to hide, since a server may echo them in an error."""
         values = [*self.request_headers.values(), unquote(urlsplit(self._full_url).password or "")]
         return [*values, *(value.rpartition(" ")[2] for value in values)]
 

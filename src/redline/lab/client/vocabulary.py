@@ -1,4 +1,4 @@
-"""Makes random text and ids of a given length in tokens, with or without the tokenizer."""
+"""Makes random text or ids of a given length in tokens, with or without the model's tokenizer."""
 
 import functools
 import math
@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 
 __all__ = ["Vocabulary", "common_length", "find_vocabulary"]
 
-# Each is one token in the usual vocabularies. Their equal length keeps the count even in others.
+# Each of these words is one token in common vocabularies. They all have four letters, so that other
+# tokenizers also give each about the same number of tokens.
 _WORD_LIST = """
 able also area army away baby back ball band bank base bear beat best bill bird blue boat body book
 born both call came camp card care case cell city club cold come cook cool copy core cost dark data
@@ -41,16 +42,22 @@ went west what when wide wife wild will wind wish with wood word work year your
 _COMMON_WORDS = [f" {word}" for word in _WORD_LIST.split()]
 _WORD = re.compile(rb" [A-Za-z]+")
 _SEARCHED_IDS = 32768  # vocabularies list their commonest tokens first
-_BYTE_IDS = 256  # in every vocabulary
+_BYTE_IDS = 256  # every vocabulary has at least so many ids
 _CHARACTERS_PER_TOKEN = 4
 
 
 class Vocabulary:
+    """The words and token ids that random prompts are made of.
+
+    Given a tokenizer's `folder`, it uses that tokenizer's own one-token words, and its counts are
+    exact. Otherwise it uses a built-in list of common words, and its counts are estimates.
+    """
+
     def __init__(self, folder: Path | None = None, vocab: int | None = None) -> None:
         self._folder = folder
         self._tokenizer = None
         self._words = _COMMON_WORDS
-        self._whole_words = True  # each is one token
+        self._whole_words = True  # whether each word is exactly one token
         self.id_pool: range | list[int] = range(vocab or _BYTE_IDS)
         if folder is not None:
             from redline.text.tokenizer import Tokenizer
@@ -69,7 +76,7 @@ class Vocabulary:
 
     @property
     def added_tokens(self) -> int:
-        """Those that the tokenizer puts around a text."""
+        """How many special tokens, such as BOS, the tokenizer adds to a text."""
         return (
             max(len(self._tokenizer.encode(self._words[0])) - self.count(self._words[0]), 0)
             if self._tokenizer
@@ -77,7 +84,10 @@ class Vocabulary:
         )
 
     def text(self, rng: random.Random, tokens: int) -> str:
-        """It starts with a space, so texts can be joined. Without a tokenizer, counts words."""
+        """Returns random text that starts with a space, so that texts can be joined.
+
+        Without a tokenizer, each word is taken to be one token.
+        """
         text = "".join(rng.choices(self._words, k=tokens))
         if self._whole_words or self._tokenizer is None:
             return text
@@ -89,13 +99,13 @@ class Vocabulary:
         return rng.choices(self.id_pool, k=tokens)
 
     def count(self, text: str) -> int:
-        """An estimate, without a tokenizer."""
+        """Returns a text's length in tokens, which is an estimate if there is no tokenizer."""
         if self._tokenizer is None:
             return math.ceil(len(text) / _CHARACTERS_PER_TOKEN)
         return len(self._tokenizer.encode(text, add_special_tokens=False))
 
     def render_chat(self, messages: list[dict]) -> str:
-        """Without the first special token, which the server adds to a text."""
+        """Applies the chat template, but leaves out the BOS token, which the server adds again."""
         template, start = self._template
         return template.render(messages).removeprefix(start if self.added_tokens else "")
 
@@ -119,6 +129,7 @@ def common_length(a: Sequence[object], b: Sequence[object]) -> int:
 
 
 def find_vocabulary(target: Target, facts: ServerFacts) -> Vocabulary:
+    """Uses --tokenizer, or else the served model's files if they are on this machine."""
     if target.tokenizer:
         return _vocabulary_in(fetch_tokenizer(target.tokenizer))
     names = facts.settings.get("tokenizer_path"), *facts.model_names(target)
@@ -128,7 +139,7 @@ def find_vocabulary(target: Target, facts: ServerFacts) -> Vocabulary:
         if folder := local_folder("config.json", *names):
             vocab = read_json(folder / "config.json").get("vocab_size")
             return Vocabulary(vocab=vocab if type(vocab) is int and 0 < vocab < 2**31 else None)
-    except CheckpointError:  # the user did not ask for these files, and the run needs none
+    except CheckpointError:  # these files are optional, so a damaged one stops nothing
         pass
     return Vocabulary()
 

@@ -1,4 +1,4 @@
-"""The traffic of one run. Each field is the flag of the same name."""
+"""The traffic of one benchmark run, and the `redline bench` command that would repeat it."""
 
 import json
 import math
@@ -39,7 +39,7 @@ _SHARED_PREFIX = (
     "gsp_send_routing_key",
     "tokenize_prompt",
 )
-# For each dataset, the fields that it reads and some other does not.
+# For each dataset, these are the fields of `Workload` that it reads and some other dataset ignores.
 DATASETS: dict[str, tuple[str, ...]] = {
     "random": _RANDOM,
     "random-ids": _RANDOM,
@@ -50,7 +50,7 @@ DATASETS: dict[str, tuple[str, ...]] = {
     "openai": _FILE,
 }
 
-MAX_STREAMS = 60_000  # a client has no more ports for one address
+MAX_STREAMS = 60_000  # one client has about so many ports for one server address
 MAX_PROCESSES = 256
 _MAX_REQUESTS = 1_000_000
 _MAX_LENGTH = 2**24
@@ -82,12 +82,17 @@ _WAVES, _FEWEST_PROMPTS, _ARRIVAL_SECONDS = 4, 16, 30
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
+    """The validated settings of one run. Each field is the flag of the same name.
+
+    The record stores them, so that `redline compare` can send the same traffic again.
+    """
+
     dataset_name: str = "random"
-    num_prompts: int | None = None  # conversations; None: see `conversations`
+    num_prompts: int | None = None  # counts conversations; `conversations` gives the default
     max_concurrency: int | None = None
-    request_rate: float | None = None  # None: no pauses
-    num_turns: int | None = None  # None: see `turns`
-    seed: int = 1  # of the lengths, the order and the arrival times
+    request_rate: float | None = None  # arrivals a second; None sends without pauses
+    num_turns: int | None = None  # `turns` gives the default
+    seed: int = 1  # fixes the lengths, the order and the arrival times
 
     random_input_len: int = 1024
     random_output_len: int = 1024
@@ -118,10 +123,10 @@ class Workload:
     lora_request_distribution: str = "uniform"
     lora_zipf_alpha: float = 1.5
 
-    warmup_requests: int | None = None  # None: one for each stream, up to 32
+    warmup_requests: int | None = None  # None means one for each stream, up to 32
     flush_cache: bool = False
     request_timeout: float | None = None  # seconds
-    goodput: dict[str, float] = field(default_factory=dict)  # limits in milliseconds
+    goodput: dict[str, float] = field(default_factory=dict)  # latency limits in milliseconds
 
     def __post_init__(self) -> None:
         if self.dataset_name not in DATASETS:
@@ -180,7 +185,7 @@ class Workload:
 
     @property
     def longest(self) -> tuple[int, int]:
-        """The most prompt and output tokens of a first turn; 0 where a file decides."""
+        """The most prompt tokens and output tokens of a first turn, or 0 where a file decides."""
         if self.from_file:
             return 0, self.sharegpt_output_len or 0
         if self.shares_prefixes:
@@ -188,7 +193,7 @@ class Workload:
         return self.random_input_len, self.random_output_len
 
     def reads(self, name: str) -> bool:
-        """Whether this field has any effect here."""
+        """Whether the field of this name has any effect on this workload."""
         if name in ("lora_request_distribution", "lora_zipf_alpha"):
             skewed = self.lora_request_distribution == "skewed"
             return bool(self.lora_name) and (skewed or name == "lora_request_distribution")
@@ -196,7 +201,7 @@ class Workload:
         return name in DATASETS[self.dataset_name] or not particular
 
     def describe(self) -> dict[str, Any]:
-        """The fields in effect, for a record. The seed has a key of its own there."""
+        """The fields in effect, for a record. The seed is left out, since it has its own key."""
         values = asdict(self) | {"num_prompts": self.conversations, "num_turns": self.turns}
         return redact({k: v for k, v in values.items() if self.reads(k) and k != "seed"})
 
@@ -213,7 +218,7 @@ def check_ranges(values: object, ranges: dict[str, tuple[float, float]]) -> None
 
 
 def bench_command(target: Target, workload: Workload, **options: object) -> str:
-    """The shell command for this run, without its secrets. `options` are further flags."""
+    """Returns the shell command for this run, without secrets. `options` adds more flags."""
     defaults = asdict(Workload())
     always = ("dataset_name", "random_input_len", "random_output_len")
     values: dict[str, Any] = {"base_url": target.base_url}

@@ -1,4 +1,4 @@
-"""Compares each side with the first."""
+"""Compares each side's runs with those of side A, and combines the rows into one verdict."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
@@ -23,17 +23,19 @@ __all__ = ["Comparison", "compare", "letter", "recorded_comparisons"]
 
 @dataclass(frozen=True)
 class Comparison:
-    sides: dict[str, Series]  # by letter
+    """The result of `compare`, which the terminal, the JSON and the reports all show."""
+
+    sides: dict[str, Series]  # keyed by the side's letter
     criteria: Criteria
     rows: list[Row]
-    differences: dict[str, list[Difference]]  # from A, for each other side
-    warnings: list[RunWarning]  # about the comparison; the runs hold their own
+    differences: dict[str, list[Difference]]  # how each other side differs from A
+    warnings: list[RunWarning]  # about the comparison only, since each run holds its own
 
     def rows_of(self, side: str) -> list[Row]:
         return [row for row in self.rows if row.side == side]
 
     def verdict_of(self, side: str) -> Verdict:
-        """One worse row is enough, so that a gain in one metric hides no loss in another."""
+        """One worse row makes the side worse, so a gain in one metric hides no loss in another."""
         rows = self.rows_of(side)
         if not rows:
             return "inconclusive"
@@ -44,17 +46,17 @@ class Comparison:
         return _worst(map(self.verdict_of, self.differences))
 
     def suspects(self, side: str) -> list[Row]:
-        """Other than the deciding rows: losses that matter, and are likely but not certain."""
+        """The rows of secondary metrics that probably lost more than the margin."""
         rows = [row for row in self.rows_of(side) if row.suspect and not row.decides]
         return [row for row in rows if abs(row.change or 0) > self.criteria.margin]
 
     def undecided(self, side: str) -> list[Row]:
-        """The rows that are worth more runs."""
+        """The rows that more runs could settle."""
         deciding = [row for row in self.rows_of(side) if row.decides and not row.reason]
         return [row for row in deciding if row.verdict == "inconclusive"] + self.suspects(side)
 
     def stamped_runs(self) -> list[RunRecord]:
-        """Every side's runs, marked so that a report of them shows this comparison."""
+        """Returns every side's runs, stamped so that a report of them repeats this comparison."""
         earlier = {(stamp := one.stamp) and stamp.id for one in self.sides.values()}
         name = (len(earlier) == 1 and earlier.pop()) or new_id()
         runs = []
@@ -96,7 +98,7 @@ def letter(index: int) -> str:
 
 
 def compare(sides: Sequence[Series], criteria: Criteria) -> Comparison:
-    """A side without runs keeps its letter, and is left out."""
+    """Compares each side with the first. A side without runs is left out, but keeps its letter."""
     if len(sides) > MAX_SIDES:
         raise SettingError(f"a comparison takes at most {MAX_SIDES} sides, not {len(sides)}")
     named = {letter(index): series for index, series in enumerate(sides) if series.runs}
@@ -117,7 +119,7 @@ def compare(sides: Sequence[Series], criteria: Criteria) -> Comparison:
 
 
 def recorded_comparisons(series: Iterable[Series]) -> list[tuple[list[Series], Criteria]]:
-    """The sides and criteria of each comparison whose runs are among these, oldest first."""
+    """Rebuilds the sides and criteria of each comparison from its runs' stamps, oldest first."""
     found: dict[str, tuple[dict[int, Series], Criteria]] = {}
     for one in series:
         if stamp := one.stamp:

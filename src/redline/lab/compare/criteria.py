@@ -1,4 +1,4 @@
-"""What a comparison judges, and how strictly."""
+"""The metrics that a comparison can judge, and the margin and confidence of its verdicts."""
 
 import difflib
 from typing import NamedTuple
@@ -16,7 +16,7 @@ class Metric(NamedTuple):
     title: str
     unit: str
     higher_is_better: bool = True
-    follows_arrivals: bool = False  # equals the request rate while the server keeps up
+    follows_arrivals: bool = False  # set by the request rate while the server keeps up
 
 
 _LATENCIES = {
@@ -53,10 +53,14 @@ DEFAULT_METRICS = (
 
 
 class Criteria(msgspec.Struct, frozen=True, kw_only=True):
-    metrics: tuple[str, ...] = ()  # the first one decides; empty for the defaults
+    """The terms of one comparison. They are stored with its runs, so the fields are stored keys."""
+
+    metrics: tuple[str, ...] = ()  # the first decides when to stop; empty means the defaults
     margin: float = 0.02
-    confidence: float = 0.95  # that every interval of the comparison holds at once
-    looks: int = 1  # chances to stop early; each is a chance to be fooled, so they share the risk
+    confidence: float = 0.95  # the chance that all intervals hold at once
+    # How many times the results are checked in order to stop early. Each check can give a false
+    # verdict, so they share the risk.
+    looks: int = 1
 
     def __post_init__(self) -> None:
         for name in self.metrics:

@@ -1,4 +1,4 @@
-"""Everything that differs between two sides, and which of it somebody chose."""
+"""Lists everything that differs between two sides, and marks what could cause a change in speed."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -21,13 +21,15 @@ _LENGTH_TOLERANCE = 1.05
 
 @dataclass(frozen=True)
 class Difference:
+    """One thing that has the value `a` on side A, and `b` on the other side."""
+
     kind: Literal["version", "hardware", "launch", "setting", "workload"]
     name: str
     a: Any
     b: Any
     note: str | None = None
-    cause: bool = True  # False where it only follows from another, or cannot matter
-    no_effect: bool = False  # asked for, but the server runs as before
+    cause: bool = True  # False if it only follows from another difference, or cannot matter
+    no_effect: bool = False  # True if it was requested, but the server runs as before
 
     @property
     def matters(self) -> bool:
@@ -35,7 +37,7 @@ class Difference:
 
 
 def find_differences(a: Series, b: Series, pairs: Sequence[tuple[Case, Case]]) -> list[Difference]:
-    """Possible causes come first."""
+    """Returns all differences, with the possible causes first."""
     first, second = a.runs[-1], b.runs[-1]
     settings = list(_settings(first, second))
     if a.launch and b.launch:
@@ -90,7 +92,7 @@ def _settings(a: RunRecord, b: RunRecord) -> Iterator[Difference]:
 
 
 def _with_launch(a: Series, b: Series, settings: list[Difference]) -> list[Difference]:
-    """Where both commands are known, they hold every cause, and the settings only follow."""
+    """Uses both sides' launch commands: their differences are the causes, and settings follow."""
     by_name = {one.name: one for one in settings}
     changed = any(one.note != INCIDENTAL and not one.no_effect for one in settings)
     reported = a.runs[-1].server_settings.keys() & b.runs[-1].server_settings.keys()
@@ -109,7 +111,7 @@ def _with_launch(a: Series, b: Series, settings: list[Difference]) -> list[Diffe
             causes.append(_without_effect(difference, f"both run with {value}"))
         else:
             causes.append(difference)
-    if not any(one.cause for one in causes):  # then something outside the commands changed
+    if not any(one.cause for one in causes):  # something outside the commands changed
         return causes + list(by_name.values())
     return causes + [
         replace(one, note=one.note or _FOLLOWS, cause=False, no_effect=False)
@@ -137,7 +139,7 @@ def _workloads(pairs: Sequence[tuple[Case, Case]]) -> Iterator[Difference]:
 
 def _asked(case: Case) -> dict[str, Any]:
     asked = {"max_concurrency": case.load.concurrency, "request_rate": case.load.request_rate}
-    if not case.runs[-1].workload:  # bench_serving keeps only the counts
+    if not case.runs[-1].workload:  # bench_serving does not store --num-prompts
         asked["num_prompts"] = max((run.completed or 0) + (run.failed or 0) for run in case.runs)
     seeds = sorted({run.seed for run in case.runs if run.seed is not None})
     return (

@@ -1,7 +1,7 @@
-"""The change from A to B with its confidence interval, and the verdict that follows.
+"""Computes the relative change from A to B, its confidence interval, and the verdict.
 
-A machine's noise multiplies its speed, so the statistics are those of logarithms. The unit is the
-run: the requests of one run share its luck, and their spread says nothing about the next run.
+A machine's noise multiplies its speed, so the statistics work on logarithms. Each run is one
+sample: the requests of a run share its noise, so their spread says nothing about the next run.
 """
 
 import math
@@ -17,12 +17,12 @@ __all__ = ["Change", "Verdict", "judge", "paired_change", "unpaired_change"]
 
 Verdict = Literal["better", "worse", "same", "inconclusive"]
 
-_WIDEST_LOG = 50.0  # two wild runs can give a bound that overflows a float
+_WIDEST_LOG = 50.0  # a cap on a log ratio, since two very noisy runs could overflow a float
 
 
 @dataclass(frozen=True)
 class Change:
-    """B / A - 1. The bounds are None where the runs cannot show their noise."""
+    """The estimate of B / A - 1. The bounds are None if there are too few runs to show noise."""
 
     estimate: float
     low: float | None = None
@@ -30,7 +30,10 @@ class Change:
 
 
 def paired_change(a: Sequence[float], b: Sequence[float], risk: float) -> Change:
-    """For values measured side by side, so that slow drift cancels within each pair."""
+    """Student's t interval for runs made in pairs, so that slow drift cancels in each pair.
+
+    `risk` is the chance that the interval misses the true change.
+    """
     ratios = [math.log(second) - math.log(first) for first, second in zip(a, b, strict=True)]
     count, centre = len(ratios), statistics.fmean(ratios)
     if count < 2:
@@ -39,7 +42,7 @@ def paired_change(a: Sequence[float], b: Sequence[float], risk: float) -> Change
 
 
 def unpaired_change(a: Sequence[float], b: Sequence[float], risk: float) -> Change:
-    """Welch's interval. A side with one value is taken to be as noisy as the other."""
+    """Welch's t interval. A side with only one value is assumed to be as noisy as the other."""
     first, second = [math.log(value) for value in a], [math.log(value) for value in b]
     centre = statistics.fmean(second) - statistics.fmean(first)
     few, many = sorted((first, second), key=len)
@@ -54,7 +57,7 @@ def unpaired_change(a: Sequence[float], b: Sequence[float], risk: float) -> Chan
 
 
 def judge(change: Change, margin: float, *, higher_is_better: bool) -> Verdict:
-    """A difference must be both certain and large enough to matter."""
+    """ "better" and "worse" need an interval that excludes zero, and a change beyond the margin."""
     if change.low is None or change.high is None:
         return "inconclusive"
     if -margin <= change.low and change.high <= margin:

@@ -1,4 +1,4 @@
-"""One verdict for each metric at each load."""
+"""Computes the rows of a comparison: one verdict for each side, load and metric."""
 
 import math
 import statistics
@@ -19,13 +19,18 @@ _TOLERATED_FAILURES = 0.01
 
 @dataclass(frozen=True)
 class Match:
+    """A case of side A, and the case of another side that it is compared with."""
+
     side: str
     a: Case
     b: Case
 
     @cached_property
     def rounds(self) -> list[tuple[RunRecord, RunRecord]]:
-        """Empty unless the runs took turns. One side may have gone on for longer."""
+        """The pairs of runs that were made in the same round, or none if they did not alternate.
+
+        One side may have gone on for more rounds than the other.
+        """
         first, second = (
             {(stamp.round if (stamp := stamp_of(run)) else None): run for run in case.runs}
             for case in (self.a, self.b)
@@ -41,12 +46,14 @@ class Match:
 
 @dataclass(frozen=True, kw_only=True)
 class Row:
-    side: str  # what is compared with A, and what the verdict is about
+    """One metric at one load. The fields are the keys of the JSON and the columns of the CSV."""
+
+    side: str  # the letter of the side that is compared with A
     concurrency: int | None
     request_rate: float | None
     workload: str
     metric: str
-    a: float | None  # geometric means
+    a: float | None  # a and b are geometric means over the runs
     b: float | None
     runs_a: int
     runs_b: int
@@ -55,8 +62,8 @@ class Row:
     low: float | None
     high: float | None
     verdict: Verdict
-    decides: bool  # the overall verdict waits for these rows
-    reason: str | None  # why more of the same runs would give no verdict
+    decides: bool  # True for the first metric, which the overall verdict waits for
+    reason: str | None  # why more runs like these could give no verdict
 
     @property
     def title(self) -> str:
@@ -64,7 +71,7 @@ class Row:
 
     @property
     def suspect(self) -> bool:
-        """Inconclusive, but it would be a loss with half the interval."""
+        """Whether the row is inconclusive, but would show a loss with an interval half as wide."""
         if self.verdict != "inconclusive" or self.reason or self.change is None:
             return False
         if self.high is None or self.change <= -1:
@@ -79,7 +86,10 @@ class Row:
 
 
 def judge_matches(matches: Sequence[Match], criteria: Criteria) -> list[Row]:
-    """The intervals share one risk: half for the deciding rows, and half for all the others."""
+    """Returns all rows, with intervals that hold together at the requested confidence.
+
+    The risk is divided as by Bonferroni: half among the deciding rows, and half among the rest.
+    """
     planned = [
         (match, metric, not position)
         for match in matches
@@ -97,7 +107,7 @@ def judge_matches(matches: Sequence[Match], criteria: Criteria) -> list[Row]:
 def _failed_share(case: Case) -> float:
     failed = sum(measure(run, "failed") or 0 for run in case.runs)
     sent = failed + sum(measure(run, "completed") or 0 for run in case.runs)
-    empty = sum(not run.completed for run in case.runs)  # bench_serving does not count failures
+    empty = sum(not run.completed for run in case.runs)  # bench_serving stores no failures
     return max(failed / sent if sent else 0, empty / len(case.runs))
 
 
@@ -107,10 +117,10 @@ def _metrics(match: Match, criteria: Criteria) -> list[str]:
 
     if criteria.metrics:
         return [name for i, name in enumerate(criteria.metrics) if not i or known(name)]
-    # Old versions of bench_serving kept only some medians.
+    # Old versions of bench_serving stored only the medians of some metrics.
     names = [name if known(name) else name.replace("mean", "median") for name in DEFAULT_METRICS]
     names = list(filter(known, names)) or [DEFAULT_METRICS[0]]
-    if _both_warn(match, "rate-limited"):  # then latency is what tells the servers apart
+    if _both_warn(match, "rate-limited"):  # throughput is then fixed, so latency must decide
         names.sort(key=lambda name: (METRICS[name].follows_arrivals, "e2e" not in name))
     return names
 
@@ -147,6 +157,7 @@ def _row(match: Match, metric: str, decides: bool, risk: float, margin: float) -
 
 
 def _obstacle(match: Match, metric: str, verdict: Verdict) -> str | None:
+    """Returns why this metric cannot tell the servers apart, or None if it can."""
     if match.failing:
         return "requests failed"
     if METRICS[metric].follows_arrivals and _both_warn(match, "rate-limited"):
@@ -157,6 +168,7 @@ def _obstacle(match: Match, metric: str, verdict: Verdict) -> str | None:
 
 
 def _both_warn(match: Match, code: str) -> bool:
+    """Whether most runs of each side have this warning."""
     return all(
         2 * sum(any(warning.code == code for warning in run.warnings) for run in case.runs)
         > len(case.runs)

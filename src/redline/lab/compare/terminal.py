@@ -1,4 +1,4 @@
-"""Prints a comparison."""
+"""Prints a comparison in a terminal, with each verdict in its colour."""
 
 from rich.console import Console
 from rich.text import Text
@@ -12,7 +12,7 @@ from redline.lab.io.tables import table_lines
 __all__ = ["print_comparison"]
 
 _STYLES = {"better": "green", "worse": "red", "same": "", "inconclusive": "yellow"}
-_MOST_ONE_SIDED = 8  # two engines differ in hundreds
+_MOST_ONE_SIDED = 8  # more are only counted, since two engines differ in hundreds
 
 
 def print_comparison(comparison: Comparison, console: Console) -> None:

@@ -1,4 +1,4 @@
-"""What a reader must know before trusting a comparison."""
+"""The warnings that a reader needs before trusting a comparison."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -83,7 +83,7 @@ def about_unmatched(
 
 
 def about_runs(named: Sequence[tuple[str, Series]]) -> Iterator[RunWarning]:
-    """The runs' own warnings, once for each code, with where they arose."""
+    """Yields the runs' own warnings, one for each code, naming the sides and loads that had it."""
     places: dict[str, list[str]] = {}
     examples: dict[str, list[tuple[str, RunRecord, RunWarning]]] = {}
     for name, series in named:
@@ -103,7 +103,7 @@ def about_runs(named: Sequence[tuple[str, Series]]) -> Iterator[RunWarning]:
         several = any(other != place for other, _, _ in examples[code])
         message = f"{_few(where, '; ')}.{f' For {place}:' * several} {warning.message}"
         command = warning.command
-        if command and (stamp := stamp_of(run)) and stamp.launch:  # its address is gone
+        if command and (stamp := stamp_of(run)) and stamp.launch:  # that server has stopped
             command = re.sub(r"^redline bench --base-url \S+", "redline compare ...", command)
         yield RunWarning(code, message, {"where": where}, command)
 

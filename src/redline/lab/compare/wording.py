@@ -1,4 +1,4 @@
-"""A comparison in words and cells, the same in a terminal, on a page and in Markdown."""
+"""The sentences and tables of a comparison, which the terminal, HTML and Markdown share."""
 
 import itertools
 import json
@@ -44,7 +44,7 @@ def run_line(run: RunRecord) -> str:
 
 
 def row_groups(comparison: Comparison, side: str) -> list[tuple[str, list[Row]]]:
-    """The rows of each case, under its heading."""
+    """Returns a side's rows grouped by case, each group with its heading."""
     groups: list[tuple[str, list[Row]]] = []
     for row in comparison.rows_of(side):
         if row.decides:
@@ -113,7 +113,7 @@ def conclusion(comparison: Comparison, side: str) -> str:
 
 
 def findings(comparison: Comparison, side: str) -> dict[str, str]:
-    """For each verdict that a reader must not miss, the metrics that got it at some load."""
+    """Maps each verdict to the metrics that got it, for the deciding rows and every real change."""
     titles: dict[str, dict[str, None]] = {}
     for row in comparison.rows_of(side):
         if row.decides or row.verdict in ("better", "worse"):

@@ -1,3 +1,3 @@
-"""What a log adds up to, and what to change: its figures, with what `explain` finds in it."""
+"""`redline logs`: turns a parsed log into a summary, and into findings with remedies."""
 
 __all__: list[str] = []

@@ -1,4 +1,4 @@
-"""What is worth changing about a server, from its log. Each finding has a remedy."""
+"""Finds crashes, queueing and other problems in a parsed log, and gives each a remedy."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -12,13 +12,15 @@ from redline.lab.logs.traffic import FULL
 
 __all__ = ["crash_of", "find_in_log"]
 
-_OFTEN = 0.1  # of the decode lines
+_OFTEN = 0.1  # a problem counts once it shows in this share of the decode lines
 _LOW_ACCEPT_LENGTH = 1.3
 _LOW_ACCEPT_RATE = 0.25
 _FEWEST_LINES = 3
 
 
 class _Flags(NamedTuple):
+    """The flags that a remedy names, as one engine spells them."""
+
     running: str
     memory: str
     fp8_cache: str
@@ -46,7 +48,7 @@ _FLAGS: dict[str | None, _Flags] = {
 
 
 def find_in_log(log: LogReader) -> list[Finding]:
-    """Where several starts have the same finding, the latest speaks for them."""
+    """Returns the findings, crashes first. One that several starts share is reported once."""
     latest: dict[tuple[str, str | None], tuple[Finding, list[int]]] = {}
     for start in log.starts:
         flags = _FLAGS.get(start.engine, _SGLANG)
@@ -68,7 +70,10 @@ def find_in_log(log: LogReader) -> list[Finding]:
 
 
 def crash_of(start: Start) -> tuple[int, str] | None:
-    """Its line and its cause. An exception ends a start that goes no further."""
+    """Returns the line and cause of a start's crash, if it had one.
+
+    An exception also counts as a crash if start-up got no further after it.
+    """
     if start.crash:
         return start.crash.line, start.crash.text
     if start.error and not (start.has_served or start.stopped or start.limits):

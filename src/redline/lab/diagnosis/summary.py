@@ -1,4 +1,4 @@
-"""A log in figures, and in the sections that a terminal or a report shows."""
+"""Summarizes a parsed log, as a JSON document and as sections for a terminal or a report."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -28,7 +28,7 @@ class LogSummary(NamedTuple):
 
 
 def summarise(log: LogReader, name: str | None = None) -> LogSummary:
-    """Batches and rates are one scheduler's, except in the timeline, which sums the ranks."""
+    """Batch sizes and rates are those of one scheduler. Only the timeline sums the DP ranks."""
     traffic, last, findings = log.traffic, log.start, find_in_log(log)
     buckets = sum((start.bucket_lines() for start in log.starts), Counter[int]())
     prompts = traffic.prompt_tokens + traffic.cached_tokens

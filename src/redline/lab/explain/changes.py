@@ -1,4 +1,4 @@
-"""What two servers ask for differently, and what else differs as a result."""
+"""Compares two explanations, and sorts their differences into causes and consequences."""
 
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
@@ -10,7 +10,7 @@ __all__ = ["Change", "changes_document", "find_changes"]
 
 Role = Literal["asked", "followed", "unexplained", "incidental", "one-sided"]
 
-# A server works these out unless they are given. Each can change those after it.
+# A server derives these unless the user gives them. Each can change those later in the list.
 _OUTCOMES = (
     "tokenizer_path",
     "served_model_name",
@@ -25,9 +25,11 @@ _SYNONYMS = {"bfloat16": "bf16", "float8_e4m3fn": "fp8_e4m3", "NEXTN": "EAGLE"}
 
 
 class Change(NamedTuple):
+    """One setting that differs. Its `role` says whether it was requested or only followed."""
+
     name: str
     role: Role
-    a: Any  # in effect
+    a: Any  # a and b are the values in effect
     b: Any
     requested_a: Any = None
     requested_b: Any = None
@@ -43,7 +45,8 @@ def find_changes(a: Explanation, b: Explanation) -> list[Change]:
             found += _compare(name, first, second, a.observed == b.observed)
         else:
             found += _one_sided(name, first, second, commands)
-    if not any(one.role == "asked" for one in found):  # then a doubtful outcome was the cause
+    # If nothing else was requested differently, the user probably set one of `_OUTCOMES`.
+    if not any(one.role == "asked" for one in found):
         doubtful = {one.name: one for one in found if one.note == _DOUBT}
         if not (cause := next((doubtful[name] for name in _OUTCOMES if name in doubtful), None)):
             return found
@@ -80,7 +83,7 @@ def _builds(a: Explanation, b: Explanation) -> Iterator[Change]:
 
 
 def _one_sided(name: str, a: Setting | None, b: Setting | None, commands: bool) -> Iterator[Change]:
-    """Between two commands, a flag that only one has was left out of the other."""
+    """Handles a setting that one side lacks. Between two commands, that is a requested change."""
     one = a or b
     assert one is not None
     values = a and a.value, b and b.value, a and a.requested, b and b.requested
@@ -91,7 +94,7 @@ def _one_sided(name: str, a: Setting | None, b: Setting | None, commands: bool) 
 
 
 def _compare(name: str, a: Setting, b: Setting, alike: bool) -> Iterator[Change]:
-    """`alike` says that both sides were observed, or that both are forecasts."""
+    """Compares one setting. `alike` means that both sides were observed, or both forecast."""
     sources = {a.source, b.source}
     asked = not _same(a.requested, b.requested)
     reasons = [one.reason * (one.source not in ("user", "default")) for one in (a, b)]
@@ -99,7 +102,7 @@ def _compare(name: str, a: Setting, b: Setting, alike: bool) -> Iterator[Change]
     unsettled = any(one.value in (None, "auto") and one.source == "default" for one in (a, b))
     role: Role
     if _same(a.value, b.value):
-        # A log cannot show that a default was also given.
+        # A log cannot show whether the user gave a value that equals the default.
         if not asked or "unknown" in sources or not (alike or sources & {"limited", "ignored"}):
             return
         role, note = "asked", "; ".join(filter(None, ("it changes nothing", note)))

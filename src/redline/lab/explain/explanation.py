@@ -1,4 +1,4 @@
-"""What is known about one server's settings, with what was seen kept apart from the inferred."""
+"""One server's settings with their reasons, in which observed and inferred facts are kept apart."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
@@ -25,6 +25,8 @@ _LONGEST_VALUE = 120
 
 
 class Finding(NamedTuple):
+    """A problem and its remedy. Scripts match on `code`."""
+
     code: str
     message: str
     remedy: str
@@ -33,17 +35,27 @@ class Finding(NamedTuple):
 
 @dataclass(frozen=True)
 class Setting:
+    """One setting's value in effect, and how it came about."""
+
     value: Any
-    requested: Any  # None where nothing was asked, or it is not known
-    source: str  # as in Redline's settings, or "unknown" where a given value looks like any other
+    requested: Any  # None if nothing was requested, or if that is not known
+    # One of Redline's sources, such as "user" or "derived". It is "unknown" if a log does not show
+    # whether the user gave the value.
+    source: str
     reason: str = ""
-    seen: tuple[str, ...] = ()  # what the source itself shows, besides the value
-    inferred: bool = False  # the value or the reason is our conclusion, not the source's word
+    seen: tuple[str, ...] = ()  # evidence in the log or the server, besides the value
+    inferred: bool = False  # True if we concluded the value or the reason ourselves
     remedies: tuple[str, ...] = ()
 
 
 @dataclass
 class Explanation:
+    """All that is known about one server's settings.
+
+    One of the `from_` modules builds it, and `sglang_rules.py` refines it. Secrets are hidden
+    before they get here, so any of it may be printed.
+    """
+
     label: str
     kind: str  # "server", "log", "command", "script" or "unit"
     engine: str
@@ -51,7 +63,8 @@ class Explanation:
     settings: dict[str, Setting] = field(default_factory=dict)
     environment: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)  # assumptions, and what could not be known
-    findings: list[Finding] = field(default_factory=list)  # besides those that settings make
+    # `findings_of` adds those of the settings
+    findings: list[Finding] = field(default_factory=list)
 
     @property
     def observed(self) -> bool:
@@ -63,6 +76,7 @@ class Explanation:
         return otherwise if value is None else value
 
     def count(self, name: str, otherwise: int = 0) -> int:
+        """Returns a setting's value if that is a positive integer, and `otherwise` if not."""
         value = self.value(name)
         return value if type(value) is int and 0 < value < 2**53 else otherwise
 
@@ -71,7 +85,7 @@ class Explanation:
         self.settings[name] = replace(before, **changes)
 
     def take_explained(self, entries: Mapping[str, Any], inferred: bool) -> None:
-        """From Redline's own account of its settings."""
+        """Copies the entries in which Redline explains its own settings, as in /server_info."""
         for name, entry in entries.items():
             if isinstance(entry, dict):
                 source, reason = str(entry.get("source")), str(entry.get("reason") or "")
@@ -95,7 +109,7 @@ class Explanation:
 
 
 def findings_of(explanation: Explanation) -> list[Finding]:
-    """With one for each setting that does not hold as it was asked."""
+    """Returns the stored findings, plus one for each setting that was ignored or limited."""
     found = list(explanation.findings)
     for name, one in explanation.settings.items():
         remedy = "; ".join(one.remedies)

@@ -1,4 +1,4 @@
-"""The settings that a launch command would run with."""
+"""Forecasts the settings that a launch command would run with."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -25,14 +25,16 @@ __all__ = ["Assumptions", "explain_launch"]
 
 
 class Assumptions(NamedTuple):
-    """What a source does not say, and the two things that only the command line's layer can do."""
+    """What to assume where a source is silent, and two callbacks into `cli`.
 
-    gpu: Gpu | None  # if the user named one
+    `parse` reads the flags of `redline serve`, and `machine` returns the machine on which those
+    settings would run. They are passed in because the lab may not import `cli` or `engine`.
+    """
+
+    gpu: Gpu | None  # the card of --gpu, if the user named one
     sglang_version: str | None
-    parse: Callable[
-        [list[str]], tuple[dict[str, Any], ParallelConfig | None]
-    ]  # `redline serve`'s flags
-    machine: Callable[[dict[str, Any]], Machine]  # on which those settings would run
+    parse: Callable[[list[str]], tuple[dict[str, Any], ParallelConfig | None]]
+    machine: Callable[[dict[str, Any]], Machine]
 
 
 def explain_launch(label: str, kind: str, launch: Launch, assumed: Assumptions) -> Explanation:
@@ -94,7 +96,8 @@ def _forecast_sglang(explanation: Explanation, launch: Launch, assumed: Assumpti
 def _forecast_ours(
     explanation: Explanation, launch: Launch, unknown: list[str], assumed: Assumptions
 ) -> None:
-    # The parser would print its help, or open the file of any prefix of --config.
+    """Runs a Redline command through the real parser and resolver."""
+    # Leave out --help and --config, also abbreviated: the parser would print or open a file.
     unread = {*unknown, "he", "hel", "help", "conf", "confi", "config"}
     known = [(name, values) for name, values in launch.flags if name not in unread]
     words = [word for name, values in known for word in [flag(name)] * bool(name) + values]
@@ -108,7 +111,8 @@ def _forecast_ours(
         requested, layout = assumed.parse(words)
         requested = _take_variables(explanation) | requested
         for name in set(explanation.settings) - set(TABLE):
-            del explanation.settings[name]  # a short form, which the parser has now spelt out
+            # this is an abbreviation, which the parser has now expanded
+            del explanation.settings[name]
         explanation.settings |= {n: _as_given(n, v) for n, v in redact(requested).items()}
         if "model_path" not in open_names:
             _resolve(explanation, requested, layout or ParallelConfig(), assumed)
@@ -125,7 +129,7 @@ def _as_given(name: str, value: object) -> Setting:
 
 
 def _take_variables(explanation: Explanation) -> dict[str, Any]:
-    """Notes those of SGLang's that do nothing, and returns those that are settings."""
+    """Returns the environment variables that are settings, and notes those that do nothing."""
     known = {
         name: text for name, text in explanation.environment.items() if not is_unresolved(text)
     }

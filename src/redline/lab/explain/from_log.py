@@ -1,4 +1,4 @@
-"""The settings of one start of a server, from its log."""
+"""Explains the settings of one start of a server, from its log."""
 
 from redline.lab.explain.explanation import Explanation, Setting
 from redline.lab.explain.launch import typed
@@ -15,7 +15,8 @@ _LIMITS = {
     "chunked_prefill_size": "chunked_prefill_size",
     "max_prefill_tokens": "max_prefill_tokens",
 }
-# Redline's settings that break the rule that only one without a default is worked out.
+# In general Redline derives a setting only if it has no default. These have a default, but other
+# settings can change them.
 _SET_BY_OTHERS = (
     "disable_cuda_graph",
     "disable_piecewise_cuda_graph",
@@ -55,7 +56,7 @@ def explain_start(
 
 
 def take_limits(explanation: Explanation, limits: dict[str, int], seen_in: str) -> None:
-    """What the scheduler settled after the arguments were printed."""
+    """Applies the limits that the scheduler chose after the arguments were printed."""
     for key, name in _LIMITS.items():
         if key not in limits or (asked := explanation.value(name)) == (value := limits[key]):
             continue
@@ -68,8 +69,9 @@ def take_limits(explanation: Explanation, limits: dict[str, int], seen_in: str) 
 
 
 def _take_ours(explanation: Explanation, start: Start) -> None:
-    """Redline prints the values in effect, and then a line for each that is not as asked."""
-    grouped = start.arguments.get("enable_dp_attention")  # then --attn-dp-size may have set dp_size
+    """Reads Redline's log: it prints the values in effect, then a line for each override."""
+    # if so, --attn-dp-size may have set dp_size
+    grouped = start.arguments.get("enable_dp_attention")
     set_by_others = (*_SET_BY_OTHERS, "dp_size") if grouped else _SET_BY_OTHERS
     for name, value in (dict.fromkeys(start.changes) | start.arguments).items():
         default = TABLE[name].default if name in TABLE else None

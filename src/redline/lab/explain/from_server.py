@@ -1,4 +1,4 @@
-"""The settings of a running server."""
+"""Explains the settings of a running server, from its /server_info."""
 
 from redline.lab.client.control import Control
 from redline.lab.client.server_facts import ask_server, read_architecture

@@ -12,7 +12,7 @@ from redline.spec.errors import SettingError
 
 __all__ = ["Launch", "find_launches", "is_unit", "is_unresolved", "typed"]
 
-_MAX_NESTING = 4  # of shells within shells
+_MAX_NESTING = 4  # levels of shells within shells
 _MAX_LAUNCHES = 100
 _MODULES = {
     "sglang.launch_server": "sglang",
@@ -20,7 +20,8 @@ _MODULES = {
     "vllm.entrypoints.openai.api_server": "vllm",
 }
 _PROGRAMS = "redline", "sglang", "vllm"
-_MENTIONS = {"echo", "printf", "pkill", "pgrep", "grep", "kill", "log", ":"}  # these start nothing
+# These commands may mention a server's command line, but start nothing.
+_MENTIONS = {"echo", "printf", "pkill", "pgrep", "grep", "kill", "log", ":"}
 _SHELLS = re.compile(r"(ba|da|z)?sh|su|runuser|ssh|tmux|screen|eval")
 _VARIABLE = re.compile(r"([A-Z_][A-Z0-9_]*)=(.*)", re.DOTALL)
 _IMAGE = re.compile(r"/sglang:v?(\d+\.\d+[\w.]*)")
@@ -28,21 +29,28 @@ _FLAG = re.compile(r"--([A-Za-z][\w.-]*)(?:=(.*))?", re.DOTALL)
 
 
 class Launch(NamedTuple):
+    """One command that starts a server, with its secrets hidden."""
+
     engine: str
-    flags: list[tuple[str, list[str]]]  # with underscores, and no secrets; first "" and the model
+    # Each flag's name, with underscores, and its values. The first has the name "", and holds the
+    # words before any flag, such as the model.
+    flags: list[tuple[str, list[str]]]
     environment: dict[str, str]
     version: str | None  # from a container image's tag
 
 
 def is_unit(text: str) -> bool:
+    """Whether the text is a systemd unit."""
     return bool(re.search(r"(?:^|\r)[ \t]*ExecStart[ \t]*=", text, re.MULTILINE))
 
 
 def is_unresolved(value: object) -> bool:
+    """Whether a value still holds a shell expansion or a systemd specifier."""
     return isinstance(value, str) and bool(re.search(r"\$[\w{(]|(?<!\S)%[a-zA-Z]\b", value))
 
 
 def typed(text: str) -> Any:
+    """Converts text that is a plain number to an int or a float."""
     if re.fullmatch(r"-?\d{1,18}", text):
         return int(text)
     return float(text) if re.fullmatch(r"-?\d{0,18}\.\d{1,18}", text) else text
@@ -50,7 +58,7 @@ def typed(text: str) -> Any:
 
 def find_launches(text: str) -> list[Launch]:
     text = re.sub(r"\r\n?", "\n", text).replace("\xa0", " ")
-    text = re.sub(r"\\[ \t]+\n", "\\\n", text)  # as a command is after a copy from a page
+    text = re.sub(r"\\[ \t]+\n", "\\\n", text)  # copied commands often have spaces after \
     found = []
     for launch in _in_unit(text) if is_unit(text) and text[:2] != "#!" else _in_shell(text, {}, 0):
         found.append(launch)
@@ -67,7 +75,7 @@ def _in_unit(text: str) -> Iterator[Launch]:
     commands: list[str] = []
     for line in "\n".join(lines).replace("\\\n", " ").split("\n"):
         key, _, value = map(str.strip, line.partition("="))
-        if key == "ExecStart":  # an empty one forgets those before it
+        if key == "ExecStart":  # an empty ExecStart= clears the earlier ones
             commands = [*commands, value.lstrip("-@:+!")] if value else []
         elif key == "Environment":
             try:
@@ -107,12 +115,12 @@ def _in_shell(text: str, environment: dict[str, str], depth: int) -> Iterator[La
 
 
 def _assignments(words: list[str]) -> dict[str, str]:
-    """As `env` and `docker run -e` take them."""
+    """Returns the NAME=VALUE words, as `env` and `docker run -e` take them."""
     return {match[1]: match[2] for match in map(_VARIABLE.fullmatch, words) if match}
 
 
 def _program(words: list[str]) -> tuple[str | None, int]:
-    """The engine, and where its own arguments begin."""
+    """Returns the engine that a command starts, and the index of its first argument."""
     for at, word in enumerate(words, 1):
         name = posixpath.basename(word)
         if engine := _MODULES.get(word.removeprefix("-m")):

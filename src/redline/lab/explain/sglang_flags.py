@@ -1,6 +1,6 @@
-"""SGLang's flags: their defaults and other names, and which release renamed which.
+"""SGLang's flags: their defaults, their aliases, and those that release 1.0 renamed.
 
-Read from the source of 0.5.12, and compared with 0.5.9 and 1.0.1.
+The facts come from the source of 0.5.12, compared with 0.5.9 and 1.0.1.
 """
 
 import re
@@ -22,7 +22,7 @@ __all__ = [
 Version = tuple[int, ...]
 
 CHECKED: tuple[Version, Version] = (0, 5, 9), (1, 0, 1)
-UNREAD = {"num_continuous_decode_steps"}  # parsed and shown, but never used
+UNREAD = {"num_continuous_decode_steps"}  # SGLang parses these, but never uses them
 
 _SWITCHES = """
     trust_remote_code enable_dp_attention enable_mixed_chunk disable_radix_cache
@@ -39,7 +39,7 @@ _UNSET = """
     chat_template api_key admin_api_key revision dist_init_addr lora_paths enable_lora
     flashinfer_allreduce_fusion_backend attn_dp_size
 """
-# Left unset, these get a value before the server prints them, so a log cannot show who chose it.
+# SGLang fills these in before it prints its arguments, so a log cannot show who chose the value.
 _WORKED_OUT = """
     tokenizer_path served_model_name mem_fraction_static chunked_prefill_size page_size
     cuda_graph_max_bs cuda_graph_max_bs_decode cuda_graph_max_bs_prefill attention_backend
@@ -82,7 +82,7 @@ ALIASES = {
     "fp4_gemm_backend": "fp4_gemm_runner_backend",
     "fp8_gemm_backend": "fp8_gemm_runner_backend",
 }
-# What 1.0.1 wants in place of each, and the flags that came with it.
+# These flags are gone in 1.0.1, and map to their replacements. `NEW_IN_1` lists the new flags.
 GONE_IN_1 = {
     "enable_dp_attention": "--attn-dp-size",
     "cuda_graph_max_bs": "--cuda-graph-max-bs-decode and --cuda-graph-max-bs-prefill",
@@ -108,7 +108,7 @@ NEW_IN_1 = {
 
 
 def full_name(name: str) -> str:
-    """SGLang takes any prefix that fits only one flag."""
+    """Expands an alias, or a prefix that fits only one flag, as SGLang's parser does."""
     if name in DEFAULTS or name in ALIASES:
         return ALIASES.get(name, name)
     fitting = {ALIASES.get(each, each) for each in (*DEFAULTS, *ALIASES) if each.startswith(name)}

@@ -1,7 +1,7 @@
-"""What SGLang does to its settings: the flags that it ignores, and the values that it overrides.
+"""SGLang's rules for its settings: which flags it ignores, and which values it overrides.
 
-For a launch command the rules forecast a value. For a log or a server they only give the reason
-for a value that was seen, and never replace one, except to say that a flag is not read.
+For a launch command, the rules forecast each value. For a log or a running server they only give
+the reason for an observed value. They never replace it, except for a flag that SGLang ignores.
 """
 
 import re
@@ -53,17 +53,17 @@ _NO_PIECEWISE = (
 
 @dataclass
 class Context:
-    """What is known besides the settings."""
+    """What the rules know besides the settings."""
 
     gpu: Gpu | None = None
-    at_least_1: bool = False  # the source has the form of 1.0, though it names no version
-    running: int | None = None  # the limit that one scheduler reported
+    at_least_1: bool = False  # the source looks like SGLang 1.0 or later, but names no version
+    running: int | None = None  # max_running_requests, as one scheduler reported it
     running_seen_in: str = "the scheduler's line"
-    facts: dict[str, Any] = field(default_factory=dict)  # as in a log's `Start`
+    facts: dict[str, Any] = field(default_factory=dict)  # the same keys as `Start.facts`
 
 
 def take_printed(explanation: Explanation, printed: dict[str, Any]) -> None:
-    """The arguments that a server shows, which it has already changed in places."""
+    """Stores the arguments that a server printed, some of which it had already changed."""
     for name, value in printed.items():
         if value is None or (name in DEFAULTS and value == DEFAULTS[name]):
             explanation.settings[name] = Setting(value, None, "default")
@@ -87,6 +87,8 @@ def apply_rules(explanation: Explanation, context: Context) -> None:
 
 
 class _Rules:
+    """Each public method applies one group of rules to the explanation, in place."""
+
     def __init__(self, explanation: Explanation, context: Context) -> None:
         self.explanation, self.context = explanation, context
         self.version = self._version()
@@ -133,7 +135,7 @@ class _Rules:
             )
 
     def _derive(self, name: str, value: Any, reason: str) -> None:
-        """SGLang's choice for a setting that was left open."""
+        """Records SGLang's choice for a setting that the user left open."""
         explanation = self.explanation
         if not explanation.observed:
             if explanation.value(name, "auto") == "auto":
@@ -144,7 +146,7 @@ class _Rules:
             explanation.change(name, requested=None, source="derived", reason=reason, inferred=True)
 
     def _force(self, name: str, value: Any, reason: str, *remedies: str) -> None:
-        """SGLang's choice whatever was asked."""
+        """Records a value that SGLang imposes, whatever the user asked for."""
         explanation = self.explanation
         if explanation.observed:
             self._derive(name, value, reason)
@@ -321,6 +323,7 @@ class _Rules:
             self._explain_limit(asked, each)
 
     def _slots_per_request(self) -> tuple[int, str]:
+        """Returns how many recurrent-state slots a hybrid model's request takes, and why."""
         explanation = self.explanation
         if explanation.value("disable_radix_cache"):
             return 1, "without the radix cache"
@@ -365,6 +368,7 @@ class _Rules:
             )
 
     def _explain_limit(self, asked: int, running: int) -> None:
+        """Explains why the scheduler runs fewer requests than the user asked for."""
         explanation, context, name = self.explanation, self.context, "max_running_requests"
         seen = [f"the arguments say {asked}", f"{context.running_seen_in} says {running}"]
         (each, why), slots = self._slots_per_request(), context.facts.get("state_slots")

@@ -1,7 +1,7 @@
-"""Finds the commands in shell text by reading it. Nothing is run, and no other file is opened.
+"""Finds the commands in a shell script by parsing it. Nothing is run, and no other file is opened.
 
-Variables that the text sets are filled in. Any other expansion stays as it is written, and every
-branch of a condition is read as if it were taken.
+Variables that the script sets are expanded. Any other expansion stays as written, and every branch
+of a condition is read as if it were taken.
 """
 
 import re
@@ -14,8 +14,8 @@ from redline.spec.errors import SettingError
 
 __all__ = ["ShellCommand", "read_commands"]
 
-_MAX_EXPANDED = 2**22  # characters, over the whole text
-_MAX_DEPTH = 8  # of expansions within expansions
+_MAX_EXPANDED = 2**22  # characters that all expansions may produce together
+_MAX_DEPTH = 8  # levels of expansions within expansions
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL)
 _PLAIN = re.compile(r"[^\s'\"\\$`;&|<>()]+")
 _QUOTED = re.compile(r"[^\"\\$`]+")
@@ -28,20 +28,22 @@ _KEYWORDS = {"if", "then", "else", "elif", "do", "while", "until", "!", "{", "ti
 
 class ShellCommand(NamedTuple):
     words: list[str]
-    environment: Mapping[str, str]  # what was exported, or set in front of it
+    environment: Mapping[str, str]  # exported variables, and those set in front of it
 
 
 def read_commands(text: str, variables: dict[str, str] | None = None) -> Iterator[ShellCommand]:
-    """A command's environment is that of the moment, so use it before going on."""
+    """Yields each command. Its `environment` is a live view, so read it before the next one."""
     return _Reader(text, variables or {}).commands()
 
 
 class _Reader:
+    """A one-pass parser for the part of shell syntax that launch scripts use."""
+
     def __init__(self, text: str, variables: dict[str, str]) -> None:
         self._text, self._at = text, 0
         self._variables = {name: [value] for name, value in variables.items()}
         self._exported = dict(variables)
-        self._documents: list[str] = []  # the ends of here-documents that start at the next line
+        self._documents: list[str] = []  # delimiters of here-documents that start on the next line
         self._expanded = 0
 
     def commands(self) -> Iterator[ShellCommand]:
@@ -77,7 +79,7 @@ class _Reader:
         return words, {name: " ".join(value) for name, value in assigned.items()}
 
     def _command_follows(self) -> bool:
-        """An assignment in front of a command is that command's alone."""
+        """Whether a command follows this assignment, which then applies to that command only."""
         if not self._skip_blanks() or self._text[self._at] in "\n;&|)":
             return False
         return not _ASSIGNMENT.match(self._text[self._at : self._at + 200])
@@ -103,7 +105,7 @@ class _Reader:
         return [HIDDEN] if is_secret_name(name) and any(value) else value
 
     def _skip_blanks(self) -> bool:
-        """And comments. Returns whether any text is left."""
+        """Skips white space and comments, and returns whether any text is left."""
         text = self._text
         while self._at < len(text):
             if text[self._at] == "#":
@@ -133,7 +135,7 @@ class _Reader:
         self._documents = []
 
     def _word(self, split: bool = True) -> list[str]:
-        """The words that one word becomes."""
+        """Reads one word, and returns the words that it expands to."""
         text, parts, quoted = self._text, [""], False
         while self._at < len(text):
             character = text[self._at]
@@ -158,7 +160,10 @@ class _Reader:
         return parts if quoted or parts != [""] else []
 
     def _double_quoted(self, parts: list[str]) -> bool:
-        """Returns False for an empty array, which makes no word."""
+        """Appends a quoted string to `parts`.
+
+        Returns False for an empty array, which is no word.
+        """
         text, opened, empty = self._text, self._at, False
         self._at += 1
         while not text.startswith('"', self._at):
@@ -180,7 +185,7 @@ class _Reader:
         return not empty
 
     def _expansion(self) -> tuple[list[str], bool]:
-        """Its values, and whether they are known rather than the text as it is written."""
+        """Reads one expansion. Returns its values and True, or else its own text and False."""
         text, start = self._text, self._at
         if text[start] == "`":
             if (end := text.find("`", start + 1)) < 0:
@@ -204,6 +209,7 @@ class _Reader:
         return values, True
 
     def _braced(self, inside: str, depth: int) -> list[str] | None:
+        """Expands the inside of `${...}`, or returns None if its value is not known."""
         if not depth or not (match := _BRACED.fullmatch(inside)):
             return [] if inside == "@" else None
         name, _, colon, operator, other = match.groups()
@@ -236,6 +242,7 @@ class _Reader:
         raise self._unclosed(f"${marks[0]}")
 
     def _spend(self, characters: int) -> None:
+        """Counts expanded characters, so that a script cannot double a variable without end."""
         self._expanded += characters
         if self._expanded > _MAX_EXPANDED:
             raise SettingError(f"its variables expand to more than {_MAX_EXPANDED >> 20} MiB")

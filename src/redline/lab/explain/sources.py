@@ -1,4 +1,4 @@
-"""Tells what kind of source a user named, and reads its settings."""
+"""Decides whether a source is a URL, a command, a log or a script, and explains its settings."""
 
 import contextlib
 import os
@@ -24,7 +24,7 @@ _STARTERS = "`redline serve`, `sglang serve` or `python -m sglang.launch_server`
 
 
 class _Kept(Lines):
-    """Also keeps the start of the text, because a pipe cannot be read again as a script."""
+    """Lines that also keep the start of the text, since a pipe cannot be reread as a script."""
 
     def __init__(self, path: str) -> None:
         super().__init__(path)
@@ -40,14 +40,14 @@ class _Kept(Lines):
 
 
 def read_source(text: str, assumed: Assumptions) -> Explanation:
-    """A URL, a launch command, or a file. FILE#N is one start of a log, or launch of a script."""
+    """Explains a URL, a launch command or a file. FILE#N picks the Nth start or launch in it."""
     path, _, part = text.rpartition("#")
     if text == "-" or os.path.exists(os.path.expanduser(text)):
         return _read_file(text, None, assumed)
     if re.fullmatch(r"\d{1,9}", part) and (path == "-" or os.path.exists(os.path.expanduser(path))):
         return _read_file(path, int(part), assumed)
     if _ADDRESS.fullmatch(text):
-        # Imported late, so that only a URL waits for the HTTP client.
+        # This is imported late, so that only a URL pays for loading the HTTP client.
         from redline.lab.explain.from_server import explain_server
 
         return explain_server(text, assumed)

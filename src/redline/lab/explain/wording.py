@@ -1,4 +1,4 @@
-"""An account of settings, and the changes between two, in words and tables."""
+"""Formats an explanation, or the changes between two, as sections for a terminal."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Reads a user's file of JSON values: one a line, spread over lines, or in one array."""
+"""Reads a user's file of JSON values: one on each line, pretty-printed, or all in one array."""
 
 import codecs
 import json
@@ -12,28 +12,30 @@ from redline.spec.files import text_encoding
 
 __all__ = ["MAX_NESTING", "Entry", "nesting", "parse_entries", "read_text"]
 
-MAX_NESTING = 64  # of what is sent to a server
+MAX_NESTING = 64  # levels of JSON, in anything that is sent to a server
 _MAX_BYTES = 2**30
 _MAX_DAMAGED = 100
-_GAP = re.compile(r"[\s\ufeff]*")  # files that were joined have a BOM in the middle
+_GAP = re.compile(r"[\s\ufeff]*")  # concatenated files can have a BOM in the middle
 _ARRAY_GAP = re.compile(r"[\s,]*")
 _NEXT_OBJECT = re.compile(r"[\r\n]\ufeff?(?=\{)")
-_decode = json.JSONDecoder().raw_decode  # takes the bare Infinity that bench_serving writes
+_decode = json.JSONDecoder().raw_decode  # accepts the bare Infinity that bench_serving writes
 
 
 class Entry(NamedTuple):
+    """One JSON value, and the line of the file on which it starts."""
+
     line: int
     value: Any
 
 
 def read_text(path: Path) -> str:
-    """A character that the end of the file cuts in half is dropped."""
+    """Returns a file's text. If the file ends in the middle of a character, that one is dropped."""
     too_large = FileError(f"{path} is larger than the limit of {_MAX_BYTES >> 30} GiB")
     with file_errors(path, "read"):
         if path.stat().st_size > _MAX_BYTES:
             raise too_large
         with path.open("rb") as file:
-            data = file.read(_MAX_BYTES + 1)  # a pipe has no size
+            data = file.read(_MAX_BYTES + 1)  # a pipe reports no size, so the read is limited too
     if len(data) > _MAX_BYTES:
         raise too_large
     try:
@@ -44,9 +46,10 @@ def read_text(path: Path) -> str:
 
 
 def parse_entries(text: str, name: str, *, appended: bool = False) -> tuple[list[Entry], list[str]]:
-    """The values, and a warning for each one that was cut short and left out.
+    """Returns the values, and a warning for each one that was cut short and left out.
 
-    Only the last may be cut, unless the file is `appended` to: then a crash can cut any.
+    Normally only the last value may be cut. In a file that is `appended` to, a crash can have cut
+    any line. Any other damage raises FileError.
     """
     entries: list[Entry] = []
     warnings: list[str] = []
@@ -65,6 +68,7 @@ def parse_entries(text: str, name: str, *, appended: bool = False) -> tuple[list
 
 
 def nesting(value: Any) -> int:
+    """Returns how many levels of lists and dicts a value has. It uses no recursion."""
     depth, level = 0, [value]
     while level := [each for each in level if isinstance(each, dict | list)]:
         depth += 1
@@ -78,6 +82,7 @@ class _Damage(NamedTuple):
 
 
 def _scan(text: str, appended: bool) -> Iterator[tuple[int, Any]]:
+    """Yields each value with its offset in the text, or a `_Damage` where parsing fails."""
     position = _skip(_GAP, text, 0)
     in_array = text.startswith("[", position)
     position += in_array
@@ -103,7 +108,7 @@ def _scan(text: str, appended: bool) -> Iterator[tuple[int, Any]]:
 
 
 def _is_cut(fragment: str) -> bool:
-    """Whether this is the start of an object, with nothing wrong before its end."""
+    """Whether the fragment is the start of a valid object whose end is missing."""
     try:
         _decode(fragment)
     except json.JSONDecodeError as error:

@@ -1,4 +1,4 @@
-"""Keeps secrets out of records, and control codes out of terminals."""
+"""Hides secrets before anything is stored or shown, and escapes control codes for terminals."""
 
 import json
 import math
@@ -18,12 +18,13 @@ __all__ = [
 
 HIDDEN = "[hidden]"
 _MAX_DEPTH = 32
-_SHORTEST_SECRET = 6  # replacing a key like "1" or "none" would only garble the text
+_SHORTEST_SECRET = 6  # characters; replacing a key like "1" or "none" would garble the text
 
 _SECRET_NAME = re.compile(
     r"(?:^|_)(?:(?:api|access|secret|private|license)_?keys?|secrets?|password|passwd|passphrase"
     r"|credentials?|authorization|cookies?)(?:_|$)|(?:^|_)(?:auth|keys?|token)$"
 )
+# Names such as eos_token end in "token", but hold no secret.
 _VOCABULARY_TOKEN = re.compile(r"(?:^|_)(?:bos|eos|pad|unk|sep|mask|stop|start|end|per)_token$")
 _URL_LOGIN = re.compile(r"(?<=://)[^/\s\"']{1,512}@")
 _URL_PARAMETER = re.compile(r"(?i)([?&][\w-]{0,32}(?:key|token|secret|sig|signature)=)[^&\s\"']+")
@@ -37,12 +38,12 @@ _WORD = r"""(?:'[^']*'?|"[^"]*"?|(?:[^\s'",;)]|,(?=\w))+)"""
 _WORD_OR_LIST = re.compile(rf"""[\[(](?:'[^']*'|"[^"]*"|[^\])])*+[\])]?|{_WORD}""")
 _WORDS_UP_TO_A_FLAG = re.compile(rf"""{_WORD}(?:(?:(?<=['"]),)? ++(?!['"]?-){_WORD})*""")
 _KNOWN_KEY = re.compile(r"(?<![\w/-])(?:sk-[\w-]{16,}|(?:hf|ghp)_[A-Za-z0-9]{20,})")
-# C0 and C1 controls, line separators, bidirectional overrides and lone surrogates.
+# These are the C0 and C1 controls, line separators, bidirectional overrides and lone surrogates.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def is_secret_name(name: str) -> bool:
-    """For a key, a flag, a header or an environment variable."""
+    """Whether a JSON key, flag, header or environment variable of this name holds a secret."""
     if _is_api_key_flag(name):
         return True
     name = re.sub(r"(?<=[a-z])(?=[A-Z])|[-.]", "_", name).lower()
@@ -50,12 +51,16 @@ def is_secret_name(name: str) -> bool:
 
 
 def redact(value: Any, secrets: Iterable[str] = ()) -> Any:
-    """A copy that is safe to store: strict JSON, of bounded depth, without secrets."""
+    """Returns a copy of a JSON value that is safe to store.
+
+    Values under a secret's name and the given `secrets` are hidden, NaN and infinity become null,
+    and the depth is limited.
+    """
     return _redact(value, tuple(secrets), _MAX_DEPTH, False)
 
 
 def redact_text(text: str, secrets: Iterable[str] = ()) -> str:
-    """Hides these secrets, bearer tokens, and the logins and keys in URLs."""
+    """Hides the given secrets, bearer tokens, and the logins and keys in URLs."""
     for secret in sorted(secrets, key=len, reverse=True):
         if len(secret) >= _SHORTEST_SECRET:
             text = text.replace(secret, HIDDEN)
@@ -64,7 +69,11 @@ def redact_text(text: str, secrets: Iterable[str] = ()) -> str:
 
 
 def redact_line(text: str, secrets: Iterable[str] = ()) -> str:
-    """For a line of a log or a script: also hides what follows a secret's name, and known keys."""
+    """Redacts a line of a log or a script.
+
+    Beyond what `redact_text` hides, it hides the values that follow a secret's name, and keys in
+    well-known formats such as `sk-...`.
+    """
     kept, end = [], 0
     for value in _secret_values(text):
         kept += [text[end : value.start()], HIDDEN]
@@ -79,7 +88,7 @@ def secrets_in(text: str) -> list[str]:
 
 
 def printable(text: object) -> str:
-    """One line, with whatever a terminal would act on spelled out as an escape."""
+    """Returns the text as one line, with each character that a terminal would act on escaped."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 
@@ -103,7 +112,8 @@ def _redact(value: Any, secrets: tuple[str, ...], depth: int, secret: bool) -> A
     if isinstance(value, dict | list | tuple) and not depth:
         return "[nested too deeply]"
     if isinstance(value, dict):
-        # Below a secret's name, these two say where a setting came from.
+        # Redline explains a secret setting like any other. Its "source" and "reason" say where the
+        # value came from, and are not secret.
         return {
             redact_text(str(name), secrets): _redact(
                 item,
@@ -123,7 +133,7 @@ def _redact(value: Any, secrets: tuple[str, ...], depth: int, secret: bool) -> A
 
 
 def _redact_string(text: str, secrets: tuple[str, ...], depth: int) -> str:
-    """Some settings are JSON inside a string."""
+    """Also looks inside a string that holds JSON, as some of SGLang's settings do."""
     if text.startswith("{") and depth:
         try:
             inner = json.loads(text)

@@ -1,4 +1,4 @@
-"""Tables and sections of text, before they go to a terminal, a page or Markdown."""
+"""Tables and sections of text in a form that suits any output, and their printing in a terminal."""
 
 import contextlib
 import json
@@ -29,23 +29,27 @@ _WIDEST_TEXT = 110
 
 
 class Table(NamedTuple):
+    """Cells that are already formatted. A header of empty strings is not shown."""
+
     header: list[str]
     rows: list[list[str]]
-    numeric: frozenset[int] = frozenset()  # the columns to align to the right
+    numeric: frozenset[int] = frozenset()  # indices of the columns that align to the right
 
 
 class Section(NamedTuple):
-    """A block is a table or a paragraph. In a terminal, a paragraph keeps its leading spaces."""
+    """A title with its tables and paragraphs. A terminal keeps a paragraph's leading spaces."""
 
     title: str
     blocks: Sequence[Table | str]
 
 
 def counted(count: int, noun: str) -> str:
+    """Returns "1 run" or "2,000 runs"."""
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def figure(value: float | None) -> str:
+    """Formats a measurement with at least three significant digits, or None as "-"."""
     if value is None:
         return "-"
     if 0 < value < 1:
@@ -54,7 +58,10 @@ def figure(value: float | None) -> str:
 
 
 def table_lines(table: Table) -> list[str]:
-    """Never cut to the terminal's width: a figure with a digit missing would mislead."""
+    """Returns aligned lines.
+
+    They are never cut to the terminal's width, which could drop digits.
+    """
     cells: Sequence[list[str]] = [list(map(printable, row)) for row in (table.header, *table.rows)]
     widths = [min(max(map(len, column)), _WIDEST_PADDING) for column in zip(*cells, strict=True)]
     return [
@@ -67,7 +74,10 @@ def table_lines(table: Table) -> list[str]:
 
 
 def print_sections(sections: Iterable[Section]) -> None:
-    """Leaves out the empty ones. Paragraphs are wrapped only for a terminal, and commands never."""
+    """Prints the sections that have content.
+
+    Paragraphs are wrapped only in a terminal. A command, which starts with "$ ", is never wrapped.
+    """
     width = min(shutil.get_terminal_size().columns, _WIDEST_TEXT) if sys.stdout.isatty() else 0
     texts = []
     for title, blocks in sections:
@@ -87,14 +97,14 @@ def print_note(message: str) -> None:
 
 
 def print_text(text: str) -> None:
-    """Spells out what the locale cannot encode."""
+    """Prints to standard output, and escapes any character that the locale cannot encode."""
     encoding = sys.stdout.encoding or "utf-8"
     with _reader_may_leave():
         print(text.encode(encoding, "backslashreplace").decode(encoding))
 
 
 def print_utf8(data: bytes) -> None:
-    """For a document, which is the same in any locale. Adds no newline."""
+    """Prints a document's bytes unchanged in any locale, and adds no newline."""
     with _reader_may_leave():
         sys.stdout.flush()
         sys.stdout.buffer.write(data)
@@ -102,10 +112,11 @@ def print_utf8(data: bytes) -> None:
 
 @contextlib.contextmanager
 def _reader_may_leave() -> Iterator[None]:
+    """Ignores a closed pipe on standard output, as when `head` has read enough."""
     try:
         yield
         sys.stdout.flush()
-    except BrokenPipeError:  # such as `head` has read enough; the flush at exit must not fail too
+    except BrokenPipeError:  # redirect to /dev/null, or the flush at exit would fail too
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 

@@ -1,4 +1,4 @@
-"""Reads the settings that a server printed as Python, without running any of it."""
+"""Parses the arguments that a server printed as a Python repr, without running any of it."""
 
 import ast
 import json
@@ -16,9 +16,9 @@ _ENTRY = re.compile(r"""\s*(?:(\w{1,80})=|['"](\w{1,80})['"]:)\s*(.*)""", re.DOT
 
 
 def parse_arguments(text: str) -> dict[str, Any]:
-    """From what follows the opening bracket of `Name(a=1)` or `{'a': 1}`.
+    """Parses the text after the opening bracket of `Name(a=1)` or `{'a': 1}`.
 
-    A value that is no literal stays text. If the line was cut short, the last value is left out.
+    A value that is not a literal stays text. If the line was cut short, its last value is left out.
     """
     found: dict[str, Any] = {}
     for piece in _pieces(text):
@@ -28,6 +28,7 @@ def parse_arguments(text: str) -> dict[str, Any]:
 
 
 def _pieces(text: str) -> Iterator[str]:
+    """Splits at the commas that are outside quotes and brackets."""
     start = depth = 0
     for mark in _MARK.finditer(text):
         depth += (mark[0] in ("(", "[", "{")) - (mark[0] in (")", "]", "}"))

@@ -1,4 +1,4 @@
-"""A file's lines as a stream, however it was saved, and also while it grows."""
+"""Streams a log's lines from a file or a pipe, gzipped or not, and optionally as it grows."""
 
 import contextlib
 import gzip
@@ -25,7 +25,11 @@ _PACKED = {b"PK\x03\x04": "zip", b"\xfd7zXZ": "xz", b"BZh9": "bzip2", b"\x28\xb5
 
 
 class Lines:
-    """`path` may be "-". With `waiting`, reading goes on at the end, and calls it meanwhile."""
+    """An iterable of a file's lines, in constant memory. The path "-" is standard input.
+
+    With `waiting`, it follows the file as `tail -F` does, and calls `waiting` while there is no
+    data.
+    """
 
     def __init__(self, path: str, waiting: Callable[[], None] | None = None) -> None:
         self.name = "standard input" if path == "-" else path
@@ -33,7 +37,7 @@ class Lines:
         self._path, self._waiting = os.path.expanduser(path), waiting
 
     def __iter__(self) -> Iterator[str]:
-        """Each has its own ending, which is a bare CR after a progress bar."""
+        """Yields each line with its ending, which is a bare CR after a progress bar."""
         try:
             with contextlib.closing(self._open()) as file:
                 text, whole, holes = self._decoded(file), True, 0
@@ -51,7 +55,7 @@ class Lines:
             self.damage = "the gzip data is cut short or damaged, so only its start was read"
         except OSError as error:
             raise FileError(f"{self.name} cannot be read: {error.strerror}") from None
-        except ValueError as error:  # also a NUL in the name, or an encoding's own complaint
+        except ValueError as error:  # also raised for a NUL in the path, and by a decoder
             raise FileError(f"{self.name} cannot be read: {error}") from None
 
     def _open(self) -> io.RawIOBase:
@@ -74,7 +78,7 @@ class Lines:
 
 
 class _Peeked(io.RawIOBase):
-    """A stream whose first bytes are known, although a pipe may give them one by one."""
+    """A stream whose first bytes can be inspected in `head`, and are still read afterwards."""
 
     def __init__(self, read: Callable[[int], bytes | None]) -> None:
         self._read, self.head = read, b""
@@ -93,7 +97,10 @@ class _Peeked(io.RawIOBase):
 
 
 class _Growing(io.RawIOBase):
-    """Ends only when a pipe does. A file that is truncated or replaced is read from its start."""
+    """A stream that waits at the end of a file, and ends only when a pipe is closed.
+
+    If the file is truncated or replaced, as by log rotation, reading starts again at its beginning.
+    """
 
     def __init__(self, file: io.FileIO, waiting: Callable[[], None]) -> None:
         self._file, self._waiting = file, waiting
@@ -116,7 +123,7 @@ class _Growing(io.RawIOBase):
         if status.st_size < self._file.tell():
             self._file.seek(0)
         elif status.st_size == self._file.tell() and isinstance(name, str):
-            with contextlib.suppress(FileNotFoundError):  # between the rename and the new file
+            with contextlib.suppress(FileNotFoundError):  # the new file may not exist yet
                 if not os.path.samestat(status, os.stat(name)):
                     old, self._file = self._file, io.FileIO(name)
                     old.close()

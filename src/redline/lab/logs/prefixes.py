@@ -1,4 +1,4 @@
-"""What surrounds a log's message: colour codes, a collector's wrapping, the time and the ranks."""
+"""Reads what surrounds a log message: colour codes, a collector's JSON, timestamps and ranks."""
 
 import json
 import re
@@ -10,7 +10,7 @@ _COLOUR = re.compile(r"(?:\x1b|#033|\\x1b|\^\[)\[[0-9;]{0,32}[A-Za-z]")
 _RANKS = re.compile(r"(?<![\w-])((?:(?:DP|PP|ATTN_CP|MOE_DP|TP|EP)\d{1,4} ?){1,6})\]")
 _DP_RANK = re.compile(r"(?<!_)DP(\d+)")
 _TIME = r"(\d\d:\d\d:\d\d)"
-# The server's own stamp comes before any that a collector added.
+# Timestamp formats in order of preference. The servers' own come first, and then the collectors'.
 _STAMPS = tuple(
     map(
         re.compile,
@@ -25,14 +25,14 @@ _STAMPS = tuple(
 )
 _OWN_STAMPS = 3
 _MONTHS = "JanFebMarAprMayJunJulAugSepOctNovDec"
-_EPOCH = datetime(2000, 1, 1)  # a leap year, which stands in where a stamp has none
+_EPOCH = datetime(2000, 1, 1)  # stands in for a missing year; it has a 29 February
 _DAY = 86400
 _PREFIX_LENGTH = 250
 
 
 def bare(line: str) -> str:
-    """Without colours, and out of the JSON of Docker's log files or `journalctl -o json`."""
-    line = line.lstrip("\ufeff").replace("\xa0", " ")  # as in a copy from a page
+    """Returns the message without colour codes, or the JSON of Docker or `journalctl -o json`."""
+    line = line.lstrip("\ufeff").replace("\xa0", " ")  # web pages add no-break spaces
     if line.startswith("{"):
         try:
             record = json.loads(line)
@@ -46,7 +46,7 @@ def bare(line: str) -> str:
 
 
 def ranks_of(line: str) -> tuple[int, str]:
-    """The data-parallel rank, and all the ranks as they are written."""
+    """Returns the line's DP rank, and its whole rank prefix, such as "DP1 TP4"."""
     if not (match := _RANKS.search(line, 0, _PREFIX_LENGTH)):
         return 0, ""
     dp_rank = _DP_RANK.search(match[1])
@@ -54,19 +54,20 @@ def ranks_of(line: str) -> tuple[int, str]:
 
 
 class Clock:
-    """Turns stamps into seconds, and back into text with no more of a date than they had."""
+    """Converts a log's timestamps to seconds, and back to text with as much date as they had."""
 
     def __init__(self) -> None:
         self._format = "%H:%M:%S"
         self._patterns = _STAMPS
         self._stamp: tuple[str, ...] = ()
         self._seconds = 0
-        self._wraps = 0  # days, or years, that stamps without them have passed
+        self._wraps = 0  # how many days or years have rolled over, if stamps lack them
 
     def read(self, line: str) -> int | None:
         for pattern in self._patterns:
             if match := pattern.search(line, 0, _PREFIX_LENGTH):
-                if pattern in _STAMPS[:_OWN_STAMPS]:  # a collector's clock may be in another zone
+                # Ignore collectors' stamps from now on, since they may be in another time zone.
+                if pattern in _STAMPS[:_OWN_STAMPS]:
                     self._patterns = _STAMPS[:_OWN_STAMPS]
                 break
         else:

@@ -1,4 +1,4 @@
-"""Recognises a log's lines, and keeps what they say about each start of the server."""
+"""Recognizes the lines of a server's log, and collects what they say about each start."""
 
 import re
 from collections import deque
@@ -16,8 +16,8 @@ from redline.lab.logs.traffic import Status, Timeline, Traffic
 __all__ = ["LogReader", "NotALogError", "read_log"]
 
 _KEPT_STARTS = 50
-_MAX_UNRECOGNISED = 2**27  # characters before the first line of a server's
-_MAX_NAMES = 1024  # of ranks, changed settings or secrets in one start
+_MAX_UNRECOGNISED = 2**27  # give up after so many characters without a server's line
+_MAX_NAMES = 1024  # the most ranks, changed settings or secrets that are kept
 _MAX_QUOTE = 300
 _TRACEBACK_LINES = 500
 _NUMBER = r"(\d{1,12}(?:\.\d{1,6})?)"
@@ -60,7 +60,7 @@ _STOPS = (
 
 
 class NotALogError(FileError):
-    """Nothing in the file is a line of a server that we know."""
+    """The file holds no line that Redline, SGLang or vLLM would write."""
 
 
 def read_log(path: str) -> "LogReader":
@@ -70,20 +70,26 @@ def read_log(path: str) -> "LogReader":
 
 
 class LogReader:
+    """Reads a log line by line, and sums it up as a `Start` for each time the server started.
+
+    `logs`, `explain`, `report` and `verify` all use it. Its memory must not grow with the log, no
+    line may make it raise, and all text that it keeps has its secrets hidden.
+    """
+
     def __init__(self) -> None:
         self.name = ""
         self.damage: str | None = None
         self.lines = 0
-        self.starts: deque[Start] = deque([Start(1, 1)])  # the latest
+        self.starts: deque[Start] = deque([Start(1, 1)])  # only the latest ones are kept
         self.crashes = 0
-        self.holds_results = False  # bench_serving's printout is mixed in
+        self.holds_results = False  # whether the file also holds benchmark results
         self.clock, self.timeline = Clock(), Timeline()
-        self.status: Status | None = None  # of the latest decode line
+        self.status: Status | None = None  # the figures of the latest decode line
         self.time: int | None = None
-        self._dropped = Traffic()  # of the starts that are no longer kept
+        self._dropped = Traffic()  # the totals of the starts that are no longer kept
         self._secrets: set[str] = set()
         self._recognised = False
-        self._traceback = 0  # lines left in which its exception is looked for
+        self._traceback = 0  # how many more lines to search for a traceback's exception
         self._fatal = False
 
     @property
@@ -125,11 +131,11 @@ class LogReader:
         if not text:
             self.holds_results |= '"completed"' in line
         elif "Receive: obj=" in text or "Finish: obj=" in text:
-            pass  # --log-requests quotes prompts
+            pass  # --log-requests quotes prompts, which could imitate any other line
         elif "#running-req" in text and (batch := _BATCH.search(text)):
             self._batch(text, batch)
         elif ' HTTP/1.1" ' in text and "server_args" not in text[:_MAX_QUOTE]:
-            pass  # a client chose the path, so nothing in it is the server's word
+            pass  # an access log quotes the client's URL, which cannot be trusted either
         elif "Avg generation throughput" in text:
             self._vllm_status(text)
         else:
@@ -192,14 +198,14 @@ class LogReader:
             self.timeline.add(time, dp_rank, status)
 
     def _is_reporting_rank(self, kind: str, dp_rank: int, ranks: str) -> bool:
-        """The ranks of one scheduler can each print a line. Only the first to do so counts."""
+        """Several ranks of a scheduler may print the same line. Only the first rank seen counts."""
         reporting_ranks = self.start.reporting_ranks
         if len(reporting_ranks) < _MAX_NAMES:
             reporting_ranks.setdefault((kind, dp_rank), ranks)
         return reporting_ranks.get((kind, dp_rank)) == ranks
 
     def _seen(self, text: str, engine: str | None = None) -> int | None:
-        """Notes a line that is certainly a server's, and returns its time."""
+        """Records that this line is certainly a server's, and returns its time."""
         start, time = self.start, self.clock.read(text)
         self._recognised = self._recognised or engine is not None
         start.engine = start.engine or engine
@@ -213,10 +219,13 @@ class LogReader:
         return Event(self.lines, self._seen(text), quote)
 
     def _begin(self, again: bool = False) -> None:
-        """At a line of start-up. `again` says that this start has already had such a line."""
+        """Handles a start-up line: opens a new `Start` if the current one is past start-up.
+
+        `again` says that the current start already had such a line, which also means a restart.
+        """
         if not (again or self.start.has_served or self.start.has_ended):
             return
-        if self.start.engine is None:  # some other program's trouble, before any server's line
+        if self.start.engine is None:  # the errors so far were another program's, so discard them
             self.starts[-1], self.crashes = Start(self.start.number, self.lines), 0
         else:
             self.starts.append(Start(self.start.number + 1, self.lines))
@@ -265,7 +274,7 @@ class LogReader:
             start.error, start.errors = event, start.errors + 1
 
     def _crashed(self, text: str, quoted: str) -> None:
-        """What follows a stop or a first crash is only the other processes ending."""
+        """Records a crash. After a stop or a crash, more errors are only other processes ending."""
         if self.start.has_ended:
             self._fatal = False
         else:
@@ -283,6 +292,7 @@ class LogReader:
         self._seen(text, self.start.engine)
 
     def _keep(self, arguments: dict[str, Any]) -> None:
+        """Stores the arguments with their secrets hidden, and remembers those for later lines."""
         for name, value in arguments.items():
             if is_secret_name(name) and len(self._secrets) < _MAX_NAMES:
                 values = value if isinstance(value, list) else [value]
@@ -325,7 +335,7 @@ class LogReader:
         self._seen(text, "vllm")
 
     def _vllm_preemption(self, text: str, match: re.Match[str]) -> None:
-        """It prints one preemption in fifty, with the count so far."""
+        """vLLM logs only one preemption in fifty, but includes the running total."""
         traffic, total = self.start.traffic, re.search(r"cumulative_preemption=(\d{1,12})", text)
         traffic.retractions += 1
         traffic.retracted_requests = max(
@@ -347,14 +357,14 @@ class LogReader:
             self.start.traffic.retracted_requests += int(match[1])
 
     def _default_of_speculation(self, text: str, match: re.Match[str]) -> None:
-        self._begin(bool(self.start.arguments))  # it comes before the arguments
+        self._begin(bool(self.start.arguments))  # SGLang prints this before its arguments
         self.start.facts["speculation_set_running"] = int(match[1])
         self._seen(text, "sglang")
 
     def _fact(self, text: str, match: re.Match[str]) -> None:
         self._begin()
         for name, value in match.groupdict().items():
-            if value is not None:  # a draft model's lines come second
+            if value is not None:  # keep the first value, since a draft model's comes second
                 self.start.facts.setdefault(name, int(value) if value.isdecimal() else value)
         self._seen(text, "sglang")
 
@@ -363,6 +373,7 @@ class LogReader:
         self._seen(text, "sglang")
 
     def _change(self, text: str, match: re.Match[str]) -> None:
+        """Records Redline's line about a setting that it ignored or limited."""
         start, name = self.start, match["flag"].replace("-", "_")
         if start.engine == "redline" and not start.has_served and len(start.changes) < _MAX_NAMES:
             source = "limited" if "limited" in match.groupdict() else "ignored"
@@ -389,7 +400,7 @@ def _sizes(text: str) -> list[int]:
 
 _VERSION = r"v?(\d[\w.+-]{0,40})"
 _FLAG = r"\] --(?P<flag>[a-z0-9-]{1,80})"
-# A plain word that is quick to look for, the pattern, and what to do. The first match holds.
+# Each rule has a substring that is quick to test, a pattern, and a handler. The first match wins.
 _RULES = [
     (needle, re.compile(pattern), handle)
     for needle, pattern, handle in (

@@ -1,4 +1,4 @@
-"""One life of a server, as its log tells it."""
+"""What a log says about one start of a server, from its launch until it stopped or crashed."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -17,26 +17,29 @@ class Event(NamedTuple):
 
 @dataclass
 class Start:
+    """One start of a server. `LogReader` fills it in, and times are seconds on its `Clock`."""
+
     number: int
     line: int
     engine: str | None = None  # "redline", "sglang" or "vllm"
     version: str | None = None
     began: int | None = None
     ready: Event | None = None
-    stopped: Event | None = None  # on purpose
+    stopped: Event | None = None  # a requested stop
     crash: Event | None = None
-    error: Event | None = None  # the last exception that the server outlived
+    error: Event | None = None  # the last exception that the server survived
     errors: int = 0
     arguments: dict[str, Any] = field(default_factory=dict)  # without secrets
-    arguments_as_dict: bool = False  # as SGLang prints them from 1.0
-    limits: dict[str, int] = field(default_factory=dict)  # under the scheduler line's names
-    # Redline's own lines about settings, by name: the source, what was asked, and the reason.
+    arguments_as_dict: bool = False  # SGLang prints them as a dict from 1.0 on
+    limits: dict[str, int] = field(default_factory=dict)  # named as in the scheduler's line
+    # The settings that Redline ignored or limited, each with its source, requested value and
+    # reason.
     changes: dict[str, tuple[str, str | None, str]] = field(default_factory=dict)
-    facts: dict[str, Any] = field(default_factory=dict)  # whatever else start-up said
+    facts: dict[str, Any] = field(default_factory=dict)  # other facts from start-up lines
     graph_buckets: list[int] = field(default_factory=list)
     reporting_ranks: dict[tuple[str, int], str] = field(
         default_factory=dict
-    )  # see `LogReader._is_reporting_rank`
+    )  # The rank prefix whose lines count, for each kind of line and DP rank.
     traffic: Traffic = field(default_factory=Traffic)
 
     @property
@@ -53,19 +56,22 @@ class Start:
         return bool(self.stopped or self.crash)
 
     def number_of(self, *names: str) -> int | None:
-        """The first of these limits or arguments that is a positive integer."""
+        """Returns the first of these limits or arguments that is a positive integer."""
         values = (source.get(name) for source in (self.limits, self.arguments) for name in names)
         return next((value for value in values if type(value) is int and 0 < value < 2**53), None)
 
     @property
     def buckets(self) -> list[int]:
-        """The sizes of the decode graphs. Redline's are not logged, but follow from a setting."""
+        """The batch sizes of the decode graphs. Redline logs none, so they come from a setting."""
         if self.engine == "redline" and (most := self.number_of("cuda_graph_max_bs")):
             return [1 << bits for bits in range((most - 1).bit_length() + 1)]
         return self.graph_buckets
 
     def bucket_lines(self) -> Counter[int]:
-        """Decode lines by the graph that their batch was padded to. vLLM's sizes are tokens."""
+        """Counts decode lines by the graph that their batch was padded to.
+
+        vLLM's graph sizes count tokens, so under speculation a request takes several.
+        """
         tokens = 1 + self.facts.get("drafts", 0) if self.engine == "vllm" else 1
         counts: Counter[int] = Counter()
         sizes = self.buckets

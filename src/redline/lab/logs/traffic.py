@@ -1,4 +1,4 @@
-"""What a log's batch lines add up to. No count here grows with the log."""
+"""Running totals of a log's prefill and decode lines. None of them grows with the log's length."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 __all__ = ["Status", "Timeline", "Traffic", "median"]
 
-FULL = 0.9  # of a pool
+FULL = 0.9  # a cache pool counts as full from this share
 _LARGEST_BATCH = 2**16
 _MAX_SPANS = 240
 
 
 class Status(NamedTuple):
-    """One decode line, or one of vLLM's status lines. None is a figure that it leaves out."""
+    """The figures of one decode line or vLLM status line. A missing figure is None."""
 
     running: int
     queued: int
@@ -25,6 +25,8 @@ class Status(NamedTuple):
 
 @dataclass
 class Traffic:
+    """Counts and peaks over batch lines. `include` merges by name: a "peak" takes the maximum."""
+
     decode_lines: int = 0
     eager_lines: int = 0
     graphed_lines: int = 0
@@ -38,7 +40,7 @@ class Traffic:
     retractions: int = 0
     retracted_requests: int = 0
     accept_lines: int = 0
-    accept_lengths: float = 0  # summed
+    accept_lengths: float = 0  # the sum over `accept_lines`
     rate_lines: int = 0
     accept_rates: float = 0
     peak_running: int = 0
@@ -46,7 +48,7 @@ class Traffic:
     peak_usage: float = 0
     peak_state_usage: float = 0
     peak_tokens_per_s: float = 0
-    # Decode lines by their batch, and by their rate to three digits.
+    # Histograms of the decode lines: by batch size, and by throughput rounded to three digits.
     batches: Counter[int] = field(default_factory=Counter)
     eager_batches: Counter[int] = field(default_factory=Counter)
     queued_batches: Counter[int] = field(default_factory=Counter)
@@ -101,7 +103,7 @@ class Traffic:
 
 
 def median(counts: Iterable[tuple[float, int]]) -> float | None:
-    """The lower one, of values with their counts."""
+    """Returns the lower median of a histogram, given as pairs of a value and its count."""
     ordered = sorted(counts)
     left = sum(count for _, count in ordered) / 2
     for value, count in ordered:
@@ -112,7 +114,7 @@ def median(counts: Iterable[tuple[float, int]]) -> float | None:
 
 @dataclass
 class _Span:
-    """By data-parallel rank: the lines, and the sums of their rates and batches."""
+    """One interval of time. For each DP rank it has a line count and sums of rates and batches."""
 
     lines: Counter[int] = field(default_factory=Counter)
     rates: dict[int, float] = field(default_factory=dict)
@@ -130,7 +132,10 @@ class _Span:
 
 
 class Timeline:
-    """Spans of equal length, which double when there are too many. Idle ones are left out."""
+    """Throughput and load over time, in spans of equal length.
+
+    The length doubles whenever there are too many spans. A span without lines is left out.
+    """
 
     def __init__(self) -> None:
         self._seconds = 1
@@ -147,7 +152,10 @@ class Timeline:
             self._seconds, self._spans = self._coarser(_MAX_SPANS)
 
     def rows(self, most: int = _MAX_SPANS) -> list[dict[str, float]]:
-        """Rates and batches are means for each rank, summed over the ranks."""
+        """Returns at most `most` spans.
+
+        Rates and batches are each rank's mean, summed over ranks.
+        """
         seconds, spans = self._coarser(most)
         return [
             {

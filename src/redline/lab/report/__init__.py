@@ -1,3 +1,3 @@
-"""Runs and comparisons as a page, a spreadsheet or Markdown."""
+"""`redline report`: renders runs, logs and verifications as HTML, CSV or Markdown."""
 
 __all__: list[str] = []

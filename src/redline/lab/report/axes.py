@@ -1,4 +1,4 @@
-"""Maps values to positions on a chart, and picks round numbers to mark."""
+"""Maps values to positions on a chart's axis, and picks round numbers for its ticks."""
 
 import math
 from collections.abc import Collection
@@ -18,14 +18,14 @@ class Axis:
     log: bool = False
 
     def share(self, value: float) -> float:
-        """0 at the low end and 1 at the high end."""
+        """Returns a value's position on the axis, from 0 at the low end to 1 at the high end."""
         if self.log:
             return math.log(value / self.low) / math.log(self.high / self.low)
         return (value - self.low) / (self.high - self.low)
 
 
 def from_zero(values: Collection[float]) -> Axis:
-    """Starts at zero, so that a small difference looks small."""
+    """Returns a linear axis that starts at zero, so that a small difference looks small."""
     top = max(values) * 1.05
     power = 10 ** math.floor(math.log10(top / _STEPS))
     step = next(power * size for size in (1, 2, 5, 10, 20) if power * size * _STEPS >= top)
@@ -34,6 +34,7 @@ def from_zero(values: Collection[float]) -> Axis:
 
 
 def logarithmic(values: Collection[float], *, mark_values: bool = False) -> Axis:
+    """Returns a log axis. Its ticks are round numbers, or with `mark_values` the values."""
     low, high = min(values) / 1.25, max(values) * 1.25
     if mark_values:
         ticks = _spaced(sorted(set(values)), (high / low) ** (1 / 12))

@@ -1,4 +1,4 @@
-"""Lays out the charts. The page's template only draws what is computed here."""
+"""Computes the geometry of the charts. The HTML template only draws what it gets from here."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -28,7 +28,7 @@ _OVER_TIME = (
     ("peak_queue", "Waiting", "requests"),
     ("peak_usage", "Cache in use", "of the pool"),
 )
-_LONGEST_GAP = 30  # seconds; vLLM prints a line every ten
+_LONGEST_GAP = 30  # seconds without a log line before a curve breaks; vLLM logs every ten
 _PERCENTILES = ("median", "p90", "p95", "p99")
 
 
@@ -37,7 +37,7 @@ class Point(NamedTuple):
     y: float
     tooltip: str
     label: str = ""
-    doubtful: bool = False  # a run behind it has a warning
+    doubtful: bool = False  # one of the point's runs has a warning
 
 
 class Line(NamedTuple):
@@ -48,7 +48,7 @@ class Line(NamedTuple):
 
 @dataclass(frozen=True)
 class Chart:
-    """Positions are in pixels from the top left."""
+    """A line chart, with all positions in pixels from its top left corner."""
 
     title: str
     x_title: str
@@ -62,7 +62,10 @@ class Chart:
 
 
 class Whisker(NamedTuple):
-    """Percentages of a cell's width. A bound that lies outside is None."""
+    """A confidence interval drawn in a table cell.
+
+    Positions are percentages of the cell's width, and are None if they lie outside it.
+    """
 
     centre: float | None
     low: float | None
@@ -86,7 +89,7 @@ def throughput_chart(sweeps: Sequence[Sweep]) -> Chart | None:
 
 
 def latency_charts(sweeps: Sequence[Sweep]) -> list[Chart]:
-    """Against the request rate for the sweeps that vary it, and otherwise against users."""
+    """Plots latency against the request rate if a sweep varies that, or else against users."""
     charts = []
     for by_rate in (False, True):
         for name, title in _LATENCIES.items():
@@ -102,7 +105,7 @@ def latency_charts(sweeps: Sequence[Sweep]) -> list[Chart]:
 
 
 def log_charts(log: LogSummary) -> list[Chart]:
-    """A line breaks where the server was idle for more than two spans."""
+    """Plots a log over time. A curve breaks where the server was idle for more than two spans."""
     spans, charts = log.document["timeline"], []
     for key, title, unit in _OVER_TIME:
         lines: list[Line] = []
@@ -119,7 +122,7 @@ def log_charts(log: LogSummary) -> list[Chart]:
 
 
 def whiskers(rows: Sequence[Row], margin: float) -> list[Whisker]:
-    """On one scale of ratios that holds every change. A very wide interval does not stretch it."""
+    """Puts all rows on one log scale that fits every change. A very wide interval is clipped."""
 
     def ratio(change: float) -> float:
         return math.log(max(1 + change, 1e-30))

@@ -1,4 +1,4 @@
-"""What a report holds, whatever its format."""
+"""Assembles a report's contents, which every output format then renders."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -42,7 +42,7 @@ _SUMMARY = {
 
 @dataclass(frozen=True)
 class Sweep:
-    """One server under one kind of traffic, at rising load."""
+    """One server's cases for one workload, in order of rising load. It is one curve in a chart."""
 
     label: str
     cases: list[Case]
@@ -80,12 +80,14 @@ class Sweep:
 
 @dataclass(frozen=True)
 class Report:
+    """Everything that a report shows. `build_report` makes it, and each renderer only reads it."""
+
     title: str
     sources: list[str]
     series: list[Series]
     sweeps: list[Sweep]
     comparisons: list[Comparison]
-    warnings: list[RunWarning]  # about the files and the runs; comparisons hold their own
+    warnings: list[RunWarning]  # about the files and runs; each comparison holds its own
     logs: Sequence[LogSummary] = ()
     verifications: Mapping[str, Result] = field(default_factory=dict)  # by the file's name
 
@@ -159,7 +161,7 @@ def build_report(
 
 
 def _distinct(files: Sequence[RunFile]) -> list[Series]:
-    """A run that two files hold counts once, and a label names one series."""
+    """Returns all series with unique labels. A run that is in two files counts once."""
     seen: set[bytes] = set()
     found = []
     for file in files:
@@ -191,6 +193,7 @@ def _sweeps(series: Series) -> list[Sweep]:
 
 
 def _typical_run(case: Case) -> RunRecord:
+    """Merges a case's repeats for `find_knee`: their mean rates, and their worst failures."""
     rates = {name: case.typical(name) for name in ("output_throughput", "per_user_throughput")}
     worst = min(case.runs, key=lambda run: (not run.failed, run.goodput_share or 0))
     return msgspec.structs.replace(worst, max_concurrency=case.load.concurrency, **rates)

@@ -1,4 +1,4 @@
-"""Lays out a verification's coverage: a band for each bucket, and a bar for each batch in it."""
+"""Lays out a verification's coverage chart: a band for each bucket, and a bar for each batch."""
 
 import math
 from collections import defaultdict
@@ -16,14 +16,14 @@ _WIDEST_BAR, _LEAST_HEIGHT, _LABEL_WIDTH = 34, 3, 34
 
 
 class Block(NamedTuple):
-    """In pixels from the top left."""
+    """A rectangle, in pixels from the chart's top left corner."""
 
     x: float
     y: float
     width: float
     height: float
     state: str
-    label: str  # empty where there is no room
+    label: str  # empty if it would overlap its neighbour
     tooltip: str
 
 
@@ -38,7 +38,7 @@ class Coverage:
 
 
 def coverage_chart(result: Result) -> Coverage | None:
-    """Each bucket is as wide as any other, so that the small ones show too."""
+    """Gives all buckets the same width, so that the small ones are visible too."""
     if not result.buckets:
         return None
     left, top, right, bottom = _BOX

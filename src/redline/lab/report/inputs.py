@@ -1,4 +1,4 @@
-"""Sorts a report's files into runs, servers' logs and verifications."""
+"""Reads a report's input files, and sorts them into runs, server logs and verifications."""
 
 import os
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ class Inputs(NamedTuple):
 
 
 def read_inputs(texts: Sequence[str]) -> Inputs:
-    """One file may hold both runs and a log."""
+    """Reads each file. One that holds both a log and benchmark results counts as both."""
     files, logs, verifications = [], {}, {}
     for text, name in zip(texts, short_names(texts), strict=True):
         if is_ours(path := Path(os.path.expanduser(text))):
@@ -37,7 +37,7 @@ def read_inputs(texts: Sequence[str]) -> Inputs:
 def _log_in(text: str) -> LogReader | None:
     if text == "-":
         return read_log(text)
-    try:  # a pipe can be read only once, and is taken to hold runs
+    try:  # a pipe can be read only once, so it is assumed to hold runs
         return read_log(text) if os.path.isfile(os.path.expanduser(text)) else None
     except NotALogError:
         return None

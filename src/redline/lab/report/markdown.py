@@ -1,4 +1,4 @@
-"""The report as GitHub's Markdown."""
+"""Renders a report as GitHub-flavoured Markdown."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -13,7 +13,8 @@ from redline.lab.verify.wording import sections
 
 __all__ = ["render_markdown"]
 
-# Also what GitHub would make a link, a mention or a formula of. A _ inside a word is plain.
+# These characters are escaped: Markdown's own, and those that GitHub turns into a link, a mention
+# or a formula. An underscore inside a word is safe.
 _ACTIVE = re.compile(r"[\\`*\[\]<>|&~$@#]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
 
 

@@ -1,4 +1,4 @@
-"""The report as one HTML file, with no script and nothing to fetch."""
+"""Renders a report as one HTML file, which has no script and fetches nothing."""
 
 from functools import cache
 from importlib.resources import files

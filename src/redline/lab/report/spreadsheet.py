@@ -1,4 +1,4 @@
-"""The report as CSV: one row for each run, each verdict, each span of a log, or each batch."""
+"""Renders a report as CSV, with a row for each run, verdict, span of a log, or batch size."""
 
 import csv
 import io
@@ -77,7 +77,7 @@ def _verdicts(report: Report) -> Iterator[dict[str, Any]]:
 
 def _render(columns: list[str], rows: Iterable[dict[str, Any]]) -> str:
     out = io.StringIO()
-    # Quoted, so that a spreadsheet that also splits at semicolons keeps a text in one cell.
+    # Text is always quoted, so that a spreadsheet that splits at semicolons keeps it in one cell.
     writer = csv.writer(out, quoting=csv.QUOTE_NONNUMERIC)
     writer.writerow(columns)
     writer.writerows([_cell(row[name]) for name in columns] for row in rows)
@@ -85,7 +85,7 @@ def _render(columns: list[str], rows: Iterable[dict[str, Any]]) -> str:
 
 
 def _cell(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula; the apostrophe stops that."""
+    """Puts an apostrophe before text that a spreadsheet would otherwise run as a formula."""
     if not isinstance(value, str):
         return value
     text = printable(value)

@@ -1,4 +1,4 @@
-"""All that a reply says: its text, its calls, and each token with its logprobs."""
+"""Reads everything in a reply: its text, its tool calls, and each token with its logprobs."""
 
 import json
 import math
@@ -14,21 +14,22 @@ from redline.lab.io.redaction import redact_text
 
 __all__ = ["STOPPED", "TIMED_OUT", "Answer", "Call", "Token", "Transcript"]
 
-STOPPED = "stopped by the client"  # on purpose, so it is no failure
+STOPPED = "stopped by the client"  # we stopped it on purpose, so it is not a failure
 TIMED_OUT = "timed out"
-_NEVER = -9999  # how OpenAI's API writes minus infinity
+_NEVER = -9999  # OpenAI's API writes a logprob of minus infinity as this
 _SPARE_EVENTS = 1024
 _MAX_CHARACTERS = 2**20
-# The second is how FastAPI fails to send one.
+# "out of range float" is FastAPI's error when it cannot encode a NaN as JSON.
 _NAN_ERROR = re.compile(r"(?i)\bnan\b|out of range float")
 
 
 class Token(NamedTuple):
     name: str  # its text, or its id where the server gives no text
     logprob: float | None = None
-    top: tuple[tuple[str, float], ...] = ()  # the likeliest first
+    top: tuple[tuple[str, float], ...] = ()  # the top logprobs, the likeliest first
 
     def logprob_of(self, name: str) -> float | None:
+        """Returns the logprob of the token `name` at this position, if it is among the top ones."""
         return next((logprob for each, logprob in self.top if each == name), None)
 
 
@@ -38,13 +39,15 @@ class Call(NamedTuple):
 
 
 class Answer(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    asked: int  # the most tokens
-    count: int = 0  # of tokens, or else of chunks
+    """One finished reply. References and findings store it, so the fields are stored keys."""
+
+    asked: int  # the request's max_tokens
+    count: int = 0  # the number of tokens, or of chunks if the server gave no count
     text: str = ""
     reasoning: str = ""
     calls: list[Call] = []
-    tokens: list[Token] = []  # all of them, or none
-    finish: str | None = None  # None if it was stopped
+    tokens: list[Token] = []  # every token, or empty if the server left any out
+    finish: str | None = None  # the finish reason, or None if we stopped it or it failed
     nan: bool = False
     error: str | None = None
 
@@ -54,16 +57,17 @@ class Answer(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def ended(self) -> bool:
-        """Whether the model had nothing more to say."""
+        """Whether the model stopped by itself, and not at the length limit."""
         return self.finish not in (None, "length")
 
     @property
     def scored(self) -> bool:
-        """Whether it shows how near each choice was."""
+        """Whether every token has top logprobs, which show how close each choice was."""
         return bool(self.tokens) and all(len(token.top) > 1 for token in self.tokens)
 
     @property
     def written(self) -> str:
+        """The reasoning, text and calls as one string."""
         calls = "".join(f" {call.name}({call.arguments})" for call in self.calls)
         return self.reasoning + self.text + calls
 
@@ -128,7 +132,10 @@ _decode = msgspec.json.Decoder(_Event, strict=False).decode  # reads "NaN" as a 
 
 
 class Transcript(Reply):
-    """A reply that keeps every token and logprob. It calls `on_tokens` when a read adds some."""
+    """A `Reply` that keeps every token and logprob, and so takes none of the fast paths.
+
+    It calls `on_tokens` after each read that adds tokens. `answer` gives the final result.
+    """
 
     def __init__(self, asked: int, on_tokens: Callable[["Transcript"], None] | None = None) -> None:
         super().__init__()
@@ -164,7 +171,8 @@ class Transcript(Reply):
         error = None if self.error in (STOPPED, NO_TOKENS) else self.error
         ids = self.ids if self._native else self._token_ids
         tokens = self._scored or [Token(str(each)) for each in ids]
-        # An end token may go unlisted. But SGLang also lists none that a tool parser holds back.
+        # The list may lack the EOS token. If more are missing, as when SGLang's tool parser holds
+        # tokens back, positions cannot be compared, so drop it.
         if self.tokens and not 0 <= self.tokens - len(tokens) <= 1:
             tokens = []
         text = self.text if self._native else "".join(self._content)
@@ -186,7 +194,7 @@ class Transcript(Reply):
             event = _decode(data)
         except msgspec.ValidationError:
             raise
-        except ValueError:  # a bare NaN or a broken character, which a corrupt server does send
+        except ValueError:  # a corrupt server can send a bare NaN or a broken character
             loose = json.loads(data.decode(errors="replace"), parse_constant=str)
             data = json.dumps(loose, ensure_ascii=False).encode(errors="replace")
             event = _decode(data)
@@ -256,7 +264,10 @@ class Transcript(Reply):
         self._scored.append(Token(name, self._number(logprob), tuple(top)))
 
     def _number(self, logprob: float | None) -> float | None:
-        """None for a token that cannot be chosen."""
+        """Returns the logprob, or None for minus infinity.
+
+        NaN also sets the answer's `nan` flag.
+        """
         if logprob is None or _NEVER < logprob < math.inf:
             return logprob
         self._nan |= not logprob <= _NEVER
@@ -264,7 +275,10 @@ class Transcript(Reply):
 
 
 def _without(secrets: Sequence[str], answer: Answer) -> Answer:
-    """Hidden here and not on saving, so that a saved answer still equals a new one."""
+    """Hides secrets in an answer.
+
+    This happens on reading and not on saving, so that a saved answer still equals a new one.
+    """
 
     def hidden(text: str) -> str:
         return redact_text(text, secrets)

@@ -1,4 +1,4 @@
-"""A server's graph buckets, and the batch sizes that cover them."""
+"""Finds a server's CUDA graph buckets, and the batch sizes that test them all."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -9,24 +9,24 @@ from redline.lab.client.server_facts import ServerFacts
 __all__ = ["MAX_BATCH", "Buckets", "find_buckets"]
 
 MAX_BATCH = 4096
-_USUAL_BATCH = 64  # the most that is tried where no graph says how far to go
+_USUAL_BATCH = 64  # the largest batch to try if the server has no graphs
 _SGLANG_SIZES = (1, 2, 4, 8, 12, *range(16, 257, 8), *range(272, 512, 16), *range(512, 4097, 32))
 
 
 class Buckets(NamedTuple):
-    """A bucket serves the batches above the one before it, up to its own size."""
+    """The captured batch sizes. A batch is padded up to the smallest bucket that holds it."""
 
     sizes: list[int]
     source: str
-    graphs: bool  # otherwise the sizes are only steps on the way up
+    graphs: bool  # False if the server has no graphs, and the sizes are our own choice
 
     def holding(self, batch: int) -> int | None:
-        """None past the last."""
+        """Returns the bucket that serves this batch, or None if the batch exceeds them all."""
         at = bisect_left(self.sizes, batch)
         return self.sizes[at] if at < len(self.sizes) else None
 
     def batches(self, limit: int) -> list[int]:
-        """Each bucket full and with the most padding, and one past the last."""
+        """Returns each bucket's size, and that size plus one, which pads the next bucket most."""
         wanted = {*self.sizes, *(size + 1 for size in self.sizes if self.graphs)}
         return sorted({min(batch, limit) for batch in wanted})
 
@@ -34,14 +34,14 @@ class Buckets(NamedTuple):
 def find_buckets(
     facts: ServerFacts, asked: Sequence[int], logged: Sequence[int], limit: int | None
 ) -> Buckets:
-    """`limit` is the largest batch that the user allows."""
+    """Takes the first source that names sizes. `limit` is the user's largest batch."""
     settings, graphs = facts.settings, facts.graph_buckets
     if asked:
         return Buckets(sorted(set(asked)), "--buckets", True)
     if sizes := _sizes(graphs):
         return Buckets(sizes, "/server_info", True)
     if graphs is None and not facts.graphs_disabled and settings.get("device") != "cpu":
-        if sizes := _sizes(logged):  # SGLang captures fewer than its settings list
+        if sizes := _sizes(logged):  # SGLang may capture fewer than its settings list
             return Buckets(sizes, "the log", True)
         decode = _item(settings.get("cuda_graph_config"), "decode")
         listed = _item(decode, "bs"), *(settings.get(f"cuda_graph_bs{s}") for s in ("_decode", ""))

@@ -1,4 +1,4 @@
-"""Asks one server a probe, in the richest form that it takes."""
+"""Sends probes to one server, with as many of chat, tools and logprobs as it accepts."""
 
 import asyncio
 import dataclasses
@@ -29,11 +29,13 @@ _LOGPROBS: dict[Api, dict[str, Any]] = {
     "completions": {"logprobs": _TOP},
     "generate": {"return_logprob": True, "top_logprobs_num": _TOP},
 }
-_NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}  # it would use up the tokens
+# Reasoning would use up a probe's few output tokens.
+_NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 # A server may take penalties from the checkpoint's generation_config.json. They also move a greedy
 # choice, so two builds with different defaults would look corrupt to each other.
 _NO_PENALTIES = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
-# Chat is what agents use. /generate comes last, since each of its events repeats all before.
+# The routes in order of preference. Agents use chat. /generate comes last, because each of its
+# events repeats all earlier output.
 _BACKENDS: dict[Api, str] = {"chat": "openai-chat", "completions": "openai", "generate": "sglang"}
 _TRIES = 3
 _STREAMED_SHARE = 0.2
@@ -41,6 +43,12 @@ _BUSY_SECONDS = 0.2
 
 
 class Client:
+    """The connection settings and deadline for one server under test.
+
+    Call `negotiate` once, and then `prepare` and `complete` for each request. A failed request
+    gives an `Answer` with an error, and never raises.
+    """
+
     def __init__(
         self,
         target: Target,
@@ -50,12 +58,12 @@ class Client:
         report: Report,
         like: tuple[Api, Form] | None = None,
     ) -> None:
-        """`like` is how the prompts were put to another server, and must be put to this one."""
+        """`like` forces the route and prompt form that another server or a saved file used."""
         self.target, self.control, self.deadline = target, control, deadline
         self.facts = ask_server(control, target)
         self.timeout = options.timeout
         self.flushes = not options.keep_cache
-        self.streams = False  # whether tokens are seen to come as they are made
+        self.streams = False  # set once tokens are seen to arrive one after another
         self._report, self._like = report, like
         self._secrets = target.secrets
         self._flushed = self._hung = False
@@ -77,7 +85,7 @@ class Client:
         return ProbeGenerator(self.form, self._vocabulary, seed)
 
     async def negotiate(self) -> None:
-        """Keeps each of logprobs, short reasoning and tools that the server takes."""
+        """Tries logprobs, no penalties, no reasoning and tools, and keeps each that is accepted."""
         sample = self.generator(0).write("filler").probes[0]
         for fields in _LOGPROBS[self.api], _NO_PENALTIES, *[_NO_THINKING] * (self.api == "chat"):
             before = self.request_format
@@ -100,7 +108,7 @@ class Client:
         tokens: int | None = None,
         on_tokens: Callable[[Transcript], None] | None = None,
     ) -> tuple[Exchange, Transcript]:
-        """A filler runs on past its end token, and so does every prompt of ids."""
+        """Builds a request. Fillers and prompts of random ids ignore EOS."""
         asked = tokens or probe.max_tokens
         request_format = replace(self.request_format, ignore_eos=filler or self.form == "ids")
         transcript = Transcript(asked, on_tokens)
@@ -110,7 +118,10 @@ class Client:
     async def complete(
         self, exchange: Exchange, transcript: Transcript, endless: bool = False
     ) -> Answer:
-        """An `endless` request times out only by silence."""
+        """Sends the request and waits for it.
+
+        An `endless` one times out only if it falls silent.
+        """
         loop, sent = asyncio.get_running_loop(), monotonic()
         timer: asyncio.TimerHandle
 
@@ -130,22 +141,25 @@ class Client:
             await self._endpoint.complete(exchange)
         finally:
             timer.cancel()
-        if arrivals := transcript.arrivals:  # a proxy that buffers sends all at the end
+        if arrivals := transcript.arrivals:  # a buffering proxy sends all tokens at the end
             self.streams |= arrivals[-1] - arrivals[0] > _STREAMED_SHARE * (arrivals[-1] - sent)
         return transcript.answer(self._secrets)
 
     async def flush(self) -> None:
-        """Gives up for good if the first attempts fail."""
+        """Flushes the prefix cache. If the very first flush fails, no more are tried."""
         for _ in range(_TRIES * (self.flushes and not self.out_of_time)):
             status = await asyncio.to_thread(self.control.flush_cache)
             self._flushed |= status == 200
-            if status != 400 or self.out_of_time:  # 400: requests remain
+            if status != 400 or self.out_of_time:  # 400 means that requests are still running
                 break
             await asyncio.sleep(_BUSY_SECONDS)
         self.flushes = self._flushed
 
     async def _fails(self, probe: Probe) -> str | None:
-        """A server may refuse with any status, but it then does so every time."""
+        """Returns the error if the server refuses the probe.
+
+        A refusal can have any status, so an error other than a plain one counts only if it repeats.
+        """
         answer = Answer(asked=2)
         for _ in range(_TRIES * (not self._hung)):
             answer = await self.complete(*self.prepare(probe, tokens=2))
@@ -168,7 +182,7 @@ def _agree(
     report: Report,
     like: tuple[Api, Form] | None,
 ) -> Handshake:
-    """A server with no tokenizer does not always say so, so token ids are the last resort."""
+    """Finds a route that works. Token ids come last, for a server that has no tokenizer."""
     apis = [BACKENDS[target.backend]] if target.backend else list(_BACKENDS)
     if not target.backend and facts.info is None and facts.models:
         apis.remove("generate")

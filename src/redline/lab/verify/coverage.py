@@ -1,4 +1,4 @@
-"""Which batch sizes and buckets a run has really tested."""
+"""Works out which batch sizes and buckets a run has really tested."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,10 +9,13 @@ from redline.lab.verify.stages.sweep import Sweep, Trial
 
 __all__ = ["bucket_states", "levels_of", "ran_eagerly"]
 
-_EAGER_SHARE = 0.75  # fewer may be steps with a prompt, or with one request more
+# Above this share of eager steps, the bucket's graph did not run. A smaller share can be steps that
+# held a prompt, or one request too many.
+_EAGER_SHARE = 0.75
 
 
 def levels_of(sweep: Sweep, planned: Sequence[int], buckets: Buckets) -> list[Level]:
+    """Sums up the trials by the batch size that they aimed at."""
     judge, counted = sweep.judge, sweep.monitor.steps is not None
     corrupt = {fault.entry for fault in judge.faults()}
     by_target: dict[int, list[Trial]] = defaultdict(list, {target: [] for target in planned})
@@ -51,7 +54,7 @@ def ran_eagerly(level: Level) -> bool:
 def bucket_states(
     levels: Sequence[Level], buckets: Buckets, sizes: Sequence[int | None], graphed: bool
 ) -> list[Bucket]:
-    """A level counts for the bucket of the batch that it reached, whatever it aimed at."""
+    """Returns each bucket's state. A level counts for the batch that it reached, not its target."""
     reaching = defaultdict(list)
     for level in levels:
         if level.batch or level.corrupted:

@@ -1,4 +1,4 @@
-"""Saved references, findings and results: one JSON document each."""
+"""Saves and loads verify's three kinds of JSON file: references, findings and results."""
 
 import hashlib
 import json
@@ -32,15 +32,18 @@ _USES = {
 
 
 class Reference(msgspec.Struct, frozen=True, kw_only=True):
+    """A server's idle answers with their prompts, as --save-reference stores them."""
+
     format_version: int = FORMAT_VERSION
     kind: Literal["reference"] = "reference"
     server: Server
     api: Api
     form: Form
-    extra_request_body: dict[str, Any] = {}  # less its secrets
+    extra_request_body: dict[str, Any] = {}  # with its secrets hidden
     threads: Annotated[list[Thread], msgspec.Meta(max_length=_MAX_THREADS)]
-    answers: list[list[Answer]]  # for each probe of each thread
-    checksum: str | None = None  # of those two: an edit would be blamed on the server
+    answers: list[list[Answer]]  # one for each probe of each thread
+    # A checksum of the threads and answers. Without it, an edit would be blamed on the server.
+    checksum: str | None = None
 
     def __post_init__(self) -> None:
         turns = [len(thread.probes) for thread in self.threads]
@@ -63,14 +66,17 @@ class Reference(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class SavedFinding(msgspec.Struct, frozen=True, kw_only=True):
+    """One finding, with all that --replay needs to provoke it again."""
+
     format_version: int = FORMAT_VERSION
     kind: Literal["finding"] = "finding"
     finding: Finding
-    standard: StandardName | None = None  # these two, if the user chose them
+    standard: StandardName | None = None  # this and `tolerance` are set only if the user gave them
     tolerance: Annotated[float, msgspec.Meta(gt=0, le=1000)] | None = None
     expected: Answer | None
     got: Answer
-    reference: Reference  # the faulty thread comes first; its neighbours may be the cause
+    # The faulty thread comes first. The others are kept, since they may be the cause.
+    reference: Reference
 
 
 _Stored = TypeVar("_Stored", Reference, SavedFinding, Result)
@@ -90,7 +96,10 @@ def save(path: Path, document: Reference | SavedFinding | Result) -> None:
 
 
 def is_ours(path: Path) -> bool:
-    """Whether a file looks like one of these documents. A pipe is not read."""
+    """Whether a file starts like one of these documents.
+
+    A pipe is not read, so it is not used up.
+    """
     try:
         if not path.is_file():
             return False
@@ -120,7 +129,7 @@ def load(path: Path, wanted: type[_Stored]) -> _Stored:
             f"{path}: format version {version} is newer than {FORMAT_VERSION}; upgrade redline"
         )
     try:
-        msgspec.json.encode(document)  # half a surrogate pair could be neither sent nor saved
+        msgspec.json.encode(document)  # this refuses lone surrogates, which cannot be sent or saved
         loaded = msgspec.convert(document, wanted)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise FileError(f"{path}: {error}") from None
@@ -135,7 +144,7 @@ def load(path: Path, wanted: type[_Stored]) -> _Stored:
 
 
 def _checksum(text: str | bytes) -> str:
-    """The same however the JSON is laid out."""
+    """Hashes the JSON's values, so that reformatting the file does not change the result."""
     values = json.loads(text, parse_int=float, parse_float=lambda number: float(number) + 0.0)
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
 

@@ -1,4 +1,4 @@
-"""Puts faults into words: one finding for each kind, at the smallest batch that showed it."""
+"""Describes faults for the user: one finding for each kind, at its smallest batch size."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -11,7 +11,7 @@ from redline.lab.verify.result import Finding
 
 __all__ = ["findings_of"]
 
-_BEFORE, _AFTER = 30, 50  # characters
+_BEFORE, _AFTER = 30, 50  # characters of context around the first difference
 _MEANINGS = {
     "wrong-fact": "it gives a code that it was never told",
     "lost-fact": "it leaves out or changes what it was told",
@@ -24,6 +24,7 @@ _MEANINGS = {
 
 
 def findings_of(faults: Iterable[Fault], across: bool = False) -> list[tuple[Finding, Fault]]:
+    """Returns each finding with its example. `across` means that two servers were compared."""
     kinds = defaultdict(list)
     for fault in faults:
         kinds[fault.kind].append(fault)

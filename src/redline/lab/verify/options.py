@@ -1,4 +1,4 @@
-"""What the user asks of a run. Each field is the flag of the same name."""
+"""The settings of one verification."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -25,6 +25,8 @@ _LONGEST_WAIT = 300
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    """The validated flags of `redline verify`. Each field is the flag of the same name."""
+
     max_concurrency: int | None = None
     duration: float = 600
     request_timeout: float | None = None

@@ -1,7 +1,7 @@
-"""The prompts that are asked twice, with the facts planted in them.
+"""Generates the probes: prompts that hold random codes, which a right answer must repeat.
 
-A conversation's earlier turns are written here, as a perfect agent would have answered. So a
-model's own mistake in one turn does not reach the next, and any turn can be asked by itself.
+A conversation's earlier turns are scripted as a perfect agent would have answered. So a model's
+mistake in one turn does not reach the next, and any turn can be asked by itself.
 """
 
 import json
@@ -15,12 +15,12 @@ from redline.lab.client.vocabulary import Vocabulary
 
 __all__ = ["CODE", "FILLER_TOKENS", "TOOLS", "Form", "Kind", "Probe", "ProbeGenerator", "Thread"]
 
-# Messages with tool calls; plain messages; one text; or token ids.
+# How prompts are sent: as messages with tool calls, as plain messages, as text, or as token ids.
 Form = Literal["tools", "chat", "text", "ids"]
 Kind = Literal["agent", "long", "twins", "copy", "filler"]
 
-CODE = re.compile(r"[A-Z]{3}-\d{5}")  # one of 700 million, so no model guesses another's
-FILLER_TOKENS = 32  # of a filler's answer, that the idle server is asked for
+CODE = re.compile(r"[A-Z]{3}-\d{5}")  # there are 700 million, so none is guessed
+FILLER_TOKENS = 32  # the length of a filler's reference
 _CALL_TOKENS, _FACT_TOKENS, _COPIED_WORDS, _TWIN_WORDS = 64, 40, 32, 200
 _ID_TOKENS = 24
 _LETTERS = "BCDFGHJKLMNPQRSTVWXZ"
@@ -51,12 +51,14 @@ _Message = dict[str, Any]
 
 
 class Probe(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    task: str  # the same for probes that differ only in what was drawn
+    """One request and what its answer must contain. The fields are stored keys."""
+
+    task: str  # equal for probes that differ only in their random words and codes
     prompt: str | list[Any]  # text, token ids or messages
     max_tokens: int
-    tools: bool = False  # the request offers them
-    facts: list[str] = []  # what a right answer holds
-    call: str | None = None  # the tool that it calls
+    tools: bool = False  # whether the request offers the tools
+    facts: list[str] = []  # strings that a right answer contains
+    call: str | None = None  # the tool that a right answer calls
 
     @property
     def fields(self) -> dict[str, Any]:
@@ -64,27 +66,27 @@ class Probe(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def codes(self) -> set[str]:
-        """All that the prompt holds."""
+        """All codes in the prompt."""
         return set(CODE.findall(json.dumps(self.prompt)))
 
 
 class Thread(msgspec.Struct, frozen=True):
-    """Probes that are sent one after the other, and share a prefix."""
+    """A sequence of probes that share a prefix and are sent in order, such as one conversation."""
 
     kind: Kind
     probes: list[Probe]
-    size: int = 0  # the words of a haystack
+    size: int = 0  # the number of random words or ids around the fact, if there are any
 
 
 class ProbeGenerator:
-    """Equal seeds give equal threads."""
+    """Writes threads in the form that one server takes. The same seed gives the same threads."""
 
     def __init__(self, form: Form, vocabulary: Vocabulary, seed: int) -> None:
         self._form, self._vocabulary = form, vocabulary
         self._rng = random.Random(f"verify {seed}")
 
     def write(self, kind: Kind, size: int = 0) -> Thread:
-        """`size` is the length of a long context, in words or ids."""
+        """Returns a new thread. `size` is the length of a long context, in words or ids."""
         size = size if kind == "long" else _TWIN_WORDS * (kind == "twins")
         if self._form == "ids":
             return Thread(kind, self._ids(kind, size), size)
@@ -138,7 +140,7 @@ class ProbeGenerator:
         ]
 
     def _haystacks(self, kind: Kind, size: int) -> list[Probe]:
-        """Two texts of one length that differ only in a fact, which a stale prefix would hide."""
+        """Two texts that differ only in one code, so that a wrong prefix cache hit shows."""
         before, after = self._words(size * 2 // 3), self._words(size // 3)
         probes = []
         for number, code in enumerate((self._code(), self._code()), 1):
@@ -150,7 +152,7 @@ class ProbeGenerator:
         return probes
 
     def _copy(self) -> list[Probe]:
-        """Without logprobs, only here does every wrong token show."""
+        """Asks for a line to be repeated. Without logprobs, only this shows every wrong token."""
         line = f"{self._code()}{self._words(_COPIED_WORDS)}"
         prompt = self._rendered([_user(f"Repeat this line exactly, and say nothing else:\n{line}")])
         return [Probe(task="copy", prompt=prompt, max_tokens=2 * _COPIED_WORDS, facts=[line])]
@@ -162,7 +164,7 @@ class ProbeGenerator:
         ]
 
     def _ids(self, kind: Kind, size: int) -> list[Probe]:
-        """The same shapes without words: prompts that grow, and prompts that fork."""
+        """Random ids in the same shapes as the texts: prompts that grow, and prompts that fork."""
 
         def random_ids(count: int) -> list[int]:
             return self._vocabulary.ids(self._rng, count)

@@ -1,4 +1,4 @@
-"""One verification, from the first request to the result."""
+"""Runs one verification: records the references, sweeps the batch sizes, and builds the result."""
 
 import contextlib
 import dataclasses
@@ -33,7 +33,7 @@ from redline.spec.files import raise_open_file_limit
 
 __all__ = ["Outcome", "verify"]
 
-# When each stage must end, as a share of the time that is left at its start.
+# Each stage may use this share of the time that is left when it starts.
 _LOG_SHARE, _REFERENCE_SHARE, _COVER_SHARE, _CLOSING_SHARE = 0.2, 0.3, 0.85, 0.8
 _SPARE_FILES = 64
 _MORE_FOR_SUSPECTS = 3
@@ -43,7 +43,7 @@ _MORE_FOR_SUSPECTS = 3
 class Outcome:
     result: Result
     reference: Reference | None
-    findings: list[SavedFinding]  # in the order of the result's
+    findings: list[SavedFinding]  # in the same order as `result.findings`
     interrupted: bool
 
 
@@ -55,7 +55,11 @@ def verify(
     replay: SavedFinding | None = None,
     report: Report = ignore_progress,
 ) -> Outcome:
-    """A replay asks its finding's prompts at that batch, against fresh idle answers."""
+    """Verifies `target`. After Ctrl-C it returns what it has found so far.
+
+    `against` also compares the idle answers with another server's, or with saved ones. `replay`
+    asks only a finding's prompts at that finding's batch, against new references.
+    """
     began, started = monotonic(), datetime.now(UTC).isoformat(timespec="seconds")
     deadline = began + options.duration
     saved = replay.reference if replay else against if isinstance(against, Reference) else None
@@ -91,6 +95,7 @@ def verify(
 
 
 def _completed(options: Options, saved: Reference | None, replay: SavedFinding | None) -> Options:
+    """Fills in what the user left open: a random seed, and the settings of a saved file."""
     return dataclasses.replace(
         options,
         seed=secrets.randbelow(2**31) if options.seed is None else options.seed,
@@ -104,6 +109,7 @@ def _completed(options: Options, saved: Reference | None, replay: SavedFinding |
 def _plan(
     client: Client, options: Options, log: LogTail | None, replay: SavedFinding | None
 ) -> Plan:
+    """Chooses the batch sizes to run, and the buckets that a clean verdict must cover."""
     facts = client.facts
     asked = options.max_concurrency and max(options.max_concurrency // facts.replicas, 1)
     limits = {
@@ -119,7 +125,7 @@ def _plan(
     buckets = find_buckets(facts, options.buckets, log.buckets if log else (), most)
     batches = buckets.batches(limit)
     sizes: list[int | None] = [*buckets.sizes, *[None] * (batches[-1] > buckets.sizes[-1])]
-    if replay:  # only its own batch will do
+    if replay:  # a replay tests only the finding's batch
         batch = replay.finding.batch
         buckets = buckets._replace(sizes=[size for size in (batch - 1, batch) if size])
         batches, sizes = [min(batch, limit)], [batch]
@@ -128,6 +134,8 @@ def _plan(
 
 
 class _Run:
+    """The state of one verification. `outcome` can be called however far `go` has come."""
+
     def __init__(
         self, client: Client, monitor: BatchMonitor, options: Options, plan: Plan, report: Report
     ) -> None:
@@ -218,7 +226,7 @@ class _Run:
         return [self._judge, *(self._other or ())[:1]]
 
     async def _compare_with(self, other: Client | Reference, scored: bool) -> None:
-        """Both are idle, so that the builds are compared and not their loads."""
+        """Compares the two servers' idle answers, so that load plays no part in a difference."""
         theirs = Judge(across=True)
         if isinstance(other, Client):
             self._report(Progress("recording the other server's answers"))

@@ -1,4 +1,4 @@
-"""Turns what a run has seen into its result."""
+"""Computes a verification's verdict, its reasons and its warnings from the judged answers."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -22,17 +22,19 @@ _LISTED = 12
 
 @dataclass(frozen=True)
 class Plan:
+    """The batch sizes that a run intends to test, and what limits them."""
+
     buckets: Buckets
     batches: list[int]
-    sizes: list[int | None]  # the buckets that a clean run must cover; None is past the last
+    sizes: list[int | None]  # buckets that a clean run must cover; None is above the last
     limit: int
     limited_by: str
-    graphed: bool  # steps within the buckets should run as graphs
+    graphed: bool  # whether steps within the buckets should run as CUDA graphs
     tokens: int
 
 
 def upper_bound(faults: int, trials: int) -> float | None:
-    """Clopper and Pearson's, for independent trials."""
+    """The Clopper-Pearson upper bound on the fault rate, for independent trials."""
     from scipy.special import betaincinv
 
     if faults >= trials:
@@ -50,7 +52,7 @@ def listed(sizes: Sequence[int | None]) -> str:
 def conclude(
     sweep: Sweep, plan: Plan, other: tuple[Judge, Server] | None, doubts: list[str]
 ) -> dict[str, Any]:
-    """The fields of `Result` that follow from the evidence."""
+    """Returns the fields of `Result` that follow from the answers."""
     judge, monitor = sweep.judge, sweep.monitor
     own = _judgement(judge)
     against = other and Against(server=other[1], **_judgement(other[0]))
@@ -102,6 +104,7 @@ def _judgement(judge: Judge) -> dict[str, Any]:
 
 
 def _doubts(sweep: Sweep, suspects: int, other: Judge | None) -> Iterator[str]:
+    """Yields each reason why the answers are too few or too noisy for a clean verdict."""
     judge = sweep.judge
     if not judge.scripts:
         yield "The idle server finished no answer, so there is no reference."
@@ -132,6 +135,7 @@ def _doubts(sweep: Sweep, suspects: int, other: Judge | None) -> Iterator[str]:
 
 
 def _gaps(plan: Plan, levels: list[Level], buckets: list[Bucket], sweep: Sweep) -> Iterator[str]:
+    """Yields the untested buckets, grouped by cause."""
     untested = [bucket.size for bucket in buckets if bucket.state == "untested"]
     top = plan.buckets.holding(plan.limit)
     beyond = [size for size in untested if size and top and size > top]

@@ -1,4 +1,4 @@
-"""A result in the sections that a terminal or a report shows."""
+"""Formats a verification's result as the sections that a terminal or a report shows."""
 
 import shlex
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""A command that starts a server, and its variants under `--vary`."""
+"""Parses a command that starts a server, and makes its variants for `--vary`."""
 
 import re
 import shlex
@@ -24,12 +24,17 @@ _BARE = re.compile(r"\"[^\"]*\"|[\[\]{},]")
 
 @dataclass(frozen=True)
 class Command:
+    """A launch command as its words and its leading NAME=VALUE variables.
+
+    It may hold secrets, so only `shown` and `parts` may be printed or stored.
+    """
+
     words: tuple[str, ...]
     variables: tuple[tuple[str, str], ...] = ()
 
     @classmethod
     def parse(cls, text: str) -> "Command":
-        """Reads words as a shell does, with leading NAME=VALUE, but expands nothing."""
+        """Splits the text into words as a shell does, but expands nothing."""
         try:
             words = shlex.split(re.sub(r"\\\r?\n", "", text))
         except ValueError as error:
@@ -48,7 +53,7 @@ class Command:
         return cls(tuple(words), tuple(variables.items()))
 
     def value_of(self, flag: str) -> str | None:
-        """The flag's last value, also inside a quoted script."""
+        """Returns the flag's last value. It also looks inside a quoted script."""
         found = re.findall(rf"(?<!\S){re.escape(flag)}[=\s]+(\S+)", " ".join(self.words))
         return found[-1].strip("'\";") if found else None
 
@@ -63,7 +68,7 @@ class Command:
 
     @property
     def takes_flags(self) -> bool:
-        """A shell would swallow a flag that is added after its script."""
+        """Whether a flag can be appended. After `sh -c SCRIPT`, the server would never see it."""
         return not re.fullmatch(r"(\S*/)?(ba|da|z)?sh -\w*c", " ".join(self.words[-3:-1]))
 
     @property
@@ -74,17 +79,21 @@ class Command:
 
     @property
     def shown(self) -> str:
-        """As it would be typed, without its secrets."""
+        """The command as it would be typed, with its secrets hidden."""
         hidden = self._hidden()
         assignments = [f"{name}={shlex.quote(value)}" for name, value in hidden.variables]
         return " ".join([*assignments, shlex.join(hidden.words)])
 
     @property
     def parts(self) -> dict[str, str | bool]:
-        """Variables, flags, and all before the first flag as `program`; without secrets."""
+        """The command as a mapping from variables and flags to values, with secrets hidden.
+
+        The words before the first flag are under "program", and a flag without a value maps to
+        True.
+        """
         hidden = self._hidden()
         values = {name: [value] for name, value in hidden.variables}
-        for flag, words in hidden._groups():  # a flag such as docker's -e may come many times
+        for flag, words in hidden._groups():  # a flag may repeat, as docker's -e does
             values.setdefault(flag or "program", []).extend(_values(flag, words))
         return {name: " ".join(words) if words else True for name, words in values.items()}
 
@@ -97,16 +106,16 @@ class Command:
             return redact(word, secrets)
 
         words = list(map(hide, self.words))
-        for index, word in enumerate(self.words[:-1]):  # the value may hold spaces
+        for index, word in enumerate(self.words[:-1]):  # a secret with spaces is one word
             if _FLAG.fullmatch(word) and is_secret_name(word) and self.words[index + 1][:2] != "--":
                 words[index + 1] = HIDDEN
         return Command(tuple(words), tuple((name, hide(value)) for name, value in self.variables))
 
     def _groups(self) -> list[tuple[str, list[str]]]:
-        """The words, cut before each flag. The first group has no flag."""
+        """Splits the words before each flag. The first group is the program, with the flag ""."""
         groups = [("", [self.words[0]])]
         for word in self.words[1:]:
-            # `python -m package` names the program.
+            # In `python -m package`, the -m belongs to the program's name.
             if (flag := _FLAG.match(word)) and (word != "-m" or len(groups) > 1):
                 groups.append((flag[0], []))
             groups[-1][1].append(word)
@@ -114,7 +123,7 @@ class Command:
 
 
 def vary(command: Command, specification: str) -> dict[str, Command]:
-    """One command for each value of FLAG=a,b,c, under a label that names the value."""
+    """Returns one command for each value in FLAG=a,b,c, keyed by a label that names the value."""
     name, _, listed = specification.partition("=")
     values = _split_values(listed)
     if not _FLAG.fullmatch(flag := name if name.startswith("-") else f"--{name}") or "" in values:
@@ -150,11 +159,12 @@ def vary(command: Command, specification: str) -> dict[str, Command]:
 
 
 def _with_flag(command: Command, flag: str, value: str | bool) -> Command:
+    """Sets a flag's value. True adds it as a switch, and False removes it."""
     words: list[str] = []
     for name, group in command._groups():
         if name != flag:
             words += group
-        else:  # what follows the flag's own value may be the model's name
+        else:  # keep the words after the flag's value, which may be the model's name
             words += group[1 if "=" in group[0] else 2 :]
     if value:
         words += [flag] if value is True else [flag, value]
@@ -169,7 +179,7 @@ def _values(flag: str, group: list[str]) -> list[str]:
 
 
 def _split_values(listed: str) -> list[str]:
-    """Cuts at commas, except inside JSON."""
+    """Splits at commas, except those inside a JSON value."""
     values, start, depth = [], 0, 0
     for mark in _BARE.finditer(listed):
         depth += (mark[0] in ("[", "{")) - (mark[0] in ("]", "}"))

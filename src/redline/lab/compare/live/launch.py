@@ -1,4 +1,7 @@
-"""Starts a server from its command, waits until it answers, and leaves no process behind."""
+"""Starts a server from its command, waits until it answers, and stops all its processes after.
+
+`redline compare` and the benchmarks both launch their servers with this.
+"""
 
 import contextlib
 import os
@@ -29,7 +32,7 @@ _LOG_LINES = 3
 
 
 def listening_address(command: Command, port: int | None) -> tuple[str, int | None]:
-    """Where the command's server will listen. None: at any free port that it is given."""
+    """Returns the host and port that the server will use. A port of None means any free one."""
     host = (command.value_of("--host") or "0.0.0.0").strip("[]")
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     if command.holds(PORT_MARK):
@@ -54,7 +57,11 @@ def launched(
     log_path: Path | None = None,
     ready_route: str = "/health",
 ) -> Iterator[tuple[str, subprocess.Popen[bytes]]]:
-    """Yields the server's URL. While it starts, `waiting` is told that and its latest output."""
+    """Runs the server while the context is open, and yields its URL and its process.
+
+    The server is ready once `ready_route` answers, which may take `timeout` seconds. Until then,
+    `waiting` is called with its latest line of output. All output is appended to `log_path`.
+    """
     host, known = listening_address(command, port)
     port = known or _free_port()
     if _in_use(host, port):
@@ -75,7 +82,7 @@ def launched(
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                start_new_session=True,  # a group of its own, which Ctrl-C does not reach
+                start_new_session=True,  # Ctrl-C then reaches only us, and we stop it in order
             )
         except OSError as error:
             raise SettingError(f"cannot run {printable(words[0])}: {error.strerror}") from None
@@ -126,7 +133,7 @@ def _until_ready(
 
 
 def _ready(client: httpx.Client, route: str) -> bool:
-    """SGLang lists its models before it has warmed up, so /health has the first word."""
+    """Asks /v1/models only if `route` is missing, since SGLang lists models before its warm-up."""
     try:
         answer = client.get(route)
         return answer.is_success or (
@@ -137,11 +144,11 @@ def _ready(client: httpx.Client, route: str) -> bool:
 
 
 def _stop(server: subprocess.Popen[bytes]) -> None:
-    """Returns when all its processes have ended, so that the next server has the memory."""
+    """Returns once all the server's processes have ended, so that their GPU memory is free."""
     family = _family(server)
     try:
         _end(family, signal.SIGTERM)
-    finally:  # also on a second Ctrl-C
+    finally:  # this also runs after a second Ctrl-C
         _end(family + _family(server), signal.SIGKILL)
         server.poll()
 
@@ -156,7 +163,10 @@ def _end(family: list[psutil.Process], number: signal.Signals) -> None:
 
 
 def _family(server: subprocess.Popen[bytes]) -> list[psutil.Process]:
-    """Its session, which keeps orphans, and the descendants that left the session."""
+    """Returns the live processes in the server's session, and all their descendants.
+
+    The session finds orphans, and the descendants find those that started a new session.
+    """
     family: dict[int, psutil.Process] = {}
     for pid in psutil.pids():
         with contextlib.suppress(OSError, psutil.Error):
@@ -167,7 +177,7 @@ def _family(server: subprocess.Popen[bytes]) -> list[psutil.Process]:
 
 
 def _alive(process: psutil.Process) -> bool:
-    """A process looks dead once its first thread is, while the others still hold its memory."""
+    """A process shows as a zombie once its main thread ends, while others still hold memory."""
     try:
         return process.is_running() and (
             process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
@@ -200,8 +210,9 @@ def _open_log(path: Path | None) -> IO[bytes]:
 
 
 def _tail(log: IO[bytes], begin: int, count: int, secrets: list[str]) -> str:
+    """Returns the last `count` lines of the log after offset `begin`, with secrets hidden."""
     start = max(os.fstat(log.fileno()).st_size - _LOG_TAIL, begin)
     text = os.pread(log.fileno(), _LOG_TAIL, start).decode(errors="replace")
-    # The first line may begin in the middle of a secret.
+    # A cut first line is dropped, since it may start in the middle of a secret.
     lines = [line.strip() for line in redact_text(text, secrets).splitlines()[start > begin :]]
     return printable(" | ".join(line[:300] for line in list(filter(None, lines))[-count:]))

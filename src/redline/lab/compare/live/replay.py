@@ -1,4 +1,4 @@
-"""Gives a live side the work that a recorded side did."""
+"""Rebuilds the workloads of a file's runs, so that a live server can be given the same work."""
 
 from dataclasses import fields, replace
 from typing import Any
@@ -19,7 +19,7 @@ _MAX_CASES = 256
 
 
 def replay(recorded: Series, request: SweepRequest) -> list[Workload]:
-    """Flags that the user gave win over the record."""
+    """Returns one workload for each recorded case. Flags that the user gave override the record."""
     cases = split_cases(recorded.runs)
     if len(cases) > _MAX_CASES:
         raise FileError(f"{recorded.label} holds more than {_MAX_CASES} loads to run again")
@@ -48,9 +48,10 @@ def _workload(case: Case, given: dict[str, Any]) -> Workload:
     }
     if run.seed is not None:
         known["seed"] = run.seed
-    if case.lengths and "random_input_len" not in case.traffic:  # all that a printout tells
+    if case.lengths and "random_input_len" not in case.traffic:  # a printout gives only these
         known["random_input_len"], known["random_output_len"] = map(round, case.lengths)
     recorded = {name: value for name, value in case.traffic.items() if name in _FIELDS}
-    # The user's values are checked already, and a dataset's path may come only from them.
+    # The user's values are already validated, and are applied last. Only the dataset is needed
+    # earlier: a record may lack its path, and would then be refused.
     path = {name: given[name] for name in ("dataset_name", "dataset_path") if name in given}
     return replace(msgspec.convert(known | recorded | path, Workload), **given)

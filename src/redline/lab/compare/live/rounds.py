@@ -1,4 +1,4 @@
-"""Runs the live sides in turns, until the comparison is settled."""
+"""Measures the live sides in alternating rounds, until the comparison has its verdicts."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -19,12 +19,15 @@ from redline.spec.errors import SettingError
 
 __all__ = ["DEFAULT_STOPS", "LiveSide", "Rounds"]
 
-# Even, so that each side goes first as often as last, and steady drift cancels.
+# The verdicts are checked after so many rounds. The numbers are even, so that each side goes first
+# as often as last, and steady drift cancels.
 DEFAULT_STOPS = (4, 8, 16)
 
 
 @dataclass(frozen=True)
 class LiveSide:
+    """A server to measure. `open` yields its target, and starts and stops it if it is a command."""
+
     label: str
     open: Callable[[], AbstractContextManager[Target]]
     launch: dict[str, str | bool] = field(default_factory=dict)  # empty for a running server
@@ -36,15 +39,18 @@ class Measure(Protocol):
 
 @dataclass
 class Rounds:
-    """`series` holds every finished run, also after an error or Ctrl-C.
+    """Schedules the runs of one comparison. The command supplies the callbacks that do the I/O.
 
-    A launch command is started afresh in each round, and alone. The sides may need the same GPU,
-    and a start has luck of its own that would otherwise count as a difference between them.
+    `series` holds every finished run, even after an error or Ctrl-C. In one round, all sides get
+    the same prompts.
+
+    A launch command is started anew in each round, while no other runs. The sides may need the same
+    GPU, and each start has its own noise, which would otherwise look like a real difference.
     """
 
     sides: Sequence[LiveSide | Series]
     criteria: Criteria
-    plan: Callable[[Target], list[Workload]]  # asked once, of the first live side
+    plan: Callable[[Target], list[Workload]]  # called once, with the first live side
     measure: Measure
     keep: Callable[[str, RunRecord], None]
     say: Callable[[str], None]
@@ -59,14 +65,15 @@ class Rounds:
         self.warnings: list[RunWarning] = []
         self._live = {i: side for i, side in enumerate(self.sides) if isinstance(side, LiveSide)}
         self._workloads: list[Workload] = []
-        self._undecided: dict[int, set[Load]] | None = None  # by side; None before the first stop
+        # Each side's loads that need more runs. It is None until the verdicts are first checked.
+        self._undecided: dict[int, set[Load]] | None = None
         self._failed: set[int] = set()
         self._salts: dict[tuple[int, int], int] = {}
         self._unused_salts = itertools.count(self.first_salt)
         self._sent: set[tuple[str, int]] = set()
 
     def run(self, stops: Sequence[int]) -> None:
-        """After each of these numbers of rounds, only what is still undecided goes on."""
+        """Runs the rounds. After each count in `stops`, only undecided sides and loads go on."""
         for number in range(1, stops[-1] + 1):
             goal = next(stop for stop in stops if stop >= number)
             self._round(number, f"round {number}/{goal}")
@@ -86,6 +93,7 @@ class Rounds:
         }
 
     def _points(self, index: int) -> list[int]:
+        """Returns the indices of the workloads that this side still has to run."""
         return [
             point
             for point, one in enumerate(self._workloads)
@@ -99,7 +107,7 @@ class Rounds:
             for index in order:
                 self._turn(index, number, title, None)
             return
-        # Running servers take turns at each load, so that the runs of a pair are closest in time.
+        # Running servers alternate at each load, so that the two runs of a pair are close in time.
         point = 0
         while point < max(len(self._workloads), 1):
             for index in order:
@@ -107,6 +115,8 @@ class Rounds:
             point += 1
 
     def _turn(self, index: int, number: int, title: str, only: int | None) -> None:
+        """Measures one side in one round: at the workload `only`, or at all if that is None."""
+
         def points() -> list[int]:
             return [point for point in self._points(index) if only in (None, point)]
 
@@ -141,7 +151,7 @@ class Rounds:
             self._drop(index, error)
 
     def _salt(self, number: int, point: int, address: str | None) -> int:
-        """The same for all sides of a round, and never one whose prompts this server has seen."""
+        """Returns the round's salt for all sides, or a new one if this server already had it."""
         if (number, point) not in self._salts:
             self._salts[number, point] = next(self._unused_salts)
         salt = self._salts[number, point]
@@ -152,7 +162,7 @@ class Rounds:
         return salt
 
     def _drop(self, index: int, error: UnreachableError | SettingError) -> None:
-        """One bad value of --vary must not cost the runs of the others."""
+        """Goes on without a failed side, such as a bad --vary value, if A and another remain."""
         self._failed.add(index)
         message = f"{letter(index)} ({self._live[index].label}): {error}"
         if (

@@ -1,4 +1,4 @@
-"""Makes running servers and launch commands ready to take turns."""
+"""Turns each running server and each launch command into a `LiveSide` that `Rounds` can open."""
 
 import contextlib
 import signal
@@ -26,14 +26,16 @@ __all__ = ["Servers"]
 
 @dataclass(frozen=True)
 class Servers:
-    target_at: Callable[[str], Target]  # a URL with the user's client flags
+    """The user's flags for reaching and launching the live sides."""
+
+    target_at: Callable[[str], Target]  # adds the user's client flags to a URL
     progress: Callable[[str], AbstractContextManager[Report]]
     port: int | None
     launch_timeout: float
     log: Path | None
 
     def prepare(self, sides: Sequence[Side], workload: Workload) -> list[LiveSide | Series]:
-        """Asks every running server now, so that a wrong address costs no run."""
+        """Contacts every running server now, so that a wrong address is found before any run."""
         backend = self._common_backend(sides, workload)
         prepared: list[LiveSide | Series] = []
         for index, side in enumerate(sides):
@@ -49,7 +51,7 @@ class Servers:
         return prepared
 
     def _common_backend(self, sides: Sequence[Side], workload: Workload) -> str | None:
-        """Left alone, each server would get its best route, and the routes would be compared."""
+        """Picks one back end for all sides, or else different routes would be compared."""
         backend = None
         for side in sides:
             if isinstance(side, Address):
@@ -72,7 +74,8 @@ class Servers:
     @contextlib.contextmanager
     def _start(self, side: Launch, name: str, backend: str | None) -> Iterator[Target]:
         with contextlib.ExitStack() as stack:
-            for number in (signal.SIGTERM, signal.SIGHUP):  # by default they would skip the stop
+            # By default these signals would end us at once, before the server is stopped.
+            for number in (signal.SIGTERM, signal.SIGHUP):
                 if signal.getsignal(number) == signal.SIG_DFL:
                     signal.signal(number, signal.default_int_handler)
                     stack.callback(signal.signal, number, signal.SIG_DFL)

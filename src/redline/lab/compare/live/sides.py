@@ -1,4 +1,4 @@
-"""What the user named as the sides of a comparison."""
+"""Reads the arguments of `redline compare`, each of which is a URL, a command or a file."""
 
 import os
 import re
@@ -36,11 +36,11 @@ Side = Address | Launch | Series
 class Sides(NamedTuple):
     sides: Sequence[Side]
     warnings: list[RunWarning]
-    criteria: Criteria = Criteria()  # as recorded, if the sides are those of an earlier comparison
+    criteria: Criteria = Criteria()  # the recorded ones, when a file's comparison is judged again
 
 
 def read_sides(texts: Sequence[str], varied: str | None) -> Sides:
-    """Reads files and checks commands, but starts and contacts nothing."""
+    """Reads the files and checks the commands, but starts and contacts no server."""
     if len(texts) > MAX_SIDES:
         raise SettingError(f"a comparison takes at most {MAX_SIDES} sides, not {len(texts)}")
     named = [_classify(text, letter(index)) for index, text in enumerate(texts)]
@@ -66,12 +66,12 @@ def read_sides(texts: Sequence[str], varied: str | None) -> Sides:
 
 
 def _classify(text: str, side: str) -> str | Address | Command:
-    """A file stays the text that names it."""
+    """Returns an `Address`, a `Command`, or for a file of runs the text itself."""
     if found := find_file(text):
         return Command((os.path.abspath(found[0]),)) if _is_program(found[0]) else text
     if _ADDRESS.fullmatch(text.strip()):
         return Address(text)
-    if len(text.split()) < 2:  # never run a mistyped file name that happens to be a program
+    if len(text.split()) < 2:  # a mistyped file name must not run a program of that name
         raise SettingError(
             f"{side}: there is no file {text!r}, nor is it a URL or a quoted launch command"
         )
@@ -92,7 +92,7 @@ def _is_program(path: Path) -> bool:
 
 
 def _label(command: Command, commands: Sequence[Command]) -> str:
-    """Real commands are long, so each is known by what sets it apart."""
+    """Labels a command by the parts that differ from the other commands."""
     every, mine = [one.parts for one in commands], command.parts
     names = dict.fromkeys(name for parts in every for name in parts if name != "--port")
     words = []
@@ -105,7 +105,7 @@ def _label(command: Command, commands: Sequence[Command]) -> str:
 
 
 def _within_file(text: str) -> Sides:
-    """The comparison that was recorded last, or else the file's tags and servers."""
+    """Returns the sides of the file's last comparison, or else all its series."""
     file = read_file(text)
     if recorded := recorded_comparisons(file.series) if file.series[-1].stamp else []:
         sides, criteria = recorded[-1]

@@ -1,4 +1,4 @@
-"""Sorts runs into cases: only runs of the same traffic at the same load are repeats."""
+"""Groups runs into cases. A case is the repeats of one workload at one load."""
 
 import math
 import statistics
@@ -11,7 +11,7 @@ from redline.lab.records import RunRecord
 
 __all__ = ["Case", "Load", "match_cases", "mean_lengths", "measure", "split_cases", "traffic_of"]
 
-# These do not change what the server is sent while the clock runs.
+# These workload fields are the load itself, or do not change the requests that are measured.
 _NOT_TRAFFIC = (
     "max_concurrency",
     "request_rate",
@@ -20,10 +20,12 @@ _NOT_TRAFFIC = (
     "warmup_requests",
 )
 _RANDOM = ("random_input_len", "random_output_len", "random_range_ratio")
-_ALIKE = 1.25  # mean lengths of one workload, drawn with other seeds
+_ALIKE = 1.25  # two seeds of one workload give mean lengths within this ratio
 
 
 class Load(NamedTuple):
+    """A run's concurrency limit and request rate. None means no limit."""
+
     concurrency: int | None
     request_rate: float | None
 
@@ -38,6 +40,8 @@ class Load(NamedTuple):
 
 @dataclass(frozen=True)
 class Case:
+    """One side's runs of the same traffic at the same load, which count as repeats."""
+
     load: Load
     traffic: dict[str, Any]
     runs: list[RunRecord]
@@ -46,6 +50,7 @@ class Case:
         return [value for run in self.runs if (value := measure(run, metric))]
 
     def typical(self, metric: str) -> float | None:
+        """The geometric mean of a metric over the runs that measured it."""
         values = self.values(metric)
         return statistics.geometric_mean(values) if values else None
 
@@ -55,18 +60,21 @@ class Case:
 
     @property
     def summary(self) -> str:
-        """The dataset, and the lengths that were really served."""
+        """The dataset's name, and the mean lengths that were really served."""
         lengths = self.lengths and "{:,.0f} in / {:,.0f} out".format(*self.lengths)
         return ", ".join(filter(None, (self.runs[0].dataset_name, lengths))) or "unknown"
 
     def continues(self, other: "Case") -> bool:
-        """Whether both belong to one sweep, in which the number of requests follows the load."""
+        """Whether both cases are points of one sweep: the same traffic at different loads.
+
+        The number of prompts may differ, since it grows with the load.
+        """
         mine, theirs = ({**case.traffic, "num_prompts": None} for case in (self, other))
         return self.load != other.load and mine == theirs and _alike(self, other)
 
 
 def measure(run: RunRecord, metric: str) -> float | None:
-    """None if it was not measured. bench_serving writes 0 for that."""
+    """Returns a run's metric, or None if it was not measured. bench_serving writes 0 for that."""
     value = getattr(run, metric)
     if value is None and metric == "per_user_throughput":
         tokens, count, latency = (
@@ -78,7 +86,7 @@ def measure(run: RunRecord, metric: str) -> float | None:
 
 
 def mean_lengths(runs: Iterable[RunRecord]) -> tuple[float, float] | None:
-    """Prompt and output tokens of an average request."""
+    """Returns the mean prompt tokens and output tokens of a request."""
     names = ("completed", "total_input_tokens", "total_output_tokens")
     rows = [[measure(run, name) or 0 for name in names] for run in runs]
     count, read, written = (sum(row[column] for row in rows if all(row)) for column in range(3))
@@ -86,7 +94,7 @@ def mean_lengths(runs: Iterable[RunRecord]) -> tuple[float, float] | None:
 
 
 def traffic_of(run: RunRecord) -> dict[str, Any]:
-    """What the record says was asked for, apart from the load."""
+    """Returns the workload settings in a record, without the load."""
     if run.workload:
         asked = {name: value for name, value in run.workload.items() if name not in _NOT_TRAFFIC}
     else:  # bench_serving writes every dataset's settings, whichever it used
@@ -99,7 +107,7 @@ def traffic_of(run: RunRecord) -> dict[str, Any]:
 
 
 def split_cases(runs: Iterable[RunRecord]) -> list[Case]:
-    """In order of load."""
+    """Returns the cases of these runs, in order of rising load."""
     by_load: dict[Load, list[Case]] = {}
     for run in runs:
         limit = run.max_concurrency if measure(run, "max_concurrency") else None
@@ -117,9 +125,10 @@ def split_cases(runs: Iterable[RunRecord]) -> list[Case]:
 def match_cases(
     first: Sequence[Case], second: Sequence[Case]
 ) -> tuple[list[tuple[Case, Case]], list[Case], list[Case]]:
-    """The cases to compare, and those of each side that have no partner.
+    """Returns the pairs of cases to compare, and then each side's cases without a partner.
 
-    Cases with different traffic are partners where there is no other choice.
+    Cases with equal load and traffic are paired first. Cases with different traffic are paired only
+    if each is the last one left at its load, or the only one of its side.
     """
     if len(first) == len(second) == 1:
         return [(first[0], second[0])], [], []
@@ -149,7 +158,7 @@ def _agree(first: dict[str, Any], second: dict[str, Any]) -> bool:
 
 
 def _alike(first: Case, second: Case) -> bool:
-    """A printout may not name its workload, so that only its totals tell."""
+    """Compares mean lengths, which are the only clue where a printout names no dataset."""
     if "dataset_name" in first.traffic and "dataset_name" in second.traffic:
         return True
     mine, theirs = mean_lengths(first.runs[:1]), mean_lengths(second.runs[:1])

@@ -1,4 +1,4 @@
-"""Reads the runs in a user's file, whichever tool wrote it."""
+"""Reads the runs in a user's file: our records, or bench_serving's JSON Lines or printouts."""
 
 import os
 import re
@@ -28,13 +28,15 @@ _NAMED = 8
 
 @dataclass(frozen=True)
 class RunFile:
+    """The runs of one file, split into series. `part` is what followed # in its name."""
+
     name: str
     part: str | None
     series: list[Series]
     warnings: list[RunWarning]
 
     def as_side(self) -> tuple[Series, list[RunWarning]]:
-        """The runs of the server that was measured last, and what to say about the others."""
+        """Returns the runs of the last server configuration, with a warning if there are others."""
         newest = configuration(self.series[-1].runs[-1])
         kept = [series for series in self.series if configuration(series.runs[-1]) == newest]
         label = f"{self.name}#{self.part}" if self.part else self.name
@@ -51,21 +53,21 @@ class RunFile:
 
 
 def find_file(text: str) -> tuple[Path, str | None] | None:
-    """The file that FILE or FILE#PART names, and the part."""
+    """Splits FILE or FILE#PART into the path and the part. Returns None if no such file exists."""
     cuts = [len(text), *(mark.start() for mark in re.finditer("#", text))]
     for cut in cuts:
         try:
             if cut and (path := Path(text[:cut]).expanduser()).exists():
                 return path, text[cut + 1 :] or None
-        except (OSError, RuntimeError):  # too long for a name, or an unknown ~user
+        except (OSError, RuntimeError):  # the text is too long for a path, or has an unknown ~user
             continue
     return None
 
 
 def read_file(text: str, name: str | None = None) -> RunFile:
-    """`text` is a path, or PATH#PART for the series with that tag, label or number.
+    """Reads PATH, or with PATH#PART only the series that has that tag, label or number.
 
-    Results call the file `name`, if there is one. Errors give its path.
+    Labels and warnings call the file `name`, if one is given. Errors always give its path.
     """
     path, part = find_file(text) or (Path(text), None)
     shown = name or str(path)
@@ -89,7 +91,7 @@ def read_file(text: str, name: str | None = None) -> RunFile:
 
 
 def short_names(texts: Sequence[str]) -> list[str]:
-    """From their common folder down, since a report is read on other machines."""
+    """Returns the paths relative to their common folder, since a report is read elsewhere."""
     paths = [os.path.abspath((find_file(text) or (text,))[0]) for text in texts]
     folder = os.path.commonpath(list(map(os.path.dirname, paths)))
     return [os.path.relpath(path, folder) for path in paths]
@@ -101,7 +103,7 @@ def _parse(text: str, name: str) -> tuple[list[RunRecord], list[str]]:
     if not HEADING.search(text):
         if not text.strip():
             raise FileError(f"{name} is empty")
-        if '"completed"' in text:  # the JSON reader names the line that is in the way
+        if '"completed"' in text:  # the JSON reader's error names the bad line
             return parse_records(text, name)
         raise FileError(
             f"{name} is neither JSON Lines of runs nor a printout with a 'Serving Benchmark Result'"
@@ -112,7 +114,7 @@ def _parse(text: str, name: str) -> tuple[list[RunRecord], list[str]]:
 
 
 def _complete(run: RunRecord) -> RunRecord:
-    """Gives bench_serving's runs the settings and warnings that ours are written with."""
+    """Derives for bench_serving's runs the settings and warnings that our records store."""
     changes: dict[str, object] = dict.fromkeys(_DETAILS)
     if run.failed is None and run.errors:
         run = msgspec.structs.replace(run, failed=sum(map(bool, run.errors)))
@@ -126,7 +128,7 @@ def _complete(run: RunRecord) -> RunRecord:
 
 
 def _drawn_lengths(run: RunRecord) -> list[RunWarning]:
-    """bench_serving's default turns "128 in, 128 out" into about 64 and 64."""
+    """Warns where bench_serving's default range ratio of 0 halved the requested lengths."""
     asked, lengths = measure(run, "random_output_len"), mean_lengths([run])
     if traffic_of(run).get("random_range_ratio") != 0 or not asked or not lengths:
         return []

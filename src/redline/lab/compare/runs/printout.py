@@ -1,4 +1,4 @@
-"""Reads the tables that bench_serving prints, wherever they stand in a terminal's log."""
+"""Reads the result tables that bench_serving prints, from anywhere in a terminal's saved output."""
 
 import ast
 import math
@@ -41,7 +41,7 @@ _KEYS = _TOTALS | {
     for name in ("e2e latency", "ttft", "tpot", "itl")
 }
 _LABELS = "|".join(map(re.escape, _KEYS))
-# A label may follow a timestamp or a quote mark, but not a word of a longer label.
+# A label may follow a timestamp or a quote mark. It may not be the end of a longer label.
 _ROW = re.compile(rf"(?:^|[^a-z ]|\dz) ?({_LABELS}) ?: ?(.*)$")
 _ARGUMENT = re.compile(
     r"\b(dataset_name|random_input_len|random_output_len|random_range_ratio|sharegpt_output_len"
@@ -54,7 +54,10 @@ class _BadValue(Exception):
 
 
 def read_printouts(text: str) -> tuple[list[tuple[int, dict[str, Any]]], list[str]]:
-    """Each table's line and figures, under the JSON keys, and why any other was left out."""
+    """Returns each table's line number and figures, and a message for each table left out.
+
+    The figures are under the keys of bench_serving's JSON.
+    """
     runs = []
     problems = []
     arguments: dict[str, Any] = {}
@@ -98,7 +101,10 @@ def _value(key: str, text: str) -> str | float | None:
 
 
 def _with_failures(table: dict[str, Any]) -> dict[str, Any]:
-    """bench_serving prints only the successes. Some datasets ignore --num-prompts."""
+    """Derives the failures from --num-prompts, for the datasets that obey that flag.
+
+    bench_serving prints only the number of successes.
+    """
     sent, completed = table.get("num_prompts"), table.get("completed")
     obeyed = table.get("dataset_name") in ("random", "random-ids", "sharegpt")
     if obeyed and isinstance(sent, int) and isinstance(completed, int):

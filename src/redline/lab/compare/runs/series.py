@@ -1,4 +1,4 @@
-"""A series is the runs of one server in one configuration."""
+"""Splits runs into series. A series is all runs of one server in one configuration."""
 
 import json
 from collections import Counter
@@ -28,14 +28,16 @@ class Series:
 
 
 class Origin(NamedTuple):
+    """How one setting got its value."""
+
     asked: Any
-    explained: bool = False  # then `asked` is None for a setting that was left alone
+    explained: bool = False  # True for Redline, where `asked` is None unless the user set it
     ignored: bool = False
-    limit: str | None = None  # why the value is not the one asked for
+    limit: str | None = None  # why the value differs from the requested one
 
 
 def origin(run: RunRecord, name: str) -> Origin:
-    """Redline explains each setting. SGLang has what was asked at the top of its document."""
+    """Reads Redline's own explanation, or the requested value at the top of SGLang's document."""
     info, value = run.server_info or {}, run.server_settings.get(name)
     entry = info["settings"].get(name) if isinstance(info.get("settings"), dict) else None
     if isinstance(entry, dict) and (source := entry.get("source")):
@@ -47,7 +49,7 @@ def origin(run: RunRecord, name: str) -> Origin:
 
 
 def configuration(run: RunRecord) -> str:
-    """Equal for the runs of servers that were set up alike, also across restarts."""
+    """Returns a key that is equal for servers with the same setup, even across restarts."""
     stamp = stamp_of(run)
     chosen = {
         name: origin(run, name).asked for name in run.server_settings if not setting_role(name)
@@ -58,7 +60,7 @@ def configuration(run: RunRecord) -> str:
 
 
 def split_series(runs: Iterable[RunRecord], source: str) -> list[Series]:
-    """One for each side of a comparison, and for each tag and configuration of the other runs."""
+    """Returns a series for each side of a comparison, and each other tag and configuration."""
     groups: dict[tuple[object, ...], list[RunRecord]] = {}
     for run in runs:
         stamp = stamp_of(run)

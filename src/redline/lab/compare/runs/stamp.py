@@ -1,4 +1,4 @@
-"""A run's place in a comparison, kept in its record so that the verdict can be worked out again."""
+"""The `comparison` field of a record, from which a verdict can be computed again later."""
 
 import uuid
 from typing import Annotated
@@ -14,6 +14,8 @@ __all__ = ["Stamp", "new_id", "stamp_of", "stamped"]
 
 
 class Stamp(msgspec.Struct, frozen=True, kw_only=True):
+    """Says which comparison, side and round a run belongs to. The fields are stored keys."""
+
     id: str
     side: Annotated[int, msgspec.Meta(ge=0, lt=MAX_SIDES)]  # 0 is A
     label: str

@@ -1,4 +1,7 @@
-"""What is wrong with an answer's words, whatever its bits."""
+"""Finds defects in an answer's text, such as wrong facts, loops or garbage.
+
+It needs no logprobs.
+"""
 
 import json
 import re
@@ -13,12 +16,13 @@ _MARKUP = re.compile(
     r"<[|\uff5c][^<>\s]{1,40}[|\uff5c]>|\uff5cDSML\uff5c|\[/?(?:TOOL_CALLS|INST)\]|</?s>"
     r"|</?(?:tool_calls?|tool_response|think|function|parameter|arg_key|arg_value)\b"
 )
-# One piece eight times in a row, or a phrase four times.
+# This matches a short piece eight times in a row, or a longer phrase four times.
 _LOOP = re.compile(r"(\S.{0,7}?)\1{7,}|(\S.{8,79}?)\2{3,}", re.DOTALL)
 _BROKEN = re.compile(r"[\ufffd\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
 _FOREIGN_LETTER = re.compile(r"[^\W\x00-\u024f]")  # every prompt is English
 _MOST_FOREIGN_LETTERS = 1
-_SEARCHED = 4096  # characters
+_SEARCHED = 4096  # characters of an answer that are searched
+# The defects in each group are symptoms of the same weakness in a model.
 _RELATED = (
     frozenset({"wrong-fact", "lost-fact", "broken-call", "invented-call"}),
     frozenset({"loop", "garbage", "leaked-markup"}),
@@ -26,12 +30,15 @@ _RELATED = (
 
 
 def defects(probe: Probe, answer: Answer, characters: int | None = None) -> frozenset[str]:
-    """With `characters`, only the start of the text is read."""
+    """Returns the names of the answer's defects. `characters` limits the check to its start."""
     return frozenset(_find(probe, answer, min(characters or _SEARCHED, _SEARCHED)))
 
 
 def related_defects(found: frozenset[str]) -> frozenset[str]:
-    """A model that has one of these defects when idle may show a like one by rounding alone."""
+    """Returns the groups of these defects.
+
+    Rounding alone can turn one into another of its group.
+    """
     return frozenset().union(*(group for group in _RELATED if group & found))
 
 
@@ -55,7 +62,7 @@ def _find(probe: Probe, answer: Answer, characters: int) -> Iterator[str]:
         yield "leaked-markup"
     if _LOOP.search(everything):
         yield "loop"
-    # A limit on the length can cut the last character in half.
+    # max_tokens can cut the last character in half, which is not a defect.
     broken = _BROKEN.search(everything.rstrip("\ufffd"))
     if broken or len(_FOREIGN_LETTER.findall(everything)) > _MOST_FOREIGN_LETTERS:
         yield "garbage"

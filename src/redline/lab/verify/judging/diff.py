@@ -1,4 +1,4 @@
-"""How two answers to one prompt differ, before any standard is applied."""
+"""Measures how two answers to one prompt differ. `standard.py` decides whether that is a fault."""
 
 import msgspec
 
@@ -7,23 +7,27 @@ from redline.lab.verify.answer import Answer, Token
 
 __all__ = ["AnswerDiff", "diff_answers"]
 
-_HELD_BACK = 16  # characters that a server may keep until it knows what they start
-_FULL_LIST = 4  # rivals
+_HELD_BACK = 16  # a server may hold back so many characters, in case they start a marker
+_FULL_LIST = 4  # with so many top logprobs, a token that is not among them was unlikely
 
 
 class AnswerDiff(msgspec.Struct, kw_only=True):
-    """Positions count from 0, and logprobs are in nats. Tokens are compared up to the split."""
+    """The difference between an answer and its reference.
 
-    tokens: int = 0  # that were compared
-    scored: bool = False  # both show their margins
+    Tokens are compared only up to `split`, since the contexts differ after it. Positions count from
+    0, and logprobs are in nats.
+    """
+
+    tokens: int = 0  # how many tokens were compared
+    scored: bool = False  # both answers have top logprobs
     first: int | None = None  # the first token with any changed bit
-    split: int | None = None  # the first other token
-    margin: float = 0.0  # there, the least by which either answer preferred its own token
-    outside_top: bool = False  # there, the new token is not among the reference's likeliest
+    split: int | None = None  # the first position with a different token
+    margin: float = 0.0  # at the split, the larger of each token's leads over the other
+    outside_top: bool = False  # the token at the split is not in the reference's top logprobs
     shift: float = 0.0  # the largest change in a chosen token's logprob
-    shifted: int = 0  # and where
-    lead_change: float | None = None  # the largest change in the lead over the runner-up
-    character: int | None = None  # the first other character
+    shifted: int = 0  # the position of that change
+    lead_change: float | None = None  # the largest change in a token's lead over the runner-up
+    character: int | None = None  # the position of the first different character
     reworded: bool = False  # more than white space differs
 
     @property
@@ -32,7 +36,7 @@ class AnswerDiff(msgspec.Struct, kw_only=True):
 
 
 def diff_answers(reference: Answer, answer: Answer) -> AnswerDiff:
-    """Where a limit or the client cut one short, only their common length counts."""
+    """Compares two answers. If either was cut short, only their common length counts."""
     whole = reference.asked == answer.asked and bool(reference.finish and answer.finish)
     found = AnswerDiff(tokens=min(reference.count, answer.count))
     if reference.tokens and answer.tokens:
@@ -43,7 +47,7 @@ def diff_answers(reference: Answer, answer: Answer) -> AnswerDiff:
 
 
 def _compare_tokens(reference: Answer, answer: Answer, whole: bool, found: AnswerDiff) -> None:
-    # A repetition penalty or a banned end token lets a greedy answer pass over the likeliest.
+    # Under a repetition penalty or a banned EOS, a greedy answer can skip the likeliest token.
     penalised = any(
         token.top and token.logprob is not None and token.logprob < token.top[0][1]
         for token in reference.tokens
@@ -66,7 +70,8 @@ def _compare_tokens(reference: Answer, answer: Answer, whole: bool, found: Answe
             _compare_logprobs(old, new, new.logprob - old.logprob, at, found)
     shorter, longer = sorted((reference, answer), key=lambda each: len(each.tokens))
     if (at := len(shorter.tokens)) < len(longer.tokens) and (whole or shorter.ended):
-        # An end token that is not listed is at best the runner-up.
+        # One answer ended here with an EOS that is not listed. In the other, EOS was at best the
+        # runner-up.
         found.split, found.first = at, at if found.first is None else found.first
         if found.scored and not penalised:
             (_, best), (_, second), *_ = longer.tokens[at].top
@@ -84,7 +89,10 @@ def _compare_logprobs(old: Token, new: Token, change: float, at: int, found: Ans
 
 
 def _lead(token: Token, alternative: str) -> float:
-    """A rival that is not listed is at best as likely as the last that is."""
+    """Returns how far the chosen token's logprob is above that of `alternative`.
+
+    An alternative that is not listed is at most as likely as the last one that is.
+    """
     rated = token.logprob_of(alternative)
     own = token.top[0][1] if token.logprob is None else token.logprob
     return own - (token.top[-1][1] if rated is None else rated)

@@ -1,4 +1,4 @@
-"""Every answer of a run beside its reference, and which of them are corrupt."""
+"""Compares every answer of a run with its reference, and decides which ones are corrupt."""
 
 import math
 from collections import Counter, defaultdict
@@ -15,24 +15,28 @@ from redline.lab.verify.probes import CODE, Kind, Probe, Thread
 
 __all__ = ["STEADY_ANSWERS", "Case", "Entry", "Fault", "Judge"]
 
-# Without logprobs, a defect can come from a near tie. These are what it takes to rule that out.
-STEADY_ANSWERS = 8  # idle answers to like prompts, none with such a defect
-_DISTINCT_PROMPTS = 3  # that then show one under load
-_IDENTICAL_ANSWERS = 30  # that show a server not to round differently at all
-_CHANCE = 0.001  # that rounding breaks so many more prompts than it mends
+# Without logprobs, rounding at a near tie can also cause a defect. The thresholds below rule that
+# out; `Judge._corrupt_by_content` applies them.
+STEADY_ANSWERS = 8  # so many idle answers to similar prompts must be free of the defect
+_DISTINCT_PROMPTS = 3  # and so many prompts must then show it under load
+_IDENTICAL_ANSWERS = 30  # so many unchanged answers show that rounding does not vary
+_CHANCE = 0.001  # the p-value at which load breaks more prompts than it repairs
+# A finding keeps so many of a filler's tokens after the first wrong one.
 _TOKENS_AFTER = 16
 
 
 @dataclass(eq=False)
 class Case:
+    """A probe with its reference, which is the idle server's answer."""
+
     probe: Probe
     kind: Kind
     size: int
     reference: Answer
-    seconds: float = 0.0  # to its first token, when idle
-    longest: Answer | None = None  # of a filler's answers that agree with the reference
-    longest_batch: int = 1  # in which that was given
-    confirmed: int = 0  # tokens of the reference that a second answer has borne out
+    seconds: float = 0.0  # the idle server's time to the first token
+    longest: Answer | None = None  # a filler's longest answer that agrees with the reference
+    longest_batch: int = 1  # the batch size at which `longest` was generated
+    confirmed: int = 0  # how many tokens of the reference a second answer has matched
 
     @property
     def task(self) -> str:
@@ -41,19 +45,23 @@ class Case:
 
 @dataclass(eq=False, slots=True)
 class Entry:
+    """One answer, compared with its reference."""
+
     case: Case
-    batch: int  # the requests in flight
+    batch: int  # the batch size at which it was generated
     reference: Answer | None
-    answer: Answer | None  # these two are kept only for a finding
+    answer: Answer | None  # this and `reference` are dropped unless a finding may need them
     diff: AnswerDiff
-    proof: str | None = None  # a fault under any standard
-    defects: frozenset[str] = frozenset()  # that the reference does not have
+    proof: str | None = None  # "nan" or "foreign-fact", which are faults under any standard
+    defects: frozenset[str] = frozenset()  # only those that the reference does not have
     right_when_idle: bool = False
-    repaired: bool = False  # the reference has a defect, and this has none
+    repaired: bool = False  # the reference has a defect, and this answer has none
     filler: bool = False
 
 
 class Fault(NamedTuple):
+    """A corrupt answer, with the kind of fault and the position of its first wrong token."""
+
     entry: Entry
     kind: str
     token: int | None
@@ -61,14 +69,21 @@ class Fault(NamedTuple):
 
 @dataclass
 class Judge:
+    """Holds a run's references and compared answers, and applies the standard to them.
+
+    `Recorder` adds the references, and `Sweep` the answers under load. The tolerance depends on the
+    noise measured so far, so `faults` judges all entries anew at each call. A failed request is
+    counted, but is never a fault unless it names NaN.
+    """
+
     standard: Standard = field(default_factory=lambda: Standard("content", "nothing was answered"))
     scripts: list[list[Case]] = field(default_factory=list)
     entries: list[Entry] = field(default_factory=list)
     timeouts: int = 0
     errors: int = 0
-    finished: int = 0  # probes, idle ones too
+    finished: int = 0  # probes that got an answer, idle ones included
     failures: Counter[str] = field(default_factory=Counter)
-    across: bool = False  # the references are another server's
+    across: bool = False  # True if the references come from another server
     _codes: set[str] = field(default_factory=set)
     _idle_defects: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
 
@@ -77,6 +92,7 @@ class Judge:
         return [case for script in self.scripts for case in script]
 
     def register_codes(self, thread: Thread) -> None:
+        """Remembers a thread's random codes, to notice one in the answer to another prompt."""
         self._codes.update(*(probe.codes for probe in thread.probes))
 
     def add(self, script: list[Case]) -> None:
@@ -85,7 +101,7 @@ class Judge:
             self._idle_defects[case.task] |= defects(case.probe, case.reference)
 
     def note_reference(self, case: Case) -> None:
-        """No model makes NaN, or knows a code that it was not told, even when idle."""
+        """Counts an idle answer. NaN and another prompt's code are faults even when idle."""
         answer = case.reference
         self.count(answer)
         if proof := self._proof(case, answer, None):
@@ -102,7 +118,7 @@ class Judge:
             self.finished += 1
 
     def compare(self, case: Case, answer: Answer, batch: int, filler: bool = False) -> Entry | None:
-        """None if there is nothing to judge: a request that failed is not thereby corrupt."""
+        """Compares an answer with its reference. Returns None for a request that merely failed."""
         reference = (filler and case.longest) or case.reference
         proof = self._proof(case, answer, reference)
         if not proof and (answer.error or not (answer.count or answer.finish)):
@@ -119,7 +135,8 @@ class Judge:
             now = defects(case.probe, answer, len(case.reference.written) + 1 if filler else None)
             entry.defects, entry.repaired = now - idle, bool(idle and not now)
             entry.right_when_idle = bool(case.probe.facts and not idle)
-        # A filler runs on past its reference, where the others with its prompt vouch for it.
+        # A filler is longer than its reference. Its longest agreeing answer becomes the reference
+        # for the other fillers with the same prompt.
         if filler and not proof and answer.count > reference.count and answer.tokens:
             agrees = found.scored and found.split is None and not self.standard.violation(found)
             if found.same or (agrees and self.standard.name == "margins"):
@@ -128,13 +145,14 @@ class Judge:
         return entry
 
     def measure(self) -> None:
+        """Updates the standard's noise from all answers so far."""
         batches = defaultdict(list)
         for entry in self.entries:
             batches[entry.batch].append(entry.diff)
         self.standard = self.standard._replace(noise=measure_noise(batches.values()))
 
     def is_judged(self, entry: Entry) -> bool:
-        """Whether a fault in it would have shown."""
+        """Whether a fault in this answer would have been noticed."""
         return bool(self._by_bits(entry) or entry.diff.same or entry.right_when_idle)
 
     def checked_tokens(self, entry: Entry) -> int:
@@ -143,6 +161,7 @@ class Judge:
         return entry.diff.tokens * (self.is_judged(entry) and entry.case.kind != "filler")
 
     def violation(self, entry: Entry) -> Fault | None:
+        """Returns the fault that this answer proves by itself, if any."""
         found = entry.diff
         if entry.proof and entry.answer and entry.answer.error:
             return Fault(entry, entry.proof, entry.answer.count)
@@ -162,7 +181,7 @@ class Judge:
         ]
 
     def suspects(self) -> list[Entry]:
-        """Answers with a defect that the idle model has not shown in any like prompt."""
+        """The answers with a defect that the idle model has not shown for any similar prompt."""
         return [
             entry
             for entry in self._defective()
@@ -170,10 +189,11 @@ class Judge:
         ]
 
     def idle_answers(self) -> Counter[str]:
+        """Counts the references of each task."""
         return Counter(case.task for case in self.cases)
 
     def _drop_unneeded(self, entry: Entry) -> None:
-        """Keeps only the answers that may yet become a finding, and a filler's up to its fault."""
+        """Saves memory: drops an answer that cannot become a finding, and cuts a filler's short."""
         if entry.proof or not (answer := entry.answer):
             return
         strictest = self.standard._replace(noise=None)
@@ -183,11 +203,12 @@ class Judge:
             entry.answer = replace(answer, tokens=answer.tokens[:kept], finish=None)
 
     def _by_bits(self, entry: Entry) -> bool:
+        """Whether the standard judges this answer by its tokens and logprobs."""
         name = self.standard.name
         return name == "exact" or (name == "margins" and entry.diff.scored)
 
     def _defective(self) -> list[Entry]:
-        """The answers with a defect that their bits neither prove nor excuse."""
+        """The answers with a defect that their logprobs neither prove to be a fault nor excuse."""
         return [
             entry
             for entry in self.entries
@@ -196,6 +217,7 @@ class Judge:
         ]
 
     def _corrupt_by_content(self) -> list[Entry]:
+        """The defective answers that rounding cannot explain, by the rules in docs/verify.md."""
         if not (defective := self._defective()):
             return []
         suspects, idle = self.suspects(), self.idle_answers()
@@ -211,7 +233,7 @@ class Judge:
         return steady if len({entry.case for entry in steady}) >= _DISTINCT_PROMPTS else []
 
     def _proof(self, case: Case, answer: Answer, reference: Answer | None) -> str | None:
-        # SGLang writes NaN as null.
+        # SGLang writes a NaN logprob as null, so a new gap in the logprobs counts as NaN.
         gapless = reference is not None and bool(reference.tokens) and not _has_gaps(reference)
         if answer.nan or (gapless and _has_gaps(answer)):
             return "nan"
@@ -224,5 +246,6 @@ def _has_gaps(answer: Answer) -> bool:
 
 
 def _sign_test(worse: int, better: int) -> float:
+    """The chance that a fair coin gives `better` or fewer heads in `worse + better` tosses."""
     total = worse + better
     return sum(math.comb(total, count) for count in range(better + 1)) / 2**total

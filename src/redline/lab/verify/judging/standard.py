@@ -1,4 +1,8 @@
-"""The three standards, and which applies to a server."""
+"""The three standards by which an answer is judged, and the choice among them.
+
+Under `exact`, any changed bit is a fault. Under `margins`, a token may change only at a near tie.
+Under `content`, only the text is checked.
+"""
 
 import statistics
 from collections.abc import Iterable
@@ -19,12 +23,12 @@ __all__ = [
 StandardName = Literal["exact", "margins", "content"]
 STANDARDS: tuple[StandardName, ...] = "exact", "margins", "content"
 
-# In nats. A bf16 logit near 32 moves in steps of 0.25, so a tie can be two such steps wide.
+# These are in nats. A bf16 logit near 32 moves in steps of 0.25, so a tie can be two steps wide.
 _LEAST_TOLERANCE, MAX_TOLERANCE = 0.5, 10.0
 _LEAST_OUTSIDE_TOP = 0.05
-_TIMES_NOISE = 6  # rounding has long tails, above all where it changes a token's experts
+_TIMES_NOISE = 6  # rounding errors have long tails, above all when they change a token's experts
 _FEWEST_REPLIES = 5
-# Settings under which even an exact server gives other bits.
+# If one of these settings differs, even two exact servers give different bits.
 _ARITHMETIC = (
     *("model_path", "load_format", "json_model_override_args", "chat_template", "device"),
     *("dtype", "quantization", "kv_cache_dtype", "attention_backend", "moe_runner_backend"),
@@ -37,10 +41,12 @@ _REQUEST_DEFAULTS = "default_chat_template_kwargs", "preferred_sampling_params"
 
 
 class Standard(NamedTuple):
+    """The standard of one run, with the noise that sets its tolerance."""
+
     name: StandardName
     reason: str
     noise: float | None = None  # None until it is measured
-    fixed_tolerance: float | None = None  # the user's
+    fixed_tolerance: float | None = None  # the value of --tolerance
 
     @property
     def tolerance(self) -> float:
@@ -53,12 +59,12 @@ class Standard(NamedTuple):
         return not self.fixed_tolerance and _TIMES_NOISE * (self.noise or 0) > MAX_TOLERANCE
 
     def is_doubtful(self, found: AnswerDiff) -> bool:
-        """Whether a changed token is within the tolerance, and yet no plain tie."""
+        """Whether a changed token is within the tolerance, but further apart than the noise."""
         plain = self.fixed_tolerance or max(self.noise or 0, _LEAST_TOLERANCE)
         return self.name == "margins" and found.margin > plain and not self.violation(found)
 
     def violation(self, found: AnswerDiff) -> tuple[str, int | None] | None:
-        """The kind of corruption that the bits alone prove, and its first token."""
+        """Returns the kind of fault that the tokens and logprobs prove, and its first token."""
         if found.same or self.name == "content":
             return None
         if self.name == "exact":
@@ -74,7 +80,7 @@ class Standard(NamedTuple):
         allowed = self.tolerance
         if (
             found.outside_top and not self.fixed_tolerance
-        ):  # a tie is not between the first and sixth
+        ):  # A token from outside the top five was no near tie, so it gets a lower tolerance.
             allowed = min(max(_TIMES_NOISE * (self.noise or 0), _LEAST_OUTSIDE_TOP), allowed)
         return ("changed-token", found.split) if found.margin > allowed else None
 
@@ -82,6 +88,7 @@ class Standard(NamedTuple):
 def choose_standard(
     asked: StandardName | None, exact: bool, scored: bool, why_not_exact: str
 ) -> Standard:
+    """Returns the standard that the user asked for, or the strictest that the server allows."""
     if asked == "margins" and not scored:
         return Standard("content", "margins were asked for, but there are no top logprobs")
     if asked:
@@ -94,9 +101,9 @@ def choose_standard(
 
 
 def measure_noise(batches: Iterable[list[AnswerDiff]]) -> float | None:
-    """The typical reply's largest change of a margin, at the batch size where that is most.
+    """Returns the median `lead_change` of the answers, at the batch size where it is largest.
 
-    Only tokens on which both answers agree count, and medians pass over a few corrupt replies.
+    Only tokens on which both answers agree count, and a median ignores a few corrupt answers.
     """
     groups = [
         [each.lead_change for each in batch if each.lead_change is not None] for batch in batches
@@ -107,14 +114,15 @@ def measure_noise(batches: Iterable[list[AnswerDiff]]) -> float | None:
 
 
 def arithmetic(settings: dict[str, Any], version: str | None) -> dict[str, str]:
-    """What must be equal for two exact servers to owe each other equal bits."""
+    """Returns the settings that must be equal before two exact servers must give equal bits."""
     described = {name: str(settings.get(name)) for name in _ARITHMETIC}
     if settings.get("load_format") == "dummy":
         described["random_seed"] = str(settings.get("random_seed"))
-    if settings.get("dense_format") not in (None, "stored"):  # a saved reference may lack it
+    if settings.get("dense_format") not in (None, "stored"):  # old files lack this key
         described["dense_format"] = str(settings["dense_format"])
     described |= {name: str(settings[name]) for name in _REQUEST_DEFAULTS if settings.get(name)}
     groups = settings.get("dp_size") if settings.get("enable_dp_attention") else 1
-    if (groups := settings.get("attn_dp_size") or groups) != 1:  # they divide attention's ranks
+    # DP attention changes how the heads are sharded
+    if (groups := settings.get("attn_dp_size") or groups) != 1:
         described["attn_dp_size"] = str(groups)
     return {"version": str(version), **described}

@@ -1,4 +1,4 @@
-"""The batch that a server says it is running, from its metrics and its log."""
+"""Reads the batch size that a server reports, from its /metrics and from its log."""
 
 import asyncio
 import contextlib
@@ -23,7 +23,11 @@ class _Closed(Exception):
 
 
 class LogTail:
-    """Reads a log to its end for the graphs' sizes, and then keeps each new decode line."""
+    """Follows a server's log in a thread.
+
+    It first reads to the end, which gives the CUDA graph sizes. After that it appends each new
+    decode line to `new_lines`, which `BatchMonitor` empties.
+    """
 
     def __init__(self, path: str) -> None:
         self.new_lines: deque[Status] = deque(maxlen=_KEPT_LINES)
@@ -67,7 +71,10 @@ class LogTail:
 
 @contextlib.contextmanager
 def tailing(path: str | None, timeout_s: float) -> Iterator[LogTail | None]:
-    """A file with no line of a server's may still get one, so that raises nothing."""
+    """Follows the log, after waiting up to `timeout_s` for its existing lines to be read.
+
+    A file without any server's line is no error, since such a line may still come.
+    """
     if path is None:
         yield None
         return
@@ -83,20 +90,23 @@ def tailing(path: str | None, timeout_s: float) -> Iterator[LogTail | None]:
 
 
 class BatchMonitor:
+    """Confirms that the server really ran the batch that we sent, and counts its eager steps."""
+
     def __init__(self, control: Control, log: LogTail | None) -> None:
         self._control, self._log = control, log
         first = dict(read_metrics(control) or {})
         self._has_metrics = "running" in first or "steps" in first
         self.at_start = int(first.get("running", 0))
-        self.expected = "running" in first or log is not None  # until it has kept silent
-        self.sources: set[str] = set()  # that have reported one
-        self.steps: int | None = None  # of decoding, so far; lines, if only the log tells
+        # Whether to wait for the server's report. `FixedBatch` clears this if none comes.
+        self.expected = "running" in first or log is not None
+        self.sources: set[str] = set()  # "metrics" and "log", once each has reported a batch
+        self.steps: int | None = None  # decode steps so far, or decode lines if only the log tells
         self.eager_steps = 0
         self._first = first.get("steps", 0), first.get("eager", 0)
         self._counts_steps = False
 
     async def read(self) -> list[int]:
-        """The batches reported since the last call."""
+        """Returns the batch sizes that the server has reported since the last call."""
         batches = []
         if self._has_metrics and (now := await asyncio.to_thread(read_metrics, self._control)):
             if "steps" in now:

@@ -1,7 +1,8 @@
-"""Holds a server's decode batch at one size, while probes run inside it.
+"""Keeps a server's decode batch at one size, while probes run inside it.
 
-Fillers take their seats first and decode for as long as the hold lasts. Each of the other seats
-is a lane, which runs scripts one probe after another, and seats a filler when none is left.
+A batch of n has n slots. Fillers take about a quarter of them first, and decode until the end. Each
+other slot is a probe slot: it runs scripts, one probe after another, and changes to a filler when
+no script is left.
 """
 
 import asyncio
@@ -24,28 +25,34 @@ __all__ = ["BatchOutcome", "FixedBatch", "probe_slots_for"]
 
 _TICK_SECONDS, _CONFIRMED_SECONDS, _RETRY_SECONDS = 0.02, 0.25, 0.05
 _FAILURES_IN_A_ROW = 3
-# The server is full once a request has waited so many steps, and the batch has not grown so long.
+# The server counts as full once a request has waited so many decode steps, for so many ticks in a
+# row, and the batch has not grown for so many seconds.
 _STALL_STEPS, _STALL_TICKS, _STALL_SECONDS = 64, 3, 1.0
-# How long to wait for a server to report the batch. SGLang does so once in 40 steps.
+# Wait so many steps and readings for the server to report the batch. SGLang reports it only once in
+# 40 steps.
 _WAIT_STEPS, _WAIT_READINGS = 400, 100
 _LONGEST_FILLER, _CAUTIOUS_FILLER = 1024, 256
-_FILLER_PROMPT = 256  # tokens, at most
+_FILLER_PROMPT = 256  # an upper bound on a filler's prompt, in tokens
 
 
 @dataclass
 class BatchOutcome:
-    """Batches are those of one replica."""
+    """What happened at one batch size. All sizes are those of one data-parallel replica."""
 
     target: int
-    slots: int  # fewer, if the server would not run so many
-    estimate: int = 0  # the most streams that were decoding beside a probe, itself included
-    reported: set[int] = field(default_factory=set)  # by the server, while probes ran
+    slots: int  # the target, or less if the server would not run so many
+    estimate: int = 0  # the most streams that were seen decoding at once during a probe
+    reported: set[int] = field(default_factory=set)  # the server's own figures
     steps: int = 0
     eager_steps: int = 0
-    answers: list[tuple[Case, Answer, bool]] = field(default_factory=list)  # True for a filler's
+    # The flag in each tuple is True if the request ran as a filler.
+    answers: list[tuple[Case, Answer, bool]] = field(default_factory=list)
 
     def batch(self, confirmed: bool) -> int:
-        """A server also counts the requests that are still in prefill, so both must agree."""
+        """Returns the batch that was reached. With `confirmed`, the server's reports count too.
+
+        A server also counts requests that are still in prefill, so its figure and ours must agree.
+        """
         if not confirmed:
             return self.estimate
         seen = {each if each > self.slots else min(each, self.estimate) for each in self.reported}
@@ -53,10 +60,17 @@ class BatchOutcome:
 
 
 def probe_slots_for(slots: int) -> int:
+    """Returns how many of a batch's slots may run probes. Fillers take the rest."""
     return slots - slots // 4
 
 
 class FixedBatch:
+    """Runs probes at one batch size, once.
+
+    `Sweep` creates one for each trial. It keeps one request in flight for each slot, and gives up
+    slots if the server will not run so many. It collects the answers, but does not judge them.
+    """
+
     def __init__(
         self,
         client: Client,
@@ -72,12 +86,13 @@ class FixedBatch:
         self._filler_cases = itertools.cycle(fillers)
         self._filler_tokens = _filler_tokens(client, batch)
         self._fillers: dict[Transcript, Exchange] = {}
-        self._waiting: dict[Transcript, float] = {}  # since which step
-        self._decoding: dict[Transcript, int] = {}  # tokens so far
-        self._steps = 0.0  # as the streams show them
+        # requests without a token, and their first step
+        self._waiting: dict[Transcript, float] = {}
+        self._decoding: dict[Transcript, int] = {}  # running requests, and their tokens so far
+        self._steps = 0.0  # the server's decode steps, estimated from the streams
         self._peak, self._peak_step, self._peak_time = 0, 0.0, monotonic()
-        self._starting = 0  # fillers of the first wave that have not begun
-        self._surplus = 0  # seats to give up
+        self._starting = 0  # first fillers that have no token yet
+        self._surplus = 0  # slots that are still to be given up
         self._probe_slots = self._readings = self._stalls = 0
         self._over = False
 
@@ -86,7 +101,7 @@ class FixedBatch:
         return len(self._waiting) + len(self._decoding)
 
     async def run(self, scripts: Sequence[Script], until: float) -> BatchOutcome:
-        """Each lane runs a probe however late it is. Others start only before `until`."""
+        """Runs the scripts. Each probe slot runs one probe, and starts more only before `until`."""
         began, monitor, queue = monotonic(), self._monitor, deque(scripts)
         probe_slots = min(len(scripts), probe_slots_for(self._slots))
         self._starting = (self._slots - probe_slots) * self._client.streams
@@ -135,7 +150,8 @@ class FixedBatch:
         if self._probe_slots:
             group.create_task(self._fill())
             return
-        # With one lane, the batch is full in nearly every step.
+        # This is the last probe slot. All others now hold fillers, so the batch is full in nearly
+        # every step. Keep probing until the server confirms its size.
         failures = 0
         steps, readings = self._steps + _WAIT_STEPS, self._readings + _WAIT_READINGS
         while not self._reached and monotonic() < overtime and failures < _FAILURES_IN_A_ROW:
@@ -146,6 +162,7 @@ class FixedBatch:
             failures = failures + 1 if answer.error or not answer.count else 0
 
     async def _fill(self, first_wave: bool = False) -> None:
+        """Keeps one slot busy with fillers until the probes are done."""
         failures = 0
 
         def started() -> None:
@@ -197,7 +214,7 @@ class FixedBatch:
         return answer
 
     def _on_tokens(self, transcript: Transcript) -> int:
-        """Returns how many streams are decoding."""
+        """Counts a stream's new tokens, and returns how many streams are decoding."""
         self._waiting.pop(transcript, None)
         added = transcript.length - self._decoding.get(transcript, 0)
         self._decoding[transcript] = transcript.length
@@ -220,11 +237,11 @@ class FixedBatch:
             self._readings += 1
 
     def _notice_stall(self) -> None:
-        """Probes would starve behind the fillers of a server that runs fewer than were sent."""
+        """Drops fillers if the server runs fewer requests than we sent, or probes would starve."""
         if not self._waiting or not self._client.streams or not 0 < self._peak < self._slots:
             return
         waited = self._steps - max(min(self._waiting.values()), self._peak_step)
-        # A client that has fallen behind sees this too, until it has read what has come.
+        # It also looks so when this client falls behind, so several ticks in a row must agree.
         self._stalls = self._stalls + 1 if waited >= _STALL_STEPS else 0
         if self._stalls < _STALL_TICKS or monotonic() - self._peak_time < _STALL_SECONDS:
             return
@@ -237,7 +254,7 @@ class FixedBatch:
 
 
 def _filler_tokens(client: Client, batch: int) -> int:
-    """Together they leave half of the cache to the probes."""
+    """Returns a filler's max_tokens, so that the fillers use at most half of the KV cache."""
     cache = client.facts.number("max_total_num_tokens")
     limits = [
         _CAUTIOUS_FILLER if client.api == "generate" or not cache else _LONGEST_FILLER,

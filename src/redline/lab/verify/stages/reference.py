@@ -1,4 +1,4 @@
-"""Records what a server answers when it has nothing else to do."""
+"""Records the references: what a server answers to each probe when it is otherwise idle."""
 
 import math
 from collections.abc import Iterator
@@ -13,28 +13,30 @@ from redline.lab.verify.probes import Kind, Probe, ProbeGenerator, Thread
 
 __all__ = ["Recorder", "Script"]
 
-Script = list[Case]  # a thread, as far as it has answers
+Script = list[Case]  # the probes of one thread that got a reference, in order
 
 _FILLERS = 12
 _LONG_TOKENS, _SHORTEST_LONG = 8192, 384
 # For a server that reports no limit. `transformers serve` hangs on a prompt longer than its cache.
 _CAUTIOUS_LONG_TOKENS = 1000
-_LONG_SHARE = 0.02  # of the run, that one long prompt may take
+_LONG_SHARE = 0.02  # one long prompt may take this share of --duration
 _SPARE_TOKENS = 256
 _FAILURES_IN_A_ROW = 6
 
 
 @dataclass
 class Recorder:
+    """Asks probes one at a time, and adds their answers to the `Judge` as references."""
+
     client: Client
     judge: Judge
-    refusal: str | None = None  # the first of a probe that had to be left out
+    refusal: str | None = None  # the first refusal that made us leave a probe out
     _failures: int = 0
 
     async def write_and_record(
         self, generator: ProbeGenerator, options: Options, batch: int, until: float
     ) -> None:
-        """The most needed come first, since a slow server may not get to the rest."""
+        """Generates and records probes until `until`, the most important kinds first."""
         for kind in _order(options.conversations, min(batch // 2, _FILLERS)):
             if not self._goes_on(until):
                 return
@@ -63,9 +65,9 @@ class Recorder:
     async def ask(
         self, probe: Probe, kind: Kind, tokens: int | None = None
     ) -> tuple[Answer, float]:
-        """With an empty cache, so that no fault of a prefix hit gets into the reference.
+        """Returns a probe's answer and the seconds to its first token.
 
-        Also returns the seconds to the first token.
+        The cache is flushed first, so that a faulty prefix hit cannot get into the reference.
         """
         await self.client.flush()
         exchange, transcript = self.client.prepare(probe, kind == "filler", tokens)
@@ -77,7 +79,7 @@ class Recorder:
         for _ in range(2):
             answer, seconds = await self.ask(probe, thread.kind)
             case = Case(probe, thread.kind, thread.size, answer, seconds)
-            if is_refused(answer) and not answer.nan:  # such as a prompt that is too long
+            if is_refused(answer) and not answer.nan:  # as for a prompt that is too long
                 self.refusal = self.refusal or f"{probe.task}: {answer.error}"
                 return None
             self.judge.note_reference(case)
@@ -93,6 +95,7 @@ class Recorder:
         return monotonic() < until and self._failures < _FAILURES_IN_A_ROW
 
     def _long_tokens(self, options: Options) -> int:
+        """Returns the length of a long prompt, within the server's limits and the run's time."""
         facts = self.client.facts
         available = (facts.context or math.inf) * 0.9 - _SPARE_TOKENS
         if options.long_context is not None:

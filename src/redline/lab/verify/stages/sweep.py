@@ -1,4 +1,4 @@
-"""Takes a server through its batch sizes, and looks again at what seems wrong."""
+"""Runs the probes at each batch size, rechecks doubtful answers, and narrows down a fault."""
 
 import asyncio
 import dataclasses
@@ -18,9 +18,9 @@ from redline.lab.verify.stages.reference import Recorder, Script
 
 __all__ = ["FEWEST_PROBES", "Sweep", "Trial"]
 
-FEWEST_PROBES = 20  # judged under load, for a clean verdict
+FEWEST_PROBES = 20  # a clean verdict needs so many probes judged under load
 _FEWEST_SCRIPTS, _FEWEST_PROBE_SLOTS = 4, 6
-_FIXED_COST = 24  # a hold takes about as long as its batch plus this
+_FIXED_COST = 24  # a trial's time is roughly proportional to its batch size plus this
 _KINDS: tuple[Kind, ...] = "agent", "long", "twins", "copy"
 _SETTLE_READINGS, _SETTLE_SECONDS = 20, 0.05
 _MISSES_IN_A_ROW = 2
@@ -29,7 +29,7 @@ _RECHECKS = 3
 
 @dataclass
 class Trial:
-    """One hold, once its answers are in the ledger."""
+    """One run of a `FixedBatch`, after its answers were judged."""
 
     outcome: BatchOutcome
     entries: list[Entry]
@@ -39,19 +39,25 @@ class Trial:
 
 @dataclass
 class Sweep:
+    """Decides which batch sizes to run, and passes their answers to the `Judge`.
+
+    `run.py` calls `cover`, `recheck_suspects` and `narrow` in that order. Each takes `until`, a
+    time of `monotonic`, and shares the time left among its trials.
+    """
+
     recorder: Recorder
     monitor: BatchMonitor
     replicas: int
     report: Report
     trials: list[Trial] = field(default_factory=list)
-    first: list[Script] = field(default_factory=list)  # that run in every hold
+    first: list[Script] = field(default_factory=list)  # scripts that every trial must include
     _turns: Counter[str] = field(default_factory=Counter)
 
     def __post_init__(self) -> None:
         self.client, self.judge = self.recorder.client, self.recorder.judge
 
     async def cover(self, batches: Sequence[int], tokens: int, until: float) -> None:
-        """One round always. More follow until the sample is large enough, or shows a fault."""
+        """Runs each batch size once, retries those not reached, and then calls `extend`."""
         if not await self._round(batches, until):
             return
         for batch in (
@@ -66,6 +72,7 @@ class Sweep:
         await self.extend(batches, tokens, until)
 
     async def extend(self, batches: Sequence[int], tokens: int, until: float) -> None:
+        """Repeats the batch sizes until enough tokens are compared, or a fault shows."""
         before, most = (0, 0), max(trial.outcome.slots for trial in self.trials)
         batches = sorted({min(batch, most) for batch in batches})
         while (size := self.sample()) != before and (size[0] < tokens or size[1] < FEWEST_PROBES):
@@ -74,7 +81,7 @@ class Sweep:
             before = size
 
     def batch(self, trial: Trial) -> int:
-        """At which more probes were judged than requests failed, or 0."""
+        """Returns the batch that a trial reached, or 0 unless more probes were judged than failed."""
         judged = sum(self.judge.is_judged(entry) and not entry.filler for entry in trial.entries)
         return trial.outcome.batch(bool(self.monitor.sources)) * (
             judged > trial.timeouts + trial.errors
@@ -84,7 +91,7 @@ class Sweep:
         return self.batch(trial) == trial.outcome.target
 
     async def recheck_suspects(self, generator: ProbeGenerator, until: float) -> None:
-        """Asks like prompts, first idle and then under load, to see if a defect is the model's."""
+        """Asks similar prompts, idle and under load, to see whose defect it is."""
         suspects = {entry.case.task: entry for entry in self.judge.suspects()}
         for task, entry in suspects.items():
             self.report(Progress(f"asking the idle server more like {task}"))
@@ -105,7 +112,7 @@ class Sweep:
             await self._run_trial(max(entry.batch for entry in left), until, scripts)
 
     async def narrow(self, until: float) -> None:
-        """Bisects between the smallest batch that showed a fault and the largest below it."""
+        """Bisects between the smallest batch with a fault and the largest clean one below it."""
         while (faults := self.judge.faults()) and monotonic() < until:
             high = min(fault.entry.batch for fault in faults)
             low = max((s.outcome.target for s in self.trials if s.outcome.target < high), default=0)
@@ -117,7 +124,7 @@ class Sweep:
             await self._run_trial((low + high) // 2, monotonic() + share)
 
     async def _round(self, batches: Sequence[int], until: float) -> bool:
-        """False if another would be of no use."""
+        """Runs one trial at each batch size. Returns False if another round would be useless."""
         left, full, failed = sum(batch + _FIXED_COST for batch in batches), 0, 0
         for batch in batches:
             if (now := monotonic()) >= until or failed >= _MISSES_IN_A_ROW:
@@ -131,7 +138,7 @@ class Sweep:
         return not failed
 
     def sample(self) -> tuple[int, int]:
-        """The tokens and the probes that were judged under load."""
+        """Returns how many tokens and how many probes were judged under load."""
         entries = [entry for trial in self.trials for entry in trial.entries]
         probes = sum(self.judge.is_judged(entry) and not entry.filler for entry in entries)
         return sum(map(self.judge.checked_tokens, entries)), probes
@@ -160,7 +167,7 @@ class Sweep:
         return trial
 
     async def _settle(self) -> None:
-        """Waits for the last hold's fillers to leave. A flush succeeds only once they have."""
+        """Waits until the last trial's fillers have left the server. A flush succeeds only then."""
         await self.client.flush()
         for _ in range(0 if self.client.flushes or self.monitor.at_start else _SETTLE_READINGS):
             if not await self.monitor.read() or self.client.out_of_time:
@@ -168,7 +175,7 @@ class Sweep:
             await asyncio.sleep(_SETTLE_SECONDS)
 
     def _choose(self, slots: int, seconds: float) -> list[Script]:
-        """One of each kind and then more, in turn, while their prompts take half of the time."""
+        """Picks a trial's scripts, cycling through the kinds, until prefill takes half its time."""
         wanted, chosen = max(probe_slots_for(slots), _FEWEST_SCRIPTS), list(self.first)
         for script in self._in_turn():
             cost = script[-1].seconds * (1 + bool(script[0].size) / 2)
@@ -178,11 +185,12 @@ class Sweep:
                 seconds -= 2 * cost
                 self._turns[script[0].kind] += 1
         chosen = chosen or self.judge.scripts[:1]
-        # A slow server has had time for few references, so some lanes run the same script.
+        # A slow server had time for only a few references, so some slots run the same script.
         count = max(len(chosen), min(probe_slots_for(slots), _FEWEST_PROBE_SLOTS))
         return list(itertools.islice(itertools.cycle(chosen), count))
 
     def _in_turn(self) -> Iterator[Script]:
+        """Yields the scripts, alternating their kinds, and starting after those used last time."""
         columns = []
         for kind in _KINDS:
             scripts = [script for script in self.judge.scripts if script[0].kind == kind]
@@ -207,7 +215,11 @@ class Sweep:
         return entries
 
     async def _ask_again(self, case: Case, before: Case, changed: list[Entry], reach: int) -> bool:
-        """What an answer was held against may be the faulty one. True if that is now settled."""
+        """Asks the idle server again, in case the reference was the faulty answer.
+
+        Returns True if the reference was confirmed or replaced, so that the answers must be
+        compared again.
+        """
         if self.client.out_of_time:
             return False
         await self._settle()
