@@ -1,4 +1,4 @@
-"""Paged attention with Qwen3-30B-A3B's heads, beside FlashInfer and the floor.
+"""Times paged attention with Qwen3-30B-A3B's heads, beside FlashInfer and the floor.
 
 python -m benchmarks.attention
 """
@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from benchmarks.harness.kernel_timing import OURS, Implementations, KernelBenchmark, parser
+from benchmarks.harness.kernel_timing import OURS, Candidates, KernelBenchmark, parser
 from redline.kernels.batch import Batch, KvPages
 from redline.kernels.gpu import GpuKernels
 from redline.kernels.layer_weights import Rope
@@ -22,7 +22,7 @@ from redline.spec.step import PAGE_TOKENS
 
 HEADS, KV_HEADS, HEAD_DIM = 32, 4, 128
 SCALE = HEAD_DIM**-0.5
-# Requests, new tokens each, and context.
+# Each case is the number of requests, the new tokens of each, and the context length.
 CASES = [
     *((requests, 1, 1152) for requests in (1, 8, 64, 256)),
     *((requests, 1, 32768) for requests in (1, 8)),
@@ -30,11 +30,12 @@ CASES = [
     (1, 8192, 8192),
     (1, 2048, 32768),
 ]
+# Calls rotate through so many bytes of inputs, so that none finds its own still in L2.
 _PAST_L2_BYTES = 200e6
 
 
 def flashinfer_variant(backend: str, batch: Batch, requests: int, tokens: int, context: int):
-    """On the same pages. Its planning, which a server does once a step, is not timed."""
+    """Runs FlashInfer on our pages. Its `plan`, which a server calls once a step, is not timed."""
     import flashinfer
 
     workspace = torch.zeros(2**29, dtype=torch.uint8, device="cuda")
@@ -56,7 +57,7 @@ def flashinfer_variant(backend: str, batch: Batch, requests: int, tokens: int, c
 def ours(
     kernels: GpuKernels, rope: Rope, batch: Batch, queries: Tensor, cache: KvPages, qkv: Tensor
 ):
-    """Our decode kernel also norms, rotates and caches the new token, which the peer is spared."""
+    """Our decode kernel also applies norms and rope, and writes the cache. The peer's does not."""
     if batch.decoding:
         return kernels.gqa_attend(qkv, rope, cache, SCALE, batch)
     out = torch.empty_like(queries)
@@ -66,8 +67,8 @@ def ours(
 
 def main() -> None:
     options = parser(__doc__).parse_args()
-    benchmark = KernelBenchmark(options)
-    kernels, inputs = benchmark.kernels, Inputs(benchmark.kernels.device)
+    bench = KernelBenchmark(options)
+    kernels, inputs = bench.kernels, Inputs(bench.kernels.device)
     for requests, tokens, context in CASES:
         width = decode_width(kernels.runtime.card.sm_count, requests, HEADS, KV_HEADS, HEAD_DIM)
         tables = inputs.tables(requests, context)
@@ -82,19 +83,17 @@ def main() -> None:
             cache = inputs.cache(tables, KV_HEADS, HEAD_DIM, torch.bfloat16)
             queries = rope_and_store(qkv, rope.norms, rope.eps, rope.rotations, cache, batch)
             calls.append((queries.bfloat16(), cache, qkv))
-        implementations: Implementations = {OURS: partial(ours, kernels, rope, batch)}
+        candidates: Candidates = {OURS: partial(ours, kernels, rope, batch)}
         for backend in () if options.no_peers else ("fa2", "fa3"):
-            with benchmark.peer(name := f"FlashInfer: {backend}"):
-                implementations[name] = flashinfer_variant(
-                    backend, batch, requests, tokens, context
-                )
+            with bench.peer(name := f"FlashInfer: {backend}"):
+                candidates[name] = flashinfer_variant(backend, batch, requests, tokens, context)
 
         last = {name: getattr(batch, name)[-4:] for name in ("rows", "positions")}
         checked = dataclasses.replace(batch, count=inputs.ints([len(last["rows"])]), **last)
         expected = reference.attend(calls[0][0][-4:], calls[0][1], SCALE, checked)
         case = {"requests": requests, "tokens": tokens, "context": context}
-        benchmark.compare(case, implementations, calls, expected, cost.seconds(benchmark.ceilings))
-    benchmark.finish()
+        bench.compare(case, candidates, calls, expected, cost.seconds(bench.ceilings))
+    bench.finish()
 
 
 if __name__ == "__main__":

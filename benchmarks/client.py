@@ -1,10 +1,10 @@
-"""What `redline bench` costs and how true its figures are, beside SGLang's Python client.
+"""Measures the CPU cost and accuracy of `redline bench`, beside SGLang's Python client.
 
     python -m benchmarks.client [--streams 2048] [--sglang-python PATH --tokenizer NAME]
 
-Each client reads a server that writes one token to every stream at each step. CPU time is that of
-the whole command and its children, from start to exit. "Marginal" leaves out what a run of two
-tokens a stream costs too: imports, prompts and connections.
+Each client reads from a mock server that writes one token to every stream at each step. CPU time
+covers the whole command and its children, from start to exit. "Marginal" subtracts a run of two
+tokens a stream, and so leaves out the cost of imports, prompts and connections.
 """
 
 import argparse
@@ -41,7 +41,7 @@ def paced_server(ttft: float, step: float) -> Iterator[str]:
 def run_client(
     command: list[str], args: argparse.Namespace, backend: str, tokens: int
 ) -> tuple[dict[str, Any], float]:
-    """Its record, and its CPU seconds."""
+    """Runs one client against a new mock server, and returns its record and CPU seconds."""
     with (
         paced_server(args.ttft_ms / 1000, args.step_ms / 1000) as url,
         tempfile.TemporaryDirectory() as folder,

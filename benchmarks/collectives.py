@@ -1,10 +1,11 @@
-"""Times what ranks exchange on this machine, and measures the link for `redline plan --link`.
+"""Times this machine's all-reduce between ranks, and measures the link for `redline plan --link`.
 
     python -m benchmarks.collectives --ranks 8 --output link.json
 
-A sum is timed from the ranks' parts to the next layer's input, beside the library's own all-reduce
-followed by the same norm. That one adds in an order that depends on the size, so the server cannot
-use it. The floor is the time to send the fewest bytes that any sum must, at the link's rate.
+Our all-reduce is timed from the ranks' partial outputs to the next layer's normed input. Beside it
+runs NCCL's or Gloo's own all-reduce, followed by the same norm. The server cannot use that one,
+because its order of addition depends on the message size. The floor is the time to send the fewest
+bytes that any all-reduce must, at the link's rate.
 """
 
 import argparse
@@ -29,11 +30,11 @@ from redline.spec.cost.collectives import sums_in_one_round
 from redline.spec.parallel import ParallelConfig, RankInfo
 
 _CALLS, _TRIES = 20, 5
-_RATE_BYTES = {"cuda": 2**25, "cpu": 2**22}  # from each rank; enough to drown the latency
+_RATE_BYTES = {"cuda": 2**25, "cpu": 2**22}  # for each rank; so large that latency is negligible
 
 
 def _microseconds(run: Callable[[], object], group: Group, device: torch.device) -> float:
-    """The slowest rank's best try. On GPUs the calls are in a graph, as in a step."""
+    """Returns the best try's time on the slowest rank. On GPUs the calls run in a CUDA graph."""
 
     def calls() -> None:
         for _ in range(_CALLS):

@@ -1,9 +1,9 @@
-"""Redline's CPU path beside transformers and the memory floor, in one run.
+"""Times Redline on the CPU, beside transformers and the memory floor.
 
     python benchmarks/cpu.py [--model MODEL] [--also QUANTIZED_FOLDER ...]
 
-Decode is the difference between a long and a short generation, which cancels prefill. Each time
-is the least of --repeats.
+Decode time is the difference between a long and a short generation, which cancels prefill. Each
+time is the least of --repeats runs.
 """
 
 import argparse
@@ -31,7 +31,7 @@ from redline.kernels.jit.threads import default_threads
 Prompts = list[list[int]]
 Generate = Callable[[Prompts, int], Any]
 
-SHORT = 2  # new tokens
+SHORT = 2  # new tokens in the short generation
 QUESTIONS = (
     "Why is the sky blue during the day and red at sunset?",
     "Write a Python function that merges two sorted lists.",
@@ -72,14 +72,14 @@ def seconds(action: Callable[[], Any]) -> float:
 
 
 def read_bandwidth(threads: int) -> float:
-    """Bytes a second, with every thread reading its share of 2 GiB."""
+    """Returns the bytes a second at which all threads together read 2 GiB."""
     shares = np.array_split(np.ones(2**29, np.int32), threads)
     with ThreadPoolExecutor(threads) as pool:
         return 2**31 / min(seconds(lambda: list(pool.map(np.max, shares))) for _ in range(10))
 
 
 def measure(generate: Generate, prompts: Prompts, document: list[int], args: Any) -> dict[str, Any]:
-    """Tokens a second."""
+    """Returns the tokens a second of prefill, and of decode at each number of streams."""
 
     def least(batch: Prompts, new_tokens: int) -> float:
         return min(seconds(lambda: generate(batch, new_tokens)) for _ in range(args.repeats))
@@ -118,7 +118,7 @@ def generate_with(model: Any, prompts: Prompts, new_tokens: int) -> None:
 
 
 def step_bytes(model: Any, prompts: Prompts, steps: int) -> float:
-    """The bf16 weights that a mean decode step must read, counting the experts really chosen."""
+    """Returns the bytes of bf16 weights that a decode step reads, for the experts really chosen."""
     sizes = {name: 2 * weight.numel() for name, weight in model.named_parameters()}
     dense = sum(size for name, size in sizes.items() if ".experts." not in name)
     if not model.config.tie_word_embeddings:

@@ -1,4 +1,4 @@
-"""Dense bf16 products, beside cuBLAS and the floor.
+"""Times dense bf16 GEMMs, beside cuBLAS and the floor.
 
 python -m benchmarks.dense
 """
@@ -10,8 +10,9 @@ from redline.kernels.ops.gemm import reference
 from redline.kernels.selftest.inputs import Inputs
 from redline.spec.cost.floor import product_cost
 
-# Rows and columns of Qwen3.5-122B-A10B's dense weights.
+# These are the rows and columns of Qwen3.5-122B-A10B's dense weights.
 SHAPES = (20480, 3072), (3072, 8192), (2048, 3072), (3072, 1024), (256, 3072)
+# Calls rotate through so many bytes of weights, so that none finds its own still in L2.
 _PAST_L2_BYTES = 200e6
 
 
@@ -20,11 +21,11 @@ def main() -> None:
     arguments.add_argument("--tokens", nargs="+", type=int, default=[1, 8, 64, 512, 8192])
     arguments.add_argument("--tune", type=Path, metavar="TABLE", help="first tune, into this file")
     options = arguments.parse_args()
-    benchmark = KernelBenchmark(options)
-    kernels, inputs = benchmark.kernels, Inputs(benchmark.kernels.device)
-    implementations = {OURS: lambda x, count, _, packed: kernels.gemm(x, packed, count)}
+    bench = KernelBenchmark(options)
+    kernels, inputs = bench.kernels, Inputs(bench.kernels.device)
+    candidates = {OURS: lambda x, count, _, packed: kernels.gemm(x, packed, count)}
     if not options.no_peers:
-        implementations["cuBLAS"] = lambda x, count, matrix, _: x @ matrix.values[0].T
+        candidates["cuBLAS"] = lambda x, count, matrix, _: x @ matrix.values[0].T
 
     for rows, k in SHAPES:
         copies = max(2, int(_PAST_L2_BYTES / (2 * rows * k)))
@@ -36,19 +37,15 @@ def main() -> None:
             return [(inputs.normal(tokens, k), inputs.ints([tokens]), *each) for each in used]
 
         if options.tune:
-            benchmark.tune(
-                options.tune, implementations[OURS], [make_calls(n) for n in options.tokens]
-            )
+            bench.tune(options.tune, candidates[OURS], [make_calls(n) for n in options.tokens])
         for tokens in options.tokens:
             calls = make_calls(tokens)
             expected = reference.gemm(calls[0][0][-64:], matrices[:1])
             cost = product_cost("bf16", rows, k, tokens)
             cost = cost._replace(bytes=cost.bytes + 2 * tokens * (rows + k))
             case = {"rows": rows, "k": k, "tokens": tokens}
-            benchmark.compare(
-                case, implementations, calls, expected, cost.seconds(benchmark.ceilings)
-            )
-    benchmark.finish()
+            bench.compare(case, candidates, calls, expected, cost.seconds(bench.ceilings))
+    bench.finish()
 
 
 if __name__ == "__main__":

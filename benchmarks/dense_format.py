@@ -1,8 +1,9 @@
-"""What `--dense-format fp8` costs in quality, on the CPU with a real model.
+"""Measures what `--dense-format fp8` costs in quality, on the CPU with a real model.
 
     python -m benchmarks.dense_format [--model MODEL] [--tokens 128]
 
-The model as stored answers 16 questions greedily. Each way to round it then scores those answers.
+The model as stored answers 16 questions greedily. Those answers are then scored with the layers in
+FP8, with the LM head in FP8, and with both.
 """
 
 import argparse
@@ -34,7 +35,7 @@ def run(name: str, steps: int) -> dict[str, Any]:
         Batched(load_model(folder, each, kernels, context=context), shape, len(tokens), context)
         for each in (shape, replace(shape, dense_format="fp8"))
     )
-    # Which of the two gives the layers, and which the head.
+    # Each variant names the model that supplies its layers, and the one that supplies its LM head.
     ways = {"fp8": (rounded, rounded), "layers": (rounded, stored), "head": (stored, rounded)}
     figures: dict[str, list[Tensor]] = {way: [] for way in ways}
     running = torch.ones(len(tokens), dtype=torch.bool)

@@ -1,10 +1,11 @@
-"""A step that drafts with Qwen3.5's MTP head and verifies, beside a plain step and their floors.
+"""Times a speculative step with Qwen3.5's MTP head, beside a plain step and their floors.
 
     python -m benchmarks.drafting [--batches 1 8 64] [--drafts 3]
 
-The whole model runs with random weights, through the worker, with two steps in flight. It samples
-so hot that noise decides the tokens. The head shares that noise, so nearly every draft is accepted
-and must be replayed, which is the slowest case for a step. It says nothing of real acceptance.
+The whole model runs through the worker with random weights, and two steps are in flight. The
+temperature is so high that the sampling noise decides the tokens. The MTP head uses the same noise,
+so nearly every draft is accepted and must be replayed, which makes the slowest kind of step. The
+result says nothing about real acceptance rates.
 """
 
 import json
@@ -50,7 +51,7 @@ def admit(worker: Worker, config: WorkerConfig, row: int) -> None:
 
 
 def time_steps(worker: Worker, batch: int, start: int, length: int) -> tuple[float, float]:
-    """Seconds a step, and tokens a step for each request."""
+    """Returns the seconds of a step, and the tokens that it yields for each request."""
     tokens, made = batch * length, 0
     for number in range(STEPS + 1):
         if number < STEPS:

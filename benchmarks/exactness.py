@@ -1,9 +1,10 @@
-"""What exactness costs: a layer of Qwen3-30B-A3B, exact and with exactness given up.
+"""Measures what batch invariance costs in one layer of Qwen3-30B-A3B.
 
     python -m benchmarks.exactness [--weights fp8] [--tokens 1 8 64] [--baselines 3 6]
 
-"Free order" lets warps split each sum between them; tiles are tuned afresh for it and for the
-exact step. The others are Opportunistic Expert Activation. The variants are timed in turns.
+The "free order" variant lets a block's warps split each sum between them. Tiles are tuned anew for
+it and for the exact variant. The "OEA" variants use Opportunistic Expert Activation. The variants
+are timed alternately.
 """
 
 import argparse
@@ -30,12 +31,10 @@ def main() -> None:
     arguments.add_argument("--baselines", nargs="*", type=int, default=[3, 6])
     arguments.add_argument("--json", action="store_true", help="print one JSON document instead")
     options = arguments.parse_args()
-    runtime, stopwatch = Runtime.open(torch.device("cuda:0")), GraphTimer()
+    runtime, timer = Runtime.open(torch.device("cuda:0")), GraphTimer()
     exact, free = GpuKernels(runtime), GpuKernels(runtime)
-    free.gemms.free_order, free.single_token_moe.enabled = (
-        True,
-        False,
-    )  # that launch has no free order
+    free.gemms.free_order = True
+    free.single_token_moe.enabled = False  # that kernel has no free-order variant
     model = partial(TrialModel, shape=random_shape(options.weights), layers=_LAYERS)
     trials = {"exact": model(exact), "free order": model(free)}
     trials |= {f"OEA {n}": model(exact, oea_baseline=n) for n in options.baselines}
@@ -49,7 +48,7 @@ def main() -> None:
         with runtime.dry_run():
             for forward in forwards.values():
                 forward()
-        rounds = [list(map(stopwatch.microseconds, forwards.values())) for _ in range(_ROUNDS)]
+        rounds = [list(map(timer.microseconds, forwards.values())) for _ in range(_ROUNDS)]
         times = (statistics.median(each) / _LAYERS for each in zip(*rounds, strict=True))
         rows.append({"tokens": tokens, "layer_us": dict(zip(forwards, times, strict=True))})
 

@@ -1,4 +1,4 @@
-"""One expert layer, from given routing to the weighted sum, beside its peers and the floor.
+"""Times one MoE layer, from given routing to the weighted sum, beside its peers and the floor.
 
 python -m benchmarks.experts [--formats nvfp4 fp8] [--routing uniform skewed]
 """
@@ -21,14 +21,14 @@ from redline.kernels.selftest.inputs import Inputs
 from redline.spec.cost.floor import product_cost
 
 EXPERTS, CHOICES = 256, 8
-# Hidden size and expert width: Qwen3.5-122B-A10B, and one rank of eight of GLM-5.
+# The hidden size and expert width of Qwen3.5-122B-A10B, and of one rank of GLM-5 at TP 8.
 SHAPES = {"qwen": (3072, 1024), "glm": (6144, 256)}
 _CHECKED_TOKENS = 4
 _TUNING_SEED, _TIMING_SEED = 1, 2
 
 
 def make_calls(seed: int, tokens: int, hidden: int, routing: str) -> list[tuple]:
-    """Each call is routed afresh, so that its weights are not left in L2 by the one before."""
+    """Gives each call its own routing, so that it does not find its experts' weights in L2."""
     inputs, calls = Inputs(torch.device("cuda"), seed * 10_000 + tokens), []
     for _ in range(16 if tokens <= 8 else 4 if tokens <= 256 else 2):
         scores = -(inputs.around_one(tokens, EXPERTS) - 0.5).log()
@@ -68,8 +68,8 @@ def main() -> None:
     arguments.add_argument("--routing", nargs="+", choices=routings, default=routings)
     arguments.add_argument("--tune", type=Path, metavar="TABLE", help="first tune, into this file")
     options = arguments.parse_args()
-    benchmark = KernelBenchmark(options)
-    kernels, inputs = benchmark.kernels, Inputs(benchmark.kernels.device)
+    bench = KernelBenchmark(options)
+    kernels, inputs = bench.kernels, Inputs(bench.kernels.device)
 
     for shape, form in itertools.product(options.shapes, options.formats):
         hidden, width = SHAPES[shape]
@@ -78,29 +78,25 @@ def main() -> None:
         ours = partial(our_layer, kernels, *packed)
         if options.tune:
             batches = [make_calls(_TUNING_SEED, n, hidden, "uniform") for n in options.tokens]
-            benchmark.tune(options.tune, ours, batches)
+            bench.tune(options.tune, ours, batches)
         peers = {}
         for name, (formats, build) in PEERS.items():
             if form in formats and not options.no_peers:
-                with benchmark.peer(name):
+                with bench.peer(name):
                     peers[name] = build(layer)
 
         for routing, tokens in itertools.product(options.routing, options.tokens):
             calls = make_calls(_TIMING_SEED, tokens, hidden, routing)
-            implementations = {OURS: ours}
+            candidates = {OURS: ours}
             for name, variants in peers.items():
-                with benchmark.peer(name):
-                    implementations |= {
-                        f"{name}: {each}": run for each, run in variants(tokens).items()
-                    }
+                with bench.peer(name):
+                    candidates |= {f"{name}: {each}": run for each, run in variants(tokens).items()}
             touched = statistics.mean(ids.unique().numel() for _, _, ids, _ in calls)
             cost = product_cost(form, 3 * width, hidden, tokens * CHOICES, touched)
             case = {"shape": shape, "format": form, "routing": routing, "tokens": tokens}
             expected = expected_rows(layer, calls[0])
-            benchmark.compare(
-                case, implementations, calls, expected, cost.seconds(benchmark.ceilings)
-            )
-    benchmark.finish()
+            bench.compare(case, candidates, calls, expected, cost.seconds(bench.ceilings))
+    bench.finish()
 
 
 if __name__ == "__main__":

@@ -1,11 +1,11 @@
-"""Throughput as the requests that want to run outgrow the cache.
+"""Measures throughput as the running requests outgrow the KV cache.
 
     python -m benchmarks.full_cache [--run FOLDER] [--capacity 32768] [--length 1024]
 
-Demand is the tokens that the batch would hold if every request in it reached its end, over the
-cache's capacity. By default the real scheduler runs without a device, and each step is charged its
-floor for Qwen3-30B-A3B on an H200, so the figures are the same on any machine. `--run` times the
-real engine instead, with random weights of that folder's shape.
+Demand is the number of tokens that a full batch would hold at its end, divided by the cache's
+capacity. By default the real scheduler runs without a device, and each step is charged its floor
+for Qwen3-30B-A3B on an H200, so the figures are the same on any machine. `--run` times the real
+engine instead, with random weights in the shape of that folder's config.
 """
 
 import argparse
@@ -26,9 +26,9 @@ from redline.spec.sampling import Sampling
 from redline.spec.step import PAGE_TOKENS, SpanKind, Step, StepResult
 
 DEMANDS = 0.5, 1, 1.25, 1.5, 2, 4
-# The share of a request that is its prompt. The first grows the most after admission.
+# Each workload is the share of a request that is prompt. The first grows most after admission.
 WORKLOADS = {"long replies": 0.06, "even": 0.5, "long prompts": 0.9}
-_WAVES = 8  # of requests that fill the cache, at every demand
+_WAVES = 8  # at every demand, the requests add up to so many full caches
 
 Request = tuple[list[int], int]  # a prompt, and how many tokens to generate
 
@@ -39,7 +39,7 @@ class Outcome(NamedTuple):
 
 
 def requests_for(capacity: int, length: int, prompt_share: float) -> list[Request]:
-    """Their lengths are spread evenly from half of `length` to one and a half times it."""
+    """Returns requests with lengths drawn uniformly from 0.5 to 1.5 times `length`."""
     rng = np.random.default_rng(0)
     lengths = rng.integers(length // 2, length * 3 // 2, _WAVES * capacity // length)
     prompts = np.maximum(lengths * prompt_share, 1).astype(int)
@@ -67,15 +67,17 @@ def simulate(requests: list[Request], capacity: int, rows: int) -> Outcome:
             continue
         step = steps.pop(0)
         reads = len(step.read_tokens)
-        news = scheduler.commit(StepResult(np.ones(reads, np.int32), np.zeros(reads, np.float32)))
-        seconds, generated = seconds + _step_seconds(step), generated + len(news.tokens) // 4
+        outputs = scheduler.commit(
+            StepResult(np.ones(reads, np.int32), np.zeros(reads, np.float32))
+        )
+        seconds, generated = seconds + _step_seconds(step), generated + len(outputs.tokens) // 4
     if generated != sum(new for _, new in requests):
         raise RuntimeError("a request was lost")
     return Outcome(seconds, scheduler.load().preemptions)
 
 
 def _step_seconds(step: Step) -> float:
-    """The products for all its tokens, and what each kind of span adds by attending."""
+    """Returns a step's floor: the GEMMs for all its tokens, plus each span's attention."""
     decoding, ends = step.kinds == SpanKind.DECODE, step.starts + step.lengths
     seconds = _floor(len(step.token_ids), 1, 1)
     if rows := int(decoding.sum()):
@@ -99,7 +101,7 @@ def _subject() -> tuple:
 
 
 def run(folder: Path, requests: list[Request], capacity: int, rows: int) -> Outcome:
-    """On a CPU the time is the processor's, so give the engine one thread."""
+    """Times the real engine. On a CPU it counts CPU time, so give the engine one thread."""
     sizes = {"max_total_tokens": capacity, "max_running_requests": rows}
     with redline.Engine(folder, load_format="dummy", skip_tokenizer_init=True, **sizes) as engine:
         on_gpu = engine.get_server_info()["device"] == "cuda"
@@ -122,7 +124,7 @@ def sweep(
     prompt_share: float,
     demands: tuple[float, ...] = DEMANDS,
 ) -> dict[float, tuple[float, int]]:
-    """By demand: generated tokens a second, and preemptions."""
+    """Returns the generated tokens a second and the number of preemptions at each demand."""
     requests = requests_for(capacity, length, prompt_share)
     tokens, rates = sum(new for _, new in requests), {}
     for demand in demands:

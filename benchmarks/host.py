@@ -1,12 +1,12 @@
-"""What the host spends on a token, at the usual sizes and at ten times each.
+"""Measures the host's time and memory for a token, at usual sizes and at ten times each.
 
     python -m benchmarks.host [--prompt 1000] [--new 200] [--queue 32] [--batch 32]
 
 Streamed requests to /v1/completions pass through the real parser, tokenizer, socket, scheduler,
-stop search and event writer. The device is replaced by one that takes no time, and there is no
-HTTP. Time is the processor's, and memory is Python's and NumPy's. A prompt token's cost is that of
-a run with one new token a request, at its peak. A new token's is what the whole run has added at
-its end.
+stop search and event writer. There is no HTTP, and the worker is a stub that takes no time. Time is
+CPU time, and memory is what Python and NumPy allocate. A prompt token's cost comes from a run with
+one new token for each request, at its peak memory. A new token's cost is what a full run adds to
+that, at its end.
 """
 
 import argparse
@@ -41,9 +41,9 @@ _REPEATS = 2
 
 
 class Cost(NamedTuple):
-    processor: float  # seconds
-    rest: float
-    kept_bytes: int  # while the ended requests are still held
+    input_s: float  # CPU seconds to parse and tokenize the requests
+    rest_s: float  # CPU seconds for everything after that
+    kept_bytes: int  # allocated at the end, while the finished requests are still held
     peak_bytes: int
 
 
@@ -71,11 +71,12 @@ async def serve(
     launch: Launch, processor: InputProcessor, bodies: list[bytes], traced: bool
 ) -> Cost:
     core, ended = CoreClient(1), asyncio.Event()
-    # The front end would take piled-up steps together, and seem cheaper than beside a real device.
+    # Feed the front end in small reads. It would otherwise merge the steps that pile up, and look
+    # cheaper than it is beside a real device.
     core.data_received = _one_at_a_time(core)
 
-    def listen(call: Call, generation: RequestState) -> None:
-        msgspec.json.encode(call.events(generation))
+    def listen(call: Call, state: RequestState) -> None:
+        msgspec.json.encode(call.events(state))
         if not core.live:
             ended.set()
 
@@ -85,18 +86,18 @@ async def serve(
         if traced:
             tracemalloc.start()
         start, own_start = time.process_time(), time.thread_time()
-        # All are read first, or an instant device would finish each before the next has come.
+        # All requests are parsed first, or the stub would finish each before the next arrives.
         calls = [CompletionCall(parse_json(body), processor, launch.settings) for body in bodies]
         for call in calls:
             core.submit(call.sequences, lambda each, call=call: listen(call, each))
-        intake_seconds = time.thread_time() - own_start
+        input_seconds = time.thread_time() - own_start
         await ended.wait()
         seconds, memory = time.process_time() - start, tracemalloc.get_traced_memory()
         tracemalloc.stop()
     wanted = sum(json.loads(body)["max_tokens"] for body in bodies)
     if core.stats.generated_tokens != wanted:
         raise RuntimeError(f"{core.stats.generated_tokens} of {wanted} tokens came")
-    return Cost(intake_seconds, seconds - intake_seconds, *memory)
+    return Cost(input_seconds, seconds - input_seconds, *memory)
 
 
 def _one_at_a_time(core: CoreClient) -> Callable[[bytes], None]:
@@ -120,8 +121,8 @@ def measure(launch: Launch, processor: InputProcessor, requests: int, prompt: in
         return asyncio.run(serve(launch, processor, bodies, traced))
 
     short, whole = ([run(tokens) for _ in range(_REPEATS)] for tokens in (1, new))
-    reading = min(each.processor for each in short + whole)
-    filling, all_steps = (min(each.rest for each in runs) for runs in (short, whole))
+    reading = min(each.input_s for each in short + whole)
+    filling, all_steps = (min(each.rest_s for each in runs) for runs in (short, whole))
     least, most = (run(tokens, traced=True) for tokens in (1, new))
     figures = (
         f"{(reading + filling) / (requests * prompt) * 1e6:.2f}",

@@ -1,9 +1,9 @@
-"""What Opportunistic Expert Activation gains and costs, on the CPU with a real model.
+"""Measures the speed and quality of Opportunistic Expert Activation, on the CPU with a real model.
 
     python -m benchmarks.oea [--model MODEL] [--baselines 1 2 3 4 6]
 
-Ordinary routing answers 16 different questions greedily, as one batch. Each baseline is fed the
-same answers, step by step, with a cache of its own, so its errors carry over as in serving.
+With ordinary routing, the model answers 16 questions greedily as one batch. Each baseline is fed
+the same answers step by step. It has its own KV cache, so its errors carry over as in serving.
 """
 
 import argparse
@@ -30,7 +30,10 @@ from redline.spec.model_config import read_shape
 
 
 class SwitchedKernels(CpuKernels):
-    """Lets one copy of the weights serve every baseline, and counts the experts chosen."""
+    """Kernels with a settable baseline, so that one copy of the weights serves all of them.
+
+    They also count the distinct experts that each layer chooses.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -68,7 +71,7 @@ def run(args: Any) -> dict[str, Any]:
     with show_progress("Decoding", args.steps) as advance:
         for _ in range(args.steps):
             tokens = best[:, None].tolist()
-            for baseline, side in sides.items():  # in turns, so a busy machine slows all alike
+            for baseline, side in sides.items():  # alternating evens out machine noise
                 kernels.baseline, kernels.distinct = baseline, []
                 start = time.perf_counter()
                 logits = side.logits(side.feed(tokens))

@@ -39,7 +39,7 @@ def draw_server(axes, result: dict) -> None:
         if rates := result.get(name.lower()):
             shares = [rates[case]["tokens_per_s"] / floor for case, floor in floors.items()]
             axes.plot(sizes[:-1], shares[:-1], "o-", color=color, label=name)
-            axes.plot(sizes[-1], shares[-1], "o", color=color)  # a prompt, not a decoding batch
+            axes.plot(sizes[-1], shares[-1], "o", color=color)  # the last point is prefill
     label(axes, f"{result['model']} {result['weights'].upper()} over HTTP", sizes)
 
 

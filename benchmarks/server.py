@@ -1,10 +1,11 @@
-"""A model with random weights over HTTP: Redline, then SGLang at its best, beside the floor.
+"""The headline benchmark: Redline and then SGLang at its best, over HTTP with random weights.
 
     python -m benchmarks.server --model Qwen3.5-122B-A10B --weights nvfp4 [--dense-format fp8]
 
-One client drives both. Decode follows 1,024-token prompts, and is the difference between runs of
-272 and 16 output tokens, which cancels prefill and HTTP. Both have the same limits, and graphs of
-the same sizes. The seconds to the first token include any compiling, so run it twice for those.
+One client drives both servers, which have the same limits and CUDA graph sizes. Decode follows
+prompts of 1,024 tokens. Its time is the difference between runs of 272 and 16 output tokens, which
+cancels prefill and HTTP. The time to the first token includes any compiling, so run the command
+twice for that figure.
 """
 
 import argparse
@@ -46,14 +47,15 @@ from redline.worker.trial import TrialModel
 
 BATCHES = 1, 8, 64
 PROMPT, SHORT, LONG = 1024, 16, 272
-_REPEATS = 3  # of the cheap cases: one request's decode, and prefill
+_REPEATS = 3  # only the cheap cases are repeated: decode at batch 1, and prefill
 _LIMITS = f"""--disable-radix-cache --context-length 9000 --max-running-requests {max(BATCHES)}
     --chunked-prefill-size {PREFILL}"""
-_TOKENS = 90_000  # of keys and values
-_FEWEST_PROMPT_TOKENS = 16  # in one of Redline's graphs
+_TOKENS = 90_000  # the KV cache's capacity
+_FEWEST_PROMPT_TOKENS = 16  # the size of Redline's smallest prefill graph
 _SGLANG_POOLS = {
     HYBRID: f"--max-mamba-cache-size {max(BATCHES)}",
-    # Room for 64 requests: its pages hold 256 tokens, and by default the window's pool has a tenth.
+    # This fits 64 requests. SGLang's pages hold 256 tokens here, and by default its sliding-window
+    # pool gets only a tenth.
     DEEPSEEK: "--max-total-tokens 131072 --swa-full-tokens-ratio 1",
 }
 _OURS, _DENSE_FP8 = "Redline", "Redline, FP8 dense"
@@ -62,7 +64,7 @@ Floors = dict[str, float]  # tokens a second, by case
 
 
 def generate(client: httpx.Client, batch: int, prompt: int, new: int) -> tuple[float, int]:
-    """The seconds taken, and how many different last tokens came back."""
+    """Returns the seconds that a batch took, and how many different last tokens it gave."""
     body = {
         "input_ids": [random.choices(range(1000, 100_000), k=prompt) for _ in range(batch)],
         "sampling_params": {"temperature": 0, "max_new_tokens": new, "ignore_eos": True},
@@ -101,7 +103,10 @@ def _summary(rates: list[float]) -> dict[str, Any]:
 
 
 def floors(shape: ModelShape) -> tuple[Floors, Floors]:
-    """As stored, and with FP8 dense weights; for the experts that a few layers really touch."""
+    """Returns the floors as stored and with FP8 dense weights.
+
+    A trial of a few layers shows how many experts each case really touches.
+    """
     ceilings = measure_ceilings()
     kernels = GpuKernels(Runtime.open(torch.device("cuda:0")))
     trial, stored, rounded = TrialModel(kernels, shape, 4), {}, {}
@@ -126,7 +131,7 @@ def add_options(arguments: argparse.ArgumentParser) -> None:
 
 
 def redline_server(options: argparse.Namespace, shape: ModelShape) -> Server:
-    # Our cache holds recurrent state too; SGLang has a pool for that.
+    # Redline keeps recurrent state in the KV cache's pages, where SGLang has a separate pool.
     tokens = _TOKENS + max(BATCHES) * PAGE_TOKENS * state_pages(shape, "bf16")
     flags = shlex.split(f"{_LIMITS} --max-total-tokens {tokens} {options.flags}")
     return Server(_OURS, REDLINE, flags)
@@ -142,7 +147,7 @@ def sglang_servers(options: argparse.Namespace) -> list[Server]:
 
 
 def best_peer(runs: Runs) -> dict[str, dict]:
-    """For each case, the figures of the peer's fastest run."""
+    """Returns the figures of SGLang's fastest configuration for each case."""
     measured = [run["cases"] for run in runs.values() if run["peer"] and "cases" in run]
     return {
         case: max((cases[case] for cases in measured), key=lambda each: each["tokens_per_s"])

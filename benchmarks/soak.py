@@ -1,13 +1,12 @@
-"""Overloads a server for minutes, and checks every answer and what it holds afterwards.
+"""Overloads a server for minutes, checks every answer, and then checks for leaks.
 
     python -m benchmarks.soak [--minutes 20] [--device cuda] [--model FOLDER] [--flags "..."]
 
-Each job is first answered alone, on an empty cache. Then ten times as many clients as the batch
-holds send those jobs over and over, and a fifth of those let in vanish. Each request must end with
-the very answer that it got alone, or with a 503 that says when to try again. After each round the
-server rests, and its pages, descriptors and memory are compared with those after the warm-up.
-
-The default model is a tiny hybrid with an MTP head, in which one token's embedding is NaN.
+Each job is first answered alone, with an empty cache. Then ten times as many clients as the batch
+holds send those jobs again and again, and a fifth of the admitted ones disconnect. Each request
+must end with exactly the answer that it got alone, or with a 503 that has Retry-After. After each
+round the server idles, and its pages, file descriptors and memory are compared with those after the
+warm-up. The default model is a tiny hybrid with an MTP head, in which one token's embedding is NaN.
 """
 
 import argparse
@@ -39,16 +38,16 @@ from redline.lab.compare.live.launch import launched
 from redline.spec.hardware import Gpu
 
 _MAKE_TINY = Path(__file__).parents[1] / "tests" / "make_tiny.py"
-_OVERLOAD, _VANISHING = 10, 0.2
-_ROUNDS, _WARM_UP = 3, 0.1  # the warm-up's share of the time, which comes on top
-_TIMEOUT_SECONDS = 900  # seconds for one request, which waits behind nine batches
-_SLACK_MIB, _SLACK_SHARE = 16, 0.05  # allocators keep some of what they have once needed
+_OVERLOAD, _DISCONNECT_SHARE = 10, 0.2
+_ROUNDS, _WARM_UP = 3, 0.1  # the warm-up adds this share to the time
+_TIMEOUT_SECONDS = 900  # for one request, which may wait behind nine full batches
+_SLACK_MIB, _SLACK_SHARE = 16, 0.05  # allocators keep some freed memory
 _IDLE_SECONDS, _IDLE_CPU_SHARE = 3, 0.02
 
 
 @dataclass
-class Levels:
-    """Of a server at rest. The first figure of a pair is the HTTP process's."""
+class Usage:
+    """The resources that an idle server holds. Each pair is the HTTP process, then the engine."""
 
     used_tokens: int
     requests: int
@@ -57,7 +56,8 @@ class Levels:
     device_mib: int
     cpu_share: float
 
-    def above(self, idle: "Levels") -> Iterator[str]:
+    def above(self, idle: "Usage") -> Iterator[str]:
+        """Yields a message for each resource that has grown since `idle` was measured."""
         if self.used_tokens or self.requests:
             yield f"at rest, {self.requests} requests hold {self.used_tokens} tokens of the cache"
         if sum(self.descriptors) > sum(idle.descriptors):
@@ -73,13 +73,18 @@ class Levels:
 
 
 class Soak:
+    """The clients of one soak.
+
+    It counts correct endings in `outcomes`, and all others in `faults`.
+    """
+
     def __init__(self, url: str, server: psutil.Process, work: list[Job], seed: int) -> None:
         self.outcomes: Counter[str] = Counter()
         self.faults: Counter[str] = Counter()
         self._url, self._server, self._jobs = url, server, work
         self._rng = random.Random(seed)
         self._alone: dict[Job, Answer] = {}
-        self._begun = self._doomed = 0
+        self._begun = self._disconnects = 0
         self._latency = 1.0  # a running mean, in seconds
 
     @contextlib.asynccontextmanager
@@ -109,8 +114,8 @@ class Soak:
             others = (self._client(session, end) for _ in range(clients))
             await asyncio.gather(self._operator(session, end), *others)
 
-    async def rest(self, gpu: int | None) -> Levels:
-        with contextlib.suppress(aiohttp.ClientResponseError):  # the loads will show what remains
+    async def rest(self, gpu: int | None) -> Usage:
+        with contextlib.suppress(aiohttp.ClientResponseError):  # /v1/loads will show any leak
             await self.get("/flush_cache?timeout=30")
         await asyncio.sleep(1)
         load = json.loads(await self.get("/v1/loads"))["aggregate"]
@@ -122,7 +127,7 @@ class Soak:
         cpu = sum(sum(each.cpu_times()[:2]) for each in family) - before
         front, engine = (sum(each.num_fds() for each in side) for side in sides)
         sizes = [sum(each.memory_info().rss for each in side) >> 20 for side in sides]
-        return Levels(
+        return Usage(
             load["total_tokens"],
             load["total_reqs"],
             (front, engine),
@@ -132,7 +137,7 @@ class Soak:
         )
 
     async def _operator(self, session: aiohttp.ClientSession, end: float) -> None:
-        """Probes and scrapes, as a cluster would, and tries to flush a cache that is in use."""
+        """Checks health and metrics, as a cluster would, and tries to flush a busy cache."""
         while time.monotonic() < end:
             for route in "/health", "/health_generate", "/metrics", "/flush_cache":
                 async with session.get(route) as response:
@@ -145,28 +150,28 @@ class Soak:
         while (began := time.monotonic()) < end:
             job, answer = rng.choice(self._jobs), Answer()
             self._begun += 1
-            # One that ends before it can vanish passes its turn on.
-            doomed = self._doomed < _VANISHING * self._begun
-            self._doomed += doomed
+            # If a request ends before it can disconnect, the next one disconnects instead.
+            disconnects = self._disconnects < _DISCONNECT_SHARE * self._begun
+            self._disconnects += disconnects
             try:
-                if doomed:
-                    await self._vanish(session, job, answer)
+                if disconnects:
+                    await self._disconnect(session, job, answer)
                 else:
                     await send(session, job, answer, pause=rng.choice([0] * 19 + [2]))
             except (aiohttp.ClientError, TimeoutError, ValueError) as error:
                 self.faults[f"{job.kind}: {error!r}"] += 1
                 await asyncio.sleep(1)
                 continue
-            self._doomed -= doomed and bool(answer.status)
-            self._begun -= answer.status == 503  # the share is of those that were let in
+            self._disconnects -= disconnects and bool(answer.status)
+            self._begun -= answer.status == 503  # the share counts only admitted requests
             self._judge(job, answer)
             if answer.status == 200:
                 self._latency += (time.monotonic() - began - self._latency) / 20
             elif answer.retry_after:
                 await asyncio.sleep(float(answer.retry_after))
 
-    async def _vanish(self, session: aiohttp.ClientSession, job: Job, answer: Answer) -> None:
-        """In the middle of its body, after some events, or at any moment, queued or not."""
+    async def _disconnect(self, session: aiohttp.ClientSession, job: Job, answer: Answer) -> None:
+        """Disconnects in the middle of the body, after a few events, or at a random time."""
         way = self._rng.random()
         if way < 0.1:
             host, _, port = self._url.removeprefix("http://").partition(":")
@@ -208,7 +213,7 @@ def _card(gpu: int) -> Gpu:
 
 
 def _device_bytes(family: list[psutil.Process]) -> int:
-    """What the server holds. Where a container hides who holds what, all that the cards do."""
+    """Returns the server's GPU memory, or all cards' if a container hides the process ids."""
     pynvml.nvmlInit()
     try:
         cards = [*map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))]
@@ -287,7 +292,7 @@ def main() -> int:
         folder, log = Path(name, "model"), Path(name, "log")
         if not options.model:
             write_model(folder)
-        # The cache cannot hold a full batch, nor the queue all the clients' sequences.
+        # The cache is too small for a full batch, and the queue for all the clients' sequences.
         flags = f"""--device {options.device} --context-length 2048
             --max-running-requests {options.running} --max-queued-requests {10 * options.running}
             --max-total-tokens {max(320 * options.running, 4096)}

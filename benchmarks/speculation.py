@@ -1,9 +1,9 @@
-"""What NGRAM speculation gains on a real model, on text that repeats its prompt and on text that
-does not.
+"""Measures NGRAM speculation on a real model, on text that repeats its prompt and on new text.
 
     python -m benchmarks.speculation [--model MODEL]
 
-Two engines take turns, and must give the same tokens. Rates are from the first token to the last.
+An engine with speculation and one without run alternately, and must give the same tokens. Rates are
+timed from the first token to the last.
 """
 
 import argparse

@@ -1,9 +1,9 @@
-"""Seconds from launch to the first token, with random weights: Redline, then SGLang.
+"""Times a launch up to the first token, with random weights: Redline, and then SGLang.
 
     python -m benchmarks.start [--model Qwen3.5-122B-A10B] [--weights nvfp4] [--starts 3]
 
-A server's first start fills its caches of compiled kernels. Its figure is the median of the others.
-Both run as in `benchmarks.server`: with the same limits, and graphs of the same sizes.
+A server's first start fills its caches of compiled kernels, so its figure is the median of the
+later starts. Both run with the same limits and CUDA graph sizes, as in `benchmarks.server`.
 """
 
 import statistics

@@ -1,9 +1,10 @@
-"""Where a step goes: each kind of launch, against its floor.
+"""Shows where a step's time goes: each kind of kernel launch, beside its floor.
 
     python -m benchmarks.step [--model Qwen3.5-122B-A10B] [--weights fp8] [--tokens 1 8 64 8192]
 
-Launches overlap, so each is charged the time from the previous one's end to its own. Up to 256
-tokens are decoding requests; more are one prompt. One rank's share has no collectives.
+Launches overlap, so each is charged the time from the previous one's end to its own end. Up to 256
+tokens are run as a decode batch, and more as one prompt. `--ranks` times one TP rank's share,
+without collectives.
 """
 
 import itertools
@@ -27,7 +28,7 @@ from redline.spec.cost.floor import Ceilings, Cost, product_cost, step_costs
 from redline.worker.trial import TrialModel
 
 _MOST_ROWS = 256
-# The kernels that the floor of an operation is charged to, when decoding and for a prompt.
+# An operation's floor is charged to the first kernel in decode, and to the second in prefill.
 _CHARGED = {
     "attention": ("decode", "prefill"),
     "delta state": ("recur", "scan"),
@@ -36,7 +37,7 @@ _IN_SINGLE_TOKEN_MOE = "router", "experts up", "experts down", "shared expert"
 
 
 def experts_touched(kernels: GpuKernels, forward) -> float:
-    """The distinct experts in a layer, on average."""
+    """Runs a forward pass, and returns the mean number of distinct experts in a layer."""
     counts = []
 
     def counting(route, *arguments, **options):
@@ -56,27 +57,27 @@ def experts_touched(kernels: GpuKernels, forward) -> float:
     return statistics.mean(counts)
 
 
-def products_of(kernels: GpuKernels, forward) -> list[GemmShape]:
+def gemms_of(kernels: GpuKernels, forward) -> list[GemmShape]:
     kernels.gemms.trace = trace = []
     try:
         forward()
     finally:
         kernels.gemms.trace = None
-    return [product for product, _ in trace]
+    return [gemm for gemm, _ in trace]
 
 
 def profile_step(kernels: GpuKernels, trial: TrialModel, tokens: int, ceilings: Ceilings) -> dict:
-    forward, shape, stopwatch = trial.forward(tokens), trial.shape, GraphTimer()
+    forward, shape, timer = trial.forward(tokens), trial.shape, GraphTimer()
     with kernels.runtime.dry_run():
-        products = iter(products_of(kernels, forward))
+        gemms = iter(gemms_of(kernels, forward))
     touched, prompt = experts_touched(kernels, forward), tokens > trial.rows
     costs = step_costs(
         shape, *((1, tokens, tokens) if prompt else (tokens, 1, trial.context)), touched
     )
     del costs["head"]
-    layer_us = stopwatch.microseconds(forward) / shape.layers
+    layer_us = timer.microseconds(forward) / shape.layers
 
-    graph = stopwatch.capture(forward)
+    graph = timer.capture(forward)
     graph.replay()
     torch.cuda.synchronize()
     with profile(activities=[ProfilerActivity.CUDA]) as trace:
@@ -89,11 +90,11 @@ def profile_step(kernels: GpuKernels, trial: TrialModel, tokens: int, ceilings: 
     for before, event in itertools.pairwise(events):
         name = event.name if event.name.isidentifier() else "one of torch's"
         if name == "gemm":
-            product = next(products)
-            name = f"{'experts' if product.experts else 'dense'} {product.rows} x {product.k}"
-            counts = tokens * product.choices, touched if product.experts else 1
-            floors[name] = product_cost(product.format, product.rows, product.k, *counts)
-            summing |= bool(product.experts)
+            gemm = next(gemms)
+            name = f"{'experts' if gemm.experts else 'dense'} {gemm.rows} x {gemm.k}"
+            counts = tokens * gemm.choices, touched if gemm.experts else 1
+            floors[name] = product_cost(gemm.format, gemm.rows, gemm.k, *counts)
+            summing |= bool(gemm.experts)
         elif name == "moe_single_token":
             read = sum(costs[each].bytes for each in _IN_SINGLE_TOKEN_MOE if each in costs)
             floors[name], summing = Cost(read / len(shape.expert_layers), 0), True

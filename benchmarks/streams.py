@@ -1,10 +1,10 @@
-"""Thousands of streams at once: how long the device idles, and whether HTTP keeps up.
+"""Opens thousands of streams at once, and measures how long the GPU idles and how HTTP keeps up.
 
     python -m benchmarks.streams [--requests 2048] [--route /generate] [--flags "..."]
 
-Serves Qwen3-30B-A3B with random weights and a made-up tokenizer of its size. Every request opens
-its own connection at the same moment. The device's time is that between CUDA events around each
-step, read from /metrics.
+It serves Qwen3-30B-A3B with random weights and a synthetic tokenizer of the same size. The lab's
+load generator opens one connection for each request, all at the start. The GPU's busy time comes
+from /metrics, where CUDA events around each step measure it.
 """
 
 import argparse
@@ -40,17 +40,18 @@ _SAMPLE = re.compile(r'^\w+:(\w+)\{(?:(?:le|mode)="([^"]*)"|[^}])*\} (\S+)$', re
 _BUSY, _ACTIVE = "device_busy_seconds_total", "engine_active_seconds_total"
 _RUNNING, _LAG = "num_running_reqs", "delivery_lag_seconds"
 _STARTED = "time_to_first_token_seconds_count"
-# The whole page takes the HTTP process milliseconds, which would count against its tokens.
+# Only these are polled. The whole page costs the HTTP process milliseconds, which would count as
+# time spent on tokens.
 _POLLED = (
     *(f"redline:{name}" for name in (_BUSY, _ACTIVE)),
     *(f"sglang:{name}" for name in (_RUNNING, _STARTED, "cuda_graph_passes_total")),
 )
 
-Metrics = dict[str, float]  # by name, then a space and the bucket or mode if it has one
+Metrics = dict[str, float]  # keyed by name, plus a space and any bucket or mode
 
 
 def write_tokenizer(folder: Path, vocab: int) -> None:
-    """Byte-level BPE: the bytes, then a space before ever longer runs of letters."""
+    """Writes a byte-level BPE tokenizer: 256 bytes, and then words of ever more letters."""
     space = "\u0120"
     runs = (itertools.product(string.ascii_lowercase, repeat=n) for n in itertools.count(1))
     letters = itertools.islice(itertools.chain.from_iterable(runs), vocab - 256)
@@ -144,7 +145,7 @@ def summarize(
         "every_lag_below_ms": bound * 1e3 if (bound := min(lag_bounds)) < math.inf else None,
         "outside_engine_ms": (seconds - total[_ACTIVE]) * 1e3,
         "busiest_client_cpu_share": max(each.cpu_seconds for each in results) / seconds,
-        # Far fewer than there are requests would mean that routing had collapsed.
+        # Far fewer endings than requests would mean that routing had collapsed.
         "distinct_endings": len({each.text[-8:] for each in outcomes}),
         "timeline": [
             {"active_s": each[_ACTIVE], "busy_s": each[_BUSY], "running": int(each[_RUNNING])}
@@ -158,7 +159,7 @@ def _steps(sample: Metrics) -> float:
 
 
 def _all_decoding(samples: list[Metrics], requests: int) -> dict[str, float] | None:
-    """Between the last request's first token and the first one's end, if that can be seen."""
+    """Measures from the last request's first token until any request ends, if that was sampled."""
     full = [each for each in samples if each[_RUNNING] == each[_STARTED] == requests]
     if not full or not (steps := _steps(full[-1]) - _steps(full[0])):
         return None

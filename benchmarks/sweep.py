@@ -1,10 +1,10 @@
-"""From one request to thousands, through `redline bench`: Redline, then SGLang at its best.
+"""Runs `redline bench` from one request to thousands: on Redline, and then SGLang at its best.
 
     python -m benchmarks.sweep [--concurrency 1 10 64] [--waves 4] [--sglang-flags "..."]
 
-Serves Qwen3-30B-A3B in FP8 with random weights and a made-up tokenizer of its size. Requests have
-128 tokens of text in and 128 out, and stream from /generate. A point at which a request failed, or
-which did not reach its concurrency, gets no ratios.
+It serves Qwen3-30B-A3B in FP8, with random weights and a synthetic tokenizer of the same size.
+Requests have 128 tokens of text in and 128 out, and stream from /generate. A point gets no ratio if
+a request failed there, or if its concurrency was not reached.
 """
 
 import argparse
@@ -52,12 +52,12 @@ _KEPT = (
 # SGLang pays for the padding up to a graph's size, so it gets finer ones than Redline's.
 _DECODE_GRAPHS = 1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, *range(512, 4096, 256)
 _PREFILL_GRAPHS = 128, 256, 384, 512, 768, 1024, 1280, *range(1536, PREFILL + 1, 512)
-# One Python process cannot stream to thousands of requests.
+# SGLang needs several front-end workers to stream to thousands of requests.
 _SGLANG_FRONT = "--tokenizer-worker-num 6 --detokenizer-worker-num 2 --log-level-http warning"
 
 
 def bench(url: str, concurrency: int, requests: int, prompt: int, new: int) -> dict[str, Any]:
-    """The record of one run of the real command."""
+    """Runs the real `redline bench` command, and returns its record."""
     with tempfile.TemporaryDirectory() as folder:
         records = Path(folder) / "runs.jsonl"
         flags = f"""--backend sglang --dataset-name random --random-input-len {prompt}
@@ -71,7 +71,7 @@ def bench(url: str, concurrency: int, requests: int, prompt: int, new: int) -> d
 
 
 def warm_up(url: str, concurrency: Sequence[int]) -> None:
-    """Whole prompts in full steps, then short ones, to fill the largest batch cheaply."""
+    """Runs full prefill steps, and then short prompts that fill the largest batch cheaply."""
     most = max(concurrency)
     full = min(most, 2 * PREFILL // PROMPT)
     bench(url, full, full, PROMPT, 4)
@@ -79,7 +79,7 @@ def warm_up(url: str, concurrency: Sequence[int]) -> None:
 
 
 def judge(record: dict[str, Any], requests: int, limits: dict[str, int]) -> dict[str, Any]:
-    """A point's figures, with whatever makes them unfit for a ratio."""
+    """Returns a point's figures, with each fault that makes them unfit for a ratio."""
     concurrency, faults = record["max_concurrency"], []
     if record["completed"] != requests:
         reasons = "; ".join(record["failures"])
@@ -88,9 +88,9 @@ def judge(record: dict[str, Any], requests: int, limits: dict[str, int]) -> dict
         faults.append(f"{record['total_output_tokens']} of {requests * NEW} tokens came")
     if (record["peak_in_flight"] or 0) < concurrency:
         faults.append(f"at most {record['peak_in_flight']} requests were in flight")
-    room = min(limits["max_running_requests"], limits["max_total_num_tokens"] // (PROMPT + NEW))
-    if room < concurrency:
-        faults.append(f"the server has room for only {room} requests")
+    capacity = min(limits["max_running_requests"], limits["max_total_num_tokens"] // (PROMPT + NEW))
+    if capacity < concurrency:
+        faults.append(f"the server has room for only {capacity} requests")
     warnings = [warning["message"] for warning in record["warnings"]]
     return {name: record[name] for name in _KEPT} | {"faults": faults, "warnings": warnings}
 
@@ -123,7 +123,7 @@ def servers(options: argparse.Namespace) -> list[Server]:
 
 def add_tokenizer(folder: Path) -> None:
     write_tokenizer(folder, read_shape(folder).vocab)
-    # Or transformers would rebuild it with the rules of Qwen's.
+    # Without this class name, transformers would apply Qwen's tokenizer rules to it.
     config = {"tokenizer_class": "PreTrainedTokenizerFast"}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
 

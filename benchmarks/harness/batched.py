@@ -1,4 +1,4 @@
-"""A model with a cache and no scheduler, for the benchmarks that compare logits."""
+"""Runs a model on the CPU without a scheduler, for the benchmarks that compare logits."""
 
 import copy
 
@@ -19,7 +19,7 @@ def require_plain_attention(shape: ModelShape) -> None:
 
 
 class Batched:
-    """Its rows all grow at once."""
+    """A model with its own KV cache, for a fixed batch whose requests all advance together."""
 
     def __init__(self, model: Model, shape: ModelShape, rows: int, context: int) -> None:
         self.model, self._divisor, self._lengths = model, shape.logits_divisor, [0] * rows
@@ -30,13 +30,13 @@ class Batched:
         self._arena = torch.zeros(size, dtype=torch.bfloat16)
 
     def fork(self) -> "Batched":
-        """The same weights, with a copy of the cache."""
+        """Returns a batch with the same weights and a copy of the KV cache."""
         other = copy.copy(self)
         other._arena = self._arena.clone()
         return other
 
     def feed(self, tokens: list[list[int]]) -> Tensor:
-        """The hidden state of each row's last token."""
+        """Appends tokens to each request, and returns the hidden state of each one's last token."""
         counts = torch.tensor([len(each) for each in tokens])
         starts, self._lengths = self._lengths, (torch.tensor(self._lengths) + counts).tolist()
         positions = torch.cat([*map(torch.arange, starts, self._lengths)])
@@ -57,5 +57,5 @@ class Batched:
 
 
 def divergence(expected: Tensor, found: Tensor) -> Tensor:
-    """KL for each row, from logprobs."""
+    """Returns each row's KL divergence, given both sides' logprobs."""
     return (expected.exp() * (expected - found)).sum(1)

@@ -1,4 +1,4 @@
-"""What this card can read and multiply, measured now."""
+"""Measures this card's memory bandwidth and its peak bf16 and FP8 FLOPs, which set the floor."""
 
 import time
 
@@ -9,7 +9,7 @@ import triton.language as tl
 from redline.kernels.cuda.timing import GraphTimer
 from redline.spec.cost.floor import Ceilings
 
-# Just after much memory was freed, an H200 reads an eighth slower.
+# The reads are repeated with pauses, since an H200 is an eighth slower just after a large free.
 _READ_TRIES, _PAUSE_SECONDS = 6, 0.2
 
 
@@ -20,12 +20,12 @@ def _read(source, sums, BLOCK: tl.constexpr):
 
 
 def measure_ceilings() -> Ceilings:
-    """The best of several tries: a ceiling that is too low would flatter every result."""
-    stopwatch = GraphTimer()
+    """Takes the best of several tries, since a ceiling that is too low would flatter results."""
+    timer = GraphTimer()
 
     def best_seconds(run) -> float:
         run()
-        return min(stopwatch.microseconds(run, 3) for _ in range(2)) / 1e6
+        return min(timer.microseconds(run, 3) for _ in range(2)) / 1e6
 
     data = torch.randint(1 << 20, (1 << 30,), dtype=torch.int32, device="cuda")
     sums = data.new_empty(len(data) // 8192)

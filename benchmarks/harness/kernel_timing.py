@@ -1,4 +1,4 @@
-"""What the kernel benchmarks share: check every contender, time them in turns, print a row."""
+"""The method of the kernel benchmarks: check each candidate's output, time it, and print a row."""
 
 import argparse
 import json
@@ -23,13 +23,14 @@ from redline.kernels.selftest.results import worst_error
 from redline.kernels.tuning import compile_candidates, tune
 
 OURS = "redline"
-# Of the worst row. Peers round activations to FP8, or add in bf16.
+# These are the largest errors allowed in any row. Peers get more, because they round activations to
+# FP8 or accumulate in bf16.
 _OUR_ERROR, _PEER_ERROR = 0.01, 0.1
 _ROUNDS = 3
 _REST_SECONDS = 0.2  # a large case leaves the card throttled for the next one
 
-# Takes one call's arguments. A peer's variants are named "peer: variant".
-Implementations = dict[str, Callable[..., Tensor]]
+# Each candidate takes one call's arguments. A peer's variants are named "peer: variant".
+Candidates = dict[str, Callable[..., Tensor]]
 
 
 def parser(description: str | None, *, peers: bool = True) -> argparse.ArgumentParser:
@@ -46,11 +47,17 @@ def run_all(run: Callable[..., Tensor], calls: Sequence[tuple]) -> None:
 
 
 class KernelBenchmark:
+    """Times our kernel against its peers on one card, case by case, and collects the rows.
+
+    Nothing is timed unless its output matches the reference. A wrong result of ours stops the run,
+    and a peer's only leaves that peer out.
+    """
+
     def __init__(self, options: argparse.Namespace) -> None:
         self.kernels = GpuKernels(Runtime.open(torch.device("cuda:0")))
         self.ceilings = measure_ceilings()
         self._options = options
-        self._stopwatch = GraphTimer()
+        self._timer = GraphTimer()
         self._rows: list[dict[str, Any]] = []
         self._absent: dict[str, str] = {}
         read, bf16, fp8 = self.ceilings
@@ -61,7 +68,7 @@ class KernelBenchmark:
 
     @contextmanager
     def peer(self, name: str) -> Iterator[None]:
-        """A peer that is missing or fails is reported, and the run goes on without it."""
+        """Catches any error of a peer, reports it once, and lets the run go on without it."""
         try:
             yield
         except Exception as error:
@@ -78,32 +85,32 @@ class KernelBenchmark:
     def compare(
         self,
         case: dict[str, Any],
-        implementations: Implementations,
+        candidates: Candidates,
         calls: Sequence[tuple],
         expected: Tensor,
         floor_seconds: float,
     ) -> None:
-        """`expected` is the last rows of the first call's result."""
+        """Times one case. `expected` holds the last rows of the first call's correct result."""
 
         def check(name: str, limit: float) -> None:
-            error = worst_error(implementations[name](*calls[0])[-len(expected) :], expected)
+            error = worst_error(candidates[name](*calls[0])[-len(expected) :], expected)
             if not error <= limit:
                 raise ArithmeticError(f"{name} is off by {error:.3f} at {case}")
 
         def time(name: str) -> float:
-            run = partial(run_all, implementations[name], calls)
-            return self._stopwatch.microseconds(run) / len(calls)
+            run = partial(run_all, candidates[name], calls)
+            return self._timer.microseconds(run) / len(calls)
 
         sleep(_REST_SECONDS)
         check(OURS, _OUR_ERROR)
         fastest: dict[str, tuple[float, str]] = {}  # each peer's best variant
-        for name in sorted(implementations.keys() - {OURS}):
+        for name in sorted(candidates.keys() - {OURS}):
             with self.peer(name):
                 check(name, _PEER_ERROR)
                 peer, entry = name.partition(":")[0], (time(name), name)
                 fastest[peer] = min(entry, fastest.get(peer, entry))
         names = {OURS: OURS} | {peer: name for peer, (_, name) in fastest.items()}
-        # In turns, because a card slows down under sustained load.
+        # The candidates alternate, because a card slows down under sustained load.
         rounds = [[time(name) for name in names.values()] for _ in range(_ROUNDS)]
         times = dict(zip(names, map(statistics.median, zip(*rounds, strict=True)), strict=True))
 

@@ -1,6 +1,7 @@
-"""A server that only writes tokens: one to every stream at each step, as cheaply as it can.
+"""A mock server that writes one token to every stream at each step, as cheaply as it can.
 
-/server_info gives the times that it really kept, for the requests of more than 32 tokens.
+Its /server_info reports the throughput and latencies that it really achieved, as the truth to check
+a client against. Requests of up to 32 tokens are warm-ups, and are left out.
 """
 
 import asyncio
@@ -99,7 +100,7 @@ class _Stream(asyncio.Protocol):
         self._batch.running.append(self)
 
     def advance(self) -> bool:
-        """Whether the stream goes on."""
+        """Writes the next token, and returns whether the stream goes on."""
         if self._transport.is_closing():
             return False
         self.made += 1

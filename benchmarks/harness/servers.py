@@ -1,4 +1,4 @@
-"""What the benchmarks over HTTP share: servers take the card in turns, and one may fail alone."""
+"""Runs the servers of an HTTP benchmark one after another, and keeps results if one fails."""
 
 import argparse
 import contextlib
@@ -30,6 +30,11 @@ Runs = dict[str, dict[str, Any]]  # by the server's name
 
 
 class Server(NamedTuple):
+    """One configuration to run, as `python -m module` with these flags.
+
+    `lacks` lists the optimizations that a peer goes without, which the output must disclose.
+    """
+
     name: str
     module: str
     flags: list[str]
@@ -38,7 +43,7 @@ class Server(NamedTuple):
 
 
 class Folders(NamedTuple):
-    """The same model, in the config that each side needs."""
+    """Two folders with the same model's config, in the form that each engine needs."""
 
     ours: Path
     peers: Path
@@ -92,7 +97,7 @@ def serving(
 def first_token(
     server: Server, folders: Folders, results: dict[str, Any]
 ) -> Iterator[httpx.Client]:
-    """Serves, once `results` has the seconds from launch to a first token, and their phases."""
+    """Starts a server, stores its seconds to the first token in `results`, and yields a client."""
     began = time.perf_counter()
     with serving(server.module, folders.of(server), server.flags) as client:
         client.post("/generate", json=_FIRST_REQUEST).raise_for_status()
@@ -102,7 +107,10 @@ def first_token(
 
 
 def run_servers(servers: Sequence[Server], run: Callable[[Server, dict[str, Any]], None]) -> Runs:
-    """`run` adds a server's results as it goes, so they outlive a failure, Ctrl-C or SIGTERM."""
+    """Calls `run` for each server, and returns all results.
+
+    `run` stores its results as it goes, so they survive a failure, Ctrl-C or SIGTERM.
+    """
     runs: Runs = {}
     results: dict[str, Any] = {}
     usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -114,7 +122,7 @@ def run_servers(servers: Sequence[Server], run: Callable[[Server, dict[str, Any]
                 run(server, results)
             except Exception as error:
                 results["error"] = f"{type(error).__name__}: {error}".splitlines()[0]
-            # Should this process be killed, the log still has the figures.
+            # Print them now, so that the log has the figures even if this process is killed.
             print(f"Done with {server.name}: {json.dumps(results)}", file=sys.stderr, flush=True)
     except KeyboardInterrupt:
         results["error"] = _INTERRUPTED
@@ -131,7 +139,10 @@ def describe_start(start: dict[str, Any]) -> str:
 def finish(
     options: argparse.Namespace, document: dict[str, Any], runs: Runs, table: list[str]
 ) -> None:
-    """Prints the table, then how each server ran. A peer's failure is no failure of the command."""
+    """Prints the table and how each server ran.
+
+    Exits with 1 if Redline failed or we were stopped.
+    """
     lines = [*table, ""]
     lines += [f"{name}: {describe_start(run)}" for name, run in runs.items() if "seconds" in run]
     for name, run in runs.items():

@@ -1,4 +1,4 @@
-"""Models' shapes, as configs that both Redline and SGLang fill with random weights."""
+"""The benchmarked models' shapes, as configs that Redline and SGLang fill with random weights."""
 
 import argparse
 import json
@@ -111,7 +111,7 @@ _MODELS: dict[str, dict] = {
         "max_position_embeddings": 2**20,
     },
 }
-# Keys that SGLang needs spelled out. Redline has these values as defaults, or ignores the key.
+# SGLang needs these keys spelled out. Redline has the same values as defaults, or ignores the key.
 _ROUTER = {"n_shared_experts": 1, "n_group": 1, "topk_group": 1, "topk_method": "noaux_tc"}
 _PEER_KEYS: dict[str, dict] = {
     GLM: {
@@ -136,7 +136,7 @@ _PEER_KEYS: dict[str, dict] = {
         "hc_eps": 1e-6,
         "rope_theta": 10000,
         "compress_rope_theta": 160000,
-        # It expects YaRN, which changes only the table of angles.
+        # SGLang expects YaRN, which changes only the rope table.
         "rope_scaling": {
             "type": "yarn",
             "factor": 16,
@@ -146,7 +146,7 @@ _PEER_KEYS: dict[str, dict] = {
         },
     },
 }
-# What tensor parallelism divides among its ranks.
+# Tensor parallelism divides these sizes among its ranks.
 _DIVIDED = (
     "num_attention_heads",
     "moe_intermediate_size",
@@ -170,7 +170,10 @@ def write_config(
     peer: bool = False,
     ranks: int = 1,
 ) -> None:
-    """What is quantized follows the published checkpoints. `ranks` leaves one rank's share."""
+    """Writes a config.json that quantizes the same layers as the published checkpoints do.
+
+    `peer` writes it in the form that SGLang needs. `ranks` shrinks it to one TP rank's share.
+    """
     config = _COMMON | _MODELS[model] | (_PEER_KEYS.get(model, {}) if peer else {})
     layers = config["num_hidden_layers"] = layers or config["num_hidden_layers"]
     config |= {key: config[key] // ranks for key in _DIVIDED if key in config}
@@ -178,7 +181,7 @@ def write_config(
     if model == HYBRID:
         kinds = 3 * ["linear_attention"] + ["full_attention"]
         config["layer_types"] = [kinds[layer % 4] for layer in range(layers)]
-        if peer:  # spare it the vision tower
+        if peer:  # the text-only class keeps SGLang from building the vision tower
             config |= {"architectures": ["Qwen3_5MoeForCausalLM"], "model_type": "qwen3_5_moe_text"}
         small += ["mlp.shared_expert_gate"]
         small += [f"linear_attn.{name}" for name in ("conv1d", "in_proj_a", "in_proj_b")]
@@ -198,7 +201,7 @@ def write_config(
             if peer:
                 mixed = {"quant_algo": "MIXED_PRECISION", "moe_quant_algo": "NVFP4"}
                 config["quantization_config"] |= mixed | {"group_size": 16}
-    elif weights == "nvfp4":  # the experts, but not a gated shared one
+    elif weights == "nvfp4":  # this quantizes the experts, but not a gated shared expert
         fp4 = {"dynamic": False, "num_bits": 4, "type": "float", "group_size": 16}
         group = {"weights": fp4, "input_activations": fp4, "targets": ["Linear"]}
         kept = ["self_attn", "linear_attn", "mtp", *["shared_expert"] * (model != GLM)]

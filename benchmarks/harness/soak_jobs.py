@@ -1,4 +1,4 @@
-"""The soak's mixed work, and a client that reads each answer into a form that can be compared."""
+"""The soak's mix of requests, and a client that reads each answer into a comparable form."""
 
 import asyncio
 import json
@@ -12,7 +12,7 @@ import aiohttp
 
 from redline.lab.client.sse import data_fields
 
-NAN_TOKEN = 300  # no text is spelled with it, and `jobs` keeps it from being drawn
+NAN_TOKEN = 300  # no text encodes to it, and `jobs` bans it from being sampled
 
 _STEMS = 6
 _SCHEMA = {
@@ -42,7 +42,8 @@ class Choice:
     ending: Any = None
 
     def begins(self, whole: "Choice") -> bool:
-        # An abort ends half a character with U+FFFD.
+        """Whether this partial choice is a prefix of the whole one."""
+        # An abort in the middle of a character ends the text with U+FFFD.
         text = self.text.rstrip("\ufffd")
         return whole.text.startswith(text) and whole.scores[: len(self.scores)] == self.scores
 
@@ -56,7 +57,11 @@ class Answer:
 
 
 def jobs(count: int, seed: int, *, with_nan: bool) -> list[Job]:
-    """Prompts share stems of several pages, so prefixes are hit, forked and evicted."""
+    """Returns at least `count` requests of every kind.
+
+    Their prompts share prefixes of several pages, so that cached prefixes are hit, forked and
+    evicted.
+    """
     rng = random.Random(seed)
 
     def words(length: int) -> str:
@@ -86,7 +91,7 @@ def jobs(count: int, seed: int, *, with_nan: bool) -> list[Job]:
 
         text, chats = "/v1/completions", "/v1/chat/completions"
         yield "native", "/generate", native(text=prompt(), top_logprobs_num=2), 200
-        for _ in range(3):  # small at admission and large at their ends, so that the cache fills
+        for _ in range(3):  # these grow after admission, so that the cache fills
             long = {"max_tokens": rng.randint(300, 900), "ignore_eos": True}
             yield "long reply", text, sampling() | long | {"prompt": words(5), "logprobs": 0}, 200
         yield "long prompt", "/generate", native(text=prompt() + words(900)), 200
@@ -102,7 +107,7 @@ def jobs(count: int, seed: int, *, with_nan: bool) -> list[Job]:
         yield "anthropic", "/v1/messages", chat() | {"max_tokens": 12, "temperature": 0}, 200
         bad = rng.choice([{"top_p": 2}, {"max_tokens": 10**9}, {"regex": "(a"}])
         yield "invalid", text, {"prompt": prompt(), **bad}, 400
-        if with_nan:  # in a page of its own, and in the middle of one that others would share
+        if with_nan:  # the NaN lands in a private page, or in one that others would share
             ids = [*rng.choice(stems).encode(), *words(70).encode()]
             ids[rng.randrange(len(ids))] = NAN_TOKEN
             yield "NaN", "/generate", native(input_ids=ids), 500
@@ -124,7 +129,10 @@ async def send(
     events: int | None = None,
     pause: float = 0,
 ) -> None:
-    """Fills `answer` as it arrives. Leaves after so many `events`, or `pause`s at the first."""
+    """Sends a job, and fills `answer` as the reply arrives.
+
+    With `events` it disconnects after so many. `pause` delays the first read, like a slow client.
+    """
     headers = {"Content-Type": "application/json"}
     async with session.post(job.route, data=job.body, headers=headers) as response:
         status, answer.retry_after = response.status, response.headers.get("Retry-After", "")
@@ -154,7 +162,7 @@ async def _events(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
 
 
 def _absorb(answer: Answer, job: Job, document: Json, index: int) -> int | None:
-    """Takes a reply or an event. Returns the status of an error."""
+    """Adds a whole reply or one event to the answer. Returns the status if it is an error."""
     if error := document.get("error"):
         answer.error = error["message"]
         return error.get("code", 500 if job.stream and not answer.retry_after else None)

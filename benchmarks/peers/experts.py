@@ -1,7 +1,7 @@
-"""Other engines' expert layers: SGLang 0.5.17's Triton kernel and Marlin, and Humming 0.1.21.
+"""Other engines' MoE layers: SGLang 0.5.17's Triton kernel and Marlin, and Humming 0.1.21.
 
-A builder takes the weights and returns a function from a token count to the variants to try.
-Each variant takes (x, routing weights, expert ids, token count) and returns the weighted sum.
+Each builder takes a `Layer` and returns a function that maps a token count to the variants to try.
+A variant takes (x, routing weights, expert ids, token count), and returns the weighted sum.
 """
 
 import contextlib
@@ -30,7 +30,7 @@ _SMALL_TILES = [
     (16, 64, 128, 1, 4, 3),
     (16, 32, 128, 1, 4, 5),
 ]
-# The winners of a sweep on an H100, by format and by whether there are over 256 tokens.
+# These tiles won a sweep on an H100. They are keyed by format, and by "more than 256 tokens".
 _TRITON_TILES = {
     ("bf16", False): [*_SMALL_TILES, (16, 64, 256, 1, 4, 3)],
     ("fp8", False): [*_SMALL_TILES, (64, 64, 128, 1, 4, 4)],
@@ -47,11 +47,11 @@ class Layer(NamedTuple):
     @classmethod
     def random(cls, inputs: Inputs, form, hidden: int, width: int, experts: int) -> "Layer":
         gate, up = (inputs.matrix(form, width, hidden, experts) for _ in range(2))
-        up = dataclasses.replace(up, global_scales=gate.global_scales)  # the peers keep only one
+        up = dataclasses.replace(up, global_scales=gate.global_scales)  # peers share one scale
         return cls(gate, up, inputs.matrix(form, hidden, width, experts))
 
     def projections(self) -> tuple[Matrix, Matrix]:
-        """Gate above up, and down."""
+        """Returns gate and up stacked as one matrix, and then down."""
         gate, up = self.gate, self.up
         scales = None if gate.scales is None else torch.cat([gate.scales, up.scales], 1)
         values = torch.cat([gate.values, up.values], 1)
@@ -152,7 +152,7 @@ def _humming_projection(matrix: Matrix):
 
 
 def humming(layer: Layer):
-    """Humming's two products, with SGLang's kernels around them."""
+    """Runs Humming's two GEMMs, with SGLang's kernels around them."""
     _prepare_sglang()
     from humming.forward import may_process_input
     from humming.tune import get_heuristics_config

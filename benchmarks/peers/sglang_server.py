@@ -1,7 +1,7 @@
-"""SGLang's server, with random weights that give token-dependent, nearly uniform routing.
+"""Launches SGLang with random weights under which routing depends on the token and is uniform.
 
-Its own dummy loader leaves integer weights uninitialised. The replacement is installed at import,
-because SGLang's worker processes import this file again.
+SGLang's own dummy loader leaves integer weights uninitialized, so this replaces it. The replacement
+is installed at import, because SGLang's worker processes import this file again.
 """
 
 import os
@@ -33,7 +33,7 @@ def randomize(model, *args, **kwargs) -> None:
             p.fill_(2e-6 if "scale_2" in name else 2e-5 if "scale_inv" in name else 1.0)
         elif (
             "embed_tokens" in name
-        ):  # large beside the layers' outputs: the token picks the experts
+        ):  # these outweigh the layers' outputs, so the token picks the experts
             p.normal_(0, 1)
         elif name.endswith("mlp.gate.weight") or "lm_head" in name:
             p.normal_(0, 0.02)
@@ -49,8 +49,8 @@ if __name__ == "__main__":
     from sglang.srt.entrypoints.http_server import launch_server
     from sglang.srt.server_args import prepare_server_args
 
-    # It asks for 65,535 open files, and where that is refused keeps the usual 1,024.
+    # SGLang asks for 65,535 open files, and keeps the usual 1,024 if the hard limit is lower.
     raise_open_file_limit()
-    # Or an HTTP worker that takes 10 s over its imports is killed and started again, for ever.
+    # Without this, an HTTP worker whose imports take over 10 s is killed and restarted for ever.
     os.environ.setdefault("SGLANG_UVICORN_WORKER_HEALTHCHECK_TIMEOUT", "300")
     launch_server(prepare_server_args(sys.argv[1:]))

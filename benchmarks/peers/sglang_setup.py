@@ -1,4 +1,4 @@
-"""SGLang 0.5.17's best settings on Hopper, among those that are installed. Does not import it."""
+"""Chooses SGLang 0.5.17's best flags on Hopper from what is installed, without importing it."""
 
 import argparse
 import importlib.util
@@ -11,7 +11,7 @@ from benchmarks.harness.servers import Server
 from benchmarks.harness.shapes import HYBRID, SMALL
 
 MODULE = "benchmarks.peers.sglang_server"
-EXPERTS = "humming", "marlin"  # the kernels for NVFP4
+EXPERTS = "humming", "marlin"  # SGLang's MoE kernels for NVFP4
 _ALWAYS = """--grammar-backend none --sampling-backend pytorch --skip-server-warmup
     --mm-feature-transport cpu"""  # greedy requests use neither back end
 _OPT_IN = {SMALL: "--enable-fused-qk-norm-rope", HYBRID: "--enable-linear-replayssm"}
@@ -32,7 +32,7 @@ def wanted(options: argparse.Namespace) -> bool:
 
 
 def _expert_kernels(model: str, weights: str) -> list[str | None]:
-    """Those worth trying. None leaves the choice to SGLang."""
+    """Returns the MoE kernels worth trying. None leaves the choice to SGLang."""
     if weights != "nvfp4":
         return [None]
     return [*EXPERTS] if model in _OPT_IN and importlib.util.find_spec("humming") else ["marlin"]
@@ -41,7 +41,10 @@ def _expert_kernels(model: str, weights: str) -> list[str | None]:
 def candidate_servers(
     options: argparse.Namespace, limits: str, decode: Sequence[int], prefill: Sequence[int]
 ) -> list[Server]:
-    """Each is the best at something: an opt-in kernel may win at batch 64 and lose at 1 and 8."""
+    """Returns every configuration to try, since none is the best at all batch sizes.
+
+    For example, an opt-in kernel may win at batch 64 and lose at 1 and 8.
+    """
     chosen = options.sglang_experts if options.weights == "nvfp4" else None
     servers = []
     for experts in chosen or _expert_kernels(options.model, options.weights):
@@ -61,7 +64,10 @@ def best_server(
     *,
     plain: bool = False,
 ) -> Server:
-    """With graphs for `decode` requests and `prefill` tokens. The user's flags come last."""
+    """Returns SGLang with CUDA graphs for these `decode` batches and `prefill` token counts.
+
+    The user's flags come last, so they override ours.
+    """
     flags = [*f"{_ALWAYS} {limits}".split(), "--cuda-graph-bs-decode", *map(str, decode)]
     lacks = ["--enable-torch-compile, which takes minutes"]
     if opt_in := _OPT_IN.get(options.model):

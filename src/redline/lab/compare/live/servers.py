@@ -1,7 +1,6 @@
 """Turns each running server and each launch command into a `LiveSide` that `Rounds` can open."""
 
 import contextlib
-import signal
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
@@ -75,10 +74,6 @@ class Servers:
     def _start(self, side: Launch, name: str, backend: str | None) -> Iterator[Target]:
         with contextlib.ExitStack() as stack:
             # By default these signals would end us at once, before the server is stopped.
-            for number in (signal.SIGTERM, signal.SIGHUP):
-                if signal.getsignal(number) == signal.SIG_DFL:
-                    signal.signal(number, signal.default_int_handler)
-                    stack.callback(signal.signal, number, signal.SIG_DFL)
             with self.progress(f"{name}, starting") as report:
                 url, _ = stack.enter_context(
                     launched(

@@ -81,7 +81,7 @@ class Sweep:
             before = size
 
     def batch(self, trial: Trial) -> int:
-        """Returns the batch that a trial reached, or 0 unless more probes were judged than failed."""
+        """Returns the batch that a trial reached, or 0 if most of its requests failed."""
         judged = sum(self.judge.is_judged(entry) and not entry.filler for entry in trial.entries)
         return trial.outcome.batch(bool(self.monitor.sources)) * (
             judged > trial.timeouts + trial.errors
@@ -91,7 +91,7 @@ class Sweep:
         return self.batch(trial) == trial.outcome.target
 
     async def recheck_suspects(self, generator: ProbeGenerator, until: float) -> None:
-        """Asks similar prompts, idle and under load, to see whose defect it is."""
+        """Asks similar prompts, idle and under load, to see if a defect is the model's own."""
         suspects = {entry.case.task: entry for entry in self.judge.suspects()}
         for task, entry in suspects.items():
             self.report(Progress(f"asking the idle server more like {task}"))
