@@ -133,6 +133,7 @@ def test_harmless_fields_change_nothing_that_the_core_sees(server):
         (NATIVE, {"temperature": 0}, "temperature: belongs in sampling_params"),
         (NATIVE, {"sampling_params": {"temprature": 0}}, "temprature: is not a known"),
         (NATIVE, {"sampling_params": {"cache_salt": "a"}}, "cache_salt: has no meaning here"),
+        (CHAT, {"top_k": 1, "sampling_params": {"top_k": 2}}, "sampling_params: has no meaning"),
         (CHAT, {"system": "Be brief."}, "it belongs in /v1/messages"),
         (CHAT, {"input_ids": [1]}, "input_ids: has no meaning here"),
         (TEXT, {"thinking_token_budget": 0}, "it belongs in /v1/chat/completions"),
@@ -143,6 +144,11 @@ def test_harmless_fields_change_nothing_that_the_core_sees(server):
 )
 def test_a_field_that_would_do_nothing_on_its_route_is_refused(server, route, body, complaint):
     assert complaint in refusal(server, route, **body)
+
+
+def test_a_parameter_may_stand_both_at_the_top_and_in_sampling_params(server):
+    for route in GOOD:
+        assert submitted(server, route, top_k=2, sampling_params={"top_k": 2}).sampling.top_k == 2
 
 
 def test_what_routers_and_coding_agents_send_by_default_is_served(server):

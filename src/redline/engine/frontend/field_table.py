@@ -167,7 +167,7 @@ _ROUTE_NAMES: Mapping[Route, str] = {
     "tokenize": "/v1/tokenize",
 }
 _KNOWN = frozenset().union(*WORKS.values(), (name for name in REFUSED if "." not in name))
-_NEUTRAL = {"n": 1, "top_logprobs": 0}  # any other number asks for something, even 0
+_NEUTRAL = {"n": 1, "top_logprobs": 0}
 _REFUSED_NESTED = [name.split(".") for name in REFUSED if "." in name]
 
 
@@ -185,13 +185,25 @@ def check_fields(given: Fields, route: Route) -> None:
             feature, neutral = REFUSED[name]
             if fields.is_set(value) and not (type(value) is type(neutral) and value == neutral):
                 raise RequestError(field, f"{feature} is not supported")
-        elif value != _NEUTRAL.get(name) if type(value) in (int, float) else fields.is_set(value):
+        elif _asks(name, value) and not _is_repeated(name, values):
             raise RequestError(field, _whereabouts(name, route))
     for outer, name in _REFUSED_NESTED:
         for path, member in _objects(given.path(outer), values.get(outer)):
             if fields.is_set(member.get(name)):
                 feature = REFUSED[f"{outer}.{name}"][0]
                 raise RequestError(f"{path}.{name}", f"{feature} is not supported")
+
+
+def _asks(name: str, value: Any) -> bool:
+    """For a field of another route. Any number but a neutral one asks for something, even 0."""
+    return value != _NEUTRAL.get(name) if type(value) in (int, float) else fields.is_set(value)
+
+
+def _is_repeated(name: str, values: Mapping[str, Any]) -> bool:
+    """A body for several routes may say the same at the top and in `sampling_params`."""
+    params = values.get("sampling_params")
+    names = params if name == "sampling_params" else [name]
+    return isinstance(params, dict) and all(params.get(n) == values.get(n) for n in names)
 
 
 def _whereabouts(name: str, route: Route) -> str:
