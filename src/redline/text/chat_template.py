@@ -30,7 +30,8 @@ _SAMPLE = {
     "add_generation_prompt": True,
 }
 
-# Ends a message that is to be continued. Its space shows whether the template trims messages.
+# This is appended to a message that the model is to continue, and the prompt is cut where it shows
+# up. Its trailing space reveals whether the template trims messages.
 _CONTINUE_HERE = "REDLINE_CONTINUES_HERE "
 
 
@@ -89,7 +90,8 @@ def load_chat_template(
 ) -> ChatTemplate | None:
     """`choice` is --chat-template: a file, or the name of one of the checkpoint's templates.
 
-    `family` is the model's, for when `folder` holds only a tokenizer.
+    `family` is the model's type, which is needed where `folder` holds only a tokenizer. Returns
+    None if the model has neither a template nor an encoder.
     """
     named = _checkpoint_templates(folder, tokenizer.config)
     if choice is None:
@@ -146,9 +148,9 @@ def _checkpoint_templates(folder: Path, config: Mapping[str, Any]) -> dict[str, 
 
 
 def _read_template(path: Path) -> str:
-    """Jinja itself turns CRLF into LF."""
+    """Line endings are left alone, because Jinja turns CRLF into LF."""
     data = path.read_bytes()
-    refuse_lfs_pointer(path, data)  # it is valid Jinja, and would become every prompt
+    refuse_lfs_pointer(path, data)  # a pointer is valid Jinja, and would become every prompt
     return decode_text(data)
 
 

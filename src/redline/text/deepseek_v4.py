@@ -4,7 +4,7 @@ The prompts are those of DeepSeek's own library, deepseek-recipe. That library h
 role, which follows the encoder in the model's repository instead.
 """
 
-# The format's own marks are full-width bars.
+# The format's marks contain full-width bars, which ruff takes for typing mistakes.
 # ruff: noqa: RUF001
 
 import json
@@ -110,7 +110,7 @@ class _Turn:
     has_tools: bool = False
     task: str | None = None
     reasoning: str = ""
-    results: list[tuple[int, int]] = field(default_factory=list)  # paragraph, and its call's rank
+    results: list[tuple[int, int]] = field(default_factory=list)  # (paragraph, index of its call)
 
 
 def encode_chat(context: Mapping[str, Any]) -> str:
@@ -127,7 +127,7 @@ def encode_chat(context: Mapping[str, Any]) -> str:
     recent = 0 if remembers else len(turns) - 1
 
     text = [_START, _EFFORT_PREFIXES[effort] if thinking else ""]
-    task = None  # of the turn before
+    task = None  # that the previous turn asked for
     for at, turn in enumerate(turns):
         thinks, body = thinking and at >= recent, "\n\n".join(turn.paragraphs)
         if turn.role not in ("assistant", "reply"):
@@ -185,7 +185,7 @@ def _response_format(wanted: Any) -> str:
 
 def _turns(messages: list[Message]) -> list[_Turn]:
     turns: list[_Turn] = []
-    ranks: dict[str, int] = {}  # of the latest tool calls, by id
+    ranks: dict[str, int] = {}  # the index of each of the latest tool calls, by its id
     for message in messages:
         role, content, task = message["role"], message["content"], message.get("task")
         if task not in (None, *_TASKS):
@@ -211,7 +211,7 @@ def _turns(messages: list[Message]) -> list[_Turn]:
             turn.paragraphs += [*_BEFORE_SCHEMAS, _schemas(message["tools"]), _AFTER_SCHEMAS]
         if role == "system" and message["format"]:
             turn.paragraphs.append(message["format"])
-    for turn in turns:  # results take the order of their calls
+    for turn in turns:  # tool results are listed in the order of their calls
         ordered = [turn.paragraphs[at] for at, _ in sorted(turn.results, key=lambda r: r[1])]
         for (at, _), result in zip(turn.results, ordered, strict=True):
             turn.paragraphs[at] = result

@@ -14,8 +14,8 @@ from redline.spec.model_config import read_json, refuse_lfs_pointer
 from redline.text.syntaxes import MARKUP_TOKENS
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-_USUAL_CHARACTERS = 8  # in a token, at most
-_SLICE = 2**16  # characters
+_USUAL_CHARACTERS = 8  # ordinary text has fewer characters than this per token
+_SLICE = 2**16  # characters that `far_exceeds` encodes at a time
 
 # Byte-level vocabularies spell a printable byte as itself, and number the rest from U+0100.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -25,7 +25,10 @@ _BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Tokenizer:
-    """Reads tokenizer.json and its config files. Safe to share between threads."""
+    """Wraps the `tokenizers` library, reading tokenizer.json and its config files.
+
+    The HTTP process has one, which its threads share. It never truncates or pads.
+    """
 
     def __init__(self, folder: Path) -> None:
         path = folder / "tokenizer.json"
@@ -61,7 +64,7 @@ class Tokenizer:
         return encoding.ids
 
     def far_exceeds(self, text: str, tokens: int) -> bool:
-        """Whether the text is sure to have more tokens, found without encoding much more."""
+        """Whether the text surely has more than `tokens` tokens. It encodes only a part."""
         if len(text) > tokens * self.longest_token:
             return True
         if len(text) <= max(tokens * _USUAL_CHARACTERS, _SLICE):
@@ -69,7 +72,7 @@ class Tokenizer:
         count = 0
         for start in range(0, len(text), _SLICE):
             count += len(self.encode(text[start : start + _SLICE], add_special_tokens=False))
-            if count > 2 * tokens:  # the cuts add a few
+            if count > 2 * tokens:  # cutting the text into slices adds a few tokens
                 return True
         return False
 
@@ -84,14 +87,14 @@ class Tokenizer:
         return self.token_bytes(token).decode(errors="replace")
 
     def _spell(self, token: int) -> bytes:
-        """What the token adds in the middle of a text."""
+        """Returns the bytes that the token stands for when it is not the first of a text."""
         name = self._backend.id_to_token(token)
         if name is None:  # models pad their vocabulary beyond the tokenizer's
             return b""
         if self._byte_level:
             try:
                 return bytes([_BYTE_OF_LETTER[letter] for letter in name])
-            except KeyError:  # an added token, which is spelled plainly
+            except KeyError:  # an added token is stored as plain text
                 return name.encode()
         if self._byte_fallback and (byte := _BYTE_TOKEN.fullmatch(name)):
             return bytes.fromhex(byte[1])
