@@ -39,7 +39,7 @@ class Outcome(NamedTuple):
 
 
 def requests_for(capacity: int, length: int, prompt_share: float) -> list[Request]:
-    """Returns requests with lengths drawn uniformly from 0.5 to 1.5 times `length`."""
+    """Returns requests with lengths spread evenly from 0.5 to 1.5 times `length`."""
     rng = np.random.default_rng(0)
     lengths = rng.integers(length // 2, length * 3 // 2, _WAVES * capacity // length)
     prompts = np.maximum(lengths * prompt_share, 1).astype(int)

@@ -50,7 +50,7 @@ class Choice:
 
 @dataclass
 class Answer:
-    status: int = 0  # of the reply, or of the error that ended its stream
+    status: int = 0  # the HTTP status, or the code of an error inside the stream
     error: str = ""
     retry_after: str = ""
     choices: dict[int, Choice] = field(default_factory=dict)

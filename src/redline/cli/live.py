@@ -12,8 +12,6 @@ from rich.console import Console
 from redline.lab.client.progress import Progress, Report
 from redline.lab.io.redaction import printable
 
-__all__ = ["live_progress"]
-
 _LOG_SECONDS = 10
 _RATE_SECONDS = 3
 

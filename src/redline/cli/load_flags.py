@@ -18,17 +18,6 @@ from redline.lab.io.tables import print_note
 from redline.spec.cost.cards import parse_card
 from redline.spec.errors import SettingError
 
-__all__ = [
-    "LabParser",
-    "add_load_flags",
-    "json_body",
-    "listed",
-    "note_unused",
-    "parse_flags",
-    "read_request",
-    "read_target",
-]
-
 _T = TypeVar("_T")
 
 _SWEPT = ("max_concurrency", "request_rate", "num_prompts")

@@ -5,8 +5,6 @@ from collections.abc import Iterator
 
 from redline.spec.errors import RedlineError
 
-__all__ = ["FileError", "UnreachableError", "file_errors"]
-
 
 class FileError(RedlineError):
     """A record or dataset file cannot be read or written."""

@@ -17,18 +17,6 @@ from redline.lab.io.json_lines import parse_entries, read_text
 from redline.lab.io.output import check_writable
 from redline.lab.io.redaction import redact
 
-__all__ = [
-    "FORMAT_VERSION",
-    "GpuUse",
-    "RunRecord",
-    "RunWarning",
-    "append_record",
-    "check_appendable",
-    "parse_records",
-    "read_records",
-    "to_record",
-]
-
 FORMAT_VERSION = 1
 
 

@@ -3,8 +3,6 @@
 `compare` and `diff` use this to avoid blaming a port or a random seed for a change.
 """
 
-__all__ = ["INCIDENTAL", "setting_role"]
-
 INCIDENTAL = "differs from one start to the next"
 _DERIVED = "follows from other settings"
 

@@ -11,7 +11,6 @@ from statistics import fmean
 
 import pytest
 
-from redline.lab.bench import run as bench
 from redline.lab.bench.profiling import Profile, profiled
 from redline.lab.bench.run import run_benchmark
 from redline.lab.bench.sweep import SweepRequest, plan_sweep
@@ -41,7 +40,7 @@ def server():
 def in_process(monkeypatch):
     """Saves starting a sender, where that is not what is tested."""
     monkeypatch.setattr(
-        bench, "run_in_processes", lambda job, _, report, __: [run_here(job, report)]
+        "redline.lab.bench.run.run_in_processes", lambda job, _, report, __: [run_here(job, report)]
     )
 
 
@@ -143,9 +142,9 @@ def test_a_run_that_one_core_held_back_is_repeated_in_more_processes(server, mon
         result = run_here(job, report)
         return [load.Result(result.outcomes, 1.0, 1 / processes, 0.0)]
 
-    monkeypatch.setattr(bench, "run_in_processes", send)
-    monkeypatch.setattr(bench, "usable_cores", lambda: 8)
-    monkeypatch.setattr(bench, "_LEAST_BUSY_SECONDS", 0)
+    monkeypatch.setattr("redline.lab.bench.run.run_in_processes", send)
+    monkeypatch.setattr("redline.lab.bench.run.usable_cores", lambda: 8)
+    monkeypatch.setattr("redline.lab.bench.run._LEAST_BUSY_SECONDS", 0)
     record = run(server, COLD)
     assert (record.client_processes, "client-bound" in codes(record)) == (2, False)
     assert len({tuple(each.prompt) for each in server.served}) == 12

@@ -19,7 +19,7 @@ CHAT = Handshake("vllm-chat", RequestFormat(base_url="", api="chat"), ids=False)
 SMALL = Workload(num_prompts=200, random_input_len=40, random_output_len=20)
 
 
-def draw(workload, salt=1, handshake=PLAIN, vocabulary=None, context=None):
+def generate(workload, salt=1, handshake=PLAIN, vocabulary=None, context=None):
     return generate_traffic(workload, handshake, vocabulary or Vocabulary(), salt, context)
 
 
@@ -54,8 +54,8 @@ def from_file(tmp_path):
 
 
 def test_lengths_are_fixed_unless_a_ratio_is_given():
-    assert set(shapes(draw(SMALL))) == {(40, 20, 0)}
-    lengths = np.array(shapes(draw(replace(SMALL, random_range_ratio=0.5))))
+    assert set(shapes(generate(SMALL))) == {(40, 20, 0)}
+    lengths = np.array(shapes(generate(replace(SMALL, random_range_ratio=0.5))))
     assert (lengths.min(axis=0).tolist(), lengths.max(axis=0).tolist()) == (
         [20, 10, 0],
         [40, 20, 0],
@@ -64,16 +64,17 @@ def test_lengths_are_fixed_unless_a_ratio_is_given():
 
 def test_the_length_includes_what_the_server_adds():
     assert {
-        length for length, *_ in shapes(draw(SMALL, handshake=PLAIN._replace(overhead=4, scale=2)))
+        length
+        for length, *_ in shapes(generate(SMALL, handshake=PLAIN._replace(overhead=4, scale=2)))
     } == {18}
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_a_salt_changes_the_words_and_nothing_else(seed):
     workload = replace(SMALL, seed=seed, random_range_ratio=0.3, request_rate=50)
-    first, other = draw(workload, 1), draw(workload, 2)
-    assert first == draw(workload, 1)
-    assert shapes(first) == shapes(other) != shapes(draw(replace(workload, seed=99)))
+    first, other = generate(workload, 1), generate(workload, 2)
+    assert first == generate(workload, 1)
+    assert shapes(first) == shapes(other) != shapes(generate(replace(workload, seed=99)))
     warmup = [
         each.turns[0].prompt for each in generate_warmup(workload, PLAIN, Vocabulary(), 1, None)
     ]
@@ -83,13 +84,13 @@ def test_a_salt_changes_the_words_and_nothing_else(seed):
 
 def test_arrivals_are_poisson():
     workload = replace(SMALL, num_prompts=4000, random_input_len=1, request_rate=50)
-    gaps = np.diff([each.arrival for each in draw(workload).conversations])
+    gaps = np.diff([each.arrival for each in generate(workload).conversations])
     assert (gaps.mean(), gaps.std()) == pytest.approx((0.02, 0.02), rel=0.06)
 
 
 def test_groups_share_their_prefix_and_its_tokens_are_expected_in_the_cache():
     sizes = {"gsp_system_prompt_len": 100, "gsp_question_len": 10, "gsp_prompts_per_group": 4}
-    traffic = draw(Workload(dataset_name="generated-shared-prefix", gsp_num_groups=3, **sizes))
+    traffic = generate(Workload(dataset_name="generated-shared-prefix", gsp_num_groups=3, **sizes))
     assert list(Counter(prompt[:500] for prompt in prompts(traffic)).values()) == [4, 4, 4]
     assert traffic.shared_tokens == pytest.approx(3 * 3 * 100, abs=12)
 
@@ -106,16 +107,18 @@ def test_with_a_tokenizer_a_text_has_exactly_its_length(tmp_path, known):
 
 
 def test_a_file_gives_prompts_and_the_lengths_of_its_replies(from_file):
-    traffic = draw(from_file, salt=0)
+    traffic = generate(from_file, salt=0)
     assert sorted(prompts(traffic)) == [f"Question {n}" for n in range(5)]
     assert {each.turns[0].max_tokens for each in traffic.conversations} == {10}
-    replayed = draw(replace(from_file, num_turns=3, sharegpt_output_len=4), handshake=CHAT)
+    replayed = generate(replace(from_file, num_turns=3, sharegpt_output_len=4), handshake=CHAT)
     assert [turn.max_tokens for turn in replayed.conversations[0].turns] == [4, 4]
 
 
 def test_each_lap_of_a_file_and_each_run_has_its_own_tag(from_file):
     workload = replace(from_file, num_prompts=10)
-    tags = [prompt.split(": ")[0] for salt in (1, 2) for prompt in prompts(draw(workload, salt))]
+    tags = [
+        prompt.split(": ")[0] for salt in (1, 2) for prompt in prompts(generate(workload, salt))
+    ]
     assert list(Counter(tags).values()) == [5] * 4
 
 
@@ -123,20 +126,20 @@ def test_rows_beyond_the_context_are_left_out_and_counted(tmp_path):
     path = tmp_path / "rows.jsonl"
     path.write_text('{"prompt": "a", "max_tokens": 9}\n{"prompt": "b", "max_tokens": 900}\n')
     workload = Workload(dataset_name="custom", dataset_path=str(path), num_prompts=3)
-    traffic = draw(workload, salt=0, context=100)
+    traffic = generate(workload, salt=0, context=100)
     assert prompts(traffic) == ["a"] * 3
     assert traffic.skipped == [f"{path}: rows of over 100 tokens were left out (1)"]
     with pytest.raises(SettingError, match=r"no row of .* fits in 5 tokens"):
-        draw(workload, context=5)
+        generate(workload, context=5)
 
 
 def test_a_chat_template_is_applied_only_with_a_tokenizer(from_file, tmp_path):
     workload = replace(from_file, apply_chat_template=True, prompt_suffix="!")
     with pytest.raises(SettingError, match="needs a --tokenizer"):
-        draw(workload)
+        generate(workload)
     write_tokenizer(tmp_path, [])
     (tmp_path / "chat_template.jinja").write_text("<{{ messages[0].content }}>")
-    assert "<Question 0!>" in prompts(draw(workload, 0, vocabulary=Vocabulary(tmp_path)))
+    assert "<Question 0!>" in prompts(generate(workload, 0, vocabulary=Vocabulary(tmp_path)))
 
 
 @pytest.mark.parametrize(("kind", "share"), [("distinct", 0.5), ("uniform", 0.5), ("skewed", 0.8)])
@@ -144,5 +147,5 @@ def test_adapters_get_their_share(kind, share):
     workload = replace(
         SMALL, lora_name=("a", "b"), lora_request_distribution=kind, lora_zipf_alpha=4
     )
-    names = [each.fields["lora_path"] for each in draw(workload).conversations]
+    names = [each.fields["lora_path"] for each in generate(workload).conversations]
     assert names.count("a") / 200 == pytest.approx(share, abs=0.08)

@@ -65,11 +65,11 @@ def test_a_file_is_read_but_never_run_and_its_keys_are_hidden(
 
 
 def test_words_are_those_that_bash_would_pass():
-    draw = random.Random(0)
+    rng = random.Random(0)
     pieces = ["a", "'b c'", '"d $X"', "$X.", "${X}", '"${L[@]}"', "${U:-e}", "\\ ", '"\\""', "''"]
     pieces += ["${X:+f}", "--g=", " ", " ", " \\\n ", "${E}", "${U:-$X}", "'$X'", '"#"']
     lines = ["X='1 2'; E=; L=(p 'q r')"]
-    lines += [f"show z {''.join(draw.choices(pieces, k=6))} z" for _ in range(200)]
+    lines += [f"show z {''.join(rng.choices(pieces, k=6))} z" for _ in range(200)]
     script = "\n".join(lines)
     show = "show() { printf '<%s>' \"$@\"; echo; }\n"
     said = subprocess.check_output(["bash", "-c", show + script], text=True, env={})
@@ -78,11 +78,11 @@ def test_words_are_those_that_bash_would_pass():
 
 
 def test_any_text_is_read_or_refused_with_a_cause():
-    draw, read = random.Random(1), 0
+    rng, read = random.Random(1), 0
     pieces = [*"$(){}'\"`\\;&|<>#= \n", "<<", "A", "A=", "${A:-", "export ", "A+=("]
     for _ in range(3000):
         try:
-            read += len(list(read_commands("".join(draw.choices(pieces, k=8)))))
+            read += len(list(read_commands("".join(rng.choices(pieces, k=8)))))
         except SettingError as error:
             assert "never closed" in str(error)
     assert read > 500

@@ -134,13 +134,13 @@ def test_older_vllm_and_its_preemptions(result, saved):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_random_traffic_adds_up_as_a_plain_count_does(result, saved, seed):
-    draw = random.Random(seed)
+    rng = random.Random(seed)
     batches, lines = [], start_up()
     for second in range(0, 3000, 5):
-        batches.append(draw.randint(1, 40))
+        batches.append(rng.randint(1, 40))
         line = decode(batches[-1], second)
-        line = line.replace("batch,", draw.choice(["batch,", "batch.", "batch [7],"]))
-        lines += [line + draw.choice(["", ", "]), draw.randbytes(20).hex(" ")]
+        line = line.replace("batch,", rng.choice(["batch,", "batch.", "batch [7],"]))
+        lines += [line + rng.choice(["", ", "]), rng.randbytes(20).hex(" ")]
     log = result("logs", saved(lines))
     assert (log["peak_running"], log["usual_running"]) == (max(batches), median_low(batches))
     assert (log["decode_lines"], log["eager_lines"]) == (600, sum(n > 16 for n in batches))
@@ -149,12 +149,12 @@ def test_random_traffic_adds_up_as_a_plain_count_does(result, saved, seed):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_damaged_lines_never_raise(printed, saved, seed):
-    draw, lines = random.Random(seed), []
+    rng, lines = random.Random(seed), []
     pieces = [*"0123456789[](){}'\":,.=- \\", "\x1b", "99999999999999", "nan", "True", "\u0663"]
     for _ in range(600):
-        line = list(draw.choice([*BUSY, *CRASH[1:3]]))
+        line = list(rng.choice([*BUSY, *CRASH[1:3]]))
         for _ in range(3):
-            line[draw.randrange(len(line))] = draw.choice(pieces)
+            line[rng.randrange(len(line))] = rng.choice(pieces)
         lines.append("".join(line))
     assert "Traffic" in printed("logs", saved(lines))
 

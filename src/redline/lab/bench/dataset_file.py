@@ -10,8 +10,6 @@ from typing import Any, NamedTuple
 from redline.lab.errors import FileError, file_errors
 from redline.lab.io.json_lines import MAX_NESTING, nesting, parse_entries, read_text
 
-__all__ = ["Dataset", "Exchange", "Message", "Sample", "read_dataset", "text_of"]
-
 Message = dict[str, Any]
 
 _PROMPT_KEYS = ("prompt", "text", "question", "instruction", "input")

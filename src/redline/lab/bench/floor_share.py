@@ -18,8 +18,6 @@ from redline.spec.model_config import read_shape
 from redline.spec.settings.resolve import shape_with_formats
 from redline.spec.shape import ModelShape
 
-__all__ = ["floor_figures"]
-
 
 def floor_figures(
     timeline: Timeline, target: Target, facts: ServerFacts, gpus: list[GpuUse]

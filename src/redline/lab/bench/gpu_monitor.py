@@ -13,8 +13,6 @@ import pynvml
 
 from redline.lab.records import GpuUse
 
-__all__ = ["GpuMonitor", "monitor_gpus"]
-
 _BUSY_PERCENT = 10
 
 

@@ -6,8 +6,6 @@ from typing import NamedTuple
 from redline.lab.io.tables import counted
 from redline.lab.records import RunRecord
 
-__all__ = ["GOOD_SHARE", "Knee", "find_knee"]
-
 GOOD_SHARE = 0.9
 
 

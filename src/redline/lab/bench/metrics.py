@@ -9,8 +9,6 @@ import numpy as np
 
 from redline.lab.bench.timeline import Floats, Timeline
 
-__all__ = ["measure", "request_details"]
-
 _FAILURE_KINDS = 10
 _LEAST_STEADY_SHARE = 0.1  # a steady state must last this share of the run
 

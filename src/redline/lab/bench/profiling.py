@@ -8,8 +8,6 @@ from typing import Any, NamedTuple
 from redline.lab.client.progress import Progress, Report
 from redline.lab.client.target import Target
 
-__all__ = ["Profile", "profiled"]
-
 _WRITE_SECONDS = 600  # /stop_profile answers when the trace is on disk
 
 

@@ -36,8 +36,6 @@ from redline.lab.io.redaction import redact, redact_text
 from redline.lab.records import GpuUse, RunRecord
 from redline.spec.errors import SettingError
 
-__all__ = ["new_salt", "run_benchmark"]
-
 _GPU_SECONDS, _METRICS_SECONDS = 0.1, 0.5  # intervals between samples
 _LEAST_BUSY_SECONDS = 1  # a shorter run is busy mostly with opening connections
 

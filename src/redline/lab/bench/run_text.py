@@ -10,8 +10,6 @@ from redline.lab.bench.knee import GOOD_SHARE, find_knee
 from redline.lab.io.redaction import printable
 from redline.lab.records import RunRecord, RunWarning
 
-__all__ = ["describe_run", "describe_sweep", "describe_warning", "plot_throughput"]
-
 _WIDTH = 50
 _SECTIONS = {
     "": {

@@ -20,8 +20,6 @@ from redline.lab.io.tables import counted
 from redline.lab.records import RunRecord, RunWarning
 from redline.spec.errors import SettingError
 
-__all__ = ["BUSY_SHARE", "Evidence", "find_warnings", "warnings_from_totals"]
-
 BUSY_SHARE = 0.85  # a sender that uses this share of a core falls behind
 _LEAST_SECONDS, _AMPLE_SECONDS = 2, 10
 _LEAST_REQUESTS = 5

@@ -1,20 +1,14 @@
 """Times one short request, so that `redline bench` can pick run sizes that suit the server."""
 
-import random
 from typing import NamedTuple
 
 from redline.lab.client.control import Control
-from redline.lab.client.handshake import run_handshake
-from redline.lab.client.load import Job
+from redline.lab.client.handshake import run_handshake, send_probe
 from redline.lab.client.progress import Progress, Report, ignore_progress
-from redline.lab.client.request_format import Conversation, Turn
-from redline.lab.client.senders import run_here
 from redline.lab.client.server_facts import ask_server
 from redline.lab.client.target import Target
 from redline.lab.client.vocabulary import find_vocabulary
 from redline.lab.client.workload import Workload
-
-__all__ = ["ServerSpeed", "probe_speed"]
 
 _TOKENS = 16
 _UNKNOWN_SECONDS = 1.0
@@ -32,10 +26,7 @@ def probe_speed(target: Target, workload: Workload, report: Report) -> ServerSpe
         facts = ask_server(control, target)
     vocabulary = find_vocabulary(target, facts)
     handshake = run_handshake(target, facts, workload, vocabulary, ignore_progress)
-    generate = vocabulary.ids if handshake.ids else vocabulary.text
-    turn = Turn(generate(random.Random("pilot"), 4), 4, _TOKENS)
-    job = Job(handshake.request_format, {0: Conversation([turn])}, timeout=workload.request_timeout)
-    [outcome] = run_here(job, ignore_progress).outcomes
+    outcome = send_probe(handshake, workload, vocabulary, 4, _TOKENS)
     if outcome.error:  # the run itself will report the error
         return ServerSpeed(_UNKNOWN_SECONDS, facts.context, facts.capacity)
     tokens = outcome.output_tokens or outcome.counts[-1]

@@ -10,8 +10,6 @@ from redline.lab.client.target import Target
 from redline.lab.client.workload import Workload
 from redline.spec.errors import SettingError
 
-__all__ = ["SweepRequest", "plan_sweep"]
-
 _MAX_RUNS = 256
 _FAST_TOKEN_SECONDS = 1 / 80
 _LENGTHS = {True: (1024, 256), False: (128, 32)}  # prompt and output, keyed by "is fast"

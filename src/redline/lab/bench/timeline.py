@@ -7,8 +7,6 @@ from numpy.typing import NDArray
 
 from redline.lab.client.load import Outcome
 
-__all__ = ["Timeline", "most_at_once"]
-
 Floats = NDArray[np.float64]
 
 

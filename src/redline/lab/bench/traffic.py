@@ -19,8 +19,6 @@ from redline.lab.client.vocabulary import Vocabulary, common_length
 from redline.lab.client.workload import Workload
 from redline.spec.errors import SettingError
 
-__all__ = ["Traffic", "generate_traffic", "generate_warmup"]
-
 _DEFAULT_OUTPUT_TOKENS = 256
 _WARMUP_REQUESTS = _WARMUP_OUTPUT_TOKENS = 32
 

@@ -19,8 +19,6 @@ from redline.lab.client.reply import Reply, error_message
 from redline.lab.client.request_format import ROUTES, RequestFormat
 from redline.lab.errors import UnreachableError
 
-__all__ = ["Endpoint", "Exchange"]
-
 _CONNECT_SECONDS = 10
 _MAX_ERROR_BYTES = 64 * 1024
 

@@ -12,8 +12,6 @@ from redline.lab.client.target import Target
 from redline.lab.errors import UnreachableError
 from redline.lab.io.redaction import redact_text
 
-__all__ = ["Control", "Response"]
-
 _MAX_BYTES = 16 * 2**20
 _CONNECT_SECONDS = 5
 _FLUSH_SECONDS = 10

@@ -20,8 +20,6 @@ from redline.lab.client.workload import Workload
 from redline.lab.io.redaction import redact_text
 from redline.spec.errors import SettingError
 
-__all__ = ["Handshake", "is_refusal", "run_handshake"]
-
 # A run can do without these fields if a server refuses them. Chat needs one of the last two.
 _OPTIONAL = (
     "ignore_eos",
@@ -44,6 +42,9 @@ class Handshake(NamedTuple):
     overhead: int = 0
     scale: float = 1.0
 
+    def with_format(self, **changes: Any) -> "Handshake":
+        return self._replace(request_format=replace(self.request_format, **changes))
+
 
 def run_handshake(
     target: Target, facts: ServerFacts, workload: Workload, vocabulary: Vocabulary, report: Report
@@ -53,15 +54,10 @@ def run_handshake(
     With --warmup-requests 0 it sends nothing, unless only a request can tell which back end works.
     """
     ids = _sends_ids(facts, workload)
-    backends = _backends(target, facts, workload, ids)
+    overhead = 0 if ids else vocabulary.added_tokens
     candidates = [
-        Handshake(
-            name,
-            _request_format(target, facts, workload, name),
-            ids,
-            0 if ids else vocabulary.added_tokens,
-        )
-        for name in backends
+        Handshake(name, _request_format(target, facts, workload, name), ids, overhead)
+        for name in _backends(target, facts, workload, ids)
     ]
     if workload.warmup_requests == 0 and (len(candidates) == 1 or facts.info is not None):
         return candidates[0]
@@ -71,9 +67,7 @@ def run_handshake(
         # `transformers serve` lists every model on its disk, but its refusal names the loaded one.
         named = [m for m in facts.models[1:] if m in (outcome.error or "")]
         if named and is_refusal(outcome) and not (target.model or target.served_model_name):
-            candidate = candidate._replace(
-                request_format=replace(candidate.request_format, model=max(named, key=len))
-            )
+            candidate = candidate.with_format(model=max(named, key=len))
             candidate, outcome = _adapt(candidate, workload, vocabulary)
         if not is_refusal(outcome):
             break
@@ -81,8 +75,7 @@ def run_handshake(
     else:
         problem = redact_text("; ".join(refusals), target.secrets)
         raise SettingError(f"{target.base_url} refuses a request of one token: {problem}")
-    if candidate.request_format.refused:
-        names = ", ".join(sorted(candidate.request_format.refused))
+    if names := ", ".join(sorted(candidate.request_format.refused)):
         report(Progress("connecting", note=f"The server refuses {names}; sending none."))
     if target.model is None and facts.info is None and len(facts.models) > 1:
         note = (
@@ -159,23 +152,19 @@ def _adapt(
 ) -> tuple[Handshake, Outcome]:
     """Retries a probe, each time without an optional field that the server's refusal names."""
     while True:
-        outcome = _probe(candidate, workload, vocabulary, 1)
-        refused = candidate.request_format.refused
+        outcome = send_probe(candidate, workload, vocabulary, 1)
+        api, refused = candidate.request_format.api, candidate.request_format.refused
+        error = outcome.error or ""
         named = [
             name
             for name in _OPTIONAL
-            if name in (outcome.error or "") and name not in refused
-            if name not in _LENGTH_FIELDS
-            or (candidate.request_format.api == "chat" and not refused & _LENGTH_FIELDS)
+            if name in error and name not in refused
+            if name not in _LENGTH_FIELDS or (api == "chat" and not refused & _LENGTH_FIELDS)
         ]
-        if not named or not is_refusal(outcome) or candidate.request_format.api == "generate":
+        if not named or not is_refusal(outcome) or api == "generate":
             return candidate, outcome
-        first = min(
-            named, key=lambda name: (name in _LENGTH_FIELDS, (outcome.error or "").find(name))
-        )
-        candidate = candidate._replace(
-            request_format=replace(candidate.request_format, refused=refused | {first})
-        )
+        first = min(named, key=lambda name: (name in _LENGTH_FIELDS, error.find(name)))
+        candidate = candidate.with_format(refused=refused | {first})
 
 
 def _calibrate(
@@ -185,7 +174,7 @@ def _calibrate(
     if short.error or not short.prompt_tokens:
         return candidate
     length = min(max(workload.longest[0] // 8, 9), 129)
-    long = _probe(candidate, workload, vocabulary, length)
+    long = send_probe(candidate, workload, vocabulary, length)
     scale = ((long.prompt_tokens or 0) - short.prompt_tokens) / (length - 1)
     if long.error or not 0.5 <= scale <= 8:
         return candidate
@@ -195,15 +184,12 @@ def _calibrate(
     return candidate._replace(overhead=overhead, scale=scale)
 
 
-def _probe(
-    candidate: Handshake, workload: Workload, vocabulary: Vocabulary, length: int
+def send_probe(
+    handshake: Handshake, workload: Workload, vocabulary: Vocabulary, length: int, new: int = 1
 ) -> Outcome:
-    rng = random.Random("probe")
-    prompt = vocabulary.ids(rng, length) if candidate.ids else vocabulary.text(rng, length)
-    conversation = Conversation([Turn(prompt, length, 1)])
-    job = Job(
-        candidate.request_format,
-        {0: conversation},
-        timeout=workload.request_timeout or _PROBE_SECONDS,
-    )
+    """Sends one random prompt of `length` tokens, and asks for `new` tokens."""
+    generate = vocabulary.ids if handshake.ids else vocabulary.text
+    turn = Turn(generate(random.Random("probe"), length), length, new)
+    timeout = workload.request_timeout or _PROBE_SECONDS
+    job = Job(handshake.request_format, {0: Conversation([turn])}, timeout=timeout)
     return run_here(job, ignore_progress).outcomes[0]

@@ -12,8 +12,6 @@ from redline.lab.client.connection import Endpoint, Exchange
 from redline.lab.client.progress import Progress
 from redline.lab.client.request_format import Conversation, RequestFormat, continued
 
-__all__ = ["Job", "LoadGenerator", "Outcome", "Result"]
-
 # Each pass of the event loop opens at most so many connections. Otherwise a burst of new requests
 # would delay the timestamps of the running streams.
 _CONNECTS_AT_ONCE = 16

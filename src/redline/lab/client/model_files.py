@@ -4,8 +4,6 @@ import contextlib
 import os
 from pathlib import Path
 
-__all__ = ["fetch_tokenizer", "local_folder"]
-
 
 def local_folder(file: str, *names: object) -> Path | None:
     """Returns the first of these folders or cached hub models that holds `file`."""

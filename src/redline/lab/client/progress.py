@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-__all__ = ["Progress", "Report", "ignore_progress"]
-
 
 class Progress(NamedTuple):
     """A snapshot of a run, or a note for the user."""

@@ -8,8 +8,6 @@ import msgspec
 
 from redline.lab.client.sse import split_lines
 
-__all__ = ["NO_TOKENS", "Reply", "error_message"]
-
 NO_TOKENS = "the reply held no tokens"
 _MAX_EVENT_BYTES = 64 * 2**20
 _MAX_MESSAGE = 500

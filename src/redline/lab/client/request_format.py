@@ -6,8 +6,6 @@ import msgspec
 
 from redline.lab.client.target import Api
 
-__all__ = ["ROUTES", "Conversation", "Prompt", "RequestFormat", "Turn", "continued"]
-
 ROUTES: dict[Api, str] = {
     "generate": "/generate",
     "completions": "/v1/completions",

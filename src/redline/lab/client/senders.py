@@ -24,15 +24,6 @@ from redline.lab.errors import UnreachableError
 from redline.spec.errors import EngineError, SettingError
 from redline.spec.files import raise_open_file_limit
 
-__all__ = [
-    "choose_processes",
-    "repeating",
-    "run_here",
-    "run_in_processes",
-    "send",
-    "usable_cores",
-]
-
 _STREAMS_PER_PROCESS = 512
 _SPARE_FILES = 64
 

@@ -10,14 +10,6 @@ from redline.lab.errors import UnreachableError
 from redline.lab.io.redaction import redact
 from redline.spec.errors import SettingError
 
-__all__ = [
-    "ServerFacts",
-    "ask_server",
-    "effective_settings",
-    "read_architecture",
-    "read_server_info",
-]
-
 # These keys of /server_info describe the server's state, and are not settings.
 _STATE = frozenset(
     {"internal_states", "settings", "status", "version", "graph_buckets", "exact", "decode"}

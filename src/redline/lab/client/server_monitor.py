@@ -8,8 +8,6 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from redline.lab.client.control import Control
 
-__all__ = ["ServerActivity", "ServerMonitor", "read_metrics"]
-
 _MEANINGS = {
     "sglang:num_running_reqs": "running",
     "sglang:num_queue_reqs": "queued",

@@ -3,8 +3,6 @@
 Only a line feed ends a line. An HTTP library's own splitter may also cut at U+2028 in a reply.
 """
 
-__all__ = ["data_fields", "split_lines"]
-
 
 def split_lines(pending: bytearray, data: bytes) -> list[bytes]:
     """Returns the lines that `data` completes. `pending` keeps the unfinished one between calls."""

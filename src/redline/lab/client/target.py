@@ -10,8 +10,6 @@ from urllib.parse import unquote, urlsplit
 from redline.lab.io.redaction import redact_text
 from redline.spec.errors import SettingError
 
-__all__ = ["BACKENDS", "Api", "Target"]
-
 Api = Literal["generate", "completions", "chat"]
 
 BACKENDS: dict[str, Api] = {

@@ -18,7 +18,6 @@ from redline.spec.model_config import read_json
 if TYPE_CHECKING:
     from redline.text.chat_template import ChatTemplate
 
-__all__ = ["Vocabulary", "common_length", "find_vocabulary"]
 
 # Each of these words is one token in common vocabularies. They all have four letters, so that other
 # tokenizers also give each about the same number of tokens.

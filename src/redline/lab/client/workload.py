@@ -10,16 +10,6 @@ from redline.lab.client.target import Target
 from redline.lab.io.redaction import redact
 from redline.spec.errors import SettingError
 
-__all__ = [
-    "DATASETS",
-    "MAX_PROCESSES",
-    "MAX_STREAMS",
-    "Workload",
-    "bench_command",
-    "check_ranges",
-    "flag",
-]
-
 _RANDOM = ("random_input_len", "random_output_len", "random_range_ratio", "tokenize_prompt")
 _FILE = (
     "dataset_path",

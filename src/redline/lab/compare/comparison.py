@@ -18,8 +18,6 @@ from redline.lab.compare.warnings import about_differences, about_rows, about_un
 from redline.lab.records import RunRecord, RunWarning
 from redline.spec.errors import SettingError
 
-__all__ = ["Comparison", "compare", "letter", "recorded_comparisons"]
-
 
 @dataclass(frozen=True)
 class Comparison:

@@ -7,8 +7,6 @@ import msgspec
 
 from redline.spec.errors import SettingError
 
-__all__ = ["DEFAULT_METRICS", "MAX_SIDES", "METRICS", "Criteria", "Metric"]
-
 MAX_SIDES = 16
 
 

@@ -11,8 +11,6 @@ from redline.lab.explain.sglang_flags import UNREAD
 from redline.lab.records import RunRecord
 from redline.lab.setting_roles import INCIDENTAL, setting_role
 
-__all__ = ["ONE_SIDED", "Difference", "find_differences"]
-
 ONE_SIDED = "only one server has this setting"
 _FOLLOWS = "follows from another difference"
 _NAMES_OF_MODEL = {"tokenizer_path", "served_model_name"}

@@ -13,8 +13,6 @@ from typing import Literal
 import numpy as np
 from scipy.special import stdtrit
 
-__all__ = ["Change", "Verdict", "judge", "paired_change", "unpaired_change"]
-
 Verdict = Literal["better", "worse", "same", "inconclusive"]
 
 _WIDEST_LOG = 50.0  # a cap on a log ratio, since two very noisy runs could overflow a float

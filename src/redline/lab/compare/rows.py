@@ -12,8 +12,6 @@ from redline.lab.compare.runs.cases import Case, Load, measure
 from redline.lab.compare.runs.stamp import stamp_of
 from redline.lab.records import RunRecord
 
-__all__ = ["Match", "Row", "judge_matches"]
-
 _TOLERATED_FAILURES = 0.01
 
 

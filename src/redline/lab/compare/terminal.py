@@ -9,8 +9,6 @@ from redline.lab.compare.differences import ONE_SIDED
 from redline.lab.io.redaction import printable
 from redline.lab.io.tables import table_lines
 
-__all__ = ["print_comparison"]
-
 _STYLES = {"better": "green", "worse": "red", "same": "", "inconclusive": "yellow"}
 _MOST_ONE_SIDED = 8  # more are only counted, since two engines differ in hundreds
 

@@ -10,8 +10,6 @@ from redline.lab.compare.runs.series import Series
 from redline.lab.compare.runs.stamp import stamp_of
 from redline.lab.records import RunRecord, RunWarning
 
-__all__ = ["about_differences", "about_rows", "about_runs", "about_unmatched"]
-
 
 def about_differences(
     side: str, a: Series, b: Series, differences: Sequence[Difference]

@@ -13,17 +13,6 @@ from redline.lab.compare.runs.cases import Load
 from redline.lab.io.tables import Table, figure
 from redline.lab.records import RunRecord
 
-__all__ = [
-    "conclusion",
-    "differences_table",
-    "findings",
-    "method",
-    "percent",
-    "row_groups",
-    "rows_table",
-    "run_line",
-]
-
 _LONGEST_VALUE = 200
 
 

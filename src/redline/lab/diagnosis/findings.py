@@ -10,8 +10,6 @@ from redline.lab.logs.reader import LogReader
 from redline.lab.logs.start import Start
 from redline.lab.logs.traffic import FULL
 
-__all__ = ["crash_of", "find_in_log"]
-
 _OFTEN = 0.1  # a problem counts once it shows in this share of the decode lines
 _LOW_ACCEPT_LENGTH = 1.3
 _LOW_ACCEPT_RATE = 0.25

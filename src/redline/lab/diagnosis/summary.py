@@ -11,8 +11,6 @@ from redline.lab.logs.reader import LogReader
 from redline.lab.logs.start import Start
 from redline.lab.logs.traffic import median
 
-__all__ = ["LogSummary", "summarise"]
-
 _FORMAT_VERSION = 1
 _SHOWN_SPANS = 16
 _SHOWN_STARTS = 10

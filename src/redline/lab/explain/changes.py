@@ -1,12 +1,10 @@
 """Compares two explanations, and sorts their differences into causes and consequences."""
 
 from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from redline.lab.explain.explanation import FORMAT_VERSION, Explanation, Setting
 from redline.lab.setting_roles import INCIDENTAL, setting_role
-
-__all__ = ["Change", "changes_document", "find_changes"]
 
 Role = Literal["asked", "followed", "unexplained", "incidental", "one-sided"]
 
@@ -55,14 +53,13 @@ def find_changes(a: Explanation, b: Explanation) -> list[Change]:
 
 
 def changes_document(a: Explanation, b: Explanation, changes: list[Change]) -> dict[str, Any]:
-    roles = "asked", "followed", "unexplained", "incidental", "one-sided"
     return {
         "format_version": FORMAT_VERSION,
         "a": a.document(),
         "b": b.document(),
         **{
             role.replace("-", "_"): [one._asdict() for one in changes if one.role == role]
-            for role in roles
+            for role in get_args(Role)
         },
     }
 

@@ -8,17 +8,6 @@ from typing import Any, NamedTuple
 from redline.lab.io.redaction import redact
 from redline.spec.settings.table import flag
 
-__all__ = [
-    "ENGINES",
-    "FORMAT_VERSION",
-    "Explanation",
-    "Finding",
-    "Setting",
-    "finding_lines",
-    "findings_of",
-    "value_text",
-]
-
 FORMAT_VERSION = 1
 ENGINES = {"redline": "Redline", "sglang": "SGLang", "vllm": "vLLM"}
 _LONGEST_VALUE = 120
@@ -83,6 +72,10 @@ class Explanation:
     def change(self, name: str, **changes: Any) -> None:
         before = self.settings.get(name) or Setting(None, None, "default")
         self.settings[name] = replace(before, **changes)
+
+    def infer(self, name: str, reason: str, **changes: Any) -> None:
+        """Changes a setting for a reason that we concluded, and that the server did not give."""
+        self.change(name, reason=reason, inferred=True, **changes)
 
     def take_explained(self, entries: Mapping[str, Any], inferred: bool) -> None:
         """Copies the entries in which Redline explains its own settings, as in /server_info."""

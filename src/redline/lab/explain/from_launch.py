@@ -21,8 +21,6 @@ from redline.spec.parallel import ParallelConfig
 from redline.spec.settings.foreign import foreign, read_variables
 from redline.spec.settings.table import TABLE, flag, validate
 
-__all__ = ["Assumptions", "explain_launch"]
-
 
 class Assumptions(NamedTuple):
     """What to assume where a source is silent, and two callbacks into `cli`.

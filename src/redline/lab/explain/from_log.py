@@ -7,8 +7,6 @@ from redline.lab.logs.start import Start
 from redline.spec.hardware import Gpu
 from redline.spec.settings.table import TABLE
 
-__all__ = ["explain_start", "take_limits"]
-
 _LIMITS = {
     "max_total_num_tokens": "max_total_tokens",
     "context_len": "context_length",

@@ -9,8 +9,6 @@ from redline.lab.explain.from_log import take_limits
 from redline.lab.explain.sglang_rules import Context, apply_rules, take_printed
 from redline.spec.errors import SettingError
 
-__all__ = ["explain_server"]
-
 _LIMITS = "max_total_num_tokens", "max_req_input_len"
 
 

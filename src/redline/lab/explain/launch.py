@@ -10,8 +10,6 @@ from redline.lab.explain.shell import read_commands
 from redline.lab.io.redaction import HIDDEN, is_secret_name, redact, redact_line, secrets_in
 from redline.spec.errors import SettingError
 
-__all__ = ["Launch", "find_launches", "is_unit", "is_unresolved", "typed"]
-
 _MAX_NESTING = 4  # levels of shells within shells
 _MAX_LAUNCHES = 100
 _MODULES = {

@@ -6,19 +6,6 @@ The facts come from the source of 0.5.12, compared with 0.5.9 and 1.0.1.
 import re
 from typing import Any
 
-__all__ = [
-    "ALIASES",
-    "CHECKED",
-    "DEFAULTS",
-    "GONE_IN_1",
-    "NEW_IN_1",
-    "UNREAD",
-    "WORKED_OUT",
-    "Version",
-    "full_name",
-    "parse_version",
-]
-
 Version = tuple[int, ...]
 
 CHECKED: tuple[Version, Version] = (0, 5, 9), (1, 0, 1)

@@ -23,8 +23,6 @@ from redline.spec.cost.memory import GIB
 from redline.spec.hardware import Gpu
 from redline.spec.settings.table import flag
 
-__all__ = ["Context", "apply_rules", "take_printed"]
-
 _USUAL_VERSION = 0, 5, 12
 _SPECULATION_REQUESTS = 48
 _STRATEGIES = "mamba_scheduler_strategy", "mamba_radix_cache_strategy"
@@ -91,70 +89,57 @@ class _Rules:
 
     def __init__(self, explanation: Explanation, context: Context) -> None:
         self.explanation, self.context = explanation, context
+        self.value, self.note = explanation.value, explanation.notes.append
         self.version = self._version()
-        named = str(
-            context.facts.get("architecture") or explanation.value("model_path", "")
-        ).lower()
+        named = str(context.facts.get("architecture") or self.value("model_path", "")).lower()
         self.family = next((f for f, pattern in _FAMILIES.items() if re.search(pattern, named)), "")
         if self.family and "architecture" not in context.facts:
-            explanation.notes.append(f"The model is taken to be {self.family}, from its name.")
+            self.note(f"The model is taken to be {self.family}, from its name.")
         self.hybrid = self.family in _HYBRIDS or any(
             map(context.facts.get, ("state_slots", "hybrid"))
         )
-        self.speculating = bool(explanation.value("speculative_algorithm"))
+        self.speculating = bool(self.value("speculative_algorithm"))
         self.groups = explanation.count("attn_dp_size", 1)
-        if explanation.value("enable_dp_attention"):
+        if self.value("enable_dp_attention"):
             self.groups = max(self.groups, explanation.count("dp_size", 1))
 
     def _version(self) -> Version:
-        explanation = self.explanation
-        if version := parse_version(explanation.version):
+        if version := parse_version(self.explanation.version):
             if not CHECKED[0] <= version <= CHECKED[1]:
-                explanation.notes.append(
-                    "The rules are those of SGLang 0.5.9 to 1.0.1, and may differ."
-                )
+                self.note("The rules are those of SGLang 0.5.9 to 1.0.1, and may differ.")
             return version
         if self.context.at_least_1:
-            explanation.notes.append(
-                "The source has the form of SGLang 1.0, so 1.0.1's rules apply."
-            )
+            self.note("The source has the form of SGLang 1.0, so 1.0.1's rules apply.")
             return CHECKED[1]
-        explanation.notes.append("SGLang 0.5.12 is assumed; --sglang-version names another.")
+        self.note("SGLang 0.5.12 is assumed; --sglang-version names another.")
         return _USUAL_VERSION
 
     def _asked(self, name: str) -> bool:
-        return (
-            name in self.explanation.settings and self.explanation.settings[name].source == "user"
-        )
+        setting = self.explanation.settings.get(name)
+        return setting is not None and setting.source == "user"
 
     def _ignore(self, name: str, reason: str) -> None:
         if self._asked(name):
             value = DEFAULTS.get(name)
-            self.explanation.change(
-                name, value=value, source="ignored", reason=reason, inferred=True
-            )
+            self.explanation.infer(name, reason, value=value, source="ignored")
 
     def _derive(self, name: str, value: Any, reason: str) -> None:
         """Records SGLang's choice for a setting that the user left open."""
         explanation = self.explanation
         if not explanation.observed:
-            if explanation.value(name, "auto") == "auto":
-                explanation.change(
-                    name, value=value, source="derived", reason=reason, inferred=True
-                )
-        elif name in explanation.settings and explanation.value(name) == value:
-            explanation.change(name, requested=None, source="derived", reason=reason, inferred=True)
+            if self.value(name, "auto") == "auto":
+                explanation.infer(name, reason, value=value, source="derived")
+        elif name in explanation.settings and self.value(name) == value:
+            explanation.infer(name, reason, requested=None, source="derived")
 
     def _force(self, name: str, value: Any, reason: str, *remedies: str) -> None:
         """Records a value that SGLang imposes, whatever the user asked for."""
         explanation = self.explanation
         if explanation.observed:
             self._derive(name, value, reason)
-        elif not self._asked(name) or explanation.value(name) != value:
+        elif not self._asked(name) or self.value(name) != value:
             source = "limited" if self._asked(name) else "derived"
-            explanation.change(
-                name, value=value, source=source, reason=reason, inferred=True, remedies=remedies
-            )
+            explanation.infer(name, reason, value=value, source=source, remedies=remedies)
 
     def _refuse(self, name: str, message: str, remedy: str) -> None:
         if not self.explanation.observed:
@@ -179,23 +164,20 @@ class _Rules:
                 architecture = "SM{}{}".format(*gpu.capability)
                 reason = f"the fusion runs only on SM90 and SM10x, and {gpu.name} is {architecture}"
                 self._ignore(name, reason)
-            elif explanation.value("tp_size", 1) == 1:
+            elif self.value("tp_size", 1) == 1:
                 self._ignore(name, "with one tensor rank there is no all-reduce to fuse")
             elif not gpu and self._asked(name):
                 reason = "it does nothing outside SM90 and SM10x, so not on SM120; give --gpu"
-                explanation.change(name, reason=reason, inferred=True)
-        name, runner = (
-            "enable_fused_moe_sum_all_reduce",
-            explanation.value("moe_runner_backend", "auto"),
-        )
+                explanation.infer(name, reason)
+        name, runner = "enable_fused_moe_sum_all_reduce", self.value("moe_runner_backend", "auto")
         if runner not in ("auto", "triton"):
             self._ignore(name, f"only the Triton runner reads it, and the runner is {runner}")
         elif runner == "auto" and self._asked(name):
             reason = "it does nothing unless SGLang picks the Triton runner"
-            explanation.change(name, reason=reason, inferred=True)
+            explanation.infer(name, reason)
         name = "enable_deterministic_inference"
-        if not explanation.value(name) and name in explanation.settings:
-            explanation.change(name, reason="so a request's seed is ignored", inferred=True)
+        if not self.value(name) and name in explanation.settings:
+            explanation.infer(name, "so a request's seed is ignored")
 
     def by_memory(self) -> None:
         explanation, gpu = self.explanation, self.context.gpu
@@ -208,7 +190,7 @@ class _Rules:
             reason = "the log says that it is SGLang's default"
             explanation.change("attention_backend", value=backend, source="derived", reason=reason)
         dtype = self.context.facts.get("cache_dtype")
-        if dtype and explanation.value("kv_cache_dtype", "auto") == "auto":
+        if dtype and self.value("kv_cache_dtype", "auto") == "auto":
             reason = "the log says that the cache has this type"
             explanation.change("kv_cache_dtype", value=dtype, source="derived", reason=reason)
 
@@ -218,20 +200,17 @@ class _Rules:
             self._ignore("enable_dp_attention", "--dp-size is 1")
             return
         reason = f"data-parallel attention divides it among {groups} groups"
-        conservativeness, slower = (
-            "schedule_conservativeness",
-            "data-parallel attention multiplies it by 0.3",
-        )
+        name, slower = "schedule_conservativeness", "data-parallel attention multiplies it by 0.3"
         if explanation.observed:
             if "chunked_prefill_size" in explanation.settings:
-                explanation.change("chunked_prefill_size", reason=reason, inferred=True)
-            self._derive(conservativeness, 0.3, slower)
+                explanation.infer("chunked_prefill_size", reason)
+            self._derive(name, 0.3, slower)
             return
         if chunk := explanation.count("chunked_prefill_size"):
             remedy = f"ask for {chunk * groups} to give each group {chunk}"
             self._force("chunked_prefill_size", chunk // groups, reason, remedy)
-        if isinstance(value := explanation.value(conservativeness, 1.0), int | float):
-            self._force(conservativeness, round(0.3 * value, 6), slower)
+        if isinstance(value := self.value(name, 1.0), int | float):
+            self._force(name, round(0.3 * value, 6), slower)
 
     def families(self) -> None:
         explanation, gpu = self.explanation, self.context.gpu
@@ -246,27 +225,22 @@ class _Rules:
             self._force("page_size", 256, "DeepSeek-V4's cache needs pages of 256")
             self._derive("kv_cache_dtype", "fp8_e4m3", "the default for DeepSeek-V4")
             self._derive("max_running_requests", 256, "the default for DeepSeek-V4")
-        if explanation.value("disaggregation_mode") == "decode" and not explanation.value(
+        if self.value("disaggregation_mode") == "decode" and not self.value(
             "disaggregation_decode_enable_radix_cache"
         ):
             self._force("disable_radix_cache", True, "a decode server keeps no prefixes by default")
-        if (
-            str(explanation.value("speculative_algorithm")).upper() == "NEXTN"
-            and not explanation.observed
-        ):
+        if str(self.value("speculative_algorithm")).upper() == "NEXTN" and not explanation.observed:
             reason = "NEXTN is another name for EAGLE"
-            explanation.change("speculative_algorithm", value="EAGLE", reason=reason, inferred=True)
+            explanation.infer("speculative_algorithm", reason, value="EAGLE")
 
     @property
     def _extra_buffer(self) -> bool:
-        return any(self.explanation.value(name) == "extra_buffer" for name in _STRATEGIES)
+        return any(self.value(name) == "extra_buffer" for name in _STRATEGIES)
 
     def hybrid_cache(self) -> None:
-        if not self.hybrid or self._extra_buffer or self.explanation.value("disable_radix_cache"):
+        if not self.hybrid or self._extra_buffer or self.value("disable_radix_cache"):
             return
-        if self.version > _USUAL_VERSION and "no_buffer" not in map(
-            self.explanation.value, _STRATEGIES
-        ):
+        if self.version > _USUAL_VERSION and "no_buffer" not in map(self.value, _STRATEGIES):
             return  # later releases choose the strategy themselves
         strategy = flag(_STRATEGIES[self.version >= CHECKED[1]])
         reason = "a hybrid model's no_buffer strategy needs it while prefixes are cached"
@@ -295,7 +269,7 @@ class _Rules:
                 self._force("disable_piecewise_cuda_graph", True, reason)
 
     def _is_on(self, name: str) -> bool:
-        return self.explanation.value(name, DEFAULTS[name]) not in (DEFAULTS[name], False, [])
+        return self.value(name, DEFAULTS[name]) not in (DEFAULTS[name], False, [])
 
     def running_requests(self) -> None:
         explanation, context, name = self.explanation, self.context, "max_running_requests"
@@ -311,37 +285,28 @@ class _Rules:
         elif not asked:
             reason = "it follows from the size of the cache" + " and the state slots" * self.hybrid
             seen = (f"{context.running_seen_in} says {each}",)
-            explanation.change(
-                name,
-                value=each * self.groups,
-                source="derived",
-                reason=reason,
-                seen=seen,
-                inferred=True,
-            )
+            explanation.infer(name, reason, value=each * self.groups, source="derived", seen=seen)
         elif each < asked // self.groups:
             self._explain_limit(asked, each)
 
     def _slots_per_request(self) -> tuple[int, str]:
         """Returns how many recurrent-state slots a hybrid model's request takes, and why."""
-        explanation = self.explanation
-        if explanation.value("disable_radix_cache"):
+        if self.value("disable_radix_cache"):
             return 1, "without the radix cache"
         if not self._extra_buffer:
             return 3, "with the radix cache"
-        if explanation.value("disable_overlap_schedule"):
+        if self.value("disable_overlap_schedule"):
             return 4, "with extra_buffer"
         return 5, "with extra_buffer and overlap scheduling"
 
     def _slot_remedies(self, slots: int) -> tuple[str, ...]:
-        explanation = self.explanation
         return (
             f"give --max-mamba-cache-size {slots}",
             "or raise --mamba-full-memory-ratio or --mem-fraction-static",
             *["or halve each slot with --mamba-ssm-dtype bfloat16"]
-            * (explanation.value("mamba_ssm_dtype") != "bfloat16"),
+            * (self.value("mamba_ssm_dtype") != "bfloat16"),
             *["or give --disable-radix-cache, for one slot a request"]
-            * (not explanation.value("disable_radix_cache")),
+            * (not self.value("disable_radix_cache")),
         )
 
     def _forecast_slots(self, asked: int) -> None:
@@ -353,17 +318,14 @@ class _Rules:
         if not slots:
             before = explanation.settings[name].reason
             reason = f"it holds only if memory allows {asked * each} state slots, {each} a request"
-            explanation.change(
-                name, reason="; ".join(filter(None, (before, reason))), inferred=True
-            )
+            explanation.infer(name, "; ".join(filter(None, (before, reason))))
         elif slots // each < asked:
-            explanation.change(
+            explanation.infer(
                 name,
+                f"there are {slots} state slots, and a request takes {each} {why}",
                 value=slots // each,
                 requested=asked,
                 source="limited",
-                reason=f"there are {slots} state slots, and a request takes {each} {why}",
-                inferred=True,
                 remedies=self._slot_remedies(asked * each),
             )
 

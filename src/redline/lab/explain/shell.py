@@ -12,8 +12,6 @@ from typing import NamedTuple
 from redline.lab.io.redaction import HIDDEN, is_secret_name
 from redline.spec.errors import SettingError
 
-__all__ = ["ShellCommand", "read_commands"]
-
 _MAX_EXPANDED = 2**22  # characters that all expansions may produce together
 _MAX_DEPTH = 8  # levels of expansions within expansions
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL)

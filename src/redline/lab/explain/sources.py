@@ -16,8 +16,6 @@ from redline.lab.logs.lines import Lines
 from redline.lab.logs.reader import LogReader, NotALogError
 from redline.spec.errors import SettingError
 
-__all__ = ["read_source"]
-
 _MAX_SCRIPT = 2**20  # characters
 _ADDRESS = re.compile(r"[a-z]+://\S+|(?:[\w.-]+|\[[\da-fA-F:]+\]):\d{1,5}(?:/\S*)?")
 _STARTERS = "`redline serve`, `sglang serve` or `python -m sglang.launch_server`"

@@ -15,8 +15,6 @@ from redline.lab.explain.sglang_flags import WORKED_OUT
 from redline.lab.io.tables import Section, Table, counted
 from redline.spec.settings.table import TABLE
 
-__all__ = ["change_sections", "explanation_sections"]
-
 _ROLES = {
     "asked": "Asked differently",
     "followed": "Changed as a result",

@@ -10,8 +10,6 @@ from typing import Any, NamedTuple
 from redline.lab.errors import FileError, file_errors
 from redline.spec.files import text_encoding
 
-__all__ = ["MAX_NESTING", "Entry", "nesting", "parse_entries", "read_text"]
-
 MAX_NESTING = 64  # levels of JSON, in anything that is sent to a server
 _MAX_BYTES = 2**30
 _MAX_DAMAGED = 100

@@ -6,8 +6,6 @@ from pathlib import Path
 from redline.lab.errors import FileError, file_errors
 from redline.spec.files import write_atomically
 
-__all__ = ["check_writable", "write_whole"]
-
 
 def check_writable(path: Path) -> None:
     """Raises before a long run what writing the file would raise after it. Creates nothing."""

@@ -6,16 +6,6 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-__all__ = [
-    "HIDDEN",
-    "is_secret_name",
-    "printable",
-    "redact",
-    "redact_line",
-    "redact_text",
-    "secrets_in",
-]
-
 HIDDEN = "[hidden]"
 _MAX_DEPTH = 32
 _SHORTEST_SECRET = 6  # characters; replacing a key like "1" or "none" would garble the text

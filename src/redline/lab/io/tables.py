@@ -11,19 +11,6 @@ from typing import Any, NamedTuple
 
 from redline.lab.io.redaction import printable
 
-__all__ = [
-    "Section",
-    "Table",
-    "counted",
-    "figure",
-    "print_json",
-    "print_note",
-    "print_sections",
-    "print_text",
-    "print_utf8",
-    "table_lines",
-]
-
 _WIDEST_PADDING = 40
 _WIDEST_TEXT = 110
 

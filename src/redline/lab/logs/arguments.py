@@ -7,8 +7,6 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-__all__ = ["parse_arguments"]
-
 _MAX_ARGUMENTS = 2000
 _MAX_VALUE = 4000  # characters; a longer value is kept as text, and cut
 _MARK = re.compile(r"""'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[][(){},]""")

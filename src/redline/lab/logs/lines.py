@@ -15,8 +15,6 @@ from typing import Any
 from redline.lab.errors import FileError
 from redline.spec.files import text_encoding
 
-__all__ = ["MAX_LINE", "Lines"]
-
 MAX_LINE = 2**17  # characters; the rest of a longer line is dropped
 _MAX_HOLES = 2**31
 _POLL_SECONDS = 0.2

@@ -4,8 +4,6 @@ import json
 import re
 from datetime import datetime, timedelta
 
-__all__ = ["Clock", "bare", "ranks_of"]
-
 _COLOUR = re.compile(r"(?:\x1b|#033|\\x1b|\^\[)\[[0-9;]{0,32}[A-Za-z]")
 _RANKS = re.compile(r"(?<![\w-])((?:(?:DP|PP|ATTN_CP|MOE_DP|TP|EP)\d{1,4} ?){1,6})\]")
 _DP_RANK = re.compile(r"(?<!_)DP(\d+)")

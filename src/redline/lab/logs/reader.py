@@ -13,8 +13,6 @@ from redline.lab.logs.prefixes import Clock, bare, ranks_of
 from redline.lab.logs.start import Event, Start
 from redline.lab.logs.traffic import Status, Timeline, Traffic
 
-__all__ = ["LogReader", "NotALogError", "read_log"]
-
 _KEPT_STARTS = 50
 _MAX_UNRECOGNISED = 2**27  # give up after so many characters without a server's line
 _MAX_NAMES = 1024  # the most ranks, changed settings or secrets that are kept

@@ -6,8 +6,6 @@ from typing import Any, NamedTuple
 
 from redline.lab.logs.traffic import Traffic
 
-__all__ = ["Event", "Start"]
-
 
 class Event(NamedTuple):
     line: int

@@ -5,8 +5,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from typing import NamedTuple
 
-__all__ = ["Status", "Timeline", "Traffic", "median"]
-
 FULL = 0.9  # a cache pool counts as full from this share
 _LARGEST_BATCH = 2**16
 _MAX_SPANS = 240

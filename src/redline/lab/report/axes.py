@@ -4,8 +4,6 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
-__all__ = ["Axis", "from_zero", "logarithmic"]
-
 _STEPS = 8
 _MAX_TICKS = 9
 

@@ -12,8 +12,6 @@ from redline.lab.io.tables import figure
 from redline.lab.report.axes import Axis, from_zero, logarithmic
 from redline.lab.report.contents import Sweep
 
-__all__ = ["Chart", "Whisker", "latency_charts", "log_charts", "throughput_chart", "whiskers"]
-
 _LEFT, _RIGHT, _TOP, _BOTTOM = 66, 24, 18, 46
 _LABEL_WIDTH, _LABEL_HEIGHT = 62, 14
 _LATENCIES = {

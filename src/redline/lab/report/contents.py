@@ -20,8 +20,6 @@ from redline.lab.records import FORMAT_VERSION, RunRecord, RunWarning
 from redline.lab.verify.result import Result
 from redline.spec.errors import SettingError
 
-__all__ = ["Report", "Sweep", "build_report"]
-
 _MAX_SERIES = 200
 _SUMMARY = {
     "output_throughput": "Output tok/s",

@@ -8,8 +8,6 @@ from typing import NamedTuple
 from redline.lab.report.axes import from_zero
 from redline.lab.verify.result import Level, Result
 
-__all__ = ["Coverage", "coverage_chart"]
-
 _WIDTH, _HEIGHT = 1040, 260
 _BOX = 66, 26, _WIDTH - 8, _HEIGHT - 46
 _WIDEST_BAR, _LEAST_HEIGHT, _LABEL_WIDTH = 34, 3, 34

@@ -11,8 +11,6 @@ from redline.lab.logs.reader import LogReader, NotALogError, read_log
 from redline.lab.verify.files import is_ours, load
 from redline.lab.verify.result import Result
 
-__all__ = ["Inputs", "read_inputs"]
-
 
 class Inputs(NamedTuple):
     files: list[RunFile]

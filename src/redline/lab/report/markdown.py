@@ -11,8 +11,6 @@ from redline.lab.records import RunWarning
 from redline.lab.report.contents import Report
 from redline.lab.verify.wording import sections
 
-__all__ = ["render_markdown"]
-
 # These characters are escaped: Markdown's own, and those that GitHub turns into a link, a mention
 # or a formula. An underscore inside a word is safe.
 _ACTIVE = re.compile(r"[\\`*\[\]<>|&~$@#]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")

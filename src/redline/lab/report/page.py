@@ -13,8 +13,6 @@ from redline.lab.report.contents import Report
 from redline.lab.report.coverage import coverage_chart
 from redline.lab.verify.wording import sections
 
-__all__ = ["render_page"]
-
 
 def render_page(report: Report) -> str:
     tools = {"wording": wording, "charts": charts, "coverage": coverage_chart, "sections": sections}

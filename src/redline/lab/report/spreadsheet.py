@@ -15,8 +15,6 @@ from redline.lab.records import RunRecord
 from redline.lab.report.contents import Report
 from redline.lab.verify.result import Level
 
-__all__ = ["render_comparisons_csv", "render_coverage_csv", "render_logs_csv", "render_runs_csv"]
-
 _SCALARS = [
     field.name
     for field in msgspec.structs.fields(RunRecord)

@@ -12,8 +12,6 @@ import msgspec
 from redline.lab.client.reply import NO_TOKENS, Reply
 from redline.lab.io.redaction import redact_text
 
-__all__ = ["STOPPED", "TIMED_OUT", "Answer", "Call", "Token", "Transcript"]
-
 STOPPED = "stopped by the client"  # we stopped it on purpose, so it is not a failure
 TIMED_OUT = "timed out"
 _NEVER = -9999  # OpenAI's API writes a logprob of minus infinity as this

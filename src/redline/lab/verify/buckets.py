@@ -6,8 +6,6 @@ from typing import Any, NamedTuple
 
 from redline.lab.client.server_facts import ServerFacts
 
-__all__ = ["MAX_BATCH", "Buckets", "find_buckets"]
-
 MAX_BATCH = 4096
 _USUAL_BATCH = 64  # the largest batch to try if the server has no graphs
 _SGLANG_SIZES = (1, 2, 4, 8, 12, *range(16, 257, 8), *range(272, 512, 16), *range(512, 4097, 32))

@@ -21,8 +21,6 @@ from redline.lab.verify.options import Options
 from redline.lab.verify.probes import Form, Probe, ProbeGenerator
 from redline.spec.errors import SettingError
 
-__all__ = ["Client", "is_refused"]
-
 _TOP = 5
 _LOGPROBS: dict[Api, dict[str, Any]] = {
     "chat": {"logprobs": True, "top_logprobs": _TOP},

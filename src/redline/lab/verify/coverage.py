@@ -7,8 +7,6 @@ from redline.lab.verify.buckets import Buckets
 from redline.lab.verify.result import Bucket, Level, State
 from redline.lab.verify.stages.sweep import Sweep, Trial
 
-__all__ = ["bucket_states", "levels_of", "ran_eagerly"]
-
 # Above this share of eager steps, the bucket's graph did not run. A smaller share can be steps that
 # held a prompt, or one request too many.
 _EAGER_SHARE = 0.75

@@ -18,8 +18,6 @@ from redline.lab.verify.probes import Form, Thread
 from redline.lab.verify.result import FORMAT_VERSION, Finding, Result, Server
 from redline.spec.files import decode_text
 
-__all__ = ["Reference", "SavedFinding", "encode", "is_ours", "load", "save"]
-
 _MAX_BYTES, _HEAD_BYTES = 256 * 2**20, 2**16
 _MAX_THREADS, _MAX_TURNS, _MAX_ANSWER_TOKENS = 4096, 64, 4096
 _MAX_SIZE = 2**24

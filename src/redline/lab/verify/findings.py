@@ -9,8 +9,6 @@ from redline.lab.verify.judging.judge import Fault
 from redline.lab.verify.probes import CODE
 from redline.lab.verify.result import Finding
 
-__all__ = ["findings_of"]
-
 _BEFORE, _AFTER = 30, 50  # characters of context around the first difference
 _MEANINGS = {
     "wrong-fact": "it gives a code that it was never told",

@@ -8,8 +8,6 @@ from redline.lab.verify.buckets import MAX_BATCH
 from redline.lab.verify.judging.standard import StandardName
 from redline.spec.errors import SettingError
 
-__all__ = ["Options"]
-
 _RANGES: dict[str, tuple[float, float]] = {
     "max_concurrency": (1, MAX_BATCH),
     "duration": (1, 10**7),

@@ -13,8 +13,6 @@ import msgspec
 
 from redline.lab.client.vocabulary import Vocabulary
 
-__all__ = ["CODE", "FILLER_TOKENS", "TOOLS", "Form", "Kind", "Probe", "ProbeGenerator", "Thread"]
-
 # How prompts are sent: as messages with tool calls, as plain messages, as text, or as token ids.
 Form = Literal["tools", "chat", "text", "ids"]
 Kind = Literal["agent", "long", "twins", "copy", "filler"]

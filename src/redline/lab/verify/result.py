@@ -8,18 +8,6 @@ from redline.lab.records import RunWarning
 from redline.lab.verify.buckets import MAX_BATCH
 from redline.lab.verify.judging.standard import StandardName
 
-__all__ = [
-    "FORMAT_VERSION",
-    "Against",
-    "Bucket",
-    "Finding",
-    "Judgement",
-    "Level",
-    "Result",
-    "Server",
-    "State",
-]
-
 FORMAT_VERSION = 1
 
 State = Literal["clean", "corrupt", "untested"]

@@ -31,8 +31,6 @@ from redline.lab.verify.stages.sweep import Sweep
 from redline.lab.verify.verdict import Plan, conclude
 from redline.spec.files import raise_open_file_limit
 
-__all__ = ["Outcome", "verify"]
-
 # Each stage may use this share of the time that is left when it starts.
 _LOG_SHARE, _REFERENCE_SHARE, _COVER_SHARE, _CLOSING_SHARE = 0.2, 0.3, 0.85, 0.8
 _SPARE_FILES = 64

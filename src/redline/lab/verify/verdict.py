@@ -12,8 +12,6 @@ from redline.lab.verify.judging.judge import Judge
 from redline.lab.verify.result import Against, Bucket, Level, Server
 from redline.lab.verify.stages.sweep import FEWEST_PROBES, Sweep
 
-__all__ = ["Plan", "conclude", "listed", "upper_bound"]
-
 _CONFIDENCE = 0.95
 _MOST_FAILED = 0.1
 _FAILURE_KINDS = 10

@@ -6,8 +6,6 @@ from collections.abc import Iterator
 from redline.lab.io.tables import Section, Table, counted
 from redline.lab.verify.result import Finding, Judgement, Result
 
-__all__ = ["conclusion", "coverage_table", "sections"]
-
 _RULES = {
     "exact": "any changed bit is corruption",
     "margins": "a token may change only at a near tie",

@@ -8,8 +8,6 @@ from redline.lab.compare.criteria import MAX_SIDES
 from redline.lab.io.redaction import HIDDEN, is_secret_name, redact, secrets_in
 from redline.spec.errors import SettingError
 
-__all__ = ["PORT_MARK", "Command", "vary"]
-
 PORT_MARK = "{port}"
 _VALUE_MARK = "{value}"
 

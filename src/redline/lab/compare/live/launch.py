@@ -22,8 +22,6 @@ from redline.lab.errors import FileError, UnreachableError, file_errors
 from redline.lab.io.redaction import printable, redact_text
 from redline.spec.errors import SettingError
 
-__all__ = ["launched", "listening_address"]
-
 _POLL_SECONDS = 0.05
 _ANSWER_SECONDS = 25  # SGLang's /health generates a token, and gives up after 20 s
 _GRACE_SECONDS = {signal.SIGTERM: 30, signal.SIGKILL: 60}

@@ -12,8 +12,6 @@ from redline.lab.compare.runs.series import Series
 from redline.lab.errors import FileError
 from redline.spec.errors import SettingError
 
-__all__ = ["replay"]
-
 _FIELDS = {field.name for field in fields(Workload)}
 _MAX_CASES = 256
 

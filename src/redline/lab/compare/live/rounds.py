@@ -17,8 +17,6 @@ from redline.lab.errors import UnreachableError
 from redline.lab.records import RunRecord, RunWarning
 from redline.spec.errors import SettingError
 
-__all__ = ["DEFAULT_STOPS", "LiveSide", "Rounds"]
-
 # The verdicts are checked after so many rounds. The numbers are even, so that each side goes first
 # as often as last, and steady drift cancels.
 DEFAULT_STOPS = (4, 8, 16)

@@ -20,8 +20,6 @@ from redline.lab.compare.live.rounds import LiveSide
 from redline.lab.compare.live.sides import Address, Launch, Side
 from redline.lab.compare.runs.series import Series
 
-__all__ = ["Servers"]
-
 
 @dataclass(frozen=True)
 class Servers:

@@ -15,8 +15,6 @@ from redline.lab.compare.runs.series import Series
 from redline.lab.records import RunWarning
 from redline.spec.errors import SettingError
 
-__all__ = ["Address", "Launch", "Side", "Sides", "read_sides"]
-
 _ADDRESS = re.compile(r"[A-Za-z]+://\S*|(\S+@)?([\w.-]+|\[[\w:]+\]):\d+(/\S*)?")
 _PROGRAM_STARTS = (b"#!", b"\x7fELF")
 

@@ -9,8 +9,6 @@ from typing import Any, NamedTuple
 from redline.lab.io.tables import counted
 from redline.lab.records import RunRecord
 
-__all__ = ["Case", "Load", "match_cases", "mean_lengths", "measure", "split_cases", "traffic_of"]
-
 # These workload fields are the load itself, or do not change the requests that are measured.
 _NOT_TRAFFIC = (
     "max_concurrency",

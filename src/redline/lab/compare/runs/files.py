@@ -18,8 +18,6 @@ from redline.lab.errors import FileError
 from redline.lab.io.json_lines import read_text
 from redline.lab.records import RunRecord, RunWarning, parse_records, to_record
 
-__all__ = ["RunFile", "find_file", "read_file", "short_names"]
-
 _MAX_RUNS = 5_000
 _JSON = re.compile(r"[\s\ufeff]*(\[\s*)?\{")
 _DETAILS = ("input_lens", "output_lens", "ttfts", "itls", "generated_texts", "errors")

@@ -5,8 +5,6 @@ import math
 import re
 from typing import Any
 
-__all__ = ["HEADING", "read_printouts"]
-
 HEADING = re.compile(r"=+\s+Serving\s+Benchmark\s+Result\s+=+", re.IGNORECASE)
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")

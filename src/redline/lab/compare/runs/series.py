@@ -10,8 +10,6 @@ from redline.lab.compare.runs.stamp import Stamp, stamp_of
 from redline.lab.records import RunRecord
 from redline.lab.setting_roles import setting_role
 
-__all__ = ["Series", "configuration", "origin", "split_series"]
-
 
 @dataclass(frozen=True)
 class Series:

@@ -10,8 +10,6 @@ from redline.lab.errors import FileError
 from redline.lab.records import RunRecord
 from redline.spec.errors import SettingError
 
-__all__ = ["Stamp", "new_id", "stamp_of", "stamped"]
-
 
 class Stamp(msgspec.Struct, frozen=True, kw_only=True):
     """Says which comparison, side and round a run belongs to. The fields are stored keys."""

@@ -10,8 +10,6 @@ from collections.abc import Iterator
 from redline.lab.verify.answer import Answer, Call
 from redline.lab.verify.probes import CODE, TOOLS, Probe
 
-__all__ = ["defects", "related_defects"]
-
 _MARKUP = re.compile(
     r"<[|\uff5c][^<>\s]{1,40}[|\uff5c]>|\uff5cDSML\uff5c|\[/?(?:TOOL_CALLS|INST)\]|</?s>"
     r"|</?(?:tool_calls?|tool_response|think|function|parameter|arg_key|arg_value)\b"

@@ -5,8 +5,6 @@ import msgspec
 from redline.lab.client.vocabulary import common_length
 from redline.lab.verify.answer import Answer, Token
 
-__all__ = ["AnswerDiff", "diff_answers"]
-
 _HELD_BACK = 16  # a server may hold back so many characters, in case they start a marker
 _FULL_LIST = 4  # with so many top logprobs, a token that is not among them was unlikely
 

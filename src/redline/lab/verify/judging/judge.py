@@ -13,8 +13,6 @@ from redline.lab.verify.judging.diff import AnswerDiff, diff_answers
 from redline.lab.verify.judging.standard import Standard, measure_noise
 from redline.lab.verify.probes import CODE, Kind, Probe, Thread
 
-__all__ = ["STEADY_ANSWERS", "Case", "Entry", "Fault", "Judge"]
-
 # Without logprobs, rounding at a near tie can also cause a defect. The thresholds below rule that
 # out; `Judge._corrupt_by_content` applies them.
 STEADY_ANSWERS = 8  # so many idle answers to similar prompts must be free of the defect

@@ -6,22 +6,12 @@ Under `content`, only the text is checked.
 
 import statistics
 from collections.abc import Iterable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from redline.lab.verify.judging.diff import AnswerDiff
 
-__all__ = [
-    "MAX_TOLERANCE",
-    "STANDARDS",
-    "Standard",
-    "StandardName",
-    "arithmetic",
-    "choose_standard",
-    "measure_noise",
-]
-
 StandardName = Literal["exact", "margins", "content"]
-STANDARDS: tuple[StandardName, ...] = "exact", "margins", "content"
+STANDARDS: tuple[StandardName, ...] = get_args(StandardName)
 
 # These are in nats. A bf16 logit near 32 moves in steps of 0.25, so a tie can be two steps wide.
 _LEAST_TOLERANCE, MAX_TOLERANCE = 0.5, 10.0

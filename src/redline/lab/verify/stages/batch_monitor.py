@@ -13,8 +13,6 @@ from redline.lab.logs.lines import Lines
 from redline.lab.logs.reader import LogReader, NotALogError
 from redline.lab.logs.traffic import Status
 
-__all__ = ["BatchMonitor", "LogTail", "tailing"]
-
 _KEPT_LINES = 10_000
 
 

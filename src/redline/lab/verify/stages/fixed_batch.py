@@ -21,8 +21,6 @@ from redline.lab.verify.probes import FILLER_TOKENS
 from redline.lab.verify.stages.batch_monitor import BatchMonitor
 from redline.lab.verify.stages.reference import Script
 
-__all__ = ["BatchOutcome", "FixedBatch", "probe_slots_for"]
-
 _TICK_SECONDS, _CONFIRMED_SECONDS, _RETRY_SECONDS = 0.02, 0.25, 0.05
 _FAILURES_IN_A_ROW = 3
 # The server counts as full once a request has waited so many decode steps, for so many ticks in a

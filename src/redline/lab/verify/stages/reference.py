@@ -11,8 +11,6 @@ from redline.lab.verify.judging.judge import Case, Judge
 from redline.lab.verify.options import Options
 from redline.lab.verify.probes import Kind, Probe, ProbeGenerator, Thread
 
-__all__ = ["Recorder", "Script"]
-
 Script = list[Case]  # the probes of one thread that got a reference, in order
 
 _FILLERS = 12

@@ -16,8 +16,6 @@ from redline.lab.verify.stages.batch_monitor import BatchMonitor
 from redline.lab.verify.stages.fixed_batch import BatchOutcome, FixedBatch, probe_slots_for
 from redline.lab.verify.stages.reference import Recorder, Script
 
-__all__ = ["FEWEST_PROBES", "Sweep", "Trial"]
-
 FEWEST_PROBES = 20  # a clean verdict needs so many probes judged under load
 _FEWEST_SCRIPTS, _FEWEST_PROBE_SLOTS = 4, 6
 _FIXED_COST = 24  # a trial's time is roughly proportional to its batch size plus this
