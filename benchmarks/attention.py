@@ -17,7 +17,7 @@ from redline.kernels.ops.attention import reference
 from redline.kernels.ops.attention.work import decode_width
 from redline.kernels.ops.rope.reference import rope_and_store
 from redline.kernels.selftest.inputs import Inputs
-from redline.spec.cost.floor import attention_cost
+from redline.spec.cost.floor import Cost
 from redline.spec.step import PAGE_TOKENS
 
 HEADS, KV_HEADS, HEAD_DIM = 32, 4, 128
@@ -76,7 +76,7 @@ def main() -> None:
         kinds = (spans, []) if tokens == 1 else ([], spans)
         batch = inputs.batch(tables, *kinds, HEADS // KV_HEADS, width)
         pairs = requests * tokens * (context - (tokens - 1) / 2)
-        cost = attention_cost(HEADS, KV_HEADS, HEAD_DIM, requests * context, pairs)
+        cost = Cost(4 * requests * context * KV_HEADS * HEAD_DIM, 4 * pairs * HEADS * HEAD_DIM)
         rope, calls = inputs.rope(context, HEAD_DIM, normed=True), []
         for _ in range(max(2, int(_PAST_L2_BYTES / cost.bytes)) if tokens == 1 else 2):
             qkv = inputs.normal(requests * tokens, (HEADS + 2 * KV_HEADS) * HEAD_DIM)

@@ -27,9 +27,10 @@ from redline.spec.cost.memory import state_pages
 from redline.spec.sampling import Sampling
 from redline.spec.shape import ModelShape
 from redline.spec.step import FEEDBACK, PAGE_TOKENS, REJECTED, SAMPLE, Admission, SpanKind, Step
+from redline.worker.base import Worker
 from redline.worker.config import WorkerConfig
+from redline.worker.start import start_worker
 from redline.worker.trial import TrialModel
-from redline.worker.worker import Worker
 
 PROMPT, CONTEXT, STEPS = 1024, 1536, 40
 _TEMPERATURE = 100.0
@@ -81,7 +82,7 @@ def measure(shape: ModelShape, batches: list[int]) -> list[dict]:
         dummy_weights=True,
         state_pages=state,
     )
-    worker, results = Worker(config), []
+    worker, results = start_worker(config), []
     for batch in batches:
         for row in range(batch):
             admit(worker, config, row)
@@ -113,7 +114,7 @@ def main() -> None:
     shape = random_shape(options.weights, HYBRID)
     speculating = msgspec.structs.replace(shape, uses_draft_head=True, drafts=options.drafts)
     results = measure(speculating, options.batches)
-    add_floors(shape, results)
+    add_floors(speculating, results)
     card = torch.cuda.get_device_name()
     if options.json:
         print(json.dumps({"card": card, "weights": options.weights, "steps": results}))

@@ -57,8 +57,9 @@ class SwitchedKernels(CpuKernels):
 def run(args: Any) -> dict[str, Any]:
     shape = read_shape(locate(args.model, weights=False))
     require_plain_attention(shape)
-    if not all(0 < baseline < shape.experts_per_token for baseline in args.baselines):
-        raise SettingError(f"baselines must be above 0 and below {shape.experts_per_token}")
+    top_k = shape.moe.top_k if shape.moe else 0
+    if not all(0 < baseline < top_k for baseline in args.baselines):
+        raise SettingError(f"baselines must be above 0 and below {top_k}")
     folder = locate(args.model)
     prompts = question_prompts(transformers.AutoTokenizer.from_pretrained(folder))
     context, kernels = max(map(len, prompts)) + args.steps, SwitchedKernels()

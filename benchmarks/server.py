@@ -202,11 +202,13 @@ def main() -> None:
         )
 
     card = torch.cuda.get_device_name()
-    document = {"card": card, "model": options.model, "layers": shape.layers}
+    document = {"card": card, "model": options.model, "layers": len(shape.layers)}
     document |= {"weights": options.weights, "floors": stored, "dense_fp8_floors": rounded}
     sides = {"redline": runs[_OURS].get("cases"), "sglang": best_peer(runs)}
     document |= {side: cases for side, cases in sides.items() if cases}
-    title = f"{card}, {shape.layers} layers of {options.model}, random {options.weights} weights"
+    title = (
+        f"{card}, {len(shape.layers)} layers of {options.model}, random {options.weights} weights"
+    )
     finish(options, document, runs, [title, *report(runs, stored, rounded)])
 
 

@@ -24,6 +24,7 @@ from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.cuda.timing import GraphTimer
 from redline.kernels.gpu import GpuKernels
 from redline.kernels.ops.gemm.tiles import GemmShape
+from redline.spec.blocks import MoeSpec
 from redline.spec.cost.floor import Ceilings, Cost, product_cost, step_costs
 from redline.worker.trial import TrialModel
 
@@ -33,7 +34,7 @@ _CHARGED = {
     "attention": ("decode", "prefill"),
     "delta state": ("recur", "scan"),
 }
-_IN_SINGLE_TOKEN_MOE = "router", "experts up", "experts down", "shared expert"
+_IN_SINGLE_TOKEN_MOE = "router", "experts", "mlp"  # the last is the shared expert
 
 
 def experts_touched(kernels: GpuKernels, forward) -> float:
@@ -75,7 +76,8 @@ def profile_step(kernels: GpuKernels, trial: TrialModel, tokens: int, ceilings: 
         shape, *((1, tokens, tokens) if prompt else (tokens, 1, trial.context)), touched
     )
     del costs["head"]
-    layer_us = timer.microseconds(forward) / shape.layers
+    moe_layers = sum(isinstance(layer.mlp, MoeSpec) for layer in shape.layers)
+    layer_us = timer.microseconds(forward) / len(shape.layers)
 
     graph = timer.capture(forward)
     graph.replay()
@@ -97,7 +99,7 @@ def profile_step(kernels: GpuKernels, trial: TrialModel, tokens: int, ceilings: 
             summing |= bool(gemm.experts)
         elif name == "moe_single_token":
             read = sum(costs[each].bytes for each in _IN_SINGLE_TOKEN_MOE if each in costs)
-            floors[name], summing = Cost(read / len(shape.expert_layers), 0), True
+            floors[name], summing = Cost(read / moe_layers, 0), True
         elif name == "add_norm" and summing:
             name, summing = "experts' sum and norm", False
         times[name].append(event.time_range.end - before.time_range.end)
@@ -107,13 +109,13 @@ def profile_step(kernels: GpuKernels, trial: TrialModel, tokens: int, ceilings: 
     launches = [
         {
             "launch": name,
-            "per_layer": len(each) / shape.layers,
+            "per_layer": len(each) / len(shape.layers),
             "us": statistics.median(each),
             "floor_us": floors[name].seconds(ceilings) * 1e6 if name in floors else 0.0,
         }
         for name, each in times.items()
     ]
-    floor_us = sum(cost.seconds(ceilings) for cost in costs.values()) * 1e6 / shape.layers
+    floor_us = sum(cost.seconds(ceilings) for cost in costs.values()) * 1e6 / len(shape.layers)
     totals = {"layer_us": layer_us, "floor_us": floor_us, "experts_touched": touched}
     return {"tokens": tokens, **totals, "launches": launches}
 

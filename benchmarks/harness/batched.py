@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from redline.kernels.batch import Batch, KvPages, Tables
-from redline.models.load import Model
+from redline.models.decoder import Decoder
+from redline.spec.attention.gqa import GqaSpec
 from redline.spec.cost.memory import pages_for
 from redline.spec.errors import SettingError
 from redline.spec.shape import ModelShape
@@ -14,19 +15,20 @@ from redline.spec.step import PAGE_TOKENS
 
 
 def require_plain_attention(shape: ModelShape) -> None:
-    if shape.delta or shape.indexer:
+    if not all(isinstance(layer.attention, GqaSpec) for layer in shape.layers):
         raise SettingError("this benchmark takes only models with plain attention")
 
 
 class Batched:
     """A model with its own KV cache, for a fixed batch whose requests all advance together."""
 
-    def __init__(self, model: Model, shape: ModelShape, rows: int, context: int) -> None:
+    def __init__(self, model: Decoder, shape: ModelShape, rows: int, context: int) -> None:
         self.model, self._divisor, self._lengths = model, shape.logits_divisor, [0] * rows
         pages = torch.arange(rows * pages_for(context), dtype=torch.int32).view(rows, -1)
         history = pages.new_zeros(pages.numel(), PAGE_TOKENS)
         self._tables = Tables(pages, history, pages.new_zeros(rows))
-        size = shape.layers, 2, pages.numel(), shape.kv_heads, PAGE_TOKENS, shape.head_dim
+        gqa = shape.layers[0].attention
+        size = len(shape.layers), 2, pages.numel(), gqa.kv_heads, PAGE_TOKENS, gqa.head_dim
         self._arena = torch.zeros(size, dtype=torch.bfloat16)
 
     def fork(self) -> "Batched":

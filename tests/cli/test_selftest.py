@@ -16,7 +16,7 @@ from redline.kernels.selftest.first_start import check_new_card
 from redline.spec.errors import EngineError
 from redline.spec.hardware import Gpu, Hardware
 from redline.worker.config import WorkerConfig
-from redline.worker.worker import Worker
+from redline.worker.start import start_worker
 from tests.kernels.cards import H100, H200, SPARK
 from tests.kernels.gpu_kernels import open_kernels
 from tests.kernels.test_gpu import TINY
@@ -140,4 +140,4 @@ def test_a_failure_stops_a_worker_before_it_reads_weights(gpu, monkeypatch, tmp_
         cache_dtype="bfloat16", **sizes,
     )  # fmt: skip
     with pytest.raises(EngineError, match=r"self-test failed on emulated SM120: norm.* more;"):
-        Worker(config)
+        start_worker(config)

@@ -11,7 +11,7 @@ from tests.engine.test_exactness import CROWD, assert_same_bits, generate, reque
 from tests.engine.test_gpu_speculation import COMMON, FEW, HOT, OFF, PROBES, gpu  # noqa: F401
 from tests.engine.test_hybrid import cases_of
 from tests.engine.test_sparse import DEEPSEEK, GLM, each_family
-from tests.worker.gpu.test_runner import BF16_LOGPROB_ERROR
+from tests.worker.gpu.test_worker import BF16_LOGPROB_ERROR
 
 pytestmark = pytest.mark.usefixtures("full_depth")
 

@@ -7,15 +7,12 @@ random weights guess right about half the time.
 import statistics
 
 import pytest
-import torch
 
 import redline
 from redline.engine.launch import prepare
 from redline.scheduler import scheduler
 from redline.spec.cost.memory import state_pages
 from redline.worker.gpu import speculation as gpu_speculation
-from redline.worker.gpu.runner import GpuRunner
-from redline.worker.worker import Worker
 from tests.engine.test_exactness import (
     CROWD,
     GREEDY,
@@ -24,9 +21,10 @@ from tests.engine.test_exactness import (
     generate,
     request,
 )
-from tests.engine.test_hybrid import HYBRID, cases_of
+from tests.engine.test_hybrid import DENSE_HYBRID, HYBRID, cases_of
 from tests.kernels.gpu_kernels import open_kernels
-from tests.worker.gpu.test_runner import BF16_LOGPROB_ERROR
+from tests.worker.gpu.nan_cache import NanCacheWorker
+from tests.worker.gpu.test_worker import BF16_LOGPROB_ERROR
 
 FEW = {"logit_bias": {"7": 100, "70": 100, "170": 100}}
 HOT = {"temperature": 6.0}
@@ -49,6 +47,8 @@ CASES = [
         "NEXTN",
         {"load_format": "dummy", "quantization": "fp8", "kv_cache_dtype": "fp8_e4m3"},
     ),
+    (DENSE_HYBRID, None, {}),
+    (DENSE_HYBRID, "NEXTN", {}),
     ("granitemoe", "NGRAM", {}),
 ]
 pytestmark = pytest.mark.usefixtures("full_depth")
@@ -60,18 +60,14 @@ def gpu(request, monkeypatch):
     if request.param == "cuda":
         return COMMON
 
-    def open_emulated(worker, config):
-        model, state = worker._load(config, kernels)
-        state.arena.view(torch.uint8).fill_(255)  # NaN
-        return GpuRunner(config, model, kernels, state)
-
     kernels = open_kernels(request.param, request.config)
-    monkeypatch.setattr(Worker, "_open_cpu", open_emulated)
+    monkeypatch.setattr("redline.worker.start._open_device", lambda _: (kernels, NanCacheWorker))
     small = {"chunked_prefill_size": 64, "max_running_requests": 2, "max_total_tokens": 8192}
     return COMMON | small | {"device": "cpu"}
 
 
-def test_logprobs_and_the_heads_drafts_are_transformers(gpu, tiny_model, monkeypatch):
+@pytest.mark.parametrize("family", [HYBRID, pytest.param(DENSE_HYBRID, marks=pytest.mark.slow)])
+def test_logprobs_and_the_heads_drafts_are_transformers(gpu, tiny_model, monkeypatch, family):
     drafts, draft = [], gpu_speculation.GpuSpeculation.draft
 
     def record(self, step):
@@ -81,7 +77,7 @@ def test_logprobs_and_the_heads_drafts_are_transformers(gpu, tiny_model, monkeyp
         return draft_slots
 
     monkeypatch.setattr(gpu_speculation.GpuSpeculation, "draft", record)
-    folder, real = tiny_model(HYBRID), gpu["device"] == "cuda"
+    folder, real = tiny_model(family), gpu["device"] == "cuda"
     settings = {"speculative_algorithm": "NEXTN", "speculative_num_steps": 1}
     errors, agreed = [], []
     with redline.Engine(folder, disable_overlap_schedule=True, **settings, **gpu) as engine:

@@ -11,13 +11,13 @@ import torch
 import redline
 from redline.engine.launch import prepare
 from redline.kernels.ops.drafts.reference import continuation
-from redline.models.load import Model
+from redline.models.decoder import Decoder
 from redline.spec.cost.memory import state_pages
 from redline.worker.cpu.drafters import HeadDrafter
-from tests.checkpoint.folders import ENCODINGS, quantize, read_tensors, rewrite
+from tests.checkpoint.folders import ENCODINGS, quantize, read_config, read_tensors, rewrite
 from tests.engine.test_exactness import CROWD, GREEDY, PROBES, assert_same_bits, generate, request
 
-HYBRID = "qwen3_5_moe"
+HYBRID, DENSE_HYBRID = "qwen3_5_moe", "qwen3_5"
 COMMON = {"device": "cpu", "context_length": 640, "max_total_tokens": 65536}
 
 
@@ -34,9 +34,11 @@ def answer(engine, case):
     return [list(column) for column in zip(*reply["output_token_logprobs"], strict=True)][:2]
 
 
-@pytest.mark.parametrize("layout", ["stacked", "single"])
-def test_tokens_and_logprobs_are_transformers(tiny_model, tmp_path, layout):
-    folder = tiny_model(HYBRID)
+@pytest.mark.parametrize(
+    ("family", "layout"), [(HYBRID, "stacked"), (HYBRID, "single"), (DENSE_HYBRID, None)]
+)
+def test_tokens_and_logprobs_are_transformers(tiny_model, tmp_path, family, layout):
+    folder = tiny_model(family)
     if layout == "single":
         tensors = read_tensors(folder)
         for name in [name for name in tensors if name.endswith("_proj")]:
@@ -68,7 +70,35 @@ def test_a_quantized_copy_keeps_its_other_parts_and_stays_close(tiny_model, tmp_
     assert 0 < np.abs(np.subtract(logprobs, case["logprobs"])).mean() < 0.6
 
 
-def test_the_mtp_heads_drafts_are_the_references(tiny_model, monkeypatch, full_depth):
+@pytest.mark.parametrize(
+    ("family", "architecture", "body"),
+    [
+        (DENSE_HYBRID, "Qwen3_5ForCausalLM", "model."),
+        (HYBRID, "Qwen3_5MoeForCausalLM", "model.language_model."),
+    ],
+)
+def test_a_text_only_checkpoint_with_a_flat_config_computes_the_same(
+    tiny_model, tmp_path, family, architecture, body
+):
+    source = tiny_model(family)
+    tensors = {
+        name.replace("model.language_model.", body): tensor
+        for name, tensor in read_tensors(source).items()
+        if "visual" not in name
+    }
+    folder = rewrite(source, tmp_path / "text", tensors)
+    config = read_config(source)["text_config"] | {"architectures": [architecture]}
+    (folder / "config.json").write_text(json.dumps(config))
+    case = cases_of(source)[1]
+    with redline.Engine(folder, dtype="float32", speculative_algorithm="NEXTN", **COMMON) as engine:
+        assert engine.get_server_info()["speculative_algorithm"] == "NEXTN"
+        logprobs, tokens = answer(engine, case)
+    assert tokens == case["output_ids"]
+    assert logprobs == pytest.approx(case["logprobs"], abs=1e-3)
+
+
+@pytest.mark.parametrize("family", [HYBRID, DENSE_HYBRID])
+def test_the_mtp_heads_drafts_are_the_references(tiny_model, monkeypatch, full_depth, family):
     seen, propose = {}, HeadDrafter.propose
 
     def record(self, rows, positions, counts, passes):
@@ -78,7 +108,7 @@ def test_the_mtp_heads_drafts_are_the_references(tiny_model, monkeypatch, full_d
         return drafts
 
     monkeypatch.setattr(HeadDrafter, "propose", record)
-    folder = tiny_model(HYBRID)
+    folder = tiny_model(family)
     settings = {"speculative_algorithm": "EAGLE", "disable_overlap_schedule": True}
     with redline.Engine(
         folder, dtype="float32", chunked_prefill_size=64, **settings, **COMMON
@@ -93,7 +123,7 @@ def test_the_mtp_heads_drafts_are_the_references(tiny_model, monkeypatch, full_d
 
 def test_a_deeper_draft_continues_from_the_heads_own_output(tiny_model, monkeypatch, full_depth):
     """The first draft of a step is checked above; here the head's inputs are, for the others."""
-    calls, draft = [], Model.draft
+    calls, draft = [], Decoder.draft
 
     def record(self, hidden, batch, caches):
         out = draft(self, hidden, batch, caches)
@@ -101,7 +131,7 @@ def test_a_deeper_draft_continues_from_the_heads_own_output(tiny_model, monkeypa
         calls.append((hidden.clone(), int(batch.positions), int(batch.token_ids), out, guess))
         return out
 
-    monkeypatch.setattr(Model, "draft", record)
+    monkeypatch.setattr(Decoder, "draft", record)
     folder = tiny_model(HYBRID)
     with redline.Engine(folder, speculative_algorithm="NEXTN", **COMMON) as engine:
         answer(engine, cases_of(folder)[0])
@@ -153,7 +183,13 @@ def script_drafts(monkeypatch, replies):
 
 @pytest.mark.parametrize(
     ("family", "algorithm"),
-    [(HYBRID, None), (HYBRID, "NGRAM"), (HYBRID, "NEXTN"), ("granitemoe", "NGRAM")],
+    [
+        (HYBRID, None),
+        (HYBRID, "NGRAM"),
+        (HYBRID, "NEXTN"),
+        (DENSE_HYBRID, "NEXTN"),
+        ("granitemoe", "NGRAM"),
+    ],
 )
 def test_crowds_hits_preemption_and_drafts_change_no_bit(
     tiny_model, plain, monkeypatch, full_depth, family, algorithm

@@ -5,7 +5,7 @@ import pytest
 
 import redline
 from redline.engine.launch import prepare
-from redline.models.load import Model
+from redline.models.decoder import Decoder
 from redline.spec.cost.memory import state_pages
 from tests.engine.test_exactness import CROWD, GREEDY, PROBES, assert_same_bits, generate, request
 from tests.engine.test_hybrid import COMMON, answer, cases_of, script_drafts
@@ -18,7 +18,7 @@ each_family = pytest.mark.parametrize("family", [GLM, DEEPSEEK])
 @pytest.fixture
 def first_drafts(monkeypatch, full_depth):
     """With one request and one draft a step: its best token and that one's logprob, by position."""
-    seen, draft = {}, Model.draft
+    seen, draft = {}, Decoder.draft
 
     def record(self, hidden, batch, caches):
         out = draft(self, hidden, batch, caches)
@@ -26,7 +26,7 @@ def first_drafts(monkeypatch, full_depth):
         seen[int(batch.positions) + 1] = int(token), float(logprob)
         return out
 
-    monkeypatch.setattr(Model, "draft", record)
+    monkeypatch.setattr(Decoder, "draft", record)
     return seen
 
 

@@ -24,33 +24,40 @@ from redline.kernels.formats import Matrix
 from redline.kernels.gpu import GpuKernels
 from redline.kernels.ops.gemm.packing import PIECE_BYTES, Tiled
 from redline.kernels.ops.gemm.tiles import GemmShape, Output, Tile
-from redline.models.load import _FAMILIES, Model
+from redline.layers.loader import Loader
+from redline.models.decoder import Decoder
+from redline.models.load import DECODERS
 from redline.parallel.ranks import first_alone
+from redline.spec.model_config import shape_of
 from redline.spec.parallel import ParallelConfig, RankInfo
+from redline.spec.phases import Phases
 from redline.spec.settings.capacity import state_pages
-from redline.spec.shape import DeltaShape, ModelShape
+from redline.spec.sharding import check_layout, share_of
 from redline.spec.weights import MatrixSpec
 from redline.worker.config import WorkerConfig
-from redline.worker.gpu.runner import GpuRunner
-from redline.worker.state import DeviceState
+from redline.worker.gpu.worker import GpuWorker
 from redline.worker.trial import some_layers
 from tests.kernels.cards import ARCHITECTURES, H100
 
 META, ONE = torch.device("meta"), ParallelConfig()
 REGISTERS = 65536  # of one processor, on every card here
-SHAPE = ModelShape(
-    family="qwen3_moe", architecture="Qwen3MoeForCausalLM", vocab=151936, hidden=2048, layers=1,
-    context=40960, norm_eps=1e-6, tied_head=False, heads=32, kv_heads=4, head_dim=128,
-    attention_scale=128**-0.5, rope_theta=1e6, experts=128, experts_per_token=8, expert_width=768,
-    expert_layers=(0,),
-)  # fmt: skip
-HYBRID = msgspec.structs.replace(
-    SHAPE, family="qwen3_5_moe", layers=2, expert_layers=(0, 1), kv_heads=2, head_dim=256,
-    unrotated_dims=192, gated_attention=True, shared_width=768, drafts=3,
-    delta=DeltaShape(
-        layers=(0,), key_heads=16, value_heads=64, key_dim=128, value_dim=128, conv_width=4
-    ),
-)  # fmt: skip
+CONFIG = {
+    "model_type": "qwen3_moe", "vocab_size": 151936, "hidden_size": 2048, "num_hidden_layers": 1,
+    "max_position_embeddings": 40960, "num_attention_heads": 32, "num_key_value_heads": 4,
+    "head_dim": 128, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+}  # fmt: skip
+HYBRID_CONFIG = CONFIG | {
+    "model_type": "qwen3_5_moe", "num_hidden_layers": 2, "full_attention_interval": 2,
+    "num_key_value_heads": 2, "head_dim": 256, "shared_expert_intermediate_size": 768,
+    "linear_num_key_heads": 16, "linear_num_value_heads": 64, "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128, "mtp_num_hidden_layers": 1,
+}  # fmt: skip
+QWEN_27B_CONFIG = HYBRID_CONFIG | {
+    "model_type": "qwen3_5", "vocab_size": 248320, "hidden_size": 5120, "intermediate_size": 17408,
+    "num_attention_heads": 24, "num_key_value_heads": 4, "linear_num_value_heads": 48,
+}  # fmt: skip
+SHAPE, HYBRID = shape_of(CONFIG), msgspec.structs.replace(shape_of(HYBRID_CONFIG), drafts=3)
 each_card = pytest.mark.parametrize("card", ARCHITECTURES.values(), ids=ARCHITECTURES)
 
 
@@ -71,38 +78,35 @@ def as_kept(spec):
     )
 
 
-class HollowLoader:
+class HollowLoader(Loader):
     """Weights that have sizes and no values."""
 
-    def __init__(self, weight_format, layout):
-        self._format, self.ranks = weight_format, first_alone(layout)
+    def __init__(self, weight_format, shape, kernels):
+        super().__init__(self, shape, kernels, shape.context, lambda size: None)
+        self._format = weight_format
+        self._rotations = lambda rope: torch.empty(shape.context, rope.dims, device=META)
 
-    def require(self, *operations):
-        pass
-
-    def tensor(self, spec):
+    def _tensor(self, spec):
         dtype = torch.float32 if spec.role != "embedding" else torch.bfloat16
         shape = list(spec.shape)
         shape[spec.axis] = sum(map(len, spec.shard)) or shape[spec.axis]
         return torch.empty(shape, dtype=dtype, device=META)
 
-    def pack(self, *specs, gated=False, limit=math.inf):
-        specs = list(map(as_kept, specs))
-        first, rows = specs[0], sum(spec.rows for spec in specs)
+    def _packs(self, spec):
+        specs = list(map(as_kept, spec.matrices))
+        first = specs[0]
         form = "bf16" if first.role in ("router", "head") else self._format
-        size = len(first.modules), -(-rows // 32) * 2, first.columns // 32, PIECE_BYTES[form]
-        pieces = torch.empty(size, dtype=torch.uint8, device=META)
-        limit = limit if limit < math.inf else None
-        return [Tiled(form, pieces, None, first.rows if gated else rows, gated, limit)]
 
-    def pack_groups(self, spec, *cuts):
-        spec = as_kept(spec)
-        whole = Matrix("bf16", torch.empty(1, spec.rows, spec.columns, device=META))
-        sizes = [whole.grouped(cut).shape for cut in cuts]
-        return [
-            self.pack(MatrixSpec(("",) * count, rows, columns, spec.role))[0]
-            for count, rows, columns in sizes
-        ]
+        def tiled(count, rows, columns):
+            size = count, -(-rows // 32) * 2, columns // 32, PIECE_BYTES[form]
+            pieces = torch.empty(size, dtype=torch.uint8, device=META)
+            limit = spec.limit if spec.limit < math.inf else None
+            return Tiled(form, pieces, None, first.rows if spec.gated else rows, spec.gated, limit)
+
+        if spec.groups:
+            whole = Matrix("bf16", torch.empty(1, first.rows, first.columns, device=META))
+            return [tiled(*whole.grouped(cut).shape) for cut in spec.groups]
+        return [tiled(len(first.modules), sum(each.rows for each in specs), first.columns)]
 
     def cache_scales(self, attention):
         return 1.0, 1.0
@@ -123,11 +127,10 @@ def serve(kernels, shape, weight_format, cache_dtype, oea_baseline=0, layout=ONE
         state_pages=state_pages(shape, layout, "bf16"),
         place=RankInfo(layout),
     )
-    shape = msgspec.structs.replace(shape, oea_baseline=oea_baseline)
-    decoder = _FAMILIES[shape.family](HollowLoader(weight_format, layout), shape)
-    rotations = torch.empty(*[2] * bool(shape.window), shape.context, shape.rope_dims, device=META)
-    model = Model(kernels, decoder, rotations, 0)
-    GpuRunner(config, model, kernels, DeviceState(config, META, model.cache_scales))
+    share = share_of(msgspec.structs.replace(shape, oea_baseline=oea_baseline), config.place)
+    weights = HollowLoader(weight_format, share, kernels).load(share.weights())
+    model = DECODERS.get(shape.family, Decoder)(share, weights, 0, kernels, first_alone(layout))
+    GpuWorker(config, model, Phases())
 
 
 @functools.cache
@@ -137,8 +140,8 @@ def launches(card):
     for weight_format in PIECE_BYTES:
         serve(kernels, SHAPE, weight_format, "bfloat16")
     for head_dim, cache_dtype in itertools.product((64, 128, 256), ("bfloat16", "fp8_e4m3")):
-        heads = {"head_dim": head_dim, "heads": 32, "kv_heads": 2}  # the most that share a key
-        serve(kernels, msgspec.structs.replace(SHAPE, **heads), "fp8", cache_dtype)
+        heads = {"head_dim": head_dim, "num_key_value_heads": 2}  # the most queries for a key
+        serve(kernels, shape_of(CONFIG | heads), "fp8", cache_dtype)
     serve(kernels, SHAPE, "fp8", "bfloat16", oea_baseline=3)
     for has_head in False, True:
         serve(
@@ -246,6 +249,19 @@ def test_what_only_several_ranks_launch_compiles_and_fits_the_card(card):
     assert {"RANKED", "HELD"} <= {name for kernel in new for name, on in kernel.defines if on}
     known = {kernel.source: kernel for kernel in runtime.shared}  # for each source's static bytes
     assert_sound(card, [*new, *known.values()], runtime.shared)
+
+
+@pytest.mark.slow
+@each_card
+def test_dense_qwen_27b_compiles_and_fits_the_card_on_up_to_four_ranks(card):
+    """It has three value heads to a key head and six query heads to a KV head, unlike the rest."""
+    runtime = Recorder(card)
+    shape = msgspec.structs.replace(shape_of(QWEN_27B_CONFIG), drafts=3, uses_draft_head=True)
+    for ranks, cache_dtype in (1, "bfloat16"), (2, "fp8_e4m3"), (4, "bfloat16"):
+        check_layout(shape, layout := ParallelConfig(ranks), on_gpu=True)
+        serve(GpuKernels(runtime), shape, "bf16", cache_dtype, layout=layout)
+    assert shape.gpu_obstacle is None
+    assert_sound(card, sample(runtime.shared), runtime.shared)
 
 
 @pytest.mark.slow

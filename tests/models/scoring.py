@@ -40,8 +40,9 @@ def score(model, shape, prompts):
         slots=rows * per_row * PAGE_TOKENS + positions,
         tables=Tables(pages, history, torch.zeros(count, dtype=torch.int32)),
     )
-    size = (pages.numel(), shape.kv_heads, PAGE_TOKENS, shape.head_dim)
-    caches = [KvPages(torch.zeros(size), torch.zeros(size)) for _ in range(shape.layers)]
+    gqa = shape.layers[0].attention
+    size = (pages.numel(), gqa.kv_heads, PAGE_TOKENS, gqa.head_dim)
+    caches = [KvPages(torch.zeros(size), torch.zeros(size)) for _ in shape.layers]
     logits = model.logits(model.forward(batch, caches), batch.count) / shape.logits_divisor
     return logits.log_softmax(-1).view(count, length, -1)
 

@@ -108,7 +108,7 @@ def test_the_floor_halves_only_the_dense_bytes():
         step_costs(replace(LARGE, dense_format=each), 1, 1, 100) for each in ("stored", "fp8")
     )
     shares = {name: round(after[name].bytes / cost.bytes, 2) for name, cost in before.items()}
-    assert shares == dict.fromkeys(before, 1) | {"qkv": 0.5, "output": 0.5, "head": 0.5}
+    assert shares == dict.fromkeys(before, 1) | {"projections": 0.5, "head": 0.5}
 
 
 @pytest.mark.parametrize(

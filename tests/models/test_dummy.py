@@ -7,31 +7,18 @@ import torch
 from redline.checkpoint.dummy import DummyWeights
 from redline.kernels.cpu import CpuKernels
 from redline.models.load import load_model
-from redline.spec.shape import ModelShape
+from redline.spec.model_config import shape_of
 from redline.spec.weights import MatrixSpec
 from tests.models.scoring import cpu_kernels, score
 
 FORMATS = ["bf16", "fp8", "nvfp4"]
-DEEP = ModelShape(
-    family="qwen3_moe",
-    architecture="Qwen3MoeForCausalLM",
-    vocab=4096,
-    hidden=256,
-    layers=48,
-    context=4096,
-    norm_eps=1e-6,
-    tied_head=False,
-    heads=2,
-    kv_heads=1,
-    head_dim=64,
-    attention_scale=0.125,
-    rope_theta=1e6,
-    experts=16,
-    experts_per_token=2,
-    expert_width=32,
-    expert_layers=tuple(range(48)),
-)
-SHALLOW = msgspec.structs.replace(DEEP, layers=2, expert_layers=(0, 1))
+DEEP = shape_of({
+    "model_type": "qwen3_moe", "vocab_size": 4096, "hidden_size": 256, "num_hidden_layers": 48,
+    "max_position_embeddings": 4096, "num_attention_heads": 2, "num_key_value_heads": 1,
+    "head_dim": 64, "rope_theta": 1e6, "num_experts": 16, "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32, "norm_topk_prob": True,
+})  # fmt: skip
+SHALLOW = msgspec.structs.replace(DEEP, layers=DEEP.layers[:2])
 
 
 class RoutingLog(CpuKernels):

@@ -101,12 +101,13 @@ def test_glm_and_deepseek_are_read_or_skipped_whole(
     shape = msgspec.structs.replace(read_shape(shared_configs / name), uses_draft_head=drafting)
     model_weights = match_weights(shape, layout)
     assert drafting or round(model_weights.size / 1e9, 1) == billions
-    assert shape.unread_prefixes == (() if drafting else (shape.draft_prefix,))
+    assert shape.unread_prefixes == (() if drafting else shape.names.skipped)
     main = shape.attention_format, shape.mlp_format, shape.expert_format
     assert [*main, shape.draft_format] == formats.split()
-    head = shape.draft_dense_format, shape.draft_dense_format, shape.draft_format
+    dense = shape.attention_format if "DeepSeek" in name else shape.draft_format
+    head = dense, dense, shape.draft_format
     for spec in model_weights.matrices:
-        in_head = spec.modules[0].startswith(shape.draft_prefix)
+        in_head = spec.modules[0].startswith(shape.draft.prefix)
         declared = dict(
             zip(("attention", "mlp", "experts"), head if in_head else main, strict=True)
         )

@@ -12,9 +12,9 @@ import pytest
 from redline.engine.executor import multiproc
 from redline.engine.launch import prepare
 from redline.engine.process.handle import start_core
-from redline.models.load import Model
+from redline.models.decoder import Decoder
 from redline.spec.messages import Failed, Ping, Ready
-from redline.worker.worker import Worker
+from redline.worker.base import Worker
 from tests.engine.front import Front, submit
 from tests.engine.test_hybrid import COMMON
 from tests.parallel.test_layouts import QWEN
@@ -32,15 +32,15 @@ def on_rank_one(owner, name, fault):
 
 
 def ranks_of(self, arguments):
-    return arguments[1] if isinstance(self, Worker) else self._decoder._ranks
+    return (arguments[1] if isinstance(self, Worker) else self).ranks
 
 
 def hang_in_a_step():
-    on_rank_one(Model, "forward", threading.Event().wait)
+    on_rank_one(Decoder, "forward", threading.Event().wait)
 
 
 def raise_in_a_step():
-    on_rank_one(Model, "forward", lambda: 1 / 0)
+    on_rank_one(Decoder, "forward", lambda: 1 / 0)
 
 
 def die_while_loading():

@@ -18,15 +18,16 @@ from redline.parallel.group import Group
 from redline.parallel.ranks import open_store
 from redline.spec.cost import collectives
 from redline.spec.model_config import read_shape
-from redline.spec.parallel import ParallelConfig, layout_problems
-from redline.worker.gpu.runner import GpuRunner
-from redline.worker.worker import Worker
+from redline.spec.parallel import ParallelConfig
+from redline.spec.sharding import layout_problems
+from redline.worker import start
 from tests.engine.test_exactness import CROWD, assert_same_bits, generate, request
 from tests.engine.test_gpu_speculation import FEW, HOT
 from tests.kernels import emulator
 from tests.models.scoring import PROMPT, reference_logprobs
 from tests.parallel.test_layouts import DEEPSEEK, FAMILIES, GLM, HYBRID, QWEN, speculation
-from tests.worker.gpu.test_runner import BF16_LOGPROB_ERROR
+from tests.worker.gpu.nan_cache import NanCacheWorker
+from tests.worker.gpu.test_worker import BF16_LOGPROB_ERROR
 
 pytestmark = pytest.mark.usefixtures("full_depth")
 
@@ -46,13 +47,11 @@ OF_FOUR = [
 
 
 def emulate(cache, latency_bytes):
-    def open_emulated(worker, config):
-        kernels = GpuKernels(emulator.Emulator(emulator.HOPPER, cache))
-        model, state = worker._load(config, kernels)
-        state.arena.view(torch.uint8).fill_(255)  # NaN
-        return GpuRunner(config, model, kernels, state)
-
-    Worker._open_cpu, collectives._LATENCY_BYTES = open_emulated, latency_bytes
+    start._open_device = lambda _: (
+        GpuKernels(emulator.Emulator(emulator.HOPPER, cache)),
+        NanCacheWorker,
+    )
+    collectives._LATENCY_BYTES = latency_bytes
 
 
 def assert_sound(folder, family, settings, crowd=()):

@@ -11,16 +11,10 @@ from redline.lab.plan.model import Model
 from redline.spec.cost.memory import GIB
 from redline.spec.errors import SettingError
 from redline.spec.hardware import Gpu, Hardware
-from redline.spec.parallel import (
-    ParallelConfig,
-    Part,
-    layout_of,
-    layouts_of,
-    places_of,
-    stage_layers,
-)
+from redline.spec.parallel import ParallelConfig, Part, layout_of, places_of
 from redline.spec.settings.parallel import gpus_here, ranks_here
 from redline.spec.settings.resolve import resolve
+from redline.spec.sharding import layouts_of, stage_layers
 
 SHAPE, SPARSE = random_shape("fp8"), random_shape("nvfp4", GLM)
 EIGHT = Hardware(512 * GIB, (Gpu("card", (12, 0), 90 * GIB),) * 8)
@@ -149,9 +143,9 @@ def test_a_copied_key_head_is_the_one_that_its_ranks_queries_use():
 
 
 def test_a_layer_that_borrows_picks_stays_with_their_owner():
-    sharing = replace(
-        SPARSE, indexer=replace(SPARSE.indexer, layers=tuple(range(0, SPARSE.layers, 4)))
-    )
+    owner = SPARSE.layers[-1]
+    borrower = replace(owner, attention=replace(owner.attention, indexed=False))
+    sharing = replace(SPARSE, layers=tuple(borrower if i % 4 else owner for i in range(78)))
     stages = stage_layers(sharing, 5)
-    assert [layer for stage in stages for layer in stage] == list(range(SPARSE.layers))
+    assert [layer for stage in stages for layer in stage] == list(range(78))
     assert all(stage.start % 4 == 0 and len(stage) in range(12, 20) for stage in stages)

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from redline.spec.attention.gated_delta_net import GatedDeltaNetSpec
 from redline.spec.cost import memory
 from redline.spec.cost.floor import step_costs
 from redline.spec.cost.memory import GIB
@@ -36,9 +37,13 @@ def read(tmp_path):
     return read
 
 
+def delta_layers(shape):
+    return [i for i, x in enumerate(shape.layers) if isinstance(x.attention, GatedDeltaNetSpec)]
+
+
 def test_the_sizes_follow_from_the_config(read):
     shape = read()
-    assert (len(shape.delta_layers), shape.cached_layers, shape.unrotated_dims) == (36, 12, 192)
+    assert (len(delta_layers(shape)), shape.layers[-1].attention.rope.dims) == (36, 64)
     assert memory.cache_bytes_per_token(shape, "bf16") == 24576
     assert memory.state_bytes(shape) == 36 * 4 * (64 * 128 * 128 + 3 * 12288 + 2 * (12288 + 128))
     assert memory.declared_weight_bytes(shape) == pytest.approx(77.5e9, rel=0.005)
@@ -53,7 +58,7 @@ def test_the_sizes_follow_from_the_config(read):
 )
 def test_an_override_reaches_the_text_config(read, overrides):
     kinds = ["linear_attention", "full_attention"] * 24
-    assert read(overrides, layer_types=kinds).delta_layers == (0, 2, 4, 6)
+    assert delta_layers(read(overrides, layer_types=kinds)) == [0, 2, 4, 6]
 
 
 @pytest.mark.parametrize(

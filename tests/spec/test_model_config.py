@@ -5,7 +5,7 @@ import pytest
 
 from redline.spec.errors import CheckpointError
 from redline.spec.model_config import read_json, read_shape
-from redline.spec.shape import Llama3Scaling
+from redline.spec.rope import Llama3Scaling
 
 LLAMA = {
     "model_type": "llama",
@@ -40,6 +40,10 @@ def compressed(*groups, **rest):
     return {"quant_method": "compressed-tensors", "config_groups": named, **rest}
 
 
+def rope_of(shape):
+    return shape.layers[0].attention.rope
+
+
 def formats(shape):
     return shape.attention_format, shape.mlp_format, shape.expert_format
 
@@ -56,9 +60,10 @@ def shape_of(tmp_path):
 
 def test_absent_keys_take_transformers_defaults(shape_of):
     shape = shape_of(LLAMA | {"head_dim": None, "rope_scaling": None})
-    assert (shape.kv_heads, shape.head_dim, shape.attention_scale) == (4, 16, 0.25)
-    assert (shape.rope_theta, shape.norm_eps, shape.tied_head) == (10000, 1e-6, False)
-    assert not shape_of(QWEN).renormalize_routing
+    gqa = shape.layers[0].attention
+    assert (gqa.kv_heads, gqa.head_dim, gqa.scale) == (4, 16, 0.25)
+    assert (gqa.rope.theta, shape.norm.eps, shape.tied_head) == (10000, 1e-6, False)
+    assert not shape_of(QWEN).moe.renormalize
 
 
 @pytest.mark.parametrize(
@@ -71,15 +76,15 @@ def test_absent_keys_take_transformers_defaults(shape_of):
 )
 def test_every_spelling_of_rope_is_read(shape_of, rope):
     shape = shape_of(LLAMA | rope)
-    assert (shape.rope_theta, shape.rope_scaling) == (5e5, Llama3Scaling(8, 1, 4, 512))
+    assert (rope_of(shape).theta, rope_of(shape).scaling) == (5e5, Llama3Scaling(8, 1, 4, 512))
 
 
 def test_overrides_win(shape_of):
     config = LLAMA | {"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}}
     shape = shape_of(config, {"num_hidden_layers": 2, "rope_theta": 7.0})
-    assert (shape.layers, shape.rope_theta) == (2, 7.0)
+    assert (len(shape.layers), rope_of(shape).theta) == (2, 7.0)
     shape = shape_of(config, {"rope_scaling": LLAMA3 | {"type": "llama3"}})
-    assert (shape.rope_theta, shape.rope_scaling.factor) == (5e5, 8)
+    assert (rope_of(shape).theta, rope_of(shape).scaling.factor) == (5e5, 8)
     with pytest.raises(CheckpointError, match=r"with overrides.*hidden_size"):
         shape_of(config, {"hidden_size": "wide"})
 
@@ -91,7 +96,7 @@ def test_eos_ids_are_the_union_of_both_configs(shape_of):
 
 def test_qwen3_says_which_layers_have_experts(shape_of):
     shape = shape_of(QWEN | {"decoder_sparse_step": 2, "mlp_only_layers": [3]})
-    assert (shape.expert_layers, shape.expert_width, shape.mlp_width) == ((1,), 32, 96)
+    assert [layer.mlp.width for layer in shape.layers] == [96, 32, 96, 96]
 
 
 def test_a_window_that_is_off_or_never_reached_is_no_fault(shape_of):
@@ -194,9 +199,9 @@ def test_a_bad_file_is_named(tmp_path, content, cause):
 
 def test_granites_multipliers_are_read(shared_configs):
     shape = read_shape(shared_configs / "granite-3.1-1b-a400m-instruct")
-    assert (shape.embedding_multiplier, shape.attention_scale) == (12, 1 / 64)
+    assert (shape.embedding_multiplier, shape.layers[0].attention.scale) == (12, 1 / 64)
     assert (shape.residual_multiplier, shape.logits_divisor) == (0.22, 6)
-    assert (shape.experts, shape.experts_per_token, shape.expert_width) == (32, 8, 512)
+    assert (shape.moe.experts, shape.moe.top_k, shape.moe.width) == (32, 8, 512)
 
 
 def test_half_a_character_in_a_config_or_an_override_is_named(tmp_path):

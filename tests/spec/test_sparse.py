@@ -12,7 +12,6 @@ from redline.spec.errors import CheckpointError, SettingError
 from redline.spec.hardware import Hardware
 from redline.spec.model_config import read_shape
 from redline.spec.settings.resolve import resolve
-from redline.spec.sparse_cache import cache_layout
 from tests.spec.settings.test_resolve import machine
 
 # The sizes of GLM-5 and of DeepSeek-V4-Flash.
@@ -64,7 +63,7 @@ def test_a_shared_indexer_caches_no_keys(read):
 @pytest.mark.parametrize("ratios", [[0], [128], [4, 128, 0, 128, 128, 4]])
 def test_no_two_rows_overlap_or_leave_their_page(read, dtype, ratios):
     shape = read(DEEPSEEK, compress_ratios=ratios, num_hidden_layers=len(ratios))
-    layout = cache_layout(msgspec.structs.replace(shape, drafts=3, uses_draft_head=True), dtype)
+    layout = msgspec.structs.replace(shape, drafts=3, uses_draft_head=True).cache_layout(dtype)
     pair, state = (np.zeros((n, layout.page_bytes), np.int8) for n in (2, layout.state_pages))
     expected = 0
     for layer in layout.layers:

@@ -36,11 +36,6 @@ class DummyWeights:
         self._shape = shape
         self._device = device
         self._seed = seed
-        self._formats: dict[str, WeightFormat] = {
-            "attention": shape.attention_format,
-            "mlp": shape.mlp_format,
-            "experts": shape.expert_format,
-        }
 
     def tensor(self, spec: TensorSpec) -> Tensor:
         whole = self._whole_tensor(spec)
@@ -48,10 +43,9 @@ class DummyWeights:
         return torch.cat(parts, spec.axis) if parts else whole
 
     def format_of(self, spec: MatrixSpec) -> WeightFormat:
-        if spec.role in self._formats and spec.modules[0].startswith(self._shape.draft_prefix):
-            routed = spec.role == "experts"
-            return self._shape.draft_format if routed else self._shape.draft_dense_format
-        return self._formats.get(spec.role, "bf16")
+        draft = self._shape.draft
+        in_draft = draft is not None and spec.modules[0].startswith(draft.prefix)
+        return self._shape.declared_format(spec.role, in_draft)
 
     def matrix(self, spec: MatrixSpec) -> Matrix:
         """A rank generates the whole matrix and keeps its shard, so all layouts have one model."""
@@ -72,7 +66,7 @@ class DummyWeights:
             ranks = torch.rand(size, generator=generator, device=self._device)
             return ranks.topk(spec.shape[1]).indices
         shape = self._shape
-        std = math.sqrt(2 * shape.layers) * shape.residual_multiplier
+        std = math.sqrt(2 * len(shape.layers)) * shape.residual_multiplier
         return _normal(spec.shape, std / shape.embedding_multiplier, self._generator(spec.name))
 
     def _whole_matrix(self, spec: MatrixSpec) -> Matrix:

@@ -18,11 +18,11 @@ from redline.cli.gpu import open_gpu
 from redline.cli.plan_flags import LAYOUT_NAMES, add_layout_flags
 from redline.spec.errors import SettingError
 from redline.spec.model_config import FORMAT_VERSION, read_shape
-from redline.spec.parallel import check_layout
 from redline.spec.settings.parallel import settle_layout
 from redline.spec.settings.pending import PendingSettings
 from redline.spec.settings.resolve import shape_with_formats
 from redline.spec.settings.table import validate
+from redline.spec.sharding import check_layout
 
 if TYPE_CHECKING:
     from redline.kernels.tuning import Choice

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from redline.spec.sparse_cache import LayerCache
+from redline.spec.cache import LayerCache
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,7 @@ class StateLists:
     chunk_count: Tensor
     prompts: Tensor | None
     prompt_count: Tensor
+    layers: int  # that share a request's state
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,7 @@ class KvPages(NamedTuple):
 
 
 class Arena(NamedTuple):
-    """The cache memory of MLA and compressed attention, as `spec/sparse_cache.py` lays it out."""
+    """The cache memory of MLA and compressed attention, as `spec/cache.py` lays it out."""
 
     data: Tensor  # uint8 [pages, page bytes]
     state_tables: Tensor  # int32 [rows + snapshots, pages per state]

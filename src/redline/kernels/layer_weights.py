@@ -4,7 +4,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from redline.spec.shape import DeltaShape, Scoring, StreamShape
+from redline.spec.attention.gated_delta_net import DeltaShape
+from redline.spec.blocks import HyperConnectionSpec, Scoring
 
 
 class Rope(NamedTuple):
@@ -86,7 +87,7 @@ class HyperConnectionWeights(NamedTuple):
     The connection at a model's end has only the first n.
     """
 
-    shape: StreamShape
+    shape: HyperConnectionSpec
     projection: Tensor  # [logits, n * hidden]
     offsets: Tensor  # [logits]
     scales: Tensor  # one for each kind of logit: read, write and mix

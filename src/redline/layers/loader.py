@@ -1,49 +1,30 @@
-"""How a layer gets its weights. A model is built twice: to list them, and then to load them."""
+"""Loads the weights that a model's descriptions list."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import cache
 from itertools import groupby
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from redline.checkpoint.dense import read_as_fp8
 from redline.kernels.formats import Matrix
-from redline.kernels.interface import Kernels, Operation, Packed
-from redline.parallel.ranks import Ranks
+from redline.kernels.interface import Kernels, Packed
+from redline.layers.linear import Linear
+from redline.layers.rotary import rotation_table
 from redline.spec.errors import CheckpointError
+from redline.spec.rope import RopeSpec
 from redline.spec.shape import ModelShape
 from redline.spec.weight_formats import WeightFormat
-from redline.spec.weights import Groups, MatrixSpec, ModelWeights, TensorSpec
+from redline.spec.weights import KvScales, Leaf, LinearSpec, MatrixSpec, TensorSpec, Weights
 
-_DENSE_ROLES = "attention", "mlp", "head"
-
-
-class Loader(Protocol):
-    ranks: Ranks  # whose share is loaded
-
-    def require(self, *operations: Operation) -> None:
-        """Declares the operations that the layer will call; see `Kernels.prepare`."""
-
-    def tensor(self, spec: TensorSpec) -> Tensor:
-        """In the type that the kernels take for the spec's role."""
-
-    def pack(
-        self, *specs: MatrixSpec, gated: bool = False, limit: float = math.inf
-    ) -> list[Packed]:
-        """One pack for each run of matrices that share a format. A gated pair is always one.
-
-        `Kernels.pack` explains `gated` and `limit`.
-        """
-
-    def pack_groups(self, spec: MatrixSpec, *cuts: Groups) -> list[Packed]:
-        """A stack for each way to cut one matrix."""
-
-    def cache_scales(self, attention: str) -> tuple[float, float]: ...
+# A `Weights` tree with values: a `Linear` for each `LinearSpec`, a pair of floats for `KvScales`,
+# and a tensor for the other leaves.
+Loaded = dict[str, Any]
 
 
-class Weights(Protocol):
+class WeightSource(Protocol):
     """A checkpoint, or random numbers."""
 
     def tensor(self, spec: TensorSpec) -> Tensor: ...
@@ -55,57 +36,42 @@ class Weights(Protocol):
     def cache_scales(self, attention: str) -> tuple[float, float]: ...
 
 
-class Survey:
-    """Notes what is asked for and hands out nothing, so the layers built with it cannot run."""
+class Loader:
+    """Reads weights from a source, and converts them to what the device's kernels take.
 
-    def __init__(self, ranks: Ranks | None = None) -> None:
-        self.ranks = ranks or Ranks()
-        self.model_weights = ModelWeights()
-
-    def require(self, *operations: Operation) -> None:
-        pass
-
-    def tensor(self, spec: TensorSpec) -> Tensor:
-        self.model_weights.tensors.append(spec)
-        return torch.empty(0)
-
-    def pack(
-        self, *specs: MatrixSpec, gated: bool = False, limit: float = math.inf
-    ) -> list[Packed]:
-        self.model_weights.gemms.append(specs)
-        return [None]
-
-    def pack_groups(self, spec: MatrixSpec, *cuts: Groups) -> list[Packed]:
-        return self.pack(spec) * len(cuts)
-
-    def cache_scales(self, attention: str) -> tuple[float, float]:
-        self.model_weights.kv_scale_modules.append(attention)
-        return 1.0, 1.0
-
-
-class DeviceLoader:
-    """Packs each matrix as soon as it is read, so only one product is ever held twice."""
+    Each matrix is packed as soon as it is read, so only one GEMM's weights are ever held twice.
+    `advance` is told how many weights were loaded. Rope tables have `context` positions.
+    """
 
     def __init__(
         self,
-        weights: Weights,
+        source: WeightSource,
         shape: ModelShape,
         kernels: Kernels,
+        context: int,
         advance: Callable[[int], None],
-        ranks: Ranks | None = None,
     ) -> None:
-        self.ranks = ranks or Ranks()
-        self._weights = weights
-        self._held_as = shape.held_as
-        self._kernels = kernels
-        self._advance = advance
+        self._source, self._shape, self._kernels, self._advance = source, shape, kernels, advance
+        self._rotations = cache(lambda rope: rotation_table(rope, context).to(kernels.device))
         self.nbytes = 0
 
-    def require(self, *operations: Operation) -> None:
-        self._kernels.prepare(*operations)
+    def load(self, spec: Leaf | Weights) -> Any:
+        match spec:
+            case TensorSpec():
+                return self._tensor(spec)
+            case LinearSpec():
+                packs = self._packs(spec)
+                self.nbytes += sum(pack.nbytes for pack in packs)
+                self._advance(sum(matrix.size for matrix in spec.matrices))
+                return Linear(self._kernels, packs)
+            case KvScales():
+                return self._source.cache_scales(spec.module)
+            case RopeSpec():
+                return self._rotations(spec)
+        return {name: self.load(each) for name, each in spec.items()}
 
-    def tensor(self, spec: TensorSpec) -> Tensor:
-        tensor = self._weights.tensor(spec)
+    def _tensor(self, spec: TensorSpec) -> Tensor:
+        tensor = self._source.tensor(spec)
         if spec.role == "ids":
             tensor = tensor.int()
         elif spec.role != "embedding":
@@ -114,44 +80,25 @@ class DeviceLoader:
             tensor = tensor.float() if tensor.is_cpu else tensor.bfloat16()
         self.nbytes += tensor.nbytes
         self._advance(spec.size)
-        return tensor
+        return 1 + tensor if spec.plus_one else tensor
 
-    def pack(
-        self, *specs: MatrixSpec, gated: bool = False, limit: float = math.inf
-    ) -> list[Packed]:
-        matrices = [self._matrix(spec) for spec in specs]
-        if gated:
-            _check_same_format(specs, matrices)
-        runs = groupby(matrices, key=lambda matrix: matrix.format)
-        packs = [self._kernels.pack(list(run), gated=gated, limit=limit) for _, run in runs]
-        return self._counted(specs, packs)
-
-    def pack_groups(self, spec: MatrixSpec, *cuts: Groups) -> list[Packed]:
-        # Any other cut would only decode the matrix again.
-        whole = all(cut == Groups(cut.number) for cut in cuts)
-        matrix = self._matrix(spec) if whole else self._weights.matrix(spec)
-        return self._counted([spec], [self._kernels.pack([matrix.grouped(cut)]) for cut in cuts])
+    def _packs(self, spec: LinearSpec) -> list[Packed]:
+        # Rounding a matrix to FP8 is pointless if cutting it would decode it again.
+        read = self._source.matrix if spec.cuts_blocks else self._matrix
+        matrices = list(map(read, spec.matrices))
+        if spec.groups:
+            return [self._kernels.pack([matrices[0].grouped(cut)]) for cut in spec.groups]
+        runs = [list(run) for _, run in groupby(matrices, key=lambda matrix: matrix.format)]
+        if spec.gated and len(runs) > 1:
+            gate, up = (each.modules[0] for each in spec.matrices)
+            raise CheckpointError(
+                f"{gate} is {matrices[0].format}, but {up} is {matrices[1].format}; "
+                "gate and up must share one format"
+            )
+        return [self._kernels.pack(run, gated=spec.gated, limit=spec.limit) for run in runs]
 
     def _matrix(self, spec: MatrixSpec) -> Matrix:
-        if spec.role in _DENSE_ROLES:
-            stored = self._weights.format_of(spec)
-            if self._held_as(stored) != stored:
-                return read_as_fp8(self._weights.matrix, spec)
-        return self._weights.matrix(spec)
-
-    def _counted(self, specs: Sequence[MatrixSpec], packs: list[Packed]) -> list[Packed]:
-        self.nbytes += sum(pack.nbytes for pack in packs)
-        self._advance(sum(spec.size for spec in specs))
-        return packs
-
-    def cache_scales(self, attention: str) -> tuple[float, float]:
-        return self._weights.cache_scales(attention)
-
-
-def _check_same_format(specs: Sequence[MatrixSpec], matrices: Sequence[Matrix]) -> None:
-    gate, up = matrices
-    if gate.format != up.format:
-        raise CheckpointError(
-            f"{specs[0].modules[0]} is {gate.format}, but {specs[1].modules[0]} is {up.format}; "
-            "gate and up must share one format"
-        )
+        may_round = self._shape.held_as("bf16", spec.role) != "bf16"
+        if may_round and self._source.format_of(spec) in ("fp32", "bf16"):
+            return read_as_fp8(self._source.matrix, spec)
+        return self._source.matrix(spec)

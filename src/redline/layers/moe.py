@@ -1,106 +1,59 @@
+"""The mixture-of-experts (MoE) block."""
+
 from torch import Tensor
 
 from redline.kernels.batch import Batch, BlockOutput
 from redline.kernels.interface import Kernels
 from redline.kernels.layer_weights import MoeWeights, ScoredRouter, SharedExpert
-from redline.layers.linear import Linear
-from redline.layers.loader import Loader
-from redline.layers.mlp import PROJECTIONS, load_mlp
-from redline.spec.shape import ModelShape
-from redline.spec.weights import MatrixSpec, Stack, TensorSpec
-
-
-def load_router(
-    loader: Loader, tensor: str, shape: ModelShape, *, hashed: bool = False
-) -> ScoredRouter:
-    """`tensor` is the experts' bias or, if `hashed`, each token's experts."""
-    loader.require("scored_routing")
-    k = shape.experts_per_token
-    router = ScoredRouter(k, shape.scoring, shape.renormalize_routing, shape.routing_scale)
-    if hashed:
-        table = TensorSpec(tensor, (shape.vocab, k), "ids", bound=shape.experts)
-        return router._replace(table=loader.tensor(table))
-    return router._replace(bias=loader.tensor(TensorSpec(tensor, (shape.experts,), "bias")))
+from redline.layers.loader import Loaded
+from redline.spec.blocks import MoeSpec
 
 
 class Moe:
-    """A router and its experts, each down(silu(gate x) * up x).
+    """Routes every token, and runs this rank's slice of the experts that it holds.
 
-    Experts are stored singly, as `experts.E.gate_proj` and so on, or as the two tensors
-    `stacked`: gate above up, and down. `router` and `stacked` are relative to `name`.
-
-    Where the shape has a shared expert, every token gets that too. The router is a softmax, and
-    then the shared expert has a sigmoid gate; or it is `scored`, and then the expert has none.
-
-    Every rank routes every token, and runs its slice of those experts that it holds.
+    `MoeSpec` describes the variants, and `Kernels.route` explains `oea_baseline`.
     """
 
-    def __init__(
-        self,
-        loader: Loader,
-        name: str,
-        shape: ModelShape,
-        *,
-        router: str,
-        stacked: tuple[str, str] = ("experts.gate_up_proj", "experts.down_proj"),
-        scored: ScoredRouter | None = None,
-        names: tuple[str, str, str] = PROJECTIONS,
-    ) -> None:
-        def spec(projection: str, rows: int, columns: int, stack: Stack) -> MatrixSpec:
-            modules = tuple(f"{name}.experts.{e}.{projection}" for e in range(shape.experts))
-            return MatrixSpec(modules, rows, columns, "experts", stack)
+    def __init__(self, spec: MoeSpec, weights: Loaded, kernels: Kernels, oea_baseline: int) -> None:
+        kernels.prepare("moe")
+        self._spec, self._kernels, self._oea_baseline = spec, kernels, oea_baseline
+        self._router = weights["router"]
+        self._routed = weights["up"].packs[0], weights["down"].packs[0]
+        self._shared = self._scored = self._fused = None
+        if shared := weights.get("shared"):
+            self._shared = shared["up"].packs[0], shared["down"].packs[0]
+        held = spec.rank.experts.of(spec.experts)
+        self._held = held if len(held) < spec.experts else None
+        if spec.scoring != "softmax":
+            kernels.prepare("scored_routing")
+            choice = weights.get("bias"), weights.get("table")
+            self._scored = ScoredRouter(
+                spec.top_k, spec.scoring, spec.renormalize, spec.scale, *choice
+            )
+        elif self._shared:
+            kernels.prepare("sigmoid_gate")
+        if not (self._scored or self._held or oea_baseline) and len(self._router.packs) == 1:
+            packs = self._router.packs[0], self._routed, self._shared
+            self._fused = MoeWeights(*packs, spec.top_k, spec.renormalize)
 
-        loader.require("moe")
-        hidden, width, limit = shape.hidden, shape.expert_width, shape.swiglu_limit
-        place = loader.ranks.place
-        held, own = place.experts.of(shape.experts), place.expert_slice.of(width)
-        self._held = held if len(held) < shape.experts else None
-        gate_up, down = (f"{name}.{tensor}" for tensor in stacked)
-        logits = {f"{name}.{router}": shape.experts}
-        self._shared = None
-        if shape.shared_width:
-            if scored is None:
-                loader.require("sigmoid_gate")
-                logits[f"{name}.shared_expert_gate"] = 1
-            shared = f"{name}.shared_experts" if scored else f"{name}.shared_expert"
-            self._shared = load_mlp(loader, shared, hidden, shape.shared_width, names, limit)
-        self._scored = scored
-        self._router = Linear(loader, logits, hidden, "router")
-        self._experts = shape.experts
-        (self._up,) = loader.pack(
-            spec(names[0], width, hidden, Stack(gate_up, part=0, parts=2)).sharded(
-                own, experts=held
-            ),
-            spec(names[1], width, hidden, Stack(gate_up, part=1, parts=2)).sharded(
-                own, experts=held
-            ),
-            gated=True,
-            limit=limit,
-        )
-        (self._down,) = loader.pack(
-            spec(names[2], hidden, width, Stack(down)).sharded(columns=own, experts=held)
-        )
-        self._chosen = shape.experts_per_token
-        self._renormalize = shape.renormalize_routing
-        self._oea_baseline = shape.oea_baseline
-        self._whole = None
-        if not (scored or self._held or shape.oea_baseline) and self._router.whole is not None:
-            weights = self._router.whole, (self._up, self._down), self._shared
-            self._whole = MoeWeights(*weights, self._chosen, self._renormalize)
-
-    def __call__(self, kernels: Kernels, x: Tensor, batch: Batch) -> BlockOutput:
-        if self._whole and (branch := kernels.moe_single_token(x, self._whole, batch.count)):
-            return branch
-        logits, count = self._router(kernels, x, batch.count, fp32=True), batch.count
-        scores, gate = logits[:, : self._experts], logits[:, self._experts :]
+    def __call__(self, x: Tensor, batch: Batch) -> BlockOutput:
+        kernels, spec, count = self._kernels, self._spec, batch.count
+        if self._fused and (output := kernels.moe_single_token(x, self._fused, count)):
+            return output
+        if len(self._router.packs) == 1:
+            logits = kernels.router_logits(x, self._router.packs[0], count)
+        else:  # the shared expert's gate has another format than the router
+            logits = self._router(x, count, fp32=True)
+        scores, gate = logits[:, : spec.experts], logits[:, spec.experts :]
         baseline = self._oea_baseline if batch.decoding else 0
         if self._scored:
             routing = kernels.route_scored(logits, self._scored, batch, baseline, self._held)
         else:
             routing = kernels.route(
-                scores, self._chosen, self._renormalize, count, baseline, self._held
+                scores, spec.top_k, spec.renormalize, count, baseline, self._held
             )
         if self._shared is None:
-            return kernels.experts(x, self._up, self._down, routing)
+            return kernels.experts(x, *self._routed, routing)
         shared = SharedExpert(*self._shared, None if self._scored else gate)
-        return kernels.shared_experts(x, self._up, self._down, routing, shared, count)
+        return kernels.shared_experts(x, *self._routed, routing, shared, count)

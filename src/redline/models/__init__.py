@@ -1,3 +1,3 @@
-"""One file per model family, composed from layers."""
+"""Decoders, composed from layers. Only a family with a residual path of its own has a file here."""
 
 __all__: list[str] = []

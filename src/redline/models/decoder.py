@@ -1,183 +1,172 @@
-"""The pre-norm transformer that the families share. A family says what each block holds."""
+"""The pre-norm transformer that the families share. A `ModelShape` says what each layer holds."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from redline.kernels.batch import Batch, BlockOutput
 from redline.kernels.interface import Kernels
-from redline.layers.attention.gated_delta_net import DeltaNet
-from redline.layers.attention.gqa import Attention
+from redline.layers.attention.base import AttentionLayer, CacheMemory
+from redline.layers.attention.compressed import CompressedAttention
+from redline.layers.attention.gated_delta_net import GatedDeltaNet
+from redline.layers.attention.gqa import Gqa
 from redline.layers.attention.mla import Mla
-from redline.layers.linear import Linear
-from redline.layers.loader import Loader
-from redline.layers.norm import AddNorm
+from redline.layers.forward_pass import ForwardPass
+from redline.layers.loader import Loaded
+from redline.layers.mlp import Mlp
+from redline.layers.moe import Moe
+from redline.layers.residual import AddNorm, HyperConnection
 from redline.layers.vocabulary import Embedding, Head
-from redline.parallel.sums import AllReduce, FeedForward
-from redline.spec.parallel import stage_layers
-from redline.spec.shape import ModelShape
+from redline.parallel.ranks import Ranks
+from redline.parallel.sums import AllReduce
+from redline.spec.attention.compressed import CompressedSpec
+from redline.spec.attention.gated_delta_net import GatedDeltaNetSpec
+from redline.spec.attention.gqa import GqaSpec
+from redline.spec.attention.mla import MlaSpec
+from redline.spec.blocks import MoeSpec
+from redline.spec.shape import LayerSpec, ModelShape
 
-Mixer = Attention | DeltaNet | Mla
-Family = Callable[[Loader, str, int, ModelShape], tuple[Mixer, FeedForward]]
-Cache = Any  # a layer's `KvPages` or `SparseCache`
+_ATTENTION: dict[type, Callable[[Any, Loaded, Kernels], AttentionLayer]] = {
+    GqaSpec: Gqa,
+    GatedDeltaNetSpec: GatedDeltaNet,
+    MlaSpec: Mla,
+    CompressedSpec: CompressedAttention,
+}
 
-HEAD = "lm_head"
-
-
-class DraftNames(NamedTuple):
-    """An MTP head's modules, after `ModelShape.draft_prefix`."""
-
-    embedding_norm: str
-    hidden_norm: str
-    join: str
-    block: str
-    norm: str
+Caches = Sequence[Any]  # a cache view for each layer, and last for the MTP head's
 
 
-_USUAL_NAMES = DraftNames("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "layers.0", "norm")
+class DecoderLayer:
+    """Attention, and then an MLP or MoE.
 
-
-class Network(Protocol):
-    """What `Model` runs. Takes a cache for each attention layer, and last the MTP head's."""
-
-    cache_scales: list[tuple[float, float]]
-
-    def __call__(
-        self, kernels: Kernels, rotations: Tensor, batch: Batch, caches: Sequence[Cache]
-    ) -> Tensor: ...
-
-    def logits(self, kernels: Kernels, hidden: Tensor, count: Tensor, drafted: bool) -> Tensor: ...
-
-    def draft(
-        self, kernels: Kernels, rotations: Tensor, hidden: Tensor, batch: Batch, cache: Cache
-    ) -> Tensor: ...
-
-    def remember(
-        self, kernels: Kernels, rotations: Tensor, hidden: Tensor, batch: Batch, cache: Cache
-    ) -> None: ...
-
-
-class _Block:
-    def __init__(
-        self, loader: Loader, name: str, layer: int, shape: ModelShape, family: Family
-    ) -> None:
-        self.mixer_norm = AddNorm(loader, f"{name}.input_layernorm", shape)
-        self.feed_forward_norm = AddNorm(loader, f"{name}.post_attention_layernorm", shape)
-        self.mixer, self.feed_forward = family(loader, name, layer, shape)
-
-
-class _Stack:
-    """Blocks, given as names by layer, and the norm after them."""
+    The kernel that adds a block's output to the residual also computes the next block's input. So
+    `forward` starts by adding the previous layer's output, and leaves its own in `step.output`.
+    """
 
     def __init__(
-        self, loader: Loader, blocks: dict[int, str], norm: str, shape: ModelShape, family: Family
+        self, shape: ModelShape, spec: LayerSpec, weights: Loaded, kernels: Kernels
     ) -> None:
-        self._blocks = [_Block(loader, name, i, shape, family) for i, name in blocks.items()]
-        self._norm, self._ranks = AddNorm(loader, norm, shape), loader.ranks
-        mixers = (block.mixer for block in self._blocks)
-        self.cache_scales = [each.cache_scales for each in mixers if isinstance(each, Attention)]
-
-    def __call__(
-        self,
-        kernels: Kernels,
-        residual: Tensor,
-        rotations: Tensor,
-        batch: Batch,
-        caches: Sequence[Cache],
-    ) -> Tensor:
-        unused, picks, sums = iter(caches), None, AllReduce(self._ranks, kernels, batch)
-        branch: BlockOutput | None = (
-            None  # each norm first adds the branch before it to the residual
+        connection = HyperConnection if shape.hyper_connections else AddNorm
+        self.before_attention = connection(shape, weights["before_attention"], kernels)
+        self.before_mlp = connection(shape, weights["before_mlp"], kernels)
+        self.attention = _ATTENTION[type(spec.attention)](
+            spec.attention, weights["attention"], kernels
         )
-        for block in self._blocks:
-            x = block.mixer_norm(kernels, residual, branch, batch.count)
-            if not len(x):  # an idle cache's ranks only lend the others their experts
-                branch = BlockOutput(x)
-            elif isinstance(block.mixer, Attention):
-                branch = block.mixer(kernels, x, rotations, next(unused), batch)
-            elif isinstance(block.mixer, Mla):
-                branch, picks = block.mixer(kernels, x, rotations, next(unused), batch, picks)
-            else:
-                branch = block.mixer(kernels, x, batch)
-            x = block.feed_forward_norm(kernels, residual, sums.attention(branch), batch.count)
-            branch = sums.feed_forward(block.feed_forward, x)
-        return self._norm(kernels, residual, branch, batch.count)
+        self.mlp = (
+            Moe(spec.mlp, weights["mlp"], kernels, shape.oea_baseline)
+            if isinstance(spec.mlp, MoeSpec)
+            else Mlp(weights["mlp"])
+        )
 
-    def store(
-        self, kernels: Kernels, residual: Tensor, rotations: Tensor, batch: Batch, cache: Cache
+    def forward(
+        self, residual: Tensor, cache: Any, step: ForwardPass, all_reduce: AllReduce
     ) -> None:
-        """All that later tokens need of a single block: what it caches."""
-        (block,) = self._blocks
-        assert not isinstance(block.mixer, DeltaNet)
-        x = block.mixer_norm(kernels, residual, None, batch.count)
-        block.mixer.store(kernels, x, rotations, cache, batch)
-
-
-class _DraftHead:
-    """Multi-token prediction: one more block, on a hidden state and the token that followed it."""
-
-    def __init__(
-        self, loader: Loader, shape: ModelShape, family: Family, names: DraftNames
-    ) -> None:
-        *norms, join, block, norm = ((shape.draft_prefix + name).rstrip(".") for name in names)
-        self.norms = [AddNorm(loader, name, shape) for name in norms]
-        self.join = Linear(loader, {join: shape.hidden}, 2 * shape.hidden, "plain")
-        self.stack = _Stack(loader, {shape.layers: block}, norm, shape, family)
+        x = self.before_attention(residual, step)
+        # With DP attention, a rank that has no tokens still runs its experts for the other ranks.
+        step.output = self.attention(x, cache, step) if len(x) else BlockOutput(x)
+        step.output = all_reduce.attention(step.output)
+        x = self.before_mlp(residual, step)
+        step.output = all_reduce.feed_forward(self.mlp, x)
 
 
 class Decoder:
-    def __init__(
-        self, loader: Loader, shape: ModelShape, family: Family, draft: DraftNames = _USUAL_NAMES
-    ) -> None:
-        self._ranks, place = loader.ranks, loader.ranks.place
-        embedding = f"{shape.body}.embed_tokens"
-        self._embedding = Embedding(loader, embedding, shape)
-        layers = stage_layers(shape, place.layout.pp)[place.stage]
-        # A stage adds its last branch with the next one's first norm, and sends the residual on.
-        norm = f"{shape.body}.layers.{layers.stop}.input_layernorm"
-        if place.is_last_stage:
-            # The head's repacking needs the most room, so it comes while the device is still empty.
-            self._head = Head(loader, embedding if shape.tied_head else HEAD, shape)
-            norm = f"{shape.body}.norm"
-        blocks = {i: f"{shape.body}.layers.{i}" for i in layers}
-        self._stack = _Stack(loader, blocks, norm, shape, family)
-        self._draft_head = None
-        if shape.uses_draft_head and place.is_last_stage:
-            self._draft_head = _DraftHead(loader, shape, family, draft)
-        drafting = self._draft_head.stack.cache_scales if self._draft_head else []
-        self.cache_scales = self._stack.cache_scales + drafting
+    """One rank's share of a model, with its weights and kernels. The worker calls it at each step.
 
-    def __call__(
-        self, kernels: Kernels, rotations: Tensor, batch: Batch, caches: Sequence[Cache]
-    ) -> Tensor:
-        place, embedding = self._ranks.place, self._embedding
-        residual = embedding.resume(kernels, batch) if place.stage else embedding(kernels, batch)
-        hidden = self._stack(kernels, residual, rotations, batch, caches)
-        if not place.is_last_stage:
-            self._ranks.pipeline.send_on(residual)
+    It only launches kernels and never waits for the device, so a CUDA graph can capture it. It
+    holds no cache: the caller passes the views from `cache_views`.
+    """
+
+    hidden_dtype = torch.bfloat16  # of what `forward` returns on a GPU
+
+    def __init__(
+        self, shape: ModelShape, weights: Loaded, weight_bytes: int, kernels: Kernels, ranks: Ranks
+    ) -> None:
+        self.shape, self.weight_bytes, self.kernels, self.ranks = (
+            shape,
+            weight_bytes,
+            kernels,
+            ranks,
+        )
+        self._embedding = Embedding(shape, weights["embedding"], kernels, ranks)
+        if shape.rank.is_last_stage:
+            self._head = Head(shape, weights["head"], kernels, ranks)
+        draft = weights["draft"]
+        loaded = [*weights["layers"].values(), draft.get("layer")]
+        layers = [
+            DecoderLayer(shape, spec, each, kernels)
+            for spec, each in zip(shape.loaded_layers, loaded, strict=False)
+        ]
+        self._layers, self._draft_layers = layers[: len(shape.layers)], layers[len(shape.layers) :]
+        self.attention = [layer.attention for layer in layers]
+        self.attention_kinds = list({type(each): each for each in self.attention}.values())
+        self._routes_by_token_id = shape.routes_by_token_id
+        connection = HyperConnection if shape.hyper_connections else AddNorm
+        if "end" in weights:
+            self._end = connection(shape, weights["end"], kernels)
+        if draft:
+            self._draft_end = connection(shape, draft["end"], kernels)
+            self._draft_gains, self._joins = [*draft["norms"].values()], [*draft["joins"].values()]
+            kernels.prepare("add_norm")
+
+    def cache_views(self, memory: CacheMemory) -> Caches:
+        places = zip(self.attention, memory.layout.layers, strict=True)
+        return [attention.cache_view(memory, place) for attention, place in places]
+
+    def forward(self, batch: Batch, caches: Caches) -> Tensor:
+        """The hidden states, [tokens, residual width], which `logits` and the MTP head take."""
+        rank = self.shape.rank
+        residual = self._embedding.receive(batch) if rank.stage else self._embed(batch)
+        hidden = self._run(residual, batch, caches, drafting=False)
+        if not rank.is_last_stage:
+            self.ranks.pipeline.send_on(residual)
         return hidden
 
-    def logits(self, kernels: Kernels, hidden: Tensor, count: Tensor, drafted: bool) -> Tensor:
-        return self._head(kernels, hidden, count)
+    def draft(self, hidden: Tensor, batch: Batch, caches: Caches) -> Tensor:
+        """The MTP head's hidden states, whose logits guess the token after next.
 
-    def draft(
-        self, kernels: Kernels, rotations: Tensor, hidden: Tensor, batch: Batch, cache: Cache
-    ) -> Tensor:
-        stack, residual = self._enter_head(kernels, hidden, batch)
-        return stack(kernels, residual, rotations, batch, [cache])
+        `batch` has the positions of `hidden`, and the ids of the tokens that followed them.
+        """
+        return self._run(self._draft_input(hidden, batch), batch, caches[-1:], drafting=True)
 
-    def remember(
-        self, kernels: Kernels, rotations: Tensor, hidden: Tensor, batch: Batch, cache: Cache
-    ) -> None:
-        stack, residual = self._enter_head(kernels, hidden, batch)
-        stack.store(kernels, residual, rotations, batch, cache)
+    def fill_draft_cache(self, hidden: Tensor, batch: Batch, caches: Caches) -> None:
+        """Does only the caching of `draft`, for positions from which nothing is drafted."""
+        (layer,), residual = self._draft_layers, self._draft_input(hidden, batch)
+        x = layer.before_attention(residual, ForwardPass(batch))
+        layer.attention.store(x, caches[-1], batch)
 
-    def _enter_head(self, kernels: Kernels, hidden: Tensor, batch: Batch) -> tuple[_Stack, Tensor]:
-        head = self._draft_head
-        assert head is not None
-        inputs = self._embedding(kernels, batch), hidden.float()
-        pairs = zip(head.norms, inputs, strict=True)
-        both = torch.cat([norm(kernels, x, None, batch.count) for norm, x in pairs], dim=1)
-        return head.stack, head.join(kernels, both, batch.count, fp32=True)
+    def logits(self, hidden: Tensor, count: Tensor, *, drafted: bool = False) -> Tensor:
+        """fp32 [rows, vocab], maybe not contiguous, and not yet divided by `logits_divisor`.
+
+        `drafted` says that `hidden` came from `draft`.
+        """
+        return self._head(hidden, count)
+
+    def _run(self, residual: Tensor, batch: Batch, caches: Caches, drafting: bool) -> Tensor:
+        step = ForwardPass(batch)
+        for attention in self.attention[-1:] if drafting else self.attention_kinds:
+            attention.begin(step)
+        with_ids = self._routes_by_token_id and not drafting
+        all_reduce = AllReduce(self.ranks, self.kernels, batch, with_ids=with_ids)
+        for layer, cache in zip(
+            self._draft_layers if drafting else self._layers, caches, strict=False
+        ):
+            layer.forward(residual, cache, step, all_reduce)
+        return self._finish(residual, step, drafting)
+
+    # A family with another residual path overrides these three, and `logits`.
+
+    def _embed(self, batch: Batch) -> Tensor:
+        return self._embedding(batch)
+
+    def _finish(self, residual: Tensor, step: ForwardPass, drafting: bool) -> Tensor:
+        return (self._draft_end if drafting else self._end)(residual, step)
+
+    def _draft_input(self, hidden: Tensor, batch: Batch) -> Tensor:
+        inputs, eps = (self._embedding(batch), hidden.float()), self.shape.norm.eps
+        normed = [
+            self.kernels.add_norm(x, None, 1.0, gain, eps, batch.count)
+            for x, gain in zip(inputs, self._draft_gains, strict=True)
+        ]
+        return self._joins[0](torch.cat(normed, dim=1), batch.count, fp32=True)

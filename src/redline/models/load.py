@@ -1,78 +1,25 @@
 """Builds a model on a device, from a checkpoint or from random weights."""
 
-from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import partial
 from pathlib import Path
 
-import msgspec
-import torch
-from torch import Tensor
+from msgspec.structs import replace
 
 from redline.checkpoint.dummy import DummyWeights
 from redline.checkpoint.progress import show_progress
 from redline.checkpoint.shards import list_tensors
 from redline.checkpoint.stored import StoredWeights
 from redline.checkpoint.weight_index import WeightIndex
-from redline.kernels.batch import Batch
 from redline.kernels.interface import Kernels
-from redline.layers.loader import DeviceLoader, Loader, Survey, Weights
-from redline.layers.rotary import rotation_table
-from redline.models import deepseek_v4, glm_moe_dsa, granitemoe, llama, qwen3_5_moe, qwen3_moe
-from redline.models.decoder import HEAD, Cache, Decoder, Network
+from redline.layers.loader import Loader, WeightSource
+from redline.models.decoder import Decoder
+from redline.models.deepseek_v4 import DeepSeekV4Decoder
 from redline.parallel.ranks import Ranks
 from redline.spec.shape import ModelShape
+from redline.spec.sharding import share_of
 from redline.spec.weights import ModelWeights
 
-_FAMILIES: dict[str, Callable[[Loader, ModelShape], Network]] = {
-    "granitemoe": partial(Decoder, family=granitemoe.block),
-    "llama": partial(Decoder, family=llama.block),
-    "qwen3_moe": partial(Decoder, family=qwen3_moe.block),
-    "qwen3_5_moe": partial(Decoder, family=qwen3_5_moe.block),
-    "glm_moe_dsa": partial(Decoder, family=glm_moe_dsa.block, draft=glm_moe_dsa.DRAFT_NAMES),
-    "deepseek_v4": deepseek_v4.StreamDecoder,
-}
-
-
-class Model:
-    """Only launches kernels and never waits for the device, so a CUDA graph can capture it."""
-
-    def __init__(
-        self, kernels: Kernels, decoder: Network, rotations: Tensor, weight_bytes: int
-    ) -> None:
-        self._kernels = kernels
-        self._decoder = decoder
-        self._rotations = rotations
-        self.weight_bytes = weight_bytes
-        self.cache_scales = decoder.cache_scales  # of each layer's keys and values
-
-    @property
-    def hidden_dtype(self) -> torch.dtype:
-        """Of what `forward` returns on a GPU."""
-        streams = isinstance(self._decoder, deepseek_v4.StreamDecoder)
-        return torch.float32 if streams else torch.bfloat16
-
-    def forward(self, batch: Batch, caches: Sequence[Cache]) -> Tensor:
-        """[tokens, residual width]: the hidden state after the final norm, or all its streams."""
-        return self._decoder(self._kernels, self._rotations, batch, caches)
-
-    def draft(self, hidden: Tensor, batch: Batch, caches: Sequence[Cache]) -> Tensor:
-        """The MTP head's hidden state, whose logits guess the token after next.
-
-        `batch` has the positions of `hidden`, and the ids of the tokens that followed them.
-        """
-        return self._decoder.draft(self._kernels, self._rotations, hidden, batch, caches[-1])
-
-    def remember(self, hidden: Tensor, batch: Batch, caches: Sequence[Cache]) -> None:
-        """Only the caching of `draft`, for positions from which nothing is drafted."""
-        self._decoder.remember(self._kernels, self._rotations, hidden, batch, caches[-1])
-
-    def logits(self, hidden: Tensor, count: Tensor, *, drafted: bool = False) -> Tensor:
-        """fp32 [rows, vocab], maybe not contiguous, and not yet divided by `logits_divisor`.
-
-        `drafted` says that `hidden` came from `draft`.
-        """
-        return self._decoder.logits(self._kernels, hidden, count, drafted)
+DECODERS = {"deepseek_v4": DeepSeekV4Decoder}  # the other families use `Decoder` as it is
 
 
 def load_model(
@@ -85,41 +32,37 @@ def load_model(
     seed: int = 0,
     oea_baseline: int = 0,
     ranks: Ranks | None = None,
-) -> Model:
+) -> Decoder:
     """`shape` is the whole model's. With `ranks`, only that rank's share is read."""
-    shape = msgspec.structs.replace(shape, oea_baseline=oea_baseline)
-    weights: Weights
+    source: WeightSource
     if dummy:
-        weights = DummyWeights(shape, kernels.device, seed)
+        source = DummyWeights(shape, kernels.device, seed)
     else:
-        layout = WeightIndex(list_tensors(folder))
-        shape = _as_stored(shape, layout)
-        match_weights(shape, layout)
-        weights = StoredWeights(layout, kernels.device)
-    progress = show_progress("Loading weights", _survey(shape, ranks).size)
-    with nullcontext(lambda size: None) if ranks and ranks.place.rank else progress as advance:
-        loader = DeviceLoader(weights, shape, kernels, advance, ranks)
-        decoder = _FAMILIES[shape.family](loader, shape)
-    rotations = rotation_table(shape, context).to(kernels.device)
-    return Model(kernels, decoder, rotations, loader.nbytes)
+        index = WeightIndex(list_tensors(folder))
+        shape = _as_stored(shape, index)
+        match_weights(shape, index)
+        source = StoredWeights(index, kernels.device)
+    ranks = ranks or Ranks()
+    share = share_of(replace(shape, oea_baseline=oea_baseline), ranks.place)
+    weights = share.weights()
+    progress = show_progress("Loading weights", ModelWeights(weights).size)
+    with nullcontext(lambda size: None) if ranks.place.rank else progress as advance:
+        loader = Loader(source, share, kernels, context, advance)
+        loaded = loader.load(weights)
+    return DECODERS.get(shape.family, Decoder)(share, loaded, loader.nbytes, kernels, ranks)
 
 
-def match_weights(shape: ModelShape, layout: WeightIndex) -> ModelWeights:
-    """What the model reads. Raises if a stored tensor is missing, unused or misshapen."""
-    model_weights = _survey(_as_stored(shape, layout))
-    layout.check(model_weights)
-    return model_weights
+def match_weights(shape: ModelShape, index: WeightIndex) -> ModelWeights:
+    """Returns what the model reads. Raises if a stored tensor is missing, unused or misshapen."""
+    wanted = ModelWeights(_as_stored(shape, index).weights(), shape.unread_prefixes)
+    index.check(wanted)
+    return wanted
 
 
-def _as_stored(shape: ModelShape, layout: WeightIndex) -> ModelShape:
-    """A stored head wins over a tie in the config, as it does in transformers."""
-    if layout.holds(f"{HEAD}.weight"):
-        return msgspec.structs.replace(shape, tied_head=False)
-    return shape
-
-
-def _survey(shape: ModelShape, ranks: Ranks | None = None) -> ModelWeights:
-    survey = Survey(ranks)
-    _FAMILIES[shape.family](survey, shape)
-    survey.model_weights.unread_prefixes = shape.unread_prefixes
-    return survey.model_weights
+def _as_stored(shape: ModelShape, index: WeightIndex) -> ModelShape:
+    """Settles what only the tensors' names can tell."""
+    names = shape.names
+    if names.other_body and index.holds(f"{names.other_body}.{names.embedding}.weight"):
+        shape = replace(shape, names=replace(names, body=names.other_body, other_body=None))
+    # A stored head wins over a tie in the config, as it does in transformers.
+    return replace(shape, tied_head=shape.tied_head and not index.holds(f"{names.head}.weight"))

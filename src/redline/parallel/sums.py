@@ -16,7 +16,7 @@ from redline.parallel.group import Group
 from redline.parallel.ranks import Ranks
 from redline.spec.cost.collectives import sums_in_one_round
 
-FeedForward = Callable[[Kernels, Tensor, Batch], BlockOutput]
+FeedForward = Callable[[Tensor, Batch], BlockOutput]
 
 
 class AllReduce:
@@ -48,10 +48,8 @@ class AllReduce:
     def feed_forward(self, layer: FeedForward, x: Tensor) -> BlockOutput:
         dp_tokens = self._dp_tokens
         if dp_tokens is None:
-            return self.attention(layer(self._kernels, x, self._batch))
-        values = self._values(
-            layer(self._kernels, dp_tokens.join(x), dp_tokens.batch), dp_tokens.batch.count
-        )
+            return self.attention(layer(x, self._batch))
+        values = self._values(layer(dp_tokens.join(x), dp_tokens.batch), dp_tokens.batch.count)
         return self._in_slices(self._ranks.tensor, dp_tokens.part(values))
 
     def _in_slices(self, senders: Group, values: Tensor) -> BlockOutput:

@@ -1,225 +1,211 @@
-"""A model's architecture, as far as its config files tell it."""
+"""A model's architecture as plain data: a list of layers, and the weights around them."""
 
-import math
 from typing import Literal
 
 import msgspec
 
+from redline.spec.attention.compressed import CompressedSpec
+from redline.spec.attention.gated_delta_net import GatedDeltaNetSpec
+from redline.spec.attention.gqa import GqaSpec
+from redline.spec.attention.mla import MlaSpec
+from redline.spec.blocks import HyperConnectionSpec, MlpSpec, MoeSpec, NormSpec
+from redline.spec.cache import CacheLayout, cache_layout
+from redline.spec.parallel import RankInfo
 from redline.spec.weight_formats import WeightFormat
+from redline.spec.weights import LinearSpec, Role, TensorSpec, Weights, matrix
 
-Scoring = Literal["softmax", "sigmoid", "sqrtsoftplus"]
-
-
-class Llama3Scaling(msgspec.Struct, frozen=True):
-    """Stretches the slow rope frequencies by `factor` and leaves the fast ones alone."""
-
-    factor: float
-    low_freq_factor: float
-    high_freq_factor: float
-    original_context: int
+_NARROWEST_EMBEDDING = 8  # columns; kernels move a token's row 16 bytes at a time
 
 
-class YarnScaling(msgspec.Struct, frozen=True):
-    """Stretches the frequencies that turn less than `slow_turns` in the original context."""
+class LayerSpec(msgspec.Struct, frozen=True):
+    """One decoder layer. The unions let a shape be decoded in another process."""
 
-    factor: float
-    fast_turns: float
-    slow_turns: float
-    original_context: int
+    attention: GqaSpec | GatedDeltaNetSpec | MlaSpec | CompressedSpec
+    mlp: MlpSpec | MoeSpec
 
-
-class DeltaShape(msgspec.Struct, frozen=True, kw_only=True):
-    """The gated delta-net layers, which keep a fixed state instead of keys and values."""
-
-    layers: tuple[int, ...]
-    key_heads: int
-    value_heads: int
-    key_dim: int
-    value_dim: int
-    conv_width: int
-
-    @property
-    def values(self) -> int:
-        return self.value_heads * self.value_dim
-
-    @property
-    def channels(self) -> int:
-        """The queries, keys and values, which pass through the convolution."""
-        return 2 * self.key_heads * self.key_dim + self.values
-
-    def input_slots(self, drafts: int) -> int:
-        """For drafts. A GPU also keeps other tokens in them, to write its matrices less often."""
-        return max(drafts, 2)
-
-    def state_floats(self, drafts: int) -> int:
-        """Of one layer: its matrices, the convolution's past inputs, and the slots."""
-        past, slot = (self.conv_width - 1) * self.channels, self.channels + 2 * self.value_heads
-        return self.values * self.key_dim + past + self.input_slots(drafts) * slot
+    def shard(self, rank: RankInfo) -> "LayerSpec":
+        return LayerSpec(self.attention.shard(rank), self.mlp.shard(rank))
 
 
-class IndexerShape(msgspec.Struct, frozen=True, kw_only=True):
-    """A small attention that only scores, and so picks the cached entries that a token sees."""
+class ModuleNames(msgspec.Struct, frozen=True, kw_only=True):
+    """What a family's checkpoints call the modules outside attention and the MLP."""
 
-    layers: tuple[int, ...]  # that own one; an MTP head's layer comes after the model's last
-    heads: int
-    dim: int
-    picks: int
+    body: str = "model"  # holds the embedding, the layers and the final norm
+    other_body: str | None = None  # what some of the family's checkpoints call it instead
+    embedding: str = "embed_tokens"
+    head: str = "lm_head"
+    attention_norm: str = "input_layernorm"
+    mlp_norm: str = "post_attention_layernorm"
+    skipped: tuple[str, ...] = ()  # prefixes of tensors that are not loaded, such as the MTP head's
 
-
-class LatentShape(msgspec.Struct, frozen=True, kw_only=True):
-    """GLM-5's attention. A token caches one latent, from which every head's key and value come."""
-
-    query_rank: int
-    rank: int
-    value_dim: int
+    def in_body(self, module: str) -> str:
+        return f"{self.body}.{module}".lstrip(".")
 
 
-class WindowShape(msgspec.Struct, frozen=True, kw_only=True):
-    """DeepSeek-V4's attention, over the latest tokens and entries that each compress several."""
+class DraftSpec(msgspec.Struct, frozen=True, kw_only=True):
+    """An MTP head: one more layer, whose input joins a hidden state and the token that followed."""
 
-    query_rank: int
-    tokens: int
-    ratios: tuple[int, ...]  # tokens per entry, or 0 for none; by layer, and last the MTP head's
-    output_groups: int
-    output_rank: int  # of each group
-    compressed_theta: float  # the rope of the layers that have entries
-    compressed_scaling: YarnScaling | None
-
-
-class StreamShape(msgspec.Struct, frozen=True, kw_only=True):
-    """Hyper-connections: the residual is several streams, which are mixed around each branch."""
-
-    count: int
-    rounds: int  # of Sinkhorn's normalization
-    eps: float
+    layer: LayerSpec
+    prefix: str  # all its tensors' names start so, and the names below follow it
+    layer_prefix: str = ""
+    input_norms: tuple[str, str] = ("enorm", "hnorm")  # for the embedding, and the hidden state
+    joins: tuple[str, ...] = ("eh_proj",)  # one projection of both inputs, or one for each
+    norm: str = "norm"
+    has_attention_format: bool = False  # its dense weights are stored like the model's attention
 
 
 class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
+    """All that Redline knows about a model without its weights.
+
+    A family builds it from config.json, `resolve` adds what the settings change, and the core sends
+    it to the workers. `spec/sharding.py` turns it into one rank's share, which is a `ModelShape`
+    too. A worker loads what the share's `weights()` lists, and the cost model sums the same list.
+    """
+
     family: str  # the config's model_type
     architecture: str
     vocab: int
     hidden: int
-    layers: int
     context: int  # the most positions that the model was trained for
-    norm_eps: float
+    norm: NormSpec
     tied_head: bool
-    body: str = "model"  # the module that holds the embedding and the layers
-    centred_norms: bool = False  # an RMS norm multiplies by one plus its weight
-
-    heads: int
-    kv_heads: int
-    head_dim: int
-    attention_scale: float
-    rope_theta: float
-    rope_scaling: Llama3Scaling | None = None
-    unrotated_dims: int = 0  # at the end of each head; at its start where there is an indexer
-    gated_attention: bool = False
-    delta: DeltaShape | None = None
-    indexer: IndexerShape | None = None  # with one of the next two
-    latent: LatentShape | None = None
-    window: WindowShape | None = None
-    streams: StreamShape | None = None
-
-    mlp_width: int = 0  # of the layers without experts
-    experts: int = 0
-    experts_per_token: int = 0
-    expert_width: int = 0
-    expert_layers: tuple[int, ...] = ()
-    shared_width: int = 0  # of the expert that every token gets, in `mlp_format`
-    renormalize_routing: bool = True
-    scoring: Scoring = "softmax"
-    routing_scale: float = 1.0
-    hashed_layers: int = 0  # the first layers, which look a token's experts up by its id
-    swiglu_limit: float = math.inf  # caps the gate, and clamps up on both sides
-    oea_baseline: int = 0  # in no config: `load_model` sets it; see `Kernels.route`
-
-    has_draft_head: bool = False  # the config declares an MTP head
-    # In no config: `resolve` sets them.
-    uses_draft_head: bool = False
-    drafts: int = 0  # the most that a request verifies in one step
-    dense_format: Literal["stored", "fp8"] = "stored"  # see `held_as`
+    layers: tuple[LayerSpec, ...]
+    draft: DraftSpec | None = None
+    hyper_connections: HyperConnectionSpec | None = None
+    names: ModuleNames = ModuleNames()
 
     embedding_multiplier: float = 1.0
     residual_multiplier: float = 1.0
     logits_divisor: float = 1.0
-
-    # What the configs declare. They size a plan and fill a dummy model; when real weights are
-    # loaded, each layer's format is decided from its tensors.
-    attention_format: WeightFormat = "bf16"
-    mlp_format: WeightFormat = "bf16"
-    expert_format: WeightFormat = "bf16"
-    draft_format: WeightFormat = "bf16"  # of the MTP head's layer
-
     eos_ids: tuple[int, ...] = ()  # from config.json and generation_config.json
 
-    def held_as(self, stored: WeightFormat) -> WeightFormat:
-        """The format in memory of a matrix of attention, an MLP, a shared expert or the head."""
-        return "fp8" if self.dense_format == "fp8" and stored in ("fp32", "bf16") else stored
+    # The formats that the configs declare. They size a plan and fill a dummy model. When real
+    # weights are loaded, each matrix's format is decided from its tensors.
+    attention_format: WeightFormat = "bf16"
+    mlp_format: WeightFormat = "bf16"  # also of shared experts
+    expert_format: WeightFormat = "bf16"
+    draft_format: WeightFormat = "bf16"  # the MTP head's layer
+
+    # These come from the settings.
+    uses_draft_head: bool = False
+    drafts: int = 0  # the most that a request verifies in one step
+    dense_format: Literal["stored", "fp8"] = "stored"  # see `held_as`
+    oea_baseline: int = 0  # see `Kernels.route`
+
+    # These are set in a rank's share, whose `layers` are those of its pipeline stage.
+    rank: RankInfo = RankInfo()
+    first_layer: int = 0
 
     @property
-    def delta_layers(self) -> tuple[int, ...]:
-        return self.delta.layers if self.delta else ()
+    def loaded_draft(self) -> DraftSpec | None:
+        return self.draft if self.uses_draft_head else None
 
     @property
-    def cached_layers(self) -> int:
-        """Those that keep keys and values, the MTP head's included."""
-        return self.layers - len(self.delta_layers) + self.uses_draft_head
+    def loaded_layers(self) -> tuple[LayerSpec, ...]:
+        """The layers, and then the MTP head's if it is used."""
+        return (*self.layers, self.loaded_draft.layer) if self.loaded_draft else self.layers
 
     @property
-    def rope_dims(self) -> int:
-        return self.head_dim - self.unrotated_dims
+    def moe(self) -> MoeSpec | None:
+        """The first MoE block. A model's MoE blocks all have the same sizes."""
+        return next((x.mlp for x in self.loaded_layers if isinstance(x.mlp, MoeSpec)), None)
+
+    @property
+    def routes_by_token_id(self) -> bool:
+        return any(isinstance(x.mlp, MoeSpec) and x.mlp.hashed_vocab for x in self.layers)
 
     @property
     def residual_width(self) -> int:
-        return self.hidden * (self.streams.count if self.streams else 1)
-
-    @property
-    def draft_prefix(self) -> str:
-        """Of the names of the MTP head's tensors."""
-        return f"{self.body}.layers.{self.layers}." if self.latent else "mtp."
-
-    @property
-    def draft_dense_format(self) -> WeightFormat:
-        """Of the MTP head's attention and shared expert."""
-        return self.attention_format if self.window else self.draft_format
+        return self.hidden * (self.hyper_connections.count if self.hyper_connections else 1)
 
     @property
     def unread_prefixes(self) -> tuple[str, ...]:
-        """Of the checkpoint's tensors that are skipped on purpose."""
-        head = () if self.uses_draft_head else (self.draft_prefix,)
-        if self.family == "qwen3_5_moe":
-            return ("model.visual.", *head)
-        return head if self.indexer else ()
+        """The prefixes of the checkpoint's tensors that are skipped on purpose."""
+        read = self.loaded_draft.prefix if self.loaded_draft else ""
+        return tuple(prefix for prefix in self.names.skipped if not read.startswith(prefix))
 
     @property
     def gpu_obstacle(self) -> str | None:
         """Why the GPU's kernels cannot run this model."""
-        if self.indexer and not self._has_published_widths:
-            return (
-                "the GPU's sparse attention takes rows of 512 values, 64 rotated dimensions, index "
-                "keys of 128, entries of 4 or 128 tokens, and four streams of 128 to 7,936 values"
-            )
-        delta = self.delta
-        if delta is None or (
-            (delta.key_dim, delta.value_dim, delta.conv_width) == (128, 128, 4)
-            and delta.value_heads in range(0, 4 * delta.key_heads + 1, 4)
-            and self.kv_heads * self.head_dim % 256 == 0
-        ):
-            return None
-        return (
-            "the GPU's delta-net kernels take heads of size 128, value heads in fours and up to 4 "
-            "per key head, a convolution of width 4, and keys of a multiple of 256 values a token"
-        )
+        chunk_bytes, streams = self.cache_layout("fp8_e4m3").chunk_bytes, self.hyper_connections
+        found = [layer.attention.gpu_obstacle(chunk_bytes) for layer in self.loaded_layers]
+        found.append(streams.gpu_obstacle(self.hidden) if streams else None)
+        return next(filter(None, found), None)
 
-    @property
-    def _has_published_widths(self) -> bool:
-        assert self.indexer is not None
-        row = self.latent.rank if self.latent else self.head_dim
-        return (
-            (row, self.rope_dims, self.indexer.dim) == (512, 64, 128)
-            and (not self.window or set(self.window.ratios) <= {0, 4, 128})
-            and (
-                not self.streams
-                or (self.streams.count == 4 and self.hidden in range(128, 7937, 128))
+    def cache_layout(self, dtype: str) -> CacheLayout:
+        """Has an entry for each of `loaded_layers`."""
+        return cache_layout([x.attention.cache(dtype, self.drafts) for x in self.loaded_layers])
+
+    def declared_format(self, role: Role, in_draft: bool = False) -> WeightFormat:
+        if role not in ("attention", "mlp", "experts"):
+            return "bf16"
+        if in_draft and self.draft:
+            as_attention = self.draft.has_attention_format and role != "experts"
+            return self.attention_format if as_attention else self.draft_format
+        dense = self.attention_format if role == "attention" else self.mlp_format
+        return self.expert_format if role == "experts" else dense
+
+    def held_as(self, stored: WeightFormat, role: Role = "head") -> WeightFormat:
+        """A matrix's format in memory. `--dense-format fp8` rounds the large dense ones."""
+        rounded = self.dense_format == "fp8" and role in ("attention", "mlp", "head")
+        return "fp8" if rounded and stored in ("fp32", "bf16") else stored
+
+    def weights(self) -> Weights:
+        """Everything to load, in order.
+
+        The output head comes early, because repacking it needs the most spare memory.
+        """
+        numbered = enumerate(self.layers, self.first_layer)
+        prefixes = ((self.names.in_body(f"layers.{number}."), layer) for number, layer in numbered)
+        layers: Weights = {prefix: self.layer_weights(layer, prefix) for prefix, layer in prefixes}
+        return self.outer_weights() | {"layers": layers, "draft": self.draft_weights()}
+
+    def layer_weights(self, layer: LayerSpec, prefix: str = "") -> Weights:
+        return {
+            "before_attention": self._connection(prefix, self.names.attention_norm, "hc_attn"),
+            "attention": layer.attention.weights(prefix + layer.attention.module),
+            "before_mlp": self._connection(prefix, self.names.mlp_norm, "hc_ffn"),
+            "mlp": layer.mlp.weights(prefix + layer.mlp.module),
+        }
+
+    def outer_weights(self) -> Weights:
+        """The embedding, the final norm and the output head, as far as this rank has them."""
+        names, part = self.names, self.rank.attention
+        embedding, own = names.in_body(names.embedding), part.of(self.hidden)
+        if self.rank.stage and not self.loaded_draft:
+            own = range(_NARROWEST_EMBEDDING)  # a later stage embeds only to record the token ids
+        table = TensorSpec(f"{embedding}.weight", (self.vocab, self.hidden), "embedding")
+        weights: Weights = {"embedding": table.sharded(own, axis=1)}
+        if self.rank.is_last_stage:
+            head = matrix(
+                embedding if self.tied_head else names.head, self.vocab, self.hidden, "head"
             )
-        )
+            rows = part.covering(self.vocab, self.held_as("bf16"))
+            weights["head"] = LinearSpec(head.sharded(rows))
+            weights["end"] = self._connection(names.in_body(""), "norm", "hc_head")
+        elif not self.hyper_connections:  # the next stage's first norm adds this one's last output
+            following = names.in_body(f"layers.{self.first_layer + len(self.layers)}.")
+            weights["end"] = self._connection(following, names.attention_norm, "")
+        return weights
+
+    def draft_weights(self) -> Weights:
+        if not (draft := self.loaded_draft):
+            return {}
+        prefix, hidden = draft.prefix, self.hidden
+        role: Role = "attention" if draft.has_attention_format else "plain"
+        columns = 2 * hidden // len(draft.joins)
+        return {
+            "norms": {name: self.norm.gain(prefix + name, hidden) for name in draft.input_norms},
+            "joins": {
+                j: LinearSpec(matrix(prefix + j, hidden, columns, role)) for j in draft.joins
+            },
+            "layer": self.layer_weights(draft.layer, prefix + draft.layer_prefix),
+            "end": self._connection(prefix, draft.norm, "hc_head"),
+        }
+
+    def _connection(self, prefix: str, norm: str, mixer: str) -> Weights:
+        """What reads a block's input from the residual: a norm, maybe after a hyper-connection."""
+        weights: Weights = {"gain": self.norm.gain(prefix + norm, self.hidden)}
+        if streams := self.hyper_connections:
+            weights |= streams.weights(prefix + mixer, self.hidden, last=mixer == "hc_head")
+        return weights

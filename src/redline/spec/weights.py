@@ -1,8 +1,11 @@
 """What a model asks of a checkpoint, in the checkpoint's own names."""
 
 import math
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
+
+from redline.spec.rope import RopeSpec
 
 # `redline quantize` leaves the last three alone; "plain" is any other small matrix.
 Role = Literal["attention", "mlp", "experts", "router", "head", "plain"]
@@ -20,6 +23,7 @@ class TensorSpec:
     bound: int = 0  # that the ids stay below
     shard: tuple[range, ...] = ()  # a rank's share, along `axis`; nothing stands for all
     axis: int = 0
+    plus_one: bool = False  # the loader adds one to it
 
     @property
     def size(self) -> int:
@@ -88,19 +92,53 @@ class MatrixSpec:
         return self if shard.size == self.size else replace(self, shard=shard)
 
 
-@dataclass
+def matrix(module: str, rows: int, columns: int, role: Role = "attention") -> MatrixSpec:
+    return MatrixSpec((module,), rows, columns, role)
+
+
+class LinearSpec:
+    """Matrices that multiply one input, and are packed together. It is loaded as a `Linear`.
+
+    `Kernels.pack` explains `gated` and `limit`. With `groups`, there is one matrix, and it is
+    packed once for each way to cut it.
+    """
+
+    def __init__(
+        self,
+        *matrices: MatrixSpec,
+        gated: bool = False,
+        limit: float = math.inf,
+        groups: tuple[Groups, ...] = (),
+    ) -> None:
+        self.matrices, self.gated, self.limit, self.groups = matrices, gated, limit, groups
+        # A cut across the blocks that share a scale turns a quantized matrix into fp32.
+        self.cuts_blocks = any(cut != Groups(cut.number) for cut in groups)
+
+
+class KvScales(NamedTuple):
+    """An attention module that may have FP8 KV cache scales. It is loaded as (keys', values')."""
+
+    module: str
+
+
+Leaf = TensorSpec | LinearSpec | KvScales | RopeSpec
+# A tree of weights. The loader returns the same tree, with each leaf replaced by its values.
+Weights = dict[str, "Leaf | Weights"]
+
+
+def leaves(weights: Weights) -> Iterator[Leaf]:
+    for value in weights.values():
+        yield from leaves(value) if isinstance(value, dict) else [value]
+
+
 class ModelWeights:
-    """Everything that one model reads."""
+    """Everything that one model reads from a checkpoint, as flat lists."""
 
-    tensors: list[TensorSpec] = field(default_factory=list)
-    gemms: list[tuple[MatrixSpec, ...]] = field(default_factory=list)  # grouped by their input
-    kv_scale_modules: list[str] = field(default_factory=list)  # may have KV cache scales
-    unread_prefixes: tuple[str, ...] = ()  # of tensors that are skipped on purpose
-
-    @property
-    def matrices(self) -> list[MatrixSpec]:
-        return [spec for gemm in self.gemms for spec in gemm]
-
-    @property
-    def size(self) -> int:
-        return sum(spec.size for spec in self.tensors) + sum(spec.size for spec in self.matrices)
+    def __init__(self, weights: Weights, unread_prefixes: tuple[str, ...] = ()) -> None:
+        found = list(leaves(weights))
+        self.tensors = [leaf for leaf in found if isinstance(leaf, TensorSpec)]
+        self.gemms = [leaf.matrices for leaf in found if isinstance(leaf, LinearSpec)]
+        self.matrices = [spec for gemm in self.gemms for spec in gemm]
+        self.kv_scale_modules = [leaf.module for leaf in found if isinstance(leaf, KvScales)]
+        self.unread_prefixes = unread_prefixes  # tensors with these are skipped on purpose
+        self.size = sum(s.size for s in self.tensors) + sum(s.size for s in self.matrices)

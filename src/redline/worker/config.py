@@ -1,13 +1,10 @@
 """The resolved settings that a worker needs."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
-from msgspec.structs import replace
-
-from redline.spec.parallel import RankInfo, stage_shares
+from redline.spec.parallel import RankInfo
 from redline.spec.shape import ModelShape
 
 
@@ -28,13 +25,6 @@ class WorkerConfig:
     seed: int = 0  # of dummy weights
     oea_baseline: int = 0
     state_pages: int = 0  # of each row
-    transfers: Literal["loopback", "network"] | None = (
-        None  # where other servers read or lend pages
-    )
+    # Set if KV pages travel to or from other servers, which are on this machine or beyond it.
+    transfers: Literal["loopback", "network"] | None = None
     place: RankInfo = field(default_factory=RankInfo)
-
-    @cached_property
-    def share(self) -> ModelShape:
-        """This rank's layers and heads. It still samples from the whole vocabulary."""
-        share = stage_shares(self.shape, self.place.layout)[self.place.stage]
-        return replace(share, vocab=self.shape.vocab)

@@ -3,16 +3,14 @@
 from torch import Tensor
 
 from redline.kernels.batch import LogitsIndices
-from redline.kernels.interface import Kernels
 from redline.kernels.sampling_rows import Samples
-from redline.models.load import Model
+from redline.models.decoder import Decoder
 from redline.spec.step import StepResult
 from redline.worker.state import DeviceState
 
 
 def sample_tokens(
-    model: Model,
-    kernels: Kernels,
+    model: Decoder,
     state: DeviceState,
     hidden: Tensor,
     reads: LogitsIndices,
@@ -21,9 +19,11 @@ def sample_tokens(
     drafting: bool = False,
 ) -> None:
     """A draft is drawn with the very noise that will verify it, which makes the two agree more."""
-    logits = model.logits(kernels.gather(hidden, reads), reads.count, drafted=drafting)
+    logits = model.logits(model.kernels.gather(hidden, reads), reads.count, drafted=drafting)
     tables, masks = (state.draft_tables, None) if drafting else (state.tables, state.masks)
-    kernels.sample(logits, state.logits_divisor, state.sampling, reads, tables, out, masks)
+    model.kernels.sample(
+        logits, model.shape.logits_divisor, state.sampling, reads, tables, out, masks
+    )
 
 
 def to_result(samples: Samples, scored: bool, graphed: bool, seconds: float) -> StepResult:

@@ -6,10 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from redline.kernels.batch import Arena, KvPages, SparseCache, Tables
+from redline.kernels.batch import Arena, Tables
 from redline.kernels.sampling_rows import ROW_WORDS, encode_row
+from redline.layers.attention.base import CacheMemory
+from redline.models.decoder import Decoder
 from redline.spec.sampling import mask_words
-from redline.spec.sparse_cache import cache_layout
 from redline.spec.step import PAGE_TOKENS, Ints, Step
 from redline.worker.config import WorkerConfig
 from redline.worker.inputs import READ_TILE
@@ -22,12 +23,15 @@ _CACHE_DTYPES = {
 
 
 class DeviceState:
-    def __init__(
-        self, config: WorkerConfig, device: torch.device, scales: list[tuple[float, float]]
-    ) -> None:
-        shape = config.share
+    """The cache, and the tables that say which pages and sampling parameters each row has.
+
+    A worker owns it, and applies each step's changes with `update` before it runs the step. The
+    tensors never move, because CUDA graphs hold their addresses.
+    """
+
+    def __init__(self, config: WorkerConfig, model: Decoder) -> None:
+        shape, device = model.shape, model.kernels.device
         self._device = device
-        self.logits_divisor = shape.logits_divisor
 
         def zeros(*size: int) -> Tensor:
             return torch.zeros(size, dtype=torch.int32, device=device)
@@ -52,33 +56,20 @@ class DeviceState:
         self.masks = zeros(min(READ_TILE, config.step_tokens), mask_words(shape.vocab))  # by read
         self.scored = np.zeros(config.rows, np.bool_)  # the row wants top logprobs or probes
 
-        # One allocation holds every pool. No kernel reads a position before it is written.
-        self._sparse: Arena | None = None
-        self.caches: list[KvPages] | list[SparseCache]
-        if shape.indexer:
-            layout = cache_layout(shape, config.cache_dtype)
-            size = config.pages, layout.page_bytes
-            self.arena = torch.empty(size, dtype=torch.uint8, device=device)
-            self.chunks = self.arena[None].view(torch.float32)
-            snapshots = zeros(len(self.state_tables) - config.rows, 3)
-            self._sparse = Arena(self.arena, self.state_tables, snapshots, zeros(1))
-            self.caches = [SparseCache(self._sparse, layer) for layer in layout.layers]
-            return
-        self.arena = torch.empty(
-            (shape.cached_layers, 2, config.pages, shape.kv_heads, PAGE_TOKENS, shape.head_dim),
-            dtype=_CACHE_DTYPES[config.cache_dtype],
-            device=device,
-        )
-        self.chunks = self.arena.flatten(0, 1).flatten(2).view(torch.float32)  # for `StateWork`
-        self.caches = [
-            KvPages(keys, values, *scale)
-            for (keys, values), scale in zip(self.arena, scales, strict=True)
-        ]
+        # The cache is not cleared: no kernel reads a position before it is written.
+        layout = shape.cache_layout(config.cache_dtype)
+        size = layout.chunks, config.pages, layout.chunk_bytes
+        data = torch.empty(size, dtype=torch.uint8, device=device)
+        snapshots = zeros(len(self.state_tables) - config.rows, 3)
+        arena = Arena(data[-1], self.state_tables, snapshots, zeros(1))
+        dtype = _CACHE_DTYPES[config.cache_dtype]
+        self.memory = CacheMemory(layout, dtype, shape.drafts, data.view(torch.float32), arena)
+        self.caches = model.cache_views(self.memory)
 
     @property
     def page_pools(self) -> list[Tensor]:
         """All that a page stands for. Each is contiguous, and [chunks, pages, any]."""
-        return [self.chunks, self.tables.history[None]]
+        return [self.memory.chunks, self.tables.history[None]]
 
     def update(self, step: Step) -> None:
         """Apply a step's admissions and new pages, in stream order and without waiting."""
@@ -91,10 +82,10 @@ class DeviceState:
             ]
         if self.state_tables.numel() and (step.admissions or step.snapshots):
             self._update_state(step)
-        if self._sparse and self.state_tables.numel():
+        if self.memory.layout.has_rings:
             due = np.array(self.snapshot_tables(step), np.int32).reshape(-1, 3)
-            self.upload_into(self._sparse.snapshots, due)
-            self.upload_into(self._sparse.snapshot_count, np.array([len(due)], np.int32))
+            self.upload_into(self.memory.arena.snapshots, due)
+            self.upload_into(self.memory.arena.snapshot_count, np.array([len(due)], np.int32))
         if len(step.new_pages):
             rows, indices, pages = step.new_pages.T
             self.pages[rows, indices] = pages
@@ -122,7 +113,7 @@ class DeviceState:
         for admission in step.admissions:
             if len(admission.restored):
                 target, source = self._upload(np.stack([admission.state_pages, admission.restored]))
-                self.chunks[:, target] = self.chunks[:, source]
+                self.memory.chunks[:, target] = self.memory.chunks[:, source]
 
     def _upload(self, array: Ints) -> Tensor:
         return self._host(array).to(self._device, non_blocking=True)
@@ -135,4 +126,4 @@ class DeviceState:
 
     def _host(self, array: Ints) -> Tensor:
         host = torch.from_numpy(array)
-        return host.pin_memory() if self.arena.is_cuda else host
+        return host.pin_memory() if self._device.type == "cuda" else host

@@ -1,59 +1,51 @@
-"""A model with random weights and steps made up for it, for tuning and profiling."""
+"""A model with random weights and made-up steps, for tuning and profiling kernels."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
-import msgspec
+import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from redline.kernels.batch import Batch
 from redline.kernels.gpu import GpuKernels
-from redline.kernels.ops.attention.work import decode_width
 from redline.kernels.selftest.inputs import Inputs
 from redline.kernels.token_sizes import MAX_NOMINAL_TOKENS
-from redline.models.decoder import Cache
 from redline.models.load import load_model
 from redline.parallel.ranks import first_alone
-from redline.spec.parallel import ParallelConfig, tensor_share
+from redline.spec.blocks import MoeSpec
+from redline.spec.cost.memory import pages_for, state_pages
+from redline.spec.parallel import ParallelConfig
 from redline.spec.shape import ModelShape
-from redline.spec.step import PAGE_TOKENS
+from redline.spec.step import PAGE_TOKENS, SpanKind, Step
+from redline.worker.config import WorkerConfig
 from redline.worker.gpu.graphs import buckets
-from redline.worker.inputs import READ_TILE
+from redline.worker.gpu.input_buffer import BatchKind, BatchLayout, decoded_last
+from redline.worker.inputs import READ_TILE, StepInputs
+from redline.worker.state import DeviceState
 
-_CONTEXT = 1152  # of each decoding request
+_CONTEXT = 1152  # tokens of each decoding request
 _DECODE_ROWS = 256
-_PAGE_PAIR = 2 * PAGE_TOKENS
 _TUNING_LAYERS = 4  # enough that a layer's weights have left L2 by its next turn
 
 
 def some_layers(shape: ModelShape, count: int) -> ModelShape:
-    first = max(0, min(shape.expert_layers, default=0) - 1)  # keeps at most one dense layer
-    chosen, replace = range(first, min(shape.layers, first + count)), msgspec.structs.replace
-
-    def kept(numbers: tuple[int, ...]) -> tuple[int, ...]:
-        """The MTP head's layer comes after the others."""
-        return tuple(i for i, number in enumerate([*chosen, shape.layers]) if number in numbers)
-
-    delta, indexer, window = shape.delta, shape.indexer, shape.window
-    if indexer:  # without a window, a first layer has nobody's picks to share
-        indexed = {*kept(indexer.layers), *(() if window else (0,))}
-        indexer = replace(indexer, layers=tuple(sorted(indexed)))
-    if window:
-        window = replace(window, ratios=(*(window.ratios[i] for i in chosen), 0))
-    return replace(
-        shape,
-        layers=len(chosen),
-        expert_layers=kept(shape.expert_layers),
-        delta=delta and replace(delta, layers=kept(delta.layers)),
-        indexer=indexer,
-        window=window,
-    )
+    """A model of `count` consecutive layers, with at most one dense layer before the first MoE."""
+    with_moe = [i for i, layer in enumerate(shape.layers) if isinstance(layer.mlp, MoeSpec)]
+    start = max(0, min(with_moe, default=0) - 1)
+    first, *others = shape.layers[start : start + count]
+    if first.attention.needs_previous_layer:
+        first = replace(first, attention=shape.layers[0].attention)
+    return replace(shape, layers=(first, *others))
 
 
 class TrialModel:
-    """Up to `rows` requests decode, each at the end of `context` tokens."""
+    """Up to `rows` requests decode, each at the end of `context` tokens of a random cache.
+
+    With a `layout`, the model is one rank's share, and that rank's collectives are only copies.
+    """
 
     def __init__(
         self,
@@ -66,53 +58,58 @@ class TrialModel:
         context: int = _CONTEXT,
         layout: ParallelConfig | None = None,
     ) -> None:
-        """With a `layout`, it is one rank's share, and that rank's exchanges are mere copies."""
-        whole, layout = (
-            some_layers(shape, layers),
-            dataclasses.replace(layout or ParallelConfig(), pp=1),
-        )
-        self.shape = shape = tensor_share(whole, layout)
-        self._inputs = inputs = Inputs(kernels.device)
+        self.rows, self.context = rows or _DECODE_ROWS, context
+        self._sm_count, self._inputs = kernels.runtime.card.sm_count, Inputs(kernels.device)
+        ranks = first_alone(dataclasses.replace(layout or ParallelConfig(), pp=1))
+        shape, longest = some_layers(shape, layers), max(context, MAX_NOMINAL_TOKENS)
         self.model = load_model(
             Path(),
-            whole,
+            shape,
             kernels,
-            context=max(context, MAX_NOMINAL_TOKENS),
+            context=longest,
             dummy=True,
             oea_baseline=oea_baseline,
-            ranks=first_alone(layout),
+            ranks=ranks,
         )
-        self.rows, self.context = rows or _DECODE_ROWS, context
-        self._sm_count = kernels.runtime.card.sm_count
-        self._rows = inputs.tables(self.rows, context + -context % _PAGE_PAIR)
-        self._prompt = inputs.tables(1, MAX_NOMINAL_TOKENS)
-        widest = max(self._rows, self._prompt, key=lambda tables: len(tables.history))
-        self.caches: Sequence[Cache]
-        if shape.indexer:
-            self.caches = inputs.sparse_caches(shape, len(widest.history), self.rows)
-        else:
-            self.caches = [
-                inputs.cache(widest, shape.kv_heads, shape.head_dim, torch.bfloat16)
-                for _ in range(shape.cached_layers)
-            ]
-        self._states = None
-        if shape.delta:
-            chunks = 2 * shape.cached_layers, shape.kv_heads * PAGE_TOKENS * shape.head_dim // 2
-            self._states = inputs.states(shape.delta, self.rows, 0, chunks)
-            self._states[0].zero_()
+        self.shape = self.model.shape
+
+        each, per_state = pages_for(context) + 1, state_pages(self.shape, "bf16")
+        pages = max(self.rows * each, pages_for(longest))
+        config = WorkerConfig(
+            folder=Path(),
+            shape=shape,
+            device=str(kernels.device),
+            dtype="bfloat16",
+            cache_dtype="bfloat16",
+            rows=self.rows,
+            pages=pages + self.rows * per_state,
+            context=longest + PAGE_TOKENS,
+            step_tokens=1,
+            state_pages=per_state,
+        )
+        self._state = state = DeviceState(config, self.model)
+        self.caches, self.request_states = state.caches, state.memory.chunks[:, pages:].zero_()
+        for chunk in state.memory.chunks[:, :pages]:  # two bf16 values also make a fair fp32 one
+            chunk.view(torch.bfloat16).normal_()
+        state.state_tables.view(-1).copy_(torch.arange(pages, config.pages))
+        in_order = each * np.arange(self.rows)[:, None] + np.arange(state.pages.shape[1])
+        state.pages[:] = np.random.default_rng(0).permutation(pages)[in_order % pages]
+        state.tables.pages.copy_(torch.from_numpy(state.pages))
 
     def batch(self, tokens: int) -> Batch:
         """Decoding requests, or one prompt where there would be too many of them."""
-        shape, decoding = self.shape, tokens <= self.rows
-        generated = [(row, self.context - 1, 1) for row in range(tokens if decoding else 0)]
-        prompts, tables = ([], self._rows) if decoding else ([(0, 0, tokens)], self._prompt)
-        width = decode_width(self._sm_count, tokens, shape.heads, shape.kv_heads, shape.head_dim)
-        batch = self._inputs.batch(tables, generated, prompts, shape.heads // shape.kv_heads, width)
-        if self._states:
-            state = self._inputs.state_lists(self._states, 0, generated, prompts)
-            batch = dataclasses.replace(batch, state=state)
-        batch.token_ids.copy_(self._inputs.below(self.shape.vocab, tokens))
-        return batch
+        spans = [(row, self.context - 1, 1, SpanKind.DECODE) for row in range(tokens)]
+        if tokens > self.rows:
+            spans = [(0, 0, tokens, SpanKind.PREFILL)]
+        rows, starts, lengths, kinds = np.array(spans, np.int32).T
+        ids = np.random.default_rng(tokens).integers(self.shape.vocab, size=tokens, dtype=np.int32)
+        step = dataclasses.replace(
+            Step.empty(), rows=rows, starts=starts, lengths=lengths, kinds=kinds, token_ids=ids
+        )
+        layout = BatchLayout(tokens, BatchKind.of(step), self._sm_count, self.model, self._state)
+        words = np.zeros(layout.words, np.int32)
+        layout.write(words, step, *decoded_last(step, StepInputs.of(step, self._state.pages)))
+        return layout.view(self._inputs.ints(words))
 
     def forward(self, tokens: int) -> Callable[[], object]:
         batch = self.batch(tokens)
@@ -133,15 +130,15 @@ class TrialModel:
 def tuning_workloads(
     kernels: GpuKernels, shape: ModelShape, layout: ParallelConfig | None = None
 ) -> list[Callable[[], object]]:
-    """Together they launch every product that serving this model can."""
-    fewest = _TUNING_LAYERS if shape.delta or shape.window else 2  # that hold every kind of layer
-    drafting = msgspec.structs.replace(shape, uses_draft_head=shape.has_draft_head)
-    deep, shallow = (
-        TrialModel(kernels, shape, _TUNING_LAYERS, layout=layout),
-        TrialModel(kernels, drafting, fewest, layout=layout),
+    """Together they launch every GEMM that serving this model can."""
+    kinds = {layer.attention for layer in some_layers(shape, _TUNING_LAYERS).layers}
+    fewest = _TUNING_LAYERS if len(kinds) > 1 else 2  # layers that include every kind of block
+    deep = TrialModel(kernels, shape, _TUNING_LAYERS, layout=layout)
+    shallow = TrialModel(
+        kernels, replace(shape, uses_draft_head=bool(shape.draft)), fewest, layout=layout
     )
     return [
         *((deep if size <= 128 else shallow).forward(size) for size in buckets(MAX_NOMINAL_TOKENS)),
         *(shallow.head(reads) for reads in buckets(READ_TILE)),
-        *(shallow.draft(rows) for rows in buckets(_DECODE_ROWS) if shape.has_draft_head),
+        *(shallow.draft(rows) for rows in buckets(_DECODE_ROWS) if shape.draft),
     ]

@@ -20,18 +20,17 @@ from redline.engine.process.handle import start_core
 from redline.spec.errors import CheckpointError
 from redline.spec.hardware import Hardware
 from redline.spec.messages import Abort, Failed, Flush, Flushed, Ready, ToCore
+from redline.spec.model_config import shape_of
 from redline.spec.sampling import Sampling
 from redline.spec.settings.resolve import resolve
-from redline.spec.shape import ModelShape
 from tests.engine.front import Front, submit
 from tests.scheduler.driver import random_prompt
 from tests.scheduler.simulation import VOCAB, FakeWorker, plain_answer
 
-SHAPE = ModelShape(
-    family="llama", architecture="LlamaForCausalLM", vocab=VOCAB, hidden=64, layers=1,
-    context=2**20, norm_eps=1e-6, tied_head=False, heads=1, kv_heads=1, head_dim=64,
-    attention_scale=1.0, rope_theta=1e4, mlp_width=64,
-)  # fmt: skip
+SHAPE = shape_of({
+    "model_type": "llama", "vocab_size": VOCAB, "hidden_size": 64, "intermediate_size": 64,
+    "num_hidden_layers": 1, "num_attention_heads": 1, "max_position_embeddings": 2**20,
+})  # fmt: skip
 
 
 def launch_of(**requested):

@@ -56,7 +56,9 @@ def test_a_child_serves_through_signals_and_ends_with_its_socket(launch):
 
 
 def test_a_child_that_cannot_load_says_why(launch):
-    deeper = msgspec.structs.replace(launch.shape, layers=launch.shape.layers + 1)
+    deeper = msgspec.structs.replace(
+        launch.shape, layers=(*launch.shape.layers, launch.shape.layers[0])
+    )
     handle, child = start_child(Launch(launch.folder, deeper, launch.settings))
     with closing(handle):
         front = Front(handle)

@@ -6,7 +6,7 @@ import torch
 from redline.kernels.batch import StateWork
 from redline.kernels.layer_weights import DeltaWeights
 from redline.kernels.ops.delta import reference
-from redline.spec.shape import DeltaShape
+from redline.spec.attention.gated_delta_net import DeltaShape
 from tests.kernels.cases import cpu_kernels
 
 DRAFTS, TOKENS = 3, 40
@@ -19,7 +19,6 @@ class Layer:
     def __init__(self, key_heads, value_heads, key_dim, value_dim, conv_width):
         torch.manual_seed(0)
         shape = DeltaShape(
-            layers=(0, 1),
             key_heads=key_heads,
             value_heads=value_heads,
             key_dim=key_dim,

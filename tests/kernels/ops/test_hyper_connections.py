@@ -5,7 +5,7 @@ from redline.kernels.batch import BlockOutput
 from redline.kernels.layer_weights import HyperConnectionWeights
 from redline.kernels.ops.hyper_connections import reference
 from redline.kernels.ops.norm.reference import rms_norm
-from redline.spec.shape import StreamShape
+from redline.spec.blocks import HyperConnectionSpec
 from tests.kernels import cases
 from tests.kernels.ops.test_sparse import assert_close, cpu
 
@@ -17,7 +17,7 @@ def connection(n, hidden, rounds, logits):
     projection = cases.normal(1, logits, n * hidden) / (n * hidden) ** 0.5
     small = cases.normal(2, logits), cases.normal(3, 3) + 2, cases.normal(4, hidden)
     return HyperConnectionWeights(
-        StreamShape(count=n, rounds=rounds, eps=1e-3), projection, *small, 1e-2
+        HyperConnectionSpec(count=n, rounds=rounds, eps=1e-3), projection, *small, 1e-2
     )
 
 

@@ -4,7 +4,6 @@ from functools import cache
 from itertools import pairwise
 from types import SimpleNamespace
 
-import msgspec
 import pytest
 import torch
 
@@ -13,12 +12,15 @@ from redline.kernels.layer_weights import Compression, LatentNorms
 from redline.kernels.ops.compressor import reference as compressor
 from redline.kernels.ops.indexer import reference as indexer
 from redline.kernels.ops.mla import reference
-from redline.spec.shape import IndexerShape, LatentShape, WindowShape
-from redline.spec.sparse_cache import cache_layout
+from redline.spec.attention.compressed import CompressedSpec
+from redline.spec.attention.mla import MlaSpec
+from redline.spec.attention.sparse import IndexerSpec
+from redline.spec.blocks import NormSpec
+from redline.spec.cache import cache_layout
+from redline.spec.rope import RopeSpec
 from redline.spec.step import PAGE_TOKENS
 from tests.kernels import cases
 from tests.kernels.cases import cpu_kernels
-from tests.models.test_dummy import SHALLOW
 
 TOKENS, CONTEXT, DRAFTS, PICKS, RANK, HEADS, SCALE, EPS = 270, 320, 3, 20, 24, 5, 0.1, 1e-6
 # Tokens per entry, where 1 is GLM's; and the widths of a row, its rope and an index key.
@@ -39,28 +41,15 @@ class Layer:
         self.ratio, self.width, rope, key = sizes
         self.kernels, self.window = cpu(threads), 128 if rope == 64 else 70
         ratio, width = self.ratio, self.width
-        shape = msgspec.structs.replace(
-            SHALLOW,
-            head_dim=width,
-            unrotated_dims=width - rope,
-            drafts=DRAFTS,
-            indexer=IndexerShape(layers=(0, 1) * (ratio in (1, 4)), heads=3, dim=key, picks=PICKS),
-        )
+        fields = {"hidden": 8, "heads": HEADS, "norm": NormSpec(EPS), "query_rank": RANK}
+        fields |= {"head_dim": width, "scale": SCALE, "rope": RopeSpec(rope, 1e4)}
+        fields |= {"indexer": IndexerSpec(3, key, PICKS), "indexed": ratio in (1, 4)}
         if ratio == 1:
-            latent = LatentShape(query_rank=RANK, rank=width - rope, value_dim=8)
-            shape = msgspec.structs.replace(shape, latent=latent)
+            spec = MlaSpec(**fields, latent_rank=width - rope, value_dim=8)
         else:
-            window = WindowShape(
-                query_rank=RANK,
-                tokens=self.window,
-                ratios=(ratio, ratio),
-                output_groups=1,
-                output_rank=8,
-                compressed_theta=1e4,
-                compressed_scaling=None,
-            )
-            shape = msgspec.structs.replace(shape, window=window)
-        layout = cache_layout(shape, dtype)
+            fields |= {"window": self.window, "output_groups": 1, "output_rank": 8}
+            spec = CompressedSpec(**fields, ratio=ratio)
+        layout = cache_layout([spec.cache(dtype, DRAFTS)] * 2)
         self.tables = cases.tables(self.kernels, 3, CONTEXT)
         pages, state = len(self.tables.history), layout.state_pages
         arena = Arena(

@@ -8,7 +8,8 @@ from redline.spec.cost.cards import LINKS, find_ceilings
 from redline.spec.cost.floor import step_costs
 from redline.spec.cost.parallel_floor import step_floor
 from redline.spec.model_config import read_shape
-from redline.spec.parallel import ParallelConfig, layouts_of, stage_shares
+from redline.spec.parallel import ParallelConfig, RankInfo
+from redline.spec.sharding import layouts_of, stage_shares
 
 H200, LINK = find_ceilings("h200"), LINKS["pcie"]
 
@@ -25,9 +26,8 @@ def test_every_layout_holds_each_layer_once_and_all_of_the_weights(configs, name
     whole = memory.declared_weight_bytes(shape)
     for layout in (layout for gpus in (2, 3, 8) for layout in layouts_of(shape, gpus)):
         shares = stage_shares(shape, layout)
-        assert sum(share.layers for share in shares) == shape.layers
-        assert sum(len(share.expert_layers) for share in shares) == len(shape.expert_layers)
-        assert sum(len(share.delta_layers) for share in shares) == len(shape.delta_layers)
+        layers = [layer.shard(RankInfo()) for share in shares for layer in share.layers]
+        assert tuple(layers) == shape.layers
         held = layout.tp * sum(map(memory.declared_weight_bytes, shares))
         assert whole <= held < 3 * whole  # some are on every rank
 

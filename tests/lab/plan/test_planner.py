@@ -61,7 +61,7 @@ def test_stored_weights_are_counted_unless_an_override_leaves_layers_out(
     whole = result("plan", folder, "--device", "cpu")
     assert (whole["weights_from"], whole["obstacles"]) == ("tensors", [])
 
-    fewer = {"num_hidden_layers": read_model(folder, {}).shape.layers - 1}
+    fewer = {"num_hidden_layers": len(read_model(folder, {}).shape.layers) - 1}
     if family == "qwen3_5_moe":  # only its last layer attends, and one must
         fewer["layer_types"] = ["linear_attention", "linear_attention", "full_attention"]
     flags = folder, "--device", "cpu", "--json-model-override-args", json.dumps(fewer)

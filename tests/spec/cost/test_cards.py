@@ -9,7 +9,7 @@ from redline.spec.errors import SettingError
     [
         ("NVIDIA H100 80GB HBM3", 3203),
         ("NVIDIA H100 PCIe", 2000),
-        ("h200", 4310),
+        ("h200", 4610),
         ("NVIDIA RTX PRO 6000 Blackwell Server Edition", 1597),
         ("rtx-pro-6000", 1792),
     ],

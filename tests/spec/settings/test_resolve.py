@@ -7,19 +7,23 @@ from redline.spec.cost import memory
 from redline.spec.cost.memory import GIB
 from redline.spec.errors import SettingError
 from redline.spec.hardware import CudaSoftware, Gpu, Hardware
+from redline.spec.model_config import shape_of
 from redline.spec.settings.resolve import resolve
 from redline.spec.settings.table import TABLE
-from redline.spec.shape import ModelShape
 
 # Qwen3-30B-A3B, and a small model with a long context.
-LARGE = ModelShape(
-    family="qwen3_moe", architecture="Qwen3MoeForCausalLM", vocab=151936, hidden=2048, layers=48,
-    context=40960, norm_eps=1e-6, tied_head=False, heads=32, kv_heads=4, head_dim=128,
-    attention_scale=128**-0.5, rope_theta=1e6, experts=128, experts_per_token=8, expert_width=768,
-    expert_layers=tuple(range(48)),
-)  # fmt: skip
+CONFIG = {
+    "model_type": "qwen3_moe", "vocab_size": 151936, "hidden_size": 2048, "num_hidden_layers": 48,
+    "max_position_embeddings": 40960, "num_attention_heads": 32, "num_key_value_heads": 4,
+    "head_dim": 128, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768,
+}  # fmt: skip
+LARGE = shape_of(CONFIG)
 LARGE_FP8 = msgspec.structs.replace(LARGE, attention_format="fp8", expert_format="fp8")
-SMALL = msgspec.structs.replace(LARGE, layers=24, experts=8, context=131072, expert_layers=(0,))
+SMALL = shape_of(
+    CONFIG
+    | {"num_hidden_layers": 24, "num_experts": 8, "max_position_embeddings": 131072}
+    | {"mlp_only_layers": list(range(1, 24)), "intermediate_size": 1}
+)
 LAPTOP = Hardware(24 * GIB)
 
 
@@ -184,7 +188,7 @@ def test_opportunistic_routing_gives_up_exactness_and_says_so():
 
 
 def test_a_model_without_experts_ignores_opportunistic_routing():
-    dense = msgspec.structs.replace(SMALL, experts=0, experts_per_token=0, expert_layers=())
+    dense = msgspec.structs.replace(SMALL, layers=SMALL.layers[1:])
     settings = settle(dense, oea_baseline=3)
     assert (settings.oea_baseline, settings.enable_deterministic_inference) == (0, True)
     assert settings.differences() == ["--oea-baseline 3 has no effect: the model has no experts"]

@@ -16,7 +16,7 @@ REPLAYS, ROWS = 1000, 96
 
 def from_the_start(trial, batch):
     if batch.state:
-        batch.state.arena.zero_()
+        trial.request_states.zero_()
     return trial.model.forward(batch, trial.caches)
 
 

@@ -14,7 +14,6 @@ from redline.spec.errors import RequestError
 from redline.spec.messages import Finished, Load, StepOutputs, Submit
 from redline.spec.parallel import RankInfo, layout_of
 from redline.spec.settings.capacity import state_pages
-from redline.spec.sparse_cache import pages_shared_together
 from redline.spec.step import PAGE_TOKENS, StepResult
 
 
@@ -95,7 +94,7 @@ def _scheduler_config(launch: Launch) -> SchedulerConfig:
         chunk_tokens=settings.chunked_prefill_size,
         reuse="nothing" if settings.disable_radix_cache else reuse,
         state_pages=state_pages(launch.shape, layout_of(settings), settings.kv_cache_dtype),
-        page_group=pages_shared_together(launch.shape),
+        page_group=launch.shape.cache_layout(settings.kv_cache_dtype).page_group,
         drafts=launch.shape.drafts,
         stages=settings.pp_size,
     )

@@ -44,9 +44,9 @@ _HEARTBEAT_MS = 250  # while requests wait for the other half of a pair, which i
 
 
 def load_worker(config: WorkerConfig) -> StepRunner:
-    from redline.worker.worker import Worker  # torch stays out of the front end's process
+    from redline.worker.start import start_worker  # torch stays out of the front end's process
 
-    return Worker(config)
+    return start_worker(config)
 
 
 def run_core(

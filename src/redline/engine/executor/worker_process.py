@@ -46,8 +46,9 @@ from redline.parallel.ranks import Ranks, join, open_store
 from redline.spec.errors import PeerError
 from redline.spec.messages import Failed, Profiled, Ready, StartProfile, StopProfile
 from redline.spec.step import Step
+from redline.worker.base import Worker
 from redline.worker.profiler import Profiler
-from redline.worker.worker import Worker
+from redline.worker.start import start_worker
 
 _log = logging.getLogger("redline.engine.executor.worker_process")
 
@@ -185,7 +186,7 @@ def _load(
         ranks = join(config.place, store, "gloo" if load.backend == "gloo" else "nccl", stats)
         if load.backend in (None, "symmetric"):
             ranks, chosen, reason = choose_transport(ranks, device, forced=bool(load.backend))
-    worker = Worker(config, ranks)
+    worker = start_worker(config, ranks)
     gc.collect()  # otherwise each full collection would walk all of torch's objects
     gc.freeze()
     if worker.kv_transfer:

@@ -35,7 +35,7 @@ def _import_worker() -> Exception | None:
     """Imports torch and the worker. An error is returned, for the core to report later."""
     gc.disable()  # importing makes few cycles, and collecting would walk every new object often
     try:
-        importlib.import_module("redline.worker.worker")
+        importlib.import_module("redline.worker.start")
     except Exception as error:
         return error
     finally:

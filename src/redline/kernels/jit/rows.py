@@ -1,4 +1,4 @@
-"""How CPU kernels find, write and read the rows of `spec/sparse_cache.py`."""
+"""How CPU kernels find, write and read the rows of `spec/cache.py`."""
 
 import math
 from collections.abc import Sequence
@@ -13,8 +13,7 @@ from redline.kernels.jit import simd
 from redline.kernels.jit.compiler import Bytes, Floats, Ints, at, cast, given, kernel, subroutine
 from redline.kernels.jit.simd import BF16, E4M3, FP32
 from redline.kernels.jit.threads import ThreadTeam
-from redline.spec.sparse_cache import Pool, Ring
-from redline.spec.sparse_sizes import RowFormat
+from redline.spec.cache import Pool, Ring, RowFormat
 from redline.spec.step import PAGE_TOKENS
 
 _STORAGE = {4: FP32, 2: BF16, 1: E4M3}

@@ -9,11 +9,9 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from redline.kernels.batch import (
-    Arena,
     AttentionWork,
     Batch,
     KvPages,
-    SparseCache,
     StateLists,
     Tables,
 )
@@ -21,12 +19,12 @@ from redline.kernels.formats import FP8_BLOCK, MXFP4_GROUP, NVFP4_GROUP, Matrix
 from redline.kernels.layer_weights import DeltaWeights, Rope
 from redline.kernels.ops.attention import work
 from redline.kernels.ops.delta import work as delta_work
-from redline.spec.shape import DeltaShape, ModelShape
-from redline.spec.sparse_cache import cache_layout
+from redline.spec.attention.gated_delta_net import DeltaShape
 from redline.spec.step import PAGE_TOKENS, unroll
 from redline.spec.weight_formats import WeightFormat
 
 Span = tuple[int, int, int]  # row, start, length
+_DELTA_LAYERS = 2  # in a request's state
 
 
 class Inputs:
@@ -77,15 +75,6 @@ class Inputs:
         shape = len(tables.history), kv_heads, PAGE_TOKENS, head_dim
         return KvPages(self.normal(*shape).to(dtype), self.normal(*shape).to(dtype), 0.75, 1.5)
 
-    def sparse_caches(self, shape: ModelShape, pages: int, rows: int) -> list[SparseCache]:
-        """Full of bf16 numbers, of which any two also make a fair fp32 one."""
-        layout = cache_layout(shape, "bf16")
-        states = rows * layout.state_pages
-        data = self.normal(pages + states, layout.page_bytes // 2).view(torch.uint8)
-        tables = self.ints(range(pages, pages + states)).view(rows, layout.state_pages)
-        arena = Arena(data, tables, self.ints([[0, 0, 0]]), self.ints([0]))
-        return [SparseCache(arena, layer) for layer in layout.layers]
-
     def rope(self, context: int, head_dim: int, normed: bool, gated: bool = False) -> Rope:
         """With gates, only a quarter of a head is rotated, as in Qwen3.5."""
         angles = self.around_one(context, head_dim // (8 if gated else 2)) * 7
@@ -103,7 +92,7 @@ class Inputs:
         self, shape: DeltaShape, count: int, drafts: int, chunks: tuple[int, int] = (3, 4096)
     ) -> tuple[Tensor, Tensor]:
         """An arena of NaN with pages of these `chunks`, and tables scattered through it."""
-        pages = -(-len(shape.layers) * shape.state_floats(drafts) // math.prod(chunks))
+        pages = -(-_DELTA_LAYERS * shape.state_floats(drafts) // math.prod(chunks))
         arena = torch.full((chunks[0], count * pages, chunks[1]), torch.nan, device=self.device)
         return arena, self.tables(count, pages * PAGE_TOKENS).pages
 
@@ -129,6 +118,7 @@ class Inputs:
             *(states[0], drafts, states[1], self.ints(runs), self.ints([count])),
             *(self.ints(chunks) if prompts else None, self.ints([len(chunks)])),
             *(self.ints(owners) if prompts else None, self.ints([len(owners)])),
+            _DELTA_LAYERS,
         )
 
     def batch(

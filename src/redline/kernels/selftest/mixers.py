@@ -20,7 +20,7 @@ from redline.kernels.selftest.results import (
     same_bits,
     worst_error,
 )
-from redline.spec.shape import DeltaShape
+from redline.spec.attention.gated_delta_net import DeltaShape
 from redline.spec.step import PAGE_TOKENS
 
 _CHUNKED_ERROR = 0.02  # the chunked delta rule rounds half a dozen times
@@ -95,7 +95,7 @@ def check_delta_net(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterat
     total = prompt + sum(1 + right for right, _ in verified)
     for key_heads, value_heads in sizes.delta_heads:
         heads = {"key_heads": key_heads, "value_heads": value_heads}
-        shape = DeltaShape(layers=(0, 1), **heads, key_dim=128, value_dim=128, conv_width=4)
+        shape = DeltaShape(**heads, key_dim=128, value_dim=128, conv_width=4)
         weights, states = inputs.delta_weights(shape), inputs.states(shape, 3 + crowd, drafts)
         widths = [shape.channels + shape.values, 2 * value_heads]
         x = inputs.normal(total, sum(widths) + -sum(widths) % 8)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -33,8 +33,12 @@ from redline.kernels.selftest.results import (
     same_bits,
     worst_error,
 )
-from redline.spec.shape import IndexerShape, LatentShape, ModelShape, StreamShape, WindowShape
-from redline.spec.sparse_cache import Pool, cache_layout
+from redline.spec.attention.compressed import CompressedSpec
+from redline.spec.attention.mla import MlaSpec
+from redline.spec.attention.sparse import IndexerSpec
+from redline.spec.blocks import HyperConnectionSpec, NormSpec
+from redline.spec.cache import Pool, cache_layout
+from redline.spec.rope import RopeSpec
 from redline.spec.step import PAGE_TOKENS
 
 _RANK, _VALUES, _ROPE, _KEY, _QUERY, _EPS = 320, 512, 64, 128, 256, 1e-6
@@ -55,45 +59,32 @@ def _settle(count: Tensor) -> None:
     count.clone()
 
 
-def _shape(case: SparseCase) -> ModelShape:
-    glm, index_heads = case.ratio == 1, 32 if case.ratio == 1 else 64
-    window = WindowShape(
-        query_rank=_RANK,
-        tokens=case.window,
-        ratios=(case.ratio, case.ratio),
-        output_groups=1,
-        output_rank=1,
-        compressed_theta=1,
-        compressed_scaling=None,
-    )
-    layers, head_dim = (0, 1) if case.ratio in (1, 4) else (), _QUERY if glm else _VALUES
-    return ModelShape(
-        **dict.fromkeys(("vocab", "hidden", "kv_heads", "context"), 1),  # type: ignore[arg-type]
-        family="",
-        architecture="",
-        layers=2,
-        norm_eps=_EPS,
-        tied_head=False,
-        heads=case.heads,
-        head_dim=head_dim,
-        unrotated_dims=head_dim - _ROPE,
-        attention_scale=_SCALE,
-        rope_theta=1,
-        indexer=IndexerShape(layers=layers, heads=index_heads, dim=_KEY, picks=case.picks),
-        latent=LatentShape(query_rank=_RANK, rank=_VALUES, value_dim=1) if glm else None,
-        window=None if glm else window,
-    )
+def _description(case: SparseCase) -> MlaSpec | CompressedSpec:
+    glm = case.ratio == 1
+    fields: dict[str, Any] = {
+        "hidden": 1,
+        "heads": case.heads,
+        "norm": NormSpec(_EPS),
+        "query_rank": _RANK,
+        "scale": _SCALE,
+        "rope": RopeSpec(_ROPE, 1),
+        "indexed": case.ratio in (1, 4),
+        "indexer": IndexerSpec(32 if glm else 64, _KEY, case.picks),
+    }
+    if glm:
+        return MlaSpec(**fields, head_dim=_QUERY, latent_rank=_VALUES, value_dim=1)
+    fields |= {"window": case.window, "ratio": case.ratio}
+    return CompressedSpec(**fields, head_dim=_VALUES, output_groups=1, output_rank=1)
 
 
 class _Layer:
     """Runs a context's last tokens. The earlier entries are random, and shared by all rows."""
 
     def __init__(self, kernels: GpuKernels, inputs: Inputs, case: SparseCase) -> None:
-        self._kernels, self._inputs, self.case, shape = kernels, inputs, case, _shape(case)
-        assert shape.indexer is not None
+        self._kernels, self._inputs, self.case, spec = kernels, inputs, case, _description(case)
         self.start = max(case.context - case.tokens, 0) // _ALIGNMENT * _ALIGNMENT
         self.end = self.start + case.tokens
-        layout = cache_layout(shape, case.cache_dtype)
+        layout = cache_layout([spec.cache(case.cache_dtype, 0)] * 2)
         self._tables = inputs.tables(3, self.end + _ALIGNMENT)
         self._tables.pages[1:, : self.start // PAGE_TOKENS] = self._tables.pages[
             0, : self.start // PAGE_TOKENS
@@ -123,12 +114,12 @@ class _Layer:
             self.norms = self.norms._replace(**key_norm)  # type: ignore[arg-type]
         widths = {
             "down": _RANK + self.width + _KEY * (case.ratio == 1),
-            "index": shape.indexer.heads * _KEY,
-            "queries": case.heads * shape.head_dim,
+            "index": spec.indexer.heads * _KEY,
+            "queries": case.heads * spec.head_dim,
             "absorbed": case.heads * _VALUES,
         }
         self.x = {name: inputs.normal(case.tokens, width) for name, width in widths.items()}
-        self.x["weights"] = inputs.normal(case.tokens, shape.indexer.heads).float()
+        self.x["weights"] = inputs.normal(case.tokens, spec.indexer.heads).float()
         self.compressors = []
         for tail, pool in (layer.tail, layer.entries), (layer.key_tail, layer.keys):
             if tail and pool:
@@ -256,7 +247,7 @@ def check_streams(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator
         projection = inputs.normal(logits, 4 * hidden, dtype=torch.float32) * (4 * hidden) ** -0.5
         small = inputs.normal(logits).float(), inputs.around_one(3), inputs.around_one(hidden)
         return HyperConnectionWeights(
-            StreamShape(count=4, rounds=20, eps=1e-6), projection, *small, _EPS
+            HyperConnectionSpec(count=4, rounds=20, eps=1e-6), projection, *small, _EPS
         )
 
     first, output = connection(24), (values[:, :2] * parts[..., None]).sum(1) + values[:, 2]

@@ -11,7 +11,7 @@ from redline.lab.plan.model import Model
 from redline.spec.cost import memory
 from redline.spec.errors import SettingError
 from redline.spec.hardware import Hardware
-from redline.spec.parallel import ParallelConfig, Share
+from redline.spec.parallel import ParallelConfig
 from redline.spec.settings.capacity import NoRoomError, fullest_rank, held_bytes, state_pages
 from redline.spec.settings.parallel import gpus_here
 from redline.spec.settings.resolve import resolve
@@ -29,6 +29,14 @@ _FROM_MEMORY = (
     "max_running_requests",
     "cuda_graph_max_bs",
 )
+
+
+class _AnyKernels(ModelShape, frozen=True):
+    """A shape that is sized for a GPU even if the GPU has no kernels for it."""
+
+    @property
+    def gpu_obstacle(self) -> None:
+        return None
 
 
 @dataclass(frozen=True)
@@ -90,7 +98,7 @@ def fit_layout(
     """Raises SettingError for what the server would refuse however much memory it had."""
     asked = validate({**requested, **layout.settings})
     hardware = _hardware(machine, asked, layout)
-    whole = Share(**msgspec.structs.asdict(model.shape))
+    whole = _AnyKernels(**msgspec.structs.asdict(model.shape))
     ample = replace(
         hardware,
         free_memory=_AMPLE_BYTES,

@@ -38,7 +38,7 @@ class Model(NamedTuple):
         """By part. The server never loads vision, and the MTP head only to speculate."""
         text, drafting = (
             declared_weight_bytes(msgspec.structs.replace(loaded, uses_draft_head=head))
-            for head in (False, loaded.has_draft_head)
+            for head in (False, loaded.draft is not None)
         )
         parts = {"text": text, "mtp": drafting - text, "vision": _vision_bytes(self.folder)}
         return parts | {"total": sum(parts.values())}
@@ -66,14 +66,15 @@ def read_model(folder: Path, requested: Mapping[str, Any]) -> Model:
 
 def _mismatch(folder: Path, shape: ModelShape) -> str | None:
     try:
-        stored = stored_layers(folder, shape.body)
+        stored = stored_layers(folder, shape.names.body)
     except CheckpointError:
         return None
-    with_head = shape.layers + bool(shape.latent)  # GLM-5 stores its MTP head as one more layer
-    if stored in (0, shape.layers, with_head):
+    layers = len(shape.layers)
+    has_extra = shape.names.in_body(f"layers.{layers}.") in shape.names.skipped  # GLM-5's MTP head
+    if stored in (0, layers, layers + has_extra):
         return None
     return (
-        f"the checkpoint has {counted(stored, 'layer')}, not {shape.layers}; "
+        f"the checkpoint has {counted(stored, 'layer')}, not {layers}; "
         "--load-format dummy serves random weights"
     )
 

@@ -15,8 +15,9 @@ from redline.lab.plan.model import Model
 from redline.spec.cost import memory
 from redline.spec.cost.parallel_floor import step_floor
 from redline.spec.errors import SettingError
-from redline.spec.parallel import ParallelConfig, layout_problems, layouts_of
+from redline.spec.parallel import ParallelConfig
 from redline.spec.settings.table import flag
+from redline.spec.sharding import layout_problems, layouts_of
 
 __all__ = ["Question", "make_plan", "obstacles"]
 
@@ -61,7 +62,7 @@ def make_plan(question: Question) -> dict[str, Any]:
         "formats": {
             "attention": fit.shape.held_as(fit.shape.attention_format),
             "mlp": fit.shape.held_as(fit.shape.mlp_format),
-            "experts": fit.shape.expert_format if fit.shape.experts else None,
+            "experts": fit.shape.expert_format if fit.shape.moe else None,
             "cache": settings.kv_cache_dtype,
         },
         "checkpoint_bytes": question.model.checkpoint_bytes(fit.shape),

@@ -1,67 +1,93 @@
+"""Linear attention by the gated delta rule. `kernels/ops/delta/reference.py` has the maths."""
+
+import dataclasses
+
+import numpy as np
 import torch
 from torch import Tensor
 
-from redline.kernels.batch import Batch, BlockOutput
+from redline.kernels.batch import Batch, BlockOutput, StateLists, StateWork
 from redline.kernels.interface import Kernels
 from redline.kernels.layer_weights import DeltaWeights
-from redline.layers.linear import output_projection
-from redline.layers.loader import Loader
-from redline.spec.parallel import stage_layers, stage_shares
-from redline.spec.shape import ModelShape
-from redline.spec.weights import MatrixSpec, Role, TensorSpec
+from redline.kernels.ops.delta import work
+from redline.layers.attention.base import AttentionLayer, Bucket, CacheMemory, ListViews, StepSpans
+from redline.layers.forward_pass import ForwardPass
+from redline.layers.loader import Loaded
+from redline.spec.attention.gated_delta_net import GatedDeltaNetSpec
+from redline.spec.cache import LayerCache
+from redline.spec.step import Ints, SpanKind, Step, unroll
 
 
-class DeltaNet:
-    """Linear attention by the gated delta rule; `kernels/ops/delta/reference.py` has the maths."""
+class GatedDeltaNet(AttentionLayer):
+    """The batch says where each request's state is, so a layer's cache view is only its index."""
 
-    def __init__(self, loader: Loader, name: str, layer: int, shape: ModelShape) -> None:
-        loader.require("delta_net")
-        delta = shape.delta
-        assert delta is not None
-        place, heads = loader.ranks.place, delta.value_heads
-        part, keys = place.attention, delta.key_heads * delta.key_dim
-        own = stage_shares(shape, place.layout)[place.stage].delta
-        assert own is not None
-        channels = part.of(keys), part.of(keys, first=keys), part.of(delta.values, first=2 * keys)
+    def __init__(self, spec: GatedDeltaNetSpec, weights: Loaded, kernels: Kernels) -> None:
+        kernels.prepare("delta_net")
+        self._kernels, self._packs, self._out = kernels, weights["inputs"].packs, weights["out"]
+        shape = spec.own_shape
+        self._weights = DeltaWeights(shape, **weights["small"], eps=spec.norm.eps)
+        self._widths = [shape.channels + shape.values, 2 * shape.value_heads]
 
-        def product(kind: str, rows: int, role: Role) -> MatrixSpec:
-            return MatrixSpec((f"{name}.in_proj_{kind}",), rows, shape.hidden, role)
-
-        self._packs = loader.pack(
-            product("qkv", delta.channels, "attention").sharded(*channels),
-            product("z", delta.values, "attention").sharded(part.of(delta.values)),
-            *(product(kind, heads, "plain").sharded(part.of(heads)) for kind in "ab"),
-        )
-        self._widths = [own.channels + own.values, 2 * own.value_heads]
-        self._out = output_projection(
-            loader, f"{name}.out_proj", shape.hidden, heads, delta.value_dim
-        )
-
-        def offset(tensor: str, *size: int) -> TensorSpec:
-            return TensorSpec(f"{name}.{tensor}", size, "offset")
-
-        conv = offset("conv1d.weight", delta.channels, 1, delta.conv_width)
-        self._weights = DeltaWeights(
-            own,
-            conv=loader.tensor(conv.sharded(*channels)),
-            log_rates=loader.tensor(offset("A_log", heads).sharded(part.of(heads))),
-            rate_biases=loader.tensor(offset("dt_bias", heads).sharded(part.of(heads))),
-            gain=loader.tensor(TensorSpec(f"{name}.norm.weight", (delta.value_dim,), "norm")),
-            eps=shape.norm_eps,
-        )
-        self._number = own.layers.index(
-            stage_layers(shape, place.layout.pp)[place.stage].index(layer)
-        )
-
-    def __call__(self, kernels: Kernels, x: Tensor, batch: Batch) -> BlockOutput:
-        assert batch.state is not None
-        # One product in bf16; two where the gates alone were left unquantized.
+    def __call__(self, x: Tensor, cache: int, step: ForwardPass) -> BlockOutput:
+        kernels, count = self._kernels, step.batch.count
+        # There is one GEMM in bf16, and there are two if only the gates were left unquantized.
         first, *others = self._packs
-        starts = [kernels.gemm_overlapped(x, pack, batch.count, False) for pack in others]
-        parts = [kernels.gemm(x, first, batch.count), *(start() for start in starts)]
+        starts = [kernels.gemm_overlapped(x, pack, count, False) for pack in others]
+        parts = [kernels.gemm(x, first, count), *(start() for start in starts)]
         if [part.shape[1] for part in parts] != self._widths:
             whole = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
             parts = list(whole.split(self._widths, dim=1))
         inputs, gates = parts
-        mixed = kernels.delta_net(inputs, gates, self._weights, self._number, batch.state)
-        return self._out.branch(kernels, mixed, batch.count)
+        mixed = kernels.delta_net(inputs, gates, self._weights, cache, step.batch.state)
+        return self._out.block_output(mixed, count)
+
+    def cache_view(self, memory: CacheMemory, place: LayerCache) -> int:
+        return place.state_index
+
+    def cpu_batch(self, batch: Batch, step: Step, memory: CacheMemory, accepted: Ints) -> Batch:
+        rows, positions = batch.rows.numpy(), batch.positions.numpy()
+        order = np.lexsort((positions, rows))  # a row's replay lies before its prompt in a step
+        owners, firsts, counts = np.unique(rows[order], return_index=True, return_counts=True)
+        spans, offsets = unroll(step.lengths)
+        is_no_draft = (step.kinds[spans] != SpanKind.DECODE) | (offsets == 0)
+        settled = np.add.reduceat(is_no_draft[order], firsts, dtype=np.int32)
+        runs = np.stack([firsts, counts, settled, accepted[owners], positions[order[firsts]]], 1)
+
+        saves = np.full(len(rows), -1)
+        for number, snapshot in enumerate(step.snapshots, len(owners)):
+            saves[(rows == snapshot.row) & (positions == snapshot.tokens - 1)] = number
+        own_tables = memory.arena.state_tables.numpy()[owners]
+        tables = np.vstack([own_tables, *(snapshot.pages for snapshot in step.snapshots)])
+        arrays = (torch.from_numpy(each.astype(np.int32)) for each in (tables, runs, order, saves))
+        return dataclasses.replace(batch, state=StateWork(memory.chunks, memory.drafts, *arrays))
+
+    def work_lists(self, bucket: Bucket, memory: CacheMemory) -> "_DeltaLists":
+        return _DeltaLists(bucket, memory)
+
+
+class _DeltaLists:
+    """Generated tokens go one by one, in a run for each span. Prompts go in chunks of 64."""
+
+    def __init__(self, bucket: Bucket, memory: CacheMemory) -> None:
+        self._memory = memory
+        self._layers = sum(bool(layer.state_bytes) for layer in memory.layout.layers)
+        self.sizes = {"runs": (bucket.spans, work.RUN_WORDS)}
+        if bucket.has_prompts:
+            self.sizes["chunks"] = work.max_chunks(bucket.tokens, bucket.spans), work.CHUNK_WORDS
+            self.sizes["prompts"] = bucket.spans, work.PROMPT_WORDS
+
+    def build(self, spans: StepSpans) -> dict[str, Ints]:
+        firsts, rows, _, lengths = spans.generated
+        lists = {
+            "runs": work.run_items(firsts, rows, lengths, np.where(spans.decoding, 1, lengths))
+        }
+        if "chunks" in self.sizes:
+            lists["chunks"], lists["prompts"] = work.chunk_items(*spans.prompts, spans.snapshots)
+        return lists
+
+    def attach(self, batch: Batch, views: ListViews) -> Batch:
+        memory, lists = self._memory, (*views("runs"), *views("chunks"), *views("prompts"))
+        state = StateLists(
+            memory.chunks, memory.drafts, memory.arena.state_tables, *lists, self._layers
+        )
+        return dataclasses.replace(batch, state=state)

@@ -1,52 +1,77 @@
+"""Grouped-query attention (GQA) with rope, over a paged KV cache."""
+
+import dataclasses
+
+import numpy as np
 from torch import Tensor
 
-from redline.kernels.batch import Batch, BlockOutput, KvPages
+from redline.kernels.batch import AttentionWork, Batch, BlockOutput, KvPages
 from redline.kernels.interface import Kernels
 from redline.kernels.layer_weights import Rope
-from redline.layers.linear import Linear, output_projection
-from redline.layers.loader import Loader
-from redline.layers.norm import load_gain
-from redline.spec.shape import ModelShape
+from redline.kernels.ops.attention import work
+from redline.layers.attention.base import AttentionLayer, Bucket, CacheMemory, ListViews, StepSpans
+from redline.layers.forward_pass import ForwardPass
+from redline.layers.loader import Loaded
+from redline.spec.attention.gqa import GqaSpec
+from redline.spec.cache import LayerCache
+from redline.spec.step import PAGE_TOKENS, Ints, unroll
 
 
-class Attention:
-    """Grouped-query attention with rope. `head_norms` RMS-norms each query and key head first."""
+class Gqa(AttentionLayer):
+    def __init__(self, spec: GqaSpec, weights: Loaded, kernels: Kernels) -> None:
+        kernels.prepare("gqa")
+        if spec.gated:
+            kernels.prepare("sigmoid_gate")
+        self._kernels, self._scale = kernels, spec.scale
+        self._heads = spec.own_heads, spec.own_kv_heads, spec.head_dim
+        self._qkv, self._out, self._kv_scales = weights["qkv"], weights["out"], weights["kv_scales"]
+        norms = tuple(weights["norms"].values()) or None
+        self._rope = Rope(weights["rotations"], norms, spec.norm.eps, spec.gated)
 
-    def __init__(
-        self, loader: Loader, name: str, shape: ModelShape, *, head_norms: bool = False
-    ) -> None:
-        self._gated = shape.gated_attention  # each query head is followed by its gate
-        loader.require("gqa")
-        if self._gated:
-            loader.require("sigmoid_gate")
-        part, dim = loader.ranks.place.attention, shape.head_dim
-        keys = shape.kv_heads, dim
-        heads = {"q": (shape.heads, (1 + self._gated) * dim), "k": keys, "v": keys}
-        rows = {f"{name}.{kind}_proj": count * width for kind, (count, width) in heads.items()}
-        own = (part.of(*each) for each in heads.values())
-        self._qkv = Linear(loader, rows, shape.hidden, "attention", *own)
-        self._out = output_projection(loader, f"{name}.o_proj", shape.hidden, shape.heads, dim)
+    def __call__(self, x: Tensor, cache: KvPages, step: ForwardPass) -> BlockOutput:
+        qkv = self._qkv(x, step.batch.count)
+        mixed = self._kernels.gqa_attend(qkv, self._rope, cache, self._scale, step.batch)
+        return self._out.block_output(mixed, step.batch.count)
 
-        def norm(kind: str) -> Tensor:
-            return load_gain(loader, f"{name}.{kind}", shape.head_dim, shape)
+    def store(self, x: Tensor, cache: KvPages, batch: Batch) -> None:
+        self._kernels.store_kv(self._qkv(x, batch.count), self._rope, cache, batch)
 
-        self._norms = (norm("q_norm"), norm("k_norm")) if head_norms else None
-        self._eps = shape.norm_eps
-        self._scale = shape.attention_scale
-        self.cache_scales = loader.cache_scales(name)
+    def cache_view(self, memory: CacheMemory, place: LayerCache) -> KvPages:
+        _, kv_heads, dim = self._heads
+        planes = memory.chunks[place.first_plane :][:2].view(memory.dtype)
+        keys, values = planes.unflatten(2, (kv_heads, PAGE_TOKENS, dim))
+        return KvPages(keys, values, *self._kv_scales)
 
-    def __call__(
-        self, kernels: Kernels, x: Tensor, rotations: Tensor, cache: KvPages, batch: Batch
-    ) -> BlockOutput:
-        qkv = self._qkv(kernels, x, batch.count)
-        mixed = kernels.gqa_attend(qkv, self._rope(rotations), cache, self._scale, batch)
-        return self._out.branch(kernels, mixed, batch.count)
+    def work_lists(self, bucket: Bucket, memory: CacheMemory) -> "_GqaLists":
+        return _GqaLists(bucket, *self._heads)
 
-    def store(
-        self, kernels: Kernels, x: Tensor, rotations: Tensor, cache: KvPages, batch: Batch
-    ) -> None:
-        """Caches the tokens without attending."""
-        kernels.store_kv(self._qkv(kernels, x, batch.count), self._rope(rotations), cache, batch)
+    def draft_items(self, bucket: int, sm_count: int, rows: Ints, reach: Ints) -> Ints:
+        width = work.decode_width(sm_count, bucket, *self._heads)
+        return work.decode_items(np.arange(len(rows), dtype=np.int32), rows, reach, reach, width)
 
-    def _rope(self, rotations: Tensor) -> Rope:
-        return Rope(rotations, self._norms, self._eps, self._gated)
+
+class _GqaLists:
+    """Generated tokens go to the decode kernel, and prompt tokens to the prefill kernel."""
+
+    def __init__(self, bucket: Bucket, heads: int, kv_heads: int, head_dim: int) -> None:
+        self._group, self._chained = heads // kv_heads, bucket.chained
+        self._width = work.decode_width(bucket.sm_count, bucket.tokens, heads, kv_heads, head_dim)
+        self.sizes = {"decode": (work.max_decode_items(bucket.tokens), work.DECODE_WORDS)}
+        if bucket.has_prompts:
+            most = work.max_prefill_items(bucket.tokens, bucket.spans, self._group)
+            self.sizes["prefill"] = most, work.PREFILL_WORDS
+
+    def build(self, spans: StepSpans) -> dict[str, Ints]:
+        firsts, rows, starts, lengths = spans.generated
+        owners, offsets = unroll(lengths)
+        # A replayed token may read what this very step writes, for its own row or a shared prefix.
+        cached = np.where(spans.decoding, starts, 0)[owners]
+        tokens = firsts[owners] + offsets, rows[owners], starts[owners] + offsets
+        lists = {"decode": work.decode_items(*tokens, cached, self._width)}
+        if "prefill" in self.sizes:
+            lists["prefill"] = work.prefill_items(*spans.prompts, self._group)
+        return lists
+
+    def attach(self, batch: Batch, views: ListViews) -> Batch:
+        lists = AttentionWork(*views("decode"), *views("prefill"), self._chained)
+        return dataclasses.replace(batch, work=lists)

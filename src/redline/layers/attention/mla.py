@@ -1,94 +1,53 @@
+"""Multi-head latent attention (MLA) over the tokens that an indexer picks."""
+
 from torch import Tensor
 
 from redline.kernels.batch import Batch, BlockOutput, SparseCache
 from redline.kernels.interface import Kernels
 from redline.kernels.layer_weights import LatentNorms
-from redline.layers.attention.indexer import Indexer
-from redline.layers.linear import Linear, output_projection
-from redline.layers.loader import Loader
-from redline.layers.norm import load_gain
-from redline.spec.shape import ModelShape
-from redline.spec.weights import Groups, MatrixSpec, TensorSpec
+from redline.layers.attention.base import AttentionLayer
+from redline.layers.forward_pass import ForwardPass
+from redline.layers.loader import Loaded
+from redline.spec.attention.mla import MlaSpec
 
 
-class Mla:
-    """Multi-head latent attention over the tokens that an indexer picks.
+class Mla(AttentionLayer):
+    """Keys and values are never expanded, because kv_b_proj is absorbed.
 
-    Keys and values are never expanded: each head's query is taken into the latent's space, and
-    its result back out of it.
+    Each head's query is projected into the latent's space, and its result back out of it.
     """
 
-    def __init__(self, loader: Loader, name: str, layer: int, shape: ModelShape) -> None:
-        loader.require("mla")
-        latent, indexer, heads = shape.latent, shape.indexer, shape.heads
-        assert latent is not None and indexer is not None
-        rows = {
-            f"{name}.q_a_proj": latent.query_rank,
-            f"{name}.kv_a_proj_with_mqa": latent.rank + shape.rope_dims,
-        }
-        self._norms = LatentNorms(
-            load_gain(loader, f"{name}.q_a_layernorm", latent.query_rank, shape),
-            load_gain(loader, f"{name}.kv_a_layernorm", latent.rank, shape),
-            shape.norm_eps,  # as in SGLang and vLLM; transformers alone uses 1e-6 here
-        )
-        self._indexer = None
-        if layer in indexer.layers:
-            self._indexer = Indexer(loader, f"{name}.indexer", latent.query_rank, shape)
-            self._head_weights = Linear(loader, self._indexer.weight_rows, shape.hidden, "plain")
-            rows[f"{name}.indexer.wk"] = indexer.dim
-            bias = TensorSpec(f"{name}.indexer.k_norm.bias", (indexer.dim,), "offset")
-            self._norms = self._norms._replace(
-                key_gain=load_gain(loader, f"{name}.indexer.k_norm", indexer.dim, shape),
-                key_bias=loader.tensor(bias),
-            )
-        self._down = Linear(loader, rows, shape.hidden, "attention")
-        part, keys = loader.ranks.place.attention, shape.unrotated_dims
-        rows, own = {f"{name}.q_b_proj": heads * shape.head_dim}, part.of(heads, shape.head_dim)
-        self._queries = Linear(loader, rows, latent.query_rank, "attention", own)
-        width, own_heads = keys + latent.value_dim, len(part.of(heads))
-        expansion = MatrixSpec((f"{name}.kv_b_proj",), heads * width, latent.rank, "attention")
-        self._absorb, self._expand = loader.pack_groups(
-            expansion.sharded(part.of(heads, width)),
-            Groups(own_heads, slice(keys), transposed=True),
-            Groups(own_heads, slice(keys, None)),
-        )
-        self._out = output_projection(
-            loader, f"{name}.o_proj", shape.hidden, heads, latent.value_dim
-        )
-        self._scale = shape.attention_scale
-        loader.cache_scales(name)  # skipped on purpose: an FP8 row carries its own
+    def __init__(self, spec: MlaSpec, weights: Loaded, kernels: Kernels) -> None:
+        kernels.prepare("mla", "indexer")
+        self._spec, self._kernels, self._rotations = spec, kernels, weights["rotations"]
+        self._down, self._queries, self._out = weights["down"], weights["queries"], weights["out"]
+        self._absorb, self._expand = weights["expansion"].packs
+        # SGLang and vLLM give both latent norms the config's epsilon. transformers uses 1e-6.
+        self._norms = LatentNorms(**weights["norms"], eps=spec.norm.eps)
+        if spec.indexed:
+            self._index_queries = weights["index_queries"]
+            self._index_head_weights = weights["index_head_weights"]
 
-    def __call__(
-        self,
-        kernels: Kernels,
-        x: Tensor,
-        rotations: Tensor,
-        cache: SparseCache,
-        batch: Batch,
-        picks: Tensor | None,
-    ) -> tuple[BlockOutput, Tensor]:
-        """Takes the picks of the layer before, for want of an indexer, and returns those used."""
-        count = batch.count
-        down = self._down(kernels, x, count)
-        weights = (
-            self._head_weights.overlapped(kernels, x, count, fp32=True)() if self._indexer else None
-        )
-        latent, _ = kernels.store_latents(down, self._norms, rotations, cache, batch)
-        if self._indexer and weights is not None:
-            start_queries = self._queries.overlapped(kernels, latent, count)
-            picks = self._indexer(kernels, latent, weights, rotations, cache, batch)
+    def __call__(self, x: Tensor, cache: SparseCache, step: ForwardPass) -> BlockOutput:
+        kernels, spec, batch, count = self._kernels, self._spec, step.batch, step.batch.count
+        where = self._rotations, cache, batch
+        down = self._down(x, count)
+        if spec.indexed:
+            head_weights = self._index_head_weights.overlapped(x, count, fp32=True)()
+        latent, _ = kernels.store_latents(down, self._norms, *where)
+        if spec.indexed:
+            start_queries = self._queries.overlapped(latent, count)
+            # The published scores also have a constant factor, which changes no pick.
+            index_queries = self._index_queries(latent, count)
+            step.picks = kernels.index_topk(index_queries, head_weights, spec.indexer.top_k, *where)
             queries = start_queries()
         else:
-            queries = self._queries(kernels, latent, count)
-        assert picks is not None
+            queries = self._queries(latent, count)
+        assert step.picks is not None
         absorbed = kernels.batched_gemm(queries, self._absorb, count)
-        mixed = kernels.mla_attend(absorbed, queries, picks, self._scale, rotations, cache, batch)
-        values = kernels.batched_gemm(mixed, self._expand, count)
-        return BlockOutput(self._out(kernels, values, count)), picks
+        mixed = kernels.mla_attend(absorbed, queries, step.picks, spec.scale, *where)
+        return BlockOutput(self._out(kernels.batched_gemm(mixed, self._expand, count), count))
 
-    def store(
-        self, kernels: Kernels, x: Tensor, rotations: Tensor, cache: SparseCache, batch: Batch
-    ) -> None:
-        """Only the caching."""
-        down = self._down(kernels, x, batch.count)
-        kernels.store_latents(down, self._norms, rotations, cache, batch)
+    def store(self, x: Tensor, cache: SparseCache, batch: Batch) -> None:
+        down = self._down(x, batch.count)
+        self._kernels.store_latents(down, self._norms, self._rotations, cache, batch)

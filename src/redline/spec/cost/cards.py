@@ -76,7 +76,7 @@ _CARDS = (
     ),
     Card(
         Gpu("H200", (9, 0), free_of_total(143771)),
-        make_ceilings(4310, 778, 1425),
+        make_ceilings(4610, 778, 1425),
         LINKS["nvlink"],
         memory_basis="measured",
         ceiling_bases=_MEASURED,

@@ -2,8 +2,9 @@
 
 from typing import Literal, NamedTuple
 
-from redline.spec.parallel import ParallelConfig, Part, stage_layers
+from redline.spec.parallel import ParallelConfig, Part
 from redline.spec.shape import ModelShape
+from redline.spec.sharding import stage_shares
 
 Kind = Literal["all_gather", "all_to_all", "send"]
 
@@ -41,10 +42,11 @@ def step_exchanges(
 
     wire, tokens = 2 if on_gpu else 4, padded(requests * (1 + drafts))
     exchanges = _embedding(shape, layout, tokens)
-    for stage, layers in enumerate(stage_layers(shape, layout.pp)):
+    for stage, share in enumerate(stage_shares(shape, layout)):
         exchanges += [Exchange("send", 4 * tokens * shape.residual_width)] * bool(stage)
-        hashed = layers.start < shape.hashed_layers
-        exchanges += _layers(shape, layout, tokens, wire, len(layers), hashed)
+        exchanges += _layers(
+            shape, layout, tokens, wire, len(share.layers), share.routes_by_token_id
+        )
     exchanges += _logits(shape, layout, tokens)
     if shape.uses_draft_head:
         rows = padded(requests)

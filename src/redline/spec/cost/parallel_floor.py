@@ -6,13 +6,14 @@ from typing import Literal, NamedTuple
 from redline.spec.cost.cards import Link
 from redline.spec.cost.collectives import Exchange, step_exchanges
 from redline.spec.cost.floor import Ceilings, Cost, draft_costs, step_costs, uniform_experts
-from redline.spec.parallel import ParallelConfig, tensor_share
+from redline.spec.parallel import ParallelConfig
 from redline.spec.shape import ModelShape
+from redline.spec.sharding import tensor_share
 
 Bound = Literal["bytes", "arithmetic", "links"]
 
 # Under data-parallel attention these see every group's tokens, and the rest only their own.
-_POOLED = {"mlp", "router", "experts up", "experts down", "shared expert"}
+_POOLED = {"mlp", "router", "experts"}
 
 
 class StepFloor(NamedTuple):
@@ -39,16 +40,17 @@ def step_floor(
     share, tokens = tensor_share(shape, layout), 1 + shape.drafts
     pooled = -(-concurrency // (layout.replicas * layout.pp))
     own = -(-pooled // layout.attention_groups)
+    count, top_k = (shape.moe.experts, shape.moe.top_k) if shape.moe else (0, 0)
 
-    def touched(count: int) -> float:
-        return shape.experts and uniform_experts(shape.experts, shape.experts_per_token, count)
+    def touched(tokens: int) -> float:
+        return count and uniform_experts(count, top_k, tokens)
 
     def costs(requests: int) -> list[tuple[str, Cost]]:
-        busiest = _busiest(shape.experts, touched(requests * tokens), layout.ep)
+        busiest = _busiest(count, touched(requests * tokens), layout.ep)
         step = step_costs(share, requests, tokens, context, busiest, fp8_cache=fp8_cache)
         if not shape.uses_draft_head:
             return [*step.items()]
-        busiest = _busiest(shape.experts, touched(requests), layout.ep)
+        busiest = _busiest(count, touched(requests), layout.ep)
         return [
             *step.items(),
             *[*draft_costs(share, requests, context, busiest).items()] * shape.drafts,
@@ -64,9 +66,7 @@ def step_floor(
         link.latency_s + each.sent_bytes / link.bytes_per_s for each in exchanges
     )
     experts = touched(pooled * tokens)
-    return StepFloor(
-        seconds, experts, experts and pooled * tokens * shape.experts_per_token / experts, exchanges
-    )
+    return StepFloor(seconds, experts, experts and pooled * tokens * top_k / experts, exchanges)
 
 
 def _busiest(experts: int, touched: float, groups: int) -> float:

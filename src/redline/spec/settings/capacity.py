@@ -2,16 +2,15 @@
 
 from typing import Any, NamedTuple
 
-from msgspec.structs import replace
-
 from redline.spec.cost import memory
 from redline.spec.cost.memory import GIB, pages_for, size_text
 from redline.spec.errors import SettingError
 from redline.spec.hardware import Gpu, Hardware
-from redline.spec.parallel import ParallelConfig, layout_of, stage_shares
+from redline.spec.parallel import ParallelConfig, layout_of
 from redline.spec.settings.pending import PendingSettings
 from redline.spec.settings.table import Settings
 from redline.spec.shape import ModelShape
+from redline.spec.sharding import stage_shares
 from redline.spec.step import PAGE_TOKENS
 
 _CPU_CACHE_BYTES = 4 * GIB
@@ -42,12 +41,11 @@ def state_pages(shape: ModelShape, layout: ParallelConfig, kv_cache_dtype: str) 
 
 def fullest_rank(values: Any, shape: ModelShape, stored_bytes: int, free: int) -> RankLoad:
     """The one with room for the fewest pages. `values` are the settings, by name."""
-    layout, loads = layout_of(values), []
-    for stage, share in enumerate(stage_shares(shape, layout)):
+    layout, declared, loads = layout_of(values), memory.declared_weight_bytes(shape), []
+    for share in stage_shares(shape, layout):
         # The files may be in wider types than the configs declare.
-        declared = _stage_bytes(share, stage, layout.pp)
-        stored = stored_bytes * declared // memory.declared_weight_bytes(shape)
-        weights = memory.loaded_weight_bytes(share, stored, head=stage == layout.pp - 1)
+        stored = stored_bytes * memory.declared_weight_bytes(share) // declared
+        weights = memory.loaded_weight_bytes(share, stored)
         step = _step_parts(values, share)
         if layout.is_linked:
             tokens = _step_tokens(values, shape) * layout.attention_groups
@@ -119,16 +117,6 @@ def held_bytes(
         "state": state * page_bytes,
         **step,
     }
-
-
-def _stage_bytes(share: ModelShape, stage: int, stages: int) -> int:
-    """The first stage has the embedding, and the last the head. An MTP head needs both."""
-    size = memory.declared_weight_bytes(share)
-    if stages == 1:
-        return size
-    without = memory.declared_weight_bytes(replace(share, vocab=0))
-    tables = (stage == 0) + (stage == stages - 1) + share.uses_draft_head
-    return without + tables * (size - without) // 2
 
 
 def _page_bytes(shape: ModelShape, kv_cache_dtype: str) -> int:

@@ -6,16 +6,18 @@ from dataclasses import replace
 
 import msgspec
 
+from redline.spec.blocks import MoeSpec
 from redline.spec.cost.memory import declared_weight_bytes
 from redline.spec.errors import SettingError
 from redline.spec.hardware import Gpu, Hardware
-from redline.spec.parallel import check_layout, layout_of
+from redline.spec.parallel import layout_of
 from redline.spec.settings.capacity import settle_capacity
 from redline.spec.settings.foreign import EFFORT_VARIABLE, THINKING_VARIABLE
 from redline.spec.settings.parallel import gpus_here, settle_collectives, settle_layout
 from redline.spec.settings.pending import PendingSettings
 from redline.spec.settings.table import DRAFT_MODELS, Settings
 from redline.spec.shape import ModelShape
+from redline.spec.sharding import check_layout
 from redline.spec.step import MAX_DRAFTS, PAGE_TOKENS
 from redline.spec.weight_formats import WeightFormat
 
@@ -144,9 +146,9 @@ def _settle_formats(pending: PendingSettings, shape: ModelShape) -> ModelShape:
 def _settle_dense_format(pending: PendingSettings, shape: ModelShape) -> ModelShape:
     shape = msgspec.structs.replace(shape, dense_format=pending["dense_format"])
     groups = {"attention": shape.attention_format}
-    if len(shape.expert_layers) < shape.layers:
+    if not all(isinstance(layer.mlp, MoeSpec) for layer in shape.layers):
         groups["MLPs"] = shape.mlp_format
-    if shape.shared_width:
+    if shape.moe and shape.moe.shared_width:
         groups["shared experts"] = shape.mlp_format
     groups["the head"] = "bf16"
     if rounded := [name for name, stored in groups.items() if shape.held_as(stored) != stored]:
@@ -155,15 +157,15 @@ def _settle_dense_format(pending: PendingSettings, shape: ModelShape) -> ModelSh
 
 
 def _settle_routing(pending: PendingSettings, shape: ModelShape) -> None:
-    if not shape.expert_layers:
+    if not shape.moe:
         pending.fix("oea_baseline", 0, "the model has no experts")
     baseline = pending["oea_baseline"]
     if not baseline:
         pending.fix("enable_deterministic_inference", True, "results never depend on the batch")
         return
-    if baseline >= shape.experts_per_token:
+    if shape.moe and baseline >= shape.moe.top_k:
         raise SettingError(
-            f"--oea-baseline must be below the model's {shape.experts_per_token} experts per "
+            f"--oea-baseline must be below the model's {shape.moe.top_k} experts per "
             f"token, not {baseline}; 0 turns it off"
         )
     reason = "gives up exactness: a request's output depends on its batch"
@@ -214,7 +216,7 @@ def _settle_speculation(pending: PendingSettings, shape: ModelShape) -> ModelSha
     tokens = "speculative_num_draft_tokens"
     if pending[name] in DRAFT_MODELS:
         pending.fix(name, None, "no second model can be loaded; NEXTN and NGRAM need none")
-    if pending[name] == "NEXTN" and not shape.has_draft_head:
+    if pending[name] == "NEXTN" and not shape.draft:
         pending.fix(name, None, "the model has no MTP head; NGRAM needs none")
     if pending[name] is None:
         pending.fix(steps, 0, "speculation is off")

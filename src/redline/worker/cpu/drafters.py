@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from redline.kernels.batch import Batch, LogitsIndices
-from redline.kernels.interface import Kernels
 from redline.kernels.ops.drafts.reference import continuation
 from redline.kernels.sampling_rows import Samples
-from redline.models.load import Model
+from redline.models.decoder import Decoder
 from redline.spec.step import PAGE_TOKENS, SAMPLE, UNDRAFTED, Ints
 from redline.worker.head import sample_tokens
 from redline.worker.inputs import slots_of
@@ -56,10 +55,10 @@ class HeadDrafter:
     So the last position of a shared page may have seen another request's: that can spoil a draft.
     """
 
-    def __init__(self, model: Model, kernels: Kernels, state: DeviceState, width: int) -> None:
-        self._model, self._kernels, self._state = model, kernels, state
+    def __init__(self, model: Decoder, state: DeviceState) -> None:
+        self._model, self._state = model, state
         # By row: the hidden state of its last cached token.
-        self._latest = np.zeros((len(state.pages), width), np.float32)
+        self._latest = np.zeros((len(state.pages), model.shape.residual_width), np.float32)
 
     def propose(self, rows: Ints, positions: Ints, counts: Ints, passes: int) -> Ints:
         drafts = np.full((len(rows), passes), UNDRAFTED, np.int32)
@@ -73,7 +72,7 @@ class HeadDrafter:
                 LogitsIndices(batch.count, *map(_ints, columns)),
                 Samples.empty(len(x), x.device),
             )
-            sample_tokens(self._model, self._kernels, self._state, x, reads, out, drafting=True)
+            sample_tokens(self._model, self._state, x, reads, out, drafting=True)
             hidden[going] = x.numpy()
             drafts[going, depth] = tokens[going] = np.maximum(out.tokens.numpy(), 0)
         return drafts
@@ -81,7 +80,9 @@ class HeadDrafter:
     def observe(self, hidden: Tensor, rows: Ints, positions: Ints, followers: Ints) -> None:
         if not len(rows):
             return
-        self._model.remember(hidden, self._batch(rows, positions, followers), self._state.caches)
+        self._model.fill_draft_cache(
+            hidden, self._batch(rows, positions, followers), self._state.caches
+        )
         order = np.argsort(positions, kind="stable")  # so that each row's last is stored last
         self._latest[rows[order]] = hidden.numpy()[order]
 

@@ -3,23 +3,21 @@
 There, a step's DECODE spans come last, so that speculation can shorten them and move nothing else.
 """
 
-import dataclasses
-from collections.abc import Iterable
 from enum import Enum
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from redline.kernels.batch import AttentionWork, Batch, LogitsIndices, StateLists, Tables
-from redline.kernels.ops.attention import work
-from redline.kernels.ops.delta import work as delta
-from redline.spec.shape import ModelShape
-from redline.spec.step import Ints, SpanKind, Step, unroll
+from redline.kernels.batch import AttentionWork, Batch, LogitsIndices
+from redline.layers.attention.base import Bucket, Spans, StepSpans
+from redline.models.decoder import Decoder
+from redline.spec.step import Ints, SpanKind, Step
 from redline.worker.inputs import READ_TILE, StepInputs
+from redline.worker.state import DeviceState
 
 # The buffer starts with one tile of reads: its count, padded to 16 bytes, and its four columns.
 READ_WORDS = 4 + 4 * READ_TILE
-_COUNT_WORDS = 8
 
 
 def view_reads(buffer: Tensor, size: int) -> LogitsIndices:
@@ -54,104 +52,75 @@ class BatchKind(Enum):
         return cls.PROMPTS if pace.has_prompts else cls.DRAFTS if pace.has_drafts else cls.ONE_EACH
 
 
-class BatchLayout:
-    """After the reads: the counts, four token columns, and the kernels' work lists.
+class _List(NamedTuple):
+    count_at: int  # the index of the word that holds the number of items
+    start: int
+    most: int  # items
+    width: int  # words in an item
 
-    The longest list comes last, so that only its used part has to be copied.
+
+class BatchLayout:
+    """The buffer's layout for one graph bucket: reads, counts, four token columns and work lists.
+
+    Each attention kind supplies its own work lists. The longest list comes last, so that only its
+    used part has to be copied.
     """
 
     def __init__(
-        self, tokens: int, holds: BatchKind, rows: int, shape: ModelShape, sm_count: int
+        self, tokens: int, holds: BatchKind, sm_count: int, model: Decoder, state: DeviceState
     ) -> None:
-        self.tokens, self.holds, self.spans = tokens, holds, min(tokens, rows)
-        self._group, self._recurrent = shape.heads // shape.kv_heads, bool(shape.delta_layers)
-        self._drafts, self._listed = shape.drafts, not shape.indexer  # sparse attention needs none
-        heads = shape.heads, shape.kv_heads, shape.head_dim
-        self._width = work.decode_width(sm_count, tokens, *heads)
-        sizes: dict[str, tuple[int, int]] = {}  # of each list: its entries, and their words
-        if self._recurrent:
-            sizes["runs"] = self.spans, delta.RUN_WORDS
-        if holds == BatchKind.PROMPTS and self._listed:
-            sizes["prefill"] = work.max_prefill_items(tokens, rows, self._group), work.PREFILL_WORDS
-            if self._recurrent:
-                sizes["chunks"] = delta.max_chunks(tokens, rows), delta.CHUNK_WORDS
-                sizes["prompts"] = self.spans, delta.PROMPT_WORDS
-        sizes["decode"] = self._listed * work.max_decode_items(tokens), work.DECODE_WORDS
+        self.spans, self._state = min(tokens, len(state.pages)), state
+        prompts, chained = holds == BatchKind.PROMPTS, holds != BatchKind.ONE_EACH
+        self._bucket = Bucket(tokens, self.spans, prompts, chained, sm_count)
+        kinds = (each.work_lists(self._bucket, state.memory) for each in model.attention_kinds)
+        self._kinds = list(filter(None, kinds))
+        sizes = [size for kind in self._kinds for size in kind.sizes.items()]
 
-        self.words = READ_WORDS + _COUNT_WORDS + 4 * tokens
-        self._columns = slice(READ_WORDS + _COUNT_WORDS, self.words)
-        self._lists: dict[str, _List] = {}
-        for count, (name, (entries, width)) in enumerate(sizes.items(), READ_WORDS + 1):
-            self._lists[name] = _List(count, self.words, entries, width)
-            self.words += -(-entries * width // 4) * 4
+        # The counts are the tokens', a constant zero and each list's. All parts start on 16 bytes.
+        first_column = READ_WORDS + -(-(2 + len(sizes)) // 4) * 4
+        self.words = first_column + 4 * tokens
+        self._columns, self._lists = slice(first_column, self.words), {}
+        sizes.sort(key=lambda size: size[1][0] * size[1][1])
+        for count, (name, (most, width)) in enumerate(sizes, READ_WORDS + 2):
+            self._lists[name] = _List(count, self.words, most, width)
+            self.words += -(-most * width // 4) * 4
 
-    def view(self, buffer: Tensor, tables: Tables, arena: Tensor, state_tables: Tensor) -> Batch:
-        count = buffer[READ_WORDS:][:1]
+    def view(self, buffer: Tensor) -> Batch:
+        """The batch that the kernels see. It describes whichever step was last copied in."""
+        count, zero = buffer[READ_WORDS:][:2].split(1)
 
-        def optional(name: str) -> tuple[Tensor | None, Tensor]:
-            return self._lists[name].view(buffer) if name in self._lists else (None, count)
+        def views(name: str) -> tuple[Tensor | None, Tensor]:
+            if name not in self._lists:
+                return None, count
+            at, start, most, width = self._lists[name]
+            return buffer[start:][: most * width].view(most, width), buffer[at:][:1]
 
-        decode, state = self._lists["decode"].view(buffer), None
-        lists = AttentionWork(*decode, *optional("prefill"), self.holds != BatchKind.ONE_EACH)
-        if self._recurrent:
-            state = StateLists(
-                arena,
-                self._drafts,
-                state_tables,
-                *self._lists["runs"].view(buffer),
-                *optional("chunks"),
-                *optional("prompts"),
-            )
+        no_work = AttentionWork(buffer[:0], zero, None, count, self._bucket.chained)
         ids, rows, positions, slots = buffer[self._columns].view(4, -1)
-        decoding = self.holds != BatchKind.PROMPTS
-        return Batch(count, ids, rows, positions, slots, tables, lists, decoding, state)
+        decoding = not self._bucket.has_prompts
+        batch = Batch(count, ids, rows, positions, slots, self._state.tables, no_work, decoding)
+        for kind in self._kinds:
+            batch = kind.attach(batch, views)
+        return batch
 
-    def write(
-        self,
-        words: Ints,
-        step: Step,
-        inputs: StepInputs,
-        firsts: Ints,
-        snapshots: Iterable[tuple[int, int, int]] = (),
-    ) -> int:
+    def write(self, words: Ints, step: Step, inputs: StepInputs, firsts: Ints) -> int:
         """Takes what `decoded_last` gave. Returns how many words must be copied."""
-        _, rows, positions, _ = inputs.tokens
-        words[READ_WORDS] = len(rows)
-        words[self._columns].reshape(4, -1)[:, : len(rows)] = inputs.tokens
-        if not self._listed:
-            return self._lists["decode"].write(words, rows[:0])
+        tokens, used = len(step.token_ids), self._columns.stop
+        words[READ_WORDS], words[READ_WORDS + 1] = tokens, 0
+        words[self._columns].reshape(4, -1)[:, :tokens] = inputs.tokens
+        if not self._kinds:
+            return used
         count = np.count_nonzero(step.kinds != SpanKind.PREFILL)
-        lengths, decoding = step.lengths[:count], step.kinds[:count] == SpanKind.DECODE
-        if self._recurrent:
-            settled = np.where(decoding, 1, lengths)
-            runs = delta.run_items(firsts[:count], step.rows[:count], lengths, settled)
-            self._lists["runs"].write(words, runs)
-        if self.holds == BatchKind.PROMPTS:
-            prompts = firsts[count:], step.rows[count:], step.starts[count:], step.lengths[count:]
-            self._lists["prefill"].write(words, work.prefill_items(*prompts, self._group))
-            if self._recurrent:
-                lists = delta.chunk_items(*prompts, snapshots)
-                for name, items in zip(("chunks", "prompts"), lists, strict=True):
-                    self._lists[name].write(words, items)
-        # A replayed token may read what this very step writes, for its own row or a shared prefix.
-        spans, offsets = unroll(lengths)
-        tokens, cached = firsts[spans] + offsets, np.where(decoding, step.starts[:count], 0)[spans]
-        decode = work.decode_items(tokens, rows[tokens], positions[tokens], cached, self._width)
-        return self._lists["decode"].write(words, decode)
-
-
-@dataclasses.dataclass(frozen=True)
-class _List:
-    count: int  # the word that holds it
-    start: int
-    entries: int
-    width: int
-
-    def view(self, buffer: Tensor) -> tuple[Tensor, Tensor]:
-        words = buffer[self.start :][: self.entries * self.width]
-        return words.view(self.entries, self.width), buffer[self.count :][:1]
-
-    def write(self, words: Ints, items: Ints) -> int:
-        words[self.count] = len(items)
-        words[self.start :][: items.size] = items.ravel()
-        return self.start + items.size
+        columns = firsts, step.rows, step.starts, step.lengths
+        spans = StepSpans(
+            Spans(*(column[:count] for column in columns)),
+            step.kinds[:count] == SpanKind.DECODE,
+            Spans(*(column[count:] for column in columns)),
+            self._state.snapshot_tables(step),
+        )
+        for kind in self._kinds:
+            for name, items in kind.build(spans).items():
+                at, start, _, _ = self._lists[name]
+                words[at], words[start : start + items.size] = len(items), items.ravel()
+                used = max(used, start + items.size)
+        return used

@@ -6,11 +6,10 @@ import numpy as np
 from torch import Tensor
 
 from redline.kernels.batch import Batch
-from redline.kernels.gpu import GpuKernels
-from redline.kernels.ops.attention import work
+from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.ops.drafts.gpu import Drafts, row_states
 from redline.kernels.sampling_rows import Samples
-from redline.models.load import Model
+from redline.models.decoder import Decoder
 from redline.spec.step import (
     MAX_DRAFTING_ROWS,
     MAX_DRAFTS,
@@ -30,17 +29,15 @@ class GpuSpeculation:
     """The rules are those of `speculation.py` and `drafters.py`."""
 
     def __init__(
-        self, config: WorkerConfig, model: Model, kernels: GpuKernels, state: DeviceState
+        self, config: WorkerConfig, model: Decoder, runtime: Runtime, state: DeviceState
     ) -> None:
-        self._model, self._kernels, self._state, self._shape = model, kernels, state, config.share
-        self._has_head = config.share.uses_draft_head
+        self._model, self._state, self._sm_count = model, state, runtime.card.sm_count
+        self._has_head = model.shape.uses_draft_head
         width = config.shape.residual_width if self._has_head else 0
-        self.drafts = Drafts(
-            kernels.runtime, state.tables, config.step_tokens, width, model.hidden_dtype
-        )
+        self.drafts = Drafts(runtime, state.tables, config.step_tokens, width, model.hidden_dtype)
         sizes = buckets(min(config.rows, MAX_DRAFTING_ROWS))
         self.drafting = Bucketed(sizes, self._run_head if self._has_head else self.drafts.ngram)
-        self._samples = Samples.empty(sizes[-1], kernels.device)
+        self._samples = Samples.empty(sizes[-1], model.kernels.device)
 
     def draft(self, step: Step) -> Ints:
         """Call it before the forward pass. Returns the lengths of the step's DECODE spans."""
@@ -71,20 +68,13 @@ class GpuSpeculation:
         passes = pace.draft_depth if self._has_head else int(drafts_here)
         if not passes:
             return False
-        count, items = (
-            len(draft_slots) * drafts_here,
-            None,
-        )  # or it only lends other caches its experts
-        rows, draft_slots, drafter = (
-            step.rows[:count],
-            draft_slots[:count],
-            self.drafting.holding(pace.drafting_rows),
-        )
+        # With DP attention, a rank without drafts still runs the head's experts for the others.
+        count, items = len(draft_slots) * drafts_here, None
+        rows, draft_slots = step.rows[:count], draft_slots[:count]
+        drafter = self.drafting.holding(pace.drafting_rows)
         if self._has_head:
-            shape, reach = self._shape, latest[:count] + draft_slots - 1  # of any pass
-            heads = shape.heads, shape.kv_heads, shape.head_dim
-            width = work.decode_width(self._kernels.runtime.card.sm_count, drafter.size, *heads)
-            items = work.decode_items(np.arange(count, dtype=np.int32), rows, reach, reach, width)
+            reach = latest[:count] + draft_slots - 1
+            items = self._model.attention[-1].draft_items(drafter.size, self._sm_count, rows, reach)
         self._state.upload_into(
             self.drafts.plan, self.drafts.describe(rows, draft_slots, known, items)
         )
@@ -109,15 +99,15 @@ class GpuSpeculation:
             shifted = dataclasses.replace(
                 batch, token_ids=followers, tables=self._state.head_tables
             )
-            self._model.remember(hidden, shifted, self._state.caches)
+            self._model.fill_draft_cache(hidden, shifted, self._state.caches)
 
     def _run_head(self, spans: int) -> None:
-        model, kernels, state = self._model, self._kernels, self._state
+        model, kernels, state = self._model, self._model.kernels, self._state
         batch, reads = self.drafts.aim_head(spans, state.head_tables)
         assert self.drafts.latest is not None
         latest = kernels.gather(self.drafts.latest, dataclasses.replace(reads, tokens=batch.rows))
         hidden = model.draft(latest, batch, state.caches)
-        sample_tokens(model, kernels, state, hidden, reads, self._samples, drafting=True)
+        sample_tokens(model, state, hidden, reads, self._samples, drafting=True)
         self.drafts.keep_drafts(self._samples.tokens, hidden)
 
 

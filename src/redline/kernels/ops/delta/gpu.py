@@ -9,7 +9,7 @@ from redline.kernels.cuda.runtime import Argument, Runtime
 from redline.kernels.layer_weights import DeltaWeights
 from redline.kernels.ops.gemm.l2_prefetch import Later, PrefetchOrder
 from redline.kernels.ops.gemm.tiles import Part
-from redline.spec.shape import DeltaShape
+from redline.spec.attention.gated_delta_net import DeltaShape
 from redline.spec.step import PAGE_TOKENS
 
 # As in state.cuh and the kernels. `ModelShape.gpu_obstacle` keeps other sizes away.
@@ -84,6 +84,6 @@ def _state_arguments(shape: DeltaShape, layer: int, state: StateLists) -> tuple[
     """The fields of `struct States`. In bf16 the tails fit the room that a CPU's take in fp32."""
     (page_chunks, pages, _), slots = state.arena.shape, shape.input_slots(state.drafts)
     matrices, tail = shape.values * _DIM, (3 + slots) * _INPUT_FLOATS + slots // 2 * 4
-    first_tail = len(shape.layers) * matrices + layer * shape.value_heads * tail
+    first_tail = state.layers * matrices + layer * shape.value_heads * tail
     sizes = pages, page_chunks, state.tables.shape[1], layer * matrices, first_tail, tail
     return state.arena, state.tables, *sizes

@@ -1,4 +1,4 @@
-// How kernels find, write and read the rows of spec/sparse_cache.py. gpu_rows.py fills the structs.
+// How kernels find, write and read the rows of spec/cache.py. gpu_rows.py fills the structs.
 #pragma once
 #include "common.cuh"
 

@@ -6,13 +6,13 @@ import pytest
 from redline.models.load import load_model
 from redline.spec.errors import EngineError
 from redline.spec.model_config import read_shape
+from redline.spec.phases import Phases
 from redline.spec.sampling import Sampling
 from redline.spec.step import FEEDBACK, SAMPLE, Admission, SpanKind, Step
 from redline.worker.config import WorkerConfig
 from redline.worker.gpu.graphs import buckets
-from redline.worker.gpu.runner import GpuRunner
-from redline.worker.state import DeviceState
 from tests.kernels.gpu_kernels import REAL, open_kernels
+from tests.worker.gpu.nan_cache import NanCacheWorker
 
 DECODE, REPLAY, PREFILL = SpanKind
 BF16_LOGPROB_ERROR = 0.15
@@ -35,9 +35,7 @@ def open_steps(name, folder, pytestconfig):
         prefill_graphs=graphs,
     )
     model = load_model(folder, shape, kernels, context=config.context)
-    state = DeviceState(config, kernels.device, model.cache_scales)
-    state.arena.fill_(float("nan"))
-    return GpuRunner(config, model, kernels, state), kernels
+    return NanCacheWorker(config, model, Phases()), kernels
 
 
 def step(spans, reads, pages=(), admissions=()):

@@ -3,35 +3,19 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
-from typing import NamedTuple
 
 import msgspec
 
+from redline.spec.blocks import MoeSpec
 from redline.spec.errors import CheckpointError
-from redline.spec.shape import ModelShape
-from redline.spec.weight_formats import WeightFormat
+from redline.spec.shape import LayerSpec, ModelShape
+from redline.spec.weight_formats import FORMATS, WeightFormat
 
 _FORMATS_HINT = "use a bf16, block FP8 or NVFP4 checkpoint"
-
-
-class _Modules(NamedTuple):
-    """In a layer, the module that stands for each group."""
-
-    query: str = "self_attn.q_proj"
-    expert: str = "mlp.experts.0.up_proj"
-    shared: str = "mlp.shared_expert.up_proj"
-    draft_layer: str = "layers.0."  # follows the MTP head's prefix
-
-
-_MODULES = {
-    "granitemoe": _Modules(expert="block_sparse_moe.experts.0.up_proj"),
-    "glm_moe_dsa": _Modules(
-        query="self_attn.q_b_proj", shared="mlp.shared_experts.up_proj", draft_layer=""
-    ),
-    "deepseek_v4": _Modules("attn.wq_b", "ffn.experts.0.w3", "ffn.shared_experts.w3", "0."),
-}
+_FP8_BLOCK = [FORMATS["fp8"].block_rows, FORMATS["fp8"].block_columns]
+_NVFP4_GROUP = FORMATS["nvfp4"].block_columns
 
 
 class _Scheme(msgspec.Struct):
@@ -88,23 +72,35 @@ def with_formats(
             found = next((format for applies, format in rules if applies(module)), "bf16")
         return "mxfp4" if found == "fp8" and fp4_experts and ".experts." in module else found
 
-    def commonest(layers: Iterable[int], module: str) -> WeightFormat:
-        names = (f"{shape.body}.layers.{layer}.{module}".lstrip(".") for layer in layers)
-        counts = Counter(map(format_of, names))
+    def commonest(group: str) -> WeightFormat:
+        counts = Counter(format_of(modules[group]) for modules in layers if group in modules)
         return counts.most_common(1)[0][0] if counts else "bf16"
 
-    names = _MODULES.get(shape.family, _Modules())
-    attending = [i for i in range(shape.layers) if i not in shape.delta_layers]
-    dense = [i for i in range(shape.layers) if i not in shape.expert_layers]
-    mlp = (shape.expert_layers, names.shared) if shape.shared_width else (dense, "mlp.up_proj")
-    draft = f"{shape.draft_prefix}{names.draft_layer}{names.expert}"
+    in_body, draft = shape.names.in_body, shape.draft
+    layers = [_typical_modules(x, in_body(f"layers.{i}.")) for i, x in enumerate(shape.layers)]
+    in_draft = draft and _typical_modules(draft.layer, draft.prefix + draft.layer_prefix)
     return msgspec.structs.replace(
         shape,
-        attention_format=commonest(attending, names.query),
-        mlp_format=commonest(*mlp),
-        draft_format=format_of(draft) if shape.has_draft_head else "bf16",
-        expert_format=commonest(shape.expert_layers, names.expert),
+        attention_format=commonest("attention"),
+        mlp_format=commonest("shared" if shape.moe and shape.moe.shared_width else "mlp"),
+        expert_format=commonest("experts"),
+        draft_format=format_of(in_draft.get("experts") or in_draft["mlp"]) if in_draft else "bf16",
     )
+
+
+def _typical_modules(layer: LayerSpec, prefix: str) -> dict[str, str]:
+    """For each group of matrices in the layer, the module whose format stands for the group."""
+    attention, mlp = layer.attention, layer.mlp
+    name, up = prefix + mlp.module, mlp.projections[1]
+    modules = {"mlp": f"{name}.{up}"}
+    if isinstance(mlp, MoeSpec):
+        modules = {
+            "experts": f"{name}.experts.0.{up}",
+            "shared": f"{name}.{mlp.shared_module}.{up}",
+        }
+    if attention.query_module:
+        modules["attention"] = f"{prefix}{attention.module}.{attention.query_module}"
+    return modules
 
 
 def _format_rules(declared: Quantization) -> list[tuple[Callable[[str], bool], WeightFormat]]:
@@ -116,9 +112,9 @@ def _format_rules(declared: Quantization) -> list[tuple[Callable[[str], bool], W
         for module, layer in declared.quantized_layers.items()
     ]
     if method == "fp8":
-        if declared.weight_block_size != [128, 128]:
+        if declared.weight_block_size != _FP8_BLOCK:
             blocks = json.dumps(declared.weight_block_size)
-            raise CheckpointError(f"FP8 needs weight_block_size [128, 128], not {blocks}")
+            raise CheckpointError(f"FP8 needs weight_block_size {_FP8_BLOCK}, not {blocks}")
         return [*rules, (everything, "fp8")]
     if method.startswith("modelopt"):
         if rules or declared.quant_algo is None:  # mixed, or only the cache is quantized
@@ -137,9 +133,9 @@ def _modelopt_format(algorithm: str) -> WeightFormat:
 
 
 def _scheme_format(scheme: _Scheme) -> WeightFormat:
-    if (scheme.type, scheme.num_bits, scheme.group_size) == ("float", 4, 16):
+    if (scheme.type, scheme.num_bits, scheme.group_size) == ("float", 4, _NVFP4_GROUP):
         return "nvfp4"
-    if (scheme.type, scheme.num_bits, scheme.block_structure) == ("float", 8, [128, 128]):
+    if (scheme.type, scheme.num_bits, scheme.block_structure) == ("float", 8, _FP8_BLOCK):
         return "fp8"
     raise CheckpointError(
         f"this {scheme.num_bits}-bit {scheme.type} scheme is not supported; {_FORMATS_HINT}"

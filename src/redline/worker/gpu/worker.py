@@ -14,12 +14,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from redline.kernels.batch import Batch
 from redline.kernels.gpu import GpuKernels
 from redline.kernels.sampling_rows import Samples
-from redline.models.load import Model
+from redline.models.decoder import Decoder
 from redline.spec.phases import Phases
 from redline.spec.step import MAX_DRAFTING_ROWS, Ints, Step, StepResult
+from redline.worker.base import Worker
 from redline.worker.config import WorkerConfig
 from redline.worker.gpu.graphs import Bucketed, Pass, buckets, capture
 from redline.worker.gpu.input_buffer import (
@@ -33,7 +33,6 @@ from redline.worker.gpu.input_buffer import (
 from redline.worker.gpu.speculation import GpuSpeculation, mark_drafts, read_drafts
 from redline.worker.head import sample_tokens, to_result
 from redline.worker.inputs import READ_TILE, StepInputs
-from redline.worker.state import DeviceState
 
 _SMALLEST_BUCKETS = {BatchKind.ONE_EACH: 1, BatchKind.DRAFTS: 2, BatchKind.PROMPTS: 16}
 
@@ -54,31 +53,27 @@ class _Paused(NamedTuple):
     finish: Callable[[tuple[Ints, Ints]], None]
 
 
-class GpuRunner:
+class GpuWorker(Worker):
     """Compiles every kernel and captures every graph up front. Only `drafts` and `collect` wait."""
 
-    def __init__(
-        self,
-        config: WorkerConfig,
-        model: Model,
-        kernels: GpuKernels,
-        state: DeviceState,
-        phases: Phases | None = None,
-    ) -> None:
-        phases = phases or Phases()
-        self._model, self._kernels, self._state = model, kernels, state
+    def __init__(self, config: WorkerConfig, model: Decoder, phases: Phases) -> None:
+        super().__init__(config, model, phases)
+        kernels, state = model.kernels, self._state
+        assert isinstance(kernels, GpuKernels)
         self._on_gpu = kernels.device.type == "cuda"  # tests run the kernels on an emulator
         self._in_flight: deque[_InFlight] = deque()
         self._paused: _Paused | None = None
-        shape, device, card = config.share, kernels.device, kernels.runtime.card
+        shape, device, card = model.shape, kernels.device, kernels.runtime.card
         self._draws_tokens = config.place.is_last_stage
-        self._speculation = GpuSpeculation(config, model, kernels, state) if shape.drafts else None
+        self._speculation = (
+            GpuSpeculation(config, model, kernels.runtime, state) if shape.drafts else None
+        )
         sizes = {
             holds: _token_buckets(config, holds, most)
             for holds, most in _most_tokens(config, config.rows, True).items()
         }
         self._layouts = {
-            (holds, size): BatchLayout(size, holds, config.rows, shape, card.sm_count)
+            (holds, size): BatchLayout(size, holds, card.sm_count, model, state)
             for holds in BatchKind
             for size in sizes[holds]
         }
@@ -115,7 +110,7 @@ class GpuRunner:
         layout = self._layouts[holds, forward.size]
         staging = self._staging(layout.words)
         write_reads(staging.numpy(), inputs.reads[:, :READ_TILE])
-        used = layout.write(staging.numpy(), step, inputs, firsts, state.snapshot_tables(step))
+        used = layout.write(staging.numpy(), step, inputs, firsts)
         self._buffer[:used].copy_(staging[:used], non_blocking=True)
         began = self._mark()
         draft_slots = speculation.draft(step) if speculation else None
@@ -224,13 +219,8 @@ class GpuRunner:
             return None
         return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
 
-    def _batch(self, holds: BatchKind, size: int) -> Batch:
-        state = self._state
-        layout = self._layouts[holds, size]
-        return layout.view(self._buffer, state.tables, state.chunks, state.state_tables)
-
     def _forward(self, holds: BatchKind, size: int) -> None:
-        batch = self._batch(holds, size)
+        batch = self._layouts[holds, size].view(self._buffer)
         if self._speculation:
             self._speculation.drafts.lay_out(batch)
         self._hidden[:size] = self._model.forward(batch, self._state.caches)
@@ -239,14 +229,14 @@ class GpuRunner:
         reads = view_reads(self._buffer, size)
         if self._speculation:
             self._speculation.drafts.aim_reads(reads)
-        sample_tokens(self._model, self._kernels, self._state, self._hidden, reads, self._samples)
+        sample_tokens(self._model, self._state, self._hidden, reads, self._samples)
         if self._speculation:
             self._speculation.drafts.keep_draws(reads, self._samples.tokens, self._hidden)
 
     def _verify(self, holds: BatchKind, size: int) -> None:
         assert self._speculation is not None
-        spans = self._layouts[holds, size].spans
-        self._speculation.verify(self._batch(holds, size), spans, self._hidden[:size])
+        layout = self._layouts[holds, size]
+        self._speculation.verify(layout.view(self._buffer), layout.spans, self._hidden[:size])
 
     def _fetch(self, source: Tensor) -> Tensor:
         """A copy on the host, once the work that is queued now is done."""

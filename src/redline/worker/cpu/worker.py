@@ -8,47 +8,31 @@ import numpy as np
 import torch
 
 from redline.kernels.batch import Batch, LogitsIndices
-from redline.kernels.interface import Kernels
 from redline.kernels.sampling_rows import Samples
-from redline.models.load import Model
-from redline.spec.shape import ModelShape
+from redline.models.decoder import Decoder
+from redline.spec.phases import Phases
 from redline.spec.step import Ints, SpanKind, Step, StepResult
+from redline.worker.base import Worker
+from redline.worker.config import WorkerConfig
 from redline.worker.cpu.drafters import HeadDrafter, NgramDrafter
-from redline.worker.cpu.recurrence import state_work
 from redline.worker.cpu.speculation import Speculation, reads_kept
 from redline.worker.head import sample_tokens, to_result
 from redline.worker.inputs import StepInputs
-from redline.worker.state import DeviceState
 
 
-class CpuRunner:
+class CpuWorker(Worker):
     """A step runs when it is collected, so that queueing the next one never delays its tokens."""
 
-    graph_bytes = 0
-    graph_buckets: tuple[int, ...] = ()
-
-    def __init__(
-        self,
-        shape: ModelShape,
-        model: Model,
-        kernels: Kernels,
-        state: DeviceState,
-        *,
-        draws: bool = True,
-    ) -> None:
-        self._draws = draws
-        self._shape, self._model, self._kernels, self._state = shape, model, kernels, state
+    def __init__(self, config: WorkerConfig, model: Decoder, phases: Phases) -> None:
+        super().__init__(config, model, phases)
+        shape, state = model.shape, self._state
         self._queue: deque[Step] = deque()
         self._drafted: tuple[Step, float] | None = None  # the oldest step, and when it began
         self._masks: tuple[Ints, Ints] | None = None  # its masked reads, and their masks
         self._speculation = None
         self._accepted = np.zeros(len(state.pages), np.int32)
         if shape.drafts:
-            drafter = (
-                HeadDrafter(model, kernels, state, shape.residual_width)
-                if shape.uses_draft_head
-                else NgramDrafter(state)
-            )
+            drafter = HeadDrafter(model, state) if shape.uses_draft_head else NgramDrafter(state)
             self._speculation = Speculation(drafter, state.tables.last_tokens.numpy())
             self._accepted = self._speculation.accepted
 
@@ -73,16 +57,16 @@ class CpuRunner:
         self._drafted = self._masks = None
         inputs = StepInputs.of(step, state.pages)
         hidden = self._model.forward(self._batch(step, inputs), state.caches)
-        if not self._draws:
+        if not self._model.shape.rank.is_last_stage:
             return StepResult.empty(time.perf_counter() - start)
 
-        samples = Samples.empty(inputs.reads.shape[1], self._kernels.device)
+        samples = Samples.empty(inputs.reads.shape[1], hidden.device)
         for place, tile in inputs.read_tiles():
             reads = LogitsIndices(_count(tile.shape[1]), *torch.from_numpy(tile))
             out = Samples(*(tensor[place] for tensor in samples))
             if masks:
                 state.set_masks(place, *masks)
-            sample_tokens(self._model, self._kernels, state, hidden, reads, out)
+            sample_tokens(self._model, state, hidden, reads, out)
         result = to_result(samples, bool(state.scored[inputs.reads[1]].any()), False, 0.0)
         if speculation:
             result = speculation.verify(planned, step, inputs, hidden, result)
@@ -97,10 +81,11 @@ class CpuRunner:
 
     def _batch(self, step: Step, inputs: StepInputs) -> Batch:
         ids, rows, positions, slots = torch.from_numpy(inputs.tokens)
-        decoding, tables, work = SpanKind.PREFILL not in step.kinds, self._state.tables, None
-        if self._shape.delta_layers:
-            work = state_work(step, inputs, self._state, self._shape.drafts, self._accepted)
-        return Batch(_count(len(ids)), ids, rows, positions, slots, tables, None, decoding, work)
+        decoding, state = SpanKind.PREFILL not in step.kinds, self._state
+        batch = Batch(_count(len(ids)), ids, rows, positions, slots, state.tables, None, decoding)
+        for attention in self._model.attention_kinds:
+            batch = attention.cpu_batch(batch, step, state.memory, self._accepted)
+        return batch
 
 
 def _count(count: int) -> torch.Tensor:

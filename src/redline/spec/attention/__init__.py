@@ -1,0 +1,3 @@
+"""One description for each attention kind. `layers/attention/` has the layers that run them."""
+
+__all__: list[str] = []

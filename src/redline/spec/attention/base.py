@@ -1,0 +1,63 @@
+"""What every attention kind must say about itself."""
+
+from collections.abc import Iterator
+from typing import ClassVar, NamedTuple
+
+from redline.spec.blocks import BlockSpec, NormSpec, uneven
+from redline.spec.cache import LayerCache
+from redline.spec.weights import LinearSpec, matrix
+
+# The bytes read and the FLOPs, by the operation's name.
+Costs = dict[str, tuple[float, float]]
+
+
+class StepLoad(NamedTuple):
+    """A step in which each of `requests` adds `tokens`, and then has `context` tokens in all."""
+
+    requests: int
+    tokens: int
+    context: int
+    cache_dtype: str = "bf16"
+
+
+class AttentionSpec(BlockSpec, frozen=True, kw_only=True):
+    """Describes one layer's attention. Heads are divided among the ranks of an attention group.
+
+    A new kind subclasses this, and is added to `LayerSpec.attention` in `spec/shape.py`.
+    """
+
+    # The module whose declared weight format is taken for all of attention, if there is one.
+    query_module: ClassVar[str | None] = None
+
+    module: str = "self_attn"
+    heads: int
+    norm: NormSpec
+
+    @property
+    def own_heads(self) -> int:
+        return len(self.rank.attention.of(self.heads))
+
+    @property
+    def needs_previous_layer(self) -> bool:
+        """Whether it reuses an earlier layer's result, so that it cannot start a pipeline stage."""
+        return False
+
+    def cache(self, dtype: str, drafts: int) -> LayerCache:
+        """What it caches, when a request verifies up to `drafts` tokens in a step."""
+        raise NotImplementedError
+
+    def costs(self, load: StepLoad) -> Costs:
+        """The least work of a step. GEMMs are left out: they are counted from `weights`."""
+        raise NotImplementedError
+
+    def sharding_problems(self) -> Iterator[str]:
+        yield from uneven(self.heads, "attention heads", self.rank.attention.parts)
+
+    def gpu_obstacle(self, chunk_bytes: int) -> str | None:
+        """Why the GPU's kernels cannot run it. `chunk_bytes` is that of the model's FP8 cache."""
+        return None
+
+    def _output_projection(self, module: str, parts: int, width: int) -> LinearSpec:
+        """A rank takes the columns of its own heads, so its result is one term of a sum."""
+        own = self.rank.attention.of(parts, width)
+        return LinearSpec(matrix(module, self.hidden, parts * width).sharded(columns=own))

@@ -1,0 +1,65 @@
+"""Grouped-query attention (GQA) over the whole context."""
+
+from collections.abc import Iterator
+
+from redline.spec.attention.base import AttentionSpec, Costs, StepLoad
+from redline.spec.cache import ITEM_BYTES, LayerCache
+from redline.spec.rope import RopeSpec
+from redline.spec.step import PAGE_TOKENS
+from redline.spec.weights import KvScales, LinearSpec, Weights, matrix
+
+
+class GqaSpec(AttentionSpec, frozen=True, kw_only=True):
+    """With more ranks than KV heads, each KV head is copied to several ranks."""
+
+    query_module = "q_proj"
+
+    kv_heads: int
+    head_dim: int
+    scale: float
+    rope: RopeSpec  # rotates the start of each head
+    head_norms: bool = False  # each query and key head is RMS-normed before rope
+    gated: bool = False  # each query head is followed by a gate for its result
+
+    @property
+    def own_kv_heads(self) -> int:
+        return len(self.rank.attention.of(self.kv_heads))
+
+    def weights(self, name: str) -> Weights:
+        dim, keys = self.head_dim, (self.kv_heads, self.head_dim)
+        heads = {"q": (self.heads, (1 + self.gated) * dim), "k": keys, "v": keys}
+        qkv = (
+            matrix(f"{name}.{kind}_proj", count * width, self.hidden).sharded(
+                self.rank.attention.of(count, width)
+            )
+            for kind, (count, width) in heads.items()
+        )
+        norms = ("q_norm", "k_norm") if self.head_norms else ()
+        return {
+            "qkv": LinearSpec(*qkv),
+            "out": self._output_projection(f"{name}.o_proj", self.heads, dim),
+            "norms": {norm: self.norm.gain(f"{name}.{norm}", dim) for norm in norms},
+            "rotations": self.rope,
+            "kv_scales": KvScales(name),
+        }
+
+    def cache(self, dtype: str, drafts: int) -> LayerCache:
+        return LayerCache(planes=(PAGE_TOKENS * self._key_bytes(dtype),) * 2)
+
+    def costs(self, load: StepLoad) -> Costs:
+        requests, tokens, context, dtype = load
+        pairs = requests * tokens * (context - (tokens - 1) / 2)  # of a query and a key
+        read = 2 * requests * context * self._key_bytes(dtype)
+        return {"attention": (read, 4 * pairs * self.own_heads * self.head_dim)}
+
+    def workspace_bytes(self) -> int:
+        return 8 * (self.own_heads + self.own_kv_heads) * self.head_dim
+
+    def sharding_problems(self) -> Iterator[str]:
+        yield from super().sharding_problems()
+        heads, ranks = self.kv_heads, self.rank.attention.parts
+        if heads % ranks and ranks % heads:
+            yield f"its {heads} key heads can be neither split nor copied over {ranks} ranks"
+
+    def _key_bytes(self, dtype: str) -> int:
+        return self.own_kv_heads * self.head_dim * ITEM_BYTES[dtype]

@@ -1,0 +1,80 @@
+"""Dense Qwen3.5, 3.6 and 3.8, without vision: gated delta net among gated GQA, and an MTP head."""
+
+from typing import Any, ClassVar, Literal
+
+from redline.spec.attention.gated_delta_net import GatedDeltaNetSpec
+from redline.spec.blocks import NormSpec
+from redline.spec.errors import CheckpointError
+from redline.spec.families.base import Config, Size
+from redline.spec.shape import DraftSpec, LayerSpec, ModuleNames
+
+
+class Qwen35(Config, kw_only=True):
+    architecture = "Qwen3_5ForConditionalGeneration"
+    layer_kinds = "full_attention", "linear_attention"
+    uses_window = False
+    partial_rope = 0.25
+    # A text-only checkpoint keeps the first name if transformers saved it from a multimodal one.
+    bodies: ClassVar[tuple[str, str]] = "model.language_model", "model"
+
+    full_attention_interval: Size = 4
+    attn_output_gate: bool = True
+    output_gate_type: Literal["swish", "silu"] | None = None
+    linear_num_key_heads: Size
+    linear_num_value_heads: Size
+    linear_key_head_dim: Size
+    linear_value_head_dim: Size
+    linear_conv_kernel_dim: Size = 4
+    mtp_num_hidden_layers: int = 0
+    mtp_use_dedicated_embeddings: bool = False
+
+    @property
+    def norm(self) -> NormSpec:
+        return NormSpec(self.rms_norm_eps, centred=True)
+
+    def unsupported(self) -> dict[str, bool]:
+        return super().unsupported() | {"attn_output_gate": not self.attn_output_gate}
+
+    def layer(self, number: int) -> LayerSpec:
+        if not self._is_linear(number):
+            return self._gqa_layer()
+        if self.linear_num_value_heads % self.linear_num_key_heads:
+            raise CheckpointError("linear_num_key_heads does not divide linear_num_value_heads")
+        delta_net = GatedDeltaNetSpec(
+            hidden=self.hidden_size,
+            heads=self.linear_num_value_heads,
+            norm=self.norm,
+            key_heads=self.linear_num_key_heads,
+            key_dim=self.linear_key_head_dim,
+            value_dim=self.linear_value_head_dim,
+            conv_width=self.linear_conv_kernel_dim,
+        )
+        return LayerSpec(delta_net, self.mlp())
+
+    def shape_fields(self) -> dict[str, Any]:
+        if all(map(self._is_linear, range(layers := self.num_hidden_layers))):
+            raise CheckpointError(f"none of the {layers} layers has full_attention; one must")
+        draft = DraftSpec(
+            layer=self._gqa_layer(),
+            prefix="mtp.",
+            layer_prefix="layers.0.",
+            input_norms=("pre_fc_norm_embedding", "pre_fc_norm_hidden"),
+            joins=("fc",),
+        )
+        has_draft = self.mtp_num_hidden_layers == 1 and not self.mtp_use_dedicated_embeddings
+        body, other = self.bodies
+        names = ModuleNames(body=body, other_body=other, skipped=("model.visual.", draft.prefix))
+        return {"names": names, "draft": draft if has_draft else None}
+
+    def _gqa_layer(self) -> LayerSpec:
+        return LayerSpec(self.gqa(head_norms=True, gated=True), self.mlp())
+
+    def _is_linear(self, number: int) -> bool:
+        if self.layer_types is None:
+            return (number + 1) % self.full_attention_interval != 0
+        return self.by_layer("layer_types", self.layer_types)[number] == "linear_attention"
+
+
+class Qwen35Text(Qwen35):
+    architecture = "Qwen3_5ForCausalLM"
+    bodies = "model", "model.language_model"

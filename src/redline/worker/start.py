@@ -1,0 +1,60 @@
+"""Opens a device, loads a rank's share of the model on it, and returns the worker."""
+
+from collections.abc import Callable
+
+import torch
+
+from redline.kernels.interface import Kernels
+from redline.models.decoder import Decoder
+from redline.models.load import load_model
+from redline.parallel.ranks import Ranks
+from redline.spec.errors import SettingError
+from redline.spec.phases import Phases
+from redline.worker.base import Worker
+from redline.worker.config import WorkerConfig
+
+
+def start_worker(config: WorkerConfig, ranks: Ranks | None = None) -> Worker:
+    phases = Phases()
+    try:
+        kernels, make_worker = _open_device(torch.device(config.device))
+        phases.end("device")
+        model = load_model(
+            config.folder,
+            config.shape,
+            kernels,
+            context=config.context,
+            dummy=config.dummy_weights,
+            seed=config.seed,
+            oea_baseline=config.oea_baseline,
+            ranks=ranks,
+        )
+        if kernels.device.type == "cuda":
+            torch.cuda.synchronize(kernels.device)
+            torch.cuda.empty_cache()  # frees what repacking used, before the cache takes the rest
+        phases.end("weights")
+        return make_worker(config, model, phases)
+    except torch.OutOfMemoryError as error:
+        raise SettingError(
+            f"{config.device} ran out of memory at start-up; free it, or lower "
+            "--mem-fraction-static, --chunked-prefill-size or --max-total-tokens"
+        ) from error
+
+
+def _open_device(
+    device: torch.device,
+) -> tuple[Kernels, Callable[[WorkerConfig, Decoder, Phases], Worker]]:
+    """Imports only this device's kernels, so that a machine needs Numba or CUDA, but not both."""
+    if device.type == "cpu":
+        from redline.kernels.cpu import CpuKernels
+        from redline.worker.cpu.worker import CpuWorker
+
+        return CpuKernels(), CpuWorker
+    from redline.kernels.cuda.runtime import Runtime
+    from redline.kernels.gpu import GpuKernels
+    from redline.kernels.selftest.first_start import check_new_card
+    from redline.worker.gpu.worker import GpuWorker
+
+    kernels = GpuKernels(Runtime.open(device))
+    check_new_card(kernels)
+    return kernels, GpuWorker
