@@ -65,9 +65,9 @@ def test_serving_gets_the_fastest_tiles(runtime, model, capsys):
     assert document["table"] == str(user_table(SPARK)) and document["mean_gain"] > 0
     assert len(document["choices"]) == len(tiles)
     assert {(each.format, each.experts) for each in tiles if each.experts} == {("fp8", 16)}
-    for product, tile in tiles.items():
-        rivals = default_tile(product, SPARK), *candidate_tiles(product, SPARK)
-        assert tile.build(product).threads == min(each.build(product).threads for each in rivals)
+    for gemm, tile in tiles.items():
+        rivals = default_tile(gemm, SPARK), *candidate_tiles(gemm, SPARK)
+        assert tile.build(gemm).threads == min(each.build(gemm).threads for each in rivals)
 
 
 def test_a_layout_is_tuned_for_a_ranks_share(runtime, model):
@@ -87,7 +87,7 @@ def test_another_output_is_named_with_how_to_use_it(runtime, model, tmp_path, ca
 def test_an_interrupted_run_keeps_what_it_found(runtime, model):
     runtime.timings_left = 100
     assert main(["tune", model]) == 130
-    assert {product.tokens for product in load_tiles(SPARK)} == {1}
+    assert {gemm.tokens for gemm in load_tiles(SPARK)} == {1}
 
 
 @pytest.mark.parametrize(

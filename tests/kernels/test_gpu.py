@@ -27,8 +27,8 @@ def gpu(request):
 def quick_or_slow(check):
     """The slow ones mostly build more variants of the product that the others cover."""
     slow = check.__name__ in (
-        "check_long_router",
-        "check_long_branch",
+        "check_split_k_router",
+        "check_split_k_output",
         "check_special_routing",
         "check_shared_expert",
     )

@@ -217,16 +217,16 @@ def test_a_sample_of_the_variants_compiles_and_fits_the_card(card):
 
 @pytest.mark.parametrize("weight_format", ["bf16", "fp8", "nvfp4", "mxfp4"])
 def test_the_widest_tiles_spill_no_register(weight_format):
-    product = GemmShape(weight_format, Output.GATED, 2048, 3072, 8192, 256, 8, 128)
-    kernel = Tile(True, 8, 2, 128, 128, 2, 1, 1).build(product)
+    gemm = GemmShape(weight_format, Output.GATED, 2048, 3072, 8192, 256, 8, 128)
+    kernel = Tile(True, 8, 2, 128, 128, 2, 1, 1).build(gemm)
     assert re.findall(r"(\d+) bytes spill stores", report(kernel, H100.capability)) == ["0"]
 
 
 @pytest.mark.parametrize("tokens", [4, 8, 16])
 def test_no_branch_comes_between_the_copies_of_a_stages_tokens(tokens, tmp_path):
-    product = GemmShape("nvfp4", Output.GATED, 512, 6144, 256, 256, 8, tokens)
+    gemm = GemmShape("nvfp4", Output.GATED, 512, 6144, 256, 256, 8, tokens)
     cubin = tmp_path / "gemm.cubin"
-    kernel = Tile(False, 4, 1, tokens, 512, 6, 1).build(product)
+    kernel = Tile(False, 4, 1, tokens, 512, 6, 1).build(gemm)
     cubin.write_bytes(compile_kernel(kernel, H100.capability)[0])
     code = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, cubin], text=True)
     order = re.findall(r"\b(LDGSTS|BRA)\b", code)

@@ -77,13 +77,13 @@ def main(argv: list[str]) -> int:
         check_layout(shape, layout, on_gpu=True)
         workloads = tuning_workloads(kernels, shape, layout)
         print(f"Compiling the candidates for {card.name}; this takes minutes.", file=sys.stderr)
-        products = compile_candidates(kernels, workloads)
+        gemms = compile_candidates(kernels, workloads)
         latest = {}
-        with show_progress("Timing tiles", len(products)) as advance:
+        with show_progress("Timing tiles", len(gemms)) as advance:
             for choice in tune(kernels, workloads):
                 # Stored one by one, so that an interrupted run keeps what it found.
-                update_table(path, card, {choice.product: choice.tile})
-                latest[choice.product] = choice
+                update_table(path, card, {choice.gemm: choice.tile})
+                latest[choice.gemm] = choice
                 advance(1)
 
     choices = list(latest.values())
@@ -111,7 +111,7 @@ def _gain(choice: "Choice") -> float:
 
 def _entry(choice: "Choice") -> dict[str, Any]:
     return {
-        "product": choice.product._asdict(),
+        "product": choice.gemm._asdict(),
         "tile": choice.tile._asdict(),
         "before_us": choice.before_us,
         "after_us": choice.after_us,
@@ -121,8 +121,8 @@ def _entry(choice: "Choice") -> dict[str, Any]:
 def _summary(choices: list["Choice"]) -> Table:
     names = "Tokens", "Products", "Now faster", "Mean time saved", "Most time saved"
     table = Table(*(Column(name, justify="right") for name in names))
-    for tokens in sorted({choice.product.tokens for choice in choices}):
-        gains = [_gain(choice) for choice in choices if choice.product.tokens == tokens]
+    for tokens in sorted({choice.gemm.tokens for choice in choices}):
+        gains = [_gain(choice) for choice in choices if choice.gemm.tokens == tokens]
         counts = tokens, len(gains), sum(gain > 0 for gain in gains)
         table.add_row(*map(str, counts), f"{statistics.mean(gains):.1%}", f"{max(gains):.1%}")
     return table

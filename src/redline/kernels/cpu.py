@@ -130,7 +130,7 @@ class CpuKernels:
         return BlockOutput(self.gemm(x, weights, count))
 
     def batched_gemm(self, x: Tensor, weights: Panels, count: Tensor) -> Tensor:
-        return gemm.grouped(self._team, x, weights)
+        return gemm.batched(self._team, x, weights)
 
     def router_logits(self, x: Tensor, weights: Panels, count: Tensor) -> Tensor:
         return gemm.gemm(self._team, x, weights)

@@ -58,7 +58,7 @@ class GpuKernels:
         self.add_norm = partial(add_norm, runtime)
         self.sum_block_output = partial(sum_block_output, runtime)
         self.gemm_overlapped = self.gemms.overlapped
-        self.batched_gemm = self.gemms.grouped
+        self.batched_gemm = self.gemms.batched
         self.route_scored = self.router.route_scored
         self.experts = self.gemms.experts
         self.shared_experts = self.gemms.shared_experts
@@ -70,7 +70,7 @@ class GpuKernels:
         self.compress = partial(compress, runtime)
         self.index_topk = partial(index_topk, runtime)
         attention = mla.SparseAttention(runtime)
-        self.mla_attend, self.compressed_attend = attention.latent, attention.window
+        self.mla_attend, self.compressed_attend = attention.mla, attention.compressed
         self.store_rings = partial(mla.store_rings, runtime)
         self.hc_mix = partial(hc_mix, runtime)
         self.sample = partial(sample, runtime)
@@ -78,7 +78,7 @@ class GpuKernels:
     def prepare(self, *operations: Operation) -> None:
         # These run many short kernels, which a prefetch of later weights would only delay.
         if "mla" in operations or "compressed_attention" in operations:
-            self.gemms.prefetch_order.learns = False
+            self.gemms.prefetch_order.enabled = False
 
     def pack(
         self, parts: Sequence[Matrix], *, gated: bool = False, limit: float = math.inf

@@ -1,4 +1,4 @@
-"""The structs and defines of latent/rows.cuh."""
+"""The structs and defines of latent/cache_rows.cuh."""
 
 from torch import Tensor
 

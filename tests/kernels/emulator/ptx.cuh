@@ -10,9 +10,9 @@ inline u32 cycles() {
   return now += 50;
 }
 inline bool elect_one() { return __syncwarp(), threadIdx.x % 32 == 0; }
-inline void await_other_blocks(int) { emulator::polled = true, emulator::give_way(); }
-inline u64* once_known(u64* barrier, u32, int) { return emulator::end_reading(), barrier; }
-inline void store_whole(u64* p, u64 v) { emulator::news += std::exchange(*p, v) != v; }
+inline void trap_if_stuck(int) { emulator::polled = true, emulator::give_way(); }
+inline u64* after_result(u64* barrier, u32, int) { return emulator::end_reading(), barrier; }
+inline void store_whole(u64* p, u64 v) { emulator::published_words += std::exchange(*p, v) != v; }
 inline u64 load_whole(const u64* p) { return *p; }
 inline void fence_async() { emulator::end_reading(); }
 inline void wait_for_copies() {}

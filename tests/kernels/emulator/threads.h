@@ -64,7 +64,7 @@ static u64 events;  // grows whenever a waiting thread might be able to go on
 static const char* fault;
 // A block that waits for a later one is given up, and later run again from its start.
 static bool polled;  // a thread waits for what another block will write
-static u64 news;     // grows with what blocks write for each other
+static u64 published_words;     // grows with what blocks write for each other
 constexpr const char* TOO_SOON = "blocks wait for each other";
 
 __attribute__((noinline)) inline void give_way() {
@@ -132,13 +132,13 @@ inline void run_block(int count) {
   readers.clear();
   for (int i = 0; i < count; i++) threads[i] = {}, warps[i / 32] = {};
   while (alive && !fault) {
-    const u64 before = events + news;
+    const u64 before = events + published_words;
     polled = false;
     for (int i = 0; i < count && !fault; i++) {
       const int index = blockIdx.x % 2 ? count - 1 - i : i;  // neither order may matter
       if (!threads[index].ended) resume(index);
     }
-    if (events + news == before && !fault) fault = polled ? TOO_SOON : "deadlock";
+    if (events + published_words == before && !fault) fault = polled ? TOO_SOON : "deadlock";
   }
 }
 
@@ -161,7 +161,7 @@ const char* launch(void (*kernel)(Args...), int blocks, int count, int shared, v
   std::vector<int> waiting(blocks);
   std::iota(waiting.begin(), waiting.end(), 0);
   while (!waiting.empty() && !fault) {
-    const u64 before = news;
+    const u64 before = published_words;
     for (int i : std::exchange(waiting, {})) {
       blockIdx.x = i;
       memset(dynamic_shared, 0xff, shared + 1024);  // NaN in every type
@@ -171,7 +171,7 @@ const char* launch(void (*kernel)(Args...), int blocks, int count, int shared, v
         fault = "wrote past the end of shared memory";
       if (fault) return fault;
     }
-    if (!waiting.empty() && news == before) fault = TOO_SOON;
+    if (!waiting.empty() && published_words == before) fault = TOO_SOON;
   }
   return fault;
 }

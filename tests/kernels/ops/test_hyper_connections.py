@@ -28,8 +28,11 @@ def inputs(n, hidden):
     return cases.normal(7, TOKENS, n * hidden), values, weights, cases.normal(8, TOKENS, n + n * n)
 
 
-def mix(weights, streams, values, branch_weights, shares):
-    streams, written = streams.clone(), (BlockOutput(values.flatten(0, 1), branch_weights), shares)
+def mix(weights, streams, values, branch_weights, coefficients):
+    streams, written = (
+        streams.clone(),
+        (BlockOutput(values.flatten(0, 1), branch_weights), coefficients),
+    )
     return *cpu().hc_mix(streams, written, weights, COUNT), streams
 
 
@@ -37,9 +40,9 @@ def mix(weights, streams, values, branch_weights, shares):
 @pytest.mark.parametrize("last", [False, True])
 def test_writing_and_reading_match_the_reference(n, hidden, rounds, last):
     weights = connection(n, hidden, rounds, n if last else (2 + n) * n)
-    streams, values, shares_of_rows, shares = given = inputs(n, hidden)
+    streams, values, shares_of_rows, coefficients = given = inputs(n, hidden)
     output = (values.nan_to_num() * shares_of_rows[..., None]).sum(1)
-    written = reference.write(streams, output, shares)
+    written = reference.write(streams, output, coefficients)
     expected = *reference.read(written, weights), written
     for pair in zip(mix(weights, *given), expected, strict=True):
         assert_close(*pair)

@@ -9,14 +9,14 @@ from redline.kernels.selftest.inputs import Inputs
 from redline.kernels.selftest.results import same_bits
 from tests.kernels.gpu_kernels import REAL, open_kernels
 
-EMULATED_PROCESSORS = 13  # two teams of six, and one block without a choice
+EMULATED_SMS = 13  # two teams of six, and one block without a choice
 
 
 @pytest.fixture(scope="module", params=["emulated", *REAL])
 def gpu(request):
     runtime = open_kernels(request.param, request.config).runtime
     if runtime.device.type != "cuda":
-        runtime.card = runtime.card._replace(sm_count=EMULATED_PROCESSORS)
+        runtime.card = runtime.card._replace(sm_count=EMULATED_SMS)
     return GpuKernels(runtime)
 
 

@@ -75,11 +75,11 @@ def random_requests(seed, count, vocab, tied):
 
 @pytest.mark.parametrize(("count", "vocab"), [(400, 37), (300, 1000), (24, 49155)])
 @pytest.mark.parametrize("tied", [False, True])
-def test_draws_match_the_reference(kernels, count, vocab, tied):
+def test_samples_match_the_reference(kernels, count, vocab, tied):
     logits, samplings, generated = random_requests(vocab, count, vocab, tied)
     out, last_tokens = sample(kernels, logits, samplings, generated, divisor=2.0)
     expected = [
-        reference.draw(row / 2, sampling, tokens, PROMPT + len(tokens))
+        reference.sample(row / 2, sampling, tokens, PROMPT + len(tokens))
         for row, sampling, tokens in zip(logits, samplings, generated, strict=True)
     ]
     assert out.tokens.tolist() == last_tokens == expected
@@ -102,7 +102,7 @@ def test_a_masked_draw_is_that_of_logits_with_the_rest_removed(kernels, count, v
     allowed[::3] = True  # a row without a grammar ignores its mask
     removed = logits.masked_fill(torch.from_numpy(~allowed[:, :vocab]), -torch.inf)
     expected = [
-        reference.draw(row, sampling, tokens, PROMPT + len(tokens))
+        reference.sample(row, sampling, tokens, PROMPT + len(tokens))
         for row, sampling, tokens in zip(removed, samplings, generated, strict=True)
     ]
     assert out.tokens.tolist() == expected
@@ -186,7 +186,7 @@ def test_the_reference_penalizes_repetition_as_transformers_does():
 
 
 @pytest.mark.parametrize("truncation", TRUNCATIONS, ids=str)
-def test_draws_follow_the_truncated_softmax(kernels, truncation):
+def test_samples_follow_the_truncated_softmax(kernels, truncation):
     logits, draws = cases.normal(0, 40), 20_000
     tokens = draw_many(kernels, logits, Sampling(temperature=0.8, seed=5, **truncation), draws)
     observed = torch.bincount(tokens, minlength=40)

@@ -9,7 +9,7 @@ from redline.kernels.ops.gemm.table import (
     update_table,
     user_table,
 )
-from redline.kernels.ops.gemm.tiles import GemmShape, Output, Part, Tile
+from redline.kernels.ops.gemm.tiles import GemmShape, Output, PrefetchPart, Tile
 from redline.spec.errors import SettingError
 from tests.kernels.cards import H100, H200, RTX_PRO
 
@@ -30,7 +30,7 @@ EXPERTS = GemmShape(
 SMALL = Tile(wgmma=False, warps=2, tiles=1, tokens=8, block_k=256, stages=6, blocks=3, turns=2)
 LARGE = Tile(wgmma=True, warps=8, tiles=2, tokens=128, block_k=64, stages=5, blocks=1, turns=1)
 TILES = {DENSE: SMALL, EXPERTS: LARGE}
-PACED = SMALL._replace(pace=1700, send=12, part=Part.LAST_STRIPS)
+PACED = SMALL._replace(pace=1700, send=12, part=PrefetchPart.LAST_STRIPS)
 
 
 @pytest.fixture

@@ -13,25 +13,25 @@ from tests.kernels.cards import ARCHITECTURES, H100, H200
 def random_product(rng, card):
     rows, k = (step * round(2 ** rng.uniform(0, bits)) for step, bits in ((32, 13), (64, 9)))
     tokens = 1 << rng.randrange(14)
-    product = GemmShape(rng.choice(list(PIECE_BYTES)), rng.choice(list(Output)), rows, k, tokens)
-    if product.output == Output.FLOAT or rng.random() < 0.5:
-        return product
+    gemm = GemmShape(rng.choice(list(PIECE_BYTES)), rng.choice(list(Output)), rows, k, tokens)
+    if gemm.output == Output.FLOAT or rng.random() < 0.5:
+        return gemm
     experts = rng.choice([2, 8, 32, 129, 256, 1024])
     choices = rng.randint(1, min(experts, 12))
     group = group_size(tokens, choices, experts, card)
-    return product._replace(experts=experts, choices=choices, group=group)
+    return gemm._replace(experts=experts, choices=choices, group=group)
 
 
 @pytest.mark.parametrize("card", ARCHITECTURES.values(), ids=ARCHITECTURES)
 def test_the_default_tile_and_every_candidate_fit(card):
     rng = random.Random(0)
     for _ in range(500):
-        product = random_product(rng, card)
-        candidates = candidate_tiles(product, card)
-        assert candidates, product
-        for tile in default_tile(product, card), *candidates:
-            assert tile.fits(product, card), (product, tile)
-            assert tile.build(product).threads <= 1024
+        gemm = random_product(rng, card)
+        candidates = candidate_tiles(gemm, card)
+        assert candidates, gemm
+        for tile in default_tile(gemm, card), *candidates:
+            assert tile.fits(gemm, card), (gemm, tile)
+            assert tile.build(gemm).threads <= 1024
 
 
 @pytest.mark.parametrize("path", sorted(SHIPPED.glob("*.json")), ids=lambda path: path.stem)
@@ -39,4 +39,4 @@ def test_a_shipped_table_fits_its_card(path):
     card = {card.name: card for card in (H100, H200)}[json.loads(path.read_text())["card"]]
     tiles = read_table(path)
     assert tiles and path.name == file_name(card)
-    assert [product for product, tile in tiles.items() if not tile.fits(product, card)] == []
+    assert [gemm for gemm, tile in tiles.items() if not tile.fits(gemm, card)] == []

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from redline.kernels.ops.indexer.gpu import top
+from redline.kernels.ops.indexer.gpu import launch_topk
 from tests.kernels.gpu_kernels import open_kernels
 
 KINDS = {
@@ -42,7 +42,7 @@ def test_the_best_are_picked_and_a_tie_goes_to_the_earlier(card, most, lengths, 
     peaks, positions = scores.unflatten(1, (-1, 8)).amax(2), torch.tensor([n - 1 for _, n in cases])
     given = scores, peaks, torch.tensor([len(cases)]), positions, torch.zeros(len(cases), most)
     *inputs, picks = (each.int().to(kernels.device) for each in given)
-    top(kernels.runtime, *inputs, picks, 0, 1)
+    launch_topk(kernels.runtime, *inputs, picks, 0, 1)
     expected = scores.sort(descending=True, stable=True).indices[:, :most].sort().values
     wrong = (picks.cpu() != expected).any(1).tolist()
     assert [case for case, bad in zip(cases, wrong, strict=True) if bad] == []

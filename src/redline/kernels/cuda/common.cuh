@@ -102,7 +102,7 @@ DEVICE float lanes_max(float v) {
 }
 
 // The sum over the lanes up to this one, and including it.
-DEVICE int lanes_through(int v) {
+DEVICE int lanes_prefix_sum(int v) {
 #pragma unroll
   for (int distance = 1; distance < 32; distance *= 2) {
     const int below = __shfl_up_sync(ALL_LANES, v, distance);
@@ -113,10 +113,10 @@ DEVICE int lanes_through(int v) {
 
 // The sum of `mine` over the threads before this one. `total` grows by that of the whole block.
 template <int COUNT>
-DEVICE int sum_before(int mine, int& total) {
+DEVICE int block_prefix_sum(int mine, int& total) {
   __shared__ int by_warp[COUNT / 32];
   const int lane = threadIdx.x % 32;
-  int sum = lanes_through(mine);
+  int sum = lanes_prefix_sum(mine);
   if (lane == 31) by_warp[threadIdx.x / 32] = sum;
   __syncthreads();
   const int of_warp = lane < COUNT / 32 ? by_warp[lane] : 0;

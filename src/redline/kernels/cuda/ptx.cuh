@@ -33,13 +33,13 @@ DEVICE bool elect_one() {
 
 // Between two looks at what another block of this launch will write. If that block has found no
 // processor after many seconds, it never will, and a fault is better than a hang.
-DEVICE void await_other_blocks(int tries) {
+DEVICE void trap_if_stuck(int tries) {
   if (tries > 1 << 26) asm volatile("trap;");
 }
 
 // `barrier` again, but not before the instruction that gives `result` has read its operands. The
 // compiler must not know that `zero` is.
-DEVICE u64* once_known(u64* barrier, u32 result, int zero) { return barrier + (result & zero); }
+DEVICE u64* after_result(u64* barrier, u32 result, int zero) { return barrier + (result & zero); }
 
 // ---- Arithmetic
 

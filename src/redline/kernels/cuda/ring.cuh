@@ -15,44 +15,44 @@ DEVICE void release_stage(u64* empty) { fence_async(), warp_arrive(empty); }
 // Each thread keeps its own copy, and advances it once per stage.
 struct Ring {
   u64* barriers;  // per stage: full, then empty
-  int stages, stage = 0, lap = 0;
+  int stages, stage = 0, phase = 0;
 
   DEVICE Ring(void* barriers, int stages) : barriers((u64*)barriers), stages(stages) {}
 
   // Called by the whole block, whose warps share the work: a warp sets one barrier at a time.
-  DEVICE void prepare(int fillers, int readers) {
+  DEVICE void prepare(int producers, int consumers) {
     const int warp = warp_index();
     if (elect_one())
 #pragma unroll 1
       for (int i = warp; i < 2 * stages; i += blockDim.x / 32)
-        barrier_init(barriers + i, i % 2 ? readers : fillers);
+        barrier_init(barriers + i, i % 2 ? consumers : producers);
   }
 
-  DEVICE void init(int fillers, int readers) {
-    prepare(fillers, readers);
+  DEVICE void init(int producers, int consumers) {
+    prepare(producers, consumers);
     fence_async();
     __syncthreads();
   }
 
   DEVICE u64* full() const { return barriers + 2 * stage; }
   DEVICE u64* empty() const { return barriers + 2 * stage + 1; }
-  DEVICE void wait_full() const { barrier_wait(full(), lap); }
-  DEVICE void wait_empty() const { barrier_wait(empty(), lap ^ 1); }
+  DEVICE void wait_full() const { barrier_wait(full(), phase); }
+  DEVICE void wait_empty() const { barrier_wait(empty(), phase ^ 1); }
 
   DEVICE void advance() {
-    if (++stage == stages) stage = 0, lap ^= 1;
+    if (++stage == stages) stage = 0, phase ^= 1;
   }
 
   // Cheaper than release_stage, where the warp has only read, and every read has gone into
   // `result`.
   DEVICE void release_after(u32 result) const {
-    warp_arrive(once_known(empty(), result, stages >> 31));
+    warp_arrive(after_result(empty(), result, stages >> 31));
   }
 };
 
 // Depends on the last product of each of COUNT chains, which have four sums each.
 template <int COUNT>
-DEVICE u32 of_all_chains(const float* sums) {
+DEVICE u32 depend_on_sums(const float* sums) {
   u32 any = 0;
 #pragma unroll
   for (int i = 0; i < COUNT; i++) any |= __float_as_uint(sums[4 * i]);
@@ -68,7 +68,7 @@ DEVICE int swizzled(int row, int chunk) {
 
 // Describes such slabs to wgmma: 128-byte swizzle, 1024 bytes between groups of eight rows.
 template <int ROWS>
-DEVICE u64 describe(const void* slabs) {
+DEVICE u64 wgmma_descriptor(const void* slabs) {
   return 1ull << 62 | 64ull << 32 | (u64)(ROWS * 8) << 16 | (shared_address(slabs) & 0x3ffff) >> 4;
 }
 

@@ -36,7 +36,7 @@ class Runtime:
         self.card = card
         self.has_all_sms = has_all_sms  # so a block on each may wait for the others
         self._functions: dict[Kernel, Any] = {}
-        self._rehearsed: dict[Kernel, None] | None = None
+        self._dry_run_kernels: dict[Kernel, None] | None = None
         self._sealed = False
 
     @classmethod
@@ -54,11 +54,11 @@ class Runtime:
     def dry_run(self) -> Iterator[None]:
         """Launches inside only note their kernels, which are then compiled in parallel."""
         wanted: dict[Kernel, None] = {}
-        self._rehearsed = wanted
+        self._dry_run_kernels = wanted
         try:
             yield
         finally:
-            self._rehearsed = None
+            self._dry_run_kernels = None
         self._load([kernel for kernel in wanted if kernel not in self._functions])
 
     def seal(self) -> None:
@@ -66,8 +66,8 @@ class Runtime:
         self._sealed = True
 
     def launch(self, kernel: Kernel, blocks: int, *arguments: Argument, shared: int = 0) -> None:
-        if self._rehearsed is not None:
-            self._rehearsed[kernel] = None
+        if self._dry_run_kernels is not None:
+            self._dry_run_kernels[kernel] = None
             return
         if kernel not in self._functions:
             if self._sealed:

@@ -80,8 +80,8 @@ def rotations_of(table: Tensor) -> Rotations:
 
 def pool_rows(arena: Arena, pool: Pool | None) -> PoolRows:
     """Without a pool, `arena` is null."""
-    data, (row, *place) = arena.data, pool or Pool(_NO_ROWS, 0)
-    return PoolRows(format_of(row), data if pool else None, data.shape[1], *place)
+    data, (row, *within) = arena.data, pool or Pool(_NO_ROWS, 0)
+    return PoolRows(format_of(row), data if pool else None, data.shape[1], *within)
 
 
 def ring_rows(arena: Arena, ring: Ring | None, fresh: Tensor | None) -> RingRows:
@@ -158,20 +158,20 @@ def read_row(x: Any, row: Any, format: Any) -> None:
 @subroutine
 def entry_row(pool: Any, tokens: Any, token: int, entry: int) -> Any:
     """One of the entries of the token's request."""
-    index, place = divmod(entry * pool.ratio, PAGE_TOKENS)
+    index, within = divmod(entry * pool.ratio, PAGE_TOKENS)
     page = tokens.pages[tokens.rows[token] * tokens.pages_per_row + index + pool.shift]
-    start = pool.offset + place // pool.ratio * pool.format.nbytes
+    start = pool.offset + within // pool.ratio * pool.format.nbytes
     return at(pool.arena, page * pool.page_bytes + start)
 
 
 @subroutine
 def _token_at(tokens: Any, row: int, position: int) -> int:
     """Its index in this step, or -1."""
-    index, place = divmod(position, PAGE_TOKENS)
+    index, within = divmod(position, PAGE_TOKENS)
     if index >= tokens.pages_per_row:
         return -1
     token = tokens.slot_tokens[
-        tokens.pages[row * tokens.pages_per_row + index] * PAGE_TOKENS + place
+        tokens.pages[row * tokens.pages_per_row + index] * PAGE_TOKENS + within
     ]
     if 0 <= token < tokens.size and tokens.rows[token] == row:
         return token if tokens.positions[token] == position else -1
@@ -181,8 +181,8 @@ def _token_at(tokens: Any, row: int, position: int) -> int:
 @subroutine
 def _slot(ring: Any, table: Any, position: int) -> Any:
     size = ring.format.nbytes
-    index, place = divmod(ring.first + position % ring.slots, ring.page_bytes // size)
-    return at(ring.arena, table[index] * ring.page_bytes + place * size)
+    index, within = divmod(ring.first + position % ring.slots, ring.page_bytes // size)
+    return at(ring.arena, table[index] * ring.page_bytes + within * size)
 
 
 @subroutine
@@ -194,7 +194,7 @@ def recent_row(ring: Any, tokens: Any, row: int, position: int) -> Any:
     return _slot(ring, at(ring.tables, row * ring.table_pages), position)
 
 
-class _Keeping(NamedTuple):
+class _StoreRings(NamedTuple):
     ring: RingRows
     tokens: Tokens
     snapshots: Ints  # with them a task is a snapshot, and without a token
@@ -205,7 +205,7 @@ def _copy_row(target: Any, source: Any, ring: Any) -> None:
     simd.copy(cast(target, np.float32), cast(source, np.float32), ring.format.nbytes // 4)
 
 
-@kernel(_Keeping)
+@kernel(_StoreRings)
 def store_rings_kernel(jobs: Any, task: int, scratch: Any) -> None:
     ring, tokens, snapshots = jobs[0]
     if given(snapshots):
@@ -232,5 +232,5 @@ def store_rings(
     tokens, snapshots = tokens_of(batch, slot_tokens), int(arena.snapshot_count)
     for ring, fresh in rings:
         rows = ring_rows(arena, ring, fresh.contiguous())
-        team.run(store_rings_kernel, _Keeping(rows, tokens, arena.snapshots), snapshots)
-        team.run(store_rings_kernel, _Keeping(rows, tokens, None), tokens.size)
+        team.run(store_rings_kernel, _StoreRings(rows, tokens, arena.snapshots), snapshots)
+        team.run(store_rings_kernel, _StoreRings(rows, tokens, None), tokens.size)

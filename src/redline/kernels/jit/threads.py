@@ -25,7 +25,7 @@ from redline.kernels.jit.simd import I32, I64
 
 # The words of the board that the threads share. The two counters have cache lines of their own.
 _UNCLAIMED, _FINISHED, _FUNCTION, _TASKS, _SCRATCH, _SCRATCH_STRIDE, _JOB = 0, 16, *range(32, 37)
-_BOARD_WORDS = 128
+_SHARED_WORDS = 128
 _POLLS = 256  # between offers to yield the core
 _IDLE_YIELDS = 1000  # before a thread sleeps: about a millisecond
 
@@ -52,27 +52,27 @@ def _call(b: Any, address: Any, job: Any, task: Any, scratch: Any) -> None:
 
 
 @subroutine
-def _take_task(board: Any, thread: int) -> bool:
-    unclaimed = _read(at(board, _UNCLAIMED))
+def _take_task(shared: Any, thread: int) -> bool:
+    unclaimed = _read(at(shared, _UNCLAIMED))
     if unclaimed == 0:
         return False
-    if _exchange(at(board, _UNCLAIMED), unclaimed, unclaimed - 1):
+    if _exchange(at(shared, _UNCLAIMED), unclaimed, unclaimed - 1):
         # Read only after the claim, which keeps the job on the board until this task is done.
-        scratch = board[_SCRATCH] + thread * board[_SCRATCH_STRIDE]
-        _call(board[_FUNCTION], at(board, _JOB), board[_TASKS] - unclaimed, scratch)
-        _increase(at(board, _FINISHED), 1)
+        scratch = shared[_SCRATCH] + thread * shared[_SCRATCH_STRIDE]
+        _call(shared[_FUNCTION], at(shared, _JOB), shared[_TASKS] - unclaimed, scratch)
+        _increase(at(shared, _FINISHED), 1)
     return True
 
 
-def _work(board: Any, thread: int) -> None:
+def _work(shared: Any, thread: int) -> None:
     """Thread 0 posts the job and sees it finished. The others help until they find none."""
     if thread == 0:
-        board[_FINISHED] = 0
-        _increase(at(board, _UNCLAIMED), board[_TASKS])
+        shared[_FINISHED] = 0
+        _increase(at(shared, _UNCLAIMED), shared[_TASKS])
     polls = 0
     while thread == 0 or polls < _POLLS * _IDLE_YIELDS:
-        polls = 0 if _take_task(board, thread) else polls + 1
-        if thread == 0 and _read(at(board, _FINISHED)) == board[_TASKS]:
+        polls = 0 if _take_task(shared, thread) else polls + 1
+        if thread == 0 and _read(at(shared, _FINISHED)) == shared[_TASKS]:
             return
         if polls % _POLLS == _POLLS - 1:
             _yield_core()
@@ -83,15 +83,15 @@ def _compiled_work() -> Any:
     return compile_function(_work, types.void(_WORDS, INT))
 
 
-def _assist(work: Any, board: Any, thread: int, bell: Any, asleep: list[Any]) -> None:
-    while bell.get():
-        work(board.ctypes.data_as(work.argtypes[0]), thread)
-        asleep.append(bell)
+def _run_thread(work: Any, shared: Any, thread: int, wakeup: Any, asleep: list[Any]) -> None:
+    while wakeup.get():
+        work(shared.ctypes.data_as(work.argtypes[0]), thread)
+        asleep.append(wakeup)
 
 
-def _dismiss(bells: list[Any], threads: list[threading.Thread]) -> None:
-    for bell in bells:
-        bell.put(False)
+def _stop_threads(wakeups: list[Any], threads: list[threading.Thread]) -> None:
+    for wakeup in wakeups:
+        wakeup.put(False)
     for thread in threads:
         if thread is not threading.current_thread():
             thread.join()
@@ -114,31 +114,31 @@ class ThreadTeam:
             raise ValueError(f"threads must be at least 1, not {size}")
         self.size = size
         self._work = _compiled_work().ctypes  # ctypes releases the GIL
-        self._board = np.zeros(_BOARD_WORDS, np.int64)
-        self._address = self._board.ctypes.data_as(self._work.argtypes[0])
-        self._words, self._bytes = self._board.data, self._board.view(np.uint8).data
+        self._shared = np.zeros(_SHARED_WORDS, np.int64)
+        self._address = self._shared.ctypes.data_as(self._work.argtypes[0])
+        self._words, self._bytes = self._shared.data, self._shared.view(np.uint8).data
         self._scratch_floats = 0
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         self._asleep: list[SimpleQueue[bool]] = [SimpleQueue() for _ in range(1, size)]
         threads = [
             threading.Thread(
-                target=_assist,
-                args=(self._work, self._board, index, bell, self._asleep),
+                target=_run_thread,
+                args=(self._work, self._shared, index, wakeup, self._asleep),
                 name=f"redline-cpu-{index}",
                 daemon=True,
             )
-            for index, bell in enumerate(self._asleep, 1)
+            for index, wakeup in enumerate(self._asleep, 1)
         ]
         for thread in threads:
             thread.start()
-        weakref.finalize(self, _dismiss, list(self._asleep), threads)
+        weakref.finalize(self, _stop_threads, list(self._asleep), threads)
 
     def run(self, kernel: Kernel, job: Any, tasks: int, scratch_floats: int = 0) -> None:
         """Call the kernel once per task, in any order. Scratch starts with arbitrary contents."""
         if not kernel.address:
             raise RuntimeError("a CPU kernel was run before it was compiled")
         encoded = kernel.encode(job)
-        with self._turn:
+        with self._lock:
             if scratch_floats > self._scratch_floats:
                 self._grow_scratch(scratch_floats)
             self._words[_FUNCTION], self._words[_TASKS] = kernel.address, tasks

@@ -14,7 +14,7 @@ from redline.kernels.ops.embedding import reference as embedding
 from redline.kernels.ops.norm import reference as norm
 from redline.kernels.ops.sampling import reference as sampling
 from redline.kernels.sampling_rows import Samples, encode_row
-from redline.kernels.selftest import mixers, products, ranks, sparse, speculation
+from redline.kernels.selftest import attention, gemms, ranks, sparse, speculation
 from redline.kernels.selftest.inputs import Inputs
 from redline.kernels.selftest.results import (
     FP32_ERROR,
@@ -34,14 +34,14 @@ def check_norm(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Re
     for parts in 0, 1, sizes.choices:
         columns = residual, inputs.normal(tokens, parts, hidden), inputs.around_one(tokens, parts)
 
-        def branch(values: Tensor, shares: Tensor) -> BlockOutput | None:
-            parts = shares.shape[1]
+        def branch(values: Tensor, factors: Tensor) -> BlockOutput | None:
+            parts = factors.shape[1]
             return (
-                BlockOutput(values.flatten(0, 1), shares if parts > 1 else None) if parts else None
+                BlockOutput(values.flatten(0, 1), factors if parts > 1 else None) if parts else None
             )
 
-        def run(count: Tensor, residual: Tensor, values: Tensor, shares: Tensor) -> Tensor:
-            y = kernels.add_norm(residual, branch(values, shares), 0.7, weight, 1e-6, count)
+        def run(count: Tensor, residual: Tensor, values: Tensor, factors: Tensor) -> Tensor:
+            y = kernels.add_norm(residual, branch(values, factors), 0.7, weight, 1e-6, count)
             return torch.cat([residual, y.float()], 1)
 
         expected = torch.cat(norm.add_norm(residual, branch(*columns[1:]), 0.7, weight, 1e-6), 1)
@@ -87,7 +87,7 @@ def check_sampling(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterato
     whole, alone = run(0), run(reads - 1)
     same = all(same_bits(a, b[-1:]) for a, b in zip(alone, whole, strict=True))
     tokens = [
-        sampling.draw(row / 2, request, before, prompt + 8, mask)
+        sampling.sample(row / 2, request, before, prompt + 8, mask)
         for row, request, before, mask in zip(logits, requests, pasts, masks, strict=True)
     ]
     wrong = whole.tokens.tolist() != tokens or tables.last_tokens.tolist() != tokens
@@ -129,22 +129,22 @@ def _random_sampling(rng: random.Random, likely: list[int]) -> Sampling:
 
 
 CHECKS = (
-    products.check_dense,
-    products.check_long_router,
-    products.check_long_branch,
-    products.check_experts,
-    products.check_routing,
-    products.check_special_routing,
-    products.check_shared_expert,
+    gemms.check_dense,
+    gemms.check_split_k_router,
+    gemms.check_split_k_output,
+    gemms.check_experts,
+    gemms.check_routing,
+    gemms.check_special_routing,
+    gemms.check_shared_expert,
     check_norm,
     ranks.check_sums,
     ranks.check_held_experts,
     check_embedding,
-    mixers.check_attention,
-    mixers.check_delta_net,
+    attention.check_attention,
+    attention.check_delta_net,
     check_sampling,
     speculation.check_drafts,
     sparse.check_sparse_attention,
-    sparse.check_streams,
-    sparse.check_sparse_products,
+    sparse.check_hyper_connections,
+    sparse.check_gemm_and_routing_variants,
 )

@@ -148,9 +148,19 @@ class Inputs:
             self.ints([len(prefill)]),
             chained=not decoding,
         )
-        row_ids, places = self.ints(rows), self.ints(positions)
-        slots = tables.pages[row_ids, places // PAGE_TOKENS] * PAGE_TOKENS + places % PAGE_TOKENS
+        row_ids, position_ids = self.ints(rows), self.ints(positions)
+        slots = (
+            tables.pages[row_ids, position_ids // PAGE_TOKENS] * PAGE_TOKENS
+            + position_ids % PAGE_TOKENS
+        )
         count = self.ints([len(rows)])
         return Batch(
-            count, torch.zeros_like(places), row_ids, places, slots, tables, lists, decoding
+            count,
+            torch.zeros_like(position_ids),
+            row_ids,
+            position_ids,
+            slots,
+            tables,
+            lists,
+            decoding,
         )

@@ -17,9 +17,9 @@ from redline.kernels.layer_weights import (
 )
 from redline.kernels.ops.compressor import reference as compressor
 from redline.kernels.ops.gemm import reference as gemm
-from redline.kernels.ops.hyper_connections import reference as streams
+from redline.kernels.ops.hyper_connections import reference as hyper_connections
 from redline.kernels.ops.indexer import reference as indexer
-from redline.kernels.ops.mla import reference as latent
+from redline.kernels.ops.mla import reference as mla
 from redline.kernels.ops.routing import reference as routing
 from redline.kernels.selftest.inputs import Inputs, Span
 from redline.kernels.selftest.results import (
@@ -43,7 +43,7 @@ from redline.spec.step import PAGE_TOKENS
 
 _RANK, _VALUES, _ROPE, _KEY, _QUERY, _EPS = 320, 512, 64, 128, 256, 1e-6
 _SCALE = 0.1
-_STREAM_ERROR = 5e-5  # their logits' products keep 16 bits of each operand
+_HYPER_CONNECTION_ERROR = 5e-5  # their logits' products keep 16 bits of each operand
 _ALIGNMENT = 128  # of the first token that is run, so that no block of entries is cut
 
 
@@ -98,7 +98,7 @@ class _Layer:
         self.cache, layer = SparseCache(arena, layout.layers[1]), layout.layers[1]
         for filled in filter(None, (layer.entries, layer.keys)):
             old = inputs.normal(self.start // filled.ratio, filled.format.width)
-            data[self._places(filled, len(old))] = latent.to_bytes(old, filled.format)
+            data[self._byte_indices(filled, len(old))] = mla.to_bytes(old, filled.format)
 
         self.rotations = inputs.rope(self.end, _ROPE, normed=False).rotations
         self.width, self.sinks = (
@@ -161,15 +161,15 @@ class _Layer:
 
     def cached(self, pool: Pool) -> Tensor:
         """Row 0's entries."""
-        data = self.cache.arena.data[self._places(pool, self.end // pool.ratio)]
-        return latent.from_bytes(data, pool.format)
+        data = self.cache.arena.data[self._byte_indices(pool, self.end // pool.ratio)]
+        return mla.from_bytes(data, pool.format)
 
     def resume(self) -> Tensor:
         """From the snapshot, on row 0's pages."""
         self._tables.pages[2] = self._tables.pages[0]
         return self.run((2, self.cut, self.end - self.cut)).mixed
 
-    def _places(self, pool: Pool, count: int) -> tuple[Tensor, Tensor]:
+    def _byte_indices(self, pool: Pool, count: int) -> tuple[Tensor, Tensor]:
         size, device = pool.format.nbytes, self._inputs.device
         starts = torch.arange(count, device=device) * pool.ratio
         pages = self._tables.pages[0, starts // PAGE_TOKENS + pool.shift]
@@ -188,13 +188,13 @@ def check_sparse_attention(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) ->
         same &= same_bits(resumed, whole.mixed[layer.cut - start :])
 
         name = f"{case.heads} heads, ratio {case.ratio}, {case.cache_dtype}, {case.context} tokens"
-        slot_tokens, angles = layer.cache.layer, layer.rotations[start:]
-        query, *made = latent.latents(x["down"], layer.norms, layer.width, angles)
+        parts, angles = layer.cache.layer, layer.rotations[start:]
+        query, *made = mla.latents(x["down"], layer.norms, layer.width, angles)
         made += [compressor.compress(*each[:2], angles) for each in layer.compressors]
-        pools = [layer.cached(pool) for pool in (slot_tokens.entries, slot_tokens.keys) if pool]
+        pools = [layer.cached(pool) for pool in (parts.entries, parts.keys) if pool]
         stored = [pool[start // max(case.ratio, 1) :] for pool in pools]
-        if slot_tokens.window and whole.rows is not None:
-            stored.insert(0, latent.from_bytes(whole.rows, slot_tokens.window.format))
+        if parts.window and whole.rows is not None:
+            stored.insert(0, mla.from_bytes(whole.rows, parts.window.format))
         first = int(case.ratio == 4 and start > 0)  # that entry also pools tokens that never ran
         pairs = zip([whole.latent, *stored], [query, *made], strict=True)
         error = max(worst_error(ours[first:], theirs[first:]) for ours, theirs in pairs)
@@ -213,22 +213,22 @@ def check_sparse_attention(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) ->
             error, picks = _pick_error(valid, scores, picks >= 0) if in_range else torch.inf, valid
             alone = torch.cat([piece.picks for piece in pieces if piece.picks is not None])
             yield Result(f"indexer, {name}", error, 2 * BF16_ERROR, same_bits(alone, picks))
-        if slot_tokens.window:
+        if parts.window:
             given = x["queries"], stored[0], picks, layer.sinks, case.window, _EPS, _SCALE
             expected, first = (
-                latent.compressed_attend(*given, angles, entries),
+                mla.compressed_attend(*given, angles, entries),
                 bool(start) * case.window,
             )
         else:
             given_latent = x["absorbed"], x["queries"], picks, _SCALE
-            expected, first = latent.mla_attend(*given_latent, angles, entries), 0
+            expected, first = mla.mla_attend(*given_latent, angles, entries), 0
         error = worst_error(whole.mixed[first:], expected[first:])
         yield Result(f"sparse attention, {name}", error, 2 * BF16_ERROR, same)
 
 
 def _pick_error(picks: Tensor, scores: Tensor, visible: Tensor) -> float:
     """How far the best entry that was left out is above the worst picked, in the scores' spread."""
-    picked = latent.picked(picks, scores.shape[1])
+    picked = mla.picked(picks, scores.shape[1])
     in_order = torch.equal(
         picks, picks.where(picks >= 0, 2**30).sort().values.where(picks >= 0, -1)
     )
@@ -238,7 +238,7 @@ def _pick_error(picks: Tensor, scores: Tensor, visible: Tensor) -> float:
     return float(gap) if in_order and complete else torch.inf
 
 
-def check_streams(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
+def check_hyper_connections(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
     tokens, hidden = sizes.batches[-1], 2 * sizes.hidden
     old = inputs.normal(tokens, 4 * hidden).float()
     values, parts = inputs.normal(tokens, 3, hidden), inputs.around_one(tokens, 2)
@@ -251,24 +251,30 @@ def check_streams(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator
         )
 
     first, output = connection(24), (values[:, :2] * parts[..., None]).sum(1) + values[:, 2]
-    written = streams.write(old, output, streams.read(old, first)[1])
+    written = hyper_connections.write(old, output, hyper_connections.read(old, first)[1])
 
     def run(
         second: HyperConnectionWeights, count: Tensor, old: Tensor, *rest: Tensor
     ) -> list[Tensor]:
         values, parts = rest
         branch = BlockOutput(values[:, :2].flatten(0, 1), parts, values[:, 2].contiguous())
-        _, shares = kernels.hc_mix(old, None, first, count)
+        _, coefficients = kernels.hc_mix(old, None, first, count)
         _settle(count)
-        return [old, kernels.hc_mix(old, (branch, shares), second, count)[0]]
+        return [old, kernels.hc_mix(old, (branch, coefficients), second, count)[0]]
 
     for name, second, part, expected, limit in (
-        ("written", first, 0, written, _STREAM_ERROR),
-        ("read", first, 1, streams.read(written, first)[0], BF16_ERROR),
-        ("read last", last := connection(4), 1, streams.read(written, last)[0], BF16_ERROR),
+        ("written", first, 0, written, _HYPER_CONNECTION_ERROR),
+        ("read", first, 1, hyper_connections.read(written, first)[0], BF16_ERROR),
+        (
+            "read last",
+            last := connection(4),
+            1,
+            hyper_connections.read(written, last)[0],
+            BF16_ERROR,
+        ),
     ):
         yield across_batches(
-            f"streams, {name}",
+            f"hyper-connection, {name}",
             lambda *given: run(second, *given)[part],  # noqa: B023
             [old, values, parts],
             expected,
@@ -277,24 +283,26 @@ def check_streams(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator
         )
 
 
-def check_sparse_products(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
+def check_gemm_and_routing_variants(
+    kernels: GpuKernels, inputs: Inputs, sizes: Sizes
+) -> Iterator[Result]:
     tokens = sizes.batches[-1]
     x, stacks = inputs.normal(tokens, 3, 256), [inputs.matrix("bf16", 64, 192, 3)]
     for stack in *stacks, inputs.matrix("fp8", 128, 256, 3):
         packed, matrices = kernels.pack([stack]), stack.dequantize()
 
-        def grouped(count: Tensor, x: Tensor) -> Tensor:
+        def batched(count: Tensor, x: Tensor) -> Tensor:
             return kernels.batched_gemm(x.flatten(1), packed, count)  # noqa: B023
 
         expected = torch.einsum("tgk,gnk->tgn", x[..., : stack.shape[2]].float(), matrices)
-        yield across_batches(f"grouped {stack.format}", grouped, [x], expected, sizes)
+        yield across_batches(f"batched {stack.format}", batched, [x], expected, sizes)
 
     x, parts = inputs.normal(tokens, 128), [inputs.matrix("bf16", 64, 128) for _ in range(2)]
     limited = kernels.pack(parts, gated=True, limit=0.5)
     gate, up = gemm.gemm(x, parts).chunk(2, 1)
     expected = torch.nn.functional.silu(gate.clamp(max=0.5)) * up.clamp(-0.5, 0.5)
     yield across_batches(
-        "limited gate", lambda count, x: kernels.gemm(x, limited, count), [x], expected, sizes
+        "clamped SwiGLU", lambda count, x: kernels.gemm(x, limited, count), [x], expected, sizes
     )
 
     logits, ids = inputs.normal(tokens, sizes.experts).float(), inputs.below(50, tokens)

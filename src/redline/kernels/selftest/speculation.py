@@ -15,7 +15,7 @@ from redline.kernels.selftest.inputs import Inputs
 from redline.kernels.selftest.results import Result, Sizes
 from redline.spec.step import PAGE_TOKENS, SAMPLE, unroll
 
-_ROWS, _ROOM, _WIDTH = 12, 5, 64
+_ROWS, _DRAFT_SLOTS, _WIDTH = 12, 5, 64
 _SLACK = 7  # how far the planned positions are past the true ones
 
 
@@ -23,18 +23,24 @@ def check_drafts(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[
     """The rows sit just short of where attention takes one more split, or longer ones."""
     edges = [edge for edge in (6, 128, 256, 4096, 6144) if edge + 2 * _SLACK < sizes.context]
     positions = np.resize(np.array(edges, np.int32), _ROWS) - np.arange(_ROWS, dtype=np.int32) % 6
-    rows, draft_slots = np.arange(_ROWS, dtype=np.int32), np.full(_ROWS, _ROOM, np.int32)
+    rows, draft_slots = np.arange(_ROWS, dtype=np.int32), np.full(_ROWS, _DRAFT_SLOTS, np.int32)
     tables = inputs.tables(_ROWS, sizes.context)
     for tokens in tables.history, tables.last_tokens:
         tokens.copy_(inputs.below(2, *tokens.shape))
     tables.last_tokens[0] = 2  # repeats nothing
     cached, last = tables.history[tables.pages].flatten(1).tolist(), tables.last_tokens.tolist()
     spans = [
-        [last[row], *continuation(np.array([*cached[row][:at], last[row]]), _ROOM - 1).tolist()]
+        [
+            last[row],
+            *continuation(np.array([*cached[row][:at], last[row]]), _DRAFT_SLOTS - 1).tolist(),
+        ]
         for row, at in enumerate(positions)
     ]
-    drafts = Drafts(kernels.runtime, tables, _ROWS * _ROOM, _WIDTH)
-    hidden, drawn = inputs.normal(_ROWS * _ROOM, _WIDTH), inputs.below(2, _ROWS * _ROOM)
+    drafts = Drafts(kernels.runtime, tables, _ROWS * _DRAFT_SLOTS, _WIDTH)
+    hidden, sampled = (
+        inputs.normal(_ROWS * _DRAFT_SLOTS, _WIDTH),
+        inputs.below(2, _ROWS * _DRAFT_SLOTS),
+    )
 
     def describe(count: int, known: int) -> None:
         items = work.decode_items(rows, rows, positions + _SLACK, positions, 1000)
@@ -47,39 +53,43 @@ def check_drafts(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[
         return LogitsIndices(*map(inputs.ints, whole))
 
     describe(0, _ROWS)  # the ends of the prompts
-    drafts.keep_draws(reads_of(rows, positions - 1), drawn, hidden)
+    drafts.store_samples(reads_of(rows, positions - 1), sampled, hidden)
     describe(_ROWS, 0)
-    head, _ = drafts.aim_head(_ROWS, tables)
-    right = _is_laid_out(head, last, rows.tolist(), (positions - 1).tolist())
+    head, _ = drafts.prepare_mtp_batch(_ROWS, tables)
+    right = _describes(head, last, rows.tolist(), (positions - 1).tolist())
     yield Result("drafts, the head's tokens", float(not right), 0, True)
 
-    planned = [(row, int(at) + _SLACK, _ROOM) for row, at in enumerate(positions)]
+    planned = [(row, int(at) + _SLACK, _DRAFT_SLOTS) for row, at in enumerate(positions)]
     batch, reads = (
         inputs.batch(tables, planned, [], width=1000),
-        reads_of(*[rows.repeat(_ROOM)] * 2),
+        reads_of(*[rows.repeat(_DRAFT_SLOTS)] * 2),
     )
     drafts.ngram(_ROWS)
-    drafts.lay_out(batch)
-    drafts.aim_reads(reads)
-    drafts.keep_draws(reads, drawn, hidden)
+    drafts.insert_drafts(batch)
+    drafts.remap_logits_indices(reads)
+    drafts.store_samples(reads, sampled, hidden)
     drafts.verify(_ROWS, hidden)
     owners, offsets = unroll(np.array([len(span) for span in spans], np.int32))
     ids = [token for span in spans for token in span]
-    right = _is_laid_out(batch, ids, owners.tolist(), (positions[owners] + offsets).tolist())
+    right = _describes(batch, ids, owners.tolist(), (positions[owners] + offsets).tolist())
     yield Result("drafts, a step's tokens", float(not right), 0, True)
 
     verdicts, newest, kept = [], [], []
-    for row, (span, draws) in enumerate(zip(spans, drawn.view(_ROWS, -1).tolist(), strict=True)):
-        accepted = next(i for i, token in enumerate([*span[1:], None]) if token != draws[i])
+    for row, (span, samples) in enumerate(
+        zip(spans, sampled.view(_ROWS, -1).tolist(), strict=True)
+    ):
+        accepted = next(i for i, token in enumerate([*span[1:], None]) if token != samples[i])
         verdicts.append([len(span) - 1, accepted])
-        newest.append(draws[accepted])
+        newest.append(samples[accepted])
         kept.append(owners.tolist().index(row) + accepted)
-    assert drafts.latest is not None
+    assert drafts.last_hidden is not None
     right = (drafts.verdicts.tolist(), tables.last_tokens.tolist()) == (verdicts, newest)
-    yield Result("drafts, verdicts", float(not right), 0, torch.equal(drafts.latest, hidden[kept]))
+    yield Result(
+        "drafts, verdicts", float(not right), 0, torch.equal(drafts.last_hidden, hidden[kept])
+    )
 
 
-def _is_laid_out(batch: Batch, ids: list[int], rows: list[int], positions: list[int]) -> bool:
+def _describes(batch: Batch, ids: list[int], rows: list[int], positions: list[int]) -> bool:
     """Also whether attention's items share out each token's keys as they would have at first."""
     assert batch.work is not None
     pages = batch.tables.pages.tolist()

@@ -48,7 +48,7 @@ class GpuSpeculation:
         if self._has_head and known:
             followers = np.roll(step.token_ids[decoded:], -1)
             followers[np.cumsum(step.lengths[count:]) - 1] = step.followers
-            self._state.upload_into(self.drafts.followers, followers)
+            self._state.upload_into(self.drafts.next_tokens, followers)
         if step.accepted is not None:
             self._adopt(step, step.accepted)
         elif self._run_drafter(step, draft_slots, step.starts[:count], known):
@@ -95,7 +95,7 @@ class GpuSpeculation:
         """After the last draw. The head caches every token; later steps overwrite the rejected."""
         self.drafts.verify(spans, hidden)
         if self._has_head:
-            followers = self.drafts.followers[: len(hidden)]
+            followers = self.drafts.next_tokens[: len(hidden)]
             shifted = dataclasses.replace(
                 batch, token_ids=followers, tables=self._state.head_tables
             )
@@ -103,12 +103,14 @@ class GpuSpeculation:
 
     def _run_head(self, spans: int) -> None:
         model, kernels, state = self._model, self._model.kernels, self._state
-        batch, reads = self.drafts.aim_head(spans, state.head_tables)
-        assert self.drafts.latest is not None
-        latest = kernels.gather(self.drafts.latest, dataclasses.replace(reads, tokens=batch.rows))
+        batch, reads = self.drafts.prepare_mtp_batch(spans, state.head_tables)
+        assert self.drafts.last_hidden is not None
+        latest = kernels.gather(
+            self.drafts.last_hidden, dataclasses.replace(reads, tokens=batch.rows)
+        )
         hidden = model.draft(latest, batch, state.caches)
         sample_tokens(model, state, hidden, reads, self._samples, drafting=True)
-        self.drafts.keep_drafts(self._samples.tokens, hidden)
+        self.drafts.store_drafts(self._samples.tokens, hidden)
 
 
 def read_drafts(states: Ints, rows: Ints, draft_slots: Ints) -> Ints:

@@ -222,16 +222,16 @@ class GpuWorker(Worker):
     def _forward(self, holds: BatchKind, size: int) -> None:
         batch = self._layouts[holds, size].view(self._buffer)
         if self._speculation:
-            self._speculation.drafts.lay_out(batch)
+            self._speculation.drafts.insert_drafts(batch)
         self._hidden[:size] = self._model.forward(batch, self._state.caches)
 
     def _draw(self, size: int) -> None:
         reads = view_reads(self._buffer, size)
         if self._speculation:
-            self._speculation.drafts.aim_reads(reads)
+            self._speculation.drafts.remap_logits_indices(reads)
         sample_tokens(self._model, self._state, self._hidden, reads, self._samples)
         if self._speculation:
-            self._speculation.drafts.keep_draws(reads, self._samples.tokens, self._hidden)
+            self._speculation.drafts.store_samples(reads, self._samples.tokens, self._hidden)
 
     def _verify(self, holds: BatchKind, size: int) -> None:
         assert self._speculation is not None

@@ -58,7 +58,7 @@ DEVICE void from_cached(u32* pairs, Cached v) {
 // Calls `run` with this block's entries of a work list, and one of their PARTS. The list is sorted
 // by falling cost, and the blocks go through it back and forth to even that out.
 template <int PARTS, typename Work, typename Run>
-DEVICE void walk(const Work* list, int entries, Run run) {
+DEVICE void for_each_item(const Work* list, int entries, Run run) {
   const int items = entries * PARTS;
   for (int first = 0, round = 0; first < items; first += gridDim.x, round++) {
     const int item = first + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);

@@ -88,7 +88,7 @@ def score_page(scores: Any, query: Any, keys: Any, count: int, dim: int) -> None
 
 
 @subroutine
-def fold_page(
+def attend_page(
     state: Any, query: Any, keys: Any, values: Any, count: int, dim: int, scores: Any
 ) -> None:
     """`state` is the weighted sum of values [dim], then the largest score and the total weight."""
@@ -147,7 +147,7 @@ def _attend_run(job: Any, first: int, tokens: int, head: int, scratch: Any) -> N
             seen = min(PAGE_TOKENS, position + q // job.group + 1 - base)
             if seen > 0:
                 slot = at(slots, q * stride)
-                fold_page(at(slot, dim), slot, keys, values, seen, dim, scores)
+                attend_page(at(slot, dim), slot, keys, values, seen, dim, scores)
 
     for q in range(tokens * job.group):
         start = (

@@ -57,7 +57,7 @@ struct Partial {
 
   static DEVICE Partial none() { return {{}, -1e30f, 0.f}; }
 
-  DEVICE void fold(const Partial& next) {
+  DEVICE void merge(const Partial& next) {
     const float both = fmaxf(top, next.top);
     const float mine = fast_exp2(top - both), theirs = fast_exp2(next.top - both);
 #pragma unroll
@@ -66,18 +66,18 @@ struct Partial {
   }
 
   // The float4 of a stored head that has sums `i` on. Neighbouring lanes fill whole sectors.
-  static DEVICE int place(int i) { return threadIdx.x / 32 * OWNED + i + threadIdx.x % 4; }
+  static DEVICE int vector_index(int i) { return threadIdx.x / 32 * OWNED + i + threadIdx.x % 4; }
 
   DEVICE void store(float* head) const {
 #pragma unroll
     for (int i = 0; i < OWNED; i += 4)
-      ((float4*)head)[place(i)] = make_float4(sums[i], sums[i + 1], sums[i + 2], sums[i + 3]);
-    if (place(0) == 0) head[HEAD_DIM] = top, head[HEAD_DIM + 1] = total;
+      ((float4*)head)[vector_index(i)] = make_float4(sums[i], sums[i + 1], sums[i + 2], sums[i + 3]);
+    if (vector_index(0) == 0) head[HEAD_DIM] = top, head[HEAD_DIM + 1] = total;
   }
 
   DEVICE void load(const float* head) {
 #pragma unroll
-    for (int i = 0; i < OWNED; i += 4) load_floats<4>(sums + i, head + 4 * place(i));
+    for (int i = 0; i < OWNED; i += 4) load_floats<4>(sums + i, head + 4 * vector_index(i));
     const uint2 tail = load_fresh((const uint2*)(head + HEAD_DIM));
     top = __uint_as_float(tail.x), total = __uint_as_float(tail.y);
   }
@@ -115,7 +115,7 @@ DEVICE int load_entry(const Work* list, int item) {
 
 // As `walk`, with each entry loaded one item early.
 template <typename Run>
-DEVICE void walk_ahead(const Work* list, int items, int entry, Run run) {
+DEVICE void for_each_item_pipelined(const Work* list, int items, int entry, Run run) {
   for (int item = blockIdx.x, round = 1; item < items; round++) {
     Work work;
 #pragma unroll
@@ -137,7 +137,7 @@ DEVICE void load_pages(const Work& work, int kv_head, Ring& ring, u8* stages, co
     if (i % 32 == 0) upcoming = pages[min(first / PAGE_TOKENS + lane, (end - 1) / PAGE_TOKENS)];
     const size_t at = cache_index(__shfl_sync(ALL_LANES, upcoming, i % 32), kv_head, 16 * lane);
     const int rows = min(PAGE_TOKENS, work.position - first), mine = min(16, rows - 16 * lane);
-    if (first + rows > work.settled) pdl_wait();
+    if (first + rows > work.cached_before) pdl_wait();
 #pragma unroll
     for (int is_value = 0; is_value < 2; is_value++, ring.advance()) {
       ring.wait_empty();
@@ -255,10 +255,10 @@ DEVICE u32 score(float4 (*scores)[WARPS][32], const Exchange& shared, const u32 
     }
     scores[tile][warp][lane] = make_float4(s[0], s[1], s[2], s[3]);
   }
-  return of_all_chains<4>(sums[0][0]);
+  return depend_on_sums<4>(sums[0][0]);
 }
 
-DEVICE void fold_stored(Partial* result, const float* stored, int splits) {
+DEVICE void merge_stored(Partial* result, const float* stored, int splits) {
   constexpr int SPARE_REGISTERS = RESIDENT > 1 ? 80 : 180;
   constexpr int FIT = SPARE_REGISTERS / (TILES * (OWNED + 2)), AT_ONCE = FIT < 12 ? FIT : 12;
 #pragma unroll 1
@@ -271,7 +271,7 @@ DEVICE void fold_stored(Partial* result, const float* stored, int splits) {
     }
 #pragma unroll
     for (int i = 0; i < AT_ONCE * TILES; i++)
-      if (split + i / TILES < splits) result[i % TILES].fold(parts[i / TILES][i % TILES]);
+      if (split + i / TILES < splits) result[i % TILES].merge(parts[i / TILES][i % TILES]);
   }
 }
 
@@ -311,12 +311,12 @@ decode(const u16* qkv, const float* query_norm, const float* key_norm, const flo
   ring.init(1, WARPS);
   if (entries == 0 && blockIdx.x == 0) pdl_wait();
   if (warp_index() == WARPS)
-    return walk_ahead(list, entries * PARTS, first_entry, [&](const Work& work, int part) {
+    return for_each_item_pipelined(list, entries * PARTS, first_entry, [&](const Work& work, int part) {
       const int* pages = page_table + (size_t)work.row * pages_per_row;
       if (!work.empty()) load_pages(work, part / SHARES, ring, stages, keys, values, pages);
     });
 
-  walk_ahead(list, entries * PARTS, first_entry, [&](const Work& work, int part) {
+  for_each_item_pipelined(list, entries * PARTS, first_entry, [&](const Work& work, int part) {
     if (work.empty()) return pdl_wait();
     const int kv_head = part / SHARES, first_head = part * GROUP;
     const int splits = work.splits(), mine = work.end_split - work.first_split;
@@ -397,13 +397,13 @@ decode(const u16* qkv, const float* query_norm, const float* key_norm, const flo
         }
         split.add_values(weights, pieces);
         if (own < PAGE_TOKENS) fence_async();
-        ring.release_after(of_all_chains<COLUMNS>(split.acc[0])), ring.advance();
+        ring.release_after(depend_on_sums<COLUMNS>(split.acc[0])), ring.advance();
       }
 #pragma unroll
       for (int tile = 0; tile < TILES; tile++) {
         const Partial partial = split.finish(tile);
         if (mine == splits)
-          result[tile].fold(partial);
+          result[tile].merge(partial);
         else if (has_head(tile))
           partial.store(stored + (index * HEADS + my_head(tile)) * PITCH);
       }
@@ -412,7 +412,7 @@ decode(const u16* qkv, const float* query_norm, const float* key_norm, const flo
     if (mine < splits) {
       sync_first<THREADS>();
       if (!arrive_last<THREADS>(arrivals + work.first_partial * PARTS + part, mine, splits)) return;
-      fold_stored(result, stored, splits);
+      merge_stored(result, stored, splits);
     }
 #pragma unroll
     for (int tile = 0; tile < TILES; tile++) {

@@ -103,8 +103,8 @@ class PagedAttention:
         stage_bytes = PAGE_TOKENS * row_bytes + 4 * 32 + _BARRIER_BYTES
         for resident in range(work.resident_blocks(len(qkv), kv_heads, head_dim), 0, -1):
             mine = (card.shared_bytes + _RESERVED_BYTES) // resident - _RESERVED_BYTES
-            room = min(_RING_BYTES, mine - fixed - _STATIC_BYTES)
-            if (stages := min(_MAX_STAGES, room // stage_bytes)) >= _SHARING_STAGES:
+            capacity = min(_RING_BYTES, mine - fixed - _STATIC_BYTES)
+            if (stages := min(_MAX_STAGES, capacity // stage_bytes)) >= _SHARING_STAGES:
                 break
         defines = {"SHARES": shares, "RESIDENT": resident}
         defines |= _rope_defines(qkv, rope, cache)

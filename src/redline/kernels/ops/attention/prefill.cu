@@ -103,8 +103,8 @@ DEVICE void start_scores(float* s, const u8* queries, const u8* keys, int warp) 
 #pragma unroll
   for (int k = 0; k < HEAD_DIM / 16; k++)
     wgmma_shared<KEYS>(s,
-                       describe<ROWS>(queries + warp / 4 * 64 * 128) + k / 4 * ROWS * 8 + k % 4 * 2,
-                       describe<KEYS>(keys) + k / 4 * KEYS * 8 + k % 4 * 2, k > 0);
+                       wgmma_descriptor<ROWS>(queries + warp / 4 * 64 * 128) + k / 4 * ROWS * 8 + k % 4 * 2,
+                       wgmma_descriptor<KEYS>(keys) + k / 4 * KEYS * 8 + k % 4 * 2, k > 0);
   wgmma_commit();
 #else
   const int lane = threadIdx.x % 32;
@@ -128,7 +128,7 @@ DEVICE void start_values(float* acc, const u32 (*weights)[4], const u8* values) 
   wgmma_begin();
 #pragma unroll
   for (int k = 0; k < KEYS / 16; k++)
-    wgmma<HEAD_DIM, 1>(acc, weights[k], describe<KEYS>(values) + k * 128);
+    wgmma<HEAD_DIM, 1>(acc, weights[k], wgmma_descriptor<KEYS>(values) + k * 128);
   wgmma_commit();
 #else
   const int lane = threadIdx.x % 32;
@@ -280,7 +280,7 @@ prefill(const u16* all_queries, const u16* qkv, const Cached* all_keys, const Ca
   pdl_release();
   if (warp >= WARPS) {
     if constexpr (WGMMA) shrink_registers<56>();
-    walk<KV_HEADS>(list, entries, [&](const Work work, int kv_head) {
+    for_each_item<KV_HEADS>(list, entries, [&](const Work work, int kv_head) {
       const int* pages = page_table + (size_t)work.row * pages_per_row;
       const int end = work.position + work.tokens;
       for (int first = 0; first < end; first += KEYS) {
@@ -292,7 +292,7 @@ prefill(const u16* all_queries, const u16* qkv, const Cached* all_keys, const Ca
   } else {
     if constexpr (WGMMA) grow_registers<224>();
     if (WGMMA && warp >= 4) give_turn(0);
-    walk<KV_HEADS>(list, entries, [&](const Work work, int kv_head) {
+    for_each_item<KV_HEADS>(list, entries, [&](const Work work, int kv_head) {
       attend(work, kv_head, queries, keys, values, qkv, out, scale * LOG2_E, value_scale, warp);
     });
     if (WGMMA && warp < 4) wait_for_turn(0);

@@ -5,7 +5,7 @@
 struct __align__(16) DecodeWork {
   int token, row, position, split_tokens;
   int first_split, end_split, first_partial;
-  int settled;  // positions that were cached before this step
+  int cached_before;  // positions that were cached before this step
 
   DEVICE int splits() const { return position / split_tokens + 1; }
   DEVICE int end_of(int split) const { return min(position + 1, (split + 1) * split_tokens); }

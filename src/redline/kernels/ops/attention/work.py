@@ -42,14 +42,21 @@ def max_prefill_items(tokens: int, spans: int, group: int) -> int:
     return min(tokens, spans) + tokens // (PREFILL_ROWS // group)
 
 
-def decode_items(tokens: Ints, rows: Ints, positions: Ints, settled: Ints, width: int) -> Ints:
+def decode_items(
+    tokens: Ints, rows: Ints, positions: Ints, cached_before: Ints, width: int
+) -> Ints:
     """For generated tokens, each with its index in the step.
 
-    `settled` counts each token's positions that earlier steps cached. The card runs `width` items
+    `cached_before` counts each token's positions that earlier steps cached. The card runs `width` items
     at a time; a token's splits are shared among as many items as it takes to keep it busy.
     """
     order = np.argsort(-positions)  # the longest gain most from the workspace
-    tokens, rows, positions, settled = tokens[order], rows[order], positions[order], settled[order]
+    tokens, rows, positions, cached_before = (
+        tokens[order],
+        rows[order],
+        positions[order],
+        cached_before[order],
+    )
     pages_per_split = positions // (PAGE_TOKENS * MAX_SPLITS) + 1
     split_tokens = np.maximum(MIN_SPLIT_TOKENS, pages_per_split * PAGE_TOKENS)
     splits = positions // split_tokens + 1
@@ -60,11 +67,13 @@ def decode_items(tokens: Ints, rows: Ints, positions: Ints, settled: Ints, width
         longest = np.minimum(-(-splits // pieces) * split_tokens, positions + 1).max()
         if longest > _EVEN * share or pieces.sum() > width:
             pieces = _pieces(positions, splits, share / 2)
-    room = np.minimum(positions // MIN_SPLIT_TOKENS + 1, MAX_SPLITS)  # at any earlier position too
-    ends = np.cumsum(np.where(pieces > 1, room, 0), dtype=np.int32)
+    reserved = np.minimum(
+        positions // MIN_SPLIT_TOKENS + 1, MAX_SPLITS
+    )  # at any earlier position too
+    ends = np.cumsum(np.where(pieces > 1, reserved, 0), dtype=np.int32)
     pieces[ends > PARTIALS] = 1
     owners, piece = unroll(pieces)
-    columns = tokens, rows, positions, split_tokens, splits, splits, ends - room, settled
+    columns = tokens, rows, positions, split_tokens, splits, splits, ends - reserved, cached_before
     items = np.stack(columns, 1)[owners]
     items[:, 4:6] = items[:, 4:6] * (piece[:, None] + (0, 1)) // pieces[owners, None]
     keys = np.minimum(items[:, 2] + 1, items[:, 5] * items[:, 3]) - items[:, 4] * items[:, 3]

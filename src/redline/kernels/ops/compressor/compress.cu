@@ -4,7 +4,7 @@
 //   ROW_*    the entry's format
 //   RATIO    tokens an entry
 //   OVERLAP  it also pools the block before its own
-#include "rows.cuh"
+#include "cache_rows.cuh"
 
 typedef RowFormat<ROW_WIDTH, ROW_CODED, ROW_BLOCK, ROW_SCALE_BYTES> Row;
 constexpr int THREADS = ROW_WIDTH, POOLED = (1 + OVERLAP) * RATIO,
@@ -38,7 +38,7 @@ compress(const float* offsets, const float* gain, Rotations rotations, Tokens to
     }
   }
   u8* to = pool.entry(tokens, row, end / RATIO - 1);
-  const Turn turn = rotations.of(threadIdx.x, ROW_WIDTH - rotations.dims, end - RATIO);
+  const Rotation rotation = rotations.of(threadIdx.x, ROW_WIDTH - rotations.dims, end - RATIO);
   const float own_gain = load_fresh(gain + threadIdx.x);
   __syncthreads();
 
@@ -76,6 +76,6 @@ compress(const float* offsets, const float* gain, Rotations rotations, Tokens to
   float v[8];
 #pragma unroll
   for (int i = 0; i < 8; i++) v[i] = entry[(threadIdx.x * 8 + i) % ROW_WIDTH];
-  turn.apply(v);
+  rotation.apply(v);
   Row::write(to, threadIdx.x, v);
 }

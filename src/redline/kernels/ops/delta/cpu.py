@@ -22,7 +22,7 @@ from redline.kernels.jit.threads import ThreadTeam
 from redline.kernels.layer_weights import DeltaWeights
 
 _RUN_WORDS = 5
-_UNIT_EPS = 1e-6
+_L2_EPS = 1e-6
 
 
 class _Delta(NamedTuple):
@@ -82,8 +82,8 @@ def _sigmoid(x: float) -> float:
 
 
 @subroutine
-def _to_unit(x: Any, count: int, scale: float) -> None:
-    squares = _UNIT_EPS
+def _l2_normalize(x: Any, count: int, scale: float) -> None:
+    squares = _L2_EPS
     for i in range(count):
         squares += x[i] * x[i]
     factor = np.float32(scale / math.sqrt(squares))
@@ -101,13 +101,13 @@ def _advance(job: Any, head: int, record: Any, given: Any, work: Any) -> Any:
         weights = at(job.conv, _channel(job, head, own) * job.conv_width)
         total = weights[taps] * given[own]
         for tap in range(taps):
-            place = tap * channels + own
-            total += weights[tap] * past[place]
-            past[place] = past[place + channels] if tap + 1 < taps else given[own]
+            index = tap * channels + own
+            total += weights[tap] * past[index]
+            past[index] = past[index + channels] if tap + 1 < taps else given[own]
         work[own] = total * _sigmoid(total)
     query, key, outputs = work, at(work, keys), at(work, channels)
-    _to_unit(query, keys, keys**-0.5)
-    _to_unit(key, keys, 1.0)
+    _l2_normalize(query, keys, keys**-0.5)
+    _l2_normalize(key, keys, 1.0)
 
     for member in range(job.group):
         value_head = head * job.group + member
@@ -139,7 +139,7 @@ def delta_kernel(jobs: Any, task: int, record: Any) -> None:
     job = jobs[0]
     run, head = divmod(task, job.key_heads)
     words = at(job.runs, run * _RUN_WORDS)
-    order, tokens, settled, replayed = at(job.order, words[0]), words[1], words[2], words[3]
+    order, tokens, committed, replayed = at(job.order, words[0]), words[1], words[2], words[3]
     own_values, value_heads = job.group * job.value_dim, job.key_heads * job.group
     channels = 2 * job.key_dim + own_values
     input_floats = channels + 2 * job.group
@@ -161,21 +161,21 @@ def delta_kernel(jobs: Any, task: int, record: Any) -> None:
         for own in range(channels):
             given[own] = inputs[_channel(job, head, own)]
         for gate in range(2):
-            place = (2 * token + gate) * value_heads + head * job.group
-            copy(at(given, channels + gate * job.group), at(job.gates, place), job.group)
+            index = (2 * token + gate) * value_heads + head * job.group
+            copy(at(given, channels + gate * job.group), at(job.gates, index), job.group)
         outputs = _advance(job, head, record, given, work)
 
-        if i + 1 == settled:
+        if i + 1 == committed:
             _transfer(job, run, first, record, lasting, True)
-        elif i >= settled:
-            place = first + lasting + (i - settled) * input_floats
-            _transfer(job, run, place, given, input_floats, True)
+        elif i >= committed:
+            index = first + lasting + (i - committed) * input_floats
+            _transfer(job, run, index, given, input_floats, True)
         if job.saves[token] >= 0:
             _transfer(job, job.saves[token], first, record, lasting, True)
 
         out = at(job.out, (token * job.key_heads + head) * own_values)
-        for place in range(0, own_values, job.value_dim):
-            rms_norm(at(out, place), at(outputs, place), job.gain, job.value_dim, job.eps)
+        for index in range(0, own_values, job.value_dim):
+            rms_norm(at(out, index), at(outputs, index), job.gain, job.value_dim, job.eps)
         z = at(inputs, job.key_heads * channels + head * own_values)
         for v in range(own_values):
             out[v] *= z[v] * _sigmoid(z[v])

@@ -7,8 +7,8 @@ from redline.kernels.batch import StateLists
 from redline.kernels.cuda.compiler import kernel
 from redline.kernels.cuda.runtime import Argument, Runtime
 from redline.kernels.layer_weights import DeltaWeights
-from redline.kernels.ops.gemm.l2_prefetch import Later, PrefetchOrder
-from redline.kernels.ops.gemm.tiles import Part
+from redline.kernels.ops.gemm.l2_prefetch import Prefetch, PrefetchOrder
+from redline.kernels.ops.gemm.tiles import PrefetchPart
 from redline.spec.attention.gated_delta_net import DeltaShape
 from redline.spec.step import PAGE_TOKENS
 
@@ -19,7 +19,7 @@ _RECORD_BYTES, _BARRIER_BYTES = 528, 16
 _STAGE_BYTES = PAGE_TOKENS * _RECORD_BYTES
 _OUTPUT_BYTES = PAGE_TOKENS * (2 * _DIM + 16)
 _PREPARE_BYTES = _STAGE_BYTES + 4 * PAGE_TOKENS * (2 * (PAGE_TOKENS + 4) + 3 * _MAX_GROUP)
-_SEND_MIB = 12
+_PREFETCH_MIB = 12
 
 
 class DeltaRule:
@@ -62,22 +62,26 @@ class DeltaRule:
                 shared=depth * depth_bytes,
             )
         at_once = min(len(state.runs), max(1, 2 * sm_count // shape.value_heads))  # rows
-        ahead = len(state.runs) > at_once
+        prefetches_state = len(state.runs) > at_once
         runtime.launch(
-            kernel("ops/delta/recur.cu", 256, AHEAD=ahead, **defines),
+            kernel("ops/delta/recur.cu", 256, PREFETCH=prefetches_state, **defines),
             at_once * shape.value_heads,
             *(*front, state.runs, state.run_count, *back),
             *(shape.input_slots(state.drafts), state.chunks is not None),
-            self._overflow().some(_SEND_MIB, Part.LAST_STRIPS),
-            shared=ahead * 4 * _DIM * _DIM,
+            self._prefetch().to_struct(_PREFETCH_MIB, PrefetchPart.LAST_STRIPS),
+            shared=prefetches_state * 4 * _DIM * _DIM,
         )
         return out
 
-    def _overflow(self) -> Later:
+    def _prefetch(self) -> Prefetch:
         """The next product, unless it can wait in shared memory. A lone row leaves memory idle."""
-        later, card = self._prefetch_order.coming(), self._runtime.card
-        weights = later.weights()
-        return later if weights and weights.nbytes > card.sm_count * card.shared_bytes else Later()
+        prefetch, card = self._prefetch_order.upcoming(), self._runtime.card
+        weights = prefetch.weights()
+        return (
+            prefetch
+            if weights and weights.nbytes > card.sm_count * card.shared_bytes
+            else Prefetch()
+        )
 
 
 def _state_arguments(shape: DeltaShape, layer: int, state: StateLists) -> tuple[Argument, ...]:

@@ -99,26 +99,26 @@ prepare(const uint2* inputs, const u16* gates, const float4* conv, const float* 
 #pragma unroll 1
     for (int part = 0; part < 2 + GROUP; part++) {  // queries, keys, and each head's values
       const int head = first_head + max(part - 2, 0), piece = min(part, 2) * 32 + lane;
-      const int place = layer_piece(head, piece);
+      const int layer_index = layer_piece(head, piece);
       uint2 window[TAPS + STRIP];
       float4 weights[4];
 #pragma unroll
       for (int i = 0; i < TAPS + STRIP; i++) {
         const int offset = min(warp * STRIP + i - TAPS, chunk.tokens - 1);
-        const uint2* from = inputs + (long long)(chunk.token + offset) * input_pitch + place;
+        const uint2* from = inputs + (long long)(chunk.token + offset) * input_pitch + layer_index;
         const bool before = i < TAPS && offset + chunk.earlier < 0;
         if (before) from = states.past(chunk.table, head, TAPS + offset, piece);
         window[i] = before && !chunk.position ? make_uint2(0, 0) : load_fresh(from);
       }
 #pragma unroll
-      for (int i = 0; i < 4; i++) weights[i] = conv[place * 4 + i];
+      for (int i = 0; i < 4; i++) weights[i] = conv[layer_index * 4 + i];
       float mixed[STRIP][4];
 #pragma unroll
       for (int i = 0; i < STRIP; i++) convolve(mixed[i], window + i, weights);
       if (part < 2) {
 #pragma unroll
         for (int i = 0; i < STRIP; i++) {
-          to_unit(mixed[i], part);
+          l2_normalize(mixed[i], part);
           ((uint2*)(staged.records + warp * STRIP + i))[piece] = pack_piece(mixed[i]);
         }
       }

@@ -13,7 +13,7 @@
 constexpr int WARPS = 8, THREADS = WARPS * 32, SHARE_BYTES = 16 * DIM * 4;
 constexpr int AT_ONCE = 4;             // entries in a pass: replayed inputs, and then tokens
 constexpr int DEFERRED = 2;            // with more, replaying costs what the writes would
-constexpr int ITEMS = AHEAD ? 32 : 1;  // rows whose addresses are looked up together
+constexpr int ITEMS = PREFETCH ? 32 : 1;  // rows whose addresses are looked up together
 constexpr int UNITS = PIECES / 2;      // of 16 bytes, in an input
 constexpr int HEADER = TAPS * UNITS;   // where it lies in a tail
 constexpr int WRITTEN = 1 << 16;       // in the header's count: a step has written the matrix
@@ -22,7 +22,7 @@ struct Item {
   float* shares[WARPS];
   uint4*
       tail[2];  // for the units before `split`, and the others: a tail may cross into a new chunk
-  int split, token, tokens, settled;
+  int split, token, tokens, committed;
   int pending;  // inputs to replay
   int count;    // the header's, after this step
   bool writes;  // the matrix
@@ -38,7 +38,7 @@ struct Pass {
 struct Staged {
   float4 weights[4][PIECES], gain[32];
   float mixed[AT_ONCE][3][DIM], outputs[AT_ONCE][DIM], kept[AT_ONCE], beta[AT_ONCE];
-  uint4 inputs[1 + AHEAD][TAPS + AT_ONCE][UNITS + 16];  // each followed by its output gate
+  uint4 inputs[1 + PREFETCH][TAPS + AT_ONCE][UNITS + 16];  // each followed by its output gate
   Item items[ITEMS];
   u64 arrived[WARPS];
 };
@@ -104,15 +104,15 @@ DEVICE void look_up(Item& item, const Run& run, int head, const States& states) 
   if (share != 2) return;
   // The first write comes early for some, so that every step has the same share of them.
   const int count = load_fresh((const int*)unit), pending = count % WRITTEN + run.replayed;
-  const int room = count & WRITTEN ? DEFERRED : (head + run.table + run.table / 4) % (DEFERRED + 1);
-  item.split = split, item.token = run.token, item.tokens = run.tokens, item.settled = run.settled;
-  item.pending = pending, item.writes = pending + run.tokens > room;
-  item.count = item.writes ? WRITTEN : (count & WRITTEN) + pending + run.settled;
+  const int max_pending = count & WRITTEN ? DEFERRED : (head + run.table + run.table / 4) % (DEFERRED + 1);
+  item.split = split, item.token = run.token, item.tokens = run.tokens, item.committed = run.committed;
+  item.pending = pending, item.writes = pending + run.tokens > max_pending;
+  item.count = item.writes ? WRITTEN : (count & WRITTEN) + pending + run.committed;
 }
 
 // Without AHEAD, replays get passes of their own, which need not wait for the kernel before.
 DEVICE Pass pass_at(const Item* items, int item, int first) {
-  return {item, first, min(AT_ONCE, !AHEAD && first < 0 ? -first : items[item].tokens - first)};
+  return {item, first, min(AT_ONCE, !PREFETCH && first < 0 ? -first : items[item].tokens - first)};
 }
 
 KERNEL(THREADS, 2)
@@ -120,7 +120,7 @@ recur(const uint2* inputs, const u16* gates, const float4* conv, const float* lo
       const float* rate_biases, int input_pitch, int gate_pitch, float* arena, const int* tables,
       int pages, int page_chunks, int table_pages, int first_matrix, int first_tail,
       int tail_floats, const Run* runs, const int* count, const float4* gain, uint2* out, float eps,
-      int slots, int after_prompts, Later later) {
+      int slots, int after_prompts, Prefetch prefetch) {
   __shared__ Staged staged;
   DYNAMIC_SHARED(shared);
   const States states = {arena,       tables,       pages,      page_chunks,
@@ -136,7 +136,7 @@ recur(const uint2* inputs, const u16* gates, const float4* conv, const float* lo
   for (int i = threadIdx.x; i < 4 * PIECES; i += THREADS)
     copy_async_16(&staged.weights[i % 4][i / 4], conv + layer_piece(head, i / 4) * 4 + i % 4);
   if (warp == 0) copy_async_16(staged.gain + lane, gain + lane);
-  if (AHEAD && lane == 0) barrier_init(staged.arrived + warp, 1);
+  if (PREFETCH && lane == 0) barrier_init(staged.arrived + warp, 1);
   const float log_rate = log_rates[head], rate_bias = rate_biases[head];
 
   float* waiting = (float*)(shared + warp * SHARE_BYTES);
@@ -169,14 +169,14 @@ recur(const uint2* inputs, const u16* gates, const float4* conv, const float* lo
     load_gates(gate_words, gates + token * gate_pitch, head);
   };
 
-  int lap = 0, buffer = 0;
+  int phase = 0, buffer = 0;
   for (int row = blockIdx.x / VALUE_HEADS; row < rows; row += ITEMS * stride) {
     const int items = min(ITEMS, divide_up(rows - row, stride)), listed = threadIdx.x / WARPS;
     if (listed < items)
       look_up(staged.items[listed], load_record(runs + row + listed * stride), head, states);
     __syncthreads();
     Pass pass = pass_at(staged.items, 0, -staged.items[0].pending);
-    if (AHEAD) fetch_matrix(staged.items[0]), fetch_inputs(pass, buffer);
+    if (PREFETCH) fetch_matrix(staged.items[0]), fetch_inputs(pass, buffer);
 
     for (Matrix matrix;;) {
       const Item& item = staged.items[pass.item];
@@ -187,18 +187,18 @@ recur(const uint2* inputs, const u16* gates, const float4* conv, const float* lo
       if (more)
         next = ends ? pass_at(staged.items, pass.item + 1, -staged.items[pass.item + 1].pending)
                     : pass_at(staged.items, pass.item, pass.first + pass.entries);
-      if (!AHEAD && begins) matrix.load(item.shares[warp]);
-      if (!AHEAD) fetch_inputs(pass, 0);
+      if (!PREFETCH && begins) matrix.load(item.shares[warp]);
+      if (!PREFETCH) fetch_inputs(pass, 0);
       wait_for_copies();
       __syncthreads();
       // Now that its inputs have come, the warps that have no entry start the next weights for L2.
-      if (!AHEAD && later.bytes && rows == 1 && pass.first == 0 && warp >= 2)
-        later.send(0, VALUE_HEADS * (WARPS - 2), (warp - 2) * VALUE_HEADS + head), __syncwarp();
+      if (!PREFETCH && prefetch.bytes && rows == 1 && pass.first == 0 && warp >= 2)
+        prefetch.issue(0, VALUE_HEADS * (WARPS - 2), (warp - 2) * VALUE_HEADS + head), __syncwarp();
       const int mine = pass.first + entry;
       const u32 both = mine < 0 ? gate_words[0] : pair_gates(gate_words, head);
-      if (AHEAD && more) fetch_inputs(next, buffer ^ 1);
-      if (AHEAD && begins) {
-        barrier_wait(staged.arrived + warp, lap++ % 2);
+      if (PREFETCH && more) fetch_inputs(next, buffer ^ 1);
+      if (PREFETCH && begins) {
+        barrier_wait(staged.arrived + warp, phase++ % 2);
 #pragma unroll
         for (int n = 0; n < DIM / 8; n++)
           *(float4*)matrix.cells[n] = ((const float4*)waiting)[n * 32 + lane];
@@ -219,14 +219,14 @@ recur(const uint2* inputs, const u16* gates, const float4* conv, const float* lo
             weights[i] = staged.weights[i][part * 32 + lane];
           }
           convolve(mixed, pieces, weights);
-          if (part < 2) to_unit(mixed, part);
+          if (part < 2) l2_normalize(mixed, part);
           stage_mixed(staged.mixed[entry][part], mixed, part);
         }
         if (warp % 2 == 0) {
           staged.kept[entry] = fast_exp2(log2_kept(both, log_rate, rate_bias));
           staged.beta[entry] = fast_sigmoid(high_bf16(both));
         }
-        const int slot = item.writes ? mine - item.settled : item.pending + mine;
+        const int slot = item.writes ? mine - item.committed : item.pending + mine;
         if (mine >= 0 && slot >= 0) {
           if (unit < UNITS)
             *item.unit(first_slot + slot * UNITS + unit) = window[TAPS + entry][unit];
@@ -236,22 +236,22 @@ recur(const uint2* inputs, const u16* gates, const float4* conv, const float* lo
       const uint2 z = ((const uint2*)(window[TAPS + entry] + UNITS))[lane];
       __syncthreads();
 
-      const int last_settled = item.settled - 1 - pass.first;
-      const bool settles = last_settled >= 0 && last_settled < pass.entries;
-      if (settles && threadIdx.x == THREADS - 1) *item.header(0) = item.count;
+      const int last_committed = item.committed - 1 - pass.first;
+      const bool commits = last_committed >= 0 && last_committed < pass.entries;
+      if (commits && threadIdx.x == THREADS - 1) *item.header(0) = item.count;
       if (threadIdx.x < UNITS) {
 #pragma unroll
         for (int tap = 0; tap < TAPS; tap++)
-          if (settles && item.writes)
-            *item.unit(tap * UNITS + unit) = window[last_settled + 1 + tap][unit];
+          if (commits && item.writes)
+            *item.unit(tap * UNITS + unit) = window[last_committed + 1 + tap][unit];
 #pragma unroll
         for (int tap = 0; tap < TAPS; tap++)
-          if (!ends) staged.inputs[buffer ^ AHEAD][tap][unit] = window[pass.entries + tap][unit];
+          if (!ends) staged.inputs[buffer ^ PREFETCH][tap][unit] = window[pass.entries + tap][unit];
       }
 #pragma unroll 1
       for (int i = 0; i < pass.entries; i++) {
         advance(matrix, staged, i, pass.first + i >= 0);
-        if (i == last_settled && item.writes) matrix.store(item.shares[warp]);
+        if (i == last_committed && item.writes) matrix.store(item.shares[warp]);
       }
       const size_t token = item.token + mine;
       __syncthreads();
@@ -264,7 +264,7 @@ recur(const uint2* inputs, const u16* gates, const float4* conv, const float* lo
         norm_and_gate<32>(&result.x, gate, &gains.x, eps);
         out[(token * VALUE_HEADS + head) * 32 + lane] = pack_piece(&result.x);
       }
-      buffer ^= AHEAD, pass = next;
+      buffer ^= PREFETCH, pass = next;
       if (!more) break;
     }
   }

@@ -3,7 +3,7 @@
 
 // A row's generated tokens. Those after the first `settled` are drafts.
 struct __align__(16) Run {
-  int token, tokens, table, settled;
+  int token, tokens, table, committed;
   int replayed;  // accepted drafts of the row's last step, which its state has yet to take in
 };
 

@@ -85,7 +85,7 @@ DEVICE void convolve(float* out, const uint2* window, const float4* weights) {
 }
 
 // Scales a query (part 0) or a key (1), of which each lane has a piece.
-DEVICE void to_unit(float* v, int part) {
+DEVICE void l2_normalize(float* v, int part) {
   const float squares = fmaf(v[3], v[3], fmaf(v[2], v[2], fmaf(v[1], v[1], v[0] * v[0])));
   const float scale = rsqrtf((lanes_sum(squares) + 1e-6f) * (part == 0 ? DIM : 1));
 #pragma unroll

@@ -13,10 +13,10 @@ def max_chunks(tokens: int, spans: int) -> int:
     return min(tokens, spans) + tokens // PAGE_TOKENS
 
 
-def run_items(firsts: Ints, rows: Ints, lengths: Ints, settled: Ints) -> Ints:
+def run_items(firsts: Ints, rows: Ints, lengths: Ints, committed: Ints) -> Ints:
     """For the spans of generated tokens. With speculation, the device adds what to replay."""
     items = np.zeros((len(rows), RUN_WORDS), np.int32)
-    items[:, 0], items[:, 1], items[:, 2], items[:, 3] = firsts, lengths, rows, settled
+    items[:, 0], items[:, 1], items[:, 2], items[:, 3] = firsts, lengths, rows, committed
     return items
 
 

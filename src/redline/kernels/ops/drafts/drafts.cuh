@@ -6,7 +6,7 @@
 
 // A DECODE span as the host planned it: `room` tokens from `planned` on.
 struct Span {
-  int row, room, planned;
+  int row, draft_slots, planned;
 };
 
 struct Header {
@@ -25,7 +25,7 @@ struct RowState {
 };
 
 // Where a planned token really is. One for which there was no draft stands in for its span's first.
-struct __align__(16) Place {
+struct __align__(16) TokenLocation {
   int token, position, span_position, drafted;
 };
 
@@ -35,7 +35,7 @@ DEVICE int slot_of(const int* pages, int position) {
 
 // Keeps one row of hidden states for the MTP head, if there is one. By a block of THREADS.
 template <int THREADS>
-DEVICE void keep_hidden(uint4* latest, int row, const uint4* hidden, int token, int chunks) {
-  for (int i = threadIdx.x; latest && i < chunks; i += THREADS)
-    latest[(size_t)row * chunks + i] = load_fresh(hidden + (size_t)token * chunks + i);
+DEVICE void store_hidden(uint4* last_hidden, int row, const uint4* hidden, int token, int chunks) {
+  for (int i = threadIdx.x; last_hidden && i < chunks; i += THREADS)
+    last_hidden[(size_t)row * chunks + i] = load_fresh(hidden + (size_t)token * chunks + i);
 }

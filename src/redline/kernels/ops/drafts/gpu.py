@@ -1,8 +1,8 @@
 """Launches the kernels of speculation, and owns what they keep. In a step they run in this order:
 
-ngram, or for each depth: aim_head, the MTP head, keep_drafts
-lay_out, the model
-for each tile of reads: aim_reads, sampling, keep_draws
+ngram, or for each depth: prepare_mtp_batch, the MTP head, store_drafts
+insert_drafts, the model
+for each tile of reads: remap_logits_indices, sampling, store_samples
 verify
 """
 
@@ -24,7 +24,7 @@ from redline.spec.step import (
 )
 
 # As in drafts.cuh.
-_HEADER_WORDS, _SPAN_WORDS, _ROW_WORDS, _PLACE_WORDS = 4, 3, 5 + MAX_DRAFTS, 4
+_HEADER_WORDS, _SPAN_WORDS, _ROW_WORDS, _LOCATION_WORDS = 4, 3, 5 + MAX_DRAFTS, 4
 
 
 def row_states(positions: Ints, accepted: Ints, counts: Ints, drafts: Ints) -> Ints:
@@ -51,13 +51,13 @@ class Drafts:
         items = work.max_decode_items(MAX_DRAFTING_ROWS), work.DECODE_WORDS
         self._first_item = _HEADER_WORDS + -(-rows // 4) * 4 * _SPAN_WORDS  # on 16 bytes
         self.plan = zeros(self._first_item + items[0] * items[1])  # what `describe` returns
-        self.followers = zeros(tokens)  # by token: the one after it, known or drawn
+        self.next_tokens = zeros(tokens)  # by token: the one after it, known or drawn
         self.verdicts = zeros(rows, 2)  # by span: drafts made, and accepted
-        self.latest = zeros(rows, width, dtype=dtype) if width else None
+        self.last_hidden = zeros(rows, width, dtype=dtype) if width else None
         self.row_states = zeros(rows, _ROW_WORDS)  # each ends with its count of drafts, and those
         self._step = self.plan, self.plan[_HEADER_WORDS:], self.row_states
-        self._places = zeros(tokens, _PLACE_WORDS)
-        self._kept = self.latest, width * dtype.itemsize // 16
+        self._locations = zeros(tokens, _LOCATION_WORDS)
+        self._hidden_arguments = self.last_hidden, width * dtype.itemsize // 16
         self._head_items, self._head_columns = zeros(items), zeros(7, MAX_DRAFTING_ROWS)
         self._head_columns[5] = torch.arange(MAX_DRAFTING_ROWS)
         self._head_columns[6] = SAMPLE
@@ -84,12 +84,12 @@ class Drafts:
             LONGEST_MATCH=LONGEST_MATCH,
         )
 
-    def aim_head(self, spans: int, tables: Tables) -> tuple[Batch, LogitsIndices]:
-        """The batch is given `tables`, and its `rows` also index `latest`."""
+    def prepare_mtp_batch(self, spans: int, tables: Tables) -> tuple[Batch, LogitsIndices]:
+        """The batch is given `tables`, and its `rows` also index `last_hidden`."""
         ids, rows, positions, slots, read_positions, order, targets = self._head_columns[:, :spans]
         items = self._head_items[: work.max_decode_items(spans)]
         self._launch(
-            *("aim_head", MAX_DRAFTING_ROWS, 1, *self._step),
+            *("prepare_mtp_batch", MAX_DRAFTING_ROWS, 1, *self._step),
             *(self._tables.pages, self._tables.last_tokens, self.plan[self._first_item :], items),
             *(ids, rows, positions, slots, read_positions, self._pages_per_row),
             MAX_DRAFTING_ROWS=MAX_DRAFTING_ROWS,
@@ -99,34 +99,36 @@ class Drafts:
         batch = Batch(count, ids, rows, positions, slots, tables, lists, decoding=True)
         return batch, LogitsIndices(count, order, rows, read_positions, targets)
 
-    def keep_drafts(self, tokens: Tensor, hidden: Tensor) -> None:
-        self._launch("keep_drafts", 256, len(hidden), *self._step, tokens, hidden, *self._kept)
+    def store_drafts(self, tokens: Tensor, hidden: Tensor) -> None:
+        self._launch(
+            "store_drafts", 256, len(hidden), *self._step, tokens, hidden, *self._hidden_arguments
+        )
 
-    def lay_out(self, batch: Batch) -> None:
+    def insert_drafts(self, batch: Batch) -> None:
         assert batch.work is not None
         runs = batch.state.runs if isinstance(batch.state, StateLists) else None
         self._launch(
-            *("lay_out", 1024, 1, *self._step, self._places),
+            *("insert_drafts", 1024, 1, *self._step, self._locations),
             *(self._tables.pages, self._tables.last_tokens),
             *(batch.count, batch.token_ids, batch.rows, batch.positions, batch.slots),
             *(batch.work.decode, batch.work.decode_count, runs, self._pages_per_row),
         )
 
-    def aim_reads(self, reads: LogitsIndices) -> None:
+    def remap_logits_indices(self, reads: LogitsIndices) -> None:
         columns = reads.count, reads.tokens, reads.positions, reads.targets
-        self._launch("aim_reads", 256, 1, self.plan, self._places, *columns)
+        self._launch("remap_logits_indices", 256, 1, self.plan, self._locations, *columns)
 
-    def keep_draws(self, reads: LogitsIndices, drawn: Tensor, hidden: Tensor) -> None:
+    def store_samples(self, reads: LogitsIndices, sampled: Tensor, hidden: Tensor) -> None:
         header, _, rows = self._step
         self._launch(
-            *("keep_draws", 256, len(reads.tokens), header, rows),
+            *("store_samples", 256, len(reads.tokens), header, rows),
             *(reads.count, reads.tokens, reads.rows, reads.positions, reads.targets),
-            *(drawn, self.followers, hidden, *self._kept),
+            *(sampled, self.next_tokens, hidden, *self._hidden_arguments),
         )
 
     def verify(self, spans: int, hidden: Tensor) -> None:
-        results = self.followers, self._tables.last_tokens, self.verdicts
-        self._launch("verify", 256, spans, *self._step, *results, hidden, *self._kept)
+        results = self.next_tokens, self._tables.last_tokens, self.verdicts
+        self._launch("verify", 256, spans, *self._step, *results, hidden, *self._hidden_arguments)
 
     def _launch(
         self, name: str, threads: int, blocks: int, *arguments: Argument, **defines: int

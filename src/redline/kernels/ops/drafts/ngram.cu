@@ -38,7 +38,7 @@ ngram(const Header* header, const Span* spans, RowState* rows, const int* page_t
   best = __reduce_max_sync(ALL_LANES, bests[threadIdx.x % 32]);
 
   const int length = best >> END_BITS, end = best % (1u << END_BITS);
-  const int count = length < SHORTEST_MATCH ? 0 : min(span.room - 1, 2 * length - 3);
+  const int count = length < SHORTEST_MATCH ? 0 : min(span.draft_slots - 1, 2 * length - 3);
   if (threadIdx.x == 0) rows[span.row].drafted = count;
   if ((int)threadIdx.x < count)  // a short loop goes round again
     rows[span.row].drafts[threadIdx.x] = token_at(end + 1 + threadIdx.x % (position - end));

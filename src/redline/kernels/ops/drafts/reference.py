@@ -5,7 +5,7 @@ import numpy as np
 from redline.spec.step import LONGEST_MATCH, SHORTEST_MATCH, Ints
 
 
-def continuation(tokens: Ints, most: int) -> Ints:
+def continuation(tokens: Ints, max_drafts: int) -> Ints:
     """What followed the latest of the longest repeats; the longer the repeat, the more of it."""
     ends, length = np.arange(len(tokens) - 1), 0
     while length < min(LONGEST_MATCH, len(tokens)):
@@ -15,5 +15,5 @@ def continuation(tokens: Ints, most: int) -> Ints:
         ends, length = longer, length + 1
     if length < SHORTEST_MATCH:
         return tokens[:0]
-    count = min(most, 2 * length - 3)
+    count = min(max_drafts, 2 * length - 3)
     return np.resize(tokens[ends[-1] + 1 :][:count], count)  # a short loop goes round again

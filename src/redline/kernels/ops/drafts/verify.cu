@@ -4,8 +4,8 @@
 constexpr int THREADS = 256;
 
 KERNEL(THREADS, 1)
-verify(const Header* header, const Span* spans, RowState* rows, const int* followers,
-       int* last_tokens, uint2* verdicts, const uint4* hidden, uint4* latest, int chunks) {
+verify(const Header* header, const Span* spans, RowState* rows, const int* next_tokens,
+       int* last_tokens, uint2* verdicts, const uint4* hidden, uint4* last_hidden, int chunks) {
   pdl_wait();
   pdl_release();
   if (blockIdx.x >= load_fresh(&header->spans)) return;
@@ -13,11 +13,11 @@ verify(const Header* header, const Span* spans, RowState* rows, const int* follo
   RowState& row = rows[index];
   const int first = load_fresh(&row.first), drafted = load_fresh(&row.length) - 1;
   const bool right =
-      lane < drafted && load_fresh(row.drafts + lane) == load_fresh(followers + first + lane);
+      lane < drafted && load_fresh(row.drafts + lane) == load_fresh(next_tokens + first + lane);
   const int accepted = __reduce_min_sync(ALL_LANES, right ? drafted : lane);
-  keep_hidden<THREADS>(latest, index, hidden, first + accepted, chunks);
+  store_hidden<THREADS>(last_hidden, index, hidden, first + accepted, chunks);
   if (threadIdx.x > 0) return;
   row.position = load_fresh(&row.position) + accepted + 1, row.accepted = accepted;
-  last_tokens[index] = load_fresh(followers + first + accepted);
+  last_tokens[index] = load_fresh(next_tokens + first + accepted);
   verdicts[blockIdx.x] = make_uint2(drafted, accepted);
 }

@@ -34,11 +34,11 @@ from redline.kernels.ops.gemm.cpu_tile import (
 
 _BLOCK_TOKENS = 96  # a block's tiles should stay in the L2 cache
 _TASKS_PER_THREAD = 6  # evens out threads that run at different speeds
-_STREAM_AHEAD = 1024  # bytes prefetched ahead of a tile that is the only reader of its panels
+_PREFETCH_BYTES = 1024  # bytes prefetched ahead of a tile that is the only reader of its panels
 _FP32_TILE_TOKENS = TILE_TOKENS["fp32"]
 
 
-class _Product(NamedTuple):
+class _Gemm(NamedTuple):
     out: Floats
     x: Floats
     values: Bytes
@@ -94,7 +94,7 @@ def gemm_kernel(form: str) -> Kernel:
     quantized = WEIGHT_BITS[form] < 16
     tile_tokens = TILE_TOKENS[form]
 
-    def product(jobs: Any, task: int, scratch: Any) -> None:
+    def gemm_task(jobs: Any, task: int, scratch: Any) -> None:
         job = jobs[0]
         runs = (job.pairs + job.task_pairs - 1) // job.task_pairs
         block, first_pair = task // runs, task % runs * job.task_pairs
@@ -128,8 +128,8 @@ def gemm_kernel(form: str) -> Kernel:
                 start, end = tile * tokens // tiles, (tile + 1) * tokens // tiles
                 inputs, height = at(x, start * depth), end - start
                 # Several tiles each fetch a share of the next pair, so memory never stands idle.
-                lead = _STREAM_AHEAD if tiles == 1 else (2 * tiles + tile) * side_bytes // tiles
-                ahead = at(values, lead)
+                lead = _PREFETCH_BYTES if tiles == 1 else (2 * tiles + tile) * side_bytes // tiles
+                prefetch_from = at(values, lead)
                 if quantized and expands:
                     multiply_tile(
                         "fp32",
@@ -140,7 +140,7 @@ def gemm_kernel(form: str) -> Kernel:
                         scales,
                         factors,
                         groups,
-                        ahead,
+                        prefetch_from,
                         side_bytes,
                         pace,
                     )
@@ -154,13 +154,13 @@ def gemm_kernel(form: str) -> Kernel:
                         scales,
                         factors,
                         groups,
-                        ahead,
+                        prefetch_from,
                         side_bytes,
                         pace,
                     )
                 _write_sums(sums, job, first + start, height, pair)
 
-    return Kernel(_Product, product, form)
+    return Kernel(_Gemm, gemm_task, form)
 
 
 class _Grouping(NamedTuple):
@@ -222,7 +222,7 @@ def experts(team: ThreadTeam, x: Tensor, up: Panels, down: Panels, ids: Tensor) 
     return _multiply(team, hidden, down, blocks, order, block_count, 1)
 
 
-def grouped(team: ThreadTeam, x: Tensor, weights: Panels) -> Tensor:
+def batched(team: ThreadTeam, x: Tensor, weights: Panels) -> Tensor:
     """As experts, where row r of the cut input always goes to expert r % groups."""
     (tokens, width), groups = x.shape, weights.values.shape[0]
     if width % groups or width // groups < weights.inputs:
@@ -258,7 +258,7 @@ def _multiply(
     runs = -(-team.size * _TASKS_PER_THREAD // max(block_count, 1))
     task_pairs = -(-pairs // runs)
     scales = weights.scales
-    job = _Product(
+    job = _Gemm(
         out,
         x,
         weights.values,

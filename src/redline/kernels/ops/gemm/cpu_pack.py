@@ -14,12 +14,12 @@ from torch import Tensor
 
 from redline.kernels.formats import FP8_BLOCK, NVFP4_GROUP, Matrix
 from redline.kernels.jit.simd import LANES
-from redline.spec.weight_formats import WeightFormat
+from redline.spec.weight_formats import FORMATS, WeightFormat
 
 PANEL = 2 * LANES
 GROUP = NVFP4_GROUP  # K is padded with zeros to a multiple of this, in every format
 DECODE_AHEAD = 8  # columns that a kernel reads, and ignores, past the end of a quantized panel
-WEIGHT_BITS = {"fp32": 32, "bf16": 16, "fp8": 8, "nvfp4": 4, "mxfp4": 4}
+WEIGHT_BITS: dict[str, int] = {name: spec.bits for name, spec in FORMATS.items()}
 WORD_BITS = {"fp32": 32, "bf16": 32, "fp8": 16, "nvfp4": 16, "mxfp4": 16}
 
 

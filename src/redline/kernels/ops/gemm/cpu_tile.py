@@ -10,7 +10,6 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from redline.kernels.formats import FP8_BLOCK, MXFP4_GROUP
 from redline.kernels.jit.compiler import BYTES, FLOAT, FLOATS, INT, primitive
 from redline.kernels.jit.simd import (
     E4M3_UNIT,
@@ -34,6 +33,7 @@ from redline.kernels.jit.simd import (
     volatile,
 )
 from redline.kernels.ops.gemm.cpu_pack import DECODE_AHEAD, GROUP, PANEL, WEIGHT_BITS, WORD_BITS
+from redline.spec.weight_formats import DTYPE_BYTES, FORMATS
 
 # Tokens per tile. Six tokens on one panel fill 12 of AVX2's 16 registers with sums; the quantized
 # formats need more registers for decoding.
@@ -41,10 +41,14 @@ TILE_TOKENS = {"fp32": 6, "bf16": 6, "fp8": 4, "nvfp4": 4, "mxfp4": 4}
 _PAIRED_TOKENS = 2  # up to here one panel has too few sums to hide latency, so both run at once
 _E2M1_UNIT = 2.0**14  # what `emit_halves` leaves out of a 4-bit code
 _MINIFLOATS = {"fp8": (4, 3), "nvfp4": (2, 1), "mxfp4": (2, 1)}  # exponent and mantissa bits
-_SCALE_BLOCKS = {"fp8": (FP8_BLOCK, 4), "mxfp4": (MXFP4_GROUP, 1)}  # columns and bytes of a scale
+_SCALE_BLOCKS: dict[str, tuple[int, int]] = {  # columns and bytes of a scale
+    name: (spec.block_columns, DTYPE_BYTES[spec.scale_dtypes[0]])
+    for name, spec in FORMATS.items()
+    if spec.block_columns > GROUP
+}
 _SUMS = ir.VectorType(F32, PANEL)
 _CACHE_LINE = 64
-_SCALES_AHEAD = 512  # bytes
+_SCALE_PREFETCH_BYTES = 512  # bytes
 
 
 def _offset(b: Any, pointer: Any, index: Any, stride: int, extra: int = 0) -> Any:
@@ -116,7 +120,7 @@ class _QuantizedPanel(_Panel):
         else:
             address = _offset(b, self._scales, group, PANEL)
             scale = b.fmul(emit_e4m3(b, address, PANEL), self._global)
-        emit_prefetch(b, b.gep(address, [I64(_SCALES_AHEAD)]))
+        emit_prefetch(b, b.gep(address, [I64(_SCALE_PREFETCH_BYTES)]))
         return scale
 
     def weights(self, group: Any, k: int) -> Any:
@@ -144,9 +148,9 @@ def _emit_tile(
     sums: Any,
     x: Any,
     pair: tuple[Any, ...],
-    ahead: tuple[Any, ...],
+    prefetch_from: tuple[Any, ...],
 ) -> None:
-    address, side_bytes, pace = ahead
+    address, side_bytes, pace = prefetch_from
     panels = [_open_panel(b, form, pair, side) for side in sides]
     chains = [[cgutils.alloca_once_value(b, _SUMS(None)) for _ in panels] for _ in range(tokens)]
     with cgutils.for_range(b, pair[-1]) as loop:
@@ -179,16 +183,16 @@ def multiply_tile(
     scales: Any,
     global_scales: Any,
     groups: Any,
-    ahead: Any,
+    prefetch_from: Any,
     side_bytes: Any,
     pace: Any,
 ) -> None:
     """`sums` [tokens, 2 * PANEL] becomes `x` [groups, tokens, GROUP] times a pair of panels.
 
-    Meanwhile it prefetches from `ahead`, moving on by `pace` bytes for each group and by
+    Meanwhile it prefetches from `prefetch_from`, moving on by `pace` bytes for each group and by
     `side_bytes` for the second panel.
     """
-    operands = sums, x, (values, scales, global_scales, groups), (ahead, side_bytes, pace)
+    operands = sums, x, (values, scales, global_scales, groups), (prefetch_from, side_bytes, pace)
     for height in range(1, TILE_TOKENS[form] + 1):
         with b.if_then(b.icmp_signed("==", tokens, I64(height))):
             if height <= _PAIRED_TOKENS:

@@ -4,7 +4,7 @@
 // mma.sync and wgmma round such a chain alike. So only FORMAT and OUTPUT decide a bit.
 //
 // Weights are the tensor cores' wide operand, decoded in registers; tokens are the narrow one.
-// A block works through items (items.cuh): one warp streams their weights into a ring, LOADERS
+// A block works through items (work_queue.cuh): one warp streams their weights into a ring, LOADERS
 // warps add the tokens, and WARPS warps multiply.
 //
 //   FORMAT      see weights.cuh
@@ -17,7 +17,7 @@
 //   WGMMA       use Hopper's warp-group instruction
 //   TURNS       warps that share a tile; see ordered_split_k.cuh
 #include "l2_prefetch.cuh"
-#include "items.cuh"
+#include "work_queue.cuh"
 #include "ordered_split_k.cuh"
 #include "weights.cuh"
 #if WGMMA
@@ -38,15 +38,15 @@ constexpr bool SHIFT_REGISTERS = WGMMA && THREADS == 384;
 // or the warp has given up its registers.
 DEVICE void load_weights(const Problem& p, Queue& queue, Ring ring, u8* stages, int pace,
                          Lookup lookup) {
-  const int lane = threadIdx.x % 32, scale_blocks = divide_up(p.k * p.cuts, 128);
-  const u64 policy = p.keep ? normal_policy() : streaming_policy();
-  const int pitch = p.cuts * (p.k / 32 * PIECE_BYTES);
+  const int lane = threadIdx.x % 32, scale_blocks = divide_up(p.k * p.k_splits, 128);
+  const u64 policy = p.keep_in_l2 ? normal_policy() : streaming_policy();
+  const int pitch = p.k_splits * (p.k / 32 * PIECE_BYTES);
   int paced = pace ? ring.stages : 0;
   Pacer pacer = {pace};
-  queue.lead(p, lookup, [&](const Item& item, auto nearly_done) {
+  queue.produce(p, lookup, [&](const Item& item, auto nearly_done) {
     const int tiles = min(BLOCK_TILES, p.tiles - item.tile);
     const size_t first = (size_t)item.expert * p.tiles + item.tile;
-    const u8* from = p.weights + (first * p.cuts + item.cut) * (p.k / 32 * PIECE_BYTES);
+    const u8* from = p.weights + (first * p.k_splits + item.k_split) * (p.k / 32 * PIECE_BYTES);
     if constexpr (SHIFT_REGISTERS) from += (size_t)lane * pitch;
     const u32* scales = p.scales + first * scale_blocks;
     for (int column = 0; column < p.k; column += BLOCK_K, from += TILE_BYTES, ring.advance()) {
@@ -80,7 +80,7 @@ DEVICE void load_weights(const Problem& p, Queue& queue, Ring ring, u8* stages, 
           if (i < tiles * SLABS)
             copy_async_4(to + BLOCK_TILES * TILE_BYTES + 4 * i,
                          scales + i / SLABS * scale_blocks +
-                             (item.cut * p.k + column + i % SLABS * 64) / 128);
+                             (item.k_split * p.k + column + i % SLABS * 64) / 128);
         barrier_arrive_after_copies(ring.full());
       }
     }
@@ -96,14 +96,14 @@ DEVICE void load_tokens(const Problem& p, Queue& queue, Ring ring, u8* stages, i
   // Loaders take turns of eight tokens, the period of the swizzle, which saves registers.
   constexpr int PASSES = TOKENS < 8 ? 1 : (TOKENS / 8 + LOADERS - 1) / LOADERS * 2;
   const int lane = threadIdx.x % 32, first_token = loader * 8 + lane / LANES;
-  auto later = [](int pass) { return pass / 2 * 8 * LOADERS + pass % 2 * 4; };
-  queue.follow([&](const Item& item) {
+  auto token_offset = [](int pass) { return pass / 2 * 8 * LOADERS + pass % 2 * 4; };
+  queue.consume([&](const Item& item) {
     u32 first = first_token;
     if constexpr (SHIFT_REGISTERS) pin(first);  // or each pass's token is kept, and some spill
     u32 rows[PASSES];                           // in 16-byte chunks
 #pragma unroll
     for (int pass = 0; pass < PASSES; pass++) {
-      const int token = min((int)first + later(pass), item.tokens - 1);
+      const int token = min((int)first + token_offset(pass), item.tokens - 1);
       rows[pass] = p.gathers() && p.groups ? load_fresh(p.slots + item.first_slot + token)
                                            : item.first_row + token * p.slices;
     }
@@ -112,23 +112,23 @@ DEVICE void load_tokens(const Problem& p, Queue& queue, Ring ring, u8* stages, i
       rows[pass] =
           (p.gathers() ? rows[pass] / p.choices : rows[pass]) * (p.x_pitch / 8) + lane % LANES;
     const int tokens_left = item.tokens - first_token;
-    if (!p.aside) pdl_wait();  // every write of y comes after this, since it needs these tokens
+    if (!p.overlapped) pdl_wait();  // every write of y comes after this, since it needs these tokens
     pdl_release();
     for (int column = 0; column < p.k; column += BLOCK_K, ring.advance()) {
       u8* to = stages + ring.stage * X_BYTES;
       auto each_chunk = [&](int pass, bool wanted, auto write) {
-        const int place = swizzled<TOKENS>(first_token + later(pass % 2), lane % LANES);
+        const int chunk_offset = swizzled<TOKENS>(first_token + token_offset(pass % 2), lane % LANES);
 #pragma unroll
         for (int chunk = 0; chunk < BLOCK_K / 8; chunk += LANES)
           if (wanted && chunk + lane % LANES < BLOCK_K / 8)
-            write(to + place + (later(pass / 2 * 2) + chunk / 8 * TOKENS) * 128, chunk);
+            write(to + chunk_offset + (token_offset(pass / 2 * 2) + chunk / 8 * TOKENS) * 128, chunk);
       };
       ring.wait_empty();
       // Apart from the copies: as their `else`, each would branch, and take ten times as long.
       if (CLEARS && column < ring.stages * BLOCK_K) {
 #pragma unroll
         for (int pass = 0; pass < PASSES; pass++)
-          each_chunk(pass, later(pass) >= tokens_left,
+          each_chunk(pass, token_offset(pass) >= tokens_left,
                      [](u8* at, int) { *(uint4*)at = make_uint4(0, 0, 0, 0); });
       }
 #pragma unroll
@@ -136,7 +136,7 @@ DEVICE void load_tokens(const Problem& p, Queue& queue, Ring ring, u8* stages, i
         pin(rows[pass]);  // or the compiler keeps a whole pointer for each
         const uint4* from = (const uint4*)p.x + rows[pass];
         rows[pass] += BLOCK_K / 8;
-        each_chunk(pass, later(pass) < tokens_left,
+        each_chunk(pass, token_offset(pass) < tokens_left,
                    [&](u8* at, int chunk) { copy_async_16(at, from + chunk); });
       }
       barrier_arrive_after_copies(ring.full());
@@ -166,7 +166,7 @@ struct Stage {
 
 template <int WIDTH, typename StageOf>
 DEVICE void accumulate(float (*acc)[WIDTH / 2], int k, Ring& ring, StageOf stage_of) {
-  constexpr int AHEAD = !WGMMA && TILES == 1 ? 2 : 1;
+  constexpr int LOOKAHEAD = !WGMMA && TILES == 1 ? 2 : 1;
   [[maybe_unused]] u64* previous = ring.empty();
   for (int column = 0; column < k; column += BLOCK_K, ring.advance()) {
     const Stage stage = stage_of();
@@ -180,10 +180,10 @@ DEVICE void accumulate(float (*acc)[WIDTH / 2], int k, Ring& ring, StageOf stage
       if constexpr (!WGMMA) load_matrices(first_tokens[piece], stage.tokens(piece, 0));
     };
 #pragma unroll
-    for (int piece = 0; piece < AHEAD; piece++) load(piece);
+    for (int piece = 0; piece < LOOKAHEAD; piece++) load(piece);
 #pragma unroll
     for (int piece = 0; piece < PIECES; piece++) {
-      if (piece + AHEAD < PIECES) load(piece + AHEAD);
+      if (piece + LOOKAHEAD < PIECES) load(piece + LOOKAHEAD);
       u32 a[2][TILES][4];
 #pragma unroll
       for (int half = 0; half < 2; half++) {
@@ -197,7 +197,7 @@ DEVICE void accumulate(float (*acc)[WIDTH / 2], int k, Ring& ring, StageOf stage
         wgmma_begin();
 #pragma unroll
         for (int r = 0; r < TILES; r++)
-          wgmma<WIDTH, 0>(acc[r], a[half][r], describe<TOKENS>(stage.x) + offset / 16);
+          wgmma<WIDTH, 0>(acc[r], a[half][r], wgmma_descriptor<TOKENS>(stage.x) + offset / 16);
         wgmma_commit();
         wgmma_wait<1>();
         if (piece == 0 && half == 0) barrier_arrive(previous, threadIdx.x % 32 == 0 && column > 0);
@@ -217,7 +217,7 @@ DEVICE void accumulate(float (*acc)[WIDTH / 2], int k, Ring& ring, StageOf stage
     if constexpr (WGMMA)
       previous = ring.empty();
     else
-      ring.release_after(of_all_chains<TILES * WIDTH / 8>(acc[0]));
+      ring.release_after(depend_on_sums<TILES * WIDTH / 8>(acc[0]));
   }
 #if WGMMA
   wgmma_wait<0>();
@@ -229,11 +229,11 @@ DEVICE void accumulate(float (*acc)[WIDTH / 2], int k, Ring& ring, StageOf stage
 
 // Computes WIDTH tokens, or as many more steps of them as the item needs.
 template <int WIDTH, typename StageOf>
-DEVICE void multiply(const Problem& p, const Item& item, int warp, Ring& ring, Runner& runner,
+DEVICE void multiply(const Problem& p, const Item& item, int warp, Ring& ring, SplitKWarp& split_k,
                      StageOf stage_of) {
   if constexpr (WIDTH < TOKENS)
     if (item.tokens > WIDTH)
-      return multiply<WIDTH + (WIDTH < 96 ? TOKEN_STEP : 16)>(p, item, warp, ring, runner,
+      return multiply<WIDTH + (WIDTH < 96 ? TOKEN_STEP : 16)>(p, item, warp, ring, split_k,
                                                               stage_of);
 
   // Fetch what the output will need, so that its latency passes during the products.
@@ -254,10 +254,10 @@ DEVICE void multiply(const Problem& p, const Item& item, int warp, Ring& ring, R
 
   float acc[TILES][WIDTH / 2] = {};
   if constexpr (TURNS > 1)
-    runner.accumulate<WIDTH>(acc[0], p.k, ring, stage_of);
+    split_k.accumulate<WIDTH>(acc[0], p.k, ring, stage_of);
   else
     accumulate<WIDTH>(acc, p.k, ring, stage_of);
-  if (tile >= p.tiles || runner.turn < TURNS - 1) return;
+  if (tile >= p.tiles || split_k.turn < TURNS - 1) return;
 
   u32* y = (u32*)p.y + first_word<OUTPUT>(tile);
 #pragma unroll
@@ -277,25 +277,25 @@ DEVICE void multiply(const Problem& p, const Item& item, int warp, Ring& ring, R
 
 KERNEL(THREADS, 1)
 gemm(const u8* weights, const u32* scales, const u16* x, void* y, const int* count,
-     const uint4* groups, const int* slots, const int* ids, u32* taken, int tiles, int k,
-     int choices, int slices, int cuts, int x_pitch, float limit, int keep, int aside, int stages,
-     int pace, Later later) {
+     const uint4* groups, const int* slots, const int* ids, u32* item_counter, int tiles, int k,
+     int choices, int slices, int k_splits, int x_pitch, float limit, int keep_in_l2, int overlapped, int stages,
+     int pace, Prefetch prefetch) {
   static_assert(TILES <= (TURNS > 1 ? 1 : 2) && BLOCK_TILES <= 32, "no such tile");
   DYNAMIC_SHARED(x_stages);
   u8* w_stages = x_stages + stages * X_BYTES;
-  const Problem p = {weights, scales, x,       y,      count, groups,  slots, ids,  taken,
-                     tiles,   k,      choices, slices, cuts,  x_pitch, limit, keep, aside};
+  const Problem p = {weights, scales, x,       y,      count, groups,  slots, ids,  item_counter,
+                     tiles,   k,      choices, slices, k_splits,  x_pitch, limit, keep_in_l2, overlapped};
   Ring ring(w_stages + stages * W_BYTES, stages);
   Queue& queue = *(Queue*)(ring.barriers + 2 * stages);
-  Batons* batons = (Batons*)(&queue + 1);
+  Handoff* handoff = (Handoff*)(&queue + 1);
   const int warp = warp_index();
   Lookup lookup;
   if (warp == WORKERS) {
-    lookup.aim(p, blockIdx.x);
+    lookup.locate(p, blockIdx.x);
     if (!p.gathers()) lookup.fetch();
   }
   if (TURNS > 1 && warp < WORKERS && threadIdx.x % 32 == 0)
-    barrier_init(batons[warp / TURNS].ready + warp % TURNS, 32);
+    barrier_init(handoff[warp / TURNS].ready + warp % TURNS, 32);
   Ring(queue.barriers, QUEUED).prepare(1, WORKERS + LOADERS);
   ring.init(1 + (FORMAT == FP8 ? 32 : 0) + LOADERS * 32, WARPS);
 
@@ -308,19 +308,19 @@ gemm(const u8* weights, const u32* scales, const u16* x, void* y, const int* cou
     if (warp == WORKERS) {
       if (p.gathers()) lookup.fetch();
       load_weights(p, queue, ring, w_stages, pace, lookup);
-      if (later.bytes && !pace) pdl_wait();  // or they would hold up the kernel before
-      if (later.bytes) later.send(pace);
+      if (prefetch.bytes && !pace) pdl_wait();  // or they would hold up the kernel before
+      if (prefetch.bytes) prefetch.issue(pace);
     } else {
       load_tokens(p, queue, ring, x_stages, warp - WORKERS - 1), pdl_wait();
     }
   } else {
     if constexpr (SHIFT_REGISTERS) grow_registers<224>();
-    Runner runner = {batons[warp / TURNS], warp % TURNS};
+    SplitKWarp split_k = {handoff[warp / TURNS], warp % TURNS};
     auto stage_of = [&] {
       return Stage{x_stages + ring.stage * X_BYTES, w_stages + ring.stage * W_BYTES, warp / TURNS};
     };
-    queue.follow([&](const Item& item) {
-      multiply<TOKEN_STEP>(p, item, warp / TURNS, ring, runner, stage_of);
+    queue.consume([&](const Item& item) {
+      multiply<TOKEN_STEP>(p, item, warp / TURNS, ring, split_k, stage_of);
     });
   }
 }

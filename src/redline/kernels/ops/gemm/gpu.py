@@ -11,13 +11,13 @@ from torch import Tensor
 from redline.kernels.batch import BlockOutput
 from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.layer_weights import SharedExpert
-from redline.kernels.ops.gemm.l2_prefetch import Later, PrefetchOrder
+from redline.kernels.ops.gemm.l2_prefetch import Prefetch, PrefetchOrder
 from redline.kernels.ops.gemm.packing import Tiled
 from redline.kernels.ops.gemm.tiles import GemmShape, Output, Tile, cycles_per_kib, default_tile
 from redline.kernels.ops.routing.gpu import Groups
-from redline.kernels.token_sizes import nominal
+from redline.kernels.token_sizes import nominal_tokens
 
-_SEND_TOKENS = 128  # in larger steps, nothing is sent ahead
+_PREFETCH_MAX_TOKENS = 128  # in larger steps, nothing is sent ahead
 _COUNTERS = 8  # of items; more than the products that can overlap
 
 
@@ -26,7 +26,7 @@ def dense_shape(weights: Tiled, tokens: int, fp32: bool = False, slices: int = 1
     output = Output.GATED if weights.gated else Output.FLOAT if fp32 else Output.PLAIN
     output = output if weights.limit is None else Output.LIMITED
     rows, k = weights.tiles * 16 * slices, weights.k // slices
-    return GemmShape(weights.format, output, rows, k, nominal(tokens))
+    return GemmShape(weights.format, output, rows, k, nominal_tokens(tokens))
 
 
 def expert_shape(weights: Tiled, routing: Groups) -> GemmShape:
@@ -51,30 +51,33 @@ class GemmLauncher:
         self, x: Tensor, weights: Tiled, count: Tensor, fp32: bool, slices: int = 1
     ) -> Tensor:
         """Each slice of the columns gives a token a row of its own."""
-        self.prefetch_order.follow(weights, slices)
-        product = dense_shape(weights, len(x), fp32, slices)
-        return self._launch(product, x, weights, count, None, self.prefetch_order.lead(weights))
+        self.prefetch_order.record_next(weights, slices)
+        gemm = dense_shape(weights, len(x), fp32, slices)
+        return self._launch(
+            gemm, x, weights, count, None, self.prefetch_order.record_launch(weights)
+        )
 
     def overlapped(
         self, x: Tensor, weights: Tiled, count: Tensor, fp32: bool
     ) -> Callable[[], Tensor]:
-        product = dense_shape(weights, len(x), fp32)
-        y = _output(product, x, weights, len(x))
-        return partial(self._launch, product, x, weights, count, None, None, True, y)
+        gemm = dense_shape(weights, len(x), fp32)
+        y = _output(gemm, x, weights, len(x))
+        return partial(self._launch, gemm, x, weights, count, None, None, True, y)
 
-    def grouped(self, x: Tensor, weights: Tiled, count: Tensor) -> Tensor:
+    def batched(self, x: Tensor, weights: Tiled, count: Tensor) -> Tensor:
         """Each of the stacked matrices takes the start of its own part of a token."""
-        self.prefetch_order.follow(weights)
-        product = dense_shape(weights, len(x))
-        product = product._replace(rows=product.rows * weights.experts)
-        y = self._launch(product, x, weights, count, None, self.prefetch_order.lead(weights))
+        self.prefetch_order.record_next(weights)
+        gemm = dense_shape(weights, len(x))
+        gemm = gemm._replace(rows=gemm.rows * weights.experts)
+        y = self._launch(gemm, x, weights, count, None, self.prefetch_order.record_launch(weights))
         return y.reshape(len(x), -1)
 
     def experts(self, x: Tensor, up: Tiled, down: Tiled, routing: Groups) -> BlockOutput:
         # The first product leaves its rows sorted by expert; the second puts them back.
         inner = self._routed(x, up, routing, None)
         return BlockOutput(
-            self._routed(inner, down, routing, self.prefetch_order.lead(down)), routing.weights
+            self._routed(inner, down, routing, self.prefetch_order.record_launch(down)),
+            routing.weights,
         )
 
     def shared_experts(
@@ -91,49 +94,53 @@ class GemmLauncher:
         Nothing that those use is freed before this returns, so the outputs cannot land on it.
         """
 
-        def aside(x: Tensor, weights: Tiled, later: Later | None) -> Tensor:
-            return self._launch(dense_shape(weights, len(x)), x, weights, count, None, later, True)
+        def launch_shared(x: Tensor, weights: Tiled, prefetch: Prefetch | None) -> Tensor:
+            return self._launch(
+                dense_shape(weights, len(x)), x, weights, count, None, prefetch, True
+            )
 
-        self.prefetch_order.follow(shared.up)
+        self.prefetch_order.record_next(shared.up)
         if routing.lists is None:  # so few tokens that the experts leave the card half idle
             inner = self._routed(x, up, routing, None)
-            shared_inner = aside(x, shared.up, None)
-            values = self._routed(inner, down, routing, self.prefetch_order.lead(down))
-            shared_values = aside(shared_inner, shared.down, None)
+            shared_inner = launch_shared(x, shared.up, None)
+            values = self._routed(inner, down, routing, self.prefetch_order.record_launch(down))
+            shared_values = launch_shared(shared_inner, shared.down, None)
         else:
-            shared_inner = aside(x, shared.up, Later(weakref.ref(shared.down)))
+            shared_inner = launch_shared(x, shared.up, Prefetch(weakref.ref(shared.down)))
             inner = self._routed(x, up, routing, None)
-            shared_values = aside(shared_inner, shared.down, None)
-            values = self._routed(inner, down, routing, self.prefetch_order.lead(down))
+            shared_values = launch_shared(shared_inner, shared.down, None)
+            values = self._routed(inner, down, routing, self.prefetch_order.record_launch(down))
         return BlockOutput(values, routing.weights, shared_values, shared.logits)
 
-    def _routed(self, x: Tensor, weights: Tiled, routing: Groups, later: Later | None) -> Tensor:
-        product = expert_shape(weights, routing)
-        return self._launch(product, x, weights, routing.count, routing, later)
+    def _routed(
+        self, x: Tensor, weights: Tiled, routing: Groups, prefetch: Prefetch | None
+    ) -> Tensor:
+        gemm = expert_shape(weights, routing)
+        return self._launch(gemm, x, weights, routing.count, routing, prefetch)
 
     def _launch(
         self,
-        product: GemmShape,
+        gemm: GemmShape,
         x: Tensor,
         weights: Tiled,
         count: Tensor,
         routing: Groups | None,
-        later: Later | None,
-        aside: bool = False,
+        prefetch: Prefetch | None,
+        overlapped: bool = False,
         y: Tensor | None = None,
     ) -> Tensor:
-        card, cuts = self._runtime.card, weights.k // product.k
-        slices = cuts * (weights.experts if routing is None else 1)
+        card, k_splits = self._runtime.card, weights.k // gemm.k
+        slices = k_splits * (weights.experts if routing is None else 1)
         x_pitch = x.shape[1] // slices
-        assert x.is_contiguous() and x.dtype == torch.bfloat16 and x_pitch >= product.k
-        if product not in self.tiles:
-            self.tiles[product] = default_tile(product, card)
-        tile = self.tiles[product]
+        assert x.is_contiguous() and x.dtype == torch.bfloat16 and x_pitch >= gemm.k
+        if gemm not in self.tiles:
+            self.tiles[gemm] = default_tile(gemm, card)
+        tile = self.tiles[gemm]
         if self.trace is not None:
-            again = partial(self._launch, product, x, weights, count, routing, None)
-            self.trace.append((product, again))
+            again = partial(self._launch, gemm, x, weights, count, routing, None)
+            self.trace.append((gemm, again))
         rows = len(x) if routing is None else routing.ids.numel()
-        y = _output(product, x, weights, rows * slices) if y is None else y
+        y = _output(gemm, x, weights, rows * slices) if y is None else y
         lists: tuple[Tensor | None, ...] = None, None, None
         if routing is None:
             groups = -(-rows // tile.tokens)
@@ -143,20 +150,22 @@ class GemmLauncher:
             groups, lists = len(routing.lists[0]), (*routing.lists, None)
         row_blocks = -(-weights.tiles * 16 // tile.rows) * slices
         blocks = min(groups * row_blocks, tile.blocks * card.sm_count)
-        keep = rows > tile.tokens * max(1, product.experts)
+        keep_in_l2 = rows > tile.tokens * max(1, gemm.experts)
         self._runtime.launch(
-            tile.build(product, self.free_order),
+            tile.build(gemm, self.free_order),
             blocks,
             *(weights.pieces, weights.scales, x, y, count, *lists, next(self._counters)),
-            *(weights.tiles, product.k, product.choices, slices, cuts, x_pitch),
-            *(float(weights.limit or 0), keep, aside, tile.stages),
+            *(weights.tiles, gemm.k, gemm.choices, slices, k_splits, x_pitch),
+            *(float(weights.limit or 0), keep_in_l2, overlapped, tile.stages),
             cycles_per_kib(tile.pace, blocks),
-            (later or Later()).some(tile.send * (product.tokens <= _SEND_TOKENS), tile.part),
-            shared=tile.shared_bytes(product.format),
+            (prefetch or Prefetch()).to_struct(
+                tile.send * (gemm.tokens <= _PREFETCH_MAX_TOKENS), tile.part
+            ),
+            shared=tile.shared_bytes(gemm.format),
         )
         return y if y.shape[1] == weights.outputs else y[:, : weights.outputs]
 
 
-def _output(product: GemmShape, x: Tensor, weights: Tiled, rows: int) -> Tensor:
-    dtype = torch.float32 if product.output == Output.FLOAT else x.dtype
+def _output(gemm: GemmShape, x: Tensor, weights: Tiled, rows: int) -> Tensor:
+    dtype = torch.float32 if gemm.output == Output.FLOAT else x.dtype
     return x.new_empty(rows, weights.tiles * (8 if weights.gated else 16), dtype=dtype)

@@ -14,18 +14,18 @@ struct Pacer {
 };
 
 // Some of the next product's weights: `bytes` of each of its strips, after the first `skip`.
-struct Later {
+struct Prefetch {
   const u8* weights;
   int strips, pitch, bytes;
   u32 skip;
 
   // To L2, by `senders` warps, of which this is number `sender`.
-  DEVICE void send(int pace, int senders = gridDim.x, int sender = blockIdx.x) const {
+  DEVICE void issue(int pace, int issuers = gridDim.x, int issuer = blockIdx.x) const {
     constexpr int CHUNK = 16384;
     Pacer pacer = {pace};
     if (!elect_one()) return;
 #pragma unroll 1
-    for (int i = sender; i < strips * divide_up(bytes, CHUNK); i += senders) {
+    for (int i = issuer; i < strips * divide_up(bytes, CHUNK); i += issuers) {
       const int done = i / strips * CHUNK, size = min(CHUNK, bytes - done);
       if (pace) pacer.spend(size);
       prefetch_l2(weights + skip + (size_t)(i % strips) * pitch + done, size);

@@ -9,31 +9,31 @@
 #include "weights.cuh"
 
 // For one tile of rows: what each of its warps is handed.
-struct Batons {
+struct Handoff {
   float4 sums[TURNS][(TOKENS + 7) / 8][32];
   u64 ready[TURNS];
 };
 
-struct Runner {
-  Batons& batons;
-  int turn, lap = 0;
+struct SplitKWarp {
+  Handoff& handoff;
+  int turn, phase = 0;
 
   template <int WIDTH>
   DEVICE void hand_on(const float* acc) {
     const int next = (turn + 1) % TURNS;
 #pragma unroll
     for (int n = 0; n < WIDTH / 8; n++)
-      batons.sums[next][n][threadIdx.x % 32] =
+      handoff.sums[next][n][threadIdx.x % 32] =
           make_float4(acc[4 * n], acc[4 * n + 1], acc[4 * n + 2], acc[4 * n + 3]);
-    barrier_arrive(batons.ready + next);
+    barrier_arrive(handoff.ready + next);
   }
 
   template <int WIDTH>
   DEVICE void receive(float* acc, u32 zero = 0) {
-    barrier_wait(batons.ready + turn, lap ^ zero), lap ^= 1;
+    barrier_wait(handoff.ready + turn, phase ^ zero), phase ^= 1;
 #pragma unroll
     for (int n = 0; n < WIDTH / 8; n++) {
-      const float4 v = batons.sums[turn][n][threadIdx.x % 32];
+      const float4 v = handoff.sums[turn][n][threadIdx.x % 32];
       const float parts[4] = {v.x, v.y, v.z, v.w};
 #pragma unroll
       for (int i = 0; i < 4; i++)
@@ -79,7 +79,7 @@ struct Runner {
       }
       if (FREE_ORDER && hands_over) receive<WIDTH>(acc);
       if (hands_over && step + 1 < k / BLOCK_K) hand_on<WIDTH>(acc);
-      ring.release_after(of_all_chains<WIDTH / 8>(acc));
+      ring.release_after(depend_on_sums<WIDTH / 8>(acc));
     }
   }
 };

@@ -11,11 +11,11 @@ from redline.kernels.formats import Matrix
 def gemm(x: Tensor, parts: Sequence[Matrix], *, gated: bool = False, expert: int = 0) -> Tensor:
     """`parts` and `gated` are what `Kernels.pack` takes."""
     chosen = slice(expert, expert + 1)
-    products = [x.double() @ part.select(chosen).dequantize()[0].double().T for part in parts]
+    outputs = [x.double() @ part.select(chosen).dequantize()[0].double().T for part in parts]
     if gated:
-        gate, up = products
+        gate, up = outputs
         return (torch.nn.functional.silu(gate) * up).float()
-    return torch.cat(products, 1).float()
+    return torch.cat(outputs, 1).float()
 
 
 def experts(x: Tensor, gate: Matrix, up: Matrix, down: Matrix, ids: Tensor) -> Tensor:

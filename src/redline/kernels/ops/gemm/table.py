@@ -52,9 +52,9 @@ def load_tiles(card: Card) -> dict[GemmShape, Tile]:
             _log.warning("%s; not using it", error)
             continue
         usable = {
-            product: tile
-            for product, tile in stored.items()
-            if product.format in PIECE_BYTES and tile.fits(product, card)
+            gemm: tile
+            for gemm, tile in stored.items()
+            if gemm.format in PIECE_BYTES and tile.fits(gemm, card)
         }
         if len(usable) < len(stored):
             _log.warning("%s: %d tiles cannot run on this card", path, len(stored) - len(usable))

@@ -29,7 +29,7 @@ class Output(IntEnum):
     LIMITED = 3  # gated, with a limit
 
 
-class Part(IntEnum):
+class PrefetchPart(IntEnum):
     """Which of a matrix is sent ahead. A strip is the weights of 16 rows."""
 
     STARTS = 0  # of all its strips
@@ -41,7 +41,7 @@ class Part(IntEnum):
 TIMINGS: dict[str, tuple[Any, ...]] = {
     "pace": (0, 800, 1700, 2300, 3200),
     "send": (0, 4, 8, 12, 18),
-    "part": tuple(Part),
+    "part": tuple(PrefetchPart),
 }
 
 
@@ -78,7 +78,7 @@ class Tile(NamedTuple):
     turns: int = 1
     pace: int = 0  # bytes a cycle at which all blocks together first fill their rings; 0 is at once
     send: int = 8  # MiB of the next product's weights, started for L2 at the same pace
-    part: Part = Part.STARTS
+    part: PrefetchPart = PrefetchPart.STARTS
 
     @property
     def rows(self) -> int:
@@ -90,27 +90,29 @@ class Tile(NamedTuple):
         return self.tokens * self.block_k * 2 + weights + -(-scales // 4) * 16 + 16
 
     def shared_bytes(self, weight_format: WeightFormat) -> int:
-        batons = self.warps * self.turns * (-(-self.tokens // 8) * 512 + 8) if self.turns > 1 else 0
-        return self.stages * self.stage_bytes(weight_format) + _QUEUE_BYTES + batons
+        handoffs = (
+            self.warps * self.turns * (-(-self.tokens // 8) * 512 + 8) if self.turns > 1 else 0
+        )
+        return self.stages * self.stage_bytes(weight_format) + _QUEUE_BYTES + handoffs
 
-    def fits(self, product: GemmShape, card: Card) -> bool:
+    def fits(self, gemm: GemmShape, card: Card) -> bool:
         """Whether gemm.cu can run this way at all."""
-        sizes = [product.group] if product.experts else _dense_sizes(product)
+        sizes = [gemm.group] if gemm.experts else _dense_sizes(gemm)
         return (
             (self.warps, self.tiles) in _SHAPES + _EVEN_SHAPES
             and self.tokens in sizes
             and self.block_k in _BLOCK_KS
-            and product.k % self.block_k == 0
+            and gemm.k % self.block_k == 0
             and (not self.wgmma or (card.has_wgmma and self.warps % 4 == 0 and self.tokens >= 16))
             and 2 <= self.stages <= _MAX_STAGES
-            and self.shared_bytes(product.format) <= card.shared_bytes
-            and (self.turns == 1 or self._can_relay(product))
+            and self.shared_bytes(gemm.format) <= card.shared_bytes
+            and (self.turns == 1 or self._can_split_k(gemm))
             and self.blocks >= 1
             and (self.pace == 0 or _MIN_PACE <= self.pace <= _MAX_PACE)
             and 0 <= self.send <= _MAX_SEND
         )
 
-    def _can_relay(self, product: GemmShape) -> bool:
+    def _can_split_k(self, gemm: GemmShape) -> bool:
         return (
             self.turns in (2, 4)
             and not self.wgmma
@@ -118,25 +120,25 @@ class Tile(NamedTuple):
             and self.tokens <= 16
             and self.warps * self.turns <= 8
             and self.stages % self.turns == 0
-            and product.k // self.block_k % self.turns == 0
+            and gemm.k // self.block_k % self.turns == 0
         )
 
-    def build(self, product: GemmShape, free_order: bool = False) -> Kernel:
+    def build(self, gemm: GemmShape, free_order: bool = False) -> Kernel:
         loaders = 3 if self.tokens > 32 else 1
         # Too many wide variants in one kernel make the assembler serialize its wgmmas.
         step = 8 if self.tokens <= 32 else 16 if self.tokens <= 96 else 48
         return kernel(
             "ops/gemm/gemm.cu",
             (self.warps * self.turns + 1 + loaders) * 32,
-            FORMAT=list(PIECE_BYTES).index(product.format),
-            OUTPUT=Output.GATED if product.output == Output.LIMITED else product.output,
-            LIMITED=product.output == Output.LIMITED,
+            FORMAT=list(PIECE_BYTES).index(gemm.format),
+            OUTPUT=Output.GATED if gemm.output == Output.LIMITED else gemm.output,
+            LIMITED=gemm.output == Output.LIMITED,
             WGMMA=self.wgmma,
             WARPS=self.warps,
             LOADERS=loaders,
             TILES=self.tiles,
             TOKENS=self.tokens,
-            TOKEN_STEP=step if product.experts else max(8, self.tokens),
+            TOKEN_STEP=step if gemm.experts else max(8, self.tokens),
             BLOCK_K=self.block_k,
             TURNS=self.turns,
             FREE_ORDER=free_order and self.turns > 1,
@@ -148,56 +150,55 @@ def cycles_per_kib(pace: int, blocks: int) -> int:
     return pace and 1024 * blocks // pace
 
 
-def default_tile(product: GemmShape, card: Card) -> Tile:
+def default_tile(gemm: GemmShape, card: Card) -> Tile:
     """The rule for products that no table covers: the largest tile that keeps the card busy."""
-    few_rows = 64 if product.k > 512 else 128  # a short sum needs more rows to be worth an item
+    small_step_rows = 64 if gemm.k > 512 else 128  # a short sum needs more rows to be worth an item
     shapes = [
         tile
-        for tile in _shapes(product, card)
+        for tile in _shapes(gemm, card)
         if tile.wgmma == (card.has_wgmma and tile.warps >= 4 and tile.tokens > 16)
-        and tile.rows <= (few_rows if tile.tokens <= 16 else 128 if tile.tokens <= 32 else 256)
+        and tile.rows
+        <= (small_step_rows if tile.tokens <= 16 else 128 if tile.tokens <= 32 else 256)
         and (tile.warps, tile.tiles) != (4, 2)
     ]
-    busy = [tile for tile in shapes if _items(tile, product) >= 0.7 * card.sm_count]
+    busy = [tile for tile in shapes if _items(tile, gemm) >= 0.7 * card.sm_count]
     if busy:
-        tile = min(busy, key=lambda tile: _traffic(tile, product))
+        tile = min(busy, key=lambda tile: _traffic(tile, gemm))
     else:
-        tile = max(shapes, key=lambda tile: _items(tile, product))
-    blocks = 1 if tile.tokens > 32 or _items(tile, product) <= card.sm_count else 2
+        tile = max(shapes, key=lambda tile: _items(tile, gemm))
+    blocks = 1 if tile.tokens > 32 or _items(tile, gemm) <= card.sm_count else 2
     shares = (4, 2, 1) if tile.tokens <= 16 else (blocks, 1)  # with room for the next kernel
     return next(
         filled
         for share in shares[blocks == 1 and tile.tokens <= 16 :]
-        for filled in _filled(tile._replace(blocks=min(blocks, share)), product, card, share)
+        for filled in _filled(tile._replace(blocks=min(blocks, share)), gemm, card, share)
     )
 
 
-def candidate_tiles(product: GemmShape, card: Card) -> set[Tile]:
+def candidate_tiles(gemm: GemmShape, card: Card) -> set[Tile]:
     """The tiles worth timing."""
-    shapes = _shapes(product, card)
-    most = max(_items(tile, product) for tile in shapes)
-    busy = [tile for tile in shapes if _items(tile, product) >= min(most, 0.45 * card.sm_count)]
-    least = min(_traffic(tile, product) for tile in busy)
+    shapes = _shapes(gemm, card)
+    most = max(_items(tile, gemm) for tile in shapes)
+    busy = [tile for tile in shapes if _items(tile, gemm) >= min(most, 0.45 * card.sm_count)]
+    least = min(_traffic(tile, gemm) for tile in busy)
     busy += [
         tile
-        for tile in _shapes(product, card, _EVEN_SHAPES)
-        if tile.tokens <= _EVEN_TOKENS and _EVEN_SHARE <= _items(tile, product) / card.sm_count <= 1
+        for tile in _shapes(gemm, card, _EVEN_SHAPES)
+        if tile.tokens <= _EVEN_TOKENS and _EVEN_SHARE <= _items(tile, gemm) / card.sm_count <= 1
     ]
     return {
         filled
         for tile in busy
-        if _traffic(tile, product) <= (1.6 if tile.tokens > 32 else 2.5) * least
+        if _traffic(tile, gemm) <= (1.6 if tile.tokens > 32 else 2.5) * least
         for blocks, share in ((1, 1), (1, 2), (2, 2), (2, 4), (3, 3), (4, 4))
-        if blocks < _items(tile, product) / card.sm_count + 1
+        if blocks < _items(tile, gemm) / card.sm_count + 1
         and (share == 1 or tile.tiles * tile.tokens <= 64)
-        for turns in (
-            (1, 2, 4) if _items(tile, product) * tile.warps <= 8 * card.sm_count else (1,)
-        )
-        for filled in _filled(tile._replace(blocks=blocks, turns=turns), product, card, share)[:2]
+        for turns in ((1, 2, 4) if _items(tile, gemm) * tile.warps <= 8 * card.sm_count else (1,))
+        for filled in _filled(tile._replace(blocks=blocks, turns=turns), gemm, card, share)[:2]
     }
 
 
-def other_depths(tile: Tile, product: GemmShape, card: Card) -> set[Tile]:
+def other_depths(tile: Tile, gemm: GemmShape, card: Card) -> set[Tile]:
     """A shorter ring lets the neighbouring kernels start sooner. These need no new compile."""
     depths = (
         tile.stages + tile.turns,
@@ -205,7 +206,7 @@ def other_depths(tile: Tile, product: GemmShape, card: Card) -> set[Tile]:
         tile.stages * 3 // 4,
         tile.stages // 2,
     )
-    return {other for n in depths if (other := tile._replace(stages=n)).fits(product, card)}
+    return {other for n in depths if (other := tile._replace(stages=n)).fits(gemm, card)}
 
 
 def other_timings(tile: Tile, field: str) -> list[Tile]:
@@ -213,10 +214,8 @@ def other_timings(tile: Tile, field: str) -> list[Tile]:
     return [tile._replace(**{field: value}) for value in TIMINGS[field]]
 
 
-def _shapes(
-    product: GemmShape, card: Card, shapes: Sequence[tuple[int, int]] = _SHAPES
-) -> list[Tile]:
-    sizes = [product.group] if product.experts else _dense_sizes(product)
+def _shapes(gemm: GemmShape, card: Card, shapes: Sequence[tuple[int, int]] = _SHAPES) -> list[Tile]:
+    sizes = [gemm.group] if gemm.experts else _dense_sizes(gemm)
     tiles = (
         Tile(wgmma, *shape, size, _BLOCK_KS[0], stages=2, blocks=1)
         for size, shape, wgmma in itertools.product(sizes, shapes, (False, True))
@@ -224,37 +223,37 @@ def _shapes(
     return [
         tile
         for tile in tiles
-        if tile.fits(product, card)
+        if tile.fits(gemm, card)
         and (tile.tokens <= 32 or (tile.wgmma == card.has_wgmma and tile.warps >= 4))
     ]
 
 
-def _items(tile: Tile, product: GemmShape) -> float:
-    return product.groups(tile.tokens) * -(-product.rows // tile.rows)
+def _items(tile: Tile, gemm: GemmShape) -> float:
+    return gemm.groups(tile.tokens) * -(-gemm.rows // tile.rows)
 
 
-def _traffic(tile: Tile, product: GemmShape) -> float:
+def _traffic(tile: Tile, gemm: GemmShape) -> float:
     """In proportion to what all blocks together read from L2."""
-    return _items(tile, product) * (tile.tokens + tile.rows)
+    return _items(tile, gemm) * (tile.tokens + tile.rows)
 
 
-def _filled(tile: Tile, product: GemmShape, card: Card, share: int) -> list[Tile]:
+def _filled(tile: Tile, gemm: GemmShape, card: Card, share: int) -> list[Tile]:
     """For each stage size, largest first: as deep a ring as fits in 1 / share of a processor."""
     budget = (card.shared_bytes + _RESERVED_BYTES) // share - _RESERVED_BYTES
-    budget -= tile._replace(stages=0).shared_bytes(product.format)
-    single_item = _items(tile, product) <= tile.blocks * card.sm_count
+    budget -= tile._replace(stages=0).shared_bytes(gemm.format)
+    single_item = _items(tile, gemm) <= tile.blocks * card.sm_count
     tiles = []
     for block_k in reversed(_BLOCK_KS):
-        sized, steps = tile._replace(block_k=block_k), max(2, product.k // block_k)
-        stages = min(budget // sized.stage_bytes(product.format), _MAX_STAGES)
+        sized, steps = tile._replace(block_k=block_k), max(2, gemm.k // block_k)
+        stages = min(budget // sized.stage_bytes(gemm.format), _MAX_STAGES)
         stages = min(stages, steps) if single_item else stages
         sized = sized._replace(stages=stages - stages % tile.turns)
         deep = sized.stages >= min(3, steps) or (share == 1 and block_k == _BLOCK_KS[0])
-        if deep and sized.fits(product, card):
+        if deep and sized.fits(gemm, card):
             tiles.append(sized)
     return tiles
 
 
-def _dense_sizes(product: GemmShape) -> list[int]:
-    whole = min(128, product.tokens)
+def _dense_sizes(gemm: GemmShape) -> list[int]:
+    whole = min(128, gemm.tokens)
     return [size for size in (128, 64, 32, 16, 8) if size < whole] + [whole]

@@ -19,7 +19,7 @@ class _Write(NamedTuple):
     values: Floats
     weights: Floats
     k: int
-    shares: Floats
+    coefficients: Floats
 
 
 class _Read(NamedTuple):
@@ -35,7 +35,7 @@ class _Read(NamedTuple):
 
 class _Mix(NamedTuple):
     out: Floats
-    shares: Floats
+    coefficients: Floats
     streams: Floats
     n: int
     hidden: int
@@ -62,7 +62,7 @@ def _add_scaled(target: Any, factor: float, x: Any, count: int) -> None:
 
 @subroutine
 def _write(streams: Any, write: Any, token: int, n: int, hidden: int, branch: Any) -> None:
-    old, shares = at(branch, hidden), at(write.shares, token * (n + n * n))
+    old, coefficients = at(branch, hidden), at(write.coefficients, token * (n + n * n))
     simd.copy(old, streams, n * hidden)
     for i in range(hidden):
         branch[i] = 0
@@ -73,9 +73,11 @@ def _write(streams: Any, write: Any, token: int, n: int, hidden: int, branch: An
     for target in range(n):
         stream = at(streams, target * hidden)
         for i in range(hidden):
-            stream[i] = shares[target] * branch[i]
+            stream[i] = coefficients[target] * branch[i]
         for source in range(n):
-            _add_scaled(stream, shares[n + source * n + target], at(old, source * hidden), hidden)
+            _add_scaled(
+                stream, coefficients[n + source * n + target], at(old, source * hidden), hidden
+            )
 
 
 @subroutine
@@ -89,7 +91,7 @@ def _normalize(cells: Any, n: int, between: int, along: int, eps: float) -> None
 
 
 @subroutine
-def _balance(cells: Any, n: int, rounds: int, eps: float) -> None:
+def _sinkhorn(cells: Any, n: int, rounds: int, eps: float) -> None:
     """From logits to a matrix whose rows and columns all sum to about one."""
     for first in range(0, n * n, n):
         peak = cells[first]
@@ -100,8 +102,8 @@ def _balance(cells: Any, n: int, rounds: int, eps: float) -> None:
     _normalize(cells, n, n, 1, 0.0)
     for i in range(n * n):
         cells[i] += eps
-    for turn in range(rounds):
-        if turn:
+    for iteration in range(rounds):
+        if iteration:
             _normalize(cells, n, n, 1, eps)
         _normalize(cells, n, 1, n, eps)
 
@@ -116,19 +118,19 @@ def mix_kernel(jobs: Any, token: int, scratch: Any) -> None:
     if not read.logits:
         return
     factor = 1 / math.sqrt(_dot(streams, streams, width) / width + read.norm_eps)
-    out, shares = at(job.out, token * hidden), at(job.shares, token * (read.logits - n))
+    out, coefficients = at(job.out, token * hidden), at(job.coefficients, token * (read.logits - n))
     for i in range(hidden):
         out[i] = 0
     for i in range(read.logits):
         product = factor * _dot(streams, at(read.projection, i * width), width)
         logit = product * read.scales[min(i // n, 2)] + read.offsets[i]
         if i < n:
-            share = np.float32(1 / (1 + math.exp(-logit)) + read.eps)
-            _add_scaled(out, share, at(streams, i * hidden), hidden)
+            read_weight = np.float32(1 / (1 + math.exp(-logit)) + read.eps)
+            _add_scaled(out, read_weight, at(streams, i * hidden), hidden)
         else:
-            shares[i - n] = 2 / (1 + math.exp(-logit)) if i < 2 * n else logit
+            coefficients[i - n] = 2 / (1 + math.exp(-logit)) if i < 2 * n else logit
     if read.logits > n:
-        _balance(at(shares, n), n, read.rounds, read.eps)
+        _sinkhorn(at(coefficients, n), n, read.rounds, read.eps)
     simd.rms_norm(out, out, read.gain, hidden, read.norm_eps)
 
 
@@ -141,9 +143,9 @@ def hc_mix(
     (tokens, width), hidden = streams.shape, 0
     write, read = _Write(None, None, 0, None), _Read(0, 0, 0.0, None, None, None, None, 0.0)
     if written:
-        branch, shares = written
+        branch, coefficients = written
         k, hidden = 1 if branch.weights is None else branch.weights.shape[1], branch.values.shape[1]
-        write = _Write(branch.values, branch.weights, k, shares)
+        write = _Write(branch.values, branch.weights, k, coefficients)
     if weights:
         hidden = len(weights.gain)
         read = _Read(len(weights.offsets), weights.shape.rounds, weights.shape.eps, *weights[1:])
@@ -151,9 +153,11 @@ def hc_mix(
         raise ValueError(f"the branch and the weights must match streams of {width} in all")
     n = width // hidden
     out = torch.empty(tokens, hidden if weights else 0, dtype=torch.float32)
-    shares = torch.empty(tokens, max(read.logits - n, 0), dtype=torch.float32)
-    team.run(mix_kernel, _Mix(out, shares, streams, n, hidden, write, read), tokens, width + hidden)
-    return out, shares
+    coefficients = torch.empty(tokens, max(read.logits - n, 0), dtype=torch.float32)
+    team.run(
+        mix_kernel, _Mix(out, coefficients, streams, n, hidden, write, read), tokens, width + hidden
+    )
+    return out, coefficients
 
 
 def hc_expand(x: Tensor, streams: int, base: Tensor | None) -> Tensor:

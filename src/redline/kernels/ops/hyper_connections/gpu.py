@@ -9,9 +9,9 @@ from redline.kernels.batch import BlockOutput
 from redline.kernels.cuda.compiler import kernel
 from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.layer_weights import HyperConnectionWeights
-from redline.kernels.ops.norm.gpu import branch_of
+from redline.kernels.ops.norm.gpu import block_output_arguments
 
-_STREAMS, _SEGMENT, _AT_ONCE = 4, 128, 8  # as in write_streams.cu
+_STREAMS, _SEGMENT, _AT_ONCE = 4, 128, 8  # as in hc_post.cu
 
 
 class HcCoefficients(NamedTuple):
@@ -32,11 +32,11 @@ def hc_mix(
     tokens, hidden = len(streams), streams.shape[1] // _STREAMS
     segments, logits = hidden // _SEGMENT, len(weights.offsets) if weights else 0
     branch, old = written or (None, HcCoefficients())
-    given, defines = branch_of(branch, tokens, hidden)
+    given, defines = block_output_arguments(branch, tokens, hidden)
     sums = streams.new_empty(tokens, segments, 32)
     groups = min(-(-tokens // _AT_ONCE), max(1, 2 * runtime.card.sm_count // segments))
     runtime.launch(
-        kernel("ops/hyper_connections/write_streams.cu", _SEGMENT, LOGITS=logits, **defines),
+        kernel("ops/hyper_connections/hc_post.cu", _SEGMENT, LOGITS=logits, **defines),
         groups * segments,
         *(streams, given, old.logits, weights and weights.projection, count, sums),
         *(old.rounds, old.eps),
@@ -45,18 +45,27 @@ def hc_mix(
     if weights is None:
         return x, HcCoefficients()
     shape = weights.shape
-    shares = HcCoefficients(
+    coefficients = HcCoefficients(
         streams.new_empty(tokens, logits - _STREAMS), shape.rounds, float(shape.eps)
     )
     runtime.launch(
         kernel(
-            "ops/hyper_connections/read_streams.cu",
+            "ops/hyper_connections/hc_pre.cu",
             -(-hidden // 256) * 32,
             HIDDEN=hidden,
             LOGITS=logits,
         ),
         tokens,
-        *(streams, sums, weights.offsets, weights.scales, weights.gain, count, x, shares.logits),
-        *(shares.eps, float(weights.norm_eps)),
+        *(
+            streams,
+            sums,
+            weights.offsets,
+            weights.scales,
+            weights.gain,
+            count,
+            x,
+            coefficients.logits,
+        ),
+        *(coefficients.eps, float(weights.norm_eps)),
     )
-    return x, shares
+    return x, coefficients

@@ -7,11 +7,11 @@ from redline.kernels.layer_weights import HyperConnectionWeights
 from redline.kernels.ops.norm.reference import rms_norm
 
 
-def write(streams: Tensor, output: Tensor, shares: Tensor) -> Tensor:
+def write(streams: Tensor, output: Tensor, coefficients: Tensor) -> Tensor:
     """The streams after a branch, whose `output` is [tokens, hidden]."""
     old = streams.double().view(len(streams), -1, output.shape[1])
     n = old.shape[1]
-    written, mixed = shares.double().split([n, n * n], 1)
+    written, mixed = coefficients.double().split([n, n * n], 1)
     kept = torch.einsum("tjk,tjd->tkd", mixed.unflatten(1, (n, n)), old)
     return (written[:, :, None] * output[:, None] + kept).flatten(1).float()
 
@@ -28,5 +28,5 @@ def read(streams: Tensor, weights: HyperConnectionWeights) -> tuple[Tensor, Tens
         mixed = mixed.unflatten(1, (n, n)).softmax(2) + eps
         for dim in [1, *[2, 1] * (weights.shape.rounds - 1)]:
             mixed = mixed / (mixed.sum(dim, keepdim=True) + eps)
-    shares = torch.cat([2 * written.sigmoid(), mixed.flatten(1)], 1)
-    return rms_norm(x, weights.gain, weights.norm_eps), shares.float()
+    coefficients = torch.cat([2 * written.sigmoid(), mixed.flatten(1)], 1)
+    return rms_norm(x, weights.gain, weights.norm_eps), coefficients.float()

@@ -11,7 +11,7 @@ from redline.spec.step import PAGE_TOKENS
 _SCORES = 2**26  # in a round
 _MAX_TOKENS, _STAGE_KEYS, _STATIC_BYTES = 1024, 128, 10 * 1024  # as in index_scores.cu
 _MAX_STAGES, _MAX_GROUP, _BARRIER_BYTES = 4, 8, 16
-_TOP, _PEAK, _MAX_HELD = kernel("ops/indexer/topk.cu", 512), 8, 8192
+_TOPK, _PEAK, _MAX_HELD = kernel("ops/indexer/topk.cu", 512), 8, 8192
 
 
 def index_topk(
@@ -30,28 +30,30 @@ def index_topk(
     scores, peaks = (batch.rows.new_empty(at_once, size) for size in (entries, entries // _PEAK))
     picks = batch.rows.new_empty(tokens, k)
 
-    room, query_bytes = card.shared_bytes - _STATIC_BYTES, -(-heads // 8) * 8 * (2 * 128 + 4)
+    capacity, query_bytes = card.shared_bytes - _STATIC_BYTES, -(-heads // 8) * 8 * (2 * 128 + 4)
     stage_bytes = _STAGE_KEYS * keys.format.nbytes + _BARRIER_BYTES
     group = _MAX_GROUP if batch.work.chained else 1
-    while group > 2 and group * query_bytes + 2 * stage_bytes > room:
+    while group > 2 and group * query_bytes + 2 * stage_bytes > capacity:
         group //= 2
-    stages = min(_MAX_STAGES, (room - group * query_bytes) // stage_bytes)
+    stages = min(_MAX_STAGES, (capacity - group * query_bytes) // stage_bytes)
     defines = {"HEADS": heads, "GROUP": group} | format_defines("KEY", keys.format)
-    rate = kernel("ops/indexer/index_scores.cu", 32 + (256 if group > 1 else 128), **defines)
+    score_kernel = kernel(
+        "ops/indexer/index_scores.cu", 32 + (256 if group > 1 else 128), **defines
+    )
     for first in range(0, tokens, at_once):
         runtime.launch(
-            rate,
+            score_kernel,
             min(card.sm_count, at_once * -(-entries // _STAGE_KEYS)),
             *(queries, weights, rotations_of(rotations), tokens_of(batch)),
             *(pool_of(cache.arena, keys), scores, peaks, first, at_once),
             *(weights.stride(0), entries, k, stages),
             shared=stages * stage_bytes + group * query_bytes,
         )
-        top(runtime, scores, peaks, batch.count, batch.positions, picks, first, keys.ratio)
+        launch_topk(runtime, scores, peaks, batch.count, batch.positions, picks, first, keys.ratio)
     return picks
 
 
-def top(
+def launch_topk(
     runtime: Runtime,
     scores: Tensor,
     peaks: Tensor,
@@ -63,10 +65,10 @@ def top(
 ) -> None:
     """Fills the `picks` of a round of tokens, from `first` on."""
     (at_once, entries), (tokens, k) = scores.shape, picks.shape
-    room = min(4 * k, _MAX_HELD)
+    capacity = min(4 * k, _MAX_HELD)
     runtime.launch(
-        _TOP,
+        _TOPK,
         min(at_once, tokens - first),
-        *(scores, peaks, count, positions, picks, first, entries, ratio, k, room),
-        shared=8 * room + 4 * k,
+        *(scores, peaks, count, positions, picks, first, entries, ratio, k, capacity),
+        shared=8 * capacity + 4 * k,
     )

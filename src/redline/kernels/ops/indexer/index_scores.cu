@@ -10,11 +10,11 @@
 //   HEADS
 //   GROUP  1 where no two tokens share a request
 #include "ring.cuh"
-#include "rows.cuh"
+#include "cache_rows.cuh"
 
 typedef RowFormat<KEY_WIDTH, KEY_CODED, KEY_BLOCK, KEY_SCALE_BYTES> Key;
-constexpr int TEAMS = GROUP > 1 ? 2 : 1;  // of four warps, which take turns at the tokens
-constexpr int WARPS = 4 * TEAMS, THREADS = WARPS * 32, TILES = (HEADS + 7) / 8;
+constexpr int WARP_GROUPS = GROUP > 1 ? 2 : 1;  // of four warps, which take turns at the tokens
+constexpr int WARPS = 4 * WARP_GROUPS, THREADS = WARPS * 32, TILES = (HEADS + 7) / 8;
 constexpr int STAGE_KEYS = 128, STAGE_BYTES = STAGE_KEYS * Key::BYTES;
 constexpr int MAX_TOKENS = 1024, MAX_ITEM_STAGES = 8;  // the first is in gpu.py too
 constexpr int COPY_KEYS = 16;                          // lie together, at any ratio up to 4
@@ -27,7 +27,7 @@ struct Queries {
   // Odd heads swap their chunks in fours, so that two heads cover all banks.
   DEVICE uint4& chunk(int head, int index) { return chunks[head][index ^ head % 2 * 4]; }
 
-  DEVICE void load(const uint4* queries, const float* head_weights, const Turn& turn) {
+  DEVICE void load(const uint4* queries, const float* head_weights, const Rotation& rotation) {
     constexpr int AT_ONCE = THREADS / Key::CHUNKS, PASSES = (8 * TILES + AT_ONCE - 1) / AT_ONCE;
     const int index = threadIdx.x % Key::CHUNKS, first = threadIdx.x / Key::CHUNKS;
     uint4 given[PASSES];
@@ -40,7 +40,7 @@ struct Queries {
     for (int i = 0; i < PASSES; i++) {
       float v[8];
       unpack_bf16x8(v, given[i]);
-      turn.apply(v);
+      rotation.apply(v);
       if (first + i * AT_ONCE < 8 * TILES) chunk(first + i * AT_ONCE, index) = pack_bf16x8(v);
     }
   }
@@ -119,7 +119,7 @@ DEVICE void fetch(const Run& run, const Tokens& tokens, const Pool& keys, Ring& 
 KERNEL(THREADS + 32, 1)
 index_scores(const uint4* all_queries, const float* head_weights, Rotations rotations,
              Tokens tokens, Pool keys, u32* scores, u32* peaks, int first_token, int round_tokens,
-             int weight_pitch, int score_pitch, int most, int stage_count) {
+             int weight_pitch, int score_pitch, int top_k, int stage_count) {
   __shared__ int row_of[MAX_TOKENS], position_of[MAX_TOKENS], all_stages, most_stages;
   DYNAMIC_SHARED(stages);
   Queries* queries = (Queries*)(stages + stage_count * STAGE_BYTES);
@@ -130,7 +130,7 @@ index_scores(const uint4* all_queries, const float* head_weights, Rotations rota
   ring.init(1, WARPS);
   auto visible_to = [&](int i) {  // with `most` or fewer, all are picked
     const int visible = (position_of[i] + 1) / keys.ratio;
-    return visible > most ? visible : 0;
+    return visible > top_k ? visible : 0;
   };
   for (int i = threadIdx.x; i < count; i += THREADS + 32) {
     const int position = load_fresh(tokens.positions + first_token + i);
@@ -159,13 +159,13 @@ index_scores(const uint4* all_queries, const float* head_weights, Rotations rota
 
       sync_first<THREADS>();
       for (int i = run.first; i < run.end; i++) {
-        const Turn turn =
+        const Rotation rotation =
             rotations.of(threadIdx.x % Key::CHUNKS,
                          keys.ratio == 1 ? 0 : KEY_WIDTH - rotations.dims, position_of[i]);
         const size_t token = first_token + i;
         pdl_wait();
         queries[i - run.first].load(all_queries + token * HEADS * Key::CHUNKS,
-                                    head_weights + token * weight_pitch, turn);
+                                    head_weights + token * weight_pitch, rotation);
       }
       sync_first<THREADS>();
 
@@ -176,16 +176,16 @@ index_scores(const uint4* all_queries, const float* head_weights, Rotations rota
         ring.wait_full();
         own.load(stages + ring.stage * STAGE_BYTES + warp % 4 * 32 * Key::BYTES);
         release_stage(ring.empty());
-        for (int i = run.first + warp / 4; i < run.end; i += TEAMS) {
+        for (int i = run.first + warp / 4; i < run.end; i += WARP_GROUPS) {
           const int seen = visible_to(i);
           if (first_key >= seen) continue;
           const float score = own.score(queries[i - run.first]);
-          const size_t place = (size_t)i * score_pitch + key;
-          u32 peak = scores[place] = key < seen ? sort_key(score) : 0;
+          const size_t score_index = (size_t)i * score_pitch + key;
+          u32 peak = scores[score_index] = key < seen ? sort_key(score) : 0;
 #pragma unroll
           for (int bit = 4; bit < 32; bit *= 2)
             peak = max(peak, __shfl_xor_sync(ALL_LANES, peak, bit));
-          if (threadIdx.x % 32 < 4) peaks[place / 8] = peak;
+          if (threadIdx.x % 32 < 4) peaks[score_index / 8] = peak;
         }
       }
     }

@@ -29,9 +29,9 @@ struct Cut {
 
 // By up to three histograms, of 11, 11 and 10 bits.
 template <typename Load>
-DEVICE Cut find_cut(int chunks, int most, int rounds, uint4* bins, Load load) {
+DEVICE Cut find_cut(int chunks, int top_k, int rounds, uint4* bins, Load load) {
   __shared__ int found[3];
-  Cut cut = {0, 0, most};
+  Cut cut = {0, 0, top_k};
 #pragma unroll 1
   for (int round = 0; round < rounds; round++) {
     const int shift = max(21 - 11 * round, 0);
@@ -44,7 +44,7 @@ DEVICE Cut find_cut(int chunks, int most, int rounds, uint4* bins, Load load) {
     bins[THREADS - 1 - threadIdx.x] = {};
     const int sizes[4] = {(int)four.w, (int)four.z, (int)four.y, (int)four.x};
     int total = 0,
-        left = cut.wanted - sum_before<THREADS>(four.x + four.y + four.z + four.w, total);
+        left = cut.wanted - block_prefix_sum<THREADS>(four.x + four.y + four.z + four.w, total);
 #pragma unroll
     for (int i = 0; i < 4; left -= sizes[i++])
       if (left > 0 && left <= sizes[i])
@@ -62,37 +62,37 @@ DEVICE void report_kept(int chunks, const Cut& cut, Load load, Report report) {
   visit(chunks, load, [&](u32 key, int) {
     better += (key & cut.known) > cut.worst, tied += (key & cut.known) == cut.worst;
   });
-  better = sum_before<THREADS>(better, total), total = 0;
-  tied = sum_before<THREADS>(tied, total);
-  int place = better + min(tied, cut.wanted);
+  better = block_prefix_sum<THREADS>(better, total), total = 0;
+  tied = block_prefix_sum<THREADS>(tied, total);
+  int slot = better + min(tied, cut.wanted);
   visit(chunks, load, [&](u32 key, int index) {
     const bool ties = (key & cut.known) == cut.worst;
-    if (ties ? tied < cut.wanted : key > cut.worst) report(place++, index);
+    if (ties ? tied < cut.wanted : key > cut.worst) report(slot++, index);
     tied += ties;
   });
 }
 
 // Deals the chunks onto `piles`, and keeps the best keys of each.
 template <typename Load>
-DEVICE void pile_up(uint4* tops, int piles, int chunks, Load load) {
-  for (int pile = threadIdx.x; pile < piles; pile += THREADS) {
+DEVICE void bucket_maxima(uint4* tops, int buckets, int chunks, Load load) {
+  for (int bucket = threadIdx.x; bucket < buckets; bucket += THREADS) {
     uint4 best = {};
-    for (int first = pile; first < chunks; first += 4 * piles) {
+    for (int first = bucket; first < chunks; first += 4 * buckets) {
       uint4 v[4];
 #pragma unroll
-      for (int i = 0; i < 4; i++) v[i] = load(first + i * piles);
+      for (int i = 0; i < 4; i++) v[i] = load(first + i * buckets);
 #pragma unroll
       for (int i = 0; i < 4; i++)
         best = {max(best.x, v[i].x), max(best.y, v[i].y), max(best.z, v[i].z), max(best.w, v[i].w)};
     }
-    tops[pile] = best;
+    tops[bucket] = best;
   }
   __syncthreads();
 }
 
 // Lists, in order, the keys that reach `bound`, and gives their count. Stops once `room` is short.
 template <typename Load>
-DEVICE int sift(u32* kept, int* indices, int room, int chunks, u32 bound, Load load) {
+DEVICE int filter_keys(u32* kept, int* indices, int capacity, int chunks, u32 bound, Load load) {
   int count = 0;
 #pragma unroll 1
   for (int base = 0; base < chunks; base += 4 * THREADS) {
@@ -105,15 +105,15 @@ DEVICE int sift(u32* kept, int* indices, int room, int chunks, u32 bound, Load l
 #pragma unroll
     for (int i = 0; i < 16; i++)
       if (keys[i] >= bound) mine += 1 << i / 8 * 16;
-    const int before = sum_before<THREADS>(mine, all), middle = count + (all & 0xffff);
-    int places[2] = {count + (before & 0xffff), middle + (before >> 16)};
+    const int before = block_prefix_sum<THREADS>(mine, all), middle = count + (all & 0xffff);
+    int slots[2] = {count + (before & 0xffff), middle + (before >> 16)};
     count = middle + (all >> 16);
-    if (count > room) return count;
+    if (count > capacity) return count;
 #pragma unroll
     for (int i = 0; i < 16; i++)
       if (keys[i] >= bound) {
-        const int place = places[i / 8]++;
-        kept[place] = keys[i], indices[place] = 4 * first + i / 8 * 8 * THREADS + i % 8;
+        const int slot = slots[i / 8]++;
+        kept[slot] = keys[i], indices[slot] = 4 * first + i / 8 * 8 * THREADS + i % 8;
       }
   }
   if (threadIdx.x < -count % 4u) kept[count + threadIdx.x] = 0;
@@ -122,20 +122,20 @@ DEVICE int sift(u32* kept, int* indices, int room, int chunks, u32 bound, Load l
 
 KERNEL(THREADS, 2)
 topk(const u32* all_scores, const u32* all_peaks, const int* count, const int* positions,
-     int* all_picks, int first_token, int pitch, int ratio, int most, int room) {
+     int* all_picks, int first_token, int pitch, int ratio, int top_k, int capacity) {
   __shared__ uint4 bins[THREADS];  // zero between histograms
   DYNAMIC_SHARED(shared);
   uint4* held = (uint4*)shared;  // `room` keys
-  int *indices = (int*)shared + room, *best_peaks = indices + room;
+  int *indices = (int*)shared + capacity, *best_peaks = indices + capacity;
   pdl_release();
   const int token = first_token + blockIdx.x;
   if (token >= load_fresh(count)) return blockIdx.x ? void() : pdl_wait();
   const int visible = (load_fresh(positions + token) + 1) / ratio;
-  int* picks = all_picks + (size_t)token * most;
+  int* picks = all_picks + (size_t)token * top_k;
   bins[threadIdx.x] = {};
   pdl_wait();
-  if (visible <= most) {
-    for (int i = threadIdx.x; i < most; i += THREADS) picks[i] = i < visible ? i : -1;
+  if (visible <= top_k) {
+    for (int i = threadIdx.x; i < top_k; i += THREADS) picks[i] = i < visible ? i : -1;
     return;
   }
 
@@ -144,25 +144,25 @@ topk(const u32* all_scores, const u32* all_peaks, const int* count, const int* p
   enum { PEAKS, UNDER_PEAKS, ALL };
   u32 bound = 0;
 #pragma unroll 1
-  for (int among = visible > MANY * most ? PEAKS : ALL;; among++) {
-    auto place_of = [&](u32 index) {
+  for (int among = visible > MANY * top_k ? PEAKS : ALL;; among++) {
+    auto entry_of = [&](u32 index) {
       return among == UNDER_PEAKS ? best_peaks[index / PEAK] * PEAK + index % PEAK : index;
     };
     const int size = among == PEAKS ? divide_up(visible, PEAK)
                      : among == ALL ? visible
-                                    : most * PEAK;
-    const int chunks = divide_up(size, 4), piles = divide_up(most, 2);
+                                    : top_k * PEAK;
+    const int chunks = divide_up(size, 4), buckets = divide_up(top_k, 2);
     auto load = [&](int chunk) {
       const u32* keys = among == PEAKS ? peaks : scores;
-      return chunk < chunks ? load_fresh((const uint4*)(keys + place_of(4 * chunk))) : uint4{};
+      return chunk < chunks ? load_fresh((const uint4*)(keys + entry_of(4 * chunk))) : uint4{};
     };
 
-    if (!bound && size > room && 4 * piles <= room) {
-      pile_up(held, piles, chunks, load);
-      bound = find_cut(piles, most, 2, bins, [&](int pile) { return held[pile]; }).worst;
+    if (!bound && size > capacity && 4 * buckets <= capacity) {
+      bucket_maxima(held, buckets, chunks, load);
+      bound = find_cut(buckets, top_k, 2, bins, [&](int bucket) { return held[bucket]; }).worst;
     }
-    const int listed = bound ? sift((u32*)held, indices, room, chunks, bound, load) : size;
-    const bool fits = listed <= room, sifted = fits && bound;
+    const int listed = bound ? filter_keys((u32*)held, indices, capacity, chunks, bound, load) : size;
+    const bool fits = listed <= capacity, filtered = fits && bound;
     if (fits && !bound) {
       for (int first = threadIdx.x; first < chunks; first += 2 * THREADS) {
         const uint4 a = load(first), b = load(first + THREADS);
@@ -174,10 +174,10 @@ topk(const u32* all_scores, const u32* all_peaks, const int* count, const int* p
 
     const int left = fits ? divide_up(listed, 4) : chunks;
     auto candidate = [&](int chunk) { return fits ? held[chunk] : load(chunk); };
-    const Cut cut = find_cut(left, most, 3, bins, candidate);
+    const Cut cut = find_cut(left, top_k, 3, bins, candidate);
     int* list = among == PEAKS ? best_peaks : picks;
-    report_kept(left, cut, candidate, [&](int place, int index) {
-      list[place] = place_of(sifted ? indices[index] : index);
+    report_kept(left, cut, candidate, [&](int slot, int index) {
+      list[slot] = entry_of(filtered ? indices[index] : index);
     });
     if (among != PEAKS) return;
     bound = cut.worst;

@@ -29,7 +29,7 @@ from redline.kernels.jit.rows import (
 )
 from redline.kernels.jit.simd import WIDTH, copy
 from redline.kernels.jit.threads import ThreadTeam
-from redline.kernels.ops.attention.cpu import fold_page
+from redline.kernels.ops.attention.cpu import attend_page
 
 _TILE = WIDTH  # rows
 _LEAST_HEADS = 4  # of a task, which pays for widening the rows
@@ -54,7 +54,7 @@ class _Attention(NamedTuple):
     task_heads: int
     padded_dim: int
     picks: Ints
-    most: int
+    top_k: int
     entries: PoolRows
     window: int
     ring: RingRows
@@ -90,7 +90,7 @@ def attention_kernel(jobs: Any, task: int, scores: Any) -> None:
     first_head, position = group * job.task_heads, tokens.positions[token]
     count, stride = min(job.task_heads, heads - first_head), 2 * dim + _SPARE
     tile = at(scores, _TILE)
-    slots = at(tile, _TILE * dim)  # per head: its query, then the state that `fold_page` keeps
+    slots = at(tile, _TILE * dim)  # per head: its query, then the state that `attend_page` keeps
     for i in range(count * stride):
         slots[i] = 0
     for head in range(count):
@@ -103,7 +103,7 @@ def attention_kernel(jobs: Any, task: int, scores: Any) -> None:
     recent = min(job.window, position + 1)
     entries = (position + 1) // job.entries.ratio if given(job.entries.arena) else 0
     if given(job.picks):
-        entries = min(entries, job.most)
+        entries = min(entries, job.top_k)
     for first in range(0, recent + entries, _TILE):
         size = min(_TILE, recent + entries - first)
         for i in range(size):
@@ -113,13 +113,13 @@ def attention_kernel(jobs: Any, task: int, scores: Any) -> None:
                 read_row(row, stored, job.ring.format)
             else:
                 if given(job.picks):
-                    entry = job.picks[token * job.most + entry]
+                    entry = job.picks[token * job.top_k + entry]
                 read_row(row, entry_row(job.entries, tokens, token, entry), job.entries.format)
             for d in range(job.heads.row_width, dim):
                 row[d] = 0
         for head in range(count):
             slot = at(slots, head * stride)
-            fold_page(at(slot, dim), slot, tile, tile, size, dim, scores)
+            attend_page(at(slot, dim), slot, tile, tile, size, dim, scores)
 
     for head in range(count):
         state = at(slots, head * stride + dim)

@@ -19,16 +19,18 @@ from redline.kernels.gpu_rows import (
 from redline.kernels.layer_weights import LatentNorms
 from redline.spec.cache import Ring, RowFormat
 
-# As in attend.cu, splits.cuh and merge_splits.cu.
+# As in sparse_attention.cu, splits.cuh and merge_splits.cu.
 _KEYS, _VALUES, _SPLIT_KEYS, _MAX_SPLITS, _THREADS = 32, 512, 64, 32, 384
-_STORED_FLOATS, _FOLD_THREADS, _FOLD_BLOCKS = 8 * (_VALUES + 2), 128, 8
+_STORED_FLOATS, _MERGE_THREADS, _MERGE_BLOCKS = 8 * (_VALUES + 2), 128, 8
 _MAX_STAGES, _BARRIER_BYTES, _STATIC_BYTES = 4, 16, 1024
 
 
 def locate_tokens(runtime: Runtime, batch: Batch) -> Tensor:
     slot_tokens = batch.slots.new_empty(batch.tables.history.numel())
     blocks = -(-len(batch.slots) // 256)
-    runtime.launch(kernel("ops/mla/locate.cu", 256), blocks, batch.count, batch.slots, slot_tokens)
+    runtime.launch(
+        kernel("ops/mla/locate_tokens.cu", 256), blocks, batch.count, batch.slots, slot_tokens
+    )
     return slot_tokens
 
 
@@ -44,12 +46,14 @@ def store_latents(
     target, keys = layer.window or layer.entries, None if norms.key_gain is None else layer.keys
     assert target is not None
     row, queries = target.format, x.new_empty(len(x), rank)
-    # attend.cu copies whole 16 bytes, so it may read on into a spare row.
+    # sparse_attention.cu copies whole 16 bytes, so it may read on into a spare row.
     fresh = arena.data.new_empty(len(x) + 1, row.nbytes)[:-1] if layer.window else None
     warps = -(-rank // 256) + -(-row.width // 256) + (keys is not None)
     formats = format_defines("ROW", row) | format_defines("KEY", keys and keys.format)
     runtime.launch(
-        kernel("ops/mla/store.cu", warps * 32, RANK=rank, NORMED=len(norms.row_gain), **formats),
+        kernel(
+            "ops/mla/store_latents.cu", warps * 32, RANK=rank, NORMED=len(norms.row_gain), **formats
+        ),
         len(x),
         *(x, norms.query_gain, norms.row_gain, norms.key_gain, norms.key_bias),
         *(rotations_of(rotations), tokens_of(batch)),
@@ -70,7 +74,7 @@ def store_rings(
     blocks = {True: 0 if batch.decoding else len(arena.snapshots), False: len(batch.rows)}
     for of_snapshots, count in blocks.items():
         if count:
-            build = kernel("ops/mla/keep.cu", 256, SNAPSHOTS=of_snapshots)
+            build = kernel("ops/mla/store_rings.cu", 256, SNAPSHOTS=of_snapshots)
             rest = len(rings), arena.snapshots, arena.snapshot_count
             runtime.launch(build, count * len(rings), tokens_of(batch, slot_tokens), *given, *rest)
 
@@ -79,7 +83,7 @@ class SparseAttention:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
 
-    def latent(
+    def mla(
         self,
         absorbed: Tensor,
         queries: Tensor,
@@ -94,7 +98,7 @@ class SparseAttention:
         inputs = absorbed, queries, picks, None, rotations_of(rotations), tokens_of(batch), NO_RING
         return self._attend(inputs, row, heads, 0, scale, 0.0, cache)
 
-    def window(
+    def compressed(
         self,
         queries: Tensor,
         rows: Tensor,
@@ -130,14 +134,14 @@ class SparseAttention:
     ) -> Tensor:
         card, (queries, picks) = self._runtime.card, inputs[1:3]
         tiles, narrow, pitch = 2 if heads > 8 else 1, row.item_bytes == 1, 2 * row.width + 16
-        units = len(queries) * -(-heads // (8 * tiles))
+        head_tiles = len(queries) * -(-heads // (8 * tiles))
         out = queries.new_empty(len(queries), heads * _VALUES)
-        entries, most = cache.layer.entries, 0 if picks is None else picks.shape[1]
-        splits = _MAX_SPLITS if entries and not most else -(-(window + most) // _SPLIT_KEYS)
+        entries, top_k = cache.layer.entries, 0 if picks is None else picks.shape[1]
+        splits = _MAX_SPLITS if entries and not top_k else -(-(window + top_k) // _SPLIT_KEYS)
         # A second launch costs as much as two splits, and half the card nearly fills memory's bus.
-        pieces = min(splits, _MAX_SPLITS, card.sm_count // units)
+        pieces = min(splits, _MAX_SPLITS, card.sm_count // head_tiles)
         pieces = pieces if pieces > 2 else 1
-        size = units * tiles * _MAX_SPLITS * _STORED_FLOATS if pieces > 1 else 0
+        size = head_tiles * tiles * _MAX_SPLITS * _STORED_FLOATS if pieces > 1 else 0
         stored = queries.new_empty(size, dtype=torch.float32)
 
         per_head = 4 * (_KEYS + 4) * (4 if narrow else 1) + 2 * (_KEYS + 8) + 12
@@ -147,19 +151,25 @@ class SparseAttention:
         stages = min(_MAX_STAGES, (card.shared_bytes - _STATIC_BYTES - fixed) // stage_bytes)
         sizes, cuts = (
             {"HEADS": heads, "WINDOW": window},
-            (entries.ratio if entries else 0, most, pieces),
+            (entries.ratio if entries else 0, top_k, pieces),
         )
         defines = {"QUERY_DIM": queries.shape[1] // heads, "PIECES": pieces > 1}
         self._runtime.launch(
-            kernel("ops/mla/attend.cu", _THREADS, **sizes, **defines, **format_defines("ROW", row)),
-            min(units * pieces, card.sm_count),
+            kernel(
+                "ops/mla/sparse_attention.cu",
+                _THREADS,
+                **sizes,
+                **defines,
+                **format_defines("ROW", row),
+            ),
+            min(head_tiles * pieces, card.sm_count),
             *(*inputs, pool_of(cache.arena, entries), stored, out),
             *(*cuts, float(scale), float(eps), stages),
             shared=fixed + stages * stage_bytes,
         )
         if pieces > 1:
-            blocks = units * tiles * _FOLD_BLOCKS
+            blocks = head_tiles * tiles * _MERGE_BLOCKS
             at_once = _MAX_SPLITS if blocks <= 3 * card.sm_count else 6  # so that all blocks fit
-            fold = kernel("ops/mla/merge_splits.cu", _FOLD_THREADS, AT_ONCE=at_once, **sizes)
-            self._runtime.launch(fold, blocks, stored, *inputs[4:6], out, *cuts)
+            merge = kernel("ops/mla/merge_splits.cu", _MERGE_THREADS, AT_ONCE=at_once, **sizes)
+            self._runtime.launch(merge, blocks, stored, *inputs[4:6], out, *cuts)
         return out

@@ -14,8 +14,8 @@ def rotate_end(x: Tensor, angles: Tensor, direction: int = 1) -> Tensor:
     rest, pairs = x.double().tensor_split([x.shape[-1] - angles.shape[1]], -1)
     cos, sin = angles.double().view(len(x), *[1] * (x.ndim - 2), angles.shape[1]).chunk(2, -1)
     numbers = torch.complex(pairs[..., 0::2], pairs[..., 1::2])
-    turned = torch.view_as_real(numbers * torch.complex(cos, direction * sin))
-    return torch.cat([rest, turned.flatten(-2)], -1)
+    rotated = torch.view_as_real(numbers * torch.complex(cos, direction * sin))
+    return torch.cat([rest, rotated.flatten(-2)], -1)
 
 
 def rotate_start(x: Tensor, angles: Tensor) -> Tensor:

@@ -6,25 +6,25 @@
 //   HEADS
 //   WINDOW  positions; 0 for GLM-5
 #pragma once
-#include "rows.cuh"
+#include "cache_rows.cuh"
 
 constexpr int VALUES = 512, TILES = HEADS > 8 ? 2 : 1, BLOCK_HEADS = 8 * TILES;
 constexpr int PARTS = (HEADS + BLOCK_HEADS - 1) / BLOCK_HEADS;
 constexpr int SPLIT_KEYS = 64, MAX_SPLITS = 32;  // gpu.py
 
 // A token, with a tile of its heads.
-struct Unit {
+struct HeadTile {
   int token, first_head, row, position;
   int recent, keys;  // rows of the window, and in all
   int split_keys, splits;
 
   // `ratio` is 0 without entries, and `most` is 0 where all that are visible count.
-  DEVICE Unit(int index, const Tokens& tokens, int ratio, int most) {
+  DEVICE HeadTile(int index, const Tokens& tokens, int ratio, int top_k) {
     token = index / PARTS, first_head = index % PARTS * BLOCK_HEADS;
     row = load_fresh(tokens.rows + token), position = load_fresh(tokens.positions + token);
     const int visible = ratio ? (position + 1) / ratio : 0;
     recent = min(position + 1, WINDOW);
-    keys = max(1, recent + (most ? min(visible, most) : visible));  // also for a padding token
+    keys = max(1, recent + (top_k ? min(visible, top_k) : visible));  // also for a padding token
     split_keys = divide_up(keys, SPLIT_KEYS * MAX_SPLITS) * SPLIT_KEYS;
     splits = divide_up(keys, split_keys);
   }
@@ -34,7 +34,7 @@ struct Unit {
 };
 
 // Of a softmax, in powers of two: its largest logit, and its total.
-struct Mass {
+struct SoftmaxStats {
   float top, total;
 };
 
@@ -48,15 +48,15 @@ struct __align__(16) Average {
 template <int M>
 struct Partial {
   Average averages[M];
-  Mass masses[2];
+  SoftmaxStats stats[2];
 
-  DEVICE void fold(const Partial& next) {
+  DEVICE void merge(const Partial& next) {
 #pragma unroll
     for (int h = 0; h < 2; h++) {
-      const float top = fmaxf(masses[h].top, next.masses[h].top);
-      const float mine = fast_exp2(masses[h].top - top),
-                  theirs = fast_exp2(next.masses[h].top - top);
-      masses[h] = {top, fmaf(masses[h].total, mine, next.masses[h].total * theirs)};
+      const float top = fmaxf(stats[h].top, next.stats[h].top);
+      const float mine = fast_exp2(stats[h].top - top),
+                  theirs = fast_exp2(next.stats[h].top - top);
+      stats[h] = {top, fmaf(stats[h].total, mine, next.stats[h].total * theirs)};
 #pragma unroll
       for (int i = 0; i < 2 * M; i++) {
         float& sum = averages[i / 2].sums[i % 2 * 2 + h];
@@ -66,19 +66,19 @@ struct Partial {
   }
 
   // `tile` counts heads in eights. A window's result is rotated back by the token's own position.
-  DEVICE void write(u16* out, const Unit& unit, int tile, int first_value,
+  DEVICE void write(u16* out, const HeadTile& head_tile, int tile, int first_value,
                     const Rotations& rotations) const {
-    const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4, head = unit.first_head + 8 * tile + g;
+    const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4, head = head_tile.first_head + 8 * tile + g;
 #pragma unroll
     for (int i = 0; i < 2 * M; i++) {
-      const int first = first_value + 8 * i, turned = first - (VALUES - rotations.dims);
+      const int first = first_value + 8 * i, rope_offset = first - (VALUES - rotations.dims);
       float v[2];
 #pragma unroll
       for (int h = 0; h < 2; h++)
-        v[h] = averages[i / 2].sums[i % 2 * 2 + h] * fast_reciprocal(masses[h].total);
-      if (WINDOW && turned >= 0) {
+        v[h] = averages[i / 2].sums[i % 2 * 2 + h] * fast_reciprocal(stats[h].total);
+      if (WINDOW && rope_offset >= 0) {
         const float* angle =
-            rotations.table + (size_t)unit.position * rotations.dims + (turned + g) / 2;
+            rotations.table + (size_t)head_tile.position * rotations.dims + (rope_offset + g) / 2;
         const float cos = angle[0], sin = angle[rotations.dims / 2] * (g % 2 ? -1.f : 1.f);
 #pragma unroll
         for (int h = 0; h < 2; h++)
@@ -86,7 +86,7 @@ struct Partial {
       }
       const u32 pair = transpose_matrix(to_bf16x2(v[0], v[1]));
       if (head < HEADS)
-        *(u32*)(out + ((size_t)unit.token * HEADS + head) * VALUES + first + 2 * t) = pair;
+        *(u32*)(out + ((size_t)head_tile.token * HEADS + head) * VALUES + first + 2 * t) = pair;
     }
   }
 };
@@ -95,9 +95,9 @@ struct Partial {
 // stores the result as the last of them.
 struct Stored {
   Average averages[VALUES / 16][32];
-  Mass masses[8];
+  SoftmaxStats stats[8];
 };
 
-DEVICE size_t stored_index(int unit, int tile, int split) {
-  return ((size_t)unit * TILES + tile) * MAX_SPLITS + split;
+DEVICE size_t stored_index(int head_tile, int tile, int split) {
+  return ((size_t)head_tile * TILES + tile) * MAX_SPLITS + split;
 }

@@ -11,15 +11,15 @@ from redline.kernels.cuda.runtime import Card, Runtime, Struct
 from redline.kernels.layer_weights import MoeWeights
 from redline.kernels.ops.gemm.l2_prefetch import PrefetchOrder
 from redline.kernels.ops.gemm.packing import PIECE_BYTES, Tiled
-from redline.kernels.ops.gemm.tiles import Part
+from redline.kernels.ops.gemm.tiles import PrefetchPart
 
 _STEP = 256  # a stage's columns
 _MAX_STEPS = 32  # a lane holds each one's FP8 scales
 _MAX_WARPS, _MAX_EXPERTS = 20, 512
-_BARRIER_BYTES, _BOARD_BYTES = 8, 64  # the latter beyond the board's arrays
-_MAIL_WORDS = 2**15
+_BARRIER_BYTES, _STATE_BYTES = 8, 64  # the latter beyond the board's arrays
+_EXCHANGE_WORDS = 2**15
 _STAGES, _SHARED_STAGES = 3, 4  # more are slower
-_SEND_MIB = 16
+_PREFETCH_MIB = 16
 
 
 class _Fit(NamedTuple):
@@ -34,8 +34,10 @@ class SingleTokenMoe:
 
     def __init__(self, runtime: Runtime, prefetch_order: PrefetchOrder) -> None:
         self._runtime, self._prefetch_order = runtime, prefetch_order
-        self._box = torch.zeros(_MAIL_WORDS, dtype=torch.int64, device=runtime.device)
-        self._launches = self._box.new_zeros(runtime.card.sm_count, dtype=torch.int32)
+        self._exchange_words = torch.zeros(
+            _EXCHANGE_WORDS, dtype=torch.int64, device=runtime.device
+        )
+        self._launches = self._exchange_words.new_zeros(runtime.card.sm_count, dtype=torch.int32)
         self.enabled = runtime.has_all_sms
 
     def __call__(
@@ -65,15 +67,15 @@ class SingleTokenMoe:
             SHARED_WIDTH=shared_down.k if layer.shared else 0,
             SHARED_FORMAT=formats.index(shared_up.format),
         )
-        self._prefetch_order.follow(shared_up if layer.shared else layer.router)
-        later = self._prefetch_order.lead(down)
+        self._prefetch_order.record_next(shared_up if layer.shared else layer.router)
+        prefetch = self._prefetch_order.record_launch(down)
         self._runtime.launch(
             build,
             card.sm_count,
             *(x, count, layer.router.pieces, _pair(up, down), _pair(shared_up, shared_down)),
-            *(self._box, self._launches, *branch[:4], layer.renormalize),
+            *(self._exchange_words, self._launches, *branch[:4], layer.renormalize),
             *(_STAGES, fit.shared_stages, fit.routed_bytes),
-            later.some(_SEND_MIB, Part.ENDS),
+            prefetch.to_struct(_PREFETCH_MIB, PrefetchPart.ENDS),
             shared=fit.shared_bytes,
         )
         return branch
@@ -84,27 +86,27 @@ def _pair(up: Tiled, down: Tiled) -> Struct:
 
 
 def _fit(layer: MoeWeights, slices: int, card: Card) -> _Fit | None:
-    router, (up, down), team = layer.router, layer.routed, card.sm_count // layer.k
+    router, (up, down), expert_blocks = layer.router, layer.routed, card.sm_count // layer.k
     pairs = [layer.routed, *([layer.shared] if layer.shared else [])]
     lengths = [router.k // slices, *(each.k for pair in pairs for each in pair)]
     logits, inner = slices * router.tiles * 16, sum(second.k for _, second in pairs)
     if (
-        not team
+        not expert_blocks
         or router.format != "bf16"
         or up.experts > _MAX_EXPERTS
         or any(k % _STEP or k > _MAX_STEPS * _STEP for k in lengths)
         or any(first.format != second.format or first.limit is not None for first, second in pairs)
-        or logits + layer.k * inner // 2 > _MAIL_WORDS
+        or logits + layer.k * inner // 2 > _EXCHANGE_WORDS
     ):
         return None
-    warps = -(-max(up.tiles, down.tiles) // team)
+    warps = -(-max(up.tiles, down.tiles) // expert_blocks)
     stage = warps * _STEP // 32 * PIECE_BYTES[up.format]
     strip = lengths[0] // 32 * PIECE_BYTES["bf16"]
     shared_stage = _STEP // 32 * PIECE_BYTES[pairs[-1][0].format] + _BARRIER_BYTES
-    board = 2 * (router.k + inner) + 4 * logits + _BOARD_BYTES
+    state = 2 * (router.k + inner) + 4 * logits + _STATE_BYTES
     routed = max(_STAGES * stage, strip)
     for shared_stages in (_SHARED_STAGES, 2) if layer.shared else (0,):
-        total = board + shared_stages * shared_stage + routed + _STAGES * warps * _BARRIER_BYTES
+        total = state + shared_stages * shared_stage + routed + _STAGES * warps * _BARRIER_BYTES
         if warps <= _MAX_WARPS and total <= card.shared_bytes:
             return _Fit(warps, shared_stages, routed, total)
     return None

@@ -15,18 +15,18 @@
 #define SCORING 0
 #define HASHED 0
 #include "l2_prefetch.cuh"
-#include "choose.cuh"
+#include "select_experts.cuh"
 #include "block_exchange.cuh"
-#include "outputs.cuh"
-#include "reader.cuh"
+#include "epilogue.cuh"
+#include "weight_reader.cuh"
 #include "ring.cuh"
 
-constexpr int THREADS = (WARPS + 2) * 32, TEAM = BLOCKS / TOP_K;
+constexpr int THREADS = (WARPS + 2) * 32, EXPERT_BLOCKS = BLOCKS / TOP_K;
 constexpr int LOGITS = (EXPERTS + (SHARED_WIDTH > 0) + 31) / 32 * 32;
 // The mail holds the logits, the shared expert's inner values, and then each choice's.
-constexpr int SHARED_MAIL = SLICES * LOGITS, ROUTED_MAIL = SHARED_MAIL + SHARED_WIDTH / 2;
+constexpr int SHARED_INNER_AT = SLICES * LOGITS, ROUTED_INNER_AT = SHARED_INNER_AT + SHARED_WIDTH / 2;
 
-struct __align__(16) Board {
+struct __align__(16) BlockState {
   u32 x[HIDDEN / 2], inner[WIDTH / 2], shared_inner[SHARED_WIDTH / 2 + 4];
   float logits[SLICES][LOGITS];
   u64 has_x, has_logits, has_inner;  // from all the WARPS
@@ -58,7 +58,7 @@ struct Experts {
 };
 
 // A first product's sums go to the mail, from word `inner` on, and a second's to `y`.
-DEVICE void finish(bool second, int tile, const float* c, const Mail& mail, int inner, u32* y) {
+DEVICE void finish(bool second, int tile, const float* c, const BlockExchange& exchange, int inner, u32* y) {
   u32 out[WORDS_OF<PLAIN>];
   if (second)
     finish_outputs<PLAIN>(out, c);
@@ -68,51 +68,51 @@ DEVICE void finish(bool second, int tile, const float* c, const Mail& mail, int 
   if (second)
     store_words<WORDS_OF<PLAIN>>(y + first_word<PLAIN>(tile), out);
   else
-    mail.post<1>(inner + first_word<GATED>(tile), out);
+    exchange.publish<1>(inner + first_word<GATED>(tile), out);
 }
 
 // `memory` is that of the routed experts' stages. The work starts at the last block, since any
 // blocks that have no choice to compute are there.
-DEVICE void post_logits(Board& board, u8* memory, const u8* router, u64* box) {
+DEVICE void publish_logits(BlockState& state, u8* memory, const u8* router, u64* exchange_words) {
   constexpr int STEPS = HIDDEN / SLICES / STEP, BYTES = STEPS * STEP_BYTES<BF16>;
 #pragma unroll 1
-  for (int i = BLOCKS - 1 - blockIdx.x, lap = 0; i < LOGITS / 16 * SLICES; i += BLOCKS, lap ^= 1) {
+  for (int i = BLOCKS - 1 - blockIdx.x, phase = 0; i < LOGITS / 16 * SLICES; i += BLOCKS, phase ^= 1) {
     if (fence_async(), elect_one()) {
-      barrier_expect(&board.has_router, BYTES);
-      copy_bulk(memory, router + (size_t)i * BYTES, BYTES, &board.has_router, streaming_policy());
+      barrier_expect(&state.has_router, BYTES);
+      copy_bulk(memory, router + (size_t)i * BYTES, BYTES, &state.has_router, streaming_policy());
     }
-    barrier_wait(&board.has_router, lap), barrier_wait(&board.has_x, 0);
+    barrier_wait(&state.has_router, phase), barrier_wait(&state.has_x, 0);
     float c[4] = {};
 #pragma unroll 1
     for (int step = 0; step < STEPS; step++)
       Step<BF16>(memory + step * STEP_BYTES<BF16>,
-                 board.x + (i % SLICES * STEPS + step) * (STEP / 2), nullptr)
+                 state.x + (i % SLICES * STEPS + step) * (STEP / 2), nullptr)
           .add_to(c);
     u32 out[WORDS_OF<FLOAT>];
     finish_outputs<FLOAT>(out, c);
     if (threadIdx.x % 32 < 4)
-      Mail{box, board.launch}.post<WORDS_OF<FLOAT>>(
+      BlockExchange{exchange_words, state.launch}.publish<WORDS_OF<FLOAT>>(
           i % SLICES * LOGITS + first_word<FLOAT>(i / SLICES), out);
   }
   fence_async();
 }
 
-DEVICE void pick(Board& board, int renormalize, float* weights, float* shared_logit) {
+DEVICE void route_token(BlockState& state, int renormalize, float* weights, float* shared_logit) {
   const int lane = threadIdx.x % 32;
   auto logit = [&](int row) {
-    float sum = board.logits[0][row];
+    float sum = state.logits[0][row];
 #pragma unroll
-    for (int slice = 1; slice < SLICES; slice++) sum += board.logits[slice][row];
+    for (int slice = 1; slice < SLICES; slice++) sum += state.logits[slice][row];
     return sum;
   };
   int id = -1;
   float weight;
-  barrier_wait(&board.has_logits, 0);
+  barrier_wait(&state.has_logits, 0);
   const Rule rule = {nullptr, nullptr, nullptr, nullptr, renormalize};
-  choose<TOP_K>(id, weight, logit, 0, rule, nullptr, [&](int choice, int expert) {
-    if (choice != min((int)blockIdx.x / TEAM, TOP_K - 1)) return false;
-    if (lane == 0) board.expert = expert;
-    warp_arrive(&board.has_expert);
+  select_experts<TOP_K>(id, weight, logit, 0, rule, nullptr, [&](int choice, int expert) {
+    if (choice != min((int)blockIdx.x / EXPERT_BLOCKS, TOP_K - 1)) return false;
+    if (lane == 0) state.expert = expert;
+    warp_arrive(&state.has_expert);
     return blockIdx.x < BLOCKS - 1;
   });
   if (blockIdx.x < BLOCKS - 1) return;
@@ -120,33 +120,33 @@ DEVICE void pick(Board& board, int renormalize, float* weights, float* shared_lo
   if (lane == 0 && SHARED_WIDTH) *shared_logit = logit(EXPERTS);
 }
 
-DEVICE void run_choice(Board& board, const Experts<FORMAT, WIDTH>& experts, u8* memory,
-                       u64* arrived, int stages, const Mail& mail, u32* values) {
-  const int warp = warp_index(), choice = blockIdx.x / TEAM, expert = board.expert;
+DEVICE void run_routed(BlockState& state, const Experts<FORMAT, WIDTH>& experts, u8* memory,
+                       u64* arrived, int stages, const BlockExchange& exchange, u32* values) {
+  const int warp = warp_index(), choice = blockIdx.x / EXPERT_BLOCKS, expert = state.expert;
   auto strip_at = [=](int second) {
-    const int each = divide_up(experts.tiles(second), TEAM);
-    return experts.strip(second, expert, blockIdx.x % TEAM * each + warp, warp < each);
+    const int each = divide_up(experts.tiles(second), EXPERT_BLOCKS);
+    return experts.strip(second, expert, blockIdx.x % EXPERT_BLOCKS * each + warp, warp < each);
   };
-  Reader<FORMAT, decltype(strip_at)> reader = {strip_at, 2, memory, arrived, stages};
-  const int inner = ROUTED_MAIL + choice * (WIDTH / 2);
+  WeightReader<FORMAT, decltype(strip_at)> reader = {strip_at, 2, memory, arrived, stages};
+  const int inner = ROUTED_INNER_AT + choice * (WIDTH / 2);
   reader.start();
 #pragma unroll 1
   for (int second = 0; second < 2; second++) {
     const Strip strip = strip_at(second);
     const uint2 scales = reader.load_scales(strip);
     if (second) {
-      mail.collect<WIDTH / 2, WARPS * 32>(board.inner, inner, threadIdx.x);
-      warp_arrive(&board.has_inner), barrier_wait(&board.has_inner, 0);
+      exchange.receive<WIDTH / 2, WARPS * 32>(state.inner, inner, threadIdx.x);
+      warp_arrive(&state.has_inner), barrier_wait(&state.has_inner, 0);
     }
     if (!strip.steps) continue;
     float c[4];
-    reader.multiply(c, second ? board.inner : board.x, scales, strip.steps);
-    finish(second, strip.tile, c, mail, inner, values + choice * (HIDDEN / 2));
+    reader.multiply(c, second ? state.inner : state.x, scales, strip.steps);
+    finish(second, strip.tile, c, exchange, inner, values + choice * (HIDDEN / 2));
   }
 }
 
-DEVICE void run_shared(Board& board, const Experts<SHARED_FORMAT, SHARED_WIDTH>& experts,
-                       u8* memory, u64* arrived, int stages, u64* box, u32* values) {
+DEVICE void run_shared(BlockState& state, const Experts<SHARED_FORMAT, SHARED_WIDTH>& experts,
+                       u8* memory, u64* arrived, int stages, u64* exchange_words, u32* values) {
   const int firsts = divide_up(experts.tiles(false), BLOCKS);
   const int strips = firsts + divide_up(experts.tiles(true), BLOCKS);
   auto strip_at = [=](int n) {
@@ -154,40 +154,40 @@ DEVICE void run_shared(Board& board, const Experts<SHARED_FORMAT, SHARED_WIDTH>&
     return experts.strip(
         second, 0, second ? (n - firsts + 1) * BLOCKS - 1 - blockIdx.x : n * BLOCKS + blockIdx.x);
   };
-  Reader<SHARED_FORMAT, decltype(strip_at)> reader = {strip_at, strips, memory, arrived, stages};
+  WeightReader<SHARED_FORMAT, decltype(strip_at)> reader = {strip_at, strips, memory, arrived, stages};
   reader.start();
 #pragma unroll 1
   for (int n = 0; n < strips; n++) {
     const Strip strip = strip_at(n);
     const uint2 scales = reader.load_scales(strip);
-    barrier_wait(&board.has_x, 0);
-    const Mail mail = {box, board.launch};
+    barrier_wait(&state.has_x, 0);
+    const BlockExchange exchange = {exchange_words, state.launch};
     if (n == firsts) {
-      mail.collect<SHARED_WIDTH / 2, 32>(board.shared_inner, SHARED_MAIL, threadIdx.x % 32);
+      exchange.receive<SHARED_WIDTH / 2, 32>(state.shared_inner, SHARED_INNER_AT, threadIdx.x % 32);
       __syncwarp();
     }
     if (!strip.steps) continue;
     float c[4];
-    reader.multiply(c, n >= firsts ? board.shared_inner : board.x, scales, strip.steps);
-    finish(n >= firsts, strip.tile, c, mail, SHARED_MAIL, values);
+    reader.multiply(c, n >= firsts ? state.shared_inner : state.x, scales, strip.steps);
+    finish(n >= firsts, strip.tile, c, exchange, SHARED_INNER_AT, values);
   }
 }
 
 KERNEL(THREADS, 1)
 moe_single_token(const uint4* x, const int* count, const u8* router, Experts<FORMAT, WIDTH> routed,
-                 Experts<SHARED_FORMAT, SHARED_WIDTH> shared, u64* box, u32* launches, u32* values,
+                 Experts<SHARED_FORMAT, SHARED_WIDTH> shared, u64* exchange_words, u32* launches, u32* values,
                  float* weights, u32* shared_values, float* shared_logit, int renormalize,
-                 int stages, int shared_stages, int routed_bytes, Later later) {
+                 int stages, int shared_stages, int routed_bytes, Prefetch prefetch) {
   DYNAMIC_SHARED(memory);
-  Board& board = *(Board*)(memory + routed_bytes + shared_stages * STEP_BYTES<SHARED_FORMAT>);
+  BlockState& state = *(BlockState*)(memory + routed_bytes + shared_stages * STEP_BYTES<SHARED_FORMAT>);
   const int warp = warp_index(), tokens = load_fresh(count);
-  u64* arrived = (u64*)(&board + 1) + min(warp, WARPS) * stages;
+  u64* arrived = (u64*)(&state + 1) + min(warp, WARPS) * stages;
   if (elect_one()) {
     if (warp <= WARPS)
       for (int i = 0; i < (warp < WARPS ? stages : shared_stages); i++)
         barrier_init(arrived + i, 1);
     else
-      for (int i = 0; i < 5; i++) barrier_init(&board.has_x + i, i < 3 ? WARPS : 1);
+      for (int i = 0; i < 5; i++) barrier_init(&state.has_x + i, i < 3 ? WARPS : 1);
   }
   fence_async(), __syncthreads();
   if (!tokens) return pdl_wait();
@@ -197,22 +197,22 @@ moe_single_token(const uint4* x, const int* count, const u8* router, Experts<FOR
 #pragma unroll
     for (int i = 0; i < HIDDEN / 8; i += WARPS * 32)
       if (i + threadIdx.x < HIDDEN / 8)
-        copy_async_16((uint4*)board.x + i + threadIdx.x, x + i + threadIdx.x);
+        copy_async_16((uint4*)state.x + i + threadIdx.x, x + i + threadIdx.x);
     const u32 launch = threadIdx.x == 0 ? load_fresh(launches + blockIdx.x) + 1 : 0;
-    if (threadIdx.x == 0) board.launch = launch;
+    if (threadIdx.x == 0) state.launch = launch;
     wait_for_copies();
-    warp_arrive(&board.has_x), barrier_wait(&board.has_x, 0);
-    const Mail mail = {box, board.launch};
-    mail.collect<SLICES * LOGITS, WARPS * 32>((u32*)board.logits, 0, threadIdx.x);
-    warp_arrive(&board.has_logits), barrier_wait(&board.has_expert, 0);
+    warp_arrive(&state.has_x), barrier_wait(&state.has_x, 0);
+    const BlockExchange exchange = {exchange_words, state.launch};
+    exchange.receive<SLICES * LOGITS, WARPS * 32>((u32*)state.logits, 0, threadIdx.x);
+    warp_arrive(&state.has_logits), barrier_wait(&state.has_expert, 0);
     u8* mine = memory + warp * stages * STEP_BYTES<FORMAT>;
-    if (blockIdx.x < TEAM * TOP_K) run_choice(board, routed, mine, arrived, stages, mail, values);
+    if (blockIdx.x < EXPERT_BLOCKS * TOP_K) run_routed(state, routed, mine, arrived, stages, exchange, values);
     if (threadIdx.x == 0) launches[blockIdx.x] = launch;
   } else if (warp > WARPS) {
-    post_logits(board, memory, router, box);
-    pick(board, renormalize, weights, shared_logit);
-    if (blockIdx.x < TEAM * TOP_K) barrier_wait(&board.has_inner, 0), later.send(0, TEAM * TOP_K);
+    publish_logits(state, memory, router, exchange_words);
+    route_token(state, renormalize, weights, shared_logit);
+    if (blockIdx.x < EXPERT_BLOCKS * TOP_K) barrier_wait(&state.has_inner, 0), prefetch.issue(0, EXPERT_BLOCKS * TOP_K);
   } else if constexpr (SHARED_WIDTH > 0) {
-    run_shared(board, shared, memory + routed_bytes, arrived, shared_stages, box, shared_values);
+    run_shared(state, shared, memory + routed_bytes, arrived, shared_stages, exchange_words, shared_values);
   }
 }

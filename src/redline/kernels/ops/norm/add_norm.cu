@@ -3,12 +3,12 @@
 //   HIDDEN    a multiple of 8
 //   THREADS   fixed by HIDDEN, since it sets the order of the sum of squares
 //   NORM      0 writes the branch's sum instead, and needs no residual
-#include "branch.cuh"
+#include "block_output.cuh"
 
 constexpr int PASSES = (HIDDEN + THREADS * 8 - 1) / (THREADS * 8);
 
 KERNEL(THREADS, 1)
-add_norm(float* residual, Branch branch, const float* weight, const int* count, u16* y,
+add_norm(float* residual, BlockOutput branch, const float* weight, const int* count, u16* y,
          float multiplier, float eps) {
   pdl_release();
   const size_t token = blockIdx.x;

@@ -40,24 +40,24 @@ def _launch(
 ) -> None:
     tokens, hidden = y.shape
     threads = min(768, -(-hidden // 256) * 32)
-    given, defines = branch_of(branch, tokens, hidden)
+    given, defines = block_output_arguments(branch, tokens, hidden)
     build = kernel(
         "ops/norm/add_norm.cu", threads, THREADS=threads, NORM=residual is not None, **defines
     )
     runtime.launch(build, tokens, residual, given, weight, count, y, *numbers)
 
 
-def branch_of(
+def block_output_arguments(
     branch: BlockOutput | None, tokens: int, hidden: int
 ) -> tuple[Struct, dict[str, int]]:
-    """The struct and the defines of branch.cuh."""
-    values, shares, shared, logits, ranks, _ = branch or (None, None, None, None, 1, 1)
+    """The struct and the defines of block_output.cuh."""
+    values, factors, shared, logits, ranks, _ = branch or (None, None, None, None, 1, 1)
     slices, pitch = logit_slices(logits)
-    return (values, shares, shared, logits, tokens if ranks > 1 else pitch), {
+    return (values, factors, shared, logits, tokens if ranks > 1 else pitch), {
         "RANKED": ranks > 1,
         "HIDDEN": hidden,
         "PARTS": 0 if values is None else len(values) // tokens,
-        "WEIGHTED": shares is not None,
+        "WEIGHTED": factors is not None,
         "SHARED": shared is not None,
         "SLICES": 0 if logits is None else slices,
     }

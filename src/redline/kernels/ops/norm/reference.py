@@ -18,8 +18,10 @@ def add_norm(
     if branch is not None:
         values = branch.values.double()
         if branch.weights is not None:
-            shares = branch.weights[..., None]
-            values = (values.view(*branch.weights.shape, -1) * shares).where(shares != 0, 0).sum(1)
+            factors = branch.weights[..., None]
+            values = (
+                (values.view(*branch.weights.shape, -1) * factors).where(factors != 0, 0).sum(1)
+            )
         if branch.shared is not None and branch.shared_logits is not None:
             values = values + branch.shared * branch.shared_logits.double().sigmoid()
         total = total + multiplier * values

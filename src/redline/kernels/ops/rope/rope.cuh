@@ -17,13 +17,13 @@ struct Rope {
 
 struct RotatedHead {
   int head;  // among ALL_HEADS
-  float v[2][8], turn[2][8], weight[2][8];
+  float v[2][8], cos_sin[2][8], weight[2][8];
   uint4 raw[2];
 
-  static DEVICE bool turns() { return threadIdx.x % LANES < ROTATED / 16; }
+  static DEVICE bool is_rotated() { return threadIdx.x % LANES < ROTATED / 16; }
   static DEVICE int chunk(int half) {
     const int lane = threadIdx.x % LANES;
-    return turns() ? lane + half * (ROTATED / 16) : 2 * lane + half;
+    return is_rotated() ? lane + half * (ROTATED / 16) : 2 * lane + half;
   }
 
   // Called by whole warps, and waits for the previous kernel once the constants are on their way.
@@ -43,9 +43,9 @@ struct RotatedHead {
 #pragma unroll
     for (int i = 0; i < 16; i += 4) {  // every head reads these, so through L1
       const int dimension = chunk(i / 8) * 8 + i % 8;
-      const float still = i < 8;
-      *(float4*)&turn[i / 8][i % 8] =
-          turns() ? *(const float4*)(angles + dimension) : make_float4(still, still, still, still);
+      const float identity = i < 8;
+      *(float4*)&cos_sin[i / 8][i % 8] =
+          is_rotated() ? *(const float4*)(angles + dimension) : make_float4(identity, identity, identity, identity);
       if (NORM) *(float4*)&weight[i / 8][i % 8] = *(const float4*)(norm + dimension);
     }
   }
@@ -69,8 +69,8 @@ struct RotatedHead {
     for (int i = 0; i < 8; i++) {
       const float a = NORM ? v[0][i] * scale * weight[0][i] : v[0][i];
       const float b = NORM ? v[1][i] * scale * weight[1][i] : v[1][i];
-      v[0][i] = fmaf(a, turn[0][i], -b * turn[1][i]);
-      v[1][i] = fmaf(b, turn[0][i], a * turn[1][i]);
+      v[0][i] = fmaf(a, cos_sin[0][i], -b * cos_sin[1][i]);
+      v[1][i] = fmaf(b, cos_sin[0][i], a * cos_sin[1][i]);
     }
   }
 

@@ -43,13 +43,13 @@ def route_kernel(jobs: Any, token: int, scratch: Any) -> None:
     for expert in range(job.experts):
         if given(job.allowed) and not job.allowed[expert]:
             continue
-        place, chosen = chosen, min(chosen + 1, job.k)
-        while place > 0 and logits[expert] > logits[ids[place - 1]]:
-            if place < job.k:
-                ids[place] = ids[place - 1]
-            place -= 1
-        if place < job.k:
-            ids[place] = expert
+        rank, chosen = chosen, min(chosen + 1, job.k)
+        while rank > 0 and logits[expert] > logits[ids[rank - 1]]:
+            if rank < job.k:
+                ids[rank] = ids[rank - 1]
+            rank -= 1
+        if rank < job.k:
+            ids[rank] = expert
     best = np.float64(logits[ids[0]])
     mass = 0.0
     for i in range(chosen if job.renormalize else job.experts):

@@ -18,7 +18,7 @@
 //             Needs a single block
 //   HELD      above 0: only this many experts are here, from FIRST_HELD on, and ids count from it.
 //             Other choices get id -1 and weight 0. Needs GROUPS, and no SHARED
-#include "choose.cuh"
+#include "select_experts.cuh"
 
 constexpr int WARPS = THREADS / 32;
 constexpr int ALL_EXPERTS = EXPERTS + (SHARED > 0), CHOICES = TOP_K + (SHARED > 0);
@@ -88,7 +88,7 @@ route(const float* logits, const int* count, int* ids, float* weights, int* slot
   };
   if constexpr (BASELINE > 0) {
     for (int token = first_token; token < tokens; token += WARPS) {
-      choose<BASELINE>(id, weight, logits_of(token), token, rule);
+      select_experts<BASELINE>(id, weight, logits_of(token), token, rule);
       if (lane < BASELINE) wanted[id] = 1;
     }
     __syncthreads();
@@ -100,7 +100,7 @@ route(const float* logits, const int* count, int* ids, float* weights, int* slot
       if (lane < CHOICES) id = load_fresh(ids + slot);
     } else {
       const float gate = SHARED == 2 ? logits_of(token)(EXPERTS) : 0.f;
-      choose<TOP_K>(id, weight, logits_of(token), token, rule, BASELINE ? wanted : nullptr);
+      select_experts<TOP_K>(id, weight, logits_of(token), token, rule, BASELINE ? wanted : nullptr);
       if constexpr (HELD > 0) {
         id -= FIRST_HELD;
         if (id < 0 || id >= HELD) id = -1, weight = 0.f;

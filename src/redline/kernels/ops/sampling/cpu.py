@@ -103,13 +103,13 @@ def _exponentiate(odds: Any, x: Any, padded: int, peak: Any, temperature: Any) -
 @subroutine
 def _top_tokens(ids: Any, x: Any, vocab: int, count: int) -> None:
     for token in range(vocab):
-        place = min(token, count)
-        while place > 0 and x[token] > x[ids[place - 1]]:
-            if place < count:
-                ids[place] = ids[place - 1]
-            place -= 1
-        if place < count:
-            ids[place] = token
+        rank = min(token, count)
+        while rank > 0 and x[token] > x[ids[rank - 1]]:
+            if rank < count:
+                ids[rank] = ids[rank - 1]
+            rank -= 1
+        if rank < count:
+            ids[rank] = token
 
 
 @subroutine
@@ -180,7 +180,7 @@ def _race(x: Any, odds: Any, vocab: int, row: Any, stream: Any, first: int, boun
 
 
 @subroutine
-def _draw(x: Any, odds: Any, job: Any, row: Any, position: int) -> int:
+def _sample_token(x: Any, odds: Any, job: Any, row: Any, position: int) -> int:
     first = _first_largest(x, job.padded)
     if row.temperature == 0 or row.top_k == 1:
         return first
@@ -231,7 +231,7 @@ def sample_kernel(jobs: Any, read: int, scratch: Any) -> None:
 
     if token == SAMPLE:
         _adjust(x, cast(odds, np.int32), job, row, read)
-        token = _draw(x, odds, job, row, job.positions[read] + 1)
+        token = _sample_token(x, odds, job, row, job.positions[read] + 1)
         job.last_tokens[job.rows[read]] = token
     job.tokens[read] = token
     job.logprobs[read] = logits[token] / divisor - normalizer if 0 <= token < job.vocab else -np.inf

@@ -1,7 +1,7 @@
 // How tokens rank, and the noise that draws one. spec/sampling.py states the rules.
 //
 //   MAX_PROBES, MAX_STOP_IDS, MAX_LOGIT_BIASES
-//   SEGMENT  tokens that one block of survey.cu takes
+//   SEGMENT  tokens that one block of segment_stats.cu takes
 #pragma once
 #include "common.cuh"
 
@@ -64,14 +64,14 @@ constexpr u64 GOLDEN = 0x9E3779B97F4A7C15ull;
 // weight / exponential noise.
 struct Noise {
   u64 stream;
-  float cooling;
+  float inverse_temperature;
 
   DEVICE Noise(const Row& row, int position)
       : stream(mix(mix(((u64)row.seed_high << 32 | row.seed_low) + GOLDEN) + position * GOLDEN)),
-        cooling(fminf(1.f / row.temperature, 1e30f)) {}
+        inverse_temperature(fminf(1.f / row.temperature, 1e30f)) {}
 
   DEVICE float weight(Ranked r, Ranked best) const {
-    return fast_exp2((r.value - best.value) * cooling * LOG2_E);
+    return fast_exp2((r.value - best.value) * inverse_temperature * LOG2_E);
   }
 
   DEVICE void race(Ranked& winner, int id, float weight) const {

@@ -43,7 +43,7 @@ def allowed(scaled: Tensor, sampling: Sampling) -> Tensor:
     return passes[ids.argsort()]
 
 
-def draw(
+def sample(
     logits: Tensor,
     sampling: Sampling,
     generated: Sequence[int],

@@ -5,7 +5,7 @@
 // the draw is repeated among those above with the same noise. That ends at the allowed token with
 // the largest noisy logit, usually in the first round.
 //
-// survey.cu has done the first round for each segment of the logits, unless they need adjusting.
+// segment_stats.cu has done the first round for each segment of the logits, unless they need adjusting.
 //
 //   MAX_TOP_LOGPROBS
 #include "ranking.cuh"
@@ -45,7 +45,7 @@ struct Logits {
 };
 
 // `summaries` is null where they are not those of these logits.
-DEVICE int draw(const Logits& logits, Ranked best, const Row& row, int position,
+DEVICE int sample_token(const Logits& logits, Ranked best, const Row& row, int position,
                 const Summary* summaries) {
   if (row.greedy()) return best.id;
   const Noise noise(row, position);
@@ -177,9 +177,9 @@ sample(const float* all_logits, const Summary* all_summaries, float* all_scratch
       adjust(scratch, raw, row, position, banned, page_table + (size_t)row_index * pages_per_row,
              history, mask);
       const Logits adjusted = {scratch, vocab, 1.f};
-      token = draw(adjusted, block_first<THREADS>(adjusted.first()), row, position, nullptr);
+      token = sample_token(adjusted, block_first<THREADS>(adjusted.first()), row, position, nullptr);
     } else {
-      token = draw(raw, best, row, position, summaries);
+      token = sample_token(raw, best, row, position, summaries);
     }
   }
   if (threadIdx.x == 0) {

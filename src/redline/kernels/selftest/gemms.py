@@ -43,7 +43,7 @@ def check_dense(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[R
         yield across_batches(f"dense {form} {kind}", run, [x], expected, sizes)
 
 
-def check_long_router(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
+def check_split_k_router(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
     """Its sums are left in slices, for the routing to add."""
     x, k = inputs.normal(sizes.batches[-1], 3072), sizes.choices
     for form in list(PIECE_BYTES)[:2]:
@@ -55,10 +55,10 @@ def check_long_router(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iter
             return kernels.route(logits, k, True, count).weights
 
         _, expected = routing.route(gemm.gemm(x, [matrix]), k, True)
-        yield across_batches(f"long router {form}", run, [x], expected, sizes)
+        yield across_batches(f"split-K router {form}", run, [x], expected, sizes)
 
 
-def check_long_branch(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
+def check_split_k_output(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
     """Its sums are left in slices, for the norm to add."""
     x = inputs.normal(sizes.batches[-1], 8192)
     for form in list(PIECE_BYTES)[:2]:
@@ -68,7 +68,7 @@ def check_long_branch(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iter
         def run(count: Tensor, x: Tensor) -> Tensor:
             return kernels.sum_block_output(kernels.gemm_block_output(x, weights, count), count)  # noqa: B023
 
-        yield across_batches(f"long branch {form}", run, [x], gemm.gemm(x, [matrix]), sizes)
+        yield across_batches(f"split-K output {form}", run, [x], gemm.gemm(x, [matrix]), sizes)
 
 
 def check_experts(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:

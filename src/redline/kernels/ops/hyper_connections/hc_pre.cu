@@ -8,8 +8,8 @@ constexpr int STREAMS = 4, WARPS = (HIDDEN + 255) / 256, THREADS = WARPS * 32;
 constexpr int SEGMENTS = HIDDEN / 128;
 
 KERNEL(THREADS, 1)
-read_streams(const float* streams, const float* sums, const float* offsets, const float* scales,
-             const float* gain, const int* count, uint4* x, float* later_logits, float eps,
+hc_pre(const float* streams, const float* sums, const float* offsets, const float* scales,
+             const float* gain, const int* count, uint4* x, float* post_logits, float eps,
              float norm_eps) {
   __shared__ float by_warp[WARPS][32], squares_of[WARPS];
   pdl_release();
@@ -36,15 +36,15 @@ read_streams(const float* streams, const float* sums, const float* offsets, cons
   const float mean_square = __shfl_sync(ALL_LANES, sum, 31) * (1.f / (STREAMS * HIDDEN));
   const float logit = fmaf(sum * rsqrtf(mean_square + norm_eps), scale, offset);
   if (threadIdx.x >= STREAMS && threadIdx.x < LOGITS)
-    later_logits[token * (LOGITS - STREAMS) + lane - STREAMS] = logit;
+    post_logits[token * (LOGITS - STREAMS) + lane - STREAMS] = logit;
 
   const bool real = threadIdx.x * 8 < HIDDEN;
   float out[8] = {}, squares = 0.f;
 #pragma unroll
   for (int j = 0; j < STREAMS; j++) {
-    const float taken = __shfl_sync(ALL_LANES, fast_sigmoid(logit) + eps, j);
+    const float read_weight = __shfl_sync(ALL_LANES, fast_sigmoid(logit) + eps, j);
 #pragma unroll
-    for (int i = 0; i < 8; i++) out[i] = fmaf(taken, v[j][i], out[i]);
+    for (int i = 0; i < 8; i++) out[i] = fmaf(read_weight, v[j][i], out[i]);
   }
 #pragma unroll
   for (int i = 0; i < 8; i++) squares = fmaf(out[i], out[i], squares);

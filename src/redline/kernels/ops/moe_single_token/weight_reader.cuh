@@ -42,24 +42,24 @@ struct Strip {
 
 // `strip_at` gives the warp's n-th strip, for n below `strips`. A stage holds one step.
 template <int FORM, typename StripAt>
-struct Reader {
+struct WeightReader {
   static constexpr int BYTES = STEP_BYTES<FORM>;
   StripAt strip_at;
   int strips;
   u8* memory;
   u64* arrived;
   int stages;
-  int stage = 0, lap = 0;
+  int stage = 0, phase = 0;
   const u8* wanted = nullptr;  // the next step to ask for, with `left` in its strip
   int left = 0, next_strip = 0;
 
   // Once the stage's last contents have gone into `result`.
-  DEVICE void ask(int stage, u32 result) {
+  DEVICE void request(int stage, u32 result) {
     while (!left && next_strip < strips) {
       const Strip strip = strip_at(next_strip++);
       wanted = strip.pieces, left = strip.steps;
     }
-    u64* barrier = once_known(arrived + stage, result, stages >> 31);
+    u64* barrier = after_result(arrived + stage, result, stages >> 31);
     if (!left) return;
     if (elect_one()) {
       barrier_expect(barrier, BYTES);
@@ -70,7 +70,7 @@ struct Reader {
 
   DEVICE void start() {
 #pragma unroll 1
-    for (int i = 0; i < stages; i++) ask(i, 0);
+    for (int i = 0; i < stages; i++) request(i, 0);
   }
 
   // In FP8, each lane gets those of one step.
@@ -89,13 +89,13 @@ struct Reader {
       if constexpr (FORM == FP8)
         blocks[0] = __shfl_sync(ALL_LANES, scales.x, i),
         blocks[1] = __shfl_sync(ALL_LANES, scales.y, i);
-      barrier_wait(arrived + stage, lap);
+      barrier_wait(arrived + stage, phase);
       const Step<FORM> step(memory + stage * BYTES, x, blocks);
       // Asking first also keeps the assembler from putting each load off until just before its use.
-      if (FORM != BF16) ask(stage, step.loaded);
+      if (FORM != BF16) request(stage, step.loaded);
       step.add_to(c);
-      if (FORM == BF16) ask(stage, __float_as_uint(c[0]));
-      if (++stage == stages) stage = 0, lap ^= 1;
+      if (FORM == BF16) request(stage, __float_as_uint(c[0]));
+      if (++stage == stages) stage = 0, phase ^= 1;
     }
     if constexpr (FORM >= NVFP4) {
       const float top = __uint_as_float(scales.x), bottom = __uint_as_float(scales.y);

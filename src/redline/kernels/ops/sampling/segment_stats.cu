@@ -4,7 +4,7 @@
 constexpr int THREADS = 256, EACH = SEGMENT / THREADS;
 
 KERNEL(THREADS, 1)
-survey(const float* all_logits, const Row* rows, const int* count, const int* read_rows,
+segment_stats(const float* all_logits, const Row* rows, const int* count, const int* read_rows,
        const int* positions, const int* targets, Summary* summaries, int vocab, int pitch,
        float factor) {
   pdl_release();
@@ -18,7 +18,7 @@ survey(const float* all_logits, const Row* rows, const int* count, const int* re
   for (int i = 0; i < EACH; i += 4)
     if (id_of(i) < vocab) load_floats<4>(values + i, all_logits + (size_t)read * pitch + id_of(i));
   const Row& row = rows[load_fresh(read_rows + read)];
-  const bool draws = load_fresh(targets + read) < 0 && !row.greedy();
+  const bool samples = load_fresh(targets + read) < 0 && !row.greedy();
   const Noise noise(row, load_fresh(positions + read) + 1);
   auto visit = [&](auto run) {
 #pragma unroll
@@ -35,7 +35,7 @@ survey(const float* all_logits, const Row* rows, const int* count, const int* re
   });
   total = block_sum<THREADS / 32>(total);
   Ranked winner = {0.f, best.id};
-  if (draws) {
+  if (samples) {
     visit([&](Ranked r) { noise.race(winner, r.id, noise.weight(r, best)); });
     winner = block_first<THREADS>(winner);
   }

@@ -9,7 +9,7 @@
 #pragma once
 #include "common.cuh"
 
-struct Branch {
+struct BlockOutput {
   const u16* values;
   const float* weights;
   const u16* shared_values;
@@ -20,19 +20,19 @@ struct Branch {
   DEVICE void sum(float* out, size_t token, int column) const {
     constexpr int ROWS = PARTS + SHARED;
     uint4 parts[ROWS + !ROWS];
-    float shares[ROWS + !ROWS], logit = 0.f;
+    float factors[ROWS + !ROWS], logit = 0.f;
 #pragma unroll
     for (int j = 0; j < PARTS; j++) {
       const size_t row = RANKED ? (size_t)j * pitch + token : token * PARTS + j;
       parts[j] = load_fresh((const uint4*)(values + row * HIDDEN + column));
-      shares[j] = WEIGHTED ? load_fresh(weights + token * PARTS + j) : 1.f;
+      factors[j] = WEIGHTED ? load_fresh(weights + token * PARTS + j) : 1.f;
     }
     if constexpr (SHARED) {
       parts[ROWS - 1] = load_fresh((const uint4*)(shared_values + token * HIDDEN + column));
 #pragma unroll
       for (int j = 0; j < SLICES; j++)
         logit += load_fresh(shared_logits + (token * SLICES + j) * pitch);
-      shares[ROWS - 1] = SLICES ? fast_sigmoid(logit) : 1.f;
+      factors[ROWS - 1] = SLICES ? fast_sigmoid(logit) : 1.f;
     }
 #pragma unroll
     for (int i = 0; i < 8; i++) out[i] = 0.f;
@@ -40,13 +40,13 @@ struct Branch {
     for (int j = 0; j < ROWS; j++) {
       // A row without weight may never have been written. Skipping it would make the assembler put
       // its load off until the weight has come.
-      const u32 kept = shares[j] != 0.f ? ~0u : 0u;
+      const u32 kept = factors[j] != 0.f ? ~0u : 0u;
       const uint4 v = parts[j];
       float part[8];
       unpack_bf16x8(part, make_uint4(mask_or(v.x, kept, 0), mask_or(v.y, kept, 0),
                                      mask_or(v.z, kept, 0), mask_or(v.w, kept, 0)));
 #pragma unroll
-      for (int i = 0; i < 8; i++) out[i] = fmaf(shares[j], part[i], out[i]);
+      for (int i = 0; i < 8; i++) out[i] = fmaf(factors[j], part[i], out[i]);
     }
     if constexpr (RANKED) unpack_bf16x8(out, pack_bf16x8(out));
   }

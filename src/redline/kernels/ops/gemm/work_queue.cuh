@@ -4,7 +4,7 @@
 // Fixed shares would not do: a kernel that starts while its predecessor drains gets several blocks
 // on the processors that came free first, and none on others.
 #pragma once
-#include "outputs.cuh"
+#include "epilogue.cuh"
 #include "ring.cuh"
 
 constexpr int BLOCK_TILES = WARPS * TILES;
@@ -18,16 +18,16 @@ struct Problem {
   // Experts have groups and slots (routing/route.cu), or ids, which make each slot its own group.
   const uint4* groups;
   const int *slots, *ids;
-  u32* taken;  // counts items; zero between launches, and not shared with an overlapping one
+  u32* item_counter;  // counts items; zero between launches, and not shared with an overlapping one
   int tiles, k, choices;
   // A dense product may have several slices, each with its own row of x and of y for a token. They
   // are either `cuts` of one matrix's columns, or each a matrix of its own.
-  int slices, cuts, x_pitch;
+  int slices, k_splits, x_pitch;
   float limit;  // of a gate, and on either side of what it multiplies
-  int keep;     // the weights should stay in L2, for other blocks
+  int keep_in_l2;     // the weights should stay in L2, for other blocks
   // x was complete before the last product let others start. So this one runs beside the kernels
   // before it, and waits for them only at its end. They must not be using y's memory.
-  int aside;
+  int overlapped;
 
   DEVICE bool routed() const { return groups || ids; }
   DEVICE u32 row_blocks() const { return divide_up(tiles, BLOCK_TILES) * slices; }
@@ -39,7 +39,7 @@ struct Problem {
 
 // One group of tokens by BLOCK_TILES tiles of 16 rows. No tokens means no more work.
 struct __align__(16) Item {
-  int expert, first_slot, tokens, first_row, tile, cut;
+  int expert, first_slot, tokens, first_row, tile, k_split;
 };
 
 // What a warp has to read for an item. It is one load, in which four lanes get the group and the
@@ -48,7 +48,7 @@ struct Lookup {
   u32 group, block, word;
   const u32* address;
 
-  DEVICE void aim(const Problem& p, u32 item) {
+  DEVICE void locate(const Problem& p, u32 item) {
     const int lane = threadIdx.x % 32;
     group = p.routed() ? item / p.row_blocks() : 0, block = item - group * p.row_blocks();
     const u32* entry = p.groups ? (const u32*)(p.groups + group) + lane : (const u32*)p.ids + group;
@@ -74,13 +74,13 @@ DEVICE Item dense_item(const Problem& p, u32 block, int count) {
     const u32 height = min(16, divide_up(count, TOKENS) - (int)band);
     first = (band + within % height) * TOKENS, block = within / height;
   }
-  if (p.slices > 1) slice = block % p.slices, block /= p.slices, matrix = slice / p.cuts;
+  if (p.slices > 1) slice = block % p.slices, block /= p.slices, matrix = slice / p.k_splits;
   return {(int)matrix,
           0,
           min(TOKENS, count - (int)first),
           (int)(first * p.slices + slice),
           (int)block * BLOCK_TILES,
-          (int)(slice - matrix * p.cuts)};
+          (int)(slice - matrix * p.k_splits)};
 }
 
 // From the warp that takes items to the rest of its block.
@@ -90,7 +90,7 @@ struct Queue {
   u64 barriers[2 * QUEUED];
 
   template <typename Run>
-  DEVICE void follow(Run run) {
+  DEVICE void consume(Run run) {
     for (Ring ring(barriers, QUEUED);; ring.advance()) {
       ring.wait_full();
       const Item item = items[ring.stage];
@@ -103,7 +103,7 @@ struct Queue {
   // `next` has been fetched for the block's own item. `run` gets an item and a function to call
   // shortly before it wants the next.
   template <typename Run>
-  DEVICE void lead(const Problem& p, Lookup next, Run run) {
+  DEVICE void produce(const Problem& p, Lookup next, Run run) {
     const int lane = threadIdx.x % 32, count = next.field(4);
     const int groups = p.groups ? count : p.ids ? count * p.choices : divide_up(count, TOKENS);
     const int total = groups * p.row_blocks();
@@ -119,10 +119,10 @@ struct Queue {
 
       u32 ticket = total;
       run(item, [&] {  // every item draws one ticket, so the last draw wraps the count to zero
-        if (lane == 0 && total > gridDim.x) ticket = atomicInc(p.taken, total - 1);
+        if (lane == 0 && total > gridDim.x) ticket = atomicInc(p.item_counter, total - 1);
       });
       i = gridDim.x + __shfl_sync(ALL_LANES, ticket, 0);
-      if (i < total && p.routed()) next.aim(p, i), next.fetch();
+      if (i < total && p.routed()) next.locate(p, i), next.fetch();
     }
   }
 };

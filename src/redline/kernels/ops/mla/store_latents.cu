@@ -4,7 +4,7 @@
 //   RANK    of the query's latent
 //   NORMED  values at the row's start
 //   ROW_*, KEY_*  the formats; KEY_WIDTH is 0 without a key
-#include "rows.cuh"
+#include "cache_rows.cuh"
 
 typedef RowFormat<ROW_WIDTH, ROW_CODED, ROW_BLOCK, ROW_SCALE_BYTES> Row;
 typedef RowFormat<KEY_WIDTH, KEY_CODED, KEY_BLOCK, KEY_SCALE_BYTES> Key;
@@ -12,7 +12,7 @@ constexpr int QUERY_WARPS = (RANK + 255) / 256, KEY_WARP = QUERY_WARPS + (ROW_WI
 constexpr int THREADS = (KEY_WARP + (KEY_WIDTH > 0)) * 32;
 
 KERNEL(THREADS, 1)
-store(const uint4* x, const float* query_gain, const float* row_gain, const float* key_gain,
+store_latents(const uint4* x, const float* query_gain, const float* row_gain, const float* key_gain,
       const float* key_bias, Rotations rotations, Tokens tokens, Pool entries, Pool keys,
       uint4* queries, u8* fresh, int pitch, float eps, float key_eps) {
   __shared__ float squares_of[KEY_WARP];
@@ -32,8 +32,8 @@ store(const uint4* x, const float* query_gain, const float* row_gain, const floa
   u8* to = nullptr;
   if (kind == 1) to = fresh ? fresh + token * Row::BYTES : entries.entry(tokens, row, position);
   if (kind == 2) to = keys.entry(tokens, row, position);
-  const Turn turn =
-      kind ? rotations.of(chunk, kind == 1 ? ROW_WIDTH - rotations.dims : 0, position) : Turn{};
+  const Rotation rotation =
+      kind ? rotations.of(chunk, kind == 1 ? ROW_WIDTH - rotations.dims : 0, position) : Rotation{};
   pdl_wait();
   const int first_chunk = (kind > 0) * RANK / 8 + (kind > 1) * Row::CHUNKS;
   if (chunk * 8 < width) unpack_bf16x8(v, load_fresh(x + token * pitch + first_chunk + chunk));
@@ -65,7 +65,7 @@ store(const uint4* x, const float* query_gain, const float* row_gain, const floa
     if (chunk * 8 < RANK) queries[token * (RANK / 8) + chunk] = pack_bf16x8(v);
     return;
   }
-  turn.apply(v);
+  rotation.apply(v);
   if (kind == 1)
     Row::write(to, chunk, v);
   else

@@ -1,7 +1,7 @@
 // Moves a step's rows into up to three rings: a block for each token and ring.
 //
 //   SNAPSHOTS  a block for each snapshot and ring copies that ring instead
-#include "rows.cuh"
+#include "cache_rows.cuh"
 
 constexpr int THREADS = 256;
 
@@ -20,7 +20,7 @@ DEVICE void copy_row(u8* to, const u8* from, int bytes, int thread, int threads)
 }
 
 KERNEL(THREADS, 1)
-keep(Tokens tokens, RowRing first, RowRing second, RowRing third, int rings, const int* snapshots,
+store_rings(Tokens tokens, RowRing first, RowRing second, RowRing third, int rings, const int* snapshots,
      const int* snapshot_count) {
   pdl_release();
   const int index = blockIdx.x / rings, kind = blockIdx.x % rings;

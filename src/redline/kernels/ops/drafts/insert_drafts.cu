@@ -7,7 +7,7 @@
 constexpr int THREADS = 1024;
 
 KERNEL(THREADS, 1)
-lay_out(const Header* header, const Span* spans, RowState* rows, Place* places,
+insert_drafts(const Header* header, const Span* spans, RowState* rows, TokenLocation* locations,
         const int* page_table, const int* last_tokens, int* count, int* ids, int* token_rows,
         int* positions, int* slots, DecodeWork* items, const int* item_count, Run* runs,
         int pages_per_row) {
@@ -20,14 +20,14 @@ lay_out(const Header* header, const Span* spans, RowState* rows, Place* places,
     const Span span = load_record(spans + min(i, step.spans - 1));
     RowState& row = rows[span.row];
     const int position = load_fresh(&row.position), accepted = load_fresh(&row.accepted);
-    const int length = i < step.spans ? min(span.room, 1 + load_fresh(&row.drafted)) : 0;
-    const int first = sum_before<THREADS>(length, total);
+    const int length = i < step.spans ? min(span.draft_slots, 1 + load_fresh(&row.drafted)) : 0;
+    const int first = block_prefix_sum<THREADS>(length, total);
     if (!length) continue;
     row.first = first, row.length = length;
     if (runs) runs[i] = {first, length, span.row, 1, accepted};
-    for (int j = 0; j < span.room; j++) {
+    for (int j = 0; j < span.draft_slots; j++) {
       const int offset = j < length ? j : 0;
-      places[span.planned + j] = {first + offset, position + offset, position, j < length};
+      locations[span.planned + j] = {first + offset, position + offset, position, j < length};
       if (j >= length) continue;
       ids[first + j] = load_fresh(j ? row.drafts + j - 1 : last_tokens + span.row);
       token_rows[first + j] = span.row, positions[first + j] = position + j;
@@ -39,10 +39,10 @@ lay_out(const Header* header, const Span* spans, RowState* rows, Place* places,
   for (int index = threadIdx.x; index < load_fresh(item_count); index += THREADS) {
     DecodeWork item = load_record(items + index);
     if (item.token < step.known) continue;
-    const Place place = load_record(places + item.token);
-    item.move_back(place.position);
-    item.token = place.token, item.settled = place.span_position;
-    if (!place.drafted) item.first_split = item.end_split;
+    const TokenLocation location = load_record(locations + item.token);
+    item.move_back(location.position);
+    item.token = location.token, item.cached_before = location.span_position;
+    if (!location.drafted) item.first_split = item.end_split;
     items[index] = item;
   }
 }

@@ -36,17 +36,17 @@ struct Staged {
 };
 
 // Keys past the last repeat it, so that a stage's stale contents are never read.
-DEVICE void gather(const Unit& unit, int first, int end, const Tokens& tokens,
+DEVICE void gather(const HeadTile& head_tile, int first, int end, const Tokens& tokens,
                    const RowRing& window, const Pool& entries, const int* picks, Ring& ring,
                    u8* stages) {
   const int lane = threadIdx.x % 32, own = warp_index() - WARPS;
   for (; first < end; first += KEYS, ring.advance()) {
     if (ring.stage != own) continue;
-    const int number = min(first + lane, end - 1) - unit.recent;
+    const int number = min(first + lane, end - 1) - head_tile.recent;
     const u8* row =
         WINDOW && number < 0
-            ? window.recent(tokens, unit.row, unit.position + 1 + number)
-            : entries.entry(tokens, unit.row, picks ? load_fresh(picks + number) : number);
+            ? window.recent(tokens, head_tile.row, head_tile.position + 1 + number)
+            : entries.entry(tokens, head_tile.row, picks ? load_fresh(picks + number) : number);
     u8* stage = stages + ring.stage * STAGE_BYTES;
     const int skew = (size_t)row % 16;
     ring.wait_empty();
@@ -60,17 +60,17 @@ DEVICE void gather(const Unit& unit, int first, int end, const Tokens& tokens,
 
 // Each warp leaves a head of each tile in shared memory.
 DEVICE void prepare_queries(u8* staged, const uint4* absorbed, const uint4* queries,
-                            const Unit& unit, const Rotations& rotations, float eps) {
+                            const HeadTile& head_tile, const Rotations& rotations, float eps) {
   constexpr int ROUNDS = (Row::CHUNKS + 31) / 32;  // the rotated chunks are in the last
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  const Turn turn =
-      rotations.of(ROUNDS * 32 - 32 + lane, ROW_WIDTH - rotations.dims, unit.position);
+  const Rotation rotation =
+      rotations.of(ROUNDS * 32 - 32 + lane, ROW_WIDTH - rotations.dims, head_tile.position);
   pdl_wait();
   uint4 given[TILES][ROUNDS] = {};
 #pragma unroll
   for (int i = 0; i < TILES * ROUNDS; i++) {
     const int n = i / ROUNDS, chunk = i % ROUNDS * 32 + lane;
-    const size_t head = (size_t)unit.token * HEADS + min(unit.first_head + 8 * n + warp, HEADS - 1);
+    const size_t head = (size_t)head_tile.token * HEADS + min(head_tile.first_head + 8 * n + warp, HEADS - 1);
     const uint4* from = !WINDOW && chunk < VALUES / 8
                             ? absorbed + head * (VALUES / 8)
                             : queries + (head + 1) * (QUERY_DIM / 8) - Row::CHUNKS;
@@ -86,7 +86,7 @@ DEVICE void prepare_queries(u8* staged, const uint4* absorbed, const uint4* quer
     const float scale = WINDOW ? rsqrtf(fmaf(lanes_sum(squares), 1.f / ROW_WIDTH, eps)) : 1.f;
 #pragma unroll
     for (int i = 0; i < ROUNDS * 8; i++) v[i / 8][i % 8] *= scale;
-    turn.apply(v[ROUNDS - 1]);
+    rotation.apply(v[ROUNDS - 1]);
 #pragma unroll
     for (int round = 0; round < ROUNDS; round++)
       if (round * 32 + lane < Row::CHUNKS)
@@ -170,7 +170,7 @@ DEVICE void attend_split(Sums* out, const u32 (*q)[TILES][2], Staged& staged, Ri
 #pragma unroll
   for (int h = 0; h < 2 * TILES; h++) {
     const int head = h / 2 * 8 + 2 * t + h % 2;
-    out[h / 2].masses[h % 2] = {staged.top[head], staged.total[head]};
+    out[h / 2].stats[h % 2] = {staged.top[head], staged.total[head]};
   }
 }
 
@@ -183,42 +183,42 @@ DEVICE void store(Stored* all_stored, int index, int split, const Sums* sums) {
     for (int m = 0; m < SIXTEENS; m++)
       stored.averages[threadIdx.x / 32 * SIXTEENS + m][lane] = sums[n].averages[m];
     if (threadIdx.x < 4)
-      stored.masses[2 * lane] = sums[n].masses[0], stored.masses[2 * lane + 1] = sums[n].masses[1];
+      stored.stats[2 * lane] = sums[n].stats[0], stored.stats[2 * lane + 1] = sums[n].stats[1];
   }
 }
 
 KERNEL(THREADS + 32 * MAX_STAGES, 1)
-attend(const uint4* absorbed, const uint4* queries, const int* picks, const float* sinks,
+sparse_attention(const uint4* absorbed, const uint4* queries, const int* picks, const float* sinks,
        Rotations rotations, Tokens tokens, RowRing window, Pool entries, Stored* stored, u16* out,
-       int ratio, int most, int pieces, float scale, float eps, int stage_count) {
+       int ratio, int top_k, int pieces, float scale, float eps, int stage_count) {
   DYNAMIC_SHARED(stages);
   Staged& staged = *(Staged*)(stages + stage_count * STAGE_BYTES);
   Ring ring(&staged + 1, stage_count);
   ring.init(1, WARPS);
   pdl_release();
-  const int lane = threadIdx.x % 32, warp = warp_index(), units = load_fresh(tokens.count) * PARTS;
+  const int lane = threadIdx.x % 32, warp = warp_index(), head_tiles = load_fresh(tokens.count) * PARTS;
   if (!PIECES) pieces = 1;
 
-  for (int item = blockIdx.x; item < units * pieces; item += gridDim.x) {
+  for (int item = blockIdx.x; item < head_tiles * pieces; item += gridDim.x) {
     const int index = item / pieces, piece = item % pieces;
-    const Unit unit(index, tokens, ratio, most);
-    const int first = unit.first_split(piece, pieces), end = unit.first_split(piece + 1, pieces);
+    const HeadTile head_tile(index, tokens, ratio, top_k);
+    const int first = head_tile.first_split(piece, pieces), end = head_tile.first_split(piece + 1, pieces);
     if (first == end) continue;
     if (warp >= WARPS) {
-      gather(unit, unit.first_key(first), unit.first_key(end), tokens, window, entries,
-             picks ? picks + (size_t)unit.token * most : nullptr, ring, stages);
+      gather(head_tile, head_tile.first_key(first), head_tile.first_key(end), tokens, window, entries,
+             picks ? picks + (size_t)head_tile.token * top_k : nullptr, ring, stages);
       continue;
     }
 
     Sums result[TILES] = {}, next[TILES];
 #pragma unroll
     for (int h = 0; h < 2 * TILES; h++) {
-      const int head = min(unit.first_head + h / 2 * 8 + lane % 4 * 2 + h % 2, HEADS - 1);
-      result[h / 2].masses[h % 2] =
-          WINDOW ? Mass{load_fresh(sinks + head) * LOG2_E, 1.f} : Mass{-1e30f, 0.f};
+      const int head = min(head_tile.first_head + h / 2 * 8 + lane % 4 * 2 + h % 2, HEADS - 1);
+      result[h / 2].stats[h % 2] =
+          WINDOW ? SoftmaxStats{load_fresh(sinks + head) * LOG2_E, 1.f} : SoftmaxStats{-1e30f, 0.f};
     }
     sync_first<THREADS>();
-    prepare_queries(staged.rows, absorbed, queries, unit, rotations, eps);
+    prepare_queries(staged.rows, absorbed, queries, head_tile, rotations, eps);
     sync_first<THREADS>();
     u32 q[STEPS][TILES][2];
 #pragma unroll
@@ -230,13 +230,13 @@ attend(const uint4* absorbed, const uint4* queries, const int* picks, const floa
     sync_first<THREADS>();
 
     for (int split = first; split < end; split++) {
-      attend_split(next, q, staged, ring, stages, unit.first_key(split + 1) - unit.first_key(split),
+      attend_split(next, q, staged, ring, stages, head_tile.first_key(split + 1) - head_tile.first_key(split),
                    scale * LOG2_E);
       if (piece) {
         store(stored, index, split, next);
       } else {
 #pragma unroll
-        for (int n = 0; n < TILES; n++) result[n].fold(next[n]);
+        for (int n = 0; n < TILES; n++) result[n].merge(next[n]);
       }
     }
     if constexpr (PIECES) {
@@ -244,7 +244,7 @@ attend(const uint4* absorbed, const uint4* queries, const int* picks, const floa
     } else {
 #pragma unroll
       for (int n = 0; n < TILES; n++)
-        result[n].write(out, unit, n, warp * SIXTEENS * 16, rotations);
+        result[n].write(out, head_tile, n, warp * SIXTEENS * 16, rotations);
     }
   }
   if (blockIdx.x == 0) pdl_wait();

@@ -1,16 +1,16 @@
 // Writes a branch into the four streams, and starts on the logits with which the next reads them.
 //
 // A block has one segment of the columns, and keeps that part of the projection in registers. Lane
-// 4 g + t has eight columns of token g. read_streams.cu adds the segments' sums in order.
+// 4 g + t has eight columns of token g. hc_pre.cu adds the segments' sums in order.
 //
 // The streams and the branch's logits are settled, so Sinkhorn's long chain runs before the wait.
 //
 //   LOGITS  0 where nothing reads the streams next
-#include "branch.cuh"
+#include "block_output.cuh"
 
 constexpr int STREAMS = 4, WARPS = 4, THREADS = WARPS * 32, AT_ONCE = 8;  // tokens
 constexpr int SEGMENT = WARPS * 32, SEGMENTS = HIDDEN / SEGMENT;
-constexpr int SHARES = STREAMS + STREAMS * STREAMS, EIGHTS = (LOGITS + 7) / 8;
+constexpr int COEFFICIENTS = STREAMS + STREAMS * STREAMS, EIGHTS = (LOGITS + 7) / 8;
 
 // Scales the rows of a square matrix to sum to one, or with strides (1, STREAMS) its columns.
 template <int BETWEEN, int WITHIN>
@@ -26,15 +26,15 @@ DEVICE void normalize(float* matrix, float eps) {
 }
 
 // From logits, in place.
-DEVICE void make_shares(float* shares, int rounds, float eps) {
-  float* matrix = shares + STREAMS;
+DEVICE void make_coefficients(float* coefficients, int rounds, float eps) {
+  float* matrix = coefficients + STREAMS;
 #pragma unroll
   for (int i = 0; i < STREAMS; i++) {
     float* v = matrix + i * STREAMS;
     const float top = fmaxf(fmaxf(v[0], v[1]), fmaxf(v[2], v[3]));
 #pragma unroll
     for (int j = 0; j < STREAMS; j++) v[j] = fast_exp2((v[j] - top) * LOG2_E);
-    shares[i] = 2.f * fast_sigmoid(shares[i]);
+    coefficients[i] = 2.f * fast_sigmoid(coefficients[i]);
   }
   normalize<STREAMS, 1>(matrix, 0.f);
 #pragma unroll
@@ -53,7 +53,7 @@ DEVICE void split_pair(float* v) {
 }
 
 KERNEL(THREADS, 2)
-write_streams(float* streams, Branch branch, const float* logits, const float* projection,
+hc_post(float* streams, BlockOutput branch, const float* logits, const float* projection,
               const int* count, float* sums, int rounds, float eps) {
   __shared__ float by_warp[WARPS][AT_ONCE][32 + 4];  // the logits, and then the squares
   pdl_release();
@@ -73,11 +73,11 @@ write_streams(float* streams, Branch branch, const float* logits, const float* p
   for (int base = first_token; base < tokens; base += gridDim.x / SEGMENTS * AT_ONCE) {
     const size_t token = min(base + g, tokens - 1);
     float* mine = streams + token * STREAMS * HIDDEN + column;
-    float v[STREAMS * 8], shares[SHARES];
-    if (PARTS) load_floats<SHARES>(shares, logits + token * SHARES);
+    float v[STREAMS * 8], coefficients[COEFFICIENTS];
+    if (PARTS) load_floats<COEFFICIENTS>(coefficients, logits + token * COEFFICIENTS);
 #pragma unroll
     for (int j = 0; j < STREAMS; j++) load_floats<8>(v + 8 * j, mine + j * HIDDEN);
-    if (PARTS) make_shares(shares, rounds, eps);
+    if (PARTS) make_coefficients(coefficients, rounds, eps);
     if (base == first_token) {
 #pragma unroll
       for (int i = 0; i < EIGHTS * 16; i++) split_pair(w[i / 16] + i % 16 * 2);
@@ -91,10 +91,10 @@ write_streams(float* streams, Branch branch, const float* logits, const float* p
         const float old[STREAMS] = {v[i], v[8 + i], v[16 + i], v[24 + i]};
 #pragma unroll
         for (int k = 0; k < STREAMS; k++) {
-          v[8 * k + i] = shares[k] * output[i];
+          v[8 * k + i] = coefficients[k] * output[i];
 #pragma unroll
           for (int j = 0; j < STREAMS; j++)
-            v[8 * k + i] = fmaf(shares[STREAMS + j * STREAMS + k], old[j], v[8 * k + i]);
+            v[8 * k + i] = fmaf(coefficients[STREAMS + j * STREAMS + k], old[j], v[8 * k + i]);
         }
       }
 #pragma unroll

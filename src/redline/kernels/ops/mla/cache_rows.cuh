@@ -72,12 +72,12 @@ struct RowFormat {
 };
 
 // Rotates the adjacent pairs of one chunk, or leaves them.
-struct Turn {
-  bool turns;
+struct Rotation {
+  bool rotates;
   float cos[4], sin[4];
 
   DEVICE void apply(float* v) const {
-    if (!turns) return;
+    if (!rotates) return;
 #pragma unroll
     for (int i = 0; i < 4; i++) {
       const float a = v[2 * i], b = v[2 * i + 1];
@@ -91,18 +91,18 @@ struct Rotations {
   int dims;
 
   // The rotated dimensions start at `first`. The table is seldom in L2, so ask early.
-  DEVICE Turn of(int chunk, int first, int position) const {
+  DEVICE Rotation of(int chunk, int first, int position) const {
     const int at = chunk * 8 - first;
     if (at < 0 || at >= dims) return {false};
     const float* row = table + (size_t)position * dims + at / 2;
-    Turn turn = {true};
-    load_floats<4>(turn.cos, row), load_floats<4>(turn.sin, row + dims / 2);
-    return turn;
+    Rotation rotation = {true};
+    load_floats<4>(rotation.cos, row), load_floats<4>(rotation.sin, row + dims / 2);
+    return rotation;
   }
 };
 
 struct Tokens {
-  const int *count, *rows, *positions, *pages, *places;
+  const int *count, *rows, *positions, *pages, *slot_tokens;
   int pages_per_row;
 
   DEVICE int page(int row, int index) const {
@@ -114,7 +114,7 @@ struct Tokens {
     if (position / PAGE_TOKENS >= pages_per_row) return -1;
     const size_t slot =
         (size_t)page(row, position / PAGE_TOKENS) * PAGE_TOKENS + position % PAGE_TOKENS;
-    const u32 token = load_fresh(places + slot);
+    const u32 token = load_fresh(slot_tokens + slot);
     if (token >= (u32)load_fresh(count)) return -1;
     return load_fresh(rows + token) == row && load_fresh(positions + token) == position ? (int)token
                                                                                         : -1;

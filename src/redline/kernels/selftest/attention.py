@@ -45,7 +45,7 @@ def check_attention(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterat
     for (heads, kv_heads, dim), dtype in itertools.product(sizes.heads, _CACHE_TYPES):
         cache, group = inputs.cache(tables, kv_heads, dim, dtype), heads // kv_heads
         gated = group > 8
-        turn, scale = inputs.rope(end, dim, normed=dim > 64, gated=gated), dim**-0.5
+        rotary, scale = inputs.rope(end, dim, normed=dim > 64, gated=gated), dim**-0.5
         batch = inputs.batch(tables, generated, prompts, group, width=12)
         qkv = plain = inputs.normal(len(batch.rows), (heads + 2 * kv_heads) * dim)
         gates = inputs.normal(len(qkv), heads, dim)
@@ -53,8 +53,10 @@ def check_attention(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterat
             paired = torch.stack([plain[:, : heads * dim].view_as(gates), gates], 2)
             qkv = torch.cat([paired.flatten(1), plain[:, heads * dim :]], 1)
         theirs = cache._replace(keys=cache.keys.clone(), values=cache.values.clone())
-        whole = kernels.gqa_attend(qkv, turn, cache, scale, batch)
-        queries = rope.rope_and_store(plain, turn.norms, turn.eps, turn.rotations, theirs, batch)
+        whole = kernels.gqa_attend(qkv, rotary, cache, scale, batch)
+        queries = rope.rope_and_store(
+            plain, rotary.norms, rotary.eps, rotary.rotations, theirs, batch
+        )
         expected = attention.attend(queries, cache, scale, batch)
         expected *= gates.float().sigmoid().flatten(1) if gated else 1
         stored = torch.stack([pool.view(torch.uint8) for pool in cache[:2]])
@@ -65,9 +67,9 @@ def check_attention(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterat
             pages, offsets = piece.slots // PAGE_TOKENS, piece.slots % PAGE_TOKENS
             for pool in cache[:2]:  # NaN, so each piece must cache its own tokens again
                 pool.view(torch.uint8)[pages, :, offsets] = 255
-            place = slice(first, first + len(piece.rows))
-            alone = kernels.gqa_attend(qkv[place], turn, cache, scale, piece)
-            same.append(same_bits(alone, whole[place]))
+            token_range = slice(first, first + len(piece.rows))
+            alone = kernels.gqa_attend(qkv[token_range], rotary, cache, scale, piece)
+            same.append(same_bits(alone, whole[token_range]))
 
         name = f"{heads}/{kv_heads} x {dim} {'bf16' if dtype == torch.bfloat16 else 'fp8'}"
         name += ", gated" if gated else ""
@@ -78,11 +80,11 @@ def check_attention(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterat
             BF16_ERROR if dtype == torch.bfloat16 else E4M3_ERROR,
             all(map(same_bits, cache[:2], stored[:2])),
         )
-        for kind, place, kept in (
+        for kind, token_range, kept in (
             ("decode", slice(first_prompt), same[:3]),
             ("prefill", slice(first_prompt, None), same[3:]),
         ):
-            error = worst_error(whole[place], expected[place])
+            error = worst_error(whole[token_range], expected[token_range])
             yield Result(f"{kind} attention {name}", error, BF16_ERROR, all(kept))
 
 
@@ -91,12 +93,12 @@ def check_delta_net(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterat
     prompt, drafts = min(sizes.context, 1100) // 128 * 64 + 2, 9
     # Right drafts, and then wrong ones. Short steps fill the slots without writing the matrices.
     verified = (3, 0), (0, 3), (9, 0), (1, 2), (0, 0), (2, 1), *[(0, 0)] * 9
-    crowd = sizes.batches[-2] // 5 + 2  # other requests, in every second step
+    bystanders = sizes.batches[-2] // 5 + 2  # other requests, in every second step
     total = prompt + sum(1 + right for right, _ in verified)
     for key_heads, value_heads in sizes.delta_heads:
         heads = {"key_heads": key_heads, "value_heads": value_heads}
         shape = DeltaShape(**heads, key_dim=128, value_dim=128, conv_width=4)
-        weights, states = inputs.delta_weights(shape), inputs.states(shape, 3 + crowd, drafts)
+        weights, states = inputs.delta_weights(shape), inputs.states(shape, 3 + bystanders, drafts)
         widths = [shape.channels + shape.values, 2 * value_heads]
         x = inputs.normal(total, sum(widths) + -sum(widths) % 8)
 
@@ -113,9 +115,9 @@ def check_delta_net(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterat
         pieces = [run(x[a:b], [], [(1, a, b - a)]) for a, b in itertools.pairwise(cuts)]
         resumed = run(x[64:prompt], [], [(2, 64, prompt - 64)])
         start, replayed = prompt, 0
-        run(x[:1].repeat(crowd, 1), [], [(3 + row, 0, 1) for row in range(crowd)])
+        run(x[:1].repeat(bystanders, 1), [], [(3 + row, 0, 1) for row in range(bystanders)])
         for step, (right, wrong) in enumerate(verified):
-            others = [(3 + row, 1, 1) for row in range(step % 2 * crowd)]
+            others = [(3 + row, 1, 1) for row in range(step % 2 * bystanders)]
             tokens = torch.cat([x[start : start + 1 + right], x[:wrong]])
             generated, counts = [*others, (1, start, len(tokens))], [0] * len(others) + [replayed]
             out = run(
@@ -126,10 +128,10 @@ def check_delta_net(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterat
 
         expected = delta.delta_net(x[:, : widths[0]], x[:, widths[0] : sum(widths)], weights)
         stepped, kept = torch.cat(pieces), same_bits(resumed, whole[64:prompt])
-        for kind, place in ("prefill", slice(prompt)), ("decode", slice(prompt, None)):
+        for kind, token_range in ("prefill", slice(prompt)), ("decode", slice(prompt, None)):
             error, same = (
-                worst_error(whole[place], expected[place]),
-                same_bits(stepped[place], whole[place]),
+                worst_error(whole[token_range], expected[token_range]),
+                same_bits(stepped[token_range], whole[token_range]),
             )
             name = f"{kind} delta net {value_heads}/{key_heads}"
             yield Result(name, error, _CHUNKED_ERROR, same and kept)

@@ -4,9 +4,9 @@
 constexpr int THREADS = 256;
 
 KERNEL(THREADS, 1)
-locate(const int* count, const int* slots, int* places) {
+locate_tokens(const int* count, const int* slots, int* slot_tokens) {
   pdl_wait();
   pdl_release();
   const int token = blockIdx.x * THREADS + threadIdx.x;
-  if (token < load_fresh(count)) places[load_fresh(slots + token)] = token;
+  if (token < load_fresh(count)) slot_tokens[load_fresh(slots + token)] = token;
 }

@@ -35,7 +35,7 @@ struct Never {
 // `logit_of` gives an expert's logit. `enough` gets each j and its expert as soon as that is known,
 // and may end the work there, without weights.
 template <int COUNT, typename LogitOf, typename Enough = Never>
-DEVICE void choose(int& id, float& weight, LogitOf logit_of, int token, const Rule& rule,
+DEVICE void select_experts(int& id, float& weight, LogitOf logit_of, int token, const Rule& rule,
                    const int* allowed = nullptr, Enough enough = {}) {
   const int lane = threadIdx.x % 32;
   const bool renormalize = rule.renormalize;
