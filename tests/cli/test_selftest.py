@@ -72,7 +72,7 @@ def fill_new_memory(monkeypatch, byte):
 
 
 @pytest.mark.parametrize("junk", [0, 1, 0x80, 0xFF])
-def test_the_rehearsal_finds_every_kernel_whatever_the_outputs_hold(gpu, monkeypatch, junk):
+def test_the_dry_run_finds_every_kernel_whatever_the_outputs_hold(gpu, monkeypatch, junk):
     """On a GPU, a check that indexed by such an output would also lose the context."""
     monkeypatch.setattr(run, "CHECKS", checks.CHECKS)
     fill_new_memory(monkeypatch, junk)

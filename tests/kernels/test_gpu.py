@@ -25,7 +25,7 @@ def gpu(request):
 
 
 def quick_or_slow(check):
-    """The slow ones mostly build more variants of the product that the others cover."""
+    """The slow checks mostly build more variants of the GEMM that the others cover."""
     slow = check.__name__ in (
         "check_split_k_router",
         "check_split_k_output",
@@ -47,7 +47,7 @@ def test_kernels_match_their_references_with_the_same_bits_in_any_batch(gpu, che
 
 
 def layer_with_tiles(gpu, form, tokens, hidden, width, experts):
-    """A dense product and an expert layer, and the products that they launch."""
+    """A dense layer and an MoE layer, by the `GemmShape`s that they launch."""
     inputs = Inputs(gpu.device)
     dense = gpu.pack([inputs.matrix(form, 5 * 32, hidden)])
     up = gpu.pack([inputs.matrix(form, width, hidden, experts) for _ in range(2)], gated=True)

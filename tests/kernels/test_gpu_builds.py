@@ -40,7 +40,7 @@ from redline.worker.trial import some_layers
 from tests.kernels.cards import ARCHITECTURES, H100
 
 META, ONE = torch.device("meta"), ParallelConfig()
-REGISTERS = 65536  # of one processor, on every card here
+REGISTERS = 65536  # per SM, on every card here
 CONFIG = {
     "model_type": "qwen3_moe", "vocab_size": 151936, "hidden_size": 2048, "num_hidden_layers": 1,
     "max_position_embeddings": 40960, "num_attention_heads": 32, "num_key_value_heads": 4,
@@ -113,7 +113,7 @@ class HollowLoader(Loader):
 
 
 def serve(kernels, shape, weight_format, cache_dtype, oea_baseline=0, layout=ONE):
-    """Start-up rehearses every step that can occur."""
+    """Start-up makes a dry run of every step that can occur."""
     config = WorkerConfig(
         folder=Path(),
         shape=shape,
@@ -180,7 +180,7 @@ def faults(card, kernels, launched):
         size = max(map(int, re.findall(r"(\d+) bytes smem", text)), default=0)
         static[kernel.source] = max(size, static.get(kernel.source, 0))
         registers = int(re.search(r"Used (\d+) registers", text)[1])
-        # A thread's registers come in eights, and a warp's from one quarter of the processor.
+        # A thread's registers come in eights, and a warp's from one quarter of the SM.
         if -(-registers // 8) * 8 * -(-kernel.threads // 128) * 128 > REGISTERS:
             yield kernel, f"{registers} registers a thread"
         serialized = re.search("Potential Performance Loss.*", text)
@@ -201,7 +201,7 @@ def assert_sound(card, kernels, launched=None):
 @each_card
 def test_serving_launches_every_source(card):
     sources = {str(path.relative_to(SOURCES)) for path in SOURCES.rglob("*.cu")}
-    if card.capability == (12, 1):  # too few processors for a warp to have only one tile
+    if card.capability == (12, 1):  # too few SMs for a warp to have only one tile
         sources.remove("ops/moe_single_token/moe_single_token.cu")
     assert {kernel.source for kernel in launches(card)} == sources
 

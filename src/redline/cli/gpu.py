@@ -19,7 +19,7 @@ def open_gpu(index: int) -> Iterator["GpuKernels"]:
     if obstacle := probe_hardware(gpus=True).gpu_obstacle(index):
         raise SettingError(obstacle)
 
-    # Imported late, so that a refusal neither waits for torch nor needs cuda-bindings.
+    # These imports come late, so that a refusal neither waits for torch nor needs cuda-bindings.
     import torch
 
     from redline.kernels.cuda.runtime import Runtime

@@ -1,4 +1,4 @@
-"""`redline tune`: time the tiles of a model's matrix products on this GPU, and keep the best."""
+"""`redline tune`: time the tiles of a model's GEMMs on this GPU, and keep the best."""
 
 import json
 import os
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 def _parser() -> OneLineParser:
     parser = OneLineParser(
         prog="redline tune",
-        description="Time the tiles of a model's matrix products on this GPU, and store the "
+        description="Time the tiles of a model's GEMMs on this GPU, and store the "
         "fastest. Only the model's config files are read. A tile never changes a result.",
     )
     parser.add_argument("model", metavar="MODEL", help="a hub name or a folder")
@@ -81,7 +81,7 @@ def main(argv: list[str]) -> int:
         latest = {}
         with show_progress("Timing tiles", len(gemms)) as advance:
             for choice in tune(kernels, workloads):
-                # Stored one by one, so that an interrupted run keeps what it found.
+                # Tiles are stored one by one, so that an interrupted run keeps what it found.
                 update_table(path, card, {choice.gemm: choice.tile})
                 latest[choice.gemm] = choice
                 advance(1)
@@ -119,7 +119,7 @@ def _entry(choice: "Choice") -> dict[str, Any]:
 
 
 def _summary(choices: list["Choice"]) -> Table:
-    names = "Tokens", "Products", "Now faster", "Mean time saved", "Most time saved"
+    names = "Tokens", "GEMMs", "Now faster", "Mean time saved", "Most time saved"
     table = Table(*(Column(name, justify="right") for name in names))
     for tokens in sorted({choice.gemm.tokens for choice in choices}):
         gains = [_gain(choice) for choice in choices if choice.gemm.tokens == tokens]

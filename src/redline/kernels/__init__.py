@@ -1,3 +1,3 @@
-"""One folder per operation: its reference, its CPU kernel and its GPU kernel."""
+"""The operations that layers call, for the CPU and the GPU. Start with `interface.py`."""
 
 __all__: list[str] = []

@@ -38,7 +38,7 @@ def write_cached(path: Path, data: bytes) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.is_dir() and not path.is_symlink():
             shutil.rmtree(path)
-        path.unlink(missing_ok=True)  # or an unreadable file would pass on its permissions
+        path.unlink(missing_ok=True)  # a replaced file would keep its bad permissions
         write_atomically(path, data + hashlib.sha256(data).digest())
     except OSError as error:
         _warn_once(path.parent, error.strerror)

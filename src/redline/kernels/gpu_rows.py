@@ -1,4 +1,4 @@
-"""The structs and defines of latent/cache_rows.cuh."""
+"""Builds the structs and defines of ops/mla/cache_rows.cuh, for the kernels that include it."""
 
 from torch import Tensor
 

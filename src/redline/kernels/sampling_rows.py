@@ -1,4 +1,4 @@
-"""Each row's sampling parameters and each read's results, as the sampling kernels see them."""
+"""Each request's sampling parameters, and the results, in the form that the kernels take."""
 
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from redline.spec.sampling import (
     Sampling,
 )
 
-# `struct Row` in sample.cu has the same fields in the same order.
+# `struct Row` in ops/sampling/ranking.cuh has the same fields in the same order.
 ROW = np.dtype(
     [
         ("seed_low", np.uint32),
@@ -44,7 +44,7 @@ ROW_WORDS = ROW.itemsize // 4
 
 
 class Samples(NamedTuple):
-    """Output buffers, one entry per read; the fields are those of `StepResult`."""
+    """Output buffers, with one entry per row of logits. `StepResult` has the same fields."""
 
     tokens: Tensor  # int32 [reads]
     logprobs: Tensor  # fp32 [reads]
@@ -67,7 +67,7 @@ class Samples(NamedTuple):
 
 
 def encode_row(sampling: Sampling, prompt_length: int) -> NDArray[np.int32]:
-    """One ROW record, as ROW_WORDS words."""
+    """A request's parameters as one ROW record, which is ROW_WORDS int32 words."""
     record = np.zeros(1, ROW)
     record["seed_high"], record["seed_low"] = divmod(sampling.seed, 2**32)
     record["prompt_length"] = prompt_length

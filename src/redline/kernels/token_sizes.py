@@ -1,4 +1,4 @@
-"""The counts of tokens that routing and the products have to agree on."""
+"""The token counts on which a GPU's routing and GEMMs must agree."""
 
 from redline.kernels.cuda.runtime import Card
 
@@ -6,12 +6,15 @@ MAX_NOMINAL_TOKENS = 8192
 
 
 def nominal_tokens(tokens: int) -> int:
-    """The batch size whose tiles serve this one."""
+    """The batch size whose tiles serve `tokens`: the next power of two, up to a limit."""
     return min(MAX_NOMINAL_TOKENS, 1 << (tokens - 1).bit_length())
 
 
 def group_size(tokens: int, choices: int, experts: int, card: Card) -> int:
-    """Large enough that an expert's weights are usually read once."""
+    """The most tokens of one expert that a GEMM multiplies at once.
+
+    It is large enough that an expert's weights are usually read only once.
+    """
     tokens = nominal_tokens(tokens)
     mean = tokens * choices / experts
     if tokens <= 8:

@@ -1,4 +1,4 @@
-"""Finds the fastest tile for each product that some workloads launch."""
+"""Finds the fastest tile for each GEMM that some workloads launch. `redline tune` calls this."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
@@ -20,10 +20,11 @@ from redline.kernels.ops.gemm.tiles import (
 
 Workload = Callable[[], object]
 
-# Up to this many tokens a product overlaps with its neighbours enough for even the first trials
-# to be run among them.
+# Up to this many tokens, a GEMM overlaps so much with its neighbours that even the first round of
+# trials must time the whole workload.
 _IN_CONTEXT_TOKENS = 64
-# Up to this many, the best tile depends so much on its neighbours' that each is chosen twice.
+# Up to this many tokens, the best tile depends so much on the neighbours' tiles that each GEMM is
+# tuned twice.
 _TWICE_TOKENS = 8
 _FINALISTS = 5
 
@@ -31,13 +32,13 @@ _FINALISTS = 5
 class Choice(NamedTuple):
     gemm: GemmShape
     tile: Tile
-    before_us: float  # of the whole workload
+    before_us: float  # the whole workload's time with the old tile
     after_us: float
     trials: dict[Tile, float]
 
 
 def compile_candidates(kernels: GpuKernels, workloads: Sequence[Workload]) -> list[GemmShape]:
-    """Returns the products that `tune` will go through, some of them twice."""
+    """Compiles every candidate tile. Returns the GEMMs that `tune` will time, some listed twice."""
     runtime, card = kernels.runtime, kernels.runtime.card
     gemms: list[GemmShape] = []
     with runtime.dry_run():
@@ -50,9 +51,10 @@ def compile_candidates(kernels: GpuKernels, workloads: Sequence[Workload]) -> li
 
 
 def tune(kernels: GpuKernels, workloads: Sequence[Workload]) -> Iterator[Choice]:
-    """Each choice takes effect at once, and a product's second counts the gain of its first.
+    """Yields a choice for each GEMM, which takes effect at once.
 
-    A workload should read well more weights than L2 holds.
+    If a GEMM is tuned twice, its second choice reports the gain of both. A workload should read
+    many more weights than L2 holds.
     """
     timer, done = GraphTimer(), set[GemmShape]()
     for workload in workloads:
@@ -89,8 +91,9 @@ def _choose(
     for field in TIMINGS if small else ():
         others = set(other_timings(min(trials, key=trials.__getitem__), field)) - trials.keys()
         trials |= {other: trial(first_round, other, 2) for other in others}
-    # The best take turns again: one run can be lucky, and a card slows as it warms. This time it
-    # is among their neighbours, which decide where a tile's blocks are placed.
+    # The finalists are timed again in alternation, because one run can be lucky and a GPU slows as
+    # it warms. Now they run in the whole workload, since the neighbouring kernels decide on which
+    # SMs a tile's blocks land.
     best = sorted(trials, key=trials.__getitem__)[:_FINALISTS]
     finalists = list(dict.fromkeys([before, default_tile(gemm, card), *best]))
     rounds = [[trial(workload, tile, 3) for tile in finalists] for _ in range(2)]

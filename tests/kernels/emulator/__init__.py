@@ -14,7 +14,7 @@ from redline.kernels.cuda.compiler import SOURCES
 from redline.kernels.cuda.runtime import Card, Runtime
 
 HERE = Path(__file__).parent
-# Few processors, so that blocks have to walk over several items even in small tests.
+# These have few SMs, so that blocks have to take several items even in small tests.
 HOPPER = Card("emulated Hopper", (9, 0), 3, 227 * 1024, has_wgmma=True)
 WORKSTATION = Card("emulated SM120", (12, 0), 3, 99 * 1024, has_wgmma=False)
 FLAGS = """-std=c++17 -O1 -shared -fPIC -w -ffp-contract=off -fno-strict-aliasing -fno-gnu-unique

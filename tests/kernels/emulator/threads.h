@@ -63,8 +63,8 @@ static int alive;
 static u64 events;  // grows whenever a waiting thread might be able to go on
 static const char* fault;
 // A block that waits for a later one is given up, and later run again from its start.
-static bool polled;  // a thread waits for what another block will write
-static u64 published_words;     // grows with what blocks write for each other
+static bool polled;          // a thread waits for what another block will write
+static u64 published_words;  // grows with what blocks write for each other
 constexpr const char* TOO_SOON = "blocks wait for each other";
 
 __attribute__((noinline)) inline void give_way() {

@@ -1,4 +1,4 @@
-"""What the sparse-attention families add to products and routing."""
+"""MXFP4, batched GEMMs, clamped SwiGLU and scored routing on the CPU."""
 
 import pytest
 import torch

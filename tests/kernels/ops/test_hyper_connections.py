@@ -22,7 +22,7 @@ def connection(n, hidden, rounds, logits):
 
 
 def inputs(n, hidden):
-    """Streams, and a branch of two rows a token with its shares. A row of weight 0 holds NaN."""
+    """Streams, a block output of two rows a token, and coefficients. Rows of weight 0 hold NaN."""
     values, weights = cases.normal(5, TOKENS, 2, hidden), cases.normal(6, TOKENS, 2)
     values[3, 1], weights[3, 1] = torch.nan, 0
     return cases.normal(7, TOKENS, n * hidden), values, weights, cases.normal(8, TOKENS, n + n * n)

@@ -1,4 +1,4 @@
-"""What is sent ahead lies inside the next product's weights."""
+"""An L2 prefetch stays inside the next GEMM's weights."""
 
 import itertools
 import weakref

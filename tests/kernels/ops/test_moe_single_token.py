@@ -1,4 +1,4 @@
-"""A lone token's expert layer in one launch, against the separate kernels."""
+"""A single token's MoE layer in one launch, against the separate kernels."""
 
 import pytest
 import torch
@@ -9,7 +9,7 @@ from redline.kernels.selftest.inputs import Inputs
 from redline.kernels.selftest.results import same_bits
 from tests.kernels.gpu_kernels import REAL, open_kernels
 
-EMULATED_SMS = 13  # two teams of six, and one block without a choice
+EMULATED_SMS = 13  # six blocks for each of two experts, and one block without an expert
 
 
 @pytest.fixture(scope="module", params=["emulated", *REAL])

@@ -39,7 +39,7 @@ def sample(kernels, logits, samplings, generated=None, targets=None, divisor=1.0
 
 
 def draw_many(kernels, logits, sampling, count):
-    """The draws at `count` consecutive positions of one row."""
+    """The tokens sampled at `count` consecutive positions of one request."""
     reads = cases.reads(kernels, [0] * count, range(count), [SAMPLE] * count)
     rows, out = cases.ints(kernels, encode_row(sampling, 1)[None]), cases.samples(kernels, count)
     logits = logits.repeat(count, 1).to(kernels.device)

@@ -53,7 +53,7 @@ def test_an_update_writes_version_2(path):
     assert path.read_text() == VERSION_2
 
 
-def test_an_update_keeps_other_products_and_replaces_its_own(path):
+def test_an_update_keeps_other_gemms_and_replaces_its_own(path):
     path.touch()
     update_table(path, H200, TILES)
     assert read_table(path) == TILES

@@ -1,12 +1,16 @@
-// What most kernels need beyond single instructions.
+// Conversions, loads and reductions that most kernels share.
 //
 // Kernels are compiled without implicit fused multiply-adds, so their source fixes every rounding.
 //
-// Launches overlap. Until pdl_wait(), a kernel writes nothing to global memory, and reads only
-// weights and the step's own description. At least one of its blocks always waits, so a kernel
-// that has ended vouches for all before it. A product lets the next kernel start only after its own
-// wait. So what was written before a product is *settled* for the kernels after it, which may read
-// that early too. gemm.cu has the one writer that does not wait: a product `aside`.
+// Kernels overlap through programmatic dependent launch (PDL): one starts while the one before it
+// is still running. Three rules make this safe.
+//    1. Until pdl_wait(), a kernel writes nothing to global memory. It reads only weights, the
+//       tensors that describe the step (`Batch`), and what rule 3 allows.
+//    2. At least one block of every kernel calls pdl_wait(). So when a kernel has ended, all
+//       kernels before it have ended too.
+//    3. A GEMM calls pdl_release() only after its own pdl_wait(). So whatever was written before a
+//       GEMM is complete when any later kernel starts. We call such data *settled*.
+// The one exception is an `overlapped` GEMM, which writes without waiting; see work_queue.cuh.
 #pragma once
 #include "ptx.cuh"
 
@@ -26,7 +30,7 @@ DEVICE int warp_index() { return __shfl_sync(ALL_LANES, (int)threadIdx.x / 32, 0
 DEVICE int load_fresh(const int* p) { return load_fresh((const u32*)p); }
 DEVICE float load_fresh(const float* p) { return __uint_as_float(load_fresh((const u32*)p)); }
 
-// A struct of 32-bit fields.
+// Loads a struct of 32-bit fields through load_fresh.
 template <typename T>
 DEVICE T load_record(const T* from) {
   T record;
@@ -41,7 +45,7 @@ DEVICE T load_record(const T* from) {
   return record;
 }
 
-// COUNT adjacent values, a multiple of four.
+// Loads COUNT adjacent floats. COUNT is a multiple of four.
 template <int COUNT>
 DEVICE void load_floats(float* to, const float* from) {
 #pragma unroll
@@ -70,23 +74,25 @@ DEVICE uint4 pack_bf16x8(const float* v) {
                     to_bf16x2(v[6], v[7]));
 }
 
-// Eight e4m3 numbers to four pairs of bf16, exactly. NaN, whose bits are all set, stays NaN.
+// Converts eight e4m3 numbers to four pairs of bf16, exactly. NaN, whose bits are all set, stays
+// NaN.
 DEVICE void widen_e4m3x8(u32* pairs, uint2 v) {
 #pragma unroll
   for (int i = 0; i < 4; i++) {
     const u32 spread = __byte_perm(i < 2 ? v.x : v.y, 0, i % 2 ? 0x3424 : 0x1404);
     const u32 sizes = spread >> 4 & 0x07f007f0, nans = (sizes + 0x00100010) & 0x08000800;
-    pairs[i] = mul_bf16x2((spread & 0x80008000) | (nans * 15 + sizes), 0x7b807b80);  // 2^120
+    pairs[i] = mul_bf16x2((spread & 0x80008000) | (nans * 15 + sizes), 0x7b807b80);  // times 2^120
   }
 }
 
-// Orders floats as unsigned integers, and is never 0.
+// Maps a float to an unsigned integer with the same order. The result is never 0.
 DEVICE u32 sort_key(float v) {
   const u32 bits = __float_as_uint(v + 0.f);  // -0 ties with +0
   return max(bits >> 31 ? ~bits : bits | 0x80000000, 1u);
 }
 
-// Butterflies over the lane bits from FIRST up to END; every lane gets the same bits.
+// Butterfly reductions over the lane-index bits from FIRST up to END. The defaults cover the warp,
+// and <1, 4> covers each group of four lanes. Every lane of a group gets the same bits.
 template <int FIRST = 1, int END = 32>
 DEVICE float lanes_sum(float v) {
 #pragma unroll
@@ -101,7 +107,7 @@ DEVICE float lanes_max(float v) {
   return v;
 }
 
-// The sum over the lanes up to this one, and including it.
+// The inclusive prefix sum over a warp's lanes.
 DEVICE int lanes_prefix_sum(int v) {
 #pragma unroll
   for (int distance = 1; distance < 32; distance *= 2) {
@@ -111,7 +117,8 @@ DEVICE int lanes_prefix_sum(int v) {
   return v;
 }
 
-// The sum of `mine` over the threads before this one. `total` grows by that of the whole block.
+// The exclusive prefix sum of `mine` over a block of COUNT threads, which starts at `total`. The
+// whole block's sum is then added to `total`.
 template <int COUNT>
 DEVICE int block_prefix_sum(int mine, int& total) {
   __shared__ int by_warp[COUNT / 32];
@@ -139,8 +146,9 @@ DEVICE float block_sum(float v) {
   return v;
 }
 
-// Blocks each bring a `share` of `total`. True in the last to arrive, which then sees what the
-// others wrote. Called by a block's first COUNT threads, after a barrier. Leaves `arrivals` at 0.
+// Finds the last of several blocks to finish. Each adds its `share` to `arrivals`, and the one that
+// reaches `total` gets true, sees what the others wrote, and resets `arrivals` to 0. The block's
+// first COUNT threads call this together, after a barrier.
 template <int COUNT>
 DEVICE bool arrive_last(int* arrivals, int share, int total) {
   __shared__ bool last;

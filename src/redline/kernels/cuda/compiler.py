@@ -1,4 +1,4 @@
-"""CUDA C++ to machine code, through NVRTC and a cache on disk. Needs no GPU."""
+"""Compiles CUDA C++ to machine code with NVRTC, and caches it on disk. It needs no GPU."""
 
 import functools
 import hashlib
@@ -19,9 +19,9 @@ SOURCES = Path(__file__).parent.parent
 
 
 class Kernel(NamedTuple):
-    """One build of a source file, whose entry point has the file's name."""
+    """One variant of a source file. The file's entry point must have the file's name."""
 
-    source: str  # under kernels/
+    source: str  # the path, relative to kernels/
     defines: tuple[tuple[str, int], ...]
     threads: int
 
@@ -92,7 +92,7 @@ def _text(source: str) -> bytes:
 
 @functools.cache
 def _digest(source: str) -> str:
-    """Of a source and all that it includes."""
+    """A hash of a source file and all the headers that it includes."""
     headers, texts = dict(_headers()), [_text(source)]
     for text in texts:
         texts += [headers.pop(n) for n in re.findall(rb'#include "(.+)"', text) if n in headers]

@@ -15,15 +15,16 @@ typedef unsigned long long u64;
 DEVICE void pdl_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 DEVICE void pdl_release() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
 
+// The SM's clock.
 DEVICE u32 cycles() {
   u32 r;
   asm volatile("mov.u32 %0, %%clock;" : "=r"(r)::"memory");
   return r;
 }
 
-// True in one lane, once all have come. A bulk copy or a barrier's initialization takes its
-// operands from the whole warp's registers, and for `lane == 0` the compiler makes a slow loop over
-// lanes.
+// Waits for the whole warp, and returns true in one lane. Use it around a bulk copy or a barrier's
+// initialization. Those take their operands from the warp's uniform registers, and under `lane ==
+// 0` the compiler would emit a slow loop over the lanes.
 DEVICE bool elect_one() {
   u32 r;
   asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}"
@@ -31,14 +32,16 @@ DEVICE bool elect_one() {
   return r;
 }
 
-// Between two looks at what another block of this launch will write. If that block has found no
-// processor after many seconds, it never will, and a fault is better than a hang.
+// Call this in a loop that polls for what another block of the same launch will write. If that
+// block has not been given an SM after many seconds, it never will be, and a fault is better than a
+// hang.
 DEVICE void trap_if_stuck(int tries) {
   if (tries > 1 << 26) asm volatile("trap;");
 }
 
-// `barrier` again, but not before the instruction that gives `result` has read its operands. The
-// compiler must not know that `zero` is.
+// Returns `barrier` with a false dependency on `result`, so that the barrier is not touched until
+// the instruction that gives `result` has read its operands. `zero` must be 0, from an expression
+// that the compiler cannot prove to be 0.
 DEVICE u64* after_result(u64* barrier, u32 result, int zero) { return barrier + (result & zero); }
 
 // ---- Arithmetic
@@ -49,7 +52,7 @@ DEVICE u32 mul_bf16x2(u32 a, u32 b) {
   return r;
 }
 
-// Both halves of `a` times one half of `b`.
+// Multiplies both halves of `a` by one half of `b`.
 template <int HALF>
 DEVICE u32 mul_bf16x2_by(u32 a, u32 b) {
   u32 r;
@@ -60,7 +63,7 @@ DEVICE u32 mul_bf16x2_by(u32 a, u32 b) {
   return r;
 }
 
-// (a & mask) | b, which the compiler would split in two when both are constants.
+// (a & mask) | b in one instruction. The compiler would use two when `mask` and `b` are constants.
 DEVICE u32 mask_or(u32 a, u32 mask, u32 b) {
   asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(a) : "r"(mask), "r"(b));
   return a;
@@ -72,7 +75,7 @@ DEVICE u32 to_bf16x2(float low, float high) {
   return r;
 }
 
-// Saturates at ±448.
+// The conversion saturates at ±448.
 DEVICE u32 to_e4m3x2(float low, float high) {
   u16 r;
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(r) : "f"(high), "f"(low));
@@ -91,7 +94,8 @@ DEVICE float fast_reciprocal(float x) {
 
 // ---- Global memory
 
-// For what another kernel or block has written: reads L2, since L1 may hold an older value.
+// Loads data that another kernel or block has written. It reads L2, since L1 may hold an older
+// value.
 DEVICE u32 load_fresh(const u32* p) {
   u32 r;
   asm volatile("ld.global.cg.u32 %0, [%1];" : "=r"(r) : "l"(p) : "memory");
@@ -113,7 +117,7 @@ DEVICE uint4 load_fresh(const uint4* p) {
   return r;
 }
 
-// Eight bytes that another block sees all at once, or not at all.
+// Stores eight bytes atomically: another block sees all of them or none.
 DEVICE void store_whole(u64* p, u64 v) {
   asm volatile("st.relaxed.gpu.global.b64 [%0], %1;" ::"l"(p), "l"(v) : "memory");
 }
@@ -128,7 +132,8 @@ DEVICE void prefetch_l2(const void* p, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(p), "r"(bytes));
 }
 
-// Adds, publishing what the block wrote before and receiving what earlier callers published.
+// An atomic add with acquire and release order. It publishes what this block wrote before, and
+// makes visible what earlier callers published. Returns the old value.
 DEVICE int add_and_publish(int* p, int amount) {
   int before;
   asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], %2;"
@@ -153,7 +158,8 @@ DEVICE void barrier_init(u64* barrier, int arrivals) {
                : "memory");
 }
 
-// Takes the condition itself, because a branch among wgmmas makes each wait for the one before.
+// The condition is a predicate here, because a branch between two wgmmas makes each wait for the
+// one before.
 DEVICE void barrier_arrive(u64* barrier, bool condition = true) {
   asm volatile(
       "{.reg .pred go; setp.ne.b32 go, %1, 0; @go mbarrier.arrive.shared.b64 _, [%0];}" ::"r"(
@@ -186,7 +192,7 @@ DEVICE void barrier_wait(u64* barrier, int parity) {
 // Orders ordinary accesses to shared memory before those of the copy engine and of wgmma.
 DEVICE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// For data that is read once: L2 evicts it first.
+// The cache policy for data that is read once: L2 evicts it first.
 DEVICE u64 streaming_policy() {
   u64 policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
@@ -222,7 +228,7 @@ DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory");
 
 // ---- Tensor cores
 
-// Four 8 x 8 matrices; lane i gives the address of row i % 8 of matrix i / 8.
+// Loads four 8 x 8 matrices. Lane i gives the address of row i % 8 of matrix i / 8.
 DEVICE void load_matrices(u32* r, const void* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
@@ -237,7 +243,7 @@ DEVICE void load_matrices_transposed(u32* r, const void* row) {
                : "memory");
 }
 
-// An 8 x 8 matrix, of which lane 4 g + t holds row g, columns 2 t and 2 t + 1.
+// Transposes an 8 x 8 matrix, of which lane 4 g + t holds row g, columns 2 t and 2 t + 1.
 DEVICE u32 transpose_matrix(u32 v) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(v));
   return v;
@@ -256,7 +262,7 @@ DEVICE void mma(float* c, const u32* a, u32 b0, u32 b1) {
 
 // ---- Hopper only
 
-// Two warp groups pass a turn between them.
+// Named barriers with which two warp groups take turns at the tensor cores (ping-pong scheduling).
 DEVICE void wait_for_turn(int group) {
   asm volatile("bar.sync %0, 256;" ::"r"(2 + group) : "memory");
 }

@@ -1,5 +1,6 @@
-// A ring of shared-memory stages between loading warps and computing warps, and the layout in
-// which both tensor-core instructions read bf16 rows from a stage.
+// A multi-stage pipeline in shared memory: producer warps fill the stages of a ring, and consumer
+// warps compute from them. This file also has the swizzled layout in which both mma and wgmma read
+// bf16 rows from a stage.
 #pragma once
 #include "common.cuh"
 
@@ -8,18 +9,20 @@ DEVICE void warp_arrive(u64* barrier) {
   barrier_arrive(barrier, threadIdx.x % 32 == 0);
 }
 
-// For a warp that has finished with a stage that bulk copies fill. An arrival can overtake the
-// warp's own reads, and the next copy would not queue behind them.
+// A consumer warp calls this when it has finished with a stage that bulk copies fill. The fence is
+// needed because the barrier's arrival can overtake the warp's own reads, and the next bulk copy
+// does not wait for those.
 DEVICE void release_stage(u64* empty) { fence_async(), warp_arrive(empty); }
 
-// Each thread keeps its own copy, and advances it once per stage.
+// A thread's position in the ring. Each thread keeps its own copy, and advances it once per stage.
 struct Ring {
-  u64* barriers;  // per stage: full, then empty
+  u64* barriers;  // two for each stage: "full", then "empty"
   int stages, stage = 0, phase = 0;
 
   DEVICE Ring(void* barriers, int stages) : barriers((u64*)barriers), stages(stages) {}
 
-  // Called by the whole block, whose warps share the work: a warp sets one barrier at a time.
+  // Initializes the barriers with the number of arrivals that each needs. The whole block calls
+  // this, and its warps share the work, because a warp can only set one barrier at a time.
   DEVICE void prepare(int producers, int consumers) {
     const int warp = warp_index();
     if (elect_one())
@@ -43,14 +46,15 @@ struct Ring {
     if (++stage == stages) stage = 0, phase ^= 1;
   }
 
-  // Cheaper than release_stage, where the warp has only read, and every read has gone into
-  // `result`.
+  // Releases the stage without a fence, which is cheaper than release_stage. It is safe only if the
+  // warp has not written to the stage, and `result` depends on every value that it read there.
   DEVICE void release_after(u32 result) const {
     warp_arrive(after_result(empty(), result, stages >> 31));
   }
 };
 
-// Depends on the last product of each of COUNT chains, which have four sums each.
+// Returns a word for release_after that depends on the last mma into each of COUNT accumulators. An
+// accumulator is four floats.
 template <int COUNT>
 DEVICE u32 depend_on_sums(const float* sums) {
   u32 any = 0;
@@ -59,14 +63,15 @@ DEVICE u32 depend_on_sums(const float* sums) {
   return any;
 }
 
-// ROWS rows are stored as slabs of 64 columns. A row's eight 16-byte chunks are permuted within
-// its 128 bytes, so that the same chunk of eight rows covers all banks.
+// The byte offset of a row's 16-byte chunk in a stage. The ROWS rows are stored as slabs of 64
+// columns. Within a slab, a row's eight chunks are permuted, so that the same chunk of eight rows
+// covers all memory banks.
 template <int ROWS>
 DEVICE int swizzled(int row, int chunk) {
   return (chunk / 8 * ROWS + row) * 128 + ((chunk ^ row) & 7) * 16;
 }
 
-// Describes such slabs to wgmma: 128-byte swizzle, 1024 bytes between groups of eight rows.
+// The wgmma descriptor of such slabs: 128-byte swizzle, 1024 bytes between groups of eight rows.
 template <int ROWS>
 DEVICE u64 wgmma_descriptor(const void* slabs) {
   return 1ull << 62 | 64ull << 32 | (u64)(ROWS * 8) << 16 | (shared_address(slabs) & 0x3ffff) >> 4;

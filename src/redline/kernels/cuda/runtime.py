@@ -19,22 +19,29 @@ Argument = Field | Struct
 
 
 class Card(NamedTuple):
-    """What tile choices may depend on."""
+    """The properties of a GPU on which launches and tile choices may depend."""
 
     name: str
     capability: tuple[int, int]
     sm_count: int
-    shared_bytes: int  # the most that one block can have
+    shared_bytes: int  # the most shared memory that one block can have
     has_wgmma: bool
 
 
 class Runtime:
-    """Compiles a kernel at its first launch, or many at once after a `dry_run`."""
+    """Owns the kernels that are loaded on one GPU. Every launcher in `ops/` goes through it.
+
+    A kernel is compiled at its first launch, or with many others at the end of a `dry_run`. A
+    server calls `seal` after start-up, so that nothing compiles while it serves. Every launch uses
+    programmatic dependent launch, so kernels must follow the rules in common.cuh.
+    """
 
     def __init__(self, device: torch.device, card: Card, has_all_sms: bool = False) -> None:
         self.device = device
         self.card = card
-        self.has_all_sms = has_all_sms  # so a block on each may wait for the others
+        # Unless MPS shares the GPU, a kernel may put one block on each SM and have them wait for
+        # each other.
+        self.has_all_sms = has_all_sms
         self._functions: dict[Kernel, Any] = {}
         self._dry_run_kernels: dict[Kernel, None] | None = None
         self._sealed = False
@@ -43,7 +50,7 @@ class Runtime:
     def open(cls, device: torch.device) -> "Runtime":
         torch.cuda.set_device(device)
         torch.zeros(1, device=device)  # makes the context current in this thread
-        found: Any = torch.cuda.get_device_properties(device)  # its stub lacks some fields
+        found: Any = torch.cuda.get_device_properties(device)  # torch's type stub lacks some fields
         capability = found.major, found.minor
         limits = found.multi_processor_count, found.shared_memory_per_block_optin
         sharing = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MPS_ENABLED
@@ -52,7 +59,7 @@ class Runtime:
 
     @contextlib.contextmanager
     def dry_run(self) -> Iterator[None]:
-        """Launches inside only note their kernels, which are then compiled in parallel."""
+        """Inside, launches only record their kernels. Those are then compiled in parallel."""
         wanted: dict[Kernel, None] = {}
         self._dry_run_kernels = wanted
         try:
@@ -62,7 +69,7 @@ class Runtime:
         self._load([kernel for kernel in wanted if kernel not in self._functions])
 
     def seal(self) -> None:
-        """From now on, a kernel that is not compiled yet is a fault rather than a stall."""
+        """From now on, launching a kernel that is not compiled yet raises instead of stalling."""
         self._sealed = True
 
     def launch(self, kernel: Kernel, blocks: int, *arguments: Argument, shared: int = 0) -> None:
@@ -85,7 +92,8 @@ class Runtime:
             static = checked(
                 driver.cuFuncGetAttribute(attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
             )
-            # Kernels can only share a processor if they split its memory with L1 the same way.
+            # Two kernels can share an SM only if they split its memory between L1 and shared memory
+            # in the same way.
             for attribute, value in (
                 (attributes.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100),
                 (

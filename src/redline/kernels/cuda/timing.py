@@ -1,4 +1,4 @@
-"""Times work on a GPU as it runs when serving: in a CUDA graph."""
+"""Times work on a GPU in a CUDA graph, which is how it runs when serving."""
 
 import statistics
 from collections.abc import Callable
@@ -8,7 +8,7 @@ import torch
 
 
 class GraphTimer:
-    """Its graphs share one stream and one memory pool, so only the newest may be replayed."""
+    """Captures and times graphs. They share one memory pool, so only the newest may be replayed."""
 
     def __init__(self) -> None:
         self._stream = torch.cuda.Stream()
@@ -28,7 +28,7 @@ class GraphTimer:
         return graph
 
     def microseconds(self, run: Callable[[], object], replays: int = 5) -> float:
-        """The median of some replays, after one that warms up."""
+        """The median time of `replays` replays, after one to warm up."""
         graph = self.capture(run)
         events = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
         for event in events:

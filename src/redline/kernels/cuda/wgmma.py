@@ -1,4 +1,4 @@
-"""The text of wgmma.cuh. The instruction names each of its registers, so it is generated."""
+"""Generates wgmma.cuh. The instruction lists every register, so each width needs its own text."""
 
 _FROM_REGISTERS = """
 // c[64 x N] += a[64 x 16] b[16 x N] by four warps. Each warp holds 16 rows of a and of c, laid out

@@ -31,7 +31,7 @@ INT, FLOAT = types.int64, types.float32
 FLOATS, INTS, BYTES = (types.CPointer(t) for t in (types.float32, types.int32, types.uint8))
 _FIELD_TYPES = {int: INT, float: types.float64, Floats: FLOATS, Ints: INTS, Bytes: BYTES}
 
-# What every kernel may inline.
+# Every kernel may inline code or constants from these files.
 _SHARED_SOURCES = ("jit/compiler.py", "jit/simd.py", "../spec/step.py", "../spec/sampling.py")
 _BORROWED = re.compile(
     r"^from redline\.kernels\.(jit\.\w+|sampling_rows|ops\.\w+\.cpu\w*) import", re.MULTILINE
@@ -40,14 +40,14 @@ _compiling = threading.Lock()
 
 
 def subroutine(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A function that only kernels call."""
+    """Marks a function that is compiled into the kernels that call it."""
     return register_jitable(error_model="numpy")(function)
 
 
 def primitive(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Turn `emit(builder, *values)`, which writes LLVM IR, into a function that kernels call.
+    """Turns `emit(builder, *values)`, which writes LLVM IR, into a function that kernels call.
 
-    A `str` parameter must be a constant, and reaches `emit` as itself.
+    The argument for a `str` parameter must be a constant, and `emit` gets it as a Python string.
     """
 
     def declare(emit: Callable[..., Any]) -> Callable[..., Any]:
@@ -99,7 +99,7 @@ def _sources(own: Path) -> list[Path]:
     found = [own]
     if own.parent.parent == root / "ops":
         found = sorted(own.parent.glob("cpu*.py"))
-    for path in found:  # grows as it goes
+    for path in found:  # the loop also visits what it appends
         for module in _BORROWED.findall(path.read_text("utf-8")):
             if (borrowed := root / f"{module.replace('.', '/')}.py") not in found:
                 found.append(borrowed)
@@ -135,6 +135,12 @@ def _words(job: Any) -> list[Any]:
 
 
 class Kernel:
+    """One CPU kernel: a Python function, and the NamedTuple type `job` of its arguments.
+
+    `CpuKernels` compiles it, once per process, and a `ThreadTeam` runs it. A `variant` tells apart
+    closures of one function in the disk cache.
+    """
+
     def __init__(self, job: Any, function: Callable[..., None], variant: str = "") -> None:
         self._job, self._function, self._variant = job, function, variant
         self._names, kinds = zip(*_fields(job), strict=True)
@@ -157,7 +163,7 @@ class Kernel:
                 self.address = self._compiled.address
 
     def encode(self, job: Any) -> bytes:
-        """The job as the compiled function reads it. Its tensors must outlive the call."""
+        """Packs the job as the compiled function reads it. Its tensors must outlive the call."""
         words = self._flatten(job)
         for index, dtype in self._tensors:
             tensor = words[index]

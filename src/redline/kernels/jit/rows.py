@@ -1,4 +1,7 @@
-"""How CPU kernels find, write and read the rows of `spec/cache.py`."""
+"""How CPU kernels find, write and read the cache rows of MLA and compressed attention.
+
+The NamedTuples here are the job fields for the types in `spec/cache.py`.
+"""
 
 import math
 from collections.abc import Sequence
@@ -17,7 +20,7 @@ from redline.spec.cache import Pool, Ring, RowFormat
 from redline.spec.step import PAGE_TOKENS
 
 _STORAGE = {4: FP32, 2: BF16, 1: E4M3}
-_LEAST_SCALE = 2.0**-40  # of a block of zeros
+_LEAST_SCALE = 2.0**-40  # the scale of a block of zeros
 _NO_ROWS = RowFormat(4, 0)
 
 
@@ -62,7 +65,7 @@ class RingRows(NamedTuple):
     table_pages: int
     first: int
     slots: int
-    fresh: Bytes  # the rows of this step's tokens
+    fresh: Bytes  # the rows of this step's tokens, which are not in the ring yet
 
 
 def format_of(row: RowFormat) -> Format:
@@ -79,7 +82,7 @@ def rotations_of(table: Tensor) -> Rotations:
 
 
 def pool_rows(arena: Arena, pool: Pool | None) -> PoolRows:
-    """Without a pool, `arena` is null."""
+    """The job field for a pool. Without a pool, its `arena` is a null pointer."""
     data, (row, *within) = arena.data, pool or Pool(_NO_ROWS, 0)
     return PoolRows(format_of(row), data if pool else None, data.shape[1], *within)
 
@@ -112,7 +115,7 @@ def rotate(x: Any, rotations: Any, position: int, direction: int) -> None:
 
 @subroutine
 def write_row(row: Any, x: Any, format: Any) -> None:
-    """Uses `x` as scratch."""
+    """Encodes the fp32 values `x` as a cache row. It overwrites `x`."""
     if format.storage != E4M3:
         simd.narrow(row, 0, x, format.width, format.storage, 1.0)
         return
@@ -122,7 +125,7 @@ def write_row(row: Any, x: Any, format: Any) -> None:
         for i in range(first, first + size):
             if abs(x[i]) > peak or x[i] != x[i]:
                 peak = abs(x[i])
-        # e4m3's NaN is read as a number, so the scale carries it.
+        # A NaN in the block makes its scale NaN, so that it cannot be read back as a number.
         scale = peak / np.float32(448)
         if scale < _LEAST_SCALE:
             scale = np.float32(_LEAST_SCALE)
@@ -157,7 +160,7 @@ def read_row(x: Any, row: Any, format: Any) -> None:
 
 @subroutine
 def entry_row(pool: Any, tokens: Any, token: int, entry: int) -> Any:
-    """One of the entries of the token's request."""
+    """The address of entry number `entry` of the token's request."""
     index, within = divmod(entry * pool.ratio, PAGE_TOKENS)
     page = tokens.pages[tokens.rows[token] * tokens.pages_per_row + index + pool.shift]
     start = pool.offset + within // pool.ratio * pool.format.nbytes
@@ -166,7 +169,7 @@ def entry_row(pool: Any, tokens: Any, token: int, entry: int) -> Any:
 
 @subroutine
 def _token_at(tokens: Any, row: int, position: int) -> int:
-    """Its index in this step, or -1."""
+    """The batch index of a request's position, or -1 if it is not in this step."""
     index, within = divmod(position, PAGE_TOKENS)
     if index >= tokens.pages_per_row:
         return -1
@@ -187,7 +190,7 @@ def _slot(ring: Any, table: Any, position: int) -> Any:
 
 @subroutine
 def recent_row(ring: Any, tokens: Any, row: int, position: int) -> Any:
-    """From this step, or else from the ring."""
+    """A position's row, from this step if it is there, and otherwise from the ring."""
     token = _token_at(tokens, row, position)
     if token >= 0:
         return at(ring.fresh, token * ring.format.nbytes)
@@ -197,7 +200,7 @@ def recent_row(ring: Any, tokens: Any, row: int, position: int) -> Any:
 class _StoreRings(NamedTuple):
     ring: RingRows
     tokens: Tokens
-    snapshots: Ints  # with them a task is a snapshot, and without a token
+    snapshots: Ints  # if given, each task makes one snapshot; otherwise it stores one token
 
 
 @subroutine
@@ -217,7 +220,7 @@ def store_rings_kernel(jobs: Any, task: int, scratch: Any) -> None:
                 _copy_row(_slot(ring, table, position), source, ring)
         return
     row, position = tokens.rows[task], tokens.positions[task]
-    if _token_at(tokens, row, position + ring.slots) < 0:  # the slot's last writer
+    if _token_at(tokens, row, position + ring.slots) < 0:  # no later token takes this slot
         target = _slot(ring, at(ring.tables, row * ring.table_pages), position)
         _copy_row(target, at(ring.fresh, task * ring.format.nbytes), ring)
 

@@ -26,11 +26,11 @@ _HAS_FMA = not _X86 or "+fma" in _FEATURES
 _HAS_HALF = not _X86 or "+f16c" in _FEATURES
 LANES = 16 if "+avx512bw" in _FEATURES else 8 if "+avx" in _FEATURES else 4  # fp32 per register
 
-WIDTH = 64  # of a VECTOR: enough registers to hide an FMA's latency
+WIDTH = 64  # floats in a VECTOR, which spans enough registers to hide an FMA's latency
 
 FP32, BF16, E4M3 = range(3)
 STORAGE = {torch.float32: FP32, torch.bfloat16: BF16, torch.float8_e4m3fn: E4M3}
-E4M3_UNIT = 2.0**8  # what `emit_e4m3` leaves out of a value
+E4M3_UNIT = 2.0**8  # `emit_e4m3` makes a value this many times too small
 _E4M3_MAX, _E4M3_LEAST_NORMAL = 448.0, 2.0**-6
 
 F32, I8, I16, I32, I64 = ir.FloatType(), *(ir.IntType(bits) for bits in (8, 16, 32, 64))
@@ -97,14 +97,14 @@ def emit_fma(b: Any, x: Any, y: Any, z: Any) -> Any:
 
 
 def emit_prefetch(b: Any, address: Any) -> None:
-    """A hint, so any address will do."""
+    """Prefetches. It is only a hint, so the address need not be valid."""
     signature = ir.FunctionType(ir.VoidType(), [address.type, I32, I32, I32])
     function = cgutils.get_or_insert_function(b.module, signature, "llvm.prefetch.p0")
     b.call(function, [address, I32(0), I32(3), I32(1)])
 
 
 def emit_exp(b: Any, x: Any) -> Any:
-    """Within 2 ulp. Zero below -87 and constant above 88; NaN stays NaN."""
+    """exp(x) within 2 ulp. It is zero below -87 and constant above 88. NaN stays NaN."""
     vanishes = b.fcmp_ordered("<", x, like(x, -87.0))
     x = b.select(b.fcmp_ordered(">", x, like(x, 88.0)), like(x, 88.0), x)
     x = b.select(vanishes, like(x, 0.0), x)
@@ -142,7 +142,7 @@ def emit_from_halves(b: Any, halves: Any) -> Any:
 
 
 def emit_e4m3(b: Any, pointer: Any, count: int) -> Any:
-    """Stored values over E4M3_UNIT."""
+    """Loads e4m3 values as fp32, divided by E4M3_UNIT."""
     words = b.zext(emit_load(b, pointer, I8, count), ir.VectorType(I16, count))
     return emit_from_halves(b, emit_halves(b, b.shl(words, like(words, 8)), 4, 3))
 
@@ -182,8 +182,10 @@ divide = primitive(VECTOR, VECTOR, VECTOR)(lambda b, x, y: b.fdiv(x, y))
 maximum = primitive(VECTOR, VECTOR, VECTOR)(_emit_maximum)
 fma = primitive(VECTOR, VECTOR, VECTOR, VECTOR)(emit_fma)
 exp = primitive(VECTOR, VECTOR)(emit_exp)
-head = primitive(VECTOR, VECTOR, INT, FLOAT)(_emit_head)  # `count` lanes, and then `rest`
-where_above = primitive(VECTOR, VECTOR, VECTOR, VECTOR)(_emit_where_above)  # zero elsewhere
+# Keeps the first `count` lanes, and fills the others with `rest`.
+head = primitive(VECTOR, VECTOR, INT, FLOAT)(_emit_head)
+# The third argument where the first is above the second, and zero elsewhere.
+where_above = primitive(VECTOR, VECTOR, VECTOR, VECTOR)(_emit_where_above)
 total = primitive(FLOAT, VECTOR)(lambda b, x: _emit_fold(b, x, b.fadd))
 largest = primitive(FLOAT, VECTOR)(
     lambda b, x: _emit_fold(b, x, lambda low, high: _emit_maximum(b, low, high))
@@ -259,7 +261,7 @@ def narrow(pool: Any, first: int, x: Any, count: int, storage: int, scale: float
 
 @subroutine
 def rms_norm(target: Any, x: Any, gain: Any, count: int, eps: float) -> None:
-    """`target` may be `x`."""
+    """Writes the RMS norm of `x`, times `gain`, to `target`, which may be `x`."""
     whole = count - count % WIDTH
     squares = splat(0.0)
     for i in range(0, whole, WIDTH):

@@ -1,9 +1,9 @@
 """Runs a kernel's tasks on several threads.
 
-A decode step is hundreds of kernels of a few microseconds up, so between kernels the threads
-poll in compiled code, and they sleep only when a step is over. The caller takes tasks too and
-waits only for tasks that have begun, so a thread that is asleep or preempted costs little.
-Numba's own pools are not used: the portable one aborts when two threads call it.
+A decode step is hundreds of kernels, some of which take only microseconds. So between kernels the
+threads poll in compiled code, and they sleep only when a step is over. The caller takes tasks too,
+and waits only for tasks that have begun, so a thread that is asleep or preempted costs little.
+Numba's own pools are not used, because the portable one aborts when two threads call it.
 """
 
 import functools
@@ -23,11 +23,11 @@ from numba.core import cgutils
 from redline.kernels.jit.compiler import INT, Kernel, at, compile_function, primitive, subroutine
 from redline.kernels.jit.simd import I32, I64
 
-# The words of the board that the threads share. The two counters have cache lines of their own.
+# Indices into the int64 array that the threads share. Each counter has its own cache line.
 _UNCLAIMED, _FINISHED, _FUNCTION, _TASKS, _SCRATCH, _SCRATCH_STRIDE, _JOB = 0, 16, *range(32, 37)
 _SHARED_WORDS = 128
-_POLLS = 256  # between offers to yield the core
-_IDLE_YIELDS = 1000  # before a thread sleeps: about a millisecond
+_POLLS = 256  # polls between two calls of sched_yield
+_IDLE_YIELDS = 1000  # yields before an idle thread sleeps: about a millisecond
 
 _WORDS = types.CPointer(types.int64)
 
@@ -57,7 +57,8 @@ def _take_task(shared: Any, thread: int) -> bool:
     if unclaimed == 0:
         return False
     if _exchange(at(shared, _UNCLAIMED), unclaimed, unclaimed - 1):
-        # Read only after the claim, which keeps the job on the board until this task is done.
+        # The job is read only after the claim, because the caller cannot replace it until this task
+        # is done.
         scratch = shared[_SCRATCH] + thread * shared[_SCRATCH_STRIDE]
         _call(shared[_FUNCTION], at(shared, _JOB), shared[_TASKS] - unclaimed, scratch)
         _increase(at(shared, _FINISHED), 1)
@@ -65,7 +66,7 @@ def _take_task(shared: Any, thread: int) -> bool:
 
 
 def _work(shared: Any, thread: int) -> None:
-    """Thread 0 posts the job and sees it finished. The others help until they find none."""
+    """Thread 0 publishes the job and returns when it is done. The others return once long idle."""
     if thread == 0:
         shared[_FINISHED] = 0
         _increase(at(shared, _UNCLAIMED), shared[_TASKS])
@@ -98,7 +99,7 @@ def _stop_threads(wakeups: list[Any], threads: list[threading.Thread]) -> None:
 
 
 def default_threads(quota_file: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
-    """torch's count, within a container's CPU quota, which polling threads would use up."""
+    """torch's thread count, capped by a container's CPU quota, which polling would use up."""
     try:
         quota, period = map(int, quota_file.read_text().split())
     except (OSError, ValueError):  # no such file, or "max"
@@ -107,7 +108,11 @@ def default_threads(quota_file: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
 
 
 class ThreadTeam:
-    """`size` threads, counting the caller. They end when the team is collected."""
+    """A pool of `size` threads, counting the caller, that runs one kernel at a time.
+
+    `CpuKernels` owns one, and any thread may call `run`. The threads end when the team is
+    garbage-collected.
+    """
 
     def __init__(self, size: int) -> None:
         if size < 1:

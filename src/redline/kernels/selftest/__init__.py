@@ -1,3 +1,3 @@
-"""Checks each GPU kernel against its reference, and its bits across batch sizes."""
+"""Checks that each GPU kernel matches its reference, and gives the same bits in any batch."""
 
 __all__: list[str] = []

@@ -1,4 +1,4 @@
-"""Checks of attention and the delta net."""
+"""Checks of GQA and the gated delta net."""
 
 import itertools
 from collections.abc import Iterator
@@ -65,7 +65,7 @@ def check_attention(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterat
         for first, *spans in pieces:
             piece = inputs.batch(tables, spans[0], spans[1], group, width=32)
             pages, offsets = piece.slots // PAGE_TOKENS, piece.slots % PAGE_TOKENS
-            for pool in cache[:2]:  # NaN, so each piece must cache its own tokens again
+            for pool in cache[:2]:  # write NaN, so that each piece must cache its own tokens again
                 pool.view(torch.uint8)[pages, :, offsets] = 255
             token_range = slice(first, first + len(piece.rows))
             alone = kernels.gqa_attend(qkv[token_range], rotary, cache, scale, piece)
@@ -89,9 +89,10 @@ def check_attention(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterat
 
 
 def check_delta_net(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
-    """One request, whole and then in pieces. Its prompt ends two tokens into a chunk."""
+    """Runs one request whole and then in pieces. Its prompt ends two tokens into a chunk."""
     prompt, drafts = min(sizes.context, 1100) // 128 * 64 + 2, 9
-    # Right drafts, and then wrong ones. Short steps fill the slots without writing the matrices.
+    # Each step's numbers of right and wrong drafts. The short steps at the end fill the slots of
+    # pending inputs without writing the matrices.
     verified = (3, 0), (0, 3), (9, 0), (1, 2), (0, 0), (2, 1), *[(0, 0)] * 9
     bystanders = sizes.batches[-2] // 5 + 2  # other requests, in every second step
     total = prompt + sum(1 + right for right, _ in verified)
@@ -107,7 +108,8 @@ def check_delta_net(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterat
             both = tokens[:, : sum(widths)].split(widths, 1)  # noqa: B023
             return kernels.delta_net(both[0], both[1], weights, 1, lists)  # noqa: B023
 
-        # As after a preemption, beside another request, and with a snapshot into table 2.
+        # The request is replayed as after a preemption, beside another, with a snapshot into table
+        # 2.
         rolled = torch.cat([x[prompt:], x[:prompt], x[:1]])
         spans = [(0, prompt, total - prompt)], [(0, 0, prompt), (1, 0, 1)]
         whole = run(rolled, *spans, snapshots=[(0, 64, 2)])[:total].roll(prompt, 0)

@@ -1,4 +1,7 @@
-"""The checks. Each yields its kernel's error and whether a token's bits depend on its batch."""
+"""The list of all checks, and those of the norm, the embedding and sampling.
+
+A check yields `Result`s: its kernel's error, and whether a token's bits depend on its batch.
+"""
 
 import random
 from collections.abc import Iterator
@@ -70,7 +73,8 @@ def check_sampling(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterato
     requests = [_random_sampling(rng, tokens) for tokens in likely]
     requests[1::2] = [replace(request, grammar="any") for request in requests[1::2]]
     words = np.random.default_rng(0).integers(-(2**31), 2**31, (3, reads, mask_words(sizes.vocab)))
-    masks = inputs.ints(np.bitwise_and.reduce(words).astype(np.int32))  # each allows an eighth
+    # Each mask allows an eighth of the tokens.
+    masks = inputs.ints(np.bitwise_and.reduce(words).astype(np.int32))
     tables = inputs.tables(reads, 128)
     past = inputs.batch(tables, [(row, prompt, 8) for row in range(reads)], [], 1)
     tables.history.view(-1)[past.slots] = inputs.ints(pasts).flatten()

@@ -1,4 +1,4 @@
-"""The short self-test, at the first start on a card that the kernels have not been run on."""
+"""Runs the short self-test at the first start on a type of GPU that we have not tested."""
 
 import hashlib
 import logging
@@ -41,6 +41,7 @@ def check_new_card(kernels: GpuKernels) -> None:
 def _record(card: Card) -> Path:
     digest = hashlib.sha256(card.name.encode())
     for path in sorted(SOURCES.rglob("*")):
-        if path.suffix in (".cu", ".cuh", ".py"):  # the Python picks variants and packs weights
+        # The Python files choose variants and pack weights.
+        if path.suffix in (".cu", ".cuh", ".py"):
             digest.update(path.read_bytes())
     return cache_folder() / "selftest" / f"passed-{digest.hexdigest()[:32]}"

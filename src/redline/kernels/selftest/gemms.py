@@ -1,4 +1,4 @@
-"""Checks of the matrix products and the routing."""
+"""Checks of the GEMMs, the routing and whole MoE layers."""
 
 import itertools
 from collections.abc import Iterator
@@ -44,7 +44,7 @@ def check_dense(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[R
 
 
 def check_split_k_router(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
-    """Its sums are left in slices, for the routing to add."""
+    """A wide router leaves its logits in split-K slices, which the routing adds."""
     x, k = inputs.normal(sizes.batches[-1], 3072), sizes.choices
     for form in list(PIECE_BYTES)[:2]:
         matrix = inputs.matrix(form, sizes.experts, x.shape[1])
@@ -59,7 +59,7 @@ def check_split_k_router(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> I
 
 
 def check_split_k_output(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
-    """Its sums are left in slices, for the norm to add."""
+    """A wide output projection leaves split-K slices, which the norm kernel adds."""
     x = inputs.normal(sizes.batches[-1], 8192)
     for form in list(PIECE_BYTES)[:2]:
         matrix = inputs.matrix(form, sizes.width, x.shape[1])
@@ -105,7 +105,7 @@ def check_routing(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator
 
 
 def check_special_routing(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
-    """Whole layers with a shared expert, and with opportunistic activation."""
+    """Checks MoE layers with a packed shared expert, and with Opportunistic Expert Activation."""
     hidden, width, experts, k = sizes.hidden, sizes.width, sizes.experts, sizes.choices
     gate, up = (inputs.matrix("nvfp4", width, hidden, experts + 1) for _ in range(2))
     down = inputs.matrix("nvfp4", hidden, width, experts + 1)
@@ -144,9 +144,10 @@ def check_special_routing(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> 
 
 
 def check_shared_expert(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
-    """In another format than the routed ones, and running beside them. Wider, for a long router.
+    """Checks a shared expert that has its own format, and overlaps the routed experts.
 
-    A lone token takes the single launch, on a card that has it.
+    The layer is wider, so that at full size its router is split along K. A batch of one token uses
+    `moe_single_token`, on a GPU that has it.
     """
     hidden, width = sizes.hidden * 3 // 2 // 256 * 256, sizes.width
     experts, k = sizes.experts, sizes.choices

@@ -28,6 +28,8 @@ _DELTA_LAYERS = 2  # in a request's state
 
 
 class Inputs:
+    """Makes tensors, weights and batches on one device. The same calls give the same values."""
+
     def __init__(self, device: torch.device, seed: int = 0) -> None:
         self.device = device
         self._generator = torch.Generator(device).manual_seed(seed)
@@ -47,7 +49,7 @@ class Inputs:
         return torch.from_numpy(np.array(values, np.int32)).to(self.device)
 
     def matrix(self, weight_format: WeightFormat, rows: int, k: int, experts: int = 1) -> Matrix:
-        """Gives outputs of about unit size, with a different scale in every block."""
+        """Weights that give outputs of about unit size, with a different scale in every block."""
         size = k**-0.5
         if weight_format == "nvfp4":
             codes = self.below(256, experts, rows, k // 2, dtype=torch.uint8)
@@ -82,7 +84,7 @@ class Inputs:
         return Rope(torch.cat([angles.cos(), angles.sin()], 1), norms, 1e-6, gated)
 
     def delta_weights(self, shape: DeltaShape) -> DeltaWeights:
-        """Some heads forget within a token, and some keep a thousand."""
+        """Weights with which some heads forget within a token, and others remember a thousand."""
         conv = self.normal(shape.channels, 1, shape.conv_width, dtype=torch.float32)
         log_rates = torch.linspace(-7, 2, shape.value_heads, device=self.device)
         biases, gain = self.around_one(shape.value_heads) - 1, self.around_one(shape.value_dim)
@@ -91,7 +93,7 @@ class Inputs:
     def states(
         self, shape: DeltaShape, count: int, drafts: int, chunks: tuple[int, int] = (3, 4096)
     ) -> tuple[Tensor, Tensor]:
-        """An arena of NaN with pages of these `chunks`, and tables scattered through it."""
+        """An arena of NaN whose pages have the shape `chunks`, and tables scattered through it."""
         pages = -(-_DELTA_LAYERS * shape.state_floats(drafts) // math.prod(chunks))
         arena = torch.full((chunks[0], count * pages, chunks[1]), torch.nan, device=self.device)
         return arena, self.tables(count, pages * PAGE_TOKENS).pages
@@ -106,7 +108,7 @@ class Inputs:
         replayed: Sequence[int] | None = None,
         snapshots: Sequence[tuple[int, int, int]] = (),
     ) -> StateLists:
-        """For the tokens of `batch`. With `replayed`, generated spans hold drafts."""
+        """The lists for the spans of `batch`. With `replayed`, generated spans hold drafts."""
         rows, starts, lengths = np.array([*generated, *prompts], np.int32).T
         firsts, count = np.cumsum(lengths, dtype=np.int32) - lengths, len(generated)
         settled = lengths if replayed is None else np.ones_like(lengths)
@@ -129,7 +131,7 @@ class Inputs:
         group: int = 1,
         width: int = 1,
     ) -> Batch:
-        """`group` and `width` shape attention's work lists; see `attention/work.py`."""
+        """A batch of these spans. `ops/attention/work.py` explains `group` and `width`."""
         spans = np.array([*generated, *prompts], np.int32)
         owners, offsets = unroll(spans[:, 2])
         rows, positions = spans[owners, 0], spans[owners, 1] + offsets

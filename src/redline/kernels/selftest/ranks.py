@@ -1,4 +1,4 @@
-"""Checks of what several ranks add, with one card in the part of each."""
+"""Checks of the kernels that only several ranks use. One GPU plays every rank."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -18,7 +18,7 @@ _RANKS = 4
 
 
 def check_sums(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
-    """The two ways to sum must give the same bits, since the batch chooses between them."""
+    """Ranks' parts are summed by the norm or before it, by batch size. The bits must agree."""
     tokens, hidden = sizes.batches[-1], sizes.hidden
     residual, gain = inputs.normal(tokens, hidden, dtype=torch.float32), inputs.around_one(hidden)
     parts = inputs.normal(tokens, _RANKS, hidden)

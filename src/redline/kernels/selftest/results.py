@@ -6,27 +6,29 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-# Of a row's norm. Rounding to bf16 costs about 0.002 each time, and to e4m3 about 0.03.
+# Error limits, relative to a row's norm. Each rounding to bf16 costs about 0.002, and to e4m3 about
+# 0.03.
 BF16_ERROR, E4M3_ERROR, FP32_ERROR = 0.01, 0.05, 1e-5
 
 
 class SparseCase(NamedTuple):
-    ratio: int  # tokens an entry; 1 is GLM-5's attention, and 0 a window alone
+    ratio: int  # tokens per entry; 1 is MLA, and 0 is a sliding window alone
     heads: int
     cache_dtype: str
     context: int
     picks: int
-    tokens: int = 160  # the context's last, which are run
+    tokens: int = 160  # how many of the context's last tokens are run
     window: int = 128
 
 
 class Sizes(NamedTuple):
-    batches: tuple[int, ...]  # the last is compared with the reference, the others with the last
+    # The last batch size is compared with the reference, and the others with the last.
+    batches: tuple[int, ...]
     hidden: int
     width: int
     experts: int
     choices: int
-    heads: tuple[tuple[int, int, int], ...]  # query heads, key heads, head size
+    heads: tuple[tuple[int, int, int], ...]  # query heads, KV heads, head size
     context: int
     vocab: int
     delta_heads: tuple[tuple[int, int], ...]  # key heads, value heads
@@ -52,7 +54,7 @@ FULL = Sizes(
 
 class Result(NamedTuple):
     name: str
-    error: float  # of the worst row, relative to its norm
+    error: float  # the worst row's error, relative to its norm
     limit: float
     same_bits: bool
 
@@ -78,7 +80,11 @@ def across_batches(
     sizes: Sizes,
     limit: float = BF16_ERROR,
 ) -> Result:
-    """`run` takes a count and per-token tensors. Smaller batches are the last tokens, padded."""
+    """Compares `run` with `expected`, and its bits across batch sizes.
+
+    `run` takes a count and the per-token tensors `columns`. A smaller batch is the last tokens,
+    followed by padding.
+    """
 
     def last(tokens: int, padding: int) -> Tensor:
         parts = [torch.cat([each[-tokens:], each[:padding]]) for each in columns]

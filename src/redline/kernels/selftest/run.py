@@ -16,7 +16,8 @@ from redline.spec.errors import EngineError
 def compile_checks(kernels: GpuKernels, sizes: Sizes) -> None:
     """Compiles in parallel what `run_checks` would compile one kernel at a time.
 
-    Outputs are garbage in a rehearsal. A real fault comes up again in the check that it hits.
+    Outputs are garbage in a dry run, so errors are ignored here. A real fault comes up again when
+    its check runs.
     """
     with suppress(EngineError), kernels.runtime.dry_run():
         for check in CHECKS:
@@ -30,7 +31,7 @@ def run_checks(kernels: GpuKernels, sizes: Sizes) -> Iterator[Result]:
         try:
             yield from check(kernels, Inputs(kernels.device), sizes)
         except torch.OutOfMemoryError:
-            raise  # says nothing about the kernel
+            raise  # this says nothing about the kernel
         except Exception as error:
             cause = " ".join(str(error).strip().splitlines()[:2])
             name = f"{check.__name__.removeprefix('check_')} ({type(error).__name__}: {cause})"

@@ -1,4 +1,4 @@
-"""Checks of what GLM-5 and DeepSeek-V4 add, at their published widths."""
+"""Checks of the kernels that GLM-5 and DeepSeek-V4 need, at their published widths."""
 
 import itertools
 from collections.abc import Iterator
@@ -43,8 +43,9 @@ from redline.spec.step import PAGE_TOKENS
 
 _RANK, _VALUES, _ROPE, _KEY, _QUERY, _EPS = 320, 512, 64, 128, 256, 1e-6
 _SCALE = 0.1
-_HYPER_CONNECTION_ERROR = 5e-5  # their logits' products keep 16 bits of each operand
-_ALIGNMENT = 128  # of the first token that is run, so that no block of entries is cut
+_HYPER_CONNECTION_ERROR = 5e-5  # the GEMM for their logits keeps 16 bits of each operand
+# The first token that is run is at a multiple of this, so that no compressed block is cut.
+_ALIGNMENT = 128
 
 
 class _Output(NamedTuple):
@@ -55,7 +56,7 @@ class _Output(NamedTuple):
 
 
 def _settle(count: Tensor) -> None:
-    """Stands for the product that a model has here. A plain launch waits for all before it."""
+    """Settles earlier writes, as a model's GEMM would. A plain launch waits for all before it."""
     count.clone()
 
 
@@ -160,12 +161,12 @@ class _Layer:
         return _Output(query, rows, picks, mixed)
 
     def cached(self, pool: Pool) -> Tensor:
-        """Row 0's entries."""
+        """Decodes the entries that request 0 has in the pool."""
         data = self.cache.arena.data[self._byte_indices(pool, self.end // pool.ratio)]
         return mla.from_bytes(data, pool.format)
 
     def resume(self) -> Tensor:
-        """From the snapshot, on row 0's pages."""
+        """Runs the tokens after the snapshot as request 2, on request 0's pages."""
         self._tables.pages[2] = self._tables.pages[0]
         return self.run((2, self.cut, self.end - self.cut)).mixed
 
@@ -227,7 +228,7 @@ def check_sparse_attention(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) ->
 
 
 def _pick_error(picks: Tensor, scores: Tensor, visible: Tensor) -> float:
-    """How far the best entry that was left out is above the worst picked, in the scores' spread."""
+    """How far the best unpicked entry is above the worst picked one, in standard deviations."""
     picked = mla.picked(picks, scores.shape[1])
     in_order = torch.equal(
         picks, picks.where(picks >= 0, 2**30).sort().values.where(picks >= 0, -1)

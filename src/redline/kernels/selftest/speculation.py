@@ -1,4 +1,4 @@
-"""A check of speculation's kernels: a step without its model, against plain Python."""
+"""Checks the kernels of speculation against plain Python, in a step without a model."""
 
 import itertools
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ _SLACK = 7  # how far the planned positions are past the true ones
 
 
 def check_drafts(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
-    """The rows sit just short of where attention takes one more split, or longer ones."""
+    """Requests sit just before the positions where attention's splits grow in number or length."""
     edges = [edge for edge in (6, 128, 256, 4096, 6144) if edge + 2 * _SLACK < sizes.context]
     positions = np.resize(np.array(edges, np.int32), _ROWS) - np.arange(_ROWS, dtype=np.int32) % 6
     rows, draft_slots = np.arange(_ROWS, dtype=np.int32), np.full(_ROWS, _DRAFT_SLOTS, np.int32)
@@ -90,7 +90,7 @@ def check_drafts(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[
 
 
 def _describes(batch: Batch, ids: list[int], rows: list[int], positions: list[int]) -> bool:
-    """Also whether attention's items share out each token's keys as they would have at first."""
+    """Whether the batch has these tokens, with the splits that the host would have planned."""
     assert batch.work is not None
     pages = batch.tables.pages.tolist()
     slots = [

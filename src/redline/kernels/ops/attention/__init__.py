@@ -1,3 +1,3 @@
-"""Causal attention over the paged cache."""
+"""Causal grouped-query attention (GQA) over the paged KV cache."""
 
 __all__: list[str] = []

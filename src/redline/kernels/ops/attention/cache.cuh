@@ -1,20 +1,22 @@
-// The paged cache: [page, KV_HEADS, PAGE_TOKENS, HEAD_DIM], in bf16 or, with FP8_CACHE, in e4m3.
+// What the GQA kernels share: the paged KV cache, the QKV input, and the walk over a work list. The
+// cache is [page, KV_HEADS, PAGE_TOKENS, HEAD_DIM], in bf16 or, with FP8_CACHE, in e4m3.
 #pragma once
 #include "common.cuh"
 
-// Eight adjacent values.
+// A chunk: eight adjacent values of the cache.
 #if FP8_CACHE
 typedef uint2 Cached;
 #else
 typedef uint4 Cached;
 #endif
-constexpr int CHUNKS = HEAD_DIM / 8;  // per key or value
+constexpr int CHUNKS = HEAD_DIM / 8;  // chunks in one key or value
 
 DEVICE size_t cache_index(int page, int head, int offset) {
   return (((size_t)page * KV_HEADS + head) * PAGE_TOKENS + offset) * CHUNKS;
 }
 
-// A head of the QKV product: queries, keys, then values. With GATED, a gate follows each query.
+// The address of a head in the QKV projection's output. Heads are numbered queries, keys, then
+// values. With GATED, an output gate is stored after each query head, and has no number.
 DEVICE const uint4* projected(const u16* qkv, size_t token, int head) {
   constexpr int ROW = (1 + GATED) * HEADS + 2 * KV_HEADS;
   return (const uint4*)qkv + (token * ROW + head + GATED * min(head, HEADS)) * CHUNKS;
@@ -24,7 +26,7 @@ DEVICE uint4 load_gate(const u16* qkv, size_t token, int head, int chunk) {
   return GATED ? load_fresh(projected(qkv, token, head) + CHUNKS + chunk) : uint4{};
 }
 
-// Eight outputs, rounded to bf16, times the sigmoid of their gates.
+// Multiplies eight outputs, already rounded to bf16, by the sigmoids of their gates.
 DEVICE uint4 apply_gate(uint4 outputs, uint4 gates) {
   if (!GATED) return outputs;
   float v[8], logits[8];
@@ -46,7 +48,7 @@ DEVICE Cached to_cached(const float* v, float inverse_scale) {
 #endif
 }
 
-// To four pairs of bf16, exactly. The cache's scale is left to the caller.
+// Converts a chunk to four pairs of bf16, exactly. The caller applies the cache's scale.
 DEVICE void from_cached(u32* pairs, Cached v) {
 #if FP8_CACHE
   widen_e4m3x8(pairs, v);
@@ -55,8 +57,9 @@ DEVICE void from_cached(u32* pairs, Cached v) {
 #endif
 }
 
-// Calls `run` with this block's entries of a work list, and one of their PARTS. The list is sorted
-// by falling cost, and the blocks go through it back and forth to even that out.
+// Calls `run` for each of this block's items. An item is one of the PARTS parts of a list entry.
+// The list is sorted by falling cost, so blocks take items in a back-and-forth order, which evens
+// out their loads.
 template <int PARTS, typename Work, typename Run>
 DEVICE void for_each_item(const Work* list, int entries, Run run) {
   const int items = entries * PARTS;

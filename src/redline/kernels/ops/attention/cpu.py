@@ -1,8 +1,8 @@
-"""Paged causal attention on the CPU.
+"""Paged causal GQA on the CPU.
 
-A query folds in one page at a time with a running softmax, so its arithmetic depends only on its
-position: prefill and decode agree bit for bit. Neighbouring tokens of a row share nothing but
-the work of widening each page to fp32.
+A query takes one page at a time with an online softmax, so its arithmetic depends only on its
+position, and prefill and decode agree bit for bit. Consecutive tokens of a request share only the
+work of converting each page to fp32.
 """
 
 from typing import Any, NamedTuple
@@ -30,8 +30,8 @@ from redline.kernels.jit.simd import F32, I64, STORAGE, WIDTH
 from redline.kernels.jit.threads import ThreadTeam
 from redline.spec.step import PAGE_TOKENS
 
-_RUN_TOKENS = 16  # the most tokens that share a widened page
-_DOTS = 8  # keys scored at once, and lanes in each one's sum
+_RUN_TOKENS = 16  # the most tokens that share one page's conversion to fp32
+_DOTS = 8  # keys scored at once; also the SIMD lanes of each key's sum
 
 
 class _Attention(NamedTuple):
@@ -44,7 +44,7 @@ class _Attention(NamedTuple):
     value_scale: float
     scale: float
     kv_heads: int
-    group: int  # query heads per cached head
+    group: int  # query heads per KV head
     head_dim: int
     padded_dim: int  # a multiple of WIDTH
     tokens: int
@@ -82,7 +82,7 @@ def _score(b: Any, scores: Any, query: Any, keys: Any, dim: Any) -> None:
 
 @subroutine
 def score_page(scores: Any, query: Any, keys: Any, count: int, dim: int) -> None:
-    """May also score a few keys past `count`."""
+    """Scores `count` keys, rounded up to a multiple of _DOTS."""
     for first in range(0, count, _DOTS):
         _score(at(scores, first), query, at(keys, first * dim), dim)
 
@@ -91,9 +91,12 @@ def score_page(scores: Any, query: Any, keys: Any, count: int, dim: int) -> None
 def attend_page(
     state: Any, query: Any, keys: Any, values: Any, count: int, dim: int, scores: Any
 ) -> None:
-    """`state` is the weighted sum of values [dim], then the largest score and the total weight."""
+    """Updates an online softmax with one page.
+
+    `state` holds the weighted sum of values [dim], then the largest score and the total weight.
+    """
     score_page(scores, query, keys, count, dim)
-    logits = simd.head(simd.load(scores), count, -np.inf)  # PAGE_TOKENS is WIDTH
+    logits = simd.head(simd.load(scores), count, -np.inf)  # a page's scores fill one vector
     peak = max(state[dim], simd.largest(logits))
     weights = simd.exp(simd.subtract(logits, simd.splat(peak)))
     simd.store(scores, weights)
@@ -120,11 +123,11 @@ def _widen_page(target: Any, pool: Any, first: int, count: int, scale: float, jo
 
 @subroutine
 def _attend_run(job: Any, first: int, tokens: int, head: int, scratch: Any) -> None:
-    """Tokens at consecutive positions of one row, on one cached head."""
+    """Attends for tokens at consecutive positions of one request, on one KV head."""
     dim, stride = job.padded_dim, 2 * job.padded_dim + 16
     scores, keys = scratch, at(scratch, PAGE_TOKENS)
     values = at(keys, PAGE_TOKENS * dim)
-    slots = at(values, PAGE_TOKENS * dim)  # per query: itself, then its state
+    slots = at(values, PAGE_TOKENS * dim)  # each query, then its softmax state
     for q in range(tokens * job.group):
         start = (
             ((first + q // job.group) * job.kv_heads + head) * job.group + q % job.group
@@ -161,7 +164,7 @@ def _attend_run(job: Any, first: int, tokens: int, head: int, scratch: Any) -> N
 @kernel(_Attention)
 def attention_kernel(jobs: Any, task: int, scratch: Any) -> None:
     job = jobs[0]
-    # Backwards, because a prompt's last tokens take longest.
+    # Tasks start from the last tokens, because those of a prompt take longest.
     end = job.tokens - task // job.kv_heads * job.task_tokens
     first = max(end - job.task_tokens, 0)
     while first < end:

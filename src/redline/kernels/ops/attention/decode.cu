@@ -1,32 +1,37 @@
-// Attention for generated tokens. One warp streams pages into a ring, and four compute. The query
-// heads that share a key head are the rows of their products. For the scores each warp takes 16 of
-// a page's keys; they exchange those, and for the values each takes a quarter of the dimensions.
-// They rotate the token's own queries, key and value themselves, and cache the last two.
+// GQA decode attention, split along the keys (as in Flash-Decoding), fused with rope and the KV
+// write.
+//
+// One warp streams pages into a ring, and four warps compute. The query heads that share a KV head
+// are the rows of their mmas. For the scores, each warp takes 16 of a page's keys. The warps then
+// exchange the scores, and for the values each takes a quarter of the dimensions. They also rotate
+// the token's own queries and key, and cache its key and value.
 //
 // The order of the sums depends only on the query's position, which fixes the splits (work.py).
-// Each split is summed from zero, and the splits are folded in order. It makes no difference
-// whether one block computes all the splits, or several do and the last to finish folds them.
+// Each split is summed from zero, and the splits are merged in order. So the bits are the same
+// whether one block computes all the splits, or several do and the last to finish merges them.
 //
-//   HEADS, KV_HEADS, HEAD_DIM, FP8_CACHE, GATED, NORM, ROTATED
-//   SHARES    blocks that divide a key head's query heads among them, which changes no bit
-//   RESIDENT  blocks that share a processor's registers, which changes none either
+//   HEADS, KV_HEADS, HEAD_DIM, FP8_CACHE, GATED, NORM, ROTATED  see cache.cuh and rope.cuh
+//   SHARES    blocks that divide one KV head's query heads among them; it changes no bit
+//   RESIDENT  blocks that share an SM's registers; it changes no bit either
 #include "ring.cuh"
 #include "rope.cuh"
 #include "work.cuh"
 
-constexpr int WARPS = 4, THREADS = WARPS * 32;  // that compute
+constexpr int WARPS = 4, THREADS = WARPS * 32;  // the computing warps, without the loading one
 constexpr int PARTS = KV_HEADS * SHARES, GROUP = HEADS / PARTS;
-// Lane 4 g + t has the sums of OWNED adjacent dimensions, for head g of each tile of eight heads.
+// A tile is eight heads. Lane 4 g + t accumulates OWNED adjacent dimensions for head g of each
+// tile.
 constexpr int TILES = (GROUP + 7) / 8, OWNED = HEAD_DIM / 16;
-constexpr int COLUMNS = OWNED / 2;   // adjacent dimensions that a lane reads of a value
-constexpr int PITCH = HEAD_DIM + 8;  // a head's sums, then its largest score and its total weight
+constexpr int COLUMNS = OWNED / 2;  // adjacent dimensions that a lane reads of a value
+// Floats in a stored split: a head's sums, its largest score and its total weight.
+constexpr int PITCH = HEAD_DIM + 8;
 // A stage holds a page's keys or its values, in quarters that start in different banks.
 constexpr int ROW_BYTES = CHUNKS * sizeof(Cached), QUARTER_BYTES = 16 * ROW_BYTES + 32;
 constexpr int STAGE_BYTES = 4 * QUARTER_BYTES;
-constexpr bool HOLD_QUERIES = HEAD_DIM * RESIDENT <= 256;  // in registers
+constexpr bool HOLD_QUERIES = HEAD_DIM * RESIDENT <= 256;  // whether the queries fit in registers
 typedef DecodeWork Work;
 
-// A lane's COLUMNS of one value.
+// A Piece is one lane's COLUMNS dimensions of one value.
 #if HEAD_DIM >> FP8_CACHE == 256
 typedef uint4 Piece;
 #elif HEAD_DIM >> FP8_CACHE == 128
@@ -37,21 +42,24 @@ typedef u32 Piece;
 typedef u16 Piece;
 #endif
 
+// What the four computing warps pass to each other in shared memory.
 struct Exchange {
-  // The token's own heads, rotated. Each four chunks of a query are transposed as 4 x 4 words, so
-  // that load_matrices gives lane t the dimensions of chunk t. A row is padded by one chunk.
+  // The token's own heads, after rope. Each group of four query chunks is transposed as 4 x 4
+  // words, so that load_matrices gives lane t the dimensions of chunk t. A row is padded by one
+  // chunk.
   uint4 queries[GROUP][CHUNKS + 1];
   Cached key[CHUNKS], value[CHUNKS];
-  float4 scores[2][TILES][WARPS][32];  // for even and odd pages
+  float4 scores[2][TILES][WARPS][32];  // double-buffered, by even and odd pages
 
-  // The left operand for step `k`, of 16 dimensions.
+  // Loads the mma's A operand for dimensions 16 k to 16 k + 15.
   DEVICE void load_queries(u32* a, int k) const {
     const int lane = threadIdx.x % 32;
     load_matrices(a, &queries[min(lane % 16, GROUP - 1)][2 * k + lane / 16]);
   }
 };
 
-// An unnormalized softmax average. Scores are in powers of two.
+// Online-softmax state: the weighted sums of values, the largest score and the total weight. Scores
+// are base-2 logarithms.
 struct Partial {
   float sums[OWNED], top, total;
 
@@ -65,13 +73,15 @@ struct Partial {
     top = both, total = fmaf(total, mine, next.total * theirs);
   }
 
-  // The float4 of a stored head that has sums `i` on. Neighbouring lanes fill whole sectors.
+  // The index of the float4, in a stored head, that holds this lane's sums `i` to `i + 3`.
+  // Neighbouring lanes together fill whole memory sectors.
   static DEVICE int vector_index(int i) { return threadIdx.x / 32 * OWNED + i + threadIdx.x % 4; }
 
   DEVICE void store(float* head) const {
 #pragma unroll
     for (int i = 0; i < OWNED; i += 4)
-      ((float4*)head)[vector_index(i)] = make_float4(sums[i], sums[i + 1], sums[i + 2], sums[i + 3]);
+      ((float4*)head)[vector_index(i)] =
+          make_float4(sums[i], sums[i + 1], sums[i + 2], sums[i + 3]);
     if (vector_index(0) == 0) head[HEAD_DIM] = top, head[HEAD_DIM + 1] = total;
   }
 
@@ -88,8 +98,9 @@ DEVICE bool has_head(int tile) { return 8 * tile + threadIdx.x % 32 / 4 < GROUP;
 DEVICE int my_head(int tile) { return min(8 * tile + (int)threadIdx.x % 32 / 4, GROUP - 1); }
 DEVICE int my_dimension() { return (threadIdx.x / 32 * 4 + threadIdx.x % 4) * OWNED; }
 
-// The key of a page in one `column` of a warp's two products for the scores. Lanes that read
-// together get different quarters, both of the keys and of the values.
+// The key, within a page, that a warp puts in `column` of its first or second score mma. Lanes that
+// read together get different quarters of the stage, both for keys and for values, which avoids
+// bank conflicts.
 DEVICE int key_in(int warp, int product, int column) {
   return 16 * (column / 2 ^ column % 2 * 2) + 4 * warp + column % 2 * 2 + product;
 }
@@ -106,14 +117,14 @@ DEVICE int value_offset(int warp, int i) {
   return row_offset(scored_key(0, i % 2)) + (4 * warp + i / 2) * ROW_BYTES;
 }
 
-// An item's entry, a word to a lane. Given all of it, the compiler would wait for the load at once
-// to move it to uniform registers.
+// Loads an item's list entry, one word per lane. If every lane loaded all of it, the compiler would
+// wait for the load at once, to move it to uniform registers.
 constexpr int WORK_WORDS = sizeof(Work) / 4;
 DEVICE int load_entry(const Work* list, int item) {
   return load_fresh((const int*)(list + item / PARTS) + threadIdx.x % WORK_WORDS);
 }
 
-// As `walk`, with each entry loaded one item early.
+// Like for_each_item, but it loads each entry one item early.
 template <typename Run>
 DEVICE void for_each_item_pipelined(const Work* list, int items, int entry, Run run) {
   for (int item = blockIdx.x, round = 1; item < items; round++) {
@@ -151,7 +162,7 @@ DEVICE void load_pages(const Work& work, int kv_head, Ring& ring, u8* stages, co
   }
 }
 
-// One warp's part of a split.
+// One warp's accumulators for the current split.
 struct Split {
   float acc[COLUMNS][4] = {}, top[TILES], total[TILES] = {};
 
@@ -160,7 +171,7 @@ struct Split {
     for (int tile = 0; tile < TILES; tile++) top[tile] = Partial::none().top;
   }
 
-  // Turns all the scores of a page into left operands.
+  // The softmax step: turns a page's scores into weights, laid out as the next mmas' A operands.
   DEVICE void weigh(u32 (*weights)[4], const float4 (*scores)[WARPS][32]) {
 #pragma unroll
     for (int tile = 0; tile < TILES; tile++) {
@@ -189,9 +200,10 @@ struct Split {
     }
   }
 
-  // `mine` is this lane's piece of the page's first value. Product n takes each piece's column n.
+  // Adds the weighted values. `mine` is this lane's piece of the page's first value, and mma number
+  // n takes column n of each piece.
   DEVICE void add_values(const u32 (*weights)[4], const u8* mine) {
-    constexpr int PIECES = 8 / COLUMNS;  // in a Cached
+    constexpr int PIECES = 8 / COLUMNS;  // pieces in one chunk
 #pragma unroll
     for (int w = 0; w < WARPS; w++) {
       u32 v[4][COLUMNS / 2];
@@ -224,12 +236,12 @@ struct Split {
   }
 };
 
-// This warp's keys of a page, in which the token's own is number `own`, or lies beyond.
-// Returns a word that depends on every read of the stage.
+// Scores this warp's 16 keys of a page. `own` is the index of the token's own key in the page, and
+// may lie past its end. Returns a word for release_after that depends on every read of the stage.
 DEVICE u32 score(float4 (*scores)[WARPS][32], const Exchange& shared, const u32 (*held)[4],
                  const u8* stage, int own, float scale) {
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-  float sums[2][2][4] = {};  // two short chains for each product
+  float sums[2][2][4] = {};  // each mma's sum is two short chains, for latency
 #pragma unroll
   for (int c = 0; c < HEAD_DIM / 32; c++) {
     u32 loaded[2][4], k[4];
@@ -306,15 +318,16 @@ decode(const u16* qkv, const float* query_norm, const float* key_norm, const flo
   Exchange& shared = *(Exchange*)(stages + stage_count * STAGE_BYTES);
   Ring ring(&shared + 1, stage_count);
   pdl_release();
-  // The list has room for an entry per block, whatever the count.
+  // The list has at least one entry per block, so this load is safe whatever the count.
   const int first_entry = load_entry(list, blockIdx.x), entries = load_fresh(count);
   ring.init(1, WARPS);
   if (entries == 0 && blockIdx.x == 0) pdl_wait();
   if (warp_index() == WARPS)
-    return for_each_item_pipelined(list, entries * PARTS, first_entry, [&](const Work& work, int part) {
-      const int* pages = page_table + (size_t)work.row * pages_per_row;
-      if (!work.empty()) load_pages(work, part / SHARES, ring, stages, keys, values, pages);
-    });
+    return for_each_item_pipelined(
+        list, entries * PARTS, first_entry, [&](const Work& work, int part) {
+          const int* pages = page_table + (size_t)work.row * pages_per_row;
+          if (!work.empty()) load_pages(work, part / SHARES, ring, stages, keys, values, pages);
+        });
 
   for_each_item_pipelined(list, entries * PARTS, first_entry, [&](const Work& work, int part) {
     if (work.empty()) return pdl_wait();
@@ -323,7 +336,7 @@ decode(const u16* qkv, const float* query_norm, const float* key_norm, const flo
     float* stored = partials + ((size_t)work.first_partial * HEADS + first_head) * PITCH;
     const int page = page_table[(size_t)work.row * pages_per_row + work.position / PAGE_TOKENS];
 
-    // All the token's inputs are on their way before any is used.
+    // All loads of the token's inputs are issued before any result is used.
     constexpr int AT_ONCE = THREADS / LANES, ROUNDS = (GROUP + 1) / AT_ONCE + 1;
     RotatedHead heads[ROUNDS];
     uint4 gates[TILES][OUT_CHUNKS];
@@ -362,7 +375,8 @@ decode(const u16* qkv, const float* query_norm, const float* key_norm, const flo
       }
     }
     sync_first<THREADS>();
-    // Read now, since the next item may overwrite it once the last page's barrier is passed.
+    // This is read now, because the next item may overwrite it once the last page's barrier is
+    // passed.
     const Piece own_value = ((const Piece*)shared.value)[threadIdx.x / 4];
     u32 held[HEAD_DIM / 16][4];
 #pragma unroll
@@ -389,7 +403,7 @@ decode(const u16* qkv, const float* query_norm, const float* key_norm, const flo
 
         u8* pieces = stages + ring.stage * STAGE_BYTES + threadIdx.x / 4 * sizeof(Piece);
         ring.wait_full();
-        if (own < PAGE_TOKENS) {  // later rows get no weight, but could hold a NaN
+        if (own < PAGE_TOKENS) {  // overwrite later rows: they get no weight, but could hold a NaN
 #pragma unroll
           for (int i = 0; i < 16; i++)
             if (scored_key(i / 4, i % 4) >= own)

@@ -1,4 +1,4 @@
-"""Launches rope and the two attention kernels."""
+"""Launches the GPU's GQA kernels: rope, decode and prefill."""
 
 import torch
 from torch import Tensor
@@ -16,27 +16,27 @@ _HEAD_DIMS = 64, 128, 256
 _MAX_GROUP = 16
 _ROPE_THREADS = 128
 _DECODE_THREADS = 160
-# Over half a processor's memory keeps two blocks from landing on one while another idles. What is
-# left lets the next kernel's weights arrive early.
+# A ring of over half an SM's shared memory keeps two blocks from landing on one SM while another
+# idles. The rest lets the next kernel start loading its weights early.
 _RING_BYTES = 116_000
-_SHARING_STAGES = 3  # the fewest with which blocks still share a processor
+_SHARING_STAGES = 3  # blocks share an SM only if each still gets this many stages
 _SCORE_BYTES = 2 * 8 * PAGE_TOKENS * 4  # two pages of scores for eight heads
 _MAX_STAGES, _BARRIER_BYTES = 16, 16
 _STATIC_BYTES = 1024  # one flag, but the ring is aligned to this
-_RESERVED_BYTES = 1024  # of shared memory, which CUDA keeps for each block
+_RESERVED_BYTES = 1024  # shared memory that CUDA keeps for each block
 
 
 class PagedAttention:
-    """Owns the counters by which the blocks of one token find out which finished last."""
+    """Launches GQA. It owns the counters that tell a token's blocks which of them finished last."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._arrivals: dict[int, Tensor] = {}  # by parts of a token; zero between launches
+        self._arrivals: dict[int, Tensor] = {}  # keyed by PARTS in decode.cu; zero between launches
 
     def __call__(
         self, qkv: Tensor, rope: Rope, cache: KvPages, scale: float, batch: Batch
     ) -> Tensor:
-        """Generated tokens rotate and cache themselves, so a plain decode step is one launch."""
+        """decode.cu does its own rope and KV write, so a plain decode step is one launch."""
         assert batch.work is not None
         out = qkv.new_empty(len(qkv), _heads(qkv, rope, cache) * cache.keys.shape[3])
         queries = None if batch.work.prefill is None else torch.empty_like(out)
@@ -68,7 +68,7 @@ class PagedAttention:
         batch: Batch,
         gated_qkv: Tensor | None = None,
     ) -> None:
-        """For the batch's prompt tokens, once they are rotated and cached."""
+        """Attends for the batch's prompt tokens, which `store` must have rotated and cached."""
         assert batch.work is not None and batch.work.prefill is not None
         card, (_, kv_heads, _, head_dim) = self._runtime.card, cache.keys.shape
         fixed = PREFILL_ROWS * head_dim * 2 + _BARRIER_BYTES
@@ -151,7 +151,7 @@ def _is_fp8(cache: KvPages) -> bool:
 
 
 def _scales(scale: float, cache: KvPages) -> tuple[float, float]:
-    """For the scores and for the result."""
+    """The factors for the scores and for the result, including an FP8 cache's scales."""
     key_scale, value_scale = cache[2:] if _is_fp8(cache) else (1.0, 1.0)
     return float(scale * key_scale), float(value_scale)
 

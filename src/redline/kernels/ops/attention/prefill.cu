@@ -1,13 +1,14 @@
-// Attention for prompt tokens. An item of work is up to 128 query rows that share a key head:
-// a few adjacent tokens, each with all its heads. Four warps copy queries, keys and values into
-// shared memory, as bf16, and eight warps run the online softmax on 16 rows each.
+// GQA prefill attention, in the style of FlashAttention-3. A work item is up to 128 query rows that
+// share a KV head: a few adjacent tokens, each with all the query heads of that group. Four warps
+// copy queries, keys and values into shared memory as bf16, and eight warps run the online softmax
+// on 16 rows each.
 //
 // Keys are taken in blocks of KEYS at absolute positions, and a key that a row cannot see adds
-// exactly nothing to it. So a row's bits do not depend on where its prompt was cut.
+// exactly nothing to it. So a row's bits do not depend on where its prompt was cut into chunks.
 //
-//   HEADS, KV_HEADS, HEAD_DIM, FP8_CACHE, GATED
-//   KEYS   32, 64 or 128; fixed per card and head size, since it sets the order of the sums
-//   WGMMA  use Hopper's warp-group instruction
+//   HEADS, KV_HEADS, HEAD_DIM, FP8_CACHE, GATED  see cache.cuh
+//   KEYS   32, 64 or 128; it sets the order of the sums, so it depends only on GPU and head size
+//   WGMMA  whether to use Hopper's warp-group instruction
 #include "cache.cuh"
 #include "ring.cuh"
 #if WGMMA
@@ -19,9 +20,9 @@ constexpr int GROUP = HEADS / KV_HEADS;
 constexpr int QUERY_BYTES = ROWS * HEAD_DIM * 2, STAGE_BYTES = KEYS * HEAD_DIM * 2;
 
 struct __align__(16) Work {
-  int token, row, position, tokens;  // token and position are the first token's
+  int token, row, position, tokens;  // `token` and `position` belong to the item's first token
 
-  // A query row's head among all the step's. Spare rows repeat the last token.
+  // The index of a query row in [step's tokens * HEADS]. Unused rows repeat the last token.
   DEVICE u32 head_of(int query_row, int kv_head) const {
     return (token + min(query_row / GROUP, tokens - 1)) * HEADS + kv_head * GROUP +
            query_row % GROUP;
@@ -88,7 +89,8 @@ DEVICE void load_stage(Buffers& to, const Cached* cache, const int* pages, int k
   to.ring.advance();
 }
 
-// The two products only start here. `finish<N>` returns once all but the last N have ended.
+// start_scores and start_values only start their GEMMs. finish<N> returns once all but the last N
+// of those have ended.
 template <int PENDING>
 DEVICE void finish() {
   if constexpr (WGMMA)
@@ -102,9 +104,9 @@ DEVICE void start_scores(float* s, const u8* queries, const u8* keys, int warp) 
   wgmma_begin();
 #pragma unroll
   for (int k = 0; k < HEAD_DIM / 16; k++)
-    wgmma_shared<KEYS>(s,
-                       wgmma_descriptor<ROWS>(queries + warp / 4 * 64 * 128) + k / 4 * ROWS * 8 + k % 4 * 2,
-                       wgmma_descriptor<KEYS>(keys) + k / 4 * KEYS * 8 + k % 4 * 2, k > 0);
+    wgmma_shared<KEYS>(
+        s, wgmma_descriptor<ROWS>(queries + warp / 4 * 64 * 128) + k / 4 * ROWS * 8 + k % 4 * 2,
+        wgmma_descriptor<KEYS>(keys) + k / 4 * KEYS * 8 + k % 4 * 2, k > 0);
   wgmma_commit();
 #else
   const int lane = threadIdx.x % 32;
@@ -143,7 +145,8 @@ DEVICE void start_values(float* acc, const u32 (*weights)[4], const u8* values) 
 #endif
 }
 
-// The running softmax of this lane's two rows.
+// The online softmax of this lane's two rows: the largest score, the total weight, and the factor
+// by which the last block rescaled the earlier sums.
 struct Softmax {
   float top[2] = {-1e30f, -1e30f}, total[2] = {}, kept[2];
 
@@ -174,7 +177,8 @@ struct Softmax {
   }
 };
 
-// Lane t of each four gives words[j] to lane j, and gets words[t] from each.
+// A 4 x 4 transpose within each four lanes: lane t gives words[j] to lane j, and gets words[t] from
+// each.
 DEVICE void transpose_fours(u32* words) {
 #pragma unroll
   for (int bit = 1; bit < 4; bit *= 2)
@@ -192,8 +196,9 @@ struct Flag {
   static constexpr bool value = VALUE;
 };
 
-// A block's scores and the previous block's values are multiplied together. The two warp groups
-// take turns to start their products, so that one's softmax hides behind the other's.
+// Computes one item. The scores of a block of keys and the values of the block before are
+// multiplied together. The two warp groups take turns to start their GEMMs, so that one group's
+// softmax hides behind the other's GEMMs.
 DEVICE void attend(const Work& work, int kv_head, Buffers& queries, Buffers& keys, Buffers& values,
                    const u16* qkv, u16* out, float scale, float value_scale, int warp) {
   const int lane = threadIdx.x % 32, row = warp * 16 + lane / 4, end = work.position + work.tokens;

@@ -8,7 +8,7 @@ from redline.spec.step import PAGE_TOKENS
 
 
 def attend(queries: Tensor, cache: KvPages, scale: float, batch: Batch) -> Tensor:
-    """As the attending of `Kernels.gqa_attend`, for the batch's real tokens."""
+    """The attention part of `Kernels.gqa_attend`, for the batch's real tokens."""
     count = int(batch.count)
     _, kv_heads, _, head_dim = cache.keys.shape
     grouped = queries[:count].double().unflatten(1, (kv_heads, -1, head_dim))
@@ -28,6 +28,6 @@ def attend(queries: Tensor, cache: KvPages, scale: float, batch: Batch) -> Tenso
 
 
 def _read(pool: Tensor, pages: Tensor, scale: float) -> Tensor:
-    """[kv heads, positions, head dim]"""
+    """A request's keys or values, as [kv heads, positions, head dim]."""
     x = pool.view(torch.uint8)[pages].view(pool.dtype).double().transpose(0, 1).flatten(1, 2)
     return x * scale if pool.dtype == torch.float8_e4m3fn else x

@@ -1,4 +1,7 @@
-"""The work lists that the GPU attention kernels walk; rows match the structs in each."""
+"""Builds the work lists of the GPU's GQA kernels.
+
+A list's rows have the fields of `DecodeWork` in work.cuh, or of `Work` in prefill.cu.
+"""
 
 import math
 
@@ -7,29 +10,30 @@ import numpy as np
 from redline.spec.step import PAGE_TOKENS, Ints, unroll
 
 DECODE_WORDS, PREFILL_WORDS = 8, 4
-PREFILL_ROWS = 128  # tokens times query heads per key head
-# These two fix the order of decode's sums, and depend on nothing but a token's position.
+PREFILL_ROWS = 128  # query rows in an item: tokens times query heads per KV head
+# These two constants and a token's position alone decide its splits, and so the order of its sums.
 MIN_SPLIT_TOKENS, MAX_SPLITS = 128, 32
-# Splits whose results the workspace holds. Tokens beyond it are each left to a single block.
+# The workspace holds this many splits' results. Each token that does not fit runs in one block.
 PARTIALS = 1024
-# Above this many keys a block, two rounds of items are better than one that is not about even.
+# If a block's share is over _LONG_SHARE keys, and one round of items would be more uneven than
+# _EVEN, two rounds of smaller items are faster.
 _LONG_SHARE, _EVEN = 1024, 1.15
 
 
 def head_shares(tokens: int, heads: int, kv_heads: int, head_dim: int) -> int:
-    """The blocks that divide a key head's queries. With few tokens, one is too slow at many."""
+    """How many blocks share a KV head's queries. With few tokens, a large group needs several."""
     group = heads // kv_heads
     wanted = 4 if tokens <= 2 else 2 if tokens <= 16 else 1
     return math.gcd(wanted, group) if group * head_dim > 2048 else 1
 
 
 def resident_blocks(tokens: int, kv_heads: int, head_dim: int) -> int:
-    """The blocks on a processor. With many items, one computes while another starts its next."""
+    """Blocks per SM. With many items, one block computes while the other starts its next item."""
     return 2 if tokens * kv_heads >= 256 and head_dim <= 128 else 1
 
 
 def decode_width(sm_count: int, tokens: int, heads: int, kv_heads: int, head_dim: int) -> int:
-    """The items that a card runs at a time, in a step with room for `tokens`."""
+    """How many decode items the GPU runs at once, in a graph that is padded to `tokens`."""
     blocks = sm_count * resident_blocks(tokens, kv_heads, head_dim)
     return max(1, blocks // (kv_heads * head_shares(tokens, heads, kv_heads, head_dim)))
 
@@ -45,10 +49,11 @@ def max_prefill_items(tokens: int, spans: int, group: int) -> int:
 def decode_items(
     tokens: Ints, rows: Ints, positions: Ints, cached_before: Ints, width: int
 ) -> Ints:
-    """For generated tokens, each with its index in the step.
+    """The work list for generated tokens, whose indices in the batch are `tokens`.
 
-    `cached_before` counts each token's positions that earlier steps cached. The card runs `width` items
-    at a time; a token's splits are shared among as many items as it takes to keep it busy.
+    `cached_before` counts, for each token, the positions that earlier steps cached. The GPU runs
+    `width` items at once, and a token's splits are divided among as many items as it takes to keep
+    the GPU busy.
     """
     order = np.argsort(-positions)  # the longest gain most from the workspace
     tokens, rows, positions, cached_before = (
@@ -69,7 +74,7 @@ def decode_items(
             pieces = _pieces(positions, splits, share / 2)
     reserved = np.minimum(
         positions // MIN_SPLIT_TOKENS + 1, MAX_SPLITS
-    )  # at any earlier position too
+    )  # This also suffices if speculation moves the token to an earlier position.
     ends = np.cumsum(np.where(pieces > 1, reserved, 0), dtype=np.int32)
     pieces[ends > PARTIALS] = 1
     owners, piece = unroll(pieces)
@@ -86,7 +91,7 @@ def _pieces(positions: Ints, splits: Ints, share: float) -> Ints:
 
 
 def prefill_items(firsts: Ints, rows: Ints, starts: Ints, lengths: Ints, group: int) -> Ints:
-    """For the prompt spans, which begin at the tokens `firsts`."""
+    """The work list for the prompt spans, which start at the batch indices `firsts`."""
     size = PREFILL_ROWS // group
     spans, index = unroll(-(-lengths // size))
     offsets = index * size

@@ -1,3 +1,3 @@
-"""Pools blocks of tokens into cached entries."""
+"""DeepSeek-V4's KV compressor, which pools each block of tokens into one cache entry."""
 
 __all__: list[str] = []

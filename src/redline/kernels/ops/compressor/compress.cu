@@ -1,9 +1,10 @@
-// A block per token stores the entry that the token completes, if any; reference.py has the maths.
-// A thread averages one channel, taking the tokens in order.
+// DeepSeek-V4's KV compressor; reference.py has the maths. There is one block per token, which
+// stores a compressed entry if its token is the last of RATIO. Each thread averages one channel,
+// taking the tokens in order.
 //
-//   ROW_*    the entry's format
-//   RATIO    tokens an entry
-//   OVERLAP  it also pools the block before its own
+//   ROW_*    the entry's format; see cache_rows.cuh
+//   RATIO    tokens per entry
+//   OVERLAP  whether an entry also pools the RATIO tokens before its own
 #include "cache_rows.cuh"
 
 typedef RowFormat<ROW_WIDTH, ROW_CODED, ROW_BLOCK, ROW_SCALE_BYTES> Row;
@@ -16,7 +17,8 @@ compress(const float* offsets, const float* gain, Rotations rotations, Tokens to
          Pool pool, float eps) {
   __shared__ const float* inputs[POOLED];
   __shared__ float entry[ROW_WIDTH];
-  __shared__ int of_this_step;  // the last inputs. Those before them are summed without waiting
+  // How many of the last inputs come from this step; earlier ones are summed before pdl_wait().
+  __shared__ int of_this_step;
   pdl_release();
   const int token = blockIdx.x;
   const int end = token < load_fresh(tokens.count) ? load_fresh(tokens.positions + token) + 1 : 0;

@@ -1,3 +1,5 @@
+"""Launches compress.cu."""
+
 from torch import Tensor
 
 from redline.kernels.batch import Arena, Batch

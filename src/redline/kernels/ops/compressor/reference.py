@@ -10,10 +10,11 @@ from redline.kernels.ops.norm.reference import rms_norm
 
 
 def compress(x: Tensor, weights: Compression, rotations: Tensor) -> Tensor:
-    """An entry for each whole block: each channel's values, averaged by its logits' softmax.
+    """One entry for each whole block: each channel's values, averaged by its logits' softmax.
 
-    Where the inputs are twice as wide as an entry, it takes their second half from its own block,
-    and their first half from the block before. It is rotated to its block's first position.
+    If the inputs are twice as wide as an entry, the entry pools two blocks: the second half of its
+    own block's inputs, and the first half of the previous block's. An entry is rotated to its own
+    block's first position.
     """
     ratio, width = len(weights.offsets), len(weights.gain)
     blocks = len(x) // ratio

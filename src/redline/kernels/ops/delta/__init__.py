@@ -1,3 +1,3 @@
-"""The gated delta rule, with its convolution and output norm."""
+"""Gated delta net (linear attention): the delta rule, with its convolution and output norm."""
 
 __all__: list[str] = []

@@ -1,6 +1,6 @@
-"""The gated delta rule on the CPU, one token at a time, so a cut anywhere changes no bit.
+"""The gated delta rule on the CPU. It goes token by token, so chunk boundaries change no bit.
 
-A task is one row and one key head, with the value heads that share it. It reads its record of
+A task is one request and one key head, with the value heads that share it. It reads its record of
 the state once and writes it once. A record is:
 
     matrices  [value heads, key dim, value dim]
@@ -54,7 +54,7 @@ class _Delta(NamedTuple):
 
 @subroutine
 def _transfer(job: Any, table: int, first: int, mine: Any, count: int, store: bool) -> None:
-    """Copies to or from `count` floats of a state, from float `first` on."""
+    """Copies `count` floats of a paged state, from index `first`, to `mine`; or back if `store`."""
     done = 0
     while done < count:
         chunk, offset = divmod(first + done, job.chunk_floats)
@@ -70,7 +70,7 @@ def _transfer(job: Any, table: int, first: int, mine: Any, count: int, store: bo
 
 @subroutine
 def _channel(job: Any, head: int, own: int) -> int:
-    """Where one of a key head's channels lies among the layer's."""
+    """Maps the index of a channel within one key head to its index within the layer."""
     if own < 2 * job.key_dim:
         return (own // job.key_dim * job.key_heads + head) * job.key_dim + own % job.key_dim
     return 2 * (job.key_heads - 1) * job.key_dim + head * job.group * job.value_dim + own
@@ -93,7 +93,7 @@ def _l2_normalize(x: Any, count: int, scale: float) -> None:
 
 @subroutine
 def _advance(job: Any, head: int, record: Any, given: Any, work: Any) -> Any:
-    """Takes one token's input into the record, and returns its heads' outputs."""
+    """Updates the record with one token's input, and returns its value heads' outputs."""
     keys, dim, taps = job.key_dim, job.value_dim, job.conv_width - 1
     channels = 2 * keys + job.group * dim
     past = at(record, job.group * keys * dim)
@@ -222,7 +222,7 @@ def delta_net(
         state.order,
         state.saves,
     )
-    # Besides the record: one token's input, its convolved channels and its outputs.
+    # Scratch holds the record, and then one token's input, convolved channels and outputs.
     spare = (2 * shape.channels + shape.values + 2 * shape.value_heads) // shape.key_heads
     team.run(delta_kernel, job, len(state.runs) * shape.key_heads, record_floats + spare)
     return out

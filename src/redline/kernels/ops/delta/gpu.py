@@ -12,7 +12,7 @@ from redline.kernels.ops.gemm.tiles import PrefetchPart
 from redline.spec.attention.gated_delta_net import DeltaShape
 from redline.spec.step import PAGE_TOKENS
 
-# As in state.cuh and the kernels. `ModelShape.gpu_obstacle` keeps other sizes away.
+# These sizes mirror state.cuh and the kernels. A model with other sizes is refused before it loads.
 _DIM, _MAX_GROUP = 128, 4
 _INPUT_FLOATS = 192
 _RECORD_BYTES, _BARRIER_BYTES = 528, 16
@@ -23,7 +23,7 @@ _PREFETCH_MIB = 12
 
 
 class DeltaRule:
-    """Owns the zeros that fill up a prompt's last chunk."""
+    """Launches the gated delta net. It owns the zeros that pad a prompt's last chunk."""
 
     def __init__(self, runtime: Runtime, prefetch_order: PrefetchOrder) -> None:
         self._runtime, self._prefetch_order = runtime, prefetch_order
@@ -61,7 +61,7 @@ class DeltaRule:
                 *(keys, values, self._zeros, *back, len(inputs), 2 * depth, depth),
                 shared=depth * depth_bytes,
             )
-        at_once = min(len(state.runs), max(1, 2 * sm_count // shape.value_heads))  # rows
+        at_once = min(len(state.runs), max(1, 2 * sm_count // shape.value_heads))  # requests
         prefetches_state = len(state.runs) > at_once
         runtime.launch(
             kernel("ops/delta/recur.cu", 256, PREFETCH=prefetches_state, **defines),
@@ -74,7 +74,10 @@ class DeltaRule:
         return out
 
     def _prefetch(self) -> Prefetch:
-        """The next product, unless it can wait in shared memory. A lone row leaves memory idle."""
+        """The next GEMM's weights, unless they are small enough to wait in shared memory.
+
+        recur.cu prefetches them in a step of one request, which would otherwise leave memory idle.
+        """
         prefetch, card = self._prefetch_order.upcoming(), self._runtime.card
         weights = prefetch.weights()
         return (
@@ -85,7 +88,7 @@ class DeltaRule:
 
 
 def _state_arguments(shape: DeltaShape, layer: int, state: StateLists) -> tuple[Argument, ...]:
-    """The fields of `struct States`. In bf16 the tails fit the room that a CPU's take in fp32."""
+    """The fields of `struct States`. The bf16 tails fit in the space of the CPU's fp32 ones."""
     (page_chunks, pages, _), slots = state.arena.shape, shape.input_slots(state.drafts)
     matrices, tail = shape.values * _DIM, (3 + slots) * _INPUT_FLOATS + slots // 2 * 4
     first_tail = state.layers * matrices + layer * shape.value_heads * tail

@@ -1,23 +1,25 @@
-// The half of the chunked delta rule that needs no state, for a chunk and a key head at a time.
+// The first half of the chunked gated delta rule, for prompt tokens: everything that needs no
+// state. A block takes one chunk and one key head at a time. scan.cu is the second half.
 //
-// With d[i][j] the share of the state that is kept from token j to token i, a chunk adds U = T R to
-// the state, where R is the values less what the old state predicts, and outputs P U besides what
-// the old state gives:
+// Let d[i][j] be the decay from token j to token i. Let R be the chunk's values minus what the old
+// state predicts for them. The chunk then adds U = T R to the state, and its output is P U plus
+// what the old state gives, where
 //
 //   P = d * (Q Kᵀ)       T = d * (I + β strictly_lower(K Kᵀ))⁻¹ β
 //
-// Written so, a key head's value heads share both products. A thread inverts one column, in fp32.
+// In this form, all value heads of a key head share Q Kᵀ and K Kᵀ. Each thread computes one column
+// of the inverse, in fp32.
 #include "state.cuh"
 
 constexpr int WARPS = 8, THREADS = WARPS * 32, STRIP = CHUNK_TOKENS / WARPS;
 
 struct Staged {
   KeyRecord records[CHUNK_TOKENS];
-  float products[2][CHUNK_TOKENS][CHUNK_TOKENS + 4];  // of queries, and of keys, with keys
+  float products[2][CHUNK_TOKENS][CHUNK_TOKENS + 4];  // Q Kᵀ and K Kᵀ
   float steps[GROUP][CHUNK_TOKENS], logs[GROUP][CHUNK_TOKENS], betas[GROUP][CHUNK_TOKENS];
 };
 
-// Sixteen rows of one of the two products, by a warp.
+// A warp computes 16 rows of Q Kᵀ (kind 0) or K Kᵀ (kind 1).
 DEVICE void multiply(Staged& staged, int kind, int first_row) {
   const int lane = threadIdx.x % 32;
   float sums[CHUNK_TOKENS / 8][4] = {};
@@ -40,7 +42,7 @@ DEVICE void multiply(Staged& staged, int kind, int first_row) {
           sums[n][i];
 }
 
-// Column j of T and of P.
+// Computes column j of T, by forward substitution, and column j of P.
 DEVICE void solve(ValueRecord& record, const Staged& staged, int member, int j) {
   const float *logs = staged.logs[member], *betas = staged.betas[member];
   const float own_log = logs[j], own_beta = betas[j];

@@ -1,49 +1,53 @@
-// The gated delta rule for generated tokens, one after another, with the convolution before it and
-// the gated norm after. A block holds one head's matrix of one row in registers, so the state is
-// read once however many tokens there are.
+// The recurrent form of the gated delta rule, for generated tokens, fused with the convolution
+// before it and the gated norm after it. A block holds one head's matrix for one request in
+// registers, so the state is read once however many tokens there are.
 //
-// It is not always written back. A token's input is 85 times smaller, so up to DEFERRED of them
-// are only kept in the tail's slots, and later steps replay them with the same arithmetic.
-// Drafts are always kept so, and only the accepted ones are replayed.
+// The matrix is not written back at every step. A token's input is 85 times smaller than the
+// matrix, so up to DEFERRED inputs are only kept in the tail's slots (state.cuh), and later steps
+// replay them with the same arithmetic. Drafts are always kept in this way, and only the accepted
+// ones are replayed.
 //
-//   AHEAD  a block has many rows, and fetches each one's state while it computes the one before
+//   PREFETCH  a block serves several requests, and fetches the next one's state while it computes
 #include "l2_prefetch.cuh"
 #include "state.cuh"
 
 constexpr int WARPS = 8, THREADS = WARPS * 32, SHARE_BYTES = 16 * DIM * 4;
-constexpr int AT_ONCE = 4;             // entries in a pass: replayed inputs, and then tokens
-constexpr int DEFERRED = 2;            // with more, replaying costs what the writes would
-constexpr int ITEMS = PREFETCH ? 32 : 1;  // rows whose addresses are looked up together
-constexpr int UNITS = PIECES / 2;      // of 16 bytes, in an input
-constexpr int HEADER = TAPS * UNITS;   // where it lies in a tail
-constexpr int WRITTEN = 1 << 16;       // in the header's count: a step has written the matrix
+constexpr int AT_ONCE = 4;   // entries per pass; an entry is a replayed input or a new token
+constexpr int DEFERRED = 2;  // with more, the replays would cost as much as the writes
+constexpr int ITEMS = PREFETCH ? 32 : 1;  // requests whose addresses are looked up together
+constexpr int UNITS = PIECES / 2;         // 16-byte units in one input
+constexpr int HEADER = TAPS * UNITS;      // the header's offset in a tail, in units
+constexpr int WRITTEN = 1 << 16;  // a flag in the header's count: a step has written the matrix
 
+// One head of one request.
 struct Item {
   float* shares[WARPS];
-  uint4*
-      tail[2];  // for the units before `split`, and the others: a tail may cross into a new chunk
+  // A tail may cross into another chunk of the arena, so units from `split` on have their own base.
+  uint4* tail[2];
   int split, token, tokens, committed;
   int pending;  // inputs to replay
-  int count;    // the header's, after this step
-  bool writes;  // the matrix
+  int count;    // the header's count after this step
+  bool writes;  // whether this step writes the matrix back
 
   DEVICE uint4* unit(int index) const { return tail[index >= split] + index; }
   DEVICE u32* header(int word) const { return (u32*)unit(HEADER + word / 4) + word % 4; }
 };
 
 struct Pass {
-  int item, first, entries;  // entries below zero are replayed
+  int item, first, entries;  // entries with a negative index are replayed inputs
 };
 
 struct Staged {
   float4 weights[4][PIECES], gain[32];
   float mixed[AT_ONCE][3][DIM], outputs[AT_ONCE][DIM], kept[AT_ONCE], beta[AT_ONCE];
-  uint4 inputs[1 + PREFETCH][TAPS + AT_ONCE][UNITS + 16];  // each followed by its output gate
+  // Each input is followed by its output gate.
+  uint4 inputs[1 + PREFETCH][TAPS + AT_ONCE][UNITS + 16];
   Item items[ITEMS];
   u64 arrived[WARPS];
 };
 
-// Queries and keys are staged so that lane t finds its cells' next four at every 16th float.
+// Stores a piece of a query, key or value. Queries and keys are permuted, so that the next four
+// dimensions that lane t needs are adjacent, at every 16th float.
 DEVICE void stage_mixed(float* to, const float* v, int part) {
   const int lane = threadIdx.x % 32;
 #pragma unroll
@@ -58,7 +62,7 @@ DEVICE void load_staged(float* to, const float* staged) {
     *(float4*)(to + i) = *(const float4*)(staged + 4 * i + threadIdx.x % 4 * 4);
 }
 
-// The products of a vector with this lane's two rows.
+// The dot products of a vector with this lane's two rows of the matrix.
 DEVICE void project(float* out, const Matrix& matrix, const float* vector) {
   float sums[4] = {};
 #pragma unroll
@@ -69,6 +73,7 @@ DEVICE void project(float* out, const Matrix& matrix, const float* vector) {
   for (int r = 0; r < 2; r++) out[r] = lanes_sum<1, 4>(sums[2 * r] + sums[2 * r + 1]);
 }
 
+// Applies one entry to the matrix: decay, then the delta rule's update.
 DEVICE void advance(Matrix& matrix, Staged& staged, int entry, bool wants_output) {
   const int row = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
   const float kept = staged.kept[entry], beta = staged.beta[entry];
@@ -91,7 +96,7 @@ DEVICE void advance(Matrix& matrix, Staged& staged, int entry, bool wants_output
     staged.outputs[entry][row] = found[0], staged.outputs[entry][row + 8] = found[1];
 }
 
-// By eight threads, one for each warp's share.
+// Fills in `item`. Eight threads call this, and each finds one warp's share of the matrix.
 DEVICE void look_up(Item& item, const Run& run, int head, const States& states) {
   const int share = threadIdx.x % WARPS;
   float* matrix = states.matrix(run.table, head, share);
@@ -102,15 +107,19 @@ DEVICE void look_up(Item& item, const Run& run, int head, const States& states) 
   item.shares[share] = matrix;
   if (share < 2) item.tail[share] = unit - anchor;
   if (share != 2) return;
-  // The first write comes early for some, so that every step has the same share of them.
+  // The first write is staggered over heads and requests, so that every step does the same share of
+  // the writes.
   const int count = load_fresh((const int*)unit), pending = count % WRITTEN + run.replayed;
-  const int max_pending = count & WRITTEN ? DEFERRED : (head + run.table + run.table / 4) % (DEFERRED + 1);
-  item.split = split, item.token = run.token, item.tokens = run.tokens, item.committed = run.committed;
+  const int max_pending =
+      count & WRITTEN ? DEFERRED : (head + run.table + run.table / 4) % (DEFERRED + 1);
+  item.split = split, item.token = run.token, item.tokens = run.tokens,
+  item.committed = run.committed;
   item.pending = pending, item.writes = pending + run.tokens > max_pending;
   item.count = item.writes ? WRITTEN : (count & WRITTEN) + pending + run.committed;
 }
 
-// Without AHEAD, replays get passes of their own, which need not wait for the kernel before.
+// Without PREFETCH, replayed inputs get passes of their own, because those need not wait for the
+// previous kernel.
 DEVICE Pass pass_at(const Item* items, int item, int first) {
   return {item, first, min(AT_ONCE, !PREFETCH && first < 0 ? -first : items[item].tokens - first)};
 }
@@ -127,10 +136,11 @@ recur(const uint2* inputs, const u16* gates, const float4* conv, const float* lo
                          table_pages, first_matrix, first_tail, tail_floats};
   const int lane = threadIdx.x % 32, warp = warp_index(), rows = load_fresh(count);
   const int head = blockIdx.x % VALUE_HEADS, stride = gridDim.x / VALUE_HEADS;
-  const int entry = warp / 2, unit = threadIdx.x % 64;  // two warps see to each entry
+  const int entry = warp / 2, unit = threadIdx.x % 64;  // two warps prepare each entry
   const int first_slot = HEADER + slots / 2;
   pdl_release();
-  if (after_prompts || (blockIdx.x == 0 && !rows)) pdl_wait();  // those may write the same state
+  // The prompt kernels may write the same state.
+  if (after_prompts || (blockIdx.x == 0 && !rows)) pdl_wait();
   if (blockIdx.x / VALUE_HEADS >= rows) return;
 
   for (int i = threadIdx.x; i < 4 * PIECES; i += THREADS)
@@ -191,7 +201,7 @@ recur(const uint2* inputs, const u16* gates, const float4* conv, const float* lo
       if (!PREFETCH) fetch_inputs(pass, 0);
       wait_for_copies();
       __syncthreads();
-      // Now that its inputs have come, the warps that have no entry start the next weights for L2.
+      // The inputs have arrived, so the warps without an entry prefetch the next GEMM's weights.
       if (!PREFETCH && prefetch.bytes && rows == 1 && pass.first == 0 && warp >= 2)
         prefetch.issue(0, VALUE_HEADS * (WARPS - 2), (warp - 2) * VALUE_HEADS + head), __syncwarp();
       const int mine = pass.first + entry;
@@ -207,7 +217,8 @@ recur(const uint2* inputs, const u16* gates, const float4* conv, const float* lo
 
       auto window = staged.inputs[buffer];
       if (entry < pass.entries) {
-        // The first warp takes the key; the second the value, and the query if there is an output.
+        // The entry's first warp convolves the key. The second convolves the value, and also the
+        // query unless the entry is only replayed.
 #pragma unroll 1
         for (int part = warp % 2 ? 2 : 1; part >= (mine < 0); part -= 2) {
           uint2 pieces[TAPS + 1];

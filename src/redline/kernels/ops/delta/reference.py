@@ -9,7 +9,7 @@ from redline.kernels.ops.norm.reference import rms_norm
 
 
 def delta_net(inputs: Tensor, gates: Tensor, weights: DeltaWeights) -> Tensor:
-    """As `Kernels.delta_net`, for one row from position 0."""
+    """The result of `Kernels.delta_net` for one request, from position 0."""
     shape = weights.shape
     mixed, z = inputs.double().split([shape.channels, shape.values], 1)
     padded = functional.pad(mixed.T, (shape.conv_width - 1, 0))

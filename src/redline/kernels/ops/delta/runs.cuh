@@ -1,17 +1,17 @@
 // The delta-net kernels' work lists; work.py builds them. `table` names a state's table of pages.
 #pragma once
 
-// A row's generated tokens. Those after the first `settled` are drafts.
+// One request's generated tokens in this step. Those after the first `committed` are drafts.
 struct __align__(16) Run {
   int token, tokens, table, committed;
-  int replayed;  // accepted drafts of the row's last step, which its state has yet to take in
+  int replayed;  // accepted drafts of the request's last step, which are not in its state yet
 };
 
-// Up to 64 prompt tokens, from a multiple of 64.
+// Up to 64 prompt tokens, which start at a position that is a multiple of 64.
 struct __align__(16) Chunk {
   int token, tokens, table, position;
-  int earlier;   // tokens of the same prompt that this step holds before them
-  int snapshot;  // the table that gets a copy of the state after them, or -1
+  int earlier;   // how many tokens of the same prompt precede the chunk in this step
+  int snapshot;  // the table that gets a copy of the state after the chunk, or -1
 };
 
 struct Prompt {

@@ -1,8 +1,10 @@
-// Carries one head's state through a prompt, a chunk at a time; prepare.cu has the formulas.
+// The second half of the chunked gated delta rule: carries one head's state through a prompt, one
+// chunk after another. prepare.cu has the formulas.
 //
-// Everything is transposed, so that the state and each product are the tensor cores' left operand
-// and never leave their registers. Eight warps take 16 values each and need nothing of each other.
-// One warp streams the records in, and three norm and gate the outputs.
+// All matrices are transposed. The state and each intermediate result are then the tensor cores' A
+// operand, and never leave their registers. Eight warps take 16 value dimensions each, and are
+// independent of each other. One warp streams in the records, and three warps norm and gate the
+// outputs.
 #include "ring.cuh"
 #include "state.cuh"
 
@@ -11,13 +13,14 @@ constexpr int STAGE_BYTES = CHUNK_TOKENS * RECORD_BYTES;
 constexpr int OUTPUT_PITCH = DIM * 2 + 16, OUTPUT_BYTES = CHUNK_TOKENS * OUTPUT_PITCH;
 constexpr int TILES = CHUNK_TOKENS / 8;
 
-// Two adjacent tiles of accumulators as a left operand.
+// Converts two adjacent tiles of accumulators into an mma's A operand.
 DEVICE void to_operand(u32* a, const float* first, const float* second) {
   a[0] = to_bf16x2(first[0], first[1]), a[1] = to_bf16x2(first[2], first[3]);
   a[2] = to_bf16x2(second[0], second[1]), a[3] = to_bf16x2(second[2], second[3]);
 }
 
-// sums += a times the rows of 16 tokens, from tile `first` on. `row` is that of token lane % 16.
+// sums += a times the rows of 16 tokens, skipping the tiles before `first`. `row` is the row of
+// token lane % 16.
 template <int COUNT>
 DEVICE void add_product(float (*sums)[4], const u32* a, const uint4* row, int first) {
 #pragma unroll
@@ -104,7 +107,7 @@ DEVICE void take_chunk(Matrix& state, int tokens, Ring& ring, const u8* stages, 
   release_stage(keys_empty);
 }
 
-// Half a warp takes a token.
+// Norms, gates and writes a chunk's outputs. Half a warp takes each token.
 DEVICE void finish_chunk(const Chunk& chunk, const uint2* z, int input_pitch, uint4* out,
                          const float* gain, float eps, Ring& handover, const u8* all_outputs) {
   constexpr int AT_ONCE = FINISHERS * 2, ROUNDS = (CHUNK_TOKENS + AT_ONCE - 1) / AT_ONCE;
@@ -130,8 +133,8 @@ DEVICE void finish_chunk(const Chunk& chunk, const uint2* z, int input_pitch, ui
   warp_arrive(handover.empty()), handover.advance();
 }
 
-// The state after a chunk. A short prompt leaves some of the old past, which each thread reads
-// before it writes its own piece.
+// Writes the state after a chunk to `table`. After a very short prompt, some of the convolution's
+// old inputs remain, so each thread reads its piece of them before it writes.
 DEVICE void save(const Matrix& state, const Chunk& chunk, int head, int table, const States& states,
                  const uint2* inputs, int input_pitch) {
   state.store(states.matrix(table, head));

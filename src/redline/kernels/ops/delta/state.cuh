@@ -1,22 +1,27 @@
-// A delta-net layer's inputs and state, as one value head sees them.
+// The layout of a gated delta-net layer's inputs and recurrent state, and the maths that its three
+// kernels share.
 //
-// A state is a run of floats spread over a table of pages (`StateWork`). It holds every layer's
-// matrices, and then a tail for each head: the convolution's past inputs; a header; and slots for
-// inputs that the matrix has yet to take in. The header counts those, and has each one's gates.
-// A head keeps its own copy of the queries and keys that it shares, so no two blocks share a byte.
+// A request's state is a sequence of floats spread over a table of pages (see `StateWork`). It
+// holds the matrices of all layers, and then a *tail* for each value head. A tail has three parts:
+//    - the convolution's last TAPS inputs;
+//    - a header, with the number of pending inputs and each one's gates;
+//    - slots for the pending inputs, which have not been applied to the matrix yet.
+// Value heads that share a key head each keep their own copy of its queries and keys, so no two
+// blocks touch the same byte.
 //
 //   KEY_HEADS, VALUE_HEADS
-//   CHUNK_FLOATS  adjacent floats of a page; a multiple of a warp's share of a matrix
+//   CHUNK_FLOATS  contiguous floats in a page; a multiple of one warp's share of a matrix
 #pragma once
 #include "common.cuh"
 #include "runs.cuh"
 
 constexpr int DIM = 128, TAPS = 3, GROUP = VALUE_HEADS / KEY_HEADS;
-// A piece is four channels in bf16. A head's input is 32 each of query, key and value pieces.
+// A piece is four channels in bf16. A head's input is 32 query, 32 key and 32 value pieces.
 constexpr int PIECES = 96;
+// The first piece of the output gates (z) in a token's input.
 constexpr int Z_PIECE = (2 * KEY_HEADS + VALUE_HEADS) * 32;
 
-// Where one of a head's pieces lies among the layer's.
+// Maps the index of a piece within one head's input to its index within the layer's input.
 DEVICE int layer_piece(int head, int piece) {
   return (piece < 64 ? piece / 32 * KEY_HEADS + head / GROUP : 2 * KEY_HEADS + head) * 32 +
          piece % 32;
@@ -45,8 +50,9 @@ struct States {
   DEVICE int* count(int table, int head) const { return (int*)past(table, head, TAPS, 0); }
 };
 
-// A head's matrix, transposed, as the accumulators of eight warps. Lane 4 g + t of warp w has, in
-// cells[n][i], value 16 w + g + 8 (i / 2) and key 8 n + 2 t + i % 2.
+// A head's state matrix, transposed, as the mma accumulators of eight warps. In lane 4 g + t of
+// warp w, cells[n][i] is the cell of value dimension 16 w + g + 8 (i / 2) and key dimension 8 n + 2
+// t + i % 2.
 struct __align__(16) Matrix {
   float cells[DIM / 8][4];
 
@@ -71,7 +77,8 @@ DEVICE uint2 pack_piece(const float* v) {
   return make_uint2(to_bf16x2(v[0], v[1]), to_bf16x2(v[2], v[3]));
 }
 
-// `window` has a piece of the last four inputs, and `weights` the taps of its four channels.
+// The causal convolution and SiLU for one piece. `window` holds that piece of the last four inputs,
+// and `weights` holds the taps of its four channels.
 DEVICE void convolve(float* out, const uint2* window, const float4* weights) {
   float x[TAPS + 1][4];
 #pragma unroll
@@ -84,7 +91,8 @@ DEVICE void convolve(float* out, const uint2* window, const float4* weights) {
   }
 }
 
-// Scales a query (part 0) or a key (1), of which each lane has a piece.
+// Scales a key (part 1) to unit length, or a query (part 0) to length 1 / sqrt(DIM). Each lane
+// holds one piece.
 DEVICE void l2_normalize(float* v, int part) {
   const float squares = fmaf(v[3], v[3], fmaf(v[2], v[2], fmaf(v[1], v[1], v[0] * v[0])));
   const float scale = rsqrtf((lanes_sum(squares) + 1e-6f) * (part == 0 ? DIM : 1));
@@ -92,7 +100,8 @@ DEVICE void l2_normalize(float* v, int part) {
   for (int i = 0; i < 4; i++) v[i] *= scale;
 }
 
-// The words that hold a token's decay gate and write gate, and then the two as a pair of bf16.
+// load_gates loads the two words that hold a head's decay gate and write gate. pair_gates then
+// extracts the two gates as a pair of bf16.
 DEVICE void load_gates(u32* words, const u16* row, int head) {
   words[0] = load_fresh((const u32*)row + head / 2);
   words[1] = load_fresh((const u32*)row + (VALUE_HEADS + head) / 2);
@@ -102,14 +111,15 @@ DEVICE u32 pair_gates(const u32* words, int head) {
   return (words[0] >> head % 2 * 16 & 0xffff) | words[1] >> (VALUE_HEADS + head) % 2 * 16 << 16;
 }
 
-// log2 of the share of its state that a head keeps.
+// Returns log2 of the decay: the factor by which a token multiplies the head's state.
 DEVICE float log2_kept(u32 gates, float log_rate, float rate_bias) {
   const float a = low_bf16(gates) + rate_bias;
   const float softplus = fmaxf(a, 0.f) + log1pf(fast_exp2(fabsf(a) * -LOG2_E));
   return fast_exp2(log_rate * LOG2_E) * softplus * -LOG2_E;
 }
 
-// A head's output, of which LANES adjacent threads have COUNT values each: its norm times silu(z).
+// Replaces a head's output by its RMS norm times silu(z). LANES adjacent threads hold COUNT values
+// each.
 template <int LANES, int COUNT = DIM / LANES>
 DEVICE void norm_and_gate(float* v, const float* z, const float* gain, float eps) {
   float squares = 0.f;
@@ -120,7 +130,8 @@ DEVICE void norm_and_gate(float* v, const float* z, const float* gain, float eps
   for (int i = 0; i < COUNT; i++) v[i] = v[i] * scale * gain[i] * (z[i] * fast_sigmoid(z[i]));
 }
 
-// What prepare.cu leaves for scan.cu, by head and token. The pitch spreads rows over the banks.
+// prepare.cu writes one record per head and token for scan.cu. Their size spreads consecutive
+// records over the shared-memory banks.
 constexpr int CHUNK_TOKENS = 64, RECORD_BYTES = 528;
 struct KeyRecord {
   uint4 query[16], key[16], unused;
@@ -128,5 +139,6 @@ struct KeyRecord {
 struct ValueRecord {
   uint4 solve[8], mix[8];  // this token's column of T and of P
   uint4 value[16];
-  float kept_until, kept_after, unused[2];  // from the chunk's start to here, and on to its end
+  // The decay from the chunk's start to this token, and from this token to the chunk's end.
+  float kept_until, kept_after, unused[2];
 };

@@ -1,4 +1,4 @@
-"""The work lists that the GPU delta-net kernels walk; rows match the structs in runs.cuh."""
+"""Builds the work lists of the GPU's delta-net kernels. Their rows are the structs in runs.cuh."""
 
 from collections.abc import Iterable
 
@@ -14,7 +14,7 @@ def max_chunks(tokens: int, spans: int) -> int:
 
 
 def run_items(firsts: Ints, rows: Ints, lengths: Ints, committed: Ints) -> Ints:
-    """For the spans of generated tokens. With speculation, the device adds what to replay."""
+    """One `Run` per span of generated tokens. With speculation, the GPU fills in `replayed`."""
     items = np.zeros((len(rows), RUN_WORDS), np.int32)
     items[:, 0], items[:, 1], items[:, 2], items[:, 3] = firsts, lengths, rows, committed
     return items
@@ -23,7 +23,7 @@ def run_items(firsts: Ints, rows: Ints, lengths: Ints, committed: Ints) -> Ints:
 def chunk_items(
     firsts: Ints, rows: Ints, starts: Ints, lengths: Ints, snapshots: Iterable[tuple[int, int, int]]
 ) -> tuple[Ints, Ints]:
-    """The chunks and the prompts. A snapshot is a row, the tokens before it, and its table."""
+    """The `Chunk` and `Prompt` lists. A snapshot is (row, tokens before it, its table)."""
     counts = -(-lengths // PAGE_TOKENS)
     spans, index = unroll(counts)
     earlier = index * PAGE_TOKENS

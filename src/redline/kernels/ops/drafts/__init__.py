@@ -1,3 +1,3 @@
-"""N-gram drafts, and the bookkeeping that keeps a GPU's drafting and verifying in its graphs."""
+"""N-gram drafts, and the kernels that keep a GPU's speculative decoding inside its CUDA graphs."""
 
 __all__: list[str] = []

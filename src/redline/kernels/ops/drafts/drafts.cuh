@@ -1,30 +1,32 @@
-// What the kernels of speculation share; gpu.py gives their order.
+// What the kernels of speculative decoding share. gpu.py lists the order in which they run.
 //
-// Each of them waits for the kernel before it, and only then lets the next start.
+// Each of them calls pdl_wait() first, and only then lets the next kernel start.
 #pragma once
 #include "common.cuh"
 
-// A DECODE span as the host planned it: `room` tokens from `planned` on.
+// A DECODE span as the host planned it: `draft_slots` tokens of the batch, from index `planned` on.
+// The first is the request's last sampled token, and the others are reserved for drafts.
 struct Span {
   int row, draft_slots, planned;
 };
 
 struct Header {
   int spans;
-  int known;  // the step's other tokens, which come first
+  int known;  // how many tokens precede the DECODE spans; the host knows those exactly
   int depth;  // passes that the MTP head has begun in this step
   int head_items;
 };
 
-// What a row keeps from step to step.
+// What the device keeps for each request from step to step.
 struct RowState {
-  int position;       // of its last sampled token, which is not cached yet
-  int accepted;       // of its last step's drafts
-  int first, length;  // its tokens in this step
+  int position;       // the position of its last sampled token, which is not cached yet
+  int accepted;       // how many of its last step's drafts were accepted
+  int first, length;  // where its tokens are in this step's batch
   int drafted, drafts[MAX_DRAFTS];
 };
 
-// Where a planned token really is. One for which there was no draft stands in for its span's first.
+// Where a planned token really is in the batch. A slot that got no draft points to its span's first
+// token, with `drafted` at 0.
 struct __align__(16) TokenLocation {
   int token, position, span_position, drafted;
 };
@@ -33,7 +35,8 @@ DEVICE int slot_of(const int* pages, int position) {
   return load_fresh(pages + position / PAGE_TOKENS) * PAGE_TOKENS + position % PAGE_TOKENS;
 }
 
-// Keeps one row of hidden states for the MTP head, if there is one. By a block of THREADS.
+// Keeps a token's hidden state as its request's input to the MTP head. Without such a head,
+// `last_hidden` is null. A whole block of THREADS threads calls this.
 template <int THREADS>
 DEVICE void store_hidden(uint4* last_hidden, int row, const uint4* hidden, int token, int chunks) {
   for (int i = threadIdx.x; last_hidden && i < chunks; i += THREADS)

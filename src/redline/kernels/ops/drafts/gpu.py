@@ -1,9 +1,9 @@
-"""Launches the kernels of speculation, and owns what they keep. In a step they run in this order:
+"""Launches the kernels of speculative decoding. In a step they run in this order:
 
-ngram, or for each depth: prepare_mtp_batch, the MTP head, store_drafts
-insert_drafts, the model
-for each tile of reads: remap_logits_indices, sampling, store_samples
-verify
+1. ngram; or for each draft: prepare_mtp_batch, the MTP head, store_drafts
+2. insert_drafts, then the model
+3. for each tile of logits: remap_logits_indices, sampling, store_samples
+4. verify
 """
 
 import numpy as np
@@ -23,12 +23,12 @@ from redline.spec.step import (
     Ints,
 )
 
-# As in drafts.cuh.
+# The sizes of the structs in drafts.cuh, in int32 words.
 _HEADER_WORDS, _SPAN_WORDS, _ROW_WORDS, _LOCATION_WORDS = 4, 3, 5 + MAX_DRAFTS, 4
 
 
 def row_states(positions: Ints, accepted: Ints, counts: Ints, drafts: Ints) -> Ints:
-    """Entries of `Drafts.row_states`, for rows whose drafts were made elsewhere."""
+    """Entries for `Drafts.row_states`, for requests whose drafts were made on another GPU."""
     states = np.zeros((len(positions), _ROW_WORDS), np.int32)
     states[:, 0], states[:, 1], states[:, -MAX_DRAFTS - 1] = positions, accepted, counts
     states[:, -MAX_DRAFTS:][:, : drafts.shape[1]] = drafts
@@ -36,7 +36,12 @@ def row_states(positions: Ints, accepted: Ints, counts: Ints, drafts: Ints) -> I
 
 
 class Drafts:
-    """`width` is that of the hidden states kept for an MTP head, or 0 without one."""
+    """Owns the GPU's state of speculation: each request's true position, drafts and hidden state.
+
+    The host plans a step before it knows how many drafts were accepted, so only this state has the
+    true positions. The GPU worker calls these methods inside its graphs. `width` is that of the
+    hidden states kept for an MTP head, or 0 without one.
+    """
 
     def __init__(
         self,
@@ -49,12 +54,13 @@ class Drafts:
         self._runtime, self._tables = runtime, tables
         zeros, (rows, self._pages_per_row) = tables.pages.new_zeros, tables.pages.shape
         items = work.max_decode_items(MAX_DRAFTING_ROWS), work.DECODE_WORDS
-        self._first_item = _HEADER_WORDS + -(-rows // 4) * 4 * _SPAN_WORDS  # on 16 bytes
-        self.plan = zeros(self._first_item + items[0] * items[1])  # what `describe` returns
-        self.next_tokens = zeros(tokens)  # by token: the one after it, known or drawn
-        self.verdicts = zeros(rows, 2)  # by span: drafts made, and accepted
+        self._first_item = _HEADER_WORDS + -(-rows // 4) * 4 * _SPAN_WORDS  # aligned to 16 bytes
+        # The host uploads the result of `describe` to this buffer.
+        self.plan = zeros(self._first_item + items[0] * items[1])
+        self.next_tokens = zeros(tokens)  # for each token, the known or sampled token after it
+        self.verdicts = zeros(rows, 2)  # for each span, how many drafts were made and accepted
         self.last_hidden = zeros(rows, width, dtype=dtype) if width else None
-        self.row_states = zeros(rows, _ROW_WORDS)  # each ends with its count of drafts, and those
+        self.row_states = zeros(rows, _ROW_WORDS)  # a RowState ends with `drafted` and the drafts
         self._step = self.plan, self.plan[_HEADER_WORDS:], self.row_states
         self._locations = zeros(tokens, _LOCATION_WORDS)
         self._hidden_arguments = self.last_hidden, width * dtype.itemsize // 16
@@ -63,7 +69,7 @@ class Drafts:
         self._head_columns[6] = SAMPLE
 
     def describe(self, rows: Ints, draft_slots: Ints, known: int, head_items: Ints | None) -> Ints:
-        """The start of `plan`, for DECODE spans that follow `known` other tokens."""
+        """The words to upload to `plan`, for DECODE spans that follow `known` other tokens."""
         spans = np.stack(
             [rows, draft_slots, known + np.cumsum(draft_slots) - draft_slots], 1
         ).ravel()
@@ -85,7 +91,7 @@ class Drafts:
         )
 
     def prepare_mtp_batch(self, spans: int, tables: Tables) -> tuple[Batch, LogitsIndices]:
-        """The batch is given `tables`, and its `rows` also index `last_hidden`."""
+        """Prepares one pass of the MTP head. The batch's `rows` also index `last_hidden`."""
         ids, rows, positions, slots, read_positions, order, targets = self._head_columns[:, :spans]
         items = self._head_items[: work.max_decode_items(spans)]
         self._launch(

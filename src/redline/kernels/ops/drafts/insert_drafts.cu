@@ -1,5 +1,6 @@
-// Rewrites a step's DECODE spans as they will run: at their true positions, with their drafts, and
-// without the room that no draft took. They are the step's last tokens. A single block.
+// Rewrites the batch's DECODE spans, which are its last tokens, as they will really run. It moves
+// them to their true positions, inserts their drafts, and drops the slots that got no draft. It
+// runs as one block.
 #include "drafts.cuh"
 #include "runs.cuh"
 #include "work.cuh"
@@ -8,9 +9,9 @@ constexpr int THREADS = 1024;
 
 KERNEL(THREADS, 1)
 insert_drafts(const Header* header, const Span* spans, RowState* rows, TokenLocation* locations,
-        const int* page_table, const int* last_tokens, int* count, int* ids, int* token_rows,
-        int* positions, int* slots, DecodeWork* items, const int* item_count, Run* runs,
-        int pages_per_row) {
+              const int* page_table, const int* last_tokens, int* count, int* ids, int* token_rows,
+              int* positions, int* slots, DecodeWork* items, const int* item_count, Run* runs,
+              int pages_per_row) {
   pdl_wait();
   pdl_release();
   const Header step = load_record(header);

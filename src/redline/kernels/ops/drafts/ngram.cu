@@ -1,7 +1,8 @@
-// A block per span drafts what followed the latest of the longest repeats of the row's last tokens,
-// by the rule of reference.py.
+// N-gram drafting, with one block per span. It finds the longest earlier repeat of the request's
+// last tokens, the latest if there are several, and drafts what followed it. reference.py has the
+// rule.
 //
-//   SHORTEST_MATCH, LONGEST_MATCH
+//   SHORTEST_MATCH, LONGEST_MATCH  bounds on a repeat's length, in tokens
 #include "drafts.cuh"
 
 constexpr int THREADS = 1024, END_BITS = 27;
@@ -25,7 +26,7 @@ ngram(const Header* header, const Span* spans, RowState* rows, const int* page_t
     newest[threadIdx.x] = (int)threadIdx.x <= position ? token_at(position - threadIdx.x) : -1;
   __syncthreads();
 
-  u32 best = 0;  // a match's length, then its end
+  u32 best = 0;  // a match's length in the high bits, and its end in the low bits
   for (int end = threadIdx.x; end < position; end += THREADS) {
     int length = 0;
     while (length < min(LONGEST_MATCH, end + 1) && token_at(end - length) == newest[length])
@@ -40,6 +41,6 @@ ngram(const Header* header, const Span* spans, RowState* rows, const int* page_t
   const int length = best >> END_BITS, end = best % (1u << END_BITS);
   const int count = length < SHORTEST_MATCH ? 0 : min(span.draft_slots - 1, 2 * length - 3);
   if (threadIdx.x == 0) rows[span.row].drafted = count;
-  if ((int)threadIdx.x < count)  // a short loop goes round again
+  if ((int)threadIdx.x < count)  // a continuation that reaches the end repeats
     rows[span.row].drafts[threadIdx.x] = token_at(end + 1 + threadIdx.x % (position - end));
 }

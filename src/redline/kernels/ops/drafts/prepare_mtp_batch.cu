@@ -1,4 +1,5 @@
-// Describes the MTP head's next pass, of one token a span. A single block.
+// Writes the batch for the MTP head's next pass, which has one token per span. It runs as one
+// block.
 #include "drafts.cuh"
 #include "work.cuh"
 
@@ -6,15 +7,16 @@ constexpr int THREADS = MAX_DRAFTING_ROWS;
 
 KERNEL(THREADS, 1)
 prepare_mtp_batch(Header* header, const Span* spans, const RowState* rows, const int* page_table,
-         const int* last_tokens, const DecodeWork* planned_items, DecodeWork* items, int* ids,
-         int* token_rows, int* positions, int* slots, int* read_positions, int pages_per_row) {
+                  const int* last_tokens, const DecodeWork* planned_items, DecodeWork* items,
+                  int* ids, int* token_rows, int* positions, int* slots, int* read_positions,
+                  int pages_per_row) {
   __shared__ int position_of[THREADS];
   pdl_wait();
   pdl_release();
   const Header step = load_record(header);
   const int i = threadIdx.x;
   if (i < step.spans) {
-    // A span with less room than the others stays within the pages that it has.
+    // A span with fewer draft slots than the others stops advancing, to stay within its pages.
     const Span span = load_record(spans + i);
     const RowState& row = rows[span.row];
     const int newest = load_fresh(&row.position);

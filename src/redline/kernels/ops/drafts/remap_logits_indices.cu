@@ -1,11 +1,11 @@
-// Points a tile of reads at the tokens as insert_drafts.cu placed them. A single block.
+// Updates a tile of `LogitsIndices` to where insert_drafts.cu put the tokens. It runs as one block.
 #include "drafts.cuh"
 
 constexpr int THREADS = 256;
 
 KERNEL(THREADS, 1)
-remap_logits_indices(const Header* header, const TokenLocation* locations, const int* count, int* tokens, int* positions,
-          int* targets) {
+remap_logits_indices(const Header* header, const TokenLocation* locations, const int* count,
+                     int* tokens, int* positions, int* targets) {
   pdl_wait();
   pdl_release();
   const int known = load_fresh(&header->known), reads = load_fresh(count);
@@ -14,6 +14,7 @@ remap_logits_indices(const Header* header, const TokenLocation* locations, const
     if (planned < known) continue;
     const TokenLocation location = load_record(locations + planned);
     tokens[i] = location.token, positions[i] = location.position;
-    if (!location.drafted) targets[i] = 0;  // scoring a token has no effects
+    // An unused slot scores token 0, which has no side effects.
+    if (!location.drafted) targets[i] = 0;
   }
 }

@@ -1,11 +1,12 @@
-// Ends a pass of the MTP head. A block per span keeps its draft, and its output for the next pass.
+// Ends a pass of the MTP head. One block per span stores the new draft, and the head's hidden state
+// for the next pass.
 #include "drafts.cuh"
 
 constexpr int THREADS = 256;
 
 KERNEL(THREADS, 1)
 store_drafts(const Header* header, const Span* spans, RowState* rows, const int* tokens,
-            const uint4* hidden, uint4* last_hidden, int chunks) {
+             const uint4* hidden, uint4* last_hidden, int chunks) {
   pdl_wait();
   pdl_release();
   const Header step = load_record(header);

@@ -1,12 +1,13 @@
-// A block per read notes the token that it drew. After a prompt or a replay, that starts the row.
+// One block per read records the token that was sampled for it. If the read ends a prompt or a
+// replay after preemption, the block also initializes the request's RowState.
 #include "drafts.cuh"
 
 constexpr int THREADS = 256;
 
 KERNEL(THREADS, 1)
 store_samples(const Header* header, RowState* rows, const int* count, const int* tokens,
-           const int* read_rows, const int* positions, const int* targets, const int* sampled,
-           int* next_tokens, const uint4* hidden, uint4* last_hidden, int chunks) {
+              const int* read_rows, const int* positions, const int* targets, const int* sampled,
+              int* next_tokens, const uint4* hidden, uint4* last_hidden, int chunks) {
   pdl_wait();
   pdl_release();
   const int read = blockIdx.x;

@@ -1,4 +1,5 @@
-// A block per span accepts its drafts for as long as each is the token that was drawn before it.
+// Verifies drafts, with one block per span. A draft is accepted if it equals the token that the
+// model sampled for its position, and all earlier drafts were accepted.
 #include "drafts.cuh"
 
 constexpr int THREADS = 256;

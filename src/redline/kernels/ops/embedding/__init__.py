@@ -1,3 +1,3 @@
-"""A step's tokens to their embeddings."""
+"""The embedding lookup, and the gathering of the rows whose logits are wanted."""
 
 __all__: list[str] = []

@@ -1,4 +1,5 @@
-// Starts a step: one block per token writes its residual and notes the token in the history.
+// The first kernel of a step. One block per token writes the token's embedding as its residual, and
+// records the token in the history.
 #include "common.cuh"
 
 constexpr int THREADS = 256;

@@ -1,4 +1,4 @@
-// One block per read copies its token's row.
+// Gathers the rows whose logits are wanted, with one block per row.
 #include "common.cuh"
 
 constexpr int THREADS = 256;

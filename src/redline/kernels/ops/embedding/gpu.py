@@ -1,3 +1,5 @@
+"""Launches embed.cu and gather.cu."""
+
 import torch
 from torch import Tensor
 

@@ -8,7 +8,7 @@ from redline.spec.step import FEEDBACK
 
 
 def embed(table: Tensor, multiplier: float, batch: Batch) -> Tensor:
-    """As `Kernels.embed`, for the batch's real tokens."""
+    """The result of `Kernels.embed` for the batch's real tokens."""
     count = int(batch.count)
     given = batch.token_ids[:count]
     tokens = torch.where(given == FEEDBACK, batch.tables.last_tokens[batch.rows[:count]], given)

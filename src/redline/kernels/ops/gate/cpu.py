@@ -15,7 +15,7 @@ class _Gate(NamedTuple):
     x: Floats
     logits: Floats
     gates: int
-    span: int  # values under one gate
+    span: int  # how many values share one gate
 
 
 @kernel(_Gate)

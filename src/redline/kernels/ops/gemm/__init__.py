@@ -1,3 +1,3 @@
-"""Dense and expert matrix products, on weights that stay quantized."""
+"""GEMMs for dense layers and MoE experts, on weights that stay quantized."""
 
 __all__: list[str] = []

@@ -1,7 +1,8 @@
-"""Dense and expert matrix products on the CPU.
+"""Dense and MoE GEMMs on the CPU.
 
-Tokens are cut into blocks that share an expert. A task copies one block into tiles in its own
-scratch, and then passes each of a run of panel pairs over all the tiles.
+Tokens are cut into blocks that share an expert. A task copies one block into its own scratch, as
+tiles of a few tokens. It then multiplies all those tiles by each panel pair in its range (see
+cpu_pack.py).
 """
 
 import functools
@@ -34,7 +35,7 @@ from redline.kernels.ops.gemm.cpu_tile import (
 
 _BLOCK_TOKENS = 96  # a block's tiles should stay in the L2 cache
 _TASKS_PER_THREAD = 6  # evens out threads that run at different speeds
-_PREFETCH_BYTES = 1024  # bytes prefetched ahead of a tile that is the only reader of its panels
+_PREFETCH_BYTES = 1024  # the prefetch distance when only one tile reads a panel
 _FP32_TILE_TOKENS = TILE_TOKENS["fp32"]
 
 
@@ -44,19 +45,21 @@ class _Gemm(NamedTuple):
     values: Bytes
     scales: Bytes
     global_scales: Bytes
-    blocks: Ints  # [blocks, 3] expert, start in `order`, tokens; None cuts a dense product evenly
+    # Each block's expert, start in `order` and tokens, as [blocks, 3]. Without it, a dense GEMM is
+    # cut evenly.
+    blocks: Ints
     order: Ints  # rows of `out`, sorted by expert
     fanout: int  # row r of `out` comes from row r // fanout of `x`
     rows: int
     block_count: int
-    stride: int  # of `x`
+    stride: int  # floats in a row of `x`
     inputs: int
     outputs: int
     gated: int
     limit: float
     pairs: int
     task_pairs: int
-    scale_bytes: int  # per pair
+    scale_bytes: int  # bytes of scales per panel pair
 
 
 @subroutine
@@ -127,7 +130,8 @@ def gemm_kernel(form: str) -> Kernel:
             for tile in range(tiles):
                 start, end = tile * tokens // tiles, (tile + 1) * tokens // tiles
                 inputs, height = at(x, start * depth), end - start
-                # Several tiles each fetch a share of the next pair, so memory never stands idle.
+                # With several tiles, each prefetches a share of the next pair, so memory is never
+                # idle.
                 lead = _PREFETCH_BYTES if tiles == 1 else (2 * tiles + tile) * side_bytes // tiles
                 prefetch_from = at(values, lead)
                 if quantized and expands:
@@ -164,7 +168,7 @@ def gemm_kernel(form: str) -> Kernel:
 
 
 class _Grouping(NamedTuple):
-    blocks: Ints  # one more row than there can be blocks; the last row's first word counts them
+    blocks: Ints  # [capacity + 1, 3]; the last row's first word gets the number of blocks
     order: Ints
     ids: Ints
     rows: int
@@ -174,7 +178,7 @@ class _Grouping(NamedTuple):
 
 @kernel(_Grouping)
 def group_kernel(jobs: Any, task: int, scratch: Any) -> None:
-    """A counting sort by expert that drops id -1. Any other stray id makes the count -1."""
+    """Sorts rows by expert and drops id -1. Any other invalid id sets the block count to -1."""
     job = jobs[0]
     cursors = cast(scratch, np.int32)
     for expert in range(job.experts):
@@ -223,7 +227,7 @@ def experts(team: ThreadTeam, x: Tensor, up: Panels, down: Panels, ids: Tensor) 
 
 
 def batched(team: ThreadTeam, x: Tensor, weights: Panels) -> Tensor:
-    """As experts, where row r of the cut input always goes to expert r % groups."""
+    """Runs a batched GEMM as an MoE in which part r of the input goes to expert r % groups."""
     (tokens, width), groups = x.shape, weights.values.shape[0]
     if width % groups or width // groups < weights.inputs:
         raise ValueError(

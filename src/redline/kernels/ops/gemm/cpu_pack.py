@@ -25,6 +25,8 @@ WORD_BITS = {"fp32": 32, "bf16": 32, "fp8": 16, "nvfp4": 16, "mxfp4": 16}
 
 @dataclass(frozen=True)
 class Panels:
+    """Weights in the CPU's layout, which the module's docstring describes."""
+
     format: WeightFormat
     gated: bool
     outputs: int
@@ -56,7 +58,7 @@ def pack(parts: Sequence[Matrix], gated: bool, limit: float) -> Panels:
 
 
 def _per_output(part: Matrix) -> list[Tensor]:
-    """The words and then any scales, each as [experts, outputs, n]."""
+    """A part's words, followed by any scales. Each tensor is [experts, outputs, n]."""
     _, rows, inputs = part.shape
     data = part.values.contiguous().view(torch.uint8)
     if data.shape[2] * 8 != inputs * WEIGHT_BITS[part.format]:
@@ -100,7 +102,7 @@ def _split_rows(x: Tensor, size: int) -> Tensor:
 
 
 def _allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """Through NumPy, which asks for huge pages: weights stream faster from them."""
+    """Allocates through NumPy, which asks for huge pages. Weights stream faster from those."""
     size = int(np.prod(shape)) * dtype.itemsize
     memory = np.empty(size + 64 + DECODE_AHEAD * PANEL, np.uint8)
     start = -memory.ctypes.data % 64

@@ -1,8 +1,9 @@
-"""The innermost loops of the CPU's matrix product, written as LLVM IR.
+"""The innermost loops of the CPU's GEMM, written as LLVM IR.
 
-Each output is one chain of fp32 FMAs along K, on the weight that `Matrix.dequantize` gives.
-Tile height, format and expansion therefore change no bit. Loads are volatile because LLVM
-would otherwise hoist them and push the sums out of registers.
+Each output is one chain of fp32 FMAs along K, on the weight that `Matrix.dequantize` gives. So the
+bits do not depend on the tile's height, on the format, or on whether a panel was first expanded to
+fp32. Loads are volatile because LLVM would otherwise hoist them, and push the sums out of
+registers.
 """
 
 from typing import Any
@@ -38,8 +39,10 @@ from redline.spec.weight_formats import DTYPE_BYTES, FORMATS
 # Tokens per tile. Six tokens on one panel fill 12 of AVX2's 16 registers with sums; the quantized
 # formats need more registers for decoding.
 TILE_TOKENS = {"fp32": 6, "bf16": 6, "fp8": 4, "nvfp4": 4, "mxfp4": 4}
-_PAIRED_TOKENS = 2  # up to here one panel has too few sums to hide latency, so both run at once
-_E2M1_UNIT = 2.0**14  # what `emit_halves` leaves out of a 4-bit code
+# With this few tokens, one panel has too few sums to hide the FMA latency, so both panels of a pair
+# run at once.
+_PAIRED_TOKENS = 2
+_E2M1_UNIT = 2.0**14  # `emit_halves` makes a 4-bit code this many times too small
 _MINIFLOATS = {"fp8": (4, 3), "nvfp4": (2, 1), "mxfp4": (2, 1)}  # exponent and mantissa bits
 _SCALE_BLOCKS: dict[str, tuple[int, int]] = {  # columns and bytes of a scale
     name: (spec.block_columns, DTYPE_BYTES[spec.scale_dtypes[0]])
@@ -48,7 +51,7 @@ _SCALE_BLOCKS: dict[str, tuple[int, int]] = {  # columns and bytes of a scale
 }
 _SUMS = ir.VectorType(F32, PANEL)
 _CACHE_LINE = 64
-_SCALE_PREFETCH_BYTES = 512  # bytes
+_SCALE_PREFETCH_BYTES = 512  # the prefetch distance for scales
 
 
 def _offset(b: Any, pointer: Any, index: Any, stride: int, extra: int = 0) -> Any:
@@ -56,7 +59,7 @@ def _offset(b: Any, pointer: Any, index: Any, stride: int, extra: int = 0) -> An
 
 
 class _Panel:
-    """Writes the IR that reads panel `side` of a pair, in a format that needs only a shift."""
+    """Writes the IR that reads panel `side` of a pair in fp32 or bf16, which need only a shift."""
 
     def __init__(self, b: Any, form: str, pair: tuple[Any, ...], side: Any) -> None:
         values, *_, groups = pair
@@ -79,9 +82,10 @@ class _Panel:
 
 
 class _QuantizedPanel(_Panel):
-    """Codes pass through a ring of fp16 values, which runs DECODE_AHEAD columns ahead.
+    """Reads a quantized panel, through a small ring of fp16 values in memory.
 
-    x86 widens fp16 twice as fast from memory as from a register, and the lead hides the trip.
+    x86 widens fp16 twice as fast from memory as from a register. The ring is written DECODE_AHEAD
+    columns early, which hides the latency of the store and the load.
     """
 
     def __init__(self, b: Any, form: str, pair: tuple[Any, ...], side: Any) -> None:

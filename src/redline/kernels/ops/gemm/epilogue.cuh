@@ -1,17 +1,19 @@
-// From a tile's fp32 sums to the words that a product writes.
+// A GEMM's epilogue: turns a tile's fp32 sums into the 32-bit words of the output.
 #pragma once
 #include "common.cuh"
 
+// The kinds of output: bf16, SwiGLU in bf16, and fp32.
 enum { PLAIN, GATED, FLOAT };
 
-// What one lane writes for one tile and eight tokens. Transposing gives it a single token, and
-// packing.py has ordered the rows so that its columns are adjacent, and those of the next tile too.
+// The words that one lane writes for one tile and eight tokens. A transpose leaves each lane with a
+// single token. packing.py orders the weights' rows so that the lane's output columns are adjacent,
+// and so that its columns of the next tile follow them.
 template <int KIND>
 constexpr int WORDS_OF = KIND == GATED   ? 1
                          : KIND == PLAIN ? 2
                                          : 4;
 
-// Where in its token's row this lane's words of a tile begin.
+// The index, within the token's output row, of this lane's first word for `tile`.
 template <int KIND>
 DEVICE int first_word(int tile) {
   return (tile / 2 * 8 + threadIdx.x % 4 * 2 + tile % 2) * WORDS_OF<KIND>;

@@ -1,20 +1,22 @@
-// y = x Wᵀ for dense layers and experts, in every format and at every batch size.
+// y = x Wᵀ for dense layers and MoE experts, in every weight format and at every batch size.
 //
 // Each output is one fp32 accumulator that takes the groups of 16 columns in ascending order, and
-// mma.sync and wgmma round such a chain alike. So only FORMAT and OUTPUT decide a bit.
+// mma.sync and wgmma round such a chain alike. So of the defines below, only FORMAT, OUTPUT and
+// LIMITED affect the result's bits.
 //
-// Weights are the tensor cores' wide operand, decoded in registers; tokens are the narrow one.
-// A block works through items (work_queue.cuh): one warp streams their weights into a ring, LOADERS
-// warps add the tokens, and WARPS warps multiply.
+// The weights are the tensor cores' wide (A) operand, and are dequantized in registers. The tokens
+// are the narrow (B) operand. A persistent block takes work items from a queue (work_queue.cuh).
+// One warp streams an item's weights into a ring of stages, LOADERS warps copy in its tokens, and
+// WARPS warps multiply.
 //
-//   FORMAT      see weights.cuh
-//   OUTPUT      PLAIN, GATED or FLOAT
-//   LIMITED     a gated output has a limit
+//   FORMAT      the weight format; see weights.cuh
+//   OUTPUT      PLAIN, GATED or FLOAT; see epilogue.cuh
+//   LIMITED     whether SwiGLU is clamped
 //   TILES       16-row tiles per warp
-//   TOKENS      the most tokens in a group
+//   TOKENS      the most tokens in a group, which is what one item multiplies
 //   TOKEN_STEP  a smaller group is computed at the next multiple of this, or of 16 above 96
 //   BLOCK_K     columns per stage, a multiple of 64
-//   WGMMA       use Hopper's warp-group instruction
+//   WGMMA       whether to use Hopper's warp-group instruction
 //   TURNS       warps that share a tile; see ordered_split_k.cuh
 #include "l2_prefetch.cuh"
 #include "work_queue.cuh"
@@ -31,11 +33,12 @@ constexpr int PIECES = BLOCK_K / 32, SLABS = BLOCK_K / 64;
 constexpr int X_BYTES = TOKENS * BLOCK_K * 2, TILE_BYTES = PIECES * PIECE_BYTES;
 constexpr int SCALE_WORDS = FORMAT == FP8 ? BLOCK_TILES * SLABS : 0;
 constexpr int W_BYTES = BLOCK_TILES * TILE_BYTES + (SCALE_WORDS + 3) / 4 * 16;
-// Three warp groups get 168 registers each, unless the loading one gives up its share.
+// Three warp groups would get only 168 registers a thread, so the loading group gives up most of
+// its share to the other two.
 constexpr bool SHIFT_REGISTERS = WGMMA && THREADS == 384;
 
-// The ring's first filling, which overlaps the kernels before, goes at `pace` unless that is 0
-// or the warp has given up its registers.
+// The warp that streams weights into the ring. Its first pass around the ring overlaps the kernels
+// before this one, so it is spread out at `pace`, unless that is 0 or SHIFT_REGISTERS is set.
 DEVICE void load_weights(const Problem& p, Queue& queue, Ring ring, u8* stages, int pace,
                          Lookup lookup) {
   const int lane = threadIdx.x % 32, scale_blocks = divide_up(p.k * p.k_splits, 128);
@@ -53,7 +56,7 @@ DEVICE void load_weights(const Problem& p, Queue& queue, Ring ring, u8* stages, 
       u8* to = stages + ring.stage * W_BYTES;
       if (column == max(0, p.k - 2 * BLOCK_K)) nearly_done();
       ring.wait_empty();
-      if constexpr (SHIFT_REGISTERS) {  // a lane for each tile: one for all would spill
+      if constexpr (SHIFT_REGISTERS) {  // one lane per tile: a single lane would spill registers
         if (lane == 0) barrier_expect(ring.full(), tiles * TILE_BYTES);
         __syncwarp();
         if (lane < tiles) copy_bulk(to + lane * TILE_BYTES, from, TILE_BYTES, ring.full(), policy);
@@ -87,20 +90,24 @@ DEVICE void load_weights(const Problem& p, Queue& queue, Ring ring, u8* stages, 
   });
 }
 
-// A warp copies one slab of four tokens at a time, or several slabs of fewer. No output depends on
-// the columns of absent tokens. In a small group those are the most, and are cleared all the same:
-// zeros take less power to multiply, and a card at its power limit then runs faster.
+// The warps that copy tokens into the ring. A warp copies one 64-column slab of four tokens at a
+// time, or several slabs of fewer tokens.
+//
+// A group may have fewer than TOKENS tokens, and no output depends on the unused rows. In a small
+// group they are the majority, and are zeroed all the same: zeros take less power to multiply, so a
+// GPU at its power limit runs faster.
 DEVICE void load_tokens(const Problem& p, Queue& queue, Ring ring, u8* stages, int loader) {
   constexpr int AT_ONCE = TOKENS < 4 ? TOKENS : 4, LANES = 32 / AT_ONCE;
   constexpr bool CLEARS = TOKENS >= 4 && TOKENS <= 16;
-  // Loaders take turns of eight tokens, the period of the swizzle, which saves registers.
+  // Loaders alternate every eight tokens, which is the swizzle's period. That saves registers.
   constexpr int PASSES = TOKENS < 8 ? 1 : (TOKENS / 8 + LOADERS - 1) / LOADERS * 2;
   const int lane = threadIdx.x % 32, first_token = loader * 8 + lane / LANES;
   auto token_offset = [](int pass) { return pass / 2 * 8 * LOADERS + pass % 2 * 4; };
   queue.consume([&](const Item& item) {
     u32 first = first_token;
-    if constexpr (SHIFT_REGISTERS) pin(first);  // or each pass's token is kept, and some spill
-    u32 rows[PASSES];                           // in 16-byte chunks
+    // Otherwise the compiler keeps each pass's token in a register, and some spill.
+    if constexpr (SHIFT_REGISTERS) pin(first);
+    u32 rows[PASSES];  // offsets into x, in 16-byte chunks
 #pragma unroll
     for (int pass = 0; pass < PASSES; pass++) {
       const int token = min((int)first + token_offset(pass), item.tokens - 1);
@@ -112,19 +119,22 @@ DEVICE void load_tokens(const Problem& p, Queue& queue, Ring ring, u8* stages, i
       rows[pass] =
           (p.gathers() ? rows[pass] / p.choices : rows[pass]) * (p.x_pitch / 8) + lane % LANES;
     const int tokens_left = item.tokens - first_token;
-    if (!p.overlapped) pdl_wait();  // every write of y comes after this, since it needs these tokens
+    if (!p.overlapped) pdl_wait();  // this wait covers the writes of y, which all need these tokens
     pdl_release();
     for (int column = 0; column < p.k; column += BLOCK_K, ring.advance()) {
       u8* to = stages + ring.stage * X_BYTES;
       auto each_chunk = [&](int pass, bool wanted, auto write) {
-        const int chunk_offset = swizzled<TOKENS>(first_token + token_offset(pass % 2), lane % LANES);
+        const int chunk_offset =
+            swizzled<TOKENS>(first_token + token_offset(pass % 2), lane % LANES);
 #pragma unroll
         for (int chunk = 0; chunk < BLOCK_K / 8; chunk += LANES)
           if (wanted && chunk + lane % LANES < BLOCK_K / 8)
-            write(to + chunk_offset + (token_offset(pass / 2 * 2) + chunk / 8 * TOKENS) * 128, chunk);
+            write(to + chunk_offset + (token_offset(pass / 2 * 2) + chunk / 8 * TOKENS) * 128,
+                  chunk);
       };
       ring.wait_empty();
-      // Apart from the copies: as their `else`, each would branch, and take ten times as long.
+      // The zeroing has its own loop. As an `else` of the copies, it would make each copy branch
+      // and take ten times as long.
       if (CLEARS && column < ring.stages * BLOCK_K) {
 #pragma unroll
         for (int pass = 0; pass < PASSES; pass++)
@@ -133,7 +143,7 @@ DEVICE void load_tokens(const Problem& p, Queue& queue, Ring ring, u8* stages, i
       }
 #pragma unroll
       for (int pass = 0; pass < PASSES; pass++) {
-        pin(rows[pass]);  // or the compiler keeps a whole pointer for each
+        pin(rows[pass]);  // otherwise the compiler keeps a 64-bit pointer for each pass
         const uint4* from = (const uint4*)p.x + rows[pass];
         rows[pass] += BLOCK_K / 8;
         each_chunk(pass, token_offset(pass) < tokens_left,
@@ -157,7 +167,7 @@ struct Stage {
     return loaded;
   }
 
-  // For load_matrices: tokens 8n to 8n + 7.
+  // This lane's address for load_matrices, for tokens 8 n to 8 n + 7.
   DEVICE const u8* tokens(int piece, int n) const {
     const int lane = threadIdx.x % 32;
     return x + swizzled<TOKENS>((n * 8 + lane % 8) % TOKENS, piece * 4 + lane / 8);
@@ -171,7 +181,8 @@ DEVICE void accumulate(float (*acc)[WIDTH / 2], int k, Ring& ring, StageOf stage
   for (int column = 0; column < k; column += BLOCK_K, ring.advance()) {
     const Stage stage = stage_of();
     ring.wait_full();
-    // Shared memory is read AHEAD pieces early, since a block may have only one warp to hide it.
+    // Shared memory is read LOOKAHEAD pieces early, since a block may have no other warp to hide
+    // the latency.
     Piece pieces[PIECES][TILES];
     [[maybe_unused]] u32 first_tokens[PIECES][4];
     auto load = [&](int piece) {
@@ -223,11 +234,12 @@ DEVICE void accumulate(float (*acc)[WIDTH / 2], int k, Ring& ring, StageOf stage
   wgmma_wait<0>();
 #pragma unroll
   for (int r = 0; r < TILES; r++) pin_all<WIDTH / 2>(acc[r]);
-  warp_arrive(previous);  // the wgmmas have used, and so awaited, every read
+  warp_arrive(previous);  // no fence: the finished wgmmas depend on every read of the stage
 #endif
 }
 
-// Computes WIDTH tokens, or as many more steps of them as the item needs.
+// Computes one item and writes its output. It recurses to the smallest WIDTH that covers the item's
+// tokens.
 template <int WIDTH, typename StageOf>
 DEVICE void multiply(const Problem& p, const Item& item, int warp, Ring& ring, SplitKWarp& split_k,
                      StageOf stage_of) {
@@ -236,7 +248,7 @@ DEVICE void multiply(const Problem& p, const Item& item, int warp, Ring& ring, S
       return multiply<WIDTH + (WIDTH < 96 ? TOKEN_STEP : 16)>(p, item, warp, ring, split_k,
                                                               stage_of);
 
-  // Fetch what the output will need, so that its latency passes during the products.
+  // Load the output rows and scales now, so that their latency is hidden behind the main loop.
   const int lane = threadIdx.x % 32, tile = item.tile + warp * TILES;
   int rows[(WIDTH + 31) / 32];
 #pragma unroll
@@ -245,7 +257,8 @@ DEVICE void multiply(const Problem& p, const Item& item, int warp, Ring& ring, S
     rows[i] = p.scatters() ? load_fresh(p.slots + item.first_slot + token)
                            : item.first_row + token * p.slices;
   }
-  float top = 1.f, bottom = 1.f;  // the same for a pair of tiles
+  // Scales of a tile's two halves; a pair of tiles has the same ones.
+  float top = 1.f, bottom = 1.f;
   if constexpr (FOUR_BITS) {
     const uint2 both =
         load_fresh((const uint2*)p.scales + item.expert * p.tiles + min(tile, p.tiles - 1));
@@ -278,13 +291,14 @@ DEVICE void multiply(const Problem& p, const Item& item, int warp, Ring& ring, S
 KERNEL(THREADS, 1)
 gemm(const u8* weights, const u32* scales, const u16* x, void* y, const int* count,
      const uint4* groups, const int* slots, const int* ids, u32* item_counter, int tiles, int k,
-     int choices, int slices, int k_splits, int x_pitch, float limit, int keep_in_l2, int overlapped, int stages,
-     int pace, Prefetch prefetch) {
+     int choices, int slices, int k_splits, int x_pitch, float limit, int keep_in_l2,
+     int overlapped, int stages, int pace, Prefetch prefetch) {
   static_assert(TILES <= (TURNS > 1 ? 1 : 2) && BLOCK_TILES <= 32, "no such tile");
   DYNAMIC_SHARED(x_stages);
   u8* w_stages = x_stages + stages * X_BYTES;
-  const Problem p = {weights, scales, x,       y,      count, groups,  slots, ids,  item_counter,
-                     tiles,   k,      choices, slices, k_splits,  x_pitch, limit, keep_in_l2, overlapped};
+  const Problem p = {weights, scales,       x,          y,         count,   groups, slots,
+                     ids,     item_counter, tiles,      k,         choices, slices, k_splits,
+                     x_pitch, limit,        keep_in_l2, overlapped};
   Ring ring(w_stages + stages * W_BYTES, stages);
   Queue& queue = *(Queue*)(ring.barriers + 2 * stages);
   Handoff* handoff = (Handoff*)(&queue + 1);
@@ -301,14 +315,15 @@ gemm(const u8* weights, const u32* scales, const u16* x, void* y, const int* cou
 
   if (warp >= WORKERS) {
     if constexpr (SHIFT_REGISTERS) shrink_registers<56>();
-    // Weights start flowing while the previous kernel runs, unless that kernel is choosing the
-    // experts. The experts' first product releases only after its wait, so their second may
-    // read the groups at once.
+    // Weights start streaming while the previous kernel still runs, unless that kernel is the
+    // routing, which decides whose weights are needed. The experts' first GEMM releases only after
+    // its wait, so their second GEMM may read the groups at once.
     if (p.gathers()) pdl_wait(), pdl_release();
     if (warp == WORKERS) {
       if (p.gathers()) lookup.fetch();
       load_weights(p, queue, ring, w_stages, pace, lookup);
-      if (prefetch.bytes && !pace) pdl_wait();  // or they would hold up the kernel before
+      // An unpaced prefetch would slow the previous kernel.
+      if (prefetch.bytes && !pace) pdl_wait();
       if (prefetch.bytes) prefetch.issue(pace);
     } else {
       load_tokens(p, queue, ring, x_stages, warp - WORKERS - 1), pdl_wait();

@@ -17,12 +17,12 @@ from redline.kernels.ops.gemm.tiles import GemmShape, Output, Tile, cycles_per_k
 from redline.kernels.ops.routing.gpu import Groups
 from redline.kernels.token_sizes import nominal_tokens
 
-_PREFETCH_MAX_TOKENS = 128  # in larger steps, nothing is sent ahead
-_COUNTERS = 8  # of items; more than the products that can overlap
+_PREFETCH_MAX_TOKENS = 128  # larger steps prefetch no weights
+_COUNTERS = 8  # work-item counters; more than the number of GEMMs that can overlap
 
 
 def dense_shape(weights: Tiled, tokens: int, fp32: bool = False, slices: int = 1) -> GemmShape:
-    """Slices fill a card as so many more rows would."""
+    """The key for a dense GEMM's tile. Split-K slices count as more rows, which fill SMs alike."""
     output = Output.GATED if weights.gated else Output.FLOAT if fp32 else Output.PLAIN
     output = output if weights.limit is None else Output.LIMITED
     rows, k = weights.tiles * 16 * slices, weights.k // slices
@@ -37,20 +37,28 @@ def expert_shape(weights: Tiled, routing: Groups) -> GemmShape:
 
 
 class GemmLauncher:
+    """Launches every GEMM of one GPU.
+
+    It owns the tile for each `GemmShape`, the counters of the kernel's work queue, and the order in
+    which weights are prefetched. A tile affects only speed, so `tuning` may replace one at any time
+    before the graphs are captured.
+    """
+
     def __init__(self, runtime: Runtime, tuned: Mapping[GemmShape, Tile]) -> None:
         self._runtime = runtime
-        self.tiles = dict(tuned)  # grows by the default rule's choices
+        self.tiles = dict(tuned)  # a shape without a tuned tile gets its default at first use
         counters = torch.zeros(_COUNTERS, 32, dtype=torch.int32, device=runtime.device)
         self.prefetch_order = PrefetchOrder()
         self._counters = itertools.cycle(counters.unbind())
         self.free_order = False  # only for measuring what exactness costs; see ordered_split_k.cuh
-        # While tuning: each launch, as a function that repeats it on the same inputs.
+        # While tuning, this records each launch, with a function that repeats it on the same
+        # inputs.
         self.trace: list[tuple[GemmShape, Callable[[], Tensor]]] | None = None
 
     def dense(
         self, x: Tensor, weights: Tiled, count: Tensor, fp32: bool, slices: int = 1
     ) -> Tensor:
-        """Each slice of the columns gives a token a row of its own."""
+        """With several split-K `slices`, a token gets one output row for each."""
         self.prefetch_order.record_next(weights, slices)
         gemm = dense_shape(weights, len(x), fp32, slices)
         return self._launch(
@@ -65,7 +73,7 @@ class GemmLauncher:
         return partial(self._launch, gemm, x, weights, count, None, None, True, y)
 
     def batched(self, x: Tensor, weights: Tiled, count: Tensor) -> Tensor:
-        """Each of the stacked matrices takes the start of its own part of a token."""
+        """See `Kernels.batched_gemm`."""
         self.prefetch_order.record_next(weights)
         gemm = dense_shape(weights, len(x))
         gemm = gemm._replace(rows=gemm.rows * weights.experts)
@@ -73,7 +81,7 @@ class GemmLauncher:
         return y.reshape(len(x), -1)
 
     def experts(self, x: Tensor, up: Tiled, down: Tiled, routing: Groups) -> BlockOutput:
-        # The first product leaves its rows sorted by expert; the second puts them back.
+        # The first GEMM leaves its rows sorted by expert, and the second puts them back in order.
         inner = self._routed(x, up, routing, None)
         return BlockOutput(
             self._routed(inner, down, routing, self.prefetch_order.record_launch(down)),
@@ -89,9 +97,10 @@ class GemmLauncher:
         shared: SharedExpert,
         count: Tensor,
     ) -> BlockOutput:
-        """The shared expert's products run beside the router's and the routed experts'.
+        """The shared expert's GEMMs overlap those of the router and the routed experts.
 
-        Nothing that those use is freed before this returns, so the outputs cannot land on it.
+        Their outputs must not reuse memory that those kernels still use. That holds because none of
+        it is freed before this method returns.
         """
 
         def launch_shared(x: Tensor, weights: Tiled, prefetch: Prefetch | None) -> Tensor:
@@ -100,7 +109,7 @@ class GemmLauncher:
             )
 
         self.prefetch_order.record_next(shared.up)
-        if routing.lists is None:  # so few tokens that the experts leave the card half idle
+        if routing.lists is None:  # so few tokens that the experts leave half the GPU idle
             inner = self._routed(x, up, routing, None)
             shared_inner = launch_shared(x, shared.up, None)
             values = self._routed(inner, down, routing, self.prefetch_order.record_launch(down))

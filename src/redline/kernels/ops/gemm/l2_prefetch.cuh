@@ -1,10 +1,11 @@
-// Asking for weights before they are needed, so that memory does not idle between two products.
+// Prefetches the next GEMM's weights into L2, so that memory does not idle between two GEMMs.
 #pragma once
 #include "common.cuh"
 
-// A burst of requests holds up the short kernels that run meanwhile, whose loads queue behind it.
+// Spreads memory requests over time. A burst would delay the short kernels that run meanwhile,
+// because their loads queue behind it.
 struct Pacer {
-  int pace;  // cycles for each KiB that this block asks for
+  int pace;  // clock cycles for each KiB that this block requests
   u32 due = cycles();
 
   DEVICE void spend(int bytes) {
@@ -13,13 +14,15 @@ struct Pacer {
   }
 };
 
-// Some of the next product's weights: `bytes` of each of its strips, after the first `skip`.
+// The part of the next GEMM's weights to prefetch: `bytes` from each of `strips` strips, which are
+// `pitch` bytes apart and start `skip` bytes in. A strip is the weights of 16 rows.
 struct Prefetch {
   const u8* weights;
   int strips, pitch, bytes;
   u32 skip;
 
-  // To L2, by `senders` warps, of which this is number `sender`.
+  // Issues the prefetches. The work is shared among `issuers` warps, and this one is number
+  // `issuer`.
   DEVICE void issue(int pace, int issuers = gridDim.x, int issuer = blockIdx.x) const {
     constexpr int CHUNK = 16384;
     Pacer pacer = {pace};

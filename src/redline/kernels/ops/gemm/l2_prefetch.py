@@ -1,4 +1,4 @@
-"""Which weights a product starts for L2 as it ends (l2_prefetch.cuh). This affects only speed."""
+"""Decides which weights a GEMM prefetches into L2 as it ends. This affects only speed."""
 
 import weakref
 from collections.abc import Callable
@@ -8,15 +8,18 @@ from redline.kernels.cuda.runtime import Struct
 from redline.kernels.ops.gemm.packing import Tiled
 from redline.kernels.ops.gemm.tiles import PrefetchPart
 
-_LARGE_BYTES = 12_000_000  # it pays only around a matrix too large to wait in shared memory
+# Prefetching pays only before or after a matrix that is too large to wait in shared memory.
+_LARGE_BYTES = 12_000_000
 
 
 class Prefetch(NamedTuple):
+    """The weights of the next GEMM, and its number of split-K slices."""
+
     weights: Callable[[], Tiled | None] = lambda: None  # a weak reference
     slices: int = 1
 
     def to_struct(self, mebibytes: int, part: PrefetchPart) -> Struct:
-        """As `struct Later`."""
+        """`struct Prefetch` in l2_prefetch.cuh, for at most `mebibytes` of the weights."""
         if (weights := self.weights()) is None:
             return None, 0, 0, 0, 0
         strips, total = weights.experts * weights.tiles * self.slices, mebibytes << 20
@@ -29,7 +32,11 @@ class Prefetch(NamedTuple):
 
 
 class PrefetchOrder:
-    """Learns the order of launches, which start-up rehearses."""
+    """Learns which GEMM follows which, from the launches of start-up's dry run.
+
+    A launcher calls `record_next` and then `record_launch`. Only weak references are kept, so a
+    model's weights can still be freed.
+    """
 
     def __init__(self) -> None:
         self.enabled = True
@@ -37,18 +44,18 @@ class PrefetchOrder:
         self._last: Callable[[], Tiled | None] = lambda: None
 
     def record_next(self, weights: Tiled, slices: int = 1) -> None:
-        """These come after those that last led."""
+        """Records that `weights` are read next after those of the last `record_launch`."""
         if not self.enabled or (last := self._last()) is None or last is weights:
             return
         if max(each.nbytes // each.experts for each in (last, weights)) > _LARGE_BYTES:
             self._after.setdefault(last, Prefetch(weakref.ref(weights), slices))
 
     def upcoming(self) -> Prefetch:
-        """What will follow the weights that last led."""
+        """The weights that are known to follow those of the last `record_launch`."""
         last = self._last()
         return Prefetch() if last is None else self._after.get(last, Prefetch())
 
     def record_launch(self, weights: Tiled) -> Prefetch:
-        """What followed these before."""
+        """Records a launch on `weights`, and returns what is known to follow them."""
         self._last = weakref.ref(weights)
         return self._after.get(weights, Prefetch())

@@ -1,19 +1,22 @@
-// The same sum as one warp's, for products with too few rows to fill a card. A lone warp spends
-// longer decoding than its chain of mma instructions takes. Here TURNS warps decode different
-// stages at once, and hand one accumulator from each to the next like a baton.
+// Split-K among warps that keeps the order of the sum, for GEMMs with too few rows to fill the GPU.
 //
-// FREE_ORDER gives each warp a sum of its own instead. That breaks exactness, and is only built
-// to measure what exactness costs.
+// A single warp spends longer dequantizing a tile's weights than running its chain of mma
+// instructions. So TURNS warps dequantize different stages at once, and pass one accumulator from
+// each to the next through shared memory. The result has the same bits as a single warp's.
+//
+// FREE_ORDER gives each warp a sum of its own instead, as ordinary split-K does. That breaks
+// exactness, and is only built to measure what exactness costs.
 #pragma once
 #include "ring.cuh"
 #include "weights.cuh"
 
-// For one tile of rows: what each of its warps is handed.
+// The accumulator on its way to each of the warps that share one tile.
 struct Handoff {
   float4 sums[TURNS][(TOKENS + 7) / 8][32];
   u64 ready[TURNS];
 };
 
+// One of those warps. `turn` is its index among them.
 struct SplitKWarp {
   Handoff& handoff;
   int turn, phase = 0;
@@ -41,12 +44,14 @@ struct SplitKWarp {
     }
   }
 
-  // The last turn ends with the result. The ring's length and k / BLOCK_K are multiples of TURNS,
-  // so a stage is always the same warp's. `stage_of` gives the current Stage.
+  // Accumulates one item; the last warp ends up with the result. The ring's length and k / BLOCK_K
+  // are multiples of TURNS, so a stage always belongs to the same warp. `stage_of` returns the
+  // current Stage.
   template <int WIDTH, typename StageOf>
   DEVICE void accumulate(float* acc, int k, Ring& ring, StageOf stage_of) {
     constexpr int PIECES = BLOCK_K / 32;
-    if (turn == TURNS - 1) hand_on<WIDTH>(acc);  // zeros, and word that the last item is over
+    // The first warp gets zeros, which also tell it that the previous item is finished.
+    if (turn == TURNS - 1) hand_on<WIDTH>(acc);
     for (int step = 0; step < k / BLOCK_K; step++, ring.advance()) {
       if (step % TURNS != turn) continue;
       const auto stage = stage_of();
@@ -66,7 +71,7 @@ struct SplitKWarp {
         for (int n = 0; n < WIDTH / 8; n++) load_matrices(b[piece][n], stage.tokens(piece, n));
       };
       load_tokens(0), load_tokens(1);
-      // The assembler would put off the decoding until after the wait, unless the wait needs it.
+      // The wait is made to depend on `decoded`, or the assembler would move the decoding after it.
       if (!FREE_ORDER) receive<WIDTH>(acc, decoded & ring.stages >> 31);
 #pragma unroll
       for (int piece = 0; piece < PIECES; piece++) {

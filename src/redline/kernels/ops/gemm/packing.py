@@ -24,16 +24,18 @@ from redline.spec.weight_formats import WeightFormat
 
 PIECE_BYTES: dict[WeightFormat, int] = {"bf16": 1024, "fp8": 512, "nvfp4": 288, "mxfp4": 272}
 _WEIGHTS_AT_ONCE = 2**26  # bounds the temporary memory
-_FP8_GAIN = 2.0**120  # the kernel reads an e4m3 number this many times too small
-_FP4_GAIN = 2.0**8  # and a scaled e2m1 number this many
+_FP8_GAIN = 2.0**120  # the kernel decodes an e4m3 number this many times too small
+_FP4_GAIN = 2.0**8  # and a scaled e2m1 number this many times too small
 
 
 @dataclass(frozen=True, eq=False)
 class Tiled:
+    """Weights in the GPU's layout, which the module's docstring describes."""
+
     format: WeightFormat
     pieces: Tensor  # uint8 [experts, tiles, K / 32, PIECE_BYTES]
-    # For the top and the bottom rows of each tile. fp8: bf16 [experts, tiles, ⌈K / 128⌉, 2].
-    # nvfp4 and mxfp4: fp32 [experts, tiles, 2].
+    # One scale for the top and one for the bottom eight rows of each tile. The shape is [experts,
+    # tiles, ⌈K / 128⌉, 2] in bf16 for fp8, and [experts, tiles, 2] in fp32 for nvfp4 and mxfp4.
     scales: Tensor | None
     outputs: int
     gated: bool
@@ -59,7 +61,8 @@ class Tiled:
 def pack(parts: Sequence[Matrix], gated: bool, device: torch.device) -> Tiled:
     experts, _, k = parts[0].shape
     heights = [part.shape[1] for part in parts]
-    scaled = parts[0].scales is not None  # a tile's half has one scale, so it must be of one part
+    # Half a tile has one scale, so its rows must come from one part.
+    scaled = parts[0].scales is not None
     if k % 64 or (scaled and any(height % 32 for height in heights[:-1])):
         raise CheckpointError(
             f"the GPU kernels need layer widths that are multiples of 64, but this model has a "
@@ -96,12 +99,12 @@ def _row_order(rows: int, gated: bool) -> Tensor:
 
 
 def _ordered(parts: list[Tensor], order: Tensor) -> Tensor:
-    """[experts, tiles, top or bottom, 8 rows, ...]"""
+    """Joins and reorders the parts' rows, as [experts, tiles, top or bottom, 8 rows, ...]."""
     return torch.cat(parts, 1).index_select(1, order).unflatten(1, (-1, 2, 8))
 
 
 def _operands(pairs: Tensor) -> Tensor:
-    """Ordered rows of column pairs to [experts, tiles, pieces, lane, operand, register]."""
+    """Rearranges `_ordered` column pairs as [experts, tiles, pieces, lane, operand, register]."""
     split = pairs.unflatten(-1, (-1, 2, 2, 4))  # piece, operand, left or right, t
     return split.permute(0, 1, 4, 3, 7, 5, 6, 2).flatten(6).flatten(3, 4)
 
@@ -135,7 +138,7 @@ def _pack_fp8(parts: list[Matrix], order: Tensor) -> tuple[Tensor, Tensor | None
 
 def _pack_e2m1(codes: Tensor) -> Tensor:
     a, b, c, d = torch.stack([_operands(codes & 15), _operands(codes >> 4)], -1).unbind(-2)
-    c_sign = (c & 8).flip(-1)  # the kernel's rotation carries it into the other half
+    c_sign = (c & 8).flip(-1)  # the kernel's bit rotation moves it into the other half
     low = a << 6 | c_sign << 2 | (b & 7) << 2 | d & 3
     high = (a & 8) << 4 | (c & 7) << 4 | b & 8 | d & 4 | (d & 8) >> 2 | (a & 4) >> 2
     return _bytes(torch.stack([low, high], -1))

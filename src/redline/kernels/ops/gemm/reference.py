@@ -1,4 +1,4 @@
-"""Matrix products in plain PyTorch: fp64 arithmetic on dequantized weights, fp32 results."""
+"""GEMMs in plain PyTorch: fp64 arithmetic on dequantized weights, fp32 results."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Tuning tables: the tiles that were fastest on a card. Some ship; `redline tune` writes more."""
+"""Tile tables: the fastest tiles on one type of GPU. Some ship, and `redline tune` writes more."""
 
 import json
 import logging
@@ -43,7 +43,7 @@ def user_table(card: Card) -> Path:
 
 
 def load_tiles(card: Card) -> dict[GemmShape, Tile]:
-    """The user's choices over the shipped ones. A bad table costs speed, so it only warns."""
+    """The shipped tiles, overridden by the user's. A bad table costs only speed, so it warns."""
     tiles: dict[GemmShape, Tile] = {}
     for path in SHIPPED / file_name(card), user_table(card):
         try:
@@ -63,7 +63,7 @@ def load_tiles(card: Card) -> dict[GemmShape, Tile]:
 
 
 def read_table(path: Path, card: Card | None = None) -> dict[GemmShape, Tile]:
-    """Empty if the file is missing or empty. With `card`, another card's table is refused."""
+    """A missing or empty file gives no tiles. With `card`, another card's table is refused."""
     try:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):
@@ -90,14 +90,14 @@ def read_table(path: Path, card: Card | None = None) -> dict[GemmShape, Tile]:
 
 
 def check_updatable(path: Path, card: Card) -> None:
-    """Raises what `update_table` would, and leaves the file as it is."""
+    """Raises if `update_table` could not read or create the file. It changes no file."""
     read_table(path, card)
     with _writing(path) as folder:
         tempfile.TemporaryFile(dir=folder).close()
 
 
 def update_table(path: Path, card: Card, tiles: Mapping[GemmShape, Tile]) -> None:
-    """Adds to what the file holds, and replaces it in one step."""
+    """Adds `tiles` to those in the file, and replaces the file atomically."""
     rows = (json.dumps(entry) for entry in sorted((read_table(path, card) | dict(tiles)).items()))
     header = {
         "format_version": FORMAT_VERSION,

@@ -1,4 +1,8 @@
-"""How a product is cut up among blocks and warps. A tile changes the speed, never a bit."""
+"""How a GEMM is divided among blocks and warps. A tile changes the speed, never a result.
+
+The fields of `GemmShape` and `Tile` are the columns of stored tables, so they keep their names and
+their order.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -12,32 +16,35 @@ from redline.spec.cost.floor import uniform_experts
 from redline.spec.weight_formats import WeightFormat
 
 _MAX_STAGES = 16
-_SHAPES = (1, 1), (2, 1), (4, 1), (4, 2), (8, 1), (8, 2)  # warps, tiles
-# For small steps, where one of these gives nearly every processor a single item.
+# Warps per block, and 16-row tiles per warp.
+_SHAPES = (1, 1), (2, 1), (4, 1), (4, 2), (8, 1), (8, 2)
+# Extra shapes for small steps, which are tried if they give nearly every SM exactly one item.
 _EVEN_SHAPES = (3, 1), (5, 1), (6, 1), (9, 1), (10, 1), (12, 1), (3, 2), (5, 2), (6, 2)
 _EVEN_TOKENS, _EVEN_SHARE = 32, 0.9
 _MIN_PACE, _MAX_PACE, _MAX_SEND = 100, 2**16, 256
 _BLOCK_KS = 64, 128, 256, 512
-_QUEUE_BYTES = 192  # struct Queue
-_RESERVED_BYTES = 1024  # of shared memory, by the driver, for each block
+_QUEUE_BYTES = 192  # sizeof(Queue) in work_queue.cuh
+_RESERVED_BYTES = 1024  # shared memory that the driver keeps for each block
 
 
 class Output(IntEnum):
+    """A GEMM's epilogue: bf16, SwiGLU or fp32."""
+
     PLAIN = 0
     GATED = 1
     FLOAT = 2
-    LIMITED = 3  # gated, with a limit
+    LIMITED = 3  # clamped SwiGLU
 
 
 class PrefetchPart(IntEnum):
-    """Which of a matrix is sent ahead. A strip is the weights of 16 rows."""
+    """Which part of a matrix is prefetched. A strip is the weights of 16 rows."""
 
-    STARTS = 0  # of all its strips
+    STARTS = 0  # the start of every strip
     ENDS = 1
     LAST_STRIPS = 2
 
 
-# The values worth trying for the fields of a tile that decide when weights are asked for.
+# The values worth trying for the fields of a tile that decide when weights are requested.
 TIMINGS: dict[str, tuple[Any, ...]] = {
     "pace": (0, 800, 1700, 2300, 3200),
     "send": (0, 4, 8, 12, 18),
@@ -46,7 +53,7 @@ TIMINGS: dict[str, tuple[Any, ...]] = {
 
 
 class GemmShape(NamedTuple):
-    """What a tile is chosen for."""
+    """The properties of a GEMM that decide which tile is fastest. It is a tile table's key."""
 
     format: WeightFormat
     output: Output
@@ -58,7 +65,7 @@ class GemmShape(NamedTuple):
     group: int = 0  # the most tokens in one expert's group
 
     def groups(self, size: int) -> float:
-        """How many groups of tokens to expect."""
+        """The expected number of groups, with at most `size` tokens in each."""
         if not self.experts:
             return -(-self.tokens // size)
         touched = uniform_experts(self.experts, self.choices, self.tokens)
@@ -66,7 +73,7 @@ class GemmShape(NamedTuple):
 
 
 class Tile(NamedTuple):
-    """The defines of gemm.cu, and how its launch fills a processor."""
+    """The defines of gemm.cu, and the launch parameters that decide how it fills an SM."""
 
     wgmma: bool
     warps: int
@@ -74,10 +81,13 @@ class Tile(NamedTuple):
     tokens: int
     block_k: int
     stages: int
-    blocks: int  # per processor
+    blocks: int  # blocks per SM
+    # Warps that share one 16-row tile along K; see ordered_split_k.cuh.
     turns: int = 1
-    pace: int = 0  # bytes a cycle at which all blocks together first fill their rings; 0 is at once
-    send: int = 8  # MiB of the next product's weights, started for L2 at the same pace
+    # The rate at which all blocks together first fill their rings, in bytes per cycle; 0 is
+    # unlimited.
+    pace: int = 0
+    send: int = 8  # MiB of the next GEMM's weights to prefetch into L2, at the same pace
     part: PrefetchPart = PrefetchPart.STARTS
 
     @property
@@ -96,7 +106,7 @@ class Tile(NamedTuple):
         return self.stages * self.stage_bytes(weight_format) + _QUEUE_BYTES + handoffs
 
     def fits(self, gemm: GemmShape, card: Card) -> bool:
-        """Whether gemm.cu can run this way at all."""
+        """Whether gemm.cu can run this GEMM with this tile on this card."""
         sizes = [gemm.group] if gemm.experts else _dense_sizes(gemm)
         return (
             (self.warps, self.tiles) in _SHAPES + _EVEN_SHAPES
@@ -125,7 +135,7 @@ class Tile(NamedTuple):
 
     def build(self, gemm: GemmShape, free_order: bool = False) -> Kernel:
         loaders = 3 if self.tokens > 32 else 1
-        # Too many wide variants in one kernel make the assembler serialize its wgmmas.
+        # With too many large token widths in one kernel, the assembler serializes its wgmmas.
         step = 8 if self.tokens <= 32 else 16 if self.tokens <= 96 else 48
         return kernel(
             "ops/gemm/gemm.cu",
@@ -146,13 +156,14 @@ class Tile(NamedTuple):
 
 
 def cycles_per_kib(pace: int, blocks: int) -> int:
-    """A tile's pace, as each block's `Pacer` takes it."""
+    """Converts a tile's `pace` to the unit of each block's `Pacer` in l2_prefetch.cuh."""
     return pace and 1024 * blocks // pace
 
 
 def default_tile(gemm: GemmShape, card: Card) -> Tile:
-    """The rule for products that no table covers: the largest tile that keeps the card busy."""
-    small_step_rows = 64 if gemm.k > 512 else 128  # a short sum needs more rows to be worth an item
+    """The tile for a GEMM that no table covers: the largest that keeps the SMs busy."""
+    # With a short K, an item needs more rows to be worth its fixed cost.
+    small_step_rows = 64 if gemm.k > 512 else 128
     shapes = [
         tile
         for tile in _shapes(gemm, card)
@@ -167,7 +178,8 @@ def default_tile(gemm: GemmShape, card: Card) -> Tile:
     else:
         tile = max(shapes, key=lambda tile: _items(tile, gemm))
     blocks = 1 if tile.tokens > 32 or _items(tile, gemm) <= card.sm_count else 2
-    shares = (4, 2, 1) if tile.tokens <= 16 else (blocks, 1)  # with room for the next kernel
+    # Small steps take only a part of an SM's shared memory, so that the next kernel can start.
+    shares = (4, 2, 1) if tile.tokens <= 16 else (blocks, 1)
     return next(
         filled
         for share in shares[blocks == 1 and tile.tokens <= 16 :]
@@ -199,7 +211,10 @@ def candidate_tiles(gemm: GemmShape, card: Card) -> set[Tile]:
 
 
 def other_depths(tile: Tile, gemm: GemmShape, card: Card) -> set[Tile]:
-    """A shorter ring lets the neighbouring kernels start sooner. These need no new compile."""
+    """The same tile with other numbers of stages, which needs no new compile.
+
+    A shorter ring lets the neighbouring kernels start sooner.
+    """
     depths = (
         tile.stages + tile.turns,
         tile.stages - tile.turns,
@@ -210,7 +225,7 @@ def other_depths(tile: Tile, gemm: GemmShape, card: Card) -> set[Tile]:
 
 
 def other_timings(tile: Tile, field: str) -> list[Tile]:
-    """For one of `TIMINGS`. These need no new compile either."""
+    """The same tile with each value of one field of `TIMINGS`, which needs no new compile."""
     return [tile._replace(**{field: value}) for value in TIMINGS[field]]
 
 
@@ -233,12 +248,12 @@ def _items(tile: Tile, gemm: GemmShape) -> float:
 
 
 def _traffic(tile: Tile, gemm: GemmShape) -> float:
-    """In proportion to what all blocks together read from L2."""
+    """A number proportional to the bytes that all blocks together read from L2."""
     return _items(tile, gemm) * (tile.tokens + tile.rows)
 
 
 def _filled(tile: Tile, gemm: GemmShape, card: Card, share: int) -> list[Tile]:
-    """For each stage size, largest first: as deep a ring as fits in 1 / share of a processor."""
+    """The tile at each `block_k`, largest first, with the stages that fit 1/share of an SM."""
     budget = (card.shared_bytes + _RESERVED_BYTES) // share - _RESERVED_BYTES
     budget -= tile._replace(stages=0).shared_bytes(gemm.format)
     single_item = _items(tile, gemm) <= tile.blocks * card.sm_count

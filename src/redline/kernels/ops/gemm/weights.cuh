@@ -1,9 +1,9 @@
-// Turns packed weights into bf16 tensor-core operands. packing.py describes the layout.
+// Dequantizes packed weights into bf16 tensor-core operands. packing.py describes the layout.
 #pragma once
 #include "common.cuh"
 
 enum { BF16, FP8, NVFP4, MXFP4 };
-// A piece is 16 rows by 32 columns: two operands.
+// A piece is 16 rows by 32 columns of weights, which make two mma operands.
 template <int FORM>
 constexpr int PIECE_BYTES_OF = FORM == BF16    ? 1024
                                : FORM == FP8   ? 512
@@ -17,13 +17,13 @@ DEVICE void scale_operand(u32* a, u32 scales) {
     a[i] = mul_bf16x2_by<0>(a[i], scales), a[i + 1] = mul_bf16x2_by<1>(a[i + 1], scales);
 }
 
-// Four e4m3 numbers to two pairs of bf16 numbers, 2^120 times too small.
+// Expands four e4m3 numbers to two pairs of bf16 numbers, which are 2^120 times too small.
 DEVICE void spread_e4m3(u32* a, u32 v) {
   a[0] = v & 0x87f087f0;
   a[1] = (v << 4 & 0x80f080f0) | (v >> 4 & 0x07000700);
 }
 
-// Eight e2m1 numbers to four pairs of bf16 numbers, 2^126 times too small.
+// Expands eight e2m1 numbers to four pairs of bf16 numbers, which are 2^126 times too small.
 DEVICE void spread_e2m1(u32* a, u32 v) {
   a[0] = v & 0x81c081c0;
   a[1] = v << 4 & 0x81c081c0;
@@ -35,7 +35,8 @@ DEVICE void spread_e2m1(u32* a, u32 v) {
 template <int FORM>
 struct PieceOf {
   u32 words[4], scales;
-  const uint4* operands;  // bf16 needs no decoding, and would hold twice the registers
+  // bf16 stays in shared memory: it needs no decoding, and would take twice the registers.
+  const uint4* operands;
 
   // `block_scales` is read only for FP8; the other formats carry what they need in the piece.
   DEVICE void load(const u8* piece, const u32* block_scales) {
@@ -55,10 +56,10 @@ struct PieceOf {
     }
   }
 
-  // A word that depends on all that `load` read.
+  // Returns a word for Ring::release_after that depends on everything that `load` read.
   DEVICE u32 loaded() const { return FORM == BF16 ? 0 : words[0] | scales; }
 
-  // The operand for the first or the second 16 columns.
+  // Writes the mma operand for the piece's first or second 16 columns.
   DEVICE void decode(u32* a, int half) const {
     if constexpr (FORM == BF16) {
       const uint4 v = operands[32 * half];

@@ -1,49 +1,54 @@
-// A product's items of work, and how blocks share them out.
+// A GEMM's work items, and the dynamic scheduler that hands them to blocks.
 //
-// A block starts with the item of its own index, and then takes the next one that nobody has.
-// Fixed shares would not do: a kernel that starts while its predecessor drains gets several blocks
-// on the processors that came free first, and none on others.
+// A block starts with the item of its own index, and then takes the next unclaimed one. A static
+// schedule would be uneven: a kernel that starts while its predecessor drains gets several blocks
+// on the SMs that came free first, and none on others.
 #pragma once
 #include "epilogue.cuh"
 #include "ring.cuh"
 
 constexpr int BLOCK_TILES = WARPS * TILES;
 
+// The arguments of one GEMM.
 struct Problem {
   const u8* weights;
   const u32* scales;
   const u16* x;
   void* y;
-  const int* count;  // of groups if there are any, and otherwise of tokens
-  // Experts have groups and slots (routing/route.cu), or ids, which make each slot its own group.
+  const int* count;  // the number of groups if `groups` is given, and otherwise of tokens
+  // Experts come with `groups` and `slots` (see route.cu). With very few tokens they come with only
+  // `ids`, and each slot is a group of its own.
   const uint4* groups;
   const int *slots, *ids;
-  u32* item_counter;  // counts items; zero between launches, and not shared with an overlapping one
+  u32* item_counter;  // zero between launches; GEMMs that overlap must not share one
   int tiles, k, choices;
-  // A dense product may have several slices, each with its own row of x and of y for a token. They
-  // are either `cuts` of one matrix's columns, or each a matrix of its own.
+  // A dense GEMM may have several slices. For each slice, a token has its own row of x and of y.
+  // The slices are either `k_splits` ranges of one matrix's columns (split-K), or separate matrices
+  // (a batched GEMM).
   int slices, k_splits, x_pitch;
-  float limit;  // of a gate, and on either side of what it multiplies
-  int keep_in_l2;     // the weights should stay in L2, for other blocks
-  // x was complete before the last product let others start. So this one runs beside the kernels
-  // before it, and waits for them only at its end. They must not be using y's memory.
+  float limit;     // SwiGLU's clamp: gate <= limit, and |up| <= limit
+  int keep_in_l2;  // whether other blocks will read the same weights
+  // Whether x is settled (see common.cuh). The GEMM then runs beside the kernels before it, and
+  // waits for them only at its end. Those kernels must not be using y's memory.
   int overlapped;
 
   DEVICE bool routed() const { return groups || ids; }
   DEVICE u32 row_blocks() const { return divide_up(tiles, BLOCK_TILES) * slices; }
-  // The experts' first product reads x by token and writes rows sorted by group. Their second
-  // reads those, and writes y by slot.
+  // The experts' first GEMM gathers x by token, and writes rows sorted by group. Their second GEMM
+  // reads those rows, and scatters y by slot.
   DEVICE bool gathers() const { return OUTPUT == GATED && routed(); }
   DEVICE bool scatters() const { return OUTPUT != GATED && groups; }
 };
 
-// One group of tokens by BLOCK_TILES tiles of 16 rows. No tokens means no more work.
+// A unit of work: one group of tokens times BLOCK_TILES tiles of 16 rows. An item without tokens
+// tells the block to stop.
 struct __align__(16) Item {
   int expert, first_slot, tokens, first_row, tile, k_split;
 };
 
-// What a warp has to read for an item. It is one load, in which four lanes get the group and the
-// others the count: a load that is the same for all lanes would be awaited where it stands.
+// Loads the description of an item. It is one load per warp, in which four lanes get the group's
+// words and the others get the count. If all lanes loaded the same address, the compiler would wait
+// for the result at once.
 struct Lookup {
   u32 group, block, word;
   const u32* address;
@@ -65,11 +70,13 @@ struct Lookup {
   }
 };
 
-// A block's first weights wait for this, so a small step divides nothing that it need not.
+// Finds item number `block` of a dense GEMM. A block cannot request its first weights until this
+// returns, so small steps skip the divisions that they do not need.
 DEVICE Item dense_item(const Problem& p, u32 block, int count) {
   u32 first = 0, slice = 0, matrix = 0;
   if (count > TOKENS) {
-    // In bands of 16 groups, so that the blocks running together share both operands in L2.
+    // Items are ordered in bands of 16 groups, so that blocks that run together share both operands
+    // in L2.
     const u32 band = block / (16 * p.row_blocks()) * 16, within = block - band * p.row_blocks();
     const u32 height = min(16, divide_up(count, TOKENS) - (int)band);
     first = (band + within % height) * TOKENS, block = within / height;
@@ -83,7 +90,7 @@ DEVICE Item dense_item(const Problem& p, u32 block, int count) {
           (int)(slice - matrix * p.k_splits)};
 }
 
-// From the warp that takes items to the rest of its block.
+// Passes items from the warp that claims them (`produce`) to the block's other warps (`consume`).
 constexpr int QUEUED = 4;
 struct Queue {
   Item items[QUEUED];
@@ -100,8 +107,8 @@ struct Queue {
     }
   }
 
-  // `next` has been fetched for the block's own item. `run` gets an item and a function to call
-  // shortly before it wants the next.
+  // `next` must already be fetched for the block's first item. `run` gets each item, and a function
+  // that it must call shortly before it is done, to claim the next one.
   template <typename Run>
   DEVICE void produce(const Problem& p, Lookup next, Run run) {
     const int lane = threadIdx.x % 32, count = next.field(4);
@@ -112,13 +119,13 @@ struct Queue {
       Item item = {};
       if (i < total) item = p.routed() ? next.of_expert(p) : dense_item(p, i, count);
       ring.wait_empty();
-      __syncwarp();  // or a lane that lags could miss this phase of the barrier
+      __syncwarp();  // otherwise a lagging lane could miss this phase of the barrier
       if (lane == 0) items[ring.stage] = item;
       barrier_arrive(ring.full(), lane == 0);
       if (!item.tokens) return;
 
       u32 ticket = total;
-      run(item, [&] {  // every item draws one ticket, so the last draw wraps the count to zero
+      run(item, [&] {  // every item takes one ticket, so the last ticket wraps the counter to zero
         if (lane == 0 && total > gridDim.x) ticket = atomicInc(p.item_counter, total - 1);
       });
       i = gridDim.x + __shfl_sync(ALL_LANES, ticket, 0);

@@ -1,3 +1,3 @@
-"""Hyper-connections, which mix a residual of several streams."""
+"""DeepSeek-V4's hyper-connections, in which the residual is several streams that layers mix."""
 
 __all__: list[str] = []

@@ -92,7 +92,7 @@ def _normalize(cells: Any, n: int, between: int, along: int, eps: float) -> None
 
 @subroutine
 def _sinkhorn(cells: Any, n: int, rounds: int, eps: float) -> None:
-    """From logits to a matrix whose rows and columns all sum to about one."""
+    """Turns logits, in place, into a matrix whose rows and columns all sum to about one."""
     for first in range(0, n * n, n):
         peak = cells[first]
         for i in range(first, first + n):
@@ -161,7 +161,7 @@ def hc_mix(
 
 
 def hc_expand(x: Tensor, streams: int, base: Tensor | None) -> Tensor:
-    """In NumPy, so as not to wake torch's threads."""
+    """This uses NumPy, because torch would wake its own threads to spin against ours."""
     if base is None:
         return torch.from_numpy(np.tile(x.numpy(), streams))
     stacked = base.numpy().reshape(len(x), streams, x.shape[1])

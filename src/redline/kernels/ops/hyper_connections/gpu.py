@@ -1,4 +1,4 @@
-"""Launches the two halves of a hyper-connection."""
+"""Launches hc_post.cu and hc_pre.cu, the two halves of a hyper-connection."""
 
 from typing import NamedTuple
 
@@ -11,11 +11,11 @@ from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.layer_weights import HyperConnectionWeights
 from redline.kernels.ops.norm.gpu import block_output_arguments
 
-_STREAMS, _SEGMENT, _AT_ONCE = 4, 128, 8  # as in hc_post.cu
+_STREAMS, _SEGMENT, _AT_ONCE = 4, 128, 8  # must match hc_post.cu
 
 
 class HcCoefficients(NamedTuple):
-    """The kernel that writes a branch makes them, while it waits for that branch."""
+    """The coefficients as logits. hc_post.cu finishes them while it waits for its input."""
 
     logits: Tensor | None = None
     rounds: int = 0

@@ -1,14 +1,16 @@
-// Writes a branch into the four streams, and starts on the logits with which the next reads them.
+// The part of a hyper-connection after attention or the MLP. It mixes the four residual streams and
+// adds the `BlockOutput` to them. It also computes partial sums of the next connection's logits.
 //
-// A block has one segment of the columns, and keeps that part of the projection in registers. Lane
-// 4 g + t has eight columns of token g. hc_pre.cu adds the segments' sums in order.
+// A block takes one segment of the columns, and keeps that part of the projection in registers.
+// Lane 4 g + t has eight columns of token g. hc_pre.cu adds the segments' sums in order.
 //
-// The streams and the branch's logits are settled, so Sinkhorn's long chain runs before the wait.
+// The streams and this connection's logits are settled, so the long chain of Sinkhorn iterations
+// runs before pdl_wait().
 //
-//   LOGITS  0 where nothing reads the streams next
+//   LOGITS  the next connection's logits; 0 if nothing reads the streams next
 #include "block_output.cuh"
 
-constexpr int STREAMS = 4, WARPS = 4, THREADS = WARPS * 32, AT_ONCE = 8;  // tokens
+constexpr int STREAMS = 4, WARPS = 4, THREADS = WARPS * 32, AT_ONCE = 8;  // AT_ONCE counts tokens
 constexpr int SEGMENT = WARPS * 32, SEGMENTS = HIDDEN / SEGMENT;
 constexpr int COEFFICIENTS = STREAMS + STREAMS * STREAMS, EIGHTS = (LOGITS + 7) / 8;
 
@@ -25,7 +27,7 @@ DEVICE void normalize(float* matrix, float eps) {
   }
 }
 
-// From logits, in place.
+// Turns logits into coefficients in place: STREAMS for the output, then the mixing matrix.
 DEVICE void make_coefficients(float* coefficients, int rounds, float eps) {
   float* matrix = coefficients + STREAMS;
 #pragma unroll
@@ -45,7 +47,8 @@ DEVICE void make_coefficients(float* coefficients, int rounds, float eps) {
     normalize<STREAMS, 1>(matrix, eps), normalize<1, STREAMS>(matrix, eps);
 }
 
-// Two fp32 numbers become a pair of bf16, and a pair of what that leaves: 16 bits of each.
+// Splits two fp32 numbers into a bf16 pair and a bf16 pair of the remainders. Together these keep
+// 16 bits of each number.
 DEVICE void split_pair(float* v) {
   const u32 high = to_bf16x2(v[0], v[1]);
   v[1] = __uint_as_float(to_bf16x2(v[0] - low_bf16(high), v[1] - high_bf16(high)));
@@ -54,8 +57,9 @@ DEVICE void split_pair(float* v) {
 
 KERNEL(THREADS, 2)
 hc_post(float* streams, BlockOutput branch, const float* logits, const float* projection,
-              const int* count, float* sums, int rounds, float eps) {
-  __shared__ float by_warp[WARPS][AT_ONCE][32 + 4];  // the logits, and then the squares
+        const int* count, float* sums, int rounds, float eps) {
+  // Partial logits, and in column 31 the sum of squares.
+  __shared__ float by_warp[WARPS][AT_ONCE][32 + 4];
   pdl_release();
   const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   const int segment = blockIdx.x % SEGMENTS, column = segment * SEGMENT + warp * 32 + t * 8;
@@ -103,7 +107,8 @@ hc_post(float* streams, BlockOutput branch, const float* logits, const float* pr
     }
     if (!LOGITS) continue;
 
-    // An operand's top rows are the weights' high parts, and its bottom rows what those leave.
+    // The A operand's top rows are the weights' bf16 parts, and its bottom rows are their
+    // remainders.
     float squares = 0.f, dots[EIGHTS + !EIGHTS][2][4] = {};
 #pragma unroll
     for (int i = 0; i < STREAMS * 8; i += 4) {

@@ -1,7 +1,9 @@
-// A block per token weighs the four streams into a branch's input, and norms it. It also leaves the
-// logits of the shares with which that branch will be written back.
+// The part of a hyper-connection before attention or the MLP, with one block per token. It takes a
+// weighted sum of the four residual streams, and norms it. It also finishes the logits from which
+// the next hc_post.cu makes its coefficients.
 //
-//   HIDDEN, LOGITS
+//   HIDDEN  the width of one stream
+//   LOGITS  24, or 4 at the model's end
 #include "common.cuh"
 
 constexpr int STREAMS = 4, WARPS = (HIDDEN + 255) / 256, THREADS = WARPS * 32;
@@ -9,8 +11,8 @@ constexpr int SEGMENTS = HIDDEN / 128;
 
 KERNEL(THREADS, 1)
 hc_pre(const float* streams, const float* sums, const float* offsets, const float* scales,
-             const float* gain, const int* count, uint4* x, float* post_logits, float eps,
-             float norm_eps) {
+       const float* gain, const int* count, uint4* x, float* post_logits, float eps,
+       float norm_eps) {
   __shared__ float by_warp[WARPS][32], squares_of[WARPS];
   pdl_release();
   const size_t token = blockIdx.x;

@@ -8,7 +8,7 @@ from redline.kernels.ops.norm.reference import rms_norm
 
 
 def write(streams: Tensor, output: Tensor, coefficients: Tensor) -> Tensor:
-    """The streams after a branch, whose `output` is [tokens, hidden]."""
+    """The streams after attention or the MLP, whose `output` is [tokens, hidden]."""
     old = streams.double().view(len(streams), -1, output.shape[1])
     n = old.shape[1]
     written, mixed = coefficients.double().split([n, n * n], 1)
@@ -17,7 +17,7 @@ def write(streams: Tensor, output: Tensor, coefficients: Tensor) -> Tensor:
 
 
 def read(streams: Tensor, weights: HyperConnectionWeights) -> tuple[Tensor, Tensor]:
-    """A branch's input, and the shares for `write`."""
+    """The input of attention or the MLP, and the coefficients for `write`."""
     n, eps = weights.shape.count, weights.shape.eps
     normed = rms_norm(streams, streams.new_ones(streams.shape[1]), weights.norm_eps).double()
     kinds = (torch.arange(len(weights.offsets), device=streams.device) // n).clamp(max=2)

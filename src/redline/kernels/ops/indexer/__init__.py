@@ -1,3 +1,3 @@
-"""Scores cached entries, and picks those that a token attends to."""
+"""Sparse attention's indexer, which picks the top-k cached entries for each token to attend to."""
 
 __all__: list[str] = []

@@ -75,7 +75,7 @@ def _count_from(keys: Any, count: int, least: int) -> int:
 
 @subroutine
 def _take_best(picks: Any, k: int, scores: Any, count: int) -> None:
-    """Scores become integers of the same order, so even NaN gives `k` distinct picks."""
+    """Selects the top k. It compares scores as integers, so even NaNs give k distinct picks."""
     keys = cast(scores, np.int32)
     for i in range(count):
         keys[i] ^= keys[i] >> 31 & 0x7FFFFFFF

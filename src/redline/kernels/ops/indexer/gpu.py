@@ -1,4 +1,4 @@
-"""Launches the indexer, a round of tokens at a time, which bounds the memory for their scores."""
+"""Launches the indexer's kernels. Tokens go in rounds, which bounds the memory for their scores."""
 
 from torch import Tensor
 
@@ -8,8 +8,8 @@ from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.gpu_rows import format_defines, pool_of, rotations_of, tokens_of
 from redline.spec.step import PAGE_TOKENS
 
-_SCORES = 2**26  # in a round
-_MAX_TOKENS, _STAGE_KEYS, _STATIC_BYTES = 1024, 128, 10 * 1024  # as in index_scores.cu
+_SCORES = 2**26  # the most scores in one round
+_MAX_TOKENS, _STAGE_KEYS, _STATIC_BYTES = 1024, 128, 10 * 1024  # see index_scores.cu
 _MAX_STAGES, _MAX_GROUP, _BARRIER_BYTES = 4, 8, 16
 _TOPK, _PEAK, _MAX_HELD = kernel("ops/indexer/topk.cu", 512), 8, 8192
 
@@ -63,7 +63,7 @@ def launch_topk(
     first: int,
     ratio: int,
 ) -> None:
-    """Fills the `picks` of a round of tokens, from `first` on."""
+    """Fills in `picks` for one round of tokens, which starts at token `first`."""
     (at_once, entries), (tokens, k) = scores.shape, picks.shape
     capacity = min(4 * k, _MAX_HELD)
     runtime.launch(

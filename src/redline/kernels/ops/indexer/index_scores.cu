@@ -1,30 +1,31 @@
 // The indexer's scores for a round of tokens: Σ weight * relu(query · key) over the heads.
 //
-// An item is a few stages of one request's keys, for up to GROUP of its tokens. One warp streams
-// the keys, which are settled. Each of the others takes 32 keys of a stage into registers, as the
-// tensor cores' wide operand, and runs through the queries in shared memory.
+// A work item is a few stages of one request's keys, for up to GROUP of its tokens. One warp
+// streams the keys, which are settled. Each other warp takes 32 keys of a stage into registers, as
+// the tensor cores' wide (A) operand, and loops over the queries in shared memory.
 //
-// Scores are stored as sort keys, with zeros up to a multiple of 32. A peak is the best of eight.
+// Scores are stored as sort keys, padded with zeros to a multiple of 32. The kernel also stores
+// *peaks* for topk.cu: the largest of every eight adjacent scores.
 //
-//   KEY_*  the format
-//   HEADS
-//   GROUP  1 where no two tokens share a request
+//   KEY_*  the keys' format; see cache_rows.cuh
+//   HEADS  the indexer's heads
+//   GROUP  tokens that share the loaded keys; 1 if no two tokens belong to one request
 #include "ring.cuh"
 #include "cache_rows.cuh"
 
 typedef RowFormat<KEY_WIDTH, KEY_CODED, KEY_BLOCK, KEY_SCALE_BYTES> Key;
-constexpr int WARP_GROUPS = GROUP > 1 ? 2 : 1;  // of four warps, which take turns at the tokens
+constexpr int WARP_GROUPS = GROUP > 1 ? 2 : 1;  // groups of four warps, which alternate tokens
 constexpr int WARPS = 4 * WARP_GROUPS, THREADS = WARPS * 32, TILES = (HEADS + 7) / 8;
 constexpr int STAGE_KEYS = 128, STAGE_BYTES = STAGE_KEYS * Key::BYTES;
-constexpr int MAX_TOKENS = 1024, MAX_ITEM_STAGES = 8;  // the first is in gpu.py too
-constexpr int COPY_KEYS = 16;                          // lie together, at any ratio up to 4
+constexpr int MAX_TOKENS = 1024, MAX_ITEM_STAGES = 8;  // MAX_TOKENS is also in gpu.py
+constexpr int COPY_KEYS = 16;  // this many keys are contiguous, at any ratio up to 4
 
-// One token's.
+// One token's queries and head weights, in shared memory.
 struct Queries {
   uint4 chunks[8 * TILES][Key::CHUNKS];
   float weights[8 * TILES];
 
-  // Odd heads swap their chunks in fours, so that two heads cover all banks.
+  // Odd heads swap their chunks in groups of four, so that two heads cover all memory banks.
   DEVICE uint4& chunk(int head, int index) { return chunks[head][index ^ head % 2 * 4]; }
 
   DEVICE void load(const uint4* queries, const float* head_weights, const Rotation& rotation) {
@@ -46,7 +47,7 @@ struct Queries {
   }
 };
 
-// A warp's 32. Lane 4 g + t ends with the score of key 8 t + g.
+// One warp's 32 keys, in registers. `score` gives lane 4 g + t the score of key 8 t + g.
 struct Keys {
   u32 operands[KEY_WIDTH / 16][2][4];
   float scale;
@@ -91,7 +92,7 @@ struct Keys {
   }
 };
 
-// Tokens of one request, and some of its keys.
+// Consecutive tokens of one request, and a range of its keys.
 struct Run {
   int first, end, row, first_key, keys;
 };
@@ -128,7 +129,7 @@ index_scores(const uint4* all_queries, const float* head_weights, Rotations rota
   const int warp = warp_index(), count = min(round_tokens, load_fresh(tokens.count) - first_token);
   if (threadIdx.x == 0) all_stages = most_stages = 0;
   ring.init(1, WARPS);
-  auto visible_to = [&](int i) {  // with `most` or fewer, all are picked
+  auto visible_to = [&](int i) {  // a token that sees at most `top_k` entries needs no scores
     const int visible = (position_of[i] + 1) / keys.ratio;
     return visible > top_k ? visible : 0;
   };

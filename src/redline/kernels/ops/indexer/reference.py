@@ -7,7 +7,7 @@ from redline.kernels.ops.mla.reference import rotate_end, rotate_start
 
 
 def scores(queries: Tensor, weights: Tensor, rotations: Tensor, keys: Tensor, ratio: int) -> Tensor:
-    """[tokens, entries], visible or not."""
+    """The scores [tokens, entries], including entries that a token cannot see yet."""
     rotate = rotate_start if ratio == 1 else rotate_end
     heads = rotate(queries.view(*weights.shape, -1), rotations[: len(queries)])
     columns, pairs = keys.double().T, zip(heads, weights.double(), strict=True)
@@ -17,7 +17,7 @@ def scores(queries: Tensor, weights: Tensor, rotations: Tensor, keys: Tensor, ra
 def index_topk(
     queries: Tensor, weights: Tensor, k: int, rotations: Tensor, keys: Tensor, ratio: int
 ) -> Tensor:
-    """As `Kernels.index_topk`, on the cached `keys`."""
+    """The result of `Kernels.index_topk` on the cached `keys`."""
     picks = torch.full((len(queries), k), -1, dtype=torch.int32, device=queries.device)
     for position, row in enumerate(scores(queries, weights, rotations, keys, ratio)):
         best = row[: (position + 1) // ratio].argsort(descending=True, stable=True)[:k]

@@ -1,17 +1,20 @@
-// A block per token lists its `most` best entries in order of position; a tie goes to the earlier.
+// Radix top-k, with one block per token. It lists the `top_k` best entries in order of position,
+// and a tie goes to the earlier entry. A "key" here is a score's sort key.
 //
-// Among many entries it first picks the `most` best peaks in the same way. The best entries are
-// under those, since each of them beats every entry under a peak that is left out.
+// Among many entries, it first selects the `top_k` best peaks in the same way (a peak is the best
+// of eight entries). The best entries are all under those peaks, since each of those peaks beats
+// every entry under a peak that was left out.
 //
-// Choosing costs ten times as much a key as sifting. So where a bound is known that `most` keys
-// reach, only the keys that reach it are chosen among.
+// Selection costs ten times as much per key as filtering by a threshold. So where a bound is known
+// that at least `top_k` keys reach, the other keys are filtered out first.
 #include "common.cuh"
 
 constexpr int THREADS = 512, BINS = 4 * THREADS;
-constexpr int PEAK = 8;   // entries under each; gpu.py
-constexpr int MANY = 10;  // times `most`
+constexpr int PEAK = 8;   // entries under one peak, as in gpu.py
+constexpr int MANY = 10;  // peaks are used above MANY * top_k entries
 
-// Keys come in chunks of four, and 0 is none. Each thread has a stretch of adjacent chunks.
+// Calls `run` for every key. Keys come in chunks of four, where 0 is padding. Each thread takes a
+// range of adjacent chunks.
 template <typename Load, typename Run>
 DEVICE void visit(int chunks, Load load, Run run) {
   const int stretch = divide_up(chunks, THREADS), first = threadIdx.x * stretch;
@@ -24,10 +27,10 @@ DEVICE void visit(int chunks, Load load, Run run) {
 
 struct Cut {
   u32 worst, known;  // the leading bits of the worst key that is kept, and their mask
-  int wanted;        // among the keys that have those bits
+  int wanted;        // how many of the keys with exactly those bits are kept
 };
 
-// By up to three histograms, of 11, 11 and 10 bits.
+// Finds the threshold of the `top_k` best keys by up to three histograms, of 11, 11 and 10 bits.
 template <typename Load>
 DEVICE Cut find_cut(int chunks, int top_k, int rounds, uint4* bins, Load load) {
   __shared__ int found[3];
@@ -72,7 +75,8 @@ DEVICE void report_kept(int chunks, const Cut& cut, Load load, Report report) {
   });
 }
 
-// Deals the chunks onto `piles`, and keeps the best keys of each.
+// Assigns the chunks to `buckets` in turn, and keeps each bucket's element-wise maximum. The
+// `top_k`-th best of those maxima is a lower bound for the threshold.
 template <typename Load>
 DEVICE void bucket_maxima(uint4* tops, int buckets, int chunks, Load load) {
   for (int bucket = threadIdx.x; bucket < buckets; bucket += THREADS) {
@@ -90,7 +94,8 @@ DEVICE void bucket_maxima(uint4* tops, int buckets, int chunks, Load load) {
   __syncthreads();
 }
 
-// Lists, in order, the keys that reach `bound`, and gives their count. Stops once `room` is short.
+// Lists, in order, the keys that reach `bound`, and returns their count. It stops early once the
+// count exceeds `capacity`.
 template <typename Load>
 DEVICE int filter_keys(u32* kept, int* indices, int capacity, int chunks, u32 bound, Load load) {
   int count = 0;
@@ -125,7 +130,7 @@ topk(const u32* all_scores, const u32* all_peaks, const int* count, const int* p
      int* all_picks, int first_token, int pitch, int ratio, int top_k, int capacity) {
   __shared__ uint4 bins[THREADS];  // zero between histograms
   DYNAMIC_SHARED(shared);
-  uint4* held = (uint4*)shared;  // `room` keys
+  uint4* held = (uint4*)shared;  // holds `capacity` keys
   int *indices = (int*)shared + capacity, *best_peaks = indices + capacity;
   pdl_release();
   const int token = first_token + blockIdx.x;
@@ -161,7 +166,8 @@ topk(const u32* all_scores, const u32* all_peaks, const int* count, const int* p
       bucket_maxima(held, buckets, chunks, load);
       bound = find_cut(buckets, top_k, 2, bins, [&](int bucket) { return held[bucket]; }).worst;
     }
-    const int listed = bound ? filter_keys((u32*)held, indices, capacity, chunks, bound, load) : size;
+    const int listed =
+        bound ? filter_keys((u32*)held, indices, capacity, chunks, bound, load) : size;
     const bool fits = listed <= capacity, filtered = fits && bound;
     if (fits && !bound) {
       for (int first = threadIdx.x; first < chunks; first += 2 * THREADS) {

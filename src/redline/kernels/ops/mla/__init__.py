@@ -1,3 +1,3 @@
-"""Attention over one cached row a token, which all heads share."""
+"""MLA and DeepSeek-V4's compressed attention: all heads share one cache row for each token."""
 
 __all__: list[str] = []

@@ -1,8 +1,10 @@
-// How kernels find, write and read the rows of spec/cache.py. gpu_rows.py fills the structs.
+// How GPU kernels find, write and read the cache rows of spec/cache.py. gpu_rows.py fills in these
+// structs.
 #pragma once
 #include "common.cuh"
 
-// A `RowFormat` in bf16, or with CODED above zero in e4m3. A chunk is eight values.
+// The counterpart of Python's `RowFormat`. A row is all bf16, or its first CODED values are e4m3,
+// with one scale for every BLOCK of them. A chunk is eight values.
 template <int VALUES, int CODED, int BLOCK, int SCALE_BYTES>
 struct RowFormat {
   static constexpr int WIDTH = VALUES, CHUNKS = VALUES / 8;
@@ -16,7 +18,7 @@ struct RowFormat {
                             : __uint_as_float(row[CODED + block] << 23);
   }
 
-  // In bf16, exactly, and not yet times its scale.
+  // Returns a chunk converted exactly to bf16, without applying its scale.
   static DEVICE uint4 unscaled(const u8* row, int chunk) {
     if (!NARROW) return ((const uint4*)row)[chunk];
     if (chunk * 8 >= CODED) {
@@ -38,9 +40,10 @@ struct RowFormat {
     return pack_bf16x8(v);
   }
 
-  // By whole warps, with adjacent chunks in adjacent lanes. Chunks past the row's end do nothing.
+  // Quantizes and writes a row. Whole warps call this, with adjacent chunks in adjacent lanes.
+  // Chunks past the row's end do nothing.
   static DEVICE void write(u8* row, int chunk, const float* v) {
-    u32 peak = 0;  // as bits, so that NaN is the largest
+    u32 peak = 0;  // compared as bits, so that NaN is the largest
 #pragma unroll
     for (int i = 0; i < 8; i++) peak = max(peak, __float_as_uint(v[i]) & 0x7fffffff);
 #pragma unroll
@@ -71,7 +74,8 @@ struct RowFormat {
   }
 };
 
-// Rotates the adjacent pairs of one chunk, or leaves them.
+// Rope for one chunk: rotates its adjacent pairs, unless the chunk is outside the rotated
+// dimensions.
 struct Rotation {
   bool rotates;
   float cos[4], sin[4];
@@ -90,7 +94,8 @@ struct Rotations {
   const float* table;
   int dims;
 
-  // The rotated dimensions start at `first`. The table is seldom in L2, so ask early.
+  // Loads a chunk's rotation, where the rotated dimensions start at `first`. The table is seldom in
+  // L2, so call this early.
   DEVICE Rotation of(int chunk, int first, int position) const {
     const int at = chunk * 8 - first;
     if (at < 0 || at >= dims) return {false};
@@ -101,6 +106,7 @@ struct Rotations {
   }
 };
 
+// The step's tokens, as in `Batch`.
 struct Tokens {
   const int *count, *rows, *positions, *pages, *slot_tokens;
   int pages_per_row;
@@ -109,7 +115,8 @@ struct Tokens {
     return load_fresh(pages + (size_t)row * pages_per_row + index);
   }
 
-  // A position's index in this step, or -1. `places` may hold anything, so it is checked.
+  // The batch index of a request's position, or -1 if it is not in this step. `slot_tokens` holds
+  // garbage at other slots, so its answer is checked.
   DEVICE int find(int row, int position) const {
     if (position / PAGE_TOKENS >= pages_per_row) return -1;
     const size_t slot =
@@ -121,8 +128,9 @@ struct Tokens {
   }
 };
 
+// Paged entries: one row for every `ratio` tokens.
 struct Pool {
-  u8* start;  // in the first page
+  u8* start;  // the pool's address in the arena's first page
   int page_bytes, row_bytes, ratio, shift;
 
   DEVICE u8* entry(const Tokens& tokens, int row, int number) const {
@@ -132,10 +140,11 @@ struct Pool {
   }
 };
 
+// A request's last `slots` rows, indexed by position modulo `slots`.
 struct RowRing {
   u8* arena;
   const int* tables;
-  const u8* fresh;  // the rows of this step's tokens
+  const u8* fresh;  // the rows of this step's tokens, which are not in the ring yet
   int page_bytes, row_bytes, fresh_pitch, table_pages, first, slots;
 
   DEVICE u8* slot(int table, int position) const {
@@ -144,7 +153,7 @@ struct RowRing {
     return arena + (size_t)page * page_bytes + index % per_page * row_bytes;
   }
 
-  // From this step, or else from the ring.
+  // A position's row, from this step if it is there, and otherwise from the ring.
   DEVICE const u8* recent(const Tokens& tokens, int row, int position) const {
     const u8* kept = slot(row, position);
     const int token = tokens.find(row, position);

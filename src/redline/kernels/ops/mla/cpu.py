@@ -1,7 +1,8 @@
-"""Attention over a window and chosen entries, on the CPU.
+"""MLA and compressed attention on the CPU.
 
-A task is one token and some of its heads. It takes the window's rows, oldest first, and then the
-entries, a tile at a time with a running softmax. So its arithmetic depends only on its position.
+A task is one token and some of its heads. It takes the sliding window's rows, oldest first, and
+then the entries, a tile at a time with an online softmax. So its arithmetic depends only on the
+token's position.
 """
 
 import math
@@ -31,8 +32,8 @@ from redline.kernels.jit.simd import WIDTH, copy
 from redline.kernels.jit.threads import ThreadTeam
 from redline.kernels.ops.attention.cpu import attend_page
 
-_TILE = WIDTH  # rows
-_LEAST_HEADS = 4  # of a task, which pays for widening the rows
+_TILE = WIDTH  # cache rows converted to fp32 at once
+_LEAST_HEADS = 4  # a task takes at least this many heads, to pay for converting the rows
 _SPARE = 16  # floats after a head's sums
 
 
@@ -41,7 +42,7 @@ class _Heads(NamedTuple):
     row_width: int
     queries: Floats
     head_dim: int
-    absorbed: Floats  # with it, a head is GLM's; without, DeepSeek's
+    absorbed: Floats  # given for MLA, and None for compressed attention
     sinks: Floats
     eps: float
     scale: float
@@ -90,7 +91,7 @@ def attention_kernel(jobs: Any, task: int, scores: Any) -> None:
     first_head, position = group * job.task_heads, tokens.positions[token]
     count, stride = min(job.task_heads, heads - first_head), 2 * dim + _SPARE
     tile = at(scores, _TILE)
-    slots = at(tile, _TILE * dim)  # per head: its query, then the state that `attend_page` keeps
+    slots = at(tile, _TILE * dim)  # each head's query, then its state for `attend_page`
     for i in range(count * stride):
         slots[i] = 0
     for head in range(count):

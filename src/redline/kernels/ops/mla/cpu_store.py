@@ -29,7 +29,7 @@ from redline.kernels.layer_weights import LatentNorms
 
 class _Store(NamedTuple):
     queries: Floats
-    fresh: Bytes  # takes the rows, in place of `entries`
+    fresh: Bytes  # if given, the rows go here instead of to `entries`
     x: Floats
     width: int
     query_gain: Floats

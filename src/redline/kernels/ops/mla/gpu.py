@@ -1,4 +1,4 @@
-"""Launches the kernels that store sparse attention's rows, and attend to them."""
+"""Launches the kernels of MLA and compressed attention, and those that write their cache."""
 
 from collections.abc import Sequence
 
@@ -19,7 +19,7 @@ from redline.kernels.gpu_rows import (
 from redline.kernels.layer_weights import LatentNorms
 from redline.spec.cache import Ring, RowFormat
 
-# As in sparse_attention.cu, splits.cuh and merge_splits.cu.
+# These sizes mirror sparse_attention.cu, splits.cuh and merge_splits.cu.
 _KEYS, _VALUES, _SPLIT_KEYS, _MAX_SPLITS, _THREADS = 32, 512, 64, 32, 384
 _STORED_FLOATS, _MERGE_THREADS, _MERGE_BLOCKS = 8 * (_VALUES + 2), 128, 8
 _MAX_STAGES, _BARRIER_BYTES, _STATIC_BYTES = 4, 16, 1024
@@ -46,7 +46,7 @@ def store_latents(
     target, keys = layer.window or layer.entries, None if norms.key_gain is None else layer.keys
     assert target is not None
     row, queries = target.format, x.new_empty(len(x), rank)
-    # sparse_attention.cu copies whole 16 bytes, so it may read on into a spare row.
+    # sparse_attention.cu copies multiples of 16 bytes, so it may read into one spare row.
     fresh = arena.data.new_empty(len(x) + 1, row.nbytes)[:-1] if layer.window else None
     warps = -(-rank // 256) + -(-row.width // 256) + (keys is not None)
     formats = format_defines("ROW", row) | format_defines("KEY", keys and keys.format)
@@ -80,6 +80,8 @@ def store_rings(
 
 
 class SparseAttention:
+    """Launches sparse_attention.cu, and merge_splits.cu when a small step shares its splits."""
+
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
 
@@ -138,7 +140,8 @@ class SparseAttention:
         out = queries.new_empty(len(queries), heads * _VALUES)
         entries, top_k = cache.layer.entries, 0 if picks is None else picks.shape[1]
         splits = _MAX_SPLITS if entries and not top_k else -(-(window + top_k) // _SPLIT_KEYS)
-        # A second launch costs as much as two splits, and half the card nearly fills memory's bus.
+        # The merge launch costs as much as two splits, and half the SMs already use nearly all the
+        # memory bandwidth. So splits are shared only among three or more blocks.
         pieces = min(splits, _MAX_SPLITS, card.sm_count // head_tiles)
         pieces = pieces if pieces > 2 else 1
         size = head_tiles * tiles * _MAX_SPLITS * _STORED_FLOATS if pieces > 1 else 0
@@ -169,7 +172,8 @@ class SparseAttention:
         )
         if pieces > 1:
             blocks = head_tiles * tiles * _MERGE_BLOCKS
-            at_once = _MAX_SPLITS if blocks <= 3 * card.sm_count else 6  # so that all blocks fit
+            # Loading fewer splits at once takes fewer registers, so that all blocks fit on the GPU.
+            at_once = _MAX_SPLITS if blocks <= 3 * card.sm_count else 6
             merge = kernel("ops/mla/merge_splits.cu", _MERGE_THREADS, AT_ONCE=at_once, **sizes)
             self._runtime.launch(merge, blocks, stored, *inputs[4:6], out, *cuts)
         return out

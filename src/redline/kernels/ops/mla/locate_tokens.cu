@@ -1,4 +1,4 @@
-// Notes at each token's slot where it is in the step.
+// Writes each token's index in the batch at the token's cache slot; see `Kernels.locate_tokens`.
 #include "common.cuh"
 
 constexpr int THREADS = 256;

@@ -1,9 +1,10 @@
-// Folds the splits that the pieces of sparse_attention.cu have stored. A warp has 16 values of 8 heads.
+// Merges the splits that the blocks of sparse_attention.cu have stored. A warp takes 16 value
+// dimensions of 8 heads.
 //
 //   AT_ONCE  splits that are loaded together
 #include "splits.cuh"
 
-constexpr int WARPS = 4, THREADS = WARPS * 32, BLOCKS = VALUES / 16 / WARPS;  // gpu.py
+constexpr int WARPS = 4, THREADS = WARPS * 32, BLOCKS = VALUES / 16 / WARPS;  // must match gpu.py
 
 KERNEL(THREADS, AT_ONCE < MAX_SPLITS ? 8 : 3)
 merge_splits(const Stored* all_stored, Rotations rotations, Tokens tokens, u16* out, int ratio,
@@ -35,8 +36,7 @@ merge_splits(const Stored* all_stored, Rotations rotations, Tokens tokens, u16* 
     if (base) load(base);
 #pragma unroll
     for (int i = 0, at = base; i < AT_ONCE; i++, at++)
-      if (at && at < count)
-        result.merge({{averages[i]}, {stats[at][2 * t], stats[at][2 * t + 1]}});
+      if (at && at < count) result.merge({{averages[i]}, {stats[at][2 * t], stats[at][2 * t + 1]}});
   }
   result.write(out, head_tile, tile, 16 * sixteen, rotations);
 }

@@ -24,7 +24,7 @@ def rotate_start(x: Tensor, angles: Tensor) -> Tensor:
 
 
 def to_bytes(x: Tensor, row: RowFormat) -> Tensor:
-    """uint8 [rows, row bytes]. Padding is zero."""
+    """Encodes rows in the cache's format, as uint8 [rows, row bytes]. Padding is zero."""
     x = x.float()
     if row.item_bytes > 1:
         return (x.bfloat16() if row.item_bytes == 2 else x).contiguous().view(torch.uint8)
@@ -79,7 +79,7 @@ def picked(picks: Tensor, entries: int) -> Tensor:
 def mla_attend(
     absorbed: Tensor, queries: Tensor, picks: Tensor, scale: float, rotations: Tensor, rows: Tensor
 ) -> Tensor:
-    """As `Kernels.mla_attend`, on the cached `rows`."""
+    """The result of `Kernels.mla_attend` on the cached `rows`."""
     tokens, dims = len(queries), rotations.shape[1]
     absorbed = absorbed.double().view(tokens, -1, rows.shape[1] - dims)
     ends = rotate_end(queries.view(tokens, absorbed.shape[1], -1)[..., -dims:], rotations[:tokens])
@@ -99,7 +99,7 @@ def compressed_attend(
     rotations: Tensor,
     entries: Tensor,
 ) -> Tensor:
-    """As `Kernels.compressed_attend`, with every visible entry picked where it takes no picks."""
+    """The result of `Kernels.compressed_attend`. Without an indexer, pick all visible entries."""
     (tokens, width), angles = rows.shape, rotations[: len(rows)]
     heads = rms_norm(queries.view(tokens, -1, width), rows.new_ones(width), eps)
     positions = torch.arange(tokens, device=rows.device)

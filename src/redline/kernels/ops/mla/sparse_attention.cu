@@ -1,20 +1,23 @@
-// Attention in which all heads share each row, as key and as value: a window, and then entries.
+// Sparse attention in which all heads share each cache row, which is both key and value. It serves
+// GLM-5's MLA and DeepSeek-V4's compressed attention. A token attends first to its sliding window,
+// if any, and then to the picked entries.
 //
-// Each stage of a ring has a warp that gathers rows into it, 32 at a time. Rows and picks are
-// settled. Rows are the tensor cores' wide operand and up to 16 heads the narrow one. Eight warps
-// each score 16 rows on a quarter of the width; then each takes the softmax of its heads; then each
-// adds an eighth of the value's width.
+// Each stage of a ring has its own warp, which gathers 32 rows into it at a time. The rows and the
+// picks are settled. Rows are the tensor cores' wide (A) operand, and up to 16 heads are the narrow
+// one. Eight warps compute, in three phases: each scores 16 rows on a quarter of their width; each
+// takes the softmax of its own heads; and each accumulates an eighth of the value's width.
 //
-//   ROW_*      the format
-//   QUERY_DIM  of a head in `queries`. GLM-5's queries start with `absorbed`
-//   PIECES     the splits are shared among blocks, and stored for merge_splits.cu
+//   ROW_*      the rows' format; see cache_rows.cuh
+//   QUERY_DIM  the width of a head in `queries`. In MLA, a query's start comes from `absorbed`
+//   PIECES     whether several blocks share a token's splits, and store them for merge_splits.cu
 #include "ring.cuh"
 #include "splits.cuh"
 
 typedef RowFormat<ROW_WIDTH, ROW_CODED, ROW_BLOCK, ROW_SCALE_BYTES> Row;
-constexpr int WARPS = 8, THREADS = WARPS * 32, MAX_STAGES = 4, KEYS = 32;  // gpu.py
-constexpr int STEPS = ROW_WIDTH / 64, PITCH = 2 * ROW_WIDTH + 16;          // of a row in bf16
-// A row of e4m3 may start 8 bytes into a copy.
+constexpr int WARPS = 8, THREADS = WARPS * 32, MAX_STAGES = 4, KEYS = 32;  // must match gpu.py
+// PITCH is the bytes of a bf16 row.
+constexpr int STEPS = ROW_WIDTH / 64, PITCH = 2 * ROW_WIDTH + 16;
+// Bulk copies are aligned to 16 bytes, so an e4m3 row may start 8 bytes into its copy.
 constexpr int COPY_BYTES = (Row::BYTES + 15) / 16 * 16;
 constexpr int STAGE_PITCH = Row::NARROW ? COPY_BYTES : PITCH,
               STAGE_BYTES = KEYS * STAGE_PITCH + KEYS;
@@ -23,7 +26,8 @@ typedef Partial<SIXTEENS> Sums;
 
 struct Staged {
   union {
-    u8 rows[(Row::NARROW ? KEYS : BLOCK_HEADS) * PITCH];  // the queries, and then widened rows
+    // First the queries, later e4m3 rows as bf16.
+    u8 rows[(Row::NARROW ? KEYS : BLOCK_HEADS) * PITCH];
     float scores[Row::NARROW ? 1 : 4][BLOCK_HEADS][KEYS + 4];
   };
   float narrow_scores[Row::NARROW ? 4 : 1][BLOCK_HEADS][KEYS + 4];
@@ -35,7 +39,8 @@ struct Staged {
   }
 };
 
-// Keys past the last repeat it, so that a stage's stale contents are never read.
+// The producer warps' loop. Rows past the last repeat it, so that a stage's stale contents are
+// never read.
 DEVICE void gather(const HeadTile& head_tile, int first, int end, const Tokens& tokens,
                    const RowRing& window, const Pool& entries, const int* picks, Ring& ring,
                    u8* stages) {
@@ -58,7 +63,7 @@ DEVICE void gather(const HeadTile& head_tile, int first, int end, const Tokens& 
   }
 }
 
-// Each warp leaves a head of each tile in shared memory.
+// Norms and rotates the queries into shared memory. Each warp takes one head of each tile.
 DEVICE void prepare_queries(u8* staged, const uint4* absorbed, const uint4* queries,
                             const HeadTile& head_tile, const Rotations& rotations, float eps) {
   constexpr int ROUNDS = (Row::CHUNKS + 31) / 32;  // the rotated chunks are in the last
@@ -70,7 +75,8 @@ DEVICE void prepare_queries(u8* staged, const uint4* absorbed, const uint4* quer
 #pragma unroll
   for (int i = 0; i < TILES * ROUNDS; i++) {
     const int n = i / ROUNDS, chunk = i % ROUNDS * 32 + lane;
-    const size_t head = (size_t)head_tile.token * HEADS + min(head_tile.first_head + 8 * n + warp, HEADS - 1);
+    const size_t head =
+        (size_t)head_tile.token * HEADS + min(head_tile.first_head + 8 * n + warp, HEADS - 1);
     const uint4* from = !WINDOW && chunk < VALUES / 8
                             ? absorbed + head * (VALUES / 8)
                             : queries + (head + 1) * (QUERY_DIM / 8) - Row::CHUNKS;
@@ -97,8 +103,8 @@ DEVICE void prepare_queries(u8* staged, const uint4* absorbed, const uint4* quer
 DEVICE void attend_split(Sums* out, const u32 (*q)[TILES][2], Staged& staged, Ring& ring,
                          const u8* stages, int keys, float scale) {
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, g = lane / 4, t = lane % 4;
-  float top[TILES],
-      total[TILES] = {};  // of heads warp and warp + 8; each lane has a part of a total
+  // The softmax of heads `warp` and `warp + 8`. Each lane holds a part of each total.
+  float top[TILES], total[TILES] = {};
 #pragma unroll
   for (int n = 0; n < TILES; n++) top[n] = -1e30f, out[n] = {};
   for (; keys > 0; keys -= KEYS) {
@@ -189,24 +195,27 @@ DEVICE void store(Stored* all_stored, int index, int split, const Sums* sums) {
 
 KERNEL(THREADS + 32 * MAX_STAGES, 1)
 sparse_attention(const uint4* absorbed, const uint4* queries, const int* picks, const float* sinks,
-       Rotations rotations, Tokens tokens, RowRing window, Pool entries, Stored* stored, u16* out,
-       int ratio, int top_k, int pieces, float scale, float eps, int stage_count) {
+                 Rotations rotations, Tokens tokens, RowRing window, Pool entries, Stored* stored,
+                 u16* out, int ratio, int top_k, int pieces, float scale, float eps,
+                 int stage_count) {
   DYNAMIC_SHARED(stages);
   Staged& staged = *(Staged*)(stages + stage_count * STAGE_BYTES);
   Ring ring(&staged + 1, stage_count);
   ring.init(1, WARPS);
   pdl_release();
-  const int lane = threadIdx.x % 32, warp = warp_index(), head_tiles = load_fresh(tokens.count) * PARTS;
+  const int lane = threadIdx.x % 32, warp = warp_index(),
+            head_tiles = load_fresh(tokens.count) * PARTS;
   if (!PIECES) pieces = 1;
 
   for (int item = blockIdx.x; item < head_tiles * pieces; item += gridDim.x) {
     const int index = item / pieces, piece = item % pieces;
     const HeadTile head_tile(index, tokens, ratio, top_k);
-    const int first = head_tile.first_split(piece, pieces), end = head_tile.first_split(piece + 1, pieces);
+    const int first = head_tile.first_split(piece, pieces),
+              end = head_tile.first_split(piece + 1, pieces);
     if (first == end) continue;
     if (warp >= WARPS) {
-      gather(head_tile, head_tile.first_key(first), head_tile.first_key(end), tokens, window, entries,
-             picks ? picks + (size_t)head_tile.token * top_k : nullptr, ring, stages);
+      gather(head_tile, head_tile.first_key(first), head_tile.first_key(end), tokens, window,
+             entries, picks ? picks + (size_t)head_tile.token * top_k : nullptr, ring, stages);
       continue;
     }
 
@@ -230,8 +239,8 @@ sparse_attention(const uint4* absorbed, const uint4* queries, const int* picks, 
     sync_first<THREADS>();
 
     for (int split = first; split < end; split++) {
-      attend_split(next, q, staged, ring, stages, head_tile.first_key(split + 1) - head_tile.first_key(split),
-                   scale * LOG2_E);
+      attend_split(next, q, staged, ring, stages,
+                   head_tile.first_key(split + 1) - head_tile.first_key(split), scale * LOG2_E);
       if (piece) {
         store(stored, index, split, next);
       } else {

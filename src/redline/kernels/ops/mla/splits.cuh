@@ -1,30 +1,32 @@
-// How sparse attention cuts a token's rows into splits, and folds their results in order.
+// How sparse attention cuts a token's rows into splits, and merges their results in order.
 //
-// The order of the sums depends only on how many rows a token sees. It makes no difference whether
-// one block folds all the splits, or several `pieces` store theirs for merge_splits.cu.
+// The order of the sums depends only on how many rows a token sees. So the bits are the same
+// whether one block merges all the splits, or several blocks (`pieces`) store theirs for
+// merge_splits.cu.
 //
-//   HEADS
-//   WINDOW  positions; 0 for GLM-5
+//   HEADS   query heads
+//   WINDOW  the sliding window's length in positions; 0 for MLA
 #pragma once
 #include "cache_rows.cuh"
 
 constexpr int VALUES = 512, TILES = HEADS > 8 ? 2 : 1, BLOCK_HEADS = 8 * TILES;
 constexpr int PARTS = (HEADS + BLOCK_HEADS - 1) / BLOCK_HEADS;
-constexpr int SPLIT_KEYS = 64, MAX_SPLITS = 32;  // gpu.py
+constexpr int SPLIT_KEYS = 64, MAX_SPLITS = 32;  // must match gpu.py
 
-// A token, with a tile of its heads.
+// One token, with up to BLOCK_HEADS of its heads.
 struct HeadTile {
   int token, first_head, row, position;
-  int recent, keys;  // rows of the window, and in all
+  int recent, keys;  // the rows that it sees in the window, and in all
   int split_keys, splits;
 
-  // `ratio` is 0 without entries, and `most` is 0 where all that are visible count.
+  // `ratio` is 0 in a layer without entries. `top_k` is 0 if all visible entries are attended.
   DEVICE HeadTile(int index, const Tokens& tokens, int ratio, int top_k) {
     token = index / PARTS, first_head = index % PARTS * BLOCK_HEADS;
     row = load_fresh(tokens.rows + token), position = load_fresh(tokens.positions + token);
     const int visible = ratio ? (position + 1) / ratio : 0;
     recent = min(position + 1, WINDOW);
-    keys = max(1, recent + (top_k ? min(visible, top_k) : visible));  // also for a padding token
+    // A padding token also gets one key.
+    keys = max(1, recent + (top_k ? min(visible, top_k) : visible));
     split_keys = divide_up(keys, SPLIT_KEYS * MAX_SPLITS) * SPLIT_KEYS;
     splits = divide_up(keys, split_keys);
   }
@@ -33,18 +35,18 @@ struct HeadTile {
   DEVICE int first_key(int split) const { return min(keys, split * split_keys); }
 };
 
-// Of a softmax, in powers of two: its largest logit, and its total.
+// A softmax's largest logit, as a base-2 logarithm, and its total weight.
 struct SoftmaxStats {
   float top, total;
 };
 
-// An unnormalized average of 16 values for 8 heads, in a warp. In lane 4 g + t, sums[i] is value
-// g + 8 (i / 2) of head 2 t + i % 2.
+// One warp's weighted sums for 16 value dimensions and 8 heads, not yet divided by the total
+// weight. In lane 4 g + t, sums[i] is dimension g + 8 (i / 2) of head 2 t + i % 2.
 struct __align__(16) Average {
   float sums[4];
 };
 
-// M averages for the same heads.
+// Online-softmax state for 16 M value dimensions of the same heads.
 template <int M>
 struct Partial {
   Average averages[M];
@@ -54,8 +56,7 @@ struct Partial {
 #pragma unroll
     for (int h = 0; h < 2; h++) {
       const float top = fmaxf(stats[h].top, next.stats[h].top);
-      const float mine = fast_exp2(stats[h].top - top),
-                  theirs = fast_exp2(next.stats[h].top - top);
+      const float mine = fast_exp2(stats[h].top - top), theirs = fast_exp2(next.stats[h].top - top);
       stats[h] = {top, fmaf(stats[h].total, mine, next.stats[h].total * theirs)};
 #pragma unroll
       for (int i = 0; i < 2 * M; i++) {
@@ -65,10 +66,12 @@ struct Partial {
     }
   }
 
-  // `tile` counts heads in eights. A window's result is rotated back by the token's own position.
+  // Normalizes and writes the result. `tile` counts heads in eights. With a WINDOW, the result is
+  // rotated back by the token's own position.
   DEVICE void write(u16* out, const HeadTile& head_tile, int tile, int first_value,
                     const Rotations& rotations) const {
-    const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4, head = head_tile.first_head + 8 * tile + g;
+    const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4,
+              head = head_tile.first_head + 8 * tile + g;
 #pragma unroll
     for (int i = 0; i < 2 * M; i++) {
       const int first = first_value + 8 * i, rope_offset = first - (VALUES - rotations.dims);
@@ -91,8 +94,8 @@ struct Partial {
   }
 };
 
-// What a piece leaves for one split and eight heads. The first piece folds its own splits, and
-// stores the result as the last of them.
+// What a block stores for one split and eight heads. A token's first block merges its own splits,
+// and stores the result in the slot of the last of them.
 struct Stored {
   Average averages[VALUES / 16][32];
   SoftmaxStats stats[8];

@@ -1,9 +1,10 @@
-// A block per token norms its latents, and rotates and stores those that are cached. A thread has
-// one chunk: the first warps take the query's latent, the next the row, and the last an index key.
+// Norms a token's latents, and rotates and stores those that are cached, with one block per token.
+// Each thread has one chunk. The first warps take the query's latent, the next take the KV row, and
+// the last takes the index key.
 //
-//   RANK    of the query's latent
-//   NORMED  values at the row's start
-//   ROW_*, KEY_*  the formats; KEY_WIDTH is 0 without a key
+//   RANK          the width of the query's latent
+//   NORMED        how many values at the KV row's start are normed
+//   ROW_*, KEY_*  the formats of the KV row and the index key; KEY_WIDTH is 0 without a key
 #include "cache_rows.cuh"
 
 typedef RowFormat<ROW_WIDTH, ROW_CODED, ROW_BLOCK, ROW_SCALE_BYTES> Row;
@@ -13,8 +14,8 @@ constexpr int THREADS = (KEY_WARP + (KEY_WIDTH > 0)) * 32;
 
 KERNEL(THREADS, 1)
 store_latents(const uint4* x, const float* query_gain, const float* row_gain, const float* key_gain,
-      const float* key_bias, Rotations rotations, Tokens tokens, Pool entries, Pool keys,
-      uint4* queries, u8* fresh, int pitch, float eps, float key_eps) {
+              const float* key_bias, Rotations rotations, Tokens tokens, Pool entries, Pool keys,
+              uint4* queries, u8* fresh, int pitch, float eps, float key_eps) {
   __shared__ float squares_of[KEY_WARP];
   pdl_release();
   const size_t token = blockIdx.x;

@@ -1,6 +1,6 @@
-// Moves a step's rows into up to three rings: a block for each token and ring.
+// Copies a step's rows into up to three rings, with one block for each token and ring.
 //
-//   SNAPSHOTS  a block for each snapshot and ring copies that ring instead
+//   SNAPSHOTS  instead, one block for each snapshot and ring copies that ring to the snapshot
 #include "cache_rows.cuh"
 
 constexpr int THREADS = 256;
@@ -20,8 +20,8 @@ DEVICE void copy_row(u8* to, const u8* from, int bytes, int thread, int threads)
 }
 
 KERNEL(THREADS, 1)
-store_rings(Tokens tokens, RowRing first, RowRing second, RowRing third, int rings, const int* snapshots,
-     const int* snapshot_count) {
+store_rings(Tokens tokens, RowRing first, RowRing second, RowRing third, int rings,
+            const int* snapshots, const int* snapshot_count) {
   pdl_release();
   const int index = blockIdx.x / rings, kind = blockIdx.x % rings;
   const RowRing ring = kind == 0 ? first : kind == 1 ? second : third;

@@ -1,3 +1,3 @@
-"""A lone token's whole expert layer, in one launch on a GPU."""
+"""A whole MoE layer for a single token, in one launch on a GPU."""
 
 __all__: list[str] = []

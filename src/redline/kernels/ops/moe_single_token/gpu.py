@@ -13,16 +13,18 @@ from redline.kernels.ops.gemm.l2_prefetch import PrefetchOrder
 from redline.kernels.ops.gemm.packing import PIECE_BYTES, Tiled
 from redline.kernels.ops.gemm.tiles import PrefetchPart
 
-_STEP = 256  # a stage's columns
-_MAX_STEPS = 32  # a lane holds each one's FP8 scales
+_STEP = 256  # columns per stage
+_MAX_STEPS = 32  # each of a warp's 32 lanes holds the FP8 scales of one step
 _MAX_WARPS, _MAX_EXPERTS = 20, 512
-_BARRIER_BYTES, _STATE_BYTES = 8, 64  # the latter beyond the board's arrays
+_BARRIER_BYTES, _STATE_BYTES = 8, 64  # the latter is BlockState without its arrays
 _EXCHANGE_WORDS = 2**15
-_STAGES, _SHARED_STAGES = 3, 4  # more are slower
+_STAGES, _SHARED_STAGES = 3, 4  # more stages are slower
 _PREFETCH_MIB = 16
 
 
 class _Fit(NamedTuple):
+    """How a layer fits an SM: warps for the routed experts, and the shared memory that it takes."""
+
     warps: int
     shared_stages: int
     routed_bytes: int
@@ -30,7 +32,11 @@ class _Fit(NamedTuple):
 
 
 class SingleTokenMoe:
-    """Owns the mail, and each block's count of launches."""
+    """Launches the kernel where it applies, and otherwise returns None.
+
+    It owns the buffer through which blocks exchange results, and each block's count of launches.
+    Blocks wait for each other, so the kernel is disabled unless this process has all SMs.
+    """
 
     def __init__(self, runtime: Runtime, prefetch_order: PrefetchOrder) -> None:
         self._runtime, self._prefetch_order = runtime, prefetch_order

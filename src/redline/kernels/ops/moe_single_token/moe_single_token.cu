@@ -1,17 +1,19 @@
-// A lone token's expert layer: router, routing, experts and shared expert, with the same bits as
-// gemm.cu and route.cu give it. As six launches, memory idles at every boundary between them.
+// A whole MoE layer for a single token in one launch: router, routing, experts and shared expert.
+// It gives the same bits as gemm.cu and route.cu, which need six launches and leave memory idle
+// between each two.
 //
-// Each processor has one block, and all run at once; they exchange results by mail
-// (block_exchange.cuh). In every block:
-//  - one warp computes a part of the logits, and chooses the experts once it has them all;
-//  - WARPS warps then have a tile each of one choice's two products, which a team of blocks shares;
-//  - one warp has tiles of the shared expert, whose weights arrive while the choice is being made.
+// There is one block on each SM. All run at once, and pass results through block_exchange.cuh. Each
+// chosen expert is computed by EXPERT_BLOCKS blocks. In every block:
+//    - one warp computes some of the router's logits, and selects the experts once it has them all;
+//    - WARPS warps then each compute one tile of both of their expert's GEMMs;
+//    - one warp computes tiles of the shared expert, whose weights arrive during the routing.
 //
-//   BLOCKS, WARPS
+//   BLOCKS                       the number of SMs
 //   HIDDEN, EXPERTS, TOP_K
-//   SLICES                       of the router's sums
-//   WIDTH, FORMAT                of an expert
-//   SHARED_WIDTH, SHARED_FORMAT  a width of 0 means none; its gate's logit follows the experts'
+//   SLICES                       the router's split-K slices
+//   WIDTH, FORMAT                a routed expert's inner width and weight format
+//   SHARED_WIDTH, SHARED_FORMAT  the same for the shared expert, where a width of 0 means none;
+//                                its gate's logit follows the experts' logits
 #define SCORING 0
 #define HASHED 0
 #include "l2_prefetch.cuh"
@@ -23,13 +25,16 @@
 
 constexpr int THREADS = (WARPS + 2) * 32, EXPERT_BLOCKS = BLOCKS / TOP_K;
 constexpr int LOGITS = (EXPERTS + (SHARED_WIDTH > 0) + 31) / 32 * 32;
-// The mail holds the logits, the shared expert's inner values, and then each choice's.
-constexpr int SHARED_INNER_AT = SLICES * LOGITS, ROUTED_INNER_AT = SHARED_INNER_AT + SHARED_WIDTH / 2;
+// The exchanged words are the logits, then the shared expert's inner activations, and then those of
+// each chosen expert.
+constexpr int SHARED_INNER_AT = SLICES * LOGITS,
+              ROUTED_INNER_AT = SHARED_INNER_AT + SHARED_WIDTH / 2;
 
+// What a block's warps share.
 struct __align__(16) BlockState {
   u32 x[HIDDEN / 2], inner[WIDTH / 2], shared_inner[SHARED_WIDTH / 2 + 4];
   float logits[SLICES][LOGITS];
-  u64 has_x, has_logits, has_inner;  // from all the WARPS
+  u64 has_x, has_logits, has_inner;  // barriers at which all WARPS warps arrive
   u64 has_router, has_expert;
   int expert;
   u32 launch;
@@ -40,7 +45,7 @@ struct Matrix {
   const uint2* scales;
 };
 
-// A gated first product, and a second.
+// The weights of the first GEMM (gate with up) and of the second (down).
 template <int FORM, int INNER>
 struct Experts {
   Matrix up, down;
@@ -57,8 +62,10 @@ struct Experts {
   }
 };
 
-// A first product's sums go to the mail, from word `inner` on, and a second's to `y`.
-DEVICE void finish(bool second, int tile, const float* c, const BlockExchange& exchange, int inner, u32* y) {
+// The epilogue. The first GEMM publishes its results from word `inner` on, and the second writes
+// `y`.
+DEVICE void finish(bool second, int tile, const float* c, const BlockExchange& exchange, int inner,
+                   u32* y) {
   u32 out[WORDS_OF<PLAIN>];
   if (second)
     finish_outputs<PLAIN>(out, c);
@@ -71,12 +78,14 @@ DEVICE void finish(bool second, int tile, const float* c, const BlockExchange& e
     exchange.publish<1>(inner + first_word<GATED>(tile), out);
 }
 
-// `memory` is that of the routed experts' stages. The work starts at the last block, since any
-// blocks that have no choice to compute are there.
+// Computes and publishes this block's tiles of the router's logits. It borrows `memory` from the
+// routed experts' stages. Tiles are handed out from the last block down, because the blocks that
+// compute no expert are the last ones.
 DEVICE void publish_logits(BlockState& state, u8* memory, const u8* router, u64* exchange_words) {
   constexpr int STEPS = HIDDEN / SLICES / STEP, BYTES = STEPS * STEP_BYTES<BF16>;
 #pragma unroll 1
-  for (int i = BLOCKS - 1 - blockIdx.x, phase = 0; i < LOGITS / 16 * SLICES; i += BLOCKS, phase ^= 1) {
+  for (int i = BLOCKS - 1 - blockIdx.x, phase = 0; i < LOGITS / 16 * SLICES;
+       i += BLOCKS, phase ^= 1) {
     if (fence_async(), elect_one()) {
       barrier_expect(&state.has_router, BYTES);
       copy_bulk(memory, router + (size_t)i * BYTES, BYTES, &state.has_router, streaming_policy());
@@ -97,6 +106,7 @@ DEVICE void publish_logits(BlockState& state, u8* memory, const u8* router, u64*
   fence_async();
 }
 
+// Selects experts until this block's own is known. The last block goes on, and writes the weights.
 DEVICE void route_token(BlockState& state, int renormalize, float* weights, float* shared_logit) {
   const int lane = threadIdx.x % 32;
   auto logit = [&](int row) {
@@ -154,7 +164,8 @@ DEVICE void run_shared(BlockState& state, const Experts<SHARED_FORMAT, SHARED_WI
     return experts.strip(
         second, 0, second ? (n - firsts + 1) * BLOCKS - 1 - blockIdx.x : n * BLOCKS + blockIdx.x);
   };
-  WeightReader<SHARED_FORMAT, decltype(strip_at)> reader = {strip_at, strips, memory, arrived, stages};
+  WeightReader<SHARED_FORMAT, decltype(strip_at)> reader = {strip_at, strips, memory, arrived,
+                                                            stages};
   reader.start();
 #pragma unroll 1
   for (int n = 0; n < strips; n++) {
@@ -175,11 +186,13 @@ DEVICE void run_shared(BlockState& state, const Experts<SHARED_FORMAT, SHARED_WI
 
 KERNEL(THREADS, 1)
 moe_single_token(const uint4* x, const int* count, const u8* router, Experts<FORMAT, WIDTH> routed,
-                 Experts<SHARED_FORMAT, SHARED_WIDTH> shared, u64* exchange_words, u32* launches, u32* values,
-                 float* weights, u32* shared_values, float* shared_logit, int renormalize,
-                 int stages, int shared_stages, int routed_bytes, Prefetch prefetch) {
+                 Experts<SHARED_FORMAT, SHARED_WIDTH> shared, u64* exchange_words, u32* launches,
+                 u32* values, float* weights, u32* shared_values, float* shared_logit,
+                 int renormalize, int stages, int shared_stages, int routed_bytes,
+                 Prefetch prefetch) {
   DYNAMIC_SHARED(memory);
-  BlockState& state = *(BlockState*)(memory + routed_bytes + shared_stages * STEP_BYTES<SHARED_FORMAT>);
+  BlockState& state =
+      *(BlockState*)(memory + routed_bytes + shared_stages * STEP_BYTES<SHARED_FORMAT>);
   const int warp = warp_index(), tokens = load_fresh(count);
   u64* arrived = (u64*)(&state + 1) + min(warp, WARPS) * stages;
   if (elect_one()) {
@@ -206,13 +219,16 @@ moe_single_token(const uint4* x, const int* count, const u8* router, Experts<FOR
     exchange.receive<SLICES * LOGITS, WARPS * 32>((u32*)state.logits, 0, threadIdx.x);
     warp_arrive(&state.has_logits), barrier_wait(&state.has_expert, 0);
     u8* mine = memory + warp * stages * STEP_BYTES<FORMAT>;
-    if (blockIdx.x < EXPERT_BLOCKS * TOP_K) run_routed(state, routed, mine, arrived, stages, exchange, values);
+    if (blockIdx.x < EXPERT_BLOCKS * TOP_K)
+      run_routed(state, routed, mine, arrived, stages, exchange, values);
     if (threadIdx.x == 0) launches[blockIdx.x] = launch;
   } else if (warp > WARPS) {
     publish_logits(state, memory, router, exchange_words);
     route_token(state, renormalize, weights, shared_logit);
-    if (blockIdx.x < EXPERT_BLOCKS * TOP_K) barrier_wait(&state.has_inner, 0), prefetch.issue(0, EXPERT_BLOCKS * TOP_K);
+    if (blockIdx.x < EXPERT_BLOCKS * TOP_K)
+      barrier_wait(&state.has_inner, 0), prefetch.issue(0, EXPERT_BLOCKS * TOP_K);
   } else if constexpr (SHARED_WIDTH > 0) {
-    run_shared(state, shared, memory + routed_bytes, arrived, shared_stages, exchange_words, shared_values);
+    run_shared(state, shared, memory + routed_bytes, arrived, shared_stages, exchange_words,
+               shared_values);
   }
 }

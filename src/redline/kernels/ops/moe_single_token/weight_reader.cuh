@@ -1,12 +1,12 @@
-// A warp that fetches its own weights, a strip at a time, and multiplies one token by them.
+// A warp that streams its own weights, one strip after another, and multiplies one token by them.
 #pragma once
 #include "weights.cuh"
 
-constexpr int STEP = 256;  // columns
+constexpr int STEP = 256;  // columns per stage
 template <int FORM>
 constexpr int STEP_BYTES = STEP / 32 * PIECE_BYTES_OF<FORM>;
 
-// STEP columns of a tile, and of eight copies of the token.
+// The mma operands for STEP columns: a tile's weights, and eight copies of the token.
 template <int FORM>
 struct Step {
   static constexpr int PIECES = STEP / 32;
@@ -33,7 +33,7 @@ struct Step {
   }
 };
 
-// One tile's weights. With no steps, there is no such tile.
+// The weights of one 16-row tile. `steps` is 0 if the tile does not exist.
 struct Strip {
   const u8* pieces;
   const uint2* scales;
@@ -50,10 +50,11 @@ struct WeightReader {
   u64* arrived;
   int stages;
   int stage = 0, phase = 0;
-  const u8* wanted = nullptr;  // the next step to ask for, with `left` in its strip
+  const u8* wanted = nullptr;  // the next step to request; `left` steps remain in its strip
   int left = 0, next_strip = 0;
 
-  // Once the stage's last contents have gone into `result`.
+  // Requests the next step into `stage`. `result` must depend on all reads of the stage's old
+  // contents.
   DEVICE void request(int stage, u32 result) {
     while (!left && next_strip < strips) {
       const Strip strip = strip_at(next_strip++);
@@ -73,14 +74,14 @@ struct WeightReader {
     for (int i = 0; i < stages; i++) request(i, 0);
   }
 
-  // In FP8, each lane gets those of one step.
+  // Loads a strip's scales. In FP8, lane i gets those of step i.
   static DEVICE uint2 load_scales(const Strip& strip) {
     if (FORM == BF16 || !strip.steps) return {};
     return load_fresh(strip.scales +
                       (FORM == FP8 ? min((int)threadIdx.x % 32, strip.steps - 1) : 0));
   }
 
-  // For each strip, in order.
+  // Multiplies `x` by the next strip. Call it once for each strip, in order.
   DEVICE void multiply(float* c, const u32* x, uint2 scales, int steps) {
     c[0] = c[1] = c[2] = c[3] = 0.f;
 #pragma unroll 1
@@ -91,7 +92,8 @@ struct WeightReader {
         blocks[1] = __shfl_sync(ALL_LANES, scales.y, i);
       barrier_wait(arrived + stage, phase);
       const Step<FORM> step(memory + stage * BYTES, x, blocks);
-      // Asking first also keeps the assembler from putting each load off until just before its use.
+      // Requesting before the mmas also keeps the assembler from delaying each load until just
+      // before its use.
       if (FORM != BF16) request(stage, step.loaded);
       step.add_to(c);
       if (FORM == BF16) request(stage, __float_as_uint(c[0]));

@@ -1,8 +1,9 @@
-// One block per token: sums a branch's rows in order, adds them to the residual, and norms it.
+// Fused residual add and RMS norm, with one block per token. It sums the parts of a `BlockOutput`
+// in order, adds them to the residual, and writes the residual's norm.
 //
 //   HIDDEN    a multiple of 8
-//   THREADS   fixed by HIDDEN, since it sets the order of the sum of squares
-//   NORM      0 writes the branch's sum instead, and needs no residual
+//   THREADS   must depend on HIDDEN alone, since it sets the order of the sum of squares
+//   NORM      0 only writes the sum of the parts, and needs no residual
 #include "block_output.cuh"
 
 constexpr int PASSES = (HIDDEN + THREADS * 8 - 1) / (THREADS * 8);

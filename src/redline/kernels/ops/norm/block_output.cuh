@@ -1,11 +1,11 @@
-// A block's output, as `Branch` holds it.
+// Sums the output of attention or an MLP, as `BlockOutput` in batch.py describes it.
 //
-//   HIDDEN
-//   PARTS     rows of the branch per token; 0 without a branch
-//   RANKED    the rows are the ranks' parts, a whole rank after another; the sum is rounded to bf16
-//   WEIGHTED  the rows have weights
-//   SHARED    one more row follows
-//   SLICES    above 0: that row is weighted by the sigmoid of a logit, which is in this many slices
+//   HIDDEN    the width of a row
+//   PARTS     rows to sum for each token; 0 if there is no output to add
+//   RANKED    the parts come from ranks, and are stored rank after rank; the sum is rounded to bf16
+//   WEIGHTED  whether the parts have weights
+//   SHARED    whether a shared expert's row is added last
+//   SLICES    above 0: that row is weighted by the sigmoid of a logit in this many split-K slices
 #pragma once
 #include "common.cuh"
 
@@ -14,9 +14,9 @@ struct BlockOutput {
   const float* weights;
   const u16* shared_values;
   const float* shared_logits;
-  int pitch;  // of the logits; if RANKED, the rows of each rank
+  int pitch;  // the row pitch of `shared_logits`; or if RANKED, the number of rows for each rank
 
-  // Eight columns of a token's rows, summed in order.
+  // Sums eight columns of a token's parts, in order.
   DEVICE void sum(float* out, size_t token, int column) const {
     constexpr int ROWS = PARTS + SHARED;
     uint4 parts[ROWS + !ROWS];
@@ -38,8 +38,8 @@ struct BlockOutput {
     for (int i = 0; i < 8; i++) out[i] = 0.f;
 #pragma unroll
     for (int j = 0; j < ROWS; j++) {
-      // A row without weight may never have been written. Skipping it would make the assembler put
-      // its load off until the weight has come.
+      // A row of weight 0 may never have been written, so it is masked to zero. With a branch
+      // instead, the assembler would delay the row's load until the weight had arrived.
       const u32 kept = factors[j] != 0.f ? ~0u : 0u;
       const uint4 v = parts[j];
       float part[8];

@@ -64,7 +64,7 @@ def add_norm(
 
 @np.errstate(all="ignore")
 def sum_block_output(branch: BlockOutput) -> Tensor:
-    """In NumPy, whose sums of whole rows give each value the same bits whatever their number."""
+    """NumPy adds whole parts one by one, so a value's bits do not depend on the batch size."""
     values, width = branch.values.numpy(), branch.values.shape[1]
     if branch.weights is None:
         parts = values.reshape(branch.ranks, len(values) // branch.ranks, width)

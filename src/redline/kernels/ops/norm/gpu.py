@@ -1,3 +1,5 @@
+"""Launches add_norm.cu, with or without its norm."""
+
 import torch
 from torch import Tensor
 

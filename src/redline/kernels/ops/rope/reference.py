@@ -16,7 +16,7 @@ def rope_and_store(
     cache: KvPages,
     batch: Batch,
 ) -> Tensor:
-    """The first half of `Kernels.gqa_attend`, for the real tokens. Returns fp32 queries."""
+    """The rope and KV write of `Kernels.gqa_attend`, for the real tokens. Returns fp32 queries."""
     count = int(batch.count)
     _, kv_heads, _, head_dim = cache.keys.shape
     heads = qkv[:count].float().unflatten(1, (-1, head_dim))
@@ -40,5 +40,5 @@ def _rotate(x: Tensor, angles: Tensor) -> Tensor:
 def _store(pool: Tensor, pages: Tensor, offsets: Tensor, x: Tensor, scale: float) -> None:
     if pool.dtype == torch.float8_e4m3fn:
         x = (x / scale).clamp(-448, 448)
-    # As bytes, because not every device can index e4m3.
+    # The write goes through bytes, because not every device can index e4m3 tensors.
     pool.view(torch.uint8)[pages, :, offsets] = x.to(pool.dtype).contiguous().view(torch.uint8)

@@ -1,5 +1,5 @@
-// For steps in which tokens attend to each other: caches keys and values, and rotates the queries
-// if they have somewhere to go.
+// Applies rope and writes the KV cache, for steps in which tokens attend to each other. If
+// `queries` is not null, it also writes the rotated queries there.
 #include "rope.cuh"
 
 constexpr int THREADS = 128;

@@ -1,22 +1,23 @@
-// Norms and rotates one head of one token. LANES adjacent threads share the head, and each holds
-// two chunks of eight dimensions: one from either half of the rotated ones, or two unrotated.
+// Applies the head norm and rope to one head of one token. LANES adjacent threads share the head,
+// and each holds two chunks of eight dimensions. Those are one chunk from each half of the rotated
+// dimensions, or two unrotated chunks.
 //
 //   HEADS, KV_HEADS, HEAD_DIM
-//   NORM     queries and keys have a norm
-//   ROTATED  a head's first dimensions that turn; a multiple of 16
+//   NORM     whether queries and keys have an RMS norm
+//   ROTATED  how many of a head's first dimensions are rotated; a multiple of 16
 #pragma once
 #include "cache.cuh"
 
 constexpr int LANES = HEAD_DIM / 16, ALL_HEADS = HEADS + 2 * KV_HEADS;
 
 struct Rope {
-  const u16* qkv;  // as `projected` reads it
+  const u16* qkv;  // laid out as `projected` describes
   const float *query_norm, *key_norm, *rotations;
   float eps, inverse_key_scale, inverse_value_scale;
 };
 
 struct RotatedHead {
-  int head;  // among ALL_HEADS
+  int head;  // from 0 to ALL_HEADS - 1
   float v[2][8], cos_sin[2][8], weight[2][8];
   uint4 raw[2];
 
@@ -26,26 +27,30 @@ struct RotatedHead {
     return is_rotated() ? lane + half * (ROTATED / 16) : 2 * lane + half;
   }
 
-  // Called by whole warps, and waits for the previous kernel once the constants are on their way.
+  // Loads and rotates the head. Whole warps must call this. It requests the constants first, and
+  // then waits for the previous kernel.
   DEVICE RotatedHead(const Rope& rope, int token, int position, int head) {
     load_constants(rope, position, head, head < HEADS);
     pdl_wait();
     load(rope, token), rotate(rope);
   }
 
-  // For a caller that takes those steps itself, to overlap the loads of several heads.
+  // With this constructor the caller takes those steps itself, to overlap the loads of several
+  // heads.
   DEVICE RotatedHead() {}
 
   DEVICE void load_constants(const Rope& rope, int position, int index, bool query) {
     head = index;
     const float* angles = rope.rotations + (size_t)position * ROTATED;
     const float* norm = query ? rope.query_norm : rope.key_norm;
+    // Plain loads, through L1, because every head reads the same constants.
 #pragma unroll
-    for (int i = 0; i < 16; i += 4) {  // every head reads these, so through L1
+    for (int i = 0; i < 16; i += 4) {
       const int dimension = chunk(i / 8) * 8 + i % 8;
       const float identity = i < 8;
-      *(float4*)&cos_sin[i / 8][i % 8] =
-          is_rotated() ? *(const float4*)(angles + dimension) : make_float4(identity, identity, identity, identity);
+      *(float4*)&cos_sin[i / 8][i % 8] = is_rotated()
+                                             ? *(const float4*)(angles + dimension)
+                                             : make_float4(identity, identity, identity, identity);
       if (NORM) *(float4*)&weight[i / 8][i % 8] = *(const float4*)(norm + dimension);
     }
   }

@@ -1,3 +1,3 @@
-"""Choosing each token's experts."""
+"""MoE routing: selects each token's experts, and their weights."""
 
 __all__: list[str] = []

@@ -16,6 +16,7 @@ class Routing(NamedTuple):
     weights: Tensor
 
     def among(self, held: range | None) -> "Routing":
+        """Drops, in place, the choices outside `held`, and numbers the others from its start."""
         if held is not None:
             ids = self.ids.numpy()
             ids -= held.start

@@ -20,7 +20,8 @@ class _Scores(NamedTuple):
     experts: int
     sigmoid: int
     bias: Floats
-    ids: Ints  # with them `out` gets their weights, and without, every score plus its bias
+    # With ids, `out` gets their weights. Without, it gets every expert's score plus its bias.
+    ids: Ints
     k: int
     renormalize: int
     scale: float
@@ -65,7 +66,8 @@ def route_scored(
     if router.table is None:
         ids = route(team, scores(experts, None), router.k, True, baseline).ids
     else:
-        # `embed` has noted each token, and has made the activations of an unknown one NaN.
+        # `embed` has recorded each token. An id outside the vocabulary may be clipped here, because
+        # `embed` has made its activations NaN.
         token_ids = batch.tables.history.numpy().ravel()[batch.slots.numpy()]
         ids = torch.from_numpy(router.table.numpy().take(token_ids, axis=0, mode="clip"))
     return Routing(ids, scores(router.k, ids))

@@ -1,3 +1,5 @@
+"""Launches route.cu, which selects experts and groups the tokens by expert for the GEMMs."""
+
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
@@ -14,11 +16,12 @@ from redline.spec.errors import CheckpointError
 
 _MAX_EXPERTS, _MAX_CHOICES = 1024, 32
 _COUNTER_PITCH = 32
-_ONE_BLOCK_TOKENS = 32  # up to here, one block is quicker than a meeting of several
+# Up to this many tokens, one block is faster than several that must synchronize.
+_ONE_BLOCK_TOKENS = 32
 
 
 class Shared(IntEnum):
-    """A shared expert is packed after the routed ones, and is every token's last choice."""
+    """Whether a shared expert is packed after the routed ones, as every token's last choice."""
 
     NONE = 0
     PLAIN = 1
@@ -27,25 +30,29 @@ class Shared(IntEnum):
 
 @dataclass(frozen=True)
 class Groups:
+    """A routing's result on the GPU: each token's experts, and the tokens grouped by expert."""
+
     ids: Tensor
     weights: Tensor
     size: int  # the most tokens in a group
-    count: Tensor  # of groups, or of tokens where there are no lists
-    lists: tuple[Tensor, Tensor] | None  # groups and slots, as in route.cu; or each slot is a group
+    count: Tensor  # the number of groups; without `lists`, the number of tokens
+    # The groups and slots that route.cu describes. Without them, each slot is its own group.
+    lists: tuple[Tensor, Tensor] | None
 
 
 class _Rule(NamedTuple):
     renormalize: bool
     scale: float = 1.0
-    scoring: int = 0  # as in route.cu
+    scoring: int = 0  # SCORING in route.cu
     bias: Tensor | None = None
     table: Tensor | None = None
-    tokens_at: tuple[Tensor | None, Tensor | None] = None, None  # the history, and the slots
+    # Hash routing finds the token ids through the history and the tokens' cache slots.
+    tokens_at: tuple[Tensor | None, Tensor | None] = None, None
     held: range | None = None
 
 
 def logit_slices(logits: Tensor | None) -> tuple[int, int]:
-    """Of logits [tokens, experts], or [tokens, experts, slices]: the slices, and a row's pitch."""
+    """The number of split-K slices and the row pitch of logits [tokens, experts(, slices)]."""
     if logits is None:
         return 1, 0
     slices = logits.shape[2] if logits.dim() == 3 else 1
@@ -53,7 +60,7 @@ def logit_slices(logits: Tensor | None) -> tuple[int, int]:
 
 
 class Router:
-    """Owns the counters that blocks share, which are zero between launches."""
+    """Launches routing. It owns the counters that blocks share, which are zero between launches."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
@@ -104,7 +111,7 @@ class Router:
         return groups
 
     def group(self, ids: Tensor, weights: Tensor, experts: int, count: Tensor) -> Groups:
-        """For choices made elsewhere. A token's experts must be distinct."""
+        """Only groups choices that were made elsewhere. A token's experts must be distinct."""
         groups = self._allocate(ids, weights, experts, count, needs_lists=False)
         if groups.lists is not None:
             self._launch(groups, experts, count, None, _Rule(False), 0, Shared.NONE)

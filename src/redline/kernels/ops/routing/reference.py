@@ -23,7 +23,7 @@ def route(logits: Tensor, k: int, renormalize: bool, baseline: int = 0) -> tuple
 def route_scored(
     logits: Tensor, router: ScoredRouter, token_ids: Tensor, baseline: int = 0
 ) -> tuple[Tensor, Tensor]:
-    """As `route`, for `Kernels.route_scored`."""
+    """The ids (int32) and weights (fp32) that `Kernels.route_scored` gives."""
     logits = logits.double()
     scores = logits.sigmoid() if router.scoring == "sigmoid" else functional.softplus(logits).sqrt()
     if router.table is not None:

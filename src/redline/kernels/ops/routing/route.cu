@@ -1,28 +1,30 @@
-// Chooses each token's experts, and sorts the choices into groups for gemm.cu.
+// Selects each token's experts, and sorts the choices into groups for gemm.cu.
 //
 // A slot is token * CHOICES + choice. `slots` [ALL_EXPERTS, capacity] lists each expert's slots. A
-// group is (expert, offset in `slots`, tokens, first row), where rows number all slots by expert.
-// Atomics decide where a slot sits in its list, which changes nothing in its result.
+// group is up to `group_size` slots of one expert, stored as (expert, offset in `slots`, tokens,
+// first row). Rows number all the slots, sorted by expert. Atomics decide where a slot sits in its
+// list, which does not affect that token's result.
 //
 //   EXPERTS, TOP_K
 //   THREADS   at least ALL_EXPERTS; a warp takes one token at a time
-//   SLICES    rows of logits that a token has, which are summed in order
-//   SCORING   0 weighs by a softmax. 1 and 2 choose by a score plus a bias, and weigh by the score:
-//             a sigmoid, or the root of a softplus
-//   HASHED    a table has each token's experts
-//   GIVEN     `ids` is an input, and only the groups are made
-//   GROUPS    0 makes none
+//   SLICES    split-K slices of a token's logits, which are summed in order
+//   SCORING   0 weights by a softmax. 1 (sigmoid) and 2 (square root of softplus) select by score
+//             plus bias, and weight by the score
+//   HASHED    whether a table gives each token's experts
+//   GIVEN     whether `ids` is an input, so that only the groups are made
+//   GROUPS    0 makes no groups
 //   SHARED    1 adds expert number EXPERTS to every token, with weight 1; 2 weights it by the
 //             sigmoid of the logit after the routed experts'
-//   BASELINE  above 0: choose only among the experts that are in some token's best BASELINE.
-//             Needs a single block
-//   HELD      above 0: only this many experts are here, from FIRST_HELD on, and ids count from it.
-//             Other choices get id -1 and weight 0. Needs GROUPS, and no SHARED
+//   BASELINE  above 0: Opportunistic Expert Activation, which selects only among the experts that
+//             are in some token's best BASELINE. It needs a single block
+//   HELD      above 0: this rank holds only this many experts, from FIRST_HELD on, and ids count
+//             from there. Other choices get id -1 and weight 0. It needs GROUPS, and no SHARED
 #include "select_experts.cuh"
 
 constexpr int WARPS = THREADS / 32;
 constexpr int ALL_EXPERTS = EXPERTS + (SHARED > 0), CHOICES = TOP_K + (SHARED > 0);
-constexpr int COUNTER_PITCH = 32;  // a line each, so that atomics on different experts overlap
+// One cache line each, so that atomics on different experts overlap.
+constexpr int COUNTER_PITCH = 32;
 
 DEVICE float load_logit(const float* logits, int pitch) {
   float sum = load_fresh(logits);
@@ -31,7 +33,8 @@ DEVICE float load_logit(const float* logits, int pitch) {
   return sum;
 }
 
-// Thread e holds expert e's tokens. Its groups are cut evenly, at multiples of a tile's step.
+// Thread e passes the number of expert e's tokens. They are cut into groups of about equal size, at
+// multiples of the step in which gemm.cu computes tokens.
 DEVICE void make_groups(uint4* groups, int* group_count, int tokens, int size, int capacity) {
   constexpr int USED_WARPS = (ALL_EXPERTS + 31) / 32;
   __shared__ int warp_groups[USED_WARPS], warp_rows[USED_WARPS];

@@ -1,4 +1,5 @@
-// How a warp picks one token's experts. route.cu describes EXPERTS, TOP_K, SCORING and HASHED.
+// Top-k selection of one token's experts by a warp. route.cu describes EXPERTS, TOP_K, SCORING and
+// HASHED.
 #pragma once
 #include "common.cuh"
 
@@ -6,6 +7,7 @@ constexpr int PER_LANE = (EXPERTS + 31) / 32;
 
 DEVICE float from_sort_key(u32 key) { return __uint_as_float(key >> 31 ? key & 0x7fffffff : ~key); }
 
+// The router's parameters. Hash routing finds a token's id in `history`, by its cache slot.
 struct Rule {
   const float* bias;
   const int *table, *history, *slots;
@@ -18,7 +20,7 @@ DEVICE float score_of(float logit) {
   return SCORING ? sqrtf(fmaxf(logit, 0.f) + log1pf(expf(-fabsf(logit)))) : logit;
 }
 
-// As a tree, which is a shorter chain of instructions than a loop.
+// The maximum of at(FIRST) to at(END - 1). A tree is a shorter chain of instructions than a loop.
 template <int FIRST, int END, typename At>
 DEVICE u32 largest(At at) {
   if constexpr (END - FIRST == 1)
@@ -31,16 +33,16 @@ struct Never {
   DEVICE bool operator()(int, int) const { return false; }
 };
 
-// Lane j < COUNT gets the j-th best expert and its weight, or -1 and 0 if too few are allowed.
-// `logit_of` gives an expert's logit. `enough` gets each j and its expert as soon as that is known,
-// and may end the work there, without weights.
+// Lane j < COUNT gets the j-th best expert and its weight, or -1 and 0 if too few are `allowed`.
+// `logit_of` gives an expert's logit. `enough` is called with each j and its expert as soon as that
+// is known. If it returns true, the selection stops there, and no weights are computed.
 template <int COUNT, typename LogitOf, typename Enough = Never>
 DEVICE void select_experts(int& id, float& weight, LogitOf logit_of, int token, const Rule& rule,
-                   const int* allowed = nullptr, Enough enough = {}) {
+                           const int* allowed = nullptr, Enough enough = {}) {
   const int lane = threadIdx.x % 32;
   const bool renormalize = rule.renormalize;
   float values[PER_LANE], biases[PER_LANE];
-  u32 keys[PER_LANE], mine = 0;  // 0 stands for "taken"
+  u32 keys[PER_LANE], mine = 0;  // a key of 0 marks an expert that is already taken
 #pragma unroll
   for (int i = 0; i < PER_LANE; i++) {
     const bool real = i * 32 + lane < EXPERTS;

@@ -1,3 +1,3 @@
-"""Logits to tokens and logprobs."""
+"""Sampling: turns logits into tokens and logprobs."""
 
 __all__: list[str] = []

@@ -1,8 +1,9 @@
 """Sampling on the CPU, without sorting the vocabulary.
 
-The allowed tokens are a prefix of the order by (logit descending, id ascending). So a draw takes
-the winner among all tokens, and while that winner is not allowed, the winner among the tokens
-before it. Each round is a pass over the vocabulary, and on average halves what is left.
+The allowed tokens are a prefix of the order by (logit descending, id ascending). So the kernel
+first finds the largest logit + noise among all tokens. While that winner is not allowed, it finds
+the winner among the tokens before it. Each round is one pass over the vocabulary, and on average
+halves the tokens that are left.
 """
 
 import math
@@ -71,7 +72,7 @@ def _mix(z: Any) -> Any:
 
 @subroutine
 def _uniform(stream: Any, token: int) -> Any:
-    """As in `noise.gumbel_noise`."""
+    """The same uniform number that `noise.gumbel_noise` uses."""
     bits = _mix(stream + np.uint64(token + 1) * _GOLDEN) >> np.uint64(32)
     return min((np.int64(bits) + 0.5) * 2.0**-32, 1 - 2.0**-24)
 
@@ -90,7 +91,7 @@ def _first_largest(x: Any, padded: int) -> int:
 
 @subroutine
 def _exponentiate(odds: Any, x: Any, padded: int, peak: Any, temperature: Any) -> Any:
-    """Each token's probability over the largest one. Returns their sum."""
+    """Writes each token's odds, its probability divided by the largest. Returns their sum."""
     mass = 0.0
     for i in range(0, padded, WIDTH):
         gaps = simd.subtract(simd.load(at(x, i)), simd.splat(peak))
@@ -114,7 +115,7 @@ def _top_tokens(ids: Any, x: Any, vocab: int, count: int) -> None:
 
 @subroutine
 def _adjust(x: Any, counts: Any, job: Any, row: Any, read: int) -> None:
-    """Penalties, bias, banned stop ids and the mask. Ids outside the vocabulary change nothing."""
+    """Applies penalties, bias, the stop-id ban and the mask. Unknown token ids change nothing."""
     position = job.positions[read]
     if row.repetition_penalty != 1 or row.frequency_penalty != 0 or row.presence_penalty != 0:
         table = at(job.pages, job.rows[read] * job.pages_per_row)
@@ -147,7 +148,7 @@ def _adjust(x: Any, counts: Any, job: Any, row: Any, read: int) -> None:
 
 @subroutine
 def _preceding(x: Any, odds: Any, padded: int, token: int) -> tuple[Any, Any]:
-    """How many tokens come before this one in the order, and their odds."""
+    """How many tokens come before this one in the order, and the sum of their odds."""
     limit, counts, mass = simd.splat(x[token]), simd.splat(0.0), 0.0
     for i in range(0, padded, WIDTH):
         logits = simd.load(at(x, i))

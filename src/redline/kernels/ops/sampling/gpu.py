@@ -1,3 +1,5 @@
+"""Launches segment_stats.cu and then sample.cu."""
+
 from torch import Tensor
 
 from redline.kernels.batch import LogitsIndices, Tables
@@ -6,7 +8,7 @@ from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.sampling_rows import Samples
 from redline.spec.sampling import MAX_LOGIT_BIASES, MAX_PROBES, MAX_STOP_IDS, MAX_TOP_LOGPROBS
 
-_SEGMENT = 4096  # fixes the order of a logprob's sum
+_SEGMENT = 4096  # logits per block; it fixes the order of the softmax's sum
 _DEFINES = {
     "MAX_PROBES": MAX_PROBES,
     "MAX_STOP_IDS": MAX_STOP_IDS,

@@ -1,7 +1,8 @@
-"""The noise behind every draw: a pure function of seed, position and token.
+"""The noise behind sampling: a pure function of seed, position and token.
 
-The token drawn is the allowed one with the largest logit / temperature + noise, which is a draw
-from the softmax over the allowed tokens. Every kernel computes the same uniform numbers.
+The sampled token is the allowed one with the largest logit / temperature + noise. That is the
+Gumbel-max trick, which samples from the softmax over the allowed tokens. Every kernel computes the
+same uniform numbers.
 """
 
 import numpy as np
@@ -18,7 +19,7 @@ def _mix(z: NDArray[np.uint64]) -> NDArray[np.uint64]:
 
 
 def gumbel_noise(seed: int, position: int, vocab: int) -> NDArray[np.float64]:
-    """One value per token. `position` is where the drawn token will sit."""
+    """One value per token id. `position` is the position of the token being sampled."""
     stream = _mix(np.array([seed], np.uint64) + _GOLDEN)
     stream = _mix(stream + np.array([position], np.uint64) * _GOLDEN)
     bits = _mix(stream + np.arange(1, vocab + 1, dtype=np.uint64) * _GOLDEN) >> np.uint64(32)

@@ -1,13 +1,13 @@
-// How tokens rank, and the noise that draws one. spec/sampling.py states the rules.
+// The order of tokens, and the noise that samples one. spec/sampling.py states the rules.
 //
 //   MAX_PROBES, MAX_STOP_IDS, MAX_LOGIT_BIASES
-//   SEGMENT  tokens that one block of segment_stats.cu takes
+//   SEGMENT  the logits that one block of segment_stats.cu takes
 #pragma once
 #include "common.cuh"
 
 constexpr int NO_TOKEN = 0x7fffffff;
 
-struct Row {  // rows.py
+struct Row {  // a request's parameters, as ROW in sampling_rows.py
   u32 seed_low, seed_high;
   int prompt_length, min_new_tokens;
   float temperature;
@@ -52,7 +52,7 @@ DEVICE Ranked block_first(Ranked r) {
   return r;
 }
 
-DEVICE u64 mix(u64 z) {  // noise.py
+DEVICE u64 mix(u64 z) {  // must match noise.py
   z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9ull;
   z = (z ^ z >> 27) * 0x94D049BB133111EBull;
   return z ^ z >> 31;
@@ -60,8 +60,8 @@ DEVICE u64 mix(u64 z) {  // noise.py
 
 constexpr u64 GOLDEN = 0x9E3779B97F4A7C15ull;
 
-// A row's noise at one position. The largest logit / temperature + Gumbel noise is the largest
-// weight / exponential noise.
+// A request's noise at one position. The token with the largest logit / temperature + Gumbel noise
+// is also the one with the largest weight / exponential noise, which is what `race` compares.
 struct Noise {
   u64 stream;
   float inverse_temperature;
@@ -77,15 +77,17 @@ struct Noise {
   DEVICE void race(Ranked& winner, int id, float weight) const {
     const u32 bits = mix(stream + (id + 1) * GOLDEN) >> 32;
     const float uniform = fminf(((float)bits + 0.5f) * 0x1p-32f, 1.f - 0x1p-24f);
-    // The exponential noise exceeds its uniform number, which rules out most tokens cheaply.
+    // The exponential noise is always above its uniform number, so most tokens lose without a
+    // logarithm.
     if (weight > 0.99f * winner.value * uniform)
       winner.keep_first({weight / -log1pf(-uniform), id});
   }
 };
 
-// Of one segment of a read's logits.
+// What segment_stats.cu finds in one segment of a row of logits.
 struct __align__(16) Summary {
   Ranked best;
-  float total;  // of exp(logit - best)
-  int winner;   // of the draw among them all
+  float total;  // the sum of exp(logit - best)
+  // The token that would be sampled from this segment alone, without top-k, top-p or min-p.
+  int winner;
 };

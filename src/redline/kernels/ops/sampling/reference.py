@@ -1,7 +1,7 @@
-"""Sampling in plain PyTorch, one read at a time, in fp64.
+"""Sampling in plain PyTorch, one row of logits at a time, in fp64.
 
-Tokens are ordered by logit, largest first, and then by id. A parameter counts as the fp32 value
-that a row holds.
+Tokens are ordered by logit, largest first, and then by id. Parameters are first rounded to fp32,
+because that is how the kernels get them.
 """
 
 from collections.abc import Sequence

@@ -1,11 +1,13 @@
-// One block per read: logprobs, penalties and the draw. spec/sampling.py states the rules.
+// Logprobs, penalties and sampling, with one block per row of logits. spec/sampling.py states the
+// rules.
 //
-// Nothing is sorted. The draw is the token with the largest logit / temperature + noise. If the
-// tokens ranked above it show that top-k or top-p excludes it, they exclude all below it too, and
-// the draw is repeated among those above with the same noise. That ends at the allowed token with
-// the largest noisy logit, usually in the first round.
+// Nothing is sorted. The candidate is the token with the largest logit / temperature + noise. The
+// tokens that rank above it then show whether top-k or top-p excludes it. If so, all tokens below
+// it are excluded too, and the search is repeated among those above it, with the same noise. This
+// ends at the allowed token with the largest noisy logit, usually in the first round.
 //
-// segment_stats.cu has done the first round for each segment of the logits, unless they need adjusting.
+// segment_stats.cu has already done the first round for each segment. Its results are used unless
+// penalties, biases or a mask change the logits.
 //
 //   MAX_TOP_LOGPROBS
 #include "ranking.cuh"
@@ -36,7 +38,7 @@ struct Logits {
     }
   }
 
-  // This thread's first token.
+  // The best of this thread's tokens.
   DEVICE Ranked first() const {
     Ranked best = Ranked::last();
     visit([&](Ranked r) { best.keep_first(r); });
@@ -44,9 +46,9 @@ struct Logits {
   }
 };
 
-// `summaries` is null where they are not those of these logits.
+// `summaries` is null if the logits have been adjusted since those were computed.
 DEVICE int sample_token(const Logits& logits, Ranked best, const Row& row, int position,
-                const Summary* summaries) {
+                        const Summary* summaries) {
   if (row.greedy()) return best.id;
   const Noise noise(row, position);
   const float min_p = row.min_p;
@@ -154,7 +156,8 @@ sample(const float* all_logits, const Summary* all_summaries, float* all_scratch
       top_ids[read * MAX_TOP_LOGPROBS + rank] = taken.id;
       top_logprobs[read * MAX_TOP_LOGPROBS + rank] = logprob(taken.value);
     }
-    // Only its owner needs a new candidate, and that thread's warp finds it together.
+    // Only the thread that owned this token needs a new candidate, and its whole warp searches for
+    // one.
     const int owner = taken.id / 4 % THREADS;
     if (threadIdx.x / 32 != owner / 32) continue;
     Ranked next = Ranked::last();
@@ -177,7 +180,8 @@ sample(const float* all_logits, const Summary* all_summaries, float* all_scratch
       adjust(scratch, raw, row, position, banned, page_table + (size_t)row_index * pages_per_row,
              history, mask);
       const Logits adjusted = {scratch, vocab, 1.f};
-      token = sample_token(adjusted, block_first<THREADS>(adjusted.first()), row, position, nullptr);
+      token =
+          sample_token(adjusted, block_first<THREADS>(adjusted.first()), row, position, nullptr);
     } else {
       token = sample_token(raw, best, row, position, summaries);
     }

@@ -1,12 +1,13 @@
-// A first look at the logits, by many blocks a read, so that sample.cu seldom has to walk them.
+// Reduces each segment of the logits to a Summary, with one block per segment. This spreads the
+// work over many SMs, so that sample.cu seldom has to read a whole row of logits.
 #include "ranking.cuh"
 
 constexpr int THREADS = 256, EACH = SEGMENT / THREADS;
 
 KERNEL(THREADS, 1)
 segment_stats(const float* all_logits, const Row* rows, const int* count, const int* read_rows,
-       const int* positions, const int* targets, Summary* summaries, int vocab, int pitch,
-       float factor) {
+              const int* positions, const int* targets, Summary* summaries, int vocab, int pitch,
+              float factor) {
   pdl_release();
   const int segments = divide_up(vocab, SEGMENT), read = blockIdx.x / segments;
   pdl_wait();
