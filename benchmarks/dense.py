@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks.harness.kernel_timing import OURS, KernelBenchmark, parser
 from redline.kernels.ops.gemm import reference
 from redline.kernels.selftest.inputs import Inputs
-from redline.spec.cost.floor import product_cost
+from redline.spec.cost.floor import gemm_cost
 
 # These are the rows and columns of Qwen3.5-122B-A10B's dense weights.
 SHAPES = (20480, 3072), (3072, 8192), (2048, 3072), (3072, 1024), (256, 3072)
@@ -41,7 +41,7 @@ def main() -> None:
         for tokens in options.tokens:
             calls = make_calls(tokens)
             expected = reference.gemm(calls[0][0][-64:], matrices[:1])
-            cost = product_cost("bf16", rows, k, tokens)
+            cost = gemm_cost("bf16", rows, k, tokens)
             cost = cost._replace(bytes=cost.bytes + 2 * tokens * (rows + k))
             case = {"rows": rows, "k": k, "tokens": tokens}
             bench.compare(case, candidates, calls, expected, cost.seconds(bench.ceilings))

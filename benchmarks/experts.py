@@ -18,7 +18,7 @@ from redline.kernels.ops.gemm import reference
 from redline.kernels.ops.gemm.packing import PIECE_BYTES, Tiled
 from redline.kernels.ops.norm.gpu import sum_block_output
 from redline.kernels.selftest.inputs import Inputs
-from redline.spec.cost.floor import product_cost
+from redline.spec.cost.floor import gemm_cost
 
 EXPERTS, CHOICES = 256, 8
 # The hidden size and expert width of Qwen3.5-122B-A10B, and of one rank of GLM-5 at TP 8.
@@ -92,7 +92,7 @@ def main() -> None:
                 with bench.peer(name):
                     candidates |= {f"{name}: {each}": run for each, run in variants(tokens).items()}
             touched = statistics.mean(ids.unique().numel() for _, _, ids, _ in calls)
-            cost = product_cost(form, 3 * width, hidden, tokens * CHOICES, touched)
+            cost = gemm_cost(form, 3 * width, hidden, tokens * CHOICES, touched)
             case = {"shape": shape, "format": form, "routing": routing, "tokens": tokens}
             expected = expected_rows(layer, calls[0])
             bench.compare(case, candidates, calls, expected, cost.seconds(bench.ceilings))

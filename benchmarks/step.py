@@ -25,7 +25,7 @@ from redline.kernels.cuda.timing import GraphTimer
 from redline.kernels.gpu import GpuKernels
 from redline.kernels.ops.gemm.tiles import GemmShape
 from redline.spec.blocks import MoeSpec
-from redline.spec.cost.floor import Ceilings, Cost, product_cost, step_costs
+from redline.spec.cost.floor import Ceilings, Cost, gemm_cost, step_costs
 from redline.worker.trial import TrialModel
 
 _MOST_ROWS = 256
@@ -95,7 +95,7 @@ def profile_step(kernels: GpuKernels, trial: TrialModel, tokens: int, ceilings: 
             gemm = next(gemms)
             name = f"{'experts' if gemm.experts else 'dense'} {gemm.rows} x {gemm.k}"
             counts = tokens * gemm.choices, touched if gemm.experts else 1
-            floors[name] = product_cost(gemm.format, gemm.rows, gemm.k, *counts)
+            floors[name] = gemm_cost(gemm.format, gemm.rows, gemm.k, *counts)
             summing |= bool(gemm.experts)
         elif name == "moe_single_token":
             read = sum(costs[each].bytes for each in _IN_SINGLE_TOKEN_MOE if each in costs)

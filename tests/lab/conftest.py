@@ -3,8 +3,8 @@ import json
 import pytest
 
 from redline.cli.main import main
-from tests.spec.test_hybrid import NVFP4, TEXT
-from tests.spec.test_sparse import DEEPSEEK, GLM
+from tests.spec.families.test_qwen3_5 import NVFP4, TEXT
+from tests.spec.families.test_sparse import DEEPSEEK, GLM
 
 CONFIGS = {
     "glm": GLM | {"quantization_config": NVFP4 | {"ignore": ["*self_attn*", "*.78.*"]}},

@@ -99,6 +99,10 @@ def test_qwen3_says_which_layers_have_experts(shape_of):
     assert [layer.mlp.width for layer in shape.layers] == [96, 32, 96, 96]
 
 
+def test_a_key_of_another_family_refuses_nothing(shape_of):
+    assert shape_of(QWEN | {"shared_expert_intermediate_size": 0}) == shape_of(QWEN)
+
+
 def test_a_window_that_is_off_or_never_reached_is_no_fault(shape_of):
     assert shape_of(QWEN | {"sliding_window": 16, "use_sliding_window": False}) == shape_of(QWEN)
     assert shape_of(LLAMA | {"sliding_window": 2048}) == shape_of(LLAMA)

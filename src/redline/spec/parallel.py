@@ -10,7 +10,11 @@ MAX_GPUS = 256
 
 @dataclass(frozen=True)
 class ParallelConfig:
-    """With SGLang's meanings. Experts and data-parallel attention divide the `tp` ranks."""
+    """The sizes of tensor, pipeline, data and expert parallelism, with SGLang's meanings.
+
+    Expert parallelism divides the `tp` ranks of a stage, and so does DP attention. Without DP
+    attention, `dp` counts whole replicas of the model.
+    """
 
     tp: int = 1
     pp: int = 1
@@ -41,7 +45,7 @@ class ParallelConfig:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """Those that differ from the defaults."""
+        """The settings that give this layout, without those that are at their defaults."""
         sizes = {"tp_size": self.tp, "pp_size": self.pp, "dp_size": self.dp, "ep_size": self.ep}
         given = {name: size for name, size in sizes.items() if size > 1}
         return given | ({"enable_dp_attention": True} if self.dp_attention else {})
@@ -65,12 +69,15 @@ class Part(NamedTuple):
     parts: int = 1
 
     def of(self, items: int, each: int = 1, first: int = 0) -> range:
-        """Its places, where an item takes `each`. Items too few to go round are copied."""
+        """This share's indices, where each item has `each` of them and the first is `first`.
+
+        With fewer items than parts, several parts get the same item.
+        """
         start, count = self.number * items // self.parts, max(items // self.parts, 1)
         return range(first + start * each, first + (start + count) * each)
 
     def covering(self, items: int, format: WeightFormat = "bf16") -> range:
-        """For any number of items. The shares are equally long, so the last may overlap others."""
+        """This share of any number of rows. Shares are equally long, so the last may overlap."""
         unit = max(FORMATS[format].block_rows, 16)  # a share starts at a block of scales
         count = min(-(-items // (unit * self.parts)) * unit, items)
         start = min(self.number * count, items - count)
@@ -79,7 +86,10 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class RankInfo:
-    """Where a rank stands. Ranks count through a stage, then the stages, then the replicas."""
+    """One rank of a layout, and which part of everything it holds.
+
+    Ranks are numbered through a pipeline stage first, then the stages, and then the replicas.
+    """
 
     layout: ParallelConfig = ParallelConfig()
     rank: int = 0
@@ -115,7 +125,7 @@ class RankInfo:
 
     @property
     def cache(self) -> int:
-        """Which of the `dp` caches it holds a part of."""
+        """The DP rank whose KV cache this rank holds a part of."""
         return self.replica + self.attention_group
 
     @property
@@ -124,7 +134,7 @@ class RankInfo:
 
     @property
     def label(self) -> str:
-        """As SGLang's log has it."""
+        """The prefix of this rank's log lines, in SGLang's form."""
         layout = self.layout
         numbers = (
             ("DP", layout.dp, self.cache),
@@ -138,7 +148,7 @@ class RankInfo:
 
 
 def layout_of(settings: Any) -> ParallelConfig:
-    """Of resolved settings, or of a draft whose layout is settled."""
+    """The layout in `Settings`, or in `PendingSettings` whose layout is already settled."""
     names = "tp_size", "pp_size", "dp_size", "ep_size", "enable_dp_attention"
     values = settings if hasattr(settings, "__getitem__") else vars(settings)
     return ParallelConfig(*(values[name] for name in names))

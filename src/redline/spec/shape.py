@@ -1,5 +1,6 @@
 """A model's architecture as plain data: a list of layers, and the weights around them."""
 
+from functools import lru_cache
 from typing import Literal
 
 import msgspec
@@ -18,7 +19,7 @@ _NARROWEST_EMBEDDING = 8  # columns; kernels move a token's row 16 bytes at a ti
 
 
 class LayerSpec(msgspec.Struct, frozen=True):
-    """One decoder layer. The unions let a shape be decoded in another process."""
+    """One decoder layer. Every kind is listed, so that msgspec can decode a shape in a worker."""
 
     attention: GqaSpec | GatedDeltaNetSpec | MlaSpec | CompressedSpec
     mlp: MlpSpec | MoeSpec
@@ -133,8 +134,8 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
         return next(filter(None, found), None)
 
     def cache_layout(self, dtype: str) -> CacheLayout:
-        """Has an entry for each of `loaded_layers`."""
-        return cache_layout([x.attention.cache(dtype, self.drafts) for x in self.loaded_layers])
+        """The layout has an entry for each of `loaded_layers`."""
+        return _cache_layout(self.loaded_layers, dtype, self.drafts)
 
     def declared_format(self, role: Role, in_draft: bool = False) -> WeightFormat:
         if role not in ("attention", "mlp", "experts"):
@@ -209,3 +210,8 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
         if streams := self.hyper_connections:
             weights |= streams.weights(prefix + mixer, self.hidden, last=mixer == "hc_head")
         return weights
+
+
+@lru_cache(maxsize=256)  # a plan asks for the same shares many times
+def _cache_layout(layers: tuple[LayerSpec, ...], dtype: str, drafts: int) -> CacheLayout:
+    return cache_layout([layer.attention.cache(dtype, drafts) for layer in layers])

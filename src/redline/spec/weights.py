@@ -1,4 +1,4 @@
-"""What a model asks of a checkpoint, in the checkpoint's own names."""
+"""The weights that a model needs from a checkpoint, under the checkpoint's own names."""
 
 import math
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from redline.spec.rope import RopeSpec
 
-# `redline quantize` leaves the last three alone; "plain" is any other small matrix.
+# `redline quantize` converts only the first three roles. "plain" is any other small matrix.
 Role = Literal["attention", "mlp", "experts", "router", "head", "plain"]
 
 
@@ -17,11 +17,11 @@ class TensorSpec:
 
     name: str
     shape: tuple[int, ...]
-    # A norm lies about one and an offset about zero. A bias evens out routing, and a projection
-    # is a matrix that stays fp32.
+    # The role decides the type in memory and the dummy values. A norm's values are near one, and
+    # an offset's near zero. A bias balances routing, and a projection is a matrix that stays fp32.
     role: Literal["norm", "offset", "bias", "embedding", "projection", "ids"]
-    bound: int = 0  # that the ids stay below
-    shard: tuple[range, ...] = ()  # a rank's share, along `axis`; nothing stands for all
+    bound: int = 0  # every id is below this
+    shard: tuple[range, ...] = ()  # this rank's ranges along `axis`, or empty for all of it
     axis: int = 0
     plus_one: bool = False  # the loader adds one to it
 
@@ -74,7 +74,7 @@ class MatrixSpec:
     columns: int
     role: Role
     stack: Stack | None = None  # where to look if the experts are not stored singly
-    shard: Shard | None = None  # None: all of it
+    shard: Shard | None = None  # None if this rank holds all of it
 
     @property
     def size(self) -> int:

@@ -41,16 +41,19 @@ class _AnyKernels(ModelShape, frozen=True):
 
 @dataclass(frozen=True)
 class Fit:
-    """Sizes are those of the GPU with the least room. Each data-parallel rank has its own cache."""
+    """What `redline serve` would settle on in one layout.
+
+    Sizes are those of the GPU with the least free memory. Each DP rank has a cache of its own.
+    """
 
     layout: ParallelConfig
     shape: ModelShape  # the whole model, as loaded
     share: ModelShape
-    resolved: Settings  # of one cache; where nothing fits, as they would be with enough memory
+    resolved: Settings  # for one DP rank; if the model does not fit, as if memory were ample
     memory: dict[str, int]
     free_bytes: int
     refusal: str | None  # why it does not fit
-    weights_counted: bool  # from the tensors' files rather than the configs
+    weights_counted: bool  # the size comes from the files, not from the configs
 
     @property
     def fits(self) -> bool:
@@ -72,7 +75,7 @@ class Fit:
             return "max_running_requests"
         return "state" if self._state_pages else "pages"
 
-    def room_for(self, tokens: int) -> int:
+    def requests_held(self, tokens: int) -> int:
         """The requests of this length that the caches hold, whatever the limit on running ones."""
         if tokens > self.resolved.context_length:
             return 0
@@ -124,7 +127,7 @@ def fit_layout(
 
 
 def _hardware(machine: Machine, asked: Mapping[str, Any], layout: ParallelConfig) -> Hardware:
-    """A machine with too few cards is given more of the same."""
+    """The hardware to resolve against. A machine with too few cards gets more of the same."""
     card, hardware = machine
     last = asked.get("base_gpu_id", 0) + asked.get("gpu_id_step", 1) * (layout.gpus - 1)
     if card is None or (hardware and (layout.gpus == 1 or last < len(hardware.gpus))):

@@ -33,8 +33,8 @@ _RATES = "bandwidth_gb_s", "bf16_tflops", "fp8_tflops"
 
 
 class Machine(NamedTuple):
-    card: Card | None  # None: there is only a CPU
-    local: Hardware | None = None  # where the plan is for this very machine
+    card: Card | None  # None if there is only a CPU
+    local: Hardware | None = None  # set if the plan is for this very machine
 
     def inputs(self, linked: bool) -> list[dict[str, Any]]:
         """Each figure that the plan rests on, and where it comes from."""

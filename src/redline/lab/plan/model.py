@@ -22,11 +22,11 @@ _Size = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 class Model(NamedTuple):
     folder: Path
     shape: ModelShape
-    local: bool  # named by its folder
-    mismatch: str | None = None  # why the weights at hand are not this shape's
+    local: bool  # the user gave a folder, not a hub name
+    mismatch: str | None = None  # why the weights on disk do not match the shape
 
     def stored_bytes(self, loaded: ModelShape) -> int | None:
-        """What the server would count, if the weights are at hand."""
+        """The size of the tensors that the server would load, or None if they are not on disk."""
         if self.mismatch:
             return None
         try:
@@ -35,7 +35,7 @@ class Model(NamedTuple):
             return None
 
     def checkpoint_bytes(self, loaded: ModelShape) -> dict[str, int]:
-        """By part. The server never loads vision, and the MTP head only to speculate."""
+        """The size of each part. The server loads no vision, and the MTP head only to speculate."""
         text, drafting = (
             declared_weight_bytes(msgspec.structs.replace(loaded, uses_draft_head=head))
             for head in (False, loaded.draft is not None)
@@ -80,7 +80,7 @@ def _mismatch(folder: Path, shape: ModelShape) -> str | None:
 
 
 def _vision_bytes(folder: Path) -> int:
-    """Qwen3.5's tower in bf16, without its biases and norms."""
+    """The size of Qwen3.5's vision tower in bf16, without its biases and norms."""
     try:
         tower = msgspec.convert(read_json(folder / "config.json").get("vision_config"), _Vision)
     except msgspec.ValidationError:

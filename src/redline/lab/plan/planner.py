@@ -29,10 +29,12 @@ _GPU_COUNTS = 2, 4, 8, 16, 32, 64
 
 @dataclass(frozen=True)
 class Question:
+    """What the user asked `redline plan`."""
+
     model: Model
     requested: Mapping[str, Any]  # the server's settings, without the layout's
     machine: Machine
-    layout: ParallelConfig | None = None  # None: the best one on `gpus`
+    layout: ParallelConfig | None = None  # None asks for the best one on `gpus`
     gpus: int = 1
     concurrency: tuple[int, ...] = ()
     request_tokens: int | None = None
@@ -46,7 +48,7 @@ class Question:
 
 
 def make_plan(question: Question) -> dict[str, Any]:
-    """The document that `plan --json` prints. Capacities are summed over all caches."""
+    """The document that `plan --json` prints. Capacities are summed over all DP ranks."""
     ranked = [] if question.layout else _rank(question, question.gpus)
     fit = ranked[0] if ranked else question.fit(question.layout or ParallelConfig())
     _check_question(question, fit)
@@ -79,7 +81,7 @@ def make_plan(question: Question) -> dict[str, Any]:
         "memory": fit.memory,
         "caches": fit.layout.dp,
         "requests_held": [
-            {"tokens": n, "room": fit.room_for(n), "running": _at_once(fit, n)}
+            {"tokens": n, "room": fit.requests_held(n), "running": _at_once(fit, n)}
             for n in sorted(lengths)
             if fit.fits
         ],
@@ -141,11 +143,12 @@ def _limit_reason(fit: Fit) -> str:
     origin = fit.resolved.origins["max_running_requests"]
     if origin.source == "limited":
         return origin.reason
-    return f"--max-running-requests is {origin.reason or 'set'}; memory allows {fit.room_for(1):,}"
+    most = fit.requests_held(1)
+    return f"--max-running-requests is {origin.reason or 'set'}; memory allows {most:,}"
 
 
 def _at_once(fit: Fit, tokens: int) -> int:
-    return min(fit.running, fit.room_for(tokens))
+    return min(fit.running, fit.requests_held(tokens))
 
 
 def _floors(question: Question, fit: Fit) -> list[dict[str, Any]]:
@@ -155,7 +158,7 @@ def _floors(question: Question, fit: Fit) -> list[dict[str, Any]]:
 
 
 def _floor(question: Question, fit: Fit, concurrency: int) -> dict[str, Any] | None:
-    """Requests beyond those that run at once only wait."""
+    """One row of the floors. Requests beyond those that can run at once only wait."""
     card, tokens = question.machine.card, question.tokens(fit)
     running = min(concurrency, _at_once(fit, tokens))
     if not (card and card.ceilings and running and fit.resolved.device == "cuda"):
@@ -199,7 +202,7 @@ def _speeds(question: Question, fit: Fit) -> dict[str, Any]:
 
 
 def _rank(question: Question, gpus: int) -> list[Fit]:
-    """The fastest first. Those that do not fit come last, the nearest miss first."""
+    """All layouts, the fastest first. Those that do not fit come last, the nearest miss first."""
     shape = question.fit(ParallelConfig()).shape
     fits = list(
         map(question.fit, layouts_of(shape, gpus, on_gpu=question.machine.card is not None))

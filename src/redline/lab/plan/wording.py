@@ -116,7 +116,7 @@ def _layouts(plan: _Plan) -> Section:
     rows = [
         [
             one["layout"]["name"],
-            *_room(one),
+            *_capacity_cells(one),
             figure(one["single_step_ms"]),
             figure(one["tokens_per_s"]),
             one["bound"] or "",
@@ -141,12 +141,12 @@ def _layouts(plan: _Plan) -> Section:
 
 
 def _alternatives(plan: _Plan) -> Section:
-    rows = [[one["change"], *_room(one)] for one in plan["alternatives"]]
+    rows = [[one["change"], *_capacity_cells(one)] for one in plan["alternatives"]]
     header = ["With", "Weights per GPU", "Tokens", "Running"]
     return Section("Alternatives", [Table(header, rows, frozenset({1, 2, 3}))])
 
 
-def _room(summary: _Plan) -> list[str]:
+def _capacity_cells(summary: _Plan) -> list[str]:
     weights = size_text(summary["weight_bytes_per_gpu"])
     if not summary["fits"]:
         return [weights, "does not fit", ""]

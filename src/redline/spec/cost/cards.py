@@ -11,7 +11,7 @@ from redline.spec.hardware import Gpu
 
 MIB = 2**20
 
-# "reported" is what other people's cards show, and "given" is from the user.
+# Where a figure comes from. "reported" is by the card's owners, and "given" is by the user.
 Basis = Literal["data sheet", "measured", "reported", "estimate", "given"]
 
 
@@ -43,7 +43,7 @@ LINKS = {
         Link("ethernet", 25e9, 30e-6),  # 200 Gb/s
     )
 }
-_DRIVER_RESERVE_MIB = 616  # in the total that nvidia-smi shows, but never free; an H200's
+_DRIVER_RESERVE_MIB = 616  # nvidia-smi counts this much, but it is never free (on an H200)
 _MEASURED: tuple[Basis, Basis, Basis] = "measured", "measured", "measured"
 _SCALED: tuple[Basis, Basis, Basis] = "data sheet", "estimate", "estimate"
 
@@ -57,8 +57,8 @@ def make_ceilings(gb_per_s: float, bf16_tflops: float, fp8_tflops: float) -> Cei
     return Ceilings(gb_per_s * 1e9, bf16_tflops * 1e12, fp8_tflops * 1e12)
 
 
-# The more particular name comes first. Rates are dense, with fp32 accumulation. Data sheets' are a
-# little above what can be reached; the measured ones are from `benchmarks/harness/ceilings.py`.
+# A name that contains another comes first. Rates are dense, with fp32 accumulation. Data sheets'
+# rates cannot quite be reached. Measured ones are from `benchmarks/harness/ceilings.py`.
 _CARDS = (
     Card(
         Gpu("H100 PCIe", (9, 0), free_of_total(81559)),
@@ -90,7 +90,7 @@ _CARDS = (
         Gpu("RTX PRO 6000 Server", (12, 0), free_of_total(97887)),
         make_ceilings(1597, 504, 1008),
         LINKS["pcie"],
-        ceiling_bases=_SCALED,  # the workstation edition's
+        ceiling_bases=_SCALED,  # the TFLOP/s are those of the workstation edition
     ),
     Card(
         Gpu("RTX PRO 6000", (12, 0), free_of_total(97887)),
@@ -120,7 +120,7 @@ CARD_NAMES = tuple(sorted("-".join(_words(card.gpu.name)) for card in _CARDS))
 
 
 def find_card(name: str) -> Card | None:
-    """From a name as the driver or a user writes it."""
+    """Finds a card by its name, as the driver or a user writes it."""
     words = set(_words(name))
     return next((card for card in _CARDS if words >= set(_words(card.gpu.name))), None)
 
@@ -130,7 +130,7 @@ def find_ceilings(name: str) -> Ceilings | None:
 
 
 def parse_card(text: str) -> Ceilings:
-    """A card's name, or its three ceilings."""
+    """Parses a card's name, or its three ceilings with commas between."""
     if ceilings := find_ceilings(text):
         return ceilings
     try:

@@ -1,4 +1,4 @@
-"""What ranks exchange in a step. The server chooses by these rules, and the plan counts by them."""
+"""The collectives of a step. The server picks its all-reduce here, and the plan counts them."""
 
 from typing import Literal, NamedTuple
 
@@ -17,9 +17,10 @@ class Exchange(NamedTuple):
 
 
 def sums_in_one_round(ranks: int, nbytes: int) -> bool:
-    """Whether to gather the parts whole. The other way gives the same bits.
+    """Whether an all-reduce should be one all-gather, after which every rank adds all the parts.
 
-    That way each rank sums a slice and the sums are gathered, which sends less and waits twice.
+    Otherwise each rank adds one slice, and the slices are gathered. That gives the same bits and
+    sends less, but it takes two collectives.
     """
     return (ranks - 1) * (ranks - 2) * nbytes <= ranks * _LATENCY_BYTES
 
@@ -32,7 +33,7 @@ def step_exchanges(
     drafts: int = 0,
     on_gpu: bool = True,
 ) -> list[Exchange]:
-    """Of one decoding step through all the stages, with this many requests in each cache.
+    """The collectives of one decode step in all stages, with this many requests in each DP rank.
 
     A GPU pads the tokens to its graph's size. A CPU sends a little less if it rejects drafts.
     """
@@ -40,33 +41,38 @@ def step_exchanges(
     def padded(count: int) -> int:
         return 1 << (count - 1).bit_length() if on_gpu else count
 
-    wire, tokens = 2 if on_gpu else 4, padded(requests * (1 + drafts))
+    value_bytes, tokens = 2 if on_gpu else 4, padded(requests * (1 + drafts))
     exchanges = _embedding(shape, layout, tokens)
     for stage, share in enumerate(stage_shares(shape, layout)):
         exchanges += [Exchange("send", 4 * tokens * shape.residual_width)] * bool(stage)
         exchanges += _layers(
-            shape, layout, tokens, wire, len(share.layers), share.routes_by_token_id
+            shape, layout, tokens, value_bytes, len(share.layers), share.routes_by_token_id
         )
     exchanges += _logits(shape, layout, tokens)
     if shape.uses_draft_head:
         rows = padded(requests)
-        head = _embedding(shape, layout, rows) + _layers(shape, layout, rows, wire, 1, False)
+        head = _embedding(shape, layout, rows) + _layers(shape, layout, rows, value_bytes, 1, False)
         exchanges += drafts * (head + _logits(shape, layout, rows))
-        exchanges += _embedding(shape, layout, tokens)  # for the head's cache
+        exchanges += _embedding(shape, layout, tokens)  # to fill the MTP head's cache
     return exchanges
 
 
 def _layers(
-    shape: ModelShape, layout: ParallelConfig, tokens: int, wire: int, layers: int, hashed: bool
+    shape: ModelShape,
+    layout: ParallelConfig,
+    tokens: int,
+    value_bytes: int,
+    layers: int,
+    hashed: bool,
 ) -> list[Exchange]:
     ranks, groups = layout.attention_ranks, layout.attention_groups
-    nbytes = wire * tokens * shape.hidden
+    nbytes = value_bytes * tokens * shape.hidden
     attention = _sum(ranks, nbytes)
     if groups == 1:
         return 2 * layers * attention
-    described = _gather(groups, 4) + _gather(groups, 4 * tokens) * hashed  # the count, and the ids
+    counts = _gather(groups, 4) + _gather(groups, 4 * tokens) * hashed  # and any token ids
     pooled = _gather(groups, nbytes) + _sliced_sum(layout.tp, ranks, nbytes)
-    return described + layers * (attention + pooled)
+    return counts + layers * (attention + pooled)
 
 
 def _embedding(shape: ModelShape, layout: ParallelConfig, tokens: int) -> list[Exchange]:
@@ -86,9 +92,9 @@ def _sum(ranks: int, nbytes: int) -> list[Exchange]:
     return _sliced_sum(ranks, ranks, nbytes)
 
 
-def _sliced_sum(givers: int, owners: int, nbytes: int) -> list[Exchange]:
+def _sliced_sum(senders: int, owners: int, nbytes: int) -> list[Exchange]:
     piece = nbytes // owners
-    return [Exchange("all_to_all", (givers - 1) * piece), *_gather(owners, piece)]
+    return [Exchange("all_to_all", (senders - 1) * piece), *_gather(owners, piece)]
 
 
 def _gather(ranks: int, nbytes: int) -> list[Exchange]:

@@ -1,4 +1,4 @@
-"""The least time that an operation can take on a card."""
+"""The floor of a step: the least time that its bytes and its FLOPs can take on a card."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -14,13 +14,15 @@ _OPERATIONS = {"attention": "projections", "plain": "small projections"}
 
 
 class Ceilings(NamedTuple):
+    """A card's best rates."""
+
     bytes_per_s: float
     bf16_flops: float
     fp8_flops: float
 
 
 class Cost(NamedTuple):
-    """What an operation must read and compute. FP8 weights are held to the FP8 rate."""
+    """What an operation must read and compute. With `fp8`, the card's FP8 rate applies."""
 
     bytes: float
     flops: float
@@ -31,7 +33,7 @@ class Cost(NamedTuple):
         return max(self.bytes / ceilings.bytes_per_s, self.flops / rate)
 
 
-def product_cost(
+def gemm_cost(
     weight_format: WeightFormat, rows: int, k: int, tokens: float, matrices: float = 1
 ) -> Cost:
     """The cost of GEMMs that take `tokens` in all, spread over this many distinct matrices."""
@@ -97,7 +99,7 @@ def _costs(
         (n, leaf) for n, weights in [*parts, (1, head)] for leaf in leaves(weights)
     ):
         if isinstance(leaf, TensorSpec) and leaf.role == "projection":
-            add("hyper-connections", count, product_cost("fp32", leaf.size, 1, tokens))
+            add("hyper-connections", count, gemm_cost("fp32", leaf.size, 1, tokens))
         for spec in leaf.matrices if isinstance(leaf, LinearSpec) else ():
             format = shape.held_as(shape.declared_format(spec.role, in_draft), spec.role)
             rows: float = load.requests if spec.role == "head" else tokens
@@ -108,6 +110,6 @@ def _costs(
             add(
                 _OPERATIONS.get(spec.role, spec.role),
                 count,
-                product_cost(format, spec.size, 1, rows, share),
+                gemm_cost(format, spec.size, 1, rows, share),
             )
     return costs

@@ -12,10 +12,10 @@ from redline.spec.weights import LinearSpec, TensorSpec, leaves
 GIB = 2**30
 
 _TENSOR_BYTES = {"projection": 4, "ids": 8}  # as stored, by role; the others are taken as bf16
-_RUNTIME_BYTES = {"cuda": 3 * GIB // 4, "cpu": GIB // 2}  # on a GPU, the context and kernels
-_GRAPH_BYTES = {"cuda": 3 * GIB // 4, "cpu": 0}  # with their logits tiles and attention partials
+_RUNTIME_BYTES = {"cuda": 3 * GIB // 4, "cpu": GIB // 2}  # on a GPU, the CUDA context and code
+_GRAPH_BYTES = {"cuda": 3 * GIB // 4, "cpu": 0}  # includes logits and attention's partials
 _COLLECTIVE_BYTES = {"cuda": GIB // 2, "cpu": 0}  # an estimate
-_ROW_BYTES = 10_000  # sampling parameters
+_ROW_BYTES = 10_000  # a request's sampling parameters
 
 
 def size_text(count: int) -> str:
@@ -106,5 +106,5 @@ def workspace_parts(
 
 
 def collective_bytes(shape: ModelShape, device: str, step_tokens: int) -> int:
-    """The library's buffers, and a sum on its way: the rank's part, the slices and the result."""
+    """NCCL's buffers, and three bf16 tensors of an all-reduce: its input, slices and result."""
     return _COLLECTIVE_BYTES[device] + 3 * 2 * step_tokens * shape.hidden

@@ -12,14 +12,14 @@ from redline.spec.sharding import tensor_share
 
 Bound = Literal["bytes", "arithmetic", "links"]
 
-# Under data-parallel attention these see every group's tokens, and the rest only their own.
+# With DP attention, these operations see the tokens of all DP ranks, and the others only their own.
 _POOLED = {"mlp", "router", "experts"}
 
 
 class StepFloor(NamedTuple):
-    seconds: dict[Bound, float]  # each operation counts under the ceiling that it meets first
+    seconds: dict[Bound, float]  # an operation counts under the limit that slows it most
     experts_touched: float  # in a layer
-    tokens_per_expert: float  # of those touched
+    tokens_per_expert: float  # the mean over the experts touched
     exchanges: list[Exchange]
 
 
@@ -70,7 +70,7 @@ def step_floor(
 
 
 def _busiest(experts: int, touched: float, groups: int) -> float:
-    """The experts that the busiest group of ranks reads, on average, times the groups."""
+    """The mean number of experts that the busiest expert-parallel group reads, times `groups`."""
     if groups == 1 or touched >= experts:
         return touched
     each, chance = experts // groups, touched / experts

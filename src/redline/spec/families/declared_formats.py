@@ -104,7 +104,7 @@ def _typical_modules(layer: LayerSpec, prefix: str) -> dict[str, str]:
 
 
 def _format_rules(declared: Quantization) -> list[tuple[Callable[[str], bool], WeightFormat]]:
-    """Which modules have which format; the first rule that applies holds."""
+    """Pairs of a test on a module's name and a format. The first pair that matches decides."""
     method = declared.quant_method or "modelopt"
     everything = _matcher(["Linear"])
     rules = [

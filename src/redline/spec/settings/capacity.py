@@ -14,11 +14,11 @@ from redline.spec.sharding import stage_shares
 from redline.spec.step import PAGE_TOKENS
 
 _CPU_CACHE_BYTES = 4 * GIB
-_HOST_RESERVE_BYTES = 6 * GIB  # never taken by a GPU that shares the host's memory
+_HOST_RESERVE_BYTES = 6 * GIB  # a GPU that shares the host's memory leaves this much to it
 _GPU_SPARE_SHARE = 0.02  # for the allocator's rounding and fragments
 _TOKEN_ID_BYTES = 4  # kept beside each cached position, for penalties
 _FP8_REMEDY = ", or use --kv-cache-dtype fp8_e4m3"
-_USEFUL_CONTEXTS = 256  # a default cache stops here, which only a tiny model reaches
+_USEFUL_CONTEXTS = 256  # the most full contexts in a default cache; only tiny models get there
 
 
 class NoRoomError(SettingError):
@@ -35,12 +35,12 @@ class RankLoad(NamedTuple):
 
 
 def state_pages(shape: ModelShape, layout: ParallelConfig, kv_cache_dtype: str) -> int:
-    """One table of pages serves every stage, so it has the length that the neediest wants."""
+    """A request's state pages. All stages share one page table, so the largest need decides."""
     return max(memory.state_pages(share, kv_cache_dtype) for share in stage_shares(shape, layout))
 
 
 def fullest_rank(values: Any, shape: ModelShape, stored_bytes: int, free: int) -> RankLoad:
-    """The one with room for the fewest pages. `values` are the settings, by name."""
+    """The rank that has memory left for the fewest pages. `values` are the settings, by name."""
     layout, declared, loads = layout_of(values), memory.declared_weight_bytes(shape), []
     for share in stage_shares(shape, layout):
         # The files may be in wider types than the configs declare.
@@ -106,7 +106,7 @@ def held_bytes(
 ) -> dict[str, int]:
     """What a server with these settings holds on its fullest device, by use.
 
-    Pages and state share one arena; this is its division when every row is taken.
+    Pages and state share one allocation. This is its division with the most running requests.
     """
     _, weights, step, page_bytes = fullest_rank(vars(settings), shape, stored_bytes, free)
     each = state_pages(shape, layout_of(settings), settings.kv_cache_dtype)
@@ -187,7 +187,7 @@ def _static_bytes(
 def _settle_cache(
     pending: PendingSettings, affordable_pages: int, arithmetic: str, state: int, state_bytes: int
 ) -> None:
-    """`state` is the pages that each request holds besides those of its tokens."""
+    """`state` counts the pages that each request holds besides those of its tokens."""
     name, affordable = "max_total_tokens", affordable_pages * PAGE_TOKENS
     contexts = max(pending["max_running_requests"], _USEFUL_CONTEXTS)
     useful = contexts * (pages_for(pending["context_length"]) + state) * PAGE_TOKENS

@@ -11,7 +11,9 @@ from redline.spec.cost.memory import GIB
 from redline.spec.errors import CheckpointError, SettingError
 from redline.spec.hardware import Hardware
 from redline.spec.model_config import read_shape
+from redline.spec.parallel import ParallelConfig
 from redline.spec.settings.resolve import resolve
+from redline.spec.sharding import layouts_of
 from tests.spec.settings.test_resolve import SMALL, machine
 
 # The sizes of Qwen3.5-122B-A10B.
@@ -70,6 +72,7 @@ def test_an_override_reaches_the_text_config(read, overrides):
         ({"linear_num_key_heads": 5}, "does not divide"),
         ({"linear_key_head_dim": None}, "linear_key_head_dim"),
         ({"rope_parameters": {"partial_rotary_factor": 1.5}}, "partial_rotary_factor"),
+        ({"output_gate_type": "sigmoid"}, "output_gate_type"),
         ({"attn_output_gate": False}, "attn_output_gate"),
     ],
 )
@@ -116,6 +119,38 @@ def test_a_gpu_is_refused_for_other_sizes_with_the_reason(read):
     assert settings.device == "cpu" and "heads of size 128" in settings.origins["device"].reason
     with pytest.raises(SettingError, match="heads of size 128"):
         resolve({"device": "cuda"}, shape, machine())
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides", "billions", "cache_bytes"),
+    [
+        ("Qwen3.5-27B", {}, 26.9, 16 * 4096),
+        ("Qwen3.6-27B-NVFP4", {"quantization_config": None}, 26.9, 16 * 4096),
+        ("Qwen3.8-2.4T-A95B", {}, 2419.8, 23 * 4096),
+    ],
+)
+def test_the_dense_and_the_text_only_configs_are_read(
+    shared_configs, name, overrides, billions, cache_bytes
+):
+    shape = read_shape(shared_configs / name, overrides)
+    assert round(memory.declared_weight_bytes(shape) / 2e9, 1) == billions
+    assert memory.cache_bytes_per_token(shape, "bf16") == cache_bytes
+    assert shape.draft is not None
+
+
+def test_the_dense_27b_runs_on_up_to_four_gpus_with_its_mtp_head(shared_configs):
+    shape = read_shape(shared_configs / "Qwen3.5-27B")
+    settings, loaded = resolve({"speculative_algorithm": "NEXTN"}, shape, machine())
+    assert (settings.device, loaded.uses_draft_head) == ("cuda", True)
+    usable = [n for n in (2, 4, 8) if ParallelConfig(n) in layouts_of(shape, n, on_gpu=True)]
+    assert usable == [2, 4]  # a rank of eight would have six value heads
+
+
+@pytest.mark.parametrize(("ignored", "formats"), [("visual", "fp8 fp8"), ("mtp", "fp8 bf16")])
+def test_a_dense_models_formats_are_those_declared_for_its_mlps(read, ignored, formats):
+    fp8 = {"quant_method": "fp8", "weight_block_size": [128, 128], "ignore": [ignored]}
+    shape = read({"model_type": "qwen3_5", "intermediate_size": 256, "quantization_config": fp8})
+    assert [shape.mlp_format, shape.draft_format] == formats.split() and shape.moe is None
 
 
 def test_speculation_that_cannot_run_says_that_it_has_no_effect():
