@@ -46,14 +46,13 @@ def experts_touched(kernels: GpuKernels, forward) -> float:
         counts.append(int((routing.ids.unique() >= 0).sum()))
         return routing
 
-    router = kernels.router
-    router.route = partial(counting, router.route)
-    router.route_scored = partial(counting, router.route_scored)
+    routes = kernels.route, kernels.route_scored
+    kernels.route, kernels.route_scored = (partial(counting, route) for route in routes)
     enabled, kernels.single_token_moe.enabled = kernels.single_token_moe.enabled, False
     try:
         forward()
     finally:
-        del router.route, router.route_scored
+        kernels.route, kernels.route_scored = routes
         kernels.single_token_moe.enabled = enabled
     return statistics.mean(counts)
 

@@ -29,7 +29,7 @@ def quick_or_slow(check):
     slow = check.__name__ in (
         "check_split_k_router",
         "check_split_k_output",
-        "check_special_routing",
+        "check_oea",
         "check_shared_expert",
     )
     return pytest.param(check, id=check.__name__, marks=[pytest.mark.slow] * slow)

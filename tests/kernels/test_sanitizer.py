@@ -19,7 +19,7 @@ PARTS = ["1", "4", "128", "0", "rest"]  # attention at each ratio, and the other
 def failed_checks(part):
     cases = tuple(case for case in FULL.sparse if str(case.ratio) == part)
     sizes = FULL._replace(sparse=cases, batches=(1, 13, 64, 300), hidden=4096)
-    others = sparse.check_hyper_connections, sparse.check_gemm_and_routing_variants
+    others = sparse.check_hyper_connections, sparse.check_moe_variants
     kernels, checks = (
         open_kernels("cuda", None),
         [sparse.check_sparse_attention] if cases else others,

@@ -24,7 +24,7 @@ from redline.kernels.ops.indexer.gpu import index_topk
 from redline.kernels.ops.mla import gpu as mla
 from redline.kernels.ops.moe_single_token.gpu import SingleTokenMoe
 from redline.kernels.ops.norm.gpu import add_norm, sum_block_output
-from redline.kernels.ops.routing.gpu import Groups, Router
+from redline.kernels.ops.routing.gpu import Router
 from redline.kernels.ops.sampling.gpu import sample
 
 # Each output of a GEMM is one chain of dependent instructions, which takes 19 ns for every 16
@@ -59,7 +59,7 @@ class GpuKernels:
         self.sum_block_output = partial(sum_block_output, runtime)
         self.gemm_overlapped = self.gemms.overlapped
         self.batched_gemm = self.gemms.batched
-        self.route_scored = self.router.route_scored
+        self.route, self.route_scored = self.router.route, self.router.route_scored
         self.experts = self.gemms.experts
         self.shared_experts = self.gemms.shared_experts
         self.gqa_attend = PagedAttention(runtime)
@@ -98,17 +98,6 @@ class GpuKernels:
         slices = _router_slices(weights)
         logits = self.gemms.dense(x, weights, count, True, slices)
         return logits.unflatten(0, (-1, slices)).transpose(1, 2)
-
-    def route(
-        self,
-        logits: Tensor,
-        k: int,
-        renormalize: bool,
-        count: Tensor,
-        baseline: int = 0,
-        held: range | None = None,
-    ) -> Groups:
-        return self.router.route(logits, k, renormalize, count, baseline, held=held)
 
     def moe_single_token(self, x: Tensor, layer: MoeWeights, count: Tensor) -> BlockOutput | None:
         return self.single_token_moe(x, layer, _router_slices(layer.router), count)

@@ -138,7 +138,7 @@ CHECKS = (
     gemms.check_split_k_output,
     gemms.check_experts,
     gemms.check_routing,
-    gemms.check_special_routing,
+    gemms.check_oea,
     gemms.check_shared_expert,
     check_norm,
     ranks.check_sums,
@@ -150,5 +150,5 @@ CHECKS = (
     speculation.check_drafts,
     sparse.check_sparse_attention,
     sparse.check_hyper_connections,
-    sparse.check_gemm_and_routing_variants,
+    sparse.check_moe_variants,
 )

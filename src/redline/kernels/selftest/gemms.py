@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterator
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,9 +12,7 @@ from redline.kernels.layer_weights import MoeWeights, SharedExpert
 from redline.kernels.ops.gemm import reference as gemm
 from redline.kernels.ops.gemm.packing import PIECE_BYTES
 from redline.kernels.ops.norm import reference as norm
-from redline.kernels.ops.norm.gpu import sum_block_output
 from redline.kernels.ops.routing import reference as routing
-from redline.kernels.ops.routing.gpu import Shared
 from redline.kernels.selftest.inputs import Inputs
 from redline.kernels.selftest.results import (
     BF16_ERROR,
@@ -104,43 +101,21 @@ def check_routing(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator
         yield across_batches(name, run, [logits], expected, sizes, FP32_ERROR)
 
 
-def check_special_routing(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
-    """Checks MoE layers with a packed shared expert, and with Opportunistic Expert Activation."""
+def check_oea(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
+    """Opportunistic Expert Activation depends on the batch by design, so no bits are compared."""
     hidden, width, experts, k = sizes.hidden, sizes.width, sizes.experts, sizes.choices
-    gate, up = (inputs.matrix("nvfp4", width, hidden, experts + 1) for _ in range(2))
-    down = inputs.matrix("nvfp4", hidden, width, experts + 1)
+    gate, up = (inputs.matrix("nvfp4", width, hidden, experts) for _ in range(2))
+    down = inputs.matrix("nvfp4", hidden, width, experts)
     packed = kernels.pack([gate, up], gated=True), kernels.pack([down])
-    x = inputs.normal(sizes.batches[2], hidden)
-    logits = inputs.normal(len(x), experts + 1, dtype=torch.float32)
-
-    def run(count: Tensor, x: Tensor, logits: Tensor, baseline: int, shared: Shared) -> Tensor:
-        columns = logits if shared == Shared.GATED else logits[:, :experts]
-        chosen = kernels.router.route(columns, k, True, count, baseline, shared)
-        return sum_block_output(kernels.runtime, kernels.experts(x, *packed, chosen), count)
-
-    def layer(ids: Tensor, weights: Tensor) -> Tensor:
-        values = gemm.experts(x[: len(ids)], gate, up, down, ids.clamp(min=0))
-        return (values.unflatten(0, ids.shape) * weights[..., None]).sum(1)
-
-    ids, weights = routing.route(logits[:, :experts], k, True)
-    ids = torch.cat([ids, torch.full_like(ids[:, :1], experts)], 1)
-    for shared, weight in (
-        (Shared.PLAIN, logits[:, -1:] ** 0),
-        (Shared.GATED, logits[:, -1:].sigmoid()),
-    ):
-        yield across_batches(
-            f"{shared.name.lower()} shared expert",
-            partial(run, baseline=0, shared=shared),
-            [x, logits],
-            layer(ids, torch.cat([weights, weight], 1)),
-            sizes._replace(batches=sizes.batches[:3]),
-        )
-    for tokens in 1, 3, len(x):  # here a token's result depends on the batch by design
-        actual = run(inputs.ints([tokens]), x[:tokens], logits[:tokens], 1, Shared.NONE)
-        expected = layer(*routing.route(logits[:tokens, :experts], k, True, baseline=1))
-        yield Result(
-            f"opportunistic experts, {tokens}", worst_error(actual, expected), BF16_ERROR, True
-        )
+    for tokens in 1, 3, sizes.batches[2]:
+        x, count = inputs.normal(tokens, hidden), inputs.ints([tokens])
+        logits = inputs.normal(tokens, experts, dtype=torch.float32)
+        chosen = kernels.route(logits, k, True, count, baseline=1)
+        actual = kernels.sum_block_output(kernels.experts(x, *packed, chosen), count)
+        ids, weights = routing.route(logits, k, True, baseline=1)
+        values = gemm.experts(x, gate, up, down, ids).unflatten(0, ids.shape)
+        error = worst_error(actual, (values * weights[..., None]).sum(1))
+        yield Result(f"opportunistic experts, {tokens}", error, BF16_ERROR, True)
 
 
 def check_shared_expert(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
@@ -172,7 +147,7 @@ def check_shared_expert(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> It
             chosen = kernels.route(logits[:, :experts], k, True, count)
             shared = SharedExpert(packed[2], packed[3], logits[:, experts:])
             branch = kernels.shared_experts(x, packed[0], packed[1], chosen, shared, count)
-        return sum_block_output(kernels.runtime, branch, count)
+        return kernels.sum_block_output(branch, count)
 
     whole = inputs.ints([len(residual)])
     x = normed(whole, residual)

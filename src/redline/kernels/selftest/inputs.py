@@ -150,19 +150,7 @@ class Inputs:
             self.ints([len(prefill)]),
             chained=not decoding,
         )
-        row_ids, position_ids = self.ints(rows), self.ints(positions)
-        slots = (
-            tables.pages[row_ids, position_ids // PAGE_TOKENS] * PAGE_TOKENS
-            + position_ids % PAGE_TOKENS
-        )
+        row_ids, at = self.ints(rows), self.ints(positions)
+        slots = tables.pages[row_ids, at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS
         count = self.ints([len(rows)])
-        return Batch(
-            count,
-            torch.zeros_like(position_ids),
-            row_ids,
-            position_ids,
-            slots,
-            tables,
-            lists,
-            decoding,
-        )
+        return Batch(count, torch.zeros_like(at), row_ids, at, slots, tables, lists, decoding)

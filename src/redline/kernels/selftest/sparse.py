@@ -263,16 +263,11 @@ def check_hyper_connections(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -
         _settle(count)
         return [old, kernels.hc_mix(old, (branch, coefficients), second, count)[0]]
 
+    last = connection(4)
     for name, second, part, expected, limit in (
         ("written", first, 0, written, _HYPER_CONNECTION_ERROR),
         ("read", first, 1, hyper_connections.read(written, first)[0], BF16_ERROR),
-        (
-            "read last",
-            last := connection(4),
-            1,
-            hyper_connections.read(written, last)[0],
-            BF16_ERROR,
-        ),
+        ("read last", last, 1, hyper_connections.read(written, last)[0], BF16_ERROR),
     ):
         yield across_batches(
             f"hyper-connection, {name}",
@@ -284,9 +279,7 @@ def check_hyper_connections(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -
         )
 
 
-def check_gemm_and_routing_variants(
-    kernels: GpuKernels, inputs: Inputs, sizes: Sizes
-) -> Iterator[Result]:
+def check_moe_variants(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
     tokens = sizes.batches[-1]
     x, stacks = inputs.normal(tokens, 3, 256), [inputs.matrix("bf16", 64, 192, 3)]
     for stack in *stacks, inputs.matrix("fp8", 128, 256, 3):

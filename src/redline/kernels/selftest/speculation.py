@@ -15,7 +15,7 @@ from redline.kernels.selftest.inputs import Inputs
 from redline.kernels.selftest.results import Result, Sizes
 from redline.spec.step import PAGE_TOKENS, SAMPLE, unroll
 
-_ROWS, _DRAFT_SLOTS, _WIDTH = 12, 5, 64
+_ROWS, _SLOTS, _WIDTH = 12, 5, 64  # requests, draft slots for each, and the hidden size
 _SLACK = 7  # how far the planned positions are past the true ones
 
 
@@ -23,24 +23,18 @@ def check_drafts(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[
     """Requests sit just before the positions where attention's splits grow in number or length."""
     edges = [edge for edge in (6, 128, 256, 4096, 6144) if edge + 2 * _SLACK < sizes.context]
     positions = np.resize(np.array(edges, np.int32), _ROWS) - np.arange(_ROWS, dtype=np.int32) % 6
-    rows, draft_slots = np.arange(_ROWS, dtype=np.int32), np.full(_ROWS, _DRAFT_SLOTS, np.int32)
+    rows, draft_slots = np.arange(_ROWS, dtype=np.int32), np.full(_ROWS, _SLOTS, np.int32)
     tables = inputs.tables(_ROWS, sizes.context)
     for tokens in tables.history, tables.last_tokens:
         tokens.copy_(inputs.below(2, *tokens.shape))
     tables.last_tokens[0] = 2  # repeats nothing
     cached, last = tables.history[tables.pages].flatten(1).tolist(), tables.last_tokens.tolist()
     spans = [
-        [
-            last[row],
-            *continuation(np.array([*cached[row][:at], last[row]]), _DRAFT_SLOTS - 1).tolist(),
-        ]
+        [last[row], *continuation(np.array([*cached[row][:at], last[row]]), _SLOTS - 1).tolist()]
         for row, at in enumerate(positions)
     ]
-    drafts = Drafts(kernels.runtime, tables, _ROWS * _DRAFT_SLOTS, _WIDTH)
-    hidden, sampled = (
-        inputs.normal(_ROWS * _DRAFT_SLOTS, _WIDTH),
-        inputs.below(2, _ROWS * _DRAFT_SLOTS),
-    )
+    drafts = Drafts(kernels.runtime, tables, _ROWS * _SLOTS, _WIDTH)
+    hidden, sampled = inputs.normal(_ROWS * _SLOTS, _WIDTH), inputs.below(2, _ROWS * _SLOTS)
 
     def describe(count: int, known: int) -> None:
         items = work.decode_items(rows, rows, positions + _SLACK, positions, 1000)
@@ -59,10 +53,10 @@ def check_drafts(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[
     right = _describes(head, last, rows.tolist(), (positions - 1).tolist())
     yield Result("drafts, the head's tokens", float(not right), 0, True)
 
-    planned = [(row, int(at) + _SLACK, _DRAFT_SLOTS) for row, at in enumerate(positions)]
+    planned = [(row, int(at) + _SLACK, _SLOTS) for row, at in enumerate(positions)]
     batch, reads = (
         inputs.batch(tables, planned, [], width=1000),
-        reads_of(*[rows.repeat(_DRAFT_SLOTS)] * 2),
+        reads_of(*[rows.repeat(_SLOTS)] * 2),
     )
     drafts.ngram(_ROWS)
     drafts.insert_drafts(batch)

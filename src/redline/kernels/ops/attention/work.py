@@ -46,22 +46,15 @@ def max_prefill_items(tokens: int, spans: int, group: int) -> int:
     return min(tokens, spans) + tokens // (PREFILL_ROWS // group)
 
 
-def decode_items(
-    tokens: Ints, rows: Ints, positions: Ints, cached_before: Ints, width: int
-) -> Ints:
+def decode_items(tokens: Ints, rows: Ints, positions: Ints, cached: Ints, width: int) -> Ints:
     """The work list for generated tokens, whose indices in the batch are `tokens`.
 
-    `cached_before` counts, for each token, the positions that earlier steps cached. The GPU runs
+    `cached` counts, for each token, the positions that earlier steps cached. The GPU runs
     `width` items at once, and a token's splits are divided among as many items as it takes to keep
     the GPU busy.
     """
     order = np.argsort(-positions)  # the longest gain most from the workspace
-    tokens, rows, positions, cached_before = (
-        tokens[order],
-        rows[order],
-        positions[order],
-        cached_before[order],
-    )
+    tokens, rows, positions, cached = tokens[order], rows[order], positions[order], cached[order]
     pages_per_split = positions // (PAGE_TOKENS * MAX_SPLITS) + 1
     split_tokens = np.maximum(MIN_SPLIT_TOKENS, pages_per_split * PAGE_TOKENS)
     splits = positions // split_tokens + 1
@@ -72,13 +65,12 @@ def decode_items(
         longest = np.minimum(-(-splits // pieces) * split_tokens, positions + 1).max()
         if longest > _EVEN * share or pieces.sum() > width:
             pieces = _pieces(positions, splits, share / 2)
-    reserved = np.minimum(
-        positions // MIN_SPLIT_TOKENS + 1, MAX_SPLITS
-    )  # This also suffices if speculation moves the token to an earlier position.
+    # This also suffices if speculation moves the token to an earlier position.
+    reserved = np.minimum(positions // MIN_SPLIT_TOKENS + 1, MAX_SPLITS)
     ends = np.cumsum(np.where(pieces > 1, reserved, 0), dtype=np.int32)
     pieces[ends > PARTIALS] = 1
     owners, piece = unroll(pieces)
-    columns = tokens, rows, positions, split_tokens, splits, splits, ends - reserved, cached_before
+    columns = tokens, rows, positions, split_tokens, splits, splits, ends - reserved, cached
     items = np.stack(columns, 1)[owners]
     items[:, 4:6] = items[:, 4:6] * (piece[:, None] + (0, 1)) // pieces[owners, None]
     keys = np.minimum(items[:, 2] + 1, items[:, 5] * items[:, 3]) - items[:, 4] * items[:, 3]

@@ -80,11 +80,8 @@ class DeltaRule:
         """
         prefetch, card = self._prefetch_order.upcoming(), self._runtime.card
         weights = prefetch.weights()
-        return (
-            prefetch
-            if weights and weights.nbytes > card.sm_count * card.shared_bytes
-            else Prefetch()
-        )
+        is_large = weights and weights.nbytes > card.sm_count * card.shared_bytes
+        return prefetch if is_large else Prefetch()
 
 
 def _state_arguments(shape: DeltaShape, layer: int, state: StateLists) -> tuple[Argument, ...]:

@@ -63,7 +63,7 @@ class Drafts:
         self.row_states = zeros(rows, _ROW_WORDS)  # a RowState ends with `drafted` and the drafts
         self._step = self.plan, self.plan[_HEADER_WORDS:], self.row_states
         self._locations = zeros(tokens, _LOCATION_WORDS)
-        self._hidden_arguments = self.last_hidden, width * dtype.itemsize // 16
+        self._hidden = self.last_hidden, width * dtype.itemsize // 16
         self._head_items, self._head_columns = zeros(items), zeros(7, MAX_DRAFTING_ROWS)
         self._head_columns[5] = torch.arange(MAX_DRAFTING_ROWS)
         self._head_columns[6] = SAMPLE
@@ -106,9 +106,7 @@ class Drafts:
         return batch, LogitsIndices(count, order, rows, read_positions, targets)
 
     def store_drafts(self, tokens: Tensor, hidden: Tensor) -> None:
-        self._launch(
-            "store_drafts", 256, len(hidden), *self._step, tokens, hidden, *self._hidden_arguments
-        )
+        self._launch("store_drafts", 256, len(hidden), *self._step, tokens, hidden, *self._hidden)
 
     def insert_drafts(self, batch: Batch) -> None:
         assert batch.work is not None
@@ -129,12 +127,12 @@ class Drafts:
         self._launch(
             *("store_samples", 256, len(reads.tokens), header, rows),
             *(reads.count, reads.tokens, reads.rows, reads.positions, reads.targets),
-            *(sampled, self.next_tokens, hidden, *self._hidden_arguments),
+            *(sampled, self.next_tokens, hidden, *self._hidden),
         )
 
     def verify(self, spans: int, hidden: Tensor) -> None:
         results = self.next_tokens, self._tables.last_tokens, self.verdicts
-        self._launch("verify", 256, spans, *self._step, *results, hidden, *self._hidden_arguments)
+        self._launch("verify", 256, spans, *self._step, *results, hidden, *self._hidden)
 
     def _launch(
         self, name: str, threads: int, blocks: int, *arguments: Argument, **defines: int

@@ -51,8 +51,7 @@ class GemmLauncher:
         self.prefetch_order = PrefetchOrder()
         self._counters = itertools.cycle(counters.unbind())
         self.free_order = False  # only for measuring what exactness costs; see ordered_split_k.cuh
-        # While tuning, this records each launch, with a function that repeats it on the same
-        # inputs.
+        # While tuning, this records each launch, with a function that repeats it.
         self.trace: list[tuple[GemmShape, Callable[[], Tensor]]] | None = None
 
     def dense(
@@ -61,9 +60,8 @@ class GemmLauncher:
         """With several split-K `slices`, a token gets one output row for each."""
         self.prefetch_order.record_next(weights, slices)
         gemm = dense_shape(weights, len(x), fp32, slices)
-        return self._launch(
-            gemm, x, weights, count, None, self.prefetch_order.record_launch(weights)
-        )
+        prefetch = self.prefetch_order.record_launch(weights)
+        return self._launch(gemm, x, weights, count, None, prefetch)
 
     def overlapped(
         self, x: Tensor, weights: Tiled, count: Tensor, fp32: bool
@@ -83,10 +81,8 @@ class GemmLauncher:
     def experts(self, x: Tensor, up: Tiled, down: Tiled, routing: Groups) -> BlockOutput:
         # The first GEMM leaves its rows sorted by expert, and the second puts them back in order.
         inner = self._routed(x, up, routing, None)
-        return BlockOutput(
-            self._routed(inner, down, routing, self.prefetch_order.record_launch(down)),
-            routing.weights,
-        )
+        values = self._routed(inner, down, routing, self.prefetch_order.record_launch(down))
+        return BlockOutput(values, routing.weights)
 
     def shared_experts(
         self,
@@ -104,9 +100,8 @@ class GemmLauncher:
         """
 
         def launch_shared(x: Tensor, weights: Tiled, prefetch: Prefetch | None) -> Tensor:
-            return self._launch(
-                dense_shape(weights, len(x)), x, weights, count, None, prefetch, True
-            )
+            gemm = dense_shape(weights, len(x))
+            return self._launch(gemm, x, weights, count, None, prefetch, overlapped=True)
 
         self.prefetch_order.record_next(shared.up)
         if routing.lists is None:  # so few tokens that the experts leave half the GPU idle
@@ -160,6 +155,7 @@ class GemmLauncher:
         row_blocks = -(-weights.tiles * 16 // tile.rows) * slices
         blocks = min(groups * row_blocks, tile.blocks * card.sm_count)
         keep_in_l2 = rows > tile.tokens * max(1, gemm.experts)
+        prefetch_mib = tile.send if gemm.tokens <= _PREFETCH_MAX_TOKENS else 0
         self._runtime.launch(
             tile.build(gemm, self.free_order),
             blocks,
@@ -167,9 +163,7 @@ class GemmLauncher:
             *(weights.tiles, gemm.k, gemm.choices, slices, k_splits, x_pitch),
             *(float(weights.limit or 0), keep_in_l2, overlapped, tile.stages),
             cycles_per_kib(tile.pace, blocks),
-            (prefetch or Prefetch()).to_struct(
-                tile.send * (gemm.tokens <= _PREFETCH_MAX_TOKENS), tile.part
-            ),
+            (prefetch or Prefetch()).to_struct(prefetch_mib, tile.part),
             shared=tile.shared_bytes(gemm.format),
         )
         return y if y.shape[1] == weights.outputs else y[:, : weights.outputs]

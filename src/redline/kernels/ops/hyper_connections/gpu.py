@@ -44,28 +44,13 @@ def hc_mix(
     x = streams.new_empty(tokens, hidden if weights else 0, dtype=torch.bfloat16)
     if weights is None:
         return x, HcCoefficients()
-    shape = weights.shape
-    coefficients = HcCoefficients(
-        streams.new_empty(tokens, logits - _STREAMS), shape.rounds, float(shape.eps)
-    )
+    rounds, eps = weights.shape.rounds, float(weights.shape.eps)
+    new = HcCoefficients(streams.new_empty(tokens, logits - _STREAMS), rounds, eps)
+    threads = -(-hidden // 256) * 32
     runtime.launch(
-        kernel(
-            "ops/hyper_connections/hc_pre.cu",
-            -(-hidden // 256) * 32,
-            HIDDEN=hidden,
-            LOGITS=logits,
-        ),
+        kernel("ops/hyper_connections/hc_pre.cu", threads, HIDDEN=hidden, LOGITS=logits),
         tokens,
-        *(
-            streams,
-            sums,
-            weights.offsets,
-            weights.scales,
-            weights.gain,
-            count,
-            x,
-            coefficients.logits,
-        ),
-        *(coefficients.eps, float(weights.norm_eps)),
+        *(streams, sums, weights.offsets, weights.scales, weights.gain, count, x, new.logits),
+        *(eps, float(weights.norm_eps)),
     )
-    return x, coefficients
+    return x, new

@@ -37,12 +37,10 @@ def index_topk(
         group //= 2
     stages = min(_MAX_STAGES, (capacity - group * query_bytes) // stage_bytes)
     defines = {"HEADS": heads, "GROUP": group} | format_defines("KEY", keys.format)
-    score_kernel = kernel(
-        "ops/indexer/index_scores.cu", 32 + (256 if group > 1 else 128), **defines
-    )
+    build = kernel("ops/indexer/index_scores.cu", 32 + (256 if group > 1 else 128), **defines)
     for first in range(0, tokens, at_once):
         runtime.launch(
-            score_kernel,
+            build,
             min(card.sm_count, at_once * -(-entries // _STAGE_KEYS)),
             *(queries, weights, rotations_of(rotations), tokens_of(batch)),
             *(pool_of(cache.arena, keys), scores, peaks, first, at_once),

@@ -23,14 +23,13 @@ from redline.spec.cache import Ring, RowFormat
 _KEYS, _VALUES, _SPLIT_KEYS, _MAX_SPLITS, _THREADS = 32, 512, 64, 32, 384
 _STORED_FLOATS, _MERGE_THREADS, _MERGE_BLOCKS = 8 * (_VALUES + 2), 128, 8
 _MAX_STAGES, _BARRIER_BYTES, _STATIC_BYTES = 4, 16, 1024
+_LOCATE = kernel("ops/mla/locate_tokens.cu", 256)
 
 
 def locate_tokens(runtime: Runtime, batch: Batch) -> Tensor:
     slot_tokens = batch.slots.new_empty(batch.tables.history.numel())
     blocks = -(-len(batch.slots) // 256)
-    runtime.launch(
-        kernel("ops/mla/locate_tokens.cu", 256), blocks, batch.count, batch.slots, slot_tokens
-    )
+    runtime.launch(_LOCATE, blocks, batch.count, batch.slots, slot_tokens)
     return slot_tokens
 
 
@@ -157,14 +156,9 @@ class SparseAttention:
             (entries.ratio if entries else 0, top_k, pieces),
         )
         defines = {"QUERY_DIM": queries.shape[1] // heads, "PIECES": pieces > 1}
+        defines |= format_defines("ROW", row)
         self._runtime.launch(
-            kernel(
-                "ops/mla/sparse_attention.cu",
-                _THREADS,
-                **sizes,
-                **defines,
-                **format_defines("ROW", row),
-            ),
+            kernel("ops/mla/sparse_attention.cu", _THREADS, **sizes, **defines),
             min(head_tiles * pieces, card.sm_count),
             *(*inputs, pool_of(cache.arena, entries), stored, out),
             *(*cuts, float(scale), float(eps), stages),

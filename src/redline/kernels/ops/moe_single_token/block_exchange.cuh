@@ -5,14 +5,13 @@
 #include "common.cuh"
 
 struct BlockExchange {
-  u64* exchange_words;
+  u64* buffer;
   u32 launch;
 
   template <int COUNT>
   DEVICE void publish(int first, const u32* words) const {
 #pragma unroll
-    for (int i = 0; i < COUNT; i++)
-      store_whole(exchange_words + first + i, (u64)launch << 32 | words[i]);
+    for (int i = 0; i < COUNT; i++) store_whole(buffer + first + i, (u64)launch << 32 | words[i]);
   }
 
   // Polls until COUNT words have been published, and copies them to `to`. THREADS threads call this
@@ -28,7 +27,7 @@ struct BlockExchange {
 #pragma unroll
       for (int i = 0; i < EACH; i++)
         if (tagged[i] >> 32 != launch)
-          tagged[i] = load_whole(exchange_words + first + i * THREADS + thread);
+          tagged[i] = load_whole(buffer + first + i * THREADS + thread);
 #pragma unroll
       for (int i = 0; i < EACH; i++) all &= tagged[i] >> 32 == launch;
       if (all) break;

@@ -40,10 +40,8 @@ class SingleTokenMoe:
 
     def __init__(self, runtime: Runtime, prefetch_order: PrefetchOrder) -> None:
         self._runtime, self._prefetch_order = runtime, prefetch_order
-        self._exchange_words = torch.zeros(
-            _EXCHANGE_WORDS, dtype=torch.int64, device=runtime.device
-        )
-        self._launches = self._exchange_words.new_zeros(runtime.card.sm_count, dtype=torch.int32)
+        self._exchange = torch.zeros(_EXCHANGE_WORDS, dtype=torch.int64, device=runtime.device)
+        self._launches = self._exchange.new_zeros(runtime.card.sm_count, dtype=torch.int32)
         self.enabled = runtime.has_all_sms
 
     def __call__(
@@ -79,7 +77,7 @@ class SingleTokenMoe:
             build,
             card.sm_count,
             *(x, count, layer.router.pieces, _pair(up, down), _pair(shared_up, shared_down)),
-            *(self._exchange_words, self._launches, *branch[:4], layer.renormalize),
+            *(self._exchange, self._launches, *branch[:4], layer.renormalize),
             *(_STAGES, fit.shared_stages, fit.routed_bytes),
             prefetch.to_struct(_PREFETCH_MIB, PrefetchPart.ENDS),
             shared=fit.shared_bytes,

@@ -81,7 +81,7 @@ DEVICE void finish(bool second, int tile, const float* c, const BlockExchange& e
 // Computes and publishes this block's tiles of the router's logits. It borrows `memory` from the
 // routed experts' stages. Tiles are handed out from the last block down, because the blocks that
 // compute no expert are the last ones.
-DEVICE void publish_logits(BlockState& state, u8* memory, const u8* router, u64* exchange_words) {
+DEVICE void publish_logits(BlockState& state, u8* memory, const u8* router, u64* buffer) {
   constexpr int STEPS = HIDDEN / SLICES / STEP, BYTES = STEPS * STEP_BYTES<BF16>;
 #pragma unroll 1
   for (int i = BLOCKS - 1 - blockIdx.x, phase = 0; i < LOGITS / 16 * SLICES;
@@ -100,7 +100,7 @@ DEVICE void publish_logits(BlockState& state, u8* memory, const u8* router, u64*
     u32 out[WORDS_OF<FLOAT>];
     finish_outputs<FLOAT>(out, c);
     if (threadIdx.x % 32 < 4)
-      BlockExchange{exchange_words, state.launch}.publish<WORDS_OF<FLOAT>>(
+      BlockExchange{buffer, state.launch}.publish<WORDS_OF<FLOAT>>(
           i % SLICES * LOGITS + first_word<FLOAT>(i / SLICES), out);
   }
   fence_async();
@@ -156,7 +156,7 @@ DEVICE void run_routed(BlockState& state, const Experts<FORMAT, WIDTH>& experts,
 }
 
 DEVICE void run_shared(BlockState& state, const Experts<SHARED_FORMAT, SHARED_WIDTH>& experts,
-                       u8* memory, u64* arrived, int stages, u64* exchange_words, u32* values) {
+                       u8* memory, u64* arrived, int stages, u64* buffer, u32* values) {
   const int firsts = divide_up(experts.tiles(false), BLOCKS);
   const int strips = firsts + divide_up(experts.tiles(true), BLOCKS);
   auto strip_at = [=](int n) {
@@ -172,7 +172,7 @@ DEVICE void run_shared(BlockState& state, const Experts<SHARED_FORMAT, SHARED_WI
     const Strip strip = strip_at(n);
     const uint2 scales = reader.load_scales(strip);
     barrier_wait(&state.has_x, 0);
-    const BlockExchange exchange = {exchange_words, state.launch};
+    const BlockExchange exchange = {buffer, state.launch};
     if (n == firsts) {
       exchange.receive<SHARED_WIDTH / 2, 32>(state.shared_inner, SHARED_INNER_AT, threadIdx.x % 32);
       __syncwarp();
@@ -186,7 +186,7 @@ DEVICE void run_shared(BlockState& state, const Experts<SHARED_FORMAT, SHARED_WI
 
 KERNEL(THREADS, 1)
 moe_single_token(const uint4* x, const int* count, const u8* router, Experts<FORMAT, WIDTH> routed,
-                 Experts<SHARED_FORMAT, SHARED_WIDTH> shared, u64* exchange_words, u32* launches,
+                 Experts<SHARED_FORMAT, SHARED_WIDTH> shared, u64* buffer, u32* launches,
                  u32* values, float* weights, u32* shared_values, float* shared_logit,
                  int renormalize, int stages, int shared_stages, int routed_bytes,
                  Prefetch prefetch) {
@@ -215,7 +215,7 @@ moe_single_token(const uint4* x, const int* count, const u8* router, Experts<FOR
     if (threadIdx.x == 0) state.launch = launch;
     wait_for_copies();
     warp_arrive(&state.has_x), barrier_wait(&state.has_x, 0);
-    const BlockExchange exchange = {exchange_words, state.launch};
+    const BlockExchange exchange = {buffer, state.launch};
     exchange.receive<SLICES * LOGITS, WARPS * 32>((u32*)state.logits, 0, threadIdx.x);
     warp_arrive(&state.has_logits), barrier_wait(&state.has_expert, 0);
     u8* mine = memory + warp * stages * STEP_BYTES<FORMAT>;
@@ -223,12 +223,11 @@ moe_single_token(const uint4* x, const int* count, const u8* router, Experts<FOR
       run_routed(state, routed, mine, arrived, stages, exchange, values);
     if (threadIdx.x == 0) launches[blockIdx.x] = launch;
   } else if (warp > WARPS) {
-    publish_logits(state, memory, router, exchange_words);
+    publish_logits(state, memory, router, buffer);
     route_token(state, renormalize, weights, shared_logit);
     if (blockIdx.x < EXPERT_BLOCKS * TOP_K)
       barrier_wait(&state.has_inner, 0), prefetch.issue(0, EXPERT_BLOCKS * TOP_K);
   } else if constexpr (SHARED_WIDTH > 0) {
-    run_shared(state, shared, memory + routed_bytes, arrived, shared_stages, exchange_words,
-               shared_values);
+    run_shared(state, shared, memory + routed_bytes, arrived, shared_stages, buffer, shared_values);
   }
 }

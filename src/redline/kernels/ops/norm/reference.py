@@ -19,9 +19,8 @@ def add_norm(
         values = branch.values.double()
         if branch.weights is not None:
             factors = branch.weights[..., None]
-            values = (
-                (values.view(*branch.weights.shape, -1) * factors).where(factors != 0, 0).sum(1)
-            )
+            values = values.view(*branch.weights.shape, -1) * factors
+            values = values.where(factors != 0, 0).sum(1)
         if branch.shared is not None and branch.shared_logits is not None:
             values = values + branch.shared * branch.shared_logits.double().sigmoid()
         total = total + multiplier * values

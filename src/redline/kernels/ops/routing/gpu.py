@@ -1,7 +1,6 @@
 """Launches route.cu, which selects experts and groups the tokens by expert for the GEMMs."""
 
 from dataclasses import dataclass
-from enum import IntEnum
 from typing import NamedTuple
 
 import torch
@@ -18,14 +17,6 @@ _MAX_EXPERTS, _MAX_CHOICES = 1024, 32
 _COUNTER_PITCH = 32
 # Up to this many tokens, one block is faster than several that must synchronize.
 _ONE_BLOCK_TOKENS = 32
-
-
-class Shared(IntEnum):
-    """Whether a shared expert is packed after the routed ones, as every token's last choice."""
-
-    NONE = 0
-    PLAIN = 1
-    GATED = 2  # weighted by the sigmoid of a last column of logits
 
 
 @dataclass(frozen=True)
@@ -75,15 +66,12 @@ class Router:
         renormalize: bool,
         count: Tensor,
         baseline: int = 0,
-        shared: Shared = Shared.NONE,
         held: range | None = None,
     ) -> Groups:
-        tokens, choices = len(logits), k + bool(shared)
-        experts = logits.shape[1] + (shared == Shared.PLAIN)
-        ids, weights = count.new_empty(tokens, choices), logits.new_empty(tokens, choices)
+        tokens, experts = logits.shape[:2]
+        ids, weights = count.new_empty(tokens, k), logits.new_empty(tokens, k)
         groups = self._allocate(ids, weights, experts, count, needs_lists=bool(baseline or held))
-        rule = _Rule(renormalize, held=held)
-        self._launch(groups, experts, count, logits, rule, baseline, shared)
+        self._launch(groups, experts, count, logits, _Rule(renormalize, held=held), baseline)
         return groups
 
     def route_scored(
@@ -100,21 +88,19 @@ class Router:
         # A table that was remapped after pruning may name one expert for all of a token's choices.
         repeats = 1 if router.table is None else router.k
         groups = self._allocate(ids, weights, experts, count, bool(baseline or held), repeats)
-        scoring, tokens_at = (
-            1 if router.scoring == "sigmoid" else 2,
-            (batch.tables.history, batch.slots),
-        )
+        scoring = 1 if router.scoring == "sigmoid" else 2
+        tokens_at = batch.tables.history, batch.slots
         rule = _Rule(
             router.renormalize, router.scale, scoring, router.bias, router.table, tokens_at, held
         )
-        self._launch(groups, experts, count, logits, rule, baseline, Shared.NONE)
+        self._launch(groups, experts, count, logits, rule, baseline)
         return groups
 
     def group(self, ids: Tensor, weights: Tensor, experts: int, count: Tensor) -> Groups:
         """Only groups choices that were made elsewhere. A token's experts must be distinct."""
         groups = self._allocate(ids, weights, experts, count, needs_lists=False)
         if groups.lists is not None:
-            self._launch(groups, experts, count, None, _Rule(False), 0, Shared.NONE)
+            self._launch(groups, experts, count, None, _Rule(False), 0)
         return groups
 
     def _allocate(
@@ -148,7 +134,6 @@ class Router:
         logits: Tensor | None,
         rule: _Rule,
         baseline: int,
-        shared: Shared,
     ) -> None:
         tokens, choices = out.ids.shape
         one_block = baseline > 0 or tokens <= _ONE_BLOCK_TOKENS * (2 if logits is None else 1)
@@ -157,15 +142,14 @@ class Router:
         build = kernel(
             "ops/routing/route.cu",
             warps * 32,
-            EXPERTS=experts - bool(shared),
-            TOP_K=choices - bool(shared),
+            EXPERTS=experts,
+            TOP_K=choices,
             THREADS=warps * 32,
             SLICES=slices,
             SCORING=rule.scoring,
             HASHED=rule.table is not None,
             GIVEN=logits is None,
             GROUPS=out.lists is not None,
-            SHARED=shared,
             BASELINE=baseline,
             FIRST_HELD=rule.held.start if rule.held else 0,
             HELD=len(rule.held or ()),

@@ -1,28 +1,25 @@
 // Selects each token's experts, and sorts the choices into groups for gemm.cu.
 //
-// A slot is token * CHOICES + choice. `slots` [ALL_EXPERTS, capacity] lists each expert's slots. A
+// A slot is token * TOP_K + choice. `slots` [EXPERTS, capacity] lists each expert's slots. A
 // group is up to `group_size` slots of one expert, stored as (expert, offset in `slots`, tokens,
 // first row). Rows number all the slots, sorted by expert. Atomics decide where a slot sits in its
 // list, which does not affect that token's result.
 //
 //   EXPERTS, TOP_K
-//   THREADS   at least ALL_EXPERTS; a warp takes one token at a time
+//   THREADS   at least EXPERTS; a warp takes one token at a time
 //   SLICES    split-K slices of a token's logits, which are summed in order
 //   SCORING   0 weights by a softmax. 1 (sigmoid) and 2 (square root of softplus) select by score
 //             plus bias, and weight by the score
 //   HASHED    whether a table gives each token's experts
 //   GIVEN     whether `ids` is an input, so that only the groups are made
 //   GROUPS    0 makes no groups
-//   SHARED    1 adds expert number EXPERTS to every token, with weight 1; 2 weights it by the
-//             sigmoid of the logit after the routed experts'
 //   BASELINE  above 0: Opportunistic Expert Activation, which selects only among the experts that
 //             are in some token's best BASELINE. It needs a single block
 //   HELD      above 0: this rank holds only this many experts, from FIRST_HELD on, and ids count
-//             from there. Other choices get id -1 and weight 0. It needs GROUPS, and no SHARED
+//             from there. Other choices get id -1 and weight 0. It needs GROUPS
 #include "select_experts.cuh"
 
 constexpr int WARPS = THREADS / 32;
-constexpr int ALL_EXPERTS = EXPERTS + (SHARED > 0), CHOICES = TOP_K + (SHARED > 0);
 // One cache line each, so that atomics on different experts overlap.
 constexpr int COUNTER_PITCH = 32;
 
@@ -36,7 +33,7 @@ DEVICE float load_logit(const float* logits, int pitch) {
 // Thread e passes the number of expert e's tokens. They are cut into groups of about equal size, at
 // multiples of the step in which gemm.cu computes tokens.
 DEVICE void make_groups(uint4* groups, int* group_count, int tokens, int size, int capacity) {
-  constexpr int USED_WARPS = (ALL_EXPERTS + 31) / 32;
+  constexpr int USED_WARPS = (EXPERTS + 31) / 32;
   __shared__ int warp_groups[USED_WARPS], warp_rows[USED_WARPS];
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, needed = divide_up(tokens, size);
   int group = needed, row = tokens;
@@ -50,11 +47,11 @@ DEVICE void make_groups(uint4* groups, int* group_count, int tokens, int size, i
     if (lane == 31) warp_groups[warp] = group, warp_rows[warp] = row;
   }
   __syncthreads();
-  if (threadIdx.x >= ALL_EXPERTS) return;
+  if (threadIdx.x >= EXPERTS) return;
 #pragma unroll
   for (int w = 0; w < USED_WARPS; w++)
     if (w < warp) group += warp_groups[w], row += warp_rows[w];
-  if (threadIdx.x == ALL_EXPERTS - 1) *group_count = group;
+  if (threadIdx.x == EXPERTS - 1) *group_count = group;
   for (int left = needed, done = 0; left > 0; left--) {
     const int step = size > 32 ? 16 : 8;
     const int even = left == 1 ? tokens - done : divide_up(tokens - done, left * step) * step;
@@ -68,12 +65,12 @@ DEVICE void make_groups(uint4* groups, int* group_count, int tokens, int size, i
 KERNEL(THREADS, 1)
 route(const float* logits, const int* count, int* ids, float* weights, int* slots, uint4* groups,
       int* group_count, int* counters, Rule rule, int logits_pitch, int group_size, int capacity) {
-  __shared__ int tokens_of[ALL_EXPERTS], wanted[EXPERTS];
+  __shared__ int tokens_of[EXPERTS], wanted[EXPERTS];
   pdl_release();
   const int lane = threadIdx.x % 32, tokens = load_fresh(count);
   const int first_token = blockIdx.x * WARPS + warp_index();
   const bool alone = gridDim.x == 1;
-  if (threadIdx.x < ALL_EXPERTS) tokens_of[threadIdx.x] = 0;
+  if (threadIdx.x < EXPERTS) tokens_of[threadIdx.x] = 0;
   if (threadIdx.x < EXPERTS) wanted[threadIdx.x] = 0;
   if constexpr (SCORING && !HASHED) {
     __shared__ float bias[EXPERTS];
@@ -98,20 +95,18 @@ route(const float* logits, const int* count, int* ids, float* weights, int* slot
   }
 
   for (int token = first_token; token < tokens; token += gridDim.x * WARPS) {
-    const int slot = token * CHOICES + lane;
+    const int slot = token * TOP_K + lane;
     if constexpr (GIVEN) {
-      if (lane < CHOICES) id = load_fresh(ids + slot);
+      if (lane < TOP_K) id = load_fresh(ids + slot);
     } else {
-      const float gate = SHARED == 2 ? logits_of(token)(EXPERTS) : 0.f;
       select_experts<TOP_K>(id, weight, logits_of(token), token, rule, BASELINE ? wanted : nullptr);
       if constexpr (HELD > 0) {
         id -= FIRST_HELD;
         if (id < 0 || id >= HELD) id = -1, weight = 0.f;
       }
-      if (SHARED && lane == TOP_K) id = EXPERTS, weight = SHARED == 2 ? fast_sigmoid(gate) : 1.f;
-      if (lane < CHOICES) ids[slot] = id, weights[slot] = weight;
+      if (lane < TOP_K) ids[slot] = id, weights[slot] = weight;
     }
-    if (GROUPS && lane < CHOICES && id >= 0) {
+    if (GROUPS && lane < TOP_K && id >= 0) {
       const int rank =
           alone ? atomicAdd(tokens_of + id, 1) : atomicAdd(counters + (id + 1) * COUNTER_PITCH, 1);
       slots[id * capacity + rank] = slot;
@@ -122,7 +117,7 @@ route(const float* logits, const int* count, int* ids, float* weights, int* slot
   __syncthreads();
   if (!alone && !arrive_last<THREADS>(counters, 1, gridDim.x)) return;
   int mine = 0;
-  if (threadIdx.x < ALL_EXPERTS) {
+  if (threadIdx.x < EXPERTS) {
     int* counter = counters + (threadIdx.x + 1) * COUNTER_PITCH;
     mine = alone ? tokens_of[threadIdx.x] : load_fresh(counter);
     if (!alone) *counter = 0;

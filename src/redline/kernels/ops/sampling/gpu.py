@@ -15,7 +15,7 @@ _DEFINES = {
     "MAX_LOGIT_BIASES": MAX_LOGIT_BIASES,
     "SEGMENT": _SEGMENT,
 }
-_SEGMENT_STATS = kernel("ops/sampling/segment_stats.cu", 256, **_DEFINES)
+_STATS = kernel("ops/sampling/segment_stats.cu", 256, **_DEFINES)
 _SAMPLE = kernel("ops/sampling/sample.cu", 1024, MAX_TOP_LOGPROBS=MAX_TOP_LOGPROBS, **_DEFINES)
 
 
@@ -34,9 +34,7 @@ def sample(
     assert pitch % 4 == 0
     summaries = logits.new_empty(count * -(-vocab // _SEGMENT), 4)
     step = rows, reads.count, reads.rows, reads.positions, reads.targets
-    runtime.launch(
-        _SEGMENT_STATS, len(summaries), logits, *step, summaries, vocab, pitch, 1 / divisor
-    )
+    runtime.launch(_STATS, len(summaries), logits, *step, summaries, vocab, pitch, 1 / divisor)
     runtime.launch(
         _SAMPLE,
         count,
