@@ -28,6 +28,7 @@ class Batched:
         history = pages.new_zeros(pages.numel(), PAGE_TOKENS)
         self._tables = Tables(pages, history, pages.new_zeros(rows))
         gqa = shape.layers[0].attention
+        assert isinstance(gqa, GqaSpec)
         size = len(shape.layers), 2, pages.numel(), gqa.kv_heads, PAGE_TOKENS, gqa.head_dim
         self._arena = torch.zeros(size, dtype=torch.bfloat16)
 

@@ -79,7 +79,7 @@ class KernelBenchmark:
     def tune(self, table: Path, run: Callable[..., Tensor], batches: list[list[tuple]]) -> None:
         workloads = [partial(run_all, run, calls) for calls in batches]
         compile_candidates(self.kernels, workloads)
-        tiles = {choice.product: choice.tile for choice in tune(self.kernels, workloads)}
+        tiles = {choice.gemm: choice.tile for choice in tune(self.kernels, workloads)}
         update_table(table, self.kernels.runtime.card, tiles)
 
     def compare(
