@@ -125,9 +125,9 @@ def serve(kernels, shape, weight_format, cache_dtype, oea_baseline=0, layout=ONE
         context=shape.context,
         step_tokens=8192 + 256,
         state_pages=state_pages(shape, layout, "bf16"),
-        place=RankInfo(layout),
+        rank=RankInfo(layout),
     )
-    share = share_of(msgspec.structs.replace(shape, oea_baseline=oea_baseline), config.place)
+    share = share_of(msgspec.structs.replace(shape, oea_baseline=oea_baseline), config.rank)
     weights = HollowLoader(weight_format, share, kernels).load(share.weights())
     model = DECODERS.get(shape.family, Decoder)(share, weights, 0, kernels, first_alone(layout))
     GpuWorker(config, model, Phases())

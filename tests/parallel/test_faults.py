@@ -24,7 +24,7 @@ def on_rank_one(owner, name, fault):
     original = getattr(owner, name)
 
     def faulty(self, *arguments):
-        if ranks_of(self, arguments).place.rank == 1:
+        if ranks_of(self, arguments).info.rank == 1:
             fault()
         return original(self, *arguments)
 

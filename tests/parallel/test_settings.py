@@ -131,7 +131,7 @@ def test_the_ranks_shares_cover_everything_once(layout):
     places = [place for place in places_of(layout) if not place.stage and not place.replica]
     cells = [(e, c) for p in places for e in p.experts.of(16) for c in p.expert_slice.of(64)]
     assert sorted(cells) == [(e, c) for e in range(16) for c in range(64)]
-    heads = [(place.cache, head) for place in places for head in place.attention.of(32)]
+    heads = [(place.dp_rank, head) for place in places for head in place.attention.of(32)]
     assert len(set(heads)) == len(heads) == 32 * layout.attention_groups
     assert len({place.label for place in places_of(layout)}) == layout.gpus
 

@@ -111,8 +111,8 @@ class Decoder:
             kernels.prepare("add_norm")
 
     def cache_views(self, memory: CacheMemory) -> Caches:
-        places = zip(self.attention, memory.layout.layers, strict=True)
-        return [attention.cache_view(memory, place) for attention, place in places]
+        placed_layers = zip(self.attention, memory.layout.layers, strict=True)
+        return [attention.cache_view(memory, placed) for attention, placed in placed_layers]
 
     def forward(self, batch: Batch, caches: Caches) -> Tensor:
         """The hidden states, [tokens, residual width], which `logits` and the MTP head take."""

@@ -43,10 +43,10 @@ def load_model(
         match_weights(shape, index)
         source = StoredWeights(index, kernels.device)
     ranks = ranks or Ranks()
-    share = share_of(replace(shape, oea_baseline=oea_baseline), ranks.place)
+    share = share_of(replace(shape, oea_baseline=oea_baseline), ranks.info)
     weights = share.weights()
     progress = show_progress("Loading weights", ModelWeights(weights).size)
-    with nullcontext(lambda size: None) if ranks.place.rank else progress as advance:
+    with nullcontext(lambda size: None) if ranks.info.rank else progress as advance:
         loader = Loader(source, share, kernels, context, advance)
         loaded = loader.load(weights)
     return DECODERS.get(shape.family, Decoder)(share, loaded, loader.nbytes, kernels, ranks)

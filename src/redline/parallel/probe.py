@@ -44,7 +44,7 @@ def choose_transport(ranks: Ranks, device: torch.device, *, forced: bool) -> tup
     if theirs < ours and not forced:
         return ranks, "nccl", reason
     attention, across = (mapped.get(id(each), each) for each in (ranks.attention, ranks.across))
-    return Ranks(ranks.place, direct, attention, across, ranks.pipeline), "symmetric", reason
+    return Ranks(ranks.info, direct, attention, across, ranks.pipeline), "symmetric", reason
 
 
 def _map(group: Group, device: torch.device) -> MappedGroup:

@@ -17,7 +17,7 @@ _TIMEOUT = timedelta(days=7)
 class Ranks:
     """One rank's process groups. The default is a single rank, whose groups hold only itself."""
 
-    place: RankInfo = field(default_factory=RankInfo)
+    info: RankInfo = field(default_factory=RankInfo)
     tensor: Group = field(default_factory=Group)  # all ranks of this pipeline stage
     attention: Group = field(default_factory=Group)  # those of them in this DP rank
     across: Group = field(default_factory=Group)  # one from each DP rank, with the same heads
@@ -45,15 +45,15 @@ def open_store(host: str, port: int, listener: int | None = None) -> dist.Store:
     )
 
 
-def join(place: RankInfo, store: dist.Store, backend: str, stats: CollectiveStats) -> Ranks:
+def join(info: RankInfo, store: dist.Store, backend: str, stats: CollectiveStats) -> Ranks:
     """Creates the groups. Call it once in a process. Each replica is a separate torch world."""
-    world = [each for each in places_of(place.layout) if each.replica == place.replica]
+    world = [each for each in places_of(info.layout) if each.replica == info.replica]
     if len(world) == 1:
-        return Ranks(place)
+        return Ranks(info)
     dist.init_process_group(
         backend,
-        store=dist.PrefixStore(f"replica {place.replica}", store),
-        rank=world.index(place),
+        store=dist.PrefixStore(f"replica {info.replica}", store),
+        rank=world.index(info),
         world_size=len(world),
         timeout=_TIMEOUT,
     )
@@ -68,13 +68,13 @@ def join(place: RankInfo, store: dist.Store, backend: str, stats: CollectiveStat
         for ranks in members:
             if ranks not in made:
                 handle = dist.new_group(list(ranks), _TIMEOUT) if len(ranks) > 1 else None
-                made[ranks] = Group(handle if world.index(place) in ranks else None, stats)
-        return made[members[world.index(place)]]
+                made[ranks] = Group(handle if world.index(info) in ranks else None, stats)
+        return made[members[world.index(info)]]
 
     return Ranks(
-        place,
+        info,
         tensor=sharing(lambda each: each.stage),
-        attention=sharing(lambda each: (each.stage, each.cache)),
+        attention=sharing(lambda each: (each.stage, each.dp_rank)),
         across=sharing(lambda each: (each.stage, each.attention)),
         pipeline=sharing(lambda each: each.tensor),
     )

@@ -124,7 +124,7 @@ class RankInfo:
         return self.tensor.number // self.layout.attention_ranks
 
     @property
-    def cache(self) -> int:
+    def dp_rank(self) -> int:
         """The DP rank whose KV cache this rank holds a part of."""
         return self.replica + self.attention_group
 
@@ -137,7 +137,7 @@ class RankInfo:
         """The prefix of this rank's log lines, in SGLang's form."""
         layout = self.layout
         numbers = (
-            ("DP", layout.dp, self.cache),
+            ("DP", layout.dp, self.dp_rank),
             ("PP", layout.pp, self.stage),
             ("TP", layout.tp, self.tensor.number),
         )

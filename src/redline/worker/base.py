@@ -37,7 +37,7 @@ class Worker(ABC):
         """Queues a step without waiting for it.
 
         A step with masked reads stops before sampling. Collect every step before it, and then call
-        `drafts` and `draw`, before submitting another.
+        `drafts` and `sample`, before submitting another.
         """
 
     @abstractmethod
@@ -45,7 +45,7 @@ class Worker(ABC):
         """[DECODE spans, any width]: the drafts of the step that awaits masks, then UNDRAFTED."""
 
     @abstractmethod
-    def draw(self, masks: Ints) -> None:
+    def sample(self, masks: Ints) -> None:
         """Lets that step sample, with a mask for each of its masked reads."""
 
     @abstractmethod

@@ -10,21 +10,23 @@ from redline.spec.shape import ModelShape
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerConfig:
+    """The executor builds one for each rank, and may send it to another process."""
+
     folder: Path
-    shape: ModelShape  # of the whole model
+    shape: ModelShape  # the whole model's, not this rank's share
     device: str  # "cpu", or "cuda:N"
     dtype: Literal["float32", "bfloat16"]
     cache_dtype: Literal["float32", "bfloat16", "fp8_e4m3"]
-    rows: int  # running requests
+    rows: int  # the most running requests; each keeps one row of the worker's tables
     pages: int
     context: int  # positions per row
     step_tokens: int  # the most tokens in one step
     graph_rows: int = 0  # steps without prefill run as graphs up to this many requests
     prefill_graphs: bool = False
     dummy_weights: bool = False
-    seed: int = 0  # of dummy weights
+    seed: int = 0  # for dummy weights
     oea_baseline: int = 0
-    state_pages: int = 0  # of each row
+    state_pages: int = 0  # for each request
     # Set if KV pages travel to or from other servers, which are on this machine or beyond it.
     transfers: Literal["loopback", "network"] | None = None
-    place: RankInfo = field(default_factory=RankInfo)
+    rank: RankInfo = field(default_factory=RankInfo)

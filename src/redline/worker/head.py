@@ -18,7 +18,7 @@ def sample_tokens(
     *,
     drafting: bool = False,
 ) -> None:
-    """A draft is drawn with the very noise that will verify it, which makes the two agree more."""
+    """A draft is sampled with the same noise as the token that verifies it, so more are right."""
     logits = model.logits(model.kernels.gather(hidden, reads), reads.count, drafted=drafting)
     tables, masks = (state.draft_tables, None) if drafting else (state.tables, state.masks)
     model.kernels.sample(

@@ -7,7 +7,7 @@ import numpy as np
 
 from redline.spec.step import PAGE_TOKENS, Ints, Step, unroll
 
-# Logits are computed for this many reads at a time, which bounds their memory.
+# A read is a token whose logits are needed. Taking this many at a time bounds the logits' memory.
 READ_TILE = 256
 
 
@@ -18,7 +18,7 @@ def slots_of(pages: Ints, rows: Ints, positions: Ints) -> Ints:
 @dataclass(frozen=True)
 class StepInputs:
     tokens: Ints  # [4, tokens] id, row, position, slot: as in `Batch`
-    reads: Ints  # [4, reads] token, row, position, target: as in `Reads`
+    reads: Ints  # [4, reads] token, row, position, target: as in `LogitsIndices`
 
     @classmethod
     def of(cls, step: Step, pages: Ints) -> "StepInputs":

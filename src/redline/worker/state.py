@@ -1,4 +1,4 @@
-"""What a worker keeps on its device between steps: the cache and the rows."""
+"""What a worker keeps on its device between steps: the cache, and each request's row."""
 
 import dataclasses
 
@@ -43,17 +43,19 @@ class DeviceState:
             last_tokens=zeros(config.rows),
         )
         if shape.uses_draft_head:
-            # The head embeds each token one position early, which must not reach the real history;
-            # nor may its draws reach the real last tokens.
+            # Embedding writes `history`, and sampling writes `last_tokens`. The MTP head embeds
+            # each token one position early and samples drafts, so it writes to copies.
             history, last_tokens = zeros(config.pages, PAGE_TOKENS), zeros(config.rows)
             self.head_tables = dataclasses.replace(self.tables, history=history)
             self.draft_tables = dataclasses.replace(self.tables, last_tokens=last_tokens)
-        # The rows' pages of state, and then those of the current step's snapshots.
+        # Lists of state pages: one for each row, and then one for each snapshot of this step.
         self.state_tables = zeros(
             config.rows + config.step_tokens // PAGE_TOKENS, config.state_pages
         )
         self.sampling = zeros(config.rows, ROW_WORDS)
-        self.masks = zeros(min(READ_TILE, config.step_tokens), mask_words(shape.vocab))  # by read
+        self.masks = zeros(
+            min(READ_TILE, config.step_tokens), mask_words(shape.vocab)
+        )  # grammar masks
         self.scored = np.zeros(config.rows, np.bool_)  # the row wants top logprobs or probes
 
         # The cache is not cleared: no kernel reads a position before it is written.
@@ -68,11 +70,11 @@ class DeviceState:
 
     @property
     def page_pools(self) -> list[Tensor]:
-        """All that a page stands for. Each is contiguous, and [chunks, pages, any]."""
+        """All that must be copied to move a page. Each is contiguous, and [chunks, pages, any]."""
         return [self.memory.chunks, self.tables.history[None]]
 
     def update(self, step: Step) -> None:
-        """Apply a step's admissions and new pages, in stream order and without waiting."""
+        """Applies a step's admissions and new pages, in stream order and without waiting."""
         if step.admissions:
             rows = np.array([admission.row for admission in step.admissions], np.int32)
             records = [encode_row(a.sampling, a.prompt_length) for a in step.admissions]
@@ -89,18 +91,18 @@ class DeviceState:
         if len(step.new_pages):
             rows, indices, pages = step.new_pages.T
             self.pages[rows, indices] = pages
-            places, values = self._upload(np.stack([rows * self.pages.shape[1] + indices, pages]))
-            self.tables.pages.view(-1)[places] = values
+            flat, values = self._upload(np.stack([rows * self.pages.shape[1] + indices, pages]))
+            self.tables.pages.view(-1)[flat] = values
 
     def set_masks(self, tile: slice, reads: Ints, masks: Ints) -> None:
-        """Of these rising reads and their masks, takes the ones in the tile that is drawn next."""
+        """Uploads the masks of those `reads` that are in the tile to be sampled. `reads` ascend."""
         first, stop = np.searchsorted(reads, (tile.start, tile.stop))
         if first < stop:
-            places = (reads[first:stop] - tile.start).astype(np.int32)
-            self.masks[self._upload(places)] = self._upload(masks[first:stop])
+            in_tile = (reads[first:stop] - tile.start).astype(np.int32)
+            self.masks[self._upload(in_tile)] = self._upload(masks[first:stop])
 
     def snapshot_tables(self, step: Step) -> list[tuple[int, int, int]]:
-        """For each snapshot: its row, the tokens before it, and its place in `state_tables`."""
+        """For each snapshot: its row, the tokens before it, and its index in `state_tables`."""
         numbered = enumerate(step.snapshots, len(self.pages))
         return [(snapshot.row, snapshot.tokens, table) for table, snapshot in numbered]
 

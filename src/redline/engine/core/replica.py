@@ -63,7 +63,7 @@ class Replica:
             )
             if drafts is not None:
                 del self._unmasked[number]
-                self.replica_executor.draw(
+                self.replica_executor.sample(
                     number, self.dp_ranks[number].grammar_masks.masks(plan.masked, drafts)
                 )
         return len(self._unmasked) < waiting

@@ -30,7 +30,7 @@ class StepRunner(Protocol):
     def graph_buckets(self) -> tuple[int, ...]: ...
     def submit(self, step: Step) -> None: ...
     def drafts(self) -> Ints: ...
-    def draw(self, masks: Ints) -> None: ...
+    def sample(self, masks: Ints) -> None: ...
     def collect(self) -> StepResult: ...
     def close(self) -> None: ...
 
@@ -44,7 +44,7 @@ class ReplicaExecutor(Protocol):
 
     def submit(self, steps: Sequence[Step]) -> None: ...
     def drafts(self, dp_rank: int) -> Ints | None: ...
-    def draw(self, dp_rank: int, masks: Ints) -> None: ...
+    def sample(self, dp_rank: int, masks: Ints) -> None: ...
     def collect(self) -> list[StepResult] | None: ...
 
 
@@ -117,8 +117,8 @@ class UniProcExecutor:
     def drafts(self, dp_rank: int) -> Ints:
         return self._worker.drafts()
 
-    def draw(self, dp_rank: int, masks: Ints) -> None:
-        self._worker.draw(masks)
+    def sample(self, dp_rank: int, masks: Ints) -> None:
+        self._worker.sample(masks)
 
     def collect(self) -> list[StepResult] | None:
         if self._never_waits and not self._worker.is_collectable():
@@ -157,8 +157,8 @@ class UniProcExecutor:
         self._worker.close()
 
 
-def worker_config(launch: Launch, place: RankInfo | None = None) -> WorkerConfig:
-    place = place or RankInfo()
+def worker_config(launch: Launch, rank: RankInfo | None = None) -> WorkerConfig:
+    rank = rank or RankInfo()
     settings, cache_dtype = launch.settings, launch.settings.kv_cache_dtype
     decoded_tokens = settings.max_running_requests * (1 + launch.shape.drafts)
     return WorkerConfig(
@@ -176,9 +176,9 @@ def worker_config(launch: Launch, place: RankInfo | None = None) -> WorkerConfig
         dummy_weights=settings.load_format == "dummy",
         seed=settings.random_seed or 0,
         oea_baseline=settings.oea_baseline,
-        state_pages=state_pages(launch.shape, place.layout, cache_dtype),
+        state_pages=state_pages(launch.shape, rank.layout, cache_dtype),
         transfers=_transfers(settings),
-        place=place,
+        rank=rank,
     )
 
 

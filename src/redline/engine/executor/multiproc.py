@@ -73,7 +73,7 @@ class MultiprocReplica:
         drafts, reporter.drafts = reporter.drafts, None
         return drafts
 
-    def draw(self, dp_rank: int, masks: Ints) -> None:
+    def sample(self, dp_rank: int, masks: Ints) -> None:
         encoded = encode(SampleWithMasks(masks))
         for worker in self._sampling[dp_rank]:
             worker.channel.send(encoded)
@@ -140,12 +140,12 @@ class MultiprocExecutor:
             worker.request_status()
 
     def addresses(self, dp_rank: int) -> list[bytes]:
-        return [worker.address for worker in self.workers if worker.info.cache == dp_rank]
+        return [worker.address for worker in self.workers if worker.info.dp_rank == dp_rank]
 
     def pull(
         self, dp_rank: int, number: int, addresses: list[bytes], sources: Ints, targets: Ints
     ) -> None:
-        workers = self._pulling[number] = [w for w in self.workers if w.info.cache == dp_rank]
+        workers = self._pulling[number] = [w for w in self.workers if w.info.dp_rank == dp_rank]
         for worker, address in zip(workers, addresses, strict=True):
             worker.channel.send(Pull(number, address, sources, targets))
 

@@ -95,8 +95,8 @@ class _WorkerLoop:
     """Runs the core's messages on this rank's worker, and sends back each step's result."""
 
     def __init__(self, core: _CoreConnection, worker: Worker, ranks: Ranks, on_gpu: bool) -> None:
-        self._core, self._worker, self._info = core, worker, ranks.place
-        self._reports = ranks.place.is_last_stage and not ranks.place.attention.number
+        self._core, self._worker, self._info = core, worker, ranks.info
+        self._reports = ranks.info.is_last_stage and not ranks.info.attention.number
         self._profiler = Profiler(on_gpu, core.send)
         self._running = 0  # steps that were submitted, and need no masks any more
 
@@ -113,7 +113,7 @@ class _WorkerLoop:
                 case RunStep(step=step):
                     self._start(step)
                 case SampleWithMasks(masks=masks):
-                    self._worker.draw(masks)
+                    self._worker.sample(masks)
                     self._running += 1
                 case Pull(number, address, sources, targets) if kv_transfer:
                     kv_transfer.pull(number, address, sources, targets)
@@ -151,7 +151,7 @@ def run_rank(
     try:
         load = core.receive(None)
         assert isinstance(load, LoadModel)
-        configure_logging(local.log_level, load.config.place.label)
+        configure_logging(local.log_level, load.config.rank.label)
         _load(local, load, core, stats, store_listener).serve()
     except PeerError as error:
         core.send(PeerFailed(str(error)))
@@ -172,7 +172,7 @@ def _load(
     folder, device = Path(os.fsdecode(local.folder)), torch.device(local.device)
     config = dataclasses.replace(load.config, folder=folder, device=local.device)
     for name in "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME":
-        if local.local_ranks == config.place.layout.gpus or name not in os.environ:
+        if local.local_ranks == config.rank.layout.gpus or name not in os.environ:
             os.environ[name] = local.interface
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -180,10 +180,10 @@ def _load(
         from redline.kernels.jit.threads import default_threads
 
         torch.set_num_threads(max(default_threads() // local.local_ranks, 1))
-    ranks, chosen, reason = Ranks(config.place), None, ""
-    if config.place.layout.is_linked:
+    ranks, chosen, reason = Ranks(config.rank), None, ""
+    if config.rank.layout.is_linked:
         store = open_store(load.store_host, load.store_port, listener)
-        ranks = join(config.place, store, "gloo" if load.backend == "gloo" else "nccl", stats)
+        ranks = join(config.rank, store, "gloo" if load.backend == "gloo" else "nccl", stats)
         if load.backend in (None, "symmetric"):
             ranks, chosen, reason = choose_transport(ranks, device, forced=bool(load.backend))
     worker = start_worker(config, ranks)

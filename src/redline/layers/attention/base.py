@@ -86,9 +86,9 @@ class AttentionLayer:
         """Only caches the tokens. An MTP head does this for those it does not draft from."""
         raise NotImplementedError
 
-    def cache_view(self, memory: CacheMemory, place: LayerCache) -> Any:
+    def cache_view(self, memory: CacheMemory, placed: LayerCache) -> Any:
         """This layer's part of the cache, in the form that its kernels take."""
-        return SparseCache(memory.arena, place)
+        return SparseCache(memory.arena, placed)
 
     def begin(self, step: ForwardPass) -> None:
         """Runs at the start of each forward pass."""

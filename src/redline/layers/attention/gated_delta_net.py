@@ -41,8 +41,8 @@ class GatedDeltaNet(AttentionLayer):
         mixed = kernels.delta_net(inputs, gates, self._weights, cache, step.batch.state)
         return self._out.block_output(mixed, count)
 
-    def cache_view(self, memory: CacheMemory, place: LayerCache) -> int:
-        return place.state_index
+    def cache_view(self, memory: CacheMemory, placed: LayerCache) -> int:
+        return placed.state_index
 
     def cpu_batch(self, batch: Batch, step: Step, memory: CacheMemory, accepted: Ints) -> Batch:
         rows, positions = batch.rows.numpy(), batch.positions.numpy()

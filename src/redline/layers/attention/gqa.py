@@ -18,6 +18,8 @@ from redline.spec.step import PAGE_TOKENS, Ints, unroll
 
 
 class Gqa(AttentionLayer):
+    """Two GEMMs around one kernel, which also does the head norms, rope and the cache write."""
+
     def __init__(self, spec: GqaSpec, weights: Loaded, kernels: Kernels) -> None:
         kernels.prepare("gqa")
         if spec.gated:
@@ -36,9 +38,9 @@ class Gqa(AttentionLayer):
     def store(self, x: Tensor, cache: KvPages, batch: Batch) -> None:
         self._kernels.store_kv(self._qkv(x, batch.count), self._rope, cache, batch)
 
-    def cache_view(self, memory: CacheMemory, place: LayerCache) -> KvPages:
+    def cache_view(self, memory: CacheMemory, placed: LayerCache) -> KvPages:
         _, kv_heads, dim = self._heads
-        planes = memory.chunks[place.first_plane :][:2].view(memory.dtype)
+        planes = memory.chunks[placed.first_plane :][:2].view(memory.dtype)
         keys, values = planes.unflatten(2, (kv_heads, PAGE_TOKENS, dim))
         return KvPages(keys, values, *self._kv_scales)
 

@@ -1,3 +1,3 @@
-"""The model runner for the CPU."""
+"""The worker for the CPU."""
 
 __all__: list[str] = []

@@ -21,11 +21,11 @@ class Drafter(Protocol):
         """[rows, passes]: up to `counts` drafts each, then UNDRAFTED.
 
         They follow the row's last sampled token, which is at `positions` and not cached yet.
-        `passes` is the largest count, here or in a cache that shares the experts.
+        `passes` is the largest count, here or in another DP rank that shares the experts.
         """
 
     def observe(self, hidden: Tensor, rows: Ints, positions: Ints, followers: Ints) -> None:
-        """Takes the hidden states of a step's settled tokens, and the token after each."""
+        """Takes the hidden states of a step's tokens, less rejected drafts, and each next token."""
 
 
 class NgramDrafter:
@@ -88,10 +88,10 @@ class HeadDrafter:
 
     def _batch(self, rows: Ints, positions: Ints, followers: Ints) -> Batch:
         slots = slots_of(self._state.pages, rows, positions)
-        count, ids, row_ids, places, slot_ids = map(
+        count, ids, row_ids, position_ids, slot_ids = map(
             _ints, ([len(rows)], followers, rows, positions, slots)
         )
-        return Batch(count, ids, row_ids, places, slot_ids, self._state.head_tables)
+        return Batch(count, ids, row_ids, position_ids, slot_ids, self._state.head_tables)
 
 
 def _ints(values: object) -> Tensor:

@@ -1,4 +1,4 @@
-"""Fills a step's room for drafts, and then decides which of them stand."""
+"""Fills a step's draft slots on the CPU, and then decides which drafts are accepted."""
 
 import dataclasses
 
@@ -12,28 +12,28 @@ from redline.worker.inputs import StepInputs
 
 
 class Speculation:
-    """A draft stands if the model samples that very token, so the output is the same without."""
+    """A draft is accepted only if the model samples that token, so the output never changes."""
 
     def __init__(self, drafter: Drafter, last_tokens: Ints) -> None:
         self._drafter = drafter
         self._last_tokens = last_tokens
-        self._positions = np.zeros_like(last_tokens)  # by row, of its last sampled token
-        self.accepted = np.zeros_like(last_tokens)  # by row, of its last step's drafts
+        self._positions = np.zeros_like(last_tokens)  # by row: that of its last sampled token
+        self.accepted = np.zeros_like(last_tokens)  # by row: how many of its last drafts
 
     def draft(self, planned: Step) -> Step:
-        """The step as it will run: at its true positions, with drafts and without unused room."""
+        """Returns the step as it will run: at true positions, with drafts and no unused slots."""
         self.accepted[[admission.row for admission in planned.admissions]] = 0
         count = planned.decoded
-        rows, room = planned.rows[:count], planned.lengths[:count]
+        rows, slots = planned.rows[:count], planned.lengths[:count]
         if planned.accepted is not None:
             self.accepted[rows] = planned.accepted
             return planned
         starts, lengths = planned.starts.copy(), planned.lengths.copy()
         starts[:count] = self._positions[rows]
-        drafts = self._propose(planned, room)
+        drafts = self._propose(planned, slots)
         tokens = np.column_stack([self._last_tokens[rows], drafts])
         lengths[:count] = np.count_nonzero(tokens != UNDRAFTED, axis=1)
-        ids, reserved = tokens[tokens != UNDRAFTED], int(room.sum())
+        ids, reserved = tokens[tokens != UNDRAFTED], int(slots.sum())
         other_reads = planned.read_tokens[reserved:] - (reserved - len(ids))
         return dataclasses.replace(
             planned,
@@ -47,32 +47,32 @@ class Speculation:
     def verify(
         self, planned: Step, step: Step, inputs: StepInputs, hidden: Tensor, result: StepResult
     ) -> StepResult:
-        """Returns the result of `step` as that of `planned`."""
+        """Accepts drafts, and returns the result of `step` with the reads of `planned`."""
         ids, rows, positions, _ = inputs.tokens
         count = step.decoded
         spans, offsets = unroll(step.lengths[:count])
         decoded, ends = len(spans), np.cumsum(step.lengths)
         wrong = np.cumsum((offsets > 0) & (ids[:decoded] != np.roll(result.tokens[:decoded], 1)))
-        stands = np.ones(len(ids), np.bool_)
-        stands[:decoded] = wrong == wrong[np.arange(decoded) - offsets]
-        self.accepted[step.rows[:count]] = np.bincount(spans, stands[:decoded], count) - 1
+        is_kept = np.ones(len(ids), np.bool_)
+        is_kept[:decoded] = wrong == wrong[np.arange(decoded) - offsets]
+        self.accepted[step.rows[:count]] = np.bincount(spans, is_kept[:decoded], count) - 1
 
         followers = np.roll(ids, -1)
         followers[ends[count:] - 1] = step.followers
-        draws = (step.read_targets == SAMPLE) & stands[step.read_tokens]
-        drew, drawn = step.read_tokens[draws], np.maximum(result.tokens[draws], 0)
-        followers[drew] = drawn
-        self._last_tokens[rows[drew]] = drawn  # of a row's several, NumPy keeps the last
-        self._positions[rows[drew]] = positions[drew] + 1
-        settled = torch.from_numpy(hidden.numpy()[stands])
-        self._drafter.observe(settled, rows[stands], positions[stands], followers[stands])
+        sampling = (step.read_targets == SAMPLE) & is_kept[step.read_tokens]
+        sampled_at, sampled = step.read_tokens[sampling], np.maximum(result.tokens[sampling], 0)
+        followers[sampled_at] = sampled
+        self._last_tokens[rows[sampled_at]] = sampled  # NumPy keeps a row's last
+        self._positions[rows[sampled_at]] = positions[sampled_at] + 1
+        settled = torch.from_numpy(hidden.numpy()[is_kept])
+        self._drafter.observe(settled, rows[is_kept], positions[is_kept], followers[is_kept])
 
-        result.tokens[:decoded][~stands[:decoded]] = REJECTED
+        result.tokens[:decoded][~is_kept[:decoded]] = REJECTED
         if step.next_draft_slots is not None:
             return dataclasses.replace(
                 result, next_drafts=self._propose(step, step.next_draft_slots)
             )
-        return _spread(result, reads_kept(planned, step))
+        return _as_planned(result, reads_kept(planned, step))
 
     def _propose(self, step: Step, draft_slots: Ints) -> Ints:
         rows, counts = step.rows[: len(draft_slots)], np.maximum(draft_slots - 1, 0)
@@ -87,8 +87,8 @@ def reads_kept(planned: Step, step: Step) -> np.ndarray:
     return kept
 
 
-def _spread(result: StepResult, ran: np.ndarray) -> StepResult:
-    """With an entry for each planned read. Those that never ran are UNDRAFTED."""
+def _as_planned(result: StepResult, ran: np.ndarray) -> StepResult:
+    """Gives the result an entry for each planned read. Those that never ran are UNDRAFTED."""
     arrays = {}
     for field in dataclasses.fields(result):
         if isinstance(values := getattr(result, field.name), np.ndarray):

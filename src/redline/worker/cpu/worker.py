@@ -21,13 +21,14 @@ from redline.worker.inputs import StepInputs
 
 
 class CpuWorker(Worker):
-    """A step runs when it is collected, so that queueing the next one never delays its tokens."""
+    """Runs a step only when it is collected, so that queueing the next never delays its tokens."""
 
     def __init__(self, config: WorkerConfig, model: Decoder, phases: Phases) -> None:
         super().__init__(config, model, phases)
         shape, state = model.shape, self._state
         self._queue: deque[Step] = deque()
-        self._drafted: tuple[Step, float] | None = None  # the oldest step, and when it began
+        # The oldest step with its drafts filled in, and the time when it began.
+        self._drafted: tuple[Step, float] | None = None
         self._masks: tuple[Ints, Ints] | None = None  # its masked reads, and their masks
         self._speculation = None
         self._accepted = np.zeros(len(state.pages), np.int32)
@@ -43,7 +44,7 @@ class CpuWorker(Worker):
         step, _ = self._begin()
         return step.known_drafts()
 
-    def draw(self, masks: Ints) -> None:
+    def sample(self, masks: Ints) -> None:
         planned, (step, _) = self._queue[0], self._begin()
         kept, reads = reads_kept(planned, step), planned.masked_reads
         self._masks = (np.cumsum(kept, dtype=np.int32) - 1)[reads[kept[reads]]], masks[kept[reads]]
@@ -61,11 +62,11 @@ class CpuWorker(Worker):
             return StepResult.empty(time.perf_counter() - start)
 
         samples = Samples.empty(inputs.reads.shape[1], hidden.device)
-        for place, tile in inputs.read_tiles():
+        for part, tile in inputs.read_tiles():
             reads = LogitsIndices(_count(tile.shape[1]), *torch.from_numpy(tile))
-            out = Samples(*(tensor[place] for tensor in samples))
+            out = Samples(*(tensor[part] for tensor in samples))
             if masks:
-                state.set_masks(place, *masks)
+                state.set_masks(part, *masks)
             sample_tokens(self._model, state, hidden, reads, out)
         result = to_result(samples, bool(state.scored[inputs.reads[1]].any()), False, 0.0)
         if speculation:

@@ -1,3 +1,3 @@
-"""The model runner for a GPU."""
+"""The worker for a GPU."""
 
 __all__: list[str] = []

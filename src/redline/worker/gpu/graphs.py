@@ -8,13 +8,13 @@ import torch
 
 
 def buckets(largest: int, smallest: int = 1) -> list[int]:
-    """Coarse ones do: kernels skip the padding, so a bucket only chooses tiles and buffers."""
+    """Powers of two are enough: kernels skip padding, so a bucket only picks tiles and buffers."""
     sizes = [1 << bits for bits in range(largest.bit_length())]
     return [size for size in sizes if smallest <= size < largest] + [largest]
 
 
 class Pass:
-    """Launches kernels for up to `size` tokens or rows: one by one, until it is captured."""
+    """`run` launches the kernels for up to `size` tokens or rows, as a graph after its capture."""
 
     def __init__(self, size: int, launch: Callable[[], None]) -> None:
         self.size, self.run, self.graphed = size, launch, False
@@ -30,11 +30,11 @@ class Bucketed:
     def __iter__(self) -> Iterator[Pass]:
         return iter(self._passes)
 
-    def holding(self, count: int) -> Pass:
+    def covering(self, count: int) -> Pass:
         return self._passes[bisect.bisect_left(self._sizes, count)]
 
     def up_to(self, count: int) -> list[Pass]:
-        """Those that serve every count from one to this."""
+        """The passes that are needed for every count from one to `count`."""
         return self._passes[: bisect.bisect_left(self._sizes, count) + 1] if count else []
 
 
@@ -45,7 +45,7 @@ def capture(passes: Sequence[Pass]) -> int:
     free, _ = torch.cuda.mem_get_info()
     pool = torch.cuda.graph_pool_handle()
     with torch.cuda.stream(torch.cuda.Stream()):
-        for each in sorted(passes, key=lambda each: -each.size):  # the smaller reuse the memory
+        for each in sorted(passes, key=lambda each: -each.size):  # small ones reuse the memory
             graph = torch.cuda.CUDAGraph()
             graph.capture_begin(pool, capture_error_mode="thread_local")
             each.run()

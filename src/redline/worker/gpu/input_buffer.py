@@ -1,6 +1,6 @@
 """Where a step's description sits in the one buffer that is copied to the GPU.
 
-There, a step's DECODE spans come last, so that speculation can shorten them and move nothing else.
+In that buffer the DECODE spans come last, so that speculation can shorten them in place.
 """
 
 from enum import Enum
@@ -40,16 +40,18 @@ def decoded_last(step: Step, inputs: StepInputs) -> tuple[StepInputs, Ints]:
 
 
 class BatchKind(Enum):
-    """The most that a step may hold. Each needs more launches than the one before."""
+    """What a step may contain. Each kind includes those before it, and needs more launches."""
 
-    ONE_EACH = 0  # a generated token for each request
-    DRAFTS = 1
-    PROMPTS = 2  # or replayed tokens
+    DECODE = 0  # one generated token for each request
+    DRAFTS = 1  # drafts too
+    PROMPTS = 2  # prompt tokens, or generated tokens that are replayed after a preemption
 
     @classmethod
     def of(cls, step: Step) -> "BatchKind":
-        pace = step.pace
-        return cls.PROMPTS if pace.has_prompts else cls.DRAFTS if pace.has_drafts else cls.ONE_EACH
+        padding = step.pace
+        return (
+            cls.PROMPTS if padding.has_prompts else cls.DRAFTS if padding.has_drafts else cls.DECODE
+        )
 
 
 class _List(NamedTuple):
@@ -67,14 +69,14 @@ class BatchLayout:
     """
 
     def __init__(
-        self, tokens: int, holds: BatchKind, sm_count: int, model: Decoder, state: DeviceState
+        self, tokens: int, kind: BatchKind, sm_count: int, model: Decoder, state: DeviceState
     ) -> None:
         self.spans, self._state = min(tokens, len(state.pages)), state
-        prompts, chained = holds == BatchKind.PROMPTS, holds != BatchKind.ONE_EACH
+        prompts, chained = kind == BatchKind.PROMPTS, kind != BatchKind.DECODE
         self._bucket = Bucket(tokens, self.spans, prompts, chained, sm_count)
-        kinds = (each.work_lists(self._bucket, state.memory) for each in model.attention_kinds)
-        self._kinds = list(filter(None, kinds))
-        sizes = [size for kind in self._kinds for size in kind.sizes.items()]
+        by_kind = (each.work_lists(self._bucket, state.memory) for each in model.attention_kinds)
+        self._work_lists = list(filter(None, by_kind))
+        sizes = [size for lists in self._work_lists for size in lists.sizes.items()]
 
         # The counts are the tokens', a constant zero and each list's. All parts start on 16 bytes.
         first_column = READ_WORDS + -(-(2 + len(sizes)) // 4) * 4
@@ -99,8 +101,8 @@ class BatchLayout:
         ids, rows, positions, slots = buffer[self._columns].view(4, -1)
         decoding = not self._bucket.has_prompts
         batch = Batch(count, ids, rows, positions, slots, self._state.tables, no_work, decoding)
-        for kind in self._kinds:
-            batch = kind.attach(batch, views)
+        for lists in self._work_lists:
+            batch = lists.attach(batch, views)
         return batch
 
     def write(self, words: Ints, step: Step, inputs: StepInputs, firsts: Ints) -> int:
@@ -108,7 +110,7 @@ class BatchLayout:
         tokens, used = len(step.token_ids), self._columns.stop
         words[READ_WORDS], words[READ_WORDS + 1] = tokens, 0
         words[self._columns].reshape(4, -1)[:, :tokens] = inputs.tokens
-        if not self._kinds:
+        if not self._work_lists:
             return used
         count = np.count_nonzero(step.kinds != SpanKind.PREFILL)
         columns = firsts, step.rows, step.starts, step.lengths
@@ -118,8 +120,8 @@ class BatchLayout:
             Spans(*(column[count:] for column in columns)),
             self._state.snapshot_tables(step),
         )
-        for kind in self._kinds:
-            for name, items in kind.build(spans).items():
+        for lists in self._work_lists:
+            for name, items in lists.build(spans).items():
                 at, start, _, _ = self._lists[name]
                 words[at], words[start : start + items.size] = len(items), items.ravel()
                 used = max(used, start + items.size)

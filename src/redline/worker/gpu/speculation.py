@@ -26,7 +26,11 @@ from redline.worker.state import DeviceState
 
 
 class GpuSpeculation:
-    """The rules are those of `speculation.py` and `drafters.py`."""
+    """Drafts before a step's forward pass and verifies after its sampling, all on the device.
+
+    `GpuWorker` owns it. `worker/cpu/speculation.py` and `worker/cpu/drafters.py` follow the same
+    rules, and are easier to read.
+    """
 
     def __init__(
         self, config: WorkerConfig, model: Decoder, runtime: Runtime, state: DeviceState
@@ -40,7 +44,7 @@ class GpuSpeculation:
         self._samples = Samples.empty(sizes[-1], model.kernels.device)
 
     def draft(self, step: Step) -> Ints:
-        """Call it before the forward pass. Returns the lengths of the step's DECODE spans."""
+        """Queues the drafting, before the forward pass. Returns the DECODE spans' lengths."""
         count = step.decoded
         rows, draft_slots = step.rows[:count], step.lengths[:count]
         decoded = int(draft_slots.sum())
@@ -50,7 +54,7 @@ class GpuSpeculation:
             followers[np.cumsum(step.lengths[count:]) - 1] = step.followers
             self._state.upload_into(self.drafts.next_tokens, followers)
         if step.accepted is not None:
-            self._adopt(step, step.accepted)
+            self._load_from_scheduler(step, step.accepted)
         elif self._run_drafter(step, draft_slots, step.starts[:count], known):
             return draft_slots
         self._state.upload_into(
@@ -58,20 +62,23 @@ class GpuSpeculation:
         )
         return draft_slots
 
-    def draft_ahead(self, step: Step, draft_slots: Ints) -> None:
-        """On a pipeline's last stage, after `verify`. The drafts stay in the rows' states."""
+    def draft_for_next_step(self, step: Step, draft_slots: Ints) -> None:
+        """A pipeline's last stage drafts after `verify`, and leaves the drafts in `row_states`."""
         self._run_drafter(step, draft_slots, (step.starts + step.lengths)[: len(draft_slots)], 0)
 
     def _run_drafter(self, step: Step, draft_slots: Ints, latest: Ints, known: int) -> bool:
-        """`latest` bounds each row's newest position. True if the plan now describes the spans."""
-        pace, drafts_here = step.pace, bool(draft_slots.max(initial=1) > 1)
-        passes = pace.draft_depth if self._has_head else int(drafts_here)
+        """Returns whether `drafts.plan` now describes the step's DECODE spans.
+
+        `latest` is an upper bound on each row's newest position. `known` counts the other tokens.
+        """
+        padding, drafts_here = step.pace, bool(draft_slots.max(initial=1) > 1)
+        passes = padding.draft_depth if self._has_head else int(drafts_here)
         if not passes:
             return False
         # With DP attention, a rank without drafts still runs the head's experts for the others.
         count, items = len(draft_slots) * drafts_here, None
         rows, draft_slots = step.rows[:count], draft_slots[:count]
-        drafter = self.drafting.holding(pace.drafting_rows)
+        drafter = self.drafting.covering(padding.drafting_rows)
         if self._has_head:
             reach = latest[:count] + draft_slots - 1
             items = self._model.attention[-1].draft_items(drafter.size, self._sm_count, rows, reach)
@@ -82,8 +89,8 @@ class GpuSpeculation:
             drafter.run()
         return drafts_here
 
-    def _adopt(self, step: Step, accepted: Ints) -> None:
-        """Takes the rows' positions, tokens and drafts from the scheduler."""
+    def _load_from_scheduler(self, step: Step, accepted: Ints) -> None:
+        """In a pipeline, the rows' positions, last tokens and drafts arrive with the step."""
         count, drafts = len(accepted), step.known_drafts()
         rows, lengths = step.rows[:count], step.lengths[:count]
         states = row_states(step.starts[:count], accepted, lengths - 1, drafts)
@@ -92,7 +99,7 @@ class GpuSpeculation:
         self._state.upload_rows(self._state.tables.last_tokens, rows, newest)
 
     def verify(self, batch: Batch, spans: int, hidden: Tensor) -> None:
-        """After the last draw. The head caches every token; later steps overwrite the rejected."""
+        """Runs after sampling. The MTP head caches every token; later steps overwrite rejects."""
         self.drafts.verify(spans, hidden)
         if self._has_head:
             followers = self.drafts.next_tokens[: len(hidden)]
@@ -114,14 +121,14 @@ class GpuSpeculation:
 
 
 def read_drafts(states: Ints, rows: Ints, draft_slots: Ints) -> Ints:
-    """Each span's drafts, and then UNDRAFTED."""
+    """Returns each span's drafts, and then UNDRAFTED."""
     counts, drafts = states[rows, -MAX_DRAFTS - 1], states[rows, -MAX_DRAFTS:]
     drafts[np.arange(MAX_DRAFTS) >= np.minimum(counts, draft_slots - 1)[:, None]] = UNDRAFTED
     return drafts
 
 
 def mark_drafts(tokens: Ints, draft_slots: Ints, verdicts: Tensor) -> None:
-    """Marks the results of the reads that followed a wrong draft, or none."""
+    """Marks the results of the reads that followed a wrong draft or an empty draft slot."""
     spans, depths = unroll(draft_slots)
     drafted, accepted = verdicts.numpy()[spans].T
     tokens[: len(spans)][depths > accepted] = REJECTED

@@ -34,27 +34,35 @@ from redline.worker.gpu.speculation import GpuSpeculation, mark_drafts, read_dra
 from redline.worker.head import sample_tokens, to_result
 from redline.worker.inputs import READ_TILE, StepInputs
 
-_SMALLEST_BUCKETS = {BatchKind.ONE_EACH: 1, BatchKind.DRAFTS: 2, BatchKind.PROMPTS: 16}
+_SMALLEST_BUCKETS = {BatchKind.DECODE: 1, BatchKind.DRAFTS: 2, BatchKind.PROMPTS: 16}
 
 
 class _InFlight(NamedTuple):
+    """A queued step. Its tensors are on the host, and are valid once `done` has happened."""
+
     began: torch.cuda.Event | None
     done: torch.cuda.Event | None
     samples: Samples
-    scored: bool
+    scored: bool  # some request wants top logprobs or probes
     graphed: bool
     drafts: tuple[Ints, Tensor] | None  # the DECODE spans' lengths, and their verdicts
-    ahead: tuple[Tensor, Ints, Ints] | None = None  # the arguments of `read_drafts`
+    next_drafts: tuple[Tensor, Ints, Ints] | None = None  # the arguments of `read_drafts`
 
 
 class _Paused(NamedTuple):
+    """A step whose forward pass is queued, and which waits for its grammar masks."""
+
     step: Step
-    row_states: tuple[Tensor, torch.cuda.Event | None] | None  # on their way here, with the drafts
+    row_states: tuple[Tensor, torch.cuda.Event | None] | None  # an async copy with the drafts
     finish: Callable[[tuple[Ints, Ints]], None]
 
 
 class GpuWorker(Worker):
-    """Compiles every kernel and captures every graph up front. Only `drafts` and `collect` wait."""
+    """Queues each step on the current CUDA stream. Only `drafts` and `collect` wait for the device.
+
+    It compiles every kernel and captures every graph at start-up. There is a forward pass for each
+    `BatchKind` and bucket of tokens, and all of them read their step from one input buffer.
+    """
 
     def __init__(self, config: WorkerConfig, model: Decoder, phases: Phases) -> None:
         super().__init__(config, model, phases)
@@ -64,27 +72,29 @@ class GpuWorker(Worker):
         self._in_flight: deque[_InFlight] = deque()
         self._paused: _Paused | None = None
         shape, device, card = model.shape, kernels.device, kernels.runtime.card
-        self._draws_tokens = config.place.is_last_stage
+        self._samples_tokens = config.rank.is_last_stage
         self._speculation = (
             GpuSpeculation(config, model, kernels.runtime, state) if shape.drafts else None
         )
         sizes = {
-            holds: _token_buckets(config, holds, most)
-            for holds, most in _most_tokens(config, config.rows, True).items()
+            kind: _token_buckets(config, kind, most)
+            for kind, most in _most_tokens(config, config.rows, True).items()
         }
         self._layouts = {
-            (holds, size): BatchLayout(size, holds, card.sm_count, model, state)
-            for holds in BatchKind
-            for size in sizes[holds]
+            (kind, size): BatchLayout(size, kind, card.sm_count, model, state)
+            for kind in BatchKind
+            for size in sizes[kind]
         }
-        self._forwards = {h: Bucketed(sizes[h], partial(self._forward, h)) for h in BatchKind}
+        self._forwards = {
+            kind: Bucketed(sizes[kind], partial(self._forward, kind)) for kind in BatchKind
+        }
         self._verifying = {
-            h: Bucketed(sizes[h] if shape.drafts else (), partial(self._verify, h))
-            for h in BatchKind
+            kind: Bucketed(sizes[kind] if shape.drafts else (), partial(self._verify, kind))
+            for kind in BatchKind
         }
-        self._draws = Bucketed(buckets(min(READ_TILE, config.step_tokens)), self._draw)
+        self._sampling = Bucketed(buckets(min(READ_TILE, config.step_tokens)), self._sample)
 
-        # What the graphs share lives outside their pool.
+        # Tensors that several graphs use must be allocated outside the graphs' memory pool.
         self._buffer = state.sampling.new_zeros(max(each.words for each in self._layouts.values()))
         self._hidden = torch.empty(
             (config.step_tokens, shape.residual_width), dtype=model.hidden_dtype, device=device
@@ -99,35 +109,37 @@ class GpuWorker(Worker):
 
         graphed = _most_tokens(config, config.graph_rows, config.prefill_graphs)
         self.graph_bytes = capture(self._passes(graphed)) if any(graphed.values()) else 0
-        self.graph_buckets = tuple(p.size for p in self._forwards[BatchKind.ONE_EACH] if p.graphed)
+        self.graph_buckets = tuple(p.size for p in self._forwards[BatchKind.DECODE] if p.graphed)
         phases.end("graphs")
 
     def submit(self, step: Step) -> None:
-        state, speculation, holds = self._state, self._speculation, BatchKind.of(step)
+        state, speculation, kind = self._state, self._speculation, BatchKind.of(step)
         state.update(step)
         inputs, firsts = decoded_last(step, StepInputs.of(step, state.pages))
-        forward = self._forwards[holds].holding(step.pace.tokens)
-        layout = self._layouts[holds, forward.size]
+        forward = self._forwards[kind].covering(step.pace.tokens)
+        layout = self._layouts[kind, forward.size]
         staging = self._staging(layout.words)
         write_reads(staging.numpy(), inputs.reads[:, :READ_TILE])
         used = layout.write(staging.numpy(), step, inputs, firsts)
         self._buffer[:used].copy_(staging[:used], non_blocking=True)
-        began = self._mark()
+        began = self._record_event()
         draft_slots = speculation.draft(step) if speculation else None
-        if not self._draws_tokens:
+        if not self._samples_tokens:
             forward.run()
             nothing = Samples.empty(0, torch.device("cpu"))
-            self._in_flight.append(_InFlight(began, self._mark(), nothing, False, False, None))
+            self._in_flight.append(
+                _InFlight(began, self._record_event(), nothing, False, False, None)
+            )
             return
         if not len(step.masked_reads):
             forward.run()
-            self._finish(step, inputs, holds, forward, began, draft_slots, None)
+            self._finish(step, inputs, kind, forward, began, draft_slots, None)
             return
         row_states = None
         if speculation and draft_slots is not None and draft_slots.max(initial=1) > 1:
-            row_states = self._fetch(speculation.drafts.row_states), self._mark()
+            row_states = self._fetch(speculation.drafts.row_states), self._record_event()
         forward.run()
-        finish = partial(self._finish, step, inputs, holds, forward, began, draft_slots)
+        finish = partial(self._finish, step, inputs, kind, forward, began, draft_slots)
         self._paused = _Paused(step, row_states, finish)
 
     def drafts(self) -> Ints:
@@ -141,7 +153,7 @@ class GpuWorker(Worker):
             arrived.synchronize()
         return read_drafts(copy.numpy(), step.rows[:count], step.lengths[:count])
 
-    def draw(self, masks: Ints) -> None:
+    def sample(self, masks: Ints) -> None:
         assert self._paused is not None
         paused, self._paused = self._paused, None
         paused.finish((paused.step.masked_reads, masks))
@@ -150,7 +162,7 @@ class GpuWorker(Worker):
         self,
         step: Step,
         inputs: StepInputs,
-        holds: BatchKind,
+        kind: BatchKind,
         forward: Pass,
         began: torch.cuda.Event | None,
         draft_slots: Ints | None,
@@ -160,30 +172,32 @@ class GpuWorker(Worker):
         state, speculation = self._state, self._speculation
         scored = bool(state.scored[inputs.reads[1]].any())
         samples = Samples.empty(inputs.reads.shape[1], torch.device("cpu"), pinned=self._on_gpu)
-        for place, tile in inputs.read_tiles():
-            if place.start:
+        for reads, tile in inputs.read_tiles():
+            if reads.start:
                 staging = self._staging(READ_WORDS)
                 write_reads(staging.numpy(), tile)
                 self._buffer[:READ_WORDS].copy_(staging, non_blocking=True)
             if masks:
-                state.set_masks(place, *masks)
+                state.set_masks(reads, *masks)
             count = tile.shape[1]
-            self._draws.holding(count).run()
+            self._sampling.covering(count).run()
             for host, device in zip(
                 samples if scored else samples[:2], self._samples, strict=False
             ):
-                host[place].copy_(device[:count], non_blocking=True)
+                host[reads].copy_(device[:count], non_blocking=True)
 
-        drafts = ahead = None
+        drafts = next_drafts = None
         if speculation and draft_slots is not None:
-            self._verifying[holds].holding(forward.size).run()
+            self._verifying[kind].covering(forward.size).run()
             if draft_slots.max(initial=1) > 1:
                 drafts = draft_slots, self._fetch(speculation.drafts.verdicts[: len(draft_slots)])
             if step.next_draft_slots is not None:
-                speculation.draft_ahead(step, step.next_draft_slots)
+                speculation.draft_for_next_step(step, step.next_draft_slots)
                 states = self._fetch(speculation.drafts.row_states)
-                ahead = states, step.rows[: len(draft_slots)], step.next_draft_slots
-        queued = _InFlight(began, self._mark(), samples, scored, forward.graphed, drafts, ahead)
+                next_drafts = states, step.rows[: len(draft_slots)], step.next_draft_slots
+        queued = _InFlight(
+            began, self._record_event(), samples, scored, forward.graphed, drafts, next_drafts
+        )
         self._in_flight.append(queued)
 
     def is_collectable(self) -> bool:
@@ -191,7 +205,7 @@ class GpuWorker(Worker):
         return done is None or done.query()
 
     def collect(self) -> StepResult:
-        began, done, samples, scored, graphed, drafts, ahead = self._in_flight.popleft()
+        began, done, samples, scored, graphed, drafts, next_drafts = self._in_flight.popleft()
         seconds = 0.0
         if began is not None and done is not None:
             done.synchronize()
@@ -199,33 +213,35 @@ class GpuWorker(Worker):
         if drafts:
             mark_drafts(samples.tokens.numpy(), *drafts)
         result = to_result(samples, scored, graphed, seconds)
-        if ahead is None:
+        if next_drafts is None:
             return result
-        return dataclasses.replace(result, next_drafts=read_drafts(ahead[0].numpy(), *ahead[1:]))
+        return dataclasses.replace(
+            result, next_drafts=read_drafts(next_drafts[0].numpy(), *next_drafts[1:])
+        )
 
     def _passes(self, most_tokens: dict[BatchKind, int]) -> list[Pass]:
-        """Those that steps of up to these sizes run."""
-        if not self._draws_tokens:
+        """The passes that steps of up to these sizes can run."""
+        if not self._samples_tokens:
             return [
-                p for holds, most in most_tokens.items() for p in self._forwards[holds].up_to(most)
+                p for kind, most in most_tokens.items() for p in self._forwards[kind].up_to(most)
             ]
-        passes = [*self._draws, *(self._speculation.drafting if self._speculation else ())]
-        for holds, most in most_tokens.items():
-            passes += self._forwards[holds].up_to(most) + self._verifying[holds].up_to(most)
+        passes = [*self._sampling, *(self._speculation.drafting if self._speculation else ())]
+        for kind, most in most_tokens.items():
+            passes += self._forwards[kind].up_to(most) + self._verifying[kind].up_to(most)
         return passes
 
-    def _mark(self) -> torch.cuda.Event | None:
+    def _record_event(self) -> torch.cuda.Event | None:
         if not self._on_gpu:
             return None
         return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
 
-    def _forward(self, holds: BatchKind, size: int) -> None:
-        batch = self._layouts[holds, size].view(self._buffer)
+    def _forward(self, kind: BatchKind, size: int) -> None:
+        batch = self._layouts[kind, size].view(self._buffer)
         if self._speculation:
             self._speculation.drafts.insert_drafts(batch)
         self._hidden[:size] = self._model.forward(batch, self._state.caches)
 
-    def _draw(self, size: int) -> None:
+    def _sample(self, size: int) -> None:
         reads = view_reads(self._buffer, size)
         if self._speculation:
             self._speculation.drafts.remap_logits_indices(reads)
@@ -233,13 +249,13 @@ class GpuWorker(Worker):
         if self._speculation:
             self._speculation.drafts.store_samples(reads, self._samples.tokens, self._hidden)
 
-    def _verify(self, holds: BatchKind, size: int) -> None:
+    def _verify(self, kind: BatchKind, size: int) -> None:
         assert self._speculation is not None
-        layout = self._layouts[holds, size]
+        layout = self._layouts[kind, size]
         self._speculation.verify(layout.view(self._buffer), layout.spans, self._hidden[:size])
 
     def _fetch(self, source: Tensor) -> Tensor:
-        """A copy on the host, once the work that is queued now is done."""
+        """Queues a copy to the host. It is valid once the work queued so far is done."""
         return self._staging(source.numel()).view(source.shape).copy_(source, non_blocking=True)
 
     def _staging(self, words: int) -> Tensor:
@@ -250,12 +266,12 @@ class GpuWorker(Worker):
 def _most_tokens(config: WorkerConfig, rows: int, prompts: bool) -> dict[BatchKind, int]:
     drafts = config.shape.drafts
     return {
-        BatchKind.ONE_EACH: rows,
+        BatchKind.DECODE: rows,
         BatchKind.DRAFTS: min(rows, MAX_DRAFTING_ROWS) * (1 + drafts) if drafts else 0,
         BatchKind.PROMPTS: config.step_tokens if prompts else 0,
     }
 
 
-def _token_buckets(config: WorkerConfig, holds: BatchKind, most: int) -> list[int]:
-    sizes = buckets(config.step_tokens, _SMALLEST_BUCKETS[holds])
+def _token_buckets(config: WorkerConfig, kind: BatchKind, most: int) -> list[int]:
+    sizes = buckets(config.step_tokens, _SMALLEST_BUCKETS[kind])
     return sizes[: sum(size < most for size in sizes) + 1] if most else []
