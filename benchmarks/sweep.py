@@ -174,7 +174,7 @@ def main() -> None:
             if options.config:
                 shutil.copyfile(options.config, folder / "config.json")
             add_tokenizer(folder)
-        layers = read_shape(folders.ours).layers
+        layers = len(read_shape(folders.ours).layers)
         runs = run_servers(
             servers(options),
             lambda server, results: sweep(server, folders.of(server), options, results),

@@ -37,7 +37,7 @@ def fit_layers(folder, model, card, capsys):
         state = BATCH * plan["state_bytes_per_request"] / plan["cache_bytes_per_token"]
         return plan["max_total_tokens"] < state + CACHE_TOKENS
 
-    counts = range(4, random_shape("nvfp4", model).layers + 1)
+    counts = range(4, len(random_shape("nvfp4", model).layers) + 1)
     fitting = counts[: bisect_left(counts, True, key=too_many)]
     assert fitting, f"not even four layers of {model} fit"
     write_config(folder, "nvfp4", model, fitting[-1])
