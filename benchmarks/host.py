@@ -76,7 +76,7 @@ async def serve(
     core.data_received = _one_at_a_time(core)
 
     def listen(call: Call, state: RequestState) -> None:
-        msgspec.json.encode(call.events(state))
+        msgspec.json.encode(call.events(state), enc_hook=list)
         if not core.live:
             ended.set()
 

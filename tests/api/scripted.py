@@ -10,12 +10,13 @@ from array import array
 import httpx
 import uvloop
 
-from redline.api.acceptor import Acceptor
 from redline.api.admission import Admission
+from redline.api.idle_connections import accept
 from redline.api.routes import build_runner
 from redline.engine.frontend.client import CoreClient
 from redline.engine.frontend.input_processor import InputProcessor
 from redline.engine.ipc.framing import Decoder, encode
+from redline.engine.ipc.repeats import Repeats
 from redline.engine.launch import prepare
 from redline.spec import messages
 
@@ -29,7 +30,7 @@ def logprob_of(token):
 def scores_for(sampling):
     top = list(range(sampling.top_logprobs))
     probes = [*map(logprob_of, sampling.probe_ids)]
-    return messages.Scores(top, [*map(logprob_of, top)], probes)
+    return array("i", top).tobytes() + array("f", [*map(logprob_of, top), *probes]).tobytes()
 
 
 def events(response):
@@ -148,15 +149,15 @@ class ScriptedServer:
         self._runner = build_runner(launch, self.processor, self.client, self.admission)
         await self._runner.setup()
         self._listener = socket.create_server(("127.0.0.1", 0))
-        self._acceptor = Acceptor(self._listener, self._runner.server)
+        self._acceptor = accept(self._listener, self._runner)
         return self._listener.getsockname()
 
     def _listen(self):
-        decoder = Decoder(messages.ToCore)
+        decoder, repeats = Decoder(messages.ToCore), Repeats()
         while data := self._socket.recv(1 << 16):
             for message in decoder.feed(data):
                 if isinstance(message, messages.Submit):
-                    self.submits.put(message)
+                    self.submits.put(repeats.restore(message))
                     if self.steps is not None:
                         self._answer(message)
                 elif isinstance(message, messages.Abort):
@@ -171,9 +172,9 @@ class ScriptedServer:
         scored = []
         if sampling.prompt_logprobs_from is not None:
             prompt = array("i", submit.prompt)[sampling.prompt_logprobs_from :]
-            wide = sampling.top_logprobs or sampling.probe_ids
-            scores = [scores_for(sampling)] * len(prompt) if wide else None
-            scored = [messages.PromptLogprobs(request, [*map(logprob_of, prompt)], scores)]
+            logprobs = array("f", map(logprob_of, prompt)).tobytes()
+            scores = scores_for(sampling) * len(prompt)
+            scored = [messages.PromptLogprobs(request, logprobs, scores)]
         self.send(submit, [], started=[messages.Started(request, 1, 0.25)], prompt_logprobs=scored)
         *early, last = self.steps or [[]]
         for tokens in early:

@@ -42,7 +42,7 @@ class Door:
                 transport.write(b"hello")
                 transport.close()
 
-        return Acceptor(self.listener, Greeter)
+        return Acceptor(self.listener, Greeter, make_room=lambda count: None)
 
     async def take(self, count):
         acceptor = self.open()

@@ -187,7 +187,7 @@ def test_a_fault_of_ours_costs_one_request_and_logs_none_of_its_text(
     assert (response.status_code, response.json()["type"]) == (500, "server_error")
     assert server.post("/generate", text="hi")["text"] == "a"
     assert "KeyError" in log.text and "broken" in log.text and private not in log.text
-    assert server.client.live == server.client.held_bytes == 0
+    until(lambda: server.client.live == server.admission.held_bytes == 0)
 
 
 def test_a_sequence_that_the_engine_fails_is_counted_and_logged(server, log):

@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import select
 import socket
 import sys
 import threading
@@ -9,7 +10,7 @@ import time
 
 import pytest
 
-from redline.api import admission, routes, tokens
+from redline.api import admission, body_reader, tokens
 from redline.api.bodies import MAX_BODY_BYTES
 from redline.api.server import drop_deaf_peers
 from redline.spec.messages import Load, StepOutputs
@@ -73,40 +74,58 @@ def test_requests_that_wait_for_the_cache_count_as_queued(start):
         assert_busy(server, "the queue is full")
 
 
-def test_the_queue_is_bounded_in_tokens_too(server, monkeypatch):
-    monkeypatch.setattr(admission, "MAX_HELD_BYTES", 400)
-    with open_request(server, "/generate", STREAM | {"text": "x" * 100}):
-        server.submitted()
-        assert_busy(server, "too many prompt tokens")
-    server.aborted()
-    assert server.client.held_bytes == 0
-
-
 def test_a_body_that_is_declared_too_large_is_refused_unread(server):
     assert answer(begin_body(server, MAX_BODY_BYTES + 1))[0] == 413
 
 
 def test_a_body_of_undeclared_length_is_refused_at_the_limit(server, monkeypatch):
-    monkeypatch.setattr(admission, "MAX_BODY_BYTES", 1000)
+    monkeypatch.setattr(body_reader, "MAX_BODY_BYTES", 1000)
     assert server.http.post("/generate", content=iter([b" " * 600] * 2)).status_code == 413
 
 
 def test_a_body_that_stops_arriving_is_given_up(server, monkeypatch):
-    monkeypatch.setattr(admission, "BODY_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr(body_reader, "BODY_PAUSE_SECONDS", 0.01)
     status, reply = answer(begin_body(server, 100, b"{"))
     assert (status, reply["message"]) == (408, "POST /generate: the body stopped arriving")
 
 
-def test_bodies_share_one_allowance_and_give_it_back(server, monkeypatch):
-    monkeypatch.setattr(admission, "MAX_UNREAD_BYTES", 1000)
-    with begin_body(server, 2000, b" " * 995):
-        until(lambda: server.admission._unread == 995)
-        assert_busy(server, "too many large requests")
-    until(lambda: server.admission._unread == server.admission.calls == 0)
+def test_a_body_that_only_trickles_is_given_up(server, monkeypatch):
+    monkeypatch.setattr(body_reader, "BODY_PAUSE_SECONDS", 0.2)
+    with begin_body(server, 10**6) as connection:
+        while not select.select([connection], [], [], 0.02)[0]:
+            connection.sendall(b" ")
+        assert connection.recv(12) == b"HTTP/1.1 408"
 
 
-def test_huge_prompts_keep_no_stream_and_no_long_prompt_waiting(server, monkeypatch):
-    monkeypatch.setattr(routes, "_HUGE_BODY_BYTES", 8000)
+def test_bodies_count_against_the_total_and_give_it_back(server, monkeypatch):
+    monkeypatch.setattr(admission, "MAX_ADMITTED_BYTES", 100_000)
+    with begin_body(server, 200_000, b" " * 70_000):
+        until(lambda: server.admission.held_bytes > 90_000)
+        assert_busy(server, "too much memory")
+    until(lambda: server.admission.held_bytes == server.admission.calls == 0)
+
+
+def test_a_batch_is_tokenized_no_further_once_its_client_has_left(server, monkeypatch):
+    left, encoded, encode = threading.Event(), [], server.processor.tokenizer.encode
+
+    def held(text, **options):
+        encoded.append(text)
+        assert left.wait(PATIENCE)
+        return encode(text, **options)
+
+    monkeypatch.setattr(server.processor.tokenizer, "encode", held)
+    with open_request(server, "/generate", {"text": ["some words"] * 1000}):
+        until(lambda: encoded)
+    until(lambda: server.admission.calls == 0)
+    left.set()
+    server.play([5])
+    server.post("/generate", text="other", padding=" " * 5000)
+    assert encoded == ["some words", "other"]
+
+
+def test_huge_prompts_keep_no_stream_and_no_long_prompt_waiting(start, monkeypatch):
+    monkeypatch.setattr(body_reader, "_THREADS_BY_SIZE", {8000: 1, MAX_BODY_BYTES: 1})
+    server = start()
     server.play("a")
     release, encode = threading.Event(), server.processor.tokenizer.encode
 
@@ -141,7 +160,6 @@ def test_a_prompt_far_too_long_is_refused_after_a_part_of_it(start, monkeypatch)
     [
         ("/v1/completions", {"prompt": "hi", "model": "m" * 4097}, "model"),
         ("/v1/messages", BODIES["/v1/chat/completions"] | {"model": "m" * 4097}, "model"),
-        ("/v1/completions", {"prompt": ["a", "b"], "n": 128, "regex": "a" * 2**19}, "n"),
         (
             "/v1/completions",
             {"prompt": [[1] * 4000] * 2, "n": 128, "echo": True, "logprobs": 64},

@@ -63,6 +63,11 @@ class Answer:
     reason: str | None = None
 
 
+def packed(top_ids, top_logprobs, probe_logprobs):
+    floats = np.array([*top_logprobs, *probe_logprobs], np.float32)
+    return np.array(top_ids, np.int32).tobytes() + floats.tobytes()
+
+
 def plain_answer(prompt, sampling, same_arithmetic=False):
     def states(tokens):
         positions = np.arange(len(tokens))
@@ -77,7 +82,7 @@ def plain_answer(prompt, sampling, same_arithmetic=False):
             answer.reason = "error"
             return answer
         answer.prompt_logprobs.append(logprob)
-        answer.prompt_scores += [scores] * wide
+        answer.prompt_scores += [packed(*scores)] * wide
     while len(answer.tokens) < sampling.max_new_tokens and answer.reason == "length":
         token, logprob, scores = read(states([*prompt, *answer.tokens])[-1], SAMPLE, sampling)
         if token == NOT_FINITE:
@@ -85,7 +90,7 @@ def plain_answer(prompt, sampling, same_arithmetic=False):
             break
         answer.tokens.append(token)
         answer.logprobs.append(logprob)
-        answer.scores += [scores] * wide
+        answer.scores += [packed(*scores)] * wide
         if token in sampling.stop_ids:
             answer.reason = "stop"
     return answer
@@ -98,9 +103,6 @@ class Transcript:
         self.answers, self.cached, self.preemptions, self.aborted = {}, {}, {}, set()
 
     def apply(self, progress):
-        def flat(scores):
-            return scores.top_ids, scores.top_logprobs, scores.probe_logprobs
-
         for started in progress.started:
             assert started.request not in self.answers
             self.answers[started.request] = Answer()
@@ -108,8 +110,10 @@ class Transcript:
         for part in progress.prompt_logprobs:
             answer = self._open(part.request)
             assert not answer.tokens
-            answer.prompt_logprobs += part.logprobs
-            answer.prompt_scores += map(flat, part.scores or [])
+            answer.prompt_logprobs += np.frombuffer(part.logprobs, np.float32).tolist()
+            if part.scores:
+                rows = np.frombuffer(part.scores, np.int32).reshape(len(part.logprobs) // 4, -1)
+                answer.prompt_scores += [row.tobytes() for row in rows]
         columns = zip(
             np.frombuffer(progress.requests, np.int64).tolist(),
             np.frombuffer(progress.tokens, np.int32).tolist(),
@@ -121,7 +125,7 @@ class Transcript:
             answer.tokens.append(token)
             answer.logprobs.append(logprob)
             if index in progress.scores:
-                answer.scores.append(flat(progress.scores[index]))
+                answer.scores.append(progress.scores[index])
         for finished in progress.finished:
             self._open(finished.request).reason = finished.reason
             self.preemptions[finished.request] = finished.preemptions

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from redline.text import compiling, grammar
+from redline.text import grammar
 from redline.text.grammar import Grammar, Spacing, fault_in
 from redline.text.matcher import GrammarError, Matcher, read_vocabulary
 from redline.text.syntaxes import syntax_named
@@ -25,7 +25,7 @@ def rules(length, name="r"):
     links = (f"{name}{at}: {'(' * 25}{name}{at + 1}{')' * 25}" for at in range(length))
     written = Grammar(Spacing())
     lark = "\n".join([f"start: {name}0", *links, f'{name}{length}: "a"'])
-    return written.finish(written.ebnf(lark))
+    return written.finish(written._part(lark_grammar=lark))
 
 
 def properties(length):
@@ -39,11 +39,9 @@ def test_a_chain_that_would_end_the_process_is_refused(chain):
     assert fault_in(chain(10000)).endswith("too long a chain")
 
 
-def test_a_large_grammar_is_checked_once_and_its_faults_are_told(monkeypatch):
+def test_the_faults_of_a_large_grammar_are_told():
     assert fault_in(properties(100)) == ""
     assert "strin" in fault_in(properties(100).replace('"null"', '"strin"'))
-    monkeypatch.delattr(compiling, "_run_apart")
-    assert fault_in(properties(100)) == ""
 
 
 def test_arguments_that_each_copy_the_definitions_cannot_fill_memory(monkeypatch):
@@ -52,14 +50,6 @@ def test_arguments_that_each_copy_the_definitions_cannot_fill_memory(monkeypatch
     tool = Tool("f", {"properties": named, "$defs": {"unused": {"description": "x" * 1000}}})
     with pytest.raises(GrammarError, match="more than 100000 characters"):
         Grammar(Spacing()).calls(syntax_named("glm47"), [tool], parallel=False)
-
-
-@pytest.mark.slow
-def test_a_grammar_that_takes_too_long_is_given_up(monkeypatch):
-    monkeypatch.setattr(compiling, "MAX_CPU_SECONDS", 1)
-    links = "".join(f'r{at} ::= "a" r{at + 1}\n' for at in range(30000))
-    with pytest.raises(GrammarError, match="takes more than 1 s"):
-        Grammar(Spacing()).ebnf(f'root ::= r0\n{links}r30000 ::= "a"')
 
 
 @pytest.mark.slow

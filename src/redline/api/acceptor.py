@@ -22,10 +22,16 @@ _WARNING_SECONDS = 60
 
 
 class Acceptor:
-    """Runs from its making until `close`. The caller still owns `listener`."""
+    """Accepts from when it is made until `close`. The caller still owns `listener`."""
 
-    def __init__(self, listener: socket.socket, protocol: Callable[[], asyncio.Protocol]) -> None:
-        self._listener, self._protocol = listener, protocol
+    def __init__(
+        self,
+        listener: socket.socket,
+        protocol: Callable[[], asyncio.Protocol],
+        make_room: Callable[[int], None],
+    ) -> None:
+        """`make_room` is asked to close so many connections, when no descriptor is left."""
+        self._listener, self._protocol, self._make_room = listener, protocol, make_room
         self._loop = asyncio.get_running_loop()
         self._opening: set[asyncio.Task[None]] = set()
         self._resumption: asyncio.TimerHandle | None = None
@@ -66,6 +72,7 @@ class Acceptor:
 
     def _pause(self, error: OSError) -> None:
         """The listener stays readable, so trying again at once would spin."""
+        self._make_room(ACCEPTS_PER_TURN)
         self._loop.remove_reader(self._listener)
         self._resumption = self._loop.call_later(_PAUSE_SECONDS, self._resume)
         if (now := time.monotonic()) - self._warned_at >= _WARNING_SECONDS:

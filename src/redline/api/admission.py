@@ -1,26 +1,22 @@
 """Decides which requests the server takes on, so that overload costs bounded memory."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from aiohttp import web
 
-from redline.api.bodies import MAX_BODY_BYTES
+from redline.api.footprint import Footprint
 from redline.engine.frontend.client import CoreClient
 from redline.engine.frontend.request_state import RequestState
-from redline.spec.errors import RequestError
 from redline.spec.settings.table import Settings
 
-# In one request, with each prompt and grammar counted once for every choice.
-MAX_PROMPT_TOKENS = 2**25
-MAX_PROMPT_SCORES = 2**25
-MAX_GRAMMAR_CHARACTERS = 2**27
-# In all requests together.
-MAX_UNREAD_BYTES = 2**30  # of bodies that have arrived, and are not tokenized yet
-MAX_HELD_BYTES = 2**31  # of the prompts and grammars of sequences that have not ended
-
-BODY_PAUSE_SECONDS = 60.0
+# Of all requests together: their connections, bodies, prompts, grammars, tokens and replies. New
+# work is taken up to the first figure, which leaves the running requests room to grow.
+MAX_ADMITTED_BYTES = 2**31
+MAX_HELD_BYTES = 2**31 + 2**29
+_CONNECTION_BYTES = 20 * 1024  # aiohttp's objects for one request, and its task
 
 
 class BusyError(Exception):
@@ -28,41 +24,99 @@ class BusyError(Exception):
 
 
 class Admission:
+    """Counts the requests that the server has accepted, and the memory that they hold.
+
+    The routes wrap each stage of a request in one of its context managers, which gives back what it
+    took. So the count is zero whenever the server is idle.
+    """
+
     def __init__(self, settings: Settings, core: CoreClient) -> None:
         self.draining = False
         self.calls = 0  # accepted, and not yet answered in full
         self._settings = settings
         self._core = core
-        self._unread = 0
+        self._reserved = 0  # bytes; the tokens of outputs are counted by `core`
+        self._shared: dict[int, int] = {}  # the union of the footprints' shared parts
+        self._users: Counter[int] = Counter()  # by the same keys
+        self._generating: dict[int, Sequence[RequestState]] = {}
         self._no_calls = asyncio.Event()
+        core.on_growth = self._shed_output
+
+    @property
+    def held_bytes(self) -> int:
+        return self._reserved + self._core.output_bytes
 
     @contextmanager
-    def call(self) -> Iterator[None]:
-        """Around all the work of one request that generates. A drain waits for it."""
+    def call(self, request: web.Request) -> Iterator[None]:
+        """Wraps all the work of one request that generates. A drain waits for it."""
         self.check_open()
-        self.check_room()
-        self.calls += 1
-        self._no_calls.clear()
-        try:
-            yield
-        finally:
-            self.calls -= 1
-            if not self.calls:
-                self._no_calls.set()
+        self.check_queue()
+        headers = sum(len(name) + len(value) for name, value in request.raw_headers)
+        with self.reserved(_CONNECTION_BYTES + 3 * headers):
+            self.calls += 1
+            self._no_calls.clear()
+            try:
+                yield
+            finally:
+                self.calls -= 1
+                if not self.calls:
+                    self._no_calls.set()
 
     def check_open(self) -> None:
         if self.draining:
             raise BusyError("the server is shutting down")
 
-    def check_room(self) -> None:
-        """A request is taken whole if there is any room, so that none is too large for ever."""
+    def check_queue(self) -> None:
+        """A request is taken whole if the queue has any room, so that a large one gets in too."""
         core, limit = self._core, self._settings.max_queued_requests
         # The core's own count is a step old, so a burst shows only in ours.
         beyond_batch = core.live - self._settings.max_running_requests * self._settings.dp_size
         if beyond_batch >= limit or min(core.load.queued, core.live) >= max(limit, 1):
             raise BusyError(f"the queue is full (--max-queued-requests {limit}); try again later")
-        if core.held_bytes >= MAX_HELD_BYTES:
-            raise BusyError("the queue holds too many prompt tokens; try again later")
+
+    def reserve(self, nbytes: int) -> None:
+        if self.held_bytes + nbytes > MAX_ADMITTED_BYTES:
+            raise BusyError("the accepted requests hold too much memory; try again later")
+        self._reserved += nbytes
+
+    def release(self, nbytes: int) -> None:
+        self._reserved -= nbytes
+
+    @contextmanager
+    def reserved(self, nbytes: int) -> Iterator[None]:
+        self.reserve(nbytes)
+        try:
+            yield
+        finally:
+            self.release(nbytes)
+
+    @contextmanager
+    def holding(self, footprint: Footprint) -> Iterator[None]:
+        """Counts a footprint, with each shared part once for all the calls that hold it."""
+        own, shared = footprint
+        new = {key: nbytes for key, nbytes in shared.items() if key not in self._shared}
+        self.reserve(own + sum(new.values()))
+        self._shared |= new
+        self._users.update(shared.keys())
+        try:
+            yield
+        finally:
+            self.release(own)
+            for key in shared:
+                self._users[key] -= 1
+                if not self._users[key]:
+                    del self._users[key]
+                    self.release(self._shared.pop(key))
+
+    @contextmanager
+    def generating(self, sequences: Sequence[RequestState]) -> Iterator[None]:
+        """Counts the tokens that a call gets, until its reply has been written."""
+        self._generating[id(sequences)] = sequences
+        try:
+            yield
+        finally:
+            del self._generating[id(sequences)]
+            self._core.release(sequences)
 
     async def drain(self) -> None:
         """Refuses new calls, and returns when the accepted ones have been answered."""
@@ -70,52 +124,16 @@ class Admission:
         if self.calls:
             await self._no_calls.wait()
 
-    @contextmanager
-    def body(self) -> Iterator[bytearray]:
-        """A buffer for `receive`, which counts against the server's allowance until it is left."""
-        buffer = bytearray()
-        try:
-            yield buffer
-        finally:
-            self._unread -= len(buffer)
-
-    async def receive(self, request: web.Request, buffer: bytearray) -> None:
-        """Unlike `request.read`, this leaves no copy behind for as long as the reply takes."""
-        if (request.content_length or 0) > MAX_BODY_BYTES:
-            raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, 0)
-        while chunk := await _next_chunk(request):
-            if len(buffer) + len(chunk) > MAX_BODY_BYTES:
-                raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, 0)
-            if self._unread + len(chunk) > MAX_UNREAD_BYTES:
-                raise BusyError("too many large requests wait to be read; try again later")
-            buffer += chunk
-            self._unread += len(chunk)
+    def _shed_output(self) -> None:
+        """Past the hard limit, this ends the unfinished call whose output is the largest."""
+        if self.held_bytes <= MAX_HELD_BYTES:
+            return
+        growing = [
+            call for call in self._generating.values() if any(each.listener for each in call)
+        ]
+        message = "the server has no memory left for so much output; ask for less in one request"
+        self._core.fail(max(growing, key=_output_bytes, default=()), message)
 
 
-async def _next_chunk(request: web.Request) -> bytes:
-    if request.content.is_eof():  # nearly always, and then no timer is needed
-        return await request.content.readany()
-    try:
-        async with asyncio.timeout(BODY_PAUSE_SECONDS):
-            return await request.content.readany()
-    except TimeoutError:
-        raise web.HTTPRequestTimeout(reason="the body stopped arriving") from None
-
-
-def check_size(sequences: Sequence[RequestState]) -> None:
-    """Prompts times choices can make a small body stand for a vast amount of memory."""
-    if sum(len(each.prompt) for each in sequences) > MAX_PROMPT_TOKENS:
-        raise RequestError("n", f"a request may hold {MAX_PROMPT_TOKENS} prompt tokens")
-    if sum(len(each.sampling.grammar) for each in sequences) > MAX_GRAMMAR_CHARACTERS:
-        raise RequestError(
-            "n", f"a request's sequences may have {MAX_GRAMMAR_CHARACTERS} characters of grammar"
-        )
-    scores = sum(
-        (len(each.prompt) - first) * each.scores_per_position
-        for each in sequences
-        if (first := each.sampling.prompt_logprobs_from)
-    )
-    if scores > MAX_PROMPT_SCORES:
-        raise RequestError(
-            "logprobs", f"a request may ask for {MAX_PROMPT_SCORES} of its prompts, not {scores}"
-        )
+def _output_bytes(sequences: Sequence[RequestState]) -> int:
+    return sum(each.counted * each.bytes_per_token for each in sequences)

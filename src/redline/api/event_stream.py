@@ -2,14 +2,14 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import msgspec
 from aiohttp import hdrs, web
 
 from redline.api.anthropic import messages as anthropic
 from redline.api.bodies import error_document
+from redline.api.replies import PIECE_BYTES, LazyEncoder, ReplyPacer, body_writer
 from redline.engine.errors import log_fault
 from redline.engine.frontend.client import CoreClient
 from redline.engine.frontend.request_state import Call, RequestState
@@ -18,31 +18,41 @@ logger = logging.getLogger(__name__)
 
 _BACKLOG_BYTES = 64 * 1024
 
-_encode = msgspec.json.Encoder().encode
+Encode = Callable[[Any], bytes]
 
 
 class Dialect(NamedTuple):
-    frames: Callable[[list[Any]], bytes]
+    frames: Callable[[list[Any], Encode], bytes]
     error: Callable[[int, str], Any]
     farewell: bytes
 
 
 class EventStream:
-    """The handler's task sleeps while the reader keeps up.
+    """Streams one call. Small events are written from the core's callback, while its task sleeps.
 
-    Once a reader is `_BACKLOG_BYTES` behind, its sequences are only marked. When it has caught
-    up, each gets one event with all that it missed, so a slow reader costs bounded memory.
+    A sequence is only marked as behind if the reader has `_BACKLOG_BYTES` unread, or if the last
+    event was large. The task then gives it one event with all that it missed, at the pace that
+    `ReplyPacer` allows. So a slow reader costs bounded memory, and large events bounded time.
     """
 
     def __init__(
-        self, request: web.Request, call: Call, core: CoreClient, dialect: Dialect
+        self,
+        request: web.Request,
+        call: Call,
+        core: CoreClient,
+        pacer: ReplyPacer,
+        dialect: Dialect,
     ) -> None:
         self._frames, self._describe_error, self._farewell = dialect
         self._request = request
         self._call = call
         self._core = core
+        self._pacer = pacer
+        self._encoder = LazyEncoder()
         self._unfinished = len(call.sequences)
         self._behind: dict[int, RequestState] = {}
+        self._has_large_events = False
+        self._unsent: Iterator[bytes] | None = None  # the rest of a large event
         self._error: str | None = None
         self._status = 500  # of that error
         self._wake = asyncio.Event()
@@ -62,7 +72,7 @@ class EventStream:
         transport.set_write_buffer_limits(high=_BACKLOG_BYTES)  # makes `drain` wait just then
         try:
             await response.prepare(self._request)
-            self._chunked = hdrs.TRANSFER_ENCODING in response.headers  # not with HTTP/1.0
+            self._send = body_writer(self._request, response)
             if self._core.failure:
                 self._error, self._status = str(self._core.failure), 503
             else:
@@ -74,7 +84,7 @@ class EventStream:
                 if error is None
                 else [self._describe_error(self._status, error)]
             )
-            await response.write_eof(self._frames(last) + self._farewell)
+            await response.write_eof(self._frames(last, self._encoder.encode) + self._farewell)
         except ConnectionError:
             pass  # the reader has left
         finally:
@@ -82,15 +92,22 @@ class EventStream:
         return response
 
     async def _keep_up(self) -> None:
-        while self._error is None:
-            if self._behind:
-                await self._request.writer.drain()
-                self._write(self._behind.pop(next(iter(self._behind))))
+        while self._unsent or self._error is None:
+            if self._unsent or self._behind:
+                await self._pacer.run(self._catch_up, self._request.writer.drain)
             elif self._unfinished:
                 self._wake.clear()
                 await self._wake.wait()
             else:
                 return
+
+    def _catch_up(self) -> bool:
+        """Writes one piece, and returns whether its event has more."""
+        if self._unsent:
+            self._write(None)
+        elif self._error is None:
+            self._write(self._behind.pop(next(iter(self._behind))))
+        return self._unsent is not None
 
     def _on_output(self, sequence: RequestState) -> None:
         if finish := sequence.finish:
@@ -101,34 +118,49 @@ class EventStream:
                 self._status = 400 if finish.field else 503 if self._core.failure else 500
         if self._error is not None:
             return
-        if self._behind or self._transport.get_write_buffer_size() > _BACKLOG_BYTES:
+        if (
+            self._behind
+            or self._has_large_events
+            or self._transport.get_write_buffer_size() > _BACKLOG_BYTES
+        ):
             self._behind[sequence.index] = sequence
             self._wake.set()
         else:
             self._write(sequence)
 
-    def _write(self, sequence: RequestState) -> None:
-        if self._error is not None or self._transport.is_closing():
-            return
+    def _write(self, sequence: RequestState | None) -> None:
+        """Writes the first piece of a sequence's next event, or with None the next piece."""
+        encoder = self._encoder
         try:
-            data = self._frames(self._call.events(sequence))
+            if sequence:
+                data = self._frames(self._call.events(sequence), encoder.encode)
+                if encoder.iterators:
+                    self._unsent = encoder.pieces(data)
+            if self._unsent:
+                data = next(self._unsent)
         except Exception as error:  # it would otherwise close the core's socket, and every stream
             log_fault(logger, "A stream's event could not be made", error)
-            self._error = "the server could not format this reply"
+            self._error, self._unsent = "the server could not format this reply", None
             self._wake.set()
             return
-        if data:
-            self._transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
+        is_large = len(data) >= PIECE_BYTES
+        if sequence:
+            self._has_large_events = is_large
+        if is_large:
+            self._wake.set()
+        else:
+            self._unsent = None
+        self._send(data)
 
 
-def _frames(events: list[Any]) -> bytes:
+def _frames(events: list[Any], encode: Encode) -> bytes:
     if len(events) == 1:  # nearly always
-        return b"data: %b\n\n" % _encode(events[0])
-    return b"".join([b"data: %b\n\n" % _encode(event) for event in events])
+        return b"data: %b\n\n" % encode(events[0])
+    return b"".join([b"data: %b\n\n" % encode(event) for event in events])
 
 
-def _named_frames(events: list[Any]) -> bytes:
-    return b"".join([b"event: %b\ndata: %b\n\n" % (e["type"].encode(), _encode(e)) for e in events])
+def _named_frames(events: list[Any], encode: Encode) -> bytes:
+    return b"".join([b"event: %b\ndata: %b\n\n" % (e["type"].encode(), encode(e)) for e in events])
 
 
 OPENAI = Dialect(_frames, error_document, b"data: [DONE]\n\n")

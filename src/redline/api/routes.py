@@ -3,32 +3,35 @@
 import asyncio
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
+import msgspec
 from aiohttp import hdrs, web
 from aiohttp.typedefs import Handler
 from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import choose_encoder
 
 from redline.api import tokens
-from redline.api.admission import Admission, BusyError, check_size
+from redline.api.admission import Admission, BusyError
 from redline.api.anthropic import messages as anthropic
 from redline.api.bodies import MAX_SEQUENCES, error_response, json_response
+from redline.api.body_reader import BodyReader
 from redline.api.bootstrap import pair_up
 from redline.api.event_stream import ANTHROPIC, OPENAI, Dialect, EventStream
+from redline.api.footprint import Footprint, check_size, footprint, grammar_footprint
 from redline.api.guard import Guard
-from redline.api.json_text import parse_json
+from redline.api.idle_connections import IDLE, IdleConnections
 from redline.api.metrics import EngineMetrics
 from redline.api.openai.chat import ChatCall
 from redline.api.openai.completions import CompletionCall
 from redline.api.profiles import read_profile_request
+from redline.api.replies import ReplyPacer, json_pieces, slices
 from redline.engine.frontend.cache_salt import apply_cache_salt
 from redline.engine.frontend.client import CoreClient
-from redline.engine.frontend.constraints import check_grammars
 from redline.engine.frontend.fields import Fields
+from redline.engine.frontend.grammar_checker import GrammarChecker
 from redline.engine.frontend.info import loads, model_info, server_info
 from redline.engine.frontend.input_processor import InputProcessor, request_id
 from redline.engine.frontend.native import NativeCall
@@ -37,20 +40,9 @@ from redline.engine.launch import Launch
 from redline.spec.errors import RequestError
 from redline.spec.messages import StartProfile, StopProfile
 
-T = TypeVar("T")
-
-# Work beyond these sizes takes a few milliseconds, so it goes to a thread and stalls no stream.
-_INLINE_BODY_BYTES = 4096
-_INLINE_SCORES = 2048
-# Larger bodies take seconds and hundreds of megabytes each, so they share a few threads of their
-# own, and keep no ordinary prompt waiting.
-_HUGE_BODY_BYTES = 2**21
-_HUGE_BODY_THREADS = 4
-
 SILENCE_SECONDS = 20.0
 _POLL_SECONDS = 0.05
 _GOODBYE_SECONDS = 2.0  # at shutdown, for readers to take their last event
-_GRAMMAR_THREADS = 32  # of their own, so that slow grammars keep no long prompt waiting
 
 
 def build_runner(
@@ -69,7 +61,9 @@ def build_runner(
     chat = partial(ChatCall, processor=processor, settings=settings)
     completion = partial(CompletionCall, processor=processor, settings=settings)
     messages = partial(anthropic.MessagesCall, processor=processor, settings=settings)
-    app = web.Application(middlewares=[guard.handle])
+    idle = IdleConnections()
+    app = web.Application(middlewares=[idle.track, guard.handle])
+    app[IDLE] = idle
     if settings.allowed_origins:
         app.on_response_prepare.append(guard.web_pages.add_cors_headers)
     app.add_routes(
@@ -124,8 +118,9 @@ class _Routes:
         self._guard = guard
         self._registry = CollectorRegistry(auto_describe=True)
         self._registry.register(EngineMetrics(core, launch, guard.refusals))
-        self._huge_body_threads = ThreadPoolExecutor(_HUGE_BODY_THREADS, "redline-body")
-        self._grammar_threads = ThreadPoolExecutor(_GRAMMAR_THREADS, "redline-grammar")
+        self._read = BodyReader(admission).read
+        self._grammars = GrammarChecker()
+        self._pacer = ReplyPacer(core)
         self._card = {
             "id": launch.settings.served_model_name,
             "object": "model",
@@ -137,57 +132,49 @@ class _Routes:
         }
 
     def textual(self, answer: Callable[[Any, InputProcessor], Any]) -> Handler:
-        async def handle(request: web.Request) -> web.Response:
-            return json_response(
-                await self._read(request, lambda body: answer(body, self._processor))
-            )
+        """Makes the handler of a route that only needs the tokenizer."""
+
+        def read(body: Any) -> bytes:
+            return msgspec.json.encode(answer(body, self._processor))
+
+        async def handle(request: web.Request) -> web.StreamResponse:
+            data = await self._read(request, read)
+            with self._admission.reserved(len(data)):
+                return await self._pacer.reply(request, slices(data))
 
         return handle
 
     def generator(self, read_call: Callable[[Any], Call], dialect: Dialect = OPENAI) -> Handler:
-        """aiohttp cancels the handler when its client disconnects, which aborts the call."""
+        """Makes the handler of a route that generates.
 
-        def read(body: Any, api_key: str) -> Call:
+        aiohttp cancels the handler when its client disconnects, which ends the call at any stage.
+        """
+        admission, core = self._admission, self._core
+
+        def read(body: Any, api_key: str) -> tuple[Call, Footprint]:
             call = read_call(body)
             apply_cache_salt(Fields(body), call.sequences, api_key)
             check_size(call.sequences)
             pair_up(call, body, self._launch.settings)
-            return call
+            return call, footprint(call.sequences)
 
         async def generate(request: web.Request) -> web.StreamResponse:
-            with self._admission.call():
-                call = await self._read(request, partial(read, api_key=self._guard.key_in(request)))
+            with admission.call(request), ExitStack() as held:
+                key = self._guard.key_in(request)
+                call, size = await self._read(request, partial(read, api_key=key))
+                held.enter_context(admission.holding(size))
                 if any(each.sampling.grammar for each in call.sequences):
-                    await asyncio.get_running_loop().run_in_executor(
-                        self._grammar_threads, check_grammars, call.sequences
-                    )
-                self._admission.check_room()  # again: others have come while this one was read
+                    with admission.holding(grammar_footprint(call.sequences)):
+                        await self._grammars.check(call.sequences)
+                    held.enter_context(admission.holding(grammar_footprint(call.sequences)))
+                admission.check_queue()  # again: others have come while this one was read
+                held.enter_context(admission.generating(call.sequences))
                 if call.stream:
-                    return await EventStream(request, call, self._core, dialect).run()
-                await self._core.complete(call.sequences)
-                small = _scores_in(call) <= _INLINE_SCORES
-                reply = json_response(
-                    call.reply() if small else await asyncio.to_thread(call.reply)
-                )
-                with suppress(ConnectionError):  # written here, so that a drain waits for it
-                    await reply.prepare(request)
-                    await reply.write_eof()
-                return reply
+                    return await EventStream(request, call, core, self._pacer, dialect).run()
+                await core.complete(call.sequences)
+                return await self._pacer.reply(request, json_pieces(call.reply()))
 
         return generate
-
-    async def _read(self, request: web.Request, read: Callable[[Any], T], empty: bytes = b"") -> T:
-        """What `read` makes of the request's JSON. `empty` stands in for a missing body."""
-        with self._admission.body() as data:
-            await self._admission.receive(request, data)
-
-            def work() -> T:
-                return read(parse_json(data or empty))
-
-            if len(data) <= _INLINE_BODY_BYTES:
-                return work()
-            threads = self._huge_body_threads if len(data) > _HUGE_BODY_BYTES else None
-            return await asyncio.get_running_loop().run_in_executor(threads, work)
 
     async def models(self, request: web.Request) -> web.Response:
         return json_response({"object": "list", "data": [self._card]})
@@ -277,10 +264,3 @@ class _Routes:
         names = request.query.getall("name[]", [])
         registry = self._registry.restricted_registry(names) if names else self._registry
         return web.Response(body=encode(registry), headers={hdrs.CONTENT_TYPE: content_type})
-
-
-def _scores_in(call: Call) -> int:
-    return sum(
-        (len(each.logprobs) + len(each.prompt_logprobs)) * each.scores_per_position
-        for each in call.sequences
-    )

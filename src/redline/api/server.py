@@ -10,6 +10,7 @@ import logging
 import shlex
 import signal
 import socket
+import sys
 from collections.abc import Coroutine, Mapping
 from typing import Any
 
@@ -18,8 +19,8 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from redline.api import systemd
-from redline.api.acceptor import Acceptor
 from redline.api.admission import Admission
+from redline.api.idle_connections import accept
 from redline.api.routes import build_runner
 from redline.api.web_pages import is_loopback
 from redline.engine.frontend.client import CoreClient
@@ -40,6 +41,8 @@ logger = logging.getLogger(__name__)
 _BACKLOG = 8192  # a load generator opens all its connections at once
 # With Python's defaults, a burst of requests sets off full collections, which stall every stream.
 _GC_THRESHOLDS = 2000, 10, 50
+# After each wait, the event loop waits this long for a thread that reads a body to yield the GIL.
+_SWITCH_SECONDS = 0.0005
 # The kernel drops a connection whose peer takes no byte for this long, or answers no probe.
 _DEAF_SECONDS = 600
 _PROBE_SECONDS = 60
@@ -102,8 +105,7 @@ async def _run(
     with contextlib.closing(handle):
         await core.connect(handle.socket)
         heartbeat = asyncio.create_task(systemd.feed_watchdog())
-        assert runner.server is not None
-        acceptor = Acceptor(listener, runner.server)
+        acceptor = accept(listener, runner)
         try:
             await _first_of(
                 _announce(core, settings, processor),
@@ -141,6 +143,7 @@ async def _announce(core: CoreClient, settings: Settings, processor: InputProces
     if not core.failure:
         gc.freeze()  # a full collection would otherwise walk every module between two tokens
         gc.set_threshold(*_GC_THRESHOLDS)
+        sys.setswitchinterval(_SWITCH_SECONDS)
         url = _url(settings)
         systemd.notify("READY=1", f"STATUS=Serving on {url}")
         logger.info("%s", startup_line(core))

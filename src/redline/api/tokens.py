@@ -11,6 +11,7 @@ from redline.engine.frontend import fields
 from redline.engine.frontend.field_table import check_fields
 from redline.engine.frontend.fields import Fields
 from redline.engine.frontend.input_processor import InputProcessor
+from redline.spec.cancellation import check_cancelled
 from redline.spec.errors import RequestError
 
 MAX_CHARACTERS = 2**23  # the tokenizer needs a hundred bytes or so for each
@@ -68,4 +69,8 @@ def _encode(
     tokenizer = processor.need_tokenizer(field)
     if sum(len(fields.string(field, text)) for text in texts) > MAX_CHARACTERS:
         raise RequestError(field, f"may have {MAX_CHARACTERS} characters in all")
-    return [tokenizer.encode(text, add_special_tokens=special) for text in texts]
+    rows = []
+    for text in texts:
+        check_cancelled()
+        rows.append(tokenizer.encode(text, add_special_tokens=special))
+    return rows

@@ -12,9 +12,9 @@ from typing import Any, Self, TypeVar
 
 from redline.engine.frontend.cache_salt import apply_cache_salt
 from redline.engine.frontend.client import CoreClient
-from redline.engine.frontend.constraints import check_grammars
 from redline.engine.frontend.field_table import HARMLESS, REFUSED, check_fields
 from redline.engine.frontend.fields import Fields
+from redline.engine.frontend.grammar_checker import GrammarChecker
 from redline.engine.frontend.info import server_info
 from redline.engine.frontend.input_processor import InputProcessor
 from redline.engine.frontend.native import NativeCall
@@ -49,6 +49,7 @@ class Engine:
         phases.end("prepare")
         self._handle = start_core(self._launch, in_process=True)
         self._core = CoreClient(self._launch.settings.stream_interval, phases)
+        self._grammars = GrammarChecker()
         # A loop of its own, so that callers may block from a thread that already runs one.
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(
@@ -105,10 +106,16 @@ class Engine:
         }
         incremental = self._launch.settings.incremental_streaming_output
         call = NativeCall(
-            body, self._processor, incremental=incremental, max_sequences=sys.maxsize, text="prompt"
+            body,
+            self._processor,
+            incremental=incremental,
+            max_sequences=sys.maxsize,
+            text="prompt",
+            collect=list,
         )
         apply_cache_salt(Fields({"cache_salt": cache_salt, "extra_key": extra_key}), call.sequences)
-        check_grammars(call.sequences)
+        if any(each.sampling.grammar for each in call.sequences):
+            self._run(self._grammars.check(call.sequences))
         if call.stream:
             return self._stream(call)
         self._run(self._core.complete(call.sequences))

@@ -25,9 +25,13 @@ class CachedPrefixes:
     def __init__(self, pool: PagePool, snapshots: Snapshots, page_group: int) -> None:
         self._pool, self._snapshots, self._group = pool, snapshots, page_group
         self.state_pages = snapshots.size
+        self._last_hashed: tuple[bytes, bytes, list[bytes]] = b"", b"", []
 
     def keys_of(self, tokens: Ints, salt: bytes) -> list[bytes]:
-        return grouped_keys(prefix_keys(tokens, salt), self._group)
+        """The choices of a prompt arrive together, and share one list. Nobody may change it."""
+        if self._last_hashed[:2] != (asked := (tokens.tobytes(), salt)):
+            self._last_hashed = *asked, grouped_keys(prefix_keys(tokens, salt), self._group)
+        return self._last_hashed[2]
 
     def cached_tokens(self, keys: list[bytes]) -> int:
         return self._find(keys)[0]

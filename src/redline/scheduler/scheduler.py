@@ -2,7 +2,7 @@
 
 import time
 from collections import OrderedDict, deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Literal, NamedTuple
 
@@ -18,7 +18,7 @@ from redline.scheduler.rows import Indices, Rows
 from redline.scheduler.snapshots import Snapshots
 from redline.spec.cost.memory import pages_for
 from redline.spec.errors import RequestError
-from redline.spec.messages import Finished, Load, PromptLogprobs, Scores, Started, StepOutputs
+from redline.spec.messages import Finished, Load, PromptLogprobs, Started, StepOutputs
 from redline.spec.sampling import Sampling
 from redline.spec.step import (
     MAX_DRAFTING_ROWS,
@@ -181,6 +181,23 @@ class Scheduler:
         if row >= 0 and self._rows.paced[row]:  # otherwise it has been preempted since
             self._rows.decoding[row], self._rows.paced[row] = True, not drafting
 
+    def suspend(self, id: int) -> Request:
+        """Preempts a running request at once, and drops what the steps in flight make for it.
+
+        The scheduler forgets it until `requeue` is given the result.
+        """
+        request = self._requests[id]
+        tokens, preemptions = self._rows.tokens_of(request), request.preemptions + 1
+        self.abort(id)
+        self._preemptions += 1
+        return replace(request, tokens=tokens, preemptions=preemptions)
+
+    def requeue(self, request: Request) -> None:
+        """Puts a preempted request at the head of the queue."""
+        self._requests[request.id] = request
+        self._enqueue(request)
+        self._queue.move_to_end(request.id, last=False)
+
     def flush(self) -> bool:
         """Empties the prefix cache, unless requests remain."""
         if not self._requests:
@@ -278,8 +295,7 @@ class Scheduler:
             self._preemptions += 1
             self._keep_output(request)
             self._vacate(request)
-            self._enqueue(request)
-            self._queue.move_to_end(request.id, last=False)
+            self.requeue(request)
         before, self._lookahead = self._lookahead, min(2 * self._lookahead, _MOST_LOOKAHEAD)
         possible = max(self._rows.pages_wanted(self._config.context), 1)
         return Retraction(
@@ -413,7 +429,7 @@ class Scheduler:
             self._news.finished.append(failure)
 
     def _commit_fills(self, plan: Plan, result: StepResult) -> None:
-        # No request is preempted while a step is in flight: one without a row has ended.
+        # A request without a row has ended, or was suspended and goes on as another object.
         sample, first = plan.decoded_tokens, len(plan.sampled)
         for fill in plan.chunks:
             request, count = fill.request, len(fill.scored)
@@ -427,11 +443,8 @@ class Scheduler:
                 continue
             if count:
                 request.unscored += count
-                scores = None
-                if request.wants_scores:
-                    scores = [_scores(request, result, i) for i in range(reads.start, reads.stop)]
-                logprobs = PromptLogprobs(request.id, result.logprobs[reads].tolist(), scores)
-                self._news.prompt_logprobs.append(logprobs)
+                logprobs, scores = result.logprobs[reads].tobytes(), _scores(request, result, reads)
+                self._news.prompt_logprobs.append(PromptLogprobs(request.id, logprobs, scores))
             if not request.sampling.max_new_tokens and fill.end == request.prompt_length:
                 self._finish(request, "length")
 
@@ -492,13 +505,13 @@ def _cut(request: Request, start: int, budget: int) -> int:
     return end if end >= request.prompt_length else end // PAGE_TOKENS * PAGE_TOKENS
 
 
-def _scores(request: Request, result: StepResult, read: int) -> Scores:
-    def head(values: np.ndarray | None, count: int) -> list:
-        return [] if values is None else values[read, :count].tolist()
-
+def _scores(request: Request, result: StepResult, reads: int | slice) -> bytes:
+    """Packs a row of `StepOutputs.scores` for each read."""
     top, probes = request.sampling.top_logprobs, len(request.sampling.probe_ids)
-    return Scores(
-        head(result.top_ids, top),
-        head(result.top_logprobs, top),
-        head(result.probe_logprobs, probes),
-    )
+    columns = (result.top_ids, top), (result.top_logprobs, top), (result.probe_logprobs, probes)
+    parts = [
+        values[reads, :count].view(np.int32)
+        for values, count in columns
+        if count and values is not None
+    ]
+    return np.concatenate(parts, axis=-1).tobytes() if parts else b""

@@ -26,6 +26,9 @@ class Submit(msgspec.Struct, tag=True):
     prompt: bytes  # int32 token ids
     sampling: Sampling
     bootstrap: Bootstrap | None = None
+    # On the socket only: the fields of `sampling` that are left out because they equal those of the
+    # `Submit` before. An empty prompt likewise stands for that one's.
+    repeats: tuple[str, ...] = ()
 
 
 class Abort(msgspec.Struct, tag=True):
@@ -103,20 +106,12 @@ class Started(msgspec.Struct, array_like=True):
     queue_seconds: float
 
 
-class Scores(msgspec.Struct, array_like=True):
-    """What was asked for beyond the logprob, at one position."""
-
-    top_ids: list[int]
-    top_logprobs: list[float]
-    probe_logprobs: list[float]
-
-
 class PromptLogprobs(msgspec.Struct, array_like=True):
-    """Consecutive prompt positions. Each position is reported once, in order."""
+    """The scores of consecutive prompt positions. Each position is reported once, in order."""
 
     request: int
-    logprobs: list[float]
-    scores: list[Scores] | None
+    logprobs: bytes  # fp32, one for each position
+    scores: bytes = b""  # one row for each position, laid out as in `StepOutputs.scores`
 
 
 class Finished(msgspec.Struct, array_like=True):
@@ -155,7 +150,9 @@ class StepOutputs(msgspec.Struct, tag=True):
     requests: bytes = b""
     tokens: bytes = b""
     logprobs: bytes = b""
-    scores: dict[int, Scores] = {}  # by index into those arrays, where asked for
+    # By index into those arrays, where the request asked for more than its token's logprob: the top
+    # token ids as int32, and then their logprobs and those of `Sampling.probe_ids` as fp32.
+    scores: dict[int, bytes] = {}
     verified: bytes = b""  # with speculation, int64 triples: request, drafts made, drafts accepted
     finished: list[Finished] = []
     load: Load = msgspec.field(default_factory=Load)

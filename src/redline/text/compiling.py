@@ -1,122 +1,167 @@
-"""Tries a client's grammar where it can do no harm.
+"""Tries a client's grammar where it can do no harm, before the core compiles it.
 
 llguidance follows rules and `$ref`s by recursion, so a few thousand in a chain overflow the stack
 and end the process. Other grammars take it minutes or gigabytes. So all but the smallest are first
 compiled in a process of their own, with less stack than the threads that will compile them later.
 """
 
-import hashlib
+import json
 import os
+import re
 import resource
 import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
 from contextlib import suppress
+from typing import NamedTuple
 
-from llguidance import LLMatcher, LLParserLimits
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.gbnf_to_lark import any_to_lark
 
 from redline.spec.errors import EngineError
 
 LIMITS = LLParserLimits(verbose_errors=False)
-MAX_CPU_SECONDS = 30
-MAX_MEMORY_BYTES = 2**32
+# The first mask follows all the text that a grammar forces, with a lexer state for each byte.
+_MAX_FIRST_STATES = 2**15
+_TRIAL_LIMITS = LLParserLimits(verbose_errors=False, max_lexer_states=_MAX_FIRST_STATES)
 
-# The deepest chain of 2,048 takes 1.3 MB of stack. The converter is Python, and can only be slow;
-# it takes here whatever fits a body that is small enough to be read on the event loop.
-_HARMLESS_CHARACTERS = {"validate": 2048, "convert": 4096}
+# A grammar up to this size is tried in the caller's process. The deepest chain that fits takes
+# 1.3 MB of stack, and the slowest grammar some tenths of a second.
+SMALL_CHARACTERS = 2048
+_SMALL_EBNF_CHARACTERS = 4096  # the converter is Python, and its time grows with the square of this
+_UNCONVERTED = "%ebnf\n"  # starts a longer EBNF text, which its trial converts
 _UNLIMITED_STACK_BYTES = 2**21  # what glibc gives a thread under `ulimit -s unlimited`
-_KEPT_CHARACTERS, _ENTRY_CHARACTERS = 2**24, 4096
-
-_processes = threading.BoundedSemaphore(max(4, (os.cpu_count() or 1) // 4))
-_lock = threading.Lock()
-_outcomes: dict[bytes, tuple[bool, str]] = {}  # an agent sends the same tools with every turn
 
 
-def validate(grammar: str) -> str:
-    """Why the grammar does not compile, or nothing. It can take seconds, without the GIL."""
-    return _outcome("validate", grammar)[1]
+class Allowance(NamedTuple):
+    cpu_seconds: int
+    memory_bytes: int
+    niceness: int
+
+
+QUICK = Allowance(2, 192 * 2**20, 0)  # enough for nearly every real schema
+FULL = Allowance(30, 512 * 2**20, 10)
+
+
+class Verdict(NamedTuple):
+    """The outcome of a trial. Without a `fault`, `grammar` is what the core may compile."""
+
+    fault: str
+    grammar: str = ""
+    needs_more: bool = False  # the fault is only that the trial used up its allowance
 
 
 def to_lark(text: str) -> str:
-    """Takes GBNF or Lark. Raises ValueError."""
-    converted, result = _outcome("convert", text)
-    if not converted:
-        raise ValueError(result)
-    return result
+    """Takes GBNF or Lark, and raises ValueError. A long text is only marked for its trial."""
+    if len(text) > _SMALL_EBNF_CHARACTERS:
+        return _UNCONVERTED + text
+    return _converted(text)
 
 
-_TASKS: dict[str, Callable[[str], str]] = {
-    "validate": lambda grammar: LLMatcher.validate_grammar(grammar, limits=LIMITS),
-    "convert": any_to_lark,
-}
+def validate(grammar: str) -> str:
+    """Says why the grammar cannot be used, or nothing. It blocks for up to `FULL`'s time."""
+    small = len(grammar) <= SMALL_CHARACTERS
+    return (try_here(grammar) if small else Trial(FULL).verdict(grammar)).fault
 
 
-def _outcome(task: str, text: str) -> tuple[bool, str]:
-    """Whether the task ran to its end; and its result, or else why not."""
-    data = text.encode(errors="surrogatepass")
-    key = hashlib.blake2b(data, person=task.encode()).digest()
-    if known := _outcomes.get(key):
-        return known
-    if len(text) <= _HARMLESS_CHARACTERS[task]:
-        outcome = _run_here(task, text)
-    else:
-        with _processes:
-            outcome = _outcomes.get(key) or _run_apart(task, data)
-    with _lock:
-        kept = sum(len(result) + _ENTRY_CHARACTERS for _, result in _outcomes.values())
-        if kept > _KEPT_CHARACTERS:
-            _outcomes.clear()
-        _outcomes[key] = outcome
-    return outcome
+def try_here(grammar: str) -> Verdict:
+    """Compiles the grammar and its first mask, for a vocabulary of single bytes."""
+    if json.dumps(_UNCONVERTED)[:-1] in grammar:
+        document = json.loads(grammar)
+        for part in document["grammars"]:
+            if (text := part.get("lark_grammar", "")).startswith(_UNCONVERTED):
+                try:
+                    part["lark_grammar"] = _converted(text.removeprefix(_UNCONVERTED))
+                except ValueError as error:
+                    return Verdict(f"it is not valid GBNF: {error}")
+        grammar = json.dumps(document)
+    matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0, limits=_TRIAL_LIMITS)
+    if matcher.is_error():  # perhaps only because it names tokens of the model's vocabulary
+        return Verdict(_brief(LLMatcher.validate_grammar(grammar, limits=LIMITS)), grammar)
+    if len(matcher.compute_ff_bytes()) >= _MAX_FIRST_STATES // 2:
+        return Verdict(f"it starts with more than {_MAX_FIRST_STATES // 2} bytes of fixed text")
+    return Verdict("", grammar)
 
 
-def _run_here(task: str, text: str) -> tuple[bool, str]:
+class Trial:
+    """A process that tries one grammar within an allowance. Any thread may cancel it."""
+
+    def __init__(self, allowance: Allowance) -> None:
+        self._allowance, self._cancelled = allowance, False
+        try:
+            self._child = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, *map(str, allowance)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise EngineError(f"no process could be started to check a grammar: {error}") from None
+
+    def cancel(self) -> None:
+        self._cancelled = True
+        self._child.kill()
+
+    def verdict(self, grammar: str) -> Verdict:
+        """Blocks, without the GIL, until the process has ended."""
+        output, _ = self._child.communicate(grammar.encode(errors="surrogatepass"))
+        seconds, memory, _ = self._allowance
+        match -self._child.returncode:
+            case 0 if output:
+                verdict = Verdict(*json.loads(output))
+                return verdict._replace(grammar=verdict.grammar or grammar)
+            case signal.SIGSEGV | signal.SIGBUS:
+                return Verdict("its rules, references or optional properties form too long a chain")
+            case signal.SIGXCPU:
+                return Verdict(f"compiling it takes more than {seconds} s", needs_more=True)
+            case signal.SIGABRT:
+                return Verdict(f"compiling it takes more than {memory >> 20} MiB", needs_more=True)
+            case signal.SIGKILL if self._cancelled:
+                return Verdict("its trial was cancelled")
+        status = self._child.returncode
+        raise EngineError(f"the process that checks a grammar ended with status {status}")
+
+
+def _converted(text: str) -> str:
     try:
-        return True, _TASKS[task](text)
+        return any_to_lark(text)
+    except MemoryError:
+        raise
     except Exception as error:  # the converter has no error type of its own
-        return False, str(error) or type(error).__name__
+        raise ValueError(_brief(str(error)) or type(error).__name__) from None
 
 
-def _run_apart(task: str, data: bytes) -> tuple[bool, str]:
-    try:
-        child = subprocess.run(
-            [sys.executable, "-P", "-m", __name__, task, str(MAX_CPU_SECONDS)],
-            input=data,
-            capture_output=True,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-            start_new_session=True,
-        )
-    except OSError as error:
-        raise EngineError(f"no process could be started to check a grammar: {error}") from None
-    match -child.returncode:
-        case 0 if child.stdout:
-            return child.stdout.startswith(b"+"), child.stdout[1:].decode(errors="replace")
-        case signal.SIGSEGV | signal.SIGBUS:
-            return False, "its rules, references or optional properties form too long a chain"
-        case signal.SIGXCPU:
-            return False, f"compiling it takes more than {MAX_CPU_SECONDS} s"
-        case signal.SIGABRT:
-            return False, f"compiling it takes more than {MAX_MEMORY_BYTES >> 30} GiB"
-    raise EngineError(f"the process that checks a grammar ended with status {child.returncode}")
+def _brief(message: str) -> str:
+    """Leaves out the lines that quote the grammar, and the middle of what remains too long."""
+    lines = [line.strip() for line in message.splitlines() if not re.match(r"\s*(\d+ \||\^)", line)]
+    text = " ".join(filter(None, lines))
+    return text if len(text) <= 400 else f"{text[:200]} ... {text[-200:]}"
 
 
-def _main(task: str, seconds: str) -> None:
+def _main(allowance: Allowance) -> None:
+    os.nice(allowance.niceness)
     for kind, most in (
-        (resource.RLIMIT_CPU, int(seconds)),
-        (resource.RLIMIT_AS, MAX_MEMORY_BYTES),
+        (resource.RLIMIT_CPU, allowance.cpu_seconds),
+        (resource.RLIMIT_DATA, allowance.memory_bytes),
         (resource.RLIMIT_CORE, 0),
     ):
         with suppress(ValueError, OSError):  # the limit is lower already
             resource.setrlimit(kind, (most, resource.getrlimit(kind)[1]))
     usual = resource.getrlimit(resource.RLIMIT_STACK)[0]
-    threading.stack_size((usual if usual > 0 else _UNLIMITED_STACK_BYTES) // 4 * 3)
+    stack = usual if usual > 0 else _UNLIMITED_STACK_BYTES
+    threading.stack_size(min(stack // 4 * 3, allowance.memory_bytes // 4))
 
     def work() -> None:
-        finished, result = _run_here(task, sys.stdin.buffer.read().decode(errors="surrogatepass"))
-        sys.stdout.buffer.write(f"{'+' if finished else '-'}{result}".encode(errors="replace"))
+        try:
+            grammar = sys.stdin.buffer.read().decode(errors="surrogatepass")
+            verdict = try_here(grammar)
+            changed = "" if verdict.grammar is grammar else verdict.grammar
+            json.dump(Verdict(verdict.fault, changed), sys.stdout)
+        except MemoryError:
+            os.abort()  # as llguidance does when an allocation fails
 
     thread = threading.Thread(target=work)
     thread.start()
@@ -124,4 +169,4 @@ def _main(task: str, seconds: str) -> None:
 
 
 if __name__ == "__main__":
-    _main(*sys.argv[1:])
+    _main(Allowance(*map(int, sys.argv[1:])))

@@ -1,5 +1,6 @@
 """Follows one reply through its grammar, and says which tokens may come next."""
 
+import copy
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -76,6 +77,12 @@ class Matcher:
         allowed = np.unpackbits(self.prepare().view(np.uint8), bitorder="little")
         trial = self._matcher.deep_copy()
         self._rewinds = trial.consume_token(int(allowed.argmax())) and trial.rollback(1)
+
+    def copy(self) -> "Matcher":
+        """Takes microseconds, since the copy shares the compiled rules and the next mask."""
+        other = copy.copy(self)
+        other._matcher = self._matcher.deep_copy()
+        return other
 
     def advance(self, tokens: Sequence[int]) -> None:
         self._next = None

@@ -20,6 +20,7 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
+from redline.spec.cancellation import check_cancelled
 from redline.spec.errors import RequestError
 
 MAX_CHARACTERS = 2**25  # in a prompt, and in any string or list that a template builds
@@ -69,6 +70,7 @@ class _Clock:
                 f"the chat template did not finish within {self._seconds:.1f} s; send fewer "
                 "messages, tools or chat_template_kwargs",
             )
+        check_cancelled()
         time.sleep(0)  # releases the GIL
         self._next_check = time.monotonic() + _GIL_SECONDS
 

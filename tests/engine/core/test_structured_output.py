@@ -11,6 +11,7 @@ import pytest
 
 import redline
 from redline.api.openai.chat import ChatCall
+from redline.api.replies import json_pieces
 from redline.engine.core import structured_output
 from redline.spec.errors import RequestError
 from redline.text.matcher import GrammarError, Matcher
@@ -81,7 +82,8 @@ def test_a_drafted_fence_after_the_reasoning_is_rejected(tiny_model, tmp_path):
             ]
             for call in calls:
                 engine._run(engine._core.complete(call.sequences))
-        return [choice for call in calls for choice in call.reply()["choices"]], calls
+        replies = [json.loads(b"".join(json_pieces(call.reply()))) for call in calls]
+        return [choice for reply in replies for choice in reply["choices"]], calls
 
     (plain, _), (drafted, calls) = choices(), choices(speculative_algorithm="NGRAM")
     assert [choice["logprobs"] for choice in drafted] == [choice["logprobs"] for choice in plain]
@@ -104,13 +106,14 @@ def engine(tiny_model):
 
 @pytest.mark.parametrize("stuck_at", [1, 5], ids=["compiling", "a later mask"])
 def test_a_slow_grammar_stalls_no_other_request(engine, monkeypatch, stuck_at):
-    asked = {"regex": "[a-z]{8}", "sampling_seed": 1}
-    expected = engine.generate("a", asked)["text"]
+    asked = {"regex": f"[a-z]{{{8 + stuck_at}}}", "sampling_seed": 1}
+    expected = engine.generate("a", asked | {"regex": f"({asked['regex']})"})["text"]
     stuck, freed, calls, prepare = threading.Event(), threading.Event(), [], Matcher.prepare
 
     def slow(matcher):
-        calls.append(matcher)
-        if calls.count(calls[0]) == stuck_at and not stuck.is_set():
+        on_a_thread = threading.current_thread().name != "redline-core"
+        calls.extend([matcher] * on_a_thread)
+        if on_a_thread and len(calls) == stuck_at:
             stuck.set()
             assert freed.wait(PATIENCE)
         return prepare(matcher)
@@ -138,6 +141,48 @@ def test_a_preempted_request_goes_on_where_its_grammar_was(engine, monkeypatch, 
     assert sum(reply["meta_info"]["num_retractions"] for reply in replies)
     assert all(re.fullmatch(asked[0]["regex"], reply["text"]) for reply in replies)
     assert replies[-1]["text"] == expected
+
+
+def test_waiting_requests_share_one_compiled_grammar_which_outlives_them(engine, monkeypatch):
+    compiled, copies, init, copy = [], [], Matcher.__init__, Matcher.copy
+    monkeypatch.setattr(Matcher, "__init__", lambda *given: compiled.append(1) or init(*given))
+    monkeypatch.setattr(Matcher, "copy", lambda matcher: copies.append(1) or copy(matcher))
+    asked = {"regex": "shared[0-9]", "n": 16}
+    for _ in range(2):
+        replies = engine.generate(["a", "b"], asked)
+        assert all(re.fullmatch(asked["regex"], reply["text"]) for reply in replies)
+    assert (len(compiled), len(copies)) == (1, 64)
+
+
+def test_grammars_wait_to_be_compiled_while_the_others_take_too_much_memory(engine, monkeypatch):
+    monkeypatch.setattr(structured_output, "_MAX_COMPILED_BYTES", 0)
+    replies = engine.generate(["a"] * 12, [{"guided_choice": [f"no. {at}"]} for at in range(12)])
+    assert [reply["text"] for reply in replies] == [f"no. {at}" for at in range(12)]
+
+
+@pytest.mark.parametrize("overlap", [True, False])
+def test_after_a_slow_mask_the_other_choices_sit_out_and_keep_their_bits(
+    tiny_model, monkeypatch, overlap
+):
+    asked = {"regex": "[a-z]{12}", "n": 4, "sampling_seed": 3}
+    scoring = {"return_logprob": True, "logprob_start_len": 0}
+    settings = {"context_length": 512, "disable_overlap_schedule": not overlap}
+    with redline.Engine(tiny_model(HYBRID), device="cpu", **settings) as engine:
+        plain = engine.generate("a" * 70, asked, **scoring)
+        monkeypatch.setattr(structured_output, "_STALL_SECONDS", -1)  # every mask stalls its step
+        put_off = engine.generate("a" * 70, asked, **scoring)
+        assert engine.flush_cache()
+    assert sum(reply["meta_info"]["num_retractions"] for reply in put_off) >= 3
+    metas = [[reply["meta_info"] for reply in side] for side in (put_off, plain)]
+    for name in ("input_token_logprobs", "output_token_logprobs"):
+        assert [meta[name] for meta in metas[0]] == [meta[name] for meta in metas[1]]
+
+
+def test_a_matcher_that_outgrows_its_memory_ends_only_its_own_request(engine, monkeypatch):
+    monkeypatch.setattr(structured_output, "_MAX_MATCHER_BYTES", 2**21)
+    with pytest.raises(RequestError, match=r"too much memory|too many"):
+        engine.generate("a", {"regex": "[xy]((a{1000}){1000}){1000}"})
+    assert engine.generate("a", {"regex": "ok"})["text"] == "ok"
 
 
 def test_a_grammar_that_fails_ends_only_its_own_request(engine, monkeypatch):

@@ -3,6 +3,7 @@
 import time
 import uuid
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -18,8 +19,6 @@ from redline.spec.sampling import MAX_TOP_LOGPROBS
 from redline.spec.settings.table import Settings
 
 Json = dict[str, Any]
-
-MAX_RETURNED_IDS = 2**23  # of prompts, counted once for each choice
 
 _encode = msgspec.json.Encoder().encode
 _GAP = "\0"
@@ -47,7 +46,6 @@ class OpenAICall(ABC):
         check_fields(given, self.route)
         self._with_ids = given.flag("return_token_ids")
         self._with_prompt_ids = self._with_ids or given.flag("return_prompt_token_ids")
-        self._prompt_ids = 0  # how many the reply holds
         self._names_are_ids = given.flag("return_tokens_as_token_ids")
         self._most_top = min(MAX_TOP_LOGPROBS, processor.vocab)
         # How many alternatives to list for each output token and each prompt token, if any at all.
@@ -97,7 +95,7 @@ class OpenAICall(ABC):
         return [self._envelope(self.chunk_object, [], usage)]
 
     def reply(self) -> Json:
-        choices = [self._choice(each, "".join(each.pieces)) for each in self.sequences]
+        choices = (self._choice(each, "".join(each.pieces)) for each in self.sequences)
         usage = self._usage(self._first_choices, self.sequences)
         return self._envelope(self.reply_object, choices, usage)
 
@@ -126,11 +124,6 @@ class OpenAICall(ABC):
         first = len(self.sequences)
         if first + params.choices > MAX_SEQUENCES:
             raise RequestError("n", f"a request may hold {MAX_SEQUENCES} sequences in all")
-        self._prompt_ids += len(prompt) * params.choices * self._with_prompt_ids
-        if self._prompt_ids > MAX_RETURNED_IDS:
-            raise RequestError(
-                "return_token_ids", f"a reply may hold {MAX_RETURNED_IDS} prompt ids"
-            )
         tops = [top for top in (self._top, self._prompt_top) if top is not None]
         score_prompt |= self._prompt_top is not None
         scoring = {
@@ -142,29 +135,25 @@ class OpenAICall(ABC):
         self.sequences += self._processor.sequences(rids, first, field, prompt, params, **scoring)
         self._first_choices.append(self.sequences[first])
 
-    def _prompt_logprobs(self, sequence: RequestState) -> list[Json | None]:
+    def _prompt_logprobs(self, sequence: RequestState) -> Iterator[Json | None]:
         """In vLLM's form. A token that is not among the alternatives has no rank."""
         tokenizer = self._processor.tokenizer
-        positions: list[Json | None] = [None]  # nothing predicts the first token
+        yield None  # nothing predicts the first token
         for at, logprob in enumerate(sequence.prompt_logprobs):
             ranked: dict[int, tuple[float, int | None]] = {sequence.prompt[at + 1]: (logprob, None)}
-            if self._prompt_top:
-                row = sequence.prompt_scores[at]
-                top = zip(row.top_ids[: self._prompt_top], row.top_logprobs, strict=False)
-                ranked |= {token: (score, rank) for rank, (token, score) in enumerate(top, 1)}
-            positions.append(
-                {
-                    str(token): {
-                        "logprob": finite(score),
-                        "rank": rank,
-                        "decoded_token": tokenizer and tokenizer.token_text(token),
-                    }
-                    for token, (score, rank) in ranked.items()
+            row = sequence.prompt_scores[at]
+            top = zip(row.top_ids[: self._prompt_top], row.top_logprobs, strict=False)
+            ranked |= {token: (score, rank) for rank, (token, score) in enumerate(top, 1)}
+            yield {
+                str(token): {
+                    "logprob": finite(score),
+                    "rank": rank,
+                    "decoded_token": tokenizer and tokenizer.token_text(token),
                 }
-            )
-        return positions
+                for token, (score, rank) in ranked.items()
+            }
 
-    def _envelope(self, kind: str, choices: list[Json], usage: Json | None) -> Json:
+    def _envelope(self, kind: str, choices: Iterable[Json], usage: Json | None) -> Json:
         return {
             "id": self._id,
             "object": kind,

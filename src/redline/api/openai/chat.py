@@ -30,13 +30,15 @@ class ChatCall(OpenAICall):
         if top or given.flag("logprobs"):
             self._top = top
         prompt = read_chat(given, processor)
-        self._echo = prompt.prefill if given.flag("echo") else ""
         self._add_prompt("messages", prompt.ids, prompt.params)
+        if given.flag("echo"):
+            for sequence in self.sequences:
+                sequence.echo = prompt.prefill
 
     def reply(self) -> Json:
         reply, first = super().reply(), self.sequences[0]
         if self._with_prompt_ids:
-            reply["prompt_token_ids"] = list(first.prompt)
+            reply["prompt_token_ids"] = iter(first.prompt)
         if self._prompt_top is not None:
             reply["prompt_logprobs"] = self._prompt_logprobs(first)
         return reply
@@ -45,28 +47,28 @@ class ChatCall(OpenAICall):
         if not self._with_prompt_ids or self._sent:
             return super().events(sequence)
         first, *others = super().events(sequence)
-        return [first | {"prompt_token_ids": list(sequence.prompt)}, *others]
+        return [first | {"prompt_token_ids": iter(sequence.prompt)}, *others]
 
     def _choice(self, sequence: RequestState, text: str) -> Json:
         parts = joined(sequence.parser.parts) if sequence.parser else [Part("content", text)]
         shown = [part for part in parts if part.kind != self._hidden]
         choice = {
             "index": sequence.index,
-            "message": _message([Part("content", self._echo), *shown]),
+            "message": _message([Part("content", sequence.echo), *shown]),
             "logprobs": None if self._top is None else self._logprobs(sequence, 0),
             **_ending(sequence),
         }
         if self._with_ids:  # under vLLM's name and SGLang's
             choice |= dict.fromkeys(("token_ids", "response_token_ids"), sequence.tokens)
         if self._with_prompt_ids:
-            choice["prompt_token_ids"] = list(sequence.prompt)
+            choice["prompt_token_ids"] = iter(sequence.prompt)
         return choice
 
     def _deltas(
         self, sequence: RequestState, text: str, first_token: int, *, opening: bool
     ) -> list[Json]:
         index, finish = sequence.index, sequence.finish
-        deltas = [_delta(index, {"role": "assistant", "content": self._echo})] if opening else []
+        deltas = [_delta(index, {"role": "assistant", "content": sequence.echo})] if opening else []
         if sequence.parser:
             news = self._news(index, sequence.parser)
         else:
@@ -98,13 +100,12 @@ class ChatCall(OpenAICall):
         return news
 
     def _logprobs(self, sequence: RequestState, first: int) -> Json:
-        content = []
-        for at in range(first, len(sequence.tokens)):
-            row = sequence.scores[at] if sequence.scores else None
-            top = [*map(self._entry, row.top_ids[: self._top], row.top_logprobs)] if row else []
-            entry = self._entry(sequence.tokens[at], sequence.logprobs[at])
-            content.append(entry | {"top_logprobs": top})
-        return {"content": content}
+        def position(at: int) -> Json:
+            row = sequence.scores[at]
+            top = [*map(self._entry, row.top_ids[: self._top], row.top_logprobs)]
+            return self._entry(sequence.tokens[at], sequence.logprobs[at]) | {"top_logprobs": top}
+
+        return {"content": map(position, range(first, len(sequence.tokens)))}
 
     def _entry(self, token: int, logprob: float) -> Json:
         name = f"token_id:{token}" if self._names_are_ids else self._tokenizer.token_text(token)

@@ -1,6 +1,7 @@
 """/v1/completions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 from redline.api.bodies import MAX_SEQUENCES
@@ -9,11 +10,12 @@ from redline.engine.frontend import fields
 from redline.engine.frontend.fields import Fields
 from redline.engine.frontend.input_processor import MAX_CHOICES, InputProcessor
 from redline.engine.frontend.request_state import RequestState, finite
+from redline.engine.frontend.scores import Scores
 from redline.spec.errors import RequestError
-from redline.spec.messages import Scores
 from redline.spec.settings.table import Settings
 from redline.text.detokenizer import Detokenizer
 
+MAX_ECHOED_CHARACTERS = 2**25
 _DEFAULT_NEW_TOKENS = 16
 
 
@@ -37,7 +39,7 @@ class CompletionCall(OpenAICall):
             self._top = 0 if wanted is True else given.integer("logprobs", 0, 0, self._most_top)
         special = given.flag("add_special_tokens", True)
 
-        self._echoes: list[str] = []
+        echoed = 0
         for field, prompt in _prompts(given.get("prompt")):
             if isinstance(prompt, str):
                 ids, echo = processor.text_prompt(field, prompt, add_special_tokens=special), prompt
@@ -47,7 +49,11 @@ class CompletionCall(OpenAICall):
                     skip = params.rules.skip_special_tokens
                     echo = self._tokenizer.decode(ids, skip_special_tokens=skip)
             self._add_prompt(field, ids, params, score_prompt=scored and self._echo)
-            self._echoes += [echo if self._echo else ""] * params.choices
+            if self._echo:
+                if (echoed := echoed + len(echo)) > MAX_ECHOED_CHARACTERS:
+                    raise RequestError("echo", f"may repeat {MAX_ECHOED_CHARACTERS} characters")
+                for sequence in self.sequences[-params.choices :]:
+                    sequence.echo = echo
         self._places: dict[int, tuple[Detokenizer, int]] = {}  # how far each choice's offsets are
 
     def _choice(self, sequence: RequestState, text: str) -> Json:
@@ -65,7 +71,7 @@ class CompletionCall(OpenAICall):
         finish = sequence.finish
         part = {
             "index": sequence.index,
-            "text": self._echoes[sequence.index] + text if opening else text,
+            "text": sequence.echo + text if opening else text,
             "logprobs": None,
             "finish_reason": finish and finish.reason,
             "matched_stop": finish and finish.matched,
@@ -75,40 +81,35 @@ class CompletionCall(OpenAICall):
         if self._with_ids:
             part["token_ids"] = sequence.tokens[first_token:]
         if self._with_prompt_ids and opening:
-            part["prompt_token_ids"] = list(sequence.prompt)
+            part["prompt_token_ids"] = iter(sequence.prompt)
         if self._prompt_top is not None:
             part["prompt_logprobs"] = self._prompt_logprobs(sequence)
         return part
 
     def _logprobs(self, sequence: RequestState, first: int, with_prompt: bool) -> Json:
-        tokens = sequence.tokens[first:]
-        logprobs: list[float | None] = [*map(finite, sequence.logprobs[first:])]
-        tops = self._tops(sequence.scores[first:], len(tokens))
-        offsets = self._output_offsets(sequence, tokens)
+        new, scores = range(first, len(sequence.tokens)), sequence.scores
+        tokens: Iterable[int] = sequence.tokens[first:]
+        logprobs: Iterable[float | None] = map(finite, sequence.logprobs[first:])
+        tops: Iterable[Json | None] = (self._alternatives(scores[at]) for at in new)
+        offsets: Iterable[int] = self._output_offsets(sequence, tokens)
         if with_prompt:  # nothing predicts its first token
             scored = len(sequence.prompt_logprobs)
-            prompt = list(sequence.prompt[: 1 + scored])
-            tokens = prompt + tokens
-            logprobs = [None, *map(finite, sequence.prompt_logprobs), *logprobs]
-            tops = [None, *self._tops(sequence.prompt_scores, scored), *tops]
-            offsets = self._prompt_offsets(prompt, self._echoes[sequence.index]) + offsets
+            prompt = sequence.prompt[: 1 + scored]
+            tokens = chain(prompt, tokens)
+            logprobs = chain([None], map(finite, sequence.prompt_logprobs[:scored]), logprobs)
+            prompt_tops = (self._alternatives(sequence.prompt_scores[at]) for at in range(scored))
+            tops = chain([None], prompt_tops, tops)
+            offsets = chain(self._prompt_offsets(prompt, sequence.echo), offsets)
         return {
-            "tokens": [*map(self._name, tokens)],
+            "tokens": map(self._name, tokens),
             "token_logprobs": logprobs,
             "top_logprobs": tops,
             "text_offset": offsets,
         }
 
-    def _tops(self, scores: Sequence[Scores], positions: int) -> list[dict[str, float] | None]:
-        if not scores:
-            return [{}] * positions
-        return [
-            {
-                self._name(token): finite(logprob)
-                for token, logprob in zip(row.top_ids[: self._top], row.top_logprobs, strict=False)
-            }
-            for row in scores
-        ]
+    def _alternatives(self, row: Scores) -> Json:
+        names = map(self._name, row.top_ids[: self._top])
+        return dict(zip(names, map(finite, row.top_logprobs), strict=False))
 
     def _name(self, token: int) -> str:
         """Names are keys in `top_logprobs`, so tokens without whole text must differ too."""
@@ -119,32 +120,30 @@ class CompletionCall(OpenAICall):
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
-    def _output_offsets(self, sequence: RequestState, tokens: list[int]) -> list[int]:
+    def _output_offsets(self, sequence: RequestState, tokens: Iterable[int]) -> Iterator[int]:
         if self._tokenizer is None:
-            return [0] * len(tokens)
+            yield from (0 for _ in tokens)
+            return
         detokenizer, offset = self._places.get(sequence.index) or (
             Detokenizer(self._tokenizer, skip_special_tokens=sequence.rules.skip_special_tokens),
-            len(self._echoes[sequence.index]),
+            len(sequence.echo),
         )
-        offsets = []
         for token in tokens:
-            offsets.append(offset)
+            yield offset
             offset += len(detokenizer.add(token))
         self._places[sequence.index] = detokenizer, offset
-        return offsets
 
-    def _prompt_offsets(self, tokens: list[int], text: str) -> list[int]:
+    def _prompt_offsets(self, tokens: Iterable[int], text: str) -> Iterator[int]:
         if self._tokenizer is None:
-            return [0] * len(tokens)
-        detokenizer = Detokenizer(self._tokenizer, skip_special_tokens=False)
-        offsets, offset = [], 0
+            yield from (0 for _ in tokens)
+            return
+        detokenizer, offset = Detokenizer(self._tokenizer, skip_special_tokens=False), 0
         for token in tokens:
-            offsets.append(offset)
+            yield offset
             piece = detokenizer.add(token)
             if not text.startswith(piece, offset):  # the tokenizer added a BOS or a space
                 piece = "" if token in self._tokenizer.special_ids else piece.removeprefix(" ")
             offset = min(offset + len(piece), len(text))
-        return offsets
 
 
 def _prompts(value: Any) -> list[tuple[str, Any]]:

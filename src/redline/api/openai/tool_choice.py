@@ -57,8 +57,9 @@ def read_tool_choice(given: Fields, messages: list[Message], in_place: bool) -> 
     tools: dict[str, Tool] = {}
     for field, entry in entries.items():
         tool = _tool(Fields(entry, field))
-        if tools.setdefault(tool.name, tool) is not tool:
+        if tool.name in tools:
             raise RequestError(field, f"has the name of an earlier tool, {tool.name!r}")
+        tools[tool.name] = tool
     for entry in offered:  # GLM's templates would leave the tool out, with no way to load it later
         entry["function"].pop("defer_loading", None)
     parallel = given.flag("parallel_tool_calls", True)

@@ -66,7 +66,7 @@ class DpRank:
 
     def load(self) -> Load:
         load = self.scheduler.load()
-        load.queued += self.grammar_masks.compiling + self.arriving
+        load.queued += self.grammar_masks.held_back + self.arriving
         load.tokens_per_s = self.step_log.tokens_per_s
         load.busy_seconds = self.step_log.busy_seconds
         load.active_seconds = self.step_log.active_seconds

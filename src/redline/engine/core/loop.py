@@ -19,6 +19,7 @@ from redline.engine.executor.base import Executor, StepRunner, UniProcExecutor, 
 from redline.engine.executor.multiproc import MultiprocExecutor
 from redline.engine.ipc.link import Link, LinkClosed, exchange
 from redline.engine.ipc.listener import Listener, listen
+from redline.engine.ipc.repeats import Repeats
 from redline.engine.launch import Launch
 from redline.engine.probe import probe_hardware
 from redline.spec.messages import (
@@ -116,6 +117,7 @@ class EngineCore:
         ]
         self._loads = {dp_rank: Load() for dp_rank in self._dp_ranks}  # as last reported
         self._reported_at = 0.0
+        self._repeats = Repeats()
         self._disagg: PrefillSender | DecodeReceiver | None = None
         if listener:
             self._disagg = PrefillSender(launch, self._dp_ranks, executor, listener)
@@ -150,9 +152,9 @@ class EngineCore:
             if self._disagg:
                 timeout_ms = _least(timeout_ms, self._disagg.poll(), self._heartbeat(self._disagg))
             for dp_rank in self._dp_ranks:
-                if dp_rank.grammar_masks.working:
+                if dp_rank.grammar_masks.is_working:
                     dp_rank.grammar_masks.poll()
-                    timeout_ms = 1  # its threads ring no bell
+                    timeout_ms = 1  # grammar threads cannot wake poll(), so check every millisecond
             if [replica for replica in self._replicas if replica.advance()]:
                 timeout_ms = 0
 
@@ -160,6 +162,7 @@ class EngineCore:
         dp_ranks = self._dp_ranks
         match message:
             case Submit():
+                message = self._repeats.restore(message)
                 if self._disagg:
                     self._disagg.submit(self._dp_rank_for(message), message)
                 else:

@@ -1,26 +1,32 @@
-"""The grammars of the core's requests, kept from holding up the step loop.
+"""Builds the token masks of requests with grammars, without holding up the step loop.
 
-A request joins the queue only once a thread has compiled its grammar. Its masks are then built
-while the forward pass runs. While they are slow, the request is paced: it sits out the steps until
-a thread has its next mask ready.
+A grammar is compiled once, on a thread, for all the requests that have it, and they join the queue
+when it is ready. A request gets its own matcher when it first runs. Its masks are then built while
+the forward pass runs. While they are slow, the request is paced: it sits out the steps until a
+thread has its next mask ready.
 """
 
 import logging
 import os
+import resource
 import time
 from array import array
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 from llguidance import LLTokenizer
+from msgspec.structs import replace
 
 from redline.engine.errors import log_fault
 from redline.engine.launch import Launch, end_ids, tokenizer_folder
 from redline.scheduler.plan import MaskedSpan
+from redline.scheduler.request import Request
 from redline.scheduler.scheduler import Scheduler
 from redline.spec.messages import StepOutputs, Submit
 from redline.spec.sampling import mask_words
@@ -30,11 +36,18 @@ from redline.text.tokenizer import Tokenizer
 
 _log = logging.getLogger(__name__)
 
-# Processor time. Most of JSON's masks take tens of microseconds, and a few take milliseconds.
+# In CPU time. Most of JSON's masks take tens of microseconds, and a few take milliseconds.
 _SECONDS_PER_MASK, _OVERDRAFT_SECONDS = 0.001, 0.025
-_BACKGROUND_THREADS = 32
+# A mask that takes the first stalls its step. After the second in all, a step builds no more.
+_STALL_SECONDS, _MAX_STALL_SECONDS = 0.05, 0.5
+_MAX_COMPILED_BYTES = 2**28  # of the grammars in use; beyond it, new ones wait to be compiled
+_MAX_MATCHER_BYTES = 2**29  # that the matchers of all running requests may grow by
+_UNUSED_GRAMMARS, _UNUSED_GRAMMAR_BYTES = 16, 2**23  # stay compiled, for their agents' next turns
 _SPANS_PER_THREAD = 8  # fewer are not worth waking a thread for
 _MASK_THREADS = min(os.cpu_count() or 1, 8)
+# Small grammars and large ones have threads of their own, so that slow ones keep no other waiting.
+_LARGE_CHARACTERS, _COMPILE_THREADS = 2**18, {False: 3, True: 1}
+_SLOW_MASK_THREADS = max(_MASK_THREADS // 2, 2)
 
 
 class Vocabulary(NamedTuple):
@@ -44,7 +57,7 @@ class Vocabulary(NamedTuple):
 
 
 def load_vocabulary(launch: Launch) -> Vocabulary:
-    """At start-up, since it holds the GIL for up to a second."""
+    """This holds the GIL for up to a second, so it is done at start-up."""
     size = launch.shape.vocab
     folder = None if launch.settings.skip_tokenizer_init else tokenizer_folder(launch)
     if folder is None or not (folder / "tokenizer.json").exists():
@@ -56,25 +69,80 @@ def load_vocabulary(launch: Launch) -> Vocabulary:
         return Vocabulary(size, None, str(error))
 
 
-@dataclass(slots=True)
-class _Guide:
-    matcher: Matcher
-    paced: bool = False
-    debt: float = 0.0  # the time that its masks have taken beyond their share
+def _touched_bytes() -> int:
+    """The fresh memory that this thread has touched so far. llguidance does not report its own."""
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt * resource.getpagesize()
 
-    def timed(self, work: Callable[[], object], masks: int = 1) -> None:
-        start = time.thread_time()
-        work()
-        debt = self.debt + time.thread_time() - start - _SECONDS_PER_MASK * masks
+
+@dataclass(slots=True, eq=False)
+class _Grammar:
+    source: str
+    users: int = 0
+    waiting: dict[int, Submit] = field(default_factory=dict)  # by request, until it is compiled
+    start: Matcher | None = None  # before the first token; each request runs on a copy
+    nbytes: int = 0
+
+    @property
+    def is_large(self) -> bool:
+        return len(self.source) > _LARGE_CHARACTERS
+
+    def compile(self, vocabulary: LLTokenizer) -> tuple[Matcher, int]:
+        """Returns `start` and `nbytes`, for the step loop to set."""
+        before = _touched_bytes()
+        return Matcher(vocabulary, self.source), len(self.source) + _touched_bytes() - before
+
+
+@dataclass(slots=True)
+class _Follower:
+    """One request's place in its grammar, and what its masks have cost."""
+
+    grammar: _Grammar
+    own: Matcher | None = None
+    paced: bool = False
+    excess: float = 0.0  # the time that its last mask took beyond its share
+    debt: float = 0.0  # the same, summed over its recent masks
+    nbytes: int = 0
+
+    @property
+    def matcher(self) -> Matcher:
+        if self.own is None:
+            assert self.grammar.start is not None
+            self.own = self.grammar.start.copy()
+        return self.own
+
+    def measured(self, work: Callable[[], object], masks: int = 1) -> None:
+        start, touched = time.thread_time(), _touched_bytes()
+        try:
+            work()
+        finally:
+            self.nbytes += _touched_bytes() - touched
+            self.excess = time.thread_time() - start - _SECONDS_PER_MASK * masks
+        debt = self.debt + self.excess
         self.paced = debt > (0 if self.paced else _OVERDRAFT_SECONDS)
         self.debt = min(max(debt, 0), _OVERDRAFT_SECONDS)
 
+    def fill(self, masks: Ints, drafts: list[int]) -> None:
+        self.matcher.fill(masks, drafts)
+
     def catch_up(self, tokens: Sequence[int]) -> None:
         self.matcher.advance(tokens)
-        self.timed(self.matcher.prepare)
+        self.measured(self.matcher.prepare)
+
+
+class _Job(NamedTuple):
+    request: int
+    follower: _Follower
+    masks: Ints
+    drafts: list[int]
 
 
 class GrammarMasks:
+    """Owns the grammars of one DP rank's requests. Only the step loop calls it.
+
+    Whatever goes wrong with a grammar ends the requests that have it, and no other. Pacing and
+    suspending a request change when its tokens come, and never which.
+    """
+
     def __init__(
         self,
         vocabulary: Vocabulary,
@@ -85,112 +153,205 @@ class GrammarMasks:
         """`fail` must end the request, and `forget` it."""
         self._vocabulary, self._scheduler = vocabulary, scheduler
         self._admit, self._fail = admit, fail
-        self.requests: dict[int, _Guide] = {}
-        self.working: dict[int, Future] = {}  # by request, what a background thread is doing
-        self._unadmitted: dict[int, Submit] = {}
-        self._background = ThreadPoolExecutor(_BACKGROUND_THREADS, "redline-grammar")
-        self._team = ThreadPoolExecutor(_MASK_THREADS, "redline-mask")
+        self.requests: dict[int, _Follower] = {}
+        self._started: dict[int, _Follower] = {}  # those that have had a mask
+        self._grammars: dict[str, _Grammar] = {}
+        self._unused: OrderedDict[str, None] = OrderedDict()  # oldest first
+        self._uncompiled: dict[bool, dict[_Grammar, None]] = {False: {}, True: {}}  # by `is_large`
+        self._compiled_bytes = 0
+        self._compiling: dict[_Grammar, Future[tuple[Matcher, int]]] = {}
+        self._slow_masks: dict[int, Future[None]] = {}
+        self._waiting = 0  # requests whose grammars are not compiled yet
+        self._suspended: dict[int, Request] = {}  # out of the scheduler until their masks are ready
+        self._compilers = ThreadPoolExecutor(sum(_COMPILE_THREADS.values()), "redline-grammar")
+        self._background = ThreadPoolExecutor(_SLOW_MASK_THREADS, "redline-slow-mask")
+        self._foreground = ThreadPoolExecutor(_MASK_THREADS, "redline-mask")
 
     @property
-    def compiling(self) -> int:
-        return len(self._unadmitted)
+    def is_working(self) -> bool:
+        """Whether a thread has work that `poll` must collect."""
+        return bool(self._compiling or self._slow_masks)
 
-    def start(self, order: Submit) -> None:
-        if (tokens := self._vocabulary.tokens) is None:
-            self._fail(order.request, self._vocabulary.why_none)
+    @property
+    def held_back(self) -> int:
+        """How many requests wait here rather than in the scheduler's queue."""
+        return len(self._suspended) + self._waiting
+
+    def start(self, submit: Submit) -> None:
+        if self._vocabulary.tokens is None:
+            self._fail(submit.request, self._vocabulary.why_none)
             return
-        self._unadmitted[order.request] = order
-        grammar = order.sampling.grammar
-        self.working[order.request] = self._background.submit(Matcher, tokens, grammar)
+        source = submit.sampling.grammar
+        if (grammar := self._grammars.get(source)) is None:
+            grammar = self._grammars[source] = _Grammar(source)
+            self._uncompiled[grammar.is_large][grammar] = None
+        if source in self._unused:
+            del self._unused[source]
+            self._compiled_bytes += grammar.nbytes
+        grammar.users += 1
+        self.requests[submit.request] = _Follower(grammar)
+        # The scheduler and the workers need to know only that there is a grammar.
+        submit = replace(submit, sampling=replace(submit.sampling, grammar="compiled"))
+        if grammar.start:
+            self._admit(submit)
+        else:
+            grammar.waiting[submit.request] = submit
+            self._waiting += 1
+            self._compile_more()
 
     def forget(self, request: int) -> None:
-        self.requests.pop(request, None)
-        self._unadmitted.pop(request, None)
-        if work := self.working.pop(request, None):
+        if (follower := self.requests.pop(request, None)) is None:
+            return
+        self._started.pop(request, None)
+        self._suspended.pop(request, None)
+        if work := self._slow_masks.pop(request, None):
             work.cancel()
+        grammar = follower.grammar
+        self._waiting -= grammar.waiting.pop(request, None) is not None
+        grammar.users -= 1
+        if not grammar.users:
+            self._retire(grammar)
 
     def poll(self) -> None:
-        for request in [request for request, work in self.working.items() if work.done()]:
+        for grammar in [grammar for grammar, work in self._compiling.items() if work.done()]:
+            self._finish_compiling(grammar, self._compiling.pop(grammar))
+            self._compile_more()
+        for request in [request for request, work in self._slow_masks.items() if work.done()]:
             self._settle(request)
 
     def masks(self, spans: Sequence[MaskedSpan], drafts: Ints) -> Ints:
-        """Every step before must have been committed. A draw that cannot count may be anything."""
+        """Returns a mask for each masked read of a step. All earlier steps must be committed.
+
+        The mask of a request that has ended or is suspended allows every token, and what is
+        sampled under it is dropped.
+        """
         words = mask_words(self._vocabulary.size)
         masks = np.full((sum(span.reads for span in spans), words), -1, np.int32)
         jobs, first = [], 0
         for request, reads, span in spans:
-            if request in self.working:  # it was preempted while paused, and is back already
+            # It may have been preempted while it was paused, and be back already.
+            if (work := self._slow_masks.get(request)) and work.done():
                 self._settle(request)
-            if guide := self.requests.get(request):
+            if request in self._slow_masks:
+                self._suspended[request] = self._scheduler.suspend(request)
+            elif follower := self.requests.get(request):
+                self._started[request] = follower
                 tokens = drafts[span, : reads - 1].tolist() if reads > 1 else []
-                jobs.append(_Job(request, guide, masks[first : first + reads], tokens))
+                jobs.append(_Job(request, follower, masks[first : first + reads], tokens))
             first += reads
         shares = min(len(jobs) // _SPANS_PER_THREAD, _MASK_THREADS)
         if shares > 1:
-            parts = self._team.map(_fill, [jobs[share::shares] for share in range(shares)])
-            failures = [failure for part in parts for failure in part]
+            parts = self._foreground.map(_fill, [jobs[share::shares] for share in range(shares)])
+            unfilled = {request: fault for part in parts for request, fault in part.items()}
         else:
-            failures = _fill(jobs)
-        for job in jobs:
-            if job.guide.paced:
-                self._scheduler.pause(job.request)
-        for failure in failures:
-            self._fail(*failure)
+            unfilled = _fill(jobs)
+        for request, follower, _, _ in jobs:
+            if fault := unfilled.get(request):
+                self._fail(request, fault)
+            elif request in unfilled:
+                follower.paced = True
+                self._suspended[request] = self._scheduler.suspend(request)
+                self._slow_masks[request] = self._background.submit(follower.catch_up, ())
+            elif follower.paced:
+                self._scheduler.pause(request)
+        self._limit_memory()
         return masks
 
     def advance(self, outputs: StepOutputs) -> None:
+        """Moves each matcher past the tokens of a committed step."""
         for finished in outputs.finished:
             self.forget(finished.request)
-        drawn: dict[int, list[int]] = {}
+        sampled: dict[int, list[int]] = {}
         pairs = zip(array("q", outputs.requests), array("i", outputs.tokens), strict=True)
         for request, token in pairs:
-            if request in self.requests:
-                drawn.setdefault(request, []).append(token)
-        for request, tokens in drawn.items():
-            guide = self.requests[request]
-            if guide.paced:
-                self.working[request] = self._background.submit(guide.catch_up, tokens)
+            if request in self._started:
+                sampled.setdefault(request, []).append(token)
+        for request, tokens in sampled.items():
+            follower = self._started[request]
+            if follower.paced:
+                self._slow_masks[request] = self._background.submit(follower.catch_up, tokens)
             else:
-                guide.matcher.advance(tokens)
+                follower.matcher.advance(tokens)
 
     def close(self) -> None:
-        for pool in self._background, self._team:
+        for pool in self._compilers, self._background, self._foreground:
             pool.shutdown(wait=False, cancel_futures=True)
 
     def _settle(self, request: int) -> None:
-        try:
-            outcome = self.working.pop(request).result()
-        except Exception as error:
+        if error := self._slow_masks.pop(request).exception():
             self._fail(request, _blame(error))
-            return
-        if order := self._unadmitted.pop(request, None):
-            self.requests[request] = _Guide(outcome)
-            self._admit(order)
+        elif suspended := self._suspended.pop(request, None):
+            self._scheduler.requeue(suspended)
         else:
             self._scheduler.resume(request, drafting=not self.requests[request].paced)
 
+    def _compile_more(self) -> None:
+        assert self._vocabulary.tokens is not None
+        for is_large, queue in self._uncompiled.items():
+            busy = sum(grammar.is_large == is_large for grammar in self._compiling)
+            if self._compiled_bytes <= _MAX_COMPILED_BYTES:
+                for grammar in list(islice(queue, _COMPILE_THREADS[is_large] - busy)):
+                    del queue[grammar]
+                    work = self._compilers.submit(grammar.compile, self._vocabulary.tokens)
+                    self._compiling[grammar] = work
 
-class _Job(NamedTuple):
-    request: int
-    guide: _Guide
-    masks: Ints
-    drafts: list[int]
+    def _finish_compiling(self, grammar: _Grammar, work: Future[tuple[Matcher, int]]) -> None:
+        if error := work.exception():
+            fault = _blame(error)
+            for request in list(grammar.waiting):
+                self._fail(request, fault)
+        elif grammar.users:
+            grammar.start, grammar.nbytes = work.result()
+            self._compiled_bytes += grammar.nbytes
+            waiting, grammar.waiting = grammar.waiting, {}
+            self._waiting -= len(waiting)
+            for submit in waiting.values():
+                self._admit(submit)
+
+    def _retire(self, grammar: _Grammar) -> None:
+        """Called when its last request has ended. A thread that still compiles it runs on."""
+        self._uncompiled[grammar.is_large].pop(grammar, None)
+        self._compiled_bytes -= grammar.nbytes
+        if grammar.start is None or grammar.nbytes > _UNUSED_GRAMMAR_BYTES:
+            del self._grammars[grammar.source]
+        else:
+            self._unused[grammar.source] = None
+            if len(self._unused) > _UNUSED_GRAMMARS:
+                del self._grammars[self._unused.popitem(last=False)[0]]
+        self._compile_more()
+
+    def _limit_memory(self) -> None:
+        started = self._started
+        while sum(follower.nbytes for follower in started.values()) > _MAX_MATCHER_BYTES:
+            largest = max(started, key=lambda request: started[request].nbytes)
+            self._fail(largest, "cannot be enforced: following it takes too much memory")
 
 
-def _fill(jobs: Sequence[_Job]) -> list[tuple[int, str]]:
-    """Returns the requests that failed, and why."""
-    failures = []
-    for request, guide, masks, drafts in jobs:
+def _fill(jobs: Sequence[_Job]) -> dict[int, str]:
+    """Returns the requests without a mask: each with its fault, or with none if it was put off.
+
+    A mask cannot be interrupted. But once one has been slow, the other requests with the same
+    grammar are put off, since theirs are likely to be slow as well.
+    """
+    unfilled, slow_grammars, stalled = {}, set(), 0.0
+    for request, follower, masks, drafts in jobs:
+        suspect = follower.grammar in slow_grammars or stalled > _MAX_STALL_SECONDS
+        if suspect and not follower.paced:  # a paced request's mask is ready
+            unfilled[request] = ""
+            continue
         try:
-            guide.timed(partial(guide.matcher.fill, masks, drafts), len(masks))
+            follower.measured(partial(follower.fill, masks, drafts), len(masks))
         except Exception as error:
             masks[:] = -1
-            failures.append((request, _blame(error)))
-    return failures
+            unfilled[request] = _blame(error)
+        if follower.excess > _STALL_SECONDS:
+            slow_grammars.add(follower.grammar)
+            stalled += follower.excess
+    return unfilled
 
 
-def _blame(error: Exception) -> str:
-    """Whatever goes wrong with one grammar ends its own request, and not the core."""
+def _blame(error: BaseException) -> str:
+    """Words a grammar's failure for its client."""
     if isinstance(error, GrammarError):
         return str(error)
     log_fault(_log, "A grammar could not be followed", error)

@@ -15,6 +15,7 @@ from redline.engine.errors import log_fault
 from redline.engine.frontend.request_state import Finish, RequestState
 from redline.engine.frontend.stats import RequestStats
 from redline.engine.ipc.framing import Decoder, encode
+from redline.engine.ipc.repeats import Repeats
 from redline.spec.errors import CheckpointError, EngineError, RedlineError, SettingError
 from redline.spec.messages import (
     PROFILER_BUSY_SECONDS,
@@ -61,11 +62,14 @@ class CoreClient(asyncio.Protocol):
         self.stalled_seconds = 0.0  # as last reported; see `StepOutputs`
         self.stats = RequestStats()
         self.heard_at = time.monotonic()  # of a step, or of a change in the load
-        self.held_bytes = 0  # by the live sequences
+        # The memory of the tokens that have not been released, and who is told after each step.
+        self.output_bytes = 0
+        self.on_growth: Callable[[], None] = lambda: None
         self.stopped = asyncio.Event()
         self.settled = asyncio.Event()
         self._stream_interval = stream_interval
         self._decoder = Decoder(FromCore)
+        self._repeats = Repeats()
         self._numbers = itertools.count()
         self._live: dict[int, RequestState] = {}
         # Since it was last heard, the core has had work for `_silence`, and again from `_busy_at`.
@@ -109,12 +113,10 @@ class CoreClient(asyncio.Protocol):
             sequence.listener = listener
             sequence.submitted_at = sequence.updated_at = now
             self._live[sequence.number] = sequence
-            self.held_bytes += sequence.held_bytes
             if sequence.prompt is not prompt:  # a prompt's choices share it
                 prompt, packed = sequence.prompt, array("i", sequence.prompt).tobytes()
-            messages.append(
-                encode(Submit(sequence.number, packed, sequence.sampling, sequence.bootstrap))
-            )
+            submit = Submit(sequence.number, packed, sequence.sampling, sequence.bootstrap)
+            messages.append(encode(self._repeats.omit(submit)))
         self._transport.write(b"".join(messages))
 
     async def complete(self, sequences: Sequence[RequestState]) -> None:
@@ -144,6 +146,18 @@ class CoreClient(asyncio.Protocol):
             if sequence.number in self._live:
                 self.stats.aborted += 1
                 self._end(sequence, Finish("abort", message="Aborted"))
+
+    def fail(self, sequences: Iterable[RequestState], message: str) -> None:
+        """Ends those that still run with an error, which their listeners report."""
+        for sequence in sequences:
+            if sequence.number in self._live:
+                self._end(sequence, Finish("error", message=message))
+
+    def release(self, sequences: Iterable[RequestState]) -> None:
+        """Stops counting their tokens in `output_bytes`, also those still to be announced."""
+        for sequence in sequences:
+            self.output_bytes -= sequence.counted * sequence.bytes_per_token
+            sequence.bytes_per_token = 0
 
     def silent_seconds(self) -> float:
         """For how long the core has had work, and has said nothing.
@@ -243,8 +257,8 @@ class CoreClient(asyncio.Protocol):
                 stats.queue_time.add(start.queue_seconds)
         for scored in outputs.prompt_logprobs:
             if sequence := live.get(scored.request):
-                sequence.prompt_logprobs += scored.logprobs
-                sequence.prompt_scores += scored.scores or ()
+                sequence.prompt_logprobs.frombytes(scored.logprobs)
+                sequence.prompt_scores.extend(scored.scores)
 
         scores = outputs.scores
         columns = zip(
@@ -279,6 +293,7 @@ class CoreClient(asyncio.Protocol):
             count = len(sequence.tokens)
             if new := count - sequence.counted:
                 stats.generated_tokens += new
+                self.output_bytes += new * sequence.bytes_per_token
                 if sequence.counted:
                     stats.inter_token_time.add(now - sequence.updated_at, new)
                 else:
@@ -289,6 +304,7 @@ class CoreClient(asyncio.Protocol):
             elif count >= sequence.due and sequence.listener:
                 sequence.due = count + self._stream_interval
                 sequence.listener(sequence)
+        self.on_growth()
         # uvloop may hold the listeners' writes back until this turn of the loop ends.
         self._loop.call_soon(self._record_lag, sent_at)
 
@@ -313,10 +329,9 @@ class CoreClient(asyncio.Protocol):
             listener(sequence)
 
     def _forget(self, number: int) -> RequestState | None:
-        if sequence := self._live.pop(number, None):
-            self.held_bytes -= sequence.held_bytes
-            if not self._owes_output:
-                self._silence += time.monotonic() - self._busy_at
+        sequence = self._live.pop(number, None)
+        if sequence and not self._owes_output:
+            self._silence += time.monotonic() - self._busy_at
         return sequence
 
 

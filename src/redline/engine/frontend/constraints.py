@@ -1,14 +1,13 @@
 """Reads the form that a request demands of its reply, in SGLang's, OpenAI's or vLLM's words."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from redline.engine.frontend import fields
 from redline.engine.frontend.fields import Fields
-from redline.engine.frontend.request_state import RequestState
 from redline.spec.errors import RequestError
-from redline.text.grammar import Grammar, fault_in
+from redline.text.grammar import Grammar
 from redline.text.matcher import GrammarError
 
 MAX_GRAMMAR_CHARACTERS = 2**20
@@ -31,13 +30,6 @@ def read_constraint(given: Fields, grammar: Grammar) -> Constraint | None:
     if len(found) > 1:
         raise RequestError(found[1].field, f"cannot be given together with {found[0].field}")
     return found[0] if found else None
-
-
-def check_grammars(sequences: Iterable[RequestState]) -> None:
-    """Compiles them, which can take seconds: keep it off the event loop."""
-    for grammar, field in {g.sampling.grammar: g.rules.grammar_field for g in sequences}.items():
-        if grammar and (fault := fault_in(grammar)):
-            raise RequestError(field, f"cannot be enforced: {fault}")
 
 
 def read_schema(field: str, value: Any) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from redline.engine.frontend.defaults import (
 from redline.engine.frontend.fields import Fields
 from redline.engine.frontend.request_state import RequestState, TextRules
 from redline.engine.launch import Launch, end_ids, tokenizer_folder
+from redline.spec.cancellation import check_cancelled
 from redline.spec.errors import CheckpointError, RequestError, SettingError
 from redline.spec.sampling import MAX_LOGIT_BIASES, MAX_STOP_IDS, Sampling
 from redline.text.chat_template import ChatTemplate, load_chat_template
@@ -112,6 +113,7 @@ class InputProcessor:
         return self.tokenizer
 
     def text_prompt(self, field: str, text: Any, *, add_special_tokens: bool = True) -> list[int]:
+        check_cancelled()
         text = fields.string(field, text)
         tokenizer = self.need_tokenizer(field)
         if tokenizer.far_exceeds(text, self.max_length):
@@ -125,6 +127,7 @@ class InputProcessor:
         return ids
 
     def id_prompt(self, field: str, ids: Any) -> list[int]:
+        check_cancelled()
         if fields.is_list(ids):
             self._check_length(field, len(ids))
         return fields.token_ids(field, ids, self.vocab, self.max_length)
@@ -221,7 +224,7 @@ class InputProcessor:
         most = min(params.sampling.max_new_tokens, room)
         sampling = replace(params.sampling, max_new_tokens=most, **scoring)
         packed = array("i", prompt)  # a ninth of a list's size, for as long as the request waits
-        return [
+        sequences = [
             RequestState(
                 rid,
                 first_index + choice,
@@ -232,6 +235,9 @@ class InputProcessor:
             )
             for choice, rid in enumerate(rids)
         ]
+        for sequence in sequences:
+            sequence.asked_tokens = params.needed
+        return sequences
 
     def _check_length(self, field: str, length: int) -> None:
         if not length:

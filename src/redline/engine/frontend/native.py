@@ -1,7 +1,8 @@
 """SGLang's own format, which /generate and `Engine.generate` share."""
 
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 from msgspec.structs import replace
@@ -11,8 +12,8 @@ from redline.engine.frontend.field_table import check_fields
 from redline.engine.frontend.fields import Fields
 from redline.engine.frontend.input_processor import InputProcessor, Params, request_id
 from redline.engine.frontend.request_state import RequestState, finite
+from redline.engine.frontend.scores import ScoreRows
 from redline.spec.errors import RequestError
-from redline.spec.messages import Scores
 from redline.spec.sampling import MAX_PROBES, MAX_TOP_LOGPROBS
 
 _DEFAULT_NEW_TOKENS = 128
@@ -31,8 +32,13 @@ class NativeCall:
         incremental: bool,
         max_sequences: int,
         text: str = "text",
+        collect: Callable[[Iterable[Any]], Any] = iter,
     ) -> None:
-        """`text` is the caller's name for the field that holds text prompts."""
+        """`text` is the caller's name for the field that holds text prompts.
+
+        `collect` makes each long list of a reply. `list` builds it at once, for a Python caller.
+        """
+        self._collect = collect
         given = Fields(body)
         check_fields(Fields({k: v for k, v in given.values.items() if k != text}), "generate")
         self.stream = given.flag("stream")
@@ -95,8 +101,8 @@ class NativeCall:
         return []
 
     def reply(self) -> Any:
-        outputs = [self._output(each, "".join(each.pieces), 0) for each in self.sequences]
-        return outputs[0] if self._single else outputs
+        outputs = (self._output(each, "".join(each.pieces), 0) for each in self.sequences)
+        return next(outputs) if self._single else self._collect(outputs)
 
     def _output(self, sequence: RequestState, text: str, first_token: int) -> dict[str, Any]:
         meta: dict[str, Any] = {
@@ -123,41 +129,54 @@ class NativeCall:
             "meta_info": meta,
         }
 
-    def _logprobs(self, sequence: RequestState, first: int) -> dict[str, list[Any]]:
+    def _logprobs(self, sequence: RequestState, first: int) -> dict[str, Any]:
         """As in SGLang, the prompt's entries begin at `logprob_start_len` with a null logprob."""
-        prompt = [] if first else sequence.prompt[self._scored_from[sequence.index] :]
-        sides: dict[str, tuple[Sequence[int], Sequence[float | None], Sequence[Scores | None]]] = {
-            "input": (
-                prompt,
-                [None, *sequence.prompt_logprobs] if prompt else [],
-                [None, *sequence.prompt_scores] if prompt else [],
-            ),
-            "output": (
-                sequence.tokens[first:],
-                sequence.logprobs[first:],
-                sequence.scores[first:],
-            ),
+        start, prompt = self._scored_from[sequence.index], sequence.prompt
+        with_prompt = not first and start < len(prompt)
+        scored = range(len(sequence.prompt_logprobs) * with_prompt)  # an abort cuts them short
+        inputs = self._columns(
+            sequence, prompt, start + 1, sequence.prompt_logprobs, sequence.prompt_scores, scored
+        )
+        if with_prompt:
+            for name, column in inputs.items():
+                unscored = self._entry(None, prompt[start]) if name == "token" else None
+                inputs[name] = chain([unscored], column)
+        new = range(first, len(sequence.logprobs))
+        outputs = self._columns(
+            sequence, sequence.tokens, 0, sequence.logprobs, sequence.scores, new
+        )
+        return {
+            f"{side}_{name}_logprobs": self._collect(column)
+            for side, columns in (("input", inputs), ("output", outputs))
+            for name, column in columns.items()
         }
-        sampling = sequence.sampling
-        meta: dict[str, list[Any]] = {}
-        for side, (tokens, logprobs, scores) in sides.items():
-            meta[f"{side}_token_logprobs"] = self._entries(logprobs, tokens)
-            if sampling.top_logprobs:
-                meta[f"{side}_top_logprobs"] = [
-                    row and self._entries(row.top_logprobs, row.top_ids) for row in scores
-                ]
-            if sampling.probe_ids:
-                meta[f"{side}_token_ids_logprobs"] = [
-                    row and self._entries(row.probe_logprobs, sampling.probe_ids) for row in scores
-                ]
-        return meta
 
-    def _entries(self, logprobs: Sequence[float | None], tokens: Sequence[int]) -> list[Entry]:
-        tokenizer = self._tokenizer
-        return [
-            (logprob and finite(logprob), token, tokenizer.token_text(token) if tokenizer else None)
-            for logprob, token in zip(logprobs, tokens, strict=False)  # an abort cuts them short
-        ]
+    def _columns(
+        self,
+        sequence: RequestState,
+        tokens: Sequence[int],
+        offset: int,
+        logprobs: Sequence[float],
+        scores: ScoreRows,
+        positions: range,
+    ) -> dict[str, Iterator[Any]]:
+        """`logprobs[at]` and `scores[at]` belong to `tokens[offset + at]`."""
+        entry, probes = self._entry, sequence.sampling.probe_ids
+        columns: dict[str, Iterator[Any]] = {
+            "token": (entry(logprobs[at], tokens[offset + at]) for at in positions)
+        }
+        if sequence.sampling.top_logprobs:
+            rows = map(scores.__getitem__, positions)
+            columns["top"] = ([*map(entry, row.top_logprobs, row.top_ids)] for row in rows)
+        if probes:
+            columns["token_ids"] = (
+                [*map(entry, scores[at].probe_logprobs, probes)] for at in positions
+            )
+        return columns
+
+    def _entry(self, logprob: float | None, token: int) -> Entry:
+        text = self._tokenizer.token_text(token) if self._tokenizer else None
+        return logprob and finite(logprob), token, text
 
 
 class _Member:

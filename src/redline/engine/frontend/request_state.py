@@ -1,19 +1,23 @@
 """One sequence as the front end sees it: what was asked for, and what has come back."""
 
+from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import inf
 from typing import Any, Literal, Protocol
 
 from redline.engine.acceptance import Acceptance
+from redline.engine.frontend.scores import ScoreRows
 from redline.spec.errors import EngineError, RequestError
-from redline.spec.messages import Bootstrap, Scores
+from redline.spec.messages import Bootstrap
 from redline.spec.sampling import Sampling
 from redline.text.detokenizer import Detokenizer
 from redline.text.reply_parser import ReplyForm, ReplyParser
 from redline.text.stops import StopFinder
 from redline.text.tokenizer import Tokenizer
 
+SCORE_BYTES = 8  # a token id and its logprob
+_TOKEN_BYTES = 256
 _LOGPROB_OF_NEVER = -9999.0  # OpenAI's stand-in, since JSON has no infinities
 
 
@@ -54,15 +58,19 @@ class RequestState:
         self.prompt = prompt
         self.sampling = sampling
         self.rules = rules
+        self.echo = ""  # the prompt's text, where the reply is to start with it
+        self.asked_tokens = 0  # the new tokens that the request named, as opposed to a default
+        # About what each generated token takes here, with its text and its scores.
+        self.bytes_per_token = _TOKEN_BYTES + SCORE_BYTES * (self.scores_per_position - 1)
         self.bootstrap: Bootstrap | None = None
         self.api_key = ""  # of the caller, who alone may abort it
 
         self.tokens: list[int] = []
         self.pieces: list[str] = []  # the text that is safe to show; none is empty
-        self.logprobs: list[float] = []  # one for each token, if asked for; `scores` likewise
-        self.scores: list[Scores] = []
-        self.prompt_logprobs: list[float] = []  # from `sampling.prompt_logprobs_from` on
-        self.prompt_scores: list[Scores] = []
+        self.logprobs = array("f")  # one for each token, if asked for; `scores` likewise
+        self.scores = ScoreRows(sampling)
+        self.prompt_logprobs = array("f")  # from `sampling.prompt_logprobs_from` on
+        self.prompt_scores = ScoreRows(sampling)
         self.parser = rules.form and ReplyParser(rules.form)  # is fed the pieces
         self.reasoning_tokens = 0
         self.cached_tokens = 0
@@ -89,12 +97,7 @@ class RequestState:
     def scores_per_position(self) -> int:
         return 1 + self.sampling.top_logprobs + len(self.sampling.probe_ids)
 
-    @property
-    def held_bytes(self) -> int:
-        """About what the core keeps of it while it waits."""
-        return 4 * len(self.prompt) + len(self.sampling.grammar)
-
-    def add(self, token: int, logprob: float, scores: Scores | None) -> None:
+    def add(self, token: int, logprob: float, scores: bytes | None) -> None:
         """Tokens that arrive after the one that completed a stop are dropped."""
         if self.finish:
             return
@@ -103,7 +106,7 @@ class RequestState:
         if sampling.logprobs:
             self.logprobs.append(logprob)
             if scores:
-                self.scores.append(scores)
+                self.scores.extend(scores)
         if self.parser and self.parser.thinking:
             self.reasoning_tokens = len(self.tokens)
         is_stop = token in sampling.stop_ids
@@ -149,7 +152,11 @@ class RequestState:
 
 
 class Call(Protocol):
-    """One request in some wire format, which may hold many sequences."""
+    """One request in some wire format, which may hold many sequences.
+
+    In its events and its reply, an iterator may stand for a long list, which is then built only as
+    it is written. Each event must be written in full before the next is asked for.
+    """
 
     sequences: list[RequestState]
     stream: bool

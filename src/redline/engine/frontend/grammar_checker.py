@@ -1,0 +1,99 @@
+"""Checks requests' grammars off the event loop, once for all the requests that share one."""
+
+import asyncio
+import os
+from collections import Counter, OrderedDict
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from msgspec.structs import replace
+
+from redline.engine.frontend.request_state import RequestState
+from redline.spec.errors import RequestError
+from redline.text.compiling import (
+    FULL,
+    QUICK,
+    SMALL_CHARACTERS,
+    Allowance,
+    Trial,
+    Verdict,
+    try_here,
+)
+
+_SMALL_THREADS = min(os.cpu_count() or 1, 4)
+# How many trials run at once. Slow grammars have their own slot, and keep no other waiting.
+_SLOTS = {QUICK: 2, FULL: 1}
+_KEPT_CHARACTERS, _ENTRY_CHARACTERS = 2**25, 1024
+
+
+class GrammarChecker:
+    """Owned by one event loop. It remembers verdicts, since agents send the same tools each turn.
+
+    A trial is stopped as soon as no request waits for it any more.
+    """
+
+    def __init__(self) -> None:
+        self._verdicts: OrderedDict[str, Verdict] = OrderedDict()  # least recently used first
+        self._kept = 0
+        self._trials: dict[str, asyncio.Task[Verdict]] = {}
+        self._waiting: Counter[asyncio.Task[Verdict]] = Counter()
+        self._slots = {allowance: asyncio.Semaphore(count) for allowance, count in _SLOTS.items()}
+        self._small_threads = ThreadPoolExecutor(_SMALL_THREADS, "redline-grammar")
+        self._trial_threads = ThreadPoolExecutor(2 * sum(_SLOTS.values()), "redline-trial")
+
+    async def check(self, sequences: Sequence[RequestState]) -> None:
+        """Raises RequestError, or else gives sequences with equal grammars one shared string."""
+        verdicts: dict[str, Verdict] = {}
+        for sequence in sequences:
+            if not (grammar := sequence.sampling.grammar):
+                continue
+            if (verdict := verdicts.get(grammar)) is None:
+                verdict = verdicts[grammar] = await self._verdict(grammar)
+            if verdict.fault:
+                raise RequestError(
+                    sequence.rules.grammar_field, f"cannot be enforced: {verdict.fault}"
+                )
+            sequence.sampling = replace(sequence.sampling, grammar=verdict.grammar)
+
+    async def _verdict(self, grammar: str) -> Verdict:
+        if verdict := self._verdicts.get(grammar):
+            self._verdicts.move_to_end(grammar)
+            return verdict
+        if (trial := self._trials.get(grammar)) is None:
+            trial = self._trials[grammar] = asyncio.create_task(self._try(grammar))
+        self._waiting[trial] += 1
+        try:
+            return await asyncio.shield(trial)
+        finally:
+            self._waiting[trial] -= 1
+            if not self._waiting[trial]:
+                del self._waiting[trial], self._trials[grammar]
+                trial.cancel()
+
+    async def _try(self, grammar: str) -> Verdict:
+        if len(grammar) <= SMALL_CHARACTERS:
+            loop = asyncio.get_running_loop()
+            verdict = await loop.run_in_executor(self._small_threads, try_here, grammar)
+        elif (verdict := await self._try_apart(grammar, QUICK)).needs_more:
+            verdict = await self._try_apart(grammar, FULL)
+        self._verdicts[grammar] = verdict
+        self._kept += _characters(grammar, verdict)
+        while self._kept > _KEPT_CHARACTERS:
+            self._kept -= _characters(*self._verdicts.popitem(last=False))
+        return verdict
+
+    async def _try_apart(self, grammar: str, allowance: Allowance) -> Verdict:
+        async with self._slots[allowance]:
+            trial = Trial(allowance)
+            try:
+                loop = asyncio.get_running_loop()
+                # The shield lets the thread run in any case, since it is what reaps the process.
+                return await asyncio.shield(
+                    loop.run_in_executor(self._trial_threads, trial.verdict, grammar)
+                )
+            finally:
+                trial.cancel()
+
+
+def _characters(grammar: str, verdict: Verdict) -> int:
+    return len(grammar) + len(verdict.grammar) + len(verdict.fault) + _ENTRY_CHARACTERS
