@@ -142,7 +142,8 @@ def test_without_parallel_calls_the_reply_ends_at_the_first(server):
     say(server, REPLY, 5)
     reply = complete(server, True, parallel_tool_calls=False)
     assert calls_of(reply.choices[0].message) == CALLS[:1]
-    assert reply.usage.completion_tokens == REPLY.index("</tool_call>") + len("</tool_call>")
+    # Only the start of the next call shows that the closing marks were not part of an argument.
+    assert reply.usage.completion_tokens == REPLY.rindex("<arg_key>text") + len("<arg_key>")
 
 
 def test_nothing_after_eos_counts_as_reasoning(server):

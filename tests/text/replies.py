@@ -2,13 +2,15 @@
 
 # ruff: noqa: RUF001
 
+import itertools
 import json
 
+from redline.text.calls.tools import Tool
 from redline.text.reply_parser import ReplyForm, ReplyParser, joined
 from redline.text.syntaxes import syntax_named
-from redline.text.tools import Tool
 
 SYNTAXES = ["glm47", "qwen3_coder", "qwen", "deepseekv4", "granite", "llama3"]
+TAGGED = ["glm47", "qwen3_coder", "deepseekv4"]
 SCHEMAS = {
     "run": {
         "type": "object",
@@ -77,12 +79,26 @@ def written(syntax, calls):
     return "<|python_tag|>" + "; ".join(objects)
 
 
-def parse(syntax, pieces, cut=False, **form):
-    parser = ReplyParser(ReplyForm(syntax=syntax and syntax_named(syntax), tools=TOOLS, **form))
+def parsed(syntax, pieces, cut=False, tools=TOOLS, stops=(), **form):
+    form = ReplyForm(syntax=syntax and syntax_named(syntax), tools=tools, **form)
+    parser = ReplyParser(form, stops)
     for piece in pieces:
         parser.feed(piece)
     parser.finish(cut=cut)
-    return joined(parser.parts)
+    return parser
+
+
+def parse(syntax, pieces, **options):
+    return joined(parsed(syntax, pieces, **options).parts)
+
+
+def in_pieces(rng, text):
+    cuts = sorted(rng.choices(range(len(text) + 1), k=rng.choice([1, 4, len(text)])))
+    return [text[a:b] for a, b in itertools.pairwise([0, *cuts, len(text)])]
+
+
+def every_cut(text):
+    return [[text], list(text), *([text[:at], text[at:]] for at in range(len(text)))]
 
 
 def message(parts):

@@ -4,12 +4,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from redline.text import grammar
-from redline.text.grammar import Grammar, Spacing, fault_in
+from redline.text import lark
+from redline.text.calls.tools import Tool
+from redline.text.compiling import validate
+from redline.text.grammar import Grammar
+from redline.text.lark import Spacing
 from redline.text.matcher import GrammarError, Matcher, read_vocabulary
 from redline.text.syntaxes import syntax_named
 from redline.text.tokenizer import Tokenizer
-from redline.text.tools import Tool
 
 
 def references(length):
@@ -25,7 +27,7 @@ def rules(length, name="r"):
     links = (f"{name}{at}: {'(' * 25}{name}{at + 1}{')' * 25}" for at in range(length))
     written = Grammar(Spacing())
     lark = "\n".join([f"start: {name}0", *links, f'{name}{length}: "a"'])
-    return written.finish(written._part(lark_grammar=lark))
+    return written.finish(written._rules.part(lark_grammar=lark))
 
 
 def properties(length):
@@ -36,18 +38,18 @@ def properties(length):
 
 @pytest.mark.parametrize("chain", [references, rules])
 def test_a_chain_that_would_end_the_process_is_refused(chain):
-    assert fault_in(chain(10000)).endswith("too long a chain")
+    assert validate(chain(10000)).endswith("too long a chain")
 
 
 def test_the_faults_of_a_large_grammar_are_told():
-    assert fault_in(properties(100)) == ""
-    assert "strin" in fault_in(properties(100).replace('"null"', '"strin"'))
+    assert validate(properties(100)) == ""
+    assert "strin" in validate(properties(100).replace('"null"', '"strin"'))
 
 
 def test_arguments_that_each_copy_the_definitions_cannot_fill_memory(monkeypatch):
-    monkeypatch.setattr(grammar, "MAX_CHARACTERS", 10**5)
-    named = {f"p{at}": {"type": "integer"} for at in range(200)}
-    tool = Tool("f", {"properties": named, "$defs": {"unused": {"description": "x" * 1000}}})
+    monkeypatch.setattr(lark, "MAX_CHARACTERS", 10**5)
+    named = {f"p{at}": {"$ref": "#/$defs/large"} for at in range(200)}
+    tool = Tool("f", {"properties": named, "$defs": {"large": {"enum": [*range(200)]}}})
     with pytest.raises(GrammarError, match="more than 100000 characters"):
         Grammar(Spacing()).calls(syntax_named("glm47"), [tool], parallel=False)
 
@@ -58,7 +60,7 @@ def test_the_longest_chain_that_passes_also_compiles_on_a_thread(tiny_model, cha
     low, high = 1, 10000
     while high - low > 1:
         middle = (low + high) // 2
-        low, high = (low, middle) if fault_in(chain(middle)) else (middle, high)
+        low, high = (low, middle) if validate(chain(middle)) else (middle, high)
     vocabulary = read_vocabulary(Tokenizer(tiny_model("llama")), 384, [258])
     with ThreadPoolExecutor() as pool:
         assert pool.submit(Matcher, vocabulary, chain(low)).result().prepare().any()

@@ -9,11 +9,15 @@ import pytest
 import tokenizers
 from tokenizers import decoders, models, normalizers
 
-from redline.text.grammar import Grammar, Spacing, fault_in
-from redline.text.matcher import Matcher, read_vocabulary
+from redline.text.calls.tools import Tool
+from redline.text.compiling import validate
+from redline.text.grammar import Grammar
+from redline.text.lark import Spacing
+from redline.text.matcher import GrammarError, Matcher, read_vocabulary
 from redline.text.syntaxes import MARKUP_TOKENS, syntax_named
 from redline.text.tokenizer import Tokenizer
-from tests.text.replies import SCHEMAS, SYNTAXES, TOOLS, message, parse, written
+from tests.text.calls.cases import random_case
+from tests.text.replies import SCHEMAS, SYNTAXES, TAGGED, TOOLS, message, parse, written
 
 EOS = 258
 each_syntax = pytest.mark.parametrize("syntax", SYNTAXES)
@@ -30,7 +34,7 @@ class Speaker:
     def accepts(self, grammar, text):
         matcher = Matcher(self.vocabulary, grammar)
         for token in [*self.tokenizer.encode(text), EOS]:
-            if token not in self.allowed(matcher):
+            if not matcher.prepare()[token // 32] >> token % 32 & 1:
                 return False
             matcher.advance([token])
         return True
@@ -45,6 +49,7 @@ class Speaker:
             wish = wish if wish and wish[0] in allowed else []
             tokens.append(wish.pop(0) if wish else rng.choice(allowed))
             matcher.advance(tokens[-1:])
+            assert len(tokens) < 5000, self.tokenizer.decode(tokens)
         return b"".join(map(self.tokenizer.token_bytes, tokens[:-1])).decode()
 
 
@@ -58,16 +63,24 @@ def speaker(tiny_model, tmp_path_factory):
     return Speaker(folder, backend.get_vocab_size() + 5)
 
 
-def calls_grammar(syntax, thinking="off", parallel=True):
+def calls_grammar(syntax, thinking="off", parallel=True, tools=TOOLS):
     grammar = Grammar(Spacing())
-    calls = grammar.calls(syntax_named(syntax), [*TOOLS.values()], parallel=parallel)
+    calls = grammar.calls(syntax_named(syntax), [*tools.values()], parallel=parallel)
     return grammar.finish(calls, thinking)
+
+
+def endings_of(syntax):
+    tags, block_close = syntax_named(syntax).tags, syntax_named(syntax).close
+    if not tags:
+        return ["</think>", '"', '"']
+    ends = [tags.value_close + mark for mark in (tags.key_open, tags.call_close or block_close)]
+    return ["</think>", '"', tags.key_close, *ends]
 
 
 @each_syntax
 def test_a_forced_call_always_fits_its_tool(speaker, syntax):
-    rng, tags = random.Random(syntax), syntax_named(syntax).tags
-    endings = ["</think>", tags.value_close if tags else '"', '"']
+    rng = random.Random(syntax)
+    endings = endings_of(syntax)
     for _ in range(15):
         thinking, parallel = rng.choice(["open", "optional", "off"]), rng.random() < 0.5
         text = speaker.babble(calls_grammar(syntax, thinking, parallel), rng, endings)
@@ -89,6 +102,78 @@ def test_the_models_own_way_of_writing_is_allowed(speaker, syntax):
     assert speaker.accepts(free, "Yes. " + written(syntax, calls))
     for wrong in text.replace("3", "-3"), text.replace("run", "walk"):
         assert not speaker.accepts(free, wrong)
+
+
+def one_call(syntax, arguments):
+    return written(syntax, [("f", arguments)]).removeprefix("<|python_tag|>")
+
+
+def grammar_for(syntax, schema, strict=False):
+    return calls_grammar(syntax, parallel=False, tools={"f": Tool("f", schema, strict)})
+
+
+@each_syntax
+def test_any_valid_arguments_are_allowed_in_any_order(speaker, syntax):
+    rng = random.Random(syntax)
+    for _ in range(25):
+        schema, arguments = random_case(rng, syntax, grammar=True)
+        text = one_call(syntax, arguments)
+        assert speaker.accepts(grammar_for(syntax, schema), text), (schema, text)
+
+
+@each_syntax
+def test_a_strict_call_fits_its_schema_whatever_marks_its_strings_hold(speaker, syntax):
+    rng = random.Random(syntax)
+    item = {"properties": {"a": {"type": "null"}, "b": {"const": 1}}, "required": ["b"]}
+    item |= {"type": "object", "additionalProperties": False}
+    kinds = [
+        {"kind": {"const": "x"}, "text": {"type": "string"}, "more": {"type": "string"}},
+        {"kind": {"const": "y"}, "items": {"type": "array", "items": item, "maxItems": 2}},
+        {"kind": {"const": "z"}, "word": {"type": "string", "maxLength": 3}},
+    ]
+    schema = {"oneOf": [{"properties": each, "required": [*each]} for each in kinds]}
+    tools = {"f": Tool("f", schema, strict=True)}
+    grammar = calls_grammar(syntax, parallel=False, tools=tools)
+    endings = [*endings_of(syntax)[1:] * 2, one_call(syntax, {"text": "a"})]
+    for _ in range(20):
+        text = speaker.babble(grammar, rng, endings)
+        _, content, calls = message(parse(syntax, [text], tools=tools))
+        assert calls and not content, text
+        for _, arguments in calls:
+            jsonschema.validate(arguments, schema)
+
+
+@each_syntax
+def test_a_tool_of_many_arguments_still_needs_each_required_one_once(speaker, syntax):
+    keys = [f"k{at}" for at in range(400)]
+    schema = {"properties": {key: {"type": "integer"} for key in keys}, "required": keys[:50]}
+    grammar = grammar_for(syntax, schema, strict=True)
+    assert len(grammar) < 150 * len(keys)
+    order = ["k399", *reversed(keys[:48]), "k48", "k60", "k49"]
+    assert speaker.accepts(grammar, one_call(syntax, dict.fromkeys(order, 1)))
+    for missing in "k0", "k49":
+        given = {key: 1 for key in order if key != missing}
+        assert not speaker.accepts(grammar, one_call(syntax, given))
+    twice = one_call(syntax, dict.fromkeys(order, 1)).replace("k399", "k1")
+    assert not speaker.accepts(grammar, twice)
+
+
+@pytest.mark.parametrize("syntax", TAGGED)
+def test_a_strict_tool_is_refused_for_a_rule_that_no_grammar_enforces(syntax):
+    schema = {"properties": {"a": {}, "b": {}}, "dependentRequired": {"a": ["b"]}}
+    assert not validate(grammar_for(syntax, schema))
+    with pytest.raises(GrammarError, match="dependentRequired"):
+        grammar_for(syntax, schema, strict=True)
+
+
+@pytest.mark.parametrize("syntax", SYNTAXES[:4])
+def test_a_valid_call_may_end_unclosed_reasoning(speaker, syntax):
+    grammar, call = calls_grammar(syntax, "open"), written(syntax, [("run", {"count": 3})])
+    mention = f"Use `{syntax_named(syntax).opens[0]}`.\n"
+    assert speaker.accepts(grammar, mention + call)
+    assert speaker.accepts(grammar, f"{call} Yes.</think>{call}")
+    assert not speaker.accepts(grammar, mention + call.replace("3", "-3"))
+    assert not speaker.accepts(grammar, mention)
 
 
 @pytest.mark.parametrize(
@@ -150,6 +235,6 @@ def test_forced_text_is_spelled_right_by_a_tokenizer_that_would_change_it(tmp_pa
 def test_what_cannot_be_enforced_is_named_unless_leniency_is_asked_for():
     def fault(**options):
         grammar = Grammar(Spacing())
-        return fault_in(grammar.finish(grammar.json({"uniqueItems": True}, **options)))
+        return validate(grammar.finish(grammar.json({"uniqueItems": True}, **options)))
 
     assert "uniqueItems" in fault() and not fault(lenient=True)

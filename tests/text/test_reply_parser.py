@@ -1,6 +1,5 @@
 # ruff: noqa: RUF001
 
-import itertools
 import json
 import random
 import re
@@ -8,9 +7,19 @@ import re
 import pytest
 
 from redline.text.chat_template import ChatTemplate
-from redline.text.reply_parser import ReplyForm, ReplyParser
+from redline.text.reply_parser import ReplyForm, ReplyParser, joined
 from redline.text.syntaxes import syntax_named
-from tests.text.replies import OFFERED, SYNTAXES, TOOLS, message, parse, written
+from tests.text.replies import (
+    OFFERED,
+    SYNTAXES,
+    TOOLS,
+    every_cut,
+    in_pieces,
+    message,
+    parse,
+    parsed,
+    written,
+)
 
 each_syntax = pytest.mark.parametrize("syntax", SYNTAXES)
 WORDS = ["a", " ", "\n", "<", "</", "<tool", "é🙂", '"', "\\", "}", "]", "12", "true", "2>&1", ";"]
@@ -19,6 +28,13 @@ MARKUP = re.compile(r"tool_call|think>|arg_|DSML|function=|parameter|python_tag|
 
 def words(rng):
     return "".join(rng.choices(WORDS, k=rng.randrange(6)))
+
+
+def is_json(text):
+    try:
+        return isinstance(json.loads(text), dict)
+    except ValueError:
+        return False
 
 
 def random_calls(rng):
@@ -31,15 +47,6 @@ def random_calls(rng):
         ("run", arguments()) if rng.random() < 0.8 else ("run_all", {})
         for _ in range(rng.randint(1, 3))
     ]
-
-
-def in_pieces(rng, text):
-    cuts = sorted(rng.choices(range(len(text) + 1), k=rng.choice([1, 4, len(text)])))
-    return [text[a:b] for a, b in itertools.pairwise([0, *cuts, len(text)])]
-
-
-def every_cut(text):
-    return [[text], list(text), *([text[:at], text[at:]] for at in range(len(text)))]
 
 
 @each_syntax
@@ -89,7 +96,12 @@ def test_even_a_garbled_reply_streams_as_it_reads_whole(syntax):
         form |= {
             name: rng.random() < 0.7 for name in ("parallel", "separate_reasoning", "calls_lead")
         }
-        assert parse(syntax, in_pieces(rng, text), **form) == parse(syntax, [text], **form), text
+        form["stops"] = rng.choice([(), ["\n"], ["a ", "</"]])
+        parser = parsed(syntax, in_pieces(rng, text), **form)
+        parts = joined(parser.parts)
+        assert parts == parse(syntax, [text], **form), text
+        arguments = [part.text for part in parts if part.kind == "arguments"]
+        assert {at for at, each in enumerate(arguments) if not is_json(each)} == parser.broken_calls
 
 
 @pytest.mark.parametrize(
@@ -143,8 +155,8 @@ def test_deepseeks_example_is_read_back(shared_configs):
         ),
         (
             "qwen3_coder",
-            "<tool_call><function=run><parameter=flag>True</parameter><parameter=count>\nNaN\n",
-            [("run", {"flag": True, "count": "NaN\n"})],
+            "<tool_call><function=run><parameter=flag>True</parameter><parameter=count>\nNaN\n</parameter>",
+            [("run", {"flag": True, "count": "NaN"})],
         ),
         (
             "granite",
@@ -192,3 +204,44 @@ def test_a_string_argument_is_streamed_before_it_ends(syntax):
 def test_reasoning_can_stay_in_the_content():
     text = "<think>\na\n</think>\n\nb"
     assert parse(None, text, thinking="optional", separate_reasoning=False) == [("content", text)]
+
+
+CALL = [("run", {"text": "a\n\nb", "count": 1})]
+each_reasoning_syntax = pytest.mark.parametrize("syntax", SYNTAXES[:4])
+
+
+def readings(syntax, text, **options):
+    """The reasoning, content and calls, which must not depend on how the text is split."""
+    whole, *others = (parse(syntax, each, thinking="open", **options) for each in ([text], text))
+    assert others == [whole]
+    return message(whole)
+
+
+@each_reasoning_syntax
+def test_a_whole_call_ends_reasoning_that_was_never_closed(syntax):
+    mention = f"I use {syntax_named(syntax).opens[0]} now."
+    for calls in CALL, CALL * 2, [("run", {"text": "</think>"})], [("run_all", {})]:
+        assert readings(syntax, f"{mention}\n{written(syntax, calls)}") == (mention, "", calls)
+    begun = written(syntax, CALL).partition("a\n")[0].partition("a\\n")[0] + "? No."
+    assert readings(syntax, begun + written(syntax, CALL)) == (begun, "", CALL)
+
+
+@each_reasoning_syntax
+def test_a_call_that_is_only_drafted_or_mentioned_stays_reasoning(syntax):
+    draft = written(syntax, [("run", {"text": "rm -r|f"})])
+    for thought in draft, f"{draft} Or not.", draft.partition("|")[0], draft.replace("run", "f"):
+        assert readings(syntax, f"{thought}</think>No.") == (thought, "No.", [])
+        assert readings(syntax, f"{thought}</think>{written(syntax, CALL)}") == (thought, "", CALL)
+        assert readings(syntax, thought, cut=True) == (thought, "", [])
+
+
+@each_reasoning_syntax
+def test_a_stop_string_ends_only_the_answers_text(syntax):
+    stops, call = ["\n\n"], written(syntax, CALL)
+    assert readings(syntax, "a\n\nb</think>\n\nc\n\nd", stops=stops) == ("a\n\nb", "c", [])
+    assert readings(syntax, f"a</think>\n\nc\n\n{call}", stops=stops) == ("a", "c", CALL)
+    assert readings(syntax, f"a\n\n{call}", stops=stops) == ("a", "", CALL)
+    assert readings(syntax, f"a</think>c\n\nd{call}", stops=stops) == ("a", "c", [])
+    kept = readings(syntax, "a\n\nb</think>\n\nc\n\nd", stops=stops, separate_reasoning=False)
+    assert kept == ("", "a\n\nb</think>\n\nc", [])
+    assert readings(syntax, "a</think>b", stops=["</think>"]) == ("a", "", [])

@@ -11,7 +11,7 @@ import msgspec
 
 from redline.engine.frontend.request_state import SCORE_BYTES, RequestState
 from redline.spec.errors import RequestError
-from redline.text.tools import Tool
+from redline.text.calls.tools import Tool
 
 # In one request, with each prompt counted once for every choice.
 MAX_PROMPT_TOKENS = 2**25

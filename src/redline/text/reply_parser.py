@@ -1,17 +1,22 @@
 """Splits a reply into reasoning, content and tool calls as it arrives, in every syntax."""
 
-import json
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
-from redline.text.scanner import Reading, Scanner, Sink
-from redline.text.syntaxes import END_THINK, THINK, Syntax, Tags
-from redline.text.tools import NAME, Tool, typed_value
+from redline.text.calls.json_reader import JsonReader
+from redline.text.calls.reader import CallReader
+from redline.text.calls.tag_reader import TagReader
+from redline.text.calls.tools import Tool
+from redline.text.scanner import Reading, Scanner, discard
+from redline.text.stops import StopFinder
+from redline.text.syntaxes import END_THINK, THINK, Syntax
 
 Kind = Literal["reasoning", "content", "call", "arguments"]
-# The prompt has opened the reasoning; or the model may; or there will be none.
+# "open": the prompt has opened the reasoning. "optional": the model may. "off": there is none.
 Thinking = Literal["open", "optional", "off"]
+
+_MAX_TRIALS = 4  # calls in unclosed reasoning from which the rest of the reply is parsed again
 
 
 class Part(NamedTuple):
@@ -26,37 +31,82 @@ class ReplyForm:
     """What to expect of a reply."""
 
     thinking: Thinking = "off"
-    separate_reasoning: bool = True  # otherwise it stays in the content, with its marks
-    syntax: Syntax | None = None  # None where no tool may be called
+    budget: int | None = None  # the most tokens of reasoning; `RequestState` enforces it
+    separate_reasoning: bool = True  # if false, reasoning stays in the content, with its marks
+    syntax: Syntax | None = None  # None if no tool may be called
     tools: Mapping[str, Tool] = field(default_factory=dict)
     parallel: bool = True
     calls_lead: bool = False  # a reply that does not start with a call has none
 
 
 class ReplyParser:
-    """`parts` only grows. A call that a length limit cuts keeps its arguments unclosed."""
+    """Parses one reply. `RequestState` feeds it text, and the wire formats read its `parts`.
 
-    def __init__(self, form: ReplyForm) -> None:
+    `parts` only grows, and joins into the same result however the text was split. A call's
+    arguments are valid JSON if and only if the call is whole. Stop strings apply to the answer's
+    text alone: not to reasoning, and not to calls.
+    """
+
+    def __init__(
+        self, form: ReplyForm, stops: Sequence[str] = (), *, keep_stop: bool = False
+    ) -> None:
         self.parts: list[Part] = []
         self.calls = 0
+        self.broken_calls: set[int] = set()  # the indices of calls that are cut or unreadable
         self.thinking = form.thinking == "open"
+        self.saw_end_think = False  # if still `thinking`, the mark may be part of an argument
+        # The number of characters up to the end of the reasoning. None until that is known.
+        self.reasoning_length: int | None = None
+        self.stopped_by: str | None = None  # the stop string that ended the reply
         self.done = False  # nothing that follows could count
-        self._form = form
+        self._form, self._stops = form, stops
+        self._finder = StopFinder(stops, keep_stop=keep_stop) if stops else None
         self._scanner = Scanner()
-        self._spaces = ""  # held back, since none is kept beside a mark
-        self._said = False  # anything but whitespace, of the kind that is being read
-        self._trims = False
+        self._reader = self._new_reader(form.syntax) if form.syntax else None
+        self._spaces: list[str] = []  # trailing whitespace, which is dropped if a mark follows
+        self._said = False  # the reasoning or content being read has more than whitespace
+        self._trims = False  # leading whitespace is dropped
+        self._answering = False  # the content being read is subject to stop strings
+        self._forced = False  # the next `</think>` is ours, so it ends the reasoning
         self._machine = self._reply()
 
     def feed(self, text: str) -> None:
         if not self.done:
-            self._scanner.text += text
-            self.done = next(self._machine, True) is True
+            self._scanner.add(text)
+            self.done = next(self._machine, True) is True or self.stopped_by is not None
+
+    def end_reasoning(self) -> None:
+        """Feeds a `</think>` that ends the reasoning, even in the middle of a drafted call."""
+        self._forced = True
+        self.feed(END_THINK)
 
     def finish(self, *, cut: bool) -> None:
         """`cut` says that the model did not end the reply itself."""
         self._scanner.ended, self._scanner.cut = True, cut
         self.feed("")
+
+    def begin_call(self, name: str) -> None:
+        self._release_held()
+        self._trims = True
+        if self.stopped_by is None:
+            self.calls += 1
+        self._emit("call", name)
+        self._emit("arguments", "{")
+
+    def add_arguments(self, text: str) -> None:
+        self._emit("arguments", text)
+
+    def end_call(self, *, whole: bool) -> None:
+        if whole:
+            self._emit("arguments", "}")
+        elif self.stopped_by is None:
+            self.broken_calls.add(self.calls - 1)
+
+    def _new_reader(self, syntax: Syntax) -> CallReader:
+        scanner, tools, parallel = self._scanner, self._form.tools, self._form.parallel
+        if syntax.tags:
+            return TagReader(scanner, self, syntax, syntax.tags, tools, parallel=parallel)
+        return JsonReader(scanner, self, syntax, tools, parallel=parallel)
 
     def _reply(self) -> Reading[None]:
         scanner, syntax = self._scanner, self._form.syntax
@@ -66,214 +116,152 @@ class ReplyParser:
             self._content((yield from scanner.spaces()))
             first = yield from scanner.peek()
             if first and first in syntax.bare:
-                yield from self._block(syntax, "")
+                yield from self._block("")
             elif self._form.calls_lead and not (yield from scanner.sees(*opens)):
                 opens = ()
         while self._form.parallel or not self.calls:
-            mark = yield from scanner.until(opens, self._content)
-            if not (mark and syntax):
+            if not (mark := (yield from scanner.until(opens, self._content))):
                 break
-            yield from self._block(syntax, mark)
+            yield from self._block(mark)
         if not self.calls and (self._said or not self._trims):
-            self._emit("content", self._spaces)
+            self._show("".join(self._spaces))
+        self._release_held()
 
     def _reasoning(self) -> Reading[None]:
         scanner, form = self._scanner, self._form
         if form.thinking == "optional":
-            self._content((yield from scanner.spaces()))
-            self.thinking = bool((yield from scanner.accept(THINK)))
-            if self.thinking and not form.separate_reasoning:
-                self._content(THINK)
+            spaces = yield from scanner.spaces()
+            self.thinking = bool((yield from scanner.skip(THINK)))
+            self._answering = not self.thinking
+            if not (self.thinking and form.separate_reasoning):
+                self._content(spaces + THINK * self.thinking)
         if not self.thinking:
+            self._answering, self.reasoning_length = True, 0
             return
+        self._trims = form.separate_reasoning
+        mark = yield from self._through_reasoning()
+        # The EOS token has no text, and counts as reasoning if nothing else ended that.
+        unended = not mark and scanner.exhausted
+        self.thinking, self.reasoning_length = False, scanner.position + unended
         if form.separate_reasoning:
-            self._trims = True
-            yield from scanner.until((END_THINK,), lambda text: self._say("reasoning", text))
-            self._spaces, self._said = "", False
-        else:
-            self._content((yield from scanner.until((END_THINK,), self._content)) or "")
-        self.thinking = False
+            self._spaces, self._said = [], False
+        elif mark:
+            self._content(mark)
+        if mark and END_THINK in self._stops:
+            self.stopped_by = END_THINK
+        if not form.separate_reasoning:  # the blank line after the mark must not match a stop
+            self._content((yield from scanner.spaces()))
+        self._answering = True
 
-    def _block(self, syntax: Syntax, mark: str) -> Reading[None]:
-        """If no call follows the mark after all, then it was content."""
-        scanner, before = self._scanner, self.calls
-        scanner.remember()
-        if syntax.tags:
-            yield from self._tagged_calls(syntax, syntax.tags)
-        else:
-            yield from self._json_calls(known_only=not mark)
-        if self.calls > before:
-            if self._form.parallel:
-                yield from self._close(syntax)
-        elif not (mark and scanner.cut and not scanner.text):
-            scanner.rewind()
+    def _through_reasoning(self) -> Reading[str | None]:
+        """Reads up to `</think>`, which it returns, or up to a call that ends the reasoning."""
+        scanner, form, reader = self._scanner, self._form, self._reader
+        marks = (END_THINK, *(form.syntax.opens if form.syntax else ()))
+        trials = 0
+        while (mark := (yield from scanner.until(marks, self._thought))) not in (END_THINK, None):
+            assert mark and reader
+            start = scanner.position - len(mark)
+            called = (yield from reader.read_name()) in form.tools
+            scanner.seek(start)
+            if called and (yield from self._may_be_unclosed()):
+                trials += 1
+                scanner.seek(start)
+                if self._is_calls(scanner.take(2**62)):
+                    scanner.seek(start)
+                    return None
+                marks = marks if trials < _MAX_TRIALS else (END_THINK,)
+            elif called:
+                marks = (END_THINK,)
+            scanner.seek(start + len(mark))
+            self._thought(mark)
+        return mark
+
+    def _may_be_unclosed(self) -> Reading[bool]:
+        """Reads ahead from a call in the reasoning. False if that call was only a draft.
+
+        A `</think>` inside a call may be part of an argument, which only the reply's end can show.
+        """
+        scanner, syntax = self._scanner, self._form.syntax
+        assert syntax
+        marks, inside = (END_THINK, *syntax.opens, syntax.close.strip() or END_THINK), True
+        while (mark := (yield from scanner.until(marks, discard))) not in (END_THINK, None):
+            inside = mark in syntax.opens
+        if mark and (self._forced or not inside):
+            return False
+        self.saw_end_think = bool(mark)
+        yield from scanner.wait_for_end()
+        return not scanner.cut
+
+    def _is_calls(self, text: str) -> bool:
+        """Whether the rest of the reply is whole calls, with no `</think>` outside them."""
+        trial = ReplyParser(replace(self._form, thinking="off", parallel=True))
+        trial.feed(text)
+        trial.finish(cut=False)
+        parts = joined(trial.parts)
+        if trial.broken_calls or (trial._reader and trial._reader.open_quote):
+            return False
+        closes = any(kind == "content" and END_THINK in said for kind, said in parts)
+        return bool(trial.calls) and parts[0].kind == "call" and not closes
+
+    def _block(self, mark: str) -> Reading[None]:
+        """Reads the calls after an opening mark. If none follows, the mark is content."""
+        scanner, start = self._scanner, self._scanner.position
+        assert self._reader
+        called = yield from self._reader.read_block(bare=not mark)
+        if not (called or (mark and scanner.cut and scanner.exhausted)):
+            scanner.seek(start)
             self._content(mark)
 
-    def _close(self, syntax: Syntax) -> Reading[None]:
-        spaces = yield from self._scanner.spaces()
-        if not (yield from self._scanner.accept(syntax.close.strip() or "</tool_call>")):
-            self._content(spaces)
-
-    def _tagged_calls(self, syntax: Syntax, tags: Tags) -> Reading[None]:
-        scanner, key_open = self._scanner, tags.key_open.strip()
-        close = (tags.call_close or syntax.close).strip()
-        while not tags.call_open or (yield from scanner.accept(tags.call_open.strip())):
-            yield from scanner.spaces()
-            name = yield from scanner.run(NAME)
-            yield from scanner.spaces()
-            if tags.name_close:
-                named = yield from scanner.accept(tags.name_close)
-            else:
-                named = yield from scanner.sees(key_open, close)
-            if not (name and named):
-                return
-            self._call(name)
-            tool, separator = self._form.tools.get(name), ""
-            self._arguments("{")
-            ends = key_open, close, syntax.close.strip()
-            while (mark := (yield from scanner.until(ends, _drop))) == key_open:
-                key: list[str] = []
-                if (yield from scanner.until((tags.key_close,), key.append)):
-                    self._arguments(f"{separator}{_quoted(''.join(key))}: ")
-                    yield from self._tagged_value(tags, tool.types("".join(key)) if tool else set())
-                    separator = ", "
-            if mark or not scanner.cut:
-                self._arguments("}")
-            if not (tags.call_open and self._form.parallel):
-                return
-
-    def _tagged_value(self, tags: Tags, types: set[str]) -> Reading[None]:
-        scanner = self._scanner
-        if tags.json_open:
-            mark = yield from scanner.accept(tags.value_open.strip(), tags.json_open.strip(), ">")
-            if mark != ">":
-                types = set() if mark == tags.json_open.strip() else {"string"}
-        elif not tags.value_open.isspace():
-            yield from scanner.accept(tags.value_open)
-        elif (yield from scanner.sees(tags.value_open)):
-            scanner.take(len(tags.value_open))
-        ends = tags.value_close, tags.value_close.strip()
-        if types == {"string"}:  # it may be a whole file, so it is passed on as it comes
-            self._arguments('"')
-            mark = yield from scanner.until(ends, lambda text: self._arguments(_quoted(text)[1:-1]))
-            value = '"'
-        else:
-            pieces: list[str] = []
-            mark = yield from scanner.until(ends, pieces.append)
-            value = typed_value("".join(pieces), types)
-        if mark or not scanner.cut:
-            self._arguments(value)
-
-    def _json_calls(self, *, known_only: bool) -> Reading[None]:
-        """One object, a list of them, or several with commas or semicolons between."""
-        scanner = self._scanner
-        listed = yield from scanner.accept("[")
-        if not (yield from self._json_call(known_only)):
-            return
-        while self._form.parallel:
-            scanner.remember()
-            yield from scanner.accept(",", ";")
-            if not (yield from self._json_call(known_only)):
-                if not (scanner.cut and not scanner.text):
-                    scanner.rewind()
-                if listed:
-                    yield from scanner.accept(",")
-                    yield from scanner.accept("]")
-                scanner.forget()
-                return
-
-    def _json_call(self, known_only: bool) -> Reading[bool]:
-        scanner, before = self._scanner, self.calls
-        early: list[str] = []  # arguments that come before the name
-        has_arguments = False
-        if not (yield from scanner.accept("{")):
-            return False
-        yield from scanner.spaces()
-        while (yield from scanner.sees('"')):
-            key, named = (yield from self._json()), self.calls > before
-            if not (yield from scanner.accept(":")):
-                break
-            if key == "name" and not named:
-                name = yield from self._json()
-                if not (isinstance(name, str) and name and NAME.fullmatch(name)):
-                    return False
-                if known_only and name not in self._form.tools:
-                    return False
-                self._call(name)
-                self._arguments("".join(early))
-            elif key in ("arguments", "parameters") and not has_arguments:
-                has_arguments = True
-                yield from self._json_arguments(self._arguments if named else early.append)
-            elif known_only and not named and key != "type":
-                return False
-            else:
-                yield from scanner.json_value(_drop)
-            yield from scanner.accept(",")
-            yield from scanner.spaces()
-        closed = yield from scanner.accept("}")
-        if self.calls > before and not has_arguments and (closed or not scanner.cut):
-            self._arguments("{}")
-        return self.calls > before
-
-    def _json_arguments(self, sink: Sink) -> Reading[None]:
-        scanner = self._scanner
-        yield from scanner.spaces()
-        if (yield from scanner.peek()) == "{":
-            yield from scanner.json_value(sink)
-            return
-        value = yield from self._json()  # some models quote the object, or write null
-        if scanner.text or not scanner.cut:
-            sink(value if isinstance(value, str) and value.lstrip().startswith("{") else "{}")
-
-    def _json(self) -> Reading[object]:
-        pieces: list[str] = []
-        yield from self._scanner.json_value(pieces.append)
-        try:
-            value = json.loads("".join(pieces))
-        except (ValueError, RecursionError):
-            return None
-        # An escape can spell half of a surrogate pair, which no reply could carry.
-        return value.encode(errors="replace").decode() if isinstance(value, str) else value
-
-    def _call(self, name: str) -> None:
-        self._scanner.forget()
-        self.calls += 1
-        self._trims = True
-        self._emit("call", name)
-
-    def _arguments(self, text: str) -> None:
-        self._emit("arguments", text)
+    def _thought(self, text: str) -> None:
+        if not self._form.separate_reasoning:
+            self._emit("content", text)
+        elif spoken := self._trimmed(text):
+            self._emit("reasoning", spoken)
 
     def _content(self, text: str) -> None:
-        self._say("content", text)
+        if not self._answering:
+            self._emit("content", text)
+        elif self._reader:
+            self._show(self._trimmed(text))
+        else:  # no mark can follow, so a stop string need not wait for the next word
+            text = text.lstrip() if self._trims and not self._said else text
+            self._said |= bool(text)
+            self._show(text)
 
-    def _say(self, kind: Kind, text: str) -> None:
+    def _trimmed(self, text: str) -> str:
+        """The text to pass on now. Whitespace at its end waits for the next word."""
         words = text.rstrip()
         if not words:
-            self._spaces += text
-            return
-        spoken = self._spaces + words
-        self._emit(kind, spoken.lstrip() if self._trims and not self._said else spoken)
-        self._spaces, self._said = text[len(words) :], True
+            self._spaces.append(text)
+            return ""
+        spoken = "".join(self._spaces) + words
+        spoken = spoken.lstrip() if self._trims and not self._said else spoken
+        self._spaces, self._said = [text[len(words) :]], True
+        return spoken
+
+    def _show(self, text: str) -> None:
+        finder = self._finder
+        if finder and text and self.stopped_by is None:
+            self._emit("content", finder.add(text))
+            self.stopped_by = finder.matched
+        else:
+            self._emit("content", text)
+
+    def _release_held(self) -> None:
+        """Passes on the text that might have begun a stop string."""
+        if self._finder:
+            self._emit("content", self._finder.finish())
 
     def _emit(self, kind: Kind, text: str) -> None:
-        if text:
+        if text and self.stopped_by is None:
             self.parts.append(Part(kind, text))
 
 
 def joined(parts: list[Part]) -> list[Part]:
-    """With each run of one kind as one part. Calls stay apart."""
+    """The parts, with each run of one kind joined into one part. Calls stay apart."""
     runs: list[tuple[Kind, list[str]]] = []
     for kind, text in parts:
         if not runs or kind == "call" or kind != runs[-1][0]:
             runs.append((kind, []))
         runs[-1][1].append(text)
     return [Part(kind, "".join(texts)) for kind, texts in runs]
-
-
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
-
-
-def _drop(text: str) -> None:
-    pass

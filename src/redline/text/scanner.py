@@ -14,104 +14,172 @@ T = TypeVar("T")
 Reading = Generator[None, None, T]
 Sink = Callable[[str], object]
 
+WHITESPACE = " \t\r\n"
+
+_SPACES = re.compile(f"[{WHITESPACE}]*")
 _IN_STRING = re.compile(r'["\\\x00-\x1f]')
-_OUTSIDE_STRINGS = re.compile(r'["{}\[\]<]')
+_OUTSIDE_STRINGS = re.compile(r'["{}\[\]<\\]')
 _SCALAR = re.compile(r"[\w.+-]{0,512}")
 
 
 class Scanner:
+    """A cursor in a growing text, which a parser can move back.
+
+    Adding a piece copies only the text ahead of the cursor. A reading method must therefore leave
+    a bounded amount of text ahead of it when it yields, or parsing takes quadratic time.
+    """
+
     def __init__(self) -> None:
-        self.text = ""  # what has arrived and is not yet taken
         self.ended = False
-        self.cut = False  # it ended early, perhaps in the middle of a mark
-        self._taken: list[str] | None = None
+        self.cut = False  # the text ended early, perhaps in the middle of a mark
+        self._text = ""
+        self._at = 0  # the cursor, as an index into `_text`
+        self._earlier: list[str] = []  # the text before `_text`, kept for `seek`
+        self._offset = 0  # the total length of `_earlier`
+
+    @property
+    def position(self) -> int:
+        """The number of characters before the cursor."""
+        return self._offset + self._at
+
+    @property
+    def exhausted(self) -> bool:
+        """Whether the text has ended and the cursor is at its end."""
+        return self.ended and self._at == len(self._text)
+
+    def add(self, piece: str) -> None:
+        if self._at:
+            self._earlier.append(self._text[: self._at])
+        self._text = self._text[self._at :] + piece
+        self._offset += self._at
+        self._at = 0
+
+    def seek(self, position: int) -> None:
+        """Moves the cursor to a position that it has had before."""
+        if position < self._offset:
+            pieces = [self._text]
+            while position < self._offset:
+                pieces.append(self._earlier.pop())
+                self._offset -= len(pieces[-1])
+            unneeded = position - self._offset  # keeping it would copy it at each later seek
+            self._earlier.append(pieces[-1][:unneeded])
+            pieces[-1], self._offset = pieces[-1][unneeded:], position
+            self._text = "".join(reversed(pieces))
+        self._at = position - self._offset
 
     def take(self, count: int) -> str:
-        piece, self.text = self.text[:count], self.text[count:]
-        if self._taken is not None:
-            self._taken.append(piece)
+        piece = self._text[self._at : self._at + count]
+        self._at += len(piece)
         return piece
 
-    def remember(self) -> None:
-        self._taken = []
-
-    def forget(self) -> None:
-        self._taken = None
-
-    def rewind(self) -> None:
-        """Back to the last `remember`."""
-        self.text, self._taken = "".join(self._taken or ()) + self.text, None
+    def since(self, position: int) -> str:
+        """The text from `position` up to the cursor."""
+        count = self.position - position
+        self.seek(position)
+        return self.take(count)
 
     def peek(self) -> Reading[str]:
-        """The next character, or nothing at the end."""
-        while not self.text and not self.ended:
+        """The next character, or an empty string at the end."""
+        while self._at == len(self._text) and not self.ended:
             yield
-        return self.text[:1]
+        return self._text[self._at : self._at + 1]
+
+    def has(self, count: int) -> Reading[bool]:
+        """Whether at least `count` more characters follow."""
+        while len(self._text) - self._at < count:
+            if self.ended:
+                return False
+            yield
+        return True
+
+    def wait_for_end(self) -> Reading[None]:
+        """Returns, with the cursor where it was, once the whole text has arrived."""
+        position = self.position
+        while not self.ended:
+            self._at = len(self._text)
+            yield
+        self.seek(position)
 
     def spaces(self) -> Reading[str]:
         taken = []
-        while (yield from self.peek()).isspace():
-            taken.append(self.take(len(self.text) - len(self.text.lstrip())))
+        while (character := (yield from self.peek())) and character in WHITESPACE:
+            taken.append(self.take(self._match_length(_SPACES)))
         return "".join(taken)
 
     def sees(self, *marks: str) -> Reading[str | None]:
-        """The mark that comes next, if any. A cut in the middle of one takes the rest."""
+        """The mark that comes next, if any. Where a cut split a mark, its first half is skipped."""
         while True:
+            ahead = self._text[self._at : self._at + max(map(len, marks), default=0)]
             for mark in marks:
-                if self.text.startswith(mark):
+                if ahead.startswith(mark):
                     return mark
-            if not any(mark.startswith(self.text) for mark in marks):
+            if not any(mark.startswith(ahead) for mark in marks):
                 return None
             if self.ended:
                 if self.cut:
-                    self.take(len(self.text))
+                    self.take(len(ahead))
                 return None
             yield
 
-    def accept(self, *marks: str) -> Reading[str | None]:
-        """Takes any whitespace, and then one of the marks if it comes next."""
-        yield from self.spaces()
+    def skip(self, *marks: str) -> Reading[str | None]:
+        """Takes one of the marks, if it comes next."""
         if mark := (yield from self.sees(*marks)):
             self.take(len(mark))
         return mark
 
+    def accept(self, *marks: str) -> Reading[str | None]:
+        """Takes any whitespace, and then one of the marks if it comes next."""
+        yield from self.spaces()
+        return (yield from self.skip(*marks))
+
+    def try_accept(self, *marks: str) -> Reading[str | None]:
+        """Like `accept`, but leaves the whitespace too if no mark follows."""
+        position = self.position
+        if not ((mark := (yield from self.accept(*marks))) or (self.cut and self.exhausted)):
+            self.seek(position)
+        return mark
+
     def run(self, pattern: re.Pattern[str]) -> Reading[str]:
-        """Takes the longest run of some class of characters."""
-        while (match := pattern.match(self.text)) and match.end() == len(self.text):
+        """Takes the longest match of a character class with a bounded repeat."""
+        while self._at + (length := self._match_length(pattern)) == len(self._text):
             if self.ended:
                 break
             yield
-        return self.take(match.end() if match else 0)
+        return self.take(length)
 
     def until(self, marks: tuple[str, ...], sink: Sink) -> Reading[str | None]:
-        """Passes on the text before the first mark, and takes that. None is the text's end.
+        """Gives `sink` the text before the first mark, and takes the mark. Returns None at the end.
 
-        No mark may hold another, except at its end.
+        No mark may contain another, except as its suffix.
         """
         whole, begun, longest = _patterns(marks)
-        while not (found := whole.search(self.text)):
-            held = begun.search(self.text, max(len(self.text) - longest, 0))
+        while not (found := whole.search(self._text, self._at)):
+            held = begun.search(self._text, max(len(self._text) - longest, self._at))
             if self.ended and not self.cut:
                 held = None
-            if piece := self.take(held.start() if held else len(self.text)):
+            if piece := self.take((held.start() if held else len(self._text)) - self._at):
                 sink(piece)
             if self.ended:
-                self.take(len(self.text))
+                self._at = len(self._text)
                 return None
             yield
-        if piece := self.take(found.start()):
+        if piece := self.take(found.start() - self._at):
             sink(piece)
         return self.take(len(found[0]))
 
     def json_value(self, sink: Sink) -> Reading[None]:
-        """Passes on one value, unchecked. One that is left open ends at the next tag."""
+        """Gives `sink` one JSON value, without checking it.
+
+        An unclosed value ends before the first `<` or backslash outside its strings. So two
+        attempts that overlap never agree on what is a string, and one of them ends at each tag.
+        """
         yield from self.spaces()
         if (yield from self.peek()) not in ('"', "{", "["):
             sink((yield from self.run(_SCALAR)))
             return
         depth = 0
         while character := (yield from self._next_of(_OUTSIDE_STRINGS, sink)):
-            if character == "<":
+            if character in "<\\":
                 return
             sink(self.take(1))
             if character == '"':
@@ -124,7 +192,7 @@ class Scanner:
     def _rest_of_string(self, sink: Sink) -> Reading[None]:
         while character := (yield from self._next_of(_IN_STRING, sink)):
             self.take(1)
-            # Models often write a line break as it is, which JSON forbids.
+            # Models often write a line break unescaped, which JSON forbids.
             sink(character if character in '"\\' else json.dumps(character)[1:-1])
             if character == '"':
                 return
@@ -133,17 +201,25 @@ class Scanner:
 
     def _next_of(self, characters: re.Pattern[str], sink: Sink) -> Reading[str]:
         while (yield from self.peek()):
-            found = characters.search(self.text)
-            if piece := self.take(found.start() if found else len(self.text)):
+            found = characters.search(self._text, self._at)
+            if piece := self.take((found.start() if found else len(self._text)) - self._at):
                 sink(piece)
             if found:
                 return found[0]
         return ""
 
+    def _match_length(self, pattern: re.Pattern[str]) -> int:
+        match = pattern.match(self._text, self._at)
+        return match.end() - self._at if match else 0
+
+
+def discard(text: str) -> None:
+    """The sink for text that the caller does not need."""
+
 
 @cache
 def _patterns(marks: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str], int]:
-    """For any whole mark, and for the beginning of one at the end of the text."""
+    """Regexes for a whole mark and for a mark's prefix at the end, and the longest mark's size."""
     beginnings = sorted({mark[:length] for mark in marks for length in range(1, len(mark))})
     whole, begun = ("|".join(map(re.escape, each)) or "(?!)" for each in (marks, beginnings))
     return re.compile(whole), re.compile(rf"(?:{begun})\Z"), max(map(len, marks), default=0)

@@ -38,7 +38,7 @@ class StopFinder:
 
     def finish(self) -> str:
         """The text has ended, so what was held is not a stop."""
-        held, self._held = self._held, ""
+        held, self._held, self._open = self._held, "", [0] * len(self._stops)
         return held
 
 

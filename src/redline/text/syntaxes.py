@@ -20,6 +20,7 @@ class Tags:
     json_open: str = ""  # in place of `value_open`, where the syntax tells JSON from strings
     value_close: str
     call_close: str = ""
+    python_words: bool = False  # some templates write `True`, `False` and `None`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +61,7 @@ _SYNTAXES = {
             value_open="\n",
             value_close="\n</parameter>",
             call_close="\n</function>",
+            python_words=True,
         ),
     ),
     "qwen": Syntax(opens=("<tool_call>",), close="\n</tool_call>", between="\n", before_json="\n"),

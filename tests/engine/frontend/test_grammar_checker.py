@@ -12,7 +12,8 @@ from redline.engine.frontend.grammar_checker import GrammarChecker
 from redline.spec.errors import RequestError
 from redline.spec.sampling import Sampling
 from redline.text import compiling
-from redline.text.grammar import Grammar, Spacing
+from redline.text.grammar import Grammar
+from redline.text.lark import Spacing
 from tests.text.test_compiling import properties
 
 

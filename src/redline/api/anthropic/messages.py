@@ -1,8 +1,9 @@
 """Anthropic's /v1/messages."""
 
-import json
 import uuid
 from typing import Any
+
+import msgspec
 
 from redline.api.anthropic.request import as_chat
 from redline.api.openai.call import Json
@@ -67,11 +68,15 @@ class MessagesCall:
     def reply(self) -> Json:
         [sequence] = self.sequences
         blocks: list[Json] = []
+        broken, calls = sequence.parser.broken_calls if sequence.parser else (), 0
         for kind, text in self._shown(_parts(sequence, 0)):
-            if kind == "arguments":
-                blocks[-1]["input"] = _input(text)
+            if kind == "arguments":  # as text, so that numbers keep their digits
+                blocks[-1]["input"] = msgspec.Raw(text.encode())
+                if calls - 1 in broken:  # any `input` would pass for the whole call's
+                    blocks.pop()
             elif kind == "call":
                 blocks.append(_empty_block(kind, text))
+                calls += 1
             else:
                 blocks.append(_empty_block(kind, text) | {_FORMS[kind][2]: text})
         return self._message(blocks, _ending(sequence), sequence)
@@ -117,16 +122,6 @@ def _empty_block(kind: str, name: str) -> Json:
     if kind == "reasoning":
         return {"type": "thinking", "thinking": "", "signature": ""}
     return {"type": "text", "text": ""}
-
-
-def _input(arguments: str) -> Any:
-    """Empty where they were cut short, or are not JSON that a reply can carry."""
-    try:
-        value = json.loads(arguments)
-        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
-    except (ValueError, RecursionError):
-        return {}
-    return value
 
 
 def _ending(sequence: RequestState) -> Json:

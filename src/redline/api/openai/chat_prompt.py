@@ -50,6 +50,7 @@ def read_chat(given: Fields, processor: InputProcessor) -> ChatPrompt:
     )
     form = ReplyForm(
         thinking=thinking,
+        budget=chat.reasoning.budget,
         separate_reasoning=given.flag("separate_reasoning", True),
         syntax=syntax,
         tools=choice.allowed if choice else {},

@@ -10,8 +10,8 @@ from redline.engine.frontend import fields
 from redline.engine.frontend.constraints import read_schema
 from redline.engine.frontend.fields import Fields
 from redline.spec.errors import RequestError
+from redline.text.calls.tools import NAME, Tool
 from redline.text.template_traits import Message
-from redline.text.tools import NAME, Tool
 
 MAX_TOOLS = 1024
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from redline.engine.errors import log_fault
-from redline.engine.frontend.request_state import Finish, RequestState
+from redline.engine.frontend.request_state import Continuation, Finish, RequestState
 from redline.engine.frontend.stats import RequestStats
 from redline.engine.ipc.framing import Decoder, encode
 from redline.engine.ipc.repeats import Repeats
@@ -250,15 +250,14 @@ class CoreClient(asyncio.Protocol):
         self._silence, self._pinged = 0.0, False
         self._sent_at.append(outputs.sent_at or self.heard_at)
         for start in outputs.started:
-            if sequence := live.get(start.request):
+            if (sequence := live.get(start.request)) and not sequence.resubmitted:
                 sequence.cached_tokens = start.cached_tokens
                 stats.prompt_tokens += len(sequence.prompt)
                 stats.cached_tokens += start.cached_tokens
                 stats.queue_time.add(start.queue_seconds)
         for scored in outputs.prompt_logprobs:
             if sequence := live.get(scored.request):
-                sequence.prompt_logprobs.frombytes(scored.logprobs)
-                sequence.prompt_scores.extend(scored.scores)
+                sequence.add_prompt_scores(scored.logprobs, scored.scores)
 
         scores = outputs.scores
         columns = zip(
@@ -270,7 +269,8 @@ class CoreClient(asyncio.Protocol):
         for at, (number, token, logprob) in enumerate(columns):
             if sequence := live.get(number):
                 try:
-                    sequence.add(token, logprob, scores.get(at))
+                    if continuation := sequence.add(token, logprob, scores.get(at)):
+                        self._resubmit(sequence, continuation)
                 except Exception as error:
                     _spoil(sequence, error)
                 touched[number] = sequence
@@ -284,6 +284,13 @@ class CoreClient(asyncio.Protocol):
                 field = sequence.rules.grammar_field if finished.bad_grammar else ""
                 _finish(sequence, Finish(finished.reason, message=finished.message, field=field))
                 touched[finished.request] = sequence
+
+    def _resubmit(self, sequence: RequestState, continuation: Continuation) -> None:
+        """Gives the sequence a new number, so that its old request's later tokens are ignored."""
+        old, sequence.number = sequence.number, next(self._numbers)
+        self._live[sequence.number] = self._live.pop(old)
+        submit = self._repeats.omit(Submit(sequence.number, *continuation))
+        self._transport.write(encode(Abort(old)) + encode(submit))
 
     def _announce(self) -> None:
         now, stats = self.heard_at, self.stats

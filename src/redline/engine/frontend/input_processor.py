@@ -26,7 +26,9 @@ from redline.spec.cancellation import check_cancelled
 from redline.spec.errors import CheckpointError, RequestError, SettingError
 from redline.spec.sampling import MAX_LOGIT_BIASES, MAX_STOP_IDS, Sampling
 from redline.text.chat_template import ChatTemplate, load_chat_template
-from redline.text.grammar import Grammar, Spacing, fault_in
+from redline.text.compiling import validate
+from redline.text.grammar import Grammar
+from redline.text.lark import Spacing
 from redline.text.reply_parser import ReplyForm
 from redline.text.template_traits import Traits
 from redline.text.tokenizer import Tokenizer
@@ -95,7 +97,7 @@ class InputProcessor:
         )
         if self._spacing.pattern:
             grammar = self.new_grammar()
-            if fault := fault_in(grammar.finish(grammar.json({"type": "object"}))):
+            if fault := validate(grammar.finish(grammar.json({"type": "object"}))):
                 raise SettingError(f"--constrained-json-whitespace-pattern cannot be used: {fault}")
         self._eos_ids = end_ids(launch, self.tokenizer)
         self.max_length: int = min(settings.context_length, settings.max_total_tokens)

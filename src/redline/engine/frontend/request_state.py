@@ -1,10 +1,13 @@
 """One sequence as the front end sees it: what was asked for, and what has come back."""
 
 from array import array
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import inf
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
+
+from msgspec.structs import replace
 
 from redline.engine.acceptance import Acceptance
 from redline.engine.frontend.scores import ScoreRows
@@ -12,8 +15,10 @@ from redline.spec.errors import EngineError, RequestError
 from redline.spec.messages import Bootstrap
 from redline.spec.sampling import Sampling
 from redline.text.detokenizer import Detokenizer
+from redline.text.grammar import after_reasoning
 from redline.text.reply_parser import ReplyForm, ReplyParser
 from redline.text.stops import StopFinder
+from redline.text.syntaxes import END_THINK
 from redline.text.tokenizer import Tokenizer
 
 SCORE_BYTES = 8  # a token id and its logprob
@@ -39,6 +44,13 @@ class Finish:
 
     def error(self) -> RequestError | EngineError:
         return RequestError(self.field, self.message) if self.field else EngineError(self.message)
+
+
+class Continuation(NamedTuple):
+    """A new request for the core, which writes the answer after reasoning that a budget ended."""
+
+    prompt: bytes  # int32 token ids
+    sampling: Sampling
 
 
 class RequestState:
@@ -71,7 +83,8 @@ class RequestState:
         self.scores = ScoreRows(sampling)
         self.prompt_logprobs = array("f")  # from `sampling.prompt_logprobs_from` on
         self.prompt_scores = ScoreRows(sampling)
-        self.parser = rules.form and ReplyParser(rules.form)  # is fed the pieces
+        self.parser = rules.form and ReplyParser(rules.form, rules.stops, keep_stop=rules.keep_stop)
+        self.resubmitted = False  # the budget ended its reasoning, and the core has started anew
         self.reasoning_tokens = 0
         self.cached_tokens = 0
         self.preemptions = 0
@@ -91,29 +104,55 @@ class RequestState:
             skip_special_tokens=rules.skip_special_tokens,
             keep_markup=bool(rules.form or sampling.grammar),
         )
-        self._stops = StopFinder(rules.stops, keep_stop=rules.keep_stop) if rules.stops else None
+        # A parser finds stop strings itself, since only it knows where the answer is.
+        unparsed = rules.stops and not self.parser
+        self._stops = StopFinder(rules.stops, keep_stop=rules.keep_stop) if unparsed else None
+        self._tokenizer = tokenizer
+        # Where each token starts in the text, kept until the parser knows where the reasoning ends.
+        self._starts = array("q") if self.parser else None
+        self._characters = 0
+        self._unscored_mark: list[int] = []  # the tokens of an added `</think>` that await logprobs
 
     @property
     def scores_per_position(self) -> int:
         return 1 + self.sampling.top_logprobs + len(self.sampling.probe_ids)
 
-    def add(self, token: int, logprob: float, scores: bytes | None) -> None:
-        """Tokens that arrive after the one that completed a stop are dropped."""
+    def add(self, token: int, logprob: float, scores: bytes | None) -> Continuation | None:
+        """Takes a generated token. Those after the one that completed a stop are dropped.
+
+        So is the first token past the reasoning budget. The caller must then abort the core's
+        request, drop its later tokens, and submit the continuation that this returns.
+        """
         if self.finish:
-            return
+            return None
+        if self._starts is not None:
+            if continuation := self._enforce_budget(token):
+                return continuation
+            self._starts.append(self._characters)
         self.tokens.append(token)
         sampling = self.sampling
         if sampling.logprobs:
             self.logprobs.append(logprob)
             if scores:
                 self.scores.extend(scores)
-        if self.parser and self.parser.thinking:
-            self.reasoning_tokens = len(self.tokens)
         is_stop = token in sampling.stop_ids
         if self._detokenizer and (not is_stop or self.rules.keep_stop):
             self._show(self._detokenizer.add(token))
         if is_stop:
             self.end(Finish("stop", token))
+        return None
+
+    def add_prompt_scores(self, logprobs: bytes, scores: bytes) -> None:
+        """Takes `PromptLogprobs`. A continuation's are those of the added `</think>`."""
+        if not self._unscored_mark:
+            self.prompt_logprobs.frombytes(logprobs)
+            self.prompt_scores.extend(scores)
+            return
+        self.logprobs.frombytes(logprobs)
+        self.scores.extend(scores)
+        scored = len(self.logprobs) - len(self.tokens)
+        self._add_mark(self._unscored_mark[:scored])
+        del self._unscored_mark[:scored]
 
     def end(self, finish: Finish) -> None:
         """Releases the text that was held back. The first ending stands."""
@@ -124,31 +163,79 @@ class RequestState:
             self._show(self._detokenizer.finish())
         if self.finish:
             return
-        if self._stops and (held := self._stops.finish()):
-            self._release(held)
+        if self._stops:
+            self._release(self._stops.finish())
         self._close(finish)
+
+    def _enforce_budget(self, token: int) -> Continuation | None:
+        """Ends the reasoning if `token` would exceed its budget. Only the tokens decide that."""
+        form, parser, sampling = self.rules.form, self.parser, self.sampling
+        if not form or form.budget is None or len(self.tokens) < form.budget:
+            return None
+        assert parser and self._tokenizer and self._detokenizer
+        if not parser.thinking or parser.saw_end_think or token in sampling.stop_ids:
+            return None
+        mark = self._tokenizer.encode(END_THINK, add_special_tokens=False)
+        generated = len(self.tokens) + len(mark)
+        if generated >= sampling.max_new_tokens:
+            return None
+        prompt = array("i", self.prompt) + array("i", self.tokens + mark)
+        sampling = replace(
+            sampling,
+            max_new_tokens=sampling.max_new_tokens - generated,
+            min_new_tokens=max(sampling.min_new_tokens - generated, 0),
+            grammar=after_reasoning(sampling.grammar),
+            prompt_logprobs_from=len(prompt) - len(mark) if sampling.logprobs else None,
+        )
+        self._release(self._detokenizer.finish())
+        self.pieces.append(END_THINK)
+        parser.end_reasoning()
+        self.resubmitted, self._starts = True, None
+        if sampling.logprobs:
+            self._unscored_mark = mark
+        else:
+            self._add_mark(mark)
+        return Continuation(prompt.tobytes(), sampling)
+
+    def _add_mark(self, tokens: list[int]) -> None:
+        self.tokens += tokens
+        self.reasoning_tokens = len(self.tokens)
 
     def _show(self, piece: str) -> None:
         if self._stops and piece:
             piece = self._stops.add(piece)
-        if piece:
-            self._release(piece)
+        self._release(piece)
+        if self._starts is not None:
+            self._count_reasoning(self._starts)
         if self._stops and self._stops.matched is not None:
             self._close(Finish("stop", self._stops.matched))
         elif self.parser and self.parser.done:
             self._close(Finish("stop"))
 
     def _release(self, piece: str) -> None:
-        self.pieces.append(piece)
-        if self.parser:
-            self.parser.feed(piece)
-            if self.parser.thinking:
-                self.reasoning_tokens = len(self.tokens)
+        if piece:
+            self.pieces.append(piece)
+            if self.parser:
+                self._characters += len(piece)
+                self.parser.feed(piece)
+
+    def _count_reasoning(self, starts: Sequence[int]) -> None:
+        assert self.parser
+        if (length := self.parser.reasoning_length) is not None:
+            self.reasoning_tokens, self._starts = bisect_left(starts, length), None
+        elif self.parser.thinking:
+            self.reasoning_tokens = len(starts)
 
     def _close(self, finish: Finish) -> None:
+        if parser := self.parser:
+            parser.finish(cut=finish.reason != "stop")
+            if self._starts is not None:
+                self._count_reasoning(self._starts)
+            if parser.stopped_by is not None:
+                finish = Finish("stop", parser.stopped_by)
+            if parser.broken_calls and finish.reason == "stop":
+                finish = Finish("length")  # the one reason that tells clients a call is incomplete
         self.finish = finish
-        if self.parser:  # a stop string, too, may fall in the middle of an argument
-            self.parser.finish(cut=finish.reason != "stop" or isinstance(finish.matched, str))
 
 
 class Call(Protocol):

@@ -1,0 +1,3 @@
+"""Tool calls: the readers and grammar rules for each kind of syntax, and the tools' schemas."""
+
+__all__: list[str] = []

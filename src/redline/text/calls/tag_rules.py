@@ -1,0 +1,161 @@
+"""Grammar rules for calls whose arguments stand unquoted between tags.
+
+A string ends at a closing mark only if the next key or the call's end follows, so it may contain
+marks. It may also quote whole calls. `TagReader` reads a strict tool's call by the same rules.
+
+The lexeme of a string thus includes the mark after it, and the grammar cannot refuse that mark
+without pushing the model back into the string. So it accepts the mark and corrects the call: it
+asks for a missing key after the call's closing mark, and closes the call if no key is left.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from redline.text.calls.boundaries import QUOTED_NAME, Marks
+from redline.text.calls.json_rules import JsonRules, KeyOrder, Members, bounds, without_combiners
+from redline.text.calls.schema import ANY, NOTHING, Node, choices_of
+from redline.text.calls.tools import Tool
+from redline.text.lark import ANY_TEXT, Rules, either, literal, searching
+from redline.text.matcher import GrammarError
+from redline.text.syntaxes import Syntax, Tags
+
+_SPACES = r"/[ \t\r\n]*/"
+_OTHER_KEY = r'/[^<>"\x00-\x1f]{1,256}/'  # a key that the schema does not name
+_NOT_STRING = {"type": ["null", "boolean", "number", "array", "object"]}
+
+
+class TagRules:
+    """Writes the rules for one tool's call, from its name to the mark that closes the call."""
+
+    def __init__(self, rules: Rules, syntax: Syntax, tags: Tags, tool: Tool) -> None:
+        self._rules, self._tags, self._tool = rules, tags, tool
+        self._json = JsonRules(rules, tool)
+        self._call_close = tags.call_close or syntax.close
+        marks = Marks(syntax, tags)
+        self._quote_close = marks.call_close
+        self._quote_open = (
+            f"{literal(marks.call_open)} /{QUOTED_NAME}{{1,256}}/ {literal(tags.name_close)} "
+            f"{_SPACES} {literal(marks.key_open)}"
+        )
+        # Each pair of expressions here has one for "another key follows", then one for "none does".
+        self._free_ends = [
+            f"{literal(marks.value_close)} {_SPACES} {literal(mark)}"
+            for mark in (marks.key_open, marks.call_close)
+        ]
+        self._exact_ends = [
+            literal(tags.value_close + mark) for mark in (tags.key_open, self._call_close)
+        ]
+
+    def call(self) -> str:
+        tags, tool = self._tags, self._tool
+        forms = self._json.arguments()
+        if isinstance(forms, str):
+            raise GrammarError(f"cannot be enforced: {tool.name} has {forms} among its arguments")
+        arguments = either([self._arguments(members, len(forms) > 1) for members in forms])
+        self._json.finish()
+        return f"{literal(tags.call_open + tool.name + tags.name_close)} {arguments}"
+
+    def _arguments(self, members: Members, has_siblings: bool) -> str:
+        rules, tags, order = self._rules, self._tags, KeyOrder(members)
+        key_open, call_close = literal(tags.key_open), literal(self._call_close)
+        if not (members.named or members.others):
+            return call_close
+        opened, closed = rules.reserve(), rules.reserve()  # after `key_open`; after `call_close`
+        tails: dict[tuple[str, str], str] = {}
+
+        def tail(nodes: Sequence[Any]) -> str:
+            more, last = self._value(nodes)
+            if (more, last) not in tails:
+                name = tails[more, last] = rules.reserve()
+                rules.define(f"{name}::_", f"{more} {opened}::_ | {last} {closed}::_")
+            return tails[more, last]
+
+        forms = []
+        for key, nodes in members.named.items():
+            nodes = [] if has_siblings and self._is_contested(key) else nodes
+            forms.append(f"{literal(key + tags.key_close)} {order.then(key, tail(nodes))}")
+        for keys, nodes in members.others:
+            name = rules.shortest(f"({_OTHER_KEY} & {keys}) {literal(tags.key_close)}")
+            forms.append(f"{name} {tail(nodes)}::_")
+        if order.exhausted:
+            forms.append(f"{call_close} %if {order.exhausted}")
+        rules.define(f"{opened}::_", "\n | ".join(forms))
+        rules.define(
+            f"{closed}::_",
+            f'"" %if {order.satisfied}\n | {key_open} {opened}::_ %if not({order.satisfied})',
+        )
+        first = f"{key_open} {opened}::0x0"
+        return first if members.required else either([first, call_close])
+
+    def _is_contested(self, key: str) -> bool:
+        """Whether the argument is a string in one member of a union, and JSON in another.
+
+        The lexer cannot follow both at once, and would always choose the string's member.
+        """
+        is_string = {"string" in types.kinds for types in self._tool.possible_types(key)}
+        return len(is_string) > 1 and not (self._tool.strict or self._tags.json_open)
+
+    def _value(self, nodes: Sequence[Any]) -> tuple[str, str]:
+        """A value with the marks around it. Strings stand as they are, and all else as JSON."""
+        rules, tags, schema = self._rules, self._tags, self._tool.schema
+        strings: list[str] = []  # a regex for each kind of string
+        may_quote = False
+        others = []
+        variants = self._json.variants(nodes)
+        for variant in variants or []:
+            if (types := schema.types(*variant)) == NOTHING:
+                continue
+            if "string" in types.possible_kinds:
+                text, is_open_ended = self._string(variant)
+                strings.append(text)
+                may_quote |= is_open_ended
+            if types.possible_kinds - {"string"}:
+                plain = [*map(without_combiners, variant)]
+                plain += [_NOT_STRING] * ("string" in types.possible_kinds and types != ANY)
+                others.append({"allOf": plain or [{}]})
+        if variants is None and "string" in schema.types(*nodes).possible_kinds:
+            strings.append(ANY_TEXT)
+
+        forms: tuple[list[str], list[str]] = [], []
+        is_free = ANY_TEXT in strings
+        for form, free_end, exact_end in zip(forms, self._free_ends, self._exact_ends, strict=True):
+            texts = [rules.shortest(f"{either(strings)} {exact_end}")] if strings else []
+            if is_free:
+                texts = [self._any_text(free_end)]
+            elif may_quote:
+                texts.append(f"{self._quote()} {self._any_text(free_end)}")
+            if texts:
+                form.append(f"{literal(tags.value_open)} {either(texts)}")
+        # Any text includes JSON, except where the syntax opens JSON with a mark of its own.
+        if (others or not strings or variants is None) and (tags.json_open or not is_free):
+            narrowed = [schema.keep({"anyOf": others})] if strings and others else nodes
+            value = f"{literal(tags.json_open or tags.value_open)} {self._json.value(narrowed)}"
+            for form, end in zip(forms, self._exact_ends, strict=True):
+                form.append(f"{value} {end}")
+        return either(forms[0]), either(forms[1])
+
+    def _any_text(self, end: str) -> str:
+        return f"({self._quote()})* {self._rules.shortest(f'{ANY_TEXT} {end}')}"
+
+    def _quote(self) -> str:
+        """Any text through the end of a quoted call, within which no mark ends a value."""
+        start = self._rules.shortest(f"{ANY_TEXT} {self._quote_open}")
+        return f"{start} {self._rules.through(self._quote_close)}"
+
+    def _string(self, nodes: list[Node]) -> tuple[str, bool]:
+        """A regex for the strings that the nodes allow, and whether any text may be added."""
+        limits = []
+        for node in nodes:
+            if texts := [each for each in choices_of(node) if isinstance(each, str)]:
+                limits.append(either([literal(text) or '""' for text in texts]))
+        if limits:
+            return f"({' & '.join(limits)})", False
+        least = max([0, *bounds(nodes, "minLength")])
+        most = min(bounds(nodes, "maxLength"), default=None)
+        upper = "" if most is None else most
+        patterns = (node["pattern"] for node in nodes if isinstance(node.get("pattern"), str))
+        limits = [searching(pattern) for pattern in patterns if self._json.enforces(pattern)]
+        is_open_ended = not limits and most is None
+        if least or most is not None:
+            limits.append(f"/(?s:.{{{least},{upper}}})/")
+        return f"({' & '.join(limits)})" if limits else ANY_TEXT, is_open_ended
