@@ -80,7 +80,7 @@ async def serve(
         if not core.live:
             ended.set()
 
-    with closing(start_core(launch, in_process=True, worker=InstantWorker())) as handle:
+    with closing(start_core(launch, in_process=True, worker=lambda _: InstantWorker())) as handle:
         await core.connect(handle.socket)
         await core.wait_ready()
         if traced:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,8 +16,10 @@ from redline.engine.core.dp_rank import DpRank
 from redline.engine.core.replica import Replica
 from redline.engine.core.structured_output import Vocabulary, load_vocabulary
 from redline.engine.errors import as_failure
-from redline.engine.executor.base import Executor, StepRunner, UniProcExecutor, worker_config
+from redline.engine.executor.base import Executor
 from redline.engine.executor.multiproc import MultiprocExecutor
+from redline.engine.executor.uniproc import UniProcExecutor
+from redline.engine.executor.worker_config import worker_config
 from redline.engine.ipc.link import Link, LinkClosed, exchange
 from redline.engine.ipc.listener import Listener, listen
 from redline.engine.ipc.repeats import Repeats
@@ -39,20 +42,23 @@ from redline.spec.parallel import layout_of, places_of
 from redline.spec.settings.table import Settings
 from redline.worker.config import WorkerConfig
 
+if TYPE_CHECKING:
+    from redline.worker.base import Worker
+
+MakeWorker = Callable[[WorkerConfig], "Worker"]
+
 # In choosing a cache, a request that is there already weighs as much as this many prompt tokens.
 _REQUEST_TOKENS = 256
 _HEARTBEAT_MS = 250  # while requests wait for the other half of a pair, which is no stall of ours
 
 
-def load_worker(config: WorkerConfig) -> StepRunner:
+def load_worker(config: WorkerConfig) -> "Worker":
     from redline.worker.start import start_worker  # torch stays out of the front end's process
 
     return start_worker(config)
 
 
-def run_core(
-    launch: Launch, connection: socket.socket, make_worker: Callable[[WorkerConfig], StepRunner]
-) -> bool:
+def run_core(launch: Launch, connection: socket.socket, make_worker: MakeWorker) -> bool:
     """Serves until the socket closes, and returns True; or sends `Failed`, and returns False.
 
     A layout of several ranks has a process for each, and does not use `make_worker`.
@@ -71,7 +77,7 @@ def run_core(
     return False
 
 
-def _serve(launch: Launch, link: Link, make_worker: Callable[[WorkerConfig], StepRunner]) -> None:
+def _serve(launch: Launch, link: Link, make_worker: MakeWorker) -> None:
     settings, listener = launch.settings, None
     with ExitStack() as stack:
         if settings.disaggregation_mode == "prefill":  # a taken port is told before the long load

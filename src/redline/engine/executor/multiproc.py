@@ -12,7 +12,6 @@ from typing import NoReturn
 import msgspec
 
 from redline.engine.executor import nodes
-from redline.engine.executor.base import worker_config
 from redline.engine.executor.messages import (
     Forget,
     FromRank,
@@ -21,6 +20,7 @@ from redline.engine.executor.messages import (
     RunStep,
     SampleWithMasks,
 )
+from redline.engine.executor.worker_config import worker_config
 from redline.engine.executor.worker_handle import WorkerHandle
 from redline.engine.ipc.framing import Decoder, encode
 from redline.engine.ipc.link import Channel, Link, exchange

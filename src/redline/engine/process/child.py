@@ -9,18 +9,21 @@ import sys
 import threading
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from redline.checkpoint.fingerprint import Fingerprint
 from redline.engine.core.loop import load_worker, run_core
-from redline.engine.executor.base import StepRunner
 from redline.engine.launch import Launch
 from redline.engine.logs import configure_logging
 from redline.engine.process.prestart import WITH_WORKER
 from redline.spec.settings.table import Settings
 from redline.spec.shape import ModelShape
 from redline.worker.config import WorkerConfig
+
+if TYPE_CHECKING:
+    from redline.worker.base import Worker
 
 
 def _exit_on_hangup(descriptor: int) -> None:
@@ -44,7 +47,7 @@ def _import_worker() -> Exception | None:
     return None
 
 
-def _load_and_freeze(import_error: Exception | None, config: WorkerConfig) -> StepRunner:
+def _load_and_freeze(import_error: Exception | None, config: WorkerConfig) -> "Worker":
     if import_error:
         raise import_error
     worker = load_worker(config)

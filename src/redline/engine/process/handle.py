@@ -4,14 +4,11 @@ import os
 import socket
 import subprocess
 import threading
-from collections.abc import Callable
 from contextlib import suppress
 
-from redline.engine.core.loop import load_worker, run_core
-from redline.engine.executor.base import StepRunner
+from redline.engine.core.loop import MakeWorker, load_worker, run_core
 from redline.engine.launch import Launch
 from redline.engine.process.prestart import PrestartedCore, core_sockets
-from redline.worker.config import WorkerConfig
 
 _EXIT_SECONDS = 10
 
@@ -51,29 +48,18 @@ def launch_prestarted(prestarted: PrestartedCore, launch: Launch) -> CoreHandle:
     return CoreHandle(prestarted.socket, prestarted.process)
 
 
-def start_core(
-    launch: Launch,
-    *,
-    in_process: bool,
-    worker: StepRunner | Callable[[WorkerConfig], StepRunner] | None = None,
-) -> CoreHandle:
+def start_core(launch: Launch, *, in_process: bool, worker: MakeWorker = load_worker) -> CoreHandle:
     """Returns without waiting for the model to load.
 
-    `worker` replaces the real one, in a thread only. It is a worker, or makes one from a config.
+    A core on a thread can be given another function that makes its `worker`.
     """
-    if worker is not None and not in_process:
+    if worker is not load_worker and not in_process:
         raise ValueError("a worker can be given only to a core that runs in this process")
     if not in_process:
         return launch_prestarted(PrestartedCore(with_worker=False), launch)
     ours, theirs = core_sockets()
-
-    def make_worker(config: WorkerConfig) -> StepRunner:
-        if worker is None:
-            return load_worker(config)
-        return worker(config) if callable(worker) else worker
-
     thread = threading.Thread(
-        target=run_core, args=(launch, theirs, make_worker), name="redline-core", daemon=True
+        target=run_core, args=(launch, theirs, worker), name="redline-core", daemon=True
     )
     thread.start()
     return CoreHandle(ours, thread)
