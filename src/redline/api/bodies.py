@@ -1,4 +1,4 @@
-"""JSON replies, and the one shape that every error has."""
+"""The limits on a request's body, and small JSON replies."""
 
 from typing import Any
 
@@ -13,18 +13,3 @@ def json_response(document: Any, status: int = 200) -> web.Response:
     return web.Response(
         body=msgspec.json.encode(document), status=status, content_type="application/json"
     )
-
-
-def error_document(status: int, message: str, field: str | None = None) -> dict[str, Any]:
-    error = {
-        "message": message.encode(errors="backslashreplace").decode(),
-        "type": "invalid_request_error" if status < 500 else "server_error",
-        "param": field,
-        "code": status,
-    }
-    # OpenAI and /generate nest the error; SGLang's /v1 routes put it at the top.
-    return {"error": error, "object": "error", **error}
-
-
-def error_response(status: int, message: str, field: str | None = None) -> web.Response:
-    return json_response(error_document(status, message, field), status)

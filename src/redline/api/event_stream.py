@@ -2,14 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
 
 from aiohttp import hdrs, web
 
-from redline.api.anthropic import messages as anthropic
-from redline.api.bodies import error_document
 from redline.api.replies import PIECE_BYTES, LazyEncoder, ReplyPacer, body_writer
+from redline.api.wire_format import WireFormat
 from redline.engine.errors import log_fault
 from redline.engine.frontend.client import CoreClient
 from redline.engine.frontend.request_state import Call, RequestState
@@ -17,14 +15,6 @@ from redline.engine.frontend.request_state import Call, RequestState
 logger = logging.getLogger(__name__)
 
 _BACKLOG_BYTES = 64 * 1024
-
-Encode = Callable[[Any], bytes]
-
-
-class Dialect(NamedTuple):
-    frames: Callable[[list[Any], Encode], bytes]
-    error: Callable[[int, str], Any]
-    farewell: bytes
 
 
 class EventStream:
@@ -41,9 +31,9 @@ class EventStream:
         call: Call,
         core: CoreClient,
         pacer: ReplyPacer,
-        dialect: Dialect,
+        wire: WireFormat,
     ) -> None:
-        self._frames, self._describe_error, self._farewell = dialect
+        self._describe_error, self._frames, self._end_of_stream = wire
         self._request = request
         self._call = call
         self._core = core
@@ -82,9 +72,9 @@ class EventStream:
             last = (
                 self._call.closing_events()
                 if error is None
-                else [self._describe_error(self._status, error)]
+                else [self._describe_error(self._status, error, None)]
             )
-            await response.write_eof(self._frames(last, self._encoder.encode) + self._farewell)
+            await response.write_eof(self._frames(last, self._encoder.encode) + self._end_of_stream)
         except ConnectionError:
             pass  # the reader has left
         finally:
@@ -151,17 +141,3 @@ class EventStream:
         else:
             self._unsent = None
         self._send(data)
-
-
-def _frames(events: list[Any], encode: Encode) -> bytes:
-    if len(events) == 1:  # nearly always
-        return b"data: %b\n\n" % encode(events[0])
-    return b"".join([b"data: %b\n\n" % encode(event) for event in events])
-
-
-def _named_frames(events: list[Any], encode: Encode) -> bytes:
-    return b"".join([b"event: %b\ndata: %b\n\n" % (e["type"].encode(), encode(e)) for e in events])
-
-
-OPENAI = Dialect(_frames, error_document, b"data: [DONE]\n\n")
-ANTHROPIC = Dialect(_named_frames, anthropic.error_document, b"")

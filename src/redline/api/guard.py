@@ -3,16 +3,16 @@
 import hmac
 import logging
 from collections import Counter
+from collections.abc import Callable
 
 from aiohttp import hdrs, web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from redline.api.admission import Admission, BusyError
-from redline.api.anthropic import messages as anthropic
-from redline.api.anthropic.request import with_clients_field
-from redline.api.bodies import MAX_BODY_BYTES, error_response, json_response
+from redline.api.bodies import MAX_BODY_BYTES, json_response
 from redline.api.web_pages import WebPagePolicy
+from redline.api.wire_format import WireFormat
 from redline.engine.errors import log_fault
 from redline.engine.frontend.client import CoreClient
 from redline.spec.errors import EngineError, RequestError
@@ -31,10 +31,11 @@ class Guard:
     request.
     """
 
-    def __init__(self, settings: Settings, core: CoreClient, admission: Admission) -> None:
+    def __init__(self, settings: Settings, core: CoreClient, admission: Admission, wire_for: Callable[[str], WireFormat]) -> None:
         # Counted by status. Those to alert on are there from the start, so that they have a rate.
         self.refusals = Counter(dict.fromkeys((400, 401, 403, 500, 503), 0))
         self.web_pages = WebPagePolicy(settings)
+        self._wire_for = wire_for  # takes a path
         self._core = core
         self._admission = admission
         self._keys = settings.api_key or ()
@@ -67,8 +68,6 @@ class Guard:
 
     def _explain(self, request: web.Request, error: Exception) -> web.Response:
         match error:
-            case RequestError() if _is_anthropics(request):
-                return self._refuse(request, 400, str(with_clients_field(error)))
             case RequestError():
                 return self._refuse(request, 400, str(error), error.field)
             case BusyError():
@@ -94,10 +93,7 @@ class Guard:
     ) -> web.Response:
         if request.path not in HEALTH_ROUTES:
             self.refusals[status] += 1
-        if _is_anthropics(request):
-            response = json_response(anthropic.error_document(status, message), status)
-        else:
-            response = error_response(status, message, field)
+        response = json_response(self._wire_for(request.path).error(status, message, field), status)
         if status == 503:
             leaving = self._core.failure or self._admission.draining
             serving = self._core.ready and not leaving
@@ -114,7 +110,3 @@ class Guard:
         offered = token.strip() * (scheme.lower() == "bearer"), request.headers.get("x-api-key", "")
         pairs = ((each, key) for each in offered if each.isascii() for key in self._keys)
         return next((key for each, key in pairs if hmac.compare_digest(each, key)), "")
-
-
-def _is_anthropics(request: web.Request) -> bool:
-    return request.path.startswith("/v1/messages")

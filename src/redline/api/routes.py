@@ -15,19 +15,22 @@ from prometheus_client.exposition import choose_encoder
 
 from redline.api import tokens
 from redline.api.admission import Admission, BusyError
-from redline.api.anthropic import messages as anthropic
-from redline.api.bodies import MAX_SEQUENCES, error_response, json_response
+from redline.api.anthropic.messages import MessagesCall
+from redline.api.anthropic.wire import ANTHROPIC
+from redline.api.bodies import MAX_SEQUENCES, json_response
 from redline.api.body_reader import BodyReader
 from redline.api.bootstrap import pair_up
-from redline.api.event_stream import ANTHROPIC, OPENAI, Dialect, EventStream
+from redline.api.event_stream import EventStream
 from redline.api.footprint import Footprint, check_size, footprint, grammar_footprint
 from redline.api.guard import Guard
 from redline.api.idle_connections import IDLE, IdleConnections
 from redline.api.metrics import EngineMetrics
 from redline.api.openai.chat import ChatCall
 from redline.api.openai.completions import CompletionCall
+from redline.api.openai.wire import OPENAI
 from redline.api.profiles import read_profile_request
 from redline.api.replies import ReplyPacer, json_pieces, slices
+from redline.api.wire_format import WireFormat
 from redline.engine.frontend.cache_salt import apply_cache_salt
 from redline.engine.frontend.client import CoreClient
 from redline.engine.frontend.fields import Fields
@@ -50,7 +53,7 @@ def build_runner(
 ) -> web.AppRunner:
     settings = launch.settings
     admission = admission or Admission(settings, core)
-    guard = Guard(settings, core, admission)
+    guard = Guard(settings, core, admission, _wire_for)
     routes = _Routes(launch, processor, core, admission, guard)
     native = partial(
         NativeCall,
@@ -60,7 +63,7 @@ def build_runner(
     )
     chat = partial(ChatCall, processor=processor, settings=settings)
     completion = partial(CompletionCall, processor=processor, settings=settings)
-    messages = partial(anthropic.MessagesCall, processor=processor, settings=settings)
+    messages = partial(MessagesCall, processor=processor, settings=settings)
     idle = IdleConnections()
     app = web.Application(middlewares=[idle.track, guard.handle])
     app[IDLE] = idle
@@ -72,7 +75,7 @@ def build_runner(
             web.put("/generate", routes.generator(native)),
             web.post("/v1/chat/completions", routes.generator(chat)),
             web.post("/v1/completions", routes.generator(completion)),
-            web.post("/v1/messages", routes.generator(messages, ANTHROPIC)),
+            web.post("/v1/messages", routes.generator(messages)),
             web.post("/v1/messages/count_tokens", routes.textual(tokens.count_message_tokens)),
             *(web.post(f"{v}/tokenize", routes.textual(tokens.tokenize)) for v in ("/v1", "")),
             *(web.post(f"{v}/detokenize", routes.textual(tokens.detokenize)) for v in ("/v1", "")),
@@ -100,6 +103,11 @@ def build_runner(
     return web.AppRunner(
         app, handler_cancellation=True, access_log=None, shutdown_timeout=_GOODBYE_SECONDS
     )
+
+
+def _wire_for(path: str) -> WireFormat:
+    """A prefix decides, so that a wrong path or method also gets an error that its client reads."""
+    return ANTHROPIC if path.startswith("/v1/messages") else OPENAI
 
 
 class _Routes:
@@ -144,7 +152,7 @@ class _Routes:
 
         return handle
 
-    def generator(self, read_call: Callable[[Any], Call], dialect: Dialect = OPENAI) -> Handler:
+    def generator(self, read_call: Callable[[Any], Call]) -> Handler:
         """Makes the handler of a route that generates.
 
         aiohttp cancels the handler when its client disconnects, which ends the call at any stage.
@@ -170,7 +178,8 @@ class _Routes:
                 admission.check_queue()  # again: others have come while this one was read
                 held.enter_context(admission.generating(call.sequences))
                 if call.stream:
-                    return await EventStream(request, call, core, self._pacer, dialect).run()
+                    wire = _wire_for(request.path)
+                    return await EventStream(request, call, core, self._pacer, wire).run()
                 await core.complete(call.sequences)
                 return await self._pacer.reply(request, json_pieces(call.reply()))
 
@@ -181,7 +190,8 @@ class _Routes:
 
     async def model(self, request: web.Request) -> web.Response:
         if request.match_info["name"] != self._card["id"]:
-            return error_response(404, f"model: this server has only {self._card['id']}", "model")
+            problem = f"model: this server has only {self._card['id']}"
+            return json_response(OPENAI.error(404, problem, "model"), 404)
         return json_response(self._card)
 
     async def health(self, request: web.Request) -> web.Response:
@@ -238,7 +248,9 @@ class _Routes:
 
     async def _profile(self, order: StartProfile | StopProfile, done: str) -> web.Response:
         refusal = await self._core.profile(order)
-        return error_response(400, refusal) if refusal else web.Response(text=done)
+        if refusal:
+            return json_response(OPENAI.error(400, refusal, None), 400)
+        return web.Response(text=done)
 
     async def flush_cache(self, request: web.Request) -> web.Response:
         try:

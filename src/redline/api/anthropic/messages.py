@@ -21,7 +21,6 @@ _FORMS = {
     "content": ("text", "text_delta", "text"),
     "arguments": ("tool_use", "input_json_delta", "partial_json"),
 }
-_ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large"}
 
 
 class MessagesCall:
@@ -97,12 +96,6 @@ class MessagesCall:
         event, self._open = self._event("stop"), ""
         self._blocks += 1
         return [event]
-
-
-def error_document(status: int, message: str) -> Json:
-    kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
-    text = message.encode(errors="backslashreplace").decode()
-    return {"type": "error", "error": {"type": kind, "message": text}}
 
 
 def _parts(sequence: RequestState, first: int) -> list[Part]:

@@ -18,14 +18,6 @@ _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 # Claude Code opens its system prompt with a line that changes with each request, which would
 # make every turn miss the prefix cache.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
-# The client's names for the fields that an error may blame.
-_FIELD_NAMES = {
-    r"^stop$": "stop_sequences",
-    r"^response_format": "output_config.format",
-    r"^tool_choice\.function$": "tool_choice.name",
-    r"\.function\.parameters$": ".input_schema",
-    r"\.function\.name$": ".name",
-}
 
 
 def as_chat(given: Fields) -> Fields:
@@ -46,14 +38,6 @@ def as_chat(given: Fields) -> Fields:
         body.setdefault("preserve_thinking", True)
         _clear_reasoning(body["messages"], turns)
     return Fields(body)
-
-
-def with_clients_field(error: RequestError) -> RequestError:
-    """For an error about what `as_chat` made."""
-    field = error.field
-    for pattern, name in _FIELD_NAMES.items():
-        field = re.sub(pattern, name, field)
-    return RequestError(field, error.problem)
 
 
 def _output_config(given: Fields) -> Json:
