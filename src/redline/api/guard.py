@@ -31,7 +31,13 @@ class Guard:
     request.
     """
 
-    def __init__(self, settings: Settings, core: CoreClient, admission: Admission, wire_for: Callable[[str], WireFormat]) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        core: CoreClient,
+        admission: Admission,
+        wire_for: Callable[[str], WireFormat],
+    ) -> None:
         # Counted by status. Those to alert on are there from the start, so that they have a rate.
         self.refusals = Counter(dict.fromkeys((400, 401, 403, 500, 503), 0))
         self.web_pages = WebPagePolicy(settings)

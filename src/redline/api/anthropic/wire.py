@@ -5,7 +5,12 @@ from typing import Any
 
 from redline.api.wire_format import Encode, WireFormat
 
-_ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large"}
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+}
 # A request is checked as a chat request, so an error may name a field that the client never sent.
 # These patterns give the client's own name for it.
 _FIELD_NAMES = {
