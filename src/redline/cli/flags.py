@@ -22,6 +22,16 @@ from redline.spec.settings.kinds import (
 from redline.spec.settings.table import NAMES, TABLE, flag, nearest_name, validate
 
 _OWN_FLAGS = {"config": "config", "help": "help"}
+# How argparse reads each kind of setting, and each form of SGLang's other flags.
+_FORMS: dict[type, dict[str, Any]] = {
+    Switch: {"action": "store_true"},
+    Integer: {"type": int, "metavar": "N"},
+    Share: {"type": float, "metavar": "SHARE"},
+    Seconds: {"type": float, "metavar": "SECONDS"},
+    Secrets: {"action": "append", "nargs": "+", "metavar": "KEY"},
+    Texts: {"action": "append", "metavar": "A,B"},
+    JsonObject: {"metavar": "JSON"},
+}
 _FOREIGN_FORMS: dict[str, dict[str, Any]] = {
     "nothing": {"action": "store_true"},
     "value": {},
@@ -115,22 +125,6 @@ def _parser(prog: str) -> OneLineParser:
 
 
 def _argument_form(kind: Kind) -> dict[str, Any]:
-    match kind:
-        case Switch():
-            return {"action": "store_true"}
-        case Integer():
-            return {"type": int, "metavar": "N"}
-        case Share():
-            return {"type": float, "metavar": "SHARE"}
-        case Seconds():
-            return {"type": float, "metavar": "SECONDS"}
-        case Choice():
-            return {"metavar": "|".join(kind.names)}
-        case Secrets():
-            return {"action": "append", "nargs": "+", "metavar": "KEY"}
-        case Texts():
-            return {"action": "append", "metavar": "A,B"}
-        case JsonObject():
-            return {"metavar": "JSON"}
-        case _:
-            return {"metavar": "TEXT"}
+    if isinstance(kind, Choice):
+        return {"metavar": "|".join(kind.names)}
+    return _FORMS.get(type(kind), {"metavar": "TEXT"})

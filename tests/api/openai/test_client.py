@@ -59,11 +59,11 @@ def test_echo_gives_generated_tokens_about_the_logprobs_they_were_drawn_with(ser
         return served.openai.completions.create(model="tiny", logprobs=2, **more).choices[0]
 
     prompt = [10, 20, 30]
-    drawn = create(prompt=prompt, max_tokens=4, seed=1, extra_body={"return_token_ids": True})
-    scored = create(prompt=prompt + drawn.token_ids, max_tokens=0, echo=True)
+    sampled = create(prompt=prompt, max_tokens=4, seed=1, extra_body={"return_token_ids": True})
+    scored = create(prompt=prompt + sampled.token_ids, max_tokens=0, echo=True)
     assert scored.logprobs.token_logprobs[0] is None
-    assert scored.logprobs.tokens[3:] == drawn.logprobs.tokens
-    expected = pytest.approx(drawn.logprobs.token_logprobs, abs=0.1)
+    assert scored.logprobs.tokens[3:] == sampled.logprobs.tokens
+    expected = pytest.approx(sampled.logprobs.token_logprobs, abs=0.1)
     assert scored.logprobs.token_logprobs[3:] == expected
 
 

@@ -1,4 +1,4 @@
-"""Anthropic's /v1/messages."""
+"""The replies of Anthropic's /v1/messages. `request.py` reads its requests."""
 
 import uuid
 from typing import Any
@@ -24,6 +24,12 @@ _FORMS = {
 
 
 class MessagesCall:
+    """One request to /v1/messages. It runs as a chat request, and is answered in content blocks.
+
+    The route asks for `events` as tokens arrive, or for `reply` at the end. A stream has at most
+    one block open at a time.
+    """
+
     def __init__(self, body: Any, processor: InputProcessor, settings: Settings) -> None:
         given = Fields(body)
         self.stream = given.flag("stream")
@@ -31,12 +37,12 @@ class MessagesCall:
         rid = given.get("rid")
         self._id = f"msg_{uuid.uuid4().hex}" if rid is None else request_id("rid", rid)
         prompt, params, _ = read_chat(as_chat(given), processor)
-        self._hidden = "reasoning" if hides_reasoning(given) else None  # a kind of part
+        self._hidden = "reasoning" if hides_reasoning(given) else None  # the kind of part to omit
         # Agents send a large `max_tokens` whatever the prompt, so it shrinks to fit.
         self.sequences = processor.sequences([self._id], 0, "messages", prompt, params.shrinkable())
         self._begun = False
-        self._sent = 0  # parts
-        self._blocks = 0
+        self._sent = 0  # how many parts have been streamed
+        self._blocks = 0  # how many blocks have been closed
         self._open = ""  # the type of the block that is being streamed
 
     def events(self, sequence: RequestState) -> list[Any]:
@@ -69,9 +75,9 @@ class MessagesCall:
         blocks: list[Json] = []
         broken, calls = sequence.parser.broken_calls if sequence.parser else (), 0
         for kind, text in self._shown(_parts(sequence, 0)):
-            if kind == "arguments":  # as text, so that numbers keep their digits
+            if kind == "arguments":  # they are not parsed, so that numbers keep their digits
                 blocks[-1]["input"] = msgspec.Raw(text.encode())
-                if calls - 1 in broken:  # any `input` would pass for the whole call's
+                if calls - 1 in broken:  # a client would take any `input` for a complete call
                     blocks.pop()
             elif kind == "call":
                 blocks.append(_empty_block(kind, text))
@@ -120,7 +126,7 @@ def _empty_block(kind: str, name: str) -> Json:
 def _ending(sequence: RequestState) -> Json:
     finish = sequence.finish
     assert finish is not None
-    if finish.reason != "stop":  # the API has no word for an abort
+    if finish.reason != "stop":  # Anthropic's API has no stop reason for an abort
         return {"stop_reason": "max_tokens", "stop_sequence": None}
     if isinstance(finish.matched, str):
         return {"stop_reason": "stop_sequence", "stop_sequence": finish.matched}

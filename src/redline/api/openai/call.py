@@ -21,7 +21,7 @@ from redline.spec.settings.table import Settings
 Json = dict[str, Any]
 
 _encode = msgspec.json.Encoder().encode
-_GAP = "\0"
+_GAP = "\0"  # stands for the text while a chunk's fixed parts are encoded
 
 
 @dataclass(slots=True)
@@ -30,12 +30,20 @@ class _Sent:
 
     tokens: int = 0
     pieces: int = 0
-    # Where its chunks differ only in their text: the JSON before that, and after.
+    # If its chunks differ only in their text, these hold the encoded JSON before and after the
+    # text, so that a token costs no new envelope.
     head: bytes = b""
     tail: bytes = b""
 
 
 class OpenAICall(ABC):
+    """One request to chat or to completions, from its checked fields to its reply.
+
+    The constructor may run on a thread, and raises RequestError before anything is submitted. The
+    route then asks for `events` as tokens arrive, or for `reply` at the end. A subclass reads its
+    prompts and words its choices. The events of a stream must join into the unstreamed reply.
+    """
+
     route: ClassVar[Route]
     id_prefix: ClassVar[str]
     reply_object: ClassVar[str]
@@ -48,7 +56,7 @@ class OpenAICall(ABC):
         self._with_prompt_ids = self._with_ids or given.flag("return_prompt_token_ids")
         self._names_are_ids = given.flag("return_tokens_as_token_ids")
         self._most_top = min(MAX_TOP_LOGPROBS, processor.vocab)
-        # How many alternatives to list for each output token and each prompt token, if any at all.
+        # How many alternatives to list for each output and prompt token. None lists no logprobs.
         self._top: int | None = None
         self._prompt_top: int | None = None
         if given.get("prompt_logprobs") is not None:
@@ -69,14 +77,14 @@ class OpenAICall(ABC):
         self._created = int(time.time())
 
         self.sequences: list[RequestState] = []
-        self._first_choices: list[RequestState] = []  # a prompt is counted once, whatever `n`
+        self._first_choices: list[RequestState] = []  # usage counts a prompt once, whatever `n` is
         self._sent: dict[int, _Sent] = {}
 
     def events(self, sequence: RequestState) -> list[Any]:
         sent = self._sent.get(sequence.index)
         opening = sent is None
         if sent is None:
-            sent = self._sent[sequence.index] = self._nothing_sent(sequence)
+            sent = self._sent[sequence.index] = self._start_stream(sequence)
         pieces, first_token = sequence.pieces, sent.tokens
         text = "".join(pieces[sent.pieces :])
         sent.tokens, sent.pieces = len(sequence.tokens), len(pieces)
@@ -101,21 +109,22 @@ class OpenAICall(ABC):
 
     @abstractmethod
     def _choice(self, sequence: RequestState, text: str) -> Json:
-        """A finished sequence, whole."""
+        """Returns the choice for a finished sequence, in a reply that is not streamed."""
 
     @abstractmethod
     def _deltas(
         self, sequence: RequestState, text: str, first_token: int, *, opening: bool
     ) -> list[Json]:
-        """One streamed choice for each chunk that the new text and tokens make."""
+        """Returns one choice for each chunk to stream. Tokens from `first_token` on are new."""
 
-    def _nothing_sent(self, sequence: RequestState) -> _Sent:
+    def _start_stream(self, sequence: RequestState) -> _Sent:
+        """Encodes the fixed parts of the choice's chunks, if those will hold only text."""
         more_than_text = self._running_usage or self._with_ids or sequence.sampling.logprobs
         if more_than_text or sequence.parser or sequence.finish:
             return _Sent()
         choices = self._deltas(sequence, _GAP, 0, opening=False)
         chunk = _encode(self._envelope(self.chunk_object, choices, None))
-        head, _, tail = chunk.rpartition(_encode(_GAP))  # the client's own strings come before
+        head, _, tail = chunk.rpartition(_encode(_GAP))  # the id or model may hold one too
         return _Sent(head=head, tail=tail)
 
     def _add_prompt(
@@ -136,7 +145,7 @@ class OpenAICall(ABC):
         self._first_choices.append(self.sequences[first])
 
     def _prompt_logprobs(self, sequence: RequestState) -> Iterator[Json | None]:
-        """In vLLM's form. A token that is not among the alternatives has no rank."""
+        """Yields vLLM's form. A token that is not among the alternatives has no rank."""
         tokenizer = self._processor.tokenizer
         yield None  # nothing predicts the first token
         for at, logprob in enumerate(sequence.prompt_logprobs):
@@ -174,5 +183,5 @@ class OpenAICall(ABC):
             "total_tokens": prompt_tokens + completion_tokens,
             "prompt_tokens_details": cached if self._report_cache else None,
             "completion_tokens_details": reasoning,
-            **reasoning,  # where SGLang has it
+            **reasoning,  # SGLang reports it at this level
         }

@@ -1,4 +1,4 @@
-"""/v1/chat/completions."""
+"""The replies of /v1/chat/completions. `chat_prompt.py` reads its requests."""
 
 import uuid
 from typing import Any
@@ -14,6 +14,8 @@ from redline.text.reply_parser import Part, ReplyParser, joined
 
 
 class ChatCall(OpenAICall):
+    """Words a reply as a message, from the reasoning, content and calls that its parser finds."""
+
     route = "chat"
     id_prefix = "chatcmpl-"
     reply_object = "chat.completion"
@@ -24,8 +26,8 @@ class ChatCall(OpenAICall):
         super().__init__(given, processor, settings)
         self._tokenizer = processor.need_tokenizer("messages")
         self._stream_reasoning = given.flag("stream_reasoning", True)
-        self._parsed: dict[int, tuple[int, int]] = {}  # by choice: the parts and the calls sent
-        self._hidden = "reasoning" if hides_reasoning(given) else None  # a kind of part
+        self._parsed: dict[int, tuple[int, int]] = {}  # how many parts and calls each choice sent
+        self._hidden = "reasoning" if hides_reasoning(given) else None  # the kind of part to omit
         top = given.integer("top_logprobs", 0, 0, self._most_top)
         if top or given.flag("logprobs"):
             self._top = top
@@ -70,34 +72,36 @@ class ChatCall(OpenAICall):
         index, finish = sequence.index, sequence.finish
         deltas = [_delta(index, {"role": "assistant", "content": sequence.echo})] if opening else []
         if sequence.parser:
-            news = self._news(index, sequence.parser)
+            changes = self._new_parts(index, sequence.parser)
         else:
-            news = [{"content": text}] if text else []
+            changes = [{"content": text}] if text else []
         if len(sequence.tokens) > first_token and (self._top is not None or self._with_ids):
-            first, *news = news or [{"content": ""}]
+            first, *changes = changes or [{"content": ""}]
             logprobs = None if self._top is None else self._logprobs(sequence, first_token)
             ids = {"token_ids": sequence.tokens[first_token:]} if self._with_ids else {}
             deltas.append(_delta(index, first, logprobs) | ids)
-        deltas += [_delta(index, each) for each in news]
+        deltas += [_delta(index, each) for each in changes]
         if finish:
             deltas.append(_delta(index, {}) | _ending(sequence))
         return deltas
 
-    def _news(self, index: int, parser: ReplyParser) -> list[Json]:
+    def _new_parts(self, index: int, parser: ReplyParser) -> list[Json]:
         if parser.thinking and not self._stream_reasoning:
             return []
         sent, calls = self._parsed.get(index, (0, 0))
-        news: list[Json] = []
+        changes: list[Json] = []
         for kind, text in joined(parser.parts[sent:]):
             if kind == "call":
-                news.append({"tool_calls": [_call(text, "") | {"index": calls}]})
+                changes.append({"tool_calls": [_call(text, "") | {"index": calls}]})
                 calls += 1
             elif kind == "arguments":
-                news.append({"tool_calls": [{"index": calls - 1, "function": {"arguments": text}}]})
+                changes.append(
+                    {"tool_calls": [{"index": calls - 1, "function": {"arguments": text}}]}
+                )
             elif kind != self._hidden:
-                news.append({"content" if kind == "content" else "reasoning_content": text})
+                changes.append({"content" if kind == "content" else "reasoning_content": text})
         self._parsed[index] = len(parser.parts), calls
-        return news
+        return changes
 
     def _logprobs(self, sequence: RequestState, first: int) -> Json:
         def position(at: int) -> Json:

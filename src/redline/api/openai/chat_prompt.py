@@ -21,6 +21,8 @@ _PREFILL_FLAGS = ("prefix", "partial", "wo_eos")  # DeepSeek's and Moonshot's, o
 
 
 class RenderedChat(NamedTuple):
+    """The prompt as text, with what was read from the request on the way."""
+
     text: str
     add_special_tokens: bool  # whether the tokenizer adds its own to those of the template
     prefill: str  # the start of the reply, which the text already holds

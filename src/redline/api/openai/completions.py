@@ -1,4 +1,4 @@
-"""/v1/completions."""
+"""The requests and replies of /v1/completions."""
 
 from collections.abc import Iterable, Iterator
 from itertools import chain
@@ -20,6 +20,8 @@ _DEFAULT_NEW_TOKENS = 16
 
 
 class CompletionCall(OpenAICall):
+    """Continues one prompt or a batch, as text or token ids, with no template and no parser."""
+
     route = "completions"
     id_prefix = "cmpl-"
     reply_object = chunk_object = "text_completion"
@@ -34,7 +36,7 @@ class CompletionCall(OpenAICall):
         self._tokenizer = processor.tokenizer
         self._with_ids |= processor.tokenizer is None
         wanted = given.get("logprobs")
-        scored = wanted is not None and wanted is not False  # 0 asks for the tokens' own only
+        scored = wanted is not None and wanted is not False  # 0 asks for no alternatives
         if scored:
             self._top = 0 if wanted is True else given.integer("logprobs", 0, 0, self._most_top)
         special = given.flag("add_special_tokens", True)
@@ -54,7 +56,8 @@ class CompletionCall(OpenAICall):
                     raise RequestError("echo", f"may repeat {MAX_ECHOED_CHARACTERS} characters")
                 for sequence in self.sequences[-params.choices :]:
                     sequence.echo = echo
-        self._places: dict[int, tuple[Detokenizer, int]] = {}  # how far each choice's offsets are
+        # For each choice: the detokenizer that measures `text_offset`, and the next offset.
+        self._offsets: dict[int, tuple[Detokenizer, int]] = {}
 
     def _choice(self, sequence: RequestState, text: str) -> Json:
         return self._part(sequence, text, 0, opening=True)
@@ -62,8 +65,8 @@ class CompletionCall(OpenAICall):
     def _deltas(
         self, sequence: RequestState, text: str, first_token: int, *, opening: bool
     ) -> list[Json]:
-        news = text or sequence.finish or sequence.sampling.logprobs or self._with_ids
-        if news or (opening and self._echo):
+        has_output = text or sequence.finish or sequence.sampling.logprobs or self._with_ids
+        if has_output or (opening and self._echo):
             return [self._part(sequence, text, first_token, opening=opening)]
         return []
 
@@ -92,7 +95,7 @@ class CompletionCall(OpenAICall):
         logprobs: Iterable[float | None] = map(finite, sequence.logprobs[first:])
         tops: Iterable[Json | None] = (self._alternatives(scores[at]) for at in new)
         offsets: Iterable[int] = self._output_offsets(sequence, tokens)
-        if with_prompt:  # nothing predicts its first token
+        if with_prompt:  # the prompt's first token has no logprob
             scored = len(sequence.prompt_logprobs)
             prompt = sequence.prompt[: 1 + scored]
             tokens = chain(prompt, tokens)
@@ -112,7 +115,7 @@ class CompletionCall(OpenAICall):
         return dict(zip(names, map(finite, row.top_logprobs), strict=False))
 
     def _name(self, token: int) -> str:
-        """Names are keys in `top_logprobs`, so tokens without whole text must differ too."""
+        """Names are keys in `top_logprobs`, so a token that is not valid text needs its own too."""
         tokenizer = None if self._names_are_ids else self._tokenizer
         data = tokenizer.token_bytes(token) if tokenizer else b""
         try:
@@ -124,14 +127,14 @@ class CompletionCall(OpenAICall):
         if self._tokenizer is None:
             yield from (0 for _ in tokens)
             return
-        detokenizer, offset = self._places.get(sequence.index) or (
+        detokenizer, offset = self._offsets.get(sequence.index) or (
             Detokenizer(self._tokenizer, skip_special_tokens=sequence.rules.skip_special_tokens),
             len(sequence.echo),
         )
         for token in tokens:
             yield offset
             offset += len(detokenizer.add(token))
-        self._places[sequence.index] = detokenizer, offset
+        self._offsets[sequence.index] = detokenizer, offset
 
     def _prompt_offsets(self, tokens: Iterable[int], text: str) -> Iterator[int]:
         if self._tokenizer is None:
@@ -147,7 +150,7 @@ class CompletionCall(OpenAICall):
 
 
 def _prompts(value: Any) -> list[tuple[str, Any]]:
-    """Each prompt, as a string or a list of ids, with its field's name."""
+    """Returns each prompt's field name and value, which is a string or a list of ids."""
     if not isinstance(value, str | list):
         raise fields.mismatch("prompt", "a string, a list of token ids, or a list of those", value)
     if isinstance(value, list) and value and isinstance(value[0], str | list):

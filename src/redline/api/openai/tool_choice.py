@@ -22,10 +22,12 @@ _shared_tools: WeakValueDictionary[bytes, Tool] = WeakValueDictionary()
 
 @dataclass(frozen=True)
 class ToolChoice:
+    """A request's tools, and the rules for calling them."""
+
     offered: list[Any]  # for the template's `tools`, as the client wrote them
     allowed: dict[str, Tool]  # those that the model may call, by name
-    required: bool
-    parallel: bool
+    required: bool  # the reply must be a call
+    parallel: bool  # it may hold several
     narrowed: bool = False  # some tools are offered, but not allowed
 
     @property

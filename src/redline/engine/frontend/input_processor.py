@@ -50,18 +50,23 @@ class Params:
 
     sampling: Sampling
     rules: TextRules
-    choices: int
-    seeded: bool
-    needed: int  # new tokens that must fit; a default limit shrinks instead
-    needed_by: str | None  # the field that asked for them
+    choices: int  # `n`
+    seeded: bool  # whether `sampling.seed` was given, rather than left to chance
+    needed: int  # new tokens that must fit in the context, or the request is refused
+    needed_by: str | None  # the field that asked for that many, which the refusal names
 
     def shrinkable(self) -> "Params":
-        """With a limit that shrinks to fit, like a default one."""
+        """Returns a copy whose token limit shrinks to fit the context, as a default one does."""
         return dataclasses.replace(self, needed=min(self.needed, 1), needed_by=None)
 
 
 class InputProcessor:
-    """Holds the model's tokenizer and limits. Safe to call from several threads."""
+    """Turns the fields of a request into checked token ids and sampling parameters.
+
+    It owns the tokenizer, the chat template and the request defaults. Every wire format calls it,
+    from the event loop or from threads. The core trusts what it returns, so every limit on a
+    sequence must be checked here.
+    """
 
     def __init__(self, launch: Launch) -> None:
         settings = launch.settings
@@ -102,7 +107,7 @@ class InputProcessor:
         self._eos_ids = end_ids(launch, self.tokenizer)
         self.max_length: int = min(settings.context_length, settings.max_total_tokens)
         holder = "context" if self.max_length == settings.context_length else "cache"
-        self._room = f"the {holder} length is {self.max_length} tokens"
+        self._limit = f"the {holder} length is {self.max_length} tokens"
         self._seeds = random.Random(settings.random_seed)
         self.defaults = read_defaults(launch, self.traits, lambda own: self._params(own, own, None))
         logger.info("%s", self.defaults.line())
@@ -119,7 +124,7 @@ class InputProcessor:
         text = fields.string(field, text)
         tokenizer = self.need_tokenizer(field)
         if tokenizer.far_exceeds(text, self.max_length):
-            raise RequestError(field, f"has {len(text)} characters, but {self._room}")
+            raise RequestError(field, f"has {len(text)} characters, but {self._limit}")
         if not text:
             raise RequestError(field, "is empty")
         ids = tokenizer.encode(text, add_special_tokens=add_special_tokens)
@@ -135,7 +140,10 @@ class InputProcessor:
         return fields.token_ids(field, ids, self.vocab, self.max_length)
 
     def params(self, given: Fields, default_limit: int | None) -> Params:
-        """Takes OpenAI's and SGLang's spellings. With no default limit, the context is one."""
+        """Reads the sampling parameters and any grammar, on a route other than chat.
+
+        `default_limit` is the route's default for max_new_tokens; None is the whole context.
+        """
         params = self._params(given, self.defaults.fill(given, chat=False), default_limit)
         grammar = self.new_grammar()
         if constraint := read_constraint(given, grammar):
@@ -143,14 +151,14 @@ class InputProcessor:
         return params
 
     def chat_params(self, given: Fields, form: ReplyForm | None) -> Params:
-        """Has chat's defaults, and no grammar yet. `form` says how to parse the reply."""
+        """Reads chat's sampling parameters, but no grammar. `form` says how to parse the reply."""
         return self._params(given, self.defaults.fill(given, chat=True), None, form)
 
     def new_grammar(self) -> Grammar:
         return Grammar(self._spacing)
 
     def constrain(self, params: Params, field: str, grammar: str) -> Params:
-        """A grammar decides when the reply may end, and ends it with EOS."""
+        """Adds a grammar. It ends the reply with EOS, so EOS stops even under `ignore_eos`."""
         self.need_tokenizer(field)
         if params.sampling.min_new_tokens:
             raise RequestError(field, "cannot be given together with min_new_tokens")
@@ -215,17 +223,20 @@ class InputProcessor:
         params: Params,
         **scoring: Any,
     ) -> list[RequestState]:
-        """One for each choice. `field` names the prompt; `scoring` goes into `Sampling`."""
-        room = self.max_length - len(prompt)
-        if params.needed > room:
+        """Makes one sequence for each choice.
+
+        `field` names the prompt in errors, and `scoring` holds the logprob fields of `Sampling`.
+        """
+        available = self.max_length - len(prompt)
+        if params.needed > available:
             raise RequestError(
                 params.needed_by or field,
-                f"{len(prompt)} prompt tokens and {params.needed} new do not fit: {self._room}",
+                f"{len(prompt)} prompt tokens and {params.needed} new do not fit: {self._limit}",
             )
         seed = params.sampling.seed if params.seeded else self._seeds.getrandbits(64)
-        most = min(params.sampling.max_new_tokens, room)
+        most = min(params.sampling.max_new_tokens, available)
         sampling = replace(params.sampling, max_new_tokens=most, **scoring)
-        packed = array("i", prompt)  # a ninth of a list's size, for as long as the request waits
+        packed = array("i", prompt)  # a list of ints would take nine times the memory
         sequences = [
             RequestState(
                 rid,
@@ -245,7 +256,7 @@ class InputProcessor:
         if not length:
             raise RequestError(field, "is empty")
         if length > self.max_length:
-            raise RequestError(field, f"has {length} tokens, but {self._room}")
+            raise RequestError(field, f"has {length} tokens, but {self._limit}")
 
     def _stop_ids(self, given: Fields) -> tuple[int, ...]:
         ids = set() if given.flag("ignore_eos") else set(self._eos_ids)
@@ -282,7 +293,7 @@ class InputProcessor:
 
 
 def model_name(given: Fields, default: str) -> str:
-    """Any name is taken. Each event of a stream repeats it."""
+    """Any name is accepted. Its length is limited because each event of a stream repeats it."""
     name = given.string("model")
     if len(name) > MAX_NAME_LENGTH:
         raise RequestError("model", f"may have {MAX_NAME_LENGTH} characters")
@@ -297,7 +308,7 @@ def request_id(field: str, value: Any) -> str:
 
 
 def _choice_seed(seed: int, choice: int) -> int:
-    """Hashed, so that the choices of seeds 1 and 2 do not overlap. The first keeps the seed."""
+    """The first choice keeps the seed. Others hash it, so that seeds 1 and 2 share no choice."""
     if choice == 0:
         return seed
     return int.from_bytes(hashlib.blake2b(f"{seed} {choice}".encode(), digest_size=8).digest())

@@ -22,10 +22,12 @@ from redline.spec.step import MAX_DRAFTS, PAGE_TOKENS
 from redline.spec.weight_formats import WeightFormat
 
 _RUNNING_REQUESTS = {"cuda": 256, "cpu": 128}
-_CHUNK_TOKENS = {"cuda": 8192, "cpu": 256}  # every stream waits while a chunk is computed
+# Every stream waits while a chunk is prefilled, so the slower CPU gets smaller chunks.
+_CHUNK_TOKENS = {"cuda": 8192, "cpu": 256}
 _PREFILL_TOKENS = 16384
 _DRAFTS = {"NEXTN": 3, "NGRAM": 8}
-# The names that are absent stand for a layout on disk, which may hold either format.
+# The weight format that each --quantization names. `modelopt` and `compressed-tensors` are left
+# out, because they name a way of storing weights, which may be in either format.
 _FORMATS: dict[str, WeightFormat] = {"fp8": "fp8", "modelopt_fp4": "nvfp4", "nvfp4": "nvfp4"}
 _CONSTANTS = (
     ("trust_remote_code", False, "a checkpoint's code is never run"),
@@ -44,7 +46,7 @@ def resolve(
     stored_bytes: int | None = None,
     local: bool = False,
 ) -> tuple[Settings, ModelShape]:
-    """Returns the shape too, which speculation and the formats of weights change.
+    """Returns the settings, and the model's shape as speculation and quantization change it.
 
     `stored_bytes` is the size of the tensors to load; without it, the shape gives the size.
     `local` says that the model is a folder rather than a Hugging Face name.
@@ -69,7 +71,7 @@ def resolve(
 
 
 def shape_with_formats(shape: ModelShape, quantization: str | None) -> ModelShape:
-    """The shape that dummy weights get under this `quantization`."""
+    """Returns the shape that dummy weights get under this `quantization`."""
     return _settle_formats(
         PendingSettings({"quantization": quantization, "load_format": "dummy"}), shape
     )
@@ -176,7 +178,7 @@ def _settle_routing(pending: PendingSettings, shape: ModelShape) -> None:
 def _settle_device(
     pending: PendingSettings, hardware: Hardware, shape: ModelShape
 ) -> Gpu | Hardware:
-    """Returns whichever's memory will hold the model: of several ranks, the least that one gets."""
+    """Returns the GPU or host that will hold the model, with the least free memory of any rank."""
     indices = gpus_here(pending)
     index = indices[0]
     if pending["dtype"] == "float32":
