@@ -63,7 +63,7 @@ def test_a_node_joins_past_strangers_serves_and_is_named_when_it_goes(group):
     [
         (lambda join: {"version": "0.0"}, "node 1 runs Redline '0.0'"),
         (lambda join: {"settings": join.settings | {"ep_size": "2"}}, "--ep-size is '2' on node 1"),
-        (lambda join: {"shape": replace(join.shape, layers=3)}, "another model"),
+        (lambda join: {"shape": replace(join.shape, hidden=8)}, "another model"),
         (lambda join: {"weights": "0" * 32}, "node 1 has other weights"),
         (lambda join: {"rank": 0}, "two machines say that they are node 0"),
         (lambda join: {"cache_tokens": 640}, "give every node --max-total-tokens 640"),

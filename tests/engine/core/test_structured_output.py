@@ -15,6 +15,7 @@ from redline.api.replies import json_pieces
 from redline.engine.core import structured_output
 from redline.spec.errors import RequestError
 from redline.text.matcher import GrammarError, Matcher
+from tests.api.test_overload import until
 from tests.engine.test_exactness import assert_same_bits
 from tests.engine.test_hybrid import HYBRID
 
@@ -127,6 +128,8 @@ def test_a_slow_grammar_stalls_no_other_request(engine, monkeypatch, stuck_at):
             ["b", "c"], [{"min_tokens": 5, "max_tokens": 5}, {"regex": "[0-9]{3}"}]
         )
         assert len(free["output_ids"]) == 5 and digits["text"].isdigit() and not waiting.done()
+        for _ in range(3):  # with no step to report, the core still shows that it is alive
+            until(lambda heard_at=engine._core.heard_at: engine._core.heard_at > heard_at)
         freed.set()
         assert waiting.result()["text"] == expected
 

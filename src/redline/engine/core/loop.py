@@ -49,7 +49,7 @@ MakeWorker = Callable[[WorkerConfig], "Worker"]
 
 # In choosing a cache, a request that is there already weighs as much as this many prompt tokens.
 _REQUEST_TOKENS = 256
-_HEARTBEAT_MS = 250  # while requests wait for the other half of a pair, which is no stall of ours
+_HEARTBEAT_MS = 250  # while requests wait for a grammar thread, or for the other half of a pair
 
 
 def load_worker(config: WorkerConfig) -> "Worker":
@@ -156,10 +156,13 @@ class EngineCore:
                 self._handle(message)
             timeout_ms = executor.poll()
             if self._disagg:
-                timeout_ms = _least(timeout_ms, self._disagg.poll(), self._heartbeat(self._disagg))
+                timeout_ms = _least(timeout_ms, self._disagg.poll())
+                if self._disagg.is_busy:
+                    timeout_ms = _least(timeout_ms, self._heartbeat())
             for dp_rank in self._dp_ranks:
                 if dp_rank.grammar_masks.is_working:
                     dp_rank.grammar_masks.poll()
+                    self._heartbeat()
                     timeout_ms = 1  # grammar threads cannot wake poll(), so check every millisecond
             if [replica for replica in self._replicas if replica.advance()]:
                 timeout_ms = 0
@@ -203,8 +206,9 @@ class EngineCore:
 
         return min(self._dp_ranks, key=work)
 
-    def _heartbeat(self, disagg: PrefillSender | DecodeReceiver) -> int | None:
-        if not disagg.is_busy or any(dp_rank.scheduler.in_flight for dp_rank in self._dp_ranks):
+    def _heartbeat(self) -> int | None:
+        """Shows the front end that the core is alive, where no step is in flight to show it."""
+        if any(dp_rank.scheduler.in_flight for dp_rank in self._dp_ranks):
             return None
         if time.monotonic() - self._reported_at > _HEARTBEAT_MS / 1000:
             self._report(self._dp_ranks[0], StepOutputs())

@@ -86,6 +86,7 @@ def await_nodes(launch: Launch, listener: Listener, front: Link) -> dict[int, Ch
                 try:
                     [join] = Decoder(Join).feed(first_message)
                 except ValueError:
+                    _log.warning("A node was turned away; does it run Redline %s?", __version__)
                     connection.close()
                     continue
                 channel = Channel(connection, Decoder(FromRank))
