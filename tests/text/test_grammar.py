@@ -162,6 +162,8 @@ def test_a_tool_of_many_arguments_still_needs_each_required_one_once(speaker, sy
 def test_a_strict_tool_is_refused_for_a_rule_that_no_grammar_enforces(syntax):
     schema = {"properties": {"a": {}, "b": {}}, "dependentRequired": {"a": ["b"]}}
     assert not validate(grammar_for(syntax, schema))
+    closed = {"properties": {"a": {}}, "unevaluatedProperties": False}
+    assert not validate(grammar_for(syntax, closed, strict=True))
     with pytest.raises(GrammarError, match="dependentRequired"):
         grammar_for(syntax, schema, strict=True)
 
@@ -174,6 +176,9 @@ def test_a_valid_call_may_end_unclosed_reasoning(speaker, syntax):
     assert speaker.accepts(grammar, f"{call} Yes.</think>{call}")
     assert not speaker.accepts(grammar, mention + call.replace("3", "-3"))
     assert not speaker.accepts(grammar, mention)
+    rules = Grammar(Spacing())
+    free = rules.finish(rules.text_or_calls(syntax_named(syntax), [*TOOLS.values()]), "optional")
+    assert speaker.accepts(free, f"<think>{mention}</think>Yes.{call}")
 
 
 @pytest.mark.parametrize(

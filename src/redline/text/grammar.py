@@ -37,8 +37,9 @@ class Grammar:
         if self._thought_calls:  # the reply may also end with a call, without `</think>`
             call, mention = self._thought_calls
             thought = f"({call} | {mention})* ({thought} | {call})"
-        whole = thought if thinking == "open" else f"{literal(THINK)} {thought} | {reply}"
-        rules.define("reasoned", whole)
+        if thinking == "optional":  # a greedy lexeme would lose the mark to a reply of free text
+            thought = f"{rules.shortest(literal(THINK))} {thought} | {reply}"
+        rules.define("reasoned", thought)
         return rules.source("reasoned")
 
     def json(self, schema: Mapping[str, Any], *, lenient: bool = False) -> str:

@@ -51,9 +51,10 @@ class Rules:
         self._lines.append(f"{head}: {expression}")
 
     def rule(self, expression: str, attributes: str = "") -> str:
+        self.charge(len(expression))  # even a repeat took time to build
         if (definition := attributes + expression) not in self._names:
             name = self._names[definition] = self.reserve()
-            self.define(name + attributes, expression)
+            self._lines.append(f"{name}{attributes}: {expression}")
         return self._names[definition]
 
     def shortest(self, regex: str) -> str:

@@ -76,6 +76,7 @@ def _typed_value(rng, text):
             ({"type": "boolean"}, rng.random() < 0.5),
             ({"items": {"type": "string"}}, [text, "\n".join(MARKS)]),
             ({"type": "array", "items": edit}, [{"all": True, "old": text}]),
+            ({"additionalProperties": edit}, {"C:\\a": {"all": False, "old": text}}),
             ({"type": "object"}, {text: [None, "".join(MARKS)]}),
         ]
     )

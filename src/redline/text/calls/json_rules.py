@@ -20,13 +20,19 @@ _MAX_CONJUNCTS = 256
 _VISIT_CHARACTERS = 64  # charged for each subschema visited, which bounds the time spent here
 _FLAG_BITS = 48  # of the parameter, one for each key; the rest count any further required keys
 _COUNTER = f"[{_FLAG_BITS}:64]"
-_OTHER_KEY = r'/[^"\\\x00-\x1f]{1,256}/'  # a key that the schema does not name
+_OTHER_KEY = r'/([^"\\\x00-\x1f]|\\["\\nt]){1,256}/'  # a key that the schema does not name
 _COMBINERS = ("$ref", "$dynamicRef", "allOf", "anyOf", "oneOf")
 # The keywords of objects and arrays that these rules do not enforce.
 _UNENFORCED = (
     *("not", "if", "const", "enum", "propertyNames", "minProperties", "maxProperties"),
     *("dependentSchemas", "dependentRequired", "dependencies", "unevaluatedProperties"),
     *("prefixItems", "contains", "uniqueItems", "unevaluatedItems"),
+)
+# With these values they ask for nothing, or only for what the rules do anyway.
+_HARMLESS = (
+    ("uniqueItems", False),
+    ("propertyNames", {"type": "string"}),
+    ("unevaluatedProperties", False),
 )
 
 
@@ -180,12 +186,13 @@ class JsonRules:
         return either([*own, self.compiled({"anyOf": rest})] if rest else own)
 
     def _container(self, nodes: list[Node]) -> str | None:
-        """An object with named keys, or an array that may hold such. None for anything else."""
+        """An object with described members, or an array of containers. Otherwise None."""
         kinds = self._schema.types(*nodes).kinds & {"object", "array"}
         if len(kinds) != 1 or (_unenforced(nodes) and self._tool.strict):
             return None
         if kinds == {"object"}:
-            named = any(mapped(node, "properties") for node in nodes)
+            words = "properties", "additionalProperties"
+            named = any(mapped(node, word) for node in nodes for word in words)
             fixed = any(word in node for node in nodes for word in ("const", "enum"))
             members = self._members(nodes, is_open=True) if named and not fixed else None
             return self.object(members) if members else None
@@ -231,6 +238,7 @@ class JsonRules:
             if schema is not False
         ]
         extra = [node["additionalProperties"] for node in nodes if "additionalProperties" in node]
+        is_open &= not any(node.get("unevaluatedProperties") is False for node in nodes)
         if (extra or is_open) and not any(each is False for each in extra):
             unmatched = (f"~{each}" for each in regexes if each != _OTHER_KEY)
             others.append((" & ".join([unnamed, *unmatched]), extra))
@@ -260,7 +268,13 @@ def without_combiners(node: Node) -> Node:
 
 
 def _unenforced(nodes: Sequence[Node]) -> str | None:
-    return next((word for node in nodes for word in _UNENFORCED if word in node), None)
+    used = (
+        word
+        for node in nodes
+        for word in _UNENFORCED
+        if word in node and (word, node[word]) not in _HARMLESS
+    )
+    return next(used, None)
 
 
 def _subschemas(node: Node, key: str) -> list[Any]:

@@ -92,8 +92,10 @@ class TagRules:
 
         The lexer cannot follow both at once, and would always choose the string's member.
         """
-        is_string = {"string" in types.kinds for types in self._tool.possible_types(key)}
-        return len(is_string) > 1 and not (self._tool.strict or self._tags.json_open)
+        if self._tool.strict or self._tags.json_open:
+            return False
+        self._rules.charge(len(self._tool.nodes))
+        return len({"string" in types.kinds for types in self._tool.possible_types(key)}) > 1
 
     def _value(self, nodes: Sequence[Any]) -> tuple[str, str]:
         """A value with the marks around it. Strings stand as they are, and all else as JSON."""
