@@ -6,7 +6,11 @@ from redline.text.tokenizer import Tokenizer
 
 
 class Detokenizer:
-    """Holds back the bytes of an unfinished character, so no piece ever has to be taken back."""
+    """Decodes one sequence's tokens for its `RequestState`.
+
+    It holds back the bytes of an unfinished character, so text that it has returned never changes.
+    `keep_markup` keeps the special tokens that mark reasoning and tool calls, for the parser.
+    """
 
     __slots__ = ("_pending", "_skipped", "_token_bytes")
 

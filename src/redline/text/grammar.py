@@ -26,9 +26,11 @@ class Grammar:
 
     def __init__(self, spacing: Spacing) -> None:
         self._rules = Rules(spacing)
-        self._thought_calls: tuple[str, str] | None = None  # a call; a mention of its opening mark
+        # Expressions for reasoning up to the end of a call, and up to a mention of its mark.
+        self._thought_calls: tuple[str, str] | None = None
 
     def finish(self, reply: str, thinking: Thinking = "off") -> str:
+        """The grammar's source. Unless `thinking` is off, free reasoning may precede `reply`."""
         rules = self._rules
         if thinking == "off":
             return rules.source(reply)
@@ -69,7 +71,7 @@ class Grammar:
         return f"({either(forms)}* {ANY_TEXT})"
 
     def calls(self, syntax: Syntax, tools: Sequence[Tool], *, parallel: bool) -> str:
-        """Nothing but calls."""
+        """A reply that consists only of calls."""
         inside = self._inside_block(syntax, tools, parallel)
         block = inside if syntax.single else f"{self.one_of(syntax.opens)} {inside}"
         if parallel and not (syntax.one_block or syntax.single):
@@ -77,7 +79,7 @@ class Grammar:
         return f"({block})"
 
     def text_or_calls(self, syntax: Syntax, tools: Sequence[Tool]) -> str:
-        """Free text, in which any call is valid."""
+        """Free text, in which every call must be valid."""
         inside = self._inside_block(syntax, tools, True)
         text = self.tagged_text({mark: [("", inside, "")] for mark in syntax.opens})
         if not syntax.bare:

@@ -8,7 +8,7 @@ from typing import Any
 
 from redline.text.matcher import GrammarError
 
-MAX_CHARACTERS = 2**25  # of a whole grammar
+MAX_CHARACTERS = 2**25  # the largest size of a whole grammar
 
 ANY_TEXT = "/(?s:.*)/"
 _BOUNDED_WHITESPACE = r"[ \t\n\r]{1,20}"  # without a bound, a weak model can write it for ever
@@ -85,7 +85,7 @@ class Rules:
         return self._names[text]
 
     def charge(self, characters: int) -> None:
-        """Each argument gets a copy of what it refers to, so a small schema can grow vast."""
+        """Counts against the size limit, since references can make a small schema expand vastly."""
         self._characters += characters
         if self._characters > MAX_CHARACTERS:
             raise GrammarError(f"would need a grammar of more than {MAX_CHARACTERS} characters")

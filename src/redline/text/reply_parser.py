@@ -16,7 +16,7 @@ Kind = Literal["reasoning", "content", "call", "arguments"]
 # "open": the prompt has opened the reasoning. "optional": the model may. "off": there is none.
 Thinking = Literal["open", "optional", "off"]
 
-_MAX_TRIALS = 4  # calls in unclosed reasoning from which the rest of the reply is parsed again
+_MAX_TRIALS = 4  # the most calls in unclosed reasoning from which the reply's rest is parsed
 
 
 class Part(NamedTuple):
@@ -67,7 +67,7 @@ class ReplyParser:
         self._said = False  # the reasoning or content being read has more than whitespace
         self._trims = False  # leading whitespace is dropped
         self._answering = False  # the content being read is subject to stop strings
-        self._forced = False  # the next `</think>` is ours, so it ends the reasoning
+        self._forced = False  # a budget added the next `</think>`, so it is part of no argument
         self._machine = self._reply()
 
     def feed(self, text: str) -> None:

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 class StopFinder:
     """Releases text only once it cannot be the start of a stop string.
 
-    The stop that is completed first wins, and the longest of those that end together, so the
-    result does not depend on where the pieces were cut.
+    `RequestState` uses one for plain text, and `ReplyParser` one for a parsed reply's answer. The
+    stop string that ends first wins, and among those that end together the longest. So the result
+    does not depend on where the pieces were cut.
     """
 
     __slots__ = ("_held", "_keep_stop", "_open", "_stops", "matched")
@@ -16,7 +17,7 @@ class StopFinder:
         self._stops = stops
         self._keep_stop = keep_stop
         self._held = ""
-        self._open = [0] * len(stops)  # for each stop, how much of it the text ends with
+        self._open = [0] * len(stops)  # for each stop, the length of its prefix that ends the text
         self.matched: str | None = None
 
     def add(self, piece: str) -> str:
@@ -37,15 +38,15 @@ class StopFinder:
         return text[:safe]
 
     def finish(self) -> str:
-        """The text has ended, so what was held is not a stop."""
+        """Returns the held text, which can no longer become a stop string."""
         held, self._held, self._open = self._held, "", [0] * len(self._stops)
         return held
 
 
 def _open_match(text: str, stop: str, first: int) -> int:
-    """The length of the longest end of `text` that begins `stop`.
+    """The length of the longest suffix of `text` that is a prefix of `stop`.
 
-    Places before `first` were ruled out by earlier pieces, so each is given up only once.
+    Earlier pieces ruled out the indices before `first`, so each index is rejected only once.
     """
     at = text.find(stop[0], max(first, len(text) - len(stop) + 1))
     while at >= 0 and not stop.startswith(text[at:]):

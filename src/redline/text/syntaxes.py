@@ -1,4 +1,4 @@
-"""How each family of models writes its tool calls. The parser and the grammars both read this."""
+"""How each model family writes its tool calls, for both the parser and the grammars."""
 
 # DeepSeek's marks are full-width bars.
 # ruff: noqa: RUF001
@@ -10,14 +10,19 @@ THINK, END_THINK = "<think>", "</think>"
 
 @dataclass(frozen=True, kw_only=True)
 class Tags:
-    """A call as tags. The strings are as the model writes them; the parser forgives whitespace."""
+    """The marks of a syntax that writes each argument unquoted between tags.
+
+    A call is `call_open`, the name, `name_close`, the arguments and `call_close`. An argument is
+    `key_open`, the key, `key_close`, `value_open`, the value and `value_close`. The marks include
+    the line breaks that the template writes, which the parser does not insist on.
+    """
 
     call_open: str = ""
     name_close: str = ""
     key_open: str
     key_close: str
     value_open: str
-    json_open: str = ""  # in place of `value_open`, where the syntax tells JSON from strings
+    json_open: str = ""  # replaces `value_open` before a value that is not a string
     value_close: str
     call_close: str = ""
     python_words: bool = False  # some templates write `True`, `False` and `None`
@@ -25,17 +30,20 @@ class Tags:
 
 @dataclass(frozen=True, kw_only=True)
 class Syntax:
-    """Calls come in blocks. Without `tags`, a call is a JSON object of a name and arguments."""
+    """One family's way to write calls, in blocks between an opening and a closing mark.
 
-    opens: tuple[str, ...]
+    Without `tags`, a call is a JSON object with a name and arguments.
+    """
+
+    opens: tuple[str, ...]  # any of these marks opens a block
     close: str = ""
     tags: Tags | None = None
-    one_block: bool = False  # holds all the calls; otherwise each has its own
-    between: str = ""  # two blocks
-    before_json: str = ""
+    one_block: bool = False  # one block holds all the calls, instead of one block for each
+    between: str = ""  # the text between two blocks
+    before_json: str = ""  # the text between the opening mark and the JSON
     arguments_key: str = "arguments"
-    bare: str = ""  # a reply that starts with one of these characters may be a block, unopened
-    single: bool = False  # the template takes one call a turn, which has no opening mark
+    bare: str = ""  # a reply that starts with one of these characters may be a block without a mark
+    single: bool = False  # the template allows one call in a turn, and writes no mark before it
 
 
 _SYNTAXES = {
@@ -80,12 +88,12 @@ _SYNTAXES = {
             call_close="\n</｜DSML｜invoke>",
         ),
     ),
-    # The template asks for the first, and the published weights write the second.
+    # Granite's template asks for the first mark, but the published weights write the second.
     "granite": Syntax(opens=("<|tool_call|>", "<tool_call>"), one_block=True, bare="[{"),
     "llama3": Syntax(opens=("<|python_tag|>",), arguments_key="parameters", bare="{", single=True),
 }
 
-# What gives a template's syntax away, the most telling first.
+# Text that identifies a template's syntax. The first entry that a template contains wins.
 _SIGNS = {
     "<｜DSML｜": "deepseekv4",
     "<arg_key>": "glm47",
@@ -108,5 +116,5 @@ def syntax_named(name: str) -> Syntax:
 
 
 def parser_for(template: str) -> str | None:
-    """The name of the syntax that a template's text shows."""
+    """The name of the syntax that a chat template uses, judged by its source."""
     return next((name for sign, name in _SIGNS.items() if sign in template), None)

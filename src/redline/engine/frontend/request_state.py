@@ -28,19 +28,23 @@ _LOGPROB_OF_NEVER = -9999.0  # OpenAI's stand-in, since JSON has no infinities
 
 @dataclass(frozen=True, slots=True)
 class TextRules:
+    """How a sequence's tokens become text, and where that text ends."""
+
     stops: tuple[str, ...] = ()
-    keep_stop: bool = False
+    keep_stop: bool = False  # the stop string or token stays in the text
     skip_special_tokens: bool = True
-    form: ReplyForm | None = None  # where the text is to be parsed
-    grammar_field: str = ""  # that asked for the grammar, if there is one
+    form: ReplyForm | None = None  # set if the text is to be parsed for reasoning or tool calls
+    grammar_field: str = ""  # the request's field that asked for a grammar, for errors to name
 
 
 @dataclass(frozen=True, slots=True)
 class Finish:
+    """Why a sequence ended."""
+
     reason: Literal["stop", "length", "abort", "error"]
     matched: int | str | None = None  # the stop token or string
     message: str = ""
-    field: str = ""  # of the request, where that caused the error
+    field: str = ""  # the request's field to blame, if the request caused the error
 
     def error(self) -> RequestError | EngineError:
         return RequestError(self.field, self.message) if self.field else EngineError(self.message)
@@ -54,7 +58,12 @@ class Continuation(NamedTuple):
 
 
 class RequestState:
-    """Every list only grows, so a reader needs no more than its own place in each."""
+    """Holds one sequence's prompt, and turns its tokens into text, parsed parts and a finish.
+
+    `InputProcessor` creates it, `CoreClient` feeds it on the event loop, and a `Call` reads it to
+    write the response. Every list only grows, so a reader needs only its own index into each. The
+    result depends on the tokens alone, not on how steps grouped them.
+    """
 
     def __init__(
         self,
@@ -66,37 +75,37 @@ class RequestState:
         tokenizer: Tokenizer | None,
     ) -> None:
         self.rid = rid
-        self.index = index  # among the sequences of its call
+        self.index = index  # its position among the sequences of its `Call`
         self.prompt = prompt
         self.sampling = sampling
         self.rules = rules
-        self.echo = ""  # the prompt's text, where the reply is to start with it
-        self.asked_tokens = 0  # the new tokens that the request named, as opposed to a default
-        # About what each generated token takes here, with its text and its scores.
+        self.echo = ""  # the prompt's text, if the reply must start with it
+        self.asked_tokens = 0  # the new tokens that must fit; a default limit counts as one
+        # The approximate memory of each generated token, with its text and its scores.
         self.bytes_per_token = _TOKEN_BYTES + SCORE_BYTES * (self.scores_per_position - 1)
         self.bootstrap: Bootstrap | None = None
-        self.api_key = ""  # of the caller, who alone may abort it
+        self.api_key = ""  # only a caller with this key may abort the sequence
 
         self.tokens: list[int] = []
-        self.pieces: list[str] = []  # the text that is safe to show; none is empty
-        self.logprobs = array("f")  # one for each token, if asked for; `scores` likewise
+        self.pieces: list[str] = []  # the decoded text so far, in pieces that are never empty
+        self.logprobs = array("f")  # one for each token if requested, like the rows of `scores`
         self.scores = ScoreRows(sampling)
         self.prompt_logprobs = array("f")  # from `sampling.prompt_logprobs_from` on
         self.prompt_scores = ScoreRows(sampling)
         self.parser = rules.form and ReplyParser(rules.form, rules.stops, keep_stop=rules.keep_stop)
-        self.resubmitted = False  # the budget ended its reasoning, and the core has started anew
+        self.resubmitted = False  # the core now runs a `Continuation` of it
         self.reasoning_tokens = 0
         self.cached_tokens = 0
         self.preemptions = 0
         self.acceptance = Acceptance()
         self.finish: Finish | None = None
 
-        # Kept by the client of the core.
-        self.number = -1
+        # `CoreClient` maintains these.
+        self.number = -1  # the id by which the core knows the sequence
         self.listener: Callable[[RequestState], None] | None = None
         self.submitted_at = 0.0
         self.updated_at = 0.0
-        self.counted = 0  # tokens that the metrics hold
+        self.counted = 0  # the number of tokens already added to the metrics
         self.due = 1  # the number of tokens at which the listener is next called
 
         self._detokenizer = tokenizer and Detokenizer(
@@ -155,8 +164,8 @@ class RequestState:
         del self._unscored_mark[:scored]
 
     def end(self, finish: Finish) -> None:
-        """Releases the text that was held back. The first ending stands."""
-        if finish.reason == "error":  # no more of it is shown
+        """Releases the text that was held back. Only the first finish counts."""
+        if finish.reason == "error":  # held-back text stays hidden after an error
             self.finish = self.finish or finish
             return
         if self._detokenizer and not self.finish:
@@ -249,13 +258,13 @@ class Call(Protocol):
     stream: bool
 
     def events(self, sequence: RequestState) -> list[Any]:
-        """What to stream for all that is new in this sequence since it was last asked."""
+        """The stream's events for whatever this sequence has gained since the last call."""
 
     def closing_events(self) -> list[Any]:
-        """What to stream once every sequence has ended."""
+        """The stream's last events, once every sequence has ended."""
 
     def reply(self) -> Any:
-        """The answer without streaming, once every sequence has ended."""
+        """The unstreamed response, once every sequence has ended."""
 
 
 def finite(logprob: float) -> float:

@@ -31,12 +31,14 @@ Kind = Literal[
 
 @dataclass(slots=True)
 class Boundary:
+    """One mark and what directly follows it, as it would read if it were structure."""
+
     kind: Kind
     closed: bool = False  # it starts with a value's closing mark
     direct: bool = False  # that mark is followed by one that opens a key or closes the call
     complete: bool = False  # it is spelled in full, on the lines where the template puts it
     key: str = ""
-    declared: Literal["string", "json"] | None = None  # by DeepSeek's `string` attribute
+    declared: Literal["string", "json"] | None = None  # what DeepSeek's `string` attribute says
     # What follows the end of a call: another call, the end of the reply, or anything else.
     then: Literal["call", "nothing", "text"] = "text"
 
@@ -65,6 +67,8 @@ class Marks:
 
 
 class BoundaryReader:
+    """Reads marks for `TagReader`. It knows their spelling, but not which ones are structure."""
+
     def __init__(self, scanner: Scanner, syntax: Syntax, tags: Tags) -> None:
         self.marks = Marks(syntax, tags)
         self._scanner, self._tags = scanner, tags

@@ -15,10 +15,10 @@ from redline.text.calls.schema import ANY, NOTHING, Node, listed, mapped
 from redline.text.calls.tools import Tool, pattern_compiles, pattern_matches
 from redline.text.lark import Rules, either, literal, regex, searching
 
-_MAX_VARIANTS = 128  # into which one value's unions are expanded
+_MAX_VARIANTS = 128  # the most alternatives into which one value's unions are expanded
 _MAX_CONJUNCTS = 256
 _VISIT_CHARACTERS = 64  # charged for each subschema visited, which bounds the time spent here
-_FLAG_BITS = 48  # of the parameter, one for each key; the rest count any further required keys
+_FLAG_BITS = 48  # the parameter has a bit for each of this many keys, and then a counter
 _COUNTER = f"[{_FLAG_BITS}:64]"
 _OTHER_KEY = r'/([^"\\\x00-\x1f]|\\["\\nt]){1,256}/'  # a key that the schema does not name
 _COMBINERS = ("$ref", "$dynamicRef", "allOf", "anyOf", "oneOf")
@@ -139,6 +139,7 @@ class JsonRules:
         return done
 
     def object(self, members: Members) -> str:
+        """A JSON object with these members, in any order."""
         rules, gap, order = self._rules, self._gap, KeyOrder(members)
         if not (members.named or members.others):
             return f'"{{" {gap} "}}"'

@@ -10,6 +10,8 @@ from redline.text.syntaxes import Syntax
 
 
 class CallOutput(Protocol):
+    """Receives the calls that a reader finds. `ReplyParser` implements it."""
+
     def begin_call(self, name: str) -> None: ...
 
     def add_arguments(self, text: str) -> None: ...
@@ -20,7 +22,7 @@ class CallOutput(Protocol):
 class CallReader(ABC):
     """Reads the calls in one reply for `ReplyParser`, which finds the marks that open blocks.
 
-    A reader writes each call's arguments as JSON, but for the outer braces. The output adds the
+    A reader writes each call's arguments as JSON, without the outer braces. The output adds the
     closing brace only to a whole call, so no client can parse a call that was misread.
     """
 

@@ -10,7 +10,7 @@ from urllib.parse import unquote
 
 Node = Mapping[str, Any]  # a schema or one of its subschemas; any keyword may be malformed
 
-_MAX_DEPTH = 128  # of references and unions that are followed to find a value's types
+_MAX_DEPTH = 128  # the most nested references and unions that are followed for a value's types
 _MAX_CHOICES = 256  # a longer enum is known only by its types
 
 # "fraction" is a number that is not written as an integer.

@@ -23,7 +23,7 @@ _MAX_TRAILING_TEXT = 1024
 class _MarksSeen:
     """What the marks within one value have shown so far."""
 
-    opening: Boundary  # that started the value
+    opening: Boundary  # the boundary that started the value
     quotes: int = 0  # calls that the value has started and not ended
     unopened: int = 0  # closing marks of values, minus opening marks of keys
     end: bool = False  # a call's closing marks were taken as text without looking further ahead
@@ -36,8 +36,8 @@ class _Arguments:
         self.tool = tool
         self.readable = True
         self.texts: dict[str, str] = {}  # each finished argument, as the model wrote it
-        self.key = ""  # of the argument being read
-        self.types: set[Types] = set()  # of that argument, under each branch of the schema
+        self.key = ""  # the key of the argument being read
+        self.types: set[Types] = set()  # its types under each branch of the schema
         self._output, self._python_words = output, python_words
         self._separator = ""
         self._undecided: list[str] = []  # keys whose types depend on other arguments

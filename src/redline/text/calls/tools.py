@@ -17,7 +17,7 @@ NAME = re.compile(r'[^\s<>"\\]{0,256}')  # the tool names that every syntax can 
 PLAIN_KEY = re.compile(r'[^<>"\n]{0,256}')  # a key that cannot be mistaken for part of a mark
 
 # The parser looks arguments up on the event loop, so these bound the work for each argument.
-_MAX_SUBSCHEMAS = 1024  # that describe the arguments as a whole
+_MAX_SUBSCHEMAS = 1024  # counts the subschemas of the arguments' object, not of each value
 _MAX_UNUSUAL_KEYS = 64
 _MAX_PATTERNS, _MAX_PATTERN_LENGTH = 16, 256
 _PATTERN_LIMITS = LLParserLimits(
