@@ -72,8 +72,8 @@ class ReplyParser:
 
     def feed(self, text: str) -> None:
         if not self.done:
-            self._scanner.add(text)
-            self.done = next(self._machine, True) is True or self.stopped_by is not None
+            ended = self._scanner.add(text) and next(self._machine, True) is True
+            self.done = ended or self.stopped_by is not None
 
     def end_reasoning(self) -> None:
         """Feeds a `</think>` that ends the reasoning, even in the middle of a drafted call."""

@@ -13,6 +13,7 @@ from typing import TypeVar
 T = TypeVar("T")
 Reading = Generator[None, None, T]
 Sink = Callable[[str], object]
+_Regex = re.Pattern[str]
 
 WHITESPACE = " \t\r\n"
 
@@ -36,6 +37,8 @@ class Scanner:
         self._at = 0  # the cursor, as an index into `_text`
         self._earlier: list[str] = []  # the text before `_text`, kept for `seek`
         self._offset = 0  # the total length of `_earlier`
+        # Set while a method waits with no text held: its search for a mark's start, and its sink.
+        self._waiting: tuple[Callable[[str], object], Sink] | None = None
 
     @property
     def position(self) -> int:
@@ -47,12 +50,22 @@ class Scanner:
         """Whether the text has ended and the cursor is at its end."""
         return self.ended and self._at == len(self._text)
 
-    def add(self, piece: str) -> None:
+    def add(self, piece: str) -> bool:
+        """Returns False if the reading method that waits need not be resumed.
+
+        Most tokens cannot start a mark. They go straight to the sink, past the nested generators.
+        """
         if self._at:
             self._earlier.append(self._text[: self._at])
+        if self._waiting and piece and not self._waiting[0](piece):
+            self._offset += self._at
+            self._text, self._at = piece, len(piece)
+            self._waiting[1](piece)
+            return False
         self._text = self._text[self._at :] + piece
         self._offset += self._at
-        self._at = 0
+        self._at, self._waiting = 0, None
+        return True
 
     def seek(self, position: int) -> None:
         """Moves the cursor to a position that it has had before."""
@@ -152,7 +165,7 @@ class Scanner:
 
         No mark may contain another, except as its suffix.
         """
-        whole, begun, longest = _patterns(marks)
+        whole, begun, first, longest = _patterns(marks)
         while not (found := whole.search(self._text, self._at)):
             held = begun.search(self._text, max(len(self._text) - longest, self._at))
             if self.ended and not self.cut:
@@ -162,6 +175,7 @@ class Scanner:
             if self.ended:
                 self._at = len(self._text)
                 return None
+            self._waiting = None if held else (first.search, sink)
             yield
         if piece := self.take(found.start() - self._at):
             sink(piece)
@@ -206,6 +220,7 @@ class Scanner:
                 sink(piece)
             if found:
                 return found[0]
+            self._waiting = characters.search, sink
         return ""
 
     def _match_length(self, pattern: re.Pattern[str]) -> int:
@@ -218,8 +233,10 @@ def discard(text: str) -> None:
 
 
 @cache
-def _patterns(marks: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str], int]:
-    """Regexes for a whole mark and for a mark's prefix at the end, and the longest mark's size."""
+def _patterns(marks: tuple[str, ...]) -> tuple[_Regex, _Regex, _Regex, int]:
+    """Regexes for a mark, its prefix at the end and its first character; and the longest size."""
     beginnings = sorted({mark[:length] for mark in marks for length in range(1, len(mark))})
-    whole, begun = ("|".join(map(re.escape, each)) or "(?!)" for each in (marks, beginnings))
-    return re.compile(whole), re.compile(rf"(?:{begun})\Z"), max(map(len, marks), default=0)
+    groups = marks, beginnings, {mark[0] for mark in marks}
+    whole, begun, first = ("|".join(map(re.escape, each)) or "(?!)" for each in groups)
+    longest = max(map(len, marks), default=0)
+    return re.compile(whole), re.compile(rf"(?:{begun})\Z"), re.compile(first), longest
