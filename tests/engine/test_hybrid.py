@@ -16,6 +16,7 @@ from redline.spec.cost.memory import state_pages
 from redline.worker.cpu.drafters import HeadDrafter
 from tests.checkpoint.folders import ENCODINGS, quantize, read_config, read_tensors, rewrite
 from tests.engine.test_exactness import CROWD, GREEDY, PROBES, assert_same_bits, generate, request
+from tests.models.scoring import PROMPT, assert_close, reference_logprobs
 
 HYBRID, DENSE_HYBRID = "qwen3_5_moe", "qwen3_5"
 COMMON = {"device": "cpu", "context_length": 640, "max_total_tokens": 65536}
@@ -55,9 +56,13 @@ def test_tokens_and_logprobs_are_transformers(tiny_model, tmp_path, family, layo
             assert logprobs == pytest.approx(case["logprobs"], abs=1e-3)
 
 
-@pytest.mark.parametrize("encoding", ENCODINGS)
-def test_a_quantized_copy_keeps_its_other_parts_and_stays_close(tiny_model, tmp_path, encoding):
-    source = tiny_model(HYBRID)
+@pytest.mark.parametrize(
+    ("family", "encoding"), [*((HYBRID, each) for each in ENCODINGS), (DENSE_HYBRID, "fp8")]
+)
+def test_a_quantized_copy_keeps_its_other_parts_and_stays_close(
+    tiny_model, tmp_path, family, encoding
+):
+    source = tiny_model(family)
     folder = quantize(source, tmp_path / "out", encoding, roles=("experts", "mlp"))
     before, after = read_tensors(source), read_tensors(folder)
     unread = [name for name in before if name.startswith(("mtp.", "model.visual."))]
@@ -95,6 +100,19 @@ def test_a_text_only_checkpoint_with_a_flat_config_computes_the_same(
         logprobs, tokens = answer(engine, case)
     assert tokens == case["output_ids"]
     assert logprobs == pytest.approx(case["logprobs"], abs=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", [{}, {"tp_size": 2, "speculative_algorithm": "NEXTN"}])
+def test_a_dense_model_with_a_tied_head_is_transformers(tiny_model, tmp_path, settings):
+    """The small models of the family tie their head to the embedding."""
+    source = tiny_model(DENSE_HYBRID)
+    tensors = {name: t for name, t in read_tensors(source).items() if name != "lm_head.weight"}
+    folder = rewrite(source, tmp_path / "tied", tensors, tie_word_embeddings=True)
+    with redline.Engine(folder, dtype="float32", **settings, **COMMON) as engine:
+        [reply] = generate(engine, [(PROMPT, {"max_new_tokens": 3})], score_prompts=True)
+    ours = torch.tensor([entry[0] for entry in reply["input_token_logprobs"][1:]])
+    assert_close(ours, reference_logprobs(folder)[range(len(PROMPT) - 1), PROMPT[1:]])
 
 
 @pytest.mark.parametrize("family", [HYBRID, DENSE_HYBRID])
