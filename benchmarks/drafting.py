@@ -72,7 +72,6 @@ def measure(shape: ModelShape, batches: list[int]) -> list[dict]:
         folder=Path(),
         shape=shape,
         device="cuda:0",
-        dtype="bfloat16",
         cache_dtype="bfloat16",
         rows=rows,
         pages=rows * (state + CONTEXT // PAGE_TOKENS),

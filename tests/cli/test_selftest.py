@@ -136,7 +136,7 @@ def test_a_failure_stops_a_worker_before_it_reads_weights(gpu, monkeypatch, tmp_
         monkeypatch.setattr(module, "same_bits", lambda a, b: not torch.equal(a, b))
     sizes = {"rows": 1, "pages": 1, "context": 64, "step_tokens": 64}
     config = WorkerConfig(
-        folder=tmp_path, shape=random_shape("fp8"), device="cuda:0", dtype="bfloat16",
+        folder=tmp_path, shape=random_shape("fp8"), device="cuda:0",
         cache_dtype="bfloat16", **sizes,
     )  # fmt: skip
     with pytest.raises(EngineError, match=r"self-test failed on emulated SM120: norm.* more;"):

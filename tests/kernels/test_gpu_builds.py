@@ -118,7 +118,6 @@ def serve(kernels, shape, weight_format, cache_dtype, oea_baseline=0, layout=ONE
         folder=Path(),
         shape=shape,
         device="meta",
-        dtype="bfloat16",
         cache_dtype=cache_dtype,
         rows=256,
         pages=640,

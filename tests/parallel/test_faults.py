@@ -24,14 +24,14 @@ def on_rank_one(owner, name, fault):
     original = getattr(owner, name)
 
     def faulty(self, *arguments):
-        if ranks_of(self, arguments).info.rank == 1:
+        if ranks_in(self, arguments).info.rank == 1:
             fault()
         return original(self, *arguments)
 
     setattr(owner, name, faulty)
 
 
-def ranks_of(self, arguments):
+def ranks_in(self, arguments):
     return (arguments[1] if isinstance(self, Worker) else self).ranks
 
 

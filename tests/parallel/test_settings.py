@@ -11,7 +11,7 @@ from redline.lab.plan.model import Model
 from redline.spec.cost.memory import GIB
 from redline.spec.errors import SettingError
 from redline.spec.hardware import Gpu, Hardware
-from redline.spec.parallel import ParallelConfig, Part, layout_of, places_of
+from redline.spec.parallel import ParallelConfig, Part, layout_of, ranks_of
 from redline.spec.settings.parallel import gpus_here, ranks_here
 from redline.spec.settings.resolve import resolve
 from redline.spec.sharding import layouts_of, stage_layers
@@ -128,12 +128,12 @@ def test_every_layouts_plan_has_the_servers_settings(tmp_path):
     "layout", [ParallelConfig(8, 2, 2, 4), ParallelConfig(8, 3, 4, 2, True)], ids=str
 )
 def test_the_ranks_shares_cover_everything_once(layout):
-    places = [place for place in places_of(layout) if not place.stage and not place.replica]
-    cells = [(e, c) for p in places for e in p.experts.of(16) for c in p.expert_slice.of(64)]
+    ranks = [rank for rank in ranks_of(layout) if not rank.stage and not rank.replica]
+    cells = [(e, c) for p in ranks for e in p.experts.of(16) for c in p.expert_slice.of(64)]
     assert sorted(cells) == [(e, c) for e in range(16) for c in range(64)]
-    heads = [(place.dp_rank, head) for place in places for head in place.attention.of(32)]
+    heads = [(rank.dp_rank, head) for rank in ranks for head in rank.attention.of(32)]
     assert len(set(heads)) == len(heads) == 32 * layout.attention_groups
-    assert len({place.label for place in places_of(layout)}) == layout.gpus
+    assert len({rank.label for rank in ranks_of(layout)}) == layout.gpus
 
 
 def test_a_copied_key_head_is_the_one_that_its_ranks_queries_use():

@@ -14,7 +14,7 @@ from redline.checkpoint.weight_index import WeightIndex
 from redline.models.load import load_model
 from redline.parallel.ranks import Ranks
 from redline.spec.model_config import read_shape
-from redline.spec.parallel import ParallelConfig, places_of
+from redline.spec.parallel import ParallelConfig, ranks_of
 from redline.spec.weights import MatrixSpec
 from tests.checkpoint.folders import ENCODINGS, quantize
 from tests.engine.test_exactness import generate
@@ -58,9 +58,9 @@ def test_a_rank_reads_only_what_it_keeps(divisible, monkeypatch, layout):
         StoredWeights, "_fill", lambda *given: read.append(given[1]) or fill(*given)
     )
     stored = Path(folder, "model.safetensors").stat().st_size
-    for place in places_of(layout):
+    for rank in ranks_of(layout):
         read.clear()
-        model = load_model(folder, read_shape(folder), cpu_kernels(), context=8, ranks=Ranks(place))
+        model = load_model(folder, read_shape(folder), cpu_kernels(), context=8, ranks=Ranks(rank))
         assert sum(each.nbytes for each in read) <= model.weight_bytes < 0.3 * stored
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch.distributed as dist
 
 from redline.parallel.group import CollectiveStats, Group, LoneGroup
-from redline.spec.parallel import ParallelConfig, RankInfo, places_of
+from redline.spec.parallel import ParallelConfig, RankInfo, ranks_of
 
 # torch must never time out first: the core's watchdog ends a hung group, and can name the rank.
 _TIMEOUT = timedelta(days=7)
@@ -47,7 +47,7 @@ def open_store(host: str, port: int, listener: int | None = None) -> dist.Store:
 
 def join(info: RankInfo, store: dist.Store, backend: str, stats: CollectiveStats) -> Ranks:
     """Creates the groups. Call it once in a process. Each replica is a separate torch world."""
-    world = [each for each in places_of(info.layout) if each.replica == info.replica]
+    world = [each for each in ranks_of(info.layout) if each.replica == info.replica]
     if len(world) == 1:
         return Ranks(info)
     dist.init_process_group(

@@ -154,5 +154,5 @@ def layout_of(settings: Any) -> ParallelConfig:
     return ParallelConfig(*(values[name] for name in names))
 
 
-def places_of(layout: ParallelConfig) -> list[RankInfo]:
+def ranks_of(layout: ParallelConfig) -> list[RankInfo]:
     return [RankInfo(layout, rank) for rank in range(layout.gpus)]

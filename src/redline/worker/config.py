@@ -15,7 +15,6 @@ class WorkerConfig:
     folder: Path
     shape: ModelShape  # the whole model's, not this rank's share
     device: str  # "cpu", or "cuda:N"
-    dtype: Literal["float32", "bfloat16"]
     cache_dtype: Literal["float32", "bfloat16", "fp8_e4m3"]
     rows: int  # the most running requests; each keeps one row of the worker's tables
     pages: int

@@ -79,7 +79,6 @@ class TrialModel:
             folder=Path(),
             shape=shape,
             device=str(kernels.device),
-            dtype="bfloat16",
             cache_dtype="bfloat16",
             rows=self.rows,
             pages=pages + self.rows * per_state,

@@ -25,7 +25,6 @@ def open_steps(name, folder, pytestconfig):
         folder=folder,
         shape=shape,
         device=str(kernels.device),
-        dtype="bfloat16",
         cache_dtype="bfloat16",
         rows=3,
         pages=5,

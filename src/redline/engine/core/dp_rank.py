@@ -27,7 +27,7 @@ class DpRank:
         vocabulary: Vocabulary,
         report: Callable[["DpRank", StepOutputs], None],
     ) -> None:
-        self.place = first
+        self.number, self.replica = first.dp_rank, first.replica
         self.scheduler = Scheduler(_scheduler_config(launch))
         self.grammar_masks = GrammarMasks(vocabulary, self.scheduler, self._admit, self.fail)
         self.step_log = StepLog(launch.settings, first.label)

@@ -38,7 +38,7 @@ from redline.spec.messages import (
     Submit,
     ToCore,
 )
-from redline.spec.parallel import layout_of, places_of
+from redline.spec.parallel import layout_of, ranks_of
 from redline.spec.settings.table import Settings
 from redline.worker.config import WorkerConfig
 
@@ -110,13 +110,13 @@ class EngineCore:
         vocabulary: Vocabulary,
     ) -> None:
         self._settings, self._link, self._executor = launch.settings, link, executor
-        places = places_of(layout_of(launch.settings))
-        firsts = [place for place in places if not place.stage and not place.attention.number]
-        self._dp_ranks = [DpRank(launch, place, vocabulary, self._report) for place in firsts]
+        ranks = ranks_of(layout_of(launch.settings))
+        firsts = [rank for rank in ranks if not rank.stage and not rank.attention.number]
+        self._dp_ranks = [DpRank(launch, rank, vocabulary, self._report) for rank in firsts]
         self._replicas = [
             Replica(
                 launch.settings,
-                [each for each in self._dp_ranks if each.place.replica == n],
+                [each for each in self._dp_ranks if each.replica == n],
                 replica_executor,
             )
             for n, replica_executor in enumerate(executor.replica_executors)

@@ -35,7 +35,7 @@ from redline.spec.messages import (
     StartProfile,
     StopProfile,
 )
-from redline.spec.parallel import layout_of, places_of
+from redline.spec.parallel import layout_of, ranks_of
 from redline.spec.settings.kinds import Address
 from redline.spec.settings.parallel import ranks_here
 from redline.spec.step import Ints, Step, StepResult
@@ -181,7 +181,7 @@ class MultiprocExecutor:
             process.wait()
 
     def _start(self, launch: Launch) -> None:
-        settings, ranks = launch.settings, places_of(layout_of(launch.settings))
+        settings, ranks = launch.settings, ranks_of(layout_of(launch.settings))
         here, host = ranks_here(settings), "127.0.0.1"
         with ExitStack() as stack:
             listener = None

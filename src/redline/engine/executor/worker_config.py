@@ -20,7 +20,6 @@ def worker_config(launch: Launch, rank: RankInfo | None = None) -> WorkerConfig:
         folder=launch.folder,
         shape=launch.shape,
         device=f"cuda:{settings.base_gpu_id}" if settings.device == "cuda" else "cpu",
-        dtype=settings.dtype,
         cache_dtype="bfloat16" if cache_dtype == "bf16" else cache_dtype,
         rows=settings.max_running_requests,
         pages=settings.max_total_tokens // PAGE_TOKENS,

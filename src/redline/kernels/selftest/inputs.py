@@ -25,6 +25,7 @@ from redline.spec.weight_formats import WeightFormat
 
 Span = tuple[int, int, int]  # row, start, length
 _DELTA_LAYERS = 2  # in a request's state
+_CHUNK_FLOATS = 4096
 
 
 class Inputs:
@@ -90,12 +91,10 @@ class Inputs:
         biases, gain = self.around_one(shape.value_heads) - 1, self.around_one(shape.value_dim)
         return DeltaWeights(shape, conv, log_rates, biases, gain, 1e-6)
 
-    def states(
-        self, shape: DeltaShape, count: int, drafts: int, chunks: tuple[int, int] = (3, 4096)
-    ) -> tuple[Tensor, Tensor]:
-        """An arena of NaN whose pages have the shape `chunks`, and tables scattered through it."""
-        pages = -(-_DELTA_LAYERS * shape.state_floats(drafts) // math.prod(chunks))
-        arena = torch.full((chunks[0], count * pages, chunks[1]), torch.nan, device=self.device)
+    def states(self, shape: DeltaShape, count: int, drafts: int) -> tuple[Tensor, Tensor]:
+        """An arena of NaN with three chunks in a page, and tables scattered through it."""
+        pages = -(-_DELTA_LAYERS * shape.state_floats(drafts) // (3 * _CHUNK_FLOATS))
+        arena = torch.full((3, count * pages, _CHUNK_FLOATS), torch.nan, device=self.device)
         return arena, self.tables(count, pages * PAGE_TOKENS).pages
 
     def state_lists(

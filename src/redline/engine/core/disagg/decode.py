@@ -222,7 +222,7 @@ class DecodeReceiver:
             transfer.after_steps, transfer.is_pulling = None, True
             pages = offer.pages[-prefix.missing :], prefix.pages[-prefix.missing :]
             addresses = transfer.connection.addresses[offer.dp_rank]
-            self._executor.pull(transfer.dp_rank.place.dp_rank, offer.number, addresses, *pages)
+            self._executor.pull(transfer.dp_rank.number, offer.number, addresses, *pages)
 
     def _pulled(self, transfer: _Transfer, error: str) -> None:
         transfer.is_pulling, connection = False, transfer.connection

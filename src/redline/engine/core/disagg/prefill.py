@@ -124,7 +124,7 @@ class PrefillSender:
             dp_rank, prefix, after_steps = self._held[peer, number]
             if dp_rank.scheduler.committed_steps >= after_steps:
                 self._unoffered.remove((peer, number))
-                peer.send(Offer(number, dp_rank.place.dp_rank, prefix.tokens, prefix.pages))
+                peer.send(Offer(number, dp_rank.number, prefix.tokens, prefix.pages))
         self._expire_old_claims()
         if [dp_rank for dp_rank in self._dp_ranks if self._unblock(dp_rank)]:
             return 0
