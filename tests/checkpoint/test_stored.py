@@ -10,7 +10,7 @@ from redline.checkpoint import stored
 from redline.checkpoint.shards import list_tensors
 from redline.checkpoint.weight_index import WeightIndex
 from redline.spec.errors import CheckpointError
-from redline.spec.weights import MatrixSpec, TensorSpec
+from redline.spec.layers.weights import MatrixSpec, TensorSpec
 
 EXPERTS = MatrixSpec(tuple(f"e{n}" for n in range(9)), 37, 24, "experts")
 

@@ -28,12 +28,12 @@ from redline.layers.loader import Loader
 from redline.models.decoder import Decoder
 from redline.models.load import DECODERS
 from redline.parallel.ranks import first_alone
+from redline.spec.layers.weights import MatrixSpec
 from redline.spec.model_config import shape_of
 from redline.spec.parallel import ParallelConfig, RankInfo
 from redline.spec.phases import Phases
 from redline.spec.settings.capacity import state_pages
 from redline.spec.sharding import check_layout, share_of
-from redline.spec.weights import MatrixSpec
 from redline.worker.config import WorkerConfig
 from redline.worker.gpu.worker import GpuWorker
 from redline.worker.trial import some_layers

@@ -16,10 +16,10 @@ from redline.parallel.ranks import Ranks
 from redline.spec.cost.floor import step_costs
 from redline.spec.cost.memory import declared_weight_bytes
 from redline.spec.errors import CheckpointError
+from redline.spec.layers.weights import MatrixSpec
 from redline.spec.model_config import read_shape
 from redline.spec.parallel import ParallelConfig, RankInfo
 from redline.spec.settings.capacity import fullest_rank
-from redline.spec.weights import MatrixSpec
 from tests.checkpoint.folders import quantize, read_tensors, rewrite
 from tests.checkpoint.libraries import decode_modules
 from tests.engine.test_exactness import generate

@@ -7,8 +7,8 @@ import torch
 from redline.checkpoint.dummy import DummyWeights
 from redline.kernels.cpu import CpuKernels
 from redline.models.load import load_model
+from redline.spec.layers.weights import MatrixSpec
 from redline.spec.model_config import shape_of
-from redline.spec.weights import MatrixSpec
 from tests.models.scoring import cpu_kernels, score
 
 FORMATS = ["bf16", "fp8", "nvfp4"]

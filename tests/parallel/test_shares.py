@@ -13,9 +13,9 @@ from redline.checkpoint.stored import StoredWeights
 from redline.checkpoint.weight_index import WeightIndex
 from redline.models.load import load_model
 from redline.parallel.ranks import Ranks
+from redline.spec.layers.weights import MatrixSpec
 from redline.spec.model_config import read_shape
 from redline.spec.parallel import ParallelConfig, ranks_of
-from redline.spec.weights import MatrixSpec
 from tests.checkpoint.folders import ENCODINGS, quantize
 from tests.engine.test_exactness import generate
 from tests.models.scoring import PROMPT, assert_close, cpu_kernels

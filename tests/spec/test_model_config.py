@@ -4,8 +4,8 @@ import re
 import pytest
 
 from redline.spec.errors import CheckpointError
+from redline.spec.layers.rope import Llama3Scaling
 from redline.spec.model_config import read_json, read_shape
-from redline.spec.rope import Llama3Scaling
 
 LLAMA = {
     "model_type": "llama",

@@ -8,11 +8,11 @@ import pytest
 
 from redline.checkpoint.shards import list_tensors
 from redline.spec.cost.memory import declared_weight_bytes
+from redline.spec.layers.weights import ModelWeights
 from redline.spec.model_config import read_shape
 from redline.spec.parallel import ParallelConfig, RankInfo
 from redline.spec.shape import ModelShape
 from redline.spec.sharding import share_of
-from redline.spec.weights import ModelWeights
 
 each_family = pytest.mark.parametrize(
     "family",

@@ -9,7 +9,7 @@ from redline.checkpoint.rounding import to_fp8
 from redline.checkpoint.slicing import Region, read_shard
 from redline.kernels.formats import FP8_BLOCK, Matrix
 from redline.spec.errors import CheckpointError
-from redline.spec.weights import MatrixSpec, Shard
+from redline.spec.layers.weights import MatrixSpec, Shard
 
 _WEIGHTS_AT_ONCE = 2**24  # rounding works on fp32 copies, so this bounds their memory
 

@@ -14,9 +14,9 @@ from torch import Tensor
 from redline.checkpoint.slicing import take_shard
 from redline.kernels.formats import E2M1_VALUES, Matrix
 from redline.spec.errors import CheckpointError
+from redline.spec.layers.weights import MatrixSpec, TensorSpec
 from redline.spec.shape import ModelShape
 from redline.spec.weight_formats import FORMATS, WeightFormat
-from redline.spec.weights import MatrixSpec, TensorSpec
 
 _LOGIT_STD = 2.0
 _OFFSET_STD = 0.2

@@ -20,9 +20,9 @@ from redline.checkpoint.stored import StoredWeights
 from redline.checkpoint.weight_index import WeightIndex
 from redline.checkpoint.writer import ShardWriter, write_json
 from redline.spec.errors import CheckpointError
+from redline.spec.layers.weights import MatrixSpec, ModelWeights, Role
 from redline.spec.model_config import FORMAT_VERSION, read_json, refuse_lfs_pointer
 from redline.spec.weight_formats import FORMATS, QuantMethod, WeightFormat
-from redline.spec.weights import MatrixSpec, ModelWeights, Role
 
 _REWRITTEN = {"config.json", "hf_quant_config.json"}
 _COPIED = (*(name for name in SMALL_FILES if name not in _REWRITTEN), *EXTRA_FILES)

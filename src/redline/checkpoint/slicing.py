@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 
 from redline.kernels.formats import Matrix
+from redline.spec.layers.weights import Shard
 from redline.spec.weight_formats import FORMATS, FormatSpec, WeightFormat
-from redline.spec.weights import Shard
 
 
 class Region(NamedTuple):

@@ -16,8 +16,8 @@ from redline.checkpoint.slicing import Region, read_shard
 from redline.checkpoint.weight_index import StoredMatrix, TensorPart, WeightIndex
 from redline.kernels.formats import Matrix
 from redline.spec.errors import CheckpointError
+from redline.spec.layers.weights import MatrixSpec, TensorSpec
 from redline.spec.weight_formats import FORMATS, WeightFormat
-from redline.spec.weights import MatrixSpec, TensorSpec
 
 _DTYPES = {
     "F32": torch.float32,

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from redline.checkpoint.shards import StoredTensor
 from redline.spec.errors import CheckpointError
+from redline.spec.layers.weights import MatrixSpec, ModelWeights, Stack, TensorSpec
 from redline.spec.weight_formats import FLOAT_DTYPES, FORMATS, TensorNames, WeightFormat
-from redline.spec.weights import MatrixSpec, ModelWeights, Stack, TensorSpec
 
 # Scales for quantized activations, which the kernels do not use, and rope tables, which we compute.
 _SKIPPED = re.compile(

@@ -9,10 +9,10 @@ from pathlib import Path
 from rich.filesize import decimal
 
 from redline.spec.errors import SettingError
+from redline.spec.layers.weights import Role
 from redline.spec.model_config import FORMAT_VERSION, read_shape
 from redline.spec.signals import TERMINATING, StopSignals
 from redline.spec.weight_formats import QuantMethod
-from redline.spec.weights import Role
 
 _LAYERS: dict[str, tuple[Role, ...]] = {
     "experts": ("experts",),

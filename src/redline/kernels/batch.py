@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from redline.spec.cache import LayerCache
+from redline.spec.layers.cache import LayerCache
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ class KvPages(NamedTuple):
 
 
 class Arena(NamedTuple):
-    """The cache memory of MLA and compressed attention, as `spec/cache.py` lays it out."""
+    """The cache memory of MLA and compressed attention, as `spec/layers/cache.py` lays it out."""
 
     data: Tensor  # uint8 [pages, page bytes]
     state_tables: Tensor  # int32 [rows + snapshots, pages per state]

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from redline.spec.layers.weights import Groups
 from redline.spec.weight_formats import FORMATS, WeightFormat
-from redline.spec.weights import Groups
 
 FP8_BLOCK = FORMATS["fp8"].block_columns
 NVFP4_GROUP, MXFP4_GROUP = FORMATS["nvfp4"].block_columns, FORMATS["mxfp4"].block_columns

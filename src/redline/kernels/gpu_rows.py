@@ -4,7 +4,7 @@ from torch import Tensor
 
 from redline.kernels.batch import Arena, Batch
 from redline.kernels.cuda.runtime import Struct
-from redline.spec.cache import Pool, Ring, RowFormat
+from redline.spec.layers.cache import Pool, Ring, RowFormat
 
 NO_RING: Struct = None, None, None, 0, 0, 0, 0, 0, 0
 

@@ -38,7 +38,7 @@ from redline.kernels.layer_weights import (
     SharedExpert,
 )
 from redline.kernels.sampling_rows import Samples
-from redline.spec.cache import Pool, Ring
+from redline.spec.layers.cache import Pool, Ring
 
 Packed = Any  # weights in the layout of the device that packed them; has `nbytes`
 Routing = Any  # has `ids` (int32) and `weights` (fp32), both [tokens, k], best expert first

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from redline.spec.attention.gated_delta_net import DeltaShape
-from redline.spec.blocks import HyperConnectionSpec, Scoring
+from redline.spec.layers.blocks import HyperConnectionSpec, Scoring
 
 
 class Rope(NamedTuple):

@@ -14,10 +14,10 @@ from redline.kernels.interface import Kernels, Packed
 from redline.layers.linear import Linear
 from redline.layers.rotary import rotation_table
 from redline.spec.errors import CheckpointError
-from redline.spec.rope import RopeSpec
+from redline.spec.layers.rope import RopeSpec
+from redline.spec.layers.weights import KvScales, Leaf, LinearSpec, MatrixSpec, TensorSpec, Weights
 from redline.spec.shape import ModelShape
 from redline.spec.weight_formats import WeightFormat
-from redline.spec.weights import KvScales, Leaf, LinearSpec, MatrixSpec, TensorSpec, Weights
 
 # A `Weights` tree with values: a `Linear` for each `LinearSpec`, a pair of floats for `KvScales`,
 # and a tensor for the other leaves.

@@ -6,7 +6,7 @@ from redline.kernels.batch import Batch, BlockOutput
 from redline.kernels.interface import Kernels
 from redline.kernels.layer_weights import MoeWeights, ScoredRouter, SharedExpert
 from redline.layers.loader import Loaded
-from redline.spec.blocks import MoeSpec
+from redline.spec.layers.blocks import MoeSpec
 
 
 class Moe:

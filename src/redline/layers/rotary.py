@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from redline.spec.rope import Llama3Scaling, RopeSpec, YarnScaling
+from redline.spec.layers.rope import Llama3Scaling, RopeSpec, YarnScaling
 
 
 def rotation_table(rope: RopeSpec, positions: int) -> Tensor:

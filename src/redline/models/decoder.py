@@ -25,7 +25,7 @@ from redline.spec.attention.compressed import CompressedSpec
 from redline.spec.attention.gated_delta_net import GatedDeltaNetSpec
 from redline.spec.attention.gqa import GqaSpec
 from redline.spec.attention.mla import MlaSpec
-from redline.spec.blocks import MoeSpec
+from redline.spec.layers.blocks import MoeSpec
 from redline.spec.shape import LayerSpec, ModelShape
 
 _ATTENTION: dict[type, Callable[[Any, Loaded, Kernels], AttentionLayer]] = {
@@ -51,9 +51,8 @@ class DecoderLayer:
         connection = HyperConnection if shape.hyper_connections else AddNorm
         self.before_attention = connection(shape, weights["before_attention"], kernels)
         self.before_mlp = connection(shape, weights["before_mlp"], kernels)
-        self.attention = _ATTENTION[type(spec.attention)](
-            spec.attention, weights["attention"], kernels
-        )
+        make_attention = _ATTENTION[type(spec.attention)]
+        self.attention = make_attention(spec.attention, weights["attention"], kernels)
         self.mlp = (
             Moe(spec.mlp, weights["mlp"], kernels, shape.oea_baseline)
             if isinstance(spec.mlp, MoeSpec)
@@ -78,17 +77,13 @@ class Decoder:
     holds no cache: the caller passes the views from `cache_views`.
     """
 
-    hidden_dtype = torch.bfloat16  # of what `forward` returns on a GPU
+    hidden_dtype = torch.bfloat16  # the type that `forward` returns on a GPU
 
     def __init__(
         self, shape: ModelShape, weights: Loaded, weight_bytes: int, kernels: Kernels, ranks: Ranks
     ) -> None:
-        self.shape, self.weight_bytes, self.kernels, self.ranks = (
-            shape,
-            weight_bytes,
-            kernels,
-            ranks,
-        )
+        self.shape, self.weight_bytes = shape, weight_bytes
+        self.kernels, self.ranks = kernels, ranks
         self._embedding = Embedding(shape, weights["embedding"], kernels, ranks)
         if shape.rank.is_last_stage:
             self._head = Head(shape, weights["head"], kernels, ranks)
@@ -100,6 +95,7 @@ class Decoder:
         ]
         self._layers, self._draft_layers = layers[: len(shape.layers)], layers[len(shape.layers) :]
         self.attention = [layer.attention for layer in layers]
+        # One layer of each kind, for the hooks that run once for all the layers of that kind.
         self.attention_kinds = list({type(each): each for each in self.attention}.values())
         self._routes_by_token_id = shape.routes_by_token_id
         connection = HyperConnection if shape.hyper_connections else AddNorm
@@ -149,9 +145,8 @@ class Decoder:
             attention.begin(step)
         with_ids = self._routes_by_token_id and not drafting
         all_reduce = AllReduce(self.ranks, self.kernels, batch, with_ids=with_ids)
-        for layer, cache in zip(
-            self._draft_layers if drafting else self._layers, caches, strict=False
-        ):
+        layers = self._draft_layers if drafting else self._layers
+        for layer, cache in zip(layers, caches, strict=False):
             layer.forward(residual, cache, step, all_reduce)
         return self._finish(residual, step, drafting)
 

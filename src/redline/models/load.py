@@ -15,9 +15,9 @@ from redline.layers.loader import Loader, WeightSource
 from redline.models.decoder import Decoder
 from redline.models.deepseek_v4 import DeepSeekV4Decoder
 from redline.parallel.ranks import Ranks
+from redline.spec.layers.weights import ModelWeights
 from redline.spec.shape import ModelShape
 from redline.spec.sharding import share_of
-from redline.spec.weights import ModelWeights
 
 DECODERS = {"deepseek_v4": DeepSeekV4Decoder}  # the other families use `Decoder` as it is
 

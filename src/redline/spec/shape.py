@@ -9,11 +9,11 @@ from redline.spec.attention.compressed import CompressedSpec
 from redline.spec.attention.gated_delta_net import GatedDeltaNetSpec
 from redline.spec.attention.gqa import GqaSpec
 from redline.spec.attention.mla import MlaSpec
-from redline.spec.blocks import HyperConnectionSpec, MlpSpec, MoeSpec, NormSpec
-from redline.spec.cache import CacheLayout, cache_layout
+from redline.spec.layers.blocks import HyperConnectionSpec, MlpSpec, MoeSpec, NormSpec
+from redline.spec.layers.cache import CacheLayout, cache_layout
+from redline.spec.layers.weights import LinearSpec, Role, TensorSpec, Weights, matrix
 from redline.spec.parallel import RankInfo
 from redline.spec.weight_formats import WeightFormat
-from redline.spec.weights import LinearSpec, Role, TensorSpec, Weights, matrix
 
 _NARROWEST_EMBEDDING = 8  # columns; kernels move a token's row 16 bytes at a time
 

@@ -7,7 +7,7 @@ from redline.kernels.formats import Matrix
 from redline.kernels.layer_weights import ScoredRouter
 from redline.kernels.ops.gemm import reference
 from redline.kernels.ops.routing.reference import route_scored
-from redline.spec.weights import Groups
+from redline.spec.layers.weights import Groups
 from tests.kernels import cases
 from tests.kernels.ops.test_sparse import assert_close, cpu
 

@@ -5,7 +5,7 @@ from redline.kernels.batch import BlockOutput
 from redline.kernels.layer_weights import HyperConnectionWeights
 from redline.kernels.ops.hyper_connections import reference
 from redline.kernels.ops.norm.reference import rms_norm
-from redline.spec.blocks import HyperConnectionSpec
+from redline.spec.layers.blocks import HyperConnectionSpec
 from tests.kernels import cases
 from tests.kernels.ops.test_sparse import assert_close, cpu
 

@@ -15,9 +15,9 @@ from redline.kernels.ops.mla import reference
 from redline.spec.attention.compressed import CompressedSpec
 from redline.spec.attention.mla import MlaSpec
 from redline.spec.attention.sparse import IndexerSpec
-from redline.spec.blocks import NormSpec
-from redline.spec.cache import cache_layout
-from redline.spec.rope import RopeSpec
+from redline.spec.layers.blocks import NormSpec
+from redline.spec.layers.cache import cache_layout
+from redline.spec.layers.rope import RopeSpec
 from redline.spec.step import PAGE_TOKENS
 from tests.kernels import cases
 from tests.kernels.cases import cpu_kernels

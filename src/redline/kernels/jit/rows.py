@@ -1,6 +1,6 @@
 """How CPU kernels find, write and read the cache rows of MLA and compressed attention.
 
-The NamedTuples here are the job fields for the types in `spec/cache.py`.
+The NamedTuples here are the job fields for the types in `spec/layers/cache.py`.
 """
 
 import math
@@ -16,7 +16,7 @@ from redline.kernels.jit import simd
 from redline.kernels.jit.compiler import Bytes, Floats, Ints, at, cast, given, kernel, subroutine
 from redline.kernels.jit.simd import BF16, E4M3, FP32
 from redline.kernels.jit.threads import ThreadTeam
-from redline.spec.cache import Pool, Ring, RowFormat
+from redline.spec.layers.cache import Pool, Ring, RowFormat
 from redline.spec.step import PAGE_TOKENS
 
 _STORAGE = {4: FP32, 2: BF16, 1: E4M3}

@@ -36,9 +36,9 @@ from redline.kernels.selftest.results import (
 from redline.spec.attention.compressed import CompressedSpec
 from redline.spec.attention.mla import MlaSpec
 from redline.spec.attention.sparse import IndexerSpec
-from redline.spec.blocks import HyperConnectionSpec, NormSpec
-from redline.spec.cache import Pool, cache_layout
-from redline.spec.rope import RopeSpec
+from redline.spec.layers.blocks import HyperConnectionSpec, NormSpec
+from redline.spec.layers.cache import Pool, cache_layout
+from redline.spec.layers.rope import RopeSpec
 from redline.spec.step import PAGE_TOKENS
 
 _RANK, _VALUES, _ROPE, _KEY, _QUERY, _EPS = 320, 512, 64, 128, 256, 1e-6

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from redline.kernels.batch import Arena, Batch, BlockOutput, SparseCache
 from redline.layers.forward_pass import ForwardPass
-from redline.spec.cache import CacheLayout, LayerCache
+from redline.spec.layers.cache import CacheLayout, LayerCache
 from redline.spec.step import Ints, Step
 
 
 class CacheMemory(NamedTuple):
-    """One rank's KV cache and recurrent state. `spec/cache.py` explains the layout."""
+    """One rank's KV cache and recurrent state. `spec/layers/cache.py` explains the layout."""
 
     layout: CacheLayout
     dtype: torch.dtype  # of cached keys and values

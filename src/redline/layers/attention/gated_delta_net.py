@@ -14,7 +14,7 @@ from redline.layers.attention.base import AttentionLayer, Bucket, CacheMemory, L
 from redline.layers.forward_pass import ForwardPass
 from redline.layers.loader import Loaded
 from redline.spec.attention.gated_delta_net import GatedDeltaNetSpec
-from redline.spec.cache import LayerCache
+from redline.spec.layers.cache import LayerCache
 from redline.spec.step import Ints, SpanKind, Step, unroll
 
 

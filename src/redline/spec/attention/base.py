@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import ClassVar, NamedTuple
 
-from redline.spec.blocks import BlockSpec, NormSpec, uneven
-from redline.spec.cache import LayerCache
-from redline.spec.weights import LinearSpec, matrix
+from redline.spec.layers.blocks import BlockSpec, NormSpec, uneven
+from redline.spec.layers.cache import LayerCache
+from redline.spec.layers.weights import LinearSpec, matrix
 
 # The bytes read and the FLOPs, by the operation's name.
 Costs = dict[str, tuple[float, float]]

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import Literal
 
 from redline.spec.attention.sparse import SparseAttentionSpec
-from redline.spec.blocks import uneven
-from redline.spec.cache import ITEM_BYTES, LayerCache, Pool, Ring, RowFormat
-from redline.spec.weights import Groups, LinearSpec, TensorSpec, Weights, matrix
+from redline.spec.layers.blocks import uneven
+from redline.spec.layers.cache import ITEM_BYTES, LayerCache, Pool, Ring, RowFormat
+from redline.spec.layers.weights import Groups, LinearSpec, TensorSpec, Weights, matrix
 
 Ratio = Literal[0, 4, 128]  # tokens per compressed entry; a layer with 0 has only its window
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from redline.spec.attention.base import AttentionSpec, Costs, StepLoad
-from redline.spec.blocks import uneven
-from redline.spec.cache import LayerCache
-from redline.spec.weights import LinearSpec, MatrixSpec, Role, TensorSpec, Weights, matrix
+from redline.spec.layers.blocks import uneven
+from redline.spec.layers.cache import LayerCache
+from redline.spec.layers.weights import LinearSpec, MatrixSpec, Role, TensorSpec, Weights, matrix
 
 _GPU_CHUNK_BYTES = 16384  # the GPU's kernels move state in pieces that must not cross a chunk
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from redline.spec.attention.base import AttentionSpec, Costs, StepLoad
-from redline.spec.cache import ITEM_BYTES, LayerCache
-from redline.spec.rope import RopeSpec
+from redline.spec.layers.cache import ITEM_BYTES, LayerCache
+from redline.spec.layers.rope import RopeSpec
+from redline.spec.layers.weights import KvScales, LinearSpec, Weights, matrix
 from redline.spec.step import PAGE_TOKENS
-from redline.spec.weights import KvScales, LinearSpec, Weights, matrix
 
 
 class GqaSpec(AttentionSpec, frozen=True, kw_only=True):

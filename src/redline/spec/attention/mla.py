@@ -1,8 +1,8 @@
 """Multi-head latent attention (MLA) over the tokens that an indexer picks, as in GLM-5."""
 
 from redline.spec.attention.sparse import SparseAttentionSpec
-from redline.spec.cache import ITEM_BYTES, LayerCache, Pool, RowFormat
-from redline.spec.weights import Groups, KvScales, LinearSpec, TensorSpec, Weights, matrix
+from redline.spec.layers.cache import ITEM_BYTES, LayerCache, Pool, RowFormat
+from redline.spec.layers.weights import Groups, KvScales, LinearSpec, TensorSpec, Weights, matrix
 
 
 class MlaSpec(SparseAttentionSpec, frozen=True, kw_only=True):

@@ -5,9 +5,9 @@ from statistics import fmean
 import msgspec
 
 from redline.spec.attention.base import AttentionSpec, Costs, StepLoad
-from redline.spec.cache import ITEM_BYTES, RowFormat
-from redline.spec.rope import RopeSpec
-from redline.spec.weights import LinearSpec, MatrixSpec, matrix
+from redline.spec.layers.cache import ITEM_BYTES, RowFormat
+from redline.spec.layers.rope import RopeSpec
+from redline.spec.layers.weights import LinearSpec, MatrixSpec, matrix
 
 _SAMPLED_TOKENS = 64  # a long span's cost is estimated from this many of its tokens
 

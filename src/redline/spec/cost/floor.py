@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from redline.spec.attention.base import StepLoad
+from redline.spec.layers.weights import LinearSpec, TensorSpec, Weights, leaves
 from redline.spec.shape import LayerSpec, ModelShape
 from redline.spec.weight_formats import FORMATS, WeightFormat
-from redline.spec.weights import LinearSpec, TensorSpec, Weights, leaves
 
 # A GEMM is counted under its matrix's role. These two roles get clearer names.
 _OPERATIONS = {"attention": "projections", "plain": "small projections"}
@@ -94,22 +94,17 @@ def _costs(
     for layer, count in layers.items():
         for name, cost in layer.attention.costs(load).items():
             add(name, count, Cost(*cost))
-    head: Weights = {"head": shape.outer_weights()["head"]}
-    for count, leaf in (
-        (n, leaf) for n, weights in [*parts, (1, head)] for leaf in leaves(weights)
-    ):
+    counted = [(count, leaf) for count, weights in parts for leaf in leaves(weights)]
+    for count, leaf in [*counted, (1, shape.outer_weights()["head"])]:
         if isinstance(leaf, TensorSpec) and leaf.role == "projection":
             add("hyper-connections", count, gemm_cost("fp32", leaf.size, 1, tokens))
         for spec in leaf.matrices if isinstance(leaf, LinearSpec) else ():
             format = shape.held_as(shape.declared_format(spec.role, in_draft), spec.role)
             rows: float = load.requests if spec.role == "head" else tokens
-            share = 1.0  # of the matrices that are read
+            share = 1.0  # the part of its matrices that a step reads
             if spec.role == "experts" and (moe := shape.moe):
                 share = (touched or uniform_experts(moe.experts, moe.top_k, tokens)) / moe.experts
                 rows *= moe.top_k / moe.experts
-            add(
-                _OPERATIONS.get(spec.role, spec.role),
-                count,
-                gemm_cost(format, spec.size, 1, rows, share),
-            )
+            name = _OPERATIONS.get(spec.role, spec.role)
+            add(name, count, gemm_cost(format, spec.size, 1, rows, share))
     return costs

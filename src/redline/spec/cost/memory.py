@@ -3,11 +3,11 @@
 from collections import Counter
 from functools import lru_cache
 
-from redline.spec.rope import RopeSpec
+from redline.spec.layers.rope import RopeSpec
+from redline.spec.layers.weights import LinearSpec, TensorSpec, leaves
 from redline.spec.shape import ModelShape
 from redline.spec.step import PAGE_TOKENS
 from redline.spec.weight_formats import FORMATS, WEIGHT_BYTES
-from redline.spec.weights import LinearSpec, TensorSpec, leaves
 
 GIB = 2**30
 

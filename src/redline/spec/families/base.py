@@ -8,9 +8,9 @@ from typing import Annotated, Any, ClassVar, TypeVar
 import msgspec
 
 from redline.spec.attention.gqa import GqaSpec
-from redline.spec.blocks import MlpSpec, MoeSpec, NormSpec
 from redline.spec.errors import CheckpointError
-from redline.spec.rope import Llama3Scaling, RopeSpec
+from redline.spec.layers.blocks import MlpSpec, MoeSpec, NormSpec
+from redline.spec.layers.rope import Llama3Scaling, RopeSpec
 from redline.spec.shape import LayerSpec, ModelShape
 
 _T = TypeVar("_T")

@@ -8,8 +8,8 @@ from fnmatch import fnmatchcase
 
 import msgspec
 
-from redline.spec.blocks import MoeSpec
 from redline.spec.errors import CheckpointError
+from redline.spec.layers.blocks import MoeSpec
 from redline.spec.shape import LayerSpec, ModelShape
 from redline.spec.weight_formats import FORMATS, WeightFormat
 

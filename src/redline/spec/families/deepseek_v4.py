@@ -5,11 +5,11 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from redline.spec.attention.compressed import CompressedSpec, Ratio
-from redline.spec.blocks import HyperConnectionSpec
 from redline.spec.errors import CheckpointError
 from redline.spec.families.base import Count, Positive, Size
 from redline.spec.families.sparse import SparseConfig, Width
-from redline.spec.rope import RopeSpec, YarnScaling
+from redline.spec.layers.blocks import HyperConnectionSpec
+from redline.spec.layers.rope import RopeSpec, YarnScaling
 from redline.spec.shape import DraftSpec, LayerSpec, ModuleNames
 
 _NAMES = ModuleNames(

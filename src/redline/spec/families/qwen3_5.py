@@ -3,9 +3,9 @@
 from typing import Any, ClassVar, Literal
 
 from redline.spec.attention.gated_delta_net import GatedDeltaNetSpec
-from redline.spec.blocks import NormSpec
 from redline.spec.errors import CheckpointError
 from redline.spec.families.base import Config, Size
+from redline.spec.layers.blocks import NormSpec
 from redline.spec.shape import DraftSpec, LayerSpec, ModuleNames
 
 

@@ -1,8 +1,8 @@
 """Qwen3.5 MoE: the dense family's layers, with MoE and a gated shared expert for the MLP."""
 
-from redline.spec.blocks import MoeSpec
 from redline.spec.families.base import Size
 from redline.spec.families.qwen3_5 import Qwen35, Qwen35Text
+from redline.spec.layers.blocks import MoeSpec
 
 
 class Qwen35Moe(Qwen35, kw_only=True):

@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from redline.spec.attention.sparse import IndexerSpec
-from redline.spec.blocks import MoeSpec
 from redline.spec.errors import CheckpointError
 from redline.spec.families.base import Config, Count, Positive, Size
+from redline.spec.layers.blocks import MoeSpec
 
 Width = Annotated[int, msgspec.Meta(ge=8, lt=2**31, multiple_of=8)]  # keeps cached rows aligned
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import msgspec
 
-from redline.spec.blocks import MoeSpec
 from redline.spec.cost.memory import declared_weight_bytes
 from redline.spec.errors import SettingError
 from redline.spec.hardware import Gpu, Hardware
+from redline.spec.layers.blocks import MoeSpec
 from redline.spec.parallel import layout_of
 from redline.spec.settings.capacity import settle_capacity
 from redline.spec.settings.foreign import EFFORT_VARIABLE, THINKING_VARIABLE

@@ -25,7 +25,7 @@ from redline.kernels.jit.rows import (
 from redline.kernels.jit.simd import rms_norm
 from redline.kernels.jit.threads import ThreadTeam
 from redline.kernels.layer_weights import Compression
-from redline.spec.cache import Pool, Ring
+from redline.spec.layers.cache import Pool, Ring
 
 
 class _Compression(NamedTuple):

@@ -8,7 +8,7 @@ from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.gpu_rows import format_defines, pool_of, ring_of, rotations_of, tokens_of
 from redline.kernels.layer_weights import Compression
 from redline.spec.attention.compressed import overlaps
-from redline.spec.cache import Pool, Ring
+from redline.spec.layers.cache import Pool, Ring
 
 
 def compress(

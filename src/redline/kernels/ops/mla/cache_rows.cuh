@@ -1,5 +1,5 @@
-// How GPU kernels find, write and read the cache rows of spec/cache.py. gpu_rows.py fills in these
-// structs.
+// How GPU kernels find, write and read the cache rows of spec/layers/cache.py. gpu_rows.py fills in
+// these structs.
 #pragma once
 #include "common.cuh"
 

@@ -17,7 +17,7 @@ from redline.kernels.gpu_rows import (
     tokens_of,
 )
 from redline.kernels.layer_weights import LatentNorms
-from redline.spec.cache import Ring, RowFormat
+from redline.spec.layers.cache import Ring, RowFormat
 
 # These sizes mirror sparse_attention.cu, splits.cuh and merge_splits.cu.
 _KEYS, _VALUES, _SPLIT_KEYS, _MAX_SPLITS, _THREADS = 32, 512, 64, 32, 384

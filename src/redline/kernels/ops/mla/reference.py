@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from redline.kernels.layer_weights import LatentNorms
 from redline.kernels.ops.norm.reference import rms_norm
-from redline.spec.cache import RowFormat
+from redline.spec.layers.cache import RowFormat
 
 
 def rotate_end(x: Tensor, angles: Tensor, direction: int = 1) -> Tensor:

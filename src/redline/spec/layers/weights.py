@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from redline.spec.rope import RopeSpec
+from redline.spec.layers.rope import RopeSpec
 
 # `redline quantize` converts only the first three roles. "plain" is any other small matrix.
 Role = Literal["attention", "mlp", "experts", "router", "head", "plain"]

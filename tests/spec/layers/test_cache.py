@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from redline.spec.cache import LayerCache, Pool, Ring, RowFormat, cache_layout
+from redline.spec.layers.cache import LayerCache, Pool, Ring, RowFormat, cache_layout
 
 ROW, KEY = RowFormat(2, 48), RowFormat(1, 16, 16, 16)
 KINDS = [

@@ -6,9 +6,9 @@ from typing import Literal, Self
 
 import msgspec
 
+from redline.spec.layers.weights import LinearSpec, MatrixSpec, Stack, TensorSpec, Weights, matrix
 from redline.spec.parallel import RankInfo
 from redline.spec.weight_formats import FORMATS, WeightFormat
-from redline.spec.weights import LinearSpec, MatrixSpec, Stack, TensorSpec, Weights, matrix
 
 Scoring = Literal["softmax", "sigmoid", "sqrtsoftplus"]
 
