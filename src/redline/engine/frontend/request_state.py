@@ -92,7 +92,8 @@ class RequestState:
         self.scores = ScoreRows(sampling)
         self.prompt_logprobs = array("f")  # from `sampling.prompt_logprobs_from` on
         self.prompt_scores = ScoreRows(sampling)
-        self.parser = rules.form and ReplyParser(rules.form, rules.stops, keep_stop=rules.keep_stop)
+        form = rules.form
+        self.parser = ReplyParser(form, rules.stops, keep_stop=rules.keep_stop) if form else None
         self.resubmitted = False  # the core now runs a `Continuation` of it
         self.reasoning_tokens = 0
         self.cached_tokens = 0
