@@ -184,3 +184,10 @@ def test_the_kernel_drops_a_peer_that_reads_nothing():
             ours.settimeout(PATIENCE)
             with pytest.raises(TimeoutError, match="Errno"):
                 ours.sendall(bytes(2**26))
+
+
+def test_a_text_of_too_many_tokens_is_refused_before_it_is_encoded_whole(server, monkeypatch):
+    monkeypatch.setattr(tokens, "MAX_TEXT_TOKENS", 1000)
+    assert server.post("/tokenize", prompt=["x" * 1000] * 3)["count"] == [1000] * 3
+    response = server.http.post("/tokenize", json={"prompt": "x" * 10**5})
+    assert response.json()["message"] == "prompt: may have 1000 tokens in one text"

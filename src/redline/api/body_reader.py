@@ -14,6 +14,7 @@ from aiohttp import web
 from redline.api.admission import Admission
 from redline.api.bodies import MAX_BODY_BYTES
 from redline.api.json_text import parse_json
+from redline.spec.allocator import return_free_memory
 from redline.spec.cancellation import CLIENT_LEFT
 
 T = TypeVar("T")
@@ -72,6 +73,8 @@ class BodyReader:
         finally:
             left.set()
             pending.clear()  # a cancelled job stays in the pool's queue, and must not keep its body
+            if pool is self._pools[MAX_BODY_BYTES]:
+                pool.submit(return_free_memory)
 
 
 async def _next_chunk(request: web.Request, due: float) -> bytes:

@@ -14,7 +14,8 @@ from redline.engine.frontend.input_processor import InputProcessor
 from redline.spec.cancellation import check_cancelled
 from redline.spec.errors import RequestError
 
-MAX_CHARACTERS = 2**23  # the tokenizer needs a hundred bytes or so for each
+MAX_CHARACTERS = 2**23  # of all texts together
+MAX_TEXT_TOKENS = 2**21  # of one text, for which the tokenizer needs up to 800 MiB
 MAX_TOKENS = 2**23
 MAX_TEXT_BYTES = 2**26  # that tokens may stand for
 
@@ -72,5 +73,7 @@ def _encode(
     rows = []
     for text in texts:
         check_cancelled()
+        if len(text) > MAX_TEXT_TOKENS and tokenizer.far_exceeds(text, MAX_TEXT_TOKENS // 2):
+            raise RequestError(field, f"may have {MAX_TEXT_TOKENS} tokens in one text")
         rows.append(tokenizer.encode(text, add_special_tokens=special))
     return rows

@@ -22,9 +22,10 @@ from llguidance.gbnf_to_lark import any_to_lark
 from redline.spec.errors import EngineError
 
 LIMITS = LLParserLimits(verbose_errors=False)
-# The first mask follows all the text that a grammar forces, with a lexer state for each byte.
-_MAX_FIRST_STATES = 2**15
-_TRIAL_LIMITS = LLParserLimits(verbose_errors=False, max_lexer_states=_MAX_FIRST_STATES)
+# The first mask follows all the text that a grammar forces, at some 400 bytes of memory for each of
+# its bytes. This much fuel follows it past the limit, and builds the lexer of any small grammar.
+_MAX_FORCED_BYTES = 2**14
+_SMALL_LIMITS = LLParserLimits(verbose_errors=False, initial_lexer_fuel=100_000)
 
 # A grammar up to this size is tried in the caller's process. The deepest chain that fits takes
 # 1.3 MB of stack, and the slowest grammar some tenths of a second.
@@ -76,11 +77,13 @@ def try_here(grammar: str) -> Verdict:
                 except ValueError as error:
                     return Verdict(f"it is not valid GBNF: {error}")
         grammar = json.dumps(document)
-    matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0, limits=_TRIAL_LIMITS)
+    limits = _SMALL_LIMITS if len(grammar) <= SMALL_CHARACTERS else LIMITS
+    matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0, limits=limits)
     if matcher.is_error():  # perhaps only because it names tokens of the model's vocabulary
         return Verdict(_brief(LLMatcher.validate_grammar(grammar, limits=LIMITS)), grammar)
-    if len(matcher.compute_ff_bytes()) >= _MAX_FIRST_STATES // 2:
-        return Verdict(f"it starts with more than {_MAX_FIRST_STATES // 2} bytes of fixed text")
+    matcher.compute_bitmask()  # it does the work of the next call, but without the GIL
+    if len(matcher.compute_ff_bytes()) > _MAX_FORCED_BYTES:
+        return Verdict(f"it starts with more than {_MAX_FORCED_BYTES} bytes of fixed text")
     return Verdict("", grammar)
 
 

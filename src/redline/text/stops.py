@@ -1,5 +1,6 @@
 """Finds stop strings in text that arrives in pieces."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 
 
@@ -11,44 +12,35 @@ class StopFinder:
     does not depend on where the pieces were cut.
     """
 
-    __slots__ = ("_held", "_keep_stop", "_open", "_stops", "matched")
+    __slots__ = ("_held", "_keep_stop", "_stops", "matched")
 
     def __init__(self, stops: Sequence[str], *, keep_stop: bool) -> None:
-        self._stops = stops
+        self._stops = sorted(stops)
         self._keep_stop = keep_stop
         self._held = ""
-        self._open = [0] * len(stops)  # for each stop, the length of its prefix that ends the text
         self.matched: str | None = None
 
     def add(self, piece: str) -> str:
         """Returns the text that is now safe to show. Add nothing after `matched` is set."""
         text = self._held + piece
-        found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
-        if found:
+        if any(map(text.__contains__, self._stops)):
+            found = ((at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0)
             end, start = min(found)
             self.matched = text[start:end]
             self._held = ""
             return text[: end if self._keep_stop else start]
-        self._open = [
-            _open_match(text, stop, len(self._held) - length)
-            for stop, length in zip(self._stops, self._open, strict=True)
-        ]
-        safe = len(text) - max(self._open, default=0)
+        # What is released is never looked at again, so each character is given up only once.
+        safe = 0
+        while safe < len(text) and not self._begins_a_stop(text[safe:]):
+            safe += 1
         self._held = text[safe:]
         return text[:safe]
 
     def finish(self) -> str:
-        """Returns the held text, which can no longer become a stop string."""
-        held, self._held, self._open = self._held, "", [0] * len(self._stops)
+        """The text has ended, so what was held is not a stop."""
+        held, self._held = self._held, ""
         return held
 
-
-def _open_match(text: str, stop: str, first: int) -> int:
-    """The length of the longest suffix of `text` that is a prefix of `stop`.
-
-    Earlier pieces ruled out the indices before `first`, so each index is rejected only once.
-    """
-    at = text.find(stop[0], max(first, len(text) - len(stop) + 1))
-    while at >= 0 and not stop.startswith(text[at:]):
-        at = text.find(stop[0], at + 1)
-    return 0 if at < 0 else len(text) - at
+    def _begins_a_stop(self, text: str) -> bool:
+        at = bisect_left(self._stops, text)
+        return at < len(self._stops) and self._stops[at].startswith(text)

@@ -8,6 +8,7 @@ from typing import Any
 
 import tokenizers
 
+from redline.spec.cancellation import check_cancelled
 from redline.spec.errors import CheckpointError
 from redline.spec.files import decode_text
 from redline.spec.model_config import read_json, refuse_lfs_pointer
@@ -15,6 +16,8 @@ from redline.text.syntaxes import MARKUP_TOKENS
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _USUAL_CHARACTERS = 8  # ordinary text has fewer characters than this per token
+# Encoding takes up to 400 bytes of memory for a token, so longer texts are counted in slices first.
+_MAX_UNCOUNTED = 2**20
 _SLICE = 2**16  # characters that `far_exceeds` encodes at a time
 
 # Byte-level vocabularies spell a printable byte as itself, and number the rest from U+0100.
@@ -67,10 +70,11 @@ class Tokenizer:
         """Whether the text surely has more than `tokens` tokens. It encodes only a part."""
         if len(text) > tokens * self.longest_token:
             return True
-        if len(text) <= max(tokens * _USUAL_CHARACTERS, _SLICE):
+        if len(text) <= max(min(tokens * _USUAL_CHARACTERS, _MAX_UNCOUNTED), _SLICE):
             return False
         count = 0
         for start in range(0, len(text), _SLICE):
+            check_cancelled()
             count += len(self.encode(text[start : start + _SLICE], add_special_tokens=False))
             if count > 2 * tokens:  # cutting the text into slices adds a few tokens
                 return True

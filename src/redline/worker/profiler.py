@@ -1,6 +1,5 @@
 """Records steps with torch's profiler, as a trace that Perfetto opens."""
 
-import ctypes
 import gc
 import gzip
 import logging
@@ -9,12 +8,12 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import psutil
 
+from redline.spec.allocator import return_free_memory
 from redline.spec.messages import ProfilerBusy, StartProfile, StopProfile
 
 _log = logging.getLogger(__name__)
@@ -86,7 +85,7 @@ class Profiler:
             return f"the trace cannot be written: {error}"
         finally:
             del recording
-            _return_free_memory()
+            _free_trace()
             self._announce(ProfilerBusy(False))
         _log.info("The profile is in %r.", request.path)
         return ""
@@ -157,11 +156,10 @@ def _memory_bytes() -> int:
     return psutil.Process().memory_info().rss
 
 
-def _return_free_memory() -> None:
-    """glibc would keep it, and the next profile could then fill it without the process growing."""
+def _free_trace() -> None:
+    """The next profile could otherwise fill this memory without the process growing."""
     gc.collect()
-    with suppress(AttributeError):  # other C libraries have no such call
-        ctypes.CDLL(None).malloc_trim(0)
+    return_free_memory()
 
 
 def _warn_of(refusal: str) -> None:
