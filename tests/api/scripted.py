@@ -10,8 +10,8 @@ from array import array
 import httpx
 import uvloop
 
-from redline.api.admission import Admission
-from redline.api.idle_connections import accept
+from redline.api.limits.admission import Admission
+from redline.api.limits.idle_connections import accept
 from redline.api.routes import build_runner
 from redline.engine.frontend.client import CoreClient
 from redline.engine.frontend.input_processor import InputProcessor

@@ -14,8 +14,8 @@ from redline.engine.frontend import client
 from redline.engine.frontend.native import NativeCall
 from redline.engine.frontend.request_state import RequestState
 from redline.spec.messages import ProfilerBusy, StepOutputs
+from tests.api.limits.test_overload import STREAM, answer, begin_body, until
 from tests.api.scripted import PATIENCE
-from tests.api.test_overload import STREAM, answer, begin_body, until
 from tests.api.test_streams import open_request, read_events
 
 

@@ -8,8 +8,8 @@ import pytest
 
 from redline.api.replies import PIECE_BYTES, json_pieces
 from redline.engine.frontend.native import NativeCall
+from tests.api.limits.test_overload import answer, until
 from tests.api.scripted import logprob_of
-from tests.api.test_overload import answer, until
 from tests.api.test_streams import open_request, read_events
 
 

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
+from tests.api.agents.test_agents import EOS, REPLY, TEMPLATE
 from tests.api.scripted import ScriptedServer
 from tests.api.served import Served
-from tests.api.test_agents import EOS, REPLY, TEMPLATE
 from tests.fuzz.damage import capped, cases, damaged_json, damaged_text, words_of
 from tests.text.replies import OFFERED, SCHEMAS, SYNTAXES, parse, written
 

@@ -14,8 +14,8 @@ import numpy as np
 import psutil
 import pytest
 
+from tests.api.clients.test_other_clients import healthy_workers, python_with
 from tests.api.served import Served
-from tests.api.test_other_clients import healthy_workers, python_with
 from tests.engine.test_exactness import SEEDED, request
 from tests.parallel.ports import free_port
 from tests.parallel.test_layouts import DEEPSEEK, HYBRID, QWEN

@@ -9,8 +9,8 @@ from aiohttp import hdrs, web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
-from redline.api.admission import Admission, BusyError
 from redline.api.bodies import MAX_BODY_BYTES, json_response
+from redline.api.limits.admission import Admission, BusyError
 from redline.api.web_pages import WebPagePolicy
 from redline.api.wire_format import WireFormat
 from redline.engine.errors import log_fault

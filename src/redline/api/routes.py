@@ -14,16 +14,16 @@ from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import choose_encoder
 
 from redline.api import tokens
-from redline.api.admission import Admission, BusyError
 from redline.api.anthropic.messages import MessagesCall
 from redline.api.anthropic.wire import ANTHROPIC
 from redline.api.bodies import MAX_SEQUENCES, json_response
-from redline.api.body_reader import BodyReader
 from redline.api.bootstrap import pair_up
 from redline.api.event_stream import EventStream
-from redline.api.footprint import Footprint, check_size, footprint, grammar_footprint
 from redline.api.guard import Guard
-from redline.api.idle_connections import IDLE, IdleConnections
+from redline.api.limits.admission import Admission, BusyError
+from redline.api.limits.body_reader import BodyReader
+from redline.api.limits.footprint import Footprint, check_size, footprint, grammar_footprint
+from redline.api.limits.idle_connections import IDLE, IdleConnections
 from redline.api.metrics import EngineMetrics
 from redline.api.openai.chat import ChatCall
 from redline.api.openai.completions import CompletionCall

@@ -19,8 +19,8 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from redline.api import systemd
-from redline.api.admission import Admission
-from redline.api.idle_connections import accept
+from redline.api.limits.admission import Admission
+from redline.api.limits.idle_connections import accept
 from redline.api.routes import build_runner
 from redline.api.web_pages import is_loopback
 from redline.engine.frontend.client import CoreClient

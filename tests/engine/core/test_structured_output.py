@@ -15,7 +15,7 @@ from redline.api.replies import json_pieces
 from redline.engine.core import structured_output
 from redline.spec.errors import RequestError
 from redline.text.matcher import GrammarError, Matcher
-from tests.api.test_overload import until
+from tests.api.limits.test_overload import until
 from tests.engine.test_exactness import assert_same_bits
 from tests.engine.test_hybrid import HYBRID
 

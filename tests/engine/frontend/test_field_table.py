@@ -13,9 +13,9 @@ from openai.types.chat import completion_create_params as chat
 from typing_extensions import get_type_hints, is_typeddict
 
 from redline.engine.frontend.field_table import HARMLESS, REFUSED, WORKS, WORKS_NESTED
+from tests.api.agents.test_agents import mutated
 from tests.api.prompts import HI
 from tests.api.scripted import ScriptedServer, logprob_of
-from tests.api.test_agents import mutated
 
 CHAT, TEXT, MESSAGES, NATIVE = (
     "/v1/chat/completions",

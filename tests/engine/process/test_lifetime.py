@@ -12,8 +12,8 @@ import httpx
 import psutil
 import pytest
 
+from tests.api.limits.test_overload import until
 from tests.api.served import PATIENCE
-from tests.api.test_overload import until
 from tests.parallel.ports import free_port
 
 SERVE = sys.executable, "-m", "redline", "serve"

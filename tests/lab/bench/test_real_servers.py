@@ -9,8 +9,8 @@ import pytest
 from redline.lab.bench.run import run_benchmark
 from redline.lab.client.target import Target
 from redline.lab.client.workload import Workload
+from tests.api.clients.test_bench_serving import sglang_python  # noqa: F401
 from tests.api.served import Served
-from tests.api.test_bench_serving import sglang_python  # noqa: F401
 from tests.lab.peer import transformers_serving
 from tests.lab.scripted import Script, ScriptedServer
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from aiohttp import web
 
-from redline.api.footprint import Footprint
+from redline.api.limits.footprint import Footprint
 from redline.engine.frontend.client import CoreClient
 from redline.engine.frontend.request_state import RequestState
 from redline.spec.settings.table import Settings

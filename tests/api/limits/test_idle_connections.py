@@ -7,10 +7,10 @@ import socket
 import psutil
 import pytest
 
-from redline.api import idle_connections
+from redline.api.limits import idle_connections
+from tests.api.limits.test_overload import STREAM
 from tests.api.scripted import PATIENCE
 from tests.api.served import Served
-from tests.api.test_overload import STREAM
 from tests.api.test_streams import open_request, read_events
 
 

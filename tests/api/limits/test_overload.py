@@ -10,8 +10,9 @@ import time
 
 import pytest
 
-from redline.api import admission, body_reader, tokens
+from redline.api import tokens
 from redline.api.bodies import MAX_BODY_BYTES
+from redline.api.limits import admission, body_reader
 from redline.api.server import drop_deaf_peers
 from redline.spec.messages import Load, StepOutputs
 from tests.api.scripted import PATIENCE

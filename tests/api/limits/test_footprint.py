@@ -5,8 +5,8 @@ import json
 
 import pytest
 
-from redline.api import admission, footprint
-from tests.api.test_overload import STREAM, answer, assert_busy, until
+from redline.api.limits import admission, footprint
+from tests.api.limits.test_overload import STREAM, answer, assert_busy, until
 from tests.api.test_streams import open_request, read_events
 
 TOOLS = [

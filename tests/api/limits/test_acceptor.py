@@ -12,7 +12,7 @@ import psutil
 import pytest
 import uvloop
 
-from redline.api.acceptor import ACCEPTS_PER_TURN, Acceptor
+from redline.api.limits.acceptor import ACCEPTS_PER_TURN, Acceptor
 from tests.api.scripted import PATIENCE
 from tests.api.served import Served
 

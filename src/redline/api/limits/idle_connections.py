@@ -8,7 +8,7 @@ import time
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from redline.api.acceptor import Acceptor
+from redline.api.limits.acceptor import Acceptor
 
 FIRST_REQUEST_SECONDS = 20.0  # for a new connection to send a request's headers
 KEEP_ALIVE_SECONDS = 900.0  # for a used one; longer than the pools of clients and proxies keep it

@@ -1,0 +1,1 @@
+"""Bounds what clients can make the server hold: connections, bodies and requests."""
