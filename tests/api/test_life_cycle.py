@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from redline.api import routes, systemd
-from redline.api.server import exposure, watch
+from redline.api.server import exposure_warning, watch
 from redline.engine.frontend import client
 from redline.engine.frontend.native import NativeCall
 from redline.engine.frontend.request_state import RequestState
@@ -166,7 +166,7 @@ def test_the_key_guards_every_route_but_health(start, public_metrics):
     ],
 )
 def test_listening_beyond_loopback_without_a_key_is_warned_of(address, key, warned):
-    assert ("--api-key" in (exposure(address, key) or "")) == warned
+    assert ("--api-key" in (exposure_warning(address, key) or "")) == warned
 
 
 @pytest.mark.parametrize(

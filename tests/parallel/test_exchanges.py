@@ -39,16 +39,16 @@ def counted(monkeypatch):
     """For each step, what its ranks started: one of each stage, all of the first cache."""
     steps, poll = [], MultiprocExecutor.poll
 
-    def poll_and_count(team):
-        patience, (replica_executor, *_) = poll(team), team.replica_executors
-        if all(member.results for member in replica_executor.workers):
-            team.ping()
-            team._wait(lambda: not any(member.asked_at for member in team.workers))
+    def poll_and_count(executor):
+        timeout_ms, (replica_executor, *_) = poll(executor), executor.replica_executors
+        if all(worker.results for worker in replica_executor.workers):
+            executor.ping()
+            executor._wait(lambda: not any(worker.asked_at for worker in executor.workers))
             firsts = [
                 each.status for each in replica_executor.workers if not each.info.tensor.number
             ]
             steps.append([sum(s.collectives for s in firsts), sum(s.sent_bytes for s in firsts)])
-        return patience
+        return timeout_ms
 
     monkeypatch.setattr(MultiprocExecutor, "poll", poll_and_count)
     return steps

@@ -62,14 +62,14 @@ def test_random_traffic_gets_the_plain_answers_in_turns(monkeypatch, state, draf
     [(0, 1, 0, True), (1, 2, 127, True), (2, 2, 0, False), (1, 0, 0, False), (0, 1, 128, False)],
 )
 def test_planning_waits_only_behind_a_step_that_mostly_starts_requests(
-    decoding, starting, queued_tokens, gathering
+    decoding, starting, queued_tokens, plans_late
 ):
     driver = Driver(chunk=128)
-    assert not driver.scheduler.is_gathering
+    assert not driver.scheduler.should_plan_late
     for count in decoding, starting:
         for seed in range(count):
             driver.submit(random_prompt(4, seed), max_new_tokens=9)
         driver.move()
     if queued_tokens:
         driver.submit(random_prompt(queued_tokens), max_new_tokens=1)
-    assert driver.scheduler.is_gathering == gathering
+    assert driver.scheduler.should_plan_late == plans_late

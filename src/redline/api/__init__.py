@@ -1,3 +1,1 @@
 """HTTP routes, wire formats and metrics."""
-
-__all__: list[str] = []

@@ -68,7 +68,7 @@ class Guard:
             return await handler(request)
         except Exception as error:
             response = self._explain(request, error)
-            # Its frames hold the parsed body, in a cycle that only a full collection frees.
+            # The error's frames hold the parsed body, in a cycle that is rarely collected.
             error.__traceback__ = error.__context__ = None
             return response
 

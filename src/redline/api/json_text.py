@@ -1,4 +1,4 @@
-"""Reads a client's JSON, once its outline shows that this will be quick.
+"""Parses a client's JSON, after checking that its depth and size make that quick.
 
 A parser holds the GIL from start to end, and ten million empty lists take it seconds, in which no
 stream moves. Counting brackets and quotes first takes a small part of that.
@@ -31,7 +31,7 @@ def parse_json(data: bytes | bytearray, field: str = "body") -> Any:
         _check_outline(data, field)
         try:
             return msgspec.json.decode(data)
-        except (msgspec.MsgspecError, ValueError):  # this one also takes those, and NaN
+        except (msgspec.MsgspecError, ValueError):  # `json` also takes lone surrogates and NaN
             return json.loads(data.decode(errors="surrogatepass"))
     except RequestError:
         raise

@@ -22,6 +22,8 @@ _LABELS = ["model_name"]
 
 
 class EngineMetrics(Collector):
+    """Reads `CoreClient`'s totals at each scrape, so that serving a token updates no metric."""
+
     def __init__(self, core: CoreClient, launch: Launch, refusals: Mapping[int, int]) -> None:
         settings = launch.settings
         self._core = core
@@ -91,7 +93,7 @@ class EngineMetrics(Collector):
             yield self._histogram(f"sglang:{name}_seconds", text, times)
 
     def _pace(self) -> Iterator[Metric]:
-        """Whether the host keeps the device fed, and the front end keeps up with both."""
+        """These show whether the device waits for the host, and the streams for the front end."""
         load = self._core.load
         for name, text, value in (
             ("device_busy", "Time that the device spent on steps.", load.busy_seconds),

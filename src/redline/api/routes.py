@@ -111,6 +111,8 @@ def _wire_for(path: str) -> WireFormat:
 
 
 class _Routes:
+    """The handlers. They raise errors, which `Guard` turns into replies."""
+
     def __init__(
         self,
         launch: Launch,
@@ -206,7 +208,7 @@ class _Routes:
         return web.Response()
 
     async def health_generate(self, request: web.Request) -> web.Response:
-        """Any step will do, so that a long queue does not make a busy engine look dead."""
+        """Waits for any request's step, so that a long queue does not look like a dead engine."""
         await self.health(request)
         core, asked_at = self._core, time.monotonic()
         with suppress(TimeoutError):
@@ -246,8 +248,8 @@ class _Routes:
     async def stop_profile(self, request: web.Request) -> web.Response:
         return await self._profile(StopProfile(), "The profile is written.\n")
 
-    async def _profile(self, order: StartProfile | StopProfile, done: str) -> web.Response:
-        refusal = await self._core.profile(order)
+    async def _profile(self, command: StartProfile | StopProfile, done: str) -> web.Response:
+        refusal = await self._core.profile(command)
         if refusal:
             return json_response(OPENAI.error(400, refusal, None), 400)
         return web.Response(text=done)

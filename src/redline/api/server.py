@@ -44,7 +44,7 @@ _GC_THRESHOLDS = 2000, 10, 50
 # After each wait, the event loop waits this long for a thread that reads a body to yield the GIL.
 _SWITCH_SECONDS = 0.0005
 # The kernel drops a connection whose peer takes no byte for this long, or answers no probe.
-_DEAF_SECONDS = 600
+_STALLED_SECONDS = 600
 _PROBE_SECONDS = 60
 
 
@@ -72,7 +72,7 @@ def serve(
         logger.info("server_args=%r", server_args(settings))
         for line in settings.differences():
             logger.warning("%s", line)
-        if warning := exposure(listener.getsockname()[0], bool(settings.api_key)):
+        if warning := exposure_warning(listener.getsockname()[0], bool(settings.api_key)):
             logger.warning("%s", warning)
         if processor.tokenizer is None:
             logger.warning("Serving token ids only, because %s.", processor.why_no_tokenizer)
@@ -80,7 +80,7 @@ def serve(
             listener.listen(_BACKLOG)  # two servers that start together can both have bound
         except OSError as error:
             raise _cannot_listen(asked["host"], port, error) from None
-        drop_deaf_peers(listener, _DEAF_SECONDS)
+        drop_stalled_peers(listener, _STALLED_SECONDS)
         uvloop.run(_run(launch, processor, listener, prestarted, phases))
 
 
@@ -108,9 +108,9 @@ async def _run(
         acceptor = accept(listener, runner)
         try:
             await _first_of(
-                _announce(core, settings, processor),
+                _log_readiness(core, settings, processor),
                 watch(core, settings.watchdog_timeout),
-                _leave(signals, admission, settings.drain_timeout),
+                _wait_for_stop(signals, admission, settings.drain_timeout),
             )
         finally:
             failure = core.failure
@@ -137,8 +137,8 @@ async def _first_of(*works: Coroutine[Any, Any, object]) -> None:
             task.cancel()
 
 
-async def _announce(core: CoreClient, settings: Settings, processor: InputProcessor) -> None:
-    """Lasts as long as the core does."""
+async def _log_readiness(core: CoreClient, settings: Settings, processor: InputProcessor) -> None:
+    """Logs that the server is ready, and then waits until the core stops."""
     await core.settled.wait()
     if not core.failure:
         gc.freeze()  # a full collection would otherwise walk every module between two tokens
@@ -154,7 +154,7 @@ async def _announce(core: CoreClient, settings: Settings, processor: InputProces
 
 
 async def watch(core: CoreClient, limit: float) -> None:
-    """Returns only after it has given up on the core. It wakes once in `limit` seconds."""
+    """The watchdog: it closes the core and returns after `limit` seconds without a step."""
     while True:
         await asyncio.sleep(limit - core.silent_seconds())
         if core.silent_seconds() >= limit:
@@ -164,7 +164,7 @@ async def watch(core: CoreClient, limit: float) -> None:
     core.close(EngineError(f"the engine made no step in {limit:g} s (--watchdog-timeout)"))
 
 
-async def _leave(signals: asyncio.Queue[int], admission: Admission, seconds: int) -> None:
+async def _wait_for_stop(signals: asyncio.Queue[int], admission: Admission, seconds: int) -> None:
     """Returns when a signal has come, and the server may stop."""
     number = await signals.get()
     admission.draining = True
@@ -176,14 +176,14 @@ async def _leave(signals: asyncio.Queue[int], admission: Admission, seconds: int
         logger.warning("Ending %d request(s) that have not finished.", admission.calls)
 
 
-def exposure(bound_address: str, keyed: bool) -> str | None:
+def exposure_warning(bound_address: str, keyed: bool) -> str | None:
     if keyed or is_loopback(bound_address):
         return None
     return f"Listening on {bound_address} with no --api-key: whoever can connect can use it."
 
 
-def drop_deaf_peers(listener: socket.socket, seconds: int) -> None:
-    """Frees what a client holds if it stops reading, or its machine vanishes without a word."""
+def drop_stalled_peers(listener: socket.socket, seconds: int) -> None:
+    """Has the kernel drop a client that stops reading, or whose machine has gone."""
     for name, value in (
         ("TCP_USER_TIMEOUT", seconds * 1000),
         ("TCP_KEEPIDLE", _PROBE_SECONDS),

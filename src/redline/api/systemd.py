@@ -21,7 +21,7 @@ def notify(*assignments: str) -> None:
 
 
 async def feed_watchdog() -> None:
-    """For `WatchdogSec=`. It runs on the event loop, so it stops when that hangs."""
+    """Sends `WatchdogSec=` its heartbeat from the event loop, so it stops if the loop hangs."""
     period, pid = os.environ.get("WATCHDOG_USEC", ""), str(os.getpid())
     if not (period.isdecimal() and int(period)) or os.environ.get("WATCHDOG_PID", pid) != pid:
         return

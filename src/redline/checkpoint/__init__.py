@@ -1,3 +1,1 @@
 """Finds, reads and writes checkpoints: safetensors files, in any of the weight formats."""
-
-__all__: list[str] = []

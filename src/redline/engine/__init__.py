@@ -1,3 +1,1 @@
-"""Starts the processes and runs the step loop."""
-
-__all__: list[str] = []
+"""The engine: its front end, its core, the executors, and the processes that they run in."""

@@ -1,11 +1,11 @@
-"""How well drafts have done, in SGLang's terms."""
+"""The acceptance of speculative drafts, as SGLang defines its length and rate."""
 
 from dataclasses import dataclass
 
 
 @dataclass(slots=True)
 class Acceptance:
-    steps: int = 0  # each request's count separately
+    steps: int = 0  # a step counts once for each request in it
     drafted: int = 0
     accepted: int = 0
 

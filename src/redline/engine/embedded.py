@@ -34,7 +34,11 @@ _SHUT_DOWN = "the engine has been shut down"
 
 
 class Engine:
-    """Takes the server's settings as keywords. Calls from several threads share one batch."""
+    """Runs a model without HTTP. It takes the server's settings as keywords.
+
+    It owns two threads: one for the engine core, and one for the front end's event loop. Its
+    methods block, and calls from several threads share one batch.
+    """
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
         phases = Phases()
@@ -167,10 +171,10 @@ class Engine:
 
     def _stream(self, call: Call) -> Iterator[Any]:
         """Starts at the first `next`. Closing the iterator aborts what still runs."""
-        news: queue.SimpleQueue[tuple[Any, list[Any]]] = queue.SimpleQueue()
+        updates: queue.SimpleQueue[tuple[Any, list[Any]]] = queue.SimpleQueue()
 
         def on_output(sequence: RequestState) -> None:
-            news.put((sequence.finish, call.events(sequence)))
+            updates.put((sequence.finish, call.events(sequence)))
 
         async def submit() -> None:
             self._core.submit(call.sequences, on_output)
@@ -179,7 +183,7 @@ class Engine:
         try:
             self._run(submit())
             while remaining:
-                finish, events = news.get()
+                finish, events = updates.get()
                 if finish and finish.reason == "error":
                     raise finish.error()
                 remaining -= finish is not None

@@ -1,3 +1,1 @@
 """The operations that layers call, for the CPU and the GPU. Start with `interface.py`."""
-
-__all__: list[str] = []

@@ -2,5 +2,3 @@
 
 It reaches a server only over HTTP and never imports torch, so it also runs on a laptop.
 """
-
-__all__: list[str] = []

@@ -1,3 +1,1 @@
 """Weights and the kernels that apply them."""
-
-__all__: list[str] = []

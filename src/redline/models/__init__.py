@@ -1,3 +1,1 @@
 """Decoders, composed from layers. Only a family with a residual path of its own has a file here."""
-
-__all__: list[str] = []

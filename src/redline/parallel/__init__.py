@@ -1,3 +1,1 @@
 """Process groups, the all-reduce, and KV transfer between a prefill and a decode server."""
-
-__all__: list[str] = []

@@ -1,3 +1,1 @@
 """Requests, admission, pages and the prefix cache."""
-
-__all__: list[str] = []

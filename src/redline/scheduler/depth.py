@@ -9,14 +9,14 @@ from redline.spec.step import Ints
 
 _RATE = 0.1  # the weight of one observation in a running mean
 _PLAIN_EVERY = 64  # steps between two without drafts, which measure what drafts add
-# Steps between two tries of one draft more than seems to pay. While none pays, each failed
-# try doubles them.
+# Now and then a step tries one more draft than seems to pay. These bound the steps between two such
+# tries. While no draft pays, each failed try doubles the wait.
 _SHORTEST_WAIT, _LONGEST_WAIT = 16, 128
 
 
 @dataclass
 class _Cost:
-    """A step's seconds at one batch size are `plain`, plus `extra / drafts` for a draft a row."""
+    """At one batch size, a step takes `plain` seconds, plus `extra / drafts` for each draft."""
 
     plain: float = 0.0
     extra: float = 0.0
@@ -25,11 +25,14 @@ class _Cost:
 
 
 class DraftDepth:
-    """Goes deeper while the next draft is expected to earn more time than it takes."""
+    """Chooses the number of drafts with the most expected tokens a second, for the scheduler.
+
+    It follows measured times, so it varies from run to run. It changes no output.
+    """
 
     def __init__(self, most: int) -> None:
         self._most = most
-        self._accepted = np.ones(most)  # the chance that the n-th draft is, if it is made
+        self._accepted = np.ones(most)  # by depth, the chance that a draft is accepted
         self._costs: dict[int, _Cost] = {}
         self._since_deeper = 0
         self._wait = _SHORTEST_WAIT

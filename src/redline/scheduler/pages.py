@@ -22,19 +22,23 @@ def prefix_keys(tokens: Ints, salt: bytes = b"", known: Sequence[bytes] = ()) ->
 
 
 def grouped_keys(keys: Sequence[bytes], size: int) -> list[bytes]:
-    """For whole groups of `size` pages, in which each page depends on all the group's tokens."""
+    """Keys for pages that are shared only in groups of `size`. Each covers its whole group."""
     if size == 1:
         return list(keys)
     return [key + bytes([place]) for key in keys[size - 1 :: size] for place in range(size)]
 
 
 class PagePool:
-    """A page is free, held by requests, or idle: held by none but still found by its key."""
+    """Allocates the KV cache's pages for one scheduler, and finds cached prefixes by their keys.
+
+    A page is free, held by requests, or idle. An idle page has no holder, but its key still finds
+    it. Idle pages are evicted least recently used first, and only when no page is free.
+    """
 
     def __init__(self, pages: int) -> None:
         self.size = pages
         self.holders = np.zeros(pages, np.int32)
-        # The step that is being planned; and by page, the one in which it got its key.
+        # The number of the step that is being planned, and of the step that gave each page its key.
         self.step, self.published_in = 0, np.zeros(pages, np.int64)
         self._free = list(range(pages - 1, -1, -1))  # a stack, so that few pages are touched
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
@@ -46,7 +50,7 @@ class PagePool:
         return len(self._free) + len(self._idle)
 
     def take(self, count: int) -> Ints:
-        """Evicts idle pages where the free ones are too few."""
+        """Allocates pages, and evicts idle ones if too few are free."""
         pages = [self._free.pop() if self._free else self._evict() for _ in range(count)]
         self.holders[pages] = 1
         return np.array(pages, np.int32)
@@ -70,7 +74,7 @@ class PagePool:
         self.holders[pages] += 1
 
     def release(self, pages: Ints) -> None:
-        """Takes one request's pages in order. Its last are evicted first, so prefixes survive."""
+        """Drops one request's hold. Its last pages are evicted first, so that prefixes survive."""
         self.holders[pages] -= 1
         for page in reversed(pages[self.holders[pages] == 0].tolist()):
             if page in self._key_of:
@@ -79,7 +83,7 @@ class PagePool:
                 self._free.append(page)
 
     def publish(self, keys: Sequence[bytes], pages: Ints) -> None:
-        """Makes held pages findable. Of two pages with the same key, a held one is kept."""
+        """Gives held pages their keys. An earlier page keeps a key only if it is held too."""
         for key, page in zip(keys, pages.tolist(), strict=True):
             if self._page_of.get(key) in self._idle:
                 self.withdraw([key])

@@ -1,4 +1,4 @@
-"""Keeps a pipeline's stages busy, and carries what the last one draws back to the first."""
+"""Keeps a pipeline's stages busy, and carries what the last one samples back to the first."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from redline.spec.step import PAGE_TOKENS, UNDRAFTED, Ints, StepResult
 
 
 class Pipeline:
-    """The decoding rows go round in as many batches as there are stages.
+    """Divides the decoding rows into one micro-batch for each stage, for the scheduler.
 
     More batches would read the weights more often for the same tokens. A prompt's chunks need no
     results, so they follow each other straight in.
@@ -26,7 +26,7 @@ class Pipeline:
         self._drafts[row], self._accepted[row] = UNDRAFTED, 0
 
     def next_batch(self, decoding: Indices, in_flight: Sequence[Plan]) -> Indices:
-        """Those that have waited longest, of the rows whose last token is back."""
+        """Picks the rows that have waited longest, among those whose last token has come back."""
         if sum(len(plan.decoded) > 0 for plan in in_flight) >= self._stages:
             return decoding[:0]
         last_steps = self._rows.last_step
@@ -36,8 +36,8 @@ class Pipeline:
     def drafted(self, rows: Indices) -> Ints:
         return np.count_nonzero(self._drafts[rows] != UNDRAFTED, axis=1).astype(np.int32)
 
-    def spell_out(self, plan: Plan, next_drafts: int) -> None:
-        """After `Plan.seal`: puts in the DECODE spans' tokens."""
+    def add_decode_tokens(self, plan: Plan, next_drafts: int) -> None:
+        """Writes the DECODE spans' tokens and drafts into the step, after `Plan.seal`."""
         rows, decoded = self._rows, plan.decoded
         tokens = np.column_stack([rows.newest(decoded), self._drafts[decoded]])
         known = tokens[np.arange(tokens.shape[1]) < plan.decoded_lengths[:, None]]
@@ -51,7 +51,7 @@ class Pipeline:
             )
 
     def keep(self, rows: Indices, spans: np.ndarray, accepted: Ints, result: StepResult) -> None:
-        """`rows` are those of the DECODE `spans` whose requests still run."""
+        """Keeps the next drafts of `rows`, which hold the DECODE `spans` that still run."""
         assert result.next_drafts is not None
         drafts = result.next_drafts[spans, : self._drafts.shape[1]]
         self._drafts[rows], self._accepted[rows] = UNDRAFTED, accepted[spans]

@@ -1,4 +1,4 @@
-"""A step while it is being put together, and while it is in flight."""
+"""The scheduler's record of one step, from when it is planned until it is committed."""
 
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -20,12 +20,15 @@ class PrefillChunk:
     start: int
     end: int
     scored: range  # the positions whose logits score the next prompt token
-    samples: bool  # a token is drawn after the last position
+    samples: bool  # a token is sampled after the last position
 
 
 @dataclass(frozen=True, slots=True)
 class Retraction:
-    """The ratios are the share of the running requests' possible growth that is set aside."""
+    """A preemption, for the log.
+
+    The ratios are the share of the running requests' possible growth that admission sets aside.
+    """
 
     requests: int
     tokens_gained: int
@@ -34,28 +37,33 @@ class Retraction:
 
 
 class MaskedSpan(NamedTuple):
-    """The draws of a request with a grammar. The spans are in the order of `Step.masked_reads`."""
+    """The reads of one request with a grammar. Spans are in the order of `Step.masked_reads`."""
 
     request: int
     reads: int
-    span: int  # its place among the DECODE spans; meaningless with one read
+    span: int  # its index among the DECODE spans, to find its drafts; unused with one read
 
 
 @dataclass(slots=True)
 class Plan:
-    """The step's reads are the decoded tokens, the fills that sample, then the prompt scores."""
+    """The scheduler fills it in, calls `seal` to build `step`, and keeps it until the commit.
+
+    The step's reads come in this order: the decoded tokens, the chunks that sample, and then the
+    prompt positions to score.
+    """
 
     number: int
-    decoded: Indices  # rows
+    decoded: Indices  # the rows that decode
     decoded_at: Ints  # their positions, if every draft in flight is accepted
-    decoded_lengths: Ints  # one, and the room for drafts
+    decoded_lengths: Ints  # one token, plus the slots for drafts
     new_pages: list[Ints] = field(default_factory=list)
     chunks: list[PrefillChunk] = field(default_factory=list)
     admissions: list[Admission] = field(default_factory=list)
     snapshots: list[Snapshot] = field(default_factory=list)
     cached_tokens: int = 0
     retraction: Retraction | None = None
-    # Pages whose request has ended, and that no later step uses; and those of `snapshots`.
+    # The commit releases these pages: those of `snapshots`, and those of ended requests that no
+    # later step uses.
     releases: list[Ints] = field(default_factory=list)
 
     masked: list[MaskedSpan] = field(default_factory=list)
@@ -63,7 +71,7 @@ class Plan:
     # Set by `seal`. The last three have an entry for each read that samples.
     step: Step = field(init=False)
     sampled: Indices = field(init=False)
-    depths: Ints = field(init=False)  # the drafts that come before the read
+    depths: Ints = field(init=False)  # how many drafts come before the read in its span
     epochs: NDArray[np.int64] = field(init=False)
 
     @property
@@ -87,7 +95,7 @@ class Plan:
                 np.cumsum(lengths, dtype=np.int32) - lengths, lengths
             )
         if self.chunks:
-            chunks = self._lay_fills(tokens, reads, targets, followers)
+            chunks = self._add_chunks(tokens, reads, targets, followers)
             spans = np.concatenate([spans, chunks], axis=1)
         self.epochs = epoch[self.sampled]
         self.step = Step(
@@ -105,7 +113,7 @@ class Plan:
         )
 
     def mark_masked(self, masked: NDArray[np.bool_], ids: NDArray[np.int64]) -> None:
-        """After `seal`. The arguments are by row."""
+        """Marks the reads that need a grammar's mask, after `seal`. The arguments are by row."""
         reads = np.flatnonzero(masked[self.sampled]).astype(np.int32)
         starts = np.flatnonzero(self.depths[reads] == 0)
         spans = np.cumsum(self.depths == 0)[reads[starts]] - 1
@@ -113,29 +121,29 @@ class Plan:
         self.masked = list(map(MaskedSpan, *(column.tolist() for column in columns)))
         self.step = replace(self.step, masked_reads=reads)
 
-    def _lay_fills(
+    def _add_chunks(
         self, tokens: list[Ints], reads: list[Ints], targets: list[Ints], followers: list[int]
     ) -> Ints:
-        """Extends the four lists, and returns the columns of the fills' spans."""
+        """Extends the four lists, and returns the columns of the chunks' spans."""
         spans, offset = [], self.decoded_tokens
         index_of_zero = {}  # by row and kind: add a position to get its index in the step
         for kind in (SpanKind.REPLAY, SpanKind.PREFILL):
-            for fill in self.chunks:
-                start, end, boundary = fill.start, fill.end, fill.request.prompt_length
+            for chunk in self.chunks:
+                start, end, boundary = chunk.start, chunk.end, chunk.request.prompt_length
                 if kind == SpanKind.REPLAY:
                     start = max(start, boundary)
                 else:
                     end = min(end, boundary)
                 if start < end:
-                    spans.append((fill.row, start, end - start, kind))
-                    tokens.append(fill.request.tokens[start:end])
-                    followers.append(int(fill.request.tokens[end : end + 1].sum()))
-                    index_of_zero[fill.row, kind] = offset - start
+                    spans.append((chunk.row, start, end - start, kind))
+                    tokens.append(chunk.request.tokens[start:end])
+                    followers.append(int(chunk.request.tokens[end : end + 1].sum()))
+                    index_of_zero[chunk.row, kind] = offset - start
                     offset += end - start
 
-        def index(fill: PrefillChunk, position: int) -> int:
-            kind = SpanKind.PREFILL if position < fill.request.prompt_length else SpanKind.REPLAY
-            return index_of_zero[fill.row, kind] + position
+        def index(chunk: PrefillChunk, position: int) -> int:
+            kind = SpanKind.PREFILL if position < chunk.request.prompt_length else SpanKind.REPLAY
+            return index_of_zero[chunk.row, kind] + position
 
         last = [(f.row, index(f, f.end - 1)) for f in self.chunks if f.samples]
         rows, indices = np.array(last, np.int32).reshape(-1, 2).T
@@ -143,9 +151,9 @@ class Plan:
         self.depths = np.concatenate([self.depths, np.zeros_like(rows)])
         reads.append(indices)
         targets.append(np.full(len(last), SAMPLE, np.int32))
-        for fill in self.chunks:
-            if scored := fill.scored:
-                first = index(fill, scored.start)
+        for chunk in self.chunks:
+            if scored := chunk.scored:
+                first = index(chunk, scored.start)
                 reads.append(np.arange(first, first + len(scored), dtype=np.int32))
-                targets.append(fill.request.tokens[scored.start + 1 : scored.stop + 1])
+                targets.append(chunk.request.tokens[scored.start + 1 : scored.stop + 1])
         return np.array(spans, np.int32).T

@@ -8,17 +8,19 @@ from redline.spec.step import Ints
 
 @dataclass(eq=False, slots=True)
 class Request:
+    """One sequence in the core, from `Scheduler.submit` until it ends."""
+
     id: int
     tokens: Ints  # the prompt, then what had been generated when the request last lost its row
     prompt_length: int
     sampling: Sampling
-    keys: list[bytes]  # of the whole pages of `tokens` that the prefix cache may hold
+    keys: list[bytes]  # one for each full page of `tokens` that the prefix cache may hold
     unscored: int  # the first prompt position still owed a logprob, or `prompt_length`
     arrived: float
-    row: int = -1
+    row: int = -1  # -1 while it waits
     preemptions: int = 0
     snapshots_due: tuple[int, ...] = ()  # lengths at which its state is worth keeping
-    snapshots_seen: tuple[int, ...] = ()  # at which it has ever saved or restored one
+    snapshots_seen: tuple[int, ...] = ()  # lengths at which it has saved or restored one
 
     @property
     def limit(self) -> int:

@@ -11,6 +11,12 @@ Indices = NDArray[np.intp]  # NumPy converts any other type each time that it in
 
 
 class Rows:
+    """Each running request holds one row, which is its index into these arrays and the device's.
+
+    Only the scheduler changes them. A result counts only if its row's `epoch` is still the one that
+    the step was planned with, since the row may have passed to another request.
+    """
+
     def __init__(self, rows: int, pages: int, context: int, vocab: int, state: int) -> None:
         self.requests: dict[int, Request] = {}  # by row, oldest first
         self._vacant = list(range(rows - 1, -1, -1))
@@ -18,23 +24,23 @@ class Rows:
         self.ids = np.zeros(rows, np.int64)
         self.epoch = np.zeros(rows, np.int64)  # rises when a request leaves the row
         self.last_step = np.zeros(rows, np.int64)  # the number of the last step with this row
-        self.planned = np.zeros(rows, np.int32)  # the most positions cached after every step
+        self.planned = np.zeros(rows, np.int32)  # positions cached once all steps in flight end
         self.known = np.zeros(rows, np.int32)  # tokens that the host has seen, prompt included
         self.limit = np.zeros(rows, np.int32)  # Request.limit
         self.decoding = np.zeros(rows, np.bool_)  # the next input is the device's last sample
         self.wants_scores = np.zeros(rows, np.bool_)
         self.masked = np.zeros(rows, np.bool_)  # the request has a grammar
         self.masked_count = 0
-        self.paced = np.zeros(rows, np.bool_)  # it has been paused, and gets no drafts
+        self.paced = np.zeros(rows, np.bool_)  # its masks are slow, so it gets no drafts
         self.page_count = np.zeros(rows, np.int32)
         self.table = np.zeros((rows, pages_for(context)), np.int32)
         self.state = np.zeros((rows, state), np.int32)  # the pages of each row's recurrent state
 
-        # The token sampled after each cached position. Filing it under the position before its
-        # own means that it always has a page, and one that no other request writes.
-        self._followers = np.zeros(pages * PAGE_TOKENS, np.int32)
-        # By token, how many running requests it stops.
-        self._stoppers = np.zeros(vocab, np.int32)
+        # By cache slot, the token that was sampled after that position. A new token has no slot of
+        # its own yet, but the position before it has one, in a page that no other request writes.
+        self._sampled = np.zeros(pages * PAGE_TOKENS, np.int32)
+        # By token id, how many running requests have it as a stop token.
+        self._stop_counts = np.zeros(vocab, np.int32)
 
     @property
     def full(self) -> bool:
@@ -56,7 +62,7 @@ class Rows:
         self._count_stops(request, 1)
 
     def leave(self, request: Request) -> Ints:
-        """Returns the row's pages."""
+        """Frees the request's row, and returns the pages that it held."""
         row, request.row = request.row, -1
         pages = np.concatenate([self.table[row, : self.page_count[row]], self.state[row]])
         del self.requests[row]
@@ -69,14 +75,14 @@ class Rows:
         return pages
 
     def append_pages(self, rows: Indices, pages: Ints) -> Ints:
-        """One page for each row. Returns them as `Step.new_pages`."""
+        """Gives each row one more page. Returns the entries for `Step.new_pages`."""
         indices = self.page_count[rows]
         self.table[rows, indices] = pages
         self.page_count[rows] = indices + 1
         return np.stack([rows, indices, pages], axis=1, dtype=np.int32)
 
     def longest_waiting(self, rows: Indices, count: int) -> Indices:
-        """Those whose last steps are the oldest, in rising order."""
+        """The `count` rows that have waited longest for a step, sorted by row."""
         return np.sort(rows[np.argsort(self.last_step[rows], kind="stable")[:count]])
 
     def pages_wanted(self, lookahead: int) -> int:
@@ -85,23 +91,23 @@ class Rows:
         return int(np.maximum(-(-reach // PAGE_TOKENS) - self.page_count, 0).sum())
 
     def record(self, rows: Indices, positions: Ints, tokens: Ints) -> None:
-        """`tokens` were sampled after `positions`, which rise within a row."""
-        self._followers[self._slots(rows, positions)] = tokens
+        """Stores the tokens that were sampled after `positions`, which rise within a row."""
+        self._sampled[self._slots(rows, positions)] = tokens
         self.known[rows] = positions + 2
 
     def newest(self, rows: Indices) -> Ints:
         """The token that each row sampled last."""
-        return self._followers.take(self._slots(rows, self.known[rows] - 2))
+        return self._sampled.take(self._slots(rows, self.known[rows] - 2))
 
     def tokens_of(self, request: Request) -> Ints:
         """The prompt and all that has been generated."""
         positions = np.arange(len(request.tokens) - 1, self.known[request.row] - 1)
-        generated = self._followers.take(self._slots(request.row, positions))
+        generated = self._sampled.take(self._slots(request.row, positions))
         return np.concatenate([request.tokens, generated])
 
     def may_stop(self, tokens: Ints) -> NDArray[np.bool_]:
         """Which tokens would stop some running request, though perhaps not their own."""
-        return self._stoppers.take(tokens) > 0
+        return self._stop_counts.take(tokens) > 0
 
     def _slots(self, rows: Indices | int, positions: Ints) -> Indices:
         indices = positions // PAGE_TOKENS
@@ -110,5 +116,5 @@ class Rows:
 
     def _count_stops(self, request: Request, change: int) -> None:
         for token in request.sampling.stop_ids:
-            if 0 <= token < len(self._stoppers):
-                self._stoppers[token] += change
+            if 0 <= token < len(self._stop_counts):
+                self._stop_counts[token] += change

@@ -1,4 +1,4 @@
-"""Decides what each step computes, and turns its results into news for the front end."""
+"""Decides what each step computes, and turns its results into outputs for the front end."""
 
 import time
 from collections import OrderedDict, deque
@@ -35,16 +35,18 @@ from redline.spec.step import (
 # doubles when the cache fills all the same, and falls by one with each step.
 _LEAST_LOOKAHEAD = PAGE_TOKENS
 _MOST_LOOKAHEAD = 4096
-# A burst begins when a full step leaves so many requests waiting, and lasts while one leaves any.
-# Meanwhile the decoding rows take turns, so many at a time: thousands of them would delay the last
-# first tokens by an eighth.
+# A burst begins when a step with a full prefill budget leaves `_BURST_REQUESTS` waiting, and lasts
+# while such steps leave any. Meanwhile only `_BURST_ROWS` rows decode in each step, in turns.
+# Decoding thousands of rows would delay the burst's last first tokens by an eighth.
 _BURST_REQUESTS, _BURST_ROWS = 64, 128
 _NOT_FINITE_MESSAGE = "the model's logits held NaN or infinity"
 
 
 @dataclass(frozen=True, kw_only=True)
 class SchedulerConfig:
-    rows: int
+    """The sizes that a scheduler works within."""
+
+    rows: int  # the most requests that run at once
     pages: int  # at least enough for one request of `context` tokens, and its state
     context: int
     vocab: int
@@ -52,10 +54,10 @@ class SchedulerConfig:
     # What the prefix cache keeps. Generated tokens may be kept only where decode's arithmetic
     # gives the same bits as prefill's.
     reuse: Literal["nothing", "prompts", "everything"]
-    state_pages: int = 0  # that each request holds for its recurrent state
-    page_group: int = 1  # pages that are complete, and shared, only together; needs state
-    drafts: int = 0  # the most that a request verifies in a step
-    stages: int = 1  # of the pipeline
+    state_pages: int = 0  # each request holds this many for its recurrent state
+    page_group: int = 1  # this many pages are shared only together; above 1 needs state pages
+    drafts: int = 0  # the most draft tokens that a request verifies in a step
+    stages: int = 1  # pipeline stages
 
 
 class _Decoding(NamedTuple):
@@ -63,12 +65,17 @@ class _Decoding(NamedTuple):
 
     rows: Indices
     lengths: Ints
-    growing: Indices  # those that need a page
-    drafts: int  # the most to make for one
+    growing: Indices  # the rows that need a new page
+    drafts: int  # the most draft tokens to make for one row
 
 
 class Scheduler:
-    """Serves requests in order of arrival. Steps must run, and be committed, in planned order."""
+    """Owns one DP rank's queue, running rows and KV cache pages, and serves in order of arrival.
+
+    `Replica` calls `plan` to get a step, and `commit` with its result. Several steps may be in
+    flight, and they must run and be committed in the order in which they were planned. A page is
+    freed only once every step that uses it has been committed.
+    """
 
     def __init__(self, config: SchedulerConfig) -> None:
         self._config = config
@@ -84,14 +91,14 @@ class Scheduler:
         self._requests: dict[int, Request] = {}
         self._queue: OrderedDict[int, Request] = OrderedDict()
         self._queued_tokens = 0
-        self._filling: Request | None = None  # holds a row, with known tokens still to plan
+        self._prefilling: Request | None = None  # holds a row, and has more chunks to come
         self._in_burst = False
         self._in_flight: deque[Plan] = deque()
         self._planned_steps = 0
         self._lookahead = _LEAST_LOOKAHEAD
         self._preemptions = 0
         self._graphed_steps = 0
-        self._news = StepOutputs()
+        self._outputs = StepOutputs()
 
     @property
     def in_flight(self) -> int:
@@ -111,16 +118,17 @@ class Scheduler:
 
     @property
     def pending_tokens(self) -> int:
-        """Known tokens that no step has taken yet, before any prefix hit."""
-        request = self._filling
+        """The prompt and replay tokens that no step has taken yet, not counting prefix hits."""
+        request = self._prefilling
         unplanned = len(request.tokens) - int(self._rows.planned[request.row]) if request else 0
         return self._queued_tokens + unplanned
 
     @property
-    def is_gathering(self) -> bool:
-        """Whether requests may be arriving together, so that the next step is better planned late.
+    def should_plan_late(self) -> bool:
+        """Whether to wait for the step in flight before planning the next one.
 
-        Planned at once, it would read all the weights for the few that have come so far.
+        When a step admits more requests than it decodes, more are probably arriving. Waiting lets
+        their prompts share one forward pass. There is no wait if a full chunk is already queued.
         """
         if not self._in_flight or self.pending_tokens >= self._config.chunk_tokens:
             return False
@@ -168,17 +176,17 @@ class Scheduler:
         if request.row < 0:
             self._dequeue(request)
         else:
-            self._keep_output(request)
-            self._vacate(request)
+            self._cache_output(request)
+            self._free_row(request)
 
     def pause(self, id: int) -> None:
-        """Leaves a request that has just drawn out of the next steps, until it is resumed."""
+        """Leaves a request out of the next steps, until `resume`. It keeps its row and pages."""
         row = self._requests[id].row
         self._rows.decoding[row], self._rows.paced[row] = False, True
 
     def resume(self, id: int, *, drafting: bool) -> None:
         row = self._requests[id].row
-        if row >= 0 and self._rows.paced[row]:  # otherwise it has been preempted since
+        if row >= 0 and self._rows.paced[row]:  # otherwise it was preempted during its pause
             self._rows.decoding[row], self._rows.paced[row] = True, not drafting
 
     def suspend(self, id: int) -> Request:
@@ -216,7 +224,7 @@ class Scheduler:
             # token and its pages can be used at once.
             if self._in_flight:
                 return None
-            retraction = self._make_room()
+            retraction = self._preempt()
             decoded, lengths, growing, drafts = self._decoding_rows()
 
         plan = Plan(self._planned_steps, decoded, rows.planned[decoded], lengths)
@@ -225,13 +233,13 @@ class Scheduler:
             plan.new_pages.append(rows.append_pages(growing, self._pool.take(len(growing))))
         rows.planned[decoded] += lengths
         rows.last_step[decoded] = plan.number
-        full = self._plan_fills(plan) < PAGE_TOKENS
+        full = self._plan_prefills(plan) < PAGE_TOKENS
         self._in_burst = full and len(self._queue) >= (1 if self._in_burst else _BURST_REQUESTS)
         if not len(decoded) and not plan.chunks:
             return None
         plan.seal(rows.epoch)
         if self._pipeline:
-            self._pipeline.spell_out(plan, drafts)
+            self._pipeline.add_decode_tokens(plan, drafts)
         if rows.masked_count:
             plan.mark_masked(rows.masked, rows.ids)
         self._in_flight.append(plan)
@@ -240,12 +248,12 @@ class Scheduler:
         return plan
 
     def commit(self, result: StepResult) -> StepOutputs:
-        """Takes the result of the oldest step in flight. The caller adds the load."""
+        """Applies the result of the oldest step in flight. The caller fills in the load."""
         plan = self._in_flight.popleft()
         self._graphed_steps += result.graphed
         for pages in plan.releases:
             self._pool.release(pages)
-        self._commit_fills(plan, result)
+        self._commit_prefills(plan, result)
         live = self._rows.epoch[plan.sampled] == plan.epochs
         if self._depth and len(plan.decoded):
             self._settle_drafts(self._depth, plan, result, live)
@@ -253,8 +261,8 @@ class Scheduler:
         reads = np.flatnonzero(live)
         rows = plan.sampled[reads]
         self._accept(rows, self._rows.known[rows] - 1 + plan.depths[reads], reads, result)
-        news, self._news = self._news, StepOutputs()
-        return news
+        outputs, self._outputs = self._outputs, StepOutputs()
+        return outputs
 
     def _enqueue(self, request: Request) -> None:
         self._queue[request.id] = request
@@ -285,16 +293,16 @@ class Scheduler:
         growing = decoded[reach > rows.page_count[decoded] * PAGE_TOKENS]
         return _Decoding(decoded, lengths, growing, drafts)
 
-    def _make_room(self) -> Retraction:
-        """Preempts the newest requests. The oldest fits the cache alone, so it always goes on."""
+    def _preempt(self) -> Retraction:
+        """Preempts the newest requests until the rest can grow. The oldest always fits alone."""
         available, preemptions = self._pool.available, self._preemptions
         while len(self._decoding_rows().growing) > self._pool.available:
             request = next(reversed(self._rows.requests.values()))
             request.tokens = self._rows.tokens_of(request)
             request.preemptions += 1
             self._preemptions += 1
-            self._keep_output(request)
-            self._vacate(request)
+            self._cache_output(request)
+            self._free_row(request)
             self.requeue(request)
         before, self._lookahead = self._lookahead, min(2 * self._lookahead, _MOST_LOOKAHEAD)
         possible = max(self._rows.pages_wanted(self._config.context), 1)
@@ -305,14 +313,14 @@ class Scheduler:
             self._rows.pages_wanted(self._lookahead) / possible,
         )
 
-    def _plan_fills(self, plan: Plan) -> int:
-        """Spends the budget up to the first request that does not fit whole; returns the rest."""
-        if not self._filling and (not self._queue or self._rows.full):
+    def _plan_prefills(self, plan: Plan) -> int:
+        """Plans chunks until a request does not fit whole. Returns the unused token budget."""
+        if not self._prefilling and (not self._queue or self._rows.full):
             return self._config.chunk_tokens
         budget, reserved = self._config.chunk_tokens, self._rows.pages_wanted(self._lookahead)
-        if self._filling:
-            budget -= self._fill(plan, self._filling, budget, reserved)
-        while budget and self._queue and not self._filling and not self._rows.full:
+        if self._prefilling:
+            budget -= self._plan_chunk(plan, self._prefilling, budget, reserved)
+        while budget and self._queue and not self._prefilling and not self._rows.full:
             request = next(iter(self._queue.values()))
             hit = self._pool.match(islice(request.keys, request.reusable_tokens // PAGE_TOKENS))
             cached = matched = len(hit) * PAGE_TOKENS
@@ -321,28 +329,31 @@ class Scheduler:
                 cached, restored = self._snapshots.deepest(request.keys, matched)
                 del hit[cached // PAGE_TOKENS :]
                 if any(np.isin(each.pages, restored).any() for each in plan.snapshots):
-                    break  # this step writes it, so the next can restore it
-                # Where it leaves a cached prefix, and the last place at which another could.
+                    break  # this step writes that snapshot, so only the next can restore it
+                # Snapshots are due where the prompt leaves a cached prefix, and near its end.
                 grid = self._config.page_group * PAGE_TOKENS
                 due = {tokens // grid * grid for tokens in (matched, request.prompt_length - 1)}
                 request.snapshots_due = tuple(due) if request.keys else ()
             reach = pages_for(min(len(request.tokens) + self._lookahead, request.limit))
             needed = reach - len(hit) + self._pool.count_idle(hit) + self._snapshots.size
-            if reserved + needed > self._pool.available or _cut(request, cached, budget) == cached:
+            if (
+                reserved + needed > self._pool.available
+                or _chunk_end(request, cached, budget) == cached
+            ):
                 break
             reserved += reach - pages_for(len(request.tokens))
             self._admit(plan, request, hit, np.array(restored, np.int32))
-            budget -= self._fill(plan, request, budget, reserved)
+            budget -= self._plan_chunk(plan, request, budget, reserved)
         return budget
 
     def _admit(self, plan: Plan, request: Request, hit: list[int], restored: Ints) -> None:
-        """Takes the pages of every known token now, so that only decoding can run short."""
+        """Allocates pages for all its known tokens, so that only decoding can run out of them."""
         self._dequeue(request)
         self._pool.share(hit)
         count, cached = pages_for(len(request.tokens)), len(hit) * PAGE_TOKENS
         if len(restored):
             self._pool.share(restored.tolist())
-            self._pool.release(restored)  # now the last to be evicted
+            self._pool.release(restored)  # this makes the snapshot the most recently used
             request.snapshots_seen += (cached,)
         entries = np.empty((count, 3), np.int32)
         entries[:, 2] = [*hit, *self._pool.take(count - len(hit)).tolist()]
@@ -358,19 +369,19 @@ class Scheduler:
         plan.cached_tokens += cached
         if not request.preemptions:
             waited = time.monotonic() - request.arrived
-            self._news.started.append(Started(request.id, cached, waited))
+            self._outputs.started.append(Started(request.id, cached, waited))
 
-    def _fill(self, plan: Plan, request: Request, budget: int, reserved: int) -> int:
+    def _plan_chunk(self, plan: Plan, request: Request, budget: int, reserved: int) -> int:
         """Plans as many of the request's known tokens as the budget allows; returns how many."""
         rows, row = self._rows, request.row
         start = int(rows.planned[row])
-        end = _cut(request, start, budget)
+        end = _chunk_end(request, start, budget)
         whole = end == len(request.tokens)
         samples = whole and request.sampling.max_new_tokens > 0
         scored = range(max(start, request.unscored - 1), min(end, request.prompt_length - 1))
         plan.chunks.append(PrefillChunk(request, row, start, end, scored, samples))
         rows.planned[row], rows.last_step[row], rows.decoding[row] = end, plan.number, samples
-        self._filling = None if whole else request
+        self._prefilling = None if whole else request
         # These pages are written before anything that is planned from now on attends, even in
         # this same step. So requests that arrive together compute their common prefix once.
         self._publish(request, start // PAGE_TOKENS, end // PAGE_TOKENS)
@@ -392,8 +403,8 @@ class Scheduler:
         if keys := request.keys[first:stop]:
             self._pool.publish(keys, self._rows.table[request.row, first : first + len(keys)])
 
-    def _keep_output(self, request: Request) -> None:
-        """Offers the prefix cache the pages of generated tokens whose results have come back."""
+    def _cache_output(self, request: Request) -> None:
+        """Adds the full pages of committed output tokens to the prefix cache, where allowed."""
         if self._config.reuse != "everything" or self._snapshots.size:
             return
         rows, row = self._rows, request.row
@@ -404,48 +415,48 @@ class Scheduler:
             request.keys = prefix_keys(tokens, request.sampling.cache_salt, request.keys)
             self._publish(request, first, stop)
 
-    def _vacate(self, request: Request) -> None:
-        place = int(self._rows.last_step[request.row]) - self.committed_steps
+    def _free_row(self, request: Request) -> None:
+        steps_ahead = int(self._rows.last_step[request.row]) - self.committed_steps
         pages = self._rows.leave(request)
-        if place < 0:
+        if steps_ahead < 0:
             self._pool.release(pages)
         else:
-            self._in_flight[place].releases.append(pages)
-        if self._filling is request:
-            self._filling = None
+            self._in_flight[steps_ahead].releases.append(pages)
+        if self._prefilling is request:
+            self._prefilling = None
 
     def _finish(self, request: Request, reason: Literal["stop", "length"]) -> None:
         self.abort(request.id)
-        self._news.finished.append(Finished(request.id, reason, request.preemptions))
+        self._outputs.finished.append(Finished(request.id, reason, request.preemptions))
 
     def _fail(self, request: Request) -> None:
-        """Nobody knows which position went wrong, so the request's whole prefix is withdrawn."""
+        """Ends a request on NaN. Any position may be the cause, so its prefix leaves the cache."""
         self._pool.withdraw(request.keys)
         self._snapshots.withdraw(request)
         if request.row >= 0:
             del self._requests[request.id]
-            self._vacate(request)
+            self._free_row(request)
             failure = Finished(request.id, "error", request.preemptions, _NOT_FINITE_MESSAGE)
-            self._news.finished.append(failure)
+            self._outputs.finished.append(failure)
 
-    def _commit_fills(self, plan: Plan, result: StepResult) -> None:
+    def _commit_prefills(self, plan: Plan, result: StepResult) -> None:
         # A request without a row has ended, or was suspended and goes on as another object.
         sample, first = plan.decoded_tokens, len(plan.sampled)
-        for fill in plan.chunks:
-            request, count = fill.request, len(fill.scored)
+        for chunk in plan.chunks:
+            request, count = chunk.request, len(chunk.scored)
             reads = slice(first, first + count)
-            if (fill.samples and result.tokens[sample] == NOT_FINITE) or (
+            if (chunk.samples and result.tokens[sample] == NOT_FINITE) or (
                 count and NOT_FINITE in result.tokens[reads]
             ):
                 self._fail(request)
-            sample, first = sample + fill.samples, first + count
+            sample, first = sample + chunk.samples, first + count
             if request.row < 0:
                 continue
             if count:
                 request.unscored += count
                 logprobs, scores = result.logprobs[reads].tobytes(), _scores(request, result, reads)
-                self._news.prompt_logprobs.append(PromptLogprobs(request.id, logprobs, scores))
-            if not request.sampling.max_new_tokens and fill.end == request.prompt_length:
+                self._outputs.prompt_logprobs.append(PromptLogprobs(request.id, logprobs, scores))
+            if not request.sampling.max_new_tokens and chunk.end == request.prompt_length:
                 self._finish(request, "length")
 
     def _settle_drafts(
@@ -463,7 +474,7 @@ class Scheduler:
         if self._pipeline:
             self._pipeline.keep(rows, running, accepted, result)
         columns = self._rows.ids[rows], drafted[running], accepted[running]
-        self._news.verified = np.stack(columns, axis=1, dtype=np.int64).tobytes()
+        self._outputs.verified = np.stack(columns, axis=1, dtype=np.int64).tobytes()
 
     def _accept(self, rows: Indices, positions: Ints, reads: Indices, result: StepResult) -> None:
         """Reports sampled tokens and ends the requests that they end.
@@ -471,7 +482,7 @@ class Scheduler:
         The arrays have an entry per token, with each row's together and in order. Python sees
         only the entries that may end a request or that carry scores.
         """
-        columns, news = self._rows, self._news
+        columns, outputs = self._rows, self._outputs
         tokens = result.tokens[reads]
         failed, exhausted = tokens == NOT_FINITE, positions + 1 == columns.limit[rows]
         endings: dict[Request, Literal["stop", "length", "error"]] = {}
@@ -487,11 +498,11 @@ class Scheduler:
             rows, positions, reads, tokens = rows[kept], positions[kept], reads[kept], tokens[kept]
 
         columns.record(rows, positions, tokens)
-        news.requests = columns.ids[rows].tobytes()
-        news.tokens = tokens.tobytes()
-        news.logprobs = result.logprobs[reads].tobytes()
+        outputs.requests = columns.ids[rows].tobytes()
+        outputs.tokens = tokens.tobytes()
+        outputs.logprobs = result.logprobs[reads].tobytes()
         for entry in np.flatnonzero(columns.wants_scores[rows]).tolist():
-            news.scores[entry] = _scores(columns.requests[rows[entry]], result, reads[entry])
+            outputs.scores[entry] = _scores(columns.requests[rows[entry]], result, reads[entry])
         for request, reason in endings.items():
             if reason == "error":
                 self._fail(request)
@@ -499,8 +510,8 @@ class Scheduler:
                 self._finish(request, reason)
 
 
-def _cut(request: Request, start: int, budget: int) -> int:
-    """Where a fill ends. Inside the prompt, that is at a page boundary."""
+def _chunk_end(request: Request, start: int, budget: int) -> int:
+    """The position at which a chunk ends. Inside the prompt, that is a page boundary."""
     end = min(start + budget, len(request.tokens))
     return end if end >= request.prompt_length else end // PAGE_TOKENS * PAGE_TOKENS
 

@@ -10,12 +10,14 @@ from redline.spec.step import PAGE_TOKENS, Ints
 
 
 class Snapshots:
+    """Finds and allocates snapshots in the scheduler's `PagePool`. The workers copy the state."""
+
     def __init__(self, pool: PagePool, size: int) -> None:
         self._pool = pool
         self.size = size  # in pages
 
     def deepest(self, keys: list[bytes], tokens: int) -> tuple[int, list[int]]:
-        """The longest prefix, up to `tokens`, that has a snapshot; and its pages."""
+        """The length and pages of the latest snapshot within the first `tokens` tokens."""
         for length in range(tokens, 0, -PAGE_TOKENS):
             if pages := self.find(keys, length):
                 return length, pages

@@ -1,3 +1,1 @@
 """Plain data shared by every layer: settings, messages, model shapes and hardware."""
-
-__all__: list[str] = []

@@ -14,7 +14,7 @@ PROFILER_BUSY_SECONDS = 120.0
 
 
 class Bootstrap(msgspec.Struct, frozen=True):
-    """How a router pairs a request's two halves: the prefill server, and a number they share."""
+    """The router's pairing of a request's prefill and decode: the prefill server, and an id."""
 
     host: str
     port: int
@@ -22,6 +22,8 @@ class Bootstrap(msgspec.Struct, frozen=True):
 
 
 class Submit(msgspec.Struct, tag=True):
+    """Starts one sequence."""
+
     request: int  # chosen by the front end, never reused
     prompt: bytes  # int32 token ids
     sampling: Sampling
@@ -82,7 +84,7 @@ class Ready(msgspec.Struct, tag=True):
     cache_bytes: int
     graph_bytes: int
     graph_buckets: tuple[int, ...]
-    collective_backend: str | None = None  # where a probe chose it
+    collective_backend: str | None = None  # set if a probe at start-up chose it
     collective_reason: str = ""
     phases: dict[str, float] = {}  # the seconds of each phase of loading
 
@@ -115,7 +117,7 @@ class PromptLogprobs(msgspec.Struct, array_like=True):
 
 
 class Finished(msgspec.Struct, array_like=True):
-    """With "stop", the last token sent is the stop token."""
+    """A request has ended. With "stop", the last token sent is the stop token."""
 
     request: int
     reason: Literal["stop", "length", "error"]
@@ -125,21 +127,23 @@ class Finished(msgspec.Struct, array_like=True):
 
 
 class Load(msgspec.Struct, array_like=True):
+    """How busy the core is, for the metrics, `/v1/loads` and admission."""
+
     running: int = 0
     queued: int = 0
     used_tokens: int = 0  # in pages that requests hold; evictable prefixes do not count
-    preemptions: int = 0  # since the start, like the two below
+    preemptions: int = 0  # this and the two counts of steps are totals since the start
     steps: int = 0
     graphed_steps: int = 0
     tokens_per_s: float = 0.0  # over the last decode log interval
-    busy_seconds: float = 0.0  # that the device has spent on steps, since the start
-    active_seconds: float = 0.0  # in which the scheduler has had work, up to the same step
+    busy_seconds: float = 0.0  # the device's total time on steps
+    active_seconds: float = 0.0  # the total time with work queued or running, up to the same step
     queued_tokens: int = 0
-    caches: "list[Load]" = []  # where there are several; the fields above are then their sums
+    dp_ranks: "list[Load]" = []  # set if there are several; the fields above are then their sums
 
 
 class StepOutputs(msgspec.Struct, tag=True):
-    """One step's news, to be applied in field order. Also sent when only the load has changed.
+    """One step's results, to be applied in field order. It is also sent for a change in load.
 
     `requests`, `tokens` and `logprobs` are parallel int64, int32 and fp32 arrays. A request may
     appear several times; its tokens are then in order.
@@ -157,7 +161,7 @@ class StepOutputs(msgspec.Struct, tag=True):
     finished: list[Finished] = []
     load: Load = msgspec.field(default_factory=Load)
     sent_at: float | None = None  # `time.monotonic`, which a machine's processes share
-    stalled_seconds: float = 0.0  # for which pages held for a pair have let no request start
+    stalled_seconds: float = 0.0  # how long pages held for KV transfers have blocked the queue
 
 
 ToCore = Submit | Abort | Flush | Ping | StartProfile | StopProfile

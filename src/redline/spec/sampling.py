@@ -9,7 +9,7 @@ MAX_STOP_IDS = 256
 
 
 class Sampling(msgspec.Struct, frozen=True, kw_only=True):
-    """Validated before it reaches the scheduler.
+    """One sequence's sampling parameters. The front end validates them, and the core trusts them.
 
     Logits are changed in this order: repetition penalty, frequency and presence penalties (all
     three count generated tokens only), bias, the ban on `stop_ids` before `min_new_tokens`, the
@@ -27,9 +27,10 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True):
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     logit_bias: tuple[tuple[int, float], ...] = ()  # distinct token ids
-    seed: int = 0  # 0 to 2**64 - 1; the front end draws one where the user gave none
+    seed: int = 0  # 0 to 2**64 - 1; the front end picks one where the user gave none
     stop_ids: tuple[int, ...] = ()  # distinct; holds the EOS ids too, unless they are ignored
-    grammar: str = ""  # in llguidance's form; with one, every draw is masked
+    # In llguidance's format. Past `GrammarMasks`, it only says that every sample needs a mask.
+    grammar: str = ""
     # Seeds the hashes of the prompt's pages, so only requests with equal salts share a prefix.
     cache_salt: bytes = b""
 

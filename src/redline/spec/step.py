@@ -14,13 +14,13 @@ Floats = NDArray[np.float32]
 
 PAGE_TOKENS = 64  # also the grid on which prompts are cut into chunks
 FEEDBACK = -1  # as an input token: the one last sampled for this row, which the device holds
-SAMPLE = -1  # as a read's target: draw a token rather than score a given one
+SAMPLE = -1  # as a read's target: sample a token rather than score a given one
 NOT_FINITE = -1  # as a result token: the logits held NaN or infinity
 REJECTED = -2  # as a result token: this read followed a wrong draft
-UNDRAFTED = -3  # as a result token: the worker had no draft for this place
+UNDRAFTED = -3  # as a result token: the worker had no draft for this slot
 MAX_DRAFTS = 16
-MAX_DRAFTING_ROWS = 256  # a larger batch is bound by arithmetic, where drafts cannot pay
-# For NGRAM. A shorter repeat is mostly chance, and a longer one makes the next token no surer.
+MAX_DRAFTING_ROWS = 256  # a larger batch is compute-bound, so drafts cannot pay
+# NGRAM matches this many tokens. A shorter match is mostly chance, and a longer one is no surer.
 SHORTEST_MATCH, LONGEST_MATCH = 2, 12
 
 
@@ -29,7 +29,7 @@ def no_ints() -> Ints:
 
 
 def unroll(lengths: Ints) -> tuple[Ints, Ints]:
-    """For spans of these lengths laid end to end: each element's span, and its offset there."""
+    """Lays spans of these lengths end to end. Returns each element's span and offset in it."""
     owners = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
     firsts = np.cumsum(lengths, dtype=np.int32) - lengths
     return owners, np.arange(len(owners), dtype=np.int32) - firsts[owners]
@@ -66,7 +66,10 @@ class Snapshot:
 
 
 class DpPadding(NamedTuple):
-    """The most that any cache's step holds. Under data-parallel attention they run as one."""
+    """The largest sizes among the DP ranks' steps.
+
+    Under DP attention the ranks share the MoE layers, so each pads its step to these sizes.
+    """
 
     tokens: int = 0
     has_prompts: bool = False  # or replayed tokens
@@ -82,7 +85,7 @@ class Step:
     A row may have one PREFILL span and one other. Every span's keys and values are stored before
     any span attends. The worker applies `admissions` and `new_pages` before it runs the step.
 
-    A DECODE span longer than one leaves room for drafts, which the worker makes and verifies.
+    A DECODE span longer than one has slots for drafts, which the worker makes and verifies.
     Only the worker knows how many of the last step's were accepted, so with speculation a DECODE
     span's start is an upper bound. DECODE spans come first, and so do their reads, one a token.
     """
@@ -100,16 +103,14 @@ class Step:
     snapshots: tuple[Snapshot, ...] = ()
     # [spans that are not DECODE] the known token after each, or 0. An MTP head reads it.
     followers: Ints = field(default_factory=no_ints)
-    # The reads that draw for a request with a grammar, rising. Their masks depend on the step
+    # The reads that sample for a request with a grammar, sorted. Their masks depend on the step
     # before and on this one's drafts, so the worker is given them while the forward pass runs.
     masked_reads: Ints = field(default_factory=no_ints)
-    # In a pipeline, what the last stage draws reaches the others through the scheduler. DECODE
+    # In a pipeline, what the last stage samples reaches the others through the scheduler. DECODE
     # spans then have their true starts and all their tokens, and drafts are made at the end of the
     # step before. With speculation, these two have an entry for each such span.
-    accepted: Ints | None = None  # of the row's last drafts
-    next_draft_slots: Ints | None = (
-        None  # its next span's length at the most; those pages are there
-    )
+    accepted: Ints | None = None  # how many of the row's last drafts were accepted
+    next_draft_slots: Ints | None = None  # its next span's greatest length, which has its pages
     dp_padding: DpPadding | None = None
 
     @classmethod
@@ -123,7 +124,8 @@ class Step:
         return int(np.count_nonzero(self.kinds == SpanKind.DECODE))
 
     @property
-    def pace(self) -> DpPadding:
+    def padding(self) -> DpPadding:
+        """The sizes to run the step at: `dp_padding` where that is set, or else its own."""
         if self.dp_padding:
             return self.dp_padding
         count, tokens = self.decoded, len(self.token_ids)
@@ -151,10 +153,9 @@ class StepResult:
     top_logprobs: Floats | None = None
     probe_logprobs: Floats | None = None  # [reads, MAX_PROBES]
     graphed: bool = False  # the step ran as a CUDA graph
-    busy_seconds: float = 0.0  # that the device spent on it
-    next_drafts: Ints | None = (
-        None  # for `Step.next_draft_slots`, in the form of `Step.known_drafts`
-    )
+    busy_seconds: float = 0.0  # the time that the device spent on the step
+    # The drafts for `Step.next_draft_slots`, laid out as `Step.known_drafts` returns them.
+    next_drafts: Ints | None = None
 
     @classmethod
     def empty(cls, busy_seconds: float = 0.0) -> "StepResult":

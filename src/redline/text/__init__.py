@@ -1,3 +1,1 @@
 """Tokenizer, chat templates and stop strings."""
-
-__all__: list[str] = []

@@ -20,7 +20,7 @@ class GrammarError(RedlineError):
 
 
 class _Spelling:
-    """A tokenizer as llguidance reads one. Markup is plain text here, as it is to the parser."""
+    """Adapts our tokenizer to llguidance. Tool-call marks are plain text, as in the parser."""
 
     bos_token_id = None
 
@@ -32,7 +32,7 @@ class _Spelling:
         self.special_token_ids = sorted(token for token in self._control_ids if token < size)
 
     def __call__(self, data: bytes) -> list[int]:
-        """Spells text that the grammar forces: as the model would, if that keeps every byte."""
+        """Tokenizes text that the grammar forces. It must not lose or add a byte."""
         ids = self._tokenizer.encode(data.decode(errors="replace"), add_special_tokens=False)
         spelled = b"".join(self._tokenizer.token_bytes(token) for token in ids)
         if (
@@ -41,7 +41,8 @@ class _Spelling:
             and self._control_ids.isdisjoint(ids)
         ):
             return ids
-        ids, start = [], 0  # it added a space, normalized the text, or saw a control token in it
+        # The tokenizer added a space, normalized the text or saw a control token, so go greedily.
+        ids, start = [], 0
         while start < len(data):
             ends = range(min(start + _LONGEST_GREEDY, len(data)), start, -1)
             end = next((end for end in ends if data[start:end] in self._by_bytes), None)
@@ -67,7 +68,10 @@ def read_vocabulary(tokenizer: Tokenizer, size: int, eos_ids: Sequence[int]) -> 
 
 
 class Matcher:
-    """For one thread at a time. The slow calls release the GIL."""
+    """One sequence's position in its grammar. `GrammarMasks` owns it.
+
+    Only one thread may use it at a time. The slow calls release the GIL.
+    """
 
     def __init__(self, vocabulary: LLTokenizer, grammar: str) -> None:
         self._matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=LIMITS)
@@ -97,7 +101,7 @@ class Matcher:
         return self._next
 
     def fill(self, masks: Ints, drafts: Sequence[int]) -> None:
-        """The next token's mask, and one after each draft for as long as they could stand."""
+        """Writes the next token's mask, and one after each draft that the grammar allows."""
         words = masks.shape[1]
         masks[0] = self.prepare()[:words]
         matcher = self._matcher if self._rewinds or not drafts else self._matcher.deep_copy()

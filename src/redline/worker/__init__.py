@@ -1,3 +1,1 @@
 """Runs one step on one device: buffers, graphs and sampling."""
-
-__all__: list[str] = []

@@ -13,7 +13,7 @@ import pytest
 from redline.api import tokens
 from redline.api.bodies import MAX_BODY_BYTES
 from redline.api.limits import admission, body_reader
-from redline.api.server import drop_deaf_peers
+from redline.api.server import drop_stalled_peers
 from redline.spec.messages import Load, StepOutputs
 from tests.api.scripted import PATIENCE
 from tests.api.test_streams import BODIES, open_request, read_events
@@ -180,7 +180,7 @@ def test_a_small_body_cannot_stand_for_a_vast_reply(server, monkeypatch, route, 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs TCP_USER_TIMEOUT")
 def test_the_kernel_drops_a_peer_that_reads_nothing():
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        drop_deaf_peers(listener, 1)
+        drop_stalled_peers(listener, 1)
         with socket.create_connection(listener.getsockname()), listener.accept()[0] as ours:
             ours.settimeout(PATIENCE)
             with pytest.raises(TimeoutError, match="Errno"):

@@ -1,3 +1,1 @@
 """Anthropic's Messages format."""
-
-__all__: list[str] = []

@@ -15,7 +15,7 @@ from collections.abc import Callable
 logger = logging.getLogger(__name__)
 
 # Reading this many short requests takes about as long as a step full of their prompts. With fewer
-# the device waits for them, and with more the running streams do.
+# in a turn of the loop the device would wait for prompts, and with more the streams would stall.
 ACCEPTS_PER_TURN = 128
 _PAUSE_SECONDS = 0.05
 _WARNING_SECONDS = 60

@@ -1,3 +1,1 @@
 """OpenAI's chat and completions formats."""
-
-__all__: list[str] = []

@@ -1,3 +1,1 @@
 """The engine core: the step loop, and one scheduler for each DP rank."""
-
-__all__: list[str] = []

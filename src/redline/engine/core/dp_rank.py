@@ -1,4 +1,4 @@
-"""One cache's requests, from their arrival to their end: its scheduler, grammars and log."""
+"""The core's state for one DP rank: a group of workers that share one KV cache."""
 
 from collections.abc import Callable
 from typing import Literal
@@ -18,7 +18,11 @@ from redline.spec.step import PAGE_TOKENS, StepResult
 
 
 class DpRank:
-    """`first` is the first of the ranks that hold the cache."""
+    """Owns the scheduler, the grammars and the step log of one KV cache.
+
+    `EngineCore` gives it requests, and `Replica` runs its steps. A request stays in one DP rank
+    from its arrival to its end. `first` is the first of the rank's workers.
+    """
 
     def __init__(
         self,
@@ -34,11 +38,11 @@ class DpRank:
         self.arriving = 0  # requests whose prompts are on their way from a prefill server
         self._report = report
 
-    def submit(self, order: Submit) -> None:
-        if order.sampling.grammar:
-            self.grammar_masks.start(order)
+    def submit(self, submit: Submit) -> None:
+        if submit.sampling.grammar:
+            self.grammar_masks.start(submit)
         else:
-            self._admit(order)
+            self._admit(submit)
 
     def abort(self, request: int) -> None:
         self.scheduler.abort(request)
@@ -72,12 +76,12 @@ class DpRank:
         load.active_seconds = self.step_log.active_seconds
         return load
 
-    def _admit(self, order: Submit) -> None:
+    def _admit(self, submit: Submit) -> None:
         try:
-            prompt = np.frombuffer(order.prompt, np.int32)
-            self.scheduler.submit(order.request, prompt, order.sampling)
+            prompt = np.frombuffer(submit.prompt, np.int32)
+            self.scheduler.submit(submit.request, prompt, submit.sampling)
         except RequestError as error:
-            self.fail(order.request, str(error), bad_grammar=False)
+            self.fail(submit.request, str(error), bad_grammar=False)
 
 
 def _scheduler_config(launch: Launch) -> SchedulerConfig:

@@ -1,4 +1,4 @@
-"""The step loop: messages in, steps to the workers, news out."""
+"""The engine core's loop: it reads messages, sends steps to the workers, and reports outputs."""
 
 import socket
 import time
@@ -47,7 +47,7 @@ if TYPE_CHECKING:
 
 MakeWorker = Callable[[WorkerConfig], "Worker"]
 
-# In choosing a cache, a request that is there already weighs as much as this many prompt tokens.
+# In choosing a DP rank, each request that it already has counts as this many prompt tokens.
 _REQUEST_TOKENS = 256
 _HEARTBEAT_MS = 250  # while requests wait for a grammar thread, or for the other half of a pair
 
@@ -80,7 +80,7 @@ def run_core(launch: Launch, connection: socket.socket, make_worker: MakeWorker)
 def _serve(launch: Launch, link: Link, make_worker: MakeWorker) -> None:
     settings, listener = launch.settings, None
     with ExitStack() as stack:
-        if settings.disaggregation_mode == "prefill":  # a taken port is told before the long load
+        if settings.disaggregation_mode == "prefill":  # first, so that a taken port fails at once
             port, setting = (
                 settings.disaggregation_bootstrap_port,
                 "--disaggregation-bootstrap-port",
@@ -101,6 +101,12 @@ def _serve(launch: Launch, link: Link, make_worker: MakeWorker) -> None:
 
 
 class EngineCore:
+    """Owns the DP ranks and replicas, and runs the step loop on one thread until the link closes.
+
+    It never blocks on anything but the device or `poll()`, and it reports every step to the front
+    end, which takes a long silence for a hang.
+    """
+
     def __init__(
         self,
         launch: Launch,
@@ -192,12 +198,12 @@ class EngineCore:
             case StartProfile() | StopProfile():
                 self._link.send(Profiled(self._executor.profile(message)))
 
-    def _dp_rank_for(self, order: Submit) -> DpRank:
-        """The one with the least to do before and for it."""
+    def _dp_rank_for(self, submit: Submit) -> DpRank:
+        """Picks the DP rank with the least work queued, less the prefix that it has cached."""
         if len(self._dp_ranks) == 1:
             return self._dp_ranks[0]
-        prompt = np.frombuffer(order.prompt, np.int32)
-        keys = self._dp_ranks[0].scheduler.prefixes.keys_of(prompt, order.sampling.cache_salt)
+        prompt = np.frombuffer(submit.prompt, np.int32)
+        keys = self._dp_ranks[0].scheduler.prefixes.keys_of(prompt, submit.sampling.cache_salt)
 
         def work(dp_rank: DpRank) -> int:
             scheduler, load = dp_rank.scheduler, dp_rank.load()
@@ -232,9 +238,9 @@ def _least(*waits: int | None) -> int | None:
 
 
 def _total(loads: list[Load]) -> Load:
-    names = (name for name in Load.__struct_fields__ if name != "caches")
+    names = (name for name in Load.__struct_fields__ if name != "dp_ranks")
     return Load(
-        **{name: sum(getattr(load, name) for load in loads) for name in names}, caches=loads
+        **{name: sum(getattr(load, name) for load in loads) for name in names}, dp_ranks=loads
     )
 
 

@@ -12,12 +12,16 @@ from redline.spec.step import DpPadding, Step, no_ints
 
 
 class Replica:
-    """Its lanes step together, since they share the experts. One without work has empty steps."""
+    """Drives the DP ranks that share one copy of the MoE layers. `EngineCore` calls `advance`.
+
+    Those ranks must step together, so one without work runs an empty step. It keeps one more step
+    in flight than there are pipeline stages, so that the host plans while the device runs.
+    """
 
     def __init__(
-        self, settings: Settings, dp_ranks: Sequence[DpRank], replica_executor: ReplicaExecutor
+        self, settings: Settings, dp_ranks: Sequence[DpRank], executor: ReplicaExecutor
     ) -> None:
-        self.dp_ranks, self.replica_executor = dp_ranks, replica_executor
+        self.dp_ranks, self.executor = dp_ranks, executor
         self._pipelined = settings.pp_size > 1
         self._depth = settings.pp_size + (not settings.disable_overlap_schedule)
         self._empty = Step.empty()
@@ -26,18 +30,18 @@ class Replica:
                 self._empty, accepted=no_ints(), next_draft_slots=no_ints()
             )
         self._in_flight: deque[list[Plan | None]] = deque()
-        self._unmasked: dict[int, Plan] = {}  # by lane: of the newest step, which waits for masks
+        self._unmasked: dict[int, Plan] = {}  # by DP rank, the newest plans that still need masks
 
     def advance(self) -> bool:
-        """Does the next thing. False if there is none, or if it must wait for a rank."""
+        """Sends masks, submits a step or commits one. Returns False if it can do none now."""
         if self._unmasked:
-            # In a pipeline, a row's step is planned only once its last one has been committed.
+            # Masks need the earlier steps' tokens. A pipeline has committed those before it plans.
             earlier = len(self._in_flight) > 1 and not self._pipelined
             return self._commit() if earlier else self._mask()
-        gathering = not self._pipelined and all(
-            dp_rank.scheduler.is_gathering for dp_rank in self.dp_ranks
+        plans_late = not self._pipelined and all(
+            dp_rank.scheduler.should_plan_late for dp_rank in self.dp_ranks
         )
-        if len(self._in_flight) < self._depth and not gathering:
+        if len(self._in_flight) < self._depth and not plans_late:
             plans = [dp_rank.scheduler.plan() for dp_rank in self.dp_ranks]
             if any(plans):
                 self._submit(plans)
@@ -47,29 +51,25 @@ class Replica:
     def _submit(self, plans: list[Plan | None]) -> None:
         steps = [plan.step if plan else self._empty for plan in plans]
         if len(steps) > 1:
-            pace = DpPadding(*map(max, *(step.pace for step in steps)))
-            steps = [dataclasses.replace(step, dp_padding=pace) for step in steps]
-        self.replica_executor.submit(steps)
+            padding = DpPadding(*map(max, *(step.padding for step in steps)))
+            steps = [dataclasses.replace(step, dp_padding=padding) for step in steps]
+        self.executor.submit(steps)
         self._in_flight.append(plans)
         self._unmasked = {number: plan for number, plan in enumerate(plans) if plan and plan.masked}
 
     def _mask(self) -> bool:
         waiting = len(self._unmasked)
         for number, plan in list(self._unmasked.items()):
-            drafts = (
-                plan.step.known_drafts()
-                if self._pipelined
-                else self.replica_executor.drafts(number)
-            )
+            drafts = plan.step.known_drafts() if self._pipelined else self.executor.drafts(number)
             if drafts is not None:
                 del self._unmasked[number]
-                self.replica_executor.sample(
+                self.executor.sample(
                     number, self.dp_ranks[number].grammar_masks.masks(plan.masked, drafts)
                 )
         return len(self._unmasked) < waiting
 
     def _commit(self) -> bool:
-        if (results := self.replica_executor.collect()) is None:
+        if (results := self.executor.collect()) is None:
             return False
         for dp_rank, plan, result in zip(
             self.dp_ranks, self._in_flight.popleft(), results, strict=True

@@ -17,7 +17,10 @@ _TORCH_NAMES = {"float32": "float32", "bf16": "bfloat16", "fp8_e4m3": "float8_e4
 
 
 class StepLog:
-    """Its rates and totals leave out the time in which the core had nothing to do."""
+    """Logs one DP rank's steps, and keeps its throughput and busy time for the metrics.
+
+    The rates and totals leave out the time in which the core had nothing to do.
+    """
 
     def __init__(self, settings: Settings, rank: str = "") -> None:
         self._log = logging.LoggerAdapter(_log, {"rank": f" {rank}"} if rank else {})
@@ -60,7 +63,7 @@ class StepLog:
         verified: bytes,
         pending_tokens: int,
     ) -> None:
-        """`load` is the one under which the step ran, with the requests that it ended."""
+        """`load` is from before the commit, so it still counts the requests that the step ended."""
         before, self._clock = self._clock, time.perf_counter()
         seconds = max(self._clock - before, 1e-9)
         self._generated += generated

@@ -93,7 +93,7 @@ class _Grammar:
 
 
 @dataclass(slots=True)
-class _Follower:
+class _RequestGrammar:
     """One request's place in its grammar, and what its masks have cost."""
 
     grammar: _Grammar
@@ -131,7 +131,7 @@ class _Follower:
 
 class _Job(NamedTuple):
     request: int
-    follower: _Follower
+    state: _RequestGrammar
     masks: Ints
     drafts: list[int]
 
@@ -153,8 +153,8 @@ class GrammarMasks:
         """`fail` must end the request, and `forget` it."""
         self._vocabulary, self._scheduler = vocabulary, scheduler
         self._admit, self._fail = admit, fail
-        self.requests: dict[int, _Follower] = {}
-        self._started: dict[int, _Follower] = {}  # those that have had a mask
+        self.requests: dict[int, _RequestGrammar] = {}
+        self._started: dict[int, _RequestGrammar] = {}  # those that have had a mask
         self._grammars: dict[str, _Grammar] = {}
         self._unused: OrderedDict[str, None] = OrderedDict()  # oldest first
         self._uncompiled: dict[bool, dict[_Grammar, None]] = {False: {}, True: {}}  # by `is_large`
@@ -189,7 +189,7 @@ class GrammarMasks:
             del self._unused[source]
             self._compiled_bytes += grammar.nbytes
         grammar.users += 1
-        self.requests[submit.request] = _Follower(grammar)
+        self.requests[submit.request] = _RequestGrammar(grammar)
         # The scheduler and the workers need to know only that there is a grammar.
         submit = replace(submit, sampling=replace(submit.sampling, grammar="compiled"))
         if grammar.start:
@@ -200,13 +200,13 @@ class GrammarMasks:
             self._compile_more()
 
     def forget(self, request: int) -> None:
-        if (follower := self.requests.pop(request, None)) is None:
+        if (state := self.requests.pop(request, None)) is None:
             return
         self._started.pop(request, None)
         self._suspended.pop(request, None)
         if work := self._slow_masks.pop(request, None):
             work.cancel()
-        grammar = follower.grammar
+        grammar = state.grammar
         self._waiting -= grammar.waiting.pop(request, None) is not None
         grammar.users -= 1
         if not grammar.users:
@@ -234,10 +234,10 @@ class GrammarMasks:
                 self._settle(request)
             if request in self._slow_masks:
                 self._suspended[request] = self._scheduler.suspend(request)
-            elif follower := self.requests.get(request):
-                self._started[request] = follower
+            elif state := self.requests.get(request):
+                self._started[request] = state
                 tokens = drafts[span, : reads - 1].tolist() if reads > 1 else []
-                jobs.append(_Job(request, follower, masks[first : first + reads], tokens))
+                jobs.append(_Job(request, state, masks[first : first + reads], tokens))
             first += reads
         shares = min(len(jobs) // _SPANS_PER_THREAD, _MASK_THREADS)
         if shares > 1:
@@ -245,14 +245,14 @@ class GrammarMasks:
             unfilled = {request: fault for part in parts for request, fault in part.items()}
         else:
             unfilled = _fill(jobs)
-        for request, follower, _, _ in jobs:
+        for request, state, _, _ in jobs:
             if fault := unfilled.get(request):
                 self._fail(request, fault)
             elif request in unfilled:
-                follower.paced = True
+                state.paced = True
                 self._suspended[request] = self._scheduler.suspend(request)
-                self._slow_masks[request] = self._background.submit(follower.catch_up, ())
-            elif follower.paced:
+                self._slow_masks[request] = self._background.submit(state.catch_up, ())
+            elif state.paced:
                 self._scheduler.pause(request)
         self._limit_memory()
         return masks
@@ -267,11 +267,11 @@ class GrammarMasks:
             if request in self._started:
                 sampled.setdefault(request, []).append(token)
         for request, tokens in sampled.items():
-            follower = self._started[request]
-            if follower.paced:
-                self._slow_masks[request] = self._background.submit(follower.catch_up, tokens)
+            state = self._started[request]
+            if state.paced:
+                self._slow_masks[request] = self._background.submit(state.catch_up, tokens)
             else:
-                follower.matcher.advance(tokens)
+                state.matcher.advance(tokens)
 
     def close(self) -> None:
         for pool in self._compilers, self._background, self._foreground:
@@ -322,7 +322,7 @@ class GrammarMasks:
 
     def _limit_memory(self) -> None:
         started = self._started
-        while sum(follower.nbytes for follower in started.values()) > _MAX_MATCHER_BYTES:
+        while sum(state.nbytes for state in started.values()) > _MAX_MATCHER_BYTES:
             largest = max(started, key=lambda request: started[request].nbytes)
             self._fail(largest, "cannot be enforced: following it takes too much memory")
 
@@ -334,19 +334,19 @@ def _fill(jobs: Sequence[_Job]) -> dict[int, str]:
     grammar are put off, since theirs are likely to be slow as well.
     """
     unfilled, slow_grammars, stalled = {}, set(), 0.0
-    for request, follower, masks, drafts in jobs:
-        suspect = follower.grammar in slow_grammars or stalled > _MAX_STALL_SECONDS
-        if suspect and not follower.paced:  # a paced request's mask is ready
+    for request, state, masks, drafts in jobs:
+        suspect = state.grammar in slow_grammars or stalled > _MAX_STALL_SECONDS
+        if suspect and not state.paced:  # a paced request's mask is ready
             unfilled[request] = ""
             continue
         try:
-            follower.measured(partial(follower.fill, masks, drafts), len(masks))
+            state.measured(partial(state.fill, masks, drafts), len(masks))
         except Exception as error:
             masks[:] = -1
             unfilled[request] = _blame(error)
-        if follower.excess > _STALL_SECONDS:
-            slow_grammars.add(follower.grammar)
-            stalled += follower.excess
+        if state.excess > _STALL_SECONDS:
+            slow_grammars.add(state.grammar)
+            stalled += state.excess
     return unfilled
 
 

@@ -1,3 +1,1 @@
 """Runs the core's steps on one worker in its own process, or on one process for each rank."""
-
-__all__: list[str] = []

@@ -1,3 +1,1 @@
 """The front end: validates requests, sends them to the core, and turns tokens into text."""
-
-__all__: list[str] = []

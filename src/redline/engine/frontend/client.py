@@ -40,7 +40,7 @@ logger = logging.getLogger(__name__)
 
 Listener = Callable[[RequestState], None]
 
-_BACKLOG_BYTES = 8192  # of unread steps, or about 500 tokens
+_BACKLOG_BYTES = 8192  # this much unread output, about 500 tokens, counts as piled up
 
 
 class LaunchRefusedError(SettingError, CheckpointError):
@@ -48,46 +48,47 @@ class LaunchRefusedError(SettingError, CheckpointError):
 
 
 class CoreClient(asyncio.Protocol):
-    """Applies each step's news to the live sequences, and calls their listeners on the spot.
+    """Owns the socket to the core, and every sequence that waits or runs there.
 
-    A listener's call costs several times what a token does. So once steps have piled up, they are
-    applied together and each listener is called once: the further behind, the faster it goes.
+    The routes and `Engine` submit sequences. It adds each step's tokens to them, and calls their
+    listeners at once. A listener's call costs several times what a token does. So when steps have
+    piled up, it applies them all and calls each listener once, which lets it catch up.
     """
 
     def __init__(self, stream_interval: int, phases: Phases | None = None) -> None:
-        self.phases = phases or Phases()  # of the start; the core's are added to them
+        self.phases = phases or Phases()  # the times of start-up, to which the core adds its own
         self.ready: Ready | None = None
         self.failure: RedlineError | None = None
         self.load = Load()
         self.stalled_seconds = 0.0  # as last reported; see `StepOutputs`
         self.stats = RequestStats()
-        self.heard_at = time.monotonic()  # of a step, or of a change in the load
+        self.heard_at = time.monotonic()  # when the last `StepOutputs` came
         # The memory of the tokens that have not been released, and who is told after each step.
         self.output_bytes = 0
         self.on_growth: Callable[[], None] = lambda: None
         self.stopped = asyncio.Event()
-        self.settled = asyncio.Event()
+        self.settled = asyncio.Event()  # the core is ready, or has failed
         self._stream_interval = stream_interval
         self._decoder = Decoder(FromCore)
         self._repeats = Repeats()
         self._numbers = itertools.count()
         self._live: dict[int, RequestState] = {}
-        # Since it was last heard, the core has had work for `_silence`, and again from `_busy_at`.
+        # The core's silence with work to do: `_silence` seconds so far, plus those from `_busy_at`.
         self._silence, self._busy_at = 0.0, self.heard_at
         self._pinged = False
         self._excused_until = 0.0  # while the profiler keeps the core from answering
-        # The sequences and the steps that have been applied, and not yet announced.
+        # The sequences and the steps that have been applied, and whose listeners are yet to hear.
         self._touched: dict[int, RequestState] = {}
         self._sent_at: list[float] = []
         self._answers: deque[asyncio.Future[Any]] = deque()  # the core gives them in order
 
     @property
     def live(self) -> int:
-        """The sequences that wait or run."""
+        """How many sequences wait or run."""
         return len(self._live)
 
     async def connect(self, core: socket.socket) -> None:
-        """Works on a duplicate, so the core's handle still owns and closes its socket."""
+        """Uses a duplicate of the socket, which `CoreHandle` still owns and closes."""
         self._loop = asyncio.get_running_loop()
         await self._loop.create_unix_connection(lambda: self, sock=core.dup())
 
@@ -120,7 +121,7 @@ class CoreClient(asyncio.Protocol):
         self._transport.write(b"".join(messages))
 
     async def complete(self, sequences: Sequence[RequestState]) -> None:
-        """Runs them to their ends. If one fails or the caller is cancelled, none runs on."""
+        """Runs the sequences to their ends. If one fails or the caller is cancelled, all end."""
         ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         remaining = len(sequences)
 
@@ -141,20 +142,20 @@ class CoreClient(asyncio.Protocol):
             self.abort(sequences)
 
     def abort(self, sequences: Iterable[RequestState]) -> None:
-        """Ends those that still run."""
+        """Ends the sequences that are still live."""
         for sequence in sequences:
             if sequence.number in self._live:
                 self.stats.aborted += 1
                 self._end(sequence, Finish("abort", message="Aborted"))
 
     def fail(self, sequences: Iterable[RequestState], message: str) -> None:
-        """Ends those that still run with an error, which their listeners report."""
+        """Ends the live sequences with an error, which their listeners report."""
         for sequence in sequences:
             if sequence.number in self._live:
                 self._end(sequence, Finish("error", message=message))
 
     def release(self, sequences: Iterable[RequestState]) -> None:
-        """Stops counting their tokens in `output_bytes`, also those still to be announced."""
+        """Stops counting their tokens in `output_bytes`, also any that arrive later."""
         for sequence in sequences:
             self.output_bytes -= sequence.counted * sequence.bytes_per_token
             sequence.bytes_per_token = 0
@@ -170,7 +171,7 @@ class CoreClient(asyncio.Protocol):
         return self._silence + (time.monotonic() - self._busy_at if self._owes_output else 0.0)
 
     def ping(self) -> None:
-        """Gives an idle core something to answer, so that it too can fall silent."""
+        """Gives an idle core something to answer, so that a hang shows in `silent_seconds`."""
         if not (self._owes_output or self.failure):
             self._pinged, self._busy_at = True, time.monotonic()
             self._transport.write(encode(Ping()))
@@ -181,12 +182,12 @@ class CoreClient(asyncio.Protocol):
         self.abort([each for each in own if each.rid.startswith(prefix)])
 
     async def flush_cache(self) -> bool:
-        """False if requests remain, in which case the cache is left alone."""
+        """Empties the prefix cache. Returns False, and leaves it alone, if requests remain."""
         return await self._ask(Flush())
 
-    async def profile(self, order: StartProfile | StopProfile) -> str:
-        """Returns why it was refused, or nothing."""
-        return await self._ask(order)
+    async def profile(self, command: StartProfile | StopProfile) -> str:
+        """Returns the reason for a refusal, or an empty string."""
+        return await self._ask(command)
 
     def close(self, failure: RedlineError) -> None:
         """Ends every sequence with this error, and refuses new ones with it."""
@@ -216,7 +217,7 @@ class CoreClient(asyncio.Protocol):
                 case StepOutputs():
                     self._apply(message)
                     if not backlog:
-                        self._announce()
+                        self._notify()
                 case Ready():
                     self.ready = message
                     self.phases.end("imports", message.phases)
@@ -230,7 +231,7 @@ class CoreClient(asyncio.Protocol):
                 case Failed(message=text, bad_input=bad_input):
                     self.close(LaunchRefusedError(text) if bad_input else EngineError(text))
         if self._sent_at:  # the loop first reads whatever else the socket holds
-            self._loop.call_soon(self._announce)
+            self._loop.call_soon(self._notify)
 
     @property
     def _owes_output(self) -> bool:
@@ -272,7 +273,7 @@ class CoreClient(asyncio.Protocol):
                     if continuation := sequence.add(token, logprob, scores.get(at)):
                         self._resubmit(sequence, continuation)
                 except Exception as error:
-                    _spoil(sequence, error)
+                    _fail_sequence(sequence, error)
                 touched[number] = sequence
         for number, drafted, accepted in struct.iter_unpack("3q", outputs.verified):
             stats.acceptance.add(drafted, accepted)
@@ -292,7 +293,7 @@ class CoreClient(asyncio.Protocol):
         submit = self._repeats.omit(Submit(sequence.number, *continuation))
         self._transport.write(encode(Abort(old)) + encode(submit))
 
-    def _announce(self) -> None:
+    def _notify(self) -> None:
         now, stats = self.heard_at, self.stats
         touched, self._touched = self._touched, {}
         sent_at, self._sent_at = self._sent_at, []
@@ -321,7 +322,7 @@ class CoreClient(asyncio.Protocol):
             self.stats.delivery_time.add(now - moment)
 
     def _end(self, sequence: RequestState, finish: Finish) -> None:
-        # Still live means that the core does not know of the end: a stop string, or an abort.
+        # A sequence that is still live ended here, by a stop string or an abort, so tell the core.
         if self._forget(sequence.number) and not self._transport.is_closing():
             self._transport.write(encode(Abort(sequence.number)))
         listener, sequence.listener = sequence.listener, None
@@ -346,10 +347,10 @@ def _finish(sequence: RequestState, finish: Finish) -> None:
     try:
         sequence.end(finish)
     except Exception as error:
-        _spoil(sequence, error)
+        _fail_sequence(sequence, error)
 
 
-def _spoil(sequence: RequestState, error: Exception) -> None:
-    """A fault in reading one reply would otherwise close the core's socket, and end them all."""
+def _fail_sequence(sequence: RequestState, error: Exception) -> None:
+    """Ends one sequence. If its exception escaped, asyncio would close the socket and end all."""
     log_fault(logger, "A reply could not be read", error)
     sequence.finish = Finish("error", message="the server could not read the model's reply")

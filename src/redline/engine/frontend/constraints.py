@@ -1,4 +1,4 @@
-"""Reads the form that a request demands of its reply, in SGLang's, OpenAI's or vLLM's words."""
+"""Reads a request's structured-output fields, in SGLang's, OpenAI's or vLLM's spelling."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -17,7 +17,7 @@ _MAX_ALTERNATIVES = 4096
 
 class Constraint(NamedTuple):
     field: str
-    expression: str  # of the `Grammar` that was given
+    expression: str  # a Lark expression, whose rules are in the caller's `Grammar`
 
 
 def read_constraint(given: Fields, grammar: Grammar) -> Constraint | None:
@@ -134,7 +134,7 @@ def _response_format(field: str, value: Any, grammar: Grammar) -> str:
 
 
 def _structured_outputs(field: str, value: Any, grammar: Grammar) -> str:
-    """vLLM's object, which holds one of the others."""
+    """Reads vLLM's `structured_outputs`, an object that holds one of the other constraints."""
     given = Fields(value, field)
     readers: dict[str, _Reader] = {
         "json": _json_schema,

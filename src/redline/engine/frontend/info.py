@@ -93,7 +93,7 @@ def loads(settings: Settings, core: CoreClient) -> dict[str, Any]:
 
 
 def _by_cache(settings: Settings, core: CoreClient) -> list[Load]:
-    return core.load.caches or [core.load] * settings.dp_size  # all zero, until the first news
+    return core.load.dp_ranks or [core.load] * settings.dp_size  # all zero before the first step
 
 
 def model_info(launch: Launch) -> dict[str, Any]:

@@ -29,7 +29,7 @@ class Histogram:
 class RequestStats:
     requests: int = 0
     aborted: int = 0
-    failed: int = 0  # through no fault of their own
+    failed: int = 0  # sequences that the engine could not finish, such as on NaN
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generated_tokens: int = 0

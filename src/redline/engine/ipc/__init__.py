@@ -1,3 +1,1 @@
 """Sockets, message framing and child processes."""
-
-__all__: list[str] = []

@@ -1,3 +1,1 @@
 """Starts and stops the engine core, as a child process or a thread."""
-
-__all__: list[str] = []

@@ -1,3 +1,1 @@
 """Compiling and launching CUDA C++, and the headers that every kernel shares."""
-
-__all__: list[str] = []

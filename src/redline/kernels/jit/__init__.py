@@ -1,3 +1,1 @@
 """What the CPU kernels are built from: Numba compilation, SIMD and threads."""
-
-__all__: list[str] = []

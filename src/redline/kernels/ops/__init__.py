@@ -1,3 +1,1 @@
 """One folder for each operation: its reference, its CPU kernel and its GPU kernel."""
-
-__all__: list[str] = []

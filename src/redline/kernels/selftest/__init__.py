@@ -1,3 +1,1 @@
 """Checks that each GPU kernel matches its reference, and gives the same bits in any batch."""
-
-__all__: list[str] = []

@@ -1,3 +1,1 @@
 """`redline bench`: generates a workload, sends it, and computes its metrics and warnings."""
-
-__all__: list[str] = []

@@ -1,3 +1,1 @@
 """Sends requests to any OpenAI or SGLang server, and reads its replies and status pages."""
-
-__all__: list[str] = []

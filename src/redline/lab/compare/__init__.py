@@ -3,5 +3,3 @@
 Each server is a *side*, named by a letter, and every side is compared with A. `live/` measures the
 sides, `runs/` reads and groups their records, and the modules here give the verdicts.
 """
-
-__all__: list[str] = []

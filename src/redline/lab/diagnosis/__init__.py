@@ -1,3 +1,1 @@
 """`redline logs`: turns a parsed log into a summary, and into findings with remedies."""
-
-__all__: list[str] = []

@@ -2,5 +2,3 @@
 
 The source is a running server, a log or a launch command. Each gives an `Explanation`.
 """
-
-__all__: list[str] = []

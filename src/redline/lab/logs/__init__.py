@@ -1,3 +1,1 @@
 """Reads the logs of Redline, SGLang and vLLM in one pass and in constant memory."""
-
-__all__: list[str] = []

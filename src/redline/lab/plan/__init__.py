@@ -1,3 +1,1 @@
 """What a server would hold and how fast it could go, before it is started."""
-
-__all__: list[str] = []

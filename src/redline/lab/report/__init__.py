@@ -1,3 +1,1 @@
 """`redline report`: renders runs, logs and verifications as HTML, CSV or Markdown."""
-
-__all__: list[str] = []

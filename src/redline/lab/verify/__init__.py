@@ -4,5 +4,3 @@ A *probe* is a prompt with a known right answer, and its *reference* is the idle
 *filler* is a long request that keeps the decode batch at a chosen size. `run.py` drives the
 `stages/`, which ask the probes, and `judging/` decides which answers are corrupt.
 """
-
-__all__: list[str] = []

@@ -1,3 +1,1 @@
 """One module for each attention kind."""
-
-__all__: list[str] = []

@@ -1,3 +1,1 @@
 """One description for each attention kind. `layers/attention/` has the layers that run them."""
-
-__all__: list[str] = []

@@ -1,3 +1,1 @@
 """Memory use and least step times, computed from a model's shape alone."""
-
-__all__: list[str] = []

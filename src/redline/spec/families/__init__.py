@@ -1,3 +1,1 @@
 """One module for each model family: its config keys, its refusals and its module names."""
-
-__all__: list[str] = []

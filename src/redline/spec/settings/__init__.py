@@ -1,3 +1,1 @@
 """Declares every setting, and resolves what the user asked for into the values in effect."""
-
-__all__: list[str] = []

@@ -1,3 +1,1 @@
 """The worker for the CPU."""
-
-__all__: list[str] = []

@@ -76,7 +76,7 @@ class Speculation:
 
     def _propose(self, step: Step, draft_slots: Ints) -> Ints:
         rows, counts = step.rows[: len(draft_slots)], np.maximum(draft_slots - 1, 0)
-        return self._drafter.propose(rows, self._positions[rows], counts, step.pace.draft_depth)
+        return self._drafter.propose(rows, self._positions[rows], counts, step.padding.draft_depth)
 
 
 def reads_kept(planned: Step, step: Step) -> np.ndarray:

@@ -1,3 +1,1 @@
 """The worker for a GPU."""
-
-__all__: list[str] = []

@@ -48,7 +48,7 @@ class BatchKind(Enum):
 
     @classmethod
     def of(cls, step: Step) -> "BatchKind":
-        padding = step.pace
+        padding = step.padding
         return (
             cls.PROMPTS if padding.has_prompts else cls.DRAFTS if padding.has_drafts else cls.DECODE
         )

@@ -71,7 +71,7 @@ class GpuSpeculation:
 
         `latest` is an upper bound on each row's newest position. `known` counts the other tokens.
         """
-        padding, drafts_here = step.pace, bool(draft_slots.max(initial=1) > 1)
+        padding, drafts_here = step.padding, bool(draft_slots.max(initial=1) > 1)
         passes = padding.draft_depth if self._has_head else int(drafts_here)
         if not passes:
             return False

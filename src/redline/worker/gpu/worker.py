@@ -116,7 +116,7 @@ class GpuWorker(Worker):
         state, speculation, kind = self._state, self._speculation, BatchKind.of(step)
         state.update(step)
         inputs, firsts = decoded_last(step, StepInputs.of(step, state.pages))
-        forward = self._forwards[kind].covering(step.pace.tokens)
+        forward = self._forwards[kind].covering(step.padding.tokens)
         layout = self._layouts[kind, forward.size]
         staging = self._staging(layout.words)
         write_reads(staging.numpy(), inputs.reads[:, :READ_TILE])

@@ -1,3 +1,1 @@
 """Disaggregated serving: prefill and decode run on different servers."""
-
-__all__: list[str] = []

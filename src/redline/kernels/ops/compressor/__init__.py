@@ -1,3 +1,1 @@
 """DeepSeek-V4's KV compressor, which pools each block of tokens into one cache entry."""
-
-__all__: list[str] = []

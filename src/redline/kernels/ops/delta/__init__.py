@@ -1,3 +1,1 @@
 """Gated delta net (linear attention): the delta rule, with its convolution and output norm."""
-
-__all__: list[str] = []

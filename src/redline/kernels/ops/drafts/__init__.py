@@ -1,3 +1,1 @@
 """N-gram drafts, and the kernels that keep a GPU's speculative decoding inside its CUDA graphs."""
-
-__all__: list[str] = []

@@ -1,3 +1,1 @@
 """Multiplication by a sigmoid gate. This is for the CPU; the GPU fuses it into other kernels."""
-
-__all__: list[str] = []

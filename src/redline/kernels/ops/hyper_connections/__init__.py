@@ -1,3 +1,1 @@
 """DeepSeek-V4's hyper-connections, in which the residual is several streams that layers mix."""
-
-__all__: list[str] = []

@@ -1,3 +1,1 @@
 """Sparse attention's indexer, which picks the top-k cached entries for each token to attend to."""
-
-__all__: list[str] = []

@@ -1,3 +1,1 @@
 """A whole MoE layer for a single token, in one launch on a GPU."""
-
-__all__: list[str] = []

@@ -1,3 +1,1 @@
 """The residual sum, fused with the RMS norm that follows it."""
-
-__all__: list[str] = []

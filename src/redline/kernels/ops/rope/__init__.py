@@ -1,3 +1,1 @@
 """Per-head norm and rotation of queries and keys, fused with the cache write."""
-
-__all__: list[str] = []

@@ -1,3 +1,1 @@
 """Sampling: turns logits into tokens and logprobs."""
-
-__all__: list[str] = []

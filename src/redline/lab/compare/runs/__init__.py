@@ -1,3 +1,1 @@
 """Reads recorded runs from files, and groups them by server configuration and by load."""
-
-__all__: list[str] = []

@@ -1,3 +1,1 @@
 """Decides whether an answer under load is corrupt, given the idle server's answer."""
-
-__all__: list[str] = []

@@ -1,3 +1,1 @@
 """The stages of a verification: record the idle answers, then ask again at each batch size."""
-
-__all__: list[str] = []
