@@ -202,8 +202,10 @@ def _asks(name: str, value: Any) -> bool:
 def _is_repeated(name: str, values: Mapping[str, Any]) -> bool:
     """A body for several routes may say the same at the top and in `sampling_params`."""
     params = values.get("sampling_params")
-    names = params if name == "sampling_params" else [name]
-    return isinstance(params, dict) and all(params.get(n) == values.get(n) for n in names)
+    if not isinstance(params, dict):
+        return False
+    names = list(params) if name == "sampling_params" else [name]
+    return all(params.get(each) == values.get(each) for each in names)
 
 
 def _whereabouts(name: str, route: Route) -> str:
