@@ -19,8 +19,6 @@ from redline.spec.settings.table import Settings, validate
 from redline.spec.shape import ModelShape
 from redline.spec.step import PAGE_TOKENS
 
-__all__ = ["Fit", "fit_layout"]
-
 _AMPLE_BYTES = 2**56
 _FROM_MEMORY = (
     "mem_fraction_static",

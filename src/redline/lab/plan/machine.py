@@ -24,8 +24,6 @@ from redline.spec.errors import SettingError
 from redline.spec.hardware import Gpu, Hardware
 from redline.spec.model_config import read_json
 
-__all__ = ["Machine", "local_machine", "named_card", "with_link", "with_named_link"]
-
 _MAX_FILE_BYTES = 2**16
 _File = TypeVar("_File")
 _Figure = Annotated[float, msgspec.Meta(ge=1e-3, le=1e8)]

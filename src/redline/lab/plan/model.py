@@ -14,8 +14,6 @@ from redline.spec.errors import CheckpointError
 from redline.spec.model_config import read_json, read_shape
 from redline.spec.shape import ModelShape
 
-__all__ = ["Model", "read_model"]
-
 _Size = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 
 

@@ -19,8 +19,6 @@ from redline.spec.parallel import ParallelConfig
 from redline.spec.settings.table import flag
 from redline.spec.sharding import layout_problems, layouts_of
 
-__all__ = ["Question", "make_plan", "obstacles"]
-
 _FORMAT_VERSION = 1
 _LENGTHS = 256, 1024, 8192, 32768
 _RANKING_CONCURRENCY = 64

@@ -7,8 +7,6 @@ from redline.lab.io.tables import Section, Table, counted, figure
 from redline.spec.cost.memory import size_text
 from redline.spec.settings.table import flag
 
-__all__ = ["plan_sections"]
-
 _MOST_LAYOUTS = 10
 _Plan = dict[str, Any]
 
