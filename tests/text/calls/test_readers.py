@@ -88,6 +88,17 @@ def test_no_argument_changes_when_the_model_omits_one_mark(syntax, after):
         assert exactly(calls_in(syntax, damaged)) == exactly(calls), damaged
 
 
+@each_tagged_syntax
+def test_a_strict_call_that_omits_a_closing_mark_is_not_handed_over_merged(syntax):
+    string = {"type": "string"}
+    tools = {"f": Tool("f", {"properties": {"a": string, "b": string}}, strict=True)}
+    text = written(syntax, [("f", {"a": "first", "b": "second"})])
+    merged = re.sub(r"\n?</(parameter|arg_value|｜DSML｜parameter)>", "", text, count=1)
+    assert calls_in(syntax, merged, tools=tools) == [("f", None)]
+    quoting = {"a": f"{PLUGIN} <parameter=b>", "b": "second"}
+    assert calls_in(syntax, written(syntax, [("f", quoting)]), tools=tools) == [("f", quoting)]
+
+
 @each_syntax
 def test_a_reply_that_ends_inside_an_argument_holds_no_whole_call(syntax):
     text = written(syntax, [("run", {"count": 1, "text": "rm -rf /tmp/a", "x": {"a": [1]}})])

@@ -27,6 +27,7 @@ class _MarksSeen:
     quotes: int = 0  # calls that the value has started and not ended
     unopened: int = 0  # closing marks of values, minus opening marks of keys
     end: bool = False  # a call's closing marks were taken as text without looking further ahead
+    sibling: bool = False  # another argument of the tool seemed to start, and was taken as text
 
 
 class _Arguments:
@@ -51,6 +52,10 @@ class _Arguments:
         else:
             self.types = self.tool.possible_types(self.key)
         self._stream_if_string()
+
+    def expects(self, key: str) -> bool:
+        """Whether the tool takes this key, and the call has not given it yet."""
+        return key != self.key and key not in self.texts and self.tool.declares(key)
 
     def add(self, text: str) -> None:
         self._pieces.append(text)
@@ -211,6 +216,8 @@ class TagReader(CallReader):
                 break
             if strict:  # the grammar has allowed no omission, and has judged each mark like this
                 ends = boundary.direct and not seen.quotes
+                if boundary.kind == "key" and boundary.complete and not (ends or seen.quotes):
+                    seen.sibling |= arguments.expects(boundary.key)
             elif (clear := (yield from self._is_clearly_end(boundary, arguments, seen))) is None:
                 ends = self._is_end(boundary, seen, (yield from self._outlook(mark, position)))
             else:
@@ -219,6 +226,10 @@ class TagReader(CallReader):
                 self.open_quote |= seen.quotes > 0
                 # Either reading of these needs two mistakes of the model's, so neither is safe.
                 if (seen.unopened > 0 and not boundary.closed) or (seen.end and seen.quotes):
+                    arguments.readable = False
+                # The model may have omitted a closing mark, and the grammar has not checked the
+                # argument after it. So the two can be neither joined nor parted.
+                if seen.sibling and seen.unopened < 0:
                     arguments.readable = False
                 return boundary
             scanner.seek(position)
@@ -236,8 +247,7 @@ class TagReader(CallReader):
     ) -> Reading[bool | None]:
         """Whether a boundary ends the value. None if only the rest of the reply can tell."""
         if boundary.kind == "key":
-            unused = boundary.key != arguments.key and boundary.key not in arguments.texts
-            expected = unused and arguments.tool.declares(boundary.key)
+            expected = arguments.expects(boundary.key)
             if boundary.closed:
                 return True if not seen.quotes and (expected or seen.unopened >= 0) else None
             return None if expected and (boundary.complete or not seen.opening.complete) else False
