@@ -33,7 +33,7 @@ from redline.engine.frontend.client import CoreClient
 from redline.engine.frontend.input_processor import InputProcessor
 from redline.engine.frontend.request_state import Call, RequestState
 from redline.engine.launch import Launch, prepare
-from redline.engine.process.handle import start_core
+from redline.engine.process.handle import start_core_thread
 from redline.spec.step import Step, StepResult
 
 _VOCAB = 8192
@@ -80,7 +80,7 @@ async def serve(
         if not core.live:
             ended.set()
 
-    with closing(start_core(launch, in_process=True, worker=lambda _: InstantWorker())) as handle:
+    with closing(start_core_thread(launch, worker=lambda _: InstantWorker())) as handle:
         await core.connect(handle.socket)
         await core.wait_ready()
         if traced:

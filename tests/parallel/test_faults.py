@@ -11,7 +11,7 @@ import pytest
 
 from redline.engine.executor import multiproc
 from redline.engine.launch import prepare
-from redline.engine.process.handle import start_core
+from redline.engine.process.handle import start_core_thread
 from redline.models.decoder import Decoder
 from redline.spec.messages import Failed, Ping, Ready
 from redline.worker.base import Worker
@@ -56,7 +56,7 @@ def start(divisible, zygote):
     def start(prepare_rank=None, **settings):
         zygote.prepare = prepare_rank
         launch = prepare({"model": divisible(QWEN), **COMMON, **settings})
-        return closing(start_core(launch, in_process=True))
+        return closing(start_core_thread(launch))
 
     yield start
     for rank in zygote.ranks:

@@ -11,7 +11,7 @@ from redline.engine.executor import nodes
 from redline.engine.executor.messages import ToRank
 from redline.engine.ipc.framing import Decoder
 from redline.engine.launch import prepare
-from redline.engine.process.handle import start_core
+from redline.engine.process.handle import start_core_thread
 from redline.spec.errors import EngineError, SettingError
 from redline.spec.messages import Failed, Ping, Ready
 from redline.spec.settings.kinds import Address
@@ -28,7 +28,7 @@ def group(divisible, zygote):
     def start(**settings):
         settings = COMMON | {"model": divisible(QWEN), "tp_size": 2, "nnodes": 2} | settings
         settings["dist_init_addr"] = f"127.0.0.1:{free_port()}"
-        handle = stack.enter_context(closing(start_core(prepare(settings), in_process=True)))
+        handle = stack.enter_context(closing(start_core_thread(prepare(settings))))
         return Front(handle), prepare(settings | {"node_rank": 1})
 
     with ExitStack() as stack:

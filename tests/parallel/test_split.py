@@ -11,7 +11,7 @@ import torch
 from msgspec.structs import replace
 
 from redline.engine.launch import prepare
-from redline.engine.process.handle import start_core
+from redline.engine.process.handle import start_core_thread
 from redline.parallel.transfer import KvTransfer
 from redline.spec.messages import Abort, Bootstrap, Failed, Ping, Ready
 from redline.spec.parallel import ParallelConfig
@@ -32,7 +32,7 @@ LENGTHS = 300, 129, 64, 5, 257
 def start(divisible, zygote):
     def start(family, **settings):
         launch = prepare({"model": divisible(family), **COMMON, **settings})
-        front = Front(stack.enter_context(closing(start_core(launch, in_process=True))))
+        front = Front(stack.enter_context(closing(start_core_thread(launch))))
         front.first = front.receive()
         return front
 

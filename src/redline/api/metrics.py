@@ -19,6 +19,7 @@ from redline.spec.settings.capacity import state_pages
 from redline.spec.step import PAGE_TOKENS
 
 _LABELS = ["model_name"]
+_SingleValued = type[GaugeMetricFamily | CounterMetricFamily]
 
 
 class EngineMetrics(Collector):
@@ -38,8 +39,7 @@ class EngineMetrics(Collector):
         yield from self._gauges()
         yield from self._counters()
         yield from self._histograms()
-        yield from self._pace()
-        yield from self._troubles()
+        yield from self._own_metrics()
 
     def _gauges(self) -> Iterator[Metric]:
         load, stats = self._core.load, self._core.stats
@@ -58,9 +58,7 @@ class EngineMetrics(Collector):
             ("spec_accept_length", "Tokens a step, with drafts.", stats.acceptance.length),
             ("spec_accept_rate", "The share of drafts accepted.", stats.acceptance.rate),
         ):
-            gauge = GaugeMetricFamily(f"sglang:{name}", text, labels=_LABELS)
-            gauge.add_metric(self._labels, value)
-            yield gauge
+            yield self._single(GaugeMetricFamily, f"sglang:{name}", text, value)
 
     def _counters(self) -> Iterator[Metric]:
         load, stats = self._core.load, self._core.stats
@@ -72,9 +70,7 @@ class EngineMetrics(Collector):
             ("num_aborted_requests", "Sequences aborted or abandoned.", stats.aborted),
             ("num_retracted_requests", "Preemptions.", load.preemptions),
         ):
-            counter = CounterMetricFamily(f"sglang:{name}", text, labels=_LABELS)
-            counter.add_metric(self._labels, value)
-            yield counter
+            yield self._single(CounterMetricFamily, f"sglang:{name}", text, value)
         passes = CounterMetricFamily(
             "sglang:cuda_graph_passes", "Steps, with and without graphs.", labels=[*_LABELS, "mode"]
         )
@@ -92,41 +88,29 @@ class EngineMetrics(Collector):
         ):
             yield self._histogram(f"sglang:{name}_seconds", text, times)
 
-    def _pace(self) -> Iterator[Metric]:
-        """These show whether the device waits for the host, and the streams for the front end."""
-        load = self._core.load
+    def _own_metrics(self) -> Iterator[Metric]:
+        load, stats = self._core.load, self._core.stats
         for name, text, value in (
-            ("device_busy", "Time that the device spent on steps.", load.busy_seconds),
-            ("engine_active", "Time in which the scheduler had work.", load.active_seconds),
+            ("device_busy_seconds", "Time that the device spent on steps.", load.busy_seconds),
+            ("engine_active_seconds", "Time in which the scheduler had work.", load.active_seconds),
+            ("failed_requests", "Sequences that the engine could not finish.", stats.failed),
         ):
-            counter = CounterMetricFamily(f"redline:{name}_seconds", text, labels=_LABELS)
-            counter.add_metric(self._labels, value)
-            yield counter
-        yield self._histogram(
-            "redline:delivery_lag_seconds",
-            "From the end of a step until its tokens have been passed on.",
-            self._core.stats.delivery_time,
-        )
-
-    def _troubles(self) -> Iterator[Metric]:
-        silence = GaugeMetricFamily(
-            "redline:engine_silent_seconds",
-            "Time that requests have waited for a step.",
-            labels=_LABELS,
-        )
-        silence.add_metric(self._labels, self._core.silent_seconds())
-        yield silence
-        failed = CounterMetricFamily(
-            "redline:failed_requests", "Sequences that the engine could not finish.", labels=_LABELS
-        )
-        failed.add_metric(self._labels, self._core.stats.failed)
-        yield failed
+            yield self._single(CounterMetricFamily, f"redline:{name}", text, value)
+        text = "From the end of a step until its tokens have been passed on."
+        yield self._histogram("redline:delivery_lag_seconds", text, stats.delivery_time)
+        text, silence = "Time that requests have waited for a step.", self._core.silent_seconds()
+        yield self._single(GaugeMetricFamily, "redline:engine_silent_seconds", text, silence)
         errors = CounterMetricFamily(
             "redline:http_errors", "Requests answered with an error.", labels=[*_LABELS, "status"]
         )
         for status, count in sorted(self._refusals.items()):
             errors.add_metric([*self._labels, str(status)], count)
         yield errors
+
+    def _single(self, kind: _SingleValued, name: str, text: str, value: float) -> Metric:
+        metric = kind(name, text, labels=_LABELS)
+        metric.add_metric(self._labels, value)
+        return metric
 
     def _histogram(self, name: str, text: str, times: Histogram) -> Metric:
         histogram = HistogramMetricFamily(name, text, labels=_LABELS)

@@ -1,6 +1,7 @@
 """The HTTP routes."""
 
 import asyncio
+import itertools
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -49,10 +50,9 @@ _GOODBYE_SECONDS = 2.0  # at shutdown, for readers to take their last event
 
 
 def build_runner(
-    launch: Launch, processor: InputProcessor, core: CoreClient, admission: Admission | None = None
+    launch: Launch, processor: InputProcessor, core: CoreClient, admission: Admission
 ) -> web.AppRunner:
     settings = launch.settings
-    admission = admission or Admission(settings, core)
     guard = Guard(settings, core, admission, _wire_for)
     routes = _Routes(launch, processor, core, admission, guard)
     native = partial(
@@ -69,37 +69,30 @@ def build_runner(
     app[IDLE] = idle
     if settings.allowed_origins:
         app.on_response_prepare.append(guard.web_pages.add_cors_headers)
-    app.add_routes(
-        [
-            web.post("/generate", routes.generator(native)),
-            web.put("/generate", routes.generator(native)),
-            web.post("/v1/chat/completions", routes.generator(chat)),
-            web.post("/v1/completions", routes.generator(completion)),
-            web.post("/v1/messages", routes.generator(messages)),
-            web.post("/v1/messages/count_tokens", routes.textual(tokens.count_message_tokens)),
-            *(web.post(f"{v}/tokenize", routes.textual(tokens.tokenize)) for v in ("/v1", "")),
-            *(web.post(f"{v}/detokenize", routes.textual(tokens.detokenize)) for v in ("/v1", "")),
-            web.get("/v1/loads", routes.loads),
-            web.get("/get_load", routes.get_load),
-            web.get("/start_profile", routes.start_profile, allow_head=False),
-            web.post("/start_profile", routes.start_profile),
-            web.get("/stop_profile", routes.stop_profile, allow_head=False),
-            web.post("/stop_profile", routes.stop_profile),
-            web.get("/ready", routes.health),
-            web.get("/v1/models", routes.models),
-            web.get("/v1/models/{name:.+}", routes.model),
-            web.get("/health", routes.health),
-            web.get("/health_generate", routes.health_generate),
-            web.get("/server_info", routes.server_info),
-            web.get("/get_server_info", routes.server_info),
-            web.get("/model_info", routes.model_info),
-            web.get("/get_model_info", routes.model_info),
-            web.get("/flush_cache", routes.flush_cache, allow_head=False),
-            web.post("/flush_cache", routes.flush_cache),
-            web.post("/abort_request", routes.abort_request),
-            web.get("/metrics", routes.metrics),
-        ]
-    )
+    for methods, paths, handler in (
+        ("POST PUT", "/generate", routes.generator(native)),
+        ("POST", "/v1/chat/completions", routes.generator(chat)),
+        ("POST", "/v1/completions", routes.generator(completion)),
+        ("POST", "/v1/messages", routes.generator(messages)),
+        ("POST", "/v1/messages/count_tokens", routes.textual(tokens.count_message_tokens)),
+        ("POST", "/v1/tokenize /tokenize", routes.textual(tokens.tokenize)),
+        ("POST", "/v1/detokenize /detokenize", routes.textual(tokens.detokenize)),
+        ("POST", "/abort_request", routes.abort_request),
+        ("GET POST", "/flush_cache", routes.flush_cache),
+        ("GET POST", "/start_profile", routes.start_profile),
+        ("GET POST", "/stop_profile", routes.stop_profile),
+        ("GET HEAD", "/health /ready", routes.health),
+        ("GET HEAD", "/health_generate", routes.health_generate),
+        ("GET HEAD", "/v1/models", routes.models),
+        ("GET HEAD", "/v1/models/{name:.+}", routes.model),
+        ("GET HEAD", "/v1/loads", routes.loads),
+        ("GET HEAD", "/get_load", routes.get_load),
+        ("GET HEAD", "/server_info /get_server_info", routes.server_info),
+        ("GET HEAD", "/model_info /get_model_info", routes.model_info),
+        ("GET HEAD", "/metrics", routes.metrics),
+    ):
+        for path, method in itertools.product(paths.split(), methods.split()):
+            app.router.add_route(method, path, handler)
     return web.AppRunner(
         app, handler_cancellation=True, access_log=None, shutdown_timeout=_GOODBYE_SECONDS
     )

@@ -48,22 +48,15 @@ _STALLED_SECONDS = 600
 _PROBE_SECONDS = 60
 
 
-def serve(
-    requested: Mapping[str, object],
-    prestarted: PrestartedCore | None = None,
-    phases: Phases | None = None,
-) -> None:
+def serve(requested: Mapping[str, object], prestarted: PrestartedCore, phases: Phases) -> None:
     """Returns after SIGINT, or SIGTERM and a drain. Raises if the core fails, at any time."""
-    asked, phases = PendingSettings(requested), phases or Phases()
+    asked = PendingSettings(requested)
     configure_logging(asked["log_level"])
     with _bind(asked["host"], asked["port"]) as listener:
         launch = prepare(requested)
         port = listener.getsockname()[1]  # differs where port 0 was asked for
-        launch = dataclasses.replace(
-            launch, settings=dataclasses.replace(launch.settings, port=port)
-        )
         processor = InputProcessor(launch)
-        settings = launch.settings
+        settings = dataclasses.replace(launch.settings, port=port)
         for name in ("tool_call_parser", "reasoning_parser"):
             settings = settings.derived(
                 name, getattr(processor, name), "the chat template shows it"
@@ -88,7 +81,7 @@ async def _run(
     launch: Launch,
     processor: InputProcessor,
     listener: socket.socket,
-    prestarted: PrestartedCore | None,
+    prestarted: PrestartedCore,
     phases: Phases,
 ) -> None:
     settings = launch.settings
@@ -100,7 +93,7 @@ async def _run(
     logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
     runner = build_runner(launch, processor, core, admission)
     await runner.setup()
-    handle = launch_prestarted(prestarted or PrestartedCore(with_worker=False), launch)
+    handle = launch_prestarted(prestarted, launch)
     phases.end("prepare")
     with contextlib.closing(handle):
         await core.connect(handle.socket)

@@ -21,7 +21,7 @@ from redline.engine.frontend.native import NativeCall
 from redline.engine.frontend.request_state import Call, RequestState
 from redline.engine.launch import prepare
 from redline.engine.logs import configure_logging
-from redline.engine.process.handle import start_core
+from redline.engine.process.handle import start_core_thread
 from redline.spec.errors import EngineError, RequestError
 from redline.spec.phases import Phases
 from redline.spec.settings.foreign import read_variables
@@ -51,7 +51,7 @@ class Engine:
             logger.warning("%s", line)
         self._processor = InputProcessor(self._launch)
         phases.end("prepare")
-        self._handle = start_core(self._launch, in_process=True)
+        self._handle = start_core_thread(self._launch)
         self._core = CoreClient(self._launch.settings.stream_interval, phases)
         self._grammars = GrammarChecker()
         # A loop of its own, so that callers may block from a thread that already runs one.

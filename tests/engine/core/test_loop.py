@@ -16,7 +16,7 @@ from redline.engine.core import step_log
 from redline.engine.ipc.framing import Decoder, encode
 from redline.engine.launch import Launch
 from redline.engine.logs import configure_logging
-from redline.engine.process.handle import start_core
+from redline.engine.process.handle import start_core_thread
 from redline.spec.errors import CheckpointError
 from redline.spec.hardware import Hardware
 from redline.spec.messages import Abort, Failed, Flush, Flushed, Ready, ToCore
@@ -51,7 +51,7 @@ def start():
                 workers.append(worker_class(**sizes, same_arithmetic=True))
                 return workers[0]
 
-            handle = start_core(launch_of(**requested), in_process=True, worker=make)
+            handle = start_core_thread(launch_of(**requested), worker=make)
             front = Front(stack.enter_context(closing(handle)))
             assert front.receive() == Ready(1, 2, 3, (4,))
             front.worker = workers[0]
@@ -188,7 +188,7 @@ def test_a_bad_checkpoint_is_blamed_on_the_input():
     def make(config):
         raise CheckpointError("a tensor is missing")
 
-    with closing(start_core(launch_of(), in_process=True, worker=make)) as handle:
+    with closing(start_core_thread(launch_of(), worker=make)) as handle:
         assert Front(handle).receive() == Failed("a tensor is missing", bad_input=True)
 
 

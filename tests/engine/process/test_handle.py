@@ -10,7 +10,8 @@ import psutil
 import pytest
 
 from redline.engine.launch import Launch, prepare
-from redline.engine.process.handle import start_core
+from redline.engine.process.handle import launch_prestarted
+from redline.engine.process.prestart import PrestartedCore
 from redline.spec.messages import Failed, Ping, Ready
 from tests.engine.front import Front, submit
 
@@ -18,9 +19,12 @@ from tests.engine.front import Front, submit
 PARENT = """
 import sys
 from redline.engine.launch import prepare
-from redline.engine.process.handle import start_core
+from redline.engine.process.handle import launch_prestarted
+from redline.engine.process.prestart import PrestartedCore
 
-handle = start_core(prepare({"model": sys.argv[1], "device": "cpu"}), in_process=False)
+handle = launch_prestarted(
+    PrestartedCore(with_worker=False), prepare({"model": sys.argv[1], "device": "cpu"})
+)
 print("torch" in sys.modules, flush=True)
 sys.stdin.read()
 """
@@ -33,7 +37,7 @@ def launch(tiny_model):
 
 def start_child(launch):
     before = set(psutil.Process().children())
-    handle = start_core(launch, in_process=False)
+    handle = launch_prestarted(PrestartedCore(with_worker=False), launch)
     [child] = set(psutil.Process().children()) - before
     return handle, child
 

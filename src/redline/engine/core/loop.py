@@ -81,11 +81,9 @@ def _serve(launch: Launch, link: Link, make_worker: MakeWorker) -> None:
     settings, listener = launch.settings, None
     with ExitStack() as stack:
         if settings.disaggregation_mode == "prefill":  # first, so that a taken port fails at once
-            port, setting = (
-                settings.disaggregation_bootstrap_port,
-                "--disaggregation-bootstrap-port",
-            )
-            listener = Listener(listen(settings.host, port, setting), bootstrap_handshake(settings))
+            port = settings.disaggregation_bootstrap_port
+            bound = listen(settings.host, port, "--disaggregation-bootstrap-port")
+            listener = Listener(bound, bootstrap_handshake(settings))
             stack.callback(listener.close)
         reader = stack.enter_context(ThreadPoolExecutor(1, "redline-vocabulary"))
         vocabulary = reader.submit(load_vocabulary, launch)  # while the model loads
@@ -95,9 +93,8 @@ def _serve(launch: Launch, link: Link, make_worker: MakeWorker) -> None:
             else UniProcExecutor(make_worker(worker_config(launch)), settings, link)
         )
         stack.callback(executor.close)
-        stack.enter_context(
-            closing(EngineCore(launch, link, executor, listener, vocabulary.result()))
-        ).run()
+        with closing(EngineCore(launch, link, executor, listener, vocabulary.result())) as core:
+            core.run()
 
 
 class EngineCore:
@@ -120,12 +117,8 @@ class EngineCore:
         firsts = [rank for rank in ranks if not rank.stage and not rank.attention.number]
         self._dp_ranks = [DpRank(launch, rank, vocabulary, self._report) for rank in firsts]
         self._replicas = [
-            Replica(
-                launch.settings,
-                [each for each in self._dp_ranks if each.replica == n],
-                replica_executor,
-            )
-            for n, replica_executor in enumerate(executor.replica_executors)
+            Replica(launch.settings, [each for each in self._dp_ranks if each.replica == n], own)
+            for n, own in enumerate(executor.replica_executors)
         ]
         self._loads = {dp_rank: Load() for dp_rank in self._dp_ranks}  # as last reported
         self._reported_at = 0.0

@@ -48,15 +48,8 @@ def launch_prestarted(prestarted: PrestartedCore, launch: Launch) -> CoreHandle:
     return CoreHandle(prestarted.socket, prestarted.process)
 
 
-def start_core(launch: Launch, *, in_process: bool, worker: MakeWorker = load_worker) -> CoreHandle:
-    """Returns without waiting for the model to load.
-
-    A core on a thread can be given another function that makes its `worker`.
-    """
-    if worker is not load_worker and not in_process:
-        raise ValueError("a worker can be given only to a core that runs in this process")
-    if not in_process:
-        return launch_prestarted(PrestartedCore(with_worker=False), launch)
+def start_core_thread(launch: Launch, worker: MakeWorker = load_worker) -> CoreHandle:
+    """Runs the core in this process, and returns without waiting for the model to load."""
     ours, theirs = core_sockets()
     thread = threading.Thread(
         target=run_core, args=(launch, theirs, worker), name="redline-core", daemon=True

@@ -27,7 +27,7 @@ from redline.engine.core.disagg.messages import (
 from redline.engine.ipc.framing import Decoder, encode
 from redline.engine.ipc.handshake import Handshake
 from redline.engine.launch import prepare
-from redline.engine.process.handle import start_core
+from redline.engine.process.handle import start_core_thread
 from redline.parallel.transfer import KvTransfer
 from redline.scheduler.pages import prefix_keys
 from redline.spec.messages import Abort, Bootstrap, Ready
@@ -45,7 +45,7 @@ def start(tiny_model):
     def start(mode, **settings):
         port, model = free_port(), {"model": tiny_model("qwen3_moe"), "served_model_name": "tiny"}
         half = {"disaggregation_mode": mode, "disaggregation_bootstrap_port": port}
-        handle = start_core(prepare(SMALL | model | half | settings), in_process=True)
+        handle = start_core_thread(prepare(SMALL | model | half | settings))
         front = Front(stack.enter_context(closing(handle)))
         assert isinstance(front.receive(), Ready)
         front.port = port
