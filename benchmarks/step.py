@@ -24,7 +24,8 @@ from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.cuda.timing import GraphTimer
 from redline.kernels.gpu import GpuKernels
 from redline.kernels.ops.gemm.tiles import GemmShape
-from redline.spec.cost.floor import Ceilings, Cost, gemm_cost, step_costs
+from redline.spec.cost.cards import Ceilings
+from redline.spec.cost.floor import Cost, gemm_cost, step_costs
 from redline.spec.layers.blocks import MoeSpec
 from redline.worker.trial import TrialModel
 

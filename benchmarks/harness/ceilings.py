@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from redline.kernels.cuda.timing import GraphTimer
-from redline.spec.cost.floor import Ceilings
+from redline.spec.cost.cards import Ceilings
 
 # The reads are repeated with pauses, since an H200 is an eighth slower just after a large free.
 _READ_TRIES, _PAUSE_SECONDS = 6, 0.2

@@ -19,7 +19,7 @@ def generate(engine, prompt=PROMPT, new_tokens=8):
 @pytest.fixture
 def start(tiny_model, device):
     folder = tiny_model("granitemoe")
-    assert read_shape(folder).experts_per_token > 1
+    assert read_shape(folder).moe.top_k > 1
     common = {"device": device, "max_total_tokens": 1024, "context_length": 256}
     return lambda **settings: redline.Engine(folder, **common, **settings)
 

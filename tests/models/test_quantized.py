@@ -125,6 +125,10 @@ def test_cache_scales_come_from_either_layout_and_default_to_one(tiny_model, tmp
         "model.layers.1.self_attn.v_scale": torch.tensor([2.0], dtype=torch.bfloat16),
     }
     folder = rewrite(source, tmp_path / "m", read_tensors(source) | scales)
-    assert load(folder).cache_scales == [(0.5, 0.25), (1.0, 2.0)]
-    assert load(quantize(folder, tmp_path / "q", "fp8")).cache_scales == [(0.5, 0.25), (1.0, 2.0)]
-    assert load(source).cache_scales == [(1.0, 1.0), (1.0, 1.0)]
+
+    def loaded(folder):
+        return [layer.attention._kv_scales for layer in load(folder)._layers]
+
+    assert loaded(folder) == [(0.5, 0.25), (1.0, 2.0)]
+    assert loaded(quantize(folder, tmp_path / "q", "fp8")) == [(0.5, 0.25), (1.0, 2.0)]
+    assert loaded(source) == [(1.0, 1.0), (1.0, 1.0)]

@@ -58,7 +58,7 @@ def test_random_traffic_gets_the_plain_answers_in_turns(monkeypatch, state, draf
 
 
 @pytest.mark.parametrize(
-    ("decoding", "starting", "queued_tokens", "gathering"),
+    ("decoding", "starting", "queued_tokens", "plans_late"),
     [(0, 1, 0, True), (1, 2, 127, True), (2, 2, 0, False), (1, 0, 0, False), (0, 1, 128, False)],
 )
 def test_planning_waits_only_behind_a_step_that_mostly_starts_requests(

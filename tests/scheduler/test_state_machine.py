@@ -43,7 +43,7 @@ class AuditedDriver(Driver):
         assert (load.running, load.queued) == (len(running), len(order) - len(running))
         assert load.queued_tokens == sum(len(r.tokens) for r in self.scheduler._queue.values())
         stops = Counter(token for r in rows.requests.values() for token in r.sampling.stop_ids)
-        assert rows._stoppers.sum() == stops.total()
+        assert rows._stop_counts.sum() == stops.total()
 
 
 class SchedulerMachine(RuleBasedStateMachine):

@@ -1,7 +1,7 @@
 """`redline diff`: show how two servers' requested settings differ, and what changes as a result."""
 
 from redline.cli.flags import OneLineParser
-from redline.cli.source_flags import SOURCE_HELP, add_source_flags, assumptions
+from redline.cli.source_flags import SOURCE_HELP, assumptions, parse_with_source_flags
 from redline.lab.explain.changes import changes_document, find_changes
 from redline.lab.explain.sources import read_source
 from redline.lab.explain.wording import change_sections
@@ -13,14 +13,10 @@ def main(argv: list[str]) -> int:
         prog="redline diff",
         description="Show what two sources ask for differently, and what else changed as a result. "
         "Nothing in them is run.",
-        allow_abbrev=False,
     )
     parser.add_argument("a", metavar="A", help=SOURCE_HELP)
     parser.add_argument("b", metavar="B", help="the same")
-    add_source_flags(parser)
-    args, extra = parser.parse_known_args(argv)
-    if extra:  # the error does not quote them, because one may be an API key
-        parser.error("give A, B and the flags in --help; put a launch command in quotes")
+    args = parse_with_source_flags(parser, argv, "A, B")
     if all(source.partition("#")[0] == "-" for source in (args.a, args.b)):
         parser.error("only one side can be standard input")
     assumed = assumptions(args)

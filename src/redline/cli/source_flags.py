@@ -1,10 +1,11 @@
 """The flags that `explain` and `diff` share: what to assume where a source does not say."""
 
-import argparse
 import re
+from argparse import Namespace
 from functools import partial
 from typing import Any
 
+from redline.cli.flags import OneLineParser
 from redline.cli.plan_flags import add_gpu_flag, machine_for, parse_launch
 from redline.lab.explain.from_launch import Assumptions
 from redline.lab.explain.sglang_flags import parse_version
@@ -18,14 +19,19 @@ SOURCE_HELP = (
 )
 
 
-def add_source_flags(parser: argparse.ArgumentParser) -> None:
+def parse_with_source_flags(parser: OneLineParser, argv: list[str], usage: str) -> Namespace:
+    parser.allow_abbrev = False
     add_gpu_flag(parser)
     parser.add_argument("--sglang-version", metavar="X.Y.Z", help="where the source names none")
     parser.add_argument("--all", action="store_true", help="list every setting")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    args, extra = parser.parse_known_args(argv)
+    if extra:  # the error does not quote them, because one may be an API key
+        parser.error(f"give {usage} and the flags in --help; put a launch command in quotes")
+    return args
 
 
-def assumptions(args: argparse.Namespace) -> Assumptions:
+def assumptions(args: Namespace) -> Assumptions:
     if args.sglang_version and not parse_version(args.sglang_version):
         raise SettingError(f"--sglang-version must be like 0.5.12, not {args.sglang_version!r}")
     named = _named_machine(args.gpu)

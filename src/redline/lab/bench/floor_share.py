@@ -11,8 +11,8 @@ from redline.lab.client.model_files import local_folder
 from redline.lab.client.server_facts import ServerFacts
 from redline.lab.client.target import Target
 from redline.lab.records import GpuUse
-from redline.spec.cost.cards import find_ceilings, parse_card
-from redline.spec.cost.floor import Ceilings, step_costs
+from redline.spec.cost.cards import Ceilings, find_ceilings, parse_card
+from redline.spec.cost.floor import step_costs
 from redline.spec.errors import RedlineError
 from redline.spec.model_config import read_shape
 from redline.spec.settings.resolve import shape_with_formats

@@ -14,12 +14,12 @@ from redline.spec.cost.cards import (
     MIB,
     Basis,
     Card,
+    Ceilings,
     Link,
     find_card,
     free_of_total,
     make_ceilings,
 )
-from redline.spec.cost.floor import Ceilings
 from redline.spec.errors import SettingError
 from redline.spec.hardware import Gpu, Hardware
 from redline.spec.model_config import read_json

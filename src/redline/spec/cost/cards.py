@@ -5,7 +5,6 @@ import re
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from redline.spec.cost.floor import Ceilings
 from redline.spec.errors import SettingError
 from redline.spec.hardware import Gpu
 
@@ -13,6 +12,14 @@ MIB = 2**20
 
 # Where a figure comes from. "reported" is by the card's owners, and "given" is by the user.
 Basis = Literal["data sheet", "measured", "reported", "estimate", "given"]
+
+
+class Ceilings(NamedTuple):
+    """A card's best rates."""
+
+    bytes_per_s: float
+    bf16_flops: float
+    fp8_flops: float
 
 
 class Link(NamedTuple):

@@ -5,20 +5,13 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from redline.spec.attention.base import StepLoad
+from redline.spec.cost.cards import Ceilings
 from redline.spec.layers.weights import LinearSpec, TensorSpec, Weights, leaves
 from redline.spec.shape import LayerSpec, ModelShape
 from redline.spec.weight_formats import FORMATS, WeightFormat
 
 # A GEMM is counted under its matrix's role. These two roles get clearer names.
 _OPERATIONS = {"attention": "projections", "plain": "small projections"}
-
-
-class Ceilings(NamedTuple):
-    """A card's best rates."""
-
-    bytes_per_s: float
-    bf16_flops: float
-    fp8_flops: float
 
 
 class Cost(NamedTuple):

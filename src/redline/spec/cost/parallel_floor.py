@@ -3,9 +3,9 @@
 import math
 from typing import Literal, NamedTuple
 
-from redline.spec.cost.cards import Link
+from redline.spec.cost.cards import Ceilings, Link
 from redline.spec.cost.collectives import Exchange, step_exchanges
-from redline.spec.cost.floor import Ceilings, Cost, draft_costs, step_costs, uniform_experts
+from redline.spec.cost.floor import Cost, draft_costs, step_costs, uniform_experts
 from redline.spec.parallel import ParallelConfig
 from redline.spec.shape import ModelShape
 from redline.spec.sharding import tensor_share
