@@ -131,6 +131,7 @@ def test_crowds_hits_aborts_preemption_and_drafts_change_no_bit(
     with redline.Engine(folder, max_running_requests=1, **OFF, **model, **COMMON) as engine:
         alone = generate(engine, PROBES, score_prompts=True)
     settings = COMMON | model | {"speculative_algorithm": algorithm, "speculative_num_steps": 4}
+    settings["max_total_tokens"] = 2**18  # the crowd's recurrent states must evict no prefix
     with redline.Engine(
         folder, max_running_requests=80, chunked_prefill_size=256, **settings
     ) as engine:
