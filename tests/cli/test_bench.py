@@ -11,7 +11,7 @@ import pytest
 from redline.cli.live import live_progress
 from redline.cli.main import main
 from redline.lab.client.progress import Progress
-from redline.lab.records import read_records
+from tests.lab.runs import read_records
 from tests.lab.scripted import Script, ScriptedServer
 
 SMALL = "--random-input-len 16 --random-output-len 4 --num-prompts 4"

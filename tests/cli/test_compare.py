@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 from redline.cli.main import main
-from redline.lab.records import read_records
 from tests.lab.compare.made_up import bench_serving_line, printout, record, repeats, write_runs
+from tests.lab.runs import read_records
 from tests.lab.scripted import Script, ScriptedServer
 
 SHORT = "--max-concurrency 2 --num-prompts 2 --random-input-len 16 --random-output-len 4"

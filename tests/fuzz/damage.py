@@ -60,7 +60,9 @@ def cases(count):
 def words_of(*patterns):
     """The short strings in the source of a parser: its keys, marks and flags."""
     root = Path(redline.__file__).parent
-    trees = (ast.parse(path.read_text()) for pattern in patterns for path in root.glob(pattern))
+    matches = [list(root.glob(pattern)) for pattern in patterns]
+    assert all(matches), f"one of {patterns} matches no file"
+    trees = (ast.parse(path.read_text()) for paths in matches for path in paths)
     constants = (n.value for tree in trees for n in ast.walk(tree) if isinstance(n, ast.Constant))
     return sorted({text for text in constants if isinstance(text, str) and 0 < len(text) <= 32})
 

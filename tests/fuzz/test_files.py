@@ -53,8 +53,8 @@ json-model-override-args: {rope_theta: 1.5, a: [2001-01-01, 0x10, !!int "3"]}
 """
 RECORD = {"completed": 2, "duration": 1.5, "request_rate": "inf", "ttfts": [0.1], "itls": [[0.1]]}
 RECORD |= {"output_throughput": 9.0, "max_concurrency": 2, "server_info": {"tp_size": 1}}
-LAB_WORDS = words_of("lab/logs/*.py", "lab/explain/*.py", "lab/records.py")
-SPEC_WORDS = words_of("spec/*.py", "text/tokenizer.py", "text/chat_template.py")
+LAB_WORDS = words_of("lab/logs/*.py", "lab/explain/*.py", "lab/io/*.py", "lab/records.py")
+SPEC_WORDS = words_of("spec/**/*.py", "text/tokenizer.py", "text/*template*.py")
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -10,7 +10,7 @@ from tests.api.served import Served
 from tests.fuzz.damage import capped, cases, damaged_json, damaged_text, words_of
 from tests.text.replies import OFFERED, SCHEMAS, SYNTAXES, parse, written
 
-WORDS = words_of("api/*.py", "engine/[cfin]*.py", "text/*.py")
+WORDS = words_of("api/**/*.py", "engine/frontend/*.py", "text/**/*.py")
 WORDS += ["$ref", "#", "#/$defs/pair", "items", "minimum", "multipleOf", "format", "not"]
 SAMPLING = {
     "max_tokens": 6, "min_tokens": 0, "temperature": 0.7, "top_p": 0.9, "top_k": 5, "min_p": 0.1,
@@ -80,7 +80,7 @@ def test_a_damaged_request_gets_an_answer_or_a_400(server):
 
 
 CALLS = [("run", {"text": 'a"\n', "count": 12, "x": {"a": [1]}, "flag": None}), ("run_all", {})]
-MARKS = words_of("text/syntaxes.py", "text/reply_parser.py", "text/tools.py")
+MARKS = words_of("text/syntaxes.py", "text/reply_parser.py", "text/calls/*.py")
 
 
 def test_a_damaged_reply_is_parsed_alike_however_it_is_cut():

@@ -6,7 +6,8 @@ from array import array
 from redline.lab.bench.metrics import measure
 from redline.lab.bench.timeline import Timeline
 from redline.lab.client.load import Outcome
-from redline.lab.records import RunRecord
+from redline.lab.io.json_lines import read_text
+from redline.lab.records import RunRecord, parse_records
 
 ORIGIN = 1000.0
 
@@ -48,3 +49,7 @@ def simulate(requests, limit=None, *, gap=0.0, slots=None, each=lambda number: {
 
 def record_of(outcomes, limits=None, **fields):
     return RunRecord(**measure(Timeline(outcomes), limits or {}, True) | fields)
+
+
+def read_records(path):
+    return parse_records(read_text(path), str(path))

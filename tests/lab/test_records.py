@@ -14,9 +14,8 @@ from redline.lab.records import (
     append_record,
     check_appendable,
     parse_records,
-    read_records,
 )
-from tests.lab.runs import record_of, simulate
+from tests.lab.runs import read_records, record_of, simulate
 
 RECORDS = [
     record_of(

@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from redline.lab.errors import FileError, file_errors
-from redline.lab.io.json_lines import parse_entries, read_text
+from redline.lab.io.json_lines import parse_entries
 from redline.lab.io.output import check_writable
 from redline.lab.io.redaction import redact
 
@@ -187,13 +187,11 @@ def append_record(path: Path, record: RunRecord) -> None:
                 raise
 
 
-def read_records(path: Path) -> tuple[list[RunRecord], list[str]]:
-    """Returns a file's records in order, and a warning for each line that was cut short."""
-    return parse_records(read_text(path), str(path))
-
-
 def parse_records(text: str, name: str) -> tuple[list[RunRecord], list[str]]:
-    """Reads our JSON Lines, bench_serving's, or the document that `redline bench --json` prints."""
+    """Reads our JSON Lines, bench_serving's, or the document that `redline bench --json` prints.
+
+    Returns the records in order, and a warning for each line that was cut short.
+    """
     entries, warnings = parse_entries(text, name, appended=True)
     records = []
     for line, value in entries:

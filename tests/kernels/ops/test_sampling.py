@@ -128,7 +128,8 @@ def test_scores_are_the_models_own(kernels, vocab, tied):
         temperature=0.5, logit_bias=((3, 50.0),), top_logprobs=MAX_TOP_LOGPROBS, probe_ids=probes
     )
     out, last_tokens = sample(kernels, logits, [sampling], targets=[3], divisor=4.0)
-    logprobs, top = reference.logprobs(logits[0] / 4), reference.top_tokens(logits[0], 64)
+    logprobs = reference.logprobs(logits[0] / 4)
+    top = logits[0].argsort(descending=True, stable=True)[:64].int()
     assert (out.tokens.tolist(), last_tokens) == ([3], [-7])
     assert out.top_ids[0, : len(top)].tolist() == top.tolist()
     torch.testing.assert_close(out.logprobs[0], logprobs[3])

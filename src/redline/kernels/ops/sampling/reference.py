@@ -66,9 +66,5 @@ def logprobs(logits: Tensor) -> Tensor:
     return logits.double().log_softmax(0).float()
 
 
-def top_tokens(logits: Tensor, count: int) -> Tensor:
-    return logits.argsort(descending=True, stable=True)[:count].int()
-
-
 def _fp32(value: float) -> float:
     return float(np.float32(value))
