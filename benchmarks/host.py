@@ -27,10 +27,10 @@ import numpy as np
 
 from benchmarks.harness.shapes import write_config
 from benchmarks.streams import write_tokenizer
-from redline.api.json_text import parse_json
 from redline.api.openai.completions import CompletionCall
 from redline.engine.frontend.client import CoreClient
 from redline.engine.frontend.input_processor import InputProcessor
+from redline.engine.frontend.json_text import parse_json
 from redline.engine.frontend.request_state import Call, RequestState
 from redline.engine.launch import Launch, prepare
 from redline.engine.process.handle import start_core_thread

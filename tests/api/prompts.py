@@ -3,8 +3,8 @@
 import copy
 
 from redline.api.anthropic.request import as_chat
-from redline.api.openai.chat_prompt import render_chat
 from redline.engine.frontend.fields import Fields
+from redline.engine.frontend.openai.chat_prompt import render_chat
 from redline.text.chat_template import ENCODERS, ChatTemplate
 
 HI = [{"role": "user", "content": "Hi"}]

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from redline.api.openai.chat import ChatCall
+from redline.engine.frontend.openai.chat import ChatCall
 from redline.spec.messages import Failed, Finished, StepOutputs
 from tests.api.scripted import PATIENCE, event, events
 

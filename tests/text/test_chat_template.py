@@ -4,7 +4,7 @@ import shutil
 import pytest
 import transformers
 
-from redline.api.openai.conversation import read_messages
+from redline.engine.frontend.openai.conversation import read_messages
 from redline.spec.errors import CheckpointError, RequestError, SettingError
 from redline.text.chat_template import ChatTemplate, load_chat_template
 from redline.text.template_traits import Traits

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from redline.api.openai.conversation import read_messages
+from redline.engine.frontend.openai.conversation import read_messages
 from redline.spec.errors import RequestError
 from redline.text.chat_template import ENCODERS, ChatTemplate, load_chat_template
 from redline.text.tokenizer import Tokenizer

@@ -1,4 +1,4 @@
-"""The limits on a request's body, and small JSON replies."""
+"""The limit on a request's body, and small JSON replies."""
 
 from typing import Any
 
@@ -6,7 +6,6 @@ import msgspec
 from aiohttp import web
 
 MAX_BODY_BYTES = 32 * 2**20
-MAX_SEQUENCES = 4096  # in one request: its prompts times their choices
 
 
 def json_response(document: Any, status: int = 200) -> web.Response:

@@ -17,7 +17,7 @@ from prometheus_client.exposition import choose_encoder
 from redline.api import tokens
 from redline.api.anthropic.messages import MessagesCall
 from redline.api.anthropic.wire import ANTHROPIC
-from redline.api.bodies import MAX_SEQUENCES, json_response
+from redline.api.bodies import json_response
 from redline.api.bootstrap import pair_up
 from redline.api.event_stream import EventStream
 from redline.api.guard import Guard
@@ -26,7 +26,6 @@ from redline.api.limits.body_reader import BodyReader
 from redline.api.limits.footprint import Footprint, check_size, footprint, grammar_footprint
 from redline.api.limits.idle_connections import IDLE, IdleConnections
 from redline.api.metrics import EngineMetrics
-from redline.api.openai.chat import ChatCall
 from redline.api.openai.completions import CompletionCall
 from redline.api.openai.wire import OPENAI
 from redline.api.profiles import read_profile_request
@@ -37,8 +36,9 @@ from redline.engine.frontend.client import CoreClient
 from redline.engine.frontend.fields import Fields
 from redline.engine.frontend.grammar_checker import GrammarChecker
 from redline.engine.frontend.info import loads, model_info, server_info
-from redline.engine.frontend.input_processor import InputProcessor, request_id
+from redline.engine.frontend.input_processor import MAX_SEQUENCES, InputProcessor, request_id
 from redline.engine.frontend.native import NativeCall
+from redline.engine.frontend.openai.chat import ChatCall
 from redline.engine.frontend.request_state import Call
 from redline.engine.launch import Launch
 from redline.spec.errors import RequestError

@@ -4,13 +4,12 @@ from functools import cache
 from typing import Any
 
 from redline.api.anthropic.request import as_chat
-from redline.api.bodies import MAX_SEQUENCES
-from redline.api.openai.call import Json
-from redline.api.openai.chat_prompt import render_chat
 from redline.engine.frontend import fields
 from redline.engine.frontend.field_table import check_fields
 from redline.engine.frontend.fields import Fields
-from redline.engine.frontend.input_processor import InputProcessor
+from redline.engine.frontend.input_processor import MAX_SEQUENCES, InputProcessor
+from redline.engine.frontend.openai.call import Json
+from redline.engine.frontend.openai.chat_prompt import render_chat
 from redline.spec.cancellation import check_cancelled
 from redline.spec.errors import RequestError
 

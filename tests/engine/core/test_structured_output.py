@@ -10,9 +10,9 @@ import jsonschema
 import pytest
 
 import redline
-from redline.api.openai.chat import ChatCall
 from redline.api.replies import json_pieces
 from redline.engine.core import structured_output
+from redline.engine.frontend.openai.chat import ChatCall
 from redline.spec.errors import RequestError
 from redline.text.matcher import GrammarError, Matcher
 from tests.api.limits.test_overload import until

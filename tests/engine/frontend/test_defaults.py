@@ -8,10 +8,10 @@ from functools import partial
 import pytest
 
 import redline
-from redline.api.openai.chat import ChatCall
-from redline.api.openai.chat_prompt import render_chat
 from redline.engine.frontend.fields import Fields
 from redline.engine.frontend.input_processor import InputProcessor
+from redline.engine.frontend.openai.chat import ChatCall
+from redline.engine.frontend.openai.chat_prompt import render_chat
 from redline.engine.launch import prepare
 from redline.spec.errors import CheckpointError, SettingError
 from redline.spec.settings.foreign import read_variables

@@ -6,10 +6,10 @@ from typing import Any
 import msgspec
 
 from redline.api.anthropic.request import as_chat
-from redline.api.openai.call import Json
-from redline.api.openai.chat_prompt import read_chat
 from redline.engine.frontend.fields import Fields
 from redline.engine.frontend.input_processor import InputProcessor, model_name, request_id
+from redline.engine.frontend.openai.call import Json
+from redline.engine.frontend.openai.chat_prompt import read_chat
 from redline.engine.frontend.reasoning import hides_reasoning
 from redline.engine.frontend.request_state import RequestState
 from redline.spec.settings.table import Settings

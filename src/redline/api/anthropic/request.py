@@ -5,12 +5,12 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from redline.api.openai.call import Json
-from redline.api.openai.conversation import MAX_MESSAGES, tool_reference
-from redline.api.openai.tool_choice import MAX_TOOLS
 from redline.engine.frontend import fields
 from redline.engine.frontend.field_table import CHAT_OPTIONS, check_fields
 from redline.engine.frontend.fields import Fields
+from redline.engine.frontend.openai.call import Json
+from redline.engine.frontend.openai.conversation import MAX_MESSAGES, tool_reference
+from redline.engine.frontend.openai.tool_choice import MAX_TOOLS
 from redline.spec.errors import RequestError
 
 _CLEAR_THINKING = "clear_thinking_"  # followed by the date of its version

@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 from aiohttp import web
 
 from redline.api.bodies import MAX_BODY_BYTES
-from redline.api.json_text import parse_json
 from redline.api.limits.admission import Admission
+from redline.engine.frontend.json_text import parse_json
 from redline.spec.allocator import return_free_memory
 from redline.spec.cancellation import CLIENT_LEFT
 

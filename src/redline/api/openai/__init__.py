@@ -1,1 +1,1 @@
-"""OpenAI's chat and completions formats."""
+"""The parts of OpenAI's formats that only the HTTP server uses."""

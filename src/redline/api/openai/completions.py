@@ -4,11 +4,10 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any
 
-from redline.api.bodies import MAX_SEQUENCES
-from redline.api.openai.call import Json, OpenAICall
 from redline.engine.frontend import fields
 from redline.engine.frontend.fields import Fields
-from redline.engine.frontend.input_processor import MAX_CHOICES, InputProcessor
+from redline.engine.frontend.input_processor import MAX_CHOICES, MAX_SEQUENCES, InputProcessor
+from redline.engine.frontend.openai.call import Json, OpenAICall
 from redline.engine.frontend.request_state import RequestState, finite
 from redline.engine.frontend.scores import Scores
 from redline.spec.errors import RequestError

@@ -36,6 +36,7 @@ from redline.text.tokenizer import Tokenizer
 logger = logging.getLogger(__name__)
 
 MAX_CHOICES = 128
+MAX_SEQUENCES = 4096  # in one request: its prompts times their choices
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_RID_LENGTH = 256

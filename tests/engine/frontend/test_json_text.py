@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from redline.api import json_text
-from redline.api.json_text import MAX_DEPTH, parse_json
+from redline.engine.frontend import json_text
+from redline.engine.frontend.json_text import MAX_DEPTH, parse_json
 from redline.spec.errors import RequestError
 
 TEXTS = st.text('\\"[]{},é嬢', max_size=5)  # in UTF-16, the last is a quote and a bracket

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from redline.api.json_text import parse_json
 from redline.engine.frontend import fields
 from redline.engine.frontend.fields import Fields
+from redline.engine.frontend.json_text import parse_json
 from redline.spec.errors import RequestError
 from redline.text.template_traits import Message, Traits
 

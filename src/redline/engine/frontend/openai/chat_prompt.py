@@ -2,11 +2,11 @@
 
 from typing import Any, NamedTuple
 
-from redline.api.openai.conversation import read_messages
-from redline.api.openai.tool_choice import ToolChoice, read_tool_choice
 from redline.engine.frontend.constraints import Constraint, read_constraint
 from redline.engine.frontend.fields import Fields
 from redline.engine.frontend.input_processor import InputProcessor, Params
+from redline.engine.frontend.openai.conversation import read_messages
+from redline.engine.frontend.openai.tool_choice import ToolChoice, read_tool_choice
 from redline.engine.frontend.reasoning import Reasoning, read_reasoning
 from redline.spec.errors import RequestError
 from redline.text.grammar import Grammar

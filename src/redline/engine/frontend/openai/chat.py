@@ -3,10 +3,10 @@
 import uuid
 from typing import Any
 
-from redline.api.openai.call import Json, OpenAICall
-from redline.api.openai.chat_prompt import read_chat
 from redline.engine.frontend.fields import Fields
 from redline.engine.frontend.input_processor import InputProcessor
+from redline.engine.frontend.openai.call import Json, OpenAICall
+from redline.engine.frontend.openai.chat_prompt import read_chat
 from redline.engine.frontend.reasoning import hides_reasoning
 from redline.engine.frontend.request_state import RequestState, finite
 from redline.spec.settings.table import Settings

@@ -9,10 +9,15 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from redline.api.bodies import MAX_SEQUENCES
 from redline.engine.frontend.field_table import Route, check_fields
 from redline.engine.frontend.fields import Fields
-from redline.engine.frontend.input_processor import InputProcessor, Params, model_name, request_id
+from redline.engine.frontend.input_processor import (
+    MAX_SEQUENCES,
+    InputProcessor,
+    Params,
+    model_name,
+    request_id,
+)
 from redline.engine.frontend.request_state import RequestState, finite
 from redline.spec.errors import RequestError
 from redline.spec.sampling import MAX_TOP_LOGPROBS
