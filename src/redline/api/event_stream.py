@@ -15,6 +15,10 @@ from redline.engine.frontend.request_state import Call, RequestState
 logger = logging.getLogger(__name__)
 
 _BACKLOG_BYTES = 64 * 1024
+# A stream is checked for silence after the first of these times, and then at the second's interval.
+OPENING_SECONDS, KEEP_ALIVE_SECONDS = 1.0, 5.0
+# Readers of server-sent events skip an empty line. SGLang's benchmark would fail on a comment.
+_KEEP_ALIVE = b"\n"
 
 
 class EventStream:
@@ -23,6 +27,8 @@ class EventStream:
     A sequence is only marked as behind if the reader has `_BACKLOG_BYTES` unread, or if the last
     event was large. The task then gives it one event with all that it missed, at the pace that
     `ReplyPacer` allows. So a slow reader costs bounded memory, and large events bounded time.
+
+    A timer writes to a stream that is silent, so that no client or proxy gives up on it.
     """
 
     def __init__(
@@ -46,6 +52,7 @@ class EventStream:
         self._error: str | None = None
         self._status = 500  # of that error
         self._wake = asyncio.Event()
+        self._is_silent = True  # no event has been written since the timer last ran
 
     async def run(self) -> web.StreamResponse:
         response = web.StreamResponse(
@@ -82,14 +89,25 @@ class EventStream:
         return response
 
     async def _keep_up(self) -> None:
-        while self._unsent or self._error is None:
-            if self._unsent or self._behind:
-                await self._pacer.run(self._catch_up, self._request.writer.drain)
-            elif self._unfinished:
-                self._wake.clear()
-                await self._wake.wait()
-            else:
-                return
+        self._timer = asyncio.get_running_loop().call_later(OPENING_SECONDS, self._keep_alive)
+        try:
+            while self._unsent or self._error is None:
+                if self._unsent or self._behind:
+                    await self._pacer.run(self._catch_up, self._request.writer.drain)
+                elif self._unfinished:
+                    self._wake.clear()
+                    await self._wake.wait()
+                else:
+                    return
+        finally:
+            self._timer.cancel()
+
+    def _keep_alive(self) -> None:
+        self._timer = asyncio.get_running_loop().call_later(KEEP_ALIVE_SECONDS, self._keep_alive)
+        if self._is_silent and not (self._unsent or self._transport.get_write_buffer_size()):
+            data = self._frames(self._call.waiting_events(), self._encoder.encode)
+            self._send(b"".join(self._encoder.pieces(data)) or _KEEP_ALIVE)
+        self._is_silent = True
 
     def _catch_up(self) -> bool:
         """Writes one piece, and returns whether its event has more."""
@@ -140,4 +158,6 @@ class EventStream:
             self._wake.set()
         else:
             self._unsent = None
-        self._send(data)
+        if data:
+            self._is_silent = False
+            self._send(data)

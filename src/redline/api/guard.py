@@ -75,7 +75,7 @@ class Guard:
     def _explain(self, request: web.Request, error: Exception) -> web.Response:
         match error:
             case RequestError():
-                return self._refuse(request, 400, str(error), error.field)
+                return self._refuse(request, 400, str(error), error.field, error.code)
             case BusyError():
                 return self._refuse(request, 503, str(error))
             case EngineError():
@@ -95,11 +95,17 @@ class Guard:
         return self._refuse(request, 500, "the server failed on this request; its log says where")
 
     def _refuse(
-        self, request: web.Request, status: int, message: str, field: str | None = None
+        self,
+        request: web.Request,
+        status: int,
+        message: str,
+        field: str | None = None,
+        code: str | None = None,
     ) -> web.Response:
         if request.path not in HEALTH_ROUTES:
             self.refusals[status] += 1
-        response = json_response(self._wire_for(request.path).error(status, message, field), status)
+        body = self._wire_for(request.path).error(status, message, field, code)
+        response = json_response(body, status)
         if status == 503:
             leaving = self._core.failure or self._admission.draining
             serving = self._core.ready and not leaving

@@ -16,10 +16,26 @@ class CheckpointError(RedlineError):
 class RequestError(RedlineError, ValueError):
     """One request is invalid. `field` is the name that the client used for the bad value."""
 
+    code: str | None = None  # OpenAI's name for this kind of error, where clients act on it
+
     def __init__(self, field: str, problem: str) -> None:
         super().__init__(f"{field}: {problem}")
         self.field = field
         self.problem = problem
+
+
+class ContextLengthError(RequestError):
+    """The request would be taken with a shorter prompt.
+
+    Agents compact their history on this error. Some recognize it by its code, some by Anthropic's
+    words "prompt is too long", and some by OpenAI's "maximum context length is N tokens".
+    """
+
+    code = "context_length_exceeded"
+
+    def __init__(self, field: str, excess: str, limit: int) -> None:
+        context = f"This model's maximum context length is {limit} tokens"
+        super().__init__(field, f"prompt is too long: {excess}. {context}")
 
 
 class EngineError(RedlineError):

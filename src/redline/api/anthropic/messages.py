@@ -46,11 +46,7 @@ class MessagesCall:
         self._open = ""  # the type of the block that is being streamed
 
     def events(self, sequence: RequestState) -> list[Any]:
-        events: list[Json] = []
-        if not self._begun:
-            self._begun = True
-            start = self._message([], {"stop_reason": None, "stop_sequence": None}, sequence)
-            events.append({"type": "message_start", "message": start})
+        events = self._begin()
         parts = _parts(sequence, self._sent)
         self._sent += len(parts)
         for kind, text in self._shown(parts):
@@ -66,6 +62,9 @@ class MessagesCall:
             ending = {"delta": _ending(sequence), "usage": _usage(sequence)}
             events.append({"type": "message_delta", **ending})
         return events
+
+    def waiting_events(self) -> list[Any]:
+        return self._begin() or [{"type": "ping"}]
 
     def closing_events(self) -> list[Any]:
         return [{"type": "message_stop"}]
@@ -85,6 +84,14 @@ class MessagesCall:
             else:
                 blocks.append(_empty_block(kind, text) | {_FORMS[kind][2]: text})
         return self._message(blocks, _ending(sequence), sequence)
+
+    def _begin(self) -> list[Json]:
+        """A request that still waits has no cache hit yet. `message_delta` then corrects usage."""
+        if self._begun:
+            return []
+        self._begun = True
+        start = self._message([], {"stop_reason": None, "stop_sequence": None}, self.sequences[0])
+        return [{"type": "message_start", "message": start}]
 
     def _shown(self, parts: list[Part]) -> list[Part]:
         return [part for part in joined(parts) if part.kind != self._hidden]

@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from redline.api.wire_format import Encode, WireFormat
+from redline.spec.errors import ContextLengthError
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -22,8 +23,10 @@ _FIELD_NAMES = {
 }
 
 
-def _error(status: int, message: str, field: str | None) -> dict[str, Any]:
-    if field:  # the message starts with it
+def _error(status: int, message: str, field: str | None, code: str | None = None) -> dict[str, Any]:
+    if field and code == ContextLengthError.code:  # clients look for Anthropic's words at the start
+        message = message.removeprefix(f"{field}: ")
+    elif field:  # the message starts with it
         message = message.removeprefix(field)
         for pattern, name in _FIELD_NAMES.items():
             field = re.sub(pattern, name, field)

@@ -5,15 +5,15 @@ from typing import Any
 from redline.api.wire_format import Encode, WireFormat
 
 
-def _error(status: int, message: str, field: str | None) -> dict[str, Any]:
+def _error(status: int, message: str, field: str | None, code: str | None = None) -> dict[str, Any]:
     error = {
         "message": message.encode(errors="backslashreplace").decode(),
         "type": "invalid_request_error" if status < 500 else "server_error",
         "param": field,
         "code": status,
     }
-    # OpenAI and /generate nest the error; SGLang's /v1 routes put it at the top.
-    return {"error": error, "object": "error", **error}
+    # OpenAI and /generate nest the error; SGLang's /v1 routes put it at the top, with the status.
+    return {"error": error | {"code": code or status}, "object": "error", **error}
 
 
 def _frames(events: list[Any], encode: Encode) -> bytes:

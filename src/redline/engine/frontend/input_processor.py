@@ -23,7 +23,7 @@ from redline.engine.frontend.fields import Fields
 from redline.engine.frontend.request_state import RequestState, TextRules
 from redline.engine.launch import Launch, end_ids, tokenizer_folder
 from redline.spec.cancellation import check_cancelled
-from redline.spec.errors import CheckpointError, RequestError, SettingError
+from redline.spec.errors import CheckpointError, ContextLengthError, RequestError, SettingError
 from redline.spec.sampling import MAX_LOGIT_BIASES, MAX_STOP_IDS, Sampling
 from redline.text.chat_template import ChatTemplate, load_chat_template
 from redline.text.compiling import validate
@@ -107,8 +107,8 @@ class InputProcessor:
                 raise SettingError(f"--constrained-json-whitespace-pattern cannot be used: {fault}")
         self._eos_ids = end_ids(launch, self.tokenizer)
         self.max_length: int = min(settings.context_length, settings.max_total_tokens)
-        holder = "context" if self.max_length == settings.context_length else "cache"
-        self._limit = f"the {holder} length is {self.max_length} tokens"
+        is_cut = self.max_length < settings.context_length
+        self._why_limited = ", which is all that the KV cache holds" if is_cut else ""
         self._seeds = random.Random(settings.random_seed)
         self.defaults = read_defaults(launch, self.traits, lambda own: self._params(own, own, None))
         logger.info("%s", self.defaults.line())
@@ -125,7 +125,7 @@ class InputProcessor:
         text = fields.string(field, text)
         tokenizer = self.need_tokenizer(field)
         if tokenizer.far_exceeds(text, self.max_length):
-            raise RequestError(field, f"has {len(text)} characters, but {self._limit}")
+            raise self.overflow(field, f"{len(text)} characters are over {self.max_length} tokens")
         if not text:
             raise RequestError(field, "is empty")
         ids = tokenizer.encode(text, add_special_tokens=add_special_tokens)
@@ -230,10 +230,7 @@ class InputProcessor:
         """
         available = self.max_length - len(prompt)
         if params.needed > available:
-            raise RequestError(
-                params.needed_by or field,
-                f"{len(prompt)} prompt tokens and {params.needed} new do not fit: {self._limit}",
-            )
+            raise self._no_room(params.needed_by or field, len(prompt), params.needed)
         seed = params.sampling.seed if params.seeded else self._seeds.getrandbits(64)
         most = min(params.sampling.max_new_tokens, available)
         sampling = replace(params.sampling, max_new_tokens=most, **scoring)
@@ -253,11 +250,22 @@ class InputProcessor:
             sequence.asked_tokens = params.needed
         return sequences
 
+    def overflow(self, field: str, excess: str) -> ContextLengthError:
+        return ContextLengthError(field, excess + self._why_limited, self.max_length)
+
+    def _no_room(self, field: str, length: int, needed: int) -> RequestError:
+        """Where no prompt could be short enough, this is no overflow, lest an agent compact."""
+        if (most := self.max_length - needed) < 1:
+            holds = f"the context holds {self.max_length} tokens{self._why_limited}"
+            return RequestError(field, f"must leave room for the prompt, but {holds}")
+        total = f"with {needed} new tokens the total must be at most {self.max_length}"
+        return self.overflow(field, f"{length} tokens > {most} maximum, since {total}")
+
     def _check_length(self, field: str, length: int) -> None:
         if not length:
             raise RequestError(field, "is empty")
         if length > self.max_length:
-            raise RequestError(field, f"has {length} tokens, but {self._limit}")
+            raise self.overflow(field, f"{length} tokens > {self.max_length} maximum")
 
     def _stop_ids(self, given: Fields) -> tuple[int, ...]:
         ids = set() if given.flag("ignore_eos") else set(self._eos_ids)

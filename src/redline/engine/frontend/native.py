@@ -97,6 +97,9 @@ class NativeCall:
             event["index"] = index
         return [event]
 
+    def waiting_events(self) -> list[Any]:
+        return []
+
     def closing_events(self) -> list[Any]:
         return []
 

@@ -261,6 +261,12 @@ class Call(Protocol):
     def events(self, sequence: RequestState) -> list[Any]:
         """The stream's events for whatever this sequence has gained since the last call."""
 
+    def waiting_events(self) -> list[Any]:
+        """The events for a stream that has been silent for a while, if its format has any.
+
+        They include its opening event, unless `events` has given that already.
+        """
+
     def closing_events(self) -> list[Any]:
         """The stream's last events, once every sequence has ended."""
 

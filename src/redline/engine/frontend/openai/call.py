@@ -101,6 +101,10 @@ class OpenAICall(ABC):
             for choice in self._deltas(sequence, text, first_token, opening=opening)
         ]
 
+    def waiting_events(self) -> list[Any]:
+        """There are none, because some benchmarks take any first chunk for the first token."""
+        return []
+
     def closing_events(self) -> list[Any]:
         if not self._closing_usage:
             return []
