@@ -11,6 +11,8 @@ from redline.text.calls.json_rules import JsonRules
 from redline.text.calls.tag_rules import TagRules
 from redline.text.calls.tools import Tool
 from redline.text.compiling import to_lark
+from redline.text.custom.definition import INPUT
+from redline.text.custom.rules import quoted_input
 from redline.text.lark import ANY_TEXT, Rules, Spacing, either, literal
 from redline.text.matcher import GrammarError
 from redline.text.reply_parser import Thinking
@@ -116,6 +118,9 @@ class Grammar:
 
     def _json_call(self, syntax: Syntax, tool: Tool) -> str:
         head = f'{{"name": "{tool.name}", "{syntax.arguments_key}": '
+        if tool.input_grammar:
+            key = literal(f'{{"{INPUT}": ')
+            return f'{literal(head)} {key} {quoted_input(self._rules, tool.input_grammar)} "}}}}"'
         rules = JsonRules(self._rules, tool)
         forms = rules.arguments()
         if isinstance(forms, str):  # llguidance enforces the schema, or says why it cannot

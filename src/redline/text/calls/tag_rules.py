@@ -15,6 +15,8 @@ from redline.text.calls.boundaries import QUOTED_NAME, Marks
 from redline.text.calls.json_rules import JsonRules, KeyOrder, Members, bounds, without_combiners
 from redline.text.calls.schema import ANY, NOTHING, Node, choices_of
 from redline.text.calls.tools import Tool
+from redline.text.custom.definition import INPUT
+from redline.text.custom.rules import unquoted_input
 from redline.text.lark import ANY_TEXT, Rules, either, literal, searching
 from redline.text.matcher import GrammarError
 from redline.text.syntaxes import Syntax, Tags
@@ -48,6 +50,12 @@ class TagRules:
 
     def call(self) -> str:
         tags, tool = self._tags, self._tool
+        if tool.input_grammar:
+            head = tags.call_open + tool.name + tags.name_close
+            key = tags.key_open + INPUT + tags.key_close + tags.value_open
+            end = tags.value_close + self._call_close
+            value = unquoted_input(self._rules, tool.input_grammar, end)
+            return f"{literal(head)} {literal(key)} {value}"
         forms = self._json.arguments()
         if isinstance(forms, str):
             raise GrammarError(f"cannot be enforced: {tool.name} has {forms} among its arguments")

@@ -12,6 +12,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from redline.text.calls.literals import fits
 from redline.text.calls.schema import ANY, NOTHING, Node, Schema, Types, listed, mapped
+from redline.text.custom.definition import InputGrammar
 
 NAME = re.compile(r'[^\s<>"\\]{0,256}')  # the tool names that every syntax can write
 PLAIN_KEY = re.compile(r'[^<>"\n]{0,256}')  # a key that cannot be mistaken for part of a mark
@@ -45,6 +46,7 @@ class Tool:
     name: str
     parameters: Mapping[str, Any]  # a JSON schema, which may be malformed
     strict: bool = False
+    input_grammar: InputGrammar | None = None  # a custom tool's, for its one argument
 
     def private_copy(self) -> "Tool":
         """A copy with empty caches, for one grammar or one reply.

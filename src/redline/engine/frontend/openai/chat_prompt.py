@@ -1,5 +1,6 @@
 """Turns a chat request in OpenAI's words into a prompt, and the rules for its reply."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from redline.engine.frontend.constraints import Constraint, read_constraint
@@ -9,6 +10,7 @@ from redline.engine.frontend.openai.conversation import read_messages
 from redline.engine.frontend.openai.tool_choice import ToolChoice, read_tool_choice
 from redline.engine.frontend.reasoning import Reasoning, read_reasoning
 from redline.spec.errors import RequestError
+from redline.text.custom.definition import InputGrammar
 from redline.text.grammar import Grammar
 from redline.text.matcher import GrammarError
 from redline.text.reply_parser import ReplyForm, Thinking
@@ -36,9 +38,12 @@ class ChatPrompt(NamedTuple):
     prefill: str
 
 
-def read_chat(given: Fields, processor: InputProcessor) -> ChatPrompt:
+def read_chat(
+    given: Fields, processor: InputProcessor, inputs: Mapping[str, InputGrammar] | None = None
+) -> ChatPrompt:
+    """`inputs` holds the grammars of the tools that stand for custom tools, by name."""
     chat = render_chat(given, processor)
-    choice = chat.choice
+    choice = chat.choice.with_inputs(inputs) if chat.choice and inputs else chat.choice
     if choice and not processor.tool_call_parser:
         raise RequestError(
             "tools",

@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -11,6 +12,7 @@ from redline.engine.frontend.constraints import read_schema
 from redline.engine.frontend.fields import Fields
 from redline.spec.errors import RequestError
 from redline.text.calls.tools import NAME, Tool
+from redline.text.custom.definition import InputGrammar
 from redline.text.template_traits import Message
 
 MAX_TOOLS = 1024
@@ -34,6 +36,14 @@ class ToolChoice:
     def enforced(self) -> bool:
         """Whether the reply needs a grammar."""
         return self.required or self.narrowed or any(t.strict for t in self.allowed.values())
+
+    def with_inputs(self, grammars: Mapping[str, InputGrammar]) -> "ToolChoice":
+        custom = {
+            name: replace(tool, strict=True, input_grammar=grammars[name])
+            for name, tool in self.allowed.items()
+            if name in grammars
+        }
+        return replace(self, allowed=self.allowed | custom)
 
 
 def read_tool_choice(given: Fields, messages: list[Message], in_place: bool) -> ToolChoice | None:
