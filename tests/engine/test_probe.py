@@ -56,6 +56,10 @@ class Nvml:
         self.sessions -= 1
         return pynvml.NVML_SUCCESS
 
+    def nvmlDeviceGetCount_v2(self, count):
+        count._obj.value = 8
+        return pynvml.NVML_SUCCESS
+
     def nvmlDeviceGetHandleByUUID(self, uuid, device):
         return pynvml.NVML_SUCCESS if uuid.value == self._uuid else pynvml.NVML_ERROR_NOT_FOUND
 
@@ -96,8 +100,9 @@ def test_a_spark_has_only_what_the_host_has_free(probe_with):
 
 @pytest.mark.parametrize("prefix", ["GPU", "MIG"])
 def test_nvml_gives_the_free_memory_of_a_card_or_a_mig_instance(probe_with, prefix):
-    [gpu] = probe_with("NVIDIA H100", (9, 0), 0, nvml=(nvml := Nvml(prefix))).gpus
-    assert (gpu.free_memory, nvml.sessions) == (7 * GIB, 0)
+    found = probe_with("NVIDIA H100", (9, 0), 0, nvml=(nvml := Nvml(prefix)))
+    [gpu] = found.gpus
+    assert (gpu.free_memory, found.machine_gpus, nvml.sessions) == (7 * GIB, 8, 0)
 
 
 @pytest.mark.parametrize(

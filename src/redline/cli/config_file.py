@@ -7,7 +7,7 @@ import yaml
 
 from redline.spec.errors import SettingError
 from redline.spec.settings.foreign import FLAGS
-from redline.spec.settings.kinds import Integer, JsonObject, Seconds, Share, Switch
+from redline.spec.settings.kinds import Amount, Integer, JsonObject, Seconds, Share, Switch
 from redline.spec.settings.table import NAMES, TABLE, validate
 
 MAX_BYTES = 2**20
@@ -87,7 +87,7 @@ def _value(loader: yaml.SafeLoader, name: str, node: yaml.Node) -> object:
     if isinstance(kind, Switch) or (name in FLAGS and FLAGS[name].takes == "nothing"):
         return _WORDS.get(text.lower(), text)
     try:
-        if isinstance(kind, Integer | Share | Seconds):
+        if isinstance(kind, Integer | Share | Seconds | Amount):
             return int(text) if isinstance(kind, Integer) else float(text)
     except ValueError:
         pass  # `validate` says what was wanted

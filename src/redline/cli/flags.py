@@ -9,6 +9,7 @@ from redline.cli.config_file import read_config
 from redline.spec.errors import SettingError
 from redline.spec.settings import foreign
 from redline.spec.settings.kinds import (
+    Amount,
     Choice,
     Integer,
     JsonObject,
@@ -27,6 +28,7 @@ _FORMS: dict[type, dict[str, Any]] = {
     Switch: {"action": "store_true"},
     Integer: {"type": int, "metavar": "N"},
     Share: {"type": float, "metavar": "SHARE"},
+    Amount: {"type": float, "metavar": "NUMBER"},
     Seconds: {"type": float, "metavar": "SECONDS"},
     Secrets: {"action": "append", "nargs": "+", "metavar": "KEY"},
     Texts: {"action": "append", "metavar": "A,B"},

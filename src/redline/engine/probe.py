@@ -37,7 +37,8 @@ def probe_hardware(*, gpus: bool) -> Hardware:
     if driver is None or driver.cuDeviceGetCount(ctypes.byref(count)):
         return Hardware(free)
     found = tuple(_describe_gpu(driver, index, free) for index in range(count.value))
-    return Hardware(free, found, CudaSoftware(_driver_version(driver), _torch_cuda(), *_nvrtc()))
+    software = CudaSoftware(_driver_version(driver), _torch_cuda(), *_nvrtc())
+    return Hardware(free, found, software, _machine_gpus())
 
 
 def cgroup_headroom(root: Path) -> Iterator[int]:
@@ -122,6 +123,15 @@ def _describe_gpu(driver: ctypes.CDLL, index: int, host_free: int) -> Gpu:
         total.value if free is None else min(free, total.value),
         integrated,
     )
+
+
+def _machine_gpus() -> int:
+    count = 0
+    with suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        count = pynvml.nvmlDeviceGetCount()
+        pynvml.nvmlShutdown()
+    return count
 
 
 def _free_memory(identity: uuid.UUID) -> int | None:

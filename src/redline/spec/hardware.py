@@ -35,6 +35,7 @@ class Hardware:
     free_memory: int  # host memory, within any container's limit
     gpus: tuple[Gpu, ...] = ()  # the visible ones, in CUDA's order
     software: CudaSoftware | None = None  # None if it was not probed; it is then assumed to work
+    machine_gpus: int = 0  # counts those that CUDA_VISIBLE_DEVICES hides; 0 if unknown
 
     def gpu_obstacle(self, index: int) -> str | None:
         """Why the kernels cannot run on this GPU, if they cannot."""

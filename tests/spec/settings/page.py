@@ -6,6 +6,7 @@ from pathlib import Path
 from redline.spec.settings import foreign
 from redline.spec.settings.kinds import (
     Address,
+    Amount,
     Choice,
     Integer,
     JsonObject,
@@ -55,7 +56,13 @@ lowered only if the cache cannot give each request one page, and its recurrent s
 """
 
 FORMS = {Switch: "", Integer: "integer", Share: "0 to 1", JsonObject: "JSON", Text: "text"}
-FORMS |= {Seconds: "seconds", Secrets: "text", Texts: "list", Address: "host:port"}
+FORMS |= {
+    Amount: "number",
+    Seconds: "seconds",
+    Secrets: "text",
+    Texts: "list",
+    Address: "host:port",
+}
 
 
 def render():

@@ -30,6 +30,11 @@ def page_bytes(shape: ModelShape, kv_cache_dtype: str) -> int:
     return shape.cache_layout(kv_cache_dtype).page_bytes
 
 
+def stored_page_bytes(shape: ModelShape, kv_cache_dtype: str) -> int:
+    """A page with its token ids, which penalties and NGRAM read. Every tier keeps both."""
+    return page_bytes(shape, kv_cache_dtype) + 4 * PAGE_TOKENS
+
+
 def cache_bytes_per_token(shape: ModelShape, kv_cache_dtype: str) -> int:
     return page_bytes(shape, kv_cache_dtype) // PAGE_TOKENS
 

@@ -16,7 +16,6 @@ from redline.spec.step import PAGE_TOKENS
 _CPU_CACHE_BYTES = 4 * GIB
 _HOST_RESERVE_BYTES = 6 * GIB  # a GPU that shares the host's memory leaves this much to it
 _GPU_SPARE_SHARE = 0.02  # for the allocator's rounding and fragments
-_TOKEN_ID_BYTES = 4  # kept beside each cached position, for penalties
 _FP8_REMEDY = ", or use --kv-cache-dtype fp8_e4m3"
 _USEFUL_CONTEXTS = 256  # the most full contexts in a default cache; only tiny models get there
 
@@ -50,7 +49,8 @@ def fullest_rank(values: Any, shape: ModelShape, stored_bytes: int, free: int) -
         if layout.is_linked:
             tokens = _step_tokens(values, shape) * layout.attention_groups
             step["collectives"] = memory.collective_bytes(shape, values["device"], tokens)
-        loads.append(RankLoad(share, weights, step, _page_bytes(share, values["kv_cache_dtype"])))
+        page_bytes = memory.stored_page_bytes(share, values["kv_cache_dtype"])
+        loads.append(RankLoad(share, weights, step, page_bytes))
     return min(loads, key=lambda of: (free - of.weights - sum(of.step.values())) / of.page_bytes)
 
 
@@ -117,10 +117,6 @@ def held_bytes(
         "state": state * page_bytes,
         **step,
     }
-
-
-def _page_bytes(shape: ModelShape, kv_cache_dtype: str) -> int:
-    return memory.page_bytes(shape, kv_cache_dtype) + PAGE_TOKENS * _TOKEN_ID_BYTES
 
 
 def _step_tokens(values: Any, shape: ModelShape) -> int:

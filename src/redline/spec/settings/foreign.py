@@ -69,13 +69,11 @@ _IGNORED = {
     "a request goes to the DP rank with the least work, counting its cached prefix": """
         load_balance_method=""",
     "the ranks of one machine find each other on a free port": "nccl_port=",
-    "requests are served in order of arrival": """
-        schedule_policy=fcfs enable_priority_scheduling schedule_low_priority_values_first""",
     "the scheduler reserves more for running requests by itself whenever the KV cache fills": """
         schedule_conservativeness=""",
-    "prefixes are cached on the device only, and the least recently used go first": """
-        enable_hierarchical_cache hicache_ratio= hicache_size= hicache_write_policy=
-        hicache_io_backend= hicache_mem_layout= hicache_storage_backend= enable_lmcache
+    "the cache tiers have one layout, and one policy for copying and eviction": """
+        hicache_write_policy= hicache_io_backend= hicache_mem_layout= enable_lmcache
+        hicache_storage_prefetch_policy= hicache_storage_backend_extra_config=
         radix_eviction_policy=lru disable_chunked_prefix_cache""",
     "recurrent state and its snapshots share the KV cache's pages, in every mode": """
         mamba_scheduler_strategy= mamba_radix_cache_strategy= max_mamba_cache_size=
@@ -162,7 +160,10 @@ ALIASES = {
     "moe_data_parallel_size": "moe_dp_size",
 }
 VARIABLE_PREFIX = "SGLANG_"
-_PROFILE_VARIABLE = "SGLANG_TORCH_PROFILER_DIR"
+_FOLDER_VARIABLES = {
+    "SGLANG_TORCH_PROFILER_DIR": "profile_dir",
+    "SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR": "hicache_storage_dir",
+}
 # `resolve` turns these two into --default-chat-template-kwargs.
 THINKING_VARIABLE, EFFORT_VARIABLE = "SGLANG_DEFAULT_THINKING", "SGLANG_DSV4_REASONING_EFFORT"
 _TEMPLATE_VARIABLES = _entries(f"{THINKING_VARIABLE}={_ANY} {EFFORT_VARIABLE}={_ANY}", "")
@@ -183,8 +184,8 @@ def read_variables(environment: Mapping[str, str]) -> dict[str, object]:
     """
     found: dict[str, object] = {}
     for name, value in sorted(environment.items()):
-        if name == _PROFILE_VARIABLE and value:
-            found["profile_dir"] = value
+        if name in _FOLDER_VARIABLES and value:
+            found[_FOLDER_VARIABLES[name]] = value
         elif value and (name in VARIABLES or name in _TEMPLATE_VARIABLES):
             found[name] = _BOOLEANS.get(value.lower(), value)
         elif name.startswith(VARIABLE_PREFIX) and value:

@@ -61,6 +61,16 @@ class Seconds:
 
 
 @dataclass(frozen=True)
+class Amount:
+    """A size or a ratio, which may be fractional or zero."""
+
+    def check(self, value: object) -> float:
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= 1e9:
+            raise ValueError("a number from 0 to 1e9")
+        return float(value)
+
+
+@dataclass(frozen=True)
 class Secrets:
     """One key or several. They are never shown, not even in an error."""
 
@@ -131,4 +141,16 @@ class JsonObject:
         raise ValueError("a JSON object")
 
 
-Kind = Switch | Text | Texts | Integer | Share | Seconds | Secrets | Address | Choice | JsonObject
+Kind = (
+    Switch
+    | Text
+    | Texts
+    | Integer
+    | Share
+    | Seconds
+    | Amount
+    | Secrets
+    | Address
+    | Choice
+    | JsonObject
+)

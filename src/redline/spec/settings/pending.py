@@ -45,9 +45,9 @@ class PendingSettings:
             self._values[name] = value
             self._origins[name] = Origin(self.requested.get(name), "limited", reason)
 
-    def divide(self, name: str, share: object, reason: str) -> None:
-        """Replaces a total for the whole server with the share of each DP rank."""
-        self._values[name] = share
+    def restate(self, name: str, value: object, reason: str) -> None:
+        """Replaces a value with what it amounts to, such as a total with each DP rank's share."""
+        self._values[name] = value
         self._origins[name] = Origin(self.requested.get(name), "derived", reason)
 
     def fix(self, name: str, value: object, reason: str) -> None:

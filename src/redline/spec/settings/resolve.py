@@ -15,7 +15,8 @@ from redline.spec.settings.capacity import settle_capacity
 from redline.spec.settings.foreign import EFFORT_VARIABLE, THINKING_VARIABLE
 from redline.spec.settings.parallel import gpus_here, settle_collectives, settle_layout
 from redline.spec.settings.pending import PendingSettings
-from redline.spec.settings.table import DRAFT_MODELS, Settings
+from redline.spec.settings.table import DRAFT_MODELS, TABLE, Settings
+from redline.spec.settings.tiers import settle_tiers
 from redline.spec.shape import ModelShape
 from redline.spec.sharding import check_layout
 from redline.spec.step import MAX_DRAFTS, PAGE_TOKENS
@@ -66,6 +67,8 @@ def resolve(
     settle_collectives(pending, layout)
     _settle_step(pending)
     settle_capacity(pending, shape, device, stored_bytes or declared_weight_bytes(shape))
+    settle_tiers(pending, shape, hardware, device)
+    _settle_order(pending)
     _settle_graphs(pending)
     return pending.freeze(), shape
 
@@ -243,9 +246,9 @@ def _settle_step(pending: PendingSettings) -> None:
     if (groups := layout_of(pending).attention_groups) > 1:
         each = f"for each of {groups} attention groups"
         if rows := pending["max_running_requests"]:
-            pending.divide("max_running_requests", max(rows // groups, 1), each)
+            pending.restate("max_running_requests", max(rows // groups, 1), each)
         if (tokens := pending[chunk] or _CHUNK_TOKENS[device]) > 0:
-            pending.divide(chunk, max(tokens // groups // PAGE_TOKENS, 1) * PAGE_TOKENS, each)
+            pending.restate(chunk, max(tokens // groups // PAGE_TOKENS, 1) * PAGE_TOKENS, each)
     pending.derive("max_running_requests", _RUNNING_REQUESTS[device], usual)
     pending.derive(chunk, _CHUNK_TOKENS[device], usual)
     pending.derive(
@@ -259,6 +262,19 @@ def _settle_step(pending: PendingSettings) -> None:
         pending.limit(chunk, ceiling // PAGE_TOKENS * PAGE_TOKENS, reason)
     whole_pages = max(pending[chunk] // PAGE_TOKENS, 1) * PAGE_TOKENS
     pending.limit(chunk, whole_pages, f"prompts are cut only at multiples of {PAGE_TOKENS}")
+
+
+def _settle_order(pending: PendingSettings) -> None:
+    if pending["schedule_policy"] == "priority":
+        pending.restate("schedule_policy", "fcfs", "the order among requests of equal priority")
+        pending.fix("enable_priority_scheduling", True, "--schedule-policy is priority")
+    if not pending["enable_priority_scheduling"]:
+        reason = "--enable-priority-scheduling is not set"
+        for name in (
+            "schedule_low_priority_values_first",
+            "priority_scheduling_preemption_threshold",
+        ):
+            pending.fix(name, TABLE[name].default, reason)
 
 
 def _settle_graphs(pending: PendingSettings) -> None:

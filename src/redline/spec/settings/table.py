@@ -11,6 +11,7 @@ from redline.spec.parallel import MAX_GPUS
 from redline.spec.settings.foreign import ALIASES, FLAGS, VARIABLE_PREFIX, foreign
 from redline.spec.settings.kinds import (
     Address,
+    Amount,
     Choice,
     Integer,
     JsonObject,
@@ -59,7 +60,7 @@ def _declare(section: str, kind: Kind, default: object, help: str, *aliases: str
 _MODEL, _DEVICE, _MEMORY = "Model", "Device", "Memory and capacity"
 _SCHEDULING, _EXPERTS, _GRAPHS, _SERVER = "Scheduling", "Experts", "CUDA graphs", "Server"
 _SPECULATION, _REPLIES = "Speculation", "Tool calls, reasoning and structured output"
-_DEFAULTS = "Defaults for requests"
+_DEFAULTS, _TIERS = "Defaults for requests", "The cache in host memory and on disk"
 _LAYOUT, _DISAGG, _RANKS = "Several devices", "Prefill/decode disaggregation", Integer(1, MAX_GPUS)
 
 
@@ -321,12 +322,85 @@ class Settings:
         "Turn the prefix cache off, so that every prompt is computed in full.",
     )
 
+    enable_hierarchical_cache: bool = _declare(
+        _TIERS,
+        Switch(),
+        False,
+        "Keep prefixes in host memory when the device's cache is full. It is on by default with a "
+        "GPU that has memory of its own, and changes no answer.",
+    )
+    hicache_size: float = _declare(
+        _TIERS,
+        Amount(),
+        None,
+        "The host memory for each rank, in GB; 0 turns the host cache off. It is taken only as "
+        "needed. Default: half of the available memory, times this server's share of the "
+        "machine's GPUs, divided among its ranks.",
+    )
+    hicache_ratio: float = _declare(
+        _TIERS,
+        Amount(),
+        None,
+        "The host cache's capacity as a multiple of the device's. A --hicache-size above 0 "
+        "overrides it.",
+    )
+    hicache_storage_backend: str | None = _declare(
+        _TIERS,
+        Text(),
+        None,
+        "file also keeps prefixes on disk, where they outlive a restart. The files hold the "
+        "prompts' tokens, and only your user can read them.",
+    )
+    hicache_storage_dir: str | None = _declare(
+        _TIERS,
+        Text(),
+        None,
+        "The folder of the disk cache. Default: SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR, or "
+        "~/.cache/redline/kv.",
+    )
+    hicache_storage_size: float = _declare(
+        _TIERS,
+        Amount(),
+        None,
+        "The most that the disk cache holds for all of this machine's ranks, in GB. Default: 100.",
+    )
+
+    schedule_policy: Literal["sjf", "fcfs", "lpm", "lof", "random"] = _declare(
+        _SCHEDULING,
+        Choice(
+            ("sjf", "fcfs", "lpm", "lof", "random", "priority"),
+            dict.fromkeys(("shortest-prefill-first", "hrrn"), "sjf")
+            | dict.fromkeys(("dfs-weight", "routing-key"), "lpm"),
+        ),
+        "sjf",
+        "Which prompt goes first: the one with the fewest tokens left to compute (sjf), the oldest "
+        "(fcfs), the one with the longest cached prefix (lpm), the one that may write most (lof), "
+        "or any (random). None lets a request starve. priority is fcfs with "
+        "--enable-priority-scheduling.",
+    )
+    enable_priority_scheduling: bool = _declare(
+        _SCHEDULING,
+        Switch(),
+        False,
+        "Serve requests with a higher priority first, whatever --schedule-policy says.",
+    )
+    schedule_low_priority_values_first: bool = _declare(
+        _SCHEDULING, Switch(), False, "A lower value of priority is more urgent, as in vLLM."
+    )
+    priority_scheduling_preemption_threshold: int = _declare(
+        _SCHEDULING,
+        Integer(0),
+        10,
+        "A request that finds no room preempts a running one whose priority is lower by more than "
+        "this.",
+    )
     chunked_prefill_size: int = _declare(
         _SCHEDULING,
         Integer(special=-1),
         None,
         f"The most prompt tokens in a step, a multiple of {PAGE_TOKENS}; -1 leaves the limit to "
-        "--max-prefill-tokens. Default: 8192 on a GPU, 256 on a CPU.",
+        "--max-prefill-tokens. Steps take fewer where more would hold up other requests. Default: "
+        "8192 on a GPU, 256 on a CPU.",
     )
     max_prefill_tokens: int = _declare(
         _SCHEDULING,
