@@ -88,3 +88,37 @@ def test_keys_are_given_by_repeating_the_flag_or_as_a_list_and_none_is_shown(sta
     info = server.http.get("/server_info", headers={"x-api-key": "second-secret"})
     assert info.json()["api_key"] == "[hidden]" and "-secret" not in info.text
     assert server.http.get("/server_info", headers={"x-api-key": "secret"}).status_code == 401
+
+
+def tokenizes(server, monkeypatch, route, key, **fields):
+    """Whether the server has to tokenize a long prompt that is always the same."""
+    text, texts = "a long prompt " * 300, []
+    prompt = next(name for name in ("text", "prompt", "messages") if name in ROUTES[route])
+    fields[prompt] = [{"role": "user", "content": text}] if prompt == "messages" else text
+    tokenizer = server.processor.tokenizer
+    encode = tokenizer.encode_each
+    with monkeypatch.context() as patch:
+        patch.setattr(tokenizer, "encode_each", lambda new: texts.extend(new) or encode(new))
+        salt_of(server, route, key, **fields)
+    return bool(texts)
+
+
+LONG_CONTEXT = {"json_model_override_args": {"max_position_embeddings": 8192}}
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_prompts_ids_are_remembered_only_for_its_caller(start, monkeypatch, route):
+    server = start(api_key=["alice", "bob"], max_total_tokens=8192, **LONG_CONTEXT)
+    server.play("a")
+    salts = [{}, {"cache_salt": "x"}, {"extra_key": "x"}]
+    callers = [(key, salt) for key in ("alice", "bob") for salt in salts]
+    work = [tokenizes(server, monkeypatch, route, key, **salt) for key, salt in callers * 2]
+    assert work == [True] * 6 + [False] * 6
+    assert server.http.post("/flush_cache", headers={"x-api-key": "bob"}).is_success
+    assert tokenizes(server, monkeypatch, route, "alice")
+
+
+def test_without_a_prefix_cache_no_prompts_ids_are_remembered(start, monkeypatch):
+    server = start(disable_radix_cache=True, max_total_tokens=8192, **LONG_CONTEXT)
+    server.play("a")
+    assert all(tokenizes(server, monkeypatch, "/generate", None) for _ in range(2))

@@ -57,13 +57,12 @@ def build_runner(
     routes = _Routes(launch, processor, core, admission, guard)
     native = partial(
         NativeCall,
-        processor=processor,
         incremental=settings.incremental_streaming_output,
         max_sequences=MAX_SEQUENCES,
     )
-    chat = partial(ChatCall, processor=processor, settings=settings)
-    completion = partial(CompletionCall, processor=processor, settings=settings)
-    messages = partial(MessagesCall, processor=processor, settings=settings)
+    chat = partial(ChatCall, settings=settings)
+    completion = partial(CompletionCall, settings=settings)
+    messages = partial(MessagesCall, settings=settings)
     idle = IdleConnections()
     app = web.Application(middlewares=[idle.track, guard.handle])
     app[IDLE] = idle
@@ -147,7 +146,7 @@ class _Routes:
 
         return handle
 
-    def generator(self, read_call: Callable[[Any], Call]) -> Handler:
+    def generator(self, read_call: Callable[[Any, InputProcessor], Call]) -> Handler:
         """Makes the handler of a route that generates.
 
         aiohttp cancels the handler when its client disconnects, which ends the call at any stage.
@@ -155,7 +154,7 @@ class _Routes:
         admission, core = self._admission, self._core
 
         def read(body: Any, api_key: str) -> tuple[Call, Footprint]:
-            call = read_call(body)
+            call = read_call(body, self._processor.for_caller(Fields(body), api_key))
             apply_cache_salt(Fields(body), call.sequences, api_key)
             check_size(call.sequences)
             pair_up(call, body, self._launch.settings)
@@ -257,6 +256,7 @@ class _Routes:
             if time.monotonic() >= deadline:
                 return web.Response(status=400, text="Cache not flushed: requests remain.\n")
             await asyncio.sleep(_POLL_SECONDS)
+        self._processor.forget_prompts()
         return web.Response(text="Cache flushed.\n")
 
     async def abort_request(self, request: web.Request) -> web.Response:

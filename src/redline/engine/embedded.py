@@ -109,15 +109,16 @@ class Engine:
             "return_text_in_logprobs": return_text_in_logprobs,
         }
         incremental = self._launch.settings.incremental_streaming_output
+        salts = Fields({"cache_salt": cache_salt, "extra_key": extra_key})
         call = NativeCall(
             body,
-            self._processor,
+            self._processor.for_caller(salts),
             incremental=incremental,
             max_sequences=sys.maxsize,
             text="prompt",
             collect=list,
         )
-        apply_cache_salt(Fields({"cache_salt": cache_salt, "extra_key": extra_key}), call.sequences)
+        apply_cache_salt(salts, call.sequences)
         if any(each.sampling.grammar for each in call.sequences):
             self._run(self._grammars.check(call.sequences))
         if call.stream:
@@ -127,7 +128,9 @@ class Engine:
 
     def flush_cache(self) -> bool:
         """Empties the prefix cache. Returns False, and leaves it alone, while requests remain."""
-        return self._run(self._core.flush_cache())
+        if flushed := self._run(self._core.flush_cache()):
+            self._processor.forget_prompts()
+        return flushed
 
     def get_server_info(self) -> dict[str, Any]:
         return server_info(self._launch, self._core) | self._processor.defaults.shown()

@@ -3,6 +3,9 @@
 A request chooses what a template loops over, and some published templates take quadratic time.
 So each template is rewritten as it is compiled: every loop and macro checks the clock, and every
 assignment, repetition and join checks the size of its result.
+
+An agent's every turn renders its whole history. So the sandbox has short paths for what templates
+do thousands of times, which give the same results as Jinja's general ones.
 """
 
 import json
@@ -10,14 +13,16 @@ import time
 from collections.abc import Iterable, Mapping, Sized
 from contextvars import ContextVar
 from datetime import datetime
+from types import BuiltinMethodType
 from typing import Any, NoReturn
 
 import jinja2
 from jinja2 import meta, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import Context
+from jinja2.runtime import Context, LoopContext, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
 from redline.spec.cancellation import check_cancelled
@@ -27,6 +32,14 @@ MAX_CHARACTERS = 2**25  # in a prompt, and in any string or list that a template
 BASE_SECONDS = 1.0  # of processor time, for any conversation
 MESSAGES_PER_SECOND = 2048  # a long conversation gets one more second for this many messages
 _GIL_SECONDS = 0.0005  # a rendering thread lets the event loop run this often
+
+_DICT_ATTRIBUTES = frozenset(dir(dict))  # `message.items` is the method, whatever the keys are
+# Attributes that the sandbox always allows, and returns as they are.
+_PLAIN_ATTRIBUTES = {
+    str: {name for name in dir(str) if not name.startswith(("_", "format"))},
+    dict: {"get", "items", "keys", "values"},
+    LoopContext: {"index", "index0", "first", "last", "length", "previtem", "nextitem"},
+}
 
 
 class JinjaTemplate:
@@ -59,11 +72,9 @@ class _Clock:
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
         self._deadline = time.thread_time() + seconds
-        self._next_check = time.monotonic() + _GIL_SECONDS
+        self.next_check = time.monotonic() + _GIL_SECONDS
 
     def check(self) -> None:
-        if time.monotonic() < self._next_check:
-            return
         if time.thread_time() > self._deadline:
             raise RequestError(
                 "messages",
@@ -72,7 +83,7 @@ class _Clock:
             )
         check_cancelled()
         time.sleep(0)  # releases the GIL
-        self._next_check = time.monotonic() + _GIL_SECONDS
+        self.next_check = time.monotonic() + _GIL_SECONDS
 
 
 _clock: ContextVar[_Clock] = ContextVar("clock")
@@ -88,9 +99,15 @@ def _check_size(size: int) -> None:
 
 
 @jinja2.pass_context  # keeps the compiler from evaluating it as a constant
-def _checked(context: Context, value: Any) -> Any:
-    _clock.get().check()
-    if isinstance(value, str | list):
+def _timed(context: Context, value: Any) -> Any:
+    if time.monotonic() >= (clock := _clock.get()).next_check:
+        clock.check()
+    return value
+
+
+@jinja2.pass_context
+def _sized(context: Context, value: Any) -> Any:
+    if isinstance(value, (str, list)):
         _check_size(len(value))
     return value
 
@@ -98,24 +115,29 @@ def _checked(context: Context, value: Any) -> Any:
 def _join(pieces: Iterable[str]) -> str:
     kept, size = [], 0
     for piece in pieces:
-        size += len(piece)
-        _check_size(size)
+        if (size := size + len(piece)) > MAX_CHARACTERS:
+            _check_size(size)
         kept.append(piece)
     return "".join(kept)
+
+
+_LOOKUPS = nodes.Const, nodes.Name, nodes.Getattr, nodes.Getitem
 
 
 class _LimitChecks(NodeTransformer):
     def visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> Any:
         node = self.generic_visit(node)
         if isinstance(node, nodes.For | nodes.Macro):
-            node.body.insert(0, nodes.ExprStmt(self._check(nodes.Const(None)), lineno=node.lineno))
-        elif isinstance(node, nodes.Assign):  # only a variable can keep growing
-            node.node = self._check(node.node)
+            check = self._filter(nodes.Const(None), "_timed")
+            node.body.insert(0, nodes.ExprStmt(check, lineno=node.lineno))
+        # Only a variable can keep growing, and only by a value that is newly built.
+        elif isinstance(node, nodes.Assign) and not isinstance(node.node, _LOOKUPS):
+            node.node = self._filter(node.node, "_sized")
         return node
 
     @staticmethod
-    def _check(value: nodes.Node) -> nodes.Filter:
-        return nodes.Filter(value, "_checked", [], [], None, None, lineno=value.lineno or 1)
+    def _filter(value: nodes.Node, name: str) -> nodes.Filter:
+        return nodes.Filter(value, name, [], [], None, None, lineno=value.lineno or 1)
 
 
 class _GenerationBlocks(Extension):
@@ -129,6 +151,21 @@ class _GenerationBlocks(Extension):
         return nodes.Scope(body, lineno=line)
 
 
+class _Namespace(Namespace):
+    """Keeps its values as ordinary attributes. Jinja's class runs Python code at each access."""
+
+    __getattribute__ = object.__getattribute__
+
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        self.__dict__.update(*args, **kwargs)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self.__dict__[name] = value
+
+    def __repr__(self) -> str:
+        return f"<Namespace {self.__dict__!r}>"
+
+
 class _Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset("*")
     concat = staticmethod(_join)  # joins the output, and each macro's
@@ -137,9 +174,31 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         super().__init__(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationBlocks]
         )
-        self.filters |= {"tojson": _to_json, "_checked": _checked}
+        self.filters |= {"tojson": _to_json, "_timed": _timed, "_sized": _sized}
+        self.globals["namespace"] = _Namespace
         self.globals["raise_exception"] = _raise_exception
         self.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        kind = type(obj)
+        if kind is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if kind is _Namespace:
+            if attribute[0] != "_" and attribute in (values := obj.__dict__):
+                return values[attribute]
+        elif attribute in _PLAIN_ATTRIBUTES.get(kind, ()):
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
+
+    def call(self, context: Context, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if type(callee) not in (Macro, BuiltinMethodType) and callee is not _Namespace:
+            return super().call(context, callee, *args, **kwargs)
+        # The compiler adds these for functions that take the context.
+        kwargs.pop("_loop_vars", None)
+        kwargs.pop("_block_vars", None)
+        if type(callee) is Macro:
+            return callee(context.eval_ctx, *args, **kwargs)
+        return callee(*args, **kwargs)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         for repeated, times in (left, right), (right, left):
@@ -164,7 +223,7 @@ def _to_json(
     if indent is None:
         return encoder.encode(value)
     # Indentation makes deeply nested JSON hundreds of times larger.
-    return _join(_checked(context, piece) for piece in encoder.iterencode(value))
+    return _join(_timed(context, piece) for piece in encoder.iterencode(value))
 
 
 def _raise_exception(message: str) -> NoReturn:

@@ -1,8 +1,9 @@
 """A checkpoint's tokenizer: text to ids, and each id to the bytes that it stands for."""
 
+import json
 import re
 from collections.abc import Callable
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ from redline.spec.errors import CheckpointError
 from redline.spec.files import decode_text
 from redline.spec.model_config import read_json, refuse_lfs_pointer
 from redline.text.syntaxes import MARKUP_TOKENS
+
+Step = dict[str, Any]  # a normalizer or a pre-tokenizer, as tokenizer.json describes it
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _USUAL_CHARACTERS = 8  # ordinary text has fewer characters than this per token
@@ -52,6 +55,7 @@ class Tokenizer:
         eos = self.named_tokens.get("eos_token")
         self.eos_id: int | None = self._backend.token_to_id(eos) if eos else None
         added = self._backend.get_added_tokens_decoder()
+        self.added_tokens: list[tokenizers.AddedToken] = [*added.values()]
         self.special_ids = frozenset(id_ for id_, token in added.items() if token.special)
         # The special tokens that are not the marks of reasoning or of tool calls.
         self.control_ids = self.special_ids - {*map(self._backend.token_to_id, MARKUP_TOKENS)}
@@ -65,6 +69,25 @@ class Tokenizer:
         # Only the batch calls release the GIL.
         [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return encoding.ids
+
+    def encode_each(self, texts: list[str]) -> list[list[int]]:
+        """Encodes the texts on several threads, and adds no special tokens."""
+        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        return [encoding.ids for encoding in encodings]
+
+    @cached_property
+    def around_text(self) -> tuple[list[int], list[int]] | None:
+        """The ids that `add_special_tokens` puts before and after a text. None if it does more."""
+        plain, whole = (self._backend.encode("a", add_special_tokens=add) for add in (False, True))
+        own = [at for at, added in enumerate(whole.special_tokens_mask) if not added]
+        repeats = len({*plain.ids}) < len(plain.ids)  # a post-processor can write the text twice
+        if repeats or not own or whole.ids[own[0] : own[-1] + 1] != plain.ids:
+            return None
+        return whole.ids[: own[0]], whole.ids[own[-1] + 1 :]
+
+    def steps(self) -> tuple[list[Step], list[Step]]:
+        """The steps of the normalizer, and those of the pre-tokenizer."""
+        return _steps(self._backend.normalizer), _steps(self._backend.pre_tokenizer)
 
     def far_exceeds(self, text: str, tokens: int) -> bool:
         """Whether the text surely has more than `tokens` tokens. It encodes only a part."""
@@ -106,6 +129,14 @@ class Tokenizer:
             return f" {name}".encode()
         # Decoders strip the space from a text's first token, so another token goes first.
         return self._backend.decoder.decode(["a", name]).removeprefix("a").encode()
+
+
+def _steps(component: Any) -> list[Step]:
+    """A normalizer or a pre-tokenizer, as the list of its steps."""
+    if component is None:
+        return []
+    step = json.loads(component.__getstate__())
+    return step.get("normalizers", step.get("pretokenizers", [step]))
 
 
 def _named_tokens(config: dict[str, Any]) -> dict[str, str]:

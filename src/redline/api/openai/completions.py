@@ -48,7 +48,7 @@ class CompletionCall(OpenAICall):
                 ids, echo = processor.id_prompt(field, prompt), ""
                 if self._echo and self._tokenizer:
                     skip = params.rules.skip_special_tokens
-                    echo = self._tokenizer.decode(ids, skip_special_tokens=skip)
+                    echo = self._tokenizer.decode([*ids], skip_special_tokens=skip)
             self._add_prompt(field, ids, params, score_prompt=scored and self._echo)
             if self._echo:
                 if (echoed := echoed + len(echo)) > MAX_ECHOED_CHARACTERS:

@@ -6,6 +6,7 @@ prefix cache with another could confirm guesses at that one's prompt.
 
 import hashlib
 from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -33,6 +34,15 @@ def apply_cache_salt(given: Fields, sequences: Sequence[RequestState], api_key: 
             # A page's hash has another length, so no salt can stand in for a prefix.
             salt = hashlib.sha256(msgspec.msgpack.encode(parts)).digest()
             sequence.sampling = replace(sequence.sampling, cache_salt=salt)
+
+
+def caller_scope(given: Fields, api_key: str = "") -> bytes:
+    """A hash of the key and of all the request's salts, under which its prompts' ids are cached."""
+    parts: list[object] = [api_key]
+    for name in SALT_FIELDS:
+        value: Any = given.get(name)
+        parts.append(_for_each_prompt(name, value, len(value) if fields.is_list(value) else 1))
+    return hashlib.sha256(msgspec.msgpack.encode(parts)).digest()
 
 
 def _for_each_prompt(name: str, value: object, prompts: int) -> list[str]:

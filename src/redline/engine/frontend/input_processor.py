@@ -1,5 +1,6 @@
 """Checks prompts and sampling parameters against the model, for every wire format alike."""
 
+import copy
 import dataclasses
 import hashlib
 import logging
@@ -9,9 +10,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from msgspec.structs import replace
 
 from redline.engine.frontend import fields
+from redline.engine.frontend.cache_salt import caller_scope
 from redline.engine.frontend.constraints import read_constraint
 from redline.engine.frontend.defaults import (
     KEEP_STOP_SPELLINGS,
@@ -28,6 +31,7 @@ from redline.spec.sampling import MAX_LOGIT_BIASES, MAX_STOP_IDS, Sampling
 from redline.text.chat_template import ChatTemplate, load_chat_template
 from redline.text.compiling import validate
 from redline.text.grammar import Grammar
+from redline.text.incremental.cache import TokenCache
 from redline.text.lark import Spacing
 from redline.text.reply_parser import ReplyForm
 from redline.text.template_traits import Traits
@@ -89,6 +93,10 @@ class InputProcessor:
                     "to serve token ids"
                 )
 
+        self._tokens = TokenCache(self.tokenizer) if self.tokenizer else None
+        self._keeps_prompts = not settings.disable_radix_cache
+        self._scope: bytes | None = None  # see `for_caller`
+
         template = self.template
         self.traits = template.traits if template else Traits(variables=frozenset())
         self.tool_call_parser = settings.tool_call_parser or (
@@ -113,6 +121,19 @@ class InputProcessor:
         self.defaults = read_defaults(launch, self.traits, lambda own: self._params(own, own, None))
         logger.info("%s", self.defaults.line())
 
+    def for_caller(self, given: Fields, api_key: str = "") -> "InputProcessor":
+        """Returns a copy for one request, which tokenizes only what its caller has not sent before.
+
+        As in the prefix cache, a caller is a key and the salts in `given`.
+        """
+        own = copy.copy(self)
+        own._scope = caller_scope(given, api_key) if self._keeps_prompts else None
+        return own
+
+    def forget_prompts(self) -> None:
+        if self._tokens:
+            self._tokens.clear()
+
     def need_tokenizer(self, field: str) -> Tokenizer:
         if self.tokenizer is None:
             raise RequestError(
@@ -120,21 +141,26 @@ class InputProcessor:
             )
         return self.tokenizer
 
-    def text_prompt(self, field: str, text: Any, *, add_special_tokens: bool = True) -> list[int]:
+    def text_prompt(
+        self, field: str, text: Any, *, add_special_tokens: bool = True
+    ) -> Sequence[int]:
         check_cancelled()
         text = fields.string(field, text)
-        tokenizer = self.need_tokenizer(field)
-        if tokenizer.far_exceeds(text, self.max_length):
-            raise self.overflow(field, f"{len(text)} characters are over {self.max_length} tokens")
+        self.need_tokenizer(field)
         if not text:
             raise RequestError(field, "is empty")
-        ids = tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        assert self._tokens
+        ids = self._tokens.encode(
+            text, self._scope, self.max_length, add_special_tokens=add_special_tokens
+        )
+        if ids is None:
+            raise self.overflow(field, f"{len(text)} characters are over {self.max_length} tokens")
         self._check_length(field, len(ids))
-        if max(ids) >= self.vocab:
-            raise RequestError(field, f"holds token {max(ids)}, which the model does not have")
+        if (highest := np.frombuffer(ids, np.int32).max()) >= self.vocab:
+            raise RequestError(field, f"holds token {highest}, which the model does not have")
         return ids
 
-    def id_prompt(self, field: str, ids: Any) -> list[int]:
+    def id_prompt(self, field: str, ids: Any) -> Sequence[int]:
         check_cancelled()
         if fields.is_list(ids):
             self._check_length(field, len(ids))
@@ -220,7 +246,7 @@ class InputProcessor:
         rids: Sequence[str],
         first_index: int,
         field: str,
-        prompt: list[int],
+        prompt: Sequence[int],
         params: Params,
         **scoring: Any,
     ) -> list[RequestState]:

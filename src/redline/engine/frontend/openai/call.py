@@ -3,7 +3,7 @@
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -137,7 +137,7 @@ class OpenAICall(ABC):
         return _Sent(head=head, tail=tail)
 
     def _add_prompt(
-        self, field: str, prompt: list[int], params: Params, *, score_prompt: bool = False
+        self, field: str, prompt: Sequence[int], params: Params, *, score_prompt: bool = False
     ) -> None:
         first = len(self.sequences)
         if first + params.choices > MAX_SEQUENCES:

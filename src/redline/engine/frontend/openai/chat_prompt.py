@@ -1,6 +1,6 @@
 """Turns a chat request in OpenAI's words into a prompt, and the rules for its reply."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from redline.engine.frontend.constraints import Constraint, read_constraint
@@ -33,7 +33,7 @@ class RenderedChat(NamedTuple):
 
 
 class ChatPrompt(NamedTuple):
-    ids: list[int]
+    ids: Sequence[int]
     params: Params
     prefill: str
 

@@ -1,0 +1,1 @@
+"""Tokenizes only what is new in a prompt, with the same ids as tokenizing all of it."""
