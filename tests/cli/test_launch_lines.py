@@ -10,9 +10,11 @@ from redline.cli.flags import parse_settings
 from redline.spec.errors import SettingError
 from redline.spec.hardware import Hardware
 from redline.spec.model_config import read_shape
+from redline.spec.settings.declaration import flag
 from redline.spec.settings.foreign import FLAGS, VARIABLES, read_variables
 from redline.spec.settings.resolve import resolve
-from redline.spec.settings.table import NAMES, TABLE, flag
+from redline.spec.settings.table import TABLE
+from redline.spec.settings.validation import NAMES
 
 OLDER = """--tp 1 --ep 1 --trust-remote-code --mem-fraction-static 0.8 --attention-backend fa3
     --nsa-decode-backend trtllm --cuda-graph-max-bs 8 --cuda-graph-bs 1 2 4 --disable-cuda-graph
@@ -89,7 +91,7 @@ def test_a_prefix_means_its_flag_or_is_refused_as_ambiguous():
         if len({main for alias, main in NAMES.items() if alias.startswith(start)}) == 1:
             assert parse(flag(start)) == {name: True}
     assert parse("--cuda-graph 8 --tensor 1") == {"cuda_graph_max_bs": 8, "tp_size": 1}
-    with pytest.raises(SettingError, match="--hicache is ambiguous: --hicache-ratio, "):
+    with pytest.raises(SettingError, match=r"--hicache is ambiguous: .*--hicache-ratio, "):
         parse("--hicache=1")
     with pytest.raises(SettingError, match=r"did you mean --attention-backend\?"):
         parse("--atention-backend fa3")

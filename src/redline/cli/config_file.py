@@ -8,7 +8,8 @@ import yaml
 from redline.spec.errors import SettingError
 from redline.spec.settings.foreign import FLAGS
 from redline.spec.settings.kinds import Amount, Integer, JsonObject, Seconds, Share, Switch
-from redline.spec.settings.table import NAMES, TABLE, validate
+from redline.spec.settings.table import TABLE
+from redline.spec.settings.validation import NAMES, validate
 
 MAX_BYTES = 2**20
 _MAX_DEPTH = 32

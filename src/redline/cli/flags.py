@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 from redline.cli.config_file import read_config
 from redline.spec.errors import SettingError
 from redline.spec.settings import foreign
+from redline.spec.settings.declaration import flag
 from redline.spec.settings.kinds import (
     Amount,
     Choice,
@@ -20,7 +21,8 @@ from redline.spec.settings.kinds import (
     Switch,
     Texts,
 )
-from redline.spec.settings.table import NAMES, TABLE, flag, nearest_name, validate
+from redline.spec.settings.table import TABLE
+from redline.spec.settings.validation import NAMES, nearest_name, validate
 
 _OWN_FLAGS = {"config": "config", "help": "help"}
 # How argparse reads each kind of setting, and each form of SGLang's other flags.

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from redline.engine.probe import probe_hardware
 from redline.spec.errors import SettingError
-from redline.spec.settings.table import validate
+from redline.spec.settings.validation import validate
 
 if TYPE_CHECKING:
     from redline.kernels.gpu import GpuKernels

@@ -9,10 +9,11 @@ from redline.engine.probe import probe_hardware
 from redline.lab.plan.machine import Machine, local_machine, named_card
 from redline.spec.cost.cards import CARD_NAMES
 from redline.spec.parallel import ParallelConfig
+from redline.spec.settings.declaration import flag
 from redline.spec.settings.kinds import Switch
 from redline.spec.settings.parallel import settle_layout
 from redline.spec.settings.pending import PendingSettings
-from redline.spec.settings.table import TABLE, flag
+from redline.spec.settings.table import TABLE
 
 LAYOUT_NAMES = "tp_size", "pp_size", "dp_size", "ep_size", "enable_dp_attention", "attn_dp_size"
 

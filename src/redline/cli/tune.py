@@ -21,7 +21,7 @@ from redline.spec.model_config import FORMAT_VERSION, read_shape
 from redline.spec.settings.parallel import settle_layout
 from redline.spec.settings.pending import PendingSettings
 from redline.spec.settings.resolve import shape_with_formats
-from redline.spec.settings.table import validate
+from redline.spec.settings.validation import validate
 from redline.spec.sharding import check_layout
 
 if TYPE_CHECKING:

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from redline.spec.settings import foreign
+from redline.spec.settings.declaration import flag
 from redline.spec.settings.kinds import (
     Address,
     Amount,
@@ -17,7 +18,7 @@ from redline.spec.settings.kinds import (
     Text,
     Texts,
 )
-from redline.spec.settings.table import TABLE, flag
+from redline.spec.settings.table import TABLE
 
 PAGE = Path(__file__).parents[3] / "docs" / "settings.md"
 MIGRATING = PAGE.with_name("migrating.md")

@@ -2,7 +2,8 @@ import pytest
 
 from redline.cli.flags import parse_settings
 from redline.spec.errors import SettingError
-from redline.spec.settings.table import TABLE, flag
+from redline.spec.settings.declaration import flag
+from redline.spec.settings.table import TABLE
 from tests.spec.settings.page import MIGRATING, PAGE, render, render_migrating
 
 

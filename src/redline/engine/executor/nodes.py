@@ -23,9 +23,10 @@ from redline.engine.launch import Launch
 from redline.spec.errors import EngineError, SettingError
 from redline.spec.messages import Failed
 from redline.spec.parallel import RankInfo, layout_of
+from redline.spec.settings.declaration import flag
 from redline.spec.settings.kinds import Address
 from redline.spec.settings.parallel import gpus_here, ranks_here
-from redline.spec.settings.table import Settings, flag
+from redline.spec.settings.table import Settings
 
 _log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 from redline.lab.io.redaction import redact
-from redline.spec.settings.table import flag
+from redline.spec.settings.declaration import flag
 
 FORMAT_VERSION = 1
 ENGINES = {"redline": "Redline", "sglang": "SGLang", "vllm": "vLLM"}

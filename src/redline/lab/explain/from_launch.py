@@ -18,8 +18,10 @@ from redline.spec.errors import CheckpointError, RedlineError
 from redline.spec.hardware import Gpu
 from redline.spec.model_config import read_json
 from redline.spec.parallel import ParallelConfig
+from redline.spec.settings.declaration import flag
 from redline.spec.settings.foreign import foreign, read_variables
-from redline.spec.settings.table import TABLE, flag, validate
+from redline.spec.settings.table import TABLE
+from redline.spec.settings.validation import validate
 
 
 class Assumptions(NamedTuple):

@@ -21,7 +21,7 @@ from redline.lab.explain.sglang_flags import (
 )
 from redline.spec.cost.memory import GIB
 from redline.spec.hardware import Gpu
-from redline.spec.settings.table import flag
+from redline.spec.settings.declaration import flag
 
 _USUAL_VERSION = 0, 5, 12
 _SPECULATION_REQUESTS = 48

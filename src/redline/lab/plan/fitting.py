@@ -15,7 +15,8 @@ from redline.spec.parallel import ParallelConfig
 from redline.spec.settings.capacity import NoRoomError, fullest_rank, held_bytes, state_pages
 from redline.spec.settings.parallel import gpus_here
 from redline.spec.settings.resolve import resolve
-from redline.spec.settings.table import Settings, validate
+from redline.spec.settings.table import Settings
+from redline.spec.settings.validation import validate
 from redline.spec.shape import ModelShape
 from redline.spec.step import PAGE_TOKENS
 

@@ -16,7 +16,7 @@ from redline.spec.cost import memory
 from redline.spec.cost.parallel_floor import step_floor
 from redline.spec.errors import SettingError
 from redline.spec.parallel import ParallelConfig
-from redline.spec.settings.table import flag
+from redline.spec.settings.declaration import flag
 from redline.spec.sharding import layout_problems, layouts_of
 
 _FORMAT_VERSION = 1

@@ -5,7 +5,7 @@ from typing import Any
 
 from redline.lab.io.tables import Section, Table, counted, figure
 from redline.spec.cost.memory import size_text
-from redline.spec.settings.table import flag
+from redline.spec.settings.declaration import flag
 
 _MOST_LAYOUTS = 10
 _Plan = dict[str, Any]

@@ -6,7 +6,9 @@ from typing import Any
 
 from redline.spec.settings.foreign import foreign
 from redline.spec.settings.kinds import Choice
-from redline.spec.settings.table import TABLE, Origin, Settings, shown, validate
+from redline.spec.settings.origins import Origin
+from redline.spec.settings.table import TABLE, Settings
+from redline.spec.settings.validation import shown, validate
 
 
 class PendingSettings:

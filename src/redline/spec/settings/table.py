@@ -1,21 +1,17 @@
 """The table of settings. The flags, the docs page and `/server_info` all come from it."""
 
-import difflib
-import reprlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, replace
-from typing import Any, Literal
+from dataclasses import dataclass, fields
+from typing import Literal
 
-from redline.spec.errors import SettingError
 from redline.spec.parallel import MAX_GPUS
-from redline.spec.settings.foreign import ALIASES, FLAGS, VARIABLE_PREFIX, foreign
+from redline.spec.settings.declaration import Declaration, declare
 from redline.spec.settings.kinds import (
     Address,
     Amount,
     Choice,
     Integer,
     JsonObject,
-    Kind,
     Seconds,
     Secrets,
     Share,
@@ -23,38 +19,11 @@ from redline.spec.settings.kinds import (
     Text,
     Texts,
 )
+from redline.spec.settings.origins import Explained
 from redline.spec.step import MAX_DRAFTS, PAGE_TOKENS
 
-Source = Literal["default", "user", "derived", "limited", "ignored"]
-
-_HIDDEN = "[hidden]"
 # SGLang's speculative algorithms that need a separate draft model. They are accepted, and ignored.
 DRAFT_MODELS = ("EAGLE3", "STANDALONE", "DFLASH")
-
-
-@dataclass(frozen=True)
-class Declaration:
-    """One row of the table: what a setting takes, and how the help and the docs describe it."""
-
-    section: str
-    kind: Kind
-    default: Any  # None means unset, or derived as `help` says
-    help: str
-    aliases: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class Origin:
-    """Why a setting has its value. /server_info shows this for every setting."""
-
-    requested: Any  # None where the user gave nothing
-    source: Source
-    reason: str = ""
-
-
-def _declare(section: str, kind: Kind, default: object, help: str, *aliases: str) -> Any:
-    declaration = Declaration(section, kind, default, help, aliases)
-    return field(repr=not isinstance(kind, Secrets), metadata={"declaration": declaration})
 
 
 _MODEL, _DEVICE, _MEMORY = "Model", "Device", "Memory and capacity"
@@ -65,54 +34,54 @@ _LAYOUT, _DISAGG, _RANKS = "Several devices", "Prefill/decode disaggregation", I
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class Settings(Explained):
     """The settings in effect, with the origin of each.
 
     `resolve` makes them once at start-up, and every process then reads the same frozen copy. Each
     field is also a row of the table, so declaring one here adds its flag and its documentation.
     """
 
-    model_path: str = _declare(
+    model_path: str = declare(
         _MODEL,
         Text(),
         "ibm-granite/granite-3.1-1b-a400m-instruct",
         "The model to serve: a Hugging Face name or a local folder.",
         "model",
     )
-    revision: str | None = _declare(
+    revision: str | None = declare(
         _MODEL, Text(), None, "The branch, tag or commit of a Hugging Face model."
     )
-    tokenizer_path: str = _declare(
+    tokenizer_path: str = declare(
         _MODEL,
         Text(),
         None,
         "The tokenizer to use: a Hugging Face name or a local folder. Default: the model's.",
     )
-    skip_tokenizer_init: bool = _declare(
+    skip_tokenizer_init: bool = declare(
         _MODEL, Switch(), False, "Load no tokenizer: requests and replies hold token ids only."
     )
-    chat_template: str | None = _declare(
+    chat_template: str | None = declare(
         _MODEL,
         Text(),
         None,
         "A Jinja file to use in place of the model's chat template.",
         "hf_chat_template_name",
     )
-    dtype: Literal["bfloat16", "float32"] = _declare(
+    dtype: Literal["bfloat16", "float32"] = declare(
         _MODEL,
         Choice(("auto", "bfloat16", "float32"), {"bf16": "bfloat16", "float": "float32"}),
         "auto",
         "The data type of activations; auto is bfloat16. float32 is a slow reference mode that "
         "runs on the CPU.",
     )
-    quantization: str | None = _declare(
+    quantization: str | None = declare(
         _MODEL,
         Choice(("fp8", "modelopt_fp4", "nvfp4", "modelopt", "compressed-tensors")),
         None,
         "The checkpoint decides its own quantization, and the launch stops if this flag "
         "disagrees. With --load-format dummy, the flag sets the format of the random weights.",
     )
-    dense_format: Literal["stored", "fp8"] = _declare(
+    dense_format: Literal["stored", "fp8"] = declare(
         _MODEL,
         Choice(("stored", "fp8")),
         "stored",
@@ -120,48 +89,48 @@ class Settings:
         "LM head to block FP8 as they load. That halves their size, and changes the answers a "
         "little.",
     )
-    load_format: Literal["safetensors", "dummy"] = _declare(
+    load_format: Literal["safetensors", "dummy"] = declare(
         _MODEL,
         Choice(("auto", "safetensors", "dummy")),
         "auto",
         "dummy loads no weights, and makes random ones from the config files, for benchmarks.",
     )
-    json_model_override_args: str = _declare(
+    json_model_override_args: str = declare(
         _MODEL, JsonObject(), "{}", "Keys that replace those of the model's config.json."
     )
-    trust_remote_code: bool = _declare(
+    trust_remote_code: bool = declare(
         _MODEL, Switch(), False, "No effect: a checkpoint's code is never run."
     )
 
-    device: Literal["cpu", "cuda"] = _declare(
+    device: Literal["cpu", "cuda"] = declare(
         _DEVICE,
         Choice(("auto", "cpu", "cuda")),
         "auto",
         "auto uses a GPU of compute capability 9.0 or later if there is one, and otherwise the "
         "CPU.",
     )
-    base_gpu_id: int = _declare(
+    base_gpu_id: int = declare(
         _DEVICE,
         Integer(0),
         0,
         "The index of the visible GPU to use, or of the first one if there are several ranks.",
     )
 
-    tp_size: int = _declare(
+    tp_size: int = declare(
         _LAYOUT,
         _RANKS,
         1,
         "Tensor parallelism: the number of ranks that each hold a shard of every layer.",
         "tensor_parallel_size",
     )
-    pp_size: int = _declare(
+    pp_size: int = declare(
         _LAYOUT,
         _RANKS,
         1,
         "Pipeline parallelism: the number of stages that each hold some of the layers.",
         "pipeline_parallel_size",
     )
-    ep_size: int = _declare(
+    ep_size: int = declare(
         _LAYOUT,
         _RANKS,
         1,
@@ -170,7 +139,7 @@ class Settings:
         "ep",
         "expert_parallel_size",
     )
-    dp_size: int = _declare(
+    dp_size: int = declare(
         _LAYOUT,
         _RANKS,
         1,
@@ -178,30 +147,30 @@ class Settings:
         "are whole replicas, unless --enable-dp-attention is set.",
         "data_parallel_size",
     )
-    enable_dp_attention: bool = _declare(
+    enable_dp_attention: bool = declare(
         _LAYOUT,
         Switch(),
         False,
         "Divide the --tp-size ranks into --dp-size groups. Each group runs attention for its own "
         "requests, and all share the MLPs and experts.",
     )
-    attn_dp_size: int = _declare(
+    attn_dp_size: int = declare(
         _LAYOUT, _RANKS, None, "The same as --dp-size with --enable-dp-attention."
     )
-    enable_dp_lm_head: bool = _declare(
+    enable_dp_lm_head: bool = declare(
         _LAYOUT,
         Switch(),
         False,
         "Always on with --enable-dp-attention: each DP rank has its own LM head.",
     )
-    gpu_id_step: int = _declare(
+    gpu_id_step: int = declare(
         _LAYOUT,
         Integer(0),
         1,
         "The distance between the GPU indices of consecutive ranks. 0 puts all ranks on one GPU, "
         "for tests.",
     )
-    collective_backend: Literal["symmetric", "nccl", "gloo"] | None = _declare(
+    collective_backend: Literal["symmetric", "nccl", "gloo"] | None = declare(
         _LAYOUT,
         Choice(("auto", "symmetric", "nccl", "gloo")),
         "auto",
@@ -209,76 +178,76 @@ class Settings:
         "symmetric memory and NCCL at start-up, and uses the faster. Answers are the same with "
         "each.",
     )
-    disable_custom_all_reduce: bool = _declare(
+    disable_custom_all_reduce: bool = declare(
         _LAYOUT, Switch(), False, "Use NCCL for the all-reduce, without trying symmetric memory."
     )
-    enable_flashinfer_allreduce_fusion: bool = _declare(
+    enable_flashinfer_allreduce_fusion: bool = declare(
         _LAYOUT,
         Switch(),
         False,
         "Always on with --tp-size, on any card: one kernel does the all-reduce's sum in a fixed "
         "order, the residual add and the norm.",
     )
-    enable_mscclpp: bool = _declare(
+    enable_mscclpp: bool = declare(
         _LAYOUT, Switch(), False, "Always on with --tp-size: a small all-reduce takes one exchange."
     )
-    nnodes: int = _declare(
+    nnodes: int = declare(
         _LAYOUT, _RANKS, 1, "The number of machines that the ranks are spread over."
     )
-    node_rank: int = _declare(
+    node_rank: int = declare(
         _LAYOUT,
         Integer(0, MAX_GPUS - 1),
         0,
         "The index of this machine among the --nnodes. Node 0 serves HTTP.",
     )
-    dist_init_addr: str | None = _declare(
+    dist_init_addr: str | None = declare(
         _LAYOUT,
         Address(),
         None,
         "The address and port on which node 0 waits for the other nodes.",
         "nccl_init_addr",
     )
-    dist_timeout: float = _declare(
+    dist_timeout: float = declare(
         _LAYOUT, Seconds(), 1800.0, "How long the nodes wait for each other at start-up."
     )
 
-    disaggregation_mode: Literal["null", "prefill", "decode"] = _declare(
+    disaggregation_mode: Literal["null", "prefill", "decode"] = declare(
         _DISAGG,
         Choice(("null", "prefill", "decode")),
         "null",
         "Makes this the prefill server or the decode server of a pair behind sglang-router. With "
         "null, one server does both.",
     )
-    disaggregation_bootstrap_port: int = _declare(
+    disaggregation_bootstrap_port: int = declare(
         _DISAGG,
         Integer(1, 65535),
         8998,
         "The port on which a prefill server listens for decode servers.",
     )
-    disaggregation_transfer_backend: str | None = _declare(
+    disaggregation_transfer_backend: str | None = declare(
         _DISAGG, Text(), None, "Always nixl: the KV cache moves between servers through NIXL."
     )
-    disaggregation_allowed_hosts: tuple[str, ...] | None = _declare(
+    disaggregation_allowed_hosts: tuple[str, ...] | None = declare(
         _DISAGG,
         Texts(),
         None,
         "The prefill servers that a decode server may connect to, as names, addresses or networks. "
         "Default: its own machine.",
     )
-    disaggregation_timeout: float = _declare(
+    disaggregation_timeout: float = declare(
         _DISAGG,
         Seconds(),
         300.0,
         "How long a decode server waits for the prefill server to compute a prompt.",
     )
 
-    kv_cache_dtype: Literal["float32", "bf16", "fp8_e4m3"] = _declare(
+    kv_cache_dtype: Literal["float32", "bf16", "fp8_e4m3"] = declare(
         _MEMORY,
         Choice(("auto", "bf16", "fp8_e4m3"), {"bfloat16": "bf16", "fp8": "fp8_e4m3"}),
         "auto",
         "The data type of the KV cache; auto follows --dtype.",
     )
-    mem_fraction_static: float = _declare(
+    mem_fraction_static: float = declare(
         _MEMORY,
         Share(),
         None,
@@ -286,50 +255,50 @@ class Settings:
         "the largest step does not need, and the cache gets half as much if the GPU shares the "
         "host's memory; on a CPU, the weights and up to 4 GiB of cache.",
     )
-    max_total_tokens: int = _declare(
+    max_total_tokens: int = declare(
         _MEMORY,
         Integer(PAGE_TOKENS),
         None,
         "The capacity of the KV cache in tokens. Recurrent state counts against it too. Default: "
         "what memory allows.",
     )
-    context_length: int = _declare(
+    context_length: int = declare(
         _MEMORY,
         Integer(2),
         None,
         "The most tokens in a request, prompt and output together. Default: the model's limit, "
         "or the cache's capacity if that is less.",
     )
-    max_running_requests: int = _declare(
+    max_running_requests: int = declare(
         _MEMORY,
         Integer(1, 65536),
         None,
         "The most requests that run at once; the rest wait. Default: 256 on a GPU, 128 on a CPU.",
     )
-    max_queued_requests: int = _declare(
+    max_queued_requests: int = declare(
         _MEMORY,
         Integer(0, 2**63 - 1),
         32768,
         "An HTTP request that finds this many waiting gets a 503 with Retry-After.",
     )
-    page_size: int = _declare(
+    page_size: int = declare(
         _MEMORY, Integer(), PAGE_TOKENS, f"Tokens in a cache page. Always {PAGE_TOKENS}."
     )
-    disable_radix_cache: bool = _declare(
+    disable_radix_cache: bool = declare(
         _MEMORY,
         Switch(),
         False,
         "Turn the prefix cache off, so that every prompt is computed in full.",
     )
 
-    enable_hierarchical_cache: bool = _declare(
+    enable_hierarchical_cache: bool = declare(
         _TIERS,
         Switch(),
         False,
         "Keep prefixes in host memory when the device's cache is full. It is on by default with a "
         "GPU that has memory of its own, and changes no answer.",
     )
-    hicache_size: float = _declare(
+    hicache_size: float = declare(
         _TIERS,
         Amount(),
         None,
@@ -337,35 +306,35 @@ class Settings:
         "needed. Default: half of the available memory, times this server's share of the "
         "machine's GPUs, divided among its ranks.",
     )
-    hicache_ratio: float = _declare(
+    hicache_ratio: float = declare(
         _TIERS,
         Amount(),
         None,
         "The host cache's capacity as a multiple of the device's. A --hicache-size above 0 "
         "overrides it.",
     )
-    hicache_storage_backend: str | None = _declare(
+    hicache_storage_backend: str | None = declare(
         _TIERS,
         Text(),
         None,
         "file also keeps prefixes on disk, where they outlive a restart. The files hold the "
         "prompts' tokens, and only your user can read them.",
     )
-    hicache_storage_dir: str | None = _declare(
+    hicache_storage_dir: str | None = declare(
         _TIERS,
         Text(),
         None,
         "The folder of the disk cache. Default: SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR, or "
         "~/.cache/redline/kv.",
     )
-    hicache_storage_size: float = _declare(
+    hicache_storage_size: float = declare(
         _TIERS,
         Amount(),
         None,
         "The most that the disk cache holds for all of this machine's ranks, in GB. Default: 100.",
     )
 
-    schedule_policy: Literal["sjf", "fcfs", "lpm", "lof", "random"] = _declare(
+    schedule_policy: Literal["sjf", "fcfs", "lpm", "lof", "random"] = declare(
         _SCHEDULING,
         Choice(
             ("sjf", "fcfs", "lpm", "lof", "random", "priority"),
@@ -378,23 +347,23 @@ class Settings:
         "or any (random). None lets a request starve. priority is fcfs with "
         "--enable-priority-scheduling.",
     )
-    enable_priority_scheduling: bool = _declare(
+    enable_priority_scheduling: bool = declare(
         _SCHEDULING,
         Switch(),
         False,
         "Serve requests with a higher priority first, whatever --schedule-policy says.",
     )
-    schedule_low_priority_values_first: bool = _declare(
+    schedule_low_priority_values_first: bool = declare(
         _SCHEDULING, Switch(), False, "A lower value of priority is more urgent, as in vLLM."
     )
-    priority_scheduling_preemption_threshold: int = _declare(
+    priority_scheduling_preemption_threshold: int = declare(
         _SCHEDULING,
         Integer(0),
         10,
         "A request that finds no room preempts a running one whose priority is lower by more than "
         "this.",
     )
-    chunked_prefill_size: int = _declare(
+    chunked_prefill_size: int = declare(
         _SCHEDULING,
         Integer(special=-1),
         None,
@@ -402,37 +371,37 @@ class Settings:
         "--max-prefill-tokens. Steps take fewer where more would hold up other requests. Default: "
         "8192 on a GPU, 256 on a CPU.",
     )
-    max_prefill_tokens: int = _declare(
+    max_prefill_tokens: int = declare(
         _SCHEDULING,
         Integer(PAGE_TOKENS),
         None,
         "An upper limit on --chunked-prefill-size. Default: 16384, or --chunked-prefill-size if "
         "that is larger.",
     )
-    disable_overlap_schedule: bool = _declare(
+    disable_overlap_schedule: bool = declare(
         _SCHEDULING, Switch(), False, "Plan each step only after the one before has finished."
     )
-    enable_mixed_chunk: bool = _declare(
+    enable_mixed_chunk: bool = declare(
         _SCHEDULING,
         Switch(),
         True,
         "Always on: running requests keep decoding in steps that also prefill prompts.",
     )
-    enable_deterministic_inference: bool = _declare(
+    enable_deterministic_inference: bool = declare(
         _SCHEDULING,
         Switch(),
         True,
         "On unless --oea-baseline is set: a request gets the same tokens and logprobs in any "
         "batch.",
     )
-    random_seed: int | None = _declare(
+    random_seed: int | None = declare(
         _SCHEDULING,
         Integer(0, 2**63 - 1),
         None,
         "Seeds dummy weights, and the choice of a seed for each request that gives none.",
     )
 
-    speculative_algorithm: Literal["NEXTN", "NGRAM"] | None = _declare(
+    speculative_algorithm: Literal["NEXTN", "NGRAM"] | None = declare(
         _SPECULATION,
         Choice(
             ("NEXTN", "NGRAM"), {"eagle": "NEXTN"} | {name.lower(): name for name in DRAFT_MODELS}
@@ -442,14 +411,14 @@ class Settings:
         "checkpoint's MTP head. NGRAM drafts the tokens that followed the same words earlier in "
         "the request.",
     )
-    speculative_num_steps: int = _declare(
+    speculative_num_steps: int = declare(
         _SPECULATION,
         Integer(1, MAX_DRAFTS),
         None,
         "The most draft tokens for a request in a step. Fewer are drafted where more would not be "
         "faster. Default: 3 for NEXTN, 8 for NGRAM.",
     )
-    speculative_num_draft_tokens: int = _declare(
+    speculative_num_draft_tokens: int = declare(
         _SPECULATION,
         Integer(2),
         None,
@@ -457,21 +426,21 @@ class Settings:
         "one. Give either flag; if both are given, that one holds.",
     )
 
-    sampling_defaults: Literal["model", "openai"] = _declare(
+    sampling_defaults: Literal["model", "openai"] = declare(
         _DEFAULTS,
         Choice(("model", "openai")),
         "model",
         "With model, chat and /v1/messages take their default temperature, top_p, top_k, min_p and "
         "repetition_penalty from the checkpoint's generation_config.json. openai ignores it.",
     )
-    preferred_sampling_params: str | None = _declare(
+    preferred_sampling_params: str | None = declare(
         _DEFAULTS,
         JsonObject(),
         None,
         "Sampling parameters for requests that leave them out, on every route. They override "
         "generation_config.json.",
     )
-    default_chat_template_kwargs: str | None = _declare(
+    default_chat_template_kwargs: str | None = declare(
         _DEFAULTS,
         JsonObject(),
         None,
@@ -480,7 +449,7 @@ class Settings:
         "SGLANG_DSV4_REASONING_EFFORT sets the second.",
     )
 
-    tool_call_parser: str | None = _declare(
+    tool_call_parser: str | None = declare(
         _REPLIES,
         Choice(
             ("auto", "glm47", "qwen3_coder", "qwen", "deepseekv4", "granite", "llama3"),
@@ -489,7 +458,7 @@ class Settings:
         None,
         "The syntax of the model's tool calls. Default: the one that its chat template shows.",
     )
-    reasoning_parser: str | None = _declare(
+    reasoning_parser: str | None = declare(
         _REPLIES,
         Choice(
             ("auto", "think"),
@@ -503,18 +472,18 @@ class Settings:
         "qwen3, deepseek-r1 and deepseek-v4 mean the same. Default: on if the chat template has "
         "reasoning marks.",
     )
-    constrained_json_whitespace_pattern: str | None = _declare(
+    constrained_json_whitespace_pattern: str | None = declare(
         _REPLIES,
         Text(),
         None,
         "A regular expression for the whitespace between JSON's tokens in structured output. "
         "Default: up to 20 characters of it.",
     )
-    constrained_json_disable_any_whitespace: bool = _declare(
+    constrained_json_disable_any_whitespace: bool = declare(
         _REPLIES, Switch(), False, "Allow no whitespace between JSON's tokens in structured output."
     )
 
-    oea_baseline: int = _declare(
+    oea_baseline: int = declare(
         _EXPERTS,
         Integer(0),
         0,
@@ -522,24 +491,24 @@ class Settings:
         "among the top N of some token in the batch. This is faster, but gives up exactness: a "
         "request's output then depends on its batch.",
     )
-    enable_fused_moe_sum_all_reduce: bool = _declare(
+    enable_fused_moe_sum_all_reduce: bool = declare(
         _EXPERTS,
         Switch(),
         True,
         "Always on: the weighted sum of a MoE layer's experts is fused with the next norm.",
     )
 
-    cuda_graph_max_bs: int = _declare(
+    cuda_graph_max_bs: int = declare(
         _GRAPHS,
         Integer(),
         None,
         "The largest decode batch that runs as a CUDA graph. Default: --max-running-requests.",
         "cuda_graph_max_bs_decode",
     )
-    disable_cuda_graph: bool = _declare(
+    disable_cuda_graph: bool = declare(
         _GRAPHS, Switch(), False, "Use no CUDA graphs.", "disable_decode_cuda_graph"
     )
-    disable_piecewise_cuda_graph: bool = _declare(
+    disable_piecewise_cuda_graph: bool = declare(
         _GRAPHS,
         Switch(),
         False,
@@ -547,9 +516,9 @@ class Settings:
         "disable_prefill_cuda_graph",
     )
 
-    host: str = _declare(_SERVER, Text(), "127.0.0.1", "The address to listen on.")
-    port: int = _declare(_SERVER, Integer(0, 65535), 30000, "The port to listen on.")
-    api_key: tuple[str, ...] | None = _declare(
+    host: str = declare(_SERVER, Text(), "127.0.0.1", "The address to listen on.")
+    port: int = declare(_SERVER, Integer(0, 65535), 30000, "The port to listen on.")
+    api_key: tuple[str, ...] | None = declare(
         _SERVER,
         Secrets(),
         None,
@@ -557,7 +526,7 @@ class Settings:
         "its own: callers with different keys share no cached prefix, and cannot abort each "
         "other's requests.",
     )
-    allowed_origins: tuple[str, ...] | None = _declare(
+    allowed_origins: tuple[str, ...] | None = declare(
         _SERVER,
         Texts(
             r"\*|[A-Za-z][\w+.-]*://[^/*\s]+/?", "origins such as https://chat.example.com, or *"
@@ -566,7 +535,7 @@ class Settings:
         "The web pages that may call the server from a browser, such as https://chat.example.com, "
         "or * for all. Default: none.",
     )
-    allowed_hosts: tuple[str, ...] | None = _declare(
+    allowed_hosts: tuple[str, ...] | None = declare(
         _SERVER,
         Texts(r"\*|(\*\.)?[\w.-]+(:\d+)?", "host names such as llm.example.com or *.example.com"),
         None,
@@ -574,19 +543,19 @@ class Settings:
         "proxy's llm.example.com; *.example.com and * work too. This machine's own names and all "
         "IP addresses always work.",
     )
-    public_metrics: bool = _declare(
+    public_metrics: bool = declare(
         _SERVER, Switch(), False, "Serve /metrics without the key, as SGLang does."
     )
-    served_model_name: str = _declare(
+    served_model_name: str = declare(
         _SERVER,
         Text(),
         None,
         "The model's name in replies and in /v1/models. Default: --model-path.",
     )
-    stream_interval: int = _declare(
+    stream_interval: int = declare(
         _SERVER, Integer(), 1, "The number of tokens between two events of a stream."
     )
-    incremental_streaming_output: bool = _declare(
+    incremental_streaming_output: bool = declare(
         _SERVER,
         Switch(),
         False,
@@ -594,30 +563,30 @@ class Settings:
         "far.",
         "stream_output",
     )
-    enable_cache_report: bool = _declare(
+    enable_cache_report: bool = declare(
         _SERVER, Switch(), False, "Report cached prompt tokens in the usage of /v1 replies."
     )
-    enable_metrics: bool = _declare(_SERVER, Switch(), True, "Always on: /metrics is served.")
-    log_level: str = _declare(
+    enable_metrics: bool = declare(_SERVER, Switch(), True, "Always on: /metrics is served.")
+    log_level: str = declare(
         _SERVER,
         Choice(("debug", "info", "warning", "error", "critical"), {"warn": "warning"}),
         "info",
         "The least severe messages to log.",
     )
-    decode_log_interval: int = _declare(
+    decode_log_interval: int = declare(
         _SERVER, Integer(), 40, "The number of decode steps between two log lines."
     )
-    watchdog_timeout: float = _declare(
+    watchdog_timeout: float = declare(
         _SERVER, Seconds(), 300.0, "Exit with status 1 if requests wait this long and no step ends."
     )
-    drain_timeout: int = _declare(
+    drain_timeout: int = declare(
         _SERVER,
         Integer(0),
         60,
         "Seconds that accepted requests get to finish after SIGTERM. Ctrl-C or a second signal "
         "ends them at once.",
     )
-    profile_dir: str | None = _declare(
+    profile_dir: str | None = declare(
         _SERVER,
         Text(),
         None,
@@ -625,110 +594,7 @@ class Settings:
         "~/.cache/redline/profiles.",
     )
 
-    # Has an entry for every setting, and for each other SGLang flag or variable that the user gave.
-    origins: Mapping[str, Origin] = field(repr=False)
-
-    def shown(self, name: str) -> Any:
-        """The value in effect, unless it is a secret."""
-        if name in TABLE:
-            return shown(name, getattr(self, name))
-        return self.origins[name].requested if self.origins[name].source == "user" else None
-
-    def derived(self, name: str, value: Any, reason: str) -> "Settings":
-        """Returns a copy with a value for a setting that `resolve` had to leave open."""
-        if value is None or getattr(self, name) is not None:
-            return self
-        origin = Origin(self.origins[name].requested, "derived", reason)
-        return replace(self, **{name: value}, origins={**self.origins, name: origin})
-
-    def probed(self, name: str, value: Any, reason: str) -> "Settings":
-        """Returns a copy with a value measured at start-up, which overrules the user's."""
-        asked = self.origins[name].requested
-        source: Source = (
-            "user" if asked == value else "derived" if asked in (None, "auto") else "limited"
-        )
-        origins = {**self.origins, name: Origin(asked, source, reason)}
-        return replace(self, **{name: value}, origins=origins)
-
-    def explain(self) -> dict[str, dict[str, Any]]:
-        return {
-            name: {
-                "value": self.shown(name),
-                "requested": origin.requested,
-                "source": origin.source,
-                "reason": origin.reason,
-            }
-            for name, origin in self.origins.items()
-        }
-
-    def differences(self) -> list[str]:
-        """One line for each setting that was limited or has no effect."""
-        lines = []
-        for name, origin in self.origins.items():
-            if origin.source == "ignored":
-                asked = "" if origin.requested is True else f" {origin.requested}"
-                asked = asked if asked.isprintable() else ascii(asked)[1:-1]
-                lines.append(f"{flag(name)}{asked} has no effect: {origin.reason}")
-            elif origin.source == "limited":
-                asked = "" if origin.requested is None else f", not {origin.requested}"
-                lines.append(f"{flag(name)} is {getattr(self, name)}{asked}: {origin.reason}")
-        return lines
-
 
 TABLE: Mapping[str, Declaration] = {
     entry.name: entry.metadata["declaration"] for entry in fields(Settings) if entry.metadata
 }
-# Maps every spelling of a setting, or of another SGLang flag, to its main name.
-NAMES: Mapping[str, str] = {
-    **{alias: name for name, entry in TABLE.items() for alias in (name, *entry.aliases)},
-    **{name: name for name in FLAGS},
-    **ALIASES,
-}
-
-
-def flag(name: str) -> str:
-    return name if name.startswith(VARIABLE_PREFIX) else "--" + name.replace("_", "-")
-
-
-def shown(name: str, value: Any) -> Any:
-    secret = name in TABLE and isinstance(TABLE[name].kind, Secrets)
-    return _HIDDEN if secret and value is not None else value
-
-
-def nearest_name(unknown: str) -> str | None:
-    return next(iter(difflib.get_close_matches(unknown, NAMES, n=1, cutoff=0.7)), None)
-
-
-def validate(requested: Mapping[str, object]) -> dict[str, Any]:
-    """Checks the values, and returns them under their main names. None counts as not given."""
-    checked: dict[str, Any] = {}
-    for alias, value in requested.items():
-        name = NAMES.get(alias, alias)
-        if name not in TABLE and not foreign(name):
-            nearest = nearest_name(alias)
-            hint = f"; did you mean {nearest}?" if nearest else ""
-            raise SettingError(f"unknown setting {alias!r}{hint}")
-        if value is None:
-            continue
-        value = _checked(name, value)
-        if checked.setdefault(name, value) != value:
-            first, second = shown(name, checked[name]), shown(name, value)
-            raise SettingError(f"{flag(name)} is given twice: {first!r} and {second!r}")
-    return checked
-
-
-def _checked(name: str, value: object) -> object:
-    if entry := foreign(name):
-        if entry.takes == "nothing" and not isinstance(value, bool):
-            raise SettingError(f"{flag(name)} must be True or False")
-        if entry.stops and not entry.holds(value):
-            other = f" other than {entry.in_effect}" if entry.in_effect else ""
-            raise SettingError(f"{flag(name)}{other} is not supported: {entry.reason}")
-        if isinstance(value, list | tuple):
-            return " ".join(map(str, value))
-        return value if isinstance(value, bool) else str(value)
-    try:
-        return TABLE[name].kind.check(value)
-    except ValueError as wanted:
-        given = reprlib.repr(shown(name, value))
-        raise SettingError(f"{flag(name)} must be {wanted}, not {given}") from None
