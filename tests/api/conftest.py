@@ -1,10 +1,11 @@
 import functools
+import logging
 
 import pytest
 
 from redline.engine.frontend.input_processor import InputProcessor
 from redline.engine.launch import prepare
-from tests.api.prompts import FAMILIES, PUBLISHED, Prompts
+from tests.api.prompts import ALSO_PUBLISHED, FAMILIES, PUBLISHED, Prompts
 from tests.api.scripted import ScriptedServer
 
 
@@ -22,6 +23,13 @@ def start(tiny_model):
 
 
 @pytest.fixture
+def log(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("redline"), "propagate", True)
+    caplog.set_level("DEBUG", "redline")
+    return caplog
+
+
+@pytest.fixture
 def server(start):
     return start()
 
@@ -33,7 +41,8 @@ def prompts_of(request, tiny_model):
 
     @functools.cache
     def prompts_of(family):
-        folder = request.getfixturevalue("shared_configs") if family in PUBLISHED else None
+        is_published = family in PUBLISHED + ALSO_PUBLISHED
+        folder = request.getfixturevalue("shared_configs") if is_published else None
         return Prompts(processor, family, folder)
 
     return prompts_of

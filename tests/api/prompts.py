@@ -1,6 +1,7 @@
 """The prompts that chat requests become, under the published templates and two of our own."""
 
 import copy
+import json
 
 from redline.api.anthropic.request import as_chat
 from redline.engine.frontend.fields import Fields
@@ -29,14 +30,40 @@ OWN = {
 }
 PUBLISHED = ["GLM-5", "GLM-5.2", "GLM-5.3", "Qwen3-30B-A3B", "Qwen3.5-35B-A3B", "Qwen3.8-27B"]
 FAMILIES = [*OWN, "deepseek_v4", *PUBLISHED]
+# These refuse what the templates of Qwen3.5, Llama 3 and Gemma do.
+_PLAIN = """{% for m in messages %}<{{ m.role }}>{{ m.content }}
+{%- for c in m.tool_calls %}<tool_call>{{ c.function | tojson }}{% endfor %}{% endfor %}"""
+PICKY = {
+    "needs a user": """{% if 'user' not in messages | map(attribute='role') %}
+        {{ raise_exception('no user') }}{% endif %}"""
+    + _PLAIN,
+    "one call": """{% for m in messages if 'tool_calls' in m and m.tool_calls | length != 1 %}
+        {{ raise_exception('not one call') }}{% endfor %}"""
+    + _PLAIN,
+    "alternates": """{% for m in messages %}
+        {% if m.role != loop.cycle('user', 'assistant') %}{{ raise_exception('turns') }}{% endif %}
+        {% endfor %}"""
+    + _PLAIN,
+}
+ALSO_PUBLISHED = [
+    *("GLM-5.3-Flash", "Qwen3.6-35B-A3B-NVFP4", "Qwen3-Coder-480B-A35B-Instruct"),
+    *("DeepSeek-V4.1-Flash", "granite-3.1-1b-a400m-instruct", "SmolLM2-135M-Instruct"),
+]
+EVERY_TEMPLATE = [*FAMILIES, *PICKY, *ALSO_PUBLISHED]
+
+
+def _published(folder):
+    if (file := folder / "chat_template.jinja").exists():
+        return file.read_text()
+    return json.loads((folder / "tokenizer_config.json").read_bytes())["chat_template"]
 
 
 class Prompts:
     """Renders requests as a server with this family's template would."""
 
     def __init__(self, processor, family, folder=None):
-        source = OWN.get(family) or ENCODERS.get(family)
-        template = ChatTemplate(source or (folder / family / "chat_template.jinja").read_text(), {})
+        source = (OWN | PICKY).get(family) or ENCODERS.get(family) or _published(folder / family)
+        template = ChatTemplate(source, {})
         self.processor = copy.copy(processor)
         self.processor.template, self.processor.traits = template, template.traits
 

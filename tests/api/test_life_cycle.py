@@ -1,7 +1,6 @@
 """Health, the watchdog, the drain, the key, and faults of our own."""
 
 import asyncio
-import logging
 import socket
 import tempfile
 from types import SimpleNamespace
@@ -26,13 +25,6 @@ def clock(monkeypatch):
         monkeypatch.setattr(module, "time", clock)
     clock.time = clock.monotonic
     return clock
-
-
-@pytest.fixture
-def log(caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("redline"), "propagate", True)
-    caplog.set_level("DEBUG", "redline")
-    return caplog
 
 
 def health(server):

@@ -83,7 +83,6 @@ def test_results_share_a_turn_in_the_order_of_their_calls(render):
         (HELLO, {"tools": [{"name": "f"}]}, "tools: must be a list"),
         (HELLO, {"reasoning_effort": 5}, "reasoning_effort: must be one of"),
         (HELLO | {"task": "sing"}, {}, "a task must be one of"),
-        ({"role": "assistant", "reasoning_content": 3}, {}, "reasoning_content"),
     ],
 )
 def test_what_cannot_be_encoded_is_refused_by_name(render, message, variables, cause):

@@ -33,9 +33,9 @@ class ContextLengthError(RequestError):
 
     code = "context_length_exceeded"
 
-    def __init__(self, field: str, excess: str, limit: int) -> None:
-        context = f"This model's maximum context length is {limit} tokens"
-        super().__init__(field, f"prompt is too long: {excess}. {context}")
+    def __init__(self, field: str, excess: str, limit: int | None = None) -> None:
+        context = f". This model's maximum context length is {limit} tokens" if limit else ""
+        super().__init__(field, f"prompt is too long: {excess}{context}")
 
 
 class EngineError(RedlineError):

@@ -5,8 +5,9 @@ names for reasoning efforts. Many drop what they do not know without a word. So 
 a few short conversations at start-up, and looks at what comes out.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby, takewhile
 from typing import Any
 
 from redline.text.template_sandbox import JinjaTemplate
@@ -16,6 +17,7 @@ Message = dict[str, Any]
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")  # from least to most
 RARE_ROLES = ("developer", "latest_reminder")
 _MARK = "Redline7probe"
+_RESULT, _END_RESULT = "<tool_response>", "</tool_response>"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +29,9 @@ class Traits:
     first_system: bool = True  # renders a system message that opens the conversation
     later_system: bool = True  # renders one that comes later
     tool_results: bool = True
+    parallel_calls: bool = True  # renders several calls in one message
+    needs_user: bool = False  # refuses a conversation without a question of the user's
+    alternates: bool = False  # refuses two messages of one role in a row
     message_tools: bool = True  # renders the `tools` of a system message
     tasks: bool = True  # renders a message's `task`
     efforts: tuple[str, ...] = ()  # those of EFFORTS that it knows; empty if it takes them all
@@ -62,12 +67,20 @@ def probe(template: JinjaTemplate, constants: Mapping[str, Any]) -> Traits:
     called = {"role": "assistant", "content": "", "tool_calls": [call]}
     result = {"role": "tool", "tool_call_id": call["id"], "name": "f", "content": _MARK}
     tool = {"type": "function", "function": {"name": _MARK, "description": "", "parameters": {}}}
+    twice = called | {"tool_calls": [call, call | {"id": "probe0002"}]}
+
+    def refuses(*messages: Message, **variables: Any) -> bool:
+        return bool(render(user, **variables)) and not render(*messages, **variables)
+
     return Traits(
         variables=template.variables,
         roles=tuple(role for role in RARE_ROLES if role in template.words),
         first_system=shows(system, user),
         later_system=shows(user, {"role": "assistant", "content": "Hi"}, system, user),
         tool_results=shows(user, called, result),
+        parallel_calls=not refuses(user, twice) or refuses(user, called),
+        needs_user=refuses(system) or refuses(system, tools=[tool]),
+        alternates=refuses(user, user),
         message_tools=_MARK in render(system | {"content": "Hi", "tools": [tool]}, user),
         tasks="task" in template.words,
         reasoning_keys=tuple(key for key in ("reasoning", "thinking") if key in template.words),
@@ -102,12 +115,12 @@ def fit_messages(messages: Sequence[Message], traits: Traits) -> list[Message]:
         fitted.append(message)
         texts.append(paragraphs)
 
-    for message in messages:
+    for message in messages if traits.parallel_calls else _one_call_at_a_time(messages):
         role, content = message["role"], message["content"]
         if role == "developer" and role not in traits.roles:
             role = "system"
         elif role == "tool" and not traits.tool_results:
-            role, content = "user", f"<tool_response>\n{content}\n</tool_response>"
+            role, content = "user", f"{_RESULT}\n{content}\n{_END_RESULT}"
         previous = fitted[-1]["role"] if fitted else None
         if role != "system" or (traits.later_system if fitted else traits.first_system):
             if reasoning := message.get("reasoning_content"):
@@ -127,10 +140,59 @@ def fit_messages(messages: Sequence[Message], traits: Traits) -> list[Message]:
             waiting.append(as_reminder(content) if fitted else content)
     if waiting:
         add({"role": "user"}, waiting)
-    return [
-        message | {"content": "\n\n".join(filter(None, paragraphs))}
-        for message, paragraphs in zip(fitted, texts, strict=True)
-    ]
+    fitted = [_saying(*each) for each in zip(fitted, texts, strict=True)]
+    if traits.alternates:
+        fitted = _alternating(fitted)
+    start = sum(1 for _ in takewhile(lambda message: message["role"] == "system", fitted))
+    if _lacks_question(fitted[start:], traits):
+        fitted.insert(start, {"role": "user", "content": ""})
+    return fitted
+
+
+def _saying(message: Message, paragraphs: Iterable[str]) -> Message:
+    return message | {"content": "\n\n".join(filter(None, paragraphs))}
+
+
+def _one_call_at_a_time(messages: Sequence[Message]) -> Iterator[Message]:
+    """Gives each call a message of its own, which its result follows."""
+    moved: set[int] = set()
+    for at, message in enumerate(messages):
+        calls = message.get("tool_calls", ())
+        if len(calls) < 2:
+            yield from [] if at in moved else [message]
+            continue
+        after = takewhile(lambda n: messages[n]["role"] == "tool", range(at + 1, len(messages)))
+        results = {str(messages[n].get("tool_call_id")): n for n in after}
+        for call in calls:
+            yield message | {"tool_calls": [call]}
+            message = {"role": "assistant", "content": ""}
+            if (found := results.pop(str(call.get("id")), None)) is not None:
+                moved.add(found)
+                yield messages[found]
+
+
+def _alternating(messages: list[Message]) -> list[Message]:
+    """Joins the messages of one role that follow each other, except for tool results."""
+    joined = []
+    for role, group in groupby(messages, lambda message: message["role"]):
+        run = [*group]
+        calls = [call for message in run for call in message.get("tool_calls", ())]
+        last = run[-1] | ({"tool_calls": calls} if calls else {})
+        joined += run if role == "tool" else [_saying(last, (each["content"] for each in run))]
+    return joined
+
+
+def _lacks_question(turns: list[Message], traits: Traits) -> bool:
+    """Whether the template needs a user's message before these. An agent may have trimmed it."""
+    first = turns[0]["role"] if turns else None
+    if traits.alternates:
+        return first != "user"
+    # Qwen's templates take a user's message that is one whole tool response for a tool's.
+    asked = (each["content"].strip() for each in turns if each["role"] == "user")
+    return traits.needs_user and (
+        first == "tool"
+        or all(text.startswith(_RESULT) and text.endswith(_END_RESULT) for text in asked)
+    )
 
 
 def as_reminder(text: str) -> str:

@@ -187,7 +187,7 @@ def named(name):
         ({"tool_choice": "any"}, "tool_choice", "required"),
         ({"tools": [named("a"), named("a")]}, "tools[1]", "earlier tool"),
         ({"tools": [named("a b")]}, "tools[0].function.name", "spaces"),
-        ({"tools": [{"type": "web_search"}]}, "tools[0].type", "function"),
+        ({"tools": [named("a") | {"type": "fucntion"}]}, "tools[0].type", "function"),
         ({"regex": "a", "ebnf": 'root ::= "a"'}, "ebnf", "together with regex"),
         ({"regex": "a", "min_tokens": 2}, "regex", "min_new_tokens"),
         ({"json_schema": '{"items":' * 101 + "{}" + "}" * 101}, "json_schema", "nested"),
@@ -206,13 +206,11 @@ def test_a_bad_tool_or_grammar_is_named_before_a_stream_begins(server, body, fie
     assert cause in response.json()["error"]["message"]
 
 
-def test_images_are_refused_in_each_clients_own_shape(server):
+def test_a_first_question_with_an_image_is_refused_in_each_clients_own_shape(server):
     image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
-    result = {"type": "tool_result", "tool_use_id": "1", "content": [image]}
-    for block in image, result:
-        with pytest.raises(anthropic.BadRequestError, match="only text is supported") as refusal:
-            create(server, True, messages=[{"role": "user", "content": [block]}])
-        assert refusal.value.body["error"]["type"] == "invalid_request_error"
+    with pytest.raises(anthropic.BadRequestError, match="only text is supported") as refusal:
+        create(server, True, messages=[{"role": "user", "content": [image]}])
+    assert refusal.value.body["error"]["type"] == "invalid_request_error"
     with pytest.raises(openai.BadRequestError, match="only text is supported"):
         complete(server, False, messages=[{"role": "user", "content": [{"type": "image_url"}]}])
 

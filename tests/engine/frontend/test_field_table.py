@@ -12,7 +12,13 @@ from openai.types import completion_create_params as completions
 from openai.types.chat import completion_create_params as chat
 from typing_extensions import get_type_hints, is_typeddict
 
-from redline.engine.frontend.field_table import HARMLESS, REFUSED, WORKS, WORKS_NESTED
+from redline.engine.frontend.field_table import (
+    HARMLESS,
+    REFUSED,
+    SERVER_TOOL_FIELDS,
+    WORKS,
+    WORKS_NESTED,
+)
 from tests.api.agents.test_agents import mutated
 from tests.api.prompts import HI
 from tests.api.scripted import ScriptedServer, logprob_of
@@ -29,14 +35,14 @@ TEMPLATE = """{# <arg_key> #}{{ documents }} {{ verbosity }}
 {% for m in messages %}{{ m.content }}{% endfor %}{{ '<think>' if add_generation_prompt }}"""
 # The objects that come in several types. Each of these makes a request that holds one.
 HOLDERS = {
-    "content": lambda typed: {"messages": [{"role": "user", "content": [typed]}]},
-    "source": lambda typed: HOLDERS["content"]({"type": "document", "source": typed}),
-    "tool_calls": lambda typed: {"messages": [{"role": "assistant", "tool_calls": [typed]}]},
-    "tools": lambda typed: {"tools": [typed]},
     "tool_choice": lambda typed: {"tools": [{"function": {"name": "f"}}], "tool_choice": typed},
     "edits": lambda typed: {"context_management": {"edits": [typed]}},
 }
-# The types of those that are served. A request with any other must be refused.
+# `tests/api/test_histories.py` sends every type of these, and none is refused.
+NEVER_REFUSED = ("content", "source", "tool_calls", "tools")
+# `functions` is refused unless `function_call` is "none", which leaves it unused.
+UNUSED = ("functions", *SERVER_TOOL_FIELDS)
+# The types whose fields are in the table.
 SERVED = {"text", "refusal", "thinking", "redacted_thinking", "tool_use", "tool_result"}
 SERVED |= {"tool_reference", "search_result", "document", "content", "function", "allowed_tools"}
 SERVED |= {"auto", "any", "tool", "none", "clear_thinking_20251015"}
@@ -87,16 +93,16 @@ def test_every_field_of_the_installed_clients_is_in_the_table(server, route, nam
         outer, kind = waiting.pop()
         hints = get_type_hints(kind)
         types = [each for each in typing.get_args(hints.get("type")) if isinstance(each, str)]
-        if outer in HOLDERS and types and types[0] not in SERVED:
-            refusal(server, route, **HOLDERS[outer]({"type": types[0]}))
+        if outer in (*HOLDERS, *NEVER_REFUSED) and types and types[0] not in SERVED:
+            if outer in HOLDERS:
+                refusal(server, route, **HOLDERS[outer]({"type": types[0]}))
             continue
         for field, annotation in hints.items():
             path = f"{outer}.{field}".lstrip(".")
             if path not in WORKS[name] | WORKS_NESTED | REFUSED.keys() | HARMLESS.keys():
                 unknown.add(path)
-            # `functions` is refused unless `function_call` is "none", which leaves it unused.
             elif (
-                path in WORKS[name] | WORKS_NESTED and path != "functions"
+                path in WORKS[name] | WORKS_NESTED and path not in UNUSED
             ) or path == "stream_options":
                 found = {(field, each) for each in objects_in(annotation)} - seen
                 seen |= found

@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import pytest
@@ -39,6 +40,14 @@ def test_the_limits_are_exact_whatever_the_strings_hold(document, size, encoding
             with pytest.raises(RequestError, match=problem):
                 parse_json(data)
             patch.setattr(json_text, name, limits[name])
+
+
+def test_a_lone_surrogate_becomes_the_replacement_character_as_in_utf_16():
+    pieces = ["\ud83d", "\ude00", "\\", "\\ud83d", "a"]
+    for text in map("".join, itertools.product(pieces, repeat=4)):
+        repaired = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        assert parse_json(json.dumps({text: text}).encode()) == {repaired: repaired}
+    assert parse_json(rb'"\uD83D\uDE00\uD83D"') == "😀\ufffd"
 
 
 def test_the_real_limits_hold():

@@ -28,7 +28,8 @@ _REASONING = """
 _TEMPLATE = """
     chat_template_kwargs add_generation_prompt continue_final_message add_special_tokens documents
     verbosity task"""
-_CHAT_OPTIONS = f"{_SAMPLING} {_GRAMMARS} {_REASONING} {_TEMPLATE} custom_params"
+_SERVER_TOOLS = "web_search_options mcp_servers"  # they are left out, and the log says so
+_CHAT_OPTIONS = f"{_SAMPLING} {_GRAMMARS} {_REASONING} {_TEMPLATE} {_SERVER_TOOLS} custom_params"
 _ANY_ROUTE = "stream rid cache_salt extra_key bootstrap_host bootstrap_port bootstrap_room"
 _OPENAI = f"""
     {_ANY_ROUTE} n echo logprobs prompt_logprobs return_token_ids return_prompt_token_ids
@@ -78,7 +79,7 @@ _WORKS_NESTED = """
 _REFUSED = {
     "input other than text": """
         image_data video_data audio_data input_embeds prompt_embeds positional_embed_overrides
-        encoder_urls encoder_handoff doc_split_options messages.audio""",
+        encoder_urls encoder_handoff doc_split_options""",
     "output other than text": 'audio modalities=["text"]',
     "LoRA": "lora_path lora_id",
     "an order other than that of arrival": "priority",
@@ -102,8 +103,7 @@ _REFUSED = {
     "keeping state on the server": """
         session_params thread compaction resumption={"type":"disabled"} background
         kv_transfer_params ec_transfer_params""",
-    "a tool or check that runs on the server": """
-        web_search_options mcp_servers container moderation""",
+    "a container or check that runs on the server": "container moderation",
     "returning this": """
         return_hidden_states return_routed_experts return_indexer_topk return_entropy return_bytes
         return_sampling_mask return_flat_raw_sampling_mask return_flat_raw_top_logprobs
@@ -119,7 +119,7 @@ _HARMLESS = {
         diagnostics request_id conversation_id custom_labels external_trace_header received_time
         log_metrics no_logs return_cached_tokens_details return_spec_tokens_details
         return_weight_versions usage betas anthropic_version anthropic_beta messages.mask
-        messages.annotations""",
+        messages.annotations messages.audio""",
     "it chooses where or how fast a request runs": """
         service_tier speed inference_geo server_timeout_minutes prediction session_id routing_key
         routed_dp_rank data_parallel_rank disagg_prefill_dp_rank bootstrap_pair_key decode_tp_size
@@ -156,6 +156,7 @@ REFUSED = {
     for feature, words in _REFUSED.items()
     for name, _, neutral in (word.partition("=") for word in words.split())
 }
+SERVER_TOOL_FIELDS = tuple(_SERVER_TOOLS.split())
 CHAT_OPTIONS = frozenset(_CHAT_OPTIONS.split())  # what /v1/messages takes over from chat
 
 _ROUTE_NAMES: Mapping[Route, str] = {

@@ -5,6 +5,7 @@ stream moves. Counting brackets and quotes first takes a small part of that.
 """
 
 import json
+import re
 from typing import Any
 
 import msgspec
@@ -21,22 +22,33 @@ _UNMARKED = bytes(set(range(256)) - set(b'"[]{},'))
 _NESTING = np.zeros(256, np.int8)
 _NESTING[[*b"[{"]], _NESTING[[*b"]}"]] = 1, -1
 _SLICE = 2**20
+_HIGH, _LOW = rb"[89ab][0-9a-f]{2}", rb"[c-f][0-9a-f]{2}"  # a surrogate's digits, after the first
+_LONE_SURROGATE = re.compile(
+    rb"\\u(?i:d(?:%b(?!\\ud%b)|(?<!\\ud%b\\ud)%b))" % (_HIGH, _LOW, _HIGH, _LOW)
+)
 
 
 def parse_json(data: bytes | bytearray, field: str = "body") -> Any:
     try:
-        # A BOM and UTF-16 are harmless. Lone surrogates are refused later, by their field.
-        if text_encoding(data) != "utf-8":
-            data = decode_text(data, "surrogatepass").encode(errors="surrogatepass")
+        if text_encoding(data) != "utf-8":  # a BOM and UTF-16 are harmless
+            data = decode_text(data).encode()
         _check_outline(data, field)
         try:
             return msgspec.json.decode(data)
-        except (msgspec.MsgspecError, ValueError):  # `json` also takes lone surrogates and NaN
-            return json.loads(data.decode(errors="surrogatepass"))
+        except (msgspec.MsgspecError, ValueError):  # `json` also takes NaN
+            return json.loads(_without_lone_surrogates(data).decode())
     except RequestError:
         raise
     except ValueError as error:
         raise RequestError(field, f"is not valid JSON: {error}") from None
+
+
+def _without_lone_surrogates(data: bytes | bytearray) -> bytes | bytearray:
+    """JavaScript leaves half of an emoji where it cuts a tool's output. That becomes U+FFFD."""
+    if not re.search(rb"\\u[dD]", data):
+        return data
+    # With escaped backslashes spelled otherwise, every backslash starts an escape.
+    return _LONE_SURROGATE.sub(rb"\\ufffd", data.replace(b"\\\\", rb"\u005c"))
 
 
 def _check_outline(data: bytes | bytearray, field: str) -> None:

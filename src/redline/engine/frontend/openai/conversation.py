@@ -1,17 +1,32 @@
 """Turns OpenAI's messages into those that chat templates expect."""
 
+from contextlib import suppress
 from typing import Any
 
 from redline.engine.frontend import fields
 from redline.engine.frontend.fields import Fields
 from redline.engine.frontend.json_text import parse_json
-from redline.spec.errors import RequestError
+from redline.engine.frontend.openai.content import (
+    REASONING_PARTS,
+    Part,
+    as_text,
+    parts_in,
+    reasoning_in,
+    refuse_media,
+)
+from redline.spec.errors import ContextLengthError, RequestError
 from redline.text.template_traits import Message, Traits
 
-MAX_MESSAGES = 16384  # also the limit on the parts, and on the tool calls, of one message
-_ROLES = ("system", "developer", "user", "assistant", "tool", "function")
-_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
-_REASONING_PARTS = ("thinking", "reasoning", "reasoning_text", "redacted_thinking")
+MAX_MESSAGES = 16384
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+# The names of OpenAI's older API, and those of Llama, Gemini and LangChain.
+_OTHER_NAMES = {
+    "function": "tool",
+    "ipython": "tool",
+    "model": "assistant",
+    "ai": "assistant",
+    "human": "user",
+}
 # Where clients send an earlier turn's reasoning. Many fill several with the same text, so only the
 # first that has any is read.
 _REASONING_KEYS = (
@@ -22,6 +37,9 @@ _REASONING_KEYS = (
     "reasoning_details",
     "thinking_blocks",
 )
+_READ_KEYS = frozenset((*_REASONING_KEYS, "refusal", "function_call", "tool_calls"))
+# A history that another provider began may have its calls among the parts of the content.
+_CALL_PARTS = ("tool_use", "tool_call", "function_call")
 
 
 def read_messages(value: Any, traits: Traits) -> list[Message]:
@@ -30,104 +48,80 @@ def read_messages(value: Any, traits: Traits) -> list[Message]:
     Content becomes one string, reasoning goes to `reasoning_content`, and tool arguments become an
     object. The older `function` role and `function_call` become `tool` and `tool_calls`.
     """
+    return [_message(each, traits) for each in listed_messages(value)]
+
+
+def listed_messages(value: Any) -> list[Fields]:
+    if fields.is_list(value) and len(value) > MAX_MESSAGES:
+        raise ContextLengthError("messages", f"{len(value)} messages > {MAX_MESSAGES} maximum")
     listed = fields.sequence("messages", value, MAX_MESSAGES)
     if not listed:
         raise RequestError("messages", "is empty")
-    return [_message(Fields(entry, f"messages[{at}]"), traits) for at, entry in enumerate(listed)]
-
-
-def tool_reference(part: Fields) -> str:
-    """Elsewhere this part loads a deferred tool. Here every tool is in the prompt already."""
-    return f"The tool {part.string(part.spelling('tool_name', 'name'))} is available."
+    messages = [Fields(entry, f"messages[{at}]") for at, entry in enumerate(listed)]
+    refuse_media(listed)
+    return messages
 
 
 def _message(given: Fields, traits: Traits) -> Message:
-    role = given.get("role")
-    if role not in _ROLES and role not in traits.roles:
-        roles = ", ".join(dict.fromkeys([*_ROLES, *traits.roles]))
-        raise fields.mismatch(given.path("role"), f"one of {roles}", role)
-    if "content" not in given.values and role != "assistant":
+    role = _role(given, traits)
+    if "content" not in given.values and role == "user":
         raise RequestError(given.path("content"), "is missing")
     if not traits.tasks:
         given.refuse({"task": "a task, on this model,"})
-    read = (*_REASONING_KEYS, "refusal", "function_call", "tool_calls")
-    message = {k: v for k, v in given.values.items() if v is not None and k not in read}
-    texts, thoughts = _parts(given.path("content"), given.get("content"))
-    if (refusal := given.string("refusal")) and refusal not in texts:
-        texts.append(refusal)
-    message["role"] = "tool" if role == "function" else role
-    message["content"] = traits.part_separator.join(texts)
-    if role != "assistant":
-        if thoughts:
-            raise RequestError(given.path("content"), "only the assistant's may hold reasoning")
-        return message
-    spelled = [key for key in _REASONING_KEYS if given.get(key) is not None]
-    if spelled or thoughts:
-        found = (_reasoning(given.path(key), given.get(key)) for key in spelled)
-        message["reasoning_content"] = next(filter(None, found), "".join(thoughts))
-    if calls := _tool_calls(given):
-        message["tool_calls"] = calls
-    return message
+    message = {k: v for k, v in given.values.items() if v is not None and k not in _READ_KEYS}
+    message["role"] = role
+    parts = parts_in(given.get("content"))
+    if role == "assistant":
+        message |= _reasoning(given, parts) | _tool_calls(given, parts)
+        parts = [part for part in parts if part["type"] not in (*REASONING_PARTS, *_CALL_PARTS)]
+    content, refusal = as_text(parts, traits.part_separator), as_text(given.get("refusal"))
+    if refusal not in content:
+        content = as_text([content, refusal], traits.part_separator)
+    return message | {"content": content}
 
 
-def _parts(field: str, content: Any) -> tuple[list[str], list[str]]:
-    """Returns the texts in a message's content, and the reasoning in it."""
-    if not isinstance(content, list):
-        return [] if content is None else [fields.string(field, content)], []
-    texts, thoughts = [], []
-    for at, entry in enumerate(fields.sequence(field, content, MAX_MESSAGES)):
-        path = f"{field}[{at}]"
-        part = Fields({"text": entry} if isinstance(entry, str) else entry, path)
-        kind = part.string("type", "text")
-        if kind in _REASONING_PARTS:
-            thoughts.append(_reasoning(path, entry))
-        elif kind in _TEXT_PARTS:
-            name = "refusal" if kind == "refusal" else "text"
-            texts.append(fields.string(part.path(name), part.get(name)))
-        elif kind == "tool_reference":
-            texts.append(tool_reference(part))
-        else:
-            raise RequestError(path, f"only text is supported, not {kind[:40]!r}")
-    return texts, thoughts
+def _role(given: Fields, traits: Traits) -> str:
+    name = given.get("role")
+    role = _OTHER_NAMES.get(name.lower(), name.lower()) if isinstance(name, str) else ""
+    if role not in _ROLES and role not in traits.roles:
+        roles = ", ".join(dict.fromkeys([*_ROLES, *traits.roles]))
+        raise fields.mismatch(given.path("role"), f"one of {roles}", name)
+    return role
 
 
-def _reasoning(field: str, value: Any, depth: int = 4) -> str:
-    """Reads a string, an object that holds one, or a list of those. Encrypted ones have no text."""
-    if depth and isinstance(value, list):
-        entries = enumerate(fields.sequence(field, value, MAX_MESSAGES))
-        return "".join(_reasoning(f"{field}[{at}]", entry, depth - 1) for at, entry in entries)
-    if depth and isinstance(value, dict):
-        name = Fields(value).spelling("thinking", "text", "reasoning", "content", "summary")
-        return _reasoning(f"{field}.{name}", value.get(name) or "", depth - 1)
-    return fields.string(field, value)
+def _reasoning(message: Fields, parts: list[Part]) -> Message:
+    found = [message.get(key) for key in _REASONING_KEYS if message.get(key) is not None]
+    if thoughts := [part for part in parts if part["type"] in REASONING_PARTS]:
+        found.append(thoughts)
+    return {"reasoning_content": next(filter(None, map(reasoning_in, found)), "")} if found else {}
 
 
-def _tool_calls(message: Fields) -> list[dict[str, Any]]:
-    field, listed = message.path("tool_calls"), message.get("tool_calls")
-    entries = [] if listed is None else fields.sequence(field, listed, MAX_MESSAGES)
-    calls = [Fields(entry, f"{field}[{at}]") for at, entry in enumerate(entries)]
-    if not calls and message.get("function_call") is not None:
-        return [{"type": "function", "function": _function(message.object("function_call"))}]
-    return [{**call.values, "function": _function(call.object("function"))} for call in calls]
+def _tool_calls(message: Fields, parts: list[Part]) -> Message:
+    given = message.get("tool_calls") or message.get("function_call")
+    given = given or [part for part in parts if part["type"] in _CALL_PARTS]
+    calls = [_call(each) for each in (given if isinstance(given, list) else [given]) if each]
+    return {"tool_calls": calls} if calls else {}
 
 
-def _function(given: Fields) -> dict[str, Any]:
-    fields.string(given.path("name"), given.get("name"))
-    field, arguments = given.path("arguments"), given.get("arguments")
-    if isinstance(arguments, str):
-        arguments = _arguments(fields.string(field, arguments))
-    if not isinstance(arguments, dict | None):
-        raise fields.mismatch(field, "a JSON object", arguments)
-    return {**given.values, "arguments": arguments or {}}
+def _call(entry: Any) -> dict[str, Any]:
+    """A call's name and arguments may stand in `function`, in `custom`, or in the call itself."""
+    call = entry if isinstance(entry, dict) else {"arguments": entry}
+    if isinstance(custom := call.get("custom"), dict):
+        name, arguments = custom.get("name"), {"input": as_text(custom.get("input"))}
+    else:
+        function = call["function"] if isinstance(call.get("function"), dict) else call
+        given = function.get(Fields(function).spelling("arguments", "input", "args"))
+        name, arguments = function.get("name"), _arguments(given)
+    kept = {key: call[key] for key in ("id", "namespace") if call.get(key) is not None}
+    return {**kept, "type": "function", "function": {"name": as_text(name), "arguments": arguments}}
 
 
-def _arguments(text: str) -> dict[str, Any] | None:
-    """Text that is not a JSON object, such as a call that was cut short, is shown as it is.
-
-    A refusal would repeat at every later turn, and so end the conversation.
-    """
-    try:
-        value = parse_json(text.strip().encode() or b"null")
-    except RequestError:
-        value = text
-    return value if isinstance(value, dict | None) else {"arguments": text}
+def _arguments(given: Any) -> dict[str, Any]:
+    """What is not a JSON object, such as a call that was cut short, is shown as it is."""
+    value = given
+    if isinstance(given, str):
+        with suppress(RequestError):
+            value = parse_json(given.strip().encode() or b"null")
+    if isinstance(value, dict | None):
+        return value or {}
+    return {"arguments": given}

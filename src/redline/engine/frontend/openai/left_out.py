@@ -13,6 +13,10 @@ def log_tool_left_out(kind: str) -> None:
     _log_once(f"Tools of type {kind[:64]!a} are left out of prompts: this server runs no tools.")
 
 
+def log_media_left_out(kind: str) -> None:
+    _log_once(f"A history's {kind} is left out of its prompt: only text is supported.")
+
+
 def _log_once(line: str) -> None:
     if line not in _logged and len(_logged) < _MAX_LINES:
         _logged.add(line)

@@ -9,7 +9,9 @@ from weakref import WeakValueDictionary
 
 from redline.engine.frontend import fields
 from redline.engine.frontend.constraints import read_schema
+from redline.engine.frontend.field_table import SERVER_TOOL_FIELDS
 from redline.engine.frontend.fields import Fields
+from redline.engine.frontend.openai.left_out import log_tool_left_out
 from redline.spec.errors import RequestError
 from redline.text.calls.tools import NAME, Tool
 from redline.text.custom.definition import InputGrammar
@@ -58,20 +60,7 @@ def read_tool_choice(given: Fields, messages: list[Message], in_place: bool) -> 
     choice = given.get("tool_choice")
     if choice == "none":
         return None
-    entries = _entries("tools", given.get("tools"))
-    offered = list(entries.values())
-    for at, message in enumerate(messages):
-        if "tools" in message:
-            entries |= (own := _entries(f"messages[{at}].tools", message["tools"]))
-            shown = in_place and message["role"] in ("system", "developer")
-            offered += [] if shown else own.values()
-    fields.sequence("tools", [*entries], MAX_TOOLS)
-    tools: dict[str, Tool] = {}
-    for field, entry in entries.items():
-        tool = _tool(Fields(entry, field))
-        if tool.name in tools:
-            raise RequestError(field, f"has the name of an earlier tool, {tool.name!r}")
-        tools[tool.name] = tool
+    tools, offered = _read_tools(given, messages, in_place)
     for entry in offered:  # GLM's templates would leave the tool out, with no way to load it later
         entry["function"].pop("defer_loading", None)
     parallel = given.flag("parallel_tool_calls", True)
@@ -80,7 +69,7 @@ def read_tool_choice(given: Fields, messages: list[Message], in_place: bool) -> 
     if choice != "required" and not isinstance(choice, dict):
         raise fields.mismatch("tool_choice", "none, auto, required or an object", choice)
     if not tools:
-        raise RequestError("tool_choice", "needs tools")
+        raise RequestError("tool_choice", "needs tools that the client runs")
     if choice == "required":
         return ToolChoice(offered, tools, True, parallel)
     named = given.object("tool_choice")
@@ -94,9 +83,49 @@ def read_tool_choice(given: Fields, messages: list[Message], in_place: bool) -> 
     return ToolChoice(offered, allowed, mode == "required", parallel, len(allowed) < len(tools))
 
 
+def _read_tools(
+    given: Fields, messages: list[Message], in_place: bool
+) -> tuple[dict[str, Tool], list[Any]]:
+    """Returns all the tools by name, and the entries for the template's `tools`.
+
+    A message may define a tool again, and its definition then holds.
+    """
+    for name in SERVER_TOOL_FIELDS:
+        if given.get(name) not in (None, []):
+            log_tool_left_out(name)
+    tools: dict[str, Tool] = {}
+    offered: dict[str, Any] = {}
+    for field, entry in _entries("tools", given.get("tools")).items():
+        tool = _tool(Fields(entry, field))
+        if tool.name in tools:
+            raise RequestError(field, f"has the name of an earlier tool, {tool.name!r}")
+        tools[tool.name], offered[tool.name] = tool, entry
+    for at, message in enumerate(messages):
+        if "tools" not in message:
+            continue
+        entries = _entries(f"messages[{at}].tools", message["tools"])
+        message["tools"] = [*entries.values()]
+        for field, entry in entries.items():
+            tool = _tool(Fields(entry, field))
+            tools[tool.name] = tool
+            if not (in_place and message["role"] in ("system", "developer")):
+                offered[tool.name] = entry
+        fields.sequence("tools", [*tools], MAX_TOOLS)
+    return tools, [*offered.values()]
+
+
 def _entries(field: str, value: Any) -> dict[str, Any]:
-    listed = [] if value is None else fields.sequence(field, value, MAX_TOOLS)
-    return {f"{field}[{at}]": entry for at, entry in enumerate(listed)}
+    """Leaves out the tools that a provider would run itself, such as `web_search`."""
+    entries = {}
+    for at, entry in enumerate([] if value is None else fields.sequence(field, value, MAX_TOOLS)):
+        tool = Fields(entry, f"{field}[{at}]")
+        kind = tool.string("type", "function")
+        # Any other type with a `function` is a typing mistake, which `_tool` refuses.
+        if kind in ("function", "custom") or (tool.get("function") and kind != "builtin_function"):
+            entries[f"{field}[{at}]"] = entry
+        else:
+            log_tool_left_out(kind)
+    return entries
 
 
 def _tool(given: Fields) -> Tool:
