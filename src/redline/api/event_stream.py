@@ -79,7 +79,7 @@ class EventStream:
             last = (
                 self._call.closing_events()
                 if error is None
-                else [self._describe_error(self._status, error, None)]
+                else self._call.error_events(self._describe_error(self._status, error, None))
             )
             await response.write_eof(self._frames(last, self._encoder.encode) + self._end_of_stream)
         except ConnectionError:

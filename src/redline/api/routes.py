@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from aiohttp import hdrs, web
@@ -30,6 +30,11 @@ from redline.api.openai.completions import CompletionCall
 from redline.api.openai.wire import OPENAI
 from redline.api.profiles import read_profile_request
 from redline.api.replies import ReplyPacer, json_pieces, slices
+from redline.api.responses.call import ResponsesCall
+from redline.api.responses.items import stored_bytes
+from redline.api.responses.store import ResponseStore
+from redline.api.responses.stored_routes import StoredRoutes
+from redline.api.responses.wire import RESPONSES
 from redline.api.wire_format import WireFormat
 from redline.engine.frontend.cache_salt import apply_cache_salt
 from redline.engine.frontend.client import CoreClient
@@ -44,9 +49,14 @@ from redline.engine.launch import Launch
 from redline.spec.errors import RequestError
 from redline.spec.messages import StartProfile, StopProfile
 
+T = TypeVar("T")
+
 SILENCE_SECONDS = 20.0
 _POLL_SECONDS = 0.05
 _GOODBYE_SECONDS = 2.0  # at shutdown, for readers to take their last event
+
+# Takes a body and its API key, and says how many bytes of stored text the body names.
+_AddedBytes = Callable[[Any, str], int]
 
 
 def build_runner(
@@ -63,6 +73,11 @@ def build_runner(
     chat = partial(ChatCall, settings=settings)
     completion = partial(CompletionCall, settings=settings)
     messages = partial(MessagesCall, settings=settings)
+    store = ResponseStore(admission)
+    responses = partial(ResponsesCall, settings=settings, store=store)
+    count_input = partial(tokens.count_response_tokens, store=store)
+    from_store = partial(stored_bytes, store=store)
+    stored = StoredRoutes(store, guard.key_in, routes.send)
     idle = IdleConnections()
     app = web.Application(middlewares=[idle.track, guard.handle])
     app[IDLE] = idle
@@ -74,6 +89,11 @@ def build_runner(
         ("POST", "/v1/completions", routes.generator(completion)),
         ("POST", "/v1/messages", routes.generator(messages)),
         ("POST", "/v1/messages/count_tokens", routes.textual(tokens.count_message_tokens)),
+        ("POST", "/v1/responses", routes.generator(responses, from_store)),
+        ("POST", "/v1/responses/input_tokens", routes.textual(count_input, from_store)),
+        ("GET", "/v1/responses/{id}", stored.retrieve),
+        ("DELETE", "/v1/responses/{id}", stored.delete),
+        ("GET", "/v1/responses/{id}/input_items", stored.input_items),
         ("POST", "/v1/tokenize /tokenize", routes.textual(tokens.tokenize)),
         ("POST", "/v1/detokenize /detokenize", routes.textual(tokens.detokenize)),
         ("POST", "/abort_request", routes.abort_request),
@@ -99,6 +119,8 @@ def build_runner(
 
 def _wire_for(path: str) -> WireFormat:
     """A prefix decides, so that a wrong path or method also gets an error that its client reads."""
+    if path.startswith("/v1/responses"):
+        return RESPONSES
     return ANTHROPIC if path.startswith("/v1/messages") else OPENAI
 
 
@@ -133,20 +155,35 @@ class _Routes:
             "max_model_len": processor.max_length,
         }
 
-    def textual(self, answer: Callable[[Any, InputProcessor], Any]) -> Handler:
+    def textual(
+        self, answer: Callable[[Any, InputProcessor], Any], added: _AddedBytes | None = None
+    ) -> Handler:
         """Makes the handler of a route that only needs the tokenizer."""
 
-        def read(body: Any) -> bytes:
-            return msgspec.json.encode(answer(body, self._processor))
+        def read(body: Any, api_key: str) -> bytes:
+            processor = self._processor.for_caller(Fields(body), api_key)
+            return msgspec.json.encode(answer(body, processor))
 
         async def handle(request: web.Request) -> web.StreamResponse:
-            data = await self._read(request, read)
-            with self._admission.reserved(len(data)):
-                return await self._pacer.reply(request, slices(data))
+            return await self.send(request, await self._read_for_key(request, read, added))
 
         return handle
 
-    def generator(self, read_call: Callable[[Any, InputProcessor], Call]) -> Handler:
+    async def send(self, request: web.Request, data: bytes) -> web.StreamResponse:
+        """Replies with JSON that is already encoded, and may be large."""
+        with self._admission.reserved(len(data)):
+            return await self._pacer.reply(request, slices(data))
+
+    async def _read_for_key(
+        self, request: web.Request, read: Callable[[Any, str], T], added: _AddedBytes | None
+    ) -> T:
+        key = self._guard.key_in(request)
+        weigh = (lambda body: added(body, key)) if added else None
+        return await self._read(request, lambda body: read(body, key), added_bytes=weigh)
+
+    def generator(
+        self, read_call: Callable[[Any, InputProcessor], Call], added: _AddedBytes | None = None
+    ) -> Handler:
         """Makes the handler of a route that generates.
 
         aiohttp cancels the handler when its client disconnects, which ends the call at any stage.
@@ -162,8 +199,7 @@ class _Routes:
 
         async def generate(request: web.Request) -> web.StreamResponse:
             with admission.call(request), ExitStack() as held:
-                key = self._guard.key_in(request)
-                call, size = await self._read(request, partial(read, api_key=key))
+                call, size = await self._read_for_key(request, read, added)
                 held.enter_context(admission.holding(size))
                 if any(each.sampling.grammar for each in call.sequences):
                     with admission.holding(grammar_footprint(call.sequences)):

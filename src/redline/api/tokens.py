@@ -4,6 +4,8 @@ from functools import cache
 from typing import Any
 
 from redline.api.anthropic.request import as_chat
+from redline.api.responses.request import ResponsesRequest
+from redline.api.responses.store import ResponseStore
 from redline.engine.frontend import fields
 from redline.engine.frontend.field_table import check_fields
 from redline.engine.frontend.fields import Fields
@@ -56,6 +58,12 @@ def detokenize(body: Any, processor: InputProcessor) -> Json:
 
 def count_message_tokens(body: Any, processor: InputProcessor) -> Json:
     return {"input_tokens": len(_chat_ids(as_chat(Fields(body)), processor))}
+
+
+def count_response_tokens(body: Any, processor: InputProcessor, store: ResponseStore) -> Json:
+    request = ResponsesRequest(Fields(body), processor, store)
+    ids = request.prompt().ids if request.truncates else _chat_ids(request.chat, processor)
+    return {"object": "response.input_tokens", "input_tokens": len(ids)}
 
 
 def _chat_ids(given: Fields, processor: InputProcessor) -> list[int]:

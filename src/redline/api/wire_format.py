@@ -1,6 +1,7 @@
 """What differs between the APIs outside of a reply's own JSON: errors and stream frames."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 Encode = Callable[[Any], bytes]
@@ -22,3 +23,20 @@ class WireFormat(NamedTuple):
     error: DescribeError
     frames: Callable[[list[Any], Encode], bytes]  # turns events into server-sent events
     end_of_stream: bytes
+
+
+def renamed(message: str, field: str, names: Mapping[str, str]) -> tuple[str, str]:
+    """Gives an error's message and field the client's own name for that field.
+
+    Other APIs' requests are checked as chat requests, so an error may name a field that the client
+    never sent. `names` maps patterns to their replacements.
+    """
+    problem = message.removeprefix(field)
+    for pattern, name in names.items():
+        field = re.sub(pattern, name, field)
+    return field + problem, field
+
+
+def named_frames(events: list[Any], encode: Encode) -> bytes:
+    """Frames whose `event` line repeats the event's type."""
+    return b"".join([b"event: %b\ndata: %b\n\n" % (e["type"].encode(), encode(e)) for e in events])

@@ -47,7 +47,7 @@ class MessagesCall:
 
     def events(self, sequence: RequestState) -> list[Any]:
         events = self._begin()
-        parts = _parts(sequence, self._sent)
+        parts = sequence.parts_from(self._sent)
         self._sent += len(parts)
         for kind, text in self._shown(parts):
             block, delta, field = _FORMS.get(kind, _FORMS["arguments"])
@@ -66,6 +66,9 @@ class MessagesCall:
     def waiting_events(self) -> list[Any]:
         return self._begin() or [{"type": "ping"}]
 
+    def error_events(self, error: Any) -> list[Any]:
+        return [error]
+
     def closing_events(self) -> list[Any]:
         return [{"type": "message_stop"}]
 
@@ -73,7 +76,7 @@ class MessagesCall:
         [sequence] = self.sequences
         blocks: list[Json] = []
         broken, calls = sequence.parser.broken_calls if sequence.parser else (), 0
-        for kind, text in self._shown(_parts(sequence, 0)):
+        for kind, text in self._shown(sequence.parts_from(0)):
             if kind == "arguments":  # they are not parsed, so that numbers keep their digits
                 blocks[-1]["input"] = msgspec.Raw(text.encode())
                 if calls - 1 in broken:  # a client would take any `input` for a complete call
@@ -109,12 +112,6 @@ class MessagesCall:
         event, self._open = self._event("stop"), ""
         self._blocks += 1
         return [event]
-
-
-def _parts(sequence: RequestState, first: int) -> list[Part]:
-    if sequence.parser:
-        return sequence.parser.parts[first:]
-    return [Part("content", piece) for piece in sequence.pieces[first:]]
 
 
 def _empty_block(kind: str, name: str) -> Json:

@@ -27,12 +27,13 @@ class Admission:
     """Counts the requests that the server has accepted, and the memory that they hold.
 
     The routes wrap each stage of a request in one of its context managers, which gives back what it
-    took. So the count is zero whenever the server is idle.
+    took. So only stored responses are counted while the server is idle.
     """
 
     def __init__(self, settings: Settings, core: CoreClient) -> None:
         self.draining = False
         self.calls = 0  # accepted, and not yet answered in full
+        self.stored_bytes = 0  # of stored responses, which `ResponseStore` counts and bounds
         self._settings = settings
         self._core = core
         self._reserved = 0  # bytes; the tokens of outputs are counted by `core`
@@ -44,7 +45,7 @@ class Admission:
 
     @property
     def held_bytes(self) -> int:
-        return self._reserved + self._core.output_bytes
+        return self._reserved + self._core.output_bytes + self.stored_bytes
 
     @contextmanager
     def call(self, request: web.Request) -> Iterator[None]:

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from aiohttp import web
 
@@ -28,6 +28,10 @@ _INLINE_BYTES = 4096
 _THREADS_BY_SIZE = {2**18: min((os.cpu_count() or 1) + 2, 8), 2**21: 2, MAX_BODY_BYTES: 1}
 
 
+class _Larger(NamedTuple):
+    size: int
+
+
 class BodyReader:
     """The server has one. A body counts against `Admission` until it has been read."""
 
@@ -38,17 +42,31 @@ class BodyReader:
             for most, threads in _THREADS_BY_SIZE.items()
         }
 
-    async def read(self, request: web.Request, read: Callable[[Any], T], empty: bytes = b"") -> T:
+    async def read(
+        self,
+        request: web.Request,
+        read: Callable[[Any], T],
+        empty: bytes = b"",
+        added_bytes: Callable[[Any], int] | None = None,
+    ) -> T:
         """Returns what `read` makes of the request's JSON. `empty` stands in for a missing body.
 
-        Unlike `request.read`, this leaves no copy behind for as long as the reply takes.
+        Unlike `request.read`, this leaves no copy behind for as long as the reply takes. A body may
+        name stored text, whose size `added_bytes` gives. It is then read like one that held that.
         """
         data = bytearray()
+
+        def read_unless_larger() -> T | _Larger:
+            body = parse_json(data or empty)
+            added = added_bytes(body) if added_bytes else 0
+            return _Larger(min(len(data) + added, MAX_BODY_BYTES)) if added else read(body)
+
         try:
             await self._receive(request, data)
-            if len(data) <= _INLINE_BYTES:
-                return read(parse_json(data or empty))
-            return await self._on_a_thread(len(data), lambda: read(parse_json(data)))
+            found = await self._run(len(data), read_unless_larger)
+            if isinstance(found, _Larger):  # it is parsed again, so that it waits as bytes
+                return await self._run(found.size, lambda: read(parse_json(data)))
+            return found
         finally:
             self._admission.release(len(data))
 
@@ -62,7 +80,9 @@ class BodyReader:
             self._admission.reserve(len(chunk))
             data += chunk
 
-    async def _on_a_thread(self, size: int, work: Callable[[], T]) -> T:
+    async def _run(self, size: int, work: Callable[[], T]) -> T:
+        if size <= _INLINE_BYTES:
+            return work()
         pool = next(pool for most, pool in self._pools.items() if size <= most)
         context, left, pending = contextvars.Context(), threading.Event(), [work]
         context.run(CLIENT_LEFT.set, left)

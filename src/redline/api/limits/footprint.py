@@ -54,7 +54,7 @@ def footprint(sequences: Sequence[RequestState]) -> Footprint:
     for each in sequences:
         sampling, rules = each.sampling, each.rules
         scores = _scored_prompt_tokens(each) * each.scores_per_position
-        unshared += _SEQUENCE_BYTES + SCORE_BYTES * (scores + len(rules.stops))
+        unshared += _SEQUENCE_BYTES + each.call_bytes + SCORE_BYTES * (scores + len(rules.stops))
         own[id(each.prompt)] = _PROMPT_TOKEN_BYTES * len(each.prompt) + sys.getsizeof(each.echo)
         for listed in sampling.logit_bias, sampling.stop_ids, sampling.probe_ids:
             own[id(listed)] = _LIST_ENTRY_BYTES * len(listed)

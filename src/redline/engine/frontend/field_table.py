@@ -12,7 +12,9 @@ from redline.engine.frontend import fields
 from redline.engine.frontend.fields import Fields
 from redline.spec.errors import RequestError
 
-Route = Literal["chat", "completions", "messages", "tokenize", "generate", "sampling_params"]
+Route = Literal[
+    "chat", "completions", "messages", "responses", "tokenize", "generate", "sampling_params"
+]
 
 _SAMPLING = """
     temperature top_p top_k min_p repetition_penalty frequency_penalty presence_penalty logit_bias
@@ -44,6 +46,9 @@ _WORKS: Mapping[Route, str] = {
     "messages": f"""
         {_ANY_ROUTE} {_CHAT_OPTIONS} messages system tools tool_choice stop_sequences output_format
         context_management""",
+    "responses": f"""
+        {_ANY_ROUTE} {_CHAT_OPTIONS} input instructions previous_response_id tools tool_choice
+        parallel_tool_calls max_output_tokens text truncation include top_logprobs""",
     "tokenize": f"{_CHAT} prompt best_of return_token_strs",
     "generate": f"""
         {_ANY_ROUTE} text input_ids sampling_params return_logprob logprob_start_len
@@ -73,7 +78,11 @@ _WORKS_NESTED = """
     thinking.type thinking.enabled thinking.effort thinking.budget_tokens thinking.clear_thinking
     reasoning.enabled reasoning.effort reasoning.max_tokens reasoning.exclude
     output_config.effort output_config.format format.type format.schema
-    context_management.edits edits.type edits.keep keep.type keep.value"""
+    context_management.edits edits.type edits.keep keep.type keep.value
+    text.format text.verbosity tools.parameters tools.format format.syntax format.definition
+    tools.tools tools.execution tools.environment environment.type environment.skills skills.name
+    skills.description skills.path tool_choice.mode tool_choice.tools reasoning.context
+    reasoning.mode reasoning.summary reasoning.generate_summary prompt_cache_options.prewarm"""
 
 # `name=VALUE` passes with that value. Otherwise only null, false, 0, "" and [] pass.
 _REFUSED = {
@@ -95,14 +104,15 @@ _REFUSED = {
     "a template in the request": "chat_template chat_template_kwargs.chat_template",
     "attention other than causal": "bidir_prefix_len multi_item_delimiter_indices decision_layout",
     "reasoning outside of chat": "require_reasoning",
-    "a budget over several requests": "output_config.task_budget",
+    "a budget over several requests": "output_config.task_budget reasoning.experimental",
+    "a style of OpenAI's models": "personality",
     "changing how one request's schema is enforced": """
         guided_whitespace_pattern structured_outputs.whitespace_pattern
         structured_outputs.disable_any_whitespace
         structured_outputs.disable_additional_properties""",
     "keeping state on the server": """
         session_params thread compaction resumption={"type":"disabled"} background
-        kv_transfer_params ec_transfer_params""",
+        kv_transfer_params ec_transfer_params conversation""",
     "a container or check that runs on the server": "container moderation",
     "returning this": """
         return_hidden_states return_routed_experts return_indexer_topk return_entropy return_bytes
@@ -119,7 +129,7 @@ _HARMLESS = {
         diagnostics request_id conversation_id custom_labels external_trace_header received_time
         log_metrics no_logs return_cached_tokens_details return_spec_tokens_details
         return_weight_versions usage betas anthropic_version anthropic_beta messages.mask
-        messages.annotations messages.audio""",
+        messages.annotations messages.audio client_metadata access_programs storage_routing""",
     "it chooses where or how fast a request runs": """
         service_tier speed inference_geo server_timeout_minutes prediction session_id routing_key
         routed_dp_rank data_parallel_rank disagg_prefill_dp_rank bootstrap_pair_key decode_tp_size
@@ -127,7 +137,8 @@ _HARMLESS = {
     "every prefix is cached anyway": """
         cache_control prompt_cache_key prompt_cache_options prompt_cache_retention kv_hints
         content.cache_control content.prompt_cache_breakpoint system.cache_control
-        tools.cache_control""",
+        tools.cache_control prompt_cache_options.mode prompt_cache_options.ttl
+        prompt_cache_options.comparison_response_id""",
     "it only shapes the events of a stream": """
         stream_options stream_interval stream_options.include_obfuscation
         tools.eager_input_streaming tool_calls.index""",
@@ -138,13 +149,18 @@ _HARMLESS = {
         return_mm_kwargs mm_processor_kwargs media_io_kwargs images_config video_config
         use_audio_in_video max_dynamic_patch min_dynamic_patch image_max_dynamic_patch
         video_max_dynamic_patch need_wait_for_mm_inputs num_items_assigned custom_params
-        tools.allowed_callers content.caller content.toolset_name""",
+        tools.allowed_callers content.caller content.toolset_name background_options image
+        max_tool_calls""",
     "only tokenizers written in Python read it": "spaces_between_special_tokens",
     "reasoning is always sent as plain text, and never signed": """
-        thinking.display thinking.block_binding reasoning.summary content.signature content.data""",
+        thinking.display thinking.block_binding content.signature content.data""",
     "replies cite nothing": "content.citations system.citations source.media_type",
     "every tool is offered from the start": "tools.defer_loading function.defer_loading",
-    "a schema is always enforced": "json_schema.name json_schema.description json_schema.strict",
+    "the client runs every tool, and the model sees its result as text": """
+        tools.async tools.output_schema""",
+    "a schema is always enforced": """
+        json_schema.name json_schema.description json_schema.strict
+        format.name format.description format.strict""",
 }
 
 WORKS = {route: frozenset(names.split()) for route, names in _WORKS.items()}
@@ -157,7 +173,7 @@ REFUSED = {
     for name, _, neutral in (word.partition("=") for word in words.split())
 }
 SERVER_TOOL_FIELDS = tuple(_SERVER_TOOLS.split())
-CHAT_OPTIONS = frozenset(_CHAT_OPTIONS.split())  # what /v1/messages takes over from chat
+CHAT_OPTIONS = frozenset(_CHAT_OPTIONS.split())  # what the other chat APIs take over from chat
 
 _ROUTE_NAMES: Mapping[Route, str] = {
     "sampling_params": "sampling_params",
@@ -165,6 +181,7 @@ _ROUTE_NAMES: Mapping[Route, str] = {
     "completions": "/v1/completions",
     "messages": "/v1/messages",
     "generate": "the top of /generate's body",
+    "responses": "/v1/responses",
     "tokenize": "/v1/tokenize",
 }
 _KNOWN = frozenset().union(*WORKS.values(), (name for name in REFUSED if "." not in name))

@@ -96,6 +96,7 @@ class InputProcessor:
         self._tokens = TokenCache(self.tokenizer) if self.tokenizer else None
         self._keeps_prompts = not settings.disable_radix_cache
         self._scope: bytes | None = None  # see `for_caller`
+        self.api_key = ""  # the caller's, in such a copy
 
         template = self.template
         self.traits = template.traits if template else Traits(variables=frozenset())
@@ -127,6 +128,7 @@ class InputProcessor:
         As in the prefix cache, a caller is a key and the salts in `given`.
         """
         own = copy.copy(self)
+        own.api_key = api_key
         own._scope = caller_scope(given, api_key) if self._keeps_prompts else None
         return own
 

@@ -100,6 +100,9 @@ class NativeCall:
     def waiting_events(self) -> list[Any]:
         return []
 
+    def error_events(self, error: Any) -> list[Any]:
+        return [error]
+
     def closing_events(self) -> list[Any]:
         return []
 

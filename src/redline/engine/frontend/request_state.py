@@ -16,7 +16,7 @@ from redline.spec.messages import Bootstrap
 from redline.spec.sampling import Sampling
 from redline.text.detokenizer import Detokenizer
 from redline.text.grammar import after_reasoning
-from redline.text.reply_parser import ReplyForm, ReplyParser
+from redline.text.reply_parser import Part, ReplyForm, ReplyParser
 from redline.text.stops import StopFinder
 from redline.text.syntaxes import END_THINK
 from redline.text.tokenizer import Tokenizer
@@ -83,6 +83,7 @@ class RequestState:
         self.asked_tokens = 0  # the new tokens that must fit; a default limit counts as one
         # The approximate memory of each generated token, with its text and its scores.
         self.bytes_per_token = _TOKEN_BYTES + SCORE_BYTES * (self.scores_per_position - 1)
+        self.call_bytes = 0  # the memory that its `Call` holds beside it
         self.bootstrap: Bootstrap | None = None
         self.api_key = ""  # only a caller with this key may abort the sequence
 
@@ -126,6 +127,12 @@ class RequestState:
     @property
     def scores_per_position(self) -> int:
         return 1 + self.sampling.top_logprobs + len(self.sampling.probe_ids)
+
+    def parts_from(self, first: int) -> list[Part]:
+        """Text that no parser reads is all content."""
+        if self.parser:
+            return self.parser.parts[first:]
+        return [Part("content", piece) for piece in self.pieces[first:]]
 
     def add(self, token: int, logprob: float, scores: bytes | None) -> Continuation | None:
         """Takes a generated token. Those after the one that completed a stop are dropped.
@@ -269,6 +276,9 @@ class Call(Protocol):
 
     def closing_events(self) -> list[Any]:
         """The stream's last events, once every sequence has ended."""
+
+    def error_events(self, error: Any) -> list[Any]:
+        """The stream's last events after a failure, which `error` has in its API's words."""
 
     def reply(self) -> Any:
         """The unstreamed response, once every sequence has ended."""

@@ -105,6 +105,9 @@ class OpenAICall(ABC):
         """There are none, because some benchmarks take any first chunk for the first token."""
         return []
 
+    def error_events(self, error: Any) -> list[Any]:
+        return [error]
+
     def closing_events(self) -> list[Any]:
         if not self._closing_usage:
             return []

@@ -1,6 +1,7 @@
 """The replies of /v1/chat/completions. `chat_prompt.py` reads its requests."""
 
 import uuid
+from collections.abc import Iterator
 from typing import Any
 
 from redline.engine.frontend.fields import Fields
@@ -11,6 +12,7 @@ from redline.engine.frontend.reasoning import hides_reasoning
 from redline.engine.frontend.request_state import RequestState, finite
 from redline.spec.settings.table import Settings
 from redline.text.reply_parser import Part, ReplyParser, joined
+from redline.text.tokenizer import Tokenizer
 
 
 class ChatCall(OpenAICall):
@@ -104,20 +106,35 @@ class ChatCall(OpenAICall):
         return changes
 
     def _logprobs(self, sequence: RequestState, first: int) -> Json:
-        def position(at: int) -> Json:
-            row = sequence.scores[at]
-            top = [*map(self._entry, row.top_ids[: self._top], row.top_logprobs)]
-            return self._entry(sequence.tokens[at], sequence.logprobs[at]) | {"top_logprobs": top}
+        positions, top = range(first, len(sequence.tokens)), self._top or 0
+        listed = token_logprobs(sequence, positions, top, self._tokenizer, self._names_are_ids)
+        return {"content": listed}
 
-        return {"content": map(position, range(first, len(sequence.tokens)))}
 
-    def _entry(self, token: int, logprob: float) -> Json:
-        name = f"token_id:{token}" if self._names_are_ids else self._tokenizer.token_text(token)
+def token_logprobs(
+    sequence: RequestState,
+    positions: range,
+    top: int,
+    tokenizer: Tokenizer,
+    names_are_ids: bool = False,
+) -> Iterator[Json]:
+    """Lists these generated tokens lazily, each with `top` alternatives."""
+
+    def entry(token: int, logprob: float) -> Json:
         return {
-            "token": name,
-            "bytes": list(self._tokenizer.token_bytes(token)),
+            "token": f"token_id:{token}" if names_are_ids else tokenizer.token_text(token),
+            "bytes": list(tokenizer.token_bytes(token)),
             "logprob": finite(logprob),
         }
+
+    for at in positions:
+        row = sequence.scores[at]
+        others = [*map(entry, row.top_ids[:top], row.top_logprobs)]
+        yield entry(sequence.tokens[at], sequence.logprobs[at]) | {"top_logprobs": others}
+
+
+def new_call_id() -> str:
+    return f"call_{uuid.uuid4().hex[:24]}"
 
 
 def _delta(index: int, delta: Json, logprobs: Json | None = None) -> Json:
@@ -126,7 +143,7 @@ def _delta(index: int, delta: Json, logprobs: Json | None = None) -> Json:
 
 def _call(name: str, arguments: str) -> Json:
     function = {"name": name, "arguments": arguments}
-    return {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}
+    return {"id": new_call_id(), "type": "function", "function": function}
 
 
 def _message(parts: list[Part]) -> Json:
