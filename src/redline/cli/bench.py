@@ -111,13 +111,12 @@ def _sweep(
     """Makes each run. A run is on disk and in `records` before the next one begins."""
     # These are imported late, so that --help and a mistyped flag get a quick answer.
     from redline.cli.live import live_progress
-    from redline.lab.bench.dataset_file import read_dataset
     from redline.lab.bench.run import run_benchmark
+    from redline.lab.bench.traffic import check_dataset
 
     said: set[str] = set()
     with live_progress("bench", not args.disable_tqdm, said) as report:
-        if (first := request.workloads()[0]).from_file:
-            read_dataset(first.dataset_path or "")  # report a bad file before using the server
+        check_dataset(request.workloads()[0])
         workloads = plan_sweep(target, request, report)
     for number, workload in enumerate(workloads):
         label = _label(workload, number, len(workloads))

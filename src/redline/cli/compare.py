@@ -214,8 +214,8 @@ def _rounds(
     path: Path,
 ) -> "Rounds":
     from redline.cli.live import live_progress
-    from redline.lab.bench.dataset_file import read_dataset
     from redline.lab.bench.run import new_salt, run_benchmark
+    from redline.lab.bench.traffic import check_dataset
     from redline.lab.compare.live.replay import replay
     from redline.lab.compare.live.rounds import Rounds
     from redline.lab.compare.live.servers import Servers
@@ -227,8 +227,8 @@ def _rounds(
     known = replay(recorded, request) if recorded else request.workloads()
     # This checks the client flags, and the loop the dataset, before a server's long start.
     read_target(args, "127.0.0.1")
-    for name in {workload.dataset_path for workload in known if workload.from_file}:
-        read_dataset(name or "")
+    for workload in known:
+        check_dataset(workload)
     if recorded:
         print_note(f"Repeating the workload of {recorded.label}.")
 

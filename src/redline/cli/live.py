@@ -65,13 +65,14 @@ def live_progress(
 
 
 def _status(progress: Progress, recent: deque[tuple[float, int]]) -> str:
+    count = f"{progress.done}/{progress.total}" if progress.total else f"{progress.done} done"
     if progress.stage != "running":
         recent.clear()
-        return progress.stage
+        return f"{progress.stage}, {count}" if progress.total else progress.stage
     now = monotonic()
     while len(recent) > 1 and now - recent[0][0] > _RATE_SECONDS:
         recent.popleft()
-    parts = [f"{progress.done}/{progress.total}", f"{progress.in_flight} in flight"]
+    parts = [count, f"{progress.in_flight} in flight"]
     if recent and now > recent[0][0]:
         parts.append(f"{max(progress.tokens - recent[0][1], 0) / (now - recent[0][0]):,.0f} tok/s")
     if progress.failed:

@@ -32,10 +32,10 @@ _INERT = {
         ("image_count", "image_resolution", "image_format", "image_content"),
         (True, "there is no image dataset"),
     ),
-    "use_trace_timestamps": (False, "there is no mooncake dataset"),
+    "use_trace_timestamps": (False, "--dataset-name agentic keeps a trace's times"),
     **dict.fromkeys(
         ("mooncake_slowdown_factor", "mooncake_num_rounds", "mooncake_workload"),
-        (True, "there is no mooncake dataset"),
+        (True, "--dataset-name agentic replays Mooncake's traces, with flags of its own"),
     ),
 }
 
@@ -106,7 +106,9 @@ def read_request(args: argparse.Namespace) -> SweepRequest:
     if "lora_name" in given:
         given["lora_name"] = tuple(given["lora_name"])
     if "dataset_name" not in given:
-        if given.get("dataset_path"):
+        if any(name.startswith("agentic_") for name in given):
+            given["dataset_name"] = "agentic"
+        elif given.get("dataset_path"):
             given["dataset_name"] = "sharegpt"
         elif any(name.startswith("gsp_") for name in given):
             given["dataset_name"] = "generated-shared-prefix"
@@ -162,7 +164,12 @@ def _add_client(group: Any) -> None:
 
 def _add_load(group: Any) -> None:
     add = group.add_argument
-    add("--max-concurrency", type=listed(int), metavar="N", help="the most requests in flight")
+    add(
+        "--max-concurrency",
+        type=listed(int),
+        metavar="N",
+        help="the most requests in flight, or agents",
+    )
     add(
         "--request-rate",
         type=listed(_rate),
@@ -174,6 +181,12 @@ def _add_load(group: Any) -> None:
         type=listed(int),
         metavar="N",
         help="default: 4 for each slot, or 30 s of arrivals, and at least 16",
+    )
+    add(
+        "--duration",
+        type=float,
+        metavar="SECONDS",
+        help="send nothing new after this time (default: none; 120 for drawn agents)",
     )
     add("--warmup-requests", type=int, metavar="N", help="default: one for each slot, up to 32")
     add("--flush-cache", action="store_true", default=None, help="after the warm-up")
@@ -224,8 +237,23 @@ def _add_prompts(parser: argparse.ArgumentParser) -> None:
     _add_field(add, "gsp_ordered", "send each group's prompts together")
     _add_field(add, "gsp_send_routing_key", "name the group in X-SMG-Routing-Key")
 
+    add = parser.add_argument_group("agentic conversations").add_argument
+    _add_field(add, "agentic_length_scale", "multiplies every length")
+    _add_field(add, "agentic_wait_scale", "multiplies every wait, and a log's timestamps")
+    add(
+        "--agentic-max-context",
+        type=int,
+        metavar="N",
+        help="tokens in a turn with its reply (default and limit: 90%% of the server's context)",
+    )
+    _add_field(add, "agentic_max_wait", "seconds between two turns")
+
     add = parser.add_argument_group("prompts from a file").add_argument
-    add("--dataset-path", metavar="FILE", help="ShareGPT's JSON, or JSON Lines")
+    add(
+        "--dataset-path",
+        metavar="FILE",
+        help="ShareGPT's JSON, or JSON Lines; for agentic, a WEKA or Mooncake trace, or a folder",
+    )
     add(
         "--sharegpt-output-len",
         type=int,

@@ -125,6 +125,11 @@ class RunRecord(msgspec.Struct, frozen=True, kw_only=True):
     output_goodput: float | None = None
     goodput_share: float | None = None  # the share of all requests, failed ones included
     total_cached_tokens: int | None = None
+    cache_hit_rate: float | None = None  # cached tokens over prompt tokens
+    # Each request has a decode speed. These are their percentiles, so the low ones are the slow.
+    median_per_user_decode_throughput: float | None = None
+    p10_per_user_decode_throughput: float | None = None
+    p1_per_user_decode_throughput: float | None = None
     token_count_source: str | None = None  # "server", "tokenizer" or "chunks"
     output_timeline: list[float] = []  # output tokens in each second
     gpus: list[GpuUse] = []
@@ -136,6 +141,12 @@ class RunRecord(msgspec.Struct, frozen=True, kw_only=True):
     floor_share: float | None = None
     client_processes: int | None = None
     client_cpu_seconds: float | None = None
+
+    # These are set only for the `agentic` dataset.
+    agents: int | None = None  # conversations that sent a turn
+    agents_within_limits: int | None = None
+    turn_throughput: float | None = None  # turns a second, leaving out those after --duration
+    ideal_cache_hit_rate: float | None = None
 
     warnings: list[RunWarning] = []
     server_info: dict[str, Any] | None = None  # its /server_info, with secrets hidden

@@ -140,7 +140,7 @@ def test_processes_grow_with_the_streams_and_the_cores(monkeypatch):
 def test_a_run_that_one_core_held_back_is_repeated_in_more_processes(server, monkeypatch):
     def send(job, processes, report, meanwhile):
         result = run_here(job, report)
-        return [load.Result(result.outcomes, 1.0, 1 / processes, 0.0)]
+        return [load.Result(result.outcomes, result.start, 1.0, 1 / processes, 0.0, {})]
 
     monkeypatch.setattr("redline.lab.bench.run.run_in_processes", send)
     monkeypatch.setattr("redline.lab.bench.run.usable_cores", lambda: 8)
@@ -306,3 +306,14 @@ def test_a_run_that_is_fully_given_asks_the_server_nothing(server):
     workloads = plan_sweep(Target(server.url), request)
     assert [each.conversations for each in workloads] == [16, 60, 256, 60]
     assert not server.served
+
+
+def test_a_duration_ends_any_dataset_and_sizes_its_run(server, in_process):
+    server.script = Script(ttft=0.05)
+    given = {"random_input_len": 8, "random_output_len": 2, "duration": 0.3}
+    [workload] = plan_sweep(Target(server.url), SweepRequest(given, (2,)))
+    record = run(server, replace(workload, num_prompts=1000))
+    assert workload.num_prompts >= 4
+    assert (record.failed, record.workload["duration"]) == (0, 0.3)
+    assert 2 <= record.completed <= 12
+    assert "duration" not in SMALL.describe()

@@ -128,6 +128,8 @@ def _sample(row: Any) -> Sample:
 def _plain_turns(row: dict[str, Any]) -> list[Message]:
     prompt, reply = _first(row, _PROMPT_KEYS), _first(row, _REPLY_KEYS)
     if not isinstance(prompt, str):
+        if row.keys() & {"requests", "hash_ids", "input_length"}:
+            raise ValueError("this is a trace, which has no text; use --dataset-name agentic")
         found = ", ".join(map(repr, list(row)[:8])) or "no key"
         raise ValueError(f"a row needs conversations, messages or a prompt of text; it has {found}")
     if row.get("instruction") == prompt and row.get("input"):  # Alpaca splits a prompt in two

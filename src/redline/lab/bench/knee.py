@@ -59,4 +59,6 @@ def _point(record: RunRecord) -> Knee | None:
     mean = max(round(throughput / speed), 1)
     limits = record.max_concurrency, record.peak_in_flight, record.completed
     users = mean if record.request_rate else min(filter(None, limits), default=mean)
+    if record.agents and not record.request_rate:  # an agent that waits is still a user
+        users = min(record.agents, record.max_concurrency or record.agents)
     return Knee(users, speed, throughput, False, record.goodput_share is not None)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from redline.lab.bench.timeline import Floats, Timeline
 
@@ -42,7 +43,9 @@ def request_details(timeline: Timeline) -> dict[str, Any]:
 
     A failed request has no output, as in bench_serving.
     """
-    outcomes = sorted(timeline.outcomes, key=lambda each: (each.conversation, each.turn))
+    outcomes = sorted(
+        timeline.outcomes, key=lambda each: (each.conversation, each.subagent, each.turn)
+    )
     row_of = {id(each): row for row, each in enumerate(timeline.successes)}
     rows, gaps = [row_of.get(id(each)) for each in outcomes], timeline.token_gaps()
     return {
@@ -53,6 +56,12 @@ def request_details(timeline: Timeline) -> dict[str, Any]:
         "generated_texts": [each.text for each in outcomes],
         "errors": [each.error or "" for each in outcomes],
     }
+
+
+def within_limits(timeline: Timeline, limits: Mapping[str, float]) -> NDArray[np.bool_]:
+    """Returns a mask of the successful requests that met every limit."""
+    latencies = {"ttft": timeline.ttft, "tpot": timeline.tpot, "e2el": timeline.e2e}
+    return np.all([latencies[name] * 1000 <= limit for name, limit in limits.items()], axis=0)
 
 
 def _totals(timeline: Timeline) -> dict[str, Any]:
@@ -111,6 +120,9 @@ def _token_times(timeline: Timeline) -> dict[str, Any]:
         figures |= _spread("itl", gaps, 95, 99)
         figures["max_itl_ms"] = float(gaps.max()) * 1000
         figures["per_user_decode_throughput"] = 1 / float(gaps.mean())
+        speeds = 1 / np.maximum(timeline.tpot[timeline.paced], 1e-9)
+        for kind, rank in ("median", 50), ("p10", 10), ("p1", 1):
+            figures[f"{kind}_per_user_decode_throughput"] = float(np.percentile(speeds, rank))
     return figures
 
 
@@ -138,7 +150,7 @@ def _drain_start(timeline: Timeline) -> float:
     """Returns when a slot first stays empty, because no conversation is left to fill it."""
     outcomes = timeline.outcomes
     ends = np.sort(list({each.conversation: each.ended for each in outcomes}.values()))
-    starts = np.array([each.sent for each in outcomes if each.turn == 0])
+    starts = np.array(list({each.conversation: each.sent for each in reversed(outcomes)}.values()))
     slots = max(int((starts < ends[0]).sum()), 1)
     after_last = ends[ends > starts.max()].min(initial=ends[-1])
     return float(min(ends[-slots], after_last)) - outcomes[0].sent
@@ -147,8 +159,7 @@ def _drain_start(timeline: Timeline) -> float:
 def _goodput(timeline: Timeline, limits: Mapping[str, float]) -> dict[str, Any]:
     if not limits:
         return {}
-    latencies = {"ttft": timeline.ttft, "tpot": timeline.tpot, "e2el": timeline.e2e}
-    good = np.all([latencies[name] * 1000 <= limit for name, limit in limits.items()], axis=0)
+    good = within_limits(timeline, limits)
     return {
         "request_goodput": int(good.sum()) / timeline.duration,
         "output_goodput": int(timeline.outputs[good].sum()) / timeline.duration,

@@ -9,6 +9,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from redline import __version__
+from redline.lab.bench.agents.contexts import read_contexts
+from redline.lab.bench.agents.figures import agent_figures
 from redline.lab.bench.floor_share import floor_figures
 from redline.lab.bench.gpu_monitor import monitor_gpus
 from redline.lab.bench.metrics import measure, request_details
@@ -18,7 +20,7 @@ from redline.lab.bench.timeline import Timeline
 from redline.lab.bench.traffic import Traffic, generate_traffic, generate_warmup
 from redline.lab.client.control import Control
 from redline.lab.client.handshake import Handshake, is_refusal, run_handshake
-from redline.lab.client.load import Job, Result
+from redline.lab.client.load import Job, Outcome, Result
 from redline.lab.client.progress import Progress, Report, ignore_progress
 from redline.lab.client.senders import (
     choose_processes,
@@ -102,14 +104,19 @@ class _Bench:
         traffic = generate_traffic(workload, handshake, self.vocabulary, salt, self.facts.context)
         self._warm_up(salt)
         flushed = self._flush() if workload.flush_cache else None
+        job, earlier = self._start_conversations(traffic)
         started = datetime.now(UTC)
-        results, activity, gpus = self._send(traffic, processes)
+        results, activity, gpus = self._send(job, processes)
 
         self.report(Progress("summing up"))
         facts, timeline = self._facts_now(), self._timeline(results)
         figures = measure(timeline, workload.goodput, not workload.disable_stream)
         if figures.get("total_cached_tokens") is None:
             figures["total_cached_tokens"] = activity.cached_tokens
+        if (cached := figures["total_cached_tokens"]) is not None and timeline.successes:
+            figures["cache_hit_rate"] = cached / figures["total_input_tokens"]
+        if workload.agentic:
+            figures |= agent_figures(job, results, timeline, workload.goodput, earlier)
         record = RunRecord(
             run_id=uuid.uuid4().hex,
             started_at=started.isoformat(timespec="seconds"),
@@ -138,6 +145,7 @@ class _Bench:
             overhead=handshake.overhead,
             eos_ignored="ignore_eos" not in handshake.request_format.refused,
             skipped=tuple(traffic.skipped),
+            seconds=max(result.seconds for result in results),
         )
         return replace(record, warnings=find_warnings(record, evidence)), evidence.busy_share
 
@@ -151,9 +159,29 @@ class _Bench:
         slots = min(workload.streams, len(warmup))
         job = Job(request_format, dict(enumerate(warmup)), slots, workload.request_timeout)
         result = run_here(job, lambda progress: self.report(progress._replace(stage="warming up")))
-        if all(map(is_refusal, result.outcomes)):
-            problem = redact_text(result.outcomes[0].error or "", self.target.secrets)
-            raise SettingError(f"{request_format.base_url} refuses this workload: {problem}")
+        self._check_accepted(result.outcomes)
+
+    def _check_accepted(self, outcomes: list[Outcome]) -> None:
+        if outcomes and all(map(is_refusal, outcomes)):
+            problem = redact_text(outcomes[0].error or "", self.target.secrets)
+            raise SettingError(f"{self.target.base_url} refuses this workload: {problem}")
+
+    def _start_conversations(self, traffic: Traffic) -> tuple[Job, list[Outcome]]:
+        """Returns the job to measure, and the turns of it that were sent before the clock."""
+        workload = self.workload
+        job = Job(
+            self.handshake.request_format,
+            dict(enumerate(traffic.conversations)),
+            workload.max_concurrency and workload.streams,
+            workload.request_timeout,
+            workload.seconds,
+            traffic.speller,
+        )
+        if not traffic.started:
+            return job, []
+        job, outcomes = read_contexts(job, traffic.started, self.facts.replicas, self.report)
+        self._check_accepted(outcomes)
+        return job, outcomes
 
     def _flush(self) -> bool:
         status = self.control.flush_cache()
@@ -162,12 +190,7 @@ class _Bench:
             self.report(Progress("warming up", note=note))
         return status == 200
 
-    def _send(
-        self, traffic: Traffic, processes: int
-    ) -> tuple[list[Result], ServerActivity, list[GpuUse]]:
-        workload, conversations = self.workload, dict(enumerate(traffic.conversations))
-        slots = workload.max_concurrency and workload.streams
-        job = Job(self.handshake.request_format, conversations, slots, workload.request_timeout)
+    def _send(self, job: Job, processes: int) -> tuple[list[Result], ServerActivity, list[GpuUse]]:
         server = ServerMonitor(self.control)
         with (
             profiled(self.target, self.profile, self.report),
@@ -182,6 +205,8 @@ class _Bench:
 
     def _timeline(self, results: list[Result]) -> Timeline:
         outcomes, hidden = [each for r in results for each in r.outcomes], self.target.secrets
+        if not outcomes:
+            raise SettingError("no turn was due before the run's end; raise --duration")
         for outcome in outcomes:
             outcome.error = outcome.error and redact_text(outcome.error, hidden)
         return Timeline(outcomes, self.vocabulary.count if self.vocabulary.has_tokenizer else None)

@@ -51,6 +51,18 @@ _COLUMNS = {
     "TPOT ms": "median_tpot_ms",
     "watts": "gpu_power_w",
 }
+_AGENT_COLUMNS = {
+    "agents": "agents",
+    "in limits": "agents_within_limits",
+    "rate": "request_rate",
+    "turns/s": "turn_throughput",
+    "hits": "cache_hit_rate",
+    "ideal": "ideal_cache_hit_rate",
+    "TTFT ms": "median_ttft_ms",
+    "P90": "p90_ttft_ms",
+    "per user": "median_per_user_decode_throughput",
+    "P10": "p10_per_user_decode_throughput",
+}
 _PLOT_ROWS = 30
 
 
@@ -82,7 +94,7 @@ def describe_warning(warning: RunWarning) -> str:
 def describe_sweep(records: Sequence[RunRecord]) -> str:
     columns = [
         [title, *(_cell(getattr(record, name)) for record in records)]
-        for title, name in _COLUMNS.items()
+        for title, name in (_AGENT_COLUMNS if records[0].agents else _COLUMNS).items()
         if any(getattr(record, name) is not None for record in records)
     ]
     padded = [[cell.rjust(max(map(len, column))) for cell in column] for column in columns]
@@ -129,6 +141,19 @@ def _further(record: RunRecord) -> dict[str, dict[str, Any]]:
             "Per user, with waiting (tok/s)": record.per_user_throughput,
             "Per user, while decoding (tok/s)": record.per_user_decode_throughput,
         },
+        "Agents": {
+            "Agents": record.agents,
+            "Agents within the limits": record.agents_within_limits,
+            "Turns a second": record.turn_throughput,
+            "Cache hit rate (%)": scaled(record.cache_hit_rate, 100),
+            "Ideal cache hit rate (%)": scaled(record.ideal_cache_hit_rate, 100),
+            "P90 TTFT (ms)": record.p90_ttft_ms,
+            "Median decode speed per user (tok/s)": record.median_per_user_decode_throughput,
+            "P10 decode speed per user (tok/s)": record.p10_per_user_decode_throughput,
+            "P1 decode speed per user (tok/s)": record.p1_per_user_decode_throughput,
+        }
+        if record.agents
+        else {},
         "Goodput": {
             "Request goodput (req/s)": record.request_goodput,
             "Output goodput (tok/s)": record.output_goodput,

@@ -41,6 +41,7 @@ class Evidence:
     overhead: int = 0  # tokens that the server's template adds to every prompt
     eos_ignored: bool = True
     skipped: tuple[str, ...] = ()
+    seconds: float = math.inf  # for how long the senders ran
 
 
 class _Finding(NamedTuple):
@@ -52,7 +53,8 @@ class _Finding(NamedTuple):
 def find_warnings(record: RunRecord, run: Evidence) -> list[RunWarning]:
     found = {"failed-requests": _failed_requests(record), "dataset-rows-skipped": _skipped(run)}
     if record.completed:
-        found |= {code: check(record, run) for code, check in _CHECKS.items()}
+        codes = [code for code in _CHECKS if not (run.workload.agentic and code in _WITHOUT_WAITS)]
+        found |= {code: _CHECKS[code](record, run) for code in codes}
     return [
         RunWarning(code, each.message, _rounded(each.evidence), _command(run, each.instead))
         for code, each in found.items()
@@ -212,10 +214,31 @@ def _too_short(record: RunRecord, run: Evidence | None = None) -> _Finding | Non
         return None
     longer = min(math.ceil(prompts * _AMPLE_SECONDS / record.duration), 100_000)
     streams = limit or (None if record.request_rate else prompts)
+    instead: dict[str, Any] = {
+        "num_prompts": max(longer, _ample(record, streams or 0)),
+        "max_concurrency": streams,
+    }
+    if run and (run.workload.seconds or run.workload.agentic):
+        seconds = max(_AMPLE_WAVES * math.ceil(record.duration), _AMPLE_SECONDS)
+        instead = {"duration": seconds, "num_prompts": None}
+        instead |= {"num_turns": None} if run.workload.agentic else {}
     return _Finding(
         f"{cause}, so its start, its end and chance weigh heavily in every figure.",
         {"duration": record.duration, "requests": requests},
-        {"num_prompts": max(longer, _ample(record, streams or 0)), "max_concurrency": streams},
+        instead,
+    )
+
+
+def _ended_early(record: RunRecord, run: Evidence) -> _Finding | None:
+    asked = run.workload.duration
+    if not asked or run.seconds >= 0.9 * asked or record.failed:
+        return None
+    more = math.ceil(1.25 * _conversations(record) * asked / run.seconds)
+    limited = run.workload.agentic and run.workload.num_turns
+    return _Finding(
+        f"The conversations ran out after {run.seconds:.1f} s, before --duration {asked:g}.",
+        {"seconds": run.seconds, "duration": asked},
+        {"num_turns": None} if limited else {"num_prompts": more},
     )
 
 
@@ -230,6 +253,8 @@ def _cache_hits(record: RunRecord, run: Evidence) -> _Finding | None:
     history = sum(spans.get((conversation, turn - 1), 0) for conversation, turn in spans)
     # Allow two more tokens for each prompt, since random prompts can start with the same words.
     meant = run.shared_tokens + history + (run.overhead + 2) * len(spans)
+    if record.ideal_cache_hit_rate is not None:
+        meant = round(record.ideal_cache_hit_rate * inputs) + (run.overhead + 2) * len(spans)
     if cached - meant < 0.1 * inputs:
         return None
     return _Finding(
@@ -336,11 +361,14 @@ _CHECKS: dict[str, Callable[[RunRecord, Evidence], _Finding | None]] = {
     "client-bound": _client_bound,
     "cold-start": _cold_start,
     "too-short": _too_short,
+    "ended-early": _ended_early,
     "cache-hits": _cache_hits,
     "short-outputs": _short_outputs,
     "eager-fallback": _eager_fallback,
     "tokens-estimated": _tokens_estimated,
 }
+# These checks assume a busy slot and requests of one size, so they do not apply to agents.
+_WITHOUT_WAITS = ("rate-limited", "concurrency-not-reached", "server-queueing", "cold-start")
 
 
 def _conversations(record: RunRecord) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 
 from redline.lab.client.progress import Progress, Report, ignore_progress
 from redline.lab.client.target import Target
-from redline.lab.client.workload import Workload
+from redline.lab.client.workload import DEFAULT_AGENTS, Workload
 from redline.spec.errors import SettingError
 
 _MAX_RUNS = 256
@@ -15,6 +15,8 @@ _FAST_TOKEN_SECONDS = 1 / 80
 _LENGTHS = {True: (1024, 256), False: (128, 32)}  # prompt and output, keyed by "is fast"
 _CONCURRENCIES = {True: (1, 8, 64, 256), False: (1, 4, 16)}
 _RUN_SECONDS = 3
+# For --duration: the margin over the probe's speed, a guess at a file's replies, and a limit.
+_SPARE_PROMPTS, _SHORT_REPLY, _MOST_PROMPTS = 2, 64, 100_000
 
 
 @dataclass(frozen=True)
@@ -48,13 +50,17 @@ def plan_sweep(
     """Returns the runs to make. If lengths or loads are open, it times one request first."""
     workloads = request.workloads()
     first = workloads[0]
+    if first.agentic:
+        return _plan_agents(request, report)
     open_lengths = (
         not {"dataset_name", "random_input_len", "random_output_len"} & request.given.keys()
     )
     open_load = not (
         request.concurrencies or request.rates or request.prompt_counts or first.shares_prefixes
     )
-    if not open_lengths and not open_load:
+    # Without a rate, only the server's speed tells how many prompts will last for --duration.
+    open_count = first.duration and not (request.prompt_counts or any(request.rates))
+    if not (open_lengths or open_load or open_count):
         return workloads
 
     from redline.lab.bench.speed_probe import probe_speed
@@ -74,12 +80,43 @@ def plan_sweep(
         limits = tuple(sorted({min(limit, most) for limit in _CONCURRENCIES[fast]}))
         request = replace(request, concurrencies=limits)
         picked.append(f"--max-concurrency {','.join(map(str, limits))}")
-    workloads = request.workloads()
-    if open_load and first.longest[1]:
+    workloads, counts = request.workloads(), []
+    if open_count and first.duration and all(each.max_concurrency for each in workloads):
+        seconds = speed.token_seconds * (workloads[0].longest[1] or _SHORT_REPLY) * first.turns
+        waves = math.ceil(_SPARE_PROMPTS * first.duration / seconds) + 1
+        counts = [min(waves * (each.max_concurrency or 1), _MOST_PROMPTS) for each in workloads]
+    elif open_load and first.longest[1]:
         seconds = speed.token_seconds * workloads[0].longest[1] * first.turns
         waves = 2 ** math.ceil(math.log2(min(max(_RUN_SECONDS / seconds, 4), 64)))
         counts = [max(waves * (each.max_concurrency or 1), 8) for each in workloads]
+    if counts:
         workloads = replace(request, prompt_counts=tuple(counts)).workloads()
         picked.append(f"--num-prompts {','.join(map(str, counts))}")
-    report(Progress("connecting", note=f"Picked {' '.join(picked)}."))
+    _report_picks(picked, report)
     return workloads
+
+
+def _plan_agents(request: SweepRequest, report: Report) -> list[Workload]:
+    """A log is replayed whole. Other conversations go to a few agents, which run together."""
+    from redline.lab.bench.agents.scripts import open_traces
+    from redline.lab.bench.agents.trace_file import trace_paths
+
+    first, picked = request.workloads()[0], []
+    file = open_traces(first) if first.dataset_path else None
+    if file and file.is_log:
+        if not request.prompt_counts:
+            request = replace(request, prompt_counts=(len(file.traces),))
+            picked.append(f"--num-prompts {len(file.traces)}")
+    elif not (request.concurrencies or request.rates or request.prompt_counts):
+        known = len(file.traces) * len(trace_paths(first.dataset_path or "")) if file else math.inf
+        request = replace(request, concurrencies=(int(min(known, DEFAULT_AGENTS)),))
+        picked.append(f"--max-concurrency {request.concurrencies[0]}")
+    if first.seconds and not first.duration:
+        picked.append(f"--duration {first.seconds:g}")
+    _report_picks(picked, report)
+    return request.workloads()
+
+
+def _report_picks(flags: list[str], report: Report) -> None:
+    if flags:
+        report(Progress("connecting", note=f"Picked {' '.join(flags)}."))

@@ -12,8 +12,10 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from redline.lab.bench.agents.scripts import open_traces, write_scripts
 from redline.lab.bench.dataset_file import Exchange, Message, Sample, read_dataset, text_of
 from redline.lab.client.handshake import Handshake
+from redline.lab.client.history import Speller
 from redline.lab.client.request_format import Conversation, Prompt, Turn
 from redline.lab.client.vocabulary import Vocabulary, common_length
 from redline.lab.client.workload import Workload
@@ -21,25 +23,41 @@ from redline.spec.errors import SettingError
 
 _DEFAULT_OUTPUT_TOKENS = 256
 _WARMUP_REQUESTS = _WARMUP_OUTPUT_TOKENS = 32
+_WARMUP_AGENT_TOKENS = 256
 
 
 class Traffic(NamedTuple):
     conversations: list[Conversation]
     shared_tokens: int  # tokens of first turns that are intended to hit the prefix cache
     skipped: list[str]  # messages about the rows of a file that were left out
+    speller: Speller | None = None
+    started: int = 0  # so many conversations have their first turn sent before the clock starts
+
+
+def check_dataset(workload: Workload) -> None:
+    """Reads the workload's file, so that a bad one is reported before a server is used."""
+    if workload.from_file:
+        read_dataset(workload.dataset_path or "")
+    elif workload.agentic and workload.dataset_path:
+        open_traces(workload)
 
 
 def generate_traffic(
     workload: Workload, handshake: Handshake, vocabulary: Vocabulary, salt: int, context: int | None
 ) -> Traffic:
     source = _Source(workload, handshake, vocabulary, context, str(salt))
-    conversations = source.generate(workload.conversations)
+    if workload.agentic:
+        traffic = source.agents()
+    else:
+        made = source.generate(workload.conversations)
+        traffic = Traffic(made, _shared_tokens(made), source.skipped)
+    conversations = traffic.conversations
     rng = random.Random(f"arrivals {workload.seed}")
     if rate := workload.request_rate:
         gaps = (rng.expovariate(rate) for _ in conversations)
         times = itertools.accumulate(gaps, initial=0.0)
         conversations = [replace(c, arrival=t) for c, t in zip(conversations, times, strict=False)]
-    return Traffic(conversations, _shared_tokens(conversations), source.skipped)
+    return traffic._replace(conversations=conversations)
 
 
 def generate_warmup(
@@ -48,6 +66,9 @@ def generate_warmup(
     """Returns requests like the run's first ones, but with other words and short outputs."""
     count = workload.warmup_requests
     count = min(workload.streams, _WARMUP_REQUESTS) if count is None else count
+    if workload.agentic:  # whole contexts would take minutes, and fill the server's cache
+        length = min(_WARMUP_AGENT_TOKENS, (context or _WARMUP_AGENT_TOKENS) // 4)
+        workload = Workload(random_input_len=length, random_output_len=length, seed=workload.seed)
     source = _Source(workload, handshake, vocabulary, context, f"warm-up-{salt}")
     conversations = []
     for each in source.generate(count):
@@ -91,6 +112,12 @@ class _Source:
                 for _ in range(count)
             ]
         return self._with_adapters(made) if workload.lora_name else made
+
+    def agents(self) -> Traffic:
+        made, started, skipped = write_scripts(self._workload, self._context)
+        made = self._with_adapters(made) if self._workload.lora_name else made
+        speller = self._vocabulary.speller(self._words, self._handshake.ids, self._handshake.scale)
+        return Traffic(made, 0, skipped, speller, started)
 
     def _length(self, most: int, ratio: float) -> int:
         return self._shapes.randint(max(int(most * ratio), 1), most)

@@ -115,13 +115,19 @@ def _backends(target: Target, facts: ServerFacts, workload: Workload, ids: bool)
             raise SettingError(
                 f"--backend {target.backend} cannot take {cause}; try sglang or vllm"
             )
-    elif workload.turns > 1 or workload.dataset_name == "openai":
+    elif _prefers_chat(workload):
         names.sort(key=lambda name: BACKENDS[name] != "chat")
     if not (target.served_model_name or target.model or facts.models or facts.model_path):
         names = [name for name in names if BACKENDS[name] == "generate"]
         if not names or (facts.info is None and not target.backend):
             raise SettingError(f"{target.base_url}/v1/models names no model; give --model")
     return names
+
+
+def _prefers_chat(workload: Workload) -> bool:
+    if workload.agentic:  # a trace does not say where its messages begin
+        return not workload.dataset_path
+    return workload.turns > 1 or workload.dataset_name == "openai"
 
 
 def _request_format(
@@ -173,7 +179,7 @@ def _calibrate(
     """Fits `overhead` and `scale` to the server's counts for a short and a longer prompt."""
     if short.error or not short.prompt_tokens:
         return candidate
-    length = min(max(workload.longest[0] // 8, 9), 129)
+    length = 129 if workload.agentic else min(max(workload.longest[0] // 8, 9), 129)
     long = send_probe(candidate, workload, vocabulary, length)
     scale = ((long.prompt_tokens or 0) - short.prompt_tokens) / (length - 1)
     if long.error or not 0.5 <= scale <= 8:

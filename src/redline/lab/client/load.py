@@ -1,6 +1,7 @@
 """The load generator: sends conversations from one event loop, and times each reply's tokens."""
 
 import asyncio
+import math
 from array import array
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -9,8 +10,9 @@ from time import monotonic, process_time
 import msgspec
 
 from redline.lab.client.connection import Endpoint, Exchange
+from redline.lab.client.history import History, Speller
 from redline.lab.client.progress import Progress
-from redline.lab.client.request_format import Conversation, RequestFormat, continued
+from redline.lab.client.request_format import Conversation, RequestFormat, Turn
 
 # Each pass of the event loop opens at most so many connections. Otherwise a burst of new requests
 # would delay the timestamps of the running streams.
@@ -21,6 +23,9 @@ _SILENCE_SECONDS = 600
 _MAX_EXTRA_TOKENS = 65536
 _NOT_SENT = "not sent: "
 
+# The way to a sub-agent: at each level, a turn, and a place among that turn's sub-agents.
+_Path = tuple[tuple[int, int], ...]
+
 
 class Job(msgspec.Struct, frozen=True):
     """The work of one load generator."""
@@ -29,6 +34,11 @@ class Job(msgspec.Struct, frozen=True):
     conversations: dict[int, Conversation]  # keyed by index in the run, in order of arrival
     slots: int | None = None  # the most conversations in flight; None means no limit
     timeout: float | None = None  # seconds, for each request
+    duration: float | None = None  # seconds after which no turn is sent; those in flight finish
+    speller: Speller | None = None
+    # If this is set, conversations go on from where an earlier job left them, and the result says
+    # where this one did.
+    histories: dict[int, History] | None = None
 
 
 class Outcome(msgspec.Struct, kw_only=True):
@@ -39,6 +49,7 @@ class Outcome(msgspec.Struct, kw_only=True):
 
     conversation: int
     turn: int
+    subagent: _Path = ()
     due: float  # when it would have been sent if a slot had been free
     sent: float
     ended: float
@@ -64,24 +75,31 @@ class Result(msgspec.Struct, frozen=True):
     """All outcomes of one load generator, with figures that show whether it kept up."""
 
     outcomes: list[Outcome]
+    start: float
     seconds: float
     cpu_seconds: float
     lag: float  # seconds that a ready socket waited to be read, averaged over the run
+    histories: dict[int, History]  # of the conversations in which no turn has failed
 
 
 class LoadGenerator:
     """Runs one `Job` on one event loop.
 
-    `senders.py` starts one in each sender process. It gives every turn exactly one `Outcome`, even
-    a turn that was never sent. Nothing here may block: a pause of the loop would be measured as the
-    server's latency.
+    `senders.py` starts one in each sender process. A failed turn ends its conversation, whose
+    later turns then fail as not sent, unless the job has a duration. Nothing here may block: a
+    pause of the loop would be measured as the server's latency.
     """
 
     def __init__(self, job: Job, report: Callable[[Progress], None]) -> None:
         self._job = job
         self._report = report
         self._endpoint = Endpoint(job.request_format)
-        self._total = sum(len(each.turns) for each in job.conversations.values())
+        self._histories = dict(job.histories or {})
+        self._total = sum(
+            turn.requests
+            for index, each in job.conversations.items()
+            for turn in each.turns[self._histories.get(index, History()).turns :]
+        )
         self._outcomes: list[Outcome] = []
         # Each request in flight maps to the time when it was sent, and its max_tokens.
         self._in_flight: dict[Exchange, tuple[float, int]] = {}
@@ -96,6 +114,7 @@ class LoadGenerator:
         """Starts at `start`, a time of `monotonic` that all sender processes share."""
         await asyncio.sleep(start - monotonic())
         self._start, cpu = start, process_time()
+        self._deadline = start + (self._job.duration or math.inf)
         pending = iter(self._job.conversations.items())
         async with asyncio.TaskGroup() as outer:
             ticker = outer.create_task(self._tick())
@@ -105,60 +124,113 @@ class LoadGenerator:
                         group.create_task(self._fill_slot(pending))
                 else:
                     for index, conversation in pending:
-                        await self._arrival(conversation)
-                        group.create_task(self._run_conversation(index, conversation))
+                        if not await self._wait_until(start + conversation.arrival):
+                            break
+                        group.create_task(self._run_agent(index, conversation))
             ticker.cancel()
         seconds = max(monotonic() - start, 1e-9)
         self._report(self._progress())
-        return Result(self._outcomes, seconds, process_time() - cpu, self._lateness / seconds)
+        cpu, lag = process_time() - cpu, self._lateness / seconds
+        return Result(self._outcomes, start, seconds, cpu, lag, self._histories)
 
     async def _fill_slot(self, pending: Iterator[tuple[int, Conversation]]) -> None:
         for index, conversation in pending:
-            await self._arrival(conversation)
-            await self._run_conversation(index, conversation)
+            if not await self._wait_until(self._start + conversation.arrival):
+                return
+            await self._run_agent(index, conversation)
 
-    async def _arrival(self, conversation: Conversation) -> None:
-        if (wait := self._start + conversation.arrival - monotonic()) > 0 and not self._given_up:
+    async def _wait_until(self, due: float) -> bool:
+        """Returns whether a turn may still be sent."""
+        if (wait := min(due, self._deadline) - monotonic()) > 0 and not self._given_up:
             await asyncio.sleep(wait)
+        return max(due, monotonic()) < self._deadline
 
-    async def _run_conversation(self, index: int, conversation: Conversation) -> None:
-        request_format, due = self._job.request_format, self._start + conversation.arrival
-        prompt, estimate, reply = conversation.turns[0].prompt, 0, None
-        for number, turn in enumerate(conversation.turns):
-            await self._wait_to_connect()
-            if reply is not None:
-                prompt = continued(request_format.api, prompt, reply.text, reply.ids, turn.prompt)
-            estimate += turn.prompt_tokens
-            body = request_format.body(prompt, turn.max_tokens, conversation.fields)
-            exchange = self._endpoint.prepare(body, conversation.routing_key)
-            sent = monotonic()
-            if self._given_up or (reply is not None and reply.error):
+    async def _run_agent(self, index: int, conversation: Conversation) -> None:
+        history = self._histories.pop(index, None) or History()
+        due = self._start + conversation.arrival
+        intact = await self._run_conversation(index, (), conversation, history, due)
+        if intact and self._job.histories is not None:
+            self._histories[index] = history
+
+    async def _run_conversation(
+        self, index: int, path: _Path, conversation: Conversation, history: History, due: float
+    ) -> bool:
+        """Sends the turns that `history` lacks. Returns False if one of them failed."""
+        for number in range(history.turns, len(conversation.turns)):
+            turn = conversation.turns[number]
+            if turn.subagents:
+                async with asyncio.TaskGroup() as group:
+                    for place, each in enumerate(turn.subagents):
+                        below = (*path, (number, place))
+                        group.create_task(
+                            self._run_conversation(index, below, each, History(), due)
+                        )
+            if turn.subagents or turn.wait:
+                due = monotonic() + turn.wait
+            if not await self._wait_until(due):
+                break
+            if self._given_up:
+                self._give_up(index, path, conversation.turns, number, "the server fell silent")
+                return False
+            outcome = await self._send(index, path, conversation, history, due)
+            if outcome.error:
                 cause = "the server fell silent" if self._given_up else "an earlier turn failed"
-                exchange.abandon(_NOT_SENT + cause)
-            else:
-                self._in_flight[exchange] = sent, turn.max_tokens
-                await self._endpoint.complete(exchange)
-                del self._in_flight[exchange]
-            reply = exchange.reply
+                self._give_up(index, path, conversation.turns, number + 1, cause)
+                return False
+            due = outcome.ended
+        return True
+
+    async def _send(
+        self, index: int, path: _Path, conversation: Conversation, history: History, due: float
+    ) -> Outcome:
+        request_format, turn = self._job.request_format, conversation.turns[history.turns]
+        await self._wait_to_connect()
+        prompt = history.add_turn(turn, request_format.api, self._job.speller)
+        body = request_format.body(prompt, turn.max_tokens, conversation.fields)
+        exchange = self._endpoint.prepare(body, conversation.routing_key)
+        sent = monotonic()
+        self._in_flight[exchange] = sent, turn.max_tokens
+        await self._endpoint.complete(exchange)
+        del self._in_flight[exchange]
+        reply = exchange.reply
+        outcome = Outcome(
+            conversation=index,
+            turn=history.turns,
+            subagent=path,
+            due=due,
+            sent=sent,
+            ended=monotonic() if reply.error else reply.ended,
+            max_tokens=turn.max_tokens,
+            prompt_estimate=history.tokens,
+            error=reply.error,
+            status=exchange.status,
+            prompt_tokens=reply.usage.prompt_tokens,
+            output_tokens=reply.tokens or None,
+            cached_tokens=reply.cached_tokens,
+            arrivals=reply.arrivals,
+            counts=reply.counts,
+            text=reply.text,
+        )
+        self._keep(outcome, _tokens_in(exchange))
+        history.add_reply(outcome.text, reply.ids, _tokens_in(exchange))
+        return outcome
+
+    def _give_up(self, index: int, path: _Path, turns: list[Turn], first: int, cause: str) -> None:
+        """Fails the turns from `first` on. A job with a duration has more than it means to send."""
+        now = monotonic()
+        for number, turn in enumerate([] if self._job.duration else turns[first:], first):
             outcome = Outcome(
                 conversation=index,
                 turn=number,
-                due=due,
-                sent=sent,
-                ended=monotonic() if reply.error else reply.ended,
+                subagent=path,
+                due=now,
+                sent=now,
+                ended=now,
                 max_tokens=turn.max_tokens,
-                prompt_estimate=estimate,
-                error=reply.error,
-                status=exchange.status,
-                prompt_tokens=reply.usage.prompt_tokens,
-                output_tokens=reply.tokens or None,
-                cached_tokens=reply.cached_tokens,
-                arrivals=reply.arrivals,
-                counts=reply.counts,
-                text=reply.text,
+                prompt_estimate=turn.prompt_tokens,
+                error=_NOT_SENT + cause,
             )
-            self._keep(outcome, _tokens_in(exchange))
-            due, estimate = outcome.ended, estimate + _tokens_in(exchange)
+            self._keep(outcome, 0)
 
     def _keep(self, outcome: Outcome, tokens: int) -> None:
         # A request may have passed a limit and ended between two ticks, so check it once more.
@@ -225,7 +297,8 @@ class LoadGenerator:
     def _progress(self) -> Progress:
         tokens = self._tokens + sum(map(_tokens_in, self._in_flight))
         done, in_flight = len(self._outcomes), len(self._in_flight)
-        return Progress("running", done, self._total, self._failed, in_flight, tokens)
+        total = 0 if self._job.duration else self._total
+        return Progress("running", done, total, self._failed, in_flight, tokens)
 
 
 def _tokens_in(exchange: Exchange) -> int:

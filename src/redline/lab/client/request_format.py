@@ -1,6 +1,6 @@
 """Conversations to send, and how a turn becomes the JSON body that one server accepts."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -21,10 +21,27 @@ _SAMPLING = (
 Prompt = str | list[int] | list[dict[str, Any]]  # text, token ids or messages
 
 
+class Block(NamedTuple):
+    """Random tokens that the sender makes from `key`. Prompts share a prefix by sharing keys."""
+
+    key: str
+    tokens: int
+
+
 class Turn(msgspec.Struct, frozen=True):
     prompt: Prompt  # only what this turn adds to the conversation
-    prompt_tokens: int  # as the client counts them
+    prompt_tokens: int  # as the client counts them; with `kept`, those of the whole prompt
     max_tokens: int
+    wait: float = 0.0  # seconds before it is sent
+    blocks: list[Block] = []  # these stand for `prompt` if the job has a `Speller`
+    # If this is set, the turn replaces the history. Its blocks follow so many of those that made up
+    # the last such turn's prompt.
+    kept: int | None = None
+    subagents: list["Conversation"] = []  # these run together, and end before the wait begins
+
+    @property
+    def requests(self) -> int:
+        return 1 + sum(turn.requests for each in self.subagents for turn in each.turns)
 
 
 class Conversation(msgspec.Struct, frozen=True):

@@ -145,7 +145,8 @@ def _shares(job: Job, processes: int) -> Iterator[Job]:
     for rank in range(processes):
         own = {k: each for k, each in job.conversations.items() if k % slots % processes == rank}
         own_slots = job.slots and len(range(rank, slots, processes))
-        yield msgspec.structs.replace(job, conversations=own, slots=own_slots)
+        histories = job.histories and {k: each for k, each in job.histories.items() if k in own}
+        yield msgspec.structs.replace(job, conversations=own, slots=own_slots, histories=histories)
 
 
 def _collect(pipes: list[Connection], report: Report) -> list[Result]:

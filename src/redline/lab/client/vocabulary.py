@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from redline.lab.client.history import TABLE_SIZE, Speller
 from redline.lab.client.model_files import fetch_tokenizer, local_folder
 from redline.lab.client.server_facts import ServerFacts
 from redline.lab.client.target import Target
@@ -96,6 +97,14 @@ class Vocabulary:
 
     def ids(self, rng: random.Random, tokens: int) -> list[int]:
         return rng.choices(self.id_pool, k=tokens)
+
+    def speller(self, rng: random.Random, ids: bool, scale: float = 1.0) -> Speller:
+        """The server counts `scale` tokens for each of ours."""
+        if ids:
+            return Speller(self.ids(rng, TABLE_SIZE))
+        if not self._whole_words:
+            scale *= self.count("".join(self._words)) / len(self._words)
+        return Speller(rng.choices(self._words, k=TABLE_SIZE), scale)
 
     def count(self, text: str) -> int:
         """Returns a text's length in tokens, which is an estimate if there is no tokenizer."""

@@ -29,12 +29,21 @@ _SHARED_PREFIX = (
     "gsp_send_routing_key",
     "tokenize_prompt",
 )
+_AGENTIC = (
+    "dataset_path",
+    "agentic_length_scale",
+    "agentic_wait_scale",
+    "agentic_max_context",
+    "agentic_max_wait",
+    "tokenize_prompt",
+)
 # For each dataset, these are the fields of `Workload` that it reads and some other dataset ignores.
 DATASETS: dict[str, tuple[str, ...]] = {
     "random": _RANDOM,
     "random-ids": _RANDOM,
     "multi-turn": _RANDOM,
     "generated-shared-prefix": _SHARED_PREFIX,
+    "agentic": _AGENTIC,
     "sharegpt": _FILE,
     "custom": _FILE,
     "openai": _FILE,
@@ -42,11 +51,11 @@ DATASETS: dict[str, tuple[str, ...]] = {
 
 MAX_STREAMS = 60_000  # one client has about so many ports for one server address
 MAX_PROCESSES = 256
-_MAX_REQUESTS = 1_000_000
+MAX_REQUESTS = 1_000_000
 _MAX_LENGTH = 2**24
 _MAX_TOKENS = 2**30
 _RANGES: dict[str, tuple[float, float]] = {
-    "num_prompts": (1, _MAX_REQUESTS),
+    "num_prompts": (1, MAX_REQUESTS),
     "max_concurrency": (1, MAX_STREAMS),
     "request_rate": (1e-4, 1e9),
     "num_turns": (1, 1000),
@@ -54,20 +63,26 @@ _RANGES: dict[str, tuple[float, float]] = {
     "random_input_len": (1, _MAX_LENGTH),
     "random_output_len": (1, _MAX_LENGTH),
     "random_range_ratio": (0, 1),
-    "gsp_num_groups": (1, _MAX_REQUESTS),
-    "gsp_prompts_per_group": (1, _MAX_REQUESTS),
+    "gsp_num_groups": (1, MAX_REQUESTS),
+    "gsp_prompts_per_group": (1, MAX_REQUESTS),
     "gsp_system_prompt_len": (1, _MAX_LENGTH),
     "gsp_question_len": (1, _MAX_LENGTH),
     "gsp_output_len": (1, _MAX_LENGTH),
     "gsp_range_ratio": (0, 1),
     "sharegpt_output_len": (1, _MAX_LENGTH),
     "sharegpt_context_len": (2, _MAX_LENGTH),
+    "agentic_length_scale": (0.001, 10),
+    "agentic_wait_scale": (0, 1000),
+    "agentic_max_context": (2, _MAX_LENGTH),
+    "agentic_max_wait": (0, 10**6),
+    "duration": (0.1, 10**6),
     "lora_zipf_alpha": (1, 1000),
     "warmup_requests": (0, 10_000),
     "request_timeout": (0.001, 1e6),
 }
 _LATENCIES = ("ttft", "tpot", "e2el")
 _WAVES, _FEWEST_PROMPTS, _ARRIVAL_SECONDS = 4, 16, 30
+DEFAULT_AGENTS, _AGENT_SECONDS = 8, 120
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +97,7 @@ class Workload:
     max_concurrency: int | None = None
     request_rate: float | None = None  # arrivals a second; None sends without pauses
     num_turns: int | None = None  # `turns` gives the default
+    duration: float | None = None  # `seconds` gives the default
     seed: int = 1  # fixes the lengths, the order and the arrival times
 
     random_input_len: int = 1024
@@ -97,6 +113,11 @@ class Workload:
     gsp_range_ratio: float = 1.0
     gsp_ordered: bool = False
     gsp_send_routing_key: bool = False
+
+    agentic_length_scale: float = 1.0
+    agentic_wait_scale: float = 1.0
+    agentic_max_context: int | None = None
+    agentic_max_wait: float = 300.0  # seconds
 
     dataset_path: str | None = None
     sharegpt_output_len: int | None = None
@@ -138,15 +159,26 @@ class Workload:
                 f"--dataset-name {self.dataset_name} needs --dataset-path; nothing is downloaded"
             )
         requests = self.conversations * self.turns
-        if requests > _MAX_REQUESTS or requests * sum(self.longest) > _MAX_TOKENS:
+        if requests > MAX_REQUESTS or requests * sum(self.longest) > _MAX_TOKENS:
             raise SettingError(
-                f"a run may hold {_MAX_REQUESTS:,} requests and {_MAX_TOKENS:,} tokens; "
+                f"a run may hold {MAX_REQUESTS:,} requests and {_MAX_TOKENS:,} tokens; "
                 "lower --num-prompts or the lengths"
             )
 
     @property
     def from_file(self) -> bool:
+        """Whether the prompts are a file's text. A trace has none."""
         return DATASETS[self.dataset_name] is _FILE
+
+    @property
+    def agentic(self) -> bool:
+        return DATASETS[self.dataset_name] is _AGENTIC
+
+    @property
+    def seconds(self) -> float | None:
+        """For how long turns are sent. Drawn agents never finish, so they need some limit."""
+        endless = self.agentic and not (self.dataset_path or self.num_turns)
+        return self.duration or (_AGENT_SECONDS if endless else None)
 
     @property
     def shares_prefixes(self) -> bool:
@@ -162,6 +194,11 @@ class Workload:
             return self.num_prompts
         if self.shares_prefixes:
             return self.gsp_num_groups * self.gsp_prompts_per_group
+        if self.request_rate and self.seconds:  # a Poisson process seldom brings more than these
+            expected = self.request_rate * self.seconds
+            return math.ceil(expected + 4 * math.sqrt(expected) + 4)
+        if self.agentic and not self.request_rate:
+            return self.max_concurrency or DEFAULT_AGENTS
         if self.request_rate:
             return max(
                 _FEWEST_PROMPTS, min(math.ceil(self.request_rate * _ARRIVAL_SECONDS), 10_000)
@@ -175,9 +212,11 @@ class Workload:
 
     @property
     def longest(self) -> tuple[int, int]:
-        """The most prompt tokens and output tokens of a first turn, or 0 where a file decides."""
+        """The most prompt tokens and output tokens of a first turn, or 0 where they are open."""
         if self.from_file:
             return 0, self.sharegpt_output_len or 0
+        if self.agentic:
+            return 0, 0
         if self.shares_prefixes:
             return self.gsp_system_prompt_len + self.gsp_question_len, self.gsp_output_len
         return self.random_input_len, self.random_output_len
@@ -192,7 +231,11 @@ class Workload:
 
     def describe(self) -> dict[str, Any]:
         """The fields in effect, for a record. The seed is left out, since it has its own key."""
-        values = asdict(self) | {"num_prompts": self.conversations, "num_turns": self.turns}
+        values = asdict(self) | {"num_prompts": self.conversations, "duration": self.seconds}
+        if not self.agentic:
+            values["num_turns"] = self.turns
+        if not self.seconds:  # the run then counts as a repeat of one from before this key
+            del values["duration"]
         return redact({k: v for k, v in values.items() if self.reads(k) and k != "seed"})
 
 

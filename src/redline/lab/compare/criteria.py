@@ -29,10 +29,14 @@ METRICS = {
     "input_throughput": Metric("Input throughput", "tok/s", follows_arrivals=True),
     "total_throughput": Metric("Total throughput", "tok/s", follows_arrivals=True),
     "request_throughput": Metric("Request throughput", "req/s", follows_arrivals=True),
+    "turn_throughput": Metric("Turn throughput", "turns/s", follows_arrivals=True),
+    "cache_hit_rate": Metric("Cache hit rate", "of 1"),
     "output_goodput": Metric("Output goodput", "tok/s"),
     "request_goodput": Metric("Request goodput", "req/s"),
     "per_user_throughput": Metric("Speed per user", "tok/s"),
     "per_user_decode_throughput": Metric("Decode speed per user", "tok/s"),
+    "median_per_user_decode_throughput": Metric("Median decode speed", "tok/s"),
+    "p10_per_user_decode_throughput": Metric("P10 decode speed", "tok/s"),
     "output_tokens_per_joule": Metric("Energy efficiency", "tok/J"),
 } | {
     f"{statistic}_{name}_ms": Metric(f"{statistic.capitalize()} {title}", "ms", False)
@@ -47,6 +51,14 @@ DEFAULT_METRICS = (
     "median_itl_ms",
     "p99_itl_ms",
     "mean_e2e_latency_ms",
+)
+AGENT_METRICS = (
+    "turn_throughput",
+    "median_ttft_ms",
+    "p90_ttft_ms",
+    "median_per_user_decode_throughput",
+    "p10_per_user_decode_throughput",
+    "cache_hit_rate",
 )
 
 

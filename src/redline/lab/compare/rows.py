@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from redline.lab.compare.criteria import DEFAULT_METRICS, METRICS, Criteria
+from redline.lab.compare.criteria import AGENT_METRICS, DEFAULT_METRICS, METRICS, Criteria
 from redline.lab.compare.intervals import Verdict, judge, paired_change, unpaired_change
 from redline.lab.compare.runs.cases import Case, Load, measure
 from redline.lab.compare.runs.stamp import stamp_of
@@ -115,6 +115,8 @@ def _metrics(match: Match, criteria: Criteria) -> list[str]:
 
     if criteria.metrics:
         return [name for i, name in enumerate(criteria.metrics) if not i or known(name)]
+    if known(AGENT_METRICS[0]):
+        return list(filter(known, AGENT_METRICS))
     # Old versions of bench_serving stored only the medians of some metrics.
     names = [name if known(name) else name.replace("mean", "median") for name in DEFAULT_METRICS]
     names = list(filter(known, names)) or [DEFAULT_METRICS[0]]

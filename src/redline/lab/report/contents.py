@@ -22,6 +22,7 @@ from redline.spec.errors import SettingError
 
 _MAX_SERIES = 200
 _SUMMARY = {
+    "turn_throughput": "Turns/s",
     "output_throughput": "Output tok/s",
     "per_user_throughput": "Per user tok/s",
     "median_ttft_ms": "TTFT p50",
@@ -33,6 +34,9 @@ _SUMMARY = {
     "median_e2e_latency_ms": "E2E p50",
     "p99_e2e_latency_ms": "E2E p99",
     "output_goodput": "Goodput tok/s",
+    "agents_within_limits": "Agents in limits",
+    "cache_hit_rate": "Cache hits",
+    "ideal_cache_hit_rate": "Ideal hits",
     "gpu_power_w": "GPU W",
     "floor_share": "Share of floor",
 }
@@ -198,6 +202,8 @@ def _typical_run(case: Case) -> RunRecord:
 
 
 def _cell(name: str, value: float | None) -> str:
+    if value and name.endswith("hit_rate"):
+        return f"{value:.1%}"
     return f"{value:.0%}" if value and name == "floor_share" else figure(value)
 
 

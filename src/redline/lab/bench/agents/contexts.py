@@ -1,0 +1,26 @@
+"""Has the server read the agents' first contexts, before the clock starts."""
+
+from msgspec.structs import replace
+
+from redline.lab.client.load import Job, Outcome
+from redline.lab.client.progress import Report
+from redline.lab.client.senders import run_here
+
+_AT_ONCE = 2  # for each replica: one is being read, and one is on its way
+
+
+def read_contexts(job: Job, count: int, replicas: int, report: Report) -> tuple[Job, list[Outcome]]:
+    """Sends the first turn of the first `count` conversations, where that has not been done.
+
+    Returns a job that goes on from there, and the outcomes. A conversation whose turn failed will
+    start from its beginning, and so will one that has no other turn.
+    """
+    histories = job.histories or {}
+    firsts = {
+        index: replace(each, turns=each.turns[:1])
+        for index, each in job.conversations.items()
+        if index < count and index not in histories and len(each.turns) > 1
+    }
+    first = Job(job.request_format, firsts, _AT_ONCE * replicas, speller=job.speller, histories={})
+    result = run_here(first, lambda progress: report(progress._replace(stage="reading contexts")))
+    return replace(job, histories=histories | result.histories), result.outcomes
