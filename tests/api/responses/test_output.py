@@ -101,6 +101,7 @@ def test_reasoning_goes_where_the_client_looks_and_comes_back_from_there(server,
         respond(server.http, input=["Hi", {"type": "reasoning", kept: reasoning[kept]}, message])
         assert prompt_of(server)["messages"][1]["reasoning_content"] == "Hm, é."
     say(server, "Hm.</think>Yes.")
+    assert respond(server.http, stream, store=False)["output"][0]["encrypted_content"]
     assert len(respond(server.http, stream, include_reasoning=False)["output"]) == 1
 
 

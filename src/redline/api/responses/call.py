@@ -70,7 +70,8 @@ class ResponsesCall:
                 targets=request.toolbox.targets(),
                 hides_reasoning=hides_reasoning(given),
                 summarizes=summary not in (None, "none"),
-                packs_reasoning=_PACKED_REASONING in included,
+                # The AI SDK drops reasoning that it can neither send nor name.
+                packs_reasoning=_PACKED_REASONING in included or not given.flag("store", True),
                 logprobs=logprobs.entries,
             )
         )
