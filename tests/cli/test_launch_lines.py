@@ -13,8 +13,8 @@ from redline.spec.model_config import read_shape
 from redline.spec.settings.declaration import flag
 from redline.spec.settings.foreign import FLAGS, VARIABLES, read_variables
 from redline.spec.settings.resolve import resolve
+from redline.spec.settings.spellings import NAMES
 from redline.spec.settings.table import TABLE
-from redline.spec.settings.validation import NAMES
 
 OLDER = """--tp 1 --ep 1 --trust-remote-code --mem-fraction-static 0.8 --attention-backend fa3
     --nsa-decode-backend trtllm --cuda-graph-max-bs 8 --cuda-graph-bs 1 2 4 --disable-cuda-graph
@@ -72,11 +72,14 @@ def test_every_flag_and_variable_of_the_protocol_is_known(shared_configs):
     assert len(names) > 70 and names <= set(NAMES) and variables <= set(VARIABLES)
 
 
-def test_each_of_sglangs_other_flags_is_reported_or_stops_the_launch(settle):
+def test_each_of_the_other_engines_flags_is_reported_or_stops_the_launch(settle):
     assert not set(FLAGS) & {alias for name in TABLE for alias in (name, *TABLE[name].aliases)}
-    lines = {n: flag(n) + " 7" * (entry.takes != "nothing") for n, entry in FLAGS.items()}
+    lines = {
+        name: flag(name, not entry.in_effect) if entry.takes == "nothing" else f"{flag(name)} 7"
+        for name, entry in FLAGS.items()
+    }
     for name in filter(lambda name: FLAGS[name].stops, FLAGS):
-        with pytest.raises(SettingError, match=f"{flag(name)}.* is not supported: ."):
+        with pytest.raises(SettingError, match=f"{lines[name].split()[0]}.* is not supported: ."):
             parse(lines.pop(name))
     assert ignored(settle(" ".join(lines.values()))) == set(lines)
 
@@ -89,7 +92,7 @@ def test_a_prefix_means_its_flag_or_is_refused_as_ambiguous():
     for name in rng.sample(switches, 20):
         start = name[: rng.randint(len(name) - 3, len(name))]
         if len({main for alias, main in NAMES.items() if alias.startswith(start)}) == 1:
-            assert parse(flag(start)) == {name: True}
+            assert parse(flag(start))[name] is True
     assert parse("--cuda-graph 8 --tensor 1") == {"cuda_graph_max_bs": 8, "tp_size": 1}
     with pytest.raises(SettingError, match=r"--hicache is ambiguous: .*--hicache-ratio, "):
         parse("--hicache=1")

@@ -145,7 +145,7 @@ class _Routes:
         self._read = BodyReader(admission).read
         self._grammars = GrammarChecker()
         self._pacer = ReplyPacer(core)
-        self._card = {
+        card = {
             "id": launch.settings.served_model_name,
             "object": "model",
             "created": int(time.time()),
@@ -154,6 +154,8 @@ class _Routes:
             "parent": None,
             "max_model_len": processor.max_length,
         }
+        names = launch.settings.served_model_name, *(launch.settings.served_model_aliases or ())
+        self._cards = {name: card | {"id": name} for name in names}
 
     def textual(
         self, answer: Callable[[Any, InputProcessor], Any], added: _AddedBytes | None = None
@@ -216,13 +218,13 @@ class _Routes:
         return generate
 
     async def models(self, request: web.Request) -> web.Response:
-        return json_response({"object": "list", "data": [self._card]})
+        return json_response({"object": "list", "data": list(self._cards.values())})
 
     async def model(self, request: web.Request) -> web.Response:
-        if request.match_info["name"] != self._card["id"]:
-            problem = f"model: this server has only {self._card['id']}"
+        if (name := request.match_info["name"]) not in self._cards:
+            problem = f"model: this server has only {', '.join(self._cards)}"
             return json_response(OPENAI.error(404, problem, "model"), 404)
-        return json_response(self._card)
+        return json_response(self._cards[name])
 
     async def health(self, request: web.Request) -> web.Response:
         self._admission.check_open()

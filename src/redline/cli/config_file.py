@@ -6,24 +6,24 @@ from typing import Any
 import yaml
 
 from redline.spec.errors import SettingError
-from redline.spec.settings.foreign import FLAGS
-from redline.spec.settings.kinds import Amount, Integer, JsonObject, Seconds, Share, Switch
-from redline.spec.settings.table import TABLE
-from redline.spec.settings.validation import NAMES, validate
+from redline.spec.settings.kinds import from_text
+from redline.spec.settings.spellings import NAMES, NEGATIONS, kind_of
+from redline.spec.settings.validation import BadSettingsError, check
 
 MAX_BYTES = 2**20
 _MAX_DEPTH = 32
-_WORDS = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "no", "off"), False)
 
 
 def read_config(path: str) -> dict[str, Any]:
-    """Returns the file's settings under their main names. Raises SettingError."""
+    """Returns the file's settings under their main names. Raises BadSettingsError."""
     try:
         with Path(path).expanduser().open("rb") as file:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise SettingError(f"the limit is {MAX_BYTES} bytes")
         return _settings(data)
+    except BadSettingsError as error:
+        raise BadSettingsError(*(f"--config {path}: {text}" for text in error.problems)) from None
     except OSError as error:
         problem = error.strerror
     except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold a key
@@ -33,7 +33,7 @@ def read_config(path: str) -> dict[str, Any]:
         problem = "not text; save it as UTF-8"
     except (SettingError, ValueError) as error:
         problem = str(error)
-    raise SettingError(f"--config {path}: {problem}")
+    raise BadSettingsError(f"--config {path}: {problem}")
 
 
 def _settings(data: bytes) -> dict[str, Any]:
@@ -44,17 +44,24 @@ def _settings(data: bytes) -> dict[str, Any]:
         return {}
     if not isinstance(root, yaml.MappingNode):
         raise SettingError("must hold lines like `port: 30000`")
-    found: dict[str, Any] = {}
+    given: dict[str, object] = {}
+    lines: dict[str, int] = {}
+    problems: list[tuple[int, str]] = []
     for key, node in root.value:
+        head, dot, keys = str(key.value).lstrip("-").partition(".")
+        name, line = head.replace("-", "_") + dot + keys, key.start_mark.line + 1
         try:
-            name = str(key.value).lstrip("-").replace("-", "_")
-            value = _value(loader, NAMES.get(name, name), node)
-            for main, checked in validate({name: value}).items():
-                if found.setdefault(main, checked) != checked:
-                    raise SettingError(f"{key.value} is given twice")
+            value = _value(loader, name, node)
+            if given.setdefault(name, value) != value:
+                raise SettingError(f"{key.value} is given twice")
+            lines.setdefault(name, line)
         except SettingError as error:
-            raise SettingError(f"line {key.start_mark.line + 1}: {error}") from None
-    return found
+            problems.append((line, str(error)))
+    checked, refused = check(given)
+    problems += [(lines[name], text) for name, text in refused]
+    if problems:
+        raise BadSettingsError(*(f"line {line}: {text}" for line, text in sorted(problems)))
+    return checked
 
 
 def _check_shape(data: bytes) -> None:
@@ -73,23 +80,14 @@ def _check_shape(data: bytes) -> None:
 
 def _value(loader: yaml.SafeLoader, name: str, node: yaml.Node) -> object:
     """A scalar is read by its setting's kind, so `1.10` can be a name and "8" a number."""
-    kind = TABLE[name].kind if name in TABLE else None
-    if isinstance(node, yaml.SequenceNode):
-        return [str(each.value) for each in node.value]
-    if isinstance(node, yaml.MappingNode):
+    main = NAMES.get(name) or NEGATIONS.get(name, name)
+    kind = kind_of(main)
+    if isinstance(node, yaml.MappingNode) or "." in main:
         try:
             value = loader.construct_object(node, deep=True)
         except (LookupError, AttributeError, TypeError, ValueError):  # such as for `!!int ""`
             raise SettingError("holds a value that does not fit its YAML tag") from None
-        return value if isinstance(kind, JsonObject) else str(value)
-    text = node.value
-    if node.tag.endswith(":null"):
-        return None
-    if isinstance(kind, Switch) or (name in FLAGS and FLAGS[name].takes == "nothing"):
-        return _WORDS.get(text.lower(), text)
-    try:
-        if isinstance(kind, Integer | Share | Seconds | Amount):
-            return int(text) if isinstance(kind, Integer) else float(text)
-    except ValueError:
-        pass  # `validate` says what was wanted
-    return text
+        return value
+    if isinstance(node, yaml.SequenceNode):
+        return [str(each.value) for each in node.value] or None  # vLLM passes over an empty list
+    return None if node.tag.endswith(":null") else from_text(kind, node.value)

@@ -1,45 +1,44 @@
-"""The settings table as command-line flags, with SGLang's other flags."""
+"""Reads a launch line: the settings table as flags, with the other flags of SGLang and vLLM.
+
+argparse only prints the help. It would stop at the first bad flag, and it knows no dotted keys.
+"""
 
 import argparse
-import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from redline.cli.config_file import read_config
 from redline.spec.errors import SettingError
-from redline.spec.settings import foreign
+from redline.spec.settings import kinds
 from redline.spec.settings.declaration import flag
-from redline.spec.settings.kinds import (
-    Amount,
-    Choice,
-    Integer,
-    JsonObject,
-    Kind,
-    Seconds,
-    Secrets,
-    Share,
-    Switch,
-    Texts,
+from redline.spec.settings.foreign import FLAGS, read_variables
+from redline.spec.settings.spellings import (
+    NAMES,
+    NEGATIONS,
+    VLLM_ONLY,
+    Written,
+    completions,
+    kind_of,
+    nearest_name,
+    own_flag,
+    spellings_of,
+    split_flags,
 )
 from redline.spec.settings.table import TABLE
-from redline.spec.settings.validation import NAMES, nearest_name, validate
+from redline.spec.settings.validation import MAX_PROBLEMS, BadSettingsError, check, overridden
+from redline.spec.settings.vllm_flags import VLLM_FLAGS, VLLM_LINE, Translated
 
-_OWN_FLAGS = {"config": "config", "help": "help"}
-# How argparse reads each kind of setting, and each form of SGLang's other flags.
-_FORMS: dict[type, dict[str, Any]] = {
-    Switch: {"action": "store_true"},
-    Integer: {"type": int, "metavar": "N"},
-    Share: {"type": float, "metavar": "SHARE"},
-    Amount: {"type": float, "metavar": "NUMBER"},
-    Seconds: {"type": float, "metavar": "SECONDS"},
-    Secrets: {"action": "append", "nargs": "+", "metavar": "KEY"},
-    Texts: {"action": "append", "metavar": "A,B"},
-    JsonObject: {"metavar": "JSON"},
-}
-_FOREIGN_FORMS: dict[str, dict[str, Any]] = {
-    "nothing": {"action": "store_true"},
-    "value": {},
-    "values": {"nargs": "*"},
+# These take several words, of which the last may be the model.
+_SEVERAL = "api_key", "served_model_name", "served_model_aliases"
+_MOST_CHOICES = 12  # listed for an ambiguous prefix
+_METAVARS: dict[type, str] = {
+    kinds.Integer: "N",
+    kinds.Share: "SHARE",
+    kinds.Seconds: "SECONDS",
+    kinds.Amount: "X",
+    kinds.Secrets: "KEY",
+    kinds.Texts: "A,B",
+    kinds.JsonObject: "JSON",
 }
 
 
@@ -50,62 +49,127 @@ class OneLineParser(argparse.ArgumentParser):
         raise SettingError(message)
 
 
-def parse_settings(argv: Sequence[str], prog: str) -> dict[str, object]:
-    """Returns the settings that the user gave. Raises SettingError; `--help` prints and exits."""
-    words = [part for word in argv for part in _normalized(word, prog)]
-    given, unknown = _parser(prog).parse_known_args(words)
-    flags = vars(given)
-    if unknown:
-        if word := next((word for word in unknown if word.startswith("-")), None):
-            raise _unknown_flag(word.partition("=")[0], prog)
-        if flags["api_key"]:  # the stray word may be a key
-            raise SettingError("unexpected argument; a flag's value comes right after the flag")
-        raise SettingError(f"unexpected argument {unknown[0]!r}")
-    path = flags.pop("config")
-    configured = {} if path is None else read_config(path)
-    if groups := flags["api_key"]:
-        # `--api-key A B` gives two keys, unless B is the only word that could name the model.
-        several = next((group for group in groups if len(group) > 1), None)
-        if several and not (flags["model"] or flags["model_path"] or "model_path" in configured):
-            flags["model"] = several.pop()
-        flags["api_key"] = [key for group in groups for key in group]
-    return configured | validate(flags)
+def parse_settings(
+    argv: Sequence[str], prog: str, environment: Mapping[str, str] | None = None
+) -> dict[str, object]:
+    """Returns the settings that the user gave: flags over the config file over the variables.
+
+    Raises BadSettingsError with every problem in all three. `--help` prints and exits.
+    """
+    line = _CommandLine(prog)
+    for written in split_flags(argv):
+        if len(line.problems) < MAX_PROBLEMS:
+            line.read(written)
+    configured: dict[str, Any] = {}
+    try:
+        if (path := line.given.pop("config", None)) is not None:
+            configured = read_config(path)
+    except BadSettingsError as error:
+        line.problems += error.problems
+    line.place_model(is_configured="model_path" in configured)
+    flagged, bad_flags = check(line.given)
+    variables, bad_variables = check(read_variables(environment or {}))
+    if problems := [*line.problems, *(one.message for one in (*bad_flags, *bad_variables))]:
+        raise BadSettingsError(*problems)
+    requested = overridden(variables, configured, flagged)
+    if vllms := [flag(name) for name in requested if name in VLLM_ONLY] + line.short:
+        requested[VLLM_LINE] = Translated(vllms[0])
+    return requested
 
 
-def _normalized(word: str, prog: str) -> list[str]:
-    """argparse reads no further value after `--api-key=A`, so that becomes two words."""
-    word = _spelled_out(word, prog) if word.startswith("--") else word
-    return word.split("=", 1) if re.match(r"--api-key=[^-]", word) else [word]
+class _CommandLine:
+    """Reads the flags one by one. `given` then holds their values, not yet checked."""
+
+    def __init__(self, prog: str) -> None:
+        self.given: dict[str, Any] = {}
+        self.problems: list[str] = []
+        self.short: list[str] = []  # the flags with one dash, which only vLLM has
+        self._prog = prog
+        self._loose: list[str] = []  # words that belong to no flag
+        self._spare: tuple[str, int] | None = None  # the place of a word that may be the model
+        self._after_secret = self._has_secret = False
+
+    def read(self, written: Written) -> None:
+        if not written.name:
+            self._loose += written.words
+            return
+        if not written.text.startswith("--"):
+            self.short.append(written.text)
+        head, dot, keys = written.name.partition(".")
+        if own_flag(head) == "help":
+            _help_parser(self._prog).parse_args(["--help"])
+        spelling = self._spelled_out(head, written)
+        name = NAMES.get(spelling or "") or NEGATIONS.get(spelling or "", spelling)
+        self._after_secret = isinstance(kind_of(name or ""), kinds.Secrets)
+        self._has_secret |= self._after_secret
+        if name:  # the words after an unknown flag are taken to be its values
+            self._take(name + dot + keys, written, is_negated=spelling in NEGATIONS)
+
+    def _spelled_out(self, start: str, written: Written) -> str | None:
+        fitting = completions(start)
+        if len(fitting) == 1:
+            return fitting[0]
+        if fitting:
+            listed = [*map(flag, fitting[:_MOST_CHOICES]), *["..."] * bool(fitting[_MOST_CHOICES:])]
+            self.problems.append(f"{written.text} is ambiguous: {', '.join(listed)}")
+        elif self._after_secret and start.startswith("-"):  # the word may be a key
+            self.problems.append("a key that starts with a dash must follow an equals sign")
+        else:
+            nearest = nearest_name(start.lstrip("-").replace("-", "_"))
+            hint = f"did you mean {flag(nearest)}?" if nearest else f"see `{self._prog} --help`"
+            self.problems.append(f"unknown flag {written.text[:80]}; {hint}")
+        return None
+
+    def _take(self, name: str, written: Written, is_negated: bool) -> None:
+        """A flag that is repeated keeps its last value, unless it takes a list."""
+        kind, words = kind_of(name), written.words
+        used = 1
+        if isinstance(kind, kinds.Switch):
+            used = int(written.attached)
+            value = kinds.from_text(kind, words[0]) if used else True
+            self.given[name] = value != is_negated if isinstance(value, bool) else value
+        elif name in FLAGS and FLAGS[name].takes == "values":
+            self.given[name], used = words, len(words)
+        elif not words:
+            self.problems.append(f"{written.text} needs a value")
+        elif "." in name:
+            value = kinds.json_from_text(name, words[0])
+            earlier = self.given.get(name) if name.endswith("+") else None
+            self.given[name] = earlier + value if earlier else value
+        elif name in _SEVERAL:
+            if name == "served_model_name" or name not in self.given:
+                self.given[name] = []
+            self.given[name] += words
+            used = len(words)
+            if words[1:] and not self._spare:
+                self._spare = name, len(self.given[name]) - 1
+        elif isinstance(kind, kinds.Texts):
+            self.given.setdefault(name, []).append(words[0])
+        else:
+            self.given[name] = kinds.from_text(kind, words[0])
+        self._loose += words[used:]
+
+    def place_model(self, is_configured: bool) -> None:
+        """`--api-key A B` gives two keys, unless B is the only word that could name the model."""
+        if self._loose:
+            self.given["model"] = self._loose.pop(0)
+        elif self._spare and not (is_configured or "model_path" in self.given):
+            name, index = self._spare
+            if 0 < index < len(self.given[name]):
+                self.given["model"] = self.given[name].pop(index)
+        if self._loose and self._has_secret:  # a stray word may be a key
+            self.problems.append("unexpected argument; a flag's value comes right after the flag")
+        else:
+            self.problems += [f"unexpected argument {word[:80]!r}" for word in self._loose]
 
 
-def _spelled_out(word: str, prog: str) -> str:
-    """Expands a prefix of a flag. If it fits a setting, SGLang's other flags do not compete."""
-    written, equals, value = word.partition("=")
-    start, names = written[2:].replace("-", "_"), {**NAMES, **_OWN_FLAGS}
-    if not start or " " in written:
-        return word
-    fitting = {start: start} if start in names else {}
-    fitting = fitting or {name: alias for alias, name in names.items() if alias.startswith(start)}
-    fitting = {name: alias for name, alias in fitting.items() if name in TABLE} or fitting
-    if not fitting:
-        raise _unknown_flag(written, prog)
-    if len(fitting) > 1:
-        raise SettingError(f"{written} is ambiguous: {', '.join(map(flag, fitting.values()))}")
-    return flag(*fitting.values()) + equals + value
-
-
-def _unknown_flag(word: str, prog: str) -> SettingError:
-    nearest = nearest_name(word.lstrip("-").replace("-", "_"))
-    hint = f"did you mean {flag(nearest)}?" if nearest else f"see `{prog} --help`"
-    return SettingError(f"unknown flag {word}; {hint}")
-
-
-def _parser(prog: str) -> OneLineParser:
-    parser = OneLineParser(
+def _help_parser(prog: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
         prog=prog,
         usage="%(prog)s [MODEL] [flags]",
-        epilog="SGLang's other flags are reported as having no effect, or stop the launch if they "
-        "would change answers. docs/migrating.md lists them.",
+        epilog="--no-NAME turns a switch off, --NAME.KEY VALUE gives one key of JSON, and 128k is "
+        "128000, where 128K is 131072. The other flags of SGLang and vLLM are reported as having "
+        "no effect, or stop the launch if they would change answers. docs/migrating.md lists them.",
     )
     parser.add_argument("model", nargs="?", metavar="MODEL", help="The same as --model-path.")
     parser.add_argument(
@@ -114,21 +178,18 @@ def _parser(prog: str) -> OneLineParser:
     sections = dict.fromkeys(entry.section for entry in TABLE.values())
     groups = {section: parser.add_argument_group(section) for section in sections}
     for name, entry in TABLE.items():
-        silent = entry.default is None or isinstance(entry.kind, Switch)
-        groups[entry.section].add_argument(
-            *map(flag, (name, *entry.aliases)),
-            default=None,
-            help=entry.help if silent else f"{entry.help} Default: {entry.default}.",
-            **_argument_form(entry.kind),
-        )
-    for alias, name in NAMES.items():
-        if name in foreign.FLAGS:
-            form = _FOREIGN_FORMS[foreign.FLAGS[name].takes]
-            parser.add_argument(flag(alias), default=None, help=argparse.SUPPRESS, **form)
+        silent = entry.default is None or isinstance(entry.kind, kinds.Switch)
+        help = entry.help if silent else f"{entry.help} Default: {entry.default}."
+        groups[entry.section].add_argument(*spellings_of(name), help=help, **_form(entry.kind))
+    group = parser.add_argument_group("vLLM's flags, and what they stand for")
+    for name, other in VLLM_FLAGS.items():
+        group.add_argument(*spellings_of(name), help=other.help, **_form(other.kind))
     return parser
 
 
-def _argument_form(kind: Kind) -> dict[str, Any]:
-    if isinstance(kind, Choice):
+def _form(kind: kinds.Kind) -> dict[str, Any]:
+    if isinstance(kind, kinds.Switch):
+        return {"action": "store_true"}
+    if isinstance(kind, kinds.Choice):
         return {"metavar": "|".join(kind.names)}
-    return _FORMS.get(type(kind), {"metavar": "TEXT"})
+    return {"metavar": _METAVARS.get(type(kind), "TEXT")}

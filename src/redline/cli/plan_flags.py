@@ -45,13 +45,16 @@ def add_layout_flags(parser: argparse.ArgumentParser) -> None:
         add(flag(name), default=None, help=TABLE[name].help, **form)
 
 
-def parse_launch(argv: Sequence[str], prog: str) -> tuple[dict[str, Any], ParallelConfig | None]:
+def parse_launch(
+    argv: Sequence[str], prog: str, environment: Mapping[str, str] | None = None
+) -> tuple[dict[str, Any], ParallelConfig | None]:
     """Parses flags of `redline serve`. Returns the other settings, and the layout if given."""
-    requested = parse_settings(argv, prog)
-    if not requested.keys() & LAYOUT_NAMES:
+    requested = parse_settings(argv, prog, environment)
+    names = *LAYOUT_NAMES, "enable_expert_parallel"
+    if not requested.keys() & names:
         return requested, None
     layout = settle_layout(PendingSettings(requested))
-    moved = LAYOUT_NAMES if layout.gpus > 1 or layout.ep > 1 else ()
+    moved = names if layout.gpus > 1 or layout.ep > 1 else ()
     return {name: value for name, value in requested.items() if name not in moved}, layout
 
 

@@ -10,12 +10,11 @@ from redline.cli.flags import parse_settings
 from redline.engine.process.lifetime import STOP_SIGNALS
 from redline.engine.process.prestart import PrestartedCore
 from redline.spec.phases import Phases
-from redline.spec.settings.foreign import read_variables
 
 
 def main(argv: list[str]) -> int:
     phases = Phases()
-    requested = read_variables(os.environ) | parse_settings(argv, "redline serve")
+    requested = parse_settings(argv, "redline serve", os.environ)
     if requested.get("node_rank"):
         _serve_node(requested)
     alone = all(requested.get(name, 1) == 1 for name in ("tp_size", "pp_size", "dp_size"))

@@ -2,7 +2,6 @@
 
 import re
 from argparse import Namespace
-from functools import partial
 from typing import Any
 
 from redline.cli.flags import OneLineParser
@@ -41,7 +40,10 @@ def assumptions(args: Namespace) -> Assumptions:
 
     gpu = named.card.gpu if named and named.card else None
     return Assumptions(
-        gpu, args.sglang_version, partial(parse_launch, prog="redline serve"), machine
+        gpu,
+        args.sglang_version,
+        lambda words, variables: parse_launch(words, "redline serve", variables),
+        machine,
     )
 
 

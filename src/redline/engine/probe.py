@@ -122,6 +122,7 @@ def _describe_gpu(driver: ctypes.CDLL, index: int, host_free: int) -> Gpu:
         (attribute(_CAPABILITY_MAJOR), attribute(_CAPABILITY_MINOR)),
         total.value if free is None else min(free, total.value),
         integrated,
+        total.value,
     )
 
 

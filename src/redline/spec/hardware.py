@@ -16,6 +16,7 @@ class Gpu:
     capability: Version
     free_memory: int  # measured before this server creates its CUDA context
     shares_host_memory: bool = False  # unified memory, as on a DGX Spark
+    total_memory: int = 0  # 0 for a card that is only supposed, and taken to be idle
 
 
 @dataclass(frozen=True)

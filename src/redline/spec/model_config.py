@@ -126,11 +126,21 @@ def shape_of(config: Mapping[str, Any]) -> ModelShape:
 
 
 def _flatten_text_config(stored: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """The outer keys win, as in transformers, where they decide whether the head is tied."""
-    flat: dict[str, Any] = {}
-    for document in stored, overrides:
-        flat |= _convert(document.get("text_config") or {}, dict[str, Any], "text_config")
-        flat |= document
+    """The outer keys win, as in transformers, where they decide whether the head is tied.
+
+    As in vLLM, an object under the overrides' `text_config` adds to the stored one.
+    """
+    text, new_text = (
+        _convert(document.get("text_config") or {}, dict[str, Any], "text_config")
+        for document in (stored, overrides)
+    )
+    for key, value in new_text.items():
+        if isinstance(value, dict) and isinstance(text.get(key), dict):
+            new_text[key] = text[key] | value
+    flat, replaced = text | stored, {**new_text, **overrides}
+    if replaced.get("index_topk_pattern"):  # GLM's stored spelling of it would otherwise win
+        flat.pop("indexer_types", None)
+    flat |= replaced
     # A `text_config` has a model_type of its own, which must not replace the outer one.
     return flat | {"model_type": overrides.get("model_type", stored.get("model_type"))}
 

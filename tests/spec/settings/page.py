@@ -18,7 +18,9 @@ from redline.spec.settings.kinds import (
     Text,
     Texts,
 )
+from redline.spec.settings.spellings import spellings_of
 from redline.spec.settings.table import TABLE
+from redline.spec.settings.vllm_flags import VLLM_FLAGS
 
 PAGE = Path(__file__).parents[3] / "docs" / "settings.md"
 MIGRATING = PAGE.with_name("migrating.md")
@@ -30,8 +32,9 @@ INTRODUCTION = """\
 # Settings
 
 To change a setting, give `redline serve` its flag, or any unique prefix of the flag.
+`--no-NAME` turns a switch off. An integer may have a unit: `128k` is 128,000 and `128K` 131,072.
 `redline.Engine` takes the same names in snake case. [Migrating](migrating.md) covers `--config` and
-the rest of SGLang's flags.
+the other flags of SGLang and vLLM.
 
 ```sh
 redline serve Qwen/Qwen3-30B-A3B-FP8 --max-running-requests 64 --kv-cache-dtype fp8_e4m3
@@ -73,7 +76,7 @@ def render():
             section = entry.section
             lines += ["", f"## {section}", "", "| Flag | Takes | Default | Meaning |"]
             lines.append("|---|---|---|---|")
-        flags = ", ".join(f"`{flag(alias)}`" for alias in (name, *entry.aliases))
+        flags = ", ".join(f"`{spelling}`" for spelling in spellings_of(name))
         if isinstance(entry.kind, Choice):
             takes = ", ".join(f"`{choice}`" for choice in entry.kind.names)
         else:
@@ -95,8 +98,12 @@ def foreign_rows(stops):
     for name, entry in {**foreign.FLAGS, **foreign.VARIABLES}.items():
         if entry.stops == stops:
             names = [name, *(alias for alias, main in foreign.ALIASES.items() if main == name)]
-            note = f" (unless `{entry.in_effect}`)" if entry.in_effect else ""
-            cell = " or ".join(f"`{flag(each)}`" for each in names) + note
+            if entry.takes == "nothing":  # a switch that is on here is listed as turned off
+                cell = " or ".join(f"`{flag(each, not entry.in_effect)}`" for each in names)
+            else:
+                values = " or ".join(f"`{value}`" for value in entry.in_effect)
+                cell = " or ".join(f"`{flag(each)}`" for each in names)
+                cell += f" (unless {values})" * bool(values)
             groups.setdefault(entry.reason, []).append(cell)
     rows = [f"| {', '.join(cells)} | {quoted(reason)} |" for reason, cells in groups.items()]
     return ["| Flags and variables | Reason |", "|---|---|", *rows]
@@ -105,13 +112,18 @@ def foreign_rows(stops):
 def render_migrating():
     sections = {}
     for name, entry in TABLE.items():
-        spellings = " or ".join(f"`{flag(alias)}`" for alias in (name, *entry.aliases))
+        spellings = " or ".join(f"`{spelling}`" for spelling in spellings_of(name))
         sections.setdefault(entry.section, []).append(spellings)
     lines = [MIGRATING.read_text().partition(MARK)[0] + MARK, "", "### Settings", ""]
     lines += ["| Section | Flags |", "|---|---|"]
     for section, flags in sections.items():
         anchor = section.lower().replace(",", "").replace("/", "").replace(" ", "-")
         lines.append(f"| [{section}](settings.md#{anchor}) | {', '.join(flags)} |")
+    lines += ["", "### vLLM's flags that work", "", "| Flag | Stands for |", "|---|---|"]
+    for name, entry in VLLM_FLAGS.items():
+        lines.append(
+            f"| {', '.join(f'`{each}`' for each in spellings_of(name))} | {quoted(entry.help)} |"
+        )
     lines += ["", "### Accepted, with no effect", "", *foreign_rows(False)]
     lines += ["", "### Stop the launch", "", *foreign_rows(True)]
     return "\n".join(lines) + "\n"

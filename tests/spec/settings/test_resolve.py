@@ -217,7 +217,8 @@ def test_float32_chooses_the_cpu():
 def test_a_flag_with_no_effect_says_so(name, value, others):
     requested = {name: value, "context_length": 100, **others}
     [line] = resolve(requested, SMALL, machine(), local=True)[0].differences()
-    assert line.startswith("--" + name.replace("_", "-")) and "has no effect: " in line
+    written = "--" + "no-" * (value is False) + name.replace("_", "-")
+    assert line.startswith(written) and "has no effect: " in line
 
 
 def test_quantization_sets_the_formats_of_dummy_weights_only():

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple, get_args
 
 from redline.lab.explain.explanation import FORMAT_VERSION, Explanation, Setting
+from redline.lab.explain.vllm_names import with_common_names
 from redline.lab.setting_roles import INCIDENTAL, setting_role
 
 Role = Literal["asked", "followed", "unexplained", "incidental", "one-sided"]
@@ -35,6 +36,8 @@ class Change(NamedTuple):
 
 
 def find_changes(a: Explanation, b: Explanation) -> list[Change]:
+    if a.engine != b.engine:
+        a, b = with_common_names(a), with_common_names(b)
     found = [*_builds(a, b)]
     commands = a.engine == b.engine and not a.observed and not b.observed
     for name in dict.fromkeys([*a.settings, *b.settings]):

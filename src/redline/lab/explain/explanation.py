@@ -108,8 +108,9 @@ def findings_of(explanation: Explanation) -> list[Finding]:
         remedy = "; ".join(one.remedies)
         remedy = remedy and f"{remedy[0].upper()}{remedy[1:]}."
         if one.source == "ignored":
-            asked = "" if one.requested in (True, None) else f" {value_text(one.requested)}"
-            message = f"{flag(name)}{asked} has no effect: {one.reason}."
+            is_bare = one.requested is None or isinstance(one.requested, bool)
+            asked = "" if is_bare else f" {value_text(one.requested)}"
+            message = f"{flag(name, one.requested)}{asked} has no effect: {one.reason}."
             found.append(Finding("no-effect", message, remedy or "Leave the flag out.", name))
         elif one.source == "limited" and (
             one.requested is not None or explanation.engine == "redline"

@@ -19,31 +19,33 @@ from redline.spec.hardware import Gpu
 from redline.spec.model_config import read_json
 from redline.spec.parallel import ParallelConfig
 from redline.spec.settings.declaration import flag
-from redline.spec.settings.foreign import foreign, read_variables
+from redline.spec.settings.foreign import VARIABLE_PREFIXES
+from redline.spec.settings.pending import PendingSettings
+from redline.spec.settings.spellings import own_flag
 from redline.spec.settings.table import TABLE
-from redline.spec.settings.validation import validate
+from redline.spec.settings.validation import BadSettingsError
 
 
 class Assumptions(NamedTuple):
     """What to assume where a source is silent, and two callbacks into `cli`.
 
-    `parse` reads the flags of `redline serve`, and `machine` returns the machine on which those
-    settings would run. They are passed in because the lab may not import `cli` or `engine`.
+    `parse` reads the flags and variables of `redline serve`, and `machine` returns the machine on
+    which those would run. They are passed in because the lab may not import `cli` or `engine`.
     """
 
     gpu: Gpu | None  # the card of --gpu, if the user named one
     sglang_version: str | None
-    parse: Callable[[list[str]], tuple[dict[str, Any], ParallelConfig | None]]
+    parse: Callable[[list[str], dict[str, str]], tuple[dict[str, Any], ParallelConfig | None]]
     machine: Callable[[dict[str, Any]], Machine]
 
 
 def explain_launch(label: str, kind: str, launch: Launch, assumed: Assumptions) -> Explanation:
     explanation = Explanation(label, kind, launch.engine, environment=launch.environment)
-    unknown = [name for name, values in launch.flags if any(map(is_unresolved, values))]
+    unknown = [one.name for one in launch.flags if any(map(is_unresolved, one.words))]
     if unknown:
         names = ", ".join(flag(name) if name else "the model" for name in unknown)
         explanation.notes.append(f"Nothing is run or looked up, so these are not known: {names}.")
-    if "config" in dict(launch.flags):
+    if any(one.name == "config" for one in launch.flags):
         explanation.notes.append(
             "The file of --config is not read, so its settings are missing here."
         )
@@ -52,13 +54,14 @@ def explain_launch(label: str, kind: str, launch: Launch, assumed: Assumptions) 
     elif launch.engine == "vllm":
         _take_flags(explanation, launch, lambda name: name or "model")
         explanation.notes.append("vLLM's overrides are not known; these are the flags as given.")
+        explanation.notes.append(_on_redline(launch, unknown, assumed))
     else:
         _forecast_sglang(explanation, launch, assumed)
     return explanation
 
 
 def _take_flags(explanation: Explanation, launch: Launch, name_of: Callable[[str], str]) -> None:
-    for written, words in launch.flags:
+    for written, words, *_ in launch.flags:
         if written or words:
             values = list(map(typed, words))
             name, value = name_of(written), values if values[1:] else values[0] if values else True
@@ -97,10 +100,6 @@ def _forecast_ours(
     explanation: Explanation, launch: Launch, unknown: list[str], assumed: Assumptions
 ) -> None:
     """Runs a Redline command through the real parser and resolver."""
-    # Leave out --help and --config, also abbreviated: the parser would print or open a file.
-    unread = {*unknown, "he", "hel", "help", "conf", "confi", "config"}
-    known = [(name, values) for name, values in launch.flags if name not in unread]
-    words = [word for name, values in known for word in [flag(name)] * bool(name) + values]
     open_names = {full_name(name or "model") for name in unknown}
     explanation.settings = {
         n: Setting(entry.default, None, "default") for n, entry in TABLE.items()
@@ -108,37 +107,55 @@ def _forecast_ours(
     _take_flags(explanation, launch, lambda name: full_name(name or "model"))
     as_written = {name: explanation.settings[name] for name in open_names}
     try:
-        requested, layout = assumed.parse(words)
-        requested = _take_variables(explanation) | requested
+        requested, layout = _parsed(launch, unknown, assumed)
         for name in set(explanation.settings) - set(TABLE):
-            # this is an abbreviation, which the parser has now expanded
+            # this is another spelling, which the parser has now resolved
             del explanation.settings[name]
-        explanation.settings |= {n: _as_given(n, v) for n, v in redact(requested).items()}
+        asked = _as_asked(requested | (layout.settings if layout else {}))
+        explanation.take_explained(redact(asked), inferred=True)
         if "model_path" not in open_names:
             _resolve(explanation, requested, layout or ParallelConfig(), assumed)
     except RedlineError as error:
-        message = f"Redline would refuse to start: {error}."
-        explanation.findings.append(Finding("refused", message, "Correct the command."))
+        for problem in error.problems if isinstance(error, BadSettingsError) else [error]:
+            message = f"Redline would refuse to start: {str(problem).rstrip('?')}."
+            explanation.findings.append(Finding("refused", message, "Correct the command."))
+    for name in [name for name in explanation.settings if name.startswith(VARIABLE_PREFIXES)]:
+        if (variable := explanation.settings.pop(name)).source == "ignored":
+            message = f"{name} has no effect: {variable.reason}."
+            explanation.findings.append(Finding("no-effect", message, "Leave the variable out."))
     explanation.settings |= as_written
 
 
-def _as_given(name: str, value: object) -> Setting:
-    if (entry := foreign(name)) and not entry.holds(value):
-        return Setting(None, value, "ignored", entry.reason, inferred=True)
-    return Setting(value, value, "user")
+def _on_redline(launch: Launch, unknown: list[str], assumed: Assumptions) -> str:
+    """Says what would become of another engine's launch line here."""
+    try:
+        asked = _as_asked(_parsed(launch, unknown, assumed)[0])
+    except RedlineError as error:
+        return f"`redline serve` would refuse these flags: {str(error).rstrip('?')}."
+    unheeded = [flag(n, one["requested"]) for n, one in asked.items() if one["source"] == "ignored"]
+    others = f"; these would have no effect: {' '.join(unheeded)}" * bool(unheeded)
+    return f"`redline serve` takes these flags too{others}."
 
 
-def _take_variables(explanation: Explanation) -> dict[str, Any]:
-    """Returns the environment variables that are settings, and notes those that do nothing."""
-    known = {
-        name: text for name, text in explanation.environment.items() if not is_unresolved(text)
-    }
-    variables = validate(read_variables(known))
-    for name, value in variables.items():
-        if (given := _as_given(name, value)).source == "ignored":
-            message = f"{name} has no effect: {given.reason}."
-            explanation.findings.append(Finding("no-effect", message, "Leave the variable out."))
-    return {name: value for name, value in variables.items() if name in TABLE}
+def _parsed(
+    launch: Launch, unknown: list[str], assumed: Assumptions
+) -> tuple[dict[str, Any], ParallelConfig | None]:
+    """Parses the flags and variables whose values are known, as `redline serve` does."""
+    words: list[str] = []
+    for name, values, text, attached in launch.flags:
+        # With --help or --config, also abbreviated, the parser would print or open a file.
+        is_own = own_flag(name.partition(".")[0]) is not None
+        if name not in unknown and not is_own:
+            start = [f"{text}={values[0]}"] if attached else [text] * bool(text)
+            words += start + values[attached:]
+    known = {name: text for name, text in launch.environment.items() if not is_unresolved(text)}
+    return assumed.parse(words, known)
+
+
+def _as_asked(requested: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """What can be said of the settings without the model."""
+    explained = PendingSettings(requested).freeze().explain()
+    return {name: entry for name, entry in explained.items() if entry["source"] != "default"}
 
 
 def _resolve(

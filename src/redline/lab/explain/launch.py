@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from redline.lab.explain.shell import read_commands
 from redline.lab.io.redaction import HIDDEN, is_secret_name, redact, redact_line, secrets_in
 from redline.spec.errors import SettingError
+from redline.spec.settings.spellings import Written, split_flags
 
 _MAX_NESTING = 4  # levels of shells within shells
 _MAX_LAUNCHES = 100
@@ -23,16 +24,13 @@ _MENTIONS = {"echo", "printf", "pkill", "pgrep", "grep", "kill", "log", ":"}
 _SHELLS = re.compile(r"(ba|da|z)?sh|su|runuser|ssh|tmux|screen|eval")
 _VARIABLE = re.compile(r"([A-Z_][A-Z0-9_]*)=(.*)", re.DOTALL)
 _IMAGE = re.compile(r"/sglang:v?(\d+\.\d+[\w.]*)")
-_FLAG = re.compile(r"--([A-Za-z][\w.-]*)(?:=(.*))?", re.DOTALL)
 
 
 class Launch(NamedTuple):
     """One command that starts a server, with its secrets hidden."""
 
     engine: str
-    # Each flag's name, with underscores, and its values. The first has the name "", and holds the
-    # words before any flag, such as the model.
-    flags: list[tuple[str, list[str]]]
+    flags: list[Written]  # the first holds the words before any flag, such as the model
     environment: dict[str, str]
     version: str | None  # from a container image's tag
 
@@ -123,22 +121,18 @@ def _program(words: list[str]) -> tuple[str | None, int]:
         name = posixpath.basename(word)
         if engine := _MODULES.get(word.removeprefix("-m")):
             return engine, at
+        name = "vllm" if name == "vllm.entrypoints.cli.main" else name
         if name in _PROGRAMS and words[at : at + 1] == ["serve"]:
             return name, at + 1
     return None, 0
 
 
-def _flags(words: list[str]) -> list[tuple[str, list[str]]]:
-    groups: list[tuple[str, list[str]]] = [("", [])]
-    for word in words:
-        if match := _FLAG.fullmatch(word):
-            groups.append((match[1].replace("-", "_"), [] if match[2] is None else [match[2]]))
-        else:
-            groups[-1][1].append(word)
-    return [
-        (name, [HIDDEN if is_secret_name(f"--{name}") else _hidden(word) for word in values])
-        for name, values in groups
-    ]
+def _flags(words: list[str]) -> list[Written]:
+    def hidden(flag: Written) -> list[str]:
+        is_secret = is_secret_name(f"--{flag.name}")
+        return [HIDDEN if is_secret else _hidden(word) for word in flag.words]
+
+    return [flag._replace(words=hidden(flag)) for flag in split_flags(words)]
 
 
 def _hidden(word: str) -> str:

@@ -397,7 +397,7 @@ def _sizes(text: str) -> list[int]:
 
 
 _VERSION = r"v?(\d[\w.+-]{0,40})"
-_FLAG = r"\] --(?P<flag>[a-z0-9-]{1,80})"
+_FLAG = r"\] --(?P<flag>[a-z0-9-]{1,80}(?:\.\w{1,80})?)"
 # Each rule has a substring that is quick to test, a pattern, and a handler. The first match wins.
 _RULES = [
     (needle, re.compile(pattern), handle)

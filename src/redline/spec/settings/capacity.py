@@ -7,6 +7,7 @@ from redline.spec.cost.memory import GIB, pages_for, size_text
 from redline.spec.errors import SettingError
 from redline.spec.hardware import Gpu, Hardware
 from redline.spec.parallel import ParallelConfig, layout_of
+from redline.spec.settings.declaration import flag
 from redline.spec.settings.pending import PendingSettings
 from redline.spec.settings.table import Settings
 from redline.spec.shape import ModelShape
@@ -31,6 +32,14 @@ class RankLoad(NamedTuple):
     weights: int
     step: dict[str, int]  # by use
     page_bytes: int
+
+
+class _Budget(NamedTuple):
+    """The memory for weights and cache that one of vLLM's flags asks for."""
+
+    flag: str
+    asked: str  # the flag with its value
+    static: int
 
 
 def state_pages(shape: ModelShape, layout: ParallelConfig, kv_cache_dtype: str) -> int:
@@ -80,14 +89,17 @@ def settle_capacity(
             "use a quantized checkpoint, free some memory or lower --chunked-prefill-size"
         )
 
+    budget = _vllm_budget(pending, device, weights, workspace)
     static, remedies = _static_bytes(
-        pending, free, weights, workspace, page_bytes, state, usual_cache
+        pending, free, weights, workspace, page_bytes, state, usual_cache, budget
     )
     pages = (static - weights) // page_bytes
     if pages <= state:
+        asked = (
+            budget.asked if budget else f"--mem-fraction-static {pending['mem_fraction_static']}"
+        )
         raise NoRoomError(
-            f"--mem-fraction-static {pending['mem_fraction_static']} leaves no cache: it allows "
-            f"{size_text(static)} of {size_text(free)} free, "
+            f"{asked} leaves no cache: it allows {size_text(static)} of {size_text(free)} free, "
             f"and the weights take {size_text(weights)}"
         )
     if pending["kv_cache_dtype"] != "fp8_e4m3":
@@ -138,10 +150,27 @@ def _check_context(pending: PendingSettings, shape: ModelShape) -> None:
     pending.derive("context_length", shape.context, "the model's limit")
     if pending["context_length"] > shape.context:
         raise SettingError(
-            f"--context-length {pending['context_length']} is more than the model's "
-            f"{shape.context}; to go beyond it, set max_position_embeddings in "
+            f"{flag(pending.spelling('context_length'))} {pending['context_length']} is more than "
+            f"the model's {shape.context}; to go beyond it, set max_position_embeddings in "
             "--json-model-override-args"
         )
+
+
+def _vllm_budget(
+    pending: PendingSettings, device: Gpu | Hardware, weights: int, workspace: int
+) -> _Budget | None:
+    """vLLM's share is of all the device's memory, free or not, and includes the workspace."""
+    total = max(device.free_memory, device.total_memory if isinstance(device, Gpu) else 0)
+    budget, holder = None, "--mem-fraction-static" * ("mem_fraction_static" in pending.requested)
+    for name in "kv_cache_memory_bytes", "gpu_memory_utilization":
+        value = pending.vllm_value(name)
+        if value and holder:
+            pending.overrule(name, f"{holder} is given")
+        elif value:
+            is_share, holder = name == "gpu_memory_utilization", flag(name)
+            static = max(int(value * total) - workspace, 0) if is_share else weights + value
+            budget = _Budget(holder, f"{holder} {value}", static)
+    return budget
 
 
 def _static_bytes(
@@ -152,6 +181,7 @@ def _static_bytes(
     page_bytes: int,
     state: int,
     usual_cache: int | None,
+    budget: _Budget | None,
 ) -> tuple[int, str]:
     """The memory for weights and cache, and how the user could get more.
 
@@ -160,6 +190,13 @@ def _static_bytes(
     name, most = "mem_fraction_static", free - workspace
     step_reason = f"the largest step needs {size_text(workspace)} of the {size_text(free)} free"
     at_most = "free some memory, lower --chunked-prefill-size"
+    if budget and budget.static <= most:
+        reason = f"{budget.asked} leaves {size_text(budget.static)} for the weights and the cache"
+        pending.derive(name, _share(budget.static, free), reason)
+        return budget.static, f"raise {budget.flag}"
+    if budget:
+        pending.limit(name, _share(most, free), f"{step_reason}, so {budget.asked} cannot be met")
+        return most, at_most
     if name in pending.requested:
         if pending[name] * free <= most:
             return int(pending[name] * free), "raise --mem-fraction-static"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from redline.spec.settings.foreign import VARIABLE_PREFIX
+from redline.spec.settings.foreign import VARIABLE_PREFIXES
 from redline.spec.settings.kinds import Kind, Secrets
 
 HIDDEN = "[hidden]"
@@ -25,5 +25,9 @@ def declare(section: str, kind: Kind, default: object, help: str, *aliases: str)
     return field(repr=not isinstance(kind, Secrets), metadata={"declaration": declaration})
 
 
-def flag(name: str) -> str:
-    return name if name.startswith(VARIABLE_PREFIX) else "--" + name.replace("_", "-")
+def flag(name: str, value: object = None) -> str:
+    """How a name is written. With the value False, it is the flag that turns a switch off."""
+    if name.startswith((*VARIABLE_PREFIXES, "-")):
+        return name
+    head, dot, keys = name.partition(".")
+    return "--" + "no-" * (value is False) + head.replace("_", "-") + dot + keys

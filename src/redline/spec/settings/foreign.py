@@ -1,12 +1,14 @@
-"""SGLang's flags and variables that are not settings here, and what becomes of each.
+"""The flags and variables of SGLang and vLLM that set nothing here, and what becomes of each.
 
-One that cannot change an answer is accepted, and reported as having no effect. Any other stops the
-launch.
+One that can change an answer only by rounding, or not at all, is accepted, and reported as having
+no effect. Any other stops the launch. SGLang's are listed here, and vLLM's in `vllm_foreign.py`.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
+
+from redline.spec.settings import vllm_foreign
 
 Takes = Literal["nothing", "value", "values"]
 _ANY = "*"
@@ -14,28 +16,31 @@ _ANY = "*"
 
 @dataclass(frozen=True)
 class Foreign:
-    """One SGLang flag or environment variable that is not a setting here."""
+    """One flag or environment variable of another engine that is not a setting here."""
 
     takes: Takes
     reason: str  # why it has no effect, or why it stops the launch
     stops: bool
-    in_effect: str | None  # the value that describes Redline anyway, and so needs no warning
+    in_effect: tuple[str, ...] = ()  # the values that describe Redline anyway, and need no warning
 
     def holds(self, value: object) -> bool:
         """Whether Redline already does what this value asks for."""
-        return value is False or self.in_effect in (str(value).lower(), _ANY)
+        if self.takes == "nothing":
+            return value is bool(self.in_effect)
+        return value is False or not {str(value).lower(), _ANY}.isdisjoint(self.in_effect)
 
 
 def _entries(names: str, reason: str, stops: bool = False) -> dict[str, Foreign]:
     """In `names`, `a` is a switch, `a=` takes a value, and `a+` takes several.
 
-    `a=x` takes a value too, and says that x is in effect.
+    `a=x|y` takes a value too, and says that x and y are in effect. `a!` is a switch that is on.
     """
     entries = {}
     for word in names.split():
-        name, valued, in_effect = word.removesuffix("+").partition("=")
+        name, valued, values = word.rstrip("+!").partition("=")
         takes: Takes = "values" if word.endswith("+") else "value" if valued else "nothing"
-        entries[name] = Foreign(takes, reason, stops, in_effect or None)
+        in_effect = ("on",) if word.endswith("!") else tuple(filter(None, values.split("|")))
+        entries[name] = Foreign(takes, reason, stops, in_effect)
     return entries
 
 
@@ -62,7 +67,8 @@ _IGNORED = {
     "--collective-backend chooses the collectives, and one kernel does every all-reduce's sum": """
         flashinfer_allreduce_fusion_backend= enable_nccl_nvls enable_symm_mem
         enable_torch_symm_mem moe_a2a_backend=none deepep_mode= enable_two_batch_overlap
-        enable_single_batch_overlap""",
+        enable_single_batch_overlap enable_pcie_oneshot_allreduce
+        enable_pcie_oneshot_allreduce_fusion pcie_oneshot_allreduce_max_size=""",
     "peer-to-peer access is always checked before it is used": "enable_p2p_check",
     "experts and MLPs are divided evenly among the ranks, and never rebalanced": """
         moe_dense_tp_size= enable_eplb ep_num_redundant_experts=0""",
@@ -83,7 +89,7 @@ _IGNORED = {
     "drafts form one chain, not a tree": "speculative_eagle_topk=1",
     "drafts come from the checkpoint's own head, or from NGRAM": """
         speculative_draft_model_path= speculative_draft_model_quantization=
-        speculative_token_map=""",
+        speculative_token_map= enable_multi_layer_eagle""",
     "a draft is accepted only if the model samples that very token": """
         speculative_accept_threshold_single= speculative_accept_threshold_acc=""",
     "NGRAM searches the request itself, for repeats of fixed lengths": """
@@ -95,7 +101,7 @@ _IGNORED = {
     "models are kept in Hugging Face's cache; set HF_HUB_CACHE": "download_dir=",
     "the weights always stay on the device": "cpu_offload_gb=0 enable_memory_saver",
     "one process tokenizes, from tokenizer.json": """
-        tokenizer_mode=auto tokenizer_worker_num=1 enable_tokenizer_batch_encode""",
+        tokenizer_worker_num=1 enable_tokenizer_batch_encode""",
     "an idle server always sleeps": "sleep_on_idle",
     "start-up compiles every kernel, and sends no warm-up request": "skip_server_warmup warmups=",
     "logits are always fp32, and always checked": "enable_fp32_lm_head enable_nan_detection",
@@ -116,6 +122,8 @@ _REFUSED = {
     "LoRA adapters cannot be loaded; merge the adapter into the checkpoint": """
         enable_lora lora_paths+""",
     "only generation is served": "is_embedding",
+    "the tokenizer is the checkpoint's tokenizer.json, and the prompt follows its family": """
+        tokenizer_mode=auto|slow|hf|deepseek_v4""",
     "a prompt that is too long gets a 400, and is never cut": "allow_auto_truncate",
     "a request cannot bring code, or ask for hidden states or routes": """
         enable_custom_logit_processor enable_return_hidden_states enable_return_routed_experts""",
@@ -133,6 +141,7 @@ _IGNORED_VARIABLES = {
 }
 _REFUSED_VARIABLES = {
     "acceptance is never forced": "SGLANG_SIMULATE_ACC_LEN=-1",
+    "reasoning is cut short only by a request's own budget": "SGLANG_PREVENT_THOUGHT_LOOPS=0",
     "routing is never forced": """
         SGLANG_SIMULATE_UNIFORM_EXPERTS=0 SGLANG_SIMULATE_ROUND_ROBIN_EXPERTS=0""",
     "a request's own limit holds; --preferred-sampling-params can give a default one": """
@@ -147,47 +156,62 @@ _REFUSED_VARIABLES = {
 }
 
 
-def _table(ignored: Mapping[str, str], refused: Mapping[str, str]) -> Mapping[str, Foreign]:
+def _table(ignored: Mapping[str, str], refused: Mapping[str, str]) -> dict[str, Foreign]:
     groups = [_entries(names, reason) for reason, names in ignored.items()]
     groups += [_entries(names, reason, stops=True) for reason, names in refused.items()]
     return {name: entry for group in groups for name, entry in group.items()}
 
 
-FLAGS = _table(_IGNORED, _REFUSED)
-VARIABLES = _table(_IGNORED_VARIABLES, _REFUSED_VARIABLES)
+_VLLM = _table(vllm_foreign.IGNORED, vllm_foreign.REFUSED)
+VLLM_ONLY = _VLLM.keys() - vllm_foreign.ALSO_SGLANG.split()
+FLAGS: Mapping[str, Foreign] = {**_table(_IGNORED, _REFUSED), **_VLLM}
+VARIABLES: Mapping[str, Foreign] = {
+    **_table(_IGNORED_VARIABLES, _REFUSED_VARIABLES),
+    **_table(vllm_foreign.IGNORED_VARIABLES, vllm_foreign.REFUSED_VARIABLES),
+}
 ALIASES = {
     "attention_context_parallel_size": "attn_cp_size",
     "moe_data_parallel_size": "moe_dp_size",
+    "fp4_gemm_runner_backend": "fp4_gemm_backend",
+    "fp8_gemm_runner_backend": "fp8_gemm_backend",
 }
-VARIABLE_PREFIX = "SGLANG_"
-_FOLDER_VARIABLES = {
+_OTHER_VARIABLES = {
+    f"{engine.upper()}_": Foreign("nothing", f"only {engine} reads it", False)
+    for engine in ("SGLang", "vLLM")
+}
+VARIABLE_PREFIXES = tuple(_OTHER_VARIABLES)
+# Each of these gives a setting its value, unless a flag does.
+SETTING_VARIABLES = {
     "SGLANG_TORCH_PROFILER_DIR": "profile_dir",
     "SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR": "hicache_storage_dir",
+    "VLLM_API_KEY": "api_key",
+    "VLLM_LOGGING_LEVEL": "log_level",
+    "VLLM_TORCH_PROFILER_DIR": "profile_dir",
 }
 # `resolve` turns these two into --default-chat-template-kwargs.
 THINKING_VARIABLE, EFFORT_VARIABLE = "SGLANG_DEFAULT_THINKING", "SGLANG_DSV4_REASONING_EFFORT"
 _TEMPLATE_VARIABLES = _entries(f"{THINKING_VARIABLE}={_ANY} {EFFORT_VARIABLE}={_ANY}", "")
-_OTHER_VARIABLE = Foreign("nothing", "only SGLang reads it", False, None)
 _BOOLEANS = dict.fromkeys(("true", "yes", "y"), "1") | dict.fromkeys(("false", "no", "n"), "0")
 
 
 def foreign(name: str) -> Foreign | None:
-    if name.startswith(VARIABLE_PREFIX):
-        return VARIABLES.get(name) or _TEMPLATE_VARIABLES.get(name, _OTHER_VARIABLE)
+    if name.startswith(VARIABLE_PREFIXES):
+        other = _OTHER_VARIABLES[name[: name.index("_") + 1]]
+        return VARIABLES.get(name) or _TEMPLATE_VARIABLES.get(name, other)
     return FLAGS.get(name)
 
 
 def read_variables(environment: Mapping[str, str]) -> dict[str, object]:
-    """Returns the SGLANG_* variables as requested settings.
+    """Returns the SGLANG_* and VLLM_* variables as requested settings.
 
     An unknown variable's value is left out, because it may be a key and would reach the log.
     """
     found: dict[str, object] = {}
     for name, value in sorted(environment.items()):
-        if name in _FOLDER_VARIABLES and value:
-            found[_FOLDER_VARIABLES[name]] = value
+        if name in SETTING_VARIABLES and value:
+            found.setdefault(SETTING_VARIABLES[name], value)
         elif value and (name in VARIABLES or name in _TEMPLATE_VARIABLES):
             found[name] = _BOOLEANS.get(value.lower(), value)
-        elif name.startswith(VARIABLE_PREFIX) and value:
+        elif name.startswith(VARIABLE_PREFIXES) and value:
             found[name] = True
     return found

@@ -4,12 +4,17 @@ Each kind's `check` returns the value in its standard form, or raises a ValueErr
 completes the sentence "the flag must be ...".
 """
 
+import contextlib
 import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from decimal import Decimal
 
 _KEY = r"[!-~]([ -~]*[!-~])?"
+_SWITCH_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+# As in vLLM, a small letter is a power of 1,000, and a capital a power of 1,024.
+_WITH_UNIT = re.compile(r"(\d{1,18}(?:\.\d{1,18})?)([kmgt])|(\d{1,18})([KMGT])", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -87,6 +92,7 @@ class Texts:
 
     pattern: str = r"\S+"
     wanted: str = "one or more words, separated by commas"
+    whole: bool = False  # each entry is one word, even with commas or spaces in it
 
     def check(self, value: object) -> tuple[str, ...]:
         words: list[str] = []
@@ -94,7 +100,8 @@ class Texts:
             if not isinstance(entry, str):
                 raise ValueError(self.wanted)
             is_json = re.fullmatch(r'\[\s*(".*"\s*)?\]', entry, re.DOTALL)
-            words += re.findall(r'[^\s,"]+', entry[1:-1] if is_json else entry)
+            parts = re.findall(r'[^\s,"]+', entry[1:-1] if is_json else entry)
+            words += [entry] if self.whole else parts
         if not words or not all(re.fullmatch(self.pattern, word) for word in words):
             raise ValueError(self.wanted)
         return tuple(dict.fromkeys(words))
@@ -120,8 +127,10 @@ class Choice:
     synonyms: Mapping[str, str] = field(default_factory=dict)
 
     def check(self, value: object) -> str:
-        name = str(value).lower()
-        known = {each.lower(): each for each in self.names} | dict(self.synonyms)
+        """Case does not matter, and neither does a dash in the place of an underscore."""
+        name = str(value).lower().replace("_", "-")
+        spelled = {each.lower(): each for each in self.names} | dict(self.synonyms)
+        known = {each.replace("_", "-"): meant for each, meant in spelled.items()}
         if name not in known:
             raise ValueError("one of " + ", ".join(self.names))
         return known[name]
@@ -154,3 +163,37 @@ Kind = (
     | Choice
     | JsonObject
 )
+
+
+def from_text(kind: Kind | None, text: str) -> object:
+    """Reads a word of a command line or a file. What does not fit stays text, for `check`."""
+    word = text.strip()
+    if isinstance(kind, Switch):
+        return _SWITCH_WORDS.get(word.lower(), text)
+    if isinstance(kind, Choice) and word == "None":  # vLLM's way to leave a choice open
+        return None
+    if isinstance(kind, Integer) and kind.special == -1 and word.lower() == "auto":
+        return -1
+    try:
+        if isinstance(kind, Integer):
+            return _integer(word)
+        return float(word) if isinstance(kind, Share | Seconds | Amount) else text
+    except ValueError:
+        return text
+
+
+def json_from_text(key: str, text: str) -> object:
+    """Reads the value of a dotted key as vLLM does: as JSON, or else a size, or else as text."""
+    if key.endswith("+"):
+        return text.split(",")
+    for read in json.loads, _integer:
+        with contextlib.suppress(ValueError, RecursionError):
+            return read(text)
+    return text
+
+
+def _integer(word: str) -> int:
+    if not (match := _WITH_UNIT.fullmatch(word)):
+        return int(word)
+    base, unit = (1000, match[2]) if match[2] else (1024, match[4].lower())
+    return int(Decimal(match[1] or match[3]) * base ** (1 + "kmgt".index(unit)))

@@ -22,7 +22,7 @@ class Origin:
 class Explained:
     """The base of `Settings`: it holds their origins, and `table.py` adds the values."""
 
-    # Has an entry for every setting, and for each other SGLang flag or variable that the user gave.
+    # Has an entry for every setting, and for each other flag or variable that the user gave.
     origins: Mapping[str, Origin] = field(repr=False)
 
     def shown(self, name: str) -> Any:
@@ -64,9 +64,10 @@ class Explained:
         lines = []
         for name, origin in self.origins.items():
             if origin.source == "ignored":
-                asked = "" if origin.requested is True else f" {origin.requested}"
+                asked = flag(name, origin.requested)
+                asked += "" if isinstance(origin.requested, bool) else f" {origin.requested}"
                 asked = asked if asked.isprintable() else ascii(asked)[1:-1]
-                lines.append(f"{flag(name)}{asked} has no effect: {origin.reason}")
+                lines.append(f"{asked} has no effect: {origin.reason}")
             elif origin.source == "limited":
                 asked = "" if origin.requested is None else f", not {origin.requested}"
                 lines.append(f"{flag(name)} is {getattr(self, name)}{asked}: {origin.reason}")

@@ -3,12 +3,16 @@
 from typing import Any
 
 from redline.spec.errors import SettingError
-from redline.spec.parallel import ParallelConfig, layout_of
+from redline.spec.parallel import MAX_GPUS, ParallelConfig, layout_of
+from redline.spec.settings.kinds import Address
 from redline.spec.settings.pending import PendingSettings
+from redline.spec.settings.vllm_flags import VLLM_MASTER_PORT
 
 
 def settle_layout(pending: PendingSettings) -> ParallelConfig:
     """Settles the parallel sizes, which depend on neither the model nor the hardware."""
+    if pending.vllm_value("enable_expert_parallel"):
+        _spread_experts(pending)
     if groups := pending["attn_dp_size"]:
         if groups > 1 and pending.requested.get("dp_size", groups) != groups:
             raise SettingError("--attn-dp-size and --dp-size differ; give one of them")
@@ -32,6 +36,19 @@ def settle_layout(pending: PendingSettings) -> ParallelConfig:
     _settle_nodes(pending, layout)
     _settle_disaggregation(pending)
     return layout
+
+
+def _spread_experts(pending: PendingSettings) -> None:
+    """vLLM counts the TP ranks of one DP rank, and divides the experts among those of all."""
+    name, groups = "enable_expert_parallel", pending["dp_size"]
+    if groups > 1 and not (pending["enable_dp_attention"] or pending["attn_dp_size"]):
+        each = pending["tp_size"]
+        if each * groups > MAX_GPUS:
+            raise SettingError(f"{groups} DP ranks of {each} are more than {MAX_GPUS} ranks")
+        reason = f"with --enable-expert-parallel, {groups} DP ranks of {each} share the experts"
+        pending.restate("tp_size", each * groups, reason)
+        pending.restate("enable_dp_attention", True, reason)
+    pending.translate(name, "ep_size", pending["tp_size"])
 
 
 def ranks_here(settings: Any) -> range:
@@ -73,7 +90,18 @@ def settle_collectives(pending: PendingSettings, layout: ParallelConfig) -> None
 
 
 def _settle_nodes(pending: PendingSettings, layout: ParallelConfig) -> None:
-    nodes = pending["nnodes"]
+    nodes, host, port = pending["nnodes"], *map(pending.vllm_value, ("master_addr", "master_port"))
+    if host or port:
+        host = host or "127.0.0.1"
+        address = f"{f'[{host}]' if ':' in host else host}:{port or VLLM_MASTER_PORT}"
+        try:
+            Address().check(address)
+        except ValueError:
+            raise SettingError(f"--master-addr must be a host, not {host[:80]!r}") from None
+        given = "master_addr" if pending.vllm_value("master_addr") else "master_port"
+        pending.translate(given, "dist_init_addr", address)
+    if pending.vllm_value("headless") and not pending["node_rank"]:
+        raise SettingError("--headless needs a --node-rank above 0, since node 0 serves HTTP")
     if pending["node_rank"] >= nodes:
         raise SettingError(
             f"--node-rank must be below --nnodes {nodes}, not {pending['node_rank']}"

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import msgspec
 
-from redline.spec.cost.memory import declared_weight_bytes
+from redline.spec.cost.memory import GIB, declared_weight_bytes
 from redline.spec.errors import SettingError
 from redline.spec.hardware import Gpu, Hardware
 from redline.spec.layers.blocks import MoeSpec
@@ -15,8 +15,8 @@ from redline.spec.settings.capacity import settle_capacity
 from redline.spec.settings.foreign import EFFORT_VARIABLE, THINKING_VARIABLE
 from redline.spec.settings.parallel import gpus_here, settle_collectives, settle_layout
 from redline.spec.settings.pending import PendingSettings
-from redline.spec.settings.table import DRAFT_MODELS, TABLE, Settings
-from redline.spec.settings.tiers import settle_tiers
+from redline.spec.settings.table import DRAFT_MODELS, OTHER_LOADERS, TABLE, Settings
+from redline.spec.settings.tiers import GB, settle_tiers
 from redline.spec.shape import ModelShape
 from redline.spec.sharding import check_layout
 from redline.spec.step import MAX_DRAFTS, PAGE_TOKENS
@@ -67,6 +67,9 @@ def resolve(
     settle_collectives(pending, layout)
     _settle_step(pending)
     settle_capacity(pending, shape, device, stored_bytes or declared_weight_bytes(shape))
+    if (gib := pending.vllm_value("kv_offloading_size")) is not None:
+        each = gib * GIB / GB / layout.attention_ranks
+        pending.translate("kv_offloading_size", "hicache_size", round(each, 6))
     settle_tiers(pending, shape, hardware, device)
     _settle_order(pending)
     _settle_graphs(pending)
@@ -81,6 +84,18 @@ def shape_with_formats(shape: ModelShape, quantization: str | None) -> ModelShap
 
 
 def _settle_files(pending: PendingSettings, local: bool) -> None:
+    revision = pending.vllm_value("tokenizer_revision")
+    # A tokenizer from another repository is read from its main branch.
+    read = (not pending["tokenizer_path"] and pending["revision"]) or "main"
+    if revision and local and not pending["tokenizer_path"]:
+        pending.overrule("tokenizer_revision", "the model is a local folder")
+    elif revision not in (None, read):
+        raise SettingError(
+            f"--tokenizer-revision other than {read} is not supported; download that tokenizer, "
+            "and give its folder to --tokenizer"
+        )
+    if pending["load_format"] in OTHER_LOADERS:
+        pending.fix("load_format", "safetensors", "there is one loader, for the same files")
     if local:
         pending.fix("revision", None, "the model is a local folder")
     for name in ("tokenizer_path", "served_model_name"):
@@ -245,9 +260,11 @@ def _settle_step(pending: PendingSettings) -> None:
     usual = f"the default for {device}"
     if (groups := layout_of(pending).attention_groups) > 1:
         each = f"for each of {groups} attention groups"
-        if rows := pending["max_running_requests"]:
+        # SGLang's flags give totals, and vLLM's give each group's share already.
+        rows, tokens = pending["max_running_requests"], pending[chunk] or _CHUNK_TOKENS[device]
+        if rows and pending.spelling("max_running_requests") != "max_num_seqs":
             pending.restate("max_running_requests", max(rows // groups, 1), each)
-        if (tokens := pending[chunk] or _CHUNK_TOKENS[device]) > 0:
+        if tokens > 0 and pending.spelling(chunk) == chunk:
             pending.restate(chunk, max(tokens // groups // PAGE_TOKENS, 1) * PAGE_TOKENS, each)
     pending.derive("max_running_requests", _RUNNING_REQUESTS[device], usual)
     pending.derive(chunk, _CHUNK_TOKENS[device], usual)
@@ -265,6 +282,9 @@ def _settle_step(pending: PendingSettings) -> None:
 
 
 def _settle_order(pending: PendingSettings) -> None:
+    if (in_flight := pending.vllm_value("max_num_queued_reqs")) is not None:
+        running = pending["max_running_requests"] * pending["dp_size"]
+        pending.translate("max_num_queued_reqs", "max_queued_requests", max(in_flight - running, 0))
     if pending["schedule_policy"] == "priority":
         pending.restate("schedule_policy", "fcfs", "the order among requests of equal priority")
         pending.fix("enable_priority_scheduling", True, "--schedule-policy is priority")
@@ -278,6 +298,10 @@ def _settle_order(pending: PendingSettings) -> None:
 
 
 def _settle_graphs(pending: PendingSettings) -> None:
+    if tokens := pending.vllm_value("max_cudagraph_capture_size"):
+        batch = tokens // (1 + pending["speculative_num_steps"])
+        batch = min(max(batch, 1), pending["max_running_requests"])
+        pending.translate("max_cudagraph_capture_size", "cuda_graph_max_bs", batch)
     obstacles = {
         "the model runs on the CPU": pending["device"] == "cpu",
         "--disable-cuda-graph is set": pending["disable_cuda_graph"],

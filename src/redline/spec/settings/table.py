@@ -24,6 +24,8 @@ from redline.spec.step import MAX_DRAFTS, PAGE_TOKENS
 
 # SGLang's speculative algorithms that need a separate draft model. They are accepted, and ignored.
 DRAFT_MODELS = ("EAGLE3", "STANDALONE", "DFLASH")
+# These only read the same safetensors files in another way. They too are accepted, and ignored.
+OTHER_LOADERS = ("fastsafetensors", "instanttensor", "runai_streamer", "hf")
 
 
 _MODEL, _DEVICE, _MEMORY = "Model", "Device", "Memory and capacity"
@@ -56,6 +58,7 @@ class Settings(Explained):
         Text(),
         None,
         "The tokenizer to use: a Hugging Face name or a local folder. Default: the model's.",
+        "tokenizer",
     )
     skip_tokenizer_init: bool = declare(
         _MODEL, Switch(), False, "Load no tokenizer: requests and replies hold token ids only."
@@ -76,7 +79,10 @@ class Settings(Explained):
     )
     quantization: str | None = declare(
         _MODEL,
-        Choice(("fp8", "modelopt_fp4", "nvfp4", "modelopt", "compressed-tensors")),
+        Choice(
+            ("fp8", "modelopt_fp4", "nvfp4", "modelopt", "compressed-tensors"),
+            {"modelopt_mixed": "modelopt", "deepseek_v4_fp8": "fp8"},
+        ),
         None,
         "The checkpoint decides its own quantization, and the launch stops if this flag "
         "disagrees. With --load-format dummy, the flag sets the format of the random weights.",
@@ -91,7 +97,7 @@ class Settings(Explained):
     )
     load_format: Literal["safetensors", "dummy"] = declare(
         _MODEL,
-        Choice(("auto", "safetensors", "dummy")),
+        Choice(("auto", "safetensors", "dummy"), {name: name for name in OTHER_LOADERS}),
         "auto",
         "dummy loads no weights, and makes random ones from the config files, for benchmarks.",
     )
@@ -243,7 +249,10 @@ class Settings(Explained):
 
     kv_cache_dtype: Literal["float32", "bf16", "fp8_e4m3"] = declare(
         _MEMORY,
-        Choice(("auto", "bf16", "fp8_e4m3"), {"bfloat16": "bf16", "fp8": "fp8_e4m3"}),
+        Choice(
+            ("auto", "bf16", "fp8_e4m3"),
+            {"bfloat16": "bf16", "fp8": "fp8_e4m3", "fp8_ds_mla": "fp8_e4m3"},
+        ),
         "auto",
         "The data type of the KV cache; auto follows --dtype.",
     )
@@ -453,24 +462,27 @@ class Settings(Explained):
         _REPLIES,
         Choice(
             ("auto", "glm47", "qwen3_coder", "qwen", "deepseekv4", "granite", "llama3"),
-            {"glm": "glm47", "glm45": "glm47", "qwen25": "qwen", "hermes": "qwen"},
+            dict.fromkeys(("glm", "glm45"), "glm47")
+            | dict.fromkeys(("qwen25", "hermes", "qwen3_json"), "qwen")
+            | dict.fromkeys(("llama3_json", "llama4_json"), "llama3")
+            # Qwen3 writes JSON and Qwen3.5 XML, so `qwen3` leaves the choice to the template.
+            | {"qwen3_xml": "qwen3_coder", "deepseek_v4": "deepseekv4", "qwen3": "auto"},
         ),
         None,
-        "The syntax of the model's tool calls. Default: the one that its chat template shows.",
+        "The syntax of the model's tool calls. vLLM's hermes, qwen3_xml, deepseek_v4 and "
+        "llama3_json work too. Default: the one that its chat template shows.",
     )
     reasoning_parser: str | None = declare(
         _REPLIES,
         Choice(
             ("auto", "think"),
-            dict.fromkeys(
-                ("glm45", "qwen3", "qwen3-thinking", "deepseek-r1", "deepseek-v3", "deepseek-v4"),
-                "think",
-            ),
+            dict.fromkeys(("glm45", "glm47", "qwen3", "qwen3-thinking"), "think")
+            | dict.fromkeys(("deepseek-r1", "deepseek-v3", "deepseek-v4"), "think"),
         ),
         None,
-        "think separates the model's reasoning from the content of its reply. SGLang's glm45, "
-        "qwen3, deepseek-r1 and deepseek-v4 mean the same. Default: on if the chat template has "
-        "reasoning marks.",
+        "think separates the model's reasoning from the content of its reply. SGLang's and "
+        "vLLM's glm45, qwen3, deepseek-r1 and deepseek-v4 mean the same. Default: on if the chat "
+        "template has reasoning marks.",
     )
     constrained_json_whitespace_pattern: str | None = declare(
         _REPLIES,
@@ -517,14 +529,19 @@ class Settings(Explained):
     )
 
     host: str = declare(_SERVER, Text(), "127.0.0.1", "The address to listen on.")
-    port: int = declare(_SERVER, Integer(0, 65535), 30000, "The port to listen on.")
+    port: int = declare(
+        _SERVER,
+        Integer(0, 65535),
+        30000,
+        "The port to listen on. A launch line with one of vLLM's own flags has its default, 8000.",
+    )
     api_key: tuple[str, ...] | None = declare(
         _SERVER,
         Secrets(),
         None,
         "The key that every route but the health checks needs. Repeat the flag to give each caller "
         "its own: callers with different keys share no cached prefix, and cannot abort each "
-        "other's requests.",
+        "other's requests. Default: VLLM_API_KEY.",
     )
     allowed_origins: tuple[str, ...] | None = declare(
         _SERVER,
@@ -551,6 +568,13 @@ class Settings(Explained):
         Text(),
         None,
         "The model's name in replies and in /v1/models. Default: --model-path.",
+    )
+    served_model_aliases: tuple[str, ...] | None = declare(
+        _SERVER,
+        Texts(r"(?s).+", "names that are not empty", whole=True),
+        None,
+        "More names for /v1/models to list. As in vLLM, they may follow the first name of "
+        "--served-model-name.",
     )
     stream_interval: int = declare(
         _SERVER, Integer(), 1, "The number of tokens between two events of a stream."
