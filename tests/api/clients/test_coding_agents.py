@@ -31,6 +31,7 @@ CONTEXT = 2**18  # in tokens, which are bytes for the tiny model
 TASK, BEFORE, AFTER = "Mend the greeting.", 'print("Helo")\n', 'print("Hello, <é>")\n'
 THOUGHT, SUMMARY = "A letter is missing.", "So far the greeting was read."
 PATCH = f"*** Begin Patch\n*** Update File: hello.py\n@@\n-{BEFORE}+{AFTER}*** End Patch"
+EDIT = "exec_command", {"cmd": f"apply_patch <<'EOF'\n{PATCH}\nEOF"}
 
 
 def isolated(client):
@@ -169,7 +170,7 @@ def last_turn(session):
 @pytest.mark.parametrize(
     ("model", "call"),
     [
-        ("redline", ("exec_command", {"cmd": f"apply_patch <<'EOF'\n{PATCH}\nEOF"})),
+        ("redline", EDIT),
         # Under the names of OpenAI's models, Codex offers custom tools with grammars.
         ("gpt-5.5", ("apply_patch", {"input": PATCH})),
         (
@@ -189,10 +190,16 @@ def test_codex_edits_a_file(session, model, call):
 
 
 @isolated("CODEX")
+def test_codex_goes_on_after_an_unreadable_call(session):
+    session.model.script = in_turn(
+        "<tool_call>exec_command<arg_key>cmd</arg_key><arg_value>ls", EDIT
+    )
+    session.check_edit(session.codex(TASK))
+
+
+@isolated("CODEX")
 def test_codex_compacts_when_its_window_fills(session):
-    read = "exec_command", {"cmd": "cat hello.py"}
-    edit = "exec_command", {"cmd": f"apply_patch <<'EOF'\n{PATCH}\nEOF"}
-    session.model.script = in_turn(read, edit)
+    session.model.script = in_turn(("exec_command", {"cmd": "cat hello.py"}), EDIT)
     session.check_edit(session.codex("-c", "model_auto_compact_token_limit=30000", TASK))
     assert SUMMARY in json.dumps(session.model.prompts[-1]) and not session.refusals()
 

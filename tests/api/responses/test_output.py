@@ -85,6 +85,21 @@ def test_a_cut_reply_is_incomplete_and_offers_no_half_of_a_custom_call(server, s
 
 
 @each_delivery
+def test_a_call_that_the_model_wrote_wrongly_is_passed_on_for_the_agent_to_report(
+    server, stream, step
+):
+    say(server, calling(("run", {"text": "first half"}))[:-30], step)
+    response = respond(server.http, stream, tools=TOOLS)
+    [call] = response["output"]
+    assert (response["status"], call["status"]) == ("completed", "incomplete")
+    with pytest.raises(ValueError):
+        json.loads(call["arguments"])
+    say(server, calling(("note", {"input": "rm -r build/old"}))[:-28], step)
+    response = respond(server.http, stream, tools=[NOTE])
+    assert (response["status"], response["output"]) == ("incomplete", [])
+
+
+@each_delivery
 def test_a_reply_without_an_answer_has_an_empty_message(server, stream, step):
     say(server, "Hm.</think>", step)
     assert respond(server.http, stream)["output"][1]["content"][0]["text"] == ""

@@ -85,8 +85,8 @@ def test_granite_calls_a_tool_and_uses_its_result_twice(served, stream, by_id):
 
     for (city, degrees), question in zip(DEGREES.items(), QUESTIONS, strict=True):
         [call] = send({"role": "user", "content": question}).output
-        assert (arguments := json.loads(call.arguments)) == {"city": city}
-        result = {"call_id": call.call_id, "output": weather(arguments)}
+        assert json.loads(call.arguments) == {"city": city}
+        result = {"call_id": call.call_id, "output": weather({"city": city})}
         assert str(degrees) in send({"type": "function_call_output", **result}).output_text
     hits = [each.usage.input_tokens_details.cached_tokens for each in responses]
     assert hits == sorted(hits) and hits[0] == 0 < hits[1] < hits[-1]

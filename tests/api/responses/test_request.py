@@ -95,7 +95,8 @@ def test_a_history_gives_the_prompt_that_it_gives_in_chat(prompts):
 def test_every_item_of_the_installed_client_is_taken_in_any_order(prompts):
     items = [example(kind) for kind in objects_in(ResponseInputItemParam)]
     items = [item for item in items if item["type"] != "item_reference"]
-    items.append({"type": "agent_message", "author": "b", "content": [{"text": "Found it."}]})
+    told = [{"text": "Found "}, {"type": "encrypted_content", "encrypted_content": "it."}]
+    items.append({"type": "agent_message", "author": "b", "content": told})
     rng = random.Random(0)
     for _ in range(3):
         rng.shuffle(items)

@@ -129,9 +129,12 @@ class ResponsesCall:
         if not (finish := sequence.finish):
             return None
         self._ended = True
-        self._output.finish(broken, cut=finish.reason != "stop")
+        # An incomplete response ends an agent's task. Given a call whose arguments do not parse,
+        # the agent instead tells the model, which tries again.
+        cut = finish.reason != "stop" and not finish.unreadable_call
+        self._output.finish(broken, cut=cut)
         ending: Json = {"usage": _usage(sequence)}
-        if finish.reason == "stop" or (self._prewarms and finish.reason == "length"):
+        if not (cut or self._output.dropped_call) or (self._prewarms and finish.reason == "length"):
             ending |= {"status": "completed", "completed_at": int(time.time())}
         else:  # the API has no reason for an abort
             reason = "max_output_tokens" if finish.reason == "length" else None

@@ -12,7 +12,7 @@ from redline.api.responses.client_tools import CLIENT_TOOLS
 from redline.api.responses.tools import Target, Toolbox
 from redline.engine.frontend.fields import Fields
 from redline.engine.frontend.openai.call import Json
-from redline.engine.frontend.openai.content import as_text, paragraphs, reasoning_in
+from redline.engine.frontend.openai.content import as_text, paragraphs, parts_in, reasoning_in
 from redline.text.custom.definition import INPUT
 
 _PACKED = "redline:"  # starts the `encrypted_content` that we wrote
@@ -68,10 +68,10 @@ class History:
             case _ if kind.endswith("_call"):  # the provider ran it, so it has its result inside
                 shown = item | {"result": None} if kind == "image_generation_call" else item
                 self._turn()["content"].append(as_text(_without(shown, "id", "status")))
-            case _:  # such as a message from another of Codex's agents
-                said = item.get("content")
-                rest = as_text(_without(item, "id", "content"))
-                self._say("user" if said else "system", paragraphs(rest, said))
+            case "agent_message":
+                self._say("user", _agent_message(item))
+            case _:
+                self._say("system", as_text(_without(item, "id")))
 
     def _say(self, role: Any, content: Any, **more: Any) -> None:
         self._messages.append({"role": role, "content": content, **more})
@@ -117,6 +117,15 @@ def _reasoning(item: Json) -> str:
             return base64.b64decode(packed.removeprefix(_PACKED)).decode()
     summary = item.get("summary")
     return paragraphs(*map(reasoning_in, summary if isinstance(summary, list) else [summary]))
+
+
+def _agent_message(item: Json) -> str:
+    """Reads what one of Codex's agents tells another.
+
+    Codex expects the server to have encrypted the text that the sender's model wrote. We have not.
+    """
+    parts = parts_in(item.get("content"))
+    return as_text([part.get("encrypted_content") or part for part in parts], "")
 
 
 def _call(kind: str, item: Json) -> Json:

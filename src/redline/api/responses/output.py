@@ -84,6 +84,7 @@ class Output:
 
     def __init__(self, options: OutputOptions) -> None:
         self.items: list[Json] = []  # the finished ones
+        self.dropped_call = False
         self._options = options
         self._events: list[Json] = []
         self._open: _Open | None = None
@@ -151,6 +152,8 @@ class Output:
             self._conclude(_call_item(own, text), whole=whole)
         elif whole:
             self._send_whole_call(own, text)
+        else:
+            self.dropped_call = True
 
     def _close_text(self, own: _Open, text: str) -> Json:
         form = own.form

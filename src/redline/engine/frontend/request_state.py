@@ -45,6 +45,7 @@ class Finish:
     matched: int | str | None = None  # the stop token or string
     message: str = ""
     field: str = ""  # the request's field to blame, if the request caused the error
+    unreadable_call: bool = False  # the model ended the reply itself, but wrote a call wrongly
 
     def error(self) -> RequestError | EngineError:
         return RequestError(self.field, self.message) if self.field else EngineError(self.message)
@@ -251,7 +252,8 @@ class RequestState:
             if parser.stopped_by is not None:
                 finish = Finish("stop", parser.stopped_by)
             if parser.broken_calls and finish.reason == "stop":
-                finish = Finish("length")  # the one reason that tells clients a call is incomplete
+                # This is the one reason that tells chat's clients that a call is incomplete.
+                finish = Finish("length", unreadable_call=True)
         self.finish = finish
 
 
