@@ -31,7 +31,7 @@ def wanted(options: argparse.Namespace) -> bool:
     return not options.no_peers and importlib.util.find_spec("sglang") is not None
 
 
-def _expert_kernels(model: str, weights: str) -> list[str | None]:
+def expert_kernels(model: str, weights: str) -> list[str | None]:
     """Returns the MoE kernels worth trying. None leaves the choice to SGLang."""
     if weights != "nvfp4":
         return [None]
@@ -47,7 +47,7 @@ def candidate_servers(
     """
     chosen = options.sglang_experts if options.weights == "nvfp4" else None
     servers = []
-    for experts in chosen or _expert_kernels(options.model, options.weights):
+    for experts in chosen or expert_kernels(options.model, options.weights):
         servers.append(best_server(options, limits, decode, prefill, experts))
         if options.model in _OPT_IN and not options.sglang_plain:
             plain = best_server(options, limits, decode, prefill, experts, plain=True)

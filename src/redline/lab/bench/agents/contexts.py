@@ -4,9 +4,11 @@ from msgspec.structs import replace
 
 from redline.lab.client.load import Job, Outcome
 from redline.lab.client.progress import Report
+from redline.lab.client.request_format import Conversation
 from redline.lab.client.senders import run_here
 
 _AT_ONCE = 2  # for each replica: one is being read, and one is on its way
+_GOLDEN_RATIO = 0.618034  # the fractions of its multiples are spread evenly
 
 
 def read_contexts(job: Job, count: int, replicas: int, report: Report) -> tuple[Job, list[Outcome]]:
@@ -23,4 +25,16 @@ def read_contexts(job: Job, count: int, replicas: int, report: Report) -> tuple[
     }
     first = Job(job.request_format, firsts, _AT_ONCE * replicas, speller=job.speller, histories={})
     result = run_here(first, lambda progress: report(progress._replace(stage="reading contexts")))
-    return replace(job, histories=histories | result.histories), result.outcomes
+    histories = histories | result.histories
+    conversations = dict(job.conversations)
+    for index, history in histories.items():
+        conversations[index] = _in_mid_wait(conversations[index], history.turns, index)
+    return replace(job, conversations=conversations, histories=histories), result.outcomes
+
+
+def _in_mid_wait(conversation: Conversation, done: int, index: int) -> Conversation:
+    """Leaves only a part of the next wait, or all agents would begin theirs at the same moment."""
+    turns = list(conversation.turns)
+    if done < len(turns):
+        turns[done] = replace(turns[done], wait=turns[done].wait * (index * _GOLDEN_RATIO % 1))
+    return replace(conversation, turns=turns)

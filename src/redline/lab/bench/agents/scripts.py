@@ -82,6 +82,7 @@ def _enough(turns: Iterable[Turn], workload: Workload, started: bool) -> Iterato
             return
         yield replace(_paced(first, workload), max_tokens=1)
         turns = itertools.chain([second], turns)
+        seconds = -_paced(second, workload).wait  # the clock starts somewhere within this wait
     for turn in itertools.islice(turns, workload.num_turns):
         yield (turn := _paced(turn, workload))
         seconds += turn.wait + _LEAST_TURN_SECONDS + turn.max_tokens * _LEAST_TOKEN_SECONDS

@@ -1,0 +1,356 @@
+"""Agents' workloads on Redline and then on SGLang with HiCache, with caches of equal bytes.
+
+    python -m benchmarks.agents [WORKLOAD ...] [--no-peers] [--layers N] [--one-start]
+
+  fit       16 conversations of 40,000 tokens take 5 turns each. The device holds them all.
+  overflow  24 take 2 turns each. The device holds about half of them.
+  fleet     More and more agents with real lengths and waits, until they miss the limits.
+  behind    A 200-token request behind a prompt of 100,000, and a running stream's longest pause.
+  host      A turn on a context of 100,000 tokens that others have pushed out to the host.
+
+The model is Qwen3.5-122B-A10B with random weights. Workloads that need the same cache share one
+start of each server: overflow, behind and host; and fit and fleet. Each result is printed as soon
+as it is known, and the servers' logs go to standard error.
+"""
+
+import argparse
+import math
+import shlex
+import shutil
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from time import monotonic
+from typing import Any, NamedTuple
+
+from benchmarks.harness.agent_workloads import (
+    ADDED,
+    FLEET_CONTEXT,
+    OUTPUT,
+    OWN,
+    SHARED,
+    Figures,
+    Workloads,
+)
+from benchmarks.harness.servers import (
+    REDLINE,
+    Folders,
+    Runs,
+    Server,
+    add_server_options,
+    finish,
+    first_token,
+    model_folders,
+    run_servers,
+)
+from benchmarks.harness.shapes import FORMATS, HYBRID, PREFILL, random_shape
+from benchmarks.peers import sglang_setup
+from redline.lab.client.server_facts import ServerFacts, effective_settings
+from redline.spec.cost.memory import cache_bytes_per_token, state_pages
+from redline.spec.model_config import read_shape
+from redline.spec.settings.tiers import GB
+from redline.spec.shape import ModelShape
+from redline.spec.step import PAGE_TOKENS
+
+WORKLOADS = "overflow", "behind", "host", "fit", "fleet"  # in the order in which they run
+_FIT, _OVERFLOW = (16, 5), (24, 2)  # conversations, and the turns of each
+_FLEET_OWN = 65_000  # the mean context of a fleet's agent, without the shared prefix
+_HOST_GB, _CARD_GB = 64, 64  # the second is about what an H200 has left beside all 48 layers
+_RUNNING = 64
+_SGLANG_SLOTS = 5  # the state slots that its hybrid cache takes for each running request
+# SGLang pays for the padding up to a graph's size, so it gets finer ones than Redline's.
+_GRAPHS = sorted({1, *(size << bits for size in (2, 3) for bits in range(13))})
+_LABELS = {
+    "agents": ("agents", "d"),
+    "turn_throughput": ("turns a second", ".2f"),
+    "cache_hit_rate": ("hit rate", ".1%"),
+    "ideal_cache_hit_rate": ("ideal hit rate", ".1%"),
+    "host_hit_rate": ("hits from the host", ".1%"),
+    "median_ttft_ms": ("median TTFT, ms", ",.0f"),
+    "p90_ttft_ms": ("p90 TTFT, ms", ",.0f"),
+    "median_per_user_decode_throughput": ("median decode, tok/s", ",.1f"),
+    "short_ttft_ms": ("short request's TTFT, ms", ",.0f"),
+    "longest_pause_ms": ("stream's longest pause, ms", ",.0f"),
+    "long_alone_ms": ("long prompt alone, ms", ",.0f"),
+    "long_slowdown": ("long prompt is slower by", ".1%"),
+    "host_ttft_ms": ("TTFT from the host, ms", ",.0f"),
+    "device_ttft_ms": ("TTFT from the device, ms", ",.0f"),
+}
+_RATIOS = {"agents", "turn_throughput", "median_per_user_decode_throughput"}  # and all times
+
+
+class Start(NamedTuple):
+    """One start of a server, and what runs on it."""
+
+    workloads: list[str]
+    device_tokens: int | None  # None means all that the card has
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """The caches' sizes in tokens. A request's recurrent state is counted in tokens too."""
+
+    token_bytes: int
+    state: int
+    scale: float
+    share: float  # of the real model's bytes that a conversation takes here
+
+    @classmethod
+    def of(cls, shape: ModelShape, scale: float) -> "Sizes":
+        ours, real = (
+            cache_bytes_per_token(s, "bf16") for s in (shape, random_shape("bf16", HYBRID))
+        )
+        return cls(ours, state_pages(shape, "bf16") * PAGE_TOKENS, scale, scale * ours / real)
+
+    def own(self, turns: int) -> float:
+        """The tokens of a conversation after so many turns, without the shared prefix."""
+        return self.scale * (OWN + turns * (fmean(ADDED) + fmean(OUTPUT)))
+
+    @property
+    def overflow(self) -> int:
+        count, turns = _OVERFLOW
+        half = (self.scale * SHARED + count * (self.own(turns) + self.state)) / 2
+        return _in_pages(half)
+
+    @property
+    def fit(self) -> int:
+        """What SGLang needs to run all at once, which is more than Redline does, and a tenth."""
+        count, turns = _FIT
+        each = self.own(turns) + (_SGLANG_SLOTS + 1) * self.state
+        return _in_pages(1.1 * (self.scale * SHARED + count * each))
+
+    def tokens_in(self, gigabytes: float) -> int:
+        return _in_pages(gigabytes * GB / self.token_bytes)
+
+    def overflowing(self, device_tokens: int) -> int:
+        """How many conversations it takes for a cache of this size to hold half of them."""
+        return max(round(_OVERFLOW[0] * device_tokens / self.overflow), _OVERFLOW[0])
+
+
+def _in_pages(tokens: float) -> int:
+    return math.ceil(tokens / PAGE_TOKENS) * PAGE_TOKENS
+
+
+def plan_starts(options: argparse.Namespace, sizes: Sizes) -> list[Start]:
+    chosen = [name for name in WORKLOADS if name in (options.workloads or WORKLOADS)]
+    if options.device_gb:
+        return [Start(chosen, sizes.tokens_in(options.device_gb))]
+    if options.one_start:
+        return [Start(chosen, sizes.fit if "fit" in chosen else sizes.overflow)]
+    large = [name for name in chosen if name in ("fit", "fleet")]
+    small = [name for name in chosen if name not in large]
+    if small == ["behind"] and large:  # any cache will do for it
+        small, large = [], chosen
+    card = None if sizes.share == 1 else max(sizes.tokens_in(_CARD_GB * sizes.share), sizes.fit)
+    starts = Start(small, sizes.overflow), Start(large, card if "fleet" in large else sizes.fit)
+    return [start for start in starts if start.workloads]
+
+
+def host_gigabytes(options: argparse.Namespace, sizes: Sizes) -> float:
+    """SGLang takes only whole gigabytes, so both servers get those where there is one."""
+    size = _HOST_GB * sizes.share if options.host_gb is None else options.host_gb
+    return round(size) if size >= 1 else size
+
+
+def redline_server(options: argparse.Namespace, sizes: Sizes, start: Start) -> Server:
+    flags = f"{_context_flag(sizes)} --max-running-requests {max(_RUNNING, *options.agents)}"
+    flags += f" --hicache-size {host_gigabytes(options, sizes)}"
+    flags += f" --max-total-tokens {start.device_tokens}" * bool(start.device_tokens)
+    return Server("Redline", REDLINE, shlex.split(f"{flags} {options.flags}"))
+
+
+def sglang_server(options: argparse.Namespace, sizes: Sizes, start: Start) -> Server:
+    """Divides the device's bytes between SGLang's two pools, so that the most requests can run."""
+    assert start.device_tokens
+    own = sizes.own(_FIT[1] if "fit" in start.workloads else _OVERFLOW[1])
+    own = sizes.scale * _FLEET_OWN if "fleet" in start.workloads else own
+    room = start.device_tokens - sizes.scale * SHARED
+    running = max(int(room / (own + _SGLANG_SLOTS * sizes.state)), 1)
+    slots = _SGLANG_SLOTS * running
+    limits = f"""{_context_flag(sizes)} --max-running-requests {running} --enable-metrics
+        --chunked-prefill-size {PREFILL} --mem-fraction-static 0.97 --max-mamba-cache-size {slots}
+        --max-total-tokens {start.device_tokens - slots * sizes.state}"""
+    if host := host_gigabytes(options, sizes):
+        limits += f" --enable-hierarchical-cache --hicache-size {math.ceil(host)}"
+    decode = [*(size for size in _GRAPHS if size < running), running]
+    prefill = [size for size in _GRAPHS if 64 <= size <= PREFILL]
+    experts = sglang_setup.expert_kernels(HYBRID, options.weights)[0]
+    # Its opt-in ReplaySSM refuses to start with the hybrid prefix cache.
+    return sglang_setup.best_server(options, limits, decode, prefill, experts, plain=True)
+
+
+def _context_flag(sizes: Sizes) -> str:
+    return f"--context-length {math.ceil(1.024 * FLEET_CONTEXT * sizes.scale)}"
+
+
+class Benchmark:
+    """Starts each server as often as the workloads need, and prints each result as it comes."""
+
+    def __init__(self, options: argparse.Namespace, folders: Folders) -> None:
+        self._options, self._folders = options, folders
+        self.shape = read_shape(folders.ours)
+        self._sizes = Sizes.of(self.shape, options.scale)
+        self._starts = plan_starts(options, self._sizes)
+        self._began = monotonic()
+        self.card: str | None = None
+
+    def servers(self) -> list[Server]:
+        """Only the names count. SGLang's flags must wait for the size of Redline's cache."""
+        start = Start([], self._sizes.overflow)
+        peers = [sglang_server] * sglang_setup.wanted(self._options)
+        return [make(self._options, self._sizes, start) for make in (redline_server, *peers)]
+
+    def run(self, named: Server, results: dict[str, Any]) -> None:
+        results |= {"cases": {}, "starts": []}
+        for place, start in enumerate(self._starts):
+            if named.peer and not start.device_tokens:
+                raise RuntimeError("Redline did not show what the card holds; give --device-gb")
+            make = sglang_server if named.peer else redline_server
+            server = make(self._options, self._sizes, start)
+            results["flags"] = server.flags
+            with first_token(server, self._folders, results) as client:
+                info = client.get("/server_info").json()
+                caches = self._caches(info, server.peer)
+                if not server.peer:
+                    self.card = ServerFacts(info, {}).gpu_name
+                    start = start._replace(device_tokens=info["max_total_num_tokens"])
+                    self._starts[place] = start
+                results["starts"].append(
+                    caches | {"workloads": start.workloads, "flags": server.flags}
+                )
+                self._say(f"{server.name} is up", _describe_caches(caches))
+                workloads = Workloads(client, self.shape.vocab, self._options.scale)
+                workloads.warm_up()
+                for name in start.workloads:
+                    for case, figures in self._cases(workloads, name, start):
+                        results["cases"][case] = figures
+                        self._say(f"{server.name}, {case}", _describe(figures))
+
+    def _cases(
+        self, workloads: Workloads, name: str, start: Start
+    ) -> Iterator[tuple[str, Figures]]:
+        assert start.device_tokens
+        if name == "fit":
+            yield name, workloads.rotation(*_FIT)
+        elif name == "overflow":
+            count = self._sizes.overflowing(start.device_tokens)
+            yield name, workloads.rotation(count, self._options.turns)
+        elif name == "behind":
+            yield name, workloads.behind_long_prompt()
+        elif name == "host":
+            yield name, workloads.from_host(start.device_tokens)
+        else:
+            most = 0
+            for figures in workloads.fleet(self._options.agents, self._options.seconds):
+                yield f"fleet of {figures['agents']}", figures
+                most = figures["agents"] if figures["within_limits"] else most
+            yield "fleet within the limits", {"agents": most}
+
+    def _caches(self, info: dict[str, Any], peer: bool) -> dict[str, float]:
+        """The sizes that the server says it has, which it may have limited."""
+        settings = effective_settings(info)
+        slots = settings["max_mamba_cache_size"] if peer else 0
+        tokens = info["max_total_num_tokens"] + slots * self._sizes.state
+        return {
+            "device_gb": tokens * self._sizes.token_bytes / GB,
+            "host_gb": settings["hicache_size"],
+            "running": settings["max_running_requests"],
+        }
+
+    def _say(self, title: str, text: str) -> None:
+        file = sys.stderr if self._options.json else sys.stdout
+        print(f"[{monotonic() - self._began:4.0f} s] {title}: {text}", file=file, flush=True)
+
+
+def _describe(figures: Figures) -> str:
+    return "; ".join(
+        f"{label} {figures[key]:{style}}"
+        for key, (label, style) in _LABELS.items()
+        if figures.get(key) is not None
+    )
+
+
+def _describe_caches(caches: dict[str, Any]) -> str:
+    return (
+        f"{caches['device_gb']:.3g} GB on the device, {caches['host_gb']:.3g} GB on the host, "
+        f"{caches['running']} running requests"
+    )
+
+
+def report(runs: Runs) -> list[str]:
+    sides = {name: run.get("cases", {}) for name, run in runs.items()}
+    rows = [("", [*sides, *["ratio"] * (len(sides) > 1)])]
+    for case in dict.fromkeys(case for cases in sides.values() for case in cases):
+        rows.append((case, []))
+        for key, (label, style) in _LABELS.items():
+            values = [cases.get(case, {}).get(key) for cases in sides.values()]
+            cells = ["-" if value is None else format(value, style) for value in values]
+            if len(values) > 1 and all(values) and (key in _RATIOS or key.endswith("_ms")):
+                ratio = values[0] / values[1]
+                cells.append(f"{ratio if key in _RATIOS else 1 / ratio:.2f}")
+            if any(value is not None for value in values):
+                rows.append((f"  {label}", cells))
+    lines = [f"{label:30}{''.join(f'{cell:>17}' for cell in row)}".rstrip() for label, row in rows]
+    lines += ["A ratio above 1 is in Redline's favour."] * (len(sides) > 1)
+    return lines + [
+        f"{name} had, for {', '.join(start['workloads'])}: {_describe_caches(start)}"
+        for name, run in runs.items()
+        for start in run.get("starts", ())
+    ]
+
+
+def parse(argv: list[str] | None = None) -> argparse.Namespace:
+    arguments = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = arguments.add_argument
+    add("workloads", nargs="*", metavar="WORKLOAD", help="default: all")
+    add("--no-peers", action="store_true", help="run only Redline")
+    add("--json", action="store_true", help="print one JSON document at the end")
+    add("--weights", choices=FORMATS, default="nvfp4")
+    add_server_options(arguments)
+    add(
+        "--one-start",
+        action="store_true",
+        help="run all on fit's cache, or without fit on overflow's; overflow then has as many "
+        "conversations as make the device hold half",
+    )
+    add("--device-gb", type=float, help="as --one-start, with a cache of this size")
+    add("--host-gb", type=float, help=f"default: {_HOST_GB}, or less in step with --layers")
+    add("--turns", type=int, default=_OVERFLOW[1], help="of each conversation in overflow")
+    add("--agents", type=int, nargs="+", default=(8, 16, 24, 32, 48), help="the fleet's sizes")
+    add("--seconds", type=float, default=30, help="for each size of the fleet")
+    add("--scale", type=float, default=1, help="multiplies every length and wait")
+    add("--config", type=Path, help="a config.json to serve instead")
+    arguments.set_defaults(model=HYBRID)
+    options = arguments.parse_args(argv)
+    if unknown := set(options.workloads) - set(WORKLOADS):
+        arguments.error(f"{min(unknown)} is none of {', '.join(WORKLOADS)}")
+    if min(options.turns, *options.agents) < 1 or not options.seconds > 0:
+        arguments.error("--turns, --agents and --seconds must be positive")
+    if not 0.001 <= options.scale <= 2:
+        arguments.error("--scale must be from 0.001 to 2")
+    if options.layers is not None and options.layers < 4:
+        arguments.error("--layers must be at least 4, since only each fourth has a KV cache")
+    return options
+
+
+def main() -> None:
+    options = parse()
+    with model_folders(options) as folders:
+        for folder in folders if options.config else ():
+            shutil.copyfile(options.config, folder / "config.json")
+        benchmark = Benchmark(options, folders)
+        runs = run_servers(benchmark.servers(), benchmark.run)
+    model, layers = str(options.config or HYBRID), len(benchmark.shape.layers)
+    weights = "" if options.config else f" {options.weights}"
+    title = f"{benchmark.card or 'No GPU'}, {layers} layers of {model}, random{weights} weights"
+    title += f", lengths and waits times {options.scale:g}" * (options.scale != 1)
+    document = {"card": benchmark.card, "model": model, "layers": layers, "scale": options.scale}
+    finish(options, document, runs, [title, *report(runs)])
+
+
+if __name__ == "__main__":
+    main()

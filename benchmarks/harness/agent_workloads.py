@@ -1,0 +1,233 @@
+"""The workloads of `benchmarks.agents`. Each sends token ids to /generate with the lab's client."""
+
+import asyncio
+import random
+import re
+from collections.abc import Iterator, Sequence
+from time import monotonic
+from typing import Any
+
+import httpx
+import numpy as np
+import uvloop
+from msgspec.structs import replace
+
+from redline.lab.bench.agents.contexts import read_contexts
+from redline.lab.bench.agents.figures import agent_figures
+from redline.lab.bench.agents.scripts import write_scripts
+from redline.lab.bench.metrics import measure
+from redline.lab.bench.timeline import Timeline
+from redline.lab.client.connection import Endpoint, Exchange
+from redline.lab.client.history import TABLE_SIZE, Speller
+from redline.lab.client.load import Job, Outcome
+from redline.lab.client.progress import ignore_progress
+from redline.lab.client.request_format import Block, Conversation, RequestFormat, Turn
+from redline.lab.client.senders import run_here
+from redline.lab.client.workload import Workload
+
+SHARED, OWN = 12_000, 28_000  # tokens in a conversation's first context
+ADDED, OUTPUT = (200, 600, 1500, 3700), (60, 120, 240, 500)
+FLEET_CONTEXT, _FLEET_WAIT_SECONDS = 128_000, 30
+FLEET_TTFT_MS, FLEET_TOKENS_PER_S = 2000, 50
+_LONG, _SHORT = 100_000, 200
+_FILLER, _STREAM = 8192, 16_384
+_SHORT_ARRIVES = 1 / 14  # of the time that the long prompt takes alone
+_TIMEOUT_SECONDS = 600
+_KEPT = (
+    *("agents", "completed", "duration", "turn_throughput", "ideal_cache_hit_rate"),
+    *("median_ttft_ms", "p90_ttft_ms", "p99_ttft_ms", "max_itl_ms"),
+    *("median_per_user_decode_throughput", "p10_per_user_decode_throughput"),
+)
+_HOST_HITS = re.compile(r'^\S*cache_source="host"\S* (\S+)', re.MULTILINE)
+
+Figures = dict[str, Any]
+
+
+class Workloads:
+    """Runs workloads one after another on one server. A request that fails raises RuntimeError.
+
+    Every length is multiplied by `scale`. All servers get the same prompts, apart from their own
+    replies.
+    """
+
+    def __init__(self, client: httpx.Client, vocab: int, scale: float) -> None:
+        self._client, self._scale = client, scale
+        self._format = RequestFormat(base_url=str(client.base_url).rstrip("/"), api="generate")
+        # Large vocabularies have special tokens at both ends.
+        ids = range(1000, 100_000) if vocab >= 100_000 else range(vocab)
+        self._speller = Speller(random.Random(0).choices(ids, k=TABLE_SIZE))
+        self._cached: list[Any] = []  # prompts that the last workload left in the cache
+        self._alone_seconds: float | None = None
+
+    def warm_up(self) -> None:
+        """SGLang compiles and loads kernels at their first use."""
+        lengths = *ADDED, *ADDED, 2 * _FILLER
+        prompts = [self._prompt(f"warm-up {k}", tokens) for k, tokens in enumerate(lengths)]
+        self._send(prompts, output=8, at_once=len(prompts))
+        self._send([prompts[-1] + self._prompt("warm-up", _SHORT)], output=8)
+
+    def rotation(self, conversations: int, turns: int) -> Figures:
+        """*Fit* and *overflow*, which differ in their sizes and in the server's cache."""
+        self._flush()
+        job = self._job([self._conversation(number, turns) for number in range(conversations)])
+        return self._measure(job, conversations, [])[1]
+
+    def fleet(self, counts: Sequence[int], seconds: float) -> Iterator[Figures]:
+        """Runs more and more agents of one pool, until they miss the limits.
+
+        An agent's context is read once. It then goes on from where the last run left it.
+        """
+        self._flush()
+        pool = Workload(
+            dataset_name="agentic",
+            max_concurrency=max(counts),
+            # A run starts with a part of a wait, so each may use up one more.
+            duration=len(counts) * (seconds + _FLEET_WAIT_SECONDS),
+            agentic_length_scale=self._scale,
+            agentic_wait_scale=self._scale,
+            agentic_max_context=self._scaled(FLEET_CONTEXT),
+            agentic_max_wait=_FLEET_WAIT_SECONDS * self._scale,
+        )
+        conversations, job = write_scripts(pool, None).conversations, self._job([])
+        earlier: list[Outcome] = []
+        for count in sorted(counts):
+            active = dict(enumerate(conversations[:count]))
+            job = replace(job, conversations=active, duration=seconds)
+            job, figures = self._measure(job, count, earlier)
+            speed = figures["median_per_user_decode_throughput"] or 0
+            met = figures["p90_ttft_ms"] <= FLEET_TTFT_MS and speed >= FLEET_TOKENS_PER_S
+            yield figures | {"agents": count, "within_limits": met}
+            if not met:
+                return
+
+    def behind_long_prompt(self) -> Figures:
+        """Sends a long prompt while a stream runs, and a short request just after it."""
+        alone = self._read_long_prompt()
+        coroutine = asyncio.wait_for(self._interleave(alone), _TIMEOUT_SECONDS)
+        short, pause, long = uvloop.run(coroutine)
+        return {
+            "short_ttft_ms": 1000 * short,
+            "longest_pause_ms": 1000 * pause,
+            "long_alone_ms": 1000 * alone,
+            "long_ttft_ms": 1000 * long,
+            "long_slowdown": long / alone - 1,
+        }
+
+    def from_host(self, device_tokens: int) -> Figures:
+        """Times a turn on a long context: on the device, and once others have pushed it out."""
+        self._read_long_prompt()
+        prompt = self._prompt("long", _LONG) + self._prompt("first turn", _SHORT)
+        [on_device] = self._send([prompt])
+        # Prompts that are on the host come back much sooner than new ones are computed.
+        self._send(self._cached)
+        lacking = 1.25 * device_tokens - sum(
+            len(each) - self._scaled(SHARED) for each in self._cached
+        )
+        fillers = range(max(round(lacking / self._scaled(4 * _FILLER) + 0.5), 0))
+        self._send([self._prompt(f"filler {number}", 4 * _FILLER) for number in fillers])
+        before = self._host_hits()
+        [on_host] = self._send([prompt + self._prompt("second turn", _SHORT)])
+        return {
+            "host_ttft_ms": 1000 * (on_host.arrivals[0] - on_host.sent),
+            "device_ttft_ms": 1000 * (on_device.arrivals[0] - on_device.sent),
+            "cache_hit_rate": (on_host.cached_tokens or 0) / on_host.prompt_estimate,
+            "host_hit_rate": (self._host_hits() - before) / on_host.prompt_estimate,
+        }
+
+    def _measure(self, job: Job, count: int, earlier: list[Outcome]) -> tuple[Job, Figures]:
+        """Returns a job that would go on from this one's end. `earlier` gains all its turns."""
+        began = monotonic()
+        job, read = read_contexts(job, count, 1, ignore_progress)
+        earlier += _succeeded(read)
+        reading, before = monotonic() - began, self._host_hits()
+        result = run_here(job, ignore_progress)
+        timeline = Timeline(_succeeded(result.outcomes))
+        figures = measure(timeline, {}, True) | agent_figures(job, [result], timeline, {}, earlier)
+        earlier += result.outcomes
+        self._cached = [history.prompt for history in result.histories.values()]
+        tokens = figures["total_input_tokens"]
+        kept = {name: figures.get(name) for name in _KEPT} | {
+            "cache_hit_rate": (figures["total_cached_tokens"] or 0) / tokens,
+            "host_hit_rate": (self._host_hits() - before) / tokens,
+            "reading_seconds": reading,
+        }
+        return replace(job, histories=result.histories), kept
+
+    def _conversation(self, number: int, turns: int) -> Conversation:
+        rng = random.Random(number)
+        first = [Block("shared", self._scaled(SHARED)), Block(f"own {number}", self._scaled(OWN))]
+        script = [Turn("", sum(block.tokens for block in first), 1, blocks=first, kept=0)]
+        for turn in range(turns):
+            added = Block(f"turn {number} {turn}", self._scaled(rng.choice(ADDED)))
+            output = max(self._scaled(rng.choice(OUTPUT)), 2)
+            script.append(Turn("", added.tokens, output, rng.random() * self._scale, [added]))
+        return Conversation(script)
+
+    def _read_long_prompt(self) -> float:
+        """Returns the seconds that it took alone. It is read only once."""
+        if self._alone_seconds is None:
+            [outcome] = self._send([self._prompt("long", _LONG)])
+            self._alone_seconds = outcome.arrivals[0] - outcome.sent
+        return self._alone_seconds
+
+    async def _interleave(self, alone: float) -> tuple[float, float, float]:
+        """Returns the short request's first-token time, the stream's pause, and the long one's."""
+        endpoint = Endpoint(self._format)
+
+        def start(prompt: Any, output: int) -> tuple[Exchange, float]:
+            exchange = endpoint.prepare(self._format.body(prompt, output, {}), None)
+            group.create_task(endpoint.complete(exchange))
+            return exchange, monotonic()
+
+        async def until_a_token_after(moment: float) -> None:
+            while not (stream.reply.done or stream.reply.arrivals[-1:].tolist() > [moment]):
+                await asyncio.sleep(0.005)
+
+        prompts = self._prompt("other long", _LONG), self._prompt("short", _SHORT)
+        async with asyncio.TaskGroup() as group:
+            # The stream is given far more tokens than it needs, and is closed afterwards.
+            output = min(_STREAM, self._scaled(_LONG))
+            stream, began = start(self._prompt("stream", _SHORT), output)
+            await until_a_token_after(began)
+            await until_a_token_after(monotonic())
+            long, long_sent = start(prompts[0], 1)
+            await asyncio.sleep(alone * _SHORT_ARRIVES)
+            short, short_sent = start(prompts[1], 1)
+            await asyncio.gather(long.finished, short.finished)
+            await until_a_token_after(long.reply.ended)
+            errors = [each.reply.error for each in (long, short, stream)]
+            errors += ["the stream ended before the long prompt"] * stream.reply.done
+            stream.abandon("closed")
+        if error := next(filter(None, errors), None):
+            raise RuntimeError(error)
+        times = np.array(stream.reply.arrivals)
+        pause = float(np.diff(times)[times[1:] > long_sent].max())
+        return short.reply.arrivals[0] - short_sent, pause, long.reply.arrivals[0] - long_sent
+
+    def _send(self, prompts: list[Any], output: int = 1, at_once: int = 2) -> list[Outcome]:
+        each = (Conversation([Turn(prompt, len(prompt), output)]) for prompt in prompts)
+        job = Job(self._format, dict(enumerate(each)), at_once, _TIMEOUT_SECONDS)
+        return _succeeded(run_here(job, ignore_progress).outcomes)
+
+    def _job(self, conversations: list[Conversation]) -> Job:
+        numbered = dict(enumerate(conversations))
+        return Job(self._format, numbered, timeout=_TIMEOUT_SECONDS, speller=self._speller)
+
+    def _flush(self) -> None:
+        self._client.post("/flush_cache?timeout=30").raise_for_status()
+        self._cached, self._alone_seconds = [], None
+
+    def _host_hits(self) -> float:
+        return sum(map(float, _HOST_HITS.findall(self._client.get("/metrics").text)))
+
+    def _prompt(self, key: str, tokens: int) -> Any:
+        return self._speller.spell(Block(key, self._scaled(tokens)))
+
+    def _scaled(self, tokens: int) -> int:
+        return max(round(tokens * self._scale), 1)
+
+
+def _succeeded(outcomes: list[Outcome]) -> list[Outcome]:
+    if errors := [each.error for each in outcomes if each.error]:
+        raise RuntimeError(f"{len(errors)} of {len(outcomes)} requests failed: {errors[0]}")
+    return outcomes

@@ -1,0 +1,100 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks import agents
+from benchmarks.harness.shapes import HYBRID, write_config
+from redline.cli.flags import parse_settings
+from redline.spec.model_config import read_shape
+
+TOKEN_BYTES = 12 * 2 * 2 * 256 * 2  # attention layers, K and V, heads, their size, bf16
+STATE_BYTES = 36 * (64 * 128 * 128 * 4 + 3 * 12288 * 2)  # the delta nets' matrices and convolutions
+
+
+@pytest.fixture
+def planned(tmp_path):
+    def planned(*words):
+        options = agents.parse(list(words))
+        write_config(tmp_path, options.weights, HYBRID, options.layers)
+        sizes = agents.Sizes.of(read_shape(tmp_path), options.scale)
+        return options, sizes, agents.plan_starts(options, sizes)
+
+    return planned
+
+
+def value(server, flag):
+    return float(server.flags[server.flags.index(flag) + 1])
+
+
+@pytest.mark.parametrize("layers", [48, 12])
+@pytest.mark.parametrize("workload", ["overflow", "fit"])
+def test_both_servers_get_the_same_bytes(planned, workload, layers):
+    options, sizes, [start] = planned(workload, "--layers", str(layers))
+    ours, theirs = (
+        make(options, sizes, start) for make in (agents.redline_server, agents.sglang_server)
+    )
+    pools = value(theirs, "--max-total-tokens") * TOKEN_BYTES
+    pools += value(theirs, "--max-mamba-cache-size") * STATE_BYTES
+    assert pools == pytest.approx(value(ours, "--max-total-tokens") * TOKEN_BYTES, rel=0.03)
+    assert value(ours, "--hicache-size") == value(theirs, "--hicache-size") == 64 * layers / 48
+    assert value(theirs, "--max-running-requests") >= {"fit": 16, "overflow": 7}[workload]
+    assert "--enable-linear-replayssm" not in theirs.flags
+    assert parse_settings(ours.flags, "serve")["context_length"] == 131072
+
+
+def test_overflows_cache_holds_half_of_its_conversations(planned):
+    _, sizes, [start] = planned("overflow")
+    conversations = (12_000 + 24 * (28_000 + 2 * 1730)) * TOKEN_BYTES + 24 * STATE_BYTES
+    assert start.device_tokens * TOKEN_BYTES == pytest.approx(conversations / 2, rel=0.01)
+    assert [sizes.overflowing(times * start.device_tokens) for times in (1, 2)] == [24, 48]
+
+
+@pytest.mark.parametrize(
+    ("words", "groups"),
+    [
+        ("", [["overflow", "behind", "host"], ["fit", "fleet"]]),
+        ("host behind overflow", [["overflow", "behind", "host"]]),
+        ("fit behind", [["behind", "fit"]]),
+        ("fit overflow --one-start", [["overflow", "fit"]]),
+        ("fleet host --device-gb 20", [["host", "fleet"]]),
+    ],
+)
+def test_workloads_that_can_share_a_start_do(planned, words, groups):
+    assert [start.workloads for start in planned(*words.split())[2]] == groups
+
+
+def test_the_fleet_has_the_whole_card_only_with_every_layer(planned):
+    assert planned("fleet")[2][0].device_tokens is None
+    assert planned("fleet", "--layers", "8")[2][0].device_tokens == pytest.approx(2.6e6, rel=0.01)
+
+
+def test_a_ratio_is_above_one_where_redline_is_better():
+    def run(turns, ttft):
+        return {"cases": {"fit": {"turn_throughput": turns, "p90_ttft_ms": ttft}}}
+
+    lines = agents.report({"Redline": run(3, 100), "SGLang": run(2, 400)})
+    assert [line.split()[-1] for line in lines[2:4]] == ["1.50", "4.00"]
+
+
+@pytest.mark.slow
+def test_every_workload_runs_on_a_real_server(tiny_model):
+    command = [sys.executable, "-m", "benchmarks.agents", "--no-peers", "--json", "--scale", "0.02"]
+    command += ["--config", tiny_model("qwen3_5_moe") / "config.json", "--flags=--device cpu"]
+    command += ["--agents", "2", "3", "--seconds", "2", "--host-gb", "0.5"]
+    root, environment = Path(__file__).parents[2], os.environ | {"OMP_NUM_THREADS": "1"}
+    ended = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stderr
+    run = json.loads(ended.stdout)["runs"]["Redline"]
+    cases = run["cases"]
+    assert [start["host_gb"] for start in run["starts"]] == [0.5, 0.5]
+    assert (cases["fit"]["completed"], cases["overflow"]["completed"]) == (16 * 5, 24 * 2)
+    # A hit ends at a page's boundary, and these contexts have only about 14 pages.
+    assert 0.85 < cases["fit"]["cache_hit_rate"] <= cases["fit"]["ideal_cache_hit_rate"] < 0.98
+    assert cases["fleet of 2"]["cache_hit_rate"] > 0.7
+    assert 0 < cases["behind"]["longest_pause_ms"] < 2 * cases["behind"]["long_ttft_ms"]
+    assert cases["host"]["host_ttft_ms"] > 0
+    assert ended.stderr.index("Redline, overflow: ") < ended.stderr.index("Redline, behind: ")
