@@ -1,15 +1,20 @@
 import asyncio
+import copy
+import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import transformers
+from openai.types.chat import ChatCompletion, ChatCompletionMessage
 
 import redline
 from redline.spec.errors import EngineError, RequestError, SettingError
 
 SEEDED = {"max_new_tokens": 8, "ignore_eos": True, "sampling_seed": 7}
 ENDLESS = {"max_new_tokens": 4000, "ignore_eos": True}
+HI = [{"role": "user", "content": "Hi"}]
 PROMPTS = ["one", "a second", "and a third"]
 
 
@@ -81,6 +86,111 @@ def test_a_keyword_that_would_be_lost_is_refused(engine):
     assert engine.generate("one", SEEDED, lora_path=None, rid="mine")["meta_info"]["id"] == "mine"
 
 
+def test_tasks_get_what_blocking_calls_do_whole_and_streamed(engine):
+    async def streamed(prompt):
+        return [chunk async for chunk in await engine.async_generate(prompt, SEEDED, stream=True)]
+
+    async def main():
+        whole = (engine.async_generate(each, SEEDED, return_logprob=True) for each in PROMPTS)
+        return await asyncio.gather(*whole), await asyncio.gather(*map(streamed, PROMPTS))
+
+    whole, streams = asyncio.run(main())
+    scored = engine.generate(PROMPTS, SEEDED, return_logprob=True)
+    assert [*map(essence, whole)] == [*map(essence, scored)]
+    assert [chunks[-1]["output_ids"] for chunks in streams] == [r["output_ids"] for r in scored]
+    assert {len(chunks) for chunks in streams} == {8}
+
+
+def test_a_task_that_is_cancelled_or_leaves_its_stream_frees_its_request(engine):
+    def is_idle():
+        engine.generate("one", SEEDED)
+        return engine.flush_cache()
+
+    async def main():
+        task = asyncio.create_task(engine.async_generate("one", ENDLESS))
+        while engine.flush_cache():
+            await asyncio.sleep(0.001)
+        task.cancel()
+        await asyncio.wait([task])
+        assert is_idle()
+        stream = await engine.async_generate("one", ENDLESS, stream=True)
+        await anext(stream)
+        assert not is_idle()
+        await stream.aclose()
+        assert is_idle()
+        with pytest.raises(RequestError, match="temprature: is not an argument"):
+            await engine.async_generate("one", temprature=0)
+
+    asyncio.run(main())
+
+
+def test_a_stream_whose_event_loop_has_closed_harms_no_other_call(engine):
+    loop = asyncio.new_event_loop()
+    params = ENDLESS | {"max_new_tokens": 50}
+    stream = loop.run_until_complete(engine.async_generate("one", params, stream=True))
+    loop.run_until_complete(anext(stream))
+    loop.close()
+    assert len(engine.generate("one", params)["output_ids"]) == 50
+
+
+def test_chat_answers_the_prompt_that_transformers_renders(engine, tiny_model):
+    oracle = transformers.AutoTokenizer.from_pretrained(tiny_model("llama"))
+    ids = oracle.apply_chat_template(HI, add_generation_prompt=True)["input_ids"]
+    expected = engine.generate(None, SEEDED, ids)
+    reply = engine.chat(HI, SEEDED, return_token_ids=True, logprobs=True)
+    [choice] = ChatCompletion.model_validate(json.loads(json.dumps(reply))).choices
+    assert (choice.prompt_token_ids, choice.token_ids) == (ids, expected["output_ids"])
+    assert choice.message.content == expected["text"] and len(choice.logprobs.content) == 8
+
+
+def test_chat_is_the_same_streamed_in_a_batch_and_from_a_task(engine):
+    def content(reply):
+        return reply["choices"][0]["message"]["content"]
+
+    async def streamed():
+        chunks = await engine.async_chat(HI, SEEDED, stream=True)
+        return "".join([c["choices"][0]["delta"].get("content", "") async for c in chunks])
+
+    talks = [HI, [*HI, ChatCompletionMessage(role="assistant", content="Yes."), *HI]]
+    first, second = (content(engine.chat(talk, **SEEDED)) for talk in talks)
+    assert [*map(content, engine.chat(talks, SEEDED))] == [first, second] and first != second
+    assert content(asyncio.run(engine.async_chat(HI, SEEDED))) == asyncio.run(streamed()) == first
+    *chunks, last = engine.chat(HI, SEEDED, stream=True, stream_options={"include_usage": True})
+    assert "".join(c["choices"][0]["delta"].get("content", "") for c in chunks) == first
+    assert last["usage"]["completion_tokens"] == 8
+
+
+def test_chat_parses_calls_and_leaves_its_arguments_alone(tiny_model):
+    parameters = {"properties": {"a": {"const": 1}}, "required": ["a"], "type": "object"}
+    function = {"name": "f", "parameters": parameters | {"additionalProperties": False}}
+    tools = [{"type": "function", "function": function | {"defer_loading": True}}]
+    before = copy.deepcopy(tools)
+    with redline.Engine(tiny_model("llama"), tool_call_parser="qwen") as engine:
+        named = {"type": "function", "function": {"name": "f"}}
+        [choice] = engine.chat(HI, tools=tools, tool_choice=named, seed=1)["choices"]
+    [call] = choice["message"]["tool_calls"]
+    assert (call["function"]["name"], json.loads(call["function"]["arguments"])) == ("f", {"a": 1})
+    assert choice["finish_reason"] == "tool_calls" and tools == before
+
+
+@pytest.mark.parametrize(
+    ("messages", "keywords", "complaint"),
+    [
+        ("Hi", {}, "messages: must be a list"),
+        (HI, {"temprature": 0}, "temprature: is not an argument"),
+        (HI, {"bootstrap_room": 1}, "bootstrap_room: is not an argument"),
+        (HI, {"sampling_params": {"tools": [1]}}, "sampling_params.tools: has no meaning here"),
+        ([HI, HI], {"stream": True}, "takes one conversation"),
+        ([HI, []], {}, "is empty\nThis is conversation 1"),
+        ([{"role": "user", "content": b"Hi"}], {}, "must be JSON data: bytes is not"),
+        ([{"role": "user", "content": "x" * 5000}], {}, "prompt is too long"),
+    ],
+)
+def test_chat_names_a_bad_argument(engine, messages, keywords, complaint):
+    with pytest.raises(RequestError, match=complaint):
+        engine.chat(messages, **keywords)
+
+
 def test_a_misspelt_setting_gets_a_suggestion(tiny_model):
     with pytest.raises(SettingError, match="did you mean context_length"):
         redline.Engine(tiny_model("llama"), context_lenght=64)
@@ -92,6 +202,10 @@ def test_shutdown_ends_calls_in_progress_and_every_thread(tiny_model):
         assert engine.get_server_info()["max_running_requests"] == 3
         stream = engine.generate("one", ENDLESS, stream=True)
         next(stream)
+        unread = asyncio.run(engine.async_generate("one", ENDLESS, stream=True))
+    for work in anext(unread), engine.async_chat(HI):
+        with pytest.raises(EngineError, match="shut down"):
+            asyncio.run(asyncio.wait_for(work, 60))
     with pytest.raises(EngineError, match="shut down"):
         list(stream)
     with pytest.raises(EngineError, match="shut down"):

@@ -5,24 +5,23 @@ import atexit
 import logging
 import os
 import queue
-import sys
 import threading
-from collections.abc import Coroutine, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, Self, TypeVar
 
-from redline.engine.frontend.cache_salt import apply_cache_salt
 from redline.engine.frontend.client import CoreClient
-from redline.engine.frontend.field_table import HARMLESS, REFUSED, check_fields
-from redline.engine.frontend.fields import Fields
 from redline.engine.frontend.grammar_checker import GrammarChecker
 from redline.engine.frontend.info import server_info
 from redline.engine.frontend.input_processor import InputProcessor
-from redline.engine.frontend.native import NativeCall
+from redline.engine.frontend.python_calls import PythonChat, generate_call
 from redline.engine.frontend.request_state import Call, RequestState
 from redline.engine.launch import prepare
 from redline.engine.logs import configure_logging
 from redline.engine.process.handle import start_core_thread
-from redline.spec.errors import EngineError, RequestError
+from redline.spec.errors import EngineError, RedlineError
 from redline.spec.phases import Phases
 from redline.spec.settings.foreign import read_variables
 
@@ -30,14 +29,16 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+_Update = list[Any] | RedlineError | None  # a stream's events, its error, or its end
+
 _SHUT_DOWN = "the engine has been shut down"
 
 
 class Engine:
     """Runs a model without HTTP. It takes the server's settings as keywords.
 
-    It owns two threads: one for the engine core, and one for the front end's event loop. Its
-    methods block, and calls from several threads share one batch.
+    It owns two threads: one for the engine core, and one for the front end's event loop. A third
+    tokenizes for the asynchronous methods. Calls from any threads and tasks share one batch.
     """
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
@@ -50,6 +51,9 @@ class Engine:
         for line in self._launch.settings.differences():
             logger.warning("%s", line)
         self._processor = InputProcessor(self._launch)
+        self._readers = self._processor, self._launch.settings
+        # One thread keeps the calls in order, and with them the seeds that `random_seed` gives.
+        self._input_thread = ThreadPoolExecutor(1, "redline-input")
         phases.end("prepare")
         self._handle = start_core_thread(self._launch)
         self._core = CoreClient(self._launch.settings.stream_interval, phases)
@@ -92,12 +96,7 @@ class Engine:
         SGLang's other keywords are taken only where they change no answer. Raises RequestError
         before anything runs or for a grammar that proves too complex, or EngineError.
         """
-        check_fields(Fields(fields), "generate")
-        for name, value in fields.items():
-            if value is not None and name not in REFUSED and name not in HARMLESS:
-                raise RequestError(name, "is not an argument; does it belong in sampling_params?")
-        body = {
-            "prompt": prompt,
+        keywords = {
             "sampling_params": sampling_params,
             "input_ids": input_ids,
             "return_logprob": return_logprob,
@@ -107,24 +106,41 @@ class Engine:
             "stream": stream,
             "rid": rid,
             "return_text_in_logprobs": return_text_in_logprobs,
+            "cache_salt": cache_salt,
+            "extra_key": extra_key,
         }
-        incremental = self._launch.settings.incremental_streaming_output
-        salts = Fields({"cache_salt": cache_salt, "extra_key": extra_key})
-        call = NativeCall(
-            body,
-            self._processor.for_caller(salts),
-            incremental=incremental,
-            max_sequences=sys.maxsize,
-            text="prompt",
-            collect=list,
-        )
-        apply_cache_salt(salts, call.sequences)
-        if any(each.sampling.grammar for each in call.sequences):
-            self._run(self._grammars.check(call.sequences))
-        if call.stream:
-            return self._stream(call)
-        self._run(self._core.complete(call.sequences))
-        return call.reply()
+        return self._answer(generate_call(prompt, keywords | fields, *self._readers))
+
+    async def async_generate(
+        self,
+        prompt: str | list[str] | None = None,
+        sampling_params: dict[str, Any] | list[dict[str, Any]] | None = None,
+        input_ids: list[int] | list[list[int]] | None = None,
+        **fields: Any,
+    ) -> Any:
+        """Takes the keywords of `generate`. With `stream` it returns an asynchronous iterator.
+
+        It never blocks the caller's event loop, and cancelling it aborts the request.
+        """
+        keywords = {"sampling_params": sampling_params, "input_ids": input_ids, **fields}
+        return await self._async_answer(partial(generate_call, prompt, keywords, *self._readers))
+
+    def chat(
+        self, messages: Sequence[Any], sampling_params: dict[str, Any] | None = None, **fields: Any
+    ) -> Any:
+        """Takes the fields of /v1/chat/completions, and returns its reply as a dict.
+
+        With `stream` it returns an iterator of that route's chunks. A list of conversations runs
+        as one batch, and gives a list of replies. It raises as `generate` does.
+        """
+        return self._answer(PythonChat(messages, sampling_params, fields, *self._readers))
+
+    async def async_chat(
+        self, messages: Sequence[Any], sampling_params: dict[str, Any] | None = None, **fields: Any
+    ) -> Any:
+        """Is to `chat` what `async_generate` is to `generate`."""
+        read = partial(PythonChat, messages, sampling_params, fields, *self._readers)
+        return await self._async_answer(read)
 
     def flush_cache(self) -> bool:
         """Empties the prefix cache. Returns False, and leaves it alone, while requests remain."""
@@ -146,6 +162,7 @@ class Engine:
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
+        self._input_thread.shutdown()
         self._handle.close()
 
     def __enter__(self) -> Self:
@@ -154,12 +171,38 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
 
-    def _run(self, work: Coroutine[Any, Any, T]) -> T:
+    def _answer(self, call: Call) -> Any:
+        if _has_grammar(call):
+            self._run(self._grammars.check(call.sequences))
+        if call.stream:
+            return self._stream(call)
+        self._run(self._core.complete(call.sequences))
+        return call.reply()
+
+    async def _async_answer(self, read: Callable[[], Call]) -> Any:
+        call = await self._off_the_loop(read)
+        if _has_grammar(call):
+            await asyncio.wrap_future(self._begin(self._grammars.check(call.sequences)))
+        if call.stream:
+            return self._async_stream(call)
+        await asyncio.wrap_future(self._begin(self._core.complete(call.sequences)))
+        return await asyncio.to_thread(call.reply)
+
+    def _off_the_loop(self, work: Callable[[], T]) -> asyncio.Future[T]:
+        with self._lock:
+            if not self._open:
+                raise EngineError(_SHUT_DOWN)
+            return asyncio.wrap_future(self._input_thread.submit(work))
+
+    def _begin(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         with self._lock:
             if not self._open:
                 work.close()
                 raise EngineError(_SHUT_DOWN)
-            result = asyncio.run_coroutine_threadsafe(work, self._loop)
+            return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    def _run(self, work: Coroutine[Any, Any, T]) -> T:
+        result = self._begin(work)
         try:
             return result.result()
         except KeyboardInterrupt:
@@ -174,24 +217,64 @@ class Engine:
 
     def _stream(self, call: Call) -> Iterator[Any]:
         """Starts at the first `next`. Closing the iterator aborts what still runs."""
-        updates: queue.SimpleQueue[tuple[Any, list[Any]]] = queue.SimpleQueue()
+        updates: queue.SimpleQueue[_Update] = queue.SimpleQueue()
+        with self._streaming(call, updates.put):
+            while (events := _events_in(updates.get())) is not None:
+                yield from events
+
+    async def _async_stream(self, call: Call) -> AsyncIterator[Any]:
+        updates: asyncio.Queue[_Update] = asyncio.Queue()
+        loop = asyncio.get_running_loop()
+
+        def put(update: _Update) -> None:
+            with suppress(RuntimeError):  # the caller's loop has closed, and reads no more
+                loop.call_soon_threadsafe(updates.put_nowait, update)
+
+        with self._streaming(call, put):
+            while (events := _events_in(await updates.get())) is not None:
+                for event in events:
+                    yield event
+
+    @contextmanager
+    def _streaming(self, call: Call, put: Callable[[_Update], None]) -> Iterator[None]:
+        """Runs the call until the block ends. The front end's thread calls `put`."""
+        remaining = len(call.sequences)
 
         def on_output(sequence: RequestState) -> None:
-            updates.put((sequence.finish, call.events(sequence)))
+            nonlocal remaining
+            finish = sequence.finish
+            if finish and finish.reason == "error":
+                put(finish.error())
+                return
+            put(call.events(sequence))
+            remaining -= finish is not None
+            if not remaining:
+                put(call.closing_events())
+                put(None)
 
         async def submit() -> None:
-            self._core.submit(call.sequences, on_output)
+            try:
+                self._core.submit(call.sequences, on_output)
+            except RedlineError as error:
+                put(error)
 
-        remaining = len(call.sequences)
         try:
-            self._run(submit())
-            while remaining:
-                finish, events = updates.get()
-                if finish and finish.reason == "error":
-                    raise finish.error()
-                remaining -= finish is not None
-                yield from events
+            self._begin(submit())
+            yield
         finally:
             with self._lock:
-                if self._open:
-                    self._loop.call_soon_threadsafe(self._core.abort, call.sequences)
+                if self._open:  # a task, like the submission, so that it cannot overtake that
+                    self._begin(self._abort(call))
+
+    async def _abort(self, call: Call) -> None:
+        self._core.abort(call.sequences)
+
+
+def _has_grammar(call: Call) -> bool:
+    return any(each.sampling.grammar for each in call.sequences)
+
+
+def _events_in(update: _Update) -> list[Any] | None:
+    if isinstance(update, RedlineError):
+        raise update
+    return update
