@@ -108,7 +108,7 @@ _IGNORED = {
     "only text is served; a request with an image gets a 400": """
         enable_multimodal mm_attention_backend= limit_mm_data_per_request=""",
     "the log has a line for steps, and none for requests": """
-        log_requests log_requests_level= log_level_http= show_time_cost
+        log_requests_level= log_level_http= show_time_cost
         enable_request_time_stats_logging crash_dump_folder=""",
     "/metrics has fixed names and buckets": """
         enable_metrics_for_all_schedulers collect_tokens_histogram bucket_time_to_first_token+
