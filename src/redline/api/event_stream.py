@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from aiohttp import hdrs, web
 
 from redline.api.replies import PIECE_BYTES, LazyEncoder, ReplyPacer, body_writer
+from redline.api.request_log import CLIENT_LEFT, RECORD
 from redline.api.wire_format import WireFormat
 from redline.engine.errors import log_fault
 from redline.engine.frontend.client import CoreClient
 from redline.engine.frontend.request_state import Call, RequestState
+from redline.spec.errors import RequestError
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +43,7 @@ class EventStream:
     ) -> None:
         self._describe_error, self._frames, self._end_of_stream = wire
         self._request = request
+        self._record = request[RECORD]
         self._call = call
         self._core = core
         self._pacer = pacer
@@ -64,6 +67,7 @@ class EventStream:
         )
         transport = self._request.transport
         if transport is None:
+            self._record.status = CLIENT_LEFT
             return response
         self._transport = transport
         transport.set_write_buffer_limits(high=_BACKLOG_BYTES)  # makes `drain` wait just then
@@ -75,7 +79,9 @@ class EventStream:
             else:
                 self._core.submit(self._call.sequences, self._on_output)
             await self._keep_up()
-            error = self._error
+            if (error := self._error) is not None:
+                self._record.status = self._status
+                self._record.problem = self._record.problem or error
             last = (
                 self._call.closing_events()
                 if error is None
@@ -83,7 +89,7 @@ class EventStream:
             )
             await response.write_eof(self._frames(last, self._encoder.encode) + self._end_of_stream)
         except ConnectionError:
-            pass  # the reader has left
+            self._record.status = CLIENT_LEFT
         finally:
             self._core.abort(self._call.sequences)
         return response
@@ -122,7 +128,9 @@ class EventStream:
             self._unfinished -= 1
             self._wake.set()
             if finish.reason == "error":
-                self._error = str(finish.error())
+                self._error = str(error := finish.error())
+                if isinstance(error, RequestError):
+                    self._record.blame(error)
                 self._status = 400 if finish.field else 503 if self._core.failure else 500
         if self._error is not None:
             return

@@ -11,6 +11,7 @@ from aiohttp.typedefs import Handler
 
 from redline.api.bodies import MAX_BODY_BYTES, json_response
 from redline.api.limits.admission import Admission, BusyError
+from redline.api.request_log import HEALTH_ROUTES, RECORD
 from redline.api.web_pages import WebPagePolicy
 from redline.api.wire_format import WireFormat
 from redline.engine.errors import log_fault
@@ -20,7 +21,6 @@ from redline.spec.settings.table import Settings
 
 logger = logging.getLogger(__name__)
 
-HEALTH_ROUTES = ("/health", "/health_generate", "/ready")
 _RETRY_WHEN_BUSY, _RETRY_WHEN_DOWN = "1", "5"  # seconds
 
 
@@ -53,17 +53,17 @@ class Guard:
             return web.Response(status=204)
         if not self._keys:
             if problem := self.web_pages.refusal(request):
-                return self._refuse(request, 403, problem)
+                return self.refuse(request, 403, problem)
         elif not self.key_in(request) and request.path not in self._keyless:
             problem = "the API key is missing or wrong; send it as a Bearer token"
             if request.method == hdrs.METH_OPTIONS:
                 problem = "a web page may call this server only from an origin in --allowed-origins"
-            response = self._refuse(request, 401, problem)
+            response = self.refuse(request, 401, problem)
             response.headers[hdrs.WWW_AUTHENTICATE] = "Bearer"
             return response
         if self._core.failure or not self._core.ready:
             problem = str(self._core.failure or "the model is still loading")
-            return self._refuse(request, 503, problem)
+            return self.refuse(request, 503, problem)
         try:
             return await handler(request)
         except Exception as error:
@@ -75,26 +75,27 @@ class Guard:
     def _explain(self, request: web.Request, error: Exception) -> web.Response:
         match error:
             case RequestError():
-                return self._refuse(request, 400, str(error), error.field, error.code)
+                request[RECORD].blame(error)
+                return self.refuse(request, 400, str(error), error.field, error.code)
             case BusyError():
-                return self._refuse(request, 503, str(error))
+                return self.refuse(request, 503, str(error))
             case EngineError():
-                return self._refuse(request, 503 if self._core.failure else 500, str(error))
+                return self.refuse(request, 503 if self._core.failure else 500, str(error))
             case web.HTTPRequestEntityTooLarge():
                 problem = f"body: the limit is {MAX_BODY_BYTES} bytes"
-                return self._refuse(request, 413, problem, "body")
+                return self.refuse(request, 413, problem, "body")
             case web.RequestPayloadError() | HttpProcessingError() | ConnectionError():
-                return self._refuse(request, 400, "body: does not match its headers", "body")
+                return self.refuse(request, 400, "body: does not match its headers", "body")
             case web.HTTPClientError():
                 problem = f"{request.method} {request.path}: {error.reason}"
-                response = self._refuse(request, error.status, problem)
+                response = self.refuse(request, error.status, problem)
                 if hdrs.ALLOW in error.headers:
                     response.headers[hdrs.ALLOW] = error.headers[hdrs.ALLOW]
                 return response
         log_fault(logger, "A request could not be answered", error)
-        return self._refuse(request, 500, "the server failed on this request; its log says where")
+        return self.refuse(request, 500, "the server failed on this request; its log says where")
 
-    def _refuse(
+    def refuse(
         self,
         request: web.Request,
         status: int,
@@ -104,6 +105,8 @@ class Guard:
     ) -> web.Response:
         if request.path not in HEALTH_ROUTES:
             self.refusals[status] += 1
+        record = request[RECORD]
+        record.problem = record.problem or message
         body = self._wire_for(request.path).error(status, message, field, code)
         response = json_response(body, status)
         if status == 503:

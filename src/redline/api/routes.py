@@ -30,6 +30,7 @@ from redline.api.openai.completions import CompletionCall
 from redline.api.openai.wire import OPENAI
 from redline.api.profiles import read_profile_request
 from redline.api.replies import ReplyPacer, json_pieces, slices
+from redline.api.request_log import RECORD, RequestLog
 from redline.api.responses.call import ResponsesCall
 from redline.api.responses.items import stored_bytes
 from redline.api.responses.store import ResponseStore
@@ -78,8 +79,9 @@ def build_runner(
     count_input = partial(tokens.count_response_tokens, store=store)
     from_store = partial(stored_bytes, store=store)
     stored = StoredRoutes(store, guard.key_in, routes.send)
-    idle = IdleConnections()
-    app = web.Application(middlewares=[idle.track, guard.handle])
+    idle, log = IdleConnections(), RequestLog(settings.log_requests)
+    app = web.Application(middlewares=[idle.track, log.track, guard.handle])
+    app.on_response_prepare.append(log.add_id)
     app[IDLE] = idle
     if settings.allowed_origins:
         app.on_response_prepare.append(guard.web_pages.add_cors_headers)
@@ -202,6 +204,7 @@ class _Routes:
         async def generate(request: web.Request) -> web.StreamResponse:
             with admission.call(request), ExitStack() as held:
                 call, size = await self._read_for_key(request, read, added)
+                request[RECORD].sequences = call.sequences
                 held.enter_context(admission.holding(size))
                 if any(each.sampling.grammar for each in call.sequences):
                     with admission.holding(grammar_footprint(call.sequences)):
@@ -223,7 +226,7 @@ class _Routes:
     async def model(self, request: web.Request) -> web.Response:
         if (name := request.match_info["name"]) not in self._cards:
             problem = f"model: this server has only {', '.join(self._cards)}"
-            return json_response(OPENAI.error(404, problem, "model"), 404)
+            return self._guard.refuse(request, 404, problem, "model")
         return json_response(self._cards[name])
 
     async def health(self, request: web.Request) -> web.Response:
@@ -273,15 +276,17 @@ class _Routes:
         given = await self._read(request, Fields, empty=b"{}")
         start = read_profile_request(given, self._launch.settings)
         done = f"Profiling at most {start.steps} steps into {start.path}\n"
-        return await self._profile(start, done)
+        return await self._profile(request, start, done)
 
     async def stop_profile(self, request: web.Request) -> web.Response:
-        return await self._profile(StopProfile(), "The profile is written.\n")
+        return await self._profile(request, StopProfile(), "The profile is written.\n")
 
-    async def _profile(self, command: StartProfile | StopProfile, done: str) -> web.Response:
+    async def _profile(
+        self, request: web.Request, command: StartProfile | StopProfile, done: str
+    ) -> web.Response:
         refusal = await self._core.profile(command)
         if refusal:
-            return json_response(OPENAI.error(400, refusal, None), 400)
+            return self._guard.refuse(request, 400, refusal)
         return web.Response(text=done)
 
     async def flush_cache(self, request: web.Request) -> web.Response:
@@ -292,6 +297,7 @@ class _Routes:
         deadline = time.monotonic() + Fields({"timeout": seconds}).number("timeout", 0, 0, 86400)
         while not await self._core.flush_cache():
             if time.monotonic() >= deadline:
+                request[RECORD].problem = "requests remain"
                 return web.Response(status=400, text="Cache not flushed: requests remain.\n")
             await asyncio.sleep(_POLL_SECONDS)
         self._processor.forget_prompts()

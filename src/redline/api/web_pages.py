@@ -14,6 +14,7 @@ from collections.abc import Mapping
 
 from aiohttp import hdrs, web
 
+from redline.api.request_log import ID_HEADERS
 from redline.spec.settings.table import Settings
 
 # No public DNS server answers for these names, so no page can be served under them.
@@ -21,6 +22,7 @@ _OWN_MACHINE = ("*.localhost", "host.docker.internal", "host.containers.internal
 _LOCAL_NETWORK = (".local", ".lan", ".internal", ".home.arpa")
 _ROUTES_THAT_ACT_ON_GET = ("/flush_cache", "/start_profile", "/stop_profile", "/health_generate")
 _PREFLIGHT_SECONDS = "600"
+_EXPOSED_HEADERS = ", ".join([hdrs.RETRY_AFTER, *ID_HEADERS])
 
 
 class WebPagePolicy:
@@ -63,7 +65,7 @@ class WebPagePolicy:
         if not self._allows(origin := request.headers.get(hdrs.ORIGIN)):
             return
         response.headers[hdrs.ACCESS_CONTROL_ALLOW_ORIGIN] = origin or ""
-        response.headers[hdrs.ACCESS_CONTROL_EXPOSE_HEADERS] = hdrs.RETRY_AFTER
+        response.headers[hdrs.ACCESS_CONTROL_EXPOSE_HEADERS] = _EXPOSED_HEADERS
         if request.method == hdrs.METH_OPTIONS:
             asked = request.headers.get(hdrs.ACCESS_CONTROL_REQUEST_HEADERS, "")
             response.headers[hdrs.ACCESS_CONTROL_ALLOW_METHODS] = "GET, POST, PUT"

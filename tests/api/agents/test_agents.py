@@ -166,7 +166,10 @@ def test_thinking_can_be_turned_off_kept_in_the_content_or_sent_whole(server):
     assert block.text == "a b</think>c"
     chunks = server.post(CHAT, messages=HI, stream=True, stream_reasoning=False)
     deltas = [chunk["choices"][0]["delta"] for chunk in chunks]
-    assert deltas[1:-1] == [{"reasoning_content": "a b"}, {"content": "c"}]
+    assert deltas[1:-1] == [
+        {"reasoning_content": "a b"},
+        {"reasoning_content": None, "content": "c"},
+    ]
 
 
 def test_json_content_may_quote_a_call(server):

@@ -21,6 +21,8 @@ _FORMS = {
     "content": ("text", "text_delta", "text"),
     "arguments": ("tool_use", "input_json_delta", "partial_json"),
 }
+# Some clients send reasoning back only if it came with a signature. Nothing checks this one.
+_SIGNATURE = "unsigned"
 
 
 class MessagesCall:
@@ -85,7 +87,8 @@ class MessagesCall:
                 blocks.append(_empty_block(kind, text))
                 calls += 1
             else:
-                blocks.append(_empty_block(kind, text) | {_FORMS[kind][2]: text})
+                signed = {"signature": _SIGNATURE} if kind == "reasoning" else {}
+                blocks.append(_empty_block(kind, text) | {_FORMS[kind][2]: text} | signed)
         return self._message(blocks, _ending(sequence), sequence)
 
     def _begin(self) -> list[Json]:
@@ -109,9 +112,13 @@ class MessagesCall:
     def _close_block(self) -> list[Json]:
         if not self._open:
             return []
-        event, self._open = self._event("stop"), ""
+        events = [self._event("stop")]
+        if self._open == "thinking":
+            signing = {"type": "signature_delta", "signature": _SIGNATURE}
+            events.insert(0, self._event("delta", delta=signing))
+        self._open = ""
         self._blocks += 1
-        return [event]
+        return events
 
 
 def _empty_block(kind: str, name: str) -> Json:

@@ -9,7 +9,9 @@ _ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
     404: "not_found_error",
+    408: "timeout_error",
     413: "request_too_large",
+    503: "overloaded_error",
 }
 _FIELD_NAMES = {
     r"^stop$": "stop_sequences",

@@ -253,6 +253,7 @@ class CoreClient(asyncio.Protocol):
         for start in outputs.started:
             if (sequence := live.get(start.request)) and not sequence.resubmitted:
                 sequence.cached_tokens = start.cached_tokens
+                sequence.queue_seconds = start.queue_seconds
                 stats.prompt_tokens += len(sequence.prompt)
                 stats.cached_tokens += start.cached_tokens
                 stats.queue_time.add(start.queue_seconds)
@@ -305,6 +306,7 @@ class CoreClient(asyncio.Protocol):
                 if sequence.counted:
                     stats.inter_token_time.add(now - sequence.updated_at, new)
                 else:
+                    sequence.first_token_at = now
                     stats.first_token_time.add(now - sequence.submitted_at)
                 sequence.counted, sequence.updated_at = count, now
             if sequence.finish:

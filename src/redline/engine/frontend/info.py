@@ -10,6 +10,8 @@ from redline.spec.cost.memory import GIB
 from redline.spec.messages import Load
 from redline.spec.settings.table import TABLE, Settings
 
+WEIGHT_VERSION = "default"  # SGLang's name for weights that were never updated
+
 
 def server_args(settings: Settings) -> dict[str, Any]:
     return {name: settings.shown(name) for name in TABLE}
@@ -103,7 +105,7 @@ def model_info(launch: Launch) -> dict[str, Any]:
         "is_generation": True,
         "model_type": launch.shape.family,
         "architectures": [launch.shape.architecture],
-        "weight_version": "default",
+        "weight_version": WEIGHT_VERSION,
         "has_image_understanding": False,
         "has_audio_understanding": False,
     }

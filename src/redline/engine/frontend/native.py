@@ -1,5 +1,6 @@
 """SGLang's own format, which /generate and `Engine.generate` share."""
 
+import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 from redline.engine.frontend import fields
 from redline.engine.frontend.field_table import check_fields
 from redline.engine.frontend.fields import Fields
+from redline.engine.frontend.info import WEIGHT_VERSION
 from redline.engine.frontend.input_processor import InputProcessor, Params, request_id
 from redline.engine.frontend.request_state import RequestState, finite
 from redline.engine.frontend.scores import ScoreRows
@@ -119,14 +121,19 @@ class NativeCall:
             "cached_tokens": sequence.cached_tokens,
             "reasoning_tokens": 0,
             "num_retractions": sequence.preemptions,
-            "weight_version": "default",
+            "weight_version": WEIGHT_VERSION,
+            "cached_tokens_details": None,
+            "dp_rank": None,
         }
         if sequence.finish:
             meta["e2e_latency"] = sequence.updated_at - sequence.submitted_at
+            meta["response_sent_to_client_ts"] = time.time()
             if (acceptance := sequence.acceptance).steps:
                 meta["spec_verify_ct"] = acceptance.steps
                 meta["spec_accept_length"] = acceptance.length
                 meta["spec_accept_rate"] = acceptance.rate
+                meta["spec_num_proposed_drafts"] = acceptance.drafted
+                meta["spec_num_correct_drafts"] = acceptance.accepted
         if sequence.sampling.logprobs:
             meta |= self._logprobs(sequence, first_token)
         return {

@@ -77,6 +77,9 @@ class PythonChat:
     def waiting_events(self) -> list[Any]:
         return []
 
+    def error_events(self, error: Any) -> list[Any]:
+        return [error]
+
     def closing_events(self) -> list[Any]:
         return self._calls[0].closing_events()
 

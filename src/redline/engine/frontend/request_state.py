@@ -107,6 +107,8 @@ class RequestState:
         self.number = -1  # the id by which the core knows the sequence
         self.listener: Callable[[RequestState], None] | None = None
         self.submitted_at = 0.0
+        self.queue_seconds: float | None = None  # set when it starts to run
+        self.first_token_at = 0.0
         self.updated_at = 0.0
         self.counted = 0  # the number of tokens already added to the metrics
         self.due = 1  # the number of tokens at which the listener is next called

@@ -11,6 +11,7 @@ import msgspec
 
 from redline.engine.frontend.field_table import Route, check_fields
 from redline.engine.frontend.fields import Fields
+from redline.engine.frontend.info import WEIGHT_VERSION
 from redline.engine.frontend.input_processor import (
     MAX_SEQUENCES,
     InputProcessor,
@@ -117,7 +118,8 @@ class OpenAICall(ABC):
     def reply(self) -> Json:
         choices = (self._choice(each, "".join(each.pieces)) for each in self.sequences)
         usage = self._usage(self._first_choices, self.sequences)
-        return self._envelope(self.reply_object, choices, usage)
+        metadata = {"weight_version": WEIGHT_VERSION}
+        return self._envelope(self.reply_object, choices, usage) | {"metadata": metadata}
 
     @abstractmethod
     def _choice(self, sequence: RequestState, text: str) -> Json:

@@ -138,7 +138,14 @@ def new_call_id() -> str:
 
 
 def _delta(index: int, delta: Json, logprobs: Json | None = None) -> Json:
-    return {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": None}
+    """OpenAI's client does not know `reasoning_content`, and raises if one reads a missing key."""
+    return {
+        "index": index,
+        "delta": {"reasoning_content": None, **delta},
+        "logprobs": logprobs,
+        "finish_reason": None,
+        "matched_stop": None,
+    }
 
 
 def _call(name: str, arguments: str) -> Json:
