@@ -253,6 +253,11 @@ def test_a_tool_that_a_system_message_adds_is_offered(prompts_of):
     assert '"name": "look"' in prompt and "The tool look is available." in prompt
 
 
+def test_with_no_choice_of_tools_a_messages_tools_are_not_shown(prompts_of):
+    render, tools = prompts_of("deepseek_v4").chat, [*FUNCTIONS, {"type": "web_search"}]
+    assert render([said("system", "", tools=tools), *HI], tool_choice="none") == render()
+
+
 def test_a_template_for_one_call_gets_each_result_after_its_call(prompts_of):
     calls = said("assistant", "Both.", tool_calls=[call({"n": 1}, "1"), call({"n": 2}, "2")])
     results = [said("tool", word, tool_call_id=n) for word, n in (("two", "2"), ("one", "1"))]

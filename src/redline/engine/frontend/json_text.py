@@ -22,6 +22,7 @@ _UNMARKED = bytes(set(range(256)) - set(b'"[]{},'))
 _NESTING = np.zeros(256, np.int8)
 _NESTING[[*b"[{"]], _NESTING[[*b"]}"]] = 1, -1
 _SLICE = 2**20
+_MAX_LONE_SURROGATES = 2**16  # that are replaced; the field that holds any more is refused
 _HIGH, _LOW = rb"[89ab][0-9a-f]{2}", rb"[c-f][0-9a-f]{2}"  # a surrogate's digits, after the first
 _LONE_SURROGATE = re.compile(
     rb"\\u(?i:d(?:%b(?!\\ud%b)|(?<!\\ud%b\\ud)%b))" % (_HIGH, _LOW, _HIGH, _LOW)
@@ -48,7 +49,8 @@ def _without_lone_surrogates(data: bytes | bytearray) -> bytes | bytearray:
     if not re.search(rb"\\u[dD]", data):
         return data
     # With escaped backslashes spelled otherwise, every backslash starts an escape.
-    return _LONE_SURROGATE.sub(rb"\\ufffd", data.replace(b"\\\\", rb"\u005c"))
+    unambiguous = data.replace(b"\\\\", rb"\u005c")
+    return _LONE_SURROGATE.sub(rb"\\ufffd", unambiguous, _MAX_LONE_SURROGATES)
 
 
 def _check_outline(data: bytes | bytearray, field: str) -> None:

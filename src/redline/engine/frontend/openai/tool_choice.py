@@ -59,6 +59,8 @@ def read_tool_choice(given: Fields, messages: list[Message], in_place: bool) -> 
         raise RequestError("function_call", "this older form of `tool_choice` is not supported")
     choice = given.get("tool_choice")
     if choice == "none":
+        for message in messages:
+            message.pop("tools", None)
         return None
     tools, offered = _read_tools(given, messages, in_place)
     for entry in offered:  # GLM's templates would leave the tool out, with no way to load it later
