@@ -152,7 +152,7 @@ def test_a_prompt_far_too_long_is_refused_after_a_part_of_it(start, monkeypatch)
     monkeypatch.setattr(tokenizer, "longest_token", 1000)
     monkeypatch.setattr(tokenizer, "encode", lambda t, **o: encoded.append(t) or encode(t, **o))
     response = server.http.post("/generate", json={"text": "x" * 10**6})
-    assert response.json()["message"].startswith("text: has 1000000 characters")
+    assert response.json()["message"].startswith("text: prompt is too long: 1000000 characters")
     assert sum(map(len, encoded)) < 10**5
 
 

@@ -82,7 +82,7 @@ IGNORED = {
     "replies have fixed keys and headers": """
         enable_request_id_headers! enable_per_request_metrics per_request_spec_decode_metrics=none
         fingerprint_mode= fingerprint_value= sse_keep_alive_interval=""",
-    "only text is served; a request with an image gets a 400": """
+    "only text is served; an image gets a 400, or is left out of a history": """
         language_model_only! limit_mm_per_prompt= allowed_local_media_path= allowed_media_domains+
         media_io_kwargs= mm_processor_kwargs= mm_processor_cache_gb=0 mm_processor_cache_type=
         mm_hasher_algorithm= mm_shm_cache_max_object_size_mb= mm_shm_cache_buffer_name=
