@@ -94,6 +94,22 @@ class Agent:
         body = {"system": self._system, "messages": messages, "tools": tools}
         return body | {"max_tokens": 1, "stream": True}
 
+    def responses(self) -> Json:
+        items: list[Json] = [{"role": "user", "content": self._task}]
+        for turn in self.turns:
+            call, thought = turn["call"], {"type": "reasoning_text", "text": turn["thought"]}
+            named = {"call_id": call["id"], "name": call["name"]}
+            items += [
+                {"type": "reasoning", "summary": [], "content": [thought]},
+                {"role": "assistant", "content": turn["said"]},
+                {"type": "function_call", **named, "arguments": json.dumps(call["input"])},
+                {"type": "function_call_output", "call_id": call["id"], "output": turn["result"]},
+            ]
+            items += [{"role": "user", "content": turn["user"]}] * bool(turn["user"])
+        tools = [{"type": "function", **tool} for tool in self._tools]
+        body = {"instructions": self._system, "input": items, "tools": tools}
+        return body | {"max_output_tokens": 1, "stream": True}
+
     def _text(self, characters: int) -> str:
         start = self._rng.randrange(len(self._source) - characters)
         return self._source[start : start + characters]
@@ -139,6 +155,7 @@ def measure(client: httpx.Client, options: argparse.Namespace) -> Iterator[str]:
     wordings: dict[str, Callable[[], Json]] = {
         "/v1/chat/completions": agent.chat,
         "/v1/messages": agent.anthropic,
+        "/v1/responses": agent.responses,
         "/generate": lambda: _generate(client, agent),
     }
     bodies: dict[str, list[Json]] = {route: [] for route in wordings}
@@ -170,8 +187,9 @@ def main() -> None:
     arguments.add_argument("--flags", default="", help="more flags for the server")
     options = arguments.parse_args()
 
-    print("| Template | Context | Messages | New tokens | Chat, ms | Messages, ms | Generate, ms |")
-    print("|---" * 7 + "|")
+    routes = "Chat, ms | Messages, ms | Responses, ms | Generate, ms"
+    print(f"| Template | Context | Messages | New tokens | {routes} |")
+    print("|---" * 8 + "|")
     context = {"max_position_embeddings": 2 * options.context + options.turns * options.characters}
     with tempfile.TemporaryDirectory() as name:
         (Path(name) / "config.json").write_text(json.dumps(_CONFIG | context))

@@ -46,7 +46,10 @@ class Toolbox:
 
     def __init__(self, given: Fields) -> None:
         self._defined: dict[str, Offer] = {}
-        self._removed: set[str] = set()
+        self._offered: set[str] = set()  # those that the history has not removed
+        # The functions' names, by the tool's name without its namespace, and by its namespace.
+        self._by_name: dict[str, list[str]] = {}
+        self._by_namespace: dict[str, list[str]] = {}
         self.echo: list[Any] = []  # the entries of `tools` that are not left out
         for tool in _entries(given, "tools"):
             offers = _offers(tool)
@@ -58,7 +61,7 @@ class Toolbox:
 
     @property
     def offers(self) -> list[Offer]:
-        return [offer for name, offer in self._defined.items() if name not in self._removed]
+        return [offer for name, offer in self._defined.items() if name in self._offered]
 
     def load(self, item: Fields) -> list[str]:
         """Adds the `tools` of an item in the history, and returns their functions' names."""
@@ -67,12 +70,12 @@ class Toolbox:
     def update(self, change: Fields) -> None:
         """Applies the `tools` of a `configuration_update` item."""
         if change.get("replace") is not None:
-            self._removed = {*self._defined}
+            self._offered = set()
         for reference in _entries(change, "remove"):
-            self._removed.update(self._named_by(reference))
+            self._offered.difference_update(self._named_by(reference))
         for entry in *_entries(change, "replace"), *_entries(change, "add"):
             if entry.get("definition") is None:
-                self._removed.difference_update(self._named_by(entry.object("reference")))
+                self._offered.update(self._named_by(entry.object("reference")))
             else:
                 self._define(_offers(entry.object("definition")))
 
@@ -84,7 +87,7 @@ class Toolbox:
         is_subset = choice.get("type") == "allowed_tools"
         references = _entries(choice, "tools") if is_subset else [choice]
         names = {name: None for each in references for name in self._named_by(each)}
-        named = [{"function": {"name": name}} for name in names if name not in self._removed]
+        named = [{"function": {"name": name}} for name in names if name in self._offered]
         if is_subset and not named and choice.get("mode") != "required":
             return "none"
         if not named:
@@ -96,17 +99,19 @@ class Toolbox:
 
     def targets(self) -> dict[str, Target]:
         """By every name under which a model may call them. It may leave the namespace out."""
-        targets = [offer.target for offer in self.offers]
-        short: dict[str, list[Target]] = {}
-        for target in targets:
-            short.setdefault(target.name, []).append(target)
-        unique = {name: found[0] for name, found in short.items() if len(found) == 1}
-        return unique | {target.function_name: target for target in targets}
+        full = {name: offer.target for name, offer in self._defined.items()}
+        return {
+            name: full[only] for name, (only, *more) in self._by_name.items() if not more
+        } | full
 
     def _define(self, offers: list[Offer]) -> list[str]:
         named = {offer.target.function_name: offer for offer in offers}
+        for name, offer in named.items():
+            if name not in self._defined:
+                self._by_name.setdefault(offer.target.name, []).append(name)
+                self._by_namespace.setdefault(offer.target.namespace, []).append(name)
         self._defined |= named
-        self._removed -= named.keys()
+        self._offered.update(named)
         if len(self._defined) > MAX_TOOLS:
             raise RequestError("tools", f"may be {MAX_TOOLS}, with those in namespaces and input")
         return [*named]
@@ -115,11 +120,9 @@ class Toolbox:
         check_cancelled()
         kind, name = reference.string("type", "function"), reference.string("name")
         exact = Target(kind, name or kind, reference.string("namespace")).function_name
-        if kind != "namespace" and exact in self._defined:
-            return [exact]
-        wanted = "namespace" if kind == "namespace" else "name"
-        offers = self._defined.items()
-        return [key for key, offer in offers if name and getattr(offer.target, wanted) == name]
+        if kind == "namespace":
+            return self._by_namespace.get(name, []) if name else []
+        return [exact] if exact in self._defined else self._by_name.get(name, [])
 
 
 def _entries(holder: Fields, name: str) -> list[Fields]:
