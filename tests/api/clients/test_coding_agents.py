@@ -122,8 +122,8 @@ class Session:
 
     def opencode(self, package, context=131072):
         config = json.loads(self.documented("json").replace("131072", str(context)))
-        config["provider"]["redline"]["npm"] = package
-        config["provider"]["redline"]["options"]["apiKey"] = "none"
+        if (provider := config["provider"]["redline"])["npm"] != package:
+            provider["npm"], provider["options"]["apiKey"] = package, "none"
         config |= {"autoupdate": False, "share": "disabled"}
         (self.project / "opencode.json").write_text(json.dumps(config))
         quiet = "AUTOUPDATE", "MODELS_FETCH", "LSP_DOWNLOAD", "DEFAULT_PLUGINS"

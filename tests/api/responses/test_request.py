@@ -220,6 +220,13 @@ def test_an_overflow_has_openais_code_unless_the_oldest_messages_may_go(server):
     assert refusal(server.http, input="." * 2 * limit, truncation="auto")["code"] == error["code"]
 
 
+def test_most_truncated_turns_start_where_the_one_before_did(server):
+    filler = "." * (server.processor.max_length // 20)
+    history = [f"{turn} {filler}" for turn in range(60)]
+    prompts = (seen(server, input=history[:end], truncation="auto") for end in range(40, 60))
+    assert 1 < len({prompt["messages"][0]["content"] for prompt in prompts}) <= 5
+
+
 @pytest.mark.parametrize("request_type", [ResponseCreateParamsStreaming, InputTokenCountParams])
 def test_every_field_of_the_installed_client_is_in_the_table(request_type):
     works = WORKS["responses"] | WORKS_NESTED | {"prompt_cache_options", "stream_options"}
@@ -284,6 +291,7 @@ def test_refused_fields_are_refused_and_harmless_ones_change_nothing(server):
         ({"text": {"format": {"type": "json_schema", "schema": 1}}}, "text.format.schema"),
         ({"text": {"format": {"type": "json_schema", "schema": {"type": "x"}}}}, "text.format"),
         ({"tools": [{"type": "web_search"}, {"name": "a b"}]}, "tools[1].name"),
+        ({"tools": OFFERED}, "tools[0].name"),
         ({"tools": [NOTE, NOTE]}, "tools[1]"),
         (
             {"tools": [NOTE | {"format": DIGITS | {"definition": "a"}}]},

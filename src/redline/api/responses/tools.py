@@ -145,8 +145,6 @@ def _offers(tool: Fields) -> list[Offer]:
 def _offer(tool: Fields, namespace: str) -> Offer | None:
     """Returns None for a tool that the server would have to run."""
     kind, grammar = tool.string("type", "function"), None
-    if kind == "function" and tool.get("function") is not None:  # it is in chat's form
-        tool = tool.object("function")
     name = tool.string("name") if kind in ("function", "custom") else kind
     if not name:
         raise RequestError(tool.path("name"), "is missing")
