@@ -38,7 +38,9 @@ _KEPT = (
     *("median_ttft_ms", "p90_ttft_ms", "p99_ttft_ms", "max_itl_ms"),
     *("median_per_user_decode_throughput", "p10_per_user_decode_throughput"),
 )
-_HOST_HITS = re.compile(r'^\S*cache_source="host"\S* (\S+)', re.MULTILINE)
+_HOST_HITS = re.compile(
+    r'^(?:sglang:cached|redline:cache_hit)_tokens_total\S*="host"\S* (\S+)', re.MULTILINE
+)
 
 Figures = dict[str, Any]
 
