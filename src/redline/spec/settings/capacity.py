@@ -101,6 +101,8 @@ def settle_capacity(
         raise NoRoomError(
             f"{asked} leaves no cache: it allows {size_text(static)} of {size_text(free)} free, "
             f"and the weights take {size_text(weights)}"
+            + f"; a step's {size_text(workspace)} count too, so lower --max-num-batched-tokens"
+            * bool(budget and budget.flag == "--gpu-memory-utilization")
         )
     if pending["kv_cache_dtype"] != "fp8_e4m3":
         remedies += _FP8_REMEDY

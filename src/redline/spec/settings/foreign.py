@@ -171,6 +171,7 @@ VARIABLES: Mapping[str, Foreign] = {
 }
 ALIASES = {
     "attention_context_parallel_size": "attn_cp_size",
+    "dcp_size": "decode_context_parallel_size",
     "moe_data_parallel_size": "moe_dp_size",
     "fp4_gemm_runner_backend": "fp4_gemm_backend",
     "fp8_gemm_runner_backend": "fp8_gemm_backend",

@@ -1,5 +1,6 @@
 """Checks what the user asked for against the table, before anything is derived from it."""
 
+import contextlib
 import json
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -208,4 +209,7 @@ def _checked_foreign(name: str, entry: Foreign, value: object) -> object:
         raise SettingError(f"{asked} is not supported: {entry.reason}")
     if isinstance(value, list | tuple):
         return " ".join(map(str, value))
+    if isinstance(value, dict):
+        with contextlib.suppress(ValueError):
+            return JsonObject().check(value)
     return value if isinstance(value, bool) else str(value)
