@@ -164,6 +164,7 @@ def test_a_config_file_takes_lists_mappings_and_quoted_numbers(tmp_path):
         ("port: 1\nprot: 2", "line 2: unknown setting 'prot'; did you mean port"),
         ("port: 1\nport: 2", "line 2: port is given twice"),
         ("port: many", "line 1: --port must be an integer"),
+        ("mem-fraction-static: NaN", "line 1: --mem-fraction-static must be a number"),
         ("sleep-on-idle: perhaps", "line 1: --sleep-on-idle must be True or False"),
         ("--port 1", "lines like"),
         ("port: 1\n\thost: a", "line 2: not valid YAML"),

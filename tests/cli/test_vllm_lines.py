@@ -103,7 +103,8 @@ def test_speed_flags_of_sglangs_community_builds_have_no_effect():
         ("--disable-prefix-caching", "--disable-radix-cache"),
         ("--enable-prefix-caching=false", "--disable-radix-cache"),
         ("--no-enable-prefix-caching --enable-prefix-caching", "--no-disable-radix-cache"),
-        ("--no-async-scheduling --enforce-eager", "--disable-overlap-schedule --disable-cuda-graph"),
+        ("--no-async-scheduling", "--disable-overlap-schedule"),
+        ("--enforce-eager --enable-log-requests", "--disable-cuda-graph --log-requests"),
         ("-cc.cudagraph_mode=FULL_DECODE_ONLY", "--disable-piecewise-cuda-graph"),
         ("--generation-config vllm", "--sampling-defaults openai"),
         ("--device-ids 1,3,5", "--base-gpu-id 1 --gpu-id-step 2"),
@@ -111,15 +112,15 @@ def test_speed_flags_of_sglangs_community_builds_have_no_effect():
         ("--served-model-name a 'b, c' m", "m --served-model-name a --served-model-aliases 'b, c'"),
         ("--tool-call-parser llama3_json", "--tool-call-parser llama3"),
         ("--structured-outputs-config.reasoning_parser deepseek_r1", "--reasoning-parser think"),
-        ("--spec-method ngram --spec-tokens 4", "--speculative-algo NGRAM --speculative-num-steps 4"),
+        ("--spec-method ngram --spec-tokens 4", "--speculative-al NGRAM --speculative-num-steps 4"),
         ("""-sc '{"model": "ngram"}'""", "--speculative-algorithm NGRAM"),
         (
             """-sc '{"method": "mtp"}' -sc.num_speculative_tokens 99""",
             "--speculative-algorithm NEXTN --speculative-num-steps 16",
         ),
         (
-            "--hf-overrides.a.b_c 2k --hf-overrides.a.d-e=x --hf-overrides.f+ 1,2 --hf-overrides.f+ 3",
-            """--json-model-override-args '{"a": {"b_c": 2000, "d-e": "x"}, "f": ["1", "2", "3"]}'""",
+            "--hf-overrides.a.b_c 2k --hf-overrides.a.d-e=x --hf-o.f+ 1,2 --hf-o.f+ 3",
+            """--json-model '{"a": {"b_c": 2000, "d-e": "x"}, "f": ["1", "2", "3"]}'""",
         ),
     ],
 )  # fmt: skip
@@ -165,6 +166,11 @@ def test_a_share_is_of_the_whole_card_and_covers_the_step_too():
     assert ignored(settings) == {"gpu_memory_utilization"}
 
 
+def test_a_draft_model_is_reported_and_leaves_the_answers_alone():
+    settings = settle("--spec-method eagle3 --spec-model a/b --spec-tokens 3")
+    assert ignored(settings) == {"speculative_config.method"}
+
+
 def test_a_graphs_size_counts_drafts():
     line = "--max-cudagraph-capture-size 128 --spec-method ngram --spec-tokens 3"
     assert settle(line).cuda_graph_max_bs == 32
@@ -198,11 +204,12 @@ def test_a_prefix_that_sglang_takes_keeps_its_meaning():
     [
         ("--max-model-len 1.5K", "--max-model-len must be -1 or an integer"),
         ("--max-model-len 1m", "--max-model-len 1000000 is more than the model's"),
-        ("--max-model-len 99 --context-length 98", "twice, by --max-model-len and --context-length"),
+        ("--max-model-len 99 --context-length 98", "by --max-model-len and --context-length"),
         ("--gpu-memory-utilization 0.1", "--gpu-memory-utilization 0.1 leaves no cache"),
         ("--override-generation-config.max_new_tokens 9", "max_new_tokens is not supported"),
         ("--generation-config /folder", "--generation-config is not supported"),
         ("-sc.rejection_sample_method synthetic", "rejection_sample_method is not supported"),
+        ("--spec-method mpt", "method is not supported: .* mtp and ngram"),
         ("-sc.num_speculative_tokens many", "--speculative-config: .* must be an integer"),
         ("--structured-outputs-config.enable_in_reasoning true", "reasoning is not supported"),
         ("--reasoning-config.reasoning_end_str 'Enough.</think>'", "end_str is not supported"),
@@ -214,6 +221,7 @@ def test_a_prefix_that_sglang_takes_keeps_its_meaning():
         ("--no-exclude-tools-when-tool-choice-none", "--no-exclude.* is not supported"),
         ("--device-ids 0,1,3", "CUDA_VISIBLE_DEVICES"),
         ("--headless", "--node-rank above 0"),
+        (r"""-cc '{"\ud800": 1}'""", "lone surrogate"),
         ("--port.number 1", "--port takes no JSON"),
         ("--hf-overrides..a 1", "keys between its dots"),
         (f"--hf-overrides{'.a' * 5000} 1", "keys between its dots"),
@@ -274,6 +282,12 @@ def test_a_config_file_reads_as_the_same_flags_do(tmp_path):
     assert given(f"--config {tmp_path}/c.yaml") == given(f"{common} {others}")
     later = "--max-model-len auto --no-disable-radix-cache --spec-method ngram --gpu-mem 0.5"
     assert given(f"--config {tmp_path}/c.yaml {later}") == given(f"{common} {later}")
+
+
+def test_a_config_file_may_be_json(tmp_path):
+    config = {"served-model-name": ["🎨"], "speculative-config": {"method": " MTP"}}
+    (tmp_path / "c.json").write_text(json.dumps(config))
+    assert given(f"--config {tmp_path}/c.json") == given("--served-model-name 🎨 --spec-method mtp")
 
 
 def test_spelling_and_order_do_not_change_a_lines_meaning():

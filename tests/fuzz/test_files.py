@@ -40,6 +40,12 @@ INFO 03-01 00:00:09 [metrics.py:1] SpecDecoding metrics: Mean acceptance length:
 """
 LOGS = [VLLM_LOG, "\n".join(SGLANG_LOG), "\n".join([*BUSY, *CRASH, *BUSY[:2]])]
 LOGS += ["\n".join(map(WRAPPED_BY[name], SGLANG_LOG[:5])) for name in ("docker", "journal json")]
+VLLM_FLAGS = (
+    "-tp 1 -ep --max-model-len 2K --max-num-seqs 8 --gpu-memory-utilization 0.5 -O3 "
+    "--no-enable-prefix-caching --served-model-name a b --kv-offloading-size 0.1 "
+    """-sc '{"method": "ngram", "num_speculative_tokens": 2}' -cc.pass_config.a+ 1,2 """
+    "--override-generation-config.top_k=1 --max-cudagraph-capture-size 8 --master-addr a"
+)
 FLAGS = (
     "--tp 1 --mem-frac=0.8 --max-running-requests 8 --chunked-prefill-size 512 "
     "--context-length 900 --speculative-algo NEXTN --speculative-num-steps 2 --page-size 64 "
@@ -114,7 +120,7 @@ def test_damaged_flags_and_their_file(folder):
         yaml = damaged_text(rng, [YAML], [*SPEC_WORDS, "!!", "<<: ", "? "])
         lines = [["--config", saved(folder / "yaml", yaml)]]
         with contextlib.suppress(ValueError):
-            lines.append(shlex.split(damaged_text(rng, [FLAGS], SPEC_WORDS)))
+            lines.append(shlex.split(damaged_text(rng, [FLAGS, VLLM_FLAGS], SPEC_WORDS)))
         for words in lines:
             with capped(), contextlib.suppress(RedlineError, SystemExit):  # the last for --help
                 settings = parse_settings(words, "redline serve")

@@ -52,9 +52,9 @@ def _settings(data: bytes) -> dict[str, Any]:
         name, line = head.replace("-", "_") + dot + keys, key.start_mark.line + 1
         try:
             value = _value(loader, name, node)
-            if given.setdefault(name, value) != value:
+            if name in given and given[name] != value:
                 raise SettingError(f"{key.value} is given twice")
-            lines.setdefault(name, line)
+            given[name], lines[name] = value, line
         except SettingError as error:
             problems.append((line, str(error)))
     checked, refused = check(given)
@@ -89,5 +89,10 @@ def _value(loader: yaml.SafeLoader, name: str, node: yaml.Node) -> object:
             raise SettingError("holds a value that does not fit its YAML tag") from None
         return value
     if isinstance(node, yaml.SequenceNode):
-        return [str(each.value) for each in node.value] or None  # vLLM passes over an empty list
-    return None if node.tag.endswith(":null") else from_text(kind, node.value)
+        return [_text(each) for each in node.value] or None  # vLLM passes over an empty list
+    return None if node.tag.endswith(":null") else from_text(kind, _text(node))
+
+
+def _text(node: yaml.Node) -> str:
+    """JSON is YAML too, and escapes an emoji as two halves, which the YAML reader leaves apart."""
+    return str(node.value).encode("utf-16", "surrogatepass").decode("utf-16", "replace")

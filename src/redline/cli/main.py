@@ -16,7 +16,7 @@ from redline.spec.signals import TERMINATING, StopSignals
 
 # Each is a module of this package with `main(argv: list[str]) -> int`, imported only when run.
 _COMMANDS = {
-    "serve": "Serve a model over HTTP, with SGLang's flags.",
+    "serve": "Serve a model over HTTP, with SGLang's or vLLM's flags.",
     "chat": "Talk to a server in the terminal.",
     "quantize": "Write a copy of a checkpoint in FP8 or NVFP4.",
     "tune": "Time a model's kernel tiles on this GPU, and store the fastest.",

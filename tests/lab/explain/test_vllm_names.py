@@ -45,6 +45,6 @@ def test_a_diff_between_engines_compares_meanings(result):
 
 
 def test_json_in_a_variables_default_keeps_its_quotes(result, saved):
-    script = saved(["#!/bin/sh", r'redline serve m -sc "${DRAFTS:-{\"method\": \"ngram\"\}}"'])
+    script = saved(["#!/bin/sh", r'redline serve m -sc "${DRAFTS:-{\"method\": \"ngram\"}}"'])
     settings = result("explain", script, "--gpu", "h200")["settings"]
     assert settings["speculative_algorithm"]["value"] == "NGRAM"

@@ -63,6 +63,13 @@ def test_an_override_reaches_the_text_config(read, overrides):
     assert delta_layers(read(overrides, layer_types=kinds)) == [0, 2, 4, 6]
 
 
+def test_an_object_under_text_config_keeps_the_keys_that_it_does_not_name(read):
+    rope = {"rope_theta": 5e6, "partial_rotary_factor": 0.25}
+    overrides = {"text_config": {"rope_parameters": {"partial_rotary_factor": 0.5}}}
+    merged = read(rope_parameters=rope | {"partial_rotary_factor": 0.5})
+    assert read(overrides, rope_parameters=rope) == merged != read(rope_parameters=rope)
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [

@@ -59,6 +59,12 @@ def test_a_shared_indexer_caches_no_keys(read):
     assert memory.cache_bytes_per_token(shape, "bf16") == 78 * 1152 + 26 * 256
 
 
+def test_an_overridden_pattern_replaces_the_stored_indexer_types(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(GLM | {"indexer_types": ["full"] * 78}))
+    shape = read_shape(tmp_path, {"index_topk_pattern": "FSS" * 26})
+    assert memory.cache_bytes_per_token(shape, "bf16") == 78 * 1152 + 26 * 256
+
+
 @pytest.mark.parametrize("dtype", ["float32", "fp8_e4m3"])
 @pytest.mark.parametrize("ratios", [[0], [128], [4, 128, 0, 128, 128, 4]])
 def test_no_two_rows_overlap_or_leave_their_page(read, dtype, ratios):

@@ -225,7 +225,8 @@ class _Reader:
 
         if is_secret_name(name) and operator != "+":
             other = other and HIDDEN
-        value = [re.sub(r"\$\{(.*)\}|\$(\w+)", filled, other).replace('"', "")]
+        unquoted = re.sub(r'\\(")|"', r"\1", other)
+        value = [re.sub(r"\$\{(.*)\}|\$(\w+)", filled, unquoted)]
         if operator == "=":
             self._set(name, value)
         return value

@@ -143,8 +143,11 @@ class JsonObject:
     def check(self, value: object) -> str:
         try:
             text = value if isinstance(value, str) else json.dumps(value)
-            if isinstance(json.loads(text), dict):
+            if isinstance(loaded := json.loads(text), dict):
+                json.dumps(loaded, ensure_ascii=False).encode()  # /server_info must show it
                 return text
+        except UnicodeEncodeError:
+            raise ValueError("JSON that holds no lone surrogate") from None
         except (TypeError, ValueError, RecursionError):
             pass
         raise ValueError("a JSON object")

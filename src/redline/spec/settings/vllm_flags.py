@@ -22,6 +22,7 @@ from redline.spec.settings.kinds import (
     Switch,
     Text,
     Texts,
+    from_text,
 )
 from redline.spec.step import MAX_DRAFTS
 
@@ -63,6 +64,10 @@ VLLM_PORT, VLLM_MASTER_PORT = 8000, 29501
 _GENERATION_KEYS = (
     *("temperature", "top_p", "top_k", "min_p", "skip_special_tokens"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+)
+_OTHER_METHODS = (
+    *("eagle", "eagle3", "draft_model", "dflash", "dspark", "dfly", "suffix", "medusa"),
+    *("mlp_speculator", "single_forward", "double_forward"),
 )
 _CACHE_CONNECTORS = ("OffloadingConnector", "SimpleCPUOffloadConnector", "LMCache")
 _REASONING_MARKS = {"reasoning_start_str": "<think>", "reasoning_end_str": "</think>"}
@@ -110,7 +115,7 @@ def _speculation(keys: dict[str, Any]) -> Meaning:
     if keys.get("model") in ("ngram", "[ngram]"):
         keys.setdefault("method", keys.pop("model"))
     # Without a method, vLLM drafts with the named model, or else with the checkpoint's own head.
-    method = str(keys.get("method", "draft_model" if "model" in keys else "mtp"))
+    method = str(keys.get("method", "draft_model" if "model" in keys else "mtp")).strip().lower()
     meaning: Meaning = {}
     if method == "mtp" or method.endswith("_mtp"):
         meaning["speculative_algorithm"] = "NEXTN"
@@ -118,12 +123,13 @@ def _speculation(keys: dict[str, Any]) -> Meaning:
         meaning["speculative_algorithm"] = "NGRAM"
     else:
         reason = "drafts come only from the methods mtp and ngram"
-        meaning["method" if "method" in keys else "model"] = Unheeded(reason)
+        is_unknown = method not in _OTHER_METHODS
+        meaning["method" if "method" in keys else "model"] = Unheeded(reason, stops=is_unknown)
     if "speculative_algorithm" in meaning:
         for key in keys.keys() - {"method", "num_speculative_tokens"}:
             meaning[key] = Unheeded("only the method and the number of tokens can be chosen")
         if (drafts := keys.get("num_speculative_tokens")) is not None:
-            drafts = int(drafts) if isinstance(drafts, str) and drafts.isdecimal() else drafts
+            drafts = from_text(Integer(), drafts) if isinstance(drafts, str) else drafts
             if isinstance(drafts, int) and drafts > MAX_DRAFTS:
                 meaning["num_speculative_tokens"] = Unheeded(f"the most is {MAX_DRAFTS} drafts")
                 drafts = MAX_DRAFTS
@@ -248,7 +254,7 @@ VLLM_FLAGS: Mapping[str, VllmFlag] = {
         _compilation,
     ),
     "speculative_config": _keyed(
-        "The method mtp is --speculative-algorithm NEXTN, and ngram is NGRAM; other methods have "
+        "The method mtp is --speculative-algorithm NEXTN, and ngram is NGRAM; vLLM's others have "
         "no effect. num_speculative_tokens is --speculative-num-steps.",
         _speculation,
     ),
