@@ -16,7 +16,7 @@ from redline.spec.settings.capacity import held_bytes
 from redline.spec.settings.declaration import flag
 from redline.spec.settings.foreign import VARIABLES
 from redline.spec.settings.resolve import resolve
-from redline.spec.settings.spellings import NAMES, VLLM_ONLY
+from redline.spec.settings.spellings import NAMES, VLLM_ONLY, as_typed, flag_words
 from redline.spec.settings.table import TABLE
 from redline.spec.settings.validation import MAX_PROBLEMS, validate
 from tests.api.served import Served
@@ -127,6 +127,8 @@ def test_speed_flags_of_sglangs_community_builds_have_no_effect():
 def test_a_flag_means_what_it_does_in_vllm(vllm, ours):
     assert given(vllm) == given(ours)
     assert validate(parse(vllm)) == parse(vllm)
+    again = shlex.join(flag_words(as_typed(parse(vllm))))
+    assert given(f"{again} --port 1") == given(f"{vllm} --port 1")
 
 
 def test_priority_puts_lower_values_first_and_then_the_oldest():
@@ -310,7 +312,10 @@ def test_plan_takes_the_same_flags(tmp_path, capsys):
     (tmp_path / "config.json").write_text(json.dumps(CONFIG))
     flags = "-tp 2 -dp 2 -ep --max-num-seqs 9 --gpu-memory-utilization 0.5 -O3 --gpu h200 --json"
     assert main(["plan", str(tmp_path), *flags.split()]) == 0
-    planned = json.loads(capsys.readouterr().out)["settings"]
+    plan = json.loads(capsys.readouterr().out)
+    planned = plan["settings"]
+    relaunched = settle(plan["launch"].removeprefix("redline serve "))
+    assert (relaunched.tp_size, relaunched.max_running_requests, relaunched.port) == (4, 9, 8000)
     names = "tp_size", "ep_size", "attn_dp_size", "max_running_requests"
     assert [planned[name]["value"] for name in names] == [4, 4, 2, 9]
     assert 0.4 < planned["mem_fraction_static"]["value"] < 0.5

@@ -27,7 +27,8 @@ def test_vllms_own_command_says_what_would_become_of_it_here(result):
     def last_note(flags):
         return result("explain", f"vllm serve m {flags}", "--gpu", "h200")["notes"][-1]
 
-    assert last_note(f"{FLAGS} --moe-backend x").endswith("would have no effect: --moe-backend.")
+    note = last_note(f"{FLAGS} --moe-backend x --trust-remote-code")
+    assert note.endswith("would have no effect: --trust-remote-code --moe-backend.")
     assert "would refuse these flags: --enable-lora" in last_note("--enable-lora")
 
 

@@ -21,6 +21,7 @@ from redline.spec.parallel import ParallelConfig
 from redline.spec.settings.declaration import flag
 from redline.spec.settings.foreign import VARIABLE_PREFIXES
 from redline.spec.settings.pending import PendingSettings
+from redline.spec.settings.resolve import settle_constants
 from redline.spec.settings.spellings import own_flag
 from redline.spec.settings.table import TABLE
 from redline.spec.settings.validation import BadSettingsError
@@ -154,7 +155,9 @@ def _parsed(
 
 def _as_asked(requested: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """What can be said of the settings without the model."""
-    explained = PendingSettings(requested).freeze().explain()
+    pending = PendingSettings(requested)
+    settle_constants(pending)
+    explained = pending.freeze().explain()
     return {name: entry for name, entry in explained.items() if entry["source"] != "default"}
 
 

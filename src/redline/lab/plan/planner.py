@@ -16,7 +16,7 @@ from redline.spec.cost import memory
 from redline.spec.cost.parallel_floor import step_floor
 from redline.spec.errors import SettingError
 from redline.spec.parallel import ParallelConfig
-from redline.spec.settings.declaration import flag
+from redline.spec.settings.spellings import as_typed, flag_words
 from redline.spec.sharding import layout_problems, layouts_of
 
 _FORMAT_VERSION = 1
@@ -118,11 +118,8 @@ def _check_question(question: Question, fit: Fit) -> None:
 
 
 def _summary(question: Question, fit: Fit, **changes: Any) -> dict[str, Any]:
-    words = []
     requested = {"model_path": fit.resolved.model_path, **question.requested, **changes}
-    for name, value in redact(requested).items():
-        if value is not False:
-            words += [flag(name)] if value is True else [flag(name), str(value)]
+    words = flag_words(redact(as_typed(requested)))
     blocked = obstacles(question.model, fit)
     return {
         "layout": asdict(fit.layout) | {"name": str(fit.layout)},

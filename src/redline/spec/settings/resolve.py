@@ -53,8 +53,7 @@ def resolve(
     `local` says that the model is a folder rather than a Hugging Face name.
     """
     pending = PendingSettings(requested)
-    for name, value, reason in _CONSTANTS:
-        pending.fix(name, value, reason)
+    settle_constants(pending)
     layout = settle_layout(pending)
     _settle_files(pending, local)
     _settle_replies(pending)
@@ -76,6 +75,14 @@ def resolve(
     return pending.freeze(), shape
 
 
+def settle_constants(pending: PendingSettings) -> None:
+    """Settles what is the same for every model on every machine."""
+    for name, value, reason in _CONSTANTS:
+        pending.fix(name, value, reason)
+    if pending["load_format"] in OTHER_LOADERS:
+        pending.fix("load_format", "safetensors", "there is one loader, for the same files")
+
+
 def shape_with_formats(shape: ModelShape, quantization: str | None) -> ModelShape:
     """Returns the shape that dummy weights get under this `quantization`."""
     return _settle_formats(
@@ -94,8 +101,6 @@ def _settle_files(pending: PendingSettings, local: bool) -> None:
             f"--tokenizer-revision other than {read} is not supported; download that tokenizer, "
             "and give its folder to --tokenizer"
         )
-    if pending["load_format"] in OTHER_LOADERS:
-        pending.fix("load_format", "safetensors", "there is one loader, for the same files")
     if local:
         pending.fix("revision", None, "the model is a local folder")
     for name in ("tokenizer_path", "served_model_name"):

@@ -6,13 +6,20 @@ The command line, the config file and `redline explain` all read names through t
 import difflib
 import re
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from redline.spec.settings import foreign
 from redline.spec.settings.declaration import flag
 from redline.spec.settings.kinds import Kind, Switch, Text
 from redline.spec.settings.table import TABLE
-from redline.spec.settings.vllm_flags import SHORT_FLAGS, VLLM_ALIASES, VLLM_FLAGS
+from redline.spec.settings.vllm_flags import (
+    SHORT_FLAGS,
+    VLLM_ALIASES,
+    VLLM_FLAGS,
+    VLLM_LINE,
+    VLLM_PORT,
+    Translated,
+)
 from redline.spec.settings.vllm_foreign import ALSO_SGLANG
 
 # Maps every spelling of a setting, or of another flag of SGLang or vLLM, to its main name.
@@ -114,3 +121,31 @@ def own_flag(start: str) -> str | None:
 def nearest_name(unknown: str) -> str | None:
     names = NEGATIONS if unknown.startswith("no_") else NAMES
     return next(iter(difflib.get_close_matches(unknown[:80], names, n=1, cutoff=0.7)), None)
+
+
+def as_typed(requested: Mapping[str, Any]) -> dict[str, Any]:
+    """Turns validated settings back into the flags that the user gave, with their values."""
+    typed = dict(requested)
+    for name, value in requested.items():
+        if not isinstance(value, Translated):
+            continue
+        if all(requested.get(setting) == given for setting, given in value.settings.items()):
+            typed = {n: v for n, v in typed.items() if n not in value.settings}
+            typed[name] = value.given
+        else:  # a later source overrode a part of it, so its settings must stand for it
+            del typed[name]
+    if typed.pop(VLLM_LINE, None):
+        typed.setdefault("port", VLLM_PORT)
+    return typed
+
+
+def flag_words(typed: Mapping[str, Any]) -> list[str]:
+    """The command line for the result of `as_typed`."""
+    words = []
+    for name, value in typed.items():
+        if isinstance(value, bool):
+            words.append(flag(name, value))
+        else:
+            for each in value if isinstance(value, list | tuple) else [value]:
+                words += [flag(name), str(each)]
+    return words
