@@ -79,6 +79,14 @@ def written(syntax, calls):
     return "<|python_tag|>" + "; ".join(objects)
 
 
+def unmarked(syntax, calls, keep_close=False):
+    """The calls without the mark that opens their block."""
+    marks, text = syntax_named(syntax), written(syntax, calls)
+    if not (keep_close or syntax == "glm47"):
+        text = text.replace(marks.close, "")
+    return text.replace(marks.opens[0], "")
+
+
 def parsed(syntax, pieces, cut=False, tools=TOOLS, stops=(), **form):
     form = ReplyForm(syntax=syntax and syntax_named(syntax), tools=tools, **form)
     parser = ReplyParser(form, stops)

@@ -17,7 +17,7 @@ from redline.text.matcher import GrammarError, Matcher, read_vocabulary
 from redline.text.syntaxes import MARKUP_TOKENS, syntax_named
 from redline.text.tokenizer import Tokenizer
 from tests.text.calls.cases import random_case
-from tests.text.replies import SCHEMAS, SYNTAXES, TAGGED, TOOLS, message, parse, written
+from tests.text.replies import SCHEMAS, SYNTAXES, TAGGED, TOOLS, message, parse, unmarked, written
 
 EOS = 258
 each_syntax = pytest.mark.parametrize("syntax", SYNTAXES)
@@ -81,12 +81,18 @@ def endings_of(syntax):
 def test_a_forced_call_always_fits_its_tool(speaker, syntax):
     rng = random.Random(syntax)
     endings = endings_of(syntax)
+    closed = SCHEMAS["run"] | {"additionalProperties": False}
     for _ in range(15):
+        run = rng.choice([Tool("run", SCHEMAS["run"], strict=True), Tool("run", closed)])
         thinking, parallel = rng.choice(["open", "optional", "off"]), rng.random() < 0.5
-        text = speaker.babble(calls_grammar(syntax, thinking, parallel), rng, endings)
+        text = speaker.babble(
+            calls_grammar(syntax, thinking, parallel, TOOLS | {"run": run}), rng, endings
+        )
         _, content, calls = message(parse(syntax, [text], thinking=thinking))
         assert not content and calls and (parallel or len(calls) == 1), text
         for name, arguments in calls:
+            if not run.strict:  # the length of an unquoted string is then left to the model
+                arguments.pop("tag", None)
             jsonschema.validate(arguments, SCHEMAS[name])
 
 
@@ -160,11 +166,11 @@ def test_a_tool_of_many_arguments_still_needs_each_required_one_once(speaker, sy
 
 @pytest.mark.parametrize("syntax", TAGGED)
 def test_a_strict_tool_is_refused_for_a_rule_that_no_grammar_enforces(syntax):
-    schema = {"properties": {"a": {}, "b": {}}, "dependentRequired": {"a": ["b"]}}
+    schema = {"properties": {"a": {}, "b": {"uniqueItems": True}}}
     assert not validate(grammar_for(syntax, schema))
     closed = {"properties": {"a": {}}, "unevaluatedProperties": False}
     assert not validate(grammar_for(syntax, closed, strict=True))
-    with pytest.raises(GrammarError, match="dependentRequired"):
+    with pytest.raises(GrammarError, match="uniqueItems"):
         grammar_for(syntax, schema, strict=True)
 
 
@@ -237,9 +243,26 @@ def test_forced_text_is_spelled_right_by_a_tokenizer_that_would_change_it(tmp_pa
     assert Speaker(tmp_path, len(pieces)).babble(source, random.Random(0), []) == text
 
 
-def test_what_cannot_be_enforced_is_named_unless_leniency_is_asked_for():
-    def fault(**options):
-        grammar = Grammar(Spacing())
-        return validate(grammar.finish(grammar.json({"uniqueItems": True}, **options)))
+@pytest.mark.parametrize("syntax", ["qwen3_coder", "deepseekv4"])
+def test_a_call_without_its_outer_mark_must_fit_its_strict_tool(speaker, syntax):
+    tools, grammar = {"run": Tool("run", SCHEMAS["run"], strict=True)}, Grammar(Spacing())
+    source = grammar.finish(grammar.text_or_calls(syntax_named(syntax), [*tools.values()]))
+    text = "Now:" + unmarked(syntax, [("run", {"count": 3})])
+    assert speaker.accepts(source, text) and not speaker.accepts(source, text.replace("3", "-3"))
+    assert message(parse(syntax, [text], tools=tools)) == ("", "Now:", [("run", {"count": 3})])
 
-    assert "uniqueItems" in fault() and not fault(lenient=True)
+
+def test_a_minimum_bans_the_end_only_while_the_grammar_allows_more(speaker):
+    grammar = Grammar(Spacing())
+    start = Matcher(speaker.vocabulary, grammar.finish(grammar.regex("a{0,4}")))
+    [a] = speaker.tokenizer.encode("a")
+
+    def may_end(minimum, written, drafts):
+        matcher, masks = start.copy(minimum, [EOS]), np.full((drafts + 1, 9), -1, np.int32)
+        matcher.advance([a] * written)
+        matcher.fill(masks, [a] * drafts)
+        return [bool(mask[EOS // 32] >> EOS % 32 & 1) for mask in masks]
+
+    assert may_end(2, 0, 3) == [False, False, True, True] == [may_end(2, n, 0)[0] for n in range(4)]
+    assert may_end(9, 2, 2) == [False, False, True]
+    assert may_end(0, 0, 1) == [True, True]

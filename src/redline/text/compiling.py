@@ -79,8 +79,14 @@ def try_here(grammar: str) -> Verdict:
         grammar = json.dumps(document)
     limits = _SMALL_LIMITS if len(grammar) <= SMALL_CHARACTERS else LIMITS
     matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0, limits=limits)
-    if matcher.is_error():  # perhaps only because it names tokens of the model's vocabulary
-        return Verdict(_brief(LLMatcher.validate_grammar(grammar, limits=LIMITS)), grammar)
+    if matcher.is_error():
+        if not (fault := LLMatcher.validate_grammar(grammar, limits=LIMITS)):
+            # That stops before the last stages, whose limits the core would otherwise run into.
+            if limits is not LIMITS:
+                matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0, limits=LIMITS)
+            fault = matcher.get_error().strip().partition("\n")[0]
+            fault = "" if "token" in fault else fault  # it names one of the model's vocabulary
+        return Verdict(_brief(fault), grammar)
     matcher.compute_bitmask()  # it does the work of the next call, but without the GIL
     if len(matcher.compute_ff_bytes()) > _MAX_FORCED_BYTES:
         return Verdict(f"it starts with more than {_MAX_FORCED_BYTES} bytes of fixed text")

@@ -3,6 +3,8 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from enum import IntEnum
 from typing import Any
 
 from llguidance import grammar_from
@@ -16,7 +18,19 @@ from redline.text.custom.rules import quoted_input
 from redline.text.lark import ANY_TEXT, Rules, Spacing, either, literal
 from redline.text.matcher import GrammarError
 from redline.text.reply_parser import Thinking
+from redline.text.schemas.normalize import Reading, normalize
+from redline.text.schemas.structural_tag import Leaves, write_format
 from redline.text.syntaxes import END_THINK, THINK, Syntax
+
+
+class Slack(IntEnum):
+    """How much is left out of schemas that are not strict, because they failed to compile."""
+
+    NONE = 0
+    # Tools lose their patterns, counts and bounds. Other JSON is written by `JsonRules`, which
+    # follows references that llguidance cannot, and lets keys come in any order.
+    SOME = 1
+    ALL = 2  # tools take any arguments
 
 
 class Grammar:
@@ -26,8 +40,10 @@ class Grammar:
     `Sampling.grammar` carries to the core.
     """
 
-    def __init__(self, spacing: Spacing) -> None:
-        self._rules = Rules(spacing)
+    def __init__(self, spacing: Spacing, slack: Slack = Slack.NONE) -> None:
+        self.can_loosen = False  # more slack could change the grammar
+        self.skipped: set[str] = set()  # the keywords that content's schemas have in vain
+        self._rules, self._slack = Rules(spacing), slack
         # Expressions for reasoning up to the end of a call, and up to a mention of its mark.
         self._thought_calls: tuple[str, str] | None = None
 
@@ -46,8 +62,18 @@ class Grammar:
         rules.define("reasoned", thought)
         return rules.source("reasoned")
 
-    def json(self, schema: Mapping[str, Any], *, lenient: bool = False) -> str:
-        return self._rules.json(schema, lenient=lenient)
+    def json(self, schema: Mapping[str, Any], *, strict: bool = False) -> str:
+        """`strict` refuses a keyword that cannot be enforced, instead of skipping it."""
+        root, skipped = normalize(schema, Reading(strict=strict), self._rules.charge)
+        self.skipped |= skipped
+        if strict or not self._slack:
+            self.can_loosen |= not strict
+            return self._rules.json(root, schema.get("x-guidance"))
+        rules = JsonRules(self._rules, root, strict=False)
+        if (value := rules.expression([root])) is None:
+            raise GrammarError("allows no value")
+        rules.finish()
+        return value
 
     def regex(self, pattern: str) -> str:
         [part] = json.loads(grammar_from("regex", pattern))["grammars"]
@@ -63,18 +89,13 @@ class Grammar:
     def one_of(self, texts: Sequence[str]) -> str:
         return either([*map(literal, texts)])
 
-    def tagged_text(self, tags: Mapping[str, list[tuple[str, str, str]]]) -> str:
-        """Free text, in which each trigger continues as one of its (text, expression, text)."""
-        forms = [
-            f"{self._rules.through(trigger)} "
-            + either([f"{literal(begin)} {body} {literal(end)}" for begin, body, end in structures])
-            for trigger, structures in tags.items()
-        ]
-        return f"({either(forms)}* {ANY_TEXT})"
+    def structural_tag(self, given: Any) -> str:
+        """Takes its `format`."""
+        return f"({write_format(self._rules, Leaves(self.json, self.regex, self.ebnf), given)})"
 
     def calls(self, syntax: Syntax, tools: Sequence[Tool], *, parallel: bool) -> str:
         """A reply that consists only of calls."""
-        inside = self._inside_block(syntax, tools, parallel)
+        inside = self._inside_block(syntax, tools, self._call(syntax, tools), parallel)
         block = inside if syntax.single else f"{self.one_of(syntax.opens)} {inside}"
         if parallel and not (syntax.one_block or syntax.single):
             return f"({block} ({literal(syntax.between)} {block})*)"
@@ -82,22 +103,32 @@ class Grammar:
 
     def text_or_calls(self, syntax: Syntax, tools: Sequence[Tool]) -> str:
         """Free text, in which every call must be valid."""
-        inside = self._inside_block(syntax, tools, True)
-        text = self.tagged_text({mark: [("", inside, "")] for mark in syntax.opens})
+        rules, call = self._rules, self._call(syntax, tools)
+        inside = self._inside_block(syntax, tools, call, True)
+        forms = [f"{rules.through(mark)} {inside}" for mark in syntax.opens]
+        forms += [f"{rules.through(mark)} {call}" for mark in syntax.inner_opens]
+        text = f"({either(forms)}* {ANY_TEXT})"
         if not syntax.bare:
             return text
         # A reply that starts as JSON would be read as a call, so it has to be one.
         prose = f"/\\s{{0,4}}[^\\s{re.escape(syntax.bare)}<]/ {text}"
         return f"({self.one_of(syntax.opens)}? {inside} | {prose})"
 
-    def _inside_block(self, syntax: Syntax, tools: Sequence[Tool], parallel: bool) -> str:
-        """What follows a block's opening mark, through its closing mark."""
+    def _call(self, syntax: Syntax, tools: Sequence[Tool]) -> str:
+        """One call to any of the tools, without any mark that comes before its name."""
         rules, tags = self._rules, syntax.tags
         forms = [
             TagRules(rules, syntax, tags, tool).call() if tags else self._json_call(syntax, tool)
-            for tool in map(Tool.private_copy, tools)
+            for tool in map(self._normalized, tools)
         ]
-        call = rules.rule(either(forms))
+        return rules.rule(either(forms))
+
+    def _inside_block(
+        self, syntax: Syntax, tools: Sequence[Tool], call: str, parallel: bool
+    ) -> str:
+        """What follows a block's opening mark, through its closing mark."""
+        rules, tags = self._rules, syntax.tags
+        call = f"({literal(tags.call_open)} {call})" if tags else call
         if syntax.one_block and tags:
             call += "+" if parallel else ""
         elif syntax.one_block:
@@ -116,12 +147,31 @@ class Grammar:
         self._thought_calls = f"{mark} {inside}", f"{mark} /[^<{firsts}]/"
         return inside
 
+    def _normalized(self, tool: Tool) -> Tool:
+        strict, slack = tool.strict, self._slack
+        self.can_loosen |= not strict and slack < Slack.ALL
+        if not strict and slack == Slack.ALL:
+            return replace(tool, parameters={"type": "object"})
+        reading = Reading(
+            strict=strict, nullable=True, forgiving=not strict, limits=strict or not slack
+        )
+        try:
+            root, _ = normalize(tool.parameters, reading, self._rules.charge)
+        except GrammarError as error:
+            raise GrammarError(f"the schema of {tool.name} {error}") from None
+        if tool.parameters and not root:  # it has only annotations, so it takes any arguments
+            root = {"type": "object"}
+        if not strict and (keys := tool.private_copy().unusual_keys):
+            # These may be named only under a condition, and could not be written as unnamed keys.
+            root["allOf"] = [*root.get("allOf", ()), {"properties": dict.fromkeys(keys, True)}]
+        return replace(tool, parameters=root)
+
     def _json_call(self, syntax: Syntax, tool: Tool) -> str:
         head = f'{{"name": "{tool.name}", "{syntax.arguments_key}": '
         if tool.input_grammar:
             key = literal(f'{{"{INPUT}": ')
             return f'{literal(head)} {key} {quoted_input(self._rules, tool.input_grammar)} "}}}}"'
-        rules = JsonRules(self._rules, tool)
+        rules = JsonRules(self._rules, tool.parameters, strict=tool.strict)
         forms = rules.arguments()
         if isinstance(forms, str):  # llguidance enforces the schema, or says why it cannot
             arguments = rules.compiled({"type": "object", "allOf": [tool.parameters]})

@@ -57,6 +57,14 @@ class Rules:
             self._lines.append(f"{name}{attributes}: {expression}")
         return self._names[definition]
 
+    def lexeme(self, regex: str) -> str:
+        """One lexeme. Unlike `shortest`, it leaves other lexemes that match the same text alive."""
+        self.charge(len(regex))
+        if (definition := f"lexeme {regex}") not in self._names:
+            self._names[definition] = self.reserve().upper()
+            self._lines.append(f"{self._names[definition]}: {regex}")
+        return self._names[definition]
+
     def shortest(self, regex: str) -> str:
         """One lexeme that ends at the regex's first match."""
         return self.rule(regex, "[lazy]")
@@ -65,11 +73,9 @@ class Rules:
         """Any text, up to the end of the first `mark` in it."""
         return self.shortest(f"{ANY_TEXT} {literal(mark)}")
 
-    def json(self, schema: Mapping[str, Any], *, lenient: bool = False) -> str:
-        """`lenient` skips keywords that llguidance cannot enforce, instead of refusing them."""
-        own = schema.get("x-guidance")
-        options: dict[str, Any] = {"lenient": True, "coerce_one_of": True} if lenient else {}
-        options |= own if isinstance(own, dict) else {}
+    def json(self, schema: Mapping[str, Any], own: Any = None) -> str:
+        """Takes a schema's normal form, and any options that the client has for llguidance."""
+        options: dict[str, Any] = {**own} if isinstance(own, dict) else {}
         options["whitespace_pattern"] = self.spacing.regex
         if self.spacing.none:
             options["whitespace_flexible"] = False
@@ -106,7 +112,5 @@ def regex(pattern: str) -> str:
 
 
 def searching(pattern: str) -> str:
-    """The regex for any text in which a JSON schema's `pattern` is found."""
-    start, end = pattern.startswith("^"), pattern.endswith("$") and pattern[-2:] != "\\$"
-    before, after = ("" if anchored else "(?s:.*)" for anchored in (start, end))
-    return regex(f"{before}(?:{pattern[start : len(pattern) - end]}){after}")
+    """The regex for the strings that a normal form's `pattern` allows."""
+    return regex(f"(?:{pattern[1:-1]})")

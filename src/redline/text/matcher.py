@@ -77,19 +77,26 @@ class Matcher:
         self._matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=LIMITS)
         self._eos_ids = frozenset(vocabulary.eos_tokens)
         self._next: Ints | None = None
+        self._stop_ids: Sequence[int] = ()
+        self._tokens_due = 0  # so many more must come before one of `_stop_ids`
         # llguidance cannot take a token back in a grammar that has `stop=` or `max_tokens=`.
         allowed = np.unpackbits(self.prepare().view(np.uint8), bitorder="little")
         trial = self._matcher.deep_copy()
         self._rewinds = trial.consume_token(int(allowed.argmax())) and trial.rollback(1)
 
-    def copy(self) -> "Matcher":
-        """Takes microseconds, since the copy shares the compiled rules and the next mask."""
+    def copy(self, min_tokens: int = 0, stop_ids: Sequence[int] = ()) -> "Matcher":
+        """Takes microseconds, since the copy shares the compiled rules and the next mask.
+
+        `fill` leaves `stop_ids` out for `min_tokens`, except where the grammar allows nothing else.
+        """
         other = copy.copy(self)
+        other._tokens_due, other._stop_ids = min_tokens, stop_ids
         other._matcher = self._matcher.deep_copy()
         return other
 
     def advance(self, tokens: Sequence[int]) -> None:
         self._next = None
+        self._tokens_due -= len(tokens)
         self._matcher.consume_tokens(list(tokens))
 
     def prepare(self) -> Ints:
@@ -117,6 +124,12 @@ class Matcher:
         if taken and self._rewinds:
             matcher.rollback(taken)
         _check(matcher)
+        for mask in masks[: max(min(self._tokens_due, taken + 1), 0)].view(np.uint32):
+            others = mask.copy()
+            for token in self._stop_ids:
+                others[token // 32] &= ~np.uint32(1 << token % 32)
+            if others.any():
+                mask[:] = others
 
 
 def _check(matcher: LLMatcher) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from redline.text.calls.json_reader import JsonReader
-from redline.text.calls.reader import CallReader
+from redline.text.calls.reader import CallOutput, CallReader
 from redline.text.calls.tag_reader import TagReader
 from redline.text.calls.tools import Tool
 from redline.text.scanner import Reading, Scanner, discard
@@ -17,6 +17,7 @@ Kind = Literal["reasoning", "content", "call", "arguments"]
 Thinking = Literal["open", "optional", "off"]
 
 _MAX_TRIALS = 4  # the most calls in unclosed reasoning from which the reply's rest is parsed
+_MAX_FALSE_STARTS = 4  # after so many texts that only began like an unmarked call, none is tried
 
 
 class Part(NamedTuple):
@@ -37,6 +38,19 @@ class ReplyForm:
     tools: Mapping[str, Tool] = field(default_factory=dict)
     parallel: bool = True
     calls_lead: bool = False  # a reply that does not start with a call has none
+
+
+class _Outcomes(list[bool]):
+    """A `CallOutput` that only notes whether each call is whole."""
+
+    def begin_call(self, name: str) -> None:
+        pass
+
+    def add_arguments(self, text: str) -> None:
+        pass
+
+    def end_call(self, *, whole: bool) -> None:
+        self.append(whole)
 
 
 class ReplyParser:
@@ -62,7 +76,9 @@ class ReplyParser:
         self._form, self._stops = form, stops
         self._finder = StopFinder(stops, keep_stop=keep_stop) if stops else None
         self._scanner = Scanner()
-        self._reader = self._new_reader(form.syntax) if form.syntax else None
+        self._reader = self._new_reader(form.syntax, self) if form.syntax else None
+        self._false_starts = 0
+        self._trial: tuple[CallReader, _Outcomes] | None = None  # reads unmarked calls beforehand
         self._spaces: list[str] = []  # trailing whitespace, which is dropped if a mark follows
         self._said = False  # the reasoning or content being read has more than whitespace
         self._trims = False  # leading whitespace is dropped
@@ -102,27 +118,29 @@ class ReplyParser:
         elif self.stopped_by is None:
             self.broken_calls.add(self.calls - 1)
 
-    def _new_reader(self, syntax: Syntax) -> CallReader:
+    def _new_reader(self, syntax: Syntax, output: CallOutput) -> CallReader:
         scanner, tools, parallel = self._scanner, self._form.tools, self._form.parallel
         if syntax.tags:
-            return TagReader(scanner, self, syntax, syntax.tags, tools, parallel=parallel)
-        return JsonReader(scanner, self, syntax, tools, parallel=parallel)
+            return TagReader(scanner, output, syntax, syntax.tags, tools, parallel=parallel)
+        return JsonReader(scanner, output, syntax, tools, parallel=parallel)
 
     def _reply(self) -> Reading[None]:
         scanner, syntax = self._scanner, self._form.syntax
         yield from self._reasoning()
-        opens = syntax.opens if syntax else ()
+        opens, inner = (syntax.opens, syntax.inner_opens) if syntax else ((), ())
         if syntax:
             self._content((yield from scanner.spaces()))
             first = yield from scanner.peek()
             if first and first in syntax.bare:
                 yield from self._block("")
             elif self._form.calls_lead and not (yield from scanner.sees(*opens)):
-                opens = ()
+                opens = inner = ()
+            elif first and not (inner or syntax.bare or self._form.calls_lead):
+                yield from self._unmarked("")
         while self._form.parallel or not self.calls:
-            if not (mark := (yield from scanner.until(opens, self._content))):
+            if not (mark := (yield from scanner.until(opens + inner, self._content))):
                 break
-            yield from self._block(mark)
+            yield from self._unmarked(mark) if mark in inner else self._block(mark)
         if not self.calls and (self._said or not self._trims):
             self._show("".join(self._spaces))
         self._release_held()
@@ -156,14 +174,18 @@ class ReplyParser:
     def _through_reasoning(self) -> Reading[str | None]:
         """Reads up to `</think>`, which it returns, or up to a call that ends the reasoning."""
         scanner, form, reader = self._scanner, self._form, self._reader
-        marks = (END_THINK, *(form.syntax.opens if form.syntax else ()))
+        opens, inner = (form.syntax.opens, form.syntax.inner_opens) if form.syntax else ((), ())
+        if any(tool.strict for tool in form.tools.values()):
+            inner = ()  # no grammar checks an unmarked call in the reasoning
+        marks = (END_THINK, *opens, *inner)
         trials = 0
         while (mark := (yield from scanner.until(marks, self._thought))) not in (END_THINK, None):
             assert mark and reader
             start = scanner.position - len(mark)
+            scanner.seek(start if mark in inner else scanner.position)
             called = (yield from reader.read_name()) in form.tools
             scanner.seek(start)
-            if called and (yield from self._may_be_unclosed()):
+            if called and (yield from self._may_be_unclosed(unmarked=mark in inner)):
                 trials += 1
                 scanner.seek(start)
                 if self._is_calls(scanner.take(2**62)):
@@ -176,16 +198,19 @@ class ReplyParser:
             self._thought(mark)
         return mark
 
-    def _may_be_unclosed(self) -> Reading[bool]:
+    def _may_be_unclosed(self, *, unmarked: bool) -> Reading[bool]:
         """Reads ahead from a call in the reasoning. False if that call was only a draft.
 
         A `</think>` inside a call may be part of an argument, which only the reply's end can show.
         """
         scanner, syntax = self._scanner, self._form.syntax
         assert syntax
-        marks, inside = (END_THINK, *syntax.opens, syntax.close.strip() or END_THINK), True
+        opens, close = syntax.opens, syntax.close
+        if unmarked and syntax.tags:
+            opens, close = syntax.inner_opens, syntax.tags.call_close
+        marks, inside = (END_THINK, *opens, close.strip() or END_THINK), True
         while (mark := (yield from scanner.until(marks, discard))) not in (END_THINK, None):
-            inside = mark in syntax.opens
+            inside = mark in opens
         if mark and (self._forced or not inside):
             return False
         self.saw_end_think = bool(mark)
@@ -211,6 +236,47 @@ class ReplyParser:
         if not (called or (mark and scanner.cut and scanner.exhausted)):
             scanner.seek(start)
             self._content(mark)
+
+    def _unmarked(self, mark: str) -> Reading[None]:
+        """Reads calls whose block has no opening mark, after an inner mark or at the reply's start.
+
+        Text can start like that too. So it counts only if it is a whole call to an offered tool,
+        and it is held back until the reply's end shows that.
+        """
+        scanner, start = self._scanner, self._scanner.position - len(mark)
+        assert self._reader
+        scanner.seek(start)
+        name = yield from self._reader.read_unmarked_start()
+        tool = self._form.tools.get(name)
+        # A grammar checks a strict tool's call only after a mark.
+        if tool and (mark or not tool.strict) and self._false_starts < _MAX_FALSE_STARTS:
+            yield from scanner.wait_for_end()
+            scanner.seek(start)
+            is_call = scanner.cut or (yield from self._is_whole_call())
+            scanner.seek(start)
+            if is_call and (yield from self._reader.read_block(bare=True)):
+                return
+            self._false_starts += 1
+        scanner.seek(start + len(mark))
+        if mark:
+            self._content(mark)
+
+    def _is_whole_call(self) -> Reading[bool]:
+        """Reads the next calls of a reply that has ended, without passing them on."""
+        scanner, start, syntax = self._scanner, self._scanner.position, self._form.syntax
+        assert syntax
+        if self._trial is None:
+            outcomes = _Outcomes()
+            self._trial = self._new_reader(syntax, outcomes), outcomes
+        reader, outcomes = self._trial
+        outcomes.clear()
+        yield from reader.read_block(bare=True)
+        if syntax.tags:
+            is_closed = (syntax.tags.call_close or syntax.close).strip() in scanner.since(start)
+        else:  # JSON that more text follows is an example
+            yield from scanner.spaces()
+            is_closed = scanner.exhausted or bool((yield from scanner.sees(*syntax.opens)))
+        return is_closed and outcomes[:1] == [True]
 
     def _thought(self, text: str) -> None:
         if not self._form.separate_reasoning:

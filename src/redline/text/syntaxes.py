@@ -45,6 +45,11 @@ class Syntax:
     bare: str = ""  # a reply that starts with one of these characters may be a block without a mark
     single: bool = False  # the template allows one call in a turn, and writes no mark before it
 
+    @property
+    def inner_opens(self) -> tuple[str, ...]:
+        """The mark that opens each call within a block, if any. Models sometimes start with it."""
+        return (self.tags.call_open.strip(),) if self.tags and self.tags.call_open else ()
+
 
 _SYNTAXES = {
     "glm47": Syntax(

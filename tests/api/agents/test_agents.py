@@ -192,10 +192,15 @@ def named(name):
         ({"tools": [named("a b")]}, "tools[0].function.name", "spaces"),
         ({"tools": [named("a") | {"type": "fucntion"}]}, "tools[0].type", "function"),
         ({"regex": "a", "ebnf": 'root ::= "a"'}, "ebnf", "together with regex"),
-        ({"regex": "a", "min_tokens": 2}, "regex", "min_new_tokens"),
         ({"json_schema": '{"items":' * 101 + "{}" + "}" * 101}, "json_schema", "nested"),
         (
-            {"response_format": {"type": "json_schema", "schema": {"uniqueItems": True}}},
+            {
+                "response_format": {
+                    "type": "json_schema",
+                    "schema": {"uniqueItems": True},
+                    "strict": True,
+                }
+            },
             "response_format",
             "uniqueItems",
         ),

@@ -6,7 +6,8 @@ import pytest
 
 from redline.text.matcher import Matcher, read_vocabulary
 from tests.api.scripted import ScriptedServer
-from tests.text.replies import written
+from tests.text.replies import unmarked, written
+from tests.text.schemas.languages import language
 
 CHAT, MESSAGES = "/v1/chat/completions", "/v1/messages"
 EOS = 258
@@ -160,3 +161,24 @@ def test_an_unstreamed_message_keeps_a_numbers_digits(servers):
     ask(server, MESSAGES, False, "</think>" + written("glm47", [("f", {"n": number})]))
     body = {"messages": [{"role": "user", "content": "Hi"}], "tools": [{"name": "f"}]}
     assert f'{{"n": {number}}}' in server.http.post(MESSAGES, json=body).text
+
+
+@each_route
+@each_client
+@pytest.mark.parametrize("syntax", ["qwen3_coder", "deepseekv4"])
+def test_a_call_without_its_outer_mark_is_a_call(servers, route, stream, syntax):
+    text = "Hm.</think>Looking.\n" + unmarked(syntax, [("f", {"pattern": "x"})])
+    marked = "Hm.</think>Looking.\n" + written(syntax, [("f", {"pattern": "x"})])
+    content, calls, finish = ask(servers(syntax), route, stream, text)
+    assert (content, [*map(json.loads, calls)]) == ("Looking.", [{"pattern": "x"}])
+    assert finish == ask(servers(syntax), route, stream, marked)[2]
+
+
+@each_route
+def test_a_forced_tool_whose_schema_cannot_be_compiled_is_served(servers, route):
+    server, text = servers("qwen"), "</think>" + written("qwen", [("f", {"n": 5})])
+    schema = {"properties": {"n": {"type": "integer", "minimum": 2, "maximum": 1}}}
+    choice = "required" if route == CHAT else {"type": "any"}
+    _, calls, _ = ask(server, route, False, text, schema, tool_choice=choice)
+    assert [*map(json.loads, calls)] == [{"n": 5}]
+    assert language(server.submitted().sampling.grammar)(text)

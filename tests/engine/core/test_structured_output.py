@@ -71,6 +71,7 @@ def test_a_drafted_fence_after_the_reasoning_is_rejected(tiny_model, tmp_path):
         "max_tokens": 400,
     }
     tool = {"name": "f", "parameters": {"properties": {"a": {"enum": [1, "x"]}}, "required": ["a"]}}
+    tool["parameters"]["additionalProperties"] = False
     forms = (
         {"json_schema": SCHEMA},
         {"tools": [{"function": tool}], "tool_choice": {"function": tool}},
@@ -149,12 +150,19 @@ def test_a_preempted_request_goes_on_where_its_grammar_was(engine, monkeypatch, 
 def test_waiting_requests_share_one_compiled_grammar_which_outlives_them(engine, monkeypatch):
     compiled, copies, init, copy = [], [], Matcher.__init__, Matcher.copy
     monkeypatch.setattr(Matcher, "__init__", lambda *given: compiled.append(1) or init(*given))
-    monkeypatch.setattr(Matcher, "copy", lambda matcher: copies.append(1) or copy(matcher))
+    monkeypatch.setattr(Matcher, "copy", lambda *given: copies.append(1) or copy(*given))
     asked = {"regex": "shared[0-9]", "n": 16}
     for _ in range(2):
         replies = engine.generate(["a", "b"], asked)
         assert all(re.fullmatch(asked["regex"], reply["text"]) for reply in replies)
     assert (len(compiled), len(copies)) == (1, 64)
+
+
+def test_a_minimum_of_tokens_holds_until_the_grammar_ends(engine):
+    eager = {"regex": "[ab]{0,6}", "logit_bias": {"258": 100}}
+    replies = engine.generate(["a"] * 3, [eager | {"min_new_tokens": n} for n in (0, 4, 20)])
+    assert [len(reply["text"]) for reply in replies] == [0, 4, 6]
+    assert {reply["meta_info"]["finish_reason"]["matched"] for reply in replies} == {258}
 
 
 def test_grammars_wait_to_be_compiled_while_the_others_take_too_much_memory(engine, monkeypatch):

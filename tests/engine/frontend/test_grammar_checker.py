@@ -9,6 +9,7 @@ import pytest
 
 from redline.engine.frontend import grammar_checker
 from redline.engine.frontend.grammar_checker import GrammarChecker
+from redline.engine.frontend.request_state import TextRules
 from redline.spec.errors import RequestError
 from redline.spec.sampling import Sampling
 from redline.text import compiling
@@ -23,7 +24,7 @@ def sequence(kind, text):
 
 
 def with_grammar(source):
-    rules = SimpleNamespace(grammar_field="field")
+    rules = TextRules(grammar_field="field")
     return SimpleNamespace(sampling=Sampling(grammar=source), rules=rules)
 
 

@@ -97,6 +97,8 @@ class _RequestGrammar:
     """One request's place in its grammar, and what its masks have cost."""
 
     grammar: _Grammar
+    min_tokens: int = 0
+    stop_ids: tuple[int, ...] = ()
     own: Matcher | None = None
     paced: bool = False
     excess: float = 0.0  # the time that its last mask took beyond its share
@@ -107,7 +109,7 @@ class _RequestGrammar:
     def matcher(self) -> Matcher:
         if self.own is None:
             assert self.grammar.start is not None
-            self.own = self.grammar.start.copy()
+            self.own = self.grammar.start.copy(self.min_tokens, self.stop_ids)
         return self.own
 
     def measured(self, work: Callable[[], object], masks: int = 1) -> None:
@@ -189,9 +191,13 @@ class GrammarMasks:
             del self._unused[source]
             self._compiled_bytes += grammar.nbytes
         grammar.users += 1
-        self.requests[submit.request] = _RequestGrammar(grammar)
-        # The scheduler and the workers need to know only that there is a grammar.
-        submit = replace(submit, sampling=replace(submit.sampling, grammar="compiled"))
+        asked = submit.sampling
+        self.requests[submit.request] = _RequestGrammar(
+            grammar, asked.min_new_tokens, asked.stop_ids
+        )
+        # The scheduler and the workers need to know only that there is a grammar. Its masks enforce
+        # the minimum, since the sampler's own ban could leave no token at the grammar's end.
+        submit = replace(submit, sampling=replace(asked, grammar="compiled", min_new_tokens=0))
         if grammar.start:
             self._admit(submit)
         else:

@@ -1,14 +1,21 @@
 """Reads a request's structured-output fields, in SGLang's, OpenAI's or vLLM's spelling."""
 
 import json
-from collections.abc import Callable, Mapping
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any, NamedTuple
 
 from redline.engine.frontend import fields
 from redline.engine.frontend.fields import Fields
 from redline.spec.errors import RequestError
-from redline.text.grammar import Grammar
+from redline.text.grammar import Grammar, Slack
+from redline.text.lark import Spacing
 from redline.text.matcher import GrammarError
+from redline.text.reply_parser import Thinking
+
+logger = logging.getLogger(__name__)
 
 MAX_GRAMMAR_CHARACTERS = 2**20
 MAX_SCHEMA_DEPTH = 100  # llguidance reads JSON to a depth of 128
@@ -18,6 +25,47 @@ _MAX_ALTERNATIVES = 4096
 class Constraint(NamedTuple):
     field: str
     expression: str  # a Lark expression, whose rules are in the caller's `Grammar`
+
+
+class WrittenGrammar(NamedTuple):
+    field: str
+    source: str
+    # Writes it again with less of the schemas that are not strict. It may raise RequestError.
+    looser: "Callable[[], WrittenGrammar] | None"
+
+
+def write_grammar(
+    constrain: Callable[[Grammar], Constraint | None],
+    spacing: Spacing,
+    thinking: Thinking = "off",
+    slack: Slack = Slack.NONE,
+) -> WrittenGrammar | None:
+    """Returns None if `constrain` asks for no grammar. That is called again for each looser one."""
+    grammar = Grammar(spacing, slack)
+
+    def looser() -> WrittenGrammar:
+        written = write_grammar(constrain, spacing, thinking, Slack(slack + 1))
+        assert written
+        return written
+
+    try:
+        if (constraint := constrain(grammar)) is None:
+            return None
+        with _blaming(constraint.field):
+            source = grammar.finish(constraint.expression, thinking)
+    except RequestError:
+        if grammar.can_loosen:
+            with suppress(RequestError):
+                return looser()
+        raise
+    for keyword in sorted(grammar.skipped):
+        _warn_once(f"A schema has a `{keyword}` that no grammar can check, so replies may break it")
+    return WrittenGrammar(constraint.field, source, looser if grammar.can_loosen else None)
+
+
+def constraint_fields(given: Fields) -> Fields:
+    """The part of a request that `read_constraint` reads, which is kept for a looser grammar."""
+    return given.only(_READERS)
 
 
 def read_constraint(given: Fields, grammar: Grammar) -> Constraint | None:
@@ -61,12 +109,23 @@ def _too_deep(field: str) -> RequestError:
     return RequestError(field, f"is nested more than {MAX_SCHEMA_DEPTH} deep")
 
 
+@cache
+def _warn_once(problem: str) -> None:
+    logger.warning("%s. With `strict`, such a request is refused. This is said once.", problem)
+
+
 _Reader = Callable[[str, Any, Grammar], str]
 
 
 def _read(read: _Reader, field: str, value: Any, grammar: Grammar) -> str:
-    try:
+    with _blaming(field):
         return read(field, value, grammar)
+
+
+@contextmanager
+def _blaming(field: str) -> Iterator[None]:
+    try:
+        yield
     except GrammarError as error:
         raise RequestError(field, str(error)) from None
 
@@ -97,23 +156,26 @@ def _choice(field: str, value: Any, grammar: Grammar) -> str:
 
 def _structural_tag(field: str, value: Any, grammar: Grammar) -> str:
     given = Fields(read_schema(field, value), field)
+    if given.get("format") is not None:
+        with _blaming(given.path("format")):
+            return grammar.structural_tag(given.get("format"))
 
+    # The older form is one kind of format.
     def listed(name: str) -> list[Any]:
         return fields.sequence(given.path(name), given.get(name), _MAX_ALTERNATIVES)
 
     triggers = [fields.string(given.path("triggers"), each) for each in listed("triggers")]
-    tags: dict[str, list[tuple[str, str, str]]] = {}
+    triggers, tags = [*filter(None, triggers)], []
     for at, entry in enumerate(listed("structures")):
         tag = Fields(entry, f"{given.path('structures')}[{at}]")
-        begin = tag.string("begin")
-        trigger = next((each for each in triggers if each and begin.startswith(each)), None)
-        if trigger is None:
+        if not (begin := tag.string("begin")).startswith(tuple(triggers)):
             raise RequestError(tag.path("begin"), "must start with one of the triggers")
-        body = _json_schema(tag.path("schema"), tag.get("schema"), grammar)
-        tags.setdefault(trigger, []).append((begin.removeprefix(trigger), body, tag.string("end")))
+        schema = read_schema(tag.path("schema"), tag.get("schema"))
+        content = {"type": "json_schema", "json_schema": schema}
+        tags.append({"begin": begin, "content": content, "end": tag.string("end")})
     if not tags:
         raise RequestError(given.path("structures"), "is empty")
-    return grammar.tagged_text(tags)
+    return grammar.structural_tag({"type": "triggered_tags", "triggers": triggers, "tags": tags})
 
 
 def _response_format(field: str, value: Any, grammar: Grammar) -> str:
@@ -125,7 +187,8 @@ def _response_format(field: str, value: Any, grammar: Grammar) -> str:
             return grammar.json({"type": "object"})
         case "json_schema":
             holder = given if given.get("json_schema") is None else given.object("json_schema")
-            return _json_schema(holder.path("schema"), holder.get("schema"), grammar)
+            schema = read_schema(holder.path("schema"), holder.get("schema"))
+            return grammar.json(schema, strict=holder.flag("strict"))
         case "structural_tag":
             return _structural_tag(field, value, grammar)
         case other:

@@ -72,12 +72,12 @@ _WORKS_NESTED = """
     function.arguments tool_choice.type tool_choice.name tool_choice.function
     tool_choice.allowed_tools tool_choice.disable_parallel_tool_use allowed_tools.mode
     allowed_tools.tools input_schema.type input_schema.properties input_schema.required
-    response_format.type response_format.json_schema json_schema.schema
+    response_format.type response_format.json_schema json_schema.schema json_schema.strict
     structured_outputs.json structured_outputs.regex structured_outputs.choice
     structured_outputs.grammar structured_outputs.json_object structured_outputs.structural_tag
     thinking.type thinking.enabled thinking.effort thinking.budget_tokens thinking.clear_thinking
     reasoning.enabled reasoning.effort reasoning.max_tokens reasoning.exclude
-    output_config.effort output_config.format format.type format.schema
+    output_config.effort output_config.format format.type format.schema format.strict
     context_management.edits edits.type edits.keep keep.type keep.value
     text.format text.verbosity tools.parameters tools.format format.syntax format.definition
     tools.tools tools.execution tools.environment environment.type environment.skills skills.name
@@ -158,9 +158,8 @@ _HARMLESS = {
     "every tool is offered from the start": "tools.defer_loading function.defer_loading",
     "the client runs every tool, and the model sees its result as text": """
         tools.async tools.output_schema""",
-    "a schema is always enforced": """
-        json_schema.name json_schema.description json_schema.strict
-        format.name format.description format.strict""",
+    "the model does not see it": """
+        json_schema.name json_schema.description format.name format.description""",
 }
 
 WORKS = {route: frozenset(names.split()) for route, names in _WORKS.items()}

@@ -1,7 +1,7 @@
 """Reads the fields of a request, so that every refusal names its field."""
 
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any
 
@@ -58,6 +58,9 @@ class Fields:
 
     def with_values(self, values: Mapping[str, Any]) -> "Fields":
         return Fields({**self.values, **values}, self._prefix.removesuffix("."))
+
+    def only(self, names: Iterable[str]) -> "Fields":
+        return Fields({name: self.get(name) for name in names}, self._prefix.removesuffix("."))
 
     def refuse(self, features: Mapping[str, str]) -> None:
         """Refuses each of these fields that is set. Its value here names the missing feature."""

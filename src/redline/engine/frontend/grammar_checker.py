@@ -1,14 +1,17 @@
 """Checks requests' grammars off the event loop, once for all the requests that share one."""
 
 import asyncio
+import dataclasses
+import logging
 import os
 from collections import Counter, OrderedDict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 from msgspec.structs import replace
 
-from redline.engine.frontend.request_state import RequestState
+from redline.engine.frontend.request_state import RequestState, TextRules
 from redline.spec.errors import RequestError
 from redline.text.compiling import (
     FULL,
@@ -19,6 +22,8 @@ from redline.text.compiling import (
     Verdict,
     try_here,
 )
+
+logger = logging.getLogger(__name__)
 
 _SMALL_THREADS = min(os.cpu_count() or 1, 4)
 # How many trials run at once. Slow grammars have their own slot, and keep no other waiting.
@@ -35,6 +40,7 @@ class GrammarChecker:
     def __init__(self) -> None:
         self._verdicts: OrderedDict[str, Verdict] = OrderedDict()  # least recently used first
         self._kept = 0
+        self._has_loosened = False
         self._trials: dict[str, asyncio.Task[Verdict]] = {}
         self._waiting: Counter[asyncio.Task[Verdict]] = Counter()
         self._slots = {allowance: asyncio.Semaphore(count) for allowance, count in _SLOTS.items()}
@@ -43,17 +49,35 @@ class GrammarChecker:
 
     async def check(self, sequences: Sequence[RequestState]) -> None:
         """Raises RequestError, or else gives sequences with equal grammars one shared string."""
-        verdicts: dict[str, Verdict] = {}
+        # By the id of the rules, which the sequences of one prompt share. The rules are kept too.
+        checked: dict[int, tuple[TextRules, TextRules, str]] = {}
         for sequence in sequences:
-            if not (grammar := sequence.sampling.grammar):
+            if not sequence.sampling.grammar:
                 continue
-            if (verdict := verdicts.get(grammar)) is None:
-                verdict = verdicts[grammar] = await self._verdict(grammar)
-            if verdict.fault:
-                raise RequestError(
-                    sequence.rules.grammar_field, f"cannot be enforced: {verdict.fault}"
-                )
-            sequence.sampling = replace(sequence.sampling, grammar=verdict.grammar)
+            if id(rules := sequence.rules) not in checked:
+                grammar = await self._usable(sequence.sampling.grammar, rules)
+                checked[id(rules)] = rules, dataclasses.replace(rules, looser_grammar=None), grammar
+            _, sequence.rules, grammar = checked[id(rules)]
+            sequence.sampling = replace(sequence.sampling, grammar=grammar)
+
+    async def _usable(self, grammar: str, rules: TextRules) -> str:
+        """The grammar, or else the first looser one that compiles."""
+        first = verdict = await self._verdict(grammar)
+        looser = rules.looser_grammar
+        with suppress(RequestError):
+            while verdict.fault and looser:
+                loop = asyncio.get_running_loop()
+                _, grammar, looser = await loop.run_in_executor(self._small_threads, looser)
+                verdict = await self._verdict(grammar)
+        if verdict.fault:
+            raise RequestError(rules.grammar_field, f"cannot be enforced: {first.fault}")
+        if first.fault and not self._has_loosened:
+            self._has_loosened = True
+            logger.warning(
+                "A schema could not be compiled in full, so only a part of it is enforced. With "
+                "`strict`, such a request is refused. This is said once."
+            )
+        return verdict.grammar
 
     async def _verdict(self, grammar: str) -> Verdict:
         if verdict := self._verdicts.get(grammar):

@@ -8,6 +8,7 @@ import random
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,12 @@ from msgspec.structs import replace
 
 from redline.engine.frontend import fields
 from redline.engine.frontend.cache_salt import caller_scope
-from redline.engine.frontend.constraints import read_constraint
+from redline.engine.frontend.constraints import (
+    WrittenGrammar,
+    constraint_fields,
+    read_constraint,
+    write_grammar,
+)
 from redline.engine.frontend.defaults import (
     KEEP_STOP_SPELLINGS,
     LIMIT_SPELLINGS,
@@ -106,12 +112,12 @@ class InputProcessor:
         self.reasoning_parser = settings.reasoning_parser or (
             "think" if template and template.reasons else None
         )
-        self._spacing = Spacing(
+        self.spacing = Spacing(
             settings.constrained_json_whitespace_pattern,
             settings.constrained_json_disable_any_whitespace,
         )
-        if self._spacing.pattern:
-            grammar = self.new_grammar()
+        if self.spacing.pattern:
+            grammar = Grammar(self.spacing)
             if fault := validate(grammar.finish(grammar.json({"type": "object"}))):
                 raise SettingError(f"--constrained-json-whitespace-pattern cannot be used: {fault}")
         self._eos_ids = end_ids(launch, self.tokenizer)
@@ -174,30 +180,25 @@ class InputProcessor:
         `default_limit` is the route's default for max_new_tokens; None is the whole context.
         """
         params = self._params(given, self.defaults.fill(given, chat=False), default_limit)
-        grammar = self.new_grammar()
-        if constraint := read_constraint(given, grammar):
-            return self.constrain(params, constraint.field, grammar.finish(constraint.expression))
-        return params
+        grammar = write_grammar(partial(read_constraint, constraint_fields(given)), self.spacing)
+        return self.constrain(params, grammar) if grammar else params
 
     def chat_params(self, given: Fields, form: ReplyForm | None) -> Params:
         """Reads chat's sampling parameters, but no grammar. `form` says how to parse the reply."""
         return self._params(given, self.defaults.fill(given, chat=True), None, form)
 
-    def new_grammar(self) -> Grammar:
-        return Grammar(self._spacing)
-
-    def constrain(self, params: Params, field: str, grammar: str) -> Params:
+    def constrain(self, params: Params, grammar: WrittenGrammar) -> Params:
         """Adds a grammar. It ends the reply with EOS, so EOS stops even under `ignore_eos`."""
-        self.need_tokenizer(field)
-        if params.sampling.min_new_tokens:
-            raise RequestError(field, "cannot be given together with min_new_tokens")
+        self.need_tokenizer(grammar.field)
         stop_ids = tuple(sorted({*params.sampling.stop_ids, *self._eos_ids}))
         if len(stop_ids) > MAX_STOP_IDS:
             raise RequestError("stop_token_ids", f"may be {MAX_STOP_IDS}, with the EOS ids")
         return dataclasses.replace(
             params,
-            sampling=replace(params.sampling, grammar=grammar, stop_ids=stop_ids),
-            rules=dataclasses.replace(params.rules, grammar_field=field),
+            sampling=replace(params.sampling, grammar=grammar.source, stop_ids=stop_ids),
+            rules=dataclasses.replace(
+                params.rules, grammar_field=grammar.field, looser_grammar=grammar.looser
+            ),
         )
 
     def _params(

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 from msgspec.structs import replace
 
 from redline.engine.acceptance import Acceptance
+from redline.engine.frontend.constraints import WrittenGrammar
 from redline.engine.frontend.scores import ScoreRows
 from redline.spec.errors import EngineError, RequestError
 from redline.spec.messages import Bootstrap
@@ -35,6 +36,8 @@ class TextRules:
     skip_special_tokens: bool = True
     form: ReplyForm | None = None  # set if the text is to be parsed for reasoning or tool calls
     grammar_field: str = ""  # the request's field that asked for a grammar, for errors to name
+    # Writes one that enforces less, if the grammar cannot be compiled. `GrammarChecker` clears it.
+    looser_grammar: Callable[[], WrittenGrammar] | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -51,6 +51,13 @@ class JsonReader(CallReader):
                 return ""
         return (yield from scanner.run(NAME))
 
+    def read_unmarked_start(self) -> Reading[str]:
+        name = yield from self.read_name()
+        for mark in '"', ",", f'"{self._syntax.arguments_key}"':
+            if not (name and (yield from self._scanner.accept(mark))):
+                return ""
+        return name
+
     def _call(self, bare: bool) -> Reading[bool]:
         scanner, call = self._scanner, _Call()
         if not (yield from scanner.accept("{")):

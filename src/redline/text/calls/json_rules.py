@@ -4,6 +4,9 @@ llguidance's own JSON grammars put keys in the schema's order, so an optional ar
 model writes late is lost. Objects, and the arrays and unions around them, are therefore written
 here as parametric rules, whose 64-bit parameter records the keys seen so far. Their size is linear
 in the number of keys. llguidance still compiles every other value.
+
+The schema is in its normal form. For a strict tool, the rules allow only valid values. For any
+other, they allow all valid values, and leave out what they cannot enforce.
 """
 
 from collections.abc import Sequence
@@ -11,29 +14,24 @@ from dataclasses import dataclass
 from typing import Any
 
 from redline.text.calls.literals import quoted
-from redline.text.calls.schema import ANY, NOTHING, Node, listed, mapped
-from redline.text.calls.tools import Tool, pattern_compiles, pattern_matches
 from redline.text.lark import Rules, either, literal, regex, searching
+from redline.text.schemas.patterns import pattern_matches
+from redline.text.schemas.schema import NOTHING, Node, Schema, listed, mapped
 
 _MAX_VARIANTS = 128  # the most alternatives into which one value's unions are expanded
 _MAX_CONJUNCTS = 256
 _VISIT_CHARACTERS = 64  # charged for each subschema visited, which bounds the time spent here
 _FLAG_BITS = 48  # the parameter has a bit for each of this many keys, and then a counter
 _COUNTER = f"[{_FLAG_BITS}:64]"
-_OTHER_KEY = r'/([^"\\\x00-\x1f]|\\["\\nt]){1,256}/'  # a key that the schema does not name
-_COMBINERS = ("$ref", "$dynamicRef", "allOf", "anyOf", "oneOf")
-# The keywords of objects and arrays that these rules do not enforce.
-_UNENFORCED = (
-    *("not", "if", "const", "enum", "propertyNames", "minProperties", "maxProperties"),
-    *("dependentSchemas", "dependentRequired", "dependencies", "unevaluatedProperties"),
-    *("prefixItems", "contains", "uniqueItems", "unevaluatedItems"),
-)
-# With these values they ask for nothing, or only for what the rules do anyway.
-_HARMLESS = (
-    ("uniqueItems", False),
-    ("propertyNames", {"type": "string"}),
-    ("unevaluatedProperties", False),
-)
+_OTHER_KEY = r'/([^"\\\x00-\x1f]|\\["\\bfnrt])*/'  # a key that the schema does not name
+_ANY_KEY = "/(?s:.*)/"
+_CONTAINERS = frozenset(("object", "array"))
+_COMBINERS = ("$ref", "allOf", "anyOf")
+_OBJECT_KEYWORDS = ("properties", "patternProperties", "additionalProperties", "required")
+_KEY_COUNTS = ("minProperties", "maxProperties")  # only llguidance enforces these
+_ARRAY_KEYWORDS = ("items", "prefixItems", "minItems", "maxItems")
+_NO_ARGUMENTS: tuple[Node, ...] = ({}, {"properties": {}}, {"type": "object", "properties": {}})
+_NOT_FOR_SCALARS = frozenset((*_COMBINERS, *_OBJECT_KEYWORDS, *_KEY_COUNTS, *_ARRAY_KEYWORDS))
 
 
 @dataclass
@@ -73,10 +71,11 @@ class KeyOrder:
 
 
 class JsonRules:
-    """Writes the rules for one tool. Call `finish` last, which defines the rules it has named."""
+    """Writes the rules for one schema. Call `finish` last, which defines the rules it has named."""
 
-    def __init__(self, rules: Rules, tool: Tool) -> None:
-        self._rules, self._tool, self._schema = rules, tool, tool.schema
+    def __init__(self, rules: Rules, root: Node, *, strict: bool) -> None:
+        self._rules, self.strict = rules, strict
+        self.schema = Schema(root, implies_types=strict)
         spaces = rules.spacing.regex
         self._gap = f"{regex(spaces)}?" if spaces else ""
         # The nodes are kept so that their ids stay unique.
@@ -85,8 +84,9 @@ class JsonRules:
 
     def value(self, nodes: Sequence[Any]) -> str:
         """A JSON value that satisfies all the nodes."""
-        if self._schema.types(*nodes).kinds.isdisjoint(("object", "array")):
-            return self.compiled({"allOf": [*nodes]})
+        is_free = all(each in (True, {}) for each in nodes)
+        if is_free or self.schema.types(*nodes).kinds.isdisjoint(_CONTAINERS):
+            return self.compiled(True if is_free else {"allOf": [*nodes]})
         key = tuple(map(id, nodes))
         if key not in self._names:
             self._names[key] = self._rules.reserve(), nodes
@@ -96,42 +96,41 @@ class JsonRules:
     def finish(self) -> None:
         while self._undefined:  # a loop, since a long chain of references would overflow the stack
             name, nodes = self._undefined.pop()
-            self._rules.define(name, self._expression(nodes))
+            self._rules.define(name, self.expression(nodes) or self.compiled(not self.strict))
 
     def arguments(self) -> list[Members] | str:
-        """The forms that the tool's arguments may take, or else what these rules cannot enforce."""
-        tool = self._tool
-        variants = self.variants([tool.parameters])
-        if variants is None and tool.strict:
+        """The forms that a tool's arguments may take, or else what these rules cannot enforce."""
+        root = self.schema.root
+        variants = self.variants([root])
+        if variants is None and self.strict:
             return "a union of so many members"
-        found = []
-        for nodes in variants or [self._schema.conjuncts(tool.parameters, limit=_MAX_CONJUNCTS)]:
-            if (keyword := _unenforced(nodes)) and tool.strict:
-                return keyword
-            # Unless the schema says otherwise, a tool takes only the arguments that it names.
-            is_open = bool(tool.parameters) and not any("properties" in node for node in tool.nodes)
-            if members := self._members(nodes, is_open=is_open):
-                if keyword or variants is None:
-                    self._add_conditional_keys(members)
-                found.append(members)
-        return found or "a schema that no arguments satisfy"
+        variants = variants or [self.schema.conjuncts(root, limit=_MAX_CONJUNCTS)]
+        everywhere = [node for nodes in variants for node in nodes]
+        if self.strict and (keyword := _first_of(everywhere, _KEY_COUNTS)):
+            return keyword
+        # Unless the schema says otherwise, a strict tool takes only the arguments that it names.
+        # So does a tool whose schema is empty or names none, the usual ways to say it takes none.
+        is_open = bool(root) and not _first_of(everywhere, ["properties"])
+        is_open |= not self.strict and root not in _NO_ARGUMENTS
+        found = [each for nodes in variants if (each := self._members(nodes, is_open=is_open))]
+        return found or ("a schema that no arguments satisfy" if self.strict else [_any_members()])
 
     def variants(self, nodes: Sequence[Any]) -> list[list[Node]] | None:
         """The nodes as alternatives without unions or references. None if there are too many."""
         done: list[list[Node]] = []
-        waiting = [(self._schema.conjuncts(*nodes, limit=_MAX_CONJUNCTS), 0)]
+        waiting = [(self.schema.conjuncts(*nodes, limit=_MAX_CONJUNCTS), 0)]
         while waiting:
             conjuncts, expanded = waiting.pop()
             self._rules.charge(_VISIT_CHARACTERS * len(conjuncts))
-            unions = [u for n in conjuncts for word in ("anyOf", "oneOf") if (u := listed(n, word))]
+            unions = [u for n in conjuncts if (u := listed(n, "anyOf"))]
             members = unions[expanded] if expanded < len(unions) else []
             if len(done) + len(waiting) + len(members) > _MAX_VARIANTS:
                 return None
-            if len(conjuncts) >= _MAX_CONJUNCTS // 2 or any(self._dangles(n) for n in conjuncts):
+            if len(conjuncts) >= _MAX_CONJUNCTS // 2:
                 return None
             for member in reversed(members):
                 if member is not False:
-                    added = self._schema.conjuncts(member, limit=_MAX_CONJUNCTS)
+                    added = self.schema.conjuncts(member, limit=_MAX_CONJUNCTS)
                     merged = {id(node): node for node in (*conjuncts, *added)}
                     waiting.append(([*merged.values()], expanded + 1))
             if not members:
@@ -149,7 +148,7 @@ class JsonRules:
             for key, nodes in members.named.items()
         ]
         for keys, nodes in members.others:
-            name = rules.shortest(f'"\\"" ({_OTHER_KEY} & {keys}) "\\""')
+            name = rules.lexeme(f'"\\"" ({_OTHER_KEY} & {keys}) "\\""')
             forms.append(f'{name} {gap} ":" {gap} {self.value(nodes)} {rest}::_')
         rules.define(f"{member}::_", "\n | ".join(forms))
         more = f" %if not({order.exhausted})" if order.exhausted else ""
@@ -161,102 +160,92 @@ class JsonRules:
 
     def compiled(self, schema: Any) -> str:
         """Leaves a subschema to llguidance."""
-        return self._rules.json(self._schema.standalone(schema), lenient=not self._tool.strict)
+        return self._rules.json(self.schema.standalone(schema))
 
-    def enforces(self, pattern: str) -> bool:
-        """A pattern that cannot be compiled is skipped, unless the tool is strict."""
-        self._rules.charge(_VISIT_CHARACTERS * 64)
-        return self._tool.strict or pattern_compiles(pattern)
+    def expression(self, nodes: Sequence[Any]) -> str | None:
+        """Like `value`, but it gives the value no name. None if no value satisfies the nodes."""
+        variants = self.variants(nodes)
+        if variants is None and self.strict:
+            return self.compiled({"allOf": [*nodes]})
+        forms, scalars = [], []
+        for variant in variants or [self.schema.conjuncts(*nodes, limit=_MAX_CONJUNCTS)]:
+            kinds = self.schema.types(*variant).possible_kinds
+            forms += [self._object_of(variant)] if "object" in kinds else []
+            forms += [self._array_of(variant)] if "array" in kinds else []
+            if kinds - _CONTAINERS:
+                left = [{k: v for k, v in n.items() if k not in _NOT_FOR_SCALARS} for n in variant]
+                scalars.append(
+                    {"allOf": [{"type": ["null", "boolean", "number", "string"]}, *left]}
+                )
+        forms += [self.compiled({"anyOf": scalars})] if scalars else []
+        found = [*dict.fromkeys(filter(None, forms))]
+        return either(found) if found else None
 
-    def _expression(self, nodes: Sequence[Any]) -> str:
-        own, rest = [], []
-        for variant in self.variants(nodes) or []:
-            types = self._schema.types(*variant)
-            left = [without_combiners(node) for node in variant]
-            if expression := self._container(variant):
-                own.append(expression)
-                left.append({"type": ["null", "boolean", "number", "string"]})
-                if types == ANY or types.kinds <= {"object", "array"}:
-                    continue
-            if types != NOTHING:
-                rest.append({"allOf": left or [{}]})
-        if not own:
-            return self.compiled({"allOf": [*nodes] or [{}]})
-        if any(isinstance(node, dict) and node.get("nullable") is True for node in nodes):
-            own.append('"null"')
-        return either([*own, self.compiled({"anyOf": rest})] if rest else own)
+    def _object_of(self, nodes: list[Node]) -> str | None:
+        """None if no object satisfies the nodes."""
+        if self.strict and _first_of(nodes, _KEY_COUNTS):
+            return self.compiled({"allOf": [{"type": "object"}, *map(without_combiners, nodes)]})
+        members = self._members(nodes, is_open=True)
+        return self._rules.rule(self.object(members)) if members else None
 
-    def _container(self, nodes: list[Node]) -> str | None:
-        """An object with described members, or an array of containers. Otherwise None."""
-        kinds = self._schema.types(*nodes).kinds & {"object", "array"}
-        if len(kinds) != 1 or (_unenforced(nodes) and self._tool.strict):
-            return None
-        if kinds == {"object"}:
-            words = "properties", "additionalProperties"
-            named = any(mapped(node, word) for node in nodes for word in words)
-            fixed = any(word in node for node in nodes for word in ("const", "enum"))
-            members = self._members(nodes, is_open=True) if named and not fixed else None
-            return self.object(members) if members else None
-        items = [node["items"] for node in nodes if "items" in node]
-        held = self._schema.types(*items)
-        if (
-            _unenforced(nodes) == "prefixItems"
-            or held == ANY
-            or not held.kinds & {"object", "array"}
-        ):
-            return None
-        least, most = (
-            max([0, *bounds(nodes, "minItems")]),
-            min(bounds(nodes, "maxItems"), default=None),
-        )
+    def _array_of(self, nodes: list[Node]) -> str | None:
+        """None if no array satisfies the nodes."""
+        least = max([0, *bounds(nodes, "minItems")])
+        most = min(bounds(nodes, "maxItems"), default=None)
+        length = max((len(listed(node, "prefixItems")) for node in nodes), default=0)
+        self._rules.charge(_VISIT_CHARACTERS * length * len(nodes))
+        places = [[_item(node, at) for node in nodes] for at in range(length + 1)]
+        places = [[each for each in place if each is not True] for place in places]
+        for at, place in enumerate(places):
+            if self.schema.types(*place) == NOTHING:
+                most = at if most is None else min(at, most)
         if most is not None and most < max(least, 1):
-            return None
-        item, gap = self.value(items), self._gap
-        repeats = f"{{{max(least - 1, 0)},{'' if most is None else most - 1}}}"
-        listing = (
-            f"{item} {gap}" if most == 1 else f'{item} {gap} ("," {gap} {item} {gap}){repeats}'
-        )
+            return None if least else f'"[" {self._gap} "]"'
+
+        # From the last place that an array can reach, back to the first.
+        gap, last = self._gap, length if most is None else min(length, most - 1)
+        item = f"{self.value(places[last])} {gap}"
+        repeats = f"{{{max(least - last - 1, 0)},{'' if most is None else most - last - 1}}}"
+        listing = item if most == last + 1 else f'{item} ("," {gap} {item}){repeats}'
+        for at in reversed(range(last)):
+            rest = f'("," {gap} {self._rules.rule(listing)}){"" if least > at + 1 else "?"}'
+            listing = f"{self.value(places[at])} {gap} {rest}"
         return f'"[" {gap} ({listing}){"" if least else "?"} "]"'
 
     def _members(self, nodes: list[Node], *, is_open: bool) -> Members | None:
         """None if no object satisfies the nodes. `is_open` is the default for unnamed keys."""
+        if "object" not in self.schema.types(*nodes).kinds:
+            return None
         required = [*dict.fromkeys(str(key) for node in nodes for key in listed(node, "required"))]
         keys = dict.fromkeys([*(key for n in nodes for key in mapped(n, "properties")), *required])
-        patterns = [each for node in nodes for each in mapped(node, "patternProperties").items()]
+        patterns = [(n, *each) for n in nodes for each in mapped(n, "patternProperties").items()]
         self._rules.charge(_VISIT_CHARACTERS * len(keys) * (len(nodes) + 64 * len(patterns)))
         named = {key: [s for node in nodes for s in _subschemas(node, key)] for key in keys}
-        named = {
-            key: found for key, found in named.items() if self._schema.types(*found) != NOTHING
-        }
+        named = {key: found for key, found in named.items() if self.schema.types(*found) != NOTHING}
         if not named.keys() >= {*required}:
             return None
 
-        unnamed = f"~{either([literal(key) for key in keys if key])}" if any(keys) else _OTHER_KEY
-        regexes = [searching(p) if self.enforces(p) else _OTHER_KEY for p, _ in patterns]
-        others = [
-            (f"{unnamed} & {keys_regex}", [schema])
-            for keys_regex, (_, schema) in zip(regexes, patterns, strict=True)
-            if schema is not False
-        ]
+        unnamed = f"~{either([literal(key) for key in keys if key])}" if any(keys) else _ANY_KEY
+        regexes = [searching(pattern) for _, pattern, _ in patterns]
+        self._rules.charge(sum(map(len, regexes)) * len(regexes))
+        others = []
+        for own, (owner, pattern, _) in zip(regexes, patterns, strict=True):
+            # A key that several patterns match is left out for a strict tool. Otherwise it may fit
+            # any one of their subschemas.
+            rivals = [f"~{each}" for each in regexes if each != own and self.strict]
+            schemas = [schema for _, each, schema in patterns if each == pattern]
+            schemas += [
+                node["additionalProperties"]
+                for node in nodes
+                if node is not owner and "additionalProperties" in node
+                if self.strict or "patternProperties" not in node
+            ]
+            if self.schema.types(*schemas) != NOTHING:
+                others.append((" & ".join([unnamed, own, *rivals]), schemas))
         extra = [node["additionalProperties"] for node in nodes if "additionalProperties" in node]
-        is_open &= not any(node.get("unevaluatedProperties") is False for node in nodes)
-        if (extra or is_open) and not any(each is False for each in extra):
-            unmatched = (f"~{each}" for each in regexes if each != _OTHER_KEY)
-            others.append((" & ".join([unnamed, *unmatched]), extra))
+        if (extra or is_open) and self.schema.types(*extra) != NOTHING:
+            others.append((" & ".join([unnamed, *(f"~{each}" for each in regexes)]), extra))
         return Members(named, required, others)
-
-    def _add_conditional_keys(self, members: Members) -> None:
-        """Allows each argument that some branch declares, with any value that a branch allows."""
-        declared: dict[str, list[Any]] = {}
-        for node in self._tool.nodes:
-            for key, schema in mapped(node, "properties").items():
-                declared.setdefault(key, []).append(schema)
-        self._rules.charge(_VISIT_CHARACTERS * sum(map(len, declared.values())))
-        for key, schemas in declared.items():
-            members.named.setdefault(key, [self._schema.keep({"anyOf": schemas})])
-
-    def _dangles(self, node: Node) -> bool:
-        return "$ref" in node and self._schema.target(node) is None
 
 
 def bounds(nodes: Sequence[Node], keyword: str) -> list[int]:
@@ -268,14 +257,18 @@ def without_combiners(node: Node) -> Node:
     return {word: value for word, value in node.items() if word not in _COMBINERS}
 
 
-def _unenforced(nodes: Sequence[Node]) -> str | None:
-    used = (
-        word
-        for node in nodes
-        for word in _UNENFORCED
-        if word in node and (word, node[word]) not in _HARMLESS
-    )
-    return next(used, None)
+def _first_of(nodes: Sequence[Node], keywords: Sequence[str]) -> str | None:
+    return next((word for node in nodes for word in keywords if word in node), None)
+
+
+def _any_members() -> Members:
+    return Members({}, [], [(_ANY_KEY, [])])
+
+
+def _item(node: Node, at: int) -> Any:
+    """The subschema that the node applies to an array's item."""
+    prefix = listed(node, "prefixItems")
+    return prefix[at] if at < len(prefix) else node.get("items", True)
 
 
 def _subschemas(node: Node, key: str) -> list[Any]:

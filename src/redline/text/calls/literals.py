@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from redline.text.calls.schema import Types, kind_of
+from redline.text.schemas.schema import Types, kind_of
 
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 _FIRST_CHARACTERS = {

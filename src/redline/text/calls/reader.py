@@ -50,5 +50,9 @@ class CallReader(ABC):
     def read_name(self) -> Reading[str]:
         """Reads the tool's name after an opening mark. Empty if no call starts there."""
 
+    @abstractmethod
+    def read_unmarked_start(self) -> Reading[str]:
+        """Like `read_name`, but the name counts only if arguments or the call's end follow it."""
+
     def _skip_block_close(self) -> Reading[None]:
         yield from self._scanner.try_accept(self._syntax.close.strip() or "</tool_call>")

@@ -8,9 +8,9 @@ from operator import or_
 from redline.text.calls.boundaries import Boundary, BoundaryReader, Outlook, look_ahead
 from redline.text.calls.literals import LONGEST_WORD, as_json, json_kind, must_be_string, quoted
 from redline.text.calls.reader import CallOutput, CallReader
-from redline.text.calls.schema import ANY, STRING, Types
 from redline.text.calls.tools import NAME, Tool
 from redline.text.scanner import Reading, Scanner, discard
+from redline.text.schemas.schema import ANY, STRING, Types
 from redline.text.syntaxes import Syntax, Tags
 
 _NOT_STRING = Types(ANY.kinds - {"string"})
@@ -155,6 +155,17 @@ class TagReader(CallReader):
                     scanner.seek(position + len(name))
                     return name
         return ""
+
+    def read_unmarked_start(self) -> Reading[str]:
+        scanner, marks = self._scanner, self._marks
+        if self._tags.call_open:
+            name = yield from self.read_name()
+        else:  # GLM's call starts with its name, and any other text is passed on at once
+            starts = (name + after for name in self._tools for after in "<\n")
+            name = scanner.take(len(((yield from scanner.sees(*starts)) or "")[:-1]))
+        return (
+            name if name and (yield from scanner.accept(marks.key_open, marks.call_close)) else ""
+        )
 
     def _call(self, name: str) -> Reading[None]:
         if not (tool := self._called.get(name)):

@@ -13,16 +13,16 @@ from typing import Any
 
 from redline.text.calls.boundaries import QUOTED_NAME, Marks
 from redline.text.calls.json_rules import JsonRules, KeyOrder, Members, bounds, without_combiners
-from redline.text.calls.schema import ANY, NOTHING, Node, choices_of
 from redline.text.calls.tools import Tool
 from redline.text.custom.definition import INPUT
 from redline.text.custom.rules import unquoted_input
 from redline.text.lark import ANY_TEXT, Rules, either, literal, searching
 from redline.text.matcher import GrammarError
+from redline.text.schemas.schema import ANY, NOTHING, Node, choices_of
 from redline.text.syntaxes import Syntax, Tags
 
 _SPACES = r"/[ \t\r\n]*/"
-_OTHER_KEY = r'/[^<>"\x00-\x1f]{1,256}/'  # a key that the schema does not name
+_KEY_CHARACTER = r'[^<>"\x00-\x1f]'  # of a key that the schema does not name
 _NOT_STRING = {"type": ["null", "boolean", "number", "array", "object"]}
 
 
@@ -30,8 +30,9 @@ class TagRules:
     """Writes the rules for one tool's call, from its name to the mark that closes the call."""
 
     def __init__(self, rules: Rules, syntax: Syntax, tags: Tags, tool: Tool) -> None:
+        """The tool's parameters are in their normal form."""
         self._rules, self._tags, self._tool = rules, tags, tool
-        self._json = JsonRules(rules, tool)
+        self._json = JsonRules(rules, tool.parameters, strict=tool.strict)
         self._call_close = tags.call_close or syntax.close
         marks = Marks(syntax, tags)
         self._quote_close = marks.call_close
@@ -51,7 +52,7 @@ class TagRules:
     def call(self) -> str:
         tags, tool = self._tags, self._tool
         if tool.input_grammar:
-            head = tags.call_open + tool.name + tags.name_close
+            head = tool.name + tags.name_close
             key = tags.key_open + INPUT + tags.key_close + tags.value_open
             end = tags.value_close + self._call_close
             value = unquoted_input(self._rules, tool.input_grammar, end)
@@ -59,11 +60,12 @@ class TagRules:
         forms = self._json.arguments()
         if isinstance(forms, str):
             raise GrammarError(f"cannot be enforced: {tool.name} has {forms} among its arguments")
-        arguments = either([self._arguments(members, len(forms) > 1) for members in forms])
+        contested = self._contested(forms)
+        arguments = either([self._arguments(members, contested) for members in forms])
         self._json.finish()
-        return f"{literal(tags.call_open + tool.name + tags.name_close)} {arguments}"
+        return f"{literal(tool.name + tags.name_close)} {arguments}"
 
-    def _arguments(self, members: Members, has_siblings: bool) -> str:
+    def _arguments(self, members: Members, contested: set[str | None]) -> str:
         rules, tags, order = self._rules, self._tags, KeyOrder(members)
         key_open, call_close = literal(tags.key_open), literal(self._call_close)
         if not (members.named or members.others):
@@ -80,11 +82,13 @@ class TagRules:
 
         forms = []
         for key, nodes in members.named.items():
-            nodes = [] if has_siblings and self._is_contested(key) else nodes
+            nodes = [] if key in contested else nodes
             forms.append(f"{literal(key + tags.key_close)} {order.then(key, tail(nodes))}")
+        # Counting its characters costs a lexer state for each, which only a strict tool is worth.
+        other_key = f"/{_KEY_CHARACTER}{'{1,256}' if self._tool.strict else '+'}/"
         for keys, nodes in members.others:
-            name = rules.shortest(f"({_OTHER_KEY} & {keys}) {literal(tags.key_close)}")
-            forms.append(f"{name} {tail(nodes)}::_")
+            name = rules.lexeme(f"({other_key} & {keys}) {literal(tags.key_close)}")
+            forms.append(f"{name} {tail([] if None in contested else nodes)}::_")
         if order.exhausted:
             forms.append(f"{call_close} %if {order.exhausted}")
         rules.define(f"{opened}::_", "\n | ".join(forms))
@@ -95,21 +99,35 @@ class TagRules:
         first = f"{key_open} {opened}::0x0"
         return first if members.required else either([first, call_close])
 
-    def _is_contested(self, key: str) -> bool:
-        """Whether the argument is a string in one member of a union, and JSON in another.
+    def _contested(self, forms: list[Members]) -> set[str | None]:
+        """The arguments that are a string in one form, and JSON in another. None is any other key.
 
-        The lexer cannot follow both at once, and would always choose the string's member.
+        The lexer cannot follow both at once, and would always choose the string's form.
         """
-        if self._tool.strict or self._tags.json_open:
-            return False
-        self._rules.charge(len(self._tool.nodes))
-        return len({"string" in types.kinds for types in self._tool.possible_types(key)}) > 1
+        if self._tool.strict or self._tags.json_open or len(forms) + len(forms[0].others) < 2:
+            return set()
+
+        def readings(nodes: Sequence[Any]) -> set[bool]:
+            types = self._json.schema.types(*nodes)
+            if "string" in types.kinds:
+                return {True}
+            return {False} if types.possible_kinds - {"string"} else set()
+
+        unnamed = [{r for _, nodes in form.others for r in readings(nodes)} for form in forms]
+        keys = {key for form in forms for key in form.named}
+        self._rules.charge(len(keys) * len(forms))
+        found: dict[str | None, set[bool]] = {None: set().union(*unnamed)}
+        for form, others in zip(forms, unnamed, strict=True):
+            for key in keys:
+                own = readings(form.named[key]) if key in form.named else others
+                found.setdefault(key, set()).update(own)
+        return {key for key, seen in found.items() if len(seen) > 1}
 
     def _value(self, nodes: Sequence[Any]) -> tuple[str, str]:
         """A value with the marks around it. Strings stand as they are, and all else as JSON."""
-        rules, tags, schema = self._rules, self._tags, self._tool.schema
+        rules, tags, schema = self._rules, self._tags, self._json.schema
         strings: list[str] = []  # a regex for each kind of string
-        may_quote = False
+        may_quote = is_limited = False
         others = []
         variants = self._json.variants(nodes)
         for variant in variants or []:
@@ -119,10 +137,14 @@ class TagRules:
                 text, is_open_ended = self._string(variant)
                 strings.append(text)
                 may_quote |= is_open_ended
+                is_limited |= "string" in types.kinds
             if types.possible_kinds - {"string"}:
                 plain = [*map(without_combiners, variant)]
                 plain += [_NOT_STRING] * ("string" in types.possible_kinds and types != ANY)
                 others.append({"allOf": plain or [{}]})
+        # The lexer would follow a string with limits for too long to allow JSON beside it.
+        if others and is_limited and not (self._tool.strict or tags.json_open):
+            strings.append(ANY_TEXT)
         if variants is None and "string" in schema.types(*nodes).possible_kinds:
             strings.append(ANY_TEXT)
 
@@ -161,10 +183,10 @@ class TagRules:
         if limits:
             return f"({' & '.join(limits)})", False
         least = max([0, *bounds(nodes, "minLength")])
-        most = min(bounds(nodes, "maxLength"), default=None)
+        # A maximum would keep the string from quoting a call, and is slow to follow.
+        most = min(bounds(nodes, "maxLength"), default=None) if self._tool.strict else None
         upper = "" if most is None else most
-        patterns = (node["pattern"] for node in nodes if isinstance(node.get("pattern"), str))
-        limits = [searching(pattern) for pattern in patterns if self._json.enforces(pattern)]
+        limits = [searching(node["pattern"]) for node in nodes if "pattern" in node]
         is_open_ended = not limits and most is None
         if least or most is not None:
             limits.append(f"/(?s:.{{{least},{upper}}})/")

@@ -1,18 +1,16 @@
 """A tool that a model may call, and the types that its schema gives to unquoted arguments."""
 
-import json
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache, reduce
+from functools import cached_property, reduce
 from operator import or_
 from typing import Any, NamedTuple
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
-
 from redline.text.calls.literals import fits
-from redline.text.calls.schema import ANY, NOTHING, Node, Schema, Types, listed, mapped
 from redline.text.custom.definition import InputGrammar
+from redline.text.schemas.patterns import pattern_matches
+from redline.text.schemas.schema import ANY, NOTHING, Node, Schema, Types, listed, mapped
 
 NAME = re.compile(r'[^\s<>"\\]{0,256}')  # the tool names that every syntax can write
 PLAIN_KEY = re.compile(r'[^<>"\n]{0,256}')  # a key that cannot be mistaken for part of a mark
@@ -20,10 +18,7 @@ PLAIN_KEY = re.compile(r'[^<>"\n]{0,256}')  # a key that cannot be mistaken for 
 # The parser looks arguments up on the event loop, so these bound the work for each argument.
 _MAX_SUBSCHEMAS = 1024  # counts the subschemas of the arguments' object, not of each value
 _MAX_UNUSUAL_KEYS = 64
-_MAX_PATTERNS, _MAX_PATTERN_LENGTH = 16, 256
-_PATTERN_LIMITS = LLParserLimits(
-    initial_lexer_fuel=20_000, step_lexer_fuel=20_000, max_lexer_states=2000, verbose_errors=False
-)
+_MAX_PATTERNS = 16
 
 
 class _Branch(NamedTuple):
@@ -170,25 +165,3 @@ def _conditionals(node: Node) -> Iterator[tuple[Any, Any, bool]]:
     for word in "dependentSchemas", "dependencies":
         for key, body in mapped(node, word).items():
             yield body, {"required": [key]}, True
-
-
-def pattern_matches(pattern: str, key: str) -> bool:
-    """Searches with llguidance, since a client's pattern can take Python's `re` exponential time.
-
-    A pattern that llguidance cannot compile, such as one with a lookahead, matches every key.
-    """
-    return len(pattern) > _MAX_PATTERN_LENGTH or _search(pattern, key) is not False
-
-
-def pattern_compiles(pattern: str) -> bool:
-    return len(pattern) > _MAX_PATTERN_LENGTH or _search(pattern, "") is not None
-
-
-@lru_cache(maxsize=1024)
-def _search(pattern: str, key: str) -> bool | None:
-    grammar = json.dumps({"grammars": [{"json_schema": {"type": "string", "pattern": pattern}}]})
-    matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0, limits=_PATTERN_LIMITS)
-    spelled = json.dumps(key, ensure_ascii=False).encode()
-    if matcher.is_error():
-        return None
-    return matcher.consume_tokens([*spelled]) and matcher.is_accepting()

@@ -3,7 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from redline.engine.frontend.constraints import Constraint, read_constraint
+from redline.engine.frontend.constraints import (
+    Constraint,
+    constraint_fields,
+    read_constraint,
+    write_grammar,
+)
 from redline.engine.frontend.fields import Fields
 from redline.engine.frontend.input_processor import InputProcessor, Params
 from redline.engine.frontend.openai.conversation import read_messages
@@ -50,11 +55,20 @@ def read_chat(
             "the model's chat template shows no way to call them; start with --tool-call-parser",
         )
     thinking = _thinking(chat.text, chat.prefill) if processor.reasoning_parser else "off"
-    grammar = processor.new_grammar()
-    content = read_constraint(_with_output_format(given), grammar)
     syntax = (
         syntax_named(processor.tool_call_parser) if choice and processor.tool_call_parser else None
     )
+    asked, content = constraint_fields(_with_output_format(given)), None
+
+    def constrain(grammar: Grammar) -> Constraint | None:
+        nonlocal content
+        content = read_constraint(asked, grammar)
+        try:
+            return _with_calls(grammar, syntax, choice, content) if syntax and choice else content
+        except GrammarError as error:
+            raise RequestError("tools", str(error)) from None
+
+    grammar = write_grammar(constrain, processor.spacing, thinking)
     form = ReplyForm(
         thinking=thinking,
         budget=chat.reasoning.budget,
@@ -64,14 +78,9 @@ def read_chat(
         parallel=choice.parallel if choice else True,
         calls_lead=content is not None,
     )
-    try:
-        constraint = _with_calls(grammar, syntax, choice, content) if syntax and choice else content
-        source = grammar.finish(constraint.expression, thinking) if constraint else ""
-    except GrammarError as error:
-        raise RequestError("tools", str(error)) from None
     params = processor.chat_params(given, form if syntax or thinking != "off" else None)
-    if constraint:
-        params = processor.constrain(params, constraint.field, source)
+    if grammar:
+        params = processor.constrain(params, grammar)
     ids = processor.text_prompt("messages", chat.text, add_special_tokens=chat.add_special_tokens)
     return ChatPrompt(ids, params, chat.prefill)
 
@@ -119,6 +128,7 @@ def _with_output_format(given: Fields) -> Fields:
     if given.get("response_format") is not None:
         raise RequestError("output_config.format", "cannot be given together with response_format")
     schema = {"type": "json_schema", "schema": wanted.get("schema")}
+    schema |= {"strict": True} if wanted.flag("strict") else {}
     return given.with_values({"response_format": schema})
 
 

@@ -1,4 +1,4 @@
-"""Follows the references in a tool's JSON schema, and finds the types that a subschema allows."""
+"""Follows the references in a JSON schema, and finds the types that a subschema allows."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -9,6 +9,16 @@ from typing import Any
 from urllib.parse import unquote
 
 Node = Mapping[str, Any]  # a schema or one of its subschemas; any keyword may be malformed
+
+TYPES = ("string", "number", "integer", "boolean", "null", "array", "object")
+# The keywords that can make a value invalid, in any draft. All others are annotations.
+ASSERTIONS = frozenset(
+    """type const enum $ref $dynamicRef $recursiveRef allOf anyOf oneOf not if then else
+    minLength maxLength pattern format minimum maximum exclusiveMinimum exclusiveMaximum multipleOf
+    items prefixItems additionalItems unevaluatedItems minItems maxItems uniqueItems contains
+    properties patternProperties additionalProperties unevaluatedProperties propertyNames required
+    minProperties maxProperties dependencies dependentRequired dependentSchemas""".split()  # noqa: SIM905
+)
 
 _MAX_DEPTH = 128  # the most nested references and unions that are followed for a value's types
 _MAX_CHOICES = 256  # a longer enum is known only by its types
@@ -32,10 +42,7 @@ _KEYWORDS_OF_TYPE = {
     "array": ("items", "prefixItems", "minItems", "maxItems", "uniqueItems", "contains"),
     "object": ("properties", "required", "additionalProperties", "patternProperties"),
 }
-_SCHEMA_MAPS = ("properties", "patternProperties", "dependentSchemas", "dependencies")
-_ANNOTATIONS = frozenset(
-    ("title", "description", "default", "examples", "$comment", "nullable", "discriminator")
-) | {"$schema", "$id", "$anchor", "$dynamicAnchor", "$defs", "definitions"}
+_SCHEMA_MAPS = ("properties", "patternProperties")
 _NUMBER_FORMATS = ("int32", "int64", "uint32", "uint64", "float", "double")  # from OpenAPI
 
 
@@ -73,10 +80,11 @@ ANY, NOTHING, STRING = Types(), Types(frozenset()), Types(frozenset({"string"}))
 
 
 class Schema:
-    """One tool's parameters. Results are cached by subschema, so each is visited only once."""
+    """One whole schema. Results are cached by subschema, so each is visited only once."""
 
-    def __init__(self, root: Node) -> None:
+    def __init__(self, root: Node, *, implies_types: bool = True) -> None:
         self.root = root
+        self._passes = (False, True) if implies_types else (False,)
         self._types: dict[tuple[int, bool], Types] = {}
         self._kept: list[Node] = []
 
@@ -117,16 +125,16 @@ class Schema:
 
     def types(self, *nodes: Any) -> Types:
         """The types that all the nodes allow: as declared, or else as their keywords imply."""
-        for implied in False, True:
+        for implied in self._passes:
             found = reduce(and_, [self._find_types(node, implied, 0) for node in nodes] or [ANY])
             if found != ANY:
                 break
         return found
 
     def standalone(self, node: Any) -> dict[str, Any]:
-        """A copy of a subschema that holds all it refers to, without annotations.
+        """A copy of a subschema of a normal form, which holds all that it refers to.
 
-        Subschemas that differ only in their descriptions thus share one grammar.
+        Equal subschemas of different tools thus share one grammar.
         """
         targets: list[Any] = []
         indices: dict[int, int] = {}
@@ -136,18 +144,15 @@ class Schema:
                 return [*map(copy, value)] if isinstance(value, list) else value
             copied: dict[str, Any] = {}
             for word, member in value.items():
-                if word in _SCHEMA_MAPS and isinstance(member, dict):
+                if word in _SCHEMA_MAPS:
                     copied[word] = {name: copy(each) for name, each in member.items()}
-                elif word not in _ANNOTATIONS:
-                    copied[word] = member if word in ("const", "enum") else copy(member)
+                elif word != "$defs":
+                    copied[word] = copy(member)
             if (target := self.target(value)) is not None:
                 if indices.setdefault(id(target), len(targets)) == len(targets):
                     targets.append(target)
-                copied.pop("$dynamicRef", None)
                 copied["$ref"] = f"#/$defs/{indices[id(target)]}"
-            return (
-                {"anyOf": [copied, {"type": "null"}]} if value.get("nullable") is True else copied
-            )
+            return copied
 
         top = {"allOf": [copy(node)]}
         # `targets` grows while it is read.
@@ -174,12 +179,17 @@ class Schema:
 
     @cached_property
     def _named(self) -> dict[str, Node]:
-        """The subschemas that have an anchor, by "#anchor", or an `$id`, by its last segment."""
+        """The subschemas that have an anchor, by "#anchor", or an id, by its last segment."""
         named: dict[str, Node] = {}
         waiting: list[Any] = [self.root]
         for node in waiting:
             if isinstance(node, dict):
-                for word, prefix in ("$anchor", "#"), ("$dynamicAnchor", "#"), ("$id", ""):
+                for word, prefix in (
+                    ("$anchor", "#"),
+                    ("$dynamicAnchor", "#"),
+                    ("$id", ""),
+                    ("id", ""),
+                ):
                     if isinstance(name := node.get(word), str):
                         named.setdefault(prefix + name.rstrip("#").rpartition("/")[2], node)
             members = node.values() if isinstance(node, dict) else node
