@@ -19,7 +19,8 @@ import numpy as np
 
 import redline
 from benchmarks.harness.shapes import random_shape
-from redline.scheduler.scheduler import Scheduler, SchedulerConfig
+from redline.scheduler.config import SchedulerConfig
+from redline.scheduler.scheduler import Scheduler
 from redline.spec.cost.cards import find_card
 from redline.spec.cost.floor import step_costs
 from redline.spec.sampling import Sampling

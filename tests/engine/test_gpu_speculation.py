@@ -10,7 +10,6 @@ import pytest
 
 import redline
 from redline.engine.launch import prepare
-from redline.scheduler import scheduler
 from redline.spec.cost.memory import state_pages
 from redline.worker.gpu import speculation as gpu_speculation
 from tests.engine.test_exactness import (
@@ -109,17 +108,6 @@ def test_drafts_across_a_page_change_no_bit(gpu, tiny_model, algorithm):
     drafted = replies(speculative_algorithm=algorithm, speculative_num_steps=3)
     assert_same_bits(drafted, replies(), ["output"])
     assert 0 < sum(reply["spec_accept_rate"] for reply in drafted) < 2
-
-
-@pytest.mark.parametrize("algorithm", [None, "NEXTN", "NGRAM"])
-def test_taking_turns_in_a_burst_changes_no_bit(device, tiny_model, algorithm, monkeypatch):
-    requests = [request(20 + 9 * seed, 12, HOT | FEW, seed) for seed in range(8)]
-    settings = COMMON | {"device": device, "chunked_prefill_size": 64, "disable_radix_cache": True}
-    with redline.Engine(tiny_model(HYBRID), speculative_algorithm=algorithm, **settings) as engine:
-        together = generate(engine, requests, score_prompts=False)
-        monkeypatch.setattr(scheduler, "_BURST_REQUESTS", 1)
-        monkeypatch.setattr(scheduler, "_BURST_ROWS", 1)
-        assert_same_bits(generate(engine, requests, score_prompts=False), together, ["output"])
 
 
 @pytest.mark.gpu

@@ -256,7 +256,7 @@ def test_prefixes_that_end_around_a_page_boundary_restore_the_right_state(
             return [generate(engine, [(p, sampling)], score_prompts=False)[0] for p in prompts]
 
     warm = replies(chunked_prefill_size=100)
-    assert [reply["cached_tokens"] for reply in warm] == [0, 0, 64, 64, *[128] * 5]
+    assert [reply["cached_tokens"] for reply in warm] == [0, 64, 64, 64, *[128] * 5]
     assert_same_bits(warm, replies(disable_radix_cache=True), ["output"])
 
 

@@ -1,5 +1,6 @@
 """Forks real rank processes from one that has imported torch, which spares each some seconds."""
 
+import dataclasses
 import os
 import pickle
 import signal
@@ -49,9 +50,10 @@ class Zygote:
         self.prepare, self.ranks = None, []
         self._asking = threading.Lock()  # or a test and its core could get each other's ranks
 
-    def spawn(self, module, local, *descriptors):
+    def spawn(self, module, local, *descriptors, inherited=()):
+        order = pickle.dumps((local, self.prepare, len(inherited)))
         with self._asking:
-            socket.send_fds(self._socket, [pickle.dumps((local, self.prepare))], descriptors)
+            socket.send_fds(self._socket, [order], [*inherited, *descriptors])
             self.ranks.append(Forked(int(self._socket.recv(32))))
             return self.ranks[-1]
 
@@ -69,14 +71,19 @@ def serve(control):
     CpuKernels(1).prepare(*get_args(Operation))
     gemm_kernel("bf16").compile()
     while True:
-        order, (connection, *listener), _, _ = socket.recv_fds(control, 1 << 20, 2)
+        order, descriptors, _, _ = socket.recv_fds(control, 1 << 20, 3)
+        if not order:  # the tests have ended
+            return
         if pid := os.fork():
-            for descriptor in connection, *listener:
+            for descriptor in descriptors:
                 os.close(descriptor)
             control.send(b"%d" % pid)
             continue
         control.close()
-        local, prepare = pickle.loads(order)
+        local, prepare, inherited = pickle.loads(order)
+        connection, *listener = descriptors[inherited:]
+        if inherited:  # it has another number here
+            local.tiers = dataclasses.replace(local.tiers, shared_file=descriptors[0])
         if prepare:
             prepare()
         run_rank(local, socket.socket(fileno=connection), next(iter(listener), None))
@@ -84,5 +91,4 @@ def serve(control):
 
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    with suppress(ValueError):  # nothing came, since the tests have ended
-        serve(socket.socket(fileno=int(sys.argv[1])))
+    serve(socket.socket(fileno=int(sys.argv[1])))

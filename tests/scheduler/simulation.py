@@ -6,11 +6,12 @@ its drafts are right or wrong as `script` says. `plain_answer` has no pages, ste
 """
 
 import random
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from redline.spec.copies import CopyKind
 from redline.spec.sampling import MAX_PROBES, MAX_TOP_LOGPROBS
 from redline.spec.step import (
     FEEDBACK,
@@ -97,7 +98,7 @@ def plain_answer(prompt, sampling, same_arithmetic=False):
 
 
 class Transcript:
-    """Applies the core's news as a front end would."""
+    """Applies the core's outputs as a front end would."""
 
     def __init__(self):
         self.answers, self.cached, self.preemptions, self.aborted = {}, {}, {}, set()
@@ -135,8 +136,63 @@ class Transcript:
         return self.answers[request]
 
 
+class FakeCopier:
+    """The host's and the disk's pages. A copy spoils its targets at once, and fills them last.
+
+    So a step that reads a target too early gets a wrong answer. A source must not change meanwhile.
+    """
+
+    def __init__(self, layers, host_pages):
+        self.layers, self.host = layers, np.zeros((host_pages, 2, PAGE_TOKENS), np.int64)
+        self.files, self.running, self.counts = {}, [], Counter()
+        self.most_files = 0
+        self.is_disk_full = self.is_disk_stuck = False
+
+    def start(self, copy):
+        self.counts[copy.kind.name] += len(copy.keys or copy.host_pages)
+        self.running.append((copy, self._source(copy)))
+        if copy.kind == CopyKind.LOAD:
+            self.layers[:, copy.device_pages] = 777
+        elif copy.kind in (CopyKind.STORE, CopyKind.READ):
+            self.host[copy.host_pages] = 888
+
+    def endable(self):
+        """The indices of the copies that may end next. Writes and deletions keep their order."""
+        kinds = [copy.kind for copy, _ in self.running]
+        changes = [i for i, kind in enumerate(kinds) if kind in (CopyKind.WRITE, CopyKind.DELETE)]
+        on_disk = changes[:1] + [i for i, kind in enumerate(kinds) if kind == CopyKind.READ]
+        others = [i for i, kind in enumerate(kinds) if kind in (CopyKind.STORE, CopyKind.LOAD)]
+        return others + on_disk * (not self.is_disk_stuck)
+
+    def end(self, index):
+        (copy, data), failed = self.running.pop(index), []
+        assert np.array_equal(data, self._source(copy))
+        if copy.kind == CopyKind.STORE:
+            assert (data >= 0).all(), "a NaN has left the device"
+            self.host[copy.host_pages] = data
+        elif copy.kind == CopyKind.LOAD:
+            self.layers[:, copy.device_pages] = data.swapaxes(0, 1)
+        for at, key in enumerate(copy.keys):
+            if copy.kind == CopyKind.DELETE:
+                self.files.pop(key, None)
+            elif copy.kind == CopyKind.WRITE and not self.is_disk_full:
+                self.files[key] = data[at]
+            elif copy.kind == CopyKind.READ and key in self.files:
+                self.host[copy.host_pages[at]] = self.files[key]
+            else:
+                failed.append(at)
+        self.most_files = max(self.most_files, len(self.files))
+        return {copy.number: failed}
+
+    def _source(self, copy):
+        if copy.kind == CopyKind.STORE:
+            return self.layers[:, copy.device_pages].swapaxes(0, 1)
+        return self.host[copy.host_pages] if copy.kind in (CopyKind.LOAD, CopyKind.WRITE) else ()
+
+
 class FakeWorker:
     weight_bytes, cache_bytes, graph_bytes, graph_buckets = 1, 2, 3, (4,)
+    copier = None
 
     def __init__(self, *, rows, pages, context, step_tokens, same_arithmetic=False):
         self.step_tokens, self.context, self.same_arithmetic = step_tokens, context, same_arithmetic

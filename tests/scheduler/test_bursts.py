@@ -1,60 +1,22 @@
 """Requests that arrive together."""
 
-from collections import Counter
-
 import pytest
 
-from redline.scheduler import scheduler
-from redline.spec.step import SpanKind
 from tests.scheduler.driver import Driver, random_prompt
-from tests.scheduler.test_random_traffic import run_traffic
 
 
-def decoded_rows(step):
-    return step.rows[step.kinds == SpanKind.DECODE].tolist()
-
-
-def streaming(monkeypatch, waiting, length):
-    """Six rows decode, two at a time in a burst. Returns the steps after more prompts arrive."""
-    monkeypatch.setattr(scheduler, "_BURST_REQUESTS", 3)
-    monkeypatch.setattr(scheduler, "_BURST_ROWS", 2)
-    driver = Driver(rows=32, pages=128, chunk=64, reuse="nothing")
-    for seed in range(6):
-        driver.submit(random_prompt(4, seed), max_new_tokens=40)
-    driver.move()
-    for seed in range(waiting):
-        driver.submit(random_prompt(length, seed), max_new_tokens=1)
-    driver.check()
-    return driver.worker.steps[1:]
-
-
-def test_decoding_rows_take_turns_until_the_burst_is_over(monkeypatch):
-    steps = [decoded_rows(step) for step in streaming(monkeypatch, waiting=7, length=64)]
-    everyone = list(range(6))
-    assert steps[:9] == [everyone, *[[0, 1], [2, 3], [4, 5]] * 2, everyone, everyone]
-
-
-def test_a_few_long_prompts_are_no_burst(monkeypatch):
-    steps = streaming(monkeypatch, waiting=3, length=500)
-    assert {len(decoded_rows(step)) for step in steps} == {6}
-
-
-def test_a_queue_that_waits_for_rows_is_no_burst(monkeypatch):
-    monkeypatch.setattr(scheduler, "_BURST_REQUESTS", 1)
-    monkeypatch.setattr(scheduler, "_BURST_ROWS", 1)
-    driver = Driver(rows=4, chunk=128)
-    for seed in range(12):
-        driver.submit(random_prompt(4, seed), max_new_tokens=5)
-    driver.check()
-    assert {len(decoded_rows(step)) for step in driver.worker.steps} == {0, 4}
-
-
-@pytest.mark.parametrize(("state", "drafts"), [(0, 0), (2, 3)])
-def test_random_traffic_gets_the_plain_answers_in_turns(monkeypatch, state, drafts):
-    monkeypatch.setattr(scheduler, "_BURST_REQUESTS", 0)
-    monkeypatch.setattr(scheduler, "_BURST_ROWS", 1)
-    seen = sum((run_traffic(seed, "prompts", 2, state, drafts) for seed in range(4)), Counter())
-    assert seen["preempted"] and seen["length"]
+def test_every_stream_gets_a_token_in_every_step_of_a_burst():
+    driver = Driver(rows=400, pages=800, chunk=64, reuse="nothing")
+    for seed in range(200):
+        driver.submit(random_prompt(1, seed), max_new_tokens=30)
+    while len(driver.answers) < 200:
+        driver.move()
+    first = len(driver.worker.steps)
+    for seed in range(100):
+        driver.submit(random_prompt(64, seed), max_new_tokens=1)
+    for _ in range(20):
+        driver.move()
+    assert {step.decoded for step in driver.worker.steps[first:]} == {200}
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,9 @@ from tests.scheduler.simulation import POISON
 
 
 def random_request(rng, driver, context):
+    if len(driver.copier.host) and rng.random() < 0.6:  # a few long prompts evict each other
+        prompt = random_prompt(context - 10, seed=10 + rng.randrange(3))
+        return prompt[: rng.choice([200, context])], {"max_new_tokens": rng.choice([1, 10])}
     if rng.random() < 0.4:  # small at admission and large at its end, so that the cache fills
         prompt = random_prompt(rng.choice([1, 30, 64, 70]), seed=rng.randrange(4))
         return prompt, {"max_new_tokens": rng.randint(130, 180), "seed": rng.randrange(3)}
@@ -36,7 +39,7 @@ def random_request(rng, driver, context):
     return prompt, sampling
 
 
-def run_traffic(seed, reuse, depth, state=0, drafts=0):
+def run_traffic(seed, reuse, depth, state=0, drafts=0, **options):
     """Returns how often each hard case came up."""
     rng = random.Random(seed)
     context = rng.choice([256, 300, 400])
@@ -49,14 +52,18 @@ def run_traffic(seed, reuse, depth, state=0, drafts=0):
         depth=depth,
         state=state,
         drafts=drafts,
+        **options,
     )
     seen = Counter()
     for _ in range(20):
         action = rng.random()
         if action < 0.6:
             prompt, sampling = random_request(rng, driver, context)
+            call = len(driver.submitted)
+            if "preemption_threshold" in options:
+                sampling["priority"] = rng.randrange(3)
             for _ in range(rng.choice([1, 1, 1, 3])):
-                driver.submit(prompt, **sampling)
+                driver.submit(prompt, call, **sampling)
         elif action < 0.85 and driver.submitted:
             running = [request.id for request in driver.scheduler._rows.requests.values()]
             driver.abort(rng.choice([*running, rng.randrange(len(driver.submitted))]))
@@ -66,9 +73,19 @@ def run_traffic(seed, reuse, depth, state=0, drafts=0):
         elif action < 0.95:
             driver.run()
             assert driver.scheduler.flush()
+        if driver.copier.files and driver.rng.random() < 0.2:
+            del driver.copier.files[driver.rng.choice(list(driver.copier.files))]
+        if "disk" in options:
+            driver.copier.is_disk_full = driver.rng.random() < 0.1
+            driver.copier.is_disk_stuck = driver.rng.random() < 0.1
         for _ in range(rng.choice([0, 1, 2, 3, 10, 150])):
             driver.move()
+    driver.copier.is_disk_stuck = False
     driver.check()
+    stats = driver.scheduler.load().cache
+    seen += {"host hit": stats.host_hits, "disk hit": stats.disk_hits}
+    assert stats.device_hits + stats.host_hits + stats.disk_hits == sum(driver.cached.values())
+    assert driver.copier.most_files <= options.get("disk", 0)
     seen.update(answer.reason or "aborted" for answer in driver.answers.values())
     seen["hit"] = sum(map(bool, driver.cached.values()))
     seen["preempted"] = driver.scheduler.load().preemptions
@@ -87,10 +104,35 @@ def run_traffic(seed, reuse, depth, state=0, drafts=0):
     ],
 )
 def test_random_traffic_gets_the_plain_answers(reuse, depth, state, drafts):
-    seeds = range(6 if state else 4)
+    seeds = range(4, 9)
     seen = sum((run_traffic(seed, reuse, depth, state, drafts) for seed in seeds), Counter())
     cases = {"stop", "length", "error", "aborted", "preempted", "replayed", "hit"}
     assert set(seen) == cases - ({"hit"} if reuse == "nothing" else set())
+
+
+@pytest.mark.parametrize(("state", "drafts", "reuse"), [(0, 0, "everything"), (2, 3, "prompts")])
+def test_random_traffic_through_every_tier_gets_the_plain_answers(state, drafts, reuse):
+    runs = (
+        run_traffic(seed, reuse, 2, state, drafts, host=6 + 3 * state, disk=30)
+        for seed in range(4, 8)
+    )
+    assert {"host hit", "disk hit", "aborted"} <= set(sum(runs, Counter()))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(300, 400))
+def test_random_traffic_under_any_tiers_and_policy(seed):
+    rng = random.Random(seed)
+    options = {
+        "host": rng.choice([1, 2, 5, 12, 40]),
+        "policy": rng.choice(["sjf", "sjf", "fcfs", "lpm", "lof", "random"]),
+        "step_seconds": rng.choice([0, 0.5]),
+    }
+    options |= rng.choice([{}, {"disk": 3}, {"disk": 40}])
+    options |= rng.choice([{}, {"preemption_threshold": 0}])
+    state, group = rng.choice([(0, 1), (1, 1), (3, 1), (2, 2)])
+    reuse = "prompts" if state else rng.choice(["prompts", "everything"])
+    assert run_traffic(seed, reuse, 2, state, rng.choice([0, 3]), group=group, **options)
 
 
 @pytest.mark.slow

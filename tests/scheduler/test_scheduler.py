@@ -3,7 +3,8 @@ import sys
 import numpy as np
 import pytest
 
-from redline.scheduler.scheduler import Scheduler, SchedulerConfig
+from redline.scheduler.config import SchedulerConfig
+from redline.scheduler.scheduler import Scheduler
 from redline.spec.errors import RequestError
 from redline.spec.sampling import Sampling
 from redline.spec.step import SpanKind, StepResult
@@ -164,16 +165,6 @@ def test_a_full_cache_preempts_the_newest_and_wastes_little(reuse):
     assert list(driver.preemptions) == list(range(12))  # they finish in order of arrival
     assert driver.preemptions[0] == 0 and 1 <= max(driver.preemptions.values()) <= 2
     assert driver.computed_tokens() < 1.3 * 12 * 369
-
-
-def test_a_long_prompt_is_not_overtaken_by_short_ones():
-    driver = Driver(pages=8)
-    driver.submit(random_prompt(100), max_new_tokens=30)
-    driver.submit(random_prompt(450, seed=1), max_new_tokens=2)
-    for seed in range(2, 6):
-        driver.submit(random_prompt(5, seed), max_new_tokens=30)
-    driver.check()
-    assert list(driver.answers) == list(range(6))
 
 
 def lines_run_by_a_decode_step(count):

@@ -31,17 +31,18 @@ def test_pages_that_go_in_pairs_are_reused_only_in_pairs(length, cached):
 
 
 def test_half_a_pair_is_never_offered():
-    driver = Driver(state=3, group=2, chunk=192)
-    request = driver.submit(SHARED)
-    driver.move()
+    driver = Driver(state=3, group=2, chunk=64)
+    request = driver.submit(random_prompt(900))
+    while len(driver.worker.steps) < 3:
+        driver.move()
     driver.abort(request)
     driver.check()
-    assert len(driver.scheduler._pool._page_of) == 2
+    assert len(driver.scheduler._pool.page_of) == 2
 
 
 def test_a_fork_gets_a_snapshot_once_it_has_been_seen():
     driver = Driver(state=3)
-    forks = [SHARED[:200] + random_prompt(100, seed) for seed in (1, 2, 3)]
+    forks = [SHARED[:200] + random_prompt(900, seed) for seed in (1, 2, 3)]
     assert [cached_tokens(driver, prompt) for prompt in forks] == [0, 0, 192]
 
 

@@ -33,15 +33,16 @@ class AuditedDriver(Driver):
         assert sorted([*running, *rows._vacant]) == list(range(len(rows.ids)))
         # A state slot has one owner, and can never be found by a prefix's key.
         state = rows.state[running].ravel()
-        assert (pool.holders[state] == 1).all() and pool._key_of.keys().isdisjoint(state.tolist())
-        # Whoever runs came before whoever waits, so nobody is overtaken, even after a preemption.
-        order = [*(each.id for each in rows.requests.values()), *self.scheduler._queue]
-        assert order == sorted(order)
+        assert (pool.holders[state] == 1).all() and pool.key_of.keys().isdisjoint(state.tolist())
+        # Each request that has not ended runs, waits in the queue, or waits for one fetch.
+        queued = [r for call in self.scheduler._queue._calls.values() for r in call.values()]
+        fetching = [r for fetch in self.scheduler._cache.fetches.active for r in fetch.requests]
+        present = sorted(each.id for each in (*rows.requests.values(), *queued, *fetching))
         ended = {at for at, answer in self.answers.items() if answer.reason} | self.aborted
-        assert order == [at for at in range(len(self.submitted)) if at not in ended]
+        assert present == [at for at in range(len(self.submitted)) if at not in ended]
         load = self.scheduler.load()
-        assert (load.running, load.queued) == (len(running), len(order) - len(running))
-        assert load.queued_tokens == sum(len(r.tokens) for r in self.scheduler._queue.values())
+        assert (load.running, load.queued) == (len(running), len(present) - len(running))
+        assert load.queued_tokens == sum(len(request.tokens) for request in queued)
         stops = Counter(token for r in rows.requests.values() for token in r.sampling.stop_ids)
         assert rows._stop_counts.sum() == stops.total()
 
@@ -59,9 +60,11 @@ class SchedulerMachine(RuleBasedStateMachine):
         depth=st.sampled_from([2, 1]),
         storage=st.sampled_from([(0, 1), (1, 1), (2, 1), (1, 2)]),
         drafts=st.sampled_from([8, 0, 3]),
+        tiers=st.sampled_from([(4, 20), (0, 0), (12, 0), (1, 3)]),
     )
-    def start(self, spare, storage, **config):
+    def start(self, spare, storage, tiers, **config):
         state, group = storage
+        config["host"], config["disk"] = tiers
         pages = CONTEXT // PAGE_TOKENS + spare + 3 * state
         self.driver = AuditedDriver(
             pages=pages, context=CONTEXT, state=state, group=group, **config
@@ -118,6 +121,26 @@ class SchedulerMachine(RuleBasedStateMachine):
         self.seen["aborted in flight"] += bool(self.driver.worker.queue)
         self.driver.abort(running[place % len(running)].id)
 
+    @precondition(lambda self: self.expected)
+    @rule(age=st.integers(0, 5), moves=st.integers(1, 3), aborts=st.booleans())
+    def return_after_others(self, age, moves, aborts):
+        """Sends an earlier prompt again, once another has filled the device."""
+        prompt, _ = self.driver.submitted[max(len(self.expected) - 1 - age, 0)]
+        self.submit(random_prompt(CONTEXT - 1, seed=100 + len(self.expected)), max_new_tokens=1)
+        self.driver.run()
+        self.submit(prompt, max_new_tokens=min(2, CONTEXT - len(prompt)))
+        self.step(moves)
+        if aborts and (fetches := self.driver.scheduler._cache.fetches.active):
+            self.seen["aborted in a fetch"] += 1
+            self.driver.abort(fetches[0].requests[0].id)
+
+    @rule(is_full=st.booleans(), is_stuck=st.booleans(), loses_a_file=st.booleans())
+    def trouble_the_disk(self, is_full, is_stuck, loses_a_file):
+        copier = self.driver.copier
+        copier.is_disk_full, copier.is_disk_stuck = is_full, is_stuck
+        if loses_a_file and copier.files:
+            copier.files.popitem()
+
     @rule(settle=st.booleans())
     def flush(self, settle):
         if settle:
@@ -125,7 +148,7 @@ class SchedulerMachine(RuleBasedStateMachine):
         load = self.driver.scheduler.load()
         flushed = self.driver.scheduler.flush()
         assert flushed == (load.running + load.queued == 0)
-        assert not (flushed and self.driver.scheduler._pool._page_of)
+        assert not (flushed and any(p.page_of for p in self.driver.scheduler._cache.tiers.pools))
         self.seen["flushed" if flushed else "flush refused"] += 1
         self.driver.audit()
 
@@ -139,9 +162,15 @@ class SchedulerMachine(RuleBasedStateMachine):
 
     def teardown(self):
         if driver := self.driver:
+            driver.copier.is_disk_stuck = False
             driver.check()
+            stats = driver.scheduler.load().cache
+            self.seen += {"host hit": stats.host_hits, "disk hit": stats.disk_hits}
             assert driver.scheduler.flush()
-            assert len(driver.scheduler._pool._free) == driver.scheduler._pool.size
+            driver.move()
+            driver.run()
+            assert all(pool.free == pool.size for pool in driver.scheduler._cache.tiers.pools)
+            assert not driver.copier.files
             self.seen.update(answer.reason or "aborted" for answer in driver.answers.values())
             self.seen["hit"] += sum(map(bool, driver.cached.values()))
             self.seen["preempted"] += driver.scheduler.load().preemptions
@@ -173,5 +202,6 @@ def test_every_page_and_state_slot_is_accounted_for_after_every_move():
 def test_many_more_orders_of_events():
     ends = {"stop", "length", "error", "aborted", "aborted in flight"}
     assert explore(1, 50, 20) == ends | {
-        *("hit", "restored", "preempted", "flushed", "flush refused")
+        *("hit", "restored", "preempted", "flushed", "flush refused"),
+        *("host hit", "disk hit", "aborted in a fetch"),
     }

@@ -16,6 +16,7 @@ from redline.engine.frontend.stats import Histogram
 from redline.engine.launch import Launch
 from redline.spec.parallel import layout_of
 from redline.spec.settings.capacity import state_pages
+from redline.spec.settings.tiers import tier_sizes
 from redline.spec.step import PAGE_TOKENS
 
 _LABELS = ["model_name"]
@@ -33,6 +34,8 @@ class EngineMetrics(Collector):
         self._state_tokens = PAGE_TOKENS * state_pages(
             launch.shape, layout_of(settings), settings.kv_cache_dtype
         )
+        pages = tier_sizes(settings, launch.shape)[:2]
+        self._tiers = self._capacity, *(each * PAGE_TOKENS * settings.dp_size for each in pages)
         self._labels = [settings.served_model_name]
 
     def collect(self) -> Iterator[Metric]:
@@ -40,6 +43,7 @@ class EngineMetrics(Collector):
         yield from self._counters()
         yield from self._histograms()
         yield from self._own_metrics()
+        yield from self._cache_tiers()
 
     def _gauges(self) -> Iterator[Metric]:
         load, stats = self._core.load, self._core.stats
@@ -106,6 +110,25 @@ class EngineMetrics(Collector):
         for status, count in sorted(self._refusals.items()):
             errors.add_metric([*self._labels, str(status)], count)
         yield errors
+
+    def _cache_tiers(self) -> Iterator[Metric]:
+        cache = self._core.load.cache
+        hits = cache.device_hits, cache.host_hits, cache.disk_hits
+        evicted = cache.device_evicted, cache.host_evicted, cache.disk_evicted
+        used = None, cache.host_used, cache.disk_used
+        for kind, name, text, values in (
+            (CounterMetricFamily, "hit", "Prompt tokens found in each tier.", hits),
+            (CounterMetricFamily, "evicted", "Tokens evicted without a copy nearby.", evicted),
+            (GaugeMetricFamily, "stored", "Tokens that each tier holds.", used),
+            (GaugeMetricFamily, "capacity", "Tokens that each tier can hold.", self._tiers),
+        ):
+            metric = kind(f"redline:cache_{name}_tokens", text, labels=[*_LABELS, "tier"])
+            for tier, value in zip(("device", "host", "disk"), values, strict=True):
+                if value is not None:
+                    metric.add_metric([*self._labels, tier], value)
+            yield metric
+        text = "Tokens computed again, after an eviction or a preemption."
+        yield self._single(CounterMetricFamily, "redline:recomputed_tokens", text, cache.recomputed)
 
     def _single(self, kind: _SingleValued, name: str, text: str, value: float) -> Metric:
         metric = kind(name, text, labels=_LABELS)

@@ -22,10 +22,10 @@ from pathlib import Path
 
 import msgspec
 
-from redline import __version__
+import redline
 from redline.checkpoint.shards import StoredTensor
 from redline.spec.errors import CheckpointError
-from redline.spec.hardware import Gpu
+from redline.spec.hardware import Gpu, Hardware
 from redline.spec.parallel import layout_of
 from redline.spec.settings.table import Settings
 from redline.spec.shape import ModelShape
@@ -51,7 +51,7 @@ def fingerprint_of(
     is_dummy = settings.load_format == "dummy"
     device = "cuda {}.{}".format(*gpu.capability) if gpu else f"cpu {platform.machine()}"
     return {
-        "Redline's version": __version__,
+        "Redline's version": redline.__version__,
         "the model's config": hashlib.sha256(msgspec.msgpack.encode(config)).hexdigest()[:_DIGITS],
         "--device": device,
         "--dtype": settings.dtype,
@@ -67,6 +67,41 @@ def fingerprint_of(
     }
 
 
+def cache_identity(
+    fingerprint: Fingerprint,
+    settings: Settings,
+    hardware: Hardware,
+    tensors: Mapping[str, StoredTensor],
+) -> str:
+    """A hash for pages that outlive the server. It also covers what a fingerprint can miss.
+
+    That is Redline's own source, the compilers, the exact device, and the files' dates if the
+    weights were only sampled.
+    """
+    package = Path(redline.__file__).parent
+    sources = sorted(p for p in package.rglob("*") if p.suffix in (".py", ".cu", ".cuh"))
+    digest = hashlib.sha256()
+    for path in sources:
+        digest.update(hashlib.sha256(path.read_bytes()).digest())
+    files = [] if _is_small(tensors) else sorted({tensor.path for tensor in tensors.values()})
+    if settings.device == "cuda":
+        nvrtc = hardware.software.nvrtc if hardware.software else None
+        device: object = hardware.gpus[settings.base_gpu_id].name, nvrtc
+    else:
+        from llvmlite import binding  # Numba compiles for all of this CPU's instructions
+
+        device = importlib.metadata.version("numba"), binding.get_host_cpu_features().flatten()
+    facts = (
+        fingerprint,
+        device,
+        importlib.metadata.version("torch"),
+        [(path.stat().st_size, path.stat().st_mtime_ns) for path in files],
+        (settings.oea_baseline, settings.dp_size, settings.nnodes),
+    )
+    digest.update(msgspec.msgpack.encode(facts))
+    return digest.hexdigest()[:_DIGITS]
+
+
 def difference(ours: Fingerprint, theirs: Fingerprint) -> str | None:
     """The first entry that differs, with both values."""
     for name, value in ours.items():
@@ -77,9 +112,8 @@ def difference(ours: Fingerprint, theirs: Fingerprint) -> str | None:
 
 def weights_digest(tensors: Mapping[str, StoredTensor]) -> str:
     """A hash of each tensor's name, type, shape and sampled bytes. Raises CheckpointError."""
-    is_small = sum(tensor.nbytes for tensor in tensors.values()) <= _WINDOWS * _WINDOW_BYTES
     matrices = sum(map(_matrices_in, tensors.values()))
-    windows = _WINDOWS if is_small else max(_WINDOWS // matrices, 1)
+    windows = _WINDOWS if _is_small(tensors) else max(_WINDOWS // matrices, 1)
     by_file = defaultdict[Path, list[str]](list)
     for name, tensor in tensors.items():
         by_file[tensor.path].append(name)
@@ -97,6 +131,10 @@ def _dummy_weights(settings: Settings, gpu: Gpu | None) -> str:
     torch = importlib.metadata.version("torch").partition("+")[0]
     device = gpu.name if gpu else "a CPU"
     return f"random from seed {settings.random_seed or 0}, by torch {torch} on {device}"
+
+
+def _is_small(tensors: Mapping[str, StoredTensor]) -> bool:
+    return sum(tensor.nbytes for tensor in tensors.values()) <= _WINDOWS * _WINDOW_BYTES
 
 
 def _matrices_in(tensor: StoredTensor) -> int:

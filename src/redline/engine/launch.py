@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from redline.checkpoint.fingerprint import Fingerprint, fingerprint_of
+from redline.checkpoint.fingerprint import Fingerprint, cache_identity, fingerprint_of
 from redline.checkpoint.hub import locate
 from redline.checkpoint.shards import list_tensors
 from redline.engine.allowed_hosts import AllowedHosts
@@ -26,6 +26,7 @@ class Launch:
     shape: ModelShape
     settings: Settings
     fingerprint: Fingerprint = field(default_factory=dict)  # only where servers or nodes compare it
+    cache_identity: str = ""  # only with a disk cache, whose files it binds to these bits
 
 
 def tokenizer_folder(launch: Launch) -> Path:
@@ -69,8 +70,10 @@ def prepare(requested: Mapping[str, object]) -> Launch:
         settings, loaded_shape = resolve(
             requested, shape, hardware, stored_bytes=stored, local=local
         )
-    if settings.disaggregation_mode == "null" and settings.nnodes == 1:
+    has_disk = bool(settings.hicache_storage_backend)
+    if settings.disaggregation_mode == "null" and settings.nnodes == 1 and not has_disk:
         return Launch(folder, loaded_shape, settings)
     gpu = hardware.gpus[settings.base_gpu_id] if settings.device == "cuda" else None
     fingerprint = fingerprint_of(loaded_shape, settings, gpu, tensors)
-    return Launch(folder, loaded_shape, settings, fingerprint)
+    identity = cache_identity(fingerprint, settings, hardware, tensors) if has_disk else ""
+    return Launch(folder, loaded_shape, settings, fingerprint, identity)

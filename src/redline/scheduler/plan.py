@@ -61,6 +61,7 @@ class Plan:
     admissions: list[Admission] = field(default_factory=list)
     snapshots: list[Snapshot] = field(default_factory=list)
     cached_tokens: int = 0
+    work: float = 0.0  # of the chunks, as `ChunkTimer` counts it
     retraction: Retraction | None = None
     # The commit releases these pages: those of `snapshots`, and those of ended requests that no
     # later step uses.

@@ -1,9 +1,28 @@
 """What the scheduler keeps of a request whether or not it holds a row."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal
 
+from redline.scheduler.cache.pages import Worth
 from redline.spec.sampling import Sampling
-from redline.spec.step import Ints
+from redline.spec.step import Ints, no_ints
+
+
+@dataclass(eq=False, slots=True)
+class CacheUse:
+    """What `PrefixCache` notes about a request at each admission. Positions are in tokens."""
+
+    cached: int = 0  # where its first chunk starts
+    due: dict[int, Worth] = field(default_factory=dict)  # where its state is worth saving
+    spare: Ints = field(default_factory=no_ints)  # pages that it holds for the snapshot at its end
+    # It holds its snapshots until its first token, since they could not be saved to the host yet.
+    unconfirmed: Ints = field(default_factory=no_ints)
+    snapshots: list[bytes] = field(default_factory=list)  # the prefixes that it saved or restored
+    ends: tuple[bytes, ...] = ()  # those that its next turn may start from
+    replaces: list[bytes] = field(default_factory=list)  # the same of its previous turn
+
+
+_UNUSED = CacheUse()  # all requests share it until their first admission, and none changes it
 
 
 @dataclass(eq=False, slots=True)
@@ -11,6 +30,7 @@ class Request:
     """One sequence in the core, from `Scheduler.submit` until it ends."""
 
     id: int
+    call: int  # the sequences of one call share their turns in the queue
     tokens: Ints  # the prompt, then what had been generated when the request last lost its row
     prompt_length: int
     sampling: Sampling
@@ -19,8 +39,12 @@ class Request:
     arrived: float
     row: int = -1  # -1 while it waits
     preemptions: int = 0
-    snapshots_due: tuple[int, ...] = ()  # lengths at which its state is worth keeping
-    snapshots_seen: tuple[int, ...] = ()  # lengths at which it has saved or restored one
+    computed: int = 0  # the positions that it had when it last lost its row
+    ticket: int = 0  # its place in the order of age, which `WaitingQueue` gives it
+    use: CacheUse = _UNUSED
+    unlikely_from: int | None = None  # its pages from this position on are evicted early
+    fetched: dict[bytes, Literal["host", "disk"]] = field(default_factory=dict)  # by page
+    skips_disk: bool = False  # the disk was too slow for it
 
     @property
     def limit(self) -> int:

@@ -61,10 +61,10 @@ class Rows:
         self.state[row] = state
         self._count_stops(request, 1)
 
-    def leave(self, request: Request) -> Ints:
-        """Frees the request's row, and returns the pages that it held."""
+    def leave(self, request: Request) -> tuple[Ints, Ints]:
+        """Frees the request's row. Returns its KV pages, and those of its state."""
         row, request.row = request.row, -1
-        pages = np.concatenate([self.table[row, : self.page_count[row]], self.state[row]])
+        pages = self.table[row, : self.page_count[row]].copy(), self.state[row].copy()
         del self.requests[row]
         self._vacant.append(row)
         self.epoch[row] += 1

@@ -1,63 +1,33 @@
 """Decides what each step computes, and turns its results into outputs for the front end."""
 
 import time
-from collections import OrderedDict, deque
-from dataclasses import dataclass, replace
-from itertools import islice
+from collections import deque
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from redline.scheduler.cached_prefixes import CachedPrefixes
+from redline.scheduler.cache.keys import prefix_keys
+from redline.scheduler.cache.lending import CachedPrefixes
+from redline.scheduler.cache.prefix_cache import PrefixCache
+from redline.scheduler.config import SchedulerConfig
 from redline.scheduler.depth import DraftDepth
-from redline.scheduler.pages import PagePool, prefix_keys
 from redline.scheduler.pipeline import Pipeline
-from redline.scheduler.plan import Plan, PrefillChunk, Retraction
+from redline.scheduler.plan import Plan, Retraction
+from redline.scheduler.prefills import PrefillPlanner, least_urgent
 from redline.scheduler.request import Request
 from redline.scheduler.rows import Indices, Rows
-from redline.scheduler.snapshots import Snapshots
-from redline.spec.cost.memory import pages_for
+from redline.spec.copies import CopyResults, PageCopy
 from redline.spec.errors import RequestError
-from redline.spec.messages import Finished, Load, PromptLogprobs, Started, StepOutputs
+from redline.spec.messages import Finished, Load, PromptLogprobs, StepOutputs
 from redline.spec.sampling import Sampling
-from redline.spec.step import (
-    MAX_DRAFTING_ROWS,
-    NOT_FINITE,
-    PAGE_TOKENS,
-    REJECTED,
-    Admission,
-    Ints,
-    Snapshot,
-    StepResult,
-)
+from redline.spec.step import MAX_DRAFTING_ROWS, NOT_FINITE, PAGE_TOKENS, REJECTED, Ints, StepResult
 
 # Admission leaves room for every running request to generate this many more tokens. The figure
 # doubles when the cache fills all the same, and falls by one with each step.
 _LEAST_LOOKAHEAD = PAGE_TOKENS
 _MOST_LOOKAHEAD = 4096
-# A burst begins when a step with a full prefill budget leaves `_BURST_REQUESTS` waiting, and lasts
-# while such steps leave any. Meanwhile only `_BURST_ROWS` rows decode in each step, in turns.
-# Decoding thousands of rows would delay the burst's last first tokens by an eighth.
-_BURST_REQUESTS, _BURST_ROWS = 64, 128
 _NOT_FINITE_MESSAGE = "the model's logits held NaN or infinity"
-
-
-@dataclass(frozen=True, kw_only=True)
-class SchedulerConfig:
-    """The sizes that a scheduler works within."""
-
-    rows: int  # the most requests that run at once
-    pages: int  # at least enough for one request of `context` tokens, and its state
-    context: int
-    vocab: int
-    chunk_tokens: int  # prompt and replayed tokens in a step; decoding comes on top
-    # What the prefix cache keeps. Generated tokens may be kept only where decode's arithmetic
-    # gives the same bits as prefill's.
-    reuse: Literal["nothing", "prompts", "everything"]
-    state_pages: int = 0  # each request holds this many for its recurrent state
-    page_group: int = 1  # this many pages are shared only together; above 1 needs state pages
-    drafts: int = 0  # the most draft tokens that a request verifies in a step
-    stages: int = 1  # pipeline stages
 
 
 class _Decoding(NamedTuple):
@@ -70,29 +40,29 @@ class _Decoding(NamedTuple):
 
 
 class Scheduler:
-    """Owns one DP rank's queue, running rows and KV cache pages, and serves in order of arrival.
+    """Owns one DP rank's running rows, its `PrefillPlanner` and its `PrefixCache`.
 
     `Replica` calls `plan` to get a step, and `commit` with its result. Several steps may be in
     flight, and they must run and be committed in the order in which they were planned. A page is
-    freed only once every step that uses it has been committed.
+    freed only once every step that uses it has been committed. Beside the steps, the core passes
+    `copies` to the workers, and their results to `copied`.
     """
 
     def __init__(self, config: SchedulerConfig) -> None:
         self._config = config
-        self._pool = PagePool(config.pages)
+        self._cache = PrefixCache(config, lambda request: self._queue.put_back(request))
+        self._pool, self.prefixes = self._cache.device, CachedPrefixes(self._cache)
         state = config.state_pages
         self._rows = Rows(config.rows, config.pages, config.context, config.vocab, state)
-        self._snapshots = Snapshots(self._pool, state)
-        self.prefixes = CachedPrefixes(self._pool, self._snapshots, config.page_group)
+        self._prefills = PrefillPlanner(
+            config, self._rows, self._cache, lambda started: self._outputs.started.append(started)
+        )
+        self._queue = self._prefills.queue
         self._depth = DraftDepth(config.drafts) if config.drafts else None
         self._pipeline = None
         if config.stages > 1:
             self._pipeline = Pipeline(self._rows, config.stages, config.drafts)
         self._requests: dict[int, Request] = {}
-        self._queue: OrderedDict[int, Request] = OrderedDict()
-        self._queued_tokens = 0
-        self._prefilling: Request | None = None  # holds a row, and has more chunks to come
-        self._in_burst = False
         self._in_flight: deque[Plan] = deque()
         self._planned_steps = 0
         self._lookahead = _LEAST_LOOKAHEAD
@@ -118,44 +88,61 @@ class Scheduler:
 
     @property
     def pending_tokens(self) -> int:
-        """The prompt and replay tokens that no step has taken yet, not counting prefix hits."""
-        request = self._prefilling
-        unplanned = len(request.tokens) - int(self._rows.planned[request.row]) if request else 0
-        return self._queued_tokens + unplanned
+        """The prompt and replay tokens that no step has taken yet, less the expected hits."""
+        return self._prefills.pending_tokens
+
+    @property
+    def has_streams(self) -> bool:
+        """Whether some request is waiting for its next token."""
+        rows = self._rows
+        return bool((rows.decoding & (rows.planned < rows.limit)).any())
+
+    @property
+    def is_copying(self) -> bool:
+        """Whether pages are on their way between tiers, or have yet to be written to the disk."""
+        tiers = self._cache.tiers
+        return bool(tiers.copies or tiers.owes_disk or self._cache.fetches.active)
 
     @property
     def should_plan_late(self) -> bool:
         """Whether to wait for the step in flight before planning the next one.
 
-        When a step admits more requests than it decodes, more are probably arriving. Waiting lets
-        their prompts share one forward pass. There is no wait if a full chunk is already queued.
+        Behind a long step, that lets a new request into the very next one. And when a step admits
+        more requests than it decodes, more are probably arriving. Waiting lets their prompts share
+        one forward pass, unless a full chunk is already queued.
         """
-        if not self._in_flight or self.pending_tokens >= self._config.chunk_tokens:
+        if not self._in_flight:
             return False
-        return len(self._in_flight[-1].admissions) > len(self._in_flight[-1].decoded)
+        plan, prefills = self._in_flight[-1], self._prefills
+        if not plan.decoded_tokens and prefills.is_long(plan):
+            return True
+        is_starting = len(plan.admissions) > len(plan.decoded)
+        return is_starting and prefills.pending_tokens < self._config.chunk_tokens
 
     def load(self) -> Load:
         return Load(
             running=len(self._rows.requests),
-            queued=len(self._queue),
-            used_tokens=(self._pool.size - self._pool.available) * PAGE_TOKENS,
+            queued=len(self._requests) - len(self._rows.requests),
+            used_tokens=self._cache.held_pages * PAGE_TOKENS,
             preemptions=self._preemptions,
             steps=self.committed_steps,
             graphed_steps=self._graphed_steps,
-            queued_tokens=self._queued_tokens,
+            queued_tokens=self._queue.tokens,
+            cache=self._cache.stats(),
         )
 
     def would_admit(self, requests: int, pages: int) -> bool:
         """Whether so many more requests, which take so many pages in all, would start at once."""
         spare = self._pool.available - self._rows.pages_wanted(self._lookahead)
         rows = self._config.rows - len(self._rows.requests)
-        return not self._queue and requests <= rows and pages <= spare
+        return not self._queue.size and requests <= rows and pages <= spare
 
-    def submit(self, id: int, prompt: Ints, sampling: Sampling) -> None:
+    def submit(self, id: int, prompt: Ints, sampling: Sampling, call: int | None = None) -> None:
         """Raises RequestError for a request that could never finish."""
         length = len(prompt)
         unscored = min(sampling.prompt_logprobs_from or length, length)
-        request = Request(id, prompt, length, sampling, [], unscored, time.monotonic())
+        call = id if call is None else call
+        request = Request(id, call, prompt, length, sampling, [], unscored, time.monotonic())
         if not length:
             raise RequestError("prompt", "is empty")
         if request.limit > self._config.context:
@@ -167,17 +154,19 @@ class Scheduler:
         if self._config.reuse != "nothing":
             request.keys = self.prefixes.keys_of(prompt, sampling.cache_salt)
         self._requests[id] = request
-        self._enqueue(request)
+        self._queue.add(request)
 
     def abort(self, id: int) -> None:
         request = self._requests.pop(id, None)
         if request is None:
             return
-        if request.row < 0:
-            self._dequeue(request)
-        else:
+        if request.row >= 0:
             self._cache_output(request)
             self._free_row(request)
+        elif request in self._queue:
+            self._queue.remove(request)
+        else:
+            self._cache.fetches.leave(request)
 
     def pause(self, id: int) -> None:
         """Leaves a request out of the next steps, until `resume`. It keeps its row and pages."""
@@ -201,30 +190,46 @@ class Scheduler:
         return replace(request, tokens=tokens, preemptions=preemptions)
 
     def requeue(self, request: Request) -> None:
-        """Puts a preempted request at the head of the queue."""
+        """Puts a preempted request back in the queue, with the age that it had."""
         self._requests[request.id] = request
-        self._enqueue(request)
-        self._queue.move_to_end(request.id, last=False)
+        self._queue.put_back(request)
 
     def flush(self) -> bool:
-        """Empties the prefix cache, unless requests remain."""
+        """Empties every tier of the prefix cache, unless requests remain."""
         if not self._requests:
-            self._pool.withdraw_all()
+            self._cache.clear()
         return not self._requests
 
-    def plan(self) -> Plan | None:
-        """The next step, or None if there is nothing to do before the next commit or request."""
-        rows = self._rows
+    def copies(self) -> list[PageCopy]:
+        """The copies between tiers that should start now."""
+        self._cache.fetches.advance()
+        self._cache.tiers.advance()
+        return self._cache.tiers.copies.take(self.committed_steps)
+
+    def copied(self, results: CopyResults) -> None:
+        self._cache.tiers.copies.end(results)
+
+    def plan(self, *, other_streams: bool = False) -> Plan | None:
+        """The next step, or None if there is none before the next commit, copy or request.
+
+        `other_streams` says that streams of another DP rank will wait for this step.
+        """
+        rows, cache = self._rows, self._cache
+        if victim := self._prefills.victim:
+            # Once the steps in flight are in, a preempted request loses no token, and its pages can
+            # be used at once.
+            if self._in_flight:
+                return None
+            self._preempt(victim)
         decoded, lengths, growing, drafts = self._decoding_rows(drafting=True)
         retraction = None
         if len(growing) > self._pool.available:  # drafts are never worth a preemption
             decoded, lengths, growing, drafts = self._decoding_rows()
         if len(growing) > self._pool.available:
-            # The steps in flight may free pages. Once they are in, a preempted request loses no
-            # token and its pages can be used at once.
-            if self._in_flight:
+            if self._in_flight or cache.is_moving_pages:  # either may free pages
                 return None
-            retraction = self._preempt()
+            cache.fetches.cancel_all()
+            retraction = self._retract()
             decoded, lengths, growing, drafts = self._decoding_rows()
 
         plan = Plan(self._planned_steps, decoded, rows.planned[decoded], lengths)
@@ -233,17 +238,19 @@ class Scheduler:
             plan.new_pages.append(rows.append_pages(growing, self._pool.take(len(growing))))
         rows.planned[decoded] += lengths
         rows.last_step[decoded] = plan.number
-        full = self._plan_prefills(plan) < PAGE_TOKENS
-        self._in_burst = full and len(self._queue) >= (1 if self._in_burst else _BURST_REQUESTS)
+        streams = other_streams or bool(len(decoded)) or bool(self._pipeline and self.has_streams)
+        self._prefills.plan(plan, self._lookahead, streams)
         if not len(decoded) and not plan.chunks:
-            return None
+            return self.plan(other_streams=other_streams) if self._prefills.victim else None
         plan.seal(rows.epoch)
         if self._pipeline:
+            for admission in plan.admissions:
+                self._pipeline.enter(admission.row)
             self._pipeline.add_decode_tokens(plan, drafts)
         if rows.masked_count:
             plan.mark_masked(rows.masked, rows.ids)
         self._in_flight.append(plan)
-        self._pool.step = self._planned_steps = plan.number + 1
+        cache.step = self._planned_steps = plan.number + 1
         self._lookahead = max(self._lookahead - 1, _LEAST_LOOKAHEAD)
         return plan
 
@@ -253,7 +260,9 @@ class Scheduler:
         self._graphed_steps += result.graphed
         for pages in plan.releases:
             self._pool.release(pages)
-        self._commit_prefills(plan, result)
+        if plan.chunks:
+            self._prefills.timer.observe(plan.work, result.busy_seconds)
+            self._commit_prefills(plan, result)
         live = self._rows.epoch[plan.sampled] == plan.epochs
         if self._depth and len(plan.decoded):
             self._settle_drafts(self._depth, plan, result, live)
@@ -264,22 +273,12 @@ class Scheduler:
         outputs, self._outputs = self._outputs, StepOutputs()
         return outputs
 
-    def _enqueue(self, request: Request) -> None:
-        self._queue[request.id] = request
-        self._queued_tokens += len(request.tokens)
-
-    def _dequeue(self, request: Request) -> None:
-        del self._queue[request.id]
-        self._queued_tokens -= len(request.tokens)
-
     def _decoding_rows(self, *, drafting: bool = False) -> _Decoding:
         rows, pipeline = self._rows, self._pipeline
         decoded = np.flatnonzero(rows.decoding & (rows.planned < rows.limit))
         if pipeline:
             decoded = pipeline.next_batch(decoded, self._in_flight)
         drafting &= 0 < len(decoded) <= MAX_DRAFTING_ROWS
-        if self._in_burst:
-            decoded = rows.longest_waiting(decoded, _BURST_ROWS)
         drafts = self._depth.choose(len(decoded)) if drafting and self._depth else 0
         planned = rows.planned[decoded]
         limits = rows.limit[decoded]
@@ -293,17 +292,21 @@ class Scheduler:
         growing = decoded[reach > rows.page_count[decoded] * PAGE_TOKENS]
         return _Decoding(decoded, lengths, growing, drafts)
 
-    def _preempt(self) -> Retraction:
-        """Preempts the newest requests until the rest can grow. The oldest always fits alone."""
+    def _preempt(self, request: Request) -> None:
+        request.tokens = self._rows.tokens_of(request)
+        request.preemptions += 1
+        self._preemptions += 1
+        self._cache_output(request)
+        self._free_row(request)
+        self.requeue(request)
+
+    def _retract(self) -> Retraction | None:
+        """Preempts the least urgent requests until the rest can grow. One always fits alone."""
         available, preemptions = self._pool.available, self._preemptions
         while len(self._decoding_rows().growing) > self._pool.available:
-            request = next(reversed(self._rows.requests.values()))
-            request.tokens = self._rows.tokens_of(request)
-            request.preemptions += 1
-            self._preemptions += 1
-            self._cache_output(request)
-            self._free_row(request)
-            self.requeue(request)
+            self._preempt(least_urgent(self._rows))
+        if self._preemptions == preemptions:
+            return None
         before, self._lookahead = self._lookahead, min(2 * self._lookahead, _MOST_LOOKAHEAD)
         possible = max(self._rows.pages_wanted(self._config.context), 1)
         return Retraction(
@@ -313,99 +316,9 @@ class Scheduler:
             self._rows.pages_wanted(self._lookahead) / possible,
         )
 
-    def _plan_prefills(self, plan: Plan) -> int:
-        """Plans chunks until a request does not fit whole. Returns the unused token budget."""
-        if not self._prefilling and (not self._queue or self._rows.full):
-            return self._config.chunk_tokens
-        budget, reserved = self._config.chunk_tokens, self._rows.pages_wanted(self._lookahead)
-        if self._prefilling:
-            budget -= self._plan_chunk(plan, self._prefilling, budget, reserved)
-        while budget and self._queue and not self._prefilling and not self._rows.full:
-            request = next(iter(self._queue.values()))
-            hit = self._pool.match(islice(request.keys, request.reusable_tokens // PAGE_TOKENS))
-            cached = matched = len(hit) * PAGE_TOKENS
-            restored: list[int] = []
-            if self._snapshots.size:
-                cached, restored = self._snapshots.deepest(request.keys, matched)
-                del hit[cached // PAGE_TOKENS :]
-                if any(np.isin(each.pages, restored).any() for each in plan.snapshots):
-                    break  # this step writes that snapshot, so only the next can restore it
-                # Snapshots are due where the prompt leaves a cached prefix, and near its end.
-                grid = self._config.page_group * PAGE_TOKENS
-                due = {tokens // grid * grid for tokens in (matched, request.prompt_length - 1)}
-                request.snapshots_due = tuple(due) if request.keys else ()
-            reach = pages_for(min(len(request.tokens) + self._lookahead, request.limit))
-            needed = reach - len(hit) + self._pool.count_idle(hit) + self._snapshots.size
-            if (
-                reserved + needed > self._pool.available
-                or _chunk_end(request, cached, budget) == cached
-            ):
-                break
-            reserved += reach - pages_for(len(request.tokens))
-            self._admit(plan, request, hit, np.array(restored, np.int32))
-            budget -= self._plan_chunk(plan, request, budget, reserved)
-        return budget
-
-    def _admit(self, plan: Plan, request: Request, hit: list[int], restored: Ints) -> None:
-        """Allocates pages for all its known tokens, so that only decoding can run out of them."""
-        self._dequeue(request)
-        self._pool.share(hit)
-        count, cached = pages_for(len(request.tokens)), len(hit) * PAGE_TOKENS
-        if len(restored):
-            self._pool.share(restored.tolist())
-            self._pool.release(restored)  # this makes the snapshot the most recently used
-            request.snapshots_seen += (cached,)
-        entries = np.empty((count, 3), np.int32)
-        entries[:, 2] = [*hit, *self._pool.take(count - len(hit)).tolist()]
-        state = self._pool.take(self._snapshots.size)
-        self._rows.enter(request, entries[:, 2], state, cached)
-        if self._pipeline:
-            self._pipeline.enter(request.row)
-        entries[:, 0], entries[:, 1] = request.row, np.arange(count)
-        plan.new_pages.append(entries)
-        plan.admissions.append(
-            Admission(request.row, request.prompt_length, request.sampling, state, restored)
-        )
-        plan.cached_tokens += cached
-        if not request.preemptions:
-            waited = time.monotonic() - request.arrived
-            self._outputs.started.append(Started(request.id, cached, waited))
-
-    def _plan_chunk(self, plan: Plan, request: Request, budget: int, reserved: int) -> int:
-        """Plans as many of the request's known tokens as the budget allows; returns how many."""
-        rows, row = self._rows, request.row
-        start = int(rows.planned[row])
-        end = _chunk_end(request, start, budget)
-        whole = end == len(request.tokens)
-        samples = whole and request.sampling.max_new_tokens > 0
-        scored = range(max(start, request.unscored - 1), min(end, request.prompt_length - 1))
-        plan.chunks.append(PrefillChunk(request, row, start, end, scored, samples))
-        rows.planned[row], rows.last_step[row], rows.decoding[row] = end, plan.number, samples
-        self._prefilling = None if whole else request
-        # These pages are written before anything that is planned from now on attends, even in
-        # this same step. So requests that arrive together compute their common prefix once.
-        self._publish(request, start // PAGE_TOKENS, end // PAGE_TOKENS)
-        for tokens in request.snapshots_due:
-            affordable = reserved + self._snapshots.size <= self._pool.available
-            if (
-                start < tokens <= end
-                and affordable
-                and not self._snapshots.find(request.keys, tokens)
-            ):
-                pages = self._snapshots.take(request, tokens)
-                plan.snapshots.append(Snapshot(row, tokens, pages))
-                plan.releases.append(pages)
-        return end - start
-
-    def _publish(self, request: Request, first: int, stop: int) -> None:
-        group = self._config.page_group
-        first, stop = first - first % group, stop - stop % group
-        if keys := request.keys[first:stop]:
-            self._pool.publish(keys, self._rows.table[request.row, first : first + len(keys)])
-
     def _cache_output(self, request: Request) -> None:
         """Adds the full pages of committed output tokens to the prefix cache, where allowed."""
-        if self._config.reuse != "everything" or self._snapshots.size:
+        if self._config.reuse != "everything" or self._config.state_pages:
             return
         rows, row = self._rows, request.row
         stop = int(min(rows.planned[row], rows.known[row] - 1)) // PAGE_TOKENS
@@ -413,17 +326,19 @@ class Scheduler:
         if stop > first:
             tokens = rows.tokens_of(request)[: stop * PAGE_TOKENS]
             request.keys = prefix_keys(tokens, request.sampling.cache_salt, request.keys)
-            self._publish(request, first, stop)
+            pages = rows.table[row, first:stop]
+            self._cache.publish(request.keys[first:], pages)
+            self._cache.tiers.finite[pages] = True
 
     def _free_row(self, request: Request) -> None:
         steps_ahead = int(self._rows.last_step[request.row]) - self.committed_steps
-        pages = self._rows.leave(request)
+        request.computed = int(self._rows.planned[request.row])
+        pages = self._cache.leave(request, *self._rows.leave(request), request.computed)
         if steps_ahead < 0:
             self._pool.release(pages)
         else:
             self._in_flight[steps_ahead].releases.append(pages)
-        if self._prefilling is request:
-            self._prefilling = None
+        self._prefills.left(request)
 
     def _finish(self, request: Request, reason: Literal["stop", "length"]) -> None:
         self.abort(request.id)
@@ -431,13 +346,12 @@ class Scheduler:
 
     def _fail(self, request: Request) -> None:
         """Ends a request on NaN. Any position may be the cause, so its prefix leaves the cache."""
-        self._pool.withdraw(request.keys)
-        self._snapshots.withdraw(request)
         if request.row >= 0:
             del self._requests[request.id]
             self._free_row(request)
             failure = Finished(request.id, "error", request.preemptions, _NOT_FINITE_MESSAGE)
             self._outputs.finished.append(failure)
+        self._cache.withdraw(request)
 
     def _commit_prefills(self, plan: Plan, result: StepResult) -> None:
         # A request without a row has ended, or was suspended and goes on as another object.
@@ -452,6 +366,9 @@ class Scheduler:
             sample, first = sample + chunk.samples, first + count
             if request.row < 0:
                 continue
+            if chunk.samples:
+                table = self._rows.table[request.row, : len(request.keys)]
+                self._cache.confirm(request, table, self.committed_steps)
             if count:
                 request.unscored += count
                 logprobs, scores = result.logprobs[reads].tobytes(), _scores(request, result, reads)
@@ -508,12 +425,6 @@ class Scheduler:
                 self._fail(request)
             else:
                 self._finish(request, reason)
-
-
-def _chunk_end(request: Request, start: int, budget: int) -> int:
-    """The position at which a chunk ends. Inside the prompt, that is a page boundary."""
-    end = min(start + budget, len(request.tokens))
-    return end if end >= request.prompt_length else end // PAGE_TOKENS * PAGE_TOKENS
 
 
 def _scores(request: Request, result: StepResult, reads: int | slice) -> bytes:

@@ -28,6 +28,7 @@ class Submit(msgspec.Struct, tag=True):
     prompt: bytes  # int32 token ids
     sampling: Sampling
     bootstrap: Bootstrap | None = None
+    call: int | None = None  # the same for all the sequences of one call
     # On the socket only: the fields of `sampling` that are left out because they equal those of the
     # `Submit` before. An empty prompt likewise stands for that one's.
     repeats: tuple[str, ...] = ()
@@ -126,6 +127,20 @@ class Finished(msgspec.Struct, array_like=True):
     bad_grammar: bool = False  # the error is the request's own
 
 
+class CacheStats(msgspec.Struct, array_like=True):
+    """The prefix cache's totals since the start, in tokens. A snapshot counts by its pages."""
+
+    device_hits: int = 0
+    host_hits: int = 0
+    disk_hits: int = 0
+    recomputed: int = 0  # computed again, because they were evicted or their request preempted
+    device_evicted: int = 0  # evicted from a tier without a copy in the one above or below it
+    host_evicted: int = 0
+    disk_evicted: int = 0
+    host_used: int = 0  # these two are the present contents
+    disk_used: int = 0
+
+
 class Load(msgspec.Struct, array_like=True):
     """How busy the core is, for the metrics, `/v1/loads` and admission."""
 
@@ -139,6 +154,7 @@ class Load(msgspec.Struct, array_like=True):
     busy_seconds: float = 0.0  # the device's total time on steps
     active_seconds: float = 0.0  # the total time with work queued or running, up to the same step
     queued_tokens: int = 0
+    cache: CacheStats = msgspec.field(default_factory=CacheStats)
     dp_ranks: "list[Load]" = []  # set if there are several; the fields above are then their sums
 
 

@@ -33,6 +33,7 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True):
     grammar: str = ""
     # Seeds the hashes of the prompt's pages, so only requests with equal salts share a prefix.
     cache_salt: bytes = b""
+    priority: int = 0  # a higher one goes first; it changes when tokens come, and never which
 
     logprobs: bool = False  # report the logprob of each generated token
     prompt_logprobs_from: int | None = None  # first prompt position to score; at least 1

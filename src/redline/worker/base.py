@@ -10,6 +10,7 @@ from redline.parallel.transfer import KvTransfer
 from redline.spec.phases import Phases
 from redline.spec.step import Ints, Step, StepResult
 from redline.worker.config import WorkerConfig
+from redline.worker.copier import PageCopier
 from redline.worker.state import DeviceState
 
 
@@ -21,6 +22,7 @@ class Worker(ABC):
 
     graph_bytes = 0
     graph_buckets: tuple[int, ...] = ()  # the batch sizes that decode as CUDA graphs
+    copier: PageCopier | None = None  # `start_worker` sets it if there is a host cache
 
     def __init__(self, config: WorkerConfig, model: Decoder, phases: Phases) -> None:
         self._model, self._state = model, DeviceState(config, model)
@@ -31,6 +33,10 @@ class Worker(ABC):
             self.kv_transfer = KvTransfer(self._state.page_pools, loopback=loopback)
         phases.end("cache")
         self.phases = phases.seconds
+
+    @property
+    def page_pools(self) -> list[torch.Tensor]:
+        return self._state.page_pools
 
     @abstractmethod
     def submit(self, step: Step) -> None:
@@ -63,6 +69,8 @@ class Worker(ABC):
             torch.cuda.synchronize(device)
         if self.kv_transfer:
             self.kv_transfer.close()
+        if self.copier:
+            self.copier.close()
         vars(self).clear()
         if device.type == "cuda":
             gc.collect()

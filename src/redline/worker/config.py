@@ -4,8 +4,30 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from redline.spec.parallel import RankInfo
+from redline.spec.parallel import Part, RankInfo
 from redline.spec.shape import ModelShape
+
+
+@dataclass(frozen=True, kw_only=True)
+class DiskConfig:
+    folder: str
+    identity: str  # a hash of all that fixes a page's bits
+    part: str  # the subfolder for this rank's share of each page
+    parts: int  # how many such subfolders this machine has
+    sharers: int  # how many ranks write to this one
+    limit: int  # bytes, for the whole folder
+    removes_obsolete: bool  # this rank deletes other models' and builds' pages to keep to it
+
+
+@dataclass(frozen=True)
+class TierConfig:
+    """A rank's cache below its device."""
+
+    host_pages: int
+    disk_pages: int
+    sharer: Part  # its place among the ranks that hold the same pages
+    shared_file: int | None  # the descriptor of their host memory, if there are several
+    disk: DiskConfig | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,4 +50,5 @@ class WorkerConfig:
     state_pages: int = 0  # for each request
     # Set if KV pages travel to or from other servers, which are on this machine or beyond it.
     transfers: Literal["loopback", "network"] | None = None
+    tiers: TierConfig | None = None
     rank: RankInfo = field(default_factory=RankInfo)

@@ -1,6 +1,7 @@
 """Opens a device, loads a rank's share of the model on it, and returns the worker."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
@@ -12,9 +13,24 @@ from redline.spec.errors import SettingError
 from redline.spec.phases import Phases
 from redline.worker.base import Worker
 from redline.worker.config import WorkerConfig
+from redline.worker.copier import PageCopier
+from redline.worker.disk_cache import DiskCache
 
 
 def start_worker(config: WorkerConfig, ranks: Ranks | None = None) -> Worker:
+    tiers = config.tiers
+    disk = DiskCache(tiers.disk) if tiers and tiers.disk else None
+    with ThreadPoolExecutor(1, "redline-scan") as scanner:
+        stored = scanner.submit(disk.scan) if disk else None  # while the model loads
+        worker = _load_worker(config, ranks)
+    if tiers:
+        worker.copier = PageCopier(
+            worker.page_pools, tiers, disk, stored.result() if stored else []
+        )
+    return worker
+
+
+def _load_worker(config: WorkerConfig, ranks: Ranks | None) -> Worker:
     phases = Phases()
     try:
         kernels, make_worker = _open_device(torch.device(config.device))

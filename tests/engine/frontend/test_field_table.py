@@ -134,7 +134,7 @@ def test_harmless_fields_change_nothing_that_the_core_sees(server):
 @pytest.mark.parametrize(
     ("route", "body", "complaint"),
     [
-        (CHAT, {"priority": 1}, "priority: an order other than"),
+        (CHAT, {"priority": "high"}, "priority: must be an integer"),
         (NATIVE, {"temperature": 0.5}, "temperature: belongs in sampling_params"),
         (NATIVE, {"temperature": 0}, "temperature: belongs in sampling_params"),
         (NATIVE, {"sampling_params": {"temprature": 0}}, "temprature: is not a known"),

@@ -1,6 +1,6 @@
 """The core's state for one DP rank: a group of workers that share one KV cache."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import numpy as np
@@ -8,13 +8,26 @@ import numpy as np
 from redline.engine.core.step_log import StepLog
 from redline.engine.core.structured_output import GrammarMasks, Vocabulary
 from redline.engine.launch import Launch
+from redline.scheduler.config import SchedulerConfig
 from redline.scheduler.plan import Plan
-from redline.scheduler.scheduler import Scheduler, SchedulerConfig
+from redline.scheduler.scheduler import Scheduler
+from redline.spec.copies import TierContents
+from redline.spec.cost.floor import attention_parity
+from redline.spec.cost.memory import stored_page_bytes
 from redline.spec.errors import RequestError
 from redline.spec.messages import Finished, Load, StepOutputs, Submit
 from redline.spec.parallel import RankInfo, layout_of
 from redline.spec.settings.capacity import state_pages
+from redline.spec.sharding import stage_shares
 from redline.spec.step import PAGE_TOKENS, StepResult
+
+# The most bytes of one rank in a copy to the host or the disk. Its pages are held until it ends.
+_COPY_BYTES = 128 << 20
+# A running stream should not pause for much longer while prompts are computed.
+_STREAM_PAUSE_SECONDS = 0.16
+# In choosing a DP rank, each of its requests counts as this many prompt tokens to compute, plus
+# this share of the tokens that it holds.
+_REQUEST_TOKENS, _HELD_SHARE = 256, 8
 
 
 class DpRank:
@@ -28,11 +41,13 @@ class DpRank:
         self,
         launch: Launch,
         first: RankInfo,
+        tiers: TierContents,
         vocabulary: Vocabulary,
         report: Callable[["DpRank", StepOutputs], None],
     ) -> None:
         self.number, self.replica = first.dp_rank, first.replica
-        self.scheduler = Scheduler(_scheduler_config(launch))
+        self.scheduler = Scheduler(_scheduler_config(launch, tiers))
+        self.has_tiers = bool(tiers.host_pages)
         self.grammar_masks = GrammarMasks(vocabulary, self.scheduler, self._admit, self.fail)
         self.step_log = StepLog(launch.settings, first.label)
         self.arriving = 0  # requests whose prompts are on their way from a prefill server
@@ -79,17 +94,40 @@ class DpRank:
     def _admit(self, submit: Submit) -> None:
         try:
             prompt = np.frombuffer(submit.prompt, np.int32)
-            self.scheduler.submit(submit.request, prompt, submit.sampling)
+            self.scheduler.submit(submit.request, prompt, submit.sampling, submit.call)
         except RequestError as error:
             self.fail(submit.request, str(error), bad_grammar=False)
 
 
-def _scheduler_config(launch: Launch) -> SchedulerConfig:
+def choose_dp_rank(dp_ranks: Sequence[DpRank], submit: Submit) -> DpRank:
+    """A conversation's next turn goes where its prefix is, in any tier, however busy that rank is.
+
+    Any other request goes to the rank with the least work, less the prefix that it has cached.
+    """
+    if len(dp_ranks) == 1:
+        return dp_ranks[0]
+    prompt = np.frombuffer(submit.prompt, np.int32)
+    keys = dp_ranks[0].scheduler.prefixes.keys_of(prompt, submit.sampling.cache_salt)
+
+    def cost(dp_rank: DpRank) -> tuple[int, int, int]:
+        scheduler, load = dp_rank.scheduler, dp_rank.load()
+        cached = scheduler.prefixes.cached_tokens(keys)
+        continued = scheduler.prefixes.continued_tokens(keys, len(prompt))
+        work = scheduler.pending_tokens + _REQUEST_TOKENS * (load.running + load.queued)
+        work += load.used_tokens // _HELD_SHARE
+        return -continued * (2 * cached > continued), work - cached, scheduler.prefixes.cached_pages
+
+    return min(dp_ranks, key=cost)
+
+
+def _scheduler_config(launch: Launch, tiers: TierContents) -> SchedulerConfig:
     settings = launch.settings
     # Only the CPU's kernels give a token the same bits in decode as in prefill.
     reuse: Literal["everything", "prompts"] = (
         "everything" if settings.device == "cpu" and not settings.oea_baseline else "prompts"
     )
+    share = stage_shares(launch.shape, layout_of(settings))[0]
+    threshold = settings.priority_scheduling_preemption_threshold
     return SchedulerConfig(
         rows=settings.max_running_requests,
         pages=settings.max_total_tokens // PAGE_TOKENS,
@@ -101,4 +139,10 @@ def _scheduler_config(launch: Launch) -> SchedulerConfig:
         page_group=launch.shape.cache_layout(settings.kv_cache_dtype).page_group,
         drafts=launch.shape.drafts,
         stages=settings.pp_size,
+        tiers=tiers,
+        copy_pages=max(_COPY_BYTES // stored_page_bytes(share, settings.kv_cache_dtype), 1),
+        policy=settings.schedule_policy,
+        preemption_threshold=threshold if settings.enable_priority_scheduling else None,
+        step_seconds=_STREAM_PAUSE_SECONDS / settings.pp_size,
+        attention_parity=attention_parity(launch.shape),
     )

@@ -1,5 +1,6 @@
 """The engine core's loop: it reads messages, sends steps to the workers, and reports outputs."""
 
+import dataclasses
 import socket
 import time
 from collections.abc import Callable
@@ -7,17 +8,18 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from typing import TYPE_CHECKING
 
-import numpy as np
+from msgspec.structs import astuple
 
 from redline.engine.core.disagg.decode import DecodeReceiver
 from redline.engine.core.disagg.messages import bootstrap_handshake
 from redline.engine.core.disagg.prefill import PrefillSender
-from redline.engine.core.dp_rank import DpRank
+from redline.engine.core.dp_rank import DpRank, choose_dp_rank
 from redline.engine.core.replica import Replica
 from redline.engine.core.structured_output import Vocabulary, load_vocabulary
 from redline.engine.errors import as_failure
 from redline.engine.executor.base import Executor
 from redline.engine.executor.multiproc import MultiprocExecutor
+from redline.engine.executor.tier_config import tier_configs
 from redline.engine.executor.uniproc import UniProcExecutor
 from redline.engine.executor.worker_config import worker_config
 from redline.engine.ipc.link import Link, LinkClosed, exchange
@@ -25,8 +27,10 @@ from redline.engine.ipc.listener import Listener, listen
 from redline.engine.ipc.repeats import Repeats
 from redline.engine.launch import Launch
 from redline.engine.probe import probe_hardware
+from redline.spec.errors import RedlineError
 from redline.spec.messages import (
     Abort,
+    CacheStats,
     Flush,
     Flushed,
     Load,
@@ -47,9 +51,8 @@ if TYPE_CHECKING:
 
 MakeWorker = Callable[[WorkerConfig], "Worker"]
 
-# In choosing a DP rank, each request that it already has counts as this many prompt tokens.
-_REQUEST_TOKENS = 256
-_HEARTBEAT_MS = 250  # while requests wait for a grammar thread, or for the other half of a pair
+_HEARTBEAT_MS = 250  # while requests wait for a grammar thread, a copy or the other half of a pair
+LAST_WRITES_SECONDS = 5.0
 
 
 def load_worker(config: WorkerConfig) -> "Worker":
@@ -87,14 +90,20 @@ def _serve(launch: Launch, link: Link, make_worker: MakeWorker) -> None:
             stack.callback(listener.close)
         reader = stack.enter_context(ThreadPoolExecutor(1, "redline-vocabulary"))
         vocabulary = reader.submit(load_vocabulary, launch)  # while the model loads
-        executor: Executor = (
-            MultiprocExecutor(launch, link)
-            if layout_of(settings).gpus > 1
-            else UniProcExecutor(make_worker(worker_config(launch)), settings, link)
-        )
+        executor: Executor
+        if layout_of(settings).gpus > 1:
+            executor = MultiprocExecutor(launch, link)
+        else:
+            with tier_configs(launch) as tiers:
+                config = dataclasses.replace(worker_config(launch), tiers=tiers[0])
+            executor = UniProcExecutor(make_worker(config), settings, link)
         stack.callback(executor.close)
         with closing(EngineCore(launch, link, executor, listener, vocabulary.result())) as core:
-            core.run()
+            try:
+                core.run()
+            except LinkClosed:
+                core.finish_writes()
+                raise
 
 
 class EngineCore:
@@ -115,7 +124,11 @@ class EngineCore:
         self._settings, self._link, self._executor = launch.settings, link, executor
         ranks = ranks_of(layout_of(launch.settings))
         firsts = [rank for rank in ranks if not rank.stage and not rank.attention.number]
-        self._dp_ranks = [DpRank(launch, rank, vocabulary, self._report) for rank in firsts]
+        self._dp_ranks = [
+            DpRank(launch, rank, executor.tier_contents(rank.dp_rank), vocabulary, self._report)
+            for rank in firsts
+        ]
+        self._tiered = [dp_rank for dp_rank in self._dp_ranks if dp_rank.has_tiers]
         self._replicas = [
             Replica(launch.settings, [each for each in self._dp_ranks if each.replica == n], own)
             for n, own in enumerate(executor.replica_executors)
@@ -144,8 +157,10 @@ class EngineCore:
         while True:
             idle = [dp_rank for dp_rank in self._dp_ranks if dp_rank.scheduler.idle]
             for dp_rank in idle:
-                if dp_rank.load() != self._loads[dp_rank]:
+                if (load := dp_rank.load()) != self._loads[dp_rank]:
                     self._report(dp_rank, StepOutputs())
+                if not dp_rank.scheduler.is_copying:
+                    dp_rank.step_log.cache(load.cache)
             peers = self._disagg.watched if self._disagg else ()
             exchange([link, *executor.watched, *peers], 0 if link.has_input else timeout_ms)
             link.check()
@@ -163,8 +178,35 @@ class EngineCore:
                     dp_rank.grammar_masks.poll()
                     self._heartbeat()
                     timeout_ms = 1  # grammar threads cannot wake poll(), so check every millisecond
+            self._collect_copies()
             if [replica for replica in self._replicas if replica.advance()]:
                 timeout_ms = 0
+            if self._start_copies():
+                timeout_ms = _least(timeout_ms, 1)  # copy threads cannot wake poll() either
+                if len(idle) < len(self._dp_ranks):
+                    self._heartbeat()
+
+    def finish_writes(self) -> None:
+        """Gives the prompts that are not on disk yet a few seconds to get there."""
+        deadline = time.monotonic() + LAST_WRITES_SECONDS
+        with suppress(RedlineError, LinkClosed):  # the ranks of another node may have gone
+            while self._settings.hicache_storage_backend and time.monotonic() < deadline:
+                self._collect_copies()
+                if not self._start_copies():
+                    break
+                exchange(self._executor.watched, 1)
+                self._executor.poll()
+
+    def _collect_copies(self) -> None:
+        for dp_rank in self._tiered:
+            dp_rank.scheduler.copied(self._executor.copied(dp_rank.number))
+
+    def _start_copies(self) -> bool:
+        """Returns whether any pages are still on their way between tiers."""
+        for dp_rank in self._tiered:
+            for copy in dp_rank.scheduler.copies():
+                self._executor.copy(dp_rank.number, copy)
+        return any(dp_rank.scheduler.is_copying for dp_rank in self._tiered)
 
     def _handle(self, message: ToCore) -> None:
         dp_ranks = self._dp_ranks
@@ -172,9 +214,9 @@ class EngineCore:
             case Submit():
                 message = self._repeats.restore(message)
                 if self._disagg:
-                    self._disagg.submit(self._dp_rank_for(message), message)
+                    self._disagg.submit(choose_dp_rank(dp_ranks, message), message)
                 else:
-                    self._dp_rank_for(message).submit(message)
+                    choose_dp_rank(dp_ranks, message).submit(message)
             case Abort(request=request):
                 for dp_rank in dp_ranks:
                     dp_rank.abort(request)
@@ -190,20 +232,6 @@ class EngineCore:
                 self._report(dp_ranks[0], StepOutputs())
             case StartProfile() | StopProfile():
                 self._link.send(Profiled(self._executor.profile(message)))
-
-    def _dp_rank_for(self, submit: Submit) -> DpRank:
-        """Picks the DP rank with the least work queued, less the prefix that it has cached."""
-        if len(self._dp_ranks) == 1:
-            return self._dp_ranks[0]
-        prompt = np.frombuffer(submit.prompt, np.int32)
-        keys = self._dp_ranks[0].scheduler.prefixes.keys_of(prompt, submit.sampling.cache_salt)
-
-        def work(dp_rank: DpRank) -> int:
-            scheduler, load = dp_rank.scheduler, dp_rank.load()
-            waiting = scheduler.pending_tokens + _REQUEST_TOKENS * (load.running + load.queued)
-            return waiting - scheduler.prefixes.cached_tokens(keys)
-
-        return min(self._dp_ranks, key=work)
 
     def _heartbeat(self) -> int | None:
         """Shows the front end that the core is alive, where no step is in flight to show it."""
@@ -231,10 +259,10 @@ def _least(*waits: int | None) -> int | None:
 
 
 def _total(loads: list[Load]) -> Load:
-    names = (name for name in Load.__struct_fields__ if name != "dp_ranks")
-    return Load(
-        **{name: sum(getattr(load, name) for load in loads) for name in names}, dp_ranks=loads
-    )
+    names = (name for name in Load.__struct_fields__ if name not in ("cache", "dp_ranks"))
+    sums = {name: sum(getattr(load, name) for load in loads) for name in names}
+    caches = zip(*(astuple(load.cache) for load in loads), strict=True)
+    return Load(**sums, cache=CacheStats(*map(sum, caches)), dp_ranks=loads)
 
 
 def _free_memory(settings: Settings) -> int:

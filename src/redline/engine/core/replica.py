@@ -42,7 +42,9 @@ class Replica:
             dp_rank.scheduler.should_plan_late for dp_rank in self.dp_ranks
         )
         if len(self._in_flight) < self._depth and not plans_late:
-            plans = [dp_rank.scheduler.plan() for dp_rank in self.dp_ranks]
+            schedulers = [dp_rank.scheduler for dp_rank in self.dp_ranks]
+            streams = len(schedulers) > 1 and any(each.has_streams for each in schedulers)
+            plans = [each.plan(other_streams=streams) for each in schedulers]
             if any(plans):
                 self._submit(plans)
                 return True

@@ -8,11 +8,12 @@ import numpy as np
 from redline.engine.acceptance import Acceptance
 from redline.scheduler.plan import Plan
 from redline.spec.cost.memory import GIB
-from redline.spec.messages import Load
+from redline.spec.messages import CacheStats, Load
 from redline.spec.settings.table import Settings
 from redline.spec.step import StepResult
 
 _log = logging.getLogger(__name__)
+_CACHE_LOG_SECONDS = 10.0  # between two lines while steps run; going idle also logs one
 _TORCH_NAMES = {"float32": "float32", "bf16": "bfloat16", "fp8_e4m3": "float8_e4m3fn"}
 
 
@@ -32,6 +33,7 @@ class StepLog:
         self._generated = 0  # tokens and seconds since the last decode line
         self._seconds = 0.0
         self._acceptance = Acceptance()
+        self._cache, self._cache_logged_at = CacheStats(), -_CACHE_LOG_SECONDS
         self._clock = time.perf_counter()
 
     def started(self, cache_bytes: int, free_bytes: int) -> None:
@@ -49,6 +51,18 @@ class StepLog:
             f"available_{'gpu' if settings.device == 'cuda' else 'cpu'}_mem="
             f"{free_bytes / GIB:.2f} GB"
         )
+
+    def cache(self, stats: CacheStats) -> None:
+        """Logs the totals since the start, in tokens, if they have changed."""
+        if stats != self._cache:
+            self._cache, self._cache_logged_at = stats, time.perf_counter()
+            self._log.info(
+                f"Cache tiers, #device-hit: {stats.device_hits}, #host-hit: {stats.host_hits}, "
+                f"#disk-hit: {stats.disk_hits}, #recomputed: {stats.recomputed}, "
+                f"#device-evicted: {stats.device_evicted}, #host-evicted: {stats.host_evicted}, "
+                f"#disk-evicted: {stats.disk_evicted}, #host-token: {stats.host_used}, "
+                f"#disk-token: {stats.disk_used}"
+            )
 
     def woke(self) -> None:
         self._clock = time.perf_counter()
@@ -77,6 +91,8 @@ class StepLog:
                 f"#new_tokens_gained: {retraction.tokens_gained}, "
                 f"#new_token_ratio: {retraction.old_ratio:.4f} -> {retraction.new_ratio:.4f}"
             )
+        if self._clock - self._cache_logged_at >= _CACHE_LOG_SECONDS:
+            self.cache(load.cache)
         if plan.chunks:
             tokens = len(plan.step.token_ids) - plan.decoded_tokens
             self._log.info(

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from redline.engine.ipc.link import Watched
+from redline.spec.copies import CopyResults, PageCopy, TierContents
 from redline.spec.messages import Ready, StartProfile, StopProfile
 from redline.spec.step import Ints, Step, StepResult
 
@@ -42,6 +43,15 @@ class Executor(Protocol):
 
     def ping(self) -> None:
         """Asks every worker for a sign of life. One that stays silent counts as failed."""
+
+    def tier_contents(self, dp_rank: int) -> TierContents:
+        """What all the workers of this DP rank have in host memory and on disk."""
+
+    def copy(self, dp_rank: int, copy: PageCopy) -> None:
+        """Starts a copy between tiers on each of its workers."""
+
+    def copied(self, dp_rank: int) -> CopyResults:
+        """Its copies that all of them have ended since the last call."""
 
     def addresses(self, dp_rank: int) -> list[bytes]:
         """The NIXL address of each worker in this DP rank, in rank order."""

@@ -4,10 +4,11 @@ from typing import Literal
 
 import msgspec
 
+from redline.spec.copies import CopyResults, PageCopy, TierContents
 from redline.spec.messages import Failed, Profiled, ProfilerBusy, Ready, StartProfile, StopProfile
 from redline.spec.shape import ModelShape
 from redline.spec.step import Ints, Step, StepResult
-from redline.worker.config import WorkerConfig
+from redline.worker.config import TierConfig, WorkerConfig
 
 
 class LocalRankConfig(msgspec.Struct):
@@ -18,6 +19,7 @@ class LocalRankConfig(msgspec.Struct):
     local_ranks: int  # how many ranks this machine has, this one included
     interface: str  # the network interface that reaches the other ranks
     log_level: str
+    tiers: TierConfig | None
 
 
 class Join(msgspec.Struct, tag=True):
@@ -32,7 +34,7 @@ class Join(msgspec.Struct, tag=True):
 
 
 class LoadModel(msgspec.Struct, tag=True):
-    config: WorkerConfig  # its folder and device are replaced by the `LocalRankConfig`'s
+    config: WorkerConfig  # its folder, device and tiers are replaced by the `LocalRankConfig`'s
     backend: Literal["symmetric", "nccl", "gloo"] | None  # None: a probe chooses
     store_host: str
     store_port: int
@@ -94,6 +96,12 @@ class Forget(msgspec.Struct, tag=True):
     address: bytes
 
 
+class Copied(msgspec.Struct, tag=True):
+    """Answers `PageCopy`. A rank with a host cache sends its `TierContents` before `Ready`."""
+
+    results: CopyResults
+
+
 class PeerFailed(msgspec.Struct, tag=True):
     """A rank's last message when a collective has failed, so the cause is likely another rank."""
 
@@ -107,6 +115,7 @@ ToRank = (
     | GetStatus
     | Pull
     | Forget
+    | PageCopy
     | StartProfile
     | StopProfile
     | Failed
@@ -119,6 +128,8 @@ FromRank = (
     | Status
     | NixlAddress
     | Pulled
+    | TierContents
+    | Copied
     | Profiled
     | ProfilerBusy
     | Failed

@@ -20,12 +20,14 @@ from redline.engine.executor.messages import (
     RunStep,
     SampleWithMasks,
 )
+from redline.engine.executor.tier_config import tier_configs
 from redline.engine.executor.worker_config import worker_config
 from redline.engine.executor.worker_handle import WorkerHandle
 from redline.engine.ipc.framing import Decoder, encode
 from redline.engine.ipc.link import Channel, Link, exchange
 from redline.engine.ipc.listener import listen
 from redline.engine.launch import Launch
+from redline.spec.copies import CopyResults, PageCopy, TierContents
 from redline.spec.errors import EngineError, SettingError
 from redline.spec.messages import (
     PROFILER_BUSY_SECONDS,
@@ -139,13 +141,34 @@ class MultiprocExecutor:
         for worker in self.workers:
             worker.request_status()
 
+    def tier_contents(self, dp_rank: int) -> TierContents:
+        """A page is on disk only if every worker has its part. The other parts are deleted."""
+        contents = [worker.tier_contents for worker in self._workers_of(dp_rank)]
+        everywhere = set(contents[0].stored).intersection(*(each.stored for each in contents))
+        return TierContents(
+            min(each.host_pages for each in contents),
+            disk_pages := min(each.disk_pages for each in contents),
+            [key for key in contents[0].stored if key in everywhere],
+            list({key for each in contents for key in each.stored} - everywhere) * bool(disk_pages),
+        )
+
+    def copy(self, dp_rank: int, copy: PageCopy) -> None:
+        encoded = encode(copy)
+        for worker in self._workers_of(dp_rank):
+            worker.channel.send(encoded)
+
+    def copied(self, dp_rank: int) -> CopyResults:
+        workers = self._workers_of(dp_rank)
+        ended = [n for n in workers[0].copied if all(n in worker.copied for worker in workers)]
+        return {n: sorted({i for worker in workers for i in worker.copied.pop(n)}) for n in ended}
+
     def addresses(self, dp_rank: int) -> list[bytes]:
-        return [worker.address for worker in self.workers if worker.info.dp_rank == dp_rank]
+        return [worker.address for worker in self._workers_of(dp_rank)]
 
     def pull(
         self, dp_rank: int, number: int, addresses: list[bytes], sources: Ints, targets: Ints
     ) -> None:
-        workers = self._pulling[number] = [w for w in self.workers if w.info.dp_rank == dp_rank]
+        workers = self._pulling[number] = self._workers_of(dp_rank)
         for worker, address in zip(workers, addresses, strict=True):
             worker.channel.send(Pull(number, address, sources, targets))
 
@@ -190,12 +213,12 @@ class MultiprocExecutor:
                 host = Address.parts(settings.dist_init_addr)[0]
             store = stack.enter_context(listen(host, 0, "--dist-init-addr"))
             store_address, store_port = store.getsockname()[:2]
-            for rank in here:
+            for rank, tiers in stack.enter_context(tier_configs(launch)).items():
                 ours, theirs = socket.socketpair()
                 with theirs:
                     hosts_store = not rank and ranks[0].layout.is_linked
                     given = [theirs.fileno(), *[store.fileno()] * hosts_store]
-                    process = nodes.start_rank(launch, rank, store_address, *given)
+                    process = nodes.start_rank(launch, rank, tiers, store_address, *given)
                 self._add_worker(
                     WorkerHandle(ranks[rank], 0, Channel(ours, Decoder(FromRank)), process)
                 )
@@ -214,6 +237,9 @@ class MultiprocExecutor:
             self._wait(lambda: all(worker.ready for worker in self.workers), seconds)
             if silent := [str(each) for each in self.workers if each.asked_at and not each.ready]:
                 self._stop(Failed(f"{', '.join(silent)} does not answer while it loads the model"))
+
+    def _workers_of(self, dp_rank: int) -> list[WorkerHandle]:
+        return [worker for worker in self.workers if worker.info.dp_rank == dp_rank]
 
     def _add_worker(self, worker: WorkerHandle) -> None:
         self.workers.append(worker)

@@ -14,6 +14,7 @@ import psutil
 from redline import __version__
 from redline.checkpoint.fingerprint import WEIGHTS
 from redline.engine.executor.messages import FromRank, Join, LocalRankConfig
+from redline.engine.executor.tier_config import tier_configs
 from redline.engine.ipc.framing import Decoder, encode
 from redline.engine.ipc.handshake import Handshake, KeyMismatchError
 from redline.engine.ipc.link import Channel, Link, exchange, keep_alive
@@ -27,6 +28,7 @@ from redline.spec.settings.declaration import flag
 from redline.spec.settings.kinds import Address
 from redline.spec.settings.parallel import gpus_here, ranks_here
 from redline.spec.settings.table import Settings
+from redline.worker.config import TierConfig
 
 _log = logging.getLogger(__name__)
 
@@ -34,20 +36,22 @@ _ATTEMPT_SECONDS = 10.0  # to connect to node 0, and again for the handshake
 _RETRY_SECONDS = 0.5
 _MEMORY_SLACK = 0.02  # the share by which a node's cache may exceed what it would have chosen
 # A node starts its ranks from these settings, so they must equal node 0's. For all other settings,
-# node 0's values hold.
+# node 0's values hold, except that each node sizes its own host and disk cache.
 _AGREED = ("tp_size", "pp_size", "dp_size", "ep_size", "enable_dp_attention", "nnodes", "device")
 _AGREED_ON_FILES = ("load_format", "dtype", "dense_format", "kv_cache_dtype")
 
 
 def start_rank(
-    launch: Launch, rank: int, address: str, *descriptors: int
+    launch: Launch, rank: int, tiers: TierConfig | None, address: str, *descriptors: int
 ) -> subprocess.Popen[bytes]:
     """Starts a rank's process. `address` is this machine's on the network between the ranks."""
     settings, here = launch.settings, ranks_here(launch.settings)
     device = f"cuda:{gpus_here(settings)[here.index(rank)]}" if settings.device == "cuda" else "cpu"
     folder = os.fsencode(launch.folder)
-    local = LocalRankConfig(folder, device, len(here), interface_of(address), settings.log_level)
-    return spawn("redline.engine.executor.worker_process", local, *descriptors)
+    interface = interface_of(address)
+    local = LocalRankConfig(folder, device, len(here), interface, settings.log_level, tiers)
+    shared = [tiers.shared_file] if tiers and tiers.shared_file is not None else []
+    return spawn("redline.engine.executor.worker_process", local, *descriptors, inherited=shared)
 
 
 def interface_of(address: str) -> str:
@@ -105,9 +109,10 @@ def serve_node(launch: Launch) -> NoReturn:
     """Runs the ranks of a node other than node 0, and raises when the group stops."""
     settings, ranks = launch.settings, {}
     with ExitStack() as stack:
-        for rank in ranks_here(settings):
+        for rank, tiers in stack.enter_context(tier_configs(launch)).items():
             with _reach_node_zero(settings, _join(launch, rank)) as connection:
-                process = start_rank(launch, rank, connection.getsockname()[0], connection.fileno())
+                address = connection.getsockname()[0]
+                process = start_rank(launch, rank, tiers, address, connection.fileno())
             stack.callback(process.wait)
             stack.callback(process.kill)
             ranks[os.pidfd_open(process.pid)] = RankInfo(layout_of(settings), rank), process

@@ -5,6 +5,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from redline.engine.ipc.link import Channel, Link
+from redline.spec.copies import CopyResults, PageCopy, TierContents
 from redline.spec.messages import Ready, StartProfile, StopProfile
 from redline.spec.settings.table import Settings
 from redline.spec.step import Ints, Step, StepResult
@@ -55,6 +56,16 @@ class UniProcExecutor:
     def poll(self) -> int | None:
         seconds = self._profiler.poll()
         return 1 if self._running else None if seconds is None else int(1000 * seconds)
+
+    def tier_contents(self, dp_rank: int) -> TierContents:
+        copier = self._worker.copier
+        return copier.contents if copier else TierContents()
+
+    def copy(self, dp_rank: int, copy: PageCopy) -> None:
+        self._worker.copier.start(copy)
+
+    def copied(self, dp_rank: int) -> CopyResults:
+        return self._worker.copier.ended()
 
     def addresses(self, dp_rank: int) -> list[bytes]:
         return [self._worker.kv_transfer.address]

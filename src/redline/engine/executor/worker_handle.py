@@ -6,6 +6,7 @@ from collections import deque
 from contextlib import suppress
 
 from redline.engine.executor.messages import (
+    Copied,
     Drafts,
     GetStatus,
     NixlAddress,
@@ -16,6 +17,7 @@ from redline.engine.executor.messages import (
 )
 from redline.engine.ipc.link import Channel
 from redline.engine.ipc.spawn import describe_end
+from redline.spec.copies import CopyResults, TierContents
 from redline.spec.messages import Failed, Profiled, ProfilerBusy, Ready
 from redline.spec.parallel import RankInfo
 from redline.spec.step import Ints, StepResult
@@ -37,6 +39,8 @@ class WorkerHandle:
         self.results: deque[StepResult | None] = deque()
         self.address = b""
         self.pulled: dict[int, str] = {}
+        self.tier_contents = TierContents()
+        self.copied: CopyResults = {}
         self.pending_steps = 0
         self.stepped_at = 0.0  # when it last finished a step, or got one after having none
         self.status: Status | None = None
@@ -70,6 +74,10 @@ class WorkerHandle:
                     self.address = address
                 case Pulled(errors=errors):
                     self.pulled |= errors
+                case TierContents():
+                    self.tier_contents = message
+                case Copied(results=results):
+                    self.copied |= results
                 case Ready():
                     self.ready = message
                 case Profiled():

@@ -23,6 +23,7 @@ import torch
 
 from redline.engine.errors import as_failure
 from redline.engine.executor.messages import (
+    Copied,
     Drafts,
     Forget,
     GetStatus,
@@ -43,6 +44,7 @@ from redline.engine.logs import configure_logging
 from redline.parallel.group import CollectiveStats
 from redline.parallel.probe import choose_transport
 from redline.parallel.ranks import Ranks, join, open_store
+from redline.spec.copies import PageCopy
 from redline.spec.errors import PeerError
 from redline.spec.messages import Failed, Profiled, Ready, StartProfile, StopProfile
 from redline.spec.step import Step
@@ -53,6 +55,7 @@ from redline.worker.start import start_worker
 _log = logging.getLogger("redline.engine.executor.worker_process")
 
 _POLL_SECONDS = 50e-6  # how often a running step or transfer is checked
+_COPY_POLL_SECONDS = 1e-3
 _PR_SET_PDEATHSIG = 1
 
 
@@ -101,13 +104,17 @@ class _WorkerLoop:
         self._running = 0  # steps that were submitted, and need no masks any more
 
     def serve(self) -> NoReturn:
-        kv_transfer = self._worker.kv_transfer
+        kv_transfer, copier = self._worker.kv_transfer, self._worker.copier
         while True:
+            if copier and (results := copier.ended()):
+                self._core.send(Copied(results))
             if kv_transfer and kv_transfer.is_busy and (errors := kv_transfer.ended()):
                 self._core.send(Pulled(errors))
             finished = self._running and self._worker.is_collectable()
             busy = self._running or (kv_transfer and kv_transfer.is_busy)
             idle_seconds = self._profiler.poll()
+            if copier and copier.is_busy:
+                idle_seconds = _COPY_POLL_SECONDS
             seconds = 0 if finished else _POLL_SECONDS if busy else idle_seconds
             match message := self._core.receive(seconds):
                 case RunStep(step=step):
@@ -119,6 +126,8 @@ class _WorkerLoop:
                     kv_transfer.pull(number, address, sources, targets)
                 case Forget(address=address) if kv_transfer:
                     kv_transfer.forget(address)
+                case PageCopy() if copier:
+                    copier.start(message)
                 case StartProfile() | StopProfile():
                     self._core.send(Profiled(self._profiler.handle(message)))
                 case None if finished:
@@ -170,7 +179,7 @@ def _load(
     listener: int | None,
 ) -> _WorkerLoop:
     folder, device = Path(os.fsdecode(local.folder)), torch.device(local.device)
-    config = dataclasses.replace(load.config, folder=folder, device=local.device)
+    config = dataclasses.replace(load.config, folder=folder, device=local.device, tiers=local.tiers)
     for name in "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME":
         if local.local_ranks == config.rank.layout.gpus or name not in os.environ:
             os.environ[name] = local.interface
@@ -191,6 +200,8 @@ def _load(
     gc.freeze()
     if worker.kv_transfer:
         core.send(NixlAddress(worker.kv_transfer.address))
+    if worker.copier:
+        core.send(worker.copier.contents)
     sizes = worker.weight_bytes, worker.cache_bytes, worker.graph_bytes
     core.send(Ready(*sizes, worker.graph_buckets, chosen, reason, worker.phases))
     return _WorkerLoop(core, worker, ranks, device.type == "cuda")

@@ -116,7 +116,9 @@ class CoreClient(asyncio.Protocol):
             self._live[sequence.number] = sequence
             if sequence.prompt is not prompt:  # a prompt's choices share it
                 prompt, packed = sequence.prompt, array("i", sequence.prompt).tobytes()
-            submit = Submit(sequence.number, packed, sequence.sampling, sequence.bootstrap)
+            submit = Submit(
+                sequence.number, packed, sequence.sampling, sequence.bootstrap, sequences[0].number
+            )
             messages.append(encode(self._repeats.omit(submit)))
         self._transport.write(b"".join(messages))
 

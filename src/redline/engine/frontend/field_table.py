@@ -32,7 +32,8 @@ _TEMPLATE = """
     verbosity task"""
 _SERVER_TOOLS = "web_search_options mcp_servers"  # they are left out, and the log says so
 _CHAT_OPTIONS = f"{_SAMPLING} {_GRAMMARS} {_REASONING} {_TEMPLATE} {_SERVER_TOOLS} custom_params"
-_ANY_ROUTE = "stream rid cache_salt extra_key bootstrap_host bootstrap_port bootstrap_room"
+_ANY_ROUTE = """
+    stream rid cache_salt extra_key priority bootstrap_host bootstrap_port bootstrap_room"""
 _OPENAI = f"""
     {_ANY_ROUTE} n echo logprobs prompt_logprobs return_token_ids return_prompt_token_ids
     return_tokens_as_token_ids"""
@@ -91,7 +92,6 @@ _REFUSED = {
         encoder_urls encoder_handoff doc_split_options""",
     "output other than text": 'audio modalities=["text"]',
     "LoRA": "lora_path lora_id",
-    "an order other than that of arrival": "priority",
     "stopping at a regular expression": "stop_regex",
     "stopping at repetition": "repetition_detection",
     "filling in before a suffix": "suffix",

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import hashlib
 import logging
 import random
@@ -71,6 +72,11 @@ class Params:
         return dataclasses.replace(self, needed=min(self.needed, 1), needed_by=None)
 
 
+@functools.cache
+def _warn_of_priority() -> None:
+    logger.warning("A request's priority has no effect without --enable-priority-scheduling.")
+
+
 class InputProcessor:
     """Turns the fields of a request into checked token ids and sampling parameters.
 
@@ -124,6 +130,10 @@ class InputProcessor:
         self.max_length: int = min(settings.context_length, settings.max_total_tokens)
         is_cut = self.max_length < settings.context_length
         self._why_limited = ", which is all that the KV cache holds" if is_cut else ""
+        self._priority = 0
+        self._priority_sign = settings.enable_priority_scheduling * (
+            -1 if settings.schedule_low_priority_values_first else 1
+        )
         self._seeds = random.Random(settings.random_seed)
         self.defaults = read_defaults(launch, self.traits, lambda own: self._params(own, own, None))
         logger.info("%s", self.defaults.line())
@@ -135,6 +145,9 @@ class InputProcessor:
         """
         own = copy.copy(self)
         own.api_key = api_key
+        own._priority = self._priority_sign * given.integer("priority", 0, -_MAX_INT, _MAX_INT)
+        if given.get("priority") and not self._priority_sign:
+            _warn_of_priority()
         own._scope = caller_scope(given, api_key) if self._keeps_prompts else None
         return own
 
@@ -228,6 +241,7 @@ class InputProcessor:
             logit_bias=self._logit_bias(given),
             seed=given.integer(seed, 0, -(2**63), 2**64 - 1) % 2**64,
             stop_ids=self._stop_ids(given),
+            priority=self._priority,
         )
         rules = TextRules(
             stops=self._stops(given),

@@ -10,15 +10,20 @@ from contextlib import suppress
 import msgspec
 
 
-def spawn(module: str, given: object, *descriptors: int) -> subprocess.Popen[bytes]:
-    """Starts `module` with `given` as MessagePack on its input, and descriptors as arguments."""
-    child = start_module(module, *descriptors)
+def spawn(
+    module: str, given: object, *descriptors: int, inherited: Sequence[int] = ()
+) -> subprocess.Popen[bytes]:
+    """Starts `module` with `given` as MessagePack on its input, and descriptors as arguments.
+
+    It also keeps the descriptors in `inherited` open, under their numbers here.
+    """
+    child = start_module(module, *descriptors, inherited=inherited)
     hand_over(child, given)
     return child
 
 
 def start_module(
-    module: str, *descriptors: int, flags: Sequence[str] = ()
+    module: str, *descriptors: int, flags: Sequence[str] = (), inherited: Sequence[int] = ()
 ) -> subprocess.Popen[bytes]:
     """Starts a child that then waits for `hand_over`. Its arguments: descriptors, then flags."""
     # The child inherits the mask, even while Python is starting. So a signal to the whole group,
@@ -29,7 +34,7 @@ def start_module(
             [sys.executable, "-P", "-m", module, *map(str, descriptors), *flags],
             stdin=subprocess.PIPE,
             stdout=2,  # standard output is the parent's alone
-            pass_fds=descriptors,
+            pass_fds=[*descriptors, *inherited],
             env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
         )
     finally:

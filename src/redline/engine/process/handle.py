@@ -44,7 +44,9 @@ class CoreHandle:
 def launch_prestarted(prestarted: PrestartedCore, launch: Launch) -> CoreHandle:
     """Returns without waiting for the model to load."""
     folder = os.fsencode(launch.folder)
-    prestarted.launch((folder, launch.shape, launch.settings, launch.fingerprint))
+    prestarted.launch(
+        (folder, launch.shape, launch.settings, launch.fingerprint, launch.cache_identity)
+    )
     return CoreHandle(prestarted.socket, prestarted.process)
 
 

@@ -58,6 +58,16 @@ def step_costs(
     return _costs(shape, load, touched, layers, parts, in_draft=False)
 
 
+def attention_parity(shape: ModelShape) -> float:
+    """The context length at which a prompt's token takes twice the FLOPs that its first does."""
+    tokens, context = 1024, 1 << 17
+    short, long = (
+        sum(cost.flops for cost in step_costs(shape, 1, tokens, each).values())
+        for each in (tokens, tokens + context)
+    )
+    return context * short / max(long - short, 1)
+
+
 def draft_costs(
     shape: ModelShape, requests: int, context: int, touched: float | None = None
 ) -> dict[str, Cost]:

@@ -10,6 +10,8 @@ from redline.spec.step import PAGE_TOKENS
 from redline.spec.weight_formats import FORMATS, WEIGHT_BYTES
 
 GIB = 2**30
+# Copies to and from the host cache each pass through a buffer of this size on the device.
+STAGING_BYTES = 32 << 20
 
 _TENSOR_BYTES = {"projection": 4, "ids": 8}  # as stored, by role; the others are taken as bf16
 _RUNTIME_BYTES = {"cuda": 3 * GIB // 4, "cpu": GIB // 2}  # on a GPU, the CUDA context and code

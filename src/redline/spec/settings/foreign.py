@@ -72,7 +72,7 @@ _IGNORED = {
     "peer-to-peer access is always checked before it is used": "enable_p2p_check",
     "experts and MLPs are divided evenly among the ranks, and never rebalanced": """
         moe_dense_tp_size= enable_eplb ep_num_redundant_experts=0""",
-    "a request goes to the DP rank with the least work, counting its cached prefix": """
+    "a turn goes to the DP rank that has its prefix, and others to the least busy": """
         load_balance_method=""",
     "the ranks of one machine find each other on a free port": "nccl_port=",
     "the scheduler reserves more for running requests by itself whenever the KV cache fills": """

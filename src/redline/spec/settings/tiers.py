@@ -20,6 +20,7 @@ _DEFAULT_SHARE, _LARGEST_SHARE = 0.5, 0.9  # of the host's available memory
 _CPU_RATIO = 2.0
 _DISK_GB = 100.0
 _DISK_FOLDER = "~/.cache/redline/kv"
+_SUM_BYTES, _BLOCK_BYTES = 32, 4096
 _MOST_PAGES = 1 << 22  # in a tier; the scheduler's index takes about 300 bytes for each
 
 
@@ -33,13 +34,14 @@ class TierSizes(NamedTuple):
 
 def tier_sizes(settings: Any, shape: ModelShape) -> TierSizes:
     """Takes Settings, or PendingSettings whose sizes are settled."""
-    values = settings if isinstance(settings, PendingSettings) else vars(settings)
-    sharers, cost = _sharers(values, shape), _page_cost(values, shape)
-    disk = values["hicache_storage_size"] / len(ranks_here(values))
-    host_pages, disk_pages = (
-        min(int(size * GB / cost + 1e-6), _MOST_PAGES) for size in (values["hicache_size"], disk)
-    )
-    return TierSizes(host_pages, disk_pages, sharers)
+    values = _values(settings)
+    sharers, cost = _sharers(settings, shape), _page_cost(settings, shape)
+    # A file has a checksum, and takes whole blocks.
+    file_bytes = -(-(cost * sharers + _SUM_BYTES) // _BLOCK_BYTES) * _BLOCK_BYTES
+    files = len(ranks_here(settings)) // sharers  # for each page
+    host_pages = int(values["hicache_size"] * GB / cost + 1e-6)
+    disk_pages = int(values["hicache_storage_size"] * GB / files / file_bytes)
+    return TierSizes(min(host_pages, _MOST_PAGES), min(disk_pages, _MOST_PAGES), sharers)
 
 
 def settle_tiers(
@@ -70,7 +72,9 @@ def settle_tiers(
         )
     ratio = pending["hicache_size"] / device_gb
     if not math.isclose(pending["hicache_ratio"] or -1, ratio, rel_tol=1e-6):
-        pending.fix("hicache_ratio", round(ratio, 3), "follows --hicache-size")
+        pending.fix(
+            "hicache_ratio", round(ratio, 3), f"--hicache-size is {pending['hicache_size']:g}"
+        )
     held = f"host memory holds {sizes.host_pages * PAGE_TOKENS} tokens"
     if sizes.sharers > 1:
         held += f", which {sizes.sharers} ranks share"
@@ -113,18 +117,21 @@ def _settle_host_size(
         pending.limit(name, most, f"the host has {available:.1f} GB available{among}")
 
 
-def _page_cost(values: Any, shape: ModelShape) -> float:
+def _values(settings: Any) -> Any:
+    return settings if isinstance(settings, PendingSettings) else vars(settings)
+
+
+def _page_cost(settings: Any, shape: ModelShape) -> float:
     """The bytes of a rank's budget that one page takes, on the pipeline stage with the largest."""
-    shares = stage_shares(shape, layout_of(values))
-    largest = max(stored_page_bytes(share, values["kv_cache_dtype"]) for share in shares)
-    return largest / _sharers(values, shape)
+    shares, dtype = stage_shares(shape, layout_of(settings)), _values(settings)["kv_cache_dtype"]
+    return max(stored_page_bytes(share, dtype) for share in shares) / _sharers(settings, shape)
 
 
-def _sharers(values: Any, shape: ModelShape) -> int:
+def _sharers(settings: Any, shape: ModelShape) -> int:
     """If sharding leaves the cache as it is, as with MLA's latents, a DP rank's ranks are alike."""
-    layout, dtype = layout_of(values), values["kv_cache_dtype"]
+    layout, dtype = layout_of(settings), _values(settings)["kv_cache_dtype"]
     ranks = layout.attention_ranks
-    if ranks == 1 or len(ranks_here(values)) % ranks:  # ranks on two machines share no memory
+    if ranks == 1 or len(ranks_here(settings)) % ranks:  # ranks on two machines share no memory
         return 1
     unsharded = dataclasses.replace(layout, tp=1, ep=1, dp=1, dp_attention=False)
     pairs = zip(stage_shares(shape, layout), stage_shares(shape, unsharded), strict=True)

@@ -29,7 +29,7 @@ from redline.engine.ipc.handshake import Handshake
 from redline.engine.launch import prepare
 from redline.engine.process.handle import start_core_thread
 from redline.parallel.transfer import KvTransfer
-from redline.scheduler.pages import prefix_keys
+from redline.scheduler.cache.keys import prefix_keys
 from redline.spec.messages import Abort, Bootstrap, Ready
 from tests.api.scripted import PATIENCE
 from tests.engine.front import Front, submit

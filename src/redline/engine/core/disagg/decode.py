@@ -22,7 +22,7 @@ from redline.engine.core.dp_rank import DpRank
 from redline.engine.executor.base import Executor
 from redline.engine.ipc.link import Watched
 from redline.engine.launch import Launch
-from redline.scheduler.cached_prefixes import CachedPrefix
+from redline.scheduler.cache.lending import CachedPrefix
 from redline.spec.cost.memory import pages_for
 from redline.spec.messages import Bootstrap, Submit
 from redline.spec.step import PAGE_TOKENS

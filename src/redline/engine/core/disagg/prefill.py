@@ -25,7 +25,7 @@ from redline.engine.ipc.framing import Decoder
 from redline.engine.ipc.link import Channel, Watched
 from redline.engine.ipc.listener import Listener
 from redline.engine.launch import Launch
-from redline.scheduler.cached_prefixes import CachedPrefix
+from redline.scheduler.cache.lending import CachedPrefix
 from redline.spec.messages import Submit
 
 _log = logging.getLogger(__name__)

@@ -1,0 +1,141 @@
+"""What the cache keeps when it cannot keep everything. The fake worker checks every page's bits."""
+
+import random
+
+import pytest
+
+from tests.scheduler.driver import Driver, random_prompt
+
+STATE = pytest.mark.parametrize("state", [0, 8], ids=["attention only", "hybrid"])
+
+
+class Chats:
+    """Conversations that take turns on one scheduler."""
+
+    def __init__(self, pages=200, **options):
+        self.driver = Driver(pages=pages, context=100 * 64, chunk=4096, depth=1, **options)
+        self.driver.audit = lambda: None
+        self.prompts, self.seeds = {}, iter(range(10**6))
+
+    def ask(self, prompt):
+        request = self.driver.submit(prompt, max_new_tokens=1)
+        self.driver.run()
+        return self.driver.cached[request]
+
+    def turn(self, name, new, dropped=0):
+        """Returns how many tokens were cached, and how many could have been."""
+        earlier = self.prompts.get(name, [])
+        earlier = earlier[: len(earlier) - dropped]
+        self.prompts[name] = earlier + random_prompt(new, next(self.seeds))
+        return self.ask(self.prompts[name]), max(len(earlier) - (not dropped), 0) // 64 * 64
+
+    def hit_rate(self, order, new=8):
+        cached, possible = map(sum, zip(*(self.turn(name, new) for name in order), strict=True))
+        return cached / possible
+
+
+@STATE
+def test_a_busy_conversation_does_not_flush_an_idle_one(state):
+    chats = Chats(state=state)
+    chats.turn("idle", 3190)
+    chats.turn("busy", 1500)
+    assert chats.hit_rate(["busy"] * 40, new=70) >= 1
+    assert chats.turn("idle", 100) == (3136, 3136)
+
+
+@STATE
+def test_a_rotation_that_just_fits_always_hits(state):
+    chats = Chats(state=state, pages=5 * (32 + 2 * state) + 2 * state)
+    for name in range(5):
+        chats.turn(name, 1700)
+    assert chats.hit_rate([*range(5)] * 4, new=70) == 1
+
+
+@STATE
+@pytest.mark.parametrize(
+    ("tiers", "count"),
+    [({}, 12), ({}, 24), ({"host": 200}, 24), ({"host": 100, "disk": 400}, 24)],
+    ids=str,
+)
+def test_a_rotation_larger_than_every_tier_hits_in_proportion(state, tiers, count):
+    chats = Chats(state=state, **tiers)
+    for name in range(count):
+        chats.turn(name, 1500)
+    # The turn that runs takes room too.
+    fitting = tiers.get("disk", 200 + tiers.get("host", 0)) / (24 + state) - 1
+    assert chats.hit_rate([*range(count)] * 4, new=2) > 0.7 * fitting / count
+
+
+@STATE
+def test_new_conversations_replace_those_that_a_rotation_had_kept(state):
+    chats = Chats(state=state)
+    for name in [*range(12)] * 3:
+        chats.turn(name, 2 if name in chats.prompts else 1500)
+    survivors = [*range(8, 12)]  # those that were missing
+    chats.hit_rate(survivors * 3, new=2)
+    assert chats.hit_rate(survivors * 2, new=2) == 1
+
+
+@STATE
+def test_one_long_wait_does_not_mark_a_conversation_as_lost(state):
+    chats = Chats(state=state)
+    for new in 1500, 70:
+        chats.turn("back", new)
+    for name in range(12):
+        chats.turn(name, 1500)
+    assert chats.turn("back", 70)[0] == 0
+    for name in range(12, 14):
+        chats.turn(name, 1500)
+    assert chats.hit_rate(["back"]) == 1
+
+
+@pytest.mark.parametrize("group", [1, 2])
+@pytest.mark.parametrize("seed", range(8))
+def test_a_second_question_reuses_three_quarters_of_its_document(seed, group):
+    rng, chats = random.Random(seed), Chats(state=8, group=group)
+    document = random_prompt(rng.randint(1500, 3500), seed)
+    first = rng.choice([10, 100, 300, len(document) // 2])
+    chats.ask(document + random_prompt(first, 100))
+    assert chats.ask(document + random_prompt(50, 101)) >= 0.75 * len(document)
+    assert chats.ask(document + random_prompt(50, 102)) > len(document) - 64 * group
+
+
+@pytest.mark.parametrize("group", [1, 2])
+def test_an_aborted_prompt_resumes_where_it_stopped(group):
+    driver, prompt = Driver(state=8, group=group, pages=100, chunk=192), random_prompt(3000)
+    request = driver.submit(prompt, max_new_tokens=3)
+    while driver.computed_tokens() < 0.4 * len(prompt):
+        driver.move()
+    driver.abort(request)
+    stopped, again = driver.computed_tokens(), driver.submit(prompt, max_new_tokens=3)
+    driver.check()
+    assert driver.cached[again] == stopped
+
+
+@pytest.mark.parametrize("length", range(1020, 1036, 3))
+def test_a_turn_hits_although_the_template_drops_the_last_prompts_end(length):
+    chats = Chats(state=8)
+    chats.turn("chat", 500)
+    chats.turn("chat", length - 500)
+    cached, possible = chats.turn("chat", 200, dropped=5)
+    assert cached >= possible - 64
+
+
+def test_a_system_prompts_snapshot_outlives_the_turns_that_start_from_it():
+    chats, system = Chats(state=8, pages=120), random_prompt(1000, 999)
+    hits = []
+    for name in range(8):
+        chats.prompts[name] = system
+        hits.append(chats.turn(name, 5)[0])
+        chats.hit_rate([name] * 6, new=70)
+    assert hits[3:] == [960] * 5
+
+
+def test_recomputed_and_evicted_tokens_are_counted():
+    chats = Chats(pages=100)
+    for name in "ab":
+        chats.turn(name, 64 * 60 + 20)
+    assert chats.turn("a", 1)[0] == 39 * 64
+    stats = chats.driver.scheduler.load().cache
+    assert (stats.device_hits, stats.recomputed) == (39 * 64, 21 * 64)
+    assert stats.device_evicted == (21 + 21) * 64
