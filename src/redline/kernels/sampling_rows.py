@@ -70,11 +70,13 @@ def encode_row(sampling: Sampling, prompt_length: int) -> NDArray[np.int32]:
     """A request's parameters as one ROW record, which is ROW_WORDS int32 words."""
     record = np.zeros(1, ROW)
     record["seed_high"], record["seed_low"] = divmod(sampling.seed, 2**32)
-    record["prompt_length"] = prompt_length
     record["masked"] = bool(sampling.grammar)
     for name in ROW.fields or ():
         if name in Sampling.__struct_fields__ and not name.endswith("_ids"):
             record[name] = getattr(sampling, name)
+    # The kernels count generated tokens from `prompt_length` on, also towards the minimum.
+    record["prompt_length"] = prompt_length - sampling.generated_in_prompt
+    record["min_new_tokens"] += sampling.generated_in_prompt
     for name, values in (
         ("probe_ids", sampling.probe_ids),
         ("stop_ids", sampling.stop_ids),

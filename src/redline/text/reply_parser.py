@@ -32,7 +32,6 @@ class ReplyForm:
     """What to expect of a reply."""
 
     thinking: Thinking = "off"
-    budget: int | None = None  # the most tokens of reasoning; `RequestState` enforces it
     separate_reasoning: bool = True  # if false, reasoning stays in the content, with its marks
     syntax: Syntax | None = None  # None if no tool may be called
     tools: Mapping[str, Tool] = field(default_factory=dict)

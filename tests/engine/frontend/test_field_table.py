@@ -142,7 +142,7 @@ def test_harmless_fields_change_nothing_that_the_core_sees(server):
         (CHAT, {"top_k": 1, "sampling_params": {"top_k": 2}}, "sampling_params: has no meaning"),
         (CHAT, {"system": "Be brief."}, "it belongs in /v1/messages"),
         (CHAT, {"input_ids": [1]}, "input_ids: has no meaning here"),
-        (TEXT, {"thinking_token_budget": 0}, "it belongs in /v1/chat/completions"),
+        (TEXT, {"reasoning_effort": 0}, "it belongs in /v1/chat/completions"),
         (MESSAGES, {"n": 2}, "n: has no meaning here"),
         (CHAT, {"prompt_logprobs": 0, "stream": True}, "cannot be streamed"),
         (CHAT, {"structured_outputs": {"regex": "a", "choice": ["b"]}}, "together with regex"),

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from redline.engine.frontend import fields
 from redline.engine.frontend.fields import Fields
+from redline.engine.frontend.reasoning import is_budget_plugin
 from redline.spec.errors import RequestError
 
 Route = Literal[
@@ -23,15 +24,15 @@ _SAMPLING = """
 _GRAMMARS = """
     response_format json_schema regex ebnf structural_tag structured_outputs
     guided_json guided_regex guided_grammar guided_choice"""
-_REASONING = """
+_BUDGETS = "thinking_token_budget thinking_budget max_thinking_tokens custom_params"
+_REASONING = f"""
     thinking reasoning reasoning_effort enable_thinking output_config include_reasoning
-    thinking_token_budget thinking_budget max_thinking_tokens
-    clear_thinking drop_thinking preserve_thinking"""
+    {_BUDGETS} clear_thinking drop_thinking preserve_thinking"""
 _TEMPLATE = """
     chat_template_kwargs add_generation_prompt continue_final_message add_special_tokens documents
     verbosity task"""
 _SERVER_TOOLS = "web_search_options mcp_servers"  # they are left out, and the log says so
-_CHAT_OPTIONS = f"{_SAMPLING} {_GRAMMARS} {_REASONING} {_TEMPLATE} {_SERVER_TOOLS} custom_params"
+_CHAT_OPTIONS = f"{_SAMPLING} {_GRAMMARS} {_REASONING} {_TEMPLATE} {_SERVER_TOOLS}"
 _ANY_ROUTE = """
     stream rid cache_salt extra_key priority bootstrap_host bootstrap_port bootstrap_room"""
 _OPENAI = f"""
@@ -43,7 +44,8 @@ _CHAT = f"""
 
 _WORKS: Mapping[Route, str] = {
     "chat": _CHAT,
-    "completions": f"{_OPENAI} {_SAMPLING} {_GRAMMARS} prompt best_of add_special_tokens",
+    "completions": f"""
+        {_OPENAI} {_SAMPLING} {_GRAMMARS} {_BUDGETS} prompt best_of add_special_tokens""",
     "messages": f"""
         {_ANY_ROUTE} {_CHAT_OPTIONS} messages system tools tool_choice stop_sequences output_format
         context_management""",
@@ -53,8 +55,8 @@ _WORKS: Mapping[Route, str] = {
     "tokenize": f"{_CHAT} prompt best_of return_token_strs",
     "generate": f"""
         {_ANY_ROUTE} text input_ids sampling_params return_logprob logprob_start_len
-        top_logprobs_num token_ids_logprob return_text_in_logprobs""",
-    "sampling_params": f"{_SAMPLING} {_GRAMMARS} n",
+        top_logprobs_num token_ids_logprob return_text_in_logprobs max_thinking_tokens""",
+    "sampling_params": f"{_SAMPLING} {_GRAMMARS} {_BUDGETS} n",
 }
 _WORKS_NESTED = """
     stream_options.include_usage stream_options.continuous_usage_stats
@@ -198,6 +200,8 @@ def check_fields(given: Fields, route: Route) -> None:
     suspects = [name for name in named if name not in WORKS[route] and name not in HARMLESS]
     for name in sorted(suspects, key=str):
         field, value = given.path(ascii(name).strip("'")[:100]), values[name]
+        if name == "custom_logit_processor" and is_budget_plugin(value):
+            continue
         if name in REFUSED:
             feature, neutral = REFUSED[name]
             if fields.is_set(value) and not (type(value) is type(neutral) and value == neutral):

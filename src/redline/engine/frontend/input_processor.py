@@ -30,6 +30,7 @@ from redline.engine.frontend.defaults import (
     read_defaults,
 )
 from redline.engine.frontend.fields import Fields
+from redline.engine.frontend.reasoning import read_budget
 from redline.engine.frontend.request_state import RequestState, TextRules
 from redline.engine.launch import Launch, end_ids, tokenizer_folder
 from redline.spec.cancellation import check_cancelled
@@ -40,6 +41,7 @@ from redline.text.compiling import validate
 from redline.text.grammar import Grammar
 from redline.text.incremental.cache import TokenCache
 from redline.text.lark import Spacing
+from redline.text.reasoning_marks import ReasoningMarks
 from redline.text.reply_parser import ReplyForm
 from redline.text.template_traits import Traits
 from redline.text.tokenizer import Tokenizer
@@ -66,6 +68,12 @@ class Params:
     seeded: bool  # whether `sampling.seed` was given, rather than left to chance
     needed: int  # new tokens that must fit in the context, or the request is refused
     needed_by: str | None  # the field that asked for that many, which the refusal names
+
+    def with_budget(self, budget: int | None) -> "Params":
+        """Returns a copy that ends the reasoning after so many tokens. -1 is no limit."""
+        if budget is None or budget < 0:
+            return self
+        return dataclasses.replace(self, rules=dataclasses.replace(self.rules, budget=budget))
 
     def shrinkable(self) -> "Params":
         """Returns a copy whose token limit shrinks to fit the context, as a default one does."""
@@ -187,13 +195,19 @@ class InputProcessor:
             self._check_length(field, len(ids))
         return fields.token_ids(field, ids, self.vocab, self.max_length)
 
-    def params(self, given: Fields, default_limit: int | None) -> Params:
+    def params(self, given: Fields, default_limit: int | None, budget: int | None = None) -> Params:
         """Reads the sampling parameters and any grammar, on a route other than chat.
 
         `default_limit` is the route's default for max_new_tokens; None is the whole context.
+        `budget` is one for reasoning, which comes before any in `given`.
         """
         params = self._params(given, self.defaults.fill(given, chat=False), default_limit)
         grammar = write_grammar(partial(read_constraint, constraint_fields(given)), self.spacing)
+        params = params.with_budget(read_budget(given) if budget is None else budget)
+        if params.rules.budget is not None:
+            self.need_tokenizer(given.path("thinking_token_budget"))
+            if grammar:  # outside of chat, it holds from the first token on
+                raise RequestError(grammar.field, "can follow a reasoning budget only in chat")
         return self.constrain(params, grammar) if grammar else params
 
     def chat_params(self, given: Fields, form: ReplyForm | None) -> Params:
@@ -278,6 +292,9 @@ class InputProcessor:
         most = min(params.sampling.max_new_tokens, available)
         sampling = replace(params.sampling, max_new_tokens=most, **scoring)
         packed = array("i", prompt)  # a list of ints would take nine times the memory
+        marks = None
+        if self.tokenizer and params.rules.budget is not None and not params.rules.form:
+            marks = ReasoningMarks(self.tokenizer, packed)
         sequences = [
             RequestState(
                 rid,
@@ -286,6 +303,7 @@ class InputProcessor:
                 replace(sampling, seed=_choice_seed(seed, choice)),
                 params.rules,
                 self.tokenizer,
+                marks,
             )
             for choice, rid in enumerate(rids)
         ]

@@ -13,6 +13,7 @@ from redline.engine.frontend.field_table import check_fields
 from redline.engine.frontend.fields import Fields
 from redline.engine.frontend.info import WEIGHT_VERSION
 from redline.engine.frontend.input_processor import InputProcessor, Params, request_id
+from redline.engine.frontend.reasoning import read_budget
 from redline.engine.frontend.request_state import RequestState, finite
 from redline.engine.frontend.scores import ScoreRows
 from redline.spec.errors import RequestError
@@ -59,6 +60,7 @@ class NativeCall:
         self.sequences: list[RequestState] = []
         self._scored_from: list[int] = []
         shared_params = None
+        budget = read_budget(given.only(["max_thinking_tokens", "custom_params"]))
         for member in range(size or 1):
             pick = _Member(given, member, size)
             field, prompt = (f"{name}[{member}]", value[member]) if batched else (name, value)
@@ -68,7 +70,7 @@ class NativeCall:
                 else processor.id_prompt(field, prompt)
             )
             params_field, values = pick("sampling_params", {})
-            params = shared_params or _params(Fields(values, params_field), processor)
+            params = shared_params or _params(Fields(values, params_field), processor, budget)
             shared_params = params if params_field == "sampling_params" else None
             if len(self.sequences) + params.choices > max_sequences:
                 raise RequestError("n", f"a request may hold {max_sequences} sequences in all")
@@ -212,9 +214,9 @@ class _Member:
         return name, default if value is None else value
 
 
-def _params(given: Fields, processor: InputProcessor) -> Params:
+def _params(given: Fields, processor: InputProcessor, budget: int | None) -> Params:
     check_fields(given, "sampling_params")
-    return processor.params(given, _DEFAULT_NEW_TOKENS)
+    return processor.params(given, _DEFAULT_NEW_TOKENS, budget)
 
 
 def _scoring(pick: _Member, prompt_length: int, vocab: int) -> tuple[int, dict[str, Any]]:

@@ -1,5 +1,6 @@
 """Reads whether, how hard and for how long a model is asked to reason, in any client's words."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -11,6 +12,11 @@ from redline.text.template_traits import EFFORTS, Traits
 T = TypeVar("T")
 
 _MAX_BUDGET = 2**31 - 1
+_PICKLE = re.compile(r'\{"callable": ?"((?:[0-9a-f]{2}){1,256})"\}')
+_BUDGET_PLUGIN = re.compile(
+    rb"(?s).{1,16}sglang\.srt\.sampling\.custom_logit_processor.{1,4}"
+    rb"\w+ThinkingBudgetLogitProcessor.{1,6}"
+)
 _OFF = "none"
 _EFFORT_SYNONYMS = {"off": _OFF, "disable": _OFF, "ultra": "max"}
 _THINKING_TYPES = {"enabled": True, "adaptive": True, "disabled": False, "between_tools": False}
@@ -26,7 +32,7 @@ class Reasoning:
 
     enabled: bool | None = None
     effort: Any = None  # one of EFFORTS, or a value that only this template knows
-    budget: int | None = None  # in tokens
+    budget: int | None = None  # in tokens; -1 lifts a default one
     keep_earlier: bool | None = None
 
     def over(self, default: "Reasoning") -> "Reasoning":
@@ -64,13 +70,6 @@ def read_reasoning(given: Fields, traits: Traits) -> Reasoning:
         _effort(given, "reasoning_effort", traits),
         _effort(given.object("output_config"), "effort", traits),
     ]
-    budgets = [
-        _budget(given, given.spelling("thinking_token_budget", "thinking_budget")),
-        _budget(given, "max_thinking_tokens"),
-        _budget(thinking, "budget_tokens"),
-        _budget(reasoning, "max_tokens"),
-        _budget(given.object("custom_params"), "thinking_budget"),
-    ]
 
     def switches() -> Iterator[bool | None]:
         yield _switch(kwargs, kwargs.spelling("enable_thinking", "thinking"))
@@ -91,9 +90,41 @@ def read_reasoning(given: Fields, traits: Traits) -> Reasoning:
     return Reasoning(
         enabled=_first([*switches()]),
         effort=_first([effort for effort in efforts if effort != _OFF]),
-        budget=_first(budgets),
+        budget=read_budget(given),
         keep_earlier=_first(keeps),
     )
+
+
+def read_budget(given: Fields) -> int | None:
+    """The most tokens of reasoning, from a request or its `sampling_params`. -1 is no limit."""
+    places = (
+        (given, "thinking_token_budget"),  # vLLM
+        (given, "thinking_budget"),
+        (given, "max_thinking_tokens"),  # SGLang
+        (_section(given, "thinking"), "budget_tokens"),  # Anthropic
+        (_section(given, "reasoning"), "max_tokens"),
+        (given.object("custom_params"), "thinking_budget"),  # SGLang
+        (given.object("chat_template_kwargs"), "thinking_budget"),
+    )
+    asked = [
+        each.integer(name, 0, -1, _MAX_BUDGET)
+        for each, name in places
+        if each.get(name) is not None
+    ]
+    return asked[0] if asked else None
+
+
+def is_budget_plugin(value: Any) -> bool:
+    """Whether a `custom_logit_processor` is one of SGLang's for a budget, which is built in here.
+
+    The value holds a pickle of the class's name, in hex. It is only matched, and never loaded.
+    """
+    if fields.is_list(value):
+        return all(
+            each is None or (isinstance(each, str) and is_budget_plugin(each)) for each in value
+        )
+    found = isinstance(value, str) and _PICKLE.fullmatch(value)
+    return bool(found and _BUDGET_PLUGIN.fullmatch(bytes.fromhex(found[1])))
 
 
 def hides_reasoning(given: Fields) -> bool:
@@ -119,11 +150,6 @@ def _word(given: Fields, name: str, meanings: dict[str, bool]) -> bool | None:
     if (word := given.string(name)) and word not in meanings:
         raise fields.mismatch(given.path(name), f"one of {', '.join(meanings)}", word)
     return meanings.get(word)
-
-
-def _budget(given: Fields, name: str) -> int | None:
-    budget = given.integer(name, -1, -1, _MAX_BUDGET)
-    return None if budget < 0 else budget
 
 
 def _effort(given: Fields, name: str, traits: Traits) -> Any:

@@ -1,5 +1,6 @@
 """One sequence as the front end sees it: what was asked for, and what has come back."""
 
+import copy
 from array import array
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -17,6 +18,7 @@ from redline.spec.messages import Bootstrap
 from redline.spec.sampling import Sampling
 from redline.text.detokenizer import Detokenizer
 from redline.text.grammar import after_reasoning
+from redline.text.reasoning_marks import ReasoningMarks
 from redline.text.reply_parser import Part, ReplyForm, ReplyParser
 from redline.text.stops import StopFinder
 from redline.text.syntaxes import END_THINK
@@ -35,6 +37,7 @@ class TextRules:
     keep_stop: bool = False  # the stop string or token stays in the text
     skip_special_tokens: bool = True
     form: ReplyForm | None = None  # set if the text is to be parsed for reasoning or tool calls
+    budget: int | None = None  # the most tokens of reasoning
     grammar_field: str = ""  # the request's field that asked for a grammar, for errors to name
     # Writes one that enforces less, if the grammar cannot be compiled. `GrammarChecker` clears it.
     looser_grammar: Callable[[], WrittenGrammar] | None = None
@@ -77,7 +80,9 @@ class RequestState:
         sampling: Sampling,
         rules: TextRules,
         tokenizer: Tokenizer | None,
+        marks: ReasoningMarks | None = None,
     ) -> None:
+        """`marks` has read the prompt, and is needed for a budget where there is no parser."""
         self.rid = rid
         self.index = index  # its position among the sequences of its `Call`
         self.prompt = prompt
@@ -128,6 +133,8 @@ class RequestState:
         # Where each token starts in the text, kept until the parser knows where the reasoning ends.
         self._starts = array("q") if self.parser else None
         self._characters = 0
+        self._budget, self._marks = rules.budget, copy.copy(marks)
+        self._opening_tokens = 0  # that came before the parser saw the reasoning open
         self._unscored_mark: list[int] = []  # the tokens of an added `</think>` that await logprobs
 
     @property
@@ -148,9 +155,13 @@ class RequestState:
         """
         if self.finish:
             return None
-        if self._starts is not None:
-            if continuation := self._enforce_budget(token):
+        if self._budget is not None and self._exceeds_budget(token):
+            self._budget = None
+            if (continuation := self._end_reasoning()) or self.finish:
                 return continuation
+        if self._marks:
+            self._marks.add(token)
+        if self._starts is not None:
             self._starts.append(self._characters)
         self.tokens.append(token)
         sampling = self.sampling
@@ -190,39 +201,54 @@ class RequestState:
             self._release(self._stops.finish())
         self._close(finish)
 
-    def _enforce_budget(self, token: int) -> Continuation | None:
-        """Ends the reasoning if `token` would exceed its budget. Only the tokens decide that."""
-        form, parser, sampling = self.rules.form, self.parser, self.sampling
-        if not form or form.budget is None or len(self.tokens) < form.budget:
-            return None
-        assert parser and self._tokenizer and self._detokenizer
-        if not parser.thinking or parser.saw_end_think or token in sampling.stop_ids:
-            return None
-        mark = self._tokenizer.encode(END_THINK, add_special_tokens=False)
+    def _exceeds_budget(self, token: int) -> bool:
+        """Whether `token` would be one too many in the reasoning. Only the tokens decide that."""
+        assert self._budget is not None
+        spent = self._marks.spent if self._marks else None
+        if (parser := self.parser) and parser.thinking and not parser.saw_end_think:
+            spent = len(self.tokens) - self._opening_tokens
+        else:
+            self._opening_tokens = len(self.tokens) + 1
+        return spent is not None and spent >= self._budget and token not in self.sampling.stop_ids
+
+    def _end_reasoning(self) -> Continuation | None:
+        """Adds `</think>`, if the limit leaves room for an answer. The mark may be a stop."""
+        assert self._tokenizer and self._detokenizer
+        mark, sampling = self._tokenizer.encode(END_THINK, add_special_tokens=False), self.sampling
         generated = len(self.tokens) + len(mark)
         if generated >= sampling.max_new_tokens:
             return None
+        self._show(self._detokenizer.finish())
+        if self.parser:
+            self.pieces.append(END_THINK)
+            self.parser.end_reasoning()
+            self._starts = None
+        elif not self.finish:
+            self._show("".join(map(self._detokenizer.add, mark)))
         prompt = array("i", self.prompt) + array("i", self.tokens + mark)
-        sampling = replace(
-            sampling,
-            max_new_tokens=sampling.max_new_tokens - generated,
-            min_new_tokens=max(sampling.min_new_tokens - generated, 0),
-            grammar=after_reasoning(sampling.grammar),
-            prompt_logprobs_from=len(prompt) - len(mark) if sampling.logprobs else None,
-        )
-        self._release(self._detokenizer.finish())
-        self.pieces.append(END_THINK)
-        parser.end_reasoning()
-        self.resubmitted, self._starts = True, None
         if sampling.logprobs:
             self._unscored_mark = mark
         else:
             self._add_mark(mark)
+        if mark[-1] in sampling.stop_ids or (self.parser and self.parser.done):
+            self.end(Finish("stop", mark[-1]))
+        if self.finish:
+            return None
+        self.resubmitted = True
+        sampling = replace(
+            sampling,
+            max_new_tokens=sampling.max_new_tokens - generated,
+            min_new_tokens=max(sampling.min_new_tokens - generated, 0),
+            generated_in_prompt=generated,
+            grammar=after_reasoning(sampling.grammar),
+            prompt_logprobs_from=len(prompt) - len(mark) if sampling.logprobs else None,
+        )
         return Continuation(prompt.tobytes(), sampling)
 
     def _add_mark(self, tokens: list[int]) -> None:
         self.tokens += tokens
-        self.reasoning_tokens = len(self.tokens)
+        if self.parser:
+            self.reasoning_tokens = len(self.tokens)
 
     def _show(self, piece: str) -> None:
         if self._stops and piece:

@@ -57,6 +57,8 @@ _IGNORED = {
     "the kernels are compiled and fused already": """
         enable_torch_compile torch_compile_max_bs= piecewise_cuda_graph_compiler=
         enable_fused_qk_norm_rope""",
+    "a request's reasoning budget needs no flag, and no other plugin of the sampler is run": """
+        enable_strict_thinking enable_custom_logit_processor""",
     "a shared expert is always computed the same way": "disable_shared_experts_fusion",
     "grammars always go through llguidance": """
         grammar_backend=llguidance disable_outlines_disk_cache""",
@@ -126,7 +128,7 @@ _REFUSED = {
         tokenizer_mode=auto|slow|hf|deepseek_v4""",
     "a prompt that is too long gets a 400, and is never cut": "allow_auto_truncate",
     "a request cannot bring code, or ask for hidden states or routes": """
-        enable_custom_logit_processor enable_return_hidden_states enable_return_routed_experts""",
+        enable_return_hidden_states enable_return_routed_experts""",
     "weights and scales come from the checkpoint; see `redline quantize`": """
         torchao_config= quantization_param_path= modelopt_quant=""",
     "--api-key guards every route alike": "admin_api_key=",
@@ -146,7 +148,8 @@ _REFUSED_VARIABLES = {
         SGLANG_SIMULATE_UNIFORM_EXPERTS=0 SGLANG_SIMULATE_ROUND_ROBIN_EXPERTS=0""",
     "a request's own limit holds; --preferred-sampling-params can give a default one": """
         SGLANG_MAX_NEW_TOKENS_LIMIT=0""",
-    "each request sets its own thinking_token_budget": "SGLANG_MAX_THINK_TOKENS=-1",
+    "--default-chat-template-kwargs can give a default thinking_budget": """
+        SGLANG_MAX_THINK_TOKENS=-1""",
     "a tool is held to its schema if the request marks it strict": "SGLANG_TOOL_STRICT_LEVEL=0",
     "a call to a tool that was not offered is always passed on": "SGLANG_FORWARD_UNKNOWN_TOOLS=1",
     "logprobs are always the model's own, from before the temperature": """

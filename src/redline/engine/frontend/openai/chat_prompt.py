@@ -71,7 +71,6 @@ def read_chat(
     grammar = write_grammar(constrain, processor.spacing, thinking)
     form = ReplyForm(
         thinking=thinking,
-        budget=chat.reasoning.budget,
         separate_reasoning=given.flag("separate_reasoning", True),
         syntax=syntax,
         tools=choice.allowed if choice else {},
@@ -79,6 +78,7 @@ def read_chat(
         calls_lead=content is not None,
     )
     params = processor.chat_params(given, form if syntax or thinking != "off" else None)
+    params = params.with_budget(None if thinking == "off" else chat.reasoning.budget)
     if grammar:
         params = processor.constrain(params, grammar)
     ids = processor.text_prompt("messages", chat.text, add_special_tokens=chat.add_special_tokens)
