@@ -60,6 +60,8 @@ def test_a_template_that_writes_nothing_still_runs_out_of_time(monkeypatch, sour
         "{% macro f(a, b=2) %}{{ a }}{{ b }}{{ kwargs }}{{ caller() if caller }}{% endmacro %}"
         "{% for i in range(2) %}{{ f(loop.index, c=loop.last) }}{{ loop.previtem }}"
         "{% call f(i) %}x{% endcall %}{% endfor %}",
+        "{{ [m] | sort(attribute='role') }} {{ [2, 1] | sort }} {{ [1] | unique | list }}"
+        "{{ ['a', 'A'] | unique | list }} {{ m.role.absent is defined }} {{ range(1, 3) | list }}",
         "{{ m.pop('role') }}",
         "{{ m.__class__.__name__ }}",
         "{{ m.role.__class__.__name__ }}",

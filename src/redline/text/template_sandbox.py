@@ -10,7 +10,7 @@ do thousands of times, which give the same results as Jinja's general ones.
 
 import json
 import time
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Callable, Iterable, Mapping, Sized
 from contextvars import ContextVar
 from datetime import datetime
 from types import BuiltinMethodType
@@ -21,7 +21,7 @@ from jinja2 import meta, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context, LoopContext, Macro
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import ImmutableSandboxedEnvironment, safe_range
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
@@ -107,12 +107,15 @@ def _timed(context: Context, value: Any) -> Any:
 
 @jinja2.pass_context
 def _sized(context: Context, value: Any) -> Any:
-    if isinstance(value, (str, list)):
+    if isinstance(value, (str, list)) and len(value) > MAX_CHARACTERS:
         _check_size(len(value))
     return value
 
 
 def _join(pieces: Iterable[str]) -> str:
+    if isinstance(pieces, list):  # a macro's, which are all there already
+        _check_size(sum(map(len, pieces)))
+        return "".join(pieces)
     kept, size = [], 0
     for piece in pieces:
         if (size := size + len(piece)) > MAX_CHARACTERS:
@@ -175,6 +178,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationBlocks]
         )
         self.filters |= {"tojson": _to_json, "_timed": _timed, "_sized": _sized}
+        self.filters["sort"] = _unless_single(self.filters["sort"], list)
+        self.filters["unique"] = _unless_single(self.filters["unique"], iter)
         self.globals["namespace"] = _Namespace
         self.globals["raise_exception"] = _raise_exception
         self.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
@@ -188,10 +193,14 @@ class _Sandbox(ImmutableSandboxedEnvironment):
                 return values[attribute]
         elif attribute in _PLAIN_ATTRIBUTES.get(kind, ()):
             return getattr(obj, attribute)
+        elif kind is str and not hasattr(obj, attribute):
+            return self.undefined(obj=obj, name=attribute)
         return super().getattr(obj, attribute)
 
     def call(self, context: Context, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if type(callee) not in (Macro, BuiltinMethodType) and callee is not _Namespace:
+        if type(callee) not in (Macro, BuiltinMethodType) and not (
+            callee is _Namespace or callee is safe_range
+        ):
             return super().call(context, callee, *args, **kwargs)
         # The compiler adds these for functions that take the context.
         kwargs.pop("_loop_vars", None)
@@ -205,6 +214,18 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             if isinstance(repeated, Sized) and isinstance(times, int):
                 _check_size(len(repeated) * times)
         return left * right
+
+
+def _unless_single(general: Callable[..., Any], result: Callable[[Any], Any]) -> Callable[..., Any]:
+    """GLM-5.3 sorts each turn's calls and results several times, and there is usually one."""
+
+    @jinja2.pass_environment
+    def shortened(environment: jinja2.Environment, value: Any, *args: Any, **kwargs: Any) -> Any:
+        if type(value) is list and len(value) == 1:
+            return result(value)
+        return general(environment, value, *args, **kwargs)
+
+    return shortened
 
 
 @jinja2.pass_context

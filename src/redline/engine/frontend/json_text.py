@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from redline.spec.errors import RequestError
 from redline.spec.files import decode_text, text_encoding
@@ -53,14 +54,23 @@ def _without_lone_surrogates(data: bytes | bytearray) -> bytes | bytearray:
     return _LONE_SURROGATE.sub(rb"\\ufffd", unambiguous, _MAX_LONE_SURROGATES)
 
 
+def _escaped(text: NDArray[np.uint8]) -> NDArray[np.intp]:
+    """The positions of the bytes that follow a backslash which is not itself escaped."""
+    at = np.flatnonzero(text == ord("\\"))
+    run_starts = np.maximum.accumulate(np.where(np.diff(at, prepend=-2) > 1, at, 0))
+    return at[(at - run_starts) & 1 == 0] + 1
+
+
 def _check_outline(data: bytes | bytearray, field: str) -> None:
     if len(data) <= MAX_ITEMS and data.count(b"[") + data.count(b"{") <= MAX_DEPTH:
         return
     depth = quotes = containers = commas = start = 0
     while start < len(data):
-        piece = data[start : start + _SLICE].replace(b"\\\\", b"").replace(b'\\"', b"")
-        # A backslash that is left at the end escapes the next slice's first byte.
-        start += _SLICE + piece.endswith(b"\\")
+        piece = bytearray(data[start : start + _SLICE])
+        escaped = _escaped(view := np.frombuffer(piece, np.uint8))
+        view[escaped[escaped < len(piece)]] = 0
+        # A backslash at the end escapes the next slice's first byte.
+        start += _SLICE + (len(piece) in escaped[-1:])
         marks = np.frombuffer(piece.translate(None, _UNMARKED), np.uint8)
         quoting = marks == ord('"')
         outside = marks[np.logical_xor.accumulate(quoting) == quotes % 2]
