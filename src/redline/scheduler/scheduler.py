@@ -232,6 +232,9 @@ class Scheduler:
             retraction = self._retract()
             decoded, lengths, growing, drafts = self._decoding_rows()
 
+        if len(growing) and not cache.tiers.make_room(len(growing)):
+            return None  # one page evicted unsaved could cost a whole conversation
+
         plan = Plan(self._planned_steps, decoded, rows.planned[decoded], lengths)
         plan.retraction = retraction
         if len(growing):

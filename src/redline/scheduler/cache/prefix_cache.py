@@ -179,7 +179,7 @@ class PrefixCache:
                 continue
             if len(use.spare) and prefix in use.ends:
                 pages, use.spare = use.spare, no_ints()
-            elif reserved + len(keys) <= self._room_for(worth):
+            elif reserved + len(keys) <= self._room_for(len(keys) + reserved):
                 pages = device.take(len(keys))
             else:
                 continue
@@ -306,10 +306,9 @@ class PrefixCache:
         stats.disk_hits += tiers["disk"] * PAGE_TOKENS
         stats.device_hits += hit.tokens - (tiers["host"] + tiers["disk"]) * PAGE_TOKENS
 
-    def _room_for(self, worth: Worth) -> int:
-        """With a host cache, a guess takes only pages that are saved there already."""
-        is_guess = worth == Worth.GUESS and self.tiers.host.size
-        return self.device.disposable if is_guess else self.device.available
+    def _room_for(self, pages: int) -> int:
+        """A snapshot is not worth the loss of pages that the host could have kept."""
+        return self.device.available if self.tiers.make_room(pages) else 0
 
     def _turn_key(self, request: Request) -> bytes:
         ends = snapshots.turn_ends(request.prompt_length, self.grid)
