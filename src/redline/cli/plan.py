@@ -20,8 +20,10 @@ from redline.lab.plan.wording import plan_sections
 from redline.spec.cost.cards import LINKS
 from redline.spec.errors import SettingError
 from redline.spec.parallel import MAX_GPUS
+from redline.spec.settings.tiers import GB
 
 _MAX_LEVELS = 64
+_MAX_HOST_GB = 10**6
 
 
 def _parser() -> OneLineParser:
@@ -54,7 +56,13 @@ def _parser() -> OneLineParser:
         "--request-tokens",
         type=count_up_to(2**31),
         metavar="N",
-        help="a request's prompt and output, for the floors (default: 1024)",
+        help="a request's prompt and output, for the floors (default: 1024) and the cache's tiers",
+    )
+    add(
+        "--host-memory",
+        type=float,
+        metavar="GB",
+        help="available on the host, which sizes its cache (default: unknown for a named card)",
     )
     add("--accept-length", type=float, metavar="X", help="tokens a step, under speculation")
     add("--json", action="store_true", help="print the result as JSON")
@@ -78,6 +86,10 @@ def main(argv: list[str]) -> int:
     if args.accept_length is not None and not 1 <= args.accept_length < math.inf:
         raise SettingError("--accept-length must be at least 1")
     machine = machine_for(args.gpu, requested)
+    if args.host_memory is not None:
+        if not 0.001 <= args.host_memory <= _MAX_HOST_GB:
+            raise SettingError(f"--host-memory must be from 0.001 to {_MAX_HOST_GB:,} GB")
+        machine = machine._replace(host_bytes=round(args.host_memory * GB))
     if machine.card:
         machine = machine._replace(card=with_named_link(machine.card, args.link))
     elif (args.gpus or 1) > 1:

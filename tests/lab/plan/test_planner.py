@@ -220,3 +220,36 @@ def test_none_of_the_four_commands_imports_torch(configs, saved):
         "assert not {'torch', 'scipy'} & set(sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
+
+
+def test_each_tier_holds_conversations_with_their_state(configs, result):
+    flags = "--hicache-size 64 --hicache-storage-backend file --hicache-storage-size 500"
+    asked = "plan", configs["qwen"], "--gpu", "h200", "--request-tokens", 105_000, *flags.split()
+    plan = result(*asked)
+    each = 105_000 * 12 * 2 * 2 * 256 * 2 + 36 * (64 * 128 * 128 * 4 + 3 * 12288 * 2)
+    held = {"tokens": 105_000, "device": 23, "host": 64e9 // each, "disk": 500e9 // each}
+    assert plan["conversations_held"] == [pytest.approx(held, rel=0.01)]
+    assert plan["tier_tokens"]["host"] == pytest.approx(64e9 / 24576, rel=0.001)
+    # The host's size is for each rank, and the disk's for the whole server.
+    [two] = result(*asked, "--dp", 2)["conversations_held"]
+    assert two == pytest.approx(held | {"device": 46, "host": 46}, rel=0.015)
+
+
+@pytest.mark.parametrize(
+    ("flags", "gigabytes"),
+    [
+        ("", None),
+        ("--hicache-storage-backend file", None),
+        ("--hicache-size 0", 0),
+        ("--disable-radix-cache", 0),
+        ("--host-memory 100", 50),
+        ("--host-memory 100 --hicache-size 400", 90),
+    ],
+)
+def test_the_hosts_tier_is_sized_only_from_what_is_known(
+    configs, result, printed, flags, gigabytes
+):
+    asked = "plan", configs["qwen"], "--gpu", "h200", *flags.split()
+    tokens = gigabytes and pytest.approx(gigabytes * 1e9 / 24576, rel=0.001)
+    assert result(*asked)["tier_tokens"]["host"] == tokens
+    assert ("give --host-memory" in printed(*asked)) == (gigabytes is None)

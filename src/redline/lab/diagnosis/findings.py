@@ -8,7 +8,7 @@ from redline.lab.explain.from_log import explain_start
 from redline.lab.io.tables import counted
 from redline.lab.logs.reader import LogReader
 from redline.lab.logs.start import Start
-from redline.lab.logs.traffic import FULL
+from redline.lab.logs.traffic import FULL, TIERS
 
 _OFTEN = 0.1  # a problem counts once it shows in this share of the decode lines
 _LOW_ACCEPT_LENGTH = 1.3
@@ -128,6 +128,8 @@ def _traffic(start: Start, flags: _Flags) -> Iterator[Finding]:
             f"{counted(traffic.retracted_requests, 'request')} had to be computed again.",
             f"{more_cache}, or lower {flags.running}.",
         )
+    if (again := traffic.tier_totals["recomputed"]) > _OFTEN * traffic.prompt_tokens > 0:
+        yield _recomputation(start, again, more_cache)
     if traffic.full_lines > _OFTEN * lines:
         yield Finding(
             "cache-pressure",
@@ -153,6 +155,25 @@ def _traffic(start: Start, flags: _Flags) -> Iterator[Finding]:
                 f"Only {rate:.0%} of the drafts were accepted, for {length:.2f} tokens a step."
             )
             yield Finding("low-acceptance", message, f"Draft fewer: lower {flags.drafts}.")
+
+
+def _recomputation(start: Start, tokens: int, more_cache: str) -> Finding:
+    """The remedy is more room in the lowest tier, if that is where the tokens were lost."""
+    traffic = start.traffic
+    if not any(traffic.tier_totals[f"{tier}-evicted"] for tier in TIERS):
+        remedy = "Nothing was evicted. Look for prompts that change an earlier turn's text."
+        remedy = f"{more_cache}." if traffic.retractions else remedy
+    elif traffic.peak_disk_tokens:
+        remedy = "Raise --hicache-storage-size or --hicache-size."
+    elif traffic.peak_host_tokens:
+        remedy = "Raise --hicache-size, or add a disk with --hicache-storage-backend file."
+    else:
+        remedy = "Keep evicted pages in host memory: set --hicache-size."
+    message = (
+        f"{tokens:,} tokens were computed again, and the prefill lines show "
+        f"{traffic.prompt_tokens:,} in all."
+    )
+    return Finding("recomputation", message, remedy)
 
 
 def _queueing(start: Start, flags: _Flags, more_cache: str) -> Finding:

@@ -9,7 +9,7 @@ from redline.lab.explain.explanation import ENGINES, finding_lines
 from redline.lab.io.tables import Section, Table, counted, figure
 from redline.lab.logs.reader import LogReader
 from redline.lab.logs.start import Start
-from redline.lab.logs.traffic import median
+from redline.lab.logs.traffic import TIERS, Traffic, median
 
 _FORMAT_VERSION = 1
 _SHOWN_SPANS = 16
@@ -58,6 +58,8 @@ def summarise(log: LogReader, name: str | None = None) -> LogSummary:
         "cache_hit_rate": (
             traffic.cached_tokens / prompts if prompts else last.facts.get("cache_hit_rate")
         ),
+        "cache_tiers": _tiers(traffic),
+        "recomputed_tokens": traffic.tier_totals.get("recomputed"),
         "retractions": traffic.retractions,
         "retracted_requests": traffic.retracted_requests,
         "accept_length": traffic.accept_length,
@@ -94,6 +96,20 @@ def _start(log: LogReader, start: Start) -> dict[str, Any]:
     }
 
 
+def _tiers(traffic: Traffic) -> dict[str, dict[str, int | None]] | None:
+    if not (totals := traffic.tier_totals):
+        return None
+    peaks = None, traffic.peak_host_tokens, traffic.peak_disk_tokens
+    return {
+        tier: {
+            "hit_tokens": totals[f"{tier}-hit"],
+            "evicted_tokens": totals[f"{tier}-evicted"],
+            "peak_tokens": peak,
+        }
+        for tier, peak in zip(TIERS, peaks, strict=True)
+    }
+
+
 def _timeline(log: LogReader, rows: list[dict[str, float]]) -> list[dict[str, Any]]:
     return [
         {**row, "time": log.clock.text(int(row["time"])), "offset": row["time"] - rows[0]["time"]}
@@ -124,6 +140,7 @@ def _traffic_rows(log: dict[str, Any]) -> Iterator[tuple[str, str]]:
     else:
         yield "Lines", f"{lines:,} decode, {log['prefill_lines']:,} prefill"
     if not lines:
+        yield from _tier_rows(log)
         return
     yield "Batch", f"usually {log['usual_running'] or 0:,}, at most {log['peak_running']:,}"
     if log["peak_tokens_per_s"]:
@@ -147,6 +164,7 @@ def _traffic_rows(log: dict[str, Any]) -> Iterator[tuple[str, str]]:
     if log["cache_hit_rate"] is not None:
         cache += f"; {log['cache_hit_rate']:.0%} of prompt tokens were hits"
     yield "Cache", cache
+    yield from _tier_rows(log)
     yield (
         "Retractions",
         f"{log['retractions']:,}, of {counted(log['retracted_requests'], 'request')}",
@@ -154,6 +172,19 @@ def _traffic_rows(log: dict[str, Any]) -> Iterator[tuple[str, str]]:
     if log["accept_length"]:
         rate = "" if log["accept_rate"] is None else f", {log['accept_rate']:.0%} of drafts"
         yield "Acceptance", f"{log['accept_length']:.2f} tokens a step{rate}"
+
+
+def _tier_rows(log: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    if not (tiers := log["cache_tiers"]):
+        return
+    hits = sum(tier["hit_tokens"] for tier in tiers.values())
+    for name, tier in tiers.items():
+        if name == "device" or any(tier.values()):
+            share = f" ({tier['hit_tokens'] / hits:.0%} of all hits)" if hits else ""
+            held = f", at most {tier['peak_tokens']:,} held" if tier["peak_tokens"] else ""
+            hit, evicted = counted(tier["hit_tokens"], "token"), f"{tier['evicted_tokens']:,}"
+            yield f"{name.capitalize()} tier", f"{hit} hit{share}, {evicted} evicted{held}"
+    yield "Recomputed", counted(log["recomputed_tokens"], "token")
 
 
 def _timeline_table(spans: list[dict[str, Any]]) -> list[Table]:

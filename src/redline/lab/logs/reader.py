@@ -11,7 +11,7 @@ from redline.lab.logs.arguments import parse_arguments
 from redline.lab.logs.lines import Lines
 from redline.lab.logs.prefixes import Clock, bare, ranks_of
 from redline.lab.logs.start import Event, Start
-from redline.lab.logs.traffic import Status, Timeline, Traffic
+from redline.lab.logs.traffic import TIER_CONTENTS, TIER_TOTALS, Status, Timeline, Traffic
 
 _KEPT_STARTS = 50
 _MAX_UNRECOGNISED = 2**27  # give up after so many characters without a server's line
@@ -354,6 +354,14 @@ class LogReader:
             self.start.traffic.retractions += 1
             self.start.traffic.retracted_requests += int(match[1])
 
+    def _tiers(self, text: str, match: re.Match[str]) -> None:
+        values, (dp_rank, _) = dict(_FIELD.findall(text, match.end())), ranks_of(text)
+        names = *TIER_TOTALS, *TIER_CONTENTS
+        figures = {name: int(n) for name in names if (n := _number(values, f"#{name}")) is not None}
+        if len(figures) == len(names) and dp_rank < _MAX_NAMES:  # a line may have been cut short
+            self._seen(text, "redline")
+            self.start.add_tiers(dp_rank, figures)
+
     def _default_of_speculation(self, text: str, match: re.Match[str]) -> None:
         self._begin(bool(self.start.arguments))  # SGLang prints this before its arguments
         self.start.facts["speculation_set_running"] = int(match[1])
@@ -405,6 +413,7 @@ _RULES = [
         ("server_args=", r"server_args=(?:ServerArgs\(|\{)", LogReader._server_args),
         ("max_total_num_tokens=", r"max_total_num_tokens=\d", LogReader._limits),
         ("#retracted_reqs", r"#retracted_reqs: (\d{1,9})", LogReader._retraction),
+        ("Cache tiers", r"Cache tiers(?=, #)", LogReader._tiers),
         ("Mean acceptance", rf"Mean acceptance length: {_NUMBER}", LogReader._vllm_acceptance),
         ("is preempted by", r"is preempted by PreemptionMode", LogReader._vllm_preemption),
         ("version ", rf"(?:vLLM API server|█ ) version {_VERSION}", LogReader._vllm_banner),

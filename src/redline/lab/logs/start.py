@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from redline.lab.logs.traffic import Traffic
+from redline.lab.logs.traffic import TIER_CONTENTS, TIER_TOTALS, Traffic
 
 
 class Event(NamedTuple):
@@ -39,6 +39,7 @@ class Start:
         default_factory=dict
     )  # The rank prefix whose lines count, for each kind of line and DP rank.
     traffic: Traffic = field(default_factory=Traffic)
+    tier_lines: dict[int, dict[str, int]] = field(default_factory=dict)  # each DP rank's latest
 
     @property
     def model(self) -> str | None:
@@ -52,6 +53,17 @@ class Start:
     @property
     def has_ended(self) -> bool:
         return bool(self.stopped or self.crash)
+
+    def add_tiers(self, dp_rank: int, figures: dict[str, int]) -> None:
+        """Takes a "Cache tiers" line, whose counts are its DP rank's totals since the start."""
+        before, traffic = self.tier_lines.get(dp_rank, {}), self.traffic
+        self.tier_lines[dp_rank] = figures
+        traffic.tier_totals.update({n: figures[n] - before.get(n, 0) for n in TIER_TOTALS})
+        host, disk = (
+            sum(line[name] for line in self.tier_lines.values()) for name in TIER_CONTENTS
+        )
+        traffic.peak_host_tokens = max(traffic.peak_host_tokens, host)
+        traffic.peak_disk_tokens = max(traffic.peak_disk_tokens, disk)
 
     def number_of(self, *names: str) -> int | None:
         """Returns the first of these limits or arguments that is a positive integer."""

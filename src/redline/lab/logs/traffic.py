@@ -6,6 +6,9 @@ from dataclasses import dataclass, field, fields
 from typing import NamedTuple
 
 FULL = 0.9  # a cache pool counts as full from this share
+TIERS = "device", "host", "disk"
+TIER_TOTALS = (*(f"{tier}-{kind}" for kind in ("hit", "evicted") for tier in TIERS), "recomputed")
+TIER_CONTENTS = "host-token", "disk-token"
 _LARGEST_BATCH = 2**16
 _MAX_SPANS = 240
 
@@ -51,6 +54,10 @@ class Traffic:
     eager_batches: Counter[int] = field(default_factory=Counter)
     queued_batches: Counter[int] = field(default_factory=Counter)
     rates: Counter[float] = field(default_factory=Counter)
+    # The sums of Redline's "Cache tiers" lines, in tokens, by the names in `TIER_TOTALS`.
+    tier_totals: Counter[str] = field(default_factory=Counter)
+    peak_host_tokens: int = 0
+    peak_disk_tokens: int = 0
 
     def add_decode(self, status: Status) -> None:
         batch = min(status.running, _LARGEST_BATCH)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -16,6 +17,7 @@ from redline.spec.settings.capacity import NoRoomError, fullest_rank, held_bytes
 from redline.spec.settings.parallel import gpus_here
 from redline.spec.settings.resolve import resolve
 from redline.spec.settings.table import Settings
+from redline.spec.settings.tiers import tier_sizes
 from redline.spec.settings.validation import validate
 from redline.spec.shape import ModelShape
 from redline.spec.step import PAGE_TOKENS
@@ -27,6 +29,8 @@ _FROM_MEMORY = (
     "context_length",
     "max_running_requests",
     "cuda_graph_max_bs",
+    "hicache_size",
+    "hicache_ratio",
 )
 
 
@@ -76,10 +80,20 @@ class Fit:
 
     def requests_held(self, tokens: int) -> int:
         """The requests of this length that the caches hold, whatever the limit on running ones."""
-        if tokens > self.resolved.context_length:
-            return 0
+        return self.conversations_held(tokens)["device"]
+
+    def conversations_held(self, tokens: int) -> dict[str, int]:
+        """How many contexts of this length each tier holds, each with one copy of its state."""
         each = memory.pages_for(tokens) + self._state_pages
-        return self.fits * self.layout.dp * (self.resolved.max_total_tokens // PAGE_TOKENS // each)
+        caches = self.layout.dp * (self.fits and tokens <= self.resolved.context_length)
+        return {tier: caches * (pages // each) for tier, pages in self.tier_pages.items()}
+
+    @cached_property
+    def tier_pages(self) -> dict[str, int]:
+        """The size of each tier of one DP rank's cache."""
+        sizes = tier_sizes(self.resolved, self.shape)
+        device = self.resolved.max_total_tokens // PAGE_TOKENS
+        return {"device": device, "host": sizes.host_pages, "disk": sizes.disk_pages}
 
     @property
     def _state_pages(self) -> int:
@@ -127,12 +141,19 @@ def fit_layout(
 
 def _hardware(machine: Machine, asked: Mapping[str, Any], layout: ParallelConfig) -> Hardware:
     """The hardware to resolve against. A machine with too few cards gets more of the same."""
-    card, hardware = machine
+    card, hardware = machine.card, machine.local
     last = asked.get("base_gpu_id", 0) + asked.get("gpu_id_step", 1) * (layout.gpus - 1)
     if card is None or (hardware and (layout.gpus == 1 or last < len(hardware.gpus))):
         assert hardware is not None
-        return hardware
-    return Hardware(0, (card.gpu,) * (1 + min(last, 1023)))
+        return replace(hardware, free_memory=machine.host_bytes or hardware.free_memory)
+    gpus = (card.gpu,) * (1 + min(last, 1023))
+    # If the host's memory is unknown, it is taken to be enough for what the flags ask.
+    assumed = 0
+    if asked.get("hicache_size") or asked.get("hicache_ratio"):
+        assumed = _AMPLE_BYTES
+    elif asked.get("hicache_storage_backend"):  # pages reach the disk through the host
+        assumed = card.gpu.free_memory * len(gpus)
+    return Hardware(machine.host_memory or assumed, gpus)
 
 
 def _entry(value: Any, requested: Any, source: str, reason: str) -> dict[str, Any]:

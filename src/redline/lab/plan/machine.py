@@ -33,6 +33,11 @@ _RATES = "bandwidth_gb_s", "bf16_tflops", "fp8_tflops"
 class Machine(NamedTuple):
     card: Card | None  # None if there is only a CPU
     local: Hardware | None = None  # set if the plan is for this very machine
+    host_bytes: int | None = None  # the host's available memory, if the user has given it
+
+    @property
+    def host_memory(self) -> int | None:
+        return self.host_bytes or (self.local.free_memory if self.local else None)
 
     def inputs(self, linked: bool) -> list[dict[str, Any]]:
         """Each figure that the plan rests on, and where it comes from."""
@@ -46,14 +51,16 @@ class Machine(NamedTuple):
             )
             rates = zip(names, card.ceilings or (), card.ceiling_bases, strict=False)
             rows += [
-                (name, rate / scale, unit, basis) for (name, scale, unit), rate, basis in rates
+                (name, rate / scale, unit, origin) for (name, scale, unit), rate, origin in rates
             ]
             if linked:
                 name, rate, latency, rate_basis, latency_basis = card.link
                 rows.append((f"{name} rate", rate / 1e9, "GB/s each way", rate_basis))
                 rows.append((f"{name} latency", round(latency * 1e6, 3), "us", latency_basis))
-        elif self.local:
-            rows.append(("free memory", self.local.free_memory // MIB, "MiB", "measured"))
+        if self.host_memory:
+            basis: Basis = "given" if self.host_bytes else "measured"
+            name = "free host memory" if card else "free memory"
+            rows.append((name, self.host_memory // MIB, "MiB", basis))
         return [dict(zip(("name", "value", "unit", "basis"), row, strict=True)) for row in rows]
 
 

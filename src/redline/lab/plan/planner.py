@@ -18,9 +18,11 @@ from redline.spec.errors import SettingError
 from redline.spec.parallel import ParallelConfig
 from redline.spec.settings.spellings import as_typed, flag_words
 from redline.spec.sharding import layout_problems, layouts_of
+from redline.spec.step import PAGE_TOKENS
 
 _FORMAT_VERSION = 1
 _LENGTHS = 256, 1024, 8192, 32768
+_CONVERSATION_LENGTHS = 32_000, 100_000, 200_000
 _RANKING_CONCURRENCY = 64
 _GPU_COUNTS = 2, 4, 8, 16, 32, 64
 
@@ -83,6 +85,7 @@ def make_plan(question: Question) -> dict[str, Any]:
             for n in sorted(lengths)
             if fit.fits
         ],
+        **_tiers(question, fit),
         "request_tokens": question.tokens(fit),
         "accept_length": question.accept_length,
         "floors": _floors(question, fit),
@@ -131,6 +134,28 @@ def _summary(question: Question, fit: Fit, **changes: Any) -> dict[str, Any]:
         "launch": shlex.join(["redline", "serve", *words, *fit.layout.flags]) if fit.fits else None,
         "launchable": fit.fits and not blocked,
         "obstacles": blocked,
+    }
+
+
+def _tiers(question: Question, fit: Fit) -> dict[str, Any]:
+    """The host's figures are None if its cache would be sized from memory that is not known."""
+    settings, machine, asked = fit.resolved, question.machine, question.requested
+    is_off = settings.disable_radix_cache or asked.get("enable_hierarchical_cache") is False
+    is_sized = asked.keys() & {"hicache_size", "hicache_ratio"}
+    is_shared = machine.card and machine.card.gpu.shares_host_memory
+    unknown = {} if machine.host_memory or is_off or is_sized or is_shared else {"host": None}
+    lengths = {min(n, settings.context_length) for n in _CONVERSATION_LENGTHS}
+    if question.request_tokens:
+        lengths = {question.request_tokens}
+    caches = fit.fits * fit.layout.dp
+    tokens = {tier: caches * pages * PAGE_TOKENS for tier, pages in fit.tier_pages.items()}
+    return {
+        "tier_tokens": tokens | unknown,
+        "conversations_held": [
+            {"tokens": n, **fit.conversations_held(n), **unknown}
+            for n in sorted(lengths)
+            if fit.fits
+        ],
     }
 
 

@@ -21,6 +21,7 @@ def plan_sections(plan: _Plan) -> Iterator[Section]:
     yield _memory(plan)
     if plan["fits"]:
         yield _capacity(plan)
+        yield _conversations(plan)
         yield _floors(plan)
         yield Section("Not as asked", list(_changed_settings(plan)))
     yield _alternatives(plan)
@@ -82,10 +83,30 @@ def _capacity(plan: _Plan) -> Section:
     )
 
 
+def _conversations(plan: _Plan) -> Section:
+    def cells(counts: dict[str, int | None]) -> list[str]:
+        sizes = plan["tier_tokens"]
+        return [
+            "?" if n is None else f"{counts[tier]:,}" if n else "off" for tier, n in sizes.items()
+        ]
+
+    rows = [[f"{one['tokens']:,} tokens", *cells(one)] for one in plan["conversations_held"]]
+    rows.append(["tokens in all", *cells(plan["tier_tokens"])])
+    note = ""
+    if plan["tier_tokens"]["host"] is None:
+        note = "The host's cache follows its memory; give --host-memory or --hicache-size."
+    elif plan["tier_tokens"]["host"]:
+        note = "The device and the host hold mostly different conversations."
+        note += " The disk has copies of theirs." * bool(plan["tier_tokens"]["disk"])
+    state = ", state included" * bool(plan["state_bytes_per_request"])
+    table = Table(["", "Device", "Host", "Disk"], rows, frozenset(range(4)))
+    return Section(f"Conversations that each tier holds{state}", [table, note])
+
+
 def _floors(plan: _Plan) -> Section:
     if not plan["floors"]:
         why = "No request of this length fits; lower --request-tokens."
-        if len(plan["inputs"]) == 1:
+        if not any(one["name"] == "memory bandwidth" for one in plan["inputs"]):
             why = "This device's ceilings are not known; name a card or a file with --gpu."
         return Section("Floor", [why])
     times = "step_ms", "tokens_per_s", "tokens_per_expert", "bytes_ms", "arithmetic_ms", "links_ms"
