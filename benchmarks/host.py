@@ -50,6 +50,7 @@ class Cost(NamedTuple):
 class InstantWorker:
     weight_bytes = cache_bytes = graph_bytes = 0
     graph_buckets = ()
+    copier = None
 
     def __init__(self) -> None:
         self._reads: deque[int] = deque()

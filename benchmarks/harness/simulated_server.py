@@ -23,6 +23,7 @@ _TOKEN = 1024  # is sampled wherever a grammar allows it; the lowest bit of its 
 class SimulatedWorker:
     weight_bytes = cache_bytes = graph_bytes = 0
     graph_buckets = ()
+    copier = None
 
     def __init__(self, config: Any = None) -> None:
         self.phases: dict[str, float] = {}

@@ -91,6 +91,11 @@ class Bench:
         print(mode, what, path.name, detail, file=sys.stderr, flush=True)
 
 
+def plainly(text):
+    """A grammar allows an integer only without a fraction, so 6000.0 is written as 6000."""
+    return int(number) if (number := float(text)).is_integer() else number
+
+
 def request_and_replies(case, mode):
     schema, tests = case["schema"], [(t["valid"], t["data"]) for t in case.get("tests", [])]
     body = {"messages": [{"role": "user", "content": "Hi"}]}
@@ -98,6 +103,7 @@ def request_and_replies(case, mode):
         wanted = {"name": "f", "schema": schema, "strict": mode == "strict"}
         body["response_format"] = {"type": "json_schema", "json_schema": wanted}
         return body, [(False, dumps(data)) for valid, data in tests if not valid]
+    tests = json.loads(json.dumps(tests), parse_float=plainly)
     syntax, _, strict = mode.partition(":")
     if not all(
         isinstance(data, dict) for valid, data in tests if valid

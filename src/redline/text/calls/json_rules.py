@@ -30,7 +30,6 @@ _COMBINERS = ("$ref", "allOf", "anyOf")
 _OBJECT_KEYWORDS = ("properties", "patternProperties", "additionalProperties", "required")
 _KEY_COUNTS = ("minProperties", "maxProperties")  # only llguidance enforces these
 _ARRAY_KEYWORDS = ("items", "prefixItems", "minItems", "maxItems")
-_NO_ARGUMENTS: tuple[Node, ...] = ({}, {"properties": {}}, {"type": "object", "properties": {}})
 _NOT_FOR_SCALARS = frozenset((*_COMBINERS, *_OBJECT_KEYWORDS, *_KEY_COUNTS, *_ARRAY_KEYWORDS))
 
 
@@ -109,9 +108,8 @@ class JsonRules:
         if self.strict and (keyword := _first_of(everywhere, _KEY_COUNTS)):
             return keyword
         # Unless the schema says otherwise, a strict tool takes only the arguments that it names.
-        # So does a tool whose schema is empty or names none, the usual ways to say it takes none.
-        is_open = bool(root) and not _first_of(everywhere, ["properties"])
-        is_open |= not self.strict and root not in _NO_ARGUMENTS
+        # A tool without a schema takes none.
+        is_open = bool(root) and not (self.strict and _first_of(everywhere, ["properties"]))
         found = [each for nodes in variants if (each := self._members(nodes, is_open=is_open))]
         return found or ("a schema that no arguments satisfy" if self.strict else [_any_members()])
 
