@@ -311,13 +311,15 @@ def test_spelling_and_order_do_not_change_a_lines_meaning():
 def test_plan_takes_the_same_flags(tmp_path, capsys):
     (tmp_path / "config.json").write_text(json.dumps(CONFIG))
     flags = "-tp 2 -dp 2 -ep --max-num-seqs 9 --gpu-memory-utilization 0.5 -O3 --gpu h200 --json"
-    assert main(["plan", str(tmp_path), *flags.split()]) == 0
+    assert main(["plan", str(tmp_path), *flags.split(), "--kv-offloading-size", "8"]) == 0
     plan = json.loads(capsys.readouterr().out)
     planned = plan["settings"]
     relaunched = settle(plan["launch"].removeprefix("redline serve "))
     assert (relaunched.tp_size, relaunched.max_running_requests, relaunched.port) == (4, 9, 8000)
     names = "tp_size", "ep_size", "attn_dp_size", "max_running_requests"
     assert [planned[name]["value"] for name in names] == [4, 4, 2, 9]
+    assert planned["hicache_size"]["value"] == pytest.approx(4 * 2**30 / 1e9)
+    assert plan["tier_tokens"]["host"] > 0
     assert 0.4 < planned["mem_fraction_static"]["value"] < 0.5
 
 

@@ -149,7 +149,7 @@ def _hardware(machine: Machine, asked: Mapping[str, Any], layout: ParallelConfig
     gpus = (card.gpu,) * (1 + min(last, 1023))
     # If the host's memory is unknown, it is taken to be enough for what the flags ask.
     assumed = 0
-    if asked.get("hicache_size") or asked.get("hicache_ratio"):
+    if any(map(asked.get, ("hicache_size", "hicache_ratio", "kv_offloading_size"))):
         assumed = _AMPLE_BYTES
     elif asked.get("hicache_storage_backend"):  # pages reach the disk through the host
         assumed = card.gpu.free_memory * len(gpus)

@@ -141,7 +141,7 @@ def _tiers(question: Question, fit: Fit) -> dict[str, Any]:
     """The host's figures are None if its cache would be sized from memory that is not known."""
     settings, machine, asked = fit.resolved, question.machine, question.requested
     is_off = settings.disable_radix_cache or asked.get("enable_hierarchical_cache") is False
-    is_sized = asked.keys() & {"hicache_size", "hicache_ratio"}
+    is_sized = asked.keys() & {"hicache_size", "hicache_ratio", "kv_offloading_size"}
     is_shared = machine.card and machine.card.gpu.shares_host_memory
     unknown = {} if machine.host_memory or is_off or is_sized or is_shared else {"host": None}
     lengths = {min(n, settings.context_length) for n in _CONVERSATION_LENGTHS}
