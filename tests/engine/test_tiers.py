@@ -53,8 +53,8 @@ def cached(replies):
     return [reply["cached_tokens"] for reply in replies]
 
 
-def stats(engine):
-    return engine._core.load.cache
+def from_tier(replies, tier):
+    return sum((reply["cached_tokens_details"] or {}).get(tier, 0) for reply in replies)
 
 
 def check_every_tier(folder, disk, *, grows=True, **settings):
@@ -71,15 +71,15 @@ def check_every_tier(folder, disk, *, grows=True, **settings):
         expected = one_by_one(engine, PROBES + GROWING * grows)
     with redline.Engine(folder, **settings) as engine:
         replies = one_by_one(engine, [*PROBES, PROBES[-1]])
-        assert cached(replies) == [0] * 5 + [CACHED] and not stats(engine).host_hits
+        assert cached(replies) == [0] * 5 + [CACHED] and not from_tier(replies, "host")
         assert_same_bits(replies, [*expected[:5], expected[4]], ["output"])
         replies = together(engine, PROBES + GROWING * grows)
-        assert cached(replies)[:5] == [CACHED] * 5 and not stats(engine).disk_hits
+        assert cached(replies)[:5] == [CACHED] * 5 and not from_tier(replies, "storage")
         assert_same_bits(replies, expected, ["output"])
-        assert stats(engine).host_hits or has_dp_ranks
+        assert from_tier(replies, "host") or has_dp_ranks
     with redline.Engine(folder, **settings) as engine:
         replies = together(engine, PROBES)
-        assert stats(engine).disk_hits == sum(cached(replies)) == 5 * CACHED
+        assert from_tier(replies, "storage") == sum(cached(replies)) == 5 * CACHED
         assert_same_bits(replies, expected[:5], ["output"])
 
 

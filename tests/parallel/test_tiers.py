@@ -12,8 +12,8 @@ from tests.engine.test_tiers import (
     FAMILIES,
     cached,
     check_every_tier,
+    from_tier,
     one_by_one,
-    stats,
     tiered,
 )
 
@@ -51,9 +51,18 @@ def test_turns_that_come_together_go_to_the_ranks_that_hold_them(zygote, divisib
     with redline.Engine(folder, **tiered(folder, None, dp_size=2)) as engine:
         one_by_one(engine, firsts)
         turns = [(prompt + prompt[:70], sampling) for prompt, sampling in firsts[::2]]
-        assert cached(generate(engine, turns, score_prompts=False)) == [CACHED] * 5
-        assert stats(engine).host_hits
+        replies = generate(engine, turns, score_prompts=False)
+        assert cached(replies) == [CACHED] * 5 and from_tier(replies, "host")
         assert all(load.cache.host_used for load in engine._core.load.dp_ranks)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("family", "size"), [("glm_moe_dsa", "tp_size"), ("qwen3_moe", "pp_size")])
+def test_two_ranks_on_one_gpu_get_the_same_bits_from_every_tier(tiny_model, tmp_path, family, size):
+    settings = {size: 2, "device": "cuda", "gpu_id_step": 0, "max_running_requests": 2}
+    check_every_tier(
+        tiny_model(family), tmp_path, grows=False, speculative_algorithm="NGRAM", **settings
+    )
 
 
 @pytest.mark.slow

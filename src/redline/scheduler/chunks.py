@@ -13,7 +13,7 @@ _ALONE = 2.5
 _LEAST_SHARE, _LEAST_SHARE_ALONE, _LEAST_TOKENS_ALONE = 16, 4, 256
 _LEAST_TOKENS_A_ROW = 4  # prompt tokens for each decoding row, so that a large batch delays few
 _FIRST_SHARE = 4  # of a whole chunk, beside streams, until a step has been timed
-_UNTIMED_SECONDS = 1e-3  # a guess at one token's time, until then
+_UNTIMED_SECONDS = 2e-4  # a guess at one token's time, until then
 
 
 class ChunkTimer:

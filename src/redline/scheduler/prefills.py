@@ -26,7 +26,7 @@ _MOST_PASSED_STEPS = 3
 # A call gives up a row if it has over a quarter of them, and over four times the other call's.
 _CROWD_SHARE = 4
 # A request waits for the disk this long, plus twice the time in which it could compute the pages.
-_DISK_SECONDS = 1.0
+_DISK_SECONDS = 2.0
 
 
 class _Outcome(Enum):
@@ -108,6 +108,7 @@ class PrefillPlanner:
         elif oldest:
             if oldest.row < 0 and self._overtaken >= 1:
                 is_admitting = self._serve(plan, budget, oldest) in _SERVED
+                self._overtaken *= not is_admitting  # it may still wait for a prefix that it shares
             elif oldest.row >= 0 and self._passed_steps >= _MOST_PASSED_STEPS:
                 self._serve(plan, budget, oldest)
         self._was_blocked = not is_admitting
@@ -186,7 +187,7 @@ class PrefillPlanner:
         if request.row >= 0:
             return self._continue(plan, budget, request)
         cache, rows = self._cache, self._rows
-        if len(rows.requests) + len(cache.fetches.active) >= self._config.rows:
+        if rows.full:
             return _Outcome.NO_ROOM
         hit = cache.hit_for(request)
         if leader := self._leader_of(request, hit):
@@ -195,6 +196,9 @@ class PrefillPlanner:
         if hit.missing and cache.fetches.join(request, hit.missing):
             self.queue.remove(request)
             return _Outcome.FETCHING
+
+        if hit.missing and len(rows.requests) + len(cache.fetches.active) >= self._config.rows:
+            return _Outcome.NOT_NOW  # its pages would come before a row is free for it
 
         known = pages_for(len(request.tokens))
         growth = pages_for(min(len(request.tokens) + self._lookahead, request.limit)) - known
@@ -257,7 +261,8 @@ class PrefillPlanner:
         )
         plan.cached_tokens += hit.tokens
         if not request.preemptions:
-            self._on_start(Started(request.id, hit.tokens, time.monotonic() - request.arrived))
+            waited = time.monotonic() - request.arrived
+            self._on_start(Started(request.id, hit.tokens, waited, *request.use.from_tiers))
 
     def _continue(self, plan: Plan, budget: ChunkBudget, request: Request) -> _Outcome:
         """Plans as many of the request's known tokens as the budget allows, once in a step."""
@@ -266,10 +271,12 @@ class PrefillPlanner:
         has_chunk = start > request.use.cached and rows.last_step[row] == plan.number
         if has_chunk or (end := budget.end_of(start, request.prompt_length, length)) == start:
             return _Outcome.NOT_NOW
-        samples = end == length and request.sampling.max_new_tokens > 0
+        decodes = end == length and request.sampling.max_new_tokens > 0
+        # A request for no tokens samples one all the same, if only that lets its pages be saved.
+        samples = decodes or (end == length and bool(request.keys and cache.tiers.host.size))
         scored = range(max(start, request.unscored - 1), min(end, request.prompt_length - 1))
         plan.chunks.append(PrefillChunk(request, row, start, end, scored, samples))
-        rows.planned[row], rows.last_step[row], rows.decoding[row] = end, plan.number, samples
+        rows.planned[row], rows.last_step[row], rows.decoding[row] = end, plan.number, decodes
         budget.spend(start, end, end == length)
         if end == length:
             self._prefilling.remove(request)
@@ -283,6 +290,8 @@ class PrefillPlanner:
             plan.releases.append(pages)
         if request in self.queue:  # only now, so that the next of its call finds these pages
             self.queue.remove(request)
+        elif end == length:
+            self.queue.rank_again(request.call)
         return _Outcome.PLANNED
 
 

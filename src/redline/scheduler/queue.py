@@ -66,6 +66,12 @@ class WaitingQueue:
         if len(self._by_rank) + len(self._by_age) > 4 * len(self._ranks) + 16:
             self._rebuild()
 
+    def rank_again(self, call: int) -> None:
+        """Another of the call's sequences has computed its prompt, which the next may share."""
+        if waiting := self._calls.get(call):
+            self._stand_down(first := next(iter(waiting.values())))
+            self._compete(first)
+
     def best(self) -> tuple[Rank, Request] | None:
         heap = self._by_rank
         while heap and self._ranks.get(heap[0][2]) is not heap[0][0]:

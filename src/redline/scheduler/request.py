@@ -13,6 +13,7 @@ class CacheUse:
     """What `PrefixCache` notes about a request at each admission. Positions are in tokens."""
 
     cached: int = 0  # where its first chunk starts
+    from_tiers: tuple[int, int] = 0, 0  # how much of that came from the host, and from the disk
     due: dict[int, Worth] = field(default_factory=dict)  # where its state is worth saving
     spare: Ints = field(default_factory=no_ints)  # pages that it holds for the snapshot at its end
     # It holds its snapshots until its first token, since they could not be saved to the host yet.

@@ -362,14 +362,15 @@ class Scheduler:
         for chunk in plan.chunks:
             request, count = chunk.request, len(chunk.scored)
             reads = slice(first, first + count)
-            if (chunk.samples and result.tokens[sample] == NOT_FINITE) or (
+            is_finite = not (chunk.samples and result.tokens[sample] == NOT_FINITE)
+            if (not is_finite and request.sampling.max_new_tokens) or (
                 count and NOT_FINITE in result.tokens[reads]
             ):
                 self._fail(request)
             sample, first = sample + chunk.samples, first + count
             if request.row < 0:
                 continue
-            if chunk.samples:
+            if chunk.samples and is_finite:
                 table = self._rows.table[request.row, : len(request.keys)]
                 self._cache.confirm(request, table, self.committed_steps)
             if count:

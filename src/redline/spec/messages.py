@@ -107,6 +107,8 @@ class Started(msgspec.Struct, array_like=True):
     request: int
     cached_tokens: int
     queue_seconds: float
+    host_tokens: int = 0  # of the cached tokens, those that came from the host, and from the disk
+    disk_tokens: int = 0
 
 
 class PromptLogprobs(msgspec.Struct, array_like=True):

@@ -76,6 +76,14 @@ def test_a_prefix_outlives_a_restart_through_a_host_cache_smaller_than_itself(st
     assert not after.copier.counts["WRITE"]
 
 
+@STATE
+def test_a_prompt_that_asks_for_no_token_is_saved_too(state):
+    before = Driver(pages=20, host=8, disk=100, state=state)
+    ask(before, PROMPT, max_new_tokens=0)
+    ask(before, [POISON, *PROMPT], max_new_tokens=0)
+    assert ask(restarted(before, state=state), PROMPT) == 640
+
+
 def test_a_smaller_limit_deletes_files_at_the_start():
     before = Driver(pages=20, host=8, disk=100)
     ask(before, PROMPT)
@@ -97,7 +105,7 @@ def test_a_lost_file_ends_the_hit_there_and_is_written_again():
 def test_a_request_that_waits_for_a_stuck_disk_holds_up_nobody_and_then_computes():
     before = Driver(pages=20, host=8, disk=100)
     ask(before, PROMPT)
-    driver = restarted(before)
+    driver = restarted(before, rows=1)
     driver.copier.is_disk_stuck = True
     waiting = driver.submit(PROMPT, max_new_tokens=3)
     driver.move()

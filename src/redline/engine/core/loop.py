@@ -52,6 +52,8 @@ if TYPE_CHECKING:
 MakeWorker = Callable[[WorkerConfig], "Worker"]
 
 _HEARTBEAT_MS = 250  # while requests wait for a grammar thread, a copy or the other half of a pair
+_IDLE_COPY_MS = 20
+_IDLE_CACHE_MS = 1000  # between two log lines about the cache's tiers, while no step runs
 LAST_WRITES_SECONDS = 5.0
 
 
@@ -145,6 +147,7 @@ class EngineCore:
     def close(self) -> None:
         for dp_rank in self._dp_ranks:
             dp_rank.grammar_masks.close()
+            dp_rank.step_log.cache(dp_rank.load().cache, 0)
         if self._disagg:
             self._disagg.close()
 
@@ -159,8 +162,8 @@ class EngineCore:
             for dp_rank in idle:
                 if (load := dp_rank.load()) != self._loads[dp_rank]:
                     self._report(dp_rank, StepOutputs())
-                if not dp_rank.scheduler.is_copying:
-                    dp_rank.step_log.cache(load.cache)
+                if dp_rank.step_log.cache(load.cache, _IDLE_CACHE_MS / 1000):
+                    timeout_ms = _least(timeout_ms, _IDLE_CACHE_MS)
             peers = self._disagg.watched if self._disagg else ()
             exchange([link, *executor.watched, *peers], 0 if link.has_input else timeout_ms)
             link.check()
@@ -182,8 +185,10 @@ class EngineCore:
             if [replica for replica in self._replicas if replica.advance()]:
                 timeout_ms = 0
             if self._start_copies():
-                timeout_ms = _least(timeout_ms, 1)  # copy threads cannot wake poll() either
-                if len(idle) < len(self._dp_ranks):
+                # Copy threads cannot wake poll() either. With no request, only the disk is waiting.
+                is_idle = all(dp_rank.scheduler.idle for dp_rank in self._dp_ranks)
+                timeout_ms = _least(timeout_ms, _IDLE_COPY_MS if is_idle else 1)
+                if not is_idle:
                     self._heartbeat()
 
     def finish_writes(self) -> None:

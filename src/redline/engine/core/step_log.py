@@ -13,7 +13,7 @@ from redline.spec.settings.table import Settings
 from redline.spec.step import StepResult
 
 _log = logging.getLogger(__name__)
-_CACHE_LOG_SECONDS = 10.0  # between two lines while steps run; going idle also logs one
+_BUSY_CACHE_SECONDS = 10.0  # between two lines about the cache's tiers, while steps run
 _TORCH_NAMES = {"float32": "float32", "bf16": "bfloat16", "fp8_e4m3": "float8_e4m3fn"}
 
 
@@ -33,7 +33,7 @@ class StepLog:
         self._generated = 0  # tokens and seconds since the last decode line
         self._seconds = 0.0
         self._acceptance = Acceptance()
-        self._cache, self._cache_logged_at = CacheStats(), -_CACHE_LOG_SECONDS
+        self._cache, self._cache_logged_at = CacheStats(), -_BUSY_CACHE_SECONDS
         self._clock = time.perf_counter()
 
     def started(self, cache_bytes: int, free_bytes: int) -> None:
@@ -52,9 +52,9 @@ class StepLog:
             f"{free_bytes / GIB:.2f} GB"
         )
 
-    def cache(self, stats: CacheStats) -> None:
-        """Logs the totals since the start, in tokens, if they have changed."""
-        if stats != self._cache:
+    def cache(self, stats: CacheStats, seconds: float) -> bool:
+        """Logs changed totals, if the last line is so old. Returns whether a line is still owed."""
+        if time.perf_counter() - self._cache_logged_at >= seconds and stats != self._cache:
             self._cache, self._cache_logged_at = stats, time.perf_counter()
             self._log.info(
                 f"Cache tiers, #device-hit: {stats.device_hits}, #host-hit: {stats.host_hits}, "
@@ -63,6 +63,7 @@ class StepLog:
                 f"#disk-evicted: {stats.disk_evicted}, #host-token: {stats.host_used}, "
                 f"#disk-token: {stats.disk_used}"
             )
+        return stats != self._cache
 
     def woke(self) -> None:
         self._clock = time.perf_counter()
@@ -91,8 +92,7 @@ class StepLog:
                 f"#new_tokens_gained: {retraction.tokens_gained}, "
                 f"#new_token_ratio: {retraction.old_ratio:.4f} -> {retraction.new_ratio:.4f}"
             )
-        if self._clock - self._cache_logged_at >= _CACHE_LOG_SECONDS:
-            self.cache(load.cache)
+        self.cache(load.cache, _BUSY_CACHE_SECONDS)
         if plan.chunks:
             tokens = len(plan.step.token_ids) - plan.decoded_tokens
             self._log.info(

@@ -255,6 +255,7 @@ class CoreClient(asyncio.Protocol):
         for start in outputs.started:
             if (sequence := live.get(start.request)) and not sequence.resubmitted:
                 sequence.cached_tokens = start.cached_tokens
+                sequence.fetched_tokens = start.host_tokens, start.disk_tokens
                 sequence.queue_seconds = start.queue_seconds
                 stats.prompt_tokens += len(sequence.prompt)
                 stats.cached_tokens += start.cached_tokens

@@ -124,7 +124,7 @@ class NativeCall:
             "reasoning_tokens": 0,
             "num_retractions": sequence.preemptions,
             "weight_version": WEIGHT_VERSION,
-            "cached_tokens_details": None,
+            "cached_tokens_details": _cached_by_tier(sequence),
             "dp_rank": None,
         }
         if sequence.finish:
@@ -254,3 +254,9 @@ def _finish_reason(sequence: RequestState) -> dict[str, Any]:
     if finish.reason == "length":
         return {"type": "length", "length": len(sequence.tokens)}
     return {"type": "abort", "message": finish.message, "status_code": None, "err_type": None}
+
+
+def _cached_by_tier(sequence: RequestState) -> dict[str, int] | None:
+    """In SGLang's form, which is null without a hit."""
+    cached, (host, disk) = sequence.cached_tokens, sequence.fetched_tokens
+    return {"device": cached - host - disk, "host": host, "storage": disk} if cached else None

@@ -107,6 +107,7 @@ class RequestState:
         self.resubmitted = False  # the core now runs a `Continuation` of it
         self.reasoning_tokens = 0
         self.cached_tokens = 0
+        self.fetched_tokens = 0, 0  # those of them that came from the host, and from the disk
         self.preemptions = 0
         self.acceptance = Acceptance()
         self.finish: Finish | None = None

@@ -14,6 +14,8 @@ from redline.scheduler.request import Request
 from redline.spec.copies import CopyKind
 from redline.spec.step import Ints
 
+_STALL_SECONDS = 5.0  # a disk that ends no READ for so long is given up on
+
 
 @dataclass(eq=False)
 class Fetch:
@@ -45,6 +47,7 @@ class Fetches:
         self.active: list[Fetch] = []
         self.loads = 0  # LOADs in flight, those of ended fetches included
         self._reading = 0  # pages in READs
+        self._read_at = 0.0  # when the disk last ended a READ, or turned to another fetch
         self._late_reads = 0  # READs of fetches that ran out of time
 
     @property
@@ -90,9 +93,10 @@ class Fetches:
     def advance(self) -> None:
         """Orders reads for the oldest fetch that needs any, and ends those that are too slow."""
         for fetch in [fetch for fetch in self.active if fetch.unread or fetch.reads]:
+            now = self.clock()
             if fetch.deadline is None:
-                fetch.deadline = self.clock() + fetch.patience
-            if self.clock() > fetch.deadline or not self.is_disk_usable:
+                fetch.deadline, self._read_at = now + fetch.patience, now
+            if now > min(fetch.deadline, self._read_at + _STALL_SECONDS) or not self.is_disk_usable:
                 for request in fetch.requests:
                     request.skips_disk = True
                 self._late_reads += fetch.reads
@@ -136,7 +140,7 @@ class Fetches:
     ) -> None:
         host, disk = self._tiers.host, self._tiers.disk
         fetch.reads -= 1
-        self._reading -= len(keys)
+        self._reading, self._read_at = self._reading - len(keys), self.clock()
         self._late_reads -= fetch.is_late
         disk.release(files)
         disk.withdraw([keys[index] for index in failed])

@@ -302,9 +302,13 @@ class PrefixCache:
         reusable = request.reusable_tokens // self.grid * self.grid
         stats.recomputed += max(min(max(known, hit.matched), reusable) - hit.tokens, 0)
         tiers = Counter(map(fetched.get, request.keys[: len(hit.pages)] if fetched else ()))
-        stats.host_hits += tiers["host"] * PAGE_TOKENS
-        stats.disk_hits += tiers["disk"] * PAGE_TOKENS
-        stats.device_hits += hit.tokens - (tiers["host"] + tiers["disk"]) * PAGE_TOKENS
+        host, disk = request.use.from_tiers = (
+            tiers["host"] * PAGE_TOKENS,
+            tiers["disk"] * PAGE_TOKENS,
+        )
+        stats.device_hits += hit.tokens - host - disk
+        stats.host_hits += host
+        stats.disk_hits += disk
 
     def _room_for(self, pages: int) -> int:
         """A snapshot is not worth the loss of pages that the host could have kept."""
