@@ -12,6 +12,9 @@ _ALONE = 2.5
 # whole chunk while streams run, or that share or so many tokens otherwise.
 _LEAST_SHARE, _LEAST_SHARE_ALONE, _LEAST_TOKENS_ALONE = 16, 4, 256
 _LEAST_TOKENS_A_ROW = 4  # prompt tokens for each decoding row, so that a large batch delays few
+# A first token may have waited for a long step already. So a longer prompt then fills only this
+# share of a streams' step beside it.
+_FILLER_SHARE = 4
 _FIRST_SHARE = 4  # of a whole chunk, beside streams, until a step has been timed
 _UNTIMED_SECONDS = 2e-4  # a guess at one token's time, until then
 
@@ -77,9 +80,10 @@ class ChunkBudget:
 
     def end_of(self, start: int, prompt_length: int, length: int) -> int:
         """Where the next chunk of a request with `length` known tokens ends, or `start`."""
-        end = self._reach(start, self._timer.allowed_work(streams=self._streams), self._streams)
+        allowed_work = self._timer.allowed_work
+        end = self._reach(start, allowed_work(streams=self._streams), self._streams)
         if end < length and self._has_first_token and not self._streams:
-            end = self._reach(start, 0, True)  # that token would wait for all of a long step
+            end = self._reach(start, allowed_work(streams=True) / _FILLER_SHARE, True)
         if end >= prompt_length:
             return min(end, length)
         # A chunk ends at a page's end, and if it can, where a snapshot is possible.

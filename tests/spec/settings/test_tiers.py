@@ -18,7 +18,7 @@ def with_gpus(visible, installed):
     [(1, 1, 1, 1 / 2), (1, 8, 1, 1 / 16), (4, 4, 1, 1 / 8), (4, 4, 2, 1 / 8), (2, 0, 2, 1 / 4)],
 )
 def test_each_rank_takes_its_gpus_share_of_half_the_memory(visible, installed, ranks, share):
-    settings = settle(hardware=with_gpus(visible, installed), tp_size=ranks)
+    settings = settle(hardware=with_gpus(visible, installed), pp_size=ranks)
     assert settings.hicache_size == pytest.approx(share * 64 * GIB / 1e9, abs=1e-3)
     assert settings.enable_hierarchical_cache
     assert "half of the 68.7 GB available" in settings.origins["hicache_size"].reason
