@@ -21,6 +21,7 @@ import httpx
 import psutil
 
 from benchmarks.harness.servers import serving
+from benchmarks.harness.shapes import DEEPSEEK, write_config
 
 Json = dict[str, Any]
 
@@ -181,6 +182,7 @@ def main() -> None:
     arguments = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     arguments.add_argument("--tokenizer", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     arguments.add_argument("--chat-template", nargs="+", default=[""], metavar="FILE")
+    arguments.add_argument("--deepseek", action="store_true", help="use DeepSeek-V4's encoder")
     arguments.add_argument("--context", type=int, default=100_000, help="tokens at the start")
     arguments.add_argument("--characters", type=int, default=2600, help="in each turn")
     arguments.add_argument("--turns", type=int, default=20, help="that are timed")
@@ -193,15 +195,14 @@ def main() -> None:
     context = {"max_position_embeddings": 2 * options.context + options.turns * options.characters}
     with tempfile.TemporaryDirectory() as name:
         (Path(name) / "config.json").write_text(json.dumps(_CONFIG | context))
+        if options.deepseek:  # it has no template, and is known by its config
+            write_config(Path(name), "fp8", DEEPSEEK, layers=1)
         for template in options.chat_template:
             flags = ["--device", "cpu", "--tokenizer-path", options.tokenizer]
-            flags += [
-                "--max-total-tokens",
-                str(4 * context["max_position_embeddings"]),
-                "--log-level",
-                "warning",
-            ]
-            flags += ["--chunked-prefill-size", "32768", *options.flags.split()]
+            flags += ["--max-total-tokens", str(4 * context["max_position_embeddings"])]
+            flags += ["--context-length", str(context["max_position_embeddings"])]
+            flags += ["--log-level", "error"]
+            flags += ["--chunked-prefill-size", "2048", *options.flags.split()]
             flags += ["--chat-template", template] * bool(template)
             module = "benchmarks.harness.simulated_server"
             with serving(module, Path(name), flags, tokenizer=True) as client:

@@ -8,7 +8,7 @@ pattern is still enforced.
 import json
 import re
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Literal, NamedTuple
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -198,10 +198,15 @@ def _literal(character: str) -> str:
     return character if character.isalnum() else f"\\x{{{ord(character):x}}}"
 
 
+@cache
+def _bytes() -> LLTokenizer:
+    return LLTokenizer("byte")
+
+
 @lru_cache(maxsize=1024)
 def _search(pattern: str, key: str) -> bool | None:
     grammar = json.dumps({"grammars": [{"json_schema": {"type": "string", "pattern": pattern}}]})
-    matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0, limits=_LIMITS)
+    matcher = LLMatcher(_bytes(), grammar, log_level=0, limits=_LIMITS)
     spelled = json.dumps(key, ensure_ascii=False).encode()
     if matcher.is_error():
         return None
