@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from enum import Enum, auto
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 
@@ -37,6 +38,14 @@ class _Outcome(Enum):
 
 
 _SERVED = _Outcome.PLANNED, _Outcome.FETCHING
+
+
+class _Needs(NamedTuple):
+    """The new pages that a request needs to start."""
+
+    own: int  # for its known tokens and its state
+    growth: int  # reserved for the tokens that it generates next
+    snapshot: int
 
 
 class PrefillPlanner:
@@ -108,7 +117,8 @@ class PrefillPlanner:
         elif oldest:
             if oldest.row < 0 and self._overtaken >= 1:
                 is_admitting = self._serve(plan, budget, oldest) in _SERVED
-                self._overtaken *= not is_admitting  # it may still wait for a prefix that it shares
+                if is_admitting:  # if it still waits, that is for a prefix that it shares
+                    self._overtaken = 0.0
             elif oldest.row >= 0 and self._passed_steps >= _MOST_PASSED_STEPS:
                 self._serve(plan, budget, oldest)
         self._was_blocked = not is_admitting
@@ -176,12 +186,11 @@ class PrefillPlanner:
         if self._config.policy == "fcfs" or len(calls) == len(running):
             return None
         [(call, count)] = calls.most_common(1)
-        if count > _CROWD_SHARE * calls[request.call] + (
-            1 if self._rows.full else 2
-        ) and _CROWD_SHARE * count > len(running):
-            newest = next(each for each in reversed(running) if each.call == call)
-            return newest if _is_urgent(request, newest) else None
-        return None
+        least = _CROWD_SHARE * calls[request.call] + (2 if self._rows.full else 3)
+        if count < least or _CROWD_SHARE * count <= len(running):
+            return None
+        newest = next(each for each in reversed(running) if each.call == call)
+        return newest if _is_urgent(request, newest) else None
 
     def _serve(self, plan: Plan, budget: ChunkBudget, request: Request) -> _Outcome:
         if request.row >= 0:
@@ -196,33 +205,34 @@ class PrefillPlanner:
         if hit.missing and cache.fetches.join(request, hit.missing):
             self.queue.remove(request)
             return _Outcome.FETCHING
-
         if hit.missing and len(rows.requests) + len(cache.fetches.active) >= self._config.rows:
             return _Outcome.NOT_NOW  # its pages would come before a row is free for it
-
-        known = pages_for(len(request.tokens))
-        growth = pages_for(min(len(request.tokens) + self._lookahead, request.limit)) - known
-        # Without a snapshot, the next turn would compute all of this one again. So a long prompt
-        # waits until there is room for that too, unless it is alone.
-        spare = cache.state_pages * bool(request.keys and known >= cache.state_pages)
-        new = known + growth - len(hit.pages) + cache.state_pages
-        room = cache.device.available - self._reserved - cache.device.count_idle(hit.pages)
-        if new + spare > room and not (
-            rows.requests or cache.fetches.active or cache.is_moving_pages
-        ):
-            spare = 0
-        if new + spare > room:
+        if (needs := self._pages_needed(request, hit)) is None:
             return _Outcome.NOT_NOW if cache.is_moving_pages else _Outcome.NO_ROOM
-        if not cache.make_room(hit, self._reserved + new + spare):
+        if not cache.make_room(hit, self._reserved + sum(needs)):
             return _Outcome.NOT_NOW
         if hit.missing:
-            return self._fetch(request, hit, new + spare)
+            return self._fetch(request, hit, sum(needs))
         end = budget.end_of(hit.tokens, request.prompt_length, len(request.tokens))
         if end == hit.tokens or cache.is_being_written(hit):
             return _Outcome.NOT_NOW
-        self._reserved += growth
-        self._admit(plan, request, hit, bool(spare))
+        self._reserved += needs.growth
+        self._admit(plan, request, hit, bool(needs.snapshot))
         return self._continue(plan, budget, request)
+
+    def _pages_needed(self, request: Request, hit: Hit) -> _Needs | None:
+        """None if the device has too few that are not held or reserved."""
+        cache, known = self._cache, pages_for(len(request.tokens))
+        reach = pages_for(min(len(request.tokens) + self._lookahead, request.limit))
+        # Without a snapshot, the next turn would compute all of this one again. So a long prompt
+        # waits until there is room for that too, unless it is alone.
+        snapshot = cache.state_pages * bool(request.keys and known >= cache.state_pages)
+        needs = _Needs(known - len(hit.pages) + cache.state_pages, reach - known, snapshot)
+        room = cache.device.available - self._reserved - cache.device.count_idle(hit.pages)
+        is_alone = not (self._rows.requests or cache.fetches.active or cache.is_moving_pages)
+        if sum(needs) > room and is_alone:
+            needs = needs._replace(snapshot=0)
+        return needs if sum(needs) <= room else None
 
     def _leader_of(self, request: Request, hit: Hit) -> Request | None:
         """A running request that has yet to compute a page that this one could reuse."""
@@ -253,8 +263,9 @@ class PrefillPlanner:
         self._prefilling.append(request)
         self.queue.running[request.call] += 1
         self._count_overtaking(request, count)
-        entries = np.stack(np.broadcast_arrays(request.row, np.arange(count), table), axis=1)
-        plan.new_pages.append(entries.astype(np.int32))
+        entries = np.empty((count, 3), np.int32)
+        entries[:, 0], entries[:, 1], entries[:, 2] = request.row, np.arange(count), table
+        plan.new_pages.append(entries)
         restored = np.array(hit.snapshot, np.int32)
         plan.admissions.append(
             Admission(request.row, request.prompt_length, request.sampling, state, restored)

@@ -207,11 +207,13 @@ class EngineCore:
             dp_rank.scheduler.copied(self._executor.copied(dp_rank.number))
 
     def _start_copies(self) -> bool:
-        """Returns whether any pages are still on their way between tiers."""
+        """Returns whether any pages are on their way between tiers, or were until now."""
+        # A fetch may end here, and the loop must then come round to plan its request.
+        was_copying = any(dp_rank.scheduler.is_copying for dp_rank in self._tiered)
         for dp_rank in self._tiered:
             for copy in dp_rank.scheduler.copies():
                 self._executor.copy(dp_rank.number, copy)
-        return any(dp_rank.scheduler.is_copying for dp_rank in self._tiered)
+        return was_copying or any(dp_rank.scheduler.is_copying for dp_rank in self._tiered)
 
     def _handle(self, message: ToCore) -> None:
         dp_ranks = self._dp_ranks

@@ -7,7 +7,7 @@ from itertools import islice, takewhile
 
 import numpy as np
 
-from redline.spec.step import Ints
+from redline.spec.step import Ints, no_ints
 
 _GUESS_AGING = 8  # a GUESS lasts this many times less than a LIVE page
 
@@ -71,13 +71,15 @@ class PagePool:
 
     def take(self, count: int, now: int = 0) -> Ints:
         """Allocates LIVE pages, and evicts idle ones if too few are free."""
+        if not count:
+            return no_ints()
         pages = [self._free.pop() for _ in range(min(count, len(self._free)))]
         new = min(count - len(pages), self.size - self._unused)
         pages += range(self._unused, self._unused + new)
         self._unused += new
         pages += self._evict(count - len(pages))
-        taken = np.sort(np.array(pages, np.int32))  # neighbours on the host are copied in one call
-        self.holders[taken], self.worth[taken], self.used_at[taken] = 1, Worth.LIVE, now
+        taken = np.array(sorted(pages), np.int32)  # neighbours on the host are copied in one call
+        self.holders[taken], self.worth[taken], self.used_at[taken] = 1, int(Worth.LIVE), now
         return taken
 
     def match(self, keys: Iterable[bytes]) -> list[int]:
@@ -93,6 +95,8 @@ class PagePool:
 
     def hold(self, pages: Sequence[int] | Ints) -> Ints:
         held = np.array(pages, np.int32)
+        if not len(held):
+            return held
         idle = held[self.holders[held] == 0]
         for page, worth in zip(idle.tolist(), self.worth[idle].tolist(), strict=True):
             del self._idle[worth][page]
@@ -107,6 +111,8 @@ class PagePool:
 
     def release(self, pages: Ints) -> None:
         """Drops one hold on each. The last pages are evicted first, so that prefixes survive."""
+        if not len(pages):
+            return
         self.holders[pages] -= 1
         idle = pages[self.holders[pages] == 0][::-1]
         for page, worth in zip(idle.tolist(), self.worth[idle].tolist(), strict=True):
@@ -126,7 +132,7 @@ class PagePool:
             return
         pages = np.asarray(pages)
         held = None if self.holders[pages].all() else self.hold(pages)
-        self.worth[pages] = worth
+        self.worth[pages] = np.asarray(worth, np.int8)  # NumPy is slow to store an enum
         if used_at is not None:
             self.used_at[pages] = used_at
             self._newest = max(self._newest, int(self.used_at[pages[-1]]))

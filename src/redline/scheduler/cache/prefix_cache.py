@@ -1,7 +1,6 @@
 """Finds a request's prefix in any tier, and decides what its pages and snapshots are worth."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import filterfalse, takewhile
 from typing import NamedTuple
@@ -113,7 +112,7 @@ class PrefixCache:
     def make_room(self, hit: Hit, pages: int) -> bool:
         """Returns False while the pages that these would evict are being copied to the host."""
         tiers, host = self.tiers, self.tiers.host
-        if not host.size:
+        if tiers.has_room(pages + len(hit.pages) + len(hit.snapshot)):
             return True
         held = self.device.hold(hit.pages + hit.snapshot), host.hold(host.pages_of(hit.missing))
         has_room = tiers.make_room(pages)
@@ -301,10 +300,10 @@ class PrefixCache:
             return
         reusable = request.reusable_tokens // self.grid * self.grid
         stats.recomputed += max(min(max(known, hit.matched), reusable) - hit.tokens, 0)
-        tiers = Counter(map(fetched.get, request.keys[: len(hit.pages)] if fetched else ()))
+        tiers = list(map(fetched.get, request.keys[: len(hit.pages)] if fetched else ()))
         host, disk = request.use.from_tiers = (
-            tiers["host"] * PAGE_TOKENS,
-            tiers["disk"] * PAGE_TOKENS,
+            tiers.count("host") * PAGE_TOKENS,
+            tiers.count("disk") * PAGE_TOKENS,
         )
         stats.device_hits += hit.tokens - host - disk
         stats.host_hits += host

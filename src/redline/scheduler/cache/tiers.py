@@ -53,6 +53,10 @@ class Tiers:
     def owes_disk(self) -> bool:
         return bool(self._unwritten or self._deleted)
 
+    def has_room(self, pages: int) -> bool:
+        """Whether this many device pages can be taken without anything being saved first."""
+        return not self.host.size or self.device.disposable >= pages + self._ready
+
     def make_room(self, pages: int = 0) -> bool:
         """Saves the pages that are next to be evicted, so that this many more can be taken.
 
