@@ -96,5 +96,7 @@ def test_every_workload_runs_on_a_real_server(tiny_model):
     assert 0.85 < cases["fit"]["cache_hit_rate"] <= cases["fit"]["ideal_cache_hit_rate"] < 0.98
     assert cases["fleet of 2"]["cache_hit_rate"] > 0.7
     assert 0 < cases["behind"]["longest_pause_ms"] < 2 * cases["behind"]["long_ttft_ms"]
-    assert cases["host"]["host_ttft_ms"] > 0
+    assert cases["host"]["host_hit_rate"] > 0.9
+    assert cases["overflow"]["cache_hit_rate"] > 0.85
+    assert cases["overflow"]["host_hit_rate"] > cases["fit"]["host_hit_rate"] == 0
     assert ended.stderr.index("Redline, overflow: ") < ended.stderr.index("Redline, behind: ")

@@ -220,8 +220,10 @@ def _too_short(record: RunRecord, run: Evidence | None = None) -> _Finding | Non
     }
     if run and (run.workload.seconds or run.workload.agentic):
         seconds = max(_AMPLE_WAVES * math.ceil(record.duration), _AMPLE_SECONDS)
-        instead = {"duration": seconds, "num_prompts": None}
-        instead |= {"num_turns": None} if run.workload.agentic else {}
+        instead = {
+            "duration": seconds,
+            "num_turns" if run.workload.agentic else "num_prompts": None,
+        }
     return _Finding(
         f"{cause}, so its start, its end and chance weigh heavily in every figure.",
         {"duration": record.duration, "requests": requests},

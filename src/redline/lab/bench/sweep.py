@@ -15,8 +15,10 @@ _FAST_TOKEN_SECONDS = 1 / 80
 _LENGTHS = {True: (1024, 256), False: (128, 32)}  # prompt and output, keyed by "is fast"
 _CONCURRENCIES = {True: (1, 8, 64, 256), False: (1, 4, 16)}
 _RUN_SECONDS = 3
-# For --duration: the margin over the probe's speed, a guess at a file's replies, and a limit.
-_SPARE_PROMPTS, _SHORT_REPLY, _MOST_PROMPTS = 2, 64, 100_000
+# For a run with --duration: a margin over the probe's speed, and a guess at a file's replies.
+_SPARE_PROMPTS, _SHORT_REPLY = 2, 64
+# Its prompts are made beforehand, so their total is limited. Each counts as at least so long.
+_MOST_TOKENS, _LEAST_TOKENS = 2**27, 1024
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,9 @@ def plan_sweep(
     if open_count and first.duration and all(each.max_concurrency for each in workloads):
         seconds = speed.token_seconds * (workloads[0].longest[1] or _SHORT_REPLY) * first.turns
         waves = math.ceil(_SPARE_PROMPTS * first.duration / seconds) + 1
-        counts = [min(waves * (each.max_concurrency or 1), _MOST_PROMPTS) for each in workloads]
+        tokens = max(sum(workloads[0].longest), _LEAST_TOKENS) * first.turns
+        slots = [each.max_concurrency or 1 for each in workloads]
+        counts = [max(min(waves * count, _MOST_TOKENS // tokens), count) for count in slots]
     elif open_load and first.longest[1]:
         seconds = speed.token_seconds * workloads[0].longest[1] * first.turns
         waves = 2 ** math.ceil(math.log2(min(max(_RUN_SECONDS / seconds, 4), 64)))
