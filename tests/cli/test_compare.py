@@ -152,7 +152,11 @@ def test_an_unreachable_side_costs_no_run(compare):
         ("a 'no-such-program --port 1'", "no program 'no-such-program'"),
         ("a sweep", "no load in common"),
         ("a a --vary x=1,2", "--vary takes one launch command"),
-        ("a --vary x=1,2 --vary y=1,2", "--vary changes one flag"),
+        ("'true x' --vary x=1,2 --vary=--x=3,4", "names a flag twice"),
+        ("'true x' --vary x=1,2 --vary y=1,2 --metric output_goodput", "needs limits"),
+        ("'true x'" + "".join(f" --vary x{i}=1,2" for i in range(40)), "the limit is 4,096"),
+        ("a a --budget soon", "takes a time like"),
+        ("a a --budget nan", "--budget must be"),
         ("a a --metric mean_ttft", "did you mean mean_ttft_ms?"),
         ("a a --margin nan", "--margin must be"),
         ("a a --confidence 100", "--confidence must be"),
@@ -161,7 +165,7 @@ def test_an_unreachable_side_costs_no_run(compare):
         ("a 'sh -c true' -o nowhere/runs.jsonl", "no folder nowhere"),
         ("a 'sh -c true --port 0'", "--port 0"),
         ("a 'sh -c true'", "put --port {port} into"),
-        ("'sh -c true' --vary x=1,2", "put {value} in it"),
+        ("'sh -c true' --vary x=1,2", "put {x} in it"),
     ],
 )
 def test_bad_input_gets_one_line_and_status_2(compare, tmp_path, words, cause):

@@ -1,34 +1,30 @@
 """`redline compare`: say whether server B is better than server A, and how sure that is."""
 
 import argparse
+import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from time import monotonic
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from redline.cli.load_flags import (
-    LabParser,
-    add_load_flags,
-    note_unused,
-    parse_flags,
-    read_request,
-    read_target,
-)
+from redline.cli import load_flags
 from redline.lab.bench.sweep import SweepRequest, plan_sweep
 from redline.lab.client.target import Target
 from redline.lab.client.workload import Workload, check_ranges
 from redline.lab.compare.criteria import DEFAULT_METRICS, METRICS, Criteria
+from redline.lab.io.json_lines import read_text
 from redline.lab.io.redaction import printable
-from redline.lab.io.tables import print_note, print_text, print_utf8
+from redline.lab.io.tables import counted, print_note, print_sections, print_text, print_utf8
 from redline.lab.records import (
     FORMAT_VERSION,
     RunRecord,
     RunWarning,
     append_record,
     check_appendable,
+    parse_records,
 )
 from redline.spec.errors import RedlineError, SettingError
 
@@ -40,96 +36,64 @@ if TYPE_CHECKING:
 
 _STATUS = {"better": 0, "same": 0, "worse": 1, "inconclusive": 3}
 _RECORDS = Path("redline-runs.jsonl")
-_LAUNCH_SECONDS = 1800
 _MAX_ROUNDS = 1000
 _FOR_FILES_TOO = ("sides", "vary", "metric", "margin", "confidence", "json")
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = LabParser(
+    parser = load_flags.LabParser(
         prog="redline compare",
         usage="%(prog)s A B [C ...] [flags]\n"
-        "       %(prog)s 'LAUNCH COMMAND' --vary FLAG=a,b,c [flags]\n"
+        "       %(prog)s 'LAUNCH COMMAND' --vary FLAG=a,b,c [--vary ...] [flags]\n"
         "       %(prog)s FILE [flags]",
         description="Compare each side with A. Live sides run in turns on the same prompts. "
         "Exits with 0 for better or same, 1 if a row is worse, and 3 if inconclusive.",
     )
-    parser.add_argument(
-        "sides",
-        nargs="*",
-        metavar="SIDE",
-        help="a URL; a launch command in quotes; or a file of runs, ours or bench_serving's, "
-        "with FILE#TAG for part of it",
-    )
+    kinds = "a URL, a quoted launch command, or runs as FILE or FILE#TAG, ours or bench_serving's"
+    parser.add_argument("sides", nargs="*", metavar="SIDE", help=kinds)
     add = parser.add_argument_group("verdicts").add_argument
-    add(
-        "--metric",
-        action="append",
-        metavar="NAMES",
-        help=f"a list, or all; the first decides (default: {', '.join(DEFAULT_METRICS)})",
-    )
-    add(
-        "--margin", type=_share, metavar="P", help="the widest change that is 'same' (default: 2%%)"
-    )
+    metrics = f"a list, or all; the first decides (default: {', '.join(DEFAULT_METRICS)})"
+    add("--metric", action="append", metavar="NAMES", help=metrics)
+    add("--margin", type=_share, metavar="P", help="the most that is 'same' (default: 2%%)")
     add("--confidence", type=_share, metavar="P", help="of all intervals at once (default: 95%%)")
     add("--json", action="store_true", help="print the result as JSON")
 
     add = parser.add_argument_group("live sides").add_argument
-    add(
-        "--rounds",
-        "--repeats",
-        type=int,
-        metavar="N",
-        help="runs of each side (default: 4, then 8 or 16 while inconclusive)",
+    rounds = "runs of each side (default: 4, then 8 or 16 while inconclusive)"
+    add("--rounds", "--repeats", type=int, metavar="N", help=rounds)
+    vary = (
+        "run one launch command with each value; FLAG=off,on for a switch, and upper case for an "
+        "environment variable. Several make a search for the best setting"
     )
-    add(
-        "--vary",
-        action="append",
-        metavar="FLAG=a,b,c",
-        help="run one launch command with each value; FLAG=off,on for a switch, and upper case "
-        "for an environment variable",
-    )
-    add("--port", type=int, metavar="N", help="where launched servers listen, if they do not say")
-    add(
-        "--launch-timeout",
-        type=float,
-        metavar="SECONDS",
-        help=f"for a launched server to be ready (default: {_LAUNCH_SECONDS})",
-    )
-    add("--server-log", type=Path, metavar="FILE", help="launched servers append their output")
-    add(
-        "--output-file",
-        "-o",
-        type=Path,
-        metavar="FILE",
-        help=f"each run is appended to it (default: {_RECORDS})",
-    )
+    add("--vary", action="append", metavar="FLAG=a,b,c", help=vary)
+    add("--budget", type=load_flags.seconds, metavar="TIME", help="for all the runs, like 2h")
+    load_flags.add_launch_flags(add)
+    output = f"each run is appended to it (default: {_RECORDS})"
+    add("--output-file", "-o", type=Path, metavar="FILE", help=output)
     add("--tag", help="stored with each run")
-    add("--disable-tqdm", action="store_true", default=None, help="show no progress")
-    add_load_flags(parser)
+    load_flags.add_load_flags(parser)
     return parser
 
 
 def main(argv: list[str]) -> int:
     args = _parse(argv)
-    request, asked = read_request(args), _criteria(args, Criteria())
+    request, asked = load_flags.read_request(args), _criteria(args, Criteria())
 
     from redline.lab.compare.comparison import compare
-    from redline.lab.compare.live.sides import Launch, read_sides
+    from redline.lab.compare.live.sides import read_sides
     from redline.lab.compare.runs.series import Series
 
-    sides, warnings, recorded = read_sides(args.sides, args.vary and args.vary[0])
+    sides, warnings, recorded = read_sides(args.sides, args.vary or ())
     files = [side for side in sides if isinstance(side, Series)]
     if len(files) == len(sides):
-        note_unused(args, sorted(vars(args).keys() - _FOR_FILES_TOO), ": every side is a file")
+        unused = sorted(vars(args).keys() - _FOR_FILES_TOO)
+        load_flags.note_unused(args, unused, ": every side is a file")
         comparison = compare(files, _criteria(args, recorded))
         if not comparison.rows:
             reasons = [one.message for one in comparison.warnings if one.code == "unmatched-runs"]
             raise SettingError(f"the sides have no load in common. {' '.join(reasons[:2])}")
         return _conclude(args, comparison, warnings, None)
 
-    if not any(isinstance(side, Launch) for side in sides):
-        note_unused(args, ("launch_timeout", "port", "server_log"), ": no side is a launch command")
     for note in request.notes:
         print_note(note)
     return _compare_live(args, sides, request, asked, warnings)
@@ -140,14 +104,10 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     for index in reversed(range(len(words) - 1)):  # argparse would read --FLAG=a,b as a flag
         if words[index] == "--vary" and "=" in words[index + 1]:
             words[index : index + 2] = [f"--vary={words[index + 1]}"]
-    args = parse_flags(_parser(), words)
+    args = load_flags.parse_flags(_parser(), words)
     if not args.sides:
         raise SettingError("name two sides, as in `redline compare URL URL`; see --help")
-    if args.vary and len(args.vary) > 1:
-        raise SettingError("--vary changes one flag, so that the change has one cause")
-    check_ranges(args, {"rounds": (1, _MAX_ROUNDS), "port": (1, 65535)})
-    if args.launch_timeout is not None and not args.launch_timeout > 0:
-        raise SettingError(f"--launch-timeout must be above 0, not {args.launch_timeout}")
+    check_ranges(args, {"rounds": (1, _MAX_ROUNDS), "budget": (1, math.inf)})
     return args
 
 
@@ -178,29 +138,48 @@ def _compare_live(
     criteria: Criteria,
     warnings: list[RunWarning],
 ) -> int:
-    """Runs the rounds. After an error or Ctrl-C, it still shows the finished runs' verdicts."""
+    """Runs the rounds or the search. After an error or Ctrl-C, it shows what has finished."""
     from redline.lab.compare.comparison import compare
+    from redline.lab.compare.live.outcome import describe
     from redline.lab.compare.live.rounds import DEFAULT_STOPS
+    from redline.lab.compare.live.search import Search
+    from redline.lab.compare.live.sides import Launch
+    from redline.lab.compare.runs.series import Series
 
     path = (args.output_file or _RECORDS).expanduser()
-    check_appendable(path)
+    check_appendable(path, args.server_log)
     stops = (args.rounds,) if args.rounds else DEFAULT_STOPS
     criteria = msgspec.structs.replace(criteria, looks=len(stops))
-    rounds = _rounds(args, sides, request, criteria, path)
+    kept: list[RunRecord] = []
+    rounds = _rounds(args, sides, request, criteria, path, kept)
+    search = None
+    if len(args.vary or ()) > 1:
+        rounds.earlier = parse_records(read_text(path), str(path))[0] if path.is_file() else ()
+        asked = args.backend, args.model, args.served_model_name, args.tag
+        search = Search([one for one in sides if isinstance(one, Launch)], rounds, request, asked)
     stopped: BaseException | None = None
     try:
-        rounds.run(stops)
+        (search or rounds).run(stops)
     except (KeyboardInterrupt, RedlineError) as error:
         stopped = error
-    comparison = compare(rounds.series, criteria)
+    final = search.final if search else rounds
+    comparison = compare(final.series if final else [Series("")], rounds.criteria)
     warnings = warnings + rounds.warnings
     if stopped:
         cause = str(stopped) or "Interrupted"
         warnings.append(RunWarning("stopped-early", f"{cause}. These are the runs that finished."))
-    if comparison.rows or not stopped:
+    if search and search.trials:
+        found, sections = describe(search, comparison)
+        if not args.json:
+            print_sections(sections)
+            print_text("")
+        if args.json or comparison.rows:
+            _conclude(args, comparison, warnings, path, search=found)
+        status = 0 if found["best"] else _STATUS["inconclusive"]
+    elif comparison.rows or not stopped:
         status = _conclude(args, comparison, warnings, path)
-    if rounds.kept:
-        print_note(f"Added {rounds.kept} run{'s' * (rounds.kept != 1)} to {path}.")
+    if kept:
+        print_note(f"Added {counted(len(kept), 'run')} to {path}.")
     if stopped:
         raise stopped
     return status or (_STATUS["inconclusive"] if rounds.warnings else 0)
@@ -212,32 +191,30 @@ def _rounds(
     request: SweepRequest,
     criteria: Criteria,
     path: Path,
+    kept: list[RunRecord],
 ) -> "Rounds":
-    from redline.cli.live import live_progress
+    from redline.cli.live import read_servers
     from redline.lab.bench.run import new_salt, run_benchmark
     from redline.lab.bench.traffic import check_dataset
     from redline.lab.compare.live.replay import replay
     from redline.lab.compare.live.rounds import Rounds
-    from redline.lab.compare.live.servers import Servers
     from redline.lab.compare.runs.series import Series
     from redline.lab.compare.wording import run_line
 
-    progress = partial(live_progress, enabled=not args.disable_tqdm, said=set())
+    servers = read_servers(args, sides, args.budget)
     recorded = next((side for side in sides if isinstance(side, Series)), None)
     known = replay(recorded, request) if recorded else request.workloads()
-    # This checks the client flags, and the loop the dataset, before a server's long start.
-    read_target(args, "127.0.0.1")
-    for workload in known:
+    for workload in known:  # a bad dataset must not wait for a server's long start
         check_dataset(workload)
     if recorded:
         print_note(f"Repeating the workload of {recorded.label}.")
 
     def plan(target: Target) -> list[Workload]:
-        with progress("compare") as report:
+        with servers.progress("compare") as report:
             return known if recorded else plan_sweep(target, request, report)
 
     def measure(target: Target, workload: Workload, salt: int, title: str) -> RunRecord:
-        with progress(title) as report:
+        with servers.progress(title) as report:
             return run_benchmark(
                 target, workload, salt=salt, processes=args.processes, tag=args.tag, report=report
             )
@@ -246,15 +223,12 @@ def _rounds(
         if not args.disable_tqdm:
             print_note(f"{title}, {run_line(run)}")
         append_record(path, run)
+        kept.append(run)
 
-    timeout = args.launch_timeout or _LAUNCH_SECONDS
-    log = args.server_log and args.server_log.expanduser()
-    if log and log.resolve() == path.resolve():
-        raise SettingError("--server-log and --output-file name the same file")
-    servers = Servers(partial(read_target, args), progress, args.port, timeout, log)
     prepared = servers.prepare(sides, known[0])
     first_salt = new_salt() if args.salt is None else args.salt
-    return Rounds(prepared, criteria, plan, measure, keep, print_note, first_salt)
+    deadline = monotonic() + (args.budget or math.inf)
+    return Rounds(prepared, criteria, plan, measure, keep, print_note, first_salt, deadline)
 
 
 def _conclude(
@@ -262,6 +236,7 @@ def _conclude(
     comparison: "Comparison",
     warnings: list[RunWarning],
     path: Path | None,
+    **more: Any,
 ) -> int:
     from rich.console import Console
 
@@ -273,6 +248,7 @@ def _conclude(
     if args.json:
         document = {
             "format_version": FORMAT_VERSION,
+            **more,
             **comparison.document(),
             "output_file": path and printable(path),
             "runs": comparison.stamped_runs(),

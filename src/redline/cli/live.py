@@ -1,26 +1,53 @@
-"""Shows a run's progress on standard error: as a bar in a terminal, or as occasional log lines."""
+"""Reaches the servers that a command's flags name, and shows progress on standard error."""
 
+import argparse
 import contextlib
 import sys
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
 from time import monotonic
+from typing import TYPE_CHECKING
 
 from rich import progress as bars
 from rich.console import Console
 
+from redline.cli.load_flags import note_unused, read_target
 from redline.lab.client.progress import Progress, Report
+from redline.lab.client.workload import check_ranges
 from redline.lab.io.redaction import printable
+from redline.spec.errors import SettingError
 
+if TYPE_CHECKING:  # these import SciPy, which `redline bench` does without
+    from redline.lab.compare.live.servers import Servers
+
+_LAUNCH_SECONDS = 1800
 _LOG_SECONDS = 10
 _RATE_SECONDS = 3
+
+
+def read_servers(args: argparse.Namespace, sides: Sequence[object], budget: float = 0) -> "Servers":
+    """Checks the flags of `add_launch_flags` and the client's, before a server's long start."""
+    from redline.lab.compare.live.servers import Servers
+    from redline.lab.compare.live.sides import Launch
+
+    if not any(isinstance(side, Launch) for side in sides):
+        note_unused(args, ("launch_timeout", "port", "server_log"), ": no side is a launch command")
+    check_ranges(args, {"port": (1, 65535)})
+    if args.launch_timeout is not None and not args.launch_timeout > 0:
+        raise SettingError(f"--launch-timeout must be above 0, not {args.launch_timeout}")
+    read_target(args, "127.0.0.1")
+    log = args.server_log and args.server_log.expanduser()
+    timeout = args.launch_timeout or min(_LAUNCH_SECONDS, budget or _LAUNCH_SECONDS)
+    progress = partial(live_progress, enabled=not args.disable_tqdm, said=set())
+    return Servers(partial(read_target, args), progress, args.port, timeout, log)
 
 
 @contextlib.contextmanager
 def live_progress(
     label: str, enabled: bool = True, said: set[str] | None = None
 ) -> Iterator[Report]:
-    """Yields the callback that a run reports to.
+    """Yields the callback that a run reports to: a bar in a terminal, or occasional log lines.
 
     Notes are printed even if progress is not `enabled`. `said` holds those already printed, so that
     each appears once.

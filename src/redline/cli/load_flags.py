@@ -7,6 +7,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from redline.lab.bench.sweep import SweepRequest
@@ -55,6 +56,20 @@ def add_load_flags(parser: argparse.ArgumentParser) -> None:
     for name, (valued, _) in _INERT.items():
         form: dict[str, Any] = {} if valued else {"action": "store_true", "default": None}
         parser.add_argument(flag(name), help=argparse.SUPPRESS, **form)
+
+
+def add_server_flags(add: Callable[..., Any]) -> None:
+    add("--model", metavar="NAME", help="default: the first of /v1/models")
+    keys = "never stored; OPENAI_API_KEY and API_KEY are read too"
+    add("--header", nargs="+", action="extend", metavar="NAME=VALUE", help=keys)
+
+
+def add_launch_flags(add: Callable[..., Any]) -> None:
+    add("--port", type=int, metavar="N", help="where launched servers listen, if they do not say")
+    ready = "for a launched server to be ready (default: 30m)"
+    add("--launch-timeout", type=seconds, metavar="SECONDS", help=ready)
+    add("--server-log", type=Path, metavar="FILE", help="launched servers append their output")
+    add("--disable-tqdm", action="store_true", default=None, help="show no progress")
 
 
 def parse_flags(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:
@@ -138,19 +153,12 @@ def read_request(args: argparse.Namespace) -> SweepRequest:
 def _add_client(group: Any) -> None:
     add = group.add_argument
     add("--backend", metavar="NAME", help=f"{', '.join(BACKENDS)} (default: one that works)")
-    add("--model", metavar="NAME", help="default: the first of /v1/models")
+    add_server_flags(add)
     add("--served-model-name", metavar="NAME", help="the name to send, if it is not --model")
     add(
         "--tokenizer",
         metavar="NAME",
         help="a folder or hub name (default: the server's if it is here; none is needed)",
-    )
-    add(
-        "--header",
-        nargs="+",
-        action="extend",
-        metavar="NAME=VALUE",
-        help="never stored; OPENAI_API_KEY and API_KEY are read too",
     )
     add(
         "--gpu",
@@ -305,6 +313,14 @@ def listed(parse: Callable[[str], _T]) -> Callable[[str], tuple[_T, ...]]:
             raise argparse.ArgumentTypeError(f"takes values like {example}, not {text!r}") from None
 
     return parse_list
+
+
+def seconds(text: str) -> float:
+    number, unit = re.split(r"(?=[smh]?$)", text.strip().lower(), maxsplit=1)
+    try:
+        return float(number) * {"": 1, "s": 1, "m": 60, "h": 3600}[unit]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"takes a time like 90, 10m or 2h, not {text!r}") from None
 
 
 def _rate(text: str) -> float | None:

@@ -13,11 +13,13 @@ from msgspec.structs import replace
 
 from redline.cli.load_flags import (
     LabParser,
+    add_server_flags,
     json_body,
     listed,
     note_unused,
     parse_flags,
     read_target,
+    seconds,
 )
 from redline.lab.client.target import BACKENDS, Target
 from redline.lab.errors import FileError, file_errors
@@ -50,9 +52,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("server").add_argument
     add("url", nargs="?", default="127.0.0.1:30000", metavar="URL", help="default: %(default)s")
     add("--backend", metavar="NAME", help=f"{', '.join(BACKENDS)} (default: chat, if it works)")
-    add("--model", metavar="NAME", help="default: the first of /v1/models")
-    keys = "never stored; OPENAI_API_KEY and API_KEY are read too"
-    add("--header", nargs="+", action="extend", metavar="NAME=VALUE", help=keys)
+    add_server_flags(add)
     add("--server-log", metavar="FILE", help="its growing log, for the buckets and the real batch")
     add("--buckets", type=listed(int), metavar="N,N", help="default: the server's graph sizes")
     add("--keep-cache", action="store_true", default=None, help="never flush its prefix cache")
@@ -60,8 +60,8 @@ def _parser() -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("bounds").add_argument
     add("--max-concurrency", type=int, metavar="N", help="the most requests in flight")
-    add("--duration", type=_seconds, metavar="SECONDS", help="at most; or 10m, 2h (default: 600)")
-    add("--request-timeout", type=_seconds, metavar="SECONDS", help="default: half that, up to 300")
+    add("--duration", type=seconds, metavar="SECONDS", help="at most; or 10m, 2h (default: 600)")
+    add("--request-timeout", type=seconds, metavar="SECONDS", help="default: half that, up to 300")
     add("--tokens", type=int, metavar="N", help="go on until so many are compared (default: 10000)")
 
     add = parser.add_argument_group("prompts").add_argument
@@ -121,14 +121,6 @@ def main(argv: list[str]) -> int:
     return _STATUSES[result.verdict] if stored or result.verdict == "corrupt" else 2
 
 
-def _seconds(text: str) -> float:
-    number, unit = re.split(r"(?=[smh]?$)", text.strip().lower(), maxsplit=1)
-    try:
-        return float(number) * {"": 1, "s": 1, "m": 60, "h": 3600}[unit]
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"takes a time like 90, 10m or 2h, not {text!r}") from None
-
-
 def _options(args: argparse.Namespace) -> Options:
     if args.exact and args.standard not in (None, "exact"):
         raise SettingError(f"--exact contradicts --standard {args.standard}")
@@ -151,14 +143,9 @@ def _other(args: argparse.Namespace) -> Target | Reference:
 
 def _check_outputs(args: argparse.Namespace) -> None:
     """Checks the output paths now, so that a bad one does not waste a run."""
-    taken = [
-        os.path.expanduser(each) for each in (args.against, args.replay, args.server_log) if each
-    ]
-    for path in filter(None, (args.save_reference, args.output_file)):
-        if os.path.realpath(path) in map(os.path.realpath, taken):
-            raise FileError(f"{path} is named twice, and would be overwritten; name another file")
-        taken.append(path)
-        check_writable(path)
+    for path, other in (args.save_reference, None), (args.output_file, args.save_reference):
+        if path:
+            check_writable(path, other, args.against, args.replay, args.server_log)
     if os.path.exists(args.findings) and not os.path.isdir(args.findings):
         raise FileError(f"--findings takes a folder, and {args.findings} is a file")
 

@@ -161,7 +161,7 @@ class RunRecord(msgspec.Struct, frozen=True, kw_only=True):
     errors: list[str] | None = None
 
 
-def check_appendable(path: Path) -> None:
+def check_appendable(path: Path, *others: Path | None) -> None:
     """Raises before a run what `append_record` would raise after it. Creates nothing."""
     with file_errors(path, "written"):
         if path.is_file():
@@ -170,7 +170,7 @@ def check_appendable(path: Path) -> None:
             first = start.removeprefix(b"\xef\xbb\xbf").lstrip()
             if b"\0" in start or (first and not first.startswith(b'{"')):
                 raise FileError(f"{path} is not a UTF-8 JSON Lines file; name another file")
-    check_writable(path)
+    check_writable(path, *others)
 
 
 def append_record(path: Path, record: RunRecord) -> None:

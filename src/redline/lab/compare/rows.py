@@ -12,7 +12,7 @@ from redline.lab.compare.runs.cases import Case, Load, measure
 from redline.lab.compare.runs.stamp import stamp_of
 from redline.lab.records import RunRecord
 
-_TOLERATED_FAILURES = 0.01
+TOLERATED_FAILURES = 0.01
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Match:
 
     @cached_property
     def failing(self) -> bool:
-        return max(_failed_share(self.a), _failed_share(self.b)) > _TOLERATED_FAILURES
+        return max(_failed_share(self.a), _failed_share(self.b)) > TOLERATED_FAILURES
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,7 +135,10 @@ def _row(match: Match, metric: str, decides: bool, risk: float, margin: float) -
     verdict: Verdict = "inconclusive"
     if change:
         verdict = judge(change, margin, higher_is_better=METRICS[metric].higher_is_better)
-    reason = _obstacle(match, metric, verdict) or (None if change else "not measured")
+    if metric.endswith("goodput"):
+        verdict = _with_zeros(match, metric, verdict)
+    judged = change or verdict != "inconclusive"
+    reason = _obstacle(match, metric, verdict) or (None if judged else "not measured")
     return Row(
         side=match.side,
         concurrency=match.b.load.concurrency,
@@ -154,6 +157,14 @@ def _row(match: Match, metric: str, decides: bool, risk: float, margin: float) -
         decides=decides,
         reason=reason,
     )
+
+
+def _with_zeros(match: Match, metric: str, verdict: Verdict) -> Verdict:
+    """A run in which no request met the limits is in no interval, but counts against its side."""
+    a, b = ([getattr(run, metric) == 0 for run in case.runs] for case in (match.a, match.b))
+    if min(len(a), len(b)) >= 4 and {*a} ^ {*b} == {True, False}:
+        return "better" if all(a) else "worse"
+    return "inconclusive" if any({"better": b, "worse": a}.get(verdict, a + b)) else verdict
 
 
 def _obstacle(match: Match, metric: str, verdict: Verdict) -> str | None:

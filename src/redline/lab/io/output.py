@@ -7,8 +7,10 @@ from redline.lab.errors import FileError, file_errors
 from redline.spec.files import write_atomically
 
 
-def check_writable(path: Path) -> None:
+def check_writable(path: Path, *others: str | Path | None) -> None:
     """Raises before a long run what writing the file would raise after it. Creates nothing."""
+    if os.path.realpath(path) in (os.path.realpath(os.path.expanduser(o)) for o in others if o):
+        raise FileError(f"{path} is named twice, and would be overwritten; name another file")
     if os.path.isdir(path):
         raise FileError(f"{path} is a folder; name a file")
     if not os.path.isdir(path.parent):

@@ -1,7 +1,9 @@
 """Parses a command that starts a server, and makes its variants for `--vary`."""
 
+import math
 import re
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from redline.lab.compare.criteria import MAX_SIDES
@@ -10,6 +12,7 @@ from redline.spec.errors import SettingError
 
 PORT_MARK = "{port}"
 _VALUE_MARK = "{value}"
+_MAX_SETTINGS = 4096
 
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _VARIABLE = re.compile(r"[A-Z][A-Z0-9_]*")
@@ -120,6 +123,23 @@ class Command:
         return groups
 
 
+def grid(command: Command, specifications: Sequence[str]) -> dict[tuple[str, ...], Command]:
+    """Returns one command for each combination of values, keyed by a label for each value."""
+    labels = [list(vary(command, specification)) for specification in specifications]
+    if len({each[0].partition("=")[0] for each in labels}) < len(labels):
+        raise SettingError("--vary names a flag twice; list all its values in one")
+    if (count := math.prod(map(len, labels))) > _MAX_SETTINGS:
+        raise SettingError(f"--vary gives {count:,} settings, and the limit is {_MAX_SETTINGS:,}")
+    commands: dict[tuple[str, ...], Command] = {(): command}
+    for specification in specifications:
+        commands = {
+            (*chosen, label): variant
+            for chosen, base in commands.items()
+            for label, variant in vary(base, specification).items()
+        }
+    return commands
+
+
 def vary(command: Command, specification: str) -> dict[str, Command]:
     """Returns one command for each value in FLAG=a,b,c, keyed by a label that names the value."""
     name, _, listed = specification.partition("=")
@@ -132,8 +152,8 @@ def vary(command: Command, specification: str) -> dict[str, Command]:
         raise SettingError("--vary names a value twice")
     if is_secret_name(name):
         raise SettingError(f"--vary would show the values of {name}, which is a secret")
-    if command.holds(_VALUE_MARK):
-        return {f"{name}={redact(value)}": command.filled(_VALUE_MARK, value) for value in values}
+    if mark := next(filter(command.holds, (f"{{{name}}}", _VALUE_MARK)), None):
+        return {f"{name}={redact(value)}": command.filled(mark, value) for value in values}
     if _VARIABLE.fullmatch(name):
         return {
             f"{name}={redact(value)}": replace(
@@ -142,7 +162,7 @@ def vary(command: Command, specification: str) -> dict[str, Command]:
             for value in values
         }
     if not command.takes_flags:
-        raise SettingError(f"--vary cannot add a flag to a shell's script; put {_VALUE_MARK} in it")
+        raise SettingError(f"--vary cannot add a flag to a shell's script; put {{{name}}} in it")
     groups = command._groups()
     if not name.startswith("-") and flag not in dict(groups):
         flag = flag.replace("_", "-")

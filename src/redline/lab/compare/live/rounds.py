@@ -1,9 +1,10 @@
 """Measures the live sides in alternating rounds, until the comparison has its verdicts."""
 
-import itertools
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
+from time import monotonic
 from typing import Protocol
 
 from redline.lab.client.target import Target
@@ -14,6 +15,7 @@ from redline.lab.compare.runs.cases import Load
 from redline.lab.compare.runs.series import Series
 from redline.lab.compare.runs.stamp import Stamp, new_id, stamped
 from redline.lab.errors import UnreachableError
+from redline.lab.io.tables import counted
 from redline.lab.records import RunRecord, RunWarning
 from redline.spec.errors import SettingError
 
@@ -53,32 +55,38 @@ class Rounds:
     keep: Callable[[str, RunRecord], None]
     say: Callable[[str], None]
     first_salt: int
+    deadline: float = math.inf  # a time of `monotonic`
+    id: str = field(default_factory=new_id)
+    earlier: Sequence[RunRecord] = ()  # a launch command's runs with this `id` are not made again
+    workloads: list[Workload] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.id = new_id()
-        self.kept = 0
         self.series = [
             side if isinstance(side, Series) else Series(side.label) for side in self.sides
         ]
         self.warnings: list[RunWarning] = []
         self._live = {i: side for i, side in enumerate(self.sides) if isinstance(side, LiveSide)}
-        self._workloads: list[Workload] = []
         # Each side's loads that need more runs. It is None until the verdicts are first checked.
         self._undecided: dict[int, set[Load]] | None = None
-        self._failed: set[int] = set()
-        self._salts: dict[tuple[int, int], int] = {}
-        self._unused_salts = itertools.count(self.first_salt)
+        self.failed: set[int] = set()
         self._sent: set[tuple[str, int]] = set()
 
     def run(self, stops: Sequence[int]) -> None:
         """Runs the rounds. After each count in `stops`, only undecided sides and loads go on."""
         for number in range(1, stops[-1] + 1):
-            goal = next(stop for stop in stops if stop >= number)
+            began, goal = monotonic(), next(stop for stop in stops if stop >= number)
             self._round(number, f"round {number}/{goal}")
             if number == goal:
                 self._undecided = self._still_undecided()
                 if not any(map(self._points, self._live)):
                     return
+            if number < stops[-1] and 2 * monotonic() - began > self.deadline:
+                return self.say(f"--budget allows no more than {counted(number, 'round')}.")
+
+    def plan_once(self, target: Target) -> None:
+        if not self.workloads:
+            planned = [replace(workload, flush_cache=True) for workload in self.plan(target)]
+            self.workloads = [one for i, one in enumerate(planned) if one not in planned[:i]]
 
     def _still_undecided(self) -> dict[int, set[Load]]:
         comparison = compare(self.series, self.criteria)
@@ -87,14 +95,14 @@ class Rounds:
             for index in range(1, len(self.sides))
         }
         return loads | {
-            0: {load for index in loads for load in loads[index] if index not in self._failed}
+            0: {load for index in loads for load in loads[index] if index not in self.failed}
         }
 
     def _points(self, index: int) -> list[int]:
         """Returns the indices of the workloads that this side still has to run."""
         return [
             point
-            for point, one in enumerate(self._workloads)
+            for point, one in enumerate(self.workloads)
             if self._undecided is None
             or (one.max_concurrency, one.request_rate) in self._undecided[index]
         ]
@@ -107,19 +115,13 @@ class Rounds:
             return
         # Running servers alternate at each load, so that the two runs of a pair are close in time.
         point = 0
-        while point < max(len(self._workloads), 1):
+        while point < max(len(self.workloads), 1):
             for index in order:
                 self._turn(index, number, title, point)
             point += 1
 
     def _turn(self, index: int, number: int, title: str, only: int | None) -> None:
         """Measures one side in one round: at the workload `only`, or at all if that is None."""
-
-        def points() -> list[int]:
-            return [point for point in self._points(index) if only in (None, point)]
-
-        if index in self._failed or (self._workloads and not points()):
-            return
         side = self._live[index]
         stamp = Stamp(
             id=self.id,
@@ -129,44 +131,47 @@ class Rounds:
             launch=side.launch,
             criteria=self.criteria,
         )
+        place = {"side": index, "round": stamp.round}.items()
+        made = [run for run in self.earlier if run.completed and place <= run.comparison.items()]
+        self.series[index].runs.extend(made)
+
+        def points() -> list[int]:
+            return [point for point in self._points(index) if only in (None, point)][len(made) :]
+
+        if index in self.failed or (self.workloads and not points()):
+            return
         title = f"{letter(index)}, {title}"
         try:
             with side.open() as target:
-                if not self._workloads:
-                    planned = self.plan(target)
-                    self._workloads = [w for i, w in enumerate(planned) if w not in planned[:i]]
+                self.plan_once(target)
                 for point in points():
-                    salt = self._salt(number, point, None if side.launch else target.base_url)
-                    workload = replace(self._workloads[point], flush_cache=True)
-                    run = stamped(self.measure(target, workload, salt, title), stamp)
+                    salt = self.salt(number, point, None if side.launch else target.base_url)
+                    run = stamped(self.measure(target, self.workloads[point], salt, title), stamp)
                     self.series[index].runs.append(run)
                     self.keep(title, run)
-                    self.kept += 1
                     if not run.completed:
                         cause = next(iter(run.failures), "no cause was given")
                         raise UnreachableError(f"every request failed: {cause}")
         except (UnreachableError, SettingError) as error:
             self._drop(index, error)
 
-    def _salt(self, number: int, point: int, address: str | None) -> int:
+    def salt(self, number: int, point: int, address: str | None = None) -> int:
         """Returns the round's salt for all sides, or a new one if this server already had it."""
-        if (number, point) not in self._salts:
-            self._salts[number, point] = next(self._unused_salts)
-        salt = self._salts[number, point]
+        salt = self.first_salt + (number - 1) * len(self.workloads) + point
+        while (address, salt) in self._sent:
+            salt += 2**32
         if address:
-            if (address, salt) in self._sent:
-                return next(self._unused_salts)
             self._sent.add((address, salt))
         return salt
 
     def _drop(self, index: int, error: UnreachableError | SettingError) -> None:
         """Goes on without a failed side, such as a bad --vary value, if A and another remain."""
-        self._failed.add(index)
+        self.failed.add(index)
         message = f"{letter(index)} ({self._live[index].label}): {error}"
         if (
             index == 0
-            or self._failed == self._live.keys()
-            or len(self._failed) == len(self.sides) - 1
+            or self.failed == self._live.keys()
+            or len(self.failed) == len(self.sides) - 1
         ):
             raise type(error)(message) from None
         self.say(f"Going on without {message}")

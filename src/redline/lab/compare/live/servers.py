@@ -14,7 +14,6 @@ from redline.lab.client.server_facts import ask_server
 from redline.lab.client.target import BACKENDS, Target
 from redline.lab.client.vocabulary import find_vocabulary
 from redline.lab.client.workload import Workload
-from redline.lab.compare.comparison import letter
 from redline.lab.compare.live.launch import launched, listening_address
 from redline.lab.compare.live.rounds import LiveSide
 from redline.lab.compare.live.sides import Address, Launch, Side
@@ -35,13 +34,13 @@ class Servers:
         """Contacts every running server now, so that a wrong address is found before any run."""
         backend = self._common_backend(sides, workload)
         prepared: list[LiveSide | Series] = []
-        for index, side in enumerate(sides):
+        for side in sides:
             if isinstance(side, Address):
                 target = self._target(side.url, backend)
                 prepared.append(LiveSide(target.base_url, partial(_running, target)))
             elif isinstance(side, Launch):
                 listening_address(side.command, self.port)
-                start = partial(self._start, side, letter(index), backend)
+                start = partial(self._start, side, backend)
                 prepared.append(LiveSide(side.label, start, side.command.parts))
             else:
                 prepared.append(side)
@@ -69,10 +68,9 @@ class Servers:
         return replace(target, backend=target.backend or backend)
 
     @contextlib.contextmanager
-    def _start(self, side: Launch, name: str, backend: str | None) -> Iterator[Target]:
+    def _start(self, side: Launch, backend: str | None) -> Iterator[Target]:
         with contextlib.ExitStack() as stack:
-            # By default these signals would end us at once, before the server is stopped.
-            with self.progress(f"{name}, starting") as report:
+            with self.progress("starting") as report:
                 url, _ = stack.enter_context(
                     launched(
                         side.command,

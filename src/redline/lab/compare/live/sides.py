@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from redline.lab.compare.comparison import letter, recorded_comparisons
 from redline.lab.compare.criteria import MAX_SIDES, Criteria
-from redline.lab.compare.live.command import Command, vary
+from redline.lab.compare.live.command import Command, grid
 from redline.lab.compare.runs.files import find_file, read_file
 from redline.lab.compare.runs.series import Series
 from redline.lab.records import RunWarning
@@ -26,6 +26,7 @@ class Address(NamedTuple):
 class Launch(NamedTuple):
     label: str
     command: Command
+    values: tuple[str, ...] = ()  # a label for its value of each --vary
 
 
 Side = Address | Launch | Series
@@ -37,20 +38,18 @@ class Sides(NamedTuple):
     criteria: Criteria = Criteria()  # the recorded ones, when a file's comparison is judged again
 
 
-def read_sides(texts: Sequence[str], varied: str | None) -> Sides:
+def read_sides(texts: Sequence[str], varied: Sequence[str]) -> Sides:
     """Reads the files and checks the commands, but starts and contacts no server."""
-    if len(texts) > MAX_SIDES:
-        raise SettingError(f"a comparison takes at most {MAX_SIDES} sides, not {len(texts)}")
-    named = [_classify(text, letter(index)) for index, text in enumerate(texts)]
-    if varied is not None:
-        if len(named) != 1 or not isinstance(named[0], Command):
+    named = name_sides(texts)
+    if varied:
+        if len(named) != 1 or not isinstance(named[0], Launch):
             raise SettingError("--vary takes one launch command, in quotes, and no other side")
-        return Sides([Launch(*variant) for variant in vary(named[0], varied).items()], [])
+        settings = grid(named[0].command, varied).items()
+        return Sides([Launch(" ".join(values), one, values) for values, one in settings], [])
     if len(named) == 1:
         if not isinstance(named[0], str):
             raise SettingError("name a second side, or give a launch command with --vary")
         return _within_file(named[0])
-    commands = [one for one in named if isinstance(one, Command)]
     sides: list[Side] = []
     warnings = []
     for one in named:
@@ -59,12 +58,22 @@ def read_sides(texts: Sequence[str], varied: str | None) -> Sides:
             sides.append(series)
             warnings += [warning for warning in found if warning not in warnings]
         else:
-            sides.append(Launch(_label(one, commands), one) if isinstance(one, Command) else one)
+            sides.append(one)
     return Sides(sides, warnings)
 
 
+def name_sides(texts: Sequence[str]) -> list[str | Address | Launch]:
+    """Tells the arguments' kinds apart. The name of a file stays as it is."""
+    if len(texts) > MAX_SIDES:
+        raise SettingError(f"a comparison takes at most {MAX_SIDES} sides, not {len(texts)}")
+    named = [_classify(text, letter(index)) for index, text in enumerate(texts)]
+    commands = [one for one in named if isinstance(one, Command)]
+    return [
+        Launch(_label(one, commands), one) if isinstance(one, Command) else one for one in named
+    ]
+
+
 def _classify(text: str, side: str) -> str | Address | Command:
-    """Returns an `Address`, a `Command`, or for a file of runs the text itself."""
     if found := find_file(text):
         return Command((os.path.abspath(found[0]),)) if _is_program(found[0]) else text
     if _ADDRESS.fullmatch(text.strip()):

@@ -1,0 +1,171 @@
+"""Searches the settings of several `--vary` flags for the best, and confirms it against A."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from time import monotonic
+
+import numpy as np
+from msgspec import structs
+
+from redline.lab.bench.sweep import SweepRequest
+from redline.lab.client.workload import Workload
+from redline.lab.compare.criteria import METRICS
+from redline.lab.compare.live.replay import replay
+from redline.lab.compare.live.rounds import LiveSide, Rounds
+from redline.lab.compare.live.sides import Launch
+from redline.lab.compare.live.surrogate import estimate
+from redline.lab.compare.rows import TOLERATED_FAILURES
+from redline.lab.compare.runs.series import Series
+from redline.lab.compare.runs.stamp import Stamp, stamped
+from redline.lab.errors import UnreachableError
+from redline.lab.records import RunRecord
+from redline.spec.errors import SettingError
+
+_MOST_TRIALS = 4  # of one setting
+_TRIALS_PER_SETTING = 1.5  # on average, however noisy the machine is
+_FIRST_FAILURES = 6  # after so many and no success, the command itself is taken to be wrong
+
+
+@dataclass
+class Search:
+    """Owns the trials of one search. A trial is one start of one setting, with a run at each load.
+
+    The command calls `run`, and can read the results so far after an error or Ctrl-C. Trials only
+    pick a challenger. Its gain comes from `final` alone, since the best of many noisy trials is
+    also a lucky one. Records are found again by a hash of the command, workload and `asked`.
+    """
+
+    settings: Sequence[Launch]
+    rounds: Rounds  # never run itself: it holds the settings' live sides, and the callbacks
+    request: SweepRequest
+    asked: object  # all else that shapes a run, such as the back end
+
+    def __post_init__(self) -> None:
+        criteria, workloads = self.rounds.criteria, self.request.workloads()
+        self.metric = (criteria.metrics or [_usual_metric(workloads[0])])[0]
+        if self.metric.endswith("goodput") and not workloads[0].goodput:
+            raise SettingError(f"--metric {self.metric} needs limits, like --goodput ttft:500")
+        self.rounds.criteria = structs.replace(criteria, metrics=criteria.metrics or (self.metric,))
+        self.trials: list[tuple[int, list[float]]] = []  # a setting, and its metric at each load
+        self.failures: dict[int, str] = {}
+        self.ranking: list[int] = []  # the settings that ran and never failed, the best first
+        self.final: Rounds | None = None  # the rounds of the two `finalists`, A first
+        self.finalists: tuple[int, ...] = ()
+        self._sides = [side for side in self.rounds.sides if isinstance(side, LiveSide)]
+        self._ids = [_hashed(side.launch, workloads, self.asked) for side in self._sides]
+        self._grid = np.array([setting.values for setting in self.settings])
+
+    def run(self, stops: Sequence[int]) -> None:
+        self._resume()
+        seconds: list[float] = []
+        half = (self.rounds.deadline - monotonic()) / 2
+        while (index := self._next()) is not None:
+            began, usual = monotonic(), float(np.mean(seconds or [0]))
+            for_final = min(2 * stops[0] * usual, half)
+            if len(self.ranking) > 1 and began + usual + for_final > self.rounds.deadline:
+                self.rounds.say("--budget allows no more trials.")
+                break
+            self._try(index)
+            seconds.append(monotonic() - began)
+        while len(self.ranking) > 1:
+            a = min(self.ranking)
+            self.finalists = a, next(one for one in self.ranking if one != a)
+            name = _hashed([self._ids[one] for one in self.finalists], self.rounds.criteria)
+            sides = [self._sides[one] for one in self.finalists]
+            self.final = replace(self.rounds, sides=sides, id=name, first_salt=int(name, 16))
+            self.rounds.say(f"Confirming B ({sides[1].label}) against A ({sides[0].label}).")
+            try:
+                return self.final.run(stops)
+            except (UnreachableError, SettingError) as error:
+                self._fail(self.finalists[self.final.failed.pop()], str(error))
+                self.final = None
+
+    def values(self, index: int) -> list[list[float]]:
+        return [values for setting, values in self.trials if setting == index]
+
+    def _rank(self) -> None:
+        """A trial scores its share of the best value, averaged over the loads. Failure scores 0."""
+        tried = [index for index, _ in self.trials if index not in self.failures]
+        values = np.array([each for index, each in self.trials if index in tried], float, ndmin=2)
+        values = values if METRICS[self.metric].higher_is_better else 1 / values.clip(1e-9)
+        scores = [*(values / values.max(0).clip(1e-9)).mean(1)] if tried else []
+        scores += [0] * len(self.failures)
+        expected, self._hopes = estimate(self._grid, [*tried, *self.failures], np.array(scores))
+        self.ranking = sorted({*tried}, key=lambda index: -expected[index])
+
+    def _next(self) -> int | None:
+        """Returns the leader's most hopeful rival, or the leader if that has had fewer trials."""
+        counts = np.bincount([index for index, _ in self.trials], minlength=len(self.settings))
+        if not counts[0] and 0 not in self.failures:
+            return 0
+        leader, hopes = self.ranking[:1], self._hopes.copy()
+        hopes[[*leader, *self.failures, *np.flatnonzero(counts >= _MOST_TRIALS)]] = -math.inf
+        rival, left = int(hopes.argmax()), hopes.max() > -math.inf
+        if not leader and (not left or len(self.failures) >= _FIRST_FAILURES):
+            raise UnreachableError(f"no setting has run. The first: {self.failures[0]}")
+        # Until there are as many trials as values, the model knows too little to end the search.
+        informed = len(self.trials) >= sum(len(set(values)) for values in self._grid.T)
+        if not left or (informed and hopes[rival] <= self.rounds.criteria.margin):
+            return None
+        spent = len(self.trials) >= _TRIALS_PER_SETTING * len(self.settings)
+        return None if spent else min([rival, *leader], key=lambda index: counts[index])
+
+    def _try(self, index: int) -> None:
+        """A trial's runs are stored together, so that a resumed search finds every load."""
+        rounds, side, name = self.rounds, self._sides[index], self._ids[index]
+        title, number = f"trial {len(self.trials) + 1}", len(self.values(index))
+        stamp = Stamp(id=name, side=0, label=side.label, round=f"{number}", launch=side.launch)
+        try:
+            with side.open() as target:
+                rounds.plan_once(target)
+                runs = [
+                    rounds.measure(target, workload, rounds.salt(number + 1, point), title)
+                    for point, workload in enumerate(rounds.workloads)
+                ]
+        except (UnreachableError, SettingError) as error:
+            return self._fail(index, str(error))
+        for run in runs:
+            rounds.keep(f"{title}, {side.label}", stamped(run, stamp))
+        self._add(index, runs)
+
+    def _add(self, index: int, runs: list[RunRecord]) -> None:
+        for run in runs:
+            if (run.failed or 0) > TOLERATED_FAILURES * (run.completed or 0):
+                cause = next(iter(run.failures), "no cause was given")
+                return self._fail(index, f"{run.failed} of its requests failed: {cause}")
+            if getattr(run, self.metric) is None:
+                raise SettingError(f"these runs do not measure {self.metric}; see --metric")
+        self.trials.append((index, [getattr(run, self.metric) for run in runs]))
+        self._rank()
+
+    def _fail(self, index: int, cause: str) -> None:
+        self.failures[index] = cause
+        self._rank()
+        self.rounds.say(f"Going on without {self.settings[index].label}: {cause}")
+
+    def _resume(self) -> None:
+        found: dict[tuple[str, str], list[RunRecord]] = {}
+        for run in self.rounds.earlier:
+            if (name := run.comparison.get("id")) in self._ids:
+                found.setdefault((name, str(run.comparison.get("round"))), []).append(run)
+        if first := next(iter(found.values()), None):
+            workloads = replay(Series("the search", first), self.request)
+            self.rounds.workloads = [replace(one, flush_cache=True) for one in workloads]
+            self.rounds.say(f"Resuming from {first[0].started_at}; another --tag starts anew.")
+            for (name, _), runs in found.items():
+                if [run.workload for run in runs] == [run.workload for run in first]:
+                    self._add(self._ids.index(name), runs)
+
+
+def _usual_metric(workload: Workload) -> str:
+    if workload.goodput:
+        return "output_goodput"
+    if workload.request_rate:  # every setting that keeps up has the same throughput
+        return "mean_e2e_latency_ms"
+    return "turn_throughput" if workload.agentic else "output_throughput"
+
+
+def _hashed(*values: object) -> str:
+    return hashlib.sha256(repr(values).encode()).hexdigest()[:12]
