@@ -4,6 +4,8 @@
 
 With ordinary routing, the model answers 16 questions greedily as one batch. Each baseline is fed
 the same answers step by step. It has its own KV cache, so its errors carry over as in serving.
+The figures are those of `redline quality`, which cannot measure this itself: it scores prompts, and
+they are routed as usual.
 """
 
 import argparse
@@ -18,12 +20,13 @@ from rich.table import Table
 from torch import Tensor
 
 from benchmarks.cpu import cpu_name, question_prompts
-from benchmarks.harness.batched import Batched, divergence, require_plain_attention
+from benchmarks.harness.batched import Batched, require_plain_attention
 from redline.checkpoint.hub import locate
 from redline.checkpoint.progress import show_progress
 from redline.kernels.cpu import CpuKernels
 from redline.kernels.jit.threads import default_threads
 from redline.kernels.ops.routing.cpu import Routing
+from redline.lab.quality.divergence import divergence, same_top
 from redline.models.load import load_model
 from redline.spec.errors import RedlineError, SettingError
 from redline.spec.model_config import read_shape
@@ -77,11 +80,12 @@ def run(args: Any) -> dict[str, Any]:
                 start = time.perf_counter()
                 logits = side.logits(side.feed(tokens))
                 seconds = time.perf_counter() - start
-                logprobs = side.logprobs(logits)
+                logprobs, ids = (each.tolist() for each in side.logprobs(logits).topk(64))
+                top = [dict(zip(*row, strict=True)) for row in zip(ids, logprobs, strict=True)]
                 if not baseline:
-                    ordinary, best = logprobs, logprobs.argmax(1)
-                kl = float(divergence(ordinary, logprobs).mean())
-                agreement = float((logprobs.argmax(1) == best).float().mean())
+                    ordinary, best = top, logits.argmax(1)
+                kl = statistics.fmean(map(divergence, ordinary, top))
+                agreement = statistics.fmean(map(same_top, ordinary, top))
                 figures[baseline].append(
                     (kl, agreement, statistics.mean(kernels.distinct), seconds)
                 )

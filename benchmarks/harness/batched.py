@@ -1,4 +1,4 @@
-"""Runs a model on the CPU without a scheduler, for the benchmarks that compare logits."""
+"""Runs a model on the CPU without a scheduler, to see its logits."""
 
 import copy
 
@@ -40,6 +40,10 @@ class Batched:
 
     def feed(self, tokens: list[list[int]]) -> Tensor:
         """Appends tokens to each request, and returns the hidden state of each one's last token."""
+        return self.forward(tokens)[torch.tensor([len(each) for each in tokens]).cumsum(0) - 1]
+
+    def forward(self, tokens: list[list[int]]) -> Tensor:
+        """Like `feed`, but returns the hidden state of every token."""
         counts = torch.tensor([len(each) for each in tokens])
         starts, self._lengths = self._lengths, (torch.tensor(self._lengths) + counts).tolist()
         positions = torch.cat([*map(torch.arange, starts, self._lengths)])
@@ -49,16 +53,10 @@ class Batched:
         slots = pages * PAGE_TOKENS + positions % PAGE_TOKENS
         columns = torch.tensor([len(ids)]), ids, rows, positions, slots
         batch = Batch(*(column.int() for column in columns), self._tables)
-        hidden = self.model.forward(batch, [KvPages(*layer) for layer in self._arena])
-        return hidden[counts.cumsum(0) - 1]
+        return self.model.forward(batch, [KvPages(*layer) for layer in self._arena])
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.model.logits(hidden, torch.tensor([len(hidden)], dtype=torch.int32))
 
     def logprobs(self, logits: Tensor) -> Tensor:
         return (logits.double() / self._divisor).log_softmax(1)
-
-
-def divergence(expected: Tensor, found: Tensor) -> Tensor:
-    """Returns each row's KL divergence, given both sides' logprobs."""
-    return (expected.exp() * (expected - found)).sum(1)

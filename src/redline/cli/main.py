@@ -26,13 +26,14 @@ _COMMANDS = {
     "diff": "Show what two servers, logs or commands ask differently, and what follows.",
     "logs": "Sum up a Redline, SGLang or vLLM log, with findings and remedies.",
     "bench": "Measure any OpenAI or SGLang server, with bench_serving's flags.",
-    "compare": "Compare two servers, record files or launch commands, with intervals.",
+    "compare": "Compare servers, record files or launch commands, or search for the best flags.",
     "verify": "Check that a server does not corrupt its output, at every batch size.",
+    "quality": "Measure how far one server's predictions are from another's, as a KL divergence.",
     "report": "Write runs, logs and verifications as one HTML page, CSV or Markdown.",
 }
 # For these, SIGTERM and SIGHUP act as Ctrl-C does: finished work is kept, and the rest cleaned up.
 # `quantize` does the same, but only while it writes, so that no download holds up its exit.
-_WRITERS = ("bench", "compare", "report", "tune", "verify")
+_WRITERS = ("bench", "compare", "quality", "report", "tune", "verify")
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -49,7 +49,9 @@ class Control:
     def __exit__(self, *exception: object) -> None:
         self._client.close()
 
-    def call(self, method: str, route: str, json: Any = None, seconds: float = 30) -> Response:
+    def call(
+        self, method: str, route: str, json: Any = None, seconds: float = 30, most: int = _MAX_BYTES
+    ) -> Response:
         """Sends one request. Raises UnreachableError unless a whole response arrives in time."""
         seconds = min(seconds, max(self._deadline - monotonic(), _LEAST_SECONDS))
         url, deadline = self.base_url + route, monotonic() + seconds
@@ -59,8 +61,8 @@ class Control:
             with self._client.stream(method, url, json=json, timeout=timeout) as response:
                 for data in response.iter_raw():
                     body += data
-                    if len(body) > _MAX_BYTES or monotonic() > deadline:
-                        limits = f"{_MAX_BYTES >> 20} MiB or {seconds:g} s"
+                    if len(body) > most or monotonic() > deadline:
+                        limits = f"{most >> 20} MiB or {seconds:g} s"
                         raise UnreachableError(f"the answer of {url} did not end within {limits}")
                 return Response(response.status_code, bytes(body))
         except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:

@@ -1,11 +1,11 @@
-"""The benchmarks that drive a model without the engine, which a change to its layers can break."""
+"""This benchmark drives a model without the engine, so a change to its layers can break it."""
 
 import json
 import sys
 
 import pytest
 
-from benchmarks import dense_format, oea
+from benchmarks import oea
 
 
 @pytest.fixture
@@ -24,10 +24,3 @@ def test_a_baseline_touches_fewer_experts_and_changes_the_answers(result):
     assert (ordinary["mean_kl"], ordinary["top1_agreement"]) == (0, 1)
     assert narrowed["mean_kl"] > 0
     assert narrowed["distinct_experts"] < ordinary["distinct_experts"]
-
-
-def test_dense_weights_in_fp8_take_less_and_change_the_answers(result):
-    found = result(dense_format, "--tokens", 3)
-    assert found["weight_bytes"]["fp8"] < found["weight_bytes"]["stored"]
-    kl = {row["rounded"]: row["mean_kl"] for row in found["rows"]}
-    assert 0 < kl["head"] < kl["fp8"]
