@@ -5,8 +5,8 @@ import shutil
 
 from safetensors.torch import load_file, save_file
 
+from redline.checkpoint.contents import find_tensors
 from redline.checkpoint.quantize import quantize_checkpoint
-from redline.checkpoint.shards import list_tensors
 from redline.checkpoint.weight_index import WeightIndex
 from redline.models.load import match_weights
 from redline.spec.model_config import read_shape
@@ -35,7 +35,8 @@ def rewrite(folder, out, tensors=None, **config):
 
 
 def quantize(folder, out, method, roles=("experts", "mlp", "attention"), **options):
-    index = WeightIndex(list_tensors(folder))
-    weights = match_weights(read_shape(folder), index)
+    shape = read_shape(folder)
+    index = WeightIndex(find_tensors(folder, shape))
+    weights = match_weights(shape, index)
     quantize_checkpoint(folder, index, weights, out, method, roles, **options)
     return out

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 
-from redline.checkpoint.sizes import stored_weight_bytes
+from redline.checkpoint.shards import list_tensors
 from redline.spec.errors import CheckpointError
 from tests.checkpoint.folders import quantize, read_tensors, rewrite
 from tests.models.scoring import load
@@ -176,6 +176,6 @@ def test_an_index_cannot_point_outside_its_folder(sharded):
 def test_the_index_decides_which_files_count(sharded):
     expected = sum(tensor.nbytes for tensor in read_tensors(sharded).values())
     shutil.copy(next(sharded.glob("model-00001-*")), sharded / "consolidated.safetensors")
-    assert stored_weight_bytes(sharded) == expected
+    assert sum(tensor.nbytes for tensor in list_tensors(sharded).values()) == expected
     (sharded / INDEX).unlink()
     assert_refused(sharded, "is in both", "consolidated.safetensors")

@@ -77,6 +77,13 @@ def test_only_the_needed_files_are_downloaded(snapshot, monkeypatch):
     assert {path.name for path in locate(NAME).iterdir()} == SMALL | SHARDS
 
 
+@pytest.mark.parametrize("name", ["extra_weights.safetensors", "model_mtp.safetensors"])
+def test_an_mtp_head_that_the_index_leaves_out_is_downloaded(snapshot, monkeypatch, name):
+    publish(monkeypatch, snapshot, SMALL | SHARDS | {name})
+    assert not (locate(NAME, weights=False) / name).exists()
+    assert (locate(NAME) / name).exists()
+
+
 def test_named_chat_templates_are_downloaded(snapshot, monkeypatch):
     template = "additional_chat_templates/tool_use.jinja"
     publish(monkeypatch, snapshot, SMALL | {template})
@@ -96,6 +103,6 @@ def test_a_model_with_only_pickles_is_refused(snapshot, monkeypatch):
 
 
 def test_finding_and_sizing_a_folder_imports_neither_torch_nor_the_hubs_client():
-    code = "import sys, redline.checkpoint.hub, redline.checkpoint.sizes; print(*sys.modules)"
+    code = "import sys, redline.checkpoint.hub, redline.checkpoint.contents; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"torch", "huggingface_hub"} & set(modules)

@@ -11,7 +11,6 @@ import pytest
 import torch
 
 from redline.checkpoint import writer
-from redline.checkpoint.sizes import stored_weight_bytes
 from redline.cli.quantize import main
 from redline.spec.errors import CheckpointError, SettingError
 from redline.spec.model_config import read_shape
@@ -61,7 +60,8 @@ def test_json_describes_what_was_written(source, tmp_path, capsys):
     run(source, tmp_path, "--format nvfp4 --json")
     result = json.loads(capsys.readouterr().out)
     assert (result["layout"], result["quantized_matrices"]) == ("modelopt", 3 + 8 * 3)
-    assert result["weight_bytes"] == stored_weight_bytes(tmp_path) < result["source_bytes"]
+    written = sum(tensor.nbytes for tensor in read_tensors(tmp_path).values())
+    assert result["weight_bytes"] == written < result["source_bytes"]
     assert result["format_version"] == read_config(tmp_path)["redline"]["format_version"] == 1
 
 

@@ -25,8 +25,9 @@ def scores(folder, **settings):
     return torch.tensor([entry[0] for entry in reply["input_token_logprobs"][1:]])
 
 
-def assert_computes(folder, reference):
-    assert_close(scores(folder), reference_logprobs(reference)[range(len(PROMPT) - 1), PROMPT[1:]])
+def assert_computes(folder, reference, **settings):
+    expected = reference_logprobs(reference)[range(len(PROMPT) - 1), PROMPT[1:]]
+    assert_close(scores(folder, **settings), expected)
 
 
 def stored_as(format, weight):

@@ -1,10 +1,11 @@
 import json
+import math
 import re
 
 import pytest
 
 from redline.spec.errors import CheckpointError
-from redline.spec.layers.rope import Llama3Scaling
+from redline.spec.layers.rope import Llama3Scaling, RopeSpec, YarnScaling
 from redline.spec.model_config import read_json, read_shape
 
 LLAMA = {
@@ -89,6 +90,27 @@ def test_overrides_win(shape_of):
         shape_of(config, {"hidden_size": "wide"})
 
 
+@pytest.mark.parametrize("stored", ["rope_scaling", "rope_parameters"])
+@pytest.mark.parametrize("key", ["rope_scaling", "rope_parameters"])
+@pytest.mark.parametrize("type_key", ["type", "rope_type"])
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_rope_override_wins_in_any_spelling_and_keeps_theta(
+    shape_of, stored, key, type_key, nested
+):
+    def read(overrides):
+        config = LLAMA | {stored: LLAMA3 | {"rope_type": "llama3", "rope_theta": 5e5}}
+        if nested:
+            config = {"model_type": "llama", "text_config": config}
+        return shape_of(config, {"text_config": overrides} if nested else overrides)
+
+    shape = read({key: {type_key: "yarn", "factor": 3, "original_max_position_embeddings": 1000}})
+    magnitude = 1 + math.log(3) / 10
+    assert rope_of(shape) == RopeSpec(16, 5e5, YarnScaling(3, 32, 1, 1000, magnitude))
+    assert shape.context == 3000
+    assert rope_of(read({key: None})) == RopeSpec(16, 5e5)
+    assert rope_of(read({"rope_theta": 7})).theta == 7
+
+
 def test_eos_ids_are_the_union_of_both_configs(shape_of):
     shape = shape_of(LLAMA | {"eos_token_id": 0}, generation_config={"eos_token_id": [7, 0, 100]})
     assert shape.eos_ids == (0, 7)
@@ -99,13 +121,23 @@ def test_qwen3_says_which_layers_have_experts(shape_of):
     assert [layer.mlp.width for layer in shape.layers] == [96, 32, 96, 96]
 
 
-def test_a_key_of_another_family_refuses_nothing(shape_of):
-    assert shape_of(QWEN | {"shared_expert_intermediate_size": 0}) == shape_of(QWEN)
-
-
 def test_a_window_that_is_off_or_never_reached_is_no_fault(shape_of):
     assert shape_of(QWEN | {"sliding_window": 16, "use_sliding_window": False}) == shape_of(QWEN)
-    assert shape_of(LLAMA | {"sliding_window": 2048}) == shape_of(LLAMA)
+    assert shape_of(QWEN | {"sliding_window": 2048, "use_sliding_window": True}) == shape_of(QWEN)
+
+
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        ({"model_type": "deepseek_v41"}, "DeepSeek-V4.1 (model_type 'deepseek_v41') is not"),
+        ({"model_type": "glm5_next_text"}, "GLM-5.3-Flash"),
+        ({"model_type": "qwen3_5_moe", "text_config": {"model_type": "qwen4_exp_text"}}, "Qwen3.8"),
+        ({"model_type": "deepseek_v4", "architectures": ["DeepseekV41ForCausalLM"]}, "DeepseekV41"),
+    ],
+)
+def test_a_successor_is_refused_by_name_even_under_its_predecessors_type(shape_of, change, name):
+    with pytest.raises(CheckpointError, match=re.escape(name)):
+        shape_of(LLAMA | change)
 
 
 @pytest.mark.parametrize(
@@ -116,15 +148,19 @@ def test_a_window_that_is_off_or_never_reached_is_no_fault(shape_of):
         ({"model_type": ["llama"]}, "model_type"),
         ({"architectures": ["Qwen3MoeForSequenceClassification"]}, "architectures"),
         ({"attention_bias": True}, "attention_bias"),
-        ({"mlp_bias": True}, "mlp_bias"),
+        ({"model_type": "llama", "mlp_bias": True}, "mlp_bias"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"sliding_window": 16, "use_sliding_window": True}, "sliding_window"),
-        ({"layer_types": ["sliding_attention"] * 4}, "layer_types"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "yarn"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 4}}, "dynamic"),
+        ({"rope_scaling": {"type": "yarn"}}, "factor"),
+        ({"rope_scaling": {"type": "yarn", "factor": 1e9}}, "beyond 2^31"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4, "attn_factor": 0.9}}, "attn_factor"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4, "beta_slow": 99}}, "beta_slow"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4}, "rope_theta": 1}, "rope_theta"),
         ({"rope_scaling": {"factor": 4}}, "rope_type"),
         ({"rope_scaling": {"rope_type": "llama3"}}, "factor"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
-        ({"rope_interleaved": True}, "rope_interleaved"),
+        ({"intermediate_size": 0}, "intermediate_size"),
         ({"hidden_size": 0}, "hidden_size"),
         ({"vocab_size": 1.5}, "vocab_size"),
         ({"rms_norm_eps": float("nan")}, "rms_norm_eps"),

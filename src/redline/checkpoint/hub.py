@@ -21,6 +21,8 @@ SMALL_FILES = (
     "chat_template.json",
 )
 NAMED_TEMPLATES = "additional_chat_templates/*.jinja"  # for --chat-template NAME
+# Some uploads keep the MTP head in such a file, and leave it out of the index.
+_HEAD_FILES = ("*mtp*.safetensors", "*nextn*.safetensors", "*extra*.safetensors")
 
 
 def locate(model: str, *, weights: bool = True, revision: str | None = None) -> Path:
@@ -74,7 +76,7 @@ def _download(model: str, weights: bool, revision: str | None) -> Path:
         if not (folder / "config.json").exists():
             raise CheckpointError(f"{model} has no config.json, so it is not a model that we read")
         if weights:
-            folder = fetch(_shards(folder))
+            folder = fetch([*_shards(folder), *_HEAD_FILES])
             if not (folder / INDEX).exists() and not (folder / SINGLE).exists():
                 raise no_weights(model, list_repo_files(model, revision=revision))
         return folder

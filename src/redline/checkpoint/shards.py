@@ -40,7 +40,7 @@ def list_tensors(folder: Path) -> dict[str, StoredTensor]:
     """Every tensor of a checkpoint by name. Only the files' headers are read."""
     tensors: dict[str, StoredTensor] = {}
     for path in _shard_paths(folder):
-        for name, tensor in _read_header(path).items():
+        for name, tensor in read_header(path).items():
             if name in tensors:
                 raise CheckpointError(
                     f"tensor {name} is in both {tensors[name].path} and {path.name}"
@@ -58,10 +58,20 @@ def _shard_paths(folder: Path) -> list[Path]:
         return paths
     if (folder / SINGLE).exists():
         return [folder / SINGLE]
-    # macOS writes a "._NAME" metadata file beside each file that it copies to another file system.
-    if paths := sorted(p for p in folder.glob("*.safetensors") if not p.name.startswith(".")):
+    if paths := _safetensors_files(folder):
         return paths
     raise no_weights(str(folder), [path.name for path in folder.glob("*")])
+
+
+def unlisted_files(folder: Path) -> list[Path]:
+    """The safetensors files beside the shards, which `list_tensors` leaves out."""
+    shards = set(_shard_paths(folder))
+    return [path for path in _safetensors_files(folder) if path not in shards]
+
+
+def _safetensors_files(folder: Path) -> list[Path]:
+    # macOS writes a "._NAME" metadata file beside each file that it copies to another file system.
+    return sorted(path for path in folder.glob("*.safetensors") if not path.name.startswith("."))
 
 
 def indexed_shards(index: Path) -> list[str]:
@@ -88,7 +98,7 @@ def no_weights(model: str, files: list[str]) -> CheckpointError:
     )
 
 
-def _read_header(path: Path) -> dict[str, StoredTensor]:
+def read_header(path: Path) -> dict[str, StoredTensor]:
     try:
         size = path.stat().st_size
         with path.open("rb") as file:

@@ -55,17 +55,17 @@ def main(argv: list[str]) -> int:
     # Imported late, so that --help and a mistyped flag do not wait for torch.
     # Signals are held back meanwhile, because importing torch can swallow a KeyboardInterrupt.
     with StopSignals(signal.SIGINT, *TERMINATING):
+        from redline.checkpoint.contents import find_tensors
         from redline.checkpoint.hub import locate
         from redline.checkpoint.output_folder import refuse_occupied
         from redline.checkpoint.quantize import quantize_checkpoint
-        from redline.checkpoint.shards import list_tensors
         from redline.checkpoint.weight_index import WeightIndex
         from redline.models.load import match_weights
 
     refuse_occupied(out)
     shape = read_shape(locate(args.model, weights=False, revision=args.revision))
     folder = locate(args.model, revision=args.revision)
-    index = WeightIndex(list_tensors(folder))
+    index = WeightIndex(find_tensors(folder, shape))
     weights = match_weights(shape, index)
     written = quantize_checkpoint(folder, index, weights, out, method, _LAYERS[layers])
 

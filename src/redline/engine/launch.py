@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from redline.checkpoint.contents import as_stored, find_tensors, loaded_tensors
 from redline.checkpoint.fingerprint import Fingerprint, cache_identity, fingerprint_of
 from redline.checkpoint.hub import locate
-from redline.checkpoint.shards import list_tensors
 from redline.engine.allowed_hosts import AllowedHosts
 from redline.engine.probe import probe_hardware
 from redline.spec.errors import SettingError
@@ -64,8 +64,8 @@ def prepare(requested: Mapping[str, object]) -> Launch:
     tensors = {}
     if settings.load_format != "dummy":
         folder = locate(model, weights=True, revision=revision)
-        unread = loaded_shape.unread_prefixes
-        tensors = {n: each for n, each in list_tensors(folder).items() if not n.startswith(unread)}
+        tensors = find_tensors(folder, shape)
+        shape, tensors = as_stored(shape, tensors), loaded_tensors(loaded_shape, tensors)
         stored = sum(tensor.nbytes for tensor in tensors.values())
         settings, loaded_shape = resolve(
             requested, shape, hardware, stored_bytes=stored, local=local

@@ -21,19 +21,21 @@ def rotation_table(rope: RopeSpec, positions: int) -> Tensor:
     elif rope.scaling:
         frequencies = _llama3(frequencies, rope.scaling)
     angles = torch.arange(positions, dtype=torch.float32)[:, None] * frequencies
-    return torch.cat([angles.cos(), angles.sin()], dim=-1)
+    table = torch.cat([angles.cos(), angles.sin()], dim=-1)
+    return table.mul_(rope.scaling.magnitude) if isinstance(rope.scaling, YarnScaling) else table
 
 
 def _yarn(frequencies: Tensor, theta: float, scaling: YarnScaling) -> Tensor:
-    """Scales only the frequencies. DeepSeek-V4 does not use YaRN's factor on the magnitude."""
     pairs = len(frequencies)
 
     def pair_that_makes(turns: float) -> float:
         return pairs * math.log(scaling.original_context / (2 * math.pi * turns), theta)
 
-    first = max(math.floor(pair_that_makes(scaling.fast_turns)), 0)
-    last = min(math.ceil(pair_that_makes(scaling.slow_turns)), 2 * pairs - 1)
-    stretched = ((torch.arange(pairs) - first) / (last - first or 1)).clamp(0, 1)
+    first, last = pair_that_makes(scaling.fast_turns), pair_that_makes(scaling.slow_turns)
+    if scaling.whole_pairs:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    stretched = ((torch.arange(pairs) - first) / (last - first or 0.001)).clamp(0, 1)
     return stretched * frequencies / scaling.factor + (1 - stretched) * frequencies
 
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from redline.checkpoint.contents import as_stored, find_tensors
 from redline.checkpoint.dummy import DummyWeights
 from redline.checkpoint.progress import show_progress
-from redline.checkpoint.shards import list_tensors
 from redline.checkpoint.stored import StoredWeights
 from redline.checkpoint.weight_index import WeightIndex
 from redline.kernels.interface import Kernels
@@ -38,9 +38,9 @@ def load_model(
     if dummy:
         source = DummyWeights(shape, kernels.device, seed)
     else:
-        index = WeightIndex(list_tensors(folder))
-        shape = _as_stored(shape, index)
+        index = WeightIndex(find_tensors(folder, shape))
         match_weights(shape, index)
+        shape = as_stored(shape, index.tensors)
         source = StoredWeights(index, kernels.device)
     ranks = ranks or Ranks()
     share = share_of(replace(shape, oea_baseline=oea_baseline), ranks.info)
@@ -54,15 +54,7 @@ def load_model(
 
 def match_weights(shape: ModelShape, index: WeightIndex) -> ModelWeights:
     """Returns what the model reads. Raises if a stored tensor is missing, unused or misshapen."""
-    wanted = ModelWeights(_as_stored(shape, index).weights(), shape.unread_prefixes)
+    stored = replace(as_stored(shape, index.tensors), draft=shape.draft)  # a head may be required
+    wanted = ModelWeights(stored.weights(), shape.unread_prefixes)
     index.check(wanted)
     return wanted
-
-
-def _as_stored(shape: ModelShape, index: WeightIndex) -> ModelShape:
-    """Settles what only the tensors' names can tell."""
-    names = shape.names
-    if names.other_body and index.holds(f"{names.other_body}.{names.embedding}.weight"):
-        shape = replace(shape, names=replace(names, body=names.other_body, other_body=None))
-    # A stored head wins over a tie in the config, as it does in transformers.
-    return replace(shape, tied_head=shape.tied_head and not index.holds(f"{names.head}.weight"))

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from redline.spec.errors import CheckpointError
-from redline.spec.families.base import Config, Count, required
+from redline.spec.families.base import Config
 from redline.spec.families.declared_formats import Quantization, with_formats
 from redline.spec.families.deepseek_v4 import DeepSeekV4
 from redline.spec.families.glm_moe_dsa import GlmMoeDsa
@@ -17,6 +17,7 @@ from redline.spec.families.llama import Llama
 from redline.spec.families.qwen3_5 import Qwen35, Qwen35Text
 from redline.spec.families.qwen3_5_moe import Qwen35Moe, Qwen35MoeText
 from redline.spec.families.qwen3_moe import Qwen3Moe
+from redline.spec.families.values import Count, required
 from redline.spec.shape import ModelShape
 
 FORMAT_VERSION = 1  # of the checkpoints that we write; config.json holds it under "redline"
@@ -31,6 +32,13 @@ FAMILIES: dict[str, type[Config]] = {  # by `model_type`
     "glm_moe_dsa": GlmMoeDsa,
     "deepseek_v4": DeepSeekV4,
 }
+# Newer families that look like one of ours, with the names that users know them by.
+_SUCCESSORS = {
+    "deepseek_v41": "DeepSeek-V4.1",
+    "glm5_next": "GLM-5.3-Flash",
+    "qwen4_exp": "Qwen3.8-Flash-Next",
+}
+_ROPE_OBJECTS = "rope_scaling", "rope_parameters"
 
 _T = TypeVar("_T")
 _LFS_POINTER = b"version https://git-lfs"
@@ -100,7 +108,7 @@ def read_shape(folder: Path, overrides: Mapping[str, Any] | None = None) -> Mode
         checkpoint = msgspec.convert(document, _Checkpoint, strict=False)
         if checkpoint.redline and (version := checkpoint.redline.format_version) > FORMAT_VERSION:
             raise CheckpointError(f"format_version {version} is from a newer Redline; upgrade")
-        shape = shape_of(document | {"rope_theta_overridden": "rope_theta" in overrides})
+        shape = shape_of(document)
         # An id outside the vocabulary can never be sampled; small test models often keep one.
         eos_ids = [i for i in _listed(checkpoint.eos_token_id) + eos_ids if i < shape.vocab]
         shape = msgspec.structs.replace(shape, eos_ids=tuple(dict.fromkeys(eos_ids)))
@@ -118,11 +126,27 @@ def read_shape(folder: Path, overrides: Mapping[str, Any] | None = None) -> Mode
 
 def shape_of(config: Mapping[str, Any]) -> ModelShape:
     """The unquantized model that a flat config describes."""
-    family = required(config.get("model_type"), "model_type")
-    if not isinstance(family, str) or family not in FAMILIES:
-        supported = ", ".join(FAMILIES)
-        raise CheckpointError(f"model_type {family!r} is not supported; use one of {supported}")
-    return msgspec.convert(config, FAMILIES[family], strict=False).shape()
+    model_type = required(config.get("model_type"), "model_type")
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        raise _unsupported(model_type)
+    family = FAMILIES[model_type]
+    # This check comes first, so that another family is refused by its name and not by some key.
+    classes = _convert(config.get("architectures") or [], list[str], "architectures")
+    if classes and not set(classes) & set(family.architectures):
+        value = json.dumps(classes)[:80]
+        raise CheckpointError(f"architectures = {value} is not supported for {model_type}")
+    return msgspec.convert(config, family, strict=False).shape()
+
+
+def _successor(model_type: object) -> str | None:
+    return _SUCCESSORS.get(str(model_type).removesuffix("_text"))
+
+
+def _unsupported(model_type: object) -> CheckpointError:
+    name = f"model_type {model_type!r}"
+    if known := _successor(model_type):
+        name = f"{known} ({name})"
+    return CheckpointError(f"{name} is not supported; use one of {', '.join(FAMILIES)}")
 
 
 def _flatten_text_config(stored: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -137,12 +161,34 @@ def _flatten_text_config(stored: dict[str, Any], overrides: Mapping[str, Any]) -
     for key, value in new_text.items():
         if isinstance(value, dict) and isinstance(text.get(key), dict):
             new_text[key] = text[key] | value
+            if key in _ROPE_OBJECTS and "type" in value and "rope_type" not in value:
+                new_text[key].pop("rope_type", None)  # the stored spelling would win
     flat, replaced = text | stored, {**new_text, **overrides}
-    if replaced.get("index_topk_pattern"):  # GLM's stored spelling of it would otherwise win
-        flat.pop("indexer_types", None)
-    flat |= replaced
+    flat |= replaced | _replaced_rope(flat, replaced) | {"overridden": list(replaced)}
     # A `text_config` has a model_type of its own, which must not replace the outer one.
-    return flat | {"model_type": overrides.get("model_type", stored.get("model_type"))}
+    flat["model_type"] = overrides.get("model_type", stored.get("model_type"))
+    inner = (text | new_text).get("model_type")
+    if _successor(inner) and not _successor(flat["model_type"]):
+        raise _unsupported(inner)
+    return flat
+
+
+def _replaced_rope(stored: Mapping[str, Any], replaced: Mapping[str, Any]) -> dict[str, Any]:
+    """An overridden rope object keeps the stored theta and width, which recipes do not repeat.
+
+    If it names a type, or is null, it also displaces the other spelling of the object.
+    """
+    if not replaced.keys() & _ROPE_OBJECTS:
+        return {}
+    kept: dict[str, Any] = {}
+    lasting = {"rope_theta", "partial_rotary_factor"} - replaced.keys()
+    for keys in map(stored.get, reversed(_ROPE_OBJECTS)):
+        if isinstance(keys, dict):
+            kept |= {key: keys[key] for key in lasting & keys.keys()}
+    name = "rope_scaling" if replaced.get("rope_scaling") else "rope_parameters"
+    new = _convert(replaced.get(name) or {}, dict[str, Any], name)
+    displaced = _ROPE_OBJECTS if not new or new.keys() & {"rope_type", "type"} else ()
+    return dict.fromkeys(displaced) | {name: kept | new}
 
 
 def _generation_eos_ids(folder: Path) -> list[int]:

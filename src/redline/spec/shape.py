@@ -1,6 +1,7 @@
 """A model's architecture as plain data: a list of layers, and the weights around them."""
 
-from functools import lru_cache
+import re
+from functools import cache, lru_cache
 from typing import Literal
 
 import msgspec
@@ -32,12 +33,21 @@ class ModuleNames(msgspec.Struct, frozen=True, kw_only=True):
     """What a family's checkpoints call the modules outside attention and the MLP."""
 
     body: str = "model"  # holds the embedding, the layers and the final norm
-    other_body: str | None = None  # what some of the family's checkpoints call it instead
     embedding: str = "embed_tokens"
     head: str = "lm_head"
     attention_norm: str = "input_layernorm"
     mlp_norm: str = "post_attention_layernorm"
     skipped: tuple[str, ...] = ()  # prefixes of tensors that are not loaded, such as the MTP head's
+    # Regular expressions with their replacements. In order, they turn the other names that
+    # transformers may give a tensor into the published one.
+    renames: tuple[tuple[str, str], ...] = ()
+
+    def published(self, name: str) -> str:
+        """The published name for a stored tensor, or for a module if `name` ends with a dot."""
+        if name.startswith(("model.", "lm_head.")):  # all of transformers' names start so
+            for pattern, replacement in _compiled(self.renames):
+                name = pattern.sub(replacement, name)
+        return name
 
     def in_body(self, module: str) -> str:
         return f"{self.body}.{module}".lstrip(".")
@@ -67,7 +77,7 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
     architecture: str
     vocab: int
     hidden: int
-    context: int  # the most positions that the model was trained for
+    context: int  # the most positions that the model takes
     norm: NormSpec
     tied_head: bool
     layers: tuple[LayerSpec, ...]
@@ -210,6 +220,11 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
         if streams := self.hyper_connections:
             weights |= streams.weights(prefix + mixer, self.hidden, last=mixer == "hc_head")
         return weights
+
+
+@cache
+def _compiled(renames: tuple[tuple[str, str], ...]) -> list[tuple[re.Pattern[str], str]]:
+    return [(re.compile(pattern), replacement) for pattern, replacement in renames]
 
 
 @lru_cache(maxsize=256)  # a plan asks for the same shares many times

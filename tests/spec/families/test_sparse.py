@@ -59,10 +59,26 @@ def test_a_shared_indexer_caches_no_keys(read):
     assert memory.cache_bytes_per_token(shape, "bf16") == 78 * 1152 + 26 * 256
 
 
-def test_an_overridden_pattern_replaces_the_stored_indexer_types(tmp_path):
+@pytest.mark.parametrize(
+    "overrides",
+    [{"index_topk_pattern": "FSS" * 26}, {"index_topk_freq": 3, "index_skip_topk_offset": 1}],
+)
+def test_an_override_replaces_the_stored_indexer_types(tmp_path, overrides):
     (tmp_path / "config.json").write_text(json.dumps(GLM | {"indexer_types": ["full"] * 78}))
-    shape = read_shape(tmp_path, {"index_topk_pattern": "FSS" * 26})
+    shape = read_shape(tmp_path, overrides)
     assert memory.cache_bytes_per_token(shape, "bf16") == 78 * 1152 + 26 * 256
+
+
+def test_glms_layers_may_have_either_name_that_transformers_gives_them(read):
+    for kind in "deepseek_sparse_attention", "indexed_attention":
+        assert read(GLM, layer_types=[kind] * 78) == read(GLM)
+
+
+def test_dsparks_drafter_is_not_taken_for_an_mtp_head(read):
+    asked = {"speculative_algorithm": "NEXTN", "device": "cpu"}
+    settings, shape = resolve(asked, read(DEEPSEEK, dspark_block_size=5), Hardware(2**41))
+    assert (settings.speculative_algorithm, shape.unread_prefixes) == (None, ("mtp.",))
+    assert any("no MTP head" in line for line in settings.differences())
 
 
 @pytest.mark.parametrize("dtype", ["float32", "fp8_e4m3"])
@@ -135,13 +151,15 @@ def test_windows_count_towards_the_running_requests(read):
         (GLM, {"indexer_types": ["shared"] * 78}, "gives layer 0 no indexer"),
         (GLM, {"index_topk_pattern": "FS"}, "fewer than the 78"),
         (GLM, {"index_topk_pattern": "FxF" * 26}, "only F and S"),
-        (GLM, {"rope_parameters": {"rope_type": "yarn", "factor": 4}}, "yarn"),
+        (GLM, {"rope_parameters": {"rope_type": "linear", "factor": 4}}, "linear"),
         (GLM, {"num_experts_per_tok": 300}, "256 experts"),
         (DEEPSEEK, {"compress_ratios": [8] * 43}, "compress_ratios"),
         (DEEPSEEK, {"compress_ratios": [4]}, "fewer than the 43"),
-        (DEEPSEEK, {"layer_types": ["sliding_attention"] * 43}, "layer_types"),
+        (DEEPSEEK, {"layer_types": ["full_attention"] * 43}, "layer_types"),
+        (DEEPSEEK, {"compress_ratios": None}, "`compress_ratios` is missing"),
+        (DEEPSEEK, {"compress_rates": {"compressed_sparse_attention": 2}}, "compress_rates"),
         (DEEPSEEK, {"o_groups": 7}, "o_groups"),
-        (DEEPSEEK, {"rope_scaling": {"type": "linear", "factor": 2}}, "rope_scaling"),
+        (DEEPSEEK, {"rope_scaling": {"type": "linear", "factor": 2}}, "linear"),
         (DEEPSEEK, {"rope_parameters": {"main": {}}}, "rope_parameters"),
         (DEEPSEEK, {"tie_word_embeddings": True}, "tie_word_embeddings"),
     ],

@@ -2,12 +2,19 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
-from redline.checkpoint.sizes import stored_layers, stored_weight_bytes
+from redline.checkpoint.contents import (
+    Tensors,
+    as_stored,
+    count_layers,
+    find_tensors,
+    loaded_tensors,
+)
 from redline.lab.io.tables import counted
 from redline.spec.cost.memory import declared_weight_bytes
 from redline.spec.errors import CheckpointError
@@ -22,15 +29,13 @@ class Model(NamedTuple):
     shape: ModelShape
     local: bool  # the user gave a folder, not a hub name
     mismatch: str | None = None  # why the weights on disk do not match the shape
+    tensors: Tensors | None = None  # None if the weights are not on disk, or are not used
 
     def stored_bytes(self, loaded: ModelShape) -> int | None:
         """The size of the tensors that the server would load, or None if they are not on disk."""
-        if self.mismatch:
+        if self.mismatch or self.tensors is None:
             return None
-        try:
-            return stored_weight_bytes(self.folder, loaded.unread_prefixes)
-        except CheckpointError:
-            return None
+        return sum(tensor.nbytes for tensor in loaded_tensors(loaded, self.tensors).values())
 
     def checkpoint_bytes(self, loaded: ModelShape) -> dict[str, int]:
         """The size of each part. The server loads no vision, and the MTP head only to speculate."""
@@ -58,15 +63,17 @@ def read_model(folder: Path, requested: Mapping[str, Any]) -> Model:
     overrides = json.loads(requested.get("json_model_override_args", "{}"))
     local = Path(requested.get("model_path", folder)).expanduser() == folder
     shape = read_shape(folder, overrides)
-    mismatch = None if requested.get("load_format") == "dummy" else _mismatch(folder, shape)
-    return Model(folder, shape, local and "model_path" in requested, mismatch)
+    model = Model(folder, shape, local and "model_path" in requested)
+    if requested.get("load_format") != "dummy":
+        with suppress(CheckpointError):
+            tensors = find_tensors(folder, shape)
+            mismatch = _mismatch(shape, count_layers(shape, tensors))
+            stored = shape if mismatch else as_stored(shape, tensors)
+            return model._replace(shape=stored, mismatch=mismatch, tensors=tensors)
+    return model
 
 
-def _mismatch(folder: Path, shape: ModelShape) -> str | None:
-    try:
-        stored = stored_layers(folder, shape.names.body)
-    except CheckpointError:
-        return None
+def _mismatch(shape: ModelShape, stored: int) -> str | None:
     layers = len(shape.layers)
     has_extra = shape.names.in_body(f"layers.{layers}.") in shape.names.skipped  # GLM-5's MTP head
     if stored in (0, layers, layers + has_extra):

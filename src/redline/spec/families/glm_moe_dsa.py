@@ -4,15 +4,17 @@ from typing import Any, Literal
 
 from redline.spec.attention.mla import MlaSpec
 from redline.spec.errors import CheckpointError
-from redline.spec.families.base import Count, Positive, Size
 from redline.spec.families.sparse import SparseConfig, Width
+from redline.spec.families.values import Count, Positive, Size
 from redline.spec.shape import DraftSpec, LayerSpec, ModuleNames
 
 
 class GlmMoeDsa(SparseConfig, kw_only=True):
-    architecture = "GlmMoeDsaForCausalLM"
-    layer_kinds = ("deepseek_sparse_attention",)
+    architectures = ("GlmMoeDsaForCausalLM",)
 
+    # transformers used the first name for the same layer until 5.17.
+    layer_types: list[Literal["deepseek_sparse_attention", "indexed_attention"]] | None = None
+    attention_bias: bool = False
     kv_lora_rank: Width
     qk_nope_head_dim: Size
     v_head_dim: Size
@@ -23,6 +25,8 @@ class GlmMoeDsa(SparseConfig, kw_only=True):
     index_topk_pattern: str | list[Literal["full", "shared"]] | None = None
     index_topk_freq: int = 1
     index_skip_topk_offset: int = 2
+    intermediate_size: int | None = None
+    n_group: Literal[1] | None = None
     first_k_dense_replace: Count = 3
     moe_layer_freq: Literal[1] = 1
     mlp_layer_types: list[Literal["dense", "sparse"]] | None = None
@@ -31,7 +35,8 @@ class GlmMoeDsa(SparseConfig, kw_only=True):
 
     def unsupported(self) -> dict[str, bool]:
         keys = "rope_interleave", "indexer_rope_interleave"
-        return super().unsupported() | {key: not getattr(self, key) for key in keys}
+        refused = {key: not getattr(self, key) for key in keys}
+        return super().unsupported() | refused | {"attention_bias": self.attention_bias}
 
     def layer(self, number: int) -> LayerSpec:
         dense = number < self.first_k_dense_replace
@@ -40,27 +45,35 @@ class GlmMoeDsa(SparseConfig, kw_only=True):
         return self._layer(self._is_indexed(number), dense)
 
     def shape_fields(self) -> dict[str, Any]:
-        prefix = (
-            f"model.layers.{self.num_hidden_layers}."  # the MTP head is stored as one more layer
-        )
+        layers = self.num_hidden_layers
+        prefix = f"model.layers.{layers}."  # the MTP head is stored as one more layer
         draft = DraftSpec(layer=self._layer(True, False), prefix=prefix, norm="shared_head.norm")
         has_draft = self.num_nextn_predict_layers == 1
-        return {"names": ModuleNames(skipped=(prefix,)), "draft": draft if has_draft else None}
+        # An override can make a layer share picks although the checkpoint has an indexer for it.
+        sharing = (number for number in range(layers) if not self._is_indexed(number))
+        spare = (f"model.layers.{number}.self_attn.indexer." for number in sharing)
+        names = ModuleNames(skipped=(prefix, *spare))
+        return {"names": names, "draft": draft if has_draft else None}
 
     def _layer(self, indexed: bool, dense: bool) -> LayerSpec:
+        score_gain = self.rope_keys.mla_score_gain(self.max_position_embeddings)
         attention = MlaSpec(
-            **self.attention_fields(self.qk_nope_head_dim + self.qk_rope_head_dim),
+            **self.attention_fields(self.qk_nope_head_dim + self.qk_rope_head_dim, score_gain),
             rope=self.rope(self.qk_rope_head_dim),
             indexed=indexed,
             latent_rank=self.kv_lora_rank,
             value_dim=self.v_head_dim,
         )
-        return LayerSpec(attention, self.mlp() if dense else self.scored_moe(scoring="sigmoid"))
+        if dense:
+            return LayerSpec(attention, self.dense_mlp(self.intermediate_size))
+        return LayerSpec(attention, self.scored_moe(scoring="sigmoid"))
 
     def _is_indexed(self, number: int) -> bool:
-        """Three spellings say which layers have an indexer. The first that is present holds."""
-        key = "index_topk_pattern" if self.indexer_types is None else "indexer_types"
-        if (kinds := getattr(self, key)) is None:
+        """Three spellings say which layers have an indexer: two lists, and a period."""
+        period = "index_topk_freq", "index_skip_topk_offset"
+        key = self.spelling("indexer_types", "index_topk_pattern", *period)
+        kinds = getattr(self, key)
+        if key in period:
             key, offset = "index_skip_topk_offset", self.index_skip_topk_offset
             indexed = max(number - offset + 1, 0) % max(self.index_topk_freq, 1) == 0
         elif isinstance(kinds, str) and kinds.strip("FS"):

@@ -4,19 +4,24 @@ from typing import Any, ClassVar, Literal
 
 from redline.spec.attention.gated_delta_net import GatedDeltaNetSpec
 from redline.spec.errors import CheckpointError
-from redline.spec.families.base import Config, Size
-from redline.spec.layers.blocks import NormSpec
+from redline.spec.families.gqa import GqaConfig
+from redline.spec.families.values import Size
+from redline.spec.layers.blocks import MlpSpec, NormSpec
 from redline.spec.shape import DraftSpec, LayerSpec, ModuleNames
 
+# A text-only checkpoint has no `language_model` in its names, unless transformers saved it from a
+# multimodal one. Some versions of transformers repeat that name, and put the vision tower under it.
+_VISION = r"^model\.(language_model\.)+visual\.", "model.visual."
+_BODY = r"^model\.(language_model\.)*(?=(layers|embed_tokens|norm)\.)"
 
-class Qwen35(Config, kw_only=True):
-    architecture = "Qwen3_5ForConditionalGeneration"
-    layer_kinds = "full_attention", "linear_attention"
-    uses_window = False
+
+class Qwen35(GqaConfig, kw_only=True):
+    architectures = "Qwen3_5ForConditionalGeneration", "Qwen3_5ForCausalLM"
     partial_rope = 0.25
-    # A text-only checkpoint keeps the first name if transformers saved it from a multimodal one.
-    bodies: ClassVar[tuple[str, str]] = "model.language_model", "model"
+    body: ClassVar[str] = "model.language_model"
 
+    intermediate_size: int | None = None
+    layer_types: list[Literal["full_attention", "linear_attention"]] | None = None
     full_attention_interval: Size = 4
     attn_output_gate: bool = True
     output_gate_type: Literal["swish", "silu"] | None = None
@@ -34,6 +39,9 @@ class Qwen35(Config, kw_only=True):
 
     def unsupported(self) -> dict[str, bool]:
         return super().unsupported() | {"attn_output_gate": not self.attn_output_gate}
+
+    def mlp(self) -> MlpSpec:
+        return self.dense_mlp(self.intermediate_size)
 
     def layer(self, number: int) -> LayerSpec:
         if not self._is_linear(number):
@@ -62,8 +70,11 @@ class Qwen35(Config, kw_only=True):
             joins=("fc",),
         )
         has_draft = self.mtp_num_hidden_layers == 1 and not self.mtp_use_dedicated_embeddings
-        body, other = self.bodies
-        names = ModuleNames(body=body, other_body=other, skipped=("model.visual.", draft.prefix))
+        names = ModuleNames(
+            body=self.body,
+            renames=(_VISION, (_BODY, f"{self.body}.")),
+            skipped=("model.visual.", draft.prefix),
+        )
         return {"names": names, "draft": draft if has_draft else None}
 
     def _gqa_layer(self) -> LayerSpec:
@@ -76,5 +87,5 @@ class Qwen35(Config, kw_only=True):
 
 
 class Qwen35Text(Qwen35):
-    architecture = "Qwen3_5ForCausalLM"
-    bodies = "model", "model.language_model"
+    architectures = Qwen35.architectures[::-1]
+    body = "model"

@@ -19,6 +19,8 @@ class YarnScaling(msgspec.Struct, frozen=True, tag=True):
     fast_turns: float
     slow_turns: float
     original_context: int
+    magnitude: float = 1.0  # multiplies the cosines and the sines
+    whole_pairs: bool = True  # the blend of old and stretched frequencies spans whole pairs
 
 
 class RopeSpec(msgspec.Struct, frozen=True):

@@ -1,0 +1,96 @@
+"""What a checkpoint holds for one model: its tensors by their published names. Needs no torch."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from redline.checkpoint.shards import StoredTensor, list_tensors, read_header, unlisted_files
+from redline.checkpoint.weight_index import WeightIndex
+from redline.spec.errors import CheckpointError
+from redline.spec.layers.weights import ModelWeights
+from redline.spec.shape import ModelShape, ModuleNames
+
+logger = logging.getLogger(__name__)
+
+Tensors = dict[str, StoredTensor]
+
+
+def find_tensors(folder: Path, shape: ModelShape) -> Tensors:
+    """The shards' tensors, and any that the model lacks and a file beside the shards supplies.
+
+    Such a file may as well be an adapter or a second copy of the weights, so it counts only if
+    it has something that is missing.
+    """
+    tensors = _renamed(list_tensors(folder), shape.names)
+    if not (others := unlisted_files(folder)):
+        return tensors
+    missing = _missing(ModelWeights(replace(shape, uses_draft_head=False).weights()), tensors)
+    added: Tensors = {}
+    for found in _headers(others, shape.names) if missing or shape.draft else ():
+        if any(map(WeightIndex(found).holds, missing)):
+            for name in sorted(found.keys() - tensors.keys()):
+                _add(added, name, found[name])
+        elif draft := shape.draft:
+            head = {name: each for name, each in found.items() if name.startswith(draft.prefix)}
+            if not any(name in tensors or name in added for name in head):  # or it is another head
+                added |= head
+    return tensors | added
+
+
+def as_stored(shape: ModelShape, tensors: Mapping[str, StoredTensor]) -> ModelShape:
+    """Settles what only the tensors' names can tell."""
+    # transformers drops the MTP head when it saves a model, but leaves it in the config.
+    if (draft := shape.draft) and not any(name.startswith(draft.prefix) for name in tensors):
+        shape = replace(shape, draft=None)
+    # A stored head wins over a tie in the config, as it does in transformers.
+    tied = shape.tied_head and not WeightIndex(tensors).holds(f"{shape.names.head}.weight")
+    return replace(shape, tied_head=tied)
+
+
+def loaded_tensors(shape: ModelShape, tensors: Mapping[str, StoredTensor]) -> Tensors:
+    """Leaves out the tensors that the model skips on purpose."""
+    unread = shape.unread_prefixes
+    return {name: tensor for name, tensor in tensors.items() if not name.startswith(unread)}
+
+
+def count_layers(shape: ModelShape, tensors: Mapping[str, StoredTensor]) -> int:
+    """The number of layers that have tensors."""
+    prefix = shape.names.in_body("layers.")
+    names = (name.removeprefix(prefix) for name in tensors if name.startswith(prefix))
+    return len({name.partition(".")[0] for name in names})
+
+
+def _missing(model: ModelWeights, tensors: Tensors) -> list[str]:
+    """For experts, it gives the names of both ways to store them."""
+    holds, names = WeightIndex(tensors).holds, [spec.name for spec in model.tensors]
+    for spec in model.matrices:
+        if spec.stack and holds(spec.stack.name):
+            continue
+        absent = [name for module in spec.modules if not holds(name := f"{module}.weight")]
+        names += [*absent, spec.stack.name] if absent and spec.stack else absent
+    return [name for name in names if name not in tensors]
+
+
+def _headers(paths: list[Path], names: ModuleNames) -> Iterator[Tensors]:
+    for path in paths:
+        try:
+            yield _renamed(read_header(path), names)
+        except CheckpointError as error:
+            logger.warning("Ignoring a file beside the model's shards: %s", error)
+
+
+def _renamed(tensors: Tensors, names: ModuleNames) -> Tensors:
+    renamed: Tensors = {}
+    for name, tensor in tensors.items():
+        _add(renamed, names.published(name), tensor)
+    return renamed
+
+
+def _add(tensors: Tensors, name: str, tensor: StoredTensor) -> None:
+    if name in tensors:
+        raise CheckpointError(
+            f"tensor {name} is stored twice, in {tensors[name].path} and in {tensor.path.name}"
+        )
+    tensors[name] = tensor

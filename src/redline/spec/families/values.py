@@ -1,0 +1,18 @@
+"""The types of a config's values, with the ranges that `msgspec.convert` checks."""
+
+from typing import Annotated, TypeVar
+
+import msgspec
+
+from redline.spec.errors import CheckpointError
+
+_T = TypeVar("_T")
+Size = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
+Count = Annotated[int, msgspec.Meta(ge=0)]
+Positive = Annotated[float, msgspec.Meta(gt=0, le=1e30)]
+
+
+def required(value: _T | None, key: str) -> _T:
+    if value is None:
+        raise CheckpointError(f"`{key}` is missing")
+    return value
