@@ -1,17 +1,23 @@
 """A prefix gives the same bits from the device, the host, the disk and no cache at all."""
 
 import os
+import shutil
 import stat
 import threading
 import time
+from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
 import redline
 from redline.engine.launch import prepare
+from redline.scheduler.cache import fetches
 from redline.spec.errors import SettingError
 from redline.spec.parallel import layout_of
 from redline.spec.settings.capacity import state_pages
+from redline.worker.config import DiskConfig
+from redline.worker.cpu.worker import CpuWorker
 from redline.worker.disk_cache import DiskCache
 from redline.worker.host_cache import HostCache
 from tests.checkpoint.folders import read_tensors, rewrite
@@ -165,6 +171,74 @@ def test_other_bits_find_nothing_and_take_the_old_files_room(stored, tmp_path, c
         assert cached(one_by_one(engine, PROBES[:2])) == [0, 0]
     left = list((tmp_path / "kv").glob("*/*/*"))
     assert 0 < sum(path.stat().st_size for path in left) <= limit and set(left) - set(files)
+
+
+def disk_cache(folder, identity="0" * 32, limit=10**9):
+    config = DiskConfig(
+        folder=str(folder),
+        identity=identity,
+        part="rank-0",
+        parts=1,
+        sharers=1,
+        limit=limit,
+        removes_obsolete=True,
+    )
+    cache = DiskCache(config)
+    cache.scan()
+    return cache
+
+
+KEYS, PAGE = [bytes([n]) * 20 for n in range(30)], memoryview(bytes(968))
+
+
+def test_a_folder_that_is_deleted_is_made_again(tmp_path):
+    with closing(disk_cache(tmp_path / "kv")) as cache:
+        shutil.rmtree(tmp_path / "kv")
+        assert cache.write(KEYS[0], PAGE) and cache.read(KEYS[0], memoryview(bytearray(PAGE)))
+        with closing(disk_cache(tmp_path / "kv", "1" * 32, limit=1000)) as other:
+            assert other.write(KEYS[0], PAGE)
+    assert len(list(tmp_path.glob("kv/*/*/*"))) == 2  # the new folder was locked too
+
+
+def test_an_old_builds_files_make_room_on_a_file_system_smaller_than_the_limit(
+    tmp_path, monkeypatch
+):
+    def space(_):
+        free = 20 - len(list(tmp_path.glob("*/*/*")))
+        return SimpleNamespace(f_frsize=1000, f_blocks=20, f_bavail=free)
+
+    monkeypatch.setattr(os, "fstatvfs", space)
+    for identity in "0" * 32, "1" * 32:
+        with closing(disk_cache(tmp_path, identity)) as cache:
+            assert sum(cache.write(key, PAGE) for key in KEYS) == 19
+
+
+def test_the_files_of_a_server_that_started_later_are_not_deleted(tmp_path):
+    with closing(disk_cache(tmp_path)) as cache:
+        cache.write(KEYS[0], PAGE)
+    with closing(disk_cache(tmp_path, "1" * 32, 1000)) as first, closing(disk_cache(tmp_path)):
+        assert first.write(KEYS[0], PAGE)
+    assert len(list(tmp_path.glob("*/*/*"))) == 2
+
+
+def test_a_slow_step_is_not_taken_for_a_stuck_disk(stored, monkeypatch):
+    folder, settings, _, _ = stored
+    collect, read, may_read, now = CpuWorker.collect, DiskCache.read, threading.Event(), [0]
+
+    def slow_collect(worker):
+        """The reads end during a step of a minute."""
+        while worker.copier._ended.qsize() < worker.copier._running:
+            may_read.set()
+            time.sleep(0.001)
+        now[0] += 60
+        return collect(worker)
+
+    monkeypatch.setattr(CpuWorker, "collect", slow_collect)
+    monkeypatch.setattr(DiskCache, "read", lambda *given: may_read.wait(30) and read(*given))
+    monkeypatch.setattr(fetches, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    with redline.Engine(folder, **settings) as engine:
+        replies = generate(engine, [request(20, 30, GREEDY, 50), PROBES[0]], score_prompts=False)
+    assert cached(replies) == [0, CACHED]
 
 
 def test_a_folder_that_cannot_be_made_stops_the_launch(tiny_model, tmp_path):

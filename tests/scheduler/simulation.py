@@ -5,6 +5,7 @@ kind of arithmetic changes what it samples. Its recurrent state is a checksum of
 its drafts are right or wrong as `script` says. `plain_answer` has no pages, steps or batches.
 """
 
+import math
 import random
 from collections import Counter, deque
 from dataclasses import dataclass, field
@@ -145,7 +146,7 @@ class FakeCopier:
     def __init__(self, layers, host_pages):
         self.layers, self.host = layers, np.zeros((host_pages, 2, PAGE_TOKENS), np.int64)
         self.files, self.running, self.counts = {}, [], Counter()
-        self.most_files = 0
+        self.most_files, self.room_for_files = 0, math.inf
         self.is_disk_full = self.is_disk_stuck = False
 
     def start(self, copy):
@@ -173,9 +174,10 @@ class FakeCopier:
         elif copy.kind == CopyKind.LOAD:
             self.layers[:, copy.device_pages] = data.swapaxes(0, 1)
         for at, key in enumerate(copy.keys):
+            has_room = not self.is_disk_full and len(self.files) < self.room_for_files
             if copy.kind == CopyKind.DELETE:
                 self.files.pop(key, None)
-            elif copy.kind == CopyKind.WRITE and not self.is_disk_full:
+            elif copy.kind == CopyKind.WRITE and has_room:
                 self.files[key] = data[at]
             elif copy.kind == CopyKind.READ and key in self.files:
                 self.host[copy.host_pages[at]] = self.files[key]

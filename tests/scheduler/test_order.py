@@ -125,3 +125,13 @@ def test_a_shorter_prompt_waits_for_the_prefix_that_a_longer_one_is_computing(st
     assert steps_until_a_token(driver, second) <= 9
     driver.check()
     assert driver.computed_tokens() == 1024 + 2000 + 10
+
+
+def test_a_turn_does_not_wait_for_a_prompt_that_is_scoring_their_cached_prefix():
+    driver, context, new = Driver(pages=100), random_prompt(2048), random_prompt(100, 1)
+    driver.submit(context, max_new_tokens=1)
+    driver.run()
+    driver.submit(context + new, max_new_tokens=1, prompt_logprobs_from=1)
+    driver.move()
+    assert steps_until_a_token(driver, driver.submit(context + new, max_new_tokens=1)) <= 3
+    driver.check()

@@ -67,11 +67,11 @@ class PrefillPlanner:
         self.timer = ChunkTimer(config)
         self.victim: Request | None = None  # a running request that should make room for another
         self._prefilling: list[Request] = []
-        self._favoured: Request | None = None  # the request that it makes room for
-        self._was_blocked = False
+        self._favoured: Request | None = None  # the request that the victim makes room for
+        self._was_blocked = False  # the last plan left a request waiting for room
         self._oldest: Request | None = None
-        self._passed_steps = 0  # in a row, in which it got little or nothing
-        self._overtaken = 0.0  # the share of its patience that other admissions have used
+        self._passed_steps = 0  # consecutive steps in which the oldest got few tokens or none
+        self._overtaken = 0.0  # others' admissions raise it, and at 1 the oldest is admitted next
         # These hold while one step is planned.
         self._lookahead = self._reserved = 0
 
@@ -161,7 +161,7 @@ class PrefillPlanner:
             self._passed_steps += 1
 
     def _find_favoured(self) -> Request | None:
-        """A waiting request with a claim to a running one's room. It keeps that until it runs."""
+        """A waiting request that may preempt a running one. It stays first until it starts."""
         best, favoured, calls = self.queue.best(), self._favoured, self.queue.running
         if not best:
             favoured = None
@@ -209,7 +209,7 @@ class PrefillPlanner:
             return _Outcome.NOT_NOW  # its pages would come before a row is free for it
         if (needs := self._pages_needed(request, hit)) is None:
             return _Outcome.NOT_NOW if cache.is_moving_pages else _Outcome.NO_ROOM
-        if not cache.make_room(hit, self._reserved + sum(needs)):
+        if not cache.make_room(request, hit, self._reserved + sum(needs)):
             return _Outcome.NOT_NOW
         if hit.missing:
             return self._fetch(request, hit, sum(needs))
@@ -235,11 +235,12 @@ class PrefillPlanner:
         return needs if sum(needs) <= room else None
 
     def _leader_of(self, request: Request, hit: Hit) -> Request | None:
-        """A running request that has yet to compute a page that this one could reuse."""
+        """A running request whose next page is one that this one lacks and could reuse."""
         shareable = min(len(request.keys), request.reusable_tokens // PAGE_TOKENS)
         for other in self._prefilling:
-            page = max(int(self._rows.planned[other.row]), hit.tokens) // PAGE_TOKENS
-            if page < shareable and other.keys[page : page + 1] == [request.keys[page]]:
+            page = int(self._rows.planned[other.row]) // PAGE_TOKENS
+            is_wanted = hit.tokens // PAGE_TOKENS <= page < shareable
+            if is_wanted and other.keys[page : page + 1] == [request.keys[page]]:
                 return other
         return None
 
@@ -260,6 +261,7 @@ class PrefillPlanner:
         count = pages_for(len(request.tokens))
         table, state = self._cache.admit(request, hit, count, spare)
         self._rows.enter(request, table, state, hit.tokens)
+        request.has_fetched = False
         self._prefilling.append(request)
         self.queue.running[request.call] += 1
         self._count_overtaking(request, count)

@@ -101,8 +101,10 @@ class WaitingQueue:
             measure = -request.sampling.max_new_tokens
         elif self._policy == "random":
             measure = random.Random(request.id).random()
-        # A stream that was preempted is resumed first, unless others of its call still run.
-        if len(request.tokens) > request.prompt_length and not self.running[request.call]:
+        # A stream that was preempted is resumed first, unless others of its call still run. So is
+        # a request whose prefix was just fetched, or those that overtake it could evict that again.
+        is_resuming = request.has_fetched or len(request.tokens) > request.prompt_length
+        if is_resuming and not self.running[request.call]:
             measure = -math.inf
         return -request.sampling.priority, measure, request.ticket
 

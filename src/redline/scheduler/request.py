@@ -16,11 +16,12 @@ class CacheUse:
     from_tiers: tuple[int, int] = 0, 0  # how much of that came from the host, and from the disk
     due: dict[int, Worth] = field(default_factory=dict)  # where its state is worth saving
     spare: Ints = field(default_factory=no_ints)  # pages that it holds for the snapshot at its end
-    # It holds its snapshots until its first token, since they could not be saved to the host yet.
+    # It holds these snapshots until its first token, since none may be copied to the host before.
     unconfirmed: Ints = field(default_factory=no_ints)
     snapshots: list[bytes] = field(default_factory=list)  # the prefixes that it saved or restored
+    guesses: list[bytes] = field(default_factory=list)  # those that it saved as a `Worth.GUESS`
     ends: tuple[bytes, ...] = ()  # those that its next turn may start from
-    replaces: list[bytes] = field(default_factory=list)  # the same of its previous turn
+    replaces: list[bytes] = field(default_factory=list)  # the `ends` of its previous turn
 
 
 _UNUSED = CacheUse()  # all requests share it until their first admission, and none changes it
@@ -45,6 +46,7 @@ class Request:
     use: CacheUse = _UNUSED
     unlikely_from: int | None = None  # its pages from this position on are evicted early
     fetched: dict[bytes, Literal["host", "disk"]] = field(default_factory=dict)  # by page
+    has_fetched: bool = False  # its turn came, and it waited for a fetch instead of starting
     skips_disk: bool = False  # the disk was too slow for it
 
     @property

@@ -45,11 +45,7 @@ class DiskCache:
         self._name = f"kv-{config.identity}"
         self._warned_at = -_WARNING_SECONDS
         try:
-            self._root.mkdir(0o700, parents=True, exist_ok=True)
-            self._identity = _open_private(self._root / self._name)
-            # The lock tells other servers that this folder is in use.
-            fcntl.flock(self._identity, fcntl.LOCK_SH)
-            self._folder = _open_private(Path(config.part), self._identity)
+            self._identity, self._folder = self._open_folders()
         except OSError as error:
             raise SettingError(
                 f"--hicache-storage-dir {config.folder} cannot be used: {error.strerror}"
@@ -85,16 +81,11 @@ class DiskCache:
 
     def write(self, key: bytes, page: memoryview) -> bool:
         self._files += self._config.sharers
-        self._remove_obsolete(self._files * (_SUM_BYTES + len(page)))
-        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
         try:
-            space = os.fstatvfs(self._folder)
-            spare = min(_SPARE_BYTES, space.f_blocks * space.f_frsize // _SPARE_SHARE)
-            if space.f_bavail * space.f_frsize < spare + len(page):
+            self._remove_obsolete(_SUM_BYTES + len(page))
+            if not self._has_room(len(page)):
                 return self._fault("the disk is nearly full")
-            with suppress(FileNotFoundError):  # another server with this folder may have written it
-                os.unlink(key.hex(), dir_fd=self._folder)
-            with open(os.open(key.hex(), flags, 0o600, dir_fd=self._folder), "wb") as file:
+            with open(self._create(key), "wb") as file:
                 file.write(self._sum(key, page))
                 file.write(page)
         except OSError as error:
@@ -109,6 +100,34 @@ class DiskCache:
     def close(self) -> None:
         os.close(self._folder)
         os.close(self._identity)
+
+    def _open_folders(self) -> tuple[int, int]:
+        """Returns descriptors of the identity's folder and the part's."""
+        self._root.mkdir(0o700, parents=True, exist_ok=True)
+        identity = _open_private(self._root / self._name)
+        try:
+            fcntl.flock(identity, fcntl.LOCK_SH)  # this tells other servers that it is in use
+            return identity, _open_private(Path(self._config.part), identity)
+        except OSError:
+            os.close(identity)
+            raise
+
+    def _create(self, key: bytes) -> int:
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+        with suppress(FileNotFoundError):  # another server with this folder may have written it
+            os.unlink(key.hex(), dir_fd=self._folder)
+        with suppress(FileNotFoundError):
+            return os.open(key.hex(), flags, 0o600, dir_fd=self._folder)
+        # The folder was deleted. Its descriptors keep their numbers, since readers may use them.
+        for new, old in zip(self._open_folders(), (self._identity, self._folder), strict=True):
+            os.dup2(new, old, inheritable=False)
+            os.close(new)
+        return os.open(key.hex(), flags, 0o600, dir_fd=self._folder)
+
+    def _has_room(self, size: int, spares: int = 1) -> bool:
+        space = os.fstatvfs(self._folder)
+        spare = min(_SPARE_BYTES, space.f_blocks * space.f_frsize // _SPARE_SHARE)
+        return space.f_bavail * space.f_frsize >= spares * spare + size
 
     def _sum(self, key: bytes, page: memoryview) -> bytes:
         digest = hashlib.sha256(f"{self._name}/{self._config.part}/{key.hex()}:".encode())
@@ -126,23 +145,30 @@ class DiskCache:
         for folder in self._root.glob("kv-*"):
             if folder.name != self._name and _FOLDER.fullmatch(folder.name):
                 with suppress(OSError):
-                    descriptor = _open_private(folder)
-                    try:
-                        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    finally:
-                        os.close(descriptor)
+                    _check_unused(folder)
                     for path in folder.glob("*/*"):
                         if _FILE.fullmatch(path.name):
                             yield (status := path.lstat()).st_mtime, path, status.st_size
 
-    def _remove_obsolete(self, own_bytes: int) -> None:
-        """They count against the limit, and go only as this server's pages need the room."""
-        config = self._config
-        while self._obsolete and own_bytes * config.parts + self._obsolete_bytes > config.limit:
+    def _remove_obsolete(self, file_bytes: int) -> None:
+        """Deletes them as this server's pages need room, in the limit or in the file system."""
+        room = self._config.limit - self._files * file_bytes * self._config.parts
+        # Only one rank deletes them, so it keeps a second spare amount free for the others.
+        while self._obsolete and (self._obsolete_bytes > room or not self._has_room(file_bytes, 2)):
             path, size = self._obsolete.popleft()
             self._obsolete_bytes -= size
             with suppress(OSError):
+                _check_unused(path.parents[1])  # its server may have started since the scan
                 path.unlink()
+
+
+def _check_unused(folder: Path) -> None:
+    """Raises OSError if a running server has locked this identity's folder."""
+    descriptor = _open_private(folder)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    finally:
+        os.close(descriptor)
 
 
 def _open_private(path: Path, parent: int | None = None) -> int:

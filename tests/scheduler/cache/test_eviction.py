@@ -100,6 +100,25 @@ def test_a_second_question_reuses_three_quarters_of_its_document(seed, group):
     assert chats.ask(document + random_prompt(50, 102)) > len(document) - 64 * group
 
 
+@pytest.mark.parametrize(("state", "host"), [(8, 0), (8, 1000), (30, 400)])
+def test_a_second_question_hits_in_a_full_cache_too(state, host):
+    driver = Driver(pages=200, state=state, chunk=256, host=host)
+    driver.audit = lambda: None
+    for seed in range(5):
+        for question in range(2):
+            prompt = random_prompt(2800, seed) + random_prompt(200, 100 + question)
+            request = driver.submit(prompt, max_new_tokens=10)
+            driver.run()
+        assert driver.cached[request] >= 0.75 * 2800
+
+
+def test_snapshots_inside_finished_prompts_are_evicted_before_a_conversation():
+    chats = Chats(state=8)
+    for name in range(4):  # they fit only without most of those snapshots
+        chats.turn(name, 1900)
+    assert chats.hit_rate(range(4)) == 1
+
+
 @pytest.mark.parametrize("group", [1, 2])
 def test_an_aborted_prompt_resumes_where_it_stopped(group):
     driver, prompt = Driver(state=8, group=group, pages=100, chunk=192), random_prompt(3000)

@@ -1,7 +1,9 @@
 """Pages on their way between the device, the host and the disk."""
 
+import numpy as np
 import pytest
 
+from redline.scheduler.cache.keys import prefix_keys, snapshot_keys
 from tests.scheduler.driver import Driver, random_prompt
 from tests.scheduler.simulation import POISON
 
@@ -125,6 +127,43 @@ def test_a_full_disk_only_costs_hits():
     assert not driver.copier.files
     driver.copier.is_disk_full = False
     assert ask(driver, PROMPT) == 640 and ask(restarted(driver), PROMPT) == 640
+
+
+@STATE
+def test_a_file_system_smaller_than_the_limit_keeps_the_newest_prompts_whole(state):
+    driver = Driver(pages=20, host=8, disk=100, state=state)
+    driver.copier.room_for_files = 30
+    push_out(driver, 4)
+    ask(driver, PROMPT)
+    assert ask(restarted(driver, state=state), PROMPT) == 640
+
+
+@pytest.mark.parametrize("policy", ["sjf", "lof"])
+def test_short_prompts_do_not_evict_a_fetched_prefix_before_its_request_starts(policy):
+    driver = Driver(pages=20, host=400, depth=1, policy=policy)
+    ask(driver, PROMPT)
+    push_out(driver)
+    driver.audit = lambda: None
+    long = driver.submit(PROMPT + random_prompt(400, 1), max_new_tokens=1)
+    while long not in driver.answers:
+        while driver.scheduler.load().queued < 5:
+            driver.submit(random_prompt(200, len(driver.submitted) + 100), max_new_tokens=3)
+        driver.move()
+        assert len(driver.submitted) < 50, "it starves"
+    assert driver.cached[long] == 640 and driver.copier.counts["LOAD"] == 10
+
+
+def test_a_snapshot_is_not_restored_while_any_of_its_pages_is_being_written():
+    driver = Driver(pages=60, host=60, state=2, chunk=1024)
+    ask(driver, PROMPT)
+    tiers = driver.scheduler._cache.tiers
+    first, last = snapshot_keys(prefix_keys(np.array(PROMPT, np.int32))[-1], 2)
+    # The snapshot has lost its last page, and its first is on its way to the host.
+    tiers.withdraw([last])
+    tiers._save(tiers.device.hold(tiers.device.pages_of([first])))
+    for seed in range(2):
+        driver.submit(PROMPT, 99, max_new_tokens=3, seed=seed)
+    driver.check()
 
 
 @STATE

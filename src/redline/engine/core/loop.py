@@ -196,7 +196,6 @@ class EngineCore:
         deadline = time.monotonic() + LAST_WRITES_SECONDS
         with suppress(RedlineError, LinkClosed):  # the ranks of another node may have gone
             while self._settings.hicache_storage_backend and time.monotonic() < deadline:
-                self._collect_copies()
                 if not self._start_copies():
                     break
                 exchange(self._executor.watched, 1)
@@ -210,6 +209,7 @@ class EngineCore:
         """Returns whether any pages are on their way between tiers, or were until now."""
         # A fetch may end here, and the loop must then come round to plan its request.
         was_copying = any(dp_rank.scheduler.is_copying for dp_rank in self._tiered)
+        self._collect_copies()  # or after a long step, reads that have ended would seem late
         for dp_rank in self._tiered:
             for copy in dp_rank.scheduler.copies():
                 self._executor.copy(dp_rank.number, copy)

@@ -48,6 +48,9 @@ class Conversations:
     def forget(self, key: bytes) -> None:
         self._turns.pop(key, None)
 
+    def is_fork(self, prefix: bytes) -> bool:
+        return prefix in self._forks
+
     def note_fork(self, prefix: bytes) -> None:
         self._forks[prefix] = None
         self._forks.move_to_end(prefix)

@@ -26,8 +26,8 @@ class Fetch:
     reserved: int  # the other pages that its first request needs to start
     patience: float  # the seconds for which reading from the disk beats computing
     unread: deque[tuple[bytes, int]] = field(default_factory=deque)  # keys and device pages
-    expected: dict[bytes, int] = field(default_factory=dict)  # those with no LOAD yet
-    deadline: float | None = None  # set when the disk turns to it
+    expected: dict[bytes, int] = field(default_factory=dict)  # the missing pages with no LOAD yet
+    deadline: float | None = None  # set once the fetches before it have been read
     reads: int = 0
     loads: int = 0
     has_ended: bool = False
@@ -47,7 +47,7 @@ class Fetches:
         self.active: list[Fetch] = []
         self.loads = 0  # LOADs in flight, those of ended fetches included
         self._reading = 0  # pages in READs
-        self._read_at = 0.0  # when the disk last ended a READ, or turned to another fetch
+        self._read_at = 0.0  # when a READ last ended, or the disk began on another fetch
         self._late_reads = 0  # READs of fetches that ran out of time
 
     @property
@@ -195,4 +195,5 @@ class Fetches:
         self._tiers.device.arrive(keys, pages, failed=range(len(keys)))
         self._tiers.device.release(fetch.held)
         for request in fetch.requests:
+            request.has_fetched = True
             self._on_end(request)

@@ -19,6 +19,8 @@ from redline.scheduler.request import CacheUse, Request
 from redline.spec.messages import CacheStats
 from redline.spec.step import PAGE_TOKENS, Ints, no_ints
 
+_GUESS_SHARE = 4  # the snapshots inside one prompt take at most this share of the device's pages
+
 
 class Hit(NamedTuple):
     """The longest prefix that a request can start from."""
@@ -107,11 +109,18 @@ class PrefixCache:
 
     def is_being_written(self, hit: Hit) -> bool:
         """Whether the step being planned writes the snapshot, so that only the next can use it."""
-        return bool(hit.snapshot) and self._written_in[hit.snapshot[0]] == self.step
+        # Some of its pages may remain from an earlier copy of the same snapshot.
+        return bool(hit.snapshot) and self.step in self._written_in[hit.snapshot]
 
-    def make_room(self, hit: Hit, pages: int) -> bool:
-        """Returns False while the pages that these would evict are being copied to the host."""
+    def make_room(self, request: Request, hit: Hit, pages: int) -> bool:
+        """Returns False while the pages that these would evict are being copied to the host.
+
+        It adds the pages for the snapshots inside the prompt, which cannot wait once it runs.
+        """
         tiers, host = self.tiers, self.tiers.host
+        if self.state_pages and host.size:
+            known, _ = self._conversations.previous(request.keys)
+            pages += self.state_pages * len(self._guesses(request, max(hit.tokens, known)))
         if tiers.has_room(pages + len(hit.pages) + len(hit.snapshot)):
             return True
         held = self.device.hold(hit.pages + hit.snapshot), host.hold(host.pages_of(hit.missing))
@@ -184,9 +193,12 @@ class PrefixCache:
                 continue
             self.publish(keys, pages, self.step + 1)
             self._written_in[pages] = self.step
-            device.rate(pages, worth, self._now)
             taken.append((tokens, pages))
-            if worth != Worth.GUESS:
+            if worth == Worth.GUESS:  # it is LIVE until `leave`, or the next one would evict it
+                device.rate(pages, Worth.LIVE, self._now)
+                use.guesses.append(prefix)
+            else:
+                device.rate(pages, worth, self._now)
                 use.unconfirmed = np.concatenate([use.unconfirmed, device.hold(pages)])
         return taken
 
@@ -221,7 +233,11 @@ class PrefixCache:
                 self.publish(keys, state, self.step)
                 self._written_in[state] = self.step - 1
                 use.snapshots.append(prefix)
-        # A conversation's snapshots are evicted with its last pages, which are useless without.
+        unused = filterfalse(self._conversations.is_fork, use.guesses)
+        guessed = [key for prefix in unused for key in self._snapshot(prefix)]
+        for pool in self.tiers.pools[:2]:
+            pool.rate(pool.pages_of(guessed), Worth.GUESS, self._now)
+        # A conversation's last pages are useless without its snapshots, so both get the same age.
         ends = device.pages_of(key for end in use.ends for key in self._snapshot(end))
         device.rate(ends, self._end_worth(request), self._now)
         unlikely = self._unlikely_from(request)
@@ -273,15 +289,21 @@ class PrefixCache:
         use.due = dict.fromkeys(ends, self._end_worth(request))
         continued = before.snapshots if before else ()
         for tokens in filter(None, {hit.tokens, hit.matched // self.grid * self.grid}):
-            if tokens < known:  # its own pages end here, and other conversations' may go on
+            if tokens < known:  # an eviction cut its prefix here, so this need not be a fork
                 use.due.setdefault(tokens, Worth.GUESS)
             elif key_at(keys, tokens) not in continued:
                 use.due[tokens] = Worth.LIVE
                 conversations.note_fork(key_at(keys, tokens))
-        start = max(hit.tokens, known)
-        for tokens in snapshots.guesses(start, ends[0], self.grid, self.state_pages):
+        for tokens in self._guesses(request, max(hit.tokens, known)):
             use.due.setdefault(tokens, Worth.GUESS)
         return known
+
+    def _guesses(self, request: Request, start: int) -> list[int]:
+        ends = snapshots.turn_ends(request.prompt_length, self.grid)
+        if not (request.keys and ends):
+            return []
+        most = max(self.device.size // _GUESS_SHARE // self.state_pages, 1)
+        return snapshots.guesses(start, ends[0], self.grid, self.state_pages)[:most]
 
     def _outlasts_cache(self, wait: float) -> bool:
         """Whether a conversation that waits so long would lose its pages again.
@@ -310,7 +332,7 @@ class PrefixCache:
         stats.disk_hits += disk
 
     def _room_for(self, pages: int) -> int:
-        """A snapshot is not worth the loss of pages that the host could have kept."""
+        """The pages available for a snapshot: none while it would evict any that are unsaved."""
         return self.device.available if self.tiers.make_room(pages) else 0
 
     def _turn_key(self, request: Request) -> bytes:

@@ -22,7 +22,8 @@ def guesses(start: int, end: int, grid: int, state_pages: int) -> list[int]:
     """Positions for other prompts to fork from, if the tokens from `start` to `end` are computed.
 
     They lie at growing distances from the end. A prompt that shares over half of this one reuses
-    at least three quarters of what it shares, and more if it forks near the end.
+    at least three quarters of what it shares, and more if it forks near the end. The most useful
+    comes first.
     """
 
     def share(tokens: int, numerator: int, denominator: int) -> int:

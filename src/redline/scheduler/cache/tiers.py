@@ -105,14 +105,14 @@ class Tiers:
         self._delete_evicted()
 
     def _save(self, pages: Ints) -> None:
-        """Takes over the hold on these device pages."""
+        """Makes held device pages disposable, and releases them once the host has a copy."""
         device, host = self.device, self.host
         keys = [device.key_of[page] for page in pages.tolist()]
         is_kept = self.finite[pages]
-        if host.available - host.live < len(pages):  # they must not push out any that may be hit
+        if host.available - host.live < len(pages):  # UNLIKELY pages must not evict LIVE ones
             is_kept &= device.worth[pages] != Worth.UNLIKELY
         is_there = np.array([key in host.page_of or key in host.incoming for key in keys])
-        # An eviction order on the host is a release order, and `release` reverses its pages.
+        # The host should evict them in the order given, and `release` queues its last page first.
         there = pages[is_there][::-1]
         copies = [host.page_of.get(key, host.incoming.get(key)) for key in _keys(device, there)]
         host.rate(np.array(copies, np.int32), device.worth[there], device.used_at[there])
@@ -166,7 +166,7 @@ class Tiers:
             host.rate(self._store(pages, is_saving=False), Worth.COPIED)
         return bool(on_host or on_device or gone)
 
-    def _write(self, keys: Iterable[bytes]) -> None:
+    def _write(self, keys: Iterable[bytes], *, is_retry: bool = False) -> None:
         """Writes those of the keys that are still owed, and on the host."""
         host, disk = self.host, self.disk
         owed = {key: rating for key in keys if (rating := self._unwritten.pop(key, None))}
@@ -181,17 +181,25 @@ class Tiers:
         disk.rate(targets, *np.array([owed[key] for key in new]).T)
         self._delete_evicted()  # first, so that the files never exceed the limit
         self._writing += len(new)
-        written = partial(self._written, new, sources, targets)
+        written = partial(self._written, new, sources, targets, is_retry)
         self.copies.add(CopyKind.WRITE, written, host=sources, keys=new)
 
-    def _written(self, keys: list[bytes], sources: Ints, targets: Ints, failed: list[int]) -> None:
+    def _written(
+        self, keys: list[bytes], sources: Ints, targets: Ints, is_retry: bool, failed: list[int]
+    ) -> None:
         disk = self.disk
         self._writing -= len(keys)
         self.host.release(sources)
         disk.arrive(keys, targets, failed)
         disk.release(targets)
         self._deleted += (key for key in keys if not (key in disk.page_of or key in disk.incoming))
-        disk.evict(len(failed))  # the file system may be full, and newer pages are worth more
+        if failed and not is_retry:
+            # The file system may be full. Older pages make room, since a gap would spoil a prefix.
+            for index in failed:
+                page = targets[index]
+                self._unwritten[keys[index]] = int(disk.worth[page]), int(disk.used_at[page])
+            disk.evict(len(failed))
+            self._write([keys[index] for index in failed], is_retry=True)
 
     def _delete_evicted(self) -> None:
         if self._deleted:
