@@ -162,6 +162,8 @@ def test_a_tool_of_many_arguments_still_needs_each_required_one_once(speaker, sy
         assert not speaker.accepts(grammar, one_call(syntax, given))
     twice = one_call(syntax, dict.fromkeys(order, 1)).replace("k399", "k1")
     assert not speaker.accepts(grammar, twice)
+    backwards = one_call(syntax, dict.fromkeys(reversed(keys[:50]), 1))
+    assert speaker.accepts(grammar_for(syntax, schema), backwards)
 
 
 @pytest.mark.parametrize("syntax", TAGGED)

@@ -243,7 +243,8 @@ class JsonRules:
         extra = [node["additionalProperties"] for node in nodes if "additionalProperties" in node]
         if (extra or is_open) and self.schema.types(*extra) != NOTHING:
             others.append((" & ".join([unnamed, *(f"~{each}" for each in regexes)]), extra))
-        return Members(named, required, others)
+        # `KeyOrder` would hold further required keys to their order.
+        return Members(named, required if self.strict else required[:_FLAG_BITS], others)
 
 
 def bounds(nodes: Sequence[Node], keyword: str) -> list[int]:
