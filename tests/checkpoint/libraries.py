@@ -6,6 +6,14 @@ The libraries take seconds to import, so collecting the tests does not import th
 import torch
 
 FP8_BLOCKS = {-1: 128, -2: 128}
+# FP8 with one scale a matrix, and ModelOpt's FP8_PB_WO. Redline reads these and never writes them.
+READ_ONLY = ["modelopt-fp8", "modelopt-fp8-blocks", "compressed-tensors-fp8"]
+
+
+def fp8_scheme():
+    from compressed_tensors.quantization import preset_name_to_scheme
+
+    return preset_name_to_scheme("FP8", ["Linear"])
 
 
 def nvfp4_scheme():
@@ -16,6 +24,7 @@ def nvfp4_scheme():
 
 def encode(weight, method):
     """One module's tensors by suffix, with the activation scales that calibration would add."""
+    from compressed_tensors.compressors import FloatQuantizationCompressor
     from compressed_tensors.compressors.nvfp4.base import NVFP4PackedCompressor
     from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
     from modelopt.torch.quantization.qtensor import FP8QTensor, NVFP4QTensor
@@ -24,6 +33,18 @@ def encode(weight, method):
     if method == "fp8":
         values, scales = FP8QTensor.quantize(weight, block_sizes=FP8_BLOCKS)
         return {"weight": values._quantized_data, "weight_scale_inv": scales}
+    if method == "modelopt-fp8":
+        values, scale = FP8QTensor.quantize(weight)
+        state = {"weight": values._quantized_data, "weight_scale": scale}
+        return state | {"input_scale": torch.tensor(0.01)}
+    if method == "modelopt-fp8-blocks":  # the scales have the shape that its exporter gives them
+        values, scales = FP8QTensor.quantize(weight, block_sizes=FP8_BLOCKS)
+        return {"weight": values._quantized_data, "weight_scale": scales[:, None, :, None]}
+    if method == "compressed-tensors-fp8":
+        scheme = fp8_scheme()
+        scale, _ = calculate_qparams(weight.min(), weight.max(), scheme.weights)
+        state = {"weight": weight, "weight_scale": scale.bfloat16(), "input_scale": torch.ones(1)}
+        return FloatQuantizationCompressor.compress(state, scheme)
     if method == "modelopt":
         values, scales, factor = NVFP4QTensor.quantize(weight, 16)
         return {
@@ -58,10 +79,13 @@ def decode(state):
         return NVFP4QTensor(shape, torch.float32, values).dequantize(
             scale=state["weight_scale"], double_scale=state["weight_scale_2"], block_sizes={-1: 16}
         )
-    if "weight_scale_inv" in state:
-        return FP8QTensor(values.shape, torch.float32, values).dequantize(
-            scale=state["weight_scale_inv"].float(), block_sizes=FP8_BLOCKS
-        )
+    if (scales := state.get("weight_scale_inv", state.get("weight_scale"))) is not None:
+        scales, stored = scales.float(), FP8QTensor(values.shape, torch.float32, values)
+        if scales.ndim == 1:  # only compressed-tensors gives a single scale this shape
+            return dequantize(values, scales, args=fp8_scheme().weights)
+        if scales.ndim == 0:
+            return stored.dequantize(scale=scales)
+        return stored.dequantize(scale=scales.flatten(1), block_sizes=FP8_BLOCKS)
     return values.float()
 
 

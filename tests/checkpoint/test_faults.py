@@ -109,6 +109,26 @@ def test_an_impossible_scale_is_named(stored, tmp_path, method, name, value):
     assert_refused(rewrite(stored[method], tmp_path / "m", tensors), name, "scale")
 
 
+@pytest.mark.parametrize(
+    ("scale", "cause"),
+    [
+        (torch.ones(128), "per channel"),
+        (torch.ones(128, 1), "per channel"),
+        (torch.tensor(1.0), "is per-tensor fp8, but"),
+    ],
+)
+def test_an_expert_with_another_kind_of_fp8_scale_is_named(stored, tmp_path, scale, cause):
+    tensors = read_tensors(stored["fp8"]) | {f"{EXPERT}.weight_scale_inv": scale}
+    assert_refused(rewrite(stored["fp8"], tmp_path / "m", tensors), EXPERT, cause)
+
+
+@pytest.mark.parametrize("value", [-1.0, torch.nan, torch.inf])
+def test_an_impossible_scale_per_tensor_is_named(stored, tmp_path, value):
+    name = f"{ATTENTION}.o_proj.weight_scale_inv"
+    tensors = read_tensors(stored["fp8"]) | {name: torch.tensor(value)}
+    assert_refused(rewrite(stored["fp8"], tmp_path / "m", tensors), name, "scale")
+
+
 @pytest.mark.parametrize("code", [0x7F, 0xFF])
 def test_a_nan_among_fp8_weights_is_named(stored, tmp_path, code):
     tensors, name = read_tensors(stored["fp8"]), f"{EXPERT}.weight"

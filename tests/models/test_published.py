@@ -11,6 +11,7 @@ from redline.checkpoint.shards import StoredTensor, list_tensors
 from redline.checkpoint.weight_index import WeightIndex
 from redline.models.load import match_weights
 from redline.spec.cost.memory import declared_weight_bytes
+from redline.spec.errors import CheckpointError
 from redline.spec.model_config import read_shape
 
 
@@ -113,6 +114,27 @@ def test_glm_and_deepseek_are_read_or_skipped_whole(
         )
         assert layout.matrices(spec)[0].format == declared.get(spec.role, "bf16"), spec.modules[0]
     assert declared_weight_bytes(shape) == pytest.approx(loaded_bytes(layout, shape), rel=2e-4)
+
+
+def test_every_published_config_is_read_or_refused_by_its_familys_name(shared_configs):
+    lacking = "DeepSeek-V4.1", "GLM-5.3-Flash", "Qwen3.8-Flash-Next"
+    for path in shared_configs.glob("*/config.json"):
+        if name := next((name for name in lacking if path.parent.name.startswith(name)), None):
+            with pytest.raises(CheckpointError, match=name):
+                read_shape(path.parent)
+        else:
+            quantized = read_shape(path.parent).declared_formats != {"bf16"}
+            assert quantized == bool(re.search("FP[48]|DeepSeek", path.parent.name)), path
+
+
+def test_qwen3_6_in_nvfp4_has_fp8_attention_and_a_quantized_head(shared_configs):
+    shape = read_shape(shared_configs / "Qwen3.6-27B-NVFP4")
+    formats = shape.attention_format, shape.mlp_format, shape.head_format, shape.draft_format
+    assert formats == ("fp8", "nvfp4", "nvfp4", "bf16")
+    table, mlps = 248320 * 5120, 64 * 3 * 17408 * 5120
+    attention = 5120 * (48 * (10240 + 2 * 6144) + 16 * (12288 + 2 * 1024 + 6144))
+    expected = 2 * table + (table + mlps) * 9 / 16 + attention
+    assert declared_weight_bytes(shape) == pytest.approx(expected, rel=3e-3)
 
 
 def test_real_granite_is_read_whole(granite):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.checkpoint.folders import ENCODINGS, FAMILIES, quantize, read_tensors, rewrite
-from tests.checkpoint.libraries import decode_modules, encode, encode_modules
+from tests.checkpoint.libraries import READ_ONLY, decode_modules, encode, encode_modules
 from tests.models.scoring import assert_close, load, logprobs, reference_logprobs
 
 MOE = "model.layers.{}.block_sparse_moe"
@@ -39,14 +39,14 @@ def test_what_we_write_computes_what_the_library_decodes(tiny_model, tmp_path, f
     assert_equals_decoded(folder, source, tmp_path)
 
 
-@pytest.mark.parametrize("encoding", ENCODINGS)
+@pytest.mark.parametrize("encoding", ENCODINGS + READ_ONLY)
 def test_what_the_library_writes_loads(tiny_model, tmp_path, encoding):
     source = tiny_model("qwen3_moe")
     tensors = encode_modules(read_tensors(source), encoding, lambda module: True)
     assert_equals_decoded(rewrite(source, tmp_path / "m", tensors), source, tmp_path)
 
 
-@pytest.mark.parametrize("encoding", ["modelopt", "compressed-tensors"])
+@pytest.mark.parametrize("encoding", ["modelopt", "compressed-tensors", "modelopt-fp8"])
 def test_gate_and_up_keep_global_scales_that_differ_tenfold(tiny_model, tmp_path, encoding):
     source = tiny_model("qwen3_moe")
     tensors = {n: t / 10 if "up_proj" in n else t for n, t in read_tensors(source).items()}
@@ -110,6 +110,33 @@ def test_stacked_gate_and_up_may_share_an_experts_global_scale(tiny_model, tmp_p
     assert torch.equal(logprobs(rewrite(single, tmp_path / "m", tensors)), logprobs(single))
 
 
+@pytest.mark.parametrize("shape", [(8, 2), (8,), (8, 1, 1), ()], ids=str)
+def test_stacked_experts_may_have_a_scale_per_tensor(tiny_model, tmp_path, shape):
+    """The experts are 96 wide, so a block of 128 would straddle gate and up."""
+    source, generator = tiny_model("granitemoe"), torch.Generator().manual_seed(0)
+    stored, decoded = read_tensors(source), read_tensors(source)
+    for name in [name for name in stored if "put_linear" in name]:
+        values = stored[name][:, :192] if "input" in name else stored[name][..., :96]
+        stored[name] = values = (100 * values).to(torch.float8_e4m3fn)
+        size = shape if "input" in name else shape[:1]
+        stored[f"{name}_scale"] = scales = (1 + torch.rand(size, generator=generator)) / 100
+        decoded[name] = (values.float().view(scales.numel(), -1) * scales.view(-1, 1)).view_as(
+            values
+        )
+    assert_close(
+        logprobs(rewrite(source, tmp_path / "m", stored, intermediate_size=96)),
+        reference_logprobs(rewrite(source, tmp_path / "d", decoded, intermediate_size=96)),
+    )
+
+
+@pytest.mark.parametrize("encoding", READ_ONLY)
+def test_other_exporters_fp8_stays_quantized_in_memory(tiny_model, tmp_path, encoding):
+    source = tiny_model("qwen3_moe")
+    tensors = encode_modules(read_tensors(source), encoding, lambda module: True)
+    ours = load(quantize(source, tmp_path / "ours", "fp8"))
+    assert load(rewrite(source, tmp_path / "m", tensors)).weight_bytes == ours.weight_bytes
+
+
 @pytest.mark.parametrize(("encoding", "share"), [("fp8", 0.6), ("modelopt", 0.4)])
 def test_weights_stay_quantized_in_memory(tiny_model, tmp_path, encoding, share):
     source = tiny_model("qwen3_moe")
@@ -131,4 +158,6 @@ def test_cache_scales_come_from_either_layout_and_default_to_one(tiny_model, tmp
 
     assert loaded(folder) == [(0.5, 0.25), (1.0, 2.0)]
     assert loaded(quantize(folder, tmp_path / "q", "fp8")) == [(0.5, 0.25), (1.0, 2.0)]
+    one = read_tensors(source) | {"model.layers.1.self_attn.kv_scale": torch.tensor(3.0)}
+    assert loaded(rewrite(source, tmp_path / "one", one)) == [(1.0, 1.0), (3.0, 3.0)]
     assert loaded(source) == [(1.0, 1.0), (1.0, 1.0)]

@@ -17,6 +17,7 @@ from redline.spec.layers.weights import MatrixSpec
 from redline.spec.model_config import read_shape
 from redline.spec.parallel import ParallelConfig, ranks_of
 from tests.checkpoint.folders import ENCODINGS, quantize
+from tests.checkpoint.libraries import READ_ONLY
 from tests.engine.test_exactness import generate
 from tests.models.scoring import PROMPT, assert_close, cpu_kernels
 from tests.models.test_dense_format import prompt_logprobs
@@ -24,7 +25,7 @@ from tests.models.test_sparse import stored_as
 from tests.parallel.test_layouts import DEEPSEEK, GLM, HYBRID, QWEN
 
 
-@pytest.mark.parametrize("format", ["fp8", "e8m0", "modelopt", "compressed-tensors", "mxfp4"])
+@pytest.mark.parametrize("format", [*ENCODINGS, *READ_ONLY, "e8m0", "mxfp4"])
 def test_any_cut_of_a_quantized_matrix_is_that_part_of_the_librarys_values(tmp_path, format):
     from safetensors.torch import save_file
 
@@ -49,6 +50,8 @@ def test_any_cut_of_a_quantized_matrix_is_that_part_of_the_librarys_values(tmp_p
         for part in weights.matrix(cut), take_shard(whole, cut.shard):
             torch.testing.assert_close(part.dequantize()[0], expected, rtol=1e-6, atol=0)
             assert part.format == whole.format or step < 128
+        if format.endswith("-fp8"):  # with one scale, no cut goes through a block
+            assert weights.matrix(cut).format == "fp8"
 
 
 @pytest.mark.parametrize("layout", [ParallelConfig(tp=4), ParallelConfig(2, pp=2, ep=2)], ids=str)

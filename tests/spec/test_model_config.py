@@ -34,6 +34,7 @@ FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 MODELOPT = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
 FP4_WEIGHTS = {"num_bits": 4, "type": "float", "group_size": 16}
 FP8_WEIGHTS = {"num_bits": 8, "type": "float", "block_structure": [128, 128]}
+FP8_CHANNELS = {"num_bits": 8, "type": "float", "strategy": "channel"}
 
 
 def compressed(*groups, **rest):
@@ -169,7 +170,8 @@ def test_a_successor_is_refused_by_name_even_under_its_predecessors_type(shape_o
         ({"num_experts_per_tok": 9}, "num_experts_per_tok"),
         ({"moe_intermediate_size": None}, "moe_intermediate_size"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "weight_block_size"),
+        ({"quantization_config": FP8 | {"weight_block_size": [32, 32]}}, "weight_block_size"),
+        ({"quantization_config": compressed(("Linear", FP8_CHANNELS))}, "scale per channel"),
         ({"quantization_config": MODELOPT | {"quant_algo": "W4A8_AWQ"}}, "W4A8_AWQ"),
         ({"quantization_config": MODELOPT | {"ignore": ["re:("]}}, "pattern"),
         ({"quantization_config": compressed(("Linear", {"num_bits": 4}))}, "4-bit int"),
@@ -185,6 +187,10 @@ def test_what_we_would_compute_wrongly_is_refused(shape_of, change, cause):
     ("declared", "expected"),
     [
         (None, ("bf16", "bf16", "bf16")),
+        ({"quant_method": "fp8"}, ("fp8", "fp8", "fp8")),
+        (MODELOPT | {"quant_algo": "FP8"}, ("fp8", "fp8", "fp8")),
+        (MODELOPT | {"quant_algo": "fp8_pb_wo"}, ("fp8", "fp8", "fp8")),
+        (compressed(("Linear", FP8_CHANNELS | {"strategy": "tensor"})), ("fp8", "fp8", "fp8")),
         (FP8 | {"modules_to_not_convert": ["model.layers.1.mlp.gate"]}, ("fp8", "fp8", "fp8")),
         (FP8 | {"ignored_layers": ["self_attn"]}, ("bf16", "fp8", "fp8")),
         (MODELOPT | {"ignore": ["*.self_attn*", "model.layers.0*"]}, ("bf16", "bf16", "nvfp4")),

@@ -45,7 +45,7 @@ class DummyWeights:
     def format_of(self, spec: MatrixSpec) -> WeightFormat:
         draft = self._shape.draft
         in_draft = draft is not None and spec.modules[0].startswith(draft.prefix)
-        return self._shape.declared_format(spec.role, in_draft)
+        return self._shape.declared_format(spec, in_draft)
 
     def matrix(self, spec: MatrixSpec) -> Matrix:
         """A rank generates the whole matrix and keeps its shard, so all layouts have one model."""

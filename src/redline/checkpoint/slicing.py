@@ -44,8 +44,8 @@ def read_shard(read: Callable[[Region], Matrix], format: WeightFormat, shard: Sh
     if not others:
         return first
     scales = [part.scales for part in parts if part.scales is not None]
-    values = _join_rows([part.values for part in parts])
-    return Matrix(format, values, _join_rows(scales) if scales else None, first.global_scales)
+    values = join_rows([part.values for part in parts])
+    return Matrix(format, values, join_rows(scales) if scales else None, first.global_scales)
 
 
 def take_shard(matrix: Matrix, shard: Shard) -> Matrix:
@@ -91,7 +91,7 @@ def _dequantized(
     return read(wide).dequantize()[:, top:, left : left + len(columns)]
 
 
-def _join_rows(parts: list[torch.Tensor]) -> torch.Tensor:
+def join_rows(parts: list[torch.Tensor]) -> torch.Tensor:
     """The parts are joined as bytes, so that any FP8 type works on any device."""
     return torch.cat([part.view(torch.uint8) for part in parts], 1).view(parts[0].dtype)
 

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from redline.checkpoint.slicing import Region, read_shard
+from redline.checkpoint.slicing import Region, join_rows, read_shard
 from redline.checkpoint.weight_index import StoredMatrix, TensorPart, WeightIndex
 from redline.kernels.formats import Matrix
 from redline.spec.errors import CheckpointError
-from redline.spec.layers.weights import MatrixSpec, TensorSpec
+from redline.spec.layers.weights import MatrixSpec, Shard, TensorSpec
 from redline.spec.weight_formats import FORMATS, WeightFormat
 
 _DTYPES = {
@@ -64,19 +64,34 @@ class StoredWeights:
 
     def matrix(self, spec: MatrixSpec) -> Matrix:
         stored, whole = self._index.matrices(spec), Region(range(spec.rows), range(spec.columns))
-        if spec.shard is None:
-            return self._matrix(stored, whole, whole)
-        held = [stored[expert] for expert in spec.shard.experts]
-        return read_shard(partial(self._matrix, held, whole), stored[0].format, spec.shard)
+        shard = spec.shard or Shard(range(len(stored)), (whole.rows,), whole.columns)
+        held = [stored[expert] for expert in shard.experts]
+        if held[0].per_tensor:
+            return self._per_tensor(held, whole, shard)
+        return read_shard(partial(self._matrix, held, whole), held[0].format, shard)
+
+    def _per_tensor(self, stored: Sequence[StoredMatrix], whole: Region, shard: Shard) -> Matrix:
+        """Gives every block its matrix's one scale, so a shard may start anywhere."""
+        format, regions = stored[0].format, [Region(rows, shard.columns) for rows in shard.rows]
+        runs = [self._values(stored, whole, region) for region in regions]
+        values = join_rows(runs) if len(runs) > 1 else runs[0]
+        parts = [matrix.scales for matrix in stored if matrix.scales]
+        scales = _checked_scales(parts, self._stack(parts, torch.float32, _ONE_VALUE, _ONE_VALUE))
+        blocks = FORMATS[format].scale_shape(values.shape[1], len(shard.columns))
+        return Matrix(format, values, scales.repeat(1, *blocks))
+
+    def _values(self, stored: Sequence[StoredMatrix], whole: Region, region: Region) -> Tensor:
+        format, parts = stored[0].format, [matrix.values for matrix in stored]
+        regions = whole.in_values(format), region.in_values(format)
+        values = self._stack(parts, _DTYPES[FORMATS[format].value_dtypes[0]], *regions)
+        if values.dtype == torch.float8_e4m3fn:
+            _refuse_fp8_nan(parts, values)
+        return values
 
     def _matrix(self, stored: Sequence[StoredMatrix], whole: Region, region: Region) -> Matrix:
         """Reads the same `region` of each matrix. `whole` gives their full size."""
         format = stored[0].format
-        spec, parts = FORMATS[format], [matrix.values for matrix in stored]
-        regions = whole.in_values(format), region.in_values(format)
-        values = self._stack(parts, _DTYPES[spec.value_dtypes[0]], *regions)
-        if values.dtype == torch.float8_e4m3fn:
-            _refuse_fp8_nan(parts, values)
+        spec, values = FORMATS[format], self._values(stored, whole, region)
         if not spec.is_quantized:
             return Matrix(format, values)
 

@@ -6,18 +6,24 @@ Only headers are consulted, so a wrong checkpoint is refused before any weight i
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
 from redline.checkpoint.shards import StoredTensor
 from redline.spec.errors import CheckpointError
 from redline.spec.layers.weights import MatrixSpec, ModelWeights, Stack, TensorSpec
-from redline.spec.weight_formats import FLOAT_DTYPES, FORMATS, TensorNames, WeightFormat
+from redline.spec.weight_formats import (
+    FLOAT_DTYPES,
+    FORMATS,
+    FORMATS_HINT,
+    TensorNames,
+    WeightFormat,
+)
 
 # Scales for quantized activations, which the kernels do not use, and rope tables, which we compute.
 _SKIPPED = re.compile(
-    r"[._](input_scale|input_global_scale|output_scale|q_scale|prob_scale|rotary_emb\.inv_freq)$"
+    r"[._]((input|input_global|activation|output|q|prob)_scale|rotary_emb\.inv_freq)$"
 )
 _VALUE_NAMES = sorted({names.values for spec in FORMATS.values() for names in spec.names})
 
@@ -39,6 +45,11 @@ class StoredMatrix:
     scales: TensorPart | None = None
     global_scale: TensorPart | None = None
     global_divides: bool = False
+    per_tensor: bool = False  # `scales` is one value, for all the matrix's blocks
+
+    @property
+    def kind(self) -> str:
+        return f"per-tensor {self.format}" if self.per_tensor else self.format
 
     @property
     def names(self) -> list[str]:
@@ -80,10 +91,10 @@ class WeightIndex:
             return self._stacked(spec, spec.stack)
         found = [self._matrix(f"{m}.weight", (), spec.rows, spec.columns) for m in spec.modules]
         for stored in found:
-            if stored.format != found[0].format:
+            if stored.kind != found[0].kind:
                 raise CheckpointError(
-                    f"tensor {stored.values.name} is {stored.format}, but {found[0].values.name} "
-                    f"is {found[0].format}; a layer's experts must share one format"
+                    f"tensor {stored.values.name} is {stored.kind}, but {found[0].values.name} "
+                    f"is {found[0].kind}; a layer's experts must share one format"
                 )
         return found
 
@@ -91,10 +102,12 @@ class WeightIndex:
         """The names of the KV cache's key scale and value scale, or None where one is absent.
 
         ModelOpt stores them on the projections, and other exporters on the attention module.
+        AutoFP8 stores one scale for both.
         """
         names = []
         for kind in "kv":
-            spellings = (f"{attention}.{kind}_proj.{kind}_scale", f"{attention}.{kind}_scale")
+            owns = f"{kind}_proj.{kind}_scale", f"{kind}_scale", "kv_scale"
+            spellings = (f"{attention}.{own}" for own in owns)
             name = next((name for name in spellings if name in self.tensors), None)
             if name:
                 self._expect(name, FLOAT_DTYPES, (), (1,))
@@ -109,7 +122,7 @@ class WeightIndex:
         """Divides a tensor that holds all experts into one entry for each."""
         experts, parts = len(spec.modules), stack.parts
         whole = self._matrix(stack.name, (experts,), parts * spec.rows, spec.columns, parts)
-        if parts > 1 and spec.rows % FORMATS[whole.format].block_rows:
+        if parts > 1 and not whole.per_tensor and spec.rows % FORMATS[whole.format].block_rows:
             raise CheckpointError(
                 f"tensor {stack.name} has {whole.format.upper()} blocks that straddle gate and up; "
                 "store its experts singly"
@@ -118,18 +131,18 @@ class WeightIndex:
         def part(name: str, expert: int) -> TensorPart:
             return TensorPart(name, expert * parts + stack.part, experts * parts)
 
-        def global_part(name: str, expert: int) -> TensorPart:
+        def single(name: str, expert: int) -> TensorPart:
             # The tensor has one scale in all, one for each expert, or one for each gate and up.
             count = math.prod(self.tensors[name].shape)
             return TensorPart(name, part(name, expert).number * count // (experts * parts), count)
 
+        scales_part = single if whole.per_tensor else part
         return [
-            StoredMatrix(
-                whole.format,
-                part(whole.values.name, expert),
-                part(whole.scales.name, expert) if whole.scales else None,
-                global_part(whole.global_scale.name, expert) if whole.global_scale else None,
-                whole.global_divides,
+            replace(
+                whole,
+                values=part(whole.values.name, expert),
+                scales=whole.scales and scales_part(whole.scales.name, expert),
+                global_scale=whole.global_scale and single(whole.global_scale.name, expert),
             )
             for expert in range(experts)
         ]
@@ -146,14 +159,25 @@ class WeightIndex:
                 f"{spec.block_columns}"
             )
         values = self._expect(name, spec.value_dtypes, (*stack, rows, columns // spec.pack_factor))
-        scales = global_scale = None
+        singles = _single_scale_shapes(stack, parts)
+        scales, global_scale, per_tensor = None, None, False
         if names.scales:
-            shape = (*stack, *spec.scale_shape(rows, columns))
-            scales = self._expect(_sibling(weight, names.scales), spec.scale_dtypes, shape)
+            name, (down, across) = _sibling(weight, names.scales), spec.scale_shape(rows, columns)
+            # ModelOpt keeps an axis of size one for each axis within a block.
+            shapes = (*stack, down, across), (*stack, down, 1, across, 1)
+            if spec.per_tensor and (found := self._find(name).shape) not in shapes:
+                per_tensor = found in singles
+                if not per_tensor and found in ((*stack, rows), (*stack, rows, 1)):
+                    raise CheckpointError(
+                        f"tensor {name} has a scale per channel, which is not supported; "
+                        f"{FORMATS_HINT}"
+                    )
+            scales = self._expect(name, spec.scale_dtypes, *singles if per_tensor else shapes)
         if names.global_scale:
-            shapes = [(), (1,)] + [s for n in stack for s in ((n,), (n, 1), (n, parts))]
-            global_scale = self._expect(_sibling(weight, names.global_scale), FLOAT_DTYPES, *shapes)
-        return StoredMatrix(format, values, scales, global_scale, names.global_divides)
+            global_scale = self._expect(
+                _sibling(weight, names.global_scale), FLOAT_DTYPES, *singles
+            )
+        return StoredMatrix(format, values, scales, global_scale, names.global_divides, per_tensor)
 
     def _recognize(
         self, weight: str, stack: tuple[int, ...], rows: int, columns: int
@@ -190,6 +214,12 @@ class WeightIndex:
                 f"but config.json implies {list(shapes[0])}"
             )
         return TensorPart(name)
+
+
+@cache
+def _single_scale_shapes(stack: tuple[int, ...], parts: int) -> list[tuple[int, ...]]:
+    """How exporters shape a scale that is for a whole matrix, or for each matrix of a stack."""
+    return [(), (1,), (1, 1), *(s for n in stack for s in ((n,), (n, 1), (n, 1, 1), (n, parts)))]
 
 
 @cache

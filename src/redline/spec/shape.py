@@ -1,5 +1,6 @@
 """A model's architecture as plain data: a list of layers, and the weights around them."""
 
+import dataclasses
 import re
 from functools import cache, lru_cache
 from typing import Literal
@@ -12,7 +13,16 @@ from redline.spec.attention.gqa import GqaSpec
 from redline.spec.attention.mla import MlaSpec
 from redline.spec.layers.blocks import HyperConnectionSpec, MlpSpec, MoeSpec, NormSpec
 from redline.spec.layers.cache import CacheLayout, cache_layout
-from redline.spec.layers.weights import LinearSpec, Role, TensorSpec, Weights, matrix
+from redline.spec.layers.weights import (
+    QUANTIZED_ROLES,
+    LinearSpec,
+    MatrixSpec,
+    Role,
+    TensorSpec,
+    Weights,
+    leaves,
+    matrix,
+)
 from redline.spec.parallel import RankInfo
 from redline.spec.weight_formats import WeightFormat
 
@@ -24,9 +34,12 @@ class LayerSpec(msgspec.Struct, frozen=True):
 
     attention: GqaSpec | GatedDeltaNetSpec | MlaSpec | CompressedSpec
     mlp: MlpSpec | MoeSpec
+    # The modules, named within the layer, whose declared format is not that of their group in
+    # `ModelShape`. The first expert stands for all.
+    own_formats: tuple[tuple[str, WeightFormat], ...] = ()
 
     def shard(self, rank: RankInfo) -> "LayerSpec":
-        return LayerSpec(self.attention.shard(rank), self.mlp.shard(rank))
+        return LayerSpec(self.attention.shard(rank), self.mlp.shard(rank), self.own_formats)
 
 
 class ModuleNames(msgspec.Struct, frozen=True, kw_only=True):
@@ -63,6 +76,7 @@ class DraftSpec(msgspec.Struct, frozen=True, kw_only=True):
     joins: tuple[str, ...] = ("eh_proj",)  # one projection of both inputs, or one for each
     norm: str = "norm"
     has_attention_format: bool = False  # its dense weights are stored like the model's attention
+    join_format: WeightFormat | None = None  # what the config declares, where it may be quantized
 
 
 class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
@@ -90,12 +104,13 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
     logits_divisor: float = 1.0
     eos_ids: tuple[int, ...] = ()  # from config.json and generation_config.json
 
-    # The formats that the configs declare. They size a plan and fill a dummy model. When real
-    # weights are loaded, each matrix's format is decided from its tensors.
+    # The formats that the configs declare for most of each group. They size a plan and fill a dummy
+    # model. When real weights are loaded, each matrix's format is decided from its tensors.
     attention_format: WeightFormat = "bf16"
     mlp_format: WeightFormat = "bf16"  # also of shared experts
     expert_format: WeightFormat = "bf16"
     draft_format: WeightFormat = "bf16"  # the MTP head's layer
+    head_format: WeightFormat = "bf16"
 
     # These come from the settings.
     uses_draft_head: bool = False
@@ -147,9 +162,25 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
         """The layout has an entry for each of `loaded_layers`."""
         return _cache_layout(self.loaded_layers, dtype, self.drafts)
 
-    def declared_format(self, role: Role, in_draft: bool = False) -> WeightFormat:
-        if role not in ("attention", "mlp", "experts"):
-            return "bf16"
+    @property
+    def declared_formats(self) -> set[WeightFormat]:
+        """Every format that the configs declare, outside the MTP head."""
+        groups = {self.attention_format, self.mlp_format, self.expert_format, self.head_format}
+        return groups | {format for layer in self.layers for _, format in layer.own_formats}
+
+    def with_format(self, format: WeightFormat) -> "ModelShape":
+        """The same model, with all its layers declared in one format."""
+        replace = msgspec.structs.replace
+        layers = tuple(replace(layer, own_formats=()) for layer in self.layers)
+        return replace(
+            self, layers=layers, attention_format=format, mlp_format=format, expert_format=format
+        )
+
+    def declared_format(self, spec: MatrixSpec, in_draft: bool = False) -> WeightFormat:
+        if spec.own_format:
+            return spec.own_format
+        if (role := spec.role) not in QUANTIZED_ROLES:
+            return self.head_format if role == "head" else "bf16"
         if in_draft and self.draft:
             as_attention = self.draft.has_attention_format and role != "experts"
             return self.attention_format if as_attention else self.draft_format
@@ -172,12 +203,20 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
         return self.outer_weights() | {"layers": layers, "draft": self.draft_weights()}
 
     def layer_weights(self, layer: LayerSpec, prefix: str = "") -> Weights:
-        return {
+        weights: Weights = {
             "before_attention": self._connection(prefix, self.names.attention_norm, "hc_attn"),
             "attention": layer.attention.weights(prefix + layer.attention.module),
             "before_mlp": self._connection(prefix, self.names.mlp_norm, "hc_ffn"),
             "mlp": layer.mlp.weights(prefix + layer.mlp.module),
         }
+        own = {prefix + module: format for module, format in layer.own_formats}
+        for leaf in leaves(weights) if own else ():
+            if isinstance(leaf, LinearSpec):
+                leaf.matrices = tuple(
+                    dataclasses.replace(spec, own_format=own.get(spec.modules[0]))
+                    for spec in leaf.matrices
+                )
+        return weights
 
     def outer_weights(self) -> Weights:
         """The embedding, the final norm and the output head, as far as this rank has them."""
@@ -205,10 +244,12 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
         prefix, hidden = draft.prefix, self.hidden
         role: Role = "attention" if draft.has_attention_format else "plain"
         columns = 2 * hidden // len(draft.joins)
+        joins = {j: matrix(prefix + j, hidden, columns, role) for j in draft.joins}
         return {
             "norms": {name: self.norm.gain(prefix + name, hidden) for name in draft.input_norms},
             "joins": {
-                j: LinearSpec(matrix(prefix + j, hidden, columns, role)) for j in draft.joins
+                name: LinearSpec(dataclasses.replace(spec, own_format=draft.join_format))
+                for name, spec in joins.items()
             },
             "layer": self.layer_weights(draft.layer, prefix + draft.layer_prefix),
             "end": self._connection(prefix, draft.norm, "hc_head"),

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 WeightFormat = Literal["fp32", "bf16", "fp8", "nvfp4", "mxfp4"]
 QuantMethod = Literal["fp8", "modelopt", "compressed-tensors"]  # config.json's `quant_method`
+FORMATS_HINT = "use a checkpoint in bf16, in NVFP4, or in FP8 with a scale per block or per tensor"
 
 # Types are spelled as in a safetensors header.
 FLOAT_DTYPES = ("BF16", "F16", "F32")
@@ -35,6 +36,7 @@ class FormatSpec(NamedTuple):
     block_rows: int = 1  # a block is the weights that share one scale
     block_columns: int = 1
     whole_blocks: bool = False  # a row cannot end in a partial block
+    per_tensor: bool = False  # a checkpoint may instead store one scale for all of a matrix
     names: tuple[TensorNames, ...] = (TensorNames(),)
 
     @property
@@ -69,9 +71,10 @@ FORMATS: dict[WeightFormat, FormatSpec] = {
         scale_dtypes=("F32", "BF16", "F16", "F8_E8M0"),
         block_rows=128,
         block_columns=128,
+        per_tensor=True,
         names=(
             TensorNames(scales="weight_scale_inv", quant_method="fp8"),
-            TensorNames(scales="weight_scale"),  # compressed-tensors
+            TensorNames(scales="weight_scale"),  # compressed-tensors and ModelOpt
             TensorNames(scales="scale"),  # DeepSeek-V4
         ),
     ),

@@ -1,7 +1,7 @@
 """What every attention kind must say about itself."""
 
 from collections.abc import Iterator
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 from redline.spec.layers.blocks import BlockSpec, NormSpec, uneven
 from redline.spec.layers.cache import LayerCache
@@ -25,9 +25,6 @@ class AttentionSpec(BlockSpec, frozen=True, kw_only=True):
 
     A new kind subclasses this, and is added to `LayerSpec.attention` in `spec/shape.py`.
     """
-
-    # The module whose declared weight format is taken for all of attention, if there is one.
-    query_module: ClassVar[str | None] = None
 
     module: str = "self_attn"
     heads: int

@@ -12,8 +12,6 @@ from redline.spec.step import PAGE_TOKENS
 class GqaSpec(AttentionSpec, frozen=True, kw_only=True):
     """With more ranks than KV heads, each KV head is copied to several ranks."""
 
-    query_module = "q_proj"
-
     kv_heads: int
     head_dim: int
     scale: float

@@ -1,6 +1,7 @@
 """What MLA and compressed attention share: low-rank queries, and an indexer that picks rows."""
 
 from statistics import fmean
+from typing import ClassVar
 
 import msgspec
 
@@ -22,6 +23,8 @@ class IndexerSpec(msgspec.Struct, frozen=True):
 
 class SparseAttentionSpec(AttentionSpec, frozen=True, kw_only=True):
     """All heads attend to the same cached rows. Every rank holds those rows and the indexer."""
+
+    query_module: ClassVar[str]  # the projection that gives the queries
 
     query_rank: int
     head_dim: int  # a query head, whose end is rotated

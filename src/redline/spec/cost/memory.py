@@ -73,7 +73,7 @@ def _weight_bytes(shape: ModelShape, in_memory: bool) -> int:
             if not isinstance(leaf, LinearSpec):
                 continue
             for spec in leaf.matrices:
-                format = shape.declared_format(spec.role, in_draft)
+                format = shape.declared_format(spec, in_draft)
                 if in_memory and leaf.cuts_blocks:
                     format = "fp32" if FORMATS[format].is_quantized else format
                 elif in_memory:

@@ -1,32 +1,51 @@
 """The weight formats that a model's quantization config declares."""
 
+import fnmatch
 import json
 import re
-from collections import Counter
-from collections.abc import Callable, Sequence
-from fnmatch import fnmatchcase
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 
 import msgspec
+from msgspec.structs import replace
 
 from redline.spec.errors import CheckpointError
-from redline.spec.layers.blocks import MoeSpec
+from redline.spec.layers.weights import QUANTIZED_ROLES, MatrixSpec, ModelWeights
 from redline.spec.shape import LayerSpec, ModelShape
-from redline.spec.weight_formats import FORMATS, WeightFormat
+from redline.spec.weight_formats import FORMATS, FORMATS_HINT, WeightFormat
 
-_FORMATS_HINT = "use a bf16, block FP8 or NVFP4 checkpoint"
 _FP8_BLOCK = [FORMATS["fp8"].block_rows, FORMATS["fp8"].block_columns]
 _NVFP4_GROUP = FORMATS["nvfp4"].block_columns
+_EVERYTHING = "Linear"  # as a pattern, it matches any module
+_MODELOPT_FORMATS: dict[str, WeightFormat] = {
+    "NVFP4": "nvfp4",
+    "W4A16_NVFP4": "nvfp4",
+    "FP8": "fp8",  # one scale for each matrix
+    "FP8_PB_WO": "fp8",  # one for each block
+}
+
+_Rule = tuple[Sequence[str], WeightFormat]  # patterns of modules' names, and those modules' format
+_Declared = list[tuple[MatrixSpec, WeightFormat]]
 
 
 class _Scheme(msgspec.Struct):
     num_bits: int = 8
     type: str = "int"
+    strategy: str | None = None
     group_size: int | None = None
     block_structure: list[int] | None = None
 
+    @property
+    def scaled_by(self) -> str:
+        """What has one scale. Without a `strategy`, compressed-tensors infers it like this."""
+        if self.strategy or self.block_structure:
+            return (self.strategy or "block").lower()
+        return {None: "tensor", -1: "channel"}.get(self.group_size, "group")
+
 
 class _SchemeGroup(msgspec.Struct):
-    targets: tuple[str, ...] = ("Linear",)
+    targets: tuple[str, ...] = (_EVERYTHING,)
     weights: _Scheme | None = None
 
 
@@ -52,12 +71,18 @@ class Quantization(msgspec.Struct):
 def with_formats(
     shape: ModelShape, declared: Quantization, *, fp4_experts: bool = False
 ) -> ModelShape:
-    """Gives each group of layers the format that the config declares for most of them.
+    """Gives each group of matrices its commonest format, and each layer the formats that differ.
 
     `fp4_experts` is DeepSeek-V4's way to say that routed experts are MXFP4 rather than FP8.
     """
-    rules = _format_rules(declared)
-    excluded = _matcher(
+
+    def matcher(patterns: Iterable[str]) -> Callable[[str], bool]:
+        """The config may name modules as transformers does, rather than as they were published."""
+        return _matcher({p for one in patterns for p in (one, published(f"{one}.")[:-1])})
+
+    published, patterns = shape.names.published, _format_rules(declared)
+    rules = [(matcher(targets), format) for targets, format in patterns]
+    excluded = matcher(
         (declared.ignore or [])
         + (declared.exclude_modules or [])
         + (declared.ignored_layers or [])
@@ -72,92 +97,108 @@ def with_formats(
             found = next((format for applies, format in rules if applies(module)), "bf16")
         return "mxfp4" if found == "fp8" and fp4_experts and ".experts." in module else found
 
-    def commonest(group: str) -> WeightFormat:
-        counts = Counter(format_of(modules[group]) for modules in layers if group in modules)
-        return counts.most_common(1)[0][0] if counts else "bf16"
+    @cache
+    def matrices(layer: LayerSpec) -> list[MatrixSpec]:
+        every = ModelWeights(shape.layer_weights(layer)).matrices
+        return [spec for spec in every if spec.role in QUANTIZED_ROLES]
+
+    def declared_in(layer: LayerSpec, prefix: str) -> _Declared:
+        return [(spec, format_of(prefix + spec.modules[0])) for spec in matrices(layer)]
 
     in_body, draft = shape.names.in_body, shape.draft
-    layers = [_typical_modules(x, in_body(f"layers.{i}.")) for i, x in enumerate(shape.layers)]
-    in_draft = draft and _typical_modules(draft.layer, draft.prefix + draft.layer_prefix)
-    return msgspec.structs.replace(
+    layers = [declared_in(layer, in_body(f"layers.{i}.")) for i, layer in enumerate(shape.layers)]
+    in_draft = declared_in(draft.layer, draft.prefix + draft.layer_prefix) if draft else []
+    # Exporters leave the head alone unless they name it, and do not always list it as excluded.
+    named = (f for targets, f in patterns if matcher({*targets} - {_EVERYTHING})(shape.names.head))
+    plain_head = shape.tied_head or excluded(shape.names.head)
+    shape = replace(
         shape,
-        attention_format=commonest("attention"),
-        mlp_format=commonest("shared" if shape.moe and shape.moe.shared_width else "mlp"),
-        expert_format=commonest("experts"),
-        draft_format=format_of(in_draft.get("experts") or in_draft["mlp"]) if in_draft else "bf16",
+        attention_format=_commonest(layers, "attention"),
+        mlp_format=_commonest(layers, "mlp"),
+        expert_format=_commonest(layers, "experts"),
+        draft_format=_commonest([in_draft], "mlp", "experts"),
+        head_format="bf16" if plain_head else next(named, "bf16"),
+    )
+
+    def with_own(layer: LayerSpec, found: _Declared, is_draft: bool = False) -> LayerSpec:
+        own = ((s.modules[0], f) for s, f in found if f != shape.declared_format(s, is_draft))
+        return replace(layer, own_formats=tuple(own))
+
+    if draft and draft.has_attention_format:
+        draft = replace(draft, join_format=format_of(draft.prefix + draft.joins[0]))
+    return replace(
+        shape,
+        layers=tuple(map(with_own, shape.layers, layers)),
+        draft=draft and replace(draft, layer=with_own(draft.layer, in_draft, True)),
     )
 
 
-def _typical_modules(layer: LayerSpec, prefix: str) -> dict[str, str]:
-    """For each group of matrices in the layer, the module whose format stands for the group."""
-    attention, mlp = layer.attention, layer.mlp
-    name, up = prefix + mlp.module, mlp.projections[1]
-    modules = {"mlp": f"{name}.{up}"}
-    if isinstance(mlp, MoeSpec):
-        modules = {
-            "experts": f"{name}.experts.0.{up}",
-            "shared": f"{name}.{mlp.shared_module}.{up}",
-        }
-    if attention.query_module:
-        modules["attention"] = f"{prefix}{attention.module}.{attention.query_module}"
-    return modules
+def _commonest(layers: list[_Declared], *roles: str) -> WeightFormat:
+    """The format that holds the most weights of these roles."""
+    sizes = Counter[WeightFormat]()
+    for spec, format in (entry for layer in layers for entry in layer):
+        if spec.role in roles:
+            sizes[format] += spec.size
+    return sizes.most_common(1)[0][0] if sizes else "bf16"
 
 
-def _format_rules(declared: Quantization) -> list[tuple[Callable[[str], bool], WeightFormat]]:
-    """Pairs of a test on a module's name and a format. The first pair that matches decides."""
-    method = declared.quant_method or "modelopt"
-    everything = _matcher(["Linear"])
-    rules = [
-        (_matcher([module]), _modelopt_format(layer.quant_algo))
-        for module, layer in declared.quantized_layers.items()
-    ]
+def _format_rules(declared: Quantization) -> list[_Rule]:
+    """The first rule that matches a module decides."""
+    method, modules = declared.quant_method or "modelopt", defaultdict(list)
+    for module, layer in declared.quantized_layers.items():
+        modules[_modelopt_format(layer.quant_algo)].append(module)
+    rules: list[_Rule] = [(names, format) for format, names in modules.items()]
     if method == "fp8":
-        if declared.weight_block_size != _FP8_BLOCK:
+        if declared.weight_block_size not in (_FP8_BLOCK, None):  # None is one scale a matrix
             blocks = json.dumps(declared.weight_block_size)
-            raise CheckpointError(f"FP8 needs weight_block_size {_FP8_BLOCK}, not {blocks}")
-        return [*rules, (everything, "fp8")]
+            raise CheckpointError(f"FP8 needs weight_block_size {_FP8_BLOCK} or none, not {blocks}")
+        return [*rules, ([_EVERYTHING], "fp8")]
     if method.startswith("modelopt"):
         if rules or declared.quant_algo is None:  # mixed, or only the cache is quantized
             return rules
-        return [(everything, _modelopt_format(declared.quant_algo))]
+        return [([_EVERYTHING], _modelopt_format(declared.quant_algo))]
     if method == "compressed-tensors":
-        groups = sorted(declared.config_groups.values(), key=lambda g: "Linear" in g.targets)
-        return [(_matcher(g.targets), _scheme_format(g.weights)) for g in groups if g.weights]
-    raise CheckpointError(f"quant_method {method!r} is not supported; {_FORMATS_HINT}")
+        groups = sorted(declared.config_groups.values(), key=lambda g: _EVERYTHING in g.targets)
+        return [(group.targets, _scheme_format(group.weights)) for group in groups if group.weights]
+    raise CheckpointError(f"quant_method {method!r} is not supported; {FORMATS_HINT}")
 
 
 def _modelopt_format(algorithm: str) -> WeightFormat:
-    if algorithm.upper() in ("NVFP4", "W4A16_NVFP4"):
-        return "nvfp4"
-    raise CheckpointError(f"quant_algo {algorithm!r} is not supported; {_FORMATS_HINT}")
+    if algorithm.upper() not in _MODELOPT_FORMATS:
+        raise CheckpointError(f"quant_algo {algorithm!r} is not supported; {FORMATS_HINT}")
+    return _MODELOPT_FORMATS[algorithm.upper()]
 
 
 def _scheme_format(scheme: _Scheme) -> WeightFormat:
-    if (scheme.type, scheme.num_bits, scheme.group_size) == ("float", 4, _NVFP4_GROUP):
+    number = scheme.type, scheme.num_bits
+    if number == ("float", 4) and scheme.group_size == _NVFP4_GROUP:
         return "nvfp4"
-    if (scheme.type, scheme.num_bits, scheme.block_structure) == ("float", 8, _FP8_BLOCK):
+    if number == ("float", 8) and (
+        scheme.scaled_by == "tensor" or scheme.block_structure == _FP8_BLOCK
+    ):
         return "fp8"
     raise CheckpointError(
-        f"this {scheme.num_bits}-bit {scheme.type} scheme is not supported; {_FORMATS_HINT}"
+        f"this {scheme.num_bits}-bit {scheme.type} scheme with a scale per {scheme.scaled_by} "
+        f"is not supported; {FORMATS_HINT}"
     )
 
 
-def _matcher(patterns: Sequence[str]) -> Callable[[str], bool]:
+def _matcher(patterns: set[str]) -> Callable[[str], bool]:
     """Patterns are `re:` expressions, globs, or whole parts of a module's dotted name."""
     try:
         expressions = [re.compile(p[3:]) for p in patterns if p.startswith("re:")]
     except re.error as error:
         raise CheckpointError(f"bad module pattern {error.pattern!r}: {error}") from None
     globs = [p for p in patterns if "*" in p and not p.startswith("re:")]
-    names = set(patterns)
+    any_glob = re.compile("|".join(map(fnmatch.translate, globs)) or "(?!)")
 
     def matches(module: str) -> bool:
         parts = module.split(".")
         ends = range(1, len(parts) + 1)
         return (
-            "Linear" in names
-            or any(".".join(parts[start:end]) in names for end in ends for start in range(end))
-            or any(fnmatchcase(".".join(parts[:end]), glob) for glob in globs for end in ends)
+            _EVERYTHING in patterns
+            or any(".".join(parts[start:end]) in patterns for end in ends for start in range(end))
+            or any(any_glob.match(".".join(parts[:end])) for end in ends)
             or any(expression.match(module) for expression in expressions)
         )
 

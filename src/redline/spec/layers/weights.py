@@ -6,9 +6,11 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from redline.spec.layers.rope import RopeSpec
+from redline.spec.weight_formats import WeightFormat
 
-# `redline quantize` converts only the first three roles. "plain" is any other small matrix.
+# "plain" is any small matrix that has no other role.
 Role = Literal["attention", "mlp", "experts", "router", "head", "plain"]
+QUANTIZED_ROLES = "attention", "mlp", "experts"  # what quantizing a layer applies to
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,7 @@ class MatrixSpec:
     role: Role
     stack: Stack | None = None  # where to look if the experts are not stored singly
     shard: Shard | None = None  # None if this rank holds all of it
+    own_format: WeightFormat | None = None  # see `LayerSpec.own_formats`
 
     @property
     def size(self) -> int:

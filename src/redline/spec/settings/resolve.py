@@ -147,7 +147,7 @@ def _settle_formats(pending: PendingSettings, shape: ModelShape) -> ModelShape:
     cache_dtype = "float32" if pending["dtype"] == "float32" else "bf16"
     pending.derive("kv_cache_dtype", cache_dtype, "follows --dtype")
 
-    formats = {shape.attention_format, shape.mlp_format, shape.expert_format}
+    formats = shape.declared_formats
     declared = [name for name in ("modelopt_fp4", "fp8") if _FORMATS[name] in formats]
     asked = pending["quantization"]
     if asked is None:
@@ -158,9 +158,7 @@ def _settle_formats(pending: PendingSettings, shape: ModelShape) -> ModelShape:
     if wanted in formats or (wanted is None and declared):
         return shape
     if wanted and pending["load_format"] == "dummy":
-        return msgspec.structs.replace(
-            shape, attention_format=wanted, mlp_format=wanted, expert_format=wanted
-        )
+        return shape.with_format(wanted)
     found = declared[0] if declared else "not quantized"
     raise SettingError(
         f"--quantization is {asked}, but the checkpoint is {found}; "
@@ -175,7 +173,7 @@ def _settle_dense_format(pending: PendingSettings, shape: ModelShape) -> ModelSh
         groups["MLPs"] = shape.mlp_format
     if shape.moe and shape.moe.shared_width:
         groups["shared experts"] = shape.mlp_format
-    groups["the head"] = "bf16"
+    groups["the head"] = shape.head_format
     if rounded := [name for name, stored in groups.items() if shape.held_as(stored) != stored]:
         pending.remark("dense_format", f"rounded at load: {', '.join(rounded)}")
     return shape

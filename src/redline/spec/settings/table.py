@@ -81,7 +81,7 @@ class Settings(Explained):
         _MODEL,
         Choice(
             ("fp8", "modelopt_fp4", "nvfp4", "modelopt", "compressed-tensors"),
-            {"modelopt_mixed": "modelopt", "deepseek_v4_fp8": "fp8"},
+            {"modelopt_mixed": "modelopt", "modelopt_fp8": "fp8", "deepseek_v4_fp8": "fp8"},
         ),
         None,
         "The checkpoint decides its own quantization, and the launch stops if this flag "
