@@ -77,6 +77,18 @@ def test_new_conversations_replace_those_that_a_rotation_had_kept(state):
 
 
 @STATE
+def test_a_rotation_hits_again_after_a_burst_has_evicted_it(state):
+    chats, names = Chats(state=state), [*range(16)]
+    for name in names * 2:
+        chats.turn(name, 2 if name in chats.prompts else 1500)
+    for name in names[:6]:
+        chats.driver.submit(chats.prompts[name], max_new_tokens=9)
+    chats.driver.run()
+    chats.hit_rate(names[6:] + names, new=1)
+    assert chats.hit_rate(names, new=1) > 0.6 * 200 / (24 + state) / 16
+
+
+@STATE
 def test_one_long_wait_does_not_mark_a_conversation_as_lost(state):
     chats = Chats(state=state)
     for new in 1500, 70:

@@ -59,15 +59,14 @@ class PagePool:
         return self.free + len(self._idle[Worth.STALE]) + len(self._idle[Worth.COPIED])
 
     @property
-    def live(self) -> int:
-        """How many idle pages are LIVE."""
-        return len(self._idle[Worth.LIVE])
-
-    @property
     def oldest_use(self) -> int | None:
         """When the LIVE page that is next to be evicted was last used."""
         live = self._idle[Worth.LIVE]
         return int(self.used_at[next(iter(live))]) if live else None
+
+    def idle_at(self, worth: Worth) -> int:
+        """How many idle pages have this worth."""
+        return len(self._idle[worth])
 
     def take(self, count: int, now: int = 0) -> Ints:
         """Allocates LIVE pages, and evicts idle ones if too few are free."""

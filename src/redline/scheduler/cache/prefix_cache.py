@@ -279,7 +279,8 @@ class PrefixCache:
         wait = self._now - before.at if before else math.inf
         if not request.preemptions:
             lost = min(known, request.reusable_tokens // self.grid * self.grid) > hit.tokens
-            if before and lost and self._outlasts_cache(min(wait, before.wait)):
+            is_too_late = before and lost and self._outlasts_cache(min(wait, before.wait))
+            if is_too_late and not self._has_room_to_keep(request, hit):
                 request.unlikely_from = hit.tokens
         old, turn = key_at(keys, known) if before else None, Turn(self._now, wait, use.ends)
         use.replaces = conversations.advance(old, self._turn_key(request), turn)
@@ -314,6 +315,15 @@ class PrefixCache:
         """
         uses = [use for pool in self.tiers.pools if (use := pool.oldest_use) is not None]
         return bool(uses) and 2 * wait > self._now - min(uses)
+
+    def _has_room_to_keep(self, request: Request, hit: Hit) -> bool:
+        """Whether UNLIKELY pages could make room for this conversation and two turns that miss.
+
+        Without this, the conversations that one burst has evicted would never hit again.
+        """
+        pages = len(request.keys) - len(hit.pages) + self.state_pages
+        largest = max(self.tiers.pools, key=lambda pool: pool.size)
+        return largest.idle_at(Worth.UNLIKELY) >= 3 * pages
 
     def _count(self, request: Request, hit: Hit, known: int) -> None:
         stats, fetched, request.fetched = self._stats, request.fetched, {}

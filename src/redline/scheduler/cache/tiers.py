@@ -109,7 +109,8 @@ class Tiers:
         device, host = self.device, self.host
         keys = [device.key_of[page] for page in pages.tolist()]
         is_kept = self.finite[pages]
-        if host.available - host.live < len(pages):  # UNLIKELY pages must not evict LIVE ones
+        # UNLIKELY pages must not evict LIVE ones.
+        if host.available - host.idle_at(Worth.LIVE) < len(pages):
             is_kept &= device.worth[pages] != Worth.UNLIKELY
         is_there = np.array([key in host.page_of or key in host.incoming for key in keys])
         # The host should evict them in the order given, and `release` queues its last page first.
