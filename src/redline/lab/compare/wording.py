@@ -26,9 +26,10 @@ def percent(change: float | None) -> str:
 
 def run_line(run: RunRecord) -> str:
     failed = f", {run.failed} failed" if run.failed else ""
+    good = "" if run.output_goodput is None else f"goodput {figure(run.output_goodput)}, "
     return (
         f"{Load(run.max_concurrency, run.request_rate)}: {figure(run.output_throughput)} tok/s, "
-        f"mean TTFT {figure(run.mean_ttft_ms)} ms{failed}"
+        f"{good}mean TTFT {figure(run.mean_ttft_ms)} ms{failed}"
     )
 
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from redline.lab.compare.live.command import Command, vary
+from redline.lab.compare.live.command import Command, grid, vary
 from redline.spec.errors import SettingError
 
 
@@ -25,6 +25,13 @@ from redline.spec.errors import SettingError
 )
 def test_vary_sets_one_flag_or_variable(command, specification, variants):
     assert [one.shown for one in vary(Command.parse(command), specification).values()] == variants
+
+
+def test_a_grid_fills_each_mark_and_starts_with_the_first_values():
+    found = grid(Command.parse("sh -c 's {x} {y}'"), ["x=1,2", "y=3,4", "V=a,b"])
+    assert [one.shown for one in found.values()] == [
+        f"V={v} sh -c 's {x} {y}'" for x in "12" for y in "34" for v in "ab"
+    ]
 
 
 @pytest.mark.parametrize(

@@ -240,6 +240,24 @@ def test_the_command_searches_an_openai_server_and_resumes_from_its_file(launche
     assert main(["report", "redline-runs.jsonl", "-o", "page.html"]) == 0
 
 
+def test_ctrl_c_during_the_trials_shows_them_and_names_no_winner(monkeypatch, tmp_path, capsys):
+    speeds = iter([1, 2])
+
+    def run_benchmark(*arguments, **options):
+        if (speed := next(speeds, None)) is None:
+            raise KeyboardInterrupt
+        return record(speed)
+
+    monkeypatch.setattr("redline.lab.bench.run.run_benchmark", run_benchmark)
+    started = contextlib.nullcontext(("http://127.0.0.1:1", None))
+    monkeypatch.setattr("redline.lab.compare.live.servers.launched", lambda *_: started)
+    flags = "--vary a=0,1 --vary b=0,1 --max-concurrency 8 --random-input-len 16 --json -o"
+    assert main(["compare", "true serve", *flags.split(), str(tmp_path / "runs")]) == 130
+    found = json.loads(capsys.readouterr().out)
+    assert (found["search"]["best"], len(found["search"]["settings"])) == (None, 2)
+    assert found["verdict"] == "inconclusive"
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
 def test_it_finds_the_best_of_27_real_processes(launched):
