@@ -7,6 +7,9 @@ holds send those jobs again and again, and a fifth of the admitted ones disconne
 must end with exactly the answer that it got alone, or with a 503 that has Retry-After. After each
 round the server idles, and its pages, file descriptors and memory are compared with those after the
 warm-up. The default model is a tiny hybrid with an MTP head, in which one token's embedding is NaN.
+
+The cache has all three tiers, and each is too small for the jobs' prompts. Every tier must give
+hits, while the host's memory and the disk's files stay within their sizes.
 """
 
 import argparse
@@ -32,6 +35,7 @@ import psutil
 import pynvml
 
 from benchmarks.harness.soak_jobs import NAN_TOKEN, Answer, Job, jobs, send
+from benchmarks.harness.soak_tiers import TierWatch, describe_tiers, tier_flags
 from redline.engine.probe import probe_hardware
 from redline.lab.compare.live.command import Command
 from redline.lab.compare.live.launch import launched
@@ -81,7 +85,7 @@ class Soak:
     def __init__(self, url: str, server: psutil.Process, work: list[Job], seed: int) -> None:
         self.outcomes: Counter[str] = Counter()
         self.faults: Counter[str] = Counter()
-        self._url, self._server, self._jobs = url, server, work
+        self._url, self.server, self._jobs = url, server, work
         self._rng = random.Random(seed)
         self._alone: dict[Job, Answer] = {}
         self._begun = self._disconnects = 0
@@ -108,11 +112,16 @@ class Soak:
                 if answer.status != job.expected_status or not told:
                     self.faults[f"{job.kind}, alone: {answer.status} {answer.error}"] += 1
 
-    async def overload(self, clients: int, seconds: float) -> None:
+    async def overload(self, clients: int, seconds: float, tiers: TierWatch) -> None:
         end = time.monotonic() + seconds
         async with self.session() as session:
             others = (self._client(session, end) for _ in range(clients))
-            await asyncio.gather(self._operator(session, end), *others)
+            load = asyncio.gather(self._operator(session, end), *others)
+            # This goes on after `end`, since the queue then still holds much of the round's work.
+            while not load.done():
+                tiers.sample(await self.get("/metrics"))
+                await asyncio.wait([load], timeout=1)
+            await load
 
     async def rest(self, gpu: int | None) -> Usage:
         with contextlib.suppress(aiohttp.ClientResponseError):  # /v1/loads will show any leak
@@ -120,7 +129,7 @@ class Soak:
         await asyncio.sleep(1)
         load = json.loads(await self.get("/v1/loads"))["aggregate"]
         await asyncio.sleep(1)
-        sides = [self._server], self._server.children(recursive=True)
+        sides = [self.server], self.server.children(recursive=True)
         family = [*sides[0], *sides[1]]
         before = sum(sum(each.cpu_times()[:2]) for each in family)
         await asyncio.sleep(_IDLE_SECONDS)
@@ -243,17 +252,21 @@ async def run(soak: Soak, seconds: float) -> dict[str, Any]:
     clients = _OVERLOAD * info["max_running_requests"]
     await soak.answer_alone()
     levels = {"start": await soak.rest(gpu)}
+    tiers = TierWatch(soak.server, info)
     rounds = {f"round {number + 1}": seconds / _ROUNDS for number in range(_ROUNDS)}
     for name, length in {"warm-up": seconds * _WARM_UP, **rounds}.items():
-        await soak.overload(clients, length)
+        await soak.overload(clients, length, tiers)
         levels[name] = await soak.rest(gpu)
         print(f"{name}: {dict(soak.outcomes)} {dict(soak.faults)}", file=sys.stderr, flush=True)
     soak.faults.update(levels[name].above(levels["warm-up"]))
-    totals = re.findall(r"^\w+:(\w+)_total\{[^,}]*\} (\S+)", await soak.get("/metrics"), re.M)
+    tiers.sample(metrics := await soak.get("/metrics"))
+    soak.faults.update(tiers.faults())
+    totals = re.findall(r"^\w+:(\w+)_total\{[^,}]*\} (\S+)", metrics, re.M)
     return {
         "device": "CPU" if gpu is None else _card(gpu).name,
         "clients": clients,
         "totals": {name: round(float(value)) for name, value in totals},
+        "tiers": tiers.figures(),
         "levels": {name: asdict(each) for name, each in levels.items()},
     }
 
@@ -265,6 +278,7 @@ def report(result: dict[str, Any]) -> str:
         *(f"{count:9,} {name}" for name, count in outcomes.items()),
         f"{totals['generation_tokens']:,} tokens generated, {totals['cached_tokens']:,} found in "
         f"the cache, {totals['num_retracted_requests']:,} preemptions",
+        *describe_tiers(result["tiers"]),
         "At rest    Tokens held  Descriptors  Memory, MiB     GPU, MiB  CPU",
     ]
     for name, each in result["levels"].items():
@@ -293,13 +307,15 @@ def main() -> int:
         if not options.model:
             write_model(folder)
         # The cache is too small for a full batch, and the queue for all the clients' sequences.
+        tokens = max(320 * options.running, 4096)
         flags = f"""--device {options.device} --context-length 2048
             --max-running-requests {options.running} --max-queued-requests {10 * options.running}
-            --max-total-tokens {max(320 * options.running, 4096)}
+            --max-total-tokens {tokens}
             --speculative-algorithm {"NGRAM" if options.model else "NEXTN"} {options.flags}"""
         work = jobs(options.jobs, options.seed, with_nan=not options.model)
         words = sys.executable, "-m", "redline", "serve", options.model or str(folder)
-        command = Command((*words, *shlex.split(flags)))
+        tiers = tier_flags(Path(options.model or folder).expanduser(), tokens, Path(name, "cache"))
+        command = Command((*words, *tiers, *shlex.split(flags)))
         with launched(command, None, _TIMEOUT_SECONDS, log_path=log) as (url, server):
             process = psutil.Process(server.pid)
             soak = Soak(url, process, work, options.seed)
