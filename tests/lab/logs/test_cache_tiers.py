@@ -14,7 +14,7 @@ from tests.lab.log_lines import decode, stamp, start_up
 def tiers(caplog):
     def tiers(ranks="", **stats):
         with caplog.at_level(logging.INFO):
-            StepLog(SimpleNamespace()).cache(CacheStats(**stats))
+            StepLog(SimpleNamespace()).cache(CacheStats(**stats), 0)
         return f"{stamp(20, ranks)} {caplog.messages[-1]}"
 
     return tiers
