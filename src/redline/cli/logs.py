@@ -18,7 +18,8 @@ def _parser() -> OneLineParser:
     parser = OneLineParser(
         prog="redline logs",
         description="Sum up a log of Redline, SGLang or vLLM: restarts, batches, graphs, queueing, "
-        "the cache, acceptance and crashes, with remedies. Exits with 1 if the server crashed.",
+        "the cache, acceptance and crashes, with remedies. Exits with 1 if the server crashed, "
+        "or its last start never became ready.",
     )
     parser.add_argument("file", metavar="FILE", help="plain or gzip; - is standard input")
     parser.add_argument(
@@ -49,7 +50,7 @@ def main(argv: list[str]) -> int:
         print_json(document)
     else:
         print_sections(sections)
-    return 1 if document["crashes"] else 0
+    return 1 if document["crashes"] or log.start.never_ready else 0
 
 
 class _Updates:
@@ -75,6 +76,8 @@ class _Updates:
                 f"cache {status.usage or 0:.0%} full"
             )
         for finding in find_in_log(log):
+            if finding.code == "never-ready" and log.start.never_ready:
+                continue  # it may still be starting
             start = finding.message.partition(":")[0] if log.start.number > 1 else "Start 1"
             if self._told.get(key := (finding.code, finding.setting)) != start:
                 self._told[key] = start

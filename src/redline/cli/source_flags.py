@@ -13,8 +13,8 @@ from redline.spec.cost.cards import CARD_NAMES, find_card
 from redline.spec.errors import SettingError
 
 SOURCE_HELP = (
-    "a server's URL; a launch command in quotes; or a log, shell script or systemd unit, with "
-    "FILE#N for one of its starts, and - for standard input"
+    "a server's URL; a launch command in quotes; or a log, shell script, systemd unit, Compose "
+    "or Kubernetes file, with FILE#N for one of its starts, and - for standard input"
 )
 
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from redline.lab.explain.explanation import Finding, findings_of
 from redline.lab.explain.from_log import explain_start
-from redline.lab.io.tables import counted
+from redline.lab.io.tables import counted, figure
 from redline.lab.logs.reader import LogReader
 from redline.lab.logs.start import Start
-from redline.lab.logs.traffic import FULL, TIERS
+from redline.lab.logs.traffic import FULL, TIERS, median
 
 _OFTEN = 0.1  # a problem counts once it shows in this share of the decode lines
 _LOW_ACCEPT_LENGTH = 1.3
@@ -24,6 +24,7 @@ class _Flags(NamedTuple):
     fp8_cache: str
     drafts: str
     chunk: str
+    context: str
 
 
 _SGLANG = _Flags(
@@ -32,6 +33,7 @@ _SGLANG = _Flags(
     "--kv-cache-dtype fp8_e4m3",
     "--speculative-num-steps or --speculative-num-draft-tokens",
     "--chunked-prefill-size",
+    "--context-length",
 )
 _FLAGS: dict[str | None, _Flags] = {
     "redline": _SGLANG._replace(drafts="--speculative-num-steps"),
@@ -41,6 +43,7 @@ _FLAGS: dict[str | None, _Flags] = {
         "--kv-cache-dtype fp8",
         "num_speculative_tokens",
         "--max-num-batched-tokens",
+        "--max-model-len",
     ),
 }
 
@@ -50,9 +53,11 @@ def find_in_log(log: LogReader) -> list[Finding]:
     latest: dict[tuple[str, str | None], tuple[Finding, list[int]]] = {}
     for start in log.starts:
         flags = _FLAGS.get(start.engine, _SGLANG)
-        found = [*_endings(log, start, flags), *_traffic(start, flags), *_graphs(start)]
-        if start.arguments and start.engine != "vllm":
-            found += findings_of(explain_start(log.name, start))
+        is_explained = start.arguments and start.engine != "vllm"
+        settings = findings_of(explain_start(log.name, start)) if is_explained else []
+        lowered = ("limited", "max_running_requests") in {(f.code, f.setting) for f in settings}
+        traffic = _traffic(start, flags, lowered)
+        found = [*_endings(log, start, flags), *traffic, *_graphs(start), *settings]
         for finding in found:
             _, numbers = latest.get(key := (finding.code, finding.setting), (finding, []))
             latest[key] = finding, [*numbers, start.number]
@@ -64,7 +69,7 @@ def find_in_log(log: LogReader) -> list[Finding]:
         findings.append(finding)
     if log.damage:
         findings.append(Finding("damaged-file", f"In this file, {log.damage}.", "Copy it again."))
-    return sorted(findings, key=lambda finding: finding.code != "crash")
+    return sorted(findings, key=lambda finding: finding.code not in ("crash", "never-ready"))
 
 
 def crash_of(start: Start) -> tuple[int, str] | None:
@@ -79,6 +84,11 @@ def crash_of(start: Start) -> tuple[int, str] | None:
     return None
 
 
+def over_ranks(each: int | None, ranks: int) -> str:
+    """Words a DP rank's limit as the whole server's."""
+    return f"{each * ranks:,}" + f" ({ranks} ranks of {each:,})" * (ranks > 1) if each else "-"
+
+
 def _endings(log: LogReader, start: Start, flags: _Flags) -> Iterator[Finding]:
     if crash := crash_of(start):
         line, cause = crash
@@ -86,6 +96,15 @@ def _endings(log: LogReader, start: Start, flags: _Flags) -> Iterator[Finding]:
         yield Finding(
             "crash", f"The server {when} at line {line:,}: {cause}", _crash_remedy(cause, flags)
         )
+    elif start.never_ready:
+        stage, free = start.facts.get("stage"), start.facts.get("free_gb")
+        message = "The server never became ready: "
+        message += "it was stopped" if start.stopped else "its log ends"
+        message += f" in {stage or 'start-up'}" + (f", with {free:g} GB free" if free else "")
+        remedy = "If it is not still starting, look in the kernel's log for the OOM killer."
+        if stage in ("graph capture", "warm-up"):
+            remedy += f" To leave this stage more memory, lower {flags.memory} or {flags.running}."
+        yield Finding("never-ready", f"{message}.", remedy)
     elif start is not log.start and not start.stopped:
         yield Finding(
             "restart",
@@ -105,6 +124,10 @@ def _crash_remedy(cause: str, flags: _Flags) -> str:
     text = cause.lower()
     if "killed" in text or "status=9/" in text or "code -9" in text:
         return "Check the kernel's log for the OOM killer, and leave the host more memory."
+    if "kv cache is needed" in text or "stored in kv cache" in text or "cache blocks" in text:
+        return f"Lower {flags.context}, use {flags.fp8_cache}, raise {flags.memory}, or add GPUs."
+    if "less than desired gpu memory" in text:
+        return f"Stop the other programs on the GPU, or lower {flags.memory}."
     if "out of memory" in text or "outofmemory" in text:
         return f"Leave a step more room: lower {flags.memory} or {flags.chunk}."
     if "not enough memory" in text or "does not fit" in text:
@@ -116,7 +139,8 @@ def _crash_remedy(cause: str, flags: _Flags) -> str:
     return "Read the lines above it; the first error is the cause, and the rest follow from it."
 
 
-def _traffic(start: Start, flags: _Flags) -> Iterator[Finding]:
+def _traffic(start: Start, flags: _Flags, lowered: bool) -> Iterator[Finding]:
+    """`lowered` says that `explain` finds the limit on running requests lower than was asked."""
     traffic, lines = start.traffic, start.traffic.decode_lines
     more_cache = f"Raise {flags.memory}"
     if "fp8" not in str(start.arguments.get("kv_cache_dtype")):
@@ -144,7 +168,16 @@ def _traffic(start: Start, flags: _Flags) -> Iterator[Finding]:
             "Raise --max-mamba-cache-size or --mamba-full-memory-ratio.",
         )
     if traffic.queued_lines > _OFTEN * lines:
-        yield _queueing(start, flags, more_cache)
+        yield _queueing(start, flags, more_cache, lowered)
+    elif not lines and traffic.queued_prefill_lines > max(_OFTEN * traffic.prefill_lines, 2):
+        rate = median(traffic.input_rates.items())
+        yield Finding(
+            "queueing",
+            f"Requests waited in {traffic.queued_prefill_lines:,} of {traffic.prefill_lines:,} "
+            f"prefill lines, up to {traffic.peak_queue:,} at once"
+            + (f", while it read {figure(rate)} input tok/s." if rate else "."),
+            f"Check {flags.running}, raise {flags.chunk}, or add prefill servers.",
+        )
     length, rate = traffic.accept_length, traffic.accept_rate
     if length and traffic.accept_lines >= _FEWEST_LINES:
         if length < _LOW_ACCEPT_LENGTH:
@@ -176,8 +209,8 @@ def _recomputation(start: Start, tokens: int, more_cache: str) -> Finding:
     return Finding("recomputation", message, remedy)
 
 
-def _queueing(start: Start, flags: _Flags, more_cache: str) -> Finding:
-    traffic, limit = start.traffic, start.number_of("max_running_requests", "max_num_seqs")
+def _queueing(start: Start, flags: _Flags, more_cache: str, lowered: bool) -> Finding:
+    traffic, limit = start.traffic, start.running_limit
     message = (
         f"Requests waited in {traffic.queued_lines:,} of {traffic.decode_lines:,} lines, "
         f"up to {traffic.peak_queue:,} at once"
@@ -186,11 +219,11 @@ def _queueing(start: Start, flags: _Flags, more_cache: str) -> Finding:
         n for batch, n in traffic.queued_batches.items() if limit and batch >= 0.9 * limit
     )
     if 2 * at_limit >= traffic.queued_lines:
-        asked = start.arguments.get("max_running_requests")
         remedy = f"Raise {flags.running}, if `redline plan` shows room for more."
-        if asked not in (None, limit) or "max_running_requests" in start.changes:
+        if lowered:
             remedy = f"That is not what {flags.running} asked for; `redline explain` says why."
-        return Finding("queueing", f"{message}, with the batch at its limit of {limit}.", remedy)
+        most = over_ranks(limit, start.dp_ranks)
+        return Finding("queueing", f"{message}, with the batch at its limit of {most}.", remedy)
     if 2 * max(traffic.full_lines, traffic.full_state_lines) >= traffic.queued_lines:
         return Finding(
             "queueing", f"{message}, with the cache full.", f"{more_cache}, or add GPUs."

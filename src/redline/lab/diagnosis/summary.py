@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from redline.lab.diagnosis.findings import crash_of, find_in_log
+from redline.lab.diagnosis.findings import crash_of, find_in_log, over_ranks
 from redline.lab.explain.explanation import ENGINES, finding_lines
 from redline.lab.io.tables import Section, Table, counted, figure
 from redline.lab.logs.reader import LogReader
@@ -26,7 +26,7 @@ class LogSummary(NamedTuple):
 
 
 def summarise(log: LogReader, name: str | None = None) -> LogSummary:
-    """Batch sizes and rates are those of one scheduler. Only the timeline sums the DP ranks."""
+    """Batch sizes and limits are those of one DP rank. Queues and rates are totals."""
     traffic, last, findings = log.traffic, log.start, find_in_log(log)
     buckets = sum((start.bucket_lines() for start in log.starts), Counter[int]())
     prompts = traffic.prompt_tokens + traffic.cached_tokens
@@ -41,6 +41,7 @@ def summarise(log: LogReader, name: str | None = None) -> LogSummary:
         "restarts": last.number - 1,
         "crashes": log.crashes + failures,
         "starts": [_start(log, start) for start in log.starts],
+        "dp_ranks": max(start.dp_ranks for start in log.starts),
         "peak_running": traffic.peak_running,
         "usual_running": median(traffic.batches.items()),
         "decode_lines": traffic.decode_lines,
@@ -52,6 +53,7 @@ def summarise(log: LogReader, name: str | None = None) -> LogSummary:
             {"size": size, "lines": buckets[size]} for size in sorted({*last.buckets, *buckets})
         ],
         "queued_lines": traffic.queued_lines,
+        "queued_prefill_lines": traffic.queued_prefill_lines,
         "peak_queue": traffic.peak_queue,
         "peak_usage": traffic.peak_usage,
         "peak_state_usage": traffic.peak_state_usage or None,
@@ -66,16 +68,19 @@ def summarise(log: LogReader, name: str | None = None) -> LogSummary:
         "accept_rate": traffic.accept_rate,
         "usual_tokens_per_s": median(traffic.rates.items()),
         "peak_tokens_per_s": traffic.peak_tokens_per_s or None,
+        "usual_input_tokens_per_s": median(traffic.input_rates.items()),
         "timeline": _timeline(log, log.timeline.rows()),
         "findings": [finding._asdict() for finding in findings],
     }
     server = " ".join(filter(None, (ENGINES.get(last.engine or ""), last.version)))
     about = [server, last.model, counted(log.lines, "line"), counted(last.number - 1, "restart")]
+    none = "None." if traffic.decode_lines else "None, but the log has no decode line to judge."
+    over_time = "Over time" + ", for all ranks together" * (document["dp_ranks"] > 1)
     sections = [
         Section(document["source"], ["; ".join(filter(None, about)), _starts_table(document)]),
+        Section("Findings", list(finding_lines(findings)) or [none]),
         Section("Traffic", [Table(["", ""], list(map(list, _traffic_rows(document))))]),
-        Section("Over time", _timeline_table(_timeline(log, log.timeline.rows(_SHOWN_SPANS)))),
-        Section("Findings", list(finding_lines(findings)) or ["None."]),
+        Section(over_time, _timeline_table(_timeline(log, log.timeline.rows(_SHOWN_SPANS)))),
     ]
     return LogSummary(document, sections)
 
@@ -89,7 +94,9 @@ def _start(log: LogReader, start: Start) -> dict[str, Any]:
         "seconds_to_ready": None if ready is None or start.began is None else ready - start.began,
         "model": start.model,
         "max_total_tokens": start.number_of("max_total_num_tokens"),
-        "max_running_requests": start.number_of("max_running_requests", "max_num_seqs"),
+        "max_running_requests": start.running_limit,
+        "dp_ranks": start.dp_ranks,
+        "ready": not start.never_ready and (start.has_served or None),
         "decode_lines": start.traffic.decode_lines,
         "ending": "crashed" if crash else "stopped" if start.stopped else None,
         "crash": crash and crash[1],
@@ -118,13 +125,14 @@ def _timeline(log: LogReader, rows: list[dict[str, float]]) -> list[dict[str, An
 
 
 def _starts_table(document: dict[str, Any]) -> Table:
-    numbers = "seconds_to_ready", "max_total_tokens", "max_running_requests"
+    limits = "max_total_tokens", "max_running_requests"
     rows = [
         [
             str(start["number"]),
             f"{start['line']:,}",
             start["began"] or "-",
-            *("-" if start[name] is None else f"{start[name]:,}" for name in numbers),
+            "-" if start["seconds_to_ready"] is None else f"{start['seconds_to_ready']:,}",
+            *(over_ranks(start[name], start["dp_ranks"]) for name in limits),
             start["ending"] or "none logged",
         ]
         for start in document["starts"][-_SHOWN_STARTS:]
@@ -139,13 +147,19 @@ def _traffic_rows(log: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "Lines", f"{lines:,} of status"
     else:
         yield "Lines", f"{lines:,} decode, {log['prefill_lines']:,} prefill"
+    each, total = (" on one rank", " in all") if log["dp_ranks"] > 1 else ("", "")
+    if rate := log["usual_input_tokens_per_s"]:
+        yield "Input tok/s", f"usually {figure(rate)}{total}"
+    if lines or log["prefill_lines"]:
+        waited = counted(log["queued_lines" if lines else "queued_prefill_lines"], "line")
+        yield "Queue", f"in {waited}, at most {log['peak_queue']:,}{total}"
     if not lines:
         yield from _tier_rows(log)
         return
-    yield "Batch", f"usually {log['usual_running'] or 0:,}, at most {log['peak_running']:,}"
+    yield "Batch", f"usually {log['usual_running'] or 0:,}, at most {log['peak_running']:,}{each}"
     if log["peak_tokens_per_s"]:
         usual, peak = figure(log["usual_tokens_per_s"]), figure(log["peak_tokens_per_s"])
-        yield "Output tok/s", f"usually {usual}, at most {peak}"
+        yield "Output tok/s", f"usually {usual}, at most {peak}{total}"
     if told := log["eager_lines"] + log["graphed_lines"]:
         prefill = f"{log['eager_prefill_lines']:,} of {log['prefill_lines']:,} prefill"
         yield "Eager", f"{log['eager_lines']:,} of {told:,} decode lines, {prefill}"
@@ -157,8 +171,7 @@ def _traffic_rows(log: dict[str, Any]) -> Iterator[tuple[str, str]]:
         ]
         unused = len(buckets) - len(ran)
         yield "Graph buckets", f"{', '.join(ran) or 'none'}; {unused} of {len(buckets)} not seen"
-    yield "Queue", f"in {counted(log['queued_lines'], 'line')}, at most {log['peak_queue']:,}"
-    cache = f"at most {log['peak_usage']:.0%} full"
+    cache = f"at most {log['peak_usage']:.0%} full{each}"
     if log["peak_state_usage"]:
         cache += f", state slots {log['peak_state_usage']:.0%}"
     if log["cache_hit_rate"] is not None:

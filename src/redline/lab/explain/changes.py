@@ -9,16 +9,19 @@ from redline.lab.setting_roles import INCIDENTAL, setting_role
 
 Role = Literal["asked", "followed", "unexplained", "incidental", "one-sided"]
 
-# A server derives these unless the user gives them. Each can change those later in the list.
-_OUTCOMES = (
-    "tokenizer_path",
-    "served_model_name",
-    "cuda_graph_max_bs",
-    "cuda_graph_config",
-    "mem_fraction_static",
-    "max_total_tokens",
-)
-_DOUBT = "probably: the source does not show whether it was given"
+# A server derives each of these from the settings beside it, unless the user gives it. Each can
+# change those later in the list. The cache's size follows from nearly any setting.
+_BATCH = "engine version model_path tp_size dp_size pp_size max_running_requests"
+_GRAPHS = f"{_BATCH} chunked_prefill_size speculative_algorithm disable_cuda_graph"
+_OUTCOMES = {
+    "tokenizer_path": "model_path",
+    "served_model_name": "model_path",
+    "cuda_graph_max_bs": _BATCH,
+    "cuda_graph_config": f"{_GRAPHS} cuda_graph_max_bs_decode cuda_graph_max_bs_prefill",
+    "mem_fraction_static": f"{_GRAPHS} cuda_graph_max_bs cuda_graph_config enable_dp_attention",
+    "max_total_tokens": "",
+}
+_DOUBT = "a possible cause: the source does not show whether it was given"
 _UNSETTLED = "one side does not show what the server works out"
 _SYNONYMS = {"bfloat16": "bf16", "float8_e4m3fn": "fp8_e4m3", "NEXTN": "EAGLE"}
 
@@ -39,19 +42,22 @@ def find_changes(a: Explanation, b: Explanation) -> list[Change]:
     if a.engine != b.engine:
         a, b = with_common_names(a), with_common_names(b)
     found = [*_builds(a, b)]
-    commands = a.engine == b.engine and not a.observed and not b.observed
+    given = a.engine == b.engine and a.observed == b.observed and a.only_given and b.only_given
     for name in dict.fromkeys([*a.settings, *b.settings]):
         first, second = a.settings.get(name), b.settings.get(name)
         if first and second:
             found += _compare(name, first, second, a.observed == b.observed)
         else:
-            found += _one_sided(name, first, second, commands)
-    # If nothing else was requested differently, the user probably set one of `_OUTCOMES`.
-    if not any(one.role == "asked" for one in found):
-        doubtful = {one.name: one for one in found if one.note == _DOUBT}
-        if not (cause := next((doubtful[name] for name in _OUTCOMES if name in doubtful), None)):
-            return found
-        found[found.index(cause)] = cause._replace(role="asked")
+            found += _one_sided(name, first, second, given)
+    # If nothing was asked that one of `_OUTCOMES` follows from, the user probably gave it.
+    asked = {one.name for one in found if one.role == "asked"}
+    doubtful = {one.name: at for at, one in enumerate(found) if one.note == _DOUBT}
+    for name, inputs in _OUTCOMES.items():
+        if name in doubtful and not (asked.intersection(inputs.split()) if inputs else asked):
+            found[doubtful[name]] = found[doubtful[name]]._replace(role="asked")
+            asked.add(name)
+    if not asked:
+        return found
     return [one._replace(role="followed") if one.role == "unexplained" else one for one in found]
 
 
@@ -82,12 +88,12 @@ def _builds(a: Explanation, b: Explanation) -> Iterator[Change]:
             yield Change(name, "asked", *values, *values)
 
 
-def _one_sided(name: str, a: Setting | None, b: Setting | None, commands: bool) -> Iterator[Change]:
-    """Handles a setting that one side lacks. Between two commands, that is a requested change."""
+def _one_sided(name: str, a: Setting | None, b: Setting | None, given: bool) -> Iterator[Change]:
+    """Handles a setting that one side lacks. If both list what was `given`, it was requested."""
     one = a or b
     assert one is not None
     values = a and a.value, b and b.value, a and a.requested, b and b.requested
-    if one.requested is not None and commands:
+    if one.requested is not None and given:
         yield Change(name, "asked", *values, note=one.reason)
     elif one.source != "default":
         yield Change(name, "one-sided", *values, note=one.reason)
@@ -108,7 +114,7 @@ def _compare(name: str, a: Setting, b: Setting, alike: bool) -> Iterator[Change]
         role, note = "asked", "; ".join(filter(None, ("it changes nothing", note)))
     elif setting_role(name) == INCIDENTAL:
         role, note = "incidental", INCIDENTAL
-    elif asked:
+    elif asked and not _limits_the_same(a, b) and not _limits_the_same(b, a):
         role = "asked"
     elif unsettled and (not alike or "auto" in (a.value, b.value)) and "derived" in sources:
         role, note = "one-sided", _UNSETTLED
@@ -119,6 +125,11 @@ def _compare(name: str, a: Setting, b: Setting, alike: bool) -> Iterator[Change]
     else:
         role, note = "unexplained" if name in _OUTCOMES else "asked", _DOUBT
     yield Change(name, role, a.value, b.value, a.requested, b.requested, note)
+
+
+def _limits_the_same(a: Setting, b: Setting) -> bool:
+    """Whether both sides printed one value, which `a` kept and `b` then lowered."""
+    return (a.source, b.source) == ("derived", "limited") and a.value == b.requested
 
 
 def _same(a: Any, b: Any) -> bool:

@@ -46,12 +46,14 @@ class Explanation:
     """
 
     label: str
-    kind: str  # "server", "log", "command", "script" or "unit"
+    kind: str  # "server", "log", "command", "script", "unit" or "manifest"
     engine: str
     version: str | None = None
     settings: dict[str, Setting] = field(default_factory=dict)
     environment: dict[str, str] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)  # assumptions, and what could not be known
+    notes: list[str] = field(default_factory=list)  # assumptions, and what could not be checked
+    unread: list[str] = field(default_factory=list)  # why some of what was asked may be missing
+    only_given: bool = False  # the source lists what was given, so a missing flag is a default
     # `findings_of` adds those of the settings
     findings: list[Finding] = field(default_factory=list)
 
@@ -59,6 +61,12 @@ class Explanation:
     def observed(self) -> bool:
         """Whether the values are a running server's, rather than a forecast."""
         return self.kind in ("server", "log")
+
+    @property
+    def attention_groups(self) -> int:
+        """How many groups data-parallel attention divides SGLang's ranks into."""
+        by_dp = self.count("dp_size", 1) if self.value("enable_dp_attention") else 1
+        return max(self.count("attn_dp_size", 1), by_dp)
 
     def value(self, name: str, otherwise: Any = None) -> Any:
         value = self.settings[name].value if name in self.settings else None
@@ -96,7 +104,8 @@ class Explanation:
             "observed": self.observed,
             "settings": {name: asdict(setting) for name, setting in self.settings.items()},
             "environment": redact(self.environment),
-            "notes": self.notes,
+            "notes": [*self.unread, *self.notes],
+            "complete": not self.unread,
             "findings": [finding._asdict() for finding in findings_of(self)],
         }
 

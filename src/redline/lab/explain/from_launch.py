@@ -1,6 +1,7 @@
 """Forecasts the settings that a launch command would run with."""
 
 from collections.abc import Callable
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from redline.lab.explain.explanation import Explanation, Finding, Setting
 from redline.lab.explain.launch import Launch, is_unresolved, typed
 from redline.lab.explain.sglang_flags import DEFAULTS, WORKED_OUT, full_name
 from redline.lab.explain.sglang_rules import Context, apply_rules
+from redline.lab.explain.slips import find_slips
 from redline.lab.io.redaction import redact
 from redline.lab.plan.fitting import fit_layout
 from redline.lab.plan.machine import Machine
@@ -20,9 +22,10 @@ from redline.spec.model_config import read_json
 from redline.spec.parallel import ParallelConfig
 from redline.spec.settings.declaration import flag
 from redline.spec.settings.foreign import VARIABLE_PREFIXES
+from redline.spec.settings.kinds import Switch
 from redline.spec.settings.pending import PendingSettings
 from redline.spec.settings.resolve import settle_constants
-from redline.spec.settings.spellings import own_flag
+from redline.spec.settings.spellings import NAMES, kind_of, own_flag
 from redline.spec.settings.table import TABLE
 from redline.spec.settings.validation import BadSettingsError
 
@@ -41,24 +44,37 @@ class Assumptions(NamedTuple):
 
 
 def explain_launch(label: str, kind: str, launch: Launch, assumed: Assumptions) -> Explanation:
-    explanation = Explanation(label, kind, launch.engine, environment=launch.environment)
+    explanation = Explanation(label, kind, launch.engine, launch.version, only_given=True)
+    explanation.environment, names = launch.environment, {one.name for one in launch.flags}
+    launch, unseen = _without_open_flags(launch)
     unknown = [one.name for one in launch.flags if any(map(is_unresolved, one.words))]
-    if unknown:
-        names = ", ".join(flag(name) if name else "the model" for name in unknown)
-        explanation.notes.append(f"Nothing is run or looked up, so these are not known: {names}.")
-    if any(one.name == "config" for one in launch.flags):
-        explanation.notes.append(
-            "The file of --config is not read, so its settings are missing here."
-        )
+    if listed := ", ".join([*(flag(name) if name else "the model" for name in unknown), *unseen]):
+        explanation.unread.append(f"Nothing is run or looked up, so these are not known: {listed}.")
+    if "config" in names:
+        explanation.unread.append("The file of --config is not read, so its settings are missing.")
+    elif not (launch.flags[0].words or "model_path" in map(full_name, names)):
+        explanation.unread.append("It names no model, so its flags may be given elsewhere.")
     if launch.engine == "redline":
         _forecast_ours(explanation, launch, unknown, assumed)
     elif launch.engine == "vllm":
         _take_flags(explanation, launch, lambda name: name or "model")
         explanation.notes.append("vLLM's overrides are not known; these are the flags as given.")
         explanation.notes.append(_on_redline(launch, unknown, assumed))
+        explanation.findings += find_slips(explanation, _config(explanation, "model"))
     else:
         _forecast_sglang(explanation, launch, assumed)
     return explanation
+
+
+def _without_open_flags(launch: Launch) -> tuple[Launch, list[str]]:
+    """Splits off words like $EXTRA_ARGS, which follow a whole flag and so stand for more flags."""
+    flags, unseen = [], []
+    for one in launch.flags:
+        takes = int(one.attached or not isinstance(kind_of(NAMES.get(one.name, "")), Switch))
+        rest = one.words[takes:]
+        unseen += filter(is_unresolved, rest)
+        flags.append(one._replace(words=[*one.words[:takes], *filterfalse(is_unresolved, rest)]))
+    return launch._replace(flags=flags), unseen
 
 
 def _take_flags(explanation: Explanation, launch: Launch, name_of: Callable[[str], str]) -> None:
@@ -89,12 +105,20 @@ def _forecast_sglang(explanation: Explanation, launch: Launch, assumed: Assumpti
         gpu = card.gpu
         explanation.notes.append(f"This machine's {gpu.name} is assumed; --gpu names another card.")
     context = Context(gpu, at_least_1="attn_dp_size" in given)
-    if folder := _folder(explanation.value("model_path")):
-        try:
-            context.facts["architecture"] = str(read_json(folder / "config.json").get("model_type"))
-        except CheckpointError as error:
-            explanation.notes.append(f"{error}.")
+    if config := _config(explanation, "model_path"):
+        context.facts["architecture"] = str(config.get("model_type"))
+    explanation.findings += find_slips(explanation, config)
     apply_rules(explanation, context)
+
+
+def _config(explanation: Explanation, setting: str) -> dict[str, Any]:
+    """Returns the model's config.json, which is empty if it is not on this machine."""
+    try:
+        if folder := _folder(explanation.value(setting)):
+            return read_json(folder / "config.json")
+    except CheckpointError as error:
+        explanation.notes.append(f"{error}.")
+    return {}
 
 
 def _forecast_ours(

@@ -31,20 +31,19 @@ def explain_start(
     label: str, start: Start, gpu: Gpu | None = None, sglang_version: str | None = None
 ) -> Explanation:
     explanation = Explanation(label, "log", start.engine or "sglang", start.version)
+    if not start.arguments or start.facts.get("only_model"):
+        explanation.unread.append("The log has no line of arguments, so they are not known.")
+    if start.facts.get("cut_arguments"):
+        explanation.unread.append("The log's line of arguments is cut short.")
     if start.engine == "redline":
         _take_ours(explanation, start)
     elif start.engine == "vllm":
         explanation.settings = {n: Setting(v, v, "user") for n, v in start.arguments.items()}
         take_limits(explanation, start.limits, "the log")
-        explanation.notes.append(
-            "vLLM's overrides are not known; these are the arguments it printed."
-        )
+        explanation.notes.append("vLLM's overrides are not known; these are its arguments.")
+        explanation.only_given = start.arguments_as_dict
     else:
         explanation.version = sglang_version
-        if not start.arguments:
-            explanation.notes.append(
-                "The log has no server_args line, so what was asked is not known."
-            )
         take_printed(explanation, start.arguments)
         take_limits(explanation, start.limits, "the scheduler's line")
         facts = start.facts | {"hybrid": start.traffic.peak_state_usage > 0}
@@ -62,6 +61,8 @@ def take_limits(explanation: Explanation, limits: dict[str, int], seen_in: str) 
         reason = "the model's limit" if name == "context_length" else "what memory allows"
         if name not in ("context_length", "max_total_tokens"):
             reason = "the scheduler's choice"
+        if name == "max_total_tokens" and explanation.count("dp_size", 1) > 1:
+            reason += ", for each DP rank"
         source = "derived" if asked is None else "limited"
         explanation.settings[name] = Setting(value, asked, source, reason, seen, inferred=True)
 

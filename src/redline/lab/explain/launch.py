@@ -1,11 +1,13 @@
-"""Finds the commands that start a server in a command line, a shell script or a systemd unit."""
+"""Finds the commands that start a server in a command line, a script, a unit or a manifest."""
 
+import itertools
 import posixpath
 import re
 import shlex
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from redline.lab.explain.containers import read_containers
 from redline.lab.explain.shell import read_commands
 from redline.lab.io.redaction import HIDDEN, is_secret_name, redact, redact_line, secrets_in
 from redline.spec.errors import SettingError
@@ -23,7 +25,10 @@ _PROGRAMS = "redline", "sglang", "vllm"
 _MENTIONS = {"echo", "printf", "pkill", "pgrep", "grep", "kill", "log", ":"}
 _SHELLS = re.compile(r"(ba|da|z)?sh|su|runuser|ssh|tmux|screen|eval")
 _VARIABLE = re.compile(r"([A-Z_][A-Z0-9_]*)=(.*)", re.DOTALL)
-_IMAGE = re.compile(r"/sglang:v?(\d+\.\d+[\w.]*)")
+_IMAGE = re.compile(r"/(?:sglang|vllm-openai):v?(\d+\.\d+[\w.]*)")
+_VLLM_IMAGE = re.compile(r"\S*vllm/vllm-openai(?:[:@]\S+)?")  # its entry point is the server
+_UNIT = re.compile(r"(?:^|\r)[ \t]*ExecStart[ \t]*=", re.MULTILINE)
+_MANIFEST = re.compile(r"""(?:^|\r)[ \t{]*["']?(?:services|apiVersion)["']? *:""", re.MULTILINE)
 
 
 class Launch(NamedTuple):
@@ -35,9 +40,11 @@ class Launch(NamedTuple):
     version: str | None  # from a container image's tag
 
 
-def is_unit(text: str) -> bool:
-    """Whether the text is a systemd unit."""
-    return bool(re.search(r"(?:^|\r)[ \t]*ExecStart[ \t]*=", text, re.MULTILINE))
+def kind_of_file(text: str) -> str:
+    """Tells a systemd unit and a Compose or Kubernetes manifest from a shell script."""
+    if text.startswith("#!"):
+        return "script"
+    return "manifest" if _MANIFEST.search(text) else "unit" if _UNIT.search(text) else "script"
 
 
 def is_unresolved(value: object) -> bool:
@@ -55,14 +62,16 @@ def typed(text: str) -> Any:
 def find_launches(text: str) -> list[Launch]:
     text = re.sub(r"\r\n?", "\n", text).replace("\xa0", " ")
     text = re.sub(r"\\[ \t]+\n", "\\\n", text)  # copied commands often have spaces after \
-    found = []
-    for launch in _in_unit(text) if is_unit(text) and text[:2] != "#!" else _in_shell(text, {}, 0):
-        found.append(launch)
-        if len(found) > _MAX_LAUNCHES:
-            raise SettingError(f"it starts more than the limit of {_MAX_LAUNCHES} servers")
-    if not found and text[:2] == "#!" and is_unit(text):  # a script that writes a unit
-        return list(_in_unit(text))
-    return found
+    read = {"unit": _in_unit, "manifest": _in_manifest}.get(kind_of_file(text), _in_shell)
+    found = list(itertools.islice(read(text), _MAX_LAUNCHES + 1))
+    if len(found) > _MAX_LAUNCHES:
+        raise SettingError(f"it starts more than the limit of {_MAX_LAUNCHES} servers")
+    return found or list(_in_unit(text))  # a script may write a unit
+
+
+def _in_manifest(text: str) -> Iterator[Launch]:
+    for command, variables in read_containers(text):
+        yield from _in_shell(command, variables)
 
 
 def _in_unit(text: str) -> Iterator[Launch]:
@@ -82,10 +91,12 @@ def _in_unit(text: str) -> Iterator[Launch]:
                 ) from None
             variables |= {name: HIDDEN if is_secret_name(name) else v for name, _, v in pairs}
     for command in commands:
-        yield from _in_shell(command.replace("$$", "$"), variables, 0)
+        yield from _in_shell(command.replace("$$", "$"), variables)
 
 
-def _in_shell(text: str, environment: dict[str, str], depth: int) -> Iterator[Launch]:
+def _in_shell(
+    text: str, environment: dict[str, str] | None = None, depth: int = 0
+) -> Iterator[Launch]:
     for words, exported in read_commands(text, environment):
         if words[0] in _MENTIONS:
             continue
@@ -124,6 +135,10 @@ def _program(words: list[str]) -> tuple[str | None, int]:
         name = "vllm" if name == "vllm.entrypoints.cli.main" else name
         if name in _PROGRAMS and words[at : at + 1] == ["serve"]:
             return name, at + 1
+    if "run" in words and not any(word.startswith("--entrypoint") for word in words):
+        for at, word in enumerate(words, 1):
+            if _VLLM_IMAGE.fullmatch(word):
+                return "vllm", at
     return None, 0
 
 

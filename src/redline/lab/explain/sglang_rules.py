@@ -99,9 +99,7 @@ class _Rules:
             map(context.facts.get, ("state_slots", "hybrid"))
         )
         self.speculating = bool(self.value("speculative_algorithm"))
-        self.groups = explanation.count("attn_dp_size", 1)
-        if self.value("enable_dp_attention"):
-            self.groups = max(self.groups, explanation.count("dp_size", 1))
+        self.groups = explanation.attention_groups
 
     def _version(self) -> Version:
         if version := parse_version(self.explanation.version):
@@ -200,6 +198,8 @@ class _Rules:
             self._ignore("enable_dp_attention", "--dp-size is 1")
             return
         reason = f"data-parallel attention divides it among {groups} groups"
+        if total := explanation.count("max_running_requests"):
+            explanation.infer("max_running_requests", f"{groups} ranks of {total // groups}")
         name, slower = "schedule_conservativeness", "data-parallel attention multiplies it by 0.3"
         if explanation.observed:
             if "chunked_prefill_size" in explanation.settings:

@@ -9,7 +9,7 @@ from redline.lab.errors import FileError
 from redline.lab.explain.explanation import Explanation
 from redline.lab.explain.from_launch import Assumptions, explain_launch
 from redline.lab.explain.from_log import explain_start
-from redline.lab.explain.launch import find_launches, is_unit
+from redline.lab.explain.launch import find_launches, kind_of_file
 from redline.lab.io.redaction import redact_line
 from redline.lab.io.tables import counted
 from redline.lab.logs.lines import Lines
@@ -18,7 +18,17 @@ from redline.spec.errors import SettingError
 
 _MAX_SCRIPT = 2**20  # characters
 _ADDRESS = re.compile(r"[a-z]+://\S+|(?:[\w.-]+|\[[\da-fA-F:]+\]):\d{1,5}(?:/\S*)?")
-_STARTERS = "`redline serve`, `sglang serve` or `python -m sglang.launch_server`"
+_STARTERS = "`redline serve`, `sglang serve`, `vllm serve` or `python -m sglang.launch_server`"
+# A launch is only partly known if its file holds one of these.
+_GAPS = {
+    r"^[ \t-]*(?:source |\. |EnvironmentFile=|(?:env_file|envFrom|extends|include):)": (
+        "The files that it takes variables from are not read."
+    ),
+    r"^[ \t]*(?:if|case|for|while) ": (
+        "Conditions are not tested: a variable has the last value given to it."
+    ),
+    r"\$\{?[@*]": "The flags that its caller may add are not known.",
+}
 
 
 class _Kept(Lines):
@@ -66,9 +76,9 @@ def _read_file(path: str, number: int | None, assumed: Assumptions) -> Explanati
         raise FileError(f"{lines.name} is empty")
     # A script may quote a log in its comments, and a log may echo its command.
     is_log = any(start.arguments or start.has_served for start in log.starts)
-    if text.startswith("#!") or is_unit(text) or not is_log:
+    kind = kind_of_file(text)
+    if text.startswith("#!") or kind == "unit" or not is_log:
         if lines.size <= _MAX_SCRIPT:
-            kind = "unit" if is_unit(text) and not text.startswith("#!") else "script"
             if explanation := _read_launch(lines.name, kind, text, number, assumed):
                 return explanation
         elif not log.start.engine:
@@ -77,9 +87,9 @@ def _read_file(path: str, number: int | None, assumed: Assumptions) -> Explanati
     if not starts:
         if log.start.engine:
             raise FileError(f"{lines.name} lacks the lines of start-up that hold the settings")
-        raise FileError(
-            f"{lines.name} is neither a server's log nor a script or unit with {_STARTERS}"
-        )
+        if kind == "manifest":
+            raise FileError(f"{lines.name} has no container whose command is {_STARTERS}")
+        raise FileError(f"{lines.name} is neither a server's log nor a script with {_STARTERS}")
     chosen = [start for start in starts if number in (None, start.number)]
     if not chosen:
         numbers = f"{starts[0].number} to {starts[-1].number}"
@@ -88,9 +98,9 @@ def _read_file(path: str, number: int | None, assumed: Assumptions) -> Explanati
     explanation = explain_start(label, chosen[-1], assumed.gpu, assumed.sglang_version)
     if number is None and log.start.number > 1:
         count = f"start {chosen[-1].number} of {log.start.number}"
-        explanation.notes.append(f"This is {count}; {path}#N chooses another.")
+        explanation.unread.append(f"This is {count}; {path}#N chooses another.")
     if log.damage:
-        explanation.notes.append(f"In this file, {log.damage}.")
+        explanation.unread.append(f"In this file, {log.damage}.")
     return explanation
 
 
@@ -111,11 +121,6 @@ def _read_launch(
     explanation = explain_launch(label + (f"#{number}" if number else ""), kind, launch, assumed)
     if number is None and len(launches) > 1:
         choice = f"; {label}#N chooses another" * (kind != "command")
-        explanation.notes.append(f"This is the last of {len(launches)} launches{choice}.")
-    if re.search(r"^[ \t]*(?:source |\. |EnvironmentFile=)", text, re.MULTILINE):
-        explanation.notes.append("The files that it takes variables from are not read.")
-    if re.search(r"^[ \t]*(?:if|case|for|while) ", text, re.MULTILINE):
-        explanation.notes.append(
-            "Conditions are not tested: a variable has the last value given to it."
-        )
+        explanation.unread.append(f"This is the last of {len(launches)} launches{choice}.")
+    explanation.unread += [gap for mark, gap in _GAPS.items() if re.search(mark, text, re.M)]
     return explanation

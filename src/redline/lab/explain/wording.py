@@ -30,7 +30,10 @@ def explanation_sections(explanation: Explanation, everything: bool) -> Iterator
         if everything
         or (one.source != "default" and (one.source != "unknown" or name in {*TABLE, *WORKED_OUT}))
     }
-    yield Section(_heading(explanation), [_basis(explanation), *explanation.notes])
+    is_whole = explanation.observed and explanation.engine != "vllm" and not explanation.unread
+    none = "None: what was asked holds." if is_whole else "None in what could be read and checked."
+    yield Section("Findings", list(_findings(explanation)) or [none])
+    yield _about(explanation)
     rows = [
         [
             name,
@@ -53,17 +56,14 @@ def explanation_sections(explanation: Explanation, everything: bool) -> Iterator
     yield Section("Settings", blocks)
     variables = [[name, value_text(value)] for name, value in explanation.environment.items()]
     yield Section("Environment", [Table(["", ""], variables)])
-    yield Section("Findings", list(_findings(explanation)) or ["None: what was asked holds."])
 
 
 def change_sections(
     a: Explanation, b: Explanation, changes: Sequence[Change], everything: bool
 ) -> Iterator[Section]:
-    for side, explanation in ("A", a), ("B", b):
-        refusals = [one.message for one in explanation.findings if one.code == "refused"]
-        yield Section(
-            f"{side}: {_heading(explanation)}", [_basis(explanation), *explanation.notes, *refusals]
-        )
+    nothing = "Nothing."
+    if a.unread or b.unread or any(one.role == "one-sided" for one in changes):
+        nothing = "Nothing in what both sides show, but that is not all: see below."
     roles = _ROLES | ({"one-sided": "Known on one side only"} if everything else {})
     for role, title in roles.items():
         rows = [
@@ -72,20 +72,22 @@ def change_sections(
             if one.role == role
         ]
         blocks: list[Table | str] = [Table(["Setting", "A", "B", "Note"], rows)]
-        yield Section(title, blocks if rows or role != "asked" else ["Nothing."])
+        yield Section(title, blocks if rows or role != "asked" else [nothing])
     if not everything and (count := sum(one.role == "one-sided" for one in changes)):
         yield Section("Known on one side only", [f"--all lists {counted(count, 'setting')}."])
+    for side, explanation in ("A", a), ("B", b):
+        title, notes = _about(explanation)
+        refusals = [one.message for one in explanation.findings if one.code == "refused"]
+        yield Section(f"{side}: {title}", [*refusals, *notes])
 
 
-def _heading(explanation: Explanation) -> str:
+def _about(explanation: Explanation) -> Section:
     server = " ".join(filter(None, (ENGINES[explanation.engine], explanation.version)))
-    return f"{explanation.label} ({server}, {explanation.kind})"
-
-
-def _basis(explanation: Explanation) -> str:
+    basis = "Only what is requested was seen. What is marked inferred is a forecast."
     if explanation.observed:
-        return "The values were seen. A reason marked inferred is not the server's word."
-    return "Only what is requested was seen. What is marked inferred is a forecast."
+        basis = "The values were seen. A reason marked inferred is not the server's word."
+    title = f"{explanation.label} ({server}, {explanation.kind})"
+    return Section(title, [*explanation.unread, basis, *explanation.notes])
 
 
 def _findings(explanation: Explanation) -> Iterator[str]:

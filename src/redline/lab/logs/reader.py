@@ -26,6 +26,14 @@ _EXCEPTION = re.compile(
     r"(?<!\S)(?<!raise )(?<!except )((?:[a-z_][\w.]{0,80}\.)?"
     r"[A-Z]\w{0,60}(?:Error|Exception|Interrupt|Exit)(?::.*)?|Exception: .*)$"
 )
+# The stages of start-up, as SGLang and vLLM announce them, from the last to the first.
+_STAGES = (
+    ("warm-up", re.compile(r"Capture .{0,40}graph end|Graph capturing finished|Uvicorn running")),
+    ("graph capture", re.compile(r"Capture .{0,40}graph begin|Capturing (?:CUDA|batch|num tok)")),
+    ("the cache's set-up", re.compile(r"Load weight end|Model loading took")),
+    ("the loading of weights", re.compile(r"Load weight begin|Starting to load model")),
+)
+_FREE_MEMORY = re.compile(rf"avail[ _]mem={_NUMBER} GB")
 _FATAL = (
     "Scheduler hit an exception",
     "hit an exception: Traceback",
@@ -82,7 +90,7 @@ class LogReader:
         self.crashes = 0
         self.holds_results = False  # whether the file also holds benchmark results
         self.clock, self.timeline = Clock(), Timeline()
-        self.status: Status | None = None  # the figures of the latest decode line
+        self.status: Status | None = None  # the totals at the latest decode line
         self.time: int | None = None
         self._dropped = Traffic()  # the totals of the starts that are no longer kept
         self._secrets: set[str] = set()
@@ -154,13 +162,11 @@ class LogReader:
             int(_number(values, "#queue-req") or 0),
             max(usages, default=None),
             _number(values, "mamba usage"),
-            _number(values, "gen throughput (token/s)"),
+            _number(values, f"{'gen' if batch[1] == 'Decode' else 'input'} throughput (token/s)"),
             {"True": True, "False": False}.get(values.get("cuda graph", "")),
         )
         if batch[1] == "Prefill":
-            traffic.add_load(status)
-            traffic.prefill_lines += 1
-            traffic.eager_prefill_lines += status.graphed is False
+            traffic.add_prefill(status, self.start.sums["Prefill"].add(time, dp_rank, status))
             traffic.prompt_tokens += int(_number(values, "#new-token") or 0)
             traffic.cached_tokens += int(_number(values, "#cached-token") or 0)
             return
@@ -190,10 +196,12 @@ class LogReader:
             self.start.facts["cache_hit_rate"] = hits / 100
 
     def _decode(self, time: int | None, dp_rank: int, status: Status) -> None:
-        self.status = status
-        self.start.traffic.add_decode(status)
+        sums = self.start.sums["Decode"]
+        joins = bool(sums.ranks) and dp_rank not in sums.ranks
+        self.status = sums.add(time, dp_rank, status)
+        self.start.traffic.add_decode(status, self.status)
         if time is not None:
-            self.timeline.add(time, dp_rank, status)
+            self.timeline.add(time, self.status, joins)
 
     def _is_reporting_rank(self, kind: str, dp_rank: int, ranks: str) -> bool:
         """Several ranks of a scheduler may print the same line. Only the first rank seen counts."""
@@ -235,8 +243,14 @@ class LogReader:
         for needle, pattern, handle in _RULES:
             if needle in text and (match := pattern.search(text)):
                 handle(self, text, match)
-                return
-        self._trouble(text)
+                break
+        else:
+            self._trouble(text)
+        if (start := self.start).engine and not (start.has_served or start.has_ended):
+            if stage := next((name for name, mark in _STAGES if mark.search(text)), None):
+                start.facts["stage"] = stage
+            if free := _FREE_MEMORY.search(text):
+                start.facts["free_gb"] = float(free[1])
 
     def _trouble(self, text: str) -> None:
         start = self.start
@@ -284,13 +298,15 @@ class LogReader:
         if not arguments or (arguments.get("node_rank") and self.start.arguments):
             return
         self._begin(bool(self.start.arguments))
-        self._keep(arguments)
-        self.start.arguments_as_dict = match[0].endswith("{")
+        self._keep(arguments, text, match)
         self.start.engine = "redline" if "oea_baseline" in arguments else "sglang"
         self._seen(text, self.start.engine)
 
-    def _keep(self, arguments: dict[str, Any]) -> None:
+    def _keep(self, arguments: dict[str, Any], text: str, match: re.Match[str]) -> None:
         """Stores the arguments with their secrets hidden, and remembers those for later lines."""
+        self.start.arguments_as_dict = match[0].endswith("{")
+        self.start.facts["only_model"] = "LLM engine" in match[0]
+        self.start.facts["cut_arguments"] = "args" in match[0] and text[-1] not in ")}"
         for name, value in arguments.items():
             if is_secret_name(name) and len(self._secrets) < _MAX_NAMES:
                 values = value if isinstance(value, list) else [value]
@@ -307,7 +323,7 @@ class LogReader:
 
     def _vllm_arguments(self, text: str, match: re.Match[str]) -> None:
         self._begin(bool(self.start.arguments))
-        self._keep(parse_arguments(text[match.end() :]))
+        self._keep(parse_arguments(text[match.end() :]), text, match)
         self._seen(text, "vllm")
 
     def _vllm_engine(self, text: str, match: re.Match[str]) -> None:
@@ -315,7 +331,9 @@ class LogReader:
         start = self.start
         start.version = start.version or match[1]
         if not start.arguments:
-            self._keep({"model": parse_arguments(text[match.end() :] + ")").get("model")})
+            self._keep(
+                {"model": parse_arguments(text[match.end() :] + ")").get("model")}, text, match
+            )
         if sizes := re.search(r"capture_sizes['\"]: ?\[([\d, ]{1,4000})\]", text):
             start.graph_buckets = _sizes(sizes[1])
         if drafts := re.search(r"num_spec_tokens=(\d{1,3})", text):

@@ -1,10 +1,10 @@
 """What a log says about one start of a server, from its launch until it stopped or crashed."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from redline.lab.logs.traffic import TIER_CONTENTS, TIER_TOTALS, Traffic
+from redline.lab.logs.traffic import TIER_CONTENTS, TIER_TOTALS, RankSum, Traffic
 
 
 class Event(NamedTuple):
@@ -28,7 +28,7 @@ class Start:
     error: Event | None = None  # the last exception that the server survived
     errors: int = 0
     arguments: dict[str, Any] = field(default_factory=dict)  # without secrets
-    arguments_as_dict: bool = False  # SGLang prints them as a dict from 1.0 on
+    arguments_as_dict: bool = False  # as SGLang 1.0 prints all, and vLLM those that were given
     limits: dict[str, int] = field(default_factory=dict)  # named as in the scheduler's line
     # The settings that Redline ignored or limited, each with its source, requested value and
     # reason.
@@ -39,6 +39,7 @@ class Start:
         default_factory=dict
     )  # The rank prefix whose lines count, for each kind of line and DP rank.
     traffic: Traffic = field(default_factory=Traffic)
+    sums: dict[str, RankSum] = field(default_factory=lambda: defaultdict(RankSum))  # by line kind
     tier_lines: dict[int, dict[str, int]] = field(default_factory=dict)  # each DP rank's latest
 
     @property
@@ -53,6 +54,25 @@ class Start:
     @property
     def has_ended(self) -> bool:
         return bool(self.stopped or self.crash)
+
+    @property
+    def never_ready(self) -> bool:
+        """Whether start-up began, and got no further. Only a server's first node reports ready."""
+        is_worker = self.arguments.get("node_rank") or self.arguments.get("headless")
+        return bool(self.arguments or "stage" in self.facts) and not (self.has_served or is_worker)
+
+    @property
+    def dp_ranks(self) -> int:
+        named = self.number_of("dp_size", "data_parallel_size"), self.number_of("attn_dp_size")
+        return max([1, *filter(None, named), *(len(one.ranks) for one in self.sums.values())])
+
+    @property
+    def running_limit(self) -> int | None:
+        """The most requests that one DP rank runs. SGLang's flag is for all attention groups."""
+        limit = self.number_of("max_running_requests", "max_num_seqs")
+        grouped = self.arguments.get("enable_dp_attention") or self.number_of("attn_dp_size")
+        is_total = grouped and self.engine == "sglang" and "max_running_requests" not in self.limits
+        return limit // self.dp_ranks if limit and is_total else limit
 
     def add_tiers(self, dp_rank: int, figures: dict[str, int]) -> None:
         """Takes a "Cache tiers" line, whose counts are its DP rank's totals since the start."""

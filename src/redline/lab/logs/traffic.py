@@ -11,6 +11,8 @@ TIER_TOTALS = (*(f"{tier}-{kind}" for kind in ("hit", "evicted") for tier in TIE
 TIER_CONTENTS = "host-token", "disk-token"
 _LARGEST_BATCH = 2**16
 _MAX_SPANS = 240
+# A DP rank counts as idle after so many seconds without a line, or so many lines of each other.
+_IDLE_SECONDS, _IDLE_LINES = 30, 3
 
 
 class Status(NamedTuple):
@@ -24,9 +26,36 @@ class Status(NamedTuple):
     graphed: bool | None
 
 
+class RankSum:
+    """Adds up the latest line of each data-parallel rank, since each logs only its own figures."""
+
+    def __init__(self) -> None:
+        self.ranks: set[int] = set()  # all that have logged
+        self._latest: dict[int, tuple[int, int, Status]] = {}
+        self._lines = 0
+
+    def add(self, time: int | None, dp_rank: int, status: Status) -> Status:
+        """Returns the whole server's requests and rate. The other figures stay this rank's."""
+        self.ranks.add(dp_rank)
+        self._lines += 1
+        self._latest[dp_rank] = self._lines, time or 0, status
+        if len(self.ranks) == 1:
+            return status
+        line, since = self._lines - _IDLE_LINES * len(self.ranks), (time or 0) - _IDLE_SECONDS
+        busy = [one for at, then, one in self._latest.values() if at > line and then >= since]
+        return status._replace(
+            running=sum(one.running for one in busy),
+            queued=sum(one.queued for one in busy),
+            tokens_per_s=sum(one.tokens_per_s or 0 for one in busy),
+        )
+
+
 @dataclass
 class Traffic:
-    """Counts and peaks over batch lines. `include` merges by name: a "peak" takes the maximum."""
+    """Counts and peaks over batch lines. `include` merges by name: a "peak" takes the maximum.
+
+    Queues and rates are totals over the DP ranks. Batches and the cache's usage are one rank's.
+    """
 
     decode_lines: int = 0
     eager_lines: int = 0
@@ -34,6 +63,7 @@ class Traffic:
     prefill_lines: int = 0
     eager_prefill_lines: int = 0
     queued_lines: int = 0
+    queued_prefill_lines: int = 0
     full_lines: int = 0
     full_state_lines: int = 0
     prompt_tokens: int = 0
@@ -54,15 +84,16 @@ class Traffic:
     eager_batches: Counter[int] = field(default_factory=Counter)
     queued_batches: Counter[int] = field(default_factory=Counter)
     rates: Counter[float] = field(default_factory=Counter)
+    input_rates: Counter[float] = field(default_factory=Counter)  # of the prefill lines
     # The sums of Redline's "Cache tiers" lines, in tokens, by the names in `TIER_TOTALS`.
     tier_totals: Counter[str] = field(default_factory=Counter)
     peak_host_tokens: int = 0
     peak_disk_tokens: int = 0
 
-    def add_decode(self, status: Status) -> None:
+    def add_decode(self, status: Status, total: Status) -> None:
         batch = min(status.running, _LARGEST_BATCH)
         self.decode_lines += 1
-        self.add_load(status)
+        self._add_load(status, total)
         if status.graphed is False:
             self.eager_lines += 1
             self.eager_batches[batch] += 1
@@ -74,13 +105,21 @@ class Traffic:
             self.queued_batches[batch] += 1
         self.full_lines += (status.usage or 0) >= FULL
         self.full_state_lines += (status.state_usage or 0) >= FULL
-        if rate := status.tokens_per_s:
+        if rate := total.tokens_per_s:
             self.rates[float(f"{rate:.3g}")] += 1
             self.peak_tokens_per_s = max(self.peak_tokens_per_s, rate)
 
-    def add_load(self, status: Status) -> None:
+    def add_prefill(self, status: Status, total: Status) -> None:
+        self.prefill_lines += 1
+        self._add_load(status, total)
+        self.eager_prefill_lines += status.graphed is False
+        self.queued_prefill_lines += status.queued > 0
+        if rate := total.tokens_per_s:
+            self.input_rates[float(f"{rate:.3g}")] += 1
+
+    def _add_load(self, status: Status, total: Status) -> None:
         self.peak_running = max(self.peak_running, status.running)
-        self.peak_queue = max(self.peak_queue, status.queued)
+        self.peak_queue = max(self.peak_queue, total.queued)
         self.peak_usage = max(self.peak_usage, status.usage or 0)
         self.peak_state_usage = max(self.peak_state_usage, status.state_usage or 0)
 
@@ -117,23 +156,23 @@ def median(counts: Iterable[tuple[float, int]]) -> float | None:
     return None
 
 
-@dataclass
-class _Span:
-    """One interval of time. For each DP rank it has a line count and sums of rates and batches."""
+class _Span(NamedTuple):
+    """One interval of time: how many lines it has, and their sums and peaks."""
 
-    lines: Counter[int] = field(default_factory=Counter)
-    rates: dict[int, float] = field(default_factory=dict)
-    running: dict[int, float] = field(default_factory=dict)
+    lines: int = 0
+    rates: float = 0
+    running: float = 0
     peak_queue: int = 0
     peak_usage: float = 0
 
-    def add(self, dp_rank: int, lines: int, rate: float, running: float) -> None:
-        self.lines[dp_rank] += lines
-        self.rates[dp_rank] = self.rates.get(dp_rank, 0) + rate
-        self.running[dp_rank] = self.running.get(dp_rank, 0) + running
-
-    def total(self, sums: dict[int, float]) -> float:
-        return sum(sums[dp_rank] / lines for dp_rank, lines in self.lines.items())
+    def joined(self, other: "_Span") -> "_Span":
+        return _Span(
+            self.lines + other.lines,
+            self.rates + other.rates,
+            self.running + other.running,
+            max(self.peak_queue, other.peak_queue),
+            max(self.peak_usage, other.peak_usage),
+        )
 
 
 class Timeline:
@@ -146,28 +185,23 @@ class Timeline:
         self._seconds = 1
         self._spans: dict[int, _Span] = {}
 
-    def add(self, time: int, dp_rank: int, status: Status) -> None:
-        span = self._spans.get(index := time // self._seconds)
-        if span is None:
-            span = self._spans[index] = _Span()
-        span.add(dp_rank, 1, status.tokens_per_s or 0, status.running)
-        span.peak_queue = max(span.peak_queue, status.queued)
-        span.peak_usage = max(span.peak_usage, status.usage or 0)
+    def add(self, time: int, total: Status, anew: bool) -> None:
+        """`anew` drops the span's earlier totals, which lacked a rank that has only now logged."""
+        line = _Span(1, total.tokens_per_s or 0, total.running, total.queued, total.usage or 0)
+        before = self._spans.get(index := time // self._seconds)
+        self._spans[index] = line if anew or not before else before.joined(line)
         if len(self._spans) > _MAX_SPANS:
             self._seconds, self._spans = self._coarser(_MAX_SPANS)
 
     def rows(self, most: int = _MAX_SPANS) -> list[dict[str, float]]:
-        """Returns at most `most` spans.
-
-        Rates and batches are each rank's mean, summed over ranks.
-        """
+        """Returns at most `most` spans. Rates and requests are totals over the DP ranks."""
         seconds, spans = self._coarser(most)
         return [
             {
                 "time": index * seconds,
                 "seconds": seconds,
-                "tokens_per_s": round(span.total(span.rates), 2),
-                "running": round(span.total(span.running), 2),
+                "tokens_per_s": round(span.rates / span.lines, 2),
+                "running": round(span.running / span.lines, 2),
                 "peak_queue": span.peak_queue,
                 "peak_usage": span.peak_usage,
             }
@@ -180,9 +214,5 @@ class Timeline:
             factor *= 2
         joined: dict[int, _Span] = {}
         for index, span in self._spans.items():
-            into = joined.setdefault(index // factor, _Span())
-            for dp_rank, lines in span.lines.items():
-                into.add(dp_rank, lines, span.rates[dp_rank], span.running[dp_rank])
-            into.peak_queue = max(into.peak_queue, span.peak_queue)
-            into.peak_usage = max(into.peak_usage, span.peak_usage)
+            joined[index // factor] = span.joined(joined.get(index // factor, _Span()))
         return self._seconds * factor, joined
