@@ -60,6 +60,18 @@ def test_a_sweep_prints_and_stores_the_same_runs(server, folder, capsys):
     assert document["knee"]["users"] == 2
 
 
+@pytest.mark.parametrize("verbose", ["", "--verbose"])
+def test_a_sweep_leads_with_its_answer(server, capsys, verbose):
+    assert bench(server, f"{SMALL} --max-concurrency 1,2,3,4 {verbose}") == 0
+    out = capsys.readouterr().out
+    assert out.count("Serving Benchmark Result") == 4 * bool(verbose)
+    assert out.count("Warning [too-short]") == (4 if verbose else 1)
+    if not verbose:
+        verdict, _, header, *rows = out.splitlines()
+        assert verdict.startswith("Serves ") and "tok/s" in header
+        assert [row.split()[0] for row in rows[:4]] == ["1", "2", "3", "4"]
+
+
 def test_the_printout_keeps_bench_servings_labels(server, capsys):
     flags = f"{SMALL} --host 0.0.0.0 --port {server.port} --request-rate inf --plot-throughput"
     assert (

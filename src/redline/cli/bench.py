@@ -25,7 +25,7 @@ from redline.lab.bench.run_text import (
 from redline.lab.bench.sweep import SweepRequest, plan_sweep
 from redline.lab.client.target import Target
 from redline.lab.client.workload import Workload, flag
-from redline.lab.io.tables import counted, print_note, print_text, print_utf8
+from redline.lab.io.tables import counted, figure, print_note, print_text, print_utf8
 from redline.lab.records import FORMAT_VERSION, RunRecord, append_record, check_appendable
 from redline.spec.errors import SettingError
 
@@ -67,6 +67,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--output-details", action="store_true", help="also store each request's times and text")
     add("--tag", help="stored with each run")
     add("--json", action="store_true", help="print the runs as one JSON document")
+    add("--verbose", "-v", action="store_true", help="in a sweep, also print each run in full")
     add("--plot-throughput", action="store_true", help="draw the output rate over time")
     add("--disable-tqdm", action="store_true", help="show no progress")
 
@@ -118,6 +119,7 @@ def _sweep(
     with live_progress("bench", not args.disable_tqdm, said) as report:
         check_dataset(request.workloads()[0])
         workloads = plan_sweep(target, request, report)
+    args.verbose |= len(workloads) == 1 or args.plot_throughput
     for number, workload in enumerate(workloads):
         label = _label(workload, number, len(workloads))
         with live_progress(label, not args.disable_tqdm, said) as report:
@@ -135,12 +137,15 @@ def _sweep(
             append_record(args.output_file, record)
             records.append(record)
         finally:  # print the figures even if the disk is full
-            _show(args, record, stored=bool(records) and records[-1] is record)
+            _show(args, label, record, stored=bool(records) and records[-1] is record)
 
 
-def _show(args: argparse.Namespace, record: RunRecord, stored: bool) -> None:
+def _show(args: argparse.Namespace, label: str, record: RunRecord, stored: bool) -> None:
     if args.json and stored:
         lines = list(map(describe_warning, record.warnings))
+    elif stored and not args.verbose:
+        print_note(f"{label}: {figure(record.output_throughput)} tok/s")
+        return
     else:
         lines = [describe_run(record), ""]
     if args.plot_throughput:
@@ -162,8 +167,12 @@ def _conclude(args: argparse.Namespace, records: list[RunRecord], complete: bool
             "complete": complete,
         }
         print_utf8(msgspec.json.format(msgspec.json.encode(document)) + b"\n")
-    elif len(records) > 1:
-        print_text(describe_sweep(records))
+    elif len(records) > args.verbose:
+        from redline.lab.compare.runs.series import Series
+        from redline.lab.compare.warnings import about_runs
+
+        warnings = () if args.verbose else about_runs([("Seen", Series("", records))])
+        print_text("\n\n".join([describe_sweep(records), *map(describe_warning, warnings)]))
     count = counted(len(records), "run")
     stored = f"Added {count} to {args.output_file}." if records else "No run had finished."
     print_note(stored if complete else f"Stopped early. {stored}")

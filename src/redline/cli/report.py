@@ -21,8 +21,8 @@ def _parser() -> OneLineParser:
         "runs",
         nargs="+",
         metavar="RUNS",
-        help="record files, bench_serving's JSONL or printouts, servers' logs or verify's results; "
-        "FILE#TAG takes part of a file of runs",
+        help="record files, results of bench_serving, vLLM or aiperf, servers' logs or verify's "
+        "results; FILE#TAG takes part of a file of runs",
     )
     parser.add_argument(
         "-o",

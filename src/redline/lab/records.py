@@ -16,6 +16,7 @@ from redline.lab.errors import FileError, file_errors
 from redline.lab.io.json_lines import parse_entries
 from redline.lab.io.output import check_writable
 from redline.lab.io.redaction import redact
+from redline.lab.other_clients import with_our_keys
 
 FORMAT_VERSION = 1
 
@@ -64,6 +65,8 @@ class RunRecord(msgspec.Struct, frozen=True, kw_only=True):
     random_range_ratio: float | None = None
     # Every setting that shaped the traffic, by its flag's name in snake case.
     workload: dict[str, Any] = {}
+    # What another client's result says of its traffic. `load` stands in for a load not stated.
+    other_workload: dict[str, Any] = {}
     seed: int | None = None
     salt: int | None = None
     cache_flushed: bool | None = None
@@ -199,7 +202,7 @@ def append_record(path: Path, record: RunRecord) -> None:
 
 
 def parse_records(text: str, name: str) -> tuple[list[RunRecord], list[str]]:
-    """Reads our JSON Lines, bench_serving's, or the document that `redline bench --json` prints.
+    """Reads our JSON Lines, another client's, or the document that `redline bench --json` prints.
 
     Returns the records in order, and a warning for each line that was cut short.
     """
@@ -212,10 +215,12 @@ def parse_records(text: str, name: str) -> tuple[list[RunRecord], list[str]]:
     return records, warnings
 
 
-def to_record(document: Any, where: str) -> RunRecord:
-    """Converts one JSON object, ours or bench_serving's. `where` names it in error messages."""
-    if not isinstance(document, dict) or not {"completed", "format_version"} & document.keys():
-        raise FileError(f"{where}: not the record of a run")
+def to_record(document: Any, where: str, is_excerpt: bool = False) -> RunRecord:
+    """Converts one JSON object, ours or another client's. `where` names it in error messages."""
+    try:
+        document = with_our_keys(document) if isinstance(document, dict) else {}
+    except ValueError as error:
+        raise FileError(f"{where}: {error}") from None
     version = document.get("format_version", FORMAT_VERSION)
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise FileError(
@@ -224,7 +229,7 @@ def to_record(document: Any, where: str) -> RunRecord:
     given = {name: value for name, value in redact(document).items() if value is not None}
     if given.get("request_rate") in ("inf", "Infinity", "trace"):
         del given["request_rate"]
-    if "completed" not in given:
+    if "completed" not in given and not ("output_throughput" in given and is_excerpt):
         raise FileError(f"{where}: not the record of a run")
     try:
         return msgspec.convert(given, RunRecord, strict=False)

@@ -156,7 +156,7 @@ def test_damaged_lines_never_raise(printed, saved, seed):
         for _ in range(3):
             line[rng.randrange(len(line))] = rng.choice(pieces)
         lines.append("".join(line))
-    assert "Traffic" in printed("logs", saved(lines))
+    assert "Traffic" in printed("logs", saved([*lines, decode(1)]))
 
 
 def test_printed_arguments_are_read_as_data():

@@ -6,6 +6,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from redline.lab.report.page import render_page
+from tests.lab.compare.made_up import record
 
 _QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
 
@@ -73,6 +74,24 @@ def test_the_page_draws_what_was_measured(show, tuning_report):
 
     page.set_viewport_size({"width": 375, "height": 700})
     assert page.evaluate("document.documentElement.scrollWidth") <= 375
+
+
+def test_each_model_and_workload_has_its_charts_and_a_run_its_timeline(show, report_of):
+    def sweep(**fields):
+        return [record(users=n, output_timeline=[n, 3 * n, 2 * n, 0], **fields) for n in (1, 8)]
+
+    one = {"a": sweep(model="x"), "b": sweep(model="x", tag="b")}
+    page = show(report_of(**one, c=sweep(model="y"), d=sweep(model="x", lengths=(4096, 64))))
+    assert page.locator("#throughput .subject").all_inner_texts() == [
+        "x; random, 256 in / 128 out",
+        "y; random, 256 in / 128 out",
+        "x; random, 4,096 in / 64 out",
+    ]
+    charts = page.locator("#throughput .chart").all()
+    assert [chart.locator("polyline").count() for chart in charts] == [2, 1, 1]
+    assert page.locator(".timelines .chart").count() == 8
+    start, peak, end = centres(page, ".timelines .sweep0 .mark")[:3]
+    assert peak[1] < end[1] < start[1]
 
 
 def test_text_from_a_server_stays_text(show, hostile_report, active_text):

@@ -18,7 +18,7 @@ from dataclasses import dataclass, field
 
 from aiohttp import web
 
-from tests.lab.scripted import Script, ScriptedServer
+from tests.lab.scripted import MODEL, Script, ScriptedServer
 
 NOUNS = [f" {a}{b}" for a in ("ba", "ko", "mi", "su", "te") for b in ("len", "rod", "vik", "zam")]
 CODE = r"[A-Z]{3}-\d+"
@@ -32,6 +32,7 @@ class Design:
     logprobs: bool = True
     rounding: float = 0.0  # the most that a batch moves a logit
     slots: int = 10**6
+    llama_cpp: bool = False  # it has /props, and streams no logprobs beside tools
     metrics: bool = True
     graphs_to: int = 10**6  # larger batches are eager
     step_seconds: float = 0.001
@@ -100,6 +101,9 @@ class Engine(ScriptedServer):
         return len(self.rows)
 
     async def _answer(self, request):
+        if self.design.llama_cpp and request.path in ("/props", "/v1/models"):
+            cards = [{"id": MODEL, "owned_by": "llamacpp"}]
+            return web.json_response({"total_slots": self.design.slots, "data": cards})
         if self.script.sglang and request.path == "/metrics":
             if not self.design.metrics:
                 raise web.HTTPNotFound
@@ -124,6 +128,7 @@ class Engine(ScriptedServer):
         self.bodies.append(body)
         self.requests += 1
         refused = [*self.script.refuses, *["logprobs"] * (not design.logprobs)]
+        refused += ["logprobs"] * (design.llama_cpp and "tools" in body)
         if refused := [name for name in refused if name in body]:
             return web.json_response({"detail": f"Unexpected fields: {refused}"}, status=422)
         if design.fails(self):

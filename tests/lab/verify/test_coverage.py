@@ -130,3 +130,11 @@ def test_a_server_that_reports_no_limit_gets_no_very_long_prompt(verify):
     with Engine(Design({"max_total_num_tokens": None}, exact=True), context=None) as engine:
         result = verify(engine, base=["--conversations", 1, "--tokens", 1, "--max-concurrency", 1])
     assert 500 < result["long_context_tokens"] < 1010
+
+
+def test_llama_cpp_is_verified_with_tools_up_to_its_slots(verify):
+    with Engine(Design(llama_cpp=True, slots=4), sglang=False) as engine:
+        result = verify(engine, "--max-concurrency", 16)
+    assert (result["verdict"], result["form"], result["peak_batch"]) == ("clean", "tools", 4)
+    kinds = {("tools" in body, "logprobs" in body) for body in engine.bodies}
+    assert kinds >= {(True, False), (False, True)}

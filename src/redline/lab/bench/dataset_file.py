@@ -1,20 +1,25 @@
-"""Reads the conversations of a ShareGPT or JSON Lines file."""
+"""Reads the conversations of a ShareGPT, JSON Lines or plain text file."""
 
 import functools
 import json
 import math
 import os
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from redline.lab.errors import FileError, file_errors
-from redline.lab.io.json_lines import MAX_NESTING, nesting, parse_entries, read_text
+from redline.lab.io.json_lines import MAX_NESTING, Entry, nesting, parse_entries, read_text
 
 Message = dict[str, Any]
 
 _PROMPT_KEYS = ("prompt", "text", "question", "instruction", "input")
 _REPLY_KEYS = ("completion", "output", "response", "answer")
-_LENGTH_KEYS = ("max_completion_tokens", "max_tokens", "max_new_tokens", "output_len")
+_LENGTH_KEYS = (
+    *("max_completion_tokens", "max_tokens", "max_new_tokens"),
+    *("output_len", "output_length", "output_tokens"),
+)
+_JSON = re.compile(r'\s*(?:\[\s*[{"]|\{\s*"|".*"\s*$)', re.MULTILINE)
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool", "function")},
     **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "bot", "model"), "assistant"),
@@ -80,7 +85,12 @@ def text_of(message: Message) -> str:
 
 @functools.lru_cache(maxsize=1)
 def _read(path: Path, version: object) -> Dataset:
-    entries, warnings = parse_entries(read_text(path), str(path))
+    text = read_text(path)
+    if path.suffix.lower() == ".txt" and not _JSON.match(text):  # a prompt on each line
+        lines = enumerate(map(str.strip, re.split(r"\r\n?|\n", text)), 1)
+        entries, warnings = [Entry(*line) for line in lines if line[1]], list[str]()
+    else:
+        entries, warnings = parse_entries(text, str(path))
     samples = []
     for line, row in entries:
         try:

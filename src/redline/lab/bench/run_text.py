@@ -100,14 +100,14 @@ def describe_sweep(records: Sequence[RunRecord]) -> str:
     padded = [[cell.rjust(max(map(len, column))) for cell in column] for column in columns]
     codes = [", ".join(printable(each.code) for each in record.warnings) for record in records]
     rows = zip(*padded, ["warnings" * any(codes), *codes], strict=True)
-    lines = ["  ".join(row).rstrip() for row in rows]
+    verdict = "No knee was found: that needs two numbers of users, and a good run without failures."
     if knee := find_knee(records):
-        lines += ["", knee.summary]
+        verdict = knee.summary
     elif all(
         each.goodput_share is not None and each.goodput_share < GOOD_SHARE for each in records
     ):
-        lines += ["", f"No run kept {GOOD_SHARE:.0%} of its requests within the latency limits."]
-    return "\n".join(lines)
+        verdict = f"No run kept {GOOD_SHARE:.0%} of its requests within the latency limits."
+    return "\n".join([verdict, "", *("  ".join(row).rstrip() for row in rows)])
 
 
 def plot_throughput(record: RunRecord) -> str:

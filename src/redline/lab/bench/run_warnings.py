@@ -52,7 +52,7 @@ class _Finding(NamedTuple):
 
 def find_warnings(record: RunRecord, run: Evidence) -> list[RunWarning]:
     found = {"failed-requests": _failed_requests(record), "dataset-rows-skipped": _skipped(run)}
-    if record.completed:
+    if record.completed and not _mostly_failed(record):
         codes = [code for code in _CHECKS if not (run.workload.agentic and code in _WITHOUT_WAITS)]
         found |= {code: _CHECKS[code](record, run) for code in codes}
     return [
@@ -67,15 +67,18 @@ def warnings_from_totals(record: RunRecord) -> list[RunWarning]:
     rate, achieved = record.request_rate, record.request_throughput
     if not achieved and record.completed and record.duration:
         achieved = record.completed / record.duration
-    found = {
-        "failed-requests": _failed_requests(record),
-        "rate-limited": _kept_pace(record, achieved)
-        if rate and achieved and achieved > 0.8 * rate
-        else None,
-        "concurrency-not-reached": _concurrency_not_reached(record),
-        "too-short": _too_short(record),
-    }
+    found = {"failed-requests": _failed_requests(record)}
+    if not _mostly_failed(record):
+        if rate and achieved and achieved > 0.8 * rate:
+            found["rate-limited"] = _kept_pace(record, achieved)
+        found["concurrency-not-reached"] = _concurrency_not_reached(record)
+        found["too-short"] = _too_short(record)
     return [RunWarning(code, f.message, _rounded(f.evidence)) for code, f in found.items() if f]
+
+
+def _mostly_failed(record: RunRecord) -> bool:
+    """The other checks would take the few requests that are left for the whole run."""
+    return (record.failed or 0) > (record.completed or 0)
 
 
 def _rate_limited(record: RunRecord, run: Evidence) -> _Finding | None:
@@ -111,6 +114,8 @@ def _concurrency_not_reached(record: RunRecord, run: Evidence | None = None) -> 
         return None
     requests = record.completed + (record.failed or 0)
     peak = record.peak_in_flight or min(requests, record.max_concurrent_requests or limit)
+    if record.failed and not record.peak_in_flight:  # other clients count only the successes
+        return None
     if peak >= limit and (mean is None or record.failed or mean >= 0.6 * limit):
         return None
     if _conversations(record) < limit:
@@ -294,8 +299,8 @@ def _failed_requests(record: RunRecord) -> _Finding | None:
     commonest = next((f" {n} gave: {message}" for message, n in record.failures.items()), "")
     limit = max((record.max_concurrency or record.peak_in_flight or 1) // 2, 1)
     return _Finding(
-        f"{record.failed} of {total} requests failed, and are in no figure but the duration."
-        + commonest,
+        f"{record.failed} of {total} requests failed ({record.failed / total:.1%}), and are in no "
+        f"figure but the duration.{commonest}",
         {"failed": record.failed, "requests": total},
         {"max_concurrency": limit, "output_details": True},
     )

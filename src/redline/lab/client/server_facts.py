@@ -26,6 +26,7 @@ class ServerFacts(NamedTuple):
     models: tuple[str, ...] = ()
     model_path: str | None = None
     context: int | None = None  # the most tokens in a request
+    slots: int | None = None  # llama.cpp's limit on running requests
 
     def number(self, name: str) -> int | None:
         """Returns a setting's value if that is a positive integer."""
@@ -44,7 +45,7 @@ class ServerFacts(NamedTuple):
     def capacity(self) -> int | None:
         """The most requests that run at once."""
         each = self.capacity_per_rank
-        return each * self.replicas if each else self.number("max_running_requests")
+        return each * self.replicas if each else self.number("max_running_requests") or self.slots
 
     @property
     def capacity_per_rank(self) -> int | None:
@@ -123,6 +124,8 @@ def ask_server(control: Control, target: Target) -> ServerFacts:
         version = _worker(info).get("version")
     path = settings.get("model_path") or card.get("root")
     lengths = [card.get("max_model_len"), settings.get("context_length")]
+    is_llama_cpp = card.get("owned_by") == "llamacpp"
+    props = (is_llama_cpp and _document(control.attempt("GET", "/props"))) or {}
     return ServerFacts(
         info,
         settings,
@@ -130,6 +133,7 @@ def ask_server(control: Control, target: Target) -> ServerFacts:
         tuple(card["id"] for card in cards),
         path if isinstance(path, str) else None,
         min(filter(None, map(_positive, lengths)), default=None),
+        _positive(props.get("total_slots")),
     )
 
 

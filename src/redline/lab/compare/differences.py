@@ -49,7 +49,7 @@ def _builds(a: RunRecord, b: RunRecord) -> Iterator[Difference]:
         yield Difference("version", "server", a.server_version, b.server_version)
     if a.client_version != b.client_version:
         clients = [
-            f"redline {run.client_version}" if run.client_version else "bench_serving"
+            f"redline {run.client_version}" if run.client_version else "another client"
             for run in (a, b)
         ]
         yield Difference("version", "client", clients[0], clients[1])

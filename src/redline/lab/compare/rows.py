@@ -62,6 +62,7 @@ class Row:
     verdict: Verdict
     decides: bool  # True for the first metric, which the overall verdict waits for
     reason: str | None  # why more runs like these could give no verdict
+    load_label: str = ""  # differs from `load` if another client's result states none
 
     @property
     def title(self) -> str:
@@ -143,6 +144,7 @@ def _row(match: Match, metric: str, decides: bool, risk: float, margin: float) -
         side=match.side,
         concurrency=match.b.load.concurrency,
         request_rate=match.b.load.request_rate,
+        load_label=match.b.label,
         workload=match.b.summary,
         metric=metric,
         a=statistics.geometric_mean(a) if a else None,

@@ -75,7 +75,7 @@ def about_unmatched(
     side: str, only_a: Sequence[Case], only_b: Sequence[Case]
 ) -> Iterator[RunWarning]:
     for name, cases in (("A", only_a), (side, only_b)):
-        if described := [f"{case.load} ({case.summary})" for case in cases]:
+        if described := [f"{case.label} ({case.summary})" for case in cases]:
             message = f"Only {name} was run at {_few(described)}, so these are not compared."
             yield RunWarning("unmatched-runs", message, {"side": side})
 
@@ -89,8 +89,8 @@ def about_runs(named: Sequence[tuple[str, Series]]) -> Iterator[RunWarning]:
         for case in split_cases(series.runs):
             for run in case.runs:
                 for warning in run.warnings:
-                    loads.setdefault(warning.code, []).append(str(case.load))
-                    example = f"{name} at {case.load}", run, warning
+                    loads.setdefault(warning.code, []).append(case.label)
+                    example = f"{name} at {case.label}", run, warning
                     examples.setdefault(warning.code, []).append(example)
         for code, found in loads.items():
             share = f" ({len(found)} of {len(series.runs)} runs)" * (len(series.runs) > 1)

@@ -43,7 +43,7 @@ def row_groups(comparison: Comparison, side: str) -> list[tuple[str, list[Row]]]
                 if row.paired
                 else f"runs: {row.runs_a} of A, {row.runs_b} of {side}"
             )
-            groups.append((f"{row.load}; {row.workload}; {runs}", []))
+            groups.append((f"{row.load_label}; {row.workload}; {runs}", []))
         groups[-1][1].append(row)
     return groups
 
@@ -91,7 +91,7 @@ def conclusion(comparison: Comparison, side: str) -> str:
     elif verdict == "inconclusive":
         waiting = [row for row in rows if row.decides and row.verdict == "inconclusive"]
         claim = f"{side} against A is inconclusive" + "".join(
-            f" in {row.title} at {row.load}" for row in waiting[:1]
+            f" in {row.title} at {row.load_label}" for row in waiting[:1]
         )
         claim += f" and at {len(waiting) - 1} more" * (len(waiting) > 1)
     else:

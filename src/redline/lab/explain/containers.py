@@ -53,7 +53,7 @@ def read_containers(text: str) -> Iterator[tuple[str, dict[str, str]]]:
             parts = (list(map(filled, _words(container.get(key)))) for key in ("command", "args"))
             yield _docker_run(container.get("image", ""), *parts), variables
     except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold a key
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        line = mark.line + 1 if (mark := error.context_mark or error.problem_mark) else 1
         raise SettingError(f"line {line} is not valid YAML; render a template first") from None
     except (yaml.YAMLError, RecursionError, AttributeError, KeyError, TypeError, ValueError):
         raise SettingError("a container's command or variables are not well formed") from None

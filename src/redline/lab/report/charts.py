@@ -1,8 +1,9 @@
 """Computes the geometry of the charts. The HTML template only draws what it gets from here."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import NamedTuple
 
 from redline.lab.compare.rows import Row
@@ -27,6 +28,7 @@ _OVER_TIME = (
     ("peak_usage", "Cache in use", "of the pool"),
 )
 _LONGEST_GAP = 30  # seconds without a log line before a curve breaks; vLLM logs every ten
+_MOST_TIMELINES, _MOST_POINTS = 8, 120  # for one sweep, and in one timeline
 _PERCENTILES = ("median", "p90", "p95", "p99")
 
 
@@ -72,33 +74,51 @@ class Whisker(NamedTuple):
     margin: float
 
 
-def throughput_chart(sweeps: Sequence[Sweep]) -> Chart | None:
+def throughput_chart(sweeps: Mapping[int, Sweep]) -> Chart | None:
     lines = []
-    for index, sweep in enumerate(sweeps):
+    for index, sweep in sweeps.items():
         points = []
         for case in sweep.cases:
             each, total = case.typical("per_user_throughput"), case.typical("output_throughput")
             if each and total:
-                tooltip = f"{sweep.label}, {case.load}: {figure(total)} tok/s, {figure(each)} each"
-                points.append(Point(each, total, tooltip, str(case.load), _doubtful(case)))
+                tooltip = f"{sweep.label}, {case.label}: {figure(total)} tok/s, {figure(each)} each"
+                points.append(Point(each, total, tooltip, case.label, _doubtful(case)))
         lines.append(Line(index, "median", points))
     titles = "Throughput against speed per user", "Tokens a second per user", "Output tok/s"
     return _lay_out(titles, (1040, 420), lines, from_zero, from_zero)
 
 
-def latency_charts(sweeps: Sequence[Sweep]) -> list[Chart]:
+def latency_charts(sweeps: Mapping[int, Sweep]) -> list[Chart]:
     """Plots latency against the request rate if a sweep varies that, or else against users."""
     charts = []
     for by_rate in (False, True):
         for name, title in _LATENCIES.items():
             lines = [
                 Line(index, percentile, _latencies(sweep, percentile, name, by_rate))
-                for index, sweep in enumerate(sweeps)
+                for index, sweep in sweeps.items()
                 if _varies_rate(sweep) == by_rate
                 for percentile in _PERCENTILES
             ]
             titles = title, "Requests a second" if by_rate else "Concurrent users", "ms"
             charts.append(_lay_out(titles, (510, 290), lines, _loads, logarithmic))
+    return [chart for chart in charts if chart]
+
+
+def timeline_charts(index: int, sweep: Sweep) -> list[Chart]:
+    """Plots the output of each load's runs over time. A long sweep shows evenly spaced loads."""
+    charts = []
+    for case in sweep.cases[:: -math.ceil(len(sweep.cases) / _MOST_TIMELINES)][::-1]:
+        lines = []
+        for run in case.runs[-_MOST_TIMELINES:]:
+            rates = run.output_timeline[:-1]  # the last second is not whole
+            step = math.ceil(len(rates) / _MOST_POINTS) or 1
+            means = {at: fmean(rates[at : at + step]) for at in range(0, len(rates), step)}
+            points = [
+                Point(at, y, f"{figure(y)} tok/s") for at, y in means.items() if 0 <= y < 1e15
+            ]
+            lines.append(Line(index, "over-time", points if len(points) > 1 else []))
+        titles = case.label, "Seconds", "Output tok/s"
+        charts.append(_lay_out(titles, (330, 190), lines, from_zero, from_zero))
     return [chart for chart in charts if chart]
 
 
@@ -155,7 +175,7 @@ def _latencies(sweep: Sweep, percentile: str, name: str, by_rate: bool) -> list[
         users = case.load.concurrency or case.typical("concurrency") or case.typical("completed")
         load = case.load.request_rate if by_rate else users
         if load and hasattr(case.runs[0], metric) and (value := case.typical(metric)):
-            tooltip = f"{sweep.label}, {case.load}: {percentile} {figure(value)} ms"
+            tooltip = f"{sweep.label}, {case.label}: {percentile} {figure(value)} ms"
             points.append(Point(load, value, tooltip, doubtful=_doubtful(case)))
     return sorted(points)
 

@@ -10,7 +10,7 @@ import msgspec
 from redline.lab.bench.knee import find_knee
 from redline.lab.compare.comparison import Comparison, compare, recorded_comparisons
 from redline.lab.compare.criteria import MAX_SIDES, Criteria
-from redline.lab.compare.runs.cases import Case, split_cases
+from redline.lab.compare.runs.cases import Case, same_work, split_cases
 from redline.lab.compare.runs.files import RunFile
 from redline.lab.compare.runs.series import Series
 from redline.lab.compare.warnings import about_runs
@@ -50,6 +50,16 @@ class Sweep:
     cases: list[Case]
 
     @property
+    def subject(self) -> str:
+        return "; ".join(filter(None, (self.cases[-1].runs[-1].model, self.cases[-1].summary)))
+
+    def is_like(self, other: "Sweep") -> bool:
+        """A model that a result does not name is taken to be the same."""
+        mine, theirs = self.cases[-1], other.cases[-1]
+        models = {case.runs[-1].model for case in (mine, theirs)} - {None}
+        return len(models) < 2 and same_work(mine, theirs)
+
+    @property
     def about(self) -> str:
         run = self.cases[-1].runs[-1]
         version = run.server_version and f"version {run.server_version}"
@@ -68,7 +78,7 @@ class Sweep:
         shown = [name for name in _SUMMARY if any(case.values(name) for case in self.cases)]
         rows = [
             [
-                str(case.load),
+                case.label,
                 str(len(case.runs)),
                 *(_cell(name, case.typical(name)) for name in shown),
                 _failures(case),
@@ -100,6 +110,17 @@ class Report:
         parts = [counted(n, noun) for noun, n in counts.items() if n]
         return f"{' and '.join(parts)} from {', '.join(self.sources)}."
 
+    @property
+    def groups(self) -> list[dict[int, Sweep]]:
+        """The sweeps that share charts, by their index: those of one model and one workload."""
+        groups: list[dict[int, Sweep]] = []
+        for index, sweep in enumerate(self.sweeps):
+            alike = (one for one in groups if all(map(sweep.is_like, one.values())))
+            if (group := next(alike, None)) is None:
+                groups.append(group := {})
+            group[index] = sweep
+        return groups
+
     def document(self) -> dict[str, Any]:
         return {
             "format_version": FORMAT_VERSION,
@@ -110,7 +131,7 @@ class Report:
                     "label": sweep.label,
                     "knee": sweep.knee,
                     "points": [
-                        {**case.load._asdict(), "runs": len(case.runs)}
+                        {**case.load._asdict(), "label": case.label, "runs": len(case.runs)}
                         | {name: case.typical(name) for name in _SUMMARY}
                         for case in sweep.cases
                     ],

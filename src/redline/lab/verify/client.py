@@ -65,6 +65,7 @@ class Client:
         self._report, self._like = report, like
         self._secrets = target.secrets
         self._flushed = self._hung = False
+        self._scores_tools = True  # llama.cpp streams tool calls only without logprobs
         handshake = _agree(target, self.facts, options, report, like)
         self.request_format, self.scale = handshake.request_format, handshake.scale
         self._vocabulary = find_vocabulary(target, self.facts) if handshake.ids else Vocabulary()
@@ -90,14 +91,18 @@ class Client:
             self.request_format = replace(before, fields=fields | before.fields)
             if await self._fails(sample):
                 self.request_format = before
+        if self.api == "chat" and (not self._like or self._like[1] == "tools"):
+            self.form = "tools"
+            call = self.generator(0).write("agent").probes[1]
+            if problem := await self._fails(call):
+                self._scores_tools = False
+                note = "The server takes tools only without logprobs, so those probes have none."
+                if "logprobs" not in self.request_format.fields or await self._fails(call):
+                    self.form, self._scores_tools = "chat", True
+                    note = f"The server takes no tools ({problem}); the agents call them in words."
+                self._report(Progress("connecting", note=note))
         if self._like:
             self.form = self._like[1]
-        elif self.api == "chat":
-            self.form = "tools"
-            if problem := await self._fails(self.generator(0).write("agent").probes[1]):
-                self.form = "chat"
-                note = f"The server takes no tools ({problem}); the agents call them in words."
-                self._report(Progress("connecting", note=note))
 
     def prepare(
         self,
@@ -109,6 +114,9 @@ class Client:
         """Builds a request. Fillers and prompts of random ids ignore EOS."""
         asked = tokens or probe.max_tokens
         request_format = replace(self.request_format, ignore_eos=filler or self.form == "ids")
+        if "tools" in probe.fields and not self._scores_tools:
+            kept = {k: v for k, v in request_format.fields.items() if k not in _LOGPROBS["chat"]}
+            request_format = replace(request_format, fields=kept)
         transcript = Transcript(asked, on_tokens)
         body = request_format.body(probe.prompt, asked, probe.fields)
         return self._endpoint.prepare(body, None, transcript), transcript

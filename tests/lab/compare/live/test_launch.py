@@ -61,6 +61,13 @@ def test_a_server_is_used_once_healthy_and_leaves_no_process(monkeypatch, variab
     assert all(map(ended, pids))
 
 
+def test_a_port_that_is_given_is_passed_on(monkeypatch):
+    monkeypatch.setattr(launch, "_GRACE_SECONDS", {signal.SIGTERM: 0.05, signal.SIGKILL: 120})
+    port = launch._free_port()
+    with launch.launched(python(SERVER), port, 60) as (url, process):
+        assert url.endswith(f":{port}") and process.args[-2:] == ["--port", str(port)]
+
+
 def test_a_server_stops_when_its_launcher_is_killed():
     script = """
 import os, sys

@@ -68,7 +68,8 @@ def launched(
             "launch command; stop it, or use another port"
         )
     filled = command.filled(PORT_MARK, str(port))
-    words = [*filled.words, *([] if known or filled != command else ["--port", str(port)])]
+    is_told = filled != command or command.value_of("--port") or not command.takes_flags
+    words = [*filled.words, *([] if is_told else ["--port", str(port)])]
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
     with _open_log(log_path) as log:

@@ -18,6 +18,7 @@ _NOT_TRAFFIC = (
     "warmup_requests",
 )
 _RANDOM = ("random_input_len", "random_output_len", "random_range_ratio")
+_AMOUNTS = {"num_prompts": None, "load": None}  # these differ between the points of one sweep
 _ALIKE = 1.25  # two seeds of one workload give mean lengths within this ratio
 
 
@@ -44,6 +45,10 @@ class Case:
     traffic: dict[str, Any]
     runs: list[RunRecord]
 
+    @property
+    def label(self) -> str:
+        return str(self.traffic.get("load") or self.load)
+
     def values(self, metric: str) -> list[float]:
         return [value for run in self.runs if (value := measure(run, metric))]
 
@@ -67,8 +72,8 @@ class Case:
 
         The number of prompts may differ, since it grows with the load.
         """
-        mine, theirs = ({**case.traffic, "num_prompts": None} for case in (self, other))
-        return self.load != other.load and mine == theirs and _alike(self, other)
+        mine, theirs = (case.traffic | _AMOUNTS for case in (self, other))
+        return self.label != other.label and mine == theirs and _alike(self, other)
 
 
 def measure(run: RunRecord, metric: str) -> float | None:
@@ -99,6 +104,11 @@ def traffic_of(run: RunRecord) -> dict[str, Any]:
         names = _RANDOM if (run.dataset_name or "").startswith("random") else ()
         asked = {name: getattr(run, name) for name in ("dataset_name", *names)}
         asked = {name: value for name, value in asked.items() if value is not None}
+        asked |= {
+            name: value
+            for name, value in run.other_workload.items()
+            if not name.startswith("gsp_") or run.dataset_name == "generated-shared-prefix"
+        }
         if run.dataset_name == "sharegpt":
             asked["sharegpt_output_len"] = run.sharegpt_output_len
     return asked | ({"backend": run.backend} if run.backend else {})
@@ -112,7 +122,7 @@ def split_cases(runs: Iterable[RunRecord]) -> list[Case]:
         load = Load(limit, measure(run, "request_rate"))
         new = Case(load, traffic_of(run), [run])
         known = by_load.setdefault(load, [])
-        if same := next((c for c in known if c.traffic == new.traffic and _alike(c, new)), None):
+        if same := next((c for c in known if _repeats(c, new)), None):
             same.runs.append(run)
         else:
             known.append(new)
@@ -151,13 +161,33 @@ def match_cases(
     )
 
 
+def same_work(first: Case, second: Case) -> bool:
+    """Whether all that both cases say of their traffic agrees, apart from its amount."""
+    return _agree(first.traffic | _AMOUNTS, second.traffic | _AMOUNTS) and _alike(first, second)
+
+
 def _agree(first: dict[str, Any], second: dict[str, Any]) -> bool:
     return all(first[name] == second[name] for name in first.keys() & second.keys() - {"backend"})
 
 
-def _alike(first: Case, second: Case) -> bool:
+def _repeats(first: Case, second: Case) -> bool:
+    """Another client's result may not name all its settings, so the work done must agree too.
+
+    A tenth of the requests may be missing, since bench_serving does not count failures.
+    """
+    if first.traffic != second.traffic:
+        return False
+    if first.runs[0].workload:
+        return True
+    few, many = sorted(
+        (c.runs[0].completed or 0) + (c.runs[0].failed or 0) for c in (first, second)
+    )
+    return 10 * few >= 9 * many and _alike(first, second, trust_names=False)
+
+
+def _alike(first: Case, second: Case, trust_names: bool = True) -> bool:
     """Compares mean lengths, which are the only clue where a printout names no dataset."""
-    if "dataset_name" in first.traffic and "dataset_name" in second.traffic:
+    if trust_names and "dataset_name" in first.traffic and "dataset_name" in second.traffic:
         return True
     mine, theirs = mean_lengths(first.runs[:1]), mean_lengths(second.runs[:1])
     if not mine or not theirs:

@@ -1,4 +1,4 @@
-"""Reads the runs in a user's file: our records, or bench_serving's JSON Lines or printouts."""
+"""Reads the runs in a user's file: our records, or another client's JSON or printouts."""
 
 import os
 import re
@@ -11,7 +11,7 @@ import msgspec
 from redline.lab.bench.run_warnings import warnings_from_totals
 from redline.lab.client.server_facts import effective_settings
 from redline.lab.compare.runs.cases import mean_lengths, measure, traffic_of
-from redline.lab.compare.runs.printout import HEADING, read_printouts
+from redline.lab.compare.runs.printout import EXCERPT, HEADING, read_printouts
 from redline.lab.compare.runs.series import Series, configuration, split_series
 from redline.lab.compare.runs.stamp import stamp_of
 from redline.lab.errors import FileError
@@ -98,7 +98,8 @@ def short_names(texts: Sequence[str]) -> list[str]:
 def _parse(text: str, name: str) -> tuple[list[RunRecord], list[str]]:
     if _JSON.match(text):
         return parse_records(text, name)
-    if not HEADING.search(text):
+    is_excerpt = not HEADING.search(text)
+    if is_excerpt and not EXCERPT.search(text):
         if not text.strip():
             raise FileError(f"{name} is empty")
         if '"completed"' in text:  # the JSON reader's error names the bad line
@@ -107,7 +108,7 @@ def _parse(text: str, name: str) -> tuple[list[RunRecord], list[str]]:
             f"{name} is neither JSON Lines of runs nor a printout with a 'Serving Benchmark Result'"
         )
     tables, problems = read_printouts(text)
-    runs = [to_record(table, f"{name}, the table at line {line}") for line, table in tables]
+    runs = [to_record(one, f"{name}, the table at line {at}", is_excerpt) for at, one in tables]
     return runs, [f"{name}: {problem}; that run was left out" for problem in problems]
 
 

@@ -5,11 +5,16 @@ import math
 import re
 from typing import Any
 
+from redline.lab.other_clients import SHAPING
+
 HEADING = re.compile(r"=+\s+Serving\s+Benchmark\s+Result\s+=+", re.IGNORECASE)
+EXCERPT = re.compile(r"Output token throughput \(tok/s\)", re.IGNORECASE)  # as left by grep
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _END = re.compile(r"={20}\W*$")
+_MARK = re.compile(r"\W*(?:max.)?concurrency[ =:]+([1-9]\d{0,8})\W*")  # a script's own heading
 _MAX_LINE = 4096
+_LOADS = "request_rate", "max_concurrency"
 _TOTALS = {
     "backend": "backend",
     "traffic request rate": "request_rate",
@@ -36,14 +41,15 @@ _TOTALS = {
 _KEYS = _TOTALS | {
     f"{statistic} {name} (ms)": f"{statistic}_{name.replace(' ', '_')}_ms"
     for statistic in ("mean", "median", "p90", "p95", "p99", "max")
-    for name in ("e2e latency", "ttft", "tpot", "itl")
+    for name in ("e2e latency", "e2el", "ttft", "tpot", "itl")
 }
 _LABELS = "|".join(map(re.escape, _KEYS))
 # A label may follow a timestamp or a quote mark. It may not be the end of a longer label.
 _ROW = re.compile(rf"(?:^|[^a-z ]|\dz) ?({_LABELS}) ?: ?(.*)$")
 _ARGUMENT = re.compile(
     r"\b(dataset_name|random_input_len|random_output_len|random_range_ratio|sharegpt_output_len"
-    r"|num_prompts|tag)=('[\w .+-]*'|(?:0|[1-9][0-9]{0,11})(?:\.[0-9]+)?)(?=[,)])"
+    rf"|tag|model|{'|'.join((*_LOADS, *SHAPING))})="
+    r"('[\w ./+-]*'|(?:0|[1-9][0-9]{0,11})(?:\.[0-9]+)?)(?=[,)])"
 )
 
 
@@ -56,34 +62,48 @@ def read_printouts(text: str) -> tuple[list[tuple[int, dict[str, Any]]], list[st
 
     The figures are under the keys of bench_serving's JSON.
     """
-    runs = []
+    runs: list[tuple[int, dict[str, Any]]] = []
     problems = []
     arguments: dict[str, Any] = {}
     table: dict[str, Any] | None = None
-    start = 0
+    start, is_excerpt = 0, not HEADING.search(text)
     lines = re.split(r"\r?\n" if "\n" in text else "\r", text.rstrip())
     for number, raw in enumerate(lines, 1):
         line = " ".join(_COLOUR.sub("", raw[-_MAX_LINE:]).split())
+        mark, row = _MARK.fullmatch(line.lower()), _ROW.search(line.lower())
+        key = row and _KEYS[row[1]]
         if HEADING.search(line):
             if table is not None:
                 problems.append(f"line {start} begins a table that is cut short")
             table, arguments, start = arguments, {}, number
         elif "Namespace(" in line:  # the client prints its arguments before it runs
-            arguments = {name: ast.literal_eval(value) for name, value in _ARGUMENT.findall(line)}
-        elif table is None:
-            continue
-        elif _END.search(line):
+            found = _ARGUMENT.findall(_COLOUR.sub("", raw[: 4 * _MAX_LINE]))
+            arguments |= {name: ast.literal_eval(value) for name, value in found}
+        elif mark and (table is None or is_excerpt):
+            table, arguments = None, {"max_concurrency": int(mark[1])}
+        elif table is not None and not is_excerpt and _END.search(line):
             runs.append((start, _with_failures(table)))
             table = None
-        elif number < len(lines) and (row := _ROW.search(line.lower())):
+        elif row and key and (is_excerpt or number < len(lines)):
+            if is_excerpt and (table is None or key in table):  # a label repeats in the next result
+                table, arguments = arguments, {}
+                runs.append((number, table))
             try:
-                table[_KEYS[row[1]]] = _value(_KEYS[row[1]], row[2])
+                if table is not None or key in _LOADS:  # vLLM prints its load before the table
+                    (arguments if table is None else table)[key] = _value(key, row[2])
             except _BadValue:
-                problems.append(f"line {number} has {row[2][:40]!r} for {row[1]}, not a number")
+                if table is not None:
+                    problems.append(f"line {number} has {row[2][:40]!r} for {row[1]}, not a number")
+                    table.clear()
                 table = None
-    if table is not None:
+    if table is not None and not is_excerpt:
         problems.append(f"line {start} begins a table that is cut short")
-    return runs, problems
+    for number, (_, table) in enumerate(runs, 1):
+        if not table.keys() & {"completed", *_LOADS}:
+            table["other_workload"] = {"load": f"load not stated, result {number}"}
+    return [
+        run for run in runs if run[1].keys() & {"completed", "output_throughput"} or not is_excerpt
+    ], problems
 
 
 def _value(key: str, text: str) -> str | float | None:
