@@ -138,8 +138,9 @@ def test_a_manifest_that_cannot_be_read_is_refused(printed, saved, text, cause):
         (f"services:\n  a:\n    env_file: .env\n    command: {SERVE}", "takes variables from"),
         ("\n".join(start_up()[1:]), "no line of arguments"),
         ("\n".join([start_up(tp_size=2)[0][:-3], *start_up()[1:]]), "cut short"),
+        (case("never-ready.log"), "never became ready"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_what_was_not_read_is_never_said_to_hold_or_to_agree(printed, saved, text, gap):
     explained, compared = (

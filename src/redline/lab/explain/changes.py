@@ -11,7 +11,7 @@ Role = Literal["asked", "followed", "unexplained", "incidental", "one-sided"]
 
 # A server derives each of these from the settings beside it, unless the user gives it. Each can
 # change those later in the list. The cache's size follows from nearly any setting.
-_BATCH = "engine version model_path tp_size dp_size pp_size max_running_requests"
+_BATCH = "engine version tp_size dp_size pp_size max_running_requests"
 _GRAPHS = f"{_BATCH} chunked_prefill_size speculative_algorithm disable_cuda_graph"
 _OUTCOMES = {
     "tokenizer_path": "model_path",
@@ -21,7 +21,8 @@ _OUTCOMES = {
     "mem_fraction_static": f"{_GRAPHS} cuda_graph_max_bs cuda_graph_config enable_dp_attention",
     "max_total_tokens": "",
 }
-_DOUBT = "a possible cause: the source does not show whether it was given"
+_DOUBT = "probably: the source does not show whether it was given"
+_POSSIBLE = "a possible cause: the source does not show whether it was given"
 _UNSETTLED = "one side does not show what the server works out"
 _SYNONYMS = {"bfloat16": "bf16", "float8_e4m3fn": "fp8_e4m3", "NEXTN": "EAGLE"}
 
@@ -54,7 +55,7 @@ def find_changes(a: Explanation, b: Explanation) -> list[Change]:
     doubtful = {one.name: at for at, one in enumerate(found) if one.note == _DOUBT}
     for name, inputs in _OUTCOMES.items():
         if name in doubtful and not (asked.intersection(inputs.split()) if inputs else asked):
-            found[doubtful[name]] = found[doubtful[name]]._replace(role="asked")
+            found[doubtful[name]] = found[doubtful[name]]._replace(role="asked", note=_POSSIBLE)
             asked.add(name)
     if not asked:
         return found

@@ -35,6 +35,8 @@ def explain_start(
         explanation.unread.append("The log has no line of arguments, so they are not known.")
     if start.facts.get("cut_arguments"):
         explanation.unread.append("The log's line of arguments is cut short.")
+    if start.never_ready:
+        explanation.unread.append("This start never became ready, so its limits may be missing.")
     if start.engine == "redline":
         _take_ours(explanation, start)
     elif start.engine == "vllm":
