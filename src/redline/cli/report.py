@@ -4,6 +4,7 @@ from pathlib import Path
 
 from redline.cli.flags import OneLineParser
 from redline.lab.errors import FileError
+from redline.lab.io.output import check_writable, write_whole
 from redline.lab.io.tables import print_json, print_note, print_utf8
 from redline.spec.errors import SettingError
 
@@ -65,7 +66,6 @@ def main(argv: list[str]) -> int:
 
     # These are imported late, so that --help and a mistyped flag do not wait for SciPy.
     from redline.lab.compare.runs.files import find_file
-    from redline.lab.io.output import write_whole
     from redline.lab.report.contents import build_report
     from redline.lab.report.inputs import read_inputs
     from redline.lab.report.markdown import render_markdown
@@ -118,8 +118,7 @@ def _format_of(path: Path, asked: str | None) -> str:
         raise SettingError(f"-o names the report to write, and {path} looks like a file of runs")
     if not (kind := by_name or asked):
         raise SettingError(f"{path} must end in .html, .csv or .md, or else give --format")
-    if not path.parent.is_dir():
-        raise FileError(f"{path} cannot be written: there is no folder {path.parent}")
+    check_writable(path)
     return kind
 
 

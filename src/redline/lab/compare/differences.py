@@ -1,6 +1,5 @@
 """Lists everything that differs between two sides, and marks what could cause a change in speed."""
 
-import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -8,6 +7,7 @@ from typing import Any, Literal
 from redline.lab.compare.runs.cases import Case
 from redline.lab.compare.runs.series import Series, origin
 from redline.lab.explain.sglang_flags import UNREAD
+from redline.lab.io.tables import value_text
 from redline.lab.records import RunRecord
 from redline.lab.setting_roles import INCIDENTAL, setting_role
 
@@ -77,7 +77,9 @@ def _settings(a: RunRecord, b: RunRecord) -> Iterator[Difference]:
             yield replace(difference, note=ONE_SIDED, cause=False)
         elif difference.a == difference.b:
             if chosen and not setting_role(name):
-                note = "; ".join([f"both run with {_text(difference.a)}", *limits])
+                note = "; ".join(
+                    [f"both run with {value_text(difference.a, missing='null')}", *limits]
+                )
                 yield _without_effect(replace(difference, a=asked[0], b=asked[1]), note)
         elif role := setting_role(name):
             yield replace(difference, note=role, cause=False)
@@ -105,7 +107,7 @@ def _with_launch(a: Series, b: Series, settings: list[Difference]) -> list[Diffe
         elif part.startswith("-") and setting_role(name) == INCIDENTAL:
             causes.append(replace(difference, note=INCIDENTAL, cause=False))
         elif part.startswith("-") and name in reported and not changed:
-            value = _text(a.runs[-1].server_settings[name])
+            value = value_text(a.runs[-1].server_settings[name])
             causes.append(_without_effect(difference, f"both run with {value}"))
         else:
             causes.append(difference)
@@ -147,7 +149,3 @@ def _asked(case: Case) -> dict[str, Any]:
 
 def _without_effect(difference: Difference, note: str) -> Difference:
     return replace(difference, note=note, cause=False, no_effect=True)
-
-
-def _text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value)

@@ -1,19 +1,15 @@
 """The sentences and tables of a comparison, which the terminal, HTML and Markdown share."""
 
 import itertools
-import json
 from collections.abc import Sequence
-from typing import Any
 
 from redline.lab.compare.comparison import Comparison
 from redline.lab.compare.criteria import METRICS
 from redline.lab.compare.differences import Difference
 from redline.lab.compare.rows import Row
 from redline.lab.compare.runs.cases import Load
-from redline.lab.io.tables import Table, figure
+from redline.lab.io.tables import Table, figure, value_text
 from redline.lab.records import RunRecord
-
-_LONGEST_VALUE = 200
 
 
 def percent(change: float | None) -> str:
@@ -68,8 +64,7 @@ def differences_table(side: str, differences: Sequence[Difference]) -> Table:
     cells = [
         [
             f"{one.kind}: {one.name}",
-            _value(one.a),
-            _value(one.b),
+            *(value_text(value, 200, "not set") for value in (one.a, one.b)),
             f"no effect: {one.note}" if one.no_effect else one.note or "",
         ]
         for one in differences
@@ -117,10 +112,3 @@ def method(comparison: Comparison) -> str:
         f"The intervals hold together with {criteria.confidence * 100:g}% confidence. "
         f"'same' means within {criteria.margin * 100:g}%."
     )
-
-
-def _value(value: Any) -> str:
-    if value is None:
-        return "not set"
-    text = value if isinstance(value, str) and value else json.dumps(value, ensure_ascii=False)
-    return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}..."

@@ -17,7 +17,7 @@ _COMPOSE_VARIABLE = re.compile(r"\$\{(\w+)(?::?-([^{}]*)|:?\?[^{}]*)?\}|\$(\w+)"
 
 def read_containers(text: str) -> Iterator[tuple[str, dict[str, str]]]:
     """Yields each container's command line and variables."""
-    left, found = _MAX_EXPANDED, []
+    left, found = _MAX_EXPANDED, list[dict[str, Any]]()
 
     def spend(text: str) -> str:
         nonlocal left
@@ -54,7 +54,8 @@ def read_containers(text: str) -> Iterator[tuple[str, dict[str, str]]]:
             yield _docker_run(container.get("image", ""), *parts), variables
     except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold a key
         line = mark.line + 1 if (mark := error.context_mark or error.problem_mark) else 1
-        raise SettingError(f"line {line} is not valid YAML; render a template first") from None
+        problem = "render the template first" if "{{" in text else error.problem
+        raise SettingError(f"line {line} is not valid YAML: {problem}") from None
     except (yaml.YAMLError, RecursionError, AttributeError, KeyError, TypeError, ValueError):
         raise SettingError("a container's command or variables are not well formed") from None
 

@@ -1,16 +1,15 @@
 """One server's settings with their reasons, in which observed and inferred facts are kept apart."""
 
-import json
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 from redline.lab.io.redaction import redact
+from redline.lab.io.tables import value_text
 from redline.spec.settings.declaration import flag
 
 FORMAT_VERSION = 1
 ENGINES = {"redline": "Redline", "sglang": "SGLang", "vllm": "vLLM"}
-_LONGEST_VALUE = 120
 
 
 class Finding(NamedTuple):
@@ -135,8 +134,3 @@ def finding_lines(findings: Iterable[Finding]) -> Iterator[str]:
     for finding in findings:
         yield f"[{finding.code}] {finding.message}"
         yield f"  Remedy: {finding.remedy}"
-
-
-def value_text(value: Any) -> str:
-    text = "-" if value is None else value if isinstance(value, str) else json.dumps(value)
-    return text if len(text) <= _LONGEST_VALUE else f"{text[: _LONGEST_VALUE - 3]}..."

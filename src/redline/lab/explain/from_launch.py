@@ -68,7 +68,7 @@ def explain_launch(label: str, kind: str, launch: Launch, assumed: Assumptions) 
 
 def _without_open_flags(launch: Launch) -> tuple[Launch, list[str]]:
     """Splits off words like $EXTRA_ARGS, which follow a whole flag and so stand for more flags."""
-    flags, unseen = [], []
+    flags, unseen = [], list[str]()
     for one in launch.flags:
         takes = int(one.attached or not isinstance(kind_of(NAMES.get(one.name, "")), Switch))
         rest = one.words[takes:]

@@ -4,9 +4,10 @@ import difflib
 from collections.abc import Iterator
 from typing import Any
 
-from redline.lab.explain.explanation import Explanation, Finding, value_text
+from redline.lab.explain.explanation import Explanation, Finding
 from redline.lab.explain.launch import is_unresolved
 from redline.lab.explain.sglang_flags import DEFAULTS
+from redline.lab.io.tables import value_text
 from redline.spec.settings.declaration import flag
 from redline.spec.settings.kinds import Share
 from redline.spec.settings.spellings import NAMES, completions, kind_of

@@ -9,10 +9,9 @@ from redline.lab.explain.explanation import (
     Explanation,
     finding_lines,
     findings_of,
-    value_text,
 )
 from redline.lab.explain.sglang_flags import WORKED_OUT
-from redline.lab.io.tables import Section, Table, counted
+from redline.lab.io.tables import Section, Table, counted, value_text
 from redline.spec.settings.table import TABLE
 
 _ROLES = {

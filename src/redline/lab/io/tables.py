@@ -44,6 +44,13 @@ def figure(value: float | None) -> str:
     return f"{value:,.{0 if value >= 1000 else 1 if value >= 10 else 2}f}"
 
 
+def value_text(value: Any, longest: int = 120, missing: str = "-") -> str:
+    """Formats a setting's value: text as it is, and anything else as JSON."""
+    text = value if isinstance(value, str) and value else json.dumps(value, ensure_ascii=False)
+    text = missing if value is None else text
+    return text if len(text) <= longest else f"{text[: longest - 3]}..."
+
+
 def table_lines(table: Table) -> list[str]:
     """Returns aligned lines.
 

@@ -4,7 +4,7 @@ import json
 import re
 from datetime import datetime, timedelta
 
-_COLOUR = re.compile(r"(?:\x1b|#033|\\x1b|\^\[)\[[0-9;]{0,32}[A-Za-z]")
+COLOUR = re.compile(r"(?:\x1b|#033|\\x1b|\^\[)\[[0-9;]{0,32}[A-Za-z]")
 _RANKS = re.compile(r"(?<![\w-])((?:(?:DP|PP|ATTN_CP|MOE_DP|TP|EP)\d{1,4} ?){1,6})\]")
 _DP_RANK = re.compile(r"(?<!_)DP(\d+)")
 _TIME = r"(\d\d:\d\d:\d\d)"
@@ -40,7 +40,7 @@ def bare(line: str) -> str:
             return ""
         if not isinstance(line, str):
             return ""
-    return _COLOUR.sub("", line) if "\x1b" in line or "#033" in line or "^[" in line else line
+    return COLOUR.sub("", line) if "\x1b" in line or "#033" in line or "^[" in line else line
 
 
 def ranks_of(line: str) -> tuple[int, str]:

@@ -5,12 +5,12 @@ import math
 import re
 from typing import Any
 
+from redline.lab.logs.prefixes import COLOUR
 from redline.lab.other_clients import SHAPING
 
 HEADING = re.compile(r"=+\s+Serving\s+Benchmark\s+Result\s+=+", re.IGNORECASE)
 EXCERPT = re.compile(r"Output token throughput \(tok/s\)", re.IGNORECASE)  # as left by grep
 
-_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _END = re.compile(r"={20}\W*$")
 _MARK = re.compile(r"\W*(?:max.)?concurrency[ =:]+([1-9]\d{0,8})\W*")  # a script's own heading
 _MAX_LINE = 4096
@@ -69,7 +69,7 @@ def read_printouts(text: str) -> tuple[list[tuple[int, dict[str, Any]]], list[st
     start, is_excerpt = 0, not HEADING.search(text)
     lines = re.split(r"\r?\n" if "\n" in text else "\r", text.rstrip())
     for number, raw in enumerate(lines, 1):
-        line = " ".join(_COLOUR.sub("", raw[-_MAX_LINE:]).split())
+        line = " ".join(COLOUR.sub("", raw[-_MAX_LINE:]).split())
         mark, row = _MARK.fullmatch(line.lower()), _ROW.search(line.lower())
         key = row and _KEYS[row[1]]
         if HEADING.search(line):
@@ -77,7 +77,7 @@ def read_printouts(text: str) -> tuple[list[tuple[int, dict[str, Any]]], list[st
                 problems.append(f"line {start} begins a table that is cut short")
             table, arguments, start = arguments, {}, number
         elif "Namespace(" in line:  # the client prints its arguments before it runs
-            found = _ARGUMENT.findall(_COLOUR.sub("", raw[: 4 * _MAX_LINE]))
+            found = _ARGUMENT.findall(COLOUR.sub("", raw[: 4 * _MAX_LINE]))
             arguments |= {name: ast.literal_eval(value) for name, value in found}
         elif mark and (table is None or is_excerpt):
             table, arguments = None, {"max_concurrency": int(mark[1])}
