@@ -154,6 +154,7 @@ def test_a_successor_is_refused_by_name_even_under_its_predecessors_type(shape_o
         ({"sliding_window": 16, "use_sliding_window": True}, "sliding_window"),
         ({"rope_scaling": {"type": "dynamic", "factor": 4}}, "dynamic"),
         ({"rope_scaling": {"type": "yarn"}}, "factor"),
+        ({"rope_scaling": {"type": "yarn", "factor": 1e-300}}, "factor"),
         ({"rope_scaling": {"type": "yarn", "factor": 1e9}}, "beyond 2^31"),
         ({"rope_scaling": {"type": "yarn", "factor": 4, "attn_factor": 0.9}}, "attn_factor"),
         ({"rope_scaling": {"type": "yarn", "factor": 4, "beta_slow": 99}}, "beta_slow"),

@@ -45,3 +45,9 @@ def test_reasoning_goes_under_the_key_that_the_template_reads():
 def test_a_template_that_prints_the_effort_gets_it_unchanged():
     traits = ChatTemplate("{{ reasoning_effort or 'medium' }}", {}).traits
     assert traits.nearest_effort("xhigh") == "xhigh"
+
+
+@pytest.mark.parametrize(("tag", "parser"), [("tool_calls", "deepseekv4"), (" calls", None)])
+def test_deepseek_v4_1s_spaced_tags_are_not_taken_for_v4s(tag, parser):
+    source = "{% for m in messages %}{{ m.content }}{% endfor %}<\uff5cDSML\uff5c" + tag + ">"
+    assert ChatTemplate(source, {}).tool_call_parser == parser

@@ -99,7 +99,8 @@ _SYNTAXES = {
 }
 
 # Text that identifies a template's syntax. The first entry that a template contains wins.
-_SIGNS = {
+_SIGNS: dict[str, str | None] = {
+    "<｜DSML｜ ": None,  # DeepSeek-V4.1 puts a space in its tags, which V4's syntax cannot read
     "<｜DSML｜": "deepseekv4",
     "<arg_key>": "glm47",
     "<function=": "qwen3_coder",

@@ -29,8 +29,8 @@ _STRATEGIES = "mamba_scheduler_strategy", "mamba_radix_cache_strategy"
 _FAMILIES = {
     "Qwen3.5": r"qwen3[._]?[56](?!\d*b)",
     "Qwen3-Next": r"qwen3[_-]?next",
-    "GLM-5": r"glm-?5|glm_?moe_?dsa",
-    "DeepSeek-V4": r"deepseek[_-]?v4",
+    "GLM-5": r"glm-?5(?!_?next|\.3-flash)|glm_?moe_?dsa",
+    "DeepSeek-V4": r"deepseek[_-]?v4(?![._]?1)",
     "DeepSeek-V3.2": r"deepseek[_-]?v3\.?2",
 }
 _HYBRIDS = "Qwen3.5", "Qwen3-Next"
