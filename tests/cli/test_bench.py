@@ -4,6 +4,7 @@ import signal
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -70,6 +71,13 @@ def test_a_sweep_leads_with_its_answer(server, capsys, verbose):
         verdict, _, header, *rows = out.splitlines()
         assert verdict.startswith("Serves ") and "tok/s" in header
         assert [row.split()[0] for row in rows[:4]] == ["1", "2", "3", "4"]
+
+
+@pytest.mark.parametrize(("name", "tokens"), [("vllm-custom.jsonl", 7), ("prompts.txt", 256)])
+def test_other_tools_datasets_are_sent(server, name, tokens):
+    path = Path(__file__).parents[1] / "lab" / "cases" / name
+    assert bench(server, "--num-prompts 2 --warmup-requests 0 --dataset-path", str(path)) == 0
+    assert [served.tokens for served in server.served[-2:]] == [tokens] * 2
 
 
 def test_the_printout_keeps_bench_servings_labels(server, capsys):

@@ -288,6 +288,22 @@ def test_aiperfs_summary_is_a_run(result, saved, older):
     assert point == pytest.approx((8, 750, 115, 9.1, None))
 
 
+def test_aiperfs_joined_files_are_one_sweep(result, saved):
+    def export(users):
+        phases = [{"name": "profiling", "concurrency": users, "requests": 10 * users}]
+        config = {"phases": phases, "datasets": [{"type": "synthetic", "entries": 10 * users}]}
+        return json.dumps(json.loads(case("aiperf.json")) | {"input_config": config}, indent=2)
+
+    (sweep,) = result("report", saved(export(1) + export(8)))["sweeps"]
+    assert [point["concurrency"] for point in sweep["points"]] == [1, 8]
+
+
+def test_the_arguments_of_a_run_that_printed_no_table_are_forgotten(result, saved):
+    text = "Namespace(request_rate=24.0)\nNamespace(request_rate=inf, max_concurrency=2)\n"
+    report = result("report", saved(text + case("bursts.txt")))
+    assert (2, None) in points(report, "concurrency", "request_rate")
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [

@@ -67,7 +67,9 @@ def _from_aiperf(export: dict[str, Any]) -> dict[str, Any]:
     if rate := load.get("rate") or load.get("request_rate"):
         run["request_rate"] = rate
     models = [one["name"] for one in config.get("models", {}).get("items", ())]
-    shape = {name: config.get(name) for name in ("datasets", "input")} | {
+    datasets = config.get("datasets") or [config.get("input") or {}]
+    shape = {  # a dataset's `entries` grow with the number of requests
+        "datasets": [one | {"entries": None} for one in datasets if one],
         "num_prompts": load.get("requests") or load.get("request_count"),
         "endpoint": endpoint.get("type"),
     }

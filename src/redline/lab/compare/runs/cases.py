@@ -104,11 +104,9 @@ def traffic_of(run: RunRecord) -> dict[str, Any]:
         names = _RANDOM if (run.dataset_name or "").startswith("random") else ()
         asked = {name: getattr(run, name) for name in ("dataset_name", *names)}
         asked = {name: value for name, value in asked.items() if value is not None}
-        asked |= {
-            name: value
-            for name, value in run.other_workload.items()
-            if not name.startswith("gsp_") or run.dataset_name == "generated-shared-prefix"
-        }
+        unused = ("gsp_",) * (run.dataset_name != "generated-shared-prefix")
+        unused += ("dataset_path",) * bool(names)
+        asked |= {k: v for k, v in run.other_workload.items() if not k.startswith(unused)}
         if run.dataset_name == "sharegpt":
             asked["sharegpt_output_len"] = run.sharegpt_output_len
     return asked | ({"backend": run.backend} if run.backend else {})

@@ -78,7 +78,7 @@ def read_printouts(text: str) -> tuple[list[tuple[int, dict[str, Any]]], list[st
             table, arguments, start = arguments, {}, number
         elif "Namespace(" in line:  # the client prints its arguments before it runs
             found = _ARGUMENT.findall(COLOUR.sub("", raw[: 4 * _MAX_LINE]))
-            arguments |= {name: ast.literal_eval(value) for name, value in found}
+            arguments = {name: ast.literal_eval(value) for name, value in found}
         elif mark and (table is None or is_excerpt):
             table, arguments = None, {"max_concurrency": int(mark[1])}
         elif table is not None and not is_excerpt and _END.search(line):
