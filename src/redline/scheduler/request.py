@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from redline.scheduler.cache.pages import Worth
 from redline.spec.sampling import Sampling
 from redline.spec.step import Ints, no_ints
 
@@ -14,7 +13,7 @@ class CacheUse:
 
     cached: int = 0  # where its first chunk starts
     from_tiers: tuple[int, int] = 0, 0  # how much of that came from the host, and from the disk
-    due: dict[int, Worth] = field(default_factory=dict)  # where its state is worth saving
+    due: dict[int, int] = field(default_factory=dict)  # where to save its state, and the `Worth`
     spare: Ints = field(default_factory=no_ints)  # pages that it holds for the snapshot at its end
     # It holds these snapshots until its first token, since none may be copied to the host before.
     unconfirmed: Ints = field(default_factory=no_ints)
