@@ -39,7 +39,15 @@ def test_a_busy_conversation_does_not_flush_an_idle_one(state):
     chats = Chats(state=state)
     chats.turn("idle", 3190)
     chats.turn("busy", 1500)
-    assert chats.hit_rate(["busy"] * 40, new=70) >= 1
+    assert chats.hit_rate(["busy"] * 40, new=70) > 0.99
+    assert chats.turn("idle", 100) == (3136, 3136)
+
+
+def test_a_turn_takes_the_pages_of_the_snapshot_that_it_replaces():
+    chats = Chats(state=30, pages=200)  # room for both conversations, one state and two snapshots
+    chats.turn("idle", 3190)
+    chats.turn("busy", 1488)
+    assert chats.hit_rate(["busy"] * 17, new=64) > 0.96  # each may lack its last page
     assert chats.turn("idle", 100) == (3136, 3136)
 
 

@@ -152,9 +152,14 @@ class PrefixCache:
             use.snapshots.append(key_at(request.keys, hit.tokens))
         known = self._follow_conversation(request, use, hit) if request.keys else 0
         self._count(request, hit, known)
+        takes_spare = spare and request.prompt_length - hit.tokens > self.grid
+        if takes_spare and hit.snapshot and use.snapshots[0] in use.replaces:
+            # Its next snapshot is certain, so no other conversation should make room for both.
+            replaced = (key for prefix in use.replaces for key in self._snapshot(prefix))
+            device.rate(device.pages_of(replaced), Worth.STALE)
         table = np.concatenate([shared, device.take(pages - len(shared), self._now)])
         state = device.take(self.state_pages, self._now)
-        if spare and request.prompt_length - hit.tokens > self.grid:
+        if takes_spare:
             use.spare = device.take(self.state_pages, self._now)
         return table, state
 
@@ -187,6 +192,8 @@ class PrefixCache:
                 continue
             if len(use.spare) and prefix in use.ends:
                 pages, use.spare = use.spare, no_ints()
+            elif prefix in use.ends[1:] and device.disposable < len(keys):
+                continue  # it would save only one page more than the end before it
             elif reserved + len(keys) <= self._room_for(len(keys) + reserved):
                 pages = device.take(len(keys))
             else:
