@@ -46,7 +46,7 @@ def test_a_node_joins_past_strangers_serves_and_is_named_when_it_goes(group):
         nodes._reach_node_zero(launch.settings, nodes._join(launch, 1)) as connection,
     ):
         stranger.sendall(b"GET / HTTP/1.1\r\n\r\n")
-        rank = nodes.start_rank(launch, 1, "127.0.0.1", connection.fileno())
+        rank = nodes.start_rank(launch, 1, None, "127.0.0.1", connection.fileno())
         assert isinstance(front.receive(), Ready)
     front.send(submit(0, [1, 2, 3], max_new_tokens=4))
     front.finish(1)

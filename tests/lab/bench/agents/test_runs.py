@@ -177,7 +177,7 @@ def test_a_sweep_of_agents_is_printed_reported_and_repeated(tmp_path, printed, c
     path = tmp_path / "runs.jsonl"
     flags = "--agentic-length-scale 0.01 --agentic-wait-scale 0 --num-turns 2 --goodput ttft:60000"
     with ScriptedServer(QUICK) as server:
-        sweep = "--max-concurrency", "1,4", "--processes", 2, "-o", path
+        sweep = "--max-concurrency", "1,4", "--processes", 2, "-o", path, "--verbose"
         text = printed("bench", server.url, *flags.split(), *sweep)
         again = f"--max-concurrency 4 --rounds 1 --json -o {tmp_path / 'again.jsonl'}"
         assert main(["compare", str(path), server.url, *again.split()]) == 3  # too few runs to tell
