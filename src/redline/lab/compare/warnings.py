@@ -90,8 +90,8 @@ def about_runs(named: Sequence[tuple[str, Series]]) -> Iterator[RunWarning]:
             for run in case.runs:
                 for warning in run.warnings:
                     loads.setdefault(warning.code, []).append(case.label)
-                    example = f"{name} at {case.label}", run, warning
-                    examples.setdefault(warning.code, []).append(example)
+                    place = f"{name} at " * (len(named) > 1) + case.label
+                    examples.setdefault(warning.code, []).append((place, run, warning))
         for code, found in loads.items():
             share = f" ({len(found)} of {len(series.runs)} runs)" * (len(series.runs) > 1)
             distinct = list(dict.fromkeys(found))
