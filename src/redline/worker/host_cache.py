@@ -181,6 +181,7 @@ def _map(size: int, shared_file: int | None) -> mmap.mmap:
         os.ftruncate(shared_file, size)
         return mmap.mmap(shared_file, size)
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):  # the system may have no huge pages
+    with suppress(AttributeError, OSError):  # the system may lack either
+        memory.madvise(mmap.MADV_DONTFORK)  # so that a program with an `Engine` can still fork
         memory.madvise(mmap.MADV_HUGEPAGE)
     return memory

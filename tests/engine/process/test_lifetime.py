@@ -69,7 +69,9 @@ def test_a_pipe_without_a_reader_stops_nothing():
 
 def test_a_closed_standard_error_is_not_taken_over_by_a_socket():
     text = "own_process()\nimport socket\nprint(socket.socket().fileno())\nsys.stderr.write('a')"
-    with script(text, preexec_fn=lambda: os.close(2)) as process:
+    # A shell closes it. `preexec_fn` would fork this process, which may have mapped too much.
+    command = "sh", "-c", 'exec "$@" 2>&-', "sh", sys.executable, "-c", OWNED + text
+    with started(*command, stdout=subprocess.PIPE) as process:
         assert int(process.stdout.read()) > 2 and process.wait() == 0
 
 
