@@ -58,9 +58,9 @@ class SchedulerMachine(RuleBasedStateMachine):
         chunk=st.sampled_from([64, 128, 512]),
         reuse=st.sampled_from(["prompts", "everything", "nothing"]),
         depth=st.sampled_from([2, 1]),
-        storage=st.sampled_from([(0, 1), (1, 1), (2, 1), (1, 2)]),
+        storage=st.sampled_from([(1, 1), (0, 1), (2, 1), (1, 2)]),
         drafts=st.sampled_from([8, 0, 3]),
-        tiers=st.sampled_from([(4, 20), (0, 0), (12, 0), (1, 3)]),
+        tiers=st.sampled_from([(4, 30), (0, 0), (24, 0), (1, 3)]),
     )
     def start(self, spare, storage, tiers, **config):
         state, group = storage
@@ -121,14 +121,15 @@ class SchedulerMachine(RuleBasedStateMachine):
         self.seen["aborted in flight"] += bool(self.driver.worker.queue)
         self.driver.abort(running[place % len(running)].id)
 
-    @precondition(lambda self: self.expected)
-    @rule(age=st.integers(0, 5), moves=st.integers(1, 3), aborts=st.booleans())
-    def return_after_others(self, age, moves, aborts):
-        """Sends an earlier prompt again, once another has filled the device."""
-        prompt, _ = self.driver.submitted[max(len(self.expected) - 1 - age, 0)]
-        self.submit(random_prompt(CONTEXT - 1, seed=100 + len(self.expected)), max_new_tokens=1)
-        self.driver.run()
-        self.submit(prompt, max_new_tokens=min(2, CONTEXT - len(prompt)))
+    @rule(stem=st.integers(0, 1), moves=st.integers(1, 3), aborts=st.booleans())
+    def return_after_others(self, stem, moves, aborts):
+        """Sends a prompt, and again once others have filled the device."""
+        prompt = random_prompt(CONTEXT, seed=stem)[:-10]
+        others = (random_prompt(CONTEXT - 1, seed=100 + len(self.expected) + n) for n in range(3))
+        for each in prompt, *others:
+            self.submit(each, max_new_tokens=1)
+            self.driver.run()
+        self.submit(prompt, max_new_tokens=2)
         self.step(moves)
         if aborts and (fetches := self.driver.scheduler._cache.fetches.active):
             self.seen["aborted in a fetch"] += 1
@@ -201,7 +202,7 @@ def test_every_page_and_state_slot_is_accounted_for_after_every_move():
 @pytest.mark.slow
 def test_many_more_orders_of_events():
     ends = {"stop", "length", "error", "aborted", "aborted in flight"}
-    assert explore(1, 50, 20) == ends | {
+    assert explore(1, 150, 20) == ends | {
         *("hit", "restored", "preempted", "flushed", "flush refused"),
         *("host hit", "disk hit", "aborted in a fetch"),
     }
