@@ -1,5 +1,6 @@
 import gc
 import hashlib
+import logging
 import os
 import shutil
 import signal
@@ -47,6 +48,15 @@ def leave_the_card_free(request):
 
         gc.collect()
         torch.cuda.empty_cache()
+
+
+@pytest.fixture(autouse=True)
+def unconfigured_log():
+    """An engine configures the package's logger for its process, and so for later tests."""
+    logger = logging.getLogger("redline")
+    logger.handlers.clear()
+    logger.setLevel(logging.NOTSET)
+    logger.propagate = True
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -1,5 +1,4 @@
 import functools
-import logging
 
 import pytest
 
@@ -23,8 +22,7 @@ def start(tiny_model):
 
 
 @pytest.fixture
-def log(caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("redline"), "propagate", True)
+def log(caplog):
     caplog.set_level("DEBUG", "redline")
     return caplog
 

@@ -63,8 +63,7 @@ def sampling_of(server, route, names, **given):
     return {name: getattr(sampling, name) for name in names}
 
 
-def test_top_k_of_one_in_the_checkpoint_gives_three_chats_one_answer(model, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("redline"), "propagate", True)
+def test_top_k_of_one_in_the_checkpoint_gives_three_chats_one_answer(model, caplog):
     with (
         caplog.at_level(logging.INFO, "redline"),
         redline.Engine(model(top_k=1), device="cpu") as engine,
