@@ -26,6 +26,7 @@ class DeltaWeights(NamedTuple):
     rate_biases: Tensor  # [value heads] the checkpoint's dt_bias
     gain: Tensor  # [value dim]
     eps: float
+    sigmoid_gate: bool = False  # the output is multiplied by sigmoid(z), instead of silu(z)
 
 
 class LatentNorms(NamedTuple):

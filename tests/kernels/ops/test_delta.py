@@ -52,7 +52,9 @@ def layer(request):
     return Layer(*request.param)
 
 
-def test_it_matches_the_reference(layer):
+@pytest.mark.parametrize("sigmoid_gate", [False, True])
+def test_it_matches_the_reference(layer, sigmoid_gate):
+    layer.weights = layer.weights._replace(sigmoid_gate=sigmoid_gate)
     expected = reference.delta_net(layer.inputs, layer.gates, layer.weights)
     torch.testing.assert_close(layer.run(0, TOKENS), expected, atol=2e-4, rtol=1e-3)
 

@@ -25,7 +25,9 @@ class GatedDeltaNet(AttentionLayer):
         kernels.prepare("delta_net")
         self._kernels, self._packs, self._out = kernels, weights["inputs"].packs, weights["out"]
         shape = spec.own_shape
-        self._weights = DeltaWeights(shape, **weights["small"], eps=spec.norm.eps)
+        self._weights = DeltaWeights(
+            shape, **weights["small"], eps=spec.norm.eps, sigmoid_gate=spec.sigmoid_gate
+        )
         self._widths = [shape.channels + shape.values, 2 * shape.value_heads]
 
     def __call__(self, x: Tensor, cache: int, step: ForwardPass) -> BlockOutput:

@@ -50,6 +50,7 @@ class GatedDeltaNetSpec(AttentionSpec, frozen=True, kw_only=True):
     key_dim: int
     value_dim: int
     conv_width: int
+    sigmoid_gate: bool = False  # the output gate is a sigmoid, instead of SiLU
 
     @property
     def own_shape(self) -> DeltaShape:

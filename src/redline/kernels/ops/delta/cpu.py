@@ -34,6 +34,7 @@ class _Delta(NamedTuple):
     rate_biases: Floats
     gain: Floats
     eps: float
+    sigmoid_gate: int
     key_heads: int
     group: int  # value heads per key head
     key_dim: int
@@ -178,7 +179,7 @@ def delta_kernel(jobs: Any, task: int, record: Any) -> None:
             rms_norm(at(out, index), at(outputs, index), job.gain, job.value_dim, job.eps)
         z = at(inputs, job.key_heads * channels + head * own_values)
         for v in range(own_values):
-            out[v] *= z[v] * _sigmoid(z[v])
+            out[v] *= _sigmoid(z[v]) if job.sigmoid_gate else z[v] * _sigmoid(z[v])
 
 
 def delta_net(
@@ -205,6 +206,7 @@ def delta_net(
         weights.rate_biases,
         weights.gain,
         weights.eps,
+        weights.sigmoid_gate,
         shape.key_heads,
         shape.value_heads // shape.key_heads,
         shape.key_dim,

@@ -34,7 +34,7 @@ class DeltaRule:
     ) -> Tensor:
         runtime, shape = self._runtime, weights.shape
         heads = {"KEY_HEADS": shape.key_heads, "VALUE_HEADS": shape.value_heads}
-        defines = {**heads, "CHUNK_FLOATS": state.arena.shape[2]}
+        defines = {**heads, "CHUNK_FLOATS": state.arena.shape[2], "SIGMOID": weights.sigmoid_gate}
         out = inputs.new_empty(len(inputs), shape.values)
         pitch, states = inputs.stride(0) // 4, _state_arguments(shape, layer, state)
         tensors = inputs, gates, weights.conv, weights.log_rates, weights.rate_biases

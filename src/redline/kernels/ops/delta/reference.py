@@ -34,4 +34,4 @@ def delta_net(inputs: Tensor, gates: Tensor, weights: DeltaWeights) -> Tensor:
         state = state + k[:, :, None] * change[:, None]
         outputs.append(torch.einsum("hkv,hk->hv", state, q))
     normed = rms_norm(torch.stack(outputs), weights.gain, weights.eps).flatten(1)
-    return (normed * functional.silu(z)).float()
+    return (normed * (z.sigmoid() if weights.sigmoid_gate else functional.silu(z))).float()

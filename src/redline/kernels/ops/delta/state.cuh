@@ -11,6 +11,7 @@
 //
 //   KEY_HEADS, VALUE_HEADS
 //   CHUNK_FLOATS  contiguous floats in a page; a multiple of one warp's share of a matrix
+//   SIGMOID       whether the output gate is sigmoid(z), instead of silu(z)
 #pragma once
 #include "common.cuh"
 #include "runs.cuh"
@@ -118,7 +119,7 @@ DEVICE float log2_kept(u32 gates, float log_rate, float rate_bias) {
   return fast_exp2(log_rate * LOG2_E) * softplus * -LOG2_E;
 }
 
-// Replaces a head's output by its RMS norm times silu(z). LANES adjacent threads hold COUNT values
+// Replaces a head's output by its RMS norm times its gate. LANES adjacent threads hold COUNT values
 // each.
 template <int LANES, int COUNT = DIM / LANES>
 DEVICE void norm_and_gate(float* v, const float* z, const float* gain, float eps) {
@@ -127,7 +128,8 @@ DEVICE void norm_and_gate(float* v, const float* z, const float* gain, float eps
   for (int i = 0; i < COUNT; i++) squares = fmaf(v[i], v[i], squares);
   const float scale = rsqrtf(fmaf(lanes_sum<1, LANES>(squares), 1.f / DIM, eps));
 #pragma unroll
-  for (int i = 0; i < COUNT; i++) v[i] = v[i] * scale * gain[i] * (z[i] * fast_sigmoid(z[i]));
+  for (int i = 0; i < COUNT; i++)
+    v[i] = v[i] * scale * gain[i] * (SIGMOID ? fast_sigmoid(z[i]) : z[i] * fast_sigmoid(z[i]));
 }
 
 // prepare.cu writes one record per head and token for scan.cu. Their size spreads consecutive
