@@ -13,6 +13,29 @@ from torch import Tensor
 from redline.spec.layers.cache import LayerCache
 
 
+class Features(NamedTuple):
+    """The vision tower's outputs, which take the place of embeddings."""
+
+    values: Tensor  # [any, this rank's columns] in bf16, or in fp32 on a CPU
+    rows: Tensor  # int32 [most tokens]: each token's row of `values`, or -1
+
+
+@dataclass(frozen=True)
+class ImageTables:
+    """Where the requests' images are, for rope, and what stands for their tokens' embeddings.
+
+    Rope has three position axes. All three are equal for text. An image's tokens share the first,
+    and add their row and their column in the image to the other two. The text after an image goes
+    on from its largest position, so a token's rope position is its position less a `shift`.
+    """
+
+    # int32 [rows, most images + 1, 4]: start, end, columns and the shift after it, for each image
+    # from the last to the first. An entry of zeros follows them.
+    entries: Tensor
+    axis_pairs: tuple[int, int]  # how many pairs of dimensions turn with the row, and the column
+    features: Features | None = None  # None where only ids are embedded, as for an MTP head
+
+
 @dataclass(frozen=True)
 class Tables:
     """What lasts from step to step, besides the KV cache. All tensors are int32."""
@@ -20,6 +43,7 @@ class Tables:
     pages: Tensor  # [rows, pages per row]; position p is in page pages[row, p // PAGE_TOKENS]
     history: Tensor  # [pages, PAGE_TOKENS] the token at each cached position
     last_tokens: Tensor  # [rows] the token last sampled
+    images: ImageTables | None = None  # set if the model sees
 
 
 @dataclass(frozen=True)
@@ -81,6 +105,12 @@ class Batch:
     work: AttentionWork | None = None
     decoding: bool = False  # whether the step holds no prompt tokens
     state: StateWork | StateLists | None = None
+
+    @property
+    def features(self) -> Features | None:
+        """None unless the batch may hold an image's tokens."""
+        images = self.tables.images
+        return images.features if images and not self.decoding else None
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from redline.kernels.ops.embedding import reference as embedding
 from redline.kernels.ops.norm import reference as norm
 from redline.kernels.ops.sampling import reference as sampling
 from redline.kernels.sampling_rows import Samples, encode_row
-from redline.kernels.selftest import attention, gemms, ranks, sparse, speculation
+from redline.kernels.selftest import attention, gemms, images, ranks, sparse, speculation
 from redline.kernels.selftest.inputs import Inputs
 from redline.kernels.selftest.results import (
     FP32_ERROR,
@@ -145,6 +145,7 @@ CHECKS = (
     ranks.check_held_experts,
     check_embedding,
     attention.check_attention,
+    images.check_images,
     attention.check_delta_net,
     check_sampling,
     speculation.check_drafts,

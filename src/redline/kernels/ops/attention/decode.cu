@@ -11,6 +11,7 @@
 // whether one block computes all the splits, or several do and the last to finish merges them.
 //
 //   HEADS, KV_HEADS, HEAD_DIM, FP8_CACHE, GATED, NORM, ROTATED  see cache.cuh and rope.cuh
+//   IMAGE_SLOTS  see axes.cuh
 //   SHARES    blocks that divide one KV head's query heads among them; it changes no bit
 //   RESIDENT  blocks that share an SM's registers; it changes no bit either
 #include "ring.cuh"
@@ -309,9 +310,13 @@ DEVICE void write_output(uint4* head, const Partial& result, const uint4* gates,
 
 KERNEL(THREADS + 32, RESIDENT)
 decode(const u16* qkv, const float* query_norm, const float* key_norm, const float* rotations,
-       float eps, float inverse_key_scale, float inverse_value_scale, Cached* keys, Cached* values,
-       const int* page_table, const Work* list, const int* count, float* partials, int* arrivals,
-       uint4* out, int pages_per_row, float scale, float value_scale, int stage_count) {
+       float eps, float inverse_key_scale, float inverse_value_scale,
+#if IMAGE_SLOTS
+       const ImageEntry* images,
+#endif
+       Cached* keys, Cached* values, const int* page_table, const Work* list, const int* count,
+       float* partials, int* arrivals, uint4* out, int pages_per_row, float scale,
+       float value_scale, int stage_count) {
   const Rope rope = {qkv, query_norm,        key_norm,           rotations,
                      eps, inverse_key_scale, inverse_value_scale};
   DYNAMIC_SHARED(stages);
@@ -335,6 +340,11 @@ decode(const u16* qkv, const float* query_norm, const float* key_norm, const flo
     const int splits = work.splits(), mine = work.end_split - work.first_split;
     float* stored = partials + ((size_t)work.first_partial * HEADS + first_head) * PITCH;
     const int page = page_table[(size_t)work.row * pages_per_row + work.position / PAGE_TOKENS];
+#if IMAGE_SLOTS
+    const int rope_position = position_after_images(images, work.row, work.position);
+#else
+    const int rope_position = work.position;
+#endif
 
     // All loads of the token's inputs are issued before any result is used.
     constexpr int AT_ONCE = THREADS / LANES, ROUNDS = (GROUP + 1) / AT_ONCE + 1;
@@ -344,7 +354,7 @@ decode(const u16* qkv, const float* query_norm, const float* key_norm, const flo
     for (int round = 0; round < ROUNDS; round++) {
       const int i = round * AT_ONCE + threadIdx.x % THREADS / LANES;
       const int head = i < GROUP ? first_head + i : HEADS + (i > GROUP) * KV_HEADS + kv_head;
-      heads[round].load_constants(rope, work.position, head, i < GROUP);
+      heads[round].load_constants(rope, rope_position, head, i < GROUP);
     }
     pdl_wait();
 #pragma unroll

@@ -9,6 +9,7 @@ from redline.kernels.cuda.runtime import Argument, Runtime
 from redline.kernels.layer_weights import Rope
 from redline.kernels.ops.attention import work
 from redline.kernels.ops.attention.work import PARTIALS, PREFILL_ROWS
+from redline.kernels.ops.rope.gpu import axes_defines
 from redline.spec.errors import CheckpointError
 from redline.spec.step import PAGE_TOKENS
 
@@ -50,12 +51,13 @@ class PagedAttention:
     def store(
         self, qkv: Tensor, rope: Rope, cache: KvPages, batch: Batch, queries: Tensor | None = None
     ) -> None:
-        defines = _rope_defines(qkv, rope, cache)
+        defines, images = _rope_defines(qkv, rope, cache, batch), batch.tables.images
         values = len(qkv) * (defines["HEADS"] + 2 * defines["KV_HEADS"]) * defines["HEAD_DIM"]
         self._runtime.launch(
             kernel("ops/rope/rope.cu", _ROPE_THREADS, **defines),
             -(-values // (16 * _ROPE_THREADS)),
             *_rope_arguments(qkv, rope, cache),
+            *((images.entries, batch.rows) if images else ()),
             *(batch.count, batch.positions, batch.slots, queries, cache.keys, cache.values),
         )
 
@@ -107,11 +109,12 @@ class PagedAttention:
             if (stages := min(_MAX_STAGES, capacity // stage_bytes)) >= _SHARING_STAGES:
                 break
         defines = {"SHARES": shares, "RESIDENT": resident}
-        defines |= _rope_defines(qkv, rope, cache)
+        defines |= _rope_defines(qkv, rope, cache, batch)
         self._runtime.launch(
             kernel("ops/attention/decode.cu", _DECODE_THREADS, **defines),
             min(len(items) * parts, card.sm_count * resident),
             *_rope_arguments(qkv, rope, cache),
+            *([images.entries] if (images := batch.tables.images) else ()),
             *(cache.keys, cache.values, pages, items, batch.work.decode_count),
             *(partials, self._arrivals[parts], out),
             *(pages.shape[1], *_scales(scale, cache), stages),
@@ -124,14 +127,14 @@ def _heads(qkv: Tensor, rope: Rope, cache: KvPages) -> int:
     return (qkv.shape[1] // head_dim - 2 * kv_heads) // (1 + rope.gated)
 
 
-def _rope_defines(qkv: Tensor, rope: Rope, cache: KvPages) -> dict[str, int]:
+def _rope_defines(qkv: Tensor, rope: Rope, cache: KvPages, batch: Batch) -> dict[str, int]:
     if (rotated := rope.rotations.shape[1]) % 16:
         raise CheckpointError(
             f"the GPU attention kernels rotate a multiple of 16 dimensions, not {rotated}; serve "
             "this model with --device cpu"
         )
     defines = _defines(_heads(qkv, rope, cache), cache, rope.gated)
-    return {"NORM": bool(rope.norms), "ROTATED": rotated, **defines}
+    return {"NORM": bool(rope.norms), "ROTATED": rotated, **defines, **axes_defines(batch.tables)}
 
 
 def _defines(heads: int, cache: KvPages, gated: bool) -> dict[str, int]:

@@ -59,4 +59,7 @@ def embed(team: ThreadTeam, table: Tensor, multiplier: float, batch: Batch) -> T
         batch.tables.last_tokens,
     )
     team.run(embed_kernel, job, tokens)
+    if batch.features:
+        values, rows = batch.features.values.numpy(), batch.features.rows.numpy()[:tokens]
+        out.numpy()[rows >= 0] = values[rows[rows >= 0]]
     return out

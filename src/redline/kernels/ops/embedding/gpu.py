@@ -8,6 +8,7 @@ from redline.kernels.cuda.compiler import kernel
 from redline.kernels.cuda.runtime import Runtime
 
 _EMBED = kernel("ops/embedding/embed.cu", 256)
+_EMBED_WITH_FEATURES = kernel("ops/embedding/embed.cu", 256, FEATURES=True)
 _GATHER = kernel("ops/embedding/gather.cu", 256)
 
 
@@ -16,7 +17,10 @@ def embed(runtime: Runtime, table: Tensor, multiplier: float, batch: Batch) -> T
     residual = table.new_empty((tokens, hidden), dtype=torch.float32)
     step = batch.count, batch.token_ids, batch.rows, batch.slots
     tables = batch.tables.last_tokens, batch.tables.history
-    runtime.launch(_EMBED, tokens, table, *step, *tables, residual, hidden, float(multiplier))
+    variant, arguments = _EMBED, [*step, *tables]
+    if features := batch.features:
+        variant, arguments = _EMBED_WITH_FEATURES, [*step, *features, *tables]
+    runtime.launch(variant, tokens, table, *arguments, residual, hidden, float(multiplier))
     return residual
 
 

@@ -13,4 +13,8 @@ def embed(table: Tensor, multiplier: float, batch: Batch) -> Tensor:
     given = batch.token_ids[:count]
     tokens = torch.where(given == FEEDBACK, batch.tables.last_tokens[batch.rows[:count]], given)
     batch.tables.history.view(-1)[batch.slots[:count]] = tokens
-    return table[tokens].float() * multiplier
+    embedded = table[tokens].float() * multiplier
+    if not batch.features:
+        return embedded
+    rows = batch.features.rows[:count]
+    return torch.where(rows[:, None] >= 0, batch.features.values[rows].float(), embedded)

@@ -5,11 +5,48 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from redline.kernels.batch import Batch, KvPages
-from redline.kernels.jit.compiler import Bytes, Floats, Ints, at, given, kernel
+from redline.kernels.batch import Batch, KvPages, Tables
+from redline.kernels.jit.compiler import Bytes, Floats, Ints, at, given, kernel, subroutine
 from redline.kernels.jit.simd import STORAGE, copy, narrow, rms_norm
 from redline.kernels.jit.threads import ThreadTeam
 from redline.spec.step import PAGE_TOKENS
+
+
+class Axes(NamedTuple):
+    """`ImageTables`, as a field of a job. A model without images has no `entries`."""
+
+    entries: Ints
+    slots: int
+    row_pairs: int
+    column_pairs: int
+
+
+def axes_of(tables: Tables) -> Axes:
+    if not (images := tables.images):
+        return Axes(None, 0, 0, 0)
+    return Axes(images.entries, images.entries.shape[1], *images.axis_pairs)
+
+
+@subroutine
+def find_angles(rotations: Any, dims: int, axes: Any, row: int, position: int, spare: Any) -> Any:
+    """A position's cosines and then its sines. Those of an image's token are written to `spare`."""
+    if not given(axes.entries):
+        return at(rotations, position * dims)
+    entry = at(axes.entries, 4 * row * axes.slots)
+    while position < entry[0]:
+        entry = at(entry, 4)
+    if position >= entry[1]:
+        return at(rotations, (position - entry[3]) * dims)
+    time, index = entry[0] - entry[4 + 3], position - entry[0]
+    for pair in range(dims // 2):
+        own = time
+        if pair % 3 == 1 and pair < 3 * axes.row_pairs:
+            own += index // entry[2]
+        elif pair % 3 == 2 and pair < 3 * axes.column_pairs:
+            own += index % entry[2]
+        spare[pair] = rotations[own * dims + pair]
+        spare[dims // 2 + pair] = rotations[own * dims + dims // 2 + pair]
+    return spare
 
 
 class _Rope(NamedTuple):
@@ -28,6 +65,8 @@ class _Rope(NamedTuple):
     kv_heads: int
     head_dim: int
     rotated_dims: int
+    axes: Axes
+    rows: Ints
     positions: Ints
     slots: Ints
 
@@ -36,7 +75,8 @@ class _Rope(NamedTuple):
 def rope_kernel(jobs: Any, token: int, x: Any) -> None:
     job = jobs[0]
     dim, half, rotated = job.head_dim, job.rotated_dims // 2, job.heads + job.kv_heads
-    cos = at(job.rotations, job.positions[token] * job.rotated_dims)
+    row, position = job.rows[token], job.positions[token]
+    cos = find_angles(job.rotations, job.rotated_dims, job.axes, row, position, at(x, dim))
     sin = at(cos, half)
     page, offset = job.slots[token] // PAGE_TOKENS, job.slots[token] % PAGE_TOKENS
     for head in range(rotated + job.kv_heads):
@@ -89,8 +129,10 @@ def rope_and_store(
         kv_heads,
         head_dim,
         rotations.shape[1],
+        axes_of(batch.tables),
+        batch.rows,
         batch.positions,
         batch.slots,
     )
-    team.run(rope_kernel, job, tokens, head_dim)
+    team.run(rope_kernel, job, tokens, 2 * head_dim)
     return queries

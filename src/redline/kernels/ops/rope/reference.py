@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from redline.kernels.batch import Batch, KvPages
+from redline.kernels.batch import Batch, KvPages, Tables
 from redline.kernels.ops.norm.reference import rms_norm
 from redline.spec.step import PAGE_TOKENS
 
@@ -23,11 +23,30 @@ def rope_and_store(
     queries, keys, values = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
     if norms is not None:
         queries, keys = rms_norm(queries, norms[0], eps), rms_norm(keys, norms[1], eps)
-    angles = rotations[batch.positions[:count], None]
+    angles = find_angles(rotations, batch.tables, batch.rows[:count], batch.positions[:count])
+    angles = angles[:, None]
     pages, offsets = batch.slots[:count] // PAGE_TOKENS, batch.slots[:count] % PAGE_TOKENS
     _store(cache.keys, pages, offsets, _rotate(keys, angles), cache.key_scale)
     _store(cache.values, pages, offsets, values, cache.value_scale)
     return _rotate(queries, angles).flatten(1)
+
+
+def find_angles(rotations: Tensor, tables: Tables, rows: Tensor, positions: Tensor) -> Tensor:
+    """[tokens, dims]: the cosines and sines of these positions, on rope's three axes."""
+    if not (images := tables.images):
+        return rotations[positions]
+    entries = images.entries[rows].long()
+    found = (entries[..., 0] <= positions[:, None]).int().argmax(1)
+    tokens = torch.arange(len(rows), device=rows.device)
+    start, end, columns, shift = entries[tokens, found].T
+    time = start - entries.roll(-1, 1)[tokens, found, 3]
+    index, columns = positions - start, columns.clamp(min=1)
+    in_image = torch.stack([time, time + index // columns, time + index % columns], 1)
+    axes = torch.where((positions < end)[:, None], in_image, (positions - shift)[:, None])
+    axis_of_pair = axes.new_zeros(rotations.shape[1] // 2)
+    for axis, pairs in enumerate(images.axis_pairs, 1):
+        axis_of_pair[axis : 3 * pairs : 3] = axis
+    return rotations.gather(0, axes[:, axis_of_pair].repeat(1, 2))
 
 
 def _rotate(x: Tensor, angles: Tensor) -> Tensor:

@@ -6,6 +6,7 @@
 //   NORM     whether queries and keys have an RMS norm
 //   ROTATED  how many of a head's first dimensions are rotated; a multiple of 16
 #pragma once
+#include "axes.cuh"
 #include "cache.cuh"
 
 constexpr int LANES = HEAD_DIM / 16, ALL_HEADS = HEADS + 2 * KV_HEADS;
@@ -54,6 +55,22 @@ struct RotatedHead {
       if (NORM) *(float4*)&weight[i / 8][i % 8] = *(const float4*)(norm + dimension);
     }
   }
+
+#if IMAGE_SLOTS
+  DEVICE RotatedHead(const Rope& rope, int token, const Axes& axes, int head) {
+    load_constants(rope, axes.time, head, head < HEADS);
+    if (is_rotated() && !axes.are_equal()) {
+#pragma unroll
+      for (int i = 0; i < 8; i++) {
+        const int pair = chunk(0) * 8 + i;
+        const float* angles = rope.rotations + (size_t)axes.of_pair(pair) * ROTATED + pair;
+        cos_sin[0][i] = angles[0], cos_sin[1][i] = angles[ROTATED / 2];
+      }
+    }
+    pdl_wait();
+    load(rope, token), rotate(rope);
+  }
+#endif
 
   DEVICE void load(const Rope& rope, int token) {
     const uint4* from = projected(rope.qkv, token, head);
