@@ -1,4 +1,4 @@
-"""GLM-5 and DeepSeek-V4, through the whole engine on the CPU."""
+"""GLM-5, GLM-5.3-Flash and DeepSeek-V4, through the whole engine on the CPU."""
 
 import numpy as np
 import pytest
@@ -10,9 +10,11 @@ from redline.spec.cost.memory import state_pages
 from tests.engine.test_exactness import CROWD, GREEDY, PROBES, assert_same_bits, generate, request
 from tests.engine.test_hybrid import COMMON, answer, cases_of, script_drafts
 
-GLM, DEEPSEEK = "glm_moe_dsa", "deepseek_v4"
+GLM, GLM_FLASH, DEEPSEEK = "glm_moe_dsa", "glm5_next", "deepseek_v4"
 OFF = {"disable_radix_cache": True, "disable_overlap_schedule": True, "max_running_requests": 1}
-each_family = pytest.mark.parametrize("family", [GLM, DEEPSEEK])
+each_family = pytest.mark.parametrize(
+    "family", [GLM, pytest.param(GLM_FLASH, marks=pytest.mark.slow), DEEPSEEK]
+)
 
 
 @pytest.fixture
@@ -30,7 +32,7 @@ def first_drafts(monkeypatch, full_depth):
     return seen
 
 
-@each_family
+@pytest.mark.parametrize("family", [GLM, GLM_FLASH, DEEPSEEK])
 def test_tokens_logprobs_and_the_mtp_heads_are_transformers(tiny_model, first_drafts, family):
     """Prompts outgrow the indexer's top-k, and one decodes across the end of a block of 128."""
     folder = tiny_model(family)
@@ -57,6 +59,8 @@ def test_tokens_logprobs_and_the_mtp_heads_are_transformers(tiny_model, first_dr
         (GLM, "fp8_e4m3", "NEXTN"),
         pytest.param(DEEPSEEK, "fp8_e4m3", "NGRAM", marks=pytest.mark.slow),
         (DEEPSEEK, "bf16", "NEXTN"),
+        pytest.param(GLM_FLASH, "bf16", "NGRAM", marks=pytest.mark.slow),
+        pytest.param(GLM_FLASH, "fp8_e4m3", "NEXTN", marks=pytest.mark.slow),
     ],
 )
 def test_crowds_chunks_hits_preemption_and_drafts_change_no_bit(
@@ -74,7 +78,7 @@ def test_crowds_chunks_hits_preemption_and_drafts_change_no_bit(
         replies = generate(engine, [*CROWD[:8], *PROBES, *CROWD[8:16]], score_prompts=True)[8:-8]
         assert_same_bits(replies, alone)
         warm = generate(engine, PROBES[-2:], score_prompts=False)
-        assert [reply["cached_tokens"] for reply in warm] == [64 * (family == GLM), 512]
+        assert [reply["cached_tokens"] for reply in warm] == [64 * (family != DEEPSEEK), 512]
         assert_same_bits(warm, alone[-2:], ["output"])
     assert all(reply["spec_verify_ct"] > 20 for reply in replies[:3])
     assert algorithm == "NEXTN" or all(0.2 < r["spec_accept_rate"] < 0.8 for r in replies[:3])

@@ -117,14 +117,16 @@ def test_glm_and_deepseek_are_read_or_skipped_whole(
 
 
 def test_every_published_config_is_read_or_refused_by_its_familys_name(shared_configs):
-    lacking = "DeepSeek-V4.1", "GLM-5.3-Flash", "Qwen3.8-Flash-Next"
+    lacking = "DeepSeek-V4.1", "Qwen3.8-Flash-Next"
     for path in shared_configs.glob("*/config.json"):
         if name := next((name for name in lacking if path.parent.name.startswith(name)), None):
             with pytest.raises(CheckpointError, match=name):
                 read_shape(path.parent)
         else:
             quantized = read_shape(path.parent).declared_formats != {"bf16"}
-            assert quantized == bool(re.search("FP[48]|DeepSeek", path.parent.name)), path
+            assert quantized == bool(
+                re.search("FP[48]|DeepSeek|GLM-5.3-Flash", path.parent.name)
+            ), path
 
 
 def test_qwen3_6_in_nvfp4_has_fp8_attention_and_a_quantized_head(shared_configs):

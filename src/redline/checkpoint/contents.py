@@ -68,7 +68,7 @@ def _missing(model: ModelWeights, tensors: Tensors) -> list[str]:
     for spec in model.matrices:
         if spec.stack and holds(spec.stack.name):
             continue
-        absent = [name for module in spec.modules if not holds(name := f"{module}.weight")]
+        absent = [name for module in spec.modules if not holds(name := module + spec.suffix)]
         names += [*absent, spec.stack.name] if absent and spec.stack else absent
     return [name for name in names if name not in tensors]
 

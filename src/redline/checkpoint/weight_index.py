@@ -89,7 +89,7 @@ class WeightIndex:
         """Returns one entry for each of the spec's modules. All have the same format."""
         if spec.stack and self.holds(spec.stack.name):
             return self._stacked(spec, spec.stack)
-        found = [self._matrix(f"{m}.weight", (), spec.rows, spec.columns) for m in spec.modules]
+        found = [self._matrix(m + spec.suffix, (), spec.rows, spec.columns) for m in spec.modules]
         for stored in found:
             if stored.kind != found[0].kind:
                 raise CheckpointError(

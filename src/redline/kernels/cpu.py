@@ -52,6 +52,7 @@ _KERNELS: dict[Operation, tuple[Kernel, ...]] = {
         mla.attention_kernel,
         cache_rows.store_rings_kernel,
     ),
+    "compressor": (compressor.compress_kernel, cache_rows.store_rings_kernel),
     "indexer": (indexer.index_kernel,),
     "moe": (routing.route_kernel, gemm.group_kernel),
     "scored_routing": (cpu_scored.score_kernel, routing.route_kernel),
@@ -207,9 +208,17 @@ class CpuKernels:
         return attention.attend(self._team, queries, cache, scale, batch)
 
     def delta_net(
-        self, inputs: Tensor, gates: Tensor, weights: DeltaWeights, layer: int, state: StateWork
+        self,
+        inputs: Tensor,
+        gates: Tensor,
+        weights: DeltaWeights,
+        layer: int,
+        state: StateWork,
+        wide_gates: Tensor | None = None,
     ) -> Tensor:
-        inputs, gates = _joined(inputs.numpy()), _joined(gates.numpy())
+        wide = gates.numpy()[:, :0] if wide_gates is None else wide_gates.numpy()
+        decays, outputs = np.split(wide, [weights.shape.decays], axis=1)
+        inputs, gates = _joined(inputs.numpy(), outputs), _joined(decays, gates.numpy())
         return delta.delta_net(self._team, inputs, gates, weights, layer, state)
 
     def hc_expand(self, x: Tensor, streams: int, base: Tensor | None, count: Tensor) -> Tensor:

@@ -52,6 +52,7 @@ Operation = Literal[
     "delta_net",
     "mla",  # `store_latents` and `mla_attend`
     "compressed_attention",  # `store_latents`, `compress`, `compressed_attend` and `store_rings`
+    "compressor",  # `compress` and `store_rings`
     "indexer",  # `index_topk`
     "moe",  # `route`, `experts` and `shared_experts`
     "scored_routing",  # `route_scored`
@@ -207,12 +208,21 @@ class Kernels(Protocol):
         """Writes the KV cache as `gqa_attend` does, without attending."""
 
     def delta_net(
-        self, inputs: Tensor, gates: Tensor, weights: DeltaWeights, layer: int, state: Any
+        self,
+        inputs: Tensor,
+        gates: Tensor,
+        weights: DeltaWeights,
+        layer: int,
+        state: Any,
+        wide_gates: Tensor | None = None,
     ) -> Tensor:
         """`inputs` is [queries, keys, values, output gates], and `gates` is [decay, write].
 
         Both may be columns of a wider tensor. `layer` counts delta-net layers only, and `state` is
         `batch.state`. A request's state is zero before position 0.
+
+        With a decay for each channel, the decay and output gates are in `wide_gates` instead, in
+        that order.
         """
 
     # MLA and compressed attention. A GPU has these only at the widths of the published models.
@@ -278,11 +288,14 @@ class Kernels(Protocol):
         rotations: Tensor,
         cache: SparseCache,
         batch: Batch,
+        pool: int = 1,
     ) -> Tensor:
         """MLA over the picked cache rows. The cache and the picks must be settled.
 
         A head's query is its part of `absorbed`, then the rotated end of its part of `queries`.
         A cache row is the key, and without its rotated end it is the value.
+
+        A pick stands for `pool` consecutive rows. The rows after the last whole pool always count.
         """
 
     def compressed_attend(

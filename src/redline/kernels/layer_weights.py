@@ -7,6 +7,8 @@ from torch import Tensor
 from redline.spec.attention.gated_delta_net import DeltaShape
 from redline.spec.layers.blocks import HyperConnectionSpec, Scoring
 
+INDEX_KEY_EPS = 1e-6  # for the layer norm of GLM's index keys, whatever the config says
+
 
 class Rope(NamedTuple):
     """Each query and key head is RMS-normed, if there are `norms`, and then rotated by halves."""
@@ -23,10 +25,11 @@ class DeltaWeights(NamedTuple):
     shape: DeltaShape
     conv: Tensor  # [channels, 1, width], the newest input last
     log_rates: Tensor  # [value heads] the checkpoint's A_log
-    rate_biases: Tensor  # [value heads] the checkpoint's dt_bias
+    rate_biases: Tensor  # [decays] the checkpoint's dt_bias
     gain: Tensor  # [value dim]
     eps: float
     sigmoid_gate: bool = False  # the output is multiplied by sigmoid(z), instead of silu(z)
+    max_decay: float = 0.0  # with `shape.channel_decay`; see `KdaSpec`
 
 
 class LatentNorms(NamedTuple):
@@ -35,10 +38,9 @@ class LatentNorms(NamedTuple):
     query_gain: Tensor
     row_gain: Tensor  # the norm covers only the first len(row_gain) values of a KV row
     eps: float
-    # The index key has a layer norm, whose epsilon does not come from the model's config.
-    key_gain: Tensor | None = None
+    key_gain: Tensor | None = None  # the index key has a layer norm
     key_bias: Tensor | None = None
-    key_eps: float = 1e-6
+    key_eps: float = INDEX_KEY_EPS
 
 
 class Compression(NamedTuple):
@@ -47,6 +49,8 @@ class Compression(NamedTuple):
     offsets: Tensor  # [ratio, values] added to the logits, by a token's index within its block
     gain: Tensor
     eps: float
+    # With a bias, each token's values get a layer norm, instead of the entry getting an RMS norm.
+    bias: Tensor | None = None
 
 
 class ScoredRouter(NamedTuple):

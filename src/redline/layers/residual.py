@@ -1,5 +1,8 @@
 """The step between two blocks: add one's output to the residual, and read the next's input."""
 
+import math
+
+from msgspec.structs import replace
 from torch import Tensor
 
 from redline.kernels.interface import Kernels
@@ -28,6 +31,13 @@ class HyperConnection:
         kernels.prepare("hyper_connections")
         self._kernels, spec = kernels, shape.hyper_connections
         assert spec is not None
+        if "projection" not in weights:  # a mean reads each stream with sigmoid(offset) = 1 / count
+            gain, spec = weights["gain"], replace(spec, eps=0.0)
+            weights = weights | {
+                "projection": gain.new_zeros(spec.count, shape.residual_width),
+                "offsets": gain.new_full((spec.count,), -math.log(spec.count - 1)),
+                "scales": gain.new_ones(1),
+            }
         self.weights = HyperConnectionWeights(spec, **weights, norm_eps=shape.norm.eps)
 
     def __call__(self, streams: Tensor, step: ForwardPass) -> Tensor:
@@ -36,3 +46,7 @@ class HyperConnection:
             streams, written, self.weights, step.batch.count
         )
         return x
+
+
+def connection(shape: ModelShape, weights: Loaded, kernels: Kernels) -> AddNorm | HyperConnection:
+    return (HyperConnection if shape.hyper_connections else AddNorm)(shape, weights, kernels)

@@ -12,18 +12,20 @@ from redline.layers.attention.base import AttentionLayer, CacheMemory
 from redline.layers.attention.compressed import CompressedAttention
 from redline.layers.attention.gated_delta_net import GatedDeltaNet
 from redline.layers.attention.gqa import Gqa
+from redline.layers.attention.kda import Kda
 from redline.layers.attention.mla import Mla
 from redline.layers.forward_pass import ForwardPass
 from redline.layers.loader import Loaded
 from redline.layers.mlp import Mlp
 from redline.layers.moe import Moe
-from redline.layers.residual import AddNorm, HyperConnection
+from redline.layers.residual import connection
 from redline.layers.vocabulary import Embedding, Head
 from redline.parallel.ranks import Ranks
 from redline.parallel.sums import AllReduce
 from redline.spec.attention.compressed import CompressedSpec
 from redline.spec.attention.gated_delta_net import GatedDeltaNetSpec
 from redline.spec.attention.gqa import GqaSpec
+from redline.spec.attention.kda import KdaSpec
 from redline.spec.attention.mla import MlaSpec
 from redline.spec.layers.blocks import MoeSpec
 from redline.spec.shape import LayerSpec, ModelShape
@@ -31,6 +33,7 @@ from redline.spec.shape import LayerSpec, ModelShape
 _ATTENTION: dict[type, Callable[[Any, Loaded, Kernels], AttentionLayer]] = {
     GqaSpec: Gqa,
     GatedDeltaNetSpec: GatedDeltaNet,
+    KdaSpec: Kda,
     MlaSpec: Mla,
     CompressedSpec: CompressedAttention,
 }
@@ -48,7 +51,6 @@ class DecoderLayer:
     def __init__(
         self, shape: ModelShape, spec: LayerSpec, weights: Loaded, kernels: Kernels
     ) -> None:
-        connection = HyperConnection if shape.hyper_connections else AddNorm
         self.before_attention = connection(shape, weights["before_attention"], kernels)
         self.before_mlp = connection(shape, weights["before_mlp"], kernels)
         make_attention = _ATTENTION[type(spec.attention)]
@@ -89,20 +91,20 @@ class Decoder:
             self._head = Head(shape, weights["head"], kernels, ranks)
         draft = weights["draft"]
         loaded = [*weights["layers"].values(), draft.get("layer")]
+        shapes = [*[shape] * len(shape.layers), shape.draft_shape]
         layers = [
-            DecoderLayer(shape, spec, each, kernels)
-            for spec, each in zip(shape.loaded_layers, loaded, strict=False)
+            DecoderLayer(*each, kernels)
+            for each in zip(shapes, shape.loaded_layers, loaded, strict=False)
         ]
         self._layers, self._draft_layers = layers[: len(shape.layers)], layers[len(shape.layers) :]
         self.attention = [layer.attention for layer in layers]
         # One layer of each kind, for the hooks that run once for all the layers of that kind.
         self.attention_kinds = list({type(each): each for each in self.attention}.values())
         self._routes_by_token_id = shape.routes_by_token_id
-        connection = HyperConnection if shape.hyper_connections else AddNorm
         if "end" in weights:
             self._end = connection(shape, weights["end"], kernels)
         if draft:
-            self._draft_end = connection(shape, draft["end"], kernels)
+            self._draft_end = connection(shape.draft_shape, draft["end"], kernels)
             self._draft_gains, self._joins = [*draft["norms"].values()], [*draft["joins"].values()]
             kernels.prepare("add_norm")
 
@@ -111,7 +113,7 @@ class Decoder:
         return [attention.cache_view(memory, placed) for attention, placed in placed_layers]
 
     def forward(self, batch: Batch, caches: Caches) -> Tensor:
-        """The hidden states, [tokens, residual width], which `logits` and the MTP head take."""
+        """The hidden states, [tokens, hidden width], which `logits` and the MTP head take."""
         rank = self.shape.rank
         residual = self._embedding.receive(batch) if rank.stage else self._embed(batch)
         hidden = self._run(residual, batch, caches, drafting=False)

@@ -14,12 +14,17 @@ from redline.kernels.interface import Kernels
 from redline.layers.loader import Loader, WeightSource
 from redline.models.decoder import Decoder
 from redline.models.deepseek_v4 import DeepSeekV4Decoder
+from redline.models.glm5_next import Glm5NextDecoder
 from redline.parallel.ranks import Ranks
 from redline.spec.layers.weights import ModelWeights
 from redline.spec.shape import ModelShape
 from redline.spec.sharding import share_of
 
-DECODERS = {"deepseek_v4": DeepSeekV4Decoder}  # the other families use `Decoder` as it is
+# The other families use `Decoder` as it is.
+DECODERS: dict[str, type[Decoder]] = {
+    "deepseek_v4": DeepSeekV4Decoder,
+    "glm5_next": Glm5NextDecoder,
+}
 
 
 def load_model(

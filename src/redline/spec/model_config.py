@@ -11,6 +11,7 @@ from redline.spec.errors import CheckpointError
 from redline.spec.families.base import Config
 from redline.spec.families.declared_formats import Quantization, with_formats
 from redline.spec.families.deepseek_v4 import DeepSeekV4
+from redline.spec.families.glm5_next import Glm5Next
 from redline.spec.families.glm_moe_dsa import GlmMoeDsa
 from redline.spec.families.granitemoe import GraniteMoe
 from redline.spec.families.llama import Llama
@@ -30,12 +31,12 @@ FAMILIES: dict[str, type[Config]] = {  # by `model_type`
     "qwen3_5_moe": Qwen35Moe,
     "qwen3_5_moe_text": Qwen35MoeText,
     "glm_moe_dsa": GlmMoeDsa,
+    "glm5_next": Glm5Next,
     "deepseek_v4": DeepSeekV4,
 }
 # Newer families that look like one of ours, with the names that users know them by.
 _SUCCESSORS = {
     "deepseek_v41": "DeepSeek-V4.1",
-    "glm5_next": "GLM-5.3-Flash",
     "qwen4_exp": "Qwen3.8-Flash-Next",
 }
 _ROPE_OBJECTS = "rope_scaling", "rope_parameters"

@@ -10,6 +10,7 @@ import msgspec
 from redline.spec.attention.compressed import CompressedSpec
 from redline.spec.attention.gated_delta_net import GatedDeltaNetSpec
 from redline.spec.attention.gqa import GqaSpec
+from redline.spec.attention.kda import KdaSpec
 from redline.spec.attention.mla import MlaSpec
 from redline.spec.layers.blocks import HyperConnectionSpec, MlpSpec, MoeSpec, NormSpec
 from redline.spec.layers.cache import CacheLayout, cache_layout
@@ -32,7 +33,7 @@ _NARROWEST_EMBEDDING = 8  # columns; kernels move a token's row 16 bytes at a ti
 class LayerSpec(msgspec.Struct, frozen=True):
     """One decoder layer. Every kind is listed, so that msgspec can decode a shape in a worker."""
 
-    attention: GqaSpec | GatedDeltaNetSpec | MlaSpec | CompressedSpec
+    attention: GqaSpec | GatedDeltaNetSpec | KdaSpec | MlaSpec | CompressedSpec
     mlp: MlpSpec | MoeSpec
     # The modules, named within the layer, whose declared format is not that of their group in
     # `ModelShape`. The first expert stands for all.
@@ -145,6 +146,18 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
         return self.hidden * (self.hyper_connections.count if self.hyper_connections else 1)
 
     @property
+    def draft_shape(self) -> "ModelShape":
+        """The model as its MTP head sees it, which may be without the residual's streams."""
+        if self.hyper_connections and self.hyper_connections.averaged_end:
+            return msgspec.structs.replace(self, hyper_connections=None)
+        return self
+
+    @property
+    def hidden_width(self) -> int:
+        """The width of the hidden states that the output head and the MTP head take."""
+        return self.draft_shape.residual_width
+
+    @property
     def unread_prefixes(self) -> tuple[str, ...]:
         """The prefixes of the checkpoint's tensors that are skipped on purpose."""
         read = self.loaded_draft.prefix if self.loaded_draft else ""
@@ -251,8 +264,8 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
                 name: LinearSpec(dataclasses.replace(spec, own_format=draft.join_format))
                 for name, spec in joins.items()
             },
-            "layer": self.layer_weights(draft.layer, prefix + draft.layer_prefix),
-            "end": self._connection(prefix, draft.norm, "hc_head"),
+            "layer": self.draft_shape.layer_weights(draft.layer, prefix + draft.layer_prefix),
+            "end": self.draft_shape._connection(prefix, draft.norm, "hc_head"),
         }
 
     def _connection(self, prefix: str, norm: str, mixer: str) -> Weights:

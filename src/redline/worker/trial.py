@@ -123,7 +123,7 @@ class TrialModel:
         return lambda: self.model.logits(hidden, count)
 
     def _hidden(self, rows: int) -> Tensor:
-        return self._inputs.normal(rows, self.shape.residual_width, dtype=self.model.hidden_dtype)
+        return self._inputs.normal(rows, self.shape.hidden_width, dtype=self.model.hidden_dtype)
 
 
 def tuning_workloads(

@@ -272,3 +272,15 @@ def rms_norm(target: Any, x: Any, gain: Any, count: int, eps: float) -> None:
     factor = np.float32(1 / math.sqrt(square_sum / count + eps))
     for i in range(count):
         target[i] = x[i] * factor * gain[i]
+
+
+@subroutine
+def layer_norm(target: Any, x: Any, gain: Any, bias: Any, count: int, eps: float) -> None:
+    mean = squares = 0.0
+    for i in range(count):
+        mean += x[i] / count
+    for i in range(count):
+        squares += (x[i] - mean) ** 2
+    factor = 1 / math.sqrt(squares / count + eps)
+    for i in range(count):
+        target[i] = np.float32((x[i] - mean) * factor) * gain[i] + bias[i]

@@ -31,17 +31,19 @@ class GatedDeltaNet(AttentionLayer):
         self._widths = [shape.channels + shape.values, 2 * shape.value_heads]
 
     def __call__(self, x: Tensor, cache: int, step: ForwardPass) -> BlockOutput:
-        kernels, count = self._kernels, step.batch.count
-        # There is one GEMM in bf16, and there are two if only the gates were left unquantized.
+        inputs, gates = self._project(x, step.batch.count)
+        mixed = self._kernels.delta_net(inputs, gates, self._weights, cache, step.batch.state)
+        return self._out.block_output(mixed, step.batch.count)
+
+    def _project(self, x: Tensor, count: Tensor) -> list[Tensor]:
+        """There is one GEMM in bf16, and there are two if only the gates were left unquantized."""
         first, *others = self._packs
-        starts = [kernels.gemm_overlapped(x, pack, count, False) for pack in others]
-        parts = [kernels.gemm(x, first, count), *(start() for start in starts)]
-        if [part.shape[1] for part in parts] != self._widths:
-            whole = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
-            parts = list(whole.split(self._widths, dim=1))
-        inputs, gates = parts
-        mixed = kernels.delta_net(inputs, gates, self._weights, cache, step.batch.state)
-        return self._out.block_output(mixed, count)
+        starts = [self._kernels.gemm_overlapped(x, pack, count, False) for pack in others]
+        parts = [self._kernels.gemm(x, first, count), *(start() for start in starts)]
+        if [part.shape[1] for part in parts] == self._widths:
+            return parts
+        whole = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+        return list(whole.split(self._widths, dim=1))
 
     def cache_view(self, memory: CacheMemory, placed: LayerCache) -> int:
         return placed.state_index

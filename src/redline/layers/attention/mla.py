@@ -4,9 +4,10 @@ from torch import Tensor
 
 from redline.kernels.batch import Batch, BlockOutput, SparseCache
 from redline.kernels.interface import Kernels
-from redline.kernels.layer_weights import LatentNorms
+from redline.kernels.layer_weights import INDEX_KEY_EPS, Compression, LatentNorms
 from redline.layers.attention.base import AttentionLayer
 from redline.layers.forward_pass import ForwardPass
+from redline.layers.linear import Linear
 from redline.layers.loader import Loaded
 from redline.spec.attention.mla import MlaSpec
 
@@ -24,18 +25,22 @@ class Mla(AttentionLayer):
         self._absorb, self._expand = weights["expansion"].packs
         # SGLang and vLLM give both latent norms the config's epsilon. transformers uses 1e-6.
         self._norms = LatentNorms(**weights["norms"], eps=spec.norm.eps)
+        self._plain, self._pooling = weights.get("plain"), None
         if spec.indexed:
             self._index_queries = weights["index_queries"]
-            self._index_head_weights = weights["index_head_weights"]
+        if "pooling" in weights:
+            kernels.prepare("compressor")
+            self._pooling = Compression(**weights["pooling"], eps=INDEX_KEY_EPS)
+
+    def begin(self, step: ForwardPass) -> None:
+        if self._spec.indexer.pool > 1:
+            step.slot_tokens = self._kernels.locate_tokens(step.batch)
 
     def __call__(self, x: Tensor, cache: SparseCache, step: ForwardPass) -> BlockOutput:
-        kernels, spec, batch, count = self._kernels, self._spec, step.batch, step.batch.count
-        where = self._rotations, cache, batch
-        down = self._down(x, count)
-        if spec.indexed:
-            head_weights = self._index_head_weights.overlapped(x, count, fp32=True)()
-        latent, _ = kernels.store_latents(down, self._norms, *where)
-        if spec.indexed:
+        kernels, spec, count = self._kernels, self._spec, step.batch.count
+        where = self._rotations, cache, step.batch
+        latent, head_weights = self._store(x, cache, step, self._plain)
+        if head_weights is not None:
             start_queries = self._queries.overlapped(latent, count)
             # The published scores also have a constant factor, which changes no pick.
             index_queries = self._index_queries(latent, count)
@@ -45,9 +50,27 @@ class Mla(AttentionLayer):
             queries = self._queries(latent, count)
         assert step.picks is not None
         absorbed = kernels.batched_gemm(queries, self._absorb, count)
-        mixed = kernels.mla_attend(absorbed, queries, step.picks, spec.scale, *where)
+        pool = spec.indexer.pool
+        mixed = kernels.mla_attend(absorbed, queries, step.picks, spec.scale, *where, pool)
         return BlockOutput(self._out(kernels.batched_gemm(mixed, self._expand, count), count))
 
     def store(self, x: Tensor, cache: SparseCache, batch: Batch) -> None:
+        self.begin(step := ForwardPass(batch))
+        self._store(x, cache, step, self._plain if self._pooling else None)
+
+    def _store(
+        self, x: Tensor, cache: SparseCache, step: ForwardPass, plain: Linear | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """Caches the tokens. Returns the query's latent and, from `plain`, the heads' weights."""
+        kernels, batch, (arena, layer) = self._kernels, step.batch, cache
         down = self._down(x, batch.count)
-        self._kernels.store_latents(down, self._norms, self._rotations, cache, batch)
+        head_weights = plain.overlapped(x, batch.count, fp32=True)() if plain else None
+        latent, _ = kernels.store_latents(down, self._norms, self._rotations, cache, batch)
+        if self._pooling:
+            tail, located = layer.key_tail, step.slot_tokens
+            assert tail and layer.keys and head_weights is not None and located is not None
+            inputs, head_weights = head_weights.tensor_split([tail.format.width], dim=1)
+            where = self._rotations, arena, tail, layer.keys, located, batch
+            kernels.compress(inputs, self._pooling, *where)
+            kernels.store_rings([(tail, inputs)], arena, located, batch)
+        return latent, head_weights

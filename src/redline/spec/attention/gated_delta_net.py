@@ -19,6 +19,12 @@ class DeltaShape(NamedTuple):
     key_dim: int
     value_dim: int
     conv_width: int
+    channel_decay: bool = False  # each key dimension of a head has a decay gate of its own
+
+    @property
+    def decays(self) -> int:
+        """A token's decay gates."""
+        return self.value_heads * (self.key_dim if self.channel_decay else 1)
 
     @property
     def values(self) -> int:
@@ -38,7 +44,8 @@ class DeltaShape(NamedTuple):
 
     def state_floats(self, drafts: int) -> int:
         """One layer's state: its matrices, the convolution's past inputs, and the input slots."""
-        past, slot = (self.conv_width - 1) * self.channels, self.channels + 2 * self.value_heads
+        past = (self.conv_width - 1) * self.channels
+        slot = self.channels + self.decays + self.value_heads
         return self.values * self.key_dim + past + self.input_slots(drafts) * slot
 
 
@@ -99,7 +106,7 @@ class GatedDeltaNetSpec(AttentionSpec, frozen=True, kw_only=True):
         yield from uneven(self.key_heads, "delta-net key heads", self.rank.attention.parts)
 
     def gpu_obstacle(self, chunk_bytes: int) -> str | None:
-        key_heads, value_heads, *sizes = self.own_shape
+        key_heads, value_heads, *sizes, _ = self.own_shape
         heads_fit = value_heads in range(0, 4 * key_heads + 1, 4)
         if sizes == [128, 128, 4] and heads_fit and chunk_bytes % _GPU_CHUNK_BYTES == 0:
             return None

@@ -1,14 +1,25 @@
 """Multi-head latent attention (MLA) over the tokens that an indexer picks, as in GLM-5."""
 
+from dataclasses import replace
+
 from redline.spec.attention.sparse import SparseAttentionSpec
-from redline.spec.layers.cache import ITEM_BYTES, LayerCache, Pool, RowFormat
-from redline.spec.layers.weights import Groups, KvScales, LinearSpec, TensorSpec, Weights, matrix
+from redline.spec.layers.cache import ITEM_BYTES, LayerCache, Pool, Ring, RowFormat
+from redline.spec.layers.weights import (
+    Groups,
+    KvScales,
+    LinearSpec,
+    MatrixSpec,
+    TensorSpec,
+    Weights,
+    matrix,
+)
 
 
 class MlaSpec(SparseAttentionSpec, frozen=True, kw_only=True):
     """A token caches one latent, from which every head's key and value come, and a rotated key.
 
-    A layer that is not `indexed` attends to the tokens that the last indexer picked.
+    A layer that is not `indexed` attends to the tokens that the last indexer picked. A pooled
+    indexer picks whole pools of tokens, and the tokens after the last whole pool always count.
     """
 
     query_module = "q_b_proj"
@@ -36,21 +47,31 @@ class MlaSpec(SparseAttentionSpec, frozen=True, kw_only=True):
         }
         weights: Weights = {"norms": norms}
         if self.indexed:
-            down.append(matrix(f"{name}.indexer.wk", key_dim, hidden))
-            norms["key_gain"] = self.norm.gain(f"{name}.indexer.k_norm", key_dim)
-            norms["key_bias"] = TensorSpec(f"{name}.indexer.k_norm.bias", (key_dim,), "offset")
             weights["index_queries"] = self._index_queries(name)
-            weights["index_head_weights"] = LinearSpec(self._index_head_weights(name))
+            gain = self.norm.gain(f"{name}.indexer.k_norm", key_dim)
+            bias = TensorSpec(f"{name}.indexer.k_norm.bias", (key_dim,), "offset")
+            keys = matrix(f"{name}.indexer.wk", key_dim, hidden)
+            plain = [self._index_head_weights(name)]
+            if (pool := self.indexer.pool) > 1:
+                stem = f"{name}.indexer.index_kpool_compress"
+                logits = MatrixSpec((f"{stem}_gate",), key_dim, hidden, "plain", suffix="")
+                offsets = TensorSpec(f"{stem}_ape", (pool, key_dim), "offset")
+                plain[:0] = replace(keys, role="plain"), logits
+                weights["pooling"] = {"offsets": offsets, "gain": gain, "bias": bias}
+            else:
+                down.append(keys)
+                norms |= {"key_gain": gain, "key_bias": bias}
+            weights["plain"] = LinearSpec(*plain)
         # Each head's rows of kv_b_proj would expand a latent into its key, and then its value.
-        keys = self.head_dim - self.rope.dims
-        width, heads = keys + self.value_dim, self.own_heads
+        absorbed = self.head_dim - self.rope.dims
+        width, heads = absorbed + self.value_dim, self.own_heads
         expansion = matrix(f"{name}.kv_b_proj", self.heads * width, self.latent_rank)
         return weights | {
             "down": LinearSpec(*down),
             "queries": self._queries(name),
             "expansion": LinearSpec(
                 expansion.sharded(self.rank.attention.of(self.heads, width)),
-                groups=(Groups(heads, slice(keys), True), Groups(heads, slice(keys, None))),
+                groups=(Groups(heads, slice(absorbed), True), Groups(heads, slice(absorbed, None))),
             ),
             "out": self._output_projection(f"{name}.o_proj", self.heads, self.value_dim),
             "rotations": self.rope,
@@ -62,12 +83,18 @@ class MlaSpec(SparseAttentionSpec, frozen=True, kw_only=True):
         return RowFormat(ITEM_BYTES[dtype], width, self.latent_rank, 128)
 
     def cache(self, dtype: str, drafts: int) -> LayerCache:
-        keys = Pool(self.key_format(dtype)) if self.indexed else None
-        return LayerCache(Pool(self.row_format(dtype)), keys)
+        entries, pool = Pool(self.row_format(dtype)), self.indexer.pool
+        if not self.indexed:
+            return LayerCache(entries)
+        # A row of the tail is a token's fp32 key before its norm, and the logits of its weights.
+        tail = Ring(RowFormat(4, 2 * self.indexer.dim), slots=pool + drafts) if pool > 1 else None
+        return LayerCache(entries, Pool(self.key_format(dtype), ratio=pool), key_tail=tail)
 
     def rows_seen(self, length: int) -> tuple[int, int]:
-        top_k = self.indexer.top_k
-        return (self.indexed * length, top_k) if length > top_k else (0, length)
+        top_k, (pools, rest) = self.indexer.top_k, divmod(length, self.indexer.pool)
+        if pools <= top_k:
+            return 0, length
+        return self.indexed * pools, top_k * self.indexer.pool + rest
 
     def workspace_bytes(self) -> int:
         return super().workspace_bytes() + 4 * self.own_heads * self.latent_rank

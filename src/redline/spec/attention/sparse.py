@@ -19,6 +19,7 @@ class IndexerSpec(msgspec.Struct, frozen=True):
     heads: int
     dim: int
     top_k: int
+    pool: int = 1  # in MLA, the tokens that share one key and are picked together
 
 
 class SparseAttentionSpec(AttentionSpec, frozen=True, kw_only=True):

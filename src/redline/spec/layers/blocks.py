@@ -162,9 +162,12 @@ class HyperConnectionSpec(msgspec.Struct, frozen=True):
     count: int
     rounds: int  # of Sinkhorn's normalization
     eps: float
+    averaged_end: bool = False  # the model ends with their mean, and its MTP head has no streams
 
     def weights(self, name: str, hidden: int, *, last: bool) -> Weights:
         """The `last` connection only reads the streams."""
+        if last and self.averaged_end:
+            return {}
         logits = self.count if last else (2 + self.count) * self.count
         return {
             "projection": TensorSpec(f"{name}_fn", (logits, self.count * hidden), "projection"),

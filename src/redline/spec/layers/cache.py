@@ -18,6 +18,7 @@ from redline.spec.step import PAGE_TOKENS
 ITEM_BYTES = {"float32": 4, "bf16": 2, "bfloat16": 2, "fp8_e4m3": 1}  # by the KV cache's dtype
 
 _CHUNK_ALIGNMENT = 16
+STATE_ALIGNMENT = 8192  # a GPU moves recurrent state in pieces of this size, each within a chunk
 _LEAST_WINDOW_ROWS = 16  # in a chunk
 
 
@@ -129,7 +130,7 @@ def cache_layout(wanted: Sequence[LayerCache]) -> CacheLayout:
     # A chunk must hold the rings' rows, also in a model that has few entries or none.
     least = (r.format.nbytes * (_LEAST_WINDOW_ROWS if n == "window" else 1) for _, n, r in rings)
     chunk_bytes, chunks = max([used, *planes, *least]), len(planes) + bool(pools or rings)
-    chunk_bytes += -chunk_bytes % _CHUNK_ALIGNMENT
+    chunk_bytes += -chunk_bytes % (STATE_ALIGNMENT if states and not planes else _CHUNK_ALIGNMENT)
 
     page, used = -(-sum(states) // (chunks * chunk_bytes or 1)), 0
     for i, name, ring in rings:

@@ -58,7 +58,7 @@ class HeadDrafter:
     def __init__(self, model: Decoder, state: DeviceState) -> None:
         self._model, self._state = model, state
         # By row: the hidden state of its last cached token.
-        self._latest = np.zeros((len(state.pages), model.shape.residual_width), np.float32)
+        self._latest = np.zeros((len(state.pages), model.shape.hidden_width), np.float32)
 
     def propose(self, rows: Ints, positions: Ints, counts: Ints, passes: int) -> Ints:
         drafts = np.full((len(rows), passes), UNDRAFTED, np.int32)

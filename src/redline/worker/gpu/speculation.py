@@ -37,7 +37,7 @@ class GpuSpeculation:
     ) -> None:
         self._model, self._state, self._sm_count = model, state, runtime.card.sm_count
         self._has_head = model.shape.uses_draft_head
-        width = config.shape.residual_width if self._has_head else 0
+        width = config.shape.hidden_width if self._has_head else 0
         self.drafts = Drafts(runtime, state.tables, config.step_tokens, width, model.hidden_dtype)
         sizes = buckets(min(config.rows, MAX_DRAFTING_ROWS))
         self.drafting = Bucketed(sizes, self._run_head if self._has_head else self.drafts.ngram)

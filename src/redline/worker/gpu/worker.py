@@ -97,7 +97,7 @@ class GpuWorker(Worker):
         # Tensors that several graphs use must be allocated outside the graphs' memory pool.
         self._buffer = state.sampling.new_zeros(max(each.words for each in self._layouts.values()))
         self._hidden = torch.empty(
-            (config.step_tokens, shape.residual_width), dtype=model.hidden_dtype, device=device
+            (config.step_tokens, shape.hidden_width), dtype=model.hidden_dtype, device=device
         )
         self._samples = Samples.empty(READ_TILE, device)
 

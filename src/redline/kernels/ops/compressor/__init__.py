@@ -1,1 +1,1 @@
-"""DeepSeek-V4's KV compressor, which pools each block of tokens into one cache entry."""
+"""Pools each block of tokens into one row: a DeepSeek-V4 entry, or a GLM-5.3-Flash index key."""

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from redline.kernels.batch import Arena, Batch
-from redline.kernels.jit.compiler import Floats, at, cast, kernel
+from redline.kernels.jit.compiler import Floats, at, cast, given, kernel
 from redline.kernels.jit.rows import (
     PoolRows,
     RingRows,
@@ -22,7 +22,7 @@ from redline.kernels.jit.rows import (
     tokens_of,
     write_row,
 )
-from redline.kernels.jit.simd import rms_norm
+from redline.kernels.jit.simd import layer_norm, rms_norm
 from redline.kernels.jit.threads import ThreadTeam
 from redline.kernels.layer_weights import Compression
 from redline.spec.layers.cache import Pool, Ring
@@ -32,6 +32,7 @@ class _Compression(NamedTuple):
     offsets: Floats
     gain: Floats
     eps: float
+    bias: Floats
     tail: RingRows
     entries: PoolRows
     rotations: Rotations
@@ -45,7 +46,7 @@ def compress_kernel(jobs: Any, token: int, sums: Any) -> None:
     end = job.tokens.positions[token] + 1
     if end % ratio:
         return
-    peaks, masses = at(sums, width), at(sums, 2 * width)
+    peaks, masses, normed = at(sums, width), at(sums, 2 * width), at(sums, 3 * width)
     for c in range(width):
         sums[c], peaks[c], masses[c] = 0, -np.inf, 0
     start = end - values // width * ratio
@@ -55,17 +56,20 @@ def compress_kernel(jobs: Any, token: int, sums: Any) -> None:
             part = (position - start) // ratio * width
             x = at(cast(stored, np.float32), part)
             offsets = at(job.offsets, position % ratio * values + part)
+            if weighing and given(job.bias):
+                layer_norm(normed, x, job.gain, job.bias, width, job.eps)
             for c in range(width):
                 logit = x[values + c] + offsets[c]
                 if weighing:
                     weight = math.exp(logit - peaks[c])
-                    sums[c] += weight * x[c]
+                    sums[c] += weight * (normed[c] if given(job.bias) else x[c])
                     masses[c] += weight
                 else:
                     peaks[c] = max(peaks[c], logit)
     for c in range(width):
         sums[c] /= masses[c]
-    rms_norm(sums, sums, job.gain, width, job.eps)
+    if not given(job.bias):
+        rms_norm(sums, sums, job.gain, width, job.eps)
     rotate(at(sums, width - job.rotations.dims), job.rotations, end - ratio, 1)
     write_row(entry_row(job.entries, job.tokens, token, end // ratio - 1), sums, job.entries.format)
 
@@ -85,4 +89,4 @@ def compress(
     if weights.offsets.shape != (pool.ratio, tail.format.width // 2):
         raise ValueError(f"the offsets must match blocks of {pool.ratio} tokens")
     job = _Compression(*weights, ring, pool_rows(arena, pool), rotations_of(rotations), tokens)
-    team.run(compress_kernel, job, tokens.size, 3 * pool.format.width)
+    team.run(compress_kernel, job, tokens.size, 4 * pool.format.width)

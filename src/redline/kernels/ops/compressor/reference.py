@@ -20,6 +20,10 @@ def compress(x: Tensor, weights: Compression, rotations: Tensor) -> Tensor:
     blocks = len(x) // ratio
     values, logits = x[: blocks * ratio].double().view(blocks, ratio, x.shape[1]).chunk(2, 2)
     logits = logits + weights.offsets
+    if weights.bias is not None:
+        values = (
+            functional.layer_norm(values, [width], eps=weights.eps) * weights.gain + weights.bias
+        )
 
     def with_block_before(both: Tensor, nothing: float) -> Tensor:
         before = functional.pad(both[..., :width], (0, 0, 0, 0, 1, 0), value=nothing)[:-1]
@@ -27,5 +31,7 @@ def compress(x: Tensor, weights: Compression, rotations: Tensor) -> Tensor:
 
     if values.shape[2] > width:
         values, logits = with_block_before(values, 0), with_block_before(logits, -torch.inf)
-    entries = rms_norm((values * logits.softmax(1)).sum(1), weights.gain, weights.eps)
+    entries = (values * logits.softmax(1)).sum(1)
+    if weights.bias is None:
+        entries = rms_norm(entries, weights.gain, weights.eps)
     return rotate_end(entries, rotations[: blocks * ratio : ratio]).float()

@@ -5,7 +5,7 @@ the state once and writes it once. A record is:
 
     matrices  [value heads, key dim, value dim]
     past      [conv width - 1, channels], oldest first; its channels are [query, key, values]
-    inputs    [drafts, channels + 2 * value heads]: channels, decay gates, write gates
+    inputs    [drafts, channels + decays + value heads]: channels, decay gates, write gates
 """
 
 import math
@@ -35,6 +35,8 @@ class _Delta(NamedTuple):
     gain: Floats
     eps: float
     sigmoid_gate: int
+    max_decay: float
+    decays: int  # decay gates per value head
     key_heads: int
     group: int  # value heads per key head
     key_dim: int
@@ -93,6 +95,21 @@ def _l2_normalize(x: Any, count: int, scale: float) -> None:
 
 
 @subroutine
+def _decay(job: Any, value_head: int, matrix: Any, gates: Any) -> float:
+    """Returns the factor for the whole matrix. A decay for each channel is applied here instead."""
+    rate, biases = math.exp(job.log_rates[value_head]), at(job.rate_biases, value_head * job.decays)
+    if not job.max_decay:
+        a = np.float64(gates[0] + biases[0])
+        return math.exp(-rate * (max(a, 0.0) + math.log1p(math.exp(-abs(a)))))
+    for k in range(job.key_dim):
+        kept = np.float32(math.exp(-job.max_decay * _sigmoid(rate * (gates[k] + biases[k]))))
+        row = at(matrix, k * job.value_dim)
+        for v in range(job.value_dim):
+            row[v] *= kept
+    return 1.0
+
+
+@subroutine
 def _advance(job: Any, head: int, record: Any, given: Any, work: Any) -> Any:
     """Updates the record with one token's input, and returns its value heads' outputs."""
     keys, dim, taps = job.key_dim, job.value_dim, job.conv_width - 1
@@ -111,23 +128,21 @@ def _advance(job: Any, head: int, record: Any, given: Any, work: Any) -> Any:
     _l2_normalize(key, keys, 1.0)
 
     for member in range(job.group):
-        value_head = head * job.group + member
-        a = np.float64(given[channels + member] + job.rate_biases[value_head])
-        softplus = max(a, 0.0) + math.log1p(math.exp(-abs(a)))
-        kept = np.float32(math.exp(-math.exp(job.log_rates[value_head]) * softplus))
-        beta = np.float32(_sigmoid(given[channels + job.group + member]))
+        matrix, gates = at(record, member * keys * dim), at(given, channels + member * job.decays)
+        kept = np.float32(_decay(job, head * job.group + member, matrix, gates))
+        beta = np.float32(_sigmoid(given[channels + job.group * job.decays + member]))
         change, out = at(work, 2 * keys + member * dim), at(outputs, member * dim)
         for v in range(dim):
             out[v] = 0
         for k in range(keys):
-            row, factor = at(record, (member * keys + k) * dim), key[k]
+            row, factor = at(matrix, k * dim), key[k]
             for v in range(dim):
                 out[v] += row[v] * factor
         for v in range(dim):
             change[v] = beta * (change[v] - kept * out[v])
             out[v] = 0
         for k in range(keys):
-            row, factor, asked = at(record, (member * keys + k) * dim), key[k], query[k]
+            row, factor, asked = at(matrix, k * dim), key[k], query[k]
             for v in range(dim):
                 cell = kept * row[v] + factor * change[v]
                 row[v] = cell
@@ -143,7 +158,8 @@ def delta_kernel(jobs: Any, task: int, record: Any) -> None:
     order, tokens, committed, replayed = at(job.order, words[0]), words[1], words[2], words[3]
     own_values, value_heads = job.group * job.value_dim, job.key_heads * job.group
     channels = 2 * job.key_dim + own_values
-    input_floats = channels + 2 * job.group
+    own_decays = job.group * job.decays
+    input_floats = channels + own_decays + job.group
     lasting = own_values * job.key_dim + (job.conv_width - 1) * channels
     first = (job.first_record + head) * job.record_floats
     given, work = at(record, job.record_floats), at(record, job.record_floats + input_floats)
@@ -161,9 +177,10 @@ def delta_kernel(jobs: Any, task: int, record: Any) -> None:
         inputs = at(job.inputs, token * job.key_heads * (channels + own_values))
         for own in range(channels):
             given[own] = inputs[_channel(job, head, own)]
-        for gate in range(2):
-            index = (2 * token + gate) * value_heads + head * job.group
-            copy(at(given, channels + gate * job.group), at(job.gates, index), job.group)
+        gates = at(job.gates, token * value_heads * (job.decays + 1))
+        write_gates = at(gates, value_heads * job.decays + head * job.group)
+        copy(at(given, channels), at(gates, head * own_decays), own_decays)
+        copy(at(given, channels + own_decays), write_gates, job.group)
         outputs = _advance(job, head, record, given, work)
 
         if i + 1 == committed:
@@ -191,7 +208,7 @@ def delta_net(
     state: StateWork,
 ) -> Tensor:
     shape, tokens = weights.shape, len(state.order)
-    widths = shape.channels + shape.values, 2 * shape.value_heads
+    widths = shape.channels + shape.values, shape.decays + shape.value_heads
     if (inputs.shape, gates.shape) != tuple((tokens, width) for width in widths):
         raise ValueError(f"the inputs and gates must be {tokens} tokens of {widths}")
     out = torch.empty(tokens, shape.values, dtype=torch.float32)
@@ -207,6 +224,8 @@ def delta_net(
         weights.gain,
         weights.eps,
         weights.sigmoid_gate,
+        weights.max_decay,
+        shape.decays // shape.value_heads,
         shape.key_heads,
         shape.value_heads // shape.key_heads,
         shape.key_dim,
@@ -225,6 +244,6 @@ def delta_net(
         state.saves,
     )
     # Scratch holds the record, and then one token's input, convolved channels and outputs.
-    spare = (2 * shape.channels + shape.values + 2 * shape.value_heads) // shape.key_heads
+    spare = (shape.channels + sum(widths)) // shape.key_heads
     team.run(delta_kernel, job, len(state.runs) * shape.key_heads, record_floats + spare)
     return out

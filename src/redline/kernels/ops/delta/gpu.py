@@ -30,7 +30,13 @@ class DeltaRule:
         self._zeros = torch.zeros(_STAGE_BYTES, dtype=torch.uint8, device=runtime.device)
 
     def __call__(
-        self, inputs: Tensor, gates: Tensor, weights: DeltaWeights, layer: int, state: StateLists
+        self,
+        inputs: Tensor,
+        gates: Tensor,
+        weights: DeltaWeights,
+        layer: int,
+        state: StateLists,
+        wide_gates: Tensor | None = None,
     ) -> Tensor:
         runtime, shape = self._runtime, weights.shape
         heads = {"KEY_HEADS": shape.key_heads, "VALUE_HEADS": shape.value_heads}

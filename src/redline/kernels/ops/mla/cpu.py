@@ -56,6 +56,7 @@ class _Attention(NamedTuple):
     padded_dim: int
     picks: Ints
     top_k: int
+    pool: int  # entries per pick
     entries: PoolRows
     window: int
     ring: RingRows
@@ -103,8 +104,11 @@ def attention_kernel(jobs: Any, task: int, scores: Any) -> None:
 
     recent = min(job.window, position + 1)
     entries = (position + 1) // job.entries.ratio if given(job.entries.arena) else 0
+    picked = unpicked = 0  # of the entries in whole pools; the entries after those always count
     if given(job.picks):
-        entries = min(entries, job.top_k)
+        picked = min(entries // job.pool, job.top_k) * job.pool
+        unpicked = entries - entries % job.pool - picked
+        entries -= unpicked
     for first in range(0, recent + entries, _TILE):
         size = min(_TILE, recent + entries - first)
         for i in range(size):
@@ -113,8 +117,11 @@ def attention_kernel(jobs: Any, task: int, scores: Any) -> None:
                 stored = recent_row(job.ring, tokens, tokens.rows[token], position + 1 + entry)
                 read_row(row, stored, job.ring.format)
             else:
-                if given(job.picks):
-                    entry = job.picks[token * job.top_k + entry]
+                if entry < picked:
+                    pick, within = divmod(entry, job.pool)
+                    entry = job.picks[token * job.top_k + pick] * job.pool + within
+                else:
+                    entry += unpicked
                 read_row(row, entry_row(job.entries, tokens, token, entry), job.entries.format)
             for d in range(job.heads.row_width, dim):
                 row[d] = 0
@@ -140,6 +147,7 @@ def mla_attend(
     rotations: Tensor,
     cache: SparseCache,
     batch: Batch,
+    pool: int = 1,
 ) -> Tensor:
     assert cache.layer.entries is not None
     width = cache.layer.entries.format.width
@@ -149,7 +157,7 @@ def mla_attend(
         raise ValueError(f"both parts of the queries must hold heads for latents of {value_dim}")
     heads = _Heads(count, width, queries, queries.shape[1] // count, absorbed, None, 0.0, scale)
     ring = ring_rows(cache.arena, None, None)
-    return _attend(team, heads, value_dim, picks, 0, ring, rotations, cache, tokens_of(batch))
+    return _attend(team, heads, value_dim, picks, 0, ring, rotations, cache, tokens_of(batch), pool)
 
 
 def compressed_attend(
@@ -184,6 +192,7 @@ def _attend(
     rotations: Tensor,
     cache: SparseCache,
     tokens: Tokens,
+    pool: int = 1,
 ) -> Tensor:
     dim = -(-heads.row_width // WIDTH) * WIDTH
     task_heads = min(heads.heads, max(_LEAST_HEADS, tokens.size * heads.heads // (2 * team.size)))
@@ -196,6 +205,7 @@ def _attend(
         dim,
         picks,
         0 if picks is None else picks.shape[1],
+        pool,
         pool_rows(cache.arena, cache.layer.entries),
         window,
         ring,

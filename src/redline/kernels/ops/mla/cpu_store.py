@@ -1,14 +1,12 @@
 """Norms a token's latents on the CPU, and rotates and stores those that are cached."""
 
-import math
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from redline.kernels.batch import Batch, SparseCache
-from redline.kernels.jit.compiler import Bytes, Floats, at, given, kernel, subroutine
+from redline.kernels.jit.compiler import Bytes, Floats, at, given, kernel
 from redline.kernels.jit.rows import (
     Format,
     PoolRows,
@@ -22,7 +20,7 @@ from redline.kernels.jit.rows import (
     tokens_of,
     write_row,
 )
-from redline.kernels.jit.simd import copy, rms_norm
+from redline.kernels.jit.simd import copy, layer_norm, rms_norm
 from redline.kernels.jit.threads import ThreadTeam
 from redline.kernels.layer_weights import LatentNorms
 
@@ -47,18 +45,6 @@ class _Store(NamedTuple):
     tokens: Tokens
 
 
-@subroutine
-def _layer_norm(target: Any, x: Any, gain: Any, bias: Any, count: int, eps: float) -> None:
-    mean = squares = 0.0
-    for i in range(count):
-        mean += x[i] / count
-    for i in range(count):
-        squares += (x[i] - mean) ** 2
-    factor = 1 / math.sqrt(squares / count + eps)
-    for i in range(count):
-        target[i] = np.float32((x[i] - mean) * factor) * gain[i] + bias[i]
-
-
 @kernel(_Store)
 def store_kernel(jobs: Any, token: int, row: Any) -> None:
     job = jobs[0]
@@ -76,7 +62,7 @@ def store_kernel(jobs: Any, token: int, row: Any) -> None:
 
     if given(job.key_gain):
         key, format = at(x, job.query_rank + width), job.keys.format
-        _layer_norm(row, key, job.key_gain, job.key_bias, format.width, job.key_eps)
+        layer_norm(row, key, job.key_gain, job.key_bias, format.width, job.key_eps)
         rotate(row, job.rotations, position, 1)
         write_row(entry_row(job.keys, job.tokens, token, position), row, format)
 

@@ -93,11 +93,12 @@ class SparseAttention:
         rotations: Tensor,
         cache: SparseCache,
         batch: Batch,
+        pool: int = 1,
     ) -> Tensor:
         assert cache.layer.entries is not None
         heads, row = absorbed.shape[1] // _VALUES, cache.layer.entries.format
         inputs = absorbed, queries, picks, None, rotations_of(rotations), tokens_of(batch), NO_RING
-        return self._attend(inputs, row, heads, 0, scale, 0.0, cache)
+        return self._attend(inputs, row, heads, 0, scale, 0.0, cache, pool)
 
     def compressed(
         self,
@@ -132,13 +133,15 @@ class SparseAttention:
         scale: float,
         eps: float,
         cache: SparseCache,
+        pool: int = 1,
     ) -> Tensor:
         card, (queries, picks) = self._runtime.card, inputs[1:3]
         tiles, narrow, pitch = 2 if heads > 8 else 1, row.item_bytes == 1, 2 * row.width + 16
         head_tiles = len(queries) * -(-heads // (8 * tiles))
         out = queries.new_empty(len(queries), heads * _VALUES)
         entries, top_k = cache.layer.entries, 0 if picks is None else picks.shape[1]
-        splits = _MAX_SPLITS if entries and not top_k else -(-(window + top_k) // _SPLIT_KEYS)
+        most_keys = window + top_k * pool + pool - 1
+        splits = _MAX_SPLITS if entries and not top_k else -(-most_keys // _SPLIT_KEYS)
         # The merge launch costs as much as two splits, and half the SMs already use nearly all the
         # memory bandwidth. So splits are shared only among three or more blocks.
         pieces = min(splits, _MAX_SPLITS, card.sm_count // head_tiles)
@@ -152,7 +155,7 @@ class SparseAttention:
         stage_bytes = _KEYS * (copied + 1) + _BARRIER_BYTES
         stages = min(_MAX_STAGES, (card.shared_bytes - _STATIC_BYTES - fixed) // stage_bytes)
         sizes, cuts = (
-            {"HEADS": heads, "WINDOW": window},
+            {"HEADS": heads, "WINDOW": window, "POOL": pool},
             (entries.ratio if entries else 0, top_k, pieces),
         )
         defines = {"QUERY_DIM": queries.shape[1] // heads, "PIECES": pieces > 1}

@@ -11,6 +11,8 @@ from redline.spec.layers.cache import RowFormat
 
 def rotate_end(x: Tensor, angles: Tensor, direction: int = 1) -> Tensor:
     """`x` is [tokens, ..., width], and `angles` has each token's row of the rotations."""
+    if not angles.shape[1]:
+        return x.double()
     rest, pairs = x.double().tensor_split([x.shape[-1] - angles.shape[1]], -1)
     cos, sin = angles.double().view(len(x), *[1] * (x.ndim - 2), angles.shape[1]).chunk(2, -1)
     numbers = torch.complex(pairs[..., 0::2], pairs[..., 1::2])
@@ -77,15 +79,26 @@ def picked(picks: Tensor, entries: int) -> Tensor:
 
 
 def mla_attend(
-    absorbed: Tensor, queries: Tensor, picks: Tensor, scale: float, rotations: Tensor, rows: Tensor
+    absorbed: Tensor,
+    queries: Tensor,
+    picks: Tensor,
+    scale: float,
+    rotations: Tensor,
+    rows: Tensor,
+    pool: int = 1,
 ) -> Tensor:
-    """The result of `Kernels.mla_attend` on the cached `rows`."""
+    """The result of `Kernels.mla_attend` for the last tokens of the cached `rows`."""
     tokens, dims = len(queries), rotations.shape[1]
     absorbed = absorbed.double().view(tokens, -1, rows.shape[1] - dims)
-    ends = rotate_end(queries.view(tokens, absorbed.shape[1], -1)[..., -dims:], rotations[:tokens])
+    heads = queries.view(tokens, absorbed.shape[1], -1)
+    ends = rotate_end(heads, rotations[:tokens])[..., heads.shape[2] - dims :]
+    numbers = torch.arange(len(rows), device=rows.device)
+    lengths = numbers[-tokens:, None] + 1
+    in_tail = (numbers >= lengths - lengths % pool) & (numbers < lengths)
+    seen = picked(picks, len(rows))[:, numbers // pool] | in_tail
     scores = torch.cat([absorbed, ends], 2) @ rows.double().T * scale
-    weights = scores.where(picked(picks, len(rows))[:, None], -torch.inf).softmax(2)
-    return (weights @ rows[:, :-dims].double()).flatten(1).float()
+    weights = scores.where(seen[:, None], -torch.inf).softmax(2)
+    return (weights @ rows[:, : absorbed.shape[2]].double()).flatten(1).float()
 
 
 def compressed_attend(

@@ -51,7 +51,7 @@ DEVICE void gather(const HeadTile& head_tile, int first, int end, const Tokens& 
     const u8* row =
         WINDOW && number < 0
             ? window.recent(tokens, head_tile.row, head_tile.position + 1 + number)
-            : entries.entry(tokens, head_tile.row, picks ? load_fresh(picks + number) : number);
+            : entries.entry(tokens, head_tile.row, head_tile.entry(picks, number));
     u8* stage = stages + ring.stage * STAGE_BYTES;
     const int skew = (size_t)row % 16;
     ring.wait_empty();

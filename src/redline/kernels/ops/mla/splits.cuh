@@ -6,6 +6,7 @@
 //
 //   HEADS   query heads
 //   WINDOW  the sliding window's length in positions; 0 for MLA
+//   POOL    entries per pick; the entries after the last whole pool are always attended
 #pragma once
 #include "cache_rows.cuh"
 
@@ -28,7 +29,20 @@ struct HeadTile {
     // A padding token also gets one key.
     keys = max(1, recent + (top_k ? min(visible, top_k) : visible));
     split_keys = divide_up(keys, SPLIT_KEYS * MAX_SPLITS) * SPLIT_KEYS;
+    if (POOL > 1) {
+      // The tail takes the keys just past a power of two, so splits grow in smaller steps.
+      constexpr int STEP = SPLIT_KEYS / 2;
+      keys = max(1, min(visible / POOL, top_k) * POOL + visible % POOL);
+      split_keys = max(SPLIT_KEYS, divide_up(keys, STEP * MAX_SPLITS) * STEP);
+    }
     splits = divide_up(keys, split_keys);
+  }
+
+  // The entry that is the token's key `number`, counted from the end of the window.
+  DEVICE int entry(const int* picks, int number) const {
+    if (POOL == 1) return picks ? load_fresh(picks + number) : number;
+    if (number >= keys - (position + 1) % POOL) return position + 1 - (keys - number);
+    return load_fresh(picks + number / POOL) * POOL + number % POOL;
   }
 
   DEVICE int first_split(int piece, int pieces) const { return divide_up(splits * piece, pieces); }
