@@ -24,7 +24,8 @@ from redline.spec.errors import SettingError
 from tests.lab import tunable
 from tests.lab.compare.made_up import record
 
-GRID_RUNS = 27 * DEFAULT_STOPS[0]  # the fewest with which a comparison of all gives verdicts
+# The cheapest full grid tries each setting once. It would need the same final to give an interval.
+GRID_TRIALS = 27
 
 
 class Machine:
@@ -85,10 +86,13 @@ BEST = "--a=1 --b=2 --c=0"
 
 
 def test_it_finds_the_best_of_27_with_under_half_the_runs_of_a_grid():
-    machines = [Machine(tunable.speeds(seed).get, seed) for seed in range(20)]
+    machines = [Machine(tunable.speeds(seed).get, seed) for seed in range(50)]
     found = [one.search()["best"] == tunable.best_label(i) for i, one in enumerate(machines)]
-    assert sum(found[:10]) >= 9 and sum(found[10:]) >= 9
-    assert sum(len(one.starts) for one in machines) / 20 < GRID_RUNS / 3
+    starts = sum(len(one.starts) for one in machines)
+    finals = sum(len(side.runs) for one in machines for side in one.final.sides.values())
+    assert sum(found[:10]) >= 9 and sum(found) >= 45
+    assert (starts - finals) / 50 < GRID_TRIALS / 2  # failed starts count as trials
+    assert starts / 50 < GRID_TRIALS
 
 
 def test_the_gain_comes_from_fresh_runs_and_holds_the_true_one():
@@ -158,7 +162,10 @@ def test_a_winner_that_fails_in_the_final_gives_way_to_the_next():
 
 def test_a_setting_that_is_fast_by_failing_requests_does_not_win():
     machine = Machine(additive, noise=0.001, fields=lambda speed, _: {"failed": 5 * (speed > 1.4)})
-    assert machine.search()["best"] == "--a=1 --b=0 --c=0"
+    found = machine.search()
+    assert 1.25 < additive([int(word[-1]) for word in found["best"].split()]) < 1.4
+    assert found["settings"][-1]["label"] == BEST
+    assert "5 of its requests failed" in found["settings"][-1]["error"]
 
 
 def test_a_winner_is_found_where_a_meets_the_limits_in_no_request():
@@ -264,10 +271,12 @@ def test_it_finds_the_best_of_27_real_processes(launched):
     found, before = [], 0
     for seed in range(10):
         text, starts = launched(f"--seed {seed}", tunable.VARY, "--random-output-len 32 --json")
+        result = json.loads(text)
+        trials = sum(one["trials"] + bool(one["error"]) for one in result["search"]["settings"])
         found.append(
-            (json.loads(text)["search"]["best"] == tunable.best_label(seed), starts - before)
+            (result["search"]["best"] == tunable.best_label(seed), trials, starts - before)
         )
         before = starts
     print(found)
-    assert sum(right for right, _ in found) >= 9
-    assert before / 10 < GRID_RUNS / 2
+    right, _, starts = map(sum, zip(*found, strict=True))
+    assert right >= 9 and starts / 10 < 2 * GRID_TRIALS / 2  # an interval needs two runs of each

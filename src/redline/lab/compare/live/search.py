@@ -1,7 +1,6 @@
 """Searches the settings of several `--vary` flags for the best, and confirms it against A."""
 
 import hashlib
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from time import monotonic
@@ -25,6 +24,8 @@ from redline.spec.errors import SettingError
 
 _MOST_TRIALS = 4  # of one setting
 _TRIALS_PER_SETTING = 1.5  # on average, however noisy the machine is
+_REGRET = 1 / 3  # of the margin: the trials end when all rivals together promise no more
+_POOR = 0.8  # of the median score
 _FIRST_FAILURES = 6  # after so many and no success, the command itself is taken to be wrong
 
 
@@ -86,28 +87,36 @@ class Search:
         return [values for setting, values in self.trials if setting == index]
 
     def _rank(self) -> None:
-        """A trial scores its share of the best value, averaged over the loads. Failure scores 0."""
+        """A trial scores its share of the best value, averaged over the loads.
+
+        The best setting is often next to one that fails or collapses, which must not drag it down.
+        So low scores are clipped, and a failure only lowers the chance that its values will run.
+        """
         tried = [index for index, _ in self.trials if index not in self.failures]
-        values = np.array([each for index, each in self.trials if index in tried], float, ndmin=2)
-        values = values if METRICS[self.metric].higher_is_better else 1 / values.clip(1e-9)
-        scores = [*(values / values.max(0).clip(1e-9)).mean(1)] if tried else []
-        scores += [0] * len(self.failures)
-        expected, self._hopes = estimate(self._grid, [*tried, *self.failures], np.array(scores))
-        self.ranking = sorted({*tried}, key=lambda index: -expected[index])
+        shared = self._grid[:, None] == self._grid[[*tried, *self.failures]]
+        self._gains = ((shared[:, : len(tried)].sum(1) + 1) / (shared.sum(1) + 1)).min(1)
+        self.ranking = []
+        if tried:
+            values = np.array([each for index, each in self.trials if index in tried], float)
+            values = values if METRICS[self.metric].higher_is_better else 1 / values.clip(1e-9)
+            scores = (values / values.max(0).clip(1e-9)).mean(1)
+            expected, gains = estimate(self._grid, tried, scores.clip(_POOR * np.median(scores)))
+            self._gains *= gains
+            self.ranking = sorted({*tried}, key=lambda index: -expected[index])
 
     def _next(self) -> int | None:
         """Returns the leader's most hopeful rival, or the leader if that has had fewer trials."""
         counts = np.bincount([index for index, _ in self.trials], minlength=len(self.settings))
         if not counts[0] and 0 not in self.failures:
             return 0
-        leader, hopes = self.ranking[:1], self._hopes.copy()
-        hopes[[*leader, *self.failures, *np.flatnonzero(counts >= _MOST_TRIALS)]] = -math.inf
-        rival, left = int(hopes.argmax()), hopes.max() > -math.inf
+        leader, gains = self.ranking[:1], self._gains.copy()
+        gains[[*leader, *self.failures, *np.flatnonzero(counts >= _MOST_TRIALS)]] = -1
+        rival, left = int(gains.argmax()), gains.max() >= 0
         if not leader and (not left or len(self.failures) >= _FIRST_FAILURES):
             raise UnreachableError(f"no setting has run. The first: {self.failures[0]}")
         # Until there are as many trials as values, the model knows too little to end the search.
         informed = len(self.trials) >= sum(len(set(values)) for values in self._grid.T)
-        if not left or (informed and hopes[rival] <= self.rounds.criteria.margin):
+        if not left or (informed and gains.clip(0).sum() <= _REGRET * self.rounds.criteria.margin):
             return None
         spent = len(self.trials) >= _TRIALS_PER_SETTING * len(self.settings)
         return None if spent else min([rival, *leader], key=lambda index: counts[index])
