@@ -82,8 +82,10 @@ def test_a_diff_finds_the_flag(result, name, asked):
         KUBERNETES,
         json.dumps(list(yaml.safe_load_all(KUBERNETES))[1], indent=1),
         "docker run -e NCCL_P2P_DISABLE=1 vllm/vllm-openai:latest --model m -tp 4",
+        "docker run --name vllm -e NCCL_P2P_DISABLE=1 me/vllm-own:v1 --model m -tp 4",
+        "services: {a: {image: vllm-b, command: serve m -tp 4, environment: [NCCL_P2P_DISABLE=1]}}",
     ],
-    ids=range(5),
+    ids=range(7),
 )
 def test_a_container_gives_its_flags_and_hides_its_keys(result, saved, text):
     found = result("explain", saved(text), *GPU)
@@ -225,6 +227,13 @@ def test_a_prefill_servers_queue_is_a_finding(result):
 def test_a_start_that_never_became_ready_is_a_failure(result, saved, text, ending):
     (finding,) = result("logs", saved(text), status=1)["findings"]
     assert finding["code"] == "never-ready" and finding["message"].endswith(ending)
+
+
+@pytest.mark.parametrize(("free", "blamed"), [("1.2", True), ("65.1", False)])
+def test_memory_is_blamed_for_a_stalled_start_only_if_little_is_free(result, saved, free, blamed):
+    text = case("never-ready.log").replace("1.2", free)
+    (finding,) = result("logs", saved(text), status=1)["findings"]
+    assert ("--mem-fraction-static" in finding["remedy"]) == blamed
 
 
 def test_a_later_node_need_not_report_ready(result, saved):

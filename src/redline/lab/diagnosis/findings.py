@@ -11,6 +11,7 @@ from redline.lab.logs.start import Start
 from redline.lab.logs.traffic import FULL, TIERS, median
 
 _OFTEN = 0.1  # a problem counts once it shows in this share of the decode lines
+_AMPLE_GB = 16  # with more free memory, a start did not stop for lack of it
 _LOW_ACCEPT_LENGTH = 1.3
 _LOW_ACCEPT_RATE = 0.25
 _FEWEST_LINES = 3
@@ -102,7 +103,9 @@ def _endings(log: LogReader, start: Start, flags: _Flags) -> Iterator[Finding]:
         message += "it was stopped" if start.stopped else "its log ends"
         message += f" in {stage or 'start-up'}" + (f", with {free:g} GB free" if free else "")
         remedy = "If it is not still starting, look in the kernel's log for the OOM killer."
-        if stage in ("graph capture", "warm-up"):
+        if free and free > _AMPLE_GB:
+            remedy = "The GPU had room. If it is not still starting, see where `py-spy dump` stops."
+        elif stage in ("graph capture", "warm-up"):
             remedy += f" To leave this stage more memory, lower {flags.memory} or {flags.running}."
         yield Finding("never-ready", f"{message}.", remedy)
     elif start is not log.start and not start.stopped:

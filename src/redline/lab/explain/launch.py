@@ -27,6 +27,8 @@ _SHELLS = re.compile(r"(ba|da|z)?sh|su|runuser|ssh|tmux|screen|eval")
 _VARIABLE = re.compile(r"([A-Z_][A-Z0-9_]*)=(.*)", re.DOTALL)
 _IMAGE = re.compile(r"/(?:sglang|vllm-openai):v?(\d+\.\d+[\w.]*)")
 _VLLM_IMAGE = re.compile(r"\S*vllm/vllm-openai(?:[:@]\S+)?")  # its entry point is the server
+# Another image with vLLM in its name starts it too, if the arguments begin with one of `_FIRST`.
+_OWN_IMAGE, _FIRST = re.compile(r"(?!-)[^\s=]*vllm[^\s=]*"), ("serve", "--model")
 _UNIT = re.compile(r"(?:^|\r)[ \t]*ExecStart[ \t]*=", re.MULTILINE)
 _MANIFEST = re.compile(r"""(?:^|\r)[ \t{]*["']?(?:services|apiVersion)["']? *:""", re.MULTILINE)
 
@@ -136,9 +138,9 @@ def _program(words: list[str]) -> tuple[str | None, int]:
         if name in _PROGRAMS and words[at : at + 1] == ["serve"]:
             return name, at + 1
     if "run" in words and not any(word.startswith("--entrypoint") for word in words):
-        for at, word in enumerate(words, 1):
-            if _VLLM_IMAGE.fullmatch(word):
-                return "vllm", at
+        for at, (word, following) in enumerate(itertools.pairwise([*words, ""]), 1):
+            if _VLLM_IMAGE.fullmatch(word) or (_OWN_IMAGE.fullmatch(word) and following in _FIRST):
+                return "vllm", at + (following == "serve")
     return None, 0
 
 
