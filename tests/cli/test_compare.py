@@ -81,7 +81,8 @@ def test_the_terminal_shows_whole_figures_and_plain_text(capsys, tmp_path, monke
     assert "Output throughput (tok/s) 689.6 862.0 +25.0% +24.6% to +25.4% better" in out
     assert r"version: server 1 [red]2\x1b[2J setting: chunked_prefill_size 256 512" in out
     assert "[several-differences]" in out
-    assert out.endswith("'same' means within 2%. B is better than A (7 better).")
+    assert out.startswith("B is better than A (7 better).")
+    assert out.endswith("'same' means within 2%.")
 
 
 def test_two_servers_get_the_same_prompts_by_the_same_route(compare):

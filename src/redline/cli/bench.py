@@ -2,18 +2,18 @@
 
 import argparse
 import sys
-from pathlib import Path
 
 import msgspec
 
 from redline.cli.load_flags import (
-    LabParser,
+    DEFAULT_RECORDS,
     add_load_flags,
+    add_records_flags,
     note_unused,
-    parse_flags,
     read_request,
     read_target,
 )
+from redline.cli.parser import CommandParser
 from redline.lab.bench.knee import find_knee
 from redline.lab.bench.profiling import Profile
 from redline.lab.bench.run_text import (
@@ -41,12 +41,12 @@ _PROFILE_OPTIONS = {
 _PROFILE_URLS = ("profile_prefill_url", "profile_decode_url")
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = LabParser(
-        prog="redline bench",
-        usage="%(prog)s [URL] [flags]",
-        description="Measure any OpenAI or SGLang server, with bench_serving's flags. With only "
+def _parser() -> CommandParser:
+    parser = CommandParser(
+        "bench",
+        "Measure any OpenAI or SGLang server, with bench_serving's flags. With only "
         "an address, it finds the model and the back end, and picks a sweep that suits them.",
+        usage="%(prog)s [URL] [flags]",
     )
     add = parser.add_argument_group("server").add_argument
     add("url", nargs="?", metavar="URL", help="the same as --base-url")
@@ -56,17 +56,8 @@ def _parser() -> argparse.ArgumentParser:
     add_load_flags(parser)
 
     add = parser.add_argument_group("output").add_argument
-    add(
-        "--output-file",
-        "-o",
-        type=Path,
-        default=Path("redline-runs.jsonl"),
-        metavar="FILE",
-        help="each run is appended to it (default: %(default)s)",
-    )
+    add_records_flags(add, DEFAULT_RECORDS)
     add("--output-details", action="store_true", help="also store each request's times and text")
-    add("--tag", help="stored with each run")
-    add("--json", action="store_true", help="print the runs as one JSON document")
     add("--verbose", "-v", action="store_true", help="in a sweep, also print each run in full")
     add("--plot-throughput", action="store_true", help="draw the output rate over time")
     add("--disable-tqdm", action="store_true", help="show no progress")
@@ -85,9 +76,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: list[str]) -> int:
-    args = parse_flags(_parser(), argv)
+    args = _parser().parse(argv)
     target, request = read_target(args, _url(args)), read_request(args)
-    args.output_file = args.output_file.expanduser()
     check_appendable(args.output_file)
     for note in request.notes:
         print_note(note)

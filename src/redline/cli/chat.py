@@ -10,12 +10,13 @@ from typing import Any
 
 import httpx
 
-from redline.cli.load_flags import LabParser, parse_flags
+from redline.cli.parser import CommandParser
 from redline.lab.client.reply import error_message
 from redline.lab.client.sse import data_fields
 from redline.lab.client.target import Target
 from redline.lab.errors import UnreachableError
 from redline.lab.io.redaction import printable, redact_text
+from redline.lab.io.tables import encodable
 from redline.spec.errors import RedlineError
 
 _CONNECT_SECONDS = 5
@@ -26,11 +27,12 @@ class _RefusedError(RedlineError):
     """The server answered, but with an error."""
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = LabParser(
-        prog="redline chat",
-        description="Talk to a server. Each line is a message; /clear forgets the conversation, "
+def _parser() -> CommandParser:
+    parser = CommandParser(
+        "chat",
+        "Talk to a server. Each line is a message; /clear forgets the conversation, "
         "Ctrl-C stops a reply, and /exit or Ctrl-D leaves.",
+        has_json=False,
     )
     add = parser.add_argument
     add("url", nargs="?", default="127.0.0.1:30000", metavar="URL", help="default: %(default)s")
@@ -43,7 +45,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: list[str]) -> int:
-    args = parse_flags(_parser(), argv)
+    args = _parser().parse(argv)
     key = {"Authorization": f"Bearer {args.api_key}"} if args.api_key else {}
     target = Target(args.url, headers=key)
     timeout = httpx.Timeout(None, connect=_CONNECT_SECONDS)
@@ -172,9 +174,7 @@ def _speed(usage: dict[str, Any], times: list[float], start: float) -> str:
 def _show(text: str, *, dim: bool = False) -> None:
     """Prints the model's text with control codes escaped, so that it cannot drive the terminal."""
     safe = "".join(each if each in "\n\t" else printable(each) for each in text)
-    safe = safe.encode(sys.stdout.encoding or "utf-8", "replace").decode(
-        sys.stdout.encoding or "utf-8"
-    )
+    safe = encodable(safe)
     print(_DIM + safe + _PLAIN if dim and sys.stdout.isatty() else safe, end="", flush=True)
 
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from redline.cli import load_flags
+from redline.cli.parser import CommandParser
 from redline.lab.bench.sweep import SweepRequest, plan_sweep
 from redline.lab.client.target import Target
 from redline.lab.client.workload import Workload, check_ranges
@@ -35,19 +36,18 @@ if TYPE_CHECKING:
     from redline.lab.compare.live.sides import Side
 
 _STATUS = {"better": 0, "same": 0, "worse": 1, "inconclusive": 3}
-_RECORDS = Path("redline-runs.jsonl")
 _MAX_ROUNDS = 1000
 _FOR_FILES_TOO = ("sides", "vary", "metric", "margin", "confidence", "json")
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = load_flags.LabParser(
-        prog="redline compare",
+def _parser() -> CommandParser:
+    parser = CommandParser(
+        "compare",
+        "Compare each side with A. Live sides run in turns on the same prompts. "
+        "Exits with 0 for better or same, 1 if a row is worse, and 3 if inconclusive.",
         usage="%(prog)s A B [C ...] [flags]\n"
         "       %(prog)s 'LAUNCH COMMAND' --vary FLAG=a,b,c [--vary ...] [flags]\n"
         "       %(prog)s FILE [flags]",
-        description="Compare each side with A. Live sides run in turns on the same prompts. "
-        "Exits with 0 for better or same, 1 if a row is worse, and 3 if inconclusive.",
     )
     kinds = "a URL, a quoted launch command, or runs as FILE or FILE#TAG, ours or bench_serving's"
     parser.add_argument("sides", nargs="*", metavar="SIDE", help=kinds)
@@ -56,7 +56,6 @@ def _parser() -> argparse.ArgumentParser:
     add("--metric", action="append", metavar="NAMES", help=metrics)
     add("--margin", type=_share, metavar="P", help="the most that is 'same' (default: 2%%)")
     add("--confidence", type=_share, metavar="P", help="of all intervals at once (default: 95%%)")
-    add("--json", action="store_true", help="print the result as JSON")
 
     add = parser.add_argument_group("live sides").add_argument
     rounds = "runs of each side (default: 4, then 8 or 16 while inconclusive)"
@@ -68,9 +67,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--vary", action="append", metavar="FLAG=a,b,c", help=vary)
     add("--budget", type=load_flags.seconds, metavar="TIME", help="for all the runs, like 2h")
     load_flags.add_launch_flags(add)
-    output = f"each run is appended to it (default: {_RECORDS})"
-    add("--output-file", "-o", type=Path, metavar="FILE", help=output)
-    add("--tag", help="stored with each run")
+    load_flags.add_records_flags(add)
     load_flags.add_load_flags(parser)
     return parser
 
@@ -104,7 +101,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     for index in reversed(range(len(words) - 1)):  # argparse would read --FLAG=a,b as a flag
         if words[index] == "--vary" and "=" in words[index + 1]:
             words[index : index + 2] = [f"--vary={words[index + 1]}"]
-    args = load_flags.parse_flags(_parser(), words)
+    args = _parser().parse(words)
     if not args.sides:
         raise SettingError("name two sides, as in `redline compare URL URL`; see --help")
     check_ranges(args, {"rounds": (1, _MAX_ROUNDS), "budget": (1, math.inf)})
@@ -146,7 +143,7 @@ def _compare_live(
     from redline.lab.compare.live.sides import Launch
     from redline.lab.compare.runs.series import Series
 
-    path = (args.output_file or _RECORDS).expanduser()
+    path = args.output_file or load_flags.DEFAULT_RECORDS
     check_appendable(path, args.server_log)
     stops = (args.rounds,) if args.rounds else DEFAULT_STOPS
     criteria = msgspec.structs.replace(criteria, looks=len(stops))
@@ -238,8 +235,6 @@ def _conclude(
     path: Path | None,
     **more: Any,
 ) -> int:
-    from rich.console import Console
-
     from redline.lab.compare.terminal import print_comparison
     from redline.lab.compare.warnings import about_runs
 
@@ -255,9 +250,5 @@ def _conclude(
         }
         print_utf8(msgspec.json.format(msgspec.json.encode(document)) + b"\n")
     else:
-        console = Console(highlight=False)
-        # On a closed pipe rich would exit with status 1, which means "worse" here.
-        with console.capture() as captured:
-            print_comparison(comparison, console)
-        print_text(captured.get().removesuffix("\n"))
+        print_comparison(comparison)
     return _STATUS[comparison.verdict]

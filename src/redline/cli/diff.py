@@ -1,17 +1,17 @@
 """`redline diff`: show how two servers' requested settings differ, and what changes as a result."""
 
-from redline.cli.flags import OneLineParser
+from redline.cli.parser import CommandParser
 from redline.cli.source_flags import SOURCE_HELP, assumptions, parse_with_source_flags
 from redline.lab.explain.changes import changes_document, find_changes
 from redline.lab.explain.sources import read_source
 from redline.lab.explain.wording import change_sections
-from redline.lab.io.tables import print_json, print_sections
+from redline.lab.io.tables import print_result
 
 
 def main(argv: list[str]) -> int:
-    parser = OneLineParser(
-        prog="redline diff",
-        description="Show what two sources ask for differently, and what else changed as a result. "
+    parser = CommandParser(
+        "diff",
+        "Show what two sources ask for differently, and what else changed as a result. "
         "Nothing in them is run.",
     )
     parser.add_argument("a", metavar="A", help=SOURCE_HELP)
@@ -22,8 +22,6 @@ def main(argv: list[str]) -> int:
     assumed = assumptions(args)
     a, b = read_source(args.a, assumed), read_source(args.b, assumed)
     changes = find_changes(a, b)
-    if args.json:
-        print_json(changes_document(a, b, changes))
-    else:
-        print_sections(change_sections(a, b, changes, args.all))
+    sections = change_sections(a, b, changes, args.all)
+    print_result(args.json, changes_document(a, b, changes), sections)
     return 0

@@ -5,10 +5,9 @@ argparse only prints the help. It would stop at the first bad flag, and it knows
 
 import argparse
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 from redline.cli.config_file import read_config
-from redline.spec.errors import SettingError
 from redline.spec.settings import kinds
 from redline.spec.settings.declaration import flag
 from redline.spec.settings.foreign import FLAGS, read_variables
@@ -40,13 +39,6 @@ _METAVARS: dict[type, str] = {
     kinds.Texts: "A,B",
     kinds.JsonObject: "JSON",
 }
-
-
-class OneLineParser(argparse.ArgumentParser):
-    """Raises its errors, which argparse would print after the whole usage text."""
-
-    def error(self, message: str) -> NoReturn:
-        raise SettingError(message)
 
 
 def parse_settings(

@@ -37,10 +37,9 @@ def read_servers(args: argparse.Namespace, sides: Sequence[object], budget: floa
     if args.launch_timeout is not None and not args.launch_timeout > 0:
         raise SettingError(f"--launch-timeout must be above 0, not {args.launch_timeout}")
     read_target(args, "127.0.0.1")
-    log = args.server_log and args.server_log.expanduser()
     timeout = args.launch_timeout or min(_LAUNCH_SECONDS, budget or _LAUNCH_SECONDS)
     progress = partial(live_progress, enabled=not args.disable_tqdm, said=set())
-    return Servers(partial(read_target, args), progress, args.port, timeout, log)
+    return Servers(partial(read_target, args), progress, args.port, timeout, args.server_log)
 
 
 @contextlib.contextmanager

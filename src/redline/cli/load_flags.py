@@ -2,25 +2,25 @@
 
 import argparse
 import dataclasses
-import difflib
 import json
 import math
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
+from redline.cli.parser import user_path
 from redline.lab.bench.sweep import SweepRequest
 from redline.lab.client.target import BACKENDS, Target
 from redline.lab.client.workload import DATASETS, MAX_PROCESSES, Workload, check_ranges, flag
 from redline.lab.io.json_lines import MAX_NESTING, nesting
-from redline.lab.io.redaction import redact
 from redline.lab.io.tables import print_note
 from redline.spec.cost.cards import parse_card
 from redline.spec.errors import SettingError
 
 _T = TypeVar("_T")
 
+DEFAULT_RECORDS = Path("redline-runs.jsonl")
 _SWEPT = ("max_concurrency", "request_rate", "num_prompts")
 # These flags of bench_serving are accepted but do nothing here. Each entry says whether the flag
 # takes a value, and why it has no effect.
@@ -39,13 +39,6 @@ _INERT = {
         (True, "--dataset-name agentic replays Mooncake's traces, with flags of its own"),
     ),
 }
-
-
-class LabParser(argparse.ArgumentParser):
-    """A parser that raises SettingError. Unlike `OneLineParser`, it imports no settings table."""
-
-    def error(self, message: str) -> NoReturn:
-        raise SettingError(redact(message))
 
 
 def add_load_flags(parser: argparse.ArgumentParser) -> None:
@@ -68,22 +61,14 @@ def add_launch_flags(add: Callable[..., Any]) -> None:
     add("--port", type=int, metavar="N", help="where launched servers listen, if they do not say")
     ready = "for a launched server to be ready (default: 30m)"
     add("--launch-timeout", type=seconds, metavar="SECONDS", help=ready)
-    add("--server-log", type=Path, metavar="FILE", help="launched servers append their output")
+    add("--server-log", type=user_path, metavar="FILE", help="launched servers append their output")
     add("--disable-tqdm", action="store_true", default=None, help="show no progress")
 
 
-def parse_flags(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:
-    """Parses the flags. An error never quotes an unknown flag's value, which may be a key."""
-    args, unknown = parser.parse_known_args(argv)
-    if not unknown:
-        return args
-    word = next((word.partition("=")[0] for word in unknown if word.startswith("-")), None)
-    if word is None:
-        raise SettingError(f"unexpected argument {redact(unknown[0])!r}")
-    known = re.findall(r"--[a-z][\w-]+", parser.format_help())
-    nearest = difflib.get_close_matches(word, known, n=1, cutoff=0.7)
-    hint = f"did you mean {nearest[0]}?" if nearest else f"see `{parser.prog} --help`"
-    raise SettingError(f"unknown flag {word}; {hint}")
+def add_records_flags(add: Callable[..., Any], default: Path | None = None) -> None:
+    output = f"each run is appended to it (default: {DEFAULT_RECORDS})"
+    add("--output-file", "-o", type=user_path, default=default, metavar="FILE", help=output)
+    add("--tag", help="stored with each run")
 
 
 def note_unused(args: argparse.Namespace, names: Iterable[str], why: str) -> None:
@@ -196,8 +181,8 @@ def _add_load(group: Any) -> None:
         metavar="SECONDS",
         help="send nothing new after this time (default: none; 120 for drawn agents)",
     )
-    add("--warmup-requests", type=int, metavar="N", help="default: one for each slot, up to 32")
-    add("--flush-cache", action="store_true", default=None, help="after the warm-up")
+    _add_field(add, "warmup_requests", "default: one for each slot, up to 32")
+    _add_field(add, "flush_cache", "after the warm-up")
     add("--request-timeout", type=float, metavar="SECONDS", help="fail a request that takes longer")
     add(
         "--goodput",
@@ -248,11 +233,10 @@ def _add_prompts(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("agentic conversations").add_argument
     _add_field(add, "agentic_length_scale", "multiplies every length")
     _add_field(add, "agentic_wait_scale", "multiplies every wait, and a log's timestamps")
-    add(
-        "--agentic-max-context",
-        type=int,
-        metavar="N",
-        help="tokens in a turn with its reply (default and limit: 90%% of the server's context)",
+    _add_field(
+        add,
+        "agentic_max_context",
+        "tokens in a turn with its reply (default and limit: 90%% of the server's context)",
     )
     _add_field(add, "agentic_max_wait", "seconds between two turns")
 
@@ -262,13 +246,8 @@ def _add_prompts(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="ShareGPT's JSON, or JSON Lines; for agentic, a WEKA or Mooncake trace, or a folder",
     )
-    add(
-        "--sharegpt-output-len",
-        type=int,
-        metavar="N",
-        help="default: the length of the file's reply",
-    )
-    add("--sharegpt-context-len", type=int, metavar="N", help="leave out longer rows")
+    _add_field(add, "sharegpt_output_len", "default: the length of the file's reply")
+    _add_field(add, "sharegpt_context_len", "leave out longer rows")
     add("--prompt-suffix", metavar="TEXT", help="added to each prompt")
     _add_field(add, "apply_chat_template", "render messages here, for a back end without chat")
 
@@ -294,6 +273,8 @@ def _add_field(add: Callable[..., Any], name: str, text: str) -> None:
     default = getattr(Workload, name)
     if isinstance(default, bool):
         add(flag(name), action="store_true", default=None, help=text)
+    elif default is None:
+        add(flag(name), type=int, metavar="N", help=text)
     else:
         metavar = "N" if isinstance(default, int) else "X"
         add(flag(name), type=type(default), metavar=metavar, help=f"{text} (default: {default:g})")

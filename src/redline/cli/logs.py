@@ -4,20 +4,20 @@ import contextlib
 import signal
 import time
 
-from redline.cli.flags import OneLineParser
+from redline.cli.parser import CommandParser
 from redline.lab.diagnosis.findings import find_in_log
 from redline.lab.diagnosis.summary import summarise
-from redline.lab.io.tables import figure, print_json, print_note, print_sections
+from redline.lab.io.tables import figure, print_note, print_result
 from redline.lab.logs.lines import Lines
 from redline.lab.logs.reader import LogReader
 
 _UPDATE_SECONDS = 2
 
 
-def _parser() -> OneLineParser:
-    parser = OneLineParser(
-        prog="redline logs",
-        description="Sum up a log of Redline, SGLang or vLLM: restarts, batches, graphs, queueing, "
+def _parser() -> CommandParser:
+    parser = CommandParser(
+        "logs",
+        "Sum up a log of Redline, SGLang or vLLM: restarts, batches, graphs, queueing, "
         "the cache, acceptance and crashes, with remedies. Exits with 1 if the server crashed, "
         "or its last start never became ready.",
     )
@@ -28,12 +28,11 @@ def _parser() -> OneLineParser:
         action="store_true",
         help="go on as the log grows, with updates on standard error; Ctrl-C prints the summary",
     )
-    parser.add_argument("--json", action="store_true", help="print the result as JSON")
     return parser
 
 
 def main(argv: list[str]) -> int:
-    args, log = _parser().parse_args(argv), LogReader()
+    args, log = _parser().parse(argv), LogReader()
     if args.follow:
         updates = _Updates(log)
         before = signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -46,10 +45,7 @@ def main(argv: list[str]) -> int:
     else:
         log.read(Lines(args.file))
     document, sections = summarise(log)
-    if args.json:
-        print_json(document)
-    else:
-        print_sections(sections)
+    print_result(args.json, document, sections)
     return 1 if document["crashes"] or log.start.never_ready else 0
 
 

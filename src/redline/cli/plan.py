@@ -4,7 +4,7 @@ import math
 import os
 from pathlib import Path
 
-from redline.cli.flags import OneLineParser
+from redline.cli.parser import CommandParser
 from redline.cli.plan_flags import (
     add_gpu_flag,
     add_layout_flags,
@@ -12,7 +12,7 @@ from redline.cli.plan_flags import (
     machine_for,
     parse_launch,
 )
-from redline.lab.io.tables import print_json, print_sections
+from redline.lab.io.tables import print_result
 from redline.lab.plan.machine import with_named_link
 from redline.lab.plan.model import read_model
 from redline.lab.plan.planner import Question, make_plan
@@ -26,12 +26,12 @@ _MAX_LEVELS = 64
 _MAX_HOST_GB = 10**6
 
 
-def _parser() -> OneLineParser:
-    parser = OneLineParser(
-        prog="redline plan",
-        usage="%(prog)s MODEL [--gpu NAME] [--gpus N] [flags of redline serve]",
-        description="Show what a server would hold, and the least time that its steps can take. "
+def _parser() -> CommandParser:
+    parser = CommandParser(
+        "plan",
+        "Show what a server would hold, and the least time that its steps can take. "
         "MODEL is a folder or a hub name; no weights are needed. Exits with 1 if it does not fit.",
+        usage="%(prog)s MODEL [--gpu NAME] [--gpus N] [flags of redline serve]",
         allow_abbrev=False,
         add_help=False,
     )
@@ -65,7 +65,6 @@ def _parser() -> OneLineParser:
         help="available on the host, which sizes its cache (default: unknown for a named card)",
     )
     add("--accept-length", type=float, metavar="X", help="tokens a step, under speculation")
-    add("--json", action="store_true", help="print the result as JSON")
     return parser
 
 
@@ -108,10 +107,7 @@ def main(argv: list[str]) -> int:
             args.accept_length,
         )
     )
-    if args.json:
-        print_json(plan)
-    else:
-        print_sections(plan_sections(plan))
+    print_result(args.json, plan, plan_sections(plan))
     return 0 if plan["fits"] else 1
 
 

@@ -1,13 +1,12 @@
 """`redline quality`: say how far server B's predictions are from server A's."""
 
-import argparse
-from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from redline.cli import load_flags
 from redline.cli.live import read_servers
+from redline.cli.parser import CommandParser, user_path
 from redline.lab.client.workload import Workload, check_ranges
 from redline.lab.compare.comparison import letter
 from redline.lab.compare.live.sides import name_sides
@@ -20,27 +19,31 @@ from redline.spec.errors import SettingError
 _TOKENS, _MOST_TOKENS = 8192, 2**17
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser() -> CommandParser:
     about = "Score one text on each side, and give the KL divergence of each from the first."
-    parser = load_flags.LabParser(prog="redline quality", description=about)
+    parser = CommandParser("quality", about)
     parser.set_defaults(backend=None, tokenizer=None, gpu=None, served_model_name=None)
     add = parser.add_argument
     add("sides", nargs="+", metavar="SIDE", help="a URL, a quoted launch command or a reference")
-    add("--text", type=Path, metavar="FILE", help="default: a built-in one of 13,000 characters")
+    add(
+        "--text",
+        type=user_path,
+        metavar="FILE",
+        help="default: a built-in one of 13,000 characters",
+    )
     add("--tokens", type=int, metavar="N", help=f"the most to score (default: {_TOKENS})")
     add("--passage-chars", type=int, metavar="N", help="of text in one request (default: 1000)")
-    add("--save-reference", type=Path, metavar="FILE", help="A's scores, to be a side later")
-    add("--json", action="store_true", help="print the result as JSON")
+    add("--save-reference", type=user_path, metavar="FILE", help="A's scores, to be a side later")
     load_flags.add_server_flags(add)
     load_flags.add_launch_flags(add)
     return parser
 
 
 def main(argv: list[str]) -> int:
-    args = load_flags.parse_flags(_parser(), argv)
+    args = _parser().parse(argv)
     check_ranges(args, {"tokens": (2, _MOST_TOKENS), "passage_chars": (16, 2**19)})
-    named, saved = name_sides(args.sides), args.save_reference and args.save_reference.expanduser()
-    files = {one: load_reference(Path(one).expanduser()) for one in named if isinstance(one, str)}
+    named, saved = name_sides(args.sides), args.save_reference
+    files = {one: load_reference(user_path(one)) for one in named if isinstance(one, str)}
     if saved:
         check_writable(saved, args.text, args.server_log, *files)
     elif len(named) < 2:

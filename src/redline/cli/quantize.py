@@ -1,13 +1,12 @@
 """`redline quantize`: write a model again in block FP8 or NVFP4."""
 
-import argparse
 import json
 import shlex
 import signal
-from pathlib import Path
 
 from rich.filesize import decimal
 
+from redline.cli.parser import CommandParser, user_path
 from redline.spec.errors import SettingError
 from redline.spec.layers.weights import Role
 from redline.spec.model_config import FORMAT_VERSION, read_shape
@@ -21,12 +20,11 @@ _LAYERS: dict[str, tuple[Role, ...]] = {
 }
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="redline quantize", description="Write a model again in block FP8 or NVFP4."
-    )
+def _parser() -> CommandParser:
+    about = "Write a model again in block FP8 or NVFP4."
+    parser = CommandParser("quantize", about)
     parser.add_argument("model", metavar="MODEL", help="a hub name or a folder")
-    parser.add_argument("out", metavar="OUT", type=Path, help="a new or empty folder")
+    parser.add_argument("out", metavar="OUT", type=user_path, help="a new or empty folder")
     parser.add_argument("--format", required=True, type=str.lower, choices=["nvfp4", "fp8"])
     parser.add_argument(
         "--layers",
@@ -40,17 +38,15 @@ def _parser() -> argparse.ArgumentParser:
         help="how NVFP4 tensors are named and scaled (default: modelopt)",
     )
     parser.add_argument("--revision", help="a branch, tag or commit on the hub")
-    parser.add_argument("--json", action="store_true", help="print the result as JSON")
     return parser
 
 
 def main(argv: list[str]) -> int:
-    args = _parser().parse_args(argv)
+    args = _parser().parse(argv)
     if args.layout and args.format == "fp8":
         raise SettingError("--layout applies only to --format nvfp4")
     layers = args.layers or ("all" if args.format == "fp8" else "mlp")
     method: QuantMethod = "fp8" if args.format == "fp8" else args.layout or "modelopt"
-    out = args.out.expanduser()
 
     # Imported late, so that --help and a mistyped flag do not wait for torch.
     # Signals are held back meanwhile, because importing torch can swallow a KeyboardInterrupt.
@@ -62,19 +58,19 @@ def main(argv: list[str]) -> int:
         from redline.checkpoint.weight_index import WeightIndex
         from redline.models.load import match_weights
 
-    refuse_occupied(out)
+    refuse_occupied(args.out)
     shape = read_shape(locate(args.model, weights=False, revision=args.revision))
     folder = locate(args.model, revision=args.revision)
     index = WeightIndex(find_tensors(folder, shape))
     weights = match_weights(shape, index)
-    written = quantize_checkpoint(folder, index, weights, out, method, _LAYERS[layers])
+    written = quantize_checkpoint(folder, index, weights, args.out, method, _LAYERS[layers])
 
     source_bytes = sum(tensor.nbytes for tensor in index.tensors.values())
     if args.json:
         result = {
             "format_version": FORMAT_VERSION,
             "model": args.model,
-            "out": str(out),
+            "out": str(args.out),
             "format": args.format,
             "layout": None if method == "fp8" else method,
             "layers": layers,
@@ -85,8 +81,8 @@ def main(argv: list[str]) -> int:
         print(json.dumps(result, indent=2))
     else:
         print(
-            f"Wrote {out}: {written.matrices:,} matrices in {args.format.upper()}, "
+            f"Wrote {args.out}: {written.matrices:,} matrices in {args.format.upper()}, "
             f"{decimal(source_bytes)} -> {decimal(written.weight_bytes)}.\n"
-            f"Serve it with: redline serve {shlex.quote(str(out))}"
+            f"Serve it with: redline serve {shlex.quote(str(args.out))}"
         )
     return 0

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from redline.cli.flags import OneLineParser
+from redline.cli.parser import CommandParser, user_path
 from redline.lab.errors import FileError
 from redline.lab.io.output import check_writable, write_whole
 from redline.lab.io.tables import print_json, print_note, print_utf8
@@ -11,10 +11,10 @@ from redline.spec.errors import SettingError
 _FORMATS = {".html": "html", ".htm": "html", ".csv": "csv", ".md": "md", ".markdown": "md"}
 
 
-def _parser() -> OneLineParser:
-    parser = OneLineParser(
-        prog="redline report",
-        description="Write runs as one self-contained HTML page, CSV or Markdown: throughput "
+def _parser() -> CommandParser:
+    parser = CommandParser(
+        "report",
+        "Write runs as one self-contained HTML page, CSV or Markdown: throughput "
         "against speed per user, latency percentiles, comparisons and warnings; what servers' "
         "logs show; and what `redline verify` covered.",
     )
@@ -30,7 +30,7 @@ def _parser() -> OneLineParser:
         "--output",
         action="append",
         default=[],
-        type=Path,
+        type=user_path,
         metavar="FILE",
         help="a .html, .csv or .md file; may be repeated (default: Markdown on standard output)",
     )
@@ -47,13 +47,12 @@ def _parser() -> OneLineParser:
         "or batch size of a verification",
     )
     parser.add_argument("--title", help="the heading of the page or the Markdown")
-    parser.add_argument("--json", action="store_true", help="print the result as JSON")
     return parser
 
 
 def main(argv: list[str]) -> int:
     args = _parser().parse_intermixed_args(argv)
-    paths = [path.expanduser() for path in args.output if str(path) != "-"]
+    paths = [path for path in args.output if str(path) != "-"]
     outputs: dict[Path | None, str] = {path: _format_of(path, args.format) for path in paths}
     if len(paths) < len(args.output) or (not paths and (args.format or not args.json)):
         if args.json:
@@ -70,12 +69,7 @@ def main(argv: list[str]) -> int:
     from redline.lab.report.inputs import read_inputs
     from redline.lab.report.markdown import render_markdown
     from redline.lab.report.page import render_page
-    from redline.lab.report.spreadsheet import (
-        render_comparisons_csv,
-        render_coverage_csv,
-        render_logs_csv,
-        render_runs_csv,
-    )
+    from redline.lab.report.spreadsheet import CSV_TABLES
 
     for source, _ in filter(None, map(find_file, args.runs)):
         if any(path.is_file() and path.samefile(source) for path in paths):
@@ -92,13 +86,7 @@ def main(argv: list[str]) -> int:
     if "csv" in outputs.values() and not held:
         raise SettingError(f"--table {table} has nothing to show: no file holds {table}")
 
-    tables = {
-        "runs": render_runs_csv,
-        "comparisons": render_comparisons_csv,
-        "logs": render_logs_csv,
-        "coverage": render_coverage_csv,
-    }
-    render = {"html": render_page, "csv": tables[table], "md": render_markdown}
+    render = {"html": render_page, "csv": CSV_TABLES[table], "md": render_markdown}
     for path, kind in outputs.items():
         if path is None:
             print_utf8(render[kind](report).encode())

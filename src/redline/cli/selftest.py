@@ -8,8 +8,8 @@ from rich.console import Console
 from rich.text import Text
 
 from redline import __version__
-from redline.cli.flags import OneLineParser
 from redline.cli.gpu import open_gpu
+from redline.cli.parser import CommandParser
 from redline.spec.model_config import FORMAT_VERSION
 
 if TYPE_CHECKING:
@@ -18,20 +18,19 @@ if TYPE_CHECKING:
 _COLUMNS = "{:<38}{:>9}{:>9}  {:<19}"
 
 
-def _parser() -> OneLineParser:
-    parser = OneLineParser(
-        prog="redline selftest",
-        description="Check each GPU kernel against its reference, and that a token's bits do not "
+def _parser() -> CommandParser:
+    parser = CommandParser(
+        "selftest",
+        "Check each GPU kernel against its reference, and that a token's bits do not "
         "depend on its batch. Exits with 1 if a check fails.",
     )
     parser.add_argument("--short", action="store_true", help="small sizes, as at a first start")
     parser.add_argument("--base-gpu-id", type=int, default=0, metavar="N", help="which GPU")
-    parser.add_argument("--json", action="store_true", help="print the result as JSON")
     return parser
 
 
 def main(argv: list[str]) -> int:
-    args = _parser().parse_args(argv)
+    args = _parser().parse(argv)
     console = Console(stderr=args.json, highlight=False, markup=False, soft_wrap=True)
     results = []
     with open_gpu(args.base_gpu_id) as kernels:

@@ -4,7 +4,7 @@ import re
 from argparse import Namespace
 from typing import Any
 
-from redline.cli.flags import OneLineParser
+from redline.cli.parser import CommandParser
 from redline.cli.plan_flags import add_gpu_flag, machine_for, parse_launch
 from redline.lab.explain.from_launch import Assumptions
 from redline.lab.explain.sglang_flags import parse_version
@@ -18,12 +18,11 @@ SOURCE_HELP = (
 )
 
 
-def parse_with_source_flags(parser: OneLineParser, argv: list[str], usage: str) -> Namespace:
+def parse_with_source_flags(parser: CommandParser, argv: list[str], usage: str) -> Namespace:
     parser.allow_abbrev = False
     add_gpu_flag(parser)
     parser.add_argument("--sglang-version", metavar="X.Y.Z", help="where the source names none")
     parser.add_argument("--all", action="store_true", help="list every setting")
-    parser.add_argument("--json", action="store_true", help="print the result as JSON")
     args, extra = parser.parse_known_args(argv)
     if extra:  # the error does not quote them, because one may be an API key
         parser.error(f"give {usage} and the flags in --help; put a launch command in quotes")

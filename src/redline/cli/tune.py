@@ -1,10 +1,8 @@
 """`redline tune`: time the tiles of a model's GEMMs on this GPU, and keep the best."""
 
 import json
-import os
 import statistics
 import sys
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
@@ -13,8 +11,8 @@ from rich.table import Column, Table
 
 from redline.checkpoint.hub import locate
 from redline.checkpoint.progress import show_progress
-from redline.cli.flags import OneLineParser
 from redline.cli.gpu import open_gpu
+from redline.cli.parser import CommandParser, user_path
 from redline.cli.plan_flags import LAYOUT_NAMES, add_layout_flags
 from redline.spec.errors import SettingError
 from redline.spec.model_config import FORMAT_VERSION, read_shape
@@ -28,10 +26,10 @@ if TYPE_CHECKING:
     from redline.kernels.tuning import Choice
 
 
-def _parser() -> OneLineParser:
-    parser = OneLineParser(
-        prog="redline tune",
-        description="Time the tiles of a model's GEMMs on this GPU, and store the "
+def _parser() -> CommandParser:
+    parser = CommandParser(
+        "tune",
+        "Time the tiles of a model's GEMMs on this GPU, and store the "
         "fastest. Only the model's config files are read. A tile never changes a result.",
     )
     parser.add_argument("model", metavar="MODEL", help="a hub name or a folder")
@@ -48,16 +46,18 @@ def _parser() -> OneLineParser:
         help="keys that replace those of config.json",
     )
     parser.add_argument(
-        "--output", metavar="FILE", help="the table to add to (default: the one that serving reads)"
+        "--output",
+        type=user_path,
+        metavar="FILE",
+        help="the table to add to (default: the one that serving reads)",
     )
     add_layout_flags(parser)
     parser.add_argument("--base-gpu-id", type=int, default=0, metavar="N", help="which GPU")
-    parser.add_argument("--json", action="store_true", help="print the result as JSON")
     return parser
 
 
 def main(argv: list[str]) -> int:
-    args = _parser().parse_args(argv)
+    args = _parser().parse(argv)
     names = "quantization", "dense_format", "json_model_override_args"
     dense_format = validate({name: vars(args)[name] for name in names})["dense_format"]
     layout = settle_layout(PendingSettings({name: vars(args)[name] for name in LAYOUT_NAMES}))
@@ -67,7 +67,7 @@ def main(argv: list[str]) -> int:
         from redline.worker.trial import tuning_workloads
 
         card = kernels.runtime.card
-        path = user_table(card) if args.output is None else Path(os.path.expanduser(args.output))
+        path = args.output or user_table(card)
         check_updatable(path, card)
         overrides = json.loads(args.json_model_override_args)
         shape = read_shape(locate(args.model, weights=False), overrides)

@@ -12,20 +12,19 @@ import msgspec
 from msgspec.structs import replace
 
 from redline.cli.load_flags import (
-    LabParser,
     add_server_flags,
     json_body,
     listed,
     note_unused,
-    parse_flags,
     read_target,
     seconds,
 )
+from redline.cli.parser import CommandParser, user_path
 from redline.lab.client.target import BACKENDS, Target
 from redline.lab.errors import FileError, file_errors
 from redline.lab.io.output import check_writable
 from redline.lab.io.redaction import redact
-from redline.lab.io.tables import print_json, print_note, print_sections
+from redline.lab.io.tables import print_note, print_result
 from redline.lab.verify.files import Reference, SavedFinding, encode, load, save
 from redline.lab.verify.judging.standard import STANDARDS
 from redline.lab.verify.options import Options
@@ -40,13 +39,13 @@ _STATUSES = {"clean": 0, "corrupt": 1, "inconclusive": 3}
 _ADDRESS = re.compile(r"\w+://.*|[^/]+:\d+(/.*)?|localhost|[\d.]+")
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = LabParser(
-        prog="redline verify",
-        usage="%(prog)s [URL] [flags]",
-        description="Record an idle server's answers, and ask again with its batch held at each "
+def _parser() -> CommandParser:
+    parser = CommandParser(
+        "verify",
+        "Record an idle server's answers, and ask again with its batch held at each "
         "graph bucket. Exits with 0 if it is clean, 1 if corrupt and 3 if inconclusive. It empties "
         "the server's prefix cache, and needs the server to itself.",
+        usage="%(prog)s [URL] [flags]",
     )
     parser.set_defaults(tokenizer=None, gpu=None, served_model_name=None)
     add = parser.add_argument_group("server").add_argument
@@ -75,23 +74,25 @@ def _parser() -> argparse.ArgumentParser:
     add("--standard", choices=STANDARDS, help="default: the strictest that the server allows")
     add("--tolerance", type=float, metavar="NATS", help="of a near tie (default: from the noise)")
     add("--against", metavar="URL|FILE", help="also compare with another server, or its reference")
-    add("--replay", type=Path, metavar="FILE", help="run a finding again, at its batch")
+    add("--replay", type=user_path, metavar="FILE", help="run a finding again, at its batch")
 
     add = parser.add_argument_group("output").add_argument
-    add("--save-reference", type=Path, metavar="FILE", help="the idle answers, for --against")
+    add("--save-reference", type=user_path, metavar="FILE", help="the idle answers, for --against")
     where = "where findings are saved (default: %(default)s)"
-    add("--findings", type=Path, default=Path("redline-findings"), metavar="FOLDER", help=where)
-    add("--output-file", "-o", type=Path, metavar="FILE", help="the result, for `redline report`")
-    add("--json", action="store_true", help="print the result as JSON")
+    add("--findings", type=user_path, default="redline-findings", metavar="FOLDER", help=where)
+    add(
+        "--output-file",
+        "-o",
+        type=user_path,
+        metavar="FILE",
+        help="the result, for `redline report`",
+    )
     add("--disable-tqdm", action="store_true", help="show no progress")
     return parser
 
 
 def main(argv: list[str]) -> int:
-    args = parse_flags(_parser(), argv)
-    for name in "replay", "save_reference", "findings", "output_file":
-        if path := getattr(args, name):
-            setattr(args, name, Path(os.path.expanduser(path)))
+    args = _parser().parse(argv)
     target, options = read_target(args, args.url), _options(args)
     if args.replay and args.against is not None:
         raise SettingError("--replay and --against cannot be combined: a finding has its reference")
@@ -112,10 +113,7 @@ def main(argv: list[str]) -> int:
     with live_progress("verify", not args.disable_tqdm) as report:
         outcome = verify(target, options, against=against, replay=replay, report=report)
     result, stored = _store(args, outcome)
-    if args.json:
-        print_json(msgspec.to_builtins(result))
-    else:
-        print_sections(sections(result))
+    print_result(args.json, msgspec.to_builtins(result), sections(result))
     if outcome.interrupted:
         return 130
     return _STATUSES[result.verdict] if stored or result.verdict == "corrupt" else 2
@@ -131,7 +129,7 @@ def _options(args: argparse.Namespace) -> Options:
 
 def _other(args: argparse.Namespace) -> Target | Reference:
     """Reads --against, which is a server's address or a saved reference."""
-    path = Path(os.path.expanduser(args.against))
+    path = user_path(args.against)
     if not args.against.strip():
         raise SettingError("--against takes an address or a file")
     if not os.path.exists(path) and _ADDRESS.fullmatch(args.against.strip()):

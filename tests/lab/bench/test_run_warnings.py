@@ -1,9 +1,10 @@
+import argparse
 import random
 import shlex
 
 import pytest
 
-from redline.cli.load_flags import LabParser, add_load_flags, read_request
+from redline.cli.load_flags import add_load_flags, read_request
 from redline.lab.bench.run_warnings import Evidence, find_warnings, warnings_from_totals
 from redline.lab.bench.timeline import Timeline
 from redline.lab.client.server_facts import ServerFacts, effective_settings
@@ -142,7 +143,7 @@ def test_each_warning_fires_on_its_case_with_a_command_that_parses(code, run, wo
     assert found.keys() == ({code, "too-short"} if code == "concurrency-not-reached" else {code})
     assert words in found[code].message
     assert f"{flags} " in f"{found[code].command} "
-    parser = LabParser()
+    parser = argparse.ArgumentParser()
     add_load_flags(parser)
     args, _ = parser.parse_known_args(shlex.split(found[code].command)[4:])
     assert not read_request(args).notes

@@ -33,23 +33,23 @@ class _Usage(msgspec.Struct, gc=False):
     finish_reason: Any = None
 
 
-class _Delta(msgspec.Struct, gc=False):
+class Delta(msgspec.Struct, gc=False):
     content: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
     tool_calls: Any = None
 
 
-class _Choice(msgspec.Struct, gc=False):
+class Choice(msgspec.Struct, gc=False):
     text: str | None = None
-    delta: _Delta | None = None
-    message: _Delta | None = None
+    delta: Delta | None = None
+    message: Delta | None = None
     token_ids: list[int] | None = None
     finish_reason: Any = None
 
 
 class _Event(msgspec.Struct, gc=False):
-    choices: list[_Choice] | None = None
+    choices: list[Choice] | None = None
     usage: _Usage | None = None
     text: str | None = None
     output_ids: list[int] | None = None

@@ -7,17 +7,25 @@ from redline.lab.compare import wording
 from redline.lab.compare.comparison import Comparison
 from redline.lab.compare.differences import ONE_SIDED
 from redline.lab.io.redaction import printable
-from redline.lab.io.tables import table_lines
+from redline.lab.io.tables import print_text, table_lines
 
 _STYLES = {"better": "green", "worse": "red", "same": "", "inconclusive": "yellow"}
 _MOST_ONE_SIDED = 8  # more are only counted, since two engines differ in hundreds
 
 
-def print_comparison(comparison: Comparison, console: Console) -> None:
-    def show(text: str = "", style: str = "") -> None:
-        shown = printable(text).encode(console.encoding, "backslashreplace")
-        console.print(Text(shown.decode(console.encoding), style), soft_wrap=True)
+def print_comparison(comparison: Comparison) -> None:
+    console = Console(highlight=False)
 
+    def show(text: str = "", style: str = "") -> None:
+        with (
+            console.capture() as line
+        ):  # on a closed pipe, rich would exit with 1, which is "worse"
+            console.print(Text(printable(text), style), soft_wrap=True, end="")
+        print_text(line.get())
+
+    for side in comparison.differences:
+        show(wording.conclusion(comparison, side), f"bold {_STYLES[comparison.verdict_of(side)]}")
+    show()
     for side, series in comparison.sides.items():
         version = series.runs[-1].server_version
         show(f"{side}: {series.label}" + (f" (version {version})" if version else ""), "bold")
@@ -51,5 +59,3 @@ def print_comparison(comparison: Comparison, console: Console) -> None:
             show(f"  try: {warning.command}")
     show()
     show(wording.method(comparison), "dim")
-    for side in comparison.differences:
-        show(wording.conclusion(comparison, side), f"bold {_STYLES[comparison.verdict_of(side)]}")

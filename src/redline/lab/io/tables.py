@@ -85,16 +85,24 @@ def print_json(document: dict[str, Any]) -> None:
     print_text(json.dumps(document, indent=2))
 
 
+def print_result(as_json: bool, document: dict[str, Any], sections: Iterable[Section]) -> None:
+    print_json(document) if as_json else print_sections(sections)
+
+
 def print_note(message: str) -> None:
     """Prints one line on standard error, with its control codes escaped."""
     print(printable(message), file=sys.stderr, flush=True)
 
 
-def print_text(text: str) -> None:
-    """Prints to standard output, and escapes any character that the locale cannot encode."""
+def encodable(text: str) -> str:
+    """Escapes any character that standard output's locale cannot encode."""
     encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def print_text(text: str) -> None:
     with _reader_may_leave():
-        print(text.encode(encoding, "backslashreplace").decode(encoding))
+        print(encodable(text))
 
 
 def print_utf8(data: bytes) -> None:

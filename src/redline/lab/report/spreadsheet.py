@@ -60,6 +60,10 @@ def render_coverage_csv(report: Report) -> str:
     return _render([*about, *Level.__struct_fields__], rows)
 
 
+CSV_TABLES = {"runs": render_runs_csv, "comparisons": render_comparisons_csv}
+CSV_TABLES |= {"logs": render_logs_csv, "coverage": render_coverage_csv}
+
+
 def _verdicts(report: Report) -> Iterator[dict[str, Any]]:
     for comparison in report.comparisons:
         for row in comparison.rows:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from redline.lab.client.reply import NO_TOKENS, Reply
+from redline.lab.client.reply import NO_TOKENS, Choice, Delta, Reply
 from redline.lab.io.redaction import redact_text
 
 STOPPED = "stopped by the client"  # we stopped it on purpose, so it is not a failure
@@ -93,20 +93,14 @@ class _CallPart(msgspec.Struct, gc=False):
     function: _Function | None = None
 
 
-class _Message(msgspec.Struct, gc=False):
-    content: str | None = None
-    reasoning_content: str | None = None
-    reasoning: str | None = None
+class _Message(Delta):
     tool_calls: list[_CallPart] | None = None
 
 
-class _Choice(msgspec.Struct, gc=False):
-    text: str | None = None
+class _Choice(Choice):
     delta: _Message | None = None
     message: _Message | None = None
     logprobs: _Logprobs | None = None
-    token_ids: list[int] | None = None
-    finish_reason: Any = None
 
 
 class _Rated(msgspec.Struct, array_like=True, gc=False):
