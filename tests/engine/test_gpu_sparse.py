@@ -1,4 +1,4 @@
-"""GLM-5 and DeepSeek-V4 on the GPU's kernels: on a card, and more briefly on the emulator."""
+"""The sparse families on the GPU's kernels: on a card, and more briefly on the emulator."""
 
 import statistics
 
@@ -10,7 +10,7 @@ from redline.spec.cost.memory import state_pages
 from tests.engine.test_exactness import CROWD, assert_same_bits, generate, request
 from tests.engine.test_gpu_speculation import COMMON, FEW, HOT, OFF, PROBES, gpu  # noqa: F401
 from tests.engine.test_hybrid import cases_of
-from tests.engine.test_sparse import DEEPSEEK, GLM, each_family
+from tests.engine.test_sparse import DEEPSEEK, GLM, GLM_FLASH, each_family
 from tests.worker.gpu.test_worker import BF16_LOGPROB_ERROR
 
 pytestmark = pytest.mark.usefixtures("full_depth")
@@ -49,6 +49,8 @@ def test_the_heads_drafts_change_no_bit(gpu, tiny_model, family):  # noqa: F811
     [
         (GLM, "bf16", "NGRAM"),
         (GLM, "fp8_e4m3", "NEXTN"),
+        (GLM_FLASH, "bf16", "NGRAM"),
+        (GLM_FLASH, "fp8_e4m3", "NEXTN"),
         (DEEPSEEK, "fp8_e4m3", "NGRAM"),
         (DEEPSEEK, "bf16", "NEXTN"),
     ],

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from redline.kernels.batch import StateLists
 from redline.kernels.gpu import GpuKernels
+from redline.kernels.layer_weights import DeltaWeights
 from redline.kernels.ops.attention import reference as attention
 from redline.kernels.ops.delta import reference as delta
 from redline.kernels.ops.rope import reference as rope
@@ -89,6 +91,18 @@ def check_attention(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterat
 
 
 def check_delta_net(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
+    shapes = [DeltaShape(*heads, 128, 128, 4) for heads in sizes.delta_heads]
+    return _check_delta_rule(kernels, inputs, sizes, shapes)
+
+
+def check_kda(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
+    shapes = [DeltaShape(n, n, 128, 128, 4, channel_decay=True) for n in sizes.kda_heads]
+    return _check_delta_rule(kernels, inputs, sizes, shapes)
+
+
+def _check_delta_rule(
+    kernels: GpuKernels, inputs: Inputs, sizes: Sizes, shapes: list[DeltaShape]
+) -> Iterator[Result]:
     """Runs one request whole and then in pieces. Its prompt ends two tokens into a chunk."""
     prompt, drafts = min(sizes.context, 1100) // 128 * 64 + 2, 9
     # Each step's numbers of right and wrong drafts. The short steps at the end fill the slots of
@@ -96,17 +110,18 @@ def check_delta_net(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterat
     verified = (3, 0), (0, 3), (9, 0), (1, 2), (0, 0), (2, 1), *[(0, 0)] * 9
     bystanders = sizes.batches[-2] // 5 + 2  # other requests, in every second step
     total = prompt + sum(1 + right for right, _ in verified)
-    for key_heads, value_heads in sizes.delta_heads:
-        heads = {"key_heads": key_heads, "value_heads": value_heads}
-        shape = DeltaShape(**heads, key_dim=128, value_dim=128, conv_width=4)
+    for shape in shapes:
         weights, states = inputs.delta_weights(shape), inputs.states(shape, 3 + bystanders, drafts)
-        widths = [shape.channels + shape.values, 2 * value_heads]
+        if shape.channel_decay:  # some of a head's channels forget at once, and others hardly
+            biases = 5 * inputs.normal(shape.decays).float() - 3
+            gates = inputs.around_one(shape.value_heads).log(), biases
+            weights = DeltaWeights(shape, weights.conv, *gates, weights.gain, weights.eps, True, 5)
+        widths = [shape.channels + shape.values, shape.decays + shape.value_heads]
         x = inputs.normal(total, sum(widths) + -sum(widths) % 8)
 
         def run(tokens: Tensor, generated: list[Span], prompts: list[Span], **more: Any) -> Tensor:
             lists = inputs.state_lists(states, drafts, generated, prompts, **more)  # noqa: B023
-            both = tokens[:, : sum(widths)].split(widths, 1)  # noqa: B023
-            return kernels.delta_net(both[0], both[1], weights, 1, lists)  # noqa: B023
+            return _delta_net(kernels, tokens, weights, lists)  # noqa: B023
 
         # The request is replayed as after a preemption, beside another, with a snapshot into table
         # 2.
@@ -135,5 +150,17 @@ def check_delta_net(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterat
                 worst_error(whole[token_range], expected[token_range]),
                 same_bits(stepped[token_range], whole[token_range]),
             )
-            name = f"{kind} delta net {value_heads}/{key_heads}"
+            rule = "KDA" if shape.channel_decay else "delta net"
+            name = f"{kind} {rule} {shape.value_heads}/{shape.key_heads}"
             yield Result(name, error, _CHUNKED_ERROR, same and kept)
+
+
+def _delta_net(kernels: GpuKernels, x: Tensor, weights: DeltaWeights, lists: StateLists) -> Tensor:
+    """`x` has the reference's inputs and gates side by side, and maybe padding."""
+    shape = weights.shape
+    ends = itertools.accumulate([shape.channels, shape.values, shape.decays, shape.value_heads])
+    convolved, z, decays, writes, _ = x.tensor_split(list(ends), 1)
+    if not shape.channel_decay:
+        inputs, gates = x.tensor_split([shape.channels + shape.values], 1)
+        return kernels.delta_net(inputs, gates, weights, 1, lists)
+    return kernels.delta_net(convolved, writes, weights, 1, lists, torch.cat([decays, z], 1))

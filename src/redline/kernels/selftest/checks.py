@@ -147,6 +147,7 @@ CHECKS = (
     attention.check_attention,
     images.check_images,
     attention.check_delta_net,
+    attention.check_kda,
     check_sampling,
     speculation.check_drafts,
     sparse.check_sparse_attention,

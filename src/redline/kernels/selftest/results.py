@@ -19,6 +19,7 @@ class SparseCase(NamedTuple):
     picks: int
     tokens: int = 160  # how many of the context's last tokens are run
     window: int = 128
+    pool: int = 1  # in MLA, the tokens that are picked together; above 1 there is no rope
 
 
 class Sizes(NamedTuple):
@@ -33,22 +34,31 @@ class Sizes(NamedTuple):
     vocab: int
     delta_heads: tuple[tuple[int, int], ...]  # key heads, value heads
     sparse: tuple[SparseCase, ...]
+    kda_heads: tuple[int, ...] = (2,)
 
 
 SHORT = Sizes(
     *((1, 7, 40, 300), 576, 256, 16, 4, ((8, 2, 128), (16, 1, 256)), 700, 5003, ((1, 4),)),
-    (SparseCase(1, 8, "bf16", 700, 300), SparseCase(4, 16, "fp8_e4m3", 2000, 200)),
+    (
+        SparseCase(1, 8, "bf16", 700, 300),
+        SparseCase(4, 16, "fp8_e4m3", 2000, 200),
+        SparseCase(1, 16, "fp8_e4m3", 700, 70, pool=4),
+    ),
 )
 FULL = Sizes(
     (1, 3, 13, 2, 8, 32, 64, 100, 256, 700, 2100),
     *(2048, 768, 128, 8, ((32, 4, 128), (9, 3, 64), (32, 2, 256)), 9000, 151_936),
     ((16, 64), (2, 4)),
     tuple(
-        SparseCase(ratio, heads, dtype, context, picks)
-        for ratio, rank_heads, picks in ((1, 8, 2048), (4, 16, 512), (128, 16, 0), (0, 16, 0))
+        SparseCase(ratio, heads, dtype, context, picks, pool=pool)
+        for ratio, rank_heads, picks, pool in (
+            *((1, 8, 2048, 1), (1, 16, 512, 4)),
+            *((4, 16, 512, 1), (128, 16, 0, 1), (0, 16, 0, 1)),
+        )
         for heads, context in ((64, 160), (64, 1000), (64, 32_000), (rank_heads, 128_000))
         for dtype in ("bf16", "fp8_e4m3")
     ),
+    (64, 16),
 )
 
 

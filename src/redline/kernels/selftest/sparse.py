@@ -1,4 +1,4 @@
-"""Checks of the kernels that GLM-5 and DeepSeek-V4 need, at their published widths."""
+"""Checks of the kernels that GLM and DeepSeek-V4 need, at their published widths."""
 
 import itertools
 from collections.abc import Iterator
@@ -68,9 +68,9 @@ def _description(case: SparseCase) -> MlaSpec | CompressedSpec:
         "norm": NormSpec(_EPS),
         "query_rank": _RANK,
         "scale": _SCALE,
-        "rope": RopeSpec(_ROPE, 1),
+        "rope": RopeSpec(_ROPE * (case.pool == 1), 1),
         "indexed": case.ratio in (1, 4),
-        "indexer": IndexerSpec(32 if glm else 64, _KEY, case.picks),
+        "indexer": IndexerSpec(32 if glm else 64, _KEY, case.picks, case.pool),
     }
     if glm:
         return MlaSpec(**fields, head_dim=_QUERY, latent_rank=_VALUES, value_dim=1)
@@ -101,20 +101,21 @@ class _Layer:
             old = inputs.normal(self.start // filled.ratio, filled.format.width)
             data[self._byte_indices(filled, len(old))] = mla.to_bytes(old, filled.format)
 
-        self.rotations = inputs.rope(self.end, _ROPE, normed=False).rotations
+        dims, has_keys = spec.rope.dims, case.ratio == case.pool == 1
+        self.rotations = inputs.rope(self.end, dims, normed=False).rotations
         self.width, self.sinks = (
-            _VALUES + _ROPE * (case.ratio == 1),
+            _VALUES + dims * (case.ratio == 1),
             inputs.normal(case.heads).float(),
         )
         self.norms = LatentNorms(inputs.around_one(_RANK), inputs.around_one(_VALUES), _EPS)
-        if case.ratio == 1:
+        if has_keys:
             key_norm = {
                 "key_gain": inputs.around_one(_KEY),
                 "key_bias": inputs.around_one(_KEY) - 1,
             }
             self.norms = self.norms._replace(**key_norm)  # type: ignore[arg-type]
         widths = {
-            "down": _RANK + self.width + _KEY * (case.ratio == 1),
+            "down": _RANK + self.width + _KEY * has_keys,
             "index": spec.indexer.heads * _KEY,
             "queries": case.heads * spec.head_dim,
             "absorbed": case.heads * _VALUES,
@@ -124,8 +125,9 @@ class _Layer:
         self.compressors = []
         for tail, pool in (layer.tail, layer.entries), (layer.key_tail, layer.keys):
             if tail and pool:
-                offsets = inputs.normal(case.ratio, tail.format.width // 2).float()
-                weights = Compression(offsets, inputs.around_one(pool.format.width), _EPS)
+                offsets = inputs.normal(pool.ratio, tail.format.width // 2).float()
+                bias = inputs.around_one(pool.format.width) - 1 if case.pool > 1 else None
+                weights = Compression(offsets, inputs.around_one(pool.format.width), _EPS, bias)
                 x = inputs.normal(case.tokens, tail.format.width).float()
                 self.compressors.append((x, weights, tail, pool))
 
@@ -152,12 +154,15 @@ class _Layer:
         if cache.layer.window is None or rows is None:
             assert picks is not None
             given = x["absorbed"], x["queries"], picks, _SCALE, rotations
-            return _Output(query, rows, picks, kernels.mla_attend(*given, cache, batch))
-        constants = self.sinks, self.case.window, _EPS, _SCALE, rotations
-        mixed = kernels.compressed_attend(
-            x["queries"], rows, picks, *constants, cache, slot_tokens, batch
-        )
-        kernels.store_rings([(cache.layer.window, rows), *tails], cache.arena, slot_tokens, batch)
+            mixed = kernels.mla_attend(*given, cache, batch, self.case.pool)
+        else:
+            constants = self.sinks, self.case.window, _EPS, _SCALE, rotations
+            mixed = kernels.compressed_attend(
+                x["queries"], rows, picks, *constants, cache, slot_tokens, batch
+            )
+            tails.insert(0, (cache.layer.window, rows))
+        if tails:
+            kernels.store_rings(tails, cache.arena, slot_tokens, batch)
         return _Output(query, rows, picks, mixed)
 
     def cached(self, pool: Pool) -> Tensor:
@@ -189,11 +194,13 @@ def check_sparse_attention(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) ->
         same &= same_bits(resumed, whole.mixed[layer.cut - start :])
 
         name = f"{case.heads} heads, ratio {case.ratio}, {case.cache_dtype}, {case.context} tokens"
+        name += f", pools of {case.pool}" * (case.pool > 1)
         parts, angles = layer.cache.layer, layer.rotations[start:]
         query, *made = mla.latents(x["down"], layer.norms, layer.width, angles)
         made += [compressor.compress(*each[:2], angles) for each in layer.compressors]
         pools = [layer.cached(pool) for pool in (parts.entries, parts.keys) if pool]
-        stored = [pool[start // max(case.ratio, 1) :] for pool in pools]
+        ratios = [pool.ratio for pool in (parts.entries, parts.keys) if pool]
+        stored = [pool[start // ratio :] for pool, ratio in zip(pools, ratios, strict=True)]
         if parts.window and whole.rows is not None:
             stored.insert(0, mla.from_bytes(whole.rows, parts.window.format))
         first = int(case.ratio == 4 and start > 0)  # that entry also pools tokens that never ran
@@ -203,13 +210,14 @@ def check_sparse_attention(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) ->
         yield Result(f"sparse rows, {name}", error, limit, True)
 
         entries = pools[0] if pools else stored[0][:0]
-        visible = (torch.arange(start, end, device=inputs.device) + 1) // max(case.ratio, 1)
-        numbers = torch.arange(len(entries), device=inputs.device)
+        ratio = max(ratios, default=1)  # tokens per pick
+        visible = (torch.arange(start, end, device=inputs.device) + 1) // ratio
+        numbers = torch.arange(len(entries) // case.pool, device=inputs.device)
         picks = numbers.where(numbers < visible[:, None], -1)
         if whole.picks is not None:
-            scores = indexer.scores(x["index"], x["weights"], angles, pools[1], case.ratio)
+            scores = indexer.scores(x["index"], x["weights"], angles, pools[1], ratio)
             # A wrong pick must fail the check. As an index out of range it would end the process.
-            valid = whole.picks.clamp(-1, len(entries) - 1)
+            valid = whole.picks.clamp(-1, len(numbers) - 1)
             in_range = torch.equal(valid, whole.picks)
             error, picks = _pick_error(valid, scores, picks >= 0) if in_range else torch.inf, valid
             alone = torch.cat([piece.picks for piece in pieces if piece.picks is not None])
@@ -222,7 +230,7 @@ def check_sparse_attention(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) ->
             )
         else:
             given_latent = x["absorbed"], x["queries"], picks, _SCALE
-            expected, first = mla.mla_attend(*given_latent, angles, entries), 0
+            expected, first = mla.mla_attend(*given_latent, angles, entries, case.pool), 0
         error = worst_error(whole.mixed[first:], expected[first:])
         yield Result(f"sparse attention, {name}", error, 2 * BF16_ERROR, same)
 

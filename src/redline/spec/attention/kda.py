@@ -3,7 +3,7 @@
 from redline.spec.attention.gated_delta_net import DeltaShape, GatedDeltaNetSpec
 from redline.spec.layers.weights import LinearSpec, MatrixSpec, TensorSpec, Weights, matrix
 
-# The GPU's prefill kernel divides by the decay of up to 15 tokens, which must stay within fp32.
+# The GPU's prefill kernel may divide by the decay of 15 tokens, which must stay within fp32.
 _GPU_MAX_DECAY = 5
 
 
@@ -52,4 +52,11 @@ class KdaSpec(GatedDeltaNetSpec, frozen=True, kw_only=True):
         return super().workspace_bytes() + 6 * self.own_shape.decays
 
     def gpu_obstacle(self, chunk_bytes: int) -> str | None:
-        return "KDA has no GPU kernels yet; use --device cpu"
+        """The cache's layout aligns the chunks of a model without GQA for these kernels."""
+        sizes_fit = (self.key_dim, self.conv_width) == (128, 4) and self.own_heads % 2 == 0
+        if sizes_fit and self.max_decay <= _GPU_MAX_DECAY:
+            return None
+        return (
+            "the GPU's KDA kernels take heads of size 128, in pairs, a convolution of width 4, and "
+            f"a gate_lower_bound of -{_GPU_MAX_DECAY} or above"
+        )

@@ -68,11 +68,12 @@ class SparseAttentionSpec(AttentionSpec, frozen=True, kw_only=True):
         return indexer + 8 * (self.own_heads + 1) * self.head_dim + 8 * self.hidden
 
     def gpu_obstacle(self, chunk_bytes: int) -> str | None:
-        if (self.value_width, self.rope.dims, self.indexer.dim) == (512, 64, 128):
+        sizes_fit = (self.value_width, self.indexer.dim) == (512, 128)
+        if sizes_fit and (self.rope.dims, self.indexer.pool) in ((64, 1), (0, 4)):
             return None
         return (
             "the GPU's sparse attention takes rows of 512 values, 64 rotated dimensions and index "
-            "keys of 128"
+            "keys of 128; or without rope, pools of 4 tokens"
         )
 
     def _queries(self, name: str) -> LinearSpec:

@@ -1,10 +1,11 @@
-// DeepSeek-V4's KV compressor; reference.py has the maths. There is one block per token, which
-// stores a compressed entry if its token is the last of RATIO. Each thread averages one channel,
-// taking the tokens in order.
+// The compressor; reference.py has the maths. There is one block per token, which stores a
+// compressed entry if its token is the last of RATIO. Each thread averages one channel, taking the
+// tokens in order.
 //
-//   ROW_*    the entry's format; see cache_rows.cuh
-//   RATIO    tokens per entry
-//   OVERLAP  whether an entry also pools the RATIO tokens before its own
+//   ROW_*       the entry's format; see cache_rows.cuh
+//   RATIO       tokens per entry
+//   OVERLAP     whether an entry also pools the RATIO tokens before its own
+//   LAYER_NORM  whether each token's values get a layer norm, instead of the entry an RMS norm
 #include "cache_rows.cuh"
 
 typedef RowFormat<ROW_WIDTH, ROW_CODED, ROW_BLOCK, ROW_SCALE_BYTES> Row;
@@ -12,9 +13,24 @@ constexpr int THREADS = ROW_WIDTH, POOLED = (1 + OVERLAP) * RATIO,
               VALUES = (1 + OVERLAP) * ROW_WIDTH;
 constexpr int AT_ONCE = POOLED < 16 ? POOLED : 16;  // loads in flight
 
+// Finds the mean of each token's values, and the factor that normalizes them. A warp takes a token.
+DEVICE void measure(float* means, float* factors, const float* const* inputs, float eps) {
+  for (int i = warp_index(); i < POOLED; i += THREADS / 32) {
+    float v[ROW_WIDTH / 32], sum = 0.f, squares = 0.f;
+#pragma unroll
+    for (int j = 0; j < ROW_WIDTH / 32; j++)
+      sum += v[j] = load_fresh(inputs[i] + 32 * j + threadIdx.x % 32);
+    const float mean = lanes_sum(sum) / ROW_WIDTH;
+#pragma unroll
+    for (int j = 0; j < ROW_WIDTH / 32; j++) squares = fmaf(v[j] - mean, v[j] - mean, squares);
+    means[i] = mean, factors[i] = rsqrtf(fmaf(lanes_sum(squares), 1.f / ROW_WIDTH, eps));
+  }
+  __syncthreads();
+}
+
 KERNEL(THREADS, 1)
 compress(const float* offsets, const float* gain, Rotations rotations, Tokens tokens, RowRing tail,
-         Pool pool, float eps) {
+         Pool pool, float eps, const float* bias) {
   __shared__ const float* inputs[POOLED];
   __shared__ float entry[ROW_WIDTH];
   // How many of the last inputs come from this step; earlier ones are summed before pdl_wait().
@@ -42,7 +58,13 @@ compress(const float* offsets, const float* gain, Rotations rotations, Tokens to
   u8* to = pool.entry(tokens, row, end / RATIO - 1);
   const Rotation rotation = rotations.of(threadIdx.x, ROW_WIDTH - rotations.dims, end - RATIO);
   const float own_gain = load_fresh(gain + threadIdx.x);
+  const float own_bias = LAYER_NORM ? load_fresh(bias + threadIdx.x) : 0.f;
   __syncthreads();
+#if LAYER_NORM
+  __shared__ float means[POOLED], factors[POOLED];
+  pdl_wait();
+  measure(means, factors, inputs, eps);
+#endif
 
   float top = -1e30f, total = 0.f, sum = 0.f;
   for (int first = 0; first < POOLED; first += AT_ONCE) {
@@ -59,6 +81,9 @@ compress(const float* offsets, const float* gain, Rotations rotations, Tokens to
     }
 #pragma unroll
     for (int i = 0; i < AT_ONCE; i++) {
+#if LAYER_NORM
+      values[i] = (values[i] - means[first + i]) * factors[first + i];
+#endif
       logits[i] = (logits[i] + added[i]) * LOG2_E;
       if (end - POOLED + first + i < 0) logits[i] = minus_infinity();
       new_top = fmaxf(new_top, logits[i]);
@@ -71,8 +96,13 @@ compress(const float* offsets, const float* gain, Rotations rotations, Tokens to
       total += weight, sum = fmaf(weight, values[i], sum);
     }
   }
-  const float mean = sum / total, squares = block_sum<THREADS / 32>(mean * mean);
-  entry[threadIdx.x] = mean * rsqrtf(fmaf(squares, 1.f / ROW_WIDTH, eps)) * own_gain;
+  const float mean = sum / total;
+  if (LAYER_NORM) {  // the weights sum to one, so the gain and the bias can follow the average
+    entry[threadIdx.x] = fmaf(mean, own_gain, own_bias);
+  } else {
+    const float squares = block_sum<THREADS / 32>(mean * mean);
+    entry[threadIdx.x] = mean * rsqrtf(fmaf(squares, 1.f / ROW_WIDTH, eps)) * own_gain;
+  }
   __syncthreads();
   if (threadIdx.x / 32 * 32 >= Row::CHUNKS) return;
   float v[8];

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from redline.kernels.batch import StateLists
 from redline.kernels.cuda.compiler import kernel
-from redline.kernels.cuda.runtime import Argument, Runtime
+from redline.kernels.cuda.runtime import Argument, Runtime, Struct
 from redline.kernels.layer_weights import DeltaWeights
 from redline.kernels.ops.gemm.l2_prefetch import Prefetch, PrefetchOrder
 from redline.kernels.ops.gemm.tiles import PrefetchPart
@@ -14,11 +14,11 @@ from redline.spec.step import PAGE_TOKENS
 
 # These sizes mirror state.cuh and the kernels. A model with other sizes is refused before it loads.
 _DIM, _MAX_GROUP = 128, 4
-_INPUT_FLOATS = 192
-_RECORD_BYTES, _BARRIER_BYTES = 528, 16
+_RECORD_BYTES, _END_RECORD_BYTES, _BARRIER_BYTES = 528, 272, 16
 _STAGE_BYTES = PAGE_TOKENS * _RECORD_BYTES
 _OUTPUT_BYTES = PAGE_TOKENS * (2 * _DIM + 16)
 _PREPARE_BYTES = _STAGE_BYTES + 4 * PAGE_TOKENS * (2 * (PAGE_TOKENS + 4) + 3 * _MAX_GROUP)
+_CHANNEL_DECAY_BYTES = PAGE_TOKENS * _END_RECORD_BYTES + 4 * 4 * _DIM  # more for prepare.cu
 _PREFETCH_MIB = 12
 
 
@@ -41,6 +41,9 @@ class DeltaRule:
         runtime, shape = self._runtime, weights.shape
         heads = {"KEY_HEADS": shape.key_heads, "VALUE_HEADS": shape.value_heads}
         defines = {**heads, "CHUNK_FLOATS": state.arena.shape[2], "SIGMOID": weights.sigmoid_gate}
+        defines["CHANNEL_DECAY"] = shape.channel_decay
+        wide = wide_gates, float(weights.max_decay)
+        assert wide_gates is None or wide_gates.is_contiguous()
         out = inputs.new_empty(len(inputs), shape.values)
         pitch, states = inputs.stride(0) // 4, _state_arguments(shape, layer, state)
         tensors = inputs, gates, weights.conv, weights.log_rates, weights.rate_biases
@@ -52,11 +55,17 @@ class DeltaRule:
             keys, values = (
                 self._zeros.new_empty(count, len(inputs), _RECORD_BYTES) for count in heads.values()
             )
+            ends: Struct = None, None
+            if shape.channel_decay:
+                ends = (
+                    keys.new_empty(shape.value_heads, len(inputs), _END_RECORD_BYTES),
+                    state.arena.new_empty(len(state.chunks), shape.decays),
+                )
             runtime.launch(
                 kernel("ops/delta/prepare.cu", 256, **defines),
                 min(len(state.chunks) * shape.key_heads, 2 * sm_count),
-                *(*front, state.chunks, state.chunk_count, keys, values, len(inputs)),
-                shared=_PREPARE_BYTES,
+                *(*front, state.chunks, state.chunk_count, keys, values, len(inputs), wide, ends),
+                shared=_PREPARE_BYTES + shape.channel_decay * _CHANNEL_DECAY_BYTES,
             )
             depth_bytes = 2 * _STAGE_BYTES + _OUTPUT_BYTES + 3 * _BARRIER_BYTES
             depth = min(2, runtime.card.shared_bytes // depth_bytes)
@@ -64,7 +73,7 @@ class DeltaRule:
                 kernel("ops/delta/scan.cu", 384, **defines),
                 min(len(state.prompts) * shape.value_heads, sm_count),
                 *(inputs, pitch, *states, state.chunks, state.prompts, state.prompt_count),
-                *(keys, values, self._zeros, *back, len(inputs), 2 * depth, depth),
+                *(keys, values, self._zeros, *back, len(inputs), 2 * depth, depth, wide, ends),
                 shared=depth * depth_bytes,
             )
         at_once = min(len(state.runs), max(1, 2 * sm_count // shape.value_heads))  # requests
@@ -75,6 +84,7 @@ class DeltaRule:
             *(*front, state.runs, state.run_count, *back),
             *(shape.input_slots(state.drafts), state.chunks is not None),
             self._prefetch().to_struct(_PREFETCH_MIB, PrefetchPart.LAST_STRIPS),
+            wide,
             shared=prefetches_state * 4 * _DIM * _DIM,
         )
         return out
@@ -93,7 +103,8 @@ class DeltaRule:
 def _state_arguments(shape: DeltaShape, layer: int, state: StateLists) -> tuple[Argument, ...]:
     """The fields of `struct States`. The bf16 tails fit in the space of the CPU's fp32 ones."""
     (page_chunks, pages, _), slots = state.arena.shape, shape.input_slots(state.drafts)
-    matrices, tail = shape.values * _DIM, (3 + slots) * _INPUT_FLOATS + slots // 2 * 4
+    input_floats = (3 + shape.channel_decay) * _DIM // 2
+    matrices, tail = shape.values * _DIM, (3 + slots) * input_floats + slots // 2 * 4
     first_tail = state.layers * matrices + layer * shape.value_heads * tail
     sizes = pages, page_chunks, state.tables.shape[1], layer * matrices, first_tail, tail
     return state.arena, state.tables, *sizes

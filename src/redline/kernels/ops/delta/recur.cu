@@ -14,10 +14,11 @@
 constexpr int WARPS = 8, THREADS = WARPS * 32, SHARE_BYTES = 16 * DIM * 4;
 constexpr int AT_ONCE = 4;   // entries per pass; an entry is a replayed input or a new token
 constexpr int DEFERRED = 2;  // with more, the replays would cost as much as the writes
-constexpr int ITEMS = PREFETCH ? 32 : 1;  // requests whose addresses are looked up together
-constexpr int UNITS = PIECES / 2;         // 16-byte units in one input
-constexpr int HEADER = TAPS * UNITS;      // the header's offset in a tail, in units
-constexpr int WRITTEN = 1 << 16;  // a flag in the header's count: a step has written the matrix
+// Requests whose addresses are looked up together. The decays leave SM120 shared memory for only 8.
+constexpr int ITEMS = !PREFETCH ? 1 : CHANNEL_DECAY ? 8 : 32;
+constexpr int UNITS = PIECES / 2;     // 16-byte units in one input
+constexpr int HEADER = TAPS * UNITS;  // the header's offset in a tail, in units
+constexpr int WRITTEN = 1 << 16;      // a flag in the header's count: a step has written the matrix
 
 // One head of one request.
 struct Item {
@@ -38,15 +39,25 @@ struct Pass {
 };
 
 struct Staged {
-  float4 weights[4][PIECES], gain[32];
+  float4 weights[4][CONV_PIECES], gain[32];
+#if CHANNEL_DECAY
+  float4 rate_biases[32];
+  float mixed[AT_ONCE][4][DIM], kept[AT_ONCE], beta[AT_ONCE];  // `mixed` ends with the decays
+
+  // The output replaces the value, each of whose dimensions only the same four lanes use.
+  DEVICE float* output(int entry) { return mixed[entry][2]; }
+#else
   float mixed[AT_ONCE][3][DIM], outputs[AT_ONCE][DIM], kept[AT_ONCE], beta[AT_ONCE];
+
+  DEVICE float* output(int entry) { return outputs[entry]; }
+#endif
   // Each input is followed by its output gate.
   uint4 inputs[1 + PREFETCH][TAPS + AT_ONCE][UNITS + 16];
   Item items[ITEMS];
   u64 arrived[WARPS];
 };
 
-// Stores a piece of a query, key or value. Queries and keys are permuted, so that the next four
+// Stores a piece of one part of `mixed`. All but the value are permuted, so that the next four
 // dimensions that lane t needs are adjacent, at every 16th float.
 DEVICE void stage_mixed(float* to, const float* v, int part) {
   const int lane = threadIdx.x % 32;
@@ -76,9 +87,13 @@ DEVICE void project(float* out, const Matrix& matrix, const float* vector) {
 // Applies one entry to the matrix: decay, then the delta rule's update.
 DEVICE void advance(Matrix& matrix, Staged& staged, int entry, bool wants_output) {
   const int row = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
-  const float kept = staged.kept[entry], beta = staged.beta[entry];
+  const float kept = CHANNEL_DECAY ? 1.f : staged.kept[entry], beta = staged.beta[entry];
   __align__(16) float vector[DIM / 4];
   float found[2];
+  if (CHANNEL_DECAY) {
+    load_staged(vector, staged.mixed[entry][PIECES / 32 - 1]);
+    matrix.decay(vector);
+  }
   load_staged(vector, staged.mixed[entry][1]);
   project(found, matrix, vector);
 #pragma unroll
@@ -93,7 +108,7 @@ DEVICE void advance(Matrix& matrix, Staged& staged, int entry, bool wants_output
   load_staged(vector, staged.mixed[entry][0]);
   project(found, matrix, vector);
   if (threadIdx.x % 4 == 0)
-    staged.outputs[entry][row] = found[0], staged.outputs[entry][row + 8] = found[1];
+    staged.output(entry)[row] = found[0], staged.output(entry)[row + 8] = found[1];
 }
 
 // Fills in `item`. Eight threads call this, and each finds one warp's share of the matrix.
@@ -124,12 +139,19 @@ DEVICE Pass pass_at(const Item* items, int item, int first) {
   return {item, first, min(AT_ONCE, !PREFETCH && first < 0 ? -first : items[item].tokens - first)};
 }
 
-KERNEL(THREADS, 2)
+// With PREFETCH, an SM120 has shared memory for only one block, which then need not spill.
+#if CHANNEL_DECAY && PREFETCH && __CUDA_ARCH__ >= 1200
+constexpr int BLOCKS_PER_SM = 1;
+#else
+constexpr int BLOCKS_PER_SM = 2;
+#endif
+
+KERNEL(THREADS, BLOCKS_PER_SM)
 recur(const uint2* inputs, const u16* gates, const float4* conv, const float* log_rates,
       const float* rate_biases, int input_pitch, int gate_pitch, float* arena, const int* tables,
       int pages, int page_chunks, int table_pages, int first_matrix, int first_tail,
       int tail_floats, const Run* runs, const int* count, const float4* gain, uint2* out, float eps,
-      int slots, int after_prompts, Prefetch prefetch) {
+      int slots, int after_prompts, Prefetch prefetch, WideGates wide) {
   __shared__ Staged staged;
   DYNAMIC_SHARED(shared);
   const States states = {arena,       tables,       pages,      page_chunks,
@@ -143,11 +165,14 @@ recur(const uint2* inputs, const u16* gates, const float4* conv, const float* lo
   if (after_prompts || (blockIdx.x == 0 && !rows)) pdl_wait();
   if (blockIdx.x / VALUE_HEADS >= rows) return;
 
-  for (int i = threadIdx.x; i < 4 * PIECES; i += THREADS)
+  for (int i = threadIdx.x; i < 4 * CONV_PIECES; i += THREADS)
     copy_async_16(&staged.weights[i % 4][i / 4], conv + layer_piece(head, i / 4) * 4 + i % 4);
   if (warp == 0) copy_async_16(staged.gain + lane, gain + lane);
   if (PREFETCH && lane == 0) barrier_init(staged.arrived + warp, 1);
   const float log_rate = log_rates[head], rate_bias = rate_biases[head];
+#if CHANNEL_DECAY
+  if (warp == 1) copy_async_16(staged.rate_biases + lane, rate_biases + head * DIM + 4 * lane);
+#endif
 
   float* waiting = (float*)(shared + warp * SHARE_BYTES);
   auto fetch_matrix = [&](const Item& item) {
@@ -173,9 +198,16 @@ recur(const uint2* inputs, const u16* gates, const float4* conv, const float* lo
       return;
     }
     const size_t token = item.token + mine;
-    const int piece =
-        unit < UNITS ? layer_piece(head, 2 * unit) : Z_PIECE + head * 32 + 2 * (unit - UNITS);
-    copy_async_16(to, inputs + token * input_pitch + piece);
+    if (CHANNEL_DECAY) {
+      copy_async_16(to, 2 * unit < CONV_PIECES
+                            ? inputs + token * input_pitch + layer_piece(head, 2 * unit)
+                            : wide.decays(token, head) + 2 * unit - CONV_PIECES);
+      if (unit < 16) copy_async_16(to + UNITS, wide.z(token, head) + 2 * unit);
+    } else {
+      const int piece =
+          unit < UNITS ? layer_piece(head, 2 * unit) : Z_PIECE + head * 32 + 2 * (unit - UNITS);
+      copy_async_16(to, inputs + token * input_pitch + piece);
+    }
     load_gates(gate_words, gates + token * gate_pitch, head);
   };
 
@@ -234,14 +266,23 @@ recur(const uint2* inputs, const u16* gates, const float4* conv, const float* lo
           stage_mixed(staged.mixed[entry][part], mixed, part);
         }
         if (warp % 2 == 0) {
+#if CHANNEL_DECAY
+          float kept[4];
+          const uint2 decays = ((const uint2*)window[TAPS + entry])[CONV_PIECES + lane];
+          log2_kept(kept, decays, log_rate, staged.rate_biases[lane], wide.max_decay);
+#pragma unroll
+          for (int i = 0; i < 4; i++) kept[i] = fast_exp2(kept[i]);
+          stage_mixed(staged.mixed[entry][3], kept, 3);
+#else
           staged.kept[entry] = fast_exp2(log2_kept(both, log_rate, rate_bias));
+#endif
           staged.beta[entry] = fast_sigmoid(high_bf16(both));
         }
         const int slot = item.writes ? mine - item.committed : item.pending + mine;
         if (mine >= 0 && slot >= 0) {
           if (unit < UNITS)
             *item.unit(first_slot + slot * UNITS + unit) = window[TAPS + entry][unit];
-          if (unit == UNITS) *item.header(1 + slot) = both;
+          if (unit == UNITS % 64) *item.header(1 + slot) = both;
         }
       }
       const uint2 z = ((const uint2*)(window[TAPS + entry] + UNITS))[lane];
@@ -268,7 +309,7 @@ recur(const uint2* inputs, const u16* gates, const float4* conv, const float* lo
       __syncthreads();
 
       if (warp % 2 && entry < pass.entries && mine >= 0) {
-        float4 result = ((const float4*)staged.outputs[entry])[lane];
+        float4 result = ((const float4*)staged.output(entry))[lane];
         const float4 gains = staged.gain[lane];
         float gate[4];
         unpack_piece(gate, z);

@@ -5,13 +5,16 @@
 // operand, and never leave their registers. Eight warps take 16 value dimensions each, and are
 // independent of each other. One warp streams in the records, and three warps norm and gate the
 // outputs.
+//
+// A chunk takes two stages of the ring: its key records, and its value records. With CHANNEL_DECAY
+// it takes a third, for its end records and then its decays.
 #include "ring.cuh"
 #include "state.cuh"
 
 constexpr int WARPS = 8, FINISHERS = 3, THREADS = (WARPS + 1 + FINISHERS) * 32;
 constexpr int STAGE_BYTES = CHUNK_TOKENS * RECORD_BYTES;
 constexpr int OUTPUT_PITCH = DIM * 2 + 16, OUTPUT_BYTES = CHUNK_TOKENS * OUTPUT_PITCH;
-constexpr int TILES = CHUNK_TOKENS / 8;
+constexpr int TILES = CHUNK_TOKENS / 8, END_BYTES = CHUNK_TOKENS * sizeof(EndRecord);
 
 // Converts two adjacent tiles of accumulators into an mma's A operand.
 DEVICE void to_operand(u32* a, const float* first, const float* second) {
@@ -52,6 +55,7 @@ DEVICE void take_chunk(Matrix& state, int tokens, Ring& ring, const u8* stages, 
       mma(outputs[n], a, b[0], b[1]), mma(outputs[n + 1], a, b[2], b[3]);
     }
   }
+  if (CHANNEL_DECAY) release_stage(keys_empty);
 
   const ValueRecord* values = (const ValueRecord*)(stages + ring.stage * STAGE_BYTES);
   u32 operands[TILES / 2][4];
@@ -99,6 +103,20 @@ DEVICE void take_chunk(Matrix& state, int tokens, Ring& ring, const u8* stages, 
   }
   warp_arrive(handover.full()), handover.advance();
 
+  if (CHANNEL_DECAY) {
+    const EndRecord* ends = (const EndRecord*)(stages + ring.stage * STAGE_BYTES);
+    const float* decays = (const float*)(ends + CHUNK_TOKENS);
+    float own[DIM / 4];
+    ring.wait_full();
+#pragma unroll
+    for (int i = 0; i < DIM / 4; i++) own[i] = decays[i / 2 * 8 + pair + i % 2];
+    state.decay(own);
+#pragma unroll
+    for (int n = 0; n < TILES; n += 2)
+      add_product<DIM / 8>(state.cells, operands[n / 2], ends[8 * n + lane % 16].key, 0);
+    release_stage(ring.empty()), ring.advance();
+    return;
+  }
 #pragma unroll
   for (int i = 0; i < DIM / 2; i++) state.cells[i / 4][i % 4] *= kept;
 #pragma unroll
@@ -139,7 +157,7 @@ DEVICE void save(const Matrix& state, const Chunk& chunk, int head, int table, c
                  const uint2* inputs, int input_pitch) {
   state.store(states.matrix(table, head));
   if (threadIdx.x == PIECES) *states.count(table, head) = 0;
-  if (threadIdx.x >= PIECES) return;
+  if (threadIdx.x >= CONV_PIECES) return;
   uint2 past[TAPS];
 #pragma unroll
   for (int tap = 0; tap < TAPS; tap++) {
@@ -156,12 +174,19 @@ DEVICE void save(const Matrix& state, const Chunk& chunk, int head, int table, c
   for (int tap = 0; tap < TAPS; tap++) *states.past(table, head, tap, threadIdx.x) = past[tap];
 }
 
+// Copies a chunk's records into a stage, and then zeros up to `size` bytes.
+DEVICE void copy_padded(u8* to, const void* records, int bytes, const u8* zeros, int size,
+                        const Ring& ring) {
+  copy_bulk(to, records, bytes, ring.full(), normal_policy());
+  if (bytes < size) copy_bulk(to + bytes, zeros, size - bytes, ring.full(), normal_policy());
+}
+
 KERNEL(THREADS, 1)
 scan(const uint2* inputs, int input_pitch, float* arena, const int* tables, int pages,
      int page_chunks, int table_pages, int first_matrix, int first_tail, int tail_floats,
      const Chunk* chunks, const Prompt* prompts, const int* count, const KeyRecord* key_records,
      const ValueRecord* value_records, const u8* zeros, const float* gain, uint4* out, float eps,
-     int capacity, int stage_count, int output_count) {
+     int capacity, int stage_count, int output_count, WideGates wide, Ends ends) {
   DYNAMIC_SHARED(stages);
   const States states = {arena,       tables,       pages,      page_chunks,
                          table_pages, first_matrix, first_tail, tail_floats};
@@ -173,7 +198,8 @@ scan(const uint2* inputs, int input_pitch, float* arena, const int* tables, int 
   pdl_wait();
   pdl_release();
 
-  // Calls `run` with each of this block's chunks, its head, and whether its prompt ends there.
+  // Calls `run` with each of this block's chunks, its head, whether its prompt ends there, and its
+  // index in the list.
   auto for_my_chunks = [&](auto run) {
     for (int item = blockIdx.x; item < items; item += gridDim.x) {
       const Prompt prompt = prompts[item / VALUE_HEADS];
@@ -181,14 +207,14 @@ scan(const uint2* inputs, int input_pitch, float* arena, const int* tables, int 
       for (int i = 1; i <= prompt.chunks; i++) {
         const Chunk chunk = next;
         next = chunks[prompt.first_chunk + min(i, prompt.chunks - 1)];
-        run(chunk, item % VALUE_HEADS, i == prompt.chunks);
+        run(chunk, item % VALUE_HEADS, i == prompt.chunks, prompt.first_chunk + i - 1);
       }
     }
   };
 
   if (warp < WARPS) {
     Matrix state;
-    for_my_chunks([&](const Chunk& chunk, int head, bool last) {
+    for_my_chunks([&](const Chunk& chunk, int head, bool last, int) {
       if (!chunk.position)
         state = {};
       else if (!chunk.earlier)
@@ -201,12 +227,13 @@ scan(const uint2* inputs, int input_pitch, float* arena, const int* tables, int 
   } else if (warp > WARPS) {
     float gains[8];
     load_floats<8>(gains, gain + threadIdx.x % 16 * 8);
-    for_my_chunks([&](const Chunk& chunk, int head, bool) {
-      finish_chunk(chunk, inputs + Z_PIECE + head * 32, input_pitch, out + head * 16, gains, eps,
+    for_my_chunks([&](const Chunk& chunk, int head, bool, int) {
+      finish_chunk(chunk, CHANNEL_DECAY ? wide.z(0, head) : inputs + Z_PIECE + head * 32,
+                   CHANNEL_DECAY ? WideGates::PITCH : input_pitch, out + head * 16, gains, eps,
                    handover, outputs);
     });
   } else if (threadIdx.x % 32 == 0) {
-    for_my_chunks([&](const Chunk& chunk, int head, bool) {
+    for_my_chunks([&](const Chunk& chunk, int head, bool, int index) {
       const void* records[2] = {key_records + (size_t)(head / GROUP) * capacity + chunk.token,
                                 value_records + (size_t)head * capacity + chunk.token};
       const int bytes = chunk.tokens * RECORD_BYTES;
@@ -215,9 +242,17 @@ scan(const uint2* inputs, int input_pitch, float* arena, const int* tables, int 
         u8* to = stages + ring.stage * STAGE_BYTES;
         ring.wait_empty();
         barrier_expect(ring.full(), STAGE_BYTES);
-        copy_bulk(to, records[kind], bytes, ring.full(), normal_policy());
-        if (bytes < STAGE_BYTES)
-          copy_bulk(to + bytes, zeros, STAGE_BYTES - bytes, ring.full(), normal_policy());
+        copy_padded(to, records[kind], bytes, zeros, STAGE_BYTES, ring);
+      }
+      if (CHANNEL_DECAY) {
+        u8* to = stages + ring.stage * STAGE_BYTES;
+        ring.wait_empty();
+        barrier_expect(ring.full(), END_BYTES + 4 * DIM);
+        copy_padded(to, ends.records + (size_t)head * capacity + chunk.token,
+                    chunk.tokens * sizeof(EndRecord), zeros, END_BYTES, ring);
+        copy_bulk(to + END_BYTES, ends.kept + ((size_t)index * VALUE_HEADS + head) * DIM, 4 * DIM,
+                  ring.full(), normal_policy());
+        ring.advance();
       }
     });
   }

@@ -10,15 +10,17 @@
 // blocks touch the same byte.
 //
 //   KEY_HEADS, VALUE_HEADS
-//   CHUNK_FLOATS  contiguous floats in a page; a multiple of one warp's share of a matrix
-//   SIGMOID       whether the output gate is sigmoid(z), instead of silu(z)
+//   CHUNK_FLOATS   contiguous floats in a page; a multiple of one warp's share of a matrix
+//   SIGMOID        whether the output gate is sigmoid(z), instead of silu(z)
+//   CHANNEL_DECAY  whether each key dimension has a decay gate of its own (KDA); GROUP is then 1
 #pragma once
 #include "common.cuh"
 #include "runs.cuh"
 
 constexpr int DIM = 128, TAPS = 3, GROUP = VALUE_HEADS / KEY_HEADS;
-// A piece is four channels in bf16. A head's input is 32 query, 32 key and 32 value pieces.
-constexpr int PIECES = 96;
+// A piece is four channels in bf16. A head's input is 32 query, 32 key and 32 value pieces, which
+// are convolved. With CHANNEL_DECAY, 32 pieces of decay gates follow them.
+constexpr int CONV_PIECES = 96, PIECES = CONV_PIECES + 32 * CHANNEL_DECAY;
 // The first piece of the output gates (z) in a token's input.
 constexpr int Z_PIECE = (2 * KEY_HEADS + VALUE_HEADS) * 32;
 
@@ -27,6 +29,18 @@ DEVICE int layer_piece(int head, int piece) {
   return (piece < 64 ? piece / 32 * KEY_HEADS + head / GROUP : 2 * KEY_HEADS + head) * 32 +
          piece % 32;
 }
+
+// With CHANNEL_DECAY, the decay gates and output gates come in a tensor of their own.
+struct WideGates {
+  const uint2* pieces;
+  float max_decay;
+
+  static constexpr int PITCH = 2 * VALUE_HEADS * 32;
+  DEVICE const uint2* decays(size_t token, int head) const {
+    return pieces + token * PITCH + head * 32;
+  }
+  DEVICE const uint2* z(size_t token, int head) const { return decays(token, VALUE_HEADS + head); }
+};
 
 struct States {
   float* arena;
@@ -61,6 +75,12 @@ struct __align__(16) Matrix {
 #pragma unroll
     for (int n = 0; n < DIM / 8; n++)
       load_floats<4>(cells[n], share + (n * 32 + threadIdx.x % 32) * 4);
+  }
+
+  // Multiplies key dimension 8 n + 2 t + j by kept[2 n + j].
+  DEVICE void decay(const float* kept) {
+#pragma unroll
+    for (int i = 0; i < DIM / 2; i++) cells[i / 4][i % 4] *= kept[i / 4 * 2 + i % 2];
   }
 
   DEVICE void store(float* share) const {
@@ -102,14 +122,17 @@ DEVICE void l2_normalize(float* v, int part) {
 }
 
 // load_gates loads the two words that hold a head's decay gate and write gate. pair_gates then
-// extracts the two gates as a pair of bf16.
+// extracts the two gates as a pair of bf16. With CHANNEL_DECAY, a row has only the write gates.
+constexpr int FIRST_WRITE_GATE = CHANNEL_DECAY ? 0 : VALUE_HEADS;
+
 DEVICE void load_gates(u32* words, const u16* row, int head) {
-  words[0] = load_fresh((const u32*)row + head / 2);
-  words[1] = load_fresh((const u32*)row + (VALUE_HEADS + head) / 2);
+  words[0] = CHANNEL_DECAY ? 0 : load_fresh((const u32*)row + head / 2);
+  words[1] = load_fresh((const u32*)row + (FIRST_WRITE_GATE + head) / 2);
 }
 
 DEVICE u32 pair_gates(const u32* words, int head) {
-  return (words[0] >> head % 2 * 16 & 0xffff) | words[1] >> (VALUE_HEADS + head) % 2 * 16 << 16;
+  return (words[0] >> head % 2 * 16 & 0xffff) | words[1] >> (FIRST_WRITE_GATE + head) % 2 * 16
+                                                                << 16;
 }
 
 // Returns log2 of the decay: the factor by which a token multiplies the head's state.
@@ -117,6 +140,16 @@ DEVICE float log2_kept(u32 gates, float log_rate, float rate_bias) {
   const float a = low_bf16(gates) + rate_bias;
   const float softplus = fmaxf(a, 0.f) + log1pf(fast_exp2(fabsf(a) * -LOG2_E));
   return fast_exp2(log_rate * LOG2_E) * softplus * -LOG2_E;
+}
+
+// The same for the four channels of a piece of decay gates, with CHANNEL_DECAY.
+DEVICE void log2_kept(float* out, uint2 gates, float log_rate, float4 biases, float max_decay) {
+  const float rate = fast_exp2(log_rate * LOG2_E);
+  const float bias[4] = {biases.x, biases.y, biases.z, biases.w};
+  unpack_piece(out, gates);
+#pragma unroll
+  for (int i = 0; i < 4; i++)
+    out[i] = fast_sigmoid(rate * (out[i] + bias[i])) * (max_decay * -LOG2_E);
 }
 
 // Replaces a head's output by its RMS norm times its gate. LANES adjacent threads hold COUNT values
@@ -143,4 +176,14 @@ struct ValueRecord {
   uint4 value[16];
   // The decay from the chunk's start to this token, and from this token to the chunk's end.
   float kept_until, kept_after, unused[2];
+};
+
+// With CHANNEL_DECAY, the decays are part of the queries and keys, and the two above are 1. A
+// KeyRecord is then decayed from the chunk's start, and an EndRecord is the key decayed to its end.
+struct EndRecord {
+  uint4 key[16], unused;
+};
+struct Ends {
+  EndRecord* records;  // [heads][tokens], like the other records
+  float* kept;         // [chunks][heads][DIM] each channel's decay over the whole chunk
 };
