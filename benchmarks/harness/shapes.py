@@ -11,6 +11,7 @@ from redline.spec.shape import ModelShape
 FORMATS = "fp8", "nvfp4", "bf16"
 PREFILL = 8192  # tokens in the timed prompt
 SMALL, HYBRID = "Qwen3-30B-A3B", "Qwen3.5-122B-A10B"
+QWEN_FLASH = "Qwen3.8-Flash-Next"
 GLM, DEEPSEEK = "GLM-5", "DeepSeek-V4-Flash"
 _COMMON = {
     "torch_dtype": "bfloat16",
@@ -111,6 +112,24 @@ _MODELS: dict[str, dict] = {
         "max_position_embeddings": 2**20,
     },
 }
+_MODELS[QWEN_FLASH] = _MODELS[HYBRID] | {
+    "architectures": ["Qwen4ExpForConditionalGeneration"],
+    "model_type": "qwen4_exp",
+    "hidden_size": 2560,
+    "num_attention_heads": 24,
+    "linear_num_value_heads": 48,
+    "output_gate_type": "sigmoid",
+    "moe_intermediate_size": 640,
+    "shared_expert_intermediate_size": 640,
+    "num_experts": 512,
+    "num_experts_per_tok": 10,
+    "indexer_n_heads": 4,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 128,
+    "indexer_budget": 2048,
+    "indexer_compress_ratio": 4,
+    "ple_layer_ids": [2],
+}
 # SGLang needs these keys spelled out. Redline has the same values as defaults, or ignores the key.
 _ROUTER = {"n_shared_experts": 1, "n_group": 1, "topk_group": 1, "topk_method": "noaux_tc"}
 _PEER_KEYS: dict[str, dict] = {
@@ -178,10 +197,10 @@ def write_config(
     layers = config["num_hidden_layers"] = layers or config["num_hidden_layers"]
     config |= {key: config[key] // ranks for key in _DIVIDED if key in config}
     small = ["mlp.gate"]
-    if model == HYBRID:
+    if model in (HYBRID, QWEN_FLASH):
         kinds = 3 * ["linear_attention"] + ["full_attention"]
         config["layer_types"] = [kinds[layer % 4] for layer in range(layers)]
-        if peer:  # the text-only class keeps SGLang from building the vision tower
+        if peer and model == HYBRID:  # so that SGLang builds no vision tower
             config |= {"architectures": ["Qwen3_5MoeForCausalLM"], "model_type": "qwen3_5_moe_text"}
         small += ["mlp.shared_expert_gate"]
         small += [f"linear_attn.{name}" for name in ("conv1d", "in_proj_a", "in_proj_b")]

@@ -32,6 +32,7 @@ FAMILIES = {
     "glm_moe_dsa": "NEXTN",
     "deepseek_v4": "NEXTN",
     "qwen3_5": "NGRAM",
+    "qwen4_exp": "NEXTN",
     "granitemoe": None,
     "llama": None,
 }

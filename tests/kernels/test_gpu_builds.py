@@ -3,6 +3,7 @@
 Each card has about 200 variants. The quick test compiles a sample, and the slow one them all.
 """
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -17,7 +18,8 @@ import pytest
 import torch
 import triton
 
-from benchmarks.harness.shapes import DEEPSEEK, GLM, random_shape
+from benchmarks.harness.shapes import DEEPSEEK, GLM, QWEN_FLASH, random_shape
+from redline.checkpoint.host_tables import random_table
 from redline.kernels.cuda.compiler import SOURCES, compile_kernel
 from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.formats import Matrix
@@ -82,7 +84,7 @@ class HollowLoader(Loader):
     """Weights that have sizes and no values."""
 
     def __init__(self, weight_format, shape, kernels):
-        super().__init__(self, shape, kernels, shape.context, lambda size: None)
+        super().__init__(self, shape, kernels, shape.context, lambda size: None, self.table)
         self._format = weight_format
         self._rotations = lambda rope: torch.empty(shape.context, rope.dims, device=META)
 
@@ -107,6 +109,9 @@ class HollowLoader(Loader):
             whole = Matrix("bf16", torch.empty(1, first.rows, first.columns, device=META))
             return [tiled(*whole.grouped(cut).shape) for cut in spec.groups]
         return [tiled(len(first.modules), sum(each.rows for each in specs), first.columns)]
+
+    def table(self, spec):
+        return random_table(0, dataclasses.replace(spec, rows=1))
 
     def cache_scales(self, attention):
         return 1.0, 1.0
@@ -148,6 +153,7 @@ def launches(card):
         )
     for model, cache_dtype in itertools.product((GLM, DEEPSEEK), ("bfloat16", "fp8_e4m3")):
         serve(kernels, some_layers(random_shape("bf16", model), 4), "bf16", cache_dtype)
+    serve(kernels, some_layers(random_shape("bf16", QWEN_FLASH), 4), "bf16", "bfloat16")
     return runtime.shared
 
 
@@ -259,6 +265,22 @@ def test_dense_qwen_27b_compiles_and_fits_the_card_on_up_to_four_ranks(card):
     for ranks, cache_dtype in (1, "bfloat16"), (2, "fp8_e4m3"), (4, "bfloat16"):
         check_layout(shape, layout := ParallelConfig(ranks), on_gpu=True)
         serve(GpuKernels(runtime), shape, "bf16", cache_dtype, layout=layout)
+    assert shape.gpu_obstacle is None
+    assert_sound(card, sample(runtime.shared), runtime.shared)
+
+
+@pytest.mark.slow
+@each_card
+def test_qwen_flash_compiles_and_fits_the_card_on_one_or_two_ranks(card):
+    runtime, shape = Recorder(card), some_layers(random_shape("nvfp4", QWEN_FLASH), 4)
+    shape = msgspec.structs.replace(shape, drafts=3, uses_draft_head=True)
+    for layout, cache_dtype in (
+        (ONE, "fp8_e4m3"),
+        (ParallelConfig(2), "bfloat16"),
+        (ParallelConfig(2, ep=2), "fp8_e4m3"),
+    ):
+        check_layout(shape, layout, on_gpu=True)
+        serve(GpuKernels(runtime), shape, "nvfp4", cache_dtype, layout=layout)
     assert shape.gpu_obstacle is None
     assert_sound(card, sample(runtime.shared), runtime.shared)
 

@@ -117,7 +117,7 @@ def test_glm_and_deepseek_are_read_or_skipped_whole(
 
 
 def test_every_published_config_is_read_or_refused_by_its_familys_name(shared_configs):
-    lacking = "DeepSeek-V4.1", "Qwen3.8-Flash-Next"
+    lacking = ("DeepSeek-V4.1",)
     for path in shared_configs.glob("*/config.json"):
         if name := next((name for name in lacking if path.parent.name.startswith(name)), None):
             with pytest.raises(CheckpointError, match=name):

@@ -131,7 +131,8 @@ def test_a_window_that_is_off_or_never_reached_is_no_fault(shape_of):
     ("change", "name"),
     [
         ({"model_type": "deepseek_v41"}, "DeepSeek-V4.1 (model_type 'deepseek_v41') is not"),
-        ({"model_type": "qwen3_5_moe", "text_config": {"model_type": "qwen4_exp_text"}}, "Qwen3.8"),
+        ({"model_type": "qwen3_5_moe", "text_config": {"model_type": "qwen4_exp_text"}}, "qwen4"),
+        ({"model_type": "qwen3_5", "text_config": {"model_type": "qwen4_text"}}, "Dense Qwen4"),
         ({"model_type": "deepseek_v4", "architectures": ["DeepseekV41ForCausalLM"]}, "DeepseekV41"),
     ],
 )

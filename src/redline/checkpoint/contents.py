@@ -11,6 +11,7 @@ from redline.checkpoint.weight_index import WeightIndex
 from redline.spec.errors import CheckpointError
 from redline.spec.layers.weights import ModelWeights
 from redline.spec.shape import ModelShape, ModuleNames
+from redline.spec.weight_formats import DTYPE_BYTES
 
 logger = logging.getLogger(__name__)
 
@@ -46,13 +47,26 @@ def as_stored(shape: ModelShape, tensors: Mapping[str, StoredTensor]) -> ModelSh
         shape = replace(shape, draft=None)
     # A stored head wins over a tie in the config, as it does in transformers.
     tied = shape.tied_head and not WeightIndex(tensors).holds(f"{shape.names.head}.weight")
-    return replace(shape, tied_head=tied)
+    layers = list(shape.layers)
+    for number, layer in enumerate(layers):  # a config need not say how a table is stored
+        if layer.ngram:
+            prefix = shape.names.in_body(f"layers.{number}.ple.ple_embedding.ngram_embedding.")
+            first = tensors.get(f"{prefix}weight") or tensors.get(f"{prefix}shard_0.weight")
+            item_bytes = DTYPE_BYTES.get(first.dtype, 2) if first else 2
+            layers[number] = replace(layer, ngram=replace(layer.ngram, item_bytes=item_bytes))
+    return replace(shape, tied_head=tied, layers=tuple(layers))
 
 
 def loaded_tensors(shape: ModelShape, tensors: Mapping[str, StoredTensor]) -> Tensors:
     """Leaves out the tensors that the model skips on purpose."""
     unread = shape.unread_prefixes
     return {name: tensor for name, tensor in tensors.items() if not name.startswith(unread)}
+
+
+def device_bytes(shape: ModelShape, tensors: Mapping[str, StoredTensor]) -> int:
+    """The size of the tensors that are loaded, without the tables that stay in host memory."""
+    loaded = loaded_tensors(shape, tensors).items()
+    return sum(tensor.nbytes for name, tensor in loaded if ".ngram_embedding." not in name)
 
 
 def count_layers(shape: ModelShape, tensors: Mapping[str, StoredTensor]) -> int:

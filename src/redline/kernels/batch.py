@@ -136,6 +136,13 @@ class KvPages(NamedTuple):
     value_scale: float = 1.0
 
 
+class PickedBlocks(NamedTuple):
+    """A token sees these blocks of `size` tokens, and its own block if that is unfinished."""
+
+    blocks: Tensor  # int32 [tokens, k], from `Kernels.index_topk`
+    size: int
+
+
 class Arena(NamedTuple):
     """The cache memory of MLA and compressed attention, as `spec/layers/cache.py` lays it out."""
 

@@ -8,7 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from redline.kernels.batch import Batch, BlockOutput, KvPages, LogitsIndices, StateWork
+from redline.kernels.batch import (
+    Batch,
+    BlockOutput,
+    KvPages,
+    LogitsIndices,
+    PickedBlocks,
+    StateWork,
+)
 from redline.kernels.formats import Matrix
 from redline.kernels.interface import Operation
 from redline.kernels.jit import rows as cache_rows
@@ -23,16 +30,19 @@ from redline.kernels.layer_weights import (
     SharedExpert,
 )
 from redline.kernels.ops.attention import cpu as attention
+from redline.kernels.ops.block_index import cpu as block_index
 from redline.kernels.ops.compressor import cpu as compressor
 from redline.kernels.ops.delta import cpu as delta
 from redline.kernels.ops.embedding import cpu as embedding
 from redline.kernels.ops.gate import cpu as gate
+from redline.kernels.ops.gated_residual import cpu as gated_residual
 from redline.kernels.ops.gemm import cpu as gemm
 from redline.kernels.ops.gemm.cpu_pack import Panels, pack
 from redline.kernels.ops.hyper_connections import cpu as hyper_connections
 from redline.kernels.ops.indexer import cpu as indexer
 from redline.kernels.ops.mla import cpu as mla
 from redline.kernels.ops.mla import cpu_store
+from redline.kernels.ops.ngram import cpu as ngram
 from redline.kernels.ops.norm import cpu as norm
 from redline.kernels.ops.rope import cpu as rope
 from redline.kernels.ops.routing import cpu as routing
@@ -57,6 +67,18 @@ _KERNELS: dict[Operation, tuple[Kernel, ...]] = {
     "moe": (routing.route_kernel, gemm.group_kernel),
     "scored_routing": (cpu_scored.score_kernel, routing.route_kernel),
     "hyper_connections": (hyper_connections.mix_kernel,),
+    "gated_residual": (
+        gated_residual.write_kernel,
+        gated_residual.activate_kernel,
+        gated_residual.read_kernel,
+    ),
+    "block_index": (block_index.index_blocks_kernel, cache_rows.store_rings_kernel),
+    "ngram": (
+        ngram.embed_kernel,
+        ngram.gate_kernel,
+        ngram.add_kernel,
+        cache_rows.store_rings_kernel,
+    ),
 }
 
 
@@ -82,6 +104,14 @@ class CpuKernels:
         self.mla_attend = partial(mla.mla_attend, team)
         self.compressed_attend = partial(mla.compressed_attend, team)
         self.store_rings = partial(cache_rows.store_rings, team)
+        self.index_blocks = partial(block_index.index_blocks, team)
+        self.write_streams = partial(gated_residual.write_streams, team)
+        self.activate_streams = partial(gated_residual.activate_streams, team)
+        self.read_streams = partial(gated_residual.read_streams, team)
+        self.place_table = ngram.place_table
+        self.embed_ngrams = partial(ngram.embed_ngrams, team)
+        self.gate_ngrams = partial(ngram.gate_ngrams, team)
+        self.add_ngrams = partial(ngram.add_ngrams, team)
         self.sample = partial(sampling.sample, team)
 
     def prepare(self, *operations: Operation) -> None:
@@ -182,11 +212,17 @@ class CpuKernels:
         return None
 
     def gqa_attend(
-        self, qkv: Tensor, rope: Rope, cache: KvPages, scale: float, batch: Batch
+        self,
+        qkv: Tensor,
+        rope: Rope,
+        cache: KvPages,
+        scale: float,
+        batch: Batch,
+        picks: PickedBlocks | None = None,
     ) -> Tensor:
         qkv, gates = _without_gates(qkv, cache) if rope.gated else (qkv, None)
         queries = self.rope_and_store(qkv, rope.norms, rope.eps, rope.rotations, cache, batch)
-        mixed = self.attend(queries, cache, scale, batch)
+        mixed = self.attend(queries, cache, scale, batch, picks)
         return mixed if gates is None else gate.apply_gate(self._team, mixed, gates)
 
     def store_kv(self, qkv: Tensor, rope: Rope, cache: KvPages, batch: Batch) -> None:
@@ -204,8 +240,15 @@ class CpuKernels:
     ) -> Tensor:
         return rope.rope_and_store(self._team, qkv, norms, eps, rotations, cache, batch)
 
-    def attend(self, queries: Tensor, cache: KvPages, scale: float, batch: Batch) -> Tensor:
-        return attention.attend(self._team, queries, cache, scale, batch)
+    def attend(
+        self,
+        queries: Tensor,
+        cache: KvPages,
+        scale: float,
+        batch: Batch,
+        picks: PickedBlocks | None = None,
+    ) -> Tensor:
+        return attention.attend(self._team, queries, cache, scale, batch, picks)
 
     def delta_net(
         self,
@@ -236,11 +279,12 @@ class CpuKernels:
         return hyper_connections.hc_mix(self._team, streams, written, weights)
 
     def hc_norm(
-        self, streams: Tensor, gain: Tensor, eps: float, count: Tensor
+        self, streams: Tensor, hidden: int, gain: Tensor, eps: float, count: Tensor
     ) -> tuple[Tensor, Tensor]:
-        rows = streams.view(-1, len(gain))
-        count = torch.tensor([len(rows)], dtype=torch.int32)
-        return self.add_norm(rows, None, 1.0, gain, eps, count), count
+        rows = self.add_norm(streams.view(-1, len(gain)), None, 1.0, gain, eps, count).view(
+            -1, hidden
+        )
+        return rows, torch.tensor([len(rows)], dtype=torch.int32)
 
 
 def _without_gates(qkv: Tensor, cache: KvPages) -> tuple[Tensor, Tensor]:

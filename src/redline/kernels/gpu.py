@@ -13,9 +13,11 @@ from redline.kernels.formats import Matrix
 from redline.kernels.interface import Operation
 from redline.kernels.layer_weights import MoeWeights
 from redline.kernels.ops.attention.gpu import PagedAttention
+from redline.kernels.ops.block_index import gpu as block_index
 from redline.kernels.ops.compressor.gpu import compress
 from redline.kernels.ops.delta.gpu import DeltaRule
 from redline.kernels.ops.embedding import gpu as embedding
+from redline.kernels.ops.gated_residual import gpu as gated_residual
 from redline.kernels.ops.gemm.gpu import GemmLauncher
 from redline.kernels.ops.gemm.packing import Tiled, pack
 from redline.kernels.ops.gemm.table import load_tiles
@@ -23,6 +25,7 @@ from redline.kernels.ops.hyper_connections.gpu import hc_mix
 from redline.kernels.ops.indexer.gpu import index_topk
 from redline.kernels.ops.mla import gpu as mla
 from redline.kernels.ops.moe_single_token.gpu import SingleTokenMoe
+from redline.kernels.ops.ngram import gpu as ngram
 from redline.kernels.ops.norm.gpu import add_norm, sum_block_output
 from redline.kernels.ops.routing.gpu import Router
 from redline.kernels.ops.sampling.gpu import sample
@@ -73,6 +76,14 @@ class GpuKernels:
         self.mla_attend, self.compressed_attend = attention.mla, attention.compressed
         self.store_rings = partial(mla.store_rings, runtime)
         self.hc_mix = partial(hc_mix, runtime)
+        self.index_blocks = partial(block_index.index_blocks, runtime)
+        self.write_streams = partial(gated_residual.write_streams, runtime)
+        self.activate_streams = partial(gated_residual.activate_streams, runtime)
+        self.read_streams = partial(gated_residual.read_streams, runtime)
+        self.place_table = partial(ngram.place_table, runtime)
+        self.embed_ngrams = partial(ngram.embed_ngrams, runtime)
+        self.gate_ngrams = partial(ngram.gate_ngrams, runtime)
+        self.add_ngrams = partial(ngram.add_ngrams, runtime)
         self.sample = partial(sample, runtime)
 
     def prepare(self, *operations: Operation) -> None:
@@ -108,13 +119,14 @@ class GpuKernels:
         return base.view(len(x), streams, -1).add_(x[:, None]).flatten(1)
 
     def hc_norm(
-        self, streams: Tensor, gain: Tensor, eps: float, count: Tensor
+        self, streams: Tensor, hidden: int, gain: Tensor, eps: float, count: Tensor
     ) -> tuple[Tensor, Tensor]:
-        count = count * (streams.shape[1] // len(gain))
+        norms, rows = (count * (streams.shape[1] // width) for width in (len(gain), hidden))
         # Our kernels read the count before they wait for the previous kernel. This plain launch
-        # in between cannot start until the count has been written.
-        count.clone()
-        return self.add_norm(streams.view(-1, len(gain)), None, 1.0, gain, eps, count), count
+        # in between cannot start until the counts have been written.
+        rows.clone()
+        normed = self.add_norm(streams.view(-1, len(gain)), None, 1.0, gain, eps, norms)
+        return normed.view(-1, hidden), rows
 
 
 def _router_slices(weights: Tiled) -> int:

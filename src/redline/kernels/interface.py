@@ -23,10 +23,12 @@ from redline.kernels.batch import (
     BlockOutput,
     KvPages,
     LogitsIndices,
+    PickedBlocks,
     SparseCache,
     Tables,
 )
 from redline.kernels.formats import Matrix
+from redline.kernels.host_table import HostTable, PlacedTable
 from redline.kernels.layer_weights import (
     Compression,
     DeltaWeights,
@@ -57,6 +59,9 @@ Operation = Literal[
     "moe",  # `route`, `experts` and `shared_experts`
     "scored_routing",  # `route_scored`
     "hyper_connections",  # `hc_mix`
+    "gated_residual",  # `write_streams`, `activate_streams` and `read_streams`
+    "block_index",  # `index_blocks` and `store_rings`
+    "ngram",  # `embed_ngrams`, `gate_ngrams`, `add_ngrams` and `store_rings`
 ]
 
 
@@ -197,11 +202,18 @@ class Kernels(Protocol):
     # GQA and gated delta net
 
     def gqa_attend(
-        self, qkv: Tensor, rope: Rope, cache: KvPages, scale: float, batch: Batch
+        self,
+        qkv: Tensor,
+        rope: Rope,
+        cache: KvPages,
+        scale: float,
+        batch: Batch,
+        picks: PickedBlocks | None = None,
     ) -> Tensor:
         """Applies rope to [queries, keys, values], caches the keys and values, and attends.
 
-        Each token attends to its request's cached positions, up to and including its own.
+        Each token attends to its request's cached positions, up to and including its own, or
+        to those of them that `picks` leaves. A GPU then needs the lists of `work.picked_lists`.
         """
 
     def store_kv(self, qkv: Tensor, rope: Rope, cache: KvPages, batch: Batch) -> None:
@@ -261,6 +273,21 @@ class Kernels(Protocol):
 
         `x` is fp32 [values, logits], and may be columns of a wider tensor. Inputs from earlier
         steps are read from `tail`. `ops/compressor/reference.py` has the maths.
+        """
+
+    def index_blocks(
+        self,
+        heads: Tensor,
+        rope: Rope,
+        keys: SparseCache,
+        tail: SparseCache,
+        slot_tokens: Tensor,
+        batch: Batch,
+    ) -> Tensor:
+        """`heads` is fp32 [index queries, raw key]. Returns the queries, normed and rotated.
+
+        A token that ends a block stores the block's key in `keys`. Raw keys from earlier steps are
+        read from the `key_tail` of `tail`. `ops/block_index/reference.py` has the maths.
         """
 
     def index_topk(
@@ -347,9 +374,72 @@ class Kernels(Protocol):
         """
 
     def hc_norm(
-        self, streams: Tensor, gain: Tensor, eps: float, count: Tensor
+        self, streams: Tensor, hidden: int, gain: Tensor, eps: float, count: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Each stream's RMS norm, as activations [tokens * streams, hidden]; and their count."""
+        """The normed streams, as activations [tokens * streams, hidden]; and their count.
+
+        An RMS norm covers `len(gain)` values, which are one stream or all of them.
+        """
+
+    # Qwen4's gated residual of `n` streams; `ops/gated_residual/reference.py` has the maths
+
+    def write_streams(
+        self,
+        streams: Tensor,
+        n: int,
+        written: tuple[BlockOutput, Tensor] | None,
+        gain: Tensor | None,
+        eps: float,
+        count: Tensor,
+    ) -> Tensor:
+        """Adds a block's output to each stream in place, by fp32 weights [tokens, n].
+
+        With a `gain`, it returns the streams' RMS norms side by side.
+        """
+
+    def activate_streams(
+        self, logits: Tensor, n: int, rank: int, count: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Returns `rank` activations, and from the other logits the weights for `write_streams`.
+
+        The logits are fp32, and may be those of `router_logits`.
+        """
+
+    def read_streams(self, normed: Tensor, gates: Tensor, n: int, count: Tensor) -> Tensor:
+        """The mean over the streams of `normed`, which must be settled, times sigmoid(gates)."""
+
+    # N-gram embeddings; `ops/ngram/reference.py` has the maths
+
+    def place_table(self, table: HostTable) -> PlacedTable:
+        """Lets the device read the table where it is. Nothing is copied."""
+
+    def embed_ngrams(self, table: PlacedTable, eos: int, batch: Batch) -> Tensor:
+        """Each head's row, side by side. The ids are those that `embed` put in the history."""
+
+    def gate_ngrams(
+        self, queries: Tensor, projected: Tensor, gain: Tensor, eps: float, count: Tensor
+    ) -> Tensor:
+        """`queries` are the normed streams, and `projected` is [a key for each stream, value].
+
+        An fp32 row of the result has the value, each stream's gate, and for each stream the factor
+        that turns the value into its gated value's norm.
+        """
+
+    def add_ngrams(
+        self,
+        streams: Tensor,
+        n: int,
+        rows: Tensor,
+        taps: Tensor,
+        dilation: int,
+        cache: SparseCache,
+        slot_tokens: Tensor,
+        batch: Batch,
+    ) -> None:
+        """Adds to the streams in place. `taps` is [taps, n * hidden], the newest token's last.
+
+        `rows` come from `gate_ngrams`, and those of earlier steps from the layer's `ngram_tail`.
+        """
 
     # Sampling
 

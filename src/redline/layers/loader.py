@@ -10,17 +10,26 @@ from torch import Tensor
 
 from redline.checkpoint.dense import read_as_fp8
 from redline.kernels.formats import Matrix
+from redline.kernels.host_table import HostTable
 from redline.kernels.interface import Kernels, Packed
 from redline.layers.linear import Linear
 from redline.layers.rotary import rotation_table
 from redline.spec.errors import CheckpointError
 from redline.spec.layers.rope import RopeSpec
-from redline.spec.layers.weights import KvScales, Leaf, LinearSpec, MatrixSpec, TensorSpec, Weights
+from redline.spec.layers.weights import (
+    KvScales,
+    Leaf,
+    LinearSpec,
+    MatrixSpec,
+    TableSpec,
+    TensorSpec,
+    Weights,
+)
 from redline.spec.shape import ModelShape
 from redline.spec.weight_formats import WeightFormat
 
 # A `Weights` tree with values: a `Linear` for each `LinearSpec`, a pair of floats for `KvScales`,
-# and a tensor for the other leaves.
+# a `PlacedTable` for a `TableSpec`, and a tensor for the other leaves.
 Loaded = dict[str, Any]
 
 
@@ -40,7 +49,8 @@ class Loader:
     """Reads weights from a source, and converts them to what the device's kernels take.
 
     Each matrix is packed as soon as it is read, so only one GEMM's weights are ever held twice.
-    `advance` is told how many weights were loaded. Rope tables have `context` positions.
+    `advance` is told how many weights were loaded. Rope tables have `context` positions. N-gram
+    tables are not read at all, and come from `tables`.
     """
 
     def __init__(
@@ -50,10 +60,11 @@ class Loader:
         kernels: Kernels,
         context: int,
         advance: Callable[[int], None],
+        tables: Callable[[TableSpec], HostTable] | None = None,
     ) -> None:
         self._source, self._shape, self._kernels, self._advance = source, shape, kernels, advance
         self._rotations = cache(lambda rope: rotation_table(rope, context).to(kernels.device))
-        self.nbytes = 0
+        self._tables, self.nbytes = tables, 0
 
     def load(self, spec: Leaf | Weights) -> Any:
         match spec:
@@ -66,6 +77,9 @@ class Loader:
                 return Linear(self._kernels, packs)
             case KvScales():
                 return self._source.cache_scales(spec.module)
+            case TableSpec():
+                assert self._tables is not None
+                return self._kernels.place_table(self._tables(spec))
             case RopeSpec():
                 return self._rotations(spec)
         return {name: self.load(each) for name, each in spec.items()}

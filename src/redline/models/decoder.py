@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from redline.kernels.batch import Batch, BlockOutput
+from redline.kernels.batch import Batch, BlockOutput, SparseCache
 from redline.kernels.interface import Kernels
 from redline.layers.attention.base import AttentionLayer, CacheMemory
 from redline.layers.attention.compressed import CompressedAttention
@@ -14,10 +14,12 @@ from redline.layers.attention.gated_delta_net import GatedDeltaNet
 from redline.layers.attention.gqa import Gqa
 from redline.layers.attention.kda import Kda
 from redline.layers.attention.mla import Mla
+from redline.layers.attention.qsa import Qsa
 from redline.layers.forward_pass import ForwardPass
 from redline.layers.loader import Loaded
 from redline.layers.mlp import Mlp
 from redline.layers.moe import Moe
+from redline.layers.ngram import NgramEmbedding
 from redline.layers.residual import connection
 from redline.layers.vocabulary import Embedding, Head
 from redline.parallel.ranks import Ranks
@@ -27,11 +29,14 @@ from redline.spec.attention.gated_delta_net import GatedDeltaNetSpec
 from redline.spec.attention.gqa import GqaSpec
 from redline.spec.attention.kda import KdaSpec
 from redline.spec.attention.mla import MlaSpec
+from redline.spec.attention.qsa import QsaSpec
 from redline.spec.layers.blocks import MoeSpec
+from redline.spec.layers.cache import LayerCache
 from redline.spec.shape import LayerSpec, ModelShape
 
 _ATTENTION: dict[type, Callable[[Any, Loaded, Kernels], AttentionLayer]] = {
     GqaSpec: Gqa,
+    QsaSpec: Qsa,
     GatedDeltaNetSpec: GatedDeltaNet,
     KdaSpec: Kda,
     MlaSpec: Mla,
@@ -51,6 +56,7 @@ class DecoderLayer:
     def __init__(
         self, shape: ModelShape, spec: LayerSpec, weights: Loaded, kernels: Kernels
     ) -> None:
+        self._ngram = spec.ngram and NgramEmbedding(spec.ngram, weights["ngram"], kernels)
         self.before_attention = connection(shape, weights["before_attention"], kernels)
         self.before_mlp = connection(shape, weights["before_mlp"], kernels)
         make_attention = _ATTENTION[type(spec.attention)]
@@ -61,9 +67,17 @@ class DecoderLayer:
             else Mlp(weights["mlp"])
         )
 
+    def cache_view(self, memory: CacheMemory, placed: LayerCache) -> Any:
+        """Attention's view, or with n-gram embeddings a pair of their view and that one."""
+        view = self.attention.cache_view(memory, placed)
+        return (SparseCache(memory.arena, placed), view) if self._ngram else view
+
     def forward(
         self, residual: Tensor, cache: Any, step: ForwardPass, all_reduce: AllReduce
     ) -> None:
+        if self._ngram:
+            ngram_cache, cache = cache
+            self._ngram(residual, ngram_cache, step)
         x = self.before_attention(residual, step)
         # With DP attention, a rank that has no tokens still runs its experts for the other ranks.
         step.output = self.attention(x, cache, step) if len(x) else BlockOutput(x)
@@ -109,8 +123,8 @@ class Decoder:
             kernels.prepare("add_norm")
 
     def cache_views(self, memory: CacheMemory) -> Caches:
-        placed_layers = zip(self.attention, memory.layout.layers, strict=True)
-        return [attention.cache_view(memory, placed) for attention, placed in placed_layers]
+        placed_layers = zip(self._layers + self._draft_layers, memory.layout.layers, strict=True)
+        return [layer.cache_view(memory, placed) for layer, placed in placed_layers]
 
     def forward(self, batch: Batch, caches: Caches) -> Tensor:
         """The hidden states, [tokens, hidden width], which `logits` and the MTP head take."""

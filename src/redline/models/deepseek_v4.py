@@ -32,7 +32,8 @@ class DeepSeekV4Decoder(Decoder):
         kernels, count, eps = self.kernels, batch.count, self.shape.norm.eps
         (token_gain, stream_gain), (from_token, from_stream) = self._draft_gains, self._joins
         token = kernels.add_norm(self._embedding(batch), None, 1.0, token_gain, eps, count)
-        base = from_stream(*kernels.hc_norm(hidden, stream_gain, eps, count), fp32=True)
+        rows = kernels.hc_norm(hidden, self.shape.hidden, stream_gain, eps, count)
+        base = from_stream(*rows, fp32=True)
         return self._expand(from_token(token, count, fp32=True), base, batch)
 
     def _expand(self, x: Tensor, base: Tensor | None, batch: Batch) -> Tensor:

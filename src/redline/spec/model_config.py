@@ -18,6 +18,7 @@ from redline.spec.families.llama import Llama
 from redline.spec.families.qwen3_5 import Qwen35, Qwen35Text
 from redline.spec.families.qwen3_5_moe import Qwen35Moe, Qwen35MoeText
 from redline.spec.families.qwen3_moe import Qwen3Moe
+from redline.spec.families.qwen4_exp import Qwen4Exp, Qwen4ExpText, Qwen4Moe, Qwen4MoeText
 from redline.spec.families.values import Count, required
 from redline.spec.shape import ModelShape
 
@@ -30,6 +31,10 @@ FAMILIES: dict[str, type[Config]] = {  # by `model_type`
     "qwen3_5_text": Qwen35Text,
     "qwen3_5_moe": Qwen35Moe,
     "qwen3_5_moe_text": Qwen35MoeText,
+    "qwen4_exp": Qwen4Exp,
+    "qwen4_exp_text": Qwen4ExpText,
+    "qwen4_moe": Qwen4Moe,
+    "qwen4_moe_text": Qwen4MoeText,
     "glm_moe_dsa": GlmMoeDsa,
     "glm5_next": Glm5Next,
     "deepseek_v4": DeepSeekV4,
@@ -37,7 +42,7 @@ FAMILIES: dict[str, type[Config]] = {  # by `model_type`
 # Newer families that look like one of ours, with the names that users know them by.
 _SUCCESSORS = {
     "deepseek_v41": "DeepSeek-V4.1",
-    "qwen4_exp": "Qwen3.8-Flash-Next",
+    "qwen4": "Dense Qwen4",
 }
 _ROPE_OBJECTS = "rope_scaling", "rope_parameters"
 
@@ -171,6 +176,9 @@ def _flatten_text_config(stored: dict[str, Any], overrides: Mapping[str, Any]) -
     inner = (text | new_text).get("model_type")
     if _successor(inner) and not _successor(flat["model_type"]):
         raise _unsupported(inner)
+    newer, older = (FAMILIES.get(str(each)) for each in (inner, flat["model_type"]))
+    if newer and older and issubclass(newer, Qwen4Exp) and not issubclass(older, Qwen4Exp):
+        raise CheckpointError(f"a text_config of {inner} does not go with {flat['model_type']}")
     return flat
 
 

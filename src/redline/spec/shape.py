@@ -12,8 +12,11 @@ from redline.spec.attention.gated_delta_net import GatedDeltaNetSpec
 from redline.spec.attention.gqa import GqaSpec
 from redline.spec.attention.kda import KdaSpec
 from redline.spec.attention.mla import MlaSpec
+from redline.spec.attention.qsa import QsaSpec
 from redline.spec.layers.blocks import HyperConnectionSpec, MlpSpec, MoeSpec, NormSpec
-from redline.spec.layers.cache import CacheLayout, cache_layout
+from redline.spec.layers.cache import CacheLayout, LayerCache, cache_layout
+from redline.spec.layers.gated_residual import GatedResidualSpec
+from redline.spec.layers.ngram import NgramSpec
 from redline.spec.layers.weights import (
     QUANTIZED_ROLES,
     LinearSpec,
@@ -33,14 +36,20 @@ _NARROWEST_EMBEDDING = 8  # columns; kernels move a token's row 16 bytes at a ti
 class LayerSpec(msgspec.Struct, frozen=True):
     """One decoder layer. Every kind is listed, so that msgspec can decode a shape in a worker."""
 
-    attention: GqaSpec | GatedDeltaNetSpec | KdaSpec | MlaSpec | CompressedSpec
+    attention: GqaSpec | QsaSpec | GatedDeltaNetSpec | KdaSpec | MlaSpec | CompressedSpec
     mlp: MlpSpec | MoeSpec
     # The modules, named within the layer, whose declared format is not that of their group in
     # `ModelShape`. The first expert stands for all.
     own_formats: tuple[tuple[str, WeightFormat], ...] = ()
+    ngram: NgramSpec | None = None  # is added to the residual before attention
 
     def shard(self, rank: RankInfo) -> "LayerSpec":
-        return LayerSpec(self.attention.shard(rank), self.mlp.shard(rank), self.own_formats)
+        attention, mlp = self.attention.shard(rank), self.mlp.shard(rank)
+        return msgspec.structs.replace(self, attention=attention, mlp=mlp)
+
+    def cache(self, dtype: str, drafts: int) -> LayerCache:
+        cache = self.attention.cache(dtype, drafts)
+        return cache._replace(ngram_tail=self.ngram.ring(drafts)) if self.ngram else cache
 
 
 class ModuleNames(msgspec.Struct, frozen=True, kw_only=True):
@@ -51,6 +60,7 @@ class ModuleNames(msgspec.Struct, frozen=True, kw_only=True):
     head: str = "lm_head"
     attention_norm: str = "input_layernorm"
     mlp_norm: str = "post_attention_layernorm"
+    final_norm: str = "norm"
     skipped: tuple[str, ...] = ()  # prefixes of tensors that are not loaded, such as the MTP head's
     # Regular expressions with their replacements. In order, they turn the other names that
     # transformers may give a tensor into the published one.
@@ -74,6 +84,7 @@ class DraftSpec(msgspec.Struct, frozen=True, kw_only=True):
     prefix: str  # all its tensors' names start so, and the names below follow it
     layer_prefix: str = ""
     input_norms: tuple[str, str] = ("enorm", "hnorm")  # for the embedding, and the hidden state
+    joint_norm: bool = False  # the hidden state's norm covers all its streams, not each alone
     joins: tuple[str, ...] = ("eh_proj",)  # one projection of both inputs, or one for each
     norm: str = "norm"
     has_attention_format: bool = False  # its dense weights are stored like the model's attention
@@ -97,7 +108,7 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
     tied_head: bool
     layers: tuple[LayerSpec, ...]
     draft: DraftSpec | None = None
-    hyper_connections: HyperConnectionSpec | None = None
+    hyper_connections: HyperConnectionSpec | GatedResidualSpec | None = None
     names: ModuleNames = ModuleNames()
 
     embedding_multiplier: float = 1.0
@@ -148,7 +159,10 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def draft_shape(self) -> "ModelShape":
         """The model as its MTP head sees it, which may be without the residual's streams."""
-        if self.hyper_connections and self.hyper_connections.averaged_end:
+        if (
+            isinstance(streams := self.hyper_connections, HyperConnectionSpec)
+            and streams.averaged_end
+        ):
             return msgspec.structs.replace(self, hyper_connections=None)
         return self
 
@@ -156,6 +170,11 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
     def hidden_width(self) -> int:
         """The width of the hidden states that the output head and the MTP head take."""
         return self.draft_shape.residual_width
+
+    @property
+    def table_bytes(self) -> int:
+        """The size of the n-gram tables, which stay in host memory and count as no weights."""
+        return sum(layer.ngram.table_bytes for layer in self.layers if layer.ngram)
 
     @property
     def unread_prefixes(self) -> tuple[str, ...]:
@@ -168,6 +187,7 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
         """Why the GPU's kernels cannot run this model."""
         chunk_bytes, streams = self.cache_layout("fp8_e4m3").chunk_bytes, self.hyper_connections
         found = [layer.attention.gpu_obstacle(chunk_bytes) for layer in self.loaded_layers]
+        found += [layer.ngram.gpu_obstacle() for layer in self.layers if layer.ngram]
         found.append(streams.gpu_obstacle(self.hidden) if streams else None)
         return next(filter(None, found), None)
 
@@ -222,6 +242,8 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
             "before_mlp": self._connection(prefix, self.names.mlp_norm, "hc_ffn"),
             "mlp": layer.mlp.weights(prefix + layer.mlp.module),
         }
+        if layer.ngram:
+            weights["ngram"] = layer.ngram.weights(f"{prefix}ple")
         own = {prefix + module: format for module, format in layer.own_formats}
         for leaf in leaves(weights) if own else ():
             if isinstance(leaf, LinearSpec):
@@ -245,7 +267,7 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
             )
             rows = part.covering(self.vocab, self.held_as("bf16"))
             weights["head"] = LinearSpec(head.sharded(rows))
-            weights["end"] = self._connection(names.in_body(""), "norm", "hc_head")
+            weights["end"] = self._connection(names.in_body(""), names.final_norm, "hc_head")
         elif not self.hyper_connections:  # the next stage's first norm adds this one's last output
             following = names.in_body(f"layers.{self.first_layer + len(self.layers)}.")
             weights["end"] = self._connection(following, names.attention_norm, "")
@@ -258,8 +280,10 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
         role: Role = "attention" if draft.has_attention_format else "plain"
         columns = 2 * hidden // len(draft.joins)
         joins = {j: matrix(prefix + j, hidden, columns, role) for j in draft.joins}
+        widths = hidden, self.residual_width if draft.joint_norm else hidden
+        norms = zip(draft.input_norms, widths, strict=True)
         return {
-            "norms": {name: self.norm.gain(prefix + name, hidden) for name in draft.input_norms},
+            "norms": {name: self.norm.gain(prefix + name, width) for name, width in norms},
             "joins": {
                 name: LinearSpec(dataclasses.replace(spec, own_format=draft.join_format))
                 for name, spec in joins.items()
@@ -270,9 +294,12 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
 
     def _connection(self, prefix: str, norm: str, mixer: str) -> Weights:
         """What reads a block's input from the residual: a norm, maybe after a hyper-connection."""
+        streams, last = self.hyper_connections, mixer == "hc_head"
+        if isinstance(streams, GatedResidualSpec):  # it has its norm within
+            return streams.weights(prefix + norm, self.hidden, self.norm, last=last)
         weights: Weights = {"gain": self.norm.gain(prefix + norm, self.hidden)}
-        if streams := self.hyper_connections:
-            weights |= streams.weights(prefix + mixer, self.hidden, last=mixer == "hc_head")
+        if streams:
+            weights |= streams.weights(prefix + mixer, self.hidden, last=last)
         return weights
 
 
@@ -283,4 +310,4 @@ def _compiled(renames: tuple[tuple[str, str], ...]) -> list[tuple[re.Pattern[str
 
 @lru_cache(maxsize=256)  # a plan asks for the same shares many times
 def _cache_layout(layers: tuple[LayerSpec, ...], dtype: str, drafts: int) -> CacheLayout:
-    return cache_layout([layer.attention.cache(dtype, drafts) for layer in layers])
+    return cache_layout([layer.cache(dtype, drafts) for layer in layers])

@@ -65,7 +65,7 @@ def test_streams_are_normed_and_added_to_one_by_one():
         cases.normal(1, TOKENS, 50),
         cases.normal(2, 50),
     )
-    normed, count = cpu().hc_norm(streams, gain, 1e-6, COUNT)
+    normed, count = cpu().hc_norm(streams, len(gain), gain, 1e-6, COUNT)
     expected = rms_norm(streams.view(TOKENS, 3, 50), gain, 1e-6)
     assert count.tolist() == [3 * TOKENS]
     assert_close(cpu().hc_expand(x, 3, normed, COUNT), (expected + x[:, None]).flatten(1))

@@ -44,15 +44,15 @@ class Gqa(AttentionLayer):
         keys, values = planes.unflatten(2, (kv_heads, PAGE_TOKENS, dim))
         return KvPages(keys, values, *self._kv_scales)
 
-    def work_lists(self, bucket: Bucket, memory: CacheMemory) -> "_GqaLists":
-        return _GqaLists(bucket, *self._heads)
+    def work_lists(self, bucket: Bucket, memory: CacheMemory) -> "GqaLists":
+        return GqaLists(bucket, *self._heads)
 
     def draft_items(self, bucket: int, sm_count: int, rows: Ints, reach: Ints) -> Ints:
         width = work.decode_width(sm_count, bucket, *self._heads)
         return work.decode_items(np.arange(len(rows), dtype=np.int32), rows, reach, reach, width)
 
 
-class _GqaLists:
+class GqaLists:
     """Generated tokens go to the decode kernel, and prompt tokens to the prefill kernel."""
 
     def __init__(self, bucket: Bucket, heads: int, kv_heads: int, head_dim: int) -> None:

@@ -100,6 +100,7 @@ def workspace_parts(
                 copies * block.workspace_bytes(), largest.get(type(block), 0)
             )
     per_token = sum(largest.values()) + 8 * (shape.hidden + shape.residual_width)
+    per_token += max(layer.ngram.workspace_bytes() if layer.ngram else 0 for layer in layers)
     weights = (leaf for layer in layers for leaf in leaves(layer.attention.weights("")))
     fixed = sum(4 * context * rope.dims for rope in set(weights) if isinstance(rope, RopeSpec))
     if device == "cpu":

@@ -156,7 +156,7 @@ class MoeSpec(MlpSpec, frozen=True, kw_only=True):
         return MlpSpec(module=self.shared_module, width=self.shared_width, **same)
 
 
-class HyperConnectionSpec(msgspec.Struct, frozen=True):
+class HyperConnectionSpec(msgspec.Struct, frozen=True, tag=True):
     """The residual is `count` streams, which are mixed before and after each block."""
 
     count: int

@@ -8,6 +8,8 @@ A page holds either 64 tokens of every layer, or a part of one request's state. 
 | `Pool` | tokens     | Rows in the last chunk, which all layers share                           |
 | state  | requests   | Bytes spread over all the chunks of the request's first state pages      |
 | `Ring` | requests   | Rows in the last chunk of the request's other state pages                |
+
+A layer with planes needs chunks of just their size, so its pool may go into an earlier chunk.
 """
 
 from collections.abc import Sequence
@@ -80,9 +82,11 @@ class LayerCache(NamedTuple):
     window: Ring | None = None
     tail: Ring | None = None  # the compressor's inputs that are not yet part of an entry
     key_tail: Ring | None = None  # the same for the indexer's compressor
+    ngram_tail: Ring | None = None  # what the n-gram embedding's convolution reads
     planes: tuple[int, ...] = ()  # the bytes of each in a page
     state_bytes: int = 0  # for each request
     first_plane: int = 0  # a chunk's index
+    pool_chunk: int = -1  # the index of the chunk with its pool, from the end
     state_index: int = 0  # among the layers that have state
 
     @property
@@ -117,19 +121,23 @@ def cache_layout(wanted: Sequence[LayerCache]) -> CacheLayout:
         states += filter(None, [layer.state_bytes])
 
     # Pools with one row in a page come last, so that the others start on 16 bytes for GPU copies.
-    used, unused_pages = 0, list[Pool]()
+    used, pool_chunks, unused_pages = 0, 1, list[Pool]()
     for i, name, pool in sorted(pools, key=lambda field: field[2].ratio):
         if pool.ratio > PAGE_TOKENS and unused_pages:
             pool = unused_pages.pop()
         else:
+            size = -(-PAGE_TOKENS // pool.ratio) * pool.format.nbytes
+            if layers[i].planes and used + size > planes[0]:
+                used, pool_chunks = 0, pool_chunks + 1
             pool = pool._replace(offset=used)
-            used += -(-PAGE_TOKENS // pool.ratio) * pool.format.nbytes
+            used += size
             unused_pages += [pool._replace(shift=n) for n in range(1, pool.ratio // PAGE_TOKENS)]
-        layers[i] = layers[i]._replace(**{name: pool})
+        layers[i] = layers[i]._replace(**{name: pool}, pool_chunk=-pool_chunks)
 
     # A chunk must hold the rings' rows, also in a model that has few entries or none.
     least = (r.format.nbytes * (_LEAST_WINDOW_ROWS if n == "window" else 1) for _, n, r in rings)
-    chunk_bytes, chunks = max([used, *planes, *least]), len(planes) + bool(pools or rings)
+    chunk_bytes = max([used, *planes, *least])
+    chunks = len(planes) + pool_chunks * bool(pools or rings)
     chunk_bytes += -chunk_bytes % (STATE_ALIGNMENT if states and not planes else _CHUNK_ALIGNMENT)
 
     page, used = -(-sum(states) // (chunks * chunk_bytes or 1)), 0

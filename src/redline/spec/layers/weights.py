@@ -125,7 +125,19 @@ class KvScales(NamedTuple):
     module: str
 
 
-Leaf = TensorSpec | LinearSpec | KvScales | RopeSpec
+@dataclass(frozen=True)
+class TableSpec:
+    """A table of n-gram embeddings, with its hash's constants. It is loaded as a `HostTable`."""
+
+    module: str
+    rows: int
+    width: int
+    head_rows: tuple[int, ...]
+    order: int  # the most tokens in a hash
+    vocab: int
+
+
+Leaf = TensorSpec | LinearSpec | KvScales | RopeSpec | TableSpec
 # A tree of weights. The loader returns the same tree, with each leaf replaced by its values.
 Weights = dict[str, "Leaf | Weights"]
 
@@ -143,6 +155,8 @@ class ModelWeights:
         self.tensors = [leaf for leaf in found if isinstance(leaf, TensorSpec)]
         self.gemms = [leaf.matrices for leaf in found if isinstance(leaf, LinearSpec)]
         self.matrices = [spec for gemm in self.gemms for spec in gemm]
+        self.tables = [leaf for leaf in found if isinstance(leaf, TableSpec)]
         self.kv_scale_modules = [leaf.module for leaf in found if isinstance(leaf, KvScales)]
-        self.unread_prefixes = unread_prefixes  # tensors with these are skipped on purpose
+        # Tensors with these prefixes are skipped on purpose, or are mapped instead of read.
+        self.unread_prefixes = (*unread_prefixes, *(f"{each.module}." for each in self.tables))
         self.size = sum(s.size for s in self.tensors) + sum(s.size for s in self.matrices)

@@ -2,7 +2,8 @@
 
 A query takes one page at a time with an online softmax, so its arithmetic depends only on its
 position, and prefill and decode agree bit for bit. Consecutive tokens of a request share only the
-work of converting each page to fp32.
+work of converting each page to fp32. With picks, the keys that a token sees take the place of
+pages, 64 at a time.
 """
 
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from llvmlite import ir
 from numba.core import cgutils
 from torch import Tensor
 
-from redline.kernels.batch import Batch, KvPages
+from redline.kernels.batch import Batch, KvPages, PickedBlocks
 from redline.kernels.jit import simd
 from redline.kernels.jit.compiler import (
     FLOATS,
@@ -22,6 +23,7 @@ from redline.kernels.jit.compiler import (
     Floats,
     Ints,
     at,
+    given,
     kernel,
     primitive,
     subroutine,
@@ -53,6 +55,9 @@ class _Attention(NamedTuple):
     positions: Ints
     pages: Ints
     pages_per_row: int
+    picks: Ints
+    k: int
+    block: int  # tokens in a pick
 
 
 @primitive(None, FLOATS, FLOATS, FLOATS, INT)
@@ -122,6 +127,11 @@ def _widen_page(target: Any, pool: Any, first: int, count: int, scale: float, jo
 
 
 @subroutine
+def _skips_keys(job: Any, position: int) -> bool:
+    return given(job.picks) and (position + 1) // job.block > job.k
+
+
+@subroutine
 def _attend_run(job: Any, first: int, tokens: int, head: int, scratch: Any) -> None:
     """Attends for tokens at consecutive positions of one request, on one KV head."""
     dim, stride = job.padded_dim, 2 * job.padded_dim + 16
@@ -140,12 +150,21 @@ def _attend_run(job: Any, first: int, tokens: int, head: int, scratch: Any) -> N
         slot[2 * dim] = -np.inf
 
     table = at(job.pages, job.rows[first] * job.pages_per_row)
-    position = job.positions[first]
+    position, own_block = job.positions[first], (job.positions[first] + 1) // job.block
+    skips = _skips_keys(job, position)
+    if skips:  # from here on, `position` counts only the keys that the token sees
+        position -= (own_block - job.k) * job.block
     for base in range(0, position + tokens, PAGE_TOKENS):
-        start = (table[base // PAGE_TOKENS] * job.kv_heads + head) * PAGE_TOKENS * job.head_dim
         count = min(PAGE_TOKENS, position + tokens - base)
-        _widen_page(keys, job.keys, start, count, job.key_scale, job)
-        _widen_page(values, job.values, start, count, job.value_scale, job)
+        size = job.block if skips else PAGE_TOKENS
+        for i in range(0, count, size):
+            number, some = (base + i) // size, min(size, count - i)
+            if skips:
+                number = job.picks[first * job.k + number] if number < job.k else own_block
+            index, within = divmod(number * size, PAGE_TOKENS)
+            start = ((table[index] * job.kv_heads + head) * PAGE_TOKENS + within) * job.head_dim
+            _widen_page(at(keys, i * dim), job.keys, start, some, job.key_scale, job)
+            _widen_page(at(values, i * dim), job.values, start, some, job.value_scale, job)
         for q in range(tokens * job.group):
             seen = min(PAGE_TOKENS, position + q // job.group + 1 - base)
             if seen > 0:
@@ -173,13 +192,21 @@ def attention_kernel(jobs: Any, task: int, scratch: Any) -> None:
             first + tokens < end
             and job.rows[first + tokens] == job.rows[first]
             and job.positions[first + tokens] == job.positions[first] + tokens
+            and not _skips_keys(job, job.positions[first] + tokens)
         ):
             tokens += 1
         _attend_run(job, first, tokens, task % job.kv_heads, scratch)
         first += tokens
 
 
-def attend(team: ThreadTeam, queries: Tensor, cache: KvPages, scale: float, batch: Batch) -> Tensor:
+def attend(
+    team: ThreadTeam,
+    queries: Tensor,
+    cache: KvPages,
+    scale: float,
+    batch: Batch,
+    picks: PickedBlocks | None = None,
+) -> Tensor:
     (tokens, width), (_, kv_heads, _, head_dim) = queries.shape, cache.keys.shape
     group, rest = divmod(width, kv_heads * head_dim)
     if rest:
@@ -206,6 +233,7 @@ def attend(team: ThreadTeam, queries: Tensor, cache: KvPages, scale: float, batc
         batch.positions,
         batch.tables.pages,
         batch.tables.pages.shape[1],
+        *((picks.blocks, picks.blocks.shape[1], picks.size) if picks else (None, 0, 1)),
     )
     scratch = PAGE_TOKENS * (1 + 2 * padded_dim) + _RUN_TOKENS * group * (2 * padded_dim + 16)
     team.run(attention_kernel, job, -(-tokens // task_tokens) * kv_heads, scratch)

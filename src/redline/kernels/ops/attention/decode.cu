@@ -14,6 +14,9 @@
 //   IMAGE_SLOTS  see axes.cuh
 //   SHARES    blocks that divide one KV head's query heads among them; it changes no bit
 //   RESIDENT  blocks that share an SM's registers; it changes no bit either
+//   PICKS     if defined, a token sees only this many picked blocks of BLOCK_TOKENS, and then its
+//             own block if that is unfinished. Those keys take the place of the pages, and rope.cu
+//             must have cached the token's own
 #include "ring.cuh"
 #include "rope.cuh"
 #include "work.cuh"
@@ -31,6 +34,11 @@ constexpr int ROW_BYTES = CHUNKS * sizeof(Cached), QUARTER_BYTES = 16 * ROW_BYTE
 constexpr int STAGE_BYTES = 4 * QUARTER_BYTES;
 constexpr bool HOLD_QUERIES = HEAD_DIM * RESIDENT <= 256;  // whether the queries fit in registers
 typedef DecodeWork Work;
+#if PICKS
+constexpr int OWN_IS_CACHED = 1;  // the last key and value come from a stage, like the others
+#else
+constexpr int OWN_IS_CACHED = 0;
+#endif
 
 // A Piece is one lane's COLUMNS dimensions of one value.
 #if HEAD_DIM >> FP8_CACHE == 256
@@ -135,6 +143,12 @@ DEVICE void for_each_item_pipelined(const Work* list, int items, int entry, Run 
     const int part = item % PARTS;
     item = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
     if (item < items) entry = load_entry(list, item);
+#if PICKS
+    // From here on, `position` counts only the keys that the token sees. Nothing with picks reads
+    // `cached_before` for its own sake, so that keeps the true position.
+    const int position = work.cached_before = work.position;
+    work.move_back(position - max((position + 1) / BLOCK_TOKENS - PICKS, 0) * BLOCK_TOKENS);
+#endif
     run(work, part);
   }
 }
@@ -162,6 +176,40 @@ DEVICE void load_pages(const Work& work, int kv_head, Ring& ring, u8* stages, co
     }
   }
 }
+
+#if PICKS
+// load_pages for picked blocks. Each of the first lanes copies one block of a stage. A block's number
+// is loaded two stages early and its page one stage early, so that no copy waits for either.
+DEVICE void load_blocks(const Work& work, int kv_head, Ring& ring, u8* stages, const Cached* keys,
+                        const Cached* values, const int* pages, const int* picks) {
+  const int lane = threadIdx.x % 32, key = lane * BLOCK_TOKENS, position = work.cached_before;
+  const int begin = work.first_split * work.split_tokens, end = work.end_of(work.end_split - 1);
+  const int picked = min((position + 1) / BLOCK_TOKENS, PICKS);
+  auto block_at = [&](int first) {
+    const int index = (first + key) / BLOCK_TOKENS;
+    return index < picked ? load_fresh(picks + index) : position / BLOCK_TOKENS;
+  };
+  pdl_wait();
+  int block = block_at(begin), next_block = block_at(begin + PAGE_TOKENS);
+  int page = pages[block / (PAGE_TOKENS / BLOCK_TOKENS)];
+#pragma unroll 1
+  for (int first = begin; first < end; first += PAGE_TOKENS) {
+    const size_t at = cache_index(page, kv_head, block * BLOCK_TOKENS % PAGE_TOKENS);
+    block = next_block, next_block = block_at(first + 2 * PAGE_TOKENS);
+    page = pages[block / (PAGE_TOKENS / BLOCK_TOKENS)];
+    const int rows = min(PAGE_TOKENS, end - first), mine = min(BLOCK_TOKENS, rows - key);
+#pragma unroll
+    for (int is_value = 0; is_value < 2; is_value++, ring.advance()) {
+      ring.wait_empty();
+      if (lane == 0) barrier_expect(ring.full(), rows * ROW_BYTES);
+      __syncwarp();
+      if (mine > 0)
+        copy_bulk(stages + ring.stage * STAGE_BYTES + row_offset(key),
+                  (is_value ? values : keys) + at, mine * ROW_BYTES, ring.full(), normal_policy());
+    }
+  }
+}
+#endif
 
 // One warp's accumulators for the current split.
 struct Split {
@@ -251,7 +299,8 @@ DEVICE u32 score(float4 (*scores)[WARPS][32], const Exchange& shared, const u32 
 #pragma unroll
     for (int n = 0; n < 2; n++) {
       const int key = key_in(warp, n, lane / 4);
-      const Cached* row = key < own ? (const Cached*)(stage + row_offset(key)) : shared.key;
+      const Cached* row =
+          key < own + OWN_IS_CACHED ? (const Cached*)(stage + row_offset(key)) : shared.key;
       from_cached(k, row[4 * c + lane % 4]);
 #pragma unroll
       for (int i = 0; i < 2; i++)
@@ -314,6 +363,9 @@ decode(const u16* qkv, const float* query_norm, const float* key_norm, const flo
 #if IMAGE_SLOTS
        const ImageEntry* images,
 #endif
+#if PICKS
+       const int* picks,
+#endif
        Cached* keys, Cached* values, const int* page_table, const Work* list, const int* count,
        float* partials, int* arrivals, uint4* out, int pages_per_row, float scale,
        float value_scale, int stage_count) {
@@ -331,7 +383,13 @@ decode(const u16* qkv, const float* query_norm, const float* key_norm, const flo
     return for_each_item_pipelined(
         list, entries * PARTS, first_entry, [&](const Work& work, int part) {
           const int* pages = page_table + (size_t)work.row * pages_per_row;
+#if PICKS
+          const int* own = picks + (size_t)work.token * PICKS;
+          if (!work.empty())
+            load_blocks(work, part / SHARES, ring, stages, keys, values, pages, own);
+#else
           if (!work.empty()) load_pages(work, part / SHARES, ring, stages, keys, values, pages);
+#endif
         });
 
   for_each_item_pipelined(list, entries * PARTS, first_entry, [&](const Work& work, int part) {
@@ -340,10 +398,11 @@ decode(const u16* qkv, const float* query_norm, const float* key_norm, const flo
     const int splits = work.splits(), mine = work.end_split - work.first_split;
     float* stored = partials + ((size_t)work.first_partial * HEADS + first_head) * PITCH;
     const int page = page_table[(size_t)work.row * pages_per_row + work.position / PAGE_TOKENS];
+    const int position = OWN_IS_CACHED ? work.cached_before : work.position;
 #if IMAGE_SLOTS
-    const int rope_position = position_after_images(images, work.row, work.position);
+    const int rope_position = position_after_images(images, work.row, position);
 #else
-    const int rope_position = work.position;
+    const int rope_position = position;
 #endif
 
     // All loads of the token's inputs are issued before any result is used.
@@ -380,7 +439,7 @@ decode(const u16* qkv, const float* query_norm, const float* key_norm, const flo
       } else if (i < GROUP + 2) {
         const size_t own = cache_index(page, kv_head, work.position % PAGE_TOKENS);
         head.store_cached(rope, head.is_value() ? shared.value : shared.key);
-        if (work.end_split == splits && part % SHARES == 0)
+        if (!OWN_IS_CACHED && work.end_split == splits && part % SHARES == 0)
           head.store_cached(rope, (head.is_value() ? values : keys) + own);
       }
     }
@@ -416,7 +475,7 @@ decode(const u16* qkv, const float* query_norm, const float* key_norm, const flo
         if (own < PAGE_TOKENS) {  // overwrite later rows: they get no weight, but could hold a NaN
 #pragma unroll
           for (int i = 0; i < 16; i++)
-            if (scored_key(i / 4, i % 4) >= own)
+            if (scored_key(i / 4, i % 4) >= own + OWN_IS_CACHED)
               *(Piece*)(pieces + value_offset(i / 4, i % 4)) = own_value;
         }
         split.add_values(weights, pieces);

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from redline.kernels.batch import Batch, KvPages
+from redline.kernels.batch import Batch, KvPages, PickedBlocks
 from redline.kernels.cuda.compiler import kernel
 from redline.kernels.cuda.runtime import Argument, Runtime
 from redline.kernels.layer_weights import Rope
@@ -35,15 +35,21 @@ class PagedAttention:
         self._arrivals: dict[int, Tensor] = {}  # keyed by PARTS in decode.cu; zero between launches
 
     def __call__(
-        self, qkv: Tensor, rope: Rope, cache: KvPages, scale: float, batch: Batch
+        self,
+        qkv: Tensor,
+        rope: Rope,
+        cache: KvPages,
+        scale: float,
+        batch: Batch,
+        picks: PickedBlocks | None = None,
     ) -> Tensor:
-        """decode.cu does its own rope and KV write, so a plain decode step is one launch."""
+        """decode.cu does its own rope and KV write, so a step without picks may be one launch."""
         assert batch.work is not None
         out = qkv.new_empty(len(qkv), _heads(qkv, rope, cache) * cache.keys.shape[3])
         queries = None if batch.work.prefill is None else torch.empty_like(out)
-        if batch.work.chained:
+        if batch.work.chained or picks:
             self.store(qkv, rope, cache, batch, queries)
-        self._decode(out, qkv, rope, cache, scale, batch)
+        self._decode(out, qkv, rope, cache, scale, batch, picks)
         if queries is not None:
             self.prefill(out, queries, cache, scale, batch, qkv if rope.gated else None)
         return out
@@ -89,7 +95,14 @@ class PagedAttention:
         )
 
     def _decode(
-        self, out: Tensor, qkv: Tensor, rope: Rope, cache: KvPages, scale: float, batch: Batch
+        self,
+        out: Tensor,
+        qkv: Tensor,
+        rope: Rope,
+        cache: KvPages,
+        scale: float,
+        batch: Batch,
+        picks: PickedBlocks | None,
     ) -> None:
         assert batch.work is not None
         card, items, pages = self._runtime.card, batch.work.decode, batch.tables.pages
@@ -110,11 +123,14 @@ class PagedAttention:
                 break
         defines = {"SHARES": shares, "RESIDENT": resident}
         defines |= _rope_defines(qkv, rope, cache, batch)
+        if picks:
+            defines |= {"PICKS": picks.blocks.shape[1], "BLOCK_TOKENS": picks.size}
         self._runtime.launch(
             kernel("ops/attention/decode.cu", _DECODE_THREADS, **defines),
             min(len(items) * parts, card.sm_count * resident),
             *_rope_arguments(qkv, rope, cache),
             *([images.entries] if (images := batch.tables.images) else ()),
+            *([picks.blocks] if picks else ()),
             *(cache.keys, cache.values, pages, items, batch.work.decode_count),
             *(partials, self._arrivals[parts], out),
             *(pages.shape[1], *_scales(scale, cache), stages),

@@ -3,11 +3,13 @@
 import torch
 from torch import Tensor
 
-from redline.kernels.batch import Batch, KvPages
+from redline.kernels.batch import Batch, KvPages, PickedBlocks
 from redline.spec.step import PAGE_TOKENS
 
 
-def attend(queries: Tensor, cache: KvPages, scale: float, batch: Batch) -> Tensor:
+def attend(
+    queries: Tensor, cache: KvPages, scale: float, batch: Batch, picks: PickedBlocks | None = None
+) -> Tensor:
     """The attention part of `Kernels.gqa_attend`, for the batch's real tokens."""
     count = int(batch.count)
     _, kv_heads, _, head_dim = cache.keys.shape
@@ -21,8 +23,12 @@ def attend(queries: Tensor, cache: KvPages, scale: float, batch: Batch) -> Tenso
         keys = _read(cache.keys, pages, cache.key_scale)[:, :length]
         values = _read(cache.values, pages, cache.value_scale)[:, :length]
         scores = torch.einsum("thgd,hpd->hgtp", grouped[tokens], keys) * scale
-        future = torch.arange(length, device=queries.device) > positions[:, None]
-        weights = scores.masked_fill(future, -torch.inf).softmax(-1)
+        at = torch.arange(length, device=queries.device)
+        seen = at <= positions[:, None]
+        if picks:
+            picked = torch.stack([torch.isin(at // picks.size, b) for b in picks.blocks[tokens]])
+            seen &= picked | (at // picks.size == (positions[:, None] + 1) // picks.size)
+        weights = scores.masked_fill(~seen, -torch.inf).softmax(-1)
         out[tokens] = torch.einsum("hgtp,hpd->thgd", weights, values)
     return out.flatten(1).float()
 

@@ -77,6 +77,34 @@ def decode_items(tokens: Ints, rows: Ints, positions: Ints, cached: Ints, width:
     return items[np.argsort(-keys, kind="stable")]
 
 
+def picked_items(tokens: Ints, rows: Ints, positions: Ints, most_keys: int, width: int) -> Ints:
+    """`decode_items` for tokens that see at most `most_keys` picked keys.
+
+    An item has its token's true position, but its splits are those of the keys that it sees.
+    """
+    items = decode_items(tokens, rows, np.minimum(positions, most_keys - 1), positions, width)
+    items[:, 2] = items[:, 7]
+    return items
+
+
+def picked_lists(
+    generated: Ints, prompts: Ints, budget: int, block: int, group: int, width: int
+) -> tuple[Ints, Ints]:
+    """The decode and prefill lists for spans [first, row, start, length] that attend to picks.
+
+    Prompt tokens within the `budget` see every key, so the prefill kernel takes them. Each later
+    token has keys of its own, and goes to the decode kernel.
+    """
+    firsts, rows, starts, lengths = prompts
+    dense = np.clip(budget // PAGE_TOKENS * PAGE_TOKENS - starts, 0, lengths)
+    prefill = prefill_items(firsts, rows, starts, dense, group)
+    later = np.stack([firsts + dense, rows, starts + dense, lengths - dense])
+    firsts, rows, starts, lengths = np.hstack([generated, later])
+    owners, offsets = unroll(lengths)
+    tokens = firsts[owners] + offsets, rows[owners], starts[owners] + offsets
+    return picked_items(*tokens, budget + block - 1, width), prefill
+
+
 def _pieces(positions: Ints, splits: Ints, share: float) -> Ints:
     pieces: Ints = np.clip((positions + 1) // max(share, 1), 1, splits).astype(np.int32)
     return pieces

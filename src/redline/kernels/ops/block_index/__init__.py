@@ -1,0 +1,1 @@
+"""The queries and keys of an indexer that scores blocks of tokens, as in Qwen4."""

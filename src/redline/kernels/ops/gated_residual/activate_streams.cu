@@ -1,0 +1,28 @@
+// Adds up the split-K slices of a gated residual's first GEMM, in order, with one thread for each
+// logit. A token's first RANK logits become the second GEMM's input, and the other WRITES become
+// the weights with which write_streams.cu adds the block's output.
+//
+//   STREAMS, SLICES
+#include "common.cuh"
+
+constexpr int THREADS = 128, LOGITS = RANK + WRITES;
+
+KERNEL(THREADS, 1)
+activate_streams(const float* logits, const int* count, u16* low, float* weights, int pitch) {
+  pdl_release();
+  const int index = blockIdx.x * THREADS + threadIdx.x, column = index % LOGITS;
+  const size_t token = index / LOGITS;
+  if (token >= load_fresh(count)) return blockIdx.x ? void() : pdl_wait();
+  pdl_wait();
+  float parts[SLICES], sum = 0.f;
+#pragma unroll
+  for (int i = 0; i < SLICES; i++)
+    parts[i] = load_fresh(logits + (token * SLICES + i) * pitch + column);
+#pragma unroll
+  for (int i = 0; i < SLICES; i++) sum += parts[i];
+  const float logit = sum * (1.f / STREAMS), sigmoid = fast_sigmoid(logit);
+  if (column < RANK)
+    low[token * RANK + column] = to_bf16x2(logit * sigmoid, 0.f);
+  else
+    weights[token * WRITES + column - RANK] = 2.f * sigmoid;
+}

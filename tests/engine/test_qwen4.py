@@ -1,0 +1,157 @@
+"""Qwen3.8-Flash-Next and Qwen4 MoE, through the whole engine on the CPU."""
+
+import json
+
+import pytest
+import torch
+
+import redline
+from redline.engine.launch import prepare
+from redline.spec.cost.memory import state_pages
+from redline.spec.errors import CheckpointError
+from tests.checkpoint.folders import quantize, read_config, read_tensors, rewrite
+from tests.engine.test_exactness import CROWD, PROBES, assert_same_bits, generate
+from tests.engine.test_hybrid import COMMON, answer, cases_of, script_drafts
+from tests.engine.test_sparse import OFF, first_drafts  # noqa: F401
+from tests.models.scoring import PROMPT, assert_close, reference_logprobs
+
+QWEN4 = "qwen4_exp"
+TABLE = "model.language_model.layers.0.ple.ple_embedding"
+SHARDS = [f"{TABLE}.ngram_embedding.shard_{i}.weight" for i in range(3)]
+SCALE = f"{TABLE}.ngram_embedding.weight_scale"
+
+
+def scores(folder, prompt=PROMPT, **settings):
+    with redline.Engine(folder, dtype="float32", **settings, **COMMON) as engine:
+        [reply] = generate(engine, [(prompt, {"max_new_tokens": 2})], score_prompts=True)
+    return torch.tensor([entry[0] for entry in reply["input_token_logprobs"][1:]])
+
+
+def test_tokens_logprobs_and_the_mtp_heads_are_transformers(tiny_model, first_drafts):  # noqa: F811
+    """The longer prompts outgrow the indexer's budget of 64 tokens."""
+    folder = tiny_model(QWEN4)
+    settings = {"speculative_algorithm": "NEXTN", "speculative_num_steps": 1}
+    with redline.Engine(
+        folder, dtype="float32", chunked_prefill_size=64, **settings, **OFF, **COMMON
+    ) as engine:
+        for case in cases_of(folder):
+            first_drafts.clear()
+            logprobs, tokens = answer(engine, case)
+            assert tokens == case["output_ids"]
+            assert logprobs == pytest.approx(case["logprobs"], abs=1e-3)
+            assert len(first_drafts) >= 8
+            for position, (token, logprob) in first_drafts.items():
+                at = position - len(case["prompt_ids"])
+                assert token == case["mtp_ids"][at]
+                assert logprob == pytest.approx(case["mtp_logprobs"][at], abs=1e-3)
+
+
+@pytest.mark.slow
+def test_no_ngram_reaches_back_across_eos_as_in_transformers(tiny_model):
+    folder = tiny_model(QWEN4)
+    eos = read_config(folder)["text_config"]["eos_token_id"][0]
+    prompt = [eos, 5, eos, eos, 6, 7, eos, *PROMPT[:56], eos, *PROMPT[56:]]
+    expected = reference_logprobs(folder, prompt)[range(len(prompt) - 1), prompt[1:]]
+    assert_close(scores(folder, prompt, chunked_prefill_size=64), expected)
+
+
+@pytest.mark.parametrize(
+    ("cache", "algorithm"),
+    [("fp8_e4m3", "NEXTN"), pytest.param("bf16", "NGRAM", marks=pytest.mark.slow)],
+)
+def test_crowds_chunks_hits_preemption_and_drafts_change_no_bit(
+    tiny_model, monkeypatch, full_depth, cache, algorithm
+):
+    folder = tiny_model(QWEN4)
+    settings = COMMON | {"kv_cache_dtype": cache, "max_total_tokens": 2**17}
+    with redline.Engine(folder, chunked_prefill_size=640, **OFF, **settings) as engine:
+        alone = generate(engine, PROBES, score_prompts=True)
+    script_drafts(monkeypatch, alone)
+    settings |= {"speculative_algorithm": algorithm, "speculative_num_steps": 3}
+    with redline.Engine(folder, **settings) as engine:
+        replies = generate(engine, [*CROWD[:8], *PROBES, *CROWD[8:16]], score_prompts=True)[8:-8]
+        assert_same_bits(replies, alone)
+        warm = generate(engine, PROBES[-2:], score_prompts=False)
+        assert [reply["cached_tokens"] for reply in warm] == [64, 512]
+        assert_same_bits(warm, alone[-2:], ["output"])
+    assert all(reply["spec_verify_ct"] > 20 for reply in replies[:3])
+    assert algorithm == "NEXTN" or all(0.2 < r["spec_accept_rate"] < 0.8 for r in replies[:3])
+
+    shape = prepare({"model_path": str(folder), **settings}).shape
+    tight = 64 * (10 + 3 * state_pages(shape, cache))
+    settings |= {"max_total_tokens": tight, "chunked_prefill_size": 64}
+    with redline.Engine(folder, **settings) as engine:
+        replies = generate(engine, PROBES, score_prompts=True)
+    assert sum(reply["num_retractions"] for reply in replies) > 0
+    assert_same_bits(replies, alone)
+
+
+def test_an_fp8_table_gives_the_bits_of_its_values_stored_whole_in_fp32(tiny_model, tmp_path):
+    source = tiny_model(QWEN4)
+    tensors = read_tensors(source)
+    codes = {name: (tensors.pop(name) * 512).to(torch.float8_e4m3fn) for name in SHARDS}
+    scale = torch.tensor([0.002], dtype=torch.bfloat16)
+    values = torch.cat([each.float() for each in codes.values()]) * scale.float()
+    fp8 = rewrite(source, tmp_path / "fp8", tensors | codes | {SCALE: scale})
+    whole = {f"{TABLE}.ngram_embedding.weight": values}
+    assert torch.equal(scores(fp8), scores(rewrite(source, tmp_path / "fp32", tensors | whole)))
+    shape = prepare({"model_path": fp8, **COMMON}).shape
+    assert shape.layers[0].ngram.table_bytes == values.numel()
+
+
+def test_the_table_is_mapped_and_not_copied(tiny_model, tmp_path):
+    folder = rewrite(tiny_model(QWEN4), tmp_path / "model")
+    with redline.Engine(folder, **COMMON), open("/proc/self/maps") as maps:
+        modes = [line.split()[1] for line in maps if str(folder) in line]
+    assert modes == ["r--s"] * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        (SHARDS[2], None, "shard_2.weight is missing"),
+        (SHARDS[1], torch.zeros(5, 160).bfloat16(), "shard_1.weight in .* has shape"),
+        (SHARDS[0], torch.zeros(1, 160).bfloat16(), "shard_1.weight in .* has shape"),
+        (SHARDS[0], torch.zeros(0, 160).bfloat16(), "shard_0.weight in .* has shape"),
+        (SHARDS[0], torch.zeros(726, 160).half(), "has type F16"),
+        (f"{TABLE}.layer_multipliers", torch.tensor([1, 2**62, 3]), "negative or too large"),
+        (f"{TABLE}.ngram_heads_vocab_sizes", torch.tensor([503, 0, 5, 5]), "outside the table"),
+        (f"{TABLE}.ngram_heads_offsets", torch.tensor([0, 0, 0, 2000]), "outside the table"),
+    ],
+)
+def test_a_damaged_table_is_refused_by_name(tiny_model, tmp_path, name, value, message):
+    tensors = read_tensors(tiny_model(QWEN4)) | {name: value}
+    tensors = {name: tensor for name, tensor in tensors.items() if tensor is not None}
+    with pytest.raises(CheckpointError, match=message):
+        redline.Engine(rewrite(tiny_model(QWEN4), tmp_path / "model", tensors), **COMMON)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("encoding", ["fp8", "modelopt"])
+def test_a_quantized_copy_keeps_its_table_and_stays_close(tiny_model, tmp_path, encoding):
+    source = tiny_model(QWEN4)
+    folder = quantize(source, tmp_path / "out", encoding, roles=("experts", "mlp"))
+    before, after = read_tensors(source), read_tensors(folder)
+    assert all(torch.equal(before[name], after[name]) for name in SHARDS)
+    assert 0 < (scores(folder, speculative_algorithm="NEXTN") - scores(source)).abs().mean() < 0.6
+
+
+@pytest.mark.slow
+def test_a_text_only_qwen4_moe_computes_the_same(tiny_model, tmp_path):
+    source = tiny_model(QWEN4)
+    tensors = {
+        name.replace("model.language_model.", "model."): tensor
+        for name, tensor in read_tensors(source).items()
+        if "visual" not in name
+    }
+    folder = rewrite(source, tmp_path / "text", tensors)
+    config = read_config(source)["text_config"] | {
+        "model_type": "qwen4_moe_text",
+        "architectures": ["Qwen4MoeForCausalLM"],
+        "layer_types": ["linear_attention", "indexed_attention"] * 2,
+    }
+    config["num_mtp_layers"] = config.pop("mtp_num_hidden_layers")
+    (folder / "config.json").write_text(json.dumps(config))
+    settings = {"speculative_algorithm": "NEXTN"}
+    assert prepare({"model_path": folder, **settings, **COMMON}).shape.uses_draft_head
+    assert torch.equal(scores(folder, **settings), scores(source))
