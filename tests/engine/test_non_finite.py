@@ -16,7 +16,7 @@ CLEAN = {"logit_bias": {BAD: -1e9}}
 PROBES = [request(70, 6, SEEDED | CLEAN, 1), request(5, 6, GREEDY | CLEAN, 2)]
 SLOW = [
     pytest.param(family, {"speculative_algorithm": "NEXTN"}, marks=pytest.mark.slow, id=family)
-    for family in ("qwen3_5_moe", "glm_moe_dsa", "deepseek_v4")
+    for family in ("qwen3_5_moe", "glm_moe_dsa", "glm5_next", "deepseek_v4")
 ]
 SLOW += [
     pytest.param(family, {"kv_cache_dtype": "fp8_e4m3"}, marks=pytest.mark.slow, id=f"{family}-fp8")

@@ -83,6 +83,7 @@ def test_a_weight_that_is_not_finite_is_named(tiny_model, tmp_path):
         ("qwen3_5_moe", ParallelConfig()),
         ("qwen3_moe", ParallelConfig(tp=2)),
         pytest.param("glm_moe_dsa", ParallelConfig(), marks=pytest.mark.slow),
+        pytest.param("glm5_next", ParallelConfig(), marks=pytest.mark.slow),
         pytest.param("deepseek_v4", ParallelConfig(), marks=pytest.mark.slow),
     ],
     ids=str,

@@ -8,7 +8,8 @@ from redline.kernels.jit.threads import ThreadTeam
 
 
 @pytest.mark.parametrize(
-    "family", ["llama", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "glm_moe_dsa", "deepseek_v4"]
+    "family",
+    ["llama", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "glm_moe_dsa", "glm5_next", "deepseek_v4"],
 )
 def test_a_cpu_start_compiles_exactly_the_kernels_that_its_model_runs(
     tiny_model, monkeypatch, family

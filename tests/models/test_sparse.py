@@ -8,10 +8,10 @@ import torch
 
 import redline
 from redline.spec.errors import CheckpointError
-from tests.checkpoint.folders import quantize, read_tensors, rewrite
+from tests.checkpoint.folders import quantize, read_config, read_tensors, rewrite
 from tests.checkpoint.libraries import decode, encode
 from tests.engine.test_exactness import generate
-from tests.engine.test_sparse import DEEPSEEK, GLM, each_family
+from tests.engine.test_sparse import DEEPSEEK, GLM, GLM_FLASH, each_family
 from tests.models.scoring import PROMPT, assert_close, reference_logprobs
 
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
@@ -51,6 +51,16 @@ def stored_as(format, weight):
     [
         (GLM, {r"(?<!eh)(?<!weights)_proj|wq_b|wk": "fp8"}),
         (GLM, {r"layers\.[012]\.mlp.*_proj": "modelopt"}),
+        pytest.param(
+            GLM_FLASH,
+            {r"layers.*(mlp.*_proj|q_[ab]_proj|kv_a_proj)|layers\.[134].*o_proj": "fp8"},
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            GLM_FLASH,
+            {r"layers\.[0-3]\.mlp\.(?!shared).*_proj": "modelopt"},
+            marks=pytest.mark.slow,
+        ),
         (DEEPSEEK, {r"\.experts": "mxfp4", r"attn\.w|wq_b|shared|[eh]_proj": "e8m0"}),
         (
             DEEPSEEK,
@@ -61,7 +71,7 @@ def stored_as(format, weight):
             },
         ),
     ],
-    ids=["GLM-FP8", "GLM-NVFP4", "DeepSeek-MXFP4", "DeepSeek-NVFP4"],
+    ids=["GLM-FP8", "GLM-NVFP4", "Flash-FP8", "Flash-NVFP4", "DeepSeek-MXFP4", "DeepSeek-NVFP4"],
 )
 def test_a_published_layout_computes_what_the_libraries_decode(
     tiny_model, tmp_path, family, formats
@@ -107,6 +117,24 @@ def test_a_glm_layer_without_an_indexer_takes_the_picks_before_it(
     indexer = f"layers.{shared}.self_attn.indexer"
     tensors = {n: t for n, t in read_tensors(tiny_model(GLM)).items() if indexer not in n}
     folder = rewrite(tiny_model(GLM), tmp_path / "m", tensors, **config)
+    assert_computes(folder, folder)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"index_kpool": 2, "hc_eps": 0.05},
+        {"index_kpool": 16, "linear_attn_config": {"num_heads": 4, "gate_lower_bound": -0.5}},
+    ],
+)
+def test_glm_flashs_pools_and_decay_follow_its_config(tiny_model, tmp_path, changes):
+    source, offsets = tiny_model(GLM_FLASH), torch.Generator().manual_seed(0)
+    tensors = read_tensors(source)
+    for name in filter(lambda name: name.endswith("compress_ape"), tensors):
+        tensors[name] = torch.randn(changes["index_kpool"], 128, generator=offsets)
+    text = read_config(source)["text_config"] | changes
+    folder = rewrite(source, tmp_path / "m", tensors, text_config=text)
     assert_computes(folder, folder)
 
 

@@ -16,7 +16,10 @@ from redline.spec.sharding import share_of
 
 each_family = pytest.mark.parametrize(
     "family",
-    ["llama", "granitemoe", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "glm_moe_dsa", "deepseek_v4"],
+    [
+        *("llama", "granitemoe", "qwen3_moe", "qwen3_5", "qwen3_5_moe"),
+        *("glm_moe_dsa", "glm5_next", "deepseek_v4"),
+    ],
 )
 
 

@@ -106,7 +106,12 @@ def test_even_a_garbled_reply_streams_as_it_reads_whole(syntax):
 
 @pytest.mark.parametrize(
     ("model", "syntax"),
-    [("GLM-5", "glm47"), ("Qwen3.5-35B-A3B", "qwen3_coder"), ("Qwen3-30B-A3B", "qwen")],
+    [
+        ("GLM-5", "glm47"),
+        ("GLM-5.3-Flash", "glm47"),
+        ("Qwen3.5-35B-A3B", "qwen3_coder"),
+        ("Qwen3-30B-A3B", "qwen"),
+    ],
 )
 def test_what_a_published_template_writes_is_read_back(shared_configs, model, syntax):
     template = ChatTemplate((shared_configs / model / "chat_template.jinja").read_text(), {})

@@ -10,13 +10,13 @@ from redline.spec.attention.gated_delta_net import DeltaShape
 from tests.kernels.cases import cpu_kernels
 
 DRAFTS, TOKENS = 3, 40
-SHAPES = [(2, 6, 24, 20, 4), (1, 1, 128, 128, 2), (3, 3, 5, 7, 1)]
+SHAPES = [(2, 6, 24, 20, 4), (1, 1, 128, 128, 2), (3, 3, 5, 7, 1), (3, 3, 20, 20, 4, True)]
 
 
 class Layer:
     """The second of two layers, whose state is cut into chunks at odd places."""
 
-    def __init__(self, key_heads, value_heads, key_dim, value_dim, conv_width):
+    def __init__(self, key_heads, value_heads, key_dim, value_dim, conv_width, channel_decay=False):
         torch.manual_seed(0)
         shape = DeltaShape(
             key_heads=key_heads,
@@ -24,11 +24,15 @@ class Layer:
             key_dim=key_dim,
             value_dim=value_dim,
             conv_width=conv_width,
+            channel_decay=channel_decay,
         )
         conv, rates = torch.randn(shape.channels, 1, conv_width), torch.randn(2, value_heads) - 1
         self.weights = DeltaWeights(shape, conv, *rates, torch.rand(value_dim) + 0.5, 1e-6)
+        if channel_decay:
+            biases = 3 * torch.randn(shape.decays) - 4
+            self.weights = self.weights._replace(rate_biases=biases, max_decay=5.0)
         self.inputs = torch.randn(TOKENS, shape.channels + shape.values)
-        self.gates = torch.randn(TOKENS, 2 * value_heads)
+        self.gates = torch.randn(TOKENS, shape.decays + value_heads)
         pages = -(-2 * shape.state_floats(DRAFTS) // (3 * 101))
         self.arena = torch.full((3, 2 * pages, 101), torch.nan)
         self.tables = torch.randperm(2 * pages).int().view(2, pages)
@@ -44,7 +48,11 @@ class Layer:
         runs = torch.tensor([[0, len(order), settled or len(order), replay, start]]).int()
         saves = torch.tensor([1 if start + i + 1 == save_at else -1 for i in order]).int()
         work = StateWork(self.arena, DRAFTS, self.tables, runs, order, saves)
-        return self.kernels.delta_net(inputs, gates, self.weights, 1, work)[: end - start]
+        shape, wide = self.weights.shape, None
+        if shape.channel_decay:
+            wide = torch.cat([gates[:, : shape.decays], inputs[:, shape.channels :]], 1)
+            inputs, gates = inputs[:, : shape.channels], gates[:, shape.decays :]
+        return self.kernels.delta_net(inputs, gates, self.weights, 1, work, wide)[: end - start]
 
 
 @pytest.fixture(params=SHAPES, ids=str)
