@@ -32,7 +32,7 @@ def test_no_byte_has_two_uses_in_any_mixture_of_attention_kinds(seed):
             expected += layout.page_group * size
         for row, offset, ratio, shift in filter(None, (layer.entries, layer.keys)):
             size = max(64 // ratio, 1) * row.nbytes
-            tokens[shift :: max(ratio // 64, 1), -1, offset : offset + size] += 1
+            tokens[shift :: max(ratio // 64, 1), layer.pool_chunk, offset : offset + size] += 1
             expected += 64 * layout.page_group // ratio * row.nbytes
         state.reshape(-1)[layer.state_index * layer.state_bytes :][: layer.state_bytes] += 1
         for row, first, slots in filter(None, (layer.window, layer.tail)):

@@ -55,7 +55,7 @@ class _Output(NamedTuple):
     mixed: Tensor
 
 
-def _settle(count: Tensor) -> None:
+def settle(count: Tensor) -> None:
     """Settles earlier writes, as a model's GEMM would. A plain launch waits for all before it."""
     count.clone()
 
@@ -139,18 +139,18 @@ class _Layer:
         x = {name: values[own] for name, values in self.x.items()}
         tails = [(tail, values[own]) for values, _, tail, _ in self.compressors]
         slot_tokens, picks = kernels.locate_tokens(batch), None
-        _settle(batch.count)
+        settle(batch.count)
         query, rows = kernels.store_latents(x["down"], self.norms, rotations, cache, batch)
         for (tail, values), (_, weights, _, pool) in zip(tails, self.compressors, strict=True):
             kernels.compress(
                 values, weights, rotations, cache.arena, tail, pool, slot_tokens, batch
             )
-        _settle(batch.count)
+        settle(batch.count)
         if cache.layer.keys:
             picks = kernels.index_topk(
                 x["index"], x["weights"], self.case.picks, rotations, cache, batch
             )
-            _settle(batch.count)
+            settle(batch.count)
         if cache.layer.window is None or rows is None:
             assert picks is not None
             given = x["absorbed"], x["queries"], picks, _SCALE, rotations
@@ -219,7 +219,7 @@ def check_sparse_attention(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) ->
             # A wrong pick must fail the check. As an index out of range it would end the process.
             valid = whole.picks.clamp(-1, len(numbers) - 1)
             in_range = torch.equal(valid, whole.picks)
-            error, picks = _pick_error(valid, scores, picks >= 0) if in_range else torch.inf, valid
+            error, picks = pick_error(valid, scores, picks >= 0) if in_range else torch.inf, valid
             alone = torch.cat([piece.picks for piece in pieces if piece.picks is not None])
             yield Result(f"indexer, {name}", error, 2 * BF16_ERROR, same_bits(alone, picks))
         if parts.window:
@@ -235,7 +235,7 @@ def check_sparse_attention(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) ->
         yield Result(f"sparse attention, {name}", error, 2 * BF16_ERROR, same)
 
 
-def _pick_error(picks: Tensor, scores: Tensor, visible: Tensor) -> float:
+def pick_error(picks: Tensor, scores: Tensor, visible: Tensor) -> float:
     """How far the best unpicked entry is above the worst picked one, in standard deviations."""
     picked = mla.picked(picks, scores.shape[1])
     in_order = torch.equal(
@@ -268,7 +268,7 @@ def check_hyper_connections(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -
         values, parts = rest
         branch = BlockOutput(values[:, :2].flatten(0, 1), parts, values[:, 2].contiguous())
         _, coefficients = kernels.hc_mix(old, None, first, count)
-        _settle(count)
+        settle(count)
         return [old, kernels.hc_mix(old, (branch, coefficients), second, count)[0]]
 
     last = connection(4)

@@ -63,11 +63,11 @@ class QsaSpec(GqaSpec, frozen=True, kw_only=True):
         return super().workspace_bytes() + indexer
 
     def gpu_obstacle(self, chunk_bytes: int) -> str | None:
-        if self.block == 4 and self.budget <= 2048 and self.indexer.dim == 128:
+        if self.block == 4 and self.budget <= 2048 and self.indexer.dim in (128, 256):
             return None
         return (
             "the GPU's attention over picked blocks takes blocks of 4 tokens, a budget of up to "
-            "2,048 tokens and index keys of 128"
+            "2,048 tokens and index keys of 128 or 256"
         )
 
     def _index_key(self, dtype: str) -> RowFormat:

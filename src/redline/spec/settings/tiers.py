@@ -61,6 +61,9 @@ def settle_tiers(
             pending.fix(name, unused, "--hicache-storage-backend is not file")
 
     device_gb = pending["max_total_tokens"] // PAGE_TOKENS * _page_cost(pending, shape) / GB
+    if pending["load_format"] != "dummy" and shape.table_bytes < hardware.free_memory:
+        left = hardware.free_memory - shape.table_bytes
+        hardware = dataclasses.replace(hardware, free_memory=left)
     _settle_host_size(pending, hardware, device, device_gb)
     sizes = tier_sizes(pending, shape)
     if not sizes.host_pages:

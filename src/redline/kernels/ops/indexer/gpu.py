@@ -30,7 +30,10 @@ def index_topk(
     scores, peaks = (batch.rows.new_empty(at_once, size) for size in (entries, entries // _PEAK))
     picks = batch.rows.new_empty(tokens, k)
 
-    capacity, query_bytes = card.shared_bytes - _STATIC_BYTES, -(-heads // 8) * 8 * (2 * 128 + 4)
+    capacity, query_bytes = (
+        card.shared_bytes - _STATIC_BYTES,
+        -(-heads // 8) * 8 * (2 * keys.format.width + 4),
+    )
     stage_bytes = _STAGE_KEYS * keys.format.nbytes + _BARRIER_BYTES
     group = _MAX_GROUP if batch.work.chained else 1
     while group > 2 and group * query_bytes + 2 * stage_bytes > capacity:
