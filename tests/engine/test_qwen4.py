@@ -155,3 +155,27 @@ def test_a_text_only_qwen4_moe_computes_the_same(tiny_model, tmp_path):
     settings = {"speculative_algorithm": "NEXTN"}
     assert prepare({"model_path": folder, **settings, **COMMON}).shape.uses_draft_head
     assert torch.equal(scores(folder, **settings), scores(source))
+
+
+@pytest.mark.slow
+def test_it_reasons_and_calls_a_tool_under_its_generations_template(tiny_model, shared_configs):
+    """The weights are random, so a budget ends the reasoning, and a grammar forces the call."""
+    template = shared_configs / "Qwen3.8-27B" / "chat_template.jinja"
+    city = {"type": "string", "enum": ["Paris", "Tokyo"]}
+    schema = {"properties": {"city": city}, "required": ["city"], "additionalProperties": False}
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": schema}}]
+    settings = COMMON | {"context_length": 4096, "speculative_algorithm": "NEXTN"}
+    with redline.Engine(tiny_model(QWEN4), chat_template=template, **settings) as engine:
+        reply = engine.chat(
+            [{"role": "user", "content": "Is it raining?"}],
+            tools=tools,
+            tool_choice="required",
+            parallel_tool_calls=False,
+            thinking_token_budget=8,
+            temperature=0,
+            max_tokens=200,
+        )
+    message = reply["choices"][0]["message"]
+    [call] = message["tool_calls"]
+    assert message["reasoning_content"] and call["function"]["name"] == "weather"
+    assert json.loads(call["function"]["arguments"])["city"] in city["enum"]
