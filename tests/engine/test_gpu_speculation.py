@@ -110,6 +110,20 @@ def test_drafts_across_a_page_change_no_bit(gpu, tiny_model, algorithm):
     assert 0 < sum(reply["spec_accept_rate"] for reply in drafted) < 2
 
 
+def test_one_request_copies_while_the_head_drafts_for_another(gpu, tiny_model):
+    """The first request can only go on repeating itself, and the second never does.
+
+    Its sampling noise, which the head shares, decides its tokens.
+    """
+    only_seven = GREEDY | {"logit_bias": {"7": 100}}
+    requests = [([7] * 12, request(1, 11, only_seven, 1)[1]), request(3, 5, {"temperature": 99}, 2)]
+
+    settings = gpu | {"speculative_algorithm": "NEXTN", "speculative_num_steps": 4}
+    with redline.Engine(tiny_model(HYBRID), **settings) as engine:
+        replies = generate(engine, requests, score_prompts=False)
+    assert [reply["spec_accept_length"] for reply in replies] == [5, 4]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("family", "algorithm", "model"), CASES)
 def test_crowds_hits_aborts_preemption_and_drafts_change_no_bit(

@@ -189,9 +189,10 @@ def script_drafts(monkeypatch, replies):
         for (prompt, _), reply in zip(PROBES, replies, strict=True)
     ]
 
-    def scripted(tokens, most):
+    def scripted(tokens, most, head_drafts):
         known = next((t for t in texts if t[: len(tokens)] == tokens.tolist()), [])
         drafts = known[len(tokens) :][: rng.choice([most, most, most // 2])]
+        drafts = drafts if len(drafts) > head_drafts else []
         return np.array(
             [t if rng.random() < 0.75 else rng.randrange(256) for t in drafts], np.int32
         )
@@ -291,3 +292,13 @@ def test_a_stop_string_inside_accepted_drafts_ends_the_text_there(
 )
 def test_ngram_offers_what_followed_the_latest_longest_repeat(tokens, expected):
     assert continuation(np.array(tokens, np.int32), 4).tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("repeated", "head_drafts", "expected"), [(7, 2, []), (8, 2, [8, 9, 10, 11]), (8, 4, [])]
+)
+def test_only_a_long_repeat_that_gives_more_replaces_the_heads_drafts(
+    repeated, head_drafts, expected
+):
+    tokens = np.array([*range(20), *range(repeated)], np.int32)
+    assert continuation(tokens, 4, head_drafts).tolist() == expected

@@ -21,6 +21,7 @@ class SchedulerConfig:
     state_pages: int = 0  # each request holds this many for its recurrent state
     page_group: int = 1  # this many pages are shared only together; above 1 needs state pages
     drafts: int = 0  # the most draft tokens that a request verifies in a step
+    has_draft_head: bool = False
     stages: int = 1  # pipeline stages
 
     tiers: TierContents = field(default_factory=TierContents)

@@ -1,9 +1,10 @@
-"""How many drafts a step should verify, from what drafts have cost and earned so far."""
+"""How many draft slots each request gets, from what slots have cost and earned so far."""
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from redline.spec.step import Ints
 
@@ -12,69 +13,123 @@ _PLAIN_EVERY = 64  # steps between two without drafts, which measure what drafts
 # Now and then a step tries one more draft than seems to pay. These bound the steps between two such
 # tries. While no draft pays, each failed try doubles the wait.
 _SHORTEST_WAIT, _LONGEST_WAIT = 16, 128
+_KEPT = 0.98  # the share of the counts of accepted drafts that outlasts a step
+_LEAST_KEPT = 0.5  # while no draft pays, one lucky try must not outweigh all the earlier ones
+_PRIOR_TRIES = 8  # a depth is taken to be like the one before it, with the weight of so many tries
+_RIDGE = 1e-6  # keeps the costs' equations solvable while only one kind of text has been seen
 
 
-@dataclass
+class Depths(NamedTuple):
+    """The draft slots for a request that writes new text, and for one that repeats its own."""
+
+    new: int
+    repeating: int
+    head_passes: int
+
+
 class _Cost:
-    """At one batch size, a step takes `plain` seconds, plus `extra / drafts` for each draft."""
+    """At one batch size, a step takes `plain` seconds, and more for each draft slot.
 
-    plain: float = 0.0
-    extra: float = 0.0
-    drafts: float = 0.0
-    since_plain: int = 0
-
-
-class DraftDepth:
-    """Chooses the number of drafts with the most expected tokens a second, for the scheduler.
-
-    It follows measured times, so it varies from run to run. It changes no output.
+    A slot's cost depends on the kind of text, because a copy needs no MTP head, and because a slot
+    that finds no draft is cheap. The two costs are a least-squares fit to the recent steps.
     """
+
+    def __init__(self) -> None:
+        self.plain, self.since_plain = 0.0, 0
+        self.each = [0.0, 0.0]  # seconds for a slot in every row: of new text, and of repeats
+        self._moments = [0.0] * 5
+
+    def observe(self, x: float, y: float, seconds: float) -> None:
+        """`x` and `y` are the step's slots of the two kinds, divided by its rows."""
+        if not x + y:
+            # One slow step, or the warm-up of the first, must not make drafts look free.
+            rate = 0.5 if seconds < self.plain or self.since_plain else _RATE
+            self.plain += (rate if self.plain else 1) * (seconds - self.plain)
+            self.since_plain = 0
+        elif self.plain:
+            self.since_plain += 1
+            extra = seconds - self.plain
+            observed = zip(self._moments, (x * x, x * y, y * y, x * extra, y * extra), strict=True)
+            self._moments = [mean + _RATE * (value - mean) for mean, value in observed]
+            xx, xy, yy, x_extra, y_extra = self._moments
+            xx, yy = xx + _RIDGE, yy + _RIDGE
+            fitted = yy * x_extra - xy * y_extra, xx * y_extra - xy * x_extra
+            self.each = [max(value / (xx * yy - xy * xy), 0.0) for value in fitted]
+
+
+class _Acceptance:
+    """For one kind of text, how often each draft is accepted when those before it were."""
 
     def __init__(self, most: int) -> None:
         self._most = most
-        self._accepted = np.ones(most)  # by depth, the chance that a draft is accepted
-        self._costs: dict[int, _Cost] = {}
-        self._since_deeper = 0
-        self._wait = _SHORTEST_WAIT
-        self._paying = 0
+        self._tried, self._taken = np.ones(most), np.ones(most)  # by depth; old steps count less
+        self._weight = 1.0  # what those counts keep at the next step with drafts
+        self._tokens = np.arange(1.0, most + 2)  # expected of a row, by its slots
+        self._paying, self._since_deeper, self._wait = 0, 0, _SHORTEST_WAIT
 
-    def choose(self, batch: int) -> int:
-        cost = self._cost(batch)
-        if not cost.plain or cost.since_plain >= _PLAIN_EVERY:
-            return 0
-        each = cost.extra / cost.drafts if cost.drafts else 0.0
-        tokens = 1 + np.cumsum([0, *np.minimum.accumulate(self._accepted)])
-        seconds = cost.plain + max(each, 0.0) * np.arange(self._most + 1)
-        self._paying = int(np.argmax(tokens / seconds))
-        return min(self._paying + (self._since_deeper >= self._wait), self._most)
+    def best(self, plain: float, each: float) -> tuple[int, float]:
+        """Returns the slots to give, and the most tokens a second that a row can expect."""
+        rates = self._tokens / (plain + each * np.arange(self._most + 1))
+        self._paying = int(rates.argmax())
+        depth = min(self._paying + (self._since_deeper >= self._wait), self._most)
+        return depth, rates[self._paying]
 
-    def observe(self, drafted: Ints, accepted: Ints, seconds: float | None) -> None:
-        """The counts have an entry for each row. `seconds` is None if the step held other work."""
-        deepest = int(drafted.max())
+    def observe(self, slots: Ints, accepted: Ints) -> None:
+        deepest = int(slots.max())
         if deepest > self._paying:
             failed = not self._paying and not accepted.any()
             self._wait = min(2 * self._wait, _LONGEST_WAIT) if failed else _SHORTEST_WAIT
         self._since_deeper = 0 if deepest > self._paying else self._since_deeper + 1
-        for depth in range(deepest):
-            made = np.count_nonzero(drafted > depth)
-            share = np.count_nonzero(accepted > depth) / made
-            self._accepted[depth] += (1 - (1 - _RATE) ** made) * (share - self._accepted[depth])
-        # Where the drafts ran out while all were accepted, deeper ones deserve a new chance.
-        if 0 < deepest < self._most and accepted.max() == deepest:
-            beyond = self._accepted[deepest:]
-            beyond += _RATE * (self._accepted[deepest - 1] - beyond)
-        if seconds is None:
-            return
-        cost = self._cost(len(drafted))
+        self._weight *= _KEPT
         if not deepest:
-            # One slow step, or the warm-up of the first, must not make drafts look free.
-            rate = 0.5 if seconds < cost.plain or cost.since_plain else _RATE
-            cost.plain += (rate if cost.plain else 1) * (seconds - cost.plain)
-            cost.since_plain = 0
-        elif cost.plain:
-            cost.extra += _RATE * (seconds - cost.plain - cost.extra)
-            cost.drafts += _RATE * (float(drafted.mean()) - cost.drafts)
-            cost.since_plain += 1
+            return
+        depths, weight = np.arange(self._most)[:, None], max(self._weight, _LEAST_KEPT)
+        self._tried = weight * self._tried + ((slots > depths) & (accepted >= depths)).sum(1)
+        self._taken = weight * self._taken + (accepted > depths).sum(1)
+        self._weight, chances = 1.0, [self._taken[0] / self._tried[0]]
+        for taken, tried in zip(self._taken[1:].tolist(), self._tried[1:].tolist(), strict=True):
+            chances.append((taken + _PRIOR_TRIES * chances[-1]) / (tried + _PRIOR_TRIES))
+        self._tokens[1:] = 1 + np.cumprod(chances).cumsum()
+
+
+class DraftDepth:
+    """Chooses the draft slots with the most expected tokens a second, for the scheduler.
+
+    It follows measured times, so it varies from run to run. It changes no output. In both methods,
+    `repeating` says for each row of the step whether its request repeats its own earlier text.
+    """
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._new, self._repeating = _Acceptance(most), _Acceptance(most)
+        self._costs: dict[int, _Cost] = {}
+
+    def choose(self, repeating: NDArray[np.bool_]) -> Depths:
+        cost = self._cost(len(repeating))
+        if not cost.plain or cost.since_plain >= _PLAIN_EVERY:
+            return Depths(0, 0, 0)
+        new, new_rate = self._new.best(cost.plain, cost.each[0])
+        if not repeating.any():
+            return Depths(new, 0, new)
+        copied, copy_rate = self._repeating.best(cost.plain, cost.each[1])
+        if repeating.all() and copy_rate >= new_rate:
+            return Depths(0, copied, 0)
+        return Depths(new, max(copied, new), new)  # the head drafts for every row or for none
+
+    def observe(
+        self, repeating: NDArray[np.bool_], slots: Ints, accepted: Ints, seconds: float | None
+    ) -> None:
+        """The arrays have an entry for each row. `seconds` is None if the step held other work."""
+        shares = []
+        for kind, rows in (self._new, ~repeating), (self._repeating, repeating):
+            if len(offered := slots[rows]):
+                kind.observe(offered, accepted[rows])
+            shares.append(int(offered.sum()) / len(slots))
+        if seconds is not None:
+            self._cost(len(slots)).observe(shares[0], shares[1], seconds)
 
     def _cost(self, batch: int) -> _Cost:
-        return self._costs.setdefault(round(2 * math.log2(batch)), _Cost())
+        size = round(2 * math.log2(batch))
+        if size not in self._costs:
+            self._costs[size] = _Cost()
+        return self._costs[size]

@@ -36,7 +36,7 @@ class Pipeline:
     def drafted(self, rows: Indices) -> Ints:
         return np.count_nonzero(self._drafts[rows] != UNDRAFTED, axis=1).astype(np.int32)
 
-    def add_decode_tokens(self, plan: Plan, next_drafts: int) -> None:
+    def add_decode_tokens(self, plan: Plan, next_drafts: Ints) -> None:
         """Writes the DECODE spans' tokens and drafts into the step, after `Plan.seal`."""
         rows, decoded = self._rows, plan.decoded
         tokens = np.column_stack([rows.newest(decoded), self._drafts[decoded]])

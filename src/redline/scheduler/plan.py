@@ -56,6 +56,8 @@ class Plan:
     decoded: Indices  # the rows that decode
     decoded_at: Ints  # their positions, if every draft in flight is accepted
     decoded_lengths: Ints  # one token, plus the slots for drafts
+    repeating: NDArray[np.bool_]  # whether each repeats its earlier text; unset without drafts
+    head_passes: int
     new_pages: list[Ints] = field(default_factory=list)
     chunks: list[PrefillChunk] = field(default_factory=list)
     admissions: list[Admission] = field(default_factory=list)
@@ -111,6 +113,7 @@ class Plan:
             admissions=tuple(self.admissions),
             snapshots=tuple(self.snapshots),
             followers=np.array(followers, np.int32),
+            head_passes=self.head_passes,
         )
 
     def mark_masked(self, masked: NDArray[np.bool_], ids: NDArray[np.int64]) -> None:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Literal, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from redline.scheduler.cache.keys import prefix_keys
 from redline.scheduler.cache.lending import CachedPrefixes
@@ -15,6 +16,7 @@ from redline.scheduler.depth import DraftDepth
 from redline.scheduler.pipeline import Pipeline
 from redline.scheduler.plan import Plan, Retraction
 from redline.scheduler.prefills import PrefillPlanner, least_urgent
+from redline.scheduler.repeats import Repeats
 from redline.scheduler.request import Request
 from redline.scheduler.rows import Indices, Rows
 from redline.spec.copies import CopyResults, PageCopy
@@ -27,6 +29,9 @@ from redline.spec.step import MAX_DRAFTING_ROWS, NOT_FINITE, PAGE_TOKENS, REJECT
 # doubles when the cache fills all the same, and falls by one with each step.
 _LEAST_LOOKAHEAD = PAGE_TOKENS
 _MOST_LOOKAHEAD = 4096
+# A request keeps a copy's draft slots for this many tokens after it has stopped repeating. An edit
+# usually goes on with the copy after a few tokens, but an MTP head can draft in between.
+_PATIENCE, _PATIENCE_WITH_HEAD = 12, 2
 _NOT_FINITE_MESSAGE = "the model's logits held NaN or infinity"
 
 
@@ -36,7 +41,9 @@ class _Decoding(NamedTuple):
     rows: Indices
     lengths: Ints
     growing: Indices  # the rows that need a new page
-    drafts: int  # the most draft tokens to make for one row
+    drafts: Ints  # the most draft tokens to make for each row
+    repeating: NDArray[np.bool_]
+    head_passes: int
 
 
 class Scheduler:
@@ -58,7 +65,11 @@ class Scheduler:
             config, self._rows, self._cache, lambda started: self._outputs.started.append(started)
         )
         self._queue = self._prefills.queue
-        self._depth = DraftDepth(config.drafts) if config.drafts else None
+        self._depth = self._repeats = None
+        if config.drafts:
+            patience = _PATIENCE_WITH_HEAD if config.has_draft_head else _PATIENCE
+            self._depth = DraftDepth(config.drafts)
+            self._repeats = Repeats(config.rows, config.context, patience)
         self._pipeline = None
         if config.stages > 1:
             self._pipeline = Pipeline(self._rows, config.stages, config.drafts)
@@ -221,21 +232,21 @@ class Scheduler:
             if self._in_flight:
                 return None
             self._preempt(victim)
-        decoded, lengths, growing, drafts = self._decoding_rows(drafting=True)
-        retraction = None
-        if len(growing) > self._pool.available:  # drafts are never worth a preemption
-            decoded, lengths, growing, drafts = self._decoding_rows()
-        if len(growing) > self._pool.available:
+        decoding, retraction = self._decoding_rows(drafting=True), None
+        if len(decoding.growing) > self._pool.available:  # drafts are never worth a preemption
+            decoding = self._decoding_rows()
+        if len(decoding.growing) > self._pool.available:
             if self._in_flight or cache.is_moving_pages:  # either may free pages
                 return None
             cache.fetches.cancel_all()
             retraction = self._retract()
-            decoded, lengths, growing, drafts = self._decoding_rows()
+            decoding = self._decoding_rows()
 
+        decoded, lengths, growing, drafts, repeating, passes = decoding
         if len(growing) and not cache.tiers.make_room(len(growing)):
             return None  # one page evicted unsaved could cost a whole conversation
 
-        plan = Plan(self._planned_steps, decoded, rows.planned[decoded], lengths)
+        plan = Plan(self._planned_steps, decoded, rows.planned[decoded], lengths, repeating, passes)
         plan.retraction = retraction
         if len(growing):
             plan.new_pages.append(rows.append_pages(growing, self._pool.take(len(growing))))
@@ -246,6 +257,9 @@ class Scheduler:
         if not len(decoded) and not plan.chunks:
             return self.plan(other_streams=other_streams) if self._prefills.victim else None
         plan.seal(rows.epoch)
+        if self._repeats:
+            for admission in plan.admissions:
+                self._repeats.enter(admission.row, rows.requests[admission.row].tokens)
         if self._pipeline:
             for admission in plan.admissions:
                 self._pipeline.enter(admission.row)
@@ -282,7 +296,15 @@ class Scheduler:
         if pipeline:
             decoded = pipeline.next_batch(decoded, self._in_flight)
         drafting &= 0 < len(decoded) <= MAX_DRAFTING_ROWS
-        drafts = self._depth.choose(len(decoded)) if drafting and self._depth else 0
+        drafts, repeating, passes = (
+            np.zeros(len(decoded), np.int32),
+            np.zeros(len(decoded), bool),
+            0,
+        )
+        if drafting and self._depth and self._repeats:
+            repeating = self._repeats.of(decoded, rows.known[decoded])
+            new, copied, passes = self._depth.choose(repeating)
+            drafts[:] = np.where(repeating, copied, new)
         planned = rows.planned[decoded]
         limits = rows.limit[decoded]
         made = pipeline.drafted(decoded) if pipeline and drafting else drafts
@@ -290,10 +312,12 @@ class Scheduler:
         if rows.masked_count:
             lengths[rows.paced[decoded]] = 1
         reach = planned + lengths
-        if pipeline and drafts:  # its last stage drafts for the next step at the end of this one
+        if (
+            pipeline and drafts.any()
+        ):  # its last stage drafts for the next step at the end of this one
             reach = np.minimum(reach + 1 + drafts, limits)
         growing = decoded[reach > rows.page_count[decoded] * PAGE_TOKENS]
-        return _Decoding(decoded, lengths, growing, drafts)
+        return _Decoding(decoded, lengths, growing, drafts, repeating, passes)
 
     def _preempt(self, request: Request) -> None:
         request.tokens = self._rows.tokens_of(request)
@@ -388,7 +412,8 @@ class Scheduler:
         firsts = np.cumsum(lengths) - lengths
         drafted = np.add.reduceat(tokens >= REJECTED, firsts, dtype=np.int32) - 1
         accepted = np.add.reduceat(tokens > REJECTED, firsts, dtype=np.int32) - 1
-        depth.observe(drafted, accepted, None if plan.chunks else result.busy_seconds)
+        seconds = None if plan.chunks else result.busy_seconds
+        depth.observe(plan.repeating, lengths - 1, accepted, seconds)
         running = live[firsts]
         rows = plan.decoded[running]
         self._rows.planned[rows] -= (lengths - 1 - accepted)[running]
@@ -419,6 +444,8 @@ class Scheduler:
             rows, positions, reads, tokens = rows[kept], positions[kept], reads[kept], tokens[kept]
 
         columns.record(rows, positions, tokens)
+        if self._repeats:
+            self._repeats.record(rows, positions + 1, tokens)
         outputs.requests = columns.ids[rows].tobytes()
         outputs.tokens = tokens.tobytes()
         outputs.logprobs = result.logprobs[reads].tobytes()

@@ -22,6 +22,7 @@ MAX_DRAFTS = 16
 MAX_DRAFTING_ROWS = 256  # a larger batch is compute-bound, so drafts cannot pay
 # NGRAM matches this many tokens. A shorter match is mostly chance, and a longer one is no surer.
 SHORTEST_MATCH, LONGEST_MATCH = 2, 12
+COPY_MATCH = 8  # after a match of this length, a copy is a better guess than the MTP head's
 
 
 def no_ints() -> Ints:
@@ -75,7 +76,7 @@ class DpPadding(NamedTuple):
     has_prompts: bool = False  # or replayed tokens
     has_drafts: bool = False
     drafting_rows: int = 0
-    draft_depth: int = 0
+    head_passes: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,6 +112,8 @@ class Step:
     # step before. With speculation, these two have an entry for each such span.
     accepted: Ints | None = None  # how many of the row's last drafts were accepted
     next_draft_slots: Ints | None = None  # its next span's greatest length, which has its pages
+    # The most drafts that an MTP head makes for a span. Only a copy fills the slots beyond them.
+    head_passes: int = MAX_DRAFTS
     dp_padding: DpPadding | None = None
 
     @classmethod
@@ -133,7 +136,8 @@ class Step:
             self.lengths[:count] if self.next_draft_slots is None else self.next_draft_slots
         )
         depth = int(draft_slots.max(initial=1)) - 1
-        return DpPadding(tokens, count < len(self.rows), tokens > count, count * bool(depth), depth)
+        drafting = count * bool(depth), min(depth, self.head_passes)
+        return DpPadding(tokens, count < len(self.rows), tokens > count, *drafting)
 
     def known_drafts(self) -> Ints:
         """[DECODE spans, any width]: the tokens after each span's first, and then UNDRAFTED."""

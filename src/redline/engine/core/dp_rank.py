@@ -138,6 +138,7 @@ def _scheduler_config(launch: Launch, tiers: TierContents) -> SchedulerConfig:
         state_pages=state_pages(launch.shape, layout_of(settings), settings.kv_cache_dtype),
         page_group=launch.shape.cache_layout(settings.kv_cache_dtype).page_group,
         drafts=launch.shape.drafts,
+        has_draft_head=launch.shape.uses_draft_head,
         stages=settings.pp_size,
         tiers=tiers,
         copy_pages=max(_COPY_BYTES // stored_page_bytes(share, settings.kv_cache_dtype), 1),

@@ -13,9 +13,10 @@ from redline.kernels.ops.drafts.gpu import Drafts
 from redline.kernels.ops.drafts.reference import continuation
 from redline.kernels.selftest.inputs import Inputs
 from redline.kernels.selftest.results import Result, Sizes
-from redline.spec.step import PAGE_TOKENS, SAMPLE, unroll
+from redline.spec.step import MAX_DRAFTS, PAGE_TOKENS, SAMPLE, unroll
 
 _ROWS, _SLOTS, _WIDTH = 12, 5, 64  # requests, draft slots for each, and the hidden size
+_GUESS = 3  # the MTP head's draft, which is in no request's text
 _SLACK = 7  # how far the planned positions are past the true ones
 
 
@@ -29,10 +30,8 @@ def check_drafts(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[
         tokens.copy_(inputs.below(2, *tokens.shape))
     tables.last_tokens[0] = 2  # repeats nothing
     cached, last = tables.history[tables.pages].flatten(1).tolist(), tables.last_tokens.tolist()
-    spans = [
-        [last[row], *continuation(np.array([*cached[row][:at], last[row]]), _SLOTS - 1).tolist()]
-        for row, at in enumerate(positions)
-    ]
+    texts = [np.array([*cached[row][:at], last[row]]) for row, at in enumerate(positions)]
+    spans = [[int(text[-1]), *continuation(text, _SLOTS - 1).tolist()] for text in texts]
     drafts = Drafts(kernels.runtime, tables, _ROWS * _SLOTS, _WIDTH)
     hidden, sampled = inputs.normal(_ROWS * _SLOTS, _WIDTH), inputs.below(2, _ROWS * _SLOTS)
 
@@ -53,6 +52,14 @@ def check_drafts(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[
     right = _describes(head, last, rows.tolist(), (positions - 1).tolist())
     yield Result("drafts, the head's tokens", float(not right), 0, True)
 
+    drafts.store_drafts(inputs.ints(np.full(_ROWS, _GUESS)), hidden[:_ROWS])
+    drafts.ngram(_ROWS)
+    made = drafts.row_states[:, -MAX_DRAFTS - 1 :].tolist()
+    wanted = [continuation(text, _SLOTS - 1, 1).tolist() or [_GUESS] for text in texts]
+    right = [tokens[:count] for count, *tokens in made] == wanted
+    yield Result("drafts, from the head or a copy", float(not right), 0, True)
+
+    describe(_ROWS, 0)
     planned = [(row, int(at) + _SLACK, _SLOTS) for row, at in enumerate(positions)]
     batch, reads = (
         inputs.batch(tables, planned, [], width=1000),

@@ -1,7 +1,5 @@
 """Guesses at a request's next tokens. A wrong guess costs time, and never changes a result."""
 
-from typing import Protocol
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -16,18 +14,6 @@ from redline.worker.inputs import slots_of
 from redline.worker.state import DeviceState
 
 
-class Drafter(Protocol):
-    def propose(self, rows: Ints, positions: Ints, counts: Ints, passes: int) -> Ints:
-        """[rows, passes]: up to `counts` drafts each, then UNDRAFTED.
-
-        They follow the row's last sampled token, which is at `positions` and not cached yet.
-        `passes` is the largest count, here or in another DP rank that shares the experts.
-        """
-
-    def observe(self, hidden: Tensor, rows: Ints, positions: Ints, followers: Ints) -> None:
-        """Takes the hidden states of a step's tokens, less rejected drafts, and each next token."""
-
-
 class NgramDrafter:
     """Finds the longest earlier repeat of a request's last tokens, and offers what came next."""
 
@@ -36,16 +22,15 @@ class NgramDrafter:
         self._history = state.tables.history.numpy()
         self._last_tokens = state.tables.last_tokens.numpy()
 
-    def propose(self, rows: Ints, positions: Ints, counts: Ints, passes: int) -> Ints:
-        drafts = np.full((len(rows), passes), UNDRAFTED, np.int32)
-        for out, row, position, count in zip(drafts, rows, positions, counts, strict=True):
+    def overwrite(self, drafts: Ints, rows: Ints, positions: Ints, counts: Ints) -> None:
+        """Writes copies into `drafts`, which holds the MTP head's guesses or else UNDRAFTED."""
+        guessed = np.count_nonzero(drafts != UNDRAFTED, axis=1)
+        for span in np.flatnonzero(counts > guessed):
+            row, position = rows[span], positions[span]
             cached = self._history[self._pages[row, : -(-position // PAGE_TOKENS)]].ravel()
-            found = continuation(np.append(cached[:position], self._last_tokens[row]), count)
-            out[: len(found)] = found
-        return drafts
-
-    def observe(self, hidden: Tensor, rows: Ints, positions: Ints, followers: Ints) -> None:
-        """The embedding kernel already keeps the history."""
+            tokens = np.append(cached[:position], self._last_tokens[row])
+            found = continuation(tokens, counts[span], guessed[span])
+            drafts[span, : len(found)] = found
 
 
 class HeadDrafter:
@@ -61,6 +46,10 @@ class HeadDrafter:
         self._latest = np.zeros((len(state.pages), model.shape.hidden_width), np.float32)
 
     def propose(self, rows: Ints, positions: Ints, counts: Ints, passes: int) -> Ints:
+        """[rows, passes]: up to `counts` drafts each, then UNDRAFTED.
+
+        They follow the row's last sampled token, which is at `positions` and not cached yet.
+        """
         drafts = np.full((len(rows), passes), UNDRAFTED, np.int32)
         hidden, tokens = self._latest[rows], self._state.tables.last_tokens.numpy()[rows]
         for depth in range(drafts.shape[1]):
@@ -78,6 +67,7 @@ class HeadDrafter:
         return drafts
 
     def observe(self, hidden: Tensor, rows: Ints, positions: Ints, followers: Ints) -> None:
+        """Takes the hidden states of a step's tokens, less rejected drafts, and each next token."""
         if not len(rows):
             return
         self._model.fill_draft_cache(

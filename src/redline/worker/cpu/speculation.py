@@ -6,17 +6,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from redline.models.decoder import Decoder
 from redline.spec.step import REJECTED, SAMPLE, UNDRAFTED, Ints, SpanKind, Step, StepResult, unroll
-from redline.worker.cpu.drafters import Drafter
+from redline.worker.cpu.drafters import HeadDrafter, NgramDrafter
 from redline.worker.inputs import StepInputs
+from redline.worker.state import DeviceState
 
 
 class Speculation:
     """A draft is accepted only if the model samples that token, so the output never changes."""
 
-    def __init__(self, drafter: Drafter, last_tokens: Ints) -> None:
-        self._drafter = drafter
-        self._last_tokens = last_tokens
+    def __init__(self, model: Decoder, state: DeviceState) -> None:
+        self._head = HeadDrafter(model, state) if model.shape.uses_draft_head else None
+        self._ngram = NgramDrafter(state)
+        self._last_tokens = last_tokens = state.tables.last_tokens.numpy()
         self._positions = np.zeros_like(last_tokens)  # by row: that of its last sampled token
         self.accepted = np.zeros_like(last_tokens)  # by row: how many of its last drafts
 
@@ -64,8 +67,9 @@ class Speculation:
         followers[sampled_at] = sampled
         self._last_tokens[rows[sampled_at]] = sampled  # NumPy keeps a row's last
         self._positions[rows[sampled_at]] = positions[sampled_at] + 1
-        settled = torch.from_numpy(hidden.numpy()[is_kept])
-        self._drafter.observe(settled, rows[is_kept], positions[is_kept], followers[is_kept])
+        if self._head:
+            settled = torch.from_numpy(hidden.numpy()[is_kept])
+            self._head.observe(settled, rows[is_kept], positions[is_kept], followers[is_kept])
 
         result.tokens[:decoded][~is_kept[:decoded]] = REJECTED
         if step.next_draft_slots is not None:
@@ -76,7 +80,12 @@ class Speculation:
 
     def _propose(self, step: Step, draft_slots: Ints) -> Ints:
         rows, counts = step.rows[: len(draft_slots)], np.maximum(draft_slots - 1, 0)
-        return self._drafter.propose(rows, self._positions[rows], counts, step.padding.draft_depth)
+        positions, passes = self._positions[rows], step.padding.head_passes
+        drafts = np.full((len(rows), max(counts.max(initial=0), passes)), UNDRAFTED, np.int32)
+        if self._head:  # it runs even without rows, for the DP ranks that share its experts
+            drafts[:, :passes] = self._head.propose(rows, positions, counts, passes)
+        self._ngram.overwrite(drafts, rows, positions, counts)
+        return drafts
 
 
 def reads_kept(planned: Step, step: Step) -> np.ndarray:

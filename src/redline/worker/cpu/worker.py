@@ -14,7 +14,6 @@ from redline.spec.phases import Phases
 from redline.spec.step import Ints, SpanKind, Step, StepResult
 from redline.worker.base import Worker
 from redline.worker.config import WorkerConfig
-from redline.worker.cpu.drafters import HeadDrafter, NgramDrafter
 from redline.worker.cpu.speculation import Speculation, reads_kept
 from redline.worker.head import sample_tokens, to_result
 from redline.worker.inputs import StepInputs
@@ -33,8 +32,7 @@ class CpuWorker(Worker):
         self._speculation = None
         self._accepted = np.zeros(len(state.pages), np.int32)
         if shape.drafts:
-            drafter = HeadDrafter(model, state) if shape.uses_draft_head else NgramDrafter(state)
-            self._speculation = Speculation(drafter, state.tables.last_tokens.numpy())
+            self._speculation = Speculation(model, state)
             self._accepted = self._speculation.accepted
 
     def submit(self, step: Step) -> None:

@@ -40,7 +40,9 @@ class GpuSpeculation:
         width = config.shape.hidden_width if self._has_head else 0
         self.drafts = Drafts(runtime, state.tables, config.step_tokens, width, model.hidden_dtype)
         sizes = buckets(min(config.rows, MAX_DRAFTING_ROWS))
-        self.drafting = Bucketed(sizes, self._run_head if self._has_head else self.drafts.ngram)
+        self._head = Bucketed(sizes if self._has_head else (), self._run_head)
+        self._ngram = Bucketed(sizes, self.drafts.ngram)
+        self.drafting = [*self._head, *self._ngram]
         self._samples = Samples.empty(sizes[-1], model.kernels.device)
 
     def draft(self, step: Step) -> Ints:
@@ -71,23 +73,25 @@ class GpuSpeculation:
 
         `latest` is an upper bound on each row's newest position. `known` counts the other tokens.
         """
-        padding, drafts_here = step.padding, bool(draft_slots.max(initial=1) > 1)
-        passes = padding.draft_depth if self._has_head else int(drafts_here)
-        if not passes:
+        padding, deepest = step.padding, int(draft_slots.max(initial=1)) - 1
+        passes = padding.head_passes * self._has_head
+        if not passes and not deepest:
             return False
         # With DP attention, a rank without drafts still runs the head's experts for the others.
-        count, items = len(draft_slots) * drafts_here, None
+        count, items = len(draft_slots) * bool(deepest), None
         rows, draft_slots = step.rows[:count], draft_slots[:count]
-        drafter = self.drafting.covering(padding.drafting_rows)
-        if self._has_head:
-            reach = latest[:count] + draft_slots - 1
-            items = self._model.attention[-1].draft_items(drafter.size, self._sm_count, rows, reach)
+        if passes:
+            size, reach = self._head.covering(padding.drafting_rows).size, latest[:count] - 1
+            attention = self._model.attention[-1]
+            items = attention.draft_items(size, self._sm_count, rows, reach + draft_slots)
         self._state.upload_into(
             self.drafts.plan, self.drafts.describe(rows, draft_slots, known, items)
         )
         for _ in range(passes):
-            drafter.run()
-        return drafts_here
+            self._head.covering(padding.drafting_rows).run()
+        if deepest > passes:
+            self._ngram.covering(count).run()
+        return bool(deepest)
 
     def _load_from_scheduler(self, step: Step, accepted: Ints) -> None:
         """In a pipeline, the rows' positions, last tokens and drafts arrive with the step."""

@@ -1,6 +1,6 @@
 """Launches the kernels of speculative decoding. In a step they run in this order:
 
-1. ngram; or for each draft: prepare_mtp_batch, the MTP head, store_drafts
+1. for each of the MTP head's passes: prepare_mtp_batch, the head, store_drafts; and then ngram
 2. insert_drafts, then the model
 3. for each tile of logits: remap_logits_indices, sampling, store_samples
 4. verify
@@ -15,6 +15,7 @@ from redline.kernels.cuda.compiler import kernel
 from redline.kernels.cuda.runtime import Argument, Runtime
 from redline.kernels.ops.attention import work
 from redline.spec.step import (
+    COPY_MATCH,
     LONGEST_MATCH,
     MAX_DRAFTING_ROWS,
     MAX_DRAFTS,
@@ -88,6 +89,7 @@ class Drafts:
             *(tables.pages, tables.history, tables.last_tokens, self._pages_per_row),
             SHORTEST_MATCH=SHORTEST_MATCH,
             LONGEST_MATCH=LONGEST_MATCH,
+            COPY_MATCH=COPY_MATCH,
         )
 
     def prepare_mtp_batch(self, spans: int, tables: Tables) -> tuple[Batch, LogitsIndices]:
