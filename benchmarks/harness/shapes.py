@@ -12,7 +12,7 @@ FORMATS = "fp8", "nvfp4", "bf16"
 PREFILL = 8192  # tokens in the timed prompt
 SMALL, HYBRID = "Qwen3-30B-A3B", "Qwen3.5-122B-A10B"
 QWEN_FLASH = "Qwen3.8-Flash-Next"
-GLM, DEEPSEEK = "GLM-5", "DeepSeek-V4-Flash"
+GLM, GLM_FLASH, DEEPSEEK = "GLM-5", "GLM-5.3-Flash", "DeepSeek-V4-Flash"
 _COMMON = {
     "torch_dtype": "bfloat16",
     "num_hidden_layers": 48,
@@ -130,6 +130,20 @@ _MODELS[QWEN_FLASH] = _MODELS[HYBRID] | {
     "indexer_compress_ratio": 4,
     "ple_layer_ids": [2],
 }
+_MODELS[GLM_FLASH] = _MODELS[GLM] | {
+    "architectures": ["Glm5NextForConditionalGeneration"],
+    "model_type": "glm5_next",
+    "hidden_size": 4096,
+    "num_hidden_layers": 45,
+    "n_routed_experts": 288,
+    "q_lora_rank": 1536,
+    "qk_nope_head_dim": 256,
+    "qk_rope_head_dim": 0,
+    "linear_num_heads": 64,
+    "index_kpool": 4,
+    "index_share_for_mtp_iteration": True,
+    "max_position_embeddings": 2**20,
+}
 # SGLang needs these keys spelled out. Redline has the same values as defaults, or ignores the key.
 _ROUTER = {"n_shared_experts": 1, "n_group": 1, "topk_group": 1, "topk_method": "noaux_tc"}
 _PEER_KEYS: dict[str, dict] = {
@@ -170,6 +184,7 @@ _DIVIDED = (
     "num_attention_heads",
     "moe_intermediate_size",
     "intermediate_size",
+    "linear_num_heads",
     "o_groups",
     "vocab_size",
 )
@@ -204,8 +219,12 @@ def write_config(
             config |= {"architectures": ["Qwen3_5MoeForCausalLM"], "model_type": "qwen3_5_moe_text"}
         small += ["mlp.shared_expert_gate"]
         small += [f"linear_attn.{name}" for name in ("conv1d", "in_proj_a", "in_proj_b")]
+    if model == GLM_FLASH:
+        small += [f"self_attn.{name}" for name in ("kv_b_proj", "indexer")]
     if weights == "fp8" or (weights, model) == ("nvfp4", DEEPSEEK):
         kept = [f"model.layers.{layer}.{name}" for layer in range(layers) for name in small]
+        if model == GLM_FLASH:  # its KDA layers stay in bf16
+            kept += [f"model.layers.{n}.self_attn" for n in range(layers) if n % 4 != 3]
         config["quantization_config"] = {
             "quant_method": "fp8",
             "activation_scheme": "dynamic",

@@ -33,6 +33,7 @@ FAMILIES = {
     "deepseek_v4": "NEXTN",
     "qwen3_5": "NGRAM",
     "qwen4_exp": "NEXTN",
+    "glm5_next": "NEXTN",
     "granitemoe": None,
     "llama": None,
 }

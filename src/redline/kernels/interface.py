@@ -316,6 +316,7 @@ class Kernels(Protocol):
         cache: SparseCache,
         batch: Batch,
         pool: int = 1,
+        picked_at: Tensor | None = None,
     ) -> Tensor:
         """MLA over the picked cache rows. The cache and the picks must be settled.
 
@@ -323,6 +324,7 @@ class Kernels(Protocol):
         A cache row is the key, and without its rotated end it is the value.
 
         A pick stands for `pool` consecutive rows. The rows after the last whole pool always count.
+        With `picked_at`, each token sees the rows that its picks gave that earlier position.
         """
 
     def compressed_attend(

@@ -24,6 +24,15 @@ class CacheMemory(NamedTuple):
     arena: Arena  # the last chunk, and the tables of the requests' state pages
 
 
+class SharedPicks(NamedTuple):
+    """An MTP head's cache view, if its later draft passes attend to what the first picked."""
+
+    cache: Any  # from `cache_view`
+    picks: Tensor  # int32 [tokens, picks]
+    positions: Tensor  # int32 [tokens] where the picks were made
+    reused: bool  # if not, this is the first pass, which fills in both tensors
+
+
 class Bucket(NamedTuple):
     """The most that one CUDA graph's steps can hold."""
 
@@ -77,6 +86,8 @@ class AttentionLayer:
     A new kind subclasses this, and is added to `_ATTENTION` in `models/decoder.py`. The methods
     after `cache_view` are called on one layer of each kind, on behalf of all its layers.
     """
+
+    shared_picks = 0  # if not 0, an MTP head's layer also takes `SharedPicks` of this width
 
     def __call__(self, x: Tensor, cache: Any, step: ForwardPass) -> BlockOutput:
         """Caches the batch's tokens, and attends. `cache` comes from `cache_view`."""

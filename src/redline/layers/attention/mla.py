@@ -5,7 +5,7 @@ from torch import Tensor
 from redline.kernels.batch import Batch, BlockOutput, SparseCache
 from redline.kernels.interface import Kernels
 from redline.kernels.layer_weights import INDEX_KEY_EPS, Compression, LatentNorms
-from redline.layers.attention.base import AttentionLayer
+from redline.layers.attention.base import AttentionLayer, SharedPicks
 from redline.layers.forward_pass import ForwardPass
 from redline.layers.linear import Linear
 from redline.layers.loader import Loaded
@@ -28,6 +28,7 @@ class Mla(AttentionLayer):
         self._plain, self._pooling = weights.get("plain"), None
         if spec.indexed:
             self._index_queries = weights["index_queries"]
+        self.shared_picks = spec.shares_draft_picks * spec.indexer.top_k
         if "pooling" in weights:
             kernels.prepare("compressor")
             self._pooling = Compression(**weights["pooling"], eps=INDEX_KEY_EPS)
@@ -36,10 +37,15 @@ class Mla(AttentionLayer):
         if self._spec.indexer.pool > 1:
             step.slot_tokens = self._kernels.locate_tokens(step.batch)
 
-    def __call__(self, x: Tensor, cache: SparseCache, step: ForwardPass) -> BlockOutput:
+    def __call__(
+        self, x: Tensor, view: SparseCache | SharedPicks, step: ForwardPass
+    ) -> BlockOutput:
         kernels, spec, count = self._kernels, self._spec, step.batch.count
-        where = self._rotations, cache, step.batch
-        latent, head_weights = self._store(x, cache, step, self._plain)
+        shared, cache = (view, view.cache) if isinstance(view, SharedPicks) else (None, view)
+        where, picked_at, plain = (self._rotations, cache, step.batch), None, self._plain
+        if shared and shared.reused:
+            step.picks, picked_at, plain = shared.picks, shared.positions, None
+        latent, head_weights = self._store(x, cache, step, plain)
         if head_weights is not None:
             start_queries = self._queries.overlapped(latent, count)
             # The published scores also have a constant factor, which changes no pick.
@@ -50,8 +56,12 @@ class Mla(AttentionLayer):
             queries = self._queries(latent, count)
         assert step.picks is not None
         absorbed = kernels.batched_gemm(queries, self._absorb, count)
-        pool = spec.indexer.pool
-        mixed = kernels.mla_attend(absorbed, queries, step.picks, spec.scale, *where, pool)
+        mixed = kernels.mla_attend(
+            absorbed, queries, step.picks, spec.scale, *where, spec.indexer.pool, picked_at
+        )
+        if shared and not shared.reused:
+            shared.picks.copy_(step.picks)
+            shared.positions.copy_(step.batch.positions)
         return BlockOutput(self._out(kernels.batched_gemm(mixed, self._expand, count), count))
 
     def store(self, x: Tensor, cache: SparseCache, batch: Batch) -> None:
@@ -61,14 +71,17 @@ class Mla(AttentionLayer):
     def _store(
         self, x: Tensor, cache: SparseCache, step: ForwardPass, plain: Linear | None
     ) -> tuple[Tensor, Tensor | None]:
-        """Caches the tokens. Returns the query's latent and, from `plain`, the heads' weights."""
+        """Caches the tokens. Returns the query's latent, and the indexer's head weights.
+
+        Without `plain` there are no head weights, and no pooled keys are made.
+        """
         kernels, batch, (arena, layer) = self._kernels, step.batch, cache
         down = self._down(x, batch.count)
         head_weights = plain.overlapped(x, batch.count, fp32=True)() if plain else None
         latent, _ = kernels.store_latents(down, self._norms, self._rotations, cache, batch)
-        if self._pooling:
+        if self._pooling and head_weights is not None:
             tail, located = layer.key_tail, step.slot_tokens
-            assert tail and layer.keys and head_weights is not None and located is not None
+            assert tail and layer.keys and located is not None
             inputs, head_weights = head_weights.tensor_split([tail.format.width], dim=1)
             where = self._rotations, arena, tail, layer.keys, located, batch
             kernels.compress(inputs, self._pooling, *where)

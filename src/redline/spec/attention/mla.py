@@ -26,6 +26,7 @@ class MlaSpec(SparseAttentionSpec, frozen=True, kw_only=True):
 
     latent_rank: int
     value_dim: int
+    shares_draft_picks: bool = False  # as an MTP head's layer, it picks only in the first pass
 
     @property
     def needs_previous_layer(self) -> bool:

@@ -56,6 +56,7 @@ class _Attention(NamedTuple):
     padded_dim: int
     picks: Ints
     top_k: int
+    picked_at: Ints  # by token: the position that decides which rows it sees
     pool: int  # entries per pick
     entries: PoolRows
     window: int
@@ -89,7 +90,7 @@ def attention_kernel(jobs: Any, task: int, scores: Any) -> None:
     heads, dim, tokens = job.heads.heads, job.padded_dim, job.tokens
     token, group = divmod(task, (heads + job.task_heads - 1) // job.task_heads)
     token = tokens.size - 1 - token  # a prompt's last tokens take longest
-    first_head, position = group * job.task_heads, tokens.positions[token]
+    first_head, position = group * job.task_heads, job.picked_at[token]
     count, stride = min(job.task_heads, heads - first_head), 2 * dim + _SPARE
     tile = at(scores, _TILE)
     slots = at(tile, _TILE * dim)  # each head's query, then its state for `attend_page`
@@ -148,6 +149,7 @@ def mla_attend(
     cache: SparseCache,
     batch: Batch,
     pool: int = 1,
+    picked_at: Tensor | None = None,
 ) -> Tensor:
     assert cache.layer.entries is not None
     width = cache.layer.entries.format.width
@@ -157,7 +159,9 @@ def mla_attend(
         raise ValueError(f"both parts of the queries must hold heads for latents of {value_dim}")
     heads = _Heads(count, width, queries, queries.shape[1] // count, absorbed, None, 0.0, scale)
     ring = ring_rows(cache.arena, None, None)
-    return _attend(team, heads, value_dim, picks, 0, ring, rotations, cache, tokens_of(batch), pool)
+    return _attend(
+        team, heads, value_dim, picks, 0, ring, rotations, cache, tokens_of(batch), pool, picked_at
+    )
 
 
 def compressed_attend(
@@ -193,6 +197,7 @@ def _attend(
     cache: SparseCache,
     tokens: Tokens,
     pool: int = 1,
+    picked_at: Tensor | None = None,
 ) -> Tensor:
     dim = -(-heads.row_width // WIDTH) * WIDTH
     task_heads = min(heads.heads, max(_LEAST_HEADS, tokens.size * heads.heads // (2 * team.size)))
@@ -205,6 +210,7 @@ def _attend(
         dim,
         picks,
         0 if picks is None else picks.shape[1],
+        tokens.positions if picked_at is None else picked_at,
         pool,
         pool_rows(cache.arena, cache.layer.entries),
         window,

@@ -1,5 +1,6 @@
 """Launches the kernels of MLA and compressed attention, and those that write their cache."""
 
+import dataclasses
 from collections.abc import Sequence
 
 import torch
@@ -94,11 +95,15 @@ class SparseAttention:
         cache: SparseCache,
         batch: Batch,
         pool: int = 1,
+        picked_at: Tensor | None = None,
     ) -> Tensor:
         assert cache.layer.entries is not None
         heads, row = absorbed.shape[1] // _VALUES, cache.layer.entries.format
+        own_positions = None
+        if picked_at is not None:
+            own_positions, batch = batch.positions, dataclasses.replace(batch, positions=picked_at)
         inputs = absorbed, queries, picks, None, rotations_of(rotations), tokens_of(batch), NO_RING
-        return self._attend(inputs, row, heads, 0, scale, 0.0, cache, pool)
+        return self._attend(inputs, row, heads, 0, scale, 0.0, cache, pool, own_positions)
 
     def compressed(
         self,
@@ -134,6 +139,7 @@ class SparseAttention:
         eps: float,
         cache: SparseCache,
         pool: int = 1,
+        own_positions: Tensor | None = None,
     ) -> Tensor:
         card, (queries, picks) = self._runtime.card, inputs[1:3]
         tiles, narrow, pitch = 2 if heads > 8 else 1, row.item_bytes == 1, 2 * row.width + 16
@@ -159,12 +165,12 @@ class SparseAttention:
             (entries.ratio if entries else 0, top_k, pieces),
         )
         defines = {"QUERY_DIM": queries.shape[1] // heads, "PIECES": pieces > 1}
-        defines |= format_defines("ROW", row)
+        defines |= format_defines("ROW", row) | {"OWN_POSITIONS": own_positions is not None}
         self._runtime.launch(
             kernel("ops/mla/sparse_attention.cu", _THREADS, **sizes, **defines),
             min(head_tiles * pieces, card.sm_count),
             *(*inputs, pool_of(cache.arena, entries), stored, out),
-            *(*cuts, float(scale), float(eps), stages),
+            *(*cuts, float(scale), float(eps), stages, own_positions),
             shared=fixed + stages * stage_bytes,
         )
         if pieces > 1:

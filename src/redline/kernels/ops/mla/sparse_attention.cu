@@ -7,9 +7,11 @@
 // one. Eight warps compute, in three phases: each scores 16 rows on a quarter of their width; each
 // takes the softmax of its own heads; and each accumulates an eighth of the value's width.
 //
-//   ROW_*      the rows' format; see cache_rows.cuh
-//   QUERY_DIM  the width of a head in `queries`. In MLA, a query's start comes from `absorbed`
-//   PIECES     whether several blocks share a token's splits, and store them for merge_splits.cu
+//   ROW_*          the rows' format; see cache_rows.cuh
+//   QUERY_DIM      the width of a head in `queries`. In MLA, a query's start comes from `absorbed`
+//   PIECES         whether several blocks share a token's splits, and store them for the merge
+//   OWN_POSITIONS  whether `tokens` has the earlier positions at which the picks were made. The
+//                  queries are then rotated by `own_positions`
 #include "ring.cuh"
 #include "splits.cuh"
 
@@ -64,11 +66,14 @@ DEVICE void gather(const HeadTile& head_tile, int first, int end, const Tokens& 
 
 // Norms and rotates the queries into shared memory. Each warp takes one head of each tile.
 DEVICE void prepare_queries(u8* staged, const uint4* absorbed, const uint4* queries,
-                            const HeadTile& head_tile, const Rotations& rotations, float eps) {
+                            const HeadTile& head_tile, const Rotations& rotations, float eps,
+                            const int* own_positions) {
   constexpr int ROUNDS = (Row::CHUNKS + 31) / 32;  // the rotated chunks are in the last
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  const int position =
+      OWN_POSITIONS ? load_fresh(own_positions + head_tile.token) : head_tile.position;
   const Rotation rotation =
-      rotations.of(ROUNDS * 32 - 32 + lane, ROW_WIDTH - rotations.dims, head_tile.position);
+      rotations.of(ROUNDS * 32 - 32 + lane, ROW_WIDTH - rotations.dims, position);
   pdl_wait();
   uint4 given[TILES][ROUNDS] = {};
 #pragma unroll
@@ -196,7 +201,7 @@ KERNEL(THREADS + 32 * MAX_STAGES, 1)
 sparse_attention(const uint4* absorbed, const uint4* queries, const int* picks, const float* sinks,
                  Rotations rotations, Tokens tokens, RowRing window, Pool entries, Stored* stored,
                  u16* out, int ratio, int top_k, int pieces, float scale, float eps,
-                 int stage_count) {
+                 int stage_count, const int* own_positions) {
   DYNAMIC_SHARED(stages);
   Staged& staged = *(Staged*)(stages + stage_count * STAGE_BYTES);
   Ring ring(&staged + 1, stage_count);
@@ -226,7 +231,7 @@ sparse_attention(const uint4* absorbed, const uint4* queries, const int* picks, 
           WINDOW ? SoftmaxStats{load_fresh(sinks + head) * LOG2_E, 1.f} : SoftmaxStats{-1e30f, 0.f};
     }
     sync_first<THREADS>();
-    prepare_queries(staged.rows, absorbed, queries, head_tile, rotations, eps);
+    prepare_queries(staged.rows, absorbed, queries, head_tile, rotations, eps, own_positions);
     sync_first<THREADS>();
     u32 q[STEPS][TILES][2];
 #pragma unroll
