@@ -11,7 +11,8 @@ from redline.checkpoint.weight_index import WeightIndex
 from redline.spec.errors import CheckpointError
 from redline.spec.layers.weights import ModelWeights
 from redline.spec.shape import ModelShape, ModuleNames
-from redline.spec.weight_formats import DTYPE_BYTES
+from redline.spec.vision import VisionSpec
+from redline.spec.weight_formats import DTYPE_BYTES, FLOAT_DTYPES
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +46,8 @@ def as_stored(shape: ModelShape, tensors: Mapping[str, StoredTensor]) -> ModelSh
     # transformers drops the MTP head when it saves a model, but leaves it in the config.
     if (draft := shape.draft) and not any(name.startswith(draft.prefix) for name in tensors):
         shape = replace(shape, draft=None)
+    if shape.vision and (fault := _vision_fault(shape.vision, tensors)):
+        shape = replace(shape, vision=None, why_no_vision=f"the vision tower is unusable: {fault}")
     # A stored head wins over a tie in the config, as it does in transformers.
     tied = shape.tied_head and not WeightIndex(tensors).holds(f"{shape.names.head}.weight")
     layers = list(shape.layers)
@@ -74,6 +77,17 @@ def count_layers(shape: ModelShape, tensors: Mapping[str, StoredTensor]) -> int:
     prefix = shape.names.in_body("layers.")
     names = (name.removeprefix(prefix) for name in tensors if name.startswith(prefix))
     return len({name.partition(".")[0] for name in names})
+
+
+def _vision_fault(vision: VisionSpec, tensors: Mapping[str, StoredTensor]) -> str | None:
+    """Many uploads leave the tower out, and a few quantize it. Their text is still served."""
+    if not any(name.startswith(vision.prefix) for name in tensors):
+        return "the checkpoint lacks its weights"
+    for spec in vision.tensors():
+        stored = tensors.get(spec.name)
+        if not stored or stored.shape != spec.shape or stored.dtype not in FLOAT_DTYPES:
+            return f"tensor {spec.name} is missing, quantized or of another shape"
+    return None
 
 
 def _missing(model: ModelWeights, tensors: Tensors) -> list[str]:

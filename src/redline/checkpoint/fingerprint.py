@@ -46,8 +46,9 @@ def fingerprint_of(
 ) -> Fingerprint:
     """`tensors` are those that the model loads. Dummy weights have none."""
     layout = layout_of(settings)
-    # These three have entries of their own, whose names say more than a hash does.
+    # These four have entries of their own, whose names say more than a hash does.
     config = msgspec.structs.replace(shape, drafts=0, uses_draft_head=False, dense_format="stored")
+    config = msgspec.structs.replace(config, uses_vision=False)
     is_dummy = settings.load_format == "dummy"
     device = "cuda {}.{}".format(*gpu.capability) if gpu else f"cpu {platform.machine()}"
     return {
@@ -56,6 +57,7 @@ def fingerprint_of(
         "--device": device,
         "--dtype": settings.dtype,
         "--dense-format": settings.dense_format,
+        "--language-only": str(not shape.uses_vision),
         "--kv-cache-dtype": settings.kv_cache_dtype,
         "--speculative-algorithm": str(settings.speculative_algorithm),
         "--speculative-num-steps": str(settings.speculative_num_steps),
@@ -95,6 +97,7 @@ def cache_identity(
         fingerprint,
         device,
         importlib.metadata.version("torch"),
+        importlib.metadata.version("pillow"),
         [(path.stat().st_size, path.stat().st_mtime_ns) for path in files],
         (settings.oea_baseline, settings.dp_size, settings.nnodes),
     )

@@ -22,6 +22,7 @@ from redline.layers.moe import Moe
 from redline.layers.ngram import NgramEmbedding
 from redline.layers.residual import connection
 from redline.layers.vocabulary import Embedding, Head
+from redline.models.vision_tower import VisionTower
 from redline.parallel.ranks import Ranks
 from redline.parallel.sums import AllReduce
 from redline.spec.attention.compressed import CompressedSpec
@@ -94,6 +95,9 @@ class Decoder:
     """
 
     hidden_dtype = torch.bfloat16  # the type that `forward` returns on a GPU
+    tower: VisionTower | None = (
+        None  # `load_model` gives it to the first stage of a model that sees
+    )
 
     def __init__(
         self, shape: ModelShape, weights: Loaded, weight_bytes: int, kernels: Kernels, ranks: Ranks

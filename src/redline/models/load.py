@@ -18,6 +18,7 @@ from redline.models.decoder import Decoder
 from redline.models.deepseek_v4 import DeepSeekV4Decoder
 from redline.models.glm5_next import Glm5NextDecoder
 from redline.models.qwen4_exp import Qwen4Decoder
+from redline.models.vision_tower import VisionTower
 from redline.parallel.ranks import Ranks
 from redline.spec.layers.weights import ModelWeights
 from redline.spec.shape import ModelShape
@@ -60,7 +61,11 @@ def load_model(
     with nullcontext(lambda size: None) if ranks.info.rank else progress as advance:
         loader = Loader(source, share, kernels, context, advance, tables)
         loaded = loader.load(weights)
-    return DECODERS.get(shape.family, Decoder)(share, loaded, loader.nbytes, kernels, ranks)
+    model = DECODERS.get(shape.family, Decoder)(share, loaded, loader.nbytes, kernels, ranks)
+    if share.loaded_vision and not ranks.info.stage:
+        model.tower = VisionTower(share.loaded_vision, source.tensor, kernels.device)
+        model.weight_bytes += model.tower.nbytes
+    return model
 
 
 def match_weights(shape: ModelShape, index: WeightIndex) -> ModelWeights:

@@ -22,6 +22,7 @@ class SchedulerConfig:
     page_group: int = 1  # this many pages are shared only together; above 1 needs state pages
     drafts: int = 0  # the most draft tokens that a request verifies in a step
     has_draft_head: bool = False
+    encoder_blocks: int = 0  # `VisionSpec.body_blocks`, if the model sees
     stages: int = 1  # pipeline stages
 
     tiers: TierContents = field(default_factory=TierContents)

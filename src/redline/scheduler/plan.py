@@ -8,7 +8,16 @@ from numpy.typing import NDArray
 
 from redline.scheduler.request import Request
 from redline.scheduler.rows import Indices
-from redline.spec.step import FEEDBACK, SAMPLE, Admission, Ints, Snapshot, SpanKind, Step
+from redline.spec.step import (
+    FEEDBACK,
+    SAMPLE,
+    Admission,
+    ImageInput,
+    Ints,
+    Snapshot,
+    SpanKind,
+    Step,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +71,8 @@ class Plan:
     chunks: list[PrefillChunk] = field(default_factory=list)
     admissions: list[Admission] = field(default_factory=list)
     snapshots: list[Snapshot] = field(default_factory=list)
+    images: list[ImageInput] = field(default_factory=list)
+    feature_rows: dict[int, Ints] = field(default_factory=dict)  # by the row of a chunk with images
     cached_tokens: int = 0
     work: float = 0.0  # of the chunks, as `ChunkTimer` counts it
     retraction: Retraction | None = None
@@ -113,6 +124,8 @@ class Plan:
             admissions=tuple(self.admissions),
             snapshots=tuple(self.snapshots),
             followers=np.array(followers, np.int32),
+            images=tuple(self.images),
+            feature_rows=self._feature_rows(spans) if self.feature_rows else None,
             head_passes=self.head_passes,
         )
 
@@ -124,6 +137,13 @@ class Plan:
         columns = ids[self.sampled[reads[starts]]], np.diff(starts, append=len(reads)), spans
         self.masked = list(map(MaskedSpan, *(column.tolist() for column in columns)))
         self.step = replace(self.step, masked_reads=reads)
+
+    def _feature_rows(self, spans: Ints) -> Ints:
+        rows, _, lengths, _ = spans[:, spans[3] == SpanKind.PREFILL].tolist()
+        text = np.full(max(lengths), -1, np.int32)
+        return np.concatenate(
+            [self.feature_rows.get(row, text[:n]) for row, n in zip(rows, lengths, strict=True)]
+        )
 
     def _add_chunks(
         self, tokens: list[Ints], reads: list[Ints], targets: list[Ints], followers: list[int]

@@ -11,6 +11,8 @@ import numpy as np
 from redline.scheduler.cache.prefix_cache import Hit, PrefixCache
 from redline.scheduler.chunks import ChunkBudget, ChunkTimer
 from redline.scheduler.config import SchedulerConfig
+from redline.scheduler.encoder_cache import EncoderCache
+from redline.scheduler.pixels import PixelStore
 from redline.scheduler.plan import Plan, PrefillChunk
 from redline.scheduler.queue import WaitingQueue, age_of
 from redline.scheduler.request import Request
@@ -61,10 +63,14 @@ class PrefillPlanner:
         rows: Rows,
         cache: PrefixCache,
         on_start: Callable[[Started], None],
+        pixels: PixelStore | None = None,
     ) -> None:
         self._config, self._rows, self._cache, self._on_start = config, rows, cache, on_start
         self.queue = WaitingQueue(config.policy, lambda request: cache.hit_for(request).tokens)
         self.timer = ChunkTimer(config)
+        self.images = EncoderCache(
+            config.encoder_blocks, config.chunk_tokens, pixels or PixelStore()
+        )
         self.victim: Request | None = None  # a running request that should make room for another
         self._prefilling: list[Request] = []
         self._favoured: Request | None = None  # the request that the victim makes room for
@@ -108,6 +114,7 @@ class PrefillPlanner:
             self.timer, self._config.chunk_tokens, cache.grid, streams, len(plan.decoded)
         )
         self._lookahead = lookahead
+        self.images.begin_step()
         self._reserved = rows.pages_wanted(lookahead) + cache.fetches.reserved
         oldest, is_admitting = self._find_oldest(), True
         if favoured := self._find_favoured():
@@ -213,12 +220,16 @@ class PrefillPlanner:
             return _Outcome.NOT_NOW
         if hit.missing:
             return self._fetch(request, hit, sum(needs))
-        end = budget.end_of(hit.tokens, request.prompt_length, len(request.tokens))
+        end = self._chunk_end(budget, request, hit.tokens)
         if end == hit.tokens or cache.is_being_written(hit):
             return _Outcome.NOT_NOW
         self._reserved += needs.growth
         self._admit(plan, request, hit, bool(needs.snapshot))
         return self._continue(plan, budget, request)
+
+    def _chunk_end(self, budget: ChunkBudget, request: Request, start: int) -> int:
+        end = budget.end_of(start, request.prompt_length, len(request.tokens))
+        return self.images.reach(request, start, end) if request.sampling.images else end
 
     def _pages_needed(self, request: Request, hit: Hit) -> _Needs | None:
         """None if the device has too few that are not held or reserved."""
@@ -282,8 +293,10 @@ class PrefillPlanner:
         rows, row, cache = self._rows, request.row, self._cache
         start, length = int(rows.planned[row]), len(request.tokens)
         has_chunk = start > request.use.cached and rows.last_step[row] == plan.number
-        if has_chunk or (end := budget.end_of(start, request.prompt_length, length)) == start:
+        if has_chunk or (end := self._chunk_end(budget, request, start)) == start:
             return _Outcome.NOT_NOW
+        if request.sampling.images:
+            self.images.add(plan, request, start, end)
         decodes = end == length and request.sampling.max_new_tokens > 0
         # A request for no tokens samples one all the same, if only that lets its pages be saved.
         samples = decodes or (end == length and bool(request.keys and cache.tiers.host.size))

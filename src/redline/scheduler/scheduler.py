@@ -14,6 +14,7 @@ from redline.scheduler.cache.prefix_cache import PrefixCache
 from redline.scheduler.config import SchedulerConfig
 from redline.scheduler.depth import DraftDepth
 from redline.scheduler.pipeline import Pipeline
+from redline.scheduler.pixels import PixelStore
 from redline.scheduler.plan import Plan, Retraction
 from redline.scheduler.prefills import PrefillPlanner, least_urgent
 from redline.scheduler.repeats import Repeats
@@ -55,14 +56,18 @@ class Scheduler:
     `copies` to the workers, and their results to `copied`.
     """
 
-    def __init__(self, config: SchedulerConfig) -> None:
+    def __init__(self, config: SchedulerConfig, pixels: PixelStore | None = None) -> None:
         self._config = config
         self._cache = PrefixCache(config, lambda request: self._queue.put_back(request))
         self._pool, self.prefixes = self._cache.device, CachedPrefixes(self._cache)
         state = config.state_pages
         self._rows = Rows(config.rows, config.pages, config.context, config.vocab, state)
         self._prefills = PrefillPlanner(
-            config, self._rows, self._cache, lambda started: self._outputs.started.append(started)
+            config,
+            self._rows,
+            self._cache,
+            lambda started: self._outputs.started.append(started),
+            pixels,
         )
         self._queue = self._prefills.queue
         self._depth = self._repeats = None
@@ -163,7 +168,7 @@ class Scheduler:
                 f"exceeds the context length of {self._config.context}",
             )
         if self._config.reuse != "nothing":
-            request.keys = self.prefixes.keys_of(prompt, sampling.cache_salt)
+            request.keys = self.prefixes.keys_of(prompt, sampling.cache_salt, sampling.images)
         self._requests[id] = request
         self._queue.add(request)
 
@@ -209,6 +214,7 @@ class Scheduler:
         """Empties every tier of the prefix cache, unless requests remain."""
         if not self._requests:
             self._cache.clear()
+            self._prefills.images.clear()
         return not self._requests
 
     def copies(self) -> list[PageCopy]:
@@ -278,7 +284,8 @@ class Scheduler:
         for pages in plan.releases:
             self._pool.release(pages)
         if plan.chunks:
-            self._prefills.timer.observe(plan.work, result.busy_seconds)
+            if not plan.images:  # the tower's time says nothing about a token's
+                self._prefills.timer.observe(plan.work, result.busy_seconds)
             self._commit_prefills(plan, result)
         live = self._rows.epoch[plan.sampled] == plan.epochs
         if self._depth and len(plan.decoded):
@@ -352,7 +359,8 @@ class Scheduler:
         first = len(request.keys)
         if stop > first:
             tokens = rows.tokens_of(request)[: stop * PAGE_TOKENS]
-            request.keys = prefix_keys(tokens, request.sampling.cache_salt, request.keys)
+            sampling = request.sampling
+            request.keys = prefix_keys(tokens, sampling.cache_salt, request.keys, sampling.images)
             pages = rows.table[row, first:stop]
             self._cache.publish(request.keys[first:], pages)
             self._cache.tiers.finite[pages] = True

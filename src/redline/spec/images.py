@@ -24,6 +24,11 @@ class ImageSpan(msgspec.Struct, frozen=True, array_like=True):
         return self.start + self.tokens
 
 
+def image_key(cache_salt: bytes, image: ImageSpan) -> bytes:
+    """Names an image's pixels and its encoding. Like pages, these are shared only within a salt."""
+    return cache_salt + image.digest
+
+
 def rope_entries(images: Sequence[ImageSpan], slots: int) -> NDArray[np.int32]:
     """[slots, 4]: one request's part of `ImageTables.entries`."""
     entries, shift = np.zeros((slots, 4), np.int32), 0

@@ -34,6 +34,21 @@ class Submit(msgspec.Struct, tag=True):
     repeats: tuple[str, ...] = ()
 
 
+class Pixels(msgspec.Struct, tag=True):
+    """A scaled image in RGB. It goes ahead of its `Submit`, or answers `WantPixels`."""
+
+    key: bytes  # see `image_key`
+    pixels: bytes  # empty if the request that was asked has ended
+
+
+class WantPixels(msgspec.Struct, tag=True):
+    """The core must encode this image of a request's prompt, and does not have it."""
+
+    key: bytes
+    request: int
+    number: int
+
+
 class Abort(msgspec.Struct, tag=True):
     """The front end has forgotten this request, and ignores anything more about it."""
 
@@ -182,5 +197,5 @@ class StepOutputs(msgspec.Struct, tag=True):
     stalled_seconds: float = 0.0  # how long pages held for KV transfers have blocked the queue
 
 
-ToCore = Submit | Abort | Flush | Ping | StartProfile | StopProfile
-FromCore = Ready | Failed | Flushed | Profiled | ProfilerBusy | StepOutputs
+ToCore = Submit | Pixels | Abort | Flush | Ping | StartProfile | StopProfile
+FromCore = Ready | Failed | Flushed | Profiled | ProfilerBusy | StepOutputs | WantPixels

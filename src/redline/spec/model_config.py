@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,6 +21,7 @@ from redline.spec.families.qwen3_5_moe import Qwen35Moe, Qwen35MoeText
 from redline.spec.families.qwen3_moe import Qwen3Moe
 from redline.spec.families.qwen4_exp import Qwen4Exp, Qwen4ExpText, Qwen4Moe, Qwen4MoeText
 from redline.spec.families.values import Count, required
+from redline.spec.families.vision import with_vision
 from redline.spec.shape import ModelShape
 
 FORMAT_VERSION = 1  # of the checkpoints that we write; config.json holds it under "redline"
@@ -114,7 +116,7 @@ def read_shape(folder: Path, overrides: Mapping[str, Any] | None = None) -> Mode
         checkpoint = msgspec.convert(document, _Checkpoint, strict=False)
         if checkpoint.redline and (version := checkpoint.redline.format_version) > FORMAT_VERSION:
             raise CheckpointError(f"format_version {version} is from a newer Redline; upgrade")
-        shape = shape_of(document)
+        shape = with_vision(shape_of(document), document, partial(_optional_json, folder))
         # An id outside the vocabulary can never be sampled; small test models often keep one.
         eos_ids = [i for i in _listed(checkpoint.eos_token_id) + eos_ids if i < shape.vocab]
         shape = msgspec.structs.replace(shape, eos_ids=tuple(dict.fromkeys(eos_ids)))
@@ -198,6 +200,10 @@ def _replaced_rope(stored: Mapping[str, Any], replaced: Mapping[str, Any]) -> di
     new = _convert(replaced.get(name) or {}, dict[str, Any], name)
     displaced = _ROPE_OBJECTS if not new or new.keys() & {"rope_type", "type"} else ()
     return dict.fromkeys(displaced) | {name: kept | new}
+
+
+def _optional_json(folder: Path, name: str) -> dict[str, Any]:
+    return read_json(folder / name) if (folder / name).exists() else {}
 
 
 def _generation_eos_ids(folder: Path) -> list[int]:

@@ -2,6 +2,8 @@
 
 import msgspec
 
+from redline.spec.images import ImageSpan
+
 MAX_TOP_LOGPROBS = 64
 MAX_PROBES = 64  # token ids whose logprobs are reported at every position
 MAX_LOGIT_BIASES = 1024
@@ -35,6 +37,7 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True):
     grammar: str = ""
     # Seeds the hashes of the prompt's pages, so only requests with equal salts share a prefix.
     cache_salt: bytes = b""
+    images: tuple[ImageSpan, ...] = ()  # the prompt's, in order; those hashes cover them too
     priority: int = 0  # a higher one goes first; it changes when tokens come, and never which
 
     logprobs: bool = False  # report the logprob of each generated token

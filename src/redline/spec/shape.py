@@ -28,6 +28,7 @@ from redline.spec.layers.weights import (
     matrix,
 )
 from redline.spec.parallel import RankInfo
+from redline.spec.vision import VisionSpec
 from redline.spec.weight_formats import WeightFormat
 
 _NARROWEST_EMBEDDING = 8  # columns; kernels move a token's row 16 bytes at a time
@@ -110,6 +111,8 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
     draft: DraftSpec | None = None
     hyper_connections: HyperConnectionSpec | GatedResidualSpec | None = None
     names: ModuleNames = ModuleNames()
+    vision: VisionSpec | None = None  # `weights()` leaves it out, since it uses none of our kernels
+    why_no_vision: str = "the model has no vision tower that Redline supports"
 
     embedding_multiplier: float = 1.0
     residual_multiplier: float = 1.0
@@ -126,6 +129,7 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
 
     # These come from the settings.
     uses_draft_head: bool = False
+    uses_vision: bool = False
     drafts: int = 0  # the most that a request verifies in one step
     dense_format: Literal["stored", "fp8"] = "stored"  # see `held_as`
     oea_baseline: int = 0  # see `Kernels.route`
@@ -137,6 +141,10 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def loaded_draft(self) -> DraftSpec | None:
         return self.draft if self.uses_draft_head else None
+
+    @property
+    def loaded_vision(self) -> VisionSpec | None:
+        return self.vision if self.uses_vision else None
 
     @property
     def loaded_layers(self) -> tuple[LayerSpec, ...]:

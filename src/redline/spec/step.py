@@ -66,6 +66,15 @@ class Snapshot:
     pages: Ints
 
 
+@dataclass(frozen=True, slots=True)
+class ImageInput:
+    """An image for the vision tower, which runs before the step's forward pass."""
+
+    pixels: bytes  # RGB, row by row
+    rows: int  # of tokens
+    targets: Ints  # the rows of the encoder cache that get its last so many tokens
+
+
 class DpPadding(NamedTuple):
     """The largest sizes among the DP ranks' steps.
 
@@ -115,6 +124,9 @@ class Step:
     # The most drafts that an MTP head makes for a span. Only a copy fills the slots beyond them.
     head_passes: int = MAX_DRAFTS
     dp_padding: DpPadding | None = None
+    images: tuple[ImageInput, ...] = ()
+    # [PREFILL tokens] each one's row of the encoder cache, or -1 for text. None if all are text.
+    feature_rows: Ints | None = None
 
     @classmethod
     def empty(cls) -> "Step":

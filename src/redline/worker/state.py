@@ -13,6 +13,7 @@ from redline.models.decoder import Decoder
 from redline.spec.sampling import mask_words
 from redline.spec.step import PAGE_TOKENS, Ints, Step
 from redline.worker.config import WorkerConfig
+from redline.worker.images import ImageState
 from redline.worker.inputs import READ_TILE
 
 _CACHE_DTYPES = {
@@ -37,16 +38,20 @@ class DeviceState:
             return torch.zeros(size, dtype=torch.int32, device=device)
 
         self.pages = np.zeros((config.rows, -(-config.context // PAGE_TOKENS)), np.int32)
+        vision = shape.loaded_vision
+        self.images = ImageState(vision, config, model, self._upload) if vision else None
         self.tables = Tables(
             pages=zeros(*self.pages.shape),
             history=zeros(config.pages, PAGE_TOKENS),
             last_tokens=zeros(config.rows),
+            images=self.images.tables if self.images else None,
         )
         if shape.uses_draft_head:
             # Embedding writes `history`, and sampling writes `last_tokens`. The MTP head embeds
             # each token one position early and samples drafts, so it writes to copies.
             history, last_tokens = zeros(config.pages, PAGE_TOKENS), zeros(config.rows)
-            self.head_tables = dataclasses.replace(self.tables, history=history)
+            images = self.tables.images and dataclasses.replace(self.tables.images, features=None)
+            self.head_tables = dataclasses.replace(self.tables, history=history, images=images)
             self.draft_tables = dataclasses.replace(self.tables, last_tokens=last_tokens)
         # Lists of state pages: one for each row, and then one for each snapshot of this step.
         self.state_tables = zeros(
@@ -82,6 +87,8 @@ class DeviceState:
             self.scored[rows] = [
                 bool(a.sampling.top_logprobs or a.sampling.probe_ids) for a in step.admissions
             ]
+            if self.images:
+                self.images.admit(step)
         if self.state_tables.numel() and (step.admissions or step.snapshots):
             self._update_state(step)
         if self.memory.layout.has_rings:

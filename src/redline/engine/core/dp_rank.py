@@ -9,6 +9,7 @@ from redline.engine.core.step_log import StepLog
 from redline.engine.core.structured_output import GrammarMasks, Vocabulary
 from redline.engine.launch import Launch
 from redline.scheduler.config import SchedulerConfig
+from redline.scheduler.pixels import PixelStore
 from redline.scheduler.plan import Plan
 from redline.scheduler.scheduler import Scheduler
 from redline.spec.copies import TierContents
@@ -44,9 +45,10 @@ class DpRank:
         tiers: TierContents,
         vocabulary: Vocabulary,
         report: Callable[["DpRank", StepOutputs], None],
+        pixels: PixelStore,
     ) -> None:
         self.number, self.replica = first.dp_rank, first.replica
-        self.scheduler = Scheduler(_scheduler_config(launch, tiers))
+        self.scheduler = Scheduler(_scheduler_config(launch, tiers), pixels)
         self.has_tiers = bool(tiers.host_pages)
         self.grammar_masks = GrammarMasks(vocabulary, self.scheduler, self._admit, self.fail)
         self.step_log = StepLog(launch.settings, first.label)
@@ -106,8 +108,8 @@ def choose_dp_rank(dp_ranks: Sequence[DpRank], submit: Submit) -> DpRank:
     """
     if len(dp_ranks) == 1:
         return dp_ranks[0]
-    prompt = np.frombuffer(submit.prompt, np.int32)
-    keys = dp_ranks[0].scheduler.prefixes.keys_of(prompt, submit.sampling.cache_salt)
+    prompt, sampling = np.frombuffer(submit.prompt, np.int32), submit.sampling
+    keys = dp_ranks[0].scheduler.prefixes.keys_of(prompt, sampling.cache_salt, sampling.images)
 
     def cost(dp_rank: DpRank) -> tuple[int, int, int]:
         scheduler, load = dp_rank.scheduler, dp_rank.load()
@@ -128,6 +130,7 @@ def _scheduler_config(launch: Launch, tiers: TierContents) -> SchedulerConfig:
     )
     share = stage_shares(launch.shape, layout_of(settings))[0]
     threshold = settings.priority_scheduling_preemption_threshold
+    vision, chunk = launch.shape.loaded_vision, settings.chunked_prefill_size
     return SchedulerConfig(
         rows=settings.max_running_requests,
         pages=settings.max_total_tokens // PAGE_TOKENS,
@@ -139,6 +142,7 @@ def _scheduler_config(launch: Launch, tiers: TierContents) -> SchedulerConfig:
         page_group=launch.shape.cache_layout(settings.kv_cache_dtype).page_group,
         drafts=launch.shape.drafts,
         has_draft_head=launch.shape.uses_draft_head,
+        encoder_blocks=vision.body_blocks(settings.context_length, chunk) if vision else 0,
         stages=settings.pp_size,
         tiers=tiers,
         copy_pages=max(_COPY_BYTES // stored_page_bytes(share, settings.kv_cache_dtype), 1),

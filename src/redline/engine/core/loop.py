@@ -27,6 +27,7 @@ from redline.engine.ipc.listener import Listener, listen
 from redline.engine.ipc.repeats import Repeats
 from redline.engine.launch import Launch
 from redline.engine.probe import probe_hardware
+from redline.scheduler.pixels import PixelStore
 from redline.spec.errors import RedlineError
 from redline.spec.messages import (
     Abort,
@@ -35,6 +36,7 @@ from redline.spec.messages import (
     Flushed,
     Load,
     Ping,
+    Pixels,
     Profiled,
     StartProfile,
     StepOutputs,
@@ -54,6 +56,7 @@ MakeWorker = Callable[[WorkerConfig], "Worker"]
 _HEARTBEAT_MS = 250  # while requests wait for a grammar thread, a copy or the other half of a pair
 _IDLE_COPY_MS = 20
 _IDLE_CACHE_MS = 1000  # between two log lines about the cache's tiers, while no step runs
+_LARGE_MESSAGE_SECONDS = 0.005  # for reading an image between two steps; a socket holds far less
 LAST_WRITES_SECONDS = 5.0
 
 
@@ -126,8 +129,11 @@ class EngineCore:
         self._settings, self._link, self._executor = launch.settings, link, executor
         ranks = ranks_of(layout_of(launch.settings))
         firsts = [rank for rank in ranks if not rank.stage and not rank.attention.number]
+        self._pixels = pixels = PixelStore()
         self._dp_ranks = [
-            DpRank(launch, rank, executor.tier_contents(rank.dp_rank), vocabulary, self._report)
+            DpRank(
+                launch, rank, executor.tier_contents(rank.dp_rank), vocabulary, self._report, pixels
+            )
             for rank in firsts
         ]
         self._tiered = [dp_rank for dp_rank in self._dp_ranks if dp_rank.has_tiers]
@@ -166,6 +172,7 @@ class EngineCore:
                     timeout_ms = _least(timeout_ms, _IDLE_CACHE_MS)
             peers = self._disagg.watched if self._disagg else ()
             exchange([link, *executor.watched, *peers], 0 if link.has_input else timeout_ms)
+            link.read_on(_LARGE_MESSAGE_SECONDS)
             link.check()
             for dp_rank in idle:
                 dp_rank.step_log.woke()
@@ -184,6 +191,10 @@ class EngineCore:
             self._collect_copies()
             if [replica for replica in self._replicas if replica.advance()]:
                 timeout_ms = 0
+            if self._pixels.is_waiting:
+                for question in self._pixels.questions():
+                    link.send(question)
+                timeout_ms = _least(timeout_ms, self._heartbeat())
             if self._start_copies():
                 # Copy threads cannot wake poll() either. With no request, only the disk is waiting.
                 is_idle = all(dp_rank.scheduler.idle for dp_rank in self._dp_ranks)
@@ -224,6 +235,8 @@ class EngineCore:
                     self._disagg.submit(choose_dp_rank(dp_ranks, message), message)
                 else:
                     choose_dp_rank(dp_ranks, message).submit(message)
+            case Pixels(key=key, pixels=pixels):
+                self._pixels.put(key, pixels)
             case Abort(request=request):
                 for dp_rank in dp_ranks:
                     dp_rank.abort(request)

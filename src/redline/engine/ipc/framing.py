@@ -28,6 +28,11 @@ class Decoder:
         self._decoder = msgspec.msgpack.Decoder(type, dec_hook=_restore)
         self._buffer = bytearray()
 
+    @property
+    def unfinished_bytes(self) -> int:
+        """The whole size of the message that has begun to arrive, or 0."""
+        return int.from_bytes(self._buffer[:_HEADER], "little")
+
     def feed(self, data: bytes) -> list[Any]:
         """The messages that `data` completes."""
         buffer, messages, start = self._buffer, [], 0

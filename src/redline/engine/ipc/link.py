@@ -2,6 +2,7 @@
 
 import select
 import socket
+import time
 from collections.abc import Iterable
 from typing import Any, Protocol
 
@@ -133,6 +134,13 @@ class Link(Channel):
     def send(self, message: msgspec.Struct | bytes) -> None:
         super().send(message)
         self.drain(_BACKLOG_BYTES)
+
+    def read_on(self, seconds: float) -> None:
+        """Waits so long for the rest of a large message, which would otherwise take many steps."""
+        if self.decoder.unfinished_bytes > _READ_BYTES:
+            deadline = time.monotonic() + seconds
+            while self.decoder.unfinished_bytes and not self.fault and time.monotonic() < deadline:
+                exchange([self], 1)
 
     def drain(self, left: int = 0) -> None:
         while len(self._unsent) > left and not self.fault:

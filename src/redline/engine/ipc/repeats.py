@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from redline.spec.messages import Submit
 
-_EMPTY = {"grammar": "", "logit_bias": (), "stop_ids": (), "probe_ids": ()}  # fields of `Sampling`
+# These are fields of `Sampling`.
+_EMPTY = {"grammar": "", "logit_bias": (), "stop_ids": (), "probe_ids": (), "images": ()}
 
 
 class Repeats:

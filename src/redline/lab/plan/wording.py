@@ -59,6 +59,7 @@ def _memory(plan: _Plan) -> Section:
         "pages": f"{plan['cache_bytes_per_token']:,} bytes a token",
         "state": f"{size_text(plan['state_bytes_per_request'])} a request; shares the pages' arena",
         "workspace": "the largest step's buffers",
+        "vision": "the tower, with its largest image; --language-only leaves it out",
         "collectives": "an estimate",
     }
     rows = [[use, size_text(n), notes.get(use, "")] for use, n in plan["memory"].items() if n]

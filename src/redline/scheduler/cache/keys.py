@@ -1,20 +1,31 @@
 """The keys under which every tier keeps pages and snapshots."""
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache
 
+import msgspec
+
+from redline.spec.images import ImageSpan
 from redline.spec.step import PAGE_TOKENS, Ints
 
 
-def prefix_keys(tokens: Ints, salt: bytes = b"", known: Sequence[bytes] = ()) -> list[bytes]:
+def prefix_keys(
+    tokens: Ints, salt: bytes = b"", known: Sequence[bytes] = (), images: Sequence[ImageSpan] = ()
+) -> list[bytes]:
     """A hash for each whole page, which covers `salt` and every token up to that page's end.
 
-    `known` holds the first hashes, where they have been computed before.
+    It also covers the content, place and size of each image that starts there or earlier. `known`
+    holds the first hashes, where they have been computed before.
     """
-    keys = list(known)
+    keys, starting = list(known), defaultdict[int, bytes](bytes)
+    for image in images:
+        starting[image.start // PAGE_TOKENS] += msgspec.msgpack.encode(image)
     for index in range(len(keys), len(tokens) // PAGE_TOKENS):
         page = tokens[index * PAGE_TOKENS : (index + 1) * PAGE_TOKENS].tobytes()
+        if index in starting:
+            page += starting[index]
         keys.append(hashlib.blake2b((keys[-1] if keys else salt) + page, digest_size=20).digest())
     return keys
 

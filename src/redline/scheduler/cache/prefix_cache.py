@@ -16,6 +16,7 @@ from redline.scheduler.cache.pages import PagePool, Worth
 from redline.scheduler.cache.tiers import Tiers
 from redline.scheduler.config import SchedulerConfig
 from redline.scheduler.request import CacheUse, Request
+from redline.spec.images import ImageSpan
 from redline.spec.messages import CacheStats
 from redline.spec.step import PAGE_TOKENS, Ints, no_ints
 
@@ -48,7 +49,7 @@ class PrefixCache:
         self._written_in = np.full(config.pages, -1)  # by page, the step that saved a snapshot
         self._conversations = Conversations()
         self._stats = CacheStats()
-        self._last_hashed: tuple[bytes, bytes, list[bytes]] = b"", b"", []
+        self._last_hashed: tuple[object, list[bytes]] = None, []
 
     @property
     def held_pages(self) -> int:
@@ -75,12 +76,12 @@ class PrefixCache:
             disk_used=len(disk.page_of) * PAGE_TOKENS,
         )
 
-    def keys_of(self, tokens: Ints, salt: bytes) -> list[bytes]:
+    def keys_of(self, tokens: Ints, salt: bytes, images: Sequence[ImageSpan] = ()) -> list[bytes]:
         """Hashes a prompt's pages. Its choices arrive together and share one read-only list."""
-        if self._last_hashed[:2] != (asked := (tokens.tobytes(), salt)):
-            keys = grouped_keys(prefix_keys(tokens, salt), self.grid // PAGE_TOKENS)
-            self._last_hashed = *asked, keys
-        return self._last_hashed[2]
+        if self._last_hashed[0] != (asked := (tokens.tobytes(), salt, images)):
+            keys = prefix_keys(tokens, salt, images=images)
+            self._last_hashed = asked, grouped_keys(keys, self.grid // PAGE_TOKENS)
+        return self._last_hashed[1]
 
     def find(self, keys: Sequence[bytes], pools: Sequence[PagePool]) -> Hit:
         """Looks in these tiers, of which the device is the first."""

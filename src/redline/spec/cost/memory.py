@@ -110,7 +110,17 @@ def workspace_parts(
         "graphs": _GRAPH_BYTES[device],
         "workspace": fixed + step_tokens * per_token + rows * per_row,
         "runtime": _RUNTIME_BYTES[device],
-    }
+    } | _vision_part(shape, device, step_tokens, rows, context)
+
+
+def _vision_part(
+    shape: ModelShape, device: str, step_tokens: int, rows: int, context: int
+) -> dict[str, int]:
+    """Every rank has rope's tables, and those of the first pipeline stage the whole tower too."""
+    if not (vision := shape.loaded_vision):
+        return {}
+    tower = vision.memory_bytes(4 if device == "cpu" else 2, context, step_tokens)
+    return {"vision": 16 * rows * (vision.max_images + 1) + tower * (not shape.rank.stage)}
 
 
 def collective_bytes(shape: ModelShape, device: str, step_tokens: int) -> int:

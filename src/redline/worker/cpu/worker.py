@@ -55,6 +55,8 @@ class CpuWorker(Worker):
         planned, state, speculation = self._queue.popleft(), self._state, self._speculation
         self._drafted = self._masks = None
         inputs = StepInputs.of(step, state.pages)
+        if state.images:
+            state.images.embed(step, len(step.token_ids))
         hidden = self._model.forward(self._batch(step, inputs), state.caches)
         if not self._model.shape.rank.is_last_stage:
             return StepResult.empty(time.perf_counter() - start)

@@ -93,7 +93,8 @@ class DecodeReceiver:
         """The last token of a prompt is always computed here, and so is any that must be scored."""
         prefixes, sampling = dp_rank.scheduler.prefixes, request.sampling
         prompt = np.frombuffer(request.prompt, np.int32)
-        keys = prefixes.keys_of(prompt[: sampling.prompt_logprobs_from][:-1], sampling.cache_salt)
+        reusable = prompt[: sampling.prompt_logprobs_from][:-1]
+        keys = prefixes.keys_of(reusable, sampling.cache_salt, sampling.images)
         if (
             request.bootstrap is None
             or prefixes.cached_tokens(keys) == len(keys) * PAGE_TOKENS

@@ -399,7 +399,10 @@ decode(const u16* qkv, const float* query_norm, const float* key_norm, const flo
     float* stored = partials + ((size_t)work.first_partial * HEADS + first_head) * PITCH;
     const int page = page_table[(size_t)work.row * pages_per_row + work.position / PAGE_TOKENS];
     const int position = OWN_IS_CACHED ? work.cached_before : work.position;
-#if IMAGE_SLOTS
+#if IMAGE_SLOTS && PICKS  // with picks, prompt tokens come here too
+    const Axes axes = axes_of(images, work.row, position);
+    const int rope_position = axes.time;
+#elif IMAGE_SLOTS
     const int rope_position = position_after_images(images, work.row, position);
 #else
     const int rope_position = position;
@@ -414,6 +417,9 @@ decode(const u16* qkv, const float* query_norm, const float* key_norm, const flo
       const int i = round * AT_ONCE + threadIdx.x % THREADS / LANES;
       const int head = i < GROUP ? first_head + i : HEADS + (i > GROUP) * KV_HEADS + kv_head;
       heads[round].load_constants(rope, rope_position, head, i < GROUP);
+#if IMAGE_SLOTS && PICKS
+      heads[round].load_image_angles(rope, axes);
+#endif
     }
     pdl_wait();
 #pragma unroll

@@ -23,6 +23,7 @@ from redline.kernels.jit.rows import (
 from redline.kernels.jit.simd import rms_norm
 from redline.kernels.jit.threads import ThreadTeam
 from redline.kernels.layer_weights import Rope
+from redline.kernels.ops.rope.cpu import Axes, axes_of, find_angles
 
 
 class _Index(NamedTuple):
@@ -35,12 +36,15 @@ class _Index(NamedTuple):
     tail: RingRows
     keys: PoolRows
     rotations: Rotations
+    axes: Axes
     tokens: Tokens
 
 
 @subroutine
-def _rotate_halves(x: Any, rotations: Any, position: int) -> None:
-    half, cos = rotations.dims // 2, at(rotations.table, position * rotations.dims)
+def _rotate_halves(x: Any, job: Any, token: int, position: int, spare: Any) -> None:
+    rotations, half = job.rotations, job.rotations.dims // 2
+    row = job.tokens.rows[token]
+    cos = find_angles(rotations.table, rotations.dims, job.axes, row, position, spare)
     for i in range(half):
         first, second, sin = x[i], x[half + i], cos[half + i]
         x[i], x[half + i] = first * cos[i] - second * sin, second * cos[i] + first * sin
@@ -54,7 +58,7 @@ def index_blocks_kernel(jobs: Any, token: int, key: Any) -> None:
         query = at(job.queries, (token * job.heads + head) * dim)
         raw = at(job.x, (token * (job.heads + 1) + head) * dim)
         rms_norm(query, raw, job.query_gain, dim, job.eps)
-        _rotate_halves(query, job.rotations, end - 1)
+        _rotate_halves(query, job, token, end - 1, at(key, dim))
     if end % block:
         return
     for i in range(dim):
@@ -64,7 +68,7 @@ def index_blocks_kernel(jobs: Any, token: int, key: Any) -> None:
         for i in range(dim):
             key[i] += raw[i] / np.float32(block)
     rms_norm(key, key, job.key_gain, dim, job.eps)
-    _rotate_halves(key, job.rotations, end - block)
+    _rotate_halves(key, job, token, end - block, at(key, dim))
     write_row(entry_row(job.keys, job.tokens, token, end // block - 1), key, job.keys.format)
 
 
@@ -83,6 +87,6 @@ def index_blocks(
     ring = ring_rows(tail.arena, tail.layer.key_tail, heads[:, -dim:].contiguous())
     pool, step = pool_rows(keys.arena, keys.layer.keys), tokens_of(batch, slot_tokens)
     given = queries, heads, width // dim - 1, *rope.norms, rope.eps
-    job = _Index(*given, ring, pool, rotations_of(rope.rotations), step)
-    team.run(index_blocks_kernel, job, tokens, dim)
+    job = _Index(*given, ring, pool, rotations_of(rope.rotations), axes_of(batch.tables), step)
+    team.run(index_blocks_kernel, job, tokens, 2 * dim)
     return queries

@@ -8,6 +8,7 @@ from redline.kernels.cuda.compiler import kernel
 from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.gpu_rows import format_defines, pool_of, ring_of, tokens_of
 from redline.kernels.layer_weights import Rope
+from redline.kernels.ops.rope.gpu import axes_defines
 
 _MAX_WARPS = 8
 
@@ -28,11 +29,13 @@ def index_blocks(
     warps = min(width // dim, _MAX_WARPS)
     defines = {"HEADS": width // dim - 1, "WARPS": warps, "BLOCK_TOKENS": pool.ratio}
     defines |= {"ROTATED": rope.rotations.shape[1]} | format_defines("KEY", pool.format)
+    defines, images = defines | axes_defines(batch.tables), batch.tables.images
     runtime.launch(
         kernel("ops/block_index/index_blocks.cu", 32 * warps, **defines),
         tokens,
         *(heads, *rope.norms, rope.rotations, tokens_of(batch, slot_tokens)),
         *(ring_of(tail.arena, ring, heads[:, -dim:]), pool_of(keys.arena, pool), queries),
+        *([images.entries] if images else ()),
         float(rope.eps),
     )
     return queries

@@ -2,6 +2,7 @@
 // describes the table.
 //
 //   IMAGE_SLOTS   the entries of one row in that table; 0 or undefined for a model without images
+//   ROTATED       the rotated dimensions of a head
 //   ROW_PAIRS, COLUMN_PAIRS  how many pairs of dimensions turn with an image's row, and its column
 #pragma once
 #include "common.cuh"
@@ -20,6 +21,15 @@ struct Axes {
   DEVICE int of_pair(int pair) const {
     if (pair % 3 == 1 && pair < 3 * ROW_PAIRS) return row;
     return pair % 3 == 2 && pair < 3 * COLUMN_PAIRS ? column : time;
+  }
+
+  // Loads the cosines and sines of eight pairs, from the table `rotations`.
+  DEVICE void load_angles(float* cos, float* sin, const float* rotations, int first_pair) const {
+#pragma unroll
+    for (int i = 0; i < 8; i++) {
+      const float* angle = rotations + (size_t)of_pair(first_pair + i) * ROTATED + first_pair + i;
+      cos[i] = angle[0], sin[i] = angle[ROTATED / 2];
+    }
   }
 };
 

@@ -59,16 +59,15 @@ struct RotatedHead {
 #if IMAGE_SLOTS
   DEVICE RotatedHead(const Rope& rope, int token, const Axes& axes, int head) {
     load_constants(rope, axes.time, head, head < HEADS);
-    if (is_rotated() && !axes.are_equal()) {
-#pragma unroll
-      for (int i = 0; i < 8; i++) {
-        const int pair = chunk(0) * 8 + i;
-        const float* angles = rope.rotations + (size_t)axes.of_pair(pair) * ROTATED + pair;
-        cos_sin[0][i] = angles[0], cos_sin[1][i] = angles[ROTATED / 2];
-      }
-    }
+    load_image_angles(rope, axes);
     pdl_wait();
     load(rope, token), rotate(rope);
+  }
+
+  // Follows `load_constants` at `axes.time`, and corrects the angles if the token is an image's.
+  DEVICE void load_image_angles(const Rope& rope, const Axes& axes) {
+    if (is_rotated() && !axes.are_equal())
+      axes.load_angles(cos_sin[0], cos_sin[1], rope.rotations, chunk(0) * 8);
   }
 #endif
 
