@@ -33,7 +33,13 @@ def test_the_plan_takes_what_the_benchmark_writes(tmp_path, pytestconfig):
 def test_a_measured_link_is_called_so(tmp_path):
     path = tmp_path / "link.json"
     path.write_text(json.dumps(MEASURED, indent=1), "utf-8-sig", newline="\r\n")
-    assert link_of(path) == ("nccl among 8", 21.5e9, pytest.approx(30e-6), "measured", "measured")
+    assert link_of(path)[:5] == (
+        "nccl among 8",
+        21.5e9,
+        pytest.approx(30e-6),
+        "measured",
+        "measured",
+    )
 
 
 @pytest.mark.parametrize("change", [{"link_gb_s": 0}, {"ranks": 1}, {"link_latency_us": None}])

@@ -51,7 +51,7 @@ def test_two_ranks_exchange_each_token_twice_a_layer(configs):
     """Ten tokens run in the graph for sixteen. The embedding and the logits are joined once."""
     links = floor(read_shape(configs["qwen"]), ParallelConfig(2), 10).seconds["links"]
     sent = 16 * (48 * 2 * 3072 * 2 + (3072 + 248320) // 2 * 4)
-    assert links == pytest.approx((48 * 2 + 2) * 10e-6 + sent / 64e9)
+    assert links == pytest.approx((48 * 2 + 2) * 10e-6 + sent / 54e9)
 
 
 def test_expert_parallelism_waits_for_the_busiest_rank_as_a_simulation_does(configs):

@@ -54,9 +54,13 @@ class Machine(NamedTuple):
                 (name, rate / scale, unit, origin) for (name, scale, unit), rate, origin in rates
             ]
             if linked:
-                name, rate, latency, rate_basis, latency_basis = card.link
+                name, rate, latency, rate_basis, latency_basis, crowded = card.link
                 rows.append((f"{name} rate", rate / 1e9, "GB/s each way", rate_basis))
                 rows.append((f"{name} latency", round(latency * 1e6, 3), "us", latency_basis))
+                for gpus, rate, latency in crowded:
+                    where = f"from --tp-size {gpus}"
+                    rows.append((f"rate {where}", rate / 1e9, "GB/s each way", rate_basis))
+                    rows.append((f"latency {where}", round(latency * 1e6, 3), "us", latency_basis))
         if self.host_memory:
             basis: Basis = "given" if self.host_bytes else "measured"
             name = "free host memory" if card else "free memory"
@@ -82,13 +86,13 @@ class _CardFile(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class _LinkFile(msgspec.Struct):
-    """What `benchmarks.collectives` writes, without its table."""
+    """What the plan reads of the file that `redline selftest --gpus` writes."""
 
     format_version: Literal[1]
     link_gb_s: _Figure
     link_latency_us: _Figure
     ranks: Annotated[int, msgspec.Meta(ge=2)]
-    backend: Literal["symmetric", "nccl", "gloo"]
+    backend: Literal["symmetric", "host", "nccl", "gloo"]
 
 
 def local_machine(hardware: Hardware, index: int) -> Machine:
@@ -175,11 +179,13 @@ def _card_of(file: _CardFile, stem: str) -> Card:
     ceilings = make_ceilings(*(getattr(file, key) or 0 for key in _RATES))
     if card.ceilings:
         ceilings = Ceilings(*(a or b for a, b in zip(ceilings, card.ceilings, strict=True)))
+    rate, latency = 1e9 * (file.link_gb_s or 0), 1e-6 * (file.link_latency_us or 0)
     link = card.link._replace(
-        bytes_per_s=1e9 * (file.link_gb_s or 0) or card.link.bytes_per_s,
-        latency_s=1e-6 * (file.link_latency_us or 0) or card.link.latency_s,
+        bytes_per_s=rate or card.link.bytes_per_s,
+        latency_s=latency or card.link.latency_s,
         rate_basis=basis("link_gb_s", card.link.rate_basis),
         latency_basis=basis("link_latency_us", card.link.latency_basis),
+        crowded=tuple((n, rate or r, latency or s) for n, r, s in card.link.crowded),
     )
     bandwidth, bf16, fp8 = map(basis, _RATES, card.ceiling_bases)
     return Card(gpu, ceilings, link, basis(memory_key, card.memory_basis), (bandwidth, bf16, fp8))

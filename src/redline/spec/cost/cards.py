@@ -30,6 +30,13 @@ class Link(NamedTuple):
     latency_s: float  # of one exchange
     rate_basis: Basis = "data sheet"
     latency_basis: Basis = "estimate"
+    # Where more GPUs do worse: a number of them, with the rate and latency from that number on.
+    crowded: tuple[tuple[int, float, float], ...] = ()
+
+    def among(self, gpus: int) -> "Link":
+        reached = [figures for least, *figures in self.crowded if gpus >= least]
+        rate, latency = reached[-1] if reached else (self.bytes_per_s, self.latency_s)
+        return self._replace(bytes_per_s=rate, latency_s=latency, crowded=())
 
 
 @dataclass(frozen=True)
@@ -45,8 +52,10 @@ LINKS = {
     link.name: link
     for link in (
         Link("nvlink", 450e9, 5e-6),
-        Link("pcie", 64e9, 10e-6),  # 5.0 x16, with peer-to-peer access
-        Link("pcie-no-p2p", 32e9, 20e-6, "estimate"),  # each byte goes to the host and back
+        # These are for NCCL on PCIe 5.0 x16. Beyond two GPUs, it goes through the host unless
+        # they share a switch.
+        Link("pcie", 54e9, 10e-6, "reported", "estimate", ((3, 38e9, 14e-6), (5, 38e9, 24e-6))),
+        Link("pcie-no-p2p", 22e9, 20e-6, "estimate", "estimate", ((5, 22e9, 30e-6),)),
         Link("ethernet", 25e9, 30e-6),  # 200 Gb/s
     )
 }
@@ -98,6 +107,12 @@ _CARDS = (
         make_ceilings(1597, 504, 1008),
         LINKS["pcie"],
         ceiling_bases=_SCALED,  # the TFLOP/s are those of the workstation edition
+    ),
+    Card(
+        Gpu("RTX PRO 6000 Max-Q", (12, 0), free_of_total(97887)),
+        make_ceilings(1792, 440, 880),
+        LINKS["pcie"],
+        ceiling_bases=_SCALED,  # by its boost clock of 2,288 MHz
     ),
     Card(
         Gpu("RTX PRO 6000", (12, 0), free_of_total(97887)),

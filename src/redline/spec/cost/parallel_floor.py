@@ -62,6 +62,7 @@ def step_floor(
         time = cost.seconds(ceilings)
         seconds["bytes" if time <= cost.bytes / ceilings.bytes_per_s else "arithmetic"] += time
     exchanges = step_exchanges(shape, layout, own, drafts=shape.drafts)
+    link = link.among(layout.tp)
     seconds["links"] = sum(
         link.latency_s + each.sent_bytes / link.bytes_per_s for each in exchanges
     )
