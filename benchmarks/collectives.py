@@ -12,54 +12,21 @@ import argparse
 import json
 import os
 import sys
-import time
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 import torch.multiprocessing as processes
 
+from redline.engine.executor.rank_links import with_best_backend
 from redline.engine.ipc.listener import listen
 from redline.kernels.batch import Batch, BlockOutput
-from redline.parallel.group import CollectiveStats, Group
-from redline.parallel.probe import choose_transport
+from redline.parallel.group import CollectiveStats
+from redline.parallel.links import large_rates, microseconds
 from redline.parallel.ranks import Ranks, join, open_store
 from redline.parallel.sums import AllReduce
 from redline.spec.cost.collectives import sums_in_one_round
 from redline.spec.parallel import ParallelConfig, RankInfo
-
-_CALLS, _TRIES = 20, 5
-_RATE_BYTES = {"cuda": 2**25, "cpu": 2**22}  # for each rank; so large that latency is negligible
-
-
-def _microseconds(run: Callable[[], object], group: Group, device: torch.device) -> float:
-    """Returns the best try's time on the slowest rank. On GPUs the calls run in a CUDA graph."""
-
-    def calls() -> None:
-        for _ in range(_CALLS):
-            run()
-
-    def settle() -> None:
-        if device.type == "cuda":
-            torch.cuda.synchronize()
-
-    run()
-    timed = calls
-    if device.type == "cuda":
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-            calls()
-        timed = graph.replay
-    tries = []
-    for _ in range(_TRIES):
-        group.all_gather(torch.zeros(1, device=device))
-        settle()
-        start = time.perf_counter()
-        timed()
-        settle()
-        tries.append(1e6 * (time.perf_counter() - start) / _CALLS)
-    return float(group.all_gather(torch.tensor(tries, device=device)).amax(0).min())
 
 
 def _open_kernels(device: torch.device):
@@ -93,10 +60,10 @@ def _row(kernels, choices: dict[str, Ranks], tokens: int, hidden: int) -> dict:
     row["exchanges"] = 1 if sums_in_one_round(usual.size, part.nbytes) else 2
     for name, ranks in choices.items():
         sums = AllReduce(ranks, kernels, Batch(count, *columns, tables=None))
-        row[f"{name}_us"] = _microseconds(
+        row[f"{name}_us"] = microseconds(
             lambda sums=sums: norm(sums.attention(BlockOutput(part))), usual, device
         )
-    row["all_reduce_us"] = _microseconds(all_reduce, usual, device)
+    row["all_reduce_us"] = microseconds(all_reduce, usual, device)
     return row
 
 
@@ -113,22 +80,17 @@ def _measure(rank: int, args: argparse.Namespace, port: int) -> None:
     )
     choices, reason = {backend: ranks}, "the ranks run on the CPU"
     if device.type == "cuda":
-        direct, name, reason = choose_transport(ranks, device, forced=True)
+        direct, name, reason = with_best_backend(ranks, device, args.hidden, None)
         choices[name] = direct
     rows = [_row(kernels, choices, tokens, args.hidden) for tokens in args.tokens]
 
-    def gather_us(name: str, nbytes: int) -> float:
-        data = torch.zeros(nbytes // 4, device=device)
-        return _microseconds(lambda: choices[name].tensor.all_gather(data), ranks.tensor, device)
-
-    latencies, large = {name: gather_us(name, 16) for name in choices}, _RATE_BYTES[device.type]
-    best = min(latencies, key=latencies.get)
-    rate = (args.ranks - 1) * large / gather_us(backend, large) / 1e3
+    word, rate = torch.zeros(4, device=device), large_rates(ranks.tensor, device).all_gather
+    latency = microseconds(lambda: ranks.tensor.all_gather(word), ranks.tensor, device)
     for row in rows:
         row["floor_us"] = 2 * (1 - 1 / args.ranks) * row["bytes"] / rate / 1e3
     if rank == 0:
         where = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU processes"
-        link = {"link_gb_s": rate, "link_latency_us": latencies[best], "backend": best}
+        link = {"link_gb_s": rate, "link_latency_us": latency, "backend": backend}
         about = {"device": where, "ranks": args.ranks, "hidden": args.hidden, "probe": reason}
         _report({"format_version": 1, **about, **link, "sums": rows}, args.output)
     ranks.tensor.all_gather(torch.zeros(1, device=device)).sum().item()

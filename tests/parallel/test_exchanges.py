@@ -1,16 +1,12 @@
 """What crosses between ranks, and that the way it crosses changes nothing."""
 
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
-import torch
 
 import redline
 from redline.engine.executor.multiproc import MultiprocExecutor
 from redline.engine.launch import prepare
-from redline.parallel.group import Group, MappedGroup
 from redline.spec.cost import collectives
 from redline.spec.cost.collectives import step_exchanges
 from redline.spec.parallel import ParallelConfig
@@ -83,26 +79,3 @@ def test_a_steps_collectives_and_bytes_are_the_plans(
     planned = step_exchanges(shape, layout, 1, drafts=shape.drafts, on_gpu=False)
     found = [after - before for before, after in zip(*counted[:2], strict=True)]
     assert found == [len(planned), sum(each.sent_bytes for each in planned)]
-
-
-def test_ranks_that_write_into_each_others_buffers_get_what_collectives_give():
-    """Threads and host memory stand in for GPUs. Nothing else waits, so a missing meeting shows."""
-    size, rounds = 4, 200
-    buffers, meeting = (
-        [torch.zeros(512, dtype=torch.int32) for _ in range(size)],
-        threading.Barrier(size),
-    )
-    given = torch.randn(
-        rounds, size, size, 3, 8, generator=torch.Generator().manual_seed(0)
-    ).bfloat16()
-
-    def run(rank):
-        usual = Group()
-        group = MappedGroup(usual, buffers, partial(meeting.wait, 60))
-        group.rank, group.size = rank, size
-        for parts in given:
-            assert torch.equal(group.all_gather(parts[rank]), parts)
-            assert torch.equal(group.all_to_all(parts[rank]), parts[:, rank])
-
-    with ThreadPoolExecutor(size) as pool:
-        list(pool.map(run, range(size)))

@@ -9,7 +9,7 @@ from contextlib import closing
 import psutil
 import pytest
 
-from redline.engine.executor import multiproc
+from redline.engine.executor import multiproc, start_watch
 from redline.engine.launch import prepare
 from redline.engine.process.handle import start_core_thread
 from redline.models.decoder import Decoder
@@ -109,7 +109,7 @@ def test_a_rank_that_is_stopped_is_named(start, zygote, short_watchdog, work):
 
 
 def test_ranks_that_are_silent_at_start_up_are_named(start, monkeypatch):
-    monkeypatch.setattr(multiproc, "_MIN_LOADING_SECONDS", 0)
+    monkeypatch.setattr(start_watch, "_MIN_SILENT_SECONDS", 0)
     with start(stop_before_loading, dp_size=2, watchdog_timeout=0.2) as handle:
         assert last_words(Front(handle)).startswith("rank 0 (DP0), rank 1 (DP1) does not answer")
 

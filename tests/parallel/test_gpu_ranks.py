@@ -3,28 +3,36 @@
 On a machine with several GPUs, `make test-gpus` runs the last kind.
 """
 
+import threading
 from functools import partial
 
+import msgspec
 import pytest
 import torch
 import torch.distributed as dist
 
 import redline
+from redline.engine.executor import multiproc, rank_links, worker_process
 from redline.engine.ipc.listener import listen
 from redline.kernels.batch import BlockOutput
 from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.gpu import GpuKernels
+from redline.kernels.mailbox import Mailbox
+from redline.parallel import mailboxes, probe
 from redline.parallel.group import Group
 from redline.parallel.ranks import open_store
+from redline.parallel.sums import AllReduce
 from redline.spec.cost import collectives
 from redline.spec.model_config import read_shape
 from redline.spec.parallel import ParallelConfig
 from redline.spec.sharding import layout_problems
-from redline.worker import start
+from redline.worker import start as worker_start
+from tests.engine.front import Front, submit
 from tests.engine.test_exactness import CROWD, assert_same_bits, generate, request
 from tests.engine.test_gpu_speculation import FEW, HOT
 from tests.kernels import emulator
 from tests.models.scoring import PROMPT, reference_logprobs
+from tests.parallel.test_faults import last_words, start  # noqa: F401
 from tests.parallel.test_layouts import DEEPSEEK, FAMILIES, GLM, HYBRID, QWEN, speculation
 from tests.worker.gpu.nan_cache import NanCacheWorker
 from tests.worker.gpu.test_worker import BF16_LOGPROB_ERROR
@@ -47,11 +55,50 @@ OF_FOUR = [
 
 
 def emulate(cache, latency_bytes):
-    start._open_device = lambda _: (
+    worker_start._open_device = lambda _: (
         GpuKernels(emulator.Emulator(emulator.HOPPER, cache)),
         NanCacheWorker,
     )
     collectives._LATENCY_BYTES = latency_bytes
+    rank_links._has_gpu_kernels = lambda _: True
+    rank_links._open_runtime = lambda _: emulator.Emulator(emulator.HOPPER, cache)
+
+
+def damage_mailboxes(fault):
+    """Rank 1 has an inbox that no peer shares, or sends other values than its part."""
+    mapped, norm = mailboxes.in_host_memory, probe.add_norm
+    probe._DEADLINE_SECONDS = 2 if fault == "did not arrive" else 60
+
+    def apart(group, hidden, device):
+        box, own = mapped(group, hidden, device), torch.zeros(2**20)
+        return Mailbox(1, box.ranks, [own.data_ptr()], device, own) if group.rank else box
+
+    def altered(runtime, residual, branch, *rest):
+        is_faulty = branch.mailbox and branch.mailbox.rank
+        return norm(
+            runtime,
+            residual,
+            branch._replace(values=-branch.values) if is_faulty else branch,
+            *rest,
+        )
+
+    if fault == "did not arrive":
+        mailboxes.in_host_memory = apart
+    else:
+        probe.add_norm = altered
+
+
+def through_host_memory(cache, then=None):
+    """No setting gives CPU ranks a mailbox, so this asks for one."""
+    emulate(cache, 640_000)
+    load = worker_process._load
+
+    def asking(local, order, *rest):
+        return load(local, msgspec.structs.replace(order, backend="host"), *rest)
+
+    worker_process._load = asking
+    if then:
+        then()
 
 
 def assert_sound(folder, family, settings, crowd=()):
@@ -90,6 +137,56 @@ def test_on_the_emulator(divisible, zygote, pytestconfig, family, layout):
     zygote.prepare = partial(emulate, pytestconfig.cache.mkdir("emulator"), 2000)
     settings = SMALL | layout.settings | {"device": "cpu", "max_running_requests": 4}
     assert_sound(divisible(family), family, settings)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [(DEEPSEEK, ParallelConfig(2, ep=2)), (QWEN, ParallelConfig(4, dp=2, ep=4, dp_attention=True))],
+    ids=str,
+)
+def test_on_the_emulator_host_memory_gives_gloos_bits(
+    divisible, zygote, pytestconfig, family, layout
+):
+    cache, answers = pytestconfig.cache.mkdir("emulator"), {}
+    settings = SMALL | layout.settings | {"device": "cpu", "max_running_requests": 4}
+    for zygote.prepare in partial(emulate, cache, 640_000), partial(through_host_memory, cache):
+        with redline.Engine(divisible(family), **settings, **speculation(family)) as engine:
+            backend = engine.get_server_info()["collective_backend"]
+            answers[backend] = generate(engine, PROBES, score_prompts=False)
+    assert_same_bits(answers["host"], answers["gloo"], ["output"])
+
+
+def skip_a_sum():
+    """Rank 1 hangs in its first step, before a sum and after the embedding's exchange."""
+    attention = AllReduce.attention
+
+    def hanging(self, part):
+        if self._ranks.info.rank == 1 and int(self._batch.count):
+            threading.Event().wait()
+        return attention(self, part)
+
+    AllReduce.attention = hanging
+
+
+@pytest.mark.slow
+def test_the_rank_whose_part_of_a_sum_is_missing_is_named(start, pytestconfig, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(multiproc, "_STALL_SHARE", 1 / 10)
+    prepare = partial(through_host_memory, pytestconfig.cache.mkdir("emulator"), skip_a_sum)
+    with start(prepare, tp_size=2, **SMALL, max_running_requests=4) as handle:
+        front = Front(handle)
+        front.send(submit(0, [1, 2, 3]))
+        assert last_words(front).startswith("rank 1 (TP1) has not sent its part of an all-reduce")
+
+
+@pytest.mark.gpu
+def test_two_ranks_on_one_card_get_gloos_bits_through_host_memory(divisible):
+    settings, answers = SMALL | {"device": "cuda", "tp_size": 2, "gpu_id_step": 0}, []
+    for backend in "host", "gloo":
+        with redline.Engine(divisible(QWEN), **settings, collective_backend=backend) as engine:
+            assert engine.get_server_info()["collective_backend"] == backend
+            answers.append(generate(engine, PROBES, score_prompts=False))
+    assert_same_bits(*answers, ["output"])
 
 
 @pytest.mark.gpu
@@ -145,7 +242,7 @@ def test_on_several_gpus_every_back_end_gives_the_same_bits(divisible, family, l
     settings = SMALL | layout.settings | {"device": "cuda", "max_running_requests": 32}
     first, *others = (
         assert_sound(divisible(family), family, settings | {"collective_backend": name}, CROWD[:24])
-        for name in ("gloo", "nccl", "symmetric")
+        for name in ("gloo", "nccl", "symmetric", "host")
     )
     for replies in others:
         assert_same_bits(replies, first, ["output"])

@@ -20,7 +20,7 @@ _COMMANDS = {
     "chat": "Talk to a server in the terminal.",
     "quantize": "Write a copy of a checkpoint in FP8 or NVFP4.",
     "tune": "Time a model's kernel tiles on this GPU, and store the fastest.",
-    "selftest": "Check every kernel on this GPU against its reference.",
+    "selftest": "Check every kernel on this GPU against its reference, or the links between GPUs.",
     "plan": "Show memory, capacity and the speed limit, from a model's config files alone.",
     "explain": "Show each setting of a server, log or launch command, as asked and in effect.",
     "diff": "Show what two servers, logs or commands ask differently, and what follows.",

@@ -1,4 +1,4 @@
-"""`redline selftest`: check every kernel on this GPU."""
+"""`redline selftest`: check every kernel on this GPU, or the links between several."""
 
 import json
 import math
@@ -9,7 +9,8 @@ from rich.text import Text
 
 from redline import __version__
 from redline.cli.gpu import open_gpu
-from redline.cli.parser import CommandParser
+from redline.cli.parser import CommandParser, user_path
+from redline.spec.errors import SettingError
 from redline.spec.model_config import FORMAT_VERSION
 
 if TYPE_CHECKING:
@@ -22,15 +23,29 @@ def _parser() -> CommandParser:
     parser = CommandParser(
         "selftest",
         "Check each GPU kernel against its reference, and that a token's bits do not "
-        "depend on its batch. Exits with 1 if a check fails.",
+        "depend on its batch. With --gpus, check the links between GPUs instead. Exits with 1 if a "
+        "check fails.",
     )
     parser.add_argument("--short", action="store_true", help="small sizes, as at a first start")
     parser.add_argument("--base-gpu-id", type=int, default=0, metavar="N", help="which GPU")
+    add = parser.add_argument_group("links").add_argument
+    add("--gpus", type=int, metavar="N", help="how many, from --base-gpu-id on")
+    add("--gpu-id-step", type=int, metavar="N", help="between them; 0 puts all ranks on one GPU")
+    add("--device", choices=["cuda", "cpu"], help="cpu checks processes that exchange by gloo")
+    add("--output", "-o", type=user_path, metavar="FILE", help="for `redline plan --link`")
     return parser
 
 
 def main(argv: list[str]) -> int:
     args = _parser().parse(argv)
+    if args.gpus is not None:
+        from redline.cli.selftest_links import check_machine
+
+        if args.short:
+            raise SettingError("--short is for the kernels' checks, which --gpus does not run")
+        return check_machine(args)
+    if args.output or args.device or args.gpu_id_step is not None:
+        raise SettingError("--output, --device and --gpu-id-step need --gpus")
     console = Console(stderr=args.json, highlight=False, markup=False, soft_wrap=True)
     results = []
     with open_gpu(args.base_gpu_id) as kernels:

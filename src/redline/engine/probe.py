@@ -8,7 +8,7 @@ import ctypes
 import importlib.util
 import runpy
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -39,6 +39,24 @@ def probe_hardware(*, gpus: bool) -> Hardware:
     found = tuple(_describe_gpu(driver, index, free) for index in range(count.value))
     software = CudaSoftware(_driver_version(driver), _torch_cuda(), *_nvrtc())
     return Hardware(free, found, software, _machine_gpus())
+
+
+def gpu_wiring(indices: Sequence[int]) -> Iterator[tuple[int, str, list[int]]]:
+    """Yields each GPU's index, its PCI address, and those of the others that it can reach."""
+    driver = _open_driver()
+    assert driver is not None, "`probe_hardware` has found these GPUs"
+    devices = {index: ctypes.c_int() for index in indices}
+    for index, device in devices.items():
+        driver.cuDeviceGet(ctypes.byref(device), index)
+    for index, device in devices.items():
+        address, peers = ctypes.create_string_buffer(32), []
+        driver.cuDeviceGetPCIBusId(address, len(address), device)
+        for other in sorted(devices.keys() - {index}):
+            driver.cuDeviceCanAccessPeer(
+                ctypes.byref(can := ctypes.c_int()), device, devices[other]
+            )
+            peers += [other] * can.value
+        yield index, address.value.decode(), peers
 
 
 def cgroup_headroom(root: Path) -> Iterator[int]:

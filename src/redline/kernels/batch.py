@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from redline.kernels.mailbox import Mailbox
 from redline.spec.layers.cache import LayerCache
 
 
@@ -180,3 +181,4 @@ class BlockOutput(NamedTuple):
     shared_logits: Tensor | None = None  # fp32 [tokens, 1]; their sigmoid weights `shared`
     ranks: int = 1
     slices: int = 1
+    mailbox: Mailbox | None = None  # the above is one rank's part, which the norm kernel exchanges

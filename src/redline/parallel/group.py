@@ -1,5 +1,6 @@
 """Process groups and their collectives. They only move tensors, so they can change no bit."""
 
+import re
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,6 +16,18 @@ from redline.spec.errors import PeerError
 
 _ALL_GATHER = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # torch 2.13's name
 
+_NCCL_CAUSE = re.compile(r"^Last error:\s+(?!Exception raised)(.+)", re.MULTILINE)
+_NCCL_KIND = re.compile(r"^(nccl\w+Error: .+)", re.MULTILINE)
+# The remedy for an error that matches. The first match counts.
+_REMEDIES = {
+    r"/dev/shm|shared memory": "enlarge /dev/shm, as Docker's --shm-size 1g or --ipc host does",
+    r"out of memory": "free the GPU, or lower --mem-fraction-static",
+    r"peer access|\bP2P\b|\bIPC\b": "set NCCL_P2P_DISABLE=1",
+    r"cuMem|Cuda failure|CUDA failure": "before driver 580, try NCCL_CUMEM_HOST_ENABLE=0",
+    r"socket.*(?:interface|connect)": "check the firewall and NCCL_SOCKET_IFNAME",
+    r"NCCL": "NCCL_DEBUG=INFO shows more",
+}
+
 
 @dataclass
 class CollectiveStats:
@@ -23,6 +36,24 @@ class CollectiveStats:
     calls: Counter[Kind] = field(default_factory=Counter)
     sent_bytes: int = 0
     waiting: bool = False  # the rank is in a collective now
+    awaited: Callable[[], list[int]] = list  # returns the ranks that its GPU is known to wait for
+
+    def count(self, kind: Kind, sent_bytes: int) -> None:
+        self.calls[kind] += 1
+        self.sent_bytes += sent_bytes
+
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        """Marks the rank as waiting for others, and turns a back end's error into PeerError."""
+        self.waiting = True
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise PeerError(f"an exchange with other ranks failed: {_cause(error)}") from None
+        finally:
+            self.waiting = False
 
 
 class Group:
@@ -36,7 +67,7 @@ class Group:
         self.handle, self.stats = handle, stats or CollectiveStats()
         self.rank: int = handle.rank() if handle else 0
         self.size: int = handle.size() if handle else 1
-        self._via_host = handle is not None and dist.get_backend(handle) == "gloo"
+        self.is_gloo = handle is not None and dist.get_backend(handle) == "gloo"
         self._sending: deque[Any] = deque()
 
     def all_gather(self, x: Tensor) -> Tensor:
@@ -55,12 +86,19 @@ class Group:
             words = self._all_to_all(_words(x))
         return words.view(x.dtype).view(x.shape)
 
+    def numbers(self, own: Sequence[int], device: torch.device) -> list[list[int]]:
+        """Returns every rank's numbers. It waits for the device, so it is only for start-up."""
+        return self.all_gather(torch.tensor(own, dtype=torch.int32, device=device)).tolist()
+
+    def all_agree(self, holds: bool, device: torch.device) -> bool:
+        return all(each for [each] in self.numbers([holds], device))
+
     def send_on(self, x: Tensor) -> None:
         """Sends `x` to the next rank. The caller must not change `x` afterwards."""
         if not x.numel():
             return
         with self._counted("send", x.nbytes):
-            if not self._via_host:
+            if not self.is_gloo:
                 dist.send(x, group=self.handle, group_dst=self.rank + 1)
                 return
             # A pipeline holds a limited number of steps, so the older sends have been received.
@@ -72,8 +110,8 @@ class Group:
         """Receives a tensor from the previous rank into `x`."""
         if not x.numel():
             return x
-        with self._guarded():
-            target = torch.empty_like(x, device="cpu") if self._via_host and x.is_cuda else x
+        with self.stats.guarded():
+            target = torch.empty_like(x, device="cpu") if self.is_gloo and x.is_cuda else x
             dist.recv(target, group=self.handle, group_src=self.rank - 1)
         return x.copy_(target)
 
@@ -84,58 +122,14 @@ class Group:
         return self._call(dist.all_to_all_single, words, 1)
 
     def _call(self, collective: Callable[..., Any], words: Tensor, growth: int) -> Tensor:
-        source = words.cpu() if self._via_host else words
+        source = words.cpu() if self.is_gloo else words
         out = source.new_empty(growth * len(words))
         collective(out, source, group=self.handle)
         return out.to(words.device)
 
     def _counted(self, kind: Kind, sent_bytes: int) -> Any:
-        self.stats.calls[kind] += 1
-        self.stats.sent_bytes += sent_bytes
-        return self._guarded()
-
-    @contextmanager
-    def _guarded(self) -> Iterator[None]:
-        self.stats.waiting = True
-        try:
-            yield
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError as error:
-            cause = str(error).strip().partition("\n")[0]
-            raise PeerError(f"an exchange with other ranks failed: {cause}") from None
-        finally:
-            self.stats.waiting = False
-
-
-class MappedGroup(Group):
-    """A group whose ranks write straight into each other's symmetric memory.
-
-    A message that is larger than the buffers goes through the fallback group's back end.
-    """
-
-    def __init__(
-        self, fallback: Group, buffers: Sequence[Tensor], barrier: Callable[[], None]
-    ) -> None:
-        """`buffers` are int32, one for each rank. Work after `barrier` waits for all ranks."""
-        super().__init__(fallback.handle, fallback.stats)
-        self._buffers, self._barrier = buffers, barrier
-
-    def _all_gather(self, words: Tensor) -> Tensor:
-        fits = self.size * len(words) <= len(self._buffers[0])
-        return self._deliver([words] * self.size) if fits else super()._all_gather(words)
-
-    def _all_to_all(self, words: Tensor) -> Tensor:
-        fits = len(words) <= len(self._buffers[0])
-        return self._deliver(list(words.chunk(self.size))) if fits else super()._all_to_all(words)
-
-    def _deliver(self, parts: list[Tensor]) -> Tensor:
-        length = len(parts[0])
-        slots = [buffer[self.rank * length :][:length] for buffer in self._buffers]
-        self._barrier()  # every rank has read the last delivery
-        torch._foreach_copy_(slots, parts)  # one launch
-        self._barrier()
-        return self._buffers[self.rank][: self.size * length]
+        self.stats.count(kind, sent_bytes)
+        return self.stats.guarded()
 
 
 class LoneGroup(Group):
@@ -150,6 +144,15 @@ class LoneGroup(Group):
 
     def _all_to_all(self, words: Tensor) -> Tensor:
         return words
+
+
+def _cause(error: RuntimeError) -> str:
+    """NCCL's first line is the same for most errors, and the cause comes last."""
+    text = str(error).strip()
+    found = _NCCL_CAUSE.search(text) or _NCCL_KIND.search(text)
+    cause = (found[1] if found else text.partition("\n")[0]).strip()
+    remedies = [remedy for mark, remedy in _REMEDIES.items() if re.search(mark, text)]
+    return "; ".join([cause, *remedies[:1]]) if "NCCL" in text else cause
 
 
 def _words(x: Tensor) -> Tensor:

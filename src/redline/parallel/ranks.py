@@ -6,6 +6,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from redline.kernels.mailbox import Mailbox
 from redline.parallel.group import CollectiveStats, Group, LoneGroup
 from redline.spec.parallel import ParallelConfig, RankInfo, ranks_of
 
@@ -22,6 +23,7 @@ class Ranks:
     attention: Group = field(default_factory=Group)  # those of them in this DP rank
     across: Group = field(default_factory=Group)  # one from each DP rank, with the same heads
     pipeline: Group = field(default_factory=Group)  # one from each stage, with the same TP rank
+    mailbox: Mailbox | None = None  # carries the small all-reduces of `attention`
 
 
 def first_alone(layout: ParallelConfig) -> Ranks:
@@ -30,7 +32,8 @@ def first_alone(layout: ParallelConfig) -> Ranks:
     Its results are meaningless.
     """
     sizes = layout.tp, layout.attention_ranks, layout.attention_groups
-    return Ranks(RankInfo(layout), *(LoneGroup(0, size) for size in sizes))
+    tensor, attention, across = (LoneGroup(0, size) for size in sizes)
+    return Ranks(RankInfo(layout), tensor, attention, across)
 
 
 def open_store(host: str, port: int, listener: int | None = None) -> dist.Store:

@@ -22,8 +22,9 @@ FeedForward = Callable[[Tensor, Batch], BlockOutput]
 class AllReduce:
     """Sums the attention and feed-forward outputs over the ranks, for one forward pass.
 
-    The decoder makes one for each batch. A small output is all-gathered whole, and a large one is
-    summed in slices; both give the same bits. `with_ids` says that some layer routes by token id.
+    The decoder makes one for each batch. The smallest outputs are exchanged by the next norm kernel
+    itself, if the ranks have a mailbox. Other small ones are all-gathered whole, and a large one is
+    summed in slices. All give the same bits. `with_ids` says that some layer routes by token id.
     """
 
     def __init__(
@@ -40,6 +41,10 @@ class AllReduce:
         group = self._ranks.attention
         if group.size == 1:
             return part
+        mailbox, tokens = self._ranks.mailbox, len(self._batch.rows)
+        if mailbox and tokens <= mailbox.tokens:
+            group.stats.count("all_gather", (group.size - 1) * tokens * part.values[0].nbytes)
+            return part._replace(mailbox=mailbox)
         values = self._values(part, self._batch.count)
         if sums_in_one_round(group.size, values.nbytes):
             return BlockOutput(group.all_gather(values).flatten(0, 1), ranks=group.size)

@@ -66,6 +66,8 @@ class KvTransfer:
 
     def __init__(self, pools: Sequence[Tensor], *, loopback: bool) -> None:
         os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
+        # Without NVLink, UCX would otherwise read another GPU's memory over TCP.
+        os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")
         if loopback:
             os.environ.setdefault("UCX_NET_DEVICES", "lo")
         else:

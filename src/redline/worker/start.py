@@ -17,12 +17,15 @@ from redline.worker.copier import PageCopier
 from redline.worker.disk_cache import DiskCache
 
 
-def start_worker(config: WorkerConfig, ranks: Ranks | None = None) -> Worker:
+def start_worker(
+    config: WorkerConfig, ranks: Ranks | None = None, loaded: Callable[[], object] = lambda: None
+) -> Worker:
+    """`loaded` is called once the weights are on the device."""
     tiers = config.tiers
     disk = DiskCache(tiers.disk) if tiers and tiers.disk else None
     with ThreadPoolExecutor(1, "redline-scan") as scanner:
         stored = scanner.submit(disk.scan) if disk else None  # while the model loads
-        worker = _load_worker(config, ranks)
+        worker = _load_worker(config, ranks, loaded)
     if tiers:
         worker.copier = PageCopier(
             worker.page_pools, tiers, disk, stored.result() if stored else []
@@ -30,7 +33,7 @@ def start_worker(config: WorkerConfig, ranks: Ranks | None = None) -> Worker:
     return worker
 
 
-def _load_worker(config: WorkerConfig, ranks: Ranks | None) -> Worker:
+def _load_worker(config: WorkerConfig, ranks: Ranks | None, loaded: Callable[[], object]) -> Worker:
     phases = Phases()
     try:
         kernels, make_worker = _open_device(torch.device(config.device))
@@ -49,6 +52,7 @@ def _load_worker(config: WorkerConfig, ranks: Ranks | None) -> Worker:
             torch.cuda.synchronize(kernels.device)
             torch.cuda.empty_cache()  # frees what repacking used, before the cache takes the rest
         phases.end("weights")
+        loaded()
         return make_worker(config, model, phases)
     except torch.OutOfMemoryError as error:
         raise SettingError(

@@ -1,11 +1,13 @@
 """The messages between the core and a rank. They are typed MessagePack, and nothing is pickled."""
 
+from enum import IntEnum
 from typing import Literal
 
 import msgspec
 
 from redline.spec.copies import CopyResults, PageCopy, TierContents
 from redline.spec.messages import Failed, Profiled, ProfilerBusy, Ready, StartProfile, StopProfile
+from redline.spec.parallel import RankInfo
 from redline.spec.shape import ModelShape
 from redline.spec.step import Ints, Step, StepResult
 from redline.worker.config import TierConfig, WorkerConfig
@@ -33,11 +35,59 @@ class Join(msgspec.Struct, tag=True):
     weights: str  # their digest; empty for dummy weights, which follow node 0's seed
 
 
-class LoadModel(msgspec.Struct, tag=True):
-    config: WorkerConfig  # its folder, device and tiers are replaced by the `LocalRankConfig`'s
-    backend: Literal["symmetric", "nccl", "gloo"] | None  # None: a probe chooses
+class Connect(msgspec.Struct):
+    """How a rank reaches the others."""
+
+    library: Literal["nccl", "gloo"]
     store_host: str
     store_port: int
+    peer_access: bool  # False after a start with it has failed
+
+
+class LoadModel(msgspec.Struct, tag=True):
+    config: WorkerConfig  # its folder, device and tiers are replaced by the `LocalRankConfig`'s
+    connect: Connect
+    backend: Literal["symmetric", "host", "nccl", "gloo"] | None  # of small sums; None: the best
+
+
+class CheckLinks(msgspec.Struct, tag=True):
+    """Comes in place of `LoadModel`, and is answered by `LinkResults`."""
+
+    rank: RankInfo
+    connect: Connect
+    hidden: int
+
+
+class BackendResult(msgspec.Struct):
+    name: str
+    microseconds: dict[int, float]  # of a sum with its norm, by the number of tokens
+    problem: str | None = None
+    is_broken: bool = False  # it was available, but gave wrong bits or none
+
+
+class LinkResults(msgspec.Struct, tag=True):
+    latency_us: float  # this and the rates are the library's
+    all_gather_gb_s: float
+    all_to_all_gb_s: float
+    warning: str | None
+    backends: list[BackendResult]  # the library first
+    backend: str  # the one that a server would choose
+
+
+class Stage(IntEnum):
+    """The parts of a rank's start-up, in order."""
+
+    IMPORTS = 0
+    DEVICE = 1
+    JOIN = 2
+    EXCHANGE = 3
+    PROBE = 4
+    WEIGHTS = 5
+    WARM_UP = 6
+
+
+class Entered(msgspec.Struct, tag=True):
+    stage: Stage
 
 
 class RunStep(msgspec.Struct, tag=True):
@@ -69,6 +119,7 @@ class Status(msgspec.Struct, tag=True):
     waiting: bool  # it is in a collective, waiting for other ranks
     collectives: int  # started so far
     sent_bytes: int
+    awaited: list[int]  # the ranks whose parts of a sum its GPU waits for
 
 
 class NixlAddress(msgspec.Struct, tag=True):
@@ -110,6 +161,7 @@ class PeerFailed(msgspec.Struct, tag=True):
 
 ToRank = (
     LoadModel
+    | CheckLinks
     | RunStep
     | SampleWithMasks
     | GetStatus
@@ -122,6 +174,8 @@ ToRank = (
 )
 FromRank = (
     Join
+    | Entered
+    | LinkResults
     | Ready
     | Drafts
     | StepDone

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import socket
 import time
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ import msgspec
 
 from redline.engine.executor import nodes
 from redline.engine.executor.messages import (
+    Connect,
     Forget,
     FromRank,
     LoadModel,
@@ -20,6 +22,7 @@ from redline.engine.executor.messages import (
     RunStep,
     SampleWithMasks,
 )
+from redline.engine.executor.start_watch import Deadlines, first_cause, is_testing_links, overdue
 from redline.engine.executor.tier_config import tier_configs
 from redline.engine.executor.worker_config import worker_config
 from redline.engine.executor.worker_handle import WorkerHandle
@@ -39,7 +42,8 @@ from redline.spec.messages import (
 )
 from redline.spec.parallel import layout_of, ranks_of
 from redline.spec.settings.kinds import Address
-from redline.spec.settings.parallel import ranks_here
+from redline.spec.settings.parallel import collective_library, ranks_here
+from redline.spec.settings.table import Settings
 from redline.spec.step import Ints, Step, StepResult
 
 _log = logging.getLogger(__name__)
@@ -49,8 +53,7 @@ _log = logging.getLogger(__name__)
 # own watchdog, which could not, ends the server.
 _STALL_SHARE, _STATUS_SHARE = 0.7, 0.15
 _MAX_STATUS_SECONDS = 5.0
-_MIN_LOADING_SECONDS = 300.0  # importing torch from a cold disk can take minutes
-_CAUSE_SECONDS = 2.0  # how long to wait, after a `PeerFailed`, to hear which rank caused it
+_LOADING_POLL_SECONDS = 0.5
 
 
 class MultiprocReplica:
@@ -107,8 +110,7 @@ class MultiprocExecutor:
         self._is_profiler_busy = False  # on any rank; the others then wait for that one
         self._excused_until = 0.0  # the watchdog counts no time before this
         try:
-            self._start(launch)
-            self._await_loading()
+            self._start_safely(launch)
         except BaseException:
             self.close()
             raise
@@ -203,7 +205,20 @@ class MultiprocExecutor:
         for process in processes:
             process.wait()
 
-    def _start(self, launch: Launch) -> None:
+    def _start_safely(self, launch: Launch) -> None:
+        """Broken peer access hangs NCCL, which reads its variables only once in a process."""
+        try:
+            self._start(launch, peer_access=True)
+        except EngineError as error:
+            can_retry = self.workers and _may_drop_peer_access(launch.settings)
+            if not (can_retry and is_testing_links(self.workers)):
+                raise
+            _log.warning("Starting the ranks again without peer-to-peer access, since %s.", error)
+            self.close()
+            self.workers, self.watched = [], []
+            self._start(launch, peer_access=False)
+
+    def _start(self, launch: Launch, peer_access: bool) -> None:
         settings, ranks = launch.settings, ranks_of(layout_of(launch.settings))
         here, host = ranks_here(settings), "127.0.0.1"
         with ExitStack() as stack:
@@ -225,18 +240,15 @@ class MultiprocExecutor:
             joined = nodes.await_nodes(launch, listener, self._front) if listener else {}
             for rank, channel in sorted(joined.items()):
                 self._add_worker(WorkerHandle(ranks[rank], rank // len(here), channel, None))
+        connect = Connect(collective_library(settings), host, store_port, peer_access)
         for worker in self.workers:
             config = worker_config(launch, worker.info)
-            worker.channel.send(LoadModel(config, settings.collective_backend, host, store_port))
-
-    def _await_loading(self) -> None:
-        """Loading may take any time, but each rank must answer status requests meanwhile."""
-        seconds = max(self._timeout, _MIN_LOADING_SECONDS)
+            worker.channel.send(LoadModel(config, connect, settings.collective_backend))
         while not all(worker.ready for worker in self.workers):
             self.ping()
-            self._wait(lambda: all(worker.ready for worker in self.workers), seconds)
-            if silent := [str(each) for each in self.workers if each.asked_at and not each.ready]:
-                self._stop(Failed(f"{', '.join(silent)} does not answer while it loads the model"))
+            self._wait(lambda: all(worker.ready for worker in self.workers), _LOADING_POLL_SECONDS)
+            if message := overdue(self.workers, Deadlines.of(settings)):
+                self._stop(Failed(message))
 
     def _workers_of(self, dp_rank: int) -> list[WorkerHandle]:
         return [worker for worker in self.workers if worker.info.dp_rank == dp_rank]
@@ -257,28 +269,12 @@ class MultiprocExecutor:
             if worker.channel.has_input:
                 worker.listen()
                 if worker.failure or worker.channel.fault:
-                    self._stop(self._first_cause(worker))
+                    self._stop(first_cause(self.workers, worker))
                 is_busy = any(each.is_profiler_busy for each in self.workers)
                 if is_busy != self._is_profiler_busy:
                     self._is_profiler_busy = is_busy
                     self._excused_until = time.monotonic() + PROFILER_BUSY_SECONDS * is_busy
                     self._front.send(ProfilerBusy(is_busy))
-
-    def _first_cause(self, first_reporter: WorkerHandle) -> Failed:
-        """Prefers a rank that has failed or died to the peers that only lost it."""
-        deadline = time.monotonic() + _CAUSE_SECONDS
-        while True:
-            for worker in self.workers:
-                worker.listen()
-                if isinstance(failure := worker.failure, Failed):
-                    named = failure.message if failure.bad_input else f"{worker}: {failure.message}"
-                    return Failed(named + f" (on {worker})" * failure.bad_input, failure.bad_input)
-                if worker.channel.fault:
-                    return Failed(f"{worker} {worker.describe_end()}")
-            if time.monotonic() >= deadline:
-                assert first_reporter.failure is not None
-                return Failed(f"{first_reporter}: {first_reporter.failure.message}")
-            exchange(self.watched, 10)
 
     def _diagnose(self, suspects: Sequence[WorkerHandle]) -> Failed:
         """Names the ranks behind a stall: the silent ones, or else those that wait for no peer."""
@@ -287,8 +283,15 @@ class MultiprocExecutor:
         seconds = min(_STATUS_SHARE * self._timeout, _MAX_STATUS_SECONDS)
         self._wait(lambda: not any(worker.asked_at for worker in suspects), seconds)
         faulty, state = [worker for worker in suspects if worker.asked_at], "does not answer"
+        awaited = {w.info.rank: w.status.awaited for w in suspects if w.status}
         if not faulty:
-            # The host cannot see a GPU wait for its peers, so all ranks of a stage may be named.
+            missing = {
+                rank for ranks in awaited.values() for rank in ranks if not awaited.get(rank)
+            }
+            faulty = [worker for worker in suspects if worker.info.rank in missing]
+            state = "has not sent its part of an all-reduce"
+        if not faulty:
+            # The host cannot see a GPU wait in NCCL, so all ranks of a stage may be named.
             most = max(worker.pending_steps for worker in suspects)
             late = [worker for worker in suspects if worker.pending_steps == most]
             busy = [worker for worker in late if worker.status and not worker.status.waiting]
@@ -301,6 +304,12 @@ class MultiprocExecutor:
             if worker.node:
                 worker.channel.send(failure)
         raise (SettingError if failure.bad_input else EngineError)(failure.message)
+
+
+def _may_drop_peer_access(settings: Settings) -> bool:
+    """The ranks of other nodes cannot be started again from here."""
+    is_on = os.environ.get("NCCL_P2P_DISABLE", "0") == "0"
+    return is_on and collective_library(settings) == "nccl" and settings.nnodes == 1
 
 
 def _merged(all_ready: list[Ready]) -> Ready:

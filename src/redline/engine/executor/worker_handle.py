@@ -8,10 +8,13 @@ from contextlib import suppress
 from redline.engine.executor.messages import (
     Copied,
     Drafts,
+    Entered,
     GetStatus,
+    LinkResults,
     NixlAddress,
     PeerFailed,
     Pulled,
+    Stage,
     Status,
     StepDone,
 )
@@ -31,7 +34,9 @@ class WorkerHandle:
     ) -> None:
         """`process` is None for a rank on another node."""
         self.info, self.node, self.channel, self.process = info, node, channel, process
+        self.stage, self.advanced_at = Stage.IMPORTS, time.monotonic()
         self.ready: Ready | None = None
+        self.link_results: LinkResults | None = None
         self.failure: Failed | PeerFailed | None = None
         self.profiled: Profiled | None = None
         self.is_profiler_busy = False
@@ -78,6 +83,10 @@ class WorkerHandle:
                     self.tier_contents = message
                 case Copied(results=results):
                     self.copied |= results
+                case Entered(stage=stage):
+                    self.stage, self.advanced_at = stage, time.monotonic()
+                case LinkResults():
+                    self.link_results = message
                 case Ready():
                     self.ready = message
                 case Profiled():

@@ -23,8 +23,10 @@ import torch
 
 from redline.engine.errors import as_failure
 from redline.engine.executor.messages import (
+    CheckLinks,
     Copied,
     Drafts,
+    Entered,
     Forget,
     GetStatus,
     LoadModel,
@@ -35,15 +37,16 @@ from redline.engine.executor.messages import (
     Pulled,
     RunStep,
     SampleWithMasks,
+    Stage,
     Status,
     StepDone,
     ToRank,
 )
+from redline.engine.executor.rank_links import connect_rank, measure_links, with_best_backend
 from redline.engine.ipc.framing import Decoder, FramingError, encode
 from redline.engine.logs import configure_logging
 from redline.parallel.group import CollectiveStats
-from redline.parallel.probe import choose_transport
-from redline.parallel.ranks import Ranks, join, open_store
+from redline.parallel.ranks import Ranks
 from redline.spec.copies import PageCopy
 from redline.spec.errors import PeerError
 from redline.spec.messages import Failed, Profiled, Ready, StartProfile, StopProfile
@@ -88,7 +91,8 @@ class _CoreConnection:
                         _log.error("Node 0 says: %s", message.message)
                         _exit(2 if message.bad_input else 1)
                     elif isinstance(message, GetStatus):
-                        self.send(Status(stats.waiting, stats.calls.total(), stats.sent_bytes))
+                        counts = stats.calls.total(), stats.sent_bytes
+                        self.send(Status(stats.waiting, *counts, stats.awaited()))
                     else:
                         self._inbox.put(message)
         _exit(0)
@@ -158,10 +162,16 @@ def run_rank(
     stats = CollectiveStats()
     core = _CoreConnection(connection, stats)
     try:
-        load = core.receive(None)
-        assert isinstance(load, LoadModel)
-        configure_logging(local.log_level, load.config.rank.label)
-        _load(local, load, core, stats, store_listener).serve()
+        order = core.receive(None)
+        assert isinstance(order, LoadModel | CheckLinks)
+        info = order.rank if isinstance(order, CheckLinks) else order.config.rank
+        configure_logging(local.log_level, info.label)
+        ranks = connect_rank(local, info, order.connect, core.send, stats, store_listener)
+        if isinstance(order, CheckLinks):
+            core.send(Entered(Stage.PROBE))
+            core.send(measure_links(ranks, torch.device(local.device), order.hidden))
+        else:
+            _load(local, order, core, ranks).serve()
     except PeerError as error:
         core.send(PeerFailed(str(error)))
     except Exception as error:
@@ -172,30 +182,16 @@ def run_rank(
 
 
 def _load(
-    local: LocalRankConfig,
-    load: LoadModel,
-    core: _CoreConnection,
-    stats: CollectiveStats,
-    listener: int | None,
+    local: LocalRankConfig, load: LoadModel, core: _CoreConnection, ranks: Ranks
 ) -> _WorkerLoop:
     folder, device = Path(os.fsdecode(local.folder)), torch.device(local.device)
     config = dataclasses.replace(load.config, folder=folder, device=local.device, tiers=local.tiers)
-    for name in "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME":
-        if local.local_ranks == config.rank.layout.gpus or name not in os.environ:
-            os.environ[name] = local.interface
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    else:
-        from redline.kernels.jit.threads import default_threads
-
-        torch.set_num_threads(max(default_threads() // local.local_ranks, 1))
-    ranks, chosen, reason = Ranks(config.rank), None, ""
-    if config.rank.layout.is_linked:
-        store = open_store(load.store_host, load.store_port, listener)
-        ranks = join(config.rank, store, "gloo" if load.backend == "gloo" else "nccl", stats)
-        if load.backend in (None, "symmetric"):
-            ranks, chosen, reason = choose_transport(ranks, device, forced=bool(load.backend))
-    worker = start_worker(config, ranks)
+    chosen, reason = None, ""
+    if config.rank.layout.is_linked and load.backend != load.connect.library:
+        core.send(Entered(Stage.PROBE))
+        ranks, chosen, reason = with_best_backend(ranks, device, config.shape.hidden, load.backend)
+    core.send(Entered(Stage.WEIGHTS))
+    worker = start_worker(config, ranks, loaded=lambda: core.send(Entered(Stage.WARM_UP)))
     gc.collect()  # otherwise each full collection would walk all of torch's objects
     gc.freeze()
     if worker.kv_transfer:

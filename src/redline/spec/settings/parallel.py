@@ -1,6 +1,6 @@
 """Settles how many ranks there are, where they run, and how they reach each other."""
 
-from typing import Any
+from typing import Any, Literal
 
 from redline.spec.errors import SettingError
 from redline.spec.parallel import MAX_GPUS, ParallelConfig, layout_of
@@ -66,6 +66,12 @@ def gpus_here(settings: Any) -> list[int]:
     ]
 
 
+def collective_library(settings: Any) -> Literal["nccl", "gloo"]:
+    """What carries all but the small all-reduces."""
+    backend, shares_gpu = settings.collective_backend, settings.gpu_id_step == 0
+    return "gloo" if backend == "gloo" or (backend == "host" and shares_gpu) else "nccl"
+
+
 def settle_collectives(pending: PendingSettings, layout: ParallelConfig) -> None:
     """Needs the device settled. Leaves the backend open if only a start-up probe can choose."""
     name, gpus = "collective_backend", gpus_here(pending)
@@ -78,7 +84,10 @@ def settle_collectives(pending: PendingSettings, layout: ParallelConfig) -> None
     elif pending["device"] == "cpu":
         pending.fix(name, "gloo", "the model runs on the CPU")
     elif len(set(gpus)) < len(gpus):
-        pending.fix(name, "gloo", "NCCL refuses two ranks on one GPU")
+        if pending[name] != "host" or len(gpus) % layout.tp or pending["disable_custom_all_reduce"]:
+            pending.fix(name, "gloo", "NCCL refuses two ranks on one GPU")
+        else:
+            pending.fix("disable_cuda_graph", True, "gloo carries all but the small all-reduces")
     elif pending[name] != "gloo":
         for holds, reason in (
             (layout.tp == 1, "a pipeline only sends from one stage to the next"),

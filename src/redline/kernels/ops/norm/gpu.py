@@ -42,18 +42,25 @@ def _launch(
 ) -> None:
     tokens, hidden = y.shape
     threads = min(768, -(-hidden // 256) * 32)
-    given, defines = block_output_arguments(branch, tokens, hidden)
+    mailbox, posted = branch and branch.mailbox, list[Struct]()
+    given, defines = block_output_arguments(
+        branch and branch._replace(mailbox=None), tokens, hidden
+    )
+    if mailbox:
+        posted = [(mailbox.addresses, mailbox.rounds, mailbox.rank)]
+        defines |= {"RANKS": mailbox.ranks, "INBOXES": mailbox.inboxes}
     build = kernel(
         "ops/norm/add_norm.cu", threads, THREADS=threads, NORM=residual is not None, **defines
     )
-    runtime.launch(build, tokens, residual, given, weight, count, y, *numbers)
+    runtime.launch(build, tokens, residual, given, weight, count, y, *posted, *numbers)
 
 
 def block_output_arguments(
     branch: BlockOutput | None, tokens: int, hidden: int
 ) -> tuple[Struct, dict[str, int]]:
     """The struct and the defines of block_output.cuh."""
-    values, factors, shared, logits, ranks, _ = branch or (None, None, None, None, 1, 1)
+    assert not (branch and branch.mailbox), "only add_norm.cu sums over the ranks"
+    values, factors, shared, logits, ranks = branch[:5] if branch else (None, None, None, None, 1)
     slices, pitch = logit_slices(logits)
     return (values, factors, shared, logits, tokens if ranks > 1 else pitch), {
         "RANKED": ranks > 1,

@@ -1,0 +1,112 @@
+"""A rank's side of start-up before the model: its device, its groups and its all-reduce."""
+
+import dataclasses
+import logging
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import torch
+
+from redline.engine.executor.messages import (
+    BackendResult,
+    Connect,
+    Entered,
+    LinkResults,
+    LocalRankConfig,
+    Stage,
+)
+from redline.parallel.group import CollectiveStats
+from redline.parallel.links import first_exchange, large_rates, microseconds
+from redline.parallel.ranks import Ranks, join, open_store
+from redline.spec.parallel import RankInfo
+
+# The modules that need CUDA are imported late, since a machine without GPUs may lack it.
+if TYPE_CHECKING:
+    from redline.kernels.cuda.runtime import Runtime
+
+_log = logging.getLogger(__name__)
+
+
+def connect_rank(
+    local: LocalRankConfig,
+    info: RankInfo,
+    connect: Connect,
+    tell: Callable[[Entered], None],
+    stats: CollectiveStats,
+    listener: int | None,
+) -> Ranks:
+    """Any stage may hang. So each is announced, and the core keeps its deadline."""
+    for name in "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME":
+        if local.local_ranks == info.layout.gpus or name not in os.environ:
+            os.environ[name] = local.interface
+    if not connect.peer_access:
+        os.environ["NCCL_P2P_DISABLE"] = "1"
+    tell(Entered(Stage.DEVICE))
+    _open_device(device := torch.device(local.device), local.local_ranks)
+    if not info.layout.is_linked:
+        return Ranks(info)
+    tell(Entered(Stage.JOIN))
+    with stats.guarded():
+        store = open_store(connect.store_host, connect.store_port, listener)
+        ranks = join(info, store, connect.library, stats)
+    tell(Entered(Stage.EXCHANGE))
+    first_exchange(ranks, device)
+    if connect.library == "nccl" and ranks.tensor.size > 2:  # two ranks' all-to-all is a ring
+        warning = large_rates(ranks.tensor, device).warning
+        if warning and not ranks.tensor.rank:
+            _log.warning("%s", warning)
+    return ranks
+
+
+def with_best_backend(
+    ranks: Ranks, device: torch.device, hidden: int, asked: str | None
+) -> tuple[Ranks, str, str]:
+    """Returns the groups with their mailbox if that is best, the back end, and the reason."""
+    from redline.parallel.probe import choose_backend
+
+    group = ranks.attention
+    if group.size == 1:
+        return ranks, "gloo" if ranks.tensor.is_gloo else "nccl", "each DP rank is a single GPU"
+    backend, reason, mailbox = choose_backend(group, _open_runtime(device), hidden, asked)
+    if mailbox:
+        first = ranks.info.rank - group.rank
+        group.stats.awaited = lambda: [first + rank for rank in mailbox.awaited]
+    return dataclasses.replace(ranks, mailbox=mailbox), backend, reason
+
+
+def measure_links(ranks: Ranks, device: torch.device, hidden: int) -> LinkResults:
+    group, word = ranks.tensor, torch.zeros(4, device=device)
+    latency, rates = (
+        microseconds(lambda: group.all_gather(word), group, device),
+        large_rates(group, device),
+    )
+    backends, best = [BackendResult("gloo", {})], "gloo"
+    if _has_gpu_kernels(device):
+        from redline.parallel.probe import choose, run_trials
+
+        trials = run_trials(group, _open_runtime(device), hidden)
+        backends = [
+            BackendResult(t.backend, t.microseconds, t.problem, t.is_broken) for t in trials
+        ]
+        best = choose(trials).backend
+    return LinkResults(latency, *rates, None if group.is_gloo else rates.warning, backends, best)
+
+
+def _open_device(device: torch.device, local_ranks: int) -> None:
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    else:
+        from redline.kernels.jit.threads import default_threads
+
+        torch.set_num_threads(max(default_threads() // local_ranks, 1))
+
+
+def _has_gpu_kernels(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def _open_runtime(device: torch.device) -> "Runtime":
+    from redline.kernels.cuda.runtime import Runtime
+
+    return Runtime.open(device)

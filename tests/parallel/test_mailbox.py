@@ -1,0 +1,199 @@
+"""The one-launch sum. Ranks are processes on the emulator, or streams on one GPU."""
+
+import mmap
+import multiprocessing
+import random
+import threading
+import time
+
+import pytest
+import torch
+
+from redline.kernels.batch import BlockOutput
+from redline.kernels.cuda.runtime import Runtime
+from redline.kernels.mailbox import MOST_TOKENS, Mailbox, inbox_bytes
+from redline.kernels.ops.norm.gpu import add_norm, sum_block_output
+from redline.parallel.probe import Trial, choose
+from tests.kernels import emulator
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def runtime(pytestconfig):
+    return emulator.Emulator(emulator.WORKSTATION, pytestconfig.cache.mkdir("emulator"))
+
+
+def mailboxes(ranks, hidden, inboxes, first_round=0):
+    memory = [
+        torch.frombuffer(mmap.mmap(-1, inbox_bytes(ranks, hidden)), dtype=torch.uint8)
+        for _ in range(inboxes)
+    ]
+    addresses = [each.data_ptr() for each in memory]
+    boxes = [Mailbox(rank, ranks, addresses, CPU, memory) for rank in range(ranks)]
+    for box in boxes:
+        box.rounds += first_round
+    return boxes
+
+
+def in_rank_order(parts):
+    total = torch.zeros(parts.shape[1:], device=parts.device)
+    for part in parts:
+        total += part
+    return total.bfloat16()
+
+
+def run_ranks(work, boxes):
+    forks = [multiprocessing.get_context("fork").Process(target=work, args=[b]) for b in boxes]
+    try:
+        for fork in forks:
+            fork.start()
+        for fork in forks:
+            fork.join(240)
+        assert [fork.exitcode for fork in forks] == [0] * len(boxes)
+    finally:
+        for fork in forks:
+            fork.kill()
+
+
+@pytest.mark.parametrize(
+    ("ranks", "inboxes", "hidden", "sums"),
+    [
+        (4, 1, 72, 150),
+        pytest.param(2, 2, 264, 1000, marks=pytest.mark.slow),
+        pytest.param(4, 4, 72, 1000, marks=pytest.mark.slow),
+        pytest.param(8, 1, 72, 1000, marks=pytest.mark.slow),
+        pytest.param(3, 1, 7168, 20, marks=pytest.mark.slow),
+    ],
+)
+def test_sums_of_mixed_sizes_under_random_delays_equal_torchs(
+    runtime, ranks, inboxes, hidden, sums
+):
+    """The rounds' numbers wrap around meanwhile, and the padding is left alone."""
+
+    def work(box):
+        torch.set_num_threads(1)
+        sizes, delays, values = random.Random(0), random.Random(box.rank), torch.Generator()
+        for _ in range(sums):
+            tokens = sizes.choice([1, 1, 1, 2, 4, 4, MOST_TOKENS if hidden < 100 else 2])
+            real = sizes.randint(0, tokens)
+            parts = torch.randn(ranks, tokens, hidden, generator=values).bfloat16()
+            time.sleep(0.002 * (delays.random() < 0.05))
+            branch = BlockOutput(parts[box.rank], mailbox=box)
+            found = sum_block_output(runtime, branch, torch.tensor([real], dtype=torch.int32))
+            assert torch.equal(found[:real], in_rank_order(parts)[:real])
+
+    run_ranks(work, mailboxes(ranks, hidden, inboxes, first_round=-6))
+
+
+@pytest.mark.slow
+def test_experts_summed_in_one_launch_give_the_bits_of_the_gathered_way(runtime):
+    random, ranks, tokens, hidden = torch.Generator().manual_seed(0), 2, 3, 264
+    count, gain = torch.tensor([tokens], dtype=torch.int32), torch.rand(hidden, generator=random)
+    outputs = [
+        BlockOutput(
+            torch.randn(tokens * 4, hidden, generator=random).bfloat16(),
+            torch.rand(tokens, 4, generator=random),
+            torch.randn(tokens, hidden, generator=random).bfloat16(),
+        )
+        for _ in range(ranks)
+    ]
+
+    def normed(branch):
+        residual = torch.ones(tokens, hidden)
+        return add_norm(runtime, residual, branch, 0.7, gain, 1e-6, count), residual
+
+    parts = torch.cat([sum_block_output(runtime, each, count) for each in outputs])
+    expected = normed(BlockOutput(parts, ranks=ranks))
+
+    def work(box):
+        assert all(map(torch.equal, normed(outputs[box.rank]._replace(mailbox=box)), expected))
+
+    run_ranks(work, mailboxes(ranks, hidden, 1))
+
+
+def test_a_kernel_says_whom_it_waits_for_and_the_host_can_end_the_wait(runtime):
+    first, _, third, _ = mailboxes(4, 72, 1)
+    part, count = torch.ones(1, 72).bfloat16(), torch.ones(1, dtype=torch.int32)
+    third.give_up()  # so it sends its part, and returns without the others'
+    sum_block_output(runtime, BlockOutput(part, mailbox=third), count)
+    arguments = runtime, BlockOutput(part, mailbox=first), count
+    waiting = threading.Thread(target=sum_block_output, args=arguments, daemon=True)
+    waiting.start()
+    while not first.awaited and waiting.is_alive():
+        time.sleep(0.01)
+    assert first.awaited == [1, 3] and waiting.is_alive()
+    first.give_up()
+    waiting.join()
+
+
+def trials(host=(5, 9, 40), peer=(4, 30, 20)):
+    times = {"nccl": (20, 25, 30), "symmetric": peer, "host": host}
+    return [
+        Trial(
+            name,
+            dict(zip((1, 2, 4), each, strict=True)),
+            (name != "nccl" and mailboxes(2, 8, 1)[0]) or None,
+        )
+        if each
+        else Trial(name, {}, problem="it is broken")
+        for name, each in times.items()
+    ]
+
+
+@pytest.mark.parametrize(
+    ("given", "forced", "backend", "tokens"),
+    [
+        ({}, False, "symmetric", 1),
+        ({"peer": None}, False, "host", 2),
+        ({"peer": None, "host": (21, 22, 23)}, False, "nccl", None),
+        ({"peer": None, "host": (21, 32, 43)}, True, "host", 4),
+        ({"peer": None, "host": None}, True, "nccl", None),
+    ],
+)
+def test_a_mailbox_is_chosen_only_for_the_sizes_where_it_wins(given, forced, backend, tokens):
+    choice = choose(trials(**given), forced)
+    assert (choice.backend, choice.mailbox and choice.mailbox.tokens) == (backend, tokens)
+    assert ("since it is broken" in choice.reason) == bool(given)
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [2, 4, 8])
+def test_a_million_sums_of_ranks_that_share_one_card(ranks):
+    """Each rank replays a graph on a stream of its own. All their blocks must fit on the SMs."""
+    device, hidden, sizes = torch.device("cuda:0"), 6144, [1, 1, 1, 2, 1, 4, 1, 1, 1, 3] * 10
+    runtime = Runtime.open(device)
+    inbox = torch.zeros(inbox_bytes(ranks, hidden), dtype=torch.uint8, pin_memory=True)
+    boxes = [Mailbox(rank, ranks, [inbox.data_ptr()], device, inbox) for rank in range(ranks)]
+    parts = torch.empty(ranks, sum(sizes), hidden, dtype=torch.bfloat16, device=device)
+    counts = [torch.tensor([size], dtype=torch.int32, device=device) for size in sizes]
+    streams, graphs, results = [torch.cuda.Stream() for _ in boxes], [], []
+
+    def launch(box):
+        pairs = zip(parts[box.rank].split(sizes), counts, strict=True)
+        return torch.cat(
+            [sum_block_output(runtime, BlockOutput(x, mailbox=box), n) for x, n in pairs]
+        )
+
+    with runtime.dry_run():
+        launch(boxes[0])
+    for box in boxes:
+        graphs.append(torch.cuda.CUDAGraph())
+        with torch.cuda.graph(graphs[-1]):
+            results.append(launch(box))
+    delays = random.Random(0)
+    deadline = threading.Timer(240, lambda: [box.give_up() for box in boxes])
+    deadline.start()
+    try:
+        for _ in range(10**6 // len(sizes)):
+            expected = in_rank_order(parts.normal_())
+            torch.cuda.synchronize()
+            for rank in delays.sample(range(ranks), ranks):
+                with torch.cuda.stream(streams[rank]):
+                    torch.cuda._sleep(delays.randrange(20_000))
+                    graphs[rank].replay()
+            torch.cuda.synchronize()
+            assert all(torch.equal(result, expected) for result in results)
+    finally:
+        deadline.cancel()
