@@ -65,7 +65,10 @@ def gpu(request, monkeypatch):
     return COMMON | small | {"device": "cpu"}
 
 
-@pytest.mark.parametrize("family", [HYBRID, pytest.param(DENSE_HYBRID, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "family",
+    [HYBRID, *(pytest.param(each, marks=pytest.mark.slow) for each in (DENSE_HYBRID, "qwen4_exp"))],
+)
 def test_logprobs_and_the_heads_drafts_are_transformers(gpu, tiny_model, monkeypatch, family):
     drafts, draft = [], gpu_speculation.GpuSpeculation.draft
 

@@ -25,6 +25,7 @@ from redline.kernels.ops.attention import work
 from redline.kernels.ops.block_index import reference as block_index
 from redline.kernels.ops.gated_residual import reference as gated_residual
 from redline.kernels.ops.gemm import reference as gemm
+from redline.kernels.ops.mla.reference import from_bytes
 from redline.kernels.ops.ngram import reference as ngram
 from redline.kernels.ops.rope import reference as rope
 from redline.kernels.selftest.inputs import Inputs, Span
@@ -128,14 +129,19 @@ def check_block_index(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iter
 
         whole, *pieces = results
         queries, keys = block_index.index_blocks(heads, rotary, _BLOCK)
-        scores = (queries.view(end, -1, dim) @ keys.T).relu().sum(1)
+        pages = cache.arena.data[tables.pages[0], : PAGE_TOKENS // _BLOCK * pool.format.nbytes]
+        cached = from_bytes(pages.reshape(-1, pool.format.nbytes)[: len(keys)], pool.format)
+        name = f"{dim} in {'bf16' if item_bytes == 2 else 'fp8'}"
+        limit = BF16_ERROR if item_bytes == 2 else E4M3_ERROR
+        yield Result(f"block keys of {name}", worst_error(cached, keys), limit, True)
+
+        scores = (queries.view(end, -1, dim) @ cached.T).relu().sum(1)
         blocks = torch.arange(end + 1, device=inputs.device) // _BLOCK
         visible = torch.arange(len(keys), device=inputs.device) < blocks[1:, None]
         valid = whole.clamp(-1, len(keys) - 1)
         error = pick_error(valid, scores, visible) if torch.equal(valid, whole) else torch.inf
-        name = f"block indexer, keys of {dim} in {'bf16' if item_bytes == 2 else 'fp8'}"
-        limit = 4 * (BF16_ERROR if item_bytes == 2 else E4M3_ERROR)
-        yield Result(name, error, limit, same_bits(torch.cat(pieces), whole))
+        same = same_bits(torch.cat(pieces), whole)
+        yield Result(f"block indexer, keys of {name}", error, 4 * BF16_ERROR, same)
 
 
 def _picked_batch(
