@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from msgspec.structs import replace
+
 from redline.spec.errors import CheckpointError
 from redline.spec.families.sparse import SparseConfig, Width
 from redline.spec.families.values import Count, Positive, Size
@@ -19,6 +21,7 @@ class GlmConfig(SparseConfig, kw_only=True):
     index_topk_pattern: str | list[Literal["full", "shared"]] | None = None
     index_topk_freq: int = 1
     index_skip_topk_offset: int = 2
+    index_share_for_mtp_iteration: bool = False
     intermediate_size: int | None = None
     n_group: Literal[1] | None = None
     first_k_dense_replace: Count = 3
@@ -43,6 +46,8 @@ class GlmConfig(SparseConfig, kw_only=True):
         """The MTP head is stored as one more layer."""
         if self.num_nextn_predict_layers != 1:
             return None
+        attention = replace(layer.attention, shares_draft_picks=self.index_share_for_mtp_iteration)
+        layer = replace(layer, attention=attention)
         return DraftSpec(layer=layer, prefix=prefix, norm="shared_head.norm")
 
     def is_indexed(self, number: int) -> bool:

@@ -9,6 +9,7 @@ from redline.kernels.ops.drafts.reference import continuation
 from redline.kernels.sampling_rows import Samples
 from redline.models.decoder import Decoder
 from redline.spec.step import PAGE_TOKENS, SAMPLE, UNDRAFTED, Ints
+from redline.worker.draft_picks import DraftPicks
 from redline.worker.head import sample_tokens
 from redline.worker.inputs import slots_of
 from redline.worker.state import DeviceState
@@ -44,6 +45,7 @@ class HeadDrafter:
         self._model, self._state = model, state
         # By row: the hidden state of its last cached token.
         self._latest = np.zeros((len(state.pages), model.shape.hidden_width), np.float32)
+        self._picks = DraftPicks(model, state.caches, len(state.pages))
 
     def propose(self, rows: Ints, positions: Ints, counts: Ints, passes: int) -> Ints:
         """[rows, passes]: up to `counts` drafts each, then UNDRAFTED.
@@ -55,7 +57,9 @@ class HeadDrafter:
         for depth in range(drafts.shape[1]):
             going = counts > depth
             batch = self._batch(rows[going], positions[going] + depth - 1, tokens[going])
-            x = self._model.draft(torch.from_numpy(hidden[going]), batch, self._state.caches)
+            among_first = np.flatnonzero(going[counts > 0]) if depth else slice(len(batch.rows))
+            caches = self._picks.caches(among_first, reused=depth > 0)
+            x = self._model.draft(torch.from_numpy(hidden[going]), batch, caches)
             columns = range(len(x)), rows[going], positions[going] + depth, [SAMPLE] * len(x)
             reads, out = (
                 LogitsIndices(batch.count, *map(_ints, columns)),

@@ -1,6 +1,7 @@
 """Drafts and verifies on a GPU, so that the host can plan the next step without waiting."""
 
 import dataclasses
+from functools import partial
 
 import numpy as np
 from torch import Tensor
@@ -20,6 +21,7 @@ from redline.spec.step import (
     unroll,
 )
 from redline.worker.config import WorkerConfig
+from redline.worker.draft_picks import DraftPicks
 from redline.worker.gpu.graphs import Bucketed, buckets
 from redline.worker.head import sample_tokens
 from redline.worker.state import DeviceState
@@ -40,9 +42,13 @@ class GpuSpeculation:
         width = config.shape.hidden_width if self._has_head else 0
         self.drafts = Drafts(runtime, state.tables, config.step_tokens, width, model.hidden_dtype)
         sizes = buckets(min(config.rows, MAX_DRAFTING_ROWS))
+        self._picks = DraftPicks(model, state.caches, sizes[-1])
         self._head = Bucketed(sizes if self._has_head else (), self._run_head)
+        # A head that shares its picks needs other graphs for the passes after the first.
+        shares = self._has_head and self._picks.shared
+        self._later = Bucketed(sizes if shares else (), partial(self._run_head, reused=True))
         self._ngram = Bucketed(sizes, self.drafts.ngram)
-        self.drafting = [*self._head, *self._ngram]
+        self.drafting = [*self._head, *self._later, *self._ngram]
         self._samples = Samples.empty(sizes[-1], model.kernels.device)
 
     def draft(self, step: Step) -> Ints:
@@ -87,8 +93,9 @@ class GpuSpeculation:
         self._state.upload_into(
             self.drafts.plan, self.drafts.describe(rows, draft_slots, known, items)
         )
-        for _ in range(passes):
-            self._head.covering(padding.drafting_rows).run()
+        for depth in range(passes):
+            head = self._later if depth and self._picks.shared else self._head
+            head.covering(padding.drafting_rows).run()
         if deepest > passes:
             self._ngram.covering(count).run()
         return bool(deepest)
@@ -112,14 +119,14 @@ class GpuSpeculation:
             )
             self._model.fill_draft_cache(hidden, shifted, self._state.caches)
 
-    def _run_head(self, spans: int) -> None:
+    def _run_head(self, spans: int, reused: bool = False) -> None:
         model, kernels, state = self._model, self._model.kernels, self._state
         batch, reads = self.drafts.prepare_mtp_batch(spans, state.head_tables)
         assert self.drafts.last_hidden is not None
         latest = kernels.gather(
             self.drafts.last_hidden, dataclasses.replace(reads, tokens=batch.rows)
         )
-        hidden = model.draft(latest, batch, state.caches)
+        hidden = model.draft(latest, batch, self._picks.caches(slice(spans), reused=reused))
         sample_tokens(model, state, hidden, reads, self._samples, drafting=True)
         self.drafts.store_drafts(self._samples.tokens, hidden)
 
