@@ -123,6 +123,8 @@ class GpuWorker(Worker):
         used = layout.write(staging.numpy(), step, inputs, firsts)
         self._buffer[:used].copy_(staging[:used], non_blocking=True)
         began = self._record_event()
+        if state.images and kind == BatchKind.PROMPTS:
+            state.images.embed(step, int(step.lengths[step.decoded :].sum()))
         draft_slots = speculation.draft(step) if speculation else None
         if not self._samples_tokens:
             forward.run()
