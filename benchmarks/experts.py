@@ -1,6 +1,6 @@
 """Times one MoE layer, from given routing to the weighted sum, beside its peers and the floor.
 
-python -m benchmarks.experts [--formats nvfp4 fp8] [--routing uniform skewed]
+python -m benchmarks.experts [--formats nvfp4 int4_g128 fp8] [--routing uniform skewed]
 """
 
 import itertools
@@ -62,7 +62,8 @@ def expected_rows(layer: Layer, call: tuple) -> Tensor:
 def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
-    arguments.add_argument("--formats", nargs="+", choices=PIECE_BYTES, default=["nvfp4", "fp8"])
+    formats = ["nvfp4", "int4_g128", "int4_g32", "fp8", "fp8_channel"]
+    arguments.add_argument("--formats", nargs="+", choices=PIECE_BYTES, default=formats)
     arguments.add_argument("--tokens", nargs="+", type=int, default=[1, 8, 64, 256, 2048, 8192])
     routings = ["uniform", "skewed"]
     arguments.add_argument("--routing", nargs="+", choices=routings, default=routings)

@@ -15,6 +15,7 @@ import torch
 
 from redline.kernels.formats import Matrix
 from redline.kernels.selftest.inputs import Inputs
+from redline.spec.weight_formats import INT4_FORMATS
 
 _TILE_KEYS = (
     "BLOCK_SIZE_M",
@@ -48,14 +49,20 @@ class Layer(NamedTuple):
     def random(cls, inputs: Inputs, form, hidden: int, width: int, experts: int) -> "Layer":
         gate, up = (inputs.matrix(form, width, hidden, experts) for _ in range(2))
         up = dataclasses.replace(up, global_scales=gate.global_scales)  # peers share one scale
-        return cls(gate, up, inputs.matrix(form, hidden, width, experts))
+        matrices = gate, up, inputs.matrix(form, hidden, width, experts)
+        for matrix in matrices if gate.zero_points is not None else ():
+            matrix.zero_points.fill_(8)  # symmetric weights, for which Marlin has less to do
+        return cls(*matrices)
 
     def projections(self) -> tuple[Matrix, Matrix]:
         """Returns gate and up stacked as one matrix, and then down."""
         gate, up = self.gate, self.up
-        scales = None if gate.scales is None else torch.cat([gate.scales, up.scales], 1)
-        values = torch.cat([gate.values, up.values], 1)
-        return Matrix(gate.format, values, scales, gate.global_scales), self.down
+        joined = {
+            name: torch.cat([getattr(gate, name), getattr(up, name)], 1)
+            for name in ("values", "scales", "zero_points")
+            if getattr(gate, name) is not None
+        }
+        return dataclasses.replace(gate, **joined), self.down
 
 
 @functools.cache
@@ -119,6 +126,28 @@ def marlin(layer: Layer):
 
     def run(x, weights, ids, count):
         return fused_marlin_moe(x, *tensors, weights, weights, ids, **options)
+
+    return lambda tokens: {"default": run}
+
+
+def marlin_int4(layer: Layer):
+    _prepare_sglang()
+    from sglang.kernels.ops.quantization.gptq_marlin_repack import gptq_marlin_repack
+    from sglang.srt.layers.moe.fused_moe_triton.fused_marlin_moe import fused_marlin_moe
+    from sglang.srt.layers.quantization import marlin_utils
+
+    device, values, scales = layer.gate.values.device, [], []
+    in_order = torch.empty(0, dtype=torch.int32, device=device)
+    for matrix in layer.projections():
+        _, rows, k = matrix.shape
+        words = matrix.values.view(torch.int32).mT.contiguous()
+        values.append(torch.stack([gptq_marlin_repack(w, in_order, k, rows, 4) for w in words]))
+        by_group, group = matrix.scales.bfloat16().mT.contiguous(), k // matrix.scales.shape[2]
+        scales.append(marlin_utils.marlin_moe_permute_scales(by_group, k, rows, group))
+    options = {"workspace": marlin_utils.marlin_make_workspace(device, 4), "num_bits": 4}
+
+    def run(x, weights, ids, count):
+        return fused_marlin_moe(x, *values, *scales, weights, weights, ids, **options)
 
     return lambda tokens: {"default": run}
 
@@ -210,5 +239,6 @@ def humming(layer: Layer):
 PEERS = {
     "SGLang Triton": (("bf16", "fp8"), sglang_triton),
     "Marlin": (("nvfp4",), marlin),
+    "Marlin INT4": (tuple(INT4_FORMATS.values()), marlin_int4),
     "Humming": (("fp8", "nvfp4"), humming),
 }

@@ -6,14 +6,14 @@ The libraries take seconds to import, so collecting the tests does not import th
 import torch
 
 FP8_BLOCKS = {-1: 128, -2: 128}
-# FP8 with one scale a matrix, and ModelOpt's FP8_PB_WO. Redline reads these and never writes them.
-READ_ONLY = ["modelopt-fp8", "modelopt-fp8-blocks", "compressed-tensors-fp8"]
+# FP8 with one scale a matrix or a row, and ModelOpt's FP8_PB_WO. Redline never writes these.
+READ_ONLY = ["modelopt-fp8", "modelopt-fp8-blocks", "compressed-tensors-fp8", "fp8-channels"]
 
 
-def fp8_scheme():
+def fp8_scheme(preset="FP8"):
     from compressed_tensors.quantization import preset_name_to_scheme
 
-    return preset_name_to_scheme("FP8", ["Linear"])
+    return preset_name_to_scheme(preset, ["Linear"])
 
 
 def nvfp4_scheme():
@@ -44,6 +44,11 @@ def encode(weight, method):
         scheme = fp8_scheme()
         scale, _ = calculate_qparams(weight.min(), weight.max(), scheme.weights)
         state = {"weight": weight, "weight_scale": scale.bfloat16(), "input_scale": torch.ones(1)}
+        return FloatQuantizationCompressor.compress(state, scheme)
+    if method == "fp8-channels":
+        scheme, rows = fp8_scheme("FP8_DYNAMIC"), weight[:, None]
+        scales, _ = calculate_qparams(rows.amin(2), rows.amax(2), scheme.weights)
+        state = {"weight": weight, "weight_scale": scales.bfloat16()}
         return FloatQuantizationCompressor.compress(state, scheme)
     if method == "modelopt":
         values, scales, factor = NVFP4QTensor.quantize(weight, 16)
@@ -83,6 +88,8 @@ def decode(state):
         scales, stored = scales.float(), FP8QTensor(values.shape, torch.float32, values)
         if scales.ndim == 1:  # only compressed-tensors gives a single scale this shape
             return dequantize(values, scales, args=fp8_scheme().weights)
+        if scales.shape == (len(values), 1):
+            return dequantize(values, scales, args=fp8_scheme("FP8_DYNAMIC").weights)
         if scales.ndim == 0:
             return stored.dequantize(scale=scales)
         return stored.dequantize(scale=scales.flatten(1), block_sizes=FP8_BLOCKS)

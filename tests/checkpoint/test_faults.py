@@ -112,8 +112,8 @@ def test_an_impossible_scale_is_named(stored, tmp_path, method, name, value):
 @pytest.mark.parametrize(
     ("scale", "cause"),
     [
-        (torch.ones(128), "per channel"),
-        (torch.ones(128, 1), "per channel"),
+        (torch.ones(128), "is fp8_channel, but"),
+        (torch.ones(128, 1), "is fp8_channel, but"),
         (torch.tensor(1.0), "is per-tensor fp8, but"),
     ],
 )

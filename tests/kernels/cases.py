@@ -9,6 +9,7 @@ from redline.kernels.cpu import CpuKernels
 from redline.kernels.formats import FP8_BLOCK, NVFP4_GROUP, Matrix
 from redline.kernels.interface import Operation
 from redline.kernels.sampling_rows import Samples
+from redline.kernels.selftest.inputs import Inputs
 from redline.spec.sampling import MAX_PROBES, MAX_TOP_LOGPROBS
 from redline.spec.step import PAGE_TOKENS
 
@@ -68,6 +69,8 @@ def matrix(kernels, seed, form, rows, columns, experts=1):
     if form == "fp8":
         scales = around_one(experts, -(-rows // FP8_BLOCK), -(-columns // FP8_BLOCK))
         result = Matrix(form, (values * 64).to(E4M3), scales * size / 64)
+    elif form == "fp8_channel" or form.startswith("int4"):
+        result = Inputs(torch.device("cpu"), seed).matrix(form, rows, columns, experts)
     elif form == "nvfp4":
         shape = (experts, rows, columns // 2)
         codes = torch.randint(256, shape, dtype=torch.uint8, generator=generator)

@@ -100,7 +100,7 @@ def test_nothing_compiles_after_packing(cpu):
     assert recorder.buffer == []
 
 
-@pytest.mark.parametrize("form", ["bf16", "fp8", "nvfp4"])
+@pytest.mark.parametrize("form", ["bf16", "fp8", "nvfp4", "int4_g128"])
 @pytest.mark.parametrize("tokens", [1, 4, 40])
 def test_a_format_gives_the_bits_of_its_dequantized_weights(cpu, form, tokens):
     part, x = cases.matrix(cpu, 0, form, 200, 272), cases.normal(1, tokens, 272)

@@ -30,6 +30,7 @@ def quick_or_slow(check):
     slow = check.__name__ in (
         "check_split_k_router",
         "check_split_k_output",
+        "check_other_formats",
         "check_oea",
         "check_shared_expert",
     )

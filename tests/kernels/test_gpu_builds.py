@@ -42,6 +42,7 @@ from redline.worker.trial import some_layers
 from tests.kernels.cards import ARCHITECTURES, H100
 
 META, ONE = torch.device("meta"), ParallelConfig()
+FORMATS, OTHER_FORMATS = [*PIECE_BYTES][:4], [*PIECE_BYTES][4:]  # the others take slow tests
 REGISTERS = 65536  # per SM, on every card here
 CONFIG = {
     "model_type": "qwen3_moe", "vocab_size": 151936, "hidden_size": 2048, "num_hidden_layers": 1,
@@ -141,7 +142,7 @@ def serve(kernels, shape, weight_format, cache_dtype, oea_baseline=0, layout=ONE
 def launches(card):
     runtime = Recorder(card)
     kernels = GpuKernels(runtime)
-    for weight_format in PIECE_BYTES:
+    for weight_format in FORMATS:
         serve(kernels, SHAPE, weight_format, "bfloat16")
     for head_dim, cache_dtype in itertools.product((64, 128, 256), ("bfloat16", "fp8_e4m3")):
         heads = {"head_dim": head_dim, "num_key_value_heads": 2}  # the most queries for a key
@@ -220,7 +221,9 @@ def test_a_sample_of_the_variants_compiles_and_fits_the_card(card):
     assert_sound(card, kernels)
 
 
-@pytest.mark.parametrize("weight_format", ["bf16", "fp8", "nvfp4", "mxfp4"])
+@pytest.mark.parametrize(
+    "weight_format", ["bf16", "fp8", "nvfp4", "mxfp4", "fp8_channel", "int4_g128"]
+)
 def test_the_widest_tiles_spill_no_register(weight_format):
     gemm = GemmShape(weight_format, Output.GATED, 2048, 3072, 8192, 256, 8, 128)
     kernel = Tile(True, 8, 2, 128, 128, 2, 1, 1).build(gemm)
@@ -283,6 +286,18 @@ def test_qwen_flash_compiles_and_fits_the_card_on_one_or_two_ranks(card):
         serve(GpuKernels(runtime), shape, "nvfp4", cache_dtype, layout=layout)
     assert shape.gpu_obstacle is None
     assert_sound(card, sample(runtime.shared), runtime.shared)
+
+
+@pytest.mark.slow
+@each_card
+@pytest.mark.parametrize("weight_format", OTHER_FORMATS)
+def test_int4_and_per_channel_fp8_compile_and_fit_the_card(card, weight_format):
+    runtime = Recorder(card)
+    serve(GpuKernels(runtime), SHAPE, weight_format, "bfloat16")
+    used = {k: size for k, size in runtime.shared.items() if "FORMAT" in dict(k.defines)}
+    assert_sound(card, kernels := sample(used), used)
+    for kernel in kernels:
+        assert set(re.findall(r"(\d+) bytes spill", report(kernel, card.capability))) == {"0"}
 
 
 @pytest.mark.slow

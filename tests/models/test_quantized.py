@@ -134,7 +134,7 @@ def test_other_exporters_fp8_stays_quantized_in_memory(tiny_model, tmp_path, enc
     source = tiny_model("qwen3_moe")
     tensors = encode_modules(read_tensors(source), encoding, lambda module: True)
     ours = load(quantize(source, tmp_path / "ours", "fp8"))
-    assert load(rewrite(source, tmp_path / "m", tensors)).weight_bytes == ours.weight_bytes
+    assert load(rewrite(source, tmp_path / "m", tensors)).weight_bytes <= ours.weight_bytes
 
 
 @pytest.mark.parametrize(("encoding", "share"), [("fp8", 0.6), ("modelopt", 0.4)])

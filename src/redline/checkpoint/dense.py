@@ -17,22 +17,18 @@ _WEIGHTS_AT_ONCE = 2**24  # rounding works on fp32 copies, so this bounds their 
 def read_as_fp8(read: Callable[[MatrixSpec], Matrix], spec: MatrixSpec) -> Matrix:
     """A rank rounds every whole block that its shard touches, so all layouts get equal weights."""
 
+    whole = Region(range(spec.rows), range(spec.columns))
+
     def read_rounded(region: Region) -> Matrix:
-        rows, columns = _widened(region.rows, spec.rows), _widened(region.columns, spec.columns)
+        rows, columns = wide = region.widened(FP8_BLOCK, FP8_BLOCK, whole)
         matrix = _round(
             read(replace(spec, shard=None).sharded(rows, columns=columns)), spec.modules[0]
         )
-        top, left = region.rows.start - rows.start, region.columns.start - columns.start
-        values = matrix.values[:, top : top + len(region.rows), left : left + len(region.columns)]
+        values = matrix.values[:, *region.within(wide).slices]
         return Matrix("fp8", values.contiguous(), matrix.scales)
 
-    whole = Shard(range(1), (range(spec.rows),), range(spec.columns))
-    return read_shard(read_rounded, "fp8", spec.shard or whole)
-
-
-def _widened(span: range, size: int) -> range:
-    """Extends `span` to the edges of its FP8 blocks, within a dimension of `size`."""
-    return range(span.start - span.start % FP8_BLOCK, min(span.stop + -span.stop % FP8_BLOCK, size))
+    shard = spec.shard or Shard(range(1), (whole.rows,), whole.columns)
+    return read_shard(read_rounded, "fp8", shard)
 
 
 def _round(matrix: Matrix, module: str) -> Matrix:

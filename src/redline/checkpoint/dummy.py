@@ -16,7 +16,7 @@ from redline.kernels.formats import E2M1_VALUES, Matrix
 from redline.spec.errors import CheckpointError
 from redline.spec.layers.weights import MatrixSpec, TensorSpec
 from redline.spec.shape import ModelShape
-from redline.spec.weight_formats import FORMATS, WeightFormat
+from redline.spec.weight_formats import FORMATS, WeightFormat, for_columns
 
 _LOGIT_STD = 2.0
 _OFFSET_STD = 0.2
@@ -72,7 +72,7 @@ class DummyWeights:
     def _whole_matrix(self, spec: MatrixSpec) -> Matrix:
         """A tied head differs from the embedding, or the model would only repeat its input."""
         generator = self._generator(f"{spec.role} {spec.modules[0]}")
-        format = self.format_of(spec)
+        format = for_columns(self.format_of(spec), range(spec.columns))
         count, rows, columns = len(spec.modules), spec.rows, spec.columns
         std = columns**-0.5
         if spec.role == "head":
@@ -88,10 +88,18 @@ class DummyWeights:
             )
         values = _random_bytes((count, rows, columns // format_spec.pack_factor), generator)
         blocks = (count, *format_spec.scale_shape(rows, columns))
-        if format == "fp8":
+
+        def scales_around(size: float) -> Tensor:
             scales = torch.empty(blocks, device=self._device)
-            scales.uniform_(0.9, 1.1, generator=generator).mul_(std / _e4m3_rms(*_FP8_VALUES))
-            return Matrix(format, _e4m3(values, *_FP8_VALUES), scales.bfloat16().float())
+            return scales.uniform_(0.9, 1.1, generator=generator).mul_(size).bfloat16().float()
+
+        if format_spec.bits == 8:
+            scales = scales_around(std / _e4m3_rms(*_FP8_VALUES))
+            return Matrix(format, _e4m3(values, *_FP8_VALUES), scales)
+        if format_spec.is_integer:  # zero points of 7 and 8 give the weights a mean of zero
+            zero_points = _random_bytes(blocks, generator) % 2 + 7
+            scales = scales_around(std / _rms(torch.arange(16.0) - 8))
+            return Matrix(format, values, scales, zero_points=zero_points)
         scales, rms = _random_bytes(blocks, generator), _rms(torch.tensor(E2M1_VALUES))
         if format == "mxfp4":
             return Matrix(format, values, _e8m0_with_rms(std / rms, scales))

@@ -1,13 +1,14 @@
 """Takes a rank's rows and columns out of a matrix, together with the scales that they need."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
 from redline.kernels.formats import Matrix
 from redline.spec.layers.weights import Shard
-from redline.spec.weight_formats import FORMATS, FormatSpec, WeightFormat
+from redline.spec.weight_formats import FORMATS, FormatSpec, WeightFormat, for_columns
 
 
 class Region(NamedTuple):
@@ -18,14 +19,25 @@ class Region(NamedTuple):
 
     def in_values(self, format: WeightFormat) -> "Region":
         """The elements of the values tensor that hold these weights."""
-        return Region(self.rows, _blocks(self.columns, FORMATS[format].pack_factor))
+        return self.in_blocks(1, FORMATS[format].pack_factor)
 
     def in_scales(self, format: WeightFormat) -> "Region":
         """The elements of the scales tensor that apply to these weights."""
-        spec = FORMATS[format]
-        return Region(
-            _blocks(self.rows, spec.block_rows), _blocks(self.columns, spec.block_columns)
-        )
+        return self.in_blocks(FORMATS[format].block_rows, FORMATS[format].block_columns)
+
+    def in_blocks(self, rows: int, columns: int) -> "Region":
+        """The blocks of this size that the region touches."""
+        return Region(_blocks(self.rows, rows), _blocks(self.columns, columns))
+
+    def widened(self, rows: int, columns: int, whole: "Region") -> "Region":
+        """The region out to the edges of its blocks of this size, or to those of `whole`."""
+        spans = zip(self.in_blocks(rows, columns), (rows, columns), whole, strict=True)
+        return Region(*(range(b.start * n, min(b.stop * n, end.stop)) for b, n, end in spans))
+
+    def within(self, outer: "Region") -> "Region":
+        """The same region, counted from the corner of `outer`."""
+        spans = zip(self, outer, strict=True)
+        return Region(*(range(a.start - b.start, a.stop - b.start) for a, b in spans))
 
     @property
     def slices(self) -> tuple[slice, slice]:
@@ -43,21 +55,28 @@ def read_shard(read: Callable[[Region], Matrix], format: WeightFormat, shard: Sh
     first, *others = parts = list(map(read, regions))
     if not others:
         return first
-    scales = [part.scales for part in parts if part.scales is not None]
-    values = join_rows([part.values for part in parts])
-    return Matrix(format, values, join_rows(scales) if scales else None, first.global_scales)
+
+    def joined(tensors: list[torch.Tensor | None]) -> torch.Tensor | None:
+        present = [tensor for tensor in tensors if tensor is not None]
+        return join_rows(present) if present else None
+
+    return replace(
+        first,
+        values=join_rows([part.values for part in parts]),
+        scales=joined([part.scales for part in parts]),
+        zero_points=joined([part.zero_points for part in parts]),
+    )
 
 
 def take_shard(matrix: Matrix, shard: Shard) -> Matrix:
     """The shard of a matrix that is already in memory."""
-    held, format = matrix.select(slice(shard.experts.start, shard.experts.stop)), matrix.format
+    format = for_columns(matrix.format, shard.columns)
+    held = matrix.select(slice(shard.experts.start, shard.experts.stop)).regrouped(format)
 
     def read(region: Region) -> Matrix:
         values = held.values[:, *region.in_values(format).slices].contiguous()
-        if held.scales is None:
-            return Matrix(format, values)
-        scales = held.scales[:, *region.in_scales(format).slices].contiguous()
-        return Matrix(format, values, scales, held.global_scales)
+        rows, columns = region.in_scales(format).slices
+        return held.map_blocks(values, lambda blocks: blocks[:, rows, columns].contiguous())
 
     return read_shard(read, format, shard)
 
@@ -92,7 +111,9 @@ def _dequantized(
 
 
 def join_rows(parts: list[torch.Tensor]) -> torch.Tensor:
-    """The parts are joined as bytes, so that any FP8 type works on any device."""
+    """FP8 parts are joined as bytes, so that any such type works on any device."""
+    if parts[0].itemsize > 1:
+        return torch.cat(parts, 1)
     return torch.cat([part.view(torch.uint8) for part in parts], 1).view(parts[0].dtype)
 
 

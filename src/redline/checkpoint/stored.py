@@ -12,12 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from redline.checkpoint.int4 import read_int4
 from redline.checkpoint.slicing import Region, join_rows, read_shard
 from redline.checkpoint.weight_index import StoredMatrix, TensorPart, WeightIndex
 from redline.kernels.formats import Matrix
 from redline.spec.errors import CheckpointError
 from redline.spec.layers.weights import MatrixSpec, Shard, TensorSpec
-from redline.spec.weight_formats import FORMATS, WeightFormat
+from redline.spec.weight_formats import ACT_ORDER_REFUSAL, FORMATS, WeightFormat, for_columns
 
 _DTYPES = {
     "F32": torch.float32,
@@ -29,6 +30,15 @@ _DTYPES = {
     "I8": torch.uint8,  # checkpoints use this type only for packed codes, which have no sign
     "I32": torch.int32,
     "I64": torch.int64,
+    # No model reads these types, but `redline quantize` copies the tensors that a model skips.
+    "F64": torch.float64,
+    "C64": torch.complex64,
+    "F8_E5M2": torch.float8_e5m2,
+    "BOOL": torch.bool,
+    "I16": torch.int16,
+    "U16": torch.uint16,
+    "U32": torch.uint32,
+    "U64": torch.uint64,
 }
 _E4M3_NAN = 0x7F  # every byte above it has the sign bit set
 _E8M0_NAN = 0xFF
@@ -45,9 +55,10 @@ class StoredWeights:
     chunks for each thread, so loading needs little host memory.
     """
 
-    def __init__(self, index: WeightIndex, device: torch.device) -> None:
+    def __init__(self, index: WeightIndex, device: torch.device, gptq_v2: bool = False) -> None:
         self._index = index
         self._device = device
+        self._gptq_v2 = gptq_v2  # see `ModelShape.gptq_v2`
 
     def tensor(self, spec: TensorSpec) -> Tensor:
         tensor = self._tensor(self._index.tensor(spec), self._device, spec.shard, spec.axis)
@@ -68,7 +79,32 @@ class StoredWeights:
         held = [stored[expert] for expert in shard.experts]
         if held[0].per_tensor:
             return self._per_tensor(held, whole, shard)
+        if held[0].layout:
+            return self._int4(held, whole, shard)
         return read_shard(partial(self._matrix, held, whole), held[0].format, shard)
+
+    def _int4(self, stored: Sequence[StoredMatrix], whole: Region, shard: Shard) -> Matrix:
+        format = stored[0].format
+        if parts := [matrix.group_index for matrix in stored if matrix.group_index]:
+            in_order = torch.arange(len(whole.columns)) // FORMATS[format].block_columns
+            valid = self._vectors(parts, torch.int32, whole.columns) == in_order
+            _require(parts, valid, f"groups out of order; {ACT_ORDER_REFUSAL}")
+        if parts := [matrix.bias for matrix in stored if matrix.bias]:
+            valid = self._vectors(parts, torch.float32, whole.rows) == 0
+            _require(parts, valid, "a bias, which this model's layers do not have")
+
+        def read(region: Region) -> Matrix:
+            matrix = read_int4(self._stack, stored, whole, self._gptq_v2, region)
+            assert matrix.scales is not None
+            parts = [each.scales for each in stored if each.scales]
+            _require(parts, matrix.scales.isfinite(), "an infinite or NaN scale")
+            return matrix
+
+        return read_shard(read, for_columns(format, shard.columns), shard)
+
+    def _vectors(self, parts: Sequence[TensorPart], dtype: torch.dtype, length: range) -> Tensor:
+        row = Region(range(1), length)
+        return self._stack(parts, dtype, row, row, _HOST)
 
     def _per_tensor(self, stored: Sequence[StoredMatrix], whole: Region, shard: Shard) -> Matrix:
         """Gives every block its matrix's one scale, so a shard may start anywhere."""
@@ -112,7 +148,11 @@ class StoredWeights:
 
     def raw_tensor(self, name: str) -> Tensor:
         """Reads a whole tensor to the host, in its stored type and without checks."""
-        return self._tensor(name, _HOST)
+        stored = self._index.tensors[name]
+        if stored.dtype not in _DTYPES:
+            raise CheckpointError(f"tensor {name} has type {stored.dtype}, which cannot be copied")
+        tensor = self._tensor(name, _HOST)
+        return tensor.view(torch.int8) if stored.dtype == "I8" else tensor
 
     def _cache_scale(self, name: str | None) -> float:
         scale = 1.0 if name is None else float(self.raw_tensor(name))

@@ -14,9 +14,15 @@ from redline.checkpoint.shards import StoredTensor
 from redline.spec.errors import CheckpointError
 from redline.spec.layers.weights import MatrixSpec, ModelWeights, Stack, TensorSpec
 from redline.spec.weight_formats import (
+    AWQ,
+    COMPRESSED_TENSORS,
     FLOAT_DTYPES,
     FORMATS,
     FORMATS_HINT,
+    GPTQ,
+    INT4_FORMATS,
+    INT4_LAYOUTS,
+    Int4Layout,
     TensorNames,
     WeightFormat,
 )
@@ -25,7 +31,10 @@ from redline.spec.weight_formats import (
 _SKIPPED = re.compile(
     r"[._]((input|input_global|activation|output|q|prob)_scale|rotary_emb\.inv_freq)$"
 )
-_VALUE_NAMES = sorted({names.values for spec in FORMATS.values() for names in spec.names})
+_VALUE_NAMES = sorted(
+    {names.values for spec in FORMATS.values() for names in spec.names}
+    | {layout.values for layout in INT4_LAYOUTS}
+)
 
 
 class TensorPart(NamedTuple):
@@ -46,14 +55,24 @@ class StoredMatrix:
     global_scale: TensorPart | None = None
     global_divides: bool = False
     per_tensor: bool = False  # `scales` is one value, for all the matrix's blocks
+    # The rest is for INT4.
+    layout: Int4Layout | None = None
+    zero_points: TensorPart | None = None
+    group_index: TensorPart | None = None
+    bias: TensorPart | None = None  # AutoGPTQ stores one of zeros for a layer that has none
+    shape: TensorPart | None = None  # compressed-tensors records N and K
 
     @property
     def kind(self) -> str:
+        if self.layout:
+            return f"{self.layout.name} {self.format}{' with zero points' * bool(self.zero_points)}"
         return f"per-tensor {self.format}" if self.per_tensor else self.format
 
     @property
     def names(self) -> list[str]:
-        return [part.name for part in (self.values, self.scales, self.global_scale) if part]
+        parts = self.values, self.scales, self.global_scale
+        of_int4 = self.zero_points, self.group_index, self.bias, self.shape
+        return [part.name for part in parts + of_int4 if part]
 
 
 class WeightIndex:
@@ -122,7 +141,8 @@ class WeightIndex:
         """Divides a tensor that holds all experts into one entry for each."""
         experts, parts = len(spec.modules), stack.parts
         whole = self._matrix(stack.name, (experts,), parts * spec.rows, spec.columns, parts)
-        if parts > 1 and not whole.per_tensor and spec.rows % FORMATS[whole.format].block_rows:
+        block_rows = 8 if whole.zero_points else FORMATS[whole.format].block_rows
+        if parts > 1 and not whole.per_tensor and spec.rows % block_rows:
             raise CheckpointError(
                 f"tensor {stack.name} has {whole.format.upper()} blocks that straddle gate and up; "
                 "store its experts singly"
@@ -143,6 +163,7 @@ class WeightIndex:
                 values=part(whole.values.name, expert),
                 scales=whole.scales and scales_part(whole.scales.name, expert),
                 global_scale=whole.global_scale and single(whole.global_scale.name, expert),
+                zero_points=whole.zero_points and part(whole.zero_points.name, expert),
             )
             for expert in range(experts)
         ]
@@ -151,6 +172,8 @@ class WeightIndex:
         self, weight: str, stack: tuple[int, ...], rows: int, columns: int, parts: int = 1
     ) -> StoredMatrix:
         """`stack` is the tensors' leading dimension of experts, or empty for a single module."""
+        if layout := self._int4_layout(weight, columns):
+            return self._int4(weight, layout, stack, rows, columns)
         format, names = self._recognize(weight, stack, rows, columns)
         spec, name = FORMATS[format], _sibling(weight, names.values)
         if not spec.takes(columns):
@@ -168,16 +191,57 @@ class WeightIndex:
             if spec.per_tensor and (found := self._find(name).shape) not in shapes:
                 per_tensor = found in singles
                 if not per_tensor and found in ((*stack, rows), (*stack, rows, 1)):
-                    raise CheckpointError(
-                        f"tensor {name} has a scale per channel, which is not supported; "
-                        f"{FORMATS_HINT}"
-                    )
+                    scales = self._expect(name, FORMATS["fp8_channel"].scale_dtypes, found)
+                    return StoredMatrix("fp8_channel", values, scales)
             scales = self._expect(name, spec.scale_dtypes, *singles if per_tensor else shapes)
         if names.global_scale:
             global_scale = self._expect(
                 _sibling(weight, names.global_scale), FLOAT_DTYPES, *singles
             )
         return StoredMatrix(format, values, scales, global_scale, names.global_divides, per_tensor)
+
+    def _int4_layout(self, weight: str, columns: int) -> Int4Layout | None:
+        packed = self.tensors.get(_sibling(weight, COMPRESSED_TENSORS.values))
+        if packed and packed.dtype == "I32":  # NVFP4 has the same name, in bytes
+            return COMPRESSED_TENSORS
+        if packed := self.tensors.get(_sibling(weight, GPTQ.values)):
+            return AWQ if packed.shape[:1] == (columns,) else GPTQ
+        return None
+
+    def _int4(
+        self, weight: str, layout: Int4Layout, stack: tuple[int, ...], rows: int, columns: int
+    ) -> StoredMatrix:
+        def shape(down: int, across: int) -> tuple[int, ...]:
+            """That of a tensor with an element for each block of this many rows and columns."""
+            return *stack, *layout.stored(-(-rows // down), -(-columns // across))
+
+        def optional(suffix: str, types: tuple[str, ...], *size: int) -> TensorPart | None:
+            name = _sibling(weight, suffix)
+            return self._expect(name, types, size) if name in self.tensors else None
+
+        values, scales = (self._find(_sibling(weight, s)) for s in (layout.values, layout.scales))
+        name = _sibling(weight, layout.values)
+        if stack and layout.transposed:
+            raise CheckpointError(f"tensor {name} stacks GPTQ or AWQ experts; store them singly")
+        group = next((group for group in INT4_FORMATS if scales.shape == shape(1, group)), None)
+        if not group or values.shape != shape(*layout.word) or columns % min(INT4_FORMATS):
+            raise CheckpointError(
+                f"tensor {name} in {values.path} has shape {list(values.shape)} and scales of "
+                f"{list(scales.shape)}, which is no {rows} by {columns} matrix in INT4 with groups "
+                f"of 32, 64 or 128; {FORMATS_HINT}"
+            )
+        if layout.transposed:  # these layouts store zero points even for symmetric weights
+            self._find(_sibling(weight, layout.zero_points))
+        return StoredMatrix(
+            INT4_FORMATS[group],
+            self._expect(name, ("I32",), values.shape),
+            self._expect(_sibling(weight, layout.scales), FLOAT_DTYPES, scales.shape),
+            layout=layout,
+            zero_points=optional(layout.zero_points, ("I32",), *shape(8, group)),
+            group_index=optional(layout.group_index, ("I32", "I64"), columns),
+            bias=optional("bias", FLOAT_DTYPES, rows) if layout.transposed else None,
+            shape=optional("weight_shape", ("I64", "I32"), len(stack) + 2),
+        )
 
     def _recognize(
         self, weight: str, stack: tuple[int, ...], rows: int, columns: int

@@ -34,7 +34,7 @@ def _parser() -> CommandParser:
     )
     parser.add_argument("model", metavar="MODEL", help="a hub name or a folder")
     parser.add_argument(
-        "--quantization", metavar="FORMAT", help="tune for fp8 or nvfp4, whatever the model's own"
+        "--quantization", metavar="FORMAT", help="tune for this format, whatever the model's own"
     )
     parser.add_argument(
         "--dense-format", default="stored", metavar="FORMAT", help="as `redline serve` is given it"

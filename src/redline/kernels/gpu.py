@@ -21,6 +21,7 @@ from redline.kernels.ops.gated_residual import gpu as gated_residual
 from redline.kernels.ops.gemm.gpu import GemmLauncher
 from redline.kernels.ops.gemm.packing import Tiled, pack
 from redline.kernels.ops.gemm.table import load_tiles
+from redline.kernels.ops.gemm.tiles import block_ks
 from redline.kernels.ops.hyper_connections.gpu import hc_mix
 from redline.kernels.ops.indexer.gpu import index_topk
 from redline.kernels.ops.mla import gpu as mla
@@ -37,7 +38,7 @@ _ROUTER_SPLIT_K, _ROUTER_SLICES = 3072, 4
 # The same holds for attention's output projection, because most of its weights arrive while
 # attention runs. Each slice costs a prompt token one more row to write and read, so a format gets
 # only as many slices as its bytes call for.
-_OUTPUT_SPLIT_K, _OUTPUT_SLICES = 8192, {"bf16": 2, "fp8": 4}
+_OUTPUT_SPLIT_K, _OUTPUT_SLICES = 8192, {"bf16": 2, "fp8": 4, "fp8_channel": 4}
 
 
 class GpuKernels:
@@ -130,4 +131,5 @@ class GpuKernels:
 
 
 def _router_slices(weights: Tiled) -> int:
-    return _ROUTER_SLICES if weights.k >= _ROUTER_SPLIT_K and weights.k % 256 == 0 else 1
+    whole_stages = weights.k % (_ROUTER_SLICES * block_ks(weights.format)[0]) == 0
+    return _ROUTER_SLICES if weights.k >= _ROUTER_SPLIT_K and whole_stages else 1

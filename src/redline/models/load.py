@@ -52,7 +52,7 @@ def load_model(
         index = WeightIndex(find_tensors(folder, shape))
         match_weights(shape, index)
         shape = as_stored(shape, index.tensors)
-        source = StoredWeights(index, kernels.device)
+        source = StoredWeights(index, kernels.device, shape.gptq_v2)
         tables = partial(map_table, index)
     ranks = ranks or Ranks()
     share = share_of(replace(shape, oea_baseline=oea_baseline), ranks.info)

@@ -126,6 +126,7 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
     expert_format: WeightFormat = "bf16"
     draft_format: WeightFormat = "bf16"  # the MTP head's layer
     head_format: WeightFormat = "bf16"
+    gptq_v2: bool = False  # GPTQ's zero points are stored as they are, rather than less one
 
     # These come from the settings.
     uses_draft_head: bool = False

@@ -5,16 +5,29 @@ row here, its decoding in `kernels/formats.py`, and its packing in `kernels/ops/
 weights, `checkpoint/dummy.py` must also know which of its codes are valid.
 """
 
-from typing import Literal, NamedTuple
+import math
+from typing import Literal, NamedTuple, TypeVar
 
-WeightFormat = Literal["fp32", "bf16", "fp8", "nvfp4", "mxfp4"]
+_T = TypeVar("_T")
+
+WeightFormat = Literal[
+    "fp32", "bf16", "fp8", "nvfp4", "mxfp4", "fp8_channel", "int4_g32", "int4_g64", "int4_g128"
+]
 QuantMethod = Literal["fp8", "modelopt", "compressed-tensors"]  # config.json's `quant_method`
-FORMATS_HINT = "use a checkpoint in bf16, in NVFP4, or in FP8 with a scale per block or per tensor"
+FORMATS_HINT = "use a checkpoint in bf16, FP8, NVFP4 or INT4"
+ACT_ORDER_REFUSAL = (
+    "act-order that reorders a group's columns is not supported; use a checkpoint that was "
+    "quantized without it, or with static groups"
+)
+# INT4 by the columns in a group, largest first. A group has one scale and one zero point.
+INT4_FORMATS: dict[int, WeightFormat] = {128: "int4_g128", 64: "int4_g64", 32: "int4_g32"}
+WHOLE_ROW = 2**30  # as a block's columns, it covers any row
 
 # Types are spelled as in a safetensors header.
 FLOAT_DTYPES = ("BF16", "F16", "F32")
 DTYPE_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "F8_E4M3": 1, "F8_E8M0": 1}
 DTYPE_BYTES |= {"U8": 1, "I8": 1, "I32": 4, "I64": 8}
+DTYPE_BYTES |= {"F64": 8, "C64": 8, "F8_E5M2": 1, "BOOL": 1, "I16": 2, "U16": 2, "U32": 4, "U64": 8}
 
 
 class TensorNames(NamedTuple):
@@ -27,6 +40,39 @@ class TensorNames(NamedTuple):
     quant_method: QuantMethod | None = None  # set if `redline quantize` writes these names
 
 
+class Int4Layout(NamedTuple):
+    """How one family of exporters stores an INT4 module of N rows, K columns and G groups.
+
+    Codes and zero points are unsigned, and eight share an int32, from its lowest nibble up. Zero
+    points are packed along N. Scales are [N, G] and zero points [N / 8, G], unless `transposed`.
+    """
+
+    name: str
+    values: str
+    scales: str
+    zero_points: str  # where these are absent, every zero point is 8
+    group_index: str  # each column's group
+    transposed: bool  # every tensor has N as its last axis
+    interleaved: bool  # codes are packed along N too, and a word holds rows 0, 2, 4, 6, 1, 3, 5, 7
+
+    def stored(self, down: _T, across: _T) -> tuple[_T, _T]:
+        """Puts what is said of N and of K in the order of a tensor's axes."""
+        return (across, down) if self.transposed else (down, across)
+
+    @property
+    def word(self) -> tuple[int, int]:
+        """The rows and the columns of weights that one word of `values` holds."""
+        return (8, 1) if self.interleaved else (1, 8)
+
+
+_PACKED_NAMES = "weight_packed", "weight_scale", "weight_zero_point", "weight_g_idx"
+_GPTQ_NAMES = "qweight", "scales", "qzeros", "g_idx"
+COMPRESSED_TENSORS = Int4Layout("compressed-tensors", *_PACKED_NAMES, False, False)
+GPTQ = Int4Layout("GPTQ", *_GPTQ_NAMES, transposed=True, interleaved=False)
+AWQ = Int4Layout("AWQ", *_GPTQ_NAMES, transposed=True, interleaved=True)
+INT4_LAYOUTS = COMPRESSED_TENSORS, GPTQ, AWQ
+
+
 class FormatSpec(NamedTuple):
     """One weight format. A checkpoint may use any listed type; memory holds the first."""
 
@@ -37,7 +83,8 @@ class FormatSpec(NamedTuple):
     block_columns: int = 1
     whole_blocks: bool = False  # a row cannot end in a partial block
     per_tensor: bool = False  # a checkpoint may instead store one scale for all of a matrix
-    names: tuple[TensorNames, ...] = (TensorNames(),)
+    names: tuple[TensorNames, ...] = (TensorNames(),)  # INT4 has `INT4_LAYOUTS` instead
+    is_integer: bool = False  # a weight is (code - zero point) * scale
 
     @property
     def is_quantized(self) -> bool:
@@ -53,6 +100,13 @@ class FormatSpec(NamedTuple):
         """The size of a weight in memory, including its share of a scale."""
         scale_bytes = DTYPE_BYTES[self.scale_dtypes[0]] if self.is_quantized else 0
         return self.bits / 8 + scale_bytes / (self.block_rows * self.block_columns)
+
+    @property
+    def column_step(self) -> int:
+        """A matrix stays quantized if it is cut at a multiple of this many columns."""
+        if self.is_integer:
+            return min(INT4_FORMATS)  # see `for_columns`
+        return 1 if self.block_columns == WHOLE_ROW else self.block_columns
 
     def takes(self, columns: int) -> bool:
         """Whether a matrix of this width can be stored in the format."""
@@ -103,5 +157,36 @@ FORMATS: dict[WeightFormat, FormatSpec] = {
         whole_blocks=True,
         names=(TensorNames(scales="scale"),),  # DeepSeek-V4
     ),
+    "fp8_channel": FormatSpec(
+        bits=8,
+        value_dtypes=("F8_E4M3",),
+        scale_dtypes=("F32", "BF16", "F16"),
+        block_columns=WHOLE_ROW,
+        names=(),  # it has those of "fp8", and the shape of its scales tells the two apart
+    ),
+    # A GPU holds a group's scale and zero point in two bytes together.
+    **{
+        name: FormatSpec(
+            bits=4,
+            value_dtypes=("U8",),
+            scale_dtypes=("BF16", "F16", "F32"),
+            block_columns=group,
+            whole_blocks=True,
+            names=(),
+            is_integer=True,
+        )
+        for group, name in INT4_FORMATS.items()
+    },
 }
 WEIGHT_BYTES = {name: spec.bytes_per_weight for name, spec in FORMATS.items()}
+
+
+def for_columns(format: WeightFormat, columns: range) -> WeightFormat:
+    """The format in which these columns of a matrix are held.
+
+    Where they cut an INT4 group, every group is divided into smaller ones that repeat its scale.
+    """
+    if not (spec := FORMATS[format]).is_integer:
+        return format
+    common = math.gcd(spec.block_columns, columns.start, columns.stop)
+    return INT4_FORMATS[max(common, spec.column_step)]

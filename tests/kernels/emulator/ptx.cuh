@@ -62,6 +62,11 @@ u32 mul_bf16x2_by(u32 a, u32 b) {
   return mul_bf16x2(a, __byte_perm(b, 0, HALF ? 0x3232 : 0x1010));
 }
 
+template <int HALF>
+u32 sub_bf16x2_by(u32 a, u32 b) {
+  return to_bf16x2(bf16_half(a, 0) - bf16_half(b, HALF), bf16_half(a, 1) - bf16_half(b, HALF));
+}
+
 inline u32 mask_or(u32 a, u32 mask, u32 b) { return (a & mask) | b; }
 
 inline u32 round_to_e4m3(float v) {

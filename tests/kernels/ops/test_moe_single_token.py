@@ -46,6 +46,9 @@ def apart(gpu, x, layer, count):
         pytest.param("nvfp4", "fp8", True, marks=pytest.mark.slow),
         ("fp8", None, False),
         pytest.param("mxfp4", "nvfp4", False, marks=pytest.mark.slow),
+        pytest.param("int4_g128", "fp8_channel", True, marks=pytest.mark.slow),
+        pytest.param("fp8_channel", "int4_g32", True, marks=pytest.mark.slow),
+        pytest.param("int4_g64", None, False, marks=pytest.mark.slow),
     ],
 )
 def test_one_launch_gives_the_bits_of_many(gpu, form, shared_form, renormalize):

@@ -63,6 +63,17 @@ DEVICE u32 mul_bf16x2_by(u32 a, u32 b) {
   return r;
 }
 
+// Subtracts one half of `b` from both halves of `a`.
+template <int HALF>
+DEVICE u32 sub_bf16x2_by(u32 a, u32 b) {
+  u32 r;
+  asm("{.reg .b16 h<2>; .reg .b32 both; mov.b32 {h0, h1}, %2; mov.b32 both, {h%3, h%3};"
+      "sub.rn.bf16x2 %0, %1, both;}"
+      : "=r"(r)
+      : "r"(a), "r"(b), "n"(HALF));
+  return r;
+}
+
 // (a & mask) | b in one instruction. The compiler would use two when `mask` and `b` are constants.
 DEVICE u32 mask_or(u32 a, u32 mask, u32 b) {
   asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(a) : "r"(mask), "r"(b));

@@ -137,6 +137,7 @@ CHECKS = (
     gemms.check_split_k_router,
     gemms.check_split_k_output,
     gemms.check_experts,
+    gemms.check_other_formats,
     gemms.check_routing,
     gemms.check_oea,
     gemms.check_shared_expert,

@@ -1,7 +1,7 @@
 """Checks of the GEMMs, the routing and whole MoE layers."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -22,12 +22,32 @@ from redline.kernels.selftest.results import (
     across_batches,
     worst_error,
 )
-from redline.spec.weight_formats import WeightFormat
+from redline.spec.weight_formats import INT4_FORMATS, WeightFormat
+
+_FORMATS: tuple[WeightFormat, ...] = "bf16", "fp8", "nvfp4", "mxfp4"
+_OUTPUTS = "plain", "gated", "fp32"
 
 
 def check_dense(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
+    return _dense(kernels, inputs, sizes, itertools.product(_FORMATS, _OUTPUTS))
+
+
+def check_other_formats(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
+    """INT4 and per-channel FP8 share their epilogues with the others, so each tries only some."""
+    group = max(INT4_FORMATS)
+    sizes = sizes._replace(
+        hidden=sizes.hidden + -sizes.hidden % group, width=max(sizes.width, group)
+    )
+    others = [form for form in PIECE_BYTES if form not in _FORMATS]
+    yield from _dense(kernels, inputs, sizes, zip(others, itertools.cycle(_OUTPUTS)))
+    yield from check_experts(kernels, inputs, sizes, ["fp8_channel", INT4_FORMATS[group]])
+
+
+def _dense(
+    kernels: GpuKernels, inputs: Inputs, sizes: Sizes, cases: Iterable[tuple[WeightFormat, str]]
+) -> Iterator[Result]:
     x = inputs.normal(sizes.batches[-1], sizes.hidden)
-    for form, kind in itertools.product(PIECE_BYTES, ("plain", "gated", "fp32")):
+    for form, kind in cases:
         gated = kind == "gated"
         heights = sizes.width, sizes.width if gated else 35
         parts = [inputs.matrix(form, height, sizes.hidden) for height in heights]
@@ -43,7 +63,7 @@ def check_dense(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[R
 def check_split_k_router(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
     """A wide router leaves its logits in split-K slices, which the routing adds."""
     x, k = inputs.normal(sizes.batches[-1], 3072), sizes.choices
-    for form in list(PIECE_BYTES)[:2]:
+    for form in _FORMATS[:2]:
         matrix = inputs.matrix(form, sizes.experts, x.shape[1])
         weights = kernels.pack([matrix])
 
@@ -58,7 +78,7 @@ def check_split_k_router(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> I
 def check_split_k_output(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
     """A wide output projection leaves split-K slices, which the norm kernel adds."""
     x = inputs.normal(sizes.batches[-1], 8192)
-    for form in list(PIECE_BYTES)[:2]:
+    for form in _FORMATS[:2]:
         matrix = inputs.matrix(form, sizes.width, x.shape[1])
         weights = kernels.pack([matrix])
 
@@ -68,13 +88,15 @@ def check_split_k_output(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> I
         yield across_batches(f"split-K output {form}", run, [x], gemm.gemm(x, [matrix]), sizes)
 
 
-def check_experts(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
+def check_experts(
+    kernels: GpuKernels, inputs: Inputs, sizes: Sizes, formats: Iterable[WeightFormat] = _FORMATS
+) -> Iterator[Result]:
     tokens, hidden, width, k = sizes.batches[-1], sizes.hidden, sizes.width, sizes.choices
     x = inputs.normal(tokens, hidden)
     popularity = inputs.normal(sizes.experts, dtype=torch.float32)
     logits = inputs.normal(tokens, sizes.experts, dtype=torch.float32) + popularity
     ids, _ = routing.route(logits, k, True)
-    for form in PIECE_BYTES:
+    for form in formats:
         gate, up = (inputs.matrix(form, width, hidden, sizes.experts) for _ in range(2))
         down = inputs.matrix(form, hidden, width, sizes.experts)
         packed = kernels.pack([gate, up], gated=True), kernels.pack([down])

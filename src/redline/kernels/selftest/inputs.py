@@ -15,13 +15,13 @@ from redline.kernels.batch import (
     StateLists,
     Tables,
 )
-from redline.kernels.formats import FP8_BLOCK, MXFP4_GROUP, NVFP4_GROUP, Matrix
+from redline.kernels.formats import MXFP4_GROUP, NVFP4_GROUP, Matrix
 from redline.kernels.layer_weights import DeltaWeights, Rope
 from redline.kernels.ops.attention import work
 from redline.kernels.ops.delta import work as delta_work
 from redline.spec.attention.gated_delta_net import DeltaShape
 from redline.spec.step import PAGE_TOKENS, unroll
-from redline.spec.weight_formats import WeightFormat
+from redline.spec.weight_formats import FORMATS, WeightFormat
 
 Span = tuple[int, int, int]  # row, start, length
 _DELTA_LAYERS = 2  # in a request's state
@@ -51,7 +51,14 @@ class Inputs:
 
     def matrix(self, weight_format: WeightFormat, rows: int, k: int, experts: int = 1) -> Matrix:
         """Weights that give outputs of about unit size, with a different scale in every block."""
-        size = k**-0.5
+        size, spec = k**-0.5, FORMATS[weight_format]
+        blocks = experts, *spec.scale_shape(rows, k)
+        if spec.is_integer:
+            codes = self.below(256, experts, rows, k // 2, dtype=torch.uint8)
+            signs = 2 * self.below(2, *blocks) - 1
+            scales = (self.around_one(*blocks) * signs * size / 7).bfloat16().float()
+            zero_points = self.below(16, *blocks, dtype=torch.uint8)
+            return Matrix(weight_format, codes, scales, zero_points=zero_points)
         if weight_format == "nvfp4":
             codes = self.below(256, experts, rows, k // 2, dtype=torch.uint8)
             scales = (self.around_one(experts, rows, k // NVFP4_GROUP) * 100).to(
@@ -63,9 +70,9 @@ class Inputs:
             exponents = self.below(3, experts, rows, k // MXFP4_GROUP, dtype=torch.uint8)
             return Matrix("mxfp4", codes, exponents + round(124 + math.log2(size)))
         values = self.normal(experts, rows, k)
-        if weight_format == "fp8":
-            scales = self.around_one(experts, -(-rows // FP8_BLOCK), -(-k // FP8_BLOCK))
-            return Matrix("fp8", values.mul_(64).to(torch.float8_e4m3fn), scales * size / 64)
+        if spec.is_quantized:
+            scales = self.around_one(*blocks) * size / 64
+            return Matrix(weight_format, values.mul_(64).to(torch.float8_e4m3fn), scales)
         return Matrix("bf16", values.mul_(size))
 
     def tables(self, rows: int, context: int) -> Tables:

@@ -7,7 +7,7 @@ from redline.spec.layers.rope import RopeSpec
 from redline.spec.layers.weights import LinearSpec, TensorSpec, leaves
 from redline.spec.shape import ModelShape
 from redline.spec.step import PAGE_TOKENS
-from redline.spec.weight_formats import FORMATS, WEIGHT_BYTES
+from redline.spec.weight_formats import FORMATS, WEIGHT_BYTES, for_columns
 
 GIB = 2**30
 # Copies to and from the host cache each pass through a buffer of this size on the device.
@@ -77,7 +77,8 @@ def _weight_bytes(shape: ModelShape, in_memory: bool) -> int:
                 if in_memory and leaf.cuts_blocks:
                     format = "fp32" if FORMATS[format].is_quantized else format
                 elif in_memory:
-                    format = shape.held_as(format, spec.role)
+                    columns = spec.shard.columns if spec.shard else range(spec.columns)
+                    format = for_columns(shape.held_as(format, spec.role), columns)
                 elif spec.role == "head" and shape.tied_head:
                     continue  # it is stored once, but the head needs a copy in another layout
                 total += count * spec.size * WEIGHT_BYTES[format]

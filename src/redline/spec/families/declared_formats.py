@@ -4,28 +4,34 @@ import fnmatch
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import cache
 
 import msgspec
 from msgspec.structs import replace
 
 from redline.spec.errors import CheckpointError
+from redline.spec.families.declared_int4 import (
+    EVERYTHING,
+    INT4_METHODS,
+    Int4Keys,
+    Rule,
+    int4_with_groups,
+)
 from redline.spec.layers.weights import QUANTIZED_ROLES, MatrixSpec, ModelWeights
 from redline.spec.shape import LayerSpec, ModelShape
-from redline.spec.weight_formats import FORMATS, FORMATS_HINT, WeightFormat
+from redline.spec.weight_formats import ACT_ORDER_REFUSAL, FORMATS, FORMATS_HINT, WeightFormat
 
 _FP8_BLOCK = [FORMATS["fp8"].block_rows, FORMATS["fp8"].block_columns]
 _NVFP4_GROUP = FORMATS["nvfp4"].block_columns
-_EVERYTHING = "Linear"  # as a pattern, it matches any module
 _MODELOPT_FORMATS: dict[str, WeightFormat] = {
     "NVFP4": "nvfp4",
     "W4A16_NVFP4": "nvfp4",
     "FP8": "fp8",  # one scale for each matrix
     "FP8_PB_WO": "fp8",  # one for each block
+    "FP8_PER_CHANNEL_PER_TOKEN": "fp8_channel",
 }
 
-_Rule = tuple[Sequence[str], WeightFormat]  # patterns of modules' names, and those modules' format
 _Declared = list[tuple[MatrixSpec, WeightFormat]]
 
 
@@ -35,6 +41,7 @@ class _Scheme(msgspec.Struct):
     strategy: str | None = None
     group_size: int | None = None
     block_structure: list[int] | None = None
+    actorder: str | bool | None = None
 
     @property
     def scaled_by(self) -> str:
@@ -45,7 +52,7 @@ class _Scheme(msgspec.Struct):
 
 
 class _SchemeGroup(msgspec.Struct):
-    targets: tuple[str, ...] = (_EVERYTHING,)
+    targets: tuple[str, ...] = (EVERYTHING,)
     weights: _Scheme | None = None
 
 
@@ -53,19 +60,17 @@ class _LayerAlgorithm(msgspec.Struct):
     quant_algo: str
 
 
-class Quantization(msgspec.Struct):
-    """The union of what transformers, ModelOpt and compressed-tensors write."""
+class Quantization(Int4Keys):
+    """The union of what transformers, ModelOpt, compressed-tensors and the INT4 tools write."""
 
-    quant_method: str | None = None
     quant_algo: str | None = None
     moe_quant_algo: str | None = None
     weight_block_size: list[int] | None = None
-    config_groups: dict[str, _SchemeGroup] = {}
-    quantized_layers: dict[str, _LayerAlgorithm] = {}
+    config_groups: dict[str, _SchemeGroup] = msgspec.field(default_factory=dict)
+    quantized_layers: dict[str, _LayerAlgorithm] = msgspec.field(default_factory=dict)
     ignore: list[str] | None = None
     exclude_modules: list[str] | None = None
     ignored_layers: list[str] | None = None
-    modules_to_not_convert: list[str] | None = None
 
 
 def with_formats(
@@ -80,7 +85,7 @@ def with_formats(
         """The config may name modules as transformers does, rather than as they were published."""
         return _matcher({p for one in patterns for p in (one, published(f"{one}.")[:-1])})
 
-    published, patterns = shape.names.published, _format_rules(declared)
+    published, patterns = shape.names.published, _format_rules(declared, shape.names.head)
     rules = [(matcher(targets), format) for targets, format in patterns]
     excluded = matcher(
         (declared.ignore or [])
@@ -109,7 +114,7 @@ def with_formats(
     layers = [declared_in(layer, in_body(f"layers.{i}.")) for i, layer in enumerate(shape.layers)]
     in_draft = declared_in(draft.layer, draft.prefix + draft.layer_prefix) if draft else []
     # Exporters leave the head alone unless they name it, and do not always list it as excluded.
-    named = (f for targets, f in patterns if matcher({*targets} - {_EVERYTHING})(shape.names.head))
+    named = (f for targets, f in patterns if matcher({*targets} - {EVERYTHING})(shape.names.head))
     plain_head = shape.tied_head or excluded(shape.names.head)
     shape = replace(
         shape,
@@ -118,6 +123,7 @@ def with_formats(
         expert_format=_commonest(layers, "experts"),
         draft_format=_commonest([in_draft], "mlp", "experts"),
         head_format="bf16" if plain_head else next(named, "bf16"),
+        gptq_v2=declared.is_gptq_v2,
     )
 
     def with_own(layer: LayerSpec, found: _Declared, is_draft: bool = False) -> LayerSpec:
@@ -142,23 +148,25 @@ def _commonest(layers: list[_Declared], *roles: str) -> WeightFormat:
     return sizes.most_common(1)[0][0] if sizes else "bf16"
 
 
-def _format_rules(declared: Quantization) -> list[_Rule]:
+def _format_rules(declared: Quantization, head: str) -> list[Rule]:
     """The first rule that matches a module decides."""
     method, modules = declared.quant_method or "modelopt", defaultdict(list)
     for module, layer in declared.quantized_layers.items():
         modules[_modelopt_format(layer.quant_algo)].append(module)
-    rules: list[_Rule] = [(names, format) for format, names in modules.items()]
+    rules: list[Rule] = [(names, format) for format, names in modules.items()]
     if method == "fp8":
         if declared.weight_block_size not in (_FP8_BLOCK, None):  # None is one scale a matrix
             blocks = json.dumps(declared.weight_block_size)
             raise CheckpointError(f"FP8 needs weight_block_size {_FP8_BLOCK} or none, not {blocks}")
-        return [*rules, ([_EVERYTHING], "fp8")]
+        return [*rules, ([EVERYTHING], "fp8")]
     if method.startswith("modelopt"):
         if rules or declared.quant_algo is None:  # mixed, or only the cache is quantized
             return rules
-        return [([_EVERYTHING], _modelopt_format(declared.quant_algo))]
+        return [([EVERYTHING], _modelopt_format(declared.quant_algo))]
+    if method in INT4_METHODS:
+        return declared.int4_rules(head)
     if method == "compressed-tensors":
-        groups = sorted(declared.config_groups.values(), key=lambda g: _EVERYTHING in g.targets)
+        groups = sorted(declared.config_groups.values(), key=lambda g: EVERYTHING in g.targets)
         return [(group.targets, _scheme_format(group.weights)) for group in groups if group.weights]
     raise CheckpointError(f"quant_method {method!r} is not supported; {FORMATS_HINT}")
 
@@ -177,6 +185,12 @@ def _scheme_format(scheme: _Scheme) -> WeightFormat:
         scheme.scaled_by == "tensor" or scheme.block_structure == _FP8_BLOCK
     ):
         return "fp8"
+    if number == ("float", 8) and scheme.scaled_by == "channel":
+        return "fp8_channel"
+    if number == ("int", 4):
+        if str(scheme.actorder).lower() in ("group", "dynamic", "true"):
+            raise CheckpointError(f"actorder is {json.dumps(scheme.actorder)}; {ACT_ORDER_REFUSAL}")
+        return int4_with_groups(scheme.group_size)
     raise CheckpointError(
         f"this {scheme.num_bits}-bit {scheme.type} scheme with a scale per {scheme.scaled_by} "
         f"is not supported; {FORMATS_HINT}"
@@ -196,7 +210,7 @@ def _matcher(patterns: set[str]) -> Callable[[str], bool]:
         parts = module.split(".")
         ends = range(1, len(parts) + 1)
         return (
-            _EVERYTHING in patterns
+            EVERYTHING in patterns
             or any(".".join(parts[start:end]) in patterns for end in ends for start in range(end))
             or any(any_glob.match(".".join(parts[:end])) for end in ends)
             or any(expression.match(module) for expression in expressions)

@@ -143,7 +143,7 @@ class MoeSpec(MlpSpec, frozen=True, kw_only=True):
     def sharding_problems(self, on_gpu: bool, expert_format: WeightFormat) -> Iterator[str]:
         yield from self._shared.sharding_problems(on_gpu, expert_format)
         parts = self.rank.expert_slice.parts
-        block = max(FORMATS[expert_format].block_columns, on_gpu * _GPU_COLUMNS)
+        block = max(FORMATS[expert_format].column_step, on_gpu * _GPU_COLUMNS)
         if parts > 1 and self.width % (parts * block):
             yield (
                 f"an expert's {self.width} columns do not go into {parts} parts that are "

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from redline.kernels.formats import FP8_BLOCK, NVFP4_GROUP, Matrix
+from redline.kernels.formats import NVFP4_GROUP, Matrix
 from redline.kernels.jit.simd import LANES
 from redline.spec.weight_formats import FORMATS, WeightFormat
 
@@ -20,7 +20,10 @@ PANEL = 2 * LANES
 GROUP = NVFP4_GROUP  # K is padded with zeros to a multiple of this, in every format
 DECODE_AHEAD = 8  # columns that a kernel reads, and ignores, past the end of a quantized panel
 WEIGHT_BITS: dict[str, int] = {name: spec.bits for name, spec in FORMATS.items()}
-WORD_BITS = {"fp32": 32, "bf16": 32, "fp8": 16, "nvfp4": 16, "mxfp4": 16}
+# Small floats are decoded through fp16, so their words are as wide as that.
+WORD_BITS: dict[str, int] = {
+    name: 16 if spec.is_quantized and not spec.is_integer else 32 for name, spec in FORMATS.items()
+}
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,9 @@ class Panels:
     outputs: int
     inputs: int
     values: Tensor  # [experts, pairs, 2, words, PANEL]
-    scales: Tensor | None  # [experts, pairs, 2, blocks along K, PANEL]; fp32, or bytes
+    # [experts, pairs, 2, blocks along K, PANEL], in fp32 or bytes. An INT4 scale has its zero point
+    # in its lowest four bits, which a scale that was stored in 16 bits leaves free.
+    scales: Tensor | None
     global_scales: Tensor | None  # [experts, pairs, 2, 1, PANEL]
     limit: float  # the SwiGLU clamp; see `Kernels.pack`
 
@@ -70,8 +75,10 @@ def _per_output(part: Matrix) -> list[Tensor]:
         return [words]
     if part.format == "mxfp4":
         return [words, part.scales]
+    if part.zero_points is not None:
+        return [words, part.scales.view(torch.int32) & ~15 | part.zero_points]
     if part.global_scales is None:
-        scales = part.scales.float().repeat_interleave(FP8_BLOCK, 1)[:, :rows]
+        scales = part.scales.float().repeat_interleave(FORMATS[part.format].block_rows, 1)[:, :rows]
         return [words, _carry_nan(data, scales)]
     codes = part.scales.view(torch.uint8)
     return [words, codes, _carry_nan(codes, part.global_scales.float()[:, None, None])]

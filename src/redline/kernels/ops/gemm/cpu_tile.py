@@ -38,16 +38,17 @@ from redline.spec.weight_formats import DTYPE_BYTES, FORMATS
 
 # Tokens per tile. Six tokens on one panel fill 12 of AVX2's 16 registers with sums; the quantized
 # formats need more registers for decoding.
-TILE_TOKENS = {"fp32": 6, "bf16": 6, "fp8": 4, "nvfp4": 4, "mxfp4": 4}
+TILE_TOKENS = {form: 6 if bits >= 16 else 4 for form, bits in WEIGHT_BITS.items()}
 # With this few tokens, one panel has too few sums to hide the FMA latency, so both panels of a pair
 # run at once.
 _PAIRED_TOKENS = 2
 _E2M1_UNIT = 2.0**14  # `emit_halves` makes a 4-bit code this many times too small
-_MINIFLOATS = {"fp8": (4, 3), "nvfp4": (2, 1), "mxfp4": (2, 1)}  # exponent and mantissa bits
+# Exponent bits and mantissa bits.
+_MINIFLOATS = {"fp8": (4, 3), "fp8_channel": (4, 3), "nvfp4": (2, 1), "mxfp4": (2, 1)}
 _SCALE_BLOCKS: dict[str, tuple[int, int]] = {  # columns and bytes of a scale
-    name: (spec.block_columns, DTYPE_BYTES[spec.scale_dtypes[0]])
+    name: (spec.block_columns, 4 if spec.is_integer else DTYPE_BYTES[spec.scale_dtypes[0]])
     for name, spec in FORMATS.items()
-    if spec.block_columns > GROUP
+    if spec.is_quantized
 }
 _SUMS = ir.VectorType(F32, PANEL)
 _CACHE_LINE = 64
@@ -81,8 +82,43 @@ class _Panel:
         return self._b.bitcast(self._b.and_(words, like(words, -1 << 32 - self._bits)), _SUMS)
 
 
-class _QuantizedPanel(_Panel):
-    """Reads a quantized panel, through a small ring of fp16 values in memory.
+class _ScaledPanel(_Panel):
+    """A panel that has a scale for each output in each block of columns."""
+
+    def __init__(self, b: Any, form: str, pair: tuple[Any, ...], side: Any) -> None:
+        super().__init__(b, form, pair, side)
+        _, scales, _, groups = pair
+        self._columns, scale_bytes = _SCALE_BLOCKS[form]
+        self._block_bytes = PANEL * scale_bytes
+        blocks = b.add(self._block(b.sub(groups, I64(1))), I64(1))
+        self._scales = _offset(b, scales, b.mul(side, blocks), self._block_bytes)
+
+    def _block(self, group: Any) -> Any:
+        return self._b.udiv(group, I64(self._columns // GROUP))
+
+    def _scales_of(self, group: Any) -> Any:
+        """The address of this group's scales. It also prefetches later ones."""
+        address = _offset(self._b, self._scales, self._block(group), self._block_bytes)
+        emit_prefetch(self._b, self._b.gep(address, [I64(_SCALE_PREFETCH_BYTES)]))
+        return address
+
+
+class _Int4Panel(_ScaledPanel):
+    """Reads an INT4 panel."""
+
+    def weights(self, group: Any, k: int) -> Any:
+        b = self._b
+        if k == 0:
+            both = emit_load(b, self._scales_of(group), I32, PANEL)
+            self._scale = b.bitcast(b.and_(both, like(both, ~15)), _SUMS)
+            self._zero_point = b.sitofp(b.and_(both, like(both, 15)), _SUMS)
+        words = self._shifted(group, k)
+        codes = b.sitofp(b.lshr(words, like(words, 28)), _SUMS)
+        return b.fmul(b.fsub(codes, self._zero_point), self._scale)
+
+
+class _MinifloatPanel(_ScaledPanel):
+    """Reads a panel of small floats, through a small ring of fp16 values in memory.
 
     x86 widens fp16 twice as fast from memory as from a register. The ring is written DECODE_AHEAD
     columns early, which hides the latency of the store and the load.
@@ -90,42 +126,28 @@ class _QuantizedPanel(_Panel):
 
     def __init__(self, b: Any, form: str, pair: tuple[Any, ...], side: Any) -> None:
         super().__init__(b, form, pair, side)
-        _, scales, global_scales, groups = pair
         self._form = form
-        if form in _SCALE_BLOCKS:
-            blocks = b.add(self._block(b.sub(groups, I64(1))), I64(1))
-            self._scales = _offset(b, scales, b.mul(side, blocks), PANEL * _SCALE_BLOCKS[form][1])
-        else:
-            self._scales = _offset(b, scales, b.mul(side, groups), PANEL)
-            factor = emit_load(b, _offset(b, global_scales, side, PANEL * 4), F32, PANEL)
+        if form == "nvfp4":
+            factor = emit_load(b, _offset(b, pair[2], side, PANEL * 4), F32, PANEL)
             self._global = b.fmul(factor, like(factor, E4M3_UNIT * _E2M1_UNIT))
         self._ring = [cgutils.alloca_once(b, ir.VectorType(I16, PANEL)) for _ in range(GROUP)]
         for k in range(DECODE_AHEAD):
             self._stage(I64(0), k)
-
-    def _block(self, group: Any) -> Any:
-        return self._b.udiv(group, I64(_SCALE_BLOCKS[self._form][0] // GROUP))
 
     def _stage(self, group: Any, k: int) -> None:
         halves = emit_halves(self._b, self._shifted(group, k), *_MINIFLOATS[self._form])
         self._b.store(halves, self._ring[k % GROUP])
 
     def _load_scale(self, group: Any) -> Any:
-        b = self._b
-        if self._form == "fp8":
-            address = _offset(b, self._scales, self._block(group), PANEL * 4)
-            scale = emit_load(b, address, F32, PANEL)
-            scale = b.fmul(scale, like(scale, E4M3_UNIT))
-        elif self._form == "mxfp4":
-            address = _offset(b, self._scales, self._block(group), PANEL)
+        b, address = self._b, self._scales_of(group)
+        if self._form == "nvfp4":
+            return b.fmul(emit_e4m3(b, address, PANEL), self._global)
+        if self._form == "mxfp4":
             exponents = b.zext(emit_load(b, address, I8, PANEL), ir.VectorType(I32, PANEL))
             scale = b.bitcast(b.shl(exponents, like(exponents, 23)), _SUMS)
-            scale = b.fmul(scale, like(scale, _E2M1_UNIT))
-        else:
-            address = _offset(b, self._scales, group, PANEL)
-            scale = b.fmul(emit_e4m3(b, address, PANEL), self._global)
-        emit_prefetch(b, b.gep(address, [I64(_SCALE_PREFETCH_BYTES)]))
-        return scale
+            return b.fmul(scale, like(scale, _E2M1_UNIT))
+        scale = emit_load(b, address, F32, PANEL)
+        return b.fmul(scale, like(scale, E4M3_UNIT))
 
     def weights(self, group: Any, k: int) -> Any:
         b = self._b
@@ -141,7 +163,8 @@ class _QuantizedPanel(_Panel):
 
 
 def _open_panel(b: Any, form: str, pair: tuple[Any, ...], side: Any) -> _Panel:
-    return (_QuantizedPanel if form in _MINIFLOATS else _Panel)(b, form, pair, side)
+    kind = _MinifloatPanel if form in _MINIFLOATS else _Int4Panel
+    return (kind if form in _SCALE_BLOCKS else _Panel)(b, form, pair, side)
 
 
 def _emit_tile(

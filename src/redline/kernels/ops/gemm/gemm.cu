@@ -15,7 +15,7 @@
 //   TILES       16-row tiles per warp
 //   TOKENS      the most tokens in a group, which is what one item multiplies
 //   TOKEN_STEP  a smaller group is computed at the next multiple of this, or of 16 above 96
-//   BLOCK_K     columns per stage, a multiple of 64
+//   BLOCK_K     columns per stage, a multiple of 64 and of an INT4 group
 //   WGMMA       whether to use Hopper's warp-group instruction
 //   TURNS       warps that share a tile; see ordered_split_k.cuh
 #include "l2_prefetch.cuh"
@@ -27,7 +27,6 @@
 #endif
 
 constexpr int WORKERS = WARPS * TURNS, THREADS = (WORKERS + 1 + LOADERS) * 32;
-constexpr bool FOUR_BITS = FORMAT >= NVFP4;
 constexpr int WORDS = WORDS_OF<OUTPUT>;
 constexpr int PIECES = BLOCK_K / 32, SLABS = BLOCK_K / 64;
 constexpr int X_BYTES = TOKENS * BLOCK_K * 2, TILE_BYTES = PIECES * PIECE_BYTES;
@@ -163,7 +162,7 @@ struct Stage {
     const int tile = warp * TILES + r;
     const u32* scales = (const u32*)(w + BLOCK_TILES * TILE_BYTES) + tile * SLABS + piece / 2;
     Piece loaded;
-    loaded.load(w + tile * TILE_BYTES + piece * PIECE_BYTES, scales);
+    loaded.load(w + tile * TILE_BYTES + piece * PIECE_BYTES, scales, piece);
     return loaded;
   }
 
@@ -259,10 +258,18 @@ DEVICE void multiply(const Problem& p, const Item& item, int warp, Ring& ring, S
   }
   // Scales of a tile's two halves; a pair of tiles has the same ones.
   float top = 1.f, bottom = 1.f;
-  if constexpr (FOUR_BITS) {
+  if constexpr (SCALES_SUMS<FORMAT> && FORMAT != FP8_CHANNEL) {
     const uint2 both =
         load_fresh((const uint2*)p.scales + item.expert * p.tiles + min(tile, p.tiles - 1));
     top = __uint_as_float(both.x), bottom = __uint_as_float(both.y);
+  }
+  // Scales of this lane's two rows in each tile.
+  [[maybe_unused]] uint2 row_scales[TILES];
+  if constexpr (FORMAT == FP8_CHANNEL) {
+#pragma unroll
+    for (int r = 0; r < TILES; r++)
+      row_scales[r] = load_fresh((const uint2*)p.scales + lane / 4 +
+                                 8 * (item.expert * p.tiles + min(tile + r, p.tiles - 1)));
   }
 
   float acc[TILES][WIDTH / 2] = {};
@@ -279,7 +286,9 @@ DEVICE void multiply(const Problem& p, const Item& item, int warp, Ring& ring, S
 #pragma unroll
     for (int r = 0; r < TILES; r++) {
       float* c = acc[r] + 4 * n;
-      if constexpr (FOUR_BITS) c[0] *= top, c[1] *= top, c[2] *= bottom, c[3] *= bottom;
+      if constexpr (FORMAT == FP8_CHANNEL)
+        top = __uint_as_float(row_scales[r].x), bottom = __uint_as_float(row_scales[r].y);
+      if constexpr (SCALES_SUMS<FORMAT>) c[0] *= top, c[1] *= top, c[2] *= bottom, c[3] *= bottom;
       finish_outputs<OUTPUT, LIMITED>(out + r * WORDS, c, p.limit);
     }
     const int row = __shfl_sync(ALL_LANES, rows[n / 4], n % 4 * 8 + lane / 4);

@@ -13,7 +13,7 @@ from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.layer_weights import SharedExpert
 from redline.kernels.ops.gemm.l2_prefetch import Prefetch, PrefetchOrder
 from redline.kernels.ops.gemm.packing import Tiled
-from redline.kernels.ops.gemm.tiles import GemmShape, Output, Tile, cycles_per_kib, default_tile
+from redline.kernels.ops.gemm.tiles import GemmShape, Output, Tile, cycles_per_kib, untuned_tile
 from redline.kernels.ops.routing.gpu import Groups
 from redline.kernels.token_sizes import nominal_tokens
 
@@ -45,8 +45,8 @@ class GemmLauncher:
     """
 
     def __init__(self, runtime: Runtime, tuned: Mapping[GemmShape, Tile]) -> None:
-        self._runtime = runtime
-        self.tiles = dict(tuned)  # a shape without a tuned tile gets its default at first use
+        self._runtime, self._tuned = runtime, tuned
+        self.tiles = dict(tuned)  # a shape without a tuned tile gets one at first use
         counters = torch.zeros(_COUNTERS, 32, dtype=torch.int32, device=runtime.device)
         self.prefetch_order = PrefetchOrder()
         self._counters = itertools.cycle(counters.unbind())
@@ -138,7 +138,7 @@ class GemmLauncher:
         x_pitch = x.shape[1] // slices
         assert x.is_contiguous() and x.dtype == torch.bfloat16 and x_pitch >= gemm.k
         if gemm not in self.tiles:
-            self.tiles[gemm] = default_tile(gemm, card)
+            self.tiles[gemm] = untuned_tile(gemm, card, self._tuned)
         tile = self.tiles[gemm]
         if self.trace is not None:
             again = partial(self._launch, gemm, x, weights, count, routing, None)

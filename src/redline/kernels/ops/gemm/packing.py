@@ -7,6 +7,10 @@ columns. A piece holds two tensor-core operands (`mma` in ptx.cuh gives their la
     fp8     512 bytes  [lane, operand, 2 words], each word two registers' worth
     nvfp4   288 bytes  [lane, operand] words, then scale bytes [row % 8, row // 8, operand]
     mxfp4   272 bytes  [lane, operand] words, then scale bytes [row % 8, row // 8]
+    int4    256 bytes  [lane, operand] words, then an equal share of its group's 32 scale bytes
+
+Per-channel FP8 has the pieces of fp8. An INT4 group has 16 bits for each [row % 8, row // 8]: the
+zero point, and then the last five exponent bits and the mantissa of a bf16 scale.
 
 The bits of a word are arranged so that shifts and masks turn them into bf16 numbers (weights.cuh).
 A gated tile has gate rows on top and the same up rows below. One layout serves every tile choice.
@@ -18,14 +22,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from redline.kernels.formats import FP8_BLOCK, Matrix
+from redline.kernels.formats import FP8_BLOCK, Matrix, pack_nibbles
 from redline.spec.errors import CheckpointError
-from redline.spec.weight_formats import WeightFormat
+from redline.spec.weight_formats import INT4_FORMATS, WeightFormat
 
+# The order is that of the enum in weights.cuh.
 PIECE_BYTES: dict[WeightFormat, int] = {"bf16": 1024, "fp8": 512, "nvfp4": 288, "mxfp4": 272}
+PIECE_BYTES |= {"fp8_channel": 512, "int4_g32": 288, "int4_g64": 272, "int4_g128": 264}
 _WEIGHTS_AT_ONCE = 2**26  # bounds the temporary memory
 _FP8_GAIN = 2.0**120  # the kernel decodes an e4m3 number this many times too small
 _FP4_GAIN = 2.0**8  # and a scaled e2m1 number this many times too small
+_LEAST_INT4_SCALE = 2.0**-31  # five exponent bits reach from this up to 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +42,8 @@ class Tiled:
     format: WeightFormat
     pieces: Tensor  # uint8 [experts, tiles, K / 32, PIECE_BYTES]
     # One scale for the top and one for the bottom eight rows of each tile. The shape is [experts,
-    # tiles, ⌈K / 128⌉, 2] in bf16 for fp8, and [experts, tiles, 2] in fp32 for nvfp4 and mxfp4.
+    # tiles, ⌈K / 128⌉, 2] in bf16 for fp8, and [experts, tiles, 2] in fp32 for the 4-bit formats.
+    # Per-channel FP8 has one for each row instead: [experts, tiles, row % 8, row // 8] in fp32.
     scales: Tensor | None
     outputs: int
     gated: bool
@@ -61,8 +69,8 @@ class Tiled:
 def pack(parts: Sequence[Matrix], gated: bool, device: torch.device) -> Tiled:
     experts, _, k = parts[0].shape
     heights = [part.shape[1] for part in parts]
-    # Half a tile has one scale, so its rows must come from one part.
-    scaled = parts[0].scales is not None
+    # In these formats half a tile has a scale of its part, so its rows must come from one part.
+    scaled = parts[0].format in ("fp8", "nvfp4", "mxfp4")
     if k % 64 or (scaled and any(height % 32 for height in heights[:-1])):
         raise CheckpointError(
             f"the GPU kernels need layer widths that are multiples of 64, but this model has a "
@@ -118,13 +126,16 @@ def _pack_bf16(parts: list[Matrix], order: Tensor) -> tuple[Tensor, Tensor | Non
     return _bytes(_operands(_ordered(pairs, order)).transpose(3, 4)), None
 
 
-def _pack_fp8(parts: list[Matrix], order: Tensor) -> tuple[Tensor, Tensor | None]:
+def _pack_e4m3(parts: list[Matrix], order: Tensor) -> Tensor:
     pairs = [part.values.contiguous().view(torch.int16) for part in parts]
     registers = _operands(_ordered(pairs, order)).contiguous().view(torch.uint8)
     top, bottom = registers.unflatten(-1, (2, 2, 2)).unbind(-2)
     low = top << 4 | bottom & 0x0F
     high = top & 0x80 | top >> 4 & 0x07 | bottom & 0x70 | bottom >> 4 & 0x08
+    return _bytes(torch.stack([low, high], -1))
 
+
+def _pack_fp8(parts: list[Matrix], order: Tensor) -> tuple[Tensor, Tensor | None]:
     rows = [
         part.scales.repeat_interleave(FP8_BLOCK, 1)[:, : part.shape[1]]
         for part in parts
@@ -133,7 +144,12 @@ def _pack_fp8(parts: list[Matrix], order: Tensor) -> tuple[Tensor, Tensor | None
     scales = (_ordered(rows, order)[:, :, :, 0].transpose(2, 3) * _FP8_GAIN).bfloat16()
     if not scales.isfinite().all():
         raise CheckpointError("an FP8 block scale is NaN or above 255, which no real model has")
-    return _bytes(torch.stack([low, high], -1)), scales.contiguous()
+    return _pack_e4m3(parts, order), scales.contiguous()
+
+
+def _pack_fp8_channel(parts: list[Matrix], order: Tensor) -> tuple[Tensor, Tensor | None]:
+    scales = _ordered([part.scales for part in parts if part.scales is not None], order)
+    return _pack_e4m3(parts, order), scales[..., 0].transpose(2, 3).contiguous()
 
 
 def _pack_e2m1(codes: Tensor) -> Tensor:
@@ -174,4 +190,26 @@ def _pack_mxfp4(parts: list[Matrix], order: Tensor) -> tuple[Tensor, Tensor | No
     return pieces, ((tops[..., 0, 0] - 127.0).exp2() * _FP4_GAIN).contiguous()
 
 
+def _pack_int4(parts: list[Matrix], order: Tensor) -> tuple[Tensor, Tensor | None]:
+    codes = _ordered([part.values for part in parts], order)
+    scales = _ordered([part.scales for part in parts if part.scales is not None], order).bfloat16()
+    zeros = _ordered([part.zero_points for part in parts if part.zero_points is not None], order)
+    # A power of two, which changes no rounding, brings an expert's largest scale just below 1.
+    _, exponents = scales.abs().amax((1, 2, 3, 4), keepdim=True).float().frexp()
+    factors = torch.ones_like(exponents, dtype=torch.float32).ldexp(exponents.clamp(-100, 100))
+    sizes = (scales.abs() / factors).bfloat16()
+    # A scale is stored without a sign, so a negative one mirrors its codes and its zero point. A
+    # scale that is too small to store clears them.
+    mirror, keep = (scales < 0).to(torch.uint8) * 0xFF, sizes >= _LEAST_INT4_SCALE
+    codes = (codes.unflatten(-1, (scales.shape[-1], -1)) ^ mirror[..., None]) * keep[..., None]
+    groups = ((zeros ^ mirror) & 15) * keep
+    groups = groups.short() << 12 | sizes.view(torch.int16) & 0x0FFF
+
+    codes = codes.flatten(-2)
+    words = _bytes(pack_nibbles(torch.cat([_operands(codes & 15), _operands(codes >> 4)], -1)))
+    tails = _bytes(groups.permute(0, 1, 4, 3, 2)).view(*words.shape[:3], -1)
+    return torch.cat([words, tails], -1), factors.view(-1, 1, 1).repeat(1, words.shape[1], 2)
+
+
 _PACKERS = {"bf16": _pack_bf16, "fp8": _pack_fp8, "nvfp4": _pack_nvfp4, "mxfp4": _pack_mxfp4}
+_PACKERS |= {"fp8_channel": _pack_fp8_channel} | dict.fromkeys(INT4_FORMATS.values(), _pack_int4)

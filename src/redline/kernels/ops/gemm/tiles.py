@@ -5,7 +5,7 @@ their order.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from redline.kernels.cuda.compiler import Kernel, kernel
 from redline.kernels.cuda.runtime import Card
 from redline.kernels.ops.gemm.packing import PIECE_BYTES
 from redline.spec.cost.floor import uniform_experts
-from redline.spec.weight_formats import WeightFormat
+from redline.spec.weight_formats import FORMATS, INT4_FORMATS, WeightFormat
 
 _MAX_STAGES = 16
 # Warps per block, and 16-row tiles per warp.
@@ -25,6 +25,9 @@ _MIN_PACE, _MAX_PACE, _MAX_SEND = 100, 2**16, 256
 _BLOCK_KS = 64, 128, 256, 512
 _QUEUE_BYTES = 192  # sizeof(Queue) in work_queue.cuh
 _RESERVED_BYTES = 1024  # shared memory that the driver keeps for each block
+# For each of these formats, one whose pieces are as large and take as long to decode.
+_SIMILAR_FORMATS: dict[WeightFormat, WeightFormat] = {"fp8_channel": "fp8"}
+_SIMILAR_FORMATS |= dict.fromkeys(INT4_FORMATS.values(), "nvfp4")
 
 
 class Output(IntEnum):
@@ -111,7 +114,7 @@ class Tile(NamedTuple):
         return (
             (self.warps, self.tiles) in _SHAPES + _EVEN_SHAPES
             and self.tokens in sizes
-            and self.block_k in _BLOCK_KS
+            and self.block_k in block_ks(gemm.format)
             and gemm.k % self.block_k == 0
             and (not self.wgmma or (card.has_wgmma and self.warps % 4 == 0 and self.tokens >= 16))
             and 2 <= self.stages <= _MAX_STAGES
@@ -155,9 +158,21 @@ class Tile(NamedTuple):
         )
 
 
+def block_ks(weight_format: WeightFormat) -> list[int]:
+    """The columns that a stage may have. It holds whole INT4 groups."""
+    spec = FORMATS[weight_format]
+    return [size for size in _BLOCK_KS if not spec.is_integer or spec.takes(size)]
+
+
 def cycles_per_kib(pace: int, blocks: int) -> int:
     """Converts a tile's `pace` to the unit of each block's `Pacer` in l2_prefetch.cuh."""
     return pace and 1024 * blocks // pace
+
+
+def untuned_tile(gemm: GemmShape, card: Card, tuned: Mapping[GemmShape, Tile]) -> Tile:
+    """The tile that was tuned for the same GEMM in a similar format, or else the default."""
+    similar = tuned.get(gemm._replace(format=_SIMILAR_FORMATS.get(gemm.format, gemm.format)))
+    return similar if similar and similar.fits(gemm, card) else default_tile(gemm, card)
 
 
 def default_tile(gemm: GemmShape, card: Card) -> Tile:
@@ -232,7 +247,7 @@ def other_timings(tile: Tile, field: str) -> list[Tile]:
 def _shapes(gemm: GemmShape, card: Card, shapes: Sequence[tuple[int, int]] = _SHAPES) -> list[Tile]:
     sizes = [gemm.group] if gemm.experts else _dense_sizes(gemm)
     tiles = (
-        Tile(wgmma, *shape, size, _BLOCK_KS[0], stages=2, blocks=1)
+        Tile(wgmma, *shape, size, block_ks(gemm.format)[0], stages=2, blocks=1)
         for size, shape, wgmma in itertools.product(sizes, shapes, (False, True))
     )
     return [
@@ -257,13 +272,13 @@ def _filled(tile: Tile, gemm: GemmShape, card: Card, share: int) -> list[Tile]:
     budget = (card.shared_bytes + _RESERVED_BYTES) // share - _RESERVED_BYTES
     budget -= tile._replace(stages=0).shared_bytes(gemm.format)
     single_item = _items(tile, gemm) <= tile.blocks * card.sm_count
-    tiles = []
-    for block_k in reversed(_BLOCK_KS):
+    tiles, choices = [], block_ks(gemm.format)
+    for block_k in reversed(choices):
         sized, steps = tile._replace(block_k=block_k), max(2, gemm.k // block_k)
         stages = min(budget // sized.stage_bytes(gemm.format), _MAX_STAGES)
         stages = min(stages, steps) if single_item else stages
         sized = sized._replace(stages=stages - stages % tile.turns)
-        deep = sized.stages >= min(3, steps) or (share == 1 and block_k == _BLOCK_KS[0])
+        deep = sized.stages >= min(3, steps) or (share == 1 and block_k == choices[0])
         if deep and sized.fits(gemm, card):
             tiles.append(sized)
     return tiles

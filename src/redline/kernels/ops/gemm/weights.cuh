@@ -2,13 +2,25 @@
 #pragma once
 #include "common.cuh"
 
-enum { BF16, FP8, NVFP4, MXFP4 };
+enum { BF16, FP8, NVFP4, MXFP4, FP8_CHANNEL, INT4_G32, INT4_G64, INT4_G128 };
+template <int FORM>
+constexpr bool IS_INT4 = FORM >= INT4_G32;
+// The pieces that share an INT4 group's scales.
+template <int FORM>
+constexpr int GROUP_PIECES = FORM == INT4_G128  ? 4
+                             : FORM == INT4_G64 ? 2
+                                                : 1;
 // A piece is 16 rows by 32 columns of weights, which make two mma operands.
 template <int FORM>
-constexpr int PIECE_BYTES_OF = FORM == BF16    ? 1024
-                               : FORM == FP8   ? 512
-                               : FORM == NVFP4 ? 288
-                                               : 272;
+constexpr int PIECE_BYTES_OF = FORM == BF16                         ? 1024
+                               : FORM == FP8 || FORM == FP8_CHANNEL ? 512
+                               : FORM == MXFP4                      ? 272
+                                                                    : 256 + 32 / GROUP_PIECES<FORM>;
+
+// Whether the sums are multiplied by fp32 scales: one for each half of a tile, or in FP8_CHANNEL one
+// for each row.
+template <int FORM>
+constexpr bool SCALES_SUMS = FORM >= NVFP4;
 
 // The low half of `scales` is for an operand's top eight rows, the high half for the others.
 DEVICE void scale_operand(u32* a, u32 scales) {
@@ -31,6 +43,17 @@ DEVICE void spread_e2m1(u32* a, u32 v) {
   a[3] = (v << 6 & 0x80c080c0) | (v >> 2 & 0x01000100);
 }
 
+// Expands eight 4-bit codes to four pairs of bf16 numbers, less their zero points, which are the top
+// four bits of each half of `groups`. A code in the low bits of 128.0 adds itself to that number.
+DEVICE void spread_int4(u32* a, u32 v, u32 groups) {
+  const u32 zero_points = mask_or(groups >> 12, 0x000f000f, 0x43004300);
+#pragma unroll
+  for (int i = 0; i < 4; i++) {
+    const u32 codes = mask_or(v >> 4 * i, 0x000f000f, 0x43004300);
+    a[i] = i % 2 ? sub_bf16x2_by<1>(codes, zero_points) : sub_bf16x2_by<0>(codes, zero_points);
+  }
+}
+
 // One lane's share of a piece.
 template <int FORM>
 struct PieceOf {
@@ -38,19 +61,26 @@ struct PieceOf {
   // bf16 stays in shared memory: it needs no decoding, and would take twice the registers.
   const uint4* operands;
 
-  // `block_scales` is read only for FP8; the other formats carry what they need in the piece.
-  DEVICE void load(const u8* piece, const u32* block_scales) {
+  // `block_scales` is read only for FP8. `index` counts pieces from the start of any INT4 group.
+  DEVICE void load(const u8* piece, const u32* block_scales, int index) {
     const int lane = threadIdx.x % 32;
-    if constexpr (FORM >= NVFP4) {
+    if constexpr (IS_INT4<FORM>) {
+      constexpr int ROWS = 8 / GROUP_PIECES<FORM>;  // a piece ends with the scales of so many rows
+      const uint2 v = ((const uint2*)piece)[lane];
+      const u8* group = piece - index % GROUP_PIECES<FORM> * PIECE_BYTES_OF<FORM>;
+      words[0] = v.x, words[1] = v.y;
+      scales = ((const u32*)(group + lane / 4 / ROWS * PIECE_BYTES_OF<FORM> + 256))[lane / 4 % ROWS];
+    } else if constexpr (FORM == NVFP4 || FORM == MXFP4) {
       const uint2 v = ((const uint2*)piece)[lane];
       words[0] = v.x, words[1] = v.y;
       if constexpr (FORM == NVFP4)
         scales = ((const u32*)(piece + 256))[lane / 4];
       else
         scales = __byte_perm(((const u16*)(piece + 256))[lane / 4], 0, 0x4140) << 7;
-    } else if constexpr (FORM == FP8) {
+    } else if constexpr (FORM == FP8 || FORM == FP8_CHANNEL) {
       const uint4 v = ((const uint4*)piece)[lane];
-      words[0] = v.x, words[1] = v.y, words[2] = v.z, words[3] = v.w, scales = *block_scales;
+      words[0] = v.x, words[1] = v.y, words[2] = v.z, words[3] = v.w;
+      scales = FORM == FP8 ? *block_scales : 0x7b807b80;  // which is 2^120 twice
     } else {
       operands = (const uint4*)piece + lane;
     }
@@ -64,9 +94,12 @@ struct PieceOf {
     if constexpr (FORM == BF16) {
       const uint4 v = operands[32 * half];
       a[0] = v.x, a[1] = v.y, a[2] = v.z, a[3] = v.w;
-    } else if constexpr (FORM == FP8) {
+    } else if constexpr (FORM == FP8 || FORM == FP8_CHANNEL) {
       spread_e4m3(a, words[2 * half]), spread_e4m3(a + 2, words[2 * half + 1]);
       scale_operand(a, scales);
+    } else if constexpr (IS_INT4<FORM>) {
+      spread_int4(a, words[half], scales);
+      scale_operand(a, mask_or(scales, 0x0fff0fff, 0x30003000));
     } else {
       spread_e2m1(a, words[half]);
       if constexpr (FORM == MXFP4)

@@ -48,6 +48,7 @@ struct Matrix {
 // The weights of the first GEMM (gate with up) and of the second (down).
 template <int FORM, int INNER>
 struct Experts {
+  static constexpr int SCALE_PAIRS = FORM == FP8_CHANNEL ? 8 : 1;  // for each tile
   Matrix up, down;
 
   static DEVICE int tiles(bool second) { return second ? HIDDEN / 16 : INNER / 8; }
@@ -57,7 +58,7 @@ struct Experts {
     const int steps = (second ? INNER : HIDDEN) / STEP;
     const size_t before = expert * tiles(second) + tile;
     return {matrix.pieces + before * steps * STEP_BYTES<FORM>,
-            matrix.scales + before * (FORM == FP8 ? steps : 1), tile,
+            matrix.scales + before * (FORM == FP8 ? steps : SCALE_PAIRS), tile,
             wanted && tile < tiles(second) ? steps : 0};
   }
 };

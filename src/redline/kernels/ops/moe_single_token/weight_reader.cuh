@@ -17,7 +17,7 @@ struct Step {
   DEVICE Step(const u8* weights, const u32* x, const u32* scales) {
 #pragma unroll
     for (int i = 0; i < PIECES; i++) {
-      pieces[i].load(weights + i * PIECE_BYTES_OF<FORM>, scales + i / 4);
+      pieces[i].load(weights + i * PIECE_BYTES_OF<FORM>, scales + i / 4, i);
       load_matrices(b[i], x + i * 16 + threadIdx.x % 32 / 8 * 4);
       loaded |= pieces[i].loaded();
     }
@@ -77,6 +77,7 @@ struct WeightReader {
   // Loads a strip's scales. In FP8, lane i gets those of step i.
   static DEVICE uint2 load_scales(const Strip& strip) {
     if (FORM == BF16 || !strip.steps) return {};
+    if constexpr (FORM == FP8_CHANNEL) return load_fresh(strip.scales + threadIdx.x % 32 / 4);
     return load_fresh(strip.scales +
                       (FORM == FP8 ? min((int)threadIdx.x % 32, strip.steps - 1) : 0));
   }
@@ -99,7 +100,7 @@ struct WeightReader {
       if (FORM == BF16) request(stage, __float_as_uint(c[0]));
       if (++stage == stages) stage = 0, phase ^= 1;
     }
-    if constexpr (FORM >= NVFP4) {
+    if constexpr (SCALES_SUMS<FORM>) {
       const float top = __uint_as_float(scales.x), bottom = __uint_as_float(scales.y);
       c[0] *= top, c[1] *= top, c[2] *= bottom, c[3] *= bottom;
     }
