@@ -72,6 +72,24 @@ def test_the_tokenizer_is_copied_and_the_weights_are_as_readable_as_it(source, t
     assert len({path.stat().st_mode for path in out.iterdir()}) == 1
 
 
+def test_skipped_tensors_of_any_type_are_copied_as_they_are(tiny_model, tmp_path):
+    names = "float64 bool int8 int16 uint16 uint32 uint64 float8_e5m2 complex64"
+    values = torch.tensor([[3, 0, -2], [1, 0, 5]])
+    extra = {f"mtp.{name}": values.to(getattr(torch, name)) for name in names.split()}
+    extra |= {"mtp.flag": torch.tensor(True), "mtp.empty": torch.ones(0, 3).double()}
+    folder = tiny_model("qwen3_5_moe")
+    source = rewrite(folder, tmp_path / "m", read_tensors(folder) | extra)
+    written = read_tensors(run(source, tmp_path / "out", "--format fp8"))
+    for name, tensor in extra.items():
+        assert (written[name].dtype, written[name].tolist()) == (tensor.dtype, tensor.tolist())
+
+    odd = {"mtp.odd": values.to(torch.float8_e4m3fnuz)}
+    source = rewrite(folder, tmp_path / "odd", read_tensors(folder) | odd)
+    with pytest.raises(CheckpointError, match=r"mtp\.odd has type F8_E4M3FNUZ"):
+        run(source, tmp_path / "none", "--format fp8")
+    assert not (tmp_path / "none").exists()
+
+
 def test_named_chat_templates_are_copied(tiny_model, tmp_path):
     folder = shutil.copytree(tiny_model("llama"), tmp_path / "model")
     template = "additional_chat_templates/tool_use.jinja"
