@@ -33,6 +33,8 @@ def quick_or_slow(check):
         "check_other_formats",
         "check_oea",
         "check_shared_expert",
+        "check_gated_residual",
+        "check_block_index",
     )
     return pytest.param(check, id=check.__name__, marks=[pytest.mark.slow] * slow)
 

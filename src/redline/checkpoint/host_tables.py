@@ -31,7 +31,7 @@ class StoredTable(NamedTuple):
 
 def find_table(index: WeightIndex, spec: TableSpec) -> StoredTable:
     """A table is stored whole, or in shards that all have one height but for the last."""
-    module, expect = f"{spec.module}.ngram_embedding", index._expect
+    module, expect = f"{spec.module}.ngram_embedding", index.expect
     whole = index.tensors.get(f"{module}.weight")
     first = whole or index.tensors.get(f"{module}.shard_0.weight")
     height = spec.rows if whole or not first else max(math.prod(first.shape[:1]), 1)

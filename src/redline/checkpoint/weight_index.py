@@ -101,7 +101,7 @@ class WeightIndex:
             )
 
     def tensor(self, spec: TensorSpec) -> str:
-        self._expect(spec.name, ("I64", "I32") if spec.role == "ids" else FLOAT_DTYPES, spec.shape)
+        self.expect(spec.name, ("I64", "I32") if spec.role == "ids" else FLOAT_DTYPES, spec.shape)
         return spec.name
 
     def matrices(self, spec: MatrixSpec) -> list[StoredMatrix]:
@@ -129,7 +129,7 @@ class WeightIndex:
             spellings = (f"{attention}.{own}" for own in owns)
             name = next((name for name in spellings if name in self.tensors), None)
             if name:
-                self._expect(name, FLOAT_DTYPES, (), (1,))
+                self.expect(name, FLOAT_DTYPES, (), (1,))
             names.append(name)
         return names
 
@@ -181,7 +181,7 @@ class WeightIndex:
                 f"tensor {name} is {format.upper()}, but its {columns} columns are no multiple of "
                 f"{spec.block_columns}"
             )
-        values = self._expect(name, spec.value_dtypes, (*stack, rows, columns // spec.pack_factor))
+        values = self.expect(name, spec.value_dtypes, (*stack, rows, columns // spec.pack_factor))
         singles = _single_scale_shapes(stack, parts)
         scales, global_scale, per_tensor = None, None, False
         if names.scales:
@@ -191,13 +191,11 @@ class WeightIndex:
             if spec.per_tensor and (found := self._find(name).shape) not in shapes:
                 per_tensor = found in singles
                 if not per_tensor and found in ((*stack, rows), (*stack, rows, 1)):
-                    scales = self._expect(name, FORMATS["fp8_channel"].scale_dtypes, found)
+                    scales = self.expect(name, FORMATS["fp8_channel"].scale_dtypes, found)
                     return StoredMatrix("fp8_channel", values, scales)
-            scales = self._expect(name, spec.scale_dtypes, *singles if per_tensor else shapes)
+            scales = self.expect(name, spec.scale_dtypes, *singles if per_tensor else shapes)
         if names.global_scale:
-            global_scale = self._expect(
-                _sibling(weight, names.global_scale), FLOAT_DTYPES, *singles
-            )
+            global_scale = self.expect(_sibling(weight, names.global_scale), FLOAT_DTYPES, *singles)
         return StoredMatrix(format, values, scales, global_scale, names.global_divides, per_tensor)
 
     def _int4_layout(self, weight: str, columns: int) -> Int4Layout | None:
@@ -217,7 +215,7 @@ class WeightIndex:
 
         def optional(suffix: str, types: tuple[str, ...], *size: int) -> TensorPart | None:
             name = _sibling(weight, suffix)
-            return self._expect(name, types, size) if name in self.tensors else None
+            return self.expect(name, types, size) if name in self.tensors else None
 
         values, scales = (self._find(_sibling(weight, s)) for s in (layout.values, layout.scales))
         name = _sibling(weight, layout.values)
@@ -234,8 +232,8 @@ class WeightIndex:
             self._find(_sibling(weight, layout.zero_points))
         return StoredMatrix(
             INT4_FORMATS[group],
-            self._expect(name, ("I32",), values.shape),
-            self._expect(_sibling(weight, layout.scales), FLOAT_DTYPES, scales.shape),
+            self.expect(name, ("I32",), values.shape),
+            self.expect(_sibling(weight, layout.scales), FLOAT_DTYPES, scales.shape),
             layout=layout,
             zero_points=optional(layout.zero_points, ("I32",), *shape(8, group)),
             group_index=optional(layout.group_index, ("I32", "I64"), columns),
@@ -266,7 +264,8 @@ class WeightIndex:
             raise CheckpointError(f"tensor {name} is missing from the checkpoint")
         return self.tensors[name]
 
-    def _expect(self, name: str, dtypes: tuple[str, ...], *shapes: tuple[int, ...]) -> TensorPart:
+    def expect(self, name: str, dtypes: tuple[str, ...], *shapes: tuple[int, ...]) -> TensorPart:
+        """Raises unless the tensor is stored, with one of these types and shapes."""
         stored = self._find(name)
         if stored.dtype not in dtypes:
             raise CheckpointError(

@@ -63,3 +63,15 @@ def test_one_launch_gives_the_bits_of_many(gpu, form, shared_form, renormalize):
     ]
     assert expected.float().abs().mean() > 0
     assert same_bits(torch.cat(actual), expected)
+
+
+@pytest.mark.slow
+def test_a_width_of_an_odd_number_of_128s_gives_the_same_bits(gpu):
+    inputs = Inputs(gpu.device)
+    sizes = (2560, 640, 512, 10) if gpu.device.type == "cuda" else (512, 384, 5, 2)
+    layer, one = random_layer(gpu, inputs, *sizes, "nvfp4", "bf16"), inputs.ints([1])
+    for x in inputs.normal(2, sizes[0]).split(1):
+        outputs = gpu.moe_single_token(x, layer, one), apart(gpu, x, layer, one)
+        actual, expected = (gpu.sum_block_output(each, one) for each in outputs)
+        assert expected.float().abs().mean() > 0 and same_bits(actual, expected)
+    assert gpu.moe_single_token(x, random_layer(gpu, inputs, *sizes, "fp8", None), one) is None

@@ -17,7 +17,7 @@ from redline.kernels.ops.embedding import reference as embedding
 from redline.kernels.ops.norm import reference as norm
 from redline.kernels.ops.sampling import reference as sampling
 from redline.kernels.sampling_rows import Samples, encode_row
-from redline.kernels.selftest import attention, gemms, images, ranks, sparse, speculation
+from redline.kernels.selftest import attention, gemms, images, qwen4, ranks, sparse, speculation
 from redline.kernels.selftest.inputs import Inputs
 from redline.kernels.selftest.results import (
     FP32_ERROR,
@@ -154,4 +154,8 @@ CHECKS = (
     sparse.check_sparse_attention,
     sparse.check_hyper_connections,
     sparse.check_moe_variants,
+    qwen4.check_gated_residual,
+    qwen4.check_block_index,
+    qwen4.check_picked_attention,
+    qwen4.check_ngrams,
 )

@@ -35,8 +35,8 @@ def plan_sections(plan: _Plan) -> Iterator[Section]:
 
 def _outline(plan: _Plan) -> list[str]:
     sizes = plan["checkpoint_bytes"]
-    names = {"mtp": "MTP head", "vision": "vision"}
-    parts = [f"{name} {sizes[key] / 1e9:.1f} GB" for key, name in names.items() if sizes[key]]
+    names = {"mtp": "MTP head", "vision": "vision", "table": "n-gram table in host memory"}
+    parts = [f"{name} {sizes[key] / 1e9:.1f} GB" for key, name in names.items() if sizes.get(key)]
     formats = ", ".join(f"{part} {name}" for part, name in plan["formats"].items() if name)
     size = f"The checkpoint takes {sizes['total'] / 1e9:,.1f} GB"
     return [

@@ -72,8 +72,9 @@ def settle_capacity(
     if isinstance(device, Hardware):
         usual_cache = _CPU_CACHE_BYTES
     elif device.shares_host_memory:
-        free = usual_cache = max(free - _HOST_RESERVE_BYTES, 0)
-        where += f", besides {size_text(_HOST_RESERVE_BYTES)} left to the host"
+        left = _HOST_RESERVE_BYTES + shape.table_bytes * (pending["load_format"] != "dummy")
+        free = usual_cache = max(free - left, 0)
+        where += f", besides {size_text(left)} left to the host"
     share, weights, step, page_bytes = fullest_rank(
         pending, shape, stored_bytes, device.free_memory
     )

@@ -13,7 +13,7 @@ from redline.kernels.ops.gemm.l2_prefetch import PrefetchOrder
 from redline.kernels.ops.gemm.packing import PIECE_BYTES, Tiled
 from redline.kernels.ops.gemm.tiles import PrefetchPart
 
-_STEP = 256  # columns per stage
+_STEP = 256  # columns per stage, or half as many where that does not divide a width
 _MAX_STEPS = 32  # each of a warp's 32 lanes holds the FP8 scales of one step
 _MAX_WARPS, _MAX_EXPERTS = 20, 512
 _BARRIER_BYTES, _STATE_BYTES = 8, 64  # the latter is BlockState without its arrays
@@ -26,6 +26,8 @@ class _Fit(NamedTuple):
     """How a layer fits an SM: warps for the routed experts, and the shared memory that it takes."""
 
     warps: int
+    half_steps: bool
+    stages: int
     shared_stages: int
     routed_bytes: int
     shared_bytes: int
@@ -70,6 +72,7 @@ class SingleTokenMoe:
             FORMAT=formats.index(up.format),
             SHARED_WIDTH=shared_down.k if layer.shared else 0,
             SHARED_FORMAT=formats.index(shared_up.format),
+            **({"HALF_STEPS": True} if fit.half_steps else {}),
         )
         self._prefetch_order.record_next(shared_up if layer.shared else layer.router)
         prefetch = self._prefetch_order.record_launch(down)
@@ -78,7 +81,7 @@ class SingleTokenMoe:
             card.sm_count,
             *(x, count, layer.router.pieces, _pair(up, down), _pair(shared_up, shared_down)),
             *(self._exchange, self._launches, *branch[:4], layer.renormalize),
-            *(_STAGES, fit.shared_stages, fit.routed_bytes),
+            *(fit.stages, fit.shared_stages, fit.routed_bytes),
             prefetch.to_struct(_PREFETCH_MIB, PrefetchPart.ENDS),
             shared=fit.shared_bytes,
         )
@@ -94,23 +97,28 @@ def _fit(layer: MoeWeights, slices: int, card: Card) -> _Fit | None:
     pairs = [layer.routed, *([layer.shared] if layer.shared else [])]
     lengths = [router.k // slices, *(each.k for pair in pairs for each in pair)]
     logits, inner = slices * router.tiles * 16, sum(second.k for _, second in pairs)
+    half_steps = any(k % _STEP for k in lengths)
+    # Twice as many stages of half the size keep the same bytes in flight.
+    step, more = (_STEP // 2, 2) if half_steps else (_STEP, 1)
     if (
         not expert_blocks
         or router.format != "bf16"
         or up.experts > _MAX_EXPERTS
-        or any(k % _STEP or k > _MAX_STEPS * _STEP for k in lengths)
+        or any(k % step or k > _MAX_STEPS * _STEP for k in lengths)
+        or (half_steps and any(first.format == "fp8" for first, _ in pairs))
         or any(first.format != second.format or first.limit is not None for first, second in pairs)
         or logits + layer.k * inner // 2 > _EXCHANGE_WORDS
     ):
         return None
     warps = -(-max(up.tiles, down.tiles) // expert_blocks)
-    stage = warps * _STEP // 32 * PIECE_BYTES[up.format]
+    stage = warps * step // 32 * PIECE_BYTES[up.format]
     strip = lengths[0] // 32 * PIECE_BYTES["bf16"]
-    shared_stage = _STEP // 32 * PIECE_BYTES[pairs[-1][0].format] + _BARRIER_BYTES
+    shared_stage = step // 32 * PIECE_BYTES[pairs[-1][0].format] + _BARRIER_BYTES
     state = 2 * (router.k + inner) + 4 * logits + _STATE_BYTES
-    routed = max(_STAGES * stage, strip)
-    for shared_stages in (_SHARED_STAGES, 2) if layer.shared else (0,):
-        total = state + shared_stages * shared_stage + routed + _STAGES * warps * _BARRIER_BYTES
+    stages = more * _STAGES
+    routed = max(stages * stage, strip)
+    for shared_stages in (more * _SHARED_STAGES, _SHARED_STAGES, 2) if layer.shared else (0,):
+        total = state + shared_stages * shared_stage + routed + stages * warps * _BARRIER_BYTES
         if warps <= _MAX_WARPS and total <= card.shared_bytes:
-            return _Fit(warps, shared_stages, routed, total)
+            return _Fit(warps, half_steps, stages, shared_stages, routed, total)
     return None

@@ -2,7 +2,12 @@
 #pragma once
 #include "weights.cuh"
 
-constexpr int STEP = 256;  // columns per stage
+// The columns in a stage. HALF_STEPS is for widths such as 640, and does not go with block FP8.
+#if HALF_STEPS
+constexpr int STEP = 128;
+#else
+constexpr int STEP = 256;
+#endif
 template <int FORM>
 constexpr int STEP_BYTES = STEP / 32 * PIECE_BYTES_OF<FORM>;
 
