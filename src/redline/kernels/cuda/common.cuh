@@ -17,6 +17,12 @@
 constexpr int PAGE_TOKENS = 64;
 constexpr u32 ALL_LANES = ~0u;
 constexpr float LOG2_E = 1.44269504f;
+// SM120 and SM121 have no wgmma, but can move registers between warp groups as Hopper does.
+#if __CUDA_ARCH__ / 100 == 12
+constexpr bool IS_SM12 = true;
+#else
+constexpr bool IS_SM12 = false;
+#endif
 
 DEVICE float minus_infinity() { return __uint_as_float(0xff800000); }
 DEVICE float low_bf16(u32 pair) { return __uint_as_float(pair << 16); }

@@ -57,13 +57,14 @@ def compile_cached(kernel: Kernel, capability: tuple[int, int]) -> bytes:
     return cubin
 
 
+_OWN_TARGETS = 9, 12  # only their card-specific targets have wgmma or setmaxnreg
 _OPTIONS = ("-std=c++17", "--fmad=false", "--ptxas-options=-v", "-default-device")
 
 
 def compile_kernel(kernel: Kernel, capability: tuple[int, int]) -> tuple[bytes, str]:
     """The machine code, and the compiler's report on registers and memory."""
     major, minor = capability
-    options = [f"-arch=sm_{major}{minor}" + ("a" if major == 9 else ""), *_OPTIONS]
+    options = [f"-arch=sm_{major}{minor}" + "a" * (major in _OWN_TARGETS), *_OPTIONS]
     options += [f"-D{name}={value}" for name, value in kernel.defines]
     names, texts = map(list, zip(*_headers(), strict=True))
     program = checked(

@@ -80,10 +80,10 @@ class PagedAttention:
         assert batch.work is not None and batch.work.prefill is not None
         card, (_, kv_heads, _, head_dim) = self._runtime.card, cache.keys.shape
         fixed = PREFILL_ROWS * head_dim * 2 + _BARRIER_BYTES
-        for keys in (128, 64, 32)[0 if card.has_wgmma and head_dim <= 128 else 1 :]:
+        for keys in (128, 64, 32, 16)[0 if card.has_wgmma and head_dim <= 128 else 1 :]:
             stage_bytes = 2 * (keys * head_dim * 2 + _BARRIER_BYTES)
-            if stages := min(3, (card.shared_bytes - fixed) // stage_bytes):
-                break
+            if (stages := min(3, (card.shared_bytes - fixed) // stage_bytes)) > 1:
+                break  # with a single stage, no copy would overlap the arithmetic
         defines = _defines(out.shape[1] // head_dim, cache, gated_qkv is not None)
         self._runtime.launch(
             kernel("ops/attention/prefill.cu", 384, KEYS=keys, WGMMA=card.has_wgmma, **defines),

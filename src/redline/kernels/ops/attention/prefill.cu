@@ -7,7 +7,7 @@
 // exactly nothing to it. So a row's bits do not depend on where its prompt was cut into chunks.
 //
 //   HEADS, KV_HEADS, HEAD_DIM, FP8_CACHE, GATED  see cache.cuh
-//   KEYS   32, 64 or 128; it sets the order of the sums, so it depends only on GPU and head size
+//   KEYS   from 16 to 128; it sets the order of the sums, so it depends only on GPU and head size
 //   WGMMA  whether to use Hopper's warp-group instruction
 #include "cache.cuh"
 #include "ring.cuh"
@@ -284,7 +284,7 @@ prefill(const u16* all_queries, const u16* qkv, const Cached* all_keys, const Ca
   pdl_wait();
   pdl_release();
   if (warp >= WARPS) {
-    if constexpr (WGMMA) shrink_registers<56>();
+    if constexpr (WGMMA || IS_SM12) shrink_registers<56>();
     for_each_item<KV_HEADS>(list, entries, [&](const Work work, int kv_head) {
       const int* pages = page_table + (size_t)work.row * pages_per_row;
       const int end = work.position + work.tokens;
@@ -295,7 +295,7 @@ prefill(const u16* all_queries, const u16* qkv, const Cached* all_keys, const Ca
       }
     });
   } else {
-    if constexpr (WGMMA) grow_registers<224>();
+    if constexpr (WGMMA || IS_SM12) grow_registers<224>();
     if (WGMMA && warp >= 4) give_turn(0);
     for_each_item<KV_HEADS>(list, entries, [&](const Work work, int kv_head) {
       attend(work, kv_head, queries, keys, values, qkv, out, scale * LOG2_E, value_scale, warp);
