@@ -96,7 +96,7 @@ def measure(generate: Generate, prompts: Prompts, document: list[int], args: Any
 
 
 def run_redline(model: str | Path, *workload: Any) -> dict[str, Any]:
-    with redline.Engine(model, device="cpu") as engine:
+    with redline.Engine(model, device="cpu", speculative_algorithm="NONE") as engine:
 
         def generate(prompts: Prompts, new_tokens: int) -> None:
             if not engine.flush_cache():

@@ -103,7 +103,11 @@ def _subject() -> tuple:
 
 def run(folder: Path, requests: list[Request], capacity: int, rows: int) -> Outcome:
     """Times the real engine. On a CPU it counts CPU time, so give the engine one thread."""
-    sizes = {"max_total_tokens": capacity, "max_running_requests": rows}
+    sizes = {
+        "max_total_tokens": capacity,
+        "max_running_requests": rows,
+        "speculative_algorithm": "NONE",
+    }
     with redline.Engine(folder, load_format="dummy", skip_tokenizer_init=True, **sizes) as engine:
         on_gpu = engine.get_server_info()["device"] == "cuda"
         clock = time.perf_counter if on_gpu else time.process_time

@@ -152,6 +152,7 @@ def main() -> None:
                 "model": name,
                 "device": "cpu",
                 "load_format": "dummy",
+                "speculative_algorithm": "NONE",
                 "json_model_override_args": {
                     "vocab_size": _VOCAB,
                     "max_position_embeddings": context,

@@ -1,4 +1,4 @@
-"""Measures NGRAM speculation on a real model, on text that repeats its prompt and on new text.
+"""Measures the default speculation on a real model, on repeated text and on new text.
 
     python -m benchmarks.speculation [--model MODEL]
 
@@ -54,8 +54,8 @@ def main() -> None:
     settings = {"device": "cpu", "context_length": 1024, "max_total_tokens": 4096}
     rows = []
     with (
-        redline.Engine(options.model, **settings) as plain,
-        redline.Engine(options.model, speculative_algorithm="NGRAM", **settings) as drafting,
+        redline.Engine(options.model, speculative_algorithm="NONE", **settings) as plain,
+        redline.Engine(options.model, **settings) as drafting,
     ):
         for task, text in TASKS.items():
             chat = [{"role": "user", "content": text}]

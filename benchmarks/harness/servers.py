@@ -77,6 +77,8 @@ def serving(
     """Runs a server with random weights on loopback. Its log goes to standard error afterwards."""
     words = [sys.executable, "-m", module, "--model-path", str(folder), "--load-format", "dummy"]
     words += [] if tokenizer else ["--skip-tokenizer-init"]
+    # Random weights soon repeat themselves, so drafts would flatter. A later flag can ask for them.
+    words += ["--speculative-algorithm", "NONE"] * (module == REDLINE)
     command = Command((*words, "--host", "127.0.0.1", *flags))
     with (
         tempfile.NamedTemporaryFile("r", errors="replace") as log,

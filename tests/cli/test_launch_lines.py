@@ -109,7 +109,8 @@ def test_a_prefix_means_its_flag_or_is_refused_as_ambiguous():
             2,
             {"speculative_num_draft_tokens"},
         ),
-        ("EAGLE3", 0, {"speculative_algorithm"}),
+        ("EAGLE3", 8, {"speculative_algorithm"}),
+        ("none --speculative-num-steps 2", 0, {"speculative_num_steps"}),
     ],
 )
 def test_speculations_flags_agree(settle, line, steps, unheeded):

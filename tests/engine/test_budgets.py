@@ -26,7 +26,9 @@ def test_speculation_changes_no_bit_around_the_mark(tiny_model, tmp_path, algori
     bodies.append(bodies[9] | {"frequency_penalty": 0.5, "logit_bias": {}, "min_tokens": 30})
     bodies.append(bodies[9] | {"json_schema": schema, "max_tokens": 200, "min_tokens": 25})
     settings = {"device": "cpu", "chat_template": template, "context_length": 512}
-    with redline.Engine(folder, disable_overlap_schedule=True, **settings) as engine:
+    with redline.Engine(
+        folder, disable_overlap_schedule=True, speculative_algorithm="NONE", **settings
+    ) as engine:
         alone = [engine.chat(HI, **body)["choices"][0] for body in bodies]
     with (
         redline.Engine(folder, speculative_algorithm=algorithm, **settings) as engine,

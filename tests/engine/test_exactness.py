@@ -108,6 +108,7 @@ def alone(start, references):
             disable_radix_cache=True,
             disable_overlap_schedule=True,
             disable_cuda_graph=True,
+            speculative_algorithm="NONE",
         ) as engine:
             references[start.key] = generate(engine, PROBES, score_prompts=True)
     replies = references[start.key]

@@ -37,7 +37,9 @@ def test_drafts_a_neighbour_and_a_prefix_hit_change_no_bit(gpu, tiny_model, monk
     requests = [request(length, 12, HOT | FEW, length) for length in (127, 3)]
     settings = gpu | {"kv_cache_dtype": "fp8_e4m3", "context_length": 192}
     settings["json_model_override_args"] = json.dumps({"indexer_budget": 128})
-    with redline.Engine(tiny_model(QWEN4), **settings | {"max_running_requests": 1}) as engine:
+    with redline.Engine(
+        tiny_model(QWEN4), speculative_algorithm="NONE", **settings | {"max_running_requests": 1}
+    ) as engine:
         plain = generate(engine, requests, score_prompts=False)
     monkeypatch.setattr(work, "decode_width", lambda *sizes: 32)  # each split gets a block
     with redline.Engine(tiny_model(QWEN4), speculative_algorithm="NEXTN", **settings) as engine:

@@ -39,7 +39,7 @@ def test_the_heads_drafts_change_no_bit(gpu, tiny_model, family):  # noqa: F811
             return generate(e, requests, score_prompts=False)
 
     drafted = replies(speculative_algorithm="NEXTN")
-    assert_same_bits(drafted, replies(), ["output"])
+    assert_same_bits(drafted, replies(speculative_algorithm="NONE"), ["output"])
     assert any(reply["spec_accept_rate"] for reply in drafted)
 
 

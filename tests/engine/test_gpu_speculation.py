@@ -37,8 +37,9 @@ PROBES = [
 ]
 COMMON = {"device": "cuda", "context_length": 640, "max_total_tokens": 65536}
 OFF = {"disable_radix_cache": True, "disable_overlap_schedule": True, "disable_cuda_graph": True}
+OFF["speculative_algorithm"] = "NONE"
 CASES = [
-    (HYBRID, None, {}),
+    (HYBRID, "NONE", {}),
     (HYBRID, "NGRAM", {}),
     (HYBRID, "NEXTN", {}),
     (
@@ -46,7 +47,7 @@ CASES = [
         "NEXTN",
         {"load_format": "dummy", "quantization": "fp8", "kv_cache_dtype": "fp8_e4m3"},
     ),
-    (DENSE_HYBRID, None, {}),
+    (DENSE_HYBRID, "NONE", {}),
     (DENSE_HYBRID, "NEXTN", {}),
     ("granitemoe", "NGRAM", {}),
 ]
@@ -109,7 +110,7 @@ def test_drafts_across_a_page_change_no_bit(gpu, tiny_model, algorithm):
             return generate(engine, requests, score_prompts=False)
 
     drafted = replies(speculative_algorithm=algorithm, speculative_num_steps=3)
-    assert_same_bits(drafted, replies(), ["output"])
+    assert_same_bits(drafted, replies(speculative_algorithm="NONE"), ["output"])
     assert 0 < sum(reply["spec_accept_rate"] for reply in drafted) < 2
 
 
@@ -150,7 +151,7 @@ def test_crowds_hits_aborts_preemption_and_drafts_change_no_bit(
         warm = generate(engine, PROBES[-2:], score_prompts=False)
         assert [reply["cached_tokens"] for reply in warm] == [64, 512]
         assert_same_bits(warm, alone[-2:], ["output"])
-    if algorithm:
+    if algorithm != "NONE":
         rates = [reply["spec_accept_rate"] for reply in replies[:3]]
         assert 0 < rates[0] < 1 and rates[1] > 0, rates
         assert algorithm == "NGRAM" or 0.2 < rates[2] < 1, rates
@@ -176,4 +177,6 @@ def test_drafts_change_no_bit_where_attention_splits_anew(tiny_model, algorithm)
         with redline.Engine(tiny_model(HYBRID), **more, **settings) as engine:
             return generate(engine, requests, score_prompts=False)
 
-    assert_same_bits(replies(speculative_algorithm=algorithm), replies(), ["output"])
+    assert_same_bits(
+        replies(speculative_algorithm=algorithm), replies(speculative_algorithm="NONE"), ["output"]
+    )

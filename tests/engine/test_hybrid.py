@@ -173,7 +173,11 @@ def plain(tiny_model):
         if family not in replies:
             off = {"disable_radix_cache": True, "disable_overlap_schedule": True}
             with redline.Engine(
-                tiny_model(family), max_running_requests=1, **off, **COMMON
+                tiny_model(family),
+                max_running_requests=1,
+                **off,
+                speculative_algorithm="NONE",
+                **COMMON,
             ) as engine:
                 replies[family] = generate(engine, PROBES, score_prompts=True)
         return replies[family]
@@ -203,7 +207,7 @@ def script_drafts(monkeypatch, replies):
 @pytest.mark.parametrize(
     ("family", "algorithm"),
     [
-        (HYBRID, None),
+        (HYBRID, "NONE"),
         (HYBRID, "NGRAM"),
         (HYBRID, "NEXTN"),
         (DENSE_HYBRID, "NEXTN"),
@@ -230,7 +234,7 @@ def test_crowds_hits_preemption_and_drafts_change_no_bit(
         assert [reply["cached_tokens"] for reply in warm] == [64, 512]
         assert_same_bits(warm, alone[-2:], ["output"])
         state = engine.get_server_info()["internal_states"][0]
-    assert ("avg_spec_accept_length" in state) == bool(algorithm)
+    assert ("avg_spec_accept_length" in state) == (algorithm != "NONE")
     if algorithm == "NGRAM":
         for reply in replies[:3]:
             assert 0.2 < reply["spec_accept_rate"] < 0.8
@@ -276,7 +280,9 @@ def test_a_stop_string_inside_accepted_drafts_ends_the_text_there(
                 meta = reply["meta_info"]
                 yield reply["text"], reply["output_ids"], meta["completion_tokens"]
 
-    assert list(replies(speculative_algorithm="NGRAM")) == list(replies())
+    assert list(replies(speculative_algorithm="NGRAM")) == list(
+        replies(speculative_algorithm="NONE")
+    )
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,9 @@ def test_crowds_chunks_hits_preemption_and_drafts_change_no_bit(
 ):
     folder = tiny_model(QWEN4)
     settings = COMMON | {"kv_cache_dtype": cache, "max_total_tokens": 2**17}
-    with redline.Engine(folder, chunked_prefill_size=640, **OFF, **settings) as engine:
+    with redline.Engine(
+        folder, chunked_prefill_size=640, speculative_algorithm="NONE", **OFF, **settings
+    ) as engine:
         alone = generate(engine, PROBES, score_prompts=True)
     script_drafts(monkeypatch, alone)
     settings |= {"speculative_algorithm": algorithm, "speculative_num_steps": 3}

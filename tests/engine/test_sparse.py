@@ -70,7 +70,9 @@ def test_crowds_chunks_hits_preemption_and_drafts_change_no_bit(
         tiny_model(family),
         COMMON | {"kv_cache_dtype": cache, "max_total_tokens": 2**18},
     )
-    with redline.Engine(folder, chunked_prefill_size=640, **OFF, **settings) as engine:
+    with redline.Engine(
+        folder, chunked_prefill_size=640, speculative_algorithm="NONE", **OFF, **settings
+    ) as engine:
         alone = generate(engine, PROBES, score_prompts=True)
     script_drafts(monkeypatch, alone)
     settings |= {"speculative_algorithm": algorithm, "speculative_num_steps": 2}

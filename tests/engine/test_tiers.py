@@ -75,7 +75,9 @@ def check_every_tier(folder, disk, *, grows=True, **settings):
             return one_by_one(engine, requests)
         return generate(engine, requests, score_prompts=False)
 
-    with redline.Engine(folder, **settings | {"disable_radix_cache": True}) as engine:
+    with redline.Engine(
+        folder, **settings | {"disable_radix_cache": True, "speculative_algorithm": "NONE"}
+    ) as engine:
         expected = one_by_one(engine, PROBES + GROWING * grows)
     with redline.Engine(folder, **settings) as engine:
         replies = one_by_one(engine, [*PROBES, PROBES[-1]])

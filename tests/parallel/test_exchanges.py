@@ -72,7 +72,11 @@ def test_a_steps_collectives_and_bytes_are_the_plans(
 ):
     zygote.prepare = partial(set_latency, latency)
     monkeypatch.setattr(collectives, "_LATENCY_BYTES", latency)
-    settings = COMMON | layout.settings | {"speculative_algorithm": algorithm}
+    settings = (
+        COMMON
+        | layout.settings
+        | {"speculative_algorithm": algorithm or "NONE", "speculative_num_steps": 3}
+    )
     with redline.Engine(divisible(family), disable_overlap_schedule=True, **settings) as engine:
         generate(engine, [request(5, 12, {"logit_bias": {"7": 100}}, 0)], score_prompts=False)
     shape = prepare({"model": divisible(family), **settings}).shape

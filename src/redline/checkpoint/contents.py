@@ -72,6 +72,15 @@ def device_bytes(shape: ModelShape, tensors: Mapping[str, StoredTensor]) -> int:
     return sum(tensor.nbytes for name, tensor in loaded if ".ngram_embedding." not in name)
 
 
+def loaded_bytes(shape: ModelShape, tensors: Mapping[str, StoredTensor]) -> int:
+    """The size of `loaded_tensors`. Raises CheckpointError if the MTP head cannot be loaded."""
+    loaded = loaded_tensors(shape, tensors)
+    if draft := shape.loaded_draft:
+        head = {name: tensor for name, tensor in loaded.items() if name.startswith(draft.prefix)}
+        WeightIndex(head).check(ModelWeights(shape.draft_weights()))
+    return sum(tensor.nbytes for tensor in loaded.values())
+
+
 def count_layers(shape: ModelShape, tensors: Mapping[str, StoredTensor]) -> int:
     """The number of layers that have tensors."""
     prefix = shape.names.in_body("layers.")

@@ -4,9 +4,10 @@ import importlib.util
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
-from redline.checkpoint.contents import as_stored, find_tensors, loaded_tensors
+from redline.checkpoint.contents import as_stored, find_tensors, loaded_bytes, loaded_tensors
 from redline.checkpoint.fingerprint import Fingerprint, cache_identity, fingerprint_of
 from redline.checkpoint.hub import locate
 from redline.engine.allowed_hosts import AllowedHosts
@@ -65,11 +66,11 @@ def prepare(requested: Mapping[str, object]) -> Launch:
     if settings.load_format != "dummy":
         folder = locate(model, weights=True, revision=revision)
         tensors = find_tensors(folder, shape)
-        shape, tensors = as_stored(shape, tensors), loaded_tensors(loaded_shape, tensors)
-        stored = sum(tensor.nbytes for tensor in tensors.values())
+        shape, stored = as_stored(shape, tensors), partial(loaded_bytes, tensors=tensors)
         settings, loaded_shape = resolve(
             requested, shape, hardware, stored_bytes=stored, local=local
         )
+        tensors = loaded_tensors(loaded_shape, tensors)
     has_disk = bool(settings.hicache_storage_backend)
     if settings.disaggregation_mode == "null" and settings.nnodes == 1 and not has_disk:
         return Launch(folder, loaded_shape, settings)

@@ -29,6 +29,10 @@ def no_ints() -> Ints:
     return np.empty(0, np.int32)
 
 
+def most_decoded_tokens(rows: int, drafts: int) -> int:
+    return max(rows, min(rows, MAX_DRAFTING_ROWS) * (1 + drafts))
+
+
 def unroll(lengths: Ints) -> tuple[Ints, Ints]:
     """Lays spans of these lengths end to end. Returns each element's span and offset in it."""
     owners = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)

@@ -48,7 +48,8 @@ def answers(folder, requests, pattern, **settings):
 
 def check_speculation(folder, pattern, count, settings):
     requests = requests_for(pattern, count)
-    plain = answers(folder, requests, pattern, disable_overlap_schedule=True, **settings)
+    off = {"disable_overlap_schedule": True, "speculative_algorithm": "NONE"}
+    plain = answers(folder, requests, pattern, **off, **settings)
     for algorithm in "NGRAM", "NEXTN":
         drafting = {"speculative_algorithm": algorithm, "speculative_num_steps": 3}
         drafted = answers(folder, requests, pattern, **drafting, **settings)
@@ -72,7 +73,8 @@ def test_crowds_overlap_and_pacing_change_no_bit(device, tiny_model, monkeypatch
     settings["max_total_tokens"] = 131072
     folder = tiny_model(HYBRID)
     requests, plain = check_speculation(folder, pattern, count, settings)
-    assert_same_bits(answers(folder, requests, pattern, **settings), plain, ["output"])
+    overlapped = answers(folder, requests, pattern, speculative_algorithm="NONE", **settings)
+    assert_same_bits(overlapped, plain, ["output"])
     monkeypatch.setattr(structured_output, "_SECONDS_PER_MASK", -1)
     paced = answers(folder, requests, pattern, speculative_algorithm="NEXTN", **settings)
     assert_same_bits(paced, plain, ["output"])

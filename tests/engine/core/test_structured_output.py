@@ -42,7 +42,7 @@ def hundred(folder, **settings):
 @pytest.mark.parametrize("algorithm", ["NGRAM", pytest.param("NEXTN", marks=pytest.mark.slow)])
 def test_a_hundred_tries_are_valid_and_speculation_changes_no_bit(tiny_model, algorithm):
     folder = tiny_model(HYBRID if algorithm == "NEXTN" else "llama")
-    plain = hundred(folder)
+    plain = hundred(folder, speculative_algorithm="NONE")
     for reply in plain:
         jsonschema.validate(json.loads(reply["text"]), SCHEMA)
     assert len({reply["text"] for reply in plain}) > 90
@@ -87,7 +87,8 @@ def test_a_drafted_fence_after_the_reasoning_is_rejected(tiny_model, tmp_path):
         replies = [json.loads(b"".join(json_pieces(call.reply()))) for call in calls]
         return [choice for reply in replies for choice in reply["choices"]], calls
 
-    (plain, _), (drafted, calls) = choices(), choices(speculative_algorithm="NGRAM")
+    plain, _ = choices(speculative_algorithm="NONE")
+    drafted, calls = choices(speculative_algorithm="NGRAM")
     assert [choice["logprobs"] for choice in drafted] == [choice["logprobs"] for choice in plain]
     assert any(each.acceptance.rate for each in calls[0].sequences)
     messages = [choice["message"] for choice in drafted]

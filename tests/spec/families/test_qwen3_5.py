@@ -89,14 +89,15 @@ def test_a_config_that_would_be_computed_wrongly_is_refused(read, text, cause):
 
 
 def test_state_that_lowers_the_running_requests_shows_both_numbers_and_the_sum(read):
-    asked = {"max_running_requests": 48, "max_total_tokens": 26 * 103 * 64}
+    plain = {"speculative_algorithm": "NONE"}
+    asked = plain | {"max_running_requests": 48, "max_total_tokens": 26 * 103 * 64}
     settings, _ = resolve(asked, read(), HOST)
     assert settings.context_length == (26 * 103 - 102) * 64
     [line] = [line for line in settings.differences() if "--max-running-requests" in line]
     assert line.startswith("--max-running-requests is 26, not 48")
     assert "102 pages for its 0.15 GiB of recurrent state, and there are 2678" in line
     assert "--max-total-tokens" in line
-    reason = resolve({}, read(), HOST)[0].origins["max_running_requests"].reason
+    reason = resolve(plain, read(), HOST)[0].origins["max_running_requests"].reason
     assert "--max-total-tokens" in reason and "fp8" not in reason
     with pytest.raises(SettingError, match="give at least 6592"):
         resolve({"max_total_tokens": 6528}, read(), HOST)
@@ -110,14 +111,18 @@ def test_speculation_costs_under_a_tenth_of_the_running_requests(read):
         return GIB / (pages * 64 * memory.cache_bytes_per_token(shape, "bf16"))
 
     for algorithm in "NEXTN", "NGRAM":
-        assert 0.9 < capacity(speculative_algorithm=algorithm) / capacity() < 1
+        assert (
+            0.9
+            < capacity(speculative_algorithm=algorithm) / capacity(speculative_algorithm="NONE")
+            < 1
+        )
 
 
 def test_a_gpu_serves_it_with_speculation(read):
     settings, shape = resolve(
         {"speculative_algorithm": "EAGLE"}, read({"num_hidden_layers": 4}), machine()
     )
-    assert (settings.device, shape.drafts, shape.uses_draft_head) == ("cuda", 3, True)
+    assert (settings.device, shape.drafts, shape.uses_draft_head) == ("cuda", 8, True)
 
 
 def test_a_gpu_is_refused_for_other_sizes_with_the_reason(read):
@@ -162,5 +167,5 @@ def test_a_dense_models_formats_are_those_declared_for_its_mlps(read, ignored, f
 
 def test_speculation_that_cannot_run_says_that_it_has_no_effect():
     settings, shape = resolve({"speculative_algorithm": "EAGLE"}, SMALL, HOST)
-    assert (settings.speculative_algorithm, shape.drafts) == (None, 0)
+    assert (settings.speculative_algorithm, shape.uses_draft_head) == ("NGRAM", False)
     assert any("has no effect" in line and "no MTP head" in line for line in settings.differences())

@@ -77,7 +77,7 @@ def test_glms_layers_may_have_either_name_that_transformers_gives_them(read):
 def test_dsparks_drafter_is_not_taken_for_an_mtp_head(read):
     asked = {"speculative_algorithm": "NEXTN", "device": "cpu"}
     settings, shape = resolve(asked, read(DEEPSEEK, dspark_block_size=5), Hardware(2**41))
-    assert (settings.speculative_algorithm, shape.unread_prefixes) == (None, ("mtp.",))
+    assert (settings.speculative_algorithm, shape.unread_prefixes) == ("NGRAM", ("mtp.",))
     assert any("no MTP head" in line for line in settings.differences())
 
 
@@ -134,7 +134,11 @@ def test_a_gpu_takes_the_published_widths_and_refuses_others_with_the_reason(rea
 
 
 def test_windows_count_towards_the_running_requests(read):
-    asked = {"max_total_tokens": 10 * 43 * 64, "context_length": 64}
+    asked = {
+        "max_total_tokens": 10 * 43 * 64,
+        "context_length": 64,
+        "speculative_algorithm": "NONE",
+    }
     settings, _ = resolve(asked, read(DEEPSEEK), Hardware(2**40))
     assert settings.max_running_requests == 10
     assert "42 pages for its 17.0 MiB" in settings.origins["max_running_requests"].reason

@@ -127,7 +127,9 @@ def test_what_is_settled_fits_memory_and_a_full_request_fits_the_cache(free, req
 
 
 def test_the_memory_fraction_covers_weights_and_cache():
-    settings, _ = resolve({"mem_fraction_static": 0.5}, LARGE, machine(80 * GIB), stored_bytes=GIB)
+    settings, _ = resolve(
+        {"mem_fraction_static": 0.5}, LARGE, machine(80 * GIB), stored_bytes=lambda _: GIB
+    )
     assert settings.max_total_tokens * 96 * 1024 == pytest.approx(39 * GIB, rel=1e-3)
 
 
@@ -227,7 +229,12 @@ def test_quantization_sets_the_formats_of_dummy_weights_only():
     assert (shape.attention_format, shape.expert_format) == ("nvfp4", "nvfp4")
     assert settings.max_total_tokens > settle(LARGE_FP8).max_total_tokens
     for name in ("fp8", "compressed-tensors"):
-        assert resolve({"quantization": name}, LARGE_FP8, machine())[1] == LARGE_FP8
+        assert (
+            resolve({"quantization": name, "speculative_algorithm": "NONE"}, LARGE_FP8, machine())[
+                1
+            ]
+            == LARGE_FP8
+        )
 
 
 @pytest.mark.parametrize(

@@ -8,14 +8,14 @@ from redline.engine.launch import Launch
 from redline.spec.parallel import RankInfo
 from redline.spec.settings.capacity import state_pages
 from redline.spec.settings.table import Settings
-from redline.spec.step import PAGE_TOKENS
+from redline.spec.step import PAGE_TOKENS, most_decoded_tokens
 from redline.worker.config import WorkerConfig
 
 
 def worker_config(launch: Launch, rank: RankInfo | None = None) -> WorkerConfig:
     rank = rank or RankInfo()
     settings, cache_dtype = launch.settings, launch.settings.kv_cache_dtype
-    decoded_tokens = settings.max_running_requests * (1 + launch.shape.drafts)
+    decoded_tokens = most_decoded_tokens(settings.max_running_requests, launch.shape.drafts)
     return WorkerConfig(
         folder=launch.folder,
         shape=launch.shape,

@@ -128,12 +128,18 @@ def fit_layout(
     free = hardware.free_memory // len(gpus)
     if settings.device == "cuda":
         free = min(hardware.gpus[index].free_memory for index in gpus) // gpus.count(gpus[0])
-    counted = None if settings.load_format == "dummy" else model.stored_bytes(shape)
-    stored, refusal = counted or memory.declared_weight_bytes(shape), None
+    refusal = None
     try:
-        settings, _ = resolve(asked, whole, hardware, stored_bytes=stored, local=model.local)
+        settings, shape = resolve(
+            asked, whole, hardware, stored_bytes=model.stored_bytes, local=model.local
+        )
     except NoRoomError as error:
         refusal = str(error)
+        if settings.origins["speculative_algorithm"].source != "user":  # the default would yield
+            plain = {**asked, "speculative_algorithm": "NONE"}
+            settings, shape = resolve(plain, whole, ample, local=model.local)
+    counted = model.stored_bytes(shape)
+    stored = counted or memory.declared_weight_bytes(shape)
     held = held_bytes(settings, shape, stored, free) | ({"pages": 0, "state": 0} if refusal else {})
     share = fullest_rank(vars(settings), shape, stored, free).share
     return Fit(layout, shape, share, settings, held, free, refusal, bool(counted))

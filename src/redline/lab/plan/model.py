@@ -13,7 +13,7 @@ from redline.checkpoint.contents import (
     as_stored,
     count_layers,
     find_tensors,
-    loaded_tensors,
+    loaded_bytes,
 )
 from redline.lab.io.tables import counted
 from redline.spec.cost.memory import declared_weight_bytes
@@ -35,7 +35,7 @@ class Model(NamedTuple):
         """The size of the tensors that the server would load, or None if they are not on disk."""
         if self.mismatch or self.tensors is None:
             return None
-        return sum(tensor.nbytes for tensor in loaded_tensors(loaded, self.tensors).values())
+        return loaded_bytes(loaded, self.tensors)
 
     def checkpoint_bytes(self, loaded: ModelShape) -> dict[str, int]:
         """The size of each part. The server loads no vision, and the MTP head only to speculate."""

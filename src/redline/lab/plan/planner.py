@@ -1,6 +1,7 @@
 """A plan: the layout, its capacity and floors, and what other choices would give."""
 
 import contextlib
+import math
 import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
@@ -24,6 +25,8 @@ _FORMAT_VERSION = 1
 _LENGTHS = 256, 1024, 8192, 32768
 _CONVERSATION_LENGTHS = 32_000, 100_000, 200_000
 _RANKING_CONCURRENCY = 64
+_USUAL_HEAD_DRAFTS = 3  # the default ceiling is for copies, and a head seldom pays so deep
+_DRAFT_COUNTS = {"speculative_num_steps", "speculative_num_draft_tokens"}
 _GPU_COUNTS = 2, 4, 8, 16, 32, 64
 
 
@@ -115,7 +118,7 @@ def _check_question(question: Question, fit: Fit) -> None:
         raise SettingError(f"--request-tokens is more than the model's {fit.shape.context}")
     most = 1 + fit.shape.drafts
     if question.accept_length and most == 1:
-        raise SettingError("--accept-length needs --speculative-algorithm, and a model that drafts")
+        raise SettingError("--accept-length needs speculation, which is off")
     if (question.accept_length or 1) > most:
         raise SettingError(f"--accept-length can be at most {most}: the drafts, and one token more")
 
@@ -186,6 +189,9 @@ def _floor(question: Question, fit: Fit, concurrency: int) -> dict[str, Any] | N
     shape = fit.shape
     if not question.accept_length:
         shape = msgspec.structs.replace(shape, drafts=0, uses_draft_head=False)
+    elif shape.uses_draft_head and not _DRAFT_COUNTS & question.requested.keys():
+        drafts = max(_USUAL_HEAD_DRAFTS, math.ceil(question.accept_length) - 1)
+        shape = msgspec.structs.replace(shape, drafts=drafts)
     floor = step_floor(
         shape,
         fit.layout,

@@ -12,7 +12,7 @@ from redline.spec.settings.pending import PendingSettings
 from redline.spec.settings.table import Settings
 from redline.spec.shape import ModelShape
 from redline.spec.sharding import stage_shares
-from redline.spec.step import PAGE_TOKENS
+from redline.spec.step import PAGE_TOKENS, most_decoded_tokens
 
 _CPU_CACHE_BYTES = 4 * GIB
 _HOST_RESERVE_BYTES = 6 * GIB  # a GPU that shares the host's memory leaves this much to it
@@ -135,7 +135,8 @@ def held_bytes(
 
 
 def _step_tokens(values: Any, shape: ModelShape) -> int:
-    return values["chunked_prefill_size"] + values["max_running_requests"] * (1 + shape.drafts)
+    decoded = most_decoded_tokens(values["max_running_requests"], shape.drafts)
+    return values["chunked_prefill_size"] + decoded
 
 
 def _step_parts(values: Any, shape: ModelShape) -> dict[str, int]:

@@ -70,5 +70,6 @@ class Explained:
                 lines.append(f"{asked} has no effect: {origin.reason}")
             elif origin.source == "limited":
                 asked = "" if origin.requested is None else f", not {origin.requested}"
-                lines.append(f"{flag(name)} is {getattr(self, name)}{asked}: {origin.reason}")
+                value = "off" if getattr(self, name) is None else getattr(self, name)
+                lines.append(f"{flag(name)} is {value}{asked}: {origin.reason}")
         return lines

@@ -7,7 +7,7 @@ from typing import Any
 from redline.spec.settings.declaration import flag
 from redline.spec.settings.foreign import foreign
 from redline.spec.settings.kinds import Choice
-from redline.spec.settings.origins import Origin
+from redline.spec.settings.origins import Origin, Source
 from redline.spec.settings.table import TABLE, Settings
 from redline.spec.settings.validation import shown, validate
 from redline.spec.settings.vllm_flags import VLLM_FLAGS, VLLM_LINE, VLLM_PORT, Translated
@@ -86,10 +86,10 @@ class PendingSettings:
             self._values[name] = value
             self._origins[name] = Origin(self.requested.get(name), "limited", reason)
 
-    def restate(self, name: str, value: object, reason: str) -> None:
+    def restate(self, name: str, value: object, reason: str, source: Source = "derived") -> None:
         """Replaces a value with what it amounts to, such as a total with each DP rank's share."""
         self._values[name] = value
-        self._origins[name] = Origin(self.requested.get(name), "derived", reason)
+        self._origins[name] = Origin(self.requested.get(name), source, reason)
 
     def fix(self, name: str, value: object, reason: str) -> None:
         """Forces a value. If the user gave another, it is reported as having no effect."""

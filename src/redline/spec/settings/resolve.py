@@ -1,8 +1,9 @@
 """Turns what the user asked for into the settings in effect. Reads no file and no device."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import cache, partial
 
 import msgspec
 
@@ -15,18 +16,18 @@ from redline.spec.settings.capacity import settle_capacity
 from redline.spec.settings.foreign import EFFORT_VARIABLE, THINKING_VARIABLE
 from redline.spec.settings.parallel import gpus_here, settle_collectives, settle_layout
 from redline.spec.settings.pending import PendingSettings
-from redline.spec.settings.table import DRAFT_MODELS, OTHER_LOADERS, TABLE, Settings
+from redline.spec.settings.speculation import Default, SizeOf, settle_speculation, with_best_default
+from redline.spec.settings.table import OTHER_LOADERS, TABLE, Settings
 from redline.spec.settings.tiers import GB, settle_tiers
 from redline.spec.shape import ModelShape
 from redline.spec.sharding import check_layout
-from redline.spec.step import MAX_DRAFTS, PAGE_TOKENS
+from redline.spec.step import PAGE_TOKENS
 from redline.spec.weight_formats import WeightFormat
 
 _RUNNING_REQUESTS = {"cuda": 256, "cpu": 128}
 # Every stream waits while a chunk is prefilled, so the slower CPU gets smaller chunks.
 _CHUNK_TOKENS = {"cuda": 8192, "cpu": 256}
 _PREFILL_TOKENS = 16384
-_DRAFTS = {"NEXTN": 3, "NGRAM": 8}
 # The weight format that each --quantization names. `modelopt` and `compressed-tensors` are left
 # out, because they name a way of storing weights, which may be in either format.
 _FORMATS: dict[str, WeightFormat] = {"fp8": "fp8", "modelopt_fp4": "nvfp4", "nvfp4": "nvfp4"}
@@ -44,14 +45,28 @@ def resolve(
     shape: ModelShape,
     hardware: Hardware,
     *,
-    stored_bytes: int | None = None,
+    stored_bytes: Callable[[ModelShape], int | None] = lambda _: None,
     local: bool = False,
 ) -> tuple[Settings, ModelShape]:
     """Returns the settings, and the model's shape as speculation and quantization change it.
 
-    `stored_bytes` is the size of the tensors to load; without it, the shape gives the size.
+    `stored_bytes` gives the size of the tensors that a shape loads, or None to go by the configs.
+    It raises CheckpointError if the shape needs an MTP head that cannot be loaded.
     `local` says that the model is a folder rather than a Hugging Face name.
     """
+    size_of = cache(lambda loaded: stored_bytes(loaded) or declared_weight_bytes(loaded))
+    settle = partial(_settle, requested, shape, hardware, size_of, local)
+    return with_best_default(PendingSettings(requested), shape, settle)
+
+
+def _settle(
+    requested: Mapping[str, object],
+    shape: ModelShape,
+    hardware: Hardware,
+    size_of: SizeOf,
+    local: bool,
+    speculation: Default,
+) -> tuple[Settings, ModelShape]:
     pending = PendingSettings(requested)
     settle_constants(pending)
     layout = settle_layout(pending)
@@ -61,11 +76,11 @@ def resolve(
     shape = _settle_dense_format(pending, _settle_formats(pending, shape))
     _settle_routing(pending, shape)
     device = _settle_device(pending, hardware, shape)
-    shape = _settle_speculation(pending, shape)
+    shape = settle_speculation(pending, shape, speculation, size_of)
     check_layout(shape, layout, on_gpu=pending["device"] == "cuda")
     settle_collectives(pending, layout)
     _settle_step(pending)
-    settle_capacity(pending, shape, device, stored_bytes or declared_weight_bytes(shape))
+    settle_capacity(pending, shape, device, size_of(shape))
     if (gib := pending.vllm_value("kv_offloading_size")) is not None:
         each = gib * GIB / GB / layout.attention_ranks
         pending.translate("kv_offloading_size", "hicache_size", round(each, 6))
@@ -232,30 +247,6 @@ def _least_gpu(hardware: Hardware, indices: list[int]) -> Gpu:
         raise SettingError(f"a rank cannot run: {obstacle}")
     least = min((hardware.gpus[index] for index in indices), key=lambda gpu: gpu.free_memory)
     return replace(least, free_memory=least.free_memory // indices.count(indices[0]))
-
-
-def _settle_speculation(pending: PendingSettings, shape: ModelShape) -> ModelShape:
-    name, steps = "speculative_algorithm", "speculative_num_steps"
-    tokens = "speculative_num_draft_tokens"
-    if pending[name] in DRAFT_MODELS:
-        pending.fix(name, None, "no second model can be loaded; NEXTN and NGRAM need none")
-    if pending[name] == "NEXTN" and not shape.draft:
-        pending.fix(name, None, "the model has no MTP head; NGRAM needs none")
-    if pending[name] is None:
-        pending.fix(steps, 0, "speculation is off")
-        pending.fix(tokens, 0, "speculation is off")
-        return shape
-    if pending[tokens]:
-        pending.derive(
-            steps, min(pending[tokens] - 1, MAX_DRAFTS), "follows --speculative-num-draft-tokens"
-        )
-    pending.derive(steps, _DRAFTS[pending[name]], f"the default for {pending[name]}")
-    pending.fix(
-        tokens, pending[steps] + 1, f"a step verifies one token and up to {pending[steps]} drafts"
-    )
-    return msgspec.structs.replace(
-        shape, drafts=pending[steps], uses_draft_head=pending[name] == "NEXTN"
-    )
 
 
 def _settle_step(pending: PendingSettings) -> None:

@@ -413,19 +413,21 @@ class Settings(Explained):
     speculative_algorithm: Literal["NEXTN", "NGRAM"] | None = declare(
         _SPECULATION,
         Choice(
-            ("NEXTN", "NGRAM"), {"eagle": "NEXTN"} | {name.lower(): name for name in DRAFT_MODELS}
+            ("NEXTN", "NGRAM", "NONE"),
+            {"eagle": "NEXTN"} | {name.lower(): name for name in DRAFT_MODELS},
         ),
         None,
-        "Speculative decoding, which changes no answer. NEXTN (or EAGLE) drafts with the "
-        "checkpoint's MTP head. NGRAM drafts the tokens that followed the same words earlier in "
-        "the request.",
+        "Speculative decoding, which changes no answer. NGRAM drafts the tokens that followed the "
+        "same words earlier in the request. NEXTN (or EAGLE) does that after a long repeat, and "
+        "drafts with the checkpoint's MTP head elsewhere. NONE turns it off. Default: NEXTN if the "
+        "head can be loaded without shortening the context, and otherwise NGRAM.",
     )
     speculative_num_steps: int = declare(
         _SPECULATION,
         Integer(1, MAX_DRAFTS),
         None,
         "The most draft tokens for a request in a step. Fewer are drafted where more would not be "
-        "faster. Default: 3 for NEXTN, 8 for NGRAM.",
+        "faster. Default: 8.",
     )
     speculative_num_draft_tokens: int = declare(
         _SPECULATION,
