@@ -33,7 +33,15 @@ from tests.engine.test_gpu_speculation import FEW, HOT
 from tests.kernels import emulator
 from tests.models.scoring import PROMPT, reference_logprobs
 from tests.parallel.test_faults import last_words, start  # noqa: F401
-from tests.parallel.test_layouts import DEEPSEEK, FAMILIES, GLM, HYBRID, QWEN, speculation
+from tests.parallel.test_layouts import (
+    DEEPSEEK,
+    FAMILIES,
+    GLM,
+    GLM_FLASH,
+    HYBRID,
+    QWEN,
+    speculation,
+)
 from tests.worker.gpu.nan_cache import NanCacheWorker
 from tests.worker.gpu.test_worker import BF16_LOGPROB_ERROR
 
@@ -128,6 +136,7 @@ def assert_sound(folder, family, settings, crowd=()):
         (HYBRID, ParallelConfig(tp=2, pp=2)),
         (QWEN, ParallelConfig(4, dp=2, ep=4, dp_attention=True)),
         (GLM, ParallelConfig(tp=2, ep=2)),
+        (GLM_FLASH, ParallelConfig(tp=2, pp=2)),
         (DEEPSEEK, ParallelConfig(2, pp=2, dp=2, ep=2, dp_attention=True)),
     ],
     ids=str,

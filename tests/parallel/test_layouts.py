@@ -12,7 +12,9 @@ from tests.engine.test_hybrid import COMMON, cases_of
 
 pytestmark = pytest.mark.usefixtures("zygote", "full_depth")
 
-QWEN, HYBRID, GLM, DEEPSEEK = FAMILIES = "qwen3_moe", "qwen3_5_moe", "glm_moe_dsa", "deepseek_v4"
+QWEN, HYBRID, GLM, DEEPSEEK = "qwen3_moe", "qwen3_5_moe", "glm_moe_dsa", "deepseek_v4"
+GLM_FLASH = "glm5_next"
+FAMILIES = QWEN, HYBRID, GLM, DEEPSEEK, GLM_FLASH
 LAYOUTS = [
     ParallelConfig(tp=2),
     ParallelConfig(tp=2, ep=2),
@@ -34,7 +36,7 @@ CASES = [
         family,
         layout,
         id=f"{family}, {layout}",
-        marks=[pytest.mark.slow] * (n not in QUICK[family]),
+        marks=[pytest.mark.slow] * (n not in QUICK.get(family, ())),
     )
     for family in FAMILIES
     for n, layout in enumerate(LAYOUTS)
@@ -79,7 +81,8 @@ def test_logprobs_are_transformers_and_a_crowd_changes_no_bit(divisible, family,
 
 
 @pytest.mark.parametrize(
-    "family", [HYBRID, *(pytest.param(each, marks=pytest.mark.slow) for each in (GLM, DEEPSEEK))]
+    "family",
+    [HYBRID, *(pytest.param(each, marks=pytest.mark.slow) for each in (GLM, GLM_FLASH, DEEPSEEK))],
 )
 def test_a_pipeline_gives_one_devices_bits_even_when_it_preempts(divisible, family):
     folder, layout = divisible(family), ParallelConfig(pp=4 if family == DEEPSEEK else 2)

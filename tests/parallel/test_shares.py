@@ -22,7 +22,7 @@ from tests.engine.test_exactness import generate
 from tests.models.scoring import PROMPT, assert_close, cpu_kernels
 from tests.models.test_dense_format import prompt_logprobs
 from tests.models.test_sparse import stored_as
-from tests.parallel.test_layouts import DEEPSEEK, GLM, HYBRID, QWEN
+from tests.parallel.test_layouts import DEEPSEEK, GLM, GLM_FLASH, HYBRID, QWEN
 
 
 @pytest.mark.parametrize("format", [*ENCODINGS, *READ_ONLY, "e8m0", "mxfp4"])
@@ -74,7 +74,7 @@ def test_a_rank_reads_only_what_it_keeps(divisible, monkeypatch, layout):
         (GLM, "modelopt", ParallelConfig(tp=2)),
         *(
             pytest.param(family, encoding, ParallelConfig(tp=2, ep=2), marks=pytest.mark.slow)
-            for family in ("llama", "granitemoe", QWEN, HYBRID, GLM, DEEPSEEK)
+            for family in ("llama", "granitemoe", QWEN, HYBRID, GLM, GLM_FLASH, DEEPSEEK)
             for encoding in ENCODINGS
         ),
     ],
@@ -96,7 +96,9 @@ def test_a_quantized_model_computes_the_same_on_several_ranks(
 
 @pytest.mark.slow
 @pytest.mark.parametrize("load_format", ["safetensors", "dummy"])
-@pytest.mark.parametrize(("family", "ranks"), [(QWEN, 4), (HYBRID, 2), (GLM, 2), (DEEPSEEK, 2)])
+@pytest.mark.parametrize(
+    ("family", "ranks"), [(QWEN, 4), (HYBRID, 2), (GLM, 2), (GLM_FLASH, 2), (DEEPSEEK, 2)]
+)
 def test_ranks_round_dense_weights_as_one_does(divisible, zygote, family, ranks, load_format):
     settings = {"dtype": "float32", "load_format": load_format, "random_seed": 0}
     one, several = (prompt_logprobs(divisible(family), tp_size=n, **settings) for n in (1, ranks))
