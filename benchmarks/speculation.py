@@ -62,7 +62,7 @@ if __name__ == "__main__":
         print(line["customer"], line["total"])'''
 _RENAME = "Rename the variable `amount` to `cost`. Reply with the whole"
 TASKS = {
-    "file": f"{_RENAME} file.\n\n{_FILE}",
+    "file": f"{_FILE}\n\n{_RENAME} file.",
     "function": f"{_RENAME} function.\n\n{_CODE}",
     "story": "Tell a bedtime story about a fox who is afraid of snow.",
 }
