@@ -1,19 +1,23 @@
 """Qwen3.8-Flash-Next and Qwen4 MoE, through the whole engine on the CPU."""
 
+import dataclasses
 import json
 
 import pytest
 import torch
 
 import redline
+from redline.checkpoint.contents import find_tensors, loaded_bytes
 from redline.engine.launch import prepare
-from redline.spec.cost.memory import state_pages
-from redline.spec.errors import CheckpointError
+from redline.spec.cost.memory import declared_weight_bytes, state_pages
+from redline.spec.errors import CheckpointError, SettingError
+from redline.spec.model_config import read_shape
 from tests.checkpoint.folders import quantize, read_config, read_tensors, rewrite
 from tests.engine.test_exactness import CROWD, PROBES, assert_same_bits, generate
 from tests.engine.test_hybrid import COMMON, answer, cases_of, script_drafts
 from tests.engine.test_sparse import OFF, first_drafts  # noqa: F401
 from tests.models.scoring import PROMPT, assert_close, reference_logprobs
+from tests.spec.settings.test_resolve import machine
 
 QWEN4 = "qwen4_exp"
 TABLE = "model.language_model.layers.0.ple.ple_embedding"
@@ -55,10 +59,8 @@ def test_no_ngram_reaches_back_across_eos_as_in_transformers(tiny_model):
     assert_close(scores(folder, prompt, chunked_prefill_size=64), expected)
 
 
-@pytest.mark.parametrize(
-    ("cache", "algorithm"),
-    [("fp8_e4m3", "NEXTN"), pytest.param("bf16", "NGRAM", marks=pytest.mark.slow)],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("cache", "algorithm"), [("fp8_e4m3", "NEXTN"), ("bf16", "NGRAM")])
 def test_crowds_chunks_hits_preemption_and_drafts_change_no_bit(
     tiny_model, monkeypatch, full_depth, cache, algorithm
 ):
@@ -106,6 +108,17 @@ def test_the_table_is_mapped_and_not_copied(tiny_model, tmp_path):
     with redline.Engine(folder, **COMMON), open("/proc/self/maps") as maps:
         modes = [line.split()[1] for line in maps if str(folder) in line]
     assert modes == ["r--s"] * 2
+
+
+def test_the_table_needs_room_on_the_host_and_none_on_the_gpu(tiny_model, monkeypatch):
+    folder = tiny_model(QWEN4)
+    shape = read_shape(folder)
+    weights = loaded_bytes(shape, find_tensors(folder, shape))
+    assert abs(weights - declared_weight_bytes(shape)) < shape.table_bytes / 10
+    small = dataclasses.replace(machine(), free_memory=shape.table_bytes - 1)
+    monkeypatch.setattr("redline.engine.launch.probe_hardware", lambda gpus: small)
+    with pytest.raises(SettingError, match=r"the n-gram table takes 1\.4 MiB of host memory"):
+        prepare({"model_path": folder})
 
 
 @pytest.mark.parametrize(

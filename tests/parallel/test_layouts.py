@@ -13,8 +13,8 @@ from tests.engine.test_hybrid import COMMON, cases_of
 pytestmark = pytest.mark.usefixtures("zygote", "full_depth")
 
 QWEN, HYBRID, GLM, DEEPSEEK = "qwen3_moe", "qwen3_5_moe", "glm_moe_dsa", "deepseek_v4"
-GLM_FLASH = "glm5_next"
-FAMILIES = QWEN, HYBRID, GLM, DEEPSEEK, GLM_FLASH
+GLM_FLASH, QWEN_FLASH = "glm5_next", "qwen4_exp"
+FAMILIES = QWEN, HYBRID, GLM, DEEPSEEK, GLM_FLASH, QWEN_FLASH
 LAYOUTS = [
     ParallelConfig(tp=2),
     ParallelConfig(tp=2, ep=2),

@@ -66,19 +66,16 @@ def loaded_tensors(shape: ModelShape, tensors: Mapping[str, StoredTensor]) -> Te
     return {name: tensor for name, tensor in tensors.items() if not name.startswith(unread)}
 
 
-def device_bytes(shape: ModelShape, tensors: Mapping[str, StoredTensor]) -> int:
-    """The size of the tensors that are loaded, without the tables that stay in host memory."""
-    loaded = loaded_tensors(shape, tensors).items()
-    return sum(tensor.nbytes for name, tensor in loaded if ".ngram_embedding." not in name)
-
-
 def loaded_bytes(shape: ModelShape, tensors: Mapping[str, StoredTensor]) -> int:
-    """The size of `loaded_tensors`. Raises CheckpointError if the MTP head cannot be loaded."""
+    """The size of `loaded_tensors`, without the n-gram tables, which stay in host memory.
+
+    Raises CheckpointError if the MTP head cannot be loaded.
+    """
     loaded = loaded_tensors(shape, tensors)
     if draft := shape.loaded_draft:
         head = {name: tensor for name, tensor in loaded.items() if name.startswith(draft.prefix)}
         WeightIndex(head).check(ModelWeights(shape.draft_weights()))
-    return sum(tensor.nbytes for tensor in loaded.values())
+    return sum(each.nbytes for name, each in loaded.items() if ".ngram_embedding." not in name)
 
 
 def count_layers(shape: ModelShape, tensors: Mapping[str, StoredTensor]) -> int:

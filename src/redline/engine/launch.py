@@ -17,6 +17,7 @@ from redline.spec.model_config import read_shape
 from redline.spec.settings.pending import PendingSettings
 from redline.spec.settings.resolve import resolve
 from redline.spec.settings.table import Settings
+from redline.spec.settings.tiers import table_obstacle
 from redline.spec.shape import ModelShape
 from redline.text.tokenizer import Tokenizer
 
@@ -71,6 +72,8 @@ def prepare(requested: Mapping[str, object]) -> Launch:
             requested, shape, hardware, stored_bytes=stored, local=local
         )
         tensors = loaded_tensors(loaded_shape, tensors)
+        if settings.device == "cuda" and (why := table_obstacle(shape, hardware.free_memory)):
+            raise SettingError(f"{why}; free some, or use a checkpoint with an FP8 table")
     has_disk = bool(settings.hicache_storage_backend)
     if settings.disaggregation_mode == "null" and settings.nnodes == 1 and not has_disk:
         return Launch(folder, loaded_shape, settings)

@@ -44,6 +44,8 @@ class Model(NamedTuple):
             for head in (False, loaded.draft is not None)
         )
         parts = {"text": text, "mtp": drafting - text, "vision": _vision_bytes(self.folder)}
+        if loaded.table_bytes:
+            parts["table"] = loaded.table_bytes
         return parts | {"total": sum(parts.values())}
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from typing import Any, NamedTuple
 
-from redline.spec.cost.memory import stored_page_bytes
+from redline.spec.cost.memory import size_text, stored_page_bytes
 from redline.spec.errors import SettingError
 from redline.spec.hardware import Gpu, Hardware
 from redline.spec.parallel import layout_of
@@ -42,6 +42,16 @@ def tier_sizes(settings: Any, shape: ModelShape) -> TierSizes:
     host_pages = int(values["hicache_size"] * GB / cost + 1e-6)
     disk_pages = int(values["hicache_storage_size"] * GB / files / file_bytes)
     return TierSizes(min(host_pages, _MOST_PAGES), min(disk_pages, _MOST_PAGES), sharers)
+
+
+def table_obstacle(shape: ModelShape, host_bytes: int) -> str | None:
+    """Why a GPU, which needs the n-gram tables pinned, cannot have them in this much memory."""
+    if shape.table_bytes <= host_bytes:
+        return None
+    return (
+        f"the n-gram table takes {size_text(shape.table_bytes)} of host memory, but "
+        f"{size_text(host_bytes)} is available"
+    )
 
 
 def settle_tiers(
