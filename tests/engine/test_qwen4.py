@@ -90,6 +90,28 @@ def test_crowds_chunks_hits_preemption_and_drafts_change_no_bit(
     assert_same_bits(replies, alone)
 
 
+@pytest.mark.slow
+def test_other_sizes_and_options_are_transformers(tmp_path, monkeypatch):
+    """Its pages of keys are so small that the index keys take several chunks."""
+    from tests import make_tiny
+
+    config = make_tiny.FAMILIES[QWEN4]
+    text = config["text_config"] | {
+        "num_hidden_layers": 6, "layer_types": ["linear_attention", "full_attention"] * 3,
+        "head_dim": 64, "num_key_value_heads": 1, "indexer_compress_ratio": 2, "indexer_budget": 24,
+        "ngram_size": 5, "ple_conv_kernel_size": 2, "ple_layer_ids": [5], "hc_lowrank": 20,
+        "norm_topk_prob": False, "output_gate_type": None,
+    }  # fmt: skip
+    monkeypatch.setitem(make_tiny.FAMILIES, QWEN4, config | {"text_config": text})
+    torch.manual_seed(0)
+    with torch.no_grad():
+        make_tiny.write_weights(QWEN4, tmp_path)
+    make_tiny.write_tokenizer(tmp_path)
+    assert read_shape(tmp_path).cache_layout("float32").layers[-1].pool_chunk == -3
+    expected = reference_logprobs(tmp_path)[range(len(PROMPT) - 1), PROMPT[1:]]
+    assert_close(scores(tmp_path, chunked_prefill_size=64), expected)
+
+
 def test_an_fp8_table_gives_the_bits_of_its_values_stored_whole_in_fp32(tiny_model, tmp_path):
     source = tiny_model(QWEN4)
     tensors = read_tensors(source)
