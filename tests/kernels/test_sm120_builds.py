@@ -8,17 +8,22 @@ import torch
 from redline.kernels.batch import BlockOutput
 from redline.kernels.gpu import GpuKernels
 from redline.kernels.mailbox import Mailbox
+from redline.kernels.ops.gemm.tiles import GemmShape, Output, default_tile
+from redline.kernels.selftest.attention import check_attention
+from redline.kernels.selftest.inputs import Inputs
 from redline.spec.model_config import shape_of
 from tests.kernels.cards import ARCHITECTURES, RTX_PRO
+from tests.kernels.gpu_kernels import open_kernels
+from tests.kernels.test_gpu import TINY
 from tests.kernels.test_gpu_builds import CONFIG, META, Recorder, assert_sound, report, serve
 
 pytestmark = pytest.mark.slow
 
 
-def assert_no_spill(kernel):
-    """setmaxnreg waits for ever unless the block has started with all the registers."""
+def spilled_bytes(kernel):
     text = report(kernel, RTX_PRO.capability)
-    assert re.findall(r"(\d+) bytes spill stores|Used (\d+)", text) == [("0", ""), ("", "168")]
+    assert "Used 168 registers" in text  # with fewer at the start, setmaxnreg would wait for ever
+    return int(re.search(r"(\d+) bytes spill stores", text)[1])
 
 
 @pytest.mark.parametrize("head_dim", [64, 128, 256])
@@ -29,7 +34,22 @@ def test_prefill_attention_has_two_stages_and_spills_nothing(head_dim, cache_dty
     [kernel] = [each for each in runtime.shared if each.name == "prefill"]
     keys_and_values = 2 * dict(kernel.defines)["KEYS"] * head_dim * 2
     assert (runtime.shared[kernel] - 128 * head_dim * 2) // keys_and_values >= 2
-    assert_no_spill(kernel)
+    assert spilled_bytes(kernel) == 0
+
+
+@pytest.mark.parametrize("weight_format", ["bf16", "fp8", "nvfp4", "mxfp4"])
+@pytest.mark.parametrize("output", [Output.GATED, Output.PLAIN])
+@pytest.mark.parametrize("experts", [(), (256, 8, 128)], ids=["dense", "experts"])
+def test_the_tile_for_prompts_spills_at_most_two_registers(weight_format, output, experts):
+    gemm = GemmShape(weight_format, output, 2048, 3072, 8192, *experts)
+    assert spilled_bytes(default_tile(gemm, RTX_PRO).build(gemm)) <= 8 * (weight_format == "fp8")
+
+
+def test_on_the_emulator_blocks_of_16_keys_match_the_reference(pytestconfig):
+    """Only SM120 at head size 256 has them."""
+    gpu, sizes = open_kernels("emulated-sm120", pytestconfig), TINY._replace(heads=((4, 1, 256),))
+    results = list(check_attention(gpu, Inputs(gpu.device), sizes))
+    assert results and all(result.passed for result in results)
 
 
 @pytest.mark.parametrize("card", ARCHITECTURES.values(), ids=ARCHITECTURES)

@@ -34,7 +34,12 @@ constexpr int SCALE_WORDS = FORMAT == FP8 ? BLOCK_TILES * SLABS : 0;
 constexpr int W_BYTES = BLOCK_TILES * TILE_BYTES + (SCALE_WORDS + 3) / 4 * 16;
 // Three warp groups would get only 168 registers a thread, so the loading group gives up most of
 // its share to the other two.
-constexpr bool SHIFT_REGISTERS = WGMMA && THREADS == 384;
+// SM120 needs that only for its widest tile. Its shares are those at which the assembler spills
+// least, which for no clear reason leave the loaders more.
+constexpr bool SHIFT_REGISTERS =
+    (WGMMA || (IS_SM12 && WORKERS == 8 && TILES * TOKENS >= 256)) && THREADS == 384;
+constexpr int WORKER_REGISTERS = WGMMA ? 224 : FORMAT == FP8 ? 192 : 200;
+constexpr int LOADER_REGISTERS = 3 * 168 - 2 * WORKER_REGISTERS;
 
 // The warp that streams weights into the ring. Its first pass around the ring overlaps the kernels
 // before this one, so it is spread out at `pace`, unless that is 0 or SHIFT_REGISTERS is set.
@@ -323,7 +328,7 @@ gemm(const u8* weights, const u32* scales, const u16* x, void* y, const int* cou
   ring.init(1 + (FORMAT == FP8 ? 32 : 0) + LOADERS * 32, WARPS);
 
   if (warp >= WORKERS) {
-    if constexpr (SHIFT_REGISTERS) shrink_registers<56>();
+    if constexpr (SHIFT_REGISTERS) shrink_registers<LOADER_REGISTERS>();
     // Weights start streaming while the previous kernel still runs, unless that kernel is the
     // routing, which decides whose weights are needed. The experts' first GEMM releases only after
     // its wait, so their second GEMM may read the groups at once.
@@ -338,7 +343,7 @@ gemm(const u8* weights, const u32* scales, const u16* x, void* y, const int* cou
       load_tokens(p, queue, ring, x_stages, warp - WORKERS - 1), pdl_wait();
     }
   } else {
-    if constexpr (SHIFT_REGISTERS) grow_registers<224>();
+    if constexpr (SHIFT_REGISTERS) grow_registers<WORKER_REGISTERS>();
     SplitKWarp split_k = {handoff[warp / TURNS], warp % TURNS};
     auto stage_of = [&] {
       return Stage{x_stages + ring.stage * X_BYTES, w_stages + ring.stage * W_BYTES, warp / TURNS};
