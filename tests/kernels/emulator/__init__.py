@@ -28,7 +28,7 @@ def digest(value):
 class Emulator(Runtime):
     def __init__(self, card, cache):
         super().__init__(torch.device("cpu"), card, has_all_sms=True)
-        files = [*SOURCES.rglob("*.cu*"), HERE / "threads.h", *HERE.glob("*.cuh")]
+        files = [*SOURCES.rglob("*.cu*"), HERE / "threads.h", HERE / "ptx.cuh"]
         texts = {"wgmma.cuh": b""} | {path.name: path.read_bytes() for path in files}
         self._folder = Path(cache) / digest(sorted(texts.items()))
         if not (self._folder / "all.h.gch").exists():

@@ -1,6 +1,8 @@
 // Stands in for kernels/cuda/ptx.cuh: each instruction as the PTX manual describes it.
 // Copies land at once, so this finds wrong indices and deadlocks, but not every race.
 #pragma once
+#include <unistd.h>
+
 #include "threads.h"
 
 inline void pdl_wait() {}
@@ -14,6 +16,21 @@ inline void trap_if_stuck(int) { emulator::polled = true, emulator::give_way(); 
 inline u64* after_result(u64* barrier, u32, int) { return emulator::end_reading(), barrier; }
 inline void store_whole(u64* p, u64 v) { emulator::published_words += std::exchange(*p, v) != v; }
 inline u64 load_whole(const u64* p) { return *p; }
+inline void store_system(u64* p, u64 v) { __atomic_store_n(p, v, __ATOMIC_RELAXED); }
+inline u64 load_system(const u64* p) { return __atomic_load_n(p, __ATOMIC_RELAXED); }
+inline void store_system_pair(u64* p, u64 first, u64 second) {
+  emulator::require((size_t)p % 16 == 0, "misaligned address");
+  store_system(p + 1, second), store_system(p, first);
+}
+inline void load_system_pair(u64* r, const u64* p) {
+  r[1] = load_system(p + 1), r[0] = load_system(p);
+}
+// The other ranks are processes, which may need this core.
+inline void between_polls() {
+  static u32 polls;
+  if (++polls % blockDim.x == 0) usleep(20);
+  emulator::events++, emulator::give_way();
+}
 inline void fence_async() { emulator::end_reading(); }
 inline void wait_for_copies() {}
 inline void prefetch_l2(const void*, int bytes) {

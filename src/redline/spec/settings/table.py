@@ -176,16 +176,16 @@ class Settings(Explained):
         "The distance between the GPU indices of consecutive ranks. 0 puts all ranks on one GPU, "
         "for tests.",
     )
-    collective_backend: Literal["symmetric", "nccl", "gloo"] | None = declare(
+    collective_backend: Literal["symmetric", "host", "nccl", "gloo"] | None = declare(
         _LAYOUT,
-        Choice(("auto", "symmetric", "nccl", "gloo")),
+        Choice(("auto", "symmetric", "host", "nccl", "gloo")),
         "auto",
-        "The library for collectives between ranks. On CPUs, auto is gloo. On GPUs, auto times "
-        "symmetric memory and NCCL at start-up, and uses the faster. Answers are the same with "
-        "each.",
+        "What carries the all-reduces. With symmetric (peer memory) or host (pinned memory), a "
+        "small one takes a single launch, and NCCL carries the rest. On CPUs, auto is gloo. On "
+        "GPUs, auto checks and times each at start-up. Answers are the same with each.",
     )
     disable_custom_all_reduce: bool = declare(
-        _LAYOUT, Switch(), False, "Use NCCL for the all-reduce, without trying symmetric memory."
+        _LAYOUT, Switch(), False, "Use NCCL for the all-reduce, without trying another way."
     )
     enable_flashinfer_allreduce_fusion: bool = declare(
         _LAYOUT,
@@ -214,7 +214,11 @@ class Settings(Explained):
         "nccl_init_addr",
     )
     dist_timeout: float = declare(
-        _LAYOUT, Seconds(), 1800.0, "How long the nodes wait for each other at start-up."
+        _LAYOUT,
+        Seconds(),
+        1800.0,
+        "How long the nodes wait for each other at start-up, and a rank that has loaded its "
+        "weights for the others.",
     )
 
     disaggregation_mode: Literal["null", "prefill", "decode"] = declare(

@@ -10,7 +10,6 @@
 // after it has read round n. So no word is overwritten before all have read it.
 #pragma once
 #include "common.cuh"
-#include "ptx_system.cuh"
 
 struct Mailbox {
   static constexpr int CHUNKS = HIDDEN / 8;  // a thread's eight columns are two pairs of words
