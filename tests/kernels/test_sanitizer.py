@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from redline.kernels.cuda.compiler import SOURCES
-from redline.kernels.selftest import attention, sparse
+from redline.kernels.selftest import attention, qwen4, sparse
 from redline.kernels.selftest.inputs import Inputs
 from redline.kernels.selftest.results import FULL
 from tests.kernels.gpu_kernels import open_kernels
@@ -19,7 +19,9 @@ PARTS = ["1", "4", "128", "0", "rest"]  # attention at each ratio, and the other
 def failed_checks(part):
     cases = tuple(case for case in FULL.sparse if str(case.ratio) == part)
     sizes = FULL._replace(sparse=cases, batches=(1, 13, 64, 300), hidden=4096)
-    others = sparse.check_hyper_connections, sparse.check_moe_variants, attention.check_kda
+    others = [sparse.check_hyper_connections, sparse.check_moe_variants, attention.check_kda]
+    others += qwen4.check_gated_residual, qwen4.check_block_index
+    others += qwen4.check_picked_attention, qwen4.check_ngrams
     kernels, checks = (
         open_kernels("cuda", None),
         [sparse.check_sparse_attention] if cases else others,

@@ -27,7 +27,7 @@ def zygote(shared_zygote, monkeypatch):
 @pytest.fixture(scope="session")
 def divisible(tiny_model):
     def folder_of(family, ranks=2):
-        changed = family == "qwen3_5_moe" or (family == "deepseek_v4" and ranks > 2)
+        changed = family in ("qwen3_5_moe", "qwen4_exp") or (family == "deepseek_v4" and ranks > 2)
         return tiny_model(family, *["--divisible"] * changed)
 
     return folder_of

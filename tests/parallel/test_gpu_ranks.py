@@ -40,6 +40,7 @@ from tests.parallel.test_layouts import (
     GLM_FLASH,
     HYBRID,
     QWEN,
+    QWEN_FLASH,
     speculation,
 )
 from tests.worker.gpu.nan_cache import NanCacheWorker
@@ -137,6 +138,7 @@ def assert_sound(folder, family, settings, crowd=()):
         (QWEN, ParallelConfig(4, dp=2, ep=4, dp_attention=True)),
         (GLM, ParallelConfig(tp=2, ep=2)),
         (GLM_FLASH, ParallelConfig(tp=2, pp=2)),
+        (QWEN_FLASH, ParallelConfig(tp=2, pp=2)),
         (DEEPSEEK, ParallelConfig(2, pp=2, dp=2, ep=2, dp_attention=True)),
     ],
     ids=str,

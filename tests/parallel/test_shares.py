@@ -22,7 +22,7 @@ from tests.engine.test_exactness import generate
 from tests.models.scoring import PROMPT, assert_close, cpu_kernels
 from tests.models.test_dense_format import prompt_logprobs
 from tests.models.test_sparse import stored_as
-from tests.parallel.test_layouts import DEEPSEEK, GLM, GLM_FLASH, HYBRID, QWEN
+from tests.parallel.test_layouts import DEEPSEEK, FAMILIES, GLM, GLM_FLASH, HYBRID, QWEN
 
 
 @pytest.mark.parametrize("format", [*ENCODINGS, *READ_ONLY, "e8m0", "mxfp4"])
@@ -74,7 +74,7 @@ def test_a_rank_reads_only_what_it_keeps(divisible, monkeypatch, layout):
         (GLM, "modelopt", ParallelConfig(tp=2)),
         *(
             pytest.param(family, encoding, ParallelConfig(tp=2, ep=2), marks=pytest.mark.slow)
-            for family in ("llama", "granitemoe", QWEN, HYBRID, GLM, GLM_FLASH, DEEPSEEK)
+            for family in ("llama", "granitemoe", *FAMILIES)
             for encoding in ENCODINGS
         ),
     ],

@@ -19,7 +19,15 @@ from tests.engine.front import Front, submit
 from tests.engine.test_exactness import request
 from tests.engine.test_hybrid import COMMON
 from tests.parallel.ports import free_port
-from tests.parallel.test_layouts import DEEPSEEK, GLM, GLM_FLASH, HYBRID, QWEN, speculation
+from tests.parallel.test_layouts import (
+    DEEPSEEK,
+    GLM,
+    GLM_FLASH,
+    HYBRID,
+    QWEN,
+    QWEN_FLASH,
+    speculation,
+)
 
 pytest.importorskip("nixl")
 pytestmark = pytest.mark.usefixtures("full_depth")
@@ -86,6 +94,7 @@ def assert_nothing_is_held(front):
                 (GLM, ParallelConfig(2, dp=2, dp_attention=True)),
                 (HYBRID, ParallelConfig(tp=2, pp=2)),
                 (GLM_FLASH, ParallelConfig(tp=2)),
+                (QWEN_FLASH, ParallelConfig()),
                 (DEEPSEEK, ParallelConfig()),
                 (DEEPSEEK, ParallelConfig(tp=2)),
             ]

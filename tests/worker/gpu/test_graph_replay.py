@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from benchmarks.harness.shapes import DEEPSEEK, GLM, GLM_FLASH, HYBRID, random_shape
+from benchmarks.harness.shapes import DEEPSEEK, GLM, GLM_FLASH, HYBRID, QWEN_FLASH, random_shape
 from redline.kernels.cuda.timing import GraphTimer
 from redline.worker.gpu.graphs import buckets
 from redline.worker.trial import TrialModel
@@ -21,7 +21,7 @@ def from_the_start(trial, batch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("model", [HYBRID, GLM, GLM_FLASH, DEEPSEEK])
+@pytest.mark.parametrize("model", [HYBRID, QWEN_FLASH, GLM, GLM_FLASH, DEEPSEEK])
 def test_every_replay_of_every_bucket_gives_the_bits_of_eager_launches(model, pytestconfig):
     kernels = open_kernels("cuda", pytestconfig)
     trial = TrialModel(kernels, random_shape("nvfp4", model), 4, rows=ROWS, context=4096)
