@@ -26,12 +26,13 @@ def gpu(request):
 
 
 def quick_or_slow(check):
-    """The slow checks mostly build more variants of the GEMM that the others cover."""
+    """The slow checks mostly build more variants of kernels that the others cover."""
     slow = check.__name__ in (
         "check_split_k_router",
         "check_split_k_output",
         "check_other_formats",
         "check_oea",
+        "check_kda",
         "check_shared_expert",
         "check_gated_residual",
         "check_block_index",
