@@ -56,6 +56,7 @@ class ScriptedServer:
         self.processor = InputProcessor(launch)
         self.steps, self.ending = None, "length"
         self.submits, self.aborts = queue.Queue(), queue.Queue()
+        self.pixels = queue.Queue()
         self.answers_pings = True
         self.flush_answers = []
         self._socket, self._theirs = socket.socketpair()
@@ -162,6 +163,8 @@ class ScriptedServer:
                         self._answer(message)
                 elif isinstance(message, messages.Abort):
                     self.aborts.put(message)
+                elif isinstance(message, messages.Pixels):
+                    self.pixels.put(message)
                 elif isinstance(message, messages.Ping):
                     self.tell(*[messages.StepOutputs()] * self.answers_pings)
                 else:

@@ -188,14 +188,17 @@ def log(log, monkeypatch):
     return log
 
 
-def test_an_image_is_refused_only_in_the_first_question(prompts_of, log):
+def test_a_model_that_cannot_see_refuses_an_image_only_in_the_newest_question(prompts_of, log):
     prompts = prompts_of("strict")
     log.clear()
     for render, image in (prompts.chat, IMAGE_URL), (prompts.messages, IMAGE):
         question = said("user", [text("See?"), image])
-        with pytest.raises(RequestError, match=r"^messages\[0\].content\[1\]: only text"):
-            render([question])
-        for talk in [*ANSWERED, question], [question, *HI]:
+        for talk in [question], [*ANSWERED, question], [question, said("assistant", "It is")]:
+            field = rf"messages\[{talk.index(question)}\].content\[1\]"
+            with pytest.raises(RequestError, match=rf"^{field}: this image .* no vision tower"):
+                render(talk)
+        # The last is how some agents pass on the image that a tool returned.
+        for talk in [question, *ANSWERED[1:], *HI], [question, *HI], [said("tool", "ok"), question]:
             prompt = render(talk)
             assert "See?\n\n[The image here was left out" in prompt and PIXELS not in prompt
     assert len(log.messages) == 1 and "image" in log.text

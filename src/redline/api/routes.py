@@ -41,6 +41,7 @@ from redline.engine.frontend.cache_salt import apply_cache_salt
 from redline.engine.frontend.client import CoreClient
 from redline.engine.frontend.fields import Fields
 from redline.engine.frontend.grammar_checker import GrammarChecker
+from redline.engine.frontend.images.loader import Found
 from redline.engine.frontend.info import loads, model_info, server_info
 from redline.engine.frontend.input_processor import MAX_SEQUENCES, InputProcessor, request_id
 from redline.engine.frontend.native import NativeCall
@@ -164,8 +165,7 @@ class _Routes:
     ) -> Handler:
         """Makes the handler of a route that only needs the tokenizer."""
 
-        def read(body: Any, api_key: str) -> bytes:
-            processor = self._processor.for_caller(Fields(body), api_key)
+        def read(body: Any, processor: InputProcessor) -> bytes:
             return msgspec.json.encode(answer(body, processor))
 
         async def handle(request: web.Request) -> web.StreamResponse:
@@ -179,11 +179,19 @@ class _Routes:
             return await self._pacer.reply(request, slices(data))
 
     async def _read_for_key(
-        self, request: web.Request, read: Callable[[Any, str], T], added: _AddedBytes | None
+        self,
+        request: web.Request,
+        read: Callable[[Any, InputProcessor], T],
+        added: _AddedBytes | None,
     ) -> T:
         key = self._guard.key_in(request)
         weigh = (lambda body: added(body, key)) if added else None
-        return await self._read(request, lambda body: read(body, key), added_bytes=weigh)
+        found: Found = {}
+
+        def read_for_caller(body: Any) -> T:
+            return read(body, self._processor.for_caller(Fields(body), key, found))
+
+        return await self._read(request, read_for_caller, added_bytes=weigh)
 
     def generator(
         self, read_call: Callable[[Any, InputProcessor], Call], added: _AddedBytes | None = None
@@ -194,9 +202,9 @@ class _Routes:
         """
         admission, core = self._admission, self._core
 
-        def read(body: Any, api_key: str) -> tuple[Call, Footprint]:
-            call = read_call(body, self._processor.for_caller(Fields(body), api_key))
-            apply_cache_salt(Fields(body), call.sequences, api_key)
+        def read(body: Any, processor: InputProcessor) -> tuple[Call, Footprint]:
+            call = read_call(body, processor)
+            apply_cache_salt(Fields(body), call.sequences, processor.api_key)
             check_size(call.sequences)
             pair_up(call, body, self._launch.settings)
             return call, footprint(call.sequences)

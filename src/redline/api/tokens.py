@@ -3,12 +3,15 @@
 from functools import cache
 from typing import Any
 
+import numpy as np
+
 from redline.api.anthropic.request import as_chat
 from redline.api.responses.request import ResponsesRequest
 from redline.api.responses.store import ResponseStore
 from redline.engine.frontend import fields
 from redline.engine.frontend.field_table import check_fields
 from redline.engine.frontend.fields import Fields
+from redline.engine.frontend.images.prompt import places_of
 from redline.engine.frontend.input_processor import MAX_SEQUENCES, InputProcessor
 from redline.engine.frontend.openai.call import Json
 from redline.engine.frontend.openai.chat_prompt import render_chat
@@ -68,7 +71,15 @@ def count_response_tokens(body: Any, processor: InputProcessor, store: ResponseS
 
 def _chat_ids(given: Fields, processor: InputProcessor) -> list[int]:
     chat = render_chat(given, processor)
-    return _encode("messages", [chat.text], processor, chat.add_special_tokens)[0]
+    [ids] = _encode("messages", [chat.text], processor, chat.add_special_tokens)
+    if not (chat.images and processor.images):
+        return ids
+    repeats = np.ones(len(ids), np.int64)
+    places = places_of("messages", ids, processor.images.spec.token, chat.images.ordinals)
+    repeats[places] = [picture.tokens for picture in chat.images.pictures]
+    if repeats.sum() > MAX_TOKENS:
+        raise RequestError("messages", f"may have {MAX_TOKENS} tokens, with those of the images")
+    return np.repeat(ids, repeats).tolist()
 
 
 def _encode(

@@ -48,7 +48,8 @@ def fingerprint_of(
     layout = layout_of(settings)
     # These four have entries of their own, whose names say more than a hash does.
     config = msgspec.structs.replace(shape, drafts=0, uses_draft_head=False, dense_format="stored")
-    config = msgspec.structs.replace(config, uses_vision=False)
+    vision = shape.loaded_vision
+    config = msgspec.structs.replace(config, uses_vision=False, vision=vision, why_no_vision="")
     is_dummy = settings.load_format == "dummy"
     device = "cuda {}.{}".format(*gpu.capability) if gpu else f"cpu {platform.machine()}"
     return {

@@ -51,6 +51,8 @@ class Engine:
         for line in self._launch.settings.differences():
             logger.warning("%s", line)
         self._processor = InputProcessor(self._launch)
+        if self._processor.images:
+            self._processor.images.wait = self._run
         self._readers = self._processor, self._launch.settings
         # One thread keeps the calls in order, and with them the seeds that `random_seed` gives.
         self._input_thread = ThreadPoolExecutor(1, "redline-input")
@@ -85,6 +87,7 @@ class Engine:
         token_ids_logprob: list[int] | list[list[int]] | None = None,
         stream: bool = False,
         *,
+        image_data: Any = None,
         rid: str | list[str] | None = None,
         return_text_in_logprobs: bool = False,
         cache_salt: str | list[str] | None = None,
@@ -104,6 +107,7 @@ class Engine:
             "top_logprobs_num": top_logprobs_num,
             "token_ids_logprob": token_ids_logprob,
             "stream": stream,
+            "image_data": image_data,
             "rid": rid,
             "return_text_in_logprobs": return_text_in_logprobs,
             "cache_salt": cache_salt,
@@ -163,6 +167,8 @@ class Engine:
         self._thread.join()
         self._loop.close()
         self._input_thread.shutdown()
+        if self._processor.images:
+            self._processor.images.close()
         self._handle.close()
 
     def __enter__(self) -> Self:

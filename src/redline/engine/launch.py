@@ -71,7 +71,9 @@ def prepare(requested: Mapping[str, object]) -> Launch:
         settings, loaded_shape = resolve(
             requested, shape, hardware, stored_bytes=stored, local=local
         )
-        tensors = loaded_tensors(loaded_shape, tensors)
+        tower = (vision.prefix,) if (vision := loaded_shape.loaded_vision) else ()
+        of_tower = {name: tensor for name, tensor in tensors.items() if name.startswith(tower)}
+        tensors = loaded_tensors(loaded_shape, tensors) | of_tower
         if settings.device == "cuda" and (why := table_obstacle(shape, hardware.free_memory)):
             raise SettingError(f"{why}; free some, or use a checkpoint with an FP8 table")
     has_disk = bool(settings.hicache_storage_backend)

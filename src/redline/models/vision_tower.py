@@ -24,10 +24,14 @@ class VisionTower:
     """
 
     def __init__(
-        self, spec: VisionSpec, read: Callable[[TensorSpec], Tensor], device: torch.device
+        self,
+        spec: VisionSpec,
+        read: Callable[[TensorSpec], Tensor],
+        device: torch.device,
+        dtype: torch.dtype | None = None,
     ) -> None:
         self.spec, self._device = spec, device
-        self._dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
+        self._dtype = dtype or (torch.float32 if device.type == "cpu" else torch.bfloat16)
         self._weights = {
             each.name.removeprefix(spec.prefix): read(each).to(self._dtype)
             for each in spec.tensors()

@@ -95,6 +95,11 @@ class VisionSpec(msgspec.Struct, frozen=True, kw_only=True):
     def parameters(self) -> int:
         return sum(tensor.size for tensor in self.tensors())
 
+    def flops(self, pixels: int) -> int:
+        """For an image of this area: the matrices, and attention between all its patches."""
+        patches = pixels // self.patch**2
+        return 2 * patches * self.parameters + 4 * patches**2 * self.width * self.depth
+
     def memory_bytes(self, item_bytes: int, context: int, chunk_tokens: int) -> int:
         """The weights, the encoder cache, and the activations of the largest image."""
         cached = (self.body_blocks(context, chunk_tokens) + TAIL_BLOCKS) * BLOCK_TOKENS

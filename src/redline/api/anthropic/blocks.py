@@ -8,7 +8,15 @@ from redline.api.anthropic.tools import as_function
 from redline.engine.frontend import fields
 from redline.engine.frontend.fields import Fields
 from redline.engine.frontend.openai.call import Json
-from redline.engine.frontend.openai.content import Part, as_text, paragraphs, parts_in, reasoning_in
+from redline.engine.frontend.openai.content import (
+    Part,
+    as_text,
+    located,
+    paragraphs,
+    parts_in,
+    reasoning_in,
+    with_media,
+)
 from redline.engine.frontend.openai.conversation import listed_messages
 
 _SYSTEM_ROLES = ("system", "developer")
@@ -27,6 +35,7 @@ def chat_messages(given: Fields) -> list[Json]:
             if message.get("clear_at") != "next_user_message" or at > last_user:
                 messages += (system | {"in_place": True} for system in _system(blocks))
             continue
+        field = message.path("content")
         if summaries := [n for n, block in enumerate(blocks) if _is_summary(block)]:
             # A summary stands for all that came before it.
             summary, *blocks = blocks[summaries[-1] :]
@@ -34,9 +43,9 @@ def chat_messages(given: Fields) -> list[Json]:
             if not blocks:
                 continue
         if role == "assistant":
-            messages += _assistant(blocks)
+            messages += _assistant(blocks, field)
         elif role in ("user", "tool"):
-            messages += _user(blocks, role)
+            messages += _user(located(field, blocks), role)
         else:
             raise fields.mismatch(message.path("role"), "user, assistant or system", role)
     return [*_system(parts_in(given.get("system"))), *messages]
@@ -64,24 +73,25 @@ def _added_tool(block: Any) -> Json | None:
     return None
 
 
-def _user(blocks: list[Part], role: str) -> Iterator[Json]:
+def _user(blocks: list[tuple[str, Part]], role: str) -> Iterator[Json]:
     """Results come first, since they answer the calls of the message before."""
-    yield from map(_result, filter(_is_result, blocks))
-    others = [block for block in blocks if not _is_result(block)]
+    yield from (_result(block, field) for field, block in blocks if _is_result(block))
+    others = [(field, block) for field, block in blocks if not _is_result(block)]
     if others or not blocks:
-        yield {"role": role, "content": as_text(others)}
+        yield {"role": role, "content": with_media(others)}
 
 
-def _result(block: Part) -> Json:
+def _result(block: Part, field: str) -> Json:
     failed = bool(block.get("is_error")) or block.get("status") == "failed"
+    parts = located(f"{field}.content", block.get("content"))
     return {
         "role": "tool",
         "tool_call_id": as_text(block.get("tool_use_id")),
-        "content": "Error: " * failed + as_text(block.get("content")),
+        "content": with_media(parts, start="Error: " * failed),
     }
 
 
-def _assistant(blocks: list[Part]) -> Iterator[Json]:
+def _assistant(blocks: list[Part], field: str) -> Iterator[Json]:
     """A tool that ran on Anthropic's servers has its call and its result within one message."""
     run: list[Part] = []
     for block in blocks:
@@ -90,7 +100,7 @@ def _assistant(blocks: list[Part]) -> Iterator[Json]:
             continue
         if run:
             yield _reply(run)
-        yield _result(block)
+        yield _result(block, field)
         run = []
     if run or not blocks:
         yield _reply(run)

@@ -13,6 +13,7 @@ from aiohttp import web
 
 from redline.api.bodies import MAX_BODY_BYTES
 from redline.api.limits.admission import Admission
+from redline.engine.frontend.images.loader import ImagesPending
 from redline.engine.frontend.json_text import parse_json
 from redline.spec.allocator import return_free_memory
 from redline.spec.cancellation import CLIENT_LEFT
@@ -52,7 +53,8 @@ class BodyReader:
         """Returns what `read` makes of the request's JSON. `empty` stands in for a missing body.
 
         Unlike `request.read`, this leaves no copy behind for as long as the reply takes. A body may
-        name stored text, whose size `added_bytes` gives. It is then read like one that held that.
+        name stored text, whose size `added_bytes` gives. It is then read like one that held that. A
+        body with new images is read again once they are loaded, and holds no thread meanwhile.
         """
         data = bytearray()
 
@@ -63,10 +65,18 @@ class BodyReader:
 
         try:
             await self._receive(request, data)
-            found = await self._run(len(data), read_unless_larger)
-            if isinstance(found, _Larger):  # it is parsed again, so that it waits as bytes
-                return await self._run(found.size, lambda: read(parse_json(data)))
-            return found
+            size, work = len(data), read_unless_larger
+            while True:  # each time it is parsed again, so that it waits as bytes
+                try:
+                    found = await self._run(size, work)
+                except ImagesPending as pending:
+                    load = pending.load
+                else:
+                    if not isinstance(found, _Larger):
+                        return found
+                    size, work = found.size, lambda: read(parse_json(data))
+                    continue
+                await load()
         finally:
             self._admission.release(len(data))
 

@@ -56,6 +56,8 @@ def footprint(sequences: Sequence[RequestState]) -> Footprint:
         scores = _scored_prompt_tokens(each) * each.scores_per_position
         unshared += _SEQUENCE_BYTES + each.call_bytes + SCORE_BYTES * (scores + len(rules.stops))
         own[id(each.prompt)] = _PROMPT_TOKEN_BYTES * len(each.prompt) + sys.getsizeof(each.echo)
+        for picture in each.pictures:
+            own[id(picture)] = len(picture.file.content) + len(picture.fresh_pixels)
         for listed in sampling.logit_bias, sampling.stop_ids, sampling.probe_ids:
             own[id(listed)] = _LIST_ENTRY_BYTES * len(listed)
         if id(rules) not in own:

@@ -90,7 +90,7 @@ class History:
             names = self._toolbox.load(Fields(item, self._field))
             output = f"These tools can now be called: {', '.join(names)}" if names else "No tools."
         elif kind in _MEDIA_OUTPUTS and isinstance(output, dict):
-            output = {"type": _MEDIA_OUTPUTS[kind]}
+            output = output | {"type": _MEDIA_OUTPUTS[kind]}
         if kind == "apply_patch_call_output":  # it may have only a status
             output = paragraphs(item.get("status"), output)
         call_id = as_text(item.get("call_id") or item.get("id"))

@@ -8,15 +8,17 @@ import struct
 import time
 from array import array
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from redline.engine.errors import log_fault
+from redline.engine.frontend.images.sources import BadImage
 from redline.engine.frontend.request_state import Continuation, Finish, RequestState
 from redline.engine.frontend.stats import RequestStats
 from redline.engine.ipc.framing import Decoder, encode
 from redline.engine.ipc.repeats import Repeats
 from redline.spec.errors import CheckpointError, EngineError, RedlineError, SettingError
+from redline.spec.images import image_key
 from redline.spec.messages import (
     PROFILER_BUSY_SECONDS,
     Abort,
@@ -26,6 +28,7 @@ from redline.spec.messages import (
     FromCore,
     Load,
     Ping,
+    Pixels,
     Profiled,
     ProfilerBusy,
     Ready,
@@ -33,6 +36,7 @@ from redline.spec.messages import (
     StepOutputs,
     StopProfile,
     Submit,
+    WantPixels,
 )
 from redline.spec.phases import Phases
 
@@ -81,6 +85,7 @@ class CoreClient(asyncio.Protocol):
         self._touched: dict[int, RequestState] = {}
         self._sent_at: list[float] = []
         self._answers: deque[asyncio.Future[Any]] = deque()  # the core gives them in order
+        self._decoding: set[asyncio.Task[None]] = set()  # the images that the core has asked for
 
     @property
     def live(self) -> int:
@@ -116,6 +121,7 @@ class CoreClient(asyncio.Protocol):
             self._live[sequence.number] = sequence
             if sequence.prompt is not prompt:  # a prompt's choices share it
                 prompt, packed = sequence.prompt, array("i", sequence.prompt).tobytes()
+                messages += _fresh_pixels(sequence)
             submit = Submit(
                 sequence.number, packed, sequence.sampling, sequence.bootstrap, sequences[0].number
             )
@@ -220,6 +226,10 @@ class CoreClient(asyncio.Protocol):
                     self._apply(message)
                     if not backlog:
                         self._notify()
+                case WantPixels():
+                    task = self._loop.create_task(self._send_pixels(message))
+                    self._decoding.add(task)
+                    task.add_done_callback(self._decoding.discard)
                 case Ready():
                     self.ready = message
                     self.phases.end("imports", message.phases)
@@ -245,6 +255,17 @@ class CoreClient(asyncio.Protocol):
         self._answers.append(answer)
         self._transport.write(encode(question))
         return await answer
+
+    async def _send_pixels(self, wanted: WantPixels) -> None:
+        """Always answers, since another request may be waiting for the same image."""
+        pixels = b""
+        if sequence := self._live.get(wanted.request):
+            try:
+                pixels = await sequence.pictures[wanted.number].pixels()
+            except BadImage as error:
+                self.fail([sequence], f"an image could not be read again, because {error}")
+        if not self._transport.is_closing():
+            self._transport.write(encode(Pixels(wanted.key, pixels)))
 
     def _apply(self, outputs: StepOutputs) -> None:
         live, touched, stats = self._live, self._touched, self.stats
@@ -346,6 +367,14 @@ class CoreClient(asyncio.Protocol):
         if sequence and not self._owes_output:
             self._silence += time.monotonic() - self._busy_at
         return sequence
+
+
+def _fresh_pixels(sequence: RequestState) -> Iterator[bytes]:
+    """The messages for the images that were decoded as the request was read."""
+    for picture, image in zip(sequence.pictures, sequence.sampling.images, strict=True):
+        pixels, picture.fresh_pixels = picture.fresh_pixels, b""
+        if pixels:
+            yield encode(Pixels(image_key(sequence.sampling.cache_salt, image), pixels))
 
 
 def _finish(sequence: RequestState, finish: Finish) -> None:

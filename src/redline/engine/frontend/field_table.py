@@ -54,7 +54,7 @@ _WORKS: Mapping[Route, str] = {
         parallel_tool_calls max_output_tokens text truncation include top_logprobs""",
     "tokenize": f"{_CHAT} prompt best_of return_token_strs",
     "generate": f"""
-        {_ANY_ROUTE} text input_ids sampling_params return_logprob logprob_start_len
+        {_ANY_ROUTE} text input_ids image_data sampling_params return_logprob logprob_start_len
         top_logprobs_num token_ids_logprob return_text_in_logprobs max_thinking_tokens""",
     "sampling_params": f"{_SAMPLING} {_GRAMMARS} {_BUDGETS} n",
 }
@@ -68,7 +68,7 @@ _WORKS_NESTED = """
     system.type system.text content.type content.text content.refusal content.thinking content.id
     content.name content.input content.tool_use_id content.content content.is_error content.status
     content.tool_name content.source content.title content.context
-    source.type source.data source.content
+    content.image_url image_url.url source.type source.data source.content source.url
     tool_calls.id tool_calls.type tool_calls.function function_call.name function_call.arguments
     tools.type tools.function tools.name tools.description tools.input_schema tools.input_examples
     tools.strict function.name function.description function.parameters function.strict
@@ -89,8 +89,8 @@ _WORKS_NESTED = """
 
 # `name=VALUE` passes with that value. Otherwise only null, false, 0, "" and [] pass.
 _REFUSED = {
-    "input other than text": """
-        image_data video_data audio_data input_embeds prompt_embeds positional_embed_overrides
+    "input other than text and images": """
+        video_data audio_data input_embeds prompt_embeds positional_embed_overrides
         encoder_urls encoder_handoff doc_split_options""",
     "output other than text": 'audio modalities=["text"]',
     "LoRA": "lora_path lora_id",
@@ -147,12 +147,16 @@ _HARMLESS = {
     "it is an option of something that is refused": """
         length_penalty early_stopping truncation_side routed_experts_start_len
         routed_experts_prompt_start sampling_logprobs_mode return_flat_raw_top_logprobs_b64
-        return_flat_raw_sampling_mask_b64 mm_hashes mm_routing_labels mm_content_hashes mm_payload
-        return_mm_kwargs mm_processor_kwargs media_io_kwargs images_config video_config
-        use_audio_in_video max_dynamic_patch min_dynamic_patch image_max_dynamic_patch
+        return_flat_raw_sampling_mask_b64 mm_routing_labels mm_payload return_mm_kwargs video_config
+        use_audio_in_video
         video_max_dynamic_patch need_wait_for_mm_inputs num_items_assigned custom_params
         tools.allowed_callers content.caller content.toolset_name background_options image
         max_tool_calls""",
+    "an image is known by a hash of its own file": "mm_hashes mm_content_hashes",
+    "only the image processors of other models read it": """
+        max_dynamic_patch min_dynamic_patch image_max_dynamic_patch images_config""",
+    "every image is scaled as the server's settings say": """
+        mm_processor_kwargs media_io_kwargs content.detail image_url.detail""",
     "only tokenizers written in Python read it": "spaces_between_special_tokens",
     "reasoning is always sent as plain text, and never signed": """
         thinking.display thinking.block_binding content.signature content.data""",

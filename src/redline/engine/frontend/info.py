@@ -106,6 +106,6 @@ def model_info(launch: Launch) -> dict[str, Any]:
         "model_type": launch.shape.family,
         "architectures": [launch.shape.architecture],
         "weight_version": WEIGHT_VERSION,
-        "has_image_understanding": False,
+        "has_image_understanding": launch.shape.uses_vision,
         "has_audio_understanding": False,
     }

@@ -30,6 +30,9 @@ from redline.engine.frontend.defaults import (
     read_defaults,
 )
 from redline.engine.frontend.fields import Fields
+from redline.engine.frontend.images.loader import Found, ImageLoader, Picture
+from redline.engine.frontend.images.prompt import ImagePrompt, places_of
+from redline.engine.frontend.images.sources import BadImage, Source
 from redline.engine.frontend.reasoning import read_budget
 from redline.engine.frontend.request_state import RequestState, TextRules
 from redline.engine.launch import Launch, end_ids, tokenizer_folder
@@ -50,6 +53,7 @@ logger = logging.getLogger(__name__)
 
 MAX_CHOICES = 128
 MAX_SEQUENCES = 4096  # in one request: its prompts times their choices
+MAX_REQUEST_IMAGES = 4096  # in all the prompts of a batch
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_RID_LENGTH = 256
@@ -138,6 +142,11 @@ class InputProcessor:
         self.max_length: int = min(settings.context_length, settings.max_total_tokens)
         is_cut = self.max_length < settings.context_length
         self._why_limited = ", which is all that the KV cache holds" if is_cut else ""
+        self.images: ImageLoader | None = None
+        if vision := launch.shape.loaded_vision:
+            self.images = ImageLoader(vision, settings.allowed_media_domains or (), self.max_length)
+        self.why_blind = settings.origins["language_only"].reason or "--language-only is set"
+        self._found: Found = {}
         self._priority = 0
         self._priority_sign = settings.enable_priority_scheduling * (
             -1 if settings.schedule_low_priority_values_first else 1
@@ -146,13 +155,16 @@ class InputProcessor:
         self.defaults = read_defaults(launch, self.traits, lambda own: self._params(own, own, None))
         logger.info("%s", self.defaults.line())
 
-    def for_caller(self, given: Fields, api_key: str = "") -> "InputProcessor":
+    def for_caller(
+        self, given: Fields, api_key: str = "", found: Found | None = None
+    ) -> "InputProcessor":
         """Returns a copy for one request, which tokenizes only what its caller has not sent before.
 
-        As in the prefix cache, a caller is a key and the salts in `given`.
+        As in the prefix cache, a caller is a key and the salts in `given`. A request that is read
+        again after `ImagesPending` must bring the same `found`.
         """
         own = copy.copy(self)
-        own.api_key = api_key
+        own.api_key, own._found = api_key, {} if found is None else found
         own._priority = self._priority_sign * given.integer("priority", 0, -_MAX_INT, _MAX_INT)
         if given.get("priority") and not self._priority_sign:
             _warn_of_priority()
@@ -162,6 +174,8 @@ class InputProcessor:
     def forget_prompts(self) -> None:
         if self._tokens:
             self._tokens.clear()
+        if self.images:
+            self.images.forget()
 
     def need_tokenizer(self, field: str) -> Tokenizer:
         if self.tokenizer is None:
@@ -194,6 +208,29 @@ class InputProcessor:
         if fields.is_list(ids):
             self._check_length(field, len(ids))
         return fields.token_ids(field, ids, self.vocab, self.max_length)
+
+    def read_images(self, prompts: Sequence[Sequence[Source]]) -> list[list[Picture | BadImage]]:
+        """Takes each prompt's images, once `check_image_count` has passed. See `ImagesPending`."""
+        assert self.images
+        return self.images.read(prompts, self._scope, self._found)
+
+    def check_image_count(self, field: str, counts: Sequence[int]) -> None:
+        """Too many in one prompt is an overflow, so that an agent compacts its history."""
+        if not self.images:
+            raise RequestError(field, f"this image cannot be read, because {self.why_blind}")
+        if (count := max(counts)) > (most := self.images.spec.max_images):
+            raise ContextLengthError(field, f"{count} images > {most} maximum")
+        if sum(counts) > MAX_REQUEST_IMAGES:
+            raise RequestError(field, f"a request may hold {MAX_REQUEST_IMAGES} images in all")
+
+    def image_prompt(
+        self, field: str, ids: Sequence[int], pictures: Sequence[Picture], ordinals: Sequence[int]
+    ) -> ImagePrompt:
+        """Gives each picture its tokens, in the place of the image token with that ordinal."""
+        self._check_length(field, len(ids) + sum(picture.tokens - 1 for picture in pictures))
+        assert self.images
+        token = self.images.spec.token
+        return ImagePrompt.of(ids, token, pictures, places_of(field, ids, token, ordinals))
 
     def params(self, given: Fields, default_limit: int | None, budget: int | None = None) -> Params:
         """Reads the sampling parameters and any grammar, on a route other than chat.
@@ -291,6 +328,9 @@ class InputProcessor:
         seed = params.sampling.seed if params.seeded else self._seeds.getrandbits(64)
         most = min(params.sampling.max_new_tokens, available)
         sampling = replace(params.sampling, max_new_tokens=most, **scoring)
+        pictures: Sequence[Picture] = ()
+        if isinstance(prompt, ImagePrompt):
+            sampling, pictures = replace(sampling, images=prompt.spans), prompt.pictures
         packed = array("i", prompt)  # a list of ints would take nine times the memory
         marks = None
         if self.tokenizer and params.rules.budget is not None and not params.rules.form:
@@ -308,7 +348,7 @@ class InputProcessor:
             for choice, rid in enumerate(rids)
         ]
         for sequence in sequences:
-            sequence.asked_tokens = params.needed
+            sequence.asked_tokens, sequence.pictures = params.needed, pictures
         return sequences
 
     def overflow(self, field: str, excess: str) -> ContextLengthError:

@@ -11,6 +11,9 @@ from msgspec.structs import replace
 from redline.engine.frontend import fields
 from redline.engine.frontend.field_table import check_fields
 from redline.engine.frontend.fields import Fields
+from redline.engine.frontend.images.image_data import FIELD, listed_images, sources_of
+from redline.engine.frontend.images.loader import Picture
+from redline.engine.frontend.images.prompt import with_one_token_each
 from redline.engine.frontend.info import WEIGHT_VERSION
 from redline.engine.frontend.input_processor import InputProcessor, Params, request_id
 from redline.engine.frontend.reasoning import read_budget
@@ -59,7 +62,7 @@ class NativeCall:
 
         self.sequences: list[RequestState] = []
         self._scored_from: list[int] = []
-        shared_params = None
+        shared_params, pictures = None, _pictures(given.get(FIELD), size, processor)
         budget = read_budget(given.only(["max_thinking_tokens", "custom_params"]))
         for member in range(size or 1):
             pick = _Member(given, member, size)
@@ -69,6 +72,10 @@ class NativeCall:
                 if is_text
                 else processor.id_prompt(field, prompt)
             )
+            if pictures and (own := pictures[member]):
+                assert processor.images
+                ids = with_one_token_each(field, ids, processor.images.spec.token, own)
+                ids = processor.image_prompt(field, ids, own, range(len(own)))
             params_field, values = pick("sampling_params", {})
             params = shared_params or _params(Fields(values, params_field), processor, budget)
             shared_params = params if params_field == "sampling_params" else None
@@ -212,6 +219,20 @@ class _Member:
                 raise RequestError(name, f"has {len(value)} entries for {self.batch_size} prompts")
             name, value = f"{name}[{self.index}]", value[self.index]
         return name, default if value is None else value
+
+
+def _pictures(value: Any, batch_size: int | None, processor: InputProcessor) -> list[list[Picture]]:
+    """By prompt, or empty if no prompt has any."""
+    if value is None or not any(listed := listed_images(value, batch_size)):
+        return []
+    processor.check_image_count(FIELD, [*map(len, listed)])
+    pictures: list[list[Picture]] = []
+    for images, results in zip(listed, processor.read_images(sources_of(listed)), strict=True):
+        for (field, _), result in zip(images, results, strict=True):
+            if not isinstance(result, Picture):
+                raise RequestError(field, f"this image cannot be read, because {result}")
+        pictures.append([each for each in results if isinstance(each, Picture)])
+    return pictures
 
 
 def _params(given: Fields, processor: InputProcessor, budget: int | None) -> Params:

@@ -2,15 +2,19 @@
 
 import json
 import sys
+from base64 import b64encode
 from collections.abc import Mapping
 from typing import Any
 
 import msgspec
+from PIL import Image
 
 from redline.engine.frontend import fields
 from redline.engine.frontend.cache_salt import apply_cache_salt
 from redline.engine.frontend.field_table import HARMLESS, REFUSED, WORKS, Route, check_fields
 from redline.engine.frontend.fields import Fields
+from redline.engine.frontend.images.loader import Found
+from redline.engine.frontend.images.sources import as_png
 from redline.engine.frontend.input_processor import InputProcessor
 from redline.engine.frontend.json_text import parse_json
 from redline.engine.frontend.native import NativeCall
@@ -59,10 +63,11 @@ class PythonChat:
         if self._batched and self.stream:
             raise RequestError("stream", "takes one conversation, not a list of them")
         self._calls: list[ChatCall] = []
+        found: Found = {}  # one for the batch, which bounds the pixels that it holds
         for at, conversation in enumerate(messages if self._batched else [messages]):
             try:
                 body = _as_json({**given.values, "messages": conversation})
-                call = ChatCall(body, processor.for_caller(Fields(body)), settings)
+                call = ChatCall(body, processor.for_caller(Fields(body), found=found), settings)
             except RequestError as error:
                 if self._batched:
                     error.add_note(f"This is conversation {at} of the batch.")
@@ -110,6 +115,8 @@ def _as_json(body: dict[str, Any]) -> Any:
 def _jsonable(value: Any) -> Any:
     if hasattr(value, "model_dump"):  # such as a message from OpenAI's client
         return value.model_dump(mode="json", exclude_none=True)
+    if isinstance(value, Image.Image):
+        return f"data:image/png;base64,{b64encode(as_png(value)).decode()}"
     if hasattr(value, "tolist"):  # NumPy's arrays and numbers
         return value.tolist()
     if isinstance(value, Mapping | set | frozenset):

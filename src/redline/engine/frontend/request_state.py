@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from redline.engine.acceptance import Acceptance
 from redline.engine.frontend.constraints import WrittenGrammar
+from redline.engine.frontend.images.loader import Picture
 from redline.engine.frontend.scores import ScoreRows
 from redline.spec.errors import EngineError, RequestError
 from redline.spec.messages import Bootstrap
@@ -88,6 +89,7 @@ class RequestState:
         self.prompt = prompt
         self.sampling = sampling
         self.rules = rules
+        self.pictures: Sequence[Picture] = ()  # one for each of `sampling.images`
         self.echo = ""  # the prompt's text, if the reply must start with it
         self.asked_tokens = 0  # the new tokens that must fit; a default limit counts as one
         # The approximate memory of each generated token, with its text and its scores.

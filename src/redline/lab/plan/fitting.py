@@ -138,6 +138,8 @@ def fit_layout(
         if settings.origins["speculative_algorithm"].source != "user":  # the default would yield
             plain = {**asked, "speculative_algorithm": "NONE"}
             settings, shape = resolve(plain, whole, ample, local=model.local)
+        if not settings.enable_multimodal:  # the tower would yield too
+            shape = msgspec.structs.replace(shape, uses_vision=False)
     counted = model.stored_bytes(shape)
     stored = counted or memory.declared_weight_bytes(shape)
     held = held_bytes(settings, shape, stored, free) | ({"pages": 0, "state": 0} if refusal else {})

@@ -107,8 +107,7 @@ _IGNORED = {
     "an idle server always sleeps": "sleep_on_idle",
     "start-up compiles every kernel, and sends no warm-up request": "skip_server_warmup warmups=",
     "logits are always fp32, and always checked": "enable_fp32_lm_head enable_nan_detection",
-    "only text is served; an image gets a 400, or is left out of a history": """
-        enable_multimodal mm_attention_backend= limit_mm_data_per_request=""",
+    "the vision tower always uses torch's fused attention": "mm_attention_backend=",
     "--log-requests logs one fixed line for each request, and never its text": """
         log_requests_level= log_level_http= show_time_cost
         enable_request_time_stats_logging crash_dump_folder=""",

@@ -32,6 +32,7 @@ _MODEL, _DEVICE, _MEMORY = "Model", "Device", "Memory and capacity"
 _SCHEDULING, _EXPERTS, _GRAPHS, _SERVER = "Scheduling", "Experts", "CUDA graphs", "Server"
 _SPECULATION, _REPLIES = "Speculation", "Tool calls, reasoning and structured output"
 _DEFAULTS, _TIERS = "Defaults for requests", "The cache in host memory and on disk"
+_IMAGES = "Images"
 _LAYOUT, _DISAGG, _RANKS = "Several devices", "Prefill/decode disaggregation", Integer(1, MAX_GPUS)
 
 
@@ -106,6 +107,41 @@ class Settings(Explained):
     )
     trust_remote_code: bool = declare(
         _MODEL, Switch(), False, "No effect: a checkpoint's code is never run."
+    )
+
+    language_only: bool = declare(
+        _IMAGES,
+        Switch(),
+        False,
+        "Leave the vision tower out, and serve only text. It is also left out where it would take "
+        "over half of the KV cache's memory, or cut a given --context-length.",
+        "language_model_only",
+    )
+    enable_multimodal: bool = declare(
+        _IMAGES, Switch(), False, "Load the vision tower however little memory that leaves."
+    )
+    allowed_media_domains: tuple[str, ...] | None = declare(
+        _IMAGES,
+        Texts(
+            r"([A-Za-z0-9][\w.-]{0,252}|\[[0-9A-Fa-f:.]{2,45}\])(:[1-9]\d{0,4})?",
+            "hosts such as example.com or example.com:8080, without schemes or wildcards",
+        ),
+        None,
+        "The hosts that an image's URL may name or redirect to, each with a port or for all ports. "
+        "Default: none, so no URL is fetched.",
+    )
+    limit_mm_data_per_request: str | None = declare(
+        _IMAGES,
+        JsonObject(),
+        None,
+        'The most images in one prompt, as {"image": N}. N is 256 by default, and at most 1024.',
+    )
+    mm_process_config: str | None = declare(
+        _IMAGES,
+        JsonObject(),
+        None,
+        'The sizes that images are scaled to, as {"image": {"min_pixels": N, "max_pixels": N}}. '
+        "Default: those of the model's image processor.",
     )
 
     device: Literal["cpu", "cuda"] = declare(

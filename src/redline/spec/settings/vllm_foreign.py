@@ -6,9 +6,9 @@ still carry. Most names that SGLang has too are in `foreign.py`.
 
 # SGLang takes these too, so they do not show that a launch line is vLLM's.
 ALSO_SGLANG = """
-    allowed_media_domains checkpoint_prepare_on_startup dcp_comm_backend enable_mfu_metrics
+    checkpoint_prepare_on_startup dcp_comm_backend enable_mfu_metrics
     decode_context_parallel_size enable_mamba_cache_stochastic_rounding engram_config
-    kv_events_config language_model_only mamba_cache_philox_rounds max_loras offload_group_size
+    kv_events_config mamba_cache_philox_rounds max_loras offload_group_size
     offload_num_in_group offload_prefetch_step otlp_traces_endpoint trust_request_chat_template"""
 
 IGNORED = {
@@ -82,9 +82,10 @@ IGNORED = {
     "replies have fixed keys and headers": """
         enable_request_id_headers! enable_per_request_metrics per_request_spec_decode_metrics=none
         fingerprint_mode= fingerprint_value= sse_keep_alive_interval=""",
-    "only text is served; an image gets a 400, or is left out of a history": """
-        language_model_only! limit_mm_per_prompt= allowed_local_media_path= allowed_media_domains+
-        media_io_kwargs= mm_processor_kwargs= mm_processor_cache_gb=0 mm_processor_cache_type=
+    "no local file is ever read for a request": "allowed_local_media_path=",
+    "images are decoded, encoded and cached in one way, and video is refused": """
+        limit_mm_per_prompt= mm_processor_kwargs=
+        media_io_kwargs= mm_processor_cache_gb=0 mm_processor_cache_type=
         mm_hasher_algorithm= mm_shm_cache_max_object_size_mb= mm_shm_cache_buffer_name=
         mm_encoder_tp_mode= mm_encoder_attn_backend= mm_encoder_attn_dtype= interleave_mm_strings
         mm_encoder_fp8_scale_path= mm_encoder_fp8_scale_save_path= skip_mm_profiling!

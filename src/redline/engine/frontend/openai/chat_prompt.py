@@ -10,8 +10,12 @@ from redline.engine.frontend.constraints import (
     write_grammar,
 )
 from redline.engine.frontend.fields import Fields
+from redline.engine.frontend.images.loader import Picture
+from redline.engine.frontend.images.sources import BadImage, source_in
 from redline.engine.frontend.input_processor import InputProcessor, Params
+from redline.engine.frontend.openai.content import Part
 from redline.engine.frontend.openai.conversation import read_messages
+from redline.engine.frontend.openai.media import ChatMedia, ShownImages, Sight
 from redline.engine.frontend.openai.tool_choice import ToolChoice, read_tool_choice
 from redline.engine.frontend.reasoning import Reasoning, read_reasoning
 from redline.spec.errors import RequestError
@@ -24,6 +28,7 @@ from redline.text.template_traits import Message, Traits
 
 # Fields that only a template can honour, each with the value that asks for nothing.
 _TEMPLATE_FIELDS = {"documents": [], "verbosity": "medium"}
+_NUMBERS_IMAGES = "add_vision_id"  # a variable of Qwen's templates
 _PREFILL_FLAGS = ("prefix", "partial", "wo_eos")  # DeepSeek's and Moonshot's, on the last message
 
 
@@ -35,6 +40,7 @@ class RenderedChat(NamedTuple):
     prefill: str  # the start of the reply, which the text already holds
     reasoning: Reasoning
     choice: ToolChoice | None
+    images: ShownImages | None  # the text has one token for each
 
 
 class ChatPrompt(NamedTuple):
@@ -82,13 +88,16 @@ def read_chat(
     if grammar:
         params = processor.constrain(params, grammar)
     ids = processor.text_prompt("messages", chat.text, add_special_tokens=chat.add_special_tokens)
+    if chat.images:
+        ids = processor.image_prompt("messages", ids, *chat.images)
     return ChatPrompt(ids, params, chat.prefill)
 
 
 def render_chat(given: Fields, processor: InputProcessor) -> RenderedChat:
     processor.need_tokenizer("messages")
     template, traits, defaults = processor.template, processor.traits, processor.defaults
-    messages = read_messages(given.get("messages"), traits)
+    media = _media(given, processor)
+    messages = read_messages(given.get("messages"), traits, media)
     if template is None:
         raise RequestError(
             "messages",
@@ -117,7 +126,26 @@ def render_chat(given: Fields, processor: InputProcessor) -> RenderedChat:
         variables=variables,
     )
     prefill = last.string("content") if continued else ""
-    return RenderedChat(text, given.flag("add_special_tokens"), prefill, reasoning, choice)
+    text, images = media.unmark(text)
+    return RenderedChat(text, given.flag("add_special_tokens"), prefill, reasoning, choice, images)
+
+
+def _media(given: Fields, processor: InputProcessor) -> ChatMedia:
+    if not (processor.images and processor.tokenizer):
+        return ChatMedia(why_blind=processor.why_blind)
+    spec, name = processor.images.spec, processor.tokenizer.token_name
+    names = name(spec.start_token), name(spec.token), name(spec.end_token)
+    variables = {
+        **processor.defaults.template_kwargs,
+        **given.object("chat_template_kwargs").values,
+    }
+    numbered = _NUMBERS_IMAGES in processor.traits.variables and variables.get(_NUMBERS_IMAGES)
+
+    def read(parts: Sequence[Part]) -> list[Picture | BadImage]:
+        processor.check_image_count("messages", [len(parts)])
+        return processor.read_images([[*map(source_in, parts)]])[0]
+
+    return ChatMedia(Sight(read, names, bool(numbered)))
 
 
 def _with_output_format(given: Fields) -> Fields:

@@ -1,18 +1,19 @@
 """Reads any content of a message as text, in OpenAI's parts or in Anthropic's blocks.
 
-A client sends its whole history at every turn, so a refusal would repeat, and end the conversation.
-Nothing here refuses, except `refuse_media`. What has no reading of its own is shown as JSON.
+Nothing here refuses. What has no reading of its own is shown as JSON, and `media.py` decides what
+becomes of images and other files.
 """
 
 import binascii
 import json
 import re
 from base64 import b64decode
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 from redline.engine.frontend.openai.left_out import log_media_left_out
-from redline.spec.errors import RequestError
 from redline.spec.files import text_encoding
 
 Part = Mapping[str, Any]
@@ -20,27 +21,60 @@ Part = Mapping[str, Any]
 PARAGRAPH = "\n\n"
 REASONING_PARTS = ("thinking", "reasoning", "reasoning_text", "redacted_thinking")
 _TEXT_PARTS = ("text", "input_text", "output_text", "summary_text", "text-plain", "refusal")
-_MEDIA_PART = re.compile(r"(?:input_|output_)?(image|audio|video|file|document)(?:_url|_embeds)?")
+_MEDIA_PART = re.compile(
+    r"(?:input_|output_)?(image|audio|video|file|document)(?:_url|_embeds|_pil)?"
+)
 # Where a part may have its file. An object of the type `file` with none of these is plain data.
 _FILE_KEYS = ("source", "file", "file_data", "file_id", "file_url", "data", "base64")
 _TEXT_MEDIA_TYPE = re.compile(r"text/|application/(?:.*\+)?(?:json|xml|yaml)\b")
-_DATA_URL = re.compile(r"data:([^,]{0,256});base64,")
+_DATA_URL = re.compile(r"\Adata:([^,]{0,256});base64,")
 # The values of these keys mean something only to the provider that wrote them.
 _OPAQUE_KEY = re.compile(r"encrypted_.*|signature|cache_control|blob")
 _MAX_NESTING = 4  # of content within parts; what lies deeper is shown as JSON
 
 
-def as_text(content: Any, separator: str = PARAGRAPH, depth: int = 0) -> str:
+@dataclass(frozen=True, eq=False)
+class Media:
+    """A part that is an image, a video, audio, or a file that is not text."""
+
+    kind: str
+    part: Part
+    field: str
+
+
+class Pieces(list[str | Media]):
+    """Content that has been read, and holds media. No separator stands beside those."""
+
+
+def as_text(content: Any, separator: str = PARAGRAPH) -> str:
     """`separator` stands between two parts of plain text. Other parts are paragraphs."""
-    if isinstance(content, str):
-        return content
-    pieces, was_plain = [], False
-    for part in parts_in(content):
-        is_plain = part["type"] in _TEXT_PARTS
-        if text := _part_text(part, depth):
-            pieces += [separator if is_plain and was_plain else PARAGRAPH, text]
-            was_plain = is_plain
-    return "".join(pieces[1:])
+    return content if isinstance(content, str) else joined(_pieces(content, separator, "", 0))
+
+
+def with_media(
+    parts: Iterable[tuple[str, Any]], separator: str = PARAGRAPH, start: str = ""
+) -> str | Pieces:
+    """As `as_text`, but keeps the media. It takes the parts with their fields, after `start`."""
+    pieces = Pieces([start, *_separated(parts, separator, 0)])
+    return pieces if any(isinstance(each, Media) for each in pieces) else joined(pieces)
+
+
+def located(field: str, content: Any) -> list[tuple[str, Part]]:
+    return [(f"{field}[{at}]", part) for at, part in enumerate(parts_in(content))]
+
+
+def joined(pieces: Iterable[str | Media], notes: Mapping[int, str] = {}) -> str:
+    """Each of the media becomes a note. `notes` has those that give another reason, by `id`."""
+    texts: list[str] = []
+    for is_text, run in groupby(pieces, lambda piece: isinstance(piece, str)):
+        own = [x if isinstance(x, str) else notes.get(id(x)) or _unread(x.kind) for x in run]
+        texts += ["".join(own)] if is_text else own
+    return PARAGRAPH.join(filter(None, texts))
+
+
+def note(kind: str, reason: str) -> str:
+    """From this, the model can tell that it has missed something."""
+    return f"[The {kind} here was left out, because {reason}.]"
 
 
 def parts_in(content: Any) -> list[Part]:
@@ -61,21 +95,31 @@ def reasoning_in(value: Any) -> str:
     return value if isinstance(value, str) else ""
 
 
-def paragraphs(*contents: Any, depth: int = 0) -> str:
-    return PARAGRAPH.join(filter(None, (as_text(each, depth=depth) for each in contents)))
+def paragraphs(*contents: Any) -> str:
+    return PARAGRAPH.join(filter(None, map(as_text, contents)))
 
 
-def refuse_media(messages: Sequence[Part]) -> None:
-    """Refuses an image or the like in a conversation's first question, where nothing is lost yet.
+def _pieces(content: Any, separator: str, field: str, depth: int) -> list[str | Media]:
+    if isinstance(content, Media):
+        return [content]
+    return _separated(((field, part) for part in parts_in(content)), separator, depth)
 
-    Anywhere else it becomes a note, from which the model can tell that it has missed something.
-    """
-    if any(message.get("role") in ("assistant", "tool") for message in messages):
-        return
-    for at, part in enumerate(parts_in(messages[-1].get("content"))):
-        if (kind := _media_kind(part)) and _file_content(part) is None:
-            field = f"messages[{len(messages) - 1}].content[{at}]"
-            raise RequestError(field, f"only text is supported, and this {kind} has none")
+
+def _separated(parts: Iterable[tuple[str, Part]], separator: str, depth: int) -> list[str | Media]:
+    pieces: list[str | Media] = []
+    was_plain = False
+    for field, part in parts:
+        is_plain = part["type"] in _TEXT_PARTS
+        if own := [piece for piece in _part_pieces(part, field, depth) if piece]:
+            _extend(pieces, own, separator if is_plain and was_plain else PARAGRAPH)
+            was_plain = is_plain
+    return pieces
+
+
+def _extend(pieces: list[str | Media], more: list[str | Media], separator: str) -> None:
+    if pieces and more and isinstance(pieces[-1], str) and isinstance(more[0], str):
+        pieces.append(separator)
+    pieces += more
 
 
 def _typed(entry: Any) -> Part | None:
@@ -91,23 +135,26 @@ def _typed(entry: Any) -> Part | None:
     return entry | {"type": kind} if is_part else None
 
 
-def _part_text(part: Part, depth: int) -> str:
+def _part_pieces(part: Part, field: str, depth: int) -> list[str | Media]:
     kind = part["type"]
     if kind in _TEXT_PARTS:
         text = part.get("refusal" if kind == "refusal" else "text") or ""
-        return text if isinstance(text, str) else _json(text)
+        return [text if isinstance(text, str) else _json(text)]
     if kind in REASONING_PARTS:
-        return reasoning_in(part)
-    if depth >= _MAX_NESTING or (contents := _contents(part)) is None:
-        return _json(_readable(part))
-    return paragraphs(*contents, depth=depth + 1)
+        return [reasoning_in(part)]
+    if depth >= _MAX_NESTING or (contents := _contents(part, field)) is None:
+        return [_json(_readable(part))]
+    pieces: list[str | Media] = []
+    for content in contents:
+        _extend(pieces, _pieces(content, PARAGRAPH, field, depth + 1), PARAGRAPH)
+    return pieces
 
 
-def _contents(part: Part) -> list[Any] | None:
+def _contents(part: Part, field: str) -> list[Any] | None:
     """What a part has to say, if its type is known."""
-    if _media_kind(part):
-        name = part.get("title") or _holder(part).get("filename")
-        return [name, part.get("context"), _file_or_note(part)]
+    if kind := _media_kind(part):
+        name, content = part.get("title") or _holder(part).get("filename"), _file_content(part)
+        return [name, part.get("context"), Media(kind, part, field) if content is None else content]
     match part["type"]:
         case "tool_reference" | "tool_addition":  # here every tool is in the prompt already
             return [f"The tool {_tool_name(part)} is available."]
@@ -132,6 +179,8 @@ def _media_kind(part: Part) -> str | None:
     if kind in ("file", "document") and part.keys().isdisjoint(_FILE_KEYS):
         return None
     found = _MEDIA_PART.fullmatch(kind) if isinstance(kind, str) else None
+    if found and found[1] in ("file", "document") and _media_type(part).startswith("image/"):
+        return "image"
     return found[1] if found else None
 
 
@@ -140,29 +189,31 @@ def _holder(part: Part) -> Part:
     return next((part[key] for key in ("source", "file") if isinstance(part.get(key), dict)), part)
 
 
-def _file_or_note(part: Part) -> Any:
-    if (content := _file_content(part)) is not None:
-        return content
-    kind = str(_media_kind(part))
+def _unread(kind: str) -> str:
     log_media_left_out(kind)
-    return f"[The {kind} here was left out, because this model reads only text.]"
+    return note(kind, "this model cannot read it")
+
+
+def _data(part: Part) -> Any:
+    return next(filter(None, map(_holder(part).get, ("file_data", "data", "base64"))), None)
+
+
+def _media_type(part: Part) -> str:
+    holder, data = _holder(part), _data(part)
+    if isinstance(data, str) and (url := _DATA_URL.match(data)):
+        return url[1]
+    return str(holder.get("media_type") or holder.get("mime_type"))[:256]
 
 
 def _file_content(part: Part) -> Any:
     """Returns None unless the part's file is text, and came with the request."""
-    holder = _holder(part)
-    data = holder.get("file_data") or holder.get("data") or holder.get("base64")
+    holder, data = _holder(part), _data(part)
     if holder.get("type") in ("text", "content"):
         return data or holder.get("content") or ""
-    if not isinstance(data, str):
-        return None
-    media_type = holder.get("media_type") or holder.get("mime_type")
-    if url := _DATA_URL.match(data):
-        media_type, data = url[1], data[url.end() :]
-    if not _TEXT_MEDIA_TYPE.match(str(media_type)[:256]):
+    if not (isinstance(data, str) and _TEXT_MEDIA_TYPE.match(_media_type(part))):
         return None
     try:
-        decoded = b64decode(data.encode())
+        decoded = b64decode(_DATA_URL.sub("", data, 1).encode())
     except binascii.Error:
         return None
     return decoded.decode(text_encoding(decoded), "replace")
@@ -174,8 +225,8 @@ def _readable(value: Any) -> Any:
         return [*map(_readable, value)]
     if not isinstance(value, dict):
         return value
-    if _media_kind(value):
-        return _readable(_file_or_note(value))
+    if kind := _media_kind(value):
+        return _unread(kind) if (content := _file_content(value)) is None else _readable(content)
     return {key: _readable(each) for key, each in value.items() if not _OPAQUE_KEY.fullmatch(key)}
 
 

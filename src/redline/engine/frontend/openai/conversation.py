@@ -9,11 +9,14 @@ from redline.engine.frontend.json_text import parse_json
 from redline.engine.frontend.openai.content import (
     REASONING_PARTS,
     Part,
+    Pieces,
     as_text,
+    located,
     parts_in,
     reasoning_in,
-    refuse_media,
+    with_media,
 )
+from redline.engine.frontend.openai.media import ChatMedia
 from redline.spec.errors import ContextLengthError, RequestError
 from redline.text.template_traits import Message, Traits
 
@@ -42,13 +45,15 @@ _READ_KEYS = frozenset((*_REASONING_KEYS, "refusal", "function_call", "tool_call
 _CALL_PARTS = ("tool_use", "tool_call", "function_call")
 
 
-def read_messages(value: Any, traits: Traits) -> list[Message]:
+def read_messages(value: Any, traits: Traits, media: ChatMedia | None = None) -> list[Message]:
     """Gives every message the same form, and drops its null fields.
 
     Content becomes one string, reasoning goes to `reasoning_content`, and tool arguments become an
     object. The older `function` role and `function_call` become `tool` and `tool_calls`.
     """
-    return [_message(each, traits) for each in listed_messages(value)]
+    messages = [_message(each, traits) for each in listed_messages(value)]
+    (media or ChatMedia()).flatten(messages)
+    return messages
 
 
 def listed_messages(value: Any) -> list[Fields]:
@@ -57,9 +62,7 @@ def listed_messages(value: Any) -> list[Fields]:
     listed = fields.sequence("messages", value, MAX_MESSAGES)
     if not listed:
         raise RequestError("messages", "is empty")
-    messages = [Fields(entry, f"messages[{at}]") for at, entry in enumerate(listed)]
-    refuse_media(listed)
-    return messages
+    return [Fields(entry, f"messages[{at}]") for at, entry in enumerate(listed)]
 
 
 def _message(given: Fields, traits: Traits) -> Message:
@@ -70,7 +73,13 @@ def _message(given: Fields, traits: Traits) -> Message:
         given.refuse({"task": "a task, on this model,"})
     message = {k: v for k, v in given.values.items() if v is not None and k not in _READ_KEYS}
     message["role"] = role
-    parts = parts_in(given.get("content"))
+    if isinstance(content := given.get("content"), Pieces):  # another API has read it
+        return message
+    if role != "assistant" and isinstance(content, list | dict):
+        content = with_media(located(given.path("content"), content), traits.part_separator)
+        if isinstance(content, Pieces):
+            return message | {"content": content}
+    parts = parts_in(content)
     if role == "assistant":
         message |= _reasoning(given, parts) | _tool_calls(given, parts)
         parts = [part for part in parts if part["type"] not in (*REASONING_PARTS, *_CALL_PARTS)]

@@ -14,7 +14,7 @@ def log_tool_left_out(kind: str) -> None:
 
 
 def log_media_left_out(kind: str) -> None:
-    _log_once(f"A history's {kind} is left out of its prompt: only text is supported.")
+    _log_once(f"A history's {kind} is left out of its prompt: the model cannot read it there.")
 
 
 def _log_once(line: str) -> None:

@@ -1,0 +1,1 @@
+"""Reads the images of a request: finds their files, checks them, and decodes them."""
