@@ -10,8 +10,8 @@ from redline.engine.frontend.fields import Fields
 from redline.engine.frontend.openai.call import Json
 from redline.engine.frontend.openai.content import (
     Part,
+    Pieces,
     as_text,
-    located,
     paragraphs,
     parts_in,
     reasoning_in,
@@ -35,7 +35,6 @@ def chat_messages(given: Fields) -> list[Json]:
             if message.get("clear_at") != "next_user_message" or at > last_user:
                 messages += (system | {"in_place": True} for system in _system(blocks))
             continue
-        field = message.path("content")
         if summaries := [n for n, block in enumerate(blocks) if _is_summary(block)]:
             # A summary stands for all that came before it.
             summary, *blocks = blocks[summaries[-1] :]
@@ -43,9 +42,9 @@ def chat_messages(given: Fields) -> list[Json]:
             if not blocks:
                 continue
         if role == "assistant":
-            messages += _assistant(blocks, field)
+            messages += _assistant(blocks)
         elif role in ("user", "tool"):
-            messages += _user(located(field, blocks), role)
+            messages += _user(blocks, role, message.path("content"))
         else:
             raise fields.mismatch(message.path("role"), "user, assistant or system", role)
     return [*_system(parts_in(given.get("system"))), *messages]
@@ -73,25 +72,24 @@ def _added_tool(block: Any) -> Json | None:
     return None
 
 
-def _user(blocks: list[tuple[str, Part]], role: str) -> Iterator[Json]:
+def _user(blocks: list[Part], role: str, field: str) -> Iterator[Json]:
     """Results come first, since they answer the calls of the message before."""
-    yield from (_result(block, field) for field, block in blocks if _is_result(block))
-    others = [(field, block) for field, block in blocks if not _is_result(block)]
-    if others or not blocks:
-        yield {"role": role, "content": with_media(others)}
+    yield from map(_result, filter(_is_result, blocks))
+    places = [at for at, block in enumerate(blocks) if not _is_result(block)]
+    if places or not blocks:
+        others = [blocks[at] for at in places]
+        yield {"role": role, "content": with_media(others, field, places=places)}
 
 
-def _result(block: Part, field: str) -> Json:
-    failed = bool(block.get("is_error")) or block.get("status") == "failed"
-    parts = located(f"{field}.content", block.get("content"))
-    return {
-        "role": "tool",
-        "tool_call_id": as_text(block.get("tool_use_id")),
-        "content": with_media(parts, start="Error: " * failed),
-    }
+def _result(block: Part) -> Json:
+    """Nothing in a result is refused, so its parts need no field."""
+    content = with_media(parts_in(block.get("content")), "")
+    if block.get("is_error") or block.get("status") == "failed":
+        content = f"Error: {content}" if isinstance(content, str) else Pieces(["Error: ", *content])
+    return {"role": "tool", "tool_call_id": as_text(block.get("tool_use_id")), "content": content}
 
 
-def _assistant(blocks: list[Part], field: str) -> Iterator[Json]:
+def _assistant(blocks: list[Part]) -> Iterator[Json]:
     """A tool that ran on Anthropic's servers has its call and its result within one message."""
     run: list[Part] = []
     for block in blocks:
@@ -100,7 +98,7 @@ def _assistant(blocks: list[Part], field: str) -> Iterator[Json]:
             continue
         if run:
             yield _reply(run)
-        yield _result(block, field)
+        yield _result(block)
         run = []
     if run or not blocks:
         yield _reply(run)

@@ -112,7 +112,7 @@ class CoreClient(asyncio.Protocol):
         now = time.monotonic()
         if not self._owes_output:
             self._busy_at = now
-        messages = []
+        messages: list[bytes] = []
         prompt, packed = None, b""
         for sequence in sequences:
             sequence.number = next(self._numbers)

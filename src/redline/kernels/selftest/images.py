@@ -17,7 +17,7 @@ from redline.spec.images import ImageSpan, rope_entries
 
 _HEADS, _KV_HEADS, _HEAD_DIM = 4, 2, 64
 # By row: two images that touch, no image, and one that the prompt ends with.
-_IMAGES = [ImageSpan(3, 5, 7, b""), ImageSpan(38, 9, 4, b"")], [], [ImageSpan(60, 2, 5, b"")]
+_IMAGES = (ImageSpan(3, 5, 7, b""), ImageSpan(38, 9, 4, b"")), (), (ImageSpan(60, 2, 5, b""),)
 
 
 def check_images(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:

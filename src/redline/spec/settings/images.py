@@ -19,7 +19,11 @@ from redline.spec.vision import MAX_IMAGES, MAX_PIXELS, VisionSpec
 _T = TypeVar("_T")
 _Pixels = Annotated[int, msgspec.Meta(ge=1, le=MAX_PIXELS)]
 _CPU_FLOPS = 8e12  # for one image, unless the user gives its size
-_IMAGE_SETTINGS = "limit_mm_data_per_request", "mm_process_config", "allowed_media_domains"
+_IMAGE_SETTINGS: tuple[str, ...] = (
+    "limit_mm_data_per_request",
+    "mm_process_config",
+    "allowed_media_domains",
+)
 
 
 class _Counts(msgspec.Struct):

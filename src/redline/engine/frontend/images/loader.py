@@ -16,7 +16,7 @@ from redline.spec.vision import VisionSpec
 
 T = TypeVar("T")
 
-_THREADS = 2  # the largest image takes up to 1 GiB while it is decoded
+_THREADS = 2  # the largest image takes up to 1.3 GiB while it is decoded
 _FETCHING_REQUESTS = 8
 _KNOWN_IMAGES = 65536
 # A request keeps this much of the pixels that checking its images gave, and sends them along.

@@ -134,7 +134,9 @@ def _media(given: Fields, processor: InputProcessor) -> ChatMedia:
     if not (processor.images and processor.tokenizer):
         return ChatMedia(why_blind=processor.why_blind)
     spec, name = processor.images.spec, processor.tokenizer.token_name
-    names = name(spec.start_token), name(spec.token), name(spec.end_token)
+    start, token, end = map(name, (spec.start_token, spec.token, spec.end_token))
+    if not (start and token and end):
+        return ChatMedia(why_blind="the tokenizer lacks the model's tokens for images")
     variables = {
         **processor.defaults.template_kwargs,
         **given.object("chat_template_kwargs").values,
@@ -145,7 +147,7 @@ def _media(given: Fields, processor: InputProcessor) -> ChatMedia:
         processor.check_image_count("messages", [len(parts)])
         return processor.read_images([[*map(source_in, parts)]])[0]
 
-    return ChatMedia(Sight(read, names, bool(numbered)))
+    return ChatMedia(Sight(read, (start, token, end), bool(numbered)))
 
 
 def _with_output_format(given: Fields) -> Fields:

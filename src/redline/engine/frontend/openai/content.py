@@ -8,7 +8,7 @@ import binascii
 import json
 import re
 from base64 import b64decode
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -48,19 +48,21 @@ class Pieces(list[str | Media]):
 
 def as_text(content: Any, separator: str = PARAGRAPH) -> str:
     """`separator` stands between two parts of plain text. Other parts are paragraphs."""
-    return content if isinstance(content, str) else joined(_pieces(content, separator, "", 0))
+    if isinstance(content, str):
+        return content
+    read = with_media(parts_in(content), "", separator) if content is not None else ""
+    return read if isinstance(read, str) else joined(read)
 
 
 def with_media(
-    parts: Iterable[tuple[str, Any]], separator: str = PARAGRAPH, start: str = ""
+    parts: Sequence[Part], field: str, separator: str = PARAGRAPH, places: Sequence[int] = ()
 ) -> str | Pieces:
-    """As `as_text`, but keeps the media. It takes the parts with their fields, after `start`."""
-    pieces = Pieces([start, *_separated(parts, separator, 0)])
+    """As `as_text`, but keeps the media. `places` are the parts' indices in the list `field`."""
+    if len(parts) == 1 and parts[0]["type"] == "text" and type(text := parts[0].get("text")) is str:
+        return text  # a long history has hundreds of these
+    fields = (f"{field}[{at}]" for at in places or range(len(parts)))
+    pieces = Pieces(_separated(zip(fields, parts, strict=True), separator, 0))
     return pieces if any(isinstance(each, Media) for each in pieces) else joined(pieces)
-
-
-def located(field: str, content: Any) -> list[tuple[str, Part]]:
-    return [(f"{field}[{at}]", part) for at, part in enumerate(parts_in(content))]
 
 
 def joined(pieces: Iterable[str | Media], notes: Mapping[int, str] = {}) -> str:

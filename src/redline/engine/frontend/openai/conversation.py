@@ -11,7 +11,7 @@ from redline.engine.frontend.openai.content import (
     Part,
     Pieces,
     as_text,
-    located,
+    joined,
     parts_in,
     reasoning_in,
     with_media,
@@ -75,17 +75,14 @@ def _message(given: Fields, traits: Traits) -> Message:
     message["role"] = role
     if isinstance(content := given.get("content"), Pieces):  # another API has read it
         return message
-    if role != "assistant" and isinstance(content, list | dict):
-        content = with_media(located(given.path("content"), content), traits.part_separator)
-        if isinstance(content, Pieces):
-            return message | {"content": content}
-    parts = parts_in(content)
+    parts, separator = parts_in(content), traits.part_separator
     if role == "assistant":
         message |= _reasoning(given, parts) | _tool_calls(given, parts)
         parts = [part for part in parts if part["type"] not in (*REASONING_PARTS, *_CALL_PARTS)]
-    content, refusal = as_text(parts, traits.part_separator), as_text(given.get("refusal"))
-    if refusal not in content:
-        content = as_text([content, refusal], traits.part_separator)
+    content = with_media(parts, given.path("content"), separator)
+    if (refusal := as_text(given.get("refusal"))) and refusal not in content:
+        text = content if isinstance(content, str) else joined(content)
+        content = as_text([text, refusal], separator)
     return message | {"content": content}
 
 
