@@ -65,7 +65,9 @@ def test_logprobs_are_transformers_and_a_crowd_changes_no_bit(divisible, family,
     cases = cases_of(folder)
     settings = COMMON | layout.settings | {"dtype": "float32", "chunked_prefill_size": 128}
     asked = [(c["prompt_ids"], GREEDY | {"max_new_tokens": 12, "ignore_eos": True}) for c in cases]
-    with redline.Engine(folder, disable_radix_cache=True, **settings) as engine:
+    with redline.Engine(
+        folder, disable_radix_cache=True, speculative_algorithm="NONE", **settings
+    ) as engine:
         for case, reply in zip(cases, generate(engine, asked, score_prompts=False), strict=True):
             logprobs, tokens, _ = zip(*reply["output_token_logprobs"], strict=True)
             assert list(tokens) == case["output_ids"]

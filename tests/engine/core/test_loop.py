@@ -35,7 +35,7 @@ SHAPE = shape_of({
 
 def launch_of(**requested):
     requested = {"max_total_tokens": 4096, **requested}
-    settings, shape = resolve(requested, SHAPE, Hardware(2**34))
+    settings, shape = resolve(requested | {"speculative_algorithm": "NONE"}, SHAPE, Hardware(2**34))
     return Launch(Path(), shape, settings)
 
 
