@@ -145,7 +145,9 @@ class InputProcessor:
         self.images: ImageLoader | None = None
         if vision := launch.shape.loaded_vision:
             self.images = ImageLoader(vision, settings.allowed_media_domains or (), self.max_length)
-        self.why_blind = settings.origins["language_only"].reason or "--language-only is set"
+        self.why_blind = launch.shape.why_no_vision
+        if launch.shape.vision:
+            self.why_blind = settings.origins["language_only"].reason or "--language-only is set"
         self._found: Found = {}
         self._priority = 0
         self._priority_sign = settings.enable_priority_scheduling * (
