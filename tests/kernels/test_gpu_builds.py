@@ -27,8 +27,7 @@ from redline.kernels.gpu import GpuKernels
 from redline.kernels.ops.gemm.packing import PIECE_BYTES, Tiled
 from redline.kernels.ops.gemm.tiles import GemmShape, Output, Tile
 from redline.layers.loader import Loader
-from redline.models.decoder import Decoder
-from redline.models.load import DECODERS
+from redline.models.load import decoder_for
 from redline.parallel.ranks import first_alone
 from redline.spec.layers.weights import MatrixSpec
 from redline.spec.model_config import shape_of
@@ -134,7 +133,7 @@ def serve(kernels, shape, weight_format, cache_dtype, oea_baseline=0, layout=ONE
     )
     share = share_of(msgspec.structs.replace(shape, oea_baseline=oea_baseline), config.rank)
     weights = HollowLoader(weight_format, share, kernels).load(share.weights())
-    model = DECODERS.get(shape.family, Decoder)(share, weights, 0, kernels, first_alone(layout))
+    model = decoder_for(share)(share, weights, 0, kernels, first_alone(layout))
     GpuWorker(config, model, Phases())
 
 

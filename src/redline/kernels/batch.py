@@ -106,6 +106,7 @@ class Batch:
     work: AttentionWork | None = None
     decoding: bool = False  # whether the step holds no prompt tokens
     state: StateWork | StateLists | None = None
+    block: int = 0  # for DSpark's drafter, the tokens come in blocks of this many
 
     @property
     def features(self) -> Features | None:

@@ -345,7 +345,8 @@ class Kernels(Protocol):
 
         Without `picks`, all visible entries count. A query is RMS-normed and its end is rotated.
         A cache row is both key and value, so the result's end is rotated back. `rows` are this
-        step's, from `store_latents`. They, the cache and the picks must be settled.
+        step's, from `store_latents`. They, the cache and the picks must be settled. With
+        `batch.block`, a token's window ends at the last token of its block.
         """
 
     def store_rings(

@@ -1,6 +1,6 @@
 """What the layers share during one forward pass."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
@@ -17,3 +17,4 @@ class ForwardPass:
     picks: Tensor | None = None  # from the last indexer
     slot_tokens: Tensor | None = None  # from `Kernels.locate_tokens`
     hc_coefficients: HcCoefficients = None  # from the last hyper-connection
+    watched: list[Tensor] = field(default_factory=list)  # from `DecoderLayer.watch_input`

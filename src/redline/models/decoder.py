@@ -54,6 +54,9 @@ class DecoderLayer:
     `forward` starts by adding the previous layer's output, and leaves its own in `step.output`.
     """
 
+    # If this is set, it is shown the residual once that holds the previous layer's output.
+    watch_input: Callable[[Tensor, ForwardPass], None] | None = None
+
     def __init__(
         self, shape: ModelShape, spec: LayerSpec, weights: Loaded, kernels: Kernels
     ) -> None:
@@ -80,6 +83,8 @@ class DecoderLayer:
             ngram_cache, cache = cache
             self._ngram(residual, ngram_cache, step)
         x = self.before_attention(residual, step)
+        if self.watch_input:
+            self.watch_input(residual, step)
         # With DP attention, a rank that has no tokens still runs its experts for the other ranks.
         step.output = self.attention(x, cache, step) if len(x) else BlockOutput(x)
         step.output = all_reduce.attention(step.output)
@@ -108,11 +113,11 @@ class Decoder:
         if shape.rank.is_last_stage:
             self._head = Head(shape, weights["head"], kernels, ranks)
         draft = weights["draft"]
-        loaded = [*weights["layers"].values(), draft.get("layer")]
-        shapes = [*[shape] * len(shape.layers), shape.draft_shape]
+        loaded = [*weights["layers"].values(), *draft.get("layers", {}).values()]
+        shapes = [shape if i < len(shape.layers) else shape.draft_shape for i in range(len(loaded))]
         layers = [
             DecoderLayer(*each, kernels)
-            for each in zip(shapes, shape.loaded_layers, loaded, strict=False)
+            for each in zip(shapes, shape.loaded_layers, loaded, strict=True)
         ]
         self._layers, self._draft_layers = layers[: len(shape.layers)], layers[len(shape.layers) :]
         self.attention = [layer.attention for layer in layers]

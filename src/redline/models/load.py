@@ -16,6 +16,7 @@ from redline.kernels.interface import Kernels
 from redline.layers.loader import Loader, WeightSource
 from redline.models.decoder import Decoder
 from redline.models.deepseek_v4 import DeepSeekV4Decoder
+from redline.models.dspark import DSparkDecoder
 from redline.models.glm5_next import Glm5NextDecoder
 from redline.models.qwen4_exp import Qwen4Decoder
 from redline.models.vision_tower import VisionTower
@@ -30,6 +31,10 @@ DECODERS: dict[str, type[Decoder]] = {
     **dict.fromkeys(("qwen4_exp", "qwen4_exp_text", "qwen4_moe", "qwen4_moe_text"), Qwen4Decoder),
     "glm5_next": Glm5NextDecoder,
 }
+
+
+def decoder_for(share: ModelShape) -> type[Decoder]:
+    return DSparkDecoder if share.dspark else DECODERS.get(share.family, Decoder)
 
 
 def load_model(
@@ -61,7 +66,7 @@ def load_model(
     with nullcontext(lambda size: None) if ranks.info.rank else progress as advance:
         loader = Loader(source, share, kernels, context, advance, tables)
         loaded = loader.load(weights)
-    model = DECODERS.get(shape.family, Decoder)(share, loaded, loader.nbytes, kernels, ranks)
+    model = decoder_for(share)(share, loaded, loader.nbytes, kernels, ranks)
     if share.loaded_vision and not ranks.info.stage:
         model.tower = VisionTower(share.loaded_vision, source.tensor, kernels.device)
         model.weight_bytes += model.tower.nbytes

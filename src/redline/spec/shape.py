@@ -15,6 +15,7 @@ from redline.spec.attention.mla import MlaSpec
 from redline.spec.attention.qsa import QsaSpec
 from redline.spec.layers.blocks import HyperConnectionSpec, MlpSpec, MoeSpec, NormSpec
 from redline.spec.layers.cache import CacheLayout, LayerCache, cache_layout
+from redline.spec.layers.dspark import DSparkSpec
 from redline.spec.layers.gated_residual import GatedResidualSpec
 from redline.spec.layers.ngram import NgramSpec
 from redline.spec.layers.weights import (
@@ -90,6 +91,16 @@ class DraftSpec(msgspec.Struct, frozen=True, kw_only=True):
     norm: str = "norm"
     has_attention_format: bool = False  # its dense weights are stored like the model's attention
     join_format: WeightFormat | None = None  # what the config declares, where it may be quantized
+    # With this, the head is DSpark's drafter. It has several such layers, and one join and norm.
+    dspark: DSparkSpec | None = None
+
+    @property
+    def layers(self) -> tuple[LayerSpec, ...]:
+        return (self.layer,) * (len(self.dspark.target_layers) if self.dspark else 1)
+
+    def passes(self, drafts: int) -> tuple[int, int]:
+        """How often the head runs to make this many drafts, and a request's tokens in each pass."""
+        return (min(drafts, 1), self.dspark.block_size) if self.dspark else (drafts, 1)
 
 
 class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
@@ -144,13 +155,18 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
         return self.draft if self.uses_draft_head else None
 
     @property
+    def dspark(self) -> DSparkSpec | None:
+        """DSpark's drafter, if that is the head and it is used."""
+        return self.loaded_draft.dspark if self.loaded_draft else None
+
+    @property
     def loaded_vision(self) -> VisionSpec | None:
         return self.vision if self.uses_vision else None
 
     @property
     def loaded_layers(self) -> tuple[LayerSpec, ...]:
         """The layers, and then the MTP head's if it is used."""
-        return (*self.layers, self.loaded_draft.layer) if self.loaded_draft else self.layers
+        return self.layers + self.loaded_draft.layers if self.loaded_draft else self.layers
 
     @property
     def moe(self) -> MoeSpec | None:
@@ -178,7 +194,7 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def hidden_width(self) -> int:
         """The width of the hidden states that the output head and the MTP head take."""
-        return self.draft_shape.residual_width
+        return 2 * self.hidden if self.dspark else self.draft_shape.residual_width
 
     @property
     def table_bytes(self) -> int:
@@ -198,6 +214,7 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
         found = [layer.attention.gpu_obstacle(chunk_bytes) for layer in self.loaded_layers]
         found += [layer.ngram.gpu_obstacle() for layer in self.layers if layer.ngram]
         found.append(streams.gpu_obstacle(self.hidden) if streams else None)
+        found.append(self.dspark.gpu_obstacle() if self.dspark else None)
         return next(filter(None, found), None)
 
     def cache_layout(self, dtype: str) -> CacheLayout:
@@ -285,6 +302,8 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
     def draft_weights(self) -> Weights:
         if not (draft := self.loaded_draft):
             return {}
+        if draft.dspark:
+            return self._dspark_weights(draft, draft.dspark)
         prefix, hidden = draft.prefix, self.hidden
         role: Role = "attention" if draft.has_attention_format else "plain"
         columns = 2 * hidden // len(draft.joins)
@@ -297,8 +316,21 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
                 name: LinearSpec(dataclasses.replace(spec, own_format=draft.join_format))
                 for name, spec in joins.items()
             },
-            "layer": self.draft_shape.layer_weights(draft.layer, prefix + draft.layer_prefix),
+            "layers": {
+                "0": self.draft_shape.layer_weights(draft.layer, prefix + draft.layer_prefix)
+            },
             "end": self.draft_shape._connection(prefix, draft.norm, "hc_head"),
+        }
+
+    def _dspark_weights(self, draft: DraftSpec, dspark: DSparkSpec) -> Weights:
+        first, *_ = stages = [f"{draft.prefix}{number}." for number in range(len(draft.layers))]
+        join = matrix(draft.prefix + draft.joins[0], self.hidden, len(stages) * self.hidden)
+        return {
+            "norms": {"main": self.norm.gain(f"{first}main_norm", self.hidden)},
+            "joins": {"main": LinearSpec(dataclasses.replace(join, own_format=draft.join_format))},
+            "layers": {stage: self.layer_weights(draft.layer, stage) for stage in stages},
+            "end": self._connection(stages[-1], draft.norm, "hc_head"),
+            "bigrams": dspark.bigram_weights(f"{stages[-1]}markov_head", self.vocab),
         }
 
     def _connection(self, prefix: str, norm: str, mixer: str) -> Weights:

@@ -94,6 +94,9 @@ def layout_problems(
     for stage in stage_layers(shape, layout.pp):  # a stage needs pages, also to hold its state
         if all(shape.layers[i].attention.cache("bf16", 0).is_only_state for i in stage):
             found += [f"one of {layout.pp} stages would have no attention layer"]
+    last_stage = stage_layers(shape, layout.pp)[-1]
+    if shape.dspark and (first := shape.dspark.target_layers[0]) + 1 < last_stage.start:
+        found += [f"DSpark reads layer {first}, which the last of {layout.pp} stages cannot see"]
     if on_gpu and tp > 1 and not found and (obstacle := share.gpu_obstacle):
         found += [obstacle]
     yield from dict.fromkeys(found)

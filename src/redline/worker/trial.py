@@ -133,11 +133,10 @@ def tuning_workloads(
     kinds = {layer.attention for layer in some_layers(shape, _TUNING_LAYERS).layers}
     fewest = _TUNING_LAYERS if len(kinds) > 1 else 2  # layers that include every kind of block
     deep = TrialModel(kernels, shape, _TUNING_LAYERS, layout=layout)
-    shallow = TrialModel(
-        kernels, replace(shape, uses_draft_head=bool(shape.draft)), fewest, layout=layout
-    )
+    has_head = bool(shape.draft and not shape.draft.dspark)  # DSpark's layers are like the model's
+    shallow = TrialModel(kernels, replace(shape, uses_draft_head=has_head), fewest, layout=layout)
     return [
         *((deep if size <= 128 else shallow).forward(size) for size in buckets(MAX_NOMINAL_TOKENS)),
         *(shallow.head(reads) for reads in buckets(READ_TILE)),
-        *(shallow.draft(rows) for rows in buckets(_DECODE_ROWS) if shape.draft),
+        *(shallow.draft(rows) for rows in buckets(_DECODE_ROWS) if has_head),
     ]

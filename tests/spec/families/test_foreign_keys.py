@@ -19,7 +19,7 @@ OBEYED = {
     "glm_moe_dsa": ".*rope_interleave scoring_func moe_layer_freq num_nextn_predict_layers",
     "glm5_next": "mhc index_kpool_compress scoring_func moe_layer_freq num_nextn_predict_layers "
     "first_k_dense_replace",
-    "deepseek_v4": "dspark_block_size",
+    "deepseek_v4": "dspark_.*",
 }
 READ_FOR_ALL = "rope_theta rope_scaling overridden"  # the first two by transformers' base class
 

@@ -20,7 +20,8 @@ class CompressedAttention(AttentionLayer):
         self._down, self._queries, self._out = weights["down"], weights["queries"], weights["out"]
         (self._grouped,), self._plain = weights["grouped"].packs, weights.get("plain")
         self._norms = LatentNorms(**weights["norms"], eps=spec.norm.eps)
-        self._constants = weights["sinks"], spec.window, spec.norm.eps, spec.scale
+        self._constants = spec.norm.eps, spec.scale
+        self._sinks = weights["sinks"]
         compressors = weights["compressors"].values()
         self._compressors = [Compression(**each, eps=spec.norm.eps) for each in compressors]
         if spec.indexed:
@@ -52,10 +53,14 @@ class CompressedAttention(AttentionLayer):
             index_queries, top_k = self._index_queries(latent, count), self._spec.indexer.top_k
             picks = kernels.index_topk(index_queries, plain, top_k, rotations, cache, batch)
         queries = self._queries(latent, count)
+        # DSpark's block sees a whole window before it as well as itself, and is never cached.
+        window = self._spec.window + batch.block
+        given = queries, rows, picks, self._sinks, window
         mixed = kernels.compressed_attend(
-            queries, rows, picks, *self._constants, rotations, cache, slot_tokens, batch
+            *given, *self._constants, rotations, cache, slot_tokens, batch
         )
-        kernels.store_rings(rings, arena, slot_tokens, batch)
+        if not batch.block:
+            kernels.store_rings(rings, arena, slot_tokens, batch)
         return BlockOutput(self._out(kernels.batched_gemm(mixed, self._grouped, count), count))
 
     def store(self, x: Tensor, cache: SparseCache, batch: Batch) -> None:

@@ -49,11 +49,14 @@ def step_exchanges(
             shape, layout, tokens, value_bytes, len(share.layers), share.routes_by_token_id
         )
     exchanges += _logits(shape, layout, tokens)
-    if shape.uses_draft_head:
-        rows = padded(requests)
-        head = _embedding(shape, layout, rows) + _layers(shape, layout, rows, value_bytes, 1, False)
-        exchanges += drafts * (head + _logits(shape, layout, rows))
-        exchanges += _embedding(shape, layout, tokens)  # to fill the MTP head's cache
+    if draft := shape.loaded_draft:
+        passes, each = draft.passes(drafts)
+        rows = each * padded(requests)
+        head = _embedding(shape, layout, rows)
+        head += _layers(shape, layout, rows, value_bytes, len(draft.layers), False)
+        exchanges += passes * (head + _logits(shape, layout, rows))
+        if not draft.dspark:
+            exchanges += _embedding(shape, layout, tokens)  # to fill the MTP head's cache
     return exchanges
 
 

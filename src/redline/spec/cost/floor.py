@@ -73,7 +73,8 @@ def draft_costs(
 ) -> dict[str, Cost]:
     """The costs of one pass of the MTP head, with its logits."""
     assert shape.loaded_draft is not None
-    load, layers = StepLoad(requests, 1, context), {shape.loaded_draft.layer: 1}
+    _, tokens = shape.loaded_draft.passes(1)
+    load, layers = StepLoad(requests, tokens, context), Counter(shape.loaded_draft.layers)
     return _costs(shape, load, touched, layers, [(1, shape.draft_weights())], in_draft=True)
 
 

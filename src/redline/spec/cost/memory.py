@@ -106,7 +106,7 @@ def workspace_parts(
     fixed = sum(4 * context * rope.dims for rope in set(weights) if isinstance(rope, RopeSpec))
     if device == "cpu":
         per_token *= 2  # its kernels work in fp32
-    per_row = _ROW_BYTES + 4 * pages_for(context)
+    per_row = _ROW_BYTES + 4 * pages_for(context) * (2 if shape.dspark else 1)  # page tables
     return {
         "graphs": _GRAPH_BYTES[device],
         "workspace": fixed + step_tokens * per_token + rows * per_row,

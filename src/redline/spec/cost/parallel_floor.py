@@ -48,12 +48,13 @@ def step_floor(
     def costs(requests: int) -> list[tuple[str, Cost]]:
         busiest = _busiest(count, touched(requests * tokens), layout.ep)
         step = step_costs(share, requests, tokens, context, busiest, fp8_cache=fp8_cache)
-        if not shape.uses_draft_head:
+        if not shape.loaded_draft:
             return [*step.items()]
-        busiest = _busiest(count, touched(requests), layout.ep)
+        passes, each = shape.loaded_draft.passes(shape.drafts)
+        busiest = _busiest(count, touched(requests * each), layout.ep)
         return [
             *step.items(),
-            *[*draft_costs(share, requests, context, busiest).items()] * shape.drafts,
+            *[*draft_costs(share, requests, context, busiest).items()] * passes,
         ]
 
     seconds: dict[Bound, float] = {"bytes": 0, "arithmetic": 0}

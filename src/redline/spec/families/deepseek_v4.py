@@ -10,8 +10,10 @@ from redline.spec.families.rope_keys import RopeKeys
 from redline.spec.families.sparse import SparseConfig, Width
 from redline.spec.families.values import Count, Positive, Size, required
 from redline.spec.layers.blocks import HyperConnectionSpec
+from redline.spec.layers.dspark import DSparkSpec
 from redline.spec.layers.rope import RopeSpec
 from redline.spec.shape import DraftSpec, LayerSpec, ModuleNames
+from redline.spec.step import MAX_DRAFTS
 
 # transformers saves under its own names, or under a mix of those and the published ones.
 _RENAMES = (
@@ -87,6 +89,9 @@ class DeepSeekV4(SparseConfig, kw_only=True):
     swiglu_limit: Positive = 10.0
     mlp_bias: bool = False
     dspark_block_size: int | None = None  # set if `mtp.*` holds DSpark's drafter, not an MTP head
+    dspark_noise_token_id: Count | None = None
+    dspark_target_layer_ids: list[Count] | None = None
+    dspark_markov_rank: Size | None = None
     # transformers saves these in place of `compress_ratios` and `num_hash_layers`.
     layer_types: list[Literal["sliding_attention", _CompressedLayer]] | None = None
     compress_rates: dict[_CompressedLayer, int] | None = None
@@ -122,12 +127,32 @@ class DeepSeekV4(SparseConfig, kw_only=True):
             has_attention_format=True,
         )
         streams = HyperConnectionSpec(self.hc_mult, self.hc_sinkhorn_iters, self.hc_eps)
-        has_draft = self.num_nextn_predict_layers == 1 and not self.dspark_block_size
+        names, has_draft = _NAMES, self.num_nextn_predict_layers == 1 and not self.dspark_block_size
+        if dspark := self._dspark():
+            draft = msgspec.structs.replace(
+                draft, prefix="mtp.", layer_prefix="0.", joins=("0.main_proj",), dspark=dspark
+            )
+            # The scheduler measures what drafts earn, so it needs no estimate from this head.
+            unused = f"mtp.{len(dspark.target_layers) - 1}.confidence_head."
+            names = msgspec.structs.replace(names, skipped=(*names.skipped, unused))
         return {
-            "names": _NAMES,
-            "draft": draft if has_draft else None,
+            "names": names,
+            "draft": draft if has_draft or dspark else None,
             "hyper_connections": streams,
         }
+
+    def _dspark(self) -> DSparkSpec | None:
+        """A drafter is left out if its keys are incomplete, or name layers that were cut off."""
+        size, noise = self.dspark_block_size or 0, self.dspark_noise_token_id
+        targets, rank = self.dspark_target_layer_ids, self.dspark_markov_rank
+        if not (0 < size <= MAX_DRAFTS and targets and rank) or noise is None:
+            return None
+        present = [number for number in range(self.num_hidden_layers) if number in targets]
+        if targets != present or noise >= self.vocab_size:
+            return None
+        return DSparkSpec(
+            block_size=size, noise_token=noise, target_layers=tuple(targets), bigram_rank=rank
+        )
 
     def _layer(self, ratio: Ratio, hashed: bool) -> LayerSpec:
         heads, dims = self.num_attention_heads, self.qk_rope_head_dim

@@ -10,6 +10,7 @@ from redline.kernels.sampling_rows import Samples
 from redline.models.decoder import Decoder
 from redline.spec.step import PAGE_TOKENS, SAMPLE, UNDRAFTED, Ints
 from redline.worker.draft_picks import DraftPicks
+from redline.worker.dspark import BlockDrafts
 from redline.worker.head import sample_tokens
 from redline.worker.inputs import slots_of
 from redline.worker.state import DeviceState
@@ -60,11 +61,7 @@ class HeadDrafter:
             among_first = np.flatnonzero(going[counts > 0]) if depth else slice(len(batch.rows))
             caches = self._picks.caches(among_first, reused=depth > 0)
             x = self._model.draft(torch.from_numpy(hidden[going]), batch, caches)
-            columns = range(len(x)), rows[going], positions[going] + depth, [SAMPLE] * len(x)
-            reads, out = (
-                LogitsIndices(batch.count, *map(_ints, columns)),
-                Samples.empty(len(x), x.device),
-            )
+            reads, out = _reads(rows[going], positions[going] + depth)
             sample_tokens(self._model, self._state, x, reads, out, drafting=True)
             hidden[going] = x.numpy()
             drafts[going, depth] = tokens[going] = np.maximum(out.tokens.numpy(), 0)
@@ -86,6 +83,35 @@ class HeadDrafter:
             _ints, ([len(rows)], followers, rows, positions, slots)
         )
         return Batch(count, ids, row_ids, position_ids, slot_ids, self._state.head_tables)
+
+
+class DSparkDrafter(HeadDrafter):
+    """Runs DSpark's drafter, which makes all of a request's drafts from one pass."""
+
+    def __init__(self, model: Decoder, state: DeviceState, context: int) -> None:
+        super().__init__(model, state)
+        self._blocks = BlockDrafts(model, state, context)
+
+    def propose(self, rows: Ints, positions: Ints, counts: Ints, passes: int) -> Ints:
+        drafts = np.full((len(rows), passes), UNDRAFTED, np.int32)
+        if not passes:
+            return drafts
+        spans = np.flatnonzero(counts)
+        rows, positions, counts = rows[spans], positions[spans], counts[spans]
+        tokens = self._state.tables.last_tokens.numpy()[rows]
+        logits = self._blocks.logits(_ints(tokens), _reads(rows, positions)[0])
+        for depth in range(min(passes, self._blocks.depth)):
+            going = counts > depth
+            reads, out = _reads(rows[going], positions[going] + depth)
+            self._blocks.sample(next(logits)[going], _ints(tokens[going]), reads, out)
+            drafts[spans[going], depth] = tokens[going] = np.maximum(out.tokens.numpy(), 0)
+        return drafts
+
+
+def _reads(rows: Ints, positions: Ints) -> tuple[LogitsIndices, Samples]:
+    """Asks for a sample from each row of a batch, and has room for them."""
+    columns = [len(rows)], range(len(rows)), rows, positions, [SAMPLE] * len(rows)
+    return LogitsIndices(*map(_ints, columns)), Samples.empty(len(rows), torch.device("cpu"))
 
 
 def _ints(values: object) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from redline.models.decoder import Decoder
 from redline.spec.step import REJECTED, SAMPLE, UNDRAFTED, Ints, SpanKind, Step, StepResult, unroll
-from redline.worker.cpu.drafters import HeadDrafter, NgramDrafter
+from redline.worker.cpu.drafters import DSparkDrafter, HeadDrafter, NgramDrafter
 from redline.worker.inputs import StepInputs
 from redline.worker.state import DeviceState
 
@@ -16,8 +16,12 @@ from redline.worker.state import DeviceState
 class Speculation:
     """A draft is accepted only if the model samples that token, so the output never changes."""
 
-    def __init__(self, model: Decoder, state: DeviceState) -> None:
-        self._head = HeadDrafter(model, state) if model.shape.uses_draft_head else None
+    def __init__(self, model: Decoder, state: DeviceState, context: int) -> None:
+        self._head: HeadDrafter | None = None
+        if model.shape.dspark:
+            self._head = DSparkDrafter(model, state, context)
+        elif model.shape.uses_draft_head:
+            self._head = HeadDrafter(model, state)
         self._ngram = NgramDrafter(state)
         self._last_tokens = last_tokens = state.tables.last_tokens.numpy()
         self._positions = np.zeros_like(last_tokens)  # by row: that of its last sampled token

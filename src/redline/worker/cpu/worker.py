@@ -32,7 +32,7 @@ class CpuWorker(Worker):
         self._speculation = None
         self._accepted = np.zeros(len(state.pages), np.int32)
         if shape.drafts:
-            self._speculation = Speculation(model, state)
+            self._speculation = Speculation(model, state, config.context)
             self._accepted = self._speculation.accepted
 
     def submit(self, step: Step) -> None:

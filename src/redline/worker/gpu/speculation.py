@@ -22,6 +22,7 @@ from redline.spec.step import (
 )
 from redline.worker.config import WorkerConfig
 from redline.worker.draft_picks import DraftPicks
+from redline.worker.dspark import BlockDrafts
 from redline.worker.gpu.graphs import Bucketed, buckets
 from redline.worker.head import sample_tokens
 from redline.worker.state import DeviceState
@@ -39,11 +40,13 @@ class GpuSpeculation:
     ) -> None:
         self._model, self._state, self._sm_count = model, state, runtime.card.sm_count
         self._has_head = model.shape.uses_draft_head
-        width = config.shape.hidden_width if self._has_head else 0
+        self._blocks = BlockDrafts(model, state, config.context) if model.shape.dspark else None
+        width = config.shape.hidden_width if self._has_head and not self._blocks else 0
         self.drafts = Drafts(runtime, state.tables, config.step_tokens, width, model.hidden_dtype)
         sizes = buckets(min(config.rows, MAX_DRAFTING_ROWS))
         self._picks = DraftPicks(model, state.caches, sizes[-1])
-        self._head = Bucketed(sizes if self._has_head else (), self._run_head)
+        run_head = self._run_block if self._blocks else self._run_head
+        self._head = Bucketed(sizes if self._has_head else (), run_head)
         # A head that shares its picks needs other graphs for the passes after the first.
         shares = self._has_head and self._picks.shared
         self._later = Bucketed(sizes if shares else (), partial(self._run_head, reused=True))
@@ -93,7 +96,7 @@ class GpuSpeculation:
         self._state.upload_into(
             self.drafts.plan, self.drafts.describe(rows, draft_slots, known, items)
         )
-        for depth in range(passes):
+        for depth in range(min(passes, 1) if self._blocks else passes):
             head = self._later if depth and self._picks.shared else self._head
             head.covering(padding.drafting_rows).run()
         if deepest > passes:
@@ -129,6 +132,17 @@ class GpuSpeculation:
         hidden = model.draft(latest, batch, self._picks.caches(slice(spans), reused=reused))
         sample_tokens(model, state, hidden, reads, self._samples, drafting=True)
         self.drafts.store_drafts(self._samples.tokens, hidden)
+
+    def _run_block(self, spans: int) -> None:
+        """DSpark's one pass. It makes all its drafts, and a span takes as many as it has slots."""
+        assert self._blocks is not None
+        for depth in range(self._blocks.depth):
+            batch, reads = self.drafts.prepare_mtp_batch(spans, self._state.head_tables)
+            if not depth:
+                by_depth = self._blocks.logits(batch.token_ids, reads)
+            logits = next(by_depth)
+            self._blocks.sample(logits, batch.token_ids, reads, self._samples)
+            self.drafts.store_drafts(self._samples.tokens, logits)  # it keeps no hidden state
 
 
 def read_drafts(states: Ints, rows: Ints, draft_slots: Ints) -> Ints:

@@ -136,7 +136,12 @@ def attention_kernel(jobs: Any, task: int, scores: Any) -> None:
         for d in range(job.value_dim):
             out[d] = state[d] / state[dim + 1]
         if not given(job.heads.absorbed):
-            rotate(at(out, job.value_dim - job.rotations.dims), job.rotations, position, -1)
+            rotate(
+                at(out, job.value_dim - job.rotations.dims),
+                job.rotations,
+                tokens.positions[token],
+                -1,
+            )
 
 
 def mla_attend(
@@ -180,10 +185,12 @@ def compressed_attend(
 ) -> Tensor:
     ring, tokens = ring_rows(cache.arena, cache.layer.window, rows), tokens_of(batch, slot_tokens)
     width = ring.format.width
-    if queries.shape[1] != len(sinks) * width or window > ring.slots:
+    if queries.shape[1] != len(sinks) * width or window - batch.block > ring.slots:
         raise ValueError(f"the queries and the window must match {ring.slots} rows of {width}")
     heads = _Heads(len(sinks), width, queries, width, None, sinks, eps, scale)
-    return _attend(team, heads, width, picks, window, ring, rotations, cache, tokens)
+    size = batch.block
+    ends = batch.positions[size - 1 :: size].repeat_interleave(size) if size else None
+    return _attend(team, heads, width, picks, window, ring, rotations, cache, tokens, 1, ends)
 
 
 def _attend(

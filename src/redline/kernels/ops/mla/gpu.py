@@ -127,7 +127,9 @@ class SparseAttention:
             ring_of(cache.arena, ring, rows),
         )
         inputs = None, queries, picks, sinks, *step
-        return self._attend(inputs, ring.format, len(sinks), window, scale, eps, cache)
+        return self._attend(
+            inputs, ring.format, len(sinks), window, scale, eps, cache, block=batch.block
+        )
 
     def _attend(
         self,
@@ -140,6 +142,7 @@ class SparseAttention:
         cache: SparseCache,
         pool: int = 1,
         own_positions: Tensor | None = None,
+        block: int = 0,
     ) -> Tensor:
         card, (queries, picks) = self._runtime.card, inputs[1:3]
         tiles, narrow, pitch = 2 if heads > 8 else 1, row.item_bytes == 1, 2 * row.width + 16
@@ -161,7 +164,7 @@ class SparseAttention:
         stage_bytes = _KEYS * (copied + 1) + _BARRIER_BYTES
         stages = min(_MAX_STAGES, (card.shared_bytes - _STATIC_BYTES - fixed) // stage_bytes)
         sizes, cuts = (
-            {"HEADS": heads, "WINDOW": window, "POOL": pool},
+            {"HEADS": heads, "WINDOW": window, "POOL": pool, "DRAFT_BLOCK": block},
             (entries.ratio if entries else 0, top_k, pieces),
         )
         defines = {"QUERY_DIM": queries.shape[1] // heads, "PIECES": pieces > 1}

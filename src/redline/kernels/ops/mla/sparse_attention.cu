@@ -51,7 +51,7 @@ DEVICE void gather(const HeadTile& head_tile, int first, int end, const Tokens& 
     if (ring.stage != own) continue;
     const int number = min(first + lane, end - 1) - head_tile.recent;
     const u8* row = WINDOW && number < 0
-                        ? window.recent(tokens, head_tile.row, head_tile.position + 1 + number)
+                        ? window.recent(tokens, head_tile.row, head_tile.window_end + number)
                         : entries.entry(tokens, head_tile.row, head_tile.entry(picks, number));
     u8* stage = stages + ring.stage * STAGE_BYTES;
     const int skew = (size_t)row % 16;

@@ -4,9 +4,11 @@
 // whether one block merges all the splits, or several blocks (`pieces`) store theirs for
 // merge_splits.cu.
 //
-//   HEADS   query heads
-//   WINDOW  the sliding window's length in positions; 0 for MLA
-//   POOL    entries per pick; the entries after the last whole pool are always attended
+//   HEADS        query heads
+//   WINDOW       the sliding window's length in positions; 0 for MLA
+//   POOL         entries per pick; the entries after the last whole pool are always attended
+//   DRAFT_BLOCK  unless it is 0, tokens come in blocks of this many, and a token's window ends at
+//                the last one of its block
 #pragma once
 #include "cache_rows.cuh"
 
@@ -17,6 +19,7 @@ constexpr int SPLIT_KEYS = 64, MAX_SPLITS = 32;  // must match gpu.py
 // One token, with up to BLOCK_HEADS of its heads.
 struct HeadTile {
   int token, first_head, row, position;
+  int window_end;    // the position after the window's last
   int recent, keys;  // the rows that it sees in the window, and in all
   int split_keys, splits;
 
@@ -25,7 +28,11 @@ struct HeadTile {
     token = index / PARTS, first_head = index % PARTS * BLOCK_HEADS;
     row = load_fresh(tokens.rows + token), position = load_fresh(tokens.positions + token);
     const int visible = ratio ? (position + 1) / ratio : 0;
-    recent = min(position + 1, WINDOW);
+    window_end = position + 1;
+#if DRAFT_BLOCK
+    window_end = load_fresh(tokens.positions + (token / DRAFT_BLOCK + 1) * DRAFT_BLOCK - 1) + 1;
+#endif
+    recent = min(window_end, WINDOW);
     // A padding token also gets one key.
     keys = max(1, recent + (top_k ? min(visible, top_k) : visible));
     split_keys = divide_up(keys, SPLIT_KEYS * MAX_SPLITS) * SPLIT_KEYS;
