@@ -46,6 +46,22 @@ def test_glm_on_eight_cards_holds_a_little_more_than_sglang_found(configs, resul
     assert plan["launchable"] and spread["launchable"]
 
 
+def test_only_layouts_that_can_launch_are_ranked(tmp_path, result):
+    """Each of eight ranks would have 6 delta-net value heads, and the kernels take fours."""
+    config = {
+        "model_type": "qwen3_5_text", "vocab_size": 248320, "hidden_size": 5120,
+        "intermediate_size": 17408, "num_hidden_layers": 64, "full_attention_interval": 4,
+        "max_position_embeddings": 262144, "num_attention_heads": 24, "num_key_value_heads": 4,
+        "head_dim": 256, "linear_num_key_heads": 16, "linear_num_value_heads": 48,
+        "linear_key_head_dim": 128, "linear_value_head_dim": 128,
+    }  # fmt: skip
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    plan = result("plan", tmp_path, *EIGHT, "--gpus", 8)
+    assert plan["launchable"] and len(plan["layouts"]) > 5
+    assert all(each["launchable"] for each in plan["layouts"] + plan["alternatives"])
+    assert "value heads in fours" in result("plan", tmp_path, *EIGHT, "--tp", 8)["obstacles"][0]
+
+
 def test_a_model_without_gpu_kernels_is_planned_and_called_so(configs, result):
     override = "--json-model-override-args", '{"num_hidden_layers": 4, "kv_lora_rank": 256}'
     plan = result("plan", configs["glm"], "--gpu", "h200", *override)

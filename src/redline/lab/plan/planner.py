@@ -18,6 +18,7 @@ from redline.spec.cost.parallel_floor import step_floor
 from redline.spec.errors import SettingError
 from redline.spec.parallel import ParallelConfig
 from redline.spec.settings.spellings import as_typed, flag_words
+from redline.spec.shape import ModelShape
 from redline.spec.sharding import layout_problems, layouts_of
 from redline.spec.step import PAGE_TOKENS
 
@@ -230,6 +231,8 @@ def _speeds(question: Question, fit: Fit) -> dict[str, Any]:
 def _rank(question: Question, gpus: int) -> list[Fit]:
     """All layouts, the fastest first. Those that do not fit come last, the nearest miss first."""
     shape = question.fit(ParallelConfig()).shape
+    if not question.model.shape.gpu_obstacle:  # a fit's shape overlooks the limits of the kernels
+        shape = ModelShape(**msgspec.structs.asdict(shape))
     fits = list(
         map(question.fit, layouts_of(shape, gpus, on_gpu=question.machine.card is not None))
     )
