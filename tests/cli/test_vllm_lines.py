@@ -211,7 +211,7 @@ def test_a_prefix_that_sglang_takes_keeps_its_meaning():
         ("--override-generation-config.max_new_tokens 9", "max_new_tokens is not supported"),
         ("--generation-config /folder", "--generation-config is not supported"),
         ("-sc.rejection_sample_method synthetic", "rejection_sample_method is not supported"),
-        ("--spec-method mpt", "method is not supported: .* mtp and ngram"),
+        ("--spec-method mpt", "method is not supported: .* mtp, dspark and ngram"),
         ("-sc.num_speculative_tokens many", "--speculative-config: .* must be an integer"),
         ("--structured-outputs-config.enable_in_reasoning true", "reasoning is not supported"),
         ("--reasoning-config.reasoning_end_str 'Enough.</think>'", "end_str is not supported"),

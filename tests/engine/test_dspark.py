@@ -83,9 +83,10 @@ def test_every_draft_has_the_references_logprobs(folder, reference, monkeypatch)
     assert len(errors) > 60 and max(errors) < 1e-3
 
 
-def test_a_gpus_drafts_are_close_to_the_references(gpu, folder, reference, monkeypatch):  # noqa: F811
+@pytest.mark.parametrize("length", [2, 126])
+def test_a_gpus_drafts_are_the_references(gpu, folder, reference, monkeypatch, length):  # noqa: F811
     """The median, because bf16 picks another expert than fp32 at a few positions."""
-    requests = [request(2, 8, GREEDY, 1), *[request(130, 8, GREEDY, 2)] * (gpu["device"] == "cuda")]
+    requests = [request(length, 8, GREEDY, 1)]
     errors = errors_of_drafts(folder, reference, monkeypatch, requests, gpu)
     assert statistics.median(errors) < 0.3, errors
 

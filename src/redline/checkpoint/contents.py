@@ -12,11 +12,13 @@ from redline.spec.errors import CheckpointError
 from redline.spec.layers.weights import ModelWeights
 from redline.spec.shape import ModelShape, ModuleNames
 from redline.spec.vision import VisionSpec
-from redline.spec.weight_formats import DTYPE_BYTES, FLOAT_DTYPES
+from redline.spec.weight_formats import DTYPE_BYTES, FLOAT_DTYPES, INT4_LAYOUTS
 
 logger = logging.getLogger(__name__)
 
 Tensors = dict[str, StoredTensor]
+# INT4's zero points share their scales' bytes in memory, and group indices are only checked.
+_NOT_HELD = tuple(name for x in INT4_LAYOUTS for name in (x.zero_points, x.group_index))
 
 
 def find_tensors(folder: Path, shape: ModelShape) -> Tensors:
@@ -75,7 +77,10 @@ def loaded_bytes(shape: ModelShape, tensors: Mapping[str, StoredTensor]) -> int:
     if draft := shape.loaded_draft:
         head = {name: tensor for name, tensor in loaded.items() if name.startswith(draft.prefix)}
         WeightIndex(head).check(ModelWeights(shape.draft_weights()))
-    return sum(each.nbytes for name, each in loaded.items() if ".ngram_embedding." not in name)
+    held = (
+        name for name in loaded if not (".ngram_embedding." in name or name.endswith(_NOT_HELD))
+    )
+    return sum(loaded[name].nbytes for name in held)
 
 
 def count_layers(shape: ModelShape, tensors: Mapping[str, StoredTensor]) -> int:

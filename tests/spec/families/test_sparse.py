@@ -74,6 +74,30 @@ def test_glms_layers_may_have_either_name_that_transformers_gives_them(read):
         assert read(GLM, layer_types=[kind] * 78) == read(GLM)
 
 
+DSPARK = {
+    "dspark_block_size": 5, "dspark_noise_token_id": 128799, "dspark_markov_rank": 256,
+    "dspark_target_layer_ids": [40, 41, 42],
+}  # fmt: skip
+
+
+def test_dspark_is_loaded_only_when_it_is_asked_for(read):
+    whole, host = read(DEEPSEEK, **DSPARK), Hardware(2**41)
+    settings, plain = resolve({}, whole, host)
+    assert settings.speculative_algorithm == "NGRAM" and "mtp." in plain.unread_prefixes
+    settings, shape = resolve({"speculative_algorithm": "DSPARK"}, whole, host)
+    assert (settings.speculative_algorithm, len(shape.loaded_layers)) == ("NEXTN", 46)
+    assert shape.unread_prefixes == ("mtp.2.confidence_head.",)
+    added = memory.declared_weight_bytes(shape) - memory.declared_weight_bytes(plain)
+    assert added == pytest.approx(3 / 43 * memory.declared_weight_bytes(plain), rel=0.02)
+
+
+def test_dspark_needs_its_target_layers_on_the_last_stage(read):
+    shape = read(DEEPSEEK, **DSPARK | {"dspark_target_layer_ids": [10, 30, 42]})
+    with pytest.raises(SettingError, match="DSpark reads layer 10"):
+        resolve({"speculative_algorithm": "DSPARK", "pp_size": 2}, shape, Hardware(2**41))
+    assert read(DEEPSEEK, **DSPARK, num_hidden_layers=4).draft is None
+
+
 def test_dsparks_drafter_is_not_taken_for_an_mtp_head(read):
     asked = {"speculative_algorithm": "NEXTN", "device": "cpu"}
     settings, shape = resolve(asked, read(DEEPSEEK, dspark_block_size=5), Hardware(2**41))

@@ -223,6 +223,20 @@ def test_a_flag_with_no_effect_says_so(name, value, others):
     assert line.startswith(written) and "has no effect: " in line
 
 
+@pytest.mark.parametrize(
+    ("name", "format"),
+    [("awq_marlin", "int4_g128"), ("gptq", "int4_g128"), ("w8a8_fp8", "fp8_channel")],
+)
+def test_quantization_takes_other_engines_names_for_int4_and_per_channel_fp8(name, format):
+    asked = {"quantization": name, "speculative_algorithm": "NONE"}
+    _, shape = resolve(asked | {"load_format": "dummy"}, LARGE, machine())
+    assert shape.expert_format == format
+    assert resolve(asked, shape, machine())[1] == shape
+    assert settle(shape).quantization == format.partition("_")[0]
+    with pytest.raises(SettingError, match="the checkpoint is fp8"):
+        resolve(asked, LARGE_FP8, machine())
+
+
 def test_quantization_sets_the_formats_of_dummy_weights_only():
     requested = {"quantization": "modelopt_fp4", "load_format": "dummy"}
     settings, shape = resolve(requested, LARGE, machine())

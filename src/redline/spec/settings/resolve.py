@@ -22,15 +22,20 @@ from redline.spec.settings.tiers import GB, settle_tiers
 from redline.spec.shape import ModelShape
 from redline.spec.sharding import check_layout
 from redline.spec.step import PAGE_TOKENS
-from redline.spec.weight_formats import WeightFormat
+from redline.spec.weight_formats import INT4_FORMATS, WeightFormat
 
 _RUNNING_REQUESTS = {"cuda": 256, "cpu": 128}
 # Every stream waits while a chunk is prefilled, so the slower CPU gets smaller chunks.
 _CHUNK_TOKENS = {"cuda": 8192, "cpu": 256}
 _PREFILL_TOKENS = 16384
-# The weight format that each --quantization names. `modelopt` and `compressed-tensors` are left
-# out, because they name a way of storing weights, which may be in either format.
-_FORMATS: dict[str, WeightFormat] = {"fp8": "fp8", "modelopt_fp4": "nvfp4", "nvfp4": "nvfp4"}
+# The weight formats that each --quantization names; dummy weights get the first. `modelopt` and
+# `compressed-tensors` are left out, because they name a way of storing weights in several formats.
+_FORMATS: dict[str, tuple[WeightFormat, ...]] = {
+    **dict.fromkeys(("modelopt_fp4", "nvfp4"), ("nvfp4",)),
+    **dict.fromkeys(("int4", "awq", "gptq", "auto-round"), tuple(INT4_FORMATS.values())),
+    "fp8": ("fp8", "fp8_channel"),
+    "w8a8_fp8": ("fp8_channel",),
+}
 _CONSTANTS = (
     ("trust_remote_code", False, "a checkpoint's code is never run"),
     ("page_size", PAGE_TOKENS, f"pages always hold {PAGE_TOKENS} tokens"),
@@ -163,17 +168,17 @@ def _settle_formats(pending: PendingSettings, shape: ModelShape) -> ModelShape:
     pending.derive("kv_cache_dtype", cache_dtype, "follows --dtype")
 
     formats = shape.declared_formats
-    declared = [name for name in ("modelopt_fp4", "fp8") if _FORMATS[name] in formats]
+    declared = [name for name in ("modelopt_fp4", "int4", "fp8") if formats & {*_FORMATS[name]}]
     asked = pending["quantization"]
     if asked is None:
         if declared:
             pending.derive("quantization", declared[0], "the checkpoint declares it")
         return shape
-    wanted = _FORMATS.get(asked)
-    if wanted in formats or (wanted is None and declared):
+    wanted = _FORMATS.get(asked, ())
+    if formats & {*wanted} or (not wanted and declared):
         return shape
     if wanted and pending["load_format"] == "dummy":
-        return shape.with_format(wanted)
+        return shape.with_format(wanted[0])
     found = declared[0] if declared else "not quantized"
     raise SettingError(
         f"--quantization is {asked}, but the checkpoint is {found}; "

@@ -43,6 +43,8 @@ def with_best_default(
     why_not, yields = _NO_HEAD, False
     if shape.draft and (asked["nnodes"] > 1 or asked["disaggregation_mode"] != "null"):
         why_not = "the MTP head may not fit on every side, so give NEXTN to all of them to use it"
+    elif shape.draft and shape.draft.dspark:
+        why_not = "DSpark's drafter has not been measured on a GPU, so ask for DSPARK to use it"
     elif shape.draft:
         found = _unless_costly(asked, settle, Default("NEXTN", ""))
         if not isinstance(found, str):

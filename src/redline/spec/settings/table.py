@@ -81,8 +81,12 @@ class Settings(Explained):
     quantization: str | None = declare(
         _MODEL,
         Choice(
-            ("fp8", "modelopt_fp4", "nvfp4", "modelopt", "compressed-tensors"),
-            {"modelopt_mixed": "modelopt", "modelopt_fp8": "fp8", "deepseek_v4_fp8": "fp8"},
+            (
+                *("fp8", "w8a8_fp8", "modelopt_fp4", "nvfp4", "modelopt", "compressed-tensors"),
+                *("int4", "awq", "gptq", "auto-round"),
+            ),
+            {"modelopt_mixed": "modelopt", "modelopt_fp8": "fp8", "deepseek_v4_fp8": "fp8"}
+            | {"awq_marlin": "awq", "gptq_marlin": "gptq", "moe_wna16": "int4"},
         ),
         None,
         "The checkpoint decides its own quantization, and the launch stops if this flag "
@@ -454,13 +458,14 @@ class Settings(Explained):
         _SPECULATION,
         Choice(
             ("NEXTN", "NGRAM", "NONE"),
-            {"eagle": "NEXTN"} | {name.lower(): name for name in DRAFT_MODELS},
+            {"eagle": "NEXTN", "dspark": "NEXTN"} | {name.lower(): name for name in DRAFT_MODELS},
         ),
         None,
         "Speculative decoding, which changes no answer. NGRAM drafts the tokens that followed the "
         "same words earlier in the request. NEXTN (or EAGLE) does that after a long repeat, and "
         "drafts with the checkpoint's MTP head elsewhere. NONE turns it off. Default: NEXTN if the "
-        "head can be loaded without shortening the context, and otherwise NGRAM.",
+        "head can be loaded without shortening the context, and otherwise NGRAM. DSPARK is "
+        "NEXTN too; a checkpoint whose head is DSpark's drafter uses it only when asked.",
     )
     speculative_num_steps: int = declare(
         _SPECULATION,

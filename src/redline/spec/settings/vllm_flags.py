@@ -66,7 +66,7 @@ _GENERATION_KEYS = (
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
 )
 _OTHER_METHODS = (
-    *("eagle", "eagle3", "draft_model", "dflash", "dspark", "dfly", "suffix", "medusa"),
+    *("eagle", "eagle3", "draft_model", "dflash", "dfly", "suffix", "medusa"),
     *("mlp_speculator", "single_forward", "double_forward"),
 )
 _CACHE_CONNECTORS = ("OffloadingConnector", "SimpleCPUOffloadConnector", "LMCache")
@@ -117,12 +117,12 @@ def _speculation(keys: dict[str, Any]) -> Meaning:
     # Without a method, vLLM drafts with the named model, or else with the checkpoint's own head.
     method = str(keys.get("method", "draft_model" if "model" in keys else "mtp")).strip().lower()
     meaning: Meaning = {}
-    if method == "mtp" or method.endswith("_mtp"):
+    if method in ("mtp", "dspark") or method.endswith("_mtp"):
         meaning["speculative_algorithm"] = "NEXTN"
     elif method in ("ngram", "ngram_gpu", "[ngram]"):
         meaning["speculative_algorithm"] = "NGRAM"
     else:
-        reason = "drafts come only from the methods mtp and ngram"
+        reason = "drafts come only from the methods mtp, dspark and ngram"
         is_unknown = method not in _OTHER_METHODS
         meaning["method" if "method" in keys else "model"] = Unheeded(reason, stops=is_unknown)
     if "speculative_algorithm" in meaning:
@@ -254,8 +254,8 @@ VLLM_FLAGS: Mapping[str, VllmFlag] = {
         _compilation,
     ),
     "speculative_config": _keyed(
-        "The method mtp is --speculative-algorithm NEXTN, and ngram is NGRAM; vLLM's others have "
-        "no effect. num_speculative_tokens is --speculative-num-steps.",
+        "The methods mtp and dspark are --speculative-algorithm NEXTN, and ngram is NGRAM; vLLM's "
+        "others have no effect. num_speculative_tokens is --speculative-num-steps.",
         _speculation,
     ),
     "enable_expert_parallel": VllmFlag(
