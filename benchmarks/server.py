@@ -37,12 +37,12 @@ from benchmarks.peers import sglang_setup
 from benchmarks.step import experts_touched
 from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.gpu import GpuKernels
+from redline.spec.buckets import buckets
 from redline.spec.cost.floor import step_costs
 from redline.spec.cost.memory import state_pages
 from redline.spec.model_config import read_shape
 from redline.spec.shape import ModelShape
 from redline.spec.step import PAGE_TOKENS
-from redline.worker.gpu.graphs import buckets
 from redline.worker.trial import TrialModel
 
 BATCHES = 1, 8, 64

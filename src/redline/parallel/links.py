@@ -45,7 +45,8 @@ def first_exchange(ranks: Ranks, device: torch.device) -> None:
         for group in filter(lambda each: each.size > 1, groups.values()):
             sent = _pattern(group.size * group.size * words, device).view(group.size, -1, words)
             is_right &= torch.equal(group.all_gather(sent[group.rank, 0]), sent[:, 0])
-            is_right &= torch.equal(group.all_to_all(sent[group.rank]), sent[:, group.rank])
+            if group in (ranks.tensor, ranks.attention):  # elsewhere it would only waste memory
+                is_right &= torch.equal(group.all_to_all(sent[group.rank]), sent[:, group.rank])
         message = _pattern(words, device)
         if pipeline.rank:
             is_right &= torch.equal(pipeline.receive(torch.zeros_like(message)), message)

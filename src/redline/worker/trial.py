@@ -15,13 +15,13 @@ from redline.kernels.selftest.inputs import Inputs
 from redline.kernels.token_sizes import MAX_NOMINAL_TOKENS
 from redline.models.load import load_model
 from redline.parallel.ranks import first_alone
+from redline.spec.buckets import buckets
 from redline.spec.cost.memory import pages_for, state_pages
 from redline.spec.layers.blocks import MoeSpec
 from redline.spec.parallel import ParallelConfig
 from redline.spec.shape import ModelShape
 from redline.spec.step import PAGE_TOKENS, SpanKind, Step
 from redline.worker.config import WorkerConfig
-from redline.worker.gpu.graphs import buckets
 from redline.worker.gpu.input_buffer import BatchKind, BatchLayout, decoded_last
 from redline.worker.inputs import READ_TILE, StepInputs
 from redline.worker.state import DeviceState

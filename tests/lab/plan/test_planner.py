@@ -168,7 +168,7 @@ def test_a_step_is_bound_by_bytes_then_arithmetic_and_on_a_slow_link_by_links(co
     assert (crowded["bound"], crowded["tokens_per_expert"]) == ("arithmetic", 8192 * 8 / 256)
     direct, staged = (result(*words, "--link", n)["floors"][1] for n in ("pcie", "pcie-no-p2p"))
     assert direct["bound"] == "links" and staged["links_ms"] == pytest.approx(
-        2 * direct["links_ms"]
+        38 / 22 * direct["links_ms"], rel=0.01
     )
 
 

@@ -7,7 +7,7 @@ import torch
 
 from benchmarks.harness.shapes import DEEPSEEK, GLM, GLM_FLASH, HYBRID, QWEN_FLASH, random_shape
 from redline.kernels.cuda.timing import GraphTimer
-from redline.worker.gpu.graphs import buckets
+from redline.spec.buckets import buckets
 from redline.worker.trial import TrialModel
 from tests.kernels.gpu_kernels import open_kernels
 

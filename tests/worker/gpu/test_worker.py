@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 from redline.models.load import load_model
+from redline.spec.buckets import buckets
 from redline.spec.errors import EngineError
 from redline.spec.model_config import read_shape
 from redline.spec.phases import Phases
 from redline.spec.sampling import Sampling
 from redline.spec.step import FEEDBACK, SAMPLE, Admission, SpanKind, Step
 from redline.worker.config import WorkerConfig
-from redline.worker.gpu.graphs import buckets
 from tests.kernels.gpu_kernels import REAL, open_kernels
 from tests.worker.gpu.nan_cache import NanCacheWorker
 

@@ -142,8 +142,10 @@ def fit_layout(
             shape = msgspec.structs.replace(shape, uses_vision=False)
     counted = model.stored_bytes(shape)
     stored = counted or memory.declared_weight_bytes(shape)
-    held = held_bytes(settings, shape, stored, free) | ({"pages": 0, "state": 0} if refusal else {})
-    share = fullest_rank(vars(settings), shape, stored, free).share
+    card = hardware.gpus[gpus[0]].name if settings.device == "cuda" else ""
+    held = held_bytes(settings, shape, stored, free, card)
+    held |= {"pages": 0, "state": 0} if refusal else {}
+    share = fullest_rank(vars(settings), shape, stored, free, card).share
     return Fit(layout, shape, share, settings, held, free, refusal, bool(counted))
 
 

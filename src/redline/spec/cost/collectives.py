@@ -2,6 +2,7 @@
 
 from typing import Literal, NamedTuple
 
+from redline.spec.buckets import bucket_of
 from redline.spec.parallel import ParallelConfig, Part
 from redline.spec.shape import ModelShape
 from redline.spec.sharding import stage_shares
@@ -38,17 +39,18 @@ def step_exchanges(
     A GPU pads the tokens to its graph's size. A CPU sends a little less if it rejects drafts.
     """
 
-    def padded(count: int) -> int:
-        return 1 << (count - 1).bit_length() if on_gpu else count
+    def padded(count: int, fine: bool = False) -> int:
+        return bucket_of(count, fine=fine) if on_gpu else count
 
-    value_bytes, tokens = 2 if on_gpu else 4, padded(requests * (1 + drafts))
+    reads, value_bytes = requests * (1 + drafts), 2 if on_gpu else 4
+    tokens = padded(reads, fine=layout.tp > 1)
     exchanges = _embedding(shape, layout, tokens)
     for stage, share in enumerate(stage_shares(shape, layout)):
         exchanges += [Exchange("send", 4 * tokens * shape.residual_width)] * bool(stage)
         exchanges += _layers(
             shape, layout, tokens, value_bytes, len(share.layers), share.routes_by_token_id
         )
-    exchanges += _logits(shape, layout, tokens)
+    exchanges += _logits(shape, layout, padded(reads))
     if draft := shape.loaded_draft:
         passes, each = draft.passes(drafts)
         rows = each * padded(requests)

@@ -3,8 +3,10 @@
 from collections import Counter
 from functools import lru_cache
 
+from redline.spec.buckets import buckets
 from redline.spec.layers.rope import RopeSpec
 from redline.spec.layers.weights import LinearSpec, TensorSpec, leaves
+from redline.spec.parallel import ParallelConfig
 from redline.spec.shape import ModelShape
 from redline.spec.step import PAGE_TOKENS
 from redline.spec.weight_formats import FORMATS, WEIGHT_BYTES, for_columns
@@ -16,7 +18,10 @@ STAGING_BYTES = 32 << 20
 _TENSOR_BYTES = {"projection": 4, "ids": 8}  # as stored, by role; the others are taken as bf16
 _RUNTIME_BYTES = {"cuda": 3 * GIB // 4, "cpu": GIB // 2}  # on a GPU, the CUDA context and code
 _GRAPH_BYTES = {"cuda": 3 * GIB // 4, "cpu": 0}  # includes logits and attention's partials
-_COLLECTIVE_BYTES = {"cuda": GIB // 2, "cpu": 0}  # an estimate
+# These are estimates. NCCL takes the first once, and again for each process group. Over NVLink it
+# opens many more channels: an all-to-all among eight H100s is reported to take 3.3 GB.
+_NCCL_BYTES, _NVLINK_PEER_BYTES = GIB // 4, 470_000_000
+_GRAPH_LAYER_BYTES = 128 << 10  # of one layer's launches in one graph
 _ROW_BYTES = 10_000  # a request's sampling parameters
 
 
@@ -124,6 +129,17 @@ def _vision_part(
     return {"vision": 16 * rows * (vision.max_images + 1) + tower * (not shape.rank.stage)}
 
 
-def collective_bytes(shape: ModelShape, device: str, step_tokens: int) -> int:
-    """NCCL's buffers, and three bf16 tensors of an all-reduce: its input, slices and result."""
-    return _COLLECTIVE_BYTES[device] + 3 * 2 * step_tokens * shape.hidden
+def collective_bytes(
+    shape: ModelShape, layout: ParallelConfig, device: str, step_tokens: int, has_nvlink: bool
+) -> int:
+    """An all-reduce's input, slices and result; and on a GPU, NCCL's buffers and finer graphs."""
+    total = 3 * 2 * step_tokens * layout.attention_groups * shape.hidden
+    if device == "cpu":
+        return total
+    is_split = 1 < layout.attention_groups < layout.tp
+    all_to_all = [layout.tp, *[layout.attention_ranks] * is_split]
+    groups = sum(size > 1 for size in all_to_all) + is_split + (layout.pp > 1)
+    total += _NCCL_BYTES * (1 + groups)
+    total += _NVLINK_PEER_BYTES * sum(size - 1 for size in all_to_all) * has_nvlink
+    finer = len(buckets(step_tokens, fine=layout.tp > 1)) - len(buckets(step_tokens))
+    return total + finer * len(shape.layers) * _GRAPH_LAYER_BYTES

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from redline.spec.cost import memory
+from redline.spec.cost.cards import find_card
 from redline.spec.cost.memory import GIB, pages_for, size_text
 from redline.spec.errors import SettingError
 from redline.spec.hardware import Gpu, Hardware
@@ -47,8 +48,11 @@ def state_pages(shape: ModelShape, layout: ParallelConfig, kv_cache_dtype: str) 
     return max(memory.state_pages(share, kv_cache_dtype) for share in stage_shares(shape, layout))
 
 
-def fullest_rank(values: Any, shape: ModelShape, stored_bytes: int, free: int) -> RankLoad:
+def fullest_rank(
+    values: Any, shape: ModelShape, stored_bytes: int, free: int, card: str = ""
+) -> RankLoad:
     """The rank that has memory left for the fewest pages. `values` are the settings, by name."""
+    has_nvlink = (known := find_card(card)) is not None and known.link.name == "nvlink"
     layout, declared, loads = layout_of(values), memory.declared_weight_bytes(shape), []
     for share in stage_shares(shape, layout):
         # The files may be in wider types than the configs declare.
@@ -56,8 +60,8 @@ def fullest_rank(values: Any, shape: ModelShape, stored_bytes: int, free: int) -
         weights = memory.loaded_weight_bytes(share, stored)
         step = _step_parts(values, share)
         if layout.is_linked:
-            tokens = _step_tokens(values, shape) * layout.attention_groups
-            step["collectives"] = memory.collective_bytes(shape, values["device"], tokens)
+            sizes = values["device"], _step_tokens(values, shape)
+            step["collectives"] = memory.collective_bytes(share, layout, *sizes, has_nvlink)
         page_bytes = memory.stored_page_bytes(share, values["kv_cache_dtype"])
         loads.append(RankLoad(share, weights, step, page_bytes))
     return min(loads, key=lambda of: (free - of.weights - sum(of.step.values())) / of.page_bytes)
@@ -76,7 +80,11 @@ def settle_capacity(
         free = usual_cache = max(free - left, 0)
         where += f", besides {size_text(left)} left to the host"
     share, weights, step, page_bytes = fullest_rank(
-        pending, shape, stored_bytes, device.free_memory
+        pending,
+        shape,
+        stored_bytes,
+        device.free_memory,
+        device.name if isinstance(device, Gpu) else "",
     )
     workspace, layout = sum(step.values()), layout_of(pending)
     where += " for each rank" * (layout.gpus > 1)
@@ -117,13 +125,13 @@ def settle_capacity(
 
 
 def held_bytes(
-    settings: Settings, shape: ModelShape, stored_bytes: int, free: int = 0
+    settings: Settings, shape: ModelShape, stored_bytes: int, free: int = 0, card: str = ""
 ) -> dict[str, int]:
     """What a server with these settings holds on its fullest device, by use.
 
     Pages and state share one allocation. This is its division with the most running requests.
     """
-    _, weights, step, page_bytes = fullest_rank(vars(settings), shape, stored_bytes, free)
+    _, weights, step, page_bytes = fullest_rank(vars(settings), shape, stored_bytes, free, card)
     each = state_pages(shape, layout_of(settings), settings.kv_cache_dtype)
     state = settings.max_running_requests * each
     return {

@@ -7,12 +7,6 @@ from functools import partial
 import torch
 
 
-def buckets(largest: int, smallest: int = 1) -> list[int]:
-    """Powers of two are enough: kernels skip padding, so a bucket only picks tiles and buffers."""
-    sizes = [1 << bits for bits in range(largest.bit_length())]
-    return [size for size in sizes if smallest <= size < largest] + [largest]
-
-
 class Pass:
     """`run` launches the kernels for up to `size` tokens or rows, as a graph after its capture."""
 

@@ -11,6 +11,7 @@ from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.ops.drafts.gpu import Drafts, row_states
 from redline.kernels.sampling_rows import Samples
 from redline.models.decoder import Decoder
+from redline.spec.buckets import buckets
 from redline.spec.step import (
     MAX_DRAFTING_ROWS,
     MAX_DRAFTS,
@@ -23,7 +24,7 @@ from redline.spec.step import (
 from redline.worker.config import WorkerConfig
 from redline.worker.draft_picks import DraftPicks
 from redline.worker.dspark import BlockDrafts
-from redline.worker.gpu.graphs import Bucketed, buckets
+from redline.worker.gpu.graphs import Bucketed
 from redline.worker.head import sample_tokens
 from redline.worker.state import DeviceState
 

@@ -17,11 +17,12 @@ from torch import Tensor
 from redline.kernels.gpu import GpuKernels
 from redline.kernels.sampling_rows import Samples
 from redline.models.decoder import Decoder
+from redline.spec.buckets import buckets
 from redline.spec.phases import Phases
 from redline.spec.step import MAX_DRAFTING_ROWS, Ints, Step, StepResult
 from redline.worker.base import Worker
 from redline.worker.config import WorkerConfig
-from redline.worker.gpu.graphs import Bucketed, Pass, buckets, capture
+from redline.worker.gpu.graphs import Bucketed, Pass, capture
 from redline.worker.gpu.input_buffer import (
     READ_WORDS,
     BatchKind,
@@ -275,5 +276,5 @@ def _most_tokens(config: WorkerConfig, rows: int, prompts: bool) -> dict[BatchKi
 
 
 def _token_buckets(config: WorkerConfig, kind: BatchKind, most: int) -> list[int]:
-    sizes = buckets(config.step_tokens, _SMALLEST_BUCKETS[kind])
+    sizes = buckets(config.step_tokens, _SMALLEST_BUCKETS[kind], fine=config.rank.layout.tp > 1)
     return sizes[: sum(size < most for size in sizes) + 1] if most else []
