@@ -19,6 +19,7 @@ from redline.spec.errors import SettingError
 from redline.spec.parallel import ParallelConfig
 from redline.spec.settings.spellings import as_typed, flag_words
 from redline.spec.shape import ModelShape
+from redline.spec.settings.tiers import table_obstacle
 from redline.spec.sharding import layout_problems, layouts_of
 from redline.spec.step import PAGE_TOKENS
 
@@ -127,7 +128,9 @@ def _check_question(question: Question, fit: Fit) -> None:
 def _summary(question: Question, fit: Fit, **changes: Any) -> dict[str, Any]:
     requested = {"model_path": fit.resolved.model_path, **question.requested, **changes}
     words = flag_words(redact(as_typed(requested)))
-    blocked = obstacles(question.model, fit)
+    blocked, host = obstacles(question.model, fit), question.machine.host_memory
+    if host and fit.resolved.device == "cuda" and fit.resolved.load_format != "dummy":
+        blocked += filter(None, [table_obstacle(fit.shape, host)])
     return {
         "layout": asdict(fit.layout) | {"name": str(fit.layout)},
         "fits": fit.fits,
