@@ -42,7 +42,7 @@ def _parser() -> CommandParser:
     add(
         "--link",
         metavar="NAME",
-        help=f"between GPUs: {', '.join(LINKS)}, or a result of benchmarks.collectives "
+        help=f"between GPUs: {', '.join(LINKS)}, or a file of `redline selftest -o` "
         "(default: the card's usual)",
     )
     add(
