@@ -38,7 +38,7 @@ class Model(NamedTuple):
         return loaded_bytes(loaded, self.tensors)
 
     def checkpoint_bytes(self, loaded: ModelShape) -> dict[str, int]:
-        """The size of each part. The server loads no vision, and the MTP head only to speculate."""
+        """The size of each part. The settings decide which of them the server loads."""
         text, drafting = (
             declared_weight_bytes(msgspec.structs.replace(loaded, uses_draft_head=head))
             for head in (False, loaded.draft is not None)

@@ -14,6 +14,7 @@ from redline.spec.layers.blocks import MoeSpec
 from redline.spec.parallel import layout_of
 from redline.spec.settings.capacity import settle_capacity
 from redline.spec.settings.foreign import EFFORT_VARIABLE, THINKING_VARIABLE
+from redline.spec.settings.images import settle_images
 from redline.spec.settings.parallel import gpus_here, settle_collectives, settle_layout
 from redline.spec.settings.pending import PendingSettings
 from redline.spec.settings.speculation import Default, SizeOf, settle_speculation, with_best_default
@@ -85,6 +86,7 @@ def _settle(
     check_layout(shape, layout, on_gpu=pending["device"] == "cuda")
     settle_collectives(pending, layout)
     _settle_step(pending)
+    shape = settle_images(pending, shape, device, size_of(shape))
     settle_capacity(pending, shape, device, size_of(shape))
     if (gib := pending.vllm_value("kv_offloading_size")) is not None:
         each = gib * GIB / GB / layout.attention_ranks

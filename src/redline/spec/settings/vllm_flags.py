@@ -188,6 +188,24 @@ def _profiler(keys: dict[str, Any]) -> Meaning:
     return meaning | ({"profile_dir": folder} if folder else {})
 
 
+def _media_counts(keys: dict[str, Any]) -> Meaning:
+    count = keys.pop("image", None)
+    count = count.get("count") if isinstance(count, dict) else count
+    others = [key for key, value in keys.items() if value]
+    meaning: Meaning = dict.fromkeys(others, Unheeded("only images are served"))
+    return meaning | ({} if count is None else {"limit_mm_data_per_request": {"image": count}})
+
+
+def _image_sizes(keys: dict[str, Any]) -> Meaning:
+    sizes = {key: keys.pop(key) for key in ("min_pixels", "max_pixels") if key in keys}
+    if isinstance(edges := keys.get("size"), dict):
+        names = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
+        sizes = {ours: edges[theirs] for ours, theirs in names.items() if theirs in edges} | sizes
+        del keys["size"]
+    meaning: Meaning = dict.fromkeys(keys, Unheeded("only an image's size can be chosen"))
+    return meaning | ({"mm_process_config": {"image": sizes}} if sizes else {})
+
+
 def _scheduling(policy: str) -> Meaning:
     lowest_first = {"schedule_low_priority_values_first": True} if policy == "priority" else {}
     return {"schedule_policy": policy, **lowest_first}
@@ -233,6 +251,13 @@ VLLM_FLAGS: Mapping[str, VllmFlag] = {
         Amount(),
         "--hicache-size, but in GiB, and summed over the ranks that share a KV cache.",
         decides="hicache_size",
+    ),
+    "limit_mm_per_prompt": _keyed(
+        "--limit-mm-data-per-request, for images. Other keys have no effect.", _media_counts
+    ),
+    "mm_processor_kwargs": _keyed(
+        "min_pixels, max_pixels and size are --mm-process-config. Other keys have no effect.",
+        _image_sizes,
     ),
     "block_size": _same("page_size", Integer()),
     "enable_prefix_caching": _opposite("disable_radix_cache"),

@@ -84,7 +84,6 @@ IGNORED = {
         fingerprint_mode= fingerprint_value= sse_keep_alive_interval=""",
     "no local file is ever read for a request": "allowed_local_media_path=",
     "images are decoded, encoded and cached in one way, and video is refused": """
-        limit_mm_per_prompt= mm_processor_kwargs=
         media_io_kwargs= mm_processor_cache_gb=0 mm_processor_cache_type=
         mm_hasher_algorithm= mm_shm_cache_max_object_size_mb= mm_shm_cache_buffer_name=
         mm_encoder_tp_mode= mm_encoder_attn_backend= mm_encoder_attn_dtype= interleave_mm_strings
