@@ -5,16 +5,31 @@ import multiprocessing
 import random
 import threading
 import time
+from dataclasses import replace
 
 import pytest
 import torch
 
+from benchmarks.harness.shapes import (
+    DEEPSEEK,
+    GLM,
+    GLM_FLASH,
+    HYBRID,
+    QWEN_FLASH,
+    SMALL,
+    random_shape,
+)
 from redline.kernels.batch import BlockOutput
 from redline.kernels.cuda.runtime import Runtime
+from redline.kernels.gpu import GpuKernels
 from redline.kernels.mailbox import MOST_TOKENS, Mailbox, inbox_bytes
 from redline.kernels.ops.norm.gpu import add_norm, sum_block_output
 from redline.parallel.probe import Trial, choose
+from redline.spec.parallel import ParallelConfig
+from redline.worker.trial import some_layers
 from tests.kernels import emulator
+from tests.kernels import test_gpu_builds as builds
+from tests.kernels.cards import RTX_PRO
 
 CPU = torch.device("cpu")
 
@@ -125,6 +140,20 @@ def test_a_kernel_says_whom_it_waits_for_and_the_host_can_end_the_wait(runtime):
     assert first.awaited == [1, 3] and waiting.is_alive()
     first.give_up()
     waiting.join()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", [SMALL, HYBRID, QWEN_FLASH, GLM, GLM_FLASH, DEEPSEEK])
+def test_every_familys_small_sums_go_through_the_mailbox(monkeypatch, model):
+    """Whichever kernel adds a family's residual, the parts must be exchanged before it."""
+    shape, alone = some_layers(random_shape("nvfp4", model), 4), builds.first_alone
+    mailbox, runtime = Mailbox(0, 2, [0], builds.META, None), builds.Recorder(RTX_PRO)
+    monkeypatch.setattr(
+        builds, "first_alone", lambda layout: replace(alone(layout), mailbox=mailbox)
+    )
+    builds.serve(GpuKernels(runtime), shape, "nvfp4", "fp8_e4m3", layout=ParallelConfig(2))
+    defines = [dict(kernel.defines) for kernel in runtime.shared]
+    assert {each["HIDDEN"] for each in defines if "RANKS" in each} == {shape.hidden}
 
 
 def trials(host=(5, 9, 40), peer=(4, 30, 20)):

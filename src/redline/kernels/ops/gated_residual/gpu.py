@@ -22,7 +22,7 @@ def write_streams(
     count: Tensor,
 ) -> Tensor:
     (tokens, width), (branch, weights) = streams.shape, written or (None, None)
-    given, defines = block_output_arguments(branch, tokens, width // n)
+    given, defines = block_output_arguments(runtime, branch, count, tokens, width // n)
     out = streams.new_empty(tokens, 0 if gain is None else width, dtype=torch.bfloat16)
     defines |= {"STREAMS": n, "NORM": gain is not None}
     build = kernel("ops/gated_residual/write_streams.cu", -(-width // n // 256) * 32, **defines)

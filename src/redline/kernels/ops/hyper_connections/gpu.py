@@ -9,7 +9,7 @@ from redline.kernels.batch import BlockOutput
 from redline.kernels.cuda.compiler import kernel
 from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.layer_weights import HyperConnectionWeights
-from redline.kernels.ops.norm.gpu import block_output_arguments, sum_block_output
+from redline.kernels.ops.norm.gpu import block_output_arguments
 
 _STREAMS, _SEGMENT, _AT_ONCE = 4, 128, 8  # must match hc_post.cu
 
@@ -32,9 +32,7 @@ def hc_mix(
     tokens, hidden = len(streams), streams.shape[1] // _STREAMS
     segments, logits = hidden // _SEGMENT, len(weights.offsets) if weights else 0
     branch, old = written or (None, HcCoefficients())
-    if branch and branch.mailbox:
-        branch = BlockOutput(sum_block_output(runtime, branch, count))
-    given, defines = block_output_arguments(branch, tokens, hidden)
+    given, defines = block_output_arguments(runtime, branch, count, tokens, hidden)
     sums = streams.new_empty(tokens, segments, 32)
     groups = min(-(-tokens // _AT_ONCE), max(1, 2 * runtime.card.sm_count // segments))
     runtime.launch(

@@ -43,9 +43,7 @@ def _launch(
     tokens, hidden = y.shape
     threads = min(768, -(-hidden // 256) * 32)
     mailbox, posted = branch and branch.mailbox, list[Struct]()
-    given, defines = block_output_arguments(
-        branch and branch._replace(mailbox=None), tokens, hidden
-    )
+    given, defines = _own_arguments(branch, tokens, hidden)
     if mailbox:
         posted = [(mailbox.addresses, mailbox.rounds, mailbox.rank)]
         defines |= {"RANKS": mailbox.ranks, "INBOXES": mailbox.inboxes}
@@ -56,10 +54,20 @@ def _launch(
 
 
 def block_output_arguments(
+    runtime: Runtime, branch: BlockOutput | None, count: Tensor, tokens: int, hidden: int
+) -> tuple[Struct, dict[str, int]]:
+    """The struct and the defines of block_output.cuh, for a kernel other than add_norm.cu.
+
+    Only that one sums over the ranks, so it runs first if the branch has a mailbox.
+    """
+    if branch and branch.mailbox:
+        branch = BlockOutput(sum_block_output(runtime, branch, count))
+    return _own_arguments(branch, tokens, hidden)
+
+
+def _own_arguments(
     branch: BlockOutput | None, tokens: int, hidden: int
 ) -> tuple[Struct, dict[str, int]]:
-    """The struct and the defines of block_output.cuh."""
-    assert not (branch and branch.mailbox), "only add_norm.cu sums over the ranks"
     values, factors, shared, logits, ranks = branch[:5] if branch else (None, None, None, None, 1)
     slices, pitch = logit_slices(logits)
     return (values, factors, shared, logits, tokens if ranks > 1 else pitch), {
