@@ -16,9 +16,10 @@ OBEYED = {
     "qwen3_moe": "partial_rotary_factor",
     "qwen3_5": "attn_output_gate output_gate_type mtp_.*",
     "qwen3_5_moe": "attn_output_gate output_gate_type mtp_.* num_local_experts",
-    "glm_moe_dsa": ".*rope_interleave scoring_func moe_layer_freq num_nextn_predict_layers",
+    "glm_moe_dsa": ".*rope_interleave scoring_func moe_layer_freq num_nextn_predict_layers "
+    "index_share_for_mtp_iteration",
     "glm5_next": "mhc index_kpool_compress scoring_func moe_layer_freq num_nextn_predict_layers "
-    "first_k_dense_replace",
+    "first_k_dense_replace index_share_for_mtp_iteration",
     "deepseek_v4": "dspark_.*",
 }
 READ_FOR_ALL = "rope_theta rope_scaling overridden"  # the first two by transformers' base class
