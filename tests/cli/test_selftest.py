@@ -11,7 +11,8 @@ from redline.cli import gpu as cli_gpu
 from redline.cli import selftest
 from redline.cli.main import main
 from redline.kernels.cuda.runtime import Runtime
-from redline.kernels.selftest import checks, first_start, results, run
+from redline.kernels.selftest import attention, checks, first_start, results, run
+from redline.kernels.selftest.checks import CHECKS
 from redline.kernels.selftest.first_start import check_new_card
 from redline.spec.errors import EngineError
 from redline.spec.hardware import Gpu, Hardware
@@ -21,13 +22,15 @@ from tests.kernels.cards import H100, H200, SPARK
 from tests.kernels.gpu_kernels import open_kernels
 from tests.kernels.test_gpu import TINY
 
+QWEN3 = random_shape("fp8")
+
 
 @pytest.fixture
 def gpu(pytestconfig, monkeypatch, tmp_path):
     kernels = open_kernels("emulated-sm120", pytestconfig)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(selftest, "open_gpu", lambda index: nullcontext(kernels))
-    monkeypatch.setattr(run, "CHECKS", (checks.check_norm, checks.check_embedding))
+    monkeypatch.setattr(checks, "CHECKS", (checks.check_norm, checks.check_embedding))
     for module in results, first_start:
         monkeypatch.setattr(module, "SHORT", TINY)
     return kernels
@@ -71,17 +74,18 @@ def fill_new_memory(monkeypatch, byte):
         monkeypatch.setattr(owner, name, filled(getattr(owner, name)))
 
 
-@pytest.mark.parametrize("junk", [0, 1, 0x80, 0xFF])
+@pytest.mark.parametrize(
+    "junk", [0xFF, *(pytest.param(n, marks=pytest.mark.slow) for n in (0, 1, 0x80))]
+)
 def test_the_dry_run_finds_every_kernel_whatever_the_outputs_hold(gpu, monkeypatch, junk):
     """On a GPU, a check that indexed by such an output would also lose the context."""
-    monkeypatch.setattr(run, "CHECKS", checks.CHECKS)
     fill_new_memory(monkeypatch, junk)
     batches, started = [], set()
     load = gpu.runtime._load
     gpu.runtime._load = lambda kernels: (batches.append(kernels), load(kernels))
     gpu.runtime._start = lambda kernel, *arguments: started.add(kernel)
-    run.compile_checks(gpu, TINY)
-    assert not [each.name for each in run.run_checks(gpu, TINY) if "Error" in each.name]
+    run.compile_checks(gpu, TINY, CHECKS)
+    assert not [each.name for each in run.run_checks(gpu, TINY, CHECKS) if "Error" in each.name]
     assert started and list(map(set, batches)) == [started]
 
 
@@ -108,9 +112,9 @@ def test_a_pass_is_remembered_for_one_card_and_one_set_of_sources(gpu, monkeypat
         (tmp_path / version).mkdir()
         (tmp_path / version / "gather.cu").write_text(version)
     monkeypatch.setattr(first_start, "SOURCES", tmp_path / "old")
-    check_new_card(gpu)
+    check_new_card(gpu, QWEN3)
     spoil_gather(gpu)
-    check_new_card(gpu)
+    check_new_card(gpu, QWEN3)
     for target, name, value in (
         (gpu.runtime, "card", SPARK),
         (gpu.runtime, "card", SPARK),  # a failure is not remembered
@@ -118,16 +122,24 @@ def test_a_pass_is_remembered_for_one_card_and_one_set_of_sources(gpu, monkeypat
     ):
         with monkeypatch.context() as patch, pytest.raises(EngineError, match=": gather;"):
             patch.setattr(target, name, value)
-            check_new_card(gpu)
+            check_new_card(gpu, QWEN3)
+
+
+def test_a_model_is_not_stopped_by_the_kernels_of_another(gpu, monkeypatch):
+    monkeypatch.setattr(checks, "CHECKS", (checks.check_embedding, attention.check_kda))
+    gpu.delta_net = None
+    check_new_card(gpu, QWEN3)
+    with pytest.raises(EngineError, match="kda"):
+        check_new_card(gpu, random_shape("fp8", "GLM-5.3-Flash"))
 
 
 def test_only_cards_that_we_have_run_go_unchecked(gpu):
     spoil_gather(gpu)
     for gpu.runtime.card in H100, H200:
-        check_new_card(gpu)
+        check_new_card(gpu, QWEN3)
     gpu.runtime.card = H200._replace(name="NVIDIA GH200 480GB")
     with pytest.raises(EngineError, match="failed on NVIDIA GH200"):
-        check_new_card(gpu)
+        check_new_card(gpu, QWEN3)
 
 
 def test_a_failure_stops_a_worker_before_it_reads_weights(gpu, monkeypatch, tmp_path):

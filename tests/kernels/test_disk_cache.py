@@ -11,11 +11,14 @@ from contextlib import contextmanager
 import numba
 import pytest
 
+from benchmarks.harness.shapes import random_shape
 from redline.kernels.cuda import compiler
 from redline.kernels.jit.compiler import INT, compile_function
 from redline.kernels.ops.gemm.table import SHIPPED, file_name, load_tiles, user_table
 from redline.kernels.selftest import first_start
 from tests.kernels.cards import H100, SPARK
+
+SHAPE = random_shape("fp8")
 
 
 @pytest.fixture(autouse=True)
@@ -74,7 +77,8 @@ def start_new_card(monkeypatch):
     runs = []
     monkeypatch.setattr(first_start, "compile_checks", lambda *_: None)
     monkeypatch.setattr(first_start, "run_checks", lambda *a: runs.append(a) or [])
-    first_start.check_new_card(types.SimpleNamespace(runtime=types.SimpleNamespace(card=SPARK)))
+    kernels = types.SimpleNamespace(runtime=types.SimpleNamespace(card=SPARK))
+    first_start.check_new_card(kernels, SHAPE)
     return bool(runs)
 
 

@@ -49,6 +49,7 @@ def main(argv: list[str]) -> int:
     console = Console(stderr=args.json, highlight=False, markup=False, soft_wrap=True)
     results = []
     with open_gpu(args.base_gpu_id) as kernels:
+        from redline.kernels.selftest.checks import CHECKS
         from redline.kernels.selftest.results import FULL, SHORT
         from redline.kernels.selftest.run import compile_checks, run_checks
 
@@ -56,11 +57,11 @@ def main(argv: list[str]) -> int:
         capability = "{}.{}".format(*card.capability)
         console.print(f"{card.name}, compute capability {capability}")
         with console.status("Compiling the kernels") as status:
-            compile_checks(kernels, sizes)
+            compile_checks(kernels, sizes, CHECKS)
             status.update("Checking")
             header = _COLUMNS.format("Kernel", "Error", "Limit", "Bits across batches")
             console.print(header, style="bold")
-            for result in run_checks(kernels, sizes):
+            for result in run_checks(kernels, sizes, CHECKS):
                 results.append(result)
                 console.print(_row(result))
 

@@ -36,7 +36,7 @@ def start_worker(
 def _load_worker(config: WorkerConfig, ranks: Ranks | None, loaded: Callable[[], object]) -> Worker:
     phases = Phases()
     try:
-        kernels, make_worker = _open_device(torch.device(config.device))
+        kernels, make_worker = _open_device(config)
         phases.end("device")
         model = load_model(
             config.folder,
@@ -62,9 +62,10 @@ def _load_worker(config: WorkerConfig, ranks: Ranks | None, loaded: Callable[[],
 
 
 def _open_device(
-    device: torch.device,
+    config: WorkerConfig,
 ) -> tuple[Kernels, Callable[[WorkerConfig, Decoder, Phases], Worker]]:
     """Imports only this device's kernels, so that a machine needs Numba or CUDA, but not both."""
+    device = torch.device(config.device)
     if device.type == "cpu":
         from redline.kernels.cpu import CpuKernels
         from redline.worker.cpu.worker import CpuWorker
@@ -76,5 +77,5 @@ def _open_device(
     from redline.worker.gpu.worker import GpuWorker
 
     kernels = GpuKernels(Runtime.open(device))
-    check_new_card(kernels)
+    check_new_card(kernels, config.shape)
     return kernels, GpuWorker

@@ -4,7 +4,7 @@ A check yields `Result`s: its kernel's error, and whether a token's bits depend 
 """
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -28,7 +28,10 @@ from redline.kernels.selftest.results import (
     worst_error,
 )
 from redline.spec.sampling import Sampling, mask_words
+from redline.spec.shape import ModelShape
 from redline.spec.step import FEEDBACK, SAMPLE
+
+Check = Callable[[GpuKernels, Inputs, Sizes], Iterator[Result]]
 
 
 def check_norm(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
@@ -132,7 +135,7 @@ def _random_sampling(rng: random.Random, likely: list[int]) -> Sampling:
     )
 
 
-CHECKS = (
+CHECKS: tuple[Check, ...] = (
     gemms.check_dense,
     gemms.check_split_k_router,
     gemms.check_split_k_output,
@@ -159,3 +162,14 @@ CHECKS = (
     qwen4.check_picked_attention,
     qwen4.check_ngrams,
 )
+
+
+def checks_for(shape: ModelShape) -> list[Check]:
+    """Leaves out the checks that are only for other families, formats or inputs."""
+    of_qwen4 = [check for check in CHECKS if check.__module__ == qwen4.__name__]
+    is_needed = dict.fromkeys(of_qwen4, shape.family.startswith("qwen4")) | {
+        attention.check_kda: shape.family == "glm5_next",
+        images.check_images: shape.uses_vision,
+        gemms.check_other_formats: bool(shape.declared_formats & set(gemms.OTHER_FORMATS)),
+    }
+    return [check for check in CHECKS if is_needed.get(check, True)]

@@ -9,26 +9,29 @@ from redline.kernels.cuda.compiler import SOURCES
 from redline.kernels.cuda.runtime import Card
 from redline.kernels.disk_cache import cache_folder, read_cached, write_cached
 from redline.kernels.gpu import GpuKernels
+from redline.kernels.selftest.checks import Check, checks_for
 from redline.kernels.selftest.results import SHORT
 from redline.kernels.selftest.run import compile_checks, run_checks
 from redline.spec.errors import EngineError
+from redline.spec.shape import ModelShape
 
 _PROVEN_CAPABILITY, _PROVEN_NAMES = (9, 0), re.compile(r"\bH[12]00\b")
 _NAMED_FAILURES = 3
 _log = logging.getLogger(__name__)
 
 
-def check_new_card(kernels: GpuKernels) -> None:
+def check_new_card(kernels: GpuKernels, shape: ModelShape) -> None:
     """Raises EngineError if a kernel is wrong. A pass holds until the kernels' sources change."""
     card = kernels.runtime.card
     if card.capability == _PROVEN_CAPABILITY and _PROVEN_NAMES.search(card.name):
         return
-    record = _record(card)
+    checks = checks_for(shape)
+    record = _record(card, checks)
     if read_cached(record):
         return
     _log.info("Checking the kernels on %s. This is done once.", card.name)
-    compile_checks(kernels, SHORT)
-    failed = [result.name for result in run_checks(kernels, SHORT) if not result.passed]
+    compile_checks(kernels, SHORT, checks)
+    failed = [result.name for result in run_checks(kernels, SHORT, checks) if not result.passed]
     if failed:
         more = f" and {len(failed) - _NAMED_FAILURES} more" if failed[_NAMED_FAILURES:] else ""
         raise EngineError(
@@ -38,8 +41,8 @@ def check_new_card(kernels: GpuKernels) -> None:
     write_cached(record, f"{card.name}\n".encode())
 
 
-def _record(card: Card) -> Path:
-    digest = hashlib.sha256(card.name.encode())
+def _record(card: Card, checks: list[Check]) -> Path:
+    digest = hashlib.sha256(" ".join([card.name, *(each.__name__ for each in checks)]).encode())
     for path in sorted(SOURCES.rglob("*")):
         # The Python files choose variants and pack weights.
         if path.suffix in (".cu", ".cuh", ".py"):

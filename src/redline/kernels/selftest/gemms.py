@@ -25,6 +25,7 @@ from redline.kernels.selftest.results import (
 from redline.spec.weight_formats import INT4_FORMATS, WeightFormat
 
 _FORMATS: tuple[WeightFormat, ...] = "bf16", "fp8", "nvfp4", "mxfp4"
+OTHER_FORMATS = [form for form in PIECE_BYTES if form not in _FORMATS]
 _OUTPUTS = "plain", "gated", "fp32"
 
 
@@ -38,8 +39,7 @@ def check_other_formats(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> It
     sizes = sizes._replace(
         hidden=sizes.hidden + -sizes.hidden % group, width=max(sizes.width, group)
     )
-    others = [form for form in PIECE_BYTES if form not in _FORMATS]
-    yield from _dense(kernels, inputs, sizes, zip(others, itertools.cycle(_OUTPUTS)))
+    yield from _dense(kernels, inputs, sizes, zip(OTHER_FORMATS, itertools.cycle(_OUTPUTS)))
     yield from check_experts(kernels, inputs, sizes, ["fp8_channel", INT4_FORMATS[group]])
 
 
