@@ -18,8 +18,8 @@ from redline.spec.cost.parallel_floor import step_floor
 from redline.spec.errors import SettingError
 from redline.spec.parallel import ParallelConfig
 from redline.spec.settings.spellings import as_typed, flag_words
-from redline.spec.shape import ModelShape
 from redline.spec.settings.tiers import table_obstacle
+from redline.spec.shape import ModelShape
 from redline.spec.sharding import layout_problems, layouts_of
 from redline.spec.step import PAGE_TOKENS
 
