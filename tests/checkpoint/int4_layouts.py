@@ -66,7 +66,7 @@ def encode_modules(tensors, layout, group, symmetric=False, chosen=lambda module
     stored, decoded = {}, dict(tensors)
     for name, tensor in tensors.items():
         module = name.removesuffix(".weight")
-        if tensor.ndim == 2 and "_proj" in module and chosen(module):
+        if tensor.ndim == 2 and len(tensor) % 8 == 0 and "_proj" in module and chosen(module):
             state, decoded[name] = encode(tensor, layout, group, symmetric)
             stored |= {f"{module}.{suffix}": each for suffix, each in state.items()}
         else:

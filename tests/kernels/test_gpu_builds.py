@@ -29,6 +29,7 @@ from redline.kernels.ops.gemm.tiles import GemmShape, Output, Tile
 from redline.layers.loader import Loader
 from redline.models.load import decoder_for
 from redline.parallel.ranks import first_alone
+from redline.spec.layers.dspark import DSparkSpec
 from redline.spec.layers.weights import MatrixSpec
 from redline.spec.model_config import shape_of
 from redline.spec.parallel import ParallelConfig, RankInfo
@@ -297,6 +298,20 @@ def test_int4_and_per_channel_fp8_compile_and_fit_the_card(card, weight_format):
     assert_sound(card, kernels := sample(used), used)
     for kernel in kernels if card.has_wgmma else ():  # elsewhere a few tiles spill in every format
         assert set(re.findall(r"(\d+) bytes spill", report(kernel, card.capability))) == {"0"}
+
+
+@pytest.mark.slow
+@each_card
+def test_what_only_dspark_launches_compiles_and_fits_the_card(card):
+    runtime, shape = Recorder(card), some_layers(random_shape("bf16", DEEPSEEK), 4)
+    dspark = DSparkSpec(block_size=5, noise_token=0, target_layers=(1, 2, 3), bigram_rank=256)
+    draft = msgspec.structs.replace(shape.draft, dspark=dspark)
+    shape = msgspec.structs.replace(shape, draft=draft, drafts=8, uses_draft_head=True)
+    for ranks, cache_dtype in (1, "bfloat16"), (2, "fp8_e4m3"):
+        serve(GpuKernels(runtime), shape, "fp8", cache_dtype, layout=ParallelConfig(ranks))
+    used = {k: size for k, size in runtime.shared.items() if ("DRAFT_BLOCK", 5) in k.defines}
+    assert len({kernel.source for kernel in used}) == 2
+    assert_sound(card, sample(used), used)
 
 
 @pytest.mark.slow

@@ -5,7 +5,9 @@ import torch
 
 import redline
 from redline.checkpoint.contents import find_tensors, loaded_bytes
+from redline.checkpoint.dummy import DummyWeights
 from redline.spec.cost.memory import declared_weight_bytes
+from redline.spec.layers.weights import MatrixSpec
 from redline.spec.model_config import read_shape
 from tests.checkpoint.folders import read_tensors, rewrite
 from tests.checkpoint.int4_layouts import encode_modules, quantization_config, singly
@@ -39,6 +41,18 @@ def test_a_model_computes_what_the_library_decodes(tiny_model, tmp_path, layout,
     held = loaded_bytes(shape, find_tensors(folder, shape))
     assert held == pytest.approx(declared_weight_bytes(shape), rel=0.01)
     assert load(folder).weight_bytes < 0.4 * load(source).weight_bytes
+
+
+@pytest.mark.parametrize("format", ["int4_g128", "int4_g32", "fp8_channel"])
+def test_random_weights_keep_their_inputs_size_and_are_cut_like_stored_ones(tiny_model, format):
+    weights = DummyWeights(read_shape(tiny_model("llama")).with_format(format), "cpu", seed=0)
+    spec = MatrixSpec(("m",), 64, 512, "mlp")
+    whole = weights.matrix(spec)
+    assert whole.format == format
+    assert float(whole.dequantize().square().sum(2).mean()) == pytest.approx(1, rel=0.1)
+    part = weights.matrix(spec.sharded(range(3, 40), columns=range(192, 384)))
+    assert part.scales is not None
+    assert torch.equal(part.dequantize(), whole.dequantize()[:, 3:40, 192:384])
 
 
 def test_compressed_tensors_may_stack_its_experts(tiny_model, tmp_path):

@@ -103,7 +103,8 @@ class DSparkDrafter(HeadDrafter):
         for depth in range(min(passes, self._blocks.depth)):
             going = counts > depth
             reads, out = _reads(rows[going], positions[going] + depth)
-            self._blocks.sample(next(logits)[going], _ints(tokens[going]), reads, out)
+            own = next(logits)[torch.from_numpy(going)]
+            self._blocks.sample(own, _ints(tokens[going]), reads, out)
             drafts[spans[going], depth] = tokens[going] = np.maximum(out.tokens.numpy(), 0)
         return drafts
 
