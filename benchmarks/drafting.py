@@ -111,7 +111,9 @@ def main() -> None:
     arguments.add_argument("--drafts", type=int, choices=range(1, 9), default=3)
     options = arguments.parse_args()
     shape = random_shape(options.weights, HYBRID)
-    speculating = msgspec.structs.replace(shape, uses_draft_head=True, drafts=options.drafts)
+    speculating = msgspec.structs.replace(
+        shape, uses_draft_head=True, rounds_draft_head=True, drafts=options.drafts
+    )
     results = measure(speculating, options.batches)
     add_floors(speculating, results)
     card = torch.cuda.get_device_name()

@@ -7,12 +7,15 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 
 import redline
 from redline.engine.launch import prepare
+from redline.kernels.cpu import CpuKernels
 from redline.kernels.ops.drafts.reference import continuation
 from redline.models.decoder import Decoder
-from redline.spec.cost.memory import state_pages
+from redline.models.load import load_model
+from redline.spec.cost.memory import loaded_weight_bytes, state_pages
 from redline.worker.cpu.drafters import HeadDrafter
 from tests.checkpoint.folders import ENCODINGS, quantize, read_config, read_tensors, rewrite
 from tests.engine.test_exactness import CROWD, GREEDY, PROBES, assert_same_bits, generate, request
@@ -139,13 +142,28 @@ def test_the_mtp_heads_drafts_are_the_references(tiny_model, monkeypatch, full_d
             assert seen == {position: case["mtp_ids"][position - start] for position in seen}
 
 
+@pytest.mark.parametrize("load_format", ["safetensors", "dummy"])
+def test_drafts_take_their_logits_from_a_rounded_copy_that_the_plan_counts(tiny_model, load_format):
+    launch = prepare({"model": tiny_model(HYBRID), "load_format": load_format, **COMMON})
+    shapes = launch.shape, replace(launch.shape, rounds_draft_head=False)
+    options = {"context": 64, "dummy": load_format == "dummy"}
+    rounded, plain = (load_model(launch.folder, s, CpuKernels(), **options) for s in shapes)
+    hidden = torch.randn(32, launch.shape.hidden, generator=torch.Generator().manual_seed(0))
+    count = torch.tensor([32], dtype=torch.int32)
+    exact = plain.logits(hidden, count)
+    assert torch.equal(rounded.logits(hidden, count), exact)
+    assert 0 < (rounded.logits(hidden, count, drafted=True) - exact).std() < 0.04 * exact.std()
+    planned = loaded_weight_bytes(shapes[0], 0) - loaded_weight_bytes(shapes[1], 0)
+    assert rounded.weight_bytes - plain.weight_bytes == pytest.approx(planned, rel=0.2)
+
+
 def test_a_deeper_draft_continues_from_the_heads_own_output(tiny_model, monkeypatch, full_depth):
     """The first draft of a step is checked above; here the head's inputs are, for the others."""
     calls, draft = [], Decoder.draft
 
     def record(self, hidden, batch, caches):
         out = draft(self, hidden, batch, caches)
-        guess = int(self.logits(out, batch.count).argmax())
+        guess = int(self.logits(out, batch.count, drafted=True).argmax())
         calls.append((hidden.clone(), int(batch.positions), int(batch.token_ids), out, guess))
         return out
 

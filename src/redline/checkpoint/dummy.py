@@ -71,11 +71,12 @@ class DummyWeights:
 
     def _whole_matrix(self, spec: MatrixSpec) -> Matrix:
         """A tied head differs from the embedding, or the model would only repeat its input."""
-        generator = self._generator(f"{spec.role} {spec.modules[0]}")
+        role = "head" if spec.role == "draft_head" else spec.role
+        generator = self._generator(f"{role} {spec.modules[0]}")
         format = for_columns(self.format_of(spec), range(spec.columns))
         count, rows, columns = len(spec.modules), spec.rows, spec.columns
         std = columns**-0.5
-        if spec.role == "head":
+        if role == "head":
             std *= _LOGIT_STD * self._shape.logits_divisor
 
         format_spec = FORMATS[format]

@@ -7,6 +7,7 @@ from redline.kernels.batch import Batch
 from redline.kernels.interface import Kernels
 from redline.layers.linear import Linear
 from redline.parallel.ranks import Ranks
+from redline.spec.layers.weights import Role
 from redline.spec.parallel import Part
 from redline.spec.shape import ModelShape
 
@@ -36,9 +37,11 @@ class Embedding:
 class Head:
     """A rank computes a part of the vocabulary's logits. All gather them, and sample alike."""
 
-    def __init__(self, shape: ModelShape, linear: Linear, kernels: Kernels, ranks: Ranks) -> None:
+    def __init__(
+        self, shape: ModelShape, linear: Linear, kernels: Kernels, ranks: Ranks, role: Role = "head"
+    ) -> None:
         self._linear, self._group, self._pads = linear, ranks.attention, kernels.pads
-        parts, format = shape.rank.attention.parts, shape.held_as("bf16")
+        parts, format = shape.rank.attention.parts, shape.held_as("bf16", role)
         self._shares = [Part(rank, parts).covering(shape.vocab, format) for rank in range(parts)]
 
     def __call__(self, hidden: Tensor, count: Tensor) -> Tensor:

@@ -111,7 +111,9 @@ class Decoder:
         self.kernels, self.ranks = kernels, ranks
         self._embedding = Embedding(shape, weights["embedding"], kernels, ranks)
         if shape.rank.is_last_stage:
-            self._head = Head(shape, weights["head"], kernels, ranks)
+            self._head = self._draft_head = Head(shape, weights["head"], kernels, ranks)
+        if shape.has_draft_output:
+            self._draft_head = Head(shape, weights["draft_head"], kernels, ranks, "draft_head")
         draft = weights["draft"]
         loaded = [*weights["layers"].values(), *draft.get("layers", {}).values()]
         shapes = [shape if i < len(shape.layers) else shape.draft_shape for i in range(len(loaded))]
@@ -162,7 +164,8 @@ class Decoder:
 
         `drafted` says that `hidden` came from `draft`.
         """
-        return self._head(hidden, count)
+        head = self._draft_head if drafted else self._head
+        return head(self._head_input(hidden, count, drafted), count)
 
     def _run(self, residual: Tensor, batch: Batch, caches: Caches, drafting: bool) -> Tensor:
         step = ForwardPass(batch)
@@ -175,7 +178,10 @@ class Decoder:
             layer.forward(residual, cache, step, all_reduce)
         return self._finish(residual, step, drafting)
 
-    # A family with another residual path overrides these three, and `logits`.
+    # A family with another residual path overrides these four.
+
+    def _head_input(self, hidden: Tensor, count: Tensor, drafted: bool) -> Tensor:
+        return hidden
 
     def _embed(self, batch: Batch) -> Tensor:
         return self._embedding(batch)

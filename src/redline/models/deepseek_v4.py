@@ -14,14 +14,10 @@ class DeepSeekV4Decoder(Decoder):
 
     hidden_dtype = torch.float32
 
-    def logits(self, hidden: Tensor, count: Tensor, *, drafted: bool = False) -> Tensor:
-        return self._head(self._read_streams(hidden, count, drafted), count)
-
-    def _read_streams(self, streams: Tensor, count: Tensor, drafted: bool) -> Tensor:
-        """The output head's input."""
+    def _head_input(self, hidden: Tensor, count: Tensor, drafted: bool) -> Tensor:
         end = self._draft_end if drafted else self._end
         assert isinstance(end, HyperConnection)
-        return self.kernels.hc_mix(streams, None, end.weights, count)[0]
+        return self.kernels.hc_mix(hidden, None, end.weights, count)[0]
 
     def _embed(self, batch: Batch) -> Tensor:
         return self._expand(self._embedding(batch), None, batch)

@@ -58,7 +58,7 @@ class DSparkDecoder(DeepSeekV4Decoder):
         streams, count = super()._finish(residual, step, drafting), step.batch.count
         if self._reads_last and not drafting:
             _record_mean(self.shape.hidden, streams, step)
-        x = self._read_streams(streams, count, drafting)
+        x = self._head_input(streams, count, drafting)
         if drafting:
             return x
         (project,), (gain,), eps = self._joins, self._draft_gains, self.shape.norm.eps

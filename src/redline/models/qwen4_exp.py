@@ -10,10 +10,10 @@ from redline.models.deepseek_v4 import DeepSeekV4Decoder
 class Qwen4Decoder(DeepSeekV4Decoder):
     """The streams start, and reach the MTP head, as DeepSeek-V4's do."""
 
-    def logits(self, hidden: Tensor, count: Tensor, *, drafted: bool = False) -> Tensor:
+    def _head_input(self, hidden: Tensor, count: Tensor, drafted: bool) -> Tensor:
         end = self._draft_end if drafted else self._end
         assert isinstance(end, GatedResidual)
-        return self._head(end.read(hidden, count), count)
+        return end.read(hidden, count)
 
     def _finish(self, residual: Tensor, step: ForwardPass, drafting: bool) -> Tensor:
         streams = self.shape.residual_width // self.shape.hidden

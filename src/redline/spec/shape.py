@@ -141,6 +141,7 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
 
     # These come from the settings.
     uses_draft_head: bool = False
+    rounds_draft_head: bool = False  # see `has_draft_output`
     uses_vision: bool = False
     drafts: int = 0  # the most that a request verifies in one step
     dense_format: Literal["stored", "fp8"] = "stored"  # see `held_as`
@@ -158,6 +159,16 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
     def dspark(self) -> DSparkSpec | None:
         """DSpark's drafter, if that is the head and it is used."""
         return self.loaded_draft.dspark if self.loaded_draft else None
+
+    @property
+    def has_draft_output(self) -> bool:
+        """Whether drafts get their logits from a copy of the output head that is rounded to FP8.
+
+        The MTP head reads all of it for each draft, and only the acceptance depends on its bits.
+        DSpark reads it once for all its drafts, so a copy would not be worth its memory.
+        """
+        is_wide = self.held_as(self.head_format) == "bf16"
+        return self.uses_draft_head and self.rounds_draft_head and is_wide and not self.dspark
 
     @property
     def loaded_vision(self) -> VisionSpec | None:
@@ -239,7 +250,7 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
         if spec.own_format:
             return spec.own_format
         if (role := spec.role) not in QUANTIZED_ROLES:
-            return self.head_format if role == "head" else "bf16"
+            return self.head_format if role in ("head", "draft_head") else "bf16"
         if in_draft and self.draft:
             as_attention = self.draft.has_attention_format and role != "experts"
             return self.attention_format if as_attention else self.draft_format
@@ -249,6 +260,7 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
     def held_as(self, stored: WeightFormat, role: Role = "head") -> WeightFormat:
         """A matrix's format in memory. `--dense-format fp8` rounds the large dense ones."""
         rounded = self.dense_format == "fp8" and role in ("attention", "mlp", "head")
+        rounded |= role == "draft_head"
         return "fp8" if rounded and stored in ("fp32", "bf16") else stored
 
     def weights(self) -> Weights:
@@ -293,6 +305,9 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
             )
             rows = part.covering(self.vocab, self.held_as("bf16"))
             weights["head"] = LinearSpec(head.sharded(rows))
+            if self.has_draft_output:
+                copy = dataclasses.replace(head, role="draft_head")
+                weights["draft_head"] = LinearSpec(copy.sharded(part.covering(self.vocab, "fp8")))
             weights["end"] = self._connection(names.in_body(""), names.final_norm, "hc_head")
         elif not self.hyper_connections:  # the next stage's first norm adds this one's last output
             following = names.in_body(f"layers.{self.first_layer + len(self.layers)}.")

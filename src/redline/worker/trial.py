@@ -118,9 +118,9 @@ class TrialModel:
         batch, hidden = self.batch(rows), self._hidden(rows)
         return lambda: self.model.draft(hidden, batch, self.caches)
 
-    def head(self, reads: int) -> Callable[[], object]:
+    def head(self, reads: int, drafted: bool = False) -> Callable[[], object]:
         hidden, count = self._hidden(reads), self._inputs.ints([reads])
-        return lambda: self.model.logits(hidden, count)
+        return lambda: self.model.logits(hidden, count, drafted=drafted)
 
     def _hidden(self, rows: int) -> Tensor:
         return self._inputs.normal(rows, self.shape.hidden_width, dtype=self.model.hidden_dtype)
@@ -134,9 +134,11 @@ def tuning_workloads(
     fewest = _TUNING_LAYERS if len(kinds) > 1 else 2  # layers that include every kind of block
     deep = TrialModel(kernels, shape, _TUNING_LAYERS, layout=layout)
     has_head = bool(shape.draft and not shape.draft.dspark)  # DSpark's layers are like the model's
-    shallow = TrialModel(kernels, replace(shape, uses_draft_head=has_head), fewest, layout=layout)
+    drafting = replace(shape, uses_draft_head=has_head, rounds_draft_head=True)
+    shallow = TrialModel(kernels, drafting, fewest, layout=layout)
     return [
         *((deep if size <= 128 else shallow).forward(size) for size in buckets(MAX_NOMINAL_TOKENS)),
         *(shallow.head(reads) for reads in buckets(READ_TILE)),
         *(shallow.draft(rows) for rows in buckets(_DECODE_ROWS) if has_head),
+        *(shallow.head(rows, drafted=True) for rows in buckets(_DECODE_ROWS) if has_head),
     ]

@@ -20,6 +20,7 @@ from redline.spec.settings.resolve import resolve
 from tests.checkpoint.folders import read_config, rewrite
 
 EIGHT = "--gpu", "rtx-pro-6000", "--mem-fraction-static", 0.92
+NO_DRAFTS = "--speculative-algorithm", "NONE"
 PUBLISHED_GB = {
     "GLM-5": 1507.7, "GLM-5-FP8": 756, "GLM-5-NVFP4": 461, "Qwen3.5-122B-A10B": 250.2,
     "Qwen3.5-122B-A10B-FP8": 127, "Qwen3.5-122B-A10B-NVFP4": 83.5, "Qwen3.5-35B-A3B": 71.9,
@@ -35,7 +36,9 @@ def test_a_checkpoints_size_is_the_published_one(shared_configs, result, name):
 
 
 def test_glm_on_eight_cards_holds_a_little_more_than_sglang_found(configs, result):
-    plan = result("plan", configs["glm"], *EIGHT, "--tp", 8, "--kv-cache-dtype", "fp8_e4m3")
+    plan = result(
+        "plan", configs["glm"], *EIGHT, "--tp", 8, "--kv-cache-dtype", "fp8_e4m3", *NO_DRAFTS
+    )
     tokens = plan["max_total_tokens"]
     assert 0.95 <= tokens / 495488 <= 1.25
     assert plan["cache_bytes_per_token"] == 61464
@@ -148,7 +151,7 @@ def test_the_local_machine_is_planned_as_the_server_would_start(configs, result,
 
 def test_the_total_is_near_what_an_h200_was_seen_to_hold(configs, result):
     flags = "--max-total-tokens", 507792, "--max-running-requests", 64, "--context-length", 9000
-    plan = result("plan", configs["qwen"], "--gpu", "h200", *flags)
+    plan = result("plan", configs["qwen"], "--gpu", "h200", *flags, *NO_DRAFTS)
     assert plan["total_bytes_per_gpu"] == pytest.approx(88939 * 2**20, rel=0.03)
 
 
@@ -215,7 +218,7 @@ def test_a_bad_card_is_refused_with_the_cause(configs, printed, saved, card, cau
         ("--tp 4 --dp 3 --enable-dp-attention", "must divide --tp-size 4"),
         ("--gpus 0", "from 1 to 256"),
         ("--gpu a1000", "rtx-pro-6000"),
-        ("--accept-length 2", "needs --speculative-algorithm"),
+        ("--accept-length 2 --speculative-algorithm none", "needs speculation"),
         ("--max-runing-requests 2", "did you mean --max-running-requests"),
     ],
 )
@@ -240,7 +243,16 @@ def test_none_of_the_four_commands_imports_torch(configs, saved):
 
 def test_each_tier_holds_conversations_with_their_state(configs, result):
     flags = "--hicache-size 64 --hicache-storage-backend file --hicache-storage-size 500"
-    asked = "plan", configs["qwen"], "--gpu", "h200", "--request-tokens", 105_000, *flags.split()
+    asked = (
+        "plan",
+        configs["qwen"],
+        "--gpu",
+        "h200",
+        "--request-tokens",
+        105_000,
+        *flags.split(),
+        *NO_DRAFTS,
+    )
     plan = result(*asked)
     each = 105_000 * 12 * 2 * 2 * 256 * 2 + 36 * (64 * 128 * 128 * 4 + 3 * 12288 * 2)
     held = {"tokens": 105_000, "device": 23, "host": 64e9 // each, "disk": 500e9 // each}
@@ -265,7 +277,7 @@ def test_each_tier_holds_conversations_with_their_state(configs, result):
 def test_the_hosts_tier_is_sized_only_from_what_is_known(
     configs, result, printed, flags, gigabytes
 ):
-    asked = "plan", configs["qwen"], "--gpu", "h200", *flags.split()
+    asked = "plan", configs["qwen"], "--gpu", "h200", *flags.split(), *NO_DRAFTS
     tokens = gigabytes and pytest.approx(gigabytes * 1e9 / 24576, rel=0.001)
     assert result(*asked)["tier_tokens"]["host"] == tokens
     assert ("give --host-memory" in printed(*asked)) == (gigabytes is None)

@@ -56,7 +56,7 @@ def step_exchanges(
         rows = each * padded(requests)
         head = _embedding(shape, layout, rows)
         head += _layers(shape, layout, rows, value_bytes, len(draft.layers), False)
-        exchanges += passes * (head + _logits(shape, layout, rows))
+        exchanges += passes * (head + _logits(shape, layout, rows, shape.has_draft_output))
         if not draft.dspark:
             exchanges += _embedding(shape, layout, tokens)  # to fill the MTP head's cache
     return exchanges
@@ -85,9 +85,11 @@ def _embedding(shape: ModelShape, layout: ParallelConfig, tokens: int) -> list[E
     return _gather(ranks, 4 * tokens * shape.hidden // ranks)
 
 
-def _logits(shape: ModelShape, layout: ParallelConfig, reads: int) -> list[Exchange]:
+def _logits(
+    shape: ModelShape, layout: ParallelConfig, reads: int, rounded: bool = False
+) -> list[Exchange]:
     ranks = layout.attention_ranks
-    own = Part(0, ranks).covering(shape.vocab, shape.held_as("bf16"))
+    own = Part(0, ranks).covering(shape.vocab, "fp8" if rounded else shape.held_as("bf16"))
     return _gather(ranks, 4 * reads * len(own))
 
 

@@ -11,7 +11,7 @@ from redline.spec.shape import LayerSpec, ModelShape
 from redline.spec.weight_formats import FORMATS, WeightFormat
 
 # A GEMM is counted under its matrix's role. These two roles get clearer names.
-_OPERATIONS = {"attention": "projections", "plain": "small projections"}
+_OPERATIONS = {"attention": "projections", "plain": "small projections", "draft_head": "head"}
 
 
 class Cost(NamedTuple):
@@ -99,12 +99,13 @@ def _costs(
         for name, cost in layer.attention.costs(load).items():
             add(name, count, Cost(*cost))
     counted = [(count, leaf) for count, weights in parts for leaf in leaves(weights)]
-    for count, leaf in [*counted, (1, shape.outer_weights()["head"])]:
+    head = shape.outer_weights()["draft_head" if in_draft and shape.has_draft_output else "head"]
+    for count, leaf in [*counted, (1, head)]:
         if isinstance(leaf, TensorSpec) and leaf.role == "projection":
             add("hyper-connections", count, gemm_cost("fp32", leaf.size, 1, tokens))
         for spec in leaf.matrices if isinstance(leaf, LinearSpec) else ():
             format = shape.held_as(shape.declared_format(spec, in_draft), spec.role)
-            rows: float = load.requests if spec.role == "head" else tokens
+            rows: float = load.requests if leaf is head else tokens
             share = 1.0  # the part of its matrices that a step reads
             if spec.role == "experts" and (moe := shape.moe):
                 share = (touched or uniform_experts(moe.experts, moe.top_k, tokens)) / moe.experts

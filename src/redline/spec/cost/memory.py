@@ -84,8 +84,8 @@ def _weight_bytes(shape: ModelShape, in_memory: bool) -> int:
                 elif in_memory:
                     columns = spec.shard.columns if spec.shard else range(spec.columns)
                     format = for_columns(shape.held_as(format, spec.role), columns)
-                elif spec.role == "head" and shape.tied_head:
-                    continue  # it is stored once, but the head needs a copy in another layout
+                elif spec.role == "draft_head" or (spec.role == "head" and shape.tied_head):
+                    continue  # it is stored once, and this is a copy in another layout
                 total += count * spec.size * WEIGHT_BYTES[format]
     return round(total)
 

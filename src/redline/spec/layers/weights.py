@@ -9,7 +9,7 @@ from redline.spec.layers.rope import RopeSpec
 from redline.spec.weight_formats import WeightFormat
 
 # "plain" is any small matrix that has no other role.
-Role = Literal["attention", "mlp", "experts", "router", "head", "plain"]
+Role = Literal["attention", "mlp", "experts", "router", "head", "draft_head", "plain"]
 QUANTIZED_ROLES = "attention", "mlp", "experts"  # what quantizing a layer applies to
 
 

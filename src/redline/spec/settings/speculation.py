@@ -7,15 +7,18 @@ from msgspec.structs import replace
 
 from redline.spec.cost.memory import loaded_weight_bytes, size_text, stored_page_bytes
 from redline.spec.errors import CheckpointError, SettingError
+from redline.spec.parallel import layout_of
 from redline.spec.settings.declaration import flag
 from redline.spec.settings.pending import PendingSettings
 from redline.spec.settings.table import DRAFT_MODELS, Settings
 from redline.spec.shape import ModelShape
 from redline.spec.step import MAX_DRAFTS, PAGE_TOKENS
+from redline.spec.weight_formats import FORMATS
 
 _NAME, _STEPS = "speculative_algorithm", "speculative_num_steps"
 _TOKENS = "speculative_num_draft_tokens"
 _DRAFTS = 8
+_FP8_ROWS = FORMATS["fp8"].block_rows
 _NO_HEAD = "the model has no MTP head"
 _SIZES = "context_length", "max_running_requests", "max_total_tokens"
 
@@ -88,6 +91,9 @@ def settle_speculation(
     algorithm = default.algorithm if is_default else pending[_NAME]
     reasons = [unheeded, default.reason]
     if algorithm == "NEXTN":
+        # Ranks can share a rounded head only in whole blocks of scales.
+        divides = layout_of(pending).attention_ranks == 1 or not shape.vocab % _FP8_ROWS
+        shape = replace(shape, rounds_draft_head=divides and pending["dtype"] != "float32")
         reasons.append(_head_cost(shape, pending["kv_cache_dtype"], size_of))
     if algorithm not in (None, "NONE") and pending["load_format"] == "dummy":
         reasons.append("random weights say nothing about its gain, so benchmark them with NONE")
