@@ -23,8 +23,9 @@ _SET_BY_OTHERS = (
     "enable_dp_lm_head",
     "enable_flashinfer_allreduce_fusion",
     "enable_mscclpp",
+    "language_only",
 )
-_ONLY_GIVEN = "revision", "chat_template", "random_seed", "speculative_algorithm"
+_ONLY_GIVEN = "revision", "chat_template", "random_seed"
 
 
 def explain_start(
