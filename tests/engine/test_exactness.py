@@ -149,7 +149,9 @@ def test_a_crowd_and_prefix_hits_change_no_bit(start, alone):
 
 
 def test_preemption_and_small_chunks_change_no_bit(start, alone):
-    with start(max_running_requests=8, chunked_prefill_size=64, max_total_tokens=640) as engine:
+    # With drafts, a request that repeats itself may end before the others have grown.
+    small = {"chunked_prefill_size": 64, "max_total_tokens": 640, "speculative_algorithm": "NONE"}
+    with start(max_running_requests=8, **small) as engine:
         replies = generate(engine, PROBES, score_prompts=True)
     assert sum(reply["num_retractions"] for reply in replies) > 0
     assert_same_bits(replies, alone)
