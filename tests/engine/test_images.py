@@ -159,6 +159,7 @@ def test_an_image_is_shared_only_within_a_salt(engine, work):
     assert work == {"decoded": 2, "encoded": 2}
 
 
+@pytest.mark.slow
 def test_a_prompt_may_be_text_or_have_all_its_image_tokens(folder, engine):
     image = picture(40, 30)
     ids = prompt_of(image)[0]
@@ -193,6 +194,7 @@ def test_images_that_overflow_the_context_are_not_decoded(engine, work):
     assert not work
 
 
+@pytest.mark.slow
 def test_text_gets_the_same_bits_without_the_tower(folder, engine):
     generate(engine, PROBES[1:2])  # the next requests take a row that had images
     with redline.Engine(folder, dtype="float32", language_only=True, **COMMON) as blind:

@@ -197,9 +197,9 @@ def _media_counts(keys: dict[str, Any]) -> Meaning:
 
 
 def _image_sizes(keys: dict[str, Any]) -> Meaning:
-    sizes = {key: keys.pop(key) for key in ("min_pixels", "max_pixels") if key in keys}
+    names = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
+    sizes = {key: keys.pop(key) for key in names if key in keys}
     if isinstance(edges := keys.get("size"), dict):
-        names = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
         sizes = {ours: edges[theirs] for ours, theirs in names.items() if theirs in edges} | sizes
         del keys["size"]
     meaning: Meaning = dict.fromkeys(keys, Unheeded("only an image's size can be chosen"))
