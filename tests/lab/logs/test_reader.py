@@ -117,6 +117,12 @@ def test_tensor_ranks_count_once_and_data_ranks_add_up(result, saved):
     assert codes(log) == ["retractions", "cache-pressure", "low-acceptance"]
 
 
+def test_text_on_which_redline_does_not_draft_is_no_finding(result, saved):
+    lines = [decode(1, 10 + n, extra="accept len: 1.01, accept rate: 0.03, ") for n in range(4)]
+    assert codes(result("logs", saved([*start_up(), *lines]))) == ["low-acceptance"]
+    assert not codes(result("logs", saved([*start_up(oea_baseline=0), *lines])))
+
+
 def test_older_vllm_and_its_preemptions(result, saved):
     status = (
         "INFO 12-31 23:59:59 metrics.py:1] Avg prompt throughput: 0.0 tokens/s, Avg generation "

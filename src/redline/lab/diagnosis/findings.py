@@ -37,7 +37,6 @@ _SGLANG = _Flags(
     "--context-length",
 )
 _FLAGS: dict[str | None, _Flags] = {
-    "redline": _SGLANG._replace(drafts="--speculative-num-steps"),
     "vllm": _Flags(
         "--max-num-seqs",
         "--gpu-memory-utilization",
@@ -182,7 +181,8 @@ def _traffic(start: Start, flags: _Flags, lowered: bool) -> Iterator[Finding]:
             f"Check {flags.running}, raise {flags.chunk}, or add prefill servers.",
         )
     length, rate = traffic.accept_length, traffic.accept_rate
-    if length and traffic.accept_lines >= _FEWEST_LINES:
+    # Redline drafts only as deep as pays, so its low acceptance costs no speed.
+    if length and traffic.accept_lines >= _FEWEST_LINES and start.engine != "redline":
         if length < _LOW_ACCEPT_LENGTH:
             message = f"Speculation gave only {length:.2f} tokens a step."
             yield Finding("low-acceptance", message, "Compare the speed with speculation off.")
