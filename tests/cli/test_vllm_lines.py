@@ -173,9 +173,10 @@ def test_a_draft_model_is_reported_and_leaves_the_answers_alone():
     assert ignored(settings) == {"speculative_config.method"}
 
 
-def test_a_graphs_size_counts_drafts():
+def test_a_graphs_size_counts_the_drafts_that_the_line_asks_for():
     line = "--max-cudagraph-capture-size 128 --spec-method ngram --spec-tokens 3"
     assert settle(line).cuda_graph_max_bs == 32
+    assert settle("--max-cudagraph-capture-size 128").cuda_graph_max_bs == 128
     assert not ignored(settle(f"{line} --max-num-seqs 8"))
 
 

@@ -53,7 +53,7 @@ setting's `value`, `requested`, `source` and `reason`.
 | `ignored` | Your value has no effect. |
 
 Memory goes first to the weights and to the workspace of the largest step, which holds
-`--chunked-prefill-size` prompt tokens and one token for each running request. The cache takes
+`--chunked-prefill-size` prompt tokens, and each running request's token and drafts. The cache takes
 what `--mem-fraction-static` leaves. If it is then too small for one request of full length,
 `--context-length` is lowered, so every accepted request can finish. `--max-running-requests` is
 lowered only if the cache cannot give each request one page, and its recurrent state if it has any.

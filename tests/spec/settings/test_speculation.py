@@ -64,6 +64,18 @@ def test_servers_that_share_pages_get_the_same_default_whatever_their_memory(mod
     assert {choice(QWEN, gib, disaggregation_mode=mode)[0] for gib in (84, 140)} == {"NGRAM"}
 
 
+def test_a_half_of_a_pair_keeps_ngrams_where_one_server_would_keep_its_sizes():
+    most = resolve(NONE, QWEN, machine(84 * GIB))[0].max_total_tokens
+    assert choice(QWEN, 84, max_total_tokens=most)[0] is None
+    assert choice(QWEN, 84, max_total_tokens=most, disaggregation_mode="decode")[0] == "NGRAM"
+
+
+def test_opportunistic_routing_gets_drafts_only_if_asked():
+    algorithm, origin = choice(QWEN, oea_baseline=2)
+    assert algorithm is None and "--oea-baseline" in origin.reason
+    assert choice(QWEN, oea_baseline=2, speculative_algorithm="NGRAM")[0] == "NGRAM"
+
+
 @hypothesis_settings(max_examples=60, deadline=None, derandomize=True)
 @given(
     gib=st.floats(72, 96),

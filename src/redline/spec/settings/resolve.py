@@ -300,7 +300,9 @@ def _settle_order(pending: PendingSettings) -> None:
 
 def _settle_graphs(pending: PendingSettings) -> None:
     if tokens := pending.vllm_value("max_cudagraph_capture_size"):
-        batch = tokens // (1 + pending["speculative_num_steps"])
+        # vLLM drafts only when it is asked to, so other lines mean one token for each request.
+        drafts = pending["speculative_num_steps"] * ("speculative_algorithm" in pending.requested)
+        batch = tokens // (1 + drafts)
         batch = min(max(batch, 1), pending["max_running_requests"])
         pending.translate("max_cudagraph_capture_size", "cuda_graph_max_bs", batch)
     obstacles = {

@@ -1,6 +1,6 @@
 """Settles speculative decoding, which is on by default wherever it takes nothing from a request."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
@@ -49,24 +49,29 @@ def with_best_default(
     elif shape.draft and shape.draft.dspark:
         why_not = "DSpark's drafter has not been measured on a GPU, so ask for DSPARK to use it"
     elif shape.draft:
-        found = _unless_costly(asked, settle, Default("NEXTN", ""))
+        found = _unless_costly(asked, settle, Default("NEXTN", ""), _SIZES)
         if not isinstance(found, str):
             return found
         why_not, yields = f"with the MTP head, {found}", True
-    found = _unless_costly(asked, settle, Default("NGRAM", why_not, yields))
+    # The halves of a pair are given different sizes, and must still agree on speculation.
+    kept = _SIZES if asked["disaggregation_mode"] == "null" else ()
+    found = _unless_costly(asked, settle, Default("NGRAM", why_not, yields), kept)
     return settle(Default(None, f"with drafts, {found}", True)) if isinstance(found, str) else found
 
 
 def _unless_costly(
-    asked: PendingSettings, settle: Callable[[Default], Settled], default: Default
+    asked: PendingSettings,
+    settle: Callable[[Default], Settled],
+    default: Default,
+    kept: Sequence[str],
 ) -> Settled | str:
-    """The result with this default, or what it would take away."""
+    """The result with this default, or why it fails or lowers one of the sizes in `kept`."""
     try:
         settled = settle(default)
     except (SettingError, CheckpointError) as error:
         return str(error).partition(";")[0]  # the rest is a remedy
     settings, _ = settled
-    limited = [name for name in _SIZES if settings.origins[name].source == "limited"]
+    limited = [name for name in kept if settings.origins[name].source == "limited"]
     plain = settle(Default(None, ""))[0] if limited else settings
     for name in limited:
         less, more = getattr(settings, name), getattr(plain, name)
@@ -88,6 +93,8 @@ def settle_speculation(
 ) -> ModelShape:
     unheeded = _why_unheeded(pending, shape)
     is_default = unheeded or not pending[_NAME]
+    if pending["oea_baseline"]:
+        default = Default(None, "with --oea-baseline, drafts would change a step's experts")
     algorithm = default.algorithm if is_default else pending[_NAME]
     reasons = [unheeded, default.reason]
     if algorithm == "NEXTN":

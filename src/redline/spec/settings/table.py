@@ -624,7 +624,10 @@ class Settings(Explained):
         "--served-model-name.",
     )
     stream_interval: int = declare(
-        _SERVER, Integer(), 1, "The number of tokens between two events of a stream."
+        _SERVER,
+        Integer(),
+        1,
+        "The number of tokens between two events of a stream. Accepted drafts may add more.",
     )
     incremental_streaming_output: bool = declare(
         _SERVER,

@@ -270,7 +270,7 @@ VLLM_FLAGS: Mapping[str, VllmFlag] = {
     "enforce_eager": _same("disable_cuda_graph", Switch()),
     "max_cudagraph_capture_size": VllmFlag(
         Integer(),
-        "--cuda-graph-max-bs, but in tokens, so that each request's drafts count too.",
+        "--cuda-graph-max-bs, but in tokens, so drafts count too if the line asks for them.",
         decides="cuda_graph_max_bs",
     ),
     "compilation_config": _keyed(
