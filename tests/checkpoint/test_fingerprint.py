@@ -112,3 +112,12 @@ def test_what_changes_no_bit_is_left_out(fingerprint_with, tiny_model, tmp_path)
     copy = shutil.copytree(tiny_model("qwen3_moe"), tmp_path / "copy")
     other = {"model": copy, "random_seed": 5, "max_total_tokens": 256, "dp_size": 2}
     assert fingerprint_with(gpu=H100) == fingerprint_with(gpu=H200, **other)
+
+
+def test_a_server_that_left_its_tower_out_is_told_so(tiny_model):
+    folder = tiny_model("qwen3_5_vision")
+    launches = [
+        prepare({"model": folder, "device": "cpu", "language_only": b}) for b in (True, False)
+    ]
+    ours, theirs = (fingerprint_of(each.shape, each.settings, None, {}) for each in launches)
+    assert difference(ours, theirs).startswith("--language-only")

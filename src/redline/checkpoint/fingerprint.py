@@ -46,7 +46,7 @@ def fingerprint_of(
 ) -> Fingerprint:
     """`tensors` are those that the model loads. Dummy weights have none."""
     layout = layout_of(settings)
-    # These four have entries of their own, whose names say more than a hash does.
+    # The fields that are reset here have entries of their own, which say more than a hash.
     config = msgspec.structs.replace(shape, drafts=0, uses_draft_head=False, dense_format="stored")
     vision = shape.loaded_vision
     config = msgspec.structs.replace(config, uses_vision=False, vision=vision, why_no_vision="")
@@ -55,11 +55,11 @@ def fingerprint_of(
     device = "cuda {}.{}".format(*gpu.capability) if gpu else f"cpu {platform.machine()}"
     return {
         "Redline's version": redline.__version__,
+        "--language-only": str(not shape.uses_vision),  # first, since it also changes the config
         "the model's config": hashlib.sha256(msgspec.msgpack.encode(config)).hexdigest()[:_DIGITS],
         "--device": device,
         "--dtype": settings.dtype,
         "--dense-format": settings.dense_format,
-        "--language-only": str(not shape.uses_vision),
         "--kv-cache-dtype": settings.kv_cache_dtype,
         "--speculative-algorithm": str(settings.speculative_algorithm),
         "--speculative-num-steps": str(settings.speculative_num_steps),
