@@ -1,5 +1,6 @@
 """What a checkpoint holds for one model: its tensors by their published names. Needs no torch."""
 
+import dataclasses
 import logging
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -123,8 +124,22 @@ def _headers(paths: list[Path], names: ModuleNames) -> Iterator[Tensors]:
 def _renamed(tensors: Tensors, names: ModuleNames) -> Tensors:
     renamed: Tensors = {}
     for name, tensor in tensors.items():
-        _add(renamed, names.published(name), tensor)
+        for part in _parts(names.published(name), tensor, names):
+            _add(renamed, *part)
     return renamed
+
+
+def _parts(name: str, tensor: StoredTensor, names: ModuleNames) -> list[tuple[str, StoredTensor]]:
+    for end, ends in names.joined:
+        if name.endswith(end) and tensor.shape and not tensor.shape[0] % len(ends):
+            shape = tensor.shape[0] // len(ends), *tensor.shape[1:]
+            part = dataclasses.replace(tensor, shape=shape, nbytes=tensor.nbytes // len(ends))
+            offsets = (tensor.offset + number * part.nbytes for number in range(len(ends)))
+            return [
+                (name.removesuffix(end) + own, dataclasses.replace(part, offset=offset))
+                for own, offset in zip(ends, offsets, strict=True)
+            ]
+    return [(name, tensor)]
 
 
 def _add(tensors: Tensors, name: str, tensor: StoredTensor) -> None:

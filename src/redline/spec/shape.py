@@ -67,6 +67,8 @@ class ModuleNames(msgspec.Struct, frozen=True, kw_only=True):
     # Regular expressions with their replacements. In order, they turn the other names that
     # transformers may give a tensor into the published one.
     renames: tuple[tuple[str, str], ...] = ()
+    # Tensors that transformers joins by rows: the end of its name, and that of each equal part's.
+    joined: tuple[tuple[str, tuple[str, ...]], ...] = ()
 
     def published(self, name: str) -> str:
         """The published name for a stored tensor, or for a module if `name` ends with a dot."""

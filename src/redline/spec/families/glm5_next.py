@@ -15,8 +15,13 @@ from redline.spec.layers.rope import RopeSpec
 from redline.spec.shape import LayerSpec, ModuleNames
 
 _BODY = "model.language_model"
-# The published FP8 config names its unquantized modules without `language_model`.
-_RENAMES = ((r"^model\.(?=(layers|embed_tokens|norm)\.)", f"{_BODY}."),)
+_RENAMES = (
+    # The published FP8 config names its unquantized modules without `language_model`.
+    (r"^model\.(?=(layers|embed_tokens|norm)\.)", f"{_BODY}."),
+    (r"\.forget_gate\.", "."),
+    (r"\.(attn|ffn)_hc\.(\w+)$", r".hc_\1_\2"),
+)
+_JOINED = ((".conv1d.weight", tuple(f".{kind}_conv1d.weight" for kind in "qkv")),)
 _DEFAULT_BOUND = -5.0
 
 _Bound = Annotated[float, msgspec.Meta(ge=-80, le=-1e-30)]
@@ -80,7 +85,9 @@ class Glm5Next(GlmConfig, kw_only=True):
             raise CheckpointError(f"none of the {layers} layers has sparse attention; one must")
         prefix, rounds = f"{_BODY}.layers.{layers}.", self.hc_sinkhorn_iters
         return {
-            "names": ModuleNames(body=_BODY, renames=_RENAMES, skipped=("model.visual.", prefix)),
+            "names": ModuleNames(
+                body=_BODY, renames=_RENAMES, joined=_JOINED, skipped=("model.visual.", prefix)
+            ),
             "hyper_connections": HyperConnectionSpec(self.hc_mult, rounds, self.hc_eps, True),
             "draft": self.draft(self.layer(layers), prefix),
         }
