@@ -7,13 +7,15 @@ from redline.kernels.ops.gemm.packing import PIECE_BYTES
 from redline.kernels.ops.gemm.table import SHIPPED, file_name, read_table
 from redline.kernels.ops.gemm.tiles import GemmShape, Output, candidate_tiles, default_tile
 from redline.kernels.token_sizes import group_size
+from redline.spec.weight_formats import for_columns
 from tests.kernels.cards import ARCHITECTURES, H100, H200
 
 
 def random_product(rng, card):
     rows, k = (step * round(2 ** rng.uniform(0, bits)) for step, bits in ((32, 13), (64, 9)))
     tokens = 1 << rng.randrange(14)
-    gemm = GemmShape(rng.choice(list(PIECE_BYTES)), rng.choice(list(Output)), rows, k, tokens)
+    form = for_columns(rng.choice(list(PIECE_BYTES)), range(k))  # as the loader would hold it
+    gemm = GemmShape(form, rng.choice(list(Output)), rows, k, tokens)
     if gemm.output == Output.FLOAT or rng.random() < 0.5:
         return gemm
     experts = rng.choice([2, 8, 32, 129, 256, 1024])
