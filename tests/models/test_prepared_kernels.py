@@ -22,5 +22,6 @@ def test_a_cpu_start_compiles_exactly_the_kernels_that_its_model_runs(
     )
     with Engine(tiny_model(family), device="cpu") as engine:
         at_start = set(compiled)
-        engine.generate(input_ids=list(range(70)), sampling_params={"max_new_tokens": 2})
+        enough_for_drafts = {"max_new_tokens": 8, "ignore_eos": True}
+        engine.generate(input_ids=list(range(70)), sampling_params=enough_for_drafts)
     assert at_start == compiled == ran

@@ -216,10 +216,10 @@ def test_a_bad_tool_or_grammar_is_named_before_a_stream_begins(server, body, fie
 
 def test_a_first_question_with_an_image_is_refused_in_each_clients_own_shape(server):
     image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
-    with pytest.raises(anthropic.BadRequestError, match="only text is supported") as refusal:
+    with pytest.raises(anthropic.BadRequestError, match="no vision tower") as refusal:
         create(server, True, messages=[{"role": "user", "content": [image]}])
     assert refusal.value.body["error"]["type"] == "invalid_request_error"
-    with pytest.raises(openai.BadRequestError, match="only text is supported"):
+    with pytest.raises(openai.BadRequestError, match="no vision tower"):
         complete(server, False, messages=[{"role": "user", "content": [{"type": "image_url"}]}])
 
 
