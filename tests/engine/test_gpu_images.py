@@ -31,7 +31,7 @@ def test_logprobs_are_transformers_and_drafts_change_no_bit(gpu, tiny_model, tmp
     config["text_config"]["num_experts_per_tok"] = config["text_config"]["num_experts"]
     (folder / "config.json").write_text(json.dumps(config))
     request = (*PROMPT, SHORT | HOT | FEW | {"sampling_seed": 1})
-    with redline.Engine(folder, **gpu) as engine:
+    with redline.Engine(folder, speculative_algorithm="NONE", **gpu) as engine:
         [alone] = generate(engine, [request], score_prompts=True)
     reply = [token for _, token, _ in alone["output_token_logprobs"]]
     found = alone["input_token_logprobs"][1:] + alone["output_token_logprobs"]

@@ -205,18 +205,18 @@ def test_text_gets_the_same_bits_without_the_tower(folder, engine):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("full_depth")
-@pytest.mark.parametrize("algorithm", [None, "NEXTN", "NGRAM"])
+@pytest.mark.parametrize("algorithm", ["NONE", "NEXTN", "NGRAM"])
 def test_crowds_chunks_drafts_and_preemption_change_no_bit(folder, device, algorithm, monkeypatch):
     common = COMMON | {"device": device}
     plain = {"disable_radix_cache": True, "chunked_prefill_size": 1024, "disable_cuda_graph": True}
-    with redline.Engine(folder, **plain, **common) as engine:
+    with redline.Engine(folder, speculative_algorithm="NONE", **plain, **common) as engine:
         alone = one_by_one(engine, PROBES, score_prompts=True)
     common |= {"speculative_algorithm": algorithm, "chunked_prefill_size": 64}
     with redline.Engine(folder, **common) as engine:
         crowded = generate(engine, [*crowd(9), *PROBES, *PROBES], score_prompts=True)[9:]
         assert_same_bits(crowded, alone * 2)
         assert_same_bits(generate(engine, PROBES), alone, ["output"])
-    assert not algorithm or any(each.get("spec_accept_rate") for each in crowded)
+    assert algorithm == "NONE" or any(each.get("spec_accept_rate") for each in crowded)
 
     # The core may keep only one image's pixels, and a preempted request's features are forgotten.
     monkeypatch.setattr(pixels, "_MOST_BYTES", 0)

@@ -115,7 +115,7 @@ def assert_sound(folder, family, settings, crowd=()):
     prompt = PROMPT[
         :31
     ]  # too short for GLM's indexer, whose close calls bf16 would decide otherwise
-    with redline.Engine(folder, **settings) as engine:
+    with redline.Engine(folder, speculative_algorithm="NONE", **settings) as engine:
         [reply] = generate(engine, [(prompt, {"max_new_tokens": 1})], score_prompts=True)
         alone = [generate(engine, [each], score_prompts=False)[0] for each in PROBES]
     found = torch.tensor([entry[0] for entry in reply["input_token_logprobs"][1:]])
