@@ -132,6 +132,7 @@ def test_a_faulty_point_is_shown_and_gets_no_ratio(changes, limits, fault):
     assert lines[-1] == f"! SGLang at 10: {fault}"
 
 
+@pytest.mark.slow
 def test_the_sweep_drives_a_real_server_to_each_concurrency(tiny_model, tmp_path):
     config = json.loads((tiny_model("qwen3_moe") / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 512}))

@@ -76,6 +76,7 @@ def test_a_layout_is_tuned_for_a_ranks_share(runtime, model):
     assert routed == {(4, 128, 256), (4, 256, 64)}
 
 
+@pytest.mark.slow
 def test_another_output_is_named_with_how_to_use_it(runtime, model, tmp_path, capsys):
     path = tmp_path / "new" / "tiles.json"
     assert main(["tune", model, "--output", str(path)]) == 0
@@ -84,6 +85,7 @@ def test_another_output_is_named_with_how_to_use_it(runtime, model, tmp_path, ca
     assert f"Serving reads {user_table(SPARK)}" in out and not user_table(SPARK).exists()
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_keeps_what_it_found(runtime, model):
     runtime.timings_left = 100
     assert main(["tune", model]) == 130

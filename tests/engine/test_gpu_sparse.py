@@ -16,6 +16,7 @@ from tests.worker.gpu.test_worker import BF16_LOGPROB_ERROR
 pytestmark = pytest.mark.usefixtures("full_depth")
 
 
+@pytest.mark.slow
 @each_family
 def test_logprobs_are_transformers(gpu, tiny_model, family):  # noqa: F811
     """The median, because bf16 picks another entry or expert than fp32 at a few positions."""

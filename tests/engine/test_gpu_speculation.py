@@ -100,7 +100,8 @@ def test_logprobs_and_the_heads_drafts_are_transformers(gpu, tiny_model, monkeyp
     assert len(agreed) >= (15 if real else 3) and sum(agreed) >= 0.7 * len(agreed)
 
 
-@pytest.mark.parametrize("algorithm", ["NEXTN", pytest.param("NGRAM", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", ["NEXTN", "NGRAM"])
 def test_drafts_across_a_page_change_no_bit(gpu, tiny_model, algorithm):
     prompt, sampling = request(3, 9, HOT | {"logit_bias": {"7": 100, "70": 100}}, 1)
     requests = [(prompt, sampling), ([7, 70, 7] * 20, sampling | {"sampling_seed": 5})]
@@ -126,6 +127,8 @@ def test_one_request_copies_while_the_head_drafts_for_another(gpu, tiny_model):
     with redline.Engine(tiny_model(HYBRID), **settings) as engine:
         replies = generate(engine, requests, score_prompts=False)
     assert [reply["spec_accept_length"] for reply in replies] == [5, 4]
+    with redline.Engine(tiny_model(HYBRID), speculative_algorithm="NONE", **gpu) as engine:
+        assert_same_bits(replies, generate(engine, requests, score_prompts=False), ["output"])
 
 
 @pytest.mark.gpu

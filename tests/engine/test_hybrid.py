@@ -228,7 +228,7 @@ def script_drafts(monkeypatch, replies):
         (HYBRID, "NONE"),
         (HYBRID, "NGRAM"),
         (HYBRID, "NEXTN"),
-        (DENSE_HYBRID, "NEXTN"),
+        pytest.param(DENSE_HYBRID, "NEXTN", marks=pytest.mark.slow),
         ("granitemoe", "NGRAM"),
     ],
 )

@@ -95,7 +95,10 @@ def check_every_tier(folder, disk, *, grows=True, **settings):
 
 @pytest.mark.parametrize(
     "family",
-    [pytest.param(name, marks=[pytest.mark.slow] * (n >= 4)) for n, name in enumerate(FAMILIES)],
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * (n not in (0, 1, 3)))
+        for n, name in enumerate(FAMILIES)
+    ],
 )
 def test_every_tier_gives_the_same_bits(tiny_model, tmp_path, family):
     check_every_tier(tiny_model(family), tmp_path, speculative_algorithm=FAMILIES[family])

@@ -26,16 +26,11 @@ def gpu(request):
 
 
 def quick_or_slow(check):
-    """The slow checks mostly build more variants of kernels that the others cover."""
-    slow = check.__name__ in (
-        "check_split_k_router",
-        "check_split_k_output",
-        "check_other_formats",
-        "check_oea",
-        "check_kda",
-        "check_shared_expert",
-        "check_gated_residual",
-        "check_block_index",
+    """The slow checks mostly build more variants of kernels that other tests cover."""
+    slow = check.__name__.removeprefix("check_") in (
+        *("split_k_router", "split_k_output", "other_formats", "experts", "oea", "shared_expert"),
+        *("kda", "moe_variants", "gated_residual", "block_index"),
+        "picked_attention",
     )
     return pytest.param(check, id=check.__name__, marks=[pytest.mark.slow] * slow)
 
@@ -67,7 +62,10 @@ def layer_with_tiles(gpu, form, tokens, hidden, width, experts):
 
 @pytest.mark.parametrize(
     ("form", "tokens"),
-    [("fp8", 1), pytest.param("nvfp4", 13, marks=pytest.mark.slow), ("bf16", 40)],
+    [
+        ("fp8", 1),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in [("nvfp4", 13), ("bf16", 40)]),
+    ],
 )
 def test_no_tile_changes_a_bit(gpu, form, tokens, monkeypatch):
     real = gpu.device.type == "cuda"

@@ -21,6 +21,7 @@ def set_latency(nbytes):
     collectives._LATENCY_BYTES = nbytes
 
 
+@pytest.mark.slow
 def test_both_ways_to_sum_give_the_same_bits(divisible, zygote):
     answers = []
     for nbytes in 0, 2**40:

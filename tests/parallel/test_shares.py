@@ -71,7 +71,7 @@ def test_a_rank_reads_only_what_it_keeps(divisible, monkeypatch, layout):
     ("family", "encoding", "layout"),
     [
         pytest.param(HYBRID, "fp8", ParallelConfig(tp=4, ep=4), marks=pytest.mark.slow),
-        (GLM, "modelopt", ParallelConfig(tp=2)),
+        pytest.param(GLM, "modelopt", ParallelConfig(tp=2), marks=pytest.mark.slow),
         *(
             pytest.param(family, encoding, ParallelConfig(tp=2, ep=2), marks=pytest.mark.slow)
             for family in ("llama", "granitemoe", *FAMILIES)

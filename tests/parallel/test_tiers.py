@@ -27,7 +27,7 @@ LAYOUTS = [
     ParallelConfig(tp=2, pp=2, ep=2),
     ParallelConfig(tp=4, dp=2, dp_attention=True),
 ]
-QUICK = {("glm_moe_dsa", LAYOUTS[0]), ("qwen3_5_moe", LAYOUTS[3])}
+QUICK = {("glm_moe_dsa", LAYOUTS[0])}
 CASES = [
     pytest.param(
         family,
