@@ -58,6 +58,7 @@ def model(tiny_model, tmp_path):
     return str(tmp_path)
 
 
+@pytest.mark.slow
 def test_serving_gets_the_fastest_tiles(runtime, model, capsys):
     overrides = "--json-model-override-args", '{"num_experts": 16}'
     assert main(["tune", model, "--quantization", "FP8", *overrides, "--json"]) == 0

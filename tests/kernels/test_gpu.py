@@ -29,7 +29,7 @@ def quick_or_slow(check):
     """The slow checks mostly build more variants of kernels that other tests cover."""
     slow = check.__name__.removeprefix("check_") in (
         *("split_k_router", "split_k_output", "other_formats", "experts", "oea", "shared_expert"),
-        *("kda", "moe_variants", "gated_residual", "block_index"),
+        *("kda", "sparse_attention", "attention", "moe_variants", "gated_residual", "block_index"),
         "picked_attention",
     )
     return pytest.param(check, id=check.__name__, marks=[pytest.mark.slow] * slow)

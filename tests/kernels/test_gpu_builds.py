@@ -212,13 +212,8 @@ def test_serving_launches_every_source(card):
     assert {kernel.source for kernel in launches(card)} == sources
 
 
-@pytest.mark.parametrize(
-    "card",
-    [
-        pytest.param(card, id=name, marks=[pytest.mark.slow] * (name not in ("sm_90", "sm_120")))
-        for name, card in ARCHITECTURES.items()
-    ],
-)
+@pytest.mark.slow
+@each_card
 def test_a_sample_of_the_variants_compiles_and_fits_the_card(card):
     """For all but our users' usual card, the sample has one variant of each source."""
     kernels = sample(launches(card))

@@ -88,7 +88,7 @@ def test_qwen3_5_is_read_or_skipped_whole(shared_configs, name, billions, dense,
     ("name", "billions", "formats", "drafting"),
     [
         ("GLM-5", 743.9, "bf16 bf16 bf16 bf16", False),
-        ("GLM-5-FP8", 743.9, "fp8 fp8 fp8 fp8", True),
+        pytest.param("GLM-5-FP8", 743.9, "fp8 fp8 fp8 fp8", True, marks=pytest.mark.slow),
         pytest.param("GLM-5-NVFP4", 743.9, "bf16 nvfp4 nvfp4 bf16", True, marks=pytest.mark.slow),
         ("DeepSeek-V4-Flash", 284.3, "fp8 fp8 mxfp4 mxfp4", False),
         ("DeepSeek-V4-Flash-NVFP4", 284.3, "fp8 fp8 nvfp4 mxfp4", True),

@@ -30,7 +30,7 @@ LAYOUTS = [
     ParallelConfig(tp=4, dp=2, dp_attention=True),
     ParallelConfig(tp=2, pp=2, dp=2, ep=2, dp_attention=True),
 ]
-QUICK = {QWEN: (5,), HYBRID: (12,), GLM: (10,), DEEPSEEK: (8,)}  # the other cases are slow
+QUICK = {QWEN: (5,), HYBRID: (12,), DEEPSEEK: (8,)}  # the other cases are slow
 CASES = [
     pytest.param(
         family,

@@ -112,6 +112,7 @@ def assert_chats_sensibly(folder):
         assert "Tokyo" in "".join(chunk.choices[0].delta.content or "" for chunk in stream)
 
 
+@pytest.mark.slow
 def test_granite_chats_sensibly(granite):
     assert_chats_sensibly(granite)
 
