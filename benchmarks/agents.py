@@ -1,16 +1,19 @@
 """Agents' workloads on Redline and then on SGLang with HiCache, with caches of equal bytes.
 
-    python -m benchmarks.agents [WORKLOAD ...] [--no-peers] [--layers N] [--one-start]
+    python -m benchmarks.agents [WORKLOAD ...] [--no-peers] [--layers N] [--one-start] [--mtp]
 
   fit       16 conversations of 40,000 tokens take 5 turns each. The device holds them all.
   overflow  24 take 2 turns each. The device holds about half of them.
   fleet     More and more agents with real lengths and waits, until they miss the limits.
   behind    A 200-token request behind a prompt of 100,000, and a running stream's longest pause.
   host      A turn on a context of 100,000 tokens that others have pushed out to the host.
+  prompts   The first token of new prompts of 8,192 and 120,000 tokens.
+  single    One request decodes at a context of 100,000 tokens.
+  several   4 requests decode at 48,000 tokens, and then 32 that share 32,000.
 
 The model is Qwen3.5-122B-A10B with random weights. Workloads that need the same cache share one
-start of each server: overflow, behind and host; and fit and fleet. Each result is printed as soon
-as it is known, and the servers' logs go to standard error.
+start of each server: overflow, behind and host; and the others. Each result is printed as soon as
+it is known, and the servers' logs go to standard error.
 """
 
 import argparse
@@ -30,7 +33,9 @@ from benchmarks.harness.agent_workloads import (
     FLEET_CONTEXT,
     OUTPUT,
     OWN,
+    SEVERAL,
     SHARED,
+    SINGLE,
     Figures,
     Workloads,
 )
@@ -54,7 +59,10 @@ from redline.spec.settings.tiers import GB
 from redline.spec.shape import ModelShape
 from redline.spec.step import PAGE_TOKENS
 
-WORKLOADS = "overflow", "behind", "host", "fit", "fleet"  # in the order in which they run
+_SMALL_CACHE = "overflow", "behind", "host"
+WORKLOADS = *_SMALL_CACHE, "fit", "prompts", "single", "several", "fleet"  # they run in this order
+_DRAFTS, _ACCEPTANCE = 3, 3.39  # Qwen3.5's published tokens a step, on coding prompts
+_MOST_DECODING = max(requests for requests, _, _ in SEVERAL)
 _FIT, _OVERFLOW = (16, 5), (24, 2)  # conversations, and the turns of each
 _FLEET_OWN = 65_000  # the mean context of a fleet's agent, without the shared prefix
 _HOST_GB, _CARD_GB = 64, 64  # the second is about what an H200 has left beside all 48 layers
@@ -71,6 +79,11 @@ _LABELS = {
     "median_ttft_ms": ("median TTFT, ms", ",.0f"),
     "p90_ttft_ms": ("p90 TTFT, ms", ",.0f"),
     "median_per_user_decode_throughput": ("median decode, tok/s", ",.1f"),
+    "ttft_ms": ("TTFT, ms", ",.0f"),
+    "decode_throughput": ("decode, tok/s", ",.1f"),
+    "tokens_a_step": ("tokens a step", ".2f"),
+    "step_ms": ("a step, ms", ".2f"),
+    "temperature": ("temperature", ".3g"),
     "short_ttft_ms": ("short request's TTFT, ms", ",.0f"),
     "longest_pause_ms": ("stream's longest pause, ms", ",.0f"),
     "long_alone_ms": ("long prompt alone, ms", ",.0f"),
@@ -78,7 +91,8 @@ _LABELS = {
     "host_ttft_ms": ("TTFT from the host, ms", ",.0f"),
     "device_ttft_ms": ("TTFT from the device, ms", ",.0f"),
 }
-_RATIOS = {"agents", "turn_throughput", "median_per_user_decode_throughput"}  # and all times
+# The report gives a ratio for these, and for all times.
+_RATIOS = {"agents", "turn_throughput", "median_per_user_decode_throughput", "decode_throughput"}
 
 
 class Start(NamedTuple):
@@ -114,12 +128,11 @@ class Sizes:
         half = (self.scale * SHARED + count * (self.own(turns) + self.state)) / 2
         return _in_pages(half)
 
-    @property
-    def fit(self) -> int:
+    def fit(self, workloads: list[str]) -> int:
         """What SGLang needs to run all at once, which is more than Redline does, and a tenth."""
         count, turns = _FIT
-        each = self.own(turns) + (_SGLANG_SLOTS + 1) * self.state
-        return _in_pages(1.1 * (self.scale * SHARED + count * each))
+        slots = max((_SGLANG_SLOTS + 1) * count, _SGLANG_SLOTS * _least_running(workloads))
+        return _in_pages(1.1 * (self.scale * SHARED + count * self.own(turns) + slots * self.state))
 
     def tokens_in(self, gigabytes: float) -> int:
         return _in_pages(gigabytes * GB / self.token_bytes)
@@ -127,6 +140,10 @@ class Sizes:
     def overflowing(self, device_tokens: int) -> int:
         """How many conversations it takes for a cache of this size to hold half of them."""
         return max(round(_OVERFLOW[0] * device_tokens / self.overflow), _OVERFLOW[0])
+
+
+def _least_running(workloads: list[str]) -> int:
+    return _MOST_DECODING if "several" in workloads else 1
 
 
 def _in_pages(tokens: float) -> int:
@@ -137,14 +154,14 @@ def plan_starts(options: argparse.Namespace, sizes: Sizes) -> list[Start]:
     chosen = [name for name in WORKLOADS if name in (options.workloads or WORKLOADS)]
     if options.device_gb:
         return [Start(chosen, sizes.tokens_in(options.device_gb))]
+    large, fit = [name for name in chosen if name not in _SMALL_CACHE], sizes.fit(chosen)
     if options.one_start:
-        return [Start(chosen, sizes.fit if "fit" in chosen else sizes.overflow)]
-    large = [name for name in chosen if name in ("fit", "fleet")]
+        return [Start(chosen, fit if {"fit", "several"} & {*chosen} else sizes.overflow)]
     small = [name for name in chosen if name not in large]
     if small == ["behind"] and large:  # any cache will do for it
         small, large = [], chosen
-    card = None if sizes.share == 1 else max(sizes.tokens_in(_CARD_GB * sizes.share), sizes.fit)
-    starts = Start(small, sizes.overflow), Start(large, card if "fleet" in large else sizes.fit)
+    card = None if sizes.share == 1 else max(sizes.tokens_in(_CARD_GB * sizes.share), fit)
+    starts = Start(small, sizes.overflow), Start(large, card if "fleet" in large else fit)
     return [start for start in starts if start.workloads]
 
 
@@ -158,6 +175,7 @@ def redline_server(options: argparse.Namespace, sizes: Sizes, start: Start) -> S
     flags = f"{_context_flag(sizes)} --max-running-requests {max(_RUNNING, *options.agents)}"
     flags += f" --hicache-size {host_gigabytes(options, sizes)}"
     flags += f" --max-total-tokens {start.device_tokens}" * bool(start.device_tokens)
+    flags += f" --speculative-algorithm NEXTN --speculative-num-steps {_DRAFTS}" * options.mtp
     return Server("Redline", REDLINE, shlex.split(f"{flags} {options.flags}"))
 
 
@@ -167,7 +185,7 @@ def sglang_server(options: argparse.Namespace, sizes: Sizes, start: Start) -> Se
     own = sizes.own(_FIT[1] if "fit" in start.workloads else _OVERFLOW[1])
     own = sizes.scale * _FLEET_OWN if "fleet" in start.workloads else own
     room = start.device_tokens - sizes.scale * SHARED
-    running = max(int(room / (own + _SGLANG_SLOTS * sizes.state)), 1)
+    running = max(int(room / (own + _SGLANG_SLOTS * sizes.state)), _least_running(start.workloads))
     slots = _SGLANG_SLOTS * running
     limits = f"""{_context_flag(sizes)} --max-running-requests {running} --enable-metrics
         --chunked-prefill-size {PREFILL} --mem-fraction-static 0.97 --max-mamba-cache-size {slots}
@@ -178,7 +196,8 @@ def sglang_server(options: argparse.Namespace, sizes: Sizes, start: Start) -> Se
     prefill = [size for size in _GRAPHS if 64 <= size <= PREFILL]
     experts = sglang_setup.expert_kernels(HYBRID, options.weights)[0]
     # Its opt-in ReplaySSM refuses to start with the hybrid prefix cache.
-    return sglang_setup.best_server(options, limits, decode, prefill, experts, plain=True)
+    server = sglang_setup.best_server(options, limits, decode, prefill, experts, plain=True)
+    return sglang_setup.with_forced_drafts(server, _DRAFTS, _ACCEPTANCE) if options.mtp else server
 
 
 def _context_flag(sizes: Sizes) -> str:
@@ -223,6 +242,9 @@ class Benchmark:
                 self._say(f"{server.name} is up", _describe_caches(caches))
                 workloads = Workloads(client, self.shape.vocab, self._options.scale)
                 workloads.warm_up()
+                if self._options.mtp and not server.peer:
+                    forced = workloads.force_acceptance(_DRAFTS, _ACCEPTANCE)
+                    self._say(f"{server.name}'s acceptance is forced", _describe(forced))
                 for name in start.workloads:
                     for case, figures in self._cases(workloads, name, start):
                         results["cases"][case] = figures
@@ -241,6 +263,12 @@ class Benchmark:
             yield name, workloads.behind_long_prompt()
         elif name == "host":
             yield name, workloads.from_host(start.device_tokens)
+        elif name == "prompts":
+            yield from workloads.prompts()
+        elif name == "single":
+            yield workloads.decode(*SINGLE)
+        elif name == "several":
+            yield from (workloads.decode(*case) for case in SEVERAL)
         else:
             most = 0
             for figures in workloads.fleet(self._options.agents, self._options.seconds):
@@ -317,6 +345,12 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
         help="run all on fit's cache, or without fit on overflow's; overflow then has as many "
         "conversations as make the device hold half",
     )
+    add(
+        "--mtp",
+        action="store_true",
+        help=f"both draft {_DRAFTS} tokens with the MTP head, and are forced to yield "
+        f"{_ACCEPTANCE} tokens a step",
+    )
     add("--device-gb", type=float, help="as --one-start, with a cache of this size")
     add("--host-gb", type=float, help=f"default: {_HOST_GB}, or less in step with --layers")
     add("--turns", type=int, default=_OVERFLOW[1], help="of each conversation in overflow")
@@ -348,8 +382,9 @@ def main() -> None:
     weights = "" if options.config else f" {options.weights}"
     title = f"{benchmark.card or 'No GPU'}, {layers} layers of {model}, random{weights} weights"
     title += f", lengths and waits times {options.scale:g}" * (options.scale != 1)
+    title += f", MTP forced to {_ACCEPTANCE} tokens a step" * options.mtp
     document = {"card": benchmark.card, "model": model, "layers": layers, "scale": options.scale}
-    finish(options, document, runs, [title, *report(runs)])
+    finish(options, document | {"mtp": options.mtp}, runs, [title, *report(runs)])
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import asyncio
 import random
 import re
 from collections.abc import Iterator, Sequence
+from statistics import median
 from time import monotonic
 from typing import Any
 
@@ -30,6 +31,11 @@ ADDED, OUTPUT = (200, 600, 1500, 3700), (60, 120, 240, 500)
 FLEET_CONTEXT, _FLEET_WAIT_SECONDS = 128_000, 30
 FLEET_TTFT_MS, FLEET_TOKENS_PER_S = 2000, 50
 _LONG, _SHORT = 100_000, 200
+_PROMPTS = 8192, 120_000
+_DECODED = 512  # tokens in each reply whose speed is measured
+SINGLE = 1, 0, _LONG  # requests, the tokens that they share, and each one's own
+SEVERAL = (4, 0, 48_000), (32, 32_000, 256)
+_FIRST_TEMPERATURE, _PROBES, _PROBE_REQUESTS = 10.0, 4, 8
 _FILLER, _STREAM = 8192, 16_384
 _SHORT_ARRIVES = 1 / 14  # of the time that the long prompt takes alone
 _TIMEOUT_SECONDS = 600
@@ -67,6 +73,43 @@ class Workloads:
         prompts = [self._prompt(f"warm-up {k}", tokens) for k, tokens in enumerate(lengths)]
         self._send(prompts, output=8, at_once=len(prompts))
         self._send([prompts[-1] + self._prompt("warm-up", _SHORT)], output=8)
+
+    def force_acceptance(self, drafts: int, tokens_a_step: float) -> Figures:
+        """Finds the temperature at which Redline yields so many tokens a step, and keeps it.
+
+        The MTP head and the model share their sampling noise, so at a high temperature they often
+        agree even with random weights. The odds that they do grow in step with the temperature.
+        """
+
+        def odds(tokens: float) -> float:
+            chances = np.linspace(0.001, 0.999, 999)
+            chance = np.interp(tokens, np.polyval(np.ones(drafts + 1), chances), chances)
+            return float(chance / (1 - chance))
+
+        temperature = _FIRST_TEMPERATURE
+        for probe in range(_PROBES):
+            self._format = replace(self._format, fields={"temperature": temperature})
+            prompts = [self._prompt(f"probe {probe} {k}", _SHORT) for k in range(_PROBE_REQUESTS)]
+            found = _decoding(self._send(prompts, _DECODED // 2, len(prompts)))["tokens_a_step"]
+            temperature *= float(np.clip(odds(tokens_a_step) / odds(found), 1 / 4, 4))
+        self._format = replace(self._format, fields={"temperature": temperature})
+        return {"temperature": temperature}
+
+    def prompts(self) -> Iterator[tuple[str, Figures]]:
+        """The first token of new prompts. The shorter one is the median of three."""
+        for tokens, repeats in zip(_PROMPTS, (3, 1), strict=True):
+            prompts = [self._prompt(f"new {tokens} {k}", tokens) for k in range(repeats)]
+            seconds = median(each.arrivals[0] - each.sent for each in self._send(prompts, 1, 1))
+            yield f"prompt of {tokens:,}", {"ttft_ms": 1000 * seconds}
+
+    def decode(self, requests: int, shared: int, own: int) -> tuple[str, Figures]:
+        """Requests that decode together, once their contexts are in the cache."""
+        prefix = self._prompt("decode", shared) if shared else []
+        prompts = [prefix + self._prompt(f"decode {own} {k}", own) for k in range(requests)]
+        self._send([prefix] * bool(shared), at_once=1)
+        self._send(prompts * (requests > 1))
+        name = f"{requests} that share {shared:,}" if shared else f"{requests} at {own:,}"
+        return name, _decoding(self._send(prompts, _DECODED, requests))
 
     def rotation(self, conversations: int, turns: int) -> Figures:
         """*Fit* and *overflow*, which differ in their sizes and in the server's cache."""
@@ -227,6 +270,19 @@ class Workloads:
 
     def _scaled(self, tokens: int) -> int:
         return max(round(tokens * self._scale), 1)
+
+
+def _decoding(outcomes: list[Outcome]) -> Figures:
+    """The speed while all the requests decode. Both servers send one event for each step."""
+    start = max(each.arrivals[0] for each in outcomes)
+    end = min(each.arrivals[-1] for each in outcomes)
+    if end <= start:
+        raise RuntimeError("the requests did not all run at once")
+    tokens = sum(np.ptp(np.interp([start, end], each.arrivals, each.counts)) for each in outcomes)
+    rate = float(tokens / (end - start))
+    yielded = float(np.concatenate([np.diff(each.counts) for each in outcomes]).mean())
+    step_ms = 1000 * len(outcomes) * yielded / rate
+    return {"decode_throughput": rate, "tokens_a_step": yielded, "step_ms": step_ms}
 
 
 def _succeeded(outcomes: list[Outcome]) -> list[Outcome]:

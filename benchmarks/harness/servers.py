@@ -40,6 +40,7 @@ class Server(NamedTuple):
     flags: list[str]
     lacks: Sequence[str] = ()
     peer: bool = False
+    variables: tuple[tuple[str, str], ...] = ()  # of its environment
 
 
 class Folders(NamedTuple):
@@ -72,14 +73,19 @@ def model_folders(options: argparse.Namespace) -> Iterator[Folders]:
 
 @contextlib.contextmanager
 def serving(
-    module: str, folder: Path, flags: Sequence[str], *, tokenizer: bool = False
+    module: str,
+    folder: Path,
+    flags: Sequence[str],
+    *,
+    tokenizer: bool = False,
+    variables: tuple[tuple[str, str], ...] = (),
 ) -> Iterator[httpx.Client]:
     """Runs a server with random weights on loopback. Its log goes to standard error afterwards."""
     words = [sys.executable, "-m", module, "--model-path", str(folder), "--load-format", "dummy"]
     words += [] if tokenizer else ["--skip-tokenizer-init"]
     # Random weights soon repeat themselves, so drafts would flatter. A later flag can ask for them.
     words += ["--speculative-algorithm", "NONE"] * (module == REDLINE)
-    command = Command((*words, "--host", "127.0.0.1", *flags))
+    command = Command((*words, "--host", "127.0.0.1", *flags), variables)
     with (
         tempfile.NamedTemporaryFile("r", errors="replace") as log,
         httpx.Client(timeout=_START_SECONDS, trust_env=False, verify=False) as client,
@@ -101,7 +107,8 @@ def first_token(
 ) -> Iterator[httpx.Client]:
     """Starts a server, stores its seconds to the first token in `results`, and yields a client."""
     began = time.perf_counter()
-    with serving(server.module, folders.of(server), server.flags) as client:
+    folder = folders.of(server)
+    with serving(server.module, folder, server.flags, variables=server.variables) as client:
         client.post("/generate", json=_FIRST_REQUEST).raise_for_status()
         results["seconds"] = time.perf_counter() - began
         results["phases"] = client.get("/server_info").json().get("startup_seconds", {})

@@ -23,7 +23,7 @@ _HUMMING_NVFP4 = {
     "weight_scale_dtype": "float8e4m3",
     "weight_scale_group_size": 16,
     "weight_scale_2_type": "tensor",
-    "ignore": ["lm_head", "mlp.gate", "self_attn", "linear_attn", "shared_expert"],
+    "ignore": ["lm_head", "mlp.gate", "self_attn", "linear_attn", "shared_expert", "mtp"],
 }
 
 
@@ -93,6 +93,19 @@ def best_server(
         lacks.append("prefill graphs")
     name = f"SGLang, {experts.capitalize()}" if experts else "SGLang"
     return Server(name, MODULE, flags, lacks, peer=True)
+
+
+def with_forced_drafts(server: Server, drafts: int, tokens_a_step: float) -> Server:
+    """Adds the MTP head, which the checkpoint keeps in bf16, and forces its acceptance."""
+    flags = f"""--speculative-algorithm NEXTN --speculative-num-steps {drafts}
+        --speculative-eagle-topk 1 --speculative-num-draft-tokens {drafts + 1}
+        --speculative-moe-runner-backend triton"""
+    forced = {
+        "SGLANG_SIMULATE_ACC_LEN": str(tokens_a_step),
+        # By default every accepted token is the same one, and all requests would share experts.
+        "SGLANG_SIMULATE_ACC_TOKEN_MODE": "real-draft-token",
+    }
+    return server._replace(flags=[*flags.split(), *server.flags], variables=(*forced.items(),))
 
 
 def _has_flash_attention() -> bool:

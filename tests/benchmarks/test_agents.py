@@ -31,7 +31,7 @@ def value(server, flag):
 
 
 @pytest.mark.parametrize("layers", [48, 12])
-@pytest.mark.parametrize("workload", ["overflow", "fit"])
+@pytest.mark.parametrize("workload", ["overflow", "fit", "several"])
 def test_both_servers_get_the_same_bytes(planned, workload, layers):
     options, sizes, [start] = planned(workload, "--layers", str(layers))
     ours, theirs = (
@@ -41,7 +41,8 @@ def test_both_servers_get_the_same_bytes(planned, workload, layers):
     pools += value(theirs, "--max-mamba-cache-size") * STATE_BYTES
     assert pools == pytest.approx(value(ours, "--max-total-tokens") * TOKEN_BYTES, rel=0.03)
     assert value(ours, "--hicache-size") == value(theirs, "--hicache-size") == 64 * layers / 48
-    assert value(theirs, "--max-running-requests") >= {"fit": 16, "overflow": 7}[workload]
+    running = {"fit": 16, "overflow": 7, "several": 32}[workload]
+    assert value(theirs, "--max-running-requests") >= running
     assert "--enable-linear-replayssm" not in theirs.flags
     assert parse_settings(ours.flags, "serve")["context_length"] == 131072
 
@@ -56,7 +57,7 @@ def test_overflows_cache_holds_half_of_its_conversations(planned):
 @pytest.mark.parametrize(
     ("words", "groups"),
     [
-        ("", [["overflow", "behind", "host"], ["fit", "fleet"]]),
+        ("", [["overflow", "behind", "host"], ["fit", "prompts", "single", "several", "fleet"]]),
         ("host behind overflow", [["overflow", "behind", "host"]]),
         ("fit behind", [["behind", "fit"]]),
         ("fit overflow --one-start", [["overflow", "fit"]]),
@@ -99,4 +100,6 @@ def test_every_workload_runs_on_a_real_server(tiny_model):
     assert cases["host"]["host_hit_rate"] > 0.9
     assert cases["overflow"]["cache_hit_rate"] > 0.85
     assert cases["overflow"]["host_hit_rate"] > cases["fit"]["host_hit_rate"] == 0
+    assert cases["prompt of 120,000"]["ttft_ms"] > cases["prompt of 8,192"]["ttft_ms"]
+    assert cases["32 that share 32,000"]["decode_throughput"] > 0
     assert ended.stderr.index("Redline, overflow: ") < ended.stderr.index("Redline, behind: ")
