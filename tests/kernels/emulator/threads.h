@@ -220,4 +220,13 @@ inline int __reduce_add_sync(u32, int v) {
   return std::accumulate(all, all + 32, 0);
 }
 
+inline u32 __reduce_or_sync(u32, u32 v) {
+  const u32* all = emulator::exchange(v);
+  return std::accumulate(all, all + 32, 0u, [](u32 a, u32 b) { return a | b; });
+}
+
 inline u32 __reduce_min_sync(u32 mask, u32 v) { return ~__reduce_max_sync(mask, ~v); }
+
+inline u32 __ballot_sync(u32 mask, bool holds) {
+  return __reduce_or_sync(mask, (u32)holds << threadIdx.x % 32);
+}
