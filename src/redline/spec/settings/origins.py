@@ -20,7 +20,7 @@ class Origin:
 
 @dataclass(frozen=True, kw_only=True)
 class Explained:
-    """The base of `Settings`: it holds their origins, and `table.py` adds the values."""
+    """The base of `Settings`: it holds their origins, and `sections/` declares the values."""
 
     # Has an entry for every setting, and for each other flag or variable that the user gave.
     origins: Mapping[str, Origin] = field(repr=False)

@@ -17,8 +17,9 @@ from redline.spec.settings.foreign import EFFORT_VARIABLE, THINKING_VARIABLE
 from redline.spec.settings.images import settle_images
 from redline.spec.settings.parallel import gpus_here, settle_collectives, settle_layout
 from redline.spec.settings.pending import PendingSettings
+from redline.spec.settings.sections.model import OTHER_LOADERS
 from redline.spec.settings.speculation import Default, SizeOf, settle_speculation, with_best_default
-from redline.spec.settings.table import OTHER_LOADERS, TABLE, Settings
+from redline.spec.settings.table import TABLE, Settings
 from redline.spec.settings.tiers import GB, settle_tiers
 from redline.spec.shape import ModelShape
 from redline.spec.sharding import check_layout

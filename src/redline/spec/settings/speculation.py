@@ -10,7 +10,8 @@ from redline.spec.errors import CheckpointError, SettingError
 from redline.spec.parallel import layout_of
 from redline.spec.settings.declaration import flag
 from redline.spec.settings.pending import PendingSettings
-from redline.spec.settings.table import DRAFT_MODELS, Settings
+from redline.spec.settings.sections.generation import DRAFT_MODELS
+from redline.spec.settings.table import Settings
 from redline.spec.shape import ModelShape
 from redline.spec.step import MAX_DRAFTS, PAGE_TOKENS
 from redline.spec.weight_formats import FORMATS
