@@ -174,6 +174,19 @@ inline u32 transpose_matrix(u32 v) {
   return matrix[16 * t + g] | matrix[16 * t + 8 + g] << 16;
 }
 
+inline void store_matrices(void* row, const u32* r) {
+  require_aligned(row, 16);
+  u32* const* rows = emulator::exchange((u32*)row);
+  const int lane = threadIdx.x % 32;
+  for (int m = 0; m < 4; m++) rows[8 * m + lane / 4][lane % 4] = r[m];
+}
+
+inline void store_matrices_transposed(void* row, const u32* r) {
+  u32 transposed[4];
+  for (int m = 0; m < 4; m++) transposed[m] = transpose_matrix(r[m]);
+  store_matrices(row, transposed);
+}
+
 struct Operands {
   u32 a[4], b[2];
 };

@@ -225,6 +225,7 @@ inline u32 __reduce_or_sync(u32, u32 v) {
   return std::accumulate(all, all + 32, 0u, [](u32 a, u32 b) { return a | b; });
 }
 
+inline bool __any_sync(u32 mask, bool v) { return __reduce_max_sync(mask, v); }
 inline u32 __reduce_min_sync(u32 mask, u32 v) { return ~__reduce_max_sync(mask, ~v); }
 
 inline u32 __ballot_sync(u32 mask, bool holds) {

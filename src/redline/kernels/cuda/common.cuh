@@ -114,10 +114,11 @@ DEVICE float lanes_max(float v) {
 }
 
 // The inclusive prefix sum over a warp's lanes.
-DEVICE int lanes_prefix_sum(int v) {
+template <typename T>
+DEVICE T lanes_prefix_sum(T v) {
 #pragma unroll
   for (int distance = 1; distance < 32; distance *= 2) {
-    const int below = __shfl_up_sync(ALL_LANES, v, distance);
+    const T below = __shfl_up_sync(ALL_LANES, v, distance);
     if (threadIdx.x % 32 >= distance) v += below;
   }
   return v;

@@ -280,6 +280,19 @@ DEVICE void load_matrices_transposed(u32* r, const void* row) {
                : "memory");
 }
 
+// The reverse of the two loads.
+DEVICE void store_matrices(void* row, const u32* r) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%4], {%0, %1, %2, %3};" ::"r"(r[0]),
+               "r"(r[1]), "r"(r[2]), "r"(r[3]), "r"(shared_address(row))
+               : "memory");
+}
+
+DEVICE void store_matrices_transposed(void* row, const u32* r) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%4], {%0, %1, %2, %3};" ::"r"(r[0]),
+               "r"(r[1]), "r"(r[2]), "r"(r[3]), "r"(shared_address(row))
+               : "memory");
+}
+
 // Transposes an 8 x 8 matrix, of which lane 4 g + t holds row g, columns 2 t and 2 t + 1.
 DEVICE u32 transpose_matrix(u32 v) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(v));
