@@ -58,13 +58,13 @@ class Bench:
                 try:
                     ids, params, _ = read_chat(Fields(body), self.processor)
                     [sequence] = self.processor.sequences(["id"], 0, "messages", ids, params)
-                    built = sequence.sampling.grammar
+                    built = sequence.sampling.grammar_key
                     await checker.check([sequence])
                     matcher = Matcher(self.vocabulary, sequence.sampling.grammar)
                 except (RequestError, GrammarError) as error:
                     self.note(mode, "refused", path, error)
                     continue
-                if sequence.sampling.grammar != built:
+                if sequence.sampling.grammar_key != built:
                     self.note(mode, "loosened", path, checker._verdicts[built].fault)
                 for valid, text in texts:
                     self.counts[mode, "valid" if valid else "invalid"] += 1

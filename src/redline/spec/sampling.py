@@ -1,5 +1,7 @@
 """How one request turns logits into tokens."""
 
+from typing import NamedTuple
+
 import msgspec
 
 from redline.spec.images import ImageSpan
@@ -8,6 +10,13 @@ MAX_TOP_LOGPROBS = 64
 MAX_PROBES = 64  # token ids whose logprobs are reported at every position
 MAX_LOGIT_BIASES = 1024
 MAX_STOP_IDS = 256
+
+
+class GrammarKey(NamedTuple):
+    """Names a grammar in a cache. Callers share none, since a hit shows in the time of a reply."""
+
+    cache_salt: bytes
+    source: str
 
 
 class Sampling(msgspec.Struct, frozen=True, kw_only=True):
@@ -44,6 +53,10 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True):
     prompt_logprobs_from: int | None = None  # first prompt position to score; at least 1
     top_logprobs: int = 0
     probe_ids: tuple[int, ...] = ()
+
+    @property
+    def grammar_key(self) -> GrammarKey:
+        return GrammarKey(self.cache_salt, self.grammar)
 
 
 def mask_words(vocab: int) -> int:

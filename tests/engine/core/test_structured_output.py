@@ -159,6 +159,19 @@ def test_waiting_requests_share_one_compiled_grammar_which_outlives_them(engine,
     assert (len(compiled), len(copies)) == (1, 64)
 
 
+def test_callers_share_no_compiled_grammar_and_each_keeps_its_own(engine, monkeypatch):
+    compiled, init = [], Matcher.__init__
+    monkeypatch.setattr(Matcher, "__init__", lambda *given: compiled.append(1) or init(*given))
+    salts = [f"user {at}" for at in range(24)]
+    for _ in range(2):
+        engine.generate(["a"] * 24, {"regex": "own"}, cache_salt=salts)
+        assert len(compiled) == 24
+    monkeypatch.setattr(structured_output, "_UNUSED_BYTES", 0)
+    for _ in range(2):
+        engine.generate("a", {"regex": "own"}, cache_salt="late")
+    assert len(compiled) == 26
+
+
 def test_a_minimum_of_tokens_holds_until_the_grammar_ends(engine):
     eager = {"regex": "[ab]{0,6}", "logit_bias": {"258": 100}}
     replies = engine.generate(["a"] * 3, [eager | {"min_new_tokens": n} for n in (0, 4, 20)])

@@ -23,9 +23,9 @@ def sequence(kind, text):
     return with_grammar(grammar.finish(getattr(grammar, kind)(text)))
 
 
-def with_grammar(source):
+def with_grammar(source, salt=b""):
     rules = TextRules(grammar_field="field")
-    return SimpleNamespace(sampling=Sampling(grammar=source), rules=rules)
+    return SimpleNamespace(sampling=Sampling(grammar=source, cache_salt=salt), rules=rules)
 
 
 def chain(length, name="r"):
@@ -61,6 +61,23 @@ def test_requests_with_equal_grammars_share_one_trial_and_one_string(trials):
     calls = [[with_grammar(properties(100))] for _ in range(5)]
     asyncio.run(check(calls))
     assert len(trials) == 1 and len({id(call[0].sampling.grammar) for call in calls}) == 1
+
+
+def test_callers_share_neither_a_running_trial_nor_its_verdict(monkeypatch):
+    tried = []
+    monkeypatch.setattr(
+        grammar_checker, "try_here", lambda source: tried.append(1) or compiling.try_here(source)
+    )
+    source = sequence("regex", "a+").sampling.grammar
+
+    async def counts(*waves):
+        checker, found = GrammarChecker(), []
+        for salts in waves:
+            await asyncio.gather(*(checker.check([with_grammar(source, salt)]) for salt in salts))
+            found.append(len(tried))
+        return found
+
+    assert asyncio.run(counts([b"a", b"b"], [b"a", b"b"], [b"c"])) == [2, 2, 3]
 
 
 def test_a_long_ebnf_is_converted_by_its_trial():

@@ -1,9 +1,9 @@
 """Builds the token masks of requests with grammars, without holding up the step loop.
 
-A grammar is compiled once, on a thread, for all the requests that have it, and they join the queue
-when it is ready. A request gets its own matcher when it first runs. Its masks are then built while
-the forward pass runs. While they are slow, the request is paced: it sits out the steps until a
-thread has its next mask ready.
+A grammar is compiled once, on a thread, for all of one caller's requests that have it, and they
+join the queue when it is ready. A request gets its own matcher when it first runs. Its masks are
+then built while the forward pass runs. While they are slow, the request is paced: it sits out the
+steps until a thread has its next mask ready.
 """
 
 import logging
@@ -29,7 +29,7 @@ from redline.scheduler.plan import MaskedSpan
 from redline.scheduler.request import Request
 from redline.scheduler.scheduler import Scheduler
 from redline.spec.messages import StepOutputs, Submit
-from redline.spec.sampling import mask_words
+from redline.spec.sampling import GrammarKey, mask_words
 from redline.spec.step import Ints
 from redline.text.matcher import GrammarError, Matcher, read_vocabulary
 from redline.text.tokenizer import Tokenizer
@@ -42,7 +42,8 @@ _SECONDS_PER_MASK, _OVERDRAFT_SECONDS = 0.001, 0.025
 _STALL_SECONDS, _MAX_STALL_SECONDS = 0.05, 0.5
 _MAX_COMPILED_BYTES = 2**28  # of the grammars in use; beyond it, new ones wait to be compiled
 _MAX_MATCHER_BYTES = 2**29  # that the matchers of all running requests may grow by
-_UNUSED_GRAMMARS, _UNUSED_GRAMMAR_BYTES = 16, 2**23  # stay compiled, for their agents' next turns
+# Grammars without a request stay compiled for their agents' next turns, up to these limits.
+_UNUSED_GRAMMARS, _UNUSED_BYTES, _UNUSED_GRAMMAR_BYTES = 1024, 2**27, 2**23
 _SPANS_PER_THREAD = 8  # fewer are not worth waking a thread for
 _MASK_THREADS = min(os.cpu_count() or 1, 8)
 # Small grammars and large ones have threads of their own, so that slow ones keep no other waiting.
@@ -76,7 +77,7 @@ def _touched_bytes() -> int:
 
 @dataclass(slots=True, eq=False)
 class _Grammar:
-    source: str
+    key: GrammarKey
     users: int = 0
     waiting: dict[int, Submit] = field(default_factory=dict)  # by request, until it is compiled
     start: Matcher | None = None  # before the first token; each request runs on a copy
@@ -84,12 +85,12 @@ class _Grammar:
 
     @property
     def is_large(self) -> bool:
-        return len(self.source) > _LARGE_CHARACTERS
+        return len(self.key.source) > _LARGE_CHARACTERS
 
     def compile(self, vocabulary: LLTokenizer) -> tuple[Matcher, int]:
         """Returns `start` and `nbytes`, for the step loop to set."""
-        before = _touched_bytes()
-        return Matcher(vocabulary, self.source), len(self.source) + _touched_bytes() - before
+        source, before = self.key.source, _touched_bytes()
+        return Matcher(vocabulary, source), len(source) + _touched_bytes() - before
 
 
 @dataclass(slots=True)
@@ -157,8 +158,8 @@ class GrammarMasks:
         self._admit, self._fail = admit, fail
         self.requests: dict[int, _RequestGrammar] = {}
         self._started: dict[int, _RequestGrammar] = {}  # those that have had a mask
-        self._grammars: dict[str, _Grammar] = {}
-        self._unused: OrderedDict[str, None] = OrderedDict()  # oldest first
+        self._grammars: dict[GrammarKey, _Grammar] = {}
+        self._unused: OrderedDict[GrammarKey, int] = OrderedDict()  # their bytes, oldest first
         self._uncompiled: dict[bool, dict[_Grammar, None]] = {False: {}, True: {}}  # by `is_large`
         self._compiled_bytes = 0
         self._compiling: dict[_Grammar, Future[tuple[Matcher, int]]] = {}
@@ -183,13 +184,11 @@ class GrammarMasks:
         if self._vocabulary.tokens is None:
             self._fail(submit.request, self._vocabulary.why_none)
             return
-        source = submit.sampling.grammar
-        if (grammar := self._grammars.get(source)) is None:
-            grammar = self._grammars[source] = _Grammar(source)
+        key = submit.sampling.grammar_key
+        if (grammar := self._grammars.get(key)) is None:
+            grammar = self._grammars[key] = _Grammar(key)
             self._uncompiled[grammar.is_large][grammar] = None
-        if source in self._unused:
-            del self._unused[source]
-            self._compiled_bytes += grammar.nbytes
+        self._compiled_bytes += self._unused.pop(key, 0)
         grammar.users += 1
         asked = submit.sampling
         self.requests[submit.request] = _RequestGrammar(
@@ -319,11 +318,12 @@ class GrammarMasks:
         self._uncompiled[grammar.is_large].pop(grammar, None)
         self._compiled_bytes -= grammar.nbytes
         if grammar.start is None or grammar.nbytes > _UNUSED_GRAMMAR_BYTES:
-            del self._grammars[grammar.source]
+            del self._grammars[grammar.key]
         else:
-            self._unused[grammar.source] = None
-            if len(self._unused) > _UNUSED_GRAMMARS:
-                del self._grammars[self._unused.popitem(last=False)[0]]
+            unused = self._unused
+            unused[grammar.key] = grammar.nbytes
+            while len(unused) > _UNUSED_GRAMMARS or sum(unused.values()) > _UNUSED_BYTES:
+                del self._grammars[unused.popitem(last=False)[0]]
         self._compile_more()
 
     def _limit_memory(self) -> None:

@@ -1,4 +1,4 @@
-"""Checks requests' grammars off the event loop, once for all the requests that share one."""
+"""Checks requests' grammars off the event loop, once for each caller who sends one."""
 
 import asyncio
 import dataclasses
@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from redline.engine.frontend.request_state import RequestState, TextRules
 from redline.spec.errors import RequestError
+from redline.spec.sampling import GrammarKey
 from redline.text.compiling import (
     FULL,
     QUICK,
@@ -38,10 +39,10 @@ class GrammarChecker:
     """
 
     def __init__(self) -> None:
-        self._verdicts: OrderedDict[str, Verdict] = OrderedDict()  # least recently used first
+        self._verdicts: OrderedDict[GrammarKey, Verdict] = OrderedDict()  # least recent first
         self._kept = 0
         self._has_loosened = False
-        self._trials: dict[str, asyncio.Task[Verdict]] = {}
+        self._trials: dict[GrammarKey, asyncio.Task[Verdict]] = {}
         self._waiting: Counter[asyncio.Task[Verdict]] = Counter()
         self._slots = {allowance: asyncio.Semaphore(count) for allowance, count in _SLOTS.items()}
         self._small_threads = ThreadPoolExecutor(_SMALL_THREADS, "redline-grammar")
@@ -55,20 +56,20 @@ class GrammarChecker:
             if not sequence.sampling.grammar:
                 continue
             if id(rules := sequence.rules) not in checked:
-                grammar = await self._usable(sequence.sampling.grammar, rules)
+                grammar = await self._usable(sequence.sampling.grammar_key, rules)
                 checked[id(rules)] = rules, dataclasses.replace(rules, looser_grammar=None), grammar
             _, sequence.rules, grammar = checked[id(rules)]
             sequence.sampling = replace(sequence.sampling, grammar=grammar)
 
-    async def _usable(self, grammar: str, rules: TextRules) -> str:
+    async def _usable(self, key: GrammarKey, rules: TextRules) -> str:
         """The grammar, or else the first looser one that compiles."""
-        first = verdict = await self._verdict(grammar)
+        first = verdict = await self._verdict(key)
         looser = rules.looser_grammar
         with suppress(RequestError):
             while verdict.fault and looser:
                 loop = asyncio.get_running_loop()
                 _, grammar, looser = await loop.run_in_executor(self._small_threads, looser)
-                verdict = await self._verdict(grammar)
+                verdict = await self._verdict(key._replace(source=grammar))
         if verdict.fault:
             raise RequestError(rules.grammar_field, f"cannot be enforced: {first.fault}")
         if first.fault and not self._has_loosened:
@@ -79,29 +80,30 @@ class GrammarChecker:
             )
         return verdict.grammar
 
-    async def _verdict(self, grammar: str) -> Verdict:
-        if verdict := self._verdicts.get(grammar):
-            self._verdicts.move_to_end(grammar)
+    async def _verdict(self, key: GrammarKey) -> Verdict:
+        if verdict := self._verdicts.get(key):
+            self._verdicts.move_to_end(key)
             return verdict
-        if (trial := self._trials.get(grammar)) is None:
-            trial = self._trials[grammar] = asyncio.create_task(self._try(grammar))
+        if (trial := self._trials.get(key)) is None:
+            trial = self._trials[key] = asyncio.create_task(self._try(key))
         self._waiting[trial] += 1
         try:
             return await asyncio.shield(trial)
         finally:
             self._waiting[trial] -= 1
             if not self._waiting[trial]:
-                del self._waiting[trial], self._trials[grammar]
+                del self._waiting[trial], self._trials[key]
                 trial.cancel()
 
-    async def _try(self, grammar: str) -> Verdict:
+    async def _try(self, key: GrammarKey) -> Verdict:
+        grammar = key.source
         if len(grammar) <= SMALL_CHARACTERS:
             loop = asyncio.get_running_loop()
             verdict = await loop.run_in_executor(self._small_threads, try_here, grammar)
         elif (verdict := await self._try_apart(grammar, QUICK)).needs_more:
             verdict = await self._try_apart(grammar, FULL)
-        self._verdicts[grammar] = verdict
-        self._kept += _characters(grammar, verdict)
+        self._verdicts[key] = verdict
+        self._kept += _characters(key, verdict)
         while self._kept > _KEPT_CHARACTERS:
             self._kept -= _characters(*self._verdicts.popitem(last=False))
         return verdict
@@ -119,5 +121,5 @@ class GrammarChecker:
                 trial.cancel()
 
 
-def _characters(grammar: str, verdict: Verdict) -> int:
-    return len(grammar) + len(verdict.grammar) + len(verdict.fault) + _ENTRY_CHARACTERS
+def _characters(key: GrammarKey, verdict: Verdict) -> int:
+    return len(key.source) + len(verdict.grammar) + len(verdict.fault) + _ENTRY_CHARACTERS

@@ -8,7 +8,7 @@ pattern is still enforced.
 import json
 import re
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache
 from typing import Literal, NamedTuple
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -203,8 +203,8 @@ def _bytes() -> LLTokenizer:
     return LLTokenizer("byte")
 
 
-@lru_cache(maxsize=1024)
 def _search(pattern: str, key: str) -> bool | None:
+    """This is not cached, since a hit would tell one caller of another's patterns."""
     grammar = json.dumps({"grammars": [{"json_schema": {"type": "string", "pattern": pattern}}]})
     matcher = LLMatcher(_bytes(), grammar, log_level=0, limits=_LIMITS)
     spelled = json.dumps(key, ensure_ascii=False).encode()
