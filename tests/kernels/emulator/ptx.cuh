@@ -96,6 +96,34 @@ inline u32 round_to_e4m3(float v) {
 inline u32 to_e4m3x2(float low, float high) {
   return round_to_e4m3(low) | round_to_e4m3(high) << 8;
 }
+
+inline u32 round_to_fp16(float v) {
+  if (v != v) return 0x7fff;
+  const float size = fminf(fabsf(v), 65504.f);
+  const int exponent = size < 0x1p-14f ? -14 : ilogbf(size);
+  const int bits = (exponent + 14) * 1024 + (int)nearbyintf(ldexpf(size, 10 - exponent));
+  return std::signbit(v) << 15 | bits;
+}
+
+inline u32 to_fp16x2(float low, float high) {
+  return round_to_fp16(low) | round_to_fp16(high) << 16;
+}
+
+inline float fp16_half(u32 pair, int half) {
+  const u32 bits = pair >> 16 * half, size = bits & 0x7fff;
+  const float value = size < 0x400    ? size * 0x1p-24f
+                      : size < 0x7c00 ? __uint_as_float((size << 13) + (112 << 23))
+                                      : __uint_as_float(size << 13 | 0x7f800000);
+  return bits & 0x8000 ? -value : value;
+}
+
+inline u32 e4m3x2_to_fp16x2(u16 pair) {
+  auto widen = [](u32 code) {
+    return (code & 0x7f) == 0x7f ? NAN : fp16_half((code & 0x80) << 8 | (code & 0x7f) << 7, 0) * 256;
+  };
+  return to_fp16x2(widen(pair & 0xff), widen(pair >> 8));
+}
+
 inline float fast_exp2(float x) { return x < -126.f ? 0.f : exp2f(x); }
 inline float fast_reciprocal(float x) { return 1.f / x; }
 
@@ -192,13 +220,13 @@ struct Operands {
 };
 
 // Adds one product to this lane's four sums; b(k, column) gives the right operand.
-template <typename B>
+template <auto HALF_OF = bf16_half, typename B>
 void multiply_lane(float* c, const Operands* lanes, B b) {
   const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   for (int i = 0; i < 4; i++) {
     double sum = c[i];
     for (int k = 0; k < 16; k++)
-      sum += (double)bf16_half(lanes[4 * g + k % 8 / 2].a[k / 8 * 2 + i / 2], k % 2) *
+      sum += (double)HALF_OF(lanes[4 * g + k % 8 / 2].a[k / 8 * 2 + i / 2], k % 2) *
              b(k, 2 * t + i % 2);
     c[i] = sum;
   }
@@ -208,6 +236,12 @@ __attribute__((noinline)) inline void mma(float* c, const u32* a, u32 b0, u32 b1
   const Operands* lanes = emulator::exchange(Operands{{a[0], a[1], a[2], a[3]}, {b0, b1}});
   multiply_lane(c, lanes,
                 [&](int k, int n) { return bf16_half(lanes[4 * n + k % 8 / 2].b[k / 8], k % 2); });
+}
+
+__attribute__((noinline)) inline void mma_fp16(float* c, const u32* a, u32 b0, u32 b1) {
+  const Operands* lanes = emulator::exchange(Operands{{a[0], a[1], a[2], a[3]}, {b0, b1}});
+  multiply_lane<fp16_half>(
+      c, lanes, [&](int k, int n) { return fp16_half(lanes[4 * n + k % 8 / 2].b[k / 8], k % 2); });
 }
 
 // The bf16 number at `index` along m or n, and at `k`, of the operand that `descriptor` describes.

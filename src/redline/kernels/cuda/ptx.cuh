@@ -86,6 +86,20 @@ DEVICE u32 to_bf16x2(float low, float high) {
   return r;
 }
 
+// The conversion saturates at ±65,504.
+DEVICE u32 to_fp16x2(float low, float high) {
+  u32 r;
+  asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(r) : "f"(high), "f"(low));
+  return r;
+}
+
+// Widens two e4m3 numbers, exactly.
+DEVICE u32 e4m3x2_to_fp16x2(u16 pair) {
+  u32 r;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(r) : "h"(pair));
+  return r;
+}
+
 // The conversion saturates at ±448.
 DEVICE u32 to_e4m3x2(float low, float high) {
   u16 r;
@@ -305,6 +319,14 @@ DEVICE u32 transpose_matrix(u32 v) {
 //   c[i]: row g + 8 (i / 2), column 2t + i % 2
 DEVICE void mma(float* c, const u32* a, u32 b0, u32 b1) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// The same in fp16.
+DEVICE void mma_fp16(float* c, const u32* a, u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
