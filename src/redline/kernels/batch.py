@@ -97,7 +97,7 @@ class StateLists:
 class Batch:
     """A step's tokens. All tensors are int32."""
 
-    count: Tensor  # [1]
+    count: Tensor  # [1], or [3]; see `has_prompt_range`
     token_ids: Tensor  # [tokens]; FEEDBACK stands for the row's last sampled token
     rows: Tensor  # [tokens]
     positions: Tensor  # [tokens]
@@ -113,6 +113,15 @@ class Batch:
         """None unless the batch may hold an image's tokens."""
         images = self.tables.images
         return images.features if images and not self.decoding else None
+
+
+def has_prompt_range(count: Tensor) -> bool:
+    """Whether the count is followed by the indices at which the step's prompt tokens start and end.
+
+    With FP8 activations, it is in every step that may hold prompt tokens. Only GEMMs and the
+    routing read the range.
+    """
+    return len(count) == 3
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Runs the CUDA kernels on a CPU, slowly, so that their logic is tested where there is no GPU."""
 
 import ctypes
+import dataclasses
 import fcntl
 import functools
 import hashlib
@@ -25,10 +26,18 @@ def digest(value):
     return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
 
 
+@dataclasses.dataclass
+class Address:
+    value: int
+
+    def data_ptr(self):
+        return self.value
+
+
 class Emulator(Runtime):
     def __init__(self, card, cache):
         super().__init__(torch.device("cpu"), card, has_all_sms=True)
-        files = [*SOURCES.rglob("*.cu*"), HERE / "threads.h", HERE / "ptx.cuh"]
+        files = [*SOURCES.rglob("*.cu*"), HERE / "threads.h", *HERE.glob("*.cuh")]
         texts = {"wgmma.cuh": b""} | {path.name: path.read_bytes() for path in files}
         self._folder = Path(cache) / digest(sorted(texts.items()))
         if not (self._folder / "all.h.gch").exists():
@@ -42,6 +51,10 @@ class Emulator(Runtime):
     def _load(self, kernels):
         """A kernel is only built if it is really launched."""
         self._functions.update(zip(kernels, kernels, strict=True))
+
+    def _encode(self, tensor_map):
+        address, *sizes = dataclasses.astuple(tensor_map)
+        return self._convert((Address(address), *sizes))
 
     def _start(self, kernel, blocks, threads, shared, values):
         assert shared <= self.card.shared_bytes

@@ -77,6 +77,12 @@ DEVICE u64 wgmma_descriptor(const void* slabs) {
   return 1ull << 62 | 64ull << 32 | (u64)(ROWS * 8) << 16 | (shared_address(slabs) & 0x3ffff) >> 4;
 }
 
+// The wgmma descriptor of an operand that lies in blocks of eight rows by 16 bytes. The blocks along
+// K are adjacent, and the next eight rows lie `stride` bytes further on.
+DEVICE u64 unswizzled_descriptor(const void* blocks, int stride) {
+  return (u64)(stride / 16) << 32 | 8 << 16 | (shared_address(blocks) & 0x3ffff) >> 4;
+}
+
 template <int COUNT, typename T>
 DEVICE void pin_all(T* registers) {
 #pragma unroll

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,27 @@ from torch import Tensor
 from redline.kernels.cuda.compiler import Kernel, checked, compile_all
 from redline.spec.errors import EngineError
 
-Field = Tensor | int | float | None  # a pointer, a 32-bit number or a null pointer
+
+@dataclass(frozen=True)
+class TensorMap:
+    """Describes a contiguous matrix of 32-bit words to the copy engine, which reads it in boxes."""
+
+    address: int
+    rows: int
+    row_words: int
+    box_rows: int
+    box_words: int
+    swizzled: bool  # whether a box lands in the layout of `swizzled` in ring.cuh
+
+    @classmethod
+    def of(
+        cls, matrix: Tensor, box_rows: int, box_bytes: int, swizzled: bool = False
+    ) -> "TensorMap":
+        row_words = matrix.shape[1] * matrix.itemsize // 4
+        return cls(matrix.data_ptr(), len(matrix), row_words, box_rows, box_bytes // 4, swizzled)
+
+
+Field = Tensor | TensorMap | int | float | None  # a tensor is a pointer, and a number has 32 bits
 Struct = tuple[Field, ...]
 Argument = Field | Struct
 
@@ -80,9 +101,23 @@ class Runtime:
             if self._sealed:
                 raise EngineError(f"{kernel} was not compiled at start-up")
             self._load([kernel])
-        self._start(
-            self._functions[kernel], blocks, kernel.threads, shared, [*map(_convert, arguments)]
-        )
+        values = [*map(self._convert, arguments)]
+        self._start(self._functions[kernel], blocks, kernel.threads, shared, values)
+
+    def _convert(self, value: Argument) -> Any:
+        if isinstance(value, tuple):
+            fields = [self._convert(field) for field in value]
+            return _struct_of(*map(type, fields))(*fields)
+        if isinstance(value, int):
+            return ctypes.c_int(value)
+        if isinstance(value, float):
+            return ctypes.c_float(value)
+        if isinstance(value, TensorMap):
+            return self._encode(value)
+        return ctypes.c_void_p(None if value is None else value.data_ptr())
+
+    def _encode(self, tensor_map: TensorMap) -> Any:
+        return _encoded(tensor_map)
 
     def _load(self, kernels: list[Kernel]) -> None:
         attributes = driver.CUfunction_attribute
@@ -122,15 +157,26 @@ class Runtime:
         checked(driver.cuLaunchKernelEx(config, function, ctypes.addressof(addresses), 0))
 
 
-def _convert(value: Argument) -> Any:
-    if isinstance(value, tuple):
-        fields = [_convert(field) for field in value]
-        return _struct_of(*map(type, fields))(*fields)
-    if isinstance(value, int):
-        return ctypes.c_int(value)
-    if isinstance(value, float):
-        return ctypes.c_float(value)
-    return ctypes.c_void_p(None if value is None else value.data_ptr())
+@functools.lru_cache(4096)
+def _encoded(described: TensorMap) -> Any:
+    swizzles = driver.CUtensorMapSwizzle
+    result = driver.cuTensorMapEncodeTiled(
+        driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT32,
+        2,
+        described.address,
+        [driver.cuuint64_t(described.row_words), driver.cuuint64_t(described.rows)],
+        [driver.cuuint64_t(4 * described.row_words)],
+        [driver.cuuint32_t(described.box_words), driver.cuuint32_t(described.box_rows)],
+        [driver.cuuint32_t(1), driver.cuuint32_t(1)],
+        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        swizzles.CU_TENSOR_MAP_SWIZZLE_128B
+        if described.swizzled
+        else swizzles.CU_TENSOR_MAP_SWIZZLE_NONE,
+        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    encoded = checked(result)
+    return (ctypes.c_uint64 * 16).from_buffer_copy(ctypes.string_at(encoded.getPtr(), 128))
 
 
 @functools.cache

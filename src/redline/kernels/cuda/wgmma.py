@@ -12,6 +12,11 @@ _FROM_SHARED = """
 template <int N>
 DEVICE void wgmma_shared(float* c, u64 a, u64 b, bool add) {
 """
+_IN_FP8 = """
+// The same in e4m3, for 32 columns.
+template <int N>
+DEVICE void wgmma_e4m3(float* c, u64 a, u64 b, bool add) {
+"""
 
 
 def wgmma_header() -> str:
@@ -23,14 +28,16 @@ def wgmma_header() -> str:
         )
         for width in range(8, 257, 8)
     )
+    described = '"r"((int)add), "l"(a), "l"(b)'
     shared = (
-        _instruction(width, "{1}, {2}, add, 1, 1, 0, 0", '"r"((int)add), "l"(a), "l"(b)')
-        for width in (32, 64, 128)
+        _instruction(width, "{1}, {2}, add, 1, 1, 0, 0", described) for width in range(32, 257, 32)
     )
-    return "".join(["#pragma once", _FROM_REGISTERS, *registers, "}", _FROM_SHARED, *shared, "}"])
+    fp8 = _instruction(128, "{1}, {2}, add, 1, 1", described, "k32.f32.e4m3.e4m3")
+    bodies = (_FROM_REGISTERS, *registers), (_FROM_SHARED, *shared), (_IN_FP8, fp8)
+    return "#pragma once" + "".join("".join(body) + "}" for body in bodies)
 
 
-def _instruction(width: int, operands: str, inputs: str) -> str:
+def _instruction(width: int, operands: str, inputs: str, types: str = "k16.f32.bf16.bf16") -> str:
     """`operands` refers to `inputs` by number; the first input says whether to add."""
     count = width // 2
     sums = ", ".join(f"%{i}" for i in range(count))
@@ -39,6 +46,6 @@ def _instruction(width: int, operands: str, inputs: str) -> str:
     return (
         f"  if constexpr (N == {width}) asm volatile("
         f'"{{.reg .pred add; setp.ne.b32 add, %{count}, 0; '
-        f'wgmma.mma_async.sync.aligned.m64n{width}k16.f32.bf16.bf16 {{{sums}}}, {rest};}}"'
+        f'wgmma.mma_async.sync.aligned.m64n{width}{types} {{{sums}}}, {rest};}}"'
         f" : {outputs} : {inputs});\n"
     )
