@@ -1,7 +1,8 @@
 """Launches SGLang with random weights under which routing depends on the token and is uniform.
 
-SGLang's own dummy loader leaves integer weights uninitialized, so this replaces it. The replacement
-is installed at import, because SGLang's worker processes import this file again.
+SGLang's own dummy loader leaves integer weights uninitialized, so this replaces it. It also mends
+a crash of SGLang's with Humming. Both changes are installed at import, because SGLang's worker
+processes import this file again.
 """
 
 import os
@@ -9,6 +10,8 @@ import sys
 
 import sglang.srt.model_loader.loader as loader
 import torch
+from sglang.srt.layers.moe.moe_runner.humming import HummingRunnerCore
+from sglang.srt.layers.moe.moe_runner.triton_utils import moe_align_block_size
 
 from redline.spec.files import raise_open_file_limit
 
@@ -43,7 +46,25 @@ def randomize(model, *args, **kwargs) -> None:
             p.normal_(0, 1e-3)
 
 
+def sort_for_each_gemm(runner, topk_ids, prepare=HummingRunnerCore._prepare_indexed_gemm_kwargs):
+    """SGLang pads each expert's tokens to the first GEMM's tile, and uses that list for both.
+
+    At some sizes, such as 1,536 tokens of Qwen3.5, Humming gives the second GEMM another tile.
+    """
+    first, second = prepare(runner, topk_ids)
+    configs, rows = runner.humming_gemm_configs["indexed"], second["valid_shape_m"]
+    up, down = (
+        next(config["block_shape"][0] for low, high, config in configs[key] if low < rows <= high)
+        for key in ("w13_tuning_config", "w2_tuning_config")
+    )
+    if up != down:
+        lists = moe_align_block_size(topk_ids, down, runner.num_experts, ignore_invalid_expert=True)
+        second |= zip(("sorted_ids", "expert_ids", "num_tokens_padded"), lists, strict=True)
+    return first, second
+
+
 loader.initialize_dummy_weights = randomize
+HummingRunnerCore._prepare_indexed_gemm_kwargs = sort_for_each_gemm
 
 if __name__ == "__main__":
     from sglang.srt.entrypoints.http_server import launch_server
