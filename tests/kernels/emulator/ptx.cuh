@@ -254,17 +254,18 @@ inline u32 described(u64 descriptor, bool transposed, int index, int k) {
   return *(const u16*)(dynamic_shared + (at ^ (at >> 7 & 7) << 4));
 }
 
-template <int N, int TRANSPOSED>
+template <int N, int TRANSPOSED, bool FP16 = false>
 __attribute__((noinline)) void wgmma(float* c, const u32* a, u64 b) {
   const Operands* lanes = emulator::exchange(Operands{{a[0], a[1], a[2], a[3]}, {}});
   emulator::require(b >> 62 == 1, "only the 128-byte swizzle is emulated");
+  constexpr auto HALF_OF = FP16 ? fp16_half : bf16_half;
   for (int first = 0; first < N; first += 8)
-    multiply_lane(c + first / 2, lanes, [&](int k, int n) {
-      return bf16_half(described(b, TRANSPOSED, first + n, k), 0);
+    multiply_lane<HALF_OF>(c + first / 2, lanes, [&](int k, int n) {
+      return HALF_OF(described(b, TRANSPOSED, first + n, k), 0);
     });
 }
 
-template <int N>
+template <int N, bool FP16 = false>
 void wgmma_shared(float* c, u64 a, u64 b, bool add) {
   u32 registers[4];
   for (int i = 0; i < 4; i++) {
@@ -273,5 +274,5 @@ void wgmma_shared(float* c, u64 a, u64 b, bool add) {
     registers[i] = described(a, false, row, k) | described(a, false, row, k + 1) << 16;
   }
   if (!add) std::fill(c, c + N / 2, 0.f);
-  wgmma<N, 0>(c, registers, b);
+  wgmma<N, 0, FP16>(c, registers, b);
 }
