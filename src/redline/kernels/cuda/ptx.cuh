@@ -80,6 +80,13 @@ DEVICE u32 mask_or(u32 a, u32 mask, u32 b) {
   return a;
 }
 
+// Sign-extends the two bytes of one half of `v` to 16 bits each.
+template <int HALF>
+DEVICE u32 sign_extend_bytes(u32 v) {
+  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(v) : "n"(HALF ? 0xb3a2 : 0x9180));
+  return v;
+}
+
 DEVICE u32 to_bf16x2(float low, float high) {
   u32 r;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(r) : "f"(high), "f"(low));

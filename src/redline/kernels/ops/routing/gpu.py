@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from redline.kernels.batch import Batch
+from redline.kernels.batch import Batch, has_prompt_range
 from redline.kernels.cuda.compiler import kernel
 from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.layer_weights import ScoredRouter
@@ -15,6 +15,7 @@ from redline.spec.errors import CheckpointError
 
 _MAX_EXPERTS, _MAX_CHOICES = 1024, 32
 _COUNTER_PITCH = 32
+_GENERATED_GROUP_TOKENS = 64  # as in group_kinds.cuh
 # Up to this many tokens, one block is faster than several that must synchronize.
 _ONE_BLOCK_TOKENS = 32
 
@@ -29,6 +30,9 @@ class Groups:
     count: Tensor  # the number of groups; without `lists`, the number of tokens
     # The groups and slots that route.cu describes. Without them, each slot is its own group.
     lists: tuple[Tensor, Tensor] | None
+    # If prompt tokens have groups of their own, this is the step's count with their range. `size`
+    # is then that of the other groups.
+    kinds: Tensor | None = None
 
 
 class _Rule(NamedTuple):
@@ -120,11 +124,14 @@ class Router:
                 f"{choices} of {experts}; serve this model with --device cpu"
             )
         size = group_size(tokens, choices, experts, self._runtime.card)
+        kinds, unfilled = None, experts  # each expert has at most one unfilled group of a kind
+        if has_prompt_range(count):
+            size, kinds, unfilled = _GENERATED_GROUP_TOKENS, count, 2 * experts
         if size == 1 and not needs_lists:
             return Groups(ids, weights, size, count, None)
-        most_groups = min(ids.numel(), experts + ids.numel() // size)
+        most_groups = min(ids.numel(), unfilled + ids.numel() // size)
         lists = ids.new_empty(most_groups, 4), ids.new_empty(experts, tokens * repeats)
-        return Groups(ids, weights, size, ids.new_empty(1), lists)
+        return Groups(ids, weights, size, ids.new_empty(1), lists, kinds)
 
     def _launch(
         self,
@@ -150,6 +157,7 @@ class Router:
             HASHED=rule.table is not None,
             GIVEN=logits is None,
             GROUPS=out.lists is not None,
+            KINDS=out.kinds is not None,
             BASELINE=baseline,
             FIRST_HELD=rule.held.start if rule.held else 0,
             HELD=len(rule.held or ()),

@@ -17,6 +17,10 @@
 //             are in some token's best BASELINE. It needs a single block
 //   HELD      above 0: this rank holds only this many experts, from FIRST_HELD on, and ids count
 //             from there. Other choices get id -1 and weight 0. It needs GROUPS
+//   KINDS     whether prompt tokens get groups of their own (group_kinds.cuh). `count` then has
+//   their
+//             range too. They fill an expert's list from its end
+#include "group_kinds.cuh"
 #include "select_experts.cuh"
 
 constexpr int WARPS = THREADS / 32;
@@ -31,12 +35,13 @@ DEVICE float load_logit(const float* logits, int pitch) {
 }
 
 // Thread e passes the number of expert e's tokens. They are cut into groups of about equal size, at
-// multiples of the step in which gemm.cu computes tokens.
-DEVICE void make_groups(uint4* groups, int* group_count, int tokens, int size, int capacity) {
+// multiples of the step in which gemm.cu computes tokens. Groups of its `prompts` come first.
+DEVICE void make_groups(uint4* groups, int* group_count, int tokens, int prompts, int size,
+                        int capacity) {
   constexpr int USED_WARPS = (EXPERTS + 31) / 32;
   __shared__ int warp_groups[USED_WARPS], warp_rows[USED_WARPS];
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, needed = divide_up(tokens, size);
-  int group = needed, row = tokens;
+  int group = needed + divide_up(prompts, PROMPT_GROUP_TOKENS), row = tokens + prompts;
   if (warp < USED_WARPS) {
 #pragma unroll
     for (int distance = 1; distance < 32; distance *= 2) {
@@ -52,6 +57,10 @@ DEVICE void make_groups(uint4* groups, int* group_count, int tokens, int size, i
   for (int w = 0; w < USED_WARPS; w++)
     if (w < warp) group += warp_groups[w], row += warp_rows[w];
   if (threadIdx.x == EXPERTS - 1) *group_count = group;
+  for (int left = prompts; left > 0; left -= PROMPT_GROUP_TOKENS)
+    groups[group - needed - divide_up(left, PROMPT_GROUP_TOKENS)] =
+        make_uint4(PROMPT_GROUP + threadIdx.x, (threadIdx.x + 1) * capacity - left,
+                   min(left, PROMPT_GROUP_TOKENS), row - tokens - left);
   for (int left = needed, done = 0; left > 0; left--) {
     const int step = size > 32 ? 16 : 8;
     const int even = left == 1 ? tokens - done : divide_up(tokens - done, left * step) * step;
@@ -65,12 +74,14 @@ DEVICE void make_groups(uint4* groups, int* group_count, int tokens, int size, i
 KERNEL(THREADS, 1)
 route(const float* logits, const int* count, int* ids, float* weights, int* slots, uint4* groups,
       int* group_count, int* counters, Rule rule, int logits_pitch, int group_size, int capacity) {
-  __shared__ int tokens_of[EXPERTS], wanted[EXPERTS];
+  __shared__ int tokens_of[EXPERTS][1 + KINDS], wanted[EXPERTS];
   pdl_release();
   const int lane = threadIdx.x % 32, tokens = load_fresh(count);
   const int first_token = blockIdx.x * WARPS + warp_index();
   const bool alone = gridDim.x == 1;
-  if (threadIdx.x < EXPERTS) tokens_of[threadIdx.x] = 0;
+  const int prompt_start = KINDS ? load_fresh(count + 1) : 0;
+  const int prompt_end = KINDS ? load_fresh(count + 2) : 0;
+  if (threadIdx.x < EXPERTS) tokens_of[threadIdx.x][0] = tokens_of[threadIdx.x][KINDS] = 0;
   if (threadIdx.x < EXPERTS) wanted[threadIdx.x] = 0;
   if constexpr (SCORING && !HASHED) {
     __shared__ float bias[EXPERTS];
@@ -107,20 +118,24 @@ route(const float* logits, const int* count, int* ids, float* weights, int* slot
       if (lane < TOP_K) ids[slot] = id, weights[slot] = weight;
     }
     if (GROUPS && lane < TOP_K && id >= 0) {
-      const int rank =
-          alone ? atomicAdd(tokens_of + id, 1) : atomicAdd(counters + (id + 1) * COUNTER_PITCH, 1);
-      slots[id * capacity + rank] = slot;
+      const bool prompt = KINDS && token >= prompt_start && token < prompt_end;
+      const int rank = alone ? atomicAdd(tokens_of[id] + prompt, 1)
+                             : atomicAdd(counters + (id + 1) * COUNTER_PITCH + prompt, 1);
+      slots[id * capacity + (prompt ? capacity - 1 - rank : rank)] = slot;
     }
   }
   if (!GROUPS) return;
 
   __syncthreads();
   if (!alone && !arrive_last<THREADS>(counters, 1, gridDim.x)) return;
-  int mine = 0;
+  int mine[2] = {};
   if (threadIdx.x < EXPERTS) {
-    int* counter = counters + (threadIdx.x + 1) * COUNTER_PITCH;
-    mine = alone ? tokens_of[threadIdx.x] : load_fresh(counter);
-    if (!alone) *counter = 0;
+#pragma unroll
+    for (int kind = 0; kind <= KINDS; kind++) {
+      int* counter = counters + (threadIdx.x + 1) * COUNTER_PITCH + kind;
+      mine[kind] = alone ? tokens_of[threadIdx.x][kind] : load_fresh(counter);
+      if (!alone) *counter = 0;
+    }
   }
-  make_groups(groups, group_count, mine, group_size, capacity);
+  make_groups(groups, group_count, mine[0], mine[1], group_size, capacity);
 }
