@@ -86,6 +86,17 @@ u32 sub_bf16x2_by(u32 a, u32 b) {
 
 inline u32 mask_or(u32 a, u32 mask, u32 b) { return (a & mask) | b; }
 
+template <int HALF>
+u32 sign_extend_bytes(u32 v) {
+  return (u16)(signed char)(v >> 16 * HALF) | (u16)(signed char)(v >> 16 * HALF + 8) << 16;
+}
+
+inline float from_e4m3(u8 code) {
+  const int exponent = code >> 3 & 15, mantissa = code & 7;
+  const float size = exponent ? ldexpf(8 + mantissa, exponent - 10) : ldexpf(mantissa, -9);
+  return (code & 127) == 127 ? NAN : code >> 7 ? -size : size;
+}
+
 inline u32 round_to_e4m3(float v) {
   if (v != v) return 0x7f;
   const float size = fminf(fabsf(v), 448.f);
@@ -248,6 +259,12 @@ __attribute__((noinline)) inline void mma_fp16(float* c, const u32* a, u32 b0, u
 inline u32 described(u64 descriptor, bool transposed, int index, int k) {
   const int start = (descriptor & 0x3fff) * 16;
   const int leading = (descriptor >> 16 & 0x3fff) * 16, stride = (descriptor >> 32 & 0x3fff) * 16;
+  if (descriptor >> 62 == 0) {
+    emulator::require(!transposed, "a transposed operand is emulated only with the swizzle");
+    const int at = start + index / 8 * stride + k / 8 * leading + index % 8 * 16 + k % 8 * 2;
+    return *(const u16*)(dynamic_shared + at);
+  }
+  emulator::require(descriptor >> 62 == 1, "only the 128-byte swizzle is emulated");
   const int at =
       start + (transposed ? index / 64 * leading + k / 8 * stride + k % 8 * 128 + index % 64 * 2
                           : index / 8 * stride + index % 8 * 128 + k * 2);
@@ -257,7 +274,6 @@ inline u32 described(u64 descriptor, bool transposed, int index, int k) {
 template <int N, int TRANSPOSED, bool FP16 = false>
 __attribute__((noinline)) void wgmma(float* c, const u32* a, u64 b) {
   const Operands* lanes = emulator::exchange(Operands{{a[0], a[1], a[2], a[3]}, {}});
-  emulator::require(b >> 62 == 1, "only the 128-byte swizzle is emulated");
   constexpr auto HALF_OF = FP16 ? fp16_half : bf16_half;
   for (int first = 0; first < N; first += 8)
     multiply_lane<HALF_OF>(c + first / 2, lanes, [&](int k, int n) {
@@ -275,4 +291,21 @@ void wgmma_shared(float* c, u64 a, u64 b, bool add) {
   }
   if (!add) std::fill(c, c + N / 2, 0.f);
   wgmma<N, 0, FP16>(c, registers, b);
+}
+
+template <int N>
+__attribute__((noinline)) void wgmma_e4m3(float* c, u64 a, u64 b, bool add) {
+  static float values[256];
+  for (int code = values[1] ? 256 : 0; code < 256; code++) values[code] = from_e4m3(code);
+  for (int i = 0; i < N / 2; i++) {
+    const int row = threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4 + i / 2 % 2 * 8;
+    const int column = i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
+    double sum = add ? c[i] : 0;
+    for (int k = 0; k < 16; k++) {
+      const u32 left = described(a, false, row, k), right = described(b, false, column, k);
+      sum += values[left % 256] * values[right % 256];
+      sum += values[left / 256] * values[right / 256];
+    }
+    c[i] = sum;
+  }
 }
