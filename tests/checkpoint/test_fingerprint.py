@@ -96,6 +96,7 @@ H100, H200, RTX = Gpu("H100", (9, 0), 0), Gpu("H200", (9, 0), 0), Gpu("RTX", (12
         (DUMMY, {"quantization": "fp8"}, "the model's config"),
         ({}, {"json_model_override_args": '{"rms_norm_eps": 0.01}'}, "the model's config"),
         ({}, {"dense_format": "fp8"}, "--dense-format"),
+        ({"dense_format": "fp8"}, {"prompt_activations": "fp8"}, "--prompt-activations"),
         ({}, {"dtype": "float32"}, "--dtype"),
         ({}, FP8, "--kv-cache-dtype"),
         ({"gpu": H100}, {"gpu": RTX}, "--device"),

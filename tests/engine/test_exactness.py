@@ -14,11 +14,13 @@ import redline
 from redline.engine.core.step_log import StepLog
 from redline.spec.step import SpanKind
 
+FP8_WEIGHTS = {"load_format": "dummy", "quantization": "fp8"}
 MODELS = {
     "llama": ("llama", {}),
     "granitemoe": ("granitemoe", {}),
     "qwen3_moe": ("qwen3_moe", {}),
-    "fp8-weights": ("qwen3_moe", {"load_format": "dummy", "quantization": "fp8"}),
+    "fp8-weights": ("qwen3_moe", FP8_WEIGHTS | {"prompt_activations": "bf16"}),
+    "fp8-prompts": ("qwen3_moe", FP8_WEIGHTS | {"prompt_activations": "fp8"}),
     "nvfp4-weights": ("granitemoe", {"load_format": "dummy", "quantization": "nvfp4"}),
     "fp8-cache": ("qwen3_moe", {"kv_cache_dtype": "fp8_e4m3"}),
 }
@@ -83,7 +85,11 @@ def graphed(monkeypatch):
     return steps
 
 
-@pytest.fixture(params=MODELS)
+@pytest.fixture(
+    params=[
+        pytest.param(name, marks=[pytest.mark.slow] * (name == "fp8-prompts")) for name in MODELS
+    ]
+)
 def start(request, tiny_model, device, graphed):
     family, model_settings = MODELS[request.param]
 

@@ -51,6 +51,7 @@ def fingerprint_of(
     vision = shape.loaded_vision
     config = msgspec.structs.replace(config, uses_vision=False, vision=vision, why_no_vision="")
     config = msgspec.structs.replace(config, rounds_draft_head=False)  # it changes no page
+    config = msgspec.structs.replace(config, fp8_prompts=False)
     is_dummy = settings.load_format == "dummy"
     device = "cuda {}.{}".format(*gpu.capability) if gpu else f"cpu {platform.machine()}"
     return {
@@ -60,6 +61,7 @@ def fingerprint_of(
         "--device": device,
         "--dtype": settings.dtype,
         "--dense-format": settings.dense_format,
+        "--prompt-activations": settings.prompt_activations,
         "--kv-cache-dtype": settings.kv_cache_dtype,
         "--speculative-algorithm": str(settings.speculative_algorithm),
         "--speculative-num-steps": str(settings.speculative_num_steps),

@@ -1,4 +1,4 @@
-"""The CPU's implementation of `Kernels`. Nothing is padded here, so the counts go unread."""
+"""The CPU's implementation of `Kernels`. Nothing is padded here, so only GEMMs read a count."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -15,6 +15,7 @@ from redline.kernels.batch import (
     LogitsIndices,
     PickedBlocks,
     StateWork,
+    has_prompt_range,
 )
 from redline.kernels.formats import Matrix
 from redline.kernels.interface import Operation
@@ -38,6 +39,7 @@ from redline.kernels.ops.gate import cpu as gate
 from redline.kernels.ops.gated_residual import cpu as gated_residual
 from redline.kernels.ops.gemm import cpu as gemm
 from redline.kernels.ops.gemm.cpu_pack import Panels, pack
+from redline.kernels.ops.gemm.reference import in_fp8
 from redline.kernels.ops.hyper_connections import cpu as hyper_connections
 from redline.kernels.ops.indexer import cpu as indexer
 from redline.kernels.ops.mla import cpu as mla
@@ -150,7 +152,8 @@ class CpuKernels:
         return torch.from_numpy(x.numpy()[reads.tokens.numpy()])
 
     def gemm(self, x: Tensor, weights: Panels, count: Tensor, *, fp32: bool = False) -> Tensor:
-        return gemm.gemm(self._team, x, weights)
+        prompts = _prompts(count) if weights.takes_fp8 and not fp32 else None
+        return gemm.gemm(self._team, in_fp8(x, prompts) if prompts else x, weights)
 
     def gemm_overlapped(
         self, x: Tensor, weights: Panels, count: Tensor, fp32: bool
@@ -176,7 +179,7 @@ class CpuKernels:
         held: range | None = None,
     ) -> Routing:
         chosen = routing.route(self._team, _joined(logits.numpy()), k, renormalize, baseline)
-        return chosen.among(held)
+        return chosen.among(held)._replace(prompts=_prompts(count))
 
     def route_scored(
         self,
@@ -186,10 +189,12 @@ class CpuKernels:
         baseline: int = 0,
         held: range | None = None,
     ) -> Routing:
-        return cpu_scored.route_scored(self._team, logits, router, batch, baseline).among(held)
+        chosen = cpu_scored.route_scored(self._team, logits, router, batch, baseline)
+        return chosen.among(held)._replace(prompts=_prompts(batch.count))
 
     def experts(self, x: Tensor, up: Panels, down: Panels, routing: Routing) -> BlockOutput:
-        return BlockOutput(gemm.experts(self._team, x, up, down, routing.ids), routing.weights)
+        values = gemm.experts(self._team, x, up, down, routing.ids, routing.prompts)
+        return BlockOutput(values, routing.weights)
 
     def shared_experts(
         self,
@@ -293,6 +298,10 @@ def _without_gates(qkv: Tensor, cache: KvPages) -> tuple[Tensor, Tensor]:
     heads = qkv.numpy().reshape(len(qkv), -1, head_dim)
     paired, rest = heads[:, : -2 * kv_heads], heads[:, -2 * kv_heads :]
     return _joined(paired[:, 0::2], rest).flatten(1), _joined(paired[:, 1::2]).flatten(1)
+
+
+def _prompts(count: Tensor) -> slice | None:
+    return slice(*count.tolist()[1:]) if has_prompt_range(count) else None
 
 
 def _joined(*parts: np.ndarray) -> Tensor:

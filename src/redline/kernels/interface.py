@@ -42,7 +42,7 @@ from redline.kernels.layer_weights import (
 from redline.kernels.sampling_rows import Samples
 from redline.spec.layers.cache import Pool, Ring
 
-Packed = Any  # weights in the layout of the device that packed them; has `nbytes`
+Packed = Any  # weights in the layout of the device that packed them; has `nbytes`, `takes_fp8`
 Routing = Any  # has `ids` (int32) and `weights` (fp32), both [tokens, k], best expert first
 HcCoefficients = Any  # a hyper-connection's write and mix coefficients, in the device's own form
 
@@ -116,7 +116,12 @@ class Kernels(Protocol):
     # GEMMs
 
     def gemm(self, x: Tensor, weights: Packed, count: Tensor, *, fp32: bool = False) -> Tensor:
-        """x Wᵀ. With `fp32` the result is not rounded to the activations' type."""
+        """x Wᵀ. With `fp32` the result is not rounded to the activations' type.
+
+        If `count` has a range of prompt tokens (`has_prompt_range`) and the weights `takes_fp8`,
+        those tokens are first rounded as in `reference.in_fp8`. The other GEMMs do the same, except
+        for `batched_gemm` and those with an fp32 result.
+        """
 
     def gemm_overlapped(
         self, x: Tensor, weights: Packed, count: Tensor, fp32: bool
@@ -177,7 +182,10 @@ class Kernels(Protocol):
         """Like `route`, but a weight is the expert's score, without the bias, times the scale."""
 
     def experts(self, x: Tensor, up: Packed, down: Packed, routing: Routing) -> BlockOutput:
-        """down(up(x)) for each of a token's experts, where `up` is gated. Id -1 runs nothing."""
+        """down(up(x)) for each of a token's experts, where `up` is gated. Id -1 runs nothing.
+
+        If the routing's count had a range of prompt tokens, both GEMMs round those to FP8.
+        """
 
     def shared_experts(
         self,

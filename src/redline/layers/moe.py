@@ -1,8 +1,10 @@
 """The mixture-of-experts (MoE) block."""
 
+import dataclasses
+
 from torch import Tensor
 
-from redline.kernels.batch import Batch, BlockOutput
+from redline.kernels.batch import Batch, BlockOutput, has_prompt_range
 from redline.kernels.interface import Kernels
 from redline.kernels.layer_weights import MoeWeights, ScoredRouter, SharedExpert
 from redline.layers.loader import Loaded
@@ -46,12 +48,14 @@ class Moe:
         else:  # the shared expert's gate has another format than the router
             logits = self._router(x, count, fp32=True)
         scores, gate = logits[:, : spec.experts], logits[:, spec.experts :]
+        if has_prompt_range(count) and not all(pack.takes_fp8 for pack in self._routed):
+            batch = dataclasses.replace(batch, count=count[:1])
         baseline = self._oea_baseline if batch.decoding else 0
         if self._scored:
             routing = kernels.route_scored(logits, self._scored, batch, baseline, self._held)
         else:
             routing = kernels.route(
-                scores, spec.top_k, spec.renormalize, count, baseline, self._held
+                scores, spec.top_k, spec.renormalize, batch.count, baseline, self._held
             )
         if self._shared is None:
             return kernels.experts(x, *self._routed, routing)

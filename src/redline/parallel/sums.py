@@ -84,7 +84,7 @@ class _DpTokens:
 
     def __init__(self, group: Group, kernels: Kernels, batch: Batch, with_ids: bool) -> None:
         self._group, self._kernels = group, kernels
-        counts = group.all_gather(batch.count).flatten().clone()
+        counts = group.all_gather(batch.count[:1]).flatten().clone()
         self._length, size = len(batch.rows), group.size * len(batch.rows)
         if not kernels.pads:
             self._length, size = int(counts.max()), int(counts.sum())

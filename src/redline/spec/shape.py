@@ -30,7 +30,7 @@ from redline.spec.layers.weights import (
 )
 from redline.spec.parallel import RankInfo
 from redline.spec.vision import VisionSpec
-from redline.spec.weight_formats import WeightFormat
+from redline.spec.weight_formats import FP8_FORMATS, WeightFormat
 
 _NARROWEST_EMBEDDING = 8  # columns; kernels move a token's row 16 bytes at a time
 
@@ -140,6 +140,7 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
     draft_format: WeightFormat = "bf16"  # the MTP head's layer
     head_format: WeightFormat = "bf16"
     gptq_v2: bool = False  # GPTQ's zero points are stored as they are, rather than less one
+    declares_fp8_activations: bool = False  # for all of its FP8 matrices
 
     # These come from the settings.
     uses_draft_head: bool = False
@@ -147,6 +148,7 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
     uses_vision: bool = False
     drafts: int = 0  # the most that a request verifies in one step
     dense_format: Literal["stored", "fp8"] = "stored"  # see `held_as`
+    fp8_prompts: bool = False  # whether prompt tokens are quantized; see `Kernels.gemm`
     oea_baseline: int = 0  # see `Kernels.route`
 
     # These are set in a rank's share, whose `layers` are those of its pipeline stage.
@@ -244,8 +246,9 @@ class ModelShape(msgspec.Struct, frozen=True, kw_only=True):
         """The same model, with all its layers declared in one format."""
         replace = msgspec.structs.replace
         layers = tuple(replace(layer, own_formats=()) for layer in self.layers)
+        groups = dict.fromkeys(("attention_format", "mlp_format", "expert_format"), format)
         return replace(
-            self, layers=layers, attention_format=format, mlp_format=format, expert_format=format
+            self, layers=layers, declares_fp8_activations=format in FP8_FORMATS, **groups
         )
 
     def declared_format(self, spec: MatrixSpec, in_draft: bool = False) -> WeightFormat:

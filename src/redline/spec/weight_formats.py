@@ -179,6 +179,12 @@ FORMATS: dict[WeightFormat, FormatSpec] = {
     },
 }
 WEIGHT_BYTES = {name: spec.bytes_per_weight for name, spec in FORMATS.items()}
+FP8_FORMATS: tuple[WeightFormat, ...] = "fp8", "fp8_channel"
+
+
+def takes_fp8_inputs(format: WeightFormat, columns: int) -> bool:
+    """Whether a matrix can multiply quantized activations, which come in groups of 128."""
+    return format in FP8_FORMATS and columns % FORMATS["fp8"].block_columns == 0
 
 
 def for_columns(format: WeightFormat, columns: range) -> WeightFormat:

@@ -125,9 +125,8 @@ def choose_dp_rank(dp_ranks: Sequence[DpRank], submit: Submit) -> DpRank:
 def _scheduler_config(launch: Launch, tiers: TierContents) -> SchedulerConfig:
     settings = launch.settings
     # Only the CPU's kernels give a token the same bits in decode as in prefill.
-    reuse: Literal["everything", "prompts"] = (
-        "everything" if settings.device == "cpu" and not settings.oea_baseline else "prompts"
-    )
+    alike = settings.device == "cpu" and not (settings.oea_baseline or launch.shape.fp8_prompts)
+    reuse: Literal["everything", "prompts"] = "everything" if alike else "prompts"
     share = stage_shares(launch.shape, layout_of(settings))[0]
     threshold = settings.priority_scheduling_preemption_threshold
     vision, chunk = launch.shape.loaded_vision, settings.chunked_prefill_size

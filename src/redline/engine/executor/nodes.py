@@ -38,7 +38,7 @@ _MEMORY_SLACK = 0.02  # the share by which a node's cache may exceed what it wou
 # A node starts its ranks from these settings, so they must equal node 0's. For all other settings,
 # node 0's values hold, except that each node sizes its own host and disk cache.
 _AGREED = ("tp_size", "pp_size", "dp_size", "ep_size", "enable_dp_attention", "nnodes", "device")
-_AGREED_ON_FILES = ("load_format", "dtype", "dense_format", "kv_cache_dtype")
+_AGREED_ON_FILES = ("load_format", "dtype", "dense_format", "prompt_activations", "kv_cache_dtype")
 
 
 def start_rank(

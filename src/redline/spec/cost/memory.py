@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from redline.spec.buckets import buckets
 from redline.spec.layers.rope import RopeSpec
-from redline.spec.layers.weights import LinearSpec, TensorSpec, leaves
+from redline.spec.layers.weights import LinearSpec, ModelWeights, TensorSpec, leaves
 from redline.spec.parallel import ParallelConfig
 from redline.spec.shape import ModelShape
 from redline.spec.step import PAGE_TOKENS
@@ -109,6 +109,11 @@ def workspace_parts(
     per_token += max(layer.ngram.workspace_bytes() if layer.ngram else 0 for layer in layers)
     weights = (leaf for layer in layers for leaf in leaves(layer.attention.weights("")))
     fixed = sum(4 * context * rope.dims for rope in set(weights) if isinstance(rope, RopeSpec))
+    if shape.fp8_prompts:  # a GEMM's quantized input takes as much room as its bf16 one
+        matrices = (
+            m for layer in layers for m in ModelWeights(shape.layer_weights(layer)).matrices
+        )
+        per_token += 2 * max(len(m.shard.columns) if m.shard else m.columns for m in matrices)
     if device == "cpu":
         per_token *= 2  # its kernels work in fp32
     per_row = _ROW_BYTES + 4 * pages_for(context) * (2 if shape.dspark else 1)  # page tables

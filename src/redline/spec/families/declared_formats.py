@@ -44,6 +44,10 @@ class _Scheme(msgspec.Struct):
     actorder: str | bool | None = None
 
     @property
+    def is_fp8(self) -> bool:
+        return (self.type, self.num_bits) == ("float", 8)
+
+    @property
     def scaled_by(self) -> str:
         """What has one scale. Without a `strategy`, compressed-tensors infers it like this."""
         if self.strategy or self.block_structure:
@@ -54,6 +58,7 @@ class _Scheme(msgspec.Struct):
 class _SchemeGroup(msgspec.Struct):
     targets: tuple[str, ...] = (EVERYTHING,)
     weights: _Scheme | None = None
+    input_activations: _Scheme | None = None
 
 
 class _LayerAlgorithm(msgspec.Struct):
@@ -124,6 +129,7 @@ def with_formats(
         draft_format=_commonest([in_draft], "mlp", "experts"),
         head_format="bf16" if plain_head else next(named, "bf16"),
         gptq_v2=declared.is_gptq_v2,
+        declares_fp8_activations=_has_fp8_activations(declared),
     )
 
     def with_own(layer: LayerSpec, found: _Declared, is_draft: bool = False) -> LayerSpec:
@@ -137,6 +143,22 @@ def with_formats(
         layers=tuple(map(with_own, shape.layers, layers)),
         draft=draft and replace(draft, layer=with_own(draft.layer, in_draft, True)),
     )
+
+
+def _has_fp8_activations(declared: Quantization) -> bool:
+    """Whether there are FP8 weights, and all of them were meant to meet FP8 activations."""
+    if declared.quant_method == "fp8":  # its `activation_scheme` is dynamic or static
+        return True
+    if declared.quant_method == "compressed-tensors":
+        inputs = [
+            group.input_activations
+            for group in declared.config_groups.values()
+            if group.weights and group.weights.is_fp8
+        ]
+        return bool(inputs) and all(scheme and scheme.is_fp8 for scheme in inputs)
+    names = declared.quant_algo, *(layer.quant_algo for layer in declared.quantized_layers.values())
+    algorithms = {name.upper() for name in names if name and name.upper().startswith("FP8")}
+    return bool(algorithms) and "FP8_PB_WO" not in algorithms  # WO stands for weights only
 
 
 def _commonest(layers: list[_Declared], *roles: str) -> WeightFormat:
@@ -181,11 +203,9 @@ def _scheme_format(scheme: _Scheme) -> WeightFormat:
     number = scheme.type, scheme.num_bits
     if number == ("float", 4) and scheme.group_size == _NVFP4_GROUP:
         return "nvfp4"
-    if number == ("float", 8) and (
-        scheme.scaled_by == "tensor" or scheme.block_structure == _FP8_BLOCK
-    ):
+    if scheme.is_fp8 and (scheme.scaled_by == "tensor" or scheme.block_structure == _FP8_BLOCK):
         return "fp8"
-    if number == ("float", 8) and scheme.scaled_by == "channel":
+    if scheme.is_fp8 and scheme.scaled_by == "channel":
         return "fp8_channel"
     if number == ("int", 4):
         if str(scheme.actorder).lower() in ("group", "dynamic", "true"):

@@ -12,6 +12,7 @@ from redline.spec.errors import SettingError
 from redline.spec.hardware import Gpu, Hardware
 from redline.spec.layers.blocks import MoeSpec
 from redline.spec.parallel import layout_of
+from redline.spec.settings.activations import settle_activations
 from redline.spec.settings.capacity import settle_capacity
 from redline.spec.settings.foreign import EFFORT_VARIABLE, THINKING_VARIABLE
 from redline.spec.settings.images import settle_images
@@ -83,6 +84,7 @@ def _settle(
     shape = _settle_dense_format(pending, _settle_formats(pending, shape))
     _settle_routing(pending, shape)
     device = _settle_device(pending, hardware, shape)
+    shape = settle_activations(pending, shape, device, layout)
     shape = settle_speculation(pending, shape, speculation, size_of)
     check_layout(shape, layout, on_gpu=pending["device"] == "cuda")
     settle_collectives(pending, layout)

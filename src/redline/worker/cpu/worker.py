@@ -83,7 +83,11 @@ class CpuWorker(Worker):
     def _batch(self, step: Step, inputs: StepInputs) -> Batch:
         ids, rows, positions, slots = torch.from_numpy(inputs.tokens)
         decoding, state = SpanKind.PREFILL not in step.kinds, self._state
-        batch = Batch(_count(len(ids)), ids, rows, positions, slots, state.tables, None, decoding)
+        count = _count(len(ids))
+        if self._model.shape.fp8_prompts and not decoding:  # the prompts come last
+            generated = int(step.lengths[step.kinds != SpanKind.PREFILL].sum())
+            count = torch.tensor([len(ids), generated, len(ids)], dtype=torch.int32)
+        batch = Batch(count, ids, rows, positions, slots, state.tables, None, decoding)
         for attention in self._model.attention_kinds:
             batch = attention.cpu_batch(batch, step, state.memory, self._accepted)
         return batch

@@ -32,6 +32,7 @@ from redline.kernels.ops.gemm.cpu_tile import (
     expand_pair,
     multiply_tile,
 )
+from redline.kernels.ops.gemm.reference import in_fp8
 
 _BLOCK_TOKENS = 96  # a block's tiles should stay in the L2 cache
 _TASKS_PER_THREAD = 6  # evens out threads that run at different speeds
@@ -210,7 +211,10 @@ def gemm(team: ThreadTeam, x: Tensor, weights: Panels) -> Tensor:
     return _multiply(team, x, weights, None, None, -(-x.shape[0] // _BLOCK_TOKENS), 1)
 
 
-def experts(team: ThreadTeam, x: Tensor, up: Panels, down: Panels, ids: Tensor) -> Tensor:
+def experts(
+    team: ThreadTeam, x: Tensor, up: Panels, down: Panels, ids: Tensor, prompts: slice | None
+) -> Tensor:
+    """The tokens `prompts` are rounded to FP8 before each GEMM."""
     (tokens, k), expert_count = ids.shape, up.values.shape[0]
     if tokens != x.shape[0] or down.values.shape[0] != expert_count:
         raise ValueError("the routing, the tokens and the two expert matrices must match")
@@ -222,7 +226,11 @@ def experts(team: ThreadTeam, x: Tensor, up: Panels, down: Panels, ids: Tensor) 
     block_count = int(blocks.numpy()[capacity, 0])
     if block_count < 0:
         raise ValueError(f"expert ids must be from 0 to {expert_count - 1}, or -1 for none")
-    hidden = _multiply(team, x, up, blocks, order, block_count, k)
+    hidden = _multiply(
+        team, in_fp8(x, prompts) if prompts else x, up, blocks, order, block_count, k
+    )
+    if prompts:
+        hidden = in_fp8(hidden, slice(prompts.start * k, prompts.stop * k))
     return _multiply(team, hidden, down, blocks, order, block_count, 1)
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from redline.kernels.formats import NVFP4_GROUP, Matrix
 from redline.kernels.jit.simd import LANES
-from redline.spec.weight_formats import FORMATS, WeightFormat
+from redline.spec.weight_formats import FORMATS, WeightFormat, takes_fp8_inputs
 
 PANEL = 2 * LANES
 GROUP = NVFP4_GROUP  # K is padded with zeros to a multiple of this, in every format
@@ -40,6 +40,10 @@ class Panels:
     scales: Tensor | None
     global_scales: Tensor | None  # [experts, pairs, 2, 1, PANEL]
     limit: float  # the SwiGLU clamp; see `Kernels.pack`
+
+    @property
+    def takes_fp8(self) -> bool:
+        return takes_fp8_inputs(self.format, self.inputs)
 
     @property
     def nbytes(self) -> int:

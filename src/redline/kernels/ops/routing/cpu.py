@@ -14,6 +14,7 @@ from redline.kernels.jit.threads import ThreadTeam
 class Routing(NamedTuple):
     ids: Tensor
     weights: Tensor
+    prompts: slice | None = None  # the tokens that the experts round to FP8
 
     def among(self, held: range | None) -> "Routing":
         """Drops, in place, the choices outside `held`, and numbers the others from its start."""

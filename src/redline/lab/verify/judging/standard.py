@@ -110,6 +110,8 @@ def arithmetic(settings: dict[str, Any], version: str | None) -> dict[str, str]:
         described["random_seed"] = str(settings.get("random_seed"))
     if settings.get("dense_format") not in (None, "stored"):  # old files lack this key
         described["dense_format"] = str(settings["dense_format"])
+    if settings.get("prompt_activations") == "fp8":  # and this one
+        described["prompt_activations"] = "fp8"
     described |= {name: str(settings[name]) for name in _REQUEST_DEFAULTS if settings.get(name)}
     groups = settings.get("dp_size") if settings.get("enable_dp_attention") else 1
     # DP attention changes how the heads are sharded

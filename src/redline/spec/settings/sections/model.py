@@ -75,6 +75,14 @@ class ModelSettings:
         "LM head to block FP8 as they load. That halves their size, and changes the answers a "
         "little.",
     )
+    prompt_activations: Literal["bf16", "fp8"] = declare(
+        _MODEL,
+        Choice(("auto", "bf16", "fp8")),
+        "auto",
+        "fp8 quantizes prompt tokens before each GEMM with FP8 weights. That makes prefill faster, "
+        "and changes the answers a little. Generated tokens are never quantized. auto is fp8 on "
+        "Hopper if the checkpoint declares FP8 activations.",
+    )
     load_format: Literal["safetensors", "dummy"] = declare(
         _MODEL,
         Choice(("auto", "safetensors", "dummy"), {name: name for name in OTHER_LOADERS}),

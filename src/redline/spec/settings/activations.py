@@ -1,0 +1,26 @@
+"""Settles `--prompt-activations`."""
+
+from msgspec.structs import replace
+
+from redline.spec.hardware import Gpu, Hardware
+from redline.spec.parallel import ParallelConfig
+from redline.spec.settings.pending import PendingSettings
+from redline.spec.shape import ModelShape
+from redline.spec.weight_formats import FP8_FORMATS
+
+_NAME = "prompt_activations"
+
+
+def settle_activations(
+    pending: PendingSettings, shape: ModelShape, device: Gpu | Hardware, layout: ParallelConfig
+) -> ModelShape:
+    """The default is FP8 only where the checkpoint declares it, and it is known to be faster."""
+    if not any(shape.held_as(stored) in FP8_FORMATS for stored in shape.declared_formats):
+        pending.fix(_NAME, "bf16", "no weights are in FP8")
+    elif not shape.declares_fp8_activations:
+        pending.derive(_NAME, "bf16", "the checkpoint does not declare FP8 activations")
+    elif not isinstance(device, Gpu):
+        pending.derive(_NAME, "bf16", "a CPU is no faster with FP8 activations")
+    if isinstance(device, Gpu):
+        pending.fix(_NAME, "bf16", "the GPU kernels take only bf16 activations")
+    return replace(shape, fp8_prompts=pending[_NAME] == "fp8")
