@@ -1,10 +1,11 @@
 import gc
 import hashlib
 import logging
+import multiprocessing
 import os
+import runpy
 import shutil
 import signal
-import subprocess
 import sys
 import tempfile
 from functools import cache
@@ -14,6 +15,8 @@ from pathlib import Path
 import pytest
 
 MAKE_TINY = Path(__file__).with_name("make_tiny.py")
+# These take most of a tiny model's time, so one process imports them, and forks for each model.
+PRELOADED = ["transformers.modeling_utils", "transformers.models.auto.modeling_auto"]
 
 
 @cache
@@ -64,6 +67,20 @@ def device(request):
     return request.param
 
 
+def run_make_tiny(*arguments):
+    sys.argv[1:] = arguments
+    runpy.run_path(str(MAKE_TINY), run_name="__main__")
+
+
+def make_tiny(*arguments):
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(PRELOADED)
+    process = context.Process(target=run_make_tiny, args=arguments, daemon=True)
+    process.start()
+    process.join()
+    assert process.exitcode == 0, f"make_tiny.py {' '.join(arguments)} failed"
+
+
 @pytest.fixture(scope="session")
 def tiny_model(pytestconfig, tmp_path_factory):
     """Gives a family's tiny checkpoint. It outlives the run, so copy it before changing it."""
@@ -78,7 +95,7 @@ def tiny_model(pytestconfig, tmp_path_factory):
         if not folder.exists():
             draft = tempfile.mkdtemp(dir=root)
             try:
-                subprocess.run([sys.executable, MAKE_TINY, family, draft, *flags], check=True)
+                make_tiny(family, draft, *flags)
                 os.rename(draft, folder)
             except OSError:
                 if not folder.exists():  # otherwise a parallel run finished first

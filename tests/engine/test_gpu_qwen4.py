@@ -12,7 +12,7 @@ from redline.spec.cost.memory import state_pages
 from tests.engine.test_exactness import CROWD, assert_same_bits, generate, request
 from tests.engine.test_gpu_speculation import COMMON, FEW, HOT, OFF, PROBES, gpu  # noqa: F401
 from tests.engine.test_hybrid import cases_of
-from tests.engine.test_qwen4 import QWEN4
+from tests.engine.test_sparse import QWEN4
 from tests.worker.gpu.test_worker import BF16_LOGPROB_ERROR
 
 pytestmark = pytest.mark.usefixtures("full_depth")

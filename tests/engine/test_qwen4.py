@@ -1,4 +1,4 @@
-"""Qwen3.8-Flash-Next and Qwen4 MoE, through the whole engine on the CPU."""
+"""What only Qwen3.8-Flash-Next and Qwen4 MoE have. `test_sparse.py` has the common checks."""
 
 import dataclasses
 import json
@@ -9,17 +9,16 @@ import torch
 import redline
 from redline.checkpoint.contents import find_tensors, loaded_bytes
 from redline.engine.launch import prepare
-from redline.spec.cost.memory import declared_weight_bytes, state_pages
+from redline.spec.cost.memory import declared_weight_bytes
 from redline.spec.errors import CheckpointError, SettingError
 from redline.spec.model_config import read_shape
 from tests.checkpoint.folders import quantize, read_config, read_tensors, rewrite
-from tests.engine.test_exactness import CROWD, PROBES, assert_same_bits, generate
-from tests.engine.test_hybrid import COMMON, answer, cases_of, script_drafts
-from tests.engine.test_sparse import OFF, first_drafts  # noqa: F401
+from tests.engine.test_exactness import generate
+from tests.engine.test_hybrid import COMMON
+from tests.engine.test_sparse import QWEN4
 from tests.models.scoring import PROMPT, assert_close, reference_logprobs
 from tests.spec.settings.test_resolve import machine
 
-QWEN4 = "qwen4_exp"
 TABLE = "model.language_model.layers.0.ple.ple_embedding"
 SHARDS = [f"{TABLE}.ngram_embedding.shard_{i}.weight" for i in range(3)]
 SCALE = f"{TABLE}.ngram_embedding.weight_scale"
@@ -31,25 +30,6 @@ def scores(folder, prompt=PROMPT, **settings):
     return torch.tensor([entry[0] for entry in reply["input_token_logprobs"][1:]])
 
 
-def test_tokens_logprobs_and_the_mtp_heads_are_transformers(tiny_model, first_drafts):  # noqa: F811
-    """The longer prompts outgrow the indexer's budget of 64 tokens."""
-    folder = tiny_model(QWEN4)
-    settings = {"speculative_algorithm": "NEXTN", "speculative_num_steps": 1}
-    with redline.Engine(
-        folder, dtype="float32", chunked_prefill_size=64, **settings, **OFF, **COMMON
-    ) as engine:
-        for case in cases_of(folder):
-            first_drafts.clear()
-            logprobs, tokens = answer(engine, case)
-            assert tokens == case["output_ids"]
-            assert logprobs == pytest.approx(case["logprobs"], abs=1e-3)
-            assert len(first_drafts) >= 8
-            for position, (token, logprob) in first_drafts.items():
-                at = position - len(case["prompt_ids"])
-                assert token == case["mtp_ids"][at]
-                assert logprob == pytest.approx(case["mtp_logprobs"][at], abs=1e-3)
-
-
 @pytest.mark.slow
 def test_no_ngram_reaches_back_across_eos_as_in_transformers(tiny_model):
     folder = tiny_model(QWEN4)
@@ -57,37 +37,6 @@ def test_no_ngram_reaches_back_across_eos_as_in_transformers(tiny_model):
     prompt = [eos, 5, eos, eos, 6, 7, eos, *PROMPT[:56], eos, *PROMPT[56:]]
     expected = reference_logprobs(folder, prompt)[range(len(prompt) - 1), prompt[1:]]
     assert_close(scores(folder, prompt, chunked_prefill_size=64), expected)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("cache", "algorithm"), [("fp8_e4m3", "NEXTN"), ("bf16", "NGRAM")])
-def test_crowds_chunks_hits_preemption_and_drafts_change_no_bit(
-    tiny_model, monkeypatch, full_depth, cache, algorithm
-):
-    folder = tiny_model(QWEN4)
-    settings = COMMON | {"kv_cache_dtype": cache, "max_total_tokens": 2**17}
-    with redline.Engine(
-        folder, chunked_prefill_size=640, speculative_algorithm="NONE", **OFF, **settings
-    ) as engine:
-        alone = generate(engine, PROBES, score_prompts=True)
-    script_drafts(monkeypatch, alone)
-    settings |= {"speculative_algorithm": algorithm, "speculative_num_steps": 3}
-    with redline.Engine(folder, **settings) as engine:
-        replies = generate(engine, [*CROWD[:8], *PROBES, *CROWD[8:16]], score_prompts=True)[8:-8]
-        assert_same_bits(replies, alone)
-        warm = generate(engine, PROBES[-2:], score_prompts=False)
-        assert [reply["cached_tokens"] for reply in warm] == [64, 512]
-        assert_same_bits(warm, alone[-2:], ["output"])
-    assert all(reply["spec_verify_ct"] > 20 for reply in replies[:3])
-    assert algorithm == "NEXTN" or all(0.2 < r["spec_accept_rate"] < 0.8 for r in replies[:3])
-
-    shape = prepare({"model_path": str(folder), **settings}).shape
-    tight = 64 * (10 + 3 * state_pages(shape, cache))
-    settings |= {"max_total_tokens": tight, "chunked_prefill_size": 64}
-    with redline.Engine(folder, **settings) as engine:
-        replies = generate(engine, PROBES, score_prompts=True)
-    assert sum(reply["num_retractions"] for reply in replies) > 0
-    assert_same_bits(replies, alone)
 
 
 @pytest.mark.slow

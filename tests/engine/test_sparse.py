@@ -1,4 +1,4 @@
-"""GLM-5, GLM-5.3-Flash and DeepSeek-V4, through the whole engine on the CPU."""
+"""GLM-5, GLM-5.3-Flash, DeepSeek-V4 and Qwen4, through the whole engine on the CPU."""
 
 import numpy as np
 import pytest
@@ -10,7 +10,7 @@ from redline.spec.cost.memory import state_pages
 from tests.engine.test_exactness import CROWD, GREEDY, PROBES, assert_same_bits, generate, request
 from tests.engine.test_hybrid import COMMON, answer, cases_of, script_drafts
 
-GLM, GLM_FLASH, DEEPSEEK = "glm_moe_dsa", "glm5_next", "deepseek_v4"
+GLM, GLM_FLASH, DEEPSEEK, QWEN4 = "glm_moe_dsa", "glm5_next", "deepseek_v4", "qwen4_exp"
 OFF = {"disable_radix_cache": True, "disable_overlap_schedule": True, "max_running_requests": 1}
 each_family = pytest.mark.parametrize(
     "family", [GLM, pytest.param(GLM_FLASH, marks=pytest.mark.slow), DEEPSEEK]
@@ -32,7 +32,7 @@ def first_drafts(monkeypatch, full_depth):
     return seen
 
 
-@pytest.mark.parametrize("family", [GLM, GLM_FLASH, DEEPSEEK])
+@pytest.mark.parametrize("family", [GLM, GLM_FLASH, DEEPSEEK, QWEN4])
 def test_tokens_logprobs_and_the_mtp_heads_are_transformers(tiny_model, first_drafts, family):
     """Prompts outgrow the indexer's top-k, and one decodes across the end of a block of 128."""
     folder = tiny_model(family)
@@ -61,6 +61,8 @@ def test_tokens_logprobs_and_the_mtp_heads_are_transformers(tiny_model, first_dr
         (DEEPSEEK, "bf16", "NEXTN"),
         pytest.param(GLM_FLASH, "bf16", "NGRAM", marks=pytest.mark.slow),
         pytest.param(GLM_FLASH, "fp8_e4m3", "NEXTN", marks=pytest.mark.slow),
+        pytest.param(QWEN4, "bf16", "NGRAM", marks=pytest.mark.slow),
+        pytest.param(QWEN4, "fp8_e4m3", "NEXTN", marks=pytest.mark.slow),
     ],
 )
 def test_crowds_chunks_hits_preemption_and_drafts_change_no_bit(
@@ -75,7 +77,8 @@ def test_crowds_chunks_hits_preemption_and_drafts_change_no_bit(
     ) as engine:
         alone = generate(engine, PROBES, score_prompts=True)
     script_drafts(monkeypatch, alone)
-    settings |= {"speculative_algorithm": algorithm, "speculative_num_steps": 2}
+    steps = 3 if family == QWEN4 else 2
+    settings |= {"speculative_algorithm": algorithm, "speculative_num_steps": steps}
     with redline.Engine(folder, **settings) as engine:
         replies = generate(engine, [*CROWD[:8], *PROBES, *CROWD[8:16]], score_prompts=True)[8:-8]
         assert_same_bits(replies, alone)
