@@ -249,6 +249,18 @@ __attribute__((noinline)) inline void mma(float* c, const u32* a, u32 b0, u32 b1
                 [&](int k, int n) { return bf16_half(lanes[4 * n + k % 8 / 2].b[k / 8], k % 2); });
 }
 
+__attribute__((noinline)) inline void mma_e4m3(float* c, const u32* a, u32 b0, u32 b1) {
+  const Operands* lanes = emulator::exchange(Operands{{a[0], a[1], a[2], a[3]}, {b0, b1}});
+  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  for (int i = 0; i < 4; i++) {
+    double sum = c[i];
+    for (int k = 0; k < 32; k++)
+      sum += from_e4m3(lanes[4 * g + k % 16 / 4].a[k / 16 * 2 + i / 2] >> k % 4 * 8) *
+             from_e4m3(lanes[4 * (2 * t + i % 2) + k % 16 / 4].b[k / 16] >> k % 4 * 8);
+    c[i] = sum;
+  }
+}
+
 __attribute__((noinline)) inline void mma_fp16(float* c, const u32* a, u32 b0, u32 b1) {
   const Operands* lanes = emulator::exchange(Operands{{a[0], a[1], a[2], a[3]}, {b0, b1}});
   multiply_lane<fp16_half>(
