@@ -24,10 +24,11 @@ from redline.lab.bench.run_text import (
 )
 from redline.lab.bench.sweep import SweepRequest, plan_sweep
 from redline.lab.client.target import Target
-from redline.lab.client.workload import Workload, flag
+from redline.lab.client.workload import Workload
 from redline.lab.io.tables import counted, figure, print_note, print_text, print_utf8
 from redline.lab.records import FORMAT_VERSION, RunRecord, append_record, check_appendable
 from redline.spec.errors import SettingError
+from redline.spec.settings.declaration import flag
 
 _PORTS = {"vllm": 8000, "openai": 8000, "lmdeploy": 23333}
 _PROFILE_OPTIONS = {
@@ -79,8 +80,6 @@ def main(argv: list[str]) -> int:
     args = _parser().parse(argv)
     target, request = read_target(args, _url(args)), read_request(args)
     check_appendable(args.output_file)
-    for note in request.notes:
-        print_note(note)
     if args.url or args.base_url:
         note_unused(args, ("host", "port"), " beside a URL")
     if not args.profile:

@@ -74,7 +74,7 @@ def _parser() -> CommandParser:
 
 def main(argv: list[str]) -> int:
     args = _parse(argv)
-    request, asked = load_flags.read_request(args), _criteria(args, Criteria())
+    asked = _criteria(args, Criteria())
 
     from redline.lab.compare.comparison import compare
     from redline.lab.compare.live.sides import read_sides
@@ -91,9 +91,7 @@ def main(argv: list[str]) -> int:
             raise SettingError(f"the sides have no load in common. {' '.join(reasons[:2])}")
         return _conclude(args, comparison, warnings, None)
 
-    for note in request.notes:
-        print_note(note)
-    return _compare_live(args, sides, request, asked, warnings)
+    return _compare_live(args, sides, load_flags.read_request(args), asked, warnings)
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:

@@ -6,17 +6,19 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterable
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any, TypeVar
 
 from redline.cli.parser import user_path
 from redline.lab.bench.sweep import SweepRequest
 from redline.lab.client.target import BACKENDS, Target
-from redline.lab.client.workload import DATASETS, MAX_PROCESSES, Workload, check_ranges, flag
+from redline.lab.client.workload import DATASETS, MAX_PROCESSES, Workload, check_ranges
 from redline.lab.io.json_lines import MAX_NESTING, nesting
 from redline.lab.io.tables import print_note
 from redline.spec.cost.cards import parse_card
 from redline.spec.errors import SettingError
+from redline.spec.settings.declaration import flag
 
 _T = TypeVar("_T")
 
@@ -42,10 +44,10 @@ _INERT = {
 
 
 def add_load_flags(parser: argparse.ArgumentParser) -> None:
-    _add_client(parser.add_argument_group("client"))
-    _add_load(parser.add_argument_group("load (a list, like 1,8,64, makes a sweep)"))
+    _add_client(parser.add_argument_group("client").add_argument)
+    _add_load(parser.add_argument_group("load (a list, like 1,8,64, makes a sweep)").add_argument)
     _add_prompts(parser)
-    _add_requests(parser.add_argument_group("requests"))
+    _add_requests(parser.add_argument_group("requests").add_argument)
     for name, (valued, _) in _INERT.items():
         form: dict[str, Any] = {} if valued else {"action": "store_true", "default": None}
         parser.add_argument(flag(name), help=argparse.SUPPRESS, **form)
@@ -117,26 +119,15 @@ def read_request(args: argparse.Namespace) -> SweepRequest:
         given, args.max_concurrency or (), args.request_rate or (), args.num_prompts or ()
     )
     workload = request.workloads()[0]
-    notes = [
-        f"{flag(name)} has no effect: {why}."
-        for name, (_, why) in _INERT.items()
-        if getattr(args, name) is not None
-    ]
-    notes += [
-        f"{flag(name)} has no effect "
-        + (
-            "with these LoRA flags."
-            if "lora" in name
-            else f"on the {workload.dataset_name} dataset."
-        )
-        for name in given
-        if not workload.reads(name)
-    ]
-    return dataclasses.replace(request, notes=tuple(notes))
+    for name, (_, why) in _INERT.items():
+        note_unused(args, [name], f": {why}")
+    for name in filterfalse(workload.reads, given):
+        dataset = f" on the {workload.dataset_name} dataset"
+        note_unused(args, [name], " with these LoRA flags" if "lora" in name else dataset)
+    return request
 
 
-def _add_client(group: Any) -> None:
-    add = group.add_argument
+def _add_client(add: Callable[..., Any]) -> None:
     add("--backend", metavar="NAME", help=f"{', '.join(BACKENDS)} (default: one that works)")
     add_server_flags(add)
     add("--served-model-name", metavar="NAME", help="the name to send, if it is not --model")
@@ -155,8 +146,7 @@ def _add_client(group: Any) -> None:
     )
 
 
-def _add_load(group: Any) -> None:
-    add = group.add_argument
+def _add_load(add: Callable[..., Any]) -> None:
     add(
         "--max-concurrency",
         type=listed(int),
@@ -252,8 +242,7 @@ def _add_prompts(parser: argparse.ArgumentParser) -> None:
     _add_field(add, "apply_chat_template", "render messages here, for a back end without chat")
 
 
-def _add_requests(group: Any) -> None:
-    add = group.add_argument
+def _add_requests(add: Callable[..., Any]) -> None:
     _add_field(add, "disable_stream", "measure whole replies only")
     _add_field(add, "disable_ignore_eos", "let replies stop early")
     _add_field(add, "return_logprob", "ask for logprobs")

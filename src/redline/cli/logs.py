@@ -1,8 +1,8 @@
 """`redline logs`: summarize a server's log, and suggest what to change."""
 
-import contextlib
 import signal
 import time
+from contextlib import suppress
 
 from redline.cli.parser import CommandParser
 from redline.lab.diagnosis.findings import find_in_log
@@ -10,6 +10,7 @@ from redline.lab.diagnosis.summary import summarise
 from redline.lab.io.tables import figure, print_note, print_result
 from redline.lab.logs.lines import Lines
 from redline.lab.logs.reader import LogReader
+from redline.spec.signals import StopSignals
 
 _UPDATE_SECONDS = 2
 
@@ -35,12 +36,8 @@ def main(argv: list[str]) -> int:
     args, log = _parser().parse(argv), LogReader()
     if args.follow:
         updates = _Updates(log)
-        before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-        try:
-            with contextlib.suppress(KeyboardInterrupt):
-                log.read(Lines(args.file, updates.tell), updates.tell)
-        finally:
-            signal.signal(signal.SIGTERM, before)
+        with suppress(KeyboardInterrupt), StopSignals(signal.SIGTERM) as stop, stop.interruptible():
+            log.read(Lines(args.file, updates.tell), updates.tell)
         log.require_log()
     else:
         log.read(Lines(args.file))

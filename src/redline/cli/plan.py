@@ -1,17 +1,12 @@
 """`redline plan`: memory, capacity and the speed limit, from a model's config files."""
 
 import math
-import os
-from pathlib import Path
 
+from redline.checkpoint.hub import locate
+from redline.cli.load_flags import listed
 from redline.cli.parser import CommandParser
-from redline.cli.plan_flags import (
-    add_gpu_flag,
-    add_layout_flags,
-    count_up_to,
-    machine_for,
-    parse_launch,
-)
+from redline.cli.plan_flags import add_gpu_flag, add_layout_flags, machine_for, parse_launch
+from redline.lab.client.workload import check_ranges
 from redline.lab.io.tables import print_result
 from redline.lab.plan.machine import with_named_link
 from redline.lab.plan.model import read_model
@@ -22,8 +17,8 @@ from redline.spec.errors import SettingError
 from redline.spec.parallel import MAX_GPUS
 from redline.spec.settings.tiers import GB
 
-_MAX_LEVELS = 64
-_MAX_HOST_GB = 10**6
+_MAX_LEVELS, _MAX_CONCURRENCY = 64, 2**24
+_RANGES = {"gpus": (1, MAX_GPUS), "request_tokens": (1, 2**31), "host_memory": (0.001, 10**6)}
 
 
 def _parser() -> CommandParser:
@@ -38,7 +33,7 @@ def _parser() -> CommandParser:
     add = parser.add_argument
     add("-h", "--help", action="store_true", help="show this message")
     add_gpu_flag(parser)
-    add("--gpus", type=count_up_to(MAX_GPUS), metavar="N", help="rank the layouts on N GPUs")
+    add("--gpus", type=int, metavar="N", help="rank the layouts on N GPUs")
     add(
         "--link",
         metavar="NAME",
@@ -47,14 +42,14 @@ def _parser() -> CommandParser:
     )
     add(
         "--concurrency",
-        type=lambda text: tuple(map(count_up_to(2**24), text.split(","))),
+        type=listed(int),
         default=(),
         metavar="N,N",
         help="for the floors; layouts are ranked at the largest (default: 64)",
     )
     add(
         "--request-tokens",
-        type=count_up_to(2**31),
+        type=int,
         metavar="N",
         help="a request's prompt and output, for the floors (default: 1024) and the cache's tiers",
     )
@@ -75,6 +70,7 @@ def main(argv: list[str]) -> int:
         add_layout_flags(parser)
         parser.print_help()
         return 0
+    check_ranges(args, _RANGES)
     requested, layout = parse_launch(rest, "redline plan")
     if "model_path" not in requested:
         raise SettingError("name a model: a folder with config.json, or a hub name")
@@ -82,19 +78,20 @@ def main(argv: list[str]) -> int:
         raise SettingError(f"--gpus is {args.gpus}, but the layout ({layout}) takes {layout.gpus}")
     if len(args.concurrency) > _MAX_LEVELS:
         raise SettingError(f"--concurrency takes up to {_MAX_LEVELS} values")
+    if not all(1 <= level <= _MAX_CONCURRENCY for level in args.concurrency):
+        raise SettingError(f"--concurrency must be from 1 to {_MAX_CONCURRENCY:,}")
     if args.accept_length is not None and not 1 <= args.accept_length < math.inf:
         raise SettingError("--accept-length must be at least 1")
     machine = machine_for(args.gpu, requested)
     if args.host_memory is not None:
-        if not 0.001 <= args.host_memory <= _MAX_HOST_GB:
-            raise SettingError(f"--host-memory must be from 0.001 to {_MAX_HOST_GB:,} GB")
         machine = machine._replace(host_bytes=round(args.host_memory * GB))
     if machine.card:
         machine = machine._replace(card=with_named_link(machine.card, args.link))
     elif (args.gpus or 1) > 1:
         raise SettingError("no GPU is visible here; name a card with --gpu")
 
-    model = read_model(_folder(requested["model_path"], requested.get("revision")), requested)
+    folder = locate(requested["model_path"], weights=False, revision=requested.get("revision"))
+    model = read_model(folder, requested)
     plan = make_plan(
         Question(
             model,
@@ -109,13 +106,3 @@ def main(argv: list[str]) -> int:
     )
     print_result(args.json, plan, plan_sections(plan))
     return 0 if plan["fits"] else 1
-
-
-def _folder(name: str, revision: str | None) -> Path:
-    path = os.path.expanduser(name)
-    if os.path.isfile(os.path.join(path, "config.json")):
-        return Path(path)
-    # This is imported late, because loading the hub's client takes longer than making a plan.
-    from redline.checkpoint.hub import locate
-
-    return locate(name, weights=False, revision=revision)

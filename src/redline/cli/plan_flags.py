@@ -1,7 +1,7 @@
 """The flags for the card and the parallel layout, which `plan` and `explain` share."""
 
 import argparse
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from redline.cli.flags import parse_settings
@@ -16,16 +16,6 @@ from redline.spec.settings.pending import PendingSettings
 from redline.spec.settings.table import TABLE
 
 LAYOUT_NAMES = "tp_size", "pp_size", "dp_size", "ep_size", "enable_dp_attention", "attn_dp_size"
-
-
-def count_up_to(most: int) -> Callable[[str], int]:
-    def count(text: str) -> int:
-        digits = text.strip()
-        if not (digits.isdecimal() and len(digits) < 20 and 1 <= int(digits) <= most):
-            raise argparse.ArgumentTypeError(f"must be from 1 to {most}, not {text[:40]!r}")
-        return int(digits)
-
-    return count
 
 
 def add_gpu_flag(parser: argparse.ArgumentParser) -> None:

@@ -1,5 +1,7 @@
 from redline.lab.bench.knee import find_knee
+from redline.lab.compare.runs.files import read_file
 from redline.lab.records import RunRecord
+from tests.lab.compare.made_up import write_runs
 
 
 def point(users, step, **fields):
@@ -39,6 +41,7 @@ def test_a_limit_that_was_not_reached_is_not_claimed():
     assert find_knee([*sweep(1), point(64, 0.01, peak_in_flight=16)]).users == 16
 
 
-def test_bench_servings_totals_are_enough():
+def test_bench_servings_totals_are_enough(tmp_path):
     totals = {"per_user_throughput": None, "total_output_tokens": 3200, "mean_e2e_latency_ms": 1e3}
-    assert find_knee([*sweep(1), point(8, 0.01, **totals)]).per_user_throughput == 100
+    file = read_file(write_runs(tmp_path / "runs", [*sweep(1), point(8, 0.01, **totals)]))
+    assert find_knee(file.series[0].runs).per_user_throughput == 100

@@ -138,7 +138,7 @@ CASES = [
 
 
 @pytest.mark.parametrize(("code", "run", "words", "flags"), CASES, ids=[case[0] for case in CASES])
-def test_each_warning_fires_on_its_case_with_a_command_that_parses(code, run, words, flags):
+def test_each_warning_fires_on_its_case_with_a_command_that_parses(capsys, code, run, words, flags):
     found = warn(**run)
     assert found.keys() == ({code, "too-short"} if code == "concurrency-not-reached" else {code})
     assert words in found[code].message
@@ -146,7 +146,8 @@ def test_each_warning_fires_on_its_case_with_a_command_that_parses(code, run, wo
     parser = argparse.ArgumentParser()
     add_load_flags(parser)
     args, _ = parser.parse_known_args(shlex.split(found[code].command)[4:])
-    assert not read_request(args).notes
+    read_request(args)
+    assert not capsys.readouterr().err  # no flag is without effect
 
 
 @pytest.mark.parametrize(

@@ -67,12 +67,13 @@ def monitor_gpus(base_url: str, device: object) -> Iterator[GpuMonitor]:
     It has no cards if the server is on another machine or uses the CPU, or if NVML is missing.
     """
     url = urlsplit(base_url)
-    if device == "cpu" or not _start_nvml():
+    if device == "cpu" or not _is_local(url.hostname):
         yield GpuMonitor({}, True)
         return
+    _ask(pynvml.nvmlInit)  # if this fails, so does every later call
     try:
-        count = _ask(pynvml.nvmlDeviceGetCount) if _is_local(url.hostname) else 0
-        handles = {k: _ask(pynvml.nvmlDeviceGetHandleByIndex, k) for k in range(count or 0)}
+        count = _ask(pynvml.nvmlDeviceGetCount) or 0
+        handles = {k: _ask(pynvml.nvmlDeviceGetHandleByIndex, k) for k in range(count)}
         devices = {index: handle for index, handle in handles.items() if handle is not None}
         pids = (
             _server_pids(url.port or (443 if url.scheme == "https" else 80)) if devices else set()
@@ -83,14 +84,6 @@ def monitor_gpus(base_url: str, device: object) -> Iterator[GpuMonitor]:
         yield GpuMonitor(own or devices, certain=bool(own))
     finally:
         _ask(pynvml.nvmlShutdown)
-
-
-def _start_nvml() -> bool:
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError:
-        return False
-    return True
 
 
 def _ask(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -50,10 +50,7 @@ def find_knee(records: Sequence[RunRecord]) -> Knee | None:
 
 def _point(record: RunRecord) -> Knee | None:
     """Describes one run. If it never reached its concurrency limit, the real peak counts."""
-    throughput, latency = record.output_throughput, record.mean_e2e_latency_ms
-    speed = record.per_user_throughput
-    if not speed and latency and record.completed and record.total_output_tokens:
-        speed = record.total_output_tokens / record.completed / latency * 1000
+    throughput, speed = record.output_throughput, record.per_user_throughput
     if not throughput or not speed:
         return None
     mean = max(round(throughput / speed), 1)

@@ -68,7 +68,7 @@ def run_benchmark(
     count = choose_processes(workload.streams, processes)
     report(Progress("connecting"))
     with Control(target) as control:
-        facts = ask_server(control, target)
+        facts = ask_server(control)
         _refuse_too_long(workload, facts)
         vocabulary = find_vocabulary(target, facts)
         handshake = run_handshake(target, facts, workload, vocabulary, report)
@@ -213,7 +213,7 @@ class _Bench:
 
     def _facts_now(self) -> ServerFacts:
         """Reads /server_info again for its running averages. A dead server keeps the old one."""
-        info = self.facts.info and read_server_info(self.control, self.target)
+        info = self.facts.info and read_server_info(self.control)
         return self.facts._replace(info=info or self.facts.info)
 
     def _settings(self, facts: ServerFacts) -> dict[str, Any]:

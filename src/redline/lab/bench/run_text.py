@@ -8,36 +8,35 @@ from typing import Any
 
 from redline.lab.bench.knee import GOOD_SHARE, find_knee
 from redline.lab.io.redaction import printable
+from redline.lab.io.tables import Table, table_lines
 from redline.lab.records import RunRecord, RunWarning
 
 _WIDTH = 50
-_SECTIONS = {
-    "": {
-        "Successful requests": "completed",
-        "Failed requests": "failed",
-        "Benchmark duration (s)": "duration",
-        "Total input tokens": "total_input_tokens",
-        "Total input text tokens": "total_input_text_tokens",
-        "Total generated tokens": "total_output_tokens",
-        "Total generated tokens (retokenized)": "total_output_tokens_retokenized",
-        "Request throughput (req/s)": "request_throughput",
-        "Input token throughput (tok/s)": "input_throughput",
-        "Output token throughput (tok/s)": "output_throughput",
-        "Peak output token throughput (tok/s)": "max_output_tokens_per_s",
-        "Peak concurrent requests": "max_concurrent_requests",
-        "Total token throughput (tok/s)": "total_throughput",
-        "Concurrency": "concurrency",
-        "Accept length": "accept_length",
-    },
-    **{
-        title: {f"{kind} {label} (ms)": f"{kind.lower()}_{name}_ms" for kind in kinds.split()}
-        for title, label, name, kinds in (
-            ("End-to-End Latency", "E2E Latency", "e2e_latency", "Mean Median P90 P99"),
-            ("Time to First Token", "TTFT", "ttft", "Mean Median P99"),
-            ("Time per Output Token (excl. 1st token)", "TPOT", "tpot", "Mean Median P99"),
-            ("Inter-Token Latency", "ITL", "itl", "Mean Median P95 P99 Max"),
-        )
-    },
+TOTALS = {
+    "Successful requests": "completed",
+    "Failed requests": "failed",
+    "Benchmark duration (s)": "duration",
+    "Total input tokens": "total_input_tokens",
+    "Total input text tokens": "total_input_text_tokens",
+    "Total generated tokens": "total_output_tokens",
+    "Total generated tokens (retokenized)": "total_output_tokens_retokenized",
+    "Request throughput (req/s)": "request_throughput",
+    "Input token throughput (tok/s)": "input_throughput",
+    "Output token throughput (tok/s)": "output_throughput",
+    "Peak output token throughput (tok/s)": "max_output_tokens_per_s",
+    "Peak concurrent requests": "max_concurrent_requests",
+    "Total token throughput (tok/s)": "total_throughput",
+    "Concurrency": "concurrency",
+    "Accept length": "accept_length",
+}
+_SECTIONS = {"": TOTALS} | {
+    title: {f"{kind} {label} (ms)": f"{kind.lower()}_{name}_ms" for kind in kinds.split()}
+    for title, label, name, kinds in (
+        ("End-to-End Latency", "E2E Latency", "e2e_latency", "Mean Median P90 P99"),
+        ("Time to First Token", "TTFT", "ttft", "Mean Median P99"),
+        ("Time per Output Token (excl. 1st token)", "TPOT", "tpot", "Mean Median P99"),
+        ("Inter-Token Latency", "ITL", "itl", "Mean Median P95 P99 Max"),
+    )
 }
 _COLUMNS = {
     "limit": "max_concurrency",
@@ -92,14 +91,14 @@ def describe_warning(warning: RunWarning) -> str:
 
 
 def describe_sweep(records: Sequence[RunRecord]) -> str:
-    columns = [
-        [title, *(_cell(getattr(record, name)) for record in records)]
+    columns = {
+        title: [_cell(getattr(record, name)) for record in records]
         for title, name in (_AGENT_COLUMNS if records[0].agents else _COLUMNS).items()
         if any(getattr(record, name) is not None for record in records)
-    ]
-    padded = [[cell.rjust(max(map(len, column))) for cell in column] for column in columns]
-    codes = [", ".join(printable(each.code) for each in record.warnings) for record in records]
-    rows = zip(*padded, ["warnings" * any(codes), *codes], strict=True)
+    }
+    codes = [", ".join(each.code for each in record.warnings) for record in records]
+    rows = list(map(list, zip(*columns.values(), codes, strict=True)))
+    table = Table([*columns, "warnings" * any(codes)], rows, frozenset(range(len(columns))))
     verdict = "No knee was found: that needs two numbers of users, and a good run without failures."
     if knee := find_knee(records):
         verdict = knee.summary
@@ -107,7 +106,7 @@ def describe_sweep(records: Sequence[RunRecord]) -> str:
         each.goodput_share is not None and each.goodput_share < GOOD_SHARE for each in records
     ):
         verdict = f"No run kept {GOOD_SHARE:.0%} of its requests within the latency limits."
-    return "\n".join([verdict, "", *("  ".join(row).rstrip() for row in rows)])
+    return "\n".join([verdict, "", *table_lines(table)])
 
 
 def plot_throughput(record: RunRecord) -> str:

@@ -29,7 +29,6 @@ class SweepRequest:
     concurrencies: tuple[int, ...] = ()
     rates: tuple[float | None, ...] = ()
     prompt_counts: tuple[int, ...] = ()  # one value for all runs, or one for each run
-    notes: tuple[str, ...] = ()  # messages about flags that have no effect
 
     def workloads(self) -> list[Workload]:
         """Returns one workload for each load, with the usual defaults. Raises if one is invalid."""
@@ -67,30 +66,30 @@ def plan_sweep(
 
     from redline.lab.bench.speed_probe import probe_speed
 
-    speed = probe_speed(target, first, report)
-    fast = speed.token_seconds <= _FAST_TOKEN_SECONDS
+    token_seconds, facts = probe_speed(target, first, report)
+    fast = token_seconds <= _FAST_TOKEN_SECONDS
     picked = []
     if open_lengths:
         prompt, output = _LENGTHS[fast]
-        while speed.context and (prompt + output) * first.turns >= speed.context and output > 1:
+        while facts.context and (prompt + output) * first.turns >= facts.context and output > 1:
             prompt, output = prompt // 2, output // 2
         given = request.given | {"random_input_len": prompt, "random_output_len": output}
         request = replace(request, given=given)
         picked.append(f"--random-input-len {prompt} --random-output-len {output}")
     if open_load:
-        most = speed.capacity or 64
+        most = facts.capacity or 64
         limits = tuple(sorted({min(limit, most) for limit in _CONCURRENCIES[fast]}))
         request = replace(request, concurrencies=limits)
         picked.append(f"--max-concurrency {','.join(map(str, limits))}")
     workloads, counts = request.workloads(), []
     if open_count and first.duration and all(each.max_concurrency for each in workloads):
-        seconds = speed.token_seconds * (workloads[0].longest[1] or _SHORT_REPLY) * first.turns
+        seconds = token_seconds * (workloads[0].longest[1] or _SHORT_REPLY) * first.turns
         waves = math.ceil(_SPARE_PROMPTS * first.duration / seconds) + 1
         tokens = max(sum(workloads[0].longest), _LEAST_TOKENS) * first.turns
         slots = [each.max_concurrency or 1 for each in workloads]
         counts = [max(min(waves * count, _MOST_TOKENS // tokens), count) for count in slots]
     elif open_load and first.longest[1]:
-        seconds = speed.token_seconds * workloads[0].longest[1] * first.turns
+        seconds = token_seconds * workloads[0].longest[1] * first.turns
         waves = 2 ** math.ceil(math.log2(min(max(_RUN_SECONDS / seconds, 4), 64)))
         counts = [max(waves * (each.max_concurrency or 1), 8) for each in workloads]
     if counts:

@@ -32,9 +32,8 @@ class Control:
 
     def __init__(self, target: Target, deadline: float = math.inf) -> None:
         """`deadline` is a time of `monotonic`. No call waits more than a few seconds past it."""
-        self.base_url = target.base_url
-        self._deadline = deadline
-        self._secrets = target.secrets
+        self.target, self.base_url = target, target.base_url
+        self.deadline = deadline
         secure = self.base_url.startswith("https:")
         # Plain HTTP skips loading the CA certificates, which takes longer than all these calls.
         context = (
@@ -53,7 +52,7 @@ class Control:
         self, method: str, route: str, json: Any = None, seconds: float = 30, most: int = _MAX_BYTES
     ) -> Response:
         """Sends one request. Raises UnreachableError unless a whole response arrives in time."""
-        seconds = min(seconds, max(self._deadline - monotonic(), _LEAST_SECONDS))
+        seconds = min(seconds, max(self.deadline - monotonic(), _LEAST_SECONDS))
         url, deadline = self.base_url + route, monotonic() + seconds
         timeout = httpx.Timeout(seconds, connect=min(seconds, _CONNECT_SECONDS))
         body = bytearray()
@@ -66,7 +65,7 @@ class Control:
                         raise UnreachableError(f"the answer of {url} did not end within {limits}")
                 return Response(response.status_code, bytes(body))
         except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
-            cause = redact_text(str(error), self._secrets) or type(error).__name__
+            cause = redact_text(str(error), self.target.secrets) or type(error).__name__
             raise UnreachableError(f"{self.base_url} does not answer: {cause}") from None
 
     def attempt(self, method: str, route: str, json: Any = None, seconds: float = 30) -> Response:
@@ -78,7 +77,7 @@ class Control:
 
     def reason(self, response: Response) -> str:
         """Returns the error message in a refusal's body, with our secrets hidden."""
-        return redact_text(error_message(response.body), self._secrets)
+        return redact_text(error_message(response.body), self.target.secrets)
 
     def flush_cache(self) -> int:
         """Empties the prefix cache. Returns the status, or 0 if there was no answer."""

@@ -4,14 +4,16 @@ import contextlib
 import os
 from pathlib import Path
 
+from redline.checkpoint.hub import locate
+
 
 def local_folder(file: str, *names: object) -> Path | None:
     """Returns the first of these folders or cached hub models that holds `file`."""
     for name in names:
-        if not isinstance(name, str) or not name:
+        if not isinstance(name, str) or not name or "\0" in name:
             continue
-        if os.path.isfile(os.path.join(name, file)):
-            return Path(name)
+        if os.path.isfile((folder := Path(os.path.expanduser(name))) / file):
+            return folder
         if name.count("/") == 1:
             from huggingface_hub import try_to_load_from_cache
 
@@ -26,8 +28,4 @@ def fetch_tokenizer(name: str) -> Path:
     path = Path(os.path.expanduser(name))
     if path.name == "tokenizer.json":
         return path.parent
-    if os.path.isdir(path):
-        return path
-    from redline.checkpoint.hub import locate
-
-    return locate(name, weights=False)
+    return path if os.path.isdir(path) else locate(name, weights=False)

@@ -94,7 +94,7 @@ class Reply:
     __slots__ = (
         *("arrivals", "counts", "progress", "tokens", "usage", "ids", "ended", "error", "done"),
         *("_arrived", "_counted", "_pieces", "_finished", "_cumulative", "_last"),
-        *("_text_repeats", "_rest", "_partial", "_plain"),
+        *("_text_repeats", "_rest", "_partial", "_plain", "_reason"),
     )
 
     def __init__(self) -> None:
@@ -112,6 +112,7 @@ class Reply:
         self._counted = True
         self._pieces: list[str] = []
         self._finished = False
+        self._reason: str | None = None  # the server's finish reason
         self._text_repeats = False
         self._cumulative = False  # each event repeats all output so far, as /generate's do
         self._last: bytes | None = None  # the latest cumulative read, not yet fully decoded
@@ -277,8 +278,8 @@ class Reply:
             self.counts.append(progress)
 
     def _finish(self, reason: Any) -> None:
-        self._finished = True
         kind = reason.get("type") if isinstance(reason, dict) else reason
+        self._finished, self._reason = True, str(kind)[:40]
         if kind in ("abort", "error"):
             message = reason.get("message") if isinstance(reason, dict) else None
             self.fail(f"the server ended it with {kind}" + (f": {message}" if message else ""))

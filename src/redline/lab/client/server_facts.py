@@ -54,7 +54,7 @@ class ServerFacts(NamedTuple):
     @property
     def printed(self) -> dict[str, Any]:
         """The settings as listed at the top of /server_info, before the scheduler limits them."""
-        return _printed(self.info)
+        return {name: value for name, value in _worker(self.info).items() if name not in _STATE}
 
     @property
     def exact(self) -> bool:
@@ -93,9 +93,9 @@ class ServerFacts(NamedTuple):
         return float(value) if isinstance(value, int | float) and 0 < value < 1e6 else None
 
 
-def ask_server(control: Control, target: Target) -> ServerFacts:
+def ask_server(control: Control) -> ServerFacts:
     """Reads the status routes. Raises if the server refuses us or is not ready."""
-    listing = control.call("GET", "/v1/models")
+    target, listing = control.target, control.call("GET", "/v1/models")
     if listing.status in (401, 403):  # 403 is also how a keyless server refuses an unknown Host
         raise SettingError(
             f"{control.base_url} answers {listing.status}; set OPENAI_API_KEY if it needs a key "
@@ -105,7 +105,7 @@ def ask_server(control: Control, target: Target) -> ServerFacts:
         raise SettingError(f"{control.base_url} redirects; give the final address, perhaps https")
     if listing.status in (502, 503, 504):
         raise UnreachableError(f"{control.base_url} is not ready: it answers {listing.status}")
-    data = (_document(listing) or {}).get("data")
+    data = _document(listing).get("data")
     cards = [
         card
         for card in (data if isinstance(data, list) else [])
@@ -114,18 +114,13 @@ def ask_server(control: Control, target: Target) -> ServerFacts:
     name = target.served_model_name or target.model
     card = next((card for card in cards if card["id"] == name), cards[0] if cards else {})
 
-    info = read_server_info(control, target)
+    info = read_server_info(control)
     settings = effective_settings(info)
-    if info is None:  # vLLM has no /server_info, but has /version
-        version = (_document(control.attempt("GET", "/version"), target.secrets) or {}).get(
-            "version"
-        )
-    else:
-        version = _worker(info).get("version")
+    # vLLM has no /server_info, but has /version.
+    version = (_worker(info) if info else _get(control, "/version")).get("version")
     path = settings.get("model_path") or card.get("root")
     lengths = [card.get("max_model_len"), settings.get("context_length")]
-    is_llama_cpp = card.get("owned_by") == "llamacpp"
-    props = (is_llama_cpp and _document(control.attempt("GET", "/props"))) or {}
+    props = _get(control, "/props") if card.get("owned_by") == "llamacpp" else {}
     return ServerFacts(
         info,
         settings,
@@ -137,20 +132,14 @@ def ask_server(control: Control, target: Target) -> ServerFacts:
     )
 
 
-def read_server_info(control: Control, target: Target) -> dict[str, Any] | None:
-    for route in ("/server_info", "/get_server_info"):
-        if document := _document(control.attempt("GET", route), target.secrets):
-            return document
-    return None
+def read_server_info(control: Control) -> dict[str, Any] | None:
+    return _get(control, "/server_info") or _get(control, "/get_server_info") or None
 
 
-def read_architecture(control: Control, target: Target) -> str | None:
+def read_architecture(control: Control) -> str | None:
     """Returns the served model's `model_type`, which does not depend on its folder's name."""
-    for route in ("/model_info", "/get_model_info"):
-        document = _document(control.attempt("GET", route), target.secrets) or {}
-        if isinstance(kind := document.get("model_type"), str):
-            return kind
-    return None
+    kind = (_get(control, "/model_info") or _get(control, "/get_model_info")).get("model_type")
+    return kind if isinstance(kind, str) else None
 
 
 def effective_settings(info: dict[str, Any] | None) -> dict[str, Any]:
@@ -159,14 +148,9 @@ def effective_settings(info: dict[str, Any] | None) -> dict[str, Any]:
     SGLang lists the requested values at the top of /server_info. The real limit on running requests
     appears only in `internal_states`.
     """
-    settings = _printed(info)
-    if each := _positive(_state(info).get("effective_max_running_requests_per_dp")):
-        settings["max_running_requests"] = each * (_positive(settings.get("dp_size")) or 1)
-    return settings
-
-
-def _printed(info: dict[str, Any] | None) -> dict[str, Any]:
-    return {name: value for name, value in _worker(info).items() if name not in _STATE}
+    printed = ServerFacts(info, {}).printed
+    facts = ServerFacts(info, printed)
+    return printed | ({"max_running_requests": facts.capacity} if facts.capacity_per_rank else {})
 
 
 def _worker(info: dict[str, Any] | None) -> dict[str, Any]:
@@ -186,9 +170,13 @@ def _positive(value: Any) -> int | None:
     return value if type(value) is int and 0 < value < 2**53 else None
 
 
-def _document(response: Response, secrets: Sequence[str] = ()) -> dict[str, Any] | None:
+def _get(control: Control, route: str) -> dict[str, Any]:
+    return _document(control.attempt("GET", route), control.target.secrets)
+
+
+def _document(response: Response, secrets: Sequence[str] = ()) -> dict[str, Any]:
     try:
         document = json.loads(response.body) if response.status == 200 else None
     except (ValueError, RecursionError):
-        return None
-    return redact(document, secrets) if isinstance(document, dict) else None
+        return {}
+    return redact(document, secrets) if isinstance(document, dict) else {}

@@ -3,12 +3,14 @@
 import json
 import math
 import shlex
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from redline.lab.client.target import Target
 from redline.lab.io.redaction import redact
 from redline.spec.errors import SettingError
+from redline.spec.settings.declaration import flag
 
 _RANDOM = ("random_input_len", "random_output_len", "random_range_ratio", "tokenize_prompt")
 _FILE = (
@@ -239,11 +241,7 @@ class Workload:
         return redact({k: v for k, v in values.items() if self.reads(k) and k != "seed"})
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def check_ranges(values: object, ranges: dict[str, tuple[float, float]]) -> None:
+def check_ranges(values: object, ranges: Mapping[str, tuple[float, float]]) -> None:
     """Raises for the first attribute outside its range, under its flag's name. None passes."""
     for name, (low, high) in ranges.items():
         if (value := getattr(values, name)) is not None and not low <= value <= high:

@@ -5,12 +5,11 @@ sample: the requests of a run share its noise, so their spread says nothing abou
 """
 
 import math
-import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean, variance
 from typing import Literal
 
-import numpy as np
 from scipy.special import stdtrit
 
 Verdict = Literal["better", "worse", "same", "inconclusive"]
@@ -33,25 +32,25 @@ def paired_change(a: Sequence[float], b: Sequence[float], risk: float) -> Change
     `risk` is the chance that the interval misses the true change.
     """
     ratios = [math.log(second) - math.log(first) for first, second in zip(a, b, strict=True)]
-    count, centre = len(ratios), statistics.fmean(ratios)
+    count, centre = len(ratios), fmean(ratios)
     if count < 2:
         return Change(_from_log(centre))
-    return _bounded(centre, _variance(ratios) / count, count - 1, risk)
+    return _bounded(centre, variance(ratios) / count, count - 1, risk)
 
 
 def unpaired_change(a: Sequence[float], b: Sequence[float], risk: float) -> Change:
     """Welch's t interval. A side with only one value is assumed to be as noisy as the other."""
     first, second = [math.log(value) for value in a], [math.log(value) for value in b]
-    centre = statistics.fmean(second) - statistics.fmean(first)
+    centre = fmean(second) - fmean(first)
     few, many = sorted((first, second), key=len)
     if len(many) < 2:
         return Change(_from_log(centre))
     if len(few) < 2:
-        return _bounded(centre, _variance(many) * (1 + 1 / len(many)), len(many) - 1, risk)
-    parts = [(_variance(side) / len(side), len(side) - 1) for side in (few, many)]
-    variance = sum(part for part, _ in parts)
+        return _bounded(centre, variance(many) * (1 + 1 / len(many)), len(many) - 1, risk)
+    parts = [(variance(side) / len(side), len(side) - 1) for side in (few, many)]
+    total = sum(part for part, _ in parts)
     spread = sum(part**2 / freedom for part, freedom in parts)
-    return _bounded(centre, variance, variance**2 / spread if spread else 1, risk)
+    return _bounded(centre, total, total**2 / spread if spread else 1, risk)
 
 
 def judge(change: Change, margin: float, *, higher_is_better: bool) -> Verdict:
@@ -65,12 +64,8 @@ def judge(change: Change, margin: float, *, higher_is_better: bool) -> Verdict:
     return "better" if (change.estimate > 0) == higher_is_better else "worse"
 
 
-def _variance(values: Sequence[float]) -> float:
-    return float(np.var(values, ddof=1))
-
-
-def _bounded(centre: float, variance: float, freedom: float, risk: float) -> Change:
-    half = -float(stdtrit(freedom, risk / 2)) * math.sqrt(variance)
+def _bounded(centre: float, squared_error: float, freedom: float, risk: float) -> Change:
+    half = -float(stdtrit(freedom, risk / 2)) * math.sqrt(squared_error)
     return Change(_from_log(centre), _from_log(centre - half), _from_log(centre + half))
 
 

@@ -1,6 +1,6 @@
 """The sentences and tables of a comparison, which the terminal, HTML and Markdown share."""
 
-import itertools
+from collections import Counter
 from collections.abc import Sequence
 
 from redline.lab.compare.comparison import Comparison
@@ -8,7 +8,7 @@ from redline.lab.compare.criteria import METRICS
 from redline.lab.compare.differences import Difference
 from redline.lab.compare.rows import Row
 from redline.lab.compare.runs.cases import Load
-from redline.lab.io.tables import Table, figure, value_text
+from redline.lab.io.tables import Table, counted, figure, value_text
 from redline.lab.records import RunRecord
 
 
@@ -34,11 +34,8 @@ def row_groups(comparison: Comparison, side: str) -> list[tuple[str, list[Row]]]
     groups: list[tuple[str, list[Row]]] = []
     for row in comparison.rows_of(side):
         if row.decides:
-            runs = (
-                f"{row.runs_a} round{'s' * (row.runs_a != 1)}"
-                if row.paired
-                else f"runs: {row.runs_a} of A, {row.runs_b} of {side}"
-            )
+            unpaired = f"runs: {row.runs_a} of A, {row.runs_b} of {side}"
+            runs = counted(row.runs_a, "round") if row.paired else unpaired
             groups.append((f"{row.load_label}; {row.workload}; {runs}", []))
         groups[-1][1].append(row)
     return groups
@@ -74,10 +71,7 @@ def differences_table(side: str, differences: Sequence[Difference]) -> Table:
 
 def conclusion(comparison: Comparison, side: str) -> str:
     rows = comparison.rows_of(side)
-    counts = [
-        f"{len(list(group))} {verdict}"
-        for verdict, group in itertools.groupby(sorted(row.verdict for row in rows))
-    ]
+    counts = [f"{n} {name}" for name, n in sorted(Counter(row.verdict for row in rows).items())]
     verdict = comparison.verdict_of(side)
     if verdict == "worse" and any(row.verdict == "better" for row in rows):
         claim = f"{side} is worse than A in some rows, and better in others"

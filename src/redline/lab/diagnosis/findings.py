@@ -36,23 +36,21 @@ _SGLANG = _Flags(
     "--chunked-prefill-size",
     "--context-length",
 )
-_FLAGS: dict[str | None, _Flags] = {
-    "vllm": _Flags(
-        "--max-num-seqs",
-        "--gpu-memory-utilization",
-        "--kv-cache-dtype fp8",
-        "num_speculative_tokens",
-        "--max-num-batched-tokens",
-        "--max-model-len",
-    ),
-}
+_VLLM = _Flags(
+    "--max-num-seqs",
+    "--gpu-memory-utilization",
+    "--kv-cache-dtype fp8",
+    "num_speculative_tokens",
+    "--max-num-batched-tokens",
+    "--max-model-len",
+)
 
 
 def find_in_log(log: LogReader) -> list[Finding]:
     """Returns the findings, crashes first. One that several starts share is reported once."""
     latest: dict[tuple[str, str | None], tuple[Finding, list[int]]] = {}
     for start in log.starts:
-        flags = _FLAGS.get(start.engine, _SGLANG)
+        flags = _VLLM if start.engine == "vllm" else _SGLANG
         is_explained = start.arguments and start.engine != "vllm"
         settings = findings_of(explain_start(log.name, start)) if is_explained else []
         lowered = ("limited", "max_running_requests") in {(f.code, f.setting) for f in settings}

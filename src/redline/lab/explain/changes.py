@@ -75,12 +75,10 @@ def changes_document(a: Explanation, b: Explanation, changes: list[Change]) -> d
 
 
 def _builds(a: Explanation, b: Explanation) -> Iterator[Change]:
-    pairs = {"engine": (a.engine, b.engine)}
-    if a.engine == b.engine and a.version and b.version:
-        pairs["version"] = a.version, b.version
-    for name, (first, second) in pairs.items():
-        if first != second:
-            yield Change(name, "asked", first, second, first, second)
+    if a.engine != b.engine:
+        yield Change("engine", "asked", a.engine, b.engine, a.engine, b.engine)
+    elif a.version and b.version and a.version != b.version:
+        yield Change("version", "asked", a.version, b.version, a.version, b.version)
     for name in dict.fromkeys([*a.environment, *b.environment]):
         values = a.environment.get(name), b.environment.get(name)
         if a.observed or b.observed:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from itertools import filterfalse
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from redline.lab.client.model_files import local_folder
@@ -114,7 +113,7 @@ def _forecast_sglang(explanation: Explanation, launch: Launch, assumed: Assumpti
 def _config(explanation: Explanation, setting: str) -> dict[str, Any]:
     """Returns the model's config.json, which is empty if it is not on this machine."""
     try:
-        if folder := _folder(explanation.value(setting)):
+        if folder := local_folder("config.json", explanation.value(setting)):
             return read_json(folder / "config.json")
     except CheckpointError as error:
         explanation.notes.append(f"{error}.")
@@ -192,7 +191,7 @@ def _resolve(
     assumed: Assumptions,
 ) -> None:
     name = requested.get("model_path", TABLE["model_path"].default)
-    if not (folder := _folder(name)):
+    if not (folder := local_folder("config.json", name)):
         explanation.notes.append(
             "The model's config.json is not on this machine, so nothing is derived; "
             "`redline plan` can download it."
@@ -208,9 +207,3 @@ def _resolve(
         explanation.findings.append(
             Finding("refused", message, "`redline plan` shows the choices.")
         )
-
-
-def _folder(name: object) -> Path | None:
-    if not isinstance(name, str) or "\0" in name:
-        return None
-    return local_folder("config.json", name, name.startswith("~/") and str(Path(name).expanduser()))

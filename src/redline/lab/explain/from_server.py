@@ -15,8 +15,8 @@ _LIMITS = "max_total_num_tokens", "max_req_input_len"
 def explain_server(url: str, assumed: Assumptions) -> Explanation:
     target = Target(url)
     with Control(target) as control:
-        facts = ask_server(control, target)
-        architecture = read_architecture(control, target)
+        facts = ask_server(control)
+        architecture = read_architecture(control)
     if facts.info is None or "model_path" not in facts.settings:
         raise SettingError(f"{target.base_url} has no /server_info with settings; give its log")
     if isinstance(explained := facts.info.get("settings"), dict):

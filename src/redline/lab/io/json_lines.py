@@ -26,16 +26,13 @@ class Entry(NamedTuple):
     value: Any
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, most: int = _MAX_BYTES) -> str:
     """Returns a file's text. If the file ends in the middle of a character, that one is dropped."""
-    too_large = FileError(f"{path} is larger than the limit of {_MAX_BYTES >> 30} GiB")
-    with file_errors(path, "read"):
-        if path.stat().st_size > _MAX_BYTES:
-            raise too_large
-        with path.open("rb") as file:
-            data = file.read(_MAX_BYTES + 1)  # a pipe reports no size, so the read is limited too
-    if len(data) > _MAX_BYTES:
-        raise too_large
+    with file_errors(path, "read"), path.open("rb") as file:
+        size = path.stat().st_size
+        data = file.read(most + 1) if size <= most else b""  # a pipe reports no size
+    if max(size, len(data)) > most:
+        raise FileError(f"{path} is larger than the limit of {most >> 20:,} MiB")
     try:
         return codecs.getincrementaldecoder(text_encoding(data))().decode(data)
     except UnicodeDecodeError as error:

@@ -1,7 +1,7 @@
 """One model in one layout on one machine, settled by the function that the server calls."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -14,6 +14,7 @@ from redline.spec.errors import SettingError
 from redline.spec.hardware import Hardware
 from redline.spec.parallel import ParallelConfig
 from redline.spec.settings.capacity import NoRoomError, fullest_rank, held_bytes, state_pages
+from redline.spec.settings.origins import Origin
 from redline.spec.settings.parallel import gpus_here
 from redline.spec.settings.resolve import resolve
 from redline.spec.settings.table import Settings
@@ -101,10 +102,9 @@ class Fit:
 
     def settings(self, requested: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
         settings = self.resolved.explain()
-        if self.refusal:
-            for name in _FROM_MEMORY:
-                asked = requested.get(name)
-                settings[name] = _entry(None, asked, "limited", "the model does not fit")
+        for name in _FROM_MEMORY if self.refusal else ():
+            origin = Origin(requested.get(name), "limited", "the model does not fit")
+            settings[name] = {"value": None, **asdict(origin)}
         return settings
 
 
@@ -164,7 +164,3 @@ def _hardware(machine: Machine, asked: Mapping[str, Any], layout: ParallelConfig
     elif asked.get("hicache_storage_backend"):  # pages reach the disk through the host
         assumed = card.gpu.free_memory * len(gpus)
     return Hardware(machine.host_memory or assumed, gpus)
-
-
-def _entry(value: Any, requested: Any, source: str, reason: str) -> dict[str, Any]:
-    return {"value": value, "requested": requested, "source": source, "reason": reason}

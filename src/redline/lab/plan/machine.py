@@ -106,7 +106,10 @@ def local_machine(hardware: Hardware, index: int) -> Machine:
 def named_card(text: str) -> Card:
     path = os.path.expanduser(text)
     if os.path.isfile(path):
-        return _read_card(Path(path))
+        try:
+            return _card_of(_read(Path(path), _CardFile), Path(path).stem)
+        except SettingError as error:
+            raise FileError(f"{path}: {error}") from None
     if os.sep in text or text.lower().endswith(".json"):
         raise FileError(f"--gpu {text}: there is no such file")
     if card := find_card(text):
@@ -116,18 +119,12 @@ def named_card(text: str) -> Card:
     )
 
 
-def with_link(card: Card, name: str | None) -> Card:
-    if name is None or name == card.link.name:
-        return card
-    if name not in LINKS:
-        raise SettingError(f"the link must be one of {', '.join(LINKS)}, not {name!r}")
-    return replace(card, link=LINKS[name])
-
-
 def with_named_link(card: Card, text: str | None) -> Card:
     """`text` is a link's name, or a file of measurements."""
-    if text is None or text.lower() in LINKS:
-        return with_link(card, text and text.lower())
+    if text is None or text.lower() == card.link.name:
+        return card
+    if text.lower() in LINKS:
+        return replace(card, link=LINKS[text.lower()])
     if not os.path.isfile(path := os.path.expanduser(text)):
         raise FileError(f"--link {text} is neither a file nor one of {', '.join(LINKS)}")
     file = _read(Path(path), _LinkFile)
@@ -144,13 +141,6 @@ def _read(path: Path, kind: type[_File]) -> _File:
         raise FileError(f"{path}: {error}") from None
 
 
-def _read_card(path: Path) -> Card:
-    try:
-        return _card_of(_read(path, _CardFile), path.stem)
-    except SettingError as error:
-        raise FileError(f"{path}: {error}") from None
-
-
 def _card_of(file: _CardFile, stem: str) -> Card:
     given = {key for key, value in msgspec.structs.asdict(file).items() if value is not None}
     if unknown := sorted(set(file.measured) - given):
@@ -162,7 +152,9 @@ def _card_of(file: _CardFile, stem: str) -> Card:
     missing = [key for key in (memory_key, "compute_capability", *_RATES) if key not in given]
     if missing and not like:
         raise SettingError(f"it lacks {', '.join(missing)}; give them, or name a card in `like`")
-    card = with_link(like or Card(Gpu("", (0, 0), 0), None, LINKS["pcie"]), file.link)
+    if file.link not in (None, *LINKS):
+        raise SettingError(f"the link must be one of {', '.join(LINKS)}, not {file.link!r}")
+    card = with_named_link(like or Card(Gpu("", (0, 0), 0), None, LINKS["pcie"]), file.link)
 
     def basis(key: str, otherwise: Basis) -> Basis:
         return "measured" if key in file.measured else "given" if key in given else otherwise

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -18,14 +18,11 @@ from redline.checkpoint.contents import (
 from redline.lab.io.tables import counted
 from redline.spec.cost.memory import declared_weight_bytes
 from redline.spec.errors import CheckpointError
-from redline.spec.model_config import read_json, read_shape
+from redline.spec.model_config import read_shape
 from redline.spec.shape import ModelShape
-
-_Size = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 
 
 class Model(NamedTuple):
-    folder: Path
     shape: ModelShape
     local: bool  # the user gave a folder, not a hub name
     mismatch: str | None = None  # why the weights on disk do not match the shape
@@ -43,29 +40,18 @@ class Model(NamedTuple):
             declared_weight_bytes(msgspec.structs.replace(loaded, uses_draft_head=head))
             for head in (False, loaded.draft is not None)
         )
-        parts = {"text": text, "mtp": drafting - text, "vision": _vision_bytes(self.folder)}
+        tower = 2 * loaded.vision.parameters if loaded.vision else 0  # in bf16
+        parts = {"text": text, "mtp": drafting - text, "vision": tower}
         if loaded.table_bytes:
             parts["table"] = loaded.table_bytes
         return parts | {"total": sum(parts.values())}
-
-
-class _Vision(msgspec.Struct):
-    depth: _Size
-    hidden_size: _Size
-    intermediate_size: _Size
-    out_hidden_size: _Size
-    spatial_merge_size: _Size = 2
-    num_position_embeddings: _Size = 0
-    patch_size: _Size = 16
-    temporal_patch_size: _Size = 2
-    in_channels: _Size = 3
 
 
 def read_model(folder: Path, requested: Mapping[str, Any]) -> Model:
     overrides = json.loads(requested.get("json_model_override_args", "{}"))
     local = Path(requested.get("model_path", folder)).expanduser() == folder
     shape = read_shape(folder, overrides)
-    model = Model(folder, shape, local and "model_path" in requested)
+    model = Model(shape, local and "model_path" in requested)
     if requested.get("load_format") != "dummy":
         with suppress(CheckpointError):
             tensors = find_tensors(folder, shape)
@@ -84,16 +70,3 @@ def _mismatch(shape: ModelShape, stored: int) -> str | None:
         f"the checkpoint has {counted(stored, 'layer')}, not {layers}; "
         "--load-format dummy serves random weights"
     )
-
-
-def _vision_bytes(folder: Path) -> int:
-    """The size of Qwen3.5's vision tower in bf16, without its biases and norms."""
-    try:
-        tower = msgspec.convert(read_json(folder / "config.json").get("vision_config"), _Vision)
-    except msgspec.ValidationError:
-        return 0
-    width, merged = tower.hidden_size, tower.hidden_size * tower.spatial_merge_size**2
-    blocks = tower.depth * width * (4 * width + 2 * tower.intermediate_size)
-    patch = tower.in_channels * tower.temporal_patch_size * tower.patch_size**2
-    inputs = width * (patch + tower.num_position_embeddings)
-    return 2 * (inputs + blocks + merged * (merged + tower.out_hidden_size))

@@ -60,7 +60,7 @@ def read_texts(path: Path | None, length: int) -> list[str]:
 def score(target: Target, texts: list[str], report: Report) -> Iterator[Passage]:
     """Asks for one passage at a time, by SGLang's /generate or else by vLLM's `prompt_logprobs`."""
     with Control(target) as control:
-        model = target.model or next(iter(ask_server(control, target).models), None)
+        model = target.model or next(iter(ask_server(control).models), None)
         native = True
         for done, text in enumerate(texts):
             report(Progress("scoring", done, len(texts)))

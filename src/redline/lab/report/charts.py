@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from functools import partial
 from statistics import fmean
 from typing import NamedTuple
 
@@ -46,9 +46,20 @@ class Line(NamedTuple):
     points: list[Point]
 
 
-@dataclass(frozen=True)
-class Chart:
-    """A line chart, with all positions in pixels from its top left corner."""
+class Block(NamedTuple):
+    """A rectangle, in pixels from the chart's top left corner."""
+
+    x: float
+    y: float
+    width: float
+    height: float
+    state: str
+    label: str  # empty if it would overlap its neighbour
+    tooltip: str
+
+
+class Chart(NamedTuple):
+    """A chart of lines or of bars, with all positions in pixels from its top left corner."""
 
     title: str
     x_title: str
@@ -59,6 +70,8 @@ class Chart:
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
     lines: list[Line]
+    bands: Sequence[Block] = ()  # a verification's buckets, behind its bars
+    bars: Sequence[Block] = ()
 
 
 class Whisker(NamedTuple):
@@ -90,7 +103,7 @@ def throughput_chart(sweeps: Mapping[int, Sweep]) -> Chart | None:
 
 def latency_charts(sweeps: Mapping[int, Sweep]) -> list[Chart]:
     """Plots latency against the request rate if a sweep varies that, or else against users."""
-    charts = []
+    charts, loads = [], partial(logarithmic, mark_values=True)
     for by_rate in (False, True):
         for name, title in _LATENCIES.items():
             lines = [
@@ -100,7 +113,7 @@ def latency_charts(sweeps: Mapping[int, Sweep]) -> list[Chart]:
                 for percentile in _PERCENTILES
             ]
             titles = title, "Requests a second" if by_rate else "Concurrent users", "ms"
-            charts.append(_lay_out(titles, (510, 290), lines, _loads, logarithmic))
+            charts.append(_lay_out(titles, (510, 290), lines, loads, logarithmic))
     return [chart for chart in charts if chart]
 
 
@@ -182,10 +195,6 @@ def _latencies(sweep: Sweep, percentile: str, name: str, by_rate: bool) -> list[
 
 def _doubtful(case: Case) -> bool:
     return any(run.warnings for run in case.runs)
-
-
-def _loads(values: list[float]) -> Axis:
-    return logarithmic(values, mark_values=True)
 
 
 def _lay_out(

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
@@ -100,8 +100,8 @@ class Report:
     sweeps: list[Sweep]
     comparisons: list[Comparison]
     warnings: list[RunWarning]  # about the files and runs; each comparison holds its own
-    logs: Sequence[LogSummary] = ()
-    verifications: Mapping[str, Result] = field(default_factory=dict)  # by the file's name
+    logs: Sequence[LogSummary]
+    verifications: Mapping[str, Result]  # by the file's name
 
     @property
     def summary(self) -> str:

@@ -2,10 +2,9 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
-from typing import NamedTuple
 
 from redline.lab.report.axes import from_zero
+from redline.lab.report.charts import Block, Chart
 from redline.lab.verify.result import Level, Result
 
 _WIDTH, _HEIGHT = 1040, 260
@@ -13,29 +12,7 @@ _BOX = 66, 26, _WIDTH - 8, _HEIGHT - 46
 _WIDEST_BAR, _LEAST_HEIGHT, _LABEL_WIDTH = 34, 3, 34
 
 
-class Block(NamedTuple):
-    """A rectangle, in pixels from the chart's top left corner."""
-
-    x: float
-    y: float
-    width: float
-    height: float
-    state: str
-    label: str  # empty if it would overlap its neighbour
-    tooltip: str
-
-
-@dataclass(frozen=True)
-class Coverage:
-    width: int
-    height: int
-    box: tuple[int, int, int, int]
-    y_ticks: list[tuple[float, str]]
-    bands: list[Block]
-    bars: list[Block]
-
-
-def coverage_chart(result: Result) -> Coverage | None:
+def coverage_chart(result: Result) -> Chart | None:
     """Gives all buckets the same width, so that the small ones are visible too."""
     if not result.buckets:
         return None
@@ -61,7 +38,8 @@ def coverage_chart(result: Result) -> Coverage | None:
             corner = centre - thick / 2, bottom - height
             bars.append(Block(*corner, thick, height, level.state, label, _tooltip(level)))
     ticks = [(round(bottom - axis.share(n) * (bottom - top), 1), f"{n:,.0f}") for n in axis.ticks]
-    return Coverage(_WIDTH, _HEIGHT, _BOX, ticks, bands, bars)
+    titles = "Answers compared at each batch size", "Decode batch", "Answers compared"
+    return Chart(*titles, _WIDTH, _HEIGHT, _BOX, [], ticks, [], bands, bars)
 
 
 def _tooltip(level: Level) -> str:

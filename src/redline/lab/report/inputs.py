@@ -3,7 +3,6 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from redline.lab.compare.runs.files import RunFile, read_file, short_names
 from redline.lab.diagnosis.summary import LogSummary, summarise
@@ -12,13 +11,7 @@ from redline.lab.verify.files import is_ours, load
 from redline.lab.verify.result import Result
 
 
-class Inputs(NamedTuple):
-    files: list[RunFile]
-    logs: list[LogSummary]
-    verifications: dict[str, Result]  # by the file's name
-
-
-def read_inputs(texts: Sequence[str]) -> Inputs:
+def read_inputs(texts: Sequence[str]) -> tuple[list[RunFile], list[LogSummary], dict[str, Result]]:
     """Reads each file. One that holds both a log and benchmark results counts as both."""
     files, logs, verifications = [], {}, {}
     for text, name in zip(texts, short_names(texts), strict=True):
@@ -29,7 +22,7 @@ def read_inputs(texts: Sequence[str]) -> Inputs:
             logs[name] = summarise(log, log.name if text == "-" else name)
         if not log or (log.holds_results and text != "-"):
             files.append(read_file(text, name))
-    return Inputs(files, list(logs.values()), verifications)
+    return files, list(logs.values()), verifications
 
 
 def _log_in(text: str) -> LogReader | None:

@@ -1,6 +1,5 @@
 """Renders a report as one HTML file, which has no script and fetches nothing."""
 
-from functools import cache
 from importlib.resources import files
 
 import jinja2
@@ -15,12 +14,6 @@ from redline.lab.verify.wording import sections
 
 
 def render_page(report: Report) -> str:
-    tools = {"wording": wording, "charts": charts, "coverage": coverage_chart, "sections": sections}
-    return _template().render(report=report, version=__version__, **tools).lstrip()
-
-
-@cache
-def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         autoescape=True,
         undefined=jinja2.StrictUndefined,
@@ -29,4 +22,6 @@ def _template() -> jinja2.Template:
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
     template = files(__package__).joinpath("page.html.jinja").read_text(encoding="utf-8")
-    return environment.from_string(template)
+    tools = {"wording": wording, "charts": charts, "coverage": coverage_chart, "sections": sections}
+    page = environment.from_string(template, tools).render(report=report, version=__version__)
+    return page.lstrip()

@@ -9,7 +9,6 @@ from typing import Any
 import msgspec
 
 from redline.lab.compare.rows import Row
-from redline.lab.compare.runs.cases import measure
 from redline.lab.io.redaction import printable
 from redline.lab.records import RunRecord
 from redline.lab.report.contents import Report
@@ -28,7 +27,6 @@ def render_runs_csv(report: Report) -> str:
         {name: getattr(run, name) for name in _SCALARS}
         | {
             "series": series.label,
-            "per_user_throughput": measure(run, "per_user_throughput"),
             "warnings": " ".join(warning.code for warning in run.warnings),
             "failures": " | ".join(f"{count} x {text}" for text, count in run.failures.items()),
         }

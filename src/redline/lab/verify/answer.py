@@ -112,7 +112,6 @@ class _Meta(msgspec.Struct, gc=False):
     completion_tokens: int | None = None
     output_token_logprobs: list[_Rated] | None = None
     output_top_logprobs: list[list[_Rated] | None] | None = None
-    finish_reason: Any = None
 
 
 class _Event(msgspec.Struct, gc=False):
@@ -140,7 +139,6 @@ class Transcript(Reply):
         self._calls: dict[int, Call] = {}
         self._scored: list[Token] = []
         self._token_ids: list[int] = []
-        self._reason: str | None = None
 
     @property
     def length(self) -> int:
@@ -207,7 +205,6 @@ class Transcript(Reply):
                 self._add(
                     str(chosen.id), chosen.logprob, ((str(e.id), e.logprob) for e in top or ())
                 )
-        self._take_reason(meta.finish_reason)
 
     def _take_choice(self, choice: _Choice) -> None:
         message = choice.delta or choice.message or _Message(choice.text)
@@ -229,7 +226,6 @@ class Transcript(Reply):
             for name, logprob, top in zip_longest(*(column or () for column in columns)):
                 if isinstance(name, str):
                     self._add(name, logprob, iter((top or {}).items()))  # type: ignore
-        self._take_reason(choice.finish_reason)
 
     def _take_call(self, part: _CallPart) -> None:
         function = part.function or _Function()
@@ -239,10 +235,6 @@ class Transcript(Reply):
         more = more if isinstance(more, str) else json.dumps(more)
         self._characters += len(more)
         self._calls[index] = Call(name or function.name or "", arguments + more)
-
-    def _take_reason(self, reason: Any) -> None:
-        if reason:
-            self._reason = str(reason.get("type") if isinstance(reason, dict) else reason)[:40]
 
     def _add(
         self, name: str, logprob: float | None, alternatives: Iterator[tuple[str, float | None]]

@@ -49,16 +49,15 @@ class Client:
 
     def __init__(
         self,
-        target: Target,
         control: Control,
         options: Options,
-        deadline: float,
         report: Report,
         like: tuple[Api, Form] | None = None,
     ) -> None:
         """`like` forces the route and prompt form that another server or a saved file used."""
-        self.target, self.control, self.deadline = target, control, deadline
-        self.facts = ask_server(control, target)
+        target = self.target = control.target
+        self.control, self.deadline = control, control.deadline
+        self.facts = ask_server(control)
         self.timeout = options.timeout
         self.flushes = not options.keep_cache
         self.streams = False  # set once tokens are seen to arrive one after another

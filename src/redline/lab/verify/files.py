@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -98,20 +100,15 @@ def is_ours(path: Path) -> bool:
 
     A pipe is not read, so it is not used up.
     """
-    try:
-        if not path.is_file():
-            return False
-        with path.open("rb") as file:
+    head = b""
+    if os.path.isfile(path):
+        with suppress(OSError), path.open("rb") as file:
             head = file.read(_HEAD_BYTES)
-    except OSError:
-        return False
     text = decode_text(head, "replace")
     return text.lstrip("\ufeff \t\r\n").startswith("{") and bool(_KIND.search(text))
 
 
 def load(path: Path, wanted: type[_Stored]) -> _Stored:
-    if path.is_file() and path.stat().st_size > _MAX_BYTES:
-        raise FileError(f"{path} is larger than the limit of {_MAX_BYTES >> 20} MiB")
     document, name = _document(path), _KINDS[wanted]
     kind = document.get("kind") if isinstance(document, dict) else None
     if kind != name:
@@ -151,7 +148,7 @@ def _document(path: Path) -> Any:
     def refuse(constant: str) -> None:
         raise FileError(f"{path} is not JSON: it holds {constant}")
 
-    if not (text := read_text(path).lstrip("\ufeff")).strip():
+    if not (text := read_text(path, _MAX_BYTES).lstrip("\ufeff")).strip():
         raise FileError(f"{path} is empty")
     try:
         document = json.loads(text, parse_constant=refuse)

@@ -6,10 +6,10 @@ import secrets
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from time import monotonic
+from typing import Any
 from urllib.parse import urlsplit
 
 import uvloop
-from msgspec.structs import replace
 
 from redline import __version__
 from redline.lab.client.control import Control
@@ -71,25 +71,19 @@ def verify(
             report(Progress("connecting", note=f"So far, {log.error}."))
         control = stack.enter_context(Control(target, deadline))
         monitor, like = BatchMonitor(control, log), (saved.api, saved.form) if saved else None
-        client = Client(target, control, options, deadline, report, like)
+        client = Client(control, options, report, like)
         other: Client | Reference | None = against if isinstance(against, Reference) else None
         if isinstance(against, Target):
             control = stack.enter_context(Control(against, deadline))
-            other = Client(against, control, options, deadline, report, (client.api, client.form))
+            other = Client(control, options, report, (client.api, client.form))
         run = _Run(client, monitor, options, _plan(client, options, log, replay), report)
         try:
             uvloop.run(run.go(saved, other, replay is not None))
             interrupted = False
         except KeyboardInterrupt:
             interrupted = True
-    outcome = run.outcome(interrupted)
-    result = replace(
-        outcome.result,
-        replayed=replay and replay.finding.kind,
-        started_at=started,
-        seconds=round(monotonic() - began, 3),
-    )
-    return dataclasses.replace(outcome, result=result)
+    replayed, seconds = replay and replay.finding.kind, round(monotonic() - began, 3)
+    return run.outcome(interrupted, replayed=replayed, started_at=started, seconds=seconds)
 
 
 def _completed(options: Options, saved: Reference | None, replay: SavedFinding | None) -> Options:
@@ -168,7 +162,8 @@ class _Run:
         judge.standard = standard._replace(fixed_tolerance=options.tolerance)
         if other:
             await self._compare_with(other, scored)
-        if options.tolerance and all(each.standard.name != "margins" for each in self._judges):
+        judges = judge, *(self._other or ())[:1]
+        if options.tolerance and all(each.standard.name != "margins" for each in judges):
             self._note("--tolerance has no effect: the standard is not margins.")
         if replaying and saved:
             if _thread(judge.scripts[0]) != saved.threads[0]:
@@ -184,7 +179,8 @@ class _Run:
         if not replaying:
             await sweep.narrow(self._after(_CLOSING_SHARE))
 
-    def outcome(self, interrupted: bool) -> Outcome:
+    def outcome(self, interrupted: bool, **more: Any) -> Outcome:
+        """`more` has further fields of the `Result`."""
         client, options, server = self._client, self._options, _server(self._client)
         saved = []
         for judge, source in filter(None, [(self._judge, server), self._other]):
@@ -207,6 +203,7 @@ class _Run:
         doubts = ["The run was interrupted."] * interrupted + self._doubts
         result = Result(
             **conclude(self._sweep, self._plan, self._other, doubts),
+            **more,
             findings=[each.finding for each in saved],
             server=server,
             api=client.api,
@@ -218,10 +215,6 @@ class _Run:
         scripts = self._judge.scripts
         reference = self._reference(scripts, server) if scripts else None
         return Outcome(result, reference, saved, interrupted)
-
-    @property
-    def _judges(self) -> list[Judge]:
-        return [self._judge, *(self._other or ())[:1]]
 
     async def _compare_with(self, other: Client | Reference, scored: bool) -> None:
         """Compares the two servers' idle answers, so that load plays no part in a difference."""

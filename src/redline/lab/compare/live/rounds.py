@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from time import monotonic
-from typing import Protocol
 
 from redline.lab.client.target import Target
 from redline.lab.client.workload import Workload
@@ -33,10 +32,6 @@ class LiveSide:
     launch: dict[str, str | bool] = field(default_factory=dict)  # empty for a running server
 
 
-class Measure(Protocol):
-    def __call__(self, target: Target, workload: Workload, salt: int, title: str) -> RunRecord: ...
-
-
 @dataclass
 class Rounds:
     """Schedules the runs of one comparison. The command supplies the callbacks that do the I/O.
@@ -51,7 +46,7 @@ class Rounds:
     sides: Sequence[LiveSide | Series]
     criteria: Criteria
     plan: Callable[[Target], list[Workload]]  # called once, with the first live side
-    measure: Measure
+    measure: Callable[[Target, Workload, int, str], RunRecord]  # also takes a salt and a title
     keep: Callable[[str, RunRecord], None]
     say: Callable[[str], None]
     first_salt: int

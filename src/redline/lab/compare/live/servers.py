@@ -53,7 +53,7 @@ class Servers:
             if isinstance(side, Address):
                 target = self.target_at(side.url)
                 with Control(target) as control:
-                    facts = ask_server(control, target)
+                    facts = ask_server(control)
                 if facts.info is None and not backend and not target.backend:
                     vocabulary = find_vocabulary(target, facts)
                     backend = run_handshake(

@@ -79,12 +79,6 @@ class Case:
 def measure(run: RunRecord, metric: str) -> float | None:
     """Returns a run's metric, or None if it was not measured. bench_serving writes 0 for that."""
     value = getattr(run, metric)
-    if value is None and metric == "per_user_throughput":
-        tokens, count, latency = (
-            measure(run, name)
-            for name in ("total_output_tokens", "completed", "mean_e2e_latency_ms")
-        )
-        value = tokens / count / latency * 1000 if tokens and count and latency else None
     return value if value is not None and 1e-9 < value < 1e15 else None
 
 

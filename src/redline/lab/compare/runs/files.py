@@ -21,6 +21,7 @@ from redline.lab.records import RunRecord, RunWarning, parse_records, to_record
 _MAX_RUNS = 5_000
 _JSON = re.compile(r"[\s\ufeff]*(\[\s*)?\{")
 _DETAILS = ("input_lens", "output_lens", "ttfts", "itls", "generated_texts", "errors")
+_PER_USER = "total_output_tokens", "completed", "mean_e2e_latency_ms"
 _NAMED = 8
 
 
@@ -113,10 +114,13 @@ def _parse(text: str, name: str) -> tuple[list[RunRecord], list[str]]:
 
 
 def _complete(run: RunRecord) -> RunRecord:
-    """Derives for bench_serving's runs the settings and warnings that our records store."""
+    """Derives for another client's run the figures, settings and warnings that ours store."""
     changes: dict[str, object] = dict.fromkeys(_DETAILS)
     if run.failed is None and run.errors:
         run = msgspec.structs.replace(run, failed=sum(map(bool, run.errors)))
+    tokens, count, latency = (measure(run, name) for name in _PER_USER)
+    if run.per_user_throughput is None and tokens and count and latency:
+        changes["per_user_throughput"] = tokens / count / latency * 1000
     if run.client_version is None and not run.warnings:
         changes["warnings"] = warnings_from_totals(run) + _drawn_lengths(run)
     if run.server_info and not run.server_settings:

@@ -5,6 +5,7 @@ import math
 import re
 from typing import Any
 
+from redline.lab.bench.run_text import TOTALS
 from redline.lab.logs.prefixes import COLOUR
 from redline.lab.other_clients import SHAPING
 
@@ -15,28 +16,13 @@ _END = re.compile(r"={20}\W*$")
 _MARK = re.compile(r"\W*(?:max.)?concurrency[ =:]+([1-9]\d{0,8})\W*")  # a script's own heading
 _MAX_LINE = 4096
 _LOADS = "request_rate", "max_concurrency"
-_TOTALS = {
+_TOTALS = {label.lower(): key for label, key in TOTALS.items()} | {
     "backend": "backend",
     "traffic request rate": "request_rate",
     "request rate configured (rps)": "request_rate",
     "max request concurrency": "max_concurrency",
     "max reqeuest concurrency": "max_concurrency",  # as SGLang 0.4 spelled it
     "maximum request concurrency": "max_concurrency",
-    "successful requests": "completed",
-    "failed requests": "failed",
-    "benchmark duration (s)": "duration",
-    "total input tokens": "total_input_tokens",
-    "total input text tokens": "total_input_text_tokens",
-    "total generated tokens": "total_output_tokens",
-    "total generated tokens (retokenized)": "total_output_tokens_retokenized",
-    "request throughput (req/s)": "request_throughput",
-    "input token throughput (tok/s)": "input_throughput",
-    "output token throughput (tok/s)": "output_throughput",
-    "peak output token throughput (tok/s)": "max_output_tokens_per_s",
-    "peak concurrent requests": "max_concurrent_requests",
-    "total token throughput (tok/s)": "total_throughput",
-    "concurrency": "concurrency",
-    "accept length": "accept_length",
 }
 _KEYS = _TOTALS | {
     f"{statistic} {name} (ms)": f"{statistic}_{name.replace(' ', '_')}_ms"
@@ -51,10 +37,6 @@ _ARGUMENT = re.compile(
     rf"|tag|model|{'|'.join((*_LOADS, *SHAPING))})="
     r"('[\w ./+-]*'|(?:0|[1-9][0-9]{0,11})(?:\.[0-9]+)?)(?=[,)])"
 )
-
-
-class _BadValue(Exception):
-    pass
 
 
 def read_printouts(text: str) -> tuple[list[tuple[int, dict[str, Any]]], list[str]]:
@@ -91,7 +73,7 @@ def read_printouts(text: str) -> tuple[list[tuple[int, dict[str, Any]]], list[st
             try:
                 if table is not None or key in _LOADS:  # vLLM prints its load before the table
                     (arguments if table is None else table)[key] = _value(key, row[2])
-            except _BadValue:
+            except ValueError:
                 if table is not None:
                     problems.append(f"line {number} has {row[2][:40]!r} for {row[1]}, not a number")
                     table.clear()
@@ -111,10 +93,7 @@ def _value(key: str, text: str) -> str | float | None:
         return text
     if text in ("not set", "none", "n/a", "nan"):
         return None
-    try:
-        number = float(text)
-    except ValueError:
-        raise _BadValue from None
+    number = float(text)
     return int(number) if math.isfinite(number) and text.isdigit() else number
 
 

@@ -192,7 +192,8 @@ class FixedBatch:
     async def _ask(self, case: Case) -> Answer:
         def on_tokens(transcript: Transcript) -> None:
             in_flight, decoding = self.in_flight, self._on_tokens(transcript)
-            self._note_batch(decoding if self._client.streams else in_flight)
+            streams = decoding if self._client.streams else in_flight
+            self.outcome.estimate = max(self.outcome.estimate, math.ceil(streams / self._replicas))
 
         exchange, transcript = self._client.prepare(
             case.probe, case.kind == "filler", on_tokens=on_tokens
@@ -223,9 +224,6 @@ class FixedBatch:
         if transcript.done:
             del self._decoding[transcript]
         return count
-
-    def _note_batch(self, streams: int) -> None:
-        self.outcome.estimate = max(self.outcome.estimate, math.ceil(streams / self._replicas))
 
     async def _watch(self) -> None:
         while True:
