@@ -23,15 +23,16 @@ from redline.lab.errors import UnreachableError
 from redline.spec.errors import SettingError
 from tests.lab import tunable
 from tests.lab.compare.made_up import record
+from tests.lab.landscapes import LANDSCAPES, noisy, steady
 
-# The cheapest full grid tries each setting once. It would need the same final to give an interval.
+# The cheapest full grid tries each setting once, and needs a second pass to give any interval.
 GRID_TRIALS = 27
 
 
 class Machine:
     """Searches servers that take no time. `speed(values)` is 0 for one that does not start."""
 
-    def __init__(self, speed, seed=0, noise=tunable.NOISE, fields=lambda speed, users: {}):
+    def __init__(self, speed, seed=0, noise=steady, fields=lambda speed, users: {}):
         self.speed, self.noise, self.fields, self.rng = speed, noise, fields, random.Random(seed)
         self.starts, self.records, self.said = [], [], []
 
@@ -40,7 +41,7 @@ class Machine:
         self.starts.append(values)
         if not (speed := self.speed(values)):
             raise UnreachableError("out of memory")
-        yield speed * self.rng.lognormvariate(0, self.noise)
+        yield speed * self.noise(self.rng, len(self.starts))
 
     def measure(self, speed, workload, salt, title):
         users = workload.max_concurrency
@@ -82,17 +83,21 @@ def additive(values):
     return (1, 1.3, 1.15)[a] * (1, 0.9, 1.1)[b] * (1, 0.8, 0.9)[c]
 
 
+def exact(rng, start):
+    return 1
+
+
 BEST = "--a=1 --b=2 --c=0"
 
 
-def test_it_finds_the_best_of_27_with_under_half_the_runs_of_a_grid():
+def test_it_finds_the_best_of_27_in_under_half_as_many_trials():
     machines = [Machine(tunable.speeds(seed).get, seed) for seed in range(50)]
     found = [one.search()["best"] == tunable.best_label(i) for i, one in enumerate(machines)]
     starts = sum(len(one.starts) for one in machines)
     finals = sum(len(side.runs) for one in machines for side in one.final.sides.values())
     assert sum(found[:10]) >= 9 and sum(found) >= 45
     assert (starts - finals) / 50 < GRID_TRIALS / 2  # failed starts count as trials
-    assert starts / 50 < GRID_TRIALS
+    assert finals / 50 < 8
 
 
 def test_the_gain_comes_from_fresh_runs_and_holds_the_true_one():
@@ -101,7 +106,7 @@ def test_the_gain_comes_from_fresh_runs_and_holds_the_true_one():
     [row] = machine.final.rows
     assert (found["best"], found["launch"]) == (BEST, "true serve --a 1 --b 2 --c 0")
     assert row.paired and row.low < 0.43 < row.high
-    trials, final = machine.records[:-8], machine.records[-8:]
+    trials, final = machine.records[:-6], machine.records[-6:]
     assert [
         run for side in machine.final.sides.values() for run in side.runs if run in trials
     ] == []
@@ -109,7 +114,7 @@ def test_the_gain_comes_from_fresh_runs_and_holds_the_true_one():
 
 
 def test_among_equal_settings_a_lucky_one_is_not_called_better():
-    machines = [Machine(lambda values: 1, seed, noise=0.05) for seed in range(20)]
+    machines = [Machine(lambda values: 1, seed, noise=noisy) for seed in range(20)]
     best = [one.search(["a=0,1,2", "b=0,1"])["best"] for one in machines]
     assert sum(label not in (None, "--a=0 --b=0") for label in best) <= 1
 
@@ -117,7 +122,14 @@ def test_among_equal_settings_a_lucky_one_is_not_called_better():
 def test_a_stays_if_it_is_the_best():
     machine = Machine(lambda values: 0.8 ** sum(values))
     assert machine.search()["best"] == "--a=0 --b=0 --c=0"
-    assert machine.sections[0].title.startswith("Nothing beat A")
+    assert machine.sections[0].title.startswith("Found nothing better than A")
+
+
+def test_it_says_so_if_settings_were_left_untried():
+    for vary, untried in (tunable.VARY, True), (["a=0,1", "b=0,1"], False):
+        machine = Machine(lambda values: 0.8 ** sum(values))
+        machine.search(vary)
+        assert ("untried setting" in str(machine.sections[1].blocks[-1])) == untried
 
 
 def test_a_latency_is_searched_for_its_lowest_at_every_load():
@@ -161,7 +173,7 @@ def test_a_winner_that_fails_in_the_final_gives_way_to_the_next():
 
 
 def test_a_setting_that_is_fast_by_failing_requests_does_not_win():
-    machine = Machine(additive, noise=0.001, fields=lambda speed, _: {"failed": 5 * (speed > 1.4)})
+    machine = Machine(additive, noise=exact, fields=lambda speed, _: {"failed": 5 * (speed > 1.4)})
     found = machine.search()
     assert 1.25 < additive([int(word[-1]) for word in found["best"].split()]) < 1.4
     assert found["settings"][-1]["label"] == BEST
@@ -189,19 +201,19 @@ def test_a_metric_that_is_not_measured_costs_one_start():
     assert len(machine.starts) == 1
 
 
-@pytest.mark.parametrize("budget", [6, 12, 18])
+@pytest.mark.parametrize("budget", [6, 12, 14])
 def test_the_budget_holds_and_leaves_time_for_the_final(monkeypatch, budget):
     machine = Machine(additive)
     for module in rounds_module, search_module:
         monkeypatch.setattr(module, "monotonic", lambda: len(machine.starts))
     machine.search(budget=budget)
     assert budget - 2 < len(machine.starts) <= budget
-    assert machine.final.rows[0].runs_b >= min(budget // 4, 4)
+    assert machine.final.rows[0].runs_b >= min(budget // 4, 3)
 
 
 @pytest.mark.parametrize("runs_before", [1, 2, 9, -7, -1])
 def test_an_interrupted_search_resumes_and_repeats_no_stored_run(runs_before):
-    whole, machine = Machine(additive, noise=0), Machine(additive, noise=0)
+    whole, machine = Machine(additive, noise=exact), Machine(additive, noise=exact)
     expected = whole.search(users=(1, 8))
     calls, measure = itertools.count(), machine.measure
 
@@ -217,6 +229,26 @@ def test_an_interrupted_search_resumes_and_repeats_no_stored_run(runs_before):
     assert [run.salt for run in machine.records] == [run.salt for run in whole.records]
     machine.starts.clear()
     assert (machine.search(users=(1, 8)), machine.starts) == (expected, [])
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("name", LANDSCAPES)
+def test_on_any_landscape_the_interval_holds_the_true_gain(name):
+    (draw, noise), tries = LANDSCAPES[name], []
+    for seed in range(200):
+        speeds = draw(random.Random(f"{name} {seed}"))
+        machine = Machine(speeds.get, seed, noise)
+        sizes = zip("abcde", max(speeds), strict=False)
+        machine.search([f"{flag}={','.join(map(str, range(top + 1)))}" for flag, top in sizes])
+        [row], labels = machine.final.rows, (side.label for side in machine.final.sides.values())
+        a, b = (speeds[tuple(int(word[-1]) for word in label.split())] for label in labels)
+        near = (b if row.change > 0 else a) >= 0.98 * max(speeds.values())
+        wrong = {"better": b <= a, "worse": b >= a}.get(row.verdict, False)
+        tries.append((near, wrong, not row.low <= b / a - 1 <= row.high, len(machine.starts)))
+    near, wrong, missed, starts = map(sum, zip(*tries, strict=True))
+    print(f"{name}: {near} near the best, {wrong} wrong, {missed} missed, {starts / 200} starts")
+    assert wrong <= missed <= 16  # a rate of 5% gives more than 16 of 200 in one case of 40
 
 
 @pytest.fixture

@@ -22,7 +22,7 @@ def describe(search: Search, final: Comparison) -> tuple[dict[str, Any], list[Se
     best = search.settings[search.finalists[won]] if known else None
     title = "No setting is confirmed; a larger --budget, --rounds or --margin may settle it"
     if best:
-        title = f"{'Best' if won else 'Nothing beat A'}: {best.label}"
+        title = f"{'Best found' if won else 'Found nothing better than A'}: {best.label}"
     gains = [
         f"{row.title} at {row.load}: {figure(row.a)} for A, {figure(row.b)} {metric.unit} for B"
         + f", {percent(row.change)} ({percent(row.low)} to {percent(row.high)})" * bool(row.low)
@@ -44,13 +44,15 @@ def describe(search: Search, final: Comparison) -> tuple[dict[str, Any], list[Se
         for one in settings[: min(len(ranking), _SHOWN)]
     ]
     header = ["Trials", f"{metric.title} ({metric.unit})", "Setting"]
-    failed = [f"Failed: {one['label']}: {one['error']}" for one in settings[len(ranking) :]]
+    notes = [f"Failed: {one['label']}: {one['error']}" for one in settings[len(ranking) :]]
     tried = f"Tried {len(settings)} of {len(search.settings)} settings"
+    if len(settings) < len(search.settings):
+        notes.append("An untried setting may be better still. A smaller --margin tries more.")
     launch = best and best.command.shown
     document = {"best": best and best.label, "launch": launch, "metric": search.metric}
     return document | {"grid": len(search.settings), "settings": settings}, [
         Section(title, [f"$ {launch}" if launch else "", *gains]),
         Section(
-            f"{tried}, in {counted(len(search.trials), 'trial')}", [Table(header, cells), *failed]
+            f"{tried}, in {counted(len(search.trials), 'trial')}", [Table(header, cells), *notes]
         ),
     ]

@@ -12,7 +12,7 @@ from redline.lab.bench.sweep import SweepRequest
 from redline.lab.client.workload import Workload
 from redline.lab.compare.criteria import METRICS
 from redline.lab.compare.live.replay import replay
-from redline.lab.compare.live.rounds import LiveSide, Rounds
+from redline.lab.compare.live.rounds import DEFAULT_STOPS, LiveSide, Rounds
 from redline.lab.compare.live.sides import Launch
 from redline.lab.compare.live.surrogate import estimate
 from redline.lab.compare.rows import TOLERATED_FAILURES
@@ -26,6 +26,7 @@ _MOST_TRIALS = 4  # of one setting
 _TRIALS_PER_SETTING = 1.5  # on average, however noisy the machine is
 _REGRET = 1 / 3  # of the margin: the trials end when all rivals together promise no more
 _POOR = 0.8  # of the median score
+_FINAL_STOPS = (3, 6, 16)  # a search's gain is often large, and three rounds can then prove it
 _FIRST_FAILURES = 6  # after so many and no success, the command itself is taken to be wrong
 
 
@@ -61,10 +62,11 @@ class Search:
     def run(self, stops: Sequence[int]) -> None:
         self._resume()
         seconds: list[float] = []
+        short = _FINAL_STOPS if stops == DEFAULT_STOPS else stops
         half = (self.rounds.deadline - monotonic()) / 2
         while (index := self._next()) is not None:
             began, usual = monotonic(), float(np.mean(seconds or [0]))
-            for_final = min(2 * stops[0] * usual, half)
+            for_final = min(2 * short[0] * usual, half)
             if len(self.ranking) > 1 and began + usual + for_final > self.rounds.deadline:
                 self.rounds.say("--budget allows no more trials.")
                 break
@@ -77,8 +79,10 @@ class Search:
             sides = [self._sides[one] for one in self.finalists]
             self.final = replace(self.rounds, sides=sides, id=name, first_salt=int(name, 16))
             self.rounds.say(f"Confirming B ({sides[1].label}) against A ({sides[0].label}).")
+            # A side without any goodput needs four rounds for a verdict.
+            no_zeros = all(np.all(self.values(one)) for one in self.finalists)
             try:
-                return self.final.run(stops)
+                return self.final.run(short if no_zeros else stops)
             except (UnreachableError, SettingError) as error:
                 self._fail(self.finalists[self.final.failed.pop()], str(error))
                 self.final = None
