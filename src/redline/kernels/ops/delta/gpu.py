@@ -5,20 +5,21 @@ from torch import Tensor
 
 from redline.kernels.batch import StateLists
 from redline.kernels.cuda.compiler import kernel
-from redline.kernels.cuda.runtime import Argument, Runtime, Struct
+from redline.kernels.cuda.runtime import Runtime, Struct
 from redline.kernels.layer_weights import DeltaWeights
 from redline.kernels.ops.gemm.l2_prefetch import Prefetch, PrefetchOrder
 from redline.kernels.ops.gemm.tiles import PrefetchPart
 from redline.spec.attention.gated_delta_net import DeltaShape
 from redline.spec.step import PAGE_TOKENS
 
-# These sizes mirror state.cuh and the kernels. A model with other sizes is refused before it loads.
-_DIM, _MAX_GROUP = 128, 4
-_RECORD_BYTES, _END_RECORD_BYTES, _BARRIER_BYTES = 528, 272, 16
-_STAGE_BYTES = PAGE_TOKENS * _RECORD_BYTES
-_OUTPUT_BYTES = PAGE_TOKENS * (2 * _DIM + 16)
-_PREPARE_BYTES = _STAGE_BYTES + 4 * PAGE_TOKENS * (2 * (PAGE_TOKENS + 4) + 3 * _MAX_GROUP)
-_CHANNEL_DECAY_BYTES = PAGE_TOKENS * _END_RECORD_BYTES + 4 * 4 * _DIM  # more for prepare.cu
+# These sizes mirror records.cuh and the kernels. A model with other sizes is refused before it loads.
+_DIM = 128
+_ROW_BYTES, _HEAD_SLABS, _END_SLABS, _BARRIER_BYTES = 128, 4, 2, 16
+_SLAB_BYTES = PAGE_TOKENS * _ROW_BYTES
+_STAGE_BYTES = _HEAD_SLABS * _SLAB_BYTES + 1024 + _BARRIER_BYTES
+_OUTPUT_BYTES = 2 * _SLAB_BYTES + _BARRIER_BYTES
+_PREPARE_BYTES = 90 * 1024  # at least `struct Staged`; two blocks share one of Hopper's SMs
+_MAX_STAGES = 5
 _PREFETCH_MIB = 12
 
 
@@ -27,7 +28,7 @@ class DeltaRule:
 
     def __init__(self, runtime: Runtime, prefetch_order: PrefetchOrder) -> None:
         self._runtime, self._prefetch_order = runtime, prefetch_order
-        self._zeros = torch.zeros(_STAGE_BYTES, dtype=torch.uint8, device=runtime.device)
+        self._zeros = torch.zeros(_SLAB_BYTES, dtype=torch.uint8, device=runtime.device)
 
     def __call__(
         self,
@@ -47,41 +48,39 @@ class DeltaRule:
         out = inputs.new_empty(len(inputs), shape.values)
         pitch, states = inputs.stride(0) // 4, _state_arguments(shape, layer, state)
         tensors = inputs, gates, weights.conv, weights.log_rates, weights.rate_biases
-        front = *tensors, pitch, gates.stride(0), *states
+        front = *tensors, pitch, gates.stride(0)
         back = weights.gain, out, float(weights.eps)
-        sm_count = runtime.card.sm_count
+        card, sm_count = runtime.card, runtime.card.sm_count
 
         if state.chunks is not None and state.prompts is not None:
-            keys, values = (
-                self._zeros.new_empty(count, len(inputs), _RECORD_BYTES) for count in heads.values()
+            slabs = _HEAD_SLABS * (shape.key_heads + shape.value_heads)
+            slabs += _END_SLABS * shape.value_heads * shape.channel_decay
+            records = (
+                self._zeros.new_empty(slabs, len(inputs), _ROW_BYTES),
+                state.arena.new_empty(len(state.chunks), shape.value_heads, _DIM),
+                len(inputs),
             )
-            ends: Struct = None, None
-            if shape.channel_decay:
-                ends = (
-                    keys.new_empty(shape.value_heads, len(inputs), _END_RECORD_BYTES),
-                    state.arena.new_empty(len(state.chunks), shape.decays),
-                )
             runtime.launch(
                 kernel("ops/delta/prepare.cu", 256, **defines),
-                min(len(state.chunks) * shape.key_heads, 2 * sm_count),
-                *(*front, state.chunks, state.chunk_count, keys, values, len(inputs), wide, ends),
-                shared=_PREPARE_BYTES + shape.channel_decay * _CHANNEL_DECAY_BYTES,
+                min(len(state.chunks), max(1, 2 * sm_count // shape.key_heads)) * shape.key_heads,
+                *(*front, states, state.chunks, state.chunk_count, records, wide),
+                shared=_PREPARE_BYTES,
             )
-            depth_bytes = 2 * _STAGE_BYTES + _OUTPUT_BYTES + 3 * _BARRIER_BYTES
-            depth = min(2, runtime.card.shared_bytes // depth_bytes)
+            threads, outputs = (512, 2) if card.has_wgmma else (384, 1)
+            stages = min(_MAX_STAGES, (card.shared_bytes - outputs * _OUTPUT_BYTES) // _STAGE_BYTES)
             runtime.launch(
-                kernel("ops/delta/scan.cu", 384, **defines),
+                kernel("ops/delta/scan.cu", threads, WGMMA=card.has_wgmma, **defines),
                 min(len(state.prompts) * shape.value_heads, sm_count),
-                *(inputs, pitch, *states, state.chunks, state.prompts, state.prompt_count),
-                *(keys, values, self._zeros, *back, len(inputs), 2 * depth, depth, wide, ends),
-                shared=depth * depth_bytes,
+                *(inputs, pitch, states, state.chunks, state.prompts, state.prompt_count),
+                *(records, self._zeros, *back, stages, outputs, wide),
+                shared=stages * _STAGE_BYTES + outputs * _OUTPUT_BYTES,
             )
         at_once = min(len(state.runs), max(1, 2 * sm_count // shape.value_heads))  # requests
         prefetches_state = len(state.runs) > at_once
         runtime.launch(
             kernel("ops/delta/recur.cu", 256, PREFETCH=prefetches_state, **defines),
             at_once * shape.value_heads,
-            *(*front, state.runs, state.run_count, *back),
+            *(*front, *states, state.runs, state.run_count, *back),
             *(shape.input_slots(state.drafts), state.chunks is not None),
             self._prefetch().to_struct(_PREFETCH_MIB, PrefetchPart.LAST_STRIPS),
             wide,
@@ -100,7 +99,7 @@ class DeltaRule:
         return prefetch if is_large else Prefetch()
 
 
-def _state_arguments(shape: DeltaShape, layer: int, state: StateLists) -> tuple[Argument, ...]:
+def _state_arguments(shape: DeltaShape, layer: int, state: StateLists) -> Struct:
     """The fields of `struct States`. The bf16 tails fit in the space of the CPU's fp32 ones."""
     (page_chunks, pages, _), slots = state.arena.shape, shape.input_slots(state.drafts)
     input_floats = (3 + shape.channel_decay) * _DIM // 2

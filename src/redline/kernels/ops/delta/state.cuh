@@ -164,26 +164,3 @@ DEVICE void norm_and_gate(float* v, const float* z, const float* gain, float eps
   for (int i = 0; i < COUNT; i++)
     v[i] = v[i] * scale * gain[i] * (SIGMOID ? fast_sigmoid(z[i]) : z[i] * fast_sigmoid(z[i]));
 }
-
-// prepare.cu writes one record per head and token for scan.cu. Their size spreads consecutive
-// records over the shared-memory banks.
-constexpr int CHUNK_TOKENS = 64, RECORD_BYTES = 528;
-struct KeyRecord {
-  uint4 query[16], key[16], unused;
-};
-struct ValueRecord {
-  uint4 solve[8], mix[8];  // this token's column of T and of P
-  uint4 value[16];
-  // The decay from the chunk's start to this token, and from this token to the chunk's end.
-  float kept_until, kept_after, unused[2];
-};
-
-// With CHANNEL_DECAY, the decays are part of the queries and keys, and the two above are 1. A
-// KeyRecord is then decayed from the chunk's start, and an EndRecord is the key decayed to its end.
-struct EndRecord {
-  uint4 key[16], unused;
-};
-struct Ends {
-  EndRecord* records;  // [heads][tokens], like the other records
-  float* kept;         // [chunks][heads][DIM] each channel's decay over the whole chunk
-};
