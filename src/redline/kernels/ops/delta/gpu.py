@@ -12,7 +12,7 @@ from redline.kernels.ops.gemm.tiles import PrefetchPart
 from redline.spec.attention.gated_delta_net import DeltaShape
 from redline.spec.step import PAGE_TOKENS
 
-# These sizes mirror records.cuh and the kernels. A model with other sizes is refused before it loads.
+# These sizes mirror the kernels. A model with other sizes is refused before it loads.
 _DIM = 128
 _ROW_BYTES, _HEAD_SLABS, _END_SLABS, _BARRIER_BYTES = 128, 4, 2, 16
 _SLAB_BYTES = PAGE_TOKENS * _ROW_BYTES
