@@ -136,6 +136,7 @@ class Inputs:
         prompts: Sequence[Span],
         group: int = 1,
         width: int = 1,
+        kv_heads: int = 1,
     ) -> Batch:
         """A batch of these spans. `ops/attention/work.py` explains `group` and `width`."""
         spans = np.array([*generated, *prompts], np.int32)
@@ -144,7 +145,8 @@ class Inputs:
         first_prompt = sum(length for _, _, length in generated)
         settled = spans[owners[:first_prompt], 1]
         tokens = np.arange(first_prompt, dtype=np.int32)
-        decode = work.decode_items(tokens, rows[tokens], positions[tokens], settled, width)
+        sizes = width, work.max_splits(kv_heads), True
+        decode = work.decode_items(tokens, rows[tokens], positions[tokens], settled, *sizes)
         prompt_rows, starts, lengths = spans[len(generated) :].T
         firsts = first_prompt + np.cumsum(lengths, dtype=np.int32) - lengths
         prefill = work.prefill_items(firsts, prompt_rows, starts, lengths, group)

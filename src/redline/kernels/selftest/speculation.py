@@ -1,6 +1,5 @@
 """Checks the kernels of speculation against plain Python, in a step without a model."""
 
-import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -91,7 +90,7 @@ def check_drafts(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[
 
 
 def _describes(batch: Batch, ids: list[int], rows: list[int], positions: list[int]) -> bool:
-    """Whether the batch has these tokens, with the splits that the host would have planned."""
+    """Whether the batch has these tokens, and a work list with all their splits."""
     assert batch.work is not None
     pages = batch.tables.pages.tolist()
     slots = [
@@ -100,12 +99,14 @@ def _describes(batch: Batch, ids: list[int], rows: list[int], positions: list[in
     ]
     columns = batch.token_ids, batch.rows, batch.positions, batch.slots
     found = [column[: int(batch.count)].tolist() for column in columns]
-    arrays = np.array([range(len(ids)), rows, positions, positions], np.int32)
-    planned = work.decode_items(arrays[0], arrays[1], arrays[2], arrays[3], 1).tolist()
+    wanted = [*zip(range(len(ids)), rows, positions, strict=True)]
     items = batch.work.decode[: int(batch.work.decode_count)].tolist()
-    return found == [ids, rows, positions, slots] and _splits(items) == _splits(planned)
-
-
-def _splits(items: list[list[int]]) -> list[tuple[int, ...]]:
-    each = ([(*item[:4], split) for split in range(item[4], item[5])] for item in items)
-    return sorted(itertools.chain.from_iterable(each))
+    listed = [
+        (token + member, row, position + member, piece, pieces)
+        for token, row, position, members, piece, pieces, *_ in items
+        for member in range(members)
+    ]
+    counts = {each[:3]: each[4] for each in listed}
+    whole = [(*each, piece, counts[each]) for each in counts for piece in range(counts[each])]
+    covered = sorted(counts) == wanted and sorted(listed) == sorted(whole)
+    return found == [ids, rows, positions, slots] and covered

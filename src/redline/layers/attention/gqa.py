@@ -48,8 +48,9 @@ class Gqa(AttentionLayer):
         return GqaLists(bucket, *self._heads)
 
     def draft_items(self, bucket: int, sm_count: int, rows: Ints, reach: Ints) -> Ints:
-        width = work.decode_width(sm_count, bucket, *self._heads)
-        return work.decode_items(np.arange(len(rows), dtype=np.int32), rows, reach, reach, width)
+        kv_heads, tokens = self._heads[1], np.arange(len(rows), dtype=np.int32)
+        sizes = work.decode_width(sm_count, kv_heads), work.max_splits(kv_heads)
+        return work.decode_items(tokens, rows, reach, reach, *sizes)
 
 
 class GqaLists:
@@ -57,7 +58,8 @@ class GqaLists:
 
     def __init__(self, bucket: Bucket, heads: int, kv_heads: int, head_dim: int) -> None:
         self._group, self._chained = heads // kv_heads, bucket.chained
-        self._width = work.decode_width(bucket.sm_count, bucket.tokens, heads, kv_heads, head_dim)
+        self._width = work.decode_width(bucket.sm_count, kv_heads)
+        self._splits = work.max_splits(kv_heads)
         self.sizes = {"decode": (work.max_decode_items(bucket.tokens), work.DECODE_WORDS)}
         if bucket.has_prompts:
             most = work.max_prefill_items(bucket.tokens, bucket.spans, self._group)
@@ -69,7 +71,8 @@ class GqaLists:
         # A replayed token may read what this very step writes, for its own row or a shared prefix.
         cached = np.where(spans.decoding, starts, 0)[owners]
         tokens = firsts[owners] + offsets, rows[owners], starts[owners] + offsets
-        lists = {"decode": work.decode_items(*tokens, cached, self._width)}
+        sizes = self._width, self._splits, self._chained
+        lists = {"decode": work.decode_items(*tokens, cached, *sizes)}
         if "prefill" in self.sizes:
             lists["prefill"] = work.prefill_items(*spans.prompts, self._group)
         return lists

@@ -64,7 +64,7 @@ class Qsa(Gqa):
         return _QsaLists(bucket, self._spec)
 
     def draft_items(self, bucket: int, sm_count: int, rows: Ints, reach: Ints) -> Ints:
-        width, spec = work.decode_width(sm_count, bucket, *self._heads), self._spec
+        width, spec = work.decode_width(sm_count, self._heads[1]), self._spec
         tokens = np.arange(len(rows), dtype=np.int32)
         return work.picked_items(tokens, rows, reach, spec.budget + spec.block - 1, width)
 

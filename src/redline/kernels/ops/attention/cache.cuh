@@ -26,14 +26,16 @@ DEVICE uint4 load_gate(const u16* qkv, size_t token, int head, int chunk) {
   return GATED ? load_fresh(projected(qkv, token, head) + CHUNKS + chunk) : uint4{};
 }
 
-// Multiplies eight outputs, already rounded to bf16, by the sigmoids of their gates.
-DEVICE uint4 apply_gate(uint4 outputs, uint4 gates) {
+// Multiplies two outputs, already rounded to bf16, by the sigmoids of their gates.
+DEVICE u32 gate_pair(u32 outputs, u32 gates) {
   if (!GATED) return outputs;
-  float v[8], logits[8];
-  unpack_bf16x8(v, outputs), unpack_bf16x8(logits, gates);
-#pragma unroll
-  for (int i = 0; i < 8; i++) v[i] *= fast_sigmoid(logits[i]);
-  return pack_bf16x8(v);
+  return to_bf16x2(low_bf16(outputs) * fast_sigmoid(low_bf16(gates)),
+                   high_bf16(outputs) * fast_sigmoid(high_bf16(gates)));
+}
+
+DEVICE uint4 apply_gate(uint4 outputs, uint4 gates) {
+  return make_uint4(gate_pair(outputs.x, gates.x), gate_pair(outputs.y, gates.y),
+                    gate_pair(outputs.z, gates.z), gate_pair(outputs.w, gates.w));
 }
 
 DEVICE Cached to_cached(const float* v, float inverse_scale) {

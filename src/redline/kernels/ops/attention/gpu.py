@@ -8,7 +8,7 @@ from redline.kernels.cuda.compiler import kernel
 from redline.kernels.cuda.runtime import Argument, Runtime
 from redline.kernels.layer_weights import Rope
 from redline.kernels.ops.attention import work
-from redline.kernels.ops.attention.work import PARTIALS, PREFILL_ROWS
+from redline.kernels.ops.attention.work import PREFILL_ROWS
 from redline.kernels.ops.rope.gpu import axes_defines
 from redline.spec.errors import CheckpointError
 from redline.spec.step import PAGE_TOKENS
@@ -16,23 +16,21 @@ from redline.spec.step import PAGE_TOKENS
 _HEAD_DIMS = 64, 128, 256
 _MAX_GROUP = 16
 _ROPE_THREADS = 128
-_DECODE_THREADS = 160
-# A ring of over half an SM's shared memory keeps two blocks from landing on one SM while another
-# idles. The rest lets the next kernel start loading its weights early.
+_BARRIER_BYTES = 16
+# A decode ring of over half an SM's shared memory keeps two blocks from landing on one SM while
+# another idles. The rest lets the next kernel start loading its weights early.
 _RING_BYTES = 116_000
-_SHARING_STAGES = 3  # blocks share an SM only if each still gets this many stages
-_SCORE_BYTES = 2 * 8 * PAGE_TOKENS * 4  # two pages of scores for eight heads
-_MAX_STAGES, _BARRIER_BYTES = 16, 16
-_STATIC_BYTES = 1024  # one flag, but the ring is aligned to this
-_RESERVED_BYTES = 1024  # shared memory that CUDA keeps for each block
+_CHAINED_RING_BYTES = 200_000  # a block with several tokens leaves another kernel no registers
+_MAX_STAGES = 12
+_WEIGHTS_BYTES, _SOFTMAX_BYTES = 2304, 768  # `Weights`, and `tops` and `totals`: decode_block.cuh
+_MERGE_THREADS, _MERGE_BLOCKS_PER_SM = 128, 8
 
 
 class PagedAttention:
-    """Launches GQA. It owns the counters that tell a token's blocks which of them finished last."""
+    """Launches GQA."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._arrivals: dict[int, Tensor] = {}  # keyed by PARTS in decode.cu; zero between launches
 
     def __call__(
         self,
@@ -43,14 +41,15 @@ class PagedAttention:
         batch: Batch,
         picks: PickedBlocks | None = None,
     ) -> Tensor:
-        """decode.cu does its own rope and KV write, so a step without picks may be one launch."""
+        """If no token attends to another of the step, decode.cu does its own rope and KV write."""
         assert batch.work is not None
         out = qkv.new_empty(len(qkv), _heads(qkv, rope, cache) * cache.keys.shape[3])
-        queries = None if batch.work.prefill is None else torch.empty_like(out)
-        if batch.work.chained or picks:
-            self.store(qkv, rope, cache, batch, queries)
-        self._decode(out, qkv, rope, cache, scale, batch, picks)
+        queries = torch.empty_like(out) if batch.work.chained or picks else None
         if queries is not None:
+            self.store(qkv, rope, cache, batch, queries)
+        self._decode(out, qkv, queries, rope, cache, scale, batch, picks)
+        if batch.work.prefill is not None:
+            assert queries is not None
             self.prefill(out, queries, cache, scale, batch, qkv if rope.gated else None)
         return out
 
@@ -98,6 +97,7 @@ class PagedAttention:
         self,
         out: Tensor,
         qkv: Tensor,
+        queries: Tensor | None,
         rope: Rope,
         cache: KvPages,
         scale: float,
@@ -107,34 +107,37 @@ class PagedAttention:
         assert batch.work is not None
         card, items, pages = self._runtime.card, batch.work.decode, batch.tables.pages
         _, kv_heads, _, head_dim = cache.keys.shape
-        heads, pitch = out.shape[1] // head_dim, head_dim + 8
-        shares = work.head_shares(len(qkv), heads, kv_heads, head_dim)
-        if (parts := kv_heads * shares) not in self._arrivals:
-            self._arrivals[parts] = pages.new_zeros(PARTIALS * parts)
-        partials = out.new_empty(min(PARTIALS, len(items)), heads, pitch, dtype=torch.float32)
-
-        row_bytes, group = head_dim * cache.keys.element_size(), heads // parts
-        fixed = group * (head_dim * 2 + 16) + 2 * row_bytes + -(-group // 8) * _SCORE_BYTES
-        stage_bytes = PAGE_TOKENS * row_bytes + 4 * 32 + _BARRIER_BYTES
-        for resident in range(work.resident_blocks(len(qkv), kv_heads, head_dim), 0, -1):
-            mine = (card.shared_bytes + _RESERVED_BYTES) // resident - _RESERVED_BYTES
-            capacity = min(_RING_BYTES, mine - fixed - _STATIC_BYTES)
-            if (stages := min(_MAX_STAGES, capacity // stage_bytes)) >= _SHARING_STAGES:
-                break
-        defines = {"SHARES": shares, "RESIDENT": resident}
-        defines |= _rope_defines(qkv, rope, cache, batch)
+        heads, fused = out.shape[1] // head_dim, queries is None
+        tokens = work.CHAINED_TOKENS if batch.work.chained and not picks else 1
+        defines = _defines(heads, cache, rope.gated)
+        defines |= {"MAX_SPLITS": work.max_splits(kv_heads), "TOKENS": tokens}
         if picks:
             defines |= {"PICKS": picks.blocks.shape[1], "BLOCK_TOKENS": picks.size}
+        slots = work.max_partials(len(qkv))
+        partials = out.new_empty(slots, out.shape[1]), pages.new_empty(slots, heads, 2)
+        scales = _scales(scale, cache)
+
+        fixed = 2 * (tokens * _WEIGHTS_BYTES + _BARRIER_BYTES) + _SOFTMAX_BYTES
+        fixed += fused * heads // kv_heads * (2 * head_dim + 64)
+        stage_bytes = PAGE_TOKENS * head_dim * cache.keys.element_size() + 128 + 2 * _BARRIER_BYTES
+        ring_bytes = _RING_BYTES if tokens == 1 or head_dim < 256 else _CHAINED_RING_BYTES
+        stages = min(_MAX_STAGES, min(ring_bytes, card.shared_bytes - fixed) // stage_bytes)
+        threads = 160 + min(head_dim, 128) if tokens == 1 or head_dim < 256 else 512
+        rotary = _rope_defines(qkv, rope, cache, batch) if fused else {"NORM": 0, "ROTATED": 0}
+        images = batch.tables.images
         self._runtime.launch(
-            kernel("ops/attention/decode.cu", _DECODE_THREADS, **defines),
-            min(len(items) * parts, card.sm_count * resident),
+            kernel("ops/attention/decode.cu", threads, FUSED_ROPE=fused, **defines | rotary),
+            min(len(items), work.decode_width(card.sm_count, kv_heads)) * kv_heads,
             *_rope_arguments(qkv, rope, cache),
-            *([images.entries] if (images := batch.tables.images) else ()),
-            *([picks.blocks] if picks else ()),
-            *(cache.keys, cache.values, pages, items, batch.work.decode_count),
-            *(partials, self._arrivals[parts], out),
-            *(pages.shape[1], *_scales(scale, cache), stages),
+            *(images.entries if images else None, queries, picks.blocks if picks else None),
+            *(cache.keys, cache.values, pages, items, batch.work.decode_count, *partials, out),
+            *(pages.shape[1], *scales, stages),
             shared=fixed + stages * stage_bytes,
+        )
+        self._runtime.launch(
+            kernel("ops/attention/merge_partials.cu", _MERGE_THREADS, **defines),
+            min(-(-out.numel() // (2 * _MERGE_THREADS)), _MERGE_BLOCKS_PER_SM * card.sm_count),
+            *(qkv, items, batch.work.decode_count, *partials, out, scales[1]),
         )
 
 

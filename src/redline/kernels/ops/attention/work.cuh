@@ -1,25 +1,16 @@
-// An entry of decode.cu's work list: a range of one token's KV splits. work.py builds the list.
+// An entry of decode.cu's work list: a range of KV splits, for a few consecutive tokens of one
+// request. work.py builds the list.
+//
+// With speculation, the host plans as if all drafts were accepted. The device then corrects
+// `token`, `position`, `tokens` and `cached_before`.
 #pragma once
-#include "common.cuh"
 
-struct __align__(16) DecodeWork {
-  int token, row, position, split_tokens;
-  int first_split, end_split, first_partial;
+struct DecodeWork {
+  int token, row, position, tokens;       // `token` and `position` belong to the first token
+  int piece, pieces;                      // which of this many even ranges of their splits
+  int first_partial, partials_per_token;  // the tokens' slots in the workspace
   int cached_before;  // how many of the request's positions earlier steps have cached
-
-  DEVICE int splits() const { return position / split_tokens + 1; }
-  DEVICE int end_of(int split) const { return min(position + 1, (split + 1) * split_tokens); }
-  DEVICE bool empty() const { return first_split == end_split; }
-
-  // Moves the token to an earlier position. With speculation, the host plans as if all drafts were
-  // accepted, and the device corrects that. The token's entries still cover all its splits, though
-  // some entries may become empty.
-  DEVICE void move_back(int true_position) {
-    constexpr int MIN_SPLIT_TOKENS = 128, MAX_SPLITS = 32;  // must match work.py
-    const bool last = end_split == splits();
-    position = true_position;
-    split_tokens = max(MIN_SPLIT_TOKENS, (position / (PAGE_TOKENS * MAX_SPLITS) + 1) * PAGE_TOKENS);
-    first_split = min(first_split, splits());
-    end_split = last ? splits() : min(end_split, splits());
-  }
+  // This column is a list of its own, which -1 ends. It has the index of one entry for each group
+  // of tokens whose splits are divided among entries.
+  int to_merge;
 };

@@ -41,9 +41,10 @@ insert_drafts(const Header* header, const Span* spans, RowState* rows, TokenLoca
     DecodeWork item = load_record(items + index);
     if (item.token < step.known) continue;
     const TokenLocation location = load_record(locations + item.token);
-    item.move_back(location.position);
-    item.token = location.token, item.cached_before = location.span_position;
-    if (!location.drafted) item.first_split = item.end_split;
+    int drafted = 0;
+    for (int j = 0; j < item.tokens; j++) drafted += load_fresh(&locations[item.token + j].drafted);
+    item.token = location.token, item.position = location.position, item.tokens = drafted;
+    item.cached_before = location.span_position;
     items[index] = item;
   }
 }
