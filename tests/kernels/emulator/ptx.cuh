@@ -284,7 +284,8 @@ inline u32 described(u64 descriptor, bool transposed, int index, int k) {
 }
 
 template <int N, int TRANSPOSED, bool FP16 = false>
-__attribute__((noinline)) void wgmma(float* c, const u32* a, u64 b) {
+__attribute__((noinline)) void wgmma(float* c, const u32* a, u64 b, bool add = true) {
+  if (!add) std::fill(c, c + N / 2, 0.f);
   const Operands* lanes = emulator::exchange(Operands{{a[0], a[1], a[2], a[3]}, {}});
   constexpr auto HALF_OF = FP16 ? fp16_half : bf16_half;
   for (int first = 0; first < N; first += 8)
@@ -301,8 +302,7 @@ void wgmma_shared(float* c, u64 a, u64 b, bool add) {
     const int k = threadIdx.x % 4 * 2 + i / 2 * 8;
     registers[i] = described(a, false, row, k) | described(a, false, row, k + 1) << 16;
   }
-  if (!add) std::fill(c, c + N / 2, 0.f);
-  wgmma<N, 0, FP16>(c, registers, b);
+  wgmma<N, 0, FP16>(c, registers, b, add);
 }
 
 template <int N>
