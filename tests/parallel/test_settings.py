@@ -32,7 +32,15 @@ def settle(line, shape=SHAPE, hardware=EIGHT):
         ("--tp 2 --disable-custom-all-reduce", "collective_backend", "nccl", "derived"),
         ("--pp 2", "collective_backend", "nccl", "derived"),
         ("--tp 2 --gpu-id-step 0 --collective-backend host", "collective_backend", "host", "user"),
-        ("--tp 2 --gpu-id-step 0 --collective-backend host", "disable_cuda_graph", True, "derived"),
+        (
+            "--tp 2 --gpu-id-step 0 --collective-backend host",
+            "disable_cuda_graph",
+            False,
+            "default",
+        ),
+        ("--tp 2", "disable_two_batch_overlap", False, "default"),
+        ("--tp 2 --gpu-id-step 0", "disable_two_batch_overlap", True, "derived"),
+        ("--tp 2 --attn-dp-size 2", "disable_two_batch_overlap", True, "derived"),
         (f"--tp 4 --ep 4 {NODES}", "collective_backend", "nccl", "derived"),
         (f"--tp 2 --pp 2 {NODES}", "collective_backend", None, "default"),
         (

@@ -12,6 +12,7 @@ from redline.spec.sampling import (
     MAX_PROBES,
     MAX_STOP_IDS,
     MAX_TOP_LOGPROBS,
+    RESULT_WORDS,
     Sampling,
 )
 
@@ -64,6 +65,43 @@ class Samples(NamedTuple):
             empty(torch.float32, MAX_TOP_LOGPROBS),
             empty(torch.float32, MAX_PROBES),
         )
+
+    @classmethod
+    def packed(cls, reads: int, device: torch.device) -> tuple[Tensor, "Samples"]:
+        """One int32 buffer, and the five tensors that lie in it one after the other."""
+        words = torch.empty(reads * RESULT_WORDS, dtype=torch.int32, device=device)
+        like = cls.empty(reads, torch.device("meta"))
+        parts = words.split([*(each.numel() for each in like), 2 * reads])
+        return words, cls(
+            *(a.view(b.dtype).view(b.shape) for a, b in zip(parts, like, strict=False))
+        )
+
+
+class VocabShare(NamedTuple):
+    """How the logits are divided. Rank r answers for the `size` ids from `r * size` on."""
+
+    vocab: int
+    size: int
+    ranks: int
+    rank: int
+    first_id: int  # of this rank's logits; the last shares start early, so that all are as long
+
+
+def needs_all_logits(sampling: Sampling) -> bool:
+    """Whether sample.cu may read more of a row than each segment's best token and its winner."""
+    is_greedy = sampling.temperature == 0 or sampling.top_k == 1
+    is_cut = sampling.top_k > 0 or sampling.top_p < 1 or sampling.min_p > 0
+    return bool(
+        (is_cut and not is_greedy)
+        or sampling.top_logprobs
+        or sampling.probe_ids
+        or sampling.grammar
+        or sampling.logit_bias
+        or (sampling.stop_ids and sampling.min_new_tokens)
+        or sampling.repetition_penalty != 1
+        or sampling.frequency_penalty
+        or sampling.presence_penalty
+    )
 
 
 def encode_row(sampling: Sampling, prompt_length: int) -> NDArray[np.int32]:

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from redline.kernels.batch import Batch
 from redline.kernels.interface import Kernels
+from redline.kernels.sampling_rows import VocabShare
 from redline.layers.linear import Linear
 from redline.parallel.ranks import Ranks
 from redline.spec.layers.weights import Role
@@ -35,7 +36,7 @@ class Embedding:
 
 
 class Head:
-    """A rank computes a part of the vocabulary's logits. All gather them, and sample alike."""
+    """A rank computes a part of the vocabulary's logits."""
 
     def __init__(
         self, shape: ModelShape, linear: Linear, kernels: Kernels, ranks: Ranks, role: Role = "head"
@@ -43,14 +44,20 @@ class Head:
         self._linear, self._group, self._pads = linear, ranks.attention, kernels.pads
         parts, format = shape.rank.attention.parts, shape.held_as("bf16", role)
         self._shares = [Part(rank, parts).covering(shape.vocab, format) for rank in range(parts)]
+        own = self._shares[self._group.rank]
+        self.share = VocabShare(shape.vocab, len(own), parts, self._group.rank, own.start)
 
-    def __call__(self, hidden: Tensor, count: Tensor) -> Tensor:
+    def __call__(self, hidden: Tensor, count: Tensor, joined: bool = True) -> Tensor:
         own = self._linear(hidden, count, fp32=True)
-        if self._group.size == 1:
+        if self._group.size == 1 or not joined:
             return own
+        return self.join(self._group.all_gather(own))
+
+    def join(self, of_ranks: Tensor) -> Tensor:
+        """Turns [ranks, rows, a share's logits] into [rows, vocab]."""
         parts, done = [], 0
-        for logits, share in zip(self._group.all_gather(own), self._shares, strict=True):
+        for logits, share in zip(of_ranks, self._shares, strict=True):
             parts.append(logits[:, done - share.start :])
             done = share.stop
-        padding = own[:, : -done % _LOGITS_ALIGNMENT * self._pads]
+        padding = of_ranks[0, :, : -done % _LOGITS_ALIGNMENT * self._pads]
         return torch.cat([*parts, padding], dim=1)[:, :done]

@@ -1,95 +1,27 @@
 """The pre-norm transformer that the families share. A `ModelShape` says what each layer holds."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from redline.kernels.batch import Batch, BlockOutput, SparseCache
+from redline.kernels.batch import Batch
 from redline.kernels.interface import Kernels
-from redline.layers.attention.base import AttentionLayer, CacheMemory
-from redline.layers.attention.compressed import CompressedAttention
-from redline.layers.attention.gated_delta_net import GatedDeltaNet
-from redline.layers.attention.gqa import Gqa
-from redline.layers.attention.kda import Kda
-from redline.layers.attention.mla import Mla
-from redline.layers.attention.qsa import Qsa
+from redline.layers.attention.base import CacheMemory
 from redline.layers.forward_pass import ForwardPass
 from redline.layers.loader import Loaded
-from redline.layers.mlp import Mlp
-from redline.layers.moe import Moe
-from redline.layers.ngram import NgramEmbedding
 from redline.layers.residual import connection
 from redline.layers.vocabulary import Embedding, Head
+from redline.models.layer import DecoderLayer
+from redline.models.overlap import TwoBatchOverlap
 from redline.models.vision_tower import VisionTower
 from redline.parallel.ranks import Ranks
 from redline.parallel.sums import AllReduce
-from redline.spec.attention.compressed import CompressedSpec
-from redline.spec.attention.gated_delta_net import GatedDeltaNetSpec
-from redline.spec.attention.gqa import GqaSpec
-from redline.spec.attention.kda import KdaSpec
-from redline.spec.attention.mla import MlaSpec
-from redline.spec.attention.qsa import QsaSpec
-from redline.spec.layers.blocks import MoeSpec
-from redline.spec.layers.cache import LayerCache
-from redline.spec.shape import LayerSpec, ModelShape
-
-_ATTENTION: dict[type, Callable[[Any, Loaded, Kernels], AttentionLayer]] = {
-    GqaSpec: Gqa,
-    QsaSpec: Qsa,
-    GatedDeltaNetSpec: GatedDeltaNet,
-    KdaSpec: Kda,
-    MlaSpec: Mla,
-    CompressedSpec: CompressedAttention,
-}
+from redline.spec.shape import ModelShape
 
 Caches = Sequence[Any]  # a cache view for each layer, and last for the MTP head's
-
-
-class DecoderLayer:
-    """Attention, and then an MLP or MoE.
-
-    The kernel that adds a block's output to the residual also computes the next block's input. So
-    `forward` starts by adding the previous layer's output, and leaves its own in `step.output`.
-    """
-
-    # If this is set, it is shown the residual once that holds the previous layer's output.
-    watch_input: Callable[[Tensor, ForwardPass], None] | None = None
-
-    def __init__(
-        self, shape: ModelShape, spec: LayerSpec, weights: Loaded, kernels: Kernels
-    ) -> None:
-        self._ngram = spec.ngram and NgramEmbedding(spec.ngram, weights["ngram"], kernels)
-        self.before_attention = connection(shape, weights["before_attention"], kernels)
-        self.before_mlp = connection(shape, weights["before_mlp"], kernels)
-        make_attention = _ATTENTION[type(spec.attention)]
-        self.attention = make_attention(spec.attention, weights["attention"], kernels)
-        self.mlp = (
-            Moe(spec.mlp, weights["mlp"], kernels, shape.oea_baseline)
-            if isinstance(spec.mlp, MoeSpec)
-            else Mlp(weights["mlp"])
-        )
-
-    def cache_view(self, memory: CacheMemory, placed: LayerCache) -> Any:
-        """Attention's view, or with n-gram embeddings a pair of their view and that one."""
-        view = self.attention.cache_view(memory, placed)
-        return (SparseCache(memory.arena, placed), view) if self._ngram else view
-
-    def forward(
-        self, residual: Tensor, cache: Any, step: ForwardPass, all_reduce: AllReduce
-    ) -> None:
-        if self._ngram:
-            ngram_cache, cache = cache
-            self._ngram(residual, ngram_cache, step)
-        x = self.before_attention(residual, step)
-        if self.watch_input:
-            self.watch_input(residual, step)
-        # With DP attention, a rank that has no tokens still runs its experts for the other ranks.
-        step.output = self.attention(x, cache, step) if len(x) else BlockOutput(x)
-        step.output = all_reduce.attention(step.output)
-        x = self.before_mlp(residual, step)
-        step.output = all_reduce.feed_forward(self.mlp, x)
 
 
 class Decoder:
@@ -111,9 +43,9 @@ class Decoder:
         self.kernels, self.ranks = kernels, ranks
         self._embedding = Embedding(shape, weights["embedding"], kernels, ranks)
         if shape.rank.is_last_stage:
-            self._head = self._draft_head = Head(shape, weights["head"], kernels, ranks)
+            self.head = self.draft_head = Head(shape, weights["head"], kernels, ranks)
         if shape.has_draft_output:
-            self._draft_head = Head(shape, weights["draft_head"], kernels, ranks, "draft_head")
+            self.draft_head = Head(shape, weights["draft_head"], kernels, ranks, "draft_head")
         draft = weights["draft"]
         loaded = [*weights["layers"].values(), *draft.get("layers", {}).values()]
         shapes = [shape if i < len(shape.layers) else shape.draft_shape for i in range(len(loaded))]
@@ -125,6 +57,9 @@ class Decoder:
         self.attention = [layer.attention for layer in layers]
         # One layer of each kind, for the hooks that run once for all the layers of that kind.
         self.attention_kinds = list({type(each): each for each in self.attention}.values())
+        self._overlap = None
+        if ranks.overlap_tokens:
+            self._overlap = TwoBatchOverlap(self._layers, self.attention_kinds, kernels, ranks)
         self._routes_by_token_id = shape.routes_by_token_id
         if "end" in weights:
             self._end = connection(shape, weights["end"], kernels)
@@ -141,7 +76,10 @@ class Decoder:
         """The hidden states, [tokens, hidden width], which `logits` and the MTP head take."""
         rank = self.shape.rank
         residual = self._embedding.receive(batch) if rank.stage else self._embed(batch)
-        hidden = self._run(residual, batch, caches, drafting=False)
+        if self._overlap and not batch.decoding and len(residual) >= self.ranks.overlap_tokens:
+            hidden = self._overlap(residual, batch, caches, partial(self._finish, drafting=False))
+        else:
+            hidden = self._run(residual, batch, caches, drafting=False)
         if not rank.is_last_stage:
             self.ranks.pipeline.send_on(residual)
         return hidden
@@ -159,13 +97,16 @@ class Decoder:
         x = layer.before_attention(residual, ForwardPass(batch))
         layer.attention.store(x, caches[-1], batch)
 
-    def logits(self, hidden: Tensor, count: Tensor, *, drafted: bool = False) -> Tensor:
+    def logits(
+        self, hidden: Tensor, count: Tensor, *, drafted: bool = False, joined: bool = True
+    ) -> Tensor:
         """fp32 [rows, vocab], maybe not contiguous, and not yet divided by `logits_divisor`.
 
-        `drafted` says that `hidden` came from `draft`.
+        `drafted` says that `hidden` came from `draft`. Unless they are `joined`, the logits are
+        only this rank's share.
         """
-        head = self._draft_head if drafted else self._head
-        return head(self._head_input(hidden, count, drafted), count)
+        head = self.draft_head if drafted else self.head
+        return head(self._head_input(hidden, count, drafted), count, joined)
 
     def _run(self, residual: Tensor, batch: Batch, caches: Caches, drafting: bool) -> Tensor:
         step = ForwardPass(batch)

@@ -35,8 +35,10 @@ class DSparkDecoder(DeepSeekV4Decoder):
         for layer in (self._layers[i] for i in following if i < len(self._layers)):
             layer.watch_input = partial(_record_mean, shape.hidden)
 
-    def logits(self, hidden: Tensor, count: Tensor, *, drafted: bool = False) -> Tensor:
-        return self._head(hidden[:, : self.shape.hidden].contiguous(), count)
+    def logits(
+        self, hidden: Tensor, count: Tensor, *, drafted: bool = False, joined: bool = True
+    ) -> Tensor:
+        return self.head(hidden[:, : self.shape.hidden].contiguous(), count, joined)
 
     def draft_block(self, batch: Batch, caches: Caches) -> Tensor:
         """The hidden states of a batch of blocks, whose `logits` guess each token's follower."""

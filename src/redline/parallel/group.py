@@ -36,6 +36,7 @@ class CollectiveStats:
     calls: Counter[Kind] = field(default_factory=Counter)
     sent_bytes: int = 0
     waiting: bool = False  # the rank is in a collective now
+    library_calls: int = 0  # what went through torch.distributed, receives included
     awaited: Callable[[], list[int]] = list  # returns the ranks that its GPU is known to wait for
 
     def count(self, kind: Kind, sent_bytes: int) -> None:
@@ -46,6 +47,7 @@ class CollectiveStats:
     def guarded(self) -> Iterator[None]:
         """Marks the rank as waiting for others, and turns a back end's error into PeerError."""
         self.waiting = True
+        self.library_calls += 1
         try:
             yield
         except torch.OutOfMemoryError:
@@ -69,12 +71,17 @@ class Group:
         self.size: int = handle.size() if handle else 1
         self.is_gloo = handle is not None and dist.get_backend(handle) == "gloo"
         self._sending: deque[Any] = deque()
+        # If set, this does the all-gathers that fit a mailbox, and returns None for the others.
+        self.gather_small: Callable[[Tensor], Tensor | None] | None = None
 
     def all_gather(self, x: Tensor) -> Tensor:
         """Returns [ranks, *x.shape], which may be overwritten by the group's next call."""
         if not x.numel():
             return x.new_empty(self.size, *x.shape)
-        with self._counted("all_gather", (self.size - 1) * x.nbytes):
+        self.stats.count("all_gather", (self.size - 1) * x.nbytes)
+        if self.gather_small and (gathered := self.gather_small(x)) is not None:
+            return gathered
+        with self.stats.guarded():
             words = self._all_gather(_words(x))
         return words.view(x.dtype).view(self.size, *x.shape)
 

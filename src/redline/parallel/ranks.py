@@ -24,6 +24,12 @@ class Ranks:
     across: Group = field(default_factory=Group)  # one from each DP rank, with the same heads
     pipeline: Group = field(default_factory=Group)  # one from each stage, with the same TP rank
     mailbox: Mailbox | None = None  # carries the small all-reduces of `attention`
+    link_bytes_per_s: float = 0.0  # what NCCL was measured to send in `tensor`; 0 without NCCL
+    overlap_tokens: int = 0  # a step of so many tokens runs as two halves; 0 is never
+
+    @property
+    def has_gloo(self) -> bool:
+        return self.tensor.is_gloo or self.pipeline.is_gloo
 
 
 def first_alone(layout: ParallelConfig) -> Ranks:

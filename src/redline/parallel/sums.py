@@ -13,6 +13,7 @@ from torch import Tensor
 from redline.kernels.batch import Batch, BlockOutput, LogitsIndices
 from redline.kernels.interface import Kernels
 from redline.parallel.group import Group
+from redline.parallel.halves import wait_until_written
 from redline.parallel.ranks import Ranks
 from redline.spec.cost.collectives import sums_in_one_round
 
@@ -45,7 +46,14 @@ class AllReduce:
         if mailbox and tokens <= mailbox.tokens:
             group.stats.count("all_gather", (group.size - 1) * tokens * part.values[0].nbytes)
             return part._replace(mailbox=mailbox)
-        values = self._values(part, self._batch.count)
+        return self.exchange(self.own_sum(part))
+
+    def own_sum(self, part: BlockOutput) -> Tensor:
+        return self._values(part, self._batch.count)
+
+    def exchange(self, values: Tensor) -> BlockOutput:
+        """The collectives of `attention`, for the result of `own_sum`."""
+        group = self._ranks.attention
         if sums_in_one_round(group.size, values.nbytes):
             return BlockOutput(group.all_gather(values).flatten(0, 1), ranks=group.size)
         return self._in_slices(group, values[None])
@@ -65,7 +73,7 @@ class AllReduce:
         if owners.size == 1:
             return BlockOutput(parts[:, :tokens].flatten(0, 1), ranks=senders.size)
         if self._every_row is None:  # a slice is a run of values, whose rows are not tokens
-            self._every_row = _wait_until_written(self._batch.count.new_full([1], padded))
+            self._every_row = wait_until_written(self._batch.count.new_full([1], padded))
         summed = BlockOutput(parts.flatten(0, 1), ranks=senders.size)
         slices = owners.all_gather(self._kernels.sum_block_output(summed, self._every_row))
         return BlockOutput(slices.view(padded, hidden)[:tokens])
@@ -95,7 +103,7 @@ class _DpTokens:
         targets = (starts[:, None] + order[: self._length]).clamp(max=size - 1).flatten()
         self._joined = LogitsIndices(ends[-1:], *[sources] * 4)
         self._parted = LogitsIndices(
-            _wait_until_written(counts.new_full([1], len(targets))), *[targets] * 4
+            wait_until_written(counts.new_full([1], len(targets))), *[targets] * 4
         )
 
         history = batch.tables.history.view(-1)
@@ -116,8 +124,3 @@ class _DpTokens:
     def _padded(self, x: Tensor) -> Tensor:
         missing = self._length - len(x)
         return torch.cat([x, x.new_zeros(missing, *x.shape[1:])]) if missing else x
-
-
-def _wait_until_written(count: Tensor) -> Tensor:
-    count.clone()  # our kernels read counts before their PDL wait; a plain launch orders the write
-    return count

@@ -10,6 +10,8 @@ MAX_TOP_LOGPROBS = 64
 MAX_PROBES = 64  # token ids whose logprobs are reported at every position
 MAX_LOGIT_BIASES = 1024
 MAX_STOP_IDS = 256
+# What ranks exchange for a read: its token, its logprob, the lists, and two words of padding.
+RESULT_WORDS = 4 + 2 * MAX_TOP_LOGPROBS + MAX_PROBES
 
 
 class GrammarKey(NamedTuple):

@@ -44,6 +44,7 @@ class WorkerConfig:
     step_tokens: int  # the most tokens in one step
     graph_rows: int = 0  # steps without prefill run as graphs up to this many requests
     prefill_graphs: bool = False
+    two_batch_overlap: bool = False
     dummy_weights: bool = False
     seed: int = 0  # for dummy weights
     oea_baseline: int = 0

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from redline.kernels.batch import Arena, Tables
-from redline.kernels.sampling_rows import ROW_WORDS, encode_row
+from redline.kernels.sampling_rows import ROW_WORDS, encode_row, needs_all_logits
 from redline.layers.attention.base import CacheMemory
 from redline.models.decoder import Decoder
 from redline.spec.sampling import mask_words
@@ -62,6 +62,7 @@ class DeviceState:
             min(READ_TILE, config.step_tokens), mask_words(shape.vocab)
         )  # grammar masks
         self.scored = np.zeros(config.rows, np.bool_)  # the row wants top logprobs or probes
+        self.needs_all_logits = np.zeros(config.rows, np.bool_)
 
         # The cache is not cleared: no kernel reads a position before it is written.
         layout = shape.cache_layout(config.cache_dtype)
@@ -87,6 +88,7 @@ class DeviceState:
             self.scored[rows] = [
                 bool(a.sampling.top_logprobs or a.sampling.probe_ids) for a in step.admissions
             ]
+            self.needs_all_logits[rows] = [needs_all_logits(a.sampling) for a in step.admissions]
             if self.images:
                 self.images.admit(step)
         if self.state_tables.numel() and (step.admissions or step.snapshots):

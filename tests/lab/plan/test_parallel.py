@@ -48,10 +48,10 @@ def test_one_gpus_floor_is_the_benchmarks(configs):
 
 
 def test_two_ranks_exchange_each_token_twice_a_layer(configs):
-    """Ten tokens run in the graph for sixteen. The embedding and the logits are joined once."""
+    """Ten tokens run in the graph for sixteen. Each rank samples eight, and sends their results."""
     links = floor(read_shape(configs["qwen"]), ParallelConfig(2), 10).seconds["links"]
-    sent = 16 * (48 * 2 * 3072 * 2 + (3072 + 248320) // 2 * 4)
-    assert links == pytest.approx((48 * 2 + 2) * 10e-6 + sent / 54e9)
+    sent = 16 * (48 * 2 * 3072 * 2 + 3072 // 2 * 4) + 8 * (248320 // 2 + 196) * 4
+    assert links == pytest.approx((48 * 2 + 3) * 10e-6 + sent / 54e9)
 
 
 def test_expert_parallelism_waits_for_the_busiest_rank_as_a_simulation_does(configs):

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import os
+import statistics
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -19,7 +20,9 @@ from redline.engine.executor.messages import (
 from redline.parallel.group import CollectiveStats
 from redline.parallel.links import first_exchange, large_rates, microseconds
 from redline.parallel.ranks import Ranks, join, open_store
+from redline.spec.cost.collectives import overlap_tokens
 from redline.spec.parallel import RankInfo
+from redline.spec.shape import ModelShape
 
 # The modules that need CUDA are imported late, since a machine without GPUs may lack it.
 if TYPE_CHECKING:
@@ -52,11 +55,26 @@ def connect_rank(
         ranks = join(info, store, connect.library, stats)
     tell(Entered(Stage.EXCHANGE))
     first_exchange(ranks, device)
-    if connect.library == "nccl" and ranks.tensor.size > 2:  # two ranks' all-to-all is a ring
-        warning = large_rates(ranks.tensor, device).warning
-        if warning and not ranks.tensor.rank:
-            _log.warning("%s", warning)
-    return ranks
+    if connect.library != "nccl" or ranks.tensor.size == 1:
+        return ranks
+    rates = large_rates(ranks.tensor, device)
+    # Two ranks' all-to-all is a ring.
+    if rates.warning and ranks.tensor.size > 2 and not ranks.tensor.rank:
+        _log.warning("%s", rates.warning)
+    return dataclasses.replace(ranks, link_bytes_per_s=1e9 * statistics.harmonic_mean(rates))
+
+
+def with_overlap(ranks: Ranks, shape: ModelShape) -> Ranks:
+    """Turns on two-batch overlap for the steps in which it pays on the measured link."""
+    if not ranks.link_bytes_per_s:
+        return ranks
+    tokens = overlap_tokens(shape, ranks.info.layout, ranks.link_bytes_per_s)
+    if tokens and not ranks.info.rank:
+        _log.info(
+            "The links carry %.0f GB/s, so steps of %d tokens or more overlap their all-reduces.",
+            *(ranks.link_bytes_per_s / 1e9, tokens),
+        )
+    return dataclasses.replace(ranks, overlap_tokens=tokens)
 
 
 def with_best_backend(

@@ -27,6 +27,7 @@ def worker_config(launch: Launch, rank: RankInfo | None = None) -> WorkerConfig:
         step_tokens=settings.chunked_prefill_size + decoded_tokens,
         graph_rows=settings.cuda_graph_max_bs,
         prefill_graphs=not settings.disable_piecewise_cuda_graph,
+        two_batch_overlap=not settings.disable_two_batch_overlap,
         dummy_weights=settings.load_format == "dummy",
         seed=settings.random_seed or 0,
         oea_baseline=settings.oea_baseline,

@@ -42,7 +42,12 @@ from redline.engine.executor.messages import (
     StepDone,
     ToRank,
 )
-from redline.engine.executor.rank_links import connect_rank, measure_links, with_best_backend
+from redline.engine.executor.rank_links import (
+    connect_rank,
+    measure_links,
+    with_best_backend,
+    with_overlap,
+)
 from redline.engine.ipc.framing import Decoder, FramingError, encode
 from redline.engine.logs import configure_logging
 from redline.parallel.group import CollectiveStats
@@ -190,6 +195,8 @@ def _load(
     if config.rank.layout.is_linked and load.backend != load.connect.library:
         core.send(Entered(Stage.PROBE))
         ranks, chosen, reason = with_best_backend(ranks, device, config.shape.hidden, load.backend)
+    if config.two_batch_overlap:
+        ranks = with_overlap(ranks, config.shape)
     core.send(Entered(Stage.WEIGHTS))
     worker = start_worker(config, ranks, loaded=lambda: core.send(Entered(Stage.WARM_UP)))
     gc.collect()  # otherwise each full collection would walk all of torch's objects

@@ -83,7 +83,7 @@ class WorkLists(Protocol):
 class AttentionLayer:
     """Runs what an `AttentionSpec` describes. It is built from that, its weights and the kernels.
 
-    A new kind subclasses this, and is added to `_ATTENTION` in `models/decoder.py`. The methods
+    A new kind subclasses this, and is added to `_ATTENTION` in `models/layer.py`. The methods
     after `cache_view` are called on one layer of each kind, on behalf of all its layers.
     """
 

@@ -39,6 +39,11 @@ class AttentionSpec(BlockSpec, frozen=True, kw_only=True):
         """Whether it reuses an earlier layer's result, so that it cannot start a pipeline stage."""
         return False
 
+    @property
+    def needs_whole_batch(self) -> bool:
+        """False if its GPU kernels walk no work list, and a batch may be cut at any token."""
+        return True
+
     def cache(self, dtype: str, drafts: int) -> LayerCache:
         """What it caches, when a request verifies up to `drafts` tokens in a step."""
         raise NotImplementedError

@@ -35,6 +35,10 @@ class SparseAttentionSpec(AttentionSpec, frozen=True, kw_only=True):
     indexed: bool  # this layer has an indexer of its own
 
     @property
+    def needs_whole_batch(self) -> bool:
+        return False
+
+    @property
     def value_width(self) -> int:
         """How many values of a cached row are the attention's value."""
         raise NotImplementedError

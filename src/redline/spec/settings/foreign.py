@@ -68,9 +68,10 @@ _IGNORED = {
         disable_cuda_graph_padding""",
     "--collective-backend chooses the collectives, and one kernel does every all-reduce's sum": """
         flashinfer_allreduce_fusion_backend= enable_nccl_nvls enable_symm_mem
-        enable_torch_symm_mem moe_a2a_backend=none deepep_mode= enable_two_batch_overlap
+        enable_torch_symm_mem moe_a2a_backend=none deepep_mode=
         enable_single_batch_overlap enable_pcie_oneshot_allreduce
         enable_pcie_oneshot_allreduce_fusion pcie_oneshot_allreduce_max_size=""",
+    "large steps already overlap their all-reduces where that pays": "enable_two_batch_overlap",
     "peer-to-peer access is always checked before it is used": "enable_p2p_check",
     "experts and MLPs are divided evenly among the ranks, and never rebalanced": """
         moe_dense_tp_size= enable_eplb ep_num_redundant_experts=0""",

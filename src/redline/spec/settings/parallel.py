@@ -86,8 +86,6 @@ def settle_collectives(pending: PendingSettings, layout: ParallelConfig) -> None
     elif len(set(gpus)) < len(gpus):
         if pending[name] != "host" or len(gpus) % layout.tp or pending["disable_custom_all_reduce"]:
             pending.fix(name, "gloo", "NCCL refuses two ranks on one GPU")
-        else:
-            pending.fix("disable_cuda_graph", True, "gloo carries all but the small all-reduces")
     elif pending[name] != "gloo":
         for holds, reason in (
             (layout.tp == 1, "a pipeline only sends from one stage to the next"),
@@ -96,6 +94,13 @@ def settle_collectives(pending: PendingSettings, layout: ParallelConfig) -> None
         ):
             if holds:
                 pending.fix(name, "nccl", reason)
+    for holds, reason in (
+        (layout.tp == 1, "--tp-size is 1"),
+        (layout.dp_attention, "under --enable-dp-attention every step runs whole"),
+        (pending[name] == "gloo" or len(set(gpus)) < len(gpus), "gloo's exchanges block the host"),
+    ):
+        if holds:
+            pending.fix("disable_two_batch_overlap", True, reason)
 
 
 def _settle_nodes(pending: PendingSettings, layout: ParallelConfig) -> None:

@@ -12,6 +12,7 @@ class Pass:
 
     def __init__(self, size: int, launch: Callable[[], None]) -> None:
         self.size, self.run, self.graphed = size, launch, False
+        self.can_be_graph = True  # False if it exchanges through gloo, which waits on the host
 
 
 class Bucketed:

@@ -1,6 +1,7 @@
 """Where a step's description sits in the one buffer that is copied to the GPU.
 
-In that buffer the DECODE spans come last, so that speculation can shorten them in place.
+In that buffer the PREFILL spans come first, so no token reads what a later one caches. The DECODE
+spans come last, so that speculation can shorten them in place.
 """
 
 from enum import Enum
@@ -32,11 +33,13 @@ def write_reads(words: Ints, tile: Ints) -> None:
 def decoded_last(step: Step, inputs: StepInputs) -> tuple[StepInputs, Ints]:
     """The inputs in the GPU's order, and each span's first token. The reads keep their order."""
     firsts, tokens = np.cumsum(step.lengths, dtype=np.int32) - step.lengths, len(step.token_ids)
-    decoded = int(step.lengths[step.kinds == SpanKind.DECODE].sum())
-    if decoded in (0, tokens):
+    if step.decoded == len(step.kinds) or step.kinds[0] == SpanKind.PREFILL:
         return inputs, firsts
-    reads = np.vstack([(inputs.reads[0] - decoded) % tokens, inputs.reads[1:]])
-    return StepInputs(np.roll(inputs.tokens, -decoded, 1), reads), (firsts - decoded) % tokens
+    order = np.argsort(-np.repeat(step.kinds, step.lengths), kind="stable")
+    moved = np.empty(tokens, np.int32)
+    moved[order] = np.arange(tokens, dtype=np.int32)
+    reads = np.vstack([moved[inputs.reads[0]], inputs.reads[1:]])
+    return StepInputs(inputs.tokens.take(order, 1), reads), moved[firsts]
 
 
 class BatchKind(Enum):

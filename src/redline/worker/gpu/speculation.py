@@ -18,6 +18,7 @@ from redline.spec.step import (
     REJECTED,
     UNDRAFTED,
     Ints,
+    SpanKind,
     Step,
     unroll,
 )
@@ -25,7 +26,7 @@ from redline.worker.config import WorkerConfig
 from redline.worker.draft_picks import DraftPicks
 from redline.worker.dspark import BlockDrafts
 from redline.worker.gpu.graphs import Bucketed
-from redline.worker.head import sample_tokens
+from redline.worker.gpu.sampler import GpuSampler
 from redline.worker.state import DeviceState
 
 
@@ -53,6 +54,7 @@ class GpuSpeculation:
         self._later = Bucketed(sizes if shares else (), partial(self._run_head, reused=True))
         self._ngram = Bucketed(sizes, self.drafts.ngram)
         self.drafting = [*self._head, *self._later, *self._ngram]
+        self._sampler = GpuSampler(model, runtime, state)
         self._samples = Samples.empty(sizes[-1], model.kernels.device)
 
     def draft(self, step: Step) -> Ints:
@@ -64,7 +66,8 @@ class GpuSpeculation:
         if self._has_head and known:
             followers = np.roll(step.token_ids[decoded:], -1)
             followers[np.cumsum(step.lengths[count:]) - 1] = step.followers
-            self._state.upload_into(self.drafts.next_tokens, followers)
+            replayed = step.lengths[step.kinds == SpanKind.REPLAY].sum()  # they follow the prompts
+            self._state.upload_into(self.drafts.next_tokens, np.roll(followers, -replayed))
         if step.accepted is not None:
             self._load_from_scheduler(step, step.accepted)
         elif self._run_drafter(step, draft_slots, step.starts[:count], known):
@@ -131,7 +134,7 @@ class GpuSpeculation:
             self.drafts.last_hidden, dataclasses.replace(reads, tokens=batch.rows)
         )
         hidden = model.draft(latest, batch, self._picks.caches(slice(spans), reused=reused))
-        sample_tokens(model, state, hidden, reads, self._samples, drafting=True)
+        self._sampler(hidden, reads, self._samples, drafting=True)
         self.drafts.store_drafts(self._samples.tokens, hidden)
 
     def _run_block(self, spans: int) -> None:

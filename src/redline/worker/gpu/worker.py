@@ -14,12 +14,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from redline.kernels.batch import LogitsIndices
 from redline.kernels.gpu import GpuKernels
 from redline.kernels.sampling_rows import Samples
 from redline.models.decoder import Decoder
 from redline.spec.buckets import buckets
 from redline.spec.phases import Phases
-from redline.spec.step import MAX_DRAFTING_ROWS, Ints, Step, StepResult
+from redline.spec.step import MAX_DRAFTING_ROWS, SAMPLE, Ints, SpanKind, Step, StepResult
 from redline.worker.base import Worker
 from redline.worker.config import WorkerConfig
 from redline.worker.gpu.graphs import Bucketed, Pass, capture
@@ -31,8 +32,9 @@ from redline.worker.gpu.input_buffer import (
     view_reads,
     write_reads,
 )
+from redline.worker.gpu.sampler import GpuSampler
 from redline.worker.gpu.speculation import GpuSpeculation, mark_drafts, read_drafts
-from redline.worker.head import sample_tokens, to_result
+from redline.worker.head import to_result
 from redline.worker.inputs import READ_TILE, StepInputs
 
 _SMALLEST_BUCKETS = {BatchKind.DECODE: 1, BatchKind.DRAFTS: 2, BatchKind.PROMPTS: 16}
@@ -93,7 +95,13 @@ class GpuWorker(Worker):
             kind: Bucketed(sizes[kind] if shape.drafts else (), partial(self._verify, kind))
             for kind in BatchKind
         }
-        self._sampling = Bucketed(buckets(min(READ_TILE, config.step_tokens)), self._sample)
+        reads = buckets(min(READ_TILE, config.step_tokens))
+        sampler = GpuSampler(model, kernels.runtime, state)
+        self._has_candidates = model.ranks.attention.size > 1
+        self._sampling = Bucketed(reads, partial(self._sample, sampler))
+        self._by_candidates = Bucketed(
+            reads if self._has_candidates else (), partial(self._sample, sampler.by_candidates)
+        )
 
         # Tensors that several graphs use must be allocated outside the graphs' memory pool.
         self._buffer = state.sampling.new_zeros(max(each.words for each in self._layouts.values()))
@@ -102,14 +110,18 @@ class GpuWorker(Worker):
         )
         self._samples = Samples.empty(READ_TILE, device)
 
+        stats, has_gloo = model.ranks.tensor.stats, model.ranks.has_gloo
         with kernels.runtime.dry_run():
             for each in self._passes(_most_tokens(config, config.rows, True)):
+                calls = stats.library_calls
                 each.run()
+                each.can_be_graph = not has_gloo or stats.library_calls == calls
         kernels.runtime.seal()
         phases.end("kernels")
 
         graphed = _most_tokens(config, config.graph_rows, config.prefill_graphs)
-        self.graph_bytes = capture(self._passes(graphed)) if any(graphed.values()) else 0
+        passes = [each for each in self._passes(graphed) if each.can_be_graph]
+        self.graph_bytes = capture(passes) if any(graphed.values()) else 0
         self.graph_buckets = tuple(p.size for p in self._forwards[BatchKind.DECODE] if p.graphed)
         phases.end("graphs")
 
@@ -125,7 +137,7 @@ class GpuWorker(Worker):
         self._buffer[:used].copy_(staging[:used], non_blocking=True)
         began = self._record_event()
         if state.images and kind == BatchKind.PROMPTS:
-            state.images.embed(step, int(step.lengths[step.decoded :].sum()))
+            state.images.embed(step, int(step.lengths[step.kinds == SpanKind.PREFILL].sum()))
         draft_slots = speculation.draft(step) if speculation else None
         if not self._samples_tokens:
             forward.run()
@@ -183,7 +195,7 @@ class GpuWorker(Worker):
             if masks:
                 state.set_masks(reads, *masks)
             count = tile.shape[1]
-            self._sampling.covering(count).run()
+            self._sampler_for(tile).covering(count).run()
             for host, device in zip(
                 samples if scored else samples[:2], self._samples, strict=False
             ):
@@ -202,6 +214,12 @@ class GpuWorker(Worker):
             began, self._record_event(), samples, scored, forward.graphed, drafts, next_drafts
         )
         self._in_flight.append(queued)
+
+    def _sampler_for(self, reads: Ints) -> Bucketed:
+        _, rows, _, targets = reads
+        if not self._has_candidates or self._state.needs_all_logits[rows].any():
+            return self._sampling
+        return self._by_candidates if (targets == SAMPLE).all() else self._sampling
 
     def is_collectable(self) -> bool:
         done = self._in_flight[0].done
@@ -228,7 +246,8 @@ class GpuWorker(Worker):
             return [
                 p for kind, most in most_tokens.items() for p in self._forwards[kind].up_to(most)
             ]
-        passes = [*self._sampling, *(self._speculation.drafting if self._speculation else ())]
+        passes = [*self._sampling, *self._by_candidates]
+        passes += self._speculation.drafting if self._speculation else ()
         for kind, most in most_tokens.items():
             passes += self._forwards[kind].up_to(most) + self._verifying[kind].up_to(most)
         return passes
@@ -244,11 +263,11 @@ class GpuWorker(Worker):
             self._speculation.drafts.insert_drafts(batch)
         self._hidden[:size] = self._model.forward(batch, self._state.caches)
 
-    def _sample(self, size: int) -> None:
+    def _sample(self, sampler: Callable[[Tensor, LogitsIndices, Samples], None], size: int) -> None:
         reads = view_reads(self._buffer, size)
         if self._speculation:
             self._speculation.drafts.remap_logits_indices(reads)
-        sample_tokens(self._model, self._state, self._hidden, reads, self._samples)
+        sampler(self._hidden, reads, self._samples)
         if self._speculation:
             self._speculation.drafts.store_samples(reads, self._samples.tokens, self._hidden)
 

@@ -2,6 +2,7 @@
 //
 //   MAX_PROBES, MAX_STOP_IDS, MAX_LOGIT_BIASES
 //   SEGMENT  the logits that one block of segment_stats.cu takes
+//   SHARE    if defined, each rank has this many logits, and its segments start at its first
 #pragma once
 #include "common.cuh"
 
@@ -90,4 +91,11 @@ struct __align__(16) Summary {
   float total;  // the sum of exp(logit - best)
   // The token that would be sampled from this segment alone, without top-k, top-p or min-p.
   int winner;
+#if SHARE
+  float winner_logit;
+#endif
 };
+
+#if SHARE
+constexpr int SHARE_SEGMENTS = (SHARE + SEGMENT - 1) / SEGMENT;
+#endif

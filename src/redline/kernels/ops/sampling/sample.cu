@@ -7,7 +7,8 @@
 // ends at the allowed token with the largest noisy logit, usually in the first round.
 //
 // segment_stats.cu has already done the first round for each segment. Its results are used unless
-// penalties, biases or a mask change the logits.
+// penalties, biases or a mask change the logits. With SHARE, the logits may be null if no row needs
+// more than those results; see `needs_all_logits` in sampling_rows.py.
 //
 //   MAX_TOP_LOGPROBS
 #include "ranking.cuh"
@@ -46,24 +47,49 @@ struct Logits {
   }
 };
 
-// `summaries` is null if the logits have been adjusted since those were computed.
+// One read's results from segment_stats.cu.
+struct Summaries {
+  const Summary* first;
+  int count;
+
+#if SHARE
+  DEVICE Summaries(const Summary* all, int read, int vocab)
+      : first(all + read * SHARE_SEGMENTS),
+        count(vocab / SHARE * SHARE_SEGMENTS + divide_up(vocab % SHARE, SEGMENT)) {}
+  DEVICE const Summary& operator[](int i) const {
+    return first[i / SHARE_SEGMENTS * gridDim.x * SHARE_SEGMENTS + i % SHARE_SEGMENTS];
+  }
+  // The logit of a token that is its segment's best or its winner.
+  DEVICE float logit(const Logits&, int id) const {
+    const Summary& own = (*this)[id / SHARE * SHARE_SEGMENTS + id % SHARE / SEGMENT];
+    return load_fresh(load_fresh(&own.best.id) == id ? &own.best.value : &own.winner_logit);
+  }
+#else
+  DEVICE Summaries(const Summary* all, int read, int vocab)
+      : first(all + read * divide_up(vocab, SEGMENT)), count(divide_up(vocab, SEGMENT)) {}
+  DEVICE const Summary& operator[](int i) const { return first[i]; }
+  DEVICE float logit(const Logits& logits, int id) const { return logits.at(id); }
+#endif
+};
+
+// `is_summarized` is false if the logits have been adjusted since `summaries` were computed.
 DEVICE int sample_token(const Logits& logits, Ranked best, const Row& row, int position,
-                        const Summary* summaries) {
+                        const Summaries& summaries, bool is_summarized) {
   if (row.greedy()) return best.id;
   const Noise noise(row, position);
   const float min_p = row.min_p;
   const int top_k = row.top_k > 0 ? row.top_k : logits.vocab;
 
-  for (Ranked excluded = Ranked::last();; summaries = nullptr) {
+  for (Ranked excluded = Ranked::last();; is_summarized = false) {
     Ranked winner = {0.f, best.id};
     auto enter = [&](Ranked r) {
       const float weight = noise.weight(r, best);
       if (r.before(excluded) && weight >= min_p) noise.race(winner, r.id, weight);
     };
-    if (summaries && min_p == 0.f) {
-      for (int i = threadIdx.x; i * SEGMENT < logits.vocab; i += THREADS) {
+    if (is_summarized && min_p == 0.f) {
+      for (int i = threadIdx.x; i < summaries.count; i += THREADS) {
         const int id = load_fresh(&summaries[i].winner);
-        enter({logits.at(id), id});
+        enter({summaries.logit(logits, id), id});
       }
     } else {
       logits.visit(enter);
@@ -127,8 +153,8 @@ sample(const float* all_logits, const Summary* all_summaries, float* all_scratch
   const Row& row = rows[row_index];
   const Logits raw = {all_logits + (size_t)read * pitch, vocab, factor};
 
-  const int segments = divide_up(vocab, SEGMENT);
-  const Summary* summaries = all_summaries + read * segments;
+  const Summaries summaries(all_summaries, read, vocab);
+  const int segments = summaries.count;
   auto best_of = [&](int i) {
     return Ranked{load_fresh(&summaries[i].best.value), load_fresh(&summaries[i].best.id)};
   };
@@ -180,14 +206,15 @@ sample(const float* all_logits, const Summary* all_summaries, float* all_scratch
       adjust(scratch, raw, row, position, banned, page_table + (size_t)row_index * pages_per_row,
              history, mask);
       const Logits adjusted = {scratch, vocab, 1.f};
-      token =
-          sample_token(adjusted, block_first<THREADS>(adjusted.first()), row, position, nullptr);
+      const Ranked top = block_first<THREADS>(adjusted.first());
+      token = sample_token(adjusted, top, row, position, summaries, false);
     } else {
-      token = sample_token(raw, best, row, position, summaries);
+      token = sample_token(raw, best, row, position, summaries, true);
     }
   }
   if (threadIdx.x == 0) {
-    tokens[read] = token, logprobs[read] = logprob(raw.at(token));
+    tokens[read] = token;
+    logprobs[read] = logprob(all_logits ? raw.at(token) : summaries.logit(raw, token));
     if (target < 0) last_tokens[row_index] = token;
   }
 }

@@ -100,6 +100,13 @@ class DeviceSettings:
     disable_custom_all_reduce: bool = declare(
         _LAYOUT, Switch(), False, "Use NCCL for the all-reduce, without trying another way."
     )
+    disable_two_batch_overlap: bool = declare(
+        _LAYOUT,
+        Switch(),
+        False,
+        "Run every step whole. Otherwise, where the link is slow enough, a large step runs as two "
+        "halves, so that one's all-reduce overlaps the other's arithmetic. Answers are the same.",
+    )
     enable_flashinfer_allreduce_fusion: bool = declare(
         _LAYOUT,
         Switch(),
