@@ -127,6 +127,7 @@ def test_what_modelopt_exports_computes_what_it_decodes(tiny_model, tmp_path, fa
 
 @pytest.fixture(scope="module", params=[*EMULATED, *REAL])
 def gpu(request):
+    pytest.importorskip("modelopt")  # a machine that only runs the GPU tests may lack it
     return open_kernels(request.param, request.config)
 
 

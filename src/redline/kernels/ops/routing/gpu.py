@@ -8,7 +8,7 @@ from torch import Tensor
 
 from redline.kernels.batch import Batch, has_prompt_range
 from redline.kernels.cuda.compiler import kernel
-from redline.kernels.cuda.runtime import Runtime
+from redline.kernels.cuda.runtime import Runtime, Struct
 from redline.kernels.layer_weights import ScoredRouter
 from redline.kernels.token_sizes import group_size
 from redline.spec.errors import CheckpointError
@@ -18,6 +18,7 @@ _COUNTER_PITCH = 32
 _GENERATED_GROUP_TOKENS = 64  # as in group_kinds.cuh
 # Up to this many tokens, one block is faster than several that must synchronize.
 _ONE_BLOCK_TOKENS = 32
+_SPREAD_TOKENS = 4  # a block takes only this many while there are idle SMs
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,9 @@ class Groups:
     kinds: Tensor | None = None
 
 
-class _Rule(NamedTuple):
+class Rule(NamedTuple):
+    """How a router chooses and weights experts."""
+
     renormalize: bool
     scale: float = 1.0
     scoring: int = 0  # SCORING in route.cu
@@ -44,6 +47,15 @@ class _Rule(NamedTuple):
     # Hash routing finds the token ids through the history and the tokens' cache slots.
     tokens_at: tuple[Tensor | None, Tensor | None] = None, None
     held: range | None = None
+
+    @classmethod
+    def of(cls, router: ScoredRouter) -> "Rule":
+        scoring = 1 if router.scoring == "sigmoid" else 2
+        return cls(router.renormalize, router.scale, scoring, router.bias, router.table)
+
+    def to_struct(self) -> Struct:
+        """`struct Rule` in select_experts.cuh."""
+        return self.bias, self.table, *self.tokens_at, self.renormalize, float(self.scale)
 
 
 def logit_slices(logits: Tensor | None) -> tuple[int, int]:
@@ -75,7 +87,7 @@ class Router:
         tokens, experts = logits.shape[:2]
         ids, weights = count.new_empty(tokens, k), logits.new_empty(tokens, k)
         groups = self._allocate(ids, weights, experts, count, needs_lists=bool(baseline or held))
-        self._launch(groups, experts, count, logits, _Rule(renormalize, held=held), baseline)
+        self._launch(groups, experts, count, logits, Rule(renormalize, held=held), baseline)
         return groups
 
     def route_scored(
@@ -92,11 +104,7 @@ class Router:
         # A table that was remapped after pruning may name one expert for all of a token's choices.
         repeats = 1 if router.table is None else router.k
         groups = self._allocate(ids, weights, experts, count, bool(baseline or held), repeats)
-        scoring = 1 if router.scoring == "sigmoid" else 2
-        tokens_at = batch.tables.history, batch.slots
-        rule = _Rule(
-            router.renormalize, router.scale, scoring, router.bias, router.table, tokens_at, held
-        )
+        rule = Rule.of(router)._replace(tokens_at=(batch.tables.history, batch.slots), held=held)
         self._launch(groups, experts, count, logits, rule, baseline)
         return groups
 
@@ -104,7 +112,7 @@ class Router:
         """Only groups choices that were made elsewhere. A token's experts must be distinct."""
         groups = self._allocate(ids, weights, experts, count, needs_lists=False)
         if groups.lists is not None:
-            self._launch(groups, experts, count, None, _Rule(False), 0)
+            self._launch(groups, experts, count, None, Rule(False), 0)
         return groups
 
     def _allocate(
@@ -139,7 +147,7 @@ class Router:
         experts: int,
         count: Tensor,
         logits: Tensor | None,
-        rule: _Rule,
+        rule: Rule,
         baseline: int,
     ) -> None:
         tokens, choices = out.ids.shape
@@ -163,10 +171,12 @@ class Router:
             HELD=len(rule.held or ()),
         )
         groups, slots = out.lists or (None, None)
+        sm_count = self._runtime.card.sm_count
+        spread = min(-(-tokens // _SPREAD_TOKENS), sm_count)
         self._runtime.launch(
             build,
-            1 if one_block else min(-(-tokens // warps), 4 * self._runtime.card.sm_count),
+            1 if one_block else min(max(-(-tokens // warps), spread), 4 * sm_count),
             *(logits, count, out.ids, out.weights, slots, groups, out.count, self._counters),
-            (rule.bias, rule.table, *rule.tokens_at, rule.renormalize, float(rule.scale)),
+            rule.to_struct(),
             *(pitch, out.size, tokens if slots is None else slots.shape[1]),
         )

@@ -77,7 +77,7 @@ route(const float* logits, const int* count, int* ids, float* weights, int* slot
   __shared__ int tokens_of[EXPERTS][1 + KINDS], wanted[EXPERTS];
   pdl_release();
   const int lane = threadIdx.x % 32, tokens = load_fresh(count);
-  const int first_token = blockIdx.x * WARPS + warp_index();
+  const int first_token = warp_index() * gridDim.x + blockIdx.x;
   const bool alone = gridDim.x == 1;
   const int prompt_start = KINDS ? load_fresh(count + 1) : 0;
   const int prompt_end = KINDS ? load_fresh(count + 2) : 0;

@@ -20,14 +20,28 @@ DEVICE float score_of(float logit) {
   return SCORING ? sqrtf(fmaxf(logit, 0.f) + log1pf(expf(-fabsf(logit)))) : logit;
 }
 
-// The maximum of at(FIRST) to at(END - 1). A tree is a shorter chain of instructions than a loop.
-template <int FIRST, int END, typename At>
-DEVICE u32 largest(At at) {
-  if constexpr (END - FIRST == 1)
-    return at(FIRST);
-  else
-    return max(largest<FIRST, (FIRST + END) / 2>(at), largest<(FIRST + END) / 2, END>(at));
-}
+// A lane's three best keys that are not taken yet, best first. Few tokens take all three from one
+// lane, so most look at their keys only once.
+struct Best {
+  u32 keys[3] = {}, experts[3] = {};
+
+  // Experts must come in ascending order, so that a tie goes to the earlier.
+  DEVICE void offer(u32 key, u32 expert) {
+#pragma unroll
+    for (int i = 2; i >= 0; i--) {
+      const bool shifts = i > 0 && key > keys[i - (i > 0)];
+      if (key > keys[i]) {
+        experts[i] = shifts ? experts[i - (i > 0)] : expert;
+        keys[i] = shifts ? keys[i - (i > 0)] : key;
+      }
+    }
+  }
+
+  DEVICE void pop() {
+    keys[0] = keys[1], keys[1] = keys[2];
+    experts[0] = experts[1], experts[1] = experts[2];
+  }
+};
 
 struct Never {
   DEVICE bool operator()(int, int) const { return false; }
@@ -42,7 +56,7 @@ DEVICE void select_experts(int& id, float& weight, LogitOf logit_of, int token, 
   const int lane = threadIdx.x % 32;
   const bool renormalize = rule.renormalize;
   float values[PER_LANE], biases[PER_LANE];
-  u32 keys[PER_LANE], mine = 0;  // a key of 0 marks an expert that is already taken
+  u32 keys[PER_LANE], mine = 0;  // a key of 0 marks an expert that cannot be chosen
 #pragma unroll
   for (int i = 0; i < PER_LANE; i++) {
     const bool real = i * 32 + lane < EXPERTS;
@@ -58,18 +72,27 @@ DEVICE void select_experts(int& id, float& weight, LogitOf logit_of, int token, 
   if (HASHED && lane < COUNT)
     id = rule.table[(size_t)load_fresh(rule.history + load_fresh(rule.slots + token)) * TOP_K +
                     lane];
+  u32 best = ~0u;
+  int index = -1;  // with `best`, the last choice
+#pragma unroll 1
+  for (int choice = 0; choice < (HASHED ? 0 : COUNT);) {
+    Best own;
 #pragma unroll
-  for (int choice = 0; choice < (HASHED ? 0 : COUNT); choice++) {
-    const u32 best =
-        __reduce_max_sync(ALL_LANES, largest<0, PER_LANE>([&](int i) { return keys[i]; }));
-    const u32 index = ~__reduce_max_sync(ALL_LANES, largest<0, PER_LANE>([&](int i) {
-                                           return keys[i] == best ? ~(u32)(i * 32 + lane) : 0u;
-                                         }));
-    if (enough(choice, index)) return;
-#pragma unroll
-    for (int i = 0; i < PER_LANE; i++)
-      if (index == i * 32 + lane) keys[i] = 0;
-    if (lane == choice) id = best ? (int)index : -1, mine = best;
+    for (int i = 0; i < PER_LANE; i++) {
+      const bool open = keys[i] < best || (keys[i] == best && i * 32 + lane > index);
+      own.offer(open ? keys[i] : 0, 2 * (i * 32 + lane));
+    }
+    own.experts[2] |= 1;  // this bit says that the lane has no more
+    u32 found = 0;
+#pragma unroll 1
+    for (; choice < COUNT && found % 2 == 0; choice++) {
+      best = __reduce_max_sync(ALL_LANES, own.keys[0]);
+      found = __reduce_min_sync(ALL_LANES, own.keys[0] == best ? own.experts[0] : ~0u);
+      index = found / 2;
+      if (enough(choice, index)) return;
+      if (best && index % 32 == lane) own.pop();
+      if (lane == choice) id = best ? index : -1, mine = best;
+    }
   }
   if constexpr (SCORING > 0) {
     weight = 0.f;
