@@ -164,18 +164,17 @@ def _picked_batch(
 
 def check_picked_attention(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iterator[Result]:
     """The picks are random. The prompt starts with tokens that the prefill kernel takes."""
-    (_, kv_heads, dim), end, budget = sizes.heads[-1], sizes.context, _budget(sizes)
-    heads, tables, dense = (
-        _GROUP * kv_heads,
-        inputs.tables(4, end),
-        budget // PAGE_TOKENS * PAGE_TOKENS,
-    )
-    generated, prompt = [(0, 0, 1), (1, budget - 2, 8), (2, end - 5, 5)], (3, dense - 5, 12)
-    alone = [(1, budget + 3, 1), (2, end - 4, 1), (2, end - 1, 1)]
-    pieces: list[tuple[list[Span], list[Span]]]
-    pieces = [([span], []) for span in alone] + [([], [(3, dense, 7)])]
-    firsts = 6, 10, 13, 19  # their places in the whole batch
-    for dtype in torch.bfloat16, torch.float8_e4m3fn:
+    (_, kv_heads, dim), end = sizes.heads[-1], sizes.context
+    heads, tables = _GROUP * kv_heads, inputs.tables(4, end)
+    small = end // 10 // _BLOCK * _BLOCK  # with this budget, the prompt ends in the decode kernel
+    cases = (torch.bfloat16, _budget(sizes)), (torch.float8_e4m3fn, small)
+    for dtype, budget in cases:
+        cut = min(work.masked_tokens(budget), (end - 7) // PAGE_TOKENS * PAGE_TOKENS)
+        generated, prompt = [(0, 0, 1), (1, budget - 2, 8), (2, end - 5, 5)], (3, cut - 5, 12)
+        alone = [(1, budget + 3, 1), (2, end - 4, 1), (2, end - 1, 1)]
+        pieces: list[tuple[list[Span], list[Span]]]
+        pieces = [([span], []) for span in alone] + [([], [(3, cut, 7)])]
+        firsts = 6, 10, 13, 19  # their places in the whole batch
         cache, rotary = (
             inputs.cache(tables, kv_heads, dim, dtype),
             inputs.rope(end, dim, True, True),

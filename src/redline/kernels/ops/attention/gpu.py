@@ -9,6 +9,7 @@ from redline.kernels.cuda.runtime import Argument, Runtime
 from redline.kernels.layer_weights import Rope
 from redline.kernels.ops.attention import work
 from redline.kernels.ops.attention.work import PREFILL_ROWS
+from redline.kernels.ops.block_index.gpu import mask_picks
 from redline.kernels.ops.rope.gpu import axes_defines
 from redline.spec.errors import CheckpointError
 from redline.spec.step import PAGE_TOKENS
@@ -50,7 +51,8 @@ class PagedAttention:
         self._decode(out, qkv, queries, rope, cache, scale, batch, picks)
         if batch.work.prefill is not None:
             assert queries is not None
-            self.prefill(out, queries, cache, scale, batch, qkv if rope.gated else None)
+            masks = mask_picks(self._runtime, picks, batch) if picks else None
+            self.prefill(out, queries, cache, scale, batch, qkv if rope.gated else None, masks)
         return out
 
     def store(
@@ -74,6 +76,7 @@ class PagedAttention:
         scale: float,
         batch: Batch,
         gated_qkv: Tensor | None = None,
+        masks: Tensor | None = None,
     ) -> None:
         """Attends for the batch's prompt tokens, which `store` must have rotated and cached."""
         assert batch.work is not None and batch.work.prefill is not None
@@ -84,12 +87,13 @@ class PagedAttention:
             if (stages := min(3, (card.shared_bytes - fixed) // stage_bytes)) > 1:
                 break  # with a single stage, no copy would overlap the arithmetic
         defines = _defines(out.shape[1] // head_dim, cache, gated_qkv is not None)
+        defines |= {} if masks is None else {"MASK_WORDS": masks.shape[1]}
         self._runtime.launch(
             kernel("ops/attention/prefill.cu", 384, KEYS=keys, WGMMA=card.has_wgmma, **defines),
             min(len(batch.work.prefill) * kv_heads, card.sm_count),
             *(queries, gated_qkv, cache.keys, cache.values, batch.tables.pages),
             *(batch.work.prefill, batch.work.prefill_count, out),
-            *(batch.tables.pages.shape[1], *_scales(scale, cache), stages),
+            *(batch.tables.pages.shape[1], *_scales(scale, cache), stages, masks),
             shared=fixed + stages * stage_bytes,
         )
 

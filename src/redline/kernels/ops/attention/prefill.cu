@@ -9,6 +9,8 @@
 //   HEADS, KV_HEADS, HEAD_DIM, FP8_CACHE, GATED  see cache.cuh
 //   KEYS   from 16 to 128; it sets the order of the sums, so it depends only on GPU and head size
 //   WGMMA  whether to use Hopper's warp-group instruction
+//   MASK_WORDS  if defined, a token sees only the blocks of four keys that have a bit in its mask,
+//               which has this many words; see mask_picks.cu
 #include "cache.cuh"
 #include "ring.cuh"
 #if WGMMA
@@ -145,6 +147,39 @@ DEVICE void start_values(float* acc, const u32 (*weights)[4], const u8* values) 
 #endif
 }
 
+#if MASK_WORDS
+// The masks of this lane's two rows. Their bits for a block of keys are loaded before its GEMM.
+struct Masks {
+  const u32* words;
+  u32 next[2], bits[2];  // `next` counts blocks of four keys, from the first token's first
+
+  DEVICE void start(int r, int token) { next[r] = token * (MASK_WORDS * 32); }
+  DEVICE void load() {
+#pragma unroll
+    for (int r = 0; r < 2; r++) bits[r] = load_fresh(words + next[r] / 32);
+  }
+
+  DEVICE void apply(float* s) {
+    pin_all<KEYS / 2>(s);
+#pragma unroll
+    for (int r = 0; r < 2; r++) {
+      const u32 own = bits[r] >> (next[r] % 32 + threadIdx.x % 4 / 2);
+#pragma unroll
+      for (int i = 0; i < KEYS / 4; i++)
+        if (!(own >> i / 2 * 2 & 1)) s[i / 2 * 4 + 2 * r + i % 2] = minus_infinity();
+      next[r] += KEYS / 4;
+    }
+  }
+};
+#else
+struct Masks {
+  const u32* words;
+  DEVICE void start(int, int) {}
+  DEVICE void load() {}
+  DEVICE void apply(float*) {}
+};
+#endif
+
 // The online softmax of this lane's two rows: the largest score, the total weight, and the factor
 // by which the last block rescaled the earlier sums.
 struct Softmax {
@@ -200,17 +235,21 @@ struct Flag {
 // multiplied together. The two warp groups take turns to start their GEMMs, so that one group's
 // softmax hides behind the other's GEMMs.
 DEVICE void attend(const Work& work, int kv_head, Buffers& queries, Buffers& keys, Buffers& values,
-                   const u16* qkv, u16* out, float scale, float value_scale, int warp) {
+                   const u16* qkv, u16* out, float scale, float value_scale, int warp,
+                   Masks masks) {
   const int lane = threadIdx.x % 32, row = warp * 16 + lane / 4, end = work.position + work.tokens;
   int visible[2];
 #pragma unroll
-  for (int r = 0; r < 2; r++)
-    visible[r] = work.position + min((row + 8 * r) / GROUP, work.tokens - 1);
+  for (int r = 0; r < 2; r++) {
+    const int offset = min((row + 8 * r) / GROUP, work.tokens - 1);
+    visible[r] = work.position + offset, masks.start(r, work.token + offset);
+  }
   float acc[HEAD_DIM / 2] = {}, s[KEYS / 2];
   u32 weights[KEYS / 16][4];
   Softmax softmax;
 
   auto take_block = [&](auto is_first, auto masked) {
+    masks.load();
     keys.ring.wait_full();
     if constexpr (!is_first.value) values.ring.wait_full();
     if constexpr (WGMMA) wait_for_turn(warp / 4);
@@ -219,6 +258,7 @@ DEVICE void attend(const Work& work, int kv_head, Buffers& queries, Buffers& key
     if constexpr (WGMMA) give_turn(1 - warp / 4);
     finish<!is_first.value>();
     keys.release();
+    masks.apply(s);
     softmax.weigh<masked.value>(s, visible, scale);
     visible[0] -= KEYS, visible[1] -= KEYS;
     if constexpr (!is_first.value) {
@@ -273,7 +313,7 @@ DEVICE void attend(const Work& work, int kv_head, Buffers& queries, Buffers& key
 KERNEL(THREADS, 1)
 prefill(const u16* all_queries, const u16* qkv, const Cached* all_keys, const Cached* all_values,
         const int* page_table, const Work* list, const int* count, u16* out, int pages_per_row,
-        float scale, float value_scale, int stages) {
+        float scale, float value_scale, int stages, const u32* masks) {
   DYNAMIC_SHARED(shared);
   u64* barriers = (u64*)(shared + QUERY_BYTES + 2 * stages * STAGE_BYTES);
   Buffers queries = {shared, Ring(barriers, 1)};
@@ -298,7 +338,8 @@ prefill(const u16* all_queries, const u16* qkv, const Cached* all_keys, const Ca
     if constexpr (WGMMA || IS_SM12) grow_registers<224>();
     if (WGMMA && warp >= 4) give_turn(0);
     for_each_item<KV_HEADS>(list, entries, [&](const Work work, int kv_head) {
-      attend(work, kv_head, queries, keys, values, qkv, out, scale * LOG2_E, value_scale, warp);
+      attend(work, kv_head, queries, keys, values, qkv, out, scale * LOG2_E, value_scale, warp,
+             {masks});
     });
     if (WGMMA && warp < 4) wait_for_turn(0);
   }

@@ -24,6 +24,7 @@ _ITEM_KEYS, _STORING = 64, 1.05
 _LONG_SHARE, _EVEN = 1024, 1.15
 # Item sizes to try, as multiples of the size that would fill some rounds of blocks exactly.
 _SLACKS = np.array([[1.0], [1.04], [1.08], [1.15], [1.25], [1.4], [1.6], [2.0]])
+_MASKED_BUDGETS = 8
 
 
 def max_splits(kv_heads: int) -> int:
@@ -156,16 +157,21 @@ def picked_items(tokens: Ints, rows: Ints, positions: Ints, most_keys: int, widt
     return items
 
 
+def masked_tokens(budget: int) -> int:
+    """Up to this position, scoring all keys under a mask is faster than gathering a `budget`."""
+    return _MASKED_BUDGETS * budget // PAGE_TOKENS * PAGE_TOKENS
+
+
 def picked_lists(
     generated: Ints, prompts: Ints, budget: int, block: int, group: int, width: int
 ) -> tuple[Ints, Ints]:
     """The decode and prefill lists for spans [first, row, start, length] that attend to picks.
 
-    Prompt tokens within the `budget` see every key, so the prefill kernel takes them. Each later
-    token has keys of its own, and goes to the decode kernel.
+    The prefill kernel takes a prompt's first `masked_tokens`. Each later token goes to the decode
+    kernel, which reads only its own keys.
     """
     firsts, rows, starts, lengths = prompts
-    dense = np.clip(budget // PAGE_TOKENS * PAGE_TOKENS - starts, 0, lengths)
+    dense = np.clip(masked_tokens(budget) - starts, 0, lengths)
     prefill = prefill_items(firsts, rows, starts, dense, group)
     later = np.stack([firsts + dense, rows, starts + dense, lengths - dense])
     firsts, rows, starts, lengths = np.hstack([generated, later])
