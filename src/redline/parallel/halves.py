@@ -22,6 +22,7 @@ def halves_of(batch: Batch) -> list[tuple[slice, Batch]]:
     """
     tokens = len(batch.rows)
     middle = -(-tokens // (2 * _ALIGNMENT)) * _ALIGNMENT
+    # This also cuts the range of the prompt tokens, where the count has one.
     counts = batch.count.clamp(max=middle), wait_until_written((batch.count - middle).clamp(min=0))
     return [
         (
