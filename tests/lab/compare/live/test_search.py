@@ -13,6 +13,7 @@ from redline.cli.main import main
 from redline.lab.bench.sweep import SweepRequest
 from redline.lab.compare.comparison import compare
 from redline.lab.compare.criteria import Criteria
+from redline.lab.compare.intervals import paired_change
 from redline.lab.compare.live import rounds as rounds_module
 from redline.lab.compare.live import search as search_module
 from redline.lab.compare.live.outcome import describe
@@ -249,6 +250,19 @@ def test_on_any_landscape_the_interval_holds_the_true_gain(name):
     near, wrong, missed, starts = map(sum, zip(*tries, strict=True))
     print(f"{name}: {near} near the best, {wrong} wrong, {missed} missed, {starts / 200} starts")
     assert wrong <= missed <= 16  # a rate of 5% gives more than 16 of 200 in one case of 40
+
+
+@pytest.mark.slow
+def test_the_finals_intervals_nearly_hold_if_each_start_has_one_of_two_speeds():
+    rng, stops, missed = random.Random(0), search_module._FINAL_STOPS, 0
+    for _ in range(50_000):
+        a, b = (
+            [rng.choice((0.9, 1)) * rng.lognormvariate(0, 0.004) for _ in range(16)] for _ in "ab"
+        )
+        changes = (paired_change(a[:stop], b[:stop], 0.05 / len(stops)) for stop in stops)
+        missed += any(not change.low <= 0 <= change.high for change in changes)
+    print(f"{missed / 50_000:.1%} missed")
+    assert missed < 0.06 * 50_000
 
 
 @pytest.fixture
