@@ -1,11 +1,14 @@
-"""Finds the fastest tile for each GEMM that some workloads launch. `redline tune` calls this."""
+"""Finds the fastest tile for each GEMM that some workloads launch."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+import os
+import time
+from collections.abc import Callable, Collection, Container, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
 
+from redline.kernels.cuda.compiler import Kernel
 from redline.kernels.cuda.timing import GraphTimer
 from redline.kernels.gpu import GpuKernels
 from redline.kernels.ops.gemm.tiles import (
@@ -39,14 +42,14 @@ class Choice(NamedTuple):
 
 def compile_candidates(kernels: GpuKernels, workloads: Sequence[Workload]) -> list[GemmShape]:
     """Compiles every candidate tile. Returns the GEMMs that `tune` will time, some listed twice."""
-    runtime, card = kernels.runtime, kernels.runtime.card
+    runtime = kernels.runtime
     gemms: list[GemmShape] = []
     with runtime.dry_run():
         for workload in workloads:
             gemms += [each for each in _launches(kernels, workload) if each not in gemms]
         for gemm in gemms:
-            for tile in default_tile(gemm, card), *candidate_tiles(gemm, card):
-                runtime.launch(tile.build(gemm, kernels.gemms.free_order), 0)
+            for build in _builds(kernels, gemm):
+                runtime.launch(build, 0)
     return _schedule(gemms)
 
 
@@ -67,6 +70,44 @@ def tune(kernels: GpuKernels, workloads: Sequence[Workload]) -> Iterator[Choice]
                 before_us = choice.before_us * earlier.before_us / earlier.after_us
                 choice = choice._replace(before_us=before_us)
             yield choice
+
+
+def tune_most_used(
+    kernels: GpuKernels, workloads: Sequence[Workload], done: Container[GemmShape], deadline: float
+) -> Iterator[Choice]:
+    """Tunes the GEMMs that are not `done`, until `time.monotonic()` passes the deadline.
+
+    Those that take the largest share of their workload's time come first. Each is compiled only
+    when its turn comes.
+    """
+    runtime, timer, at_once = kernels.runtime, GraphTimer(), len(os.sched_getaffinity(0))
+    shares = []
+    for workload in workloads:
+        if time.monotonic() > deadline:
+            return
+        with runtime.dry_run():
+            workload()
+        launches, total = _launches(kernels, workload), timer.microseconds(workload, 1)
+        shares += [
+            (timer.microseconds(partial(_run_all, own), 1) / total, gemm, workload, own)
+            for gemm, own in launches.items()
+            if gemm not in done
+        ]
+    for _, gemm, workload, own in sorted(shares, key=lambda each: -each[0]):
+        builds = _builds(kernels, gemm)
+        while builds and time.monotonic() <= deadline:
+            with runtime.dry_run():
+                for _ in range(min(at_once, len(builds))):
+                    runtime.launch(builds.pop(), 0)
+        if time.monotonic() > deadline:
+            return
+        yield _choose(kernels, timer, workload, gemm, own)
+
+
+def _builds(kernels: GpuKernels, gemm: GemmShape) -> set[Kernel]:
+    card = kernels.runtime.card
+    tiles = default_tile(gemm, card), *candidate_tiles(gemm, card)
+    return {tile.build(gemm, kernels.gemms.free_order) for tile in tiles}
 
 
 def _schedule(gemms: Collection[GemmShape]) -> list[GemmShape]:

@@ -45,6 +45,7 @@ class WorkerConfig:
     graph_rows: int = 0  # steps without prefill run as graphs up to this many requests
     prefill_graphs: bool = False
     two_batch_overlap: bool = False
+    tile_tuning: bool = False  # at a first start on a card without a shipped table
     dummy_weights: bool = False
     seed: int = 0  # for dummy weights
     oea_baseline: int = 0

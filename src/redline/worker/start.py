@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import torch
 
@@ -9,12 +10,15 @@ from redline.kernels.interface import Kernels
 from redline.models.decoder import Decoder
 from redline.models.load import load_model
 from redline.parallel.ranks import Ranks
+from redline.spec.cost.memory import GIB, declared_weight_bytes
 from redline.spec.errors import SettingError
 from redline.spec.phases import Phases
 from redline.worker.base import Worker
 from redline.worker.config import WorkerConfig
 from redline.worker.copier import PageCopier
 from redline.worker.disk_cache import DiskCache
+
+_LEAST_TUNED_BYTES = GIB  # a few layers of a smaller model would be timed in L2
 
 
 def start_worker(
@@ -72,10 +76,15 @@ def _open_device(
 
         return CpuKernels(), CpuWorker
     from redline.kernels.cuda.runtime import Runtime
+    from redline.kernels.first_tuning import tune_new_card
     from redline.kernels.gpu import GpuKernels
     from redline.kernels.selftest.first_start import check_new_card
     from redline.worker.gpu.worker import GpuWorker
+    from redline.worker.trial import usual_workloads
 
-    kernels = GpuKernels(Runtime.open(device))
-    check_new_card(kernels, config.shape)
-    return kernels, GpuWorker
+    runtime = Runtime.open(device)
+    check_new_card(GpuKernels(runtime), config.shape)
+    if config.tile_tuning and declared_weight_bytes(config.shape) >= _LEAST_TUNED_BYTES:
+        model = repr((config.shape, config.rank.layout))
+        tune_new_card(runtime, model, partial(usual_workloads, config=config))
+    return GpuKernels(runtime), GpuWorker  # it reads the table, so it is made last

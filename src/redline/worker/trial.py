@@ -12,9 +12,9 @@ from torch import Tensor
 from redline.kernels.batch import Batch
 from redline.kernels.gpu import GpuKernels
 from redline.kernels.selftest.inputs import Inputs
-from redline.kernels.token_sizes import MAX_NOMINAL_TOKENS
+from redline.kernels.token_sizes import MAX_NOMINAL_TOKENS, nominal_tokens
 from redline.models.load import load_model
-from redline.parallel.ranks import first_alone
+from redline.parallel.ranks import Ranks, first_alone
 from redline.spec.buckets import buckets
 from redline.spec.cost.memory import pages_for, state_pages
 from redline.spec.layers.blocks import MoeSpec
@@ -45,6 +45,7 @@ class TrialModel:
     """Up to `rows` requests decode, each at the end of `context` tokens of a random cache.
 
     With a `layout`, the model is one rank's share, and that rank's collectives are only copies.
+    `ranks` gives it other groups instead.
     """
 
     def __init__(
@@ -57,10 +58,11 @@ class TrialModel:
         rows: int | None = None,
         context: int = _CONTEXT,
         layout: ParallelConfig | None = None,
+        ranks: Ranks | None = None,
     ) -> None:
         self.rows, self.context = rows or _DECODE_ROWS, context
         self._sm_count, self._inputs = kernels.runtime.card.sm_count, Inputs(kernels.device)
-        ranks = first_alone(dataclasses.replace(layout or ParallelConfig(), pp=1))
+        ranks = ranks or first_alone(dataclasses.replace(layout or ParallelConfig(), pp=1))
         shape, longest = some_layers(shape, layers), max(context, MAX_NOMINAL_TOKENS)
         self.model = load_model(
             Path(),
@@ -142,3 +144,12 @@ def tuning_workloads(
         *(shallow.draft(rows) for rows in buckets(_DECODE_ROWS) if has_head),
         *(shallow.head(rows, drafted=True) for rows in buckets(_DECODE_ROWS) if has_head),
     ]
+
+
+def usual_workloads(kernels: GpuKernels, config: WorkerConfig) -> list[Callable[[], object]]:
+    """The steps that a server runs most: one request, eight, and a full chunk of a prompt."""
+    sizes = [nominal_tokens(min(n, config.rows) * (1 + config.shape.drafts)) for n in (1, 8)]
+    shape = replace(config.shape, drafts=0, uses_draft_head=False, uses_vision=False)
+    trial = TrialModel(kernels, shape, _TUNING_LAYERS, rows=sizes[-1], layout=config.rank.layout)
+    chunk = min(1 << config.step_tokens.bit_length() - 1, MAX_NOMINAL_TOKENS)
+    return [trial.forward(size) for size in sorted({*sizes, chunk})]

@@ -28,6 +28,7 @@ def worker_config(launch: Launch, rank: RankInfo | None = None) -> WorkerConfig:
         graph_rows=settings.cuda_graph_max_bs,
         prefill_graphs=not settings.disable_piecewise_cuda_graph,
         two_batch_overlap=not settings.disable_two_batch_overlap,
+        tile_tuning=not settings.disable_tile_tuning,
         dummy_weights=settings.load_format == "dummy",
         seed=settings.random_seed or 0,
         oea_baseline=settings.oea_baseline,

@@ -243,6 +243,7 @@ def _settle_device(
             raise SettingError(f"--device cuda cannot be used: {obstacle}")
         pending.limit("device", "cpu", obstacle)
     pending.fix("base_gpu_id", 0, "the model runs on the CPU")
+    pending.fix("disable_tile_tuning", True, "the model runs on the CPU")
     return replace(hardware, free_memory=hardware.free_memory // len(indices))
 
 

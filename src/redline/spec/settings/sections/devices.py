@@ -34,6 +34,13 @@ class DeviceSettings:
         0,
         "The index of the visible GPU to use, or of the first one if there are several ranks.",
     )
+    disable_tile_tuning: bool = declare(
+        _DEVICE,
+        Switch(),
+        False,
+        "Skip the minute in which a model's first start tunes its most used GEMM tiles, on a GPU "
+        "for which no tuned table ships. Answers are the same.",
+    )
 
     tp_size: int = declare(
         _LAYOUT,
