@@ -207,7 +207,9 @@ def assert_sound(card, kernels, launched=None):
 @each_card
 def test_serving_launches_every_source(card):
     sources = {str(path.relative_to(SOURCES)) for path in SOURCES.rglob("*.cu")}
-    sources -= {"ops/norm/gather_ranks.cu", "ops/sampling/merge_samples.cu"}  # for several ranks
+    # Only several ranks launch these.
+    sources -= {"ops/norm/all_reduce.cu", "ops/norm/gather_ranks.cu"}
+    sources -= {"ops/sampling/merge_samples.cu"}
     if card.capability == (12, 1):  # too few SMs for a warp to have only one tile
         sources.remove("ops/moe_single_token/moe_single_token.cu")
     assert {kernel.source for kernel in launches(card)} == sources

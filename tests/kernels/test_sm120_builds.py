@@ -9,6 +9,7 @@ from redline.kernels.batch import BlockOutput
 from redline.kernels.gpu import GpuKernels
 from redline.kernels.mailbox import Mailbox
 from redline.kernels.ops.gemm.tiles import GemmShape, Output, default_tile
+from redline.kernels.ops.norm.gpu import gather_ranks
 from redline.kernels.selftest.attention import check_attention
 from redline.kernels.selftest.inputs import Inputs
 from redline.spec.model_config import shape_of
@@ -57,9 +58,10 @@ def test_the_one_launch_sum_compiles_and_fits_the_card(card):
     kernels, hidden = GpuKernels(runtime := Recorder(card)), 7168
     x = torch.empty(8, hidden, device=META)
     for ranks, inboxes in (2, 2), (8, 1):
-        mailbox = Mailbox(0, ranks, [0] * inboxes, META, None)
+        mailbox = Mailbox(0, ranks, hidden, [0] * inboxes, META, None)
         experts = BlockOutput(x, x[:1, :8], x[:1], mailbox=mailbox)
         kernels.add_norm(x[:1], experts, 1.0, x[0], 1e-6, x)
         kernels.sum_block_output(experts, x)
-    assert len(runtime.shared) == 4
+        gather_ranks(runtime, x, mailbox)
+    assert len(runtime.shared) == 6
     assert_sound(card, list(runtime.shared), runtime.shared)

@@ -3,6 +3,9 @@
 On a machine with several GPUs, `make test-gpus` runs the last kind.
 """
 
+import itertools
+import os
+import signal
 import threading
 from functools import partial
 
@@ -20,6 +23,7 @@ from redline.kernels.gpu import GpuKernels
 from redline.kernels.mailbox import Mailbox
 from redline.parallel import mailboxes, probe
 from redline.parallel.group import Group
+from redline.parallel.halves import ExchangeStream
 from redline.parallel.ranks import open_store
 from redline.parallel.sums import AllReduce
 from redline.spec.cost import collectives
@@ -27,8 +31,9 @@ from redline.spec.model_config import read_shape
 from redline.spec.parallel import ParallelConfig
 from redline.spec.sharding import layout_problems
 from redline.worker import start as worker_start
+from redline.worker.gpu.worker import GpuWorker
 from tests.engine.front import Front, submit
-from tests.engine.test_exactness import CROWD, assert_same_bits, generate, request
+from tests.engine.test_exactness import CROWD, assert_same_bits, generate, graphed, request  # noqa: F401
 from tests.engine.test_gpu_speculation import FEW, HOT
 from tests.kernels import emulator
 from tests.models.scoring import PROMPT, reference_logprobs
@@ -80,7 +85,7 @@ def damage_mailboxes(fault):
 
     def apart(group, hidden, device):
         box, own = mapped(group, hidden, device), torch.zeros(2**20)
-        return Mailbox(1, box.ranks, [own.data_ptr()], device, own) if group.rank else box
+        return Mailbox(1, box.ranks, hidden, [own.data_ptr()], device, own) if group.rank else box
 
     def altered(runtime, residual, branch, *rest):
         is_faulty = branch.mailbox and branch.mailbox.rank
@@ -191,13 +196,41 @@ def test_the_rank_whose_part_of_a_sum_is_missing_is_named(start, pytestconfig, m
 
 
 @pytest.mark.gpu
-def test_two_ranks_on_one_card_get_gloos_bits_through_host_memory(divisible):
+def test_two_ranks_on_one_card_get_gloos_bits_through_host_memory_in_graphs(divisible, graphed):  # noqa: F811
     settings, answers = SMALL | {"device": "cuda", "tp_size": 2, "gpu_id_step": 0}, []
-    for backend in "host", "gloo":
+    for backend in "gloo", "host":
+        graphed.clear()
         with redline.Engine(divisible(QWEN), **settings, collective_backend=backend) as engine:
             assert engine.get_server_info()["collective_backend"] == backend
             answers.append(generate(engine, PROBES, score_prompts=False))
     assert_same_bits(*answers, ["output"])
+    assert all(graphed[3:]) and graphed[3:]
+
+
+def fail_between_graphs(fault):
+    """Rank 1 fails in place of its third step, while rank 0's graph waits for its part."""
+    submit_step, steps = GpuWorker.submit, itertools.count()
+
+    def faulty(self, step):
+        if self._model.ranks.info.rank == 1 and next(steps) == 2:
+            os.kill(os.getpid(), signal.SIGKILL) if fault == "dies" else threading.Event().wait()
+        submit_step(self, step)
+
+    GpuWorker.submit = faulty
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [("dies", "was ended by SIGKILL"), ("stalls", "has not sent its part of an all-reduce")],
+)
+def test_on_one_card_a_rank_that_fails_in_a_sum_is_named(start, monkeypatch, fault, words):  # noqa: F811
+    monkeypatch.setattr(multiproc, "_STALL_SHARE", 1 / 100)
+    settings = SMALL | {"device": "cuda", "gpu_id_step": 0, "collective_backend": "host"}
+    with start(partial(fail_between_graphs, fault), tp_size=2, **settings) as handle:
+        front = Front(handle)
+        front.send(submit(0, [1, 2, 3]))
+        assert last_words(front).startswith(f"rank 1 (TP1) {words}")
 
 
 @pytest.mark.gpu
@@ -217,7 +250,7 @@ def test_two_ranks_on_one_card_match_one_rank(divisible, family, layout):
 
 
 @pytest.mark.gpu
-def test_nccls_calls_capture_in_a_graph_between_our_kernels(monkeypatch):
+def test_nccls_calls_capture_in_a_graph_on_the_exchange_stream(monkeypatch):
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
     kernels, listener = GpuKernels(Runtime.open(torch.device("cuda:0"))), listen("127.0.0.1", 0, "")
     store = open_store(*listener.getsockname(), listener.detach())
@@ -225,10 +258,16 @@ def test_nccls_calls_capture_in_a_graph_between_our_kernels(monkeypatch):
     group, x = Group(dist.group.WORLD), torch.zeros(8, 256, dtype=torch.bfloat16, device="cuda")
     count, gain = x.new_full([1], 8, dtype=torch.int32), x.new_ones(256, dtype=torch.float32)
 
+    stream = ExchangeStream(kernels.device)
+
+    def exchange(part):
+        own = kernels.sum_block_output(BlockOutput(group.all_to_all(part[None])[0]), count)
+        return BlockOutput(group.all_gather(own)[0])
+
     def run():
         part = kernels.sum_block_output(BlockOutput(x), count)
-        total = BlockOutput(group.all_gather(group.all_to_all(part[None])[0])[0])
-        return kernels.add_norm(torch.ones_like(x).float(), total, 1.0, gain, 1e-6, count)
+        wait, residual = stream.start(exchange, part), torch.ones_like(x).float()
+        return kernels.add_norm(residual, wait(), 1.0, gain, 1e-6, count)
 
     run()
     graph = torch.cuda.CUDAGraph()

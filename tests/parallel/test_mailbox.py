@@ -10,6 +10,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from benchmarks.harness.one_card_ranks import StreamRanks
 from benchmarks.harness.shapes import (
     DEEPSEEK,
     GLM,
@@ -23,7 +24,7 @@ from redline.kernels.batch import BlockOutput
 from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.gpu import GpuKernels
 from redline.kernels.mailbox import MOST_TOKENS, Mailbox, inbox_bytes
-from redline.kernels.ops.norm.gpu import add_norm, sum_block_output
+from redline.kernels.ops.norm.gpu import add_norm, gather_ranks, sum_block_output
 from redline.parallel.probe import Trial, choose
 from redline.spec.parallel import ParallelConfig
 from redline.worker.trial import some_layers
@@ -45,7 +46,7 @@ def mailboxes(ranks, hidden, inboxes, first_round=0):
         for _ in range(inboxes)
     ]
     addresses = [each.data_ptr() for each in memory]
-    boxes = [Mailbox(rank, ranks, addresses, CPU, memory) for rank in range(ranks)]
+    boxes = [Mailbox(rank, ranks, hidden, addresses, CPU, memory) for rank in range(ranks)]
     for box in boxes:
         box.rounds += first_round
     return boxes
@@ -97,13 +98,19 @@ def test_sums_of_mixed_sizes_under_random_delays_equal_torchs(
             branch = BlockOutput(parts[box.rank], mailbox=box)
             found = sum_block_output(runtime, branch, torch.tensor([real], dtype=torch.int32))
             assert torch.equal(found[:real], in_rank_order(parts)[:real])
+            if sizes.random() < 0.2:  # a gather uses other lines than the sums do, and any bits
+                size = ranks, 4 * sizes.randint(1, hidden // 4)
+                words = torch.randint(-(2**31), 2**31, size, generator=values, dtype=torch.int32)
+                assert torch.equal(gather_ranks(runtime, words[box.rank], box), words)
 
-    run_ranks(work, mailboxes(ranks, hidden, inboxes, first_round=-6))
+    run_ranks(work, mailboxes(ranks, hidden, inboxes, first_round=-8))
 
 
 @pytest.mark.slow
-def test_experts_summed_in_one_launch_give_the_bits_of_the_gathered_way(runtime):
-    random, ranks, tokens, hidden = torch.Generator().manual_seed(0), 2, 3, 264
+@pytest.mark.parametrize("hidden", [264, 7168])
+def test_experts_summed_in_one_launch_give_the_bits_of_the_gathered_way(runtime, hidden):
+    """The wider row takes several blocks, and some of its warps two lines."""
+    random, ranks, tokens = torch.Generator().manual_seed(0), 2, 3
     count, gain = torch.tensor([tokens], dtype=torch.int32), torch.rand(hidden, generator=random)
     outputs = [
         BlockOutput(
@@ -122,7 +129,8 @@ def test_experts_summed_in_one_launch_give_the_bits_of_the_gathered_way(runtime)
     expected = normed(BlockOutput(parts, ranks=ranks))
 
     def work(box):
-        assert all(map(torch.equal, normed(outputs[box.rank]._replace(mailbox=box)), expected))
+        for _ in range(5):
+            assert all(map(torch.equal, normed(outputs[box.rank]._replace(mailbox=box)), expected))
 
     run_ranks(work, mailboxes(ranks, hidden, 1))
 
@@ -147,7 +155,7 @@ def test_a_kernel_says_whom_it_waits_for_and_the_host_can_end_the_wait(runtime):
 def test_every_familys_small_sums_go_through_the_mailbox(monkeypatch, model):
     """Whichever kernel adds a family's residual, the parts must be exchanged before it."""
     shape, alone = some_layers(random_shape("nvfp4", model), 4), builds.first_alone
-    mailbox, runtime = Mailbox(0, 2, [0], builds.META, None), builds.Recorder(RTX_PRO)
+    mailbox, runtime = Mailbox(0, 2, shape.hidden, [0], builds.META, None), builds.Recorder(RTX_PRO)
     monkeypatch.setattr(
         builds, "first_alone", lambda layout: replace(alone(layout), mailbox=mailbox)
     )
@@ -186,43 +194,48 @@ def test_a_mailbox_is_chosen_only_for_the_sizes_where_it_wins(given, forced, bac
     assert ("since it is broken" in choice.reason) == bool(given)
 
 
+def check_sums_on_one_card(runtime, ranks, sums):
+    """Every rank pauses at random between its exchanges, and each replay has new values."""
+    device, hidden, sizes = runtime.device, 6144, [1] * 16 + [2, 4, 1, 3]
+    sizes, team = 10 * sizes, StreamRanks(runtime, ranks, hidden)
+    parts = torch.empty(ranks, sum(sizes), hidden, dtype=torch.bfloat16, device=device)
+    counts = {
+        size: torch.tensor([size], dtype=torch.int32, device=device)
+        for size in {*sizes, sum(sizes)}
+    }
+    delays = random.Random(0)
+
+    gain = torch.rand(hidden, device=device)
+
+    def normed(residual, branch):
+        return add_norm(runtime, residual, branch, 1.0, gain, 1e-6, counts[len(residual)])
+
+    def launch(box):
+        residuals, results = torch.zeros(sum(sizes), hidden, device=device), []
+        for residual, x in zip(residuals.split(sizes), parts[box.rank].split(sizes), strict=True):
+            if delays.random() < 0.1 / ranks:
+                torch.cuda._sleep(delays.randrange(20_000))
+            results.append(normed(residual, BlockOutput(x, mailbox=box)))
+        gathered = gather_ranks(runtime, x, box).flatten(0, 1)
+        return torch.cat([residuals.bfloat16(), *results, gathered])
+
+    def reference():
+        total = in_rank_order(parts)
+        last = parts[:, -sizes[-1] :].flatten(0, 1)
+        return torch.cat([total, normed(total.float(), None), last])
+
+    # Loading a kernel waits for the GPU, so none may be loaded while the ranks wait for each other.
+    torch.cuda._sleep(1)
+    results = team.capture(launch)
+    for _ in range(sums // len(sizes)):
+        parts.normal_()
+        with team.deadline(0.5):
+            team.replay(0)
+        assert (torch.stack(results) == reference()).all()
+
+
 @pytest.mark.gpu
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", [2, 4, 8])
 def test_a_million_sums_of_ranks_that_share_one_card(ranks):
-    """Each rank replays a graph on a stream of its own. All their blocks must fit on the SMs."""
-    device, hidden, sizes = torch.device("cuda:0"), 6144, [1, 1, 1, 2, 1, 4, 1, 1, 1, 3] * 10
-    runtime = Runtime.open(device)
-    inbox = torch.zeros(inbox_bytes(ranks, hidden), dtype=torch.uint8, pin_memory=True)
-    boxes = [Mailbox(rank, ranks, [inbox.data_ptr()], device, inbox) for rank in range(ranks)]
-    parts = torch.empty(ranks, sum(sizes), hidden, dtype=torch.bfloat16, device=device)
-    counts = [torch.tensor([size], dtype=torch.int32, device=device) for size in sizes]
-    streams, graphs, results = [torch.cuda.Stream() for _ in boxes], [], []
-
-    def launch(box):
-        pairs = zip(parts[box.rank].split(sizes), counts, strict=True)
-        return torch.cat(
-            [sum_block_output(runtime, BlockOutput(x, mailbox=box), n) for x, n in pairs]
-        )
-
-    with runtime.dry_run():
-        launch(boxes[0])
-    for box in boxes:
-        graphs.append(torch.cuda.CUDAGraph())
-        with torch.cuda.graph(graphs[-1]):
-            results.append(launch(box))
-    delays = random.Random(0)
-    deadline = threading.Timer(240, lambda: [box.give_up() for box in boxes])
-    deadline.start()
-    try:
-        for _ in range(10**6 // len(sizes)):
-            expected = in_rank_order(parts.normal_())
-            torch.cuda.synchronize()
-            for rank in delays.sample(range(ranks), ranks):
-                with torch.cuda.stream(streams[rank]):
-                    torch.cuda._sleep(delays.randrange(20_000))
-                    graphs[rank].replay()
-            torch.cuda.synchronize()
-            assert all(torch.equal(result, expected) for result in results)
-    finally:
-        deadline.cancel()
+    check_sums_on_one_card(Runtime.open(torch.device("cuda:0")), ranks, 10**6)

@@ -32,7 +32,7 @@ def in_host_memory(group: Group, hidden: int, device: torch.device) -> Mailbox |
             problem = str(error)
         if not group.all_agree(not problem, device):
             return f"it cannot be mapped: {problem or 'another rank failed to'}"
-    return Mailbox(group.rank, group.size, [address], device, memory)
+    return Mailbox(group.rank, group.size, hidden, [address], device, memory)
 
 
 def in_peer_memory(group: Group, hidden: int, device: torch.device) -> Mailbox | str:
@@ -57,7 +57,7 @@ def in_peer_memory(group: Group, hidden: int, device: torch.device) -> Mailbox |
     # This also orders every rank's zeroing before the first store of any.
     if not group.all_agree(not problem, device) or shared is None:
         return f"it cannot be mapped: {problem or 'another rank failed to'}"
-    return Mailbox(group.rank, group.size, shared.buffer_ptrs, device, (own, shared))
+    return Mailbox(group.rank, group.size, hidden, shared.buffer_ptrs, device, (own, shared))
 
 
 def _pinned(memory: torch.Tensor) -> int:

@@ -11,7 +11,7 @@ from torch import Tensor
 from redline.kernels.batch import BlockOutput
 from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.mailbox import MOST_RANKS, MOST_TOKENS, Mailbox
-from redline.kernels.ops.norm.gpu import add_norm
+from redline.kernels.ops.norm.gpu import add_norm, gather_ranks
 from redline.parallel import mailboxes
 from redline.parallel.group import Group
 from redline.parallel.links import microseconds
@@ -40,8 +40,14 @@ class Choice(NamedTuple):
 
 
 def choose_backend(group: Group, runtime: Runtime, hidden: int, asked: str | None) -> Choice:
-    """A back end that was `asked` for is used if it works, even where it is slower."""
-    return choose(run_trials(group, runtime, hidden, [asked] if asked else _PLACES), bool(asked))
+    """A back end that was `asked` for is used if it works, even where it is slower.
+
+    The chosen mailbox also carries the group's small all-gathers from then on.
+    """
+    choice = choose(run_trials(group, runtime, hidden, [asked] if asked else _PLACES), bool(asked))
+    if choice.mailbox:
+        group.gather_small = partial(gather_ranks, runtime, mailbox=choice.mailbox)
+    return choice
 
 
 def choose(trials: list[Trial], forced: bool = False) -> Choice:

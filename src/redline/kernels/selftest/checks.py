@@ -147,6 +147,7 @@ CHECKS: tuple[Check, ...] = (
     check_norm,
     ranks.check_sums,
     ranks.check_held_experts,
+    ranks.check_candidates,
     check_embedding,
     attention.check_attention,
     images.check_images,

@@ -4,19 +4,12 @@
 //   HIDDEN    a multiple of 8
 //   THREADS   must depend on HIDDEN alone, since it sets the order of the sum of squares
 //   NORM      0 only writes the sum of the parts, and needs no residual
-//   RANKS     if defined, the parts are this rank's, and their sum is also summed over the ranks
 #include "block_output.cuh"
-#if RANKS
-#include "mailbox.cuh"
-#endif
 
 constexpr int PASSES = (HIDDEN + THREADS * 8 - 1) / (THREADS * 8);
 
 KERNEL(THREADS, 1)
 add_norm(float* residual, BlockOutput branch, const float* weight, const int* count, u16* y,
-#if RANKS
-         Mailbox mailbox,
-#endif
          float multiplier, float eps) {
   pdl_release();
   const size_t token = blockIdx.x;
@@ -30,19 +23,6 @@ add_norm(float* residual, BlockOutput branch, const float* weight, const int* co
   pdl_wait();
   if (!real) return;
 
-#if RANKS
-  const u32 round = mailbox.begin_round(token);
-  uint4 own[PASSES];
-#pragma unroll
-  for (int pass = 0; pass < PASSES; pass++) {
-    const int column = (pass * THREADS + threadIdx.x) * 8;
-    if (column >= HIDDEN) break;
-    float sum[8];
-    branch.sum(sum, token, column);
-    mailbox.send(own[pass] = pack_bf16x8(sum), token, round, column);
-  }
-#endif
-
   float squares = 0.f;
 #pragma unroll
   for (int pass = 0; pass < PASSES; pass++) {
@@ -51,11 +31,7 @@ add_norm(float* residual, BlockOutput branch, const float* weight, const int* co
     if (NORM) load_floats<8>(v[pass], residual + token * HIDDEN + column);
 #if PARTS
     float sum[8];
-#if RANKS
-    mailbox.sum(sum, own[pass], token, round, column);
-#else
     branch.sum(sum, token, column);
-#endif
     if (!NORM) {
       *(uint4*)(y + token * HIDDEN + column) = pack_bf16x8(sum);
       continue;

@@ -1,4 +1,6 @@
-"""Launches add_norm.cu, with or without its norm."""
+"""Launches add_norm.cu, with or without its norm, and the kernels that use a mailbox."""
+
+import math
 
 import torch
 from torch import Tensor
@@ -6,7 +8,10 @@ from torch import Tensor
 from redline.kernels.batch import BlockOutput
 from redline.kernels.cuda.compiler import kernel
 from redline.kernels.cuda.runtime import Runtime, Struct
+from redline.kernels.mailbox import Mailbox
 from redline.kernels.ops.routing.gpu import logit_slices
+
+_EXCHANGE_THREADS = 128  # the most in a block that uses a mailbox
 
 
 def add_norm(
@@ -31,6 +36,18 @@ def sum_block_output(runtime: Runtime, branch: BlockOutput, count: Tensor) -> Te
     return y
 
 
+def gather_ranks(runtime: Runtime, x: Tensor, mailbox: Mailbox) -> Tensor | None:
+    """Returns every rank's `x`, as [ranks, *x.shape], or None if the mailbox cannot carry it."""
+    if not mailbox.can_gather(x.nbytes):
+        return None
+    y, vectors, threads = x.new_empty(mailbox.ranks, *x.shape), x.nbytes // 16, _EXCHANGE_THREADS
+    build = kernel("ops/norm/gather_ranks.cu", threads, THREADS=threads, **mailbox.defines)
+    runtime.launch(
+        build, -(-vectors // threads), x.contiguous(), y, mailbox.struct, mailbox.sum_lines, vectors
+    )
+    return y
+
+
 def _launch(
     runtime: Runtime,
     residual: Tensor | None,
@@ -42,15 +59,17 @@ def _launch(
 ) -> None:
     tokens, hidden = y.shape
     threads = min(768, -(-hidden // 256) * 32)
-    mailbox, posted = branch and branch.mailbox, list[Struct]()
     given, defines = _own_arguments(branch, tokens, hidden)
-    if mailbox:
-        posted = [(mailbox.addresses, mailbox.rounds, mailbox.rank)]
-        defines |= {"RANKS": mailbox.ranks, "INBOXES": mailbox.inboxes}
-    build = kernel(
-        "ops/norm/add_norm.cu", threads, THREADS=threads, NORM=residual is not None, **defines
-    )
-    runtime.launch(build, tokens, residual, given, weight, count, y, *posted, *numbers)
+    defines |= {"THREADS": threads, "NORM": residual is not None}
+    arguments = residual, given, weight, count, y
+    if not (branch and (mailbox := branch.mailbox)):
+        build = kernel("ops/norm/add_norm.cu", threads, **defines)
+        runtime.launch(build, tokens, *arguments, *numbers)
+        return
+    blocks = threads // math.gcd(threads, _EXCHANGE_THREADS)
+    defines |= mailbox.defines | {"BLOCKS": blocks}
+    build = kernel("ops/norm/all_reduce.cu", threads // blocks, **defines)
+    runtime.launch(build, tokens * blocks, *arguments, mailbox.struct, mailbox.squares, *numbers)
 
 
 def block_output_arguments(
@@ -58,7 +77,7 @@ def block_output_arguments(
 ) -> tuple[Struct, dict[str, int]]:
     """The struct and the defines of block_output.cuh, for a kernel other than add_norm.cu.
 
-    Only that one sums over the ranks, so it runs first if the branch has a mailbox.
+    Only all_reduce.cu sums over the ranks, so that runs first if the branch has a mailbox.
     """
     if branch and branch.mailbox:
         branch = BlockOutput(sum_block_output(runtime, branch, count))
