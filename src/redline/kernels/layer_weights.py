@@ -68,13 +68,14 @@ class ScoredRouter(NamedTuple):
 
 
 class MoeWeights(NamedTuple):
-    """A softmax router and its experts, all packed. Each pair is (gate with up, down)."""
+    """A router and its experts, all packed. Each pair is (gate with up, down)."""
 
-    router: Any  # with a shared expert, the logit of its gate follows the experts' logits
+    router: Any  # in a softmax router, the logit of a shared expert's gate follows the experts'
     routed: tuple[Any, Any]
     shared: tuple[Any, Any] | None
     k: int
     renormalize: bool
+    scored: ScoredRouter | None = None  # None for a softmax
 
 
 class SharedExpert(NamedTuple):

@@ -35,9 +35,9 @@ class Moe:
             )
         elif self._shared:
             kernels.prepare("sigmoid_gate")
-        if not (self._scored or self._held or oea_baseline) and len(self._router.packs) == 1:
+        if not (self._held or oea_baseline) and len(self._router.packs) == 1:
             packs = self._router.packs[0], self._routed, self._shared
-            self._fused = MoeWeights(*packs, spec.top_k, spec.renormalize)
+            self._fused = MoeWeights(*packs, spec.top_k, spec.renormalize, self._scored)
 
     def __call__(self, x: Tensor, batch: Batch) -> BlockOutput:
         kernels, spec, count = self._kernels, self._spec, batch.count

@@ -1,10 +1,12 @@
 """A single token's MoE layer in one launch, against the separate kernels."""
 
+import dataclasses
+
 import pytest
 import torch
 
 from redline.kernels.gpu import GpuKernels
-from redline.kernels.layer_weights import MoeWeights, SharedExpert
+from redline.kernels.layer_weights import MoeWeights, ScoredRouter, SharedExpert
 from redline.kernels.selftest.inputs import Inputs
 from redline.kernels.selftest.results import same_bits
 from tests.kernels.gpu_kernels import REAL, open_kernels
@@ -66,12 +68,39 @@ def test_one_launch_gives_the_bits_of_many(gpu, form, shared_form, renormalize):
 
 
 @pytest.mark.slow
-def test_a_width_of_an_odd_number_of_128s_gives_the_same_bits(gpu):
+@pytest.mark.parametrize("form", ["nvfp4", "int4_g128"])
+def test_a_width_of_an_odd_number_of_128s_gives_the_same_bits(gpu, form):
     inputs = Inputs(gpu.device)
-    sizes = (2560, 640, 512, 10) if gpu.device.type == "cuda" else (512, 384, 5, 2)
-    layer, one = random_layer(gpu, inputs, *sizes, "nvfp4", "bf16"), inputs.ints([1])
+    sizes = (2560, 640, 512, 10) if gpu.device.type == "cuda" else (640, 640, 5, 2)
+    layer, one = random_layer(gpu, inputs, *sizes, form, "bf16"), inputs.ints([1])
     for x in inputs.normal(2, sizes[0]).split(1):
         outputs = gpu.moe_single_token(x, layer, one), apart(gpu, x, layer, one)
         actual, expected = (gpu.sum_block_output(each, one) for each in outputs)
         assert expected.float().abs().mean() > 0 and same_bits(actual, expected)
     assert gpu.moe_single_token(x, random_layer(gpu, inputs, *sizes, "fp8", None), one) is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("scoring", "limit", "shared_form", "sizes", "small_sizes"),
+    [
+        ("sigmoid", None, "nvfp4", (6144, 256, 256, 8), (2048, 256, 5, 2)),  # GLM-5, of eight
+        ("sigmoid", 0.5, "bf16", (4096, 512, 288, 8), (512, 256, 33, 2)),  # GLM-5.3-Flash, of four
+        ("sqrtsoftplus", 0.5, "fp8", (4096, 512, 256, 6), (512, 256, 5, 2)),  # DeepSeek-V4, of four
+    ],
+)
+def test_a_scored_router_gives_the_same_bits(gpu, scoring, limit, shared_form, sizes, small_sizes):
+    inputs, sizes = Inputs(gpu.device), sizes if gpu.device.type == "cuda" else small_sizes
+    hidden, _, experts, k = sizes
+    layer = random_layer(gpu, inputs, *sizes, "nvfp4", shared_form)
+    routed, shared = ((dataclasses.replace(up, limit=limit), down) for up, down in layer[1:3])
+    router = gpu.pack([inputs.matrix("bf16", experts, hidden)])
+    scored = ScoredRouter(k, scoring, True, 2.5, inputs.normal(experts).float() / 8)
+    layer = MoeWeights(router, routed, shared, k, True, scored)
+    batch = inputs.batch(inputs.tables(1, 1), [(0, 0, 1)], [])
+    for x in inputs.normal(2, hidden).split(1):
+        routing = gpu.route_scored(gpu.router_logits(x, router, batch.count), scored, batch)
+        many = gpu.shared_experts(x, *routed, routing, SharedExpert(*shared, None), batch.count)
+        outputs = gpu.moe_single_token(x, layer, batch.count), many
+        actual, expected = (gpu.sum_block_output(each, batch.count) for each in outputs)
+        assert expected.float().abs().mean() > 0 and same_bits(actual, expected)

@@ -1,5 +1,7 @@
 """Launches moe_single_token.cu, for the layers and cards that it suits."""
 
+import itertools
+import math
 from typing import NamedTuple
 
 import torch
@@ -12,13 +14,16 @@ from redline.kernels.layer_weights import MoeWeights
 from redline.kernels.ops.gemm.l2_prefetch import PrefetchOrder
 from redline.kernels.ops.gemm.packing import PIECE_BYTES, Tiled
 from redline.kernels.ops.gemm.tiles import PrefetchPart
+from redline.kernels.ops.routing.gpu import Rule
+from redline.spec.weight_formats import FORMATS
 
-_STEP = 256  # columns per stage, or half as many where that does not divide a width
-_MAX_STEPS = 32  # each of a warp's 32 lanes holds the FP8 scales of one step
+_STEPS = 256, 320, 128  # columns per stage: the first that divides every width
+_FP8_STEP, _MAX_STEPS = 256, 32  # each of a warp's 32 lanes holds the FP8 scales of one step
 _MAX_WARPS, _MAX_EXPERTS = 20, 512
-_BARRIER_BYTES, _STATE_BYTES = 8, 64  # the latter is BlockState without its arrays
+_DOWN_WARPS = 13  # with more tiles of the second GEMM in a block, each warp takes several
+_BARRIER_BYTES, _STATE_BYTES = 8, 96  # the latter is BlockState without its arrays
 _EXCHANGE_WORDS = 2**15
-_STAGES, _SHARED_STAGES = 3, 4  # more stages are slower
+_STAGES, _SHARED_STAGES = 4, 4  # more stages are slower
 _PREFETCH_MIB = 16
 
 
@@ -26,7 +31,9 @@ class _Fit(NamedTuple):
     """How a layer fits an SM: warps for the routed experts, and the shared memory that it takes."""
 
     warps: int
-    half_steps: bool
+    downs: int  # a warp's tiles of the second GEMM
+    step: int
+    span: int  # steps of the first GEMM in a stage
     stages: int
     shared_stages: int
     routed_bytes: int
@@ -56,23 +63,28 @@ class SingleTokenMoe:
         branch = BlockOutput(values, x.new_empty(1, layer.k, dtype=torch.float32))
         shared_up, shared_down = layer.shared or layer.routed
         if layer.shared:
-            logit = x.new_empty(1, 1, dtype=torch.float32)
+            logit = None if layer.scored else x.new_empty(1, 1, dtype=torch.float32)
             branch = branch._replace(shared=torch.empty_like(x), shared_logits=logit)
         formats = list(PIECE_BYTES)
+        rule = Rule.of(layer.scored) if layer.scored else Rule(layer.renormalize)
         build = kernel(
             "ops/moe_single_token/moe_single_token.cu",
-            (fit.warps + 2) * 32,
+            (fit.warps + 3) * 32,
             BLOCKS=card.sm_count,
             WARPS=fit.warps,
+            DOWNS=fit.downs,
             HIDDEN=hidden,
             EXPERTS=up.experts,
             TOP_K=layer.k,
+            SCORING=rule.scoring,
+            LIMITED=up.limit is not None,
             SLICES=slices,
             WIDTH=down.k,
             FORMAT=formats.index(up.format),
             SHARED_WIDTH=shared_down.k if layer.shared else 0,
             SHARED_FORMAT=formats.index(shared_up.format),
-            **({"HALF_STEPS": True} if fit.half_steps else {}),
+            STEP=fit.step,
+            SPAN=fit.span,
         )
         self._prefetch_order.record_next(shared_up if layer.shared else layer.router)
         prefetch = self._prefetch_order.record_launch(down)
@@ -80,7 +92,7 @@ class SingleTokenMoe:
             build,
             card.sm_count,
             *(x, count, layer.router.pieces, _pair(up, down), _pair(shared_up, shared_down)),
-            *(self._exchange, self._launches, *branch[:4], layer.renormalize),
+            *(self._exchange, self._launches, *branch[:4], rule.to_struct()),
             *(fit.stages, fit.shared_stages, fit.routed_bytes),
             prefetch.to_struct(_PREFETCH_MIB, PrefetchPart.ENDS),
             shared=fit.shared_bytes,
@@ -89,7 +101,7 @@ class SingleTokenMoe:
 
 
 def _pair(up: Tiled, down: Tiled) -> Struct:
-    return up.pieces, up.scales, down.pieces, down.scales
+    return up.pieces, up.scales, down.pieces, down.scales, float(up.limit or math.inf)
 
 
 def _fit(layer: MoeWeights, slices: int, card: Card) -> _Fit | None:
@@ -97,28 +109,37 @@ def _fit(layer: MoeWeights, slices: int, card: Card) -> _Fit | None:
     pairs = [layer.routed, *([layer.shared] if layer.shared else [])]
     lengths = [router.k // slices, *(each.k for pair in pairs for each in pair)]
     logits, inner = slices * router.tiles * 16, sum(second.k for _, second in pairs)
-    half_steps = any(k % _STEP for k in lengths)
-    # Twice as many stages of half the size keep the same bytes in flight.
-    step, more = (_STEP // 2, 2) if half_steps else (_STEP, 1)
+    forms = [FORMATS[first.format] for first, _ in pairs]
+    groups = [form.block_columns for form in forms if form.is_integer]
+    step = next(
+        (s for s in _STEPS if not any(k % s for k in lengths) and not any(s % g for g in groups)), 0
+    )
     if (
-        not expert_blocks
+        not (expert_blocks and step)
         or router.format != "bf16"
         or up.experts > _MAX_EXPERTS
-        or any(k % step or k > _MAX_STEPS * _STEP for k in lengths)
-        or (half_steps and any(first.format == "fp8" for first, _ in pairs))
-        or any(first.format != second.format or first.limit is not None for first, second in pairs)
+        or max(lengths) > _MAX_STEPS * _FP8_STEP
+        or (step != _FP8_STEP and any(first.format == "fp8" for first, _ in pairs))
+        or (layer.scored and layer.scored.table is not None)
+        or any(first.format != second.format for first, second in pairs)
+        or len({first.limit is None for first, _ in pairs}) > 1
         or logits + layer.k * inner // 2 > _EXCHANGE_WORDS
     ):
         return None
-    warps = -(-max(up.tiles, down.tiles) // expert_blocks)
-    stage = warps * step // 32 * PIECE_BYTES[up.format]
+    firsts, seconds = (-(-each.tiles // expert_blocks) for each in (up, down))
     strip = lengths[0] // 32 * PIECE_BYTES["bf16"]
     shared_stage = step // 32 * PIECE_BYTES[pairs[-1][0].format] + _BARRIER_BYTES
-    state = 2 * (router.k + inner) + 4 * logits + _STATE_BYTES
-    stages = more * _STAGES
-    routed = max(stages * stage, strip)
-    for shared_stages in (more * _SHARED_STAGES, _SHARED_STAGES, 2) if layer.shared else (0,):
-        total = state + shared_stages * shared_stage + routed + stages * warps * _BARRIER_BYTES
+    biases = logits // slices if layer.scored else 0
+    state = 2 * (router.k + inner) + 4 * (logits + biases) + _STATE_BYTES
+    more = max(1, _STEPS[0] // step)  # smaller stages must be more, to keep as many bytes in flight
+    downs = -(-seconds // max(firsts, _DOWN_WARPS))
+    warps = max(firsts, -(-seconds // downs))
+    span = max(n for n in range(1, warps // firsts + 1) if up.k // step % n == 0)
+    stage = warps * step // 32 * PIECE_BYTES[up.format]
+    depths = (more * _SHARED_STAGES, _SHARED_STAGES, 2) if layer.shared else (0,)
+    for stages, shared_stages in itertools.product(range(more * _STAGES, 1, -1), depths):
+        routed = max(stages * stage, strip)
+        total = state + shared_stages * shared_stage + routed + 2 * stages * _BARRIER_BYTES
         if warps <= _MAX_WARPS and total <= card.shared_bytes:
-            return _Fit(warps, half_steps, stages, shared_stages, routed, total)
+            return _Fit(warps, downs, step, span, stages, shared_stages, routed, total)
     return None

@@ -4,17 +4,20 @@
 //
 // There is one block on each SM. All run at once, and pass results through block_exchange.cuh. Each
 // chosen expert is computed by EXPERT_BLOCKS blocks. In every block:
-//    - one warp computes some of the router's logits, and selects the experts once it has them all;
-//    - WARPS warps then each compute one tile of both of their expert's GEMMs;
+//    - one warp computes some of the router's logits;
+//    - one selects the block's expert once all logits are there, and streams its weights;
+//    - WARPS warps each compute up to one tile of its first GEMM, and up to DOWNS of its second;
 //    - one warp computes tiles of the shared expert, whose weights arrive during the routing.
 //
 //   BLOCKS                       the number of SMs
 //   HIDDEN, EXPERTS, TOP_K
+//   SCORING                      see route.cu
+//   LIMITED                      whether SwiGLU is clamped
+//   SPAN                         see `Pass`
 //   SLICES                       the router's split-K slices
 //   WIDTH, FORMAT                a routed expert's inner width and weight format
 //   SHARED_WIDTH, SHARED_FORMAT  the same for the shared expert, where a width of 0 means none;
-//                                its gate's logit follows the experts' logits
-#define SCORING 0
+//                                under a softmax router, its gate's logit follows the experts'
 #define HASHED 0
 #include "l2_prefetch.cuh"
 #include "select_experts.cuh"
@@ -23,8 +26,12 @@
 #include "weight_reader.cuh"
 #include "ring.cuh"
 
-constexpr int THREADS = (WARPS + 2) * 32, EXPERT_BLOCKS = BLOCKS / TOP_K;
-constexpr int LOGITS = (EXPERTS + (SHARED_WIDTH > 0) + 31) / 32 * 32;
+constexpr int THREADS = (WARPS + 3) * 32, SHARED_WARP = WARPS, ROUTER_WARP = WARPS + 1;
+constexpr int EXPERT_BLOCKS = BLOCKS / TOP_K, STAGE_BYTES = WARPS * STEP_BYTES<FORMAT>;
+constexpr bool HAS_GATE = SHARED_WIDTH > 0 && !SCORING;
+constexpr int LOGITS = (EXPERTS + HAS_GATE + 31) / 32 * 32;
+// The second tile of a pair starts at the pair's fifth row (packing.py), so it may be all padding.
+constexpr int ROUTER_TILES = LOGITS / 16 - (EXPERTS + HAS_GATE + 28 <= LOGITS);
 // The exchanged words are the logits, then the shared expert's inner activations, and then those of
 // each chosen expert.
 constexpr int SHARED_INNER_AT = SLICES * LOGITS,
@@ -33,9 +40,9 @@ constexpr int SHARED_INNER_AT = SLICES * LOGITS,
 // What a block's warps share.
 struct __align__(16) BlockState {
   u32 x[HIDDEN / 2], inner[WIDTH / 2], shared_inner[SHARED_WIDTH / 2 + 4];
-  float logits[SLICES][LOGITS];
+  float logits[SLICES][LOGITS], bias[SCORING ? LOGITS : 4];
   u64 has_x, has_logits, has_inner;  // barriers at which all WARPS warps arrive
-  u64 has_router, has_expert;
+  u64 has_router, has_published, has_expert;
   int expert;
   u32 launch;
 };
@@ -50,6 +57,7 @@ template <int FORM, int INNER>
 struct Experts {
   static constexpr int SCALE_PAIRS = FORM == FP8_CHANNEL ? 8 : 1;  // for each tile
   Matrix up, down;
+  float limit;  // SwiGLU's clamp
 
   static DEVICE int tiles(bool second) { return second ? HIDDEN / 16 : INNER / 8; }
 
@@ -65,13 +73,13 @@ struct Experts {
 
 // The epilogue. The first GEMM publishes its results from word `inner` on, and the second writes
 // `y`.
-DEVICE void finish(bool second, int tile, const float* c, const BlockExchange& exchange, int inner,
-                   u32* y) {
+DEVICE void finish(bool second, int tile, const float* c, float limit,
+                   const BlockExchange& exchange, int inner, u32* y) {
   u32 out[WORDS_OF<PLAIN>];
   if (second)
     finish_outputs<PLAIN>(out, c);
   else
-    finish_outputs<GATED>(out, c);
+    finish_outputs<GATED, LIMITED>(out, c, limit);
   if (threadIdx.x % 32 >= 4) return;
   if (second)
     store_words<WORDS_OF<PLAIN>>(y + first_word<PLAIN>(tile), out);
@@ -87,14 +95,16 @@ DEVICE void publish_logits(BlockState& state, u8* memory, const u8* router, u64*
 #pragma unroll 1
   for (int i = BLOCKS - 1 - blockIdx.x, phase = 0; i < LOGITS / 16 * SLICES;
        i += BLOCKS, phase ^= 1) {
-    if (fence_async(), elect_one()) {
+    const bool real = i < ROUTER_TILES * SLICES;
+    if (fence_async(), real && elect_one()) {
       barrier_expect(&state.has_router, BYTES);
       copy_bulk(memory, router + (size_t)i * BYTES, BYTES, &state.has_router, streaming_policy());
     }
-    barrier_wait(&state.has_router, phase), barrier_wait(&state.has_x, 0);
+    if (real) barrier_wait(&state.has_router, phase);
+    barrier_wait(&state.has_x, 0);
     float c[4] = {};
 #pragma unroll 1
-    for (int step = 0; step < STEPS; step++)
+    for (int step = 0; step < real * STEPS; step++)
       Step<BF16>(memory + step * STEP_BYTES<BF16>,
                  state.x + (i % SLICES * STEPS + step) * (STEP / 2), nullptr)
           .add_to(c);
@@ -104,55 +114,106 @@ DEVICE void publish_logits(BlockState& state, u8* memory, const u8* router, u64*
       BlockExchange{buffer, state.launch}.publish<WORDS_OF<FLOAT>>(
           i % SLICES * LOGITS + first_word<FLOAT>(i / SLICES), out);
   }
-  fence_async();
+  release_stage(&state.has_published);
 }
 
-// Selects experts until this block's own is known. The last block goes on, and writes the weights.
-DEVICE void route_token(BlockState& state, int renormalize, float* weights, float* shared_logit) {
-  const int lane = threadIdx.x % 32;
+// Selects experts until this block's own is known, and returns it. With `weights`, it selects them
+// all, and writes their weights.
+DEVICE int route_token(BlockState& state, Rule rule, float* weights, float* shared_logit) {
+  const int lane = threadIdx.x % 32, own = weights ? -1 : (int)blockIdx.x / EXPERT_BLOCKS;
   auto logit = [&](int row) {
     float sum = state.logits[0][row];
 #pragma unroll
     for (int slice = 1; slice < SLICES; slice++) sum += state.logits[slice][row];
     return sum;
   };
-  int id = -1;
+  int id = -1, expert;
   float weight;
   barrier_wait(&state.has_logits, 0);
-  const Rule rule = {nullptr, nullptr, nullptr, nullptr, renormalize};
-  select_experts<TOP_K>(id, weight, logit, 0, rule, nullptr, [&](int choice, int expert) {
-    if (choice != min((int)blockIdx.x / EXPERT_BLOCKS, TOP_K - 1)) return false;
-    if (lane == 0) state.expert = expert;
-    warp_arrive(&state.has_expert);
-    return blockIdx.x < BLOCKS - 1;
+  rule.bias = state.bias;
+  select_experts<TOP_K>(id, weight, logit, 0, rule, nullptr, [&](int choice, int found) {
+    expert = found;
+    return choice == own;
   });
-  if (blockIdx.x < BLOCKS - 1) return;
-  if (lane < TOP_K) weights[lane] = weight;
-  if (lane == 0 && SHARED_WIDTH) *shared_logit = logit(EXPERTS);
+  if (weights && lane < TOP_K) weights[lane] = weight;
+  if (weights && lane == 0 && HAS_GATE) *shared_logit = logit(EXPERTS);
+  return expert;
 }
 
-DEVICE void run_routed(BlockState& state, const Experts<FORMAT, WIDTH>& experts, u8* memory,
-                       u64* arrived, int stages, const BlockExchange& exchange, u32* values) {
-  const int warp = warp_index(), choice = blockIdx.x / EXPERT_BLOCKS, expert = state.expert;
-  auto strip_at = [=](int second) {
-    const int each = divide_up(experts.tiles(second), EXPERT_BLOCKS);
-    return experts.strip(second, expert, blockIdx.x % EXPERT_BLOCKS * each + warp, warp < each);
-  };
-  WeightReader<FORMAT, decltype(strip_at)> reader = {strip_at, 2, memory, arrived, stages};
-  const int inner = ROUTED_INNER_AT + choice * (WIDTH / 2);
-  reader.start();
+// Some adjacent tiles of the block's expert, one for each warp. Pass 0 is in the first GEMM, and
+// the next DOWNS are in the second. A stage holds `span` steps of each tile.
+struct Pass {
+  bool second;
+  int first_tile, tiles, span;
+
+  DEVICE explicit Pass(int n) : second(n > 0), span(n > 0 ? 1 : SPAN) {
+    const int all = Experts<FORMAT, WIDTH>::tiles(second), each = divide_up(all, EXPERT_BLOCKS);
+    const int before = max(n - 1, 0) * WARPS;
+    first_tile = blockIdx.x % EXPERT_BLOCKS * each + before;
+    tiles = max(0, min(WARPS, min(each - before, all - first_tile)));
+  }
+
+  DEVICE int steps() const { return (second ? WIDTH : HIDDEN) / STEP; }
+  DEVICE int stages() const { return tiles ? steps() / span : 0; }
+};
+
+DEVICE void load_routed(const Experts<FORMAT, WIDTH>& experts, int expert, u8* memory, Ring ring) {
+  const u64 policy = streaming_policy();
 #pragma unroll 1
-  for (int second = 0; second < 2; second++) {
-    const Strip strip = strip_at(second);
-    const uint2 scales = reader.load_scales(strip);
-    if (second) {
+  for (int n = 0; n <= DOWNS; n++) {
+    const Pass pass(n);
+    const int bytes = pass.span * STEP_BYTES<FORMAT>, pitch = pass.steps() * STEP_BYTES<FORMAT>;
+    const u8* from = experts.strip(pass.second, expert, pass.first_tile).pieces;
+#pragma unroll 1
+    for (int left = pass.stages(); left > 0; left--, from += bytes, ring.advance()) {
+      ring.wait_empty();
+      if (elect_one()) {
+        u8* to = memory + ring.stage * STAGE_BYTES;
+        barrier_expect(ring.full(), pass.tiles * bytes);
+#pragma unroll
+        for (int i = 0; i < WARPS; i++)
+          if (i < pass.tiles)
+            copy_bulk(to + i * bytes, from + i * pitch, bytes, ring.full(), policy);
+      }
+      __syncwarp();
+    }
+  }
+}
+
+DEVICE void run_routed(BlockState& state, const Experts<FORMAT, WIDTH>& experts, const u8* memory,
+                       Ring ring, const BlockExchange& exchange, u32* values) {
+  const int warp = warp_index(), choice = blockIdx.x / EXPERT_BLOCKS, expert = state.expert;
+  const int inner = ROUTED_INNER_AT + choice * (WIDTH / 2);
+  auto scales_of = [&](const Pass& pass) {
+    const int tile = pass.first_tile + warp;
+    return Scales<FORMAT>(experts.strip(pass.second, expert, tile, warp < pass.tiles));
+  };
+  Scales<FORMAT> next = scales_of(Pass(0));
+#pragma unroll 1
+  for (int n = 0; n <= DOWNS; n++) {
+    const Pass pass(n);
+    const Scales<FORMAT> scales = next;
+    next = scales_of(Pass(n + 1));
+    if (n == 1) {
       exchange.receive<WIDTH / 2, WARPS * 32>(state.inner, inner, threadIdx.x);
       warp_arrive(&state.has_inner), barrier_wait(&state.has_inner, 0);
     }
-    if (!strip.steps) continue;
-    float c[4];
-    reader.multiply(c, second ? state.inner : state.x, scales, strip.steps);
-    finish(second, strip.tile, c, exchange, inner, values + choice * (HIDDEN / 2));
+    const u32* x = pass.second ? state.inner : state.x;
+    const int own_span = warp < pass.tiles ? pass.span : 0;
+    float c[4] = {};
+#pragma unroll 1
+    for (int left = pass.stages(), step = 0; left > 0; left--, ring.advance()) {
+      const u8* weights = memory + ring.stage * STAGE_BYTES + warp * pass.span * STEP_BYTES<FORMAT>;
+      ring.wait_full();
+#pragma unroll 1
+      for (int i = 0; i < own_span; i++, weights += STEP_BYTES<FORMAT>)
+        scales.load_step(weights, x, step++).add_to(c);
+      ring.release_after(__float_as_uint(c[0]));
+    }
+    if (!own_span) continue;
+    scales.apply(c);
+    finish(pass.second, pass.first_tile + warp, c, experts.limit, exchange, inner,
+           values + choice * (HIDDEN / 2));
   }
 }
 
@@ -171,7 +232,7 @@ DEVICE void run_shared(BlockState& state, const Experts<SHARED_FORMAT, SHARED_WI
 #pragma unroll 1
   for (int n = 0; n < strips; n++) {
     const Strip strip = strip_at(n);
-    const uint2 scales = reader.load_scales(strip);
+    const Scales<SHARED_FORMAT> scales(strip);
     barrier_wait(&state.has_x, 0);
     const BlockExchange exchange = {buffer, state.launch};
     if (n == firsts) {
@@ -181,7 +242,7 @@ DEVICE void run_shared(BlockState& state, const Experts<SHARED_FORMAT, SHARED_WI
     if (!strip.steps) continue;
     float c[4];
     reader.multiply(c, n >= firsts ? state.shared_inner : state.x, scales, strip.steps);
-    finish(n >= firsts, strip.tile, c, exchange, SHARED_INNER_AT, values);
+    finish(n >= firsts, strip.tile, c, experts.limit, exchange, SHARED_INNER_AT, values);
   }
 }
 
@@ -189,24 +250,24 @@ KERNEL(THREADS, 1)
 moe_single_token(const uint4* x, const int* count, const u8* router, Experts<FORMAT, WIDTH> routed,
                  Experts<SHARED_FORMAT, SHARED_WIDTH> shared, u64* buffer, u32* launches,
                  u32* values, float* weights, u32* shared_values, float* shared_logit,
-                 int renormalize, int stages, int shared_stages, int routed_bytes,
-                 Prefetch prefetch) {
+                 Rule rule, int stages, int shared_stages, int routed_bytes, Prefetch prefetch) {
   DYNAMIC_SHARED(memory);
   BlockState& state =
       *(BlockState*)(memory + routed_bytes + shared_stages * STEP_BYTES<SHARED_FORMAT>);
   const int warp = warp_index(), tokens = load_fresh(count);
-  u64* arrived = (u64*)(&state + 1) + min(warp, WARPS) * stages;
+  const bool has_expert = blockIdx.x < EXPERT_BLOCKS * TOP_K;
+  Ring ring(&state + 1, stages);
+  u64* arrived = ring.barriers + 2 * stages;  // the shared expert's
   if (elect_one()) {
-    if (warp <= WARPS)
-      for (int i = 0; i < (warp < WARPS ? stages : shared_stages); i++)
-        barrier_init(arrived + i, 1);
-    else
-      for (int i = 0; i < 5; i++) barrier_init(&state.has_x + i, i < 3 ? WARPS : 1);
+    for (int i = 0; warp == SHARED_WARP && i < shared_stages; i++) barrier_init(arrived + i, 1);
+    for (int i = 0; warp == ROUTER_WARP && i < 6; i++)
+      barrier_init(&state.has_x + i, i < 3 ? WARPS : 1);
   }
-  fence_async(), __syncthreads();
+  ring.init(1, WARPS);
   if (!tokens) return pdl_wait();
 
   if (warp < WARPS) {
+    for (int i = threadIdx.x; SCORING && i < EXPERTS; i += WARPS * 32) state.bias[i] = rule.bias[i];
     pdl_wait(), pdl_release();
 #pragma unroll
     for (int i = 0; i < HIDDEN / 8; i += WARPS * 32)
@@ -218,16 +279,23 @@ moe_single_token(const uint4* x, const int* count, const u8* router, Experts<FOR
     warp_arrive(&state.has_x), barrier_wait(&state.has_x, 0);
     const BlockExchange exchange = {buffer, state.launch};
     exchange.receive<SLICES * LOGITS, WARPS * 32>((u32*)state.logits, 0, threadIdx.x);
-    warp_arrive(&state.has_logits), barrier_wait(&state.has_expert, 0);
-    u8* mine = memory + warp * stages * STEP_BYTES<FORMAT>;
-    if (blockIdx.x < EXPERT_BLOCKS * TOP_K)
-      run_routed(state, routed, mine, arrived, stages, exchange, values);
+    warp_arrive(&state.has_logits);
+    if (has_expert) {
+      barrier_wait(&state.has_expert, 0);
+      run_routed(state, routed, memory, ring, exchange, values);
+    }
     if (threadIdx.x == 0) launches[blockIdx.x] = launch;
-  } else if (warp > WARPS) {
-    publish_logits(state, memory, router, buffer);
-    route_token(state, renormalize, weights, shared_logit);
-    if (blockIdx.x < EXPERT_BLOCKS * TOP_K)
-      barrier_wait(&state.has_inner, 0), prefetch.issue(0, EXPERT_BLOCKS * TOP_K);
+  } else if (warp > SHARED_WARP) {
+    // The last block's router warp also writes the weights.
+    const bool is_router = warp == ROUTER_WARP;
+    if (is_router) publish_logits(state, memory, router, buffer);
+    if (is_router ? blockIdx.x < BLOCKS - 1 : !has_expert) return;
+    const int expert = route_token(state, rule, is_router ? weights : nullptr, shared_logit);
+    if (is_router) return;
+    if (threadIdx.x % 32 == 0) state.expert = expert;
+    warp_arrive(&state.has_expert), barrier_wait(&state.has_published, 0);
+    load_routed(routed, expert, memory, ring);
+    barrier_wait(&state.has_inner, 0), prefetch.issue(0, EXPERT_BLOCKS * TOP_K);
   } else if constexpr (SHARED_WIDTH > 0) {
     run_shared(state, shared, memory + routed_bytes, arrived, shared_stages, buffer, shared_values);
   }

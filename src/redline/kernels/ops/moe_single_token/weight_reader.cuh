@@ -1,13 +1,9 @@
-// A warp that streams its own weights, one strip after another, and multiplies one token by them.
+// Multiplies one token by strips of weights, and has a reader with which a warp streams its own.
+//
+//   STEP  the columns in a stage: whole INT4 groups, and 256 with block FP8
 #pragma once
 #include "weights.cuh"
 
-// The columns in a stage. HALF_STEPS is for widths such as 640, and does not go with block FP8.
-#if HALF_STEPS
-constexpr int STEP = 128;
-#else
-constexpr int STEP = 256;
-#endif
 template <int FORM>
 constexpr int STEP_BYTES = STEP / 32 * PIECE_BYTES_OF<FORM>;
 
@@ -45,6 +41,33 @@ struct Strip {
   int tile, steps;
 };
 
+// A strip's scales. In FP8, lane i has those of step i.
+template <int FORM>
+struct Scales {
+  uint2 pair = {};
+
+  DEVICE explicit Scales(const Strip& strip) {
+    const int lane = threadIdx.x % 32;
+    const int index = FORM == FP8_CHANNEL ? lane / 4 : FORM == FP8 ? min(lane, strip.steps - 1) : 0;
+    if (FORM != BF16 && strip.steps) pair = load_fresh(strip.scales + index);
+  }
+
+  // Loads the strip's step number `i`, whose weights are at `weights`.
+  DEVICE Step<FORM> load_step(const u8* weights, const u32* x, int i) const {
+    u32 blocks[2] = {};
+    if constexpr (FORM == FP8)
+      blocks[0] = __shfl_sync(ALL_LANES, pair.x, i), blocks[1] = __shfl_sync(ALL_LANES, pair.y, i);
+    return Step<FORM>(weights, x + i * (STEP / 2), blocks);
+  }
+
+  DEVICE void apply(float* c) const {
+    if constexpr (SCALES_SUMS<FORM>) {
+      const float top = __uint_as_float(pair.x), bottom = __uint_as_float(pair.y);
+      c[0] *= top, c[1] *= top, c[2] *= bottom, c[3] *= bottom;
+    }
+  }
+};
+
 // `strip_at` gives the warp's n-th strip, for n below `strips`. A stage holds one step.
 template <int FORM, typename StripAt>
 struct WeightReader {
@@ -79,25 +102,13 @@ struct WeightReader {
     for (int i = 0; i < stages; i++) request(i, 0);
   }
 
-  // Loads a strip's scales. In FP8, lane i gets those of step i.
-  static DEVICE uint2 load_scales(const Strip& strip) {
-    if (FORM == BF16 || !strip.steps) return {};
-    if constexpr (FORM == FP8_CHANNEL) return load_fresh(strip.scales + threadIdx.x % 32 / 4);
-    return load_fresh(strip.scales +
-                      (FORM == FP8 ? min((int)threadIdx.x % 32, strip.steps - 1) : 0));
-  }
-
   // Multiplies `x` by the next strip. Call it once for each strip, in order.
-  DEVICE void multiply(float* c, const u32* x, uint2 scales, int steps) {
+  DEVICE void multiply(float* c, const u32* x, const Scales<FORM>& scales, int steps) {
     c[0] = c[1] = c[2] = c[3] = 0.f;
 #pragma unroll 1
-    for (int i = 0; i < steps; i++, x += STEP / 2) {
-      u32 blocks[2] = {};
-      if constexpr (FORM == FP8)
-        blocks[0] = __shfl_sync(ALL_LANES, scales.x, i),
-        blocks[1] = __shfl_sync(ALL_LANES, scales.y, i);
+    for (int i = 0; i < steps; i++) {
       barrier_wait(arrived + stage, phase);
-      const Step<FORM> step(memory + stage * BYTES, x, blocks);
+      const Step<FORM> step = scales.load_step(memory + stage * BYTES, x, i);
       // Requesting before the mmas also keeps the assembler from delaying each load until just
       // before its use.
       if (FORM != BF16) request(stage, step.loaded);
@@ -105,9 +116,6 @@ struct WeightReader {
       if (FORM == BF16) request(stage, __float_as_uint(c[0]));
       if (++stage == stages) stage = 0, phase ^= 1;
     }
-    if constexpr (SCALES_SUMS<FORM>) {
-      const float top = __uint_as_float(scales.x), bottom = __uint_as_float(scales.y);
-      c[0] *= top, c[1] *= top, c[2] *= bottom, c[3] *= bottom;
-    }
+    scales.apply(c);
   }
 };
