@@ -216,6 +216,11 @@ class CpuKernels:
     def moe_single_token(self, x: Tensor, layer: MoeWeights, count: Tensor) -> BlockOutput | None:
         return None
 
+    def gate_streams(
+        self, normed: Tensor, logits: Tensor, up: Panels, n: int, count: Tensor
+    ) -> tuple[Tensor, Tensor] | None:
+        return None
+
     def gqa_attend(
         self,
         qkv: Tensor,

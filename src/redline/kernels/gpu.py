@@ -34,11 +34,12 @@ from redline.kernels.ops.sampling.gpu import sample
 # Each output of a GEMM is one chain of dependent instructions, which takes 19 ns for every 16
 # columns. A router has so few weights that this chain is all of its time. So a router with this
 # many columns is split along K, into the same slices at every batch size.
-_ROUTER_SPLIT_K, _ROUTER_SLICES = 3072, 4
+# A gated residual's first GEMM is wider still. The keys are the least columns for so many slices.
+_ROUTER_SLICES = {8192: 8, 2560: 4}
 # The same holds for attention's output projection, because most of its weights arrive while
 # attention runs. Each slice costs a prompt token one more row to write and read, so a format gets
 # only as many slices as its bytes call for.
-_OUTPUT_SPLIT_K, _OUTPUT_SLICES = 8192, {"bf16": 2, "fp8": 4, "fp8_channel": 4}
+_OUTPUT_SPLIT_K, _OUTPUT_SLICES = 6144, {"bf16": 2, "fp8": 4, "fp8_channel": 4}
 
 
 class GpuKernels:
@@ -81,6 +82,7 @@ class GpuKernels:
         self.write_streams = partial(gated_residual.write_streams, runtime)
         self.activate_streams = partial(gated_residual.activate_streams, runtime)
         self.read_streams = partial(gated_residual.read_streams, runtime)
+        self.gate_streams = partial(gated_residual.gate_streams, runtime)
         self.place_table = partial(ngram.place_table, runtime)
         self.embed_ngrams = partial(ngram.embed_ngrams, runtime)
         self.gate_ngrams = partial(ngram.gate_ngrams, runtime)
@@ -89,7 +91,7 @@ class GpuKernels:
 
     def prepare(self, *operations: Operation) -> None:
         # These run many short kernels, which a prefetch of later weights would only delay.
-        if "mla" in operations or "compressed_attention" in operations:
+        if {"mla", "compressed_attention", "gated_residual"}.intersection(operations):
             self.gemms.prefetch_order.enabled = False
 
     def pack(
@@ -131,5 +133,6 @@ class GpuKernels:
 
 
 def _router_slices(weights: Tiled) -> int:
-    whole_stages = weights.k % (_ROUTER_SLICES * block_ks(weights.format)[0]) == 0
-    return _ROUTER_SLICES if weights.k >= _ROUTER_SPLIT_K and whole_stages else 1
+    stage = block_ks(weights.format)[0]
+    enough = (slices for least, slices in _ROUTER_SLICES.items() if weights.k >= least)
+    return next((slices for slices in enough if weights.k % (slices * stage) == 0), 1)

@@ -306,12 +306,14 @@ class Kernels(Protocol):
         rotations: Tensor,
         cache: SparseCache,
         batch: Batch,
+        fresh_keys: bool = False,
     ) -> Tensor:
         """The picks, int32 [tokens, k]: the best visible entries in order of position, then -1.
 
         Position p sees (p + 1) // ratio entries. A score is Σ weight * relu(query · key) over the
         heads, and a tie goes to the earlier entry. A query is rotated as its keys were: at its
-        start, or at its end if they are compressed. `weights` is fp32. The keys must be settled.
+        start, or at its end if they are compressed. `weights` is fp32. The keys must be settled,
+        but with `fresh_keys` only those of earlier steps.
         """
 
     def mla_attend(
@@ -405,7 +407,8 @@ class Kernels(Protocol):
     ) -> Tensor:
         """Adds a block's output to each stream in place, by fp32 weights [tokens, n].
 
-        With a `gain`, it returns the streams' RMS norms side by side.
+        With a `gain`, it returns the streams' RMS norms side by side. If there is an output, the
+        streams and the weights must be settled.
         """
 
     def activate_streams(
@@ -418,6 +421,14 @@ class Kernels(Protocol):
 
     def read_streams(self, normed: Tensor, gates: Tensor, n: int, count: Tensor) -> Tensor:
         """The mean over the streams of `normed`, which must be settled, times sigmoid(gates)."""
+
+    def gate_streams(
+        self, normed: Tensor, logits: Tensor, up: Packed, n: int, count: Tensor
+    ) -> tuple[Tensor, Tensor] | None:
+        """A block's input and its write weights in fewer launches, or None in a large step.
+
+        The bits are those of `activate_streams`, a GEMM by `up` and `read_streams`.
+        """
 
     # N-gram embeddings; `ops/ngram/reference.py` has the maths
 

@@ -77,6 +77,8 @@ class GatedResidual:
             logits = kernels.router_logits(normed, self._down.packs[0], count)
         else:
             logits = self._down(normed, count, fp32=True)
+        if fused := kernels.gate_streams(normed, logits, self._up.packs[0], n, count):
+            return fused
         low, weights = kernels.activate_streams(logits, n, self._spec.rank, count)
         return kernels.read_streams(normed, self._up(low, count), n, count), weights
 

@@ -61,10 +61,14 @@ def check_gated_residual(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> I
 
     def run(count: Tensor, streams: Tensor, values: Tensor, *factors: Tensor) -> list[Tensor]:
         branch = BlockOutput(values[:, :2].flatten(0, 1), factors[0], values[:, 2].contiguous())
+        settle(count)
         normed = kernels.write_streams(streams, n, (branch, factors[1]), gain, _EPS, count)
         logits = kernels.router_logits(normed, packed_down, count)
-        low, new_weights = kernels.activate_streams(logits, n, _RANK, count)
-        x = kernels.read_streams(normed, kernels.gemm(low, packed_up, count), n, count)
+        if fused := kernels.gate_streams(normed, logits, packed_up, n, count):
+            x, new_weights = fused
+        else:
+            low, new_weights = kernels.activate_streams(logits, n, _RANK, count)
+            x = kernels.read_streams(normed, kernels.gemm(low, packed_up, count), n, count)
         return [streams, torch.cat([x, new_weights], 1)]
 
     output = (values[:, :2] * parts[..., None]).sum(1) + values[:, 2]
@@ -123,9 +127,8 @@ def check_block_index(kernels: GpuKernels, inputs: Inputs, sizes: Sizes) -> Iter
             assert cache.layer.key_tail is not None
             rings = [(cache.layer.key_tail, x[:, -dim:])]
             kernels.store_rings(rings, cache.arena, slot_tokens, batch)
-            settle(batch.count)
             given = queries, ones.expand(len(x), -1), top_k, ones[:, :0]
-            results.append(kernels.index_topk(*given, cache, batch))
+            results.append(kernels.index_topk(*given, cache, batch, fresh_keys=True))
 
         whole, *pieces = results
         queries, keys = block_index.index_blocks(heads, rotary, _BLOCK)

@@ -43,11 +43,12 @@ class Qsa(Gqa):
     def __call__(self, x: Tensor, cache: QsaCache, step: ForwardPass) -> BlockOutput:  # type: ignore[override]
         kernels, spec, batch = self._kernels, self._spec, step.batch
         assert step.slot_tokens is not None
+        start_qkv = self._qkv.overlapped(x, batch.count)  # it runs beside the indexer's kernels
         queries = self._index(x, cache, step.slot_tokens, batch)
-        qkv = self._qkv(x, batch.count)  # this GEMM settles the index keys
         weights, top_k = self._head_weights.expand(len(x), -1), spec.indexer.top_k
-        blocks = kernels.index_topk(queries, weights, top_k, self._no_rotations, cache.keys, batch)
-        picks = PickedBlocks(blocks, spec.block)
+        where = self._no_rotations, cache.keys, batch
+        blocks = kernels.index_topk(queries, weights, top_k, *where, fresh_keys=True)
+        qkv, picks = start_qkv(), PickedBlocks(blocks, spec.block)
         mixed = kernels.gqa_attend(qkv, self._rope, cache.pages, self._scale, batch, picks)
         return self._out.block_output(mixed, batch.count)
 

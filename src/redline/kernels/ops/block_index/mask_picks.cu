@@ -21,7 +21,8 @@ mask_picks(const int* picks, const int* count, const int* positions, int* masks)
   pdl_wait();
 #pragma unroll
   for (int i = 0; i < PICKS; i += THREADS) {
-    const int pick = i + threadIdx.x < PICKS ? load_fresh(picks + token * PICKS + i + threadIdx.x) : -1;
+    const int index = i + threadIdx.x;
+    const int pick = index < PICKS ? load_fresh(picks + token * PICKS + index) : -1;
     if (pick >= 0) atomicAdd(words + pick / 32, (int)(1u << pick % 32));  // the picks are distinct
   }
   __syncthreads();

@@ -3,7 +3,7 @@
 // the weights with which write_streams.cu adds the block's output.
 //
 //   STREAMS, SLICES
-#include "common.cuh"
+#include "gates.cuh"
 
 constexpr int THREADS = 128, LOGITS = RANK + WRITES;
 
@@ -14,15 +14,13 @@ activate_streams(const float* logits, const int* count, u16* low, float* weights
   const size_t token = index / LOGITS;
   if (token >= load_fresh(count)) return blockIdx.x ? void() : pdl_wait();
   pdl_wait();
-  float parts[SLICES], sum = 0.f;
+  float parts[SLICES];
 #pragma unroll
   for (int i = 0; i < SLICES; i++)
     parts[i] = load_fresh(logits + (token * SLICES + i) * pitch + column);
-#pragma unroll
-  for (int i = 0; i < SLICES; i++) sum += parts[i];
-  const float logit = sum * (1.f / STREAMS), sigmoid = fast_sigmoid(logit);
+  const Logit logit = Logit::of<SLICES>(parts, 1);
   if (column < RANK)
-    low[token * RANK + column] = to_bf16x2(logit * sigmoid, 0.f);
+    low[token * RANK + column] = to_bf16x2(logit.activation(), 0.f);
   else
-    weights[token * WRITES + column - RANK] = 2.f * sigmoid;
+    weights[token * WRITES + column - RANK] = logit.write_weight();
 }

@@ -2,7 +2,7 @@
 // thread has eight columns of one token. The normed streams are settled.
 //
 //   STREAMS, HIDDEN
-#include "common.cuh"
+#include "gates.cuh"
 
 constexpr int THREADS = 128, CHUNKS = HIDDEN / 8;
 
@@ -18,15 +18,5 @@ read_streams(const uint4* normed, const uint4* gates, const int* count, uint4* o
   pdl_wait();
 #pragma unroll
   for (int s = 0; s < STREAMS; s++) logits[s] = load_fresh(gates + first + s * CHUNKS);
-  float sums[8] = {};
-#pragma unroll
-  for (int s = 0; s < STREAMS; s++) {
-    float v[8], gate[8];
-    unpack_bf16x8(v, values[s]), unpack_bf16x8(gate, logits[s]);
-#pragma unroll
-    for (int i = 0; i < 8; i++) sums[i] = fmaf(v[i], fast_sigmoid(gate[i]), sums[i]);
-  }
-#pragma unroll
-  for (int i = 0; i < 8; i++) sums[i] *= 1.f / STREAMS;
-  out[index] = pack_bf16x8(sums);
+  out[index] = gated_mean(values, logits);
 }

@@ -1,47 +1,52 @@
 // Adds a `BlockOutput` to each residual stream, by that stream's weight, and writes each stream's
-// RMS norm. There is one block per token, and a thread has eight columns of every stream.
+// RMS norm. A block takes OWN streams of one token, and a thread has eight columns of each. If
+// there is an output to add, the streams and their weights are settled.
 //
 //   STREAMS
+//   OWN      1 spreads a small step over more SMs; it changes no bit
 //   NORM     0 only adds
 #include "block_output.cuh"
 
-constexpr int WARPS = (HIDDEN + 255) / 256, THREADS = WARPS * 32;
+constexpr int WARPS = (HIDDEN + 255) / 256, THREADS = WARPS * 32, SHARES = STREAMS / OWN;
 
-KERNEL(THREADS, 1)
+KERNEL(THREADS, OWN > 1 && THREADS <= 320 ? 2 : 1)
 write_streams(float* streams, BlockOutput branch, const float* weights, const float* gain,
               const int* count, u16* normed, float eps) {
-  __shared__ float squares_of[STREAMS][WARPS];
+  __shared__ float squares_of[OWN][WARPS];
   pdl_release();
-  const size_t token = blockIdx.x;
-  if (token >= load_fresh(count)) return token ? void() : pdl_wait();
+  const size_t token = blockIdx.x / SHARES;
+  if (token >= load_fresh(count)) return blockIdx.x ? void() : pdl_wait();
   const bool real = threadIdx.x * 8 < HIDDEN;
   const int column = real ? threadIdx.x * 8 : 0, lane = threadIdx.x % 32;
-  const size_t first = token * STREAMS * HIDDEN + column;
-  float v[STREAMS][8] = {}, gains[STREAMS][8];
+  const size_t first = (size_t)blockIdx.x * OWN * HIDDEN + column;
+  float v[OWN][8] = {}, gains[OWN][8], weight[OWN];
+  gain += blockIdx.x % SHARES * OWN * HIDDEN + column;
+  if (NORM && OWN == 1) load_floats<8>(gains[0], gain);
+  if (!PARTS) pdl_wait();
 #pragma unroll
-  for (int s = 0; s < NORM * STREAMS; s++) load_floats<8>(gains[s], gain + s * HIDDEN + column);
+  for (int s = 0; s < OWN; s++) {
+    if (real) load_floats<8>(v[s], streams + first + s * HIDDEN);
+    if (PARTS) weight[s] = load_fresh(weights + (size_t)blockIdx.x * OWN + s);
+  }
   pdl_wait();
 
-  if (real) {
+  if (PARTS && real) {
+    float output[8];
+    branch.sum(output, token, column);
 #pragma unroll
-    for (int s = 0; s < STREAMS; s++) load_floats<8>(v[s], streams + first + s * HIDDEN);
-    if constexpr (PARTS > 0) {
-      float weight[STREAMS], output[8];
+    for (int s = 0; s < OWN; s++) {
 #pragma unroll
-      for (int s = 0; s < STREAMS; s++) weight[s] = load_fresh(weights + token * STREAMS + s);
-      branch.sum(output, token, column);
-#pragma unroll
-      for (int s = 0; s < STREAMS; s++) {
-#pragma unroll
-        for (int i = 0; i < 8; i++) v[s][i] = fmaf(weight[s], output[i], v[s][i]);
-        store_floats<8>(streams + first + s * HIDDEN, v[s]);
-      }
+      for (int i = 0; i < 8; i++) v[s][i] = fmaf(weight[s], output[i], v[s][i]);
+      store_floats<8>(streams + first + s * HIDDEN, v[s]);
     }
   }
   if (!NORM) return;
 
+  // Several streams' gains are loaded only now, so that two blocks fit an SM's registers.
 #pragma unroll
-  for (int s = 0; s < STREAMS; s++) {
+  for (int s = 0; OWN > 1 && s < OWN; s++) load_floats<8>(gains[s], gain + s * HIDDEN);
+#pragma unroll
+  for (int s = 0; s < OWN; s++) {
     float squares = 0.f;
 #pragma unroll
     for (int i = 0; i < 8; i++) squares = fmaf(v[s][i], v[s][i], squares);
@@ -50,7 +55,7 @@ write_streams(float* streams, BlockOutput branch, const float* weights, const fl
   }
   __syncthreads();
 #pragma unroll
-  for (int s = 0; s < STREAMS; s++) {
+  for (int s = 0; s < OWN; s++) {
     const float squares = lanes_sum(lane < WARPS ? squares_of[s][lane] : 0.f);
     const float scale = rsqrtf(fmaf(squares, 1.f / HIDDEN, eps));
 #pragma unroll

@@ -112,6 +112,7 @@ def index_topk(
     rotations: Tensor,
     cache: SparseCache,
     batch: Batch,
+    fresh_keys: bool = False,
 ) -> Tensor:
     keys, tokens = pool_rows(cache.arena, cache.layer.keys), tokens_of(batch)
     width, heads = keys.format.width, weights.shape[1]

@@ -22,6 +22,7 @@ def index_topk(
     rotations: Tensor,
     cache: SparseCache,
     batch: Batch,
+    fresh_keys: bool = False,
 ) -> Tensor:
     keys, (tokens, heads), card = cache.layer.keys, weights.shape, runtime.card
     assert keys is not None and batch.work is not None
@@ -39,7 +40,9 @@ def index_topk(
     while group > 2 and group * query_bytes + 2 * stage_bytes > capacity:
         group //= 2
     stages = min(_MAX_STAGES, (capacity - group * query_bytes) // stage_bytes)
-    defines = {"HEADS": heads, "GROUP": group} | format_defines("KEY", keys.format)
+    defines = {"HEADS": heads, "GROUP": group, "FRESH": fresh_keys} | format_defines(
+        "KEY", keys.format
+    )
     build = kernel("ops/indexer/index_scores.cu", 32 + (256 if group > 1 else 128), **defines)
     for first in range(0, tokens, at_once):
         runtime.launch(

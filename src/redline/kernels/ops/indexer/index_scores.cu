@@ -9,6 +9,7 @@
 //
 //   KEY_*  the keys' format; see cache_rows.cuh
 //   HEADS  the indexer's heads
+//   FRESH  whether the keys that this step made are not settled
 //   GROUP  tokens that share the loaded keys; 1 if no two tokens belong to one request
 #include "ring.cuh"
 #include "cache_rows.cuh"
@@ -154,6 +155,8 @@ index_scores(const uint4* all_queries, const float* head_weights, Rotations rota
       run.keys = min(visible - run.first_key, item_stages * STAGE_KEYS);
       if (run.keys <= 0) continue;
       if (warp == WARPS) {
+        // A request with one token in the step has made at most its last key.
+        if (FRESH && (GROUP > 1 || run.first_key + run.keys == visible)) pdl_wait();
         fetch(run, tokens, keys, ring, stages);
         continue;
       }
