@@ -132,13 +132,13 @@ def _fit(layer: MoeWeights, slices: int, card: Card) -> _Fit | None:
     biases = logits // slices if layer.scored else 0
     state = 2 * (router.k + inner) + 4 * (logits + biases) + _STATE_BYTES
     more = max(1, _STEPS[0] // step)  # smaller stages must be more, to keep as many bytes in flight
-    downs = -(-seconds // max(firsts, _DOWN_WARPS))
-    warps = max(firsts, -(-seconds // downs))
-    span = max(n for n in range(1, warps // firsts + 1) if up.k // step % n == 0)
-    stage = warps * step // 32 * PIECE_BYTES[up.format]
+    fewest = -(-seconds // max(firsts, _DOWN_WARPS))
     depths = (more * _SHARED_STAGES, _SHARED_STAGES, 2) if layer.shared else (0,)
-    for stages, shared_stages in itertools.product(range(more * _STAGES, 1, -1), depths):
-        routed = max(stages * stage, strip)
+    rings = more * _STAGES, more * (_STAGES - 1)
+    for downs, stages, shared_stages in itertools.product((fewest, 2 * fewest), rings, depths):
+        warps = max(firsts, -(-seconds // downs))
+        span = max(n for n in range(1, warps // firsts + 1) if up.k // step % n == 0)
+        routed = max(stages * warps * step // 32 * PIECE_BYTES[up.format], strip)
         total = state + shared_stages * shared_stage + routed + 2 * stages * _BARRIER_BYTES
         if warps <= _MAX_WARPS and total <= card.shared_bytes:
             return _Fit(warps, downs, step, span, stages, shared_stages, routed, total)
