@@ -1,5 +1,5 @@
-// What the GQA kernels share: the paged KV cache, the QKV input, and the walk over a work list. The
-// cache is [page, KV_HEADS, PAGE_TOKENS, HEAD_DIM], in bf16 or, with FP8_CACHE, in e4m3.
+// What the GQA kernels share: the paged KV cache and the QKV input. The cache is
+// [page, KV_HEADS, PAGE_TOKENS, HEAD_DIM], in bf16 or, with FP8_CACHE, in e4m3.
 #pragma once
 #include "common.cuh"
 
@@ -48,25 +48,4 @@ DEVICE Cached to_cached(const float* v, float inverse_scale) {
 #else
   return pack_bf16x8(v);
 #endif
-}
-
-// Converts a chunk to four pairs of bf16, exactly. The caller applies the cache's scale.
-DEVICE void from_cached(u32* pairs, Cached v) {
-#if FP8_CACHE
-  widen_e4m3x8(pairs, v);
-#else
-  pairs[0] = v.x, pairs[1] = v.y, pairs[2] = v.z, pairs[3] = v.w;
-#endif
-}
-
-// Calls `run` for each of this block's items. An item is one of the PARTS parts of a list entry.
-// The list is sorted by falling cost, so blocks take items in a back-and-forth order, which evens
-// out their loads.
-template <int PARTS, typename Work, typename Run>
-DEVICE void for_each_item(const Work* list, int entries, Run run) {
-  const int items = entries * PARTS;
-  for (int first = 0, round = 0; first < items; first += gridDim.x, round++) {
-    const int item = first + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
-    if (item < items) run(load_record(list + item / PARTS), item % PARTS);
-  }
 }

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from redline.kernels.batch import Batch, KvPages, PickedBlocks
 from redline.kernels.cuda.compiler import kernel
-from redline.kernels.cuda.runtime import Argument, Runtime
+from redline.kernels.cuda.runtime import Argument, Runtime, TensorMap
 from redline.kernels.layer_weights import Rope
 from redline.kernels.ops.attention import work
 from redline.kernels.ops.attention.work import PREFILL_ROWS
@@ -25,13 +25,17 @@ _CHAINED_RING_BYTES = 200_000  # a block with several tokens leaves another kern
 _MAX_STAGES = 12
 _WEIGHTS_BYTES, _SOFTMAX_BYTES = 2304, 768  # `Weights`, and `tops` and `totals`: decode_block.cuh
 _MERGE_THREADS, _MERGE_BLOCKS_PER_SM = 128, 8
+# Longer splits fill the GPU worse with few tokens, and shorter ones spend more time on their sums.
+_PREFILL_SPLIT_KEYS = 8192
+_SHARED_ITEMS_PER_SM, _PREFILL_WARPS, _UNIT_QUEUE_BYTES = 2, 8, 256  # see prefill_work.cuh
 
 
 class PagedAttention:
-    """Launches GQA."""
+    """Launches GQA. It owns the counters through which the blocks of prefill.cu share work."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
+        self._counters: dict[int, Tensor] = {}  # by the number of slots; zero between launches
 
     def __call__(
         self,
@@ -81,19 +85,29 @@ class PagedAttention:
         """Attends for the batch's prompt tokens, which `store` must have rotated and cached."""
         assert batch.work is not None and batch.work.prefill is not None
         card, (_, kv_heads, _, head_dim) = self._runtime.card, cache.keys.shape
-        fixed = PREFILL_ROWS * head_dim * 2 + _BARRIER_BYTES
+        fixed = PREFILL_ROWS * head_dim * 2 + _BARRIER_BYTES + _UNIT_QUEUE_BYTES
         for keys in (128, 64, 32, 16)[0 if card.has_wgmma and head_dim <= 128 else 1 :]:
             stage_bytes = 2 * (keys * head_dim * 2 + _BARRIER_BYTES)
             if (stages := min(3, (card.shared_bytes - fixed) // stage_bytes)) > 1:
                 break  # with a single stage, no copy would overlap the arithmetic
         defines = _defines(out.shape[1] // head_dim, cache, gated_qkv is not None)
         defines |= {} if masks is None else {"MASK_WORDS": masks.shape[1]}
+        items, pages = batch.work.prefill, batch.tables.pages
+        entries = -(-_SHARED_ITEMS_PER_SM * card.sm_count // kv_heads)
+        defines |= {"KEYS": keys, "STAGES": stages, "WGMMA": card.has_wgmma}
+        defines |= {"SPLIT_KEYS": _PREFILL_SPLIT_KEYS, "SHARED_ENTRIES": entries}
+        if (slots := card.sm_count + entries * kv_heads) not in self._counters:
+            self._counters[slots] = pages.new_zeros(1 + slots * _PREFILL_WARPS)
+        partials = out.new_empty(slots, PREFILL_ROWS, head_dim + 8, dtype=torch.float32)
+        box = PAGE_TOKENS, min(128, head_dim * cache.keys.itemsize)  # only Hopper's bf16 uses them
+        boxes = (TensorMap.of(pool.view(-1, head_dim), *box, swizzled=True) for pool in cache[:2])
+        splits = -(-pages.shape[1] * PAGE_TOKENS // _PREFILL_SPLIT_KEYS)
         self._runtime.launch(
-            kernel("ops/attention/prefill.cu", 384, KEYS=keys, WGMMA=card.has_wgmma, **defines),
-            min(len(batch.work.prefill) * kv_heads, card.sm_count),
-            *(queries, gated_qkv, cache.keys, cache.values, batch.tables.pages),
-            *(batch.work.prefill, batch.work.prefill_count, out),
-            *(batch.tables.pages.shape[1], *_scales(scale, cache), stages, masks),
+            kernel("ops/attention/prefill.cu", 384, **defines),
+            min(len(items) * kv_heads * splits, card.sm_count),
+            *(*boxes, cache.keys, cache.values, queries, gated_qkv, pages),
+            *(items, batch.work.prefill_count, partials, self._counters[slots], out),
+            *(pages.shape[1], *_scales(scale, cache), masks),
             shared=fixed + stages * stage_bytes,
         )
 

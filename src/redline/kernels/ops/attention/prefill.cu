@@ -1,94 +1,42 @@
-// GQA prefill attention, in the style of FlashAttention-3. A work item is up to 128 query rows that
-// share a KV head: a few adjacent tokens, each with all the query heads of that group. Four warps
-// copy queries, keys and values into shared memory as bf16, and eight warps run the online softmax
-// on 16 rows each.
+// GQA prefill attention, in the style of FlashAttention-3. Four warps copy queries, keys and values
+// into shared memory, and eight warps run the online softmax on 16 query rows each.
 //
-// Keys are taken in blocks of KEYS at absolute positions, and a key that a row cannot see adds
-// exactly nothing to it. So a row's bits do not depend on where its prompt was cut into chunks.
+// Keys are taken in blocks of KEYS, and in splits of SPLIT_KEYS, both at absolute positions. Each
+// split has a softmax of its own, and is then added to the sum of the splits before it, which waits
+// in global memory. So a few tokens with a long context can fill the GPU. A key that a row cannot
+// see adds exactly nothing to it, so a row's bits do not depend on where its prompt was cut into
+// chunks, nor on which block took which split.
 //
 //   HEADS, KV_HEADS, HEAD_DIM, FP8_CACHE, GATED  see cache.cuh
-//   KEYS   from 16 to 128; it sets the order of the sums, so it depends only on GPU and head size
-//   WGMMA  whether to use Hopper's warp-group instruction
+//   KEYS        from 16 to 128. It sets the order of the sums, so only GPU and head size choose it.
+//   SPLIT_KEYS  a multiple of KEYS, which sets that order too
+//   STAGES      in the ring of keys, and in that of values
+//   WGMMA       whether to use Hopper's warp-group instruction
 //   MASK_WORDS  if defined, a token sees only the blocks of four keys that have a bit in its mask,
 //               which has this many words; see mask_picks.cu
-#include "cache.cuh"
-#include "ring.cuh"
+#include "prefill_loads.cuh"
 #if WGMMA
 #include "wgmma.cuh"
 #endif
 
-constexpr int WARPS = 8, ROWS = WARPS * 16, LOADERS = 128, THREADS = WARPS * 32 + LOADERS;
-constexpr int GROUP = HEADS / KV_HEADS;
-constexpr int QUERY_BYTES = ROWS * HEAD_DIM * 2, STAGE_BYTES = KEYS * HEAD_DIM * 2;
+// A thread starts with 168 registers. The loaders keep this many, and give the rest to the others.
+constexpr int LOADER_REGISTERS = FP8_CACHE && KEYS > 16        ? 88
+                                 : HEAD_DIM < 256 || FP8_CACHE ? 72
+                                                               : 56;
 
-struct __align__(16) Work {
-  int token, row, position, tokens;  // `token` and `position` belong to the item's first token
-
-  // The index of a query row in [step's tokens * HEADS]. Unused rows repeat the last token.
-  DEVICE u32 head_of(int query_row, int kv_head) const {
-    return (token + min(query_row / GROUP, tokens - 1)) * HEADS + kv_head * GROUP +
-           query_row % GROUP;
-  }
-};
-
-struct Buffers {
-  u8* stages;
-  Ring ring;
-
-  DEVICE u8* current() const { return stages + ring.stage * STAGE_BYTES; }
-  DEVICE void release() { barrier_arrive(ring.empty(), threadIdx.x % 32 == 0), ring.advance(); }
-};
-
-constexpr int AT_ONCE = LOADERS / CHUNKS;  // rows that the loaders copy together
-
-DEVICE void load_queries(Buffers& to, const u16* queries, const Work& work, int kv_head) {
-  const int thread = threadIdx.x - WARPS * 32, chunk = thread % CHUNKS;
-  to.ring.wait_empty();
-#pragma unroll 4
-  for (int row = thread / CHUNKS; row < ROWS; row += AT_ONCE)
-    copy_async_16(to.stages + swizzled<ROWS>(row, chunk),
-                  (const uint4*)queries + (size_t)work.head_of(row, kv_head) * CHUNKS + chunk);
-  barrier_arrive_after_copies(to.ring.full());
-  to.ring.advance();
+// sums += a b for 16 x 16 tiles, in the type of the stages.
+DEVICE void multiply(float* sums, const u32* a, const u32* b) {
+  if constexpr (FP8_CACHE)
+    mma_fp16(sums, a, b[0], b[1]), mma_fp16(sums + 4, a, b[2], b[3]);
+  else
+    mma(sums, a, b[0], b[1]), mma(sums + 4, a, b[2], b[3]);
 }
 
-// Keys past `end` repeat the last one, so that a page's stale contents are never read.
-DEVICE void load_stage(Buffers& to, const Cached* cache, const int* pages, int kv_head, int first,
-                       int end) {
-  constexpr int RUN = KEYS < PAGE_TOKENS ? KEYS : PAGE_TOKENS, PASSES = RUN / AT_ONCE;
-  const int thread = threadIdx.x - WARPS * 32, chunk = thread % CHUNKS;
-  to.ring.wait_empty();
-#pragma unroll 1
-  for (int base = 0; base < KEYS; base += RUN) {
-    const int start = min(first + base, end - 1), last = end - 1 - start;
-    const Cached* from =
-        cache + cache_index(pages[start / PAGE_TOKENS], kv_head, start % PAGE_TOKENS);
-    u8* stage = to.current() + base * 128;
-    [[maybe_unused]] Cached held[PASSES];
-#pragma unroll
-    for (int pass = 0; pass < PASSES; pass++) {
-      const int key = pass * AT_ONCE + thread / CHUNKS;
-      const Cached* source = from + min(key, last) * CHUNKS + chunk;
-      if constexpr (FP8_CACHE)
-        held[pass] = load_fresh(source);
-      else
-        copy_async_16(stage + swizzled<KEYS>(key, chunk), source);
-    }
-#if FP8_CACHE
-#pragma unroll
-    for (int pass = 0; pass < PASSES; pass++) {
-      u32 v[4];
-      from_cached(v, held[pass]);
-      *(uint4*)(stage + swizzled<KEYS>(pass * AT_ONCE + thread / CHUNKS, chunk)) =
-          make_uint4(v[0], v[1], v[2], v[3]);
-    }
-#endif
-  }
-  if constexpr (FP8_CACHE)
-    fence_async(), barrier_arrive(to.ring.full());
-  else
-    barrier_arrive_after_copies(to.ring.full());
-  to.ring.advance();
+// The offset of a lane's row of a tile, from its offset `own` in the first tile. In this form, the
+// tiles differ by constants from four addresses.
+template <int STAGE_ROWS>
+DEVICE int tile_offset(int own, int row, int column) {
+  return (own ^ column % 4 * 32) + (column / 4 * STAGE_ROWS + row * 16) * 128;
 }
 
 // start_scores and start_values only start their GEMMs. finish<N> returns once all but the last N
@@ -106,23 +54,23 @@ DEVICE void start_scores(float* s, const u8* queries, const u8* keys, int warp) 
   wgmma_begin();
 #pragma unroll
   for (int k = 0; k < HEAD_DIM / 16; k++)
-    wgmma_shared<KEYS>(
+    wgmma_shared<KEYS, FP8_CACHE>(
         s, wgmma_descriptor<ROWS>(queries + warp / 4 * 64 * 128) + k / 4 * ROWS * 8 + k % 4 * 2,
         wgmma_descriptor<KEYS>(keys) + k / 4 * KEYS * 8 + k % 4 * 2, k > 0);
   wgmma_commit();
 #else
   const int lane = threadIdx.x % 32;
+  const int query = swizzled<ROWS>(warp * 16 + lane % 16, lane / 16);
+  const int key = swizzled<KEYS>(lane / 16 * 8 + lane % 8, lane / 8 % 2);
 #pragma unroll
   for (int i = 0; i < KEYS / 2; i++) s[i] = 0.f;
 #pragma unroll
   for (int k = 0; k < HEAD_DIM / 16; k++) {
     u32 a[4], b[4];
-    load_matrices(a, queries + swizzled<ROWS>(warp * 16 + lane % 16, 2 * k + lane / 16));
+    load_matrices(a, queries + tile_offset<ROWS>(query, 0, k));
 #pragma unroll
-    for (int n = 0; n < KEYS / 8; n += 2) {
-      load_matrices(b, keys + swizzled<KEYS>((n + lane / 16) * 8 + lane % 8, 2 * k + lane / 8 % 2));
-      mma(s + 4 * n, a, b[0], b[1]), mma(s + 4 * n + 4, a, b[2], b[3]);
-    }
+    for (int n = 0; n < KEYS / 16; n++)
+      load_matrices(b, keys + tile_offset<KEYS>(key, n, k)), multiply(s + 8 * n, a, b);
   }
 #endif
 }
@@ -132,17 +80,18 @@ DEVICE void start_values(float* acc, const u32 (*weights)[4], const u8* values) 
   wgmma_begin();
 #pragma unroll
   for (int k = 0; k < KEYS / 16; k++)
-    wgmma<HEAD_DIM, 1>(acc, weights[k], wgmma_descriptor<KEYS>(values) + k * 128);
+    wgmma<HEAD_DIM, 1, FP8_CACHE>(acc, weights[k], wgmma_descriptor<KEYS>(values) + k * 128);
   wgmma_commit();
 #else
   const int lane = threadIdx.x % 32;
+  const int value = swizzled<KEYS>(lane % 16, lane / 16);
 #pragma unroll
   for (int k = 0; k < KEYS / 16; k++)
 #pragma unroll
-    for (int n = 0; n < HEAD_DIM / 8; n += 2) {
+    for (int n = 0; n < HEAD_DIM / 16; n++) {
       u32 b[4];
-      load_matrices_transposed(b, values + swizzled<KEYS>(k * 16 + lane % 16, n + lane / 16));
-      mma(acc + 4 * n, weights[k], b[0], b[1]), mma(acc + 4 * n + 4, weights[k], b[2], b[3]);
+      load_matrices_transposed(b, values + tile_offset<KEYS>(value, k, n));
+      multiply(acc + 8 * n, weights[k], b);
     }
 #endif
 }
@@ -153,7 +102,7 @@ struct Masks {
   const u32* words;
   u32 next[2], bits[2];  // `next` counts blocks of four keys, from the first token's first
 
-  DEVICE void start(int r, int token) { next[r] = token * (MASK_WORDS * 32); }
+  DEVICE void start(int r, int token, int key) { next[r] = token * (MASK_WORDS * 32) + key / 4; }
   DEVICE void load() {
 #pragma unroll
     for (int r = 0; r < 2; r++) bits[r] = load_fresh(words + next[r] / 32);
@@ -174,15 +123,17 @@ struct Masks {
 #else
 struct Masks {
   const u32* words;
-  DEVICE void start(int, int) {}
+  DEVICE void start(int, int, int) {}
   DEVICE void load() {}
   DEVICE void apply(float*) {}
 };
 #endif
 
-// The online softmax of this lane's two rows: the largest score, the total weight, and the factor
-// by which the last block rescaled the earlier sums.
+// The online softmax of this lane's two rows: the score whose weight is 1, this lane's share of the
+// total weight, and the factor by which the last block rescaled the earlier sums. `top` follows the
+// largest score only when that is SLACK above it, so most blocks rescale nothing.
 struct Softmax {
+  static constexpr float SLACK = 8.f;  // in powers of two
   float top[2] = {-1e30f, -1e30f}, total[2] = {}, kept[2];
 
   // Turns scores into weights. `visible` is the last key of the block that each row may see.
@@ -199,7 +150,8 @@ struct Softmax {
           score = minus_infinity();
         largest = fmaxf(largest, score);
       }
-      const float new_top = fmaxf(top[r], lanes_max<1, 4>(largest) * scale);
+      largest = lanes_max<1, 4>(largest) * scale;
+      const float new_top = largest > top[r] + SLACK ? largest : top[r];
 #pragma unroll
       for (int i = 2 * r; i < KEYS / 2; i += 4) {
         s[i] = fast_exp2(fmaf(s[i], scale, -new_top));
@@ -231,116 +183,182 @@ struct Flag {
   static constexpr bool value = VALUE;
 };
 
-// Computes one item. The scores of a block of keys and the values of the block before are
+// One of this lane's two query rows.
+DEVICE int own_row(int warp, int r) { return warp * 16 + threadIdx.x % 32 / 4 + 8 * r; }
+
+// A warp's sums over an item's splits so far. Each lane has a column.
+struct Partial {
+  float4 acc[HEAD_DIM / 8][32];
+  float4 softmax[32];  // `top` and `total`
+
+  DEVICE void store(const float* sums, const Softmax& s) {
+    const int lane = threadIdx.x % 32;
+    softmax[lane] = make_float4(s.top[0], s.top[1], s.total[0], s.total[1]);
+#pragma unroll
+    for (int n = 0; n < HEAD_DIM / 8; n++) store_floats<4>((float*)&acc[n][lane], sums + 4 * n);
+  }
+
+  DEVICE void add_to(float* sums, Softmax& s) const {
+    const int lane = threadIdx.x % 32;
+    float v[4], theirs[2], ours[2];
+    load_floats<4>(v, (const float*)&softmax[lane]);
+#pragma unroll
+    for (int r = 0; r < 2; r++) {
+      const float top = fmaxf(v[r], s.top[r]);
+      theirs[r] = fast_exp2(v[r] - top), ours[r] = fast_exp2(s.top[r] - top);
+      s.top[r] = top, s.total[r] = fmaf(v[2 + r], theirs[r], s.total[r] * ours[r]);
+    }
+#pragma unroll
+    for (int n = 0; n < HEAD_DIM / 8; n++) {
+      load_floats<4>(v, (const float*)&acc[n][lane]);
+#pragma unroll
+      for (int i = 0; i < 4; i++)
+        sums[4 * n + i] = fmaf(sums[4 * n + i], ours[i / 2], v[i] * theirs[i / 2]);
+    }
+  }
+};
+
+// Writes a row's result, with its gate.
+DEVICE void store_output(u16* out, const u16* qkv, u32 head, bool is_used, const float* acc,
+                         float factor) {
+  const int own = threadIdx.x % 4;
+  uint4 *to = (uint4*)out + (size_t)head * CHUNKS + own, gates[CHUNKS / 4];
+#pragma unroll
+  for (int chunk = 0; chunk < CHUNKS; chunk += 4)
+    gates[chunk / 4] = load_gate(qkv, head / HEADS, head % HEADS, chunk + own);
+#pragma unroll
+  for (int chunk = 0; chunk < CHUNKS; chunk += 4) {
+    u32 words[4];
+#pragma unroll
+    for (int j = 0; j < 4; j++) {
+      const float* pair = acc + 4 * (chunk + j);
+      words[j] = to_bf16x2(pair[0] * factor, pair[1] * factor);
+    }
+    transpose_fours(words);
+    if (is_used)
+      to[chunk] = apply_gate(make_uint4(words[0], words[1], words[2], words[3]), gates[chunk / 4]);
+  }
+}
+
+// Computes one unit. The scores of a block of keys and the values of the block before are
 // multiplied together. The two warp groups take turns to start their GEMMs, so that one group's
 // softmax hides behind the other's GEMMs.
-DEVICE void attend(const Work& work, int kv_head, Buffers& queries, Buffers& keys, Buffers& values,
-                   const u16* qkv, u16* out, float scale, float value_scale, int warp,
-                   Masks masks) {
-  const int lane = threadIdx.x % 32, row = warp * 16 + lane / 4, end = work.position + work.tokens;
-  int visible[2];
+DEVICE void attend(float* acc, Softmax& softmax, const Unit& unit, Buffers& queries, Buffers& keys,
+                   Buffers& values, Masks masks, float scale, int warp) {
+  // These positions count from the split's start.
+  const int position = uniform(unit.position - unit.first_key());
+  const int end = uniform(unit.end_key() - unit.first_key());
+  auto own_token = [&](int r) { return min(own_row(warp, r) / GROUP, unit.tokens - 1); };
 #pragma unroll
-  for (int r = 0; r < 2; r++) {
-    const int offset = min((row + 8 * r) / GROUP, work.tokens - 1);
-    visible[r] = work.position + offset, masks.start(r, work.token + offset);
-  }
-  float acc[HEAD_DIM / 2] = {}, s[KEYS / 2];
+  for (int r = 0; r < 2; r++) masks.start(r, unit.token + own_token(r), unit.first_key());
+  int first = 0;
+  float s[KEYS / 2];
   u32 weights[KEYS / 16][4];
-  Softmax softmax;
 
   auto take_block = [&](auto is_first, auto masked) {
     masks.load();
     keys.ring.wait_full();
-    if constexpr (!is_first.value) values.ring.wait_full();
     if constexpr (WGMMA) wait_for_turn(warp / 4);
     start_scores(s, queries.stages, keys.current(), warp);
-    if constexpr (!is_first.value) start_values(acc, weights, values.current());
+    if constexpr (!is_first.value)
+      values.ring.wait_full(), start_values(acc, weights, values.current());
     if constexpr (WGMMA) give_turn(1 - warp / 4);
     finish<!is_first.value>();
     keys.release();
     masks.apply(s);
+    int visible[2] = {};
+#pragma unroll
+    for (int r = 0; r < 2 * masked.value; r++) visible[r] = position - first + own_token(r);
     softmax.weigh<masked.value>(s, visible, scale);
-    visible[0] -= KEYS, visible[1] -= KEYS;
+    first += KEYS;
     if constexpr (!is_first.value) {
       finish<0>();
       values.release();
       pin_all<HEAD_DIM / 2>(acc);
+      if (__any_sync(ALL_LANES, softmax.kept[0] != 1.f || softmax.kept[1] != 1.f))
 #pragma unroll
-      for (int i = 0; i < HEAD_DIM / 2; i++) acc[i] *= softmax.kept[i / 2 % 2];
+        for (int i = 0; i < HEAD_DIM / 2; i++) acc[i] *= softmax.kept[i / 2 % 2];
     }
 #pragma unroll
-    for (int i = 0; i < KEYS / 4; i++) weights[i / 4][i % 4] = to_bf16x2(s[2 * i], s[2 * i + 1]);
+    for (int i = 0; i < KEYS / 4; i++)
+      weights[i / 4][i % 4] =
+          FP8_CACHE ? to_fp16x2(s[2 * i], s[2 * i + 1]) : to_bf16x2(s[2 * i], s[2 * i + 1]);
     pin_all<HEAD_DIM / 2>(acc), pin_all<KEYS / 4>(weights[0]);
   };
 
   queries.ring.wait_full();
   take_block(Flag<true>(), Flag<true>());
-  int first = KEYS;
-  for (; first + KEYS - 1 <= work.position; first += KEYS) take_block(Flag<false>(), Flag<false>());
+  while (first + KEYS <= min(position + 1, end)) take_block(Flag<false>(), Flag<false>());
 #pragma unroll 1
-  for (; first < end; first += KEYS) take_block(Flag<false>(), Flag<true>());
+  while (first < end) take_block(Flag<false>(), Flag<true>());
   queries.release();
   values.ring.wait_full();
   start_values(acc, weights, values.current());
   finish<0>();
   values.release();
   pin_all<HEAD_DIM / 2>(acc);
-
-#pragma unroll
-  for (int r = 0; r < 2; r++) {
-    const float factor = value_scale * fast_reciprocal(lanes_sum<1, 4>(softmax.total[r]));
-    const u32 head = work.head_of(row + 8 * r, kv_head);
-    uint4 *to = (uint4*)out + (size_t)head * CHUNKS + lane % 4, gates[CHUNKS / 4];
-#pragma unroll
-    for (int chunk = 0; chunk < CHUNKS; chunk += 4)
-      gates[chunk / 4] = load_gate(qkv, head / HEADS, head % HEADS, chunk + lane % 4);
-#pragma unroll
-    for (int chunk = 0; chunk < CHUNKS; chunk += 4) {
-      u32 words[4];
-#pragma unroll
-      for (int j = 0; j < 4; j++) {
-        const float* pair = acc + 4 * (chunk + j) + 2 * r;
-        words[j] = to_bf16x2(pair[0] * factor, pair[1] * factor);
-      }
-      transpose_fours(words);
-      if ((row + 8 * r) / GROUP < work.tokens)
-        to[chunk] =
-            apply_gate(make_uint4(words[0], words[1], words[2], words[3]), gates[chunk / 4]);
-    }
-  }
 }
 
+// `counters` has the counter of units, and then one for each of `partials`, which says how many
+// splits that holds. All are 0 between launches.
 KERNEL(THREADS, 1)
-prefill(const u16* all_queries, const u16* qkv, const Cached* all_keys, const Cached* all_values,
-        const int* page_table, const Work* list, const int* count, u16* out, int pages_per_row,
-        float scale, float value_scale, int stages, const u32* masks) {
+prefill(GRID_CONSTANT TensorMap key_boxes, GRID_CONSTANT TensorMap value_boxes,
+        const Cached* all_keys, const Cached* all_values, const uint4* all_queries, const u16* qkv,
+        const int* page_table, const Work* list, const int* count, Partial* partials, int* counters,
+        u16* out, int pages_per_row, float scale, float value_scale, const u32* masks) {
   DYNAMIC_SHARED(shared);
-  u64* barriers = (u64*)(shared + QUERY_BYTES + 2 * stages * STAGE_BYTES);
+  UnitQueue& queue = *(UnitQueue*)(shared + QUERY_BYTES + 2 * STAGES * STAGE_BYTES);
+  u64* barriers = (u64*)(&queue + 1);
   Buffers queries = {shared, Ring(barriers, 1)};
-  Buffers keys = {shared + QUERY_BYTES, Ring(barriers + 2, stages)};
-  Buffers values = {keys.stages + stages * STAGE_BYTES, Ring(barriers + 2 + 2 * stages, stages)};
-  Ring(barriers, 1 + 2 * stages).init(LOADERS, WARPS);
-  const int entries = load_fresh(count), warp = warp_index();
+  Buffers keys = {shared + QUERY_BYTES, Ring(barriers + 2, STAGES)};
+  Buffers values = {keys.stages + STAGES * STAGE_BYTES, Ring(barriers + 2 + 2 * STAGES, STAGES)};
+  if (threadIdx.x == 0) queue.source.init(list, load_fresh(count), counters);
+  Ring(queue.barriers, queue.DEPTH).prepare(1, THREADS / 32);
+  queries.ring.prepare(LOADERS, WARPS);
+  Ring(keys.ring.barriers, 2 * STAGES).init(TEAM, WARPS);
+  const int warp = warp_index();
   pdl_wait();
   pdl_release();
   if (warp >= WARPS) {
-    if constexpr (WGMMA || IS_SM12) shrink_registers<56>();
-    for_each_item<KV_HEADS>(list, entries, [&](const Work work, int kv_head) {
-      const int* pages = page_table + (size_t)work.row * pages_per_row;
-      const int end = work.position + work.tokens;
-      for (int first = 0; first < end; first += KEYS) {
-        load_stage(keys, all_keys, pages, kv_head, first, end);
-        if (first == 0) load_queries(queries, all_queries, work, kv_head);
-        load_stage(values, all_values, pages, kv_head, first, end);
-      }
+    if constexpr (WGMMA || IS_SM12) shrink_registers<LOADER_REGISTERS>();
+    const bool has_keys = warp < WARPS + TEAM / 32;
+    Buffers stages = {has_keys ? keys.stages : values.stages,
+                      Ring(has_keys ? keys.ring.barriers : values.ring.barriers, STAGES)};
+    const Pool pool = {has_keys ? all_keys : all_values, has_keys ? &key_boxes : &value_boxes};
+    queue.for_each(threadIdx.x == WARPS * 32, [&](const Unit& unit) {
+      load_unit(unit, queries, stages, all_queries, pool,
+                page_table + (size_t)unit.row * pages_per_row);
     });
-  } else {
-    if constexpr (WGMMA || IS_SM12) grow_registers<224>();
-    if (WGMMA && warp >= 4) give_turn(0);
-    for_each_item<KV_HEADS>(list, entries, [&](const Work work, int kv_head) {
-      attend(work, kv_head, queries, keys, values, qkv, out, scale * LOG2_E, value_scale, warp,
-             {masks});
-    });
-    if (WGMMA && warp < 4) wait_for_turn(0);
+    return;
   }
+  if constexpr (WGMMA || IS_SM12) grow_registers<(504 - LOADER_REGISTERS) / 2>();
+  if (WGMMA && warp >= 4) give_turn(0);
+  queue.for_each(false, [&](const Unit& unit) {
+    float acc[HEAD_DIM / 2] = {};
+    Softmax softmax;
+    attend(acc, softmax, unit, queries, keys, values, {masks}, scale * LOG2_E, warp);
+
+    const u32 own = unit.slot * WARPS + warp;
+    int* summed = counters + 1 + own;
+    Partial* partial = partials + own;
+    const bool leads = threadIdx.x % 32 == 0;
+    const int split = uniform(unit.split);
+    // With trap_if_stuck here, the compiler would keep nothing in uniform registers.
+    while (split && !__any_sync(ALL_LANES, leads && add_and_publish(summed, 0) == split))
+      between_polls();
+    __syncwarp();
+    if (split) partial->add_to(acc, softmax);
+    if (!uniform(unit.is_last())) {
+      partial->store(acc, softmax);
+      __syncwarp();
+      if (leads) add_and_publish(summed, 1);
+      return;
+    }
+    if (leads && split) *summed = 0;
+#pragma unroll
+    for (int r = 0; r < 2; r++)
+      store_output(out, qkv, unit.head_of(own_row(warp, r)), own_row(warp, r) / GROUP < unit.tokens,
+                   acc + 2 * r, value_scale * fast_reciprocal(lanes_sum<1, 4>(softmax.total[r])));
+  });
+  if (WGMMA && warp < 4) wait_for_turn(0);
 }
