@@ -12,13 +12,14 @@ from redline.spec.cost.floor import gemm_cost
 
 # These are the rows and columns of Qwen3.5-122B-A10B's dense weights.
 SHAPES = (20480, 3072), (3072, 8192), (2048, 3072), (3072, 1024), (256, 3072)
+_TOKENS = 1, 8, 64, 200, 512, 2048, 3000, 8192
 # Calls rotate through so many bytes of weights, so that none finds its own still in L2.
 _PAST_L2_BYTES = 200e6
 
 
 def main() -> None:
     arguments = parser(__doc__)
-    arguments.add_argument("--tokens", nargs="+", type=int, default=[1, 8, 64, 512, 8192])
+    arguments.add_argument("--tokens", nargs="+", type=int, default=_TOKENS)
     arguments.add_argument("--tune", type=Path, metavar="TABLE", help="first tune, into this file")
     options = arguments.parse_args()
     bench = KernelBenchmark(options)

@@ -59,12 +59,12 @@ def experts_touched(kernels: GpuKernels, forward) -> float:
 
 
 def gemms_of(kernels: GpuKernels, forward) -> list[GemmShape]:
-    kernels.gemms.trace = trace = []
+    kernels.gemms.shapes = shapes = []
     try:
         forward()
     finally:
-        kernels.gemms.trace = None
-    return [gemm for gemm, _ in trace]
+        kernels.gemms.shapes = None
+    return shapes
 
 
 def profile_step(kernels: GpuKernels, trial: TrialModel, tokens: int, ceilings: Ceilings) -> dict:
@@ -91,7 +91,7 @@ def profile_step(kernels: GpuKernels, trial: TrialModel, tokens: int, ceilings: 
     times, floors, summing = defaultdict(list), {}, False
     for before, event in itertools.pairwise(events):
         name = event.name if event.name.isidentifier() else "one of torch's"
-        if name == "gemm":
+        if name.endswith("gemm"):
             gemm = next(gemms)
             name = f"{'experts' if gemm.experts else 'dense'} {gemm.rows} x {gemm.k}"
             counts = tokens * gemm.choices, touched if gemm.experts else 1
@@ -141,10 +141,13 @@ def main() -> None:
     arguments.add_argument("--context", type=int, default=1152, help="of each decoding request")
     arguments.add_argument("--ranks", type=int, default=1, help="time one rank's share of these")
     arguments.add_argument("--dense-format", choices=["stored", "fp8"], default="stored")
+    arguments.add_argument("--prompt-activations", choices=["auto", "bf16", "fp8"], default="auto")
     options = arguments.parse_args()
     kernels, ceilings = GpuKernels(Runtime.open(torch.device("cuda:0"))), measure_ceilings()
     shape = random_shape(options.weights, options.model, options.ranks)
-    shape = replace(shape, dense_format=options.dense_format)
+    usual = shape.declares_fp8_activations and kernels.runtime.card.has_wgmma
+    fp8_prompts = {"auto": usual, "bf16": False, "fp8": True}[options.prompt_activations]
+    shape = replace(shape, dense_format=options.dense_format, fp8_prompts=fp8_prompts)
     rows = max((tokens for tokens in options.tokens if tokens <= _MOST_ROWS), default=1)
     trial = TrialModel(kernels, shape, options.layers, rows=rows, context=options.context)
     steps = [profile_step(kernels, trial, tokens, ceilings) for tokens in options.tokens]

@@ -30,7 +30,7 @@ def quick_or_slow(check):
     slow = check.__name__.removeprefix("check_") in (
         *("split_k_router", "split_k_output", "other_formats", "experts", "oea", "shared_expert"),
         *("kda", "sparse_attention", "attention", "moe_variants", "gated_residual", "block_index"),
-        "picked_attention",
+        *("picked_attention", "fp8_prompts"),
     )
     return pytest.param(check, id=check.__name__, marks=[pytest.mark.slow] * slow)
 

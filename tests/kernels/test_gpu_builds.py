@@ -148,6 +148,7 @@ def launches(card):
         heads = {"head_dim": head_dim, "num_key_value_heads": 2}  # the most queries for a key
         serve(kernels, shape_of(CONFIG | heads), "fp8", cache_dtype)
     serve(kernels, SHAPE, "fp8", "bfloat16", oea_baseline=3)
+    serve(kernels, msgspec.structs.replace(HYBRID, fp8_prompts=True), "fp8", "bfloat16")
     for has_head in False, True:
         serve(
             kernels, msgspec.structs.replace(HYBRID, uses_draft_head=has_head), "bf16", "bfloat16"
@@ -210,6 +211,8 @@ def test_serving_launches_every_source(card):
     # Only several ranks launch these.
     sources -= {"ops/norm/all_reduce.cu", "ops/norm/gather_ranks.cu"}
     sources -= {"ops/sampling/merge_samples.cu"}
+    if not card.has_wgmma:
+        sources.remove("ops/gemm/wide_gemm.cu")
     if card.capability == (12, 1):  # too few SMs for a warp to have only one tile
         sources.remove("ops/moe_single_token/moe_single_token.cu")
     assert {kernel.source for kernel in launches(card)} == sources

@@ -32,25 +32,14 @@ inline void copy_boxes_to_pair(u8* to, int box_bytes, const TensorMap* map, int 
 }
 
 inline void barrier_arrive_in_pair(u64* p, int, bool condition) { barrier_arrive(p, condition); }
+
+inline void post_to_pair(u32* slot, u64* barrier, u32 value) {
+  static std::vector<u32> posted;
+  if (blockIdx.x % 2 == 0)
+    posted.push_back(value);
+  else
+    value = posted.front(), posted.erase(posted.begin());
+  *slot = value, barrier_arrive(barrier);
+}
+
 inline void sync_pair() { __syncthreads(); }
-
-// A store happens as late as it may, so that a missing wait shows.
-static std::vector<std::function<void()>> pending_stores[1024];
-
-inline void store_bulk(void* to, const void* from, int bytes) {
-  emulator::require(bytes > 0 && bytes % 16 == 0, "odd bulk store");
-  pending_stores[threadIdx.x].push_back([=] { copy_aligned(to, from, bytes, 16); });
-}
-
-inline void store_box(const TensorMap* map, int word, int row, const void* from) {
-  require_aligned(from, 128);
-  for (int r = 0; r < min(map->box_rows, map->rows - row); r++)
-    store_bulk((u32*)map->words + (size_t)(row + r) * map->row_words + word,
-               (const u32*)from + r * map->box_words, 4 * map->box_words);
-}
-
-inline void commit_stores() {}
-inline void wait_for_stores() {
-  for (const auto& store : std::exchange(pending_stores[threadIdx.x], {})) store();
-}
-inline void wait_for_store_reads() { wait_for_stores(); }

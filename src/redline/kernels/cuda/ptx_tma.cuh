@@ -1,4 +1,4 @@
-// More wrappers as in ptx.cuh: the copy engine's tensor copies and stores, and clusters of two
+// More wrappers as in ptx.cuh: the copy engine's tensor copies, and clusters of two
 // blocks.
 #pragma once
 #include "ptx.cuh"
@@ -16,7 +16,7 @@ struct __align__(64) TensorMap {
 // Copies the box that starts at this word of this row. What lies outside the matrix reads as zero.
 DEVICE void copy_box(void* to, const TensorMap* map, int word, int row, u64* barrier) {
   asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "cp.async.bulk.tensor.2d.shared::cta.global.mbarrier::complete_tx::bytes "
       "[%0], [%1, {%2, %3}], [%4];" ::"r"(shared_address(to)),
       "l"(map), "r"(word), "r"(row), "r"(shared_address(barrier))
       : "memory");
@@ -44,27 +44,23 @@ DEVICE void barrier_arrive_in_pair(u64* barrier, int rank, bool condition) {
       : "memory");
 }
 
+// The cluster's first block stores `value` at `slot` in both blocks, and arrives at both blocks'
+// `barrier` once it has landed. One thread of each block calls this.
+DEVICE void post_to_pair(u32* slot, u64* barrier, u32 value) {
+#pragma unroll
+  for (int rank = 0; rank < 2; rank++)
+    if (blockIdx.x % 2 == 0)
+      asm volatile(
+          "{.reg .b32 to, at; mapa.shared::cluster.u32 to, %0, %3;"
+          "mapa.shared::cluster.u32 at, %1, %3;"
+          "mbarrier.arrive.expect_tx.shared::cluster.b64 _, [at], 4;"
+          "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [to], %2, [at];}" ::"r"(
+              shared_address(slot)),
+          "r"(shared_address(barrier)), "r"(value), "r"(rank)
+          : "memory");
+}
+
 // __syncthreads() for both blocks of a cluster.
 DEVICE void sync_pair() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
-
-// Starts a copy from shared to global memory. The waits below cover a thread's committed stores.
-DEVICE void store_bulk(void* to, const void* from, int bytes) {
-  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to),
-               "r"(shared_address(from)), "r"(bytes)
-               : "memory");
-}
-
-DEVICE void store_box(const TensorMap* map, int word, int row, const void* from) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(map),
-      "r"(word), "r"(row), "r"(shared_address(from))
-      : "memory");
-}
-
-DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
-DEVICE void wait_for_store_reads() {
-  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
-}
-DEVICE void wait_for_stores() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }

@@ -17,7 +17,16 @@ from redline.kernels.ops.embedding import reference as embedding
 from redline.kernels.ops.norm import reference as norm
 from redline.kernels.ops.sampling import reference as sampling
 from redline.kernels.sampling_rows import Samples, encode_row
-from redline.kernels.selftest import attention, gemms, images, qwen4, ranks, sparse, speculation
+from redline.kernels.selftest import (
+    attention,
+    fp8_prompts,
+    gemms,
+    images,
+    qwen4,
+    ranks,
+    sparse,
+    speculation,
+)
 from redline.kernels.selftest.inputs import Inputs
 from redline.kernels.selftest.results import (
     FP32_ERROR,
@@ -141,6 +150,7 @@ CHECKS: tuple[Check, ...] = (
     gemms.check_split_k_output,
     gemms.check_experts,
     gemms.check_other_formats,
+    fp8_prompts.check_fp8_prompts,
     gemms.check_routing,
     gemms.check_oea,
     gemms.check_shared_expert,
@@ -170,6 +180,7 @@ def checks_for(shape: ModelShape) -> list[Check]:
     of_qwen4 = [check for check in CHECKS if check.__module__ == qwen4.__name__]
     is_needed = dict.fromkeys(of_qwen4, shape.family.startswith("qwen4")) | {
         attention.check_kda: shape.family == "glm5_next",
+        fp8_prompts.check_fp8_prompts: shape.fp8_prompts,
         images.check_images: shape.uses_vision,
         gemms.check_other_formats: bool(shape.declared_formats & set(gemms.OTHER_FORMATS)),
     }

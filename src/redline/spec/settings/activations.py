@@ -21,6 +21,11 @@ def settle_activations(
         pending.derive(_NAME, "bf16", "the checkpoint does not declare FP8 activations")
     elif not isinstance(device, Gpu):
         pending.derive(_NAME, "bf16", "a CPU is no faster with FP8 activations")
-    if isinstance(device, Gpu):
-        pending.fix(_NAME, "bf16", "the GPU kernels take only bf16 activations")
+    elif device.capability[0] != 9:
+        reason = f"the FP8 kernel for {device.name} has not been timed on such a card; try fp8"
+        pending.derive(_NAME, "bf16", reason)
+    else:
+        pending.derive(_NAME, "fp8", "the checkpoint declares FP8 activations")
+    if pending[_NAME] == "fp8" and layout.dp_attention and layout.dp > 1:
+        pending.remark(_NAME, "only in attention, since MLPs and experts see all DP ranks' tokens")
     return replace(shape, fp8_prompts=pending[_NAME] == "fp8")

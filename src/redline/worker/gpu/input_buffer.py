@@ -81,18 +81,20 @@ class BatchLayout:
         self._work_lists = list(filter(None, by_kind))
         sizes = [size for lists in self._work_lists for size in lists.sizes.items()]
 
-        # The counts are the tokens', a constant zero and each list's. All parts start on 16 bytes.
-        first_column = READ_WORDS + -(-(2 + len(sizes)) // 4) * 4
+        # The tokens' count and the range of the prompts' come first, then a constant zero, and then
+        # each list's count. All parts start on 16 bytes.
+        self._own_words = 3 if prompts and model.shape.fp8_prompts else 1  # in `Batch.count`
+        first_column = READ_WORDS + -(-(4 + len(sizes)) // 4) * 4
         self.words = first_column + 4 * tokens
         self._columns, self._lists = slice(first_column, self.words), {}
         sizes.sort(key=lambda size: size[1][0] * size[1][1])
-        for count, (name, (most, width)) in enumerate(sizes, READ_WORDS + 2):
+        for count, (name, (most, width)) in enumerate(sizes, READ_WORDS + 4):
             self._lists[name] = _List(count, self.words, most, width)
             self.words += -(-most * width // 4) * 4
 
     def view(self, buffer: Tensor) -> Batch:
         """The batch that the kernels see. It describes whichever step was last copied in."""
-        count, zero = buffer[READ_WORDS:][:2].split(1)
+        count, zero = buffer[READ_WORDS:][: self._own_words], buffer[READ_WORDS + 3 :][:1]
 
         def views(name: str) -> tuple[Tensor | None, Tensor]:
             if name not in self._lists:
@@ -111,11 +113,12 @@ class BatchLayout:
     def write(self, words: Ints, step: Step, inputs: StepInputs, firsts: Ints) -> int:
         """Takes what `decoded_last` gave. Returns how many words must be copied."""
         tokens, used = len(step.token_ids), self._columns.stop
-        words[READ_WORDS], words[READ_WORDS + 1] = tokens, 0
+        count = np.count_nonzero(step.kinds != SpanKind.PREFILL)
+        start = firsts[count] if count < len(firsts) else 0
+        words[READ_WORDS:][:4] = tokens, start, start + step.lengths[count:].sum(), 0
         words[self._columns].reshape(4, -1)[:, :tokens] = inputs.tokens
         if not self._work_lists:
             return used
-        count = np.count_nonzero(step.kinds != SpanKind.PREFILL)
         columns = firsts, step.rows, step.starts, step.lengths
         spans = StepSpans(
             Spans(*(column[:count] for column in columns)),

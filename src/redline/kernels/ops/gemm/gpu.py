@@ -1,4 +1,4 @@
-"""Launches gemm.cu for dense layers and for experts."""
+"""Launches the GEMMs of dense layers and of experts, and chooses the kernel for each."""
 
 import itertools
 import weakref
@@ -8,14 +8,17 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from redline.kernels.batch import BlockOutput
+from redline.kernels.batch import BlockOutput, has_prompt_range
 from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.layer_weights import SharedExpert
+from redline.kernels.ops.gemm.fp8_prompts import Fp8Prompts
 from redline.kernels.ops.gemm.l2_prefetch import Prefetch, PrefetchOrder
 from redline.kernels.ops.gemm.packing import Tiled
 from redline.kernels.ops.gemm.tiles import GemmShape, Output, Tile, cycles_per_kib, untuned_tile
+from redline.kernels.ops.gemm.wide import is_wide, launch_wide
 from redline.kernels.ops.routing.gpu import Groups
 from redline.kernels.token_sizes import nominal_tokens
+from redline.spec.weight_formats import takes_fp8_inputs
 
 _PREFETCH_MAX_TOKENS = 128  # larger steps prefetch no weights
 _COUNTERS = 8  # work-item counters; more than the number of GEMMs that can overlap
@@ -50,8 +53,10 @@ class GemmLauncher:
         counters = torch.zeros(_COUNTERS, 32, dtype=torch.int32, device=runtime.device)
         self.prefetch_order = PrefetchOrder()
         self._counters = itertools.cycle(counters.unbind())
+        self._fp8_prompts = Fp8Prompts(runtime, self._counters)
         self.free_order = False  # only for measuring what exactness costs; see ordered_split_k.cuh
-        # While tuning, this records each launch, with a function that repeats it.
+        self.shapes: list[GemmShape] | None = None  # while profiling, this records every GEMM
+        # While tuning, this records each launch of gemm.cu, with a function that repeats it.
         self.trace: list[tuple[GemmShape, Callable[[], Tensor]]] | None = None
 
     def dense(
@@ -79,6 +84,11 @@ class GemmLauncher:
         return y.reshape(len(x), -1)
 
     def experts(self, x: Tensor, up: Tiled, down: Tiled, routing: Groups) -> BlockOutput:
+        if routing.kinds is not None:
+            self.prefetch_order.record_launch(down)
+            first, second = (self._record(expert_shape(each, routing)) for each in (up, down))
+            values = self._fp8_prompts.experts(x, (first, up), (second, down), routing)
+            return BlockOutput(values, routing.weights)
         # The first GEMM leaves its rows sorted by expert, and the second puts them back in order.
         inner = self._routed(x, up, routing, None)
         values = self._routed(inner, down, routing, self.prefetch_order.record_launch(down))
@@ -104,7 +114,11 @@ class GemmLauncher:
             return self._launch(gemm, x, weights, count, None, prefetch, overlapped=True)
 
         self.prefetch_order.record_next(shared.up)
-        if routing.lists is None:  # so few tokens that the experts leave half the GPU idle
+        if routing.kinds is not None:
+            shared_inner = launch_shared(x, shared.up, None)
+            values = self.experts(x, up, down, routing).values
+            shared_values = launch_shared(shared_inner, shared.down, None)
+        elif routing.lists is None:  # so few tokens that the experts leave half the GPU idle
             inner = self._routed(x, up, routing, None)
             shared_inner = launch_shared(x, shared.up, None)
             values = self._routed(inner, down, routing, self.prefetch_order.record_launch(down))
@@ -133,18 +147,45 @@ class GemmLauncher:
         overlapped: bool = False,
         y: Tensor | None = None,
     ) -> Tensor:
+        """Chooses among the three kernels."""
+        slices = weights.k // gemm.k * (weights.experts if routing is None else 1)
+        assert x.is_contiguous() and x.dtype == torch.bfloat16 and x.shape[1] // slices >= gemm.k
+        rows = len(x) if routing is None else routing.ids.numel()
+        y = _output(gemm, x, weights, rows * slices) if y is None else y
+        self._record(gemm)
+        if routing is None and _quantizes(gemm, weights, count):
+            self._fp8_prompts.dense(gemm, x, weights, count, y)
+        elif is_wide(gemm, self._runtime.card):
+            launch_wide(self._runtime, gemm, x, weights, count, y, next(self._counters), overlapped)
+        else:
+            self._tiled(gemm, x, weights, count, routing, prefetch, overlapped, y)
+        return y if y.shape[1] == weights.outputs else y[:, : weights.outputs]
+
+    def _record(self, gemm: GemmShape) -> GemmShape:
+        if self.shapes is not None:
+            self.shapes.append(gemm)
+        return gemm
+
+    def _tiled(
+        self,
+        gemm: GemmShape,
+        x: Tensor,
+        weights: Tiled,
+        count: Tensor,
+        routing: Groups | None,
+        prefetch: Prefetch | None,
+        overlapped: bool,
+        y: Tensor,
+    ) -> None:
         card, k_splits = self._runtime.card, weights.k // gemm.k
         slices = k_splits * (weights.experts if routing is None else 1)
-        x_pitch = x.shape[1] // slices
-        assert x.is_contiguous() and x.dtype == torch.bfloat16 and x_pitch >= gemm.k
+        rows, x_pitch = len(y) // slices, x.shape[1] // slices
         if gemm not in self.tiles:
             self.tiles[gemm] = untuned_tile(gemm, card, self._tuned)
         tile = self.tiles[gemm]
         if self.trace is not None:
             again = partial(self._launch, gemm, x, weights, count, routing, None)
             self.trace.append((gemm, again))
-        rows = len(x) if routing is None else routing.ids.numel()
-        y = _output(gemm, x, weights, rows * slices) if y is None else y
         lists: tuple[Tensor | None, ...] = None, None, None
         if routing is None:
             groups = -(-rows // tile.tokens)
@@ -166,7 +207,12 @@ class GemmLauncher:
             (prefetch or Prefetch()).to_struct(prefetch_mib, tile.part),
             shared=tile.shared_bytes(gemm.format),
         )
-        return y if y.shape[1] == weights.outputs else y[:, : weights.outputs]
+
+
+def _quantizes(gemm: GemmShape, weights: Tiled, count: Tensor) -> bool:
+    """Whether a dense GEMM multiplies prompt tokens in FP8; see `Kernels.gemm`."""
+    plain = weights.experts == 1 and gemm.output != Output.FLOAT
+    return plain and has_prompt_range(count) and takes_fp8_inputs(gemm.format, gemm.k)
 
 
 def _output(gemm: GemmShape, x: Tensor, weights: Tiled, rows: int) -> Tensor:

@@ -6,10 +6,7 @@ from typing import NamedTuple
 
 from redline.kernels.cuda.runtime import Struct
 from redline.kernels.ops.gemm.packing import Tiled
-from redline.kernels.ops.gemm.tiles import PrefetchPart
-
-# Prefetching pays only before or after a matrix that is too large to wait in shared memory.
-_LARGE_BYTES = 12_000_000
+from redline.kernels.ops.gemm.tiles import LARGE_BYTES, PrefetchPart
 
 
 class Prefetch(NamedTuple):
@@ -47,7 +44,8 @@ class PrefetchOrder:
         """Records that `weights` are read next after those of the last `record_launch`."""
         if not self.enabled or (last := self._last()) is None or last is weights:
             return
-        if max(each.nbytes // each.experts for each in (last, weights)) > _LARGE_BYTES:
+        # Prefetching pays only before or after a large matrix.
+        if max(each.nbytes // each.experts for each in (last, weights)) > LARGE_BYTES:
             self._after.setdefault(last, Prefetch(weakref.ref(weights), slices))
 
     def upcoming(self) -> Prefetch:

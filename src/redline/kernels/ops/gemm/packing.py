@@ -3,8 +3,8 @@
 A matrix is cut into tiles of 16 rows, and each tile is stored as consecutive pieces of 32
 columns. A piece holds two tensor-core operands (`mma` in ptx.cuh gives their lane order):
 
-    bf16   1024 bytes  [operand, lane, 4 registers]
-    fp8     512 bytes  [lane, operand, 2 words], each word two registers' worth
+    bf16   1024 bytes  [row // 8, column // 8, row % 8, column % 8]
+    fp8     512 bytes  [row // 8, operand, lane] words, each two registers' worth
     nvfp4   288 bytes  [lane, operand] words, then scale bytes [row % 8, row // 8, operand]
     mxfp4   272 bytes  [lane, operand] words, then scale bytes [row % 8, row // 8]
     int4    256 bytes  [lane, operand] words, then an equal share of its group's 32 scale bytes
@@ -12,7 +12,8 @@ columns. A piece holds two tensor-core operands (`mma` in ptx.cuh gives their la
 Per-channel FP8 has the pieces of fp8. An INT4 group has 16 bits for each [row % 8, row // 8]: the
 zero point, and then the last five exponent bits and the mantissa of a bf16 scale.
 
-The bits of a word are arranged so that shifts and masks turn them into bf16 numbers (weights.cuh).
+bf16 and FP8 thus lie in blocks of eight rows by 16 bytes, which both ldmatrix and wgmma can read.
+The bits of a 4-bit word are arranged so that shifts and masks turn them into bf16 (weights.cuh).
 A gated tile has gate rows on top and the same up rows below. One layout serves every tile choice.
 """
 
@@ -24,7 +25,7 @@ from torch import Tensor
 
 from redline.kernels.formats import FP8_BLOCK, Matrix, pack_nibbles
 from redline.spec.errors import CheckpointError
-from redline.spec.weight_formats import INT4_FORMATS, WeightFormat
+from redline.spec.weight_formats import INT4_FORMATS, WeightFormat, takes_fp8_inputs
 
 # The order is that of the enum in weights.cuh.
 PIECE_BYTES: dict[WeightFormat, int] = {"bf16": 1024, "fp8": 512, "nvfp4": 288, "mxfp4": 272}
@@ -60,6 +61,10 @@ class Tiled:
     @property
     def k(self) -> int:
         return self.pieces.shape[2] * 32
+
+    @property
+    def takes_fp8(self) -> bool:
+        return takes_fp8_inputs(self.format, self.k)
 
     @property
     def nbytes(self) -> int:
@@ -123,16 +128,14 @@ def _bytes(words: Tensor) -> Tensor:
 
 def _pack_bf16(parts: list[Matrix], order: Tensor) -> tuple[Tensor, Tensor | None]:
     pairs = [part.values.bfloat16().contiguous().view(torch.int32) for part in parts]
-    return _bytes(_operands(_ordered(pairs, order)).transpose(3, 4)), None
+    split = _ordered(pairs, order).unflatten(-1, (-1, 4, 4))  # piece, block, pair
+    return _bytes(split.permute(0, 1, 4, 2, 5, 3, 6)), None
 
 
 def _pack_e4m3(parts: list[Matrix], order: Tensor) -> Tensor:
     pairs = [part.values.contiguous().view(torch.int16) for part in parts]
-    registers = _operands(_ordered(pairs, order)).contiguous().view(torch.uint8)
-    top, bottom = registers.unflatten(-1, (2, 2, 2)).unbind(-2)
-    low = top << 4 | bottom & 0x0F
-    high = top & 0x80 | top >> 4 & 0x07 | bottom & 0x70 | bottom >> 4 & 0x08
-    return _bytes(torch.stack([low, high], -1))
+    split = _ordered(pairs, order).unflatten(-1, (-1, 2, 2, 4))  # piece, operand, left or right, t
+    return _bytes(split.permute(0, 1, 4, 2, 5, 3, 7, 6))
 
 
 def _pack_fp8(parts: list[Matrix], order: Tensor) -> tuple[Tensor, Tensor | None]:

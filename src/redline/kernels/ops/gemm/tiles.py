@@ -21,9 +21,13 @@ _SHAPES = (1, 1), (2, 1), (4, 1), (4, 2), (8, 1), (8, 2)
 # Extra shapes for small steps, which are tried if they give nearly every SM exactly one item.
 _EVEN_SHAPES = (3, 1), (5, 1), (6, 1), (9, 1), (10, 1), (12, 1), (3, 2), (5, 2), (6, 2)
 _EVEN_TOKENS, _EVEN_SHARE = 32, 0.9
+# The default shape for experts in a small step, by the bytes of a piece. 4-bit formats take (4, 2).
+_EXPERT_SHAPES = {1024: (4, 1), 512: (8, 1)}
+_HOPPER_PACE = 2300
+LARGE_BYTES = 12_000_000  # a matrix above this is too large to wait in shared memory
 _MIN_PACE, _MAX_PACE, _MAX_SEND = 100, 2**16, 256
 _BLOCK_KS = 64, 128, 256, 512
-_QUEUE_BYTES = 192  # sizeof(Queue) in work_queue.cuh
+QUEUE_BYTES = 192  # sizeof(Queue) in work_queue.cuh
 _RESERVED_BYTES = 1024  # shared memory that the driver keeps for each block
 # For each of these formats, one whose pieces are as large and take as long to decode.
 _SIMILAR_FORMATS: dict[WeightFormat, WeightFormat] = {"fp8_channel": "fp8"}
@@ -37,6 +41,11 @@ class Output(IntEnum):
     GATED = 1
     FLOAT = 2
     LIMITED = 3  # clamped SwiGLU
+
+    @property
+    def defines(self) -> dict[str, int]:
+        limited = self == Output.LIMITED
+        return {"OUTPUT": Output.GATED if limited else self, "LIMITED": limited}
 
 
 class PrefetchPart(IntEnum):
@@ -106,7 +115,7 @@ class Tile(NamedTuple):
         handoffs = (
             self.warps * self.turns * (-(-self.tokens // 8) * 512 + 8) if self.turns > 1 else 0
         )
-        return self.stages * self.stage_bytes(weight_format) + _QUEUE_BYTES + handoffs
+        return self.stages * self.stage_bytes(weight_format) + QUEUE_BYTES + handoffs
 
     def fits(self, gemm: GemmShape, card: Card) -> bool:
         """Whether gemm.cu can run this GEMM with this tile on this card."""
@@ -144,8 +153,7 @@ class Tile(NamedTuple):
             "ops/gemm/gemm.cu",
             (self.warps * self.turns + 1 + loaders) * 32,
             FORMAT=list(PIECE_BYTES).index(gemm.format),
-            OUTPUT=Output.GATED if gemm.output == Output.LIMITED else gemm.output,
-            LIMITED=gemm.output == Output.LIMITED,
+            **gemm.output.defines,
             WGMMA=self.wgmma,
             WARPS=self.warps,
             LOADERS=loaders,
@@ -177,6 +185,8 @@ def untuned_tile(gemm: GemmShape, card: Card, tuned: Mapping[GemmShape, Tile]) -
 
 def default_tile(gemm: GemmShape, card: Card) -> Tile:
     """The tile for a GEMM that no table covers: the largest that keeps the SMs busy."""
+    if decoding := (_small_expert_tile if gemm.experts else _small_dense_tile)(gemm, card):
+        return decoding
     # With a short K, an item needs more rows to be worth its fixed cost.
     small_step_rows = 64 if gemm.k > 512 else 128
     shapes = [
@@ -200,6 +210,42 @@ def default_tile(gemm: GemmShape, card: Card) -> Tile:
         for share in shares[blocks == 1 and tile.tokens <= 16 :]
         for filled in _filled(tile._replace(blocks=min(blocks, share)), gemm, card, share)
     )
+
+
+def _small_expert_tile(gemm: GemmShape, card: Card) -> Tile | None:
+    """The tile for experts with small groups, if those can keep the SMs busy.
+
+    Its two blocks fill an SM's shared memory. With less, more of them would land on the SMs that
+    the previous kernel leaves first, and none on the others.
+    """
+    shape = _EXPERT_SHAPES.get(PIECE_BYTES[gemm.format], (4, 2))
+    tile = Tile(False, *shape, gemm.group, block_k=0, stages=0, blocks=0)
+    if gemm.group > 16 or _items(tile, gemm) < card.sm_count:
+        return None
+    filled = (each for n in (2, 1) for each in _filled(tile._replace(blocks=n), gemm, card, n))
+    return next(filled, None)
+
+
+def _small_dense_tile(gemm: GemmShape, card: Card) -> Tile | None:
+    """On Hopper, the tile for a few tokens: the fewest rows that give an SM at most one item."""
+    if gemm.tokens > 16 or not card.has_wgmma:
+        return None
+    tiles = {
+        warps: Tile(False, warps, 1, gemm.tokens, block_k=0, stages=0, blocks=1)
+        for warps, per_warp in sorted(_SHAPES + _EVEN_SHAPES)
+        if per_warp == 1
+    }
+    tile = next((each for each in tiles.values() if _items(each, gemm) <= card.sm_count), tiles[4])
+    # A large matrix needs a whole SM's ring to cover the memory's latency.
+    large = gemm.rows * gemm.k * PIECE_BYTES[gemm.format] // 512 > LARGE_BYTES
+    tile = tile._replace(pace=_HOPPER_PACE, send=0) if large else tile
+    filled = (
+        each
+        for turns in ((4, 1) if gemm.format != "bf16" and gemm.k >= 2048 else (1,))
+        for share in ((1,) if large else (2, 1))
+        for each in _filled(tile._replace(turns=turns), gemm, card, share)
+    )
+    return next(filled, None)
 
 
 def candidate_tiles(gemm: GemmShape, card: Card) -> set[Tile]:

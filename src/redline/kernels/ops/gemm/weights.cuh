@@ -30,9 +30,9 @@ DEVICE void scale_operand(u32* a, u32 scales) {
 }
 
 // Expands four e4m3 numbers to two pairs of bf16 numbers, which are 2^120 times too small.
-DEVICE void spread_e4m3(u32* a, u32 v) {
-  a[0] = v & 0x87f087f0;
-  a[1] = (v << 4 & 0x80f080f0) | (v >> 4 & 0x07000700);
+DEVICE void spread_e4m3(u32& first, u32& second, u32 v) {
+  first = sign_extend_bytes<0>(v) << 4 & 0x87f087f0;
+  second = sign_extend_bytes<1>(v) << 4 & 0x87f087f0;
 }
 
 // Expands eight e2m1 numbers to four pairs of bf16 numbers, which are 2^126 times too small.
@@ -59,7 +59,7 @@ template <int FORM>
 struct PieceOf {
   u32 words[4], scales;
   // bf16 stays in shared memory: it needs no decoding, and would take twice the registers.
-  const uint4* operands;
+  const u8* operand_row;
 
   // `block_scales` is read only for FP8. `index` counts pieces from the start of any INT4 group.
   DEVICE void load(const u8* piece, const u32* block_scales, int index) {
@@ -78,11 +78,10 @@ struct PieceOf {
       else
         scales = __byte_perm(((const u16*)(piece + 256))[lane / 4], 0, 0x4140) << 7;
     } else if constexpr (FORM == FP8 || FORM == FP8_CHANNEL) {
-      const uint4 v = ((const uint4*)piece)[lane];
-      words[0] = v.x, words[1] = v.y, words[2] = v.z, words[3] = v.w;
+      load_matrices(words, piece + lane * 16);
       scales = FORM == FP8 ? *block_scales : 0x7b807b80;  // which is 2^120 twice
     } else {
-      operands = (const uint4*)piece + lane;
+      operand_row = piece + lane / 8 % 2 * 512 + lane / 16 * 128 + lane % 8 * 16;
     }
   }
 
@@ -92,10 +91,9 @@ struct PieceOf {
   // Writes the mma operand for the piece's first or second 16 columns.
   DEVICE void decode(u32* a, int half) const {
     if constexpr (FORM == BF16) {
-      const uint4 v = operands[32 * half];
-      a[0] = v.x, a[1] = v.y, a[2] = v.z, a[3] = v.w;
+      load_matrices(a, operand_row + 256 * half);
     } else if constexpr (FORM == FP8 || FORM == FP8_CHANNEL) {
-      spread_e4m3(a, words[2 * half]), spread_e4m3(a + 2, words[2 * half + 1]);
+      spread_e4m3(a[0], a[2], words[half]), spread_e4m3(a[1], a[3], words[2 + half]);
       scale_operand(a, scales);
     } else if constexpr (IS_INT4<FORM>) {
       spread_int4(a, words[half], scales);

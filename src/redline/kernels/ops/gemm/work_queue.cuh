@@ -4,6 +4,7 @@
 // schedule would be uneven: a kernel that starts while its predecessor drains gets several blocks
 // on the SMs that came free first, and none on others.
 #pragma once
+#include "bands.cuh"
 #include "epilogue.cuh"
 #include "ring.cuh"
 
@@ -44,6 +45,7 @@ struct Problem {
 // tells the block to stop.
 struct __align__(16) Item {
   int expert, first_slot, tokens, first_row, tile, k_split;
+  int is_prompt;  // only in fp8_gemm.cu
 };
 
 // Loads the description of an item. It is one load per warp, in which four lanes get the group's
@@ -75,11 +77,8 @@ struct Lookup {
 DEVICE Item dense_item(const Problem& p, u32 block, int count) {
   u32 first = 0, slice = 0, matrix = 0;
   if (count > TOKENS) {
-    // Items are ordered in bands of 16 groups, so that blocks that run together share both operands
-    // in L2.
-    const u32 band = block / (16 * p.row_blocks()) * 16, within = block - band * p.row_blocks();
-    const u32 height = min(16, divide_up(count, TOKENS) - (int)band);
-    first = (band + within % height) * TOKENS, block = within / height;
+    const auto [group, row_block] = in_bands(block, divide_up(count, TOKENS), p.row_blocks());
+    first = group * TOKENS, block = row_block;
   }
   if (p.slices > 1) slice = block % p.slices, block /= p.slices, matrix = slice / p.k_splits;
   return {(int)matrix,
@@ -107,17 +106,16 @@ struct Queue {
     }
   }
 
-  // `next` must already be fetched for the block's first item. `run` gets each item, and a function
-  // that it must call shortly before it is done, to claim the next one.
-  template <typename Run>
-  DEVICE void produce(const Problem& p, Lookup next, Run run) {
-    const int lane = threadIdx.x % 32, count = next.field(4);
-    const int groups = p.groups ? count : p.ids ? count * p.choices : divide_up(count, TOKENS);
-    const int total = groups * p.row_blocks();
+  // Claims items until all `total` are taken. `item_at` describes one, and `look_up` starts the loads
+  // for that, except for the block's first item. `run` gets each item, and a function that it must
+  // call shortly before it is done, to claim the next one.
+  template <typename LookUp, typename ItemAt, typename Run>
+  DEVICE void deal(const Problem& p, int total, LookUp look_up, ItemAt item_at, Run run) {
+    const int lane = threadIdx.x % 32;
     int i = blockIdx.x;
     for (Ring ring(barriers, QUEUED);; ring.advance()) {
       Item item = {};
-      if (i < total) item = p.routed() ? next.of_expert(p) : dense_item(p, i, count);
+      if (i < total) item = item_at(i);
       ring.wait_empty();
       __syncwarp();  // otherwise a lagging lane could miss this phase of the barrier
       if (lane == 0) items[ring.stage] = item;
@@ -129,7 +127,19 @@ struct Queue {
         if (lane == 0 && total > gridDim.x) ticket = atomicInc(p.item_counter, total - 1);
       });
       i = gridDim.x + __shfl_sync(ALL_LANES, ticket, 0);
-      if (i < total && p.routed()) next.locate(p, i), next.fetch();
+      if (i < total) look_up(i);
     }
+  }
+
+  // Deals the items of gemm.cu. `next` must already be fetched for the block's first item.
+  template <typename Run>
+  DEVICE void produce(const Problem& p, Lookup next, Run run) {
+    const int count = next.field(4);
+    const int groups = p.groups ? count : p.ids ? count * p.choices : divide_up(count, TOKENS);
+    auto look_up = [&](int i) {
+      if (p.routed()) next.locate(p, i), next.fetch();
+    };
+    auto item_at = [&](int i) { return p.routed() ? next.of_expert(p) : dense_item(p, i, count); };
+    deal(p, groups * p.row_blocks(), look_up, item_at, run);
   }
 };

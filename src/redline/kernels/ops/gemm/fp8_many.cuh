@@ -1,0 +1,171 @@
+// Computes an item of more than 64 prompt tokens. They are the tensor cores' A operand, so a warp
+// has 16 of them, and a lane needs the scales of only two.
+#pragma once
+#include "activations.cuh"
+#include "fp8_stage.cuh"
+#include "token_rows.cuh"
+
+DEVICE float token_scale(const Stage& stage, int second) {
+  return stage.scales->tokens[stage.warp * 16 + threadIdx.x % 32 / 4 + 8 * second];
+}
+
+#if WGMMA
+// What a lane needs of a stage's scales. They are read a stage early, because the assembler would
+// put the wait for a later read between two wgmmas.
+struct LaneScales {
+  // In a dense layer, the matrix may change at every pair of tiles.
+  static constexpr int WORDS = FORMAT == FP8 && OUTPUT != GATED && !ROUTED ? 4 : 1;
+  float tokens[2];
+  u32 tiles[TILES][WORDS];
+
+  DEVICE LaneScales(const Stage& stage) : tokens{token_scale(stage, 0), token_scale(stage, 1)} {
+#pragma unroll
+    for (int i = 0; i < TILES * WORDS; i++)
+      tiles[i / WORDS][i % WORDS] = stage.scales->tiles[i / WORDS * 8 + i % WORDS * 2];
+  }
+};
+
+// Adds a stage's products with 128 rows of weights to `sums`. While one warp group scales its
+// products, the other has the tensor cores. `meanwhile` runs during the wgmmas, and `after` as soon
+// as they have read the stage.
+template <int HALF, typename Meanwhile, typename After>
+DEVICE void add_products(float* sums, u64 x, u64 weights, const LaneScales& scales,
+                         Meanwhile meanwhile, After after) {
+  float products[64];
+  wgmma_begin();
+#pragma unroll
+  for (int piece = 0; piece < PIECES; piece++)
+    wgmma_e4m3<128>(products, x + 2 * piece,
+                    weights + (piece * SLAB_BYTES + HALF * 8 * PIECE_BYTES) / 16, piece);
+  wgmma_commit();
+
+  // Gate and up have a scale each, in the two halves of a word.
+  constexpr bool HALVES = FORMAT == FP8 && OUTPUT == GATED;
+  constexpr int KINDS = HALVES ? 2 : LaneScales::WORDS;
+  float factors[KINDS][2];
+#pragma unroll
+  for (int i = 0; i < 2 * KINDS; i++)
+    factors[i / 2][i % 2] = weight_scale(scales.tiles[HALF][HALVES ? 0 : i / 2], HALVES && i / 2) *
+                            scales.tokens[i % 2];
+  pin_all<2 * KINDS>(factors[0]);
+  meanwhile();
+  wgmma_wait<0>();
+  pin_all<64>(products);
+  after();
+#pragma unroll
+  for (int i = 0; i < 64; i++) {
+    const int kind = KINDS == 1 ? 0 : HALVES ? i / 4 % 2 : i / 16;
+    sums[HALF * 64 + i] = fmaf(products[i], factors[kind][i / 2 % 2], sums[HALF * 64 + i]);
+  }
+  pin_all<64>(sums + HALF * 64);  // the next wgmma must not start early, in registers of its own
+}
+
+template <typename StageOf>
+DEVICE void accumulate_many(float* sums, int k, Ring& ring, StageOf stage_of) {
+  const Stage first = stage_of();
+  const u64 first_x = wgmma_descriptor<GROUP>(first.x + first.warp / 4 * X_BYTES / 2),
+            first_weights = first.described(0);
+  u32 x_low = first_x, weights_low = first_weights;  // only the descriptors' low words change
+  ring.wait_full();
+  LaneScales coming(first);
+  for (int left = k / BLOCK_K; left > 0; left--) {
+    const Ring current = ring;
+    const LaneScales scales = coming;
+    const u64 x = first_x >> 32 << 32 | x_low, weights = first_weights >> 32 << 32 | weights_low;
+    if constexpr (TILES == 2) add_products<0>(sums, x, weights, scales, [] {}, [] {});
+    // The step to the next stage is hidden behind the last wgmmas. After the item's last stage, it
+    // waits for nothing and reads scales that are not used.
+    auto next = [&] {
+      ring.advance();
+      const int skip = (ring.stage ? 1 : 1 - STAGES) * (STAGE_BYTES / 16);
+      x_low += skip, weights_low += skip;
+      barrier_wait(left > 1 ? ring.full() : current.full(), left > 1 ? ring.phase : current.phase);
+      coming = LaneScales(stage_of());
+    };
+    auto release = [&] { barrier_arrive(current.empty(), threadIdx.x % 32 == 0); };
+    add_products<TILES - 1>(sums, x, weights, scales, next, release);
+  }
+}
+#else
+template <typename StageOf>
+DEVICE void accumulate_many(float* sums, int k, Ring& ring, StageOf stage_of) {
+  const int lane = threadIdx.x % 32;
+  for (int column = 0; column < k; column += BLOCK_K, ring.advance()) {
+    const Stage stage = stage_of();
+    ring.wait_full();
+    u32 a[PIECES][4];
+#pragma unroll
+    for (int piece = 0; piece < PIECES; piece++)
+      load_matrices(a[piece],
+                    stage.x + swizzled<GROUP>(stage.warp * 16 + lane % 16, 2 * piece + lane / 16));
+    const float of_tokens[2] = {token_scale(stage, 0), token_scale(stage, 1)};
+#pragma unroll
+    for (int tile = 0; tile < BLOCK_TILES; tile++) {
+      float products[8] = {};
+#pragma unroll
+      for (int piece = 0; piece < PIECES; piece++) {
+        u32 b[4];
+        load_matrices(b, stage.piece_of(tile, piece) + lane * 16);
+        mma_e4m3(products, a[piece], b[0], b[1]), mma_e4m3(products + 4, a[piece], b[2], b[3]);
+      }
+#pragma unroll
+      for (int i = 0; i < 8; i++)
+        sums[8 * tile + i] =
+            fmaf(products[i], weight_scale(stage.scales->tiles[tile], i / 4) * of_tokens[i / 2 % 2],
+                 sums[8 * tile + i]);
+    }
+    release_stage(ring.empty());
+  }
+}
+#endif
+
+// Writes the item's 128 outputs of one of the lane's tokens as a quantized group. `row` may be
+// null.
+DEVICE void write_quantized(u8* row, const float* sums, int second, const Problem& p, int tile) {
+  const int lane = threadIdx.x % 32;
+  float v[2 * BLOCK_TILES], largest = 0.f;
+#pragma unroll
+  for (int i = 0; i < BLOCK_TILES; i++) {
+    finish_tile(v + 2 * i, sums, i, second, p.limit);
+    largest = fmaxf(largest, fmaxf(fabsf(v[2 * i]), fabsf(v[2 * i + 1])));
+  }
+  const float scale = group_scale(lanes_max<1, 4>(largest)), inverse = 1.f / scale;
+#pragma unroll
+  for (int i = 0; i < BLOCK_TILES; i += 4) {
+    const uint2 codes =
+        interleave_codes<2>(to_codes(v + 2 * i, inverse), to_codes(v + 2 * i + 4, inverse));
+    if (row) ((uint2*)row)[tile + i + lane % 4] = codes;
+  }
+  if (row && lane % 4 == 0) ((float*)(row + p.tiles * 8))[tile / BLOCK_TILES] = scale;
+}
+
+template <typename StageOf>
+DEVICE void multiply_many(const Problem& p, const Item& item, int warp, Ring& ring,
+                          StageOf stage_of) {
+  // Rows that come from memory are requested now. The others need no register meanwhile.
+  constexpr bool SCATTERS = ROUTED && OUTPUT != GATED;
+  const int lane = threadIdx.x % 32;
+  int row = SCATTERS ? output_row(p, item, warp * 16) : 0;
+  float sums[8 * BLOCK_TILES] = {};
+  accumulate_many(sums, p.k, ring, stage_of);
+  if constexpr (FORMAT == FP8_CHANNEL) {
+#pragma unroll
+    for (int tile = 0; tile < BLOCK_TILES; tile++) {
+      float scales[4];  // of the lane's two rows, each in the top and the bottom half
+      const size_t index = item.expert * p.tiles + min(item.tile + tile, p.tiles - 1);
+      load_floats<4>(scales, (const float*)p.scales + index * 16 + lane % 4 * 4);
+#pragma unroll
+      for (int i = 0; i < 8; i++) sums[8 * tile + i] *= scales[i % 2 * 2 + i / 4];
+    }
+  }
+  if (!SCATTERS) row = output_row(p, item, warp * 16);
+  u8* rows[2];
+#pragma unroll
+  for (int second = 0; second < 2; second++) {
+    const int token = lane / 4 + 8 * second;
+    const size_t offset = (size_t)__shfl_sync(ALL_LANES, row, token) * (p.tiles / 2 * PAIR_BYTES);
+    rows[second] = warp * 16 + token < item.tokens ? (u8*)p.y + offset : nullptr;
+    if constexpr (QUANTIZES) write_quantized(rows[second], sums, second, p, item.tile);
+  }
+  if constexpr (!QUANTIZES) write_rows<BLOCK_TILES / 2>(rows, sums, item.tile, p.tiles, p.limit);
+}
