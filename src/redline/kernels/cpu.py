@@ -163,7 +163,9 @@ class CpuKernels:
     def gemm_block_output(self, x: Tensor, weights: Panels, count: Tensor) -> BlockOutput:
         return BlockOutput(self.gemm(x, weights, count))
 
-    def batched_gemm(self, x: Tensor, weights: Panels, count: Tensor) -> Tensor:
+    def batched_gemm(
+        self, x: Tensor, weights: Panels, count: Tensor, settles: bool = True
+    ) -> Tensor:
         return gemm.batched(self._team, x, weights)
 
     def router_logits(self, x: Tensor, weights: Panels, count: Tensor) -> Tensor:

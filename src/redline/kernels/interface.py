@@ -135,10 +135,13 @@ class Kernels(Protocol):
     def gemm_block_output(self, x: Tensor, weights: Packed, count: Tensor) -> BlockOutput:
         """x Wᵀ as a block's output. A GPU may split K, by the weights' shape and format alone."""
 
-    def batched_gemm(self, x: Tensor, weights: Packed, count: Tensor) -> Tensor:
+    def batched_gemm(
+        self, x: Tensor, weights: Packed, count: Tensor, settles: bool = True
+    ) -> Tensor:
         """Cuts each token into equal parts, and multiplies part i by stacked matrix i.
 
-        A matrix that is narrower than its part takes the part's first columns.
+        A matrix that is narrower than its part takes the part's first columns. Without `settles`,
+        the next kernel may start earlier, and this launch does not count as a GEMM that settles.
         """
 
     # MoE

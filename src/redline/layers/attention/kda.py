@@ -25,7 +25,8 @@ class Kda(GatedDeltaNet):
         kernels, count = self._kernels, step.batch.count
         start_gates = self._gates_down.overlapped(x, count)
         inputs, write_gates = self._project(x, count)
-        wide_gates = kernels.batched_gemm(start_gates(), self._gates_up, count)
+        # The delta net's kernel loads its state and replays inputs while these GEMMs run.
+        wide_gates = kernels.batched_gemm(start_gates(), self._gates_up, count, settles=False)
         state = step.batch.state
         mixed = kernels.delta_net(inputs, write_gates, self._weights, cache, state, wide_gates)
         return self._out.block_output(mixed, count)

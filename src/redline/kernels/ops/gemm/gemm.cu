@@ -177,8 +177,9 @@ KERNEL(THREADS, 1)
 gemm(const u8* weights, const u32* scales, const u16* x, void* y, const int* count,
      const uint4* groups, const int* slots, const int* ids, u32* item_counter, int tiles, int k,
      int choices, int slices, int k_splits, int x_pitch, float limit, int keep_in_l2,
-     int overlapped, int stages, int pace, Prefetch prefetch) {
+     int overlapped, int stages, int pace, Prefetch prefetch, int settles) {
   static_assert(TILES <= (TURNS > 1 ? 1 : 2) && BLOCK_TILES <= 32, "no such tile");
+  if (!settles) pdl_release();  // see `Kernels.batched_gemm`
   DYNAMIC_SHARED(x_stages);
   u8* w_stages = x_stages + stages * X_BYTES;
   const Problem p = {weights, scales,       x,          y,         count,   groups, slots,

@@ -75,12 +75,13 @@ class GemmLauncher:
         y = _output(gemm, x, weights, len(x))
         return partial(self._launch, gemm, x, weights, count, None, None, True, y)
 
-    def batched(self, x: Tensor, weights: Tiled, count: Tensor) -> Tensor:
+    def batched(self, x: Tensor, weights: Tiled, count: Tensor, settles: bool = True) -> Tensor:
         """See `Kernels.batched_gemm`."""
         self.prefetch_order.record_next(weights)
         gemm = dense_shape(weights, len(x))
         gemm = gemm._replace(rows=gemm.rows * weights.experts)
-        y = self._launch(gemm, x, weights, count, None, self.prefetch_order.record_launch(weights))
+        prefetch = self.prefetch_order.record_launch(weights)
+        y = self._launch(gemm, x, weights, count, None, prefetch, settles=settles)
         return y.reshape(len(x), -1)
 
     def experts(self, x: Tensor, up: Tiled, down: Tiled, routing: Groups) -> BlockOutput:
@@ -146,6 +147,7 @@ class GemmLauncher:
         prefetch: Prefetch | None,
         overlapped: bool = False,
         y: Tensor | None = None,
+        settles: bool = True,
     ) -> Tensor:
         """Chooses among the three kernels."""
         slices = weights.k // gemm.k * (weights.experts if routing is None else 1)
@@ -158,7 +160,7 @@ class GemmLauncher:
         elif is_wide(gemm, self._runtime.card):
             launch_wide(self._runtime, gemm, x, weights, count, y, next(self._counters), overlapped)
         else:
-            self._tiled(gemm, x, weights, count, routing, prefetch, overlapped, y)
+            self._tiled(gemm, x, weights, count, routing, prefetch, overlapped, y, settles)
         return y if y.shape[1] == weights.outputs else y[:, : weights.outputs]
 
     def _record(self, gemm: GemmShape) -> GemmShape:
@@ -176,6 +178,7 @@ class GemmLauncher:
         prefetch: Prefetch | None,
         overlapped: bool,
         y: Tensor,
+        settles: bool,
     ) -> None:
         card, k_splits = self._runtime.card, weights.k // gemm.k
         slices = k_splits * (weights.experts if routing is None else 1)
@@ -205,6 +208,7 @@ class GemmLauncher:
             *(float(weights.limit or 0), keep_in_l2, overlapped, tile.stages),
             cycles_per_kib(tile.pace, blocks),
             (prefetch or Prefetch()).to_struct(prefetch_mib, tile.part),
+            settles,
             shared=tile.shared_bytes(gemm.format),
         )
 
