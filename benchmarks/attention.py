@@ -51,6 +51,7 @@ CASES = [
     Case(8, 1024, 1024),
     Case(1, 8192, 8192),
     Case(1, 2048, 32768),
+    *(Case(1, tokens, 99_968 + tokens) for tokens in (200, 1000, 4000, 8192)),
 ]
 # Calls rotate through so many bytes of inputs, so that none finds its own still in L2.
 _PAST_L2_BYTES = 200e6
@@ -63,7 +64,8 @@ def flashinfer_variant(backend: str, batch: Batch, heads: Heads, case: Case, cac
     workspace = torch.zeros(2**29, dtype=torch.uint8, device="cuda")
     steps = torch.arange(case.requests + 1, dtype=torch.int32, device="cuda")
     pages = batch.tables.pages
-    paging = steps * pages.shape[1], pages.flatten(), steps[1:] * 0 + PAGE_TOKENS
+    in_last_page = (case.context - 1) % PAGE_TOKENS + 1
+    paging = steps * pages.shape[1], pages.flatten(), steps[1:] * 0 + in_last_page
     sizes = *heads, PAGE_TOKENS
     types = {"q_data_type": torch.bfloat16, "kv_data_type": cache.keys.dtype}
     types["sm_scale"] = heads.dim**-0.5
