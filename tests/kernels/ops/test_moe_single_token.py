@@ -82,20 +82,20 @@ def test_a_width_of_an_odd_number_of_128s_gives_the_same_bits(gpu, form):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("scoring", "limit", "shared_form", "sizes", "small_sizes"),
+    ("limit", "shared_form", "sizes", "small_sizes"),
     [
-        ("sigmoid", None, "nvfp4", (6144, 256, 256, 8), (2048, 256, 5, 2)),  # GLM-5, of eight
-        ("sigmoid", 0.5, "bf16", (4096, 512, 288, 8), (512, 256, 33, 2)),  # GLM-5.3-Flash, of four
-        ("sqrtsoftplus", 0.5, "fp8", (4096, 512, 256, 6), (512, 256, 5, 2)),  # DeepSeek-V4, of four
+        (None, "nvfp4", (6144, 256, 256, 8), (2048, 256, 5, 2)),  # GLM-5, of eight
+        (0.5, "bf16", (4096, 512, 288, 8), (512, 256, 33, 2)),  # GLM-5.3-Flash, of four
+        (0.5, "fp8", (4096, 512, 256, 6), (512, 256, 5, 2)),  # every SM has an expert
     ],
 )
-def test_a_scored_router_gives_the_same_bits(gpu, scoring, limit, shared_form, sizes, small_sizes):
+def test_a_sigmoid_router_gives_the_same_bits(gpu, limit, shared_form, sizes, small_sizes):
     inputs, sizes = Inputs(gpu.device), sizes if gpu.device.type == "cuda" else small_sizes
     hidden, _, experts, k = sizes
     layer = random_layer(gpu, inputs, *sizes, "nvfp4", shared_form)
     routed, shared = ((dataclasses.replace(up, limit=limit), down) for up, down in layer[1:3])
     router = gpu.pack([inputs.matrix("bf16", experts, hidden)])
-    scored = ScoredRouter(k, scoring, True, 2.5, inputs.normal(experts).float() / 8)
+    scored = ScoredRouter(k, "sigmoid", True, 2.5, inputs.normal(experts).float() / 8)
     layer = MoeWeights(router, routed, shared, k, True, scored)
     batch = inputs.batch(inputs.tables(1, 1), [(0, 0, 1)], [])
     for x in inputs.normal(2, hidden).split(1):

@@ -120,7 +120,8 @@ def _fit(layer: MoeWeights, slices: int, card: Card) -> _Fit | None:
         or up.experts > _MAX_EXPERTS
         or max(lengths) > _MAX_STEPS * _FP8_STEP
         or (step != _FP8_STEP and any(first.format == "fp8" for first, _ in pairs))
-        or (layer.scored and layer.scored.table is not None)
+        # DeepSeek-V4's layers, which alone have other scores or a table, are no faster with it.
+        or (layer.scored and (layer.scored.scoring != "sigmoid" or layer.scored.table is not None))
         or any(first.format != second.format for first, second in pairs)
         or len({first.limit is None for first, _ in pairs}) > 1
         or logits + layer.k * inner // 2 > _EXCHANGE_WORDS
