@@ -107,10 +107,10 @@ def test_sums_of_mixed_sizes_under_random_delays_equal_torchs(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("hidden", [264, 7168])
-def test_experts_summed_in_one_launch_give_the_bits_of_the_gathered_way(runtime, hidden):
+@pytest.mark.parametrize(("ranks", "hidden"), [(2, 264), (3, 7168)])
+def test_experts_summed_in_one_launch_give_the_bits_of_the_gathered_way(runtime, ranks, hidden):
     """The wider row takes several blocks, and some of its warps two lines."""
-    random, ranks, tokens = torch.Generator().manual_seed(0), 2, 3
+    random, tokens = torch.Generator().manual_seed(0), 3
     count, gain = torch.tensor([tokens], dtype=torch.int32), torch.rand(hidden, generator=random)
     outputs = [
         BlockOutput(
@@ -197,7 +197,7 @@ def test_a_mailbox_is_chosen_only_for_the_sizes_where_it_wins(given, forced, bac
 def check_sums_on_one_card(runtime, ranks, sums):
     """Every rank pauses at random between its exchanges, and each replay has new values."""
     device, hidden, sizes = runtime.device, 6144, [1] * 16 + [2, 4, 1, 3]
-    sizes, team = 10 * sizes, StreamRanks(runtime, ranks, hidden)
+    sizes, team = 25 * sizes, StreamRanks(runtime, ranks, hidden)
     parts = torch.empty(ranks, sum(sizes), hidden, dtype=torch.bfloat16, device=device)
     counts = {
         size: torch.tensor([size], dtype=torch.int32, device=device)

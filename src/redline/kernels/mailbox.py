@@ -38,8 +38,8 @@ class Mailbox:
     ) -> None:
         self.rank, self.ranks, self.inboxes, self._owner = rank, ranks, len(inboxes), owner
         self.tokens = MOST_TOKENS  # larger sums go another way
-        # The kernel writes a mask of the ranks that it waits for, and the host a request to stop.
-        status = torch.zeros(2, dtype=torch.int64, pin_memory=device.type == "cuda")
+        # The host writes a request to stop, and the kernels then a flag for each awaited rank.
+        status = torch.zeros(1 + ranks, dtype=torch.int64, pin_memory=device.type == "cuda")
         self._status = status.numpy()
         self._token_bytes = lines_of(hidden) * LINE_BYTES
         self.sum_lines = MOST_TOKENS * lines_of(hidden)  # those of the all-gathers follow
@@ -60,12 +60,12 @@ class Mailbox:
     @property
     def awaited(self) -> list[int]:
         """The ranks for which a kernel has waited for milliseconds. Any thread may ask."""
-        return [rank for rank in range(self.ranks) if self._status[0] >> rank & 1]
+        return [rank for rank in range(self.ranks) if self._status[1 + rank]]
 
     @property
     def has_given_up(self) -> bool:
-        return bool(self._status[1])
+        return bool(self._status[0])
 
     def give_up(self) -> None:
         """Ends every wait, now and later. The mailbox is of no use afterwards."""
-        self._status[1] = 1
+        self._status[0] = 1

@@ -64,7 +64,7 @@ struct Mailbox {
     for (int inbox = 1; inbox < INBOXES; inbox++) from = inbox == rank ? inboxes[inbox] : from;
     from += offset(line, round, 0);
     u64 words[RANKS][2], trailer[2] = {};  // lane r holds rank r's trailer
-    u32 missing = (1u << RANKS) - 1 - (1u << rank), polls = 0;
+    u32 missing = (1u << RANKS) - 1 - (1u << rank), reported = 0, polls = 0;
     for (const u32 began = cycles(); cycles() - began < FIRST_POLL_CYCLES;) continue;
     while (true) {
       const bool has_source = missing >> lane & 1;
@@ -84,12 +84,13 @@ struct Mailbox {
       missing = __reduce_or_sync(ALL_LANES, stale);
       if (!missing) break;
       if (++polls % POLLS_PER_REPORT == 0) {
-        if (lane == 0) store_system(status, missing);
-        if (__ballot_sync(ALL_LANES, lane == 0 && load_system(status + 1))) break;
+        if ((missing | reported) >> lane & 1) store_system(status + 1 + lane, missing >> lane & 1);
+        reported = missing;
+        if (__ballot_sync(ALL_LANES, lane == 0 && load_system(status))) break;
       }
       between_polls();
     }
-    if (polls >= POLLS_PER_REPORT && !missing && lane == 0) store_system(status, 0);
+    if (!missing && reported >> lane & 1) store_system(status + 1 + lane, 0);
 
 #pragma unroll
     for (int source = 0; source < RANKS; source++) {
