@@ -11,7 +11,7 @@ struct TensorMap {
   int rows, row_words, box_rows, box_words, swizzled;
 };
 
-inline void copy_box(void* to, const TensorMap* map, int word, int row, u64* barrier) {
+inline void copy_box(void* to, const TensorMap* map, int word, int row, u64* barrier, u64 = 0) {
   emulator::require(!emulator::readers[barrier], "a bulk copy can overtake reads with no fence");
   emulator::require(word % 4 == 0 && map->row_words % 4 == 0, "misaligned box");
   require_aligned(to, map->swizzled ? 1024 : 128), require_aligned(map->words, 16);

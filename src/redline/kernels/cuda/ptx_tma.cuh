@@ -14,11 +14,12 @@ struct __align__(64) TensorMap {
 };
 
 // Copies the box that starts at this word of this row. What lies outside the matrix reads as zero.
-DEVICE void copy_box(void* to, const TensorMap* map, int word, int row, u64* barrier) {
+DEVICE void copy_box(void* to, const TensorMap* map, int word, int row, u64* barrier,
+                     u64 policy = normal_policy()) {
   asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cta.global.mbarrier::complete_tx::bytes "
-      "[%0], [%1, {%2, %3}], [%4];" ::"r"(shared_address(to)),
-      "l"(map), "r"(word), "r"(row), "r"(shared_address(barrier))
+      "cp.async.bulk.tensor.2d.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(to)),
+      "l"(map), "r"(word), "r"(row), "r"(shared_address(barrier)), "l"(policy)
       : "memory");
 }
 

@@ -13,9 +13,9 @@ typedef float Magnitudes[WARPS][FEW_TOKENS];
 DEVICE int own_tile(int warp, int r) { return (warp / 4 * TILES + r) * 4 + warp % 4; }
 
 template <int WIDTH>
-DEVICE void start_products(float (*products)[WIDTH / 2], const Stage& stage) {
+DEVICE void start_products(float (*products)[WIDTH / 2], const Stage& stage, const u8* tokens) {
 #if WGMMA
-  const u64 x = wgmma_descriptor<GROUP>(stage.x),
+  const u64 x = wgmma_descriptor<GROUP>(tokens),
             weights = stage.described(stage.warp / 4 * TILES * 4);
   wgmma_begin();
 #pragma unroll
@@ -38,7 +38,7 @@ DEVICE void start_products(float (*products)[WIDTH / 2], const Stage& stage) {
                                          lane / 8 % 2 * 256 + lane / 16 * 128 + lane % 8 * 16);
 #pragma unroll
     for (int n = 0; n < WIDTH / 8; n++) {
-      load_matrices(b, stage.x + swizzled<GROUP>(n * 8 + lane % 8, 2 * piece + lane / 8));
+      load_matrices(b, tokens + swizzled<GROUP>(n * 8 + lane % 8, 2 * piece + lane / 8));
 #pragma unroll
       for (int i = 0; i < 2 * TILES; i++)
         mma_e4m3(products[i / 2] + 4 * n, a[i / 2][i % 2], b[i % 2 * 2], b[i % 2 * 2 + 1]);
@@ -97,30 +97,28 @@ DEVICE void write_few_quantized(const Problem& p, const Item& item, int warp,
   }
 }
 
-// It recurses to the smallest WIDTH that covers the item's tokens.
-template <int WIDTH, typename StageOf>
-DEVICE void multiply_few(const Problem& p, const Item& item, int warp, Ring& ring,
-                         Magnitudes& magnitudes, StageOf stage_of) {
-  if constexpr (WIDTH < FEW_TOKENS)
-    if (item.tokens > WIDTH)
-      return multiply_few<2 * WIDTH>(p, item, warp, ring, magnitudes, stage_of);
-
-  const int lane = threadIdx.x % 32;
+// A warp's sums for an item's prompt tokens, of which there are at most WIDTH.
+template <int WIDTH>
+struct FewSums {
   int rows[(WIDTH + 31) / 32];
+  float sums[TILES][WIDTH / 2] = {};
+
+  DEVICE FewSums(const Problem& p, const Item& item) {
 #pragma unroll
-  for (int i = 0; i * 32 < WIDTH; i++) rows[i] = output_row(p, item, i * 32);
-  float sums[TILES][WIDTH / 2] = {}, products[TILES][WIDTH / 2] = {};
-  for (int column = 0; column < p.k; column += BLOCK_K, ring.advance()) {
-    const Stage stage = stage_of();
-    ring.wait_full();
-    float of_tokens[WIDTH / 4], of_weights[TILES][2];
-    start_products<WIDTH>(products, stage);
+    for (int i = 0; i * 32 < WIDTH; i++) rows[i] = output_row(p, item, i * 32);
+  }
+
+  DEVICE void add(const Stage& stage, int first_line) {
+    const int lane = threadIdx.x % 32;
+    float products[TILES][WIDTH / 2], of_tokens[WIDTH / 4], of_weights[TILES][2];
+    start_products<WIDTH>(products, stage, stage.x + first_line * 128);
 #pragma unroll
     for (int i = 0; i < WIDTH / 4; i++)
       of_tokens[i] = stage.scales->tokens[i / 2 * 8 + lane % 4 * 2 + i % 2];
 #pragma unroll
     for (int i = 0; i < 2 * TILES; i++)
-      of_weights[i / 2][i % 2] = weight_scale(stage.scales->tiles[own_tile(warp, i / 2)], i % 2);
+      of_weights[i / 2][i % 2] =
+          weight_scale(stage.scales->tiles[own_tile(stage.warp, i / 2)], i % 2);
     pin_all<WIDTH / 4>(of_tokens);
 #if WGMMA
     wgmma_wait<0>();
@@ -133,34 +131,68 @@ DEVICE void multiply_few(const Problem& p, const Item& item, int warp, Ring& rin
       for (int i = 0; i < WIDTH / 2; i++)
         sums[r][i] = fmaf(products[r][i], of_weights[r][i / 2 % 2] * of_tokens[i / 4 * 2 + i % 2],
                           sums[r][i]);
+  }
+
+  DEVICE void write(const Problem& p, const Item& item, int warp, Magnitudes& magnitudes) {
+    const int lane = threadIdx.x % 32;
+    if constexpr (FORMAT == FP8_CHANNEL) {
+#pragma unroll
+      for (int r = 0; r < TILES; r++) {
+        const int tile = item.expert * p.tiles + min(item.tile + own_tile(warp, r), p.tiles - 1);
+        const uint2 scales = load_fresh((const uint2*)p.scales + 8 * tile + lane / 4);
+#pragma unroll
+        for (int i = 0; i < WIDTH / 2; i++)
+          sums[r][i] *= __uint_as_float(i / 2 % 2 ? scales.y : scales.x);
+      }
+    }
+    if constexpr (QUANTIZES) return write_few_quantized<WIDTH>(p, item, warp, sums, magnitudes);
+    constexpr int WORDS = WORDS_OF<OUTPUT>;
+#pragma unroll
+    for (int n = 0; n < WIDTH / 8; n++) {
+      const size_t row = __shfl_sync(ALL_LANES, rows[n / 4], n % 4 * 8 + lane / 4);
+#pragma unroll
+      for (int r = 0; r < TILES; r++) {
+        const int tile = item.tile + own_tile(warp, r);
+        u32 out[WORDS];
+        finish_outputs<OUTPUT, LIMITED>(out, sums[r] + 4 * n, p.limit);
+        if (n * 8 + lane / 4 < item.tokens && tile < p.tiles)
+          store_words<WORDS>((u32*)p.y + row * (p.tiles * 4 * WORDS) + first_word<OUTPUT>(tile),
+                             out);
+      }
+    }
+  }
+};
+
+// Recurses to the smallest WIDTH that covers the item's tokens.
+template <int WIDTH, typename StageOf>
+DEVICE void multiply_few(const Problem& p, const Item& item, int warp, Ring& ring,
+                         Magnitudes& magnitudes, StageOf stage_of) {
+  if constexpr (WIDTH < FEW_TOKENS)
+    if (item.tokens > WIDTH)
+      return multiply_few<2 * WIDTH>(p, item, warp, ring, magnitudes, stage_of);
+
+  FewSums<WIDTH> few(p, item);
+  for (int column = 0; column < p.k; column += BLOCK_K, ring.advance()) {
+    ring.wait_full();
+    few.add(stage_of(), 0);
     if constexpr (WGMMA)
       warp_arrive(ring.empty());
     else
       release_stage(ring.empty());
   }
+  few.write(p, item, warp, magnitudes);
+}
 
-  if constexpr (FORMAT == FP8_CHANNEL) {
-#pragma unroll
-    for (int r = 0; r < TILES; r++) {
-      const int tile = item.expert * p.tiles + min(item.tile + own_tile(warp, r), p.tiles - 1);
-      const uint2 scales = load_fresh((const uint2*)p.scales + 8 * tile + lane / 4);
-#pragma unroll
-      for (int i = 0; i < WIDTH / 2; i++)
-        sums[r][i] *= __uint_as_float(i / 2 % 2 ? scales.y : scales.x);
-    }
-  }
-  if constexpr (QUANTIZES) return write_few_quantized<WIDTH>(p, item, warp, sums, magnitudes);
-  constexpr int WORDS = WORDS_OF<OUTPUT>;
-#pragma unroll
-  for (int n = 0; n < WIDTH / 8; n++) {
-    const size_t row = __shfl_sync(ALL_LANES, rows[n / 4], n % 4 * 8 + lane / 4);
-#pragma unroll
-    for (int r = 0; r < TILES; r++) {
-      const int tile = item.tile + own_tile(warp, r);
-      u32 out[WORDS];
-      finish_outputs<OUTPUT, LIMITED>(out, sums[r] + 4 * n, p.limit);
-      if (n * 8 + lane / 4 < item.tokens && tile < p.tiles)
-        store_words<WORDS>((u32*)p.y + row * (p.tiles * 4 * WORDS) + first_word<OUTPUT>(tile), out);
-    }
-  }
+// The same for an item of generated tokens that `prompts` have joined.
+template <int WIDTH, typename StageOf>
+DEVICE void multiply_joined(const Problem& p, const Item& item, const Item& prompts, int warp,
+                            Ring& ring, Magnitudes& magnitudes, StageOf stage_of) {
+  if constexpr (WIDTH < JOINED_TOKENS)
+    if (max(item.tokens, prompts.tokens) > WIDTH)
+      return multiply_joined<2 * WIDTH>(p, item, prompts, warp, ring, magnitudes, stage_of);
+
+  FewSums<WIDTH> few(p, prompts);
+  auto add = [&](const Stage& stage) { few.add(stage, JOINED_TOKENS); };
+  multiply_at<WIDTH>(p, item, warp, ring, nullptr, stage_of, add);
+  few.write(p, prompts, warp, magnitudes);
 }

@@ -13,10 +13,8 @@ from redline.kernels.ops.routing.gpu import Groups
 
 _THREADS, _QUANTIZE_THREADS = 384, 256
 _GROUP = 128  # the most prompt tokens in an item
-# An item's rows in units of 128, and its prompt tokens. Larger items are faster, unless they leave
-# SMs idle.
-_DENSE_ITEMS = (2, _GROUP), (1, _GROUP), (1, 32)
-_BUSY_SHARE = 0.45
+_BUSY_SHARE = 0.45  # dense items have 256 rows if they then occupy this share of the SMs
+_JOINED = 32  # with up to this many tokens, an expert has one group, whatever their kinds
 _MAGNITUDES_BYTES = 2048  # sizeof(Magnitudes) in fp8_few.cuh
 
 
@@ -28,11 +26,9 @@ class Fp8Prompts:
 
     def dense(self, gemm: GemmShape, x: Tensor, weights: Tiled, count: Tensor, y: Tensor) -> None:
         quantized = self._quantize(x, count, weights.k // gemm.k)
-        least = _BUSY_SHARE * self._runtime.card.sm_count
-        for tiles, group in _DENSE_ITEMS:
-            if -(-len(x) // group) * -(-gemm.rows // (128 * tiles)) > least:
-                break
-        self._launch(gemm, x, quantized, weights, y, count, None, tiles, group)
+        items = -(-len(x) // _GROUP) * -(-gemm.rows // 256)
+        tiles = 2 if items > _BUSY_SHARE * self._runtime.card.sm_count else 1
+        self._launch(gemm, x, quantized, weights, y, count, None, tiles)
 
     def experts(
         self, x: Tensor, up: tuple[GemmShape, Tiled], down: tuple[GemmShape, Tiled], routing: Groups
@@ -63,7 +59,6 @@ class Fp8Prompts:
         count: Tensor,
         lists: tuple[Tensor, Tensor] | None,
         tiles: int = 2,
-        group: int = _GROUP,
     ) -> None:
         card, strips = self._runtime.card, weights.pieces.flatten(0, 1).flatten(1)
         # A stage has the tokens, the weights, the scales of both, and two barriers.
@@ -71,6 +66,7 @@ class Fp8Prompts:
         quantizes = lists is not None and weights.gated
         beside_ring = quantizes * _MAGNITUDES_BYTES + QUEUE_BYTES
         stages = (card.shared_bytes - beside_ring) // stage_bytes
+        keep_in_l2 = gemm.tokens * gemm.choices > (_JOINED * gemm.experts or _GROUP)
         build = kernel(
             "ops/gemm/fp8_gemm.cu",
             _THREADS,
@@ -86,8 +82,9 @@ class Fp8Prompts:
             build,
             card.sm_count,
             TensorMap.of(strips, 8 * tiles, PIECE_BYTES[weights.format]),
+            TensorMap.of(quantized, _GROUP, 128, swizzled=True),
             *(weights.scales, x, quantized, y, count, *(lists or (None, None))),
             *(next(self._counters), weights.tiles, gemm.k, gemm.choices, weights.k // gemm.k),
-            *(group, float(weights.limit or 0)),
+            *(_GROUP, lists[1].shape[1] if lists else 0, keep_in_l2, float(weights.limit or 0)),
             shared=stages * stage_bytes + beside_ring,
         )

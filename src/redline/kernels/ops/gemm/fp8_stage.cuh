@@ -58,3 +58,13 @@ DEVICE int output_row(const Problem& p, const Item& item, int first) {
   return ROUTED && OUTPUT != GATED ? load_fresh(p.slots + item.first_slot + token)
                                    : item.first_row + token * p.slices;
 }
+
+// The prompt tokens that have joined an item of generated ones. `capacity` is that of route.cu. In
+// a stage, they have the lines from JOINED_TOKENS on, which the generated tokens leave free.
+DEVICE Item joined_prompts(const Item& item, int capacity) {
+  const int tokens = item.joined;
+  return {item.expert, item.first_slot + capacity - tokens,
+          tokens,      item.first_row - tokens,
+          item.tile,   0,
+          true};
+}

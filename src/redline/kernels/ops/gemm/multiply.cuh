@@ -15,13 +15,14 @@
 
 constexpr int PIECES = BLOCK_K / 32;
 
-template <int WIDTH, typename StageOf>
-DEVICE void accumulate(float (*acc)[WIDTH / 2], int k, Ring& ring, StageOf stage_of) {
+template <int WIDTH, typename StageOf, typename Also>
+DEVICE void accumulate(float (*acc)[WIDTH / 2], int k, Ring& ring, StageOf stage_of, Also also) {
   constexpr int LOOKAHEAD = !WGMMA && TILES == 1 ? 2 : 1;
   [[maybe_unused]] u64* previous = ring.empty();
   for (int column = 0; column < k; column += BLOCK_K, ring.advance()) {
     const auto stage = stage_of();
     ring.wait_full();
+    also(stage);
     // Shared memory is read LOOKAHEAD pieces early, since a block may have no other warp to hide
     // the latency.
     Piece pieces[PIECES][TILES];
@@ -85,16 +86,11 @@ DEVICE void accumulate(float (*acc)[WIDTH / 2], int k, Ring& ring, StageOf stage
 #endif
 }
 
-// Computes one item and writes its output. It recurses to the smallest WIDTH that covers the item's
-// tokens. `split_k` is needed only with several TURNS.
-template <int WIDTH, typename StageOf>
-DEVICE void multiply(const Problem& p, const Item& item, int warp, Ring& ring, SplitKWarp* split_k,
-                     StageOf stage_of) {
-  if constexpr (WIDTH < TOKENS)
-    if (item.tokens > WIDTH)
-      return multiply<WIDTH + (WIDTH < 96 ? TOKEN_STEP : 16)>(p, item, warp, ring, split_k,
-                                                              stage_of);
-
+// Computes one item of at most WIDTH tokens, and writes its output. `split_k` is needed only with
+// several TURNS. Without those, `also` is shown each stage once that is full.
+template <int WIDTH, typename StageOf, typename Also>
+DEVICE void multiply_at(const Problem& p, const Item& item, int warp, Ring& ring,
+                        SplitKWarp* split_k, StageOf stage_of, Also also) {
   // Load the output rows and scales now, so that their latency is hidden behind the main loop.
   const int lane = threadIdx.x % 32, tile = item.tile + warp * TILES;
   int rows[(WIDTH + 31) / 32];
@@ -111,22 +107,32 @@ DEVICE void multiply(const Problem& p, const Item& item, int warp, Ring& ring, S
         load_fresh((const uint2*)p.scales + item.expert * p.tiles + min(tile, p.tiles - 1));
     top = __uint_as_float(both.x), bottom = __uint_as_float(both.y);
   }
-  // Scales of this lane's two rows in each tile.
+  // Scales of this lane's two rows in each tile. The widest tile has no registers for them yet.
+  constexpr bool IS_WIDEST = TILES * WIDTH > 256;
   [[maybe_unused]] uint2 row_scales[TILES];
-  if constexpr (FORMAT == FP8_CHANNEL) {
+  [[maybe_unused]] auto load_row_scales = [&] {
 #pragma unroll
     for (int r = 0; r < TILES; r++)
       row_scales[r] = load_fresh((const uint2*)p.scales + lane / 4 +
                                  8 * (item.expert * p.tiles + min(tile + r, p.tiles - 1)));
-  }
+  };
+  if constexpr (FORMAT == FP8_CHANNEL && !IS_WIDEST) load_row_scales();
 
   float acc[TILES][WIDTH / 2] = {};
   if constexpr (TURNS > 1)
     split_k->accumulate<WIDTH>(acc[0], p.k, ring, stage_of);
   else
-    accumulate<WIDTH>(acc, p.k, ring, stage_of);
+    accumulate<WIDTH>(acc, p.k, ring, stage_of, also);
   if (tile >= p.tiles || (TURNS > 1 && split_k->turn < TURNS - 1)) return;
 
+  if constexpr (FORMAT == FP8_CHANNEL) {
+    if constexpr (IS_WIDEST) load_row_scales();
+#pragma unroll
+    for (int r = 0; r < TILES; r++)
+#pragma unroll
+      for (int i = 0; i < WIDTH / 2; i++)
+        acc[r][i] *= __uint_as_float(i / 2 % 2 ? row_scales[r].y : row_scales[r].x);
+  }
   constexpr int WORDS = WORDS_OF<OUTPUT>;
   u32* y = (u32*)p.y + first_word<OUTPUT>(tile);
 #pragma unroll
@@ -135,13 +141,23 @@ DEVICE void multiply(const Problem& p, const Item& item, int warp, Ring& ring, S
 #pragma unroll
     for (int r = 0; r < TILES; r++) {
       float* c = acc[r] + 4 * n;
-      if constexpr (FORMAT == FP8_CHANNEL)
-        top = __uint_as_float(row_scales[r].x), bottom = __uint_as_float(row_scales[r].y);
-      if constexpr (SCALES_SUMS<FORMAT>) c[0] *= top, c[1] *= top, c[2] *= bottom, c[3] *= bottom;
+      if constexpr (SCALES_SUMS<FORMAT> && FORMAT != FP8_CHANNEL)
+        c[0] *= top, c[1] *= top, c[2] *= bottom, c[3] *= bottom;
       finish_outputs<OUTPUT, LIMITED>(out + r * WORDS, c, p.limit);
     }
     const int row = __shfl_sync(ALL_LANES, rows[n / 4], n % 4 * 8 + lane / 4);
     if (n * 8 + lane / 4 < item.tokens)
       store_words<TILES * WORDS>(y + (size_t)row * (p.tiles * 4 * WORDS), out);
   }
+}
+
+// Recurses to the smallest WIDTH that covers the item's tokens.
+template <int WIDTH, typename StageOf>
+DEVICE void multiply(const Problem& p, const Item& item, int warp, Ring& ring, SplitKWarp* split_k,
+                     StageOf stage_of) {
+  if constexpr (WIDTH < TOKENS)
+    if (item.tokens > WIDTH)
+      return multiply<WIDTH + (WIDTH < 96 ? TOKEN_STEP : 16)>(p, item, warp, ring, split_k,
+                                                              stage_of);
+  multiply_at<WIDTH>(p, item, warp, ring, split_k, stage_of, [](const auto&) {});
 }

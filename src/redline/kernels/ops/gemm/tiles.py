@@ -219,7 +219,8 @@ def _small_expert_tile(gemm: GemmShape, card: Card) -> Tile | None:
     the previous kernel leaves first, and none on the others.
     """
     shape = _EXPERT_SHAPES.get(PIECE_BYTES[gemm.format], (4, 2))
-    tile = Tile(False, *shape, gemm.group, block_k=0, stages=0, blocks=0)
+    wgmma = card.has_wgmma and gemm.group == 16 and gemm.format != "bf16"
+    tile = Tile(wgmma, *shape, gemm.group, block_k=0, stages=0, blocks=0)
     if gemm.group > 16 or _items(tile, gemm) < card.sm_count:
         return None
     filled = (each for n in (2, 1) for each in _filled(tile._replace(blocks=n), gemm, card, n))

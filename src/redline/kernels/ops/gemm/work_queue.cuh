@@ -45,7 +45,7 @@ struct Problem {
 // tells the block to stop.
 struct __align__(16) Item {
   int expert, first_slot, tokens, first_row, tile, k_split;
-  int is_prompt;  // only in fp8_gemm.cu
+  int is_prompt, joined;  // only in fp8_gemm.cu; see group_kinds.cuh
 };
 
 // Loads the description of an item. It is one load per warp, in which four lanes get the group's
