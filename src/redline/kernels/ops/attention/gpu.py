@@ -88,7 +88,8 @@ class PagedAttention:
         fixed = PREFILL_ROWS * head_dim * 2 + _BARRIER_BYTES + _UNIT_QUEUE_BYTES
         for keys in (128, 64, 32, 16)[0 if card.has_wgmma and head_dim <= 128 else 1 :]:
             stage_bytes = 2 * (keys * head_dim * 2 + _BARRIER_BYTES)
-            if (stages := min(3, (card.shared_bytes - fixed) // stage_bytes)) > 1:
+            spare = keys * head_dim * 2 if card.has_wgmma and _is_fp8(cache) else 0  # SPARE_BYTES
+            if (stages := min(3, (card.shared_bytes - fixed - spare) // stage_bytes)) > 1:
                 break  # with a single stage, no copy would overlap the arithmetic
         defines = _defines(out.shape[1] // head_dim, cache, gated_qkv is not None)
         defines |= {} if masks is None else {"MASK_WORDS": masks.shape[1]}
@@ -108,7 +109,7 @@ class PagedAttention:
             *(*boxes, cache.keys, cache.values, queries, gated_qkv, pages),
             *(items, batch.work.prefill_count, partials, self._counters[slots], out),
             *(pages.shape[1], *_scales(scale, cache), masks),
-            shared=fixed + stages * stage_bytes,
+            shared=fixed + spare + stages * stage_bytes,
         )
 
     def _decode(

@@ -20,9 +20,7 @@
 #endif
 
 // A thread starts with 168 registers. The loaders keep this many, and give the rest to the others.
-constexpr int LOADER_REGISTERS = FP8_CACHE && KEYS > 16        ? 88
-                                 : HEAD_DIM < 256 || FP8_CACHE ? 72
-                                                               : 56;
+constexpr int LOADER_REGISTERS = FP8_CACHE && WGMMA ? 88 : HEAD_DIM < 256 || FP8_CACHE ? 72 : 56;
 
 // sums += a b for 16 x 16 tiles, in the type of the stages.
 DEVICE void multiply(float* sums, const u32* a, const u32* b) {
@@ -307,7 +305,8 @@ prefill(GRID_CONSTANT TensorMap key_boxes, GRID_CONSTANT TensorMap value_boxes,
         const int* page_table, const Work* list, const int* count, Partial* partials, int* counters,
         u16* out, int pages_per_row, float scale, float value_scale, const u32* masks) {
   DYNAMIC_SHARED(shared);
-  UnitQueue& queue = *(UnitQueue*)(shared + QUERY_BYTES + 2 * STAGES * STAGE_BYTES);
+  u8* spare = shared + QUERY_BYTES + 2 * STAGES * STAGE_BYTES;
+  UnitQueue& queue = *(UnitQueue*)(spare + SPARE_BYTES);
   u64* barriers = (u64*)(&queue + 1);
   Buffers queries = {shared, Ring(barriers, 1)};
   Buffers keys = {shared + QUERY_BYTES, Ring(barriers + 2, STAGES)};
@@ -324,7 +323,8 @@ prefill(GRID_CONSTANT TensorMap key_boxes, GRID_CONSTANT TensorMap value_boxes,
     const bool has_keys = warp < WARPS + TEAM / 32;
     Buffers stages = {has_keys ? keys.stages : values.stages,
                       Ring(has_keys ? keys.ring.barriers : values.ring.barriers, STAGES)};
-    const Pool pool = {has_keys ? all_keys : all_values, has_keys ? &key_boxes : &value_boxes};
+    const Pool pool = {has_keys ? all_keys : all_values, has_keys ? &key_boxes : &value_boxes,
+                       (uint4*)(spare + !has_keys * (SPARE_BYTES / 2))};
     queue.for_each(threadIdx.x == WARPS * 32, [&](const Unit& unit) {
       load_unit(unit, queries, stages, all_queries, pool,
                 page_table + (size_t)unit.row * pages_per_row);

@@ -1,9 +1,9 @@
 // The four warps of prefill.cu that fill shared memory with queries, keys and values. Those are in
 // bf16. With FP8_CACHE they are in fp16, to which one instruction widens a pair of e4m3.
 //
-// Two warps load keys and two load values. An FP8 cache passes through their registers, and the
-// fence after a stage waits for all of a thread's loads. So a team cannot load ahead, and each
-// hides the other's latency instead.
+// Two warps load keys and two load values. They widen an FP8 cache themselves, and the fence after
+// that waits for all of a thread's loads. So a team cannot load ahead of its fence, and each hides
+// the other's latency instead.
 #pragma once
 #include "prefill_work.cuh"
 #include "ptx_tma.cuh"
@@ -12,6 +12,8 @@ constexpr int TEAM = LOADERS / 2;
 // Whether the copy engine loads the full blocks, in boxes of a page's keys by 64 columns.
 constexpr bool IN_BOXES = WGMMA && !FP8_CACHE;
 constexpr int QUERY_BYTES = ROWS * HEAD_DIM * 2, STAGE_BYTES = KEYS * HEAD_DIM * 2;
+// Hopper has room for one block's keys and values in FP8, before they are widened.
+constexpr int SPARE_BYTES = WGMMA && FP8_CACHE ? STAGE_BYTES : 0;
 
 struct Buffers {
   u8* stages;
@@ -37,6 +39,12 @@ struct Passes {
 };
 
 DEVICE u32 bf16_to_fp16(u32 pair) { return to_fp16x2(low_bf16(pair), high_bf16(pair)); }
+
+// Converts eight e4m3 numbers to fp16.
+DEVICE uint4 widen(u32 low, u32 high) {
+  return make_uint4(e4m3x2_to_fp16x2(low), e4m3x2_to_fp16x2(low >> 16), e4m3x2_to_fp16x2(high),
+                    e4m3x2_to_fp16x2(high >> 16));
+}
 
 DEVICE void load_queries(Buffers& to, const uint4* queries, const Unit unit) {
   using Pass = Passes<LOADERS, ROWS>;
@@ -81,6 +89,7 @@ struct Place {
 struct Pool {
   const Cached* chunks;
   const TensorMap* boxes;
+  uint4* spare;  // half of SPARE_BYTES
 };
 
 // A team fills its next stage. `count` of the block's keys exist. What the cache holds after those
@@ -91,25 +100,64 @@ DEVICE void load_stage(Buffers& to, const Pool& pool, const Place& place, int kv
   constexpr int RUN_PASSES = Place::RUN / Pass::AT_ONCE;
   u32 thread = threadIdx.x % TEAM;
   pin(thread);  // otherwise the compiler keeps an address for each pass
-  auto source = [&](int pass) {
+  [[maybe_unused]] auto source = [&](int pass) {
     const size_t row = place.row(kv_head, first, pass / RUN_PASSES * Place::RUN);
     return pool.chunks + row * CHUNKS + thread + pass % RUN_PASSES * TEAM;
   };
   u8* stage = to.current();
-#if FP8_CACHE
-  uint2 held[Pass::TOTAL];
+#if FP8_CACHE && !WGMMA
+  // The bytes wait in registers. The L1 cache has room for only so many loads in flight.
+  constexpr int HELD = Pass::TOTAL < 16 ? Pass::TOTAL : 16;
 #pragma unroll
-  for (int pass = 0; pass < Pass::TOTAL; pass++) held[pass] = load_fresh(source(pass));
-  to.ring.wait_empty();
+  for (int base = 0; base < Pass::TOTAL; base += HELD) {
+    uint2 held[HELD];
 #pragma unroll
-  for (int pass = 0; pass < Pass::TOTAL; pass++) {
-    const uint2 v = held[pass];
-    *Pass::target(stage, pass) = make_uint4(e4m3x2_to_fp16x2(v.x), e4m3x2_to_fp16x2(v.x >> 16),
-                                            e4m3x2_to_fp16x2(v.y), e4m3x2_to_fp16x2(v.y >> 16));
+    for (int i = 0; i < HELD; i++) held[i] = load_fresh(source(base + i));
+    if (base == 0) to.ring.wait_empty();
+#pragma unroll
+    for (int i = 0; i < HELD; i++) *Pass::target(stage, base + i) = widen(held[i].x, held[i].y);
   }
 #pragma unroll 1
   for (int pass = 0; pass < Pass::TOTAL && count < KEYS; pass++)
     if (Pass::row(pass) >= count) *Pass::target(stage, pass) = {};
+  fence_async(), barrier_arrive(to.ring.full());
+#elif FP8_CACHE
+  // The bytes wait in `pool.spare`, where a thread reads only what it copied.
+  // A thread takes two adjacent chunks in a pass. Eight threads span two rows, and so all banks.
+  constexpr int PAIRS = CHUNKS / 2, AT_ONCE = TEAM / PAIRS, PASSES = KEYS / AT_ONCE,
+                HELD = PASSES < 8 ? PASSES : 8;
+  const int own_row = thread / (2 * PAIRS) * 2 + thread / 4 % 2;
+  const int pair = thread / 8 % (PAIRS / 4) * 4 + thread % 4;
+  auto target = [&](int pass, int half) {
+    const int row = pass * AT_ONCE;
+    return (uint4*)(stage + swizzled<KEYS>(row % 8 + own_row, 2 * pair + half) + row / 8 * 1024);
+  };
+  auto narrow = [&](int pass) { return pool.spare + pass * TEAM + thread; };
+  u32 own = own_row * PAIRS + pair;
+  pin(own);
+#pragma unroll
+  for (int pass = 0; pass < PASSES; pass++) {
+    const int key = pass * AT_ONCE;
+    const size_t row = place.row(kv_head, first, key / Place::RUN * Place::RUN);
+    copy_async_16(narrow(pass),
+                  (const uint4*)pool.chunks + row * PAIRS + own + key % Place::RUN * PAIRS);
+  }
+  wait_for_copies();
+#pragma unroll
+  for (int base = 0; base < PASSES; base += HELD) {
+    uint4 held[HELD];
+#pragma unroll
+    for (int i = 0; i < HELD; i++) held[i] = *narrow(base + i);
+    if (base == 0) to.ring.wait_empty();
+#pragma unroll
+    for (int i = 0; i < HELD; i++) {
+      *target(base + i, 0) = widen(held[i].x, held[i].y);
+      *target(base + i, 1) = widen(held[i].z, held[i].w);
+    }
+  }
+#pragma unroll 1
+  for (int pass = 0; pass < PASSES && count < KEYS; pass++)
+    if (pass * AT_ONCE + own_row >= count) *target(pass, 0) = {}, *target(pass, 1) = {};
   fence_async(), barrier_arrive(to.ring.full());
 #else
   to.ring.wait_empty();
