@@ -212,7 +212,7 @@ def test_serving_launches_every_source(card):
     sources -= {"ops/norm/all_reduce.cu", "ops/norm/gather_ranks.cu"}
     sources -= {"ops/sampling/merge_samples.cu"}
     if not card.has_wgmma:
-        sources.remove("ops/gemm/wide_gemm.cu")
+        sources -= {"ops/gemm/wide_gemm.cu", "ops/delta/gate_outputs.cu"}
     if card.capability == (12, 1):  # too few SMs for a warp to have only one tile
         sources.remove("ops/moe_single_token/moe_single_token.cu")
     assert {kernel.source for kernel in launches(card)} == sources

@@ -16,7 +16,15 @@ from redline.spec.model_config import shape_of
 from tests.kernels.cards import ARCHITECTURES, RTX_PRO
 from tests.kernels.gpu_kernels import open_kernels
 from tests.kernels.test_gpu import TINY
-from tests.kernels.test_gpu_builds import CONFIG, META, Recorder, assert_sound, report, serve
+from tests.kernels.test_gpu_builds import (
+    CONFIG,
+    HYBRID,
+    META,
+    Recorder,
+    assert_sound,
+    report,
+    serve,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -36,6 +44,20 @@ def test_prefill_attention_has_two_stages_and_spills_nothing(head_dim, cache_dty
     keys_and_values = 2 * dict(kernel.defines)["KEYS"] * head_dim * 2
     assert (runtime.shared[kernel] - 128 * head_dim * 2) // keys_and_values >= 2
     assert spilled_bytes(kernel) == 0
+
+
+@pytest.mark.parametrize("channel_decay", [False, True])
+def test_the_delta_nets_prompt_kernels_spill_nothing(channel_decay):
+    runtime = Recorder(RTX_PRO)
+    serve(GpuKernels(runtime), HYBRID, "bf16", "bfloat16")
+    kda = {"CHANNEL_DECAY": 1, "SIGMOID": 1, "KEY_HEADS": 64} if channel_decay else {}
+    prepare, scan = (
+        each._replace(defines=tuple((dict(each.defines) | kda).items()))
+        for each in runtime.shared
+        if each.name in ("prepare", "scan")
+    )
+    assert " 0 bytes spill stores" in report(prepare, RTX_PRO.capability)
+    assert spilled_bytes(scan) == 0
 
 
 @pytest.mark.parametrize("weight_format", ["bf16", "fp8", "nvfp4", "mxfp4"])

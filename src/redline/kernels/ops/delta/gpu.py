@@ -1,4 +1,4 @@
-"""Launches the delta-net kernels: two for prompt tokens, and one for generated tokens."""
+"""Launches the delta-net kernels: two or three for prompt tokens, and one for generated tokens."""
 
 import torch
 from torch import Tensor
@@ -75,6 +75,12 @@ class DeltaRule:
                 *(records, self._zeros, *back, stages, outputs, wide),
                 shared=stages * _STAGE_BYTES + outputs * _OUTPUT_BYTES,
             )
+            if card.has_wgmma:
+                runtime.launch(
+                    kernel("ops/delta/gate_outputs.cu", 256, **defines),
+                    min(len(state.chunks) * shape.value_heads, 4 * sm_count),
+                    *(inputs, pitch, state.chunks, state.chunk_count, *back, wide),
+                )
         at_once = min(len(state.runs), max(1, 2 * sm_count // shape.value_heads))  # requests
         prefetches_state = len(state.runs) > at_once
         runtime.launch(

@@ -67,8 +67,7 @@ struct Staged {
 
 static_assert(sizeof(Staged) <= 90 * 1024);  // what gpu.py gives it
 
-// The byte offset of this lane's piece of a token's row, in slabs of ROWS rows. With 0 for ROWS, it
-// is the offset within the piece's own slab.
+// The byte offset of this lane's piece of a token's row, in slabs of ROWS rows.
 template <int ROWS>
 DEVICE int piece_offset(int row) {
   return swizzled<ROWS>(row, threadIdx.x % 32 / 2) + threadIdx.x % 2 * 8;
@@ -79,10 +78,13 @@ DEVICE int piece_offset(int row) {
 DEVICE void write_strip(const Records& records, int first, int step, const Chunk& chunk, int strip,
                         const uint2* pieces) {
   u8* to = records.row(first + threadIdx.x % 32 / 16 * step, chunk.token + strip);
+  // The last term is 0. It keeps the compiler from holding the eight offsets across chunks.
+  const u32 column = threadIdx.x % 16 / 2 + (chunk.tokens >> 31);
   auto write = [&](int count) {
 #pragma unroll
     for (int i = 0; i < STRIP; i++)
-      if (i < count) *(uint2*)(to + piece_offset<0>(i)) = pieces[i];
+      if (i < count)
+        *(uint2*)(to + (swizzled<CHUNK_TOKENS>(i, column) + threadIdx.x % 2 * 8)) = pieces[i];
   };
   chunk.tokens == CHUNK_TOKENS ? write(STRIP) : write(chunk.tokens - strip);
 }
@@ -186,6 +188,7 @@ DEVICE void convolve_strip(Staged& staged, const Window& window, const Records& 
     return write_strip(records, Records::values(key_head * GROUP + part - 2), 1, chunk, strip,
                        pieces);
   }
+  [[maybe_unused]] uint2 ends[STRIP] = {};
   u8* rows = staged.keys + (1 - part) * SLAB_BYTES + strip * ROW_BYTES;
 #pragma unroll
   for (int i = 0; i < STRIP; i++) {
@@ -195,21 +198,17 @@ DEVICE void convolve_strip(Staged& staged, const Window& window, const Records& 
     pieces[i] = decayed(mixed[i], nullptr, own);
     *(uint2*)(rows + piece_offset<KEY_ROWS>(i)) =
         decayed(mixed[i], staged.middles[strip / TILE], own);
+    if (part == 0) continue;
+    ends[i] = decayed(mixed[i], own, staged.channel_logs[CHUNK_TOKENS - 1]);
+    *(uint2*)(staged.columns + strip * ROW_BYTES + piece_offset<CHUNK_TOKENS>(i)) =
+        decayed(mixed[i], own, staged.middles[strip / TILE]);
 #else
     *(uint2*)(rows + piece_offset<KEY_ROWS>(i)) = pieces[i] = pack_piece(mixed[i]);
 #endif
   }
   write_strip(records, Records::keys(key_head) + 1 - part, 2, chunk, strip, pieces);
 #if CHANNEL_DECAY
-  if (part == 0) return;
-#pragma unroll
-  for (int i = 0; i < STRIP; i++) {
-    const float* own = staged.channel_logs[strip + i];
-    pieces[i] = decayed(mixed[i], own, staged.channel_logs[CHUNK_TOKENS - 1]);
-    *(uint2*)(staged.columns + strip * ROW_BYTES + piece_offset<CHUNK_TOKENS>(i)) =
-        decayed(mixed[i], own, staged.middles[strip / TILE]);
-  }
-  write_strip(records, Records::ends(key_head), 1, chunk, strip, pieces);
+  if (part == 1) write_strip(records, Records::ends(key_head), 1, chunk, strip, ends);
 #endif
 }
 
@@ -396,8 +395,8 @@ DEVICE void solve(float (*tiles)[8], const Solving& solving, int member, int row
   }
 }
 
-// The grid is a multiple of KEY_HEADS. An SM120 has the shared memory for only one block.
-KERNEL(THREADS, IS_SM12 ? 1 : 2)
+// The grid is a multiple of KEY_HEADS.
+KERNEL(THREADS, 2)
 prepare(const uint2* pieces, const u16* gates, const float4* conv, const float* log_rates,
         const float* rate_biases, int input_pitch, int gate_pitch, States states,
         const Chunk* chunks, const int* chunk_count, Records records, WideGates wide) {

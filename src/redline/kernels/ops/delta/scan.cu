@@ -3,7 +3,7 @@
 //
 // All matrices are transposed. The state and each intermediate result are then the tensor cores' A
 // operand, and never leave their registers. Eight warps take 16 value dimensions each. One warp
-// streams in the records, and the others norm and gate the outputs.
+// streams in the records, and the others write the outputs.
 //
 // A chunk takes two stages of the ring: its key head's slabs, and its value head's with the decays.
 // With CHANNEL_DECAY it takes a third, for its end slabs, and the decays come with that.
@@ -203,7 +203,8 @@ DEVICE void take_chunk(Matrix& matrix, Ring& ring, const Stage* stages, Ring& ha
   if (!CHANNEL_DECAY) warp_arrive(key_ring.empty());
 }
 
-// Norms, gates and writes a chunk's outputs. Half a warp takes each token.
+// Norms, gates and writes a chunk's outputs. Half a warp takes each token. Beside wgmma that maths
+// would take longer than the products, so gate_outputs.cu then does it afterwards, on all SMs.
 DEVICE void finish_chunk(const Chunk& chunk, const uint2* z, int input_pitch, uint4* out,
                          const float* gain, float eps, Ring& handover, const u8* all_outputs) {
   constexpr int AT_ONCE = FINISHERS * 2, ROUNDS = (CHUNK_TOKENS + AT_ONCE - 1) / AT_ONCE;
@@ -212,20 +213,22 @@ DEVICE void finish_chunk(const Chunk& chunk, const uint2* z, int input_pitch, ui
 #pragma unroll
   for (int round = 0; round < ROUNDS; round++) {
     const size_t token = chunk.token + min(first + round * AT_ONCE, chunk.tokens - 1);
-    gates[round] = load_fresh((const uint4*)(z + token * input_pitch) + part);
+    if (!WGMMA) gates[round] = load_fresh((const uint4*)(z + token * input_pitch) + part);
   }
   handover.wait_full();
   const u8* outputs = all_outputs + handover.stage * OUTPUT_BYTES;
 #pragma unroll
   for (int round = 0; round < ROUNDS; round++) {
     const int token = first + round * AT_ONCE;
-    float v[8], gate[8];
     const int at = swizzled<CHUNK_TOKENS>(min(token, CHUNK_TOKENS - 1), part);
-    unpack_bf16x8(v, *(const uint4*)(outputs + at));
-    unpack_bf16x8(gate, gates[round]);
-    norm_and_gate<16>(v, gate, gain, eps);
-    if (token < chunk.tokens)
-      out[(size_t)(chunk.token + token) * VALUE_HEADS * 16 + part] = pack_bf16x8(v);
+    uint4 result = *(const uint4*)(outputs + at);
+    if constexpr (!WGMMA) {
+      float v[8], gate[8];
+      unpack_bf16x8(v, result), unpack_bf16x8(gate, gates[round]);
+      norm_and_gate<16>(v, gate, gain, eps);
+      result = pack_bf16x8(v);
+    }
+    if (token < chunk.tokens) out[(size_t)(chunk.token + token) * VALUE_HEADS * 16 + part] = result;
   }
   warp_arrive(handover.empty()), handover.advance();
 }
