@@ -135,6 +135,10 @@ inline u32 e4m3x2_to_fp16x2(u16 pair) {
   return to_fp16x2(widen(pair & 0xff), widen(pair >> 8));
 }
 
+inline void e4m3x4_to_fp16x2(u32& low, u32& high, u32 four) {
+  low = e4m3x2_to_fp16x2(four), high = e4m3x2_to_fp16x2(four >> 16);
+}
+
 inline float fast_exp2(float x) { return x < -126.f ? 0.f : exp2f(x); }
 inline float fast_reciprocal(float x) { return 1.f / x; }
 

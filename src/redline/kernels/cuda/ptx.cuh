@@ -107,6 +107,14 @@ DEVICE u32 e4m3x2_to_fp16x2(u16 pair) {
   return r;
 }
 
+// The same for four. It saves the shift that the upper two would need.
+DEVICE void e4m3x4_to_fp16x2(u32& low, u32& high, u32 four) {
+  asm("{.reg .b16 h<2>; mov.b32 {h0, h1}, %2;"
+      "cvt.rn.f16x2.e4m3x2 %0, h0; cvt.rn.f16x2.e4m3x2 %1, h1;}"
+      : "=r"(low), "=r"(high)
+      : "r"(four));
+}
+
 // The conversion saturates at ±448.
 DEVICE u32 to_e4m3x2(float low, float high) {
   u16 r;
