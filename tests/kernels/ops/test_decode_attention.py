@@ -138,7 +138,7 @@ def test_the_block_that_moves_registers_starts_with_all_of_them(card, heads, dty
     qkv, cache = inputs.normal(4, (2 * heads + 2) * 256), inputs.cache(tables, 1, 256, dtype)
     launcher.PagedAttention(runtime)(qkv, rope, cache, 0.1, inputs.batch(tables, [(0, 9, 4)], []))
     [kernel] = [each for each in runtime.shared if each.name == "decode"]
-    assert kernel.threads == 512 and "Used 128 registers" in report(kernel, card.capability)
+    assert kernel.threads == 384 and "Used 168 registers" in report(kernel, card.capability)
 
 
 def plan(contexts, lengths, width=66, most_splits=64):

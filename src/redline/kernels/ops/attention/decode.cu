@@ -7,10 +7,8 @@
 // merge_partials.cu.
 //
 //   MAX_SPLITS, TOKENS, PICKS, and the heads' sizes  see decode_splits.cuh
-//   FUSED_ROPE  whether this kernel applies the norms and rope, and caches the token's key and
-//   value.
-//               That needs a step in which no token attends to another. Without it, rope.cu runs
-//               first
+//   FUSED_ROPE  whether this kernel applies the norms and rope, and caches the token's own key and
+//               value. If a token may attend to another of the step, rope.cu does that first
 //   NORM, ROTATED  see rope.cuh
 //   IMAGE_SLOTS    see axes.cuh
 #include "decode_loads.cuh"
@@ -18,18 +16,17 @@
 #include "decode_values.cuh"
 
 constexpr int LOADING_WARP = SCORE_WARPS + VALUE_WARPS;
-// Eight value warps need more than their share of the registers, which only whole warp groups can
-// hand over. So the loading warp then has three idle ones beside it.
-constexpr int THREADS = VALUE_WARPS == 8 ? 512 : 32 * (LOADING_WARP + 1);
+// Four tokens with heads of 256 need more than a thread's share of the registers, which only whole
+// warp groups can hand over. So the loading warp then has three idle ones beside it.
 #if __CUDA_ARCH__ == 900 || __CUDA_ARCH__ / 100 == 12
-constexpr bool MOVES_REGISTERS = VALUE_WARPS == 8;
+constexpr bool MOVES_REGISTERS = TOKENS * STRIPS > 4;
 #else
 constexpr bool MOVES_REGISTERS = false;
 #endif
 
 // For one token, the bound keeps a thread to 128 registers, so that the block can share its SM with
 // the GEMMs before and after it.
-KERNEL(TOKENS == 1 ? 512 : THREADS, 1)
+KERNEL(TOKENS == 1 ? 512 : 384, 1)
 decode(const u16* qkv, const float* query_norm, const float* key_norm, const float* rotations,
        float eps, float inverse_key_scale, float inverse_value_scale, const void* images,
        const uint4* queries, const int* picks, Cached* keys, Cached* values, const int* page_table,
@@ -61,10 +58,10 @@ decode(const u16* qkv, const float* query_norm, const float* key_norm, const flo
     });
     if (blockIdx.x == 0) pdl_wait();
   } else if (warp < SCORE_WARPS) {
-    if constexpr (MOVES_REGISTERS) grow_registers<136>();
+    if constexpr (MOVES_REGISTERS) grow_registers<232>();
     for_each([&](const Item& item) { score_item(pipeline, item, arguments); });
   } else {
-    if constexpr (MOVES_REGISTERS) grow_registers<168>();
+    if constexpr (MOVES_REGISTERS) grow_registers<232>();
     for_each([&](const Item& item) { sum_item(pipeline, item, arguments); });
   }
 }

@@ -8,18 +8,25 @@ constexpr int GROUP = HEADS / KV_HEADS;
 // The rows of an mma are one token's query heads. Lane 4 g + t has head g of each eight.
 constexpr int OCTETS = (GROUP + 7) / 8;
 // A value warp owns STRIPS strips of 32 dimensions.
-constexpr int STRIPS = HEAD_DIM == 256 && TOKENS == 1 ? 2 : 1;
+constexpr int STRIPS = HEAD_DIM == 256 ? 2 : 1;
 constexpr int SCORE_WARPS = 4, VALUE_WARPS = HEAD_DIM / 32 / STRIPS;
 
-// A stage holds a page's keys or its values, in eight pieces that start in different banks.
-constexpr int ROW_BYTES = CHUNKS * sizeof(Cached), PIECE_BYTES = 8 * ROW_BYTES + 16;
-constexpr int STAGE_BYTES = 8 * PIECE_BYTES;
+// A stage holds a page's keys or its values, in pieces that start in different banks. On an H200,
+// two or four pieces copy a fifth faster from L2, but a sixth slower from memory.
+constexpr int PIECES = 8;
+constexpr int ROW_BYTES = CHUNKS * sizeof(Cached), PIECE_ROWS = PAGE_TOKENS / PIECES;
+constexpr int PIECE_BYTES = PIECE_ROWS * ROW_BYTES + 128 / PIECES;
+constexpr int STAGE_BYTES = PIECES * PIECE_BYTES;
 
-DEVICE int row_offset(u32 key) { return key / 8 * PIECE_BYTES + key % 8 * ROW_BYTES; }
+DEVICE int row_offset(u32 key) {
+  return key / PIECE_ROWS * PIECE_BYTES + key % PIECE_ROWS * ROW_BYTES;
+}
 
-// The key, within a page, in a column of one of the page's eight tiles of scores. Each column has a
-// piece of its own, and adjacent columns lie 64 bytes apart in the banks, so no read conflicts.
-DEVICE int key_in(int tile, int column) { return 8 * (column / 2 + column % 2 * 4) + tile; }
+// The key, within a page, in a column of one of the page's eight tiles of scores. The columns whose
+// lanes read together lie in different pieces.
+DEVICE int key_in(int tile, u32 column) {
+  return column % 2 * 32 + column / 2 % 2 * 16 + column / 4 * 8 + tile;
+}
 
 // Lanes past the group's end repeat its last head, and write nothing.
 DEVICE bool has_head(int octet) { return 8 * octet + threadIdx.x % 32 / 4 < GROUP; }
@@ -74,6 +81,9 @@ struct Pipeline {
     keys.prepare(1, SCORE_WARPS), values.prepare(1, VALUE_WARPS);
     weights.init(SCORE_WARPS, VALUE_WARPS);
   }
+
+  // A 0 that the compiler cannot see.
+  DEVICE int unseen_zero() const { return keys.stages >> 31; }
 
   // `turn` counts keys and values together, over two rounds of the ring.
   DEVICE u8* stage(int turn) const {

@@ -31,15 +31,16 @@ struct Loader {
     u8* stage = pipeline.stage(mine);
     if (elect_one()) {
       auto copy = [&](int piece, int count) {
-        copy_bulk(stage + piece * PIECE_BYTES, page + 8 * piece * CHUNKS, count * ROW_BYTES,
-                  full(mine), streaming_policy());
+        copy_bulk(stage + piece * PIECE_BYTES, page + piece * PIECE_ROWS * CHUNKS,
+                  count * ROW_BYTES, full(mine), streaming_policy());
       };
       if (rows == PAGE_TOKENS) {
 #pragma unroll
-        for (int piece = 0; piece < 8; piece++) copy(piece, 8);
+        for (int piece = 0; piece < PIECES; piece++) copy(piece, PIECE_ROWS);
       } else {
 #pragma unroll 1
-        for (int piece = 0; 8 * piece < rows; piece++) copy(piece, min(8, rows - 8 * piece));
+        for (int piece = 0; piece * PIECE_ROWS < rows; piece++)
+          copy(piece, min(PIECE_ROWS, rows - piece * PIECE_ROWS));
       }
     }
     return mine;
@@ -98,7 +99,7 @@ struct Loader {
   // number is loaded two stages early and its page one stage early, so that no copy waits for
   // either.
   DEVICE void load_blocks(const Item& item, const int* pages, const int* picks) {
-    static_assert(8 % BLOCK_TOKENS == 0, "a block must lie in one piece of a stage");
+    static_assert(PIECE_ROWS % BLOCK_TOKENS == 0, "a block must lie in one piece of a stage");
     const int key = threadIdx.x % 32 * BLOCK_TOKENS;
     const int picked = min((item.position + 1) / BLOCK_TOKENS, PICKS);
     auto block_at = [&](int first) {

@@ -38,25 +38,27 @@ struct Queries {
     }
   }
 
-  // Multiplies by a slice's two tiles of keys. `mine` is this lane's first bytes of the first tile.
+  // Multiplies by adjacent tiles of keys. `mine` is this lane's first bytes of the first tile.
+  template <int TILES>
   DEVICE void score(float (*scores)[4], const u8* mine) const {
-    float sums[2][2][4] = {};  // each tile's sum is two short chains, for latency
+    float sums[TILES][2][4] = {};  // each tile's sum is two short chains, for latency
 #pragma unroll
-    for (int c = 0; c < ROW_BYTES / 64; c++)
+    for (int c = 0; c < ROW_BYTES / 64; c++) {
+      __align__(16) u32 words[TILES][4];
 #pragma unroll
-      for (int tile = 0; tile < 2; tile++) {
-        const uint4 v = *(const uint4*)(mine + tile * ROW_BYTES + 64 * c);
-        const u32 words[4] = {v.x, v.y, v.z, v.w};
+      for (int tile = 0; tile < TILES; tile++)
+        *(uint4*)words[tile] = *(const uint4*)(mine + tile * ROW_BYTES + 64 * c);
 #pragma unroll
-        for (int i = 0; i < 2 << FP8_CACHE; i++)
-          if (FP8_CACHE)
-            multiply(sums[tile][i % 2], operands[4 * c + i], e4m3x2_to_fp16x2(words[i]),
-                     e4m3x2_to_fp16x2(words[i] >> 16));
-          else
-            multiply(sums[tile][i], operands[2 * c + i], words[2 * i], words[2 * i + 1]);
-      }
+      for (int i = 0; i < 2 << FP8_CACHE; i++)
 #pragma unroll
-    for (int i = 0; i < 8; i++)
+        for (int tile = 0; tile < TILES; tile++) {
+          u32 low = words[tile][2 * i % 4], high = words[tile][2 * i % 4 + 1];
+          if (FP8_CACHE) e4m3x4_to_fp16x2(low, high, words[tile][i]);
+          multiply(sums[tile][i % 2], operands[(2 << FP8_CACHE) * c + i], low, high);
+        }
+    }
+#pragma unroll
+    for (int i = 0; i < 4 * TILES; i++)
       scores[i / 4][i % 4] = sums[i / 4][0][i % 4] + sums[i / 4][1][i % 4];
   }
 };
@@ -179,7 +181,7 @@ DEVICE void score_pages(Pipeline& pipeline, const Item& item, const Arguments& a
   const bool writes_factors = first_slice == 0 && lane % 4 == 0 && place == member;
   Exchange& shared = pipeline.shared;
   Queries queries;
-  const u32 zero = pipeline.keys.stages >> 31;
+  const u32 zero = pipeline.unseen_zero();
 #if FUSED_ROPE
   rotate_queries(shared, item, arguments);
   queries.load([&](int octet) { return shared.queries[my_head(octet)]; },
@@ -201,10 +203,7 @@ DEVICE void score_pages(Pipeline& pipeline, const Item& item, const Arguments& a
          first += PAGE_TOKENS) {
       float scores[2 * SLICES][4];
       pipeline.keys.wait_full();
-      const u8* mine = pipeline.key_stage() + my_bytes;
-#pragma unroll
-      for (int slice = 0; slice < SLICES; slice++)
-        queries.score(scores + 2 * slice, mine + 2 * slice * ROW_BYTES);
+      queries.score<2 * SLICES>(scores, pipeline.key_stage() + my_bytes);
       pipeline.keys.release_after(depend_on_sums<2 * SLICES>(scores[0]));
       pipeline.keys.advance();
       if (const int last = item.last + member - first; last < PAGE_TOKENS - 1) {

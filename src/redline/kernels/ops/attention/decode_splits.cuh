@@ -44,8 +44,8 @@ struct Merge {
   }
 
   DEVICE void add(float& sum, float more) const { sum = fmaf(sum, earlier, more * next); }
-  DEVICE void add_pair(float* sums, u32 pair) const {
-    add(sums[0], low_bf16(pair)), add(sums[1], high_bf16(pair));
+  DEVICE void add_pair(float& low, float& high, u32 pair) const {
+    add(low, low_bf16(pair)), add(high, high_bf16(pair));
   }
 };
 
@@ -69,6 +69,6 @@ DEVICE float output_factor(float total, float value_scale) {
   return value_scale * fast_reciprocal(total);
 }
 
-DEVICE u32 output_pair(const float* sums, float factor, u32 gates) {
-  return gate_pair(to_bf16x2(sums[0] * factor, sums[1] * factor), gates);
+DEVICE u32 output_pair(float low, float high, float factor, u32 gates) {
+  return gate_pair(to_bf16x2(low * factor, high * factor), gates);
 }

@@ -20,11 +20,11 @@ _ROPE_THREADS = 128
 _BARRIER_BYTES = 16
 # A decode ring of over half an SM's shared memory keeps two blocks from landing on one SM while
 # another idles. The rest lets the next kernel start loading its weights early.
-_RING_BYTES = 116_000
-_CHAINED_RING_BYTES = 200_000  # a block with several tokens leaves another kernel no registers
+_RING_BYTES = 135_000
 _MAX_STAGES = 12
 _WEIGHTS_BYTES, _SOFTMAX_BYTES = 2304, 768  # `Weights`, and `tops` and `totals`: decode_block.cuh
-_MERGE_THREADS, _MERGE_BLOCKS_PER_SM = 128, 8
+_MERGE_THREADS, _MERGE_BLOCKS_PER_SM = 128, 4
+_MERGE_OVERREAD = 8  # slots past a token's last that merge_partials.cu may load, and ignores
 # Longer splits fill the GPU worse with few tokens, and shorter ones spend more time on their sums.
 _PREFILL_SPLIT_KEYS = 8192
 _SHARED_ITEMS_PER_SM, _PREFILL_WARPS, _UNIT_QUEUE_BYTES = 2, 8, 256  # see prefill_work.cuh
@@ -132,16 +132,15 @@ class PagedAttention:
         defines |= {"MAX_SPLITS": work.max_splits(kv_heads), "TOKENS": tokens}
         if picks:
             defines |= {"PICKS": picks.blocks.shape[1], "BLOCK_TOKENS": picks.size}
-        slots = work.max_partials(len(qkv))
+        slots = work.max_partials(len(qkv)) + _MERGE_OVERREAD
         partials = out.new_empty(slots, out.shape[1]), pages.new_empty(slots, heads, 2)
         scales = _scales(scale, cache)
 
         fixed = 2 * (tokens * _WEIGHTS_BYTES + _BARRIER_BYTES) + _SOFTMAX_BYTES
         fixed += fused * heads // kv_heads * (2 * head_dim + 64)
         stage_bytes = PAGE_TOKENS * head_dim * cache.keys.element_size() + 128 + 2 * _BARRIER_BYTES
-        ring_bytes = _RING_BYTES if tokens == 1 or head_dim < 256 else _CHAINED_RING_BYTES
-        stages = min(_MAX_STAGES, min(ring_bytes, card.shared_bytes - fixed) // stage_bytes)
-        threads = 160 + min(head_dim, 128) if tokens == 1 or head_dim < 256 else 512
+        stages = min(_MAX_STAGES, min(_RING_BYTES, card.shared_bytes - fixed) // stage_bytes)
+        threads = 160 + min(head_dim, 128) if tokens == 1 or head_dim < 256 else 384
         rotary = _rope_defines(qkv, rope, cache, batch) if fused else {"NORM": 0, "ROTATED": 0}
         images = batch.tables.images
         self._runtime.launch(
@@ -153,10 +152,11 @@ class PagedAttention:
             *(pages.shape[1], *scales, stages),
             shared=fixed + stages * stage_bytes,
         )
+        pairs = tokens * out.numel() // 2  # a thread for each, even if no tokens share an item
         self._runtime.launch(
             kernel("ops/attention/merge_partials.cu", _MERGE_THREADS, **defines),
-            min(-(-out.numel() // (2 * _MERGE_THREADS)), _MERGE_BLOCKS_PER_SM * card.sm_count),
-            *(qkv, items, batch.work.decode_count, *partials, out, scales[1]),
+            min(-(-pairs // _MERGE_THREADS), _MERGE_BLOCKS_PER_SM * card.sm_count),
+            *(qkv, items, batch.work.decode_count, *partials, out, len(items), scales[1]),
         )
 
 

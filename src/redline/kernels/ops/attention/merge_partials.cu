@@ -3,60 +3,99 @@
 #include "decode_splits.cuh"
 
 constexpr int WARPS = 4, PARTS = PAIRS / 32, TOKEN_JOBS = HEADS * PARTS;
+// A warp loads this many splits before it uses any. It loads them in eights, and so past the last.
+constexpr int AT_ONCE = MAX_SPLITS < 64 ? 32 : 64;
 
-// Merges up to 32 more splits into `sums`, `top` and `total`. `words` and `stats` point to the
-// first.
-DEVICE void merge_splits(float* sums, float& top, float& total, const u32* words,
-                         const uint2* stats, int splits) {
-  const int lane = threadIdx.x % 32;
-  const uint2 mine = load_fresh(stats + min(lane, splits - 1) * HEADS);
-  u32 pairs[32];
+// One lane's two dimensions, over the splits so far.
+struct Merged {
+  float low = 0.f, high = 0.f, top = NO_SCORE, total = 0.f;
+
+  // Merges up to 32 splits. Lane i has the largest score and the total weight of split i.
+  DEVICE void add(const u32* pairs, uint2 stats, int splits) {
+    const float own_top = __uint_as_float(stats.x);
+    float most = fmaxf(top, own_top);
 #pragma unroll
-  for (int i = 0; i < 32; i++) pairs[i] = i < splits ? load_fresh(words + i * HEADS * PAIRS) : 0;
-  // Lane i finds split i's factors, from the largest score before it.
-  float most = fmaxf(top, __uint_as_float(mine.x));
+    for (int distance = 1; distance < 32; distance *= 2)
+      most = fmaxf(most, __shfl_up_sync(ALL_LANES, most, distance));
+    const float before = __shfl_up_sync(ALL_LANES, most, 1);
+    const Merge own = Merge::of(threadIdx.x % 32 ? before : top, own_top);
+    top = __shfl_sync(ALL_LANES, most, 31);
+    // Shared memory passes a split's three numbers to all lanes in one load.
+    __shared__ float4 by_warp[WARPS][32];
+    float4* factors = by_warp[threadIdx.x / 32];
+    __syncwarp();
+    factors[threadIdx.x % 32] = make_float4(own.earlier, own.next, __uint_as_float(stats.y), 0.f);
+    __syncwarp();
+    auto add_split = [&](int i) {
+      const float4 four = factors[i];
+      const Merge merge = {four.x, four.y};
+      merge.add_pair(low, high, pairs[i]), merge.add(total, four.z);
+    };
 #pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2)
-    most = fmaxf(most, __shfl_up_sync(ALL_LANES, most, distance));
-  const float before = __shfl_up_sync(ALL_LANES, most, 1);
-  const Merge factors = Merge::of(lane ? before : top, __uint_as_float(mine.x));
-  top = __shfl_sync(ALL_LANES, most, 31);
+    for (int first = 0; first < 32; first += 8)
+      if (first + 8 <= splits) {
 #pragma unroll
-  for (int i = 0; i < 32; i++) {
-    if (i % 8 == 0 && i >= splits) break;
-    const Merge merge = {__shfl_sync(ALL_LANES, factors.earlier, i),
-                         __shfl_sync(ALL_LANES, factors.next, i)};
-    const float weight = __uint_as_float(__shfl_sync(ALL_LANES, mine.y, i));
-    if (i < splits) merge.add_pair(sums, pairs[i]), merge.add(total, weight);
+        for (int i = first; i < first + 8; i++) add_split(i);
+      } else if (first < splits) {
+#pragma unroll
+        for (int i = first; i < first + 7; i++)
+          if (i < splits) add_split(i);
+      }
   }
+
+  // Merges up to AT_ONCE splits. `words` and `stats` point to the first.
+  DEVICE void add_stored(const u32* words, const uint2* stats, int splits) {
+    uint2 own[AT_ONCE / 32];
+    u32 pairs[AT_ONCE];
+#pragma unroll
+    for (int i = 0; i < AT_ONCE; i += 32)
+      own[i / 32] = load_fresh(stats + min(i + (int)threadIdx.x % 32, splits - 1) * HEADS);
+#pragma unroll
+    for (int first = 0; first < AT_ONCE; first += 8)
+      if (first < splits) {
+#pragma unroll
+        for (int i = first; i < first + 8; i++) pairs[i] = load_fresh(words + i * HEADS * PAIRS);
+      }
+#pragma unroll
+    for (int i = 0; i < AT_ONCE; i += 32)
+      if (i < splits) add(pairs + i, own[i / 32], splits - i);
+  }
+};
+
+// The entry of the `group`th group of tokens to merge, in `work`. Returns false if there is none.
+DEVICE bool find_group(DecodeWork& work, const DecodeWork* list, const int* count, int group) {
+  const int entries = load_fresh(count);
+  work = load_record(list + group);
+  if (group >= entries || work.to_merge < 0) return false;
+  if (work.to_merge != group) work = load_record(list + work.to_merge);
+  return true;
 }
 
-KERNEL(32 * WARPS, 8)
+KERNEL(32 * WARPS, AT_ONCE == 64 ? 4 : 7)
 merge_partials(const u16* qkv, const DecodeWork* list, const int* count, const u32* partial_sums,
-               const uint2* partial_stats, u32* out, float value_scale) {
+               const uint2* partial_stats, u32* out, int most_entries, float value_scale) {
   pdl_release();
-  const int entries = load_fresh(count);
 #pragma unroll 1
-  for (int job = blockIdx.x * WARPS + warp_index(); job < entries * TOKENS * TOKEN_JOBS;
-       job += gridDim.x * WARPS) {
-    const int index = load_fresh(&list[job / (TOKENS * TOKEN_JOBS)].to_merge);
-    if (index < 0) break;
-    const DecodeWork work = load_record(list + index);
-    const int member = job / TOKEN_JOBS % TOKENS, head = job / PARTS % HEADS;
+  for (u32 job = blockIdx.x * WARPS + warp_index();; job += gridDim.x * WARPS) {
+    const int group = job / (TOKENS * TOKEN_JOBS), member = job / TOKEN_JOBS % TOKENS;
+    DecodeWork work;
+    if (group >= most_entries || !find_group(work, list, count, group)) break;
     if (member >= work.tokens) continue;
-    const int word = job % PARTS * 32 + threadIdx.x % 32, pair = pair_of_word(word);
-    const int token = work.token + member, last = last_key(work.position + member);
-    const int splits = last / split_tokens(last) + 1;
-    size_t stored = (size_t)(work.first_partial + member * work.partials_per_token) * HEADS + head;
-    pdl_wait();
+    const int head = job / PARTS % HEADS, word = job % PARTS * 32 + threadIdx.x % 32;
+    const int token = work.token + member, pair = pair_of_word(word);
+    const u32 last = last_key(work.position + member);
+    int left = last / split_tokens(last) + 1;
+    u32 stored = (work.first_partial + member * work.partials_per_token) * HEADS + head;
+    if (left > 0) pdl_wait();  // the condition always holds, and puts the division before the wait
     const u32 gates = GATED ? load_fresh(gate_pairs(qkv, token, head) + pair) : 0;
-    float sums[2] = {}, top = NO_SCORE, total = 0.f;
+    Merged merged;
 #pragma unroll 1
-    for (int left = splits; left > 0; left -= 32, stored += 32 * HEADS)
-      merge_splits(sums, top, total, partial_sums + stored * PAIRS + word, partial_stats + stored,
-                   left);
+    do {
+      merged.add_stored(partial_sums + stored * PAIRS + word, partial_stats + stored, left);
+      left -= AT_ONCE, stored += AT_ONCE * HEADS;
+    } while (MAX_SPLITS > AT_ONCE && left > 0);
     out[((size_t)token * HEADS + head) * PAIRS + pair] =
-        output_pair(sums, output_factor(total, value_scale), gates);
+        output_pair(merged.low, merged.high, output_factor(merged.total, value_scale), gates);
   }
   if (blockIdx.x == 0) pdl_wait();
 }

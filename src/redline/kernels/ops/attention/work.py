@@ -91,9 +91,10 @@ def decode_items(
     own = tokens[firsts], rows[firsts], positions[firsts], counts
     columns = *own, counts, plan.pieces, plan.first_partials, reserved, cached[firsts], counts
     items = np.array(columns, np.int32).T[plan.groups]
-    to_merge = np.flatnonzero(plan.piece == 1)
     items[:, 4], items[:, 9] = plan.piece, -1
-    items[: len(to_merge), 9] = to_merge
+    # With each group's earliest entry, the merge often finds the entry in its first load.
+    divided = np.sort(np.unique(plan.groups, return_index=True)[1][plan.pieces > 1])
+    items[: len(divided), 9] = divided
     return items
 
 
