@@ -21,9 +21,8 @@ static_assert(!QUANTIZES || (OUTPUT == GATED && BLOCK_TILES * 8 == SCALE_COLUMNS
 // A dense GEMM's tokens are three ranges: replayed, prompt and decoded. Each is cut into groups.
 struct Ranges {
   int count, prompt_start, prompt_end;
-  int size;  // the most prompt tokens in a group
 
-  DEVICE int prompt_groups() const { return divide_up(prompt_end - prompt_start, size); }
+  DEVICE int prompt_groups() const { return divide_up(prompt_end - prompt_start, GROUP); }
   DEVICE int replayed_groups() const { return divide_up(prompt_start, TOKENS); }
   DEVICE int groups() const {
     return prompt_groups() + replayed_groups() + divide_up(count - prompt_end, TOKENS);
@@ -33,18 +32,18 @@ struct Ranges {
     const uint2 place = in_bands(index, groups(), p.row_blocks());
     const int group = place.x, block = place.y;
     const int other = group - prompt_groups(), decoded = other - replayed_groups();
-    const int first = other < 0     ? prompt_start + group * size
+    const int first = other < 0     ? prompt_start + group * GROUP
                       : decoded < 0 ? other * TOKENS
                                     : prompt_end + decoded * TOKENS;
     const int end = other < 0 ? prompt_end : decoded < 0 ? prompt_start : count;
     const int slice = block % p.slices, tile = block / p.slices * BLOCK_TILES;
-    const int tokens = min(other < 0 ? size : TOKENS, end - first);
+    const int tokens = min(other < 0 ? GROUP : TOKENS, end - first);
     return {0, 0, tokens, first * p.slices + slice, tile, slice, other < 0};
   }
 };
 
 DEVICE void load_weights(const Problem& p, const TensorMap& map, Queue& queue, Ring ring,
-                         u8* stages, Scales* scales, int group_size, bool keep_in_l2) {
+                         u8* stages, Scales* scales, bool keep_in_l2) {
   const u64 policy = keep_in_l2 ? normal_policy() : streaming_policy();
   const int lane = threadIdx.x % 32, scale_blocks = p.k * p.k_splits / BLOCK_K;
   auto load = [&](const Item& item, auto nearly_done) {
@@ -79,8 +78,7 @@ DEVICE void load_weights(const Problem& p, const TensorMap& map, Queue& queue, R
     };
     queue.deal(p, next.field(4) * p.row_blocks(), look_up, item_at, load);
   } else {
-    const Ranges ranges = {load_fresh(p.count), load_fresh(p.count + 1), load_fresh(p.count + 2),
-                           group_size};
+    const Ranges ranges = {load_fresh(p.count), load_fresh(p.count + 1), load_fresh(p.count + 2)};
     auto item_at = [&](int i) { return ranges.item(p, i); };
     queue.deal(p, ranges.groups() * p.row_blocks(), [](int) {}, item_at, load);
   }
@@ -153,13 +151,13 @@ DEVICE void load_tokens(const Problem& p, const u8* quantized, const TensorMap& 
 }
 
 // `x` has the generated tokens' rows and `quantized` the prompt tokens'; they may be one tensor. A
-// dense GEMM's `count` has the prompt tokens' range, which it cuts into groups of `group_size`. The
+// dense GEMM's `count` has the prompt tokens' range. The
 // experts' `capacity` is that of route.cu. The other arguments are those of `Problem`.
 KERNEL((WARPS + 1 + LOADERS) * 32, 1)
 fp8_gemm(GRID_CONSTANT TensorMap weights, GRID_CONSTANT TensorMap tokens, const u32* weight_scales,
          const u16* x, const u8* quantized, void* y, const int* count, const uint4* groups,
          const int* slots, u32* item_counter, int tiles, int k, int choices, int slices,
-         int group_size, int capacity, int keep_in_l2, float limit) {
+         int capacity, int keep_in_l2, float limit) {
   DYNAMIC_SHARED(stages);
   if (ROUTED)
     slices = 1;
@@ -181,7 +179,7 @@ fp8_gemm(GRID_CONSTANT TensorMap weights, GRID_CONSTANT TensorMap tokens, const 
     // and stream its weights, at once.
     if (p.gathers()) pdl_wait(), pdl_release();
     if (warp == WARPS)
-      load_weights(p, weights, queue, ring, stages, scales, group_size, keep_in_l2);
+      load_weights(p, weights, queue, ring, stages, scales, keep_in_l2);
     else
       load_tokens(p, quantized, tokens, queue, ring, stages, scales, capacity,
                   threadIdx.x - (WARPS + 1) * 32);

@@ -85,6 +85,6 @@ class Fp8Prompts:
             TensorMap.of(quantized, _GROUP, 128, swizzled=True),
             *(weights.scales, x, quantized, y, count, *(lists or (None, None))),
             *(next(self._counters), weights.tiles, gemm.k, gemm.choices, weights.k // gemm.k),
-            *(_GROUP, lists[1].shape[1] if lists else 0, keep_in_l2, float(weights.limit or 0)),
+            *(lists[1].shape[1] if lists else 0, keep_in_l2, float(weights.limit or 0)),
             shared=stages * stage_bytes + beside_ring,
         )
