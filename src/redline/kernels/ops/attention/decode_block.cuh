@@ -114,7 +114,7 @@ DEVICE int load_entry(const DecodeWork* list, int item) {
   return load_fresh((const int*)(list + item / KV_HEADS) + word);
 }
 
-// Like for_each_item, but it loads each entry one item early. `entry` is the block's first.
+// Calls `run` for each of this block's items, which it loads one early. `entry` is its first entry.
 template <typename Run>
 DEVICE void for_each_decode_item(const DecodeWork* list, int entries, int entry, Run run) {
   for (int index = blockIdx.x, round = 1; index < entries * KV_HEADS; round++) {
