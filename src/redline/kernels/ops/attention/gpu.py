@@ -9,7 +9,6 @@ from redline.kernels.cuda.runtime import Argument, Runtime, TensorMap
 from redline.kernels.layer_weights import Rope
 from redline.kernels.ops.attention import work
 from redline.kernels.ops.attention.work import PREFILL_ROWS
-from redline.kernels.ops.block_index.gpu import mask_picks
 from redline.kernels.ops.rope.gpu import axes_defines
 from redline.spec.errors import CheckpointError
 from redline.spec.step import PAGE_TOKENS
@@ -55,7 +54,7 @@ class PagedAttention:
         self._decode(out, qkv, queries, rope, cache, scale, batch, picks)
         if batch.work.prefill is not None:
             assert queries is not None
-            masks = mask_picks(self._runtime, picks, batch) if picks else None
+            masks = _mask_picks(self._runtime, picks, batch) if picks else None
             self.prefill(out, queries, cache, scale, batch, qkv if rope.gated else None, masks)
         return out
 
@@ -201,3 +200,14 @@ def _rope_arguments(qkv: Tensor, rope: Rope, cache: KvPages) -> tuple[Argument, 
     """The fields of `struct Rope`."""
     norms = rope.norms or (None, None)
     return qkv, *norms, rope.rotations, float(rope.eps), 1 / cache.key_scale, 1 / cache.value_scale
+
+
+def _mask_picks(runtime: Runtime, picks: PickedBlocks, batch: Batch) -> Tensor:
+    """int32 [tokens, words], for the tokens that the prefill kernel takes."""
+    (tokens, k), size = picks.blocks.shape, picks.size
+    words = -(-work.masked_tokens(k * size) // (32 * size))
+    masks = picks.blocks.new_empty(tokens, max(1, words))
+    sizes = {"PICKS": k, "BLOCK_TOKENS": size, "MASK_WORDS": masks.shape[1]}
+    build = kernel("ops/attention/mask_picks.cu", 128, **sizes)
+    runtime.launch(build, tokens, picks.blocks, batch.count, batch.positions, masks)
+    return masks

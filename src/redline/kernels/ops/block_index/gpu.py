@@ -1,14 +1,13 @@
-"""Launches index_blocks.cu and mask_picks.cu."""
+"""Launches index_blocks.cu."""
 
 import torch
 from torch import Tensor
 
-from redline.kernels.batch import Batch, PickedBlocks, SparseCache
+from redline.kernels.batch import Batch, SparseCache
 from redline.kernels.cuda.compiler import kernel
 from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.gpu_rows import format_defines, pool_of, ring_of, tokens_of
 from redline.kernels.layer_weights import Rope
-from redline.kernels.ops.attention.work import masked_tokens
 from redline.kernels.ops.rope.gpu import axes_defines
 
 _MAX_WARPS = 8
@@ -40,13 +39,3 @@ def index_blocks(
         float(rope.eps),
     )
     return queries
-
-
-def mask_picks(runtime: Runtime, picks: PickedBlocks, batch: Batch) -> Tensor:
-    """int32 [tokens, words], for the tokens that the prefill kernel takes."""
-    (tokens, k), size = picks.blocks.shape, picks.size
-    masks = picks.blocks.new_empty(tokens, max(1, -(-masked_tokens(k * size) // (32 * size))))
-    sizes = {"PICKS": k, "BLOCK_TOKENS": size, "MASK_WORDS": masks.shape[1]}
-    build = kernel("ops/block_index/mask_picks.cu", 128, **sizes)
-    runtime.launch(build, tokens, picks.blocks, batch.count, batch.positions, masks)
-    return masks
