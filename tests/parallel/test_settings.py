@@ -123,11 +123,11 @@ def test_the_card_with_the_least_room_sets_the_cache():
     assert tokens[0] == tokens[1] < tokens[2]
 
 
-def test_every_layouts_plan_has_the_servers_settings(tmp_path):
+def test_every_layouts_plan_has_the_servers_settings():
     card = named_card("b200")
     for layout in layouts_of(SPARSE, 16, on_gpu=True):
         asked = {"load_format": "dummy", "quantization": "nvfp4", "speculative_algorithm": "NEXTN"}
-        fit = fit_layout(Model(tmp_path, SPARSE, False), asked, Machine(card), layout)
+        fit = fit_layout(Model(SPARSE, False), asked, Machine(card), layout)
         if fit.fits:
             settings, _ = resolve(asked | layout.settings, SPARSE, Hardware(0, (card.gpu,) * 16))
             assert settings == fit.resolved and layout_of(settings) == layout

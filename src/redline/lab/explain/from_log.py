@@ -18,6 +18,7 @@ _LIMITS = {
 _SET_BY_OTHERS = (
     "disable_cuda_graph",
     "disable_piecewise_cuda_graph",
+    "disable_two_batch_overlap",
     "enable_deterministic_inference",
     "enable_dp_attention",
     "enable_dp_lm_head",
