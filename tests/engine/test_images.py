@@ -115,8 +115,9 @@ def test_logprobs_are_transformers(folder, engine, prompt):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("full_depth")
-def test_qwen4s_indexer_and_n_grams_follow_the_images(tiny_model):
-    folder = tiny_model(QWEN4_SEEING)
+@pytest.mark.parametrize("family", [QWEN4_SEEING, "qwen3_5_dense_vision"])
+def test_the_other_families_see_as_transformers_does_and_exactly(tiny_model, family):
+    folder = tiny_model(family)
     with redline.Engine(folder, dtype="float32", **COMMON) as engine:
         for prompt in ONE, SEVERAL:
             [reply] = generate(engine, [(*prompt, SHORT)], score_prompts=True)
