@@ -29,6 +29,9 @@ class ClockedRuntime(Runtime):
     def _load(self, kernels):
         self._functions.update(zip(kernels, kernels, strict=True))
 
+    def _encode(self, tensor_map):
+        return None
+
     def _start(self, function, blocks, threads, shared, values):
         self.clock += threads
 
