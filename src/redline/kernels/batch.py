@@ -56,6 +56,9 @@ class AttentionWork:
     prefill: Tensor | None  # None in a graph that takes no prompt tokens
     prefill_count: Tensor
     chained: bool  # whether a token may attend to another token of the same step
+    # The last layer's lists, if they differ. They leave out the prompt tokens that nothing reads.
+    last_layer: "AttentionWork | None" = None
+    complete: bool = True  # if not, the tokens that no list has get zeros
 
 
 @dataclass(frozen=True)

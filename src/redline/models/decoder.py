@@ -55,6 +55,7 @@ class Decoder:
         ]
         self._layers, self._draft_layers = layers[: len(shape.layers)], layers[len(shape.layers) :]
         self.attention = [layer.attention for layer in layers]
+        self._layers[-1].attention.is_last = True
         # One layer of each kind, for the hooks that run once for all the layers of that kind.
         self.attention_kinds = list({type(each): each for each in self.attention}.values())
         self._overlap = None

@@ -11,6 +11,7 @@ from redline.spec.phases import Phases
 from redline.spec.sampling import Sampling
 from redline.spec.step import FEEDBACK, SAMPLE, Admission, SpanKind, Step
 from redline.worker.config import WorkerConfig
+from redline.worker.gpu.input_buffer import BatchKind
 from tests.kernels.gpu_kernels import REAL, open_kernels
 from tests.worker.gpu.nan_cache import NanCacheWorker
 
@@ -96,6 +97,27 @@ def test_mixed_steps_give_transformers_logprobs(name, family, tiny_model, pytest
     assert results[1].tokens.tolist() == first[:1]
     assert results[1].top_logprobs[0, 0] >= logprobs[0]
     assert [result.graphed for result in results] == [kernels.device.type == "cuda"] * 4
+
+
+@pytest.mark.parametrize("name", ["emulated", *REAL])
+def test_the_last_layer_attends_only_near_reads_and_changes_no_bit(name, tiny_model, pytestconfig):
+    folder = tiny_model("qwen3_moe")
+    prompt = json.loads((folder / "expected.json").read_text())["cases"][1]["prompt_ids"]
+    steps, _ = open_steps(name, folder, pytestconfig)
+
+    def run(reads):
+        pages, admission = [(0, 0, 1), (0, 1, 2)], Admission(0, 70, Sampling())
+        steps.submit(step([(0, 0, PREFILL, prompt)], [(r, 7) for r in reads], pages, [admission]))
+        logprobs = steps.collect().logprobs
+        size = steps._forwards[BatchKind.PROMPTS].covering(70).size
+        lists = steps._layouts[BatchKind.PROMPTS, size].view(steps._buffer).work
+        return logprobs, int(lists.last_layer.prefill_count), int(lists.prefill_count)
+
+    some, kept, items = run([69])
+    assert kept == 1 < items
+    every, kept, items = run(range(70))
+    assert kept == items
+    assert some.tolist() == every[69:].tolist()
 
 
 def test_nothing_compiles_once_the_steps_are_ready(tiny_model, pytestconfig):

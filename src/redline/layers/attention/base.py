@@ -41,6 +41,7 @@ class Bucket(NamedTuple):
     has_prompts: bool
     chained: bool  # a token may attend to another of the same step
     sm_count: int
+    only_reads: bool = False  # of the last layer's output, only the reads' rows are used
 
 
 class Spans(NamedTuple):
@@ -59,6 +60,7 @@ class StepSpans(NamedTuple):
     decoding: NDArray[np.bool_]  # by generated span; the others are replayed after a preemption
     prompts: Spans
     snapshots: Sequence[tuple[int, int, int]]  # a row, the tokens before it, and its state table
+    reads: Ints  # indices into the batch
 
 
 # Gives a list's items and their count on the device. A list that the bucket lacks has no items.
@@ -87,6 +89,7 @@ class AttentionLayer:
     after `cache_view` are called on one layer of each kind, on behalf of all its layers.
     """
 
+    is_last = False  # the `Decoder` sets it on its last layer
     shared_picks = 0  # if not 0, an MTP head's layer also takes `SharedPicks` of this width
 
     def __call__(self, x: Tensor, cache: Any, step: ForwardPass) -> BlockOutput:

@@ -31,9 +31,12 @@ class Gqa(AttentionLayer):
         self._rope = Rope(weights["rotations"], norms, spec.norm.eps, spec.gated)
 
     def __call__(self, x: Tensor, cache: KvPages, step: ForwardPass) -> BlockOutput:
-        qkv = self._qkv(x, step.batch.count)
-        mixed = self._kernels.gqa_attend(qkv, self._rope, cache, self._scale, step.batch)
-        return self._out.block_output(mixed, step.batch.count)
+        batch = step.batch
+        if self.is_last and batch.work and batch.work.last_layer:
+            batch = dataclasses.replace(batch, work=batch.work.last_layer)
+        qkv = self._qkv(x, batch.count)
+        mixed = self._kernels.gqa_attend(qkv, self._rope, cache, self._scale, batch)
+        return self._out.block_output(mixed, batch.count)
 
     def store(self, x: Tensor, cache: KvPages, batch: Batch) -> None:
         self._kernels.store_kv(self._qkv(x, batch.count), self._rope, cache, batch)
@@ -64,6 +67,8 @@ class GqaLists:
         if bucket.has_prompts:
             most = work.max_prefill_items(bucket.tokens, bucket.spans, self._group)
             self.sizes["prefill"] = most, work.PREFILL_WORDS
+            if bucket.only_reads:
+                self.sizes["last_prefill"] = self.sizes["prefill"]
 
     def build(self, spans: StepSpans) -> dict[str, Ints]:
         firsts, rows, starts, lengths = spans.generated
@@ -75,8 +80,16 @@ class GqaLists:
         lists = {"decode": work.decode_items(*tokens, cached, *sizes)}
         if "prefill" in self.sizes:
             lists["prefill"] = work.prefill_items(*spans.prompts, self._group)
+        if "last_prefill" in self.sizes:
+            firsts, counts, reads = *lists["prefill"].T[[0, 3]], np.sort(spans.reads)
+            is_read = reads.searchsorted(firsts) < reads.searchsorted(firsts + counts)
+            lists["last_prefill"] = lists["prefill"][is_read]
         return lists
 
     def attach(self, batch: Batch, views: ListViews) -> Batch:
         lists = AttentionWork(*views("decode"), *views("prefill"), self._chained)
+        if "last_prefill" in self.sizes:
+            items, count = views("last_prefill")
+            last = dataclasses.replace(lists, prefill=items, prefill_count=count, complete=False)
+            lists = dataclasses.replace(lists, last_layer=last)
         return dataclasses.replace(batch, work=lists)

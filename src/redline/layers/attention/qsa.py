@@ -83,6 +83,7 @@ class Qsa(Gqa):
 
 class _QsaLists(GqaLists):
     def __init__(self, bucket: Bucket, spec: QsaSpec) -> None:
+        bucket = bucket._replace(only_reads=False)
         super().__init__(bucket, spec.own_heads, spec.own_kv_heads, spec.head_dim)
         self._spec = spec
 

@@ -68,15 +68,22 @@ class BatchLayout:
     """The buffer's layout for one graph bucket: reads, counts, four token columns and work lists.
 
     Each attention kind supplies its own work lists. The longest list comes last, so that only its
-    used part has to be copied.
+    used part has to be copied. `only_reads` lets the last layer leave the other tokens' rows wrong.
     """
 
     def __init__(
-        self, tokens: int, kind: BatchKind, sm_count: int, model: Decoder, state: DeviceState
+        self,
+        tokens: int,
+        kind: BatchKind,
+        sm_count: int,
+        model: Decoder,
+        state: DeviceState,
+        *,
+        only_reads: bool = False,
     ) -> None:
         self.spans, self._state = min(tokens, len(state.pages)), state
         prompts, chained = kind == BatchKind.PROMPTS, kind != BatchKind.DECODE
-        self._bucket = Bucket(tokens, self.spans, prompts, chained, sm_count)
+        self._bucket = Bucket(tokens, self.spans, prompts, chained, sm_count, only_reads)
         by_kind = (each.work_lists(self._bucket, state.memory) for each in model.attention_kinds)
         self._work_lists = list(filter(None, by_kind))
         sizes = [size for lists in self._work_lists for size in lists.sizes.items()]
@@ -125,6 +132,7 @@ class BatchLayout:
             step.kinds[:count] == SpanKind.DECODE,
             Spans(*(column[count:] for column in columns)),
             self._state.snapshot_tables(step),
+            inputs.reads[0],
         )
         for lists in self._work_lists:
             for name, items in lists.build(spans).items():

@@ -83,8 +83,12 @@ class GpuWorker(Worker):
             kind: _token_buckets(config, kind, most)
             for kind, most in _most_tokens(config, config.rows, True).items()
         }
+        # A draft head, like the next stage of a pipeline, takes every token's hidden state.
+        only_reads = self._samples_tokens and not shape.uses_draft_head
         self._layouts = {
-            (kind, size): BatchLayout(size, kind, card.sm_count, model, state)
+            (kind, size): BatchLayout(
+                size, kind, card.sm_count, model, state, only_reads=only_reads
+            )
             for kind in BatchKind
             for size in sizes[kind]
         }

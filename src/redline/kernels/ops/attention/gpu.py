@@ -48,6 +48,8 @@ class PagedAttention:
         """If no token attends to another of the step, decode.cu does its own rope and KV write."""
         assert batch.work is not None
         out = qkv.new_empty(len(qkv), _heads(qkv, rope, cache) * cache.keys.shape[3])
+        if not batch.work.complete:
+            out.zero_()
         queries = torch.empty_like(out) if batch.work.chained or picks else None
         if queries is not None:
             self.store(qkv, rope, cache, batch, queries)
