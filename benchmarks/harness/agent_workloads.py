@@ -117,17 +117,21 @@ class Workloads:
         job = self._job([self._conversation(number, turns) for number in range(conversations)])
         return self._measure(job, conversations, [])[1]
 
-    def fleet(self, counts: Sequence[int], seconds: float) -> Iterator[Figures]:
-        """Runs more and more agents of one pool, until they miss the limits.
+    def fleet(
+        self, counts: Sequence[int], seconds: float, traces: str | None = None
+    ) -> Iterator[Figures]:
+        """Bisects `counts` for the most agents of one pool that are served within the limits.
 
-        An agent's context is read once. It then goes on from where the last run left it.
+        An agent's context is read once. It then goes on from where its last run left it. With
+        `traces`, the agents replay those rather than drawn turns.
         """
         self._flush()
         pool = Workload(
             dataset_name="agentic",
+            dataset_path=traces,
             max_concurrency=max(counts),
             # A run starts with a part of a wait, so each may use up one more.
-            duration=len(counts) * (seconds + _FLEET_WAIT_SECONDS),
+            duration=len(counts).bit_length() * (seconds + _FLEET_WAIT_SECONDS),
             agentic_length_scale=self._scale,
             agentic_wait_scale=self._scale,
             agentic_max_context=self._scaled(FLEET_CONTEXT),
@@ -135,15 +139,15 @@ class Workloads:
         )
         conversations, job = write_scripts(pool, None).conversations, self._job([])
         earlier: list[Outcome] = []
-        for count in sorted(counts):
+        while counts:
+            count = sorted(counts)[(len(counts) - 1) // 2]
             active = dict(enumerate(conversations[:count]))
             job = replace(job, conversations=active, duration=seconds)
             job, figures = self._measure(job, count, earlier)
             speed = figures["median_per_user_decode_throughput"] or 0
             met = figures["p90_ttft_ms"] <= FLEET_TTFT_MS and speed >= FLEET_TOKENS_PER_S
             yield figures | {"agents": count, "within_limits": met}
-            if not met:
-                return
+            counts = [each for each in counts if (each > count if met else each < count)]
 
     def behind_long_prompt(self) -> Figures:
         """Sends a long prompt while a stream runs, and a short request just after it."""

@@ -129,6 +129,15 @@ def test_a_replay_has_the_traces_lengths_and_shares_its_prefixes(server, tmp_pat
     assert ("dataset-rows-skipped" in codes(record)) == (fitting != turns)
 
 
+def test_a_timed_replay_meets_its_agents_in_the_middle_of_their_work(server, tmp_path):
+    turns = [weka_turn(list(range(blocks)), 0, 1) for blocks in range(1, 100)]
+    workload = replaying(write(tmp_path / "a.json", weka(*turns)), warmup_requests=None)
+    timed = replace(workload, num_prompts=None, max_concurrency=1, duration=0.3, num_turns=2)
+    _, (first, second) = run(server, timed)
+    assert len(first.prompt) > 3 * 8
+    assert shared(first.prompt, second.prompt) == len(first.prompt) == len(second.prompt) - 8
+
+
 def test_a_turn_that_appends_repeats_the_whole_prompt_before_it(server, tmp_path):
     trace = weka(weka_turn([1], 3), weka_turn([1], 6), weka_turn([1, 2, 3], 1))
     _, served = run(server, replaying(write(tmp_path / "a.json", trace)))

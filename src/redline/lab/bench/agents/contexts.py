@@ -27,8 +27,8 @@ def read_contexts(job: Job, count: int, replicas: int, report: Report) -> tuple[
     result = run_here(first, lambda progress: report(progress._replace(stage="reading contexts")))
     histories = histories | result.histories
     conversations = dict(job.conversations)
-    for index, history in histories.items():
-        conversations[index] = _in_mid_wait(conversations[index], history.turns, index)
+    for index in histories.keys() & conversations.keys():
+        conversations[index] = _in_mid_wait(conversations[index], histories[index].turns, index)
     return replace(job, conversations=conversations, histories=histories), result.outcomes
 
 

@@ -51,7 +51,7 @@ def write_scripts(workload: Workload, context: int | None) -> Scripts:
     for agent in range(workload.conversations):
         arrival, scale = 0.0, workload.agentic_length_scale
         if replay:
-            arrival, turns = replay.next_agent()
+            arrival, turns = replay.next_agent(agent, is_under_way=agent < started)
         else:
             turns = draw_turns(workload.seed, agent, scale, most)
         script = []
@@ -99,6 +99,18 @@ def _paced(turn: Turn, workload: Workload) -> Turn:
     return replace(turn, wait=wait, subagents=subagents)
 
 
+def _from_any_turn(turns: list[Turn], rng: random.Random) -> list[Turn]:
+    """Drops the turns before a random one, which gets all the blocks of its prompt."""
+    starts = [number for number, turn in enumerate(turns) if turn.kept is not None]
+    if not starts:
+        return turns
+    start, blocks = rng.choice(starts), list[Block]()
+    for turn in turns[: start + 1]:
+        if turn.kept is not None:
+            blocks[turn.kept :] = turn.blocks
+    return [replace(turns[start], wait=0, blocks=blocks, kept=0, subagents=[]), *turns[start + 1 :]]
+
+
 def _files(workload: Workload) -> Iterator[TraceFile]:
     """Yields the files in shuffled order. Each is read only once a run needs it."""
     paths = trace_paths(workload.dataset_path or "")
@@ -119,13 +131,15 @@ class _Replay:
         self._left_out = 0
         self._conversations = self._read_all()
 
-    def next_agent(self) -> tuple[float, Iterable[Turn]]:
+    def next_agent(self, agent: int, is_under_way: bool) -> tuple[float, Iterable[Turn]]:
         """Returns when the agent starts, and its turns."""
         arrival, turns = next(self._conversations)
         if self.is_log:
             timed = not (self._workload.max_concurrency or self._workload.request_rate)
             return arrival * self._workload.agentic_wait_scale * timed, turns
         if self._workload.duration:  # an agent that has finished takes another conversation
+            if is_under_way:  # or a short run would see only the short contexts of first turns
+                turns = _from_any_turn(turns, random.Random(f"start {self._workload.seed} {agent}"))
             more = (turn for _, later in self._conversations for turn in later)
             return 0, itertools.chain(turns, more)
         return 0, turns
