@@ -110,6 +110,8 @@ class Batch:
     decoding: bool = False  # whether the step holds no prompt tokens
     state: StateWork | StateLists | None = None
     block: int = 0  # for DSpark's drafter, the tokens come in blocks of this many
+    # [1] on a GPU, if the step may hold prompt tokens: how many of its first tokens are such
+    prompt_count: Tensor | None = None
 
     @property
     def features(self) -> Features | None:

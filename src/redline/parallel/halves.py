@@ -22,21 +22,27 @@ def halves_of(batch: Batch) -> list[tuple[slice, Batch]]:
     """
     tokens = len(batch.rows)
     middle = -(-tokens // (2 * _ALIGNMENT)) * _ALIGNMENT
-    # This also cuts the range of the prompt tokens, where the count has one.
-    counts = batch.count.clamp(max=middle), wait_until_written((batch.count - middle).clamp(min=0))
+
+    def cut(count: Tensor) -> tuple[Tensor, Tensor]:
+        return count.clamp(max=middle), wait_until_written((count - middle).clamp(min=0))
+
+    counts = cut(batch.count)  # this also cuts the range of the prompt tokens, if the count has one
+    prompt_counts = (None, None) if batch.prompt_count is None else cut(batch.prompt_count)
+    slices = slice(0, middle), slice(middle, tokens)
     return [
         (
             own,
             dataclasses.replace(
                 batch,
                 count=count,
+                prompt_count=prompt_count,
                 token_ids=batch.token_ids[own],
                 rows=batch.rows[own],
                 positions=batch.positions[own],
                 slots=batch.slots[own],
             ),
         )
-        for own, count in zip((slice(0, middle), slice(middle, tokens)), counts, strict=True)
+        for own, count, prompt_count in zip(slices, counts, prompt_counts, strict=True)
     ]
 
 

@@ -30,8 +30,9 @@ DEVICE float high_bf16(u32 pair) { return __uint_as_float(pair & 0xffff0000); }
 DEVICE int divide_up(int a, int b) { return (a + b - 1) / b; }
 DEVICE float fast_sigmoid(float x) { return fast_reciprocal(1.f + fast_exp2(x * -LOG2_E)); }
 
-// The warp's index, in a form that the compiler knows to be the same in all its lanes.
-DEVICE int warp_index() { return __shfl_sync(ALL_LANES, (int)threadIdx.x / 32, 0); }
+// Tells the compiler that a value is the same in all lanes.
+DEVICE int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
+DEVICE int warp_index() { return uniform(threadIdx.x / 32); }
 
 DEVICE int load_fresh(const int* p) { return load_fresh((const u32*)p); }
 DEVICE float load_fresh(const float* p) { return __uint_as_float(load_fresh((const u32*)p)); }

@@ -115,6 +115,13 @@ DEVICE void e4m3x4_to_fp16x2(u32& low, u32& high, u32 four) {
       : "r"(four));
 }
 
+// One half of a pair of fp16 numbers.
+DEVICE float fp16_half(u32 pair, int half) {
+  float r;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(r) : "h"((u16)(pair >> 16 * half)));
+  return r;
+}
+
 // The conversion saturates at ±448.
 DEVICE u32 to_e4m3x2(float low, float high) {
   u16 r;

@@ -4,6 +4,7 @@ In that buffer the PREFILL spans come first, so no token reads what a later one 
 spans come last, so that speculation can shorten them in place.
 """
 
+import dataclasses
 from enum import Enum
 from typing import NamedTuple
 
@@ -113,6 +114,8 @@ class BatchLayout:
         ids, rows, positions, slots = buffer[self._columns].view(4, -1)
         decoding = not self._bucket.has_prompts
         batch = Batch(count, ids, rows, positions, slots, self._state.tables, no_work, decoding)
+        if not decoding:  # the prompts' range starts at 0
+            batch = dataclasses.replace(batch, prompt_count=buffer[READ_WORDS + 2 :][:1])
         for lists in self._work_lists:
             batch = lists.attach(batch, views)
         return batch

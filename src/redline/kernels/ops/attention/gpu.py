@@ -56,7 +56,10 @@ class PagedAttention:
         self._decode(out, qkv, queries, rope, cache, scale, batch, picks)
         if batch.work.prefill is not None:
             assert queries is not None
-            masks = _mask_picks(self._runtime, picks, batch) if picks else None
+            masks = None
+            if picks:
+                reach = work.masked_tokens(picks.blocks.shape[1] * picks.size)
+                masks = mask_picks(self._runtime, picks, reach, batch)
             self.prefill(out, queries, cache, scale, batch, qkv if rope.gated else None, masks)
         return out
 
@@ -204,10 +207,10 @@ def _rope_arguments(qkv: Tensor, rope: Rope, cache: KvPages) -> tuple[Argument, 
     return qkv, *norms, rope.rotations, float(rope.eps), 1 / cache.key_scale, 1 / cache.value_scale
 
 
-def _mask_picks(runtime: Runtime, picks: PickedBlocks, batch: Batch) -> Tensor:
-    """int32 [tokens, words], for the tokens that the prefill kernel takes."""
+def mask_picks(runtime: Runtime, picks: PickedBlocks, reach: int, batch: Batch) -> Tensor:
+    """int32 [tokens, words], for the tokens at positions below `reach`."""
     (tokens, k), size = picks.blocks.shape, picks.size
-    words = -(-work.masked_tokens(k * size) // (32 * size))
+    words = -(-reach // (32 * size))
     masks = picks.blocks.new_empty(tokens, max(1, words))
     sizes = {"PICKS": k, "BLOCK_TOKENS": size, "MASK_WORDS": masks.shape[1]}
     build = kernel("ops/attention/mask_picks.cu", 128, **sizes)

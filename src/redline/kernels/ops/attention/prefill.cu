@@ -14,6 +14,7 @@
 //   WGMMA       whether to use Hopper's warp-group instruction
 //   MASK_WORDS  if defined, a token sees only the blocks of four keys that have a bit in its mask,
 //               which has this many words; see mask_picks.cu
+#include "online_softmax.cuh"
 #include "prefill_loads.cuh"
 #if WGMMA
 #include "wgmma.cuh"
@@ -127,55 +128,6 @@ struct Masks {
 };
 #endif
 
-// The online softmax of this lane's two rows: the score whose weight is 1, this lane's share of the
-// total weight, and the factor by which the last block rescaled the earlier sums. `top` follows the
-// largest score only when that is SLACK above it, so most blocks rescale nothing.
-struct Softmax {
-  static constexpr float SLACK = 8.f;  // in powers of two
-  float top[2] = {-1e30f, -1e30f}, total[2] = {}, kept[2];
-
-  // Turns scores into weights. `visible` is the last key of the block that each row may see.
-  template <bool MASKED>
-  DEVICE void weigh(float* s, const int* visible, float scale) {
-    pin_all<KEYS / 2>(s);
-#pragma unroll
-    for (int r = 0; r < 2; r++) {
-      float largest = minus_infinity(), sum = 0.f;
-#pragma unroll
-      for (int i = 0; i < KEYS / 4; i++) {
-        float& score = s[i / 2 * 4 + 2 * r + i % 2];
-        if (MASKED && i / 2 * 8 + i % 2 > visible[r] - 2 * (int)(threadIdx.x % 4))
-          score = minus_infinity();
-        largest = fmaxf(largest, score);
-      }
-      largest = lanes_max<1, 4>(largest) * scale;
-      const float new_top = largest > top[r] + SLACK ? largest : top[r];
-#pragma unroll
-      for (int i = 2 * r; i < KEYS / 2; i += 4) {
-        s[i] = fast_exp2(fmaf(s[i], scale, -new_top));
-        s[i + 1] = fast_exp2(fmaf(s[i + 1], scale, -new_top));
-        sum += s[i] + s[i + 1];
-      }
-      kept[r] = fast_exp2(top[r] - new_top);
-      top[r] = new_top, total[r] = fmaf(total[r], kept[r], sum);
-    }
-  }
-};
-
-// A 4 x 4 transpose within each four lanes: lane t gives words[j] to lane j, and gets words[t] from
-// each.
-DEVICE void transpose_fours(u32* words) {
-#pragma unroll
-  for (int bit = 1; bit < 4; bit *= 2)
-#pragma unroll
-    for (int j = 0; j < 4; j++) {
-      if (j & bit) continue;
-      const bool upper = threadIdx.x & bit;
-      const u32 got = __shfl_xor_sync(ALL_LANES, upper ? words[j] : words[j | bit], bit);
-      words[j] = upper ? got : words[j], words[j | bit] = upper ? words[j | bit] : got;
-    }
-}
-
 template <bool VALUE>
 struct Flag {
   static constexpr bool value = VALUE;
@@ -201,11 +153,7 @@ struct Partial {
     float v[4], theirs[2], ours[2];
     load_floats<4>(v, (const float*)&softmax[lane]);
 #pragma unroll
-    for (int r = 0; r < 2; r++) {
-      const float top = fmaxf(v[r], s.top[r]);
-      theirs[r] = fast_exp2(v[r] - top), ours[r] = fast_exp2(s.top[r] - top);
-      s.top[r] = top, s.total[r] = fmaf(v[2 + r], theirs[r], s.total[r] * ours[r]);
-    }
+    for (int r = 0; r < 2; r++) s.merge(r, v[r], v[2 + r], theirs[r], ours[r]);
 #pragma unroll
     for (int n = 0; n < HEAD_DIM / 8; n++) {
       load_floats<4>(v, (const float*)&acc[n][lane]);
@@ -267,7 +215,7 @@ DEVICE void attend(float* acc, Softmax& softmax, const Unit& unit, Buffers& quer
     int visible[2] = {};
 #pragma unroll
     for (int r = 0; r < 2 * masked.value; r++) visible[r] = position - first + own_token(r);
-    softmax.weigh<masked.value>(s, visible, scale);
+    softmax.weigh<KEYS, masked.value>(s, visible, scale);
     first += KEYS;
     if constexpr (!is_first.value) {
       finish<0>();

@@ -17,9 +17,6 @@ constexpr int WARPS = 8, ROWS = WARPS * 16, LOADERS = 128, THREADS = WARPS * 32 
 constexpr int GROUP = HEADS / KV_HEADS;
 static_assert(SPLIT_KEYS % KEYS == 0);
 
-// Tells the compiler that a value is the same in all lanes.
-DEVICE int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
-
 // An entry of the work list, which is sorted by falling position. It has an item for each KV head.
 struct __align__(16) Work {
   int token, row, position, tokens;  // `token` and `position` belong to the item's first token
