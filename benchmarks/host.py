@@ -16,17 +16,17 @@ import random
 import tempfile
 import time
 import tracemalloc
-from collections import deque
 from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
-import numpy as np
 
 from benchmarks.harness.shapes import write_config
-from benchmarks.streams import write_tokenizer
+from benchmarks.harness.simulated_server import Pace, SimulatedWorker
+from benchmarks.harness.vocabulary import FIRST_WORD, write_tokenizer
 from redline.api.openai.completions import CompletionCall
 from redline.engine.frontend.client import CoreClient
 from redline.engine.frontend.input_processor import InputProcessor
@@ -34,7 +34,6 @@ from redline.engine.frontend.json_text import parse_json
 from redline.engine.frontend.request_state import Call, RequestState
 from redline.engine.launch import Launch, prepare
 from redline.engine.process.handle import start_core_thread
-from redline.spec.step import Step, StepResult
 
 _VOCAB = 8192
 _REPEATS = 2
@@ -45,27 +44,6 @@ class Cost(NamedTuple):
     rest_s: float  # CPU seconds for everything after that
     kept_bytes: int  # allocated at the end, while the finished requests are still held
     peak_bytes: int
-
-
-class InstantWorker:
-    weight_bytes = cache_bytes = graph_bytes = 0
-    graph_buckets = ()
-    copier = None
-
-    def __init__(self) -> None:
-        self._reads: deque[int] = deque()
-        self._rng = np.random.default_rng(0)
-
-    def submit(self, step: Step) -> None:
-        self._reads.append(len(step.read_tokens))
-
-    def collect(self) -> StepResult:
-        reads = self._reads.popleft()
-        tokens = self._rng.integers(256, _VOCAB, reads, np.int32)
-        return StepResult(tokens, np.zeros(reads, np.float32))
-
-    def close(self) -> None:
-        pass
 
 
 async def serve(
@@ -81,7 +59,7 @@ async def serve(
         if not core.live:
             ended.set()
 
-    with closing(start_core_thread(launch, worker=lambda _: InstantWorker())) as handle:
+    with closing(start_core_thread(launch, partial(SimulatedWorker, Pace(0)))) as handle:
         await core.connect(handle.socket)
         await core.wait_ready()
         if traced:
@@ -114,7 +92,7 @@ def _one_at_a_time(core: CoreClient) -> Callable[[bytes], None]:
 def measure(launch: Launch, processor: InputProcessor, requests: int, prompt: int, new: int) -> str:
     rng = random.Random(0)
     decode = processor.need_tokenizer("prompt").decode
-    texts = [decode(rng.choices(range(256, _VOCAB), k=prompt)) for _ in range(requests)]
+    texts = [decode(rng.choices(range(FIRST_WORD, _VOCAB), k=prompt)) for _ in range(requests)]
 
     def run(tokens: int, traced: bool = False) -> Cost:
         rest = {"max_tokens": tokens, "stream": True, "stop": ["\nUser:", " END"]}

@@ -26,6 +26,7 @@ import psutil
 
 from benchmarks.harness.largest_requests import CASES, CHAT, CONTEXT, TEMPLATE, Case, chat, tools
 from benchmarks.harness.servers import serving
+from benchmarks.harness.simulated_server import SIMULATED
 from redline.spec.files import raise_open_file_limit
 
 _MAX_BYTES, _MIN_PACE = 4 * 2**30, 0.5
@@ -164,8 +165,7 @@ def simulated_server() -> Iterator[httpx.Client]:
         flags = ["--device", "cpu", "--tokenizer-path", _TOKENIZER, "--log-level", "warning"]
         flags += ["--chat-template", str(folder / "chat.jinja"), "--chunked-prefill-size", "8192"]
         flags += ["--max-total-tokens", str(16 * CONTEXT)]
-        module = "benchmarks.harness.simulated_server"
-        with serving(module, folder, flags, tokenizer=True) as client:
+        with serving(SIMULATED, folder, flags, tokenizer=True) as client:
             yield client
 
 

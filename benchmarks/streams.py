@@ -8,14 +8,12 @@ from /metrics, where CUDA events around each step measure it.
 """
 
 import argparse
-import itertools
 import json
 import math
 import random
 import re
 import shlex
 import shutil
-import string
 import tempfile
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -23,10 +21,10 @@ from typing import Any
 
 import httpx
 import psutil
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from benchmarks.harness.servers import REDLINE, serving
 from benchmarks.harness.shapes import FORMATS, write_config
+from benchmarks.harness.vocabulary import write_tokenizer
 from redline.lab.client.load import Job, Result
 from redline.lab.client.progress import ignore_progress
 from redline.lab.client.request_format import Conversation, RequestFormat, Turn
@@ -48,20 +46,6 @@ _POLLED = (
 )
 
 Metrics = dict[str, float]  # keyed by name, plus a space and any bucket or mode
-
-
-def write_tokenizer(folder: Path, vocab: int) -> None:
-    """Writes a byte-level BPE tokenizer: 256 bytes, and then words of ever more letters."""
-    space = "\u0120"
-    runs = (itertools.product(string.ascii_lowercase, repeat=n) for n in itertools.count(1))
-    letters = itertools.islice(itertools.chain.from_iterable(runs), vocab - 256)
-    words = [space + "".join(each) for each in letters]
-    pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *words]
-    merges = [(word[:-1], word[-1]) for word in words]
-    tokenizer = Tokenizer(models.BPE({piece: at for at, piece in enumerate(pieces)}, merges))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
 
 
 def scrape(client: httpx.Client, *names: str) -> Metrics:

@@ -10,20 +10,18 @@ the request until after its one-token reply. The first request finds nothing cac
 
 import argparse
 import json
-import random
 import sysconfig
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import httpx
 import psutil
 
+from benchmarks.harness.conversation import Conversation, Json
 from benchmarks.harness.servers import serving
 from benchmarks.harness.shapes import DEEPSEEK, write_config
-
-Json = dict[str, Any]
+from benchmarks.harness.simulated_server import SIMULATED
 
 _CONFIG = {
     "model_type": "llama",
@@ -36,92 +34,7 @@ _CONFIG = {
     "rms_norm_eps": 1e-5,
     "eos_token_id": 2,
 }
-_TOOLS, _PARAMETERS = 20, 4
-_USER_EVERY = 25  # turns
-
-
-class Agent:
-    """One conversation, which it can word for each route. A turn has about `characters`."""
-
-    def __init__(self, characters: int) -> None:
-        library = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-        self._source = "".join(path.read_text(errors="replace") for path in library)
-        self._rng, self._characters = random.Random(0), characters
-        self._system, self._task = self._text(12_000), self._text(1000)
-        self._tools = [self._tool(at) for at in range(_TOOLS)]
-        self.turns: list[Json] = []
-
-    def add_turn(self) -> None:
-        at, size = len(self.turns), self._characters
-        arguments = {"p0": self._text(40), "p1": self._text(size // 10), "p2": at}
-        self.turns.append(
-            {
-                "thought": self._text(size // 10),
-                "said": self._text(size // 40),
-                "call": {"id": f"call_{at}", "name": f"tool_{at % _TOOLS}", "input": arguments},
-                # One character outside Latin-1 makes Python store the whole prompt more widely.
-                "result": f"\N{CHECK MARK} {self._text(size * 3 // 4)}",
-                "user": self._text(200) if at % _USER_EVERY == _USER_EVERY - 1 else "",
-            }
-        )
-
-    def chat(self) -> Json:
-        messages: list[Json] = [{"role": "system", "content": self._system}]
-        messages.append({"role": "user", "content": self._task})
-        for turn in self.turns:
-            call = turn["call"]
-            function = {"name": call["name"], "arguments": json.dumps(call["input"])}
-            calls = [{"id": call["id"], "type": "function", "function": function}]
-            said = {"content": turn["said"], "reasoning_content": turn["thought"]}
-            messages.append({"role": "assistant", **said, "tool_calls": calls})
-            messages.append({"role": "tool", "tool_call_id": call["id"], "content": turn["result"]})
-            messages += [{"role": "user", "content": turn["user"]}] * bool(turn["user"])
-        tools = [{"type": "function", "function": tool} for tool in self._tools]
-        return {"messages": messages, "tools": tools, "max_tokens": 1, "stream": True}
-
-    def anthropic(self) -> Json:
-        messages: list[Json] = [{"role": "user", "content": self._task}]
-        for turn in self.turns:
-            call = turn["call"]
-            said = [{"type": "thinking", "thinking": turn["thought"], "signature": ""}]
-            said += [{"type": "text", "text": turn["said"]}, {"type": "tool_use", **call}]
-            heard = [{"type": "tool_result", "tool_use_id": call["id"], "content": turn["result"]}]
-            heard += [{"type": "text", "text": turn["user"]}] * bool(turn["user"])
-            messages += [{"role": "assistant", "content": said}, {"role": "user", "content": heard}]
-        tools = [
-            {"name": t["name"], "description": t["description"], "input_schema": t["parameters"]}
-            for t in self._tools
-        ]
-        body = {"system": self._system, "messages": messages, "tools": tools}
-        return body | {"max_tokens": 1, "stream": True}
-
-    def responses(self) -> Json:
-        items: list[Json] = [{"role": "user", "content": self._task}]
-        for turn in self.turns:
-            call, thought = turn["call"], {"type": "reasoning_text", "text": turn["thought"]}
-            named = {"call_id": call["id"], "name": call["name"]}
-            items += [
-                {"type": "reasoning", "summary": [], "content": [thought]},
-                {"role": "assistant", "content": turn["said"]},
-                {"type": "function_call", **named, "arguments": json.dumps(call["input"])},
-                {"type": "function_call_output", "call_id": call["id"], "output": turn["result"]},
-            ]
-            items += [{"role": "user", "content": turn["user"]}] * bool(turn["user"])
-        tools = [{"type": "function", **tool} for tool in self._tools]
-        body = {"instructions": self._system, "input": items, "tools": tools}
-        return body | {"max_output_tokens": 1, "stream": True}
-
-    def _text(self, characters: int) -> str:
-        start = self._rng.randrange(len(self._source) - characters)
-        return self._source[start : start + characters]
-
-    def _tool(self, at: int) -> Json:
-        properties = {
-            f"p{n}": {"type": "integer" if n == 2 else "string", "description": self._text(150)}
-            for n in range(_PARAMETERS)
-        }
-        parameters = {"type": "object", "properties": properties, "required": ["p0"]}
-        return {"name": f"tool_{at}", "description": self._text(1000), "parameters": parameters}
+_TOOLS = 20
 
 
 def _post(client: httpx.Client, route: str, body: Json) -> httpx.Response:
@@ -131,38 +44,37 @@ def _post(client: httpx.Client, route: str, body: Json) -> httpx.Response:
     return response
 
 
-def _prompt(client: httpx.Client, agent: Agent) -> list[int]:
-    body = agent.chat()
-    return _post(client, "/tokenize", {key: body[key] for key in ("messages", "tools")}).json()[
-        "tokens"
-    ]
+def _prompt(client: httpx.Client, agent: Conversation) -> list[int]:
+    return _post(client, "/tokenize", agent.chat()).json()["tokens"]
 
 
-def _generate(client: httpx.Client, agent: Agent) -> Json:
+def _generate(client: httpx.Client, agent: Conversation) -> Json:
     asked = {"tokens": _prompt(client, agent), "skip_special_tokens": False}
     text = _post(client, "/detokenize", asked).json()["text"]
-    return {"text": text, "sampling_params": {"max_new_tokens": 1}, "stream": True}
+    return {"text": text, "sampling_params": {"max_new_tokens": 1}}
 
 
 def measure(client: httpx.Client, options: argparse.Namespace) -> Iterator[str]:
     """Yields the cells of one row."""
     [server] = [each for each in psutil.Process().children() if "--port" in each.cmdline()]
-    agent = Agent(options.characters)
+    library = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    source = "".join(path.read_text(errors="replace") for path in library)
+    agent = Conversation(source, system=12_000, task=1000, tools=_TOOLS)
     while (context := len(_prompt(client, agent))) < options.context:
         for _ in range(max((options.context - context) // options.characters, 1)):
-            agent.add_turn()
+            agent.add_turn(options.characters)
     yield f"{context:,}"
     yield str(len(agent.chat()["messages"]))
     wordings: dict[str, Callable[[], Json]] = {
-        "/v1/chat/completions": agent.chat,
-        "/v1/messages": agent.anthropic,
-        "/v1/responses": agent.responses,
+        "/v1/chat/completions": lambda: agent.chat() | {"max_tokens": 1},
+        "/v1/messages": lambda: agent.anthropic() | {"max_tokens": 1},
+        "/v1/responses": lambda: agent.responses() | {"max_output_tokens": 1},
         "/generate": lambda: _generate(client, agent),
     }
     bodies: dict[str, list[Json]] = {route: [] for route in wordings}
     for turn in range(options.turns + 1):
         if turn:
-            agent.add_turn()
+            agent.add_turn(options.characters)
         for route, word in wordings.items():
             bodies[route].append(word())
     yield f"{(len(_prompt(client, agent)) - context) / options.turns:.0f}"
@@ -170,7 +82,7 @@ def measure(client: httpx.Client, options: argparse.Namespace) -> Iterator[str]:
     def milliseconds(route: str, some: list[Json]) -> float:
         before = sum(server.cpu_times()[:2])
         for body in some:
-            _post(client, route, body | {"cache_salt": route})
+            _post(client, route, body | {"cache_salt": route, "stream": True})
         return 1000 * (sum(server.cpu_times()[:2]) - before) / len(some)
 
     for route, (first, *later) in bodies.items():
@@ -204,8 +116,7 @@ def main() -> None:
             flags += ["--log-level", "error"]
             flags += ["--chunked-prefill-size", "2048", *options.flags.split()]
             flags += ["--chat-template", template] * bool(template)
-            module = "benchmarks.harness.simulated_server"
-            with serving(module, Path(name), flags, tokenizer=True) as client:
+            with serving(SIMULATED, Path(name), flags, tokenizer=True) as client:
                 cells = " | ".join(measure(client, options))
             print(f"| {template or options.tokenizer} | {cells} |", flush=True)
 
