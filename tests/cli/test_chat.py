@@ -48,3 +48,9 @@ def test_a_wrong_key_and_a_closed_port_are_named(talk):
     with socket.socket() as closed, pytest.raises(UnreachableError, match="no answer from"):
         closed.bind(("127.0.0.1", 0))
         chat.main([f"127.0.0.1:{closed.getsockname()[1]}"])
+
+
+def test_vllms_key_for_reasoning_is_shown_too(talk, monkeypatch):
+    deltas = {"reasoning": "Hm."}, {"content": "Yes."}
+    monkeypatch.setattr(chat, "_events", lambda *_: [(delta, {}) for delta in deltas])
+    assert talk("one\n")[:2] == (0, "Hm.\n\nYes.\n")

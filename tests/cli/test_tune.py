@@ -75,7 +75,7 @@ def test_serving_gets_the_fastest_tiles(runtime, model, capsys):
 
 
 def test_a_layout_is_tuned_for_a_ranks_share(runtime, model):
-    assert main(["tune", model, "--tp", "4", "--ep", "2"]) == 0
+    assert main(["tune", model, "--tensor-parallel-size", "4", "--ep", "2"]) == 0
     routed = {(each.experts, each.rows, each.k) for each in load_tiles(SPARK) if each.experts}
     assert routed == {(4, 128, 256), (4, 256, 64)}
 
@@ -102,7 +102,7 @@ def test_an_interrupted_run_keeps_what_it_found(runtime, model):
         (["--output", "config.json"], "not a readable tuning table"),
         (["--output", "config.json/tiles.json"], "could not write"),
         (["--output", ""], "is not a file"),
-        (["--tp-size", "3"], "cannot divide this model"),
+        (["--tp", "3"], "cannot divide this model"),
         (["--quantization", "int3"], "--quantization must be one of"),
         (["--dense-format", "int3"], "--dense-format must be one of"),
         (["--json-model-override-args", "{"], "must be a JSON object"),

@@ -96,7 +96,7 @@ def test_the_plan_knows_the_bytes_that_it_saves(tiny_model, family, layout):
         shape, ranks = launch.shape, Ranks(RankInfo(layout))
         kernels = cpu_kernels()
         model = load_model(launch.folder, shape, kernels, context=8, dummy=True, ranks=ranks)
-        planned = fullest_rank(vars(launch.settings), shape, declared_weight_bytes(shape), 0)
+        planned = fullest_rank(launch.settings, shape, declared_weight_bytes(shape), 0)
         return model.weight_bytes, planned.weights
 
     (held, planned), (held_fp8, planned_fp8) = map(weight_bytes, ("stored", "fp8"))

@@ -111,7 +111,8 @@ def _answer(client: httpx.Client, body: dict[str, Any], target: Target) -> str:
     try:
         for delta, counted in _events(client, body, target):
             usage = counted or usage
-            thought, said = delta.get("reasoning_content"), delta.get("content")
+            thought = delta.get("reasoning_content") or delta.get("reasoning")  # vLLM's key
+            said = delta.get("content")
             if thought:
                 _show(str(thought), dim=True)
             if said:

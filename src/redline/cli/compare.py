@@ -12,6 +12,7 @@ import msgspec
 
 from redline.cli import load_flags
 from redline.cli.parser import CommandParser
+from redline.cli.values import seconds
 from redline.lab.bench.sweep import SweepRequest, plan_sweep
 from redline.lab.client.target import Target
 from redline.lab.client.workload import Workload, check_ranges
@@ -65,7 +66,7 @@ def _parser() -> CommandParser:
         "environment variable. Several make a search for the best setting"
     )
     add("--vary", action="append", metavar="FLAG=a,b,c", help=vary)
-    add("--budget", type=load_flags.seconds, metavar="TIME", help="for all the runs, like 2h")
+    add("--budget", type=seconds, metavar="TIME", help="for all the runs, like 2h")
     load_flags.add_launch_flags(add)
     load_flags.add_records_flags(add)
     load_flags.add_load_flags(parser)

@@ -2,25 +2,21 @@
 
 import argparse
 import dataclasses
-import json
 import math
 import re
 from collections.abc import Callable, Iterable
 from itertools import filterfalse
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from redline.cli.parser import user_path
+from redline.cli.values import json_body, listed, seconds, user_path
 from redline.lab.bench.sweep import SweepRequest
 from redline.lab.client.target import BACKENDS, Target
 from redline.lab.client.workload import DATASETS, MAX_PROCESSES, Workload, check_ranges
-from redline.lab.io.json_lines import MAX_NESTING, nesting
 from redline.lab.io.tables import print_note
 from redline.spec.cost.cards import parse_card
 from redline.spec.errors import SettingError
 from redline.spec.settings.declaration import flag
-
-_T = TypeVar("_T")
 
 DEFAULT_RECORDS = Path("redline-runs.jsonl")
 _SWEPT = ("max_concurrency", "request_rate", "num_prompts")
@@ -167,18 +163,18 @@ def _add_load(add: Callable[..., Any]) -> None:
     )
     add(
         "--duration",
-        type=float,
+        type=seconds,
         metavar="SECONDS",
-        help="send nothing new after this time (default: none; 120 for drawn agents)",
+        help="send nothing after this time, like 90 or 10m (default: none; 120 for drawn agents)",
     )
     _add_field(add, "warmup_requests", "default: one for each slot, up to 32")
     _add_field(add, "flush_cache", "after the warm-up")
-    add("--request-timeout", type=float, metavar="SECONDS", help="fail a request that takes longer")
+    add("--request-timeout", type=seconds, metavar="SECONDS", help="fail a slower request")
     add(
         "--goodput",
         nargs="+",
         action="extend",
-        type=listed(_limit),
+        type=listed(_limit, "ttft:500"),
         metavar="NAME:MS",
         help="latency limits on ttft, tpot and e2el, like ttft:500 tpot:50",
     )
@@ -269,30 +265,6 @@ def _add_field(add: Callable[..., Any], name: str, text: str) -> None:
         add(flag(name), type=type(default), metavar=metavar, help=f"{text} (default: {default:g})")
 
 
-def listed(parse: Callable[[str], _T]) -> Callable[[str], tuple[_T, ...]]:
-    """Turns a parser of one value into a parser of a list such as 1,8,64."""
-
-    def parse_list(text: str) -> tuple[_T, ...]:
-        parts = text.replace(",", " ").split()
-        if re.search(r",0\d", text):
-            raise argparse.ArgumentTypeError(f"a comma separates values; write {text!r} without")
-        try:
-            return tuple(map(parse, parts or [""]))
-        except ValueError:
-            example = "ttft:500" if parse is _limit else "8 or 1,8,64"
-            raise argparse.ArgumentTypeError(f"takes values like {example}, not {text!r}") from None
-
-    return parse_list
-
-
-def seconds(text: str) -> float:
-    number, unit = re.split(r"(?=[smh]?$)", text.strip().lower(), maxsplit=1)
-    try:
-        return float(number) * {"": 1, "s": 1, "m": 60, "h": 3600}[unit]
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"takes a time like 90, 10m or 2h, not {text!r}") from None
-
-
 def _rate(text: str) -> float | None:
     return None if float(text) == math.inf else float(text)
 
@@ -300,19 +272,3 @@ def _rate(text: str) -> float | None:
 def _limit(text: str) -> tuple[str, float]:
     name, limit = re.split("[:=]", text.lower())
     return "e2el" if name == "e2e" else name, float(limit.removesuffix("ms"))
-
-
-def json_body(text: str) -> dict[str, Any]:
-    """Parses and checks --extra-request-body."""
-    try:
-        body = json.loads(text)
-        json.dumps(body, allow_nan=False, ensure_ascii=False).encode()
-    except (ValueError, RecursionError) as error:
-        raise argparse.ArgumentTypeError(f"is not JSON: {error}") from None
-    if not isinstance(body, dict) or not isinstance(body.get("sampling_params", {}), dict):
-        raise argparse.ArgumentTypeError("must be a JSON object, and so must its sampling_params")
-    if any(each.get("n") not in (None, 1) for each in (body, body.get("sampling_params", {}))):
-        raise argparse.ArgumentTypeError("may not set n: each request is timed as one stream")
-    if nesting(body) > MAX_NESTING:
-        raise argparse.ArgumentTypeError(f"is nested more than {MAX_NESTING} deep")
-    return body

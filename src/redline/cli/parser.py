@@ -2,10 +2,8 @@
 
 import argparse
 import difflib
-import os
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NoReturn
 
 from redline.lab.io.redaction import redact
@@ -24,8 +22,11 @@ class CommandParser(argparse.ArgumentParser):
         raise SettingError(redact(message))
 
     def parse(self, argv: Sequence[str]) -> argparse.Namespace:
-        """An error never quotes an unknown flag's value, which may be a key."""
-        args, unknown = self.parse_known_args(argv)
+        """Flags may come between the other arguments.
+
+        An error never quotes an unknown flag's value, which may be a key.
+        """
+        args, unknown = self.parse_known_intermixed_args(argv)
         if not unknown:
             return args
         word = next((word.partition("=")[0] for word in unknown if word.startswith("-")), None)
@@ -35,8 +36,3 @@ class CommandParser(argparse.ArgumentParser):
         nearest = difflib.get_close_matches(word, known, n=1, cutoff=0.7)
         hint = f"did you mean {nearest[0]}?" if nearest else f"see `{self.prog} --help`"
         raise SettingError(f"unknown flag {word}; {hint}")
-
-
-def user_path(text: str) -> Path:
-    """Expands ~, which a shell leaves alone in --flag=~/file."""
-    return Path(os.path.expanduser(text))

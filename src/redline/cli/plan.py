@@ -3,9 +3,9 @@
 import math
 
 from redline.checkpoint.hub import locate
-from redline.cli.load_flags import listed
 from redline.cli.parser import CommandParser
 from redline.cli.plan_flags import add_gpu_flag, add_layout_flags, machine_for, parse_launch
+from redline.cli.values import listed
 from redline.lab.client.workload import check_ranges
 from redline.lab.io.tables import print_result
 from redline.lab.plan.machine import with_named_link

@@ -9,10 +9,10 @@ from redline.engine.probe import probe_hardware
 from redline.lab.plan.machine import Machine, local_machine, named_card
 from redline.spec.cost.cards import CARD_NAMES
 from redline.spec.parallel import ParallelConfig
-from redline.spec.settings.declaration import flag
 from redline.spec.settings.kinds import Switch
 from redline.spec.settings.parallel import settle_layout
 from redline.spec.settings.pending import PendingSettings
+from redline.spec.settings.spellings import spellings_of
 from redline.spec.settings.table import TABLE
 
 LAYOUT_NAMES = "tp_size", "pp_size", "dp_size", "ep_size", "enable_dp_attention", "attn_dp_size"
@@ -32,7 +32,7 @@ def add_layout_flags(parser: argparse.ArgumentParser) -> None:
     for name in LAYOUT_NAMES:
         switch = isinstance(TABLE[name].kind, Switch)
         form: dict[str, Any] = {"action": "store_true"} if switch else {"type": int, "metavar": "N"}
-        add(flag(name), default=None, help=TABLE[name].help, **form)
+        add(*spellings_of(name), default=None, help=TABLE[name].help, **form)
 
 
 def parse_launch(
@@ -44,6 +44,7 @@ def parse_launch(
     if not requested.keys() & names:
         return requested, None
     layout = settle_layout(PendingSettings(requested))
+    # On one GPU these flags stay among the settings, which then say that they have no effect.
     moved = names if layout.gpus > 1 or layout.ep > 1 else ()
     return {name: value for name, value in requested.items() if name not in moved}, layout
 

@@ -6,7 +6,8 @@ import msgspec
 
 from redline.cli import load_flags
 from redline.cli.live import read_servers
-from redline.cli.parser import CommandParser, user_path
+from redline.cli.parser import CommandParser
+from redline.cli.values import user_path
 from redline.lab.client.workload import Workload, check_ranges
 from redline.lab.compare.comparison import letter
 from redline.lab.compare.live.sides import name_sides

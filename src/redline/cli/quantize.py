@@ -1,15 +1,16 @@
 """`redline quantize`: write a model again in block FP8 or NVFP4."""
 
-import json
 import shlex
 import signal
 
 from rich.filesize import decimal
 
-from redline.cli.parser import CommandParser, user_path
+from redline.cli.parser import CommandParser
+from redline.cli.values import user_path
+from redline.lab.io.tables import print_json, print_text
 from redline.spec.errors import SettingError
 from redline.spec.layers.weights import Role
-from redline.spec.model_config import FORMAT_VERSION, read_shape
+from redline.spec.model_config import read_shape
 from redline.spec.signals import TERMINATING, StopSignals
 from redline.spec.weight_formats import QuantMethod
 
@@ -68,7 +69,7 @@ def main(argv: list[str]) -> int:
     source_bytes = sum(tensor.nbytes for tensor in index.tensors.values())
     if args.json:
         result = {
-            "format_version": FORMAT_VERSION,
+            "format_version": 1,
             "model": args.model,
             "out": str(args.out),
             "format": args.format,
@@ -78,9 +79,9 @@ def main(argv: list[str]) -> int:
             "source_bytes": source_bytes,
             "weight_bytes": written.weight_bytes,
         }
-        print(json.dumps(result, indent=2))
+        print_json(result)
     else:
-        print(
+        print_text(
             f"Wrote {args.out}: {written.matrices:,} matrices in {args.format.upper()}, "
             f"{decimal(source_bytes)} -> {decimal(written.weight_bytes)}.\n"
             f"Serve it with: redline serve {shlex.quote(str(args.out))}"

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from redline.cli.parser import CommandParser, user_path
+from redline.cli.parser import CommandParser
+from redline.cli.values import user_path
 from redline.lab.errors import FileError
 from redline.lab.io.output import check_writable, write_whole
 from redline.lab.io.tables import print_json, print_note, print_utf8
@@ -51,7 +52,7 @@ def _parser() -> CommandParser:
 
 
 def main(argv: list[str]) -> int:
-    args = _parser().parse_intermixed_args(argv)
+    args = _parser().parse(argv)
     paths = [path for path in args.output if str(path) != "-"]
     outputs: dict[Path | None, str] = {path: _format_of(path, args.format) for path in paths}
     if len(paths) < len(args.output) or (not paths and (args.format or not args.json)):
@@ -59,9 +60,9 @@ def main(argv: list[str]) -> int:
             raise SettingError("with --json, the report itself needs a file; name one with -o")
         outputs[None] = args.format or "md"
     if args.table and "csv" not in outputs.values():
-        _say("--table has no effect: only a CSV is one table")
+        _note("--table has no effect: only a CSV is one table")
     if args.title and set(outputs.values()) == {"csv"}:
-        _say("--title has no effect: a CSV has no heading")
+        _note("--title has no effect: a CSV has no heading")
 
     # These are imported late, so that --help and a mistyped flag do not wait for SciPy.
     from redline.lab.compare.runs.files import find_file
@@ -76,7 +77,7 @@ def main(argv: list[str]) -> int:
             raise FileError(f"{source} holds the runs; write the report to another file")
     files, logs, verifications = read_inputs(args.runs)
     for warning in (warning for file in files for warning in file.warnings):
-        _say(warning.message)
+        _note(warning.message)
     title = f"{'Benchmark' if files else 'Verification' if verifications else 'Log'} report"
     report = build_report(files, args.title or title, logs, verifications)
     if args.table == "comparisons" and "csv" in outputs.values() and not report.comparisons:
@@ -110,5 +111,5 @@ def _format_of(path: Path, asked: str | None) -> str:
     return kind
 
 
-def _say(message: str) -> None:
+def _note(message: str) -> None:
     print_note(f"redline report: {message}")

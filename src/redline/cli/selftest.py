@@ -1,6 +1,5 @@
 """`redline selftest`: check every kernel on this GPU, or the links between several."""
 
-import json
 import math
 from typing import TYPE_CHECKING, Any
 
@@ -9,9 +8,10 @@ from rich.text import Text
 
 from redline import __version__
 from redline.cli.gpu import open_gpu
-from redline.cli.parser import CommandParser, user_path
+from redline.cli.parser import CommandParser
+from redline.cli.values import user_path
+from redline.lab.io.tables import print_json
 from redline.spec.errors import SettingError
-from redline.spec.model_config import FORMAT_VERSION
 
 if TYPE_CHECKING:
     from redline.kernels.selftest.results import Result
@@ -73,7 +73,7 @@ def main(argv: list[str]) -> int:
     )
     if args.json:
         document = {
-            "format_version": FORMAT_VERSION,
+            "format_version": 1,
             "version": __version__,
             "card": card.name,
             "capability": capability,
@@ -81,7 +81,7 @@ def main(argv: list[str]) -> int:
             "passed": not failed,
             "checks": [_entry(result) for result in results],
         }
-        print(json.dumps(document, indent=2))
+        print_json(document)
     return 1 if failed else 0
 
 

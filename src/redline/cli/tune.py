@@ -2,7 +2,6 @@
 
 import json
 import statistics
-import sys
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
@@ -12,10 +11,12 @@ from rich.table import Column, Table
 from redline.checkpoint.hub import locate
 from redline.checkpoint.progress import show_progress
 from redline.cli.gpu import open_gpu
-from redline.cli.parser import CommandParser, user_path
+from redline.cli.parser import CommandParser
 from redline.cli.plan_flags import LAYOUT_NAMES, add_layout_flags
+from redline.cli.values import user_path
+from redline.lab.io.tables import print_json, print_note, print_text
 from redline.spec.errors import SettingError
-from redline.spec.model_config import FORMAT_VERSION, read_shape
+from redline.spec.model_config import read_shape
 from redline.spec.settings.parallel import settle_layout
 from redline.spec.settings.pending import PendingSettings
 from redline.spec.settings.resolve import shape_with_formats
@@ -51,6 +52,7 @@ def _parser() -> CommandParser:
         metavar="FILE",
         help="the table to add to (default: the one that serving reads)",
     )
+    parser.add_argument("--revision", help="a branch, tag or commit on the hub")
     add_layout_flags(parser)
     parser.add_argument("--base-gpu-id", type=int, default=0, metavar="N", help="which GPU")
     return parser
@@ -70,13 +72,13 @@ def main(argv: list[str]) -> int:
         path = args.output or user_table(card)
         check_updatable(path, card)
         overrides = json.loads(args.json_model_override_args)
-        shape = read_shape(locate(args.model, weights=False), overrides)
+        shape = read_shape(locate(args.model, weights=False, revision=args.revision), overrides)
         if shape.gpu_obstacle:
             raise SettingError(f"there is nothing to tune: {shape.gpu_obstacle}")
         shape = replace(shape_with_formats(shape, args.quantization), dense_format=dense_format)
         check_layout(shape, layout, on_gpu=True)
         workloads = tuning_workloads(kernels, shape, layout)
-        print(f"Compiling the candidates for {card.name}; this takes minutes.", file=sys.stderr)
+        print_note(f"Compiling the candidates for {card.name}; this takes minutes.")
         gemms = compile_candidates(kernels, workloads)
         latest = {}
         with show_progress("Timing tiles", len(gemms)) as advance:
@@ -89,19 +91,19 @@ def main(argv: list[str]) -> int:
     choices = list(latest.values())
     if args.json:
         document = {
-            "format_version": FORMAT_VERSION,
+            "format_version": 1,
             "model": args.model,
             "card": card.name,
             "table": str(path),
             "mean_gain": statistics.mean(map(_gain, choices)),
             "choices": [_entry(choice) for choice in choices],
         }
-        print(json.dumps(document, indent=2))
+        print_json(document)
         return 0
     Console().print(_summary(choices))
-    print(f"Wrote {len(choices)} tiles to {path}.")
+    print_text(f"Wrote {len(choices)} tiles to {path}.")
     if path.resolve() != user_table(card).resolve():
-        print(f"Serving reads {user_table(card)}; copy the table there to use it.")
+        print_text(f"Serving reads {user_table(card)}; copy the table there to use it.")
     return 0
 
 

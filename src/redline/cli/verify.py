@@ -4,23 +4,16 @@ import argparse
 import dataclasses
 import hashlib
 import os
-import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec.structs import replace
 
-from redline.cli.load_flags import (
-    add_server_flags,
-    json_body,
-    listed,
-    note_unused,
-    read_target,
-    seconds,
-)
-from redline.cli.parser import CommandParser, user_path
-from redline.lab.client.target import BACKENDS, Target
+from redline.cli.load_flags import add_server_flags, note_unused, read_target
+from redline.cli.parser import CommandParser
+from redline.cli.values import json_body, listed, seconds, user_path
+from redline.lab.client.target import BACKENDS, Target, is_address
 from redline.lab.errors import FileError, file_errors
 from redline.lab.io.output import check_writable
 from redline.lab.io.redaction import redact
@@ -36,7 +29,6 @@ if TYPE_CHECKING:
     from redline.lab.verify.run import Outcome
 
 _STATUSES = {"clean": 0, "corrupt": 1, "inconclusive": 3}
-_ADDRESS = re.compile(r"\w+://.*|[^/]+:\d+(/.*)?|localhost|[\d.]+")
 
 
 def _parser() -> CommandParser:
@@ -132,7 +124,7 @@ def _other(args: argparse.Namespace) -> Target | Reference:
     path = user_path(args.against)
     if not args.against.strip():
         raise SettingError("--against takes an address or a file")
-    if not os.path.exists(path) and _ADDRESS.fullmatch(args.against.strip()):
+    if not os.path.exists(path) and is_address(args.against):
         return read_target(args, args.against)
     if not os.path.exists(path):
         raise FileError(f"{redact(args.against)} is no file, nor an address like http://host:port")

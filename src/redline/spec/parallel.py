@@ -1,7 +1,7 @@
 """A parallel layout, and the position of one rank in it."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from redline.spec.weight_formats import FORMATS, WeightFormat
 
@@ -147,11 +147,15 @@ class RankInfo:
         return f"rank {self.rank} ({self.label})"
 
 
-def layout_of(settings: Any) -> ParallelConfig:
-    """The layout in `Settings`, or in `PendingSettings` whose layout is already settled."""
+class SettingValues(Protocol):
+    """The settings by name: `Settings`, or `PendingSettings` as far as they are settled."""
+
+    def __getitem__(self, name: str, /) -> Any: ...
+
+
+def layout_of(settings: SettingValues) -> ParallelConfig:
     names = "tp_size", "pp_size", "dp_size", "ep_size", "enable_dp_attention"
-    values = settings if hasattr(settings, "__getitem__") else vars(settings)
-    return ParallelConfig(*(values[name] for name in names))
+    return ParallelConfig(*(settings[name] for name in names))
 
 
 def ranks_of(layout: ParallelConfig) -> list[RankInfo]:

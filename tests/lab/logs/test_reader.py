@@ -267,3 +267,10 @@ def test_every_key_of_a_printed_list_is_hidden_in_a_later_error(printed, saved):
     shown = printed("logs", saved(lines), status=1) + printed("explain", saved(lines), "--all")
     assert "serving [hidden] and [hidden]" in shown
     assert "alice" not in shown and "bobby" not in shown
+
+
+@pytest.mark.parametrize(("ranks", "sizes"), [(1, [64, 128]), (2, [64, 72, 80, 90, 100])])
+def test_redlines_buckets_are_finer_under_tensor_parallelism(result, saved, ranks, sizes):
+    lines = [arguments(oea_baseline=0, tp_size=ranks, cuda_graph_max_bs=96), decode(1)]
+    buckets = result("logs", saved(lines))["graph_buckets"]
+    assert [bucket["size"] for bucket in buckets] == [1, 2, 4, 8, 16, 32, *sizes]

@@ -281,3 +281,10 @@ def test_the_hosts_tier_is_sized_only_from_what_is_known(
     tokens = gigabytes and pytest.approx(gigabytes * 1e9 / 24576, rel=0.001)
     assert result(*asked)["tier_tokens"]["host"] == tokens
     assert ("give --host-memory" in printed(*asked)) == (gigabytes is None)
+
+
+def test_settings_that_do_not_hold_are_worded_as_in_the_servers_log(configs, printed):
+    flags = "--gpu", "h100", "--no-enable-metrics", "--page-size", 16, "--chunked-prefill-size", 100
+    out = printed("plan", configs["small"], *flags)
+    assert "--no-enable-metrics has no effect" in out and "--page-size 16 has no effect" in out
+    assert "--chunked-prefill-size is 64, not 100: " in out

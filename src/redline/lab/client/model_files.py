@@ -3,8 +3,10 @@
 import contextlib
 import os
 from pathlib import Path
+from typing import Any
 
 from redline.checkpoint.hub import locate
+from redline.lab.io.json_lines import positive_int
 
 
 def local_folder(file: str, *names: object) -> Path | None:
@@ -21,6 +23,12 @@ def local_folder(file: str, *names: object) -> Path | None:
                 if isinstance(path := try_to_load_from_cache(name, file), str):
                     return Path(path).parent
     return None
+
+
+def config_size(config: dict[str, Any], key: str) -> int | None:
+    """Returns a size from any family's config.json. A multimodal one has it in `text_config`."""
+    text = config.get("text_config")
+    return positive_int((config | text if isinstance(text, dict) else config).get(key))
 
 
 def fetch_tokenizer(name: str) -> Path:

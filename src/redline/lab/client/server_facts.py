@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from redline.lab.client.control import Control, Response
 from redline.lab.client.target import Target
 from redline.lab.errors import UnreachableError
+from redline.lab.io.json_lines import positive_int
 from redline.lab.io.redaction import redact
 from redline.spec.errors import SettingError
 
@@ -30,7 +31,7 @@ class ServerFacts(NamedTuple):
 
     def number(self, name: str) -> int | None:
         """Returns a setting's value if that is a positive integer."""
-        return _positive(self.settings.get(name))
+        return positive_int(self.settings.get(name))
 
     def model_names(self, target: Target) -> list[str]:
         """The names and paths under which the served model's files may be on this machine."""
@@ -49,7 +50,7 @@ class ServerFacts(NamedTuple):
 
     @property
     def capacity_per_rank(self) -> int | None:
-        return _positive(_state(self.info).get("effective_max_running_requests_per_dp"))
+        return positive_int(_state(self.info).get("effective_max_running_requests_per_dp"))
 
     @property
     def printed(self) -> dict[str, Any]:
@@ -127,8 +128,8 @@ def ask_server(control: Control) -> ServerFacts:
         version if isinstance(version, str) else None,
         tuple(card["id"] for card in cards),
         path if isinstance(path, str) else None,
-        min(filter(None, map(_positive, lengths)), default=None),
-        _positive(props.get("total_slots")),
+        min(filter(None, map(positive_int, lengths)), default=None),
+        positive_int(props.get("total_slots")),
     )
 
 
@@ -164,10 +165,6 @@ def _state(info: dict[str, Any] | None) -> dict[str, Any]:
 
 def _first(items: Any) -> dict[str, Any]:
     return items[0] if isinstance(items, list) and items and isinstance(items[0], dict) else {}
-
-
-def _positive(value: Any) -> int | None:
-    return value if type(value) is int and 0 < value < 2**53 else None
 
 
 def _get(control: Control, route: str) -> dict[str, Any]:

@@ -25,8 +25,16 @@ BACKENDS: dict[str, Api] = {
     "openai-chat": "chat",
 }
 _ROUTE = re.compile(r"(/v1(/chat/completions|/completions|/models)?|/generate)?/*$")
+_ADDRESS = re.compile(
+    r"[A-Za-z]+://\S*|(\S+@)?([\w.-]+|\[[\w:]+\]):\d+(/\S*)?|localhost|\d+(\.\d+){3}"
+)
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _HEADER_VALUE = re.compile(r"[ -~]*")
+
+
+def is_address(text: str) -> bool:
+    """Whether an argument that could also be a file or a command looks like a server's address."""
+    return bool(_ADDRESS.fullmatch(text.strip()))
 
 
 @dataclass(frozen=True)

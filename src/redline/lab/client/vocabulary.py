@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from redline.lab.client.history import TABLE_SIZE, Speller
-from redline.lab.client.model_files import fetch_tokenizer, local_folder
+from redline.lab.client.model_files import config_size, fetch_tokenizer, local_folder
 from redline.lab.client.server_facts import ServerFacts
 from redline.lab.client.target import Target
 from redline.spec.errors import CheckpointError, SettingError
@@ -77,11 +77,10 @@ class Vocabulary:
     @property
     def added_tokens(self) -> int:
         """How many special tokens, such as BOS, the tokenizer adds to a text."""
-        return (
-            max(len(self._tokenizer.encode(self._words[0])) - self.count(self._words[0]), 0)
-            if self._tokenizer
-            else 0
-        )
+        if self._tokenizer is None:
+            return 0
+        word = self._words[0]
+        return max(len(self._tokenizer.encode(word)) - self.count(word), 0)
 
     def text(self, rng: random.Random, tokens: int) -> str:
         """Returns random text that starts with a space, so that texts can be joined.
@@ -145,8 +144,7 @@ def find_vocabulary(target: Target, facts: ServerFacts) -> Vocabulary:
         if folder := local_folder("tokenizer.json", *names):
             return _vocabulary_in(folder)
         if folder := local_folder("config.json", *names):
-            vocab = read_json(folder / "config.json").get("vocab_size")
-            return Vocabulary(vocab=vocab if type(vocab) is int and 0 < vocab < 2**31 else None)
+            return Vocabulary(vocab=config_size(read_json(folder / "config.json"), "vocab_size"))
     except CheckpointError:  # these files are optional, so a damaged one stops nothing
         pass
     return Vocabulary()

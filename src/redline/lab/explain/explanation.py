@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
+from redline.lab.io.json_lines import positive_int
 from redline.lab.io.redaction import redact
 from redline.lab.io.tables import value_text
 from redline.spec.settings.declaration import flag
@@ -73,8 +74,7 @@ class Explanation:
 
     def count(self, name: str, otherwise: int = 0) -> int:
         """Returns a setting's value if that is a positive integer, and `otherwise` if not."""
-        value = self.value(name)
-        return value if type(value) is int and 0 < value < 2**53 else otherwise
+        return positive_int(self.value(name)) or otherwise
 
     def change(self, name: str, **changes: Any) -> None:
         before = self.settings.get(name) or Setting(None, None, "default")

@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Iterator
 from typing import Any
 
+from redline.lab.client.model_files import config_size
 from redline.lab.explain.explanation import Explanation, Finding
 from redline.lab.explain.launch import is_unresolved
 from redline.lab.explain.sglang_flags import DEFAULTS
@@ -31,9 +32,8 @@ def find_slips(explanation: Explanation, config: dict[str, Any]) -> Iterator[Fin
     name = "tensor_parallel_size" if explanation.engine == "vllm" else "tp_size"
     ranks = explanation.count(name, 1) // explanation.attention_groups
     ranks //= explanation.count("attn_cp_size", 1)
-    text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
     remedy = f"Choose a {flag(name)} that divides them."
-    if type(heads := text.get("num_attention_heads")) is int:
+    if heads := config_size(config, "num_attention_heads"):
         if ranks and heads % ranks:
             message = f"The model's {heads} attention heads cannot be divided among {ranks} ranks."
             yield Finding("refused", message, remedy, name)

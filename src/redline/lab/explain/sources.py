@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator
 
+from redline.lab.client.target import is_address
 from redline.lab.errors import FileError
 from redline.lab.explain.explanation import Explanation
 from redline.lab.explain.from_launch import Assumptions, explain_launch
@@ -17,7 +18,6 @@ from redline.lab.logs.reader import LogReader, NotALogError
 from redline.spec.errors import SettingError
 
 _MAX_SCRIPT = 2**20  # characters
-_ADDRESS = re.compile(r"[a-z]+://\S+|(?:[\w.-]+|\[[\da-fA-F:]+\]):\d{1,5}(?:/\S*)?")
 _STARTERS = "`redline serve`, `sglang serve`, `vllm serve` or `python -m sglang.launch_server`"
 # A launch is only partly known if its file holds one of these.
 _GAPS = {
@@ -54,11 +54,11 @@ def read_source(text: str, assumed: Assumptions) -> Explanation:
         return _read_file(text, None, assumed)
     if re.fullmatch(r"\d{1,9}", part) and (path == "-" or os.path.exists(os.path.expanduser(path))):
         return _read_file(path, int(part), assumed)
-    if _ADDRESS.fullmatch(text):
+    if is_address(text):
         # This is imported late, so that only a URL pays for loading the HTTP client.
         from redline.lab.explain.from_server import explain_server
 
-        return explain_server(text, assumed)
+        return explain_server(text.strip(), assumed)
     if len(text.split()) < 2:
         raise FileError(f"{redact_line(text)!r} is not a file, a URL or a launch command")
     if explanation := _read_launch("the command", "command", text, None, assumed):

@@ -71,6 +71,11 @@ def nesting(value: Any) -> int:
     return depth
 
 
+def positive_int(value: Any) -> int | None:
+    """Returns a value from someone else's JSON or log if it can be a count, and None if not."""
+    return value if type(value) is int and 0 < value < 2**53 else None
+
+
 class _Damage(NamedTuple):
     problem: str
     cut: bool

@@ -4,7 +4,9 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from redline.lab.io.json_lines import positive_int
 from redline.lab.logs.traffic import TIER_CONTENTS, TIER_TOTALS, RankSum, Traffic
+from redline.spec.buckets import bucket_of, buckets
 
 
 class Event(NamedTuple):
@@ -35,9 +37,8 @@ class Start:
     changes: dict[str, tuple[str, str | None, str]] = field(default_factory=dict)
     facts: dict[str, Any] = field(default_factory=dict)  # other facts from start-up lines
     graph_buckets: list[int] = field(default_factory=list)
-    reporting_ranks: dict[tuple[str, int], str] = field(
-        default_factory=dict
-    )  # The rank prefix whose lines count, for each kind of line and DP rank.
+    # The rank prefix whose lines count, for each kind of line and DP rank.
+    reporting_ranks: dict[tuple[str, int], str] = field(default_factory=dict)
     traffic: Traffic = field(default_factory=Traffic)
     sums: dict[str, RankSum] = field(default_factory=lambda: defaultdict(RankSum))  # by line kind
     tier_lines: dict[int, dict[str, int]] = field(default_factory=dict)  # each DP rank's latest
@@ -88,13 +89,14 @@ class Start:
     def number_of(self, *names: str) -> int | None:
         """Returns the first of these limits or arguments that is a positive integer."""
         values = (source.get(name) for source in (self.limits, self.arguments) for name in names)
-        return next((value for value in values if type(value) is int and 0 < value < 2**53), None)
+        return next(filter(positive_int, values), None)
 
     @property
     def buckets(self) -> list[int]:
         """The batch sizes of the decode graphs. Redline logs none, so they come from a setting."""
         if self.engine == "redline" and (most := self.number_of("cuda_graph_max_bs")):
-            return [1 << bits for bits in range((most - 1).bit_length() + 1)]
+            fine = (self.number_of("tp_size") or 1) > 1
+            return buckets(bucket_of(most, fine=fine), fine=fine)
         return self.graph_buckets
 
     def bucket_lines(self) -> Counter[int]:

@@ -145,7 +145,7 @@ def fit_layout(
     card = hardware.gpus[gpus[0]].name if settings.device == "cuda" else ""
     held = held_bytes(settings, shape, stored, free, card)
     held |= {"pages": 0, "state": 0} if refusal else {}
-    share = fullest_rank(vars(settings), shape, stored, free, card).share
+    share = fullest_rank(settings, shape, stored, free, card).share
     return Fit(layout, shape, share, settings, held, free, refusal, bool(counted))
 
 

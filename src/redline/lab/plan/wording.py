@@ -5,7 +5,7 @@ from typing import Any
 
 from redline.lab.io.tables import Section, Table, counted, figure
 from redline.spec.cost.memory import size_text
-from redline.spec.settings.declaration import flag
+from redline.spec.settings.origins import describe_differences
 
 _MOST_LAYOUTS = 10
 _Plan = dict[str, Any]
@@ -23,7 +23,8 @@ def plan_sections(plan: _Plan) -> Iterator[Section]:
         yield _capacity(plan)
         yield _conversations(plan)
         yield _floors(plan)
-        yield Section("Not as asked", list(_changed_settings(plan)))
+        changed = describe_differences(plan["settings"])
+        yield Section("Not as asked", [f"{line}." for line in changed])
     yield _alternatives(plan)
     rows = [
         [one["name"], f"{one['value']:,g}", one["unit"], one["basis"]] for one in plan["inputs"]
@@ -57,7 +58,7 @@ def _memory(plan: _Plan) -> Section:
     notes = {
         "weights": f"counted from the {plan['weights_from']}",
         "pages": f"{plan['cache_bytes_per_token']:,} bytes a token",
-        "state": f"{size_text(plan['state_bytes_per_request'])} a request; shares the pages' arena",
+        "state": f"{size_text(plan['state_bytes_per_request'])} a request, in the cache's pages",
         "workspace": "the largest step's buffers",
         "vision": "the tower, with its largest image; --language-only leaves it out",
         "collectives": "an estimate",
@@ -71,7 +72,7 @@ def _memory(plan: _Plan) -> Section:
 
 
 def _capacity(plan: _Plan) -> Section:
-    caches = f", over {plan['caches']} caches" * (plan["caches"] > 1)
+    caches = f", over {plan['caches']} DP ranks" * (plan["caches"] > 1)
     rows = [[f"{n:,}" for n in one.values()] for one in plan["requests_held"]]
     return Section(
         "Capacity",
@@ -171,11 +172,3 @@ def _capacity_cells(summary: _Plan) -> list[str]:
     if not summary["fits"]:
         return [weights, "does not fit", ""]
     return [weights, f"{summary['max_total_tokens']:,}", f"{summary['max_running_requests']:,}"]
-
-
-def _changed_settings(plan: _Plan) -> Iterator[str]:
-    for name, one in plan["settings"].items():
-        if one["source"] == "ignored":
-            yield f"{flag(name)} has no effect: {one['reason']}."
-        elif one["source"] == "limited":
-            yield f"{flag(name)} is {one['value']}: {one['reason']}."

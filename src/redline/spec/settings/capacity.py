@@ -1,13 +1,13 @@
 """Divides a device's memory, and from that settles the cache, the context and the batch."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from redline.spec.cost import memory
 from redline.spec.cost.cards import find_card
 from redline.spec.cost.memory import GIB, pages_for, size_text
 from redline.spec.errors import SettingError
 from redline.spec.hardware import Gpu, Hardware
-from redline.spec.parallel import ParallelConfig, layout_of
+from redline.spec.parallel import ParallelConfig, SettingValues, layout_of
 from redline.spec.settings.declaration import flag
 from redline.spec.settings.pending import PendingSettings
 from redline.spec.settings.table import Settings
@@ -49,20 +49,20 @@ def state_pages(shape: ModelShape, layout: ParallelConfig, kv_cache_dtype: str) 
 
 
 def fullest_rank(
-    values: Any, shape: ModelShape, stored_bytes: int, free: int, card: str = ""
+    settings: SettingValues, shape: ModelShape, stored_bytes: int, free: int, card: str = ""
 ) -> RankLoad:
-    """The rank that has memory left for the fewest pages. `values` are the settings, by name."""
+    """The rank that has memory left for the fewest pages."""
     has_nvlink = (known := find_card(card)) is not None and known.link.name == "nvlink"
-    layout, declared, loads = layout_of(values), memory.declared_weight_bytes(shape), []
+    layout, declared, loads = layout_of(settings), memory.declared_weight_bytes(shape), []
     for share in stage_shares(shape, layout):
         # The files may be in wider types than the configs declare.
         stored = stored_bytes * memory.declared_weight_bytes(share) // declared
         weights = memory.loaded_weight_bytes(share, stored)
-        step = _step_parts(values, share)
+        step = _step_parts(settings, share)
         if layout.is_linked:
-            sizes = values["device"], _step_tokens(values, shape)
+            sizes = settings["device"], _step_tokens(settings, shape)
             step["collectives"] = memory.collective_bytes(share, layout, *sizes, has_nvlink)
-        page_bytes = memory.stored_page_bytes(share, values["kv_cache_dtype"])
+        page_bytes = memory.stored_page_bytes(share, settings["kv_cache_dtype"])
         loads.append(RankLoad(share, weights, step, page_bytes))
     return min(loads, key=lambda of: (free - of.weights - sum(of.step.values())) / of.page_bytes)
 
@@ -131,7 +131,7 @@ def held_bytes(
 
     Pages and state share one allocation. This is its division with the most running requests.
     """
-    _, weights, step, page_bytes = fullest_rank(vars(settings), shape, stored_bytes, free, card)
+    _, weights, step, page_bytes = fullest_rank(settings, shape, stored_bytes, free, card)
     each = state_pages(shape, layout_of(settings), settings.kv_cache_dtype)
     state = settings.max_running_requests * each
     return {
@@ -142,19 +142,19 @@ def held_bytes(
     }
 
 
-def _step_tokens(values: Any, shape: ModelShape) -> int:
-    decoded = most_decoded_tokens(values["max_running_requests"], shape.drafts)
-    return values["chunked_prefill_size"] + decoded
+def _step_tokens(settings: SettingValues, shape: ModelShape) -> int:
+    decoded = most_decoded_tokens(settings["max_running_requests"], shape.drafts)
+    return settings["chunked_prefill_size"] + decoded
 
 
-def _step_parts(values: Any, shape: ModelShape) -> dict[str, int]:
+def _step_parts(settings: SettingValues, shape: ModelShape) -> dict[str, int]:
     return memory.workspace_parts(
         shape,
-        values["device"],
-        step_tokens=_step_tokens(values, shape),
-        rows=values["max_running_requests"],
-        context=values["context_length"],
-        pooled=layout_of(values).attention_groups,
+        settings["device"],
+        step_tokens=_step_tokens(settings, shape),
+        rows=settings["max_running_requests"],
+        context=settings["context_length"],
+        pooled=layout_of(settings).attention_groups,
     )
 
 

@@ -25,6 +25,10 @@ class Explained:
     # Has an entry for every setting, and for each other flag or variable that the user gave.
     origins: Mapping[str, Origin] = field(repr=False)
 
+    def __getitem__(self, name: str) -> Any:
+        """With this, one function can read both `Settings` and `PendingSettings`."""
+        return getattr(self, name)
+
     def shown(self, name: str) -> Any:
         """The value in effect, unless it is a secret."""
         if entry := self.__dataclass_fields__.get(name):
@@ -60,16 +64,20 @@ class Explained:
         }
 
     def differences(self) -> list[str]:
-        """One line for each setting that was limited or has no effect."""
-        lines = []
-        for name, origin in self.origins.items():
-            if origin.source == "ignored":
-                asked = flag(name, origin.requested)
-                asked += "" if isinstance(origin.requested, bool) else f" {origin.requested}"
-                asked = asked if asked.isprintable() else ascii(asked)[1:-1]
-                lines.append(f"{asked} has no effect: {origin.reason}")
-            elif origin.source == "limited":
-                asked = "" if origin.requested is None else f", not {origin.requested}"
-                value = "off" if getattr(self, name) is None else getattr(self, name)
-                lines.append(f"{flag(name)} is {value}{asked}: {origin.reason}")
-        return lines
+        return describe_differences(self.explain())
+
+
+def describe_differences(explained: Mapping[str, Mapping[str, Any]]) -> list[str]:
+    """One line for each entry of `Explained.explain` that was limited or has no effect."""
+    lines = []
+    for name, entry in explained.items():
+        requested, reason = entry["requested"], entry["reason"]
+        if entry["source"] == "ignored":
+            asked = flag(name, requested) + ("" if isinstance(requested, bool) else f" {requested}")
+            asked = asked if asked.isprintable() else ascii(asked)[1:-1]
+            lines.append(f"{asked} has no effect: {reason}")
+        elif entry["source"] == "limited":
+            asked = "" if requested is None else f", not {requested}"
+            value = "off" if entry["value"] is None else entry["value"]
+            lines.append(f"{flag(name)} is {value}{asked}: {reason}")
+    return lines

@@ -1,9 +1,9 @@
 """Settles how many ranks there are, where they run, and how they reach each other."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from redline.spec.errors import SettingError
-from redline.spec.parallel import MAX_GPUS, ParallelConfig, layout_of
+from redline.spec.parallel import MAX_GPUS, ParallelConfig, SettingValues, layout_of
 from redline.spec.settings.kinds import Address
 from redline.spec.settings.pending import PendingSettings
 from redline.spec.settings.vllm_flags import VLLM_MASTER_PORT
@@ -51,24 +51,21 @@ def _spread_experts(pending: PendingSettings) -> None:
     pending.translate(name, "ep_size", pending["tp_size"])
 
 
-def ranks_here(settings: Any) -> range:
-    """The ranks on this node. Takes Settings, or PendingSettings after `settle_layout`."""
-    values = settings if isinstance(settings, PendingSettings) else vars(settings)
-    count = layout_of(values).gpus // values["nnodes"]
-    return range(values["node_rank"] * count, (values["node_rank"] + 1) * count)
+def ranks_here(settings: SettingValues) -> range:
+    """The ranks on this node."""
+    count = layout_of(settings).gpus // settings["nnodes"]
+    return range(settings["node_rank"] * count, (settings["node_rank"] + 1) * count)
 
 
-def gpus_here(settings: Any) -> list[int]:
+def gpus_here(settings: SettingValues) -> list[int]:
     """The index of the GPU of each rank on this node."""
-    values = settings if isinstance(settings, PendingSettings) else vars(settings)
-    return [
-        values["base_gpu_id"] + values["gpu_id_step"] * n for n in range(len(ranks_here(settings)))
-    ]
+    first, step = settings["base_gpu_id"], settings["gpu_id_step"]
+    return [first + step * n for n in range(len(ranks_here(settings)))]
 
 
-def collective_library(settings: Any) -> Literal["nccl", "gloo"]:
-    """What carries all but the small all-reduces."""
-    backend, shares_gpu = settings.collective_backend, settings.gpu_id_step == 0
+def collective_library(settings: SettingValues) -> Literal["nccl", "gloo"]:
+    """The library that carries all collectives except the small all-reduces."""
+    backend, shares_gpu = settings["collective_backend"], settings["gpu_id_step"] == 0
     return "gloo" if backend == "gloo" or (backend == "host" and shares_gpu) else "nccl"
 
 

@@ -2,12 +2,12 @@
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from redline.spec.cost.memory import size_text, stored_page_bytes
 from redline.spec.errors import SettingError
 from redline.spec.hardware import Gpu, Hardware
-from redline.spec.parallel import layout_of
+from redline.spec.parallel import SettingValues, layout_of
 from redline.spec.settings.parallel import gpus_here, ranks_here
 from redline.spec.settings.pending import PendingSettings
 from redline.spec.shape import ModelShape
@@ -32,15 +32,13 @@ class TierSizes(NamedTuple):
     sharers: int  # this many ranks hold the same pages, and so keep one copy between them
 
 
-def tier_sizes(settings: Any, shape: ModelShape) -> TierSizes:
-    """Takes Settings, or PendingSettings whose sizes are settled."""
-    values = _values(settings)
+def tier_sizes(settings: SettingValues, shape: ModelShape) -> TierSizes:
     sharers, cost = _sharers(settings, shape), _page_cost(settings, shape)
     # A file has a checksum, and takes whole blocks.
     file_bytes = -(-(cost * sharers + _SUM_BYTES) // _BLOCK_BYTES) * _BLOCK_BYTES
     files = len(ranks_here(settings)) // sharers  # for each page
-    host_pages = int(values["hicache_size"] * GB / cost + 1e-6)
-    disk_pages = int(values["hicache_storage_size"] * GB / files / file_bytes)
+    host_pages = int(settings["hicache_size"] * GB / cost + 1e-6)
+    disk_pages = int(settings["hicache_storage_size"] * GB / files / file_bytes)
     return TierSizes(min(host_pages, _MOST_PAGES), min(disk_pages, _MOST_PAGES), sharers)
 
 
@@ -130,19 +128,15 @@ def _settle_host_size(
         pending.limit(name, most, f"the host has {available:.1f} GB available{among}")
 
 
-def _values(settings: Any) -> Any:
-    return settings if isinstance(settings, PendingSettings) else vars(settings)
-
-
-def _page_cost(settings: Any, shape: ModelShape) -> float:
+def _page_cost(settings: SettingValues, shape: ModelShape) -> float:
     """The bytes of a rank's budget that one page takes, on the pipeline stage with the largest."""
-    shares, dtype = stage_shares(shape, layout_of(settings)), _values(settings)["kv_cache_dtype"]
+    shares, dtype = stage_shares(shape, layout_of(settings)), settings["kv_cache_dtype"]
     return max(stored_page_bytes(share, dtype) for share in shares) / _sharers(settings, shape)
 
 
-def _sharers(settings: Any, shape: ModelShape) -> int:
+def _sharers(settings: SettingValues, shape: ModelShape) -> int:
     """If sharding leaves the cache as it is, as with MLA's latents, a DP rank's ranks are alike."""
-    layout, dtype = layout_of(settings), _values(settings)["kv_cache_dtype"]
+    layout, dtype = layout_of(settings), settings["kv_cache_dtype"]
     ranks = layout.attention_ranks
     if ranks == 1 or len(ranks_here(settings)) % ranks:  # ranks on two machines share no memory
         return 1

@@ -1,12 +1,12 @@
 """Reads the arguments of `redline compare`, each of which is a URL, a command or a file."""
 
 import os
-import re
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from redline.lab.client.target import is_address
 from redline.lab.compare.comparison import letter, recorded_comparisons
 from redline.lab.compare.criteria import MAX_SIDES, Criteria
 from redline.lab.compare.live.command import Command, grid
@@ -15,7 +15,6 @@ from redline.lab.compare.runs.series import Series
 from redline.lab.records import RunWarning
 from redline.spec.errors import SettingError
 
-_ADDRESS = re.compile(r"[A-Za-z]+://\S*|(\S+@)?([\w.-]+|\[[\w:]+\]):\d+(/\S*)?")
 _PROGRAM_STARTS = (b"#!", b"\x7fELF")
 
 
@@ -76,7 +75,7 @@ def name_sides(texts: Sequence[str]) -> list[str | Address | Launch]:
 def _classify(text: str, side: str) -> str | Address | Command:
     if found := find_file(text):
         return Command((os.path.abspath(found[0]),)) if _is_program(found[0]) else text
-    if _ADDRESS.fullmatch(text.strip()):
+    if is_address(text):
         return Address(text)
     if len(text.split()) < 2:  # a mistyped file name must not run a program of that name
         raise SettingError(
