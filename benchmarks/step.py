@@ -27,6 +27,7 @@ from redline.kernels.ops.gemm.tiles import GemmShape
 from redline.spec.cost.cards import Ceilings
 from redline.spec.cost.floor import Cost, gemm_cost, step_costs
 from redline.spec.layers.blocks import MoeSpec
+from redline.spec.shape import ModelShape
 from redline.worker.trial import TrialModel
 
 _MOST_ROWS = 256
@@ -67,6 +68,12 @@ def gemms_of(kernels: GpuKernels, forward) -> list[GemmShape]:
     return shapes
 
 
+def _single_token_moe_cost(shape: ModelShape) -> Cost:
+    layer = next(layer for layer in shape.layers if isinstance(layer.mlp, MoeSpec))
+    costs = step_costs(replace(shape, layers=(layer,)), 1, 1, 1)
+    return Cost(sum(costs[each].bytes for each in _IN_SINGLE_TOKEN_MOE if each in costs), 0)
+
+
 def profile_step(kernels: GpuKernels, trial: TrialModel, tokens: int, ceilings: Ceilings) -> dict:
     forward, shape, timer = trial.forward(tokens), trial.shape, GraphTimer()
     with kernels.runtime.dry_run():
@@ -76,7 +83,6 @@ def profile_step(kernels: GpuKernels, trial: TrialModel, tokens: int, ceilings: 
         shape, *((1, tokens, tokens) if prompt else (tokens, 1, trial.context)), touched
     )
     del costs["head"]
-    moe_layers = sum(isinstance(layer.mlp, MoeSpec) for layer in shape.layers)
     layer_us = timer.microseconds(forward) / len(shape.layers)
 
     graph = timer.capture(forward)
@@ -98,8 +104,7 @@ def profile_step(kernels: GpuKernels, trial: TrialModel, tokens: int, ceilings: 
             floors[name] = gemm_cost(gemm.format, gemm.rows, gemm.k, *counts)
             summing |= bool(gemm.experts)
         elif name == "moe_single_token":
-            read = sum(costs[each].bytes for each in _IN_SINGLE_TOKEN_MOE if each in costs)
-            floors[name], summing = Cost(read / moe_layers, 0), True
+            floors[name], summing = _single_token_moe_cost(shape), True
         elif name == "add_norm" and summing:
             name, summing = "experts' sum and norm", False
         times[name].append(event.time_range.end - before.time_range.end)
