@@ -18,8 +18,7 @@
 //   HELD      above 0: this rank holds only this many experts, from FIRST_HELD on, and ids count
 //             from there. Other choices get id -1 and weight 0. It needs GROUPS
 //   KINDS     whether prompt tokens get groups of their own (group_kinds.cuh). `count` then has
-//   their
-//             range too. They fill an expert's list from its end
+//             their range too. They fill an expert's list from its end
 #include "group_kinds.cuh"
 #include "select_experts.cuh"
 
