@@ -23,7 +23,7 @@ from redline.kernels.jit.rows import (
 from redline.kernels.jit.simd import rms_norm
 from redline.kernels.jit.threads import ThreadTeam
 from redline.kernels.layer_weights import Rope
-from redline.kernels.ops.rope.cpu import Axes, axes_of, find_angles
+from redline.kernels.ops.rope.cpu import Axes, axes_of, find_angles, rotate_halves
 
 
 class _Index(NamedTuple):
@@ -41,13 +41,9 @@ class _Index(NamedTuple):
 
 
 @subroutine
-def _rotate_halves(x: Any, job: Any, token: int, position: int, spare: Any) -> None:
-    rotations, half = job.rotations, job.rotations.dims // 2
-    row = job.tokens.rows[token]
-    cos = find_angles(rotations.table, rotations.dims, job.axes, row, position, spare)
-    for i in range(half):
-        first, second, sin = x[i], x[half + i], cos[half + i]
-        x[i], x[half + i] = first * cos[i] - second * sin, second * cos[i] + first * sin
+def _rotate(x: Any, job: Any, token: int, position: int, spare: Any) -> None:
+    (table, dims), row = job.rotations, job.tokens.rows[token]
+    rotate_halves(x, find_angles(table, dims, job.axes, row, position, spare), dims)
 
 
 @kernel(_Index)
@@ -58,7 +54,7 @@ def index_blocks_kernel(jobs: Any, token: int, key: Any) -> None:
         query = at(job.queries, (token * job.heads + head) * dim)
         raw = at(job.x, (token * (job.heads + 1) + head) * dim)
         rms_norm(query, raw, job.query_gain, dim, job.eps)
-        _rotate_halves(query, job, token, end - 1, at(key, dim))
+        _rotate(query, job, token, end - 1, at(key, dim))
     if end % block:
         return
     for i in range(dim):
@@ -68,7 +64,7 @@ def index_blocks_kernel(jobs: Any, token: int, key: Any) -> None:
         for i in range(dim):
             key[i] += raw[i] / np.float32(block)
     rms_norm(key, key, job.key_gain, dim, job.eps)
-    _rotate_halves(key, job, token, end - block, at(key, dim))
+    _rotate(key, job, token, end - block, at(key, dim))
     write_row(entry_row(job.keys, job.tokens, token, end // block - 1), key, job.keys.format)
 
 

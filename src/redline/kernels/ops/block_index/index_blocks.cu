@@ -3,6 +3,7 @@
 //
 //   KEY_*         the keys' format; see cache_rows.cuh. A head has up to 256 values
 //   HEADS         query heads; the token's raw key follows them
+//   WARPS         with fewer warps than heads, each takes several
 //   BLOCK_TOKENS  tokens per key
 //   ROTATED       how many of a head's first dimensions are rotated, by halves; a multiple of 16
 //   IMAGE_SLOTS   see axes.cuh

@@ -1,4 +1,4 @@
-// The layout of a gated delta-net layer's inputs and recurrent state, and the maths that its three
+// The layout of a gated delta-net layer's inputs and recurrent state, and the maths that its
 // kernels share.
 //
 // A request's state is a sequence of floats spread over a table of pages (see `StateWork`). It
@@ -66,8 +66,8 @@ struct States {
 };
 
 // A head's state matrix, transposed, as the mma accumulators of eight warps. In lane 4 g + t of
-// warp w, cells[n][i] is the cell of value dimension 16 w + g + 8 (i / 2) and key dimension 8 n + 2
-// t + i % 2.
+// warp w, cells[n][i] is the cell of value dimension 16 w + g + 8 (i / 2) and key dimension
+// 8 n + 2 t + i % 2.
 struct __align__(16) Matrix {
   float cells[DIM / 8][4];
 
@@ -131,8 +131,9 @@ DEVICE void load_gates(u32* words, const u16* row, int head) {
 }
 
 DEVICE u32 pair_gates(const u32* words, int head) {
-  return (words[0] >> head % 2 * 16 & 0xffff) | words[1] >> (FIRST_WRITE_GATE + head) % 2 * 16
-                                                                << 16;
+  const u32 decay = words[0] >> head % 2 * 16;
+  const u32 write = words[1] >> (FIRST_WRITE_GATE + head) % 2 * 16;
+  return (decay & 0xffff) | write << 16;
 }
 
 // Returns log2 of the decay: the factor by which a token multiplies the head's state.

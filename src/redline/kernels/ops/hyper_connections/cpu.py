@@ -13,12 +13,11 @@ from redline.kernels.jit.compiler import Floats, at, given, kernel, subroutine
 from redline.kernels.jit.simd import WIDTH
 from redline.kernels.jit.threads import ThreadTeam
 from redline.kernels.layer_weights import HyperConnectionWeights
+from redline.kernels.ops.norm.cpu import sum_block_output
 
 
 class _Write(NamedTuple):
-    values: Floats
-    weights: Floats
-    k: int
+    output: Floats
     coefficients: Floats
 
 
@@ -61,19 +60,14 @@ def _add_scaled(target: Any, factor: float, x: Any, count: int) -> None:
 
 
 @subroutine
-def _write(streams: Any, write: Any, token: int, n: int, hidden: int, branch: Any) -> None:
-    old, coefficients = at(branch, hidden), at(write.coefficients, token * (n + n * n))
+def _write(streams: Any, write: Any, token: int, n: int, hidden: int, old: Any) -> None:
+    output = at(write.output, token * hidden)
+    coefficients = at(write.coefficients, token * (n + n * n))
     simd.copy(old, streams, n * hidden)
-    for i in range(hidden):
-        branch[i] = 0
-    for row in range(token * write.k, (token + 1) * write.k):
-        weight = write.weights[row] if given(write.weights) else np.float32(1)
-        if weight != 0:
-            _add_scaled(branch, weight, at(write.values, row * hidden), hidden)
     for target in range(n):
         stream = at(streams, target * hidden)
         for i in range(hidden):
-            stream[i] = coefficients[target] * branch[i]
+            stream[i] = coefficients[target] * output[i]
         for source in range(n):
             _add_scaled(
                 stream, coefficients[n + source * n + target], at(old, source * hidden), hidden
@@ -113,7 +107,7 @@ def mix_kernel(jobs: Any, token: int, scratch: Any) -> None:
     job = jobs[0]
     n, hidden, width, read = job.n, job.hidden, job.n * job.hidden, job.read
     streams = at(job.streams, token * width)
-    if given(job.write.values):
+    if given(job.write.output):
         _write(streams, job.write, token, n, hidden, scratch)
     if not read.logits:
         return
@@ -141,11 +135,10 @@ def hc_mix(
     weights: HyperConnectionWeights | None,
 ) -> tuple[Tensor, Tensor]:
     (tokens, width), hidden = streams.shape, 0
-    write, read = _Write(None, None, 0, None), _Read(0, 0, 0.0, None, None, None, None, 0.0)
+    write, read = _Write(None, None), _Read(0, 0, 0.0, None, None, None, None, 0.0)
     if written:
         branch, coefficients = written
-        k, hidden = 1 if branch.weights is None else branch.weights.shape[1], branch.values.shape[1]
-        write = _Write(branch.values, branch.weights, k, coefficients)
+        write, hidden = _Write(sum_block_output(branch), coefficients), branch.values.shape[1]
     if weights:
         hidden = len(weights.gain)
         read = _Read(len(weights.offsets), weights.shape.rounds, weights.shape.eps, *weights[1:])
@@ -154,9 +147,7 @@ def hc_mix(
     n = width // hidden
     out = torch.empty(tokens, hidden if weights else 0, dtype=torch.float32)
     coefficients = torch.empty(tokens, max(read.logits - n, 0), dtype=torch.float32)
-    team.run(
-        mix_kernel, _Mix(out, coefficients, streams, n, hidden, write, read), tokens, width + hidden
-    )
+    team.run(mix_kernel, _Mix(out, coefficients, streams, n, hidden, write, read), tokens, width)
     return out, coefficients
 
 

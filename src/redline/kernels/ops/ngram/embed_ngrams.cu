@@ -3,6 +3,7 @@
 // needs nothing from the host's CPU, also for drafts and for tokens that were just sampled.
 //
 //   HEADS, ORDER
+//   WARPS           with fewer warps than heads, each takes several
 //   VALUES_PER_ROW  a multiple of 8, up to 256
 //   ITEM_BYTES      1 for e4m3, 2 for bf16 or 4 for fp32
 #include "cache_rows.cuh"

@@ -49,6 +49,15 @@ def find_angles(rotations: Any, dims: int, axes: Any, row: int, position: int, s
     return spare
 
 
+@subroutine
+def rotate_halves(x: Any, angles: Any, dims: int) -> None:
+    """Rotates the first `dims` values in place, by what `find_angles` returned."""
+    half = dims // 2
+    for i in range(half):
+        first, second, cos, sin = x[i], x[half + i], angles[i], angles[half + i]
+        x[i], x[half + i] = first * cos - second * sin, second * cos + first * sin
+
+
 class _Rope(NamedTuple):
     queries: Floats
     qkv: Floats
@@ -74,20 +83,16 @@ class _Rope(NamedTuple):
 @kernel(_Rope)
 def rope_kernel(jobs: Any, token: int, x: Any) -> None:
     job = jobs[0]
-    dim, half, rotated = job.head_dim, job.rotated_dims // 2, job.heads + job.kv_heads
+    dim, rotated = job.head_dim, job.heads + job.kv_heads
     row, position = job.rows[token], job.positions[token]
-    cos = find_angles(job.rotations, job.rotated_dims, job.axes, row, position, at(x, dim))
-    sin = at(cos, half)
+    angles = find_angles(job.rotations, job.rotated_dims, job.axes, row, position, at(x, dim))
     page, offset = job.slots[token] // PAGE_TOKENS, job.slots[token] % PAGE_TOKENS
     for head in range(rotated + job.kv_heads):
         copy(x, at(job.qkv, (token * (rotated + job.kv_heads) + head) * dim), dim)
         if head < rotated:
             if given(job.query_gain):
                 rms_norm(x, x, job.query_gain if head < job.heads else job.key_gain, dim, job.eps)
-            for i in range(half):
-                first, second = x[i], x[half + i]
-                x[i] = first * cos[i] - second * sin[i]
-                x[half + i] = second * cos[i] + first * sin[i]
+            rotate_halves(x, angles, job.rotated_dims)
         if head < job.heads:
             copy(at(job.queries, (token * job.heads + head) * dim), x, dim)
         else:
