@@ -1,4 +1,4 @@
-// CUDA's threads, blocks and built-in functions on a CPU. Blocks run one after another. A block's
+// CUDA's threads, blocks and built-in functions on a CPU. Blocks run one at a time. A block's
 // threads are coroutines that give way at every barrier and every exchange within a warp.
 #pragma once
 #include <setjmp.h>
@@ -62,7 +62,8 @@ static std::function<void()> body;
 static int alive;
 static u64 events;  // grows whenever a waiting thread might be able to go on
 static const char* fault;
-// A block that waits for a later one is given up, and later run again from its start.
+static char* stacks;
+// A block that waits for another is suspended; see `Suspended`.
 static bool polled;          // a thread waits for what another block will write
 static u64 published_words;  // grows with what blocks write for each other
 constexpr const char* TOO_SOON = "blocks wait for each other";
@@ -115,7 +116,6 @@ inline void run_thread() {
 }
 
 inline void resume(int index) {
-  static char* stacks = (char*)malloc(1024 * STACK_BYTES);
   threadIdx.x = index;
   if (_setjmp(scheduler)) return;
   if (threads[index].started) _longjmp(threads[index].resume, 1);
@@ -127,10 +127,40 @@ inline void resume(int index) {
   setcontext(&context);
 }
 
-inline void run_block(int count) {
+inline void start_block(int count) {
+  if (!stacks) stacks = (char*)malloc(1024 * STACK_BYTES);
   alive = count, block = first_threads = {};
   readers.clear();
   for (int i = 0; i < count; i++) threads[i] = {}, warps[i / 32] = {};
+}
+
+// Each kernel is a library of its own. A block's whole state, its shared memory included, is that
+// library's zero-initialized data, and the threads' stacks.
+extern "C" __attribute__((visibility("hidden"))) char __bss_start[], _end[];
+
+struct Suspended {
+  std::vector<char> state;
+
+  // The copy takes over what the state owns on the heap.
+  Suspended(int count) {
+    asm volatile("" ::: "memory");
+    state.assign(__bss_start, _end);
+    stacks = nullptr;
+    new (&readers) decltype(readers);
+    for (int i = 0; i < count; i++) new (threads + i) Thread{};
+  }
+
+  void restore(int count) const {
+    const u64 published = published_words;
+    free(stacks), readers.clear();
+    for (int i = 0; i < count; i++) threads[i] = {};
+    memcpy(__bss_start, state.data(), state.size());
+    asm volatile("" ::: "memory");
+    published_words = published, fault = nullptr;
+  }
+};
+
+inline void run_block(int count) {
   while (alive && !fault) {
     const u64 before = events + published_words;
     polled = false;
@@ -158,20 +188,23 @@ const char* launch(void (*kernel)(Args...), int blocks, int count, int shared, v
   if (given != sizeof...(Args)) return "wrong number of arguments";
   body = [=] { call(kernel, values, std::index_sequence_for<Args...>{}); };
   fault = nullptr, gridDim.x = blocks, blockDim.x = count;
-  std::vector<int> waiting(blocks);
-  std::iota(waiting.begin(), waiting.end(), 0);
+  std::vector<Suspended> waiting;
+  auto run = [&] {
+    run_block(count);
+    if (std::count(dynamic_shared + shared, dynamic_shared + shared + 1024, 0xff) < 1024)
+      fault = "wrote past the end of shared memory";
+    if (fault == TOO_SOON) waiting.emplace_back(count), fault = nullptr;
+  };
+  for (int i = 0; i < blocks && !fault; i++) {
+    blockIdx.x = i;
+    memset(dynamic_shared, 0xff, shared + 1024);  // NaN in every type
+    start_block(count), run();
+  }
   while (!waiting.empty() && !fault) {
     const u64 before = published_words;
-    for (int i : std::exchange(waiting, {})) {
-      blockIdx.x = i;
-      memset(dynamic_shared, 0xff, shared + 1024);  // NaN in every type
-      run_block(count);
-      if (fault == TOO_SOON) waiting.push_back(i), fault = nullptr;
-      if (std::count(dynamic_shared + shared, dynamic_shared + shared + 1024, 0xff) < 1024)
-        fault = "wrote past the end of shared memory";
-      if (fault) return fault;
-    }
-    if (!waiting.empty() && published_words == before) fault = TOO_SOON;
+    for (const Suspended& each : std::exchange(waiting, {}))
+      if (!fault) each.restore(count), run();
+    if (!fault && !waiting.empty() && published_words == before) fault = TOO_SOON;
   }
   return fault;
 }
