@@ -7,7 +7,7 @@ from redline.cli.main import main
 
 
 def _with_defaults(argv: list[str]) -> list[str]:
-    """So that a script measures the load that it did before. A later flag overrides an earlier."""
+    """Puts bench_serving's defaults before the flags, so that a script measures the same load."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--dataset-name", nargs="?", const="")
     parser.add_argument("--dataset-path", nargs="?")
@@ -19,7 +19,7 @@ def _with_defaults(argv: list[str]) -> list[str]:
         defaults += ["--num-prompts", "1000"]
     if dataset.startswith("random"):
         defaults += ["--random-range-ratio", "0"]
-    # Replacing the name throughout a script also changes `--backend sglang-oai`.
+    # A user who replaces "sglang" with "redline" in a script also changes `--backend sglang-oai`.
     return [*defaults, *argv, "--backend", given.backend.replace("redline", "sglang")]
 
 

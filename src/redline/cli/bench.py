@@ -156,7 +156,7 @@ def _conclude(args: argparse.Namespace, records: list[RunRecord], complete: bool
             "complete": complete,
         }
         print_utf8(msgspec.json.format(msgspec.json.encode(document)) + b"\n")
-    elif len(records) > args.verbose:
+    elif len(records) > (1 if args.verbose else 0):  # one run's block needs no table after it
         from redline.lab.compare.runs.series import Series
         from redline.lab.compare.warnings import about_runs
 

@@ -84,15 +84,14 @@ def _value(loader: yaml.SafeLoader, name: str, node: yaml.Node) -> object:
     kind = kind_of(main)
     if isinstance(node, yaml.MappingNode) or "." in main:
         try:
-            value = loader.construct_object(node, deep=True)
+            return loader.construct_object(node, deep=True)
         except (LookupError, AttributeError, TypeError, ValueError):  # such as for `!!int ""`
             raise SettingError("holds a value that does not fit its YAML tag") from None
-        return value
     if isinstance(node, yaml.SequenceNode):
-        return [_text(each) for each in node.value] or None  # vLLM passes over an empty list
+        return [_text(each) for each in node.value] or None  # vLLM ignores an empty list
     return None if node.tag.endswith(":null") else from_text(kind, _text(node))
 
 
 def _text(node: yaml.Node) -> str:
-    """JSON is YAML too, and escapes an emoji as two halves, which the YAML reader leaves apart."""
+    """Joins surrogate pairs. JSON escapes an emoji as one, and PyYAML leaves the two apart."""
     return str(node.value).encode("utf-16", "surrogatepass").decode("utf-16", "replace")

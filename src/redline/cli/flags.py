@@ -27,9 +27,9 @@ from redline.spec.settings.table import TABLE
 from redline.spec.settings.validation import MAX_PROBLEMS, BadSettingsError, check, overridden
 from redline.spec.settings.vllm_flags import VLLM_FLAGS, VLLM_LINE, Translated
 
-# These take several words, of which the last may be the model.
+# These flags take several words, and the last of those may be the model's name instead.
 _SEVERAL = "api_key", "served_model_name", "served_model_aliases"
-_MOST_CHOICES = 12  # listed for an ambiguous prefix
+_MOST_CHOICES = 12  # the error for an ambiguous prefix lists so many flags
 _METAVARS: dict[type, str] = {
     kinds.Integer: "N",
     kinds.Share: "SHARE",

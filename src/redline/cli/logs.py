@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from redline.cli.parser import CommandParser
 from redline.lab.diagnosis.findings import find_in_log
-from redline.lab.diagnosis.summary import summarise
+from redline.lab.diagnosis.summary import summarize
 from redline.lab.io.tables import figure, print_note, print_result
 from redline.lab.logs.lines import Lines
 from redline.lab.logs.reader import LogReader
@@ -37,11 +37,11 @@ def main(argv: list[str]) -> int:
     if args.follow:
         updates = _Updates(log)
         with suppress(KeyboardInterrupt), StopSignals(signal.SIGTERM) as stop, stop.interruptible():
-            log.read(Lines(args.file, updates.tell), updates.tell)
+            log.read(Lines(args.file, updates.print_if_due), updates.print_if_due)
         log.require_log()
     else:
         log.read(Lines(args.file))
-    document, sections = summarise(log)
+    document, sections = summarize(log)
     print_result(args.json, document, sections)
     return 1 if document["crashes"] or log.start.never_ready else 0
 
@@ -51,12 +51,12 @@ class _Updates:
 
     def __init__(self, log: LogReader) -> None:
         self._log = log
-        self._due = time.monotonic() + _UPDATE_SECONDS / 10
+        self._due = time.monotonic() + _UPDATE_SECONDS / 10  # the first update comes early
         self._lines = 0
         self._status = log.status
-        self._told: dict[tuple[str, str | None], str] = {}
+        self._printed: dict[tuple[str, str | None], str] = {}
 
-    def tell(self) -> None:
+    def print_if_due(self) -> None:
         log = self._log
         if log.lines == self._lines or time.monotonic() < self._due:
             return
@@ -72,6 +72,6 @@ class _Updates:
             if finding.code == "never-ready" and log.start.never_ready:
                 continue  # it may still be starting
             start = finding.message.partition(":")[0] if log.start.number > 1 else "Start 1"
-            if self._told.get(key := (finding.code, finding.setting)) != start:
-                self._told[key] = start
+            if self._printed.get(key := (finding.code, finding.setting)) != start:
+                self._printed[key] = start
                 print_note(f"[{finding.code}] {finding.message} {finding.remedy}")

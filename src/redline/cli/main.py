@@ -52,7 +52,7 @@ def main(argv: list[str] | None = None) -> int:
         hint = f"did you mean {nearest[0]}?" if nearest else "see `redline --help`"
         print(f"redline: unknown command {command!r}; {hint}", file=sys.stderr)
         return 2
-    if command == "serve" and argv is None:  # with `argv`, the process belongs to the caller
+    if command == "serve" and argv is None:  # a caller that passes `argv` keeps its own handlers
         _own_process()
     try:
         run = importlib.import_module(f"redline.cli.{command}").main
@@ -60,7 +60,7 @@ def main(argv: list[str] | None = None) -> int:
         with stop, stop.interruptible():
             status = run(rest)
         with contextlib.suppress(BrokenPipeError):
-            sys.stdout.flush()  # at exit, a failure could no longer be told
+            sys.stdout.flush()  # a failure at exit could no longer be reported
         return status
     except RedlineError as error:
         message = printable(" ".join(str(error).splitlines()))
@@ -81,7 +81,7 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def _own_process() -> None:
-    """A signal that comes while its handler is being imported waits, and is not lost."""
+    """Installs the server's signal handlers. Signals are blocked while those are imported."""
     stops = signal.SIGINT, signal.SIGTERM
     signal.pthread_sigmask(signal.SIG_BLOCK, stops)
     from redline.engine.process.lifetime import own_process

@@ -19,7 +19,7 @@ from redline.spec.errors import EngineError, SettingError
 from redline.spec.parallel import MAX_GPUS
 from redline.spec.settings.validation import validate
 
-_HIDDEN = 6144  # GLM-5's
+_HIDDEN = 6144  # the all-reduces are timed at GLM-5's hidden size
 
 
 def check_machine(args: Namespace) -> int:
@@ -71,7 +71,11 @@ def _devices(args: Namespace) -> tuple[list[str], list[Slot]]:
 
 
 def _link(results: LinkResults) -> dict[str, Any]:
-    """A one-launch sum's latency is the library's, less the time that it saves on one token."""
+    """Returns the link file's figures.
+
+    Only NCCL's latency is measured alone. A faster back end gets that latency, less the time that
+    it saves in a whole all-reduce of one token.
+    """
     times = {one.name: one.microseconds.get(1, 0) for one in results.backends}
     saved = times[results.backends[0].name] - times[results.backend]
     return {

@@ -1,4 +1,4 @@
-"""`redline serve`. Most modules are imported only once the core's process is under way."""
+"""`redline serve`. It starts the core's process first, so that both processes import at once."""
 
 import os
 import signal

@@ -129,7 +129,7 @@ class RunRecord(msgspec.Struct, frozen=True, kw_only=True):
     goodput_share: float | None = None  # the share of all requests, failed ones included
     total_cached_tokens: int | None = None
     cache_hit_rate: float | None = None  # cached tokens over prompt tokens
-    # Each request has a decode speed. These are their percentiles, so the low ones are the slow.
+    # Each request has a decode speed. These are percentiles of those, so P1 is the slowest.
     median_per_user_decode_throughput: float | None = None
     p10_per_user_decode_throughput: float | None = None
     p1_per_user_decode_throughput: float | None = None

@@ -14,7 +14,9 @@ from redline.spec.errors import PeerError
 _CHECKED_WORDS = 2**4, 2**18
 _RATE_BYTES = 2**24
 _TRIES = 3
-_COLLAPSED = 3  # an all-to-all is so many times slower than a ring where a CPU forwards it badly
+# An all-to-all that is so many times slower than an all-gather gets a warning. That happens where a
+# CPU forwards peer-to-peer traffic badly.
+_SLOWDOWN = 3
 
 
 class Rates(NamedTuple):
@@ -25,7 +27,7 @@ class Rates(NamedTuple):
 
     @property
     def warning(self) -> str | None:
-        if _COLLAPSED * self.all_to_all > self.all_gather:
+        if _SLOWDOWN * self.all_to_all > self.all_gather:
             return None
         return (
             f"A large all-to-all moves {self.all_to_all:.1f} GB/s, and an all-gather "

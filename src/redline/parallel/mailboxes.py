@@ -18,7 +18,7 @@ from redline.spec.errors import EngineError
 
 
 def in_host_memory(group: Group, hidden: int, device: torch.device) -> Mailbox | str:
-    """The memory is a file without a name, so it needs no /dev/shm and outlives no process."""
+    """The memory is a memfd, so it needs no /dev/shm and outlives no process."""
     size, address, memory, problem = inbox_bytes(group.size, hidden), 0, None, ""
     with ExitStack() as stack:
         stack.callback(os.close, own := os.memfd_create("redline-mailbox"))

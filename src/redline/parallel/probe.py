@@ -18,7 +18,8 @@ from redline.parallel.links import microseconds
 from redline.spec.cost.collectives import sums_in_one_round
 
 _PLACES = {"symmetric": "peer memory", "host": "host memory"}
-_CHECKED_SUMS = 16  # of each size, with nothing between them to keep the ranks in step
+# So many sums of each size are checked. No barrier runs between them, so the ranks can drift apart.
+_CHECKED_SUMS = 16
 _DEADLINE_SECONDS = 20.0  # for the whole trial of one back end, which takes under a second
 _CALLS = 32
 
@@ -51,7 +52,7 @@ def choose_backend(group: Group, runtime: Runtime, hidden: int, asked: str | Non
 
 
 def choose(trials: list[Trial], forced: bool = False) -> Choice:
-    """Takes the quickest for one token, and uses it for as many tokens as it beats the library."""
+    """Picks the fastest back end for one token. It serves all sizes at which it beats NCCL."""
     library, *others = trials
     findings = [
         f"{_PLACES.get(one.backend, one.backend)} "
@@ -94,7 +95,7 @@ def run_trials(
 
 
 class _Sums:
-    """Random parts, other on each rank, for each size that a mailbox may carry."""
+    """Runs all-reduces of random values, which differ by rank, at each size a mailbox takes."""
 
     def __init__(self, group: Group, runtime: Runtime, hidden: int) -> None:
         self._group, self._runtime, device = group, runtime, runtime.device

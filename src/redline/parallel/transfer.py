@@ -23,7 +23,7 @@ class _Pool(NamedTuple):
     start: int  # the address of its first byte
     chunks: int
     pages: int
-    chunk_bytes: int  # of one page
+    chunk_bytes: int  # the size of one page's part of a chunk
 
 
 class _Address(msgspec.Struct):

@@ -5,6 +5,6 @@ from contextlib import suppress
 
 
 def return_free_memory() -> None:
-    """glibc keeps what a thread has freed for that thread, where no other work can use it."""
+    """Otherwise glibc keeps the memory that a thread has freed in that thread's own arena."""
     with suppress(AttributeError):  # other C libraries have no such call
         ctypes.CDLL(None).malloc_trim(0)

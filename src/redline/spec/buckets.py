@@ -1,7 +1,7 @@
 """The token counts for which a GPU worker captures graphs. A step is padded to the next one."""
 
-# Above 64 tokens, where ranks exchange the padding too, each doubling has these steps, in 32nds. No
-# bucket is then more than an eighth padding.
+# Tensor-parallel ranks exchange the padding too, so they get `fine` buckets: from 64 tokens on,
+# each power of two is multiplied by these 32nds. No bucket is then more than an eighth padding.
 _FINE_FROM, _STEPS = 64, (32, 36, 40, 45, 50, 56)
 
 

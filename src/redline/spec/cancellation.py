@@ -3,7 +3,7 @@
 import threading
 from contextvars import ContextVar
 
-# The server sets it for each body that it reads on a thread.
+# The server sets this variable for each request body that it reads on a thread.
 CLIENT_LEFT: ContextVar[threading.Event | None] = ContextVar("client_left", default=None)
 
 

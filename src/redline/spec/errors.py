@@ -25,7 +25,7 @@ class RequestError(RedlineError, ValueError):
 
 
 class ContextLengthError(RequestError):
-    """The request would be taken with a shorter prompt.
+    """The prompt is too long, and the request would be accepted with a shorter one.
 
     Agents compact their history on this error. Some recognize it by its code, some by Anthropic's
     words "prompt is too long", and some by OpenAI's "maximum context length is N tokens".
@@ -43,4 +43,4 @@ class EngineError(RedlineError):
 
 
 class PeerError(EngineError):
-    """A rank lost touch with others, so the cause is likely to be with one of those."""
+    """A collective failed on this rank, probably because another rank has failed."""

@@ -16,7 +16,7 @@ class Gpu:
     capability: Version
     free_memory: int  # measured before this server creates its CUDA context
     shares_host_memory: bool = False  # unified memory, as on a DGX Spark
-    total_memory: int = 0  # 0 for a card that is only supposed, and taken to be idle
+    total_memory: int = 0  # 0 for a card that is only planned for, which is taken to be idle
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class CudaSoftware:
 
 @dataclass(frozen=True)
 class Hardware:
-    """A machine as `engine/probe.py` finds it, or as `redline plan` and tests suppose it."""
+    """A machine as `engine/probe.py` finds it, or as `redline plan` and tests describe it."""
 
     free_memory: int  # host memory, within any container's limit
     gpus: tuple[Gpu, ...] = ()  # the visible ones, in CUDA's order

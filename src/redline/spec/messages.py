@@ -60,16 +60,16 @@ class Flush(msgspec.Struct, tag=True):
 
 
 class Ping(msgspec.Struct, tag=True):
-    """Sent only to an idle core. Answered by a `StepOutputs` that holds just the load."""
+    """Checks that an idle core is alive. It answers with a `StepOutputs` of just its load."""
 
 
 class StartProfile(msgspec.Struct, tag=True):
     """Answered by `Profiled`, like `StopProfile`."""
 
     root: str  # `--profile-dir`; nothing is written outside it
-    path: str  # of the trace to write
+    path: str  # the trace's file
     skipped_steps: int = 0
-    steps: int = MAX_PROFILE_STEPS  # after which it stops by itself
+    steps: int = MAX_PROFILE_STEPS  # the profiler stops by itself after so many
     cpu: bool = True
     gpu: bool = True
     with_stack: bool = False

@@ -178,6 +178,7 @@ def _flatten_text_config(stored: dict[str, Any], overrides: Mapping[str, Any]) -
     inner = (text | new_text).get("model_type")
     if _successor(inner) and not _successor(flat["model_type"]):
         raise _unsupported(inner)
+    # Qwen4 shares most of Qwen3.5's keys, so a config that mixes them would load with wrong maths.
     newer, older = (FAMILIES.get(str(each)) for each in (inner, flat["model_type"]))
     if newer and older and issubclass(newer, Qwen4Exp) and not issubclass(older, Qwen4Exp):
         raise CheckpointError(f"a text_config of {inner} does not go with {flat['model_type']}")

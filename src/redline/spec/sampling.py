@@ -10,12 +10,13 @@ MAX_TOP_LOGPROBS = 64
 MAX_PROBES = 64  # token ids whose logprobs are reported at every position
 MAX_LOGIT_BIASES = 1024
 MAX_STOP_IDS = 256
-# What ranks exchange for a read: its token, its logprob, the lists, and two words of padding.
+# Ranks exchange so many words for each read: its token, its logprob, two words of padding, the top
+# ids with their logprobs, and the probes' logprobs.
 RESULT_WORDS = 4 + 2 * MAX_TOP_LOGPROBS + MAX_PROBES
 
 
 class GrammarKey(NamedTuple):
-    """Names a grammar in a cache. Callers share none, since a hit shows in the time of a reply."""
+    """Names a grammar in a cache. Callers share none, since a reply's time shows a hit."""
 
     cache_salt: bytes
     source: str
@@ -44,7 +45,7 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True):
     logit_bias: tuple[tuple[int, float], ...] = ()  # distinct token ids
     seed: int = 0  # 0 to 2**64 - 1; the front end picks one where the user gave none
     stop_ids: tuple[int, ...] = ()  # distinct; holds the EOS ids too, unless they are ignored
-    # In llguidance's format. Past `GrammarMasks`, it only says that every sample needs a mask.
+    # The grammar is in llguidance's format. Workers only test whether it is empty.
     grammar: str = ""
     # Seeds the hashes of the prompt's pages, so only requests with equal salts share a prefix.
     cache_salt: bytes = b""

@@ -19,7 +19,7 @@ NOT_FINITE = -1  # as a result token: the logits held NaN or infinity
 REJECTED = -2  # as a result token: this read followed a wrong draft
 UNDRAFTED = -3  # as a result token: the worker had no draft for this slot
 MAX_DRAFTS = 16
-MAX_DRAFTING_ROWS = 256  # a larger batch is compute-bound, so drafts cannot pay
+MAX_DRAFTING_ROWS = 256  # a larger batch is compute-bound, so drafts would gain nothing
 # NGRAM matches this many tokens. A shorter match is mostly chance, and a longer one is no surer.
 SHORTEST_MATCH, LONGEST_MATCH = 2, 12
 COPY_MATCH = 8  # after a match of this length, a copy is a better guess than the MTP head's

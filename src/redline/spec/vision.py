@@ -47,7 +47,7 @@ class VisionSpec(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def token_side(self) -> int:
-        """In pixels."""
+        """The side of the square that one token covers, in pixels."""
         return self.patch * self.merge
 
     def grid_of(self, height: int, width: int) -> tuple[int, int]:
@@ -66,13 +66,13 @@ class VisionSpec(msgspec.Struct, frozen=True, kw_only=True):
         return rows, columns
 
     def most_tokens(self, context: int) -> int:
-        """Of one image. Rounding its sides up can take a narrow one beyond `max_pixels`."""
+        """The most tokens of one image. Rounding can take a narrow one beyond `max_pixels`."""
         least, most = (pixels / self.token_side**2 for pixels in (self.min_pixels, self.max_pixels))
         grown = least + math.sqrt(least * MAX_ASPECT) + math.sqrt(least / MAX_ASPECT) + 1
         return min(math.ceil(max(most, math.sqrt(most * MAX_ASPECT), grown)), context)
 
     def body_blocks(self, context: int, chunk_tokens: int) -> int:
-        """The encoder cache's other blocks. They hold a chunk's images, and the largest beside."""
+        """The encoder cache's blocks besides `TAIL_BLOCKS`: a chunk's images, plus the largest."""
         return -(-(self.most_tokens(context) + chunk_tokens) // BLOCK_TOKENS) + 1
 
     def tensors(self) -> Iterator[TensorSpec]:
@@ -96,7 +96,7 @@ class VisionSpec(msgspec.Struct, frozen=True, kw_only=True):
         return sum(tensor.size for tensor in self.tensors())
 
     def flops(self, pixels: int) -> int:
-        """For an image of this area: the matrices, and attention between all its patches."""
+        """The FLOPs for an image of this area, in its GEMMs and its attention."""
         patches = pixels // self.patch**2
         return 2 * patches * self.parameters + 4 * patches**2 * self.width * self.depth
 

@@ -8,8 +8,15 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from redline.lab.errors import FileError, file_errors
-from redline.lab.io.json_lines import MAX_NESTING, Entry, nesting, parse_entries, read_text
+from redline.lab.errors import FileError
+from redline.lab.io.json_lines import (
+    MAX_NESTING,
+    Entry,
+    file_version,
+    nesting,
+    parse_entries,
+    read_text,
+)
 
 Message = dict[str, Any]
 
@@ -70,9 +77,7 @@ class Dataset(NamedTuple):
 def read_dataset(name: str) -> Dataset:
     """Reads the file, or returns the last result if it is unchanged, as in a sweep."""
     path = Path(os.path.expanduser(name))
-    with file_errors(path, "read"):
-        status = path.stat()
-    return _read(path, (status.st_mtime_ns, status.st_size) if path.is_file() else None)
+    return _read(path, file_version(path))
 
 
 def text_of(message: Message) -> str:
@@ -109,7 +114,7 @@ def _read(path: Path, version: object) -> Dataset:
 def _sample(row: Any) -> Sample:
     if isinstance(row, str):
         row = {"prompt": row}
-    # a row of OpenAI's batch format
+    # OpenAI's batch format has the request under `body`.
     if isinstance(row, dict) and isinstance(row.get("body"), dict):
         row = row["body"]
     if not isinstance(row, dict):
@@ -166,16 +171,20 @@ def _exchanges(messages: list[Message], is_request: bool) -> list[Exchange]:
     exchanges = []
     pending: list[Message] = []
     for message in messages:
-        asked = any(each["role"] != "system" and text_of(each).strip() for each in pending)
-        if message["role"] == "assistant" and asked and not message.get("tool_calls"):
+        is_reply = message["role"] == "assistant" and not message.get("tool_calls")
+        if is_reply and _has_prompt(pending):
             exchanges.append(Exchange(pending, text_of(message)))
             pending = []
         # ShareGPT splits long conversations, so some begin with a reply.
         elif message["role"] != "assistant" or is_request:
             pending.append(message)
-    if any(each["role"] != "system" and text_of(each).strip() for each in pending):
+    if _has_prompt(pending):
         exchanges.append(Exchange(pending, None))
     return exchanges
+
+
+def _has_prompt(messages: list[Message]) -> bool:
+    return any(each["role"] != "system" and text_of(each).strip() for each in messages)
 
 
 def _first(row: dict[str, Any], names: tuple[str, ...]) -> Any:

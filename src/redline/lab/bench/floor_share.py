@@ -41,11 +41,11 @@ def floor_figures(
 
 
 def _token_seconds(
-    shape: ModelShape, ceilings: Ceilings, facts: ServerFacts, seen: int, batch: float, context: int
+    shape: ModelShape, ceilings: Ceilings, facts: ServerFacts, gpus: int, batch: float, context: int
 ) -> float:
     """The floor of one token's time, if the ranks share the work evenly and exchange nothing."""
     replicas = 1 if facts.settings.get("enable_dp_attention") else facts.replicas
-    ranks = (facts.number("tp_size") or max(seen, 1)) * (facts.number("pp_size") or 1)
+    ranks = (facts.number("tp_size") or max(gpus, 1)) * (facts.number("pp_size") or 1)
     fp8_cache = str(facts.settings.get("kv_cache_dtype")).startswith("fp8")
     costs = step_costs(shape, max(round(batch / replicas), 1), 1, context, fp8_cache=fp8_cache)
     step = sum(cost.seconds(ceilings) for cost in costs.values()) / ranks
@@ -61,7 +61,7 @@ def _shape(target: Target, facts: ServerFacts) -> ModelShape | None:
         if shape and settings.get("dense_format") == "fp8":
             shape = replace(shape, dense_format="fp8")
         formats = {shape.attention_format, shape.mlp_format, shape.expert_format} if shape else {}
-        # the server quantized it while loading
+        # The server may have quantized a bf16 checkpoint while loading it.
         if shape and settings.get("quantization") and formats == {"bf16"}:
             return shape_with_formats(shape, settings["quantization"])
         return shape

@@ -19,12 +19,12 @@ class Knee(NamedTuple):
     @property
     def summary(self) -> str:
         users = counted(self.users, "user")
-        limits = f", with {GOOD_SHARE:.0%} of requests within the limits" * self.within_limits
+        limits = f", with {GOOD_SHARE:.0%} of requests within the limits"
+        beyond = "" if self.saturated else " The sweep ends here, so it may serve more."
         return (
             f"Serves {users} at {self.per_user_throughput:,.1f} tok/s each "
-            f"({self.output_throughput:,.0f} tok/s in all){limits}."
-            + " The sweep ends here, so it may serve more."
-            * (not self.saturated)
+            f"({self.output_throughput:,.0f} tok/s in all){limits if self.within_limits else ''}."
+            + beyond
         )
 
 

@@ -39,7 +39,7 @@ from redline.lab.records import GpuUse, RunRecord
 from redline.spec.errors import SettingError
 
 _GPU_SECONDS, _METRICS_SECONDS = 0.1, 0.5  # intervals between samples
-_LEAST_BUSY_SECONDS = 1  # a shorter run is busy mostly with opening connections
+_LEAST_BUSY_SECONDS = 1  # in a shorter run, the sender's CPU time is mostly for connecting
 
 
 def new_salt() -> int:
@@ -239,11 +239,10 @@ def _refuse_too_long(workload: Workload, facts: ServerFacts) -> None:
     prefix = workload.gsp_system_prompt_len if workload.shares_prefixes else 0
     needed = prefix + (prompt - prefix + output) * workload.turns
     if facts.context and needed > facts.context and not workload.from_file:
+        turns = " or --num-turns" if workload.turns > 1 else ""
         raise SettingError(
             f"a request may need {needed:,} tokens, but the server's context holds "
-            f"{facts.context:,}; lower the input and output lengths"
-            + " or --num-turns"
-            * (workload.turns > 1)
+            f"{facts.context:,}; lower the input and output lengths{turns}"
         )
 
 

@@ -77,7 +77,7 @@ def warnings_from_totals(record: RunRecord) -> list[RunWarning]:
 
 
 def _mostly_failed(record: RunRecord) -> bool:
-    """The other checks would take the few requests that are left for the whole run."""
+    """If so, the other checks are skipped, since the few successes do not describe the run."""
     return (record.failed or 0) > (record.completed or 0)
 
 
@@ -266,7 +266,7 @@ def _cache_hits(record: RunRecord, run: Evidence) -> _Finding | None:
         return None
     return _Finding(
         f"{cached / inputs:.0%} of the prompt tokens came from the server's cache, where the "
-        f"workload shares only {meant / inputs:.0%}. TTFT and input throughput are flattered.",
+        f"workload shares only {meant / inputs:.0%}. TTFT and input throughput look too good.",
         {"cached_tokens": cached, "input_tokens": inputs, "shared_tokens": meant},
         {"flush_cache": True},
     )

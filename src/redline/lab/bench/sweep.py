@@ -15,9 +15,11 @@ _FAST_TOKEN_SECONDS = 1 / 80
 _LENGTHS = {True: (1024, 256), False: (128, 32)}  # prompt and output, keyed by "is fast"
 _CONCURRENCIES = {True: (1, 8, 64, 256), False: (1, 4, 16)}
 _RUN_SECONDS = 3
-# For a run with --duration: a margin over the probe's speed, and a guess at a file's replies.
+# A run with --duration gets so many times the prompts that the probe's speed would need. A file's
+# replies are taken to have so many tokens.
 _SPARE_PROMPTS, _SHORT_REPLY = 2, 64
-# Its prompts are made beforehand, so their total is limited. Each counts as at least so long.
+# Those prompts are made beforehand, so their total length is limited. A shorter prompt still counts
+# as `_LEAST_TOKENS`.
 _MOST_TOKENS, _LEAST_TOKENS = 2**27, 1024
 
 
@@ -100,7 +102,7 @@ def plan_sweep(
 
 
 def _plan_agents(request: SweepRequest, report: Report) -> list[Workload]:
-    """A log is replayed whole. Other conversations go to a few agents, which run together."""
+    """A Mooncake trace is replayed whole. Other conversations go to a few agents at once."""
     from redline.lab.bench.agents.scripts import open_traces
     from redline.lab.bench.agents.trace_file import trace_paths
 

@@ -202,8 +202,8 @@ class _Source:
 
     def _file_prompt(self, exchange: Exchange, tag: str, later: bool) -> tuple[Prompt, int]:
         messages = list(exchange.messages)
-        messages[0] = _framed(messages[0], tag, "")
-        messages[-1] = _framed(messages[-1], "", self._workload.prompt_suffix)
+        messages[0] = _wrapped(messages[0], tag, "")
+        messages[-1] = _wrapped(messages[-1], "", self._workload.prompt_suffix)
         text = "\n\n".join(map(text_of, messages))
         if self._handshake.request_format.api == "chat":
             return messages, self._vocabulary.count(text)
@@ -224,7 +224,7 @@ class _Source:
         return chosen
 
 
-def _framed(message: Message, before: str, after: str) -> Message:
+def _wrapped(message: Message, before: str, after: str) -> Message:
     """Returns the message with text added before and after its content."""
     content = message["content"]
     if not isinstance(content, list):
@@ -239,7 +239,9 @@ def _shared_tokens(conversations: list[Conversation]) -> int:
     In sorted order, a prompt's longest shared prefix is with a neighbour. A prompt that is repeated
     whole does not count, since the `cache-hits` warning is meant to catch that.
     """
-    tokens = {_spelled(each.turns[0].prompt): each.turns[0].prompt_tokens for each in conversations}
+    tokens = {
+        _sort_key(each.turns[0].prompt): each.turns[0].prompt_tokens for each in conversations
+    }
     shares = (
         tokens[text] * common_length(earlier, text) / len(text)
         for earlier, text in itertools.pairwise(sorted(tokens))
@@ -247,7 +249,7 @@ def _shared_tokens(conversations: list[Conversation]) -> int:
     return round(sum(shares))
 
 
-def _spelled(prompt: Any) -> Any:
+def _sort_key(prompt: Any) -> Any:
     """Returns the prompt as text or a tuple of ids, so that it can be hashed and sorted."""
     if isinstance(prompt, str):
         return prompt

@@ -78,10 +78,9 @@ def run_handshake(
     if names := ", ".join(sorted(candidate.request_format.refused)):
         report(Progress("connecting", note=f"The server refuses {names}; sending none."))
     if target.model is None and facts.info is None and len(facts.models) > 1:
-        note = (
-            f"Of the server's {len(facts.models)} models, using {candidate.request_format.model}."
-        )
-        report(Progress("connecting", note=f"{note} --model picks another."))
+        model, count = candidate.request_format.model, len(facts.models)
+        note = f"Of the server's {count} models, using {model}. --model picks another."
+        report(Progress("connecting", note=note))
     return candidate if ids else _calibrate(candidate, outcome, workload, vocabulary)
 
 
@@ -136,9 +135,8 @@ def _request_format(
     api = BACKENDS[backend]
     fields: dict[str, Any] = {}
     if workload.return_logprob:
-        fields["return_logprob" if api == "generate" else "logprobs"] = (
-            1 if api == "completions" else True
-        )
+        key = "return_logprob" if api == "generate" else "logprobs"
+        fields[key] = 1 if api == "completions" else True
     if workload.return_routed_experts:
         fields["return_routed_experts"] = True
     listed = facts.models[0] if facts.models else facts.model_path

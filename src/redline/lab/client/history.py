@@ -17,7 +17,7 @@ TABLE_SIZE = 2**16
 class Speller(msgspec.Struct, frozen=True):
     """Turns a block into random words or token ids. One key always gives the same ones.
 
-    An agent's prompts add up to billions of tokens, so they are spelled only as they are sent. A
+    An agent's prompts add up to billions of tokens, so their text is made only as they are sent. A
     shorter block is the start of a longer one with the same key.
     """
 
@@ -42,12 +42,12 @@ class History(msgspec.Struct):
     there.
     """
 
-    turns: int = 0  # those that have had their reply
-    prompt: Prompt = ""  # the latest, whole
+    turns: int = 0  # how many turns have had their reply
+    prompt: Prompt = ""  # the latest turn's whole prompt
     tokens: int = 0  # the client's count of that prompt, and of its reply once that has come
     reply_text: str = ""
     reply_ids: list[int] = []
-    pieces: list[Any] = []  # the spelled blocks of the latest turn that replaced the history
+    pieces: list[Any] = []  # each block's text, in the latest turn that replaced the history
 
     def add_turn(self, turn: Turn, api: Api, speller: Speller | None) -> Prompt:
         """Returns the turn's whole prompt."""

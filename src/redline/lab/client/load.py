@@ -23,7 +23,7 @@ _SILENCE_SECONDS = 600
 _MAX_EXTRA_TOKENS = 65536
 _NOT_SENT = "not sent: "
 
-# The way to a sub-agent: at each level, a turn, and a place among that turn's sub-agents.
+# Identifies a sub-agent. Each level of nesting has a turn, and an index among its sub-agents.
 _Path = tuple[tuple[int, int], ...]
 
 
@@ -79,7 +79,7 @@ class Result(msgspec.Struct, frozen=True):
     seconds: float
     cpu_seconds: float
     lag: float  # seconds that a ready socket waited to be read, averaged over the run
-    histories: dict[int, History]  # of the conversations in which no turn has failed
+    histories: dict[int, History]  # only conversations in which no turn has failed
 
 
 class LoadGenerator:
@@ -216,9 +216,11 @@ class LoadGenerator:
         return outcome
 
     def _give_up(self, index: int, path: _Path, turns: list[Turn], first: int, cause: str) -> None:
-        """Fails the turns from `first` on. A job with a duration has more than it means to send."""
+        """Fails the turns from `first` on. With a duration they are spares, and are not counted."""
+        if self._job.duration:
+            return
         now = monotonic()
-        for number, turn in enumerate([] if self._job.duration else turns[first:], first):
+        for number, turn in enumerate(turns[first:], first):
             outcome = Outcome(
                 conversation=index,
                 turn=number,

@@ -140,7 +140,7 @@ def _sender() -> Iterator[Connection]:
 
 
 def _shares(job: Job, processes: int) -> Iterator[Job]:
-    """Deals the slots to the processes round-robin. Each conversation goes with its slot."""
+    """Assigns the slots to the processes in turn. Each conversation goes with its slot."""
     slots = job.slots or len(job.conversations)
     for rank in range(processes):
         own = {k: each for k, each in job.conversations.items() if k % slots % processes == rank}
@@ -161,6 +161,7 @@ def _collect(pipes: list[Connection], report: Report) -> list[Result]:
             else:
                 latest[pipe] = message
         if len(latest) == len(pipes):
-            sums: list[Any] = [sum(n) for n in zip(*(p[1:6] for p in latest.values()), strict=True)]
+            names = "done", "total", "failed", "in_flight", "tokens"
+            sums: list[Any] = [sum(getattr(p, name) for p in latest.values()) for name in names]
             report(Progress("running", *sums))
     return list(results.values())

@@ -236,7 +236,7 @@ class Workload:
         values = asdict(self) | {"num_prompts": self.conversations, "duration": self.seconds}
         if not self.agentic:
             values["num_turns"] = self.turns
-        if not self.seconds:  # the run then counts as a repeat of one from before this key
+        if not self.seconds:  # stored records lack this key, and must still count as repeats
             del values["duration"]
         return redact({k: v for k, v in values.items() if self.reads(k) and k != "seed"})
 

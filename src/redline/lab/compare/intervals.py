@@ -54,7 +54,7 @@ def unpaired_change(a: Sequence[float], b: Sequence[float], risk: float) -> Chan
 
 
 def judge(change: Change, margin: float, *, higher_is_better: bool) -> Verdict:
-    """ "better" and "worse" need an interval that excludes zero, and a change beyond the margin."""
+    """B is better or worse if the interval excludes zero and the change exceeds the margin."""
     if change.low is None or change.high is None:
         return "inconclusive"
     if -margin <= change.low and change.high <= margin:

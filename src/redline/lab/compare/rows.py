@@ -62,7 +62,7 @@ class Row:
     verdict: Verdict
     decides: bool  # True for the first metric, which the overall verdict waits for
     reason: str | None  # why more runs like these could give no verdict
-    load_label: str = ""  # differs from `load` if another client's result states none
+    load_label: str = ""  # `load` as text, or a stand-in if the result states no load
 
     @property
     def title(self) -> str:
@@ -164,9 +164,14 @@ def _row(match: Match, metric: str, decides: bool, risk: float, margin: float) -
 def _with_zeros(match: Match, metric: str, verdict: Verdict) -> Verdict:
     """A run in which no request met the limits is in no interval, but counts against its side."""
     a, b = ([getattr(run, metric) == 0 for run in case.runs] for case in (match.a, match.b))
-    if min(len(a), len(b)) >= 4 and {*a} ^ {*b} == {True, False}:
-        return "better" if all(a) else "worse"
-    return "inconclusive" if any({"better": b, "worse": a}.get(verdict, a + b)) else verdict
+    if min(len(a), len(b)) >= 4:
+        if all(a) and not any(b):
+            return "better"
+        if all(b) and not any(a):
+            return "worse"
+    # A side with such a run can be neither better than the other, nor the same.
+    zeros = {"better": b, "worse": a}.get(verdict, a + b)
+    return "inconclusive" if any(zeros) else verdict
 
 
 def _obstacle(match: Match, metric: str, verdict: Verdict) -> str | None:

@@ -17,9 +17,8 @@ def print_comparison(comparison: Comparison) -> None:
     console = Console(highlight=False)
 
     def show(text: str = "", style: str = "") -> None:
-        with (
-            console.capture() as line
-        ):  # on a closed pipe, rich would exit with 1, which is "worse"
+        # The text is captured, since on a closed pipe rich exits with 1, which means "worse".
+        with console.capture() as line:
             console.print(Text(printable(text), style), soft_wrap=True, end="")
         print_text(line.get())
 

@@ -20,6 +20,10 @@ def percent(change: float | None) -> str:
     return f"{change:+,.0%}" if change >= 1 else f"{change:+z.1%}"
 
 
+def interval(row: Row) -> str:
+    return "-" if row.low is None else f"{percent(row.low)} to {percent(row.high)}"
+
+
 def run_line(run: RunRecord) -> str:
     failed = f", {run.failed} failed" if run.failed else ""
     good = "" if run.output_goodput is None else f"goodput {figure(run.output_goodput)}, "
@@ -48,7 +52,7 @@ def rows_table(side: str, rows: Sequence[Row]) -> Table:
             figure(row.a),
             figure(row.b),
             percent(row.change),
-            "-" if row.low is None else f"{percent(row.low)} to {percent(row.high)}",
+            interval(row),
             f"{row.verdict} ({row.reason})" if row.reason else row.verdict,
         ]
         for row in rows

@@ -9,6 +9,7 @@ from redline.lab.io.tables import counted, figure
 from redline.lab.logs.reader import LogReader
 from redline.lab.logs.start import Start
 from redline.lab.logs.traffic import FULL, TIERS, median
+from redline.spec.settings.declaration import flag
 
 _OFTEN = 0.1  # a problem counts once it shows in this share of the decode lines
 _AMPLE_GB = 16  # with more free memory, a start did not stop for lack of it
@@ -83,8 +84,10 @@ def crash_of(start: Start) -> tuple[int, str] | None:
 
 
 def over_ranks(each: int | None, ranks: int) -> str:
-    """Words a DP rank's limit as the whole server's."""
-    return f"{each * ranks:,}" + f" ({ranks} ranks of {each:,})" * (ranks > 1) if each else "-"
+    """Formats the whole server's limit, given that of each DP rank."""
+    if not each:
+        return "-"
+    return f"{each:,}" if ranks == 1 else f"{each * ranks:,} ({ranks} ranks of {each:,})"
 
 
 def _endings(log: LogReader, start: Start, flags: _Flags) -> Iterator[Finding]:
@@ -179,7 +182,7 @@ def _traffic(start: Start, flags: _Flags, lowered: bool) -> Iterator[Finding]:
             f"Check {flags.running}, raise {flags.chunk}, or add prefill servers.",
         )
     length, rate = traffic.accept_length, traffic.accept_rate
-    # Redline drafts only as deep as pays, so its low acceptance costs no speed.
+    # Redline drafts fewer tokens when few are accepted, so low acceptance costs it no speed.
     if length and traffic.accept_lines >= _FEWEST_LINES and start.engine != "redline":
         if length < _LOW_ACCEPT_LENGTH:
             message = f"Speculation gave only {length:.2f} tokens a step."
@@ -249,7 +252,7 @@ def _graphs(start: Start) -> Iterator[Finding]:
     limit = max(start.buckets, default=None) or start.number_of(*names)
     name = "--cuda-graph-max-bs" + "-decode" * (names[0] in arguments)
     if off := [n for n in ("disable_cuda_graph", "disable_decode_cuda_graph") if arguments.get(n)]:
-        remedy = f"Leave out --{off[0].replace('_', '-')}."
+        remedy = f"Leave out {flag(off[0])}."
     elif limit and largest > limit:
         message += f": batches reached {largest:,}, and graphs stop at {limit:,}"
         remedy = f"Set {name} to at least {largest}."

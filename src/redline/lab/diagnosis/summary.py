@@ -25,7 +25,7 @@ class LogSummary(NamedTuple):
         return self.document["source"]
 
 
-def summarise(log: LogReader, name: str | None = None) -> LogSummary:
+def summarize(log: LogReader, name: str | None = None) -> LogSummary:
     """Batch sizes and limits are those of one DP rank. Queues and rates are totals."""
     traffic, last, findings = log.traffic, log.start, find_in_log(log)
     buckets = sum((start.bucket_lines() for start in log.starts), Counter[int]())

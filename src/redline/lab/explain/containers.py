@@ -1,4 +1,4 @@
-"""Turns each container of a Compose or Kubernetes file into the `docker run` that is like it."""
+"""Turns each container of a Compose or Kubernetes file into an equivalent `docker run`."""
 
 import re
 import shlex
@@ -79,6 +79,7 @@ def _interpolated(text: str) -> str:
         name = match[1] or match[3]
         return f"$\1host:{name}\2" if match[2] is None else _shown(name, match[2])
 
+    # Until the end, control codes stand for `$$` and our own braces, so that no pass expands them.
     text = text.replace("$$", "\0")
     for _ in range(3):  # a default may hold another variable
         text = _COMPOSE_VARIABLE.sub(filled, text)

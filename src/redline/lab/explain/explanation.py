@@ -54,7 +54,7 @@ class Explanation:
     notes: list[str] = field(default_factory=list)  # assumptions, and what could not be checked
     unread: list[str] = field(default_factory=list)  # why some of what was asked may be missing
     only_given: bool = False  # the source lists what was given, so a missing flag is a default
-    # `findings_of` adds those of the settings
+    # `findings_of` adds one to these for each setting that was ignored or limited.
     findings: list[Finding] = field(default_factory=list)
 
     @property

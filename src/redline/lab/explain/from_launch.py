@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from redline.lab.client.model_files import local_folder
 from redline.lab.explain.explanation import Explanation, Finding, Setting
 from redline.lab.explain.launch import Launch, is_unresolved, typed
+from redline.lab.explain.mistakes import find_mistakes
 from redline.lab.explain.sglang_flags import DEFAULTS, WORKED_OUT, full_name
 from redline.lab.explain.sglang_rules import Context, apply_rules
-from redline.lab.explain.slips import find_slips
 from redline.lab.io.redaction import redact
 from redline.lab.plan.fitting import fit_layout
 from redline.lab.plan.machine import Machine
@@ -59,7 +59,7 @@ def explain_launch(label: str, kind: str, launch: Launch, assumed: Assumptions) 
         _take_flags(explanation, launch, lambda name: name or "model")
         explanation.notes.append("vLLM's overrides are not known; these are the flags as given.")
         explanation.notes.append(_on_redline(launch, unknown, assumed))
-        explanation.findings += find_slips(explanation, _config(explanation, "model"))
+        explanation.findings += find_mistakes(explanation, _config(explanation, "model"))
     else:
         _forecast_sglang(explanation, launch, assumed)
     return explanation
@@ -106,7 +106,7 @@ def _forecast_sglang(explanation: Explanation, launch: Launch, assumed: Assumpti
     context = Context(gpu, at_least_1="attn_dp_size" in given)
     if config := _config(explanation, "model_path"):
         context.facts["architecture"] = str(config.get("model_type"))
-    explanation.findings += find_slips(explanation, config)
+    explanation.findings += find_mistakes(explanation, config)
     apply_rules(explanation, context)
 
 
@@ -133,7 +133,7 @@ def _forecast_ours(
     try:
         requested, layout = _parsed(launch, unknown, assumed)
         for name in set(explanation.settings) - set(TABLE):
-            # this is another spelling, which the parser has now resolved
+            # This is an alias, and the parser has put its value under the main name.
             del explanation.settings[name]
         asked = _as_asked(requested | (layout.settings if layout else {}))
         explanation.take_explained(redact(asked), inferred=True)
@@ -151,13 +151,13 @@ def _forecast_ours(
 
 
 def _on_redline(launch: Launch, unknown: list[str], assumed: Assumptions) -> str:
-    """Says what would become of another engine's launch line here."""
+    """Says whether `redline serve` would take the flags of another engine's launch line."""
     try:
         asked = _as_asked(_parsed(launch, unknown, assumed)[0])
     except RedlineError as error:
         return f"`redline serve` would refuse these flags: {str(error).rstrip('?')}."
-    unheeded = [flag(n, one["requested"]) for n, one in asked.items() if one["source"] == "ignored"]
-    others = f"; these would have no effect: {' '.join(unheeded)}" * bool(unheeded)
+    ignored = [flag(n, one["requested"]) for n, one in asked.items() if one["source"] == "ignored"]
+    others = f"; these would have no effect: {' '.join(ignored)}" * bool(ignored)
     return f"`redline serve` takes these flags too{others}."
 
 
@@ -177,7 +177,7 @@ def _parsed(
 
 
 def _as_asked(requested: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """What can be said of the settings without the model."""
+    """Explains the settings as far as that is possible without the model's config."""
     pending = PendingSettings(requested)
     settle_constants(pending)
     explained = pending.freeze().explain()

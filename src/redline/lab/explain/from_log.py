@@ -73,7 +73,7 @@ def take_limits(explanation: Explanation, limits: dict[str, int], seen_in: str) 
 
 def _take_ours(explanation: Explanation, start: Start) -> None:
     """Reads Redline's log: it prints the values in effect, then a line for each override."""
-    # if so, --attn-dp-size may have set dp_size
+    # With DP attention, --attn-dp-size may have set dp_size.
     grouped = start.arguments.get("enable_dp_attention")
     set_by_others = (*_SET_BY_OTHERS, "dp_size") if grouped else _SET_BY_OTHERS
     for name, value in (dict.fromkeys(start.changes) | start.arguments).items():

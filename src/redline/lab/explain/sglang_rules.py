@@ -74,7 +74,7 @@ def take_printed(explanation: Explanation, printed: dict[str, Any]) -> None:
 def apply_rules(explanation: Explanation, context: Context) -> None:
     rules = _Rules(explanation, context)
     rules.renamed_flags()
-    rules.dead_flags()
+    rules.ignored_flags()
     rules.by_memory()
     rules.dp_attention()
     rules.families()
@@ -152,7 +152,7 @@ class _Rules:
             elif self.explanation.version and self.version <= _USUAL_VERSION and name in NEW_IN_1:
                 self._refuse(name, message, "Use the older flag, or a later release.")
 
-    def dead_flags(self) -> None:
+    def ignored_flags(self) -> None:
         explanation, gpu = self.explanation, self.context.gpu
         for name in UNREAD:
             warns = ", and warns of it" * (self.version >= CHECKED[1])
@@ -300,14 +300,15 @@ class _Rules:
         return 5, "with extra_buffer and overlap scheduling"
 
     def _slot_remedies(self, slots: int) -> tuple[str, ...]:
-        return (
+        remedies = [
             f"give --max-mamba-cache-size {slots}",
             "or raise --mamba-full-memory-ratio or --mem-fraction-static",
-            *["or halve each slot with --mamba-ssm-dtype bfloat16"]
-            * (self.value("mamba_ssm_dtype") != "bfloat16"),
-            *["or give --disable-radix-cache, for one slot a request"]
-            * (not self.value("disable_radix_cache")),
-        )
+        ]
+        if self.value("mamba_ssm_dtype") != "bfloat16":
+            remedies.append("or halve each slot with --mamba-ssm-dtype bfloat16")
+        if not self.value("disable_radix_cache"):
+            remedies.append("or give --disable-radix-cache, for one slot a request")
+        return tuple(remedies)
 
     def _forecast_slots(self, asked: int) -> None:
         explanation, name = self.explanation, "max_running_requests"

@@ -27,17 +27,24 @@ class Entry(NamedTuple):
 
 
 def read_text(path: Path, most: int = _MAX_BYTES) -> str:
-    """Returns a file's text. If the file ends in the middle of a character, that one is dropped."""
+    """Returns a file's text, without BOMs at its start or a cut character at its end."""
     with file_errors(path, "read"), path.open("rb") as file:
         size = path.stat().st_size
         data = file.read(most + 1) if size <= most else b""  # a pipe reports no size
     if max(size, len(data)) > most:
         raise FileError(f"{path} is larger than the limit of {most >> 20:,} MiB")
     try:
-        return codecs.getincrementaldecoder(text_encoding(data))().decode(data)
+        return codecs.getincrementaldecoder(text_encoding(data))().decode(data).lstrip("\ufeff")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise FileError(f"{path}, line {line}: not UTF-8 text; save it as UTF-8") from None
+
+
+def file_version(path: Path) -> tuple[int, int] | None:
+    """A cache key that changes when the file does. A pipe's never does, since it is read once."""
+    with file_errors(path, "read"):
+        status = path.stat()
+    return (status.st_mtime_ns, status.st_size) if path.is_file() else None
 
 
 def parse_entries(text: str, name: str, *, appended: bool = False) -> tuple[list[Entry], list[str]]:

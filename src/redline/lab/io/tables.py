@@ -86,7 +86,10 @@ def print_json(document: dict[str, Any]) -> None:
 
 
 def print_result(as_json: bool, document: dict[str, Any], sections: Iterable[Section]) -> None:
-    print_json(document) if as_json else print_sections(sections)
+    if as_json:
+        print_json(document)
+    else:
+        print_sections(sections)
 
 
 def print_note(message: str) -> None:
@@ -101,19 +104,19 @@ def encodable(text: str) -> str:
 
 
 def print_text(text: str) -> None:
-    with _reader_may_leave():
+    with _ignoring_closed_pipe():
         print(encodable(text))
 
 
 def print_utf8(data: bytes) -> None:
     """Prints a document's bytes unchanged in any locale, and adds no newline."""
-    with _reader_may_leave():
+    with _ignoring_closed_pipe():
         sys.stdout.flush()
         sys.stdout.buffer.write(data)
 
 
 @contextlib.contextmanager
-def _reader_may_leave() -> Iterator[None]:
+def _ignoring_closed_pipe() -> Iterator[None]:
     """Ignores a closed pipe on standard output, as when `head` has read enough."""
     try:
         yield

@@ -14,7 +14,7 @@ from redline.lab.logs.start import Event, Start
 from redline.lab.logs.traffic import TIER_CONTENTS, TIER_TOTALS, Status, Timeline, Traffic
 
 _KEPT_STARTS = 50
-_MAX_UNRECOGNISED = 2**27  # give up after so many characters without a server's line
+_MAX_UNRECOGNIZED = 2**27  # give up after so many characters without a server's line
 _MAX_NAMES = 1024  # the most ranks, changed settings or secrets that are kept
 _MAX_QUOTE = 300
 _TRACEBACK_LINES = 500
@@ -94,7 +94,7 @@ class LogReader:
         self.time: int | None = None
         self._dropped = Traffic()  # the totals of the starts that are no longer kept
         self._secrets: set[str] = set()
-        self._recognised = False
+        self._recognized = False
         self._traceback = 0  # how many more lines to search for a traceback's exception
         self._fatal = False
 
@@ -110,13 +110,14 @@ class LogReader:
         return total
 
     def read(self, lines: Lines, after_line: Callable[[], None] | None = None) -> None:
-        self.name, characters, ended, feeds = lines.name, 0, True, False
+        self.name, characters, ended, has_line_feeds = lines.name, 0, True, False
         for line in lines:
+            # A progress bar's updates end in a bare CR, and count as one line, as in an editor.
             self.lines += ended
-            feeds = feeds or line[-1] == "\n"
-            ended = line[-1] != "\r" or not feeds
+            has_line_feeds = has_line_feeds or line[-1] == "\n"
+            ended = line[-1] != "\r" or not has_line_feeds
             self.feed(line)
-            if not self._recognised and (characters := characters + len(line)) > _MAX_UNRECOGNISED:
+            if not self._recognized and (characters := characters + len(line)) > _MAX_UNRECOGNIZED:
                 break
             if after_line:
                 after_line()
@@ -124,7 +125,7 @@ class LogReader:
         self.require_log()
 
     def require_log(self) -> None:
-        if self._recognised:
+        if self._recognized:
             return
         why = "it has no line of settings, start-up or batches from Redline, SGLang or vLLM"
         if self.holds_results:
@@ -213,7 +214,7 @@ class LogReader:
     def _seen(self, text: str, engine: str | None = None) -> int | None:
         """Records that this line is certainly a server's, and returns its time."""
         start, time = self.start, self.clock.read(text)
-        self._recognised = self._recognised or engine is not None
+        self._recognized = self._recognized or engine is not None
         start.engine = start.engine or engine
         if time is not None:
             self.time = time
@@ -245,14 +246,14 @@ class LogReader:
                 handle(self, text, match)
                 break
         else:
-            self._trouble(text)
+            self._check_for_errors(text)
         if (start := self.start).engine and not (start.has_served or start.has_ended):
             if stage := next((name for name, mark in _STAGES if mark.search(text)), None):
                 start.facts["stage"] = stage
             if free := _FREE_MEMORY.search(text):
                 start.facts["free_gb"] = float(free[1])
 
-    def _trouble(self, text: str) -> None:
+    def _check_for_errors(self, text: str) -> None:
         start = self.start
         if any(mark in text for mark in _FATAL):
             self._fatal, self._traceback = True, _TRACEBACK_LINES
@@ -263,7 +264,7 @@ class LogReader:
             start.stopped = start.stopped or self._event(text, "")
         elif mark := next((mark for mark in _DEATHS if mark in text), None):
             if mark == _REFUSAL and not start.crash:
-                if start.stopped:  # the next start, which got no further
+                if start.stopped:  # this is a new start that was refused at once
                     self._begin()
                 self._seen(text, "redline")
             if "status=0/" not in text:
@@ -299,6 +300,7 @@ class LogReader:
             return
         self._begin(bool(self.start.arguments))
         self._keep(arguments, text, match)
+        # Redline prints this line in SGLang's format, and only Redline has this setting.
         self.start.engine = "redline" if "oea_baseline" in arguments else "sglang"
         self._seen(text, self.start.engine)
 

@@ -30,7 +30,8 @@ class Start:
     error: Event | None = None  # the last exception that the server survived
     errors: int = 0
     arguments: dict[str, Any] = field(default_factory=dict)  # without secrets
-    arguments_as_dict: bool = False  # as SGLang 1.0 prints all, and vLLM those that were given
+    # SGLang 1.0 prints all its arguments as a dict, and vLLM only those that were given.
+    arguments_as_dict: bool = False
     limits: dict[str, int] = field(default_factory=dict)  # named as in the scheduler's line
     # The settings that Redline ignored or limited, each with its source, requested value and
     # reason.
@@ -58,7 +59,7 @@ class Start:
 
     @property
     def never_ready(self) -> bool:
-        """Whether start-up began, and got no further. Only a server's first node reports ready."""
+        """Whether start-up began but never ended. Only a server's first node reports ready."""
         is_worker = self.arguments.get("node_rank") or self.arguments.get("headless")
         return bool(self.arguments or "stage" in self.facts) and not (self.has_served or is_worker)
 

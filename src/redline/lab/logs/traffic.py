@@ -11,7 +11,8 @@ TIER_TOTALS = (*(f"{tier}-{kind}" for kind in ("hit", "evicted") for tier in TIE
 TIER_CONTENTS = "host-token", "disk-token"
 _LARGEST_BATCH = 2**16
 _MAX_SPANS = 240
-# A DP rank counts as idle after so many seconds without a line, or so many lines of each other.
+# A DP rank counts as idle after so many seconds without a line, or once each other rank has logged
+# so many more.
 _IDLE_SECONDS, _IDLE_LINES = 30, 3
 
 
@@ -185,11 +186,11 @@ class Timeline:
         self._seconds = 1
         self._spans: dict[int, _Span] = {}
 
-    def add(self, time: int, total: Status, anew: bool) -> None:
-        """`anew` drops the span's earlier totals, which lacked a rank that has only now logged."""
+    def add(self, time: int, total: Status, restart: bool) -> None:
+        """`restart` drops the span's earlier totals, which lack a rank that has only now logged."""
         line = _Span(1, total.tokens_per_s or 0, total.running, total.queued, total.usage or 0)
         before = self._spans.get(index := time // self._seconds)
-        self._spans[index] = line if anew or not before else before.joined(line)
+        self._spans[index] = line if restart or not before else before.joined(line)
         if len(self._spans) > _MAX_SPANS:
             self._seconds, self._spans = self._coarser(_MAX_SPANS)
 

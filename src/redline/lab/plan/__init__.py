@@ -1,1 +1,1 @@
-"""What a server would hold and how fast it could go, before it is started."""
+"""`redline plan`: works out what a server would hold and how fast it could go."""

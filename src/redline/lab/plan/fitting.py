@@ -1,4 +1,4 @@
-"""One model in one layout on one machine, settled by the function that the server calls."""
+"""Resolves a model's settings for one layout and machine, with the server's own `resolve`."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
@@ -135,10 +135,11 @@ def fit_layout(
         )
     except NoRoomError as error:
         refusal = str(error)
-        if settings.origins["speculative_algorithm"].source != "user":  # the default would yield
+        # A server that is short of memory gives up default speculation and the vision tower first.
+        if settings.origins["speculative_algorithm"].source != "user":
             plain = {**asked, "speculative_algorithm": "NONE"}
             settings, shape = resolve(plain, whole, ample, local=model.local)
-        if not settings.enable_multimodal:  # the tower would yield too
+        if not settings.enable_multimodal:
             shape = msgspec.structs.replace(shape, uses_vision=False)
     counted = model.stored_bytes(shape)
     stored = counted or memory.declared_weight_bytes(shape)

@@ -54,10 +54,10 @@ class Machine(NamedTuple):
                 (name, rate / scale, unit, origin) for (name, scale, unit), rate, origin in rates
             ]
             if linked:
-                name, rate, latency, rate_basis, latency_basis, crowded = card.link
+                name, rate, latency, rate_basis, latency_basis, larger_groups = card.link
                 rows.append((f"{name} rate", rate / 1e9, "GB/s each way", rate_basis))
                 rows.append((f"{name} latency", round(latency * 1e6, 3), "us", latency_basis))
-                for gpus, rate, latency in crowded:
+                for gpus, rate, latency in larger_groups:
                     where = f"from --tp-size {gpus}"
                     rows.append((f"rate {where}", rate / 1e9, "GB/s each way", rate_basis))
                     rows.append((f"latency {where}", round(latency * 1e6, 3), "us", latency_basis))
@@ -177,7 +177,7 @@ def _card_of(file: _CardFile, stem: str) -> Card:
         latency_s=latency or card.link.latency_s,
         rate_basis=basis("link_gb_s", card.link.rate_basis),
         latency_basis=basis("link_latency_us", card.link.latency_basis),
-        crowded=tuple((n, rate or r, latency or s) for n, r, s in card.link.crowded),
+        larger_groups=tuple((n, rate or r, latency or s) for n, r, s in card.link.larger_groups),
     )
     bandwidth, bf16, fp8 = map(basis, _RATES, card.ceiling_bases)
     return Card(gpu, ceilings, link, basis(memory_key, card.memory_basis), (bandwidth, bf16, fp8))

@@ -1,4 +1,4 @@
-"""A plan: the layout, its capacity and floors, and what other choices would give."""
+"""Makes a plan: the layout, its capacity and floors, and what other choices would give."""
 
 import contextlib
 import math
@@ -27,7 +27,7 @@ _FORMAT_VERSION = 1
 _LENGTHS = 256, 1024, 8192, 32768
 _CONVERSATION_LENGTHS = 32_000, 100_000, 200_000
 _RANKING_CONCURRENCY = 64
-_USUAL_HEAD_DRAFTS = 3  # the default ceiling is for copies, and a head seldom pays so deep
+_USUAL_HEAD_DRAFTS = 3  # the default limit is for n-gram drafts, and a head drafts fewer
 _DRAFT_COUNTS = {"speculative_num_steps", "speculative_num_draft_tokens"}
 _GPU_COUNTS = 2, 4, 8, 16, 32, 64
 
@@ -234,7 +234,7 @@ def _speeds(question: Question, fit: Fit) -> dict[str, Any]:
 def _rank(question: Question, gpus: int) -> list[Fit]:
     """All layouts, the fastest first. Those that do not fit come last, the nearest miss first."""
     shape = question.fit(ParallelConfig()).shape
-    if not question.model.shape.gpu_obstacle:  # a fit's shape overlooks the limits of the kernels
+    if not question.model.shape.gpu_obstacle:  # a fit's shape ignores the GPU kernels' limits
         shape = ModelShape(**msgspec.structs.asdict(shape))
     fits = list(
         map(question.fit, layouts_of(shape, gpus, on_gpu=question.machine.card is not None))
@@ -262,6 +262,6 @@ def _alternatives(question: Question, fit: Fit) -> Iterator[tuple[str, Fit, dict
         yield "--kv-cache-dtype fp8_e4m3", question.fit(layout, **changes), changes
     if layout.tp > 1 and layout.dp == 1:
         for dp in (n for n in range(2, layout.tp + 1) if layout.tp % n == 0):
-            with contextlib.suppress(SettingError):  # the heads do not divide so
+            with contextlib.suppress(SettingError):  # these ranks do not divide the heads
                 other = question.fit(replace(layout, dp=dp, dp_attention=True))
                 yield f"--dp-size {dp} --enable-dp-attention", other, {}

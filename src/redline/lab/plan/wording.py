@@ -1,4 +1,4 @@
-"""A plan in words and tables."""
+"""Formats a plan as sections for a terminal."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -1,1 +1,1 @@
-"""Measures how far one server's predictions are from another's, on the same text."""
+"""`redline quality`: measures how far one server's predictions are from another's."""

@@ -18,9 +18,10 @@ _LEAST_REST = 1e-5  # a smaller share is lost in the rounding of fp32 logprobs
 def divergence(a: Top, b: Top) -> float:
     """Estimates KL(a, b) in nats. It is exact if both list every token.
 
-    The tokens that are not in both lists count as one, plus the KL among them if they are as noisy
-    as the listed ones. That says nothing if the lists share no token, as when a server is broken.
-    So they count at least as much as they must, given that no unlisted token beats a listed one.
+    The tokens that are not in both lists are pooled into one. The KL among them is estimated by
+    assuming that their logprobs differ as much as the listed ones do. That fails if the lists share
+    no token, as when a server is broken. So their part also has a lower bound, which follows from
+    the fact that no unlisted token is likelier than a listed one.
     """
     both, last_a, last_b = a.keys() & b.keys(), min(a.values()), min(b.values())
     rests = [max(1 - sum(math.exp(top[t]) for t in both), _LEAST_REST) for top in (a, b)]

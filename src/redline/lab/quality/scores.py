@@ -44,7 +44,7 @@ class Reference(msgspec.Struct, frozen=True):
 
 def load_reference(path: Path) -> Reference:
     try:
-        return msgspec.json.decode(read_text(path).lstrip("\ufeff"), type=Reference)
+        return msgspec.json.decode(read_text(path), type=Reference)
     except (msgspec.DecodeError, RecursionError) as error:
         raise FileError(f"{path} is not a reference of `redline quality`: {error}") from None
 
@@ -52,7 +52,7 @@ def load_reference(path: Path) -> Reference:
 def read_texts(path: Path | None, length: int) -> list[str]:
     """Cuts a file into passages of up to `length` characters, before a space where there is one."""
     path = path.expanduser() if path else Path(__file__).with_name("text.txt")
-    if not (text := re.sub(r"\r\n?", "\n", read_text(path)).lstrip("\ufeff").strip()):
+    if not (text := re.sub(r"\r\n?", "\n", read_text(path)).strip()):
         raise FileError(f"{path} is empty")
     return re.findall(rf"(?s).{{{length // 2},{length}}}(?=\s|\Z)|.{{1,{length}}}", text)
 

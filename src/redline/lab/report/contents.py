@@ -54,7 +54,7 @@ class Sweep:
         return "; ".join(filter(None, (self.cases[-1].runs[-1].model, self.cases[-1].summary)))
 
     def is_like(self, other: "Sweep") -> bool:
-        """A model that a result does not name is taken to be the same."""
+        """Whether both have one model and workload. A result that names no model matches any."""
         mine, theirs = self.cases[-1], other.cases[-1]
         models = {case.runs[-1].model for case in (mine, theirs)} - {None}
         return len(models) < 2 and same_work(mine, theirs)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from redline.lab.compare.runs.files import RunFile, read_file, short_names
-from redline.lab.diagnosis.summary import LogSummary, summarise
+from redline.lab.diagnosis.summary import LogSummary, summarize
 from redline.lab.logs.reader import LogReader, NotALogError, read_log
 from redline.lab.verify.files import is_ours, load
 from redline.lab.verify.result import Result
@@ -19,7 +19,7 @@ def read_inputs(texts: Sequence[str]) -> tuple[list[RunFile], list[LogSummary], 
             verifications[name] = load(path, Result)
             continue
         if log := _log_in(text):
-            logs[name] = summarise(log, log.name if text == "-" else name)
+            logs[name] = summarize(log, log.name if text == "-" else name)
         if not log or (log.holds_results and text != "-"):
             files.append(read_file(text, name))
     return files, list(logs.values()), verifications

@@ -152,7 +152,7 @@ class Client:
 
     async def flush(self) -> None:
         """Flushes the prefix cache. If the very first flush fails, no more are tried."""
-        for _ in range(_TRIES * (self.flushes and not self.out_of_time)):
+        for _ in range(_TRIES if self.flushes and not self.out_of_time else 0):
             status = await asyncio.to_thread(self.control.flush_cache)
             self._flushed |= status == 200
             if status != 400 or self.out_of_time:  # 400 means that requests are still running
@@ -163,10 +163,10 @@ class Client:
     async def _fails(self, probe: Probe) -> str | None:
         """Returns the error if the server refuses the probe.
 
-        A refusal can have any status, so an error other than a plain one counts only if it repeats.
+        Some servers refuse with a 500, so an error of such a status counts only if it repeats.
         """
         answer = Answer(asked=2)
-        for _ in range(_TRIES * (not self._hung)):
+        for _ in range(0 if self._hung else _TRIES):
             answer = await self.complete(*self.prepare(probe, tokens=2))
             self._hung = answer.timed_out
             if not answer.error or answer.timed_out or answer.nan:

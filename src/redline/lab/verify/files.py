@@ -148,7 +148,7 @@ def _document(path: Path) -> Any:
     def refuse(constant: str) -> None:
         raise FileError(f"{path} is not JSON: it holds {constant}")
 
-    if not (text := read_text(path, _MAX_BYTES).lstrip("\ufeff")).strip():
+    if not (text := read_text(path, _MAX_BYTES)).strip():
         raise FileError(f"{path} is empty")
     try:
         document = json.loads(text, parse_constant=refuse)

@@ -175,9 +175,8 @@ def _warnings(
     if not client.flushes:
         effect = "so a prompt is computed once, and under load comes from the cache if there is one"
         yield "cache-kept", f"The prefix cache was not flushed, {effect}."
-    if plan.graphed and (
-        eager := [each.target for each in levels if each.bucket and each.eager_steps]
-    ):
+    eager = [each.target for each in levels if each.bucket and each.eager_steps]
+    if plan.graphed and eager:
         yield "eager-steps", f"Steps ran without a graph at batch {listed(eager)}."
     kinds = {"agent_turns": "agent turn", "long_contexts": "long context"}
     for key, noun in kinds.items():

@@ -30,13 +30,14 @@ class Link(NamedTuple):
     latency_s: float  # of one exchange
     rate_basis: Basis = "data sheet"
     latency_basis: Basis = "estimate"
-    # Where more GPUs do worse: a number of them, with the rate and latency from that number on.
-    crowded: tuple[tuple[int, float, float], ...] = ()
+    # Some links are slower among more GPUs. Each entry is a number of GPUs, with the rate and the
+    # latency that apply from that number on.
+    larger_groups: tuple[tuple[int, float, float], ...] = ()
 
     def among(self, gpus: int) -> "Link":
-        reached = [figures for least, *figures in self.crowded if gpus >= least]
+        reached = [figures for least, *figures in self.larger_groups if gpus >= least]
         rate, latency = reached[-1] if reached else (self.bytes_per_s, self.latency_s)
-        return self._replace(bytes_per_s=rate, latency_s=latency, crowded=())
+        return self._replace(bytes_per_s=rate, latency_s=latency, larger_groups=())
 
 
 @dataclass(frozen=True)
@@ -73,8 +74,9 @@ def make_ceilings(gb_per_s: float, bf16_tflops: float, fp8_tflops: float) -> Cei
     return Ceilings(gb_per_s * 1e9, bf16_tflops * 1e12, fp8_tflops * 1e12)
 
 
-# A name that contains another comes first. Rates are dense, with fp32 accumulation. Data sheets'
-# rates cannot quite be reached. Measured ones are from `benchmarks/harness/ceilings.py`.
+# `find_card` takes the first match, so a name that contains another comes first. Rates are dense,
+# with fp32 accumulation. A data sheet's rates cannot quite be reached. Measured ones are from
+# `benchmarks/harness/ceilings.py`.
 _CARDS = (
     Card(
         Gpu("H100 PCIe", (9, 0), free_of_total(81559)),

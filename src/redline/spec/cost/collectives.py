@@ -32,9 +32,10 @@ def sums_in_one_round(ranks: int, nbytes: int) -> bool:
 
 
 def divides_reads(ranks: int, reads: int, nbytes: int) -> bool:
-    """Whether each GPU should sample only some reads, if it has `nbytes` of all the reads' logits.
+    """Whether the ranks should divide the sampling of a step's tokens among themselves.
 
-    It then gets only those reads' logits, but the results take a second collective.
+    Each rank has `nbytes` of logits, for its shard of the vocabulary. If they divide the work, an
+    all-to-all replaces the all-gather of those, but the results take a second collective.
     """
     return reads % ranks == 0 and (ranks - 1) ** 2 * nbytes > 2 * ranks * _LATENCY_BYTES
 

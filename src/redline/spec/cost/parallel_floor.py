@@ -43,7 +43,7 @@ def step_floor(
     count, top_k = (shape.moe.experts, shape.moe.top_k) if shape.moe else (0, 0)
 
     def touched(tokens: int) -> float:
-        return count and uniform_experts(count, top_k, tokens)
+        return uniform_experts(count, top_k, tokens) if count else 0
 
     def costs(requests: int) -> list[tuple[str, Cost]]:
         busiest = _busiest(count, touched(requests * tokens), layout.ep)
@@ -68,7 +68,8 @@ def step_floor(
         link.latency_s + each.sent_bytes / link.bytes_per_s for each in exchanges
     )
     experts = touched(pooled * tokens)
-    return StepFloor(seconds, experts, experts and pooled * tokens * top_k / experts, exchanges)
+    tokens_per_expert = pooled * tokens * top_k / experts if experts else 0
+    return StepFloor(seconds, experts, tokens_per_expert, exchanges)
 
 
 def _busiest(experts: int, touched: float, groups: int) -> float:

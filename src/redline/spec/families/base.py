@@ -49,7 +49,7 @@ class Config(msgspec.Struct, kw_only=True):
         return {}
 
     def unsupported(self) -> dict[str, bool]:
-        """By key: whether its value asks for maths that this family lacks."""
+        """Maps each key to whether its value asks for maths that this family lacks."""
         return {"hidden_act": self.hidden_act not in ("silu", "swish")}
 
     def shape(self) -> ModelShape:
@@ -81,7 +81,7 @@ class Config(msgspec.Struct, kw_only=True):
         return entries[: self.num_hidden_layers]
 
     def spelling(self, *keys: str) -> str:
-        """Which of several keys for one fact holds: an overridden one, or else the first given."""
+        """Picks among keys that mean the same: an overridden one, or else the first that is set."""
         given = [key for key in keys if getattr(self, key) is not None]
         return next((key for key in given if key in self.overridden), given[0])
 

@@ -132,7 +132,7 @@ class DeepSeekV4(SparseConfig, kw_only=True):
             draft = msgspec.structs.replace(
                 draft, prefix="mtp.", layer_prefix="0.", joins=("0.main_proj",), dspark=dspark
             )
-            # The scheduler measures what drafts earn, so it needs no estimate from this head.
+            # The scheduler measures the acceptance itself, so it needs no confidence head.
             unused = f"mtp.{len(dspark.target_layers) - 1}.confidence_head."
             names = msgspec.structs.replace(names, skipped=(*names.skipped, unused))
         return {

@@ -34,7 +34,7 @@ class GlmConfig(SparseConfig, kw_only=True):
         return super().unsupported() | {"attention_bias": self.attention_bias}
 
     def mlp(self, number: int) -> MlpSpec:
-        """The layer after the last is the MTP head's."""
+        """The MTP head has the layer number that follows the last layer's."""
         dense = number < min(self.first_k_dense_replace, self.num_hidden_layers)
         if self.mlp_layer_types is not None and number < self.num_hidden_layers:
             dense = self.by_layer("mlp_layer_types", self.mlp_layer_types)[number] == "dense"
@@ -51,7 +51,7 @@ class GlmConfig(SparseConfig, kw_only=True):
         return DraftSpec(layer=layer, prefix=prefix, norm="shared_head.norm")
 
     def is_indexed(self, number: int) -> bool:
-        """Three spellings say which layers have an indexer: two lists, and a period."""
+        """A config says which layers have an indexer by one of two lists, or by a period."""
         period = "index_topk_freq", "index_skip_topk_offset"
         key = self.spelling("indexer_types", "index_topk_pattern", *period)
         kinds = getattr(self, key)

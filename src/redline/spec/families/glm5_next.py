@@ -1,4 +1,4 @@
-"""GLM-5.3-Flash, without vision: KDA among MLA with a pooled indexer, in four residual streams."""
+"""GLM-5.3-Flash, without vision: KDA layers, sparse MLA layers, and four residual streams."""
 
 from typing import Annotated, Any, Literal
 

@@ -1,4 +1,4 @@
-"""Dense Qwen3.5, 3.6 and 3.8, without vision: gated delta net among gated GQA, and an MTP head."""
+"""Dense Qwen3.5, 3.6 and 3.8: gated delta-net layers, gated GQA layers, and an MTP head."""
 
 from typing import Any, ClassVar, Literal
 

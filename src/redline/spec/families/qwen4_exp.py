@@ -1,4 +1,4 @@
-"""Qwen3.8-Flash-Next and Qwen4 MoE, without vision.
+"""Qwen3.8-Flash-Next and Qwen4 MoE. `vision.py` reads the vision tower's config.
 
 They have Qwen3.5 MoE's layers, with a residual of several streams, sparse attention, and a table of
 n-gram embeddings.

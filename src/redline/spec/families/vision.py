@@ -110,7 +110,7 @@ def _spec(shape: ModelShape, keys: _Keys, processor: _Processor) -> VisionSpec:
         "the image processor skips a step": not all(steps),
         "rescale_factor is not 1/255": not math.isclose(processor.rescale_factor, 1 / 255),
     }
-    for fault in filter(faults.get, faults):
+    if fault := next(filter(faults.get, faults), None):
         raise CheckpointError(fault)
     return VisionSpec(
         prefix="model.visual.",

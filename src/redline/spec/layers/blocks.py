@@ -162,7 +162,7 @@ class HyperConnectionSpec(msgspec.Struct, frozen=True, tag=True):
     count: int
     rounds: int  # of Sinkhorn's normalization
     eps: float
-    averaged_end: bool = False  # the model ends with their mean, and its MTP head has no streams
+    averaged_end: bool = False  # the final norm takes their mean, and the MTP head has one stream
 
     def weights(self, name: str, hidden: int, *, last: bool) -> Weights:
         """The `last` connection only reads the streams."""

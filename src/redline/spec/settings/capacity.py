@@ -107,11 +107,14 @@ def settle_capacity(
         asked = (
             budget.asked if budget else f"--mem-fraction-static {pending['mem_fraction_static']}"
         )
+        step_note = ""
+        if budget and budget.flag == "--gpu-memory-utilization":
+            step_note = (
+                f"; a step's {size_text(workspace)} count too, so lower --max-num-batched-tokens"
+            )
         raise NoRoomError(
             f"{asked} leaves no cache: it allows {size_text(static)} of {size_text(free)} free, "
-            f"and the weights take {size_text(weights)}"
-            + f"; a step's {size_text(workspace)} count too, so lower --max-num-batched-tokens"
-            * bool(budget and budget.flag == "--gpu-memory-utilization")
+            f"and the weights take {size_text(weights)}{step_note}"
         )
     if pending["kv_cache_dtype"] != "fp8_e4m3":
         remedies += _FP8_REMEDY
@@ -173,7 +176,9 @@ def _vllm_budget(
 ) -> _Budget | None:
     """vLLM's share is of all the device's memory, free or not, and includes the workspace."""
     total = max(device.free_memory, device.total_memory if isinstance(device, Gpu) else 0)
-    budget, holder = None, "--mem-fraction-static" * ("mem_fraction_static" in pending.requested)
+    # `holder` is the flag that decides the budget, and overrules the later ones.
+    budget = None
+    holder = "--mem-fraction-static" if "mem_fraction_static" in pending.requested else ""
     for name in "kv_cache_memory_bytes", "gpu_memory_utilization":
         value = pending.vllm_value(name)
         if value and holder:

@@ -18,7 +18,7 @@ from redline.spec.vision import MAX_IMAGES, MAX_PIXELS, VisionSpec
 
 _T = TypeVar("_T")
 _Pixels = Annotated[int, msgspec.Meta(ge=1, le=MAX_PIXELS)]
-_CPU_FLOPS = 8e12  # for one image, unless the user gives its size
+_CPU_FLOPS = 8e12  # on a CPU, images are by default scaled down until one takes no more
 _IMAGE_SETTINGS: tuple[str, ...] = (
     "limit_mm_data_per_request",
     "mm_process_config",
@@ -44,7 +44,7 @@ class _Processing(msgspec.Struct):
 def settle_images(
     pending: PendingSettings, shape: ModelShape, device: Gpu | Hardware, stored_bytes: int
 ) -> ModelShape:
-    """It takes the arguments of `settle_capacity`, and comes just before that."""
+    """Runs just before `settle_capacity`, which it tries with and without the vision tower."""
     if pending["language_only"] and pending["enable_multimodal"]:
         raise SettingError("--language-only and --enable-multimodal contradict each other")
     for domain in pending["allowed_media_domains"] or ():
@@ -52,22 +52,22 @@ def settle_images(
             urlsplit(f"//{domain}").port  # noqa: B018
         except ValueError:
             raise SettingError(f"--allowed-media-domains has the bad host {domain!r}") from None
-    reason, idle = "--language-only is set", _IMAGE_SETTINGS
+    reason, unused = "--language-only is set", _IMAGE_SETTINGS
     if not shape.vision:
         pending.fix("language_only", True, reason := shape.why_no_vision)
     elif not pending["language_only"]:
         vision = _with_limits(pending, shape.vision)
-        seeing = replace(shape, vision=vision, uses_vision=True)
+        with_tower = replace(shape, vision=vision, uses_vision=True)
         if not vision.max_images:
             pending.fix("language_only", True, reason := "a prompt may hold no images")
-            idle = idle[1:]
-        elif loss := _loss(pending, seeing, device, stored_bytes):
+            unused = unused[1:]
+        elif loss := _cost_of_tower(pending, with_tower, device, stored_bytes):
             reason = f"the vision tower would {loss}; --enable-multimodal loads it anyway"
             pending.limit("language_only", True, reason)
         else:
-            return seeing
+            return with_tower
     pending.fix("enable_multimodal", False, reason)
-    for name in idle:
+    for name in unused:
         pending.fix(name, None, reason)
     return shape
 
@@ -90,10 +90,10 @@ def _with_limits(pending: PendingSettings, vision: VisionSpec) -> VisionSpec:
     return replace(vision, min_pixels=least, max_pixels=most, max_images=count)
 
 
-def _loss(
-    pending: PendingSettings, seeing: ModelShape, device: Gpu | Hardware, stored_bytes: int
+def _cost_of_tower(
+    pending: PendingSettings, with_tower: ModelShape, device: Gpu | Hardware, stored_bytes: int
 ) -> str | None:
-    """A model that only just fits its device keeps its KV cache, unless the user wants images."""
+    """Says what loading the tower would cost, if that is too much for a default."""
     if pending["enable_multimodal"] or "language_only" in pending.requested:
         return None
 
@@ -105,7 +105,10 @@ def _loss(
             return 0, 0
         return trial["max_total_tokens"], trial["context_length"]
 
-    (cache, context), (most, longest) = sizes(seeing), sizes(replace(seeing, uses_vision=False))
+    (cache, context), (most, longest) = (
+        sizes(with_tower),
+        sizes(replace(with_tower, uses_vision=False)),
+    )
     if 2 * cache <= most:
         return "take over half of the KV cache's memory"
     if context < longest == pending["context_length"]:

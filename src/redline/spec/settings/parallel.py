@@ -39,7 +39,7 @@ def settle_layout(pending: PendingSettings) -> ParallelConfig:
 
 
 def _spread_experts(pending: PendingSettings) -> None:
-    """vLLM counts the TP ranks of one DP rank, and divides the experts among those of all."""
+    """In vLLM, -tp is the size of each DP rank, and the experts are divided among all GPUs."""
     name, groups = "enable_expert_parallel", pending["dp_size"]
     if groups > 1 and not (pending["enable_dp_attention"] or pending["attn_dp_size"]):
         each = pending["tp_size"]
@@ -70,7 +70,7 @@ def collective_library(settings: SettingValues) -> Literal["nccl", "gloo"]:
 
 
 def settle_collectives(pending: PendingSettings, layout: ParallelConfig) -> None:
-    """Needs the device settled. Leaves the backend open if only a start-up probe can choose."""
+    """Runs once the device is settled. The back end stays open if a start-up probe must choose."""
     name, gpus = "collective_backend", gpus_here(pending)
     pending.reopen(name)
     if pending["device"] == "cpu" or len(gpus) == 1:

@@ -42,11 +42,11 @@ class PendingSettings:
         for setting, value in translated.settings.items():
             if self.requested.get(setting) == value:  # otherwise a later source overrode it
                 self._set_by[setting] = name
-        for part, (asked, reason) in translated.unheeded.items():
+        for part, (asked, reason) in translated.ignored.items():
             self._origins[part] = Origin(asked, "ignored", reason)
 
     def _take_vllm_defaults(self, example: str) -> None:
-        """vLLM's clients expect its port. Its host would expose the server, so that only warns."""
+        """Takes vLLM's default port, but only warns about its host, which exposes the server."""
         if "port" not in self.requested:
             self.restate("port", VLLM_PORT, f"vLLM's default, because {example} is vLLM's flag")
         if "host" not in self.requested:

@@ -55,7 +55,7 @@ def table_obstacle(shape: ModelShape, host_bytes: int) -> str | None:
 def settle_tiers(
     pending: PendingSettings, shape: ModelShape, hardware: Hardware, device: Gpu | Hardware
 ) -> None:
-    """Needs the device's cache settled."""
+    """Runs once the size of the device's cache is settled."""
     backend = "hicache_storage_backend"
     if pending[backend] not in (None, "file"):
         pending.fix(backend, None, "the only back end is file")
@@ -129,13 +129,13 @@ def _settle_host_size(
 
 
 def _page_cost(settings: SettingValues, shape: ModelShape) -> float:
-    """The bytes of a rank's budget that one page takes, on the pipeline stage with the largest."""
+    """The bytes of a rank's budget that one page takes, on the stage whose pages are largest."""
     shares, dtype = stage_shares(shape, layout_of(settings)), settings["kv_cache_dtype"]
     return max(stored_page_bytes(share, dtype) for share in shares) / _sharers(settings, shape)
 
 
 def _sharers(settings: SettingValues, shape: ModelShape) -> int:
-    """If sharding leaves the cache as it is, as with MLA's latents, a DP rank's ranks are alike."""
+    """How many ranks hold identical pages. With MLA's latents, all ranks of a DP rank do."""
     layout, dtype = layout_of(settings), settings["kv_cache_dtype"]
     ranks = layout.attention_ranks
     if ranks == 1 or len(ranks_here(settings)) % ranks:  # ranks on two machines share no memory

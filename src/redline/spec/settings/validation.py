@@ -12,7 +12,7 @@ from redline.spec.settings.foreign import Foreign, foreign
 from redline.spec.settings.kinds import JsonObject, Secrets, from_text
 from redline.spec.settings.spellings import NAMES, NEGATIONS, kind_of, nearest_name
 from redline.spec.settings.table import TABLE
-from redline.spec.settings.vllm_flags import VLLM_FLAGS, Translated, Unheeded
+from redline.spec.settings.vllm_flags import VLLM_FLAGS, Translated, Unsupported
 
 MAX_PROBLEMS = 30  # an error names no more than this
 _MAX_KEYS = 32  # in one dotted name
@@ -160,9 +160,9 @@ class _Checker:
         if earlier and earlier.given != given:
             raise SettingError(f"{flag(name)} is given twice")
         keys = json.loads(given) if isinstance(entry.kind, JsonObject) else {}
-        settings, unheeded = {}, {}
+        settings, ignored = {}, {}
         for key, meaning in sorted(entry.translate(given).items()) if entry.translate else ():
-            if not isinstance(meaning, Unheeded):
+            if not isinstance(meaning, Unsupported):
                 try:
                     settings[key] = _checked(key, meaning)
                 except SettingError as error:
@@ -173,8 +173,8 @@ class _Checker:
             if meaning.stops:
                 self._refuse(alias, f"{flag(part)} is not supported: {meaning.reason}")
             asked = keys.get(key, shown(name, given))
-            unheeded[part] = asked if isinstance(asked, str) else json.dumps(asked), meaning.reason
-        self.checked[name] = Translated(given, settings, unheeded)
+            ignored[part] = asked if isinstance(asked, str) else json.dumps(asked), meaning.reason
+        self.checked[name] = Translated(given, settings, ignored)
 
     def _set(self, name: str, value: object, by: str) -> None:
         earlier, earlier_by = (

@@ -27,14 +27,14 @@ from redline.spec.settings.kinds import (
 from redline.spec.step import MAX_DRAFTS
 
 
-class Unheeded(NamedTuple):
+class Unsupported(NamedTuple):
     """Why a flag, or one key of its JSON, has no effect or stops the launch."""
 
     reason: str
     stops: bool = False
 
 
-# Maps a setting to its value, and a key of the flag's JSON to `Unheeded`. "" is the flag itself.
+# Maps a setting to its value, and a key of the flag's JSON to `Unsupported`. "" is the flag itself.
 Meaning = dict[str, object]
 
 
@@ -49,12 +49,12 @@ class VllmFlag:
 
 
 class Translated(NamedTuple):
-    """What stands under a vLLM flag's name in validated settings, beside the settings it gave."""
+    """A vLLM flag's entry in validated settings: its value, and the settings that it gave."""
 
     given: Any
     settings: Mapping[str, object] = {}
     # By the flag's name or its dotted key: the value as it may be shown, and the reason.
-    unheeded: Mapping[str, tuple[object, str]] = {}
+    ignored: Mapping[str, tuple[object, str]] = {}
 
 
 # A launch line that has one of vLLM's own flags gets this entry, which holds that flag.
@@ -97,15 +97,17 @@ def _keyed(help: str, translate: Callable[[dict[str, Any]], Meaning]) -> VllmFla
 def _generation_config(source: str) -> Meaning:
     if source in ("auto", "vllm"):
         return {"sampling_defaults": "model" if source == "auto" else "openai"}
-    return {"": Unheeded("give auto or vllm, and the values in --override-generation-config", True)}
+    return {
+        "": Unsupported("give auto or vllm, and the values in --override-generation-config", True)
+    }
 
 
 def _generation_overrides(keys: dict[str, Any]) -> Meaning:
     preferred = {key: keys.pop(key) for key in _GENERATION_KEYS if key in keys}
-    meaning: Meaning = dict.fromkeys(keys, Unheeded("vLLM does not read that key either"))
+    meaning: Meaning = dict.fromkeys(keys, Unsupported("vLLM does not read that key either"))
     if "max_new_tokens" in keys:  # vLLM makes it a ceiling for every request, not only a default
         reason = "a request's own limit holds; --preferred-sampling-params can give a default one"
-        meaning["max_new_tokens"] = Unheeded(reason, stops=True)
+        meaning["max_new_tokens"] = Unsupported(reason, stops=True)
     return meaning | ({"preferred_sampling_params": preferred} if preferred else {})
 
 
@@ -124,19 +126,19 @@ def _speculation(keys: dict[str, Any]) -> Meaning:
     else:
         reason = "drafts come only from the methods mtp, dspark and ngram"
         is_unknown = method not in _OTHER_METHODS
-        meaning["method" if "method" in keys else "model"] = Unheeded(reason, stops=is_unknown)
+        meaning["method" if "method" in keys else "model"] = Unsupported(reason, stops=is_unknown)
     if "speculative_algorithm" in meaning:
         for key in keys.keys() - {"method", "num_speculative_tokens"}:
-            meaning[key] = Unheeded("only the method and the number of tokens can be chosen")
+            meaning[key] = Unsupported("only the method and the number of tokens can be chosen")
         if (drafts := keys.get("num_speculative_tokens")) is not None:
             drafts = from_text(Integer(), drafts) if isinstance(drafts, str) else drafts
             if isinstance(drafts, int) and drafts > MAX_DRAFTS:
-                meaning["num_speculative_tokens"] = Unheeded(f"the most is {MAX_DRAFTS} drafts")
+                meaning["num_speculative_tokens"] = Unsupported(f"the most is {MAX_DRAFTS} drafts")
                 drafts = MAX_DRAFTS
             meaning["speculative_num_steps"] = drafts
     if keys.get("rejection_sample_method") in ("synthetic", "fly"):
         reason = "a draft is accepted only if the model samples that very token"
-        meaning["rejection_sample_method"] = Unheeded(reason, stops=True)
+        meaning["rejection_sample_method"] = Unsupported(reason, stops=True)
     return meaning
 
 
@@ -147,7 +149,7 @@ def _compilation(keys: dict[str, Any]) -> Meaning:
         del keys["cudagraph_mode"]
         meaning = {_GRAPH_SWITCHES[mode]: True} if mode in _GRAPH_SWITCHES else {}
     reason = "the kernels are compiled and fused already, and a graph holds a whole step"
-    return dict.fromkeys(keys, Unheeded(reason)) | meaning
+    return dict.fromkeys(keys, Unsupported(reason)) | meaning
 
 
 def _structured_outputs(keys: dict[str, Any]) -> Meaning:
@@ -158,16 +160,16 @@ def _structured_outputs(keys: dict[str, Any]) -> Meaning:
         elif key == "reasoning_parser" and value:
             meaning["reasoning_parser"] = value
         elif key == "backend" and value not in ("auto", "guidance"):
-            meaning[key] = Unheeded("grammars always go through llguidance")
+            meaning[key] = Unsupported("grammars always go through llguidance")
         elif key != "backend" and value:
             reason = "a grammar follows its schema as written, and starts after the reasoning"
-            meaning[key] = Unheeded(reason, stops=True)
+            meaning[key] = Unsupported(reason, stops=True)
     return meaning
 
 
 def _reasoning(keys: dict[str, Any]) -> Meaning:
     parser = keys.pop("reasoning_parser", None)
-    refusal = Unheeded("reasoning always stands between <think> and </think>", stops=True)
+    refusal = Unsupported("reasoning always stands between <think> and </think>", stops=True)
     others = [key for key, value in keys.items() if value and value != _REASONING_MARKS.get(key)]
     return dict.fromkeys(others, refusal) | ({"reasoning_parser": parser} if parser else {})
 
@@ -176,15 +178,15 @@ def _kv_transfer(keys: dict[str, Any]) -> Meaning:
     is_cache = str(keys.get("kv_connector")).startswith(_CACHE_CONNECTORS)
     if is_cache and keys.get("kv_role", "kv_both") == "kv_both":
         reason = "--kv-offloading-size and --hicache-storage-backend set up the cache tiers"
-        return {"kv_connector": Unheeded(reason)}
-    return {"": Unheeded("a prefill/decode pair is set up with --disaggregation-mode", True)}
+        return {"kv_connector": Unsupported(reason)}
+    return {"": Unsupported("a prefill/decode pair is set up with --disaggregation-mode", True)}
 
 
 def _profiler(keys: dict[str, Any]) -> Meaning:
     folder = keys.pop("torch_profiler_dir", None)
     if keys.get("profiler") == "torch":
         del keys["profiler"]
-    meaning: Meaning = dict.fromkeys(keys, Unheeded("/start_profile takes a profile's options"))
+    meaning: Meaning = dict.fromkeys(keys, Unsupported("/start_profile takes a profile's options"))
     return meaning | ({"profile_dir": folder} if folder else {})
 
 
@@ -192,7 +194,7 @@ def _media_counts(keys: dict[str, Any]) -> Meaning:
     count = keys.pop("image", None)
     count = count.get("count") if isinstance(count, dict) else count
     others = [key for key, value in keys.items() if value]
-    meaning: Meaning = dict.fromkeys(others, Unheeded("only images are served"))
+    meaning: Meaning = dict.fromkeys(others, Unsupported("only images are served"))
     return meaning | ({} if count is None else {"limit_mm_data_per_request": {"image": count}})
 
 
@@ -202,7 +204,7 @@ def _image_sizes(keys: dict[str, Any]) -> Meaning:
     if isinstance(edges := keys.get("size"), dict):
         sizes = {ours: edges[theirs] for ours, theirs in names.items() if theirs in edges} | sizes
         del keys["size"]
-    meaning: Meaning = dict.fromkeys(keys, Unheeded("only an image's size can be chosen"))
+    meaning: Meaning = dict.fromkeys(keys, Unsupported("only an image's size can be chosen"))
     return meaning | ({"mm_process_config": {"image": sizes}} if sizes else {})
 
 
@@ -217,7 +219,7 @@ def _devices(ids: tuple[str, ...]) -> Meaning:
         if len(steps) == 1 and min(steps) > 0:
             return {"base_gpu_id": int(ids[0]), "gpu_id_step": min(steps)}
     reason = "the indices must rise in even steps; CUDA_VISIBLE_DEVICES can choose any GPUs"
-    return {"": Unheeded(reason, stops=True)}
+    return {"": Unsupported(reason, stops=True)}
 
 
 VLLM_FLAGS: Mapping[str, VllmFlag] = {
@@ -303,7 +305,7 @@ VLLM_FLAGS: Mapping[str, VllmFlag] = {
     "hf_token": VllmFlag(
         Secrets(),
         "No effect: set HF_TOKEN.",
-        lambda _: {"": Unheeded("the token comes from HF_TOKEN, or from `hf auth login`")},
+        lambda _: {"": Unsupported("the token comes from HF_TOKEN, or from `hf auth login`")},
     ),
     "generation_config": VllmFlag(
         Text(), "auto is --sampling-defaults model, and vllm is openai.", _generation_config

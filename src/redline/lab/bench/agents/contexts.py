@@ -1,4 +1,4 @@
-"""Has the server read the agents' first contexts, before the clock starts."""
+"""Has the server prefill the agents' first contexts, before the measurement starts."""
 
 from msgspec.structs import replace
 
@@ -7,8 +7,8 @@ from redline.lab.client.progress import Report
 from redline.lab.client.request_format import Conversation
 from redline.lab.client.senders import run_here
 
-_AT_ONCE = 2  # for each replica: one is being read, and one is on its way
-_GOLDEN_RATIO = 0.618034  # the fractions of its multiples are spread evenly
+_AT_ONCE = 2  # requests for each replica: one in prefill, and the next one queued
+_GOLDEN_RATIO = 0.618034  # its multiples, modulo 1, are spread evenly from 0 to 1
 
 
 def read_contexts(job: Job, count: int, replicas: int, report: Report) -> tuple[Job, list[Outcome]]:

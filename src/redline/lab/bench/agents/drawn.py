@@ -20,7 +20,7 @@ _LEAST_CONTEXT = 28_000
 
 
 class _Quantiles:
-    """A distribution, given as its values at some percentiles. Its logarithm is linear between."""
+    """A distribution, given as its values at some percentiles. Its logarithm is interpolated."""
 
     def __init__(self, values: dict[float, float]) -> None:
         self._ranks, self._logs = np.array(list(values)), np.log(list(values.values()))
@@ -49,7 +49,7 @@ _WAIT_SECONDS = _Quantiles({0: 2, 10: 4, 25: 5, 50: 9, 75: 19, 90: 71, 97: 300, 
 def draw_turns(seed: int, agent: int, scale: float, context: float) -> Iterator[Turn]:
     """Yields one agent's turns without end. None needs more than `context` tokens with its reply.
 
-    The agent is first met in the middle of its work, so its first turn holds a whole context. When
+    The run starts in the middle of the agent's work, so its first turn holds a whole context. When
     that has grown too long, it is compacted: the agent starts again from the shared prefix and a
     summary. Lengths are drawn at their real size, and then multiplied by `scale`.
     """

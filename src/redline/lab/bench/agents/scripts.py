@@ -1,6 +1,6 @@
 """Writes the conversations of an `agentic` run, from drawn turns or from trace files.
 
-A conversation holds only the keys and lengths of its blocks. The sender spells them out.
+A conversation holds only the keys and lengths of its blocks. The sender turns those into text.
 """
 
 import itertools
@@ -23,8 +23,8 @@ from redline.lab.client.request_format import Block, Conversation, Turn
 from redline.lab.client.workload import MAX_REQUESTS, Workload
 from redline.spec.errors import SettingError
 
-# The rest of the server's context is left for its template, and for replies that come back as more
-# tokens than they were.
+# The rest of the server's context is left for its chat template, and for replies that take more
+# tokens once they are sent back as text.
 _CONTEXT_SHARE = 0.9
 # An agent gets enough turns to last for --duration on a server that is this fast.
 _LEAST_TURN_SECONDS, _LEAST_TOKEN_SECONDS = 0.005, 0.0005
@@ -118,7 +118,7 @@ def _files(workload: Workload) -> Iterator[TraceFile]:
 
 
 class _Replay:
-    """Deals the conversations of the trace files to a run's agents, and repeats them without end.
+    """Assigns the trace files' conversations to a run's agents, and repeats them without end.
 
     Each pass gives the blocks new keys, so that it gets no cache hits from another.
     """
@@ -136,7 +136,7 @@ class _Replay:
         arrival, turns = next(self._conversations)
         if self.is_log:
             timed = not (self._workload.max_concurrency or self._workload.request_rate)
-            return arrival * self._workload.agentic_wait_scale * timed, turns
+            return (arrival * self._workload.agentic_wait_scale if timed else 0), turns
         if self._workload.duration:  # an agent that has finished takes another conversation
             if is_under_way:  # or a short run would see only the short contexts of first turns
                 turns = _from_any_turn(turns, random.Random(f"start {self._workload.seed} {agent}"))
@@ -145,8 +145,10 @@ class _Replay:
         return 0, turns
 
     def skipped(self) -> list[str]:
+        if not self._left_out:
+            return list(self._warnings)
         long = f"turns of over {self._context:,.0f} tokens were left out ({self._left_out})"
-        return [*self._warnings, *[f"{self._workload.dataset_path}: {long}"] * bool(self._left_out)]
+        return [*self._warnings, f"{self._workload.dataset_path}: {long}"]
 
     def _read_all(self) -> Iterator[tuple[float, list[Turn]]]:
         numbers, latest = itertools.count(), 0.0
@@ -178,7 +180,8 @@ class _Replay:
         size = max(round(trace.block_tokens * scale), 1)
         turns: list[Turn] = []
         ids: list[BlockId] = []
-        kept = held = 0  # of the previous turn: its whole blocks that remain, and all its tokens
+        # `kept` counts the previous turn's whole blocks that remain, and `held` all its tokens.
+        kept = held = 0
         for number, request in enumerate(trace.requests):
             tokens = math.ceil(request.input_tokens * size / trace.block_tokens)
             output = max(round(request.output_tokens * scale), 1)

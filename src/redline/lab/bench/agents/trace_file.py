@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from redline.lab.client.vocabulary import common_length
 from redline.lab.errors import FileError, file_errors
-from redline.lab.io.json_lines import parse_entries, read_text
+from redline.lab.io.json_lines import file_version, parse_entries, read_text
 
 _MAX_LENGTH = 2**24
 _MAX_TIME = 1e15  # a timestamp may count milliseconds since 1970
@@ -68,9 +68,7 @@ def trace_paths(name: str) -> list[Path]:
 
 def read_traces(path: Path) -> TraceFile:
     """Reads the file, or returns an earlier result if it is unchanged, as in a sweep."""
-    with file_errors(path, "read"):
-        status = path.stat()
-    return _read(path, (status.st_mtime_ns, status.st_size) if path.is_file() else None)
+    return _read(path, file_version(path))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -137,8 +135,8 @@ def _weka_conversation(row: dict[str, Any], blank: Trace, where: str) -> list[Tr
 def _name_last_blocks(requests: list[Request], size: int) -> None:
     """Gives a prompt's partly filled block, which has no id, the id that it gets once it is full.
 
-    A turn that only appends then repeats the whole previous prompt, as it did in life. That matters
-    to a server that keeps recurrent state at the end of a prompt.
+    A turn that only appends then repeats the whole previous prompt, as the real one did. That
+    matters to a server that keeps recurrent state at the end of a prompt.
     """
     for request, following in reversed(list(itertools.pairwise(requests))):
         ids, count = request.added, len(request.added)

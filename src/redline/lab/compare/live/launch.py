@@ -81,7 +81,7 @@ def launched(
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                start_new_session=True,  # Ctrl-C then reaches only us, and we stop it in order
+                start_new_session=True,  # Ctrl-C then reaches only us, and `_stop` ends it
             )
         except OSError as error:
             raise SettingError(f"cannot run {printable(words[0])}: {error.strerror}") from None
@@ -119,7 +119,7 @@ def _until_ready(
     timeout_s = min(timeout, _ANSWER_SECONDS)
     with httpx.Client(base_url=url, timeout=timeout_s, trust_env=False, verify=False) as client:
         while not _ready(client, route):
-            if (status := server.poll()) is not None and (status or not _family(server)):
+            if (status := server.poll()) is not None and (status or not _process_tree(server)):
                 ended = f"exited with status {status}" if status >= 0 else f"got signal {-status}"
                 raise UnreachableError(f"the command {ended} before {url} answered")
             if time.monotonic() > deadline:
@@ -144,35 +144,35 @@ def _ready(client: httpx.Client, route: str) -> bool:
 
 def _stop(server: subprocess.Popen[bytes]) -> None:
     """Returns once all the server's processes have ended, so that their GPU memory is free."""
-    family = _family(server)
+    processes = _process_tree(server)
     try:
-        _end(family, signal.SIGTERM)
+        _end(processes, signal.SIGTERM)
     finally:  # this also runs after a second Ctrl-C
-        _end(family + _family(server), signal.SIGKILL)
+        _end(processes + _process_tree(server), signal.SIGKILL)
         server.poll()
 
 
-def _end(family: list[psutil.Process], number: signal.Signals) -> None:
-    for process in family:
+def _end(processes: list[psutil.Process], number: signal.Signals) -> None:
+    for process in processes:
         with contextlib.suppress(psutil.Error):
             process.send_signal(number)
     deadline = time.monotonic() + _GRACE_SECONDS[number]
-    while any(map(_alive, family)) and time.monotonic() < deadline:
+    while any(map(_alive, processes)) and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS / 5)
 
 
-def _family(server: subprocess.Popen[bytes]) -> list[psutil.Process]:
+def _process_tree(server: subprocess.Popen[bytes]) -> list[psutil.Process]:
     """Returns the live processes in the server's session, and all their descendants.
 
     The session finds orphans, and the descendants find those that started a new session.
     """
-    family: dict[int, psutil.Process] = {}
+    processes: dict[int, psutil.Process] = {}
     for pid in psutil.pids():
         with contextlib.suppress(OSError, psutil.Error):
-            if os.getsid(pid) == server.pid and pid not in family:
+            if os.getsid(pid) == server.pid and pid not in processes:
                 member = psutil.Process(pid)
-                family |= {one.pid: one for one in (member, *member.children(recursive=True))}
-    return list(filter(_alive, family.values()))
+                processes |= {one.pid: one for one in (member, *member.children(recursive=True))}
+    return list(filter(_alive, processes.values()))
 
 
 def _alive(process: psutil.Process) -> bool:

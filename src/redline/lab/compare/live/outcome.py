@@ -7,7 +7,7 @@ import numpy as np
 from redline.lab.compare.comparison import Comparison
 from redline.lab.compare.criteria import METRICS
 from redline.lab.compare.live.search import Search
-from redline.lab.compare.wording import percent
+from redline.lab.compare.wording import interval, percent
 from redline.lab.io.tables import Section, Table, counted, figure
 
 _SHOWN = 10
@@ -25,7 +25,7 @@ def describe(search: Search, final: Comparison) -> tuple[dict[str, Any], list[Se
         title = f"{'Best found' if won else 'Found nothing better than A'}: {best.label}"
     gains = [
         f"{row.title} at {row.load}: {figure(row.a)} for A, {figure(row.b)} {metric.unit} for B"
-        + f", {percent(row.change)} ({percent(row.low)} to {percent(row.high)})" * bool(row.low)
+        + (f", {percent(row.change)} ({interval(row)})" if row.low is not None else "")
         for row in rows
     ] or ["No two settings were compared."]
     if 0 in search.failures and rows:

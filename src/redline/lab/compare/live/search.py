@@ -22,12 +22,13 @@ from redline.lab.errors import UnreachableError
 from redline.lab.records import RunRecord
 from redline.spec.errors import SettingError
 
-_MOST_TRIALS = 4  # of one setting
-_TRIALS_PER_SETTING = 1.5  # on average, however noisy the machine is
-_REGRET = 1 / 3  # of the margin: the trials end when all rivals together promise no more
-_POOR = 0.8  # of the median score
+_MOST_TRIALS = 4  # for one setting
+_TRIALS_PER_SETTING = 1.5  # the limit on the mean over the grid, however noisy the machine is
+# The trials end when the other settings' expected improvements add up to this share of the margin.
+_REGRET = 1 / 3
+_POOR = 0.8  # lower scores are raised to this share of the median; see `_rank`
 _FINAL_STOPS = (3, 6, 16)  # a search's gain is often large, and three rounds can then prove it
-_FIRST_FAILURES = 6  # after so many and no success, the command itself is taken to be wrong
+_FIRST_FAILURES = 6  # after so many failures and no success, the command is taken to be wrong
 
 
 @dataclass
@@ -40,7 +41,7 @@ class Search:
     """
 
     settings: Sequence[Launch]
-    rounds: Rounds  # never run itself: it holds the settings' live sides, and the callbacks
+    rounds: Rounds  # it is never run, and only holds the live sides and the callbacks
     request: SweepRequest
     asked: object  # all else that shapes a run, such as the back end
 
@@ -109,7 +110,7 @@ class Search:
             self.ranking = sorted({*tried}, key=lambda index: -expected[index])
 
     def _next(self) -> int | None:
-        """Returns the leader's most hopeful rival, or the leader if that has had fewer trials."""
+        """Picks the greatest expected improvement, or the leader if that has had fewer trials."""
         counts = np.bincount([index for index, _ in self.trials], minlength=len(self.settings))
         if not counts[0] and 0 not in self.failures:
             return 0
@@ -118,7 +119,7 @@ class Search:
         rival, left = int(gains.argmax()), gains.max() >= 0
         if not leader and (not left or len(self.failures) >= _FIRST_FAILURES):
             raise UnreachableError(f"no setting has run. The first: {self.failures[0]}")
-        # Until there are as many trials as values, the model knows too little to end the search.
+        # The search does not end early until it has had as many trials as the flags have values.
         informed = len(self.trials) >= sum(len(set(values)) for values in self._grid.T)
         if not left or (informed and gains.clip(0).sum() <= _REGRET * self.rounds.criteria.margin):
             return None

@@ -13,7 +13,7 @@ from scipy.special import ndtr, softmax
 Floats = NDArray[np.float64]
 
 # The estimate averages over the pairs of these, weighted by how likely each makes the scores.
-_LIKENESS = (0.2, 0.4, 0.6, 0.8)  # the correlation of two settings that differ in one flag
+_CORRELATIONS = (0.2, 0.4, 0.6, 0.8)  # between two settings that differ in one flag
 _NOISE = (0.003, 0.03, 0.3)  # a run's variance, over the variance between settings
 _LEAST_SPREAD = 0.03  # a few equal scores do not show that all settings are equal
 
@@ -25,23 +25,25 @@ def estimate(grid: NDArray[np.str_], tried: list[int], scores: Floats) -> tuple[
     """
     differing = (grid[:, None] != grid[tried]).sum(2)
     centred, count = scores - scores.mean(), len(tried)
-    fits, fitness = [], []
-    for likeness, noise in itertools.product(_LIKENESS, _NOISE):
-        shared = 1 + likeness**differing
-        inverse = np.linalg.inv(shared[tried] + noise * np.eye(count))
+    fits, log_likelihoods = [], []
+    for correlation, noise in itertools.product(_CORRELATIONS, _NOISE):
+        covariance = 1 + correlation**differing
+        inverse = np.linalg.inv(covariance[tried] + noise * np.eye(count))
         residual = centred @ inverse @ centred
         scale = max(residual / count, _LEAST_SPREAD**2)
-        fitness.append(np.linalg.slogdet(inverse / scale)[1] / 2 - residual / scale / 2)
-        fits.append((likeness, scale, shared, inverse))
-    weights = softmax(fitness)
-    expected = weights @ [shared @ inverse @ centred for *_, shared, inverse in fits]
+        log_likelihoods.append(np.linalg.slogdet(inverse / scale)[1] / 2 - residual / scale / 2)
+        fits.append((correlation, scale, covariance, inverse))
+    weights = softmax(log_likelihoods)
+    expected = weights @ [covariance @ inverse @ centred for *_, covariance, inverse in fits]
     leader = max(tried, key=lambda index: expected[index])
-    variances = []  # of each setting's difference from the leader
-    for likeness, scale, shared, inverse in fits:
-        prior, apart = 2 - 2 * likeness ** (grid != grid[leader]).sum(1), shared - shared[leader]
+    variances = []  # each setting's difference from the leader has this variance
+    for correlation, scale, covariance, inverse in fits:
+        prior, apart = (
+            2 - 2 * correlation ** (grid != grid[leader]).sum(1),
+            covariance - covariance[leader],
+        )
         variances.append(scale * (prior - (apart @ inverse * apart).sum(1)))
     spread = np.sqrt((weights @ variances).clip(1e-18))
     z = (expected - expected[leader]) / spread
-    return expected + scores.mean(), spread * (
-        z * ndtr(z) + np.exp(-z * z / 2) / np.sqrt(2 * np.pi)
-    )
+    density = np.exp(-z * z / 2) / np.sqrt(2 * np.pi)
+    return expected + scores.mean(), spread * (z * ndtr(z) + density)

@@ -98,8 +98,9 @@ def traffic_of(run: RunRecord) -> dict[str, Any]:
         names = _RANDOM if (run.dataset_name or "").startswith("random") else ()
         asked = {name: getattr(run, name) for name in ("dataset_name", *names)}
         asked = {name: value for name, value in asked.items() if value is not None}
-        unused = ("gsp_",) * (run.dataset_name != "generated-shared-prefix")
-        unused += ("dataset_path",) * bool(names)
+        unused: tuple[str, ...] = ("dataset_path",) if names else ()
+        if run.dataset_name != "generated-shared-prefix":
+            unused += ("gsp_",)
         asked |= {k: v for k, v in run.other_workload.items() if not k.startswith(unused)}
         if run.dataset_name == "sharegpt":
             asked["sharegpt_output_len"] = run.sharegpt_output_len

@@ -26,7 +26,7 @@ _ARITHMETIC = (
     *("tool_call_parser", "reasoning_parser"),
 )
 
-# These change what a request asks for. A saved reference may lack them, so they count only if set.
+# These change what a request asks for.
 _REQUEST_DEFAULTS = "default_chat_template_kwargs", "preferred_sampling_params"
 
 
@@ -68,9 +68,8 @@ class Standard(NamedTuple):
         if found.split is None:
             return ("changed-text", None) if found.reworded else None
         allowed = self.tolerance
-        if (
-            found.outside_top and not self.fixed_tolerance
-        ):  # A token from outside the top five was no near tie, so it gets a lower tolerance.
+        # A token from outside the top five was no near tie, so it gets a lower tolerance.
+        if found.outside_top and not self.fixed_tolerance:
             allowed = min(max(_TIMES_NOISE * (self.noise or 0), _LEAST_OUTSIDE_TOP), allowed)
         return ("changed-token", found.split) if found.margin > allowed else None
 
@@ -108,13 +107,14 @@ def arithmetic(settings: dict[str, Any], version: str | None) -> dict[str, str]:
     described = {name: str(settings.get(name)) for name in _ARITHMETIC}
     if settings.get("load_format") == "dummy":
         described["random_seed"] = str(settings.get("random_seed"))
-    if settings.get("dense_format") not in (None, "stored"):  # old files lack this key
+    # A default value is left out from here on, since saved references may lack these keys.
+    if settings.get("dense_format") not in (None, "stored"):
         described["dense_format"] = str(settings["dense_format"])
-    if settings.get("prompt_activations") == "fp8":  # and this one
+    if settings.get("prompt_activations") == "fp8":
         described["prompt_activations"] = "fp8"
     described |= {name: str(settings[name]) for name in _REQUEST_DEFAULTS if settings.get(name)}
     groups = settings.get("dp_size") if settings.get("enable_dp_attention") else 1
-    # DP attention changes how the heads are sharded
+    # DP attention changes how the heads are sharded.
     if (groups := settings.get("attn_dp_size") or groups) != 1:
         described["attn_dp_size"] = str(groups)
     return {"version": str(version), **described}

@@ -84,7 +84,7 @@ class FixedBatch:
         self._filler_cases = itertools.cycle(fillers)
         self._filler_tokens = _filler_tokens(client, batch)
         self._fillers: dict[Transcript, Exchange] = {}
-        # requests without a token, and their first step
+        # Each request that has no token yet maps to the step at which it was sent.
         self._waiting: dict[Transcript, float] = {}
         self._decoding: dict[Transcript, int] = {}  # running requests, and their tokens so far
         self._steps = 0.0  # the server's decode steps, estimated from the streams
@@ -122,18 +122,14 @@ class FixedBatch:
             for exchange in self._fillers.values():
                 exchange.abandon(STOPPED)
         await monitor.read()
-        self.outcome.steps, self.outcome.eager_steps = (
-            (monitor.steps or 0) - steps,
-            monitor.eager_steps - eager,
-        )
+        self.outcome.steps = (monitor.steps or 0) - steps
+        self.outcome.eager_steps = monitor.eager_steps - eager
         return self.outcome
 
     @property
     def _reached(self) -> bool:
-        return (
-            self.outcome.batch(self._monitor.expected or bool(self._monitor.sources))
-            == self.outcome.slots
-        )
+        confirmed = self._monitor.expected or bool(self._monitor.sources)
+        return self.outcome.batch(confirmed) == self.outcome.slots
 
     async def _run_probes(
         self, queue: deque[Script], until: float, overtime: float, group: asyncio.TaskGroup
@@ -237,7 +233,7 @@ class FixedBatch:
         if not self._waiting or not self._client.streams or not 0 < self._peak < self._slots:
             return
         waited = self._steps - max(min(self._waiting.values()), self._peak_step)
-        # It also looks so when this client falls behind, so several ticks in a row must agree.
+        # A client that falls behind sees the same wait, so several ticks in a row must agree.
         self._stalls = self._stalls + 1 if waited >= _STALL_STEPS else 0
         if self._stalls < _STALL_TICKS or monotonic() - self._peak_time < _STALL_SECONDS:
             return

@@ -58,14 +58,12 @@ class Sweep:
         """Runs each batch size once, retries those not reached, and then calls `extend`."""
         if not await self._round(batches, until):
             return
-        for batch in (
-            missed := [trial.outcome.target for trial in self.trials if not self.reached(trial)]
-        ):
+        missed = [trial.outcome.target for trial in self.trials if not self.reached(trial)]
+        for batch in missed:
             if self.judge.faults() or (now := monotonic()) >= until:
                 return
-            if (
-                await self._run_trial(batch, now + (until - now) / len(missed))
-            ).outcome.slots < batch:
+            trial = await self._run_trial(batch, now + (until - now) / len(missed))
+            if trial.outcome.slots < batch:
                 break
         await self.extend(batches, tokens, until)
 
@@ -81,9 +79,9 @@ class Sweep:
     def batch(self, trial: Trial) -> int:
         """Returns the batch that a trial reached, or 0 if most of its requests failed."""
         judged = sum(self.judge.is_judged(entry) and not entry.filler for entry in trial.entries)
-        return trial.outcome.batch(bool(self.monitor.sources)) * (
-            judged > trial.timeouts + trial.errors
-        )
+        if judged <= trial.timeouts + trial.errors:
+            return 0
+        return trial.outcome.batch(bool(self.monitor.sources))
 
     def reached(self, trial: Trial) -> bool:
         return self.batch(trial) == trial.outcome.target

@@ -13,7 +13,7 @@ from redline.spec.settings.kinds import (
 )
 
 _MODEL, _IMAGES = "Model", "Images"
-# These only read the same safetensors files in another way. They too are accepted, and ignored.
+# These only read the same safetensors files in another way. They are accepted, and ignored.
 OTHER_LOADERS = ("fastsafetensors", "instanttensor", "runai_streamer", "hf")
 
 

@@ -94,7 +94,7 @@ class ServerSettings:
         _SERVER,
         Switch(),
         False,
-        "Logs a line for each request, with its id, status, tokens and times, and never its text.",
+        "Log a line for each request, with its id, status, tokens and times, and never its text.",
     )
     decode_log_interval: int = declare(
         _SERVER, Integer(), 40, "The number of decode steps between two log lines."

@@ -1,4 +1,4 @@
-"""Finds the slips in a launch line of SGLang or vLLM: wrong names, values and rank counts."""
+"""Finds the mistakes in a launch line of SGLang or vLLM: wrong names, values and rank counts."""
 
 import difflib
 from collections.abc import Iterator
@@ -13,11 +13,11 @@ from redline.spec.settings.declaration import flag
 from redline.spec.settings.kinds import Share
 from redline.spec.settings.spellings import NAMES, completions, kind_of
 
-_CLOSE = 0.93  # these engines have flags that we do not know, so only a near twin counts
+_CLOSE = 0.93  # these engines have flags that we do not know, so only a close match counts
 _MOST_FLAGS = 200
 
 
-def find_slips(explanation: Explanation, config: dict[str, Any]) -> Iterator[Finding]:
+def find_mistakes(explanation: Explanation, config: dict[str, Any]) -> Iterator[Finding]:
     """`config` is the model's config.json, or empty."""
     given = [(n, one.value) for n, one in explanation.settings.items() if one.source == "user"]
     for name, value in given[:_MOST_FLAGS]:
