@@ -14,6 +14,10 @@ from pathlib import Path
 
 import pytest
 
+# By default torch's idle threads spin. Beside another test process, that makes small operations ten
+# times slower. This must be set before torch is imported.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 MAKE_TINY = Path(__file__).with_name("make_tiny.py")
 # These take most of a tiny model's time, so one process imports them, and forks for each model.
 PRELOADED = ["transformers.modeling_utils", "transformers.models.auto.modeling_auto"]
