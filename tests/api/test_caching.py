@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from redline.engine.frontend import input_processor
+from redline.engine import logs
 from tests.api.served import Served
 from tests.engine.test_tiers import CACHED, PROBES
 
@@ -28,7 +28,7 @@ def test_a_priority_reaches_the_core_from_every_route(start, lowest_first, sign)
 
 
 def test_without_the_flag_the_log_says_once_that_a_priority_has_no_effect(server, log):
-    input_processor._warn_of_priority.cache_clear()
+    logs._warned.clear()
     server.play("Hi")
     for _ in range(2):
         server.post("/generate", text="Hello", priority=7)

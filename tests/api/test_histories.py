@@ -10,8 +10,8 @@ from anthropic.types.beta import BetaContentBlockParam, BetaToolUnionParam
 from openai.types.chat import ChatCompletionMessageParam
 from typing_extensions import get_type_hints, is_typeddict
 
+from redline.engine import logs
 from redline.engine.frontend.json_text import MAX_DEPTH
-from redline.engine.frontend.openai import left_out
 from redline.engine.frontend.openai.conversation import MAX_MESSAGES
 from redline.spec.errors import ContextLengthError, RequestError
 from tests.api.agents.test_agents import mutated
@@ -184,7 +184,7 @@ def test_deep_nesting_costs_no_more_than_its_text(prompts_of):
 
 @pytest.fixture
 def log(log, monkeypatch):
-    monkeypatch.setattr(left_out, "_logged", set())
+    monkeypatch.setattr(logs, "_warned", set())
     return log
 
 

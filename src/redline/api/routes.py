@@ -214,7 +214,7 @@ class _Routes:
                 call, size = await self._read_for_key(request, read, added)
                 request[RECORD].sequences = call.sequences
                 held.enter_context(admission.holding(size))
-                if any(each.sampling.grammar for each in call.sequences):
+                if call.has_grammar:
                     with admission.holding(grammar_footprint(call.sequences)):
                         await self._grammars.check(call.sequences)
                     held.enter_context(admission.holding(grammar_footprint(call.sequences)))

@@ -178,7 +178,7 @@ class Engine:
         self.shutdown()
 
     def _answer(self, call: Call) -> Any:
-        if _has_grammar(call):
+        if call.has_grammar:
             self._run(self._grammars.check(call.sequences))
         if call.stream:
             return self._stream(call)
@@ -187,7 +187,7 @@ class Engine:
 
     async def _async_answer(self, read: Callable[[], Call]) -> Any:
         call = await self._off_the_loop(read)
-        if _has_grammar(call):
+        if call.has_grammar:
             await asyncio.wrap_future(self._begin(self._grammars.check(call.sequences)))
         if call.stream:
             return self._async_stream(call)
@@ -274,10 +274,6 @@ class Engine:
 
     async def _abort(self, call: Call) -> None:
         self._core.abort(call.sequences)
-
-
-def _has_grammar(call: Call) -> bool:
-    return any(each.sampling.grammar for each in call.sequences)
 
 
 def _events_in(update: _Update) -> list[Any] | None:

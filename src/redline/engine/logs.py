@@ -1,7 +1,10 @@
-"""Sends the log of each of the server's processes to standard error."""
+"""Sends the log of each of the server's processes to standard error, without repeated warnings."""
 
 import logging
 import sys
+
+_MAX_WARNINGS = 256  # clients can vary some of the texts, so there could be any number
+_warned: set[str] = set()
 
 
 class _StandardError(logging.Handler):
@@ -26,3 +29,10 @@ def configure_logging(level: str, rank: str = "") -> None:
             logging.Formatter(form, "%Y-%m-%d %H:%M:%S", defaults={"rank": f" {rank}".rstrip()})
         )
         logger.addHandler(handler)
+
+
+def warn_once(text: str) -> None:
+    """Logs a warning about requests, unless this process has logged the same one before."""
+    if text not in _warned and len(_warned) < _MAX_WARNINGS:
+        _warned.add(text)
+        logging.getLogger(__name__).warning("%s This is logged once.", text)

@@ -14,9 +14,9 @@ from typing_extensions import get_type_hints, is_typeddict
 
 from redline.api.responses.request import ResponsesRequest
 from redline.api.responses.store import ResponseStore
+from redline.engine import logs
 from redline.engine.frontend.field_table import HARMLESS, REFUSED, WORKS, WORKS_NESTED
 from redline.engine.frontend.fields import Fields
-from redline.engine.frontend.openai import left_out
 from redline.engine.frontend.openai.chat_prompt import render_chat
 from tests.api.agents.test_agents import mutated, prompt_of, say
 from tests.api.responses.checked import ROUTE, refusal, respond
@@ -126,7 +126,7 @@ def test_pictures_in_a_history_become_notes_and_results_of_other_servers_text(se
 def test_only_the_tools_that_the_client_runs_are_offered_and_the_log_says_so_once(
     server, caplog, monkeypatch
 ):
-    monkeypatch.setattr(left_out, "_logged", set())
+    monkeypatch.setattr(logs, "_warned", set())
     tools = [example(kind) | {"name": f"t{at}"} for at, kind in enumerate(objects_in(ToolParam))]
     say(server, "")
     with caplog.at_level(logging.WARNING):

@@ -7,7 +7,7 @@ import random
 import jsonschema
 import pytest
 
-from redline.engine.frontend import constraints
+from redline.engine import logs
 from redline.spec.errors import RequestError
 from redline.text import lark
 from redline.text.calls.tools import Tool
@@ -208,9 +208,9 @@ def test_a_response_format_is_enforced(schema, good, bad, strict):
     [("uniqueItems", True), ("contains", NUMBER), ("not", {"minItems": 2}), ("pattern", "(?!a)")],
 )
 def test_what_no_grammar_can_check_is_logged_once_or_refused_if_strict(caplog, keyword, value):
-    constraints._warn_once.cache_clear()
+    logs._warned.clear()
     schema = {"type": "array", "items": NUMBER, keyword: value}
-    with caplog.at_level(logging.WARNING, constraints.logger.name):
+    with caplog.at_level(logging.WARNING, logs.__name__):
         accepts, _ = (language(for_schema(schema).source) for _ in range(2))
     assert accepts("[1, 1]") and not accepts('[""]') and caplog.text.count(f"`{keyword}`") == 1
     with pytest.raises(RequestError, match=f"response_format: .*`{keyword}`"):

@@ -7,11 +7,11 @@ import msgspec
 
 from redline.api.anthropic.request import as_chat
 from redline.engine.frontend.fields import Fields
-from redline.engine.frontend.input_processor import InputProcessor, model_name, request_id
+from redline.engine.frontend.input_processor import InputProcessor, model_name, rid_or
 from redline.engine.frontend.openai.call import Json
 from redline.engine.frontend.openai.chat_prompt import read_chat
 from redline.engine.frontend.reasoning import hides_reasoning
-from redline.engine.frontend.request_state import RequestState
+from redline.engine.frontend.request_state import Call, RequestState
 from redline.spec.settings.table import Settings
 from redline.text.reply_parser import Part, joined
 
@@ -25,7 +25,7 @@ _FORMS = {
 _SIGNATURE = "unsigned"
 
 
-class MessagesCall:
+class MessagesCall(Call):
     """One request to /v1/messages. It runs as a chat request, and is answered in content blocks.
 
     The route asks for `events` as tokens arrive, or for `reply` at the end. A stream has at most
@@ -36,8 +36,7 @@ class MessagesCall:
         given = Fields(body)
         self.stream = given.flag("stream")
         self._model = model_name(given, settings.served_model_name)
-        rid = given.get("rid")
-        self._id = f"msg_{uuid.uuid4().hex}" if rid is None else request_id("rid", rid)
+        self._id = rid_or(given, f"msg_{uuid.uuid4().hex}")
         prompt, params, _ = read_chat(as_chat(given), processor)
         self._hidden = "reasoning" if hides_reasoning(given) else None  # the kind of part to omit
         # Agents send a large `max_tokens` whatever the prompt, so it shrinks to fit.
@@ -67,9 +66,6 @@ class MessagesCall:
 
     def waiting_events(self) -> list[Any]:
         return self._begin() or [{"type": "ping"}]
-
-    def error_events(self, error: Any) -> list[Any]:
-        return [error]
 
     def closing_events(self) -> list[Any]:
         return [{"type": "message_stop"}]

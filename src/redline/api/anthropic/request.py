@@ -15,7 +15,7 @@ _CLEAR_THINKING = "clear_thinking_"  # followed by the date of its version
 
 def as_chat(given: Fields) -> Fields:
     check_fields(given, "messages")
-    body = {name: given.get(name) for name in CHAT_OPTIONS if given.get(name) is not None}
+    body = dict(given.only(CHAT_OPTIONS).values)
     body["messages"] = messages = chat_messages(given)
     # A last message of the assistant's is a prefill, unless it has ended with a call.
     body.setdefault("continue_final_message", not (messages and messages[-1].get("tool_calls")))
@@ -34,7 +34,7 @@ def _output_config(given: Fields) -> Json:
     config = {"format": given.get("output_format")}
     holders = [given, *(Fields(m, f"messages[{at}]") for at, m in enumerate(given.get("messages")))]
     for holder in holders:
-        config |= {k: v for k, v in holder.object("output_config").values.items() if v is not None}
+        config |= fields.without_nulls(holder.object("output_config").values)
     return config
 
 

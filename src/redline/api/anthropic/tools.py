@@ -88,4 +88,4 @@ def as_function(given: Fields) -> Json:
         "parameters": given.object("input_schema").values,
         "strict": given.flag("strict") or None,
     }
-    return {"type": "function", "function": {k: v for k, v in function.items() if v is not None}}
+    return {"type": "function", "function": fields.without_nulls(function)}

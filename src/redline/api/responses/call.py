@@ -13,13 +13,13 @@ from redline.api.responses.request import ResponsesRequest
 from redline.api.responses.store import ResponseStore, StoredResponse
 from redline.engine.frontend import fields
 from redline.engine.frontend.fields import Fields
-from redline.engine.frontend.input_processor import InputProcessor, model_name, request_id
+from redline.engine.frontend.input_processor import InputProcessor, model_name, rid_or
 from redline.engine.frontend.openai.call import Json
 from redline.engine.frontend.openai.chat import token_logprobs
 from redline.engine.frontend.reasoning import hides_reasoning
-from redline.engine.frontend.request_state import RequestState
+from redline.engine.frontend.request_state import Call, RequestState
 from redline.spec.errors import RequestError
-from redline.spec.sampling import MAX_TOP_LOGPROBS, Sampling
+from redline.spec.sampling import Sampling
 from redline.spec.settings.table import Settings
 from redline.text.reply_parser import joined
 from redline.text.template_traits import EFFORTS
@@ -33,8 +33,8 @@ _ITEM_BYTES = 48  # what Python needs for an encoded item, beside its JSON
 _encode = msgspec.json.encode
 
 
-class ResponsesCall:
-    """It runs as a chat request, and is answered in items.
+class ResponsesCall(Call):
+    """One request to /v1/responses. It runs as a chat request, and is answered in items.
 
     The route asks for `events` as tokens arrive, or for `reply` at the end. The response is stored
     before the client learns that it has ended, so the next request can name it at once.
@@ -48,9 +48,9 @@ class ResponsesCall:
         self.stream = given.flag("stream")
         # The id opens the stored response, so a client's `rid` does not replace it.
         self._id = f"resp_{uuid.uuid4().hex}"
-        rid = self._id if given.get("rid") is None else request_id("rid", given.get("rid"))
+        rid = rid_or(given, self._id)
         included = fields.sequence("include", given.get("include") or [], _MAX_INCLUDES)
-        top = given.integer("top_logprobs", 0, 0, min(MAX_TOP_LOGPROBS, processor.vocab))
+        top = given.integer("top_logprobs", 0, 0, processor.max_top_logprobs)
         scored = bool(top) or LOGPROBS in included
 
         ids, params, _ = request.prompt()
@@ -100,9 +100,6 @@ class ResponsesCall:
     def waiting_events(self) -> list[Any]:
         """Codex gives up on a stream without events, whatever other bytes it has."""
         return [] if self._ended else self._numbered(self._begin() or [self._progress()])
-
-    def closing_events(self) -> list[Any]:
-        return []
 
     def error_events(self, error: Any) -> list[Any]:
         """OpenAI's client raises on the first of the two events, and Codex reads the second."""

@@ -66,8 +66,7 @@ class ResponsesRequest:
             "verbosity": given.object("text").get("verbosity") if reads_verbosity else None,
             **_reasoning(given, history.updates.get("effort")),
         }
-        body = {name: given.get(name) for name in CHAT_OPTIONS if given.get(name) is not None}
-        self.chat = Fields(body | {k: v for k, v in reworded.items() if v is not None})
+        self.chat = given.only(CHAT_OPTIONS).with_values(fields.without_nulls(reworded))
 
     def prompt(self) -> ChatPrompt:
         try:

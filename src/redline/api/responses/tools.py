@@ -164,7 +164,7 @@ def _offer(tool: Fields, namespace: str) -> Offer | None:
         log_tool_left_out(kind)
         return None
     target = Target(kind, name, namespace)
-    given = {key: value for key, value in function.items() if value is not None}
+    given = fields.without_nulls(function)
     field = tool.path("").removesuffix(".")
     return Offer(target, {"name": target.function_name, **given}, grammar, field)
 

@@ -1,21 +1,18 @@
 """Reads a request's structured-output fields, in SGLang's, OpenAI's or vLLM's spelling."""
 
 import json
-import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import cache
 from typing import Any, NamedTuple
 
 from redline.engine.frontend import fields
 from redline.engine.frontend.fields import Fields
+from redline.engine.logs import warn_once
 from redline.spec.errors import RequestError
 from redline.text.grammar import Grammar, Slack
 from redline.text.lark import Spacing
 from redline.text.matcher import GrammarError
 from redline.text.reply_parser import Thinking
-
-logger = logging.getLogger(__name__)
 
 MAX_GRAMMAR_CHARACTERS = 2**20
 MAX_SCHEMA_DEPTH = 100  # llguidance reads JSON to a depth of 128
@@ -59,7 +56,10 @@ def write_grammar(
                 return looser()
         raise
     for keyword in sorted(grammar.skipped):
-        _warn_once(f"A schema has a `{keyword}` that no grammar can check, so replies may break it")
+        warn_once(
+            f"A schema has a `{keyword}` that no grammar can check, so replies may break it. With "
+            "`strict`, such a request is refused."
+        )
     return WrittenGrammar(constraint.field, source, looser if grammar.can_loosen else None)
 
 
@@ -107,11 +107,6 @@ def read_schema(field: str, value: Any) -> dict[str, Any]:
 
 def _too_deep(field: str) -> RequestError:
     return RequestError(field, f"is nested more than {MAX_SCHEMA_DEPTH} deep")
-
-
-@cache
-def _warn_once(problem: str) -> None:
-    logger.warning("%s. With `strict`, such a request is refused. This is said once.", problem)
 
 
 _Reader = Callable[[str, Any, Grammar], str]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from redline.engine.frontend.fields import Fields
+from redline.engine.frontend.fields import Fields, without_nulls
 from redline.engine.frontend.reasoning import Reasoning, read_reasoning
 from redline.engine.launch import Launch
 from redline.spec.errors import CheckpointError, RequestError, SettingError
@@ -76,8 +76,8 @@ class Defaults:
 def read_defaults(launch: Launch, traits: Traits, check: Callable[[Fields], object]) -> Defaults:
     """`check` reads sampling parameters, and raises RequestError for a bad one."""
     settings = launch.settings
-    preferred = _set(json.loads(settings.preferred_sampling_params or "{}"))
-    kwargs = _set(json.loads(settings.default_chat_template_kwargs or "{}"))
+    preferred = without_nulls(json.loads(settings.preferred_sampling_params or "{}"))
+    kwargs = without_nulls(json.loads(settings.default_chat_template_kwargs or "{}"))
     try:
         for name in preferred.keys() - _PREFERABLE:
             raise RequestError(name, f"cannot be a default; these can: {', '.join(_PREFERABLE)}")
@@ -94,14 +94,10 @@ def read_defaults(launch: Launch, traits: Traits, check: Callable[[Fields], obje
 
     recommended, path = {}, launch.folder / "generation_config.json"
     if settings.sampling_defaults == "model" and path.exists():
-        recommended = {k: v for k, v in _set(read_json(path)).items() if k in _MODEL_KEYS}
+        recommended = {k: v for k, v in without_nulls(read_json(path)).items() if k in _MODEL_KEYS}
     try:
         check(Fields(recommended))
     except RequestError as error:
         remedy = "correct it, or give --sampling-defaults openai"
         raise CheckpointError(f"{path}: {error}; {remedy}") from None
     return Defaults(preferred, recommended | preferred, kwargs, reasoning)
-
-
-def _set(values: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if value is not None}

@@ -60,7 +60,8 @@ class Fields:
         return Fields({**self.values, **values}, self._prefix.removesuffix("."))
 
     def only(self, names: Iterable[str]) -> "Fields":
-        return Fields({name: self.get(name) for name in names}, self._prefix.removesuffix("."))
+        values = without_nulls({name: self.get(name) for name in names})
+        return Fields(values, self._prefix.removesuffix("."))
 
     def refuse(self, features: Mapping[str, str]) -> None:
         """Refuses each of these fields that is set. Its value here names the missing feature."""
@@ -120,6 +121,10 @@ def token_ids(field: str, value: Any, vocab: int, most: int) -> list[int]:
     if {*map(type, ids)} == {int} and min(ids) >= 0 and max(ids) < vocab:
         return ids
     return [integer(f"{field}[{at}]", token, 0, vocab - 1) for at, token in enumerate(ids)]
+
+
+def without_nulls(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def is_set(value: Any) -> bool:

@@ -2,7 +2,6 @@
 
 import asyncio
 import dataclasses
-import logging
 import os
 from collections import Counter, OrderedDict
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from redline.engine.frontend.request_state import RequestState, TextRules
+from redline.engine.logs import warn_once
 from redline.spec.errors import RequestError
 from redline.spec.sampling import GrammarKey
 from redline.text.compiling import (
@@ -23,8 +23,6 @@ from redline.text.compiling import (
     Verdict,
     try_here,
 )
-
-logger = logging.getLogger(__name__)
 
 _SMALL_THREADS = min(os.cpu_count() or 1, 4)
 # How many trials run at once. Slow grammars have their own slot, and keep no other waiting.
@@ -41,7 +39,6 @@ class GrammarChecker:
     def __init__(self) -> None:
         self._verdicts: OrderedDict[GrammarKey, Verdict] = OrderedDict()  # least recent first
         self._kept = 0
-        self._has_loosened = False
         self._trials: dict[GrammarKey, asyncio.Task[Verdict]] = {}
         self._waiting: Counter[asyncio.Task[Verdict]] = Counter()
         self._slots = {allowance: asyncio.Semaphore(count) for allowance, count in _SLOTS.items()}
@@ -72,11 +69,10 @@ class GrammarChecker:
                 verdict = await self._verdict(key._replace(source=grammar))
         if verdict.fault:
             raise RequestError(rules.grammar_field, f"cannot be enforced: {first.fault}")
-        if first.fault and not self._has_loosened:
-            self._has_loosened = True
-            logger.warning(
+        if first.fault:
+            warn_once(
                 "A schema could not be compiled in full, so only a part of it is enforced. With "
-                "`strict`, such a request is refused. This is said once."
+                "`strict`, such a request is refused."
             )
         return verdict.grammar
 

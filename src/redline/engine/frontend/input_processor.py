@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import functools
 import hashlib
 import logging
 import random
@@ -36,9 +35,10 @@ from redline.engine.frontend.images.sources import BadImage, Source
 from redline.engine.frontend.reasoning import read_budget
 from redline.engine.frontend.request_state import RequestState, TextRules
 from redline.engine.launch import Launch, end_ids, tokenizer_folder
+from redline.engine.logs import warn_once
 from redline.spec.cancellation import check_cancelled
 from redline.spec.errors import CheckpointError, ContextLengthError, RequestError, SettingError
-from redline.spec.sampling import MAX_LOGIT_BIASES, MAX_STOP_IDS, Sampling
+from redline.spec.sampling import MAX_LOGIT_BIASES, MAX_STOP_IDS, MAX_TOP_LOGPROBS, Sampling
 from redline.text.chat_template import ChatTemplate, load_chat_template
 from redline.text.compiling import validate
 from redline.text.grammar import Grammar
@@ -84,11 +84,6 @@ class Params:
         return dataclasses.replace(self, needed=min(self.needed, 1), needed_by=None)
 
 
-@functools.cache
-def _warn_of_priority() -> None:
-    logger.warning("A request's priority has no effect without --enable-priority-scheduling.")
-
-
 class InputProcessor:
     """Turns the fields of a request into checked token ids and sampling parameters.
 
@@ -100,6 +95,7 @@ class InputProcessor:
     def __init__(self, launch: Launch) -> None:
         settings = launch.settings
         self.vocab = launch.shape.vocab
+        self.max_top_logprobs = min(MAX_TOP_LOGPROBS, self.vocab)
         self.tokenizer: Tokenizer | None = None
         self.template: ChatTemplate | None = None
         self.why_no_tokenizer = "--skip-tokenizer-init is set"
@@ -150,9 +146,9 @@ class InputProcessor:
             self.why_blind = settings.origins["language_only"].reason or "--language-only is set"
         self._found: Found = {}
         self._priority = 0
-        self._priority_sign = settings.enable_priority_scheduling * (
-            -1 if settings.schedule_low_priority_values_first else 1
-        )
+        self._priority_sign = 0  # a request's priority is multiplied by it, so that higher is first
+        if settings.enable_priority_scheduling:
+            self._priority_sign = -1 if settings.schedule_low_priority_values_first else 1
         self._seeds = random.Random(settings.random_seed)
         self.defaults = read_defaults(launch, self.traits, lambda own: self._params(own, own, None))
         logger.info("%s", self.defaults.line())
@@ -169,7 +165,7 @@ class InputProcessor:
         own.api_key, own._found = api_key, {} if found is None else found
         own._priority = self._priority_sign * given.integer("priority", 0, -_MAX_INT, _MAX_INT)
         if given.get("priority") and not self._priority_sign:
-            _warn_of_priority()
+            warn_once("A request's priority has no effect without --enable-priority-scheduling.")
         own._scope = caller_scope(given, api_key) if self._keeps_prompts else None
         return own
 
@@ -417,6 +413,10 @@ def request_id(field: str, value: Any) -> str:
     if not 0 < len(rid) <= MAX_RID_LENGTH:
         raise RequestError(field, f"must have 1 to {MAX_RID_LENGTH} characters")
     return rid
+
+
+def rid_or(given: Fields, default: str) -> str:
+    return default if given.get("rid") is None else request_id("rid", given.get("rid"))
 
 
 def _choice_seed(seed: int, choice: int) -> int:

@@ -17,17 +17,17 @@ from redline.engine.frontend.images.prompt import with_one_token_each
 from redline.engine.frontend.info import WEIGHT_VERSION
 from redline.engine.frontend.input_processor import InputProcessor, Params, request_id
 from redline.engine.frontend.reasoning import read_budget
-from redline.engine.frontend.request_state import RequestState, finite
+from redline.engine.frontend.request_state import Call, RequestState, finite
 from redline.engine.frontend.scores import ScoreRows
 from redline.spec.errors import RequestError
-from redline.spec.sampling import MAX_PROBES, MAX_TOP_LOGPROBS
+from redline.spec.sampling import MAX_PROBES
 
 _DEFAULT_NEW_TOKENS = 128
 
 Entry = tuple[float | None, int, str | None]  # logprob, token, and its text if asked for
 
 
-class NativeCall:
+class NativeCall(Call):
     """A batch's sequences are in the order of its prompts, each prompt's choices together."""
 
     def __init__(
@@ -81,7 +81,7 @@ class NativeCall:
             shared_params = params if params_field == "sampling_params" else None
             if len(self.sequences) + params.choices > max_sequences:
                 raise RequestError("n", f"a request may hold {max_sequences} sequences in all")
-            start, scoring = _scoring(pick, len(ids), processor.vocab)
+            start, scoring = _scoring(pick, len(ids), processor)
             self._scored_from += [start] * params.choices
             self.sequences += processor.sequences(
                 _rids(pick, params.choices), len(self.sequences), field, ids, params, **scoring
@@ -107,15 +107,6 @@ class NativeCall:
         if not self._single:
             event["index"] = index
         return [event]
-
-    def waiting_events(self) -> list[Any]:
-        return []
-
-    def error_events(self, error: Any) -> list[Any]:
-        return [error]
-
-    def closing_events(self) -> list[Any]:
-        return []
 
     def reply(self) -> Any:
         outputs = (self._output(each, "".join(each.pieces), 0) for each in self.sequences)
@@ -155,7 +146,8 @@ class NativeCall:
         """As in SGLang, the prompt's entries begin at `logprob_start_len` with a null logprob."""
         start, prompt = self._scored_from[sequence.index], sequence.prompt
         with_prompt = not first and start < len(prompt)
-        scored = range(len(sequence.prompt_logprobs) * with_prompt)  # an abort cuts them short
+        # An abort may leave fewer logprobs than the prompt has tokens.
+        scored = range(len(sequence.prompt_logprobs) if with_prompt else 0)
         inputs = self._columns(
             sequence, prompt, start + 1, sequence.prompt_logprobs, sequence.prompt_scores, scored
         )
@@ -240,19 +232,21 @@ def _params(given: Fields, processor: InputProcessor, budget: int | None) -> Par
     return processor.params(given, _DEFAULT_NEW_TOKENS, budget)
 
 
-def _scoring(pick: _Member, prompt_length: int, vocab: int) -> tuple[int, dict[str, Any]]:
+def _scoring(
+    pick: _Member, prompt_length: int, processor: InputProcessor
+) -> tuple[int, dict[str, Any]]:
     """The first prompt position to list, and the logprob fields of `Sampling`."""
     if not fields.flag(*pick("return_logprob", False)):
         return prompt_length, {}
     start = fields.integer(*pick("logprob_start_len", -1), -1, prompt_length)
     start = prompt_length if start < 0 else start
-    probes = fields.token_ids(*pick("token_ids_logprob", [], of_lists=True), vocab, MAX_PROBES)
+    probes = fields.token_ids(
+        *pick("token_ids_logprob", [], of_lists=True), processor.vocab, MAX_PROBES
+    )
     return start, {
         "logprobs": True,
         "prompt_logprobs_from": start + 1 if start + 1 < prompt_length else None,
-        "top_logprobs": fields.integer(
-            *pick("top_logprobs_num", 0), 0, min(MAX_TOP_LOGPROBS, vocab)
-        ),
+        "top_logprobs": fields.integer(*pick("top_logprobs_num", 0), 0, processor.max_top_logprobs),
         "probe_ids": tuple(probes),
     }
 

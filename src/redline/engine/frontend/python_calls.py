@@ -43,7 +43,7 @@ def generate_call(
     return call
 
 
-class PythonChat:
+class PythonChat(Call):
     """One conversation, or a batch of them, each as a `ChatCall`. It answers with plain data."""
 
     def __init__(
@@ -56,7 +56,7 @@ class PythonChat:
     ) -> None:
         params = Fields({} if sampling_params is None else sampling_params, "sampling_params")
         check_fields(params, "sampling_params")
-        given = Fields({**params.values, **{k: v for k, v in keywords.items() if v is not None}})
+        given = Fields({**params.values, **fields.without_nulls(keywords)})
         _check_keywords(given, "chat")
         self.stream = given.flag("stream")
         self._batched = fields.is_list(messages) and any(map(fields.is_list, messages[:1]))
@@ -78,12 +78,6 @@ class PythonChat:
 
     def events(self, sequence: RequestState) -> list[Any]:
         return list(_plain(self._calls[0].events(sequence)))
-
-    def waiting_events(self) -> list[Any]:
-        return []
-
-    def error_events(self, error: Any) -> list[Any]:
-        return [error]
 
     def closing_events(self) -> list[Any]:
         return self._calls[0].closing_events()

@@ -1,12 +1,13 @@
 """One sequence as the front end sees it: what was asked for, and what has come back."""
 
 import copy
+from abc import ABC, abstractmethod
 from array import array
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import inf
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple
 
 from msgspec.structs import replace
 
@@ -291,7 +292,7 @@ class RequestState:
         self.finish = finish
 
 
-class Call(Protocol):
+class Call(ABC):
     """One request in some wire format, which may hold many sequences.
 
     In its events and its reply, an iterator may stand for a long list, which is then built only as
@@ -301,21 +302,31 @@ class Call(Protocol):
     sequences: list[RequestState]
     stream: bool
 
+    @property
+    def has_grammar(self) -> bool:
+        return any(each.sampling.grammar for each in self.sequences)
+
+    @abstractmethod
     def events(self, sequence: RequestState) -> list[Any]:
         """The stream's events for whatever this sequence has gained since the last call."""
 
     def waiting_events(self) -> list[Any]:
         """The events for a stream that has been silent for a while, if its format has any.
 
-        They include its opening event, unless `events` has given that already.
+        They include its opening event, unless `events` has given that already. OpenAI's and
+        SGLang's formats have none, because some benchmarks take any chunk for the first token.
         """
+        return []
 
     def closing_events(self) -> list[Any]:
         """The stream's last events, once every sequence has ended."""
+        return []
 
     def error_events(self, error: Any) -> list[Any]:
         """The stream's last events after a failure, which `error` has in its API's words."""
+        return [error]
 
+    @abstractmethod
     def reply(self) -> Any:
         """The unstreamed response, once every sequence has ended."""
 

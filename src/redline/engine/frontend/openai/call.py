@@ -2,7 +2,7 @@
 
 import time
 import uuid
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -17,11 +17,10 @@ from redline.engine.frontend.input_processor import (
     InputProcessor,
     Params,
     model_name,
-    request_id,
+    rid_or,
 )
-from redline.engine.frontend.request_state import RequestState, finite
+from redline.engine.frontend.request_state import Call, RequestState, finite
 from redline.spec.errors import RequestError
-from redline.spec.sampling import MAX_TOP_LOGPROBS
 from redline.spec.settings.table import Settings
 
 Json = dict[str, Any]
@@ -42,7 +41,7 @@ class _Sent:
     tail: bytes = b""
 
 
-class OpenAICall(ABC):
+class OpenAICall(Call):
     """One request to chat or to completions, from its checked fields to its reply.
 
     The constructor may run on a thread, and raises RequestError before anything is submitted. The
@@ -61,7 +60,7 @@ class OpenAICall(ABC):
         self._with_ids = given.flag("return_token_ids")
         self._with_prompt_ids = self._with_ids or given.flag("return_prompt_token_ids")
         self._names_are_ids = given.flag("return_tokens_as_token_ids")
-        self._most_top = min(MAX_TOP_LOGPROBS, processor.vocab)
+        self._most_top = processor.max_top_logprobs
         # How many alternatives to list for each output and prompt token. None lists no logprobs.
         self._top: int | None = None
         self._prompt_top: int | None = None
@@ -78,8 +77,7 @@ class OpenAICall(ABC):
         self._model = model_name(given, settings.served_model_name)
         if self._model.startswith(f"{settings.served_model_name}:"):
             raise RequestError("model", "names a LoRA adapter, and LoRA is not supported")
-        rid = given.get("rid")
-        self._id = self.id_prefix + uuid.uuid4().hex if rid is None else request_id("rid", rid)
+        self._id = rid_or(given, self.id_prefix + uuid.uuid4().hex)
         self._created = int(time.time())
 
         self.sequences: list[RequestState] = []
@@ -101,13 +99,6 @@ class OpenAICall(ABC):
             self._envelope(self.chunk_object, [choice], usage)
             for choice in self._deltas(sequence, text, first_token, opening=opening)
         ]
-
-    def waiting_events(self) -> list[Any]:
-        """There are none, because some benchmarks take any first chunk for the first token."""
-        return []
-
-    def error_events(self, error: Any) -> list[Any]:
-        return [error]
 
     def closing_events(self) -> list[Any]:
         if not self._closing_usage:

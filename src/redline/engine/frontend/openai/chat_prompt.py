@@ -9,7 +9,7 @@ from redline.engine.frontend.constraints import (
     read_constraint,
     write_grammar,
 )
-from redline.engine.frontend.fields import Fields
+from redline.engine.frontend.fields import Fields, without_nulls
 from redline.engine.frontend.images.loader import Picture
 from redline.engine.frontend.images.sources import BadImage, source_in
 from redline.engine.frontend.input_processor import InputProcessor, Params
@@ -107,13 +107,13 @@ def render_chat(given: Fields, processor: InputProcessor) -> RenderedChat:
     choice = read_tool_choice(given, messages, traits.message_tools)
     reasoning = read_reasoning(given, traits).over(defaults.reasoning)
     # Like any other field, a template variable that is null counts as left out.
-    own = {k: v for k, v in given.object("chat_template_kwargs").values.items() if v is not None}
+    own = without_nulls(given.object("chat_template_kwargs").values)
     variables = {**defaults.template_kwargs, **_template_fields(given, traits), **own}
     variables.pop("reasoning_effort", None)
     variables |= reasoning.variables(traits)
     if choice and choice.offered:
         variables["tools"] = choice.offered
-    options = Fields({**variables, **{k: v for k, v in given.values.items() if v is not None}})
+    options = Fields(variables | without_nulls(given.values))
 
     # Like SGLang, this continues only a message of the assistant's.
     last = Fields(messages[-1], f"messages[{len(messages) - 1}]")
@@ -168,7 +168,7 @@ def _template_fields(given: Fields, traits: Traits) -> dict[str, Any]:
         found[name] = given.get(name)
         if found[name] not in (None, neutral) and name not in traits.variables:
             raise RequestError(name, "the model's chat template does not read it")
-    return {name: value for name, value in found.items() if value is not None}
+    return without_nulls(found)
 
 
 def _add_task(given: Fields, messages: list[Message], traits: Traits) -> None:
