@@ -16,7 +16,7 @@ from redline.api.routes import build_runner
 from redline.engine.frontend.client import CoreClient
 from redline.engine.frontend.input_processor import InputProcessor
 from redline.engine.ipc.framing import Decoder, encode
-from redline.engine.ipc.repeats import Repeats
+from redline.engine.ipc.repeats import SubmitRepeats
 from redline.engine.launch import prepare
 from redline.spec import messages
 
@@ -154,7 +154,7 @@ class ScriptedServer:
         return self._listener.getsockname()
 
     def _listen(self):
-        decoder, repeats = Decoder(messages.ToCore), Repeats()
+        decoder, repeats = Decoder(messages.ToCore), SubmitRepeats()
         while data := self._socket.recv(1 << 16):
             for message in decoder.feed(data):
                 if isinstance(message, messages.Submit):

@@ -70,7 +70,7 @@ class EventStream:
             self._record.status = CLIENT_LEFT
             return response
         self._transport = transport
-        transport.set_write_buffer_limits(high=_BACKLOG_BYTES)  # makes `drain` wait just then
+        transport.set_write_buffer_limits(high=_BACKLOG_BYTES)  # `drain` waits above this
         try:
             await response.prepare(self._request)
             self._send = body_writer(self._request, response)

@@ -45,7 +45,7 @@ class Guard:
         self._core = core
         self._admission = admission
         self._keys = settings.api_key or ()
-        self._keyless = (*HEALTH_ROUTES, *["/metrics"] * settings.public_metrics)
+        self._keyless = (*HEALTH_ROUTES, "/metrics") if settings.public_metrics else HEALTH_ROUTES
 
     @web.middleware
     async def handle(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -122,6 +122,7 @@ class Guard:
         if not self._keys:
             return ""
         scheme, _, token = request.headers.get(hdrs.AUTHORIZATION, "").partition(" ")
-        offered = token.strip() * (scheme.lower() == "bearer"), request.headers.get("x-api-key", "")
+        bearer = token.strip() if scheme.lower() == "bearer" else ""
+        offered = bearer, request.headers.get("x-api-key", "")
         pairs = ((each, key) for each in offered if each.isascii() for key in self._keys)
         return next((key for each, key in pairs if hmac.compare_digest(each, key)), "")

@@ -69,7 +69,7 @@ class ReplyPacer:
     def __init__(self, core: CoreClient) -> None:
         self._core = core
         self._turn = asyncio.Lock()
-        self._free_at = 0.0  # when the work so far will have been paid for
+        self._free_at = 0.0  # when the pieces so far are within their share of the time
 
     async def run(self, work: Callable[[], bool], drain: Callable[[], Awaitable[None]]) -> None:
         """Repeats `work`, which writes one piece, until it returns False."""
@@ -81,8 +81,8 @@ class ReplyPacer:
                 await asyncio.sleep(max(wait, 0))
                 start = time.monotonic()
                 more = work()
-                paid_until = min(max(self._free_at, start - _BURST_SECONDS), start)
-                self._free_at = paid_until + (time.monotonic() - start) / _LOOP_SHARE
+                counted_from = min(max(self._free_at, start - _BURST_SECONDS), start)
+                self._free_at = counted_from + (time.monotonic() - start) / _LOOP_SHARE
 
     async def reply(self, request: web.Request, pieces: Iterator[bytes]) -> web.StreamResponse:
         """Sends JSON, and returns once the client has been sent all of it, or has left."""

@@ -30,7 +30,7 @@ _QUOTED = re.compile(r"""(?<!\w)(?:['"].*['"](?!\w)|['"].*)""")
 
 
 @dataclass(slots=True)
-class Record:
+class RequestRecord:
     """What is known of one request. The route, the guard and the event stream fill it in."""
 
     id: str
@@ -44,7 +44,7 @@ class Record:
         self.problem = f"{error.field}: {_QUOTED.sub('...', problem[:_MAX_QUOTED])}"
 
 
-RECORD = web.RequestKey("record", Record)
+RECORD = web.RequestKey("record", RequestRecord)
 
 
 class RequestLog:
@@ -61,7 +61,7 @@ class RequestLog:
     async def track(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         given = request.headers.get(ID_HEADERS[0], "")
         own = given if _USABLE_ID.fullmatch(given) else f"req_{secrets.token_hex(12)}"
-        record = request[RECORD] = Record(own, time.monotonic())
+        record = request[RECORD] = RequestRecord(own, time.monotonic())
         status = CLIENT_LEFT  # aiohttp then cancels the handler
         try:
             response = await handler(request)
@@ -76,7 +76,7 @@ class RequestLog:
         if record := request.get(RECORD):
             response.headers.update(dict.fromkeys(ID_HEADERS, record.id))
 
-    def _log(self, request: web.Request, record: Record, status: int) -> None:
+    def _log(self, request: web.Request, record: RequestRecord, status: int) -> None:
         if status >= 400 and status != CLIENT_LEFT:
             if self._log_requests or self._has_room_for_refusal():
                 logger.warning("%s", _line(request, record, status))
@@ -95,7 +95,7 @@ class RequestLog:
         self._refusals = 0
 
 
-def _line(request: web.Request, record: Record, status: int) -> str:
+def _line(request: web.Request, record: RequestRecord, status: int) -> str:
     """It starts as an access log's line does, and goes on with keys and values."""
     major, minor = request.version
     asked = f"{_word(request.method)} {_word(request.path)} HTTP/{major}.{minor}"
@@ -106,7 +106,7 @@ def _line(request: web.Request, record: Record, status: int) -> str:
     return " ".join([f'{request.remote} "{asked}" {status}', *(f"{k}={v}" for k, v in pairs)])
 
 
-def _figures(record: Record) -> Iterator[tuple[str, object]]:
+def _figures(record: RequestRecord) -> Iterator[tuple[str, object]]:
     """A request's times are those of its first sequence to start, and to give a token."""
     if not (sequences := record.sequences):
         return

@@ -41,7 +41,7 @@ from redline.engine.frontend.cache_salt import apply_cache_salt
 from redline.engine.frontend.client import CoreClient
 from redline.engine.frontend.fields import Fields
 from redline.engine.frontend.grammar_checker import GrammarChecker
-from redline.engine.frontend.images.loader import Found
+from redline.engine.frontend.images.loader import RequestImages
 from redline.engine.frontend.info import loads, model_info, server_info
 from redline.engine.frontend.input_processor import MAX_SEQUENCES, InputProcessor, request_id
 from redline.engine.frontend.native import NativeCall
@@ -55,7 +55,7 @@ T = TypeVar("T")
 
 SILENCE_SECONDS = 20.0
 _POLL_SECONDS = 0.05
-_GOODBYE_SECONDS = 2.0  # at shutdown, for readers to take their last event
+_SHUTDOWN_SECONDS = 2.0  # at shutdown, for readers to take their last event
 
 # Takes a body and its API key, and says how many bytes of stored text the body names.
 _AddedBytes = Callable[[Any, str], int]
@@ -116,7 +116,7 @@ def build_runner(
         for path, method in itertools.product(paths.split(), methods.split()):
             app.router.add_route(method, path, handler)
     return web.AppRunner(
-        app, handler_cancellation=True, access_log=None, shutdown_timeout=_GOODBYE_SECONDS
+        app, handler_cancellation=True, access_log=None, shutdown_timeout=_SHUTDOWN_SECONDS
     )
 
 
@@ -186,7 +186,7 @@ class _Routes:
     ) -> T:
         key = self._guard.key_in(request)
         weigh = (lambda body: added(body, key)) if added else None
-        found: Found = {}
+        found: RequestImages = {}
 
         def read_for_caller(body: Any) -> T:
             return read(body, self._processor.for_caller(Fields(body), key, found))
@@ -275,6 +275,7 @@ class _Routes:
         return json_response(loads(self._launch.settings, self._core))
 
     async def get_load(self, request: web.Request) -> web.Response:
+        """SGLang's older form of /v1/loads."""
         older = {"dp_rank": "dp_rank", "num_waiting_reqs": "num_waiting_reqs"}
         older |= {"num_reqs": "num_total_reqs", "num_tokens": "num_total_tokens"}
         ranks = loads(self._launch.settings, self._core)["loads"]

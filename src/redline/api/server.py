@@ -228,5 +228,7 @@ def _example(url: str, processor: InputProcessor, keyed: bool) -> str:
         route, body = "/v1/completions", {"prompt": "The sky is blue because"}
     else:
         route, body = "/generate", {"input_ids": [1, 2, 3]}
-    headers = ["-H", "Content-Type: application/json", *["-H", "Authorization: Bearer KEY"] * keyed]
+    headers = ["-H", "Content-Type: application/json"]
+    if keyed:
+        headers += ["-H", "Authorization: Bearer KEY"]
     return shlex.join(["curl", url + route, *headers, "-d", json.dumps(body)])

@@ -55,7 +55,8 @@ def gpu_wiring(indices: Sequence[int]) -> Iterator[tuple[int, str, list[int]]]:
             driver.cuDeviceCanAccessPeer(
                 ctypes.byref(can := ctypes.c_int()), device, devices[other]
             )
-            peers += [other] * can.value
+            if can.value:
+                peers.append(other)
         yield index, address.value.decode(), peers
 
 

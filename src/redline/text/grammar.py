@@ -18,7 +18,7 @@ from redline.text.custom.rules import quoted_input
 from redline.text.lark import ANY_TEXT, Rules, Spacing, either, literal
 from redline.text.matcher import GrammarError
 from redline.text.reply_parser import Thinking
-from redline.text.schemas.normalize import Reading, normalize
+from redline.text.schemas.normalize import SchemaOptions, normalize
 from redline.text.schemas.structural_tag import Leaves, write_format
 from redline.text.syntaxes import END_THINK, THINK, Syntax
 
@@ -64,7 +64,7 @@ class Grammar:
 
     def json(self, schema: Mapping[str, Any], *, strict: bool = False) -> str:
         """`strict` refuses a keyword that cannot be enforced, instead of skipping it."""
-        root, skipped = normalize(schema, Reading(strict=strict), self._rules.charge)
+        root, skipped = normalize(schema, SchemaOptions(strict=strict), self._rules.charge)
         self.skipped |= skipped
         if strict or not self._slack:
             self.can_loosen |= not strict
@@ -152,11 +152,11 @@ class Grammar:
         self.can_loosen |= not strict and slack < Slack.ALL
         if not strict and slack == Slack.ALL:
             return replace(tool, parameters={"type": "object"})
-        reading = Reading(
+        options = SchemaOptions(
             strict=strict, nullable=True, forgiving=not strict, limits=strict or not slack
         )
         try:
-            root, _ = normalize(tool.parameters, reading, self._rules.charge)
+            root, _ = normalize(tool.parameters, options, self._rules.charge)
         except GrammarError as error:
             raise GrammarError(f"the schema of {tool.name} {error}") from None
         if tool.parameters and not root:  # it has only annotations, so it takes any arguments

@@ -87,6 +87,7 @@ class ReplyParser:
 
     def feed(self, text: str) -> None:
         if not self.done:
+            # The parser yields None while it needs more text, so True means that it has returned.
             ended = self._scanner.add(text) and next(self._machine, True) is True
             self.done = ended or self.stopped_by is not None
 
@@ -151,7 +152,7 @@ class ReplyParser:
             self.thinking = bool((yield from scanner.skip(THINK)))
             self._answering = not self.thinking
             if not (self.thinking and form.separate_reasoning):
-                self._content(spaces + THINK * self.thinking)
+                self._content(spaces + THINK if self.thinking else spaces)
         if not self.thinking:
             self._answering, self.reasoning_length = True, 0
             return

@@ -11,7 +11,7 @@ from redline.engine import logs
 from redline.spec.errors import RequestError
 from redline.text import lark
 from redline.text.calls.tools import Tool
-from redline.text.schemas.normalize import Reading, normalize
+from redline.text.schemas.normalize import SchemaOptions, normalize
 from tests.text.replies import SYNTAXES, written
 from tests.text.schemas.languages import checked, for_schema, for_tools, language
 
@@ -77,7 +77,7 @@ def test_the_normal_form_allows_the_same_values_or_says_what_it_skipped():
     rng, exact_ones = random.Random(0), 0
     for _ in range(400):
         schema = random_root(rng)
-        normal, skipped = normalize(schema, Reading(), lambda _: None)
+        normal, skipped = normalize(schema, SchemaOptions(), lambda _: None)
         before, after = (jsonschema.Draft202012Validator(each) for each in (schema, normal))
         exact_ones += not skipped
         for value in (random_value(rng) for _ in range(25)):

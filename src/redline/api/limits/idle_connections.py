@@ -28,10 +28,8 @@ class IdleConnections:
 
     def add(self, connection: web.RequestHandler, *, is_new: bool = True) -> None:
         now = time.monotonic()
-        self._idle[connection] = (
-            now,
-            now + (FIRST_REQUEST_SECONDS if is_new else KEEP_ALIVE_SECONDS),
-        )
+        seconds = FIRST_REQUEST_SECONDS if is_new else KEEP_ALIVE_SECONDS
+        self._idle[connection] = now, now + seconds
         self._schedule()
 
     @web.middleware
@@ -42,7 +40,7 @@ class IdleConnections:
             response = await handler(request)
             return response
         finally:
-            # A caller that was refused access earns no long wait.
+            # A caller that was refused access gets only the wait of a new connection.
             self.add(request.protocol, is_new=response is None or response.status in (401, 403))
 
     def evict(self, count: int) -> None:

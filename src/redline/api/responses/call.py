@@ -67,7 +67,7 @@ class ResponsesCall(Call):
         summary = reasoning.get(reasoning.spelling("summary", "generate_summary"))
         self._output = Output(
             OutputOptions(
-                targets=request.toolbox.targets(),
+                targets=request.tools.targets(),
                 hides_reasoning=hides_reasoning(given),
                 summarizes=summary not in (None, "none"),
                 # The AI SDK drops reasoning that it can neither send nor name.
@@ -208,7 +208,7 @@ def _echo(given: Fields, request: ResponsesRequest, sampling: Sampling, settings
         "created_at": int(time.time()),
         "model": model_name(given, settings.served_model_name),
         "instructions": given.get("instructions"),
-        "tools": request.toolbox.echo,
+        "tools": request.tools.echo,
         "tool_choice": given.get("tool_choice") or "auto",
         "parallel_tool_calls": given.flag("parallel_tool_calls", True),
         "temperature": sampling.temperature,

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from redline.api.responses.client_tools import CLIENT_TOOLS
-from redline.api.responses.tools import Target, Toolbox
+from redline.api.responses.tools import Target, ToolSet
 from redline.engine.frontend.fields import Fields
 from redline.engine.frontend.openai.call import Json
 from redline.engine.frontend.openai.content import as_text, paragraphs, parts_in, reasoning_in
@@ -33,10 +33,10 @@ class History:
     The reasoning, text and calls of one turn are separate items, and become one message.
     """
 
-    def __init__(self, toolbox: Toolbox) -> None:
+    def __init__(self, tools: ToolSet) -> None:
         self.fields: list[str] = []  # where the request has the first item of each message
         self.updates: Json = {}  # the `effort` and `format` of `configuration_update` items
-        self._toolbox = toolbox
+        self._tools = tools
         self._messages: list[Json] = []
         self._field = ""
 
@@ -54,7 +54,7 @@ class History:
                 if text := _reasoning(item):
                     self._turn(reasons=True)["reasoning_content"].append(text)
             case "additional_tools":
-                self._toolbox.load(Fields(item, field))
+                self._tools.load(Fields(item, field))
             case "configuration_update":
                 self._update(Fields(item, field))
             case "compaction" | "compaction_summary" | "context_compaction":
@@ -87,7 +87,7 @@ class History:
     def _result(self, kind: str, item: Json) -> None:
         output = item.get("output", item.get("result"))
         if kind == "tool_search_output":
-            names = self._toolbox.load(Fields(item, self._field))
+            names = self._tools.load(Fields(item, self._field))
             output = f"These tools can now be called: {', '.join(names)}" if names else "No tools."
         elif kind in _MEDIA_OUTPUTS and isinstance(output, dict):
             output = output | {"type": _MEDIA_OUTPUTS[kind]}
@@ -97,7 +97,7 @@ class History:
         self._say("tool", output or "", tool_call_id=call_id)
 
     def _update(self, item: Fields) -> None:
-        self._toolbox.update(item.object("tools"))
+        self._tools.update(item.object("tools"))
         for section, name in ("reasoning", "effort"), ("text", "format"):
             if (value := item.object(section).get(name)) is not None:
                 self.updates[name] = value

@@ -7,7 +7,7 @@ from typing import Any
 from redline.api.responses.history import History
 from redline.api.responses.items import input_items
 from redline.api.responses.store import ResponseStore
-from redline.api.responses.tools import Toolbox
+from redline.api.responses.tools import ToolSet
 from redline.engine.frontend import fields
 from redline.engine.frontend.field_table import CHAT_OPTIONS, check_fields
 from redline.engine.frontend.fields import Fields
@@ -43,8 +43,8 @@ class ResponsesRequest:
         if self.items and self.items[-1].value.get("type") == "compaction_trigger":
             raise RequestError(self.items[-1].field, "compaction on the server is not supported")
 
-        self.toolbox = Toolbox(given)
-        history = History(self.toolbox)
+        self.tools = ToolSet(given)
+        history = History(self.tools)
         verbosity = _word(given.object("text"), "verbosity", _VERBOSITY, "medium")
         reads_verbosity = "verbosity" in processor.traits.variables
         instructions = paragraphs(given.get("instructions"), "" if reads_verbosity else verbosity)
@@ -52,14 +52,14 @@ class ResponsesRequest:
             history.add("instructions", {"role": "system", "content": instructions})
         for item in self.items:
             history.add(item.field, item.value)
-        offers = self.toolbox.offers
+        offers = self.tools.offers
         self._fields = {"messages": history.fields, "tools": [offer.field for offer in offers]}
         self._grammars = {each.function["name"]: each.grammar for each in offers if each.grammar}
 
         reworded = {
             "messages": history.messages(),
             "tools": [{"type": "function", "function": offer.function} for offer in offers],
-            "tool_choice": self.toolbox.choice(given),
+            "tool_choice": self.tools.choice(given),
             "parallel_tool_calls": given.get("parallel_tool_calls"),
             "max_new_tokens": 0 if self.prewarms else given.get("max_output_tokens"),
             "response_format": history.updates.get("format") or given.object("text").get("format"),

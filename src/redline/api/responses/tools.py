@@ -37,7 +37,7 @@ class Offer(NamedTuple):
     field: str  # where the request defines it
 
 
-class Toolbox:
+class ToolSet:
     """The tools of one request: those in `tools`, and those that its history adds or removes.
 
     Each is known by its function's name. A later definition replaces an earlier one in its place,

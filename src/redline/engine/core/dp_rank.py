@@ -117,7 +117,9 @@ def choose_dp_rank(dp_ranks: Sequence[DpRank], submit: Submit) -> DpRank:
         continued = scheduler.prefixes.continued_tokens(keys, len(prompt))
         work = scheduler.pending_tokens + _REQUEST_TOKENS * (load.running + load.queued)
         work += load.used_tokens // _HELD_SHARE
-        return -continued * (2 * cached > continued), work - cached, scheduler.prefixes.cached_pages
+        if 2 * cached <= continued:  # most of that conversation has been evicted
+            continued = 0
+        return -continued, work - cached, scheduler.prefixes.cached_pages
 
     return min(dp_ranks, key=cost)
 

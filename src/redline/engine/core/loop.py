@@ -24,7 +24,7 @@ from redline.engine.executor.uniproc import UniProcExecutor
 from redline.engine.executor.worker_config import worker_config
 from redline.engine.ipc.link import Link, LinkClosed, exchange
 from redline.engine.ipc.listener import Listener, listen
-from redline.engine.ipc.repeats import Repeats
+from redline.engine.ipc.repeats import SubmitRepeats
 from redline.engine.launch import Launch
 from redline.engine.probe import probe_hardware
 from redline.scheduler.pixels import PixelStore
@@ -143,7 +143,7 @@ class EngineCore:
         ]
         self._loads = {dp_rank: Load() for dp_rank in self._dp_ranks}  # as last reported
         self._reported_at = 0.0
-        self._repeats = Repeats()
+        self._repeats = SubmitRepeats()
         self._disagg: PrefillSender | DecodeReceiver | None = None
         if listener:
             self._disagg = PrefillSender(launch, self._dp_ranks, executor, listener)
@@ -189,7 +189,8 @@ class EngineCore:
                     self._heartbeat()
                     timeout_ms = 1  # grammar threads cannot wake poll(), so check every millisecond
             self._collect_copies()
-            if [replica for replica in self._replicas if replica.advance()]:
+            advanced = [replica.advance() for replica in self._replicas]
+            if any(advanced):
                 timeout_ms = 0
             if self._pixels.is_waiting:
                 for question in self._pixels.questions():

@@ -53,7 +53,7 @@ class StepLog:
         )
 
     def cache(self, stats: CacheStats, seconds: float) -> bool:
-        """Logs changed totals, if the last line is so old. Returns whether a line is still owed."""
+        """Logs changed totals, at most once in `seconds`. Returns whether a change is unlogged."""
         if time.perf_counter() - self._cache_logged_at >= seconds and stats != self._cache:
             self._cache, self._cache_logged_at = stats, time.perf_counter()
             self._log.info(

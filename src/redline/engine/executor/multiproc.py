@@ -147,11 +147,13 @@ class MultiprocExecutor:
         """A page is on disk only if every worker has its part. The other parts are deleted."""
         contents = [worker.tier_contents for worker in self._workers_of(dp_rank)]
         everywhere = set(contents[0].stored).intersection(*(each.stored for each in contents))
+        partial = {key for each in contents for key in each.stored} - everywhere
+        disk_pages = min(each.disk_pages for each in contents)
         return TierContents(
             min(each.host_pages for each in contents),
-            disk_pages := min(each.disk_pages for each in contents),
+            disk_pages,
             [key for key in contents[0].stored if key in everywhere],
-            list({key for each in contents for key in each.stored} - everywhere) * bool(disk_pages),
+            list(partial) if disk_pages else [],
         )
 
     def copy(self, dp_rank: int, copy: PageCopy) -> None:
@@ -231,8 +233,9 @@ class MultiprocExecutor:
             for rank, tiers in stack.enter_context(tier_configs(launch)).items():
                 ours, theirs = socket.socketpair()
                 with theirs:
-                    hosts_store = not rank and ranks[0].layout.is_linked
-                    given = [theirs.fileno(), *[store.fileno()] * hosts_store]
+                    given = [theirs.fileno()]
+                    if not rank and ranks[0].layout.is_linked:  # rank 0 serves torch's store
+                        given.append(store.fileno())
                     process = nodes.start_rank(launch, rank, tiers, store_address, *given)
                 self._add_worker(
                     WorkerHandle(ranks[rank], 0, Channel(ours, Decoder(FromRank)), process)
@@ -273,7 +276,9 @@ class MultiprocExecutor:
                 is_busy = any(each.is_profiler_busy for each in self.workers)
                 if is_busy != self._is_profiler_busy:
                     self._is_profiler_busy = is_busy
-                    self._excused_until = time.monotonic() + PROFILER_BUSY_SECONDS * is_busy
+                    self._excused_until = time.monotonic() + (
+                        PROFILER_BUSY_SECONDS if is_busy else 0
+                    )
                     self._front.send(ProfilerBusy(is_busy))
 
     def _diagnose(self, suspects: Sequence[WorkerHandle]) -> Failed:

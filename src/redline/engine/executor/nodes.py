@@ -32,6 +32,8 @@ from redline.worker.config import TierConfig
 
 _log = logging.getLogger(__name__)
 
+RANK_MODULE = "redline.engine.executor.worker_process"
+
 _ATTEMPT_SECONDS = 10.0  # to connect to node 0, and again for the handshake
 _RETRY_SECONDS = 0.5
 _MEMORY_SLACK = 0.02  # the share by which a node's cache may exceed what it would have chosen
@@ -51,7 +53,7 @@ def start_rank(
     interface = interface_of(address)
     local = LocalRankConfig(folder, device, len(here), interface, settings.log_level, tiers)
     shared = [tiers.shared_file] if tiers and tiers.shared_file is not None else []
-    return spawn("redline.engine.executor.worker_process", local, *descriptors, inherited=shared)
+    return spawn(RANK_MODULE, local, *descriptors, inherited=shared)
 
 
 def interface_of(address: str) -> str:

@@ -58,7 +58,7 @@ def connect_rank(
     if connect.library != "nccl" or ranks.tensor.size == 1:
         return ranks
     rates = large_rates(ranks.tensor, device)
-    # Two ranks' all-to-all is a ring.
+    # The warning compares an all-to-all with a ring, which for two ranks is the same exchange.
     if rates.warning and ranks.tensor.size > 2 and not ranks.tensor.rank:
         _log.warning("%s", rates.warning)
     return dataclasses.replace(ranks, link_bytes_per_s=1e9 * statistics.harmonic_mean(rates))
@@ -95,10 +95,8 @@ def with_best_backend(
 
 def measure_links(ranks: Ranks, device: torch.device, hidden: int) -> LinkResults:
     group, word = ranks.tensor, torch.zeros(4, device=device)
-    latency, rates = (
-        microseconds(lambda: group.all_gather(word), group, device),
-        large_rates(group, device),
-    )
+    latency = microseconds(lambda: group.all_gather(word), group, device)
+    rates = large_rates(group, device)
     backends, best = [BackendResult("gloo", {})], "gloo"
     if _has_gpu_kernels(device):
         from redline.parallel.probe import choose, run_trials

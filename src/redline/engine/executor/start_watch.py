@@ -86,8 +86,9 @@ def first_cause(workers: Sequence[WorkerHandle], first_reporter: WorkerHandle) -
         for worker in workers:
             worker.listen()
             if isinstance(failure := worker.failure, Failed):
-                named = failure.message if failure.bad_input else f"{worker}: {failure.message}"
-                return Failed(named + f" (on {worker})" * failure.bad_input, failure.bad_input)
+                if failure.bad_input:
+                    return Failed(f"{failure.message} (on {worker})", bad_input=True)
+                return Failed(f"{worker}: {failure.message}")
             if worker.channel.fault:
                 return Failed(f"{worker} {worker.describe_end()}")
         if time.monotonic() >= deadline:

@@ -16,7 +16,7 @@ from redline.engine.frontend.images.sources import BadImage
 from redline.engine.frontend.request_state import Continuation, Finish, RequestState
 from redline.engine.frontend.stats import RequestStats
 from redline.engine.ipc.framing import Decoder, encode
-from redline.engine.ipc.repeats import Repeats
+from redline.engine.ipc.repeats import SubmitRepeats
 from redline.spec.errors import CheckpointError, EngineError, RedlineError, SettingError
 from redline.spec.images import image_key
 from redline.spec.messages import (
@@ -74,7 +74,7 @@ class CoreClient(asyncio.Protocol):
         self.settled = asyncio.Event()  # the core is ready, or has failed
         self._stream_interval = stream_interval
         self._decoder = Decoder(FromCore)
-        self._repeats = Repeats()
+        self._repeats = SubmitRepeats()
         self._numbers = itertools.count()
         self._live: dict[int, RequestState] = {}
         # The core's silence with work to do: `_silence` seconds so far, plus those from `_busy_at`.
@@ -239,7 +239,7 @@ class CoreClient(asyncio.Protocol):
                         answer.set_result(outcome)
                 case ProfilerBusy(is_busy=is_busy):
                     self._silence, self._busy_at = 0.0, time.monotonic()
-                    self._excused_until = self._busy_at + PROFILER_BUSY_SECONDS * is_busy
+                    self._excused_until = self._busy_at + (PROFILER_BUSY_SECONDS if is_busy else 0)
                 case Failed(message=text, bad_input=bad_input):
                     self.close(LaunchRefusedError(text) if bad_input else EngineError(text))
         if self._sent_at:  # the loop first reads whatever else the socket holds

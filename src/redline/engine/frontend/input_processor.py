@@ -29,7 +29,7 @@ from redline.engine.frontend.defaults import (
     read_defaults,
 )
 from redline.engine.frontend.fields import Fields
-from redline.engine.frontend.images.loader import Found, ImageLoader, Picture
+from redline.engine.frontend.images.loader import ImageLoader, Picture, RequestImages
 from redline.engine.frontend.images.prompt import ImagePrompt, places_of
 from redline.engine.frontend.images.sources import BadImage, Source
 from redline.engine.frontend.reasoning import read_budget
@@ -141,10 +141,12 @@ class InputProcessor:
         self.images: ImageLoader | None = None
         if vision := launch.shape.loaded_vision:
             self.images = ImageLoader(vision, settings.allowed_media_domains or (), self.max_length)
-        self.why_blind = launch.shape.why_no_vision
+        self.why_no_vision = launch.shape.why_no_vision
         if launch.shape.vision:
-            self.why_blind = settings.origins["language_only"].reason or "--language-only is set"
-        self._found: Found = {}
+            self.why_no_vision = (
+                settings.origins["language_only"].reason or "--language-only is set"
+            )
+        self._found: RequestImages = {}
         self._priority = 0
         self._priority_sign = 0  # a request's priority is multiplied by it, so that higher is first
         if settings.enable_priority_scheduling:
@@ -154,7 +156,7 @@ class InputProcessor:
         logger.info("%s", self.defaults.line())
 
     def for_caller(
-        self, given: Fields, api_key: str = "", found: Found | None = None
+        self, given: Fields, api_key: str = "", found: RequestImages | None = None
     ) -> "InputProcessor":
         """Returns a copy for one request, which tokenizes only what its caller has not sent before.
 
@@ -215,7 +217,7 @@ class InputProcessor:
     def check_image_count(self, field: str, counts: Sequence[int]) -> None:
         """Too many in one prompt is an overflow, so that an agent compacts its history."""
         if not self.images:
-            raise RequestError(field, f"this image cannot be read, because {self.why_blind}")
+            raise RequestError(field, f"this image cannot be read, because {self.why_no_vision}")
         if (count := max(counts)) > (most := self.images.spec.max_images):
             raise ContextLengthError(field, f"{count} images > {most} maximum")
         if sum(counts) > MAX_REQUEST_IMAGES:
@@ -353,7 +355,7 @@ class InputProcessor:
         return ContextLengthError(field, excess + self._why_limited, self.max_length)
 
     def _no_room(self, field: str, length: int, needed: int) -> RequestError:
-        """Where no prompt could be short enough, this is no overflow, lest an agent compact."""
+        """If no prompt could be short enough, it is no overflow: an agent would compact in vain."""
         if (most := self.max_length - needed) < 1:
             holds = f"the context holds {self.max_length} tokens{self._why_limited}"
             return RequestError(field, f"must leave room for the prompt, but {holds}")

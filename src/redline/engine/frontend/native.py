@@ -190,7 +190,7 @@ class NativeCall(Call):
 
     def _entry(self, logprob: float | None, token: int) -> Entry:
         text = self._tokenizer.token_text(token) if self._tokenizer else None
-        return logprob and finite(logprob), token, text
+        return None if logprob is None else finite(logprob), token, text
 
 
 class _Member:

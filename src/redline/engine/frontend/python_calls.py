@@ -13,7 +13,7 @@ from redline.engine.frontend import fields
 from redline.engine.frontend.cache_salt import apply_cache_salt
 from redline.engine.frontend.field_table import HARMLESS, REFUSED, WORKS, Route, check_fields
 from redline.engine.frontend.fields import Fields
-from redline.engine.frontend.images.loader import Found
+from redline.engine.frontend.images.loader import RequestImages
 from redline.engine.frontend.images.sources import as_png
 from redline.engine.frontend.input_processor import InputProcessor
 from redline.engine.frontend.json_text import parse_json
@@ -63,7 +63,7 @@ class PythonChat(Call):
         if self._batched and self.stream:
             raise RequestError("stream", "takes one conversation, not a list of them")
         self._calls: list[ChatCall] = []
-        found: Found = {}  # one for the batch, which bounds the pixels that it holds
+        found: RequestImages = {}  # one for the batch, which bounds the pixels that it holds
         for at, conversation in enumerate(messages if self._batched else [messages]):
             try:
                 body = _as_json({**given.values, "messages": conversation})

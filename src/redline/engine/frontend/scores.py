@@ -32,8 +32,6 @@ class ScoreRows:
 
     def __getitem__(self, position: int) -> Scores:
         """The row is empty where the request asked for neither top logprobs nor probes."""
-        top, values = (
-            self._top,
-            self._format.unpack_from(self._packed, position * self._format.size),
-        )
+        top = self._top
+        values = self._format.unpack_from(self._packed, position * self._format.size)
         return Scores(values[:top], values[top : 2 * top], values[2 * top :])

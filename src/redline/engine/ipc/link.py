@@ -136,7 +136,7 @@ class Link(Channel):
         self.drain(_BACKLOG_BYTES)
 
     def read_on(self, seconds: float) -> None:
-        """Waits so long for the rest of a large message, which would otherwise take many steps."""
+        """Waits up to `seconds` for the rest of a large message, or it would take many steps."""
         if self.decoder.unfinished_bytes > _READ_BYTES:
             deadline = time.monotonic() + seconds
             while self.decoder.unfinished_bytes and not self.fault and time.monotonic() < deadline:

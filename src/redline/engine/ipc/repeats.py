@@ -12,7 +12,7 @@ from redline.spec.messages import Submit
 _EMPTY = {"grammar": "", "logit_bias": (), "stop_ids": (), "probe_ids": (), "images": ()}
 
 
-class Repeats:
+class SubmitRepeats:
     """Each end of the socket has one, and passes every `Submit` through it in order."""
 
     def __init__(self) -> None:

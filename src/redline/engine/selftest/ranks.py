@@ -19,11 +19,11 @@ from redline.engine.executor.worker_handle import WorkerHandle
 from redline.engine.ipc.framing import Decoder
 from redline.engine.ipc.link import Channel, exchange
 from redline.engine.ipc.listener import listen
+from redline.engine.ipc.spawn import spawn
 from redline.spec.errors import EngineError
 from redline.spec.parallel import ParallelConfig, ranks_of
 
 _DEADLINES = Deadlines(silent=300, connecting=45, loading=0)
-_RANK_MODULE = "redline.engine.executor.worker_process"
 _HOST, _POLL_SECONDS = "127.0.0.1", 0.1
 
 
@@ -42,8 +42,8 @@ def check_links(devices: Sequence[str], hidden: int, *, peer_access: bool) -> Li
             )
             ours, theirs = socket.socketpair()
             with theirs:
-                given = [theirs.fileno(), *[store.fileno()] * (not info.rank)]
-                stack.callback(_end, process := nodes.spawn(_RANK_MODULE, local, *given))
+                given = [theirs.fileno()] if info.rank else [theirs.fileno(), store.fileno()]
+                stack.callback(_end, process := spawn(nodes.RANK_MODULE, local, *given))
             channel = stack.enter_context(closing(Channel(ours, Decoder(FromRank))))
             workers.append(WorkerHandle(info, 0, channel, process))
             is_gloo = device == "cpu" or len(set(devices)) < len(devices)

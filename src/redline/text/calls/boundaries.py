@@ -62,7 +62,8 @@ class Marks:
         self.key_prefix = re.split("[ =>]", self.key_open)[0]  # such as "<parameter"
         ending = (self.value_close, self.key_prefix, self.call_close, self.block_close)
         # A line break before one of these belongs to the mark, if the template writes one there.
-        broken = ["\n" + mark for mark in ending[not tags.value_close.startswith("\n") :]]
+        after_break = ending if tags.value_close.startswith("\n") else ending[1:]
+        broken = ["\n" + mark for mark in after_break]
         self.all = (*ending, self.call_open, *(broken if tags.call_open else ()))
 
 

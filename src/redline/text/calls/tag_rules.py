@@ -140,7 +140,8 @@ class TagRules:
                 is_limited |= "string" in types.kinds
             if types.possible_kinds - {"string"}:
                 plain = [*map(without_combiners, variant)]
-                plain += [_NOT_STRING] * ("string" in types.possible_kinds and types != ANY)
+                if "string" in types.possible_kinds and types != ANY:
+                    plain.append(_NOT_STRING)
                 others.append({"allOf": plain or [{}]})
         # The lexer would follow a string with limits for too long to allow JSON beside it.
         if others and is_limited and not (self._tool.strict or tags.json_open):

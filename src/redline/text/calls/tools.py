@@ -111,7 +111,7 @@ class Tool:
         other = node.get(
             "additionalProperties", key not in self.keys and node.get("unevaluatedProperties")
         )
-        yield from found or [other] * bool(other)
+        yield from found or ([other] if other else [])
 
     def _passes(self, node: Node, arguments: Mapping[str, str]) -> bool:
         """Checks what tells branches apart: required and forbidden keys, and constants."""

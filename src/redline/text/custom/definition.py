@@ -254,8 +254,9 @@ class _LarkReader:
         """Lark has JSON's escapes and `\\xNN`. Before any other character a backslash stays."""
 
         def in_json(escape: re.Match[str]) -> str:
-            known = escape[1][0] in '"\\/bfnrtu'
-            return f"\\u00{escape[1][1:]}" if escape[1][1:] else "\\" * (not known) + escape[0]
+            if hex_digits := escape[1][1:]:
+                return f"\\u00{hex_digits}"
+            return escape[0] if escape[1] in '"\\/bfnrtu' else "\\" + escape[0]
 
         quoted = re.sub(r"\\(x[0-9a-fA-F]{2}|.)", in_json, self._take("text").removesuffix("i"))
         try:

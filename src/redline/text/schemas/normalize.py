@@ -30,7 +30,7 @@ _NODE_CHARACTERS, _PATTERN_CHARACTERS = 64, 4096
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reading:
+class SchemaOptions:
     """How a schema is to be read."""
 
     strict: bool = False  # a keyword that cannot be enforced is an error, and is not skipped
@@ -41,10 +41,10 @@ class Reading:
 
 
 def normalize(
-    root: Node, reading: Reading, charge: Callable[[int], None]
+    root: Node, options: SchemaOptions, charge: Callable[[int], None]
 ) -> tuple[dict[str, Any], set[str]]:
     """Returns the normal form, and the keywords that it leaves unenforced. Raises GrammarError."""
-    normalizer = _Normalizer(root, reading, charge)
+    normalizer = _Normalizer(root, options, charge)
     top = normalizer.node(root)
     # `targets` grows while it is read.
     definitions = {str(at): normalizer.node(each) for at, each in enumerate(normalizer.targets)}
@@ -53,11 +53,11 @@ def normalize(
 
 
 class _Normalizer:
-    def __init__(self, root: Node, reading: Reading, charge: Callable[[int], None]) -> None:
+    def __init__(self, root: Node, options: SchemaOptions, charge: Callable[[int], None]) -> None:
         self.skipped: set[str] = set()
         self.targets: list[Any] = []  # what references name, in the order of `$defs`
         self._indices: dict[int, int] = {}
-        self._schema, self._reading = Schema(root), reading
+        self._schema, self._options = Schema(root), options
         self._is_old = bool(_OLD_DRAFT.search(str(root.get("$schema"))))
         self._charge = charge
 
@@ -68,7 +68,7 @@ class _Normalizer:
             return node is not False
         self._charge(_NODE_CHARACTERS)
         check_cancelled()
-        is_nullable = self._reading.nullable and node.get("nullable") is True
+        is_nullable = self._options.nullable and node.get("nullable") is True
         if self._is_old and "$ref" in node:
             node = {"$ref": node["$ref"]}
         # llguidance orders properties by the keywords that bring them, so those keep their order.
@@ -90,7 +90,7 @@ class _Normalizer:
 
     def _keyword(self, node: Node, word: str) -> dict[str, Any]:
         """What one keyword becomes, unless another method reads it."""
-        value, limits = node[word], self._reading.limits
+        value, limits = node[word], self._options.limits
         if word == "type":
             return self._type(value)
         if word in ("const", "enum"):
@@ -117,7 +117,7 @@ class _Normalizer:
             pattern, exact = self._pattern(value)
             return {word: pattern} | ({} if exact else self._skip(word))
         if word == "format":
-            return {word: value} if value in _FORMATS and not self._reading.forgiving else {}
+            return {word: value} if value in _FORMATS and not self._options.forgiving else {}
         if word in _COUNTS and limits:
             return self._count(node, word)
         if word in _BOUNDS and limits:
@@ -162,9 +162,10 @@ class _Normalizer:
         if type(value) not in (int, float) or value < 0 or value != int(value):
             return self._malformed(word, "a whole number")
         least = len({*map(str, listed(node, "required"))}) if word == "minProperties" else 0
-        if value >= _LARGEST_COUNT if word.startswith("max") else value <= least:
+        limits_nothing = value >= _LARGEST_COUNT if word.startswith("max") else value <= least
+        if limits_nothing:
             return {}
-        if word.endswith("Properties") and (self._reading.forgiving or not _can_count_keys(node)):
+        if word.endswith("Properties") and (self._options.forgiving or not _can_count_keys(node)):
             return self._skip(word)
         return {word: int(value)}
 
@@ -195,9 +196,8 @@ class _Normalizer:
         patterned: dict[str, Any] = {}
         for source, each in mapped(node, "patternProperties").items():
             pattern, exact = self._pattern(source)
-            if not (
-                exact and can_search(pattern)
-            ):  # the subschema would be applied to keys that it is not meant for
+            if not (exact and can_search(pattern)):
+                # The subschema would be applied to keys that it is not meant for.
                 each = self._skip("patternProperties")
             twin = patterned.get(pattern)
             patterned[pattern] = (
@@ -216,7 +216,7 @@ class _Normalizer:
             names = {k: v for k, v in names.items() if k in ASSERTIONS - {"type"}} or True
         if names is True:
             return found
-        if not (patterned or "properties" in node or self._reading.forgiving):
+        if not (patterned or "properties" in node or self._options.forgiving):
             value, closed = found.get("additionalProperties", True), {"additionalProperties": False}
             match names:
                 case {"enum": list(keys), **others} if not others:
@@ -246,20 +246,20 @@ class _Normalizer:
             found = conditions.dependencies(node[word])
         else:
             return None
-        if found is None or self._reading.forgiving:
+        if found is None or self._options.forgiving:
             self._skip(word)
             return None
         return found
 
     def _exactly_one(self, node: Node) -> Node | None:
-        return None if self._reading.forgiving else conditions.exactly_one(listed(node, "oneOf"))
+        return None if self._options.forgiving else conditions.exactly_one(listed(node, "oneOf"))
 
     def _pattern(self, source: str) -> Rewritten:
         self._charge(_PATTERN_CHARACTERS)
         return rewrite(source)
 
     def _skip(self, word: str) -> dict[str, Any]:
-        if self._reading.strict:
+        if self._options.strict:
             raise GrammarError(
                 f"cannot be enforced: no grammar can check its `{word}`; remove that, or `strict`"
             )
@@ -267,7 +267,7 @@ class _Normalizer:
         return {}
 
     def _malformed(self, what: str, wanted: str) -> dict[str, Any]:
-        if not self._reading.forgiving:
+        if not self._options.forgiving:
             raise GrammarError(f"is not a valid JSON schema: {what} must be {wanted}")
         return {}
 

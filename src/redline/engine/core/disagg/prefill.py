@@ -126,7 +126,8 @@ class PrefillSender:
                 self._unoffered.remove((peer, number))
                 peer.send(Offer(number, dp_rank.number, prefix.tokens, prefix.pages))
         self._expire_old_claims()
-        if [dp_rank for dp_rank in self._dp_ranks if self._unblock(dp_rank)]:
+        unblocked = [self._unblock(dp_rank) for dp_rank in self._dp_ranks]
+        if any(unblocked):
             return 0
         return int(1000 * KEEP_ALIVE_SECONDS) if self._deadlines else None
 

@@ -44,7 +44,7 @@ class Picture:
 
 
 # What one request has learned of its images, by URL or digest. It lasts while the request is read.
-Found = dict[Url | bytes, Picture | BadImage]
+RequestImages = dict[Url | bytes, Picture | BadImage]
 
 
 class ImagesPending(Exception):
@@ -71,7 +71,7 @@ class ImageLoader:
         self._lock = threading.Lock()
 
     def read(
-        self, prompts: Sequence[Sequence[Source]], scope: bytes | None, found: Found
+        self, prompts: Sequence[Sequence[Source]], scope: bytes | None, found: RequestImages
     ) -> list[list[Picture | BadImage]]:
         """Takes the images of each prompt. Those of one that is too long are left unchecked.
 
@@ -97,18 +97,18 @@ class ImageLoader:
     async def on_thread(self, work: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._threads, work)
 
-    def _is_loaded(self, sources: Sequence[Source], found: Found) -> bool:
+    def _is_loaded(self, sources: Sequence[Source], found: RequestImages) -> bool:
         keys = (_key(source) for source in sources if not isinstance(source, BadImage))
         return all(key in found for key in keys) and not self._unchecked(sources, found)
 
-    def _unchecked(self, sources: Sequence[Source], found: Found) -> list[Picture]:
+    def _unchecked(self, sources: Sequence[Source], found: RequestImages) -> list[Picture]:
         pictures = [p for each in sources if isinstance(p := _result(each, found), Picture)]
         if sum(picture.tokens for picture in pictures) > self._max_tokens:
             return []
         return [picture for picture in dict.fromkeys(pictures) if not picture.grid]
 
     async def _load(
-        self, prompts: Sequence[Sequence[Source]], scope: bytes | None, found: Found
+        self, prompts: Sequence[Sequence[Source]], scope: bytes | None, found: RequestImages
     ) -> None:
         sources = [each for sources in prompts for each in sources]
         urls = [*{each: None for each in sources if isinstance(each, Url) and each not in found}]
@@ -144,7 +144,7 @@ class ImageLoader:
         except BadImage as error:
             return BadImage(str(error))
 
-    async def _check(self, picture: Picture, scope: bytes | None, found: Found) -> None:
+    async def _check(self, picture: Picture, scope: bytes | None, found: RequestImages) -> None:
         outcome: tuple[int, int] | str
         try:
             decoded = await self.on_thread(lambda: decode(picture.file.read(), self.spec))
@@ -162,7 +162,7 @@ class ImageLoader:
                 if len(self._known) > _KNOWN_IMAGES:
                     self._known.popitem(last=False)
 
-    def _recall(self, file: ImageFile, scope: bytes | None, found: Found) -> None:
+    def _recall(self, file: ImageFile, scope: bytes | None, found: RequestImages) -> None:
         with self._lock:
             if scope is None or (key := scope + file.digest) not in self._known:
                 return
@@ -178,5 +178,5 @@ def _key(source: ImageFile | Url) -> Url | bytes:
     return source if isinstance(source, Url) else source.digest
 
 
-def _result(source: Source, found: Found) -> Picture | BadImage:
+def _result(source: Source, found: RequestImages) -> Picture | BadImage:
     return source if isinstance(source, BadImage) else found[_key(source)]

@@ -38,7 +38,8 @@ class ImageFile(NamedTuple):
     @classmethod
     def of(cls, content: bytes | str) -> "ImageFile":
         is_text = isinstance(content, str)
-        if len(content) * (0.75 if is_text else 1) > MAX_FILE_BYTES + 2 * is_text:
+        size = len(content) * 0.75 - 2 if is_text else len(content)  # Base64 pads up to two bytes
+        if size > MAX_FILE_BYTES:
             raise too_many_bytes()
         data = content.encode("ascii", "replace") if isinstance(content, str) else content
         return cls(content, hashlib.sha256(data).digest() + bytes([is_text]))

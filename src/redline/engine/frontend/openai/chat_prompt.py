@@ -15,7 +15,7 @@ from redline.engine.frontend.images.sources import BadImage, source_in
 from redline.engine.frontend.input_processor import InputProcessor, Params
 from redline.engine.frontend.openai.content import Part
 from redline.engine.frontend.openai.conversation import read_messages
-from redline.engine.frontend.openai.media import ChatMedia, ShownImages, Sight
+from redline.engine.frontend.openai.media import ChatMedia, ShownImages, Vision
 from redline.engine.frontend.openai.tool_choice import ToolChoice, read_tool_choice
 from redline.engine.frontend.reasoning import Reasoning, read_reasoning
 from redline.spec.errors import RequestError
@@ -132,11 +132,11 @@ def render_chat(given: Fields, processor: InputProcessor) -> RenderedChat:
 
 def _media(given: Fields, processor: InputProcessor) -> ChatMedia:
     if not (processor.images and processor.tokenizer):
-        return ChatMedia(why_blind=processor.why_blind)
+        return ChatMedia(why_no_vision=processor.why_no_vision)
     spec, name = processor.images.spec, processor.tokenizer.token_name
     start, token, end = map(name, (spec.start_token, spec.token, spec.end_token))
     if not (start and token and end):
-        return ChatMedia(why_blind="the tokenizer lacks the model's tokens for images")
+        return ChatMedia(why_no_vision="the tokenizer lacks the model's tokens for images")
     variables = {
         **processor.defaults.template_kwargs,
         **given.object("chat_template_kwargs").values,
@@ -147,7 +147,7 @@ def _media(given: Fields, processor: InputProcessor) -> ChatMedia:
         processor.check_image_count("messages", [len(parts)])
         return processor.read_images([[*map(source_in, parts)]])[0]
 
-    return ChatMedia(Sight(read, (start, token, end), bool(numbered)))
+    return ChatMedia(Vision(read, (start, token, end), bool(numbered)))
 
 
 def _with_output_format(given: Fields) -> Fields:

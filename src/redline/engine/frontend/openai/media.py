@@ -15,11 +15,11 @@ from redline.engine.frontend.openai.content import Media, Part, Pieces, joined, 
 from redline.spec.errors import RequestError
 from redline.text.template_traits import Message
 
-_SEEING_ROLES = "user", "tool"  # the models were trained on no others, and templates refuse them
+_IMAGE_ROLES = "user", "tool"  # the models were trained on no others, and templates refuse them
 
 
-class Sight(NamedTuple):
-    """What a model that sees needs for its images."""
+class Vision(NamedTuple):
+    """What a model with a vision tower needs to put images into a chat's prompt."""
 
     read: Callable[[Sequence[Part]], Sequence[Picture | BadImage]]
     names: tuple[str, str, str]  # of the tokens before an image, for it, and after it
@@ -36,8 +36,10 @@ class ShownImages(NamedTuple):
 class ChatMedia:
     """Serves one request. Each image passes through the template as a mark that no text holds."""
 
-    def __init__(self, sight: Sight | None = None, why_blind: str = "the model cannot see") -> None:
-        self._sight, self._why_blind = sight, why_blind
+    def __init__(
+        self, vision: Vision | None = None, why_no_vision: str = "the model cannot see"
+    ) -> None:
+        self._vision, self._why_no_vision = vision, why_no_vision
         self._pictures: list[Picture] = []
         self._mark = ""
 
@@ -48,20 +50,22 @@ class ChatMedia:
         question = _newest_question(messages)
         asked = _media_in(question) if any(each is question for each in mixed) else []
         for media in asked:
-            if media.kind != "image" or not self._sight:
+            if media.kind != "image" or not self._vision:
                 why = (
-                    self._why_blind if media.kind == "image" else "it is neither text nor an image"
+                    self._why_no_vision
+                    if media.kind == "image"
+                    else "it is neither text nor an image"
                 )
                 raise RequestError(media.field, f"this {media.kind} cannot be read, because {why}")
         shown: dict[int, str] = {}  # by the `id` of each image that the model sees
         left_out: dict[int, str] = {}
-        if sight := self._sight:
-            seen = [each for each in mixed if each["role"] in _SEEING_ROLES]
+        if vision := self._vision:
+            seen = [each for each in mixed if each["role"] in _IMAGE_ROLES]
             images = [media for each in seen for media in _media_in(each) if media.kind == "image"]
-            results = sight.read([image.part for image in images])
+            results = vision.read([image.part for image in images])
             for image, result in zip(images, results, strict=True):
                 if isinstance(result, Picture):
-                    shown[id(image)] = self._marked(result, sight)
+                    shown[id(image)] = self._marked(result, vision)
                 elif any(image is each for each in asked):
                     raise RequestError(image.field, f"this image cannot be read, because {result}")
                 else:
@@ -73,9 +77,9 @@ class ChatMedia:
 
     def unmark(self, prompt: str) -> tuple[str, ShownImages | None]:
         """Puts the image token in each mark's place. A template may have dropped some."""
-        if not (self._pictures and self._sight):
+        if not (self._pictures and self._vision):
             return prompt, None
-        token, shown, count = self._sight.names[1], ShownImages([], []), 0
+        token, shown, count = self._vision.names[1], ShownImages([], []), 0
         cut = re.split(rf"{self._mark}(\d+);", prompt)
         for text, number in zip(cut[::2], cut[1::2], strict=False):
             count += text.count(token)
@@ -84,11 +88,11 @@ class ChatMedia:
             count += 1
         return token.join(cut[::2]), shown if shown.pictures else None
 
-    def _marked(self, picture: Picture, sight: Sight) -> str:
+    def _marked(self, picture: Picture, vision: Vision) -> str:
         self._mark = self._mark or f"image{secrets.token_hex(12)}x"
         self._pictures.append(picture)
-        label = f"Picture {len(self._pictures)}: " * sight.numbers_them
-        return f"{label}{sight.names[0]}{self._mark}{len(self._pictures) - 1};{sight.names[2]}"
+        label = f"Picture {len(self._pictures)}: " if vision.numbers_them else ""
+        return f"{label}{vision.names[0]}{self._mark}{len(self._pictures) - 1};{vision.names[2]}"
 
 
 def _media_in(message: Message) -> list[Media]:
