@@ -67,6 +67,7 @@ def test_a_listed_page_passes_the_preflight_and_can_read_replies_streams_and_err
     allowed = server.http.options("/generate", headers=asking | {"Origin": PAGE})
     assert allowed.status_code == 204
     assert allowed.headers["Access-Control-Allow-Headers"] == "authorization,content-type"
+    assert "DELETE" in allowed.headers["Access-Control-Allow-Methods"]  # of a stored response
     refused = server.http.options("/generate", headers=asking | {"Origin": PAGE + ".evil.example"})
     assert refused.is_client_error and "--allowed-origins" in refused.text
     assert "Access-Control-Allow-Origin" not in refused.headers
