@@ -3,7 +3,7 @@
 import logging
 import sys
 
-_MAX_WARNINGS = 256  # clients can vary some of the texts, so there could be any number
+_MAX_WARNINGS = 64  # clients can vary some of the texts, so there could be any number
 _warned: set[str] = set()
 
 
