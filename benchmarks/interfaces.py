@@ -5,7 +5,7 @@
 It serves Qwen3.5-122B with random weights, and a synthetic tokenizer of the real size. A load is so
 many streams with one cached prompt of about so many tokens. Once all the others decode, the last
 stream starts, and its client times it from its first token to its end. The tools alone have about
-20,000 tokens, so the cases that have them are compared with ids of the same prompt.
+26,000 tokens, so the cases that have them are compared with ids of the same prompt.
 
 --simulated needs no GPU. Its steps take as long as that model's on an H200 at a short context, and
 --mtp adds drafts with a fixed acceptance. The command exits with 1 if a case is over 5% slower.

@@ -88,6 +88,10 @@ def _ids(prompt: Prompt) -> Json:
     return {"input_ids": prompt.ids}
 
 
+def _scored_ids(prompt: Prompt) -> Json:
+    return _ids(prompt) | {"return_logprob": True, "top_logprobs_num": 5}
+
+
 def _chat(**fields: object) -> Callable[[Prompt], Json]:
     return lambda prompt: prompt.talk.chat() | fields
 
@@ -121,9 +125,7 @@ BASELINES = {False: "ids", True: "ids-tools"}
 CASES = {
     "ids": Case(GENERATE, _ids),
     "text": Case(GENERATE, lambda prompt: {"text": prompt.text}),
-    "ids-logprobs": Case(
-        GENERATE, lambda prompt: _ids(prompt) | {"return_logprob": True, "top_logprobs_num": 5}
-    ),
+    "ids-logprobs": Case(GENERATE, _scored_ids),
     "chat": Case(CHAT, _chat()),
     "chat-logprobs": Case(CHAT, _chat(logprobs=True, top_logprobs=20)),
     "chat-json": Case(CHAT, _chat(response_format=_JSON, **_NOT_THINKING)),
@@ -135,6 +137,7 @@ CASES = {
     "messages": Case(MESSAGES, lambda prompt: prompt.talk.anthropic(), tools=True),
     "responses": Case(RESPONSES, lambda prompt: prompt.talk.responses(), tools=True),
     "engine-ids": Case(GENERATE, _ids, through="engine"),
+    "engine-logprobs": Case(GENERATE, _scored_ids, through="engine"),
     "engine-chat": Case(CHAT, _chat(), through="engine"),
     "engine-json": Case(CHAT, _chat(response_format=_JSON, **_NOT_THINKING), through="engine"),
 }

@@ -109,6 +109,17 @@ def test_native_logprobs_have_sglangs_layout(server):
     assert server.post("/generate", **body)["meta_info"]["input_token_logprobs"] == []
 
 
+def test_each_native_event_repeats_the_logprobs_so_far(server):
+    server.play([40], [41, 42], [43])
+    body = {"input_ids": [10, 20], "return_logprob": True, "top_logprobs_num": 2}
+    whole = server.post("/generate", **body)["meta_info"]
+    streamed = server.post("/generate", stream=True, **body)
+    assert streamed[-1]["output_ids"] == [40, 41, 42, 43]
+    for event in streamed:
+        for name in "output_token_logprobs", "output_top_logprobs":
+            assert event["meta_info"][name] == whole[name][: len(event["output_ids"])]
+
+
 def test_echo_scores_the_prompt_as_lm_eval_reads_it(server):
     prompt = server.ids("aéb")
     server.play()

@@ -43,6 +43,14 @@ def test_a_stream_grows_into_the_whole_reply(engine):
     assert essence(chunks[-1]) == essence(engine.generate("one", SEEDED))
 
 
+def test_each_chunk_of_a_stream_has_all_the_logprobs_so_far(engine):
+    scoring = {"return_logprob": True, "top_logprobs_num": 2, "token_ids_logprob": [5]}
+    whole = engine.generate("one", SEEDED, **scoring)["meta_info"]
+    for chunk in list(engine.generate("one", SEEDED, stream=True, **scoring)):
+        for name in "output_token_logprobs", "output_top_logprobs", "output_token_ids_logprobs":
+            assert chunk["meta_info"][name] == whole[name][: len(chunk["output_ids"])]
+
+
 def test_a_streamed_batch_says_which_sequence_each_chunk_is_of(engine):
     last = {chunk["index"]: chunk for chunk in engine.generate(PROMPTS, SEEDED, stream=True)}
     whole = engine.generate(PROMPTS, SEEDED)

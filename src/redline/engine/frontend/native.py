@@ -2,10 +2,12 @@
 
 import time
 import uuid
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from redline.engine.frontend import fields
@@ -23,6 +25,7 @@ from redline.spec.errors import RequestError
 from redline.spec.sampling import MAX_PROBES
 
 _DEFAULT_NEW_TOKENS = 128
+_STREAMED_BYTES = 80  # of a logprob that is kept as JSON, or of the object that holds some
 
 Entry = tuple[float | None, int, str | None]  # logprob, token, and its text if asked for
 
@@ -38,17 +41,17 @@ class NativeCall(Call):
         incremental: bool,
         max_sequences: int,
         text: str = "text",
-        collect: Callable[[Iterable[Any]], Any] = iter,
+        as_json: bool = True,
     ) -> None:
         """`text` is the caller's name for the field that holds text prompts.
 
-        `collect` makes each long list of a reply. `list` builds it at once, for a Python caller.
+        `as_json` lets replies hold iterators and encoded JSON. A Python caller needs plain data.
         """
-        self._collect = collect
+        self._as_json = as_json
+        self._collect: Callable[[Iterable[Any]], Any] = iter if as_json else list
         given = Fields(body)
         check_fields(Fields({k: v for k, v in given.values.items() if k != text}), "generate")
         self.stream = given.flag("stream")
-        self._incremental = incremental
         spelled = given.flag("return_text_in_logprobs")
         self._tokenizer = processor.need_tokenizer("return_text_in_logprobs") if spelled else None
 
@@ -89,6 +92,13 @@ class NativeCall(Call):
         self._single = not batched and len(self.sequences) == 1
         self._sent = [(0, 0)] * len(self.sequences)  # tokens and pieces
         self._texts = [""] * len(self.sequences)  # streamed so far, unless incremental
+        # The same for output logprobs, by sequence and column. Making them anew for every event
+        # would take quadratic time.
+        self._streamed: defaultdict[tuple[int, str], list[Any]] = defaultdict(list)
+        self._repeats_output = self.stream and not incremental
+        for sequence in self.sequences:
+            if self._repeats_output and sequence.sampling.logprobs:
+                sequence.bytes_per_token += _STREAMED_BYTES * (3 + sequence.scores_per_position)
 
     def leave_out_prompt_logprobs(self) -> None:
         for sequence in self.sequences:
@@ -100,7 +110,7 @@ class NativeCall(Call):
         first_token, first_piece = self._sent[index]
         self._sent[index] = len(sequence.tokens), len(sequence.pieces)
         text = "".join(sequence.pieces[first_piece:])
-        if not self._incremental:
+        if self._repeats_output:
             self._texts[index] += text
             text, first_token = self._texts[index], 0
         event = self._output(sequence, text, first_token)
@@ -155,15 +165,26 @@ class NativeCall(Call):
             for name, column in inputs.items():
                 unscored = self._entry(None, prompt[start]) if name == "token" else None
                 inputs[name] = chain([unscored], column)
+        if self._repeats_output:
+            first = len(self._streamed[sequence.index, "token"])
         new = range(first, len(sequence.logprobs))
         outputs = self._columns(
             sequence, sequence.tokens, 0, sequence.logprobs, sequence.scores, new
         )
+        if self._repeats_output:
+            for name, column in outputs.items():
+                earlier = self._streamed[sequence.index, name]
+                outputs[name] = chain(earlier.copy(), self._appended_to(earlier, column))
         return {
             f"{side}_{name}_logprobs": self._collect(column)
             for side, columns in (("input", inputs), ("output", outputs))
             for name, column in columns.items()
         }
+
+    def _appended_to(self, kept: list[Any], entries: Iterator[Any]) -> Iterator[Any]:
+        for entry in entries:
+            kept.append(msgspec.Raw(msgspec.json.encode(entry)) if self._as_json else entry)
+            yield kept[-1]
 
     def _columns(
         self,

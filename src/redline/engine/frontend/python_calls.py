@@ -37,7 +37,7 @@ def generate_call(
         incremental=settings.incremental_streaming_output,
         max_sequences=sys.maxsize,
         text="prompt",
-        collect=list,
+        as_json=False,
     )
     apply_cache_salt(given, call.sequences)
     return call
