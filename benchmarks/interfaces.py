@@ -7,8 +7,9 @@ many streams with one cached prompt of about so many tokens. Once all the others
 stream starts, and its client times it from its first token to its end. The tools alone have about
 26,000 tokens, so the cases that have them are compared with ids of the same prompt.
 
---simulated needs no GPU. Its steps take as long as that model's on an H200 at a short context, and
---mtp adds drafts with a fixed acceptance. The command exits with 1 if a case is over 5% slower.
+--simulated needs no GPU. Its steps take as long as that model's on an H200 at a short context.
+With --mtp it accepts a fixed share of its random drafts, and the cases whose grammars would forbid
+those are left out. The command exits with 1 if a case is over 5% slower.
 """
 
 import argparse
@@ -20,7 +21,7 @@ import tempfile
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import aclosing, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -88,7 +89,7 @@ class Timing(NamedTuple):
 
 # Runs a stream to its end, and returns its count of tokens. It calls its argument at each arrival
 # from the first token on.
-Stream = Callable[[Callable[[], None]], Any]
+Stream = Callable[[Callable[[], None]], Awaitable[int]]
 
 
 class Target(Protocol):
@@ -231,7 +232,7 @@ class Table:
                 self._run(target, load, name)
 
     def _run(self, target: Target, load: Load, name: str) -> None:
-        route, word, tools, _ = CASES[name]
+        route, word, tools, *_ = CASES[name]
         prompt = self._prompts[load.prompt, tools]
         body = word(prompt)
         uvloop.run(time_case(target, route, body, 1, 2))  # caches the prompt and any grammar
@@ -302,7 +303,8 @@ def main() -> int:
     add("--chat-template", type=Path, metavar="FILE", help="such as Qwen3.5's own")
     add("--settings", type=json.loads, default={}, metavar="JSON", help="more of Redline's")
     options = arguments.parse_args()
-    chosen = {name: case for name, case in CASES.items() if name in options.cases}
+    usable = {name: case for name, case in CASES.items() if case.drafts_fit or not options.mtp}
+    chosen = {name: case for name, case in usable.items() if name in options.cases}
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings_of(options).items()]
 
     with tempfile.TemporaryDirectory() as name:

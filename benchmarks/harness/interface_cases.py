@@ -71,6 +71,7 @@ class Case(NamedTuple):
     route: str  # `Engine` takes the same fields as this route
     body: Callable[[Prompt], Json]
     tools: bool = False
+    drafts_fit: bool = True  # false if its grammar forbids most random drafts
     through: Literal["server", "engine"] = "server"
 
 
@@ -111,14 +112,14 @@ def _image(prompt: Prompt) -> Json:
     """The image is added to the last message, so the text before it stays cached."""
     *earlier, last = prompt.talk.chat()["messages"]
     image = {"type": "image_url", "image_url": {"url": screenshot(1280, 720, random.Random(0))}}
-    return {"messages": [*earlier, last | {"content": [_text_part(last["content"]), image]}]}
+    text = {"type": "text", "text": last["content"]}
+    return {"messages": [*earlier, last | {"content": [text, image]}]}
 
 
-def _text_part(text: str) -> Json:
-    return {"type": "text", "text": text}
+def _json(prompt: Prompt) -> Json:
+    wanted = {"type": "json_schema", "json_schema": {"name": "records", "schema": _RECORDS}}
+    return prompt.talk.chat() | _NOT_THINKING | {"response_format": wanted}
 
-
-_JSON = {"type": "json_schema", "json_schema": {"name": "records", "schema": _RECORDS}}
 
 # Each case is compared with the one of these that has its prompt.
 BASELINES = {False: "ids", True: "ids-tools"}
@@ -128,16 +129,16 @@ CASES = {
     "ids-logprobs": Case(GENERATE, _scored_ids),
     "chat": Case(CHAT, _chat()),
     "chat-logprobs": Case(CHAT, _chat(logprobs=True, top_logprobs=20)),
-    "chat-json": Case(CHAT, _chat(response_format=_JSON, **_NOT_THINKING)),
+    "chat-json": Case(CHAT, _json, drafts_fit=False),
     "chat-image": Case(CHAT, _image),
     "ids-tools": Case(GENERATE, _ids, tools=True),
     "chat-tools": Case(CHAT, _chat(), tools=True),
     "chat-strict": Case(CHAT, _strict, tools=True),
-    "chat-call": Case(CHAT, _call, tools=True),
+    "chat-call": Case(CHAT, _call, tools=True, drafts_fit=False),
     "messages": Case(MESSAGES, lambda prompt: prompt.talk.anthropic(), tools=True),
     "responses": Case(RESPONSES, lambda prompt: prompt.talk.responses(), tools=True),
     "engine-ids": Case(GENERATE, _ids, through="engine"),
     "engine-logprobs": Case(GENERATE, _scored_ids, through="engine"),
     "engine-chat": Case(CHAT, _chat(), through="engine"),
-    "engine-json": Case(CHAT, _chat(response_format=_JSON, **_NOT_THINKING), through="engine"),
+    "engine-json": Case(CHAT, _json, drafts_fit=False, through="engine"),
 }
