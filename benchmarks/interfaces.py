@@ -43,6 +43,7 @@ from benchmarks.harness.vocabulary import write_tokenizer
 from benchmarks.images import add_tower
 from redline.engine.process.handle import start_core_thread
 from redline.spec.model_config import read_shape
+from redline.spec.settings.declaration import flag
 
 # A step takes 3.6 ms for one stream and 40 ms for 256. With three drafts, a token takes 2.2 ms.
 _PACE = Pace(
@@ -305,7 +306,8 @@ def main() -> int:
     options = arguments.parse_args()
     usable = {name: case for name, case in CASES.items() if case.drafts_fit or not options.mtp}
     chosen = {name: case for name, case in usable.items() if name in options.cases}
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings_of(options).items()]
+    settings = settings_of(options).items()
+    flags = [flag(name) if value is True else f"{flag(name)}={value}" for name, value in settings]
 
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
