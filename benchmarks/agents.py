@@ -1,6 +1,6 @@
-"""Agents' workloads on Redline and then on SGLang with HiCache, with caches of equal bytes.
+"""Agents' workloads on Redline and then on its peers, with device and host caches of equal bytes.
 
-    python -m benchmarks.agents [WORKLOAD ...] [--no-peers] [--layers N] [--one-start] [--mtp]
+    python -m benchmarks.agents [WORKLOAD ...] [--peers vllm] [--layers N] [--one-start] [--mtp]
 
   fit       16 conversations of 40,000 tokens take 5 turns each. The device holds them all.
   overflow  24 take 2 turns each. The device holds about half of them.
@@ -21,12 +21,15 @@ import math
 import shlex
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 from time import monotonic
 from typing import Any, NamedTuple
+
+import httpx
+from msgspec.structs import replace
 
 from benchmarks.harness.agent_workloads import (
     ADDED,
@@ -39,6 +42,7 @@ from benchmarks.harness.agent_workloads import (
     Figures,
     Workloads,
 )
+from benchmarks.harness.dialects import VLLM
 from benchmarks.harness.servers import (
     REDLINE,
     Folders,
@@ -51,7 +55,8 @@ from benchmarks.harness.servers import (
     run_servers,
 )
 from benchmarks.harness.shapes import FORMATS, HYBRID, PREFILL, random_shape
-from benchmarks.peers import sglang_setup
+from benchmarks.peers import sglang_setup, vllm_setup
+from benchmarks.peers.installed import add_peer_options, wanted
 from redline.lab.client.server_facts import ServerFacts, effective_settings
 from redline.spec.cost.memory import cache_bytes_per_token, state_pages
 from redline.spec.model_config import read_shape
@@ -68,7 +73,7 @@ _FLEET_OWN = 65_000  # the mean context of a fleet's agent, without the shared p
 _HOST_GB, _CARD_GB = 64, 64  # the second is about what an H200 has left beside all 48 layers
 _RUNNING = 64
 _SGLANG_SLOTS = 5  # the state slots that its hybrid cache takes for each running request
-# SGLang pays for the padding up to a graph's size, so it gets finer ones than Redline's.
+# The peers pay for the padding up to a graph's size, so they get finer ones than Redline's.
 _GRAPHS = sorted({1, *(size << bits for size in (2, 3) for bits in range(13))})
 _LABELS = {
     "agents": ("agents", "d"),
@@ -106,17 +111,16 @@ class Start(NamedTuple):
 class Sizes:
     """The caches' sizes in tokens. A request's recurrent state is counted in tokens too."""
 
-    token_bytes: int
+    token_bytes: int  # with the MTP head's layer, if it runs
     state: int
     scale: float
     share: float  # of the real model's bytes that a conversation takes here
 
     @classmethod
-    def of(cls, shape: ModelShape, scale: float) -> "Sizes":
-        ours, real = (
-            cache_bytes_per_token(s, "bf16") for s in (shape, random_shape("bf16", HYBRID))
-        )
-        return cls(ours, state_pages(shape, "bf16") * PAGE_TOKENS, scale, scale * ours / real)
+    def of(cls, shape: ModelShape, scale: float, mtp: bool = False) -> "Sizes":
+        shapes = shape, replace(shape, uses_draft_head=mtp), random_shape("bf16", HYBRID)
+        ours, loaded, real = (cache_bytes_per_token(each, "bf16") for each in shapes)
+        return cls(loaded, state_pages(shape, "bf16") * PAGE_TOKENS, scale, scale * ours / real)
 
     def own(self, turns: int) -> float:
         """The tokens of a conversation after so many turns, without the shared prefix."""
@@ -166,13 +170,13 @@ def plan_starts(options: argparse.Namespace, sizes: Sizes) -> list[Start]:
 
 
 def host_gigabytes(options: argparse.Namespace, sizes: Sizes) -> float:
-    """SGLang takes only whole gigabytes, so both servers get those where there is one."""
+    """SGLang takes only whole gigabytes, so all servers get those where there is one."""
     size = _HOST_GB * sizes.share if options.host_gb is None else options.host_gb
     return round(size) if size >= 1 else size
 
 
 def redline_server(options: argparse.Namespace, sizes: Sizes, start: Start) -> Server:
-    flags = f"{_context_flag(sizes)} --max-running-requests {max(_RUNNING, *options.agents)}"
+    flags = f"--context-length {_context(sizes)} --max-running-requests {_running(options)}"
     flags += f" --hicache-size {host_gigabytes(options, sizes)}"
     flags += f" --max-total-tokens {start.device_tokens}" * bool(start.device_tokens)
     flags += f" --speculative-algorithm NEXTN --speculative-num-steps {_DRAFTS}" * options.mtp
@@ -187,21 +191,44 @@ def sglang_server(options: argparse.Namespace, sizes: Sizes, start: Start) -> Se
     room = start.device_tokens - sizes.scale * SHARED
     running = max(int(room / (own + _SGLANG_SLOTS * sizes.state)), _least_running(start.workloads))
     slots = _SGLANG_SLOTS * running
-    limits = f"""{_context_flag(sizes)} --max-running-requests {running} --enable-metrics
+    limits = f"""--context-length {_context(sizes)} --max-running-requests {running}
         --chunked-prefill-size {PREFILL} --mem-fraction-static 0.97 --max-mamba-cache-size {slots}
-        --max-total-tokens {start.device_tokens - slots * sizes.state}"""
+        --max-total-tokens {start.device_tokens - slots * sizes.state} --enable-metrics"""
     if host := host_gigabytes(options, sizes):
         limits += f" --enable-hierarchical-cache --hicache-size {math.ceil(host)}"
-    decode = [*(size for size in _GRAPHS if size < running), running]
-    prefill = [size for size in _GRAPHS if 64 <= size <= PREFILL]
-    experts = sglang_setup.expert_kernels(HYBRID, options.weights)[0]
+    experts = sglang_setup.expert_kernels(options)[0]
     # Its opt-in ReplaySSM refuses to start with the hybrid prefix cache.
-    server = sglang_setup.best_server(options, limits, decode, prefill, experts, plain=True)
+    server = sglang_setup.best_server(options, limits, *_graphs(running), experts, plain=True)
     return sglang_setup.with_forced_drafts(server, _DRAFTS, _ACCEPTANCE) if options.mtp else server
 
 
-def _context_flag(sizes: Sizes) -> str:
-    return f"--context-length {math.ceil(1.024 * FLEET_CONTEXT * sizes.scale)}"
+def vllm_server(options: argparse.Namespace, sizes: Sizes, start: Start) -> Server:
+    """Like Redline, vLLM keeps the KV cache and recurrent state in one pool."""
+    assert start.device_tokens
+    host = host_gigabytes(options, sizes) * GB
+    limits = f"""--max-model-len {_context(sizes)} --max-num-seqs {_running(options)}
+        --max-num-batched-tokens {PREFILL} {vllm_setup.prefix_cache_flags(host)}
+        --kv-cache-memory-bytes {start.device_tokens * sizes.token_bytes}"""
+    # Its opt-in ReplaySSM refuses to start with the host's cache.
+    server = vllm_setup.best_server(options, limits, *_graphs(_running(options)), plain=host > 0)
+    return vllm_setup.with_forced_drafts(server, _DRAFTS, _ACCEPTANCE) if options.mtp else server
+
+
+def _context(sizes: Sizes) -> int:
+    return math.ceil(1.024 * FLEET_CONTEXT * sizes.scale)
+
+
+def _running(options: argparse.Namespace) -> int:
+    return max(_RUNNING, *options.agents)
+
+
+def _graphs(running: int) -> tuple[list[int], list[int]]:
+    """A peer's decode batches and prefill token counts."""
+    decode = [*(size for size in _GRAPHS if size < running), running]
+    return decode, [size for size in _GRAPHS if 64 <= size <= PREFILL]
+
+
+_PEERS = {"sglang": sglang_server, "vllm": vllm_server}
 
 
 class Benchmark:
@@ -210,29 +237,32 @@ class Benchmark:
     def __init__(self, options: argparse.Namespace, folders: Folders) -> None:
         self._options, self._folders = options, folders
         self.shape = read_shape(folders.ours)
-        self._sizes = Sizes.of(self.shape, options.scale)
+        self._sizes = Sizes.of(self.shape, options.scale, options.mtp)
+        self._makers: dict[str, Callable[[argparse.Namespace, Sizes, Start], Server]] = {}
         self._starts = plan_starts(options, self._sizes)
         self._began = monotonic()
         self.card: str | None = None
 
     def servers(self) -> list[Server]:
-        """Only the names count. SGLang's flags must wait for the size of Redline's cache."""
-        start = Start([], self._sizes.overflow)
-        peers = [sglang_server] * sglang_setup.wanted(self._options)
-        return [make(self._options, self._sizes, start) for make in (redline_server, *peers)]
+        """Only the names count. A peer's flags must wait for the size of Redline's cache."""
+        start, servers = Start([], self._sizes.overflow), []
+        peers = (make for peer, make in _PEERS.items() if wanted(self._options, peer))
+        for make in redline_server, *peers:
+            servers.append(make(self._options, self._sizes, start))
+            self._makers[servers[-1].name] = make
+        return servers
 
     def run(self, named: Server, results: dict[str, Any]) -> None:
         results |= {"cases": {}, "starts": []}
         for place, start in enumerate(self._starts):
             if named.peer and not start.device_tokens:
                 raise RuntimeError("Redline did not show what the card holds; give --device-gb")
-            make = sglang_server if named.peer else redline_server
-            server = make(self._options, self._sizes, start)
+            server = self._makers[named.name](self._options, self._sizes, start)
             results["flags"] = server.flags
             with first_token(server, self._folders, results) as client:
-                info = client.get("/server_info").json()
-                caches = self._caches(info, server.peer)
+                caches = self._caches(client, server)
                 if not server.peer:
+                    info = client.get("/server_info").json()
                     self.card = ServerFacts(info, {}).gpu_name
                     start = start._replace(device_tokens=info["max_total_num_tokens"])
                     self._starts[place] = start
@@ -240,7 +270,7 @@ class Benchmark:
                     caches | {"workloads": start.workloads, "flags": server.flags}
                 )
                 self._say(f"{server.name} is up", _describe_caches(caches))
-                workloads = Workloads(client, self.shape.vocab, self._options.scale)
+                workloads = Workloads(client, server.dialect, self.shape.vocab, self._options.scale)
                 workloads.warm_up()
                 if self._options.mtp and not server.peer:
                     forced = workloads.force_acceptance(_DRAFTS, _ACCEPTANCE)
@@ -276,10 +306,18 @@ class Benchmark:
                 most = figures["agents"] if figures["within_limits"] else most
             yield "fleet within the limits", {"agents": most}
 
-    def _caches(self, info: dict[str, Any], peer: bool) -> dict[str, float]:
+    def _caches(self, client: httpx.Client, server: Server) -> dict[str, float]:
         """The sizes that the server says it has, which it may have limited."""
+        if server.dialect is VLLM:
+            config = client.get("/server_info?config_format=json").json()["vllm_config"]
+            return {
+                "device_gb": config["cache_config"]["kv_cache_memory_bytes"] / GB,
+                "host_gb": (config["cache_config"]["kv_offloading_size"] or 0) * 2**30 / GB,
+                "running": config["scheduler_config"]["max_num_seqs"],
+            }
+        info = client.get("/server_info").json()
         settings = effective_settings(info)
-        slots = settings["max_mamba_cache_size"] if peer else 0
+        slots = settings["max_mamba_cache_size"] if server.peer else 0
         tokens = info["max_total_num_tokens"] + slots * self._sizes.state
         return {
             "device_gb": tokens * self._sizes.token_bytes / GB,
@@ -315,13 +353,16 @@ def report(runs: Runs) -> list[str]:
         for key, (label, style) in _LABELS.items():
             values = [cases.get(case, {}).get(key) for cases in sides.values()]
             cells = ["-" if value is None else format(value, style) for value in values]
-            if len(values) > 1 and all(values) and (key in _RATIOS or key.endswith("_ms")):
-                ratio = values[0] / values[1]
-                cells.append(f"{ratio if key in _RATIOS else 1 / ratio:.2f}")
+            ours, *others = values
+            theirs = [value for value in others if value]
+            if ours and theirs and (key in _RATIOS or key.endswith("_ms")):
+                ratio = ours / max(theirs) if key in _RATIOS else min(theirs) / ours
+                cells.append(f"{ratio:.2f}")
             if any(value is not None for value in values):
                 rows.append((f"  {label}", cells))
     lines = [f"{label:30}{''.join(f'{cell:>17}' for cell in row)}".rstrip() for label, row in rows]
-    lines += ["A ratio above 1 is in Redline's favour."] * (len(sides) > 1)
+    if len(sides) > 1:
+        lines.append("Each ratio is against the best peer in its row. Above 1, Redline is ahead.")
     return lines + [
         f"{name} had, for {', '.join(start['workloads'])}: {_describe_caches(start)}"
         for name, run in runs.items()
@@ -339,6 +380,7 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
     add("--json", action="store_true", help="print one JSON document at the end")
     add("--weights", choices=FORMATS, default="nvfp4")
     add_server_options(arguments)
+    add_peer_options(arguments)
     add(
         "--one-start",
         action="store_true",
@@ -348,7 +390,7 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
     add(
         "--mtp",
         action="store_true",
-        help=f"both draft {_DRAFTS} tokens with the MTP head, and are forced to yield "
+        help=f"all servers draft {_DRAFTS} tokens with the MTP head, and are forced to yield "
         f"{_ACCEPTANCE} tokens a step",
     )
     add("--device-gb", type=float, help="as --one-start, with a cache of this size")

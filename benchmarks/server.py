@@ -1,19 +1,17 @@
-"""The headline benchmark: Redline and then SGLang at its best, over HTTP with random weights.
+"""The headline benchmark: Redline and then each peer at its best, over HTTP with random weights.
 
     python -m benchmarks.server --model Qwen3.5-122B-A10B --weights nvfp4 [--dense-format fp8]
 
-One client drives both servers, which have the same limits and CUDA graph sizes. Decode follows
+One client drives all the servers, which have the same limits and CUDA graph sizes. Decode follows
 prompts of 1,024 tokens. Its time is the difference between runs of 272 and 16 output tokens, which
 cancels prefill and HTTP. The time to the first token includes any compiling, so run the command
 twice for that figure.
 """
 
 import argparse
-import json
 import random
 import shlex
 import statistics
-import time
 from typing import Any
 
 import httpx
@@ -21,6 +19,7 @@ import torch
 from msgspec.structs import replace
 
 from benchmarks.harness.ceilings import measure_ceilings
+from benchmarks.harness.dialects import Dialect, generate
 from benchmarks.harness.kernel_timing import parser
 from benchmarks.harness.servers import (
     REDLINE,
@@ -33,13 +32,14 @@ from benchmarks.harness.servers import (
     run_servers,
 )
 from benchmarks.harness.shapes import DEEPSEEK, HYBRID, PREFILL, add_model_options
-from benchmarks.peers import sglang_setup
+from benchmarks.peers import sglang_setup, vllm_setup
+from benchmarks.peers.installed import PEERS, add_peer_options, wanted
 from benchmarks.step import experts_touched
 from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.gpu import GpuKernels
 from redline.spec.buckets import buckets
 from redline.spec.cost.floor import step_costs
-from redline.spec.cost.memory import state_pages
+from redline.spec.cost.memory import cache_bytes_per_token, state_pages
 from redline.spec.model_config import read_shape
 from redline.spec.shape import ModelShape
 from redline.spec.step import PAGE_TOKENS
@@ -48,8 +48,11 @@ from redline.worker.trial import TrialModel
 BATCHES = 1, 8, 64
 PROMPT, SHORT, LONG = 1024, 16, 272
 _REPEATS = 3  # only the cheap cases are repeated: decode at batch 1, and prefill
-_LIMITS = f"""--disable-radix-cache --context-length 9000 --max-running-requests {max(BATCHES)}
-    --chunked-prefill-size {PREFILL}"""
+_CONTEXT = 9000
+_LIMITS = f"""--disable-radix-cache --context-length {_CONTEXT} --chunked-prefill-size {PREFILL}
+    --max-running-requests {max(BATCHES)}"""
+_VLLM_LIMITS = f"""--no-enable-prefix-caching --max-model-len {_CONTEXT}
+    --max-num-batched-tokens {PREFILL} --max-num-seqs {max(BATCHES)}"""
 _TOKENS = 90_000  # the KV cache's capacity
 _FEWEST_PROMPT_TOKENS = 16  # the size of Redline's smallest prefill graph
 _SGLANG_POOLS = {
@@ -63,38 +66,27 @@ _OURS, _DENSE_FP8 = "Redline", "Redline, FP8 dense"
 Floors = dict[str, float]  # tokens a second, by case
 
 
-def generate(client: httpx.Client, batch: int, prompt: int, new: int) -> tuple[float, int]:
-    """Returns the seconds that a batch took, and how many different last tokens it gave."""
-    body = {
-        "input_ids": [random.choices(range(1000, 100_000), k=prompt) for _ in range(batch)],
-        "sampling_params": {"temperature": 0, "max_new_tokens": new, "ignore_eos": True},
-    }
-    content, start = json.dumps(body), time.perf_counter()
-    response = client.post(
-        "/generate", content=content, headers={"content-type": "application/json"}
-    )
-    seconds = time.perf_counter() - start
-    replies = response.raise_for_status().json()
-    if any(reply["meta_info"]["completion_tokens"] != new for reply in replies):
-        raise RuntimeError("a request ended early")
-    return seconds, len({reply["output_ids"][-1] for reply in replies})
+def measure(client: httpx.Client, dialect: Dialect) -> dict[str, dict]:
+    def run(batch: int, prompt: int, new: int) -> tuple[float, int]:
+        """Returns the seconds that a batch took, and how many different last tokens it gave."""
+        prompts = [random.choices(range(1000, 100_000), k=prompt) for _ in range(batch)]
+        seconds, replies = generate(client, dialect, prompts, new)
+        return seconds, len({reply[-1] for reply in replies})
 
-
-def measure(client: httpx.Client) -> dict[str, dict]:
     random.seed(0)
-    for batch in BATCHES:  # SGLang compiles and loads kernels at their first use
-        generate(client, batch, min(PROMPT, 2 * PREFILL // batch), 8)
-    generate(client, 1, PREFILL, 1)
+    for batch in BATCHES:  # the peers compile and load kernels at their first use
+        run(batch, min(PROMPT, 2 * PREFILL // batch), 8)
+    run(1, PREFILL, 1)
     results = {}
     for batch in BATCHES:
         rates = []
         for _ in range(_REPEATS if batch == 1 else 1):
-            short, _ = generate(client, batch, PROMPT, SHORT)
-            long, distinct = generate(client, batch, PROMPT, LONG)
+            short, _ = run(batch, PROMPT, SHORT)
+            long, distinct = run(batch, PROMPT, LONG)
             rates.append(batch * (LONG - SHORT) / (long - short))
         # Far fewer distinct tokens than requests would mean that routing had collapsed.
         results[f"batch {batch}"] = _summary(rates) | {"distinct_last_tokens": distinct}
-    rates = [PREFILL / generate(client, 1, PREFILL, 1)[0] for _ in range(_REPEATS)]
+    rates = [PREFILL / run(1, PREFILL, 1)[0] for _ in range(_REPEATS)]
     return results | {"prefill": _summary(rates)}
 
 
@@ -122,6 +114,7 @@ def floors(shape: ModelShape) -> tuple[Floors, Floors]:
 def add_options(arguments: argparse.ArgumentParser) -> None:
     add_model_options(arguments)
     add_server_options(arguments)
+    add_peer_options(arguments)
     arguments.add_argument(
         "--sglang-experts",
         nargs="+",
@@ -131,24 +124,34 @@ def add_options(arguments: argparse.ArgumentParser) -> None:
 
 
 def redline_server(options: argparse.Namespace, shape: ModelShape) -> Server:
-    # Redline keeps recurrent state in the KV cache's pages, where SGLang has a separate pool.
-    tokens = _TOKENS + max(BATCHES) * PAGE_TOKENS * state_pages(shape, "bf16")
-    flags = shlex.split(f"{_LIMITS} --max-total-tokens {tokens} {options.flags}")
+    flags = shlex.split(f"{_LIMITS} --max-total-tokens {_with_state(shape)} {options.flags}")
     return Server(_OURS, REDLINE, flags)
 
 
-def sglang_servers(options: argparse.Namespace) -> list[Server]:
-    if not sglang_setup.wanted(options):
-        return []
-    limits = f"{_LIMITS} --mem-fraction-static 0.97 --max-total-tokens {_TOKENS}"
-    limits += f" {_SGLANG_POOLS.get(options.model, '')}"
+def peer_servers(options: argparse.Namespace, shape: ModelShape) -> list[Server]:
     graphs = buckets(max(BATCHES)), buckets(PREFILL, _FEWEST_PROMPT_TOKENS)
-    return sglang_setup.candidate_servers(options, limits, *graphs)
+    servers = []
+    if wanted(options, "sglang"):
+        limits = f"{_LIMITS} --mem-fraction-static 0.97 --max-total-tokens {_TOKENS}"
+        limits += f" {_SGLANG_POOLS.get(options.model, '')}"
+        servers += sglang_setup.candidate_servers(options, limits, *graphs)
+    if wanted(options, "vllm"):
+        # It rounds a hybrid's requests up to blocks of about 2,000 tokens, and all must still fit.
+        size = 2 * _with_state(shape) * cache_bytes_per_token(shape, "bf16")
+        limits = f"{_VLLM_LIMITS} --kv-cache-memory-bytes {size}"
+        servers += vllm_setup.candidate_servers(options, limits, *graphs)
+    return servers
 
 
-def best_peer(runs: Runs) -> dict[str, dict]:
-    """Returns the figures of SGLang's fastest configuration for each case."""
-    measured = [run["cases"] for run in runs.values() if run["peer"] and "cases" in run]
+def _with_state(shape: ModelShape) -> int:
+    """The cache's tokens where recurrent state is kept in its pages. SGLang has a separate pool."""
+    return _TOKENS + max(BATCHES) * PAGE_TOKENS * state_pages(shape, "bf16")
+
+
+def best_peer(runs: Runs, engine: str = "") -> dict[str, dict]:
+    """Returns each case's figures from the fastest of the peers, or of one's configurations."""
+    peers = (run for name, run in runs.items() if run["peer"] and name.startswith(engine))
+    measured = [run["cases"] for run in peers if "cases" in run]
     return {
         case: max((cases[case] for cases in measured), key=lambda each: each["tokens_per_s"])
         for case in (measured[0] if measured else ())
@@ -160,7 +163,7 @@ def report(runs: Runs, stored: Floors, rounded: Floors) -> list[str]:
     rates = {name: [cases[c]["tokens_per_s"] for c in stored] for name, cases in measured.items()}
     peers = {name: own for name, own in rates.items() if runs[name]["peer"]}
     if len(peers) > 1:
-        peers = {"SGLang's best": [best_peer(runs)[c]["tokens_per_s"] for c in stored]} | peers
+        peers = {"the best peer": [best_peer(runs)[c]["tokens_per_s"] for c in stored]} | peers
     rows = [("tokens a second", list(stored))]
     for name, own in rates.items():
         rows.append((name, [f"{rate:,.0f}" for rate in own]))
@@ -189,7 +192,7 @@ def main() -> None:
 
     def run(server: Server, results: dict[str, Any]) -> None:
         with first_token(server, folders, results) as client:
-            results["cases"] = measure(client)
+            results["cases"] = measure(client, server.dialect)
 
     with model_folders(options) as folders:
         shape = read_shape(folders.ours)
@@ -198,13 +201,14 @@ def main() -> None:
         ours = redline_server(options, shape)
         dense = Server(_DENSE_FP8, REDLINE, [*ours.flags, "--dense-format", "fp8"])
         runs = run_servers(
-            [ours, *[dense] * bool(options.dense_format), *sglang_servers(options)], run
+            [ours, *[dense] * bool(options.dense_format), *peer_servers(options, shape)], run
         )
 
     card = torch.cuda.get_device_name()
     document = {"card": card, "model": options.model, "layers": len(shape.layers)}
     document |= {"weights": options.weights, "floors": stored, "dense_fp8_floors": rounded}
-    sides = {"redline": runs[_OURS].get("cases"), "sglang": best_peer(runs)}
+    sides = {"redline": runs[_OURS].get("cases"), "best_peer": best_peer(runs)}
+    sides |= {peer: best_peer(runs, name) for peer, name in PEERS.items()}
     document |= {side: cases for side, cases in sides.items() if cases}
     title = (
         f"{card}, {len(shape.layers)} layers of {options.model}, random {options.weights} weights"

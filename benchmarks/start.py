@@ -1,9 +1,9 @@
-"""Times a launch up to the first token, with random weights: Redline, and then SGLang.
+"""Times a launch up to the first token, with random weights: Redline, and then its peers.
 
     python -m benchmarks.start [--model Qwen3.5-122B-A10B] [--weights nvfp4] [--starts 3]
 
 A server's first start fills its caches of compiled kernels, so its figure is the median of the
-later starts. Both run with the same limits and CUDA graph sizes, as in `benchmarks.server`.
+later starts. All run with the same limits and CUDA graph sizes, as in `benchmarks.server`.
 """
 
 import statistics
@@ -19,7 +19,7 @@ from benchmarks.harness.servers import (
     model_folders,
     run_servers,
 )
-from benchmarks.server import add_options, redline_server, sglang_servers
+from benchmarks.server import add_options, peer_servers, redline_server
 from redline.spec.model_config import read_shape
 
 
@@ -52,8 +52,8 @@ def main() -> None:
         results["warm_seconds"] = statistics.median(start["seconds"] for start in starts[1:])
 
     with model_folders(options) as folders:
-        ours = redline_server(options, read_shape(folders.ours))
-        runs = run_servers([ours, *sglang_servers(options)], run)
+        shape = read_shape(folders.ours)
+        runs = run_servers([redline_server(options, shape), *peer_servers(options, shape)], run)
 
     what = {name: vars(options)[name] for name in ("model", "layers", "weights")}
     title = f"{options.layers or 'All'} layers of {options.model}, random {options.weights} weights"

@@ -27,10 +27,11 @@ from benchmarks.harness.servers import (
     finish,
     model_folders,
     run_servers,
-    serving,
+    started,
 )
 from benchmarks.harness.shapes import PREFILL, SMALL
 from benchmarks.peers import sglang_setup
+from benchmarks.peers.installed import add_peer_options, wanted
 from benchmarks.streams import write_tokenizer
 from redline.spec.model_config import read_shape
 
@@ -96,7 +97,7 @@ def judge(record: dict[str, Any], requests: int, limits: dict[str, int]) -> dict
 
 
 def sweep(server: Server, folder: Path, options: argparse.Namespace, results: dict) -> None:
-    with serving(server.module, folder, server.flags, tokenizer=True) as client:
+    with started(server, folder, tokenizer=True) as client:
         info, url = client.get("/server_info").json(), str(client.base_url)
         limits = {name: info[name] for name in ("max_running_requests", "max_total_num_tokens")}
         points: dict[int, dict] = {}
@@ -114,7 +115,7 @@ def servers(options: argparse.Namespace) -> list[Server]:
     limits = f"""--disable-radix-cache --context-length {_CONTEXT} --max-running-requests {most}
         --chunked-prefill-size {PREFILL}"""
     ours = Server("Redline", REDLINE, shlex.split(f"{limits} {options.flags}"))
-    if not sglang_setup.wanted(options):
+    if not wanted(options, "sglang"):
         return [ours]
     decode = sorted({*options.concurrency, *(size for size in _DECODE_GRAPHS if size < most)})
     limits += f" {_SGLANG_FRONT}"
@@ -161,6 +162,7 @@ def _cell(point: dict[str, Any], figure: str, style: str) -> str:
 def main() -> None:
     arguments = parser(__doc__)
     add_server_options(arguments)
+    add_peer_options(arguments, ["sglang"])
     arguments.add_argument("--concurrency", type=int, nargs="+", default=CONCURRENCY)
     arguments.add_argument("--waves", type=int, default=2, help="requests for each slot")
     arguments.add_argument("--config", type=Path, help="a config.json to serve instead")

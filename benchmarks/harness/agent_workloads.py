@@ -1,8 +1,7 @@
-"""The workloads of `benchmarks.agents`. Each sends token ids to /generate with the lab's client."""
+"""The workloads of `benchmarks.agents`. Each sends token ids with the lab's client."""
 
 import asyncio
 import random
-import re
 from collections.abc import Iterator, Sequence
 from statistics import median
 from time import monotonic
@@ -13,6 +12,7 @@ import numpy as np
 import uvloop
 from msgspec.structs import replace
 
+from benchmarks.harness.dialects import Dialect, host_hits
 from redline.lab.bench.agents.contexts import read_contexts
 from redline.lab.bench.agents.figures import agent_figures
 from redline.lab.bench.agents.scripts import write_scripts
@@ -22,7 +22,7 @@ from redline.lab.client.connection import Endpoint, Exchange
 from redline.lab.client.history import TABLE_SIZE, Speller
 from redline.lab.client.load import Job, Outcome
 from redline.lab.client.progress import ignore_progress
-from redline.lab.client.request_format import Block, Conversation, RequestFormat, Turn
+from redline.lab.client.request_format import Block, Conversation, Turn
 from redline.lab.client.senders import run_here
 from redline.lab.client.workload import Workload
 
@@ -44,9 +44,6 @@ _KEPT = (
     *("median_ttft_ms", "p90_ttft_ms", "p99_ttft_ms", "max_itl_ms"),
     *("median_per_user_decode_throughput", "p10_per_user_decode_throughput"),
 )
-_HOST_HITS = re.compile(
-    r'^(?:sglang:cached|redline:cache_hit)_tokens_total\S*="host"\S* (\S+)', re.MULTILINE
-)
 
 Figures = dict[str, Any]
 
@@ -58,9 +55,9 @@ class Workloads:
     replies.
     """
 
-    def __init__(self, client: httpx.Client, vocab: int, scale: float) -> None:
-        self._client, self._scale = client, scale
-        self._format = RequestFormat(base_url=str(client.base_url).rstrip("/"), api="generate")
+    def __init__(self, client: httpx.Client, dialect: Dialect, vocab: int, scale: float) -> None:
+        self._client, self._dialect, self._scale = client, dialect, scale
+        self._format = dialect.request_format(str(client.base_url).rstrip("/"))
         # Large vocabularies have special tokens at both ends.
         ids = range(1000, 100_000) if vocab >= 100_000 else range(vocab)
         self._speller = Speller(random.Random(0).choices(ids, k=TABLE_SIZE))
@@ -68,7 +65,7 @@ class Workloads:
         self._alone_seconds: float | None = None
 
     def warm_up(self) -> None:
-        """SGLang compiles and loads kernels at their first use."""
+        """The peers compile and load kernels at their first use."""
         lengths = *ADDED, *ADDED, 2 * _FILLER
         prompts = [self._prompt(f"warm-up {k}", tokens) for k, tokens in enumerate(lengths)]
         self._send(prompts, output=8, at_once=len(prompts))
@@ -174,13 +171,13 @@ class Workloads:
         )
         fillers = range(max(round(lacking / self._scaled(4 * _FILLER) + 0.5), 0))
         self._send([self._prompt(f"filler {number}", 4 * _FILLER) for number in fillers])
-        before = self._host_hits()
+        before = host_hits(self._client)
         [on_host] = self._send([prompt + self._prompt("second turn", _SHORT)])
         return {
             "host_ttft_ms": 1000 * (on_host.arrivals[0] - on_host.sent),
             "device_ttft_ms": 1000 * (on_device.arrivals[0] - on_device.sent),
             "cache_hit_rate": (on_host.cached_tokens or 0) / on_host.prompt_estimate,
-            "host_hit_rate": (self._host_hits() - before) / on_host.prompt_estimate,
+            "host_hit_rate": (host_hits(self._client) - before) / on_host.prompt_estimate,
         }
 
     def _measure(self, job: Job, count: int, earlier: list[Outcome]) -> tuple[Job, Figures]:
@@ -188,7 +185,7 @@ class Workloads:
         began = monotonic()
         job, read = read_contexts(job, count, 1, ignore_progress)
         earlier += _succeeded(read)
-        reading, before = monotonic() - began, self._host_hits()
+        reading, before = monotonic() - began, host_hits(self._client)
         result = run_here(job, ignore_progress)
         timeline = Timeline(_succeeded(result.outcomes))
         figures = measure(timeline, {}, True) | agent_figures(job, [result], timeline, {}, earlier)
@@ -197,7 +194,7 @@ class Workloads:
         tokens = figures["total_input_tokens"]
         kept = {name: figures.get(name) for name in _KEPT} | {
             "cache_hit_rate": (figures["total_cached_tokens"] or 0) / tokens,
-            "host_hit_rate": (self._host_hits() - before) / tokens,
+            "host_hit_rate": (host_hits(self._client) - before) / tokens,
             "reading_seconds": reading,
         }
         return replace(job, histories=result.histories), kept
@@ -263,11 +260,8 @@ class Workloads:
         return Job(self._format, numbered, timeout=_TIMEOUT_SECONDS, speller=self._speller)
 
     def _flush(self) -> None:
-        self._client.post("/flush_cache?timeout=30").raise_for_status()
+        self._dialect.flush(self._client)
         self._cached, self._alone_seconds = [], None
-
-    def _host_hits(self) -> float:
-        return sum(map(float, _HOST_HITS.findall(self._client.get("/metrics").text)))
 
     def _prompt(self, key: str, tokens: int) -> Any:
         return self._speller.spell(Block(key, self._scaled(tokens)))
@@ -277,7 +271,7 @@ class Workloads:
 
 
 def _decoding(outcomes: list[Outcome]) -> Figures:
-    """The speed while all the requests decode. Both servers send one event for each step."""
+    """The speed while all the requests decode. The servers send one event for each step."""
     start = max(each.arrivals[0] for each in outcomes)
     end = min(each.arrivals[-1] for each in outcomes)
     if end <= start:

@@ -14,17 +14,17 @@ from typing import Any, NamedTuple
 
 import httpx
 
+from benchmarks.harness.dialects import SGLANG, Dialect, generate
 from benchmarks.harness.shapes import write_config
 from redline.lab.compare.live.command import Command
 from redline.lab.compare.live.launch import launched
+from redline.spec.files import raise_open_file_limit
 
 REDLINE = "redline.launch_server"
-_START_SECONDS = 900  # SGLang compiles for minutes at its first start
+_START_SECONDS = 900  # a peer compiles for minutes at its first start
 _INTERRUPTED = "interrupted"
-_FIRST_REQUEST = {
-    "input_ids": list(range(100, 116)),
-    "sampling_params": {"temperature": 0, "max_new_tokens": 1},
-}
+_FIRST_PROMPT = [*range(100, 116)]
+_THIS_PYTHON = Command((sys.executable,))
 
 Runs = dict[str, dict[str, Any]]  # by the server's name
 
@@ -41,6 +41,8 @@ class Server(NamedTuple):
     lacks: Sequence[str] = ()
     peer: bool = False
     variables: tuple[tuple[str, str], ...] = ()  # of its environment
+    python: Command = _THIS_PYTHON
+    dialect: Dialect = SGLANG
 
 
 class Folders(NamedTuple):
@@ -56,10 +58,6 @@ class Folders(NamedTuple):
 def add_server_options(arguments: argparse.ArgumentParser) -> None:
     arguments.add_argument("--layers", type=int, help="default: all")
     arguments.add_argument("--flags", default="", help="more flags for Redline")
-    arguments.add_argument("--sglang-flags", default="", help="more flags for SGLang")
-    arguments.add_argument(
-        "--sglang-plain", action="store_true", help="never turn on SGLang's opt-in kernel"
-    )
 
 
 @contextlib.contextmanager
@@ -71,30 +69,34 @@ def model_folders(options: argparse.Namespace) -> Iterator[Folders]:
         yield folders
 
 
-@contextlib.contextmanager
 def serving(
-    module: str,
-    folder: Path,
-    flags: Sequence[str],
-    *,
-    tokenizer: bool = False,
-    variables: tuple[tuple[str, str], ...] = (),
-) -> Iterator[httpx.Client]:
+    module: str, folder: Path, flags: Sequence[str], *, tokenizer: bool = False
+) -> contextlib.AbstractContextManager[httpx.Client]:
+    """As `started`, for a server that needs nothing but flags."""
+    return started(Server(module, module, [*flags]), folder, tokenizer=tokenizer)
+
+
+@contextlib.contextmanager
+def started(server: Server, folder: Path, *, tokenizer: bool = False) -> Iterator[httpx.Client]:
     """Runs a server with random weights on loopback. Its log goes to standard error afterwards."""
-    words = [sys.executable, "-m", module, "--model-path", str(folder), "--load-format", "dummy"]
-    words += [] if tokenizer else ["--skip-tokenizer-init"]
+    words = [*server.python.words, "-m", server.module, server.dialect.model_flag, str(folder)]
+    words += ["--load-format", "dummy", *["--skip-tokenizer-init"] * (not tokenizer)]
     # Random weights soon repeat themselves, so drafts would flatter. A later flag can ask for them.
-    words += ["--speculative-algorithm", "NONE"] * (module == REDLINE)
-    command = Command((*words, "--host", "127.0.0.1", *flags), variables)
+    words += ["--speculative-algorithm", "NONE"] * (server.module == REDLINE)
+    variables = *server.variables, *server.python.variables
+    command = Command((*words, "--host", "127.0.0.1", *server.flags), variables)
+    # The peers ask for 65,535 open files, and keep the usual 1,024 if the hard limit is lower.
+    raise_open_file_limit()
     with (
         tempfile.NamedTemporaryFile("r", errors="replace") as log,
         httpx.Client(timeout=_START_SECONDS, trust_env=False, verify=False) as client,
     ):
         try:
-            # SGLang's /health generates a token, and would add to the time of its start-up.
-            with launched(
-                command, None, _START_SECONDS, log_path=Path(log.name), ready_route="/server_info"
-            ) as (url, _):
+            path, route = Path(log.name), server.dialect.ready_route
+            with launched(command, None, _START_SECONDS, log_path=path, ready_route=route) as (
+                url,
+                _,
+            ):
                 client.base_url = url
                 yield client
         finally:
@@ -107,11 +109,10 @@ def first_token(
 ) -> Iterator[httpx.Client]:
     """Starts a server, stores its seconds to the first token in `results`, and yields a client."""
     began = time.perf_counter()
-    folder = folders.of(server)
-    with serving(server.module, folder, server.flags, variables=server.variables) as client:
-        client.post("/generate", json=_FIRST_REQUEST).raise_for_status()
+    with started(server, folders.of(server)) as client:
+        generate(client, server.dialect, [_FIRST_PROMPT], 1)
         results["seconds"] = time.perf_counter() - began
-        results["phases"] = client.get("/server_info").json().get("startup_seconds", {})
+        results["phases"] = server.dialect.start_phases(client)
         yield client
 
 

@@ -1,4 +1,4 @@
-"""The benchmarked models' shapes, as configs that Redline and SGLang fill with random weights."""
+"""The benchmarked models' shapes, as configs that each server fills with random weights."""
 
 import argparse
 import json
@@ -144,9 +144,17 @@ _MODELS[GLM_FLASH] = _MODELS[GLM] | {
     "index_share_for_mtp_iteration": True,
     "max_position_embeddings": 2**20,
 }
-# SGLang needs these keys spelled out. Redline has the same values as defaults, or ignores the key.
+# The peers need these keys spelled out. Redline has the same values as defaults, or ignores the
+# key. Qwen's models get their text-only names, so that a peer builds no vision tower.
 _ROUTER = {"n_shared_experts": 1, "n_group": 1, "topk_group": 1, "topk_method": "noaux_tc"}
 _PEER_KEYS: dict[str, dict] = {
+    HYBRID: {"architectures": ["Qwen3_5MoeForCausalLM"], "model_type": "qwen3_5_moe_text"},
+    QWEN_FLASH: {
+        "architectures": ["Qwen4ExpForCausalLM"],
+        "model_type": "qwen4_exp_text",
+        # The 16 heads' n-gram tables then have as many rows as Redline's random table repeats.
+        "ngram_vocab_size_base": 2**16,
+    },
     GLM: {
         **_ROUTER,
         "num_key_value_heads": 64,
@@ -206,7 +214,7 @@ def write_config(
 ) -> None:
     """Writes a config.json that quantizes the same layers as the published checkpoints do.
 
-    `peer` writes it in the form that SGLang needs. `ranks` shrinks it to one TP rank's share.
+    `peer` writes it in the form that the peers need. `ranks` shrinks it to one TP rank's share.
     """
     config = _COMMON | _MODELS[model] | (_PEER_KEYS.get(model, {}) if peer else {})
     layers = config["num_hidden_layers"] = layers or config["num_hidden_layers"]
@@ -215,8 +223,6 @@ def write_config(
     if model in (HYBRID, QWEN_FLASH):
         kinds = 3 * ["linear_attention"] + ["full_attention"]
         config["layer_types"] = [kinds[layer % 4] for layer in range(layers)]
-        if peer and model == HYBRID:  # so that SGLang builds no vision tower
-            config |= {"architectures": ["Qwen3_5MoeForCausalLM"], "model_type": "qwen3_5_moe_text"}
         small += ["mlp.shared_expert_gate"]
         small += [f"linear_attn.{name}" for name in ("conv1d", "in_proj_a", "in_proj_b")]
     if model == GLM_FLASH:
@@ -243,6 +249,7 @@ def write_config(
         fp4 = {"dynamic": False, "num_bits": 4, "type": "float", "group_size": 16}
         group = {"weights": fp4, "input_activations": fp4, "targets": ["Linear"]}
         kept = ["self_attn", "linear_attn", "mtp", *["shared_expert"] * (model != GLM)]
+        kept += [".ple."] * (model == QWEN_FLASH)
         config["quantization_config"] = {
             "quant_method": "modelopt",
             "quant_algo": "NVFP4",

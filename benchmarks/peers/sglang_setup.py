@@ -1,14 +1,13 @@
 """Chooses SGLang 0.5.17's best flags on Hopper from what is installed, without importing it."""
 
 import argparse
-import importlib.util
 import json
 import shlex
 from collections.abc import Sequence
-from pathlib import Path
 
 from benchmarks.harness.servers import Server
 from benchmarks.harness.shapes import HYBRID, SMALL
+from benchmarks.peers.installed import package_folder
 
 MODULE = "benchmarks.peers.sglang_server"
 EXPERTS = "humming", "marlin"  # SGLang's MoE kernels for NVFP4
@@ -27,15 +26,12 @@ _HUMMING_NVFP4 = {
 }
 
 
-def wanted(options: argparse.Namespace) -> bool:
-    return not options.no_peers and importlib.util.find_spec("sglang") is not None
-
-
-def expert_kernels(model: str, weights: str) -> list[str | None]:
+def expert_kernels(options: argparse.Namespace) -> list[str | None]:
     """Returns the MoE kernels worth trying. None leaves the choice to SGLang."""
-    if weights != "nvfp4":
+    if options.weights != "nvfp4":
         return [None]
-    return [*EXPERTS] if model in _OPT_IN and importlib.util.find_spec("humming") else ["marlin"]
+    humming = options.model in _OPT_IN and package_folder(options.sglang_python, "humming")
+    return [*EXPERTS] if humming else ["marlin"]
 
 
 def candidate_servers(
@@ -47,7 +43,7 @@ def candidate_servers(
     """
     chosen = options.sglang_experts if options.weights == "nvfp4" else None
     servers = []
-    for experts in chosen or expert_kernels(options.model, options.weights):
+    for experts in chosen or expert_kernels(options):
         servers.append(best_server(options, limits, decode, prefill, experts))
         if options.model in _OPT_IN and not options.sglang_plain:
             plain = best_server(options, limits, decode, prefill, experts, plain=True)
@@ -70,10 +66,12 @@ def best_server(
     """
     flags = [*f"{_ALWAYS} {limits}".split(), "--cuda-graph-bs-decode", *map(str, decode)]
     lacks = ["--enable-torch-compile, which takes minutes"]
+    kernels = package_folder(options.sglang_python, "sgl_kernel")
+    flash_attention = kernels and any(kernels.glob("flash_ops*"))
     if opt_in := _OPT_IN.get(options.model):
         flags += ["--cuda-graph-bs-prefill", *map(str, prefill)]
         flags += [] if plain or options.sglang_plain else [opt_in]
-        flags += ["--attention-backend", "fa3" if _has_flash_attention() else "flashinfer"]
+        flags += ["--attention-backend", "fa3" if flash_attention else "flashinfer"]
     else:  # the sparse models choose their own attention
         flags.append("--disable-prefill-cuda-graph")
     if experts == "humming":
@@ -87,12 +85,12 @@ def best_server(
     flags += shlex.split(options.sglang_flags)
     if opt_in and opt_in not in flags:
         lacks.append(opt_in)
-    if not _has_flash_attention():
+    if not flash_attention:
         lacks.append("FlashAttention-3, which is not installed")
     if "--disable-prefill-cuda-graph" in flags:
         lacks.append("prefill graphs")
     name = f"SGLang, {experts.capitalize()}" if experts else "SGLang"
-    return Server(name, MODULE, flags, lacks, peer=True)
+    return Server(name, MODULE, flags, lacks, peer=True, python=options.sglang_python)
 
 
 def with_forced_drafts(server: Server, drafts: int, tokens_a_step: float) -> Server:
@@ -106,8 +104,3 @@ def with_forced_drafts(server: Server, drafts: int, tokens_a_step: float) -> Ser
         "SGLANG_SIMULATE_ACC_TOKEN_MODE": "real-draft-token",
     }
     return server._replace(flags=[*flags.split(), *server.flags], variables=(*forced.items(),))
-
-
-def _has_flash_attention() -> bool:
-    kernels = importlib.util.find_spec("sgl_kernel")
-    return bool(kernels and kernels.origin and any(Path(kernels.origin).parent.glob("flash_ops*")))

@@ -20,7 +20,7 @@ def planned(tmp_path):
     def planned(*words):
         options = agents.parse(list(words))
         write_config(tmp_path, options.weights, HYBRID, options.layers)
-        sizes = agents.Sizes.of(read_shape(tmp_path), options.scale)
+        sizes = agents.Sizes.of(read_shape(tmp_path), options.scale, options.mtp)
         return options, sizes, agents.plan_starts(options, sizes)
 
     return planned
@@ -45,6 +45,20 @@ def test_both_servers_get_the_same_bytes(planned, workload, layers):
     assert value(theirs, "--max-running-requests") >= running
     assert "--enable-linear-replayssm" not in theirs.flags
     assert parse_settings(ours.flags, "serve")["context_length"] == 131072
+
+
+@pytest.mark.parametrize(("words", "layers"), [("overflow", 12), ("overflow --mtp", 13)])
+def test_vllm_gets_the_same_bytes_too(planned, words, layers):
+    options, sizes, [start] = planned(*words.split())
+    ours, theirs = (
+        make(options, sizes, start) for make in (agents.redline_server, agents.vllm_server)
+    )
+    device = value(ours, "--max-total-tokens") * TOKEN_BYTES * layers / 12
+    assert value(theirs, "--kv-cache-memory-bytes") == pytest.approx(device, rel=0.01)
+    assert value(theirs, "--kv-offloading-size") * 2**30 == pytest.approx(64e9)
+    assert value(theirs, "--max-num-seqs") == value(ours, "--max-running-requests")
+    assert any("synthetic" in flag for flag in theirs.flags) == options.mtp
+    assert "--use-replayssm" in theirs.lacks
 
 
 def test_overflows_cache_holds_half_of_its_conversations(planned):
@@ -73,11 +87,12 @@ def test_the_fleet_has_the_whole_card_only_with_every_layer(planned):
     assert planned("fleet", "--layers", "8")[2][0].device_tokens == pytest.approx(2.6e6, rel=0.01)
 
 
-def test_a_ratio_is_above_one_where_redline_is_better():
+def test_a_ratio_is_against_the_best_peer_and_above_one_where_redline_is_better():
     def run(turns, ttft):
         return {"cases": {"fit": {"turn_throughput": turns, "p90_ttft_ms": ttft}}}
 
-    lines = agents.report({"Redline": run(3, 100), "SGLang": run(2, 400)})
+    peers = {"SGLang": run(2, 500), "vLLM": run(1, 400), "broken": {}}
+    lines = agents.report({"Redline": run(3, 100), **peers})
     assert [line.split()[-1] for line in lines[2:4]] == ["1.50", "4.00"]
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from benchmarks import server, sweep
 from benchmarks.harness.servers import Folders, Server, finish, first_token, run_servers
-from benchmarks.harness.shapes import GLM, HYBRID, write_config
+from benchmarks.harness.shapes import GLM, HYBRID, QWEN_FLASH, random_shape, write_config
 from redline.spec.model_config import read_shape
 
 ROOT = Path(__file__).parents[2]
@@ -67,14 +67,22 @@ def test_the_next_server_runs_after_a_failure():
     assert ("error" in runs["SGLang"], runs["other"]["figure"]) == (True, 1)
 
 
-def test_sglang_gets_its_best_installed_settings_and_says_what_it_lacks(monkeypatch, tmp_path):
-    for package in "sglang", "humming", "sgl_kernel":
-        (tmp_path / package).mkdir()
-        (tmp_path / package / "__init__.py").touch()
-    monkeypatch.syspath_prepend(tmp_path)
-    words = "--weights", "nvfp4", "--model"
+def installed(folder, peer, *packages):
+    """Returns the words that choose a peer whose interpreter has only these packages."""
+    for package in peer, *packages:
+        (folder / package).mkdir(parents=True, exist_ok=True)
+        (folder / package / "__init__.py").touch()
+    return f"--{peer}-python=PYTHONPATH={folder} {sys.executable} -S", "--peers", peer
 
-    servers = server.sglang_servers(parse(*words, HYBRID))
+
+def peers(model, *words):
+    options = parse("--weights", "nvfp4", "--model", model, *words)
+    return server.peer_servers(options, random_shape("nvfp4", model))
+
+
+def test_sglang_gets_its_best_installed_settings_and_says_what_it_lacks(tmp_path):
+    words = installed(tmp_path, "sglang", "humming", "sgl_kernel")
+    servers = peers(HYBRID, *words)
     assert {
         each.name: ("humming" in each.flags, "--enable-linear-replayssm" in each.flags)
         for each in servers
@@ -89,12 +97,33 @@ def test_sglang_gets_its_best_installed_settings_and_says_what_it_lacks(monkeypa
     assert any("FlashAttention-3" in each for each in humming.lacks)
 
     (tmp_path / "sgl_kernel" / "flash_ops.abi3.so").touch()
-    [one] = server.sglang_servers(
-        parse(*words, HYBRID, "--sglang-experts=marlin", "--sglang-plain")
-    )
+    [one] = peers(HYBRID, *words, "--sglang-experts=marlin", "--sglang-plain")
     assert "fa3" in one.flags and "--enable-linear-replayssm" in one.lacks
-    [sparse] = server.sglang_servers(parse(*words, GLM))
+    [sparse] = peers(GLM, *words)
     assert "prefill graphs" in sparse.lacks
+
+
+def test_vllm_runs_with_and_without_its_opt_in_kernel_and_says_what_it_lacks(tmp_path):
+    words = installed(tmp_path, "vllm", "humming", "flashinfer")
+    opted, plain = peers(QWEN_FLASH, *words, "--vllm-flags=--max-num-seqs 8")
+    assert "--use-replayssm" in opted.flags and "--use-replayssm" not in plain.flags
+    assert opted.flags[-2:] == ["--max-num-seqs", "8"]
+    assert [each for each in opted.lacks if "installed" in each] == [
+        "its kernels in the CuTe DSL, since cutlass is not installed"
+    ]
+    assert plain.lacks == [*opted.lacks, "--use-replayssm"]
+    assert dict(opted.python.variables) == {"PYTHONPATH": str(tmp_path)}
+
+
+def test_each_peer_is_looked_for_in_its_own_interpreter(tmp_path):
+    sglang, *_ = installed(tmp_path / "one", "sglang")
+    vllm, *_ = installed(tmp_path / "other", "vllm")
+    assert [each.name for each in peers(GLM, sglang, vllm)] == ["SGLang, Marlin", "vLLM"]
+    assert [each.name for each in peers(GLM, sglang, vllm, "--peers", "vllm")] == ["vLLM"]
+    with pytest.raises(SystemExit, match="cannot import vllm"):
+        peers(GLM, sglang.replace("--sglang", "--vllm"), "--peers", "vllm")
+    with pytest.raises(SystemExit, match="cannot run"):
+        peers(GLM, f"--vllm-python={tmp_path}/missing", "--peers", "vllm")
 
 
 def test_each_row_has_its_own_floor_and_the_peer_its_best_run():
@@ -110,6 +139,7 @@ def test_each_row_has_its_own_floor_and_the_peer_its_best_run():
     best = [line.split()[-2:] for line in lines if "best" in line]
     assert best == [["1.333", "1.500"], ["2.000", "1.500"]]
     assert [case["tokens_per_s"] for case in server.best_peer(runs).values()] == [150, 20]
+    assert server.best_peer(runs, "one") == runs["one"]["cases"]
 
 
 @pytest.mark.parametrize(
@@ -172,6 +202,6 @@ def test_the_headline_benchmark_measures_each_case_of_a_real_server(tmp_path, mo
     config.write_text(json.dumps(json.loads(config.read_text()) | sizes))
     ours, results = server.redline_server(parse("--flags=--device cpu"), read_shape(tmp_path)), {}
     with first_token(ours, Folders(tmp_path, tmp_path), results) as client:
-        cases = server.measure(client)
+        cases = server.measure(client, ours.dialect)
     assert [len(case["samples"]) for case in cases.values()] == [3, 1, 3]
     assert results["seconds"] > results["phases"]["weights"]

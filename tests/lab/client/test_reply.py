@@ -42,6 +42,12 @@ def test_counts_are_the_servers_where_chunks_carry_them():
     assert (reply.text, reply.tokens, reply.ended, reply.error) == ("abcd", 5, 5, None)
 
 
+@pytest.mark.parametrize("text", ["", "a"])
+def test_the_ids_in_completion_chunks_are_kept_for_the_next_turn(text):
+    chunks = (frame({"choices": [{"text": text, "token_ids": ids}]}) for ids in ([7], [8, 9]))
+    assert read(*chunks, DONE).ids == [7, 8, 9]
+
+
 def test_a_final_usage_is_no_arrival():
     usage = {"completion_tokens": 8, "prompt_tokens_details": {"cached_tokens": 3}}
     reply = read(chunk("a"), chunk("b"), frame({"choices": [], "usage": usage}), DONE)

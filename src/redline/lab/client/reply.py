@@ -68,6 +68,7 @@ class _PlainDelta(msgspec.Struct, gc=False):
 class _PlainChoice(msgspec.Struct, gc=False):
     text: str | None = None
     delta: _PlainDelta | None = None
+    token_ids: None = None
     finish_reason: None = None
 
 
@@ -250,6 +251,7 @@ class Reply:
             count = event.usage.completion_tokens or 0
         for choice in event.choices or ():
             text, other = choice.text, choice.token_ids
+            self.ids += other or ()
             if delta := choice.delta or choice.message:
                 text = (delta.reasoning_content or delta.reasoning or "") + (delta.content or "")
                 other = other or delta.tool_calls

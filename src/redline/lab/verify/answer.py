@@ -138,7 +138,6 @@ class Transcript(Reply):
         self._reasoning: list[str] = []
         self._calls: dict[int, Call] = {}
         self._scored: list[Token] = []
-        self._token_ids: list[int] = []
 
     @property
     def length(self) -> int:
@@ -159,8 +158,7 @@ class Transcript(Reply):
 
     def answer(self, secrets: Sequence[str] = ()) -> Answer:
         error = None if self.error in (STOPPED, NO_TOKENS) else self.error
-        ids = self.ids if self._native else self._token_ids
-        tokens = self._scored or [Token(str(each)) for each in ids]
+        tokens = self._scored or [Token(str(each)) for each in self.ids]
         # The list may lack the EOS token. If more are missing, as when SGLang's tool parser holds
         # tokens back, positions cannot be compared, so drop it.
         if self.tokens and not 0 <= self.tokens - len(tokens) <= 1:
@@ -215,7 +213,6 @@ class Transcript(Reply):
                 self._characters += len(piece)
         for part in message.tool_calls or ():
             self._take_call(part)
-        self._token_ids += choice.token_ids or ()
         if scores := choice.logprobs:
             for entry in scores.content or ():
                 alternatives = (
