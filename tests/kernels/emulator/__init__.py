@@ -1,5 +1,6 @@
 """Runs the CUDA kernels on a CPU, slowly, so that their logic is tested where there is no GPU."""
 
+import contextlib
 import ctypes
 import dataclasses
 import fcntl
@@ -18,8 +19,11 @@ HERE = Path(__file__).parent
 # These have few SMs, so that blocks have to take several items even in small tests.
 HOPPER = Card("emulated Hopper", (9, 0), 3, 227 * 1024, has_wgmma=True)
 WORKSTATION = Card("emulated SM120", (12, 0), 3, 99 * 1024, has_wgmma=False)
-FLAGS = """-std=c++17 -O1 -shared -fPIC -w -ffp-contract=off -fno-strict-aliasing -fno-gnu-unique
-    -U_FORTIFY_SOURCE"""
+FLAGS = """-std=c++17 -Og -fPIC -w -ffp-contract=off -fno-strict-aliasing -fno-gnu-unique
+    -fvisibility=hidden -U_FORTIFY_SOURCE"""
+# A kernel takes longer to build than to run, so it is barely optimized. These run longest, and are
+# the same for all kernels, so they are built once, with -O3.
+OBJECTS = "scheduler.o", "mma.o"
 
 
 def digest(value):
@@ -37,16 +41,18 @@ class Address:
 class Emulator(Runtime):
     def __init__(self, card, cache):
         super().__init__(torch.device("cpu"), card, has_all_sms=True)
-        files = [*SOURCES.rglob("*.cu*"), HERE / "threads.h", *HERE.glob("*.cuh")]
+        files = [*SOURCES.rglob("*.cu*"), *HERE.glob("*.cuh"), *HERE.glob("*.cpp")]
+        files.append(HERE / "threads.h")
         texts = {"wgmma.cuh": b""} | {path.name: path.read_bytes() for path in files}
-        self._folder = Path(cache) / digest(sorted(texts.items()))
-        if not (self._folder / "all.h.gch").exists():
-            self._folder.mkdir(exist_ok=True)
-            for name, text in texts.items():
-                (self._folder / name).write_bytes(text)
-            header = (HERE / "threads.h").read_text().splitlines()
-            standard = "\n".join(line for line in header if line.startswith("#include <"))
-            compile_text(standard, "c++-header", self._folder / "all.h.gch")
+        self._folder = folder = Path(cache) / digest((FLAGS, sorted(texts.items())))
+        folder.mkdir(exist_ok=True)
+        with locked(header := folder / "all.h.gch"):
+            if not header.exists():
+                for name, text in texts.items():
+                    (folder / name).write_bytes(text)
+                for path in map(folder.joinpath, OBJECTS):
+                    compile_text(f'#include "{path.stem}.cpp"', path, "-xc++", "-O3", "-c")
+                compile_text('#include "ptx.cuh"', header, "-xc++-header")
 
     def _load(self, kernels):
         """A kernel is only built if it is really launched."""
@@ -67,24 +73,32 @@ class Emulator(Runtime):
 def build(folder, kernel):
     library = folder / f"{digest(kernel)}.so"
     defines = "".join(f"#define {name} {value}\n" for name, value in kernel.defines)
-    program = (
-        f'#include "all.h"\n#include "ptx.cuh"\n{defines}#include "{kernel.name}.cu"\n'
-        'extern "C" const char* run(int blocks, int threads, int shared, void** values, int n)'
-        f"{{ return launch({kernel.name}, blocks, threads, shared, values, n); }}"
-    )
-    with library.with_suffix(".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # ranks want the same kernel at the same time
+    program = f"""#include "all.h"
+        {defines}#include "{kernel.name}.cu"
+        extern "C" __attribute__((visibility("default")))
+        const char* run(int blocks, int threads, int shared, void** values, int n) {{
+          return emulator::launch<{kernel.name}>({kernel.name}, blocks, threads, shared, values, n);
+        }}"""
+    with locked(library):
         if not library.exists():
-            compile_text(program, "c++", library)
+            compile_text(program, library, "-shared", *map(folder.joinpath, OBJECTS), "-xc++")
     function = ctypes.CDLL(library).run
     function.restype = ctypes.c_char_p
     return function
 
 
-def compile_text(text, language, target):
+@contextlib.contextmanager
+def locked(target):
+    """Ranks and test processes may want the same file at the same time."""
+    with target.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def compile_text(text, target, *options):
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
         source, draft = Path(scratch, "source"), Path(scratch, target.name)
         source.write_text(text)
-        command = ["g++", *FLAGS.split(), "-I", target.parent, "-x", language, source, "-o", draft]
+        command = ["g++", *FLAGS.split(), "-I", target.parent, *options, source, "-o", draft]
         subprocess.run(command, check=True)
         draft.replace(target)

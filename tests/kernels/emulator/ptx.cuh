@@ -232,98 +232,28 @@ inline void store_matrices_transposed(void* row, const u32* r) {
   store_matrices(row, transposed);
 }
 
-struct Operands {
-  u32 a[4], b[2];
-};
+// mma.cpp defines the tensor cores' instructions.
+void mma(float* c, const u32* a, u32 b0, u32 b1);
+void mma_fp16(float* c, const u32* a, u32 b0, u32 b1);
+void mma_e4m3(float* c, const u32* a, u32 b0, u32 b1);
 
-// Adds one product to this lane's four sums; b(k, column) gives the right operand.
-template <auto HALF_OF = bf16_half, typename B>
-void multiply_lane(float* c, const Operands* lanes, B b) {
-  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-  for (int i = 0; i < 4; i++) {
-    double sum = c[i];
-    for (int k = 0; k < 16; k++)
-      sum += (double)HALF_OF(lanes[4 * g + k % 8 / 2].a[k / 8 * 2 + i / 2], k % 2) *
-             b(k, 2 * t + i % 2);
-    c[i] = sum;
-  }
-}
-
-__attribute__((noinline)) inline void mma(float* c, const u32* a, u32 b0, u32 b1) {
-  const Operands* lanes = emulator::exchange(Operands{{a[0], a[1], a[2], a[3]}, {b0, b1}});
-  multiply_lane(c, lanes,
-                [&](int k, int n) { return bf16_half(lanes[4 * n + k % 8 / 2].b[k / 8], k % 2); });
-}
-
-__attribute__((noinline)) inline void mma_e4m3(float* c, const u32* a, u32 b0, u32 b1) {
-  const Operands* lanes = emulator::exchange(Operands{{a[0], a[1], a[2], a[3]}, {b0, b1}});
-  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-  for (int i = 0; i < 4; i++) {
-    double sum = c[i];
-    for (int k = 0; k < 32; k++)
-      sum += from_e4m3(lanes[4 * g + k % 16 / 4].a[k / 16 * 2 + i / 2] >> k % 4 * 8) *
-             from_e4m3(lanes[4 * (2 * t + i % 2) + k % 16 / 4].b[k / 16] >> k % 4 * 8);
-    c[i] = sum;
-  }
-}
-
-__attribute__((noinline)) inline void mma_fp16(float* c, const u32* a, u32 b0, u32 b1) {
-  const Operands* lanes = emulator::exchange(Operands{{a[0], a[1], a[2], a[3]}, {b0, b1}});
-  multiply_lane<fp16_half>(
-      c, lanes, [&](int k, int n) { return fp16_half(lanes[4 * n + k % 8 / 2].b[k / 8], k % 2); });
-}
-
-// The bf16 number at `index` along m or n, and at `k`, of the operand that `descriptor` describes.
-inline u32 described(u64 descriptor, bool transposed, int index, int k) {
-  const int start = (descriptor & 0x3fff) * 16;
-  const int leading = (descriptor >> 16 & 0x3fff) * 16, stride = (descriptor >> 32 & 0x3fff) * 16;
-  if (descriptor >> 62 == 0) {
-    emulator::require(!transposed, "a transposed operand is emulated only with the swizzle");
-    const int at = start + index / 8 * stride + k / 8 * leading + index % 8 * 16 + k % 8 * 2;
-    return *(const u16*)(dynamic_shared + at);
-  }
-  emulator::require(descriptor >> 62 == 1, "only the 128-byte swizzle is emulated");
-  const int at =
-      start + (transposed ? index / 64 * leading + k / 8 * stride + k % 8 * 128 + index % 64 * 2
-                          : index / 8 * stride + index % 8 * 128 + k * 2);
-  return *(const u16*)(dynamic_shared + (at ^ (at >> 7 & 7) << 4));
-}
+namespace emulator {
+void wgmma(float* c, int columns, const u32* a, u64 b, bool transposed, bool fp16, bool add);
+void wgmma_shared(float* c, int columns, u64 a, u64 b, bool fp16, bool add);
+void wgmma_e4m3(float* c, int columns, u64 a, u64 b, bool add);
+}  // namespace emulator
 
 template <int N, int TRANSPOSED, bool FP16 = false>
-__attribute__((noinline)) void wgmma(float* c, const u32* a, u64 b, bool add = true) {
-  if (!add) std::fill(c, c + N / 2, 0.f);
-  const Operands* lanes = emulator::exchange(Operands{{a[0], a[1], a[2], a[3]}, {}});
-  constexpr auto HALF_OF = FP16 ? fp16_half : bf16_half;
-  for (int first = 0; first < N; first += 8)
-    multiply_lane<HALF_OF>(c + first / 2, lanes, [&](int k, int n) {
-      return HALF_OF(described(b, TRANSPOSED, first + n, k), 0);
-    });
+void wgmma(float* c, const u32* a, u64 b, bool add = true) {
+  emulator::wgmma(c, N, a, b, TRANSPOSED, FP16, add);
 }
 
 template <int N, bool FP16 = false>
 void wgmma_shared(float* c, u64 a, u64 b, bool add) {
-  u32 registers[4];
-  for (int i = 0; i < 4; i++) {
-    const int row = threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4 + i % 2 * 8;
-    const int k = threadIdx.x % 4 * 2 + i / 2 * 8;
-    registers[i] = described(a, false, row, k) | described(a, false, row, k + 1) << 16;
-  }
-  wgmma<N, 0, FP16>(c, registers, b, add);
+  emulator::wgmma_shared(c, N, a, b, FP16, add);
 }
 
 template <int N>
-__attribute__((noinline)) void wgmma_e4m3(float* c, u64 a, u64 b, bool add) {
-  static float values[256];
-  for (int code = values[1] ? 256 : 0; code < 256; code++) values[code] = from_e4m3(code);
-  for (int i = 0; i < N / 2; i++) {
-    const int row = threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4 + i / 2 % 2 * 8;
-    const int column = i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
-    double sum = add ? c[i] : 0;
-    for (int k = 0; k < 16; k++) {
-      const u32 left = described(a, false, row, k), right = described(b, false, column, k);
-      sum += values[left % 256] * values[right % 256];
-      sum += values[left / 256] * values[right / 256];
-    }
-    c[i] = sum;
-  }
+void wgmma_e4m3(float* c, u64 a, u64 b, bool add) {
+  emulator::wgmma_e4m3(c, N, a, b, add);
 }

@@ -1,16 +1,11 @@
 // CUDA's threads, blocks and built-in functions on a CPU. Blocks run one at a time. A block's
 // threads are coroutines that give way at every barrier and every exchange within a warp.
 #pragma once
-#include <setjmp.h>
-#include <ucontext.h>
-
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
-#include <functional>
-#include <map>
 #include <numeric>
 #include <utility>
 #include <vector>
@@ -37,56 +32,39 @@ struct float4 {
 inline uint2 make_uint2(u32 x, u32 y) { return {x, y}; }
 inline uint4 make_uint4(u32 x, u32 y, u32 z, u32 w) { return {x, y, z, w}; }
 inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
-static struct {
+struct Index {
   u32 x;
-} threadIdx, blockIdx, blockDim, gridDim;
+};
+extern Index threadIdx, blockIdx, blockDim, gridDim;
+extern u8 dynamic_shared[];
 
+// scheduler.cpp defines what is only declared here.
 namespace emulator {
 
-constexpr int STACK_BYTES = 1 << 17;
-struct Thread {
-  jmp_buf resume;
-  bool started, ended;
-  std::vector<int*> unfenced;  // its entries in `readers`
-};
 struct Meeting {
   int waiting, round;
 };
-static Thread threads[1024];
-static Meeting warps[32], block, first_threads;
-// For each barrier that bulk copies complete: the threads that passed it, and have not fenced
-// since.
-static std::map<u64*, int> readers;
-static jmp_buf scheduler;
-static std::function<void()> body;
-static int alive;
-static u64 events;  // grows whenever a waiting thread might be able to go on
-static const char* fault;
-static char* stacks;
-// A block that waits for another is suspended; see `Suspended`.
-static bool polled;          // a thread waits for what another block will write
-static u64 published_words;  // grows with what blocks write for each other
-constexpr const char* TOO_SOON = "blocks wait for each other";
+extern Meeting warps[32], block, first_threads;
+extern int alive;
+extern u64 events;           // grows whenever a waiting thread might be able to go on
+extern bool polled;          // a thread waits for what another block will write
+extern u64 published_words;  // grows with what blocks write for each other
 
-__attribute__((noinline)) inline void give_way() {
-  if (!_setjmp(threads[threadIdx.x].resume)) _longjmp(scheduler, 1);
-}
+void give_way();
+void require(bool condition, const char* message);
+void meet(Meeting& meeting, const int& expected);
 
-__attribute__((noinline)) inline void require(bool condition, const char* message) {
-  if (condition) return;
-  fault = message;
-  _longjmp(scheduler, 1);
-}
+// Counts the threads that have passed a barrier which bulk copies complete, and not fenced since.
+// A barrier is watched from the first time that it is looked up.
+struct Readers {
+  int operator[](u64* barrier) const;
+};
+constexpr Readers readers;
+void start_reading(u64* barrier);
+void end_reading();
 
-inline void meet(Meeting& meeting, const int& expected) {
-  const int round = meeting.round;
-  meeting.waiting++, events++;
-  while (meeting.round == round)
-    if (meeting.waiting >= expected)
-      meeting.waiting = 0, meeting.round++;
-    else
-      give_way();
-}
+using Body = void (*)(void** values);
+const char* run_grid(Body kernel, void** values, int blocks, int count, int shared);
 
 // Every lane of the warp offers a value, and sees all 32.
 template <typename T>
@@ -99,115 +77,22 @@ __attribute__((noinline)) const T* exchange(const T& mine) {
   return all;
 }
 
-inline void start_reading(u64* barrier) {
-  if (const auto found = readers.find(barrier); found != readers.end())
-    found->second++, threads[threadIdx.x].unfenced.push_back(&found->second);
-}
-
-inline void end_reading() {
-  for (int* count : threads[threadIdx.x].unfenced) --*count;
-  threads[threadIdx.x].unfenced.clear();
-}
-
-inline void run_thread() {
-  body();
-  threads[threadIdx.x].ended = true, alive--, events++;
-  _longjmp(scheduler, 1);
-}
-
-inline void resume(int index) {
-  threadIdx.x = index;
-  if (_setjmp(scheduler)) return;
-  if (threads[index].started) _longjmp(threads[index].resume, 1);
-  threads[index].started = true;
-  ucontext_t context;
-  getcontext(&context);
-  context.uc_stack.ss_sp = stacks + index * STACK_BYTES, context.uc_stack.ss_size = STACK_BYTES;
-  makecontext(&context, run_thread, 0);
-  setcontext(&context);
-}
-
-inline void start_block(int count) {
-  if (!stacks) stacks = (char*)malloc(1024 * STACK_BYTES);
-  alive = count, block = first_threads = {};
-  readers.clear();
-  for (int i = 0; i < count; i++) threads[i] = {}, warps[i / 32] = {};
-}
-
-// Each kernel is a library of its own. A block's whole state, its shared memory included, is that
-// library's zero-initialized data, and the threads' stacks.
-extern "C" __attribute__((visibility("hidden"))) char __bss_start[], _end[];
-
-struct Suspended {
-  std::vector<char> state;
-
-  // The copy takes over what the state owns on the heap.
-  Suspended(int count) {
-    asm volatile("" ::: "memory");
-    state.assign(__bss_start, _end);
-    stacks = nullptr;
-    new (&readers) decltype(readers);
-    for (int i = 0; i < count; i++) new (threads + i) Thread{};
-  }
-
-  void restore(int count) const {
-    const u64 published = published_words;
-    free(stacks), readers.clear();
-    for (int i = 0; i < count; i++) threads[i] = {};
-    memcpy(__bss_start, state.data(), state.size());
-    asm volatile("" ::: "memory");
-    published_words = published, fault = nullptr;
-  }
-};
-
-inline void run_block(int count) {
-  while (alive && !fault) {
-    const u64 before = events + published_words;
-    polled = false;
-    for (int i = 0; i < count && !fault; i++) {
-      const int index = blockIdx.x % 2 ? count - 1 - i : i;  // neither order may matter
-      if (!threads[index].ended) resume(index);
-    }
-    if (events + published_words == before && !fault) fault = polled ? TOO_SOON : "deadlock";
-  }
-}
-
 template <typename... Args, size_t... I>
 void call(void (*kernel)(Args...), void** values, std::index_sequence<I...>) {
   kernel(*(Args*)values[I]...);
 }
 
-}  // namespace emulator
-
-alignas(1024) static u8 dynamic_shared[256 * 1024];
-
-template <typename... Args>
-const char* launch(void (*kernel)(Args...), int blocks, int count, int shared, void** values,
-                   int given) {
-  using namespace emulator;
+// Returns what went wrong, or null.
+template <auto FUNCTION, typename... Args>
+const char* launch(void (*)(Args...), int blocks, int count, int shared, void** values, int given) {
   if (given != sizeof...(Args)) return "wrong number of arguments";
-  body = [=] { call(kernel, values, std::index_sequence_for<Args...>{}); };
-  fault = nullptr, gridDim.x = blocks, blockDim.x = count;
-  std::vector<Suspended> waiting;
-  auto run = [&] {
-    run_block(count);
-    if (std::count(dynamic_shared + shared, dynamic_shared + shared + 1024, 0xff) < 1024)
-      fault = "wrote past the end of shared memory";
-    if (fault == TOO_SOON) waiting.emplace_back(count), fault = nullptr;
+  const Body body = [](void** values) {
+    call(FUNCTION, values, std::index_sequence_for<Args...>{});
   };
-  for (int i = 0; i < blocks && !fault; i++) {
-    blockIdx.x = i;
-    memset(dynamic_shared, 0xff, shared + 1024);  // NaN in every type
-    start_block(count), run();
-  }
-  while (!waiting.empty() && !fault) {
-    const u64 before = published_words;
-    for (const Suspended& each : std::exchange(waiting, {}))
-      if (!fault) each.restore(count), run();
-    if (!fault && !waiting.empty() && published_words == before) fault = TOO_SOON;
-  }
-  return fault;
+  return run_grid(body, values, blocks, count, shared);
 }
+
+}  // namespace emulator
 
 using std::max;
 using std::min;
