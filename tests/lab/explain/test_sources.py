@@ -133,13 +133,38 @@ def test_our_own_command_is_resolved_as_the_plan_is(configs, result):
     assert [one["code"] for one in explained["findings"]] == ["limited", "no-effect"]
 
 
-@pytest.mark.parametrize("layout", ["--tp 4 --attn-dp-size 2", "--tp 2 --dp 2"])
-def test_our_log_credits_the_user_only_with_what_was_given(configs, result, saved, layout):
-    planned = result("plan", configs["qwen"], *layout.split(), "--gpu", "h200")["settings"]
-    log = saved([arguments(**{name: one["value"] for name, one in planned.items()})])
-    logged = result("explain", log)["settings"]
+@pytest.fixture
+def log_of(configs, result, saved):
+    """Makes the log that a server with these flags would start with."""
+
+    def write(model, flags, file="server.log"):
+        planned = result("plan", configs[model], *flags.split())["settings"]
+        return saved([arguments(**{name: one["value"] for name, one in planned.items()})], file)
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("model", "flags", "expected"),
+    [
+        ("qwen", "--gpu h200 --tp 4 --attn-dp-size 2", "tp_size"),
+        ("qwen", "--gpu h200 --tp 2 --dp 2", "tp_size dp_size"),
+        ("qwen", "--gpu h200 --hicache-storage-backend file", "hicache_storage_backend"),
+        ("small", "--device cpu --schedule-policy priority", "schedule_policy"),
+    ],
+)
+def test_our_log_credits_the_user_only_with_what_was_given(result, log_of, model, flags, expected):
+    logged = result("explain", log_of(model, flags))["settings"]
     given = {name for name, one in logged.items() if one["source"] == "user"}
-    assert given == {"model_path", "tp_size"} | ({"dp_size"} if "--dp" in layout else set())
+    assert given == {"model_path", *expected.split()}
+
+
+def test_the_sizes_of_the_lower_tiers_follow_from_what_was_asked(result, log_of):
+    flags = "--device cpu --max-total-tokens 4096"
+    with_disk = log_of("small", f"{flags} --hicache-storage-backend file", "disk.log")
+    changes = result("diff", log_of("small", flags), with_disk)
+    assert names(changes["asked"]) == ["hicache_storage_backend"]
+    assert {"hicache_size", "hicache_storage_size"} <= set(names(changes["followed"]))
 
 
 @pytest.mark.parametrize(

@@ -92,7 +92,7 @@ def describe_warning(warning: RunWarning) -> str:
 
 def describe_sweep(records: Sequence[RunRecord]) -> str:
     columns = {
-        title: [_cell(getattr(record, name)) for record in records]
+        title: [_cell(name, getattr(record, name)) for record in records]
         for title, name in (_AGENT_COLUMNS if records[0].agents else _COLUMNS).items()
         if any(getattr(record, name) is not None for record in records)
     }
@@ -176,7 +176,9 @@ def _rows(values: dict[str, Any]) -> list[str]:
     ]
 
 
-def _cell(value: float | None) -> str:
+def _cell(name: str, value: float | None) -> str:
     if value is None:
         return "-"
+    if name.endswith("hit_rate"):
+        return f"{value:.1%}"
     return f"{value:,.0f}" if isinstance(value, int) or value >= 1000 else f"{value:.4g}"

@@ -10,7 +10,7 @@ from redline.lab.setting_roles import INCIDENTAL, setting_role
 Role = Literal["asked", "followed", "unexplained", "incidental", "one-sided"]
 
 # A server derives each of these from the settings beside it, unless the user gives it. Each can
-# change those later in the list. The cache's size follows from nearly any setting.
+# change those later in the list. The caches' sizes follow from nearly any setting.
 _BATCH = "engine version tp_size dp_size pp_size max_running_requests"
 _GRAPHS = f"{_BATCH} chunked_prefill_size speculative_algorithm disable_cuda_graph"
 _OUTCOMES = {
@@ -20,6 +20,11 @@ _OUTCOMES = {
     "cuda_graph_config": f"{_GRAPHS} cuda_graph_max_bs_decode cuda_graph_max_bs_prefill",
     "mem_fraction_static": f"{_GRAPHS} cuda_graph_max_bs cuda_graph_config enable_dp_attention",
     "max_total_tokens": "",
+    "hicache_storage_dir": "hicache_storage_backend",
+    "hicache_storage_size": "hicache_storage_backend",
+    "hicache_size": "",
+    "hicache_ratio": "",
+    "enable_hierarchical_cache": "",
 }
 _DOUBT = "probably: the source does not show whether it was given"
 _POSSIBLE = "a possible cause: the source does not show whether it was given"

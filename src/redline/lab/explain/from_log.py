@@ -13,20 +13,40 @@ _LIMITS = {
     "chunked_prefill_size": "chunked_prefill_size",
     "max_prefill_tokens": "max_prefill_tokens",
 }
-# In general Redline derives a setting only if it has no default. These have a default, but other
-# settings can change them.
-_SET_BY_OTHERS = (
+# Redline's log prints a value, but not who chose it. In general, Redline derives the settings that
+# have no default. These have a default, but the device, the model or other settings can change it.
+_SET_BY_OTHERS = [
     "disable_cuda_graph",
     "disable_piecewise_cuda_graph",
+    "disable_tile_tuning",
     "disable_two_batch_overlap",
     "enable_deterministic_inference",
     "enable_dp_attention",
     "enable_dp_lm_head",
     "enable_flashinfer_allreduce_fusion",
+    "enable_hierarchical_cache",
     "enable_mscclpp",
+    "enable_multimodal",
+    "enable_priority_scheduling",
     "language_only",
-)
-_ONLY_GIVEN = "revision", "chat_template", "random_seed"
+]
+# These have no default, and Redline never derives them.
+_ONLY_GIVEN = [
+    "allowed_hosts",
+    "allowed_media_domains",
+    "allowed_origins",
+    "chat_template",
+    "constrained_json_whitespace_pattern",
+    "disaggregation_allowed_hosts",
+    "dist_init_addr",
+    "hicache_storage_backend",
+    "limit_mm_data_per_request",
+    "preferred_sampling_params",
+    "profile_dir",
+    "random_seed",
+    "revision",
+    "served_model_aliases",
+]
 
 
 def explain_start(

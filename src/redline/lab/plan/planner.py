@@ -16,6 +16,7 @@ from redline.lab.plan.model import Model
 from redline.spec.cost import memory
 from redline.spec.cost.parallel_floor import step_floor
 from redline.spec.errors import SettingError
+from redline.spec.layers.blocks import MoeSpec
 from redline.spec.parallel import ParallelConfig
 from redline.spec.settings.spellings import as_typed, flag_words
 from redline.spec.settings.tiers import table_obstacle
@@ -66,12 +67,7 @@ def make_plan(question: Question) -> dict[str, Any]:
         "format_version": _FORMAT_VERSION,
         "model": redact(settings.model_path),
         "family": fit.shape.family,
-        "formats": {
-            "attention": fit.shape.held_as(fit.shape.attention_format),
-            "mlp": fit.shape.held_as(fit.shape.mlp_format),
-            "experts": fit.shape.expert_format if fit.shape.moe else None,
-            "cache": settings.kv_cache_dtype,
-        },
+        "formats": _formats(fit.shape) | {"cache": settings.kv_cache_dtype},
         "checkpoint_bytes": question.model.checkpoint_bytes(fit.shape),
         "gpu": machine.card and machine.card.gpu.name,
         "gpus": fit.layout.gpus,
@@ -163,6 +159,17 @@ def _tiers(question: Question, fit: Fit) -> dict[str, Any]:
             for n in sorted(lengths)
             if fit.fits
         ],
+    }
+
+
+def _formats(shape: ModelShape) -> dict[str, str | None]:
+    """The format of each group of matrices in memory, or None for a group that the model lacks."""
+    blocks = [layer.mlp for layer in shape.layers]
+    has_mlp = any(not isinstance(block, MoeSpec) or block.shared_width for block in blocks)
+    return {
+        "attention": shape.held_as(shape.attention_format),
+        "mlp": shape.held_as(shape.mlp_format) if has_mlp else None,
+        "experts": shape.expert_format if shape.moe else None,
     }
 
 

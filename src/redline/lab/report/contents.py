@@ -107,8 +107,8 @@ class Report:
     def summary(self) -> str:
         count = sum(len(series.runs) for series in self.series)
         counts = {"run": count, "log": len(self.logs), "verification": len(self.verifications)}
-        parts = [counted(n, noun) for noun, n in counts.items() if n]
-        return f"{' and '.join(parts)} from {', '.join(self.sources)}."
+        parts = ", ".join(counted(n, noun) for noun, n in counts.items() if n)
+        return f"{' and '.join(parts.rsplit(', ', 1))} from {', '.join(self.sources)}."
 
     @property
     def groups(self) -> list[dict[int, Sweep]]:

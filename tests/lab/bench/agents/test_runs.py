@@ -198,4 +198,5 @@ def test_a_sweep_of_agents_is_printed_reported_and_repeated(tmp_path, printed, c
     assert again["rows"][0]["metric"] == "turn_throughput"
     assert again["runs"][-1]["total_input_tokens"] == runs[1]["total_input_tokens"]
     printed("report", path, "-o", tmp_path / "report.md")
-    assert f"{runs[1]['ideal_cache_hit_rate']:.1%}" in (tmp_path / "report.md").read_text()
+    ideal = f"{runs[1]['ideal_cache_hit_rate']:.1%}"
+    assert ideal in text and ideal in (tmp_path / "report.md").read_text()
