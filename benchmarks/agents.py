@@ -19,7 +19,6 @@ it is known, and the servers' logs go to standard error.
 import argparse
 import math
 import shlex
-import shutil
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -105,6 +104,7 @@ class Start(NamedTuple):
 
     workloads: list[str]
     device_tokens: int | None  # None means all that the card has
+    whole_card: bool = False  # if so, `device_tokens` is what Redline found room for
 
 
 @dataclass(frozen=True)
@@ -207,8 +207,9 @@ def vllm_server(options: argparse.Namespace, sizes: Sizes, start: Start) -> Serv
     assert start.device_tokens
     host = host_gigabytes(options, sizes) * GB
     limits = f"""--max-model-len {_context(sizes)} --max-num-seqs {_running(options)}
-        --max-num-batched-tokens {PREFILL} {vllm_setup.prefix_cache_flags(host)}
-        --kv-cache-memory-bytes {start.device_tokens * sizes.token_bytes}"""
+        --max-num-batched-tokens {PREFILL} {vllm_setup.prefix_cache_flags(host)}"""
+    if not start.whole_card:  # it would fail to start with more bytes than it has room for
+        limits += f" --kv-cache-memory-bytes {start.device_tokens * sizes.token_bytes}"
     # Its opt-in ReplaySSM refuses to start with the host's cache.
     server = vllm_setup.best_server(options, limits, *_graphs(_running(options)), plain=host > 0)
     return vllm_setup.with_forced_drafts(server, _DRAFTS, _ACCEPTANCE) if options.mtp else server
@@ -264,7 +265,8 @@ class Benchmark:
                 if not server.peer:
                     info = client.get("/server_info").json()
                     self.card = ServerFacts(info, {}).gpu_name
-                    start = start._replace(device_tokens=info["max_total_num_tokens"])
+                    tokens, whole_card = info["max_total_num_tokens"], not start.device_tokens
+                    start = Start(start.workloads, tokens, whole_card)
                     self._starts[place] = start
                 results["starts"].append(
                     caches | {"workloads": start.workloads, "flags": server.flags}
@@ -310,9 +312,11 @@ class Benchmark:
         """The sizes that the server says it has, which it may have limited."""
         if server.dialect is VLLM:
             config = client.get("/server_info?config_format=json").json()["vllm_config"]
+            cache = config["cache_config"]
+            tokens = cache["num_gpu_blocks"] * cache["block_size"]
             return {
-                "device_gb": config["cache_config"]["kv_cache_memory_bytes"] / GB,
-                "host_gb": (config["cache_config"]["kv_offloading_size"] or 0) * 2**30 / GB,
+                "device_gb": tokens * self._sizes.token_bytes / GB,
+                "host_gb": (cache["kv_offloading_size"] or 0) * 2**30 / GB,
                 "running": config["scheduler_config"]["max_num_seqs"],
             }
         info = client.get("/server_info").json()
@@ -415,9 +419,7 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
 
 def main() -> None:
     options = parse()
-    with model_folders(options) as folders:
-        for folder in folders if options.config else ():
-            shutil.copyfile(options.config, folder / "config.json")
+    with model_folders(options, options.config) as folders:
         benchmark = Benchmark(options, folders)
         runs = run_servers(benchmark.servers(), benchmark.run)
     model, layers = str(options.config or HYBRID), len(benchmark.shape.layers)

@@ -71,7 +71,8 @@ def simulate(requests: list[Request], capacity: int, rows: int) -> Outcome:
         outputs = scheduler.commit(
             StepResult(np.ones(reads, np.int32), np.zeros(reads, np.float32))
         )
-        seconds, generated = seconds + _step_seconds(step), generated + len(outputs.tokens) // 4
+        seconds += _step_seconds(step)
+        generated += len(np.frombuffer(outputs.tokens, np.int32))
     if generated != sum(new for _, new in requests):
         raise RuntimeError("a request was lost")
     return Outcome(seconds, scheduler.load().preemptions)

@@ -35,6 +35,7 @@ from benchmarks.harness.servers import (
     serving,
 )
 from benchmarks.harness.shapes import HYBRID, add_model_options
+from redline.lab.client.request_format import RequestFormat
 from redline.spec.model_config import read_shape
 
 _TOWER = {
@@ -134,10 +135,9 @@ class Session:
         first, *_, last = self.stream(_STREAM_TOKENS)
         return {"prefill": prefill, "decode": (last - first) / (_STREAM_TOKENS - 1)}
 
-    @staticmethod
-    def _body(ids: list[int], tokens: int, **more: Any) -> bytes:
-        sampling = {"temperature": 0, "max_new_tokens": tokens, "ignore_eos": True}
-        return json.dumps({"input_ids": ids, "sampling_params": sampling, **more}).encode()
+    def _body(self, ids: list[int], tokens: int, stream: bool = False, **fields: Any) -> bytes:
+        form = RequestFormat(base_url=str(self._client.base_url), api="generate", stream=stream)
+        return json.dumps(form.body(ids, tokens, fields)).encode()
 
 
 def report(runs: Runs) -> list[str]:

@@ -35,8 +35,8 @@ def draw_experts(axes, rows: list[dict], form: str) -> None:
 def draw_server(axes, result: dict) -> None:
     floors = result["floors"]
     sizes = [PREFILL if case == "prefill" else int(case.split()[1]) for case in floors]
-    for name, color in ("Redline", OURS), ("SGLang", THEIRS):
-        if rates := result.get(name.lower()):
+    for key, name, color in ("redline", "Redline", OURS), ("best_peer", "Best peer", THEIRS):
+        if rates := result.get(key):
             shares = [rates[case]["tokens_per_s"] / floor for case, floor in floors.items()]
             axes.plot(sizes[:-1], shares[:-1], "o-", color=color, label=name)
             axes.plot(sizes[-1], shares[-1], "o", color=color)  # the last point is prefill

@@ -1,4 +1,4 @@
-"""Draws Redline's rates beside SGLang's, from the --json output of `benchmarks.server`.
+"""Draws Redline's rates beside the best peer's, from the --json output of `benchmarks.server`.
 
 python -m benchmarks.plot_lead server.json docs/lead.svg
 """
@@ -15,7 +15,7 @@ from benchmarks.plot import OURS, THEIRS
 
 
 def draw_case(axes, title: str, ours: float, theirs: float) -> None:
-    bars = axes.bar(["Redline", "SGLang"], [ours, theirs], color=[OURS, THEIRS], width=0.7)
+    bars = axes.bar(["Redline", "Best peer"], [ours, theirs], color=[OURS, THEIRS], width=0.7)
     axes.bar_label(bars, fmt="{:,.0f}", padding=2)
     axes.set(title=f"{title}: {ours / theirs:.2f} times", yticks=[])
     axes.title.set_size("medium")
@@ -29,15 +29,15 @@ def main() -> None:
         arguments.add_argument(name, type=Path)
     options = arguments.parse_args()
     result = json.loads(options.server.read_text())
-    if "sglang" not in result:
-        arguments.error(f"{options.server} is of a run without SGLang")
+    if "best_peer" not in result:
+        arguments.error(f"{options.server} is of a run without a peer")
 
     matplotlib.rcParams["svg.fonttype"] = "none"
     figure = Figure(figsize=(9.5, 2.2), layout="constrained")
     for axes, case in zip(
         figure.subplots(1, len(result["redline"])), result["redline"], strict=True
     ):
-        rates = (result[server][case]["tokens_per_s"] for server in ("redline", "sglang"))
+        rates = (result[server][case]["tokens_per_s"] for server in ("redline", "best_peer"))
         draw_case(
             axes, f"Prefill of {PREFILL:,}" if case == "prefill" else case.capitalize(), *rates
         )

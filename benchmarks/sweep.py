@@ -10,7 +10,6 @@ a request failed there, or if its concurrency was not reached.
 import argparse
 import json
 import shlex
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -171,10 +170,8 @@ def main() -> None:
     if min(options.waves, *options.concurrency) < 1:
         arguments.error("--concurrency and --waves must be at least 1")
 
-    with model_folders(options) as folders:
+    with model_folders(options, options.config) as folders:
         for folder in folders:
-            if options.config:
-                shutil.copyfile(options.config, folder / "config.json")
             add_tokenizer(folder)
         layers = len(read_shape(folders.ours).layers)
         runs = run_servers(

@@ -9,8 +9,9 @@ import time
 from typing import Any, Protocol
 
 import httpx
+from msgspec.structs import replace
 
-from redline.lab.client.request_format import RequestFormat
+from redline.lab.client.request_format import ROUTES, RequestFormat
 
 _FLUSH_SECONDS = 30
 _HOST_HITS = re.compile(
@@ -27,11 +28,8 @@ class Dialect(Protocol):
     def request_format(self, url: str) -> RequestFormat:
         """For the lab's client. Replies must carry their token ids, which the next turn repeats."""
 
-    def batch(self, prompts: list[list[int]], new: int) -> tuple[str, dict[str, Any]]:
-        """Returns the route and the body of one request for all these prompts."""
-
     def replies(self, answer: Any) -> list[list[int]]:
-        """Returns the generated ids in the answer to `batch`."""
+        """Returns the generated ids in the answer to a request with several prompts."""
 
     def start_phases(self, client: httpx.Client) -> dict[str, float]:
         """Returns the seconds of each phase of the start, if the server tells them."""
@@ -46,10 +44,6 @@ class SglangDialect:
 
     def request_format(self, url: str) -> RequestFormat:
         return RequestFormat(base_url=url, api="generate")
-
-    def batch(self, prompts: list[list[int]], new: int) -> tuple[str, dict[str, Any]]:
-        sampling = {"temperature": 0, "max_new_tokens": new, "ignore_eos": True}
-        return "/generate", {"input_ids": prompts, "sampling_params": sampling}
 
     def replies(self, answer: Any) -> list[list[int]]:
         return [each["output_ids"][-each["meta_info"]["completion_tokens"] :] for each in answer]
@@ -67,10 +61,6 @@ class VllmDialect:
 
     def request_format(self, url: str) -> RequestFormat:
         return RequestFormat(base_url=url, api="completions", fields={"return_token_ids": True})
-
-    def batch(self, prompts: list[list[int]], new: int) -> tuple[str, dict[str, Any]]:
-        sampling = {"temperature": 0, "max_tokens": new, "ignore_eos": True}
-        return "/v1/completions", {"prompt": prompts, "return_token_ids": True, **sampling}
 
     def replies(self, answer: Any) -> list[list[int]]:
         return [choice["token_ids"] for choice in answer["choices"]]
@@ -95,8 +85,9 @@ def generate(
     client: httpx.Client, dialect: Dialect, prompts: list[list[int]], new: int
 ) -> tuple[float, list[list[int]]]:
     """Returns the seconds that a batch took, and its replies of `new` tokens each."""
-    route, body = dialect.batch(prompts, new)
-    content, start = json.dumps(body), time.perf_counter()
+    form = replace(dialect.request_format(str(client.base_url)), stream=False)
+    route, content = ROUTES[form.api], json.dumps(form.body(prompts, new, {}))
+    start = time.perf_counter()
     response = client.post(route, content=content, headers={"content-type": "application/json"})
     seconds = time.perf_counter() - start
     replies = dialect.replies(response.raise_for_status().json())

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import json
 import shlex
+import shutil
 import signal
 import sys
 import tempfile
@@ -46,7 +47,7 @@ class Server(NamedTuple):
 
 
 class Folders(NamedTuple):
-    """Two folders with the same model's config, in the form that each engine needs."""
+    """Two folders with the same model's config, in the forms that Redline and its peers need."""
 
     ours: Path
     peers: Path
@@ -61,11 +62,15 @@ def add_server_options(arguments: argparse.ArgumentParser) -> None:
 
 
 @contextlib.contextmanager
-def model_folders(options: argparse.Namespace) -> Iterator[Folders]:
+def model_folders(options: argparse.Namespace, config: Path | None = None) -> Iterator[Folders]:
+    """Both hold the model that the options name, or else a copy of `config`."""
     with tempfile.TemporaryDirectory() as ours, tempfile.TemporaryDirectory() as peers:
         folders = Folders(Path(ours), Path(peers))
         for folder, peer in (folders.ours, False), (folders.peers, True):
-            write_config(folder, options.weights, options.model, options.layers, peer=peer)
+            if config:
+                shutil.copyfile(config, folder / "config.json")
+            else:
+                write_config(folder, options.weights, options.model, options.layers, peer=peer)
         yield folders
 
 
@@ -92,11 +97,11 @@ def started(server: Server, folder: Path, *, tokenizer: bool = False) -> Iterato
         httpx.Client(timeout=_START_SECONDS, trust_env=False, verify=False) as client,
     ):
         try:
-            path, route = Path(log.name), server.dialect.ready_route
-            with launched(command, None, _START_SECONDS, log_path=path, ready_route=route) as (
-                url,
-                _,
-            ):
+            route = server.dialect.ready_route
+            launch = launched(
+                command, None, _START_SECONDS, log_path=Path(log.name), ready_route=route
+            )
+            with launch as (url, _):
                 client.base_url = url
                 yield client
         finally:

@@ -13,6 +13,9 @@ from benchmarks.peers.installed import package_folder
 _MODULE = "benchmarks.peers.vllm_server"
 _OPT_IN = dict.fromkeys((HYBRID, QWEN_FLASH), "--use-replayssm")
 _ALWAYS = "--disable-uvicorn-access-log --enable-prompt-tokens-details"
+# In steps up to its largest graph, vLLM has FlashAttention-3 split the keys 32 ways, which takes
+# 8.6 GB for 8,192 tokens of Qwen3.5. Its own default is 512.
+_MOST_GRAPH_TOKENS = 2048
 _VARIABLES = {
     "VLLM_SERVER_DEV_MODE": "1",  # for /reset_prefix_cache
     "VLLM_NO_USAGE_STATS": "1",
@@ -55,7 +58,7 @@ def best_server(
     """
     graphs = {
         "decode_cudagraph_capture_request_sizes": [*decode],
-        "prefill_cudagraph_capture_token_sizes": [*prefill],
+        "prefill_cudagraph_capture_token_sizes": [n for n in prefill if n <= _MOST_GRAPH_TOKENS],
     }
     flags = [*f"{_ALWAYS} {limits}".split(), "--compilation-config", json.dumps(graphs)]
     opt_in = _OPT_IN.get(options.model)

@@ -59,6 +59,8 @@ def test_vllm_gets_the_same_bytes_too(planned, words, layers):
     assert value(theirs, "--max-num-seqs") == value(ours, "--max-running-requests")
     assert any("synthetic" in flag for flag in theirs.flags) == options.mtp
     assert "--use-replayssm" in theirs.lacks
+    unlimited = agents.vllm_server(options, sizes, start._replace(whole_card=True))
+    assert "--kv-cache-memory-bytes" not in unlimited.flags
 
 
 def test_overflows_cache_holds_half_of_its_conversations(planned):

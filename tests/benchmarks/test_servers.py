@@ -107,6 +107,8 @@ def test_vllm_runs_with_and_without_its_opt_in_kernel_and_says_what_it_lacks(tmp
     words = installed(tmp_path, "vllm", "humming", "flashinfer")
     opted, plain = peers(QWEN_FLASH, *words, "--vllm-flags=--max-num-seqs 8")
     assert "--use-replayssm" in opted.flags and "--use-replayssm" not in plain.flags
+    graphs = json.loads(opted.flags[opted.flags.index("--compilation-config") + 1])
+    assert [max(sizes) for sizes in graphs.values()] == [64, 2048]
     assert opted.flags[-2:] == ["--max-num-seqs", "8"]
     assert [each for each in opted.lacks if "installed" in each] == [
         "its kernels in the CuTe DSL, since cutlass is not installed"
