@@ -21,10 +21,10 @@ import torch.multiprocessing as processes
 from redline.engine.executor.rank_links import with_best_backend
 from redline.engine.ipc.listener import listen
 from redline.kernels.batch import Batch, BlockOutput
+from redline.parallel.all_reduce import AllReduce
 from redline.parallel.group import CollectiveStats
 from redline.parallel.links import large_rates, microseconds
 from redline.parallel.ranks import Ranks, join, open_store
-from redline.parallel.sums import AllReduce
 from redline.spec.cost.collectives import sums_in_one_round
 from redline.spec.parallel import ParallelConfig, RankInfo
 

@@ -9,7 +9,7 @@ from redline.engine.frontend.openai.chat_prompt import render_chat
 from redline.text.chat_template import ENCODERS, ChatTemplate
 
 HI = [{"role": "user", "content": "Hi"}]
-# Our own templates have the habits of the published ones, for where those are absent.
+# Our own templates behave like the published ones, so that tests can run where those are absent.
 _TURNS = """
 {%- set ns = namespace(asked=0) %}
 {%- for m in messages if m.role == 'user' %}{% set ns.asked = messages.index(m) %}{% endfor %}
@@ -30,7 +30,7 @@ OWN = {
 }
 PUBLISHED = ["GLM-5", "GLM-5.2", "GLM-5.3", "Qwen3-30B-A3B", "Qwen3.5-35B-A3B", "Qwen3.8-27B"]
 FAMILIES = [*OWN, "deepseek_v4", *PUBLISHED]
-# These refuse what the templates of Qwen3.5, Llama 3 and Gemma do.
+# The templates in `PICKY` refuse the same histories as those of Qwen3.5, Llama 3 and Gemma.
 _PLAIN = """{% for m in messages %}<{{ m.role }}>{{ m.content }}
 {%- for c in m.tool_calls %}<tool_call>{{ c.function | tojson }}{% endfor %}{% endfor %}"""
 PICKY = {

@@ -20,7 +20,7 @@ from redline.engine.ipc.repeats import SubmitRepeats
 from redline.engine.launch import prepare
 from redline.spec import messages
 
-PATIENCE = 60
+PATIENCE = 60  # seconds
 
 
 def logprob_of(token):

@@ -13,7 +13,7 @@ import threading
 import httpx
 
 READY = "The server is fired up and ready to roll!"
-PATIENCE = 500  # a first start compiles the CPU kernels
+PATIENCE = 500  # seconds; a first start compiles the CPU kernels
 
 
 class Served:

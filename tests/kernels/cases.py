@@ -47,7 +47,7 @@ def count(kernels, x):
 
 
 def assert_close(kernels, actual, expected):
-    """Within what the activation type allows, relative to the largest expected value."""
+    """The tolerance follows the activation type, and is relative to the largest expected value."""
     tolerance = 1e-5 if activation_type(kernels) == torch.float32 else 2e-2
     bound = tolerance * float(expected.float().abs().max())
     torch.testing.assert_close(actual.float(), expected.float(), rtol=0, atol=bound)
@@ -134,7 +134,7 @@ def samples(kernels, size):
 
 
 def cpu_kernels(threads=None):
-    """With every operation compiled, for tests that call them without a model."""
+    """Returns CPU kernels with every operation compiled, for tests that have no model."""
     kernels = CpuKernels(threads)
     kernels.prepare(*get_args(Operation))
     return kernels

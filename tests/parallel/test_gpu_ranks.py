@@ -22,10 +22,10 @@ from redline.kernels.cuda.runtime import Runtime
 from redline.kernels.gpu import GpuKernels
 from redline.kernels.mailbox import Mailbox
 from redline.parallel import mailboxes, probe
+from redline.parallel.all_reduce import AllReduce
 from redline.parallel.group import Group
-from redline.parallel.halves import ExchangeStream
 from redline.parallel.ranks import open_store
-from redline.parallel.sums import AllReduce
+from redline.parallel.two_batch_overlap import ExchangeStream
 from redline.spec.cost import collectives
 from redline.spec.model_config import read_shape
 from redline.spec.parallel import ParallelConfig

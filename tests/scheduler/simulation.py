@@ -138,7 +138,7 @@ class Transcript:
 
 
 class FakeCopier:
-    """The host's and the disk's pages. A copy spoils its targets at once, and fills them last.
+    """Holds the host's and the disk's pages. A copy spoils its targets first, and fills them last.
 
     So a step that reads a target too early gets a wrong answer. A source must not change meanwhile.
     """
@@ -304,7 +304,7 @@ class FakeWorker:
             self.last_tokens[row], self.positions[row] = max(token, 0), position + 1
 
     def _check(self, step):
-        """What `Step` promises."""
+        """Asserts that the step is as `Step` documents it."""
         arrays = step.rows, step.starts, step.lengths, step.kinds, step.token_ids, step.new_pages
         assert all(a.dtype == np.int32 for a in (*arrays, step.read_tokens, step.read_targets))
         assert len(step.read_tokens) <= step.lengths.sum() == len(step.token_ids)

@@ -105,9 +105,8 @@ def request_and_replies(case, mode):
         return body, [(False, dumps(data)) for valid, data in tests if not valid]
     tests = json.loads(json.dumps(tests), parse_float=plainly)
     syntax, _, strict = mode.partition(":")
-    if not all(
-        isinstance(data, dict) for valid, data in tests if valid
-    ):  # arguments are always an object
+    # A call's arguments are always an object, so any other value is wrapped in one.
+    if not all(isinstance(data, dict) for valid, data in tests if valid):
         moved = re.sub(r'"\$ref": "#(?=["/])', '"$ref": "#/properties/value', json.dumps(schema))
         schema = {"properties": {"value": json.loads(moved)}, "required": ["value"]}
         tests = [(valid, {"value": data}) for valid, data in tests]

@@ -49,7 +49,7 @@ def plain(value):
 
 
 def written(syntax, calls):
-    """`calls` holds names and arguments."""
+    """Writes calls, each a name with its arguments, as a model of this syntax would."""
 
     def each(outer, inner):
         return [

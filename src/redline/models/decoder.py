@@ -17,8 +17,8 @@ from redline.layers.vocabulary import Embedding, Head
 from redline.models.layer import DecoderLayer
 from redline.models.overlap import TwoBatchOverlap
 from redline.models.vision_tower import VisionTower
+from redline.parallel.all_reduce import AllReduce
 from redline.parallel.ranks import Ranks
-from redline.parallel.sums import AllReduce
 from redline.spec.shape import ModelShape
 
 Caches = Sequence[Any]  # a cache view for each layer, and last for the MTP head's
@@ -82,7 +82,7 @@ class Decoder:
         else:
             hidden = self._run(residual, batch, caches, drafting=False)
         if not rank.is_last_stage:
-            self.ranks.pipeline.send_on(residual)
+            self.ranks.pipeline.send_to_next(residual)
         return hidden
 
     def draft(self, hidden: Tensor, batch: Batch, caches: Caches) -> Tensor:

@@ -20,7 +20,7 @@ from redline.layers.mlp import Mlp
 from redline.layers.moe import Moe
 from redline.layers.ngram import NgramEmbedding
 from redline.layers.residual import connection
-from redline.parallel.sums import AllReduce
+from redline.parallel.all_reduce import AllReduce
 from redline.spec.attention.compressed import CompressedSpec
 from redline.spec.attention.gated_delta_net import GatedDeltaNetSpec
 from redline.spec.attention.gqa import GqaSpec

@@ -1,4 +1,4 @@
-"""Runs a large step through the layers as two halves; `parallel/halves.py` says why."""
+"""Runs a large step through the layers as two halves; `parallel/two_batch_overlap.py` says why."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,9 +11,9 @@ from redline.kernels.interface import Kernels
 from redline.layers.attention.base import AttentionLayer
 from redline.layers.forward_pass import ForwardPass
 from redline.models.layer import DecoderLayer
-from redline.parallel.halves import ExchangeStream, halves_of
+from redline.parallel.all_reduce import AllReduce
 from redline.parallel.ranks import Ranks
-from redline.parallel.sums import AllReduce
+from redline.parallel.two_batch_overlap import ExchangeStream, halves_of
 
 
 class _Half:

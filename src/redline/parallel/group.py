@@ -100,7 +100,7 @@ class Group:
     def all_agree(self, holds: bool, device: torch.device) -> bool:
         return all(each for [each] in self.numbers([holds], device))
 
-    def send_on(self, x: Tensor) -> None:
+    def send_to_next(self, x: Tensor) -> None:
         """Sends `x` to the next rank. The caller must not change `x` afterwards."""
         if not x.numel():
             return

@@ -53,7 +53,7 @@ def first_exchange(ranks: Ranks, device: torch.device) -> None:
         if pipeline.rank:
             is_right &= torch.equal(pipeline.receive(torch.zeros_like(message)), message)
         if pipeline.rank + 1 < pipeline.size:
-            pipeline.send_on(message)
+            pipeline.send_to_next(message)
     if not is_right:
         raise PeerError("the first exchange with other ranks arrived damaged")
 

@@ -13,8 +13,8 @@ from torch import Tensor
 from redline.kernels.batch import Batch, BlockOutput, LogitsIndices
 from redline.kernels.interface import Kernels
 from redline.parallel.group import Group
-from redline.parallel.halves import wait_until_written
 from redline.parallel.ranks import Ranks
+from redline.parallel.two_batch_overlap import wait_until_written
 from redline.spec.cost.collectives import sums_in_one_round
 
 FeedForward = Callable[[Tensor, Batch], BlockOutput]
